@@ -4,6 +4,238 @@
 
 from kdsl import runtime
 
+TILED_TERMS = {
+    "launch.elements": "tile.m * tile.n",
+    "estimate.part0": "float(min(M * N + M * N, M * 2 * N) * bytes_of(T))",
+    "estimate.part1": "tiles(M, tile.m) * tiles(N, tile.n)",
+    "estimate.part2": "float(max(N, 1)) / float(cdiv(max(N, 1), tile.n))",
+    "estimate.part3": "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))",
+    "estimate.part4": "1.0 * estimate.part2 * estimate.part3 * float(bytes_of(T))",
+    "estimate.part5": (
+        "estimate.part4 * (1.0 + fitted.nest_load_run /"
+        " (max(max(1.0, estimate.part3 if folded2.x == 1 else 1.0), estimate.part2 *"
+        " (estimate.part3 if estimate.part2 >= float(folded2.x) else 1.0) if stride1.x == 1 else 1.0) *"
+        " float(bytes_of(T)))) * 1.0 / 1.0"
+    ),
+    "estimate.part6": (
+        "estimate.part4 * (1.0 + fitted.nest_store_run /"
+        " (max(max(1.0, estimate.part3 if folded2.dx == 1 else 1.0), estimate.part2 *"
+        " (estimate.part3 if estimate.part2 >= float(folded2.dx) else 1.0) if stride1.dx == 1 else 1.0) *"
+        " float(bytes_of(T))))"
+    ),
+    "estimate.part7": "gcd(16, N, folded2.dy, folded2.x, folded2.dx)",
+    "estimate.part8": (
+        "max(0 if stride1.dy == 1 and stride1.x == 1 and stride1.dx == 1 and N > 0 and N % 2 == 1"
+        " else estimate.part7 if estimate.part7 < 16 else 1, 1)"
+    ),
+    "estimate.part9": (
+        "max(min(min(estimate.part8 if gcd(16, stride1.dy, M) < 16 else gcd(16, stride1.dy, M), 16, 16 // bytes_of(T))"
+        " if folded2.dy == 1 else 1, tile.m), min(min(estimate.part8 if gcd(16, folded2.dy, N) < 16"
+        " else gcd(16, folded2.dy, N), 16, 16 // bytes_of(T)) if stride1.dy == 1 else 1, tile.n))"
+    ),
+    "estimate.part10": "max(min(estimate.part9, tile.m * tile.n // (config.warps * gpu.warp_size)), 1)",
+    "estimate.part11": "cdiv(tile.n, min(config.warps * gpu.warp_size, cdiv(tile.n, estimate.part10)))",
+    "estimate.part12": (
+        "estimate.part11 * cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part10, tile.n)))"
+    ),
+    "estimate.part13": (
+        "min(min(estimate.part8 if gcd(16, stride1.x, M) < 16 else gcd(16, stride1.x, M), 16, 16 // bytes_of(T))"
+        " if folded2.x == 1 else 1, tile.m)"
+    ),
+    "estimate.part14": "estimate.part8 if gcd(16, folded2.x, N) < 16 else gcd(16, folded2.x, N)",
+    "estimate.part15": (
+        "max(estimate.part13, min(min(estimate.part14, gcd(16, N), 16 // bytes_of(T)) if stride1.x == 1"
+        " else 1, tile.n))"
+    ),
+    "estimate.part16": (
+        "max(estimate.part13, min(min(estimate.part14, 16, 16 // bytes_of(T)) if stride1.x == 1 else 1, tile.n))"
+    ),
+    "estimate.part17": (
+        "16.0 + (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part9 > 1 else fitted.nest_scalar_registers) *"
+        " float(estimate.part12) + (float(bytes_of(T)) / 4.0 if estimate.part15 > 1 else fitted.nest_scalar_registers)"
+        " * float(estimate.part12) + (float(bytes_of(T)) / 4.0 if estimate.part16 > 1"
+        " else fitted.nest_scalar_registers) * float(estimate.part12) + 0.0 + fitted.nest_registers *"
+        " float(estimate.part12)) + 1.0"
+    ),
+    "estimate.part18": "min(min(estimate.part17, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+    "estimate.part19": (
+        "(0.0 + 1.0 * (0.0 + estimate.part4 * (1.0 + fitted.nest_load_run /"
+        " (max(max(1.0, estimate.part3 if folded2.dy == 1 else 1.0), estimate.part2 *"
+        " (estimate.part3 if estimate.part2 >= float(folded2.dy) else 1.0) if stride1.dy == 1 else 1.0) *"
+        " float(bytes_of(T)))) * 1.0 / 1.0 + estimate.part5 + estimate.part5 + estimate.part6 + estimate.part6) +"
+        " fitted.nest_spill_bytes * ((estimate.part17 - estimate.part18) * float(config.warps * gpu.warp_size) * 1.0))"
+        " / fitted.nest_sm_bytes"
+    ),
+    "estimate.part20": "float(cdiv(estimate.part1, gpu.sms)) * estimate.part19 / rate.clock",
+    "estimate.part21": "cdiv(tile.n * tile.m, config.warps * gpu.warp_size)",
+    "estimate.part22": "fitted.nest_conversion + fitted.nest_converted * float(estimate.part12)",
+    "estimate.part23": (
+        "min(min(estimate.part8 if gcd(16, stride1.dx, M) < 16 else gcd(16, stride1.dx, M), 16, 16 // bytes_of(T))"
+        " if folded2.dx == 1 else 1, tile.m)"
+    ),
+    "estimate.part24": "estimate.part8 if gcd(16, folded2.dx, N) < 16 else gcd(16, folded2.dx, N)",
+    "estimate.part25": (
+        "max(estimate.part23, min(min(estimate.part24, 16, 16 // bytes_of(T)) if stride1.dx == 1 else 1, tile.n))"
+    ),
+    "estimate.part26": (
+        "max(estimate.part23, min(min(estimate.part24, gcd(16, N), 16 // bytes_of(T)) if stride1.dx == 1"
+        " else 1, tile.n))"
+    ),
+    "estimate.part27": (
+        "fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue *"
+        " float(estimate.part11 + estimate.part12 *"
+        " (17 + (21 if act == 'silu' else 0) + (2 if act != 'silu' else 0) +"
+        " (38 if act != 'silu' and act == 'gelu' else 0) + (34 if act != 'silu' and act != 'gelu' else 0))) +"
+        " (0.0 + fitted.nest_access * float(cdiv(estimate.part12, estimate.part9)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part12, estimate.part15)) +"
+        " (0.0 if min(estimate.part15, estimate.part21) == estimate.part10 else estimate.part22)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part12, estimate.part16)) +"
+        " (0.0 if min(estimate.part16, estimate.part21) == estimate.part10 else estimate.part22)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part12, estimate.part25)) +"
+        " (0.0 if min(estimate.part25, estimate.part21) == estimate.part10 else estimate.part22)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part12, estimate.part26)) +"
+        " (0.0 if min(estimate.part26, estimate.part21) == estimate.part10 else estimate.part22)) / 1.0) + 0.0 + 0.0))"
+    ),
+    "estimate.part28": (
+        "float(cdiv(estimate.part1, gpu.sms) * config.warps * gpu.warp_size) * estimate.part27 / rate.lanes /"
+        " rate.clock"
+    ),
+    "estimate.part29": (
+        "max(float(cdiv(estimate.part1, gpu.sms)) /"
+        " max(min(min(min(rate.registers / estimate.part18, rate.threads) / float(config.warps * gpu.warp_size),"
+        " float(gpu.shared_bytes) / max(0.0 * (0.0 + estimate.part4 + estimate.part4 + estimate.part4), 1.0)), 32.0),"
+        " 1.0), 1.0)"
+    ),
+    "estimate.part30": "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))",
+    "estimate.part31": "float(estimate.part1) * fitted.nest_dispatch / rate.clock",
+    "fitted.nest_launch": "964.0",
+    "fitted.nest_warp_start": "4.06",
+    "fitted.nest_dram": "1.08",
+    "fitted.nest_memory_latency": "169.0",
+    "fitted.nest_shuffle_latency": "9.58",
+    "fitted.nest_instruction_latency": "2.87",
+    "fitted.nest_queueing": "126.0",
+    "fitted.nest_not_overlapped": "0.0927",
+    "fitted.nest_load_run": "52.6",
+    "fitted.nest_store_run": "143.0",
+    "fitted.nest_scalar_registers": "1.6",
+    "fitted.nest_registers": "1.03",
+    "fitted.nest_spill_bytes": "5.32",
+    "fitted.nest_sm_bytes": "48.1",
+    "fitted.nest_conversion": "8.58",
+    "fitted.nest_converted": "1.04",
+    "fitted.nest_prologue": "40.1",
+    "fitted.nest_issue": "0.414",
+    "fitted.nest_access": "7.56",
+    "fitted.nest_pipelined": "0.837",
+    "fitted.nest_dispatch": "1.96",
+    "invariance.batch": "M",
+    "invariance.is_requested": "False",
+    "invariance.columns": "N",
+}
+TILE_N_VALUES = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768)
+TILE_N_DEFAULT = "fit(N, min(gpu.tile, max(512, M * N // (2 * gpu.sms))))"
+TILED = runtime.Variant(
+    name="tiled",
+    digest="d65ef6f99371",
+    preferred="True",
+    knobs=(
+        runtime.Knob(
+            "tile.n",
+            TILE_N_VALUES,
+            TILE_N_DEFAULT,
+            alternatives=(
+                (
+                    "fit(N, min(gpu.tile, max(512, M * N // (2 * gpu.sms)), 64) if stride1.dy > 1 or stride1.x > 1"
+                    f" or 5 * N < 4 * {TILE_N_DEFAULT} * cdiv(N, {TILE_N_DEFAULT})"
+                    " else min(gpu.tile, max(512, M * N // (2 * gpu.sms))))"
+                ),
+                (
+                    "fit(N, min(gpu.tile, max(512, M * N // (2 * gpu.sms)), 64 if 8 * N >= 448 * cdiv(N, 64)"
+                    " else 32 if 8 * N >= 224 * cdiv(N, 32) else 16)"
+                    f" if 5 * N < 4 * {TILE_N_DEFAULT} * cdiv(N, {TILE_N_DEFAULT})"
+                    " else min(gpu.tile, max(512, M * N // (2 * gpu.sms))))"
+                ),
+            ),
+        ),
+        runtime.Knob("tile.m", TILE_N_VALUES, "fit(M, min(gpu.tile, max(512, M * N // (2 * gpu.sms))) // tile.n)"),
+        runtime.Knob(
+            "warps",
+            (1, 2, 4, 8, 16, 32),
+            "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))",
+        ),
+        runtime.Knob(
+            "cache",
+            ("default", "stream", "bypass"),
+            (
+                "'stream' if 0.0 + float(min(M * N, M * 2 * N) * bytes_of(T)) +"
+                " float(min(M * N, M * 2 * N) * bytes_of(T)) <= rate.l2_bytes else 'default'"
+            ),
+        ),
+        runtime.Knob(
+            "overlap",
+            ("none", "late", "early", "prefetch"),
+            (
+                "('late' if cdiv(M, tile.m) * cdiv(N, tile.n) * tile.m * tile.n > 16384 * gpu.sms"
+                " and cdiv(M, tile.m) * cdiv(N, tile.n) * tile.m * tile.n <= 32768 * gpu.sms else 'prefetch')"
+                " if gpu.pdl else 'none'"
+            ),
+        ),
+    ),
+    estimate=(
+        "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
+        " overlapped(fitted.nest_dram * (0.0 + float(M * N * bytes_of(T)) + estimate.part0 + (0.0 + estimate.part0)) /"
+        " rate.memory, estimate.part20, estimate.part28,"
+        " (estimate.part29 * (estimate.part30 * fitted.nest_memory_latency + 0.0 * fitted.nest_shuffle_latency +"
+        " estimate.part27 * max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part19) +"
+        " max(estimate.part29 * estimate.part30 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part31) +"
+        " fitted.nest_not_overlapped * (estimate.part20 + estimate.part28 + estimate.part31))"
+    ),
+    terms=(*TILED_TERMS.items(),),
+    legal=(
+        "max(launch.elements, 1) <= 65536",
+        "config.warps * gpu.warp_size <= 1024",
+        "gpu.pdl or config.overlap == 'none'",
+    ),
+    sensible=(
+        "tile.n <= next_power_of_2(N)",
+        "tile.m <= next_power_of_2(M)",
+        "min(64, next_power_of_2(N) * next_power_of_2(M)) <= launch.elements",
+        "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
+        "launch.elements <= 128 * config.warps * gpu.warp_size",
+    ),
+    launches=(
+        runtime.Launch(
+            "act_and_mul_backward_tiled",
+            programs="tiles(M, tile.m) * tiles(N, tile.n)",
+            warps="config.warps",
+            pdl="config.overlap != 'none' and config.overlap != 'within'",
+            tensors=("dy", "x", "dx"),
+            scalars=(),
+            values=(
+                "tiles(N, tile.n)",
+                "N",
+                "M",
+                "dtype(call.int)",
+                "tile.m",
+                "tile.n",
+                (
+                    "0 if stride1.dy == 1 and stride1.x == 1 and stride1.dx == 1 and N > 0 and N % 2 == 1"
+                    " else gcd(16, N, folded2.dy, folded2.x, folded2.dx)"
+                    " if gcd(16, N, folded2.dy, folded2.x, folded2.dx) < 16 else 1"
+                ),
+                "divides(tile.n, N)",
+                "config.overlap",
+                "gpu.sms * (64 // config.warps)",
+                "cdiv(tile.n, 16)",
+                "'' if config.cache == 'default' else 'evict_first'",
+                "act",
+                "dtype(T)",
+                "'evict_first' if config.cache == 'bypass' else ''",
+            ),
+        ),
+    ),
+)
 DESCRIPTION = runtime.Description(
     name="act_and_mul_backward",
     digest="b6abf7a7a1d7",
@@ -21,301 +253,5 @@ DESCRIPTION = runtime.Description(
             runtime.Option("act", "silu", choices=("silu", "gelu", "gelu_tanh")),
         ),
     ),
-    variants=(
-        runtime.Variant(
-            name="tiled",
-            digest="d65ef6f99371",
-            preferred="True",
-            knobs=(
-                runtime.Knob(
-                    "tile.n",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(N, min(gpu.tile, max(512, M * N // (2 * gpu.sms))))",
-                    alternatives=(
-                        (
-                            "fit(N, min(gpu.tile, max(512, M * N // (2 * gpu.sms)), 64) if stride1.dy > 1"
-                            " or stride1.x > 1 or 5 * N < 4 * fit(N, min(gpu.tile, max(512, M * N // (2 * gpu.sms))))"
-                            " * cdiv(N, fit(N, min(gpu.tile, max(512, M * N // (2 * gpu.sms)))))"
-                            " else min(gpu.tile, max(512, M * N // (2 * gpu.sms))))"
-                        ),
-                        (
-                            "fit(N, min(gpu.tile, max(512, M * N // (2 * gpu.sms)), 64"
-                            " if 8 * N >= 448 * cdiv(N, 64) else 32 if 8 * N >= 224 * cdiv(N, 32) else 16)"
-                            " if 5 * N < 4 * fit(N, min(gpu.tile, max(512, M * N // (2 * gpu.sms)))) *"
-                            " cdiv(N, fit(N, min(gpu.tile, max(512, M * N // (2 * gpu.sms)))))"
-                            " else min(gpu.tile, max(512, M * N // (2 * gpu.sms))))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.m",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(M, min(gpu.tile, max(512, M * N // (2 * gpu.sms))) // tile.n)",
-                ),
-                runtime.Knob(
-                    "warps",
-                    (1, 2, 4, 8, 16, 32),
-                    "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))",
-                ),
-                runtime.Knob(
-                    "cache",
-                    ("default", "stream", "bypass"),
-                    (
-                        "'stream' if 0.0 + float(min(M * N, M * 2 * N) * bytes_of(T)) +"
-                        " float(min(M * N, M * 2 * N) * bytes_of(T)) <= rate.l2_bytes else 'default'"
-                    ),
-                ),
-                runtime.Knob(
-                    "overlap",
-                    ("none", "late", "early", "prefetch"),
-                    (
-                        "('late' if cdiv(M, tile.m) * cdiv(N, tile.n) * tile.m * tile.n > 16384 * gpu.sms"
-                        " and cdiv(M, tile.m) * cdiv(N, tile.n) * tile.m * tile.n <= 32768 * gpu.sms else 'prefetch')"
-                        " if gpu.pdl else 'none'"
-                    ),
-                ),
-            ),
-            estimate=(
-                "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + float(M * N * bytes_of(T)) + estimate.part0 +"
-                " (0.0 + estimate.part0)) / rate.memory, estimate.part20, estimate.part28,"
-                " (estimate.part29 * (estimate.part30 * fitted.nest_memory_latency + 0.0 * fitted.nest_shuffle_latency"
-                " + estimate.part27 * max(float(config.warps) / 4.0, fitted.nest_instruction_latency) +"
-                " estimate.part19) + max(estimate.part29 * estimate.part30 - 1.0, 0.0) * fitted.nest_queueing) /"
-                " rate.clock, estimate.part31) + fitted.nest_not_overlapped *"
-                " (estimate.part20 + estimate.part28 + estimate.part31))"
-            ),
-            terms=(
-                ("launch.elements", "tile.m * tile.n"),
-                ("estimate.part0", "float(min(M * N + M * N, M * 2 * N) * bytes_of(T))"),
-                ("estimate.part1", "tiles(M, tile.m) * tiles(N, tile.n)"),
-                ("estimate.part2", "float(max(N, 1)) / float(cdiv(max(N, 1), tile.n))"),
-                ("estimate.part3", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"),
-                ("estimate.part4", "1.0 * estimate.part2 * estimate.part3 * float(bytes_of(T))"),
-                (
-                    "estimate.part5",
-                    (
-                        "estimate.part4 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part3 if folded2.x == 1 else 1.0), estimate.part2 *"
-                        " (estimate.part3 if estimate.part2 >= float(folded2.x) else 1.0) if stride1.x == 1 else 1.0)"
-                        " * float(bytes_of(T)))) * 1.0 / 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part6",
-                    (
-                        "estimate.part4 * (1.0 + fitted.nest_store_run /"
-                        " (max(max(1.0, estimate.part3 if folded2.dx == 1 else 1.0), estimate.part2 *"
-                        " (estimate.part3 if estimate.part2 >= float(folded2.dx) else 1.0) if stride1.dx == 1"
-                        " else 1.0) * float(bytes_of(T))))"
-                    ),
-                ),
-                ("estimate.part7", "gcd(16, N, folded2.dy, folded2.x, folded2.dx)"),
-                (
-                    "estimate.part8",
-                    (
-                        "max(0 if stride1.dy == 1 and stride1.x == 1 and stride1.dx == 1 and N > 0 and N % 2 == 1"
-                        " else estimate.part7 if estimate.part7 < 16 else 1, 1)"
-                    ),
-                ),
-                (
-                    "estimate.part9",
-                    (
-                        "max(min(min(estimate.part8 if gcd(16, stride1.dy, M) < 16"
-                        " else gcd(16, stride1.dy, M), 16, 16 // bytes_of(T)) if folded2.dy == 1 else 1, tile.m),"
-                        " min(min(estimate.part8 if gcd(16, folded2.dy, N) < 16"
-                        " else gcd(16, folded2.dy, N), 16, 16 // bytes_of(T)) if stride1.dy == 1 else 1, tile.n))"
-                    ),
-                ),
-                ("estimate.part10", "max(min(estimate.part9, tile.m * tile.n // (config.warps * gpu.warp_size)), 1)"),
-                ("estimate.part11", "cdiv(tile.n, min(config.warps * gpu.warp_size, cdiv(tile.n, estimate.part10)))"),
-                (
-                    "estimate.part12",
-                    (
-                        "estimate.part11 * cdiv(tile.m, min(tile.m,"
-                        " cdiv(config.warps * gpu.warp_size * estimate.part10, tile.n)))"
-                    ),
-                ),
-                (
-                    "estimate.part13",
-                    (
-                        "min(min(estimate.part8 if gcd(16, stride1.x, M) < 16"
-                        " else gcd(16, stride1.x, M), 16, 16 // bytes_of(T)) if folded2.x == 1 else 1, tile.m)"
-                    ),
-                ),
-                ("estimate.part14", "estimate.part8 if gcd(16, folded2.x, N) < 16 else gcd(16, folded2.x, N)"),
-                (
-                    "estimate.part15",
-                    (
-                        "max(estimate.part13, min(min(estimate.part14, gcd(16, N), 16 // bytes_of(T))"
-                        " if stride1.x == 1 else 1, tile.n))"
-                    ),
-                ),
-                (
-                    "estimate.part16",
-                    (
-                        "max(estimate.part13, min(min(estimate.part14, 16, 16 // bytes_of(T)) if stride1.x == 1"
-                        " else 1, tile.n))"
-                    ),
-                ),
-                (
-                    "estimate.part17",
-                    (
-                        "16.0 + (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part9 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part12) +"
-                        " (float(bytes_of(T)) / 4.0 if estimate.part15 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part12) + (float(bytes_of(T)) / 4.0 if estimate.part16 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part12) + 0.0 + fitted.nest_registers *"
-                        " float(estimate.part12)) + 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part18",
-                    "min(min(estimate.part17, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part19",
-                    (
-                        "(0.0 + 1.0 * (0.0 + estimate.part4 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part3 if folded2.dy == 1 else 1.0),"
-                        " estimate.part2 * (estimate.part3 if estimate.part2 >= float(folded2.dy) else 1.0)"
-                        " if stride1.dy == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 + estimate.part5 +"
-                        " estimate.part5 + estimate.part6 + estimate.part6) + fitted.nest_spill_bytes *"
-                        " ((estimate.part17 - estimate.part18) * float(config.warps * gpu.warp_size) * 1.0)) /"
-                        " fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part20", "float(cdiv(estimate.part1, gpu.sms)) * estimate.part19 / rate.clock"),
-                ("estimate.part21", "cdiv(tile.n * tile.m, config.warps * gpu.warp_size)"),
-                ("estimate.part22", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part12)"),
-                (
-                    "estimate.part23",
-                    (
-                        "min(min(estimate.part8 if gcd(16, stride1.dx, M) < 16"
-                        " else gcd(16, stride1.dx, M), 16, 16 // bytes_of(T)) if folded2.dx == 1 else 1, tile.m)"
-                    ),
-                ),
-                ("estimate.part24", "estimate.part8 if gcd(16, folded2.dx, N) < 16 else gcd(16, folded2.dx, N)"),
-                (
-                    "estimate.part25",
-                    (
-                        "max(estimate.part23, min(min(estimate.part24, 16, 16 // bytes_of(T)) if stride1.dx == 1"
-                        " else 1, tile.n))"
-                    ),
-                ),
-                (
-                    "estimate.part26",
-                    (
-                        "max(estimate.part23, min(min(estimate.part24, gcd(16, N), 16 // bytes_of(T))"
-                        " if stride1.dx == 1 else 1, tile.n))"
-                    ),
-                ),
-                (
-                    "estimate.part27",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part11 + estimate.part12 *"
-                        " (17 + (21 if act == 'silu' else 0) + (2 if act != 'silu' else 0) +"
-                        " (38 if act != 'silu' and act == 'gelu' else 0) +"
-                        " (34 if act != 'silu' and act != 'gelu' else 0))) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part12, estimate.part9)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part12, estimate.part15)) +"
-                        " (0.0 if min(estimate.part15, estimate.part21) == estimate.part10 else estimate.part22)) /"
-                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part12, estimate.part16)) +"
-                        " (0.0 if min(estimate.part16, estimate.part21) == estimate.part10 else estimate.part22)) /"
-                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part12, estimate.part25)) +"
-                        " (0.0 if min(estimate.part25, estimate.part21) == estimate.part10 else estimate.part22)) /"
-                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part12, estimate.part26)) +"
-                        " (0.0 if min(estimate.part26, estimate.part21) == estimate.part10 else estimate.part22)) /"
-                        " 1.0) + 0.0 + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part28",
-                    (
-                        "float(cdiv(estimate.part1, gpu.sms) * config.warps * gpu.warp_size) * estimate.part27 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part29",
-                    (
-                        "max(float(cdiv(estimate.part1, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part18, rate.threads) /"
-                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part4 + estimate.part4 + estimate.part4), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part30", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part31", "float(estimate.part1) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.nest_warp_start", "4.06"),
-                ("fitted.nest_dram", "1.08"),
-                ("fitted.nest_memory_latency", "169.0"),
-                ("fitted.nest_shuffle_latency", "9.58"),
-                ("fitted.nest_instruction_latency", "2.87"),
-                ("fitted.nest_queueing", "126.0"),
-                ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.nest_load_run", "52.6"),
-                ("fitted.nest_store_run", "143.0"),
-                ("fitted.nest_scalar_registers", "1.6"),
-                ("fitted.nest_registers", "1.03"),
-                ("fitted.nest_spill_bytes", "5.32"),
-                ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_conversion", "8.58"),
-                ("fitted.nest_converted", "1.04"),
-                ("fitted.nest_prologue", "40.1"),
-                ("fitted.nest_issue", "0.414"),
-                ("fitted.nest_access", "7.56"),
-                ("fitted.nest_pipelined", "0.837"),
-                ("fitted.nest_dispatch", "1.96"),
-                ("invariance.batch", "M"),
-                ("invariance.is_requested", "False"),
-                ("invariance.columns", "N"),
-            ),
-            legal=(
-                "max(launch.elements, 1) <= 65536",
-                "config.warps * gpu.warp_size <= 1024",
-                "gpu.pdl or config.overlap == 'none'",
-            ),
-            sensible=(
-                "tile.n <= next_power_of_2(N)",
-                "tile.m <= next_power_of_2(M)",
-                "min(64, next_power_of_2(N) * next_power_of_2(M)) <= launch.elements",
-                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
-                "launch.elements <= 128 * config.warps * gpu.warp_size",
-            ),
-            launches=(
-                runtime.Launch(
-                    "act_and_mul_backward_tiled",
-                    programs="tiles(M, tile.m) * tiles(N, tile.n)",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("dy", "x", "dx"),
-                    scalars=(),
-                    values=(
-                        "tiles(N, tile.n)",
-                        "N",
-                        "M",
-                        "dtype(call.int)",
-                        "tile.m",
-                        "tile.n",
-                        (
-                            "0 if stride1.dy == 1 and stride1.x == 1 and stride1.dx == 1 and N > 0 and N % 2 == 1"
-                            " else gcd(16, N, folded2.dy, folded2.x, folded2.dx)"
-                            " if gcd(16, N, folded2.dy, folded2.x, folded2.dx) < 16 else 1"
-                        ),
-                        "divides(tile.n, N)",
-                        "config.overlap",
-                        "gpu.sms * (64 // config.warps)",
-                        "cdiv(tile.n, 16)",
-                        "'' if config.cache == 'default' else 'evict_first'",
-                        "act",
-                        "dtype(T)",
-                        "'evict_first' if config.cache == 'bypass' else ''",
-                    ),
-                ),
-            ),
-        ),
-    ),
+    variants=(TILED,),
 )

@@ -4,6 +4,205 @@
 
 from kdsl import runtime
 
+TILED_TERMS = {
+    "launch.elements": "tile.m * tile.n",
+    "estimate.part0": "tiles(M, tile.m) * tiles(N, tile.n)",
+    "estimate.part1": "float(max(N, 1)) / float(cdiv(max(N, 1), tile.n))",
+    "estimate.part2": "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))",
+    "estimate.part3": "1.0 * estimate.part1 * estimate.part2 * float(bytes_of(T))",
+    "estimate.part4": (
+        "estimate.part3 * (1.0 + fitted.nest_load_run /"
+        " (max(max(1.0, estimate.part2 if folded2.x == 1 else 1.0), estimate.part1 *"
+        " (estimate.part2 if estimate.part1 >= float(folded2.x) else 1.0) if stride1.x == 1 else 1.0) *"
+        " float(bytes_of(T)))) * 1.0 / 1.0"
+    ),
+    "estimate.part5": (
+        "max(0 if stride1.x == 1 and stride1.y == 1 and N > 0 and N % 2 == 1 else gcd(16, N, folded2.x, folded2.y)"
+        " if gcd(16, N, folded2.x, folded2.y) < 16 else 1, 1)"
+    ),
+    "estimate.part6": (
+        "min(min(estimate.part5 if gcd(16, stride1.x, M) < 16 else gcd(16, stride1.x, M), 16, 16 // bytes_of(T))"
+        " if folded2.x == 1 else 1, tile.m)"
+    ),
+    "estimate.part7": "estimate.part5 if gcd(16, folded2.x, N) < 16 else gcd(16, folded2.x, N)",
+    "estimate.part8": (
+        "max(estimate.part6, min(min(estimate.part7, 16, 16 // bytes_of(T)) if stride1.x == 1 else 1, tile.n))"
+    ),
+    "estimate.part9": "max(min(estimate.part8, tile.m * tile.n // (config.warps * gpu.warp_size)), 1)",
+    "estimate.part10": "cdiv(tile.n, min(config.warps * gpu.warp_size, cdiv(tile.n, estimate.part9)))",
+    "estimate.part11": (
+        "estimate.part10 * cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part9, tile.n)))"
+    ),
+    "estimate.part12": (
+        "max(estimate.part6, min(min(estimate.part7, gcd(16, N), 16 // bytes_of(T)) if stride1.x == 1 else 1, tile.n))"
+    ),
+    "estimate.part13": (
+        "16.0 + (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part8 > 1 else fitted.nest_scalar_registers) *"
+        " float(estimate.part11) + (float(bytes_of(T)) / 4.0 if estimate.part12 > 1 else fitted.nest_scalar_registers)"
+        " * float(estimate.part11) + 0.0 + fitted.nest_registers * float(estimate.part11)) + 1.0"
+    ),
+    "estimate.part14": "min(min(estimate.part13, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+    "estimate.part15": (
+        "(0.0 + 1.0 * (0.0 + estimate.part4 + estimate.part4 + estimate.part3 *"
+        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part2 if folded2.y == 1 else 1.0), estimate.part1 *"
+        " (estimate.part2 if estimate.part1 >= float(folded2.y) else 1.0) if stride1.y == 1 else 1.0) *"
+        " float(bytes_of(T))))) + fitted.nest_spill_bytes *"
+        " ((estimate.part13 - estimate.part14) * float(config.warps * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part16": "float(cdiv(estimate.part0, gpu.sms)) * estimate.part15 / rate.clock",
+    "estimate.part17": "cdiv(tile.n * tile.m, config.warps * gpu.warp_size)",
+    "estimate.part18": "fitted.nest_conversion + fitted.nest_converted * float(estimate.part11)",
+    "estimate.part19": (
+        "max(min(min(estimate.part5 if gcd(16, stride1.y, M) < 16 else gcd(16, stride1.y, M), 16, 16 // bytes_of(T))"
+        " if folded2.y == 1 else 1, tile.m), min(min(estimate.part5 if gcd(16, folded2.y, N) < 16"
+        " else gcd(16, folded2.y, N), 16, 16 // bytes_of(T)) if stride1.y == 1 else 1, tile.n))"
+    ),
+    "estimate.part20": (
+        "fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue *"
+        " float(estimate.part10 + estimate.part11 *"
+        " (7 + (17 if act == 'silu' else 0) + (1 if act != 'silu' else 0) +"
+        " (27 if act != 'silu' and act == 'gelu' else 0) + (27 if act != 'silu' and act != 'gelu' else 0))) +"
+        " (0.0 + fitted.nest_access * float(cdiv(estimate.part11, estimate.part8)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part11, estimate.part12)) +"
+        " (0.0 if min(estimate.part12, estimate.part17) == estimate.part9 else estimate.part18)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part11, estimate.part19)) +"
+        " (0.0 if min(estimate.part19, estimate.part17) == estimate.part9 else estimate.part18)) / 1.0) + 0.0 + 0.0))"
+    ),
+    "estimate.part21": (
+        "float(cdiv(estimate.part0, gpu.sms) * config.warps * gpu.warp_size) * estimate.part20 / rate.lanes /"
+        " rate.clock"
+    ),
+    "estimate.part22": (
+        "max(float(cdiv(estimate.part0, gpu.sms)) /"
+        " max(min(min(min(rate.registers / estimate.part14, rate.threads) / float(config.warps * gpu.warp_size),"
+        " float(gpu.shared_bytes) / max(0.0 * (0.0 + estimate.part3 + estimate.part3), 1.0)), 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part23": "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))",
+    "estimate.part24": "float(estimate.part0) * fitted.nest_dispatch / rate.clock",
+    "fitted.nest_launch": "964.0",
+    "fitted.nest_warp_start": "4.06",
+    "fitted.nest_dram": "1.08",
+    "fitted.nest_memory_latency": "169.0",
+    "fitted.nest_shuffle_latency": "9.58",
+    "fitted.nest_instruction_latency": "2.87",
+    "fitted.nest_queueing": "126.0",
+    "fitted.nest_not_overlapped": "0.0927",
+    "fitted.nest_load_run": "52.6",
+    "fitted.nest_scalar_registers": "1.6",
+    "fitted.nest_registers": "1.03",
+    "fitted.nest_store_run": "143.0",
+    "fitted.nest_spill_bytes": "5.32",
+    "fitted.nest_sm_bytes": "48.1",
+    "fitted.nest_conversion": "8.58",
+    "fitted.nest_converted": "1.04",
+    "fitted.nest_prologue": "40.1",
+    "fitted.nest_issue": "0.414",
+    "fitted.nest_access": "7.56",
+    "fitted.nest_pipelined": "0.837",
+    "fitted.nest_dispatch": "1.96",
+    "invariance.batch": "M",
+    "invariance.is_requested": "False",
+    "invariance.columns": "N",
+}
+TILE_N_VALUES = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768)
+TILE_N_DEFAULT = "fit(N, min(gpu.tile, max(512, M * N // (2 * gpu.sms))))"
+TILED = runtime.Variant(
+    name="tiled",
+    digest="f3b18201e0a1",
+    preferred="True",
+    knobs=(
+        runtime.Knob(
+            "tile.n",
+            TILE_N_VALUES,
+            TILE_N_DEFAULT,
+            alternatives=(
+                (
+                    "fit(N, min(gpu.tile, max(512, M * N // (2 * gpu.sms)), 64) if stride1.x > 1"
+                    f" or 5 * N < 4 * {TILE_N_DEFAULT} * cdiv(N, {TILE_N_DEFAULT})"
+                    " else min(gpu.tile, max(512, M * N // (2 * gpu.sms))))"
+                ),
+                (
+                    "fit(N, min(gpu.tile, max(512, M * N // (2 * gpu.sms)), 64 if 8 * N >= 448 * cdiv(N, 64)"
+                    " else 32 if 8 * N >= 224 * cdiv(N, 32) else 16)"
+                    f" if 5 * N < 4 * {TILE_N_DEFAULT} * cdiv(N, {TILE_N_DEFAULT})"
+                    " else min(gpu.tile, max(512, M * N // (2 * gpu.sms))))"
+                ),
+            ),
+        ),
+        runtime.Knob("tile.m", TILE_N_VALUES, "fit(M, min(gpu.tile, max(512, M * N // (2 * gpu.sms))) // tile.n)"),
+        runtime.Knob(
+            "warps",
+            (1, 2, 4, 8, 16, 32),
+            "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))",
+        ),
+        runtime.Knob(
+            "cache",
+            ("default", "stream", "bypass"),
+            "'stream' if 0.0 + float(M * N * bytes_of(T)) <= rate.l2_bytes else 'default'",
+        ),
+        runtime.Knob(
+            "overlap",
+            ("none", "late", "early", "prefetch"),
+            (
+                "('late' if cdiv(M, tile.m) * cdiv(N, tile.n) * tile.m * tile.n > 16384 * gpu.sms"
+                " and cdiv(M, tile.m) * cdiv(N, tile.n) * tile.m * tile.n <= 32768 * gpu.sms else 'prefetch')"
+                " if gpu.pdl else 'none'"
+            ),
+        ),
+    ),
+    estimate=(
+        "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
+        " overlapped(fitted.nest_dram * (0.0 + float(min(M * N + M * N, M * 2 * N) * bytes_of(T)) +"
+        " (0.0 + float(M * N * bytes_of(T)))) / rate.memory, estimate.part16, estimate.part21,"
+        " (estimate.part22 * (estimate.part23 * fitted.nest_memory_latency + 0.0 * fitted.nest_shuffle_latency +"
+        " estimate.part20 * max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part15) +"
+        " max(estimate.part22 * estimate.part23 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part24) +"
+        " fitted.nest_not_overlapped * (estimate.part16 + estimate.part21 + estimate.part24))"
+    ),
+    terms=(*TILED_TERMS.items(),),
+    legal=(
+        "max(launch.elements, 1) <= 65536",
+        "config.warps * gpu.warp_size <= 1024",
+        "gpu.pdl or config.overlap == 'none'",
+    ),
+    sensible=(
+        "tile.n <= next_power_of_2(N)",
+        "tile.m <= next_power_of_2(M)",
+        "min(64, next_power_of_2(N) * next_power_of_2(M)) <= launch.elements",
+        "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
+        "launch.elements <= 128 * config.warps * gpu.warp_size",
+    ),
+    launches=(
+        runtime.Launch(
+            "act_and_mul_tiled",
+            programs="tiles(M, tile.m) * tiles(N, tile.n)",
+            warps="config.warps",
+            pdl="config.overlap != 'none' and config.overlap != 'within'",
+            tensors=("x", "y"),
+            scalars=(),
+            values=(
+                "tiles(N, tile.n)",
+                "N",
+                "M",
+                "dtype(call.int)",
+                "tile.m",
+                "tile.n",
+                (
+                    "0 if stride1.x == 1 and stride1.y == 1 and N > 0 and N % 2 == 1"
+                    " else gcd(16, N, folded2.x, folded2.y) if gcd(16, N, folded2.x, folded2.y) < 16 else 1"
+                ),
+                "divides(tile.n, N)",
+                "config.overlap",
+                "gpu.sms * (64 // config.warps)",
+                "cdiv(tile.n, 16)",
+                "'' if config.cache == 'default' else 'evict_first'",
+                "act",
+                "dtype(T)",
+                "'evict_first' if config.cache == 'bypass' else ''",
+            ),
+        ),
+    ),
+)
 DESCRIPTION = runtime.Description(
     name="act_and_mul",
     digest="17b32bef5bc9",
@@ -23,257 +222,5 @@ DESCRIPTION = runtime.Description(
     gradients=(
         runtime.Gradient(("dy",), ("x",), "act_and_mul_backward", (("dy", "dy"), ("x", "x"), ("act", "act"))),
     ),
-    variants=(
-        runtime.Variant(
-            name="tiled",
-            digest="f3b18201e0a1",
-            preferred="True",
-            knobs=(
-                runtime.Knob(
-                    "tile.n",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(N, min(gpu.tile, max(512, M * N // (2 * gpu.sms))))",
-                    alternatives=(
-                        (
-                            "fit(N, min(gpu.tile, max(512, M * N // (2 * gpu.sms)), 64) if stride1.x > 1"
-                            " or 5 * N < 4 * fit(N, min(gpu.tile, max(512, M * N // (2 * gpu.sms)))) *"
-                            " cdiv(N, fit(N, min(gpu.tile, max(512, M * N // (2 * gpu.sms)))))"
-                            " else min(gpu.tile, max(512, M * N // (2 * gpu.sms))))"
-                        ),
-                        (
-                            "fit(N, min(gpu.tile, max(512, M * N // (2 * gpu.sms)), 64"
-                            " if 8 * N >= 448 * cdiv(N, 64) else 32 if 8 * N >= 224 * cdiv(N, 32) else 16)"
-                            " if 5 * N < 4 * fit(N, min(gpu.tile, max(512, M * N // (2 * gpu.sms)))) *"
-                            " cdiv(N, fit(N, min(gpu.tile, max(512, M * N // (2 * gpu.sms)))))"
-                            " else min(gpu.tile, max(512, M * N // (2 * gpu.sms))))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.m",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(M, min(gpu.tile, max(512, M * N // (2 * gpu.sms))) // tile.n)",
-                ),
-                runtime.Knob(
-                    "warps",
-                    (1, 2, 4, 8, 16, 32),
-                    "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))",
-                ),
-                runtime.Knob(
-                    "cache",
-                    ("default", "stream", "bypass"),
-                    "'stream' if 0.0 + float(M * N * bytes_of(T)) <= rate.l2_bytes else 'default'",
-                ),
-                runtime.Knob(
-                    "overlap",
-                    ("none", "late", "early", "prefetch"),
-                    (
-                        "('late' if cdiv(M, tile.m) * cdiv(N, tile.n) * tile.m * tile.n > 16384 * gpu.sms"
-                        " and cdiv(M, tile.m) * cdiv(N, tile.n) * tile.m * tile.n <= 32768 * gpu.sms else 'prefetch')"
-                        " if gpu.pdl else 'none'"
-                    ),
-                ),
-            ),
-            estimate=(
-                "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + float(min(M * N + M * N, M * 2 * N) * bytes_of(T)) +"
-                " (0.0 + float(M * N * bytes_of(T)))) / rate.memory, estimate.part16, estimate.part21,"
-                " (estimate.part22 * (estimate.part23 * fitted.nest_memory_latency + 0.0 * fitted.nest_shuffle_latency"
-                " + estimate.part20 * max(float(config.warps) / 4.0, fitted.nest_instruction_latency) +"
-                " estimate.part15) + max(estimate.part22 * estimate.part23 - 1.0, 0.0) * fitted.nest_queueing) /"
-                " rate.clock, estimate.part24) + fitted.nest_not_overlapped *"
-                " (estimate.part16 + estimate.part21 + estimate.part24))"
-            ),
-            terms=(
-                ("launch.elements", "tile.m * tile.n"),
-                ("estimate.part0", "tiles(M, tile.m) * tiles(N, tile.n)"),
-                ("estimate.part1", "float(max(N, 1)) / float(cdiv(max(N, 1), tile.n))"),
-                ("estimate.part2", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"),
-                ("estimate.part3", "1.0 * estimate.part1 * estimate.part2 * float(bytes_of(T))"),
-                (
-                    "estimate.part4",
-                    (
-                        "estimate.part3 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part2 if folded2.x == 1 else 1.0), estimate.part1 *"
-                        " (estimate.part2 if estimate.part1 >= float(folded2.x) else 1.0) if stride1.x == 1 else 1.0)"
-                        " * float(bytes_of(T)))) * 1.0 / 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part5",
-                    (
-                        "max(0 if stride1.x == 1 and stride1.y == 1 and N > 0 and N % 2 == 1"
-                        " else gcd(16, N, folded2.x, folded2.y) if gcd(16, N, folded2.x, folded2.y) < 16 else 1, 1)"
-                    ),
-                ),
-                (
-                    "estimate.part6",
-                    (
-                        "min(min(estimate.part5 if gcd(16, stride1.x, M) < 16"
-                        " else gcd(16, stride1.x, M), 16, 16 // bytes_of(T)) if folded2.x == 1 else 1, tile.m)"
-                    ),
-                ),
-                ("estimate.part7", "estimate.part5 if gcd(16, folded2.x, N) < 16 else gcd(16, folded2.x, N)"),
-                (
-                    "estimate.part8",
-                    (
-                        "max(estimate.part6, min(min(estimate.part7, 16, 16 // bytes_of(T)) if stride1.x == 1"
-                        " else 1, tile.n))"
-                    ),
-                ),
-                ("estimate.part9", "max(min(estimate.part8, tile.m * tile.n // (config.warps * gpu.warp_size)), 1)"),
-                ("estimate.part10", "cdiv(tile.n, min(config.warps * gpu.warp_size, cdiv(tile.n, estimate.part9)))"),
-                (
-                    "estimate.part11",
-                    (
-                        "estimate.part10 * cdiv(tile.m, min(tile.m,"
-                        " cdiv(config.warps * gpu.warp_size * estimate.part9, tile.n)))"
-                    ),
-                ),
-                (
-                    "estimate.part12",
-                    (
-                        "max(estimate.part6, min(min(estimate.part7, gcd(16, N), 16 // bytes_of(T))"
-                        " if stride1.x == 1 else 1, tile.n))"
-                    ),
-                ),
-                (
-                    "estimate.part13",
-                    (
-                        "16.0 + (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part8 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part11) +"
-                        " (float(bytes_of(T)) / 4.0 if estimate.part12 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part11) + 0.0 + fitted.nest_registers * float(estimate.part11)) + 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part14",
-                    "min(min(estimate.part13, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part15",
-                    (
-                        "(0.0 + 1.0 * (0.0 + estimate.part4 + estimate.part4 + estimate.part3 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part2 if folded2.y == 1 else 1.0),"
-                        " estimate.part1 * (estimate.part2 if estimate.part1 >= float(folded2.y) else 1.0)"
-                        " if stride1.y == 1 else 1.0) * float(bytes_of(T))))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part13 - estimate.part14) * float(config.warps * gpu.warp_size) * 1.0)) /"
-                        " fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part16", "float(cdiv(estimate.part0, gpu.sms)) * estimate.part15 / rate.clock"),
-                ("estimate.part17", "cdiv(tile.n * tile.m, config.warps * gpu.warp_size)"),
-                ("estimate.part18", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part11)"),
-                (
-                    "estimate.part19",
-                    (
-                        "max(min(min(estimate.part5 if gcd(16, stride1.y, M) < 16"
-                        " else gcd(16, stride1.y, M), 16, 16 // bytes_of(T)) if folded2.y == 1 else 1, tile.m),"
-                        " min(min(estimate.part5 if gcd(16, folded2.y, N) < 16"
-                        " else gcd(16, folded2.y, N), 16, 16 // bytes_of(T)) if stride1.y == 1 else 1, tile.n))"
-                    ),
-                ),
-                (
-                    "estimate.part20",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part10 + estimate.part11 *"
-                        " (7 + (17 if act == 'silu' else 0) + (1 if act != 'silu' else 0) +"
-                        " (27 if act != 'silu' and act == 'gelu' else 0) +"
-                        " (27 if act != 'silu' and act != 'gelu' else 0))) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part11, estimate.part8)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part11, estimate.part12)) +"
-                        " (0.0 if min(estimate.part12, estimate.part17) == estimate.part9 else estimate.part18)) / 1.0"
-                        " + (fitted.nest_access * float(cdiv(estimate.part11, estimate.part19)) +"
-                        " (0.0 if min(estimate.part19, estimate.part17) == estimate.part9 else estimate.part18)) /"
-                        " 1.0) + 0.0 + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part21",
-                    (
-                        "float(cdiv(estimate.part0, gpu.sms) * config.warps * gpu.warp_size) * estimate.part20 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part22",
-                    (
-                        "max(float(cdiv(estimate.part0, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part14, rate.threads) /"
-                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part3 + estimate.part3), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part23", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part24", "float(estimate.part0) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.nest_warp_start", "4.06"),
-                ("fitted.nest_dram", "1.08"),
-                ("fitted.nest_memory_latency", "169.0"),
-                ("fitted.nest_shuffle_latency", "9.58"),
-                ("fitted.nest_instruction_latency", "2.87"),
-                ("fitted.nest_queueing", "126.0"),
-                ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.nest_load_run", "52.6"),
-                ("fitted.nest_scalar_registers", "1.6"),
-                ("fitted.nest_registers", "1.03"),
-                ("fitted.nest_store_run", "143.0"),
-                ("fitted.nest_spill_bytes", "5.32"),
-                ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_conversion", "8.58"),
-                ("fitted.nest_converted", "1.04"),
-                ("fitted.nest_prologue", "40.1"),
-                ("fitted.nest_issue", "0.414"),
-                ("fitted.nest_access", "7.56"),
-                ("fitted.nest_pipelined", "0.837"),
-                ("fitted.nest_dispatch", "1.96"),
-                ("invariance.batch", "M"),
-                ("invariance.is_requested", "False"),
-                ("invariance.columns", "N"),
-            ),
-            legal=(
-                "max(launch.elements, 1) <= 65536",
-                "config.warps * gpu.warp_size <= 1024",
-                "gpu.pdl or config.overlap == 'none'",
-            ),
-            sensible=(
-                "tile.n <= next_power_of_2(N)",
-                "tile.m <= next_power_of_2(M)",
-                "min(64, next_power_of_2(N) * next_power_of_2(M)) <= launch.elements",
-                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
-                "launch.elements <= 128 * config.warps * gpu.warp_size",
-            ),
-            launches=(
-                runtime.Launch(
-                    "act_and_mul_tiled",
-                    programs="tiles(M, tile.m) * tiles(N, tile.n)",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("x", "y"),
-                    scalars=(),
-                    values=(
-                        "tiles(N, tile.n)",
-                        "N",
-                        "M",
-                        "dtype(call.int)",
-                        "tile.m",
-                        "tile.n",
-                        (
-                            "0 if stride1.x == 1 and stride1.y == 1 and N > 0 and N % 2 == 1"
-                            " else gcd(16, N, folded2.x, folded2.y) if gcd(16, N, folded2.x, folded2.y) < 16 else 1"
-                        ),
-                        "divides(tile.n, N)",
-                        "config.overlap",
-                        "gpu.sms * (64 // config.warps)",
-                        "cdiv(tile.n, 16)",
-                        "'' if config.cache == 'default' else 'evict_first'",
-                        "act",
-                        "dtype(T)",
-                        "'evict_first' if config.cache == 'bypass' else ''",
-                    ),
-                ),
-            ),
-        ),
-    ),
+    variants=(TILED,),
 )

@@ -3,6 +3,811 @@
 
 from kdsl import runtime
 
+LAUNCH_ELEMENTS = "max(tile.m * tile.n, tile.m * next_power_of_2(split.n))"
+PART = "(fitted.nest_launch + fitted.nest_warp_start * float(config.warps))"
+PART_2 = "(fitted.nest_l2_bypassed if config.cache == 'bypass' else 1.0)"
+ESTIMATE_PART5 = (
+    "16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512 and N > 0"
+    " and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
+    " and stride1.residual == 1 and aligned.residual > 0 and folded2.residual >= 0"
+    " and folded2.residual % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1"
+)
+ESTIMATE_PART7 = "float(max(N, 1)) / float(cdiv(max(N, 1), tile.n))"
+ESTIMATE_PART8 = "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"
+MIN = "min(min(estimate.part27, 255.0), estimate.part28)"
+ESTIMATE_PART32 = "cdiv(tile.n * tile.m, config.warps * gpu.warp_size)"
+MIN_2 = "min(gpu.warp_size, cdiv(tile.n, estimate.part20))"
+ESTIMATE_PART40 = "max(float(config.warps) / 4.0, fitted.nest_instruction_latency)"
+PART_3 = "(fitted.nest_l1_hit if float(N * bytes_of(W)) <= float(gpu.shared_bytes // 2) else 1.0)"
+MIN_3 = "min(min(estimate.part57, 255.0), estimate.part28)"
+SPLIT_TERMS = {
+    "stride2.partial_sum": "M if split.n > 1 else 0",
+    "stride1.partial_sum": "1 if M > 1 else 0",
+    "launch.elements": LAUNCH_ELEMENTS,
+    "estimate.part0": f"{PART} / rate.clock",
+    "estimate.part1": "float(M * N * bytes_of(T))",
+    "estimate.part2": "float(split.n * M * 4)",
+    "estimate.part3": f"fitted.nest_l2_share * rate.l2_bytes * {PART_2}",
+    "estimate.part4": "tiles(M, tile.m) * tiles(split.n, 1)",
+    "estimate.part5": ESTIMATE_PART5,
+    "estimate.part6": "cdiv(cdiv(N + (estimate.part5 - 1), tile.n), split.n)",
+    "estimate.part7": ESTIMATE_PART7,
+    "estimate.part8": ESTIMATE_PART8,
+    "estimate.part9": "1.0 * estimate.part7 * estimate.part8 * float(bytes_of(T))",
+    "estimate.part10": (
+        "max(max(1.0, estimate.part8 if folded2.x == 1 else 1.0), estimate.part7 *"
+        " (estimate.part8 if estimate.part7 >= float(folded2.x) else 1.0) if stride1.x == 1 else 1.0) *"
+        " float(bytes_of(T))"
+    ),
+    "estimate.part11": (
+        "max(max(1.0, estimate.part8 if folded2.residual == 1 else 1.0), estimate.part7 *"
+        " (estimate.part8 if estimate.part7 >= float(folded2.residual) else 1.0) if stride1.residual == 1 else 1.0) *"
+        " float(bytes_of(T))"
+    ),
+    "estimate.part12": (
+        "0.0 + estimate.part9 * (1.0 + fitted.nest_load_run / estimate.part10) * 1.0 / 1.0 + estimate.part9 *"
+        " (1.0 + fitted.nest_load_run / estimate.part11) * 1.0 / 1.0"
+    ),
+    "estimate.part13": "gcd(16, stride1.x, M) < 16",
+    "estimate.part14": "stride1.x == 1 and stride1.residual == 1",
+    "estimate.part15": "gcd(16, N, folded2.x, folded2.residual) if gcd(16, N, folded2.x, folded2.residual) < 16 else 1",
+    "estimate.part16": (
+        "max(1 if estimate.part5 > 1 else 0 if estimate.part14 and N > 0 and N % 2 == 1 else estimate.part15, 1)"
+    ),
+    "estimate.part17": "gcd(16, folded2.x, N) < 16",
+    "estimate.part18": "min(estimate.part5, 16 // bytes_of(T))",
+    "estimate.part19": (
+        "max(min(min(estimate.part16 if estimate.part13 else gcd(16, stride1.x, M), 16, 16 // bytes_of(T))"
+        " if folded2.x == 1 else 1, tile.m), min(min(estimate.part16 if estimate.part17"
+        " else gcd(16, folded2.x, N), 16, 16 // bytes_of(T)) if stride1.x == 1 else 1, tile.n), estimate.part18)"
+    ),
+    "estimate.part20": "max(min(estimate.part19, tile.m * tile.n // (config.warps * gpu.warp_size)), 1)",
+    "estimate.part21": "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part20, tile.n)))",
+    "estimate.part22": "min(config.warps * gpu.warp_size, cdiv(tile.n, estimate.part20))",
+    "estimate.part23": "float(cdiv(tile.n, estimate.part22) * estimate.part21)",
+    "estimate.part24": "gcd(16, stride1.residual, M) < 16",
+    "estimate.part25": "gcd(16, folded2.residual, N) < 16",
+    "estimate.part26": (
+        "max(min(min(estimate.part16 if estimate.part24 else gcd(16, stride1.residual, M), 16, 16 // bytes_of(T))"
+        " if folded2.residual == 1 else 1, tile.m),"
+        " min(min(estimate.part16 if estimate.part25 else gcd(16, folded2.residual, N), 16, 16 // bytes_of(T))"
+        " if stride1.residual == 1 else 1, tile.n), estimate.part18)"
+    ),
+    "estimate.part27": (
+        "16.0 + (0.0 + fitted.nest_registers * float(estimate.part21)) +"
+        " (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part19 > 1 else fitted.nest_scalar_registers) * estimate.part23"
+        " + (float(bytes_of(T)) / 4.0 if estimate.part26 > 1 else fitted.nest_scalar_registers) * estimate.part23 +"
+        " estimate.part23 + fitted.nest_registers * estimate.part23)"
+    ),
+    "estimate.part28": "rate.registers / float(config.warps * gpu.warp_size)",
+    "estimate.part29": (
+        "(0.0 + float(estimate.part6) * estimate.part12 + 1.0 *"
+        " (0.0 + 1.0 * estimate.part8 * 4.0 * (1.0 + fitted.nest_store_run /"
+        " (max(1.0, estimate.part8 if stride1.partial_sum == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
+        f" ((estimate.part27 - {MIN}) * float(config.warps * gpu.warp_size) * float(max(estimate.part6, 1)))) /"
+        " fitted.nest_sm_bytes"
+    ),
+    "estimate.part30": "float(cdiv(estimate.part4, gpu.sms)) * estimate.part29 / rate.clock",
+    "estimate.part31": "fitted.nest_peeled * estimate.part23 if estimate.part5 > 1 else 0.0",
+    "estimate.part32": ESTIMATE_PART32,
+    "estimate.part33": "config.stages if estimate.part20 > 1 else 1",
+    "estimate.part34": (
+        "min(min(1 if gcd(16, stride2.partial_sum, M) < 16 else gcd(16, stride2.partial_sum, M), 16, 4)"
+        " if stride1.partial_sum == 1 else 1, tile.m)"
+    ),
+    "estimate.part35": (
+        "fitted.nest_prologue + (0.0 + float(estimate.part6) *"
+        " (fitted.nest_issue * float(cdiv(tile.n, estimate.part22) * estimate.part21 * 7) +"
+        " (0.0 + (fitted.nest_access * float(cdiv(cdiv(tile.n, estimate.part22) * estimate.part21, estimate.part19))"
+        " + estimate.part31) / 1.0 + (fitted.nest_access *"
+        " float(cdiv(cdiv(tile.n, estimate.part22) * estimate.part21, estimate.part26)) + estimate.part31 +"
+        " (0.0 if min(estimate.part26, estimate.part32) == estimate.part20"
+        " else fitted.nest_conversion + fitted.nest_converted * estimate.part23)) / 1.0) + 0.0 +"
+        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part33 > 1 else 0.0))) + 1.0 *"
+        " (fitted.nest_issue * 0.0 + (0.0 + (fitted.nest_access * float(cdiv(estimate.part21, estimate.part34)) +"
+        " (0.0 if min(estimate.part34, cdiv(tile.m, config.warps * gpu.warp_size)) == 0"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part21))) / 1.0) +"
+        f" (0.0 + float(estimate.part21) * (fitted.nest_shuffle * log2(float({MIN_2})) +"
+        f" (fitted.nest_across_warps if estimate.part22 > {MIN_2} else 0.0)) * 1.0) + 0.0))"
+    ),
+    "estimate.part36": (
+        "float(cdiv(estimate.part4, gpu.sms) * config.warps * gpu.warp_size) * estimate.part35 / rate.lanes /"
+        " rate.clock"
+    ),
+    "estimate.part37": (
+        "max(float(cdiv(estimate.part4, gpu.sms)) /"
+        f" max(min(min(min(rate.registers / {MIN}, rate.threads) / float(config.warps * gpu.warp_size),"
+        " float(gpu.shared_bytes) / max(max(float(estimate.part33 - 1) * (0.0 + estimate.part9 + estimate.part9),"
+        " 0.0), 1.0)), 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part38": "1.0 * (1.0 + fitted.nest_pipelined * 0.0)",
+    "estimate.part39": (
+        "0.0 + float(estimate.part6) * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part33 - 1)))) +"
+        " 1.0 * (0.0 / estimate.part38)"
+    ),
+    "estimate.part40": ESTIMATE_PART40,
+    "estimate.part41": "float(estimate.part4) * fitted.nest_dispatch / rate.clock",
+    "estimate.part42": "estimate.part1 * max(1.0 - estimate.part3 / max(estimate.part1, 1.0), 0.0)",
+    "estimate.part43": "float(min(M * split.n, split.n * M) * 4)",
+    "estimate.part44": "tiles(M, tile.m) * tiles(N + (estimate.part5 - 1), tile.n)",
+    "estimate.part45": "1.0 * float(max(split.n, 1)) * estimate.part8 * 4.0",
+    "estimate.part46": "1.0 * estimate.part7 * float(bytes_of(W))",
+    "estimate.part47": (
+        "max(1 if estimate.part5 > 1 else 0 if estimate.part14 and stride1.w == 1 and N > 0 and N % 2 == 1"
+        " else estimate.part15, 1)"
+    ),
+    "estimate.part48": (
+        "max(min(min(estimate.part47 if estimate.part13 else gcd(16, stride1.x, M), 16, 16 // bytes_of(T))"
+        " if folded2.x == 1 else 1, tile.m), min(min(estimate.part47 if estimate.part17"
+        " else gcd(16, folded2.x, N), 16, 16 // bytes_of(T)) if stride1.x == 1 else 1, tile.n), estimate.part18)"
+    ),
+    "estimate.part49": f"max(min(estimate.part48, {LAUNCH_ELEMENTS} // (config.warps * gpu.warp_size)), 1)",
+    "estimate.part50": "cdiv(tile.n, min(config.warps * gpu.warp_size, cdiv(tile.n, estimate.part49)))",
+    "estimate.part51": "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part49, tile.n)))",
+    "estimate.part52": (
+        "max(min(min(estimate.part47 if estimate.part24 else gcd(16, stride1.residual, M), 16, 16 // bytes_of(T))"
+        " if folded2.residual == 1 else 1, tile.m),"
+        " min(min(estimate.part47 if estimate.part25 else gcd(16, folded2.residual, N), 16, 16 // bytes_of(T))"
+        " if stride1.residual == 1 else 1, tile.n), estimate.part18)"
+    ),
+    "estimate.part53": (
+        "max(min(min(1 if gcd(16, stride1.partial_sum, split.n) < 16"
+        " else gcd(16, stride1.partial_sum, split.n), 16, 4) if stride2.partial_sum == 1"
+        " else 1, next_power_of_2(split.n)), estimate.part34)"
+    ),
+    "estimate.part54": "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(split.n), estimate.part49))",
+    "estimate.part55": "cdiv(next_power_of_2(split.n), estimate.part54) * estimate.part51",
+    "estimate.part56": (
+        "min(min(estimate.part47 if gcd(16, N) < 16 else gcd(16, N), 16, 16 // bytes_of(W)) if stride1.w == 1"
+        " else 1, tile.n)"
+    ),
+    "estimate.part57": (
+        "16.0 + (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part48 > 1 else fitted.nest_scalar_registers) *"
+        " float(estimate.part50 * estimate.part51) +"
+        " (float(bytes_of(T)) / 4.0 if estimate.part52 > 1 else fitted.nest_scalar_registers) *"
+        " float(estimate.part50 * estimate.part51) + (1.0 if estimate.part53 > 1 else fitted.nest_scalar_registers) *"
+        " float(estimate.part55) + (float(bytes_of(W)) / 4.0 if estimate.part56 > 1 else fitted.nest_scalar_registers)"
+        " * float(estimate.part50) + 0.0 + fitted.nest_registers *"
+        " float(max(estimate.part50 * estimate.part51, estimate.part55, estimate.part50))) + 1.0"
+    ),
+    "estimate.part58": (
+        "(0.0 + 1.0 * (estimate.part12 + estimate.part45 *"
+        " (1.0 + fitted.nest_load_run / (max(max(1.0, float(max(split.n, 1)) if stride2.partial_sum == 1 else 1.0),"
+        " estimate.part8 * (float(max(split.n, 1)) if estimate.part8 >= float(stride2.partial_sum) else 1.0)"
+        " if stride1.partial_sum == 1 else 1.0) * 4.0)) *"
+        " (fitted.nest_l1_hit if estimate.part43 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 + estimate.part46 *"
+        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part7 if stride1.w == 1 else 1.0) * float(bytes_of(W)))) *"
+        f" {PART_3} / 1.0 + estimate.part9 * (1.0 + fitted.nest_store_run / estimate.part11) + estimate.part9 *"
+        " (1.0 + fitted.nest_store_run / estimate.part10)) + fitted.nest_spill_bytes *"
+        f" ((estimate.part57 - {MIN_3}) * float(config.warps * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part59": "float(cdiv(estimate.part44, gpu.sms)) * estimate.part58 / rate.clock",
+    "estimate.part60": "fitted.nest_peeled * float(estimate.part50 * estimate.part51) if estimate.part5 > 1 else 0.0",
+    "estimate.part61": (
+        "(fitted.nest_access * float(cdiv(estimate.part50 * estimate.part51, estimate.part48)) + estimate.part60) / 1.0"
+    ),
+    "estimate.part62": (
+        "(fitted.nest_access * float(cdiv(estimate.part50 * estimate.part51, estimate.part52)) + estimate.part60 +"
+        " (0.0 if min(estimate.part52, estimate.part32) == estimate.part49"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part50 * estimate.part51))) / 1.0"
+    ),
+    "estimate.part63": "min(gpu.warp_size, cdiv(next_power_of_2(split.n), estimate.part49))",
+    "estimate.part64": (
+        "fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue *"
+        " float(estimate.part51 * 17 + estimate.part50 + estimate.part50 * estimate.part51 * 7 + estimate.part55 * 3)"
+        " + (0.0 + estimate.part61 + estimate.part62 +"
+        " (fitted.nest_access * float(cdiv(estimate.part55, estimate.part53)) +"
+        " (0.0 if min(estimate.part53, cdiv(next_power_of_2(split.n) * tile.m, config.warps * gpu.warp_size)) == 0"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part55))) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part50, estimate.part56)) +"
+        " (0.0 if min(estimate.part56, cdiv(tile.n, config.warps * gpu.warp_size)) == estimate.part49"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part50))) / 1.0 + estimate.part62 +"
+        " estimate.part61) + (0.0 + float(estimate.part51) *"
+        " (fitted.nest_shuffle * log2(float(estimate.part63)) +"
+        " (fitted.nest_across_warps if estimate.part54 > estimate.part63 else 0.0)) * 1.0) + 0.0))"
+    ),
+    "estimate.part65": (
+        "float(cdiv(estimate.part44, gpu.sms) * config.warps * gpu.warp_size) * estimate.part64 / rate.lanes /"
+        " rate.clock"
+    ),
+    "estimate.part66": (
+        "max(float(cdiv(estimate.part44, gpu.sms)) /"
+        f" max(min(min(min(rate.registers / {MIN_3}, rate.threads) / float(config.warps * gpu.warp_size),"
+        " float(gpu.shared_bytes) / max(0.0 * (0.0 + estimate.part9 + estimate.part9 + estimate.part45 +"
+        " estimate.part46), 1.0)), 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part67": "0.0 + 1.0 * (1.0 / estimate.part38)",
+    "estimate.part68": "float(estimate.part44) * fitted.nest_dispatch / rate.clock",
+}
+SHARED_TERMS = {
+    "fitted.nest_dram": "1.08",
+    "fitted.nest_memory_latency": "169.0",
+    "fitted.nest_shuffle_latency": "9.58",
+    "fitted.nest_queueing": "126.0",
+    "fitted.nest_not_overlapped": "0.0927",
+    "fitted.nest_launch": "964.0",
+    "fitted.nest_warp_start": "4.06",
+    "fitted.nest_load_run": "52.6",
+    "fitted.nest_registers": "1.03",
+    "fitted.nest_scalar_registers": "1.6",
+    "fitted.nest_store_run": "143.0",
+    "fitted.nest_spill_bytes": "5.32",
+    "fitted.nest_sm_bytes": "48.1",
+    "fitted.nest_prologue": "40.1",
+    "fitted.nest_issue": "0.414",
+    "fitted.nest_access": "7.56",
+    "fitted.nest_conversion": "8.58",
+    "fitted.nest_converted": "1.04",
+    "fitted.nest_shuffle": "0.876",
+    "fitted.nest_across_warps": "25.9",
+    "fitted.nest_pipelined": "0.837",
+    "fitted.nest_instruction_latency": "2.87",
+    "fitted.nest_dispatch": "1.96",
+    "fitted.nest_l1_hit": "0.235",
+    "invariance.batch": "M",
+    "invariance.is_requested": "False",
+}
+SHARED_TERMS_2 = {
+    "fitted.nest_l2_share": "0.305",
+    "fitted.nest_l2_bypassed": "1.85",
+    "fitted.nest_peeled": "6.42",
+    "fitted.nest_step": "24.6",
+    "fitted.nest_staged": "21.1",
+}
+TILE_N_VALUES = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768)
+ALTERNATIVE = (
+    "fit(N, min(2 * gpu.tile, 64 if 8 * N >= 448 * cdiv(N, 64) else 32 if 8 * N >= 224 * cdiv(N, 32) else 16)"
+    " if 5 * N < 4 * fit(N, 2 * gpu.tile) * cdiv(N, fit(N, 2 * gpu.tile)) else 2 * gpu.tile)"
+)
+TILE_M_KNOB = runtime.Knob(
+    "tile.m",
+    TILE_N_VALUES,
+    "fit(M, min(2 * gpu.tile // tile.n, M // (2 * gpu.sms)))",
+    alternatives=(
+        "fit(M, min(2 * gpu.tile // tile.n, gpu.tile // 2 // tile.n, M // (2 * gpu.sms)))",
+    ),
+)
+FIT = "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
+PART_4 = (
+    "(16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512 and N > 0"
+    " and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
+    " and stride1.residual == 1 and aligned.residual > 0 and folded2.residual >= 0"
+    " and folded2.residual % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1)"
+)
+LEGAL = (
+    "max(launch.elements, 1) <= 65536",
+    "config.warps * gpu.warp_size <= 1024",
+    "gpu.pdl or config.overlap == 'none'",
+)
+SENSIBLE = "min(64, next_power_of_2(N) * next_power_of_2(M)) <= launch.elements"
+SENSIBLE_2 = "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements"
+SENSIBLE_3 = "launch.elements <= 128 * config.warps * gpu.warp_size"
+PDL = "config.overlap != 'none' and config.overlap != 'within'"
+VALUE = "'' if config.cache == 'default' else 'evict_first'"
+VALUE_2 = (
+    f"1 if {PART_4} > 1 else 0 if stride1.x == 1 and stride1.residual == 1 and stride1.w == 1 and N > 0"
+    " and N % 2 == 1 else gcd(16, N, folded2.x, folded2.residual)"
+    " if gcd(16, N, folded2.x, folded2.residual) < 16 else 1"
+)
+VALUE_3 = (
+    f"{PART_4} if {PART_4} > 1 else 1 if {PART_4} > 1 else 0 if stride1.x == 1 and stride1.residual == 1"
+    " and stride1.w == 1 and N > 0 and N % 2 == 1 else gcd(16, N, folded2.x, folded2.residual)"
+    " if gcd(16, N, folded2.x, folded2.residual) < 16 else 1"
+)
+VALUE_4 = "'evict_first' if config.cache == 'bypass' else ''"
+SPLIT = runtime.Variant(
+    name="split",
+    digest="83e64658a842",
+    preferred="M < 4 * gpu.sms and N > 8192",
+    knobs=(
+        runtime.Knob(
+            "tile.n",
+            TILE_N_VALUES,
+            "fit(N, 2 * gpu.tile)",
+            alternatives=(
+                "fit(N, 8192 if N > 8192 else 2 * gpu.tile)",
+                ALTERNATIVE,
+            ),
+        ),
+        TILE_M_KNOB,
+        runtime.Knob(
+            "split.n",
+            (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
+            "fit(cdiv(N, tile.n), max(4 * gpu.sms // max(cdiv(M, tile.m), 1), 1))",
+            alternatives=(
+                "fit(cdiv(N, tile.n), 4 * max(4 * gpu.sms // max(cdiv(M, tile.m), 1), 1))",
+            ),
+        ),
+        runtime.Knob(
+            "warps",
+            (1, 2, 4, 8, 16, 32),
+            f"fit(32, launch.elements // 1024) if gpu.tile < launch.elements else {FIT}",
+            alternatives=(
+                "fit(32, launch.elements // 1024)",
+            ),
+        ),
+        runtime.Knob("stages", (1, 2, 3, 4), f"1 if {PART_4} > 1 else 3 if launch.elements <= 2730 else 1"),
+        runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
+        runtime.Knob(
+            "overlap",
+            ("none", "late", "early", "prefetch"),
+            (
+                "('late' if (cdiv(M, tile.m) * split.n * tile.m * tile.n > 16384 * gpu.sms"
+                f" or cdiv(cdiv(N + ({PART_4} - 1), tile.n), split.n) > 2)"
+                " and cdiv(M, tile.m) * split.n * tile.m * tile.n <= 32768 * gpu.sms else 'prefetch') if gpu.pdl"
+                " else 'none'"
+            ),
+        ),
+    ),
+    estimate=(
+        "0.0 + (estimate.part0 + overlapped(fitted.nest_dram *"
+        " (0.0 + estimate.part1 + estimate.part1 +"
+        " (0.0 + estimate.part2 * max(1.0 - estimate.part3 / max(estimate.part2, 1.0), 0.0))) / rate.memory,"
+        " estimate.part30, estimate.part36, (estimate.part37 *"
+        " (estimate.part39 * fitted.nest_memory_latency + (0.0 + 1.0 * (0.0 + log2(float(estimate.part22)) * 1.0)) *"
+        " fitted.nest_shuffle_latency + estimate.part35 * estimate.part40 + estimate.part29) +"
+        " max(estimate.part37 * estimate.part39 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part41) +"
+        " fitted.nest_not_overlapped * (estimate.part30 + estimate.part36 + estimate.part41)) +"
+        " (estimate.part0 + overlapped(fitted.nest_dram *"
+        " (0.0 + estimate.part42 + estimate.part42 + estimate.part43 *"
+        " max(1.0 - estimate.part3 / max(estimate.part43, 1.0), 0.0) + float(N * bytes_of(W)) +"
+        " (0.0 + estimate.part42 + estimate.part42)) / rate.memory, estimate.part59, estimate.part65,"
+        " (estimate.part66 * (estimate.part67 * fitted.nest_memory_latency +"
+        " (0.0 + 1.0 * (0.0 + log2(float(estimate.part54)) * 1.0)) * fitted.nest_shuffle_latency + estimate.part64 *"
+        " estimate.part40 + estimate.part58) + max(estimate.part66 * estimate.part67 - 1.0, 0.0) *"
+        " fitted.nest_queueing) / rate.clock, estimate.part68) + fitted.nest_not_overlapped *"
+        " (estimate.part59 + estimate.part65 + estimate.part68))"
+    ),
+    terms=(*SPLIT_TERMS.items(), *SHARED_TERMS.items(), *SHARED_TERMS_2.items()),
+    legal=LEGAL,
+    sensible=(
+        "tile.n <= next_power_of_2(N)",
+        "tile.m <= next_power_of_2(M)",
+        SENSIBLE,
+        "split.n <= next_power_of_2(cdiv(N, tile.n))",
+        SENSIBLE_2,
+        SENSIBLE_3,
+    ),
+    scratch=(
+        runtime.Tensor("partial_sum", "f32", ("split.n", "M"), role="scratch"),
+    ),
+    launches=(
+        runtime.Launch(
+            "add_rms_norm_split_partials",
+            programs="tiles(M, tile.m) * tiles(split.n, 1)",
+            warps="config.warps",
+            pdl=PDL,
+            tensors=("x", "residual", "partial_sum"),
+            scalars=(),
+            values=(
+                "tiles(split.n, 1)",
+                "N",
+                "M",
+                "split.n",
+                "dtype(call.int)",
+                "tile.m",
+                "config.overlap",
+                (
+                    f"1 if {PART_4} > 1 else 0 if stride1.x == 1 and stride1.residual == 1 and N > 0"
+                    " and N % 2 == 1 else gcd(16, N, folded2.x, folded2.residual)"
+                    " if gcd(16, N, folded2.x, folded2.residual) < 16 else 1"
+                ),
+                "tile.n",
+                "cdiv(tile.n, 16)",
+                f"tiles(N + ({PART_4} - 1), tile.n) == split.n",
+                ESTIMATE_PART5,
+                "config.stages",
+                "divides(tile.n, N)",
+                (
+                    f"{PART_4} if {PART_4} > 1 else 1 if {PART_4} > 1 else 0 if stride1.x == 1"
+                    " and stride1.residual == 1 and N > 0 and N % 2 == 1"
+                    " else gcd(16, N, folded2.x, folded2.residual)"
+                    " if gcd(16, N, folded2.x, folded2.residual) < 16 else 1"
+                ),
+                VALUE,
+                "dtype(T)",
+            ),
+        ),
+        runtime.Launch(
+            "add_rms_norm_split",
+            programs=f"tiles(M, tile.m) * tiles(N + ({PART_4} - 1), tile.n)",
+            warps="config.warps",
+            pdl=PDL,
+            tensors=("x", "residual", "w", "partial_sum"),
+            scalars=("eps",),
+            values=(
+                f"tiles(N + ({PART_4} - 1), tile.n)", "N", "M", "split.n", "dtype(call.int)", "tile.m", ESTIMATE_PART5,
+                "tile.n", VALUE_2, "divides(tile.n, N)", "next_power_of_2(split.n)", "config.overlap",
+                "cdiv(tile.n, 16)", VALUE_3, VALUE, "dtype(T)", VALUE_4,
+            ),
+        ),
+    ),
+)
+CDIV = "cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024 and divides(64, N) else 4)"
+FLOAT = "float(cdiv(tiles(M, tile.m), gpu.sms) * config.warps * gpu.warp_size)"
+ESTIMATE_PART26 = "float(tiles(M, tile.m)) * fitted.nest_dispatch / rate.clock"
+ROW_TERMS = {
+    "launch.elements": "tile.m * next_power_of_2(N)",
+    "estimate.part1": "float(cdiv(tiles(M, tile.m), gpu.sms))",
+    "estimate.part2": "1.0 * float(max(N, 1))",
+    "estimate.part3": ESTIMATE_PART8,
+    "estimate.part4": "estimate.part2 * estimate.part3 * float(bytes_of(T))",
+    "estimate.part5": (
+        "max(max(1.0, estimate.part3 if folded2.x == 1 else 1.0), float(max(N, 1)) *"
+        " (estimate.part3 if float(max(N, 1)) >= float(folded2.x) else 1.0) if stride1.x == 1 else 1.0) *"
+        " float(bytes_of(T))"
+    ),
+    "estimate.part6": (
+        "max(max(1.0, estimate.part3 if folded2.residual == 1 else 1.0), float(max(N, 1)) *"
+        " (estimate.part3 if float(max(N, 1)) >= float(folded2.residual) else 1.0) if stride1.residual == 1 else 1.0)"
+        " * float(bytes_of(T))"
+    ),
+    "estimate.part7": (
+        "max(0 if stride1.x == 1 and stride1.residual == 1 and stride1.w == 1 and N > 0 and N % 2 == 1"
+        " else gcd(16, N, folded2.x, folded2.residual) if gcd(16, N, folded2.x, folded2.residual) < 16 else 1, 1)"
+    ),
+    "estimate.part8": (
+        "max(min(min(estimate.part7 if gcd(16, stride1.x, M) < 16 else gcd(16, stride1.x, M), 16, 16 // bytes_of(T))"
+        " if folded2.x == 1 else 1, tile.m), min(min(estimate.part7 if gcd(16, folded2.x, N) < 16"
+        " else gcd(16, folded2.x, N), 16, 16 // bytes_of(T)) if stride1.x == 1 else 1, next_power_of_2(N)))"
+    ),
+    "estimate.part9": f"{CDIV} if next_power_of_2(N) >= 128 else next_power_of_2(N)",
+    "estimate.part10": "max(min(estimate.part8, tile.m * next_power_of_2(N) // (config.warps * gpu.warp_size)), 1)",
+    "estimate.part11": "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(N), estimate.part10))",
+    "estimate.part12": "cdiv(cdiv(max(N, 1), estimate.part9) * estimate.part9, estimate.part11)",
+    "estimate.part13": (
+        "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part10, next_power_of_2(N))))"
+    ),
+    "estimate.part14": (
+        "max(min(min(estimate.part7 if gcd(16, stride1.residual, M) < 16"
+        " else gcd(16, stride1.residual, M), 16, 16 // bytes_of(T)) if folded2.residual == 1 else 1, tile.m),"
+        " min(min(estimate.part7 if gcd(16, folded2.residual, N) < 16"
+        " else gcd(16, folded2.residual, N), 16, 16 // bytes_of(T)) if stride1.residual == 1"
+        " else 1, next_power_of_2(N)))"
+    ),
+    "estimate.part15": (
+        "min(min(estimate.part7 if gcd(16, N) < 16 else gcd(16, N), 16, 16 // bytes_of(W)) if stride1.w == 1"
+        " else 1, next_power_of_2(N))"
+    ),
+    "estimate.part16": (
+        "16.0 + (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part8 > 1 else fitted.nest_scalar_registers) *"
+        " float(estimate.part12 * estimate.part13) +"
+        " (float(bytes_of(T)) / 4.0 if estimate.part14 > 1 else fitted.nest_scalar_registers) *"
+        " float(estimate.part12 * estimate.part13) +"
+        " (float(bytes_of(W)) / 4.0 if estimate.part15 > 1 else fitted.nest_scalar_registers) * float(estimate.part12)"
+        " + 0.0 + fitted.nest_registers * float(max(estimate.part12 * estimate.part13, estimate.part12))) + 1.0"
+    ),
+    "estimate.part17": "min(min(estimate.part16, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+    "estimate.part18": (
+        "(0.0 + 1.0 * (0.0 + estimate.part4 * (1.0 + fitted.nest_load_run / estimate.part5) * 1.0 / 1.0 +"
+        " estimate.part4 * (1.0 + fitted.nest_load_run / estimate.part6) * 1.0 / 1.0 + estimate.part2 *"
+        " float(bytes_of(W)) * (1.0 + fitted.nest_load_run /"
+        f" (max(1.0, float(max(N, 1)) if stride1.w == 1 else 1.0) * float(bytes_of(W)))) * {PART_3} / 1.0 +"
+        " estimate.part4 * (1.0 + fitted.nest_store_run / estimate.part6) + estimate.part4 *"
+        " (1.0 + fitted.nest_store_run / estimate.part5)) + fitted.nest_spill_bytes *"
+        " ((estimate.part16 - estimate.part17) * float(config.warps * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part19": "fitted.nest_access * float(cdiv(estimate.part12 * estimate.part13, estimate.part8)) / 1.0",
+    "estimate.part20": (
+        "(fitted.nest_access * float(cdiv(estimate.part12 * estimate.part13, estimate.part14)) +"
+        " (0.0 if min(estimate.part14, cdiv(next_power_of_2(N) * tile.m, config.warps * gpu.warp_size)) =="
+        " estimate.part10 else fitted.nest_conversion + fitted.nest_converted *"
+        " float(estimate.part12 * estimate.part13))) / 1.0"
+    ),
+    "estimate.part21": "min(gpu.warp_size, cdiv(next_power_of_2(N), estimate.part10))",
+    "estimate.part22": (
+        "fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue *"
+        " float(estimate.part13 * 17 + estimate.part12 + estimate.part12 * estimate.part13 * 10) +"
+        " (0.0 + estimate.part19 + estimate.part20 +"
+        " (fitted.nest_access * float(cdiv(estimate.part12, estimate.part15)) +"
+        " (0.0 if min(estimate.part15, cdiv(next_power_of_2(N), config.warps * gpu.warp_size)) == estimate.part10"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part12))) / 1.0 + estimate.part20 +"
+        " estimate.part19) + (0.0 + float(estimate.part13) *"
+        " (fitted.nest_shuffle * log2(float(estimate.part21)) +"
+        " (fitted.nest_across_warps if estimate.part11 > estimate.part21 else 0.0)) * 1.0) + 0.0))"
+    ),
+    "estimate.part23": f"{FLOAT} * estimate.part22 / rate.lanes / rate.clock",
+    "estimate.part24": (
+        "max(estimate.part1 / max(min(min(min(rate.registers / estimate.part17, rate.threads) /"
+        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
+        " max(0.0 * (0.0 + estimate.part4 + estimate.part4 + estimate.part2 * float(bytes_of(W))), 1.0)), 32.0), 1.0),"
+        " 1.0)"
+    ),
+    "estimate.part25": "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))",
+    "estimate.part26": ESTIMATE_PART26,
+}
+SHARED_TERMS_3 = {
+    "estimate.part0": "float(M * N * bytes_of(T))",
+}
+CDIV_2 = f"cdiv(max(N, 1), {CDIV} if next_power_of_2(N) >= 128 else next_power_of_2(N))"
+PART_5 = f"({CDIV} if next_power_of_2(N) >= 128 else next_power_of_2(N))"
+ROW = runtime.Variant(
+    name="row",
+    digest="a61a52a8dd51",
+    preferred="next_power_of_2(N) <= 16384",
+    knobs=(
+        runtime.Knob(
+            "tile.m",
+            TILE_N_VALUES,
+            "fit(M, min(gpu.tile, max(512, M * N // (2 * gpu.sms))) // next_power_of_2(N))",
+            alternatives=(
+                (
+                    "fit(M, min(min(gpu.tile, max(512, M * N // (2 * gpu.sms))) // next_power_of_2(N), gpu.tile // 2"
+                    " // next_power_of_2(N)))"
+                ),
+                (
+                    "fit(M, 2 * (min(gpu.tile, max(512, M * N // (2 * gpu.sms))) // next_power_of_2(N))"
+                    " if min(gpu.tile, max(512, M * N // (2 * gpu.sms))) // next_power_of_2(N) > 1"
+                    " else min(gpu.tile, max(512, M * N // (2 * gpu.sms))) // next_power_of_2(N))"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "warps",
+            (1, 2, 4, 8, 16, 32),
+            FIT,
+            alternatives=(
+                "fit(32, launch.elements // 1024)",
+                f"fit(32, launch.elements // 2048) if launch.elements >= 8192 else {FIT}",
+            ),
+        ),
+        runtime.Knob(
+            "cache",
+            ("default", "stream", "bypass"),
+            "'stream' if 0.0 + float(M * N * bytes_of(T)) + float(M * N * bytes_of(T)) <= rate.l2_bytes else 'default'",
+        ),
+        runtime.Knob(
+            "overlap",
+            ("none", "late", "early", "prefetch"),
+            (
+                f"('late' if cdiv(M, tile.m) * tile.m * {CDIV_2} * {PART_5} > 16384 * gpu.sms else 'prefetch')"
+                " if gpu.pdl else 'none'"
+            ),
+        ),
+    ),
+    estimate=(
+        f"0.0 + ({PART} / rate.clock + overlapped(fitted.nest_dram *"
+        " (0.0 + estimate.part0 + estimate.part0 + float(N * bytes_of(W)) + (0.0 + estimate.part0 + estimate.part0))"
+        " / rate.memory, estimate.part1 * estimate.part18 / rate.clock, estimate.part23,"
+        " (estimate.part24 * (estimate.part25 * fitted.nest_memory_latency +"
+        " (0.0 + 1.0 * (0.0 + log2(float(estimate.part11)) * 1.0)) * fitted.nest_shuffle_latency + estimate.part22 *"
+        f" {ESTIMATE_PART40} + estimate.part18) + max(estimate.part24 * estimate.part25 - 1.0, 0.0) *"
+        " fitted.nest_queueing) / rate.clock, estimate.part26) + fitted.nest_not_overlapped *"
+        " (estimate.part1 * estimate.part18 / rate.clock + estimate.part23 + estimate.part26))"
+    ),
+    terms=(*SHARED_TERMS.items(), *ROW_TERMS.items(), *SHARED_TERMS_3.items()),
+    legal=LEGAL,
+    sensible=(
+        "tile.m <= next_power_of_2(M)",
+        "min(64, next_power_of_2(M)) <= launch.elements",
+        SENSIBLE_2,
+        SENSIBLE_3,
+    ),
+    launches=(
+        runtime.Launch(
+            "add_rms_norm_row",
+            programs="tiles(M, tile.m)",
+            warps="config.warps",
+            pdl=PDL,
+            tensors=("x", "residual", "w"),
+            scalars=("eps",),
+            values=(
+                "N",
+                "M",
+                "dtype(call.int)",
+                "tile.m",
+                "next_power_of_2(N)",
+                (
+                    "0 if stride1.x == 1 and stride1.residual == 1 and stride1.w == 1 and N > 0 and N % 2 == 1"
+                    " else gcd(16, N, folded2.x, folded2.residual)"
+                    " if gcd(16, N, folded2.x, folded2.residual) < 16 else 1"
+                ),
+                f"divides({CDIV_2} * {PART_5}, N)",
+                f"{CDIV_2} * {PART_5} - {PART_5}",
+                f"{CDIV_2} * {PART_5}",
+                "config.overlap",
+                "cdiv(next_power_of_2(N), 16)",
+                VALUE,
+                "dtype(T)",
+                VALUE_4,
+            ),
+        ),
+    ),
+)
+MIN_4 = "min(gpu.warp_size, cdiv(tile.n, estimate.part5))"
+LOOPED_TERMS = {
+    "launch.elements": "tile.m * tile.n",
+    "estimate.part1": ESTIMATE_PART5,
+    "estimate.part2": (
+        "max(1 if estimate.part1 > 1 else 0 if stride1.x == 1 and stride1.residual == 1 and stride1.w == 1"
+        " and N > 0 and N % 2 == 1 else gcd(16, N, folded2.x, folded2.residual)"
+        " if gcd(16, N, folded2.x, folded2.residual) < 16 else 1, 1)"
+    ),
+    "estimate.part3": "min(estimate.part1, 16 // bytes_of(T))",
+    "estimate.part4": (
+        "max(min(min(estimate.part2 if gcd(16, stride1.x, M) < 16 else gcd(16, stride1.x, M), 16, 16 // bytes_of(T))"
+        " if folded2.x == 1 else 1, tile.m), min(min(estimate.part2 if gcd(16, folded2.x, N) < 16"
+        " else gcd(16, folded2.x, N), 16, 16 // bytes_of(T)) if stride1.x == 1 else 1, tile.n), estimate.part3)"
+    ),
+    "estimate.part5": "max(min(estimate.part4, tile.m * tile.n // (config.warps * gpu.warp_size)), 1)",
+    "estimate.part6": "min(config.warps * gpu.warp_size, cdiv(tile.n, estimate.part5))",
+    "estimate.part7": "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part5, tile.n)))",
+    "estimate.part8": "float(cdiv(tile.n, estimate.part6) * estimate.part7)",
+    "estimate.part9": (
+        "max(min(min(estimate.part2 if gcd(16, stride1.residual, M) < 16"
+        " else gcd(16, stride1.residual, M), 16, 16 // bytes_of(T)) if folded2.residual == 1 else 1, tile.m),"
+        " min(min(estimate.part2 if gcd(16, folded2.residual, N) < 16"
+        " else gcd(16, folded2.residual, N), 16, 16 // bytes_of(T)) if stride1.residual == 1 else 1, tile.n),"
+        " estimate.part3)"
+    ),
+    "estimate.part10": (
+        "0.0 + (float(bytes_of(T)) / 4.0 if estimate.part4 > 1 else fitted.nest_scalar_registers) * estimate.part8 +"
+        " (float(bytes_of(T)) / 4.0 if estimate.part9 > 1 else fitted.nest_scalar_registers) * estimate.part8"
+    ),
+    "estimate.part11": (
+        "min(min(estimate.part2 if gcd(16, N) < 16 else gcd(16, N), 16, 16 // bytes_of(W)) if stride1.w == 1"
+        " else 1, tile.n)"
+    ),
+    "estimate.part12": (
+        "16.0 + (0.0 + fitted.nest_registers * 1.0) +"
+        " max(estimate.part10 + estimate.part8 + fitted.nest_registers * estimate.part8, estimate.part10 +"
+        " (float(bytes_of(W)) / 4.0 if estimate.part11 > 1 else fitted.nest_scalar_registers) *"
+        " float(cdiv(tile.n, estimate.part6)) + 0.0 + fitted.nest_registers *"
+        " float(max(cdiv(tile.n, estimate.part6) * estimate.part7, cdiv(tile.n, estimate.part6))))"
+    ),
+    "estimate.part13": "min(min(estimate.part12, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+    "estimate.part14": "config.stages if estimate.part5 > 1 else 1",
+    "estimate.part15": ESTIMATE_PART7,
+    "estimate.part16": ESTIMATE_PART8,
+    "estimate.part17": "1.0 * estimate.part15 * estimate.part16 * float(bytes_of(T))",
+    "estimate.part18": "1.0 * estimate.part15 * float(bytes_of(W))",
+    "estimate.part19": (
+        "max(min(min(min(rate.registers / estimate.part13, rate.threads) / float(config.warps * gpu.warp_size),"
+        " float(gpu.shared_bytes) / max(max(max(float(estimate.part14 - 1) *"
+        " (0.0 + estimate.part17 + estimate.part17), float(estimate.part14 - 1) *"
+        " (0.0 + estimate.part17 + estimate.part17 + estimate.part18)), 0.0), 1.0)), 32.0), 1.0)"
+    ),
+    "estimate.part20": "float(cdiv(tiles(M, tile.m), gpu.sms))",
+    "estimate.part21": (
+        "estimate.part0 + 1.0 * estimate.part0 *"
+        f" max(1.0 - fitted.nest_l2_share * rate.l2_bytes * {PART_2} /"
+        " max(estimate.part0 * min(estimate.part19 / estimate.part20, 1.0), 1.0), 0.0)"
+    ),
+    "estimate.part22": "cdiv(N + (estimate.part1 - 1), tile.n)",
+    "estimate.part23": (
+        "max(max(1.0, estimate.part16 if folded2.x == 1 else 1.0), estimate.part15 *"
+        " (estimate.part16 if estimate.part15 >= float(folded2.x) else 1.0) if stride1.x == 1 else 1.0) *"
+        " float(bytes_of(T))"
+    ),
+    "estimate.part24": (
+        "max(max(1.0, estimate.part16 if folded2.residual == 1 else 1.0), estimate.part15 *"
+        " (estimate.part16 if estimate.part15 >= float(folded2.residual) else 1.0) if stride1.residual == 1 else 1.0)"
+        " * float(bytes_of(T))"
+    ),
+    "estimate.part25": (
+        "0.0 + estimate.part17 * (1.0 + fitted.nest_load_run / estimate.part23) * 1.0 / 1.0 + estimate.part17 *"
+        " (1.0 + fitted.nest_load_run / estimate.part24) * 1.0 / 1.0"
+    ),
+    "estimate.part26": (
+        "(0.0 + float(estimate.part22) * estimate.part25 + float(estimate.part22) *"
+        " (estimate.part25 + estimate.part18 *"
+        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part15 if stride1.w == 1 else 1.0) * float(bytes_of(W))))"
+        f" * {PART_3} / 1.0 + estimate.part17 * (1.0 + fitted.nest_store_run / estimate.part24) + estimate.part17 *"
+        " (1.0 + fitted.nest_store_run / estimate.part23)) + 0.0 + fitted.nest_spill_bytes *"
+        " ((estimate.part12 - estimate.part13) * float(config.warps * gpu.warp_size) *"
+        " float(max(estimate.part22, 1)))) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part27": "cdiv(tile.n, estimate.part6) * estimate.part7 * 7",
+    "estimate.part28": "fitted.nest_peeled * estimate.part8 if estimate.part1 > 1 else 0.0",
+    "estimate.part29": (
+        "(fitted.nest_access * float(cdiv(cdiv(tile.n, estimate.part6) * estimate.part7, estimate.part4)) +"
+        " estimate.part28) / 1.0"
+    ),
+    "estimate.part30": (
+        "(fitted.nest_access * float(cdiv(cdiv(tile.n, estimate.part6) * estimate.part7, estimate.part9)) +"
+        f" estimate.part28 + (0.0 if min(estimate.part9, {ESTIMATE_PART32}) == estimate.part5"
+        " else fitted.nest_conversion + fitted.nest_converted * estimate.part8)) / 1.0"
+    ),
+    "estimate.part31": (
+        "fitted.nest_prologue + (0.0 + float(estimate.part22) *"
+        " (fitted.nest_issue * float(estimate.part27) + (0.0 + estimate.part29 + estimate.part30) + 0.0 +"
+        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part14 > 1 else 0.0))) +"
+        " float(estimate.part22) * (fitted.nest_issue * float(cdiv(tile.n, estimate.part6) + estimate.part27) +"
+        " (0.0 + estimate.part29 + estimate.part30 +"
+        " (fitted.nest_access * float(cdiv(cdiv(tile.n, estimate.part6), estimate.part11)) +"
+        " (0.0 if min(estimate.part11, cdiv(tile.n, config.warps * gpu.warp_size)) == estimate.part5"
+        " else fitted.nest_conversion + fitted.nest_converted * float(cdiv(tile.n, estimate.part6)))) / 1.0 +"
+        " estimate.part30 + estimate.part29) + 0.0 +"
+        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 3.0 if estimate.part14 > 1 else 0.0))) + 1.0 *"
+        " (fitted.nest_issue * float(estimate.part7 * 17) + 0.0 +"
+        f" (0.0 + float(estimate.part7) * (fitted.nest_shuffle * log2(float({MIN_4})) +"
+        f" (fitted.nest_across_warps if estimate.part6 > {MIN_4} else 0.0)) * 1.0) + 0.0))"
+    ),
+    "estimate.part32": f"{FLOAT} * estimate.part31 / rate.lanes / rate.clock",
+    "estimate.part33": (
+        "float(estimate.part22) * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part14 - 1))))"
+    ),
+    "estimate.part34": (
+        "0.0 + estimate.part33 + estimate.part33 + 1.0 * (0.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"
+    ),
+    "estimate.part35": ESTIMATE_PART26,
+}
+LOOPED = runtime.Variant(
+    name="looped",
+    digest="a3aed1d49b85",
+    preferred="N > 8192",
+    knobs=(
+        runtime.Knob(
+            "tile.n",
+            TILE_N_VALUES,
+            "fit(N, 2 * gpu.tile)",
+            alternatives=(
+                "fit(N, 8192 if N > 8192 else 2 * gpu.tile)",
+                "fit(N, 16384 if N > 8192 else 2 * gpu.tile)",
+                "fit(N, 32768 if N > 8192 else 2 * gpu.tile)",
+                ALTERNATIVE,
+            ),
+        ),
+        TILE_M_KNOB,
+        runtime.Knob(
+            "warps",
+            (1, 2, 4, 8, 16, 32),
+            f"({FIT} if {PART_4} > 1 else fit(32, launch.elements // 1024)) if gpu.tile < launch.elements else {FIT}",
+            alternatives=(
+                f"{FIT} if {PART_4} > 1 else fit(32, launch.elements // 1024)",
+            ),
+        ),
+        runtime.Knob("stages", (1, 2, 3, 4), f"1 if {PART_4} > 1 else 3 if launch.elements <= 4096 else 1"),
+        runtime.Knob(
+            "cache",
+            ("default", "stream", "bypass"),
+            "'bypass' if 2 * gpu.tile < launch.elements else 'default'",
+        ),
+        runtime.Knob(
+            "overlap",
+            ("none", "late", "early", "prefetch"),
+            (
+                "('late' if (cdiv(M, tile.m) * tile.m * tile.n > 16384 * gpu.sms"
+                f" or cdiv(N + ({PART_4} - 1), tile.n) > 2)"
+                " and cdiv(M, tile.m) * tile.m * tile.n <= 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none'"
+            ),
+        ),
+    ),
+    estimate=(
+        f"0.0 + ({PART} / rate.clock + overlapped(fitted.nest_dram *"
+        " (0.0 + estimate.part21 + estimate.part21 + float(N * bytes_of(W)) +"
+        " (0.0 + estimate.part0 + estimate.part0)) / rate.memory, estimate.part20 * estimate.part26 / rate.clock,"
+        " estimate.part32, (max(estimate.part20 / estimate.part19, 1.0) *"
+        " (estimate.part34 * fitted.nest_memory_latency + (0.0 + 1.0 * (0.0 + log2(float(estimate.part6)) * 1.0)) *"
+        f" fitted.nest_shuffle_latency + estimate.part31 * {ESTIMATE_PART40} + estimate.part26) +"
+        " max(max(estimate.part20 / estimate.part19, 1.0) * estimate.part34 - 1.0, 0.0) * fitted.nest_queueing) /"
+        " rate.clock, estimate.part35) + fitted.nest_not_overlapped *"
+        " (estimate.part20 * estimate.part26 / rate.clock + estimate.part32 + estimate.part35))"
+    ),
+    terms=(*SHARED_TERMS.items(), *SHARED_TERMS_2.items(), *SHARED_TERMS_3.items(), *LOOPED_TERMS.items()),
+    legal=LEGAL,
+    sensible=(
+        "tile.n <= next_power_of_2(N)",
+        "tile.m <= next_power_of_2(M)",
+        SENSIBLE,
+        SENSIBLE_2,
+        SENSIBLE_3,
+    ),
+    launches=(
+        runtime.Launch(
+            "add_rms_norm_looped",
+            programs="tiles(M, tile.m)",
+            warps="config.warps",
+            pdl=PDL,
+            tensors=("x", "residual", "w"),
+            scalars=("eps",),
+            values=(
+                "N", "M", "dtype(call.int)", "tile.m", "config.overlap", VALUE_2, "cdiv(tile.n, 16)", "tile.n",
+                ESTIMATE_PART5, "config.stages", "divides(tile.n, N)", VALUE_3, "dtype(T)", VALUE, VALUE_4,
+            ),
+        ),
+    ),
+)
 DESCRIPTION = runtime.Description(
     name="add_rms_norm",
     digest="b8c66ead5fcd",
@@ -21,1341 +826,5 @@ DESCRIPTION = runtime.Description(
             runtime.Scalar("eps", "f32", default="1e-06"),
         ),
     ),
-    variants=(
-        runtime.Variant(
-            name="split",
-            digest="83e64658a842",
-            preferred="M < 4 * gpu.sms and N > 8192",
-            knobs=(
-                runtime.Knob(
-                    "tile.n",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(N, 2 * gpu.tile)",
-                    alternatives=(
-                        "fit(N, 8192 if N > 8192 else 2 * gpu.tile)",
-                        (
-                            "fit(N, min(2 * gpu.tile, 64 if 8 * N >= 448 * cdiv(N, 64) else 32"
-                            " if 8 * N >= 224 * cdiv(N, 32) else 16)"
-                            " if 5 * N < 4 * fit(N, 2 * gpu.tile) * cdiv(N, fit(N, 2 * gpu.tile)) else 2 * gpu.tile)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.m",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(M, min(2 * gpu.tile // tile.n, M // (2 * gpu.sms)))",
-                    alternatives=(
-                        "fit(M, min(2 * gpu.tile // tile.n, gpu.tile // 2 // tile.n, M // (2 * gpu.sms)))",
-                    ),
-                ),
-                runtime.Knob(
-                    "split.n",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
-                    "fit(cdiv(N, tile.n), max(4 * gpu.sms // max(cdiv(M, tile.m), 1), 1))",
-                    alternatives=(
-                        "fit(cdiv(N, tile.n), 4 * max(4 * gpu.sms // max(cdiv(M, tile.m), 1), 1))",
-                    ),
-                ),
-                runtime.Knob(
-                    "warps",
-                    (1, 2, 4, 8, 16, 32),
-                    (
-                        "fit(32, launch.elements // 1024) if gpu.tile < launch.elements"
-                        " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
-                    ),
-                    alternatives=(
-                        "fit(32, launch.elements // 1024)",
-                    ),
-                ),
-                runtime.Knob(
-                    "stages",
-                    (1, 2, 3, 4),
-                    (
-                        "1 if (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512"
-                        " and N > 0 and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0"
-                        " and folded2.x >= 0 and stride1.residual == 1 and aligned.residual > 0"
-                        " and folded2.residual >= 0 and folded2.residual % (16 // bytes_of(T)) == folded2.x %"
-                        " (16 // bytes_of(T)) else 1) > 1 else 3 if launch.elements <= 2730 else 1"
-                    ),
-                ),
-                runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
-                runtime.Knob(
-                    "overlap",
-                    ("none", "late", "early", "prefetch"),
-                    (
-                        "('late' if (cdiv(M, tile.m) * split.n * tile.m * tile.n > 16384 * gpu.sms"
-                        " or cdiv(cdiv(N + ((16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
-                        " and tile.n >= 512 and N > 0 and invariance.is_requested == 0 and stride1.x == 1"
-                        " and aligned.x > 0 and folded2.x >= 0 and stride1.residual == 1 and aligned.residual > 0"
-                        " and folded2.residual >= 0 and folded2.residual % (16 // bytes_of(T)) == folded2.x %"
-                        " (16 // bytes_of(T)) else 1) - 1), tile.n), split.n) > 2)"
-                        " and cdiv(M, tile.m) * split.n * tile.m * tile.n <= 32768 * gpu.sms else 'prefetch')"
-                        " if gpu.pdl else 'none'"
-                    ),
-                ),
-            ),
-            estimate=(
-                "0.0 + (estimate.part0 + overlapped(fitted.nest_dram *"
-                " (0.0 + estimate.part1 + estimate.part1 +"
-                " (0.0 + estimate.part2 * max(1.0 - estimate.part3 / max(estimate.part2, 1.0), 0.0))) / rate.memory,"
-                " estimate.part30, estimate.part36,"
-                " (estimate.part37 * (estimate.part39 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part22)) * 1.0)) * fitted.nest_shuffle_latency +"
-                " estimate.part35 * estimate.part40 + estimate.part29) +"
-                " max(estimate.part37 * estimate.part39 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part41) + fitted.nest_not_overlapped *"
-                " (estimate.part30 + estimate.part36 + estimate.part41)) +"
-                " (estimate.part0 + overlapped(fitted.nest_dram *"
-                " (0.0 + estimate.part42 + estimate.part42 + estimate.part43 *"
-                " max(1.0 - estimate.part3 / max(estimate.part43, 1.0), 0.0) + float(N * bytes_of(W)) +"
-                " (0.0 + estimate.part42 + estimate.part42)) / rate.memory, estimate.part59, estimate.part65,"
-                " (estimate.part66 * (estimate.part67 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part54)) * 1.0)) * fitted.nest_shuffle_latency +"
-                " estimate.part64 * estimate.part40 + estimate.part58) +"
-                " max(estimate.part66 * estimate.part67 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part68) + fitted.nest_not_overlapped *"
-                " (estimate.part59 + estimate.part65 + estimate.part68))"
-            ),
-            terms=(
-                ("stride2.partial_sum", "M if split.n > 1 else 0"),
-                ("stride1.partial_sum", "1 if M > 1 else 0"),
-                ("launch.elements", "max(tile.m * tile.n, tile.m * next_power_of_2(split.n))"),
-                ("estimate.part0", "(fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock"),
-                ("estimate.part1", "float(M * N * bytes_of(T))"),
-                ("estimate.part2", "float(split.n * M * 4)"),
-                (
-                    "estimate.part3",
-                    (
-                        "fitted.nest_l2_share * rate.l2_bytes *"
-                        " (fitted.nest_l2_bypassed if config.cache == 'bypass' else 1.0)"
-                    ),
-                ),
-                ("estimate.part4", "tiles(M, tile.m) * tiles(split.n, 1)"),
-                (
-                    "estimate.part5",
-                    (
-                        "16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512"
-                        " and N > 0 and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0"
-                        " and folded2.x >= 0 and stride1.residual == 1 and aligned.residual > 0"
-                        " and folded2.residual >= 0 and folded2.residual % (16 // bytes_of(T)) == folded2.x %"
-                        " (16 // bytes_of(T)) else 1"
-                    ),
-                ),
-                ("estimate.part6", "cdiv(cdiv(N + (estimate.part5 - 1), tile.n), split.n)"),
-                ("estimate.part7", "float(max(N, 1)) / float(cdiv(max(N, 1), tile.n))"),
-                ("estimate.part8", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"),
-                ("estimate.part9", "1.0 * estimate.part7 * estimate.part8 * float(bytes_of(T))"),
-                (
-                    "estimate.part10",
-                    (
-                        "max(max(1.0, estimate.part8 if folded2.x == 1 else 1.0), estimate.part7 *"
-                        " (estimate.part8 if estimate.part7 >= float(folded2.x) else 1.0) if stride1.x == 1 else 1.0)"
-                        " * float(bytes_of(T))"
-                    ),
-                ),
-                (
-                    "estimate.part11",
-                    (
-                        "max(max(1.0, estimate.part8 if folded2.residual == 1 else 1.0), estimate.part7 *"
-                        " (estimate.part8 if estimate.part7 >= float(folded2.residual) else 1.0)"
-                        " if stride1.residual == 1 else 1.0) * float(bytes_of(T))"
-                    ),
-                ),
-                (
-                    "estimate.part12",
-                    (
-                        "0.0 + estimate.part9 * (1.0 + fitted.nest_load_run / estimate.part10) * 1.0 / 1.0 +"
-                        " estimate.part9 * (1.0 + fitted.nest_load_run / estimate.part11) * 1.0 / 1.0"
-                    ),
-                ),
-                ("estimate.part13", "gcd(16, stride1.x, M) < 16"),
-                ("estimate.part14", "stride1.x == 1 and stride1.residual == 1"),
-                (
-                    "estimate.part15",
-                    "gcd(16, N, folded2.x, folded2.residual) if gcd(16, N, folded2.x, folded2.residual) < 16 else 1",
-                ),
-                (
-                    "estimate.part16",
-                    (
-                        "max(1 if estimate.part5 > 1 else 0 if estimate.part14 and N > 0 and N % 2 == 1"
-                        " else estimate.part15, 1)"
-                    ),
-                ),
-                ("estimate.part17", "gcd(16, folded2.x, N) < 16"),
-                ("estimate.part18", "min(estimate.part5, 16 // bytes_of(T))"),
-                (
-                    "estimate.part19",
-                    (
-                        "max(min(min(estimate.part16 if estimate.part13"
-                        " else gcd(16, stride1.x, M), 16, 16 // bytes_of(T)) if folded2.x == 1 else 1, tile.m),"
-                        " min(min(estimate.part16 if estimate.part17"
-                        " else gcd(16, folded2.x, N), 16, 16 // bytes_of(T)) if stride1.x == 1 else 1, tile.n),"
-                        " estimate.part18)"
-                    ),
-                ),
-                ("estimate.part20", "max(min(estimate.part19, tile.m * tile.n // (config.warps * gpu.warp_size)), 1)"),
-                (
-                    "estimate.part21",
-                    "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part20, tile.n)))",
-                ),
-                ("estimate.part22", "min(config.warps * gpu.warp_size, cdiv(tile.n, estimate.part20))"),
-                ("estimate.part23", "float(cdiv(tile.n, estimate.part22) * estimate.part21)"),
-                ("estimate.part24", "gcd(16, stride1.residual, M) < 16"),
-                ("estimate.part25", "gcd(16, folded2.residual, N) < 16"),
-                (
-                    "estimate.part26",
-                    (
-                        "max(min(min(estimate.part16 if estimate.part24"
-                        " else gcd(16, stride1.residual, M), 16, 16 // bytes_of(T)) if folded2.residual == 1"
-                        " else 1, tile.m), min(min(estimate.part16 if estimate.part25"
-                        " else gcd(16, folded2.residual, N), 16, 16 // bytes_of(T)) if stride1.residual == 1"
-                        " else 1, tile.n), estimate.part18)"
-                    ),
-                ),
-                (
-                    "estimate.part27",
-                    (
-                        "16.0 + (0.0 + fitted.nest_registers * float(estimate.part21)) +"
-                        " (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part19 > 1 else fitted.nest_scalar_registers) *"
-                        " estimate.part23 + (float(bytes_of(T)) / 4.0 if estimate.part26 > 1"
-                        " else fitted.nest_scalar_registers) * estimate.part23 + estimate.part23 +"
-                        " fitted.nest_registers * estimate.part23)"
-                    ),
-                ),
-                ("estimate.part28", "rate.registers / float(config.warps * gpu.warp_size)"),
-                (
-                    "estimate.part29",
-                    (
-                        "(0.0 + float(estimate.part6) * estimate.part12 + 1.0 *"
-                        " (0.0 + 1.0 * estimate.part8 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part8 if stride1.partial_sum == 1"
-                        " else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part27 - min(min(estimate.part27, 255.0), estimate.part28)) *"
-                        " float(config.warps * gpu.warp_size) * float(max(estimate.part6, 1)))) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part30", "float(cdiv(estimate.part4, gpu.sms)) * estimate.part29 / rate.clock"),
-                ("estimate.part31", "fitted.nest_peeled * estimate.part23 if estimate.part5 > 1 else 0.0"),
-                ("estimate.part32", "cdiv(tile.n * tile.m, config.warps * gpu.warp_size)"),
-                ("estimate.part33", "config.stages if estimate.part20 > 1 else 1"),
-                (
-                    "estimate.part34",
-                    (
-                        "min(min(1 if gcd(16, stride2.partial_sum, M) < 16"
-                        " else gcd(16, stride2.partial_sum, M), 16, 4) if stride1.partial_sum == 1 else 1, tile.m)"
-                    ),
-                ),
-                (
-                    "estimate.part35",
-                    (
-                        "fitted.nest_prologue + (0.0 + float(estimate.part6) *"
-                        " (fitted.nest_issue * float(cdiv(tile.n, estimate.part22) * estimate.part21 * 7) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(cdiv(tile.n, estimate.part22) * estimate.part21,"
-                        " estimate.part19)) + estimate.part31) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(cdiv(tile.n, estimate.part22) * estimate.part21,"
-                        " estimate.part26)) + estimate.part31 +"
-                        " (0.0 if min(estimate.part26, estimate.part32) == estimate.part20"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part23)) / 1.0) + 0.0 +"
-                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part33 > 1 else 0.0))) + 1.0"
-                        " * (fitted.nest_issue * 0.0 + (0.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part21, estimate.part34)) +"
-                        " (0.0 if min(estimate.part34, cdiv(tile.m, config.warps * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part21))) / 1.0) +"
-                        " (0.0 + float(estimate.part21) *"
-                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, cdiv(tile.n, estimate.part20)))) +"
-                        " (fitted.nest_across_warps if estimate.part22 >"
-                        " min(gpu.warp_size, cdiv(tile.n, estimate.part20)) else 0.0)) * 1.0) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part36",
-                    (
-                        "float(cdiv(estimate.part4, gpu.sms) * config.warps * gpu.warp_size) * estimate.part35 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part37",
-                    (
-                        "max(float(cdiv(estimate.part4, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / min(min(estimate.part27, 255.0), estimate.part28),"
-                        " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(float(estimate.part33 - 1) * (0.0 + estimate.part9 + estimate.part9), 0.0), 1.0)),"
-                        " 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part38", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
-                (
-                    "estimate.part39",
-                    (
-                        "0.0 + float(estimate.part6) * (1.0 /"
-                        " (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part33 - 1)))) + 1.0 *"
-                        " (0.0 / estimate.part38)"
-                    ),
-                ),
-                ("estimate.part40", "max(float(config.warps) / 4.0, fitted.nest_instruction_latency)"),
-                ("estimate.part41", "float(estimate.part4) * fitted.nest_dispatch / rate.clock"),
-                ("estimate.part42", "estimate.part1 * max(1.0 - estimate.part3 / max(estimate.part1, 1.0), 0.0)"),
-                ("estimate.part43", "float(min(M * split.n, split.n * M) * 4)"),
-                ("estimate.part44", "tiles(M, tile.m) * tiles(N + (estimate.part5 - 1), tile.n)"),
-                ("estimate.part45", "1.0 * float(max(split.n, 1)) * estimate.part8 * 4.0"),
-                ("estimate.part46", "1.0 * estimate.part7 * float(bytes_of(W))"),
-                (
-                    "estimate.part47",
-                    (
-                        "max(1 if estimate.part5 > 1 else 0 if estimate.part14 and stride1.w == 1 and N > 0"
-                        " and N % 2 == 1 else estimate.part15, 1)"
-                    ),
-                ),
-                (
-                    "estimate.part48",
-                    (
-                        "max(min(min(estimate.part47 if estimate.part13"
-                        " else gcd(16, stride1.x, M), 16, 16 // bytes_of(T)) if folded2.x == 1 else 1, tile.m),"
-                        " min(min(estimate.part47 if estimate.part17"
-                        " else gcd(16, folded2.x, N), 16, 16 // bytes_of(T)) if stride1.x == 1 else 1, tile.n),"
-                        " estimate.part18)"
-                    ),
-                ),
-                (
-                    "estimate.part49",
-                    (
-                        "max(min(estimate.part48, max(tile.m * tile.n, tile.m * next_power_of_2(split.n)) //"
-                        " (config.warps * gpu.warp_size)), 1)"
-                    ),
-                ),
-                ("estimate.part50", "cdiv(tile.n, min(config.warps * gpu.warp_size, cdiv(tile.n, estimate.part49)))"),
-                (
-                    "estimate.part51",
-                    "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part49, tile.n)))",
-                ),
-                (
-                    "estimate.part52",
-                    (
-                        "max(min(min(estimate.part47 if estimate.part24"
-                        " else gcd(16, stride1.residual, M), 16, 16 // bytes_of(T)) if folded2.residual == 1"
-                        " else 1, tile.m), min(min(estimate.part47 if estimate.part25"
-                        " else gcd(16, folded2.residual, N), 16, 16 // bytes_of(T)) if stride1.residual == 1"
-                        " else 1, tile.n), estimate.part18)"
-                    ),
-                ),
-                (
-                    "estimate.part53",
-                    (
-                        "max(min(min(1 if gcd(16, stride1.partial_sum, split.n) < 16"
-                        " else gcd(16, stride1.partial_sum, split.n), 16, 4) if stride2.partial_sum == 1"
-                        " else 1, next_power_of_2(split.n)), estimate.part34)"
-                    ),
-                ),
-                (
-                    "estimate.part54",
-                    "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(split.n), estimate.part49))",
-                ),
-                ("estimate.part55", "cdiv(next_power_of_2(split.n), estimate.part54) * estimate.part51"),
-                (
-                    "estimate.part56",
-                    (
-                        "min(min(estimate.part47 if gcd(16, N) < 16 else gcd(16, N), 16, 16 // bytes_of(W))"
-                        " if stride1.w == 1 else 1, tile.n)"
-                    ),
-                ),
-                (
-                    "estimate.part57",
-                    (
-                        "16.0 + (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part48 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part50 * estimate.part51) +"
-                        " (float(bytes_of(T)) / 4.0 if estimate.part52 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part50 * estimate.part51) +"
-                        " (1.0 if estimate.part53 > 1 else fitted.nest_scalar_registers) * float(estimate.part55) +"
-                        " (float(bytes_of(W)) / 4.0 if estimate.part56 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part50) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part50 * estimate.part51, estimate.part55, estimate.part50))) + 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part58",
-                    (
-                        "(0.0 + 1.0 * (estimate.part12 + estimate.part45 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, float(max(split.n, 1))"
-                        " if stride2.partial_sum == 1 else 1.0), estimate.part8 *"
-                        " (float(max(split.n, 1)) if estimate.part8 >= float(stride2.partial_sum) else 1.0)"
-                        " if stride1.partial_sum == 1 else 1.0) * 4.0)) *"
-                        " (fitted.nest_l1_hit if estimate.part43 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
-                        " estimate.part46 * (1.0 + fitted.nest_load_run /"
-                        " (max(1.0, estimate.part7 if stride1.w == 1 else 1.0) * float(bytes_of(W)))) *"
-                        " (fitted.nest_l1_hit if float(N * bytes_of(W)) <= float(gpu.shared_bytes // 2) else 1.0) /"
-                        " 1.0 + estimate.part9 * (1.0 + fitted.nest_store_run / estimate.part11) + estimate.part9 *"
-                        " (1.0 + fitted.nest_store_run / estimate.part10)) + fitted.nest_spill_bytes *"
-                        " ((estimate.part57 - min(min(estimate.part57, 255.0), estimate.part28)) *"
-                        " float(config.warps * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part59", "float(cdiv(estimate.part44, gpu.sms)) * estimate.part58 / rate.clock"),
-                (
-                    "estimate.part60",
-                    "fitted.nest_peeled * float(estimate.part50 * estimate.part51) if estimate.part5 > 1 else 0.0",
-                ),
-                (
-                    "estimate.part61",
-                    (
-                        "(fitted.nest_access * float(cdiv(estimate.part50 * estimate.part51, estimate.part48)) +"
-                        " estimate.part60) / 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part62",
-                    (
-                        "(fitted.nest_access * float(cdiv(estimate.part50 * estimate.part51, estimate.part52)) +"
-                        " estimate.part60 + (0.0 if min(estimate.part52, estimate.part32) == estimate.part49"
-                        " else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part50 * estimate.part51))) / 1.0"
-                    ),
-                ),
-                ("estimate.part63", "min(gpu.warp_size, cdiv(next_power_of_2(split.n), estimate.part49))"),
-                (
-                    "estimate.part64",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part51 * 17 + estimate.part50 + estimate.part50 *"
-                        " estimate.part51 * 7 + estimate.part55 * 3) +"
-                        " (0.0 + estimate.part61 + estimate.part62 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part55, estimate.part53)) +"
-                        " (0.0 if min(estimate.part53, cdiv(next_power_of_2(split.n) * tile.m, config.warps *"
-                        " gpu.warp_size)) == 0 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part55))) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part50, estimate.part56)) +"
-                        " (0.0 if min(estimate.part56, cdiv(tile.n, config.warps * gpu.warp_size)) == estimate.part49"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part50))) / 1.0 +"
-                        " estimate.part62 + estimate.part61) +"
-                        " (0.0 + float(estimate.part51) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part63)) +"
-                        " (fitted.nest_across_warps if estimate.part54 > estimate.part63 else 0.0)) * 1.0) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part65",
-                    (
-                        "float(cdiv(estimate.part44, gpu.sms) * config.warps * gpu.warp_size) * estimate.part64 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part66",
-                    (
-                        "max(float(cdiv(estimate.part44, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / min(min(estimate.part57, 255.0), estimate.part28),"
-                        " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part9 + estimate.part9 + estimate.part45 + estimate.part46),"
-                        " 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part67", "0.0 + 1.0 * (1.0 / estimate.part38)"),
-                ("estimate.part68", "float(estimate.part44) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_dram", "1.08"),
-                ("fitted.nest_memory_latency", "169.0"),
-                ("fitted.nest_shuffle_latency", "9.58"),
-                ("fitted.nest_queueing", "126.0"),
-                ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.nest_warp_start", "4.06"),
-                ("fitted.nest_l2_share", "0.305"),
-                ("fitted.nest_l2_bypassed", "1.85"),
-                ("fitted.nest_load_run", "52.6"),
-                ("fitted.nest_registers", "1.03"),
-                ("fitted.nest_scalar_registers", "1.6"),
-                ("fitted.nest_store_run", "143.0"),
-                ("fitted.nest_spill_bytes", "5.32"),
-                ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_peeled", "6.42"),
-                ("fitted.nest_prologue", "40.1"),
-                ("fitted.nest_issue", "0.414"),
-                ("fitted.nest_access", "7.56"),
-                ("fitted.nest_conversion", "8.58"),
-                ("fitted.nest_converted", "1.04"),
-                ("fitted.nest_step", "24.6"),
-                ("fitted.nest_staged", "21.1"),
-                ("fitted.nest_shuffle", "0.876"),
-                ("fitted.nest_across_warps", "25.9"),
-                ("fitted.nest_pipelined", "0.837"),
-                ("fitted.nest_instruction_latency", "2.87"),
-                ("fitted.nest_dispatch", "1.96"),
-                ("fitted.nest_l1_hit", "0.235"),
-                ("invariance.batch", "M"),
-                ("invariance.is_requested", "False"),
-            ),
-            legal=(
-                "max(launch.elements, 1) <= 65536",
-                "config.warps * gpu.warp_size <= 1024",
-                "gpu.pdl or config.overlap == 'none'",
-            ),
-            sensible=(
-                "tile.n <= next_power_of_2(N)",
-                "tile.m <= next_power_of_2(M)",
-                "min(64, next_power_of_2(N) * next_power_of_2(M)) <= launch.elements",
-                "split.n <= next_power_of_2(cdiv(N, tile.n))",
-                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
-                "launch.elements <= 128 * config.warps * gpu.warp_size",
-            ),
-            scratch=(
-                runtime.Tensor("partial_sum", "f32", ("split.n", "M"), role="scratch"),
-            ),
-            launches=(
-                runtime.Launch(
-                    "add_rms_norm_split_partials",
-                    programs="tiles(M, tile.m) * tiles(split.n, 1)",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("x", "residual", "partial_sum"),
-                    scalars=(),
-                    values=(
-                        "tiles(split.n, 1)",
-                        "N",
-                        "M",
-                        "split.n",
-                        "dtype(call.int)",
-                        "tile.m",
-                        "config.overlap",
-                        (
-                            "1 if (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
-                            " and tile.n >= 512 and N > 0 and invariance.is_requested == 0 and stride1.x == 1"
-                            " and aligned.x > 0 and folded2.x >= 0 and stride1.residual == 1"
-                            " and aligned.residual > 0 and folded2.residual >= 0"
-                            " and folded2.residual % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) >"
-                            " 1 else 0 if stride1.x == 1 and stride1.residual == 1 and N > 0 and N % 2 == 1"
-                            " else gcd(16, N, folded2.x, folded2.residual)"
-                            " if gcd(16, N, folded2.x, folded2.residual) < 16 else 1"
-                        ),
-                        "tile.n",
-                        "cdiv(tile.n, 16)",
-                        (
-                            "tiles(N + ((16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
-                            " and tile.n >= 512 and N > 0 and invariance.is_requested == 0 and stride1.x == 1"
-                            " and aligned.x > 0 and folded2.x >= 0 and stride1.residual == 1"
-                            " and aligned.residual > 0 and folded2.residual >= 0"
-                            " and folded2.residual % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) -"
-                            " 1), tile.n) == split.n"
-                        ),
-                        (
-                            "16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512"
-                            " and N > 0 and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0"
-                            " and folded2.x >= 0 and stride1.residual == 1 and aligned.residual > 0"
-                            " and folded2.residual >= 0 and folded2.residual % (16 // bytes_of(T)) == folded2.x %"
-                            " (16 // bytes_of(T)) else 1"
-                        ),
-                        "config.stages",
-                        "divides(tile.n, N)",
-                        (
-                            "(16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512"
-                            " and N > 0 and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0"
-                            " and folded2.x >= 0 and stride1.residual == 1 and aligned.residual > 0"
-                            " and folded2.residual >= 0 and folded2.residual % (16 // bytes_of(T)) == folded2.x %"
-                            " (16 // bytes_of(T)) else 1) if"
-                            " (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512"
-                            " and N > 0 and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0"
-                            " and folded2.x >= 0 and stride1.residual == 1 and aligned.residual > 0"
-                            " and folded2.residual >= 0 and folded2.residual % (16 // bytes_of(T)) == folded2.x %"
-                            " (16 // bytes_of(T)) else 1) > 1 else 1"
-                            " if (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512"
-                            " and N > 0 and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0"
-                            " and folded2.x >= 0 and stride1.residual == 1 and aligned.residual > 0"
-                            " and folded2.residual >= 0 and folded2.residual % (16 // bytes_of(T)) == folded2.x %"
-                            " (16 // bytes_of(T)) else 1) > 1 else 0 if stride1.x == 1 and stride1.residual == 1"
-                            " and N > 0 and N % 2 == 1 else gcd(16, N, folded2.x, folded2.residual)"
-                            " if gcd(16, N, folded2.x, folded2.residual) < 16 else 1"
-                        ),
-                        "'' if config.cache == 'default' else 'evict_first'",
-                        "dtype(T)",
-                    ),
-                ),
-                runtime.Launch(
-                    "add_rms_norm_split",
-                    programs=(
-                        "tiles(M, tile.m) * tiles(N + ((16 // bytes_of(T)"
-                        " if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512 and N > 0"
-                        " and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
-                        " and stride1.residual == 1 and aligned.residual > 0 and folded2.residual >= 0"
-                        " and folded2.residual % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) - 1),"
-                        " tile.n)"
-                    ),
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("x", "residual", "w", "partial_sum"),
-                    scalars=("eps",),
-                    values=(
-                        (
-                            "tiles(N + ((16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
-                            " and tile.n >= 512 and N > 0 and invariance.is_requested == 0 and stride1.x == 1"
-                            " and aligned.x > 0 and folded2.x >= 0 and stride1.residual == 1"
-                            " and aligned.residual > 0 and folded2.residual >= 0"
-                            " and folded2.residual % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) -"
-                            " 1), tile.n)"
-                        ),
-                        "N",
-                        "M",
-                        "split.n",
-                        "dtype(call.int)",
-                        "tile.m",
-                        (
-                            "16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512"
-                            " and N > 0 and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0"
-                            " and folded2.x >= 0 and stride1.residual == 1 and aligned.residual > 0"
-                            " and folded2.residual >= 0 and folded2.residual % (16 // bytes_of(T)) == folded2.x %"
-                            " (16 // bytes_of(T)) else 1"
-                        ),
-                        "tile.n",
-                        (
-                            "1 if (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
-                            " and tile.n >= 512 and N > 0 and invariance.is_requested == 0 and stride1.x == 1"
-                            " and aligned.x > 0 and folded2.x >= 0 and stride1.residual == 1"
-                            " and aligned.residual > 0 and folded2.residual >= 0"
-                            " and folded2.residual % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) >"
-                            " 1 else 0 if stride1.x == 1 and stride1.residual == 1 and stride1.w == 1 and N > 0"
-                            " and N % 2 == 1 else gcd(16, N, folded2.x, folded2.residual)"
-                            " if gcd(16, N, folded2.x, folded2.residual) < 16 else 1"
-                        ),
-                        "divides(tile.n, N)",
-                        "next_power_of_2(split.n)",
-                        "config.overlap",
-                        "cdiv(tile.n, 16)",
-                        (
-                            "(16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512"
-                            " and N > 0 and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0"
-                            " and folded2.x >= 0 and stride1.residual == 1 and aligned.residual > 0"
-                            " and folded2.residual >= 0 and folded2.residual % (16 // bytes_of(T)) == folded2.x %"
-                            " (16 // bytes_of(T)) else 1) if"
-                            " (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512"
-                            " and N > 0 and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0"
-                            " and folded2.x >= 0 and stride1.residual == 1 and aligned.residual > 0"
-                            " and folded2.residual >= 0 and folded2.residual % (16 // bytes_of(T)) == folded2.x %"
-                            " (16 // bytes_of(T)) else 1) > 1 else 1"
-                            " if (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512"
-                            " and N > 0 and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0"
-                            " and folded2.x >= 0 and stride1.residual == 1 and aligned.residual > 0"
-                            " and folded2.residual >= 0 and folded2.residual % (16 // bytes_of(T)) == folded2.x %"
-                            " (16 // bytes_of(T)) else 1) > 1 else 0 if stride1.x == 1 and stride1.residual == 1"
-                            " and stride1.w == 1 and N > 0 and N % 2 == 1"
-                            " else gcd(16, N, folded2.x, folded2.residual)"
-                            " if gcd(16, N, folded2.x, folded2.residual) < 16 else 1"
-                        ),
-                        "'' if config.cache == 'default' else 'evict_first'",
-                        "dtype(T)",
-                        "'evict_first' if config.cache == 'bypass' else ''",
-                    ),
-                ),
-            ),
-        ),
-        runtime.Variant(
-            name="row",
-            digest="a61a52a8dd51",
-            preferred="next_power_of_2(N) <= 16384",
-            knobs=(
-                runtime.Knob(
-                    "tile.m",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(M, min(gpu.tile, max(512, M * N // (2 * gpu.sms))) // next_power_of_2(N))",
-                    alternatives=(
-                        (
-                            "fit(M, min(min(gpu.tile, max(512, M * N // (2 * gpu.sms))) // next_power_of_2(N),"
-                            " gpu.tile // 2 // next_power_of_2(N)))"
-                        ),
-                        (
-                            "fit(M, 2 * (min(gpu.tile, max(512, M * N // (2 * gpu.sms))) // next_power_of_2(N))"
-                            " if min(gpu.tile, max(512, M * N // (2 * gpu.sms))) // next_power_of_2(N) > 1"
-                            " else min(gpu.tile, max(512, M * N // (2 * gpu.sms))) // next_power_of_2(N))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "warps",
-                    (1, 2, 4, 8, 16, 32),
-                    "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))",
-                    alternatives=(
-                        "fit(32, launch.elements // 1024)",
-                        (
-                            "fit(32, launch.elements // 2048) if launch.elements >= 8192"
-                            " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "cache",
-                    ("default", "stream", "bypass"),
-                    (
-                        "'stream' if 0.0 + float(M * N * bytes_of(T)) + float(M * N * bytes_of(T)) <= rate.l2_bytes"
-                        " else 'default'"
-                    ),
-                ),
-                runtime.Knob(
-                    "overlap",
-                    ("none", "late", "early", "prefetch"),
-                    (
-                        "('late' if cdiv(M, tile.m) * tile.m *"
-                        " cdiv(max(N, 1), cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024"
-                        " and divides(64, N) else 4) if next_power_of_2(N) >= 128 else next_power_of_2(N)) *"
-                        " (cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024 and divides(64, N) else 4)"
-                        " if next_power_of_2(N) >= 128 else next_power_of_2(N)) > 16384 * gpu.sms else 'prefetch')"
-                        " if gpu.pdl else 'none'"
-                    ),
-                ),
-            ),
-            estimate=(
-                "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part0 + estimate.part0 + float(N * bytes_of(W)) +"
-                " (0.0 + estimate.part0 + estimate.part0)) / rate.memory, estimate.part1 * estimate.part18 /"
-                " rate.clock, estimate.part23, (estimate.part24 *"
-                " (estimate.part25 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part11)) * 1.0)) * fitted.nest_shuffle_latency +"
-                " estimate.part22 * max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part18)"
-                " + max(estimate.part24 * estimate.part25 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part26) + fitted.nest_not_overlapped *"
-                " (estimate.part1 * estimate.part18 / rate.clock + estimate.part23 + estimate.part26))"
-            ),
-            terms=(
-                ("launch.elements", "tile.m * next_power_of_2(N)"),
-                ("estimate.part0", "float(M * N * bytes_of(T))"),
-                ("estimate.part1", "float(cdiv(tiles(M, tile.m), gpu.sms))"),
-                ("estimate.part2", "1.0 * float(max(N, 1))"),
-                ("estimate.part3", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"),
-                ("estimate.part4", "estimate.part2 * estimate.part3 * float(bytes_of(T))"),
-                (
-                    "estimate.part5",
-                    (
-                        "max(max(1.0, estimate.part3 if folded2.x == 1 else 1.0), float(max(N, 1)) *"
-                        " (estimate.part3 if float(max(N, 1)) >= float(folded2.x) else 1.0) if stride1.x == 1"
-                        " else 1.0) * float(bytes_of(T))"
-                    ),
-                ),
-                (
-                    "estimate.part6",
-                    (
-                        "max(max(1.0, estimate.part3 if folded2.residual == 1 else 1.0), float(max(N, 1)) *"
-                        " (estimate.part3 if float(max(N, 1)) >= float(folded2.residual) else 1.0)"
-                        " if stride1.residual == 1 else 1.0) * float(bytes_of(T))"
-                    ),
-                ),
-                (
-                    "estimate.part7",
-                    (
-                        "max(0 if stride1.x == 1 and stride1.residual == 1 and stride1.w == 1 and N > 0"
-                        " and N % 2 == 1 else gcd(16, N, folded2.x, folded2.residual)"
-                        " if gcd(16, N, folded2.x, folded2.residual) < 16 else 1, 1)"
-                    ),
-                ),
-                (
-                    "estimate.part8",
-                    (
-                        "max(min(min(estimate.part7 if gcd(16, stride1.x, M) < 16"
-                        " else gcd(16, stride1.x, M), 16, 16 // bytes_of(T)) if folded2.x == 1 else 1, tile.m),"
-                        " min(min(estimate.part7 if gcd(16, folded2.x, N) < 16"
-                        " else gcd(16, folded2.x, N), 16, 16 // bytes_of(T)) if stride1.x == 1"
-                        " else 1, next_power_of_2(N)))"
-                    ),
-                ),
-                (
-                    "estimate.part9",
-                    (
-                        "cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024 and divides(64, N) else 4)"
-                        " if next_power_of_2(N) >= 128 else next_power_of_2(N)"
-                    ),
-                ),
-                (
-                    "estimate.part10",
-                    "max(min(estimate.part8, tile.m * next_power_of_2(N) // (config.warps * gpu.warp_size)), 1)",
-                ),
-                ("estimate.part11", "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(N), estimate.part10))"),
-                ("estimate.part12", "cdiv(cdiv(max(N, 1), estimate.part9) * estimate.part9, estimate.part11)"),
-                (
-                    "estimate.part13",
-                    (
-                        "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part10,"
-                        " next_power_of_2(N))))"
-                    ),
-                ),
-                (
-                    "estimate.part14",
-                    (
-                        "max(min(min(estimate.part7 if gcd(16, stride1.residual, M) < 16"
-                        " else gcd(16, stride1.residual, M), 16, 16 // bytes_of(T)) if folded2.residual == 1"
-                        " else 1, tile.m), min(min(estimate.part7 if gcd(16, folded2.residual, N) < 16"
-                        " else gcd(16, folded2.residual, N), 16, 16 // bytes_of(T)) if stride1.residual == 1"
-                        " else 1, next_power_of_2(N)))"
-                    ),
-                ),
-                (
-                    "estimate.part15",
-                    (
-                        "min(min(estimate.part7 if gcd(16, N) < 16 else gcd(16, N), 16, 16 // bytes_of(W))"
-                        " if stride1.w == 1 else 1, next_power_of_2(N))"
-                    ),
-                ),
-                (
-                    "estimate.part16",
-                    (
-                        "16.0 + (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part8 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part12 * estimate.part13) +"
-                        " (float(bytes_of(T)) / 4.0 if estimate.part14 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part12 * estimate.part13) +"
-                        " (float(bytes_of(W)) / 4.0 if estimate.part15 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part12) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part12 * estimate.part13, estimate.part12))) + 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part17",
-                    "min(min(estimate.part16, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part18",
-                    (
-                        "(0.0 + 1.0 * (0.0 + estimate.part4 * (1.0 + fitted.nest_load_run / estimate.part5) * 1.0 /"
-                        " 1.0 + estimate.part4 * (1.0 + fitted.nest_load_run / estimate.part6) * 1.0 / 1.0 +"
-                        " estimate.part2 * float(bytes_of(W)) *"
-                        " (1.0 + fitted.nest_load_run / (max(1.0, float(max(N, 1)) if stride1.w == 1 else 1.0) *"
-                        " float(bytes_of(W)))) * (fitted.nest_l1_hit"
-                        " if float(N * bytes_of(W)) <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 + estimate.part4 *"
-                        " (1.0 + fitted.nest_store_run / estimate.part6) + estimate.part4 *"
-                        " (1.0 + fitted.nest_store_run / estimate.part5)) + fitted.nest_spill_bytes *"
-                        " ((estimate.part16 - estimate.part17) * float(config.warps * gpu.warp_size) * 1.0)) /"
-                        " fitted.nest_sm_bytes"
-                    ),
-                ),
-                (
-                    "estimate.part19",
-                    "fitted.nest_access * float(cdiv(estimate.part12 * estimate.part13, estimate.part8)) / 1.0",
-                ),
-                (
-                    "estimate.part20",
-                    (
-                        "(fitted.nest_access * float(cdiv(estimate.part12 * estimate.part13, estimate.part14)) +"
-                        " (0.0 if min(estimate.part14, cdiv(next_power_of_2(N) * tile.m, config.warps *"
-                        " gpu.warp_size)) == estimate.part10"
-                        " else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part12 * estimate.part13))) / 1.0"
-                    ),
-                ),
-                ("estimate.part21", "min(gpu.warp_size, cdiv(next_power_of_2(N), estimate.part10))"),
-                (
-                    "estimate.part22",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part13 * 17 + estimate.part12 + estimate.part12 *"
-                        " estimate.part13 * 10) + (0.0 + estimate.part19 + estimate.part20 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part12, estimate.part15)) +"
-                        " (0.0 if min(estimate.part15, cdiv(next_power_of_2(N), config.warps * gpu.warp_size)) =="
-                        " estimate.part10 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part12))) / 1.0 + estimate.part20 + estimate.part19) +"
-                        " (0.0 + float(estimate.part13) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part21)) +"
-                        " (fitted.nest_across_warps if estimate.part11 > estimate.part21 else 0.0)) * 1.0) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part23",
-                    (
-                        "float(cdiv(tiles(M, tile.m), gpu.sms) * config.warps * gpu.warp_size) * estimate.part22 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part24",
-                    (
-                        "max(estimate.part1 / max(min(min(min(rate.registers / estimate.part17, rate.threads) /"
-                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part4 + estimate.part4 + estimate.part2 * float(bytes_of(W))),"
-                        " 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part25", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part26", "float(tiles(M, tile.m)) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.nest_warp_start", "4.06"),
-                ("fitted.nest_dram", "1.08"),
-                ("fitted.nest_memory_latency", "169.0"),
-                ("fitted.nest_shuffle_latency", "9.58"),
-                ("fitted.nest_instruction_latency", "2.87"),
-                ("fitted.nest_queueing", "126.0"),
-                ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.nest_scalar_registers", "1.6"),
-                ("fitted.nest_registers", "1.03"),
-                ("fitted.nest_load_run", "52.6"),
-                ("fitted.nest_l1_hit", "0.235"),
-                ("fitted.nest_store_run", "143.0"),
-                ("fitted.nest_spill_bytes", "5.32"),
-                ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_access", "7.56"),
-                ("fitted.nest_conversion", "8.58"),
-                ("fitted.nest_converted", "1.04"),
-                ("fitted.nest_prologue", "40.1"),
-                ("fitted.nest_issue", "0.414"),
-                ("fitted.nest_shuffle", "0.876"),
-                ("fitted.nest_across_warps", "25.9"),
-                ("fitted.nest_pipelined", "0.837"),
-                ("fitted.nest_dispatch", "1.96"),
-                ("invariance.batch", "M"),
-                ("invariance.is_requested", "False"),
-            ),
-            legal=(
-                "max(launch.elements, 1) <= 65536",
-                "config.warps * gpu.warp_size <= 1024",
-                "gpu.pdl or config.overlap == 'none'",
-            ),
-            sensible=(
-                "tile.m <= next_power_of_2(M)",
-                "min(64, next_power_of_2(M)) <= launch.elements",
-                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
-                "launch.elements <= 128 * config.warps * gpu.warp_size",
-            ),
-            launches=(
-                runtime.Launch(
-                    "add_rms_norm_row",
-                    programs="tiles(M, tile.m)",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("x", "residual", "w"),
-                    scalars=("eps",),
-                    values=(
-                        "N",
-                        "M",
-                        "dtype(call.int)",
-                        "tile.m",
-                        "next_power_of_2(N)",
-                        (
-                            "0 if stride1.x == 1 and stride1.residual == 1 and stride1.w == 1 and N > 0"
-                            " and N % 2 == 1 else gcd(16, N, folded2.x, folded2.residual)"
-                            " if gcd(16, N, folded2.x, folded2.residual) < 16 else 1"
-                        ),
-                        (
-                            "divides(cdiv(max(N, 1), cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024"
-                            " and divides(64, N) else 4) if next_power_of_2(N) >= 128 else next_power_of_2(N)) *"
-                            " (cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024 and divides(64, N) else 4)"
-                            " if next_power_of_2(N) >= 128 else next_power_of_2(N)), N)"
-                        ),
-                        (
-                            "cdiv(max(N, 1), cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024"
-                            " and divides(64, N) else 4) if next_power_of_2(N) >= 128 else next_power_of_2(N)) *"
-                            " (cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024 and divides(64, N) else 4)"
-                            " if next_power_of_2(N) >= 128 else next_power_of_2(N)) -"
-                            " (cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024 and divides(64, N) else 4)"
-                            " if next_power_of_2(N) >= 128 else next_power_of_2(N))"
-                        ),
-                        (
-                            "cdiv(max(N, 1), cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024"
-                            " and divides(64, N) else 4) if next_power_of_2(N) >= 128 else next_power_of_2(N)) *"
-                            " (cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024 and divides(64, N) else 4)"
-                            " if next_power_of_2(N) >= 128 else next_power_of_2(N))"
-                        ),
-                        "config.overlap",
-                        "cdiv(next_power_of_2(N), 16)",
-                        "'' if config.cache == 'default' else 'evict_first'",
-                        "dtype(T)",
-                        "'evict_first' if config.cache == 'bypass' else ''",
-                    ),
-                ),
-            ),
-        ),
-        runtime.Variant(
-            name="looped",
-            digest="a3aed1d49b85",
-            preferred="N > 8192",
-            knobs=(
-                runtime.Knob(
-                    "tile.n",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(N, 2 * gpu.tile)",
-                    alternatives=(
-                        "fit(N, 8192 if N > 8192 else 2 * gpu.tile)",
-                        "fit(N, 16384 if N > 8192 else 2 * gpu.tile)",
-                        "fit(N, 32768 if N > 8192 else 2 * gpu.tile)",
-                        (
-                            "fit(N, min(2 * gpu.tile, 64 if 8 * N >= 448 * cdiv(N, 64) else 32"
-                            " if 8 * N >= 224 * cdiv(N, 32) else 16)"
-                            " if 5 * N < 4 * fit(N, 2 * gpu.tile) * cdiv(N, fit(N, 2 * gpu.tile)) else 2 * gpu.tile)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.m",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(M, min(2 * gpu.tile // tile.n, M // (2 * gpu.sms)))",
-                    alternatives=(
-                        "fit(M, min(2 * gpu.tile // tile.n, gpu.tile // 2 // tile.n, M // (2 * gpu.sms)))",
-                    ),
-                ),
-                runtime.Knob(
-                    "warps",
-                    (1, 2, 4, 8, 16, 32),
-                    (
-                        "(fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
-                        " if (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512"
-                        " and N > 0 and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0"
-                        " and folded2.x >= 0 and stride1.residual == 1 and aligned.residual > 0"
-                        " and folded2.residual >= 0 and folded2.residual % (16 // bytes_of(T)) == folded2.x %"
-                        " (16 // bytes_of(T)) else 1) > 1 else fit(32, launch.elements // 1024))"
-                        " if gpu.tile < launch.elements else"
-                        " fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
-                    ),
-                    alternatives=(
-                        (
-                            "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
-                            " if (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512"
-                            " and N > 0 and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0"
-                            " and folded2.x >= 0 and stride1.residual == 1 and aligned.residual > 0"
-                            " and folded2.residual >= 0 and folded2.residual % (16 // bytes_of(T)) == folded2.x %"
-                            " (16 // bytes_of(T)) else 1) > 1 else fit(32, launch.elements // 1024)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "stages",
-                    (1, 2, 3, 4),
-                    (
-                        "1 if (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512"
-                        " and N > 0 and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0"
-                        " and folded2.x >= 0 and stride1.residual == 1 and aligned.residual > 0"
-                        " and folded2.residual >= 0 and folded2.residual % (16 // bytes_of(T)) == folded2.x %"
-                        " (16 // bytes_of(T)) else 1) > 1 else 3 if launch.elements <= 4096 else 1"
-                    ),
-                ),
-                runtime.Knob(
-                    "cache",
-                    ("default", "stream", "bypass"),
-                    "'bypass' if 2 * gpu.tile < launch.elements else 'default'",
-                ),
-                runtime.Knob(
-                    "overlap",
-                    ("none", "late", "early", "prefetch"),
-                    (
-                        "('late' if (cdiv(M, tile.m) * tile.m * tile.n > 16384 * gpu.sms"
-                        " or cdiv(N + ((16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
-                        " and tile.n >= 512 and N > 0 and invariance.is_requested == 0 and stride1.x == 1"
-                        " and aligned.x > 0 and folded2.x >= 0 and stride1.residual == 1 and aligned.residual > 0"
-                        " and folded2.residual >= 0 and folded2.residual % (16 // bytes_of(T)) == folded2.x %"
-                        " (16 // bytes_of(T)) else 1) - 1), tile.n) > 2)"
-                        " and cdiv(M, tile.m) * tile.m * tile.n <= 32768 * gpu.sms else 'prefetch') if gpu.pdl"
-                        " else 'none'"
-                    ),
-                ),
-            ),
-            estimate=(
-                "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part21 + estimate.part21 + float(N * bytes_of(W)) +"
-                " (0.0 + estimate.part0 + estimate.part0)) / rate.memory, estimate.part20 * estimate.part26 /"
-                " rate.clock, estimate.part32, (max(estimate.part20 / estimate.part19, 1.0) *"
-                " (estimate.part34 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part6)) * 1.0)) * fitted.nest_shuffle_latency +"
-                " estimate.part31 * max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part26)"
-                " + max(max(estimate.part20 / estimate.part19, 1.0) * estimate.part34 - 1.0, 0.0) *"
-                " fitted.nest_queueing) / rate.clock, estimate.part35) + fitted.nest_not_overlapped *"
-                " (estimate.part20 * estimate.part26 / rate.clock + estimate.part32 + estimate.part35))"
-            ),
-            terms=(
-                ("launch.elements", "tile.m * tile.n"),
-                ("estimate.part0", "float(M * N * bytes_of(T))"),
-                (
-                    "estimate.part1",
-                    (
-                        "16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512"
-                        " and N > 0 and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0"
-                        " and folded2.x >= 0 and stride1.residual == 1 and aligned.residual > 0"
-                        " and folded2.residual >= 0 and folded2.residual % (16 // bytes_of(T)) == folded2.x %"
-                        " (16 // bytes_of(T)) else 1"
-                    ),
-                ),
-                (
-                    "estimate.part2",
-                    (
-                        "max(1 if estimate.part1 > 1 else 0 if stride1.x == 1 and stride1.residual == 1"
-                        " and stride1.w == 1 and N > 0 and N % 2 == 1 else gcd(16, N, folded2.x, folded2.residual)"
-                        " if gcd(16, N, folded2.x, folded2.residual) < 16 else 1, 1)"
-                    ),
-                ),
-                ("estimate.part3", "min(estimate.part1, 16 // bytes_of(T))"),
-                (
-                    "estimate.part4",
-                    (
-                        "max(min(min(estimate.part2 if gcd(16, stride1.x, M) < 16"
-                        " else gcd(16, stride1.x, M), 16, 16 // bytes_of(T)) if folded2.x == 1 else 1, tile.m),"
-                        " min(min(estimate.part2 if gcd(16, folded2.x, N) < 16"
-                        " else gcd(16, folded2.x, N), 16, 16 // bytes_of(T)) if stride1.x == 1 else 1, tile.n),"
-                        " estimate.part3)"
-                    ),
-                ),
-                ("estimate.part5", "max(min(estimate.part4, tile.m * tile.n // (config.warps * gpu.warp_size)), 1)"),
-                ("estimate.part6", "min(config.warps * gpu.warp_size, cdiv(tile.n, estimate.part5))"),
-                (
-                    "estimate.part7",
-                    "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part5, tile.n)))",
-                ),
-                ("estimate.part8", "float(cdiv(tile.n, estimate.part6) * estimate.part7)"),
-                (
-                    "estimate.part9",
-                    (
-                        "max(min(min(estimate.part2 if gcd(16, stride1.residual, M) < 16"
-                        " else gcd(16, stride1.residual, M), 16, 16 // bytes_of(T)) if folded2.residual == 1"
-                        " else 1, tile.m), min(min(estimate.part2 if gcd(16, folded2.residual, N) < 16"
-                        " else gcd(16, folded2.residual, N), 16, 16 // bytes_of(T)) if stride1.residual == 1"
-                        " else 1, tile.n), estimate.part3)"
-                    ),
-                ),
-                (
-                    "estimate.part10",
-                    (
-                        "0.0 + (float(bytes_of(T)) / 4.0 if estimate.part4 > 1 else fitted.nest_scalar_registers) *"
-                        " estimate.part8 + (float(bytes_of(T)) / 4.0 if estimate.part9 > 1"
-                        " else fitted.nest_scalar_registers) * estimate.part8"
-                    ),
-                ),
-                (
-                    "estimate.part11",
-                    (
-                        "min(min(estimate.part2 if gcd(16, N) < 16 else gcd(16, N), 16, 16 // bytes_of(W))"
-                        " if stride1.w == 1 else 1, tile.n)"
-                    ),
-                ),
-                (
-                    "estimate.part12",
-                    (
-                        "16.0 + (0.0 + fitted.nest_registers * 1.0) +"
-                        " max(estimate.part10 + estimate.part8 + fitted.nest_registers * estimate.part8,"
-                        " estimate.part10 + (float(bytes_of(W)) / 4.0 if estimate.part11 > 1"
-                        " else fitted.nest_scalar_registers) * float(cdiv(tile.n, estimate.part6)) + 0.0 +"
-                        " fitted.nest_registers * float(max(cdiv(tile.n, estimate.part6) * estimate.part7,"
-                        " cdiv(tile.n, estimate.part6))))"
-                    ),
-                ),
-                (
-                    "estimate.part13",
-                    "min(min(estimate.part12, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
-                ),
-                ("estimate.part14", "config.stages if estimate.part5 > 1 else 1"),
-                ("estimate.part15", "float(max(N, 1)) / float(cdiv(max(N, 1), tile.n))"),
-                ("estimate.part16", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"),
-                ("estimate.part17", "1.0 * estimate.part15 * estimate.part16 * float(bytes_of(T))"),
-                ("estimate.part18", "1.0 * estimate.part15 * float(bytes_of(W))"),
-                (
-                    "estimate.part19",
-                    (
-                        "max(min(min(min(rate.registers / estimate.part13, rate.threads) /"
-                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(max(float(estimate.part14 - 1) * (0.0 + estimate.part17 + estimate.part17),"
-                        " float(estimate.part14 - 1) * (0.0 + estimate.part17 + estimate.part17 + estimate.part18)),"
-                        " 0.0), 1.0)), 32.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part20", "float(cdiv(tiles(M, tile.m), gpu.sms))"),
-                (
-                    "estimate.part21",
-                    (
-                        "estimate.part0 + 1.0 * estimate.part0 *"
-                        " max(1.0 - fitted.nest_l2_share * rate.l2_bytes *"
-                        " (fitted.nest_l2_bypassed if config.cache == 'bypass' else 1.0) /"
-                        " max(estimate.part0 * min(estimate.part19 / estimate.part20, 1.0), 1.0), 0.0)"
-                    ),
-                ),
-                ("estimate.part22", "cdiv(N + (estimate.part1 - 1), tile.n)"),
-                (
-                    "estimate.part23",
-                    (
-                        "max(max(1.0, estimate.part16 if folded2.x == 1 else 1.0), estimate.part15 *"
-                        " (estimate.part16 if estimate.part15 >= float(folded2.x) else 1.0) if stride1.x == 1"
-                        " else 1.0) * float(bytes_of(T))"
-                    ),
-                ),
-                (
-                    "estimate.part24",
-                    (
-                        "max(max(1.0, estimate.part16 if folded2.residual == 1 else 1.0), estimate.part15 *"
-                        " (estimate.part16 if estimate.part15 >= float(folded2.residual) else 1.0)"
-                        " if stride1.residual == 1 else 1.0) * float(bytes_of(T))"
-                    ),
-                ),
-                (
-                    "estimate.part25",
-                    (
-                        "0.0 + estimate.part17 * (1.0 + fitted.nest_load_run / estimate.part23) * 1.0 / 1.0 +"
-                        " estimate.part17 * (1.0 + fitted.nest_load_run / estimate.part24) * 1.0 / 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part26",
-                    (
-                        "(0.0 + float(estimate.part22) * estimate.part25 + float(estimate.part22) *"
-                        " (estimate.part25 + estimate.part18 *"
-                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part15 if stride1.w == 1 else 1.0) *"
-                        " float(bytes_of(W)))) * (fitted.nest_l1_hit"
-                        " if float(N * bytes_of(W)) <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 + estimate.part17"
-                        " * (1.0 + fitted.nest_store_run / estimate.part24) + estimate.part17 *"
-                        " (1.0 + fitted.nest_store_run / estimate.part23)) + 0.0 + fitted.nest_spill_bytes *"
-                        " ((estimate.part12 - estimate.part13) * float(config.warps * gpu.warp_size) *"
-                        " float(max(estimate.part22, 1)))) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part27", "cdiv(tile.n, estimate.part6) * estimate.part7 * 7"),
-                ("estimate.part28", "fitted.nest_peeled * estimate.part8 if estimate.part1 > 1 else 0.0"),
-                (
-                    "estimate.part29",
-                    (
-                        "(fitted.nest_access * float(cdiv(cdiv(tile.n, estimate.part6) * estimate.part7,"
-                        " estimate.part4)) + estimate.part28) / 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part30",
-                    (
-                        "(fitted.nest_access * float(cdiv(cdiv(tile.n, estimate.part6) * estimate.part7,"
-                        " estimate.part9)) + estimate.part28 +"
-                        " (0.0 if min(estimate.part9, cdiv(tile.n * tile.m, config.warps * gpu.warp_size)) =="
-                        " estimate.part5 else fitted.nest_conversion + fitted.nest_converted * estimate.part8)) / 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part31",
-                    (
-                        "fitted.nest_prologue + (0.0 + float(estimate.part22) *"
-                        " (fitted.nest_issue * float(estimate.part27) + (0.0 + estimate.part29 + estimate.part30) +"
-                        " 0.0 + (fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part14 > 1 else 0.0)))"
-                        " + float(estimate.part22) * (fitted.nest_issue *"
-                        " float(cdiv(tile.n, estimate.part6) + estimate.part27) +"
-                        " (0.0 + estimate.part29 + estimate.part30 +"
-                        " (fitted.nest_access * float(cdiv(cdiv(tile.n, estimate.part6), estimate.part11)) +"
-                        " (0.0 if min(estimate.part11, cdiv(tile.n, config.warps * gpu.warp_size)) == estimate.part5"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(cdiv(tile.n, estimate.part6))))"
-                        " / 1.0 + estimate.part30 + estimate.part29) + 0.0 +"
-                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 3.0 if estimate.part14 > 1 else 0.0))) + 1.0"
-                        " * (fitted.nest_issue * float(estimate.part7 * 17) + 0.0 +"
-                        " (0.0 + float(estimate.part7) * (fitted.nest_shuffle *"
-                        " log2(float(min(gpu.warp_size, cdiv(tile.n, estimate.part5)))) +"
-                        " (fitted.nest_across_warps if estimate.part6 >"
-                        " min(gpu.warp_size, cdiv(tile.n, estimate.part5)) else 0.0)) * 1.0) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part32",
-                    (
-                        "float(cdiv(tiles(M, tile.m), gpu.sms) * config.warps * gpu.warp_size) * estimate.part31 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part33",
-                    (
-                        "float(estimate.part22) * (1.0 / (1.0 *"
-                        " (1.0 + fitted.nest_pipelined * float(estimate.part14 - 1))))"
-                    ),
-                ),
-                (
-                    "estimate.part34",
-                    (
-                        "0.0 + estimate.part33 + estimate.part33 + 1.0 *"
-                        " (0.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"
-                    ),
-                ),
-                ("estimate.part35", "float(tiles(M, tile.m)) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.nest_warp_start", "4.06"),
-                ("fitted.nest_dram", "1.08"),
-                ("fitted.nest_memory_latency", "169.0"),
-                ("fitted.nest_shuffle_latency", "9.58"),
-                ("fitted.nest_instruction_latency", "2.87"),
-                ("fitted.nest_queueing", "126.0"),
-                ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.nest_scalar_registers", "1.6"),
-                ("fitted.nest_registers", "1.03"),
-                ("fitted.nest_l2_share", "0.305"),
-                ("fitted.nest_l2_bypassed", "1.85"),
-                ("fitted.nest_load_run", "52.6"),
-                ("fitted.nest_l1_hit", "0.235"),
-                ("fitted.nest_store_run", "143.0"),
-                ("fitted.nest_spill_bytes", "5.32"),
-                ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_peeled", "6.42"),
-                ("fitted.nest_access", "7.56"),
-                ("fitted.nest_conversion", "8.58"),
-                ("fitted.nest_converted", "1.04"),
-                ("fitted.nest_prologue", "40.1"),
-                ("fitted.nest_issue", "0.414"),
-                ("fitted.nest_step", "24.6"),
-                ("fitted.nest_staged", "21.1"),
-                ("fitted.nest_shuffle", "0.876"),
-                ("fitted.nest_across_warps", "25.9"),
-                ("fitted.nest_pipelined", "0.837"),
-                ("fitted.nest_dispatch", "1.96"),
-                ("invariance.batch", "M"),
-                ("invariance.is_requested", "False"),
-            ),
-            legal=(
-                "max(launch.elements, 1) <= 65536",
-                "config.warps * gpu.warp_size <= 1024",
-                "gpu.pdl or config.overlap == 'none'",
-            ),
-            sensible=(
-                "tile.n <= next_power_of_2(N)",
-                "tile.m <= next_power_of_2(M)",
-                "min(64, next_power_of_2(N) * next_power_of_2(M)) <= launch.elements",
-                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
-                "launch.elements <= 128 * config.warps * gpu.warp_size",
-            ),
-            launches=(
-                runtime.Launch(
-                    "add_rms_norm_looped",
-                    programs="tiles(M, tile.m)",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("x", "residual", "w"),
-                    scalars=("eps",),
-                    values=(
-                        "N",
-                        "M",
-                        "dtype(call.int)",
-                        "tile.m",
-                        "config.overlap",
-                        (
-                            "1 if (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
-                            " and tile.n >= 512 and N > 0 and invariance.is_requested == 0 and stride1.x == 1"
-                            " and aligned.x > 0 and folded2.x >= 0 and stride1.residual == 1"
-                            " and aligned.residual > 0 and folded2.residual >= 0"
-                            " and folded2.residual % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) >"
-                            " 1 else 0 if stride1.x == 1 and stride1.residual == 1 and stride1.w == 1 and N > 0"
-                            " and N % 2 == 1 else gcd(16, N, folded2.x, folded2.residual)"
-                            " if gcd(16, N, folded2.x, folded2.residual) < 16 else 1"
-                        ),
-                        "cdiv(tile.n, 16)",
-                        "tile.n",
-                        (
-                            "16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512"
-                            " and N > 0 and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0"
-                            " and folded2.x >= 0 and stride1.residual == 1 and aligned.residual > 0"
-                            " and folded2.residual >= 0 and folded2.residual % (16 // bytes_of(T)) == folded2.x %"
-                            " (16 // bytes_of(T)) else 1"
-                        ),
-                        "config.stages",
-                        "divides(tile.n, N)",
-                        (
-                            "(16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512"
-                            " and N > 0 and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0"
-                            " and folded2.x >= 0 and stride1.residual == 1 and aligned.residual > 0"
-                            " and folded2.residual >= 0 and folded2.residual % (16 // bytes_of(T)) == folded2.x %"
-                            " (16 // bytes_of(T)) else 1) if"
-                            " (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512"
-                            " and N > 0 and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0"
-                            " and folded2.x >= 0 and stride1.residual == 1 and aligned.residual > 0"
-                            " and folded2.residual >= 0 and folded2.residual % (16 // bytes_of(T)) == folded2.x %"
-                            " (16 // bytes_of(T)) else 1) > 1 else 1"
-                            " if (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512"
-                            " and N > 0 and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0"
-                            " and folded2.x >= 0 and stride1.residual == 1 and aligned.residual > 0"
-                            " and folded2.residual >= 0 and folded2.residual % (16 // bytes_of(T)) == folded2.x %"
-                            " (16 // bytes_of(T)) else 1) > 1 else 0 if stride1.x == 1 and stride1.residual == 1"
-                            " and stride1.w == 1 and N > 0 and N % 2 == 1"
-                            " else gcd(16, N, folded2.x, folded2.residual)"
-                            " if gcd(16, N, folded2.x, folded2.residual) < 16 else 1"
-                        ),
-                        "dtype(T)",
-                        "'' if config.cache == 'default' else 'evict_first'",
-                        "'evict_first' if config.cache == 'bypass' else ''",
-                    ),
-                ),
-            ),
-        ),
-    ),
+    variants=(SPLIT, ROW, LOOPED),
 )

@@ -3,6 +3,1564 @@
 
 from kdsl import runtime
 
+ESTIMATE_PART4 = (
+    "8 if gcd(16, E, stride2.do) < 8 and tile.e >= 512 and E > 0 and invariance.is_requested == 0"
+    " and stride1.do == 1 and aligned.do > 0 and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0"
+    " and stride2.o >= 0 and stride2.o % 8 == stride2.do % 8 else 1"
+)
+MIN = (
+    "min(min(estimate.part11 if gcd(16, stride1.do, estimate.part0) < 16"
+    " else gcd(16, stride1.do, estimate.part0), 16, 8) if stride2.do == 1 else 1, tile.b_h_i)"
+)
+MIN_2 = (
+    "min(min(estimate.part11 if gcd(16, stride2.do, E) < 16 else gcd(16, stride2.do, E), 16, 8)"
+    " if stride1.do == 1 else 1, tile.e)"
+)
+MIN_3 = (
+    "min(min(estimate.part11 if gcd(16, stride1.o, estimate.part0) < 16"
+    " else gcd(16, stride1.o, estimate.part0), 16, 8) if stride2.o == 1 else 1, tile.b_h_i)"
+)
+MIN_4 = (
+    "min(min(estimate.part11 if gcd(16, stride2.o, E) < 16 else gcd(16, stride2.o, E), 16, 8) if stride1.o == 1"
+    " else 1, tile.e)"
+)
+PART = (
+    "(0.0 + (0.5 if estimate.part12 > 1 else fitted.nest_scalar_registers) * estimate.part16 +"
+    " (0.5 if estimate.part17 > 1 else fitted.nest_scalar_registers) * estimate.part16 + estimate.part16 +"
+    " fitted.nest_registers * estimate.part16)"
+)
+FLOAT = "float(cdiv(tile.e, estimate.part15) * estimate.part14 * 5)"
+FLOAT_2 = "float(cdiv(cdiv(tile.e, estimate.part15) * estimate.part14, estimate.part12))"
+FLOAT_3 = "float(cdiv(cdiv(tile.e, estimate.part15) * estimate.part14, estimate.part17))"
+PART_2 = (
+    "(0.0 if min(estimate.part17, cdiv(tile.e * tile.b_h_i, config.warps * gpu.warp_size)) == estimate.part13"
+    " else fitted.nest_conversion + fitted.nest_converted * estimate.part16)"
+)
+MIN_5 = "min(gpu.warp_size, cdiv(tile.e, estimate.part13))"
+PART_3 = (
+    f"(0.0 + float(estimate.part14) * (fitted.nest_shuffle * log2(float({MIN_5})) +"
+    f" (fitted.nest_across_warps if estimate.part15 > {MIN_5} else 0.0)) * 1.0)"
+)
+FLOAT_4 = "float(cdiv(estimate.part3, gpu.sms) * config.warps * gpu.warp_size)"
+MIN_6 = "min(rate.registers / estimate.part19, rate.threads)"
+ESTIMATE_PART30 = "float(estimate.part3) * fitted.nest_dispatch / rate.clock"
+MIN_7 = "min(4096 // next_power_of_2(split.e), config.merge)"
+CDIV = "cdiv(tiles(estimate.part0, estimate.part31), gpu.sms)"
+ESTIMATE_PART42 = "min(1 if gcd(16, estimate.part0) < 16 else gcd(16, estimate.part0), 16, 4)"
+CDIV_2 = "cdiv(estimate.part31, estimate.part32 * gpu.warp_size)"
+SPLIT_FLAT_TERMS = {
+    "stride2.partial_sum": "B * G * R * I if split.e > 1 else 0",
+    "stride1.partial_sum": "1 if B * G * R * I > 1 else 0",
+    "estimate.part2": "float(split.e * estimate.part0 * 4)",
+    "estimate.part3": "tiles(estimate.part0, tile.b_h_i) * tiles(split.e, 1)",
+    "estimate.part4": ESTIMATE_PART4,
+    "estimate.part7": "max(float(B) * float(G * R) * float(I), 1.0)",
+    "estimate.part8": (
+        "estimate.part7 if abs(estimate.part7) >= 4.611686018427388e+18 else float(max(estimate.part0, 1))"
+    ),
+    "estimate.part9": "estimate.part8 / float(cdiv(max(estimate.part0, 1), tile.b_h_i))",
+    "estimate.part10": "1.0 * estimate.part6 * estimate.part9 * 2.0",
+    "estimate.part11": (
+        "max(1 if estimate.part4 > 1 else 0 if stride1.do == 1 and stride1.o == 1 and E > 0 and E % 2 == 1"
+        " else gcd(16, E, stride2.do, stride2.o) if gcd(16, E, stride2.do, stride2.o) < 16 else 1, 1)"
+    ),
+    "estimate.part12": f"max({MIN}, {MIN_2}, min(estimate.part4, 8))",
+    "estimate.part17": f"max({MIN_3}, {MIN_4}, min(estimate.part4, 8))",
+    "estimate.part18": f"16.0 + (0.0 + fitted.nest_registers * float(estimate.part14)) + {PART}",
+    "estimate.part20": (
+        "(0.0 + float(estimate.part5) * (0.0 + estimate.part10 *"
+        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part9 if stride2.do == 1 else 1.0), estimate.part6 *"
+        " (estimate.part9 if estimate.part6 >= float(stride2.do) else 1.0) if stride1.do == 1 else 1.0) * 2.0)) * 1.0"
+        " / 1.0 + estimate.part10 * (1.0 + fitted.nest_load_run /"
+        " (max(max(1.0, estimate.part9 if stride2.o == 1 else 1.0), estimate.part6 *"
+        " (estimate.part9 if estimate.part6 >= float(stride2.o) else 1.0) if stride1.o == 1 else 1.0) * 2.0)) * 1.0 /"
+        " 1.0) + 1.0 * (0.0 + 1.0 * estimate.part9 * 4.0 *"
+        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part9 if stride1.partial_sum == 1 else 1.0) * 4.0))) +"
+        " fitted.nest_spill_bytes * ((estimate.part18 - estimate.part19) * float(config.warps * gpu.warp_size) *"
+        " float(max(estimate.part5, 1)))) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part21": "float(cdiv(estimate.part3, gpu.sms)) * estimate.part20 / rate.clock",
+    "estimate.part22": "fitted.nest_peeled * estimate.part16 if estimate.part4 > 1 else 0.0",
+    "estimate.part23": "config.stages if estimate.part13 > 1 else 1",
+    "estimate.part24": (
+        "min(1 if gcd(16, stride2.partial_sum, estimate.part0) < 16"
+        " else gcd(16, stride2.partial_sum, estimate.part0), 16, 4) if stride1.partial_sum == 1 else 1"
+    ),
+    "estimate.part25": (
+        "fitted.nest_prologue + (0.0 + float(estimate.part5) *"
+        f" (fitted.nest_issue * {FLOAT} + (0.0 + (fitted.nest_access * {FLOAT_2} + estimate.part22) / 1.0 +"
+        f" (fitted.nest_access * {FLOAT_3} + estimate.part22 + {PART_2}) / 1.0) + 0.0 +"
+        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part23 > 1 else 0.0))) + 1.0 *"
+        " (fitted.nest_issue * 0.0 + (0.0 + (fitted.nest_access *"
+        " float(cdiv(estimate.part14, min(estimate.part24, tile.b_h_i))) +"
+        " (0.0 if min(estimate.part24, tile.b_h_i, cdiv(tile.b_h_i, config.warps * gpu.warp_size)) == 0"
+        f" else fitted.nest_conversion + fitted.nest_converted * float(estimate.part14))) / 1.0) + {PART_3} + 0.0))"
+    ),
+    "estimate.part26": f"{FLOAT_4} * estimate.part25 / rate.lanes / rate.clock",
+    "estimate.part27": (
+        "max(float(cdiv(estimate.part3, gpu.sms)) /"
+        f" max(min(min({MIN_6} / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
+        " max(max(float(estimate.part23 - 1) * (0.0 + estimate.part10 + estimate.part10), 0.0), 1.0)), 32.0), 1.0),"
+        " 1.0)"
+    ),
+    "estimate.part28": "1.0 * (1.0 + fitted.nest_pipelined * 0.0)",
+    "estimate.part29": (
+        "0.0 + float(estimate.part5) * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part23 - 1)))) +"
+        " 1.0 * (0.0 / estimate.part28)"
+    ),
+    "estimate.part30": ESTIMATE_PART30,
+    "estimate.part31": f"fit(estimate.part0, {MIN_7})",
+    "estimate.part32": "fit(8, next_power_of_2(split.e) * estimate.part31 // 512)",
+    "estimate.part33": "float(min(estimate.part0 * split.e, split.e * estimate.part0) * 4)",
+    "estimate.part34": f"float({CDIV})",
+    "estimate.part35": "estimate.part8 / float(cdiv(max(estimate.part0, 1), estimate.part31))",
+    "estimate.part36": "1.0 * estimate.part35 * float(max(split.e, 1)) * 4.0",
+    "estimate.part37": (
+        "max(min(min(1 if gcd(16, stride1.partial_sum, split.e) < 16"
+        " else gcd(16, stride1.partial_sum, split.e), 16, 4) if stride2.partial_sum == 1"
+        " else 1, next_power_of_2(split.e)), min(estimate.part24, estimate.part31))"
+    ),
+    "estimate.part38": (
+        "max(min(estimate.part37, next_power_of_2(split.e) * estimate.part31 // (estimate.part32 * gpu.warp_size)), 1)"
+    ),
+    "estimate.part39": (
+        "cdiv(estimate.part31, min(estimate.part32 * gpu.warp_size, cdiv(estimate.part31, estimate.part38)))"
+    ),
+    "estimate.part40": (
+        "min(next_power_of_2(split.e), cdiv(estimate.part32 * gpu.warp_size * estimate.part38, estimate.part31))"
+    ),
+    "estimate.part41": "estimate.part39 * cdiv(next_power_of_2(split.e), estimate.part40)",
+    "estimate.part42": ESTIMATE_PART42,
+    "estimate.part43": "min(estimate.part42 if stride1.dlse == 1 else 1, estimate.part31)",
+    "estimate.part44": (
+        "16.0 + (0.0 + (1.0 if estimate.part37 > 1 else fitted.nest_scalar_registers) * float(estimate.part41) +"
+        " ((1.0 if estimate.part43 > 1 else fitted.nest_scalar_registers) * float(estimate.part39) if given.dlse"
+        " else 0.0) + 0.0 + fitted.nest_registers * float(max(estimate.part41, estimate.part39))) + 1.0"
+    ),
+    "estimate.part45": "min(min(estimate.part44, 255.0), rate.registers / float(estimate.part32 * gpu.warp_size))",
+    "estimate.part46": (
+        "(0.0 + 1.0 * (0.0 + estimate.part36 *"
+        " (1.0 + fitted.nest_load_run / (max(max(1.0, float(max(split.e, 1)) if stride2.partial_sum == 1 else 1.0),"
+        " estimate.part35 * (float(max(split.e, 1)) if estimate.part35 >= float(stride2.partial_sum) else 1.0)"
+        " if stride1.partial_sum == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
+        " (1.0 * estimate.part35 * 4.0 * (1.0 + fitted.nest_load_run /"
+        " (max(1.0, estimate.part35 if stride1.dlse == 1 else 1.0) * 4.0)) if given.dlse else 0.0) * 1.0 / 1.0 + 1.0 *"
+        " estimate.part35 * 4.0 * (1.0 + fitted.nest_store_run /"
+        " (max(1.0, estimate.part35 if stride1.delta == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
+        " ((estimate.part44 - estimate.part45) * float(estimate.part32 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part47": "fitted.nest_conversion + fitted.nest_converted * float(estimate.part39)",
+    "estimate.part48": "min(estimate.part42 if stride1.delta == 1 else 1, estimate.part31)",
+    "estimate.part49": "min(next_power_of_2(split.e), cdiv(gpu.warp_size * estimate.part38, estimate.part31))",
+    "estimate.part50": (
+        "fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue * float(estimate.part39 * 3 + estimate.part41 * 3) +"
+        " (0.0 + fitted.nest_access * float(cdiv(estimate.part41, estimate.part37)) / 1.0 +"
+        " ((fitted.nest_access * float(cdiv(estimate.part39, estimate.part43)) +"
+        f" (0.0 if min(estimate.part43, {CDIV_2}) == estimate.part38 else estimate.part47)) / 1.0 if given.dlse"
+        " else 0.0) + (fitted.nest_access * float(cdiv(estimate.part39, estimate.part48)) +"
+        f" (0.0 if min(estimate.part48, {CDIV_2}) == estimate.part38 else estimate.part47)) / 1.0) +"
+        " (0.0 + float(estimate.part39) * (fitted.nest_shuffle * log2(float(estimate.part49)) +"
+        " (fitted.nest_across_warps if estimate.part40 > estimate.part49 else 0.0)) * 1.0) + 0.0))"
+    ),
+    "estimate.part51": f"float({CDIV} * estimate.part32 * gpu.warp_size) * estimate.part50 / rate.lanes / rate.clock",
+    "estimate.part52": (
+        "max(estimate.part34 / max(min(min(min(rate.registers / estimate.part45, rate.threads) /"
+        " float(estimate.part32 * gpu.warp_size), float(gpu.shared_bytes) /"
+        " max(0.0 * (0.0 + estimate.part36 + (1.0 * estimate.part35 * 4.0 if given.dlse else 0.0)), 1.0)), 32.0),"
+        " 1.0), 1.0)"
+    ),
+    "estimate.part53": "0.0 + 1.0 * (1.0 / estimate.part28)",
+    "estimate.part54": "float(tiles(estimate.part0, estimate.part31)) * fitted.nest_dispatch / rate.clock",
+}
+SHARED_TERMS = {
+    "launch.elements": "tile.b_h_i * tile.e",
+    "estimate.part13": "max(min(estimate.part12, tile.b_h_i * tile.e // (config.warps * gpu.warp_size)), 1)",
+    "estimate.part14": (
+        "cdiv(tile.b_h_i, min(tile.b_h_i, cdiv(config.warps * gpu.warp_size * estimate.part13, tile.e)))"
+    ),
+    "estimate.part15": "min(config.warps * gpu.warp_size, cdiv(tile.e, estimate.part13))",
+    "estimate.part16": "float(cdiv(tile.e, estimate.part15) * estimate.part14)",
+    "estimate.part19": "min(min(estimate.part18, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+}
+SHARED_TERMS_2 = {
+    "estimate.part0": "B * G * R * I",
+    "estimate.part1": "float(estimate.part0 * E * 2)",
+    "fitted.nest_launch": "964.0",
+    "fitted.nest_warp_start": "4.06",
+    "fitted.nest_dram": "1.08",
+    "fitted.nest_memory_latency": "169.0",
+    "fitted.nest_shuffle_latency": "9.58",
+    "fitted.nest_instruction_latency": "2.87",
+    "fitted.nest_queueing": "126.0",
+    "fitted.nest_not_overlapped": "0.0927",
+    "fitted.nest_registers": "1.03",
+    "fitted.nest_scalar_registers": "1.6",
+    "fitted.nest_load_run": "52.6",
+    "fitted.nest_store_run": "143.0",
+    "fitted.nest_spill_bytes": "5.32",
+    "fitted.nest_sm_bytes": "48.1",
+    "fitted.nest_prologue": "40.1",
+    "fitted.nest_issue": "0.414",
+    "fitted.nest_access": "7.56",
+    "fitted.nest_conversion": "8.58",
+    "fitted.nest_converted": "1.04",
+    "fitted.nest_shuffle": "0.876",
+    "fitted.nest_across_warps": "25.9",
+    "fitted.nest_pipelined": "0.837",
+    "fitted.nest_dispatch": "1.96",
+    "invariance.batch": "B + G + R + J",
+    "invariance.is_requested": "False",
+    "invariance.columns": "I + D",
+}
+ESTIMATE_PART6 = "float(max(E, 1)) / float(cdiv(max(E, 1), tile.e))"
+SHARED_TERMS_3 = {
+    "estimate.part5": "cdiv(cdiv(E + (estimate.part4 - 1), tile.e), split.e)",
+    "estimate.part6": ESTIMATE_PART6,
+    "fitted.nest_l2_share": "0.305",
+    "fitted.nest_l2_bypassed": "1.85",
+}
+SHARED_TERMS_4 = {
+    "fitted.nest_peeled": "6.42",
+    "fitted.nest_step": "24.6",
+    "fitted.nest_staged": "21.1",
+}
+PART_4 = "(stride4.do == stride2.do * G * R * I or B == 1)"
+PART_5 = (
+    "(not given.dlse or (stride3.dlse == stride1.dlse * G * R * I or B == 1)"
+    " and (stride2.dlse == stride1.dlse * I or G * R == 1))"
+)
+PART_6 = "(stride3.delta == stride1.delta * G * R * I or B == 1)"
+PART_7 = "(stride2.delta == stride1.delta * I or G * R == 1)"
+APPLIES = (
+    f"{PART_4} and (stride3.do == stride2.do * I or G * R == 1) and (stride4.o == stride2.o * G * R * I or B == 1)"
+    f" and (stride3.o == stride2.o * I or G * R == 1) and {PART_5} and {PART_6} and {PART_7}"
+)
+TILE_E_VALUES = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768)
+TILE_E_KNOB = runtime.Knob(
+    "tile.e",
+    TILE_E_VALUES,
+    "fit(E, 2 * gpu.tile)",
+    alternatives=(
+        "fit(E, 8192 if E > 8192 else 2 * gpu.tile)",
+        (
+            "fit(E, min(2 * gpu.tile, 64 if 8 * E >= 448 * cdiv(E, 64) else 32 if 8 * E >= 224 * cdiv(E, 32) else 16)"
+            " if 5 * E < 4 * fit(E, 2 * gpu.tile) * cdiv(E, fit(E, 2 * gpu.tile)) else 2 * gpu.tile)"
+        ),
+    ),
+)
+TILE_B_H_I_KNOB = runtime.Knob(
+    "tile.b_h_i",
+    TILE_E_VALUES,
+    "fit(B * G * R * I, min(2 * gpu.tile // tile.e, B * G * R * I // (2 * gpu.sms)))",
+    alternatives=(
+        "fit(B * G * R * I, min(2 * gpu.tile // tile.e, gpu.tile // 2 // tile.e, B * G * R * I // (2 * gpu.sms)))",
+    ),
+)
+MAX = "max(4 * gpu.sms // max(cdiv(B * G * R * I, tile.b_h_i), 1), 1)"
+MERGE_KNOB = runtime.Knob("merge", (8, 16, 32, 64, 128, 256), "32")
+FIT = "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
+WARPS_KNOB = runtime.Knob(
+    "warps",
+    (1, 2, 4, 8, 16, 32),
+    f"fit(32, launch.elements // 1024) if gpu.tile < launch.elements else {FIT}",
+    alternatives=(
+        "fit(32, launch.elements // 1024)",
+    ),
+)
+PART_8 = (
+    "(8 if gcd(16, E, stride2.do) < 8 and tile.e >= 512 and E > 0 and invariance.is_requested == 0"
+    " and stride1.do == 1 and aligned.do > 0 and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0"
+    " and stride2.o >= 0 and stride2.o % 8 == stride2.do % 8 else 1)"
+)
+STAGES_KNOB = runtime.Knob("stages", (1, 2, 3, 4), f"1 if {PART_8} > 1 else 3 if launch.elements <= 4096 else 1")
+CACHE_KNOB = runtime.Knob("cache", ("default", "stream", "bypass"), "'default'")
+PART_9 = "(fitted.nest_launch + fitted.nest_warp_start * float(config.warps))"
+PART_10 = "(fitted.nest_l2_bypassed if config.cache == 'bypass' else 1.0)"
+PART_11 = "(0.0 + 1.0 * (0.0 + log2(float(estimate.part15)) * 1.0))"
+MAX_2 = "max(float(config.warps) / 4.0, fitted.nest_instruction_latency)"
+PART_12 = "(float(estimate.part0 * 4) if given.dlse else 0.0)"
+LEGAL = (
+    "max(launch.elements, next_power_of_2(split.e)) <= 65536",
+    "config.warps * gpu.warp_size <= 1024",
+    "gpu.pdl or config.overlap == 'none'",
+)
+SENSIBLE = "min(64, next_power_of_2(E) * next_power_of_2(B * G * R * I)) <= launch.elements"
+SENSIBLE_2 = "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements"
+SENSIBLE_3 = "launch.elements <= 128 * config.warps * gpu.warp_size"
+PDL = "config.overlap != 'none' and config.overlap != 'within'"
+VALUE = "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap"
+VALUE_2 = (
+    f"1 if {PART_8} > 1 else 0 if stride1.do == 1 and stride1.o == 1 and E > 0 and E % 2 == 1"
+    " else gcd(16, E, stride2.do, stride2.o) if gcd(16, E, stride2.do, stride2.o) < 16 else 1"
+)
+VALUE_3 = (
+    f"{PART_8} if {PART_8} > 1 else 1 if {PART_8} > 1 else 0 if stride1.do == 1 and stride1.o == 1 and E > 0"
+    " and E % 2 == 1 else gcd(16, E, stride2.do, stride2.o) if gcd(16, E, stride2.do, stride2.o) < 16 else 1"
+)
+VALUE_4 = "'' if config.cache == 'default' else 'evict_first'"
+SPLIT_FLAT = runtime.Variant(
+    name="split_flat",
+    digest="3ae162b8852e",
+    applies=APPLIES,
+    preferred="B * G * R * I < 4 * gpu.sms and E > 8192 and not divides(fit(64, max(16, 2 * I - 1)), I)",
+    knobs=(
+        TILE_E_KNOB,
+        TILE_B_H_I_KNOB,
+        runtime.Knob(
+            "split.e",
+            (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
+            f"fit(cdiv(E, tile.e), {MAX})",
+            alternatives=(
+                f"fit(cdiv(E, tile.e), 4 * {MAX})",
+            ),
+        ),
+        MERGE_KNOB,
+        WARPS_KNOB,
+        STAGES_KNOB,
+        CACHE_KNOB,
+        runtime.Knob(
+            "overlap",
+            ("none", "within", "late", "early", "prefetch"),
+            (
+                "('late' if (cdiv(B * G * R * I, tile.b_h_i) * split.e * tile.b_h_i * tile.e > 16384 * gpu.sms"
+                f" or cdiv(cdiv(E + ({PART_8} - 1), tile.e), split.e) > 2)"
+                " and cdiv(B * G * R * I, tile.b_h_i) * split.e * tile.b_h_i * tile.e <= 32768 * gpu.sms"
+                " else 'prefetch') if gpu.pdl else 'none'"
+            ),
+        ),
+    ),
+    estimate=(
+        f"0.0 + ({PART_9} / rate.clock + overlapped(fitted.nest_dram *"
+        " (0.0 + estimate.part1 + estimate.part1 +"
+        f" (0.0 + estimate.part2 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes * {PART_10} /"
+        " max(estimate.part2, 1.0), 0.0))) / rate.memory, estimate.part21, estimate.part26,"
+        f" (estimate.part27 * (estimate.part29 * fitted.nest_memory_latency + {PART_11} * fitted.nest_shuffle_latency"
+        f" + estimate.part25 * {MAX_2} + estimate.part20) + max(estimate.part27 * estimate.part29 - 1.0, 0.0) *"
+        " fitted.nest_queueing) / rate.clock, estimate.part30) + fitted.nest_not_overlapped *"
+        " (estimate.part21 + estimate.part26 + estimate.part30)) +"
+        " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part32)) / rate.clock +"
+        " overlapped(fitted.nest_dram * (0.0 + estimate.part33 *"
+        f" max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part33, 1.0), 0.0) + {PART_12} +"
+        " (0.0 + float(estimate.part0 * 4))) / rate.memory, estimate.part34 * estimate.part46 / rate.clock,"
+        " estimate.part51, (estimate.part52 * (estimate.part53 * fitted.nest_memory_latency +"
+        " (0.0 + 1.0 * (0.0 + log2(float(estimate.part40)) * 1.0)) * fitted.nest_shuffle_latency + estimate.part50 *"
+        " max(float(estimate.part32) / 4.0, fitted.nest_instruction_latency) + estimate.part46) +"
+        " max(estimate.part52 * estimate.part53 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part54) +"
+        " fitted.nest_not_overlapped * (estimate.part34 * estimate.part46 / rate.clock + estimate.part51 +"
+        " estimate.part54))"
+    ),
+    terms=(
+        *SPLIT_FLAT_TERMS.items(), *SHARED_TERMS.items(), *SHARED_TERMS_2.items(), *SHARED_TERMS_3.items(),
+        *SHARED_TERMS_4.items(),
+    ),
+    legal=LEGAL,
+    sensible=(
+        "tile.e <= next_power_of_2(E)",
+        "tile.b_h_i <= next_power_of_2(B * G * R * I)",
+        SENSIBLE,
+        "split.e <= next_power_of_2(cdiv(E, tile.e))",
+        SENSIBLE_2,
+        SENSIBLE_3,
+    ),
+    scratch=(
+        runtime.Tensor("partial_sum", "f32", ("split.e", "B * G * R * I"), role="scratch"),
+    ),
+    launches=(
+        runtime.Launch(
+            "attention_backward_delta_split_flat_partials",
+            programs="tiles(B * G * R * I, tile.b_h_i) * tiles(split.e, 1)",
+            warps="config.warps",
+            pdl=PDL,
+            tensors=("do", "o", "partial_sum"),
+            scalars=(),
+            values=(
+                "tiles(split.e, 1)", "I", "E", "B", "G", "R", "split.e", "dtype(call.int)", "tile.b_h_i", VALUE,
+                VALUE_2, "tile.e", "cdiv(tile.e, 16)", f"tiles(E + ({PART_8} - 1), tile.e) == split.e", ESTIMATE_PART4,
+                "config.stages", "divides(tile.e, E)", VALUE_3, VALUE_4,
+            ),
+        ),
+        runtime.Launch(
+            "attention_backward_delta_split_flat_merge",
+            programs=f"tiles(B * G * R * I, fit(B * G * R * I, {MIN_7}))",
+            warps=f"fit(8, next_power_of_2(split.e) * fit(B * G * R * I, {MIN_7}) // 512)",
+            pdl="config.overlap != 'none'",
+            tensors=("dlse", "delta", "partial_sum"),
+            scalars=(),
+            values=(
+                "I", "B", "G", "R", "split.e", "dtype(call.int)", f"fit(B * G * R * I, {MIN_7})",
+                f"divides(fit(B * G * R * I, {MIN_7}), B * G * R * I)", "next_power_of_2(split.e)", "config.overlap",
+                "given.dlse",
+            ),
+        ),
+    ),
+)
+CDIV_3 = "cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
+ESTIMATE_PART8 = f"{CDIV_3} if next_power_of_2(E) >= 128 else next_power_of_2(E)"
+CDIV_4 = "cdiv(tiles(estimate.part0, tile.b_h_i), gpu.sms)"
+FLOAT_5 = f"float({CDIV_4} * config.warps * gpu.warp_size)"
+PART_13 = "(1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"
+ESTIMATE_PART26 = "float(tiles(estimate.part0, tile.b_h_i)) * fitted.nest_dispatch / rate.clock"
+ROW_FLAT_TERMS = {
+    "launch.elements": "tile.b_h_i * next_power_of_2(E)",
+    "estimate.part3": "max(float(B) * float(G * R) * float(I), 1.0)",
+    "estimate.part4": (
+        "(estimate.part3 if abs(estimate.part3) >= 4.611686018427388e+18 else float(max(estimate.part0, 1))) /"
+        " float(cdiv(max(estimate.part0, 1), tile.b_h_i))"
+    ),
+    "estimate.part5": "1.0 * float(max(E, 1)) * estimate.part4 * 2.0",
+    "estimate.part6": (
+        "max(0 if stride1.do == 1 and stride1.o == 1 and E > 0 and E % 2 == 1"
+        " else gcd(16, E, stride2.do, stride2.o) if gcd(16, E, stride2.do, stride2.o) < 16 else 1, 1)"
+    ),
+    "estimate.part7": (
+        "max(min(min(estimate.part6 if gcd(16, stride1.do, estimate.part0) < 16"
+        " else gcd(16, stride1.do, estimate.part0), 16, 8) if stride2.do == 1 else 1, tile.b_h_i),"
+        " min(min(estimate.part6 if gcd(16, stride2.do, E) < 16 else gcd(16, stride2.do, E), 16, 8)"
+        " if stride1.do == 1 else 1, next_power_of_2(E)))"
+    ),
+    "estimate.part8": ESTIMATE_PART8,
+    "estimate.part9": "max(min(estimate.part7, tile.b_h_i * next_power_of_2(E) // (config.warps * gpu.warp_size)), 1)",
+    "estimate.part10": "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(E), estimate.part9))",
+    "estimate.part11": (
+        "cdiv(tile.b_h_i, min(tile.b_h_i, cdiv(config.warps * gpu.warp_size * estimate.part9, next_power_of_2(E))))"
+    ),
+    "estimate.part12": "cdiv(cdiv(max(E, 1), estimate.part8) * estimate.part8, estimate.part10) * estimate.part11",
+    "estimate.part13": (
+        "max(min(min(estimate.part6 if gcd(16, stride1.o, estimate.part0) < 16"
+        " else gcd(16, stride1.o, estimate.part0), 16, 8) if stride2.o == 1 else 1, tile.b_h_i),"
+        " min(min(estimate.part6 if gcd(16, stride2.o, E) < 16 else gcd(16, stride2.o, E), 16, 8)"
+        " if stride1.o == 1 else 1, next_power_of_2(E)))"
+    ),
+    "estimate.part14": ESTIMATE_PART42,
+    "estimate.part15": "min(estimate.part14 if stride1.dlse == 1 else 1, tile.b_h_i)",
+    "estimate.part16": (
+        "16.0 + (0.0 + (0.5 if estimate.part7 > 1 else fitted.nest_scalar_registers) * float(estimate.part12) +"
+        " (0.5 if estimate.part13 > 1 else fitted.nest_scalar_registers) * float(estimate.part12) +"
+        " ((1.0 if estimate.part15 > 1 else fitted.nest_scalar_registers) * float(estimate.part11) if given.dlse"
+        " else 0.0) + 0.0 + fitted.nest_registers * float(max(estimate.part12, estimate.part11))) + 1.0"
+    ),
+    "estimate.part17": "min(min(estimate.part16, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+    "estimate.part18": (
+        "(0.0 + 1.0 * (0.0 + estimate.part5 * (1.0 + fitted.nest_load_run /"
+        " (max(max(1.0, estimate.part4 if stride2.do == 1 else 1.0), float(max(E, 1)) *"
+        " (estimate.part4 if float(max(E, 1)) >= float(stride2.do) else 1.0) if stride1.do == 1 else 1.0) * 2.0)) *"
+        " 1.0 / 1.0 + estimate.part5 * (1.0 + fitted.nest_load_run /"
+        " (max(max(1.0, estimate.part4 if stride2.o == 1 else 1.0), float(max(E, 1)) *"
+        " (estimate.part4 if float(max(E, 1)) >= float(stride2.o) else 1.0) if stride1.o == 1 else 1.0) * 2.0)) * 1.0"
+        " / 1.0 + (1.0 * estimate.part4 * 4.0 *"
+        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part4 if stride1.dlse == 1 else 1.0) * 4.0))"
+        " if given.dlse else 0.0) * 1.0 / 1.0 + 1.0 * estimate.part4 * 4.0 *"
+        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part4 if stride1.delta == 1 else 1.0) * 4.0))) +"
+        " fitted.nest_spill_bytes * ((estimate.part16 - estimate.part17) * float(config.warps * gpu.warp_size) * 1.0))"
+        " / fitted.nest_sm_bytes"
+    ),
+    "estimate.part19": "fitted.nest_conversion + fitted.nest_converted * float(estimate.part11)",
+    "estimate.part20": "min(estimate.part14 if stride1.delta == 1 else 1, tile.b_h_i)",
+    "estimate.part21": "min(gpu.warp_size, cdiv(next_power_of_2(E), estimate.part9))",
+    "estimate.part22": (
+        "fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue * float(estimate.part11 * 3 + estimate.part12 * 5) +"
+        " (0.0 + fitted.nest_access * float(cdiv(estimate.part12, estimate.part7)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part12, estimate.part13)) +"
+        " (0.0 if min(estimate.part13, cdiv(next_power_of_2(E) * tile.b_h_i, config.warps * gpu.warp_size)) =="
+        " estimate.part9 else fitted.nest_conversion + fitted.nest_converted * float(estimate.part12))) / 1.0 +"
+        " ((fitted.nest_access * float(cdiv(estimate.part11, estimate.part15)) +"
+        " (0.0 if min(estimate.part15, cdiv(tile.b_h_i, config.warps * gpu.warp_size)) == 0 else estimate.part19)) /"
+        " 1.0 if given.dlse else 0.0) + (fitted.nest_access * float(cdiv(estimate.part11, estimate.part20)) +"
+        " (0.0 if min(estimate.part20, cdiv(tile.b_h_i, config.warps * gpu.warp_size)) == 0 else estimate.part19)) /"
+        " 1.0) + (0.0 + float(estimate.part11) *"
+        " (fitted.nest_shuffle * log2(float(estimate.part21)) +"
+        " (fitted.nest_across_warps if estimate.part10 > estimate.part21 else 0.0)) * 1.0) + 0.0))"
+    ),
+    "estimate.part23": f"{FLOAT_5} * estimate.part22 / rate.lanes / rate.clock",
+    "estimate.part24": (
+        "max(estimate.part2 / max(min(min(min(rate.registers / estimate.part17, rate.threads) /"
+        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
+        " max(0.0 * (0.0 + estimate.part5 + estimate.part5 + (1.0 * estimate.part4 * 4.0 if given.dlse else 0.0)),"
+        " 1.0)), 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part25": f"0.0 + 1.0 * {PART_13}",
+    "estimate.part26": ESTIMATE_PART26,
+}
+SHARED_TERMS_5 = {
+    "estimate.part2": f"float({CDIV_4})",
+}
+MIN_8 = "min(gpu.tile, max(512, B * G * R * I * E // (2 * gpu.sms)))"
+MIN_9 = f"min({MIN_8} // next_power_of_2(E), gpu.tile // 2 // next_power_of_2(E))"
+WARPS_KNOB_2 = runtime.Knob(
+    "warps",
+    (1, 2, 4, 8, 16, 32),
+    FIT,
+    alternatives=(
+        "fit(32, launch.elements // 1024)",
+        f"fit(32, launch.elements // 2048) if launch.elements >= 8192 else {FIT}",
+    ),
+)
+CACHE_KNOB_2 = runtime.Knob(
+    "cache",
+    ("default", "stream", "bypass"),
+    "'stream' if 0.0 + float(B * G * R * I * 4) <= rate.l2_bytes else 'default'",
+)
+CDIV_5 = f"cdiv(max(E, 1), {CDIV_3} if next_power_of_2(E) >= 128 else next_power_of_2(E))"
+PART_14 = f"({CDIV_3} if next_power_of_2(E) >= 128 else next_power_of_2(E))"
+PART_15 = f"(0.0 + estimate.part1 + estimate.part1 + {PART_12} + (0.0 + float(estimate.part0 * 4)))"
+LEGAL_2 = (
+    "max(launch.elements, 1) <= 65536",
+    "config.warps * gpu.warp_size <= 1024",
+    "gpu.pdl or config.overlap == 'none'",
+)
+VALUE_5 = "'evict_first' if config.cache == 'bypass' else ''"
+ROW_FLAT = runtime.Variant(
+    name="row_flat",
+    digest="bc6491e94215",
+    applies=APPLIES,
+    preferred="next_power_of_2(E) <= 16384 and not divides(fit(64, max(16, 2 * I - 1)), I)",
+    knobs=(
+        runtime.Knob(
+            "tile.b_h_i",
+            TILE_E_VALUES,
+            f"fit(B * G * R * I, {MIN_8} // next_power_of_2(E))",
+            alternatives=(
+                f"fit(B * G * R * I, {MIN_9})",
+            ),
+        ),
+        WARPS_KNOB_2,
+        CACHE_KNOB_2,
+        runtime.Knob(
+            "overlap",
+            ("none", "late", "early", "prefetch"),
+            (
+                f"('late' if cdiv(B * G * R * I, tile.b_h_i) * tile.b_h_i * {CDIV_5} * {PART_14} > 16384 * gpu.sms"
+                f" and cdiv(B * G * R * I, tile.b_h_i) * tile.b_h_i * {CDIV_5} * {PART_14} <= 32768 * gpu.sms"
+                " else 'prefetch') if gpu.pdl else 'none'"
+            ),
+        ),
+    ),
+    estimate=(
+        f"0.0 + ({PART_9} / rate.clock + overlapped(fitted.nest_dram * {PART_15} / rate.memory, estimate.part2 *"
+        " estimate.part18 / rate.clock, estimate.part23,"
+        " (estimate.part24 * (estimate.part25 * fitted.nest_memory_latency +"
+        " (0.0 + 1.0 * (0.0 + log2(float(estimate.part10)) * 1.0)) * fitted.nest_shuffle_latency + estimate.part22 *"
+        f" {MAX_2} + estimate.part18) + max(estimate.part24 * estimate.part25 - 1.0, 0.0) * fitted.nest_queueing) /"
+        " rate.clock, estimate.part26) + fitted.nest_not_overlapped *"
+        " (estimate.part2 * estimate.part18 / rate.clock + estimate.part23 + estimate.part26))"
+    ),
+    terms=(*SHARED_TERMS_2.items(), *ROW_FLAT_TERMS.items(), *SHARED_TERMS_5.items()),
+    legal=LEGAL_2,
+    sensible=(
+        "tile.b_h_i <= next_power_of_2(B * G * R * I)",
+        "min(64, next_power_of_2(B * G * R * I)) <= launch.elements",
+        SENSIBLE_2,
+        SENSIBLE_3,
+    ),
+    launches=(
+        runtime.Launch(
+            "attention_backward_delta_row_flat",
+            programs="tiles(B * G * R * I, tile.b_h_i)",
+            warps="config.warps",
+            pdl=PDL,
+            tensors=("do", "dlse", "o", "delta"),
+            scalars=(),
+            values=(
+                "I",
+                "E",
+                "B",
+                "G",
+                "R",
+                "dtype(call.int)",
+                "tile.b_h_i",
+                "next_power_of_2(E)",
+                (
+                    "0 if stride1.do == 1 and stride1.o == 1 and E > 0 and E % 2 == 1"
+                    " else gcd(16, E, stride2.do, stride2.o) if gcd(16, E, stride2.do, stride2.o) < 16 else 1"
+                ),
+                f"divides({CDIV_5} * {PART_14}, E)",
+                f"{CDIV_5} * {PART_14} - {PART_14}",
+                f"{CDIV_5} * {PART_14}",
+                "config.overlap",
+                "cdiv(next_power_of_2(E), 16)",
+                "given.dlse",
+                VALUE_4,
+                VALUE_5,
+            ),
+        ),
+    ),
+)
+LOOPED_FLAT_TERMS = {
+    "estimate.part3": ESTIMATE_PART4,
+    "estimate.part6": "max(float(B) * float(G * R) * float(I), 1.0)",
+    "estimate.part7": (
+        "(estimate.part6 if abs(estimate.part6) >= 4.611686018427388e+18 else float(max(estimate.part0, 1))) /"
+        " float(cdiv(max(estimate.part0, 1), tile.b_h_i))"
+    ),
+    "estimate.part8": "1.0 * estimate.part5 * estimate.part7 * 2.0",
+    "estimate.part9": ESTIMATE_PART42,
+    "estimate.part10": "min(estimate.part9 if stride1.dlse == 1 else 1, tile.b_h_i)",
+    "estimate.part11": (
+        "max(1 if estimate.part3 > 1 else 0 if stride1.do == 1 and stride1.o == 1 and E > 0 and E % 2 == 1"
+        " else gcd(16, E, stride2.do, stride2.o) if gcd(16, E, stride2.do, stride2.o) < 16 else 1, 1)"
+    ),
+    "estimate.part12": f"max({MIN}, {MIN_2}, min(estimate.part3, 8))",
+    "estimate.part17": f"max({MIN_3}, {MIN_4}, min(estimate.part3, 8))",
+    "estimate.part18": (
+        "16.0 + (0.0 + ((1.0 if estimate.part10 > 1 else fitted.nest_scalar_registers) * float(estimate.part14)"
+        f" if given.dlse else 0.0) + 0.0 + fitted.nest_registers * float(estimate.part14)) + {PART}"
+    ),
+    "estimate.part20": (
+        "(0.0 + float(estimate.part4) * (0.0 + estimate.part8 *"
+        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part7 if stride2.do == 1 else 1.0), estimate.part5 *"
+        " (estimate.part7 if estimate.part5 >= float(stride2.do) else 1.0) if stride1.do == 1 else 1.0) * 2.0)) * 1.0"
+        " / 1.0 + estimate.part8 * (1.0 + fitted.nest_load_run /"
+        " (max(max(1.0, estimate.part7 if stride2.o == 1 else 1.0), estimate.part5 *"
+        " (estimate.part7 if estimate.part5 >= float(stride2.o) else 1.0) if stride1.o == 1 else 1.0) * 2.0)) * 1.0 /"
+        " 1.0) + 1.0 * (0.0 + (1.0 * estimate.part7 * 4.0 *"
+        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part7 if stride1.dlse == 1 else 1.0) * 4.0))"
+        " if given.dlse else 0.0) * 1.0 / 1.0 + 1.0 * estimate.part7 * 4.0 *"
+        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part7 if stride1.delta == 1 else 1.0) * 4.0))) +"
+        " fitted.nest_spill_bytes * ((estimate.part18 - estimate.part19) * float(config.warps * gpu.warp_size) *"
+        " float(max(estimate.part4, 1)))) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part21": "fitted.nest_peeled * estimate.part16 if estimate.part3 > 1 else 0.0",
+    "estimate.part22": "config.stages if estimate.part13 > 1 else 1",
+    "estimate.part23": "fitted.nest_conversion + fitted.nest_converted * float(estimate.part14)",
+    "estimate.part24": "min(estimate.part9 if stride1.delta == 1 else 1, tile.b_h_i)",
+    "estimate.part25": (
+        "fitted.nest_prologue + (0.0 + float(estimate.part4) *"
+        f" (fitted.nest_issue * {FLOAT} + (0.0 + (fitted.nest_access * {FLOAT_2} + estimate.part21) / 1.0 +"
+        f" (fitted.nest_access * {FLOAT_3} + estimate.part21 + {PART_2}) / 1.0) + 0.0 +"
+        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part22 > 1 else 0.0))) + 1.0 *"
+        " (fitted.nest_issue * float(estimate.part14 * 3) +"
+        " (0.0 + ((fitted.nest_access * float(cdiv(estimate.part14, estimate.part10)) +"
+        " (0.0 if min(estimate.part10, cdiv(tile.b_h_i, config.warps * gpu.warp_size)) == 0 else estimate.part23)) /"
+        " 1.0 if given.dlse else 0.0) + (fitted.nest_access * float(cdiv(estimate.part14, estimate.part24)) +"
+        " (0.0 if min(estimate.part24, cdiv(tile.b_h_i, config.warps * gpu.warp_size)) == 0 else estimate.part23)) /"
+        f" 1.0) + {PART_3} + 0.0))"
+    ),
+    "estimate.part26": f"{FLOAT_5} * estimate.part25 / rate.lanes / rate.clock",
+    "estimate.part27": (
+        f"max(estimate.part2 / max(min(min({MIN_6} / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
+        " max(max(float(estimate.part22 - 1) * (0.0 + estimate.part8 + estimate.part8), 0.0 *"
+        " (0.0 + (1.0 * estimate.part7 * 4.0 if given.dlse else 0.0))), 1.0)), 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part28": (
+        "0.0 + float(estimate.part4) * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part22 - 1)))) +"
+        f" 1.0 * {PART_13}"
+    ),
+    "estimate.part29": ESTIMATE_PART26,
+}
+SHARED_TERMS_6 = {
+    "estimate.part4": "cdiv(E + (estimate.part3 - 1), tile.e)",
+    "estimate.part5": ESTIMATE_PART6,
+}
+LOOPED_FLAT = runtime.Variant(
+    name="looped_flat",
+    digest="e2f245583ef2",
+    applies=APPLIES,
+    preferred="E > 8192 and not divides(fit(64, max(16, 2 * I - 1)), I)",
+    knobs=(
+        TILE_E_KNOB,
+        TILE_B_H_I_KNOB,
+        WARPS_KNOB,
+        STAGES_KNOB,
+        CACHE_KNOB,
+        runtime.Knob(
+            "overlap",
+            ("none", "late", "early", "prefetch"),
+            (
+                "('late' if (cdiv(B * G * R * I, tile.b_h_i) * tile.b_h_i * tile.e > 16384 * gpu.sms"
+                f" or cdiv(E + ({PART_8} - 1), tile.e) > 2)"
+                " and cdiv(B * G * R * I, tile.b_h_i) * tile.b_h_i * tile.e <= 32768 * gpu.sms else 'prefetch')"
+                " if gpu.pdl else 'none'"
+            ),
+        ),
+    ),
+    estimate=(
+        f"0.0 + ({PART_9} / rate.clock + overlapped(fitted.nest_dram * {PART_15} / rate.memory, estimate.part2 *"
+        " estimate.part20 / rate.clock, estimate.part26,"
+        f" (estimate.part27 * (estimate.part28 * fitted.nest_memory_latency + {PART_11} * fitted.nest_shuffle_latency"
+        f" + estimate.part25 * {MAX_2} + estimate.part20) + max(estimate.part27 * estimate.part28 - 1.0, 0.0) *"
+        " fitted.nest_queueing) / rate.clock, estimate.part29) + fitted.nest_not_overlapped *"
+        " (estimate.part2 * estimate.part20 / rate.clock + estimate.part26 + estimate.part29))"
+    ),
+    terms=(
+        *SHARED_TERMS.items(), *SHARED_TERMS_2.items(), *SHARED_TERMS_4.items(), *SHARED_TERMS_5.items(),
+        *LOOPED_FLAT_TERMS.items(), *SHARED_TERMS_6.items(),
+    ),
+    legal=LEGAL_2,
+    sensible=(
+        "tile.e <= next_power_of_2(E)",
+        "tile.b_h_i <= next_power_of_2(B * G * R * I)",
+        SENSIBLE,
+        SENSIBLE_2,
+        SENSIBLE_3,
+    ),
+    launches=(
+        runtime.Launch(
+            "attention_backward_delta_looped_flat",
+            programs="tiles(B * G * R * I, tile.b_h_i)",
+            warps="config.warps",
+            pdl=PDL,
+            tensors=("do", "dlse", "o", "delta"),
+            scalars=(),
+            values=(
+                "I", "E", "B", "G", "R", "dtype(call.int)", "tile.b_h_i", "config.overlap", "given.dlse", VALUE_2,
+                "cdiv(tile.e, 16)", "tile.e", ESTIMATE_PART4, "config.stages", "divides(tile.e, E)", VALUE_3, VALUE_4,
+                VALUE_5,
+            ),
+        ),
+    ),
+)
+ESTIMATE_PART3 = "tiles(B, tile.b) * tiles(G * R, tile.h) * tiles(I, tile.i) * tiles(split.e, 1)"
+ESTIMATE_PART4_2 = (
+    "8 if gcd(16, E, stride4.do, stride3.do, stride2.do) < 8 and tile.e >= 512 and E > 0"
+    " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0 and stride4.do >= 0"
+    " and stride3.do >= 0 and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0 and stride4.o >= 0"
+    " and stride4.o % 8 == stride4.do % 8 and stride3.o >= 0 and stride3.o % 8 == stride3.do % 8"
+    " and stride2.o >= 0 and stride2.o % 8 == stride2.do % 8 else 1"
+)
+ESTIMATE_PART7 = "float(max(I, 1)) / float(cdiv(max(I, 1), tile.i))"
+ESTIMATE_PART10 = "float(max(B, 1)) / float(cdiv(max(B, 1), tile.b))"
+ESTIMATE_PART12 = "gcd(16, stride3.do, stride2.do, stride1.do, B)"
+ESTIMATE_PART13 = "gcd(16, E, stride4.do, stride3.do, stride2.do, stride4.o, stride3.o, stride2.o)"
+ESTIMATE_PART15 = "gcd(16, stride4.do, stride2.do, stride1.do, G * R)"
+ESTIMATE_PART16 = "gcd(16, stride4.do, stride3.do, stride1.do, I)"
+ESTIMATE_PART17 = "gcd(16, stride4.do, stride3.do, stride2.do, E)"
+ESTIMATE_PART27 = "gcd(16, stride4.o, stride2.o, stride1.o, G * R)"
+MIN_10 = "min(1 if estimate.part37 < 16 else estimate.part37, 16, 4)"
+MIN_11 = "min(1 if estimate.part41 < 16 else estimate.part41, 16, 4)"
+CDIV_6 = "cdiv(tile.e * tile.i * tile.h * tile.b, config.warps * gpu.warp_size)"
+CDIV_7 = "cdiv(tile.i * tile.h * tile.b, config.warps * gpu.warp_size)"
+MIN_12 = "min(gpu.warp_size, cdiv(tile.e, estimate.part19))"
+ESTIMATE_PART69 = "gcd(16, stride2.dlse if given.dlse else 0, stride1.dlse if given.dlse else 0, B)"
+ESTIMATE_PART70 = "gcd(16, stride3.dlse if given.dlse else 0, stride1.dlse if given.dlse else 0, G * R)"
+ESTIMATE_PART71 = "gcd(16, stride3.dlse if given.dlse else 0, stride2.dlse if given.dlse else 0, I)"
+MIN_13 = "min(1 if gcd(16, stride2.delta, stride1.delta, B) < 16 else gcd(16, stride2.delta, stride1.delta, B), 16, 4)"
+MIN_14 = "min(1 if gcd(16, stride3.delta, stride2.delta, I) < 16 else gcd(16, stride3.delta, stride2.delta, I), 16, 4)"
+SPLIT_TERMS = {
+    "stride4.partial_sum": "B * G * R * I if split.e > 1 else 0",
+    "stride3.partial_sum": "G * R * I if B > 1 else 0",
+    "stride2.partial_sum": "I if G * R > 1 else 0",
+    "stride1.partial_sum": "1 if I > 1 else 0",
+    "estimate.part2": "split.e * B * G * R * I",
+    "estimate.part3": ESTIMATE_PART3,
+    "estimate.part4": ESTIMATE_PART4_2,
+    "estimate.part7": ESTIMATE_PART7,
+    "estimate.part8": "float(max(G * R, 1))",
+    "estimate.part9": "estimate.part8 / float(cdiv(max(G * R, 1), tile.h))",
+    "estimate.part10": ESTIMATE_PART10,
+    "estimate.part11": "1.0 * estimate.part6 * estimate.part7 * estimate.part9 * estimate.part10 * 2.0",
+    "estimate.part12": ESTIMATE_PART12,
+    "estimate.part13": ESTIMATE_PART13,
+    "estimate.part14": (
+        "max(1 if estimate.part4 > 1 else 0 if stride1.do == 1 and stride1.o == 1 and E > 0 and E % 2 == 1"
+        " else estimate.part13 if estimate.part13 < 16 else 1, 1)"
+    ),
+    "estimate.part15": ESTIMATE_PART15,
+    "estimate.part16": ESTIMATE_PART16,
+    "estimate.part17": ESTIMATE_PART17,
+    "estimate.part18": (
+        "max(min(min(estimate.part14 if estimate.part12 < 16 else estimate.part12, 16, 8) if stride4.do == 1"
+        " else 1, tile.b), min(min(estimate.part14 if estimate.part15 < 16 else estimate.part15, 16, 8)"
+        " if stride3.do == 1 else 1, tile.h), min(min(estimate.part14 if estimate.part16 < 16"
+        " else estimate.part16, 16, 8) if stride2.do == 1 else 1, tile.i),"
+        " min(min(estimate.part14 if estimate.part17 < 16 else estimate.part17, 16, 8) if stride1.do == 1"
+        " else 1, tile.e), min(estimate.part4, 8))"
+    ),
+    "estimate.part19": (
+        "max(min(estimate.part18, tile.b * tile.h * tile.i * tile.e // (config.warps * gpu.warp_size)), 1)"
+    ),
+    "estimate.part20": "cdiv(tile.i, min(tile.i, cdiv(config.warps * gpu.warp_size * estimate.part19, tile.e)))",
+    "estimate.part21": (
+        "cdiv(tile.h, min(tile.h, cdiv(config.warps * gpu.warp_size * estimate.part19, tile.i * tile.e)))"
+    ),
+    "estimate.part22": (
+        "cdiv(tile.b, min(tile.b, cdiv(config.warps * gpu.warp_size * estimate.part19, tile.h * tile.i * tile.e)))"
+    ),
+    "estimate.part23": "float(estimate.part20 * estimate.part21 * estimate.part22)",
+    "estimate.part24": "min(config.warps * gpu.warp_size, cdiv(tile.e, estimate.part19))",
+    "estimate.part25": "cdiv(tile.e, estimate.part24) * estimate.part20 * estimate.part21 * estimate.part22",
+    "estimate.part26": "gcd(16, stride3.o, stride2.o, stride1.o, B)",
+    "estimate.part27": ESTIMATE_PART27,
+    "estimate.part28": "gcd(16, stride4.o, stride3.o, stride1.o, I)",
+    "estimate.part29": "gcd(16, stride4.o, stride3.o, stride2.o, E)",
+    "estimate.part30": (
+        "max(min(min(estimate.part14 if estimate.part26 < 16 else estimate.part26, 16, 8) if stride4.o == 1"
+        " else 1, tile.b), min(min(estimate.part14 if estimate.part27 < 16 else estimate.part27, 16, 8)"
+        " if stride3.o == 1 else 1, tile.h), min(min(estimate.part14 if estimate.part28 < 16"
+        " else estimate.part28, 16, 8) if stride2.o == 1 else 1, tile.i),"
+        " min(min(estimate.part14 if estimate.part29 < 16 else estimate.part29, 16, 8) if stride1.o == 1"
+        " else 1, tile.e), min(estimate.part4, 8))"
+    ),
+    "estimate.part31": (
+        "16.0 + (0.0 + fitted.nest_registers * estimate.part23) +"
+        " (0.0 + (0.5 if estimate.part18 > 1 else fitted.nest_scalar_registers) * float(estimate.part25) +"
+        " (0.5 if estimate.part30 > 1 else fitted.nest_scalar_registers) * float(estimate.part25) +"
+        " float(estimate.part25) + fitted.nest_registers * float(estimate.part25))"
+    ),
+    "estimate.part32": "min(min(estimate.part31, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+    "estimate.part33": (
+        "(0.0 + float(estimate.part5) * (0.0 + estimate.part11 *"
+        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, estimate.part10 if stride4.do == 1 else 1.0),"
+        " estimate.part9 * (estimate.part10 if estimate.part9 >= float(stride4.do) else 1.0) if stride3.do == 1"
+        " else 1.0), estimate.part7 * (estimate.part9 if estimate.part7 >= float(stride3.do) else 1.0)"
+        " if stride2.do == 1 else 1.0), estimate.part6 *"
+        " (estimate.part7 if estimate.part6 >= float(stride2.do) else 1.0) if stride1.do == 1 else 1.0) * 2.0)) * 1.0"
+        " / 1.0 + estimate.part11 * (1.0 + fitted.nest_load_run /"
+        " (max(max(max(max(1.0, estimate.part10 if stride4.o == 1 else 1.0), estimate.part9 *"
+        " (estimate.part10 if estimate.part9 >= float(stride4.o) else 1.0) if stride3.o == 1 else 1.0), estimate.part7"
+        " * (estimate.part9 if estimate.part7 >= float(stride3.o) else 1.0) if stride2.o == 1 else 1.0),"
+        " estimate.part6 * (estimate.part7 if estimate.part6 >= float(stride2.o) else 1.0) if stride1.o == 1 else 1.0)"
+        " * 2.0)) * 1.0 / 1.0) + 1.0 * (0.0 + 1.0 * estimate.part7 * estimate.part9 * estimate.part10 * 4.0 *"
+        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part10 if stride3.partial_sum == 1 else 1.0),"
+        " estimate.part9 * (estimate.part10 if estimate.part9 >= float(stride3.partial_sum) else 1.0)"
+        " if stride2.partial_sum == 1 else 1.0), estimate.part7 *"
+        " (estimate.part9 if estimate.part7 >= float(stride2.partial_sum) else 1.0) if stride1.partial_sum == 1"
+        " else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
+        " ((estimate.part31 - estimate.part32) * float(config.warps * gpu.warp_size) * float(max(estimate.part5, 1))))"
+        " / fitted.nest_sm_bytes"
+    ),
+    "estimate.part34": "float(cdiv(estimate.part3, gpu.sms)) * estimate.part33 / rate.clock",
+    "estimate.part35": "fitted.nest_peeled * float(estimate.part25) if estimate.part4 > 1 else 0.0",
+    "estimate.part36": "config.stages if estimate.part19 > 1 else 1",
+    "estimate.part37": "gcd(16, stride4.partial_sum, stride2.partial_sum, stride1.partial_sum, B)",
+    "estimate.part38": f"{MIN_10} if stride3.partial_sum == 1 else 1",
+    "estimate.part39": "gcd(16, stride4.partial_sum, stride3.partial_sum, stride1.partial_sum, G * R)",
+    "estimate.part40": "min(1 if estimate.part39 < 16 else estimate.part39, 16, 4) if stride2.partial_sum == 1 else 1",
+    "estimate.part41": "gcd(16, stride4.partial_sum, stride3.partial_sum, stride2.partial_sum, I)",
+    "estimate.part42": f"{MIN_11} if stride1.partial_sum == 1 else 1",
+    "estimate.part43": "max(min(estimate.part38, tile.b), min(estimate.part40, tile.h), min(estimate.part42, tile.i))",
+    "estimate.part44": (
+        "fitted.nest_prologue + (0.0 + float(estimate.part5) *"
+        " (fitted.nest_issue * float(estimate.part25 * 5) +"
+        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part25, estimate.part18)) + estimate.part35) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part25, estimate.part30)) + estimate.part35 +"
+        f" (0.0 if min(estimate.part30, {CDIV_6}) == estimate.part19"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part25))) / 1.0) + 0.0 +"
+        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part36 > 1 else 0.0))) + 1.0 *"
+        " (fitted.nest_issue * 0.0 + (0.0 + (fitted.nest_access *"
+        " float(cdiv(estimate.part20 * estimate.part21 * estimate.part22, estimate.part43)) +"
+        f" (0.0 if min(estimate.part43, {CDIV_7}) == 0"
+        " else fitted.nest_conversion + fitted.nest_converted * estimate.part23)) / 1.0) +"
+        f" (0.0 + estimate.part23 * (fitted.nest_shuffle * log2(float({MIN_12})) +"
+        f" (fitted.nest_across_warps if estimate.part24 > {MIN_12} else 0.0)) * 1.0) + 0.0))"
+    ),
+    "estimate.part45": f"{FLOAT_4} * estimate.part44 / rate.lanes / rate.clock",
+    "estimate.part46": (
+        "max(float(cdiv(estimate.part3, gpu.sms)) /"
+        " max(min(min(min(rate.registers / estimate.part32, rate.threads) / float(config.warps * gpu.warp_size),"
+        " float(gpu.shared_bytes) / max(max(float(estimate.part36 - 1) * (0.0 + estimate.part11 + estimate.part11),"
+        " 0.0), 1.0)), 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part47": "1.0 * (1.0 + fitted.nest_pipelined * 0.0)",
+    "estimate.part48": (
+        "0.0 + float(estimate.part5) * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part36 - 1)))) +"
+        " 1.0 * (0.0 / estimate.part47)"
+    ),
+    "estimate.part49": ESTIMATE_PART30,
+    "estimate.part50": f"fit(I, {MIN_7})",
+    "estimate.part51": "fit(G * R, 4096 // (next_power_of_2(split.e) * estimate.part50))",
+    "estimate.part52": "fit(B, 4096 // (next_power_of_2(split.e) * estimate.part51 * estimate.part50))",
+    "estimate.part53": "next_power_of_2(split.e) * estimate.part52 * estimate.part51 * estimate.part50",
+    "estimate.part54": "float(fit(8, estimate.part53 // 512))",
+    "estimate.part55": "float(min(estimate.part0 * split.e, estimate.part2) * 4)",
+    "estimate.part56": "tiles(B, estimate.part52) * tiles(G * R, estimate.part51) * tiles(I, estimate.part50)",
+    "estimate.part57": "float(max(I, 1)) / float(cdiv(max(I, 1), estimate.part50))",
+    "estimate.part58": "estimate.part8 / float(cdiv(max(G * R, 1), estimate.part51))",
+    "estimate.part59": "float(max(B, 1)) / float(cdiv(max(B, 1), estimate.part52))",
+    "estimate.part60": "1.0 * estimate.part57 * estimate.part58 * estimate.part59",
+    "estimate.part61": "estimate.part60 * float(max(split.e, 1)) * 4.0",
+    "estimate.part62": "gcd(16, stride3.partial_sum, stride2.partial_sum, stride1.partial_sum, split.e)",
+    "estimate.part63": (
+        "max(min(min(1 if estimate.part62 < 16 else estimate.part62, 16, 4) if stride4.partial_sum == 1"
+        " else 1, next_power_of_2(split.e)), min(estimate.part38, estimate.part52),"
+        " min(estimate.part40, estimate.part51), min(estimate.part42, estimate.part50))"
+    ),
+    "estimate.part64": "fit(8, estimate.part53 // 512) * gpu.warp_size",
+    "estimate.part65": "max(min(estimate.part63, estimate.part53 // estimate.part64), 1)",
+    "estimate.part66": (
+        "cdiv(estimate.part50, min(estimate.part64, cdiv(estimate.part50, estimate.part65))) *"
+        " cdiv(estimate.part51, min(estimate.part51, cdiv(estimate.part64 * estimate.part65, estimate.part50))) *"
+        " cdiv(estimate.part52, min(estimate.part52,"
+        " cdiv(estimate.part64 * estimate.part65, estimate.part51 * estimate.part50)))"
+    ),
+    "estimate.part67": (
+        "min(next_power_of_2(split.e), cdiv(estimate.part64 * estimate.part65, estimate.part52 * estimate.part51 *"
+        " estimate.part50))"
+    ),
+    "estimate.part68": "estimate.part66 * cdiv(next_power_of_2(split.e), estimate.part67)",
+    "estimate.part69": ESTIMATE_PART69,
+    "estimate.part70": ESTIMATE_PART70,
+    "estimate.part71": ESTIMATE_PART71,
+    "estimate.part72": (
+        "max(min(min(1 if estimate.part69 < 16 else estimate.part69, 16, 4) if stride3.dlse == 1"
+        " else 1, estimate.part52), min(min(1 if estimate.part70 < 16 else estimate.part70, 16, 4)"
+        " if stride2.dlse == 1 else 1, estimate.part51),"
+        " min(min(1 if estimate.part71 < 16 else estimate.part71, 16, 4) if stride1.dlse == 1 else 1, estimate.part50))"
+    ),
+    "estimate.part73": (
+        "16.0 + (0.0 + (1.0 if estimate.part63 > 1 else fitted.nest_scalar_registers) * float(estimate.part68) +"
+        " ((1.0 if estimate.part72 > 1 else fitted.nest_scalar_registers) * float(estimate.part66) if given.dlse"
+        " else 0.0) + 0.0 + fitted.nest_registers * float(max(estimate.part68, estimate.part66))) + 1.0"
+    ),
+    "estimate.part74": "min(min(estimate.part73, 255.0), rate.registers / float(estimate.part64))",
+    "estimate.part75": (
+        "(0.0 + 1.0 * (0.0 + estimate.part61 *"
+        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.e, 1)) if stride4.partial_sum == 1"
+        " else 1.0), estimate.part59 * (float(max(split.e, 1)) if estimate.part59 >= float(stride4.partial_sum)"
+        " else 1.0) if stride3.partial_sum == 1 else 1.0), estimate.part58 *"
+        " (estimate.part59 if estimate.part58 >= float(stride3.partial_sum) else 1.0) if stride2.partial_sum == 1"
+        " else 1.0), estimate.part57 * (estimate.part58 if estimate.part57 >= float(stride2.partial_sum) else 1.0)"
+        " if stride1.partial_sum == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
+        " (estimate.part60 * 4.0 * (1.0 + fitted.nest_load_run /"
+        " (max(max(max(1.0, estimate.part59 if stride3.dlse == 1 else 1.0), estimate.part58 *"
+        " (estimate.part59 if estimate.part58 >= float(stride3.dlse) else 1.0) if stride2.dlse == 1 else 1.0),"
+        " estimate.part57 * (estimate.part58 if estimate.part57 >= float(stride2.dlse) else 1.0)"
+        " if stride1.dlse == 1 else 1.0) * 4.0)) if given.dlse else 0.0) * 1.0 / 1.0 + estimate.part60 * 4.0 *"
+        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part59 if stride3.delta == 1 else 1.0),"
+        " estimate.part58 * (estimate.part59 if estimate.part58 >= float(stride3.delta) else 1.0)"
+        " if stride2.delta == 1 else 1.0), estimate.part57 *"
+        " (estimate.part58 if estimate.part57 >= float(stride2.delta) else 1.0) if stride1.delta == 1 else 1.0) *"
+        " 4.0))) + fitted.nest_spill_bytes * ((estimate.part73 - estimate.part74) * float(estimate.part64) * 1.0)) /"
+        " fitted.nest_sm_bytes"
+    ),
+    "estimate.part76": "float(cdiv(estimate.part56, gpu.sms)) * estimate.part75 / rate.clock",
+    "estimate.part77": "cdiv(estimate.part50 * estimate.part51 * estimate.part52, estimate.part64)",
+    "estimate.part78": "fitted.nest_conversion + fitted.nest_converted * float(estimate.part66)",
+    "estimate.part79": "gcd(16, stride3.delta, stride1.delta, G * R)",
+    "estimate.part80": (
+        f"max(min({MIN_13} if stride3.delta == 1 else 1, estimate.part52),"
+        " min(min(1 if estimate.part79 < 16 else estimate.part79, 16, 4) if stride2.delta == 1"
+        f" else 1, estimate.part51), min({MIN_14} if stride1.delta == 1 else 1, estimate.part50))"
+    ),
+    "estimate.part81": (
+        "min(next_power_of_2(split.e), cdiv(gpu.warp_size * estimate.part65, estimate.part52 * estimate.part51 *"
+        " estimate.part50))"
+    ),
+    "estimate.part82": (
+        "fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue * float(estimate.part66 * 3 + estimate.part68 * 3) +"
+        " (0.0 + fitted.nest_access * float(cdiv(estimate.part68, estimate.part63)) / 1.0 +"
+        " ((fitted.nest_access * float(cdiv(estimate.part66, estimate.part72)) +"
+        " (0.0 if min(estimate.part72, estimate.part77) == estimate.part65 else estimate.part78)) / 1.0"
+        " if given.dlse else 0.0) + (fitted.nest_access * float(cdiv(estimate.part66, estimate.part80)) +"
+        " (0.0 if min(estimate.part80, estimate.part77) == estimate.part65 else estimate.part78)) / 1.0) +"
+        " (0.0 + float(estimate.part66) * (fitted.nest_shuffle * log2(float(estimate.part81)) +"
+        " (fitted.nest_across_warps if estimate.part67 > estimate.part81 else 0.0)) * 1.0) + 0.0))"
+    ),
+    "estimate.part83": (
+        "float(cdiv(estimate.part56, gpu.sms) * estimate.part64) * estimate.part82 / rate.lanes / rate.clock"
+    ),
+    "estimate.part84": (
+        "max(float(cdiv(estimate.part56, gpu.sms)) /"
+        " max(min(min(min(rate.registers / estimate.part74, rate.threads) / float(estimate.part64),"
+        " float(gpu.shared_bytes) / max(0.0 * (0.0 + estimate.part61 +"
+        " (estimate.part60 * 4.0 if given.dlse else 0.0)), 1.0)), 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part85": "0.0 + 1.0 * (1.0 / estimate.part47)",
+    "estimate.part86": "float(estimate.part56) * fitted.nest_dispatch / rate.clock",
+}
+SHARED_TERMS_7 = {
+    "launch.elements": "tile.b * tile.h * tile.i * tile.e",
+}
+PART_16 = (
+    f"({PART_4} and (stride3.do == stride2.do * I or G * R == 1)"
+    " and (stride4.o == stride2.o * G * R * I or B == 1) and (stride3.o == stride2.o * I or G * R == 1)"
+    f" and {PART_5} and {PART_6} and {PART_7} and not divides(fit(64, max(16, 2 * I - 1)), I))"
+)
+TILE_B_KNOB = runtime.Knob(
+    "tile.b",
+    TILE_E_VALUES,
+    (
+        "fit(B, min(2 * gpu.tile // (tile.h * tile.i * tile.e), B * cdiv(G * R, tile.h) * cdiv(I, tile.i) //"
+        " (2 * gpu.sms)))"
+    ),
+    alternatives=(
+        (
+            "fit(B, min(2 * gpu.tile // (tile.h * tile.i * tile.e), gpu.tile // 2 // (tile.h * tile.i * tile.e), B *"
+            " cdiv(G * R, tile.h) * cdiv(I, tile.i) // (2 * gpu.sms)))"
+        ),
+    ),
+)
+MAX_3 = "max(4 * gpu.sms // max(cdiv(B, tile.b) * cdiv(G * R, tile.h) * cdiv(I, tile.i), 1), 1)"
+PART_17 = (
+    "(8 if gcd(16, E, stride4.do, stride3.do, stride2.do) < 8 and tile.e >= 512 and E > 0"
+    " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0 and stride4.do >= 0"
+    " and stride3.do >= 0 and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0 and stride4.o >= 0"
+    " and stride4.o % 8 == stride4.do % 8 and stride3.o >= 0 and stride3.o % 8 == stride3.do % 8"
+    " and stride2.o >= 0 and stride2.o % 8 == stride2.do % 8 else 1)"
+)
+STAGES_KNOB_2 = runtime.Knob("stages", (1, 2, 3, 4), f"1 if {PART_17} > 1 else 3 if launch.elements <= 4096 else 1")
+SENSIBLE_4 = (
+    "min(64, next_power_of_2(E) * next_power_of_2(I) * next_power_of_2(G * R) * next_power_of_2(B)) <= launch.elements"
+)
+VALUE_6 = (
+    f"1 if {PART_17} > 1 else 0 if stride1.do == 1 and stride1.o == 1 and E > 0 and E % 2 == 1"
+    f" else {ESTIMATE_PART13} if {ESTIMATE_PART13} < 16 else 1"
+)
+VALUE_7 = (
+    f"{PART_17} if {PART_17} > 1 else 1 if {PART_17} > 1 else 0 if stride1.do == 1 and stride1.o == 1 and E > 0"
+    f" and E % 2 == 1 else {ESTIMATE_PART13} if {ESTIMATE_PART13} < 16 else 1"
+)
+FIT_2 = f"fit(G * R, 4096 // (next_power_of_2(split.e) * fit(I, {MIN_7})))"
+FIT_3 = f"fit(B, 4096 // (next_power_of_2(split.e) * {FIT_2} * fit(I, {MIN_7})))"
+SPLIT = runtime.Variant(
+    name="split",
+    digest="24629dce74ce",
+    preferred=f"B * G * R * I < 4 * gpu.sms and E > 8192 and not {PART_16}",
+    knobs=(
+        TILE_E_KNOB,
+        runtime.Knob(
+            "tile.i",
+            TILE_E_VALUES,
+            "fit(I, 2 * gpu.tile // tile.e)",
+            alternatives=(
+                "fit(I, min(2 * gpu.tile // tile.e, gpu.tile // 2 // tile.e))",
+            ),
+        ),
+        runtime.Knob(
+            "tile.h",
+            TILE_E_VALUES,
+            "fit(G * R, 2 * gpu.tile // (tile.i * tile.e))",
+            alternatives=(
+                "fit(G * R, min(2 * gpu.tile // (tile.i * tile.e), gpu.tile // 2 // (tile.i * tile.e)))",
+            ),
+        ),
+        TILE_B_KNOB,
+        runtime.Knob(
+            "split.e",
+            (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
+            f"fit(cdiv(E, tile.e), {MAX_3})",
+            alternatives=(
+                f"fit(cdiv(E, tile.e), 4 * {MAX_3})",
+            ),
+        ),
+        MERGE_KNOB,
+        WARPS_KNOB,
+        STAGES_KNOB_2,
+        CACHE_KNOB,
+        runtime.Knob(
+            "overlap",
+            ("none", "within", "late", "early", "prefetch"),
+            (
+                "('late' if (cdiv(B, tile.b) * cdiv(G * R, tile.h) * cdiv(I, tile.i) * split.e * tile.b * tile.h *"
+                f" tile.i * tile.e > 16384 * gpu.sms or cdiv(cdiv(E + ({PART_17} - 1), tile.e), split.e) > 2)"
+                " and cdiv(B, tile.b) * cdiv(G * R, tile.h) * cdiv(I, tile.i) * split.e * tile.b * tile.h * tile.i *"
+                " tile.e <= 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none'"
+            ),
+        ),
+    ),
+    estimate=(
+        f"0.0 + ({PART_9} / rate.clock + overlapped(fitted.nest_dram *"
+        " (0.0 + estimate.part1 + estimate.part1 +"
+        f" (0.0 + float(estimate.part2 * 4) * max(1.0 - fitted.nest_l2_share * rate.l2_bytes * {PART_10} /"
+        " max(float(estimate.part2 * 4), 1.0), 0.0))) / rate.memory, estimate.part34, estimate.part45,"
+        " (estimate.part46 * (estimate.part48 * fitted.nest_memory_latency +"
+        " (0.0 + 1.0 * (0.0 + log2(float(estimate.part24)) * 1.0)) * fitted.nest_shuffle_latency + estimate.part44 *"
+        f" {MAX_2} + estimate.part33) + max(estimate.part46 * estimate.part48 - 1.0, 0.0) * fitted.nest_queueing) /"
+        " rate.clock, estimate.part49) + fitted.nest_not_overlapped *"
+        " (estimate.part34 + estimate.part45 + estimate.part49)) +"
+        " ((fitted.nest_launch + fitted.nest_warp_start * estimate.part54) / rate.clock +"
+        " overlapped(fitted.nest_dram * (0.0 + estimate.part55 *"
+        f" max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part55, 1.0), 0.0) + {PART_12} +"
+        " (0.0 + float(estimate.part0 * 4))) / rate.memory, estimate.part76, estimate.part83,"
+        " (estimate.part84 * (estimate.part85 * fitted.nest_memory_latency +"
+        " (0.0 + 1.0 * (0.0 + log2(float(estimate.part67)) * 1.0)) * fitted.nest_shuffle_latency + estimate.part82 *"
+        " max(estimate.part54 / 4.0, fitted.nest_instruction_latency) + estimate.part75) +"
+        " max(estimate.part84 * estimate.part85 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part86) +"
+        " fitted.nest_not_overlapped * (estimate.part76 + estimate.part83 + estimate.part86))"
+    ),
+    terms=(
+        *SHARED_TERMS_2.items(), *SHARED_TERMS_3.items(), *SHARED_TERMS_4.items(), *SPLIT_TERMS.items(),
+        *SHARED_TERMS_7.items(),
+    ),
+    legal=LEGAL,
+    sensible=(
+        "tile.e <= next_power_of_2(E)",
+        "tile.i <= next_power_of_2(I)",
+        "tile.h <= next_power_of_2(G * R)",
+        "tile.b <= next_power_of_2(B)",
+        SENSIBLE_4,
+        "split.e <= next_power_of_2(cdiv(E, tile.e))",
+        SENSIBLE_2,
+        SENSIBLE_3,
+    ),
+    scratch=(
+        runtime.Tensor("partial_sum", "f32", ("split.e", "B", "G * R", "I"), role="scratch"),
+    ),
+    launches=(
+        runtime.Launch(
+            "attention_backward_delta_split_partials",
+            programs=ESTIMATE_PART3,
+            warps="config.warps",
+            pdl=PDL,
+            tensors=("do", "o", "partial_sum"),
+            scalars=(),
+            values=(
+                "tiles(split.e, 1)", "tiles(I, tile.i)", "tiles(G * R, tile.h)", "I", "E", "B", "G", "R", "split.e",
+                "dtype(call.int)", "tile.b", "tile.h", "tile.i", VALUE, VALUE_6, "tile.e", "cdiv(tile.e, 16)",
+                f"tiles(E + ({PART_17} - 1), tile.e) == split.e", ESTIMATE_PART4_2, "config.stages",
+                "divides(tile.e, E)", VALUE_7, VALUE_4,
+            ),
+        ),
+        runtime.Launch(
+            "attention_backward_delta_split_merge",
+            programs=f"tiles(B, {FIT_3}) * tiles(G * R, {FIT_2}) * tiles(I, fit(I, {MIN_7}))",
+            warps=f"fit(8, next_power_of_2(split.e) * {FIT_3} * {FIT_2} * fit(I, {MIN_7}) // 512)",
+            pdl="config.overlap != 'none'",
+            tensors=("dlse", "delta", "partial_sum"),
+            scalars=(),
+            values=(
+                f"tiles(I, fit(I, {MIN_7}))", f"tiles(G * R, {FIT_2})", "I", "B", "G", "R", "split.e",
+                "dtype(call.int)", FIT_3, FIT_2, f"fit(I, {MIN_7})", f"divides(fit(I, {MIN_7}), I)",
+                "next_power_of_2(split.e)", "config.overlap", "given.dlse",
+            ),
+        ),
+    ),
+)
+ESTIMATE_PART4_3 = "float(max(G * R, 1)) / float(cdiv(max(G * R, 1), tile.h))"
+MIN_15 = f"min({MIN_13} if stride3.delta == 1 else 1, tile.b)"
+MIN_16 = f"min({MIN_14} if stride1.delta == 1 else 1, tile.i)"
+FLOAT_6 = "float(cdiv(estimate.part2, gpu.sms) * config.warps * gpu.warp_size)"
+ESTIMATE_PART44 = "float(estimate.part2) * fitted.nest_dispatch / rate.clock"
+ROW_TERMS = {
+    "launch.elements": "tile.b * tile.h * tile.i * next_power_of_2(E)",
+    "estimate.part3": ESTIMATE_PART7,
+    "estimate.part4": ESTIMATE_PART4_3,
+    "estimate.part5": ESTIMATE_PART10,
+    "estimate.part6": "1.0 * float(max(E, 1)) * estimate.part3 * estimate.part4 * estimate.part5 * 2.0",
+    "estimate.part7": "1.0 * estimate.part3 * estimate.part4 * estimate.part5 * 4.0",
+    "estimate.part8": ESTIMATE_PART12,
+    "estimate.part9": ESTIMATE_PART13,
+    "estimate.part10": (
+        "max(0 if stride1.do == 1 and stride1.o == 1 and E > 0 and E % 2 == 1 else estimate.part9"
+        " if estimate.part9 < 16 else 1, 1)"
+    ),
+    "estimate.part11": ESTIMATE_PART15,
+    "estimate.part12": ESTIMATE_PART16,
+    "estimate.part13": ESTIMATE_PART17,
+    "estimate.part14": (
+        "max(min(min(estimate.part10 if estimate.part8 < 16 else estimate.part8, 16, 8) if stride4.do == 1"
+        " else 1, tile.b), min(min(estimate.part10 if estimate.part11 < 16 else estimate.part11, 16, 8)"
+        " if stride3.do == 1 else 1, tile.h), min(min(estimate.part10 if estimate.part12 < 16"
+        " else estimate.part12, 16, 8) if stride2.do == 1 else 1, tile.i),"
+        " min(min(estimate.part10 if estimate.part13 < 16 else estimate.part13, 16, 8) if stride1.do == 1"
+        " else 1, next_power_of_2(E)))"
+    ),
+    "estimate.part15": ESTIMATE_PART8,
+    "estimate.part16": (
+        "max(min(estimate.part14, tile.b * tile.h * tile.i * next_power_of_2(E) // (config.warps * gpu.warp_size)), 1)"
+    ),
+    "estimate.part17": "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(E), estimate.part16))",
+    "estimate.part18": (
+        "cdiv(tile.i, min(tile.i, cdiv(config.warps * gpu.warp_size * estimate.part16, next_power_of_2(E))))"
+    ),
+    "estimate.part19": (
+        "cdiv(tile.h, min(tile.h, cdiv(config.warps * gpu.warp_size * estimate.part16, tile.i * next_power_of_2(E))))"
+    ),
+    "estimate.part20": (
+        "cdiv(tile.b, min(tile.b, cdiv(config.warps * gpu.warp_size * estimate.part16, tile.h * tile.i *"
+        " next_power_of_2(E))))"
+    ),
+    "estimate.part21": (
+        "cdiv(cdiv(max(E, 1), estimate.part15) * estimate.part15, estimate.part17) * estimate.part18 * estimate.part19"
+        " * estimate.part20"
+    ),
+    "estimate.part22": "gcd(16, stride3.o, stride2.o, stride1.o, B)",
+    "estimate.part23": ESTIMATE_PART27,
+    "estimate.part24": "gcd(16, stride4.o, stride3.o, stride1.o, I)",
+    "estimate.part25": "gcd(16, stride4.o, stride3.o, stride2.o, E)",
+    "estimate.part26": (
+        "max(min(min(estimate.part10 if estimate.part22 < 16 else estimate.part22, 16, 8) if stride4.o == 1"
+        " else 1, tile.b), min(min(estimate.part10 if estimate.part23 < 16 else estimate.part23, 16, 8)"
+        " if stride3.o == 1 else 1, tile.h), min(min(estimate.part10 if estimate.part24 < 16"
+        " else estimate.part24, 16, 8) if stride2.o == 1 else 1, tile.i),"
+        " min(min(estimate.part10 if estimate.part25 < 16 else estimate.part25, 16, 8) if stride1.o == 1"
+        " else 1, next_power_of_2(E)))"
+    ),
+    "estimate.part27": ESTIMATE_PART69,
+    "estimate.part28": ESTIMATE_PART70,
+    "estimate.part29": ESTIMATE_PART71,
+    "estimate.part30": (
+        "max(min(min(1 if estimate.part27 < 16 else estimate.part27, 16, 4) if stride3.dlse == 1 else 1, tile.b),"
+        " min(min(1 if estimate.part28 < 16 else estimate.part28, 16, 4) if stride2.dlse == 1 else 1, tile.h),"
+        " min(min(1 if estimate.part29 < 16 else estimate.part29, 16, 4) if stride1.dlse == 1 else 1, tile.i))"
+    ),
+    "estimate.part31": "float(estimate.part18 * estimate.part19 * estimate.part20)",
+    "estimate.part32": (
+        "16.0 + (0.0 + (0.5 if estimate.part14 > 1 else fitted.nest_scalar_registers) * float(estimate.part21) +"
+        " (0.5 if estimate.part26 > 1 else fitted.nest_scalar_registers) * float(estimate.part21) +"
+        " ((1.0 if estimate.part30 > 1 else fitted.nest_scalar_registers) * estimate.part31 if given.dlse else 0.0) +"
+        " 0.0 + fitted.nest_registers * float(max(estimate.part21, estimate.part18 * estimate.part19 *"
+        " estimate.part20))) + 1.0"
+    ),
+    "estimate.part33": "min(min(estimate.part32, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+    "estimate.part34": (
+        "(0.0 + 1.0 * (0.0 + estimate.part6 * (1.0 + fitted.nest_load_run /"
+        " (max(max(max(max(1.0, estimate.part5 if stride4.do == 1 else 1.0), estimate.part4 *"
+        " (estimate.part5 if estimate.part4 >= float(stride4.do) else 1.0) if stride3.do == 1 else 1.0),"
+        " estimate.part3 * (estimate.part4 if estimate.part3 >= float(stride3.do) else 1.0) if stride2.do == 1"
+        " else 1.0), float(max(E, 1)) * (estimate.part3 if float(max(E, 1)) >= float(stride2.do) else 1.0)"
+        " if stride1.do == 1 else 1.0) * 2.0)) * 1.0 / 1.0 + estimate.part6 *"
+        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, estimate.part5 if stride4.o == 1 else 1.0),"
+        " estimate.part4 * (estimate.part5 if estimate.part4 >= float(stride4.o) else 1.0) if stride3.o == 1"
+        " else 1.0), estimate.part3 * (estimate.part4 if estimate.part3 >= float(stride3.o) else 1.0)"
+        " if stride2.o == 1 else 1.0), float(max(E, 1)) *"
+        " (estimate.part3 if float(max(E, 1)) >= float(stride2.o) else 1.0) if stride1.o == 1 else 1.0) * 2.0)) * 1.0"
+        " / 1.0 + (estimate.part7 * (1.0 + fitted.nest_load_run /"
+        " (max(max(max(1.0, estimate.part5 if stride3.dlse == 1 else 1.0), estimate.part4 *"
+        " (estimate.part5 if estimate.part4 >= float(stride3.dlse) else 1.0) if stride2.dlse == 1 else 1.0),"
+        " estimate.part3 * (estimate.part4 if estimate.part3 >= float(stride2.dlse) else 1.0)"
+        " if stride1.dlse == 1 else 1.0) * 4.0)) if given.dlse else 0.0) * 1.0 / 1.0 + estimate.part7 *"
+        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part5 if stride3.delta == 1 else 1.0),"
+        " estimate.part4 * (estimate.part5 if estimate.part4 >= float(stride3.delta) else 1.0)"
+        " if stride2.delta == 1 else 1.0), estimate.part3 *"
+        " (estimate.part4 if estimate.part3 >= float(stride2.delta) else 1.0) if stride1.delta == 1 else 1.0) * 4.0)))"
+        " + fitted.nest_spill_bytes * ((estimate.part32 - estimate.part33) * float(config.warps * gpu.warp_size) *"
+        " 1.0)) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part35": "float(cdiv(estimate.part2, gpu.sms)) * estimate.part34 / rate.clock",
+    "estimate.part36": CDIV_7,
+    "estimate.part37": "gcd(16, stride3.delta, stride1.delta, G * R)",
+    "estimate.part38": f"max({MIN_15}, min({MIN_10} if stride2.delta == 1 else 1, tile.h), {MIN_16})",
+    "estimate.part39": "min(gpu.warp_size, cdiv(next_power_of_2(E), estimate.part16))",
+    "estimate.part40": (
+        "fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue *"
+        " float(estimate.part18 * estimate.part19 * estimate.part20 * 3 + estimate.part21 * 5) +"
+        " (0.0 + fitted.nest_access * float(cdiv(estimate.part21, estimate.part14)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part21, estimate.part26)) +"
+        " (0.0 if min(estimate.part26, cdiv(next_power_of_2(E) * tile.i * tile.h * tile.b, config.warps *"
+        " gpu.warp_size)) == estimate.part16 else fitted.nest_conversion + fitted.nest_converted *"
+        " float(estimate.part21))) / 1.0 + ((fitted.nest_access *"
+        " float(cdiv(estimate.part18 * estimate.part19 * estimate.part20, estimate.part30)) +"
+        " (0.0 if min(estimate.part30, estimate.part36) == 0"
+        " else fitted.nest_conversion + fitted.nest_converted * estimate.part31)) / 1.0 if given.dlse else 0.0) +"
+        " (fitted.nest_access * float(cdiv(estimate.part18 * estimate.part19 * estimate.part20, estimate.part38)) +"
+        " (0.0 if min(estimate.part38, estimate.part36) == 0"
+        " else fitted.nest_conversion + fitted.nest_converted * estimate.part31)) / 1.0) +"
+        " (0.0 + estimate.part31 * (fitted.nest_shuffle * log2(float(estimate.part39)) +"
+        " (fitted.nest_across_warps if estimate.part17 > estimate.part39 else 0.0)) * 1.0) + 0.0))"
+    ),
+    "estimate.part41": f"{FLOAT_6} * estimate.part40 / rate.lanes / rate.clock",
+    "estimate.part42": (
+        "max(float(cdiv(estimate.part2, gpu.sms)) /"
+        " max(min(min(min(rate.registers / estimate.part33, rate.threads) / float(config.warps * gpu.warp_size),"
+        " float(gpu.shared_bytes) / max(0.0 * (0.0 + estimate.part6 + estimate.part6 +"
+        " (estimate.part7 if given.dlse else 0.0)), 1.0)), 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part43": f"0.0 + 1.0 * {PART_13}",
+    "estimate.part44": ESTIMATE_PART44,
+}
+ESTIMATE_PART2 = "tiles(B, tile.b) * tiles(G * R, tile.h) * tiles(I, tile.i)"
+SHARED_TERMS_8 = {
+    "estimate.part2": ESTIMATE_PART2,
+}
+ROW = runtime.Variant(
+    name="row",
+    digest="6874a7101184",
+    preferred=f"next_power_of_2(E) <= 16384 and not {PART_16}",
+    knobs=(
+        runtime.Knob(
+            "tile.i",
+            TILE_E_VALUES,
+            f"fit(I, {MIN_8} // next_power_of_2(E))",
+            alternatives=(
+                f"fit(I, {MIN_9})",
+            ),
+        ),
+        runtime.Knob(
+            "tile.h",
+            TILE_E_VALUES,
+            f"fit(G * R, {MIN_8} // (tile.i * next_power_of_2(E)))",
+            alternatives=(
+                (
+                    f"fit(G * R, min({MIN_8} // (tile.i * next_power_of_2(E)), gpu.tile // 2 //"
+                    " (tile.i * next_power_of_2(E))))"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "tile.b",
+            TILE_E_VALUES,
+            f"fit(B, {MIN_8} // (tile.h * tile.i * next_power_of_2(E)))",
+            alternatives=(
+                (
+                    f"fit(B, min({MIN_8} // (tile.h * tile.i * next_power_of_2(E)), gpu.tile // 2 //"
+                    " (tile.h * tile.i * next_power_of_2(E))))"
+                ),
+            ),
+        ),
+        WARPS_KNOB_2,
+        CACHE_KNOB_2,
+        runtime.Knob(
+            "overlap",
+            ("none", "late", "early", "prefetch"),
+            (
+                "('late' if cdiv(B, tile.b) * cdiv(G * R, tile.h) * cdiv(I, tile.i) * tile.b * tile.h * tile.i *"
+                f" {CDIV_5} * {PART_14} > 16384 * gpu.sms"
+                f" and cdiv(B, tile.b) * cdiv(G * R, tile.h) * cdiv(I, tile.i) * tile.b * tile.h * tile.i * {CDIV_5} *"
+                f" {PART_14} <= 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none'"
+            ),
+        ),
+    ),
+    estimate=(
+        f"0.0 + ({PART_9} / rate.clock + overlapped(fitted.nest_dram * {PART_15} / rate.memory, estimate.part35,"
+        " estimate.part41, (estimate.part42 * (estimate.part43 * fitted.nest_memory_latency +"
+        " (0.0 + 1.0 * (0.0 + log2(float(estimate.part17)) * 1.0)) * fitted.nest_shuffle_latency + estimate.part40 *"
+        f" {MAX_2} + estimate.part34) + max(estimate.part42 * estimate.part43 - 1.0, 0.0) * fitted.nest_queueing) /"
+        " rate.clock, estimate.part44) + fitted.nest_not_overlapped *"
+        " (estimate.part35 + estimate.part41 + estimate.part44))"
+    ),
+    terms=(*SHARED_TERMS_2.items(), *ROW_TERMS.items(), *SHARED_TERMS_8.items()),
+    legal=LEGAL_2,
+    sensible=(
+        "tile.i <= next_power_of_2(I)",
+        "tile.h <= next_power_of_2(G * R)",
+        "tile.b <= next_power_of_2(B)",
+        "min(64, next_power_of_2(I) * next_power_of_2(G * R) * next_power_of_2(B)) <= launch.elements",
+        SENSIBLE_2,
+        SENSIBLE_3,
+    ),
+    launches=(
+        runtime.Launch(
+            "attention_backward_delta_row",
+            programs=ESTIMATE_PART2,
+            warps="config.warps",
+            pdl=PDL,
+            tensors=("do", "dlse", "o", "delta"),
+            scalars=(),
+            values=(
+                "tiles(I, tile.i)",
+                "tiles(G * R, tile.h)",
+                "I",
+                "E",
+                "B",
+                "G",
+                "R",
+                "dtype(call.int)",
+                "tile.b",
+                "tile.h",
+                "tile.i",
+                "next_power_of_2(E)",
+                (
+                    f"0 if stride1.do == 1 and stride1.o == 1 and E > 0 and E % 2 == 1 else {ESTIMATE_PART13}"
+                    f" if {ESTIMATE_PART13} < 16 else 1"
+                ),
+                f"divides({CDIV_5} * {PART_14}, E)",
+                f"{CDIV_5} * {PART_14} - {PART_14}",
+                f"{CDIV_5} * {PART_14}",
+                "config.overlap",
+                "cdiv(next_power_of_2(E), 16)",
+                "given.dlse",
+                VALUE_4,
+                VALUE_5,
+            ),
+        ),
+    ),
+)
+MIN_17 = "min(gpu.warp_size, cdiv(tile.e, estimate.part22))"
+LOOPED_TERMS = {
+    "estimate.part3": ESTIMATE_PART4_2,
+    "estimate.part6": ESTIMATE_PART7,
+    "estimate.part7": ESTIMATE_PART4_3,
+    "estimate.part8": ESTIMATE_PART10,
+    "estimate.part9": "1.0 * estimate.part5 * estimate.part6 * estimate.part7 * estimate.part8 * 2.0",
+    "estimate.part10": "1.0 * estimate.part6 * estimate.part7 * estimate.part8 * 4.0",
+    "estimate.part11": ESTIMATE_PART69,
+    "estimate.part12": ESTIMATE_PART70,
+    "estimate.part13": ESTIMATE_PART71,
+    "estimate.part14": (
+        "max(min(min(1 if estimate.part11 < 16 else estimate.part11, 16, 4) if stride3.dlse == 1 else 1, tile.b),"
+        " min(min(1 if estimate.part12 < 16 else estimate.part12, 16, 4) if stride2.dlse == 1 else 1, tile.h),"
+        " min(min(1 if estimate.part13 < 16 else estimate.part13, 16, 4) if stride1.dlse == 1 else 1, tile.i))"
+    ),
+    "estimate.part15": ESTIMATE_PART12,
+    "estimate.part16": ESTIMATE_PART13,
+    "estimate.part17": (
+        "max(1 if estimate.part3 > 1 else 0 if stride1.do == 1 and stride1.o == 1 and E > 0 and E % 2 == 1"
+        " else estimate.part16 if estimate.part16 < 16 else 1, 1)"
+    ),
+    "estimate.part18": ESTIMATE_PART15,
+    "estimate.part19": ESTIMATE_PART16,
+    "estimate.part20": ESTIMATE_PART17,
+    "estimate.part21": (
+        "max(min(min(estimate.part17 if estimate.part15 < 16 else estimate.part15, 16, 8) if stride4.do == 1"
+        " else 1, tile.b), min(min(estimate.part17 if estimate.part18 < 16 else estimate.part18, 16, 8)"
+        " if stride3.do == 1 else 1, tile.h), min(min(estimate.part17 if estimate.part19 < 16"
+        " else estimate.part19, 16, 8) if stride2.do == 1 else 1, tile.i),"
+        " min(min(estimate.part17 if estimate.part20 < 16 else estimate.part20, 16, 8) if stride1.do == 1"
+        " else 1, tile.e), min(estimate.part3, 8))"
+    ),
+    "estimate.part22": (
+        "max(min(estimate.part21, tile.b * tile.h * tile.i * tile.e // (config.warps * gpu.warp_size)), 1)"
+    ),
+    "estimate.part23": "cdiv(tile.i, min(tile.i, cdiv(config.warps * gpu.warp_size * estimate.part22, tile.e)))",
+    "estimate.part24": (
+        "cdiv(tile.h, min(tile.h, cdiv(config.warps * gpu.warp_size * estimate.part22, tile.i * tile.e)))"
+    ),
+    "estimate.part25": (
+        "cdiv(tile.b, min(tile.b, cdiv(config.warps * gpu.warp_size * estimate.part22, tile.h * tile.i * tile.e)))"
+    ),
+    "estimate.part26": "float(estimate.part23 * estimate.part24 * estimate.part25)",
+    "estimate.part27": "min(config.warps * gpu.warp_size, cdiv(tile.e, estimate.part22))",
+    "estimate.part28": "cdiv(tile.e, estimate.part27) * estimate.part23 * estimate.part24 * estimate.part25",
+    "estimate.part29": "gcd(16, stride3.o, stride2.o, stride1.o, B)",
+    "estimate.part30": ESTIMATE_PART27,
+    "estimate.part31": "gcd(16, stride4.o, stride3.o, stride1.o, I)",
+    "estimate.part32": "gcd(16, stride4.o, stride3.o, stride2.o, E)",
+    "estimate.part33": (
+        "max(min(min(estimate.part17 if estimate.part29 < 16 else estimate.part29, 16, 8) if stride4.o == 1"
+        " else 1, tile.b), min(min(estimate.part17 if estimate.part30 < 16 else estimate.part30, 16, 8)"
+        " if stride3.o == 1 else 1, tile.h), min(min(estimate.part17 if estimate.part31 < 16"
+        " else estimate.part31, 16, 8) if stride2.o == 1 else 1, tile.i),"
+        " min(min(estimate.part17 if estimate.part32 < 16 else estimate.part32, 16, 8) if stride1.o == 1"
+        " else 1, tile.e), min(estimate.part3, 8))"
+    ),
+    "estimate.part34": (
+        "16.0 + (0.0 + ((1.0 if estimate.part14 > 1 else fitted.nest_scalar_registers) * estimate.part26"
+        " if given.dlse else 0.0) + 0.0 + fitted.nest_registers * estimate.part26) +"
+        " (0.0 + (0.5 if estimate.part21 > 1 else fitted.nest_scalar_registers) * float(estimate.part28) +"
+        " (0.5 if estimate.part33 > 1 else fitted.nest_scalar_registers) * float(estimate.part28) +"
+        " float(estimate.part28) + fitted.nest_registers * float(estimate.part28))"
+    ),
+    "estimate.part35": "min(min(estimate.part34, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+    "estimate.part36": (
+        "(0.0 + float(estimate.part4) * (0.0 + estimate.part9 *"
+        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, estimate.part8 if stride4.do == 1 else 1.0),"
+        " estimate.part7 * (estimate.part8 if estimate.part7 >= float(stride4.do) else 1.0) if stride3.do == 1"
+        " else 1.0), estimate.part6 * (estimate.part7 if estimate.part6 >= float(stride3.do) else 1.0)"
+        " if stride2.do == 1 else 1.0), estimate.part5 *"
+        " (estimate.part6 if estimate.part5 >= float(stride2.do) else 1.0) if stride1.do == 1 else 1.0) * 2.0)) * 1.0"
+        " / 1.0 + estimate.part9 * (1.0 + fitted.nest_load_run /"
+        " (max(max(max(max(1.0, estimate.part8 if stride4.o == 1 else 1.0), estimate.part7 *"
+        " (estimate.part8 if estimate.part7 >= float(stride4.o) else 1.0) if stride3.o == 1 else 1.0), estimate.part6"
+        " * (estimate.part7 if estimate.part6 >= float(stride3.o) else 1.0) if stride2.o == 1 else 1.0),"
+        " estimate.part5 * (estimate.part6 if estimate.part5 >= float(stride2.o) else 1.0) if stride1.o == 1 else 1.0)"
+        " * 2.0)) * 1.0 / 1.0) + 1.0 * (0.0 + (estimate.part10 *"
+        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part8 if stride3.dlse == 1 else 1.0),"
+        " estimate.part7 * (estimate.part8 if estimate.part7 >= float(stride3.dlse) else 1.0)"
+        " if stride2.dlse == 1 else 1.0), estimate.part6 *"
+        " (estimate.part7 if estimate.part6 >= float(stride2.dlse) else 1.0) if stride1.dlse == 1 else 1.0) * 4.0))"
+        " if given.dlse else 0.0) * 1.0 / 1.0 + estimate.part10 *"
+        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part8 if stride3.delta == 1 else 1.0),"
+        " estimate.part7 * (estimate.part8 if estimate.part7 >= float(stride3.delta) else 1.0)"
+        " if stride2.delta == 1 else 1.0), estimate.part6 *"
+        " (estimate.part7 if estimate.part6 >= float(stride2.delta) else 1.0) if stride1.delta == 1 else 1.0) * 4.0)))"
+        " + fitted.nest_spill_bytes * ((estimate.part34 - estimate.part35) * float(config.warps * gpu.warp_size) *"
+        " float(max(estimate.part4, 1)))) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part37": "float(cdiv(estimate.part2, gpu.sms)) * estimate.part36 / rate.clock",
+    "estimate.part38": "fitted.nest_peeled * float(estimate.part28) if estimate.part3 > 1 else 0.0",
+    "estimate.part39": "config.stages if estimate.part22 > 1 else 1",
+    "estimate.part40": CDIV_7,
+    "estimate.part41": "gcd(16, stride3.delta, stride1.delta, G * R)",
+    "estimate.part42": f"max({MIN_15}, min({MIN_11} if stride2.delta == 1 else 1, tile.h), {MIN_16})",
+    "estimate.part43": (
+        "fitted.nest_prologue + (0.0 + float(estimate.part4) *"
+        " (fitted.nest_issue * float(estimate.part28 * 5) +"
+        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part28, estimate.part21)) + estimate.part38) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part28, estimate.part33)) + estimate.part38 +"
+        f" (0.0 if min(estimate.part33, {CDIV_6}) == estimate.part22"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part28))) / 1.0) + 0.0 +"
+        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part39 > 1 else 0.0))) + 1.0 *"
+        " (fitted.nest_issue * float(estimate.part23 * estimate.part24 * estimate.part25 * 3) +"
+        " (0.0 + ((fitted.nest_access * float(cdiv(estimate.part23 * estimate.part24 * estimate.part25,"
+        " estimate.part14)) + (0.0 if min(estimate.part14, estimate.part40) == 0"
+        " else fitted.nest_conversion + fitted.nest_converted * estimate.part26)) / 1.0 if given.dlse else 0.0) +"
+        " (fitted.nest_access * float(cdiv(estimate.part23 * estimate.part24 * estimate.part25, estimate.part42)) +"
+        " (0.0 if min(estimate.part42, estimate.part40) == 0"
+        " else fitted.nest_conversion + fitted.nest_converted * estimate.part26)) / 1.0) +"
+        f" (0.0 + estimate.part26 * (fitted.nest_shuffle * log2(float({MIN_17})) +"
+        f" (fitted.nest_across_warps if estimate.part27 > {MIN_17} else 0.0)) * 1.0) + 0.0))"
+    ),
+    "estimate.part44": f"{FLOAT_6} * estimate.part43 / rate.lanes / rate.clock",
+    "estimate.part45": (
+        "max(float(cdiv(estimate.part2, gpu.sms)) /"
+        " max(min(min(min(rate.registers / estimate.part35, rate.threads) / float(config.warps * gpu.warp_size),"
+        " float(gpu.shared_bytes) / max(max(float(estimate.part39 - 1) * (0.0 + estimate.part9 + estimate.part9), 0.0"
+        " * (0.0 + (estimate.part10 if given.dlse else 0.0))), 1.0)), 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part46": (
+        "0.0 + float(estimate.part4) * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part39 - 1)))) +"
+        f" 1.0 * {PART_13}"
+    ),
+    "estimate.part47": ESTIMATE_PART44,
+}
+LOOPED = runtime.Variant(
+    name="looped",
+    digest="6e0c430995ff",
+    preferred=f"E > 8192 and not {PART_16}",
+    knobs=(
+        TILE_E_KNOB,
+        runtime.Knob(
+            "tile.i",
+            TILE_E_VALUES,
+            "fit(I, min(2 * gpu.tile // tile.e, I * B * G * R // (2 * gpu.sms)))",
+            alternatives=(
+                "fit(I, min(2 * gpu.tile // tile.e, gpu.tile // 2 // tile.e, I * B * G * R // (2 * gpu.sms)))",
+            ),
+        ),
+        runtime.Knob(
+            "tile.h",
+            TILE_E_VALUES,
+            "fit(G * R, min(2 * gpu.tile // (tile.i * tile.e), G * R * B * cdiv(I, tile.i) // (2 * gpu.sms)))",
+            alternatives=(
+                (
+                    "fit(G * R, min(2 * gpu.tile // (tile.i * tile.e), gpu.tile // 2 // (tile.i * tile.e), G * R * B *"
+                    " cdiv(I, tile.i) // (2 * gpu.sms)))"
+                ),
+            ),
+        ),
+        TILE_B_KNOB,
+        WARPS_KNOB,
+        STAGES_KNOB_2,
+        CACHE_KNOB,
+        runtime.Knob(
+            "overlap",
+            ("none", "late", "early", "prefetch"),
+            (
+                "('late' if (cdiv(B, tile.b) * cdiv(G * R, tile.h) * cdiv(I, tile.i) * tile.b * tile.h * tile.i *"
+                f" tile.e > 16384 * gpu.sms or cdiv(E + ({PART_17} - 1), tile.e) > 2)"
+                " and cdiv(B, tile.b) * cdiv(G * R, tile.h) * cdiv(I, tile.i) * tile.b * tile.h * tile.i * tile.e <="
+                " 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none'"
+            ),
+        ),
+    ),
+    estimate=(
+        f"0.0 + ({PART_9} / rate.clock + overlapped(fitted.nest_dram * {PART_15} / rate.memory, estimate.part37,"
+        " estimate.part44, (estimate.part45 * (estimate.part46 * fitted.nest_memory_latency +"
+        " (0.0 + 1.0 * (0.0 + log2(float(estimate.part27)) * 1.0)) * fitted.nest_shuffle_latency + estimate.part43 *"
+        f" {MAX_2} + estimate.part36) + max(estimate.part45 * estimate.part46 - 1.0, 0.0) * fitted.nest_queueing) /"
+        " rate.clock, estimate.part47) + fitted.nest_not_overlapped *"
+        " (estimate.part37 + estimate.part44 + estimate.part47))"
+    ),
+    terms=(
+        *SHARED_TERMS_2.items(), *SHARED_TERMS_4.items(), *SHARED_TERMS_6.items(), *SHARED_TERMS_7.items(),
+        *SHARED_TERMS_8.items(), *LOOPED_TERMS.items(),
+    ),
+    legal=LEGAL_2,
+    sensible=(
+        "tile.e <= next_power_of_2(E)",
+        "tile.i <= next_power_of_2(I)",
+        "tile.h <= next_power_of_2(G * R)",
+        "tile.b <= next_power_of_2(B)",
+        SENSIBLE_4,
+        SENSIBLE_2,
+        SENSIBLE_3,
+    ),
+    launches=(
+        runtime.Launch(
+            "attention_backward_delta_looped",
+            programs=ESTIMATE_PART2,
+            warps="config.warps",
+            pdl=PDL,
+            tensors=("do", "dlse", "o", "delta"),
+            scalars=(),
+            values=(
+                "tiles(I, tile.i)", "tiles(G * R, tile.h)", "I", "E", "B", "G", "R", "dtype(call.int)", "tile.b",
+                "tile.h", "tile.i", "config.overlap", "given.dlse", VALUE_6, "cdiv(tile.e, 16)", VALUE_4, "tile.e",
+                ESTIMATE_PART4_2, "config.stages", "divides(tile.e, E)", VALUE_7, VALUE_5,
+            ),
+        ),
+    ),
+)
 DESCRIPTION = runtime.Description(
     name="attention_backward_delta",
     digest="62fc15957574",
@@ -35,2720 +1593,5 @@ DESCRIPTION = runtime.Description(
             "abs(G * R)",
         ),
     ),
-    variants=(
-        runtime.Variant(
-            name="split_flat",
-            digest="3ae162b8852e",
-            applies=(
-                "(stride4.do == stride2.do * G * R * I or B == 1) and (stride3.do == stride2.do * I or G * R == 1)"
-                " and (stride4.o == stride2.o * G * R * I or B == 1)"
-                " and (stride3.o == stride2.o * I or G * R == 1)"
-                " and (not given.dlse or (stride3.dlse == stride1.dlse * G * R * I or B == 1)"
-                " and (stride2.dlse == stride1.dlse * I or G * R == 1))"
-                " and (stride3.delta == stride1.delta * G * R * I or B == 1)"
-                " and (stride2.delta == stride1.delta * I or G * R == 1)"
-            ),
-            preferred="B * G * R * I < 4 * gpu.sms and E > 8192 and not divides(fit(64, max(16, 2 * I - 1)), I)",
-            knobs=(
-                runtime.Knob(
-                    "tile.e",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(E, 2 * gpu.tile)",
-                    alternatives=(
-                        "fit(E, 8192 if E > 8192 else 2 * gpu.tile)",
-                        (
-                            "fit(E, min(2 * gpu.tile, 64 if 8 * E >= 448 * cdiv(E, 64) else 32"
-                            " if 8 * E >= 224 * cdiv(E, 32) else 16)"
-                            " if 5 * E < 4 * fit(E, 2 * gpu.tile) * cdiv(E, fit(E, 2 * gpu.tile)) else 2 * gpu.tile)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.b_h_i",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(B * G * R * I, min(2 * gpu.tile // tile.e, B * G * R * I // (2 * gpu.sms)))",
-                    alternatives=(
-                        (
-                            "fit(B * G * R * I, min(2 * gpu.tile // tile.e, gpu.tile // 2 // tile.e, B * G * R * I //"
-                            " (2 * gpu.sms)))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "split.e",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
-                    "fit(cdiv(E, tile.e), max(4 * gpu.sms // max(cdiv(B * G * R * I, tile.b_h_i), 1), 1))",
-                    alternatives=(
-                        "fit(cdiv(E, tile.e), 4 * max(4 * gpu.sms // max(cdiv(B * G * R * I, tile.b_h_i), 1), 1))",
-                    ),
-                ),
-                runtime.Knob("merge", (8, 16, 32, 64, 128, 256), "32"),
-                runtime.Knob(
-                    "warps",
-                    (1, 2, 4, 8, 16, 32),
-                    (
-                        "fit(32, launch.elements // 1024) if gpu.tile < launch.elements"
-                        " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
-                    ),
-                    alternatives=(
-                        "fit(32, launch.elements // 1024)",
-                    ),
-                ),
-                runtime.Knob(
-                    "stages",
-                    (1, 2, 3, 4),
-                    (
-                        "1 if (8 if gcd(16, E, stride2.do) < 8 and tile.e >= 512 and E > 0"
-                        " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
-                        " and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0 and stride2.o >= 0"
-                        " and stride2.o % 8 == stride2.do % 8 else 1) > 1 else 3 if launch.elements <= 4096 else 1"
-                    ),
-                ),
-                runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
-                runtime.Knob(
-                    "overlap",
-                    ("none", "within", "late", "early", "prefetch"),
-                    (
-                        "('late' if (cdiv(B * G * R * I, tile.b_h_i) * split.e * tile.b_h_i * tile.e > 16384 * gpu.sms"
-                        " or cdiv(cdiv(E + ((8 if gcd(16, E, stride2.do) < 8 and tile.e >= 512 and E > 0"
-                        " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
-                        " and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0 and stride2.o >= 0"
-                        " and stride2.o % 8 == stride2.do % 8 else 1) - 1), tile.e), split.e) > 2)"
-                        " and cdiv(B * G * R * I, tile.b_h_i) * split.e * tile.b_h_i * tile.e <= 32768 * gpu.sms"
-                        " else 'prefetch') if gpu.pdl else 'none'"
-                    ),
-                ),
-            ),
-            estimate=(
-                "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part1 + estimate.part1 +"
-                " (0.0 + estimate.part2 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes *"
-                " (fitted.nest_l2_bypassed if config.cache == 'bypass' else 1.0) / max(estimate.part2, 1.0), 0.0))) /"
-                " rate.memory, estimate.part21, estimate.part26,"
-                " (estimate.part27 * (estimate.part29 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part15)) * 1.0)) * fitted.nest_shuffle_latency +"
-                " estimate.part25 * max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part20)"
-                " + max(estimate.part27 * estimate.part29 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part30) + fitted.nest_not_overlapped *"
-                " (estimate.part21 + estimate.part26 + estimate.part30)) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part32)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part33 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part33, 1.0), 0.0) +"
-                " (float(estimate.part0 * 4) if given.dlse else 0.0) + (0.0 + float(estimate.part0 * 4))) /"
-                " rate.memory, estimate.part34 * estimate.part46 / rate.clock, estimate.part51,"
-                " (estimate.part52 * (estimate.part53 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part40)) * 1.0)) * fitted.nest_shuffle_latency +"
-                " estimate.part50 * max(float(estimate.part32) / 4.0, fitted.nest_instruction_latency) +"
-                " estimate.part46) + max(estimate.part52 * estimate.part53 - 1.0, 0.0) * fitted.nest_queueing) /"
-                " rate.clock, estimate.part54) + fitted.nest_not_overlapped *"
-                " (estimate.part34 * estimate.part46 / rate.clock + estimate.part51 + estimate.part54))"
-            ),
-            terms=(
-                ("stride2.partial_sum", "B * G * R * I if split.e > 1 else 0"),
-                ("stride1.partial_sum", "1 if B * G * R * I > 1 else 0"),
-                ("launch.elements", "tile.b_h_i * tile.e"),
-                ("estimate.part0", "B * G * R * I"),
-                ("estimate.part1", "float(estimate.part0 * E * 2)"),
-                ("estimate.part2", "float(split.e * estimate.part0 * 4)"),
-                ("estimate.part3", "tiles(estimate.part0, tile.b_h_i) * tiles(split.e, 1)"),
-                (
-                    "estimate.part4",
-                    (
-                        "8 if gcd(16, E, stride2.do) < 8 and tile.e >= 512 and E > 0"
-                        " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
-                        " and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0 and stride2.o >= 0"
-                        " and stride2.o % 8 == stride2.do % 8 else 1"
-                    ),
-                ),
-                ("estimate.part5", "cdiv(cdiv(E + (estimate.part4 - 1), tile.e), split.e)"),
-                ("estimate.part6", "float(max(E, 1)) / float(cdiv(max(E, 1), tile.e))"),
-                ("estimate.part7", "max(float(B) * float(G * R) * float(I), 1.0)"),
-                (
-                    "estimate.part8",
-                    "estimate.part7 if abs(estimate.part7) >= 4.611686018427388e+18 else float(max(estimate.part0, 1))",
-                ),
-                ("estimate.part9", "estimate.part8 / float(cdiv(max(estimate.part0, 1), tile.b_h_i))"),
-                ("estimate.part10", "1.0 * estimate.part6 * estimate.part9 * 2.0"),
-                (
-                    "estimate.part11",
-                    (
-                        "max(1 if estimate.part4 > 1 else 0 if stride1.do == 1 and stride1.o == 1 and E > 0"
-                        " and E % 2 == 1 else gcd(16, E, stride2.do, stride2.o)"
-                        " if gcd(16, E, stride2.do, stride2.o) < 16 else 1, 1)"
-                    ),
-                ),
-                (
-                    "estimate.part12",
-                    (
-                        "max(min(min(estimate.part11 if gcd(16, stride1.do, estimate.part0) < 16"
-                        " else gcd(16, stride1.do, estimate.part0), 16, 8) if stride2.do == 1 else 1, tile.b_h_i),"
-                        " min(min(estimate.part11 if gcd(16, stride2.do, E) < 16 else gcd(16, stride2.do, E), 16, 8)"
-                        " if stride1.do == 1 else 1, tile.e), min(estimate.part4, 8))"
-                    ),
-                ),
-                (
-                    "estimate.part13",
-                    "max(min(estimate.part12, tile.b_h_i * tile.e // (config.warps * gpu.warp_size)), 1)",
-                ),
-                (
-                    "estimate.part14",
-                    "cdiv(tile.b_h_i, min(tile.b_h_i, cdiv(config.warps * gpu.warp_size * estimate.part13, tile.e)))",
-                ),
-                ("estimate.part15", "min(config.warps * gpu.warp_size, cdiv(tile.e, estimate.part13))"),
-                ("estimate.part16", "float(cdiv(tile.e, estimate.part15) * estimate.part14)"),
-                (
-                    "estimate.part17",
-                    (
-                        "max(min(min(estimate.part11 if gcd(16, stride1.o, estimate.part0) < 16"
-                        " else gcd(16, stride1.o, estimate.part0), 16, 8) if stride2.o == 1 else 1, tile.b_h_i),"
-                        " min(min(estimate.part11 if gcd(16, stride2.o, E) < 16 else gcd(16, stride2.o, E), 16, 8)"
-                        " if stride1.o == 1 else 1, tile.e), min(estimate.part4, 8))"
-                    ),
-                ),
-                (
-                    "estimate.part18",
-                    (
-                        "16.0 + (0.0 + fitted.nest_registers * float(estimate.part14)) +"
-                        " (0.0 + (0.5 if estimate.part12 > 1 else fitted.nest_scalar_registers) * estimate.part16 +"
-                        " (0.5 if estimate.part17 > 1 else fitted.nest_scalar_registers) * estimate.part16 +"
-                        " estimate.part16 + fitted.nest_registers * estimate.part16)"
-                    ),
-                ),
-                (
-                    "estimate.part19",
-                    "min(min(estimate.part18, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part20",
-                    (
-                        "(0.0 + float(estimate.part5) * (0.0 + estimate.part10 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part9 if stride2.do == 1 else 1.0),"
-                        " estimate.part6 * (estimate.part9 if estimate.part6 >= float(stride2.do) else 1.0)"
-                        " if stride1.do == 1 else 1.0) * 2.0)) * 1.0 / 1.0 + estimate.part10 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part9 if stride2.o == 1 else 1.0),"
-                        " estimate.part6 * (estimate.part9 if estimate.part6 >= float(stride2.o) else 1.0)"
-                        " if stride1.o == 1 else 1.0) * 2.0)) * 1.0 / 1.0) + 1.0 *"
-                        " (0.0 + 1.0 * estimate.part9 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part9 if stride1.partial_sum == 1"
-                        " else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part18 - estimate.part19) * float(config.warps * gpu.warp_size) *"
-                        " float(max(estimate.part5, 1)))) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part21", "float(cdiv(estimate.part3, gpu.sms)) * estimate.part20 / rate.clock"),
-                ("estimate.part22", "fitted.nest_peeled * estimate.part16 if estimate.part4 > 1 else 0.0"),
-                ("estimate.part23", "config.stages if estimate.part13 > 1 else 1"),
-                (
-                    "estimate.part24",
-                    (
-                        "min(1 if gcd(16, stride2.partial_sum, estimate.part0) < 16"
-                        " else gcd(16, stride2.partial_sum, estimate.part0), 16, 4) if stride1.partial_sum == 1 else 1"
-                    ),
-                ),
-                (
-                    "estimate.part25",
-                    (
-                        "fitted.nest_prologue + (0.0 + float(estimate.part5) *"
-                        " (fitted.nest_issue * float(cdiv(tile.e, estimate.part15) * estimate.part14 * 5) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(cdiv(tile.e, estimate.part15) * estimate.part14,"
-                        " estimate.part12)) + estimate.part22) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(cdiv(tile.e, estimate.part15) * estimate.part14,"
-                        " estimate.part17)) + estimate.part22 +"
-                        " (0.0 if min(estimate.part17, cdiv(tile.e * tile.b_h_i, config.warps * gpu.warp_size)) =="
-                        " estimate.part13 else fitted.nest_conversion + fitted.nest_converted * estimate.part16)) /"
-                        " 1.0) + 0.0 + (fitted.nest_step / 1.0 +"
-                        " (fitted.nest_staged * 2.0 if estimate.part23 > 1 else 0.0))) + 1.0 *"
-                        " (fitted.nest_issue * 0.0 + (0.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part14, min(estimate.part24, tile.b_h_i))) +"
-                        " (0.0 if min(estimate.part24, tile.b_h_i, cdiv(tile.b_h_i, config.warps * gpu.warp_size)) =="
-                        " 0 else fitted.nest_conversion + fitted.nest_converted * float(estimate.part14))) / 1.0) +"
-                        " (0.0 + float(estimate.part14) *"
-                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, cdiv(tile.e, estimate.part13)))) +"
-                        " (fitted.nest_across_warps if estimate.part15 >"
-                        " min(gpu.warp_size, cdiv(tile.e, estimate.part13)) else 0.0)) * 1.0) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part26",
-                    (
-                        "float(cdiv(estimate.part3, gpu.sms) * config.warps * gpu.warp_size) * estimate.part25 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part27",
-                    (
-                        "max(float(cdiv(estimate.part3, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part19, rate.threads) /"
-                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(float(estimate.part23 - 1) * (0.0 + estimate.part10 + estimate.part10), 0.0), 1.0)),"
-                        " 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part28", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
-                (
-                    "estimate.part29",
-                    (
-                        "0.0 + float(estimate.part5) * (1.0 /"
-                        " (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part23 - 1)))) + 1.0 *"
-                        " (0.0 / estimate.part28)"
-                    ),
-                ),
-                ("estimate.part30", "float(estimate.part3) * fitted.nest_dispatch / rate.clock"),
-                ("estimate.part31", "fit(estimate.part0, min(4096 // next_power_of_2(split.e), config.merge))"),
-                ("estimate.part32", "fit(8, next_power_of_2(split.e) * estimate.part31 // 512)"),
-                ("estimate.part33", "float(min(estimate.part0 * split.e, split.e * estimate.part0) * 4)"),
-                ("estimate.part34", "float(cdiv(tiles(estimate.part0, estimate.part31), gpu.sms))"),
-                ("estimate.part35", "estimate.part8 / float(cdiv(max(estimate.part0, 1), estimate.part31))"),
-                ("estimate.part36", "1.0 * estimate.part35 * float(max(split.e, 1)) * 4.0"),
-                (
-                    "estimate.part37",
-                    (
-                        "max(min(min(1 if gcd(16, stride1.partial_sum, split.e) < 16"
-                        " else gcd(16, stride1.partial_sum, split.e), 16, 4) if stride2.partial_sum == 1"
-                        " else 1, next_power_of_2(split.e)), min(estimate.part24, estimate.part31))"
-                    ),
-                ),
-                (
-                    "estimate.part38",
-                    (
-                        "max(min(estimate.part37, next_power_of_2(split.e) * estimate.part31 //"
-                        " (estimate.part32 * gpu.warp_size)), 1)"
-                    ),
-                ),
-                (
-                    "estimate.part39",
-                    (
-                        "cdiv(estimate.part31, min(estimate.part32 * gpu.warp_size,"
-                        " cdiv(estimate.part31, estimate.part38)))"
-                    ),
-                ),
-                (
-                    "estimate.part40",
-                    (
-                        "min(next_power_of_2(split.e), cdiv(estimate.part32 * gpu.warp_size * estimate.part38,"
-                        " estimate.part31))"
-                    ),
-                ),
-                ("estimate.part41", "estimate.part39 * cdiv(next_power_of_2(split.e), estimate.part40)"),
-                ("estimate.part42", "min(1 if gcd(16, estimate.part0) < 16 else gcd(16, estimate.part0), 16, 4)"),
-                ("estimate.part43", "min(estimate.part42 if stride1.dlse == 1 else 1, estimate.part31)"),
-                (
-                    "estimate.part44",
-                    (
-                        "16.0 + (0.0 + (1.0 if estimate.part37 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part41) + ((1.0 if estimate.part43 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part39) if given.dlse else 0.0) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part41, estimate.part39))) + 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part45",
-                    "min(min(estimate.part44, 255.0), rate.registers / float(estimate.part32 * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part46",
-                    (
-                        "(0.0 + 1.0 * (0.0 + estimate.part36 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, float(max(split.e, 1))"
-                        " if stride2.partial_sum == 1 else 1.0), estimate.part35 *"
-                        " (float(max(split.e, 1)) if estimate.part35 >= float(stride2.partial_sum) else 1.0)"
-                        " if stride1.partial_sum == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
-                        " (1.0 * estimate.part35 * 4.0 * (1.0 + fitted.nest_load_run /"
-                        " (max(1.0, estimate.part35 if stride1.dlse == 1 else 1.0) * 4.0)) if given.dlse else 0.0) *"
-                        " 1.0 / 1.0 + 1.0 * estimate.part35 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part35 if stride1.delta == 1 else 1.0) *"
-                        " 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part44 - estimate.part45) * float(estimate.part32 * gpu.warp_size) * 1.0)) /"
-                        " fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part47", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part39)"),
-                ("estimate.part48", "min(estimate.part42 if stride1.delta == 1 else 1, estimate.part31)"),
-                (
-                    "estimate.part49",
-                    "min(next_power_of_2(split.e), cdiv(gpu.warp_size * estimate.part38, estimate.part31))",
-                ),
-                (
-                    "estimate.part50",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part39 * 3 + estimate.part41 * 3) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part41, estimate.part37)) / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part39, estimate.part43)) +"
-                        " (0.0 if min(estimate.part43, cdiv(estimate.part31, estimate.part32 * gpu.warp_size)) =="
-                        " estimate.part38 else estimate.part47)) / 1.0 if given.dlse else 0.0) +"
-                        " (fitted.nest_access * float(cdiv(estimate.part39, estimate.part48)) +"
-                        " (0.0 if min(estimate.part48, cdiv(estimate.part31, estimate.part32 * gpu.warp_size)) =="
-                        " estimate.part38 else estimate.part47)) / 1.0) +"
-                        " (0.0 + float(estimate.part39) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part49)) +"
-                        " (fitted.nest_across_warps if estimate.part40 > estimate.part49 else 0.0)) * 1.0) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part51",
-                    (
-                        "float(cdiv(tiles(estimate.part0, estimate.part31), gpu.sms) * estimate.part32 *"
-                        " gpu.warp_size) * estimate.part50 / rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part52",
-                    (
-                        "max(estimate.part34 / max(min(min(min(rate.registers / estimate.part45, rate.threads) /"
-                        " float(estimate.part32 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part36 + (1.0 * estimate.part35 * 4.0 if given.dlse else 0.0)),"
-                        " 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part53", "0.0 + 1.0 * (1.0 / estimate.part28)"),
-                (
-                    "estimate.part54",
-                    "float(tiles(estimate.part0, estimate.part31)) * fitted.nest_dispatch / rate.clock",
-                ),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.nest_warp_start", "4.06"),
-                ("fitted.nest_dram", "1.08"),
-                ("fitted.nest_l2_share", "0.305"),
-                ("fitted.nest_l2_bypassed", "1.85"),
-                ("fitted.nest_memory_latency", "169.0"),
-                ("fitted.nest_shuffle_latency", "9.58"),
-                ("fitted.nest_instruction_latency", "2.87"),
-                ("fitted.nest_queueing", "126.0"),
-                ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.nest_registers", "1.03"),
-                ("fitted.nest_scalar_registers", "1.6"),
-                ("fitted.nest_load_run", "52.6"),
-                ("fitted.nest_store_run", "143.0"),
-                ("fitted.nest_spill_bytes", "5.32"),
-                ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_peeled", "6.42"),
-                ("fitted.nest_prologue", "40.1"),
-                ("fitted.nest_issue", "0.414"),
-                ("fitted.nest_access", "7.56"),
-                ("fitted.nest_conversion", "8.58"),
-                ("fitted.nest_converted", "1.04"),
-                ("fitted.nest_step", "24.6"),
-                ("fitted.nest_staged", "21.1"),
-                ("fitted.nest_shuffle", "0.876"),
-                ("fitted.nest_across_warps", "25.9"),
-                ("fitted.nest_pipelined", "0.837"),
-                ("fitted.nest_dispatch", "1.96"),
-                ("invariance.batch", "B + G + R + J"),
-                ("invariance.is_requested", "False"),
-                ("invariance.columns", "I + D"),
-            ),
-            legal=(
-                "max(launch.elements, next_power_of_2(split.e)) <= 65536",
-                "config.warps * gpu.warp_size <= 1024",
-                "gpu.pdl or config.overlap == 'none'",
-            ),
-            sensible=(
-                "tile.e <= next_power_of_2(E)",
-                "tile.b_h_i <= next_power_of_2(B * G * R * I)",
-                "min(64, next_power_of_2(E) * next_power_of_2(B * G * R * I)) <= launch.elements",
-                "split.e <= next_power_of_2(cdiv(E, tile.e))",
-                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
-                "launch.elements <= 128 * config.warps * gpu.warp_size",
-            ),
-            scratch=(
-                runtime.Tensor("partial_sum", "f32", ("split.e", "B * G * R * I"), role="scratch"),
-            ),
-            launches=(
-                runtime.Launch(
-                    "attention_backward_delta_split_flat_partials",
-                    programs="tiles(B * G * R * I, tile.b_h_i) * tiles(split.e, 1)",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("do", "o", "partial_sum"),
-                    scalars=(),
-                    values=(
-                        "tiles(split.e, 1)",
-                        "I",
-                        "E",
-                        "B",
-                        "G",
-                        "R",
-                        "split.e",
-                        "dtype(call.int)",
-                        "tile.b_h_i",
-                        "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
-                        (
-                            "1 if (8 if gcd(16, E, stride2.do) < 8 and tile.e >= 512 and E > 0"
-                            " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
-                            " and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0 and stride2.o >= 0"
-                            " and stride2.o % 8 == stride2.do % 8 else 1) > 1 else 0 if stride1.do == 1"
-                            " and stride1.o == 1 and E > 0 and E % 2 == 1 else gcd(16, E, stride2.do, stride2.o)"
-                            " if gcd(16, E, stride2.do, stride2.o) < 16 else 1"
-                        ),
-                        "tile.e",
-                        "cdiv(tile.e, 16)",
-                        (
-                            "tiles(E + ((8 if gcd(16, E, stride2.do) < 8 and tile.e >= 512 and E > 0"
-                            " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
-                            " and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0 and stride2.o >= 0"
-                            " and stride2.o % 8 == stride2.do % 8 else 1) - 1), tile.e) == split.e"
-                        ),
-                        (
-                            "8 if gcd(16, E, stride2.do) < 8 and tile.e >= 512 and E > 0"
-                            " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
-                            " and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0 and stride2.o >= 0"
-                            " and stride2.o % 8 == stride2.do % 8 else 1"
-                        ),
-                        "config.stages",
-                        "divides(tile.e, E)",
-                        (
-                            "(8 if gcd(16, E, stride2.do) < 8 and tile.e >= 512 and E > 0"
-                            " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
-                            " and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0 and stride2.o >= 0"
-                            " and stride2.o % 8 == stride2.do % 8 else 1)"
-                            " if (8 if gcd(16, E, stride2.do) < 8 and tile.e >= 512 and E > 0"
-                            " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
-                            " and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0 and stride2.o >= 0"
-                            " and stride2.o % 8 == stride2.do % 8 else 1) > 1 else 1"
-                            " if (8 if gcd(16, E, stride2.do) < 8 and tile.e >= 512 and E > 0"
-                            " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
-                            " and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0 and stride2.o >= 0"
-                            " and stride2.o % 8 == stride2.do % 8 else 1) > 1 else 0 if stride1.do == 1"
-                            " and stride1.o == 1 and E > 0 and E % 2 == 1 else gcd(16, E, stride2.do, stride2.o)"
-                            " if gcd(16, E, stride2.do, stride2.o) < 16 else 1"
-                        ),
-                        "'' if config.cache == 'default' else 'evict_first'",
-                    ),
-                ),
-                runtime.Launch(
-                    "attention_backward_delta_split_flat_merge",
-                    programs=(
-                        "tiles(B * G * R * I, fit(B * G * R * I, min(4096 // next_power_of_2(split.e), config.merge)))"
-                    ),
-                    warps=(
-                        "fit(8, next_power_of_2(split.e) *"
-                        " fit(B * G * R * I, min(4096 // next_power_of_2(split.e), config.merge)) // 512)"
-                    ),
-                    pdl="config.overlap != 'none'",
-                    tensors=("dlse", "delta", "partial_sum"),
-                    scalars=(),
-                    values=(
-                        "I",
-                        "B",
-                        "G",
-                        "R",
-                        "split.e",
-                        "dtype(call.int)",
-                        "fit(B * G * R * I, min(4096 // next_power_of_2(split.e), config.merge))",
-                        (
-                            "divides(fit(B * G * R * I, min(4096 // next_power_of_2(split.e), config.merge)), B * G *"
-                            " R * I)"
-                        ),
-                        "next_power_of_2(split.e)",
-                        "config.overlap",
-                        "given.dlse",
-                    ),
-                ),
-            ),
-        ),
-        runtime.Variant(
-            name="row_flat",
-            digest="bc6491e94215",
-            applies=(
-                "(stride4.do == stride2.do * G * R * I or B == 1) and (stride3.do == stride2.do * I or G * R == 1)"
-                " and (stride4.o == stride2.o * G * R * I or B == 1)"
-                " and (stride3.o == stride2.o * I or G * R == 1)"
-                " and (not given.dlse or (stride3.dlse == stride1.dlse * G * R * I or B == 1)"
-                " and (stride2.dlse == stride1.dlse * I or G * R == 1))"
-                " and (stride3.delta == stride1.delta * G * R * I or B == 1)"
-                " and (stride2.delta == stride1.delta * I or G * R == 1)"
-            ),
-            preferred="next_power_of_2(E) <= 16384 and not divides(fit(64, max(16, 2 * I - 1)), I)",
-            knobs=(
-                runtime.Knob(
-                    "tile.b_h_i",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    (
-                        "fit(B * G * R * I, min(gpu.tile, max(512, B * G * R * I * E // (2 * gpu.sms))) //"
-                        " next_power_of_2(E))"
-                    ),
-                    alternatives=(
-                        (
-                            "fit(B * G * R * I, min(min(gpu.tile, max(512, B * G * R * I * E // (2 * gpu.sms))) //"
-                            " next_power_of_2(E), gpu.tile // 2 // next_power_of_2(E)))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "warps",
-                    (1, 2, 4, 8, 16, 32),
-                    "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))",
-                    alternatives=(
-                        "fit(32, launch.elements // 1024)",
-                        (
-                            "fit(32, launch.elements // 2048) if launch.elements >= 8192"
-                            " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "cache",
-                    ("default", "stream", "bypass"),
-                    "'stream' if 0.0 + float(B * G * R * I * 4) <= rate.l2_bytes else 'default'",
-                ),
-                runtime.Knob(
-                    "overlap",
-                    ("none", "late", "early", "prefetch"),
-                    (
-                        "('late' if cdiv(B * G * R * I, tile.b_h_i) * tile.b_h_i *"
-                        " cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
-                        " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
-                        " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
-                        " if next_power_of_2(E) >= 128 else next_power_of_2(E)) > 16384 * gpu.sms"
-                        " and cdiv(B * G * R * I, tile.b_h_i) * tile.b_h_i *"
-                        " cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
-                        " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
-                        " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
-                        " if next_power_of_2(E) >= 128 else next_power_of_2(E)) <= 32768 * gpu.sms else 'prefetch')"
-                        " if gpu.pdl else 'none'"
-                    ),
-                ),
-            ),
-            estimate=(
-                "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part1 + estimate.part1 +"
-                " (float(estimate.part0 * 4) if given.dlse else 0.0) + (0.0 + float(estimate.part0 * 4))) /"
-                " rate.memory, estimate.part2 * estimate.part18 / rate.clock, estimate.part23,"
-                " (estimate.part24 * (estimate.part25 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part10)) * 1.0)) * fitted.nest_shuffle_latency +"
-                " estimate.part22 * max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part18)"
-                " + max(estimate.part24 * estimate.part25 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part26) + fitted.nest_not_overlapped *"
-                " (estimate.part2 * estimate.part18 / rate.clock + estimate.part23 + estimate.part26))"
-            ),
-            terms=(
-                ("launch.elements", "tile.b_h_i * next_power_of_2(E)"),
-                ("estimate.part0", "B * G * R * I"),
-                ("estimate.part1", "float(estimate.part0 * E * 2)"),
-                ("estimate.part2", "float(cdiv(tiles(estimate.part0, tile.b_h_i), gpu.sms))"),
-                ("estimate.part3", "max(float(B) * float(G * R) * float(I), 1.0)"),
-                (
-                    "estimate.part4",
-                    (
-                        "(estimate.part3 if abs(estimate.part3) >= 4.611686018427388e+18"
-                        " else float(max(estimate.part0, 1))) / float(cdiv(max(estimate.part0, 1), tile.b_h_i))"
-                    ),
-                ),
-                ("estimate.part5", "1.0 * float(max(E, 1)) * estimate.part4 * 2.0"),
-                (
-                    "estimate.part6",
-                    (
-                        "max(0 if stride1.do == 1 and stride1.o == 1 and E > 0 and E % 2 == 1"
-                        " else gcd(16, E, stride2.do, stride2.o) if gcd(16, E, stride2.do, stride2.o) < 16 else 1, 1)"
-                    ),
-                ),
-                (
-                    "estimate.part7",
-                    (
-                        "max(min(min(estimate.part6 if gcd(16, stride1.do, estimate.part0) < 16"
-                        " else gcd(16, stride1.do, estimate.part0), 16, 8) if stride2.do == 1 else 1, tile.b_h_i),"
-                        " min(min(estimate.part6 if gcd(16, stride2.do, E) < 16 else gcd(16, stride2.do, E), 16, 8)"
-                        " if stride1.do == 1 else 1, next_power_of_2(E)))"
-                    ),
-                ),
-                (
-                    "estimate.part8",
-                    (
-                        "cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
-                        " if next_power_of_2(E) >= 128 else next_power_of_2(E)"
-                    ),
-                ),
-                (
-                    "estimate.part9",
-                    "max(min(estimate.part7, tile.b_h_i * next_power_of_2(E) // (config.warps * gpu.warp_size)), 1)",
-                ),
-                ("estimate.part10", "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(E), estimate.part9))"),
-                (
-                    "estimate.part11",
-                    (
-                        "cdiv(tile.b_h_i, min(tile.b_h_i,"
-                        " cdiv(config.warps * gpu.warp_size * estimate.part9, next_power_of_2(E))))"
-                    ),
-                ),
-                (
-                    "estimate.part12",
-                    "cdiv(cdiv(max(E, 1), estimate.part8) * estimate.part8, estimate.part10) * estimate.part11",
-                ),
-                (
-                    "estimate.part13",
-                    (
-                        "max(min(min(estimate.part6 if gcd(16, stride1.o, estimate.part0) < 16"
-                        " else gcd(16, stride1.o, estimate.part0), 16, 8) if stride2.o == 1 else 1, tile.b_h_i),"
-                        " min(min(estimate.part6 if gcd(16, stride2.o, E) < 16 else gcd(16, stride2.o, E), 16, 8)"
-                        " if stride1.o == 1 else 1, next_power_of_2(E)))"
-                    ),
-                ),
-                ("estimate.part14", "min(1 if gcd(16, estimate.part0) < 16 else gcd(16, estimate.part0), 16, 4)"),
-                ("estimate.part15", "min(estimate.part14 if stride1.dlse == 1 else 1, tile.b_h_i)"),
-                (
-                    "estimate.part16",
-                    (
-                        "16.0 + (0.0 + (0.5 if estimate.part7 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part12) + (0.5 if estimate.part13 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part12) + ((1.0 if estimate.part15 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part11) if given.dlse else 0.0) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part12, estimate.part11))) + 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part17",
-                    "min(min(estimate.part16, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part18",
-                    (
-                        "(0.0 + 1.0 * (0.0 + estimate.part5 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part4 if stride2.do == 1 else 1.0),"
-                        " float(max(E, 1)) * (estimate.part4 if float(max(E, 1)) >= float(stride2.do) else 1.0)"
-                        " if stride1.do == 1 else 1.0) * 2.0)) * 1.0 / 1.0 + estimate.part5 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part4 if stride2.o == 1 else 1.0),"
-                        " float(max(E, 1)) * (estimate.part4 if float(max(E, 1)) >= float(stride2.o) else 1.0)"
-                        " if stride1.o == 1 else 1.0) * 2.0)) * 1.0 / 1.0 +"
-                        " (1.0 * estimate.part4 * 4.0 * (1.0 + fitted.nest_load_run /"
-                        " (max(1.0, estimate.part4 if stride1.dlse == 1 else 1.0) * 4.0)) if given.dlse else 0.0) *"
-                        " 1.0 / 1.0 + 1.0 * estimate.part4 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part4 if stride1.delta == 1 else 1.0) *"
-                        " 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part16 - estimate.part17) * float(config.warps * gpu.warp_size) * 1.0)) /"
-                        " fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part19", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part11)"),
-                ("estimate.part20", "min(estimate.part14 if stride1.delta == 1 else 1, tile.b_h_i)"),
-                ("estimate.part21", "min(gpu.warp_size, cdiv(next_power_of_2(E), estimate.part9))"),
-                (
-                    "estimate.part22",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part11 * 3 + estimate.part12 * 5) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part12, estimate.part7)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part12, estimate.part13)) +"
-                        " (0.0 if min(estimate.part13, cdiv(next_power_of_2(E) * tile.b_h_i, config.warps *"
-                        " gpu.warp_size)) == estimate.part9"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part12))) / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part11, estimate.part15)) +"
-                        " (0.0 if min(estimate.part15, cdiv(tile.b_h_i, config.warps * gpu.warp_size)) == 0"
-                        " else estimate.part19)) / 1.0 if given.dlse else 0.0) +"
-                        " (fitted.nest_access * float(cdiv(estimate.part11, estimate.part20)) +"
-                        " (0.0 if min(estimate.part20, cdiv(tile.b_h_i, config.warps * gpu.warp_size)) == 0"
-                        " else estimate.part19)) / 1.0) +"
-                        " (0.0 + float(estimate.part11) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part21)) +"
-                        " (fitted.nest_across_warps if estimate.part10 > estimate.part21 else 0.0)) * 1.0) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part23",
-                    (
-                        "float(cdiv(tiles(estimate.part0, tile.b_h_i), gpu.sms) * config.warps * gpu.warp_size) *"
-                        " estimate.part22 / rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part24",
-                    (
-                        "max(estimate.part2 / max(min(min(min(rate.registers / estimate.part17, rate.threads) /"
-                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part5 + estimate.part5 +"
-                        " (1.0 * estimate.part4 * 4.0 if given.dlse else 0.0)), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part25", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part26", "float(tiles(estimate.part0, tile.b_h_i)) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.nest_warp_start", "4.06"),
-                ("fitted.nest_dram", "1.08"),
-                ("fitted.nest_memory_latency", "169.0"),
-                ("fitted.nest_shuffle_latency", "9.58"),
-                ("fitted.nest_instruction_latency", "2.87"),
-                ("fitted.nest_queueing", "126.0"),
-                ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.nest_scalar_registers", "1.6"),
-                ("fitted.nest_registers", "1.03"),
-                ("fitted.nest_load_run", "52.6"),
-                ("fitted.nest_store_run", "143.0"),
-                ("fitted.nest_spill_bytes", "5.32"),
-                ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_conversion", "8.58"),
-                ("fitted.nest_converted", "1.04"),
-                ("fitted.nest_prologue", "40.1"),
-                ("fitted.nest_issue", "0.414"),
-                ("fitted.nest_access", "7.56"),
-                ("fitted.nest_shuffle", "0.876"),
-                ("fitted.nest_across_warps", "25.9"),
-                ("fitted.nest_pipelined", "0.837"),
-                ("fitted.nest_dispatch", "1.96"),
-                ("invariance.batch", "B + G + R + J"),
-                ("invariance.is_requested", "False"),
-                ("invariance.columns", "I + D"),
-            ),
-            legal=(
-                "max(launch.elements, 1) <= 65536",
-                "config.warps * gpu.warp_size <= 1024",
-                "gpu.pdl or config.overlap == 'none'",
-            ),
-            sensible=(
-                "tile.b_h_i <= next_power_of_2(B * G * R * I)",
-                "min(64, next_power_of_2(B * G * R * I)) <= launch.elements",
-                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
-                "launch.elements <= 128 * config.warps * gpu.warp_size",
-            ),
-            launches=(
-                runtime.Launch(
-                    "attention_backward_delta_row_flat",
-                    programs="tiles(B * G * R * I, tile.b_h_i)",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("do", "dlse", "o", "delta"),
-                    scalars=(),
-                    values=(
-                        "I",
-                        "E",
-                        "B",
-                        "G",
-                        "R",
-                        "dtype(call.int)",
-                        "tile.b_h_i",
-                        "next_power_of_2(E)",
-                        (
-                            "0 if stride1.do == 1 and stride1.o == 1 and E > 0 and E % 2 == 1"
-                            " else gcd(16, E, stride2.do, stride2.o) if gcd(16, E, stride2.do, stride2.o) < 16 else 1"
-                        ),
-                        (
-                            "divides(cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
-                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
-                            " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
-                            " if next_power_of_2(E) >= 128 else next_power_of_2(E)), E)"
-                        ),
-                        (
-                            "cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
-                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
-                            " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
-                            " if next_power_of_2(E) >= 128 else next_power_of_2(E)) -"
-                            " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
-                            " if next_power_of_2(E) >= 128 else next_power_of_2(E))"
-                        ),
-                        (
-                            "cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
-                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
-                            " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
-                            " if next_power_of_2(E) >= 128 else next_power_of_2(E))"
-                        ),
-                        "config.overlap",
-                        "cdiv(next_power_of_2(E), 16)",
-                        "given.dlse",
-                        "'' if config.cache == 'default' else 'evict_first'",
-                        "'evict_first' if config.cache == 'bypass' else ''",
-                    ),
-                ),
-            ),
-        ),
-        runtime.Variant(
-            name="looped_flat",
-            digest="e2f245583ef2",
-            applies=(
-                "(stride4.do == stride2.do * G * R * I or B == 1) and (stride3.do == stride2.do * I or G * R == 1)"
-                " and (stride4.o == stride2.o * G * R * I or B == 1)"
-                " and (stride3.o == stride2.o * I or G * R == 1)"
-                " and (not given.dlse or (stride3.dlse == stride1.dlse * G * R * I or B == 1)"
-                " and (stride2.dlse == stride1.dlse * I or G * R == 1))"
-                " and (stride3.delta == stride1.delta * G * R * I or B == 1)"
-                " and (stride2.delta == stride1.delta * I or G * R == 1)"
-            ),
-            preferred="E > 8192 and not divides(fit(64, max(16, 2 * I - 1)), I)",
-            knobs=(
-                runtime.Knob(
-                    "tile.e",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(E, 2 * gpu.tile)",
-                    alternatives=(
-                        "fit(E, 8192 if E > 8192 else 2 * gpu.tile)",
-                        (
-                            "fit(E, min(2 * gpu.tile, 64 if 8 * E >= 448 * cdiv(E, 64) else 32"
-                            " if 8 * E >= 224 * cdiv(E, 32) else 16)"
-                            " if 5 * E < 4 * fit(E, 2 * gpu.tile) * cdiv(E, fit(E, 2 * gpu.tile)) else 2 * gpu.tile)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.b_h_i",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(B * G * R * I, min(2 * gpu.tile // tile.e, B * G * R * I // (2 * gpu.sms)))",
-                    alternatives=(
-                        (
-                            "fit(B * G * R * I, min(2 * gpu.tile // tile.e, gpu.tile // 2 // tile.e, B * G * R * I //"
-                            " (2 * gpu.sms)))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "warps",
-                    (1, 2, 4, 8, 16, 32),
-                    (
-                        "fit(32, launch.elements // 1024) if gpu.tile < launch.elements"
-                        " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
-                    ),
-                    alternatives=(
-                        "fit(32, launch.elements // 1024)",
-                    ),
-                ),
-                runtime.Knob(
-                    "stages",
-                    (1, 2, 3, 4),
-                    (
-                        "1 if (8 if gcd(16, E, stride2.do) < 8 and tile.e >= 512 and E > 0"
-                        " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
-                        " and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0 and stride2.o >= 0"
-                        " and stride2.o % 8 == stride2.do % 8 else 1) > 1 else 3 if launch.elements <= 4096 else 1"
-                    ),
-                ),
-                runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
-                runtime.Knob(
-                    "overlap",
-                    ("none", "late", "early", "prefetch"),
-                    (
-                        "('late' if (cdiv(B * G * R * I, tile.b_h_i) * tile.b_h_i * tile.e > 16384 * gpu.sms"
-                        " or cdiv(E + ((8 if gcd(16, E, stride2.do) < 8 and tile.e >= 512 and E > 0"
-                        " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
-                        " and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0 and stride2.o >= 0"
-                        " and stride2.o % 8 == stride2.do % 8 else 1) - 1), tile.e) > 2)"
-                        " and cdiv(B * G * R * I, tile.b_h_i) * tile.b_h_i * tile.e <= 32768 * gpu.sms"
-                        " else 'prefetch') if gpu.pdl else 'none'"
-                    ),
-                ),
-            ),
-            estimate=(
-                "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part1 + estimate.part1 +"
-                " (float(estimate.part0 * 4) if given.dlse else 0.0) + (0.0 + float(estimate.part0 * 4))) /"
-                " rate.memory, estimate.part2 * estimate.part20 / rate.clock, estimate.part26,"
-                " (estimate.part27 * (estimate.part28 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part15)) * 1.0)) * fitted.nest_shuffle_latency +"
-                " estimate.part25 * max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part20)"
-                " + max(estimate.part27 * estimate.part28 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part29) + fitted.nest_not_overlapped *"
-                " (estimate.part2 * estimate.part20 / rate.clock + estimate.part26 + estimate.part29))"
-            ),
-            terms=(
-                ("launch.elements", "tile.b_h_i * tile.e"),
-                ("estimate.part0", "B * G * R * I"),
-                ("estimate.part1", "float(estimate.part0 * E * 2)"),
-                ("estimate.part2", "float(cdiv(tiles(estimate.part0, tile.b_h_i), gpu.sms))"),
-                (
-                    "estimate.part3",
-                    (
-                        "8 if gcd(16, E, stride2.do) < 8 and tile.e >= 512 and E > 0"
-                        " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
-                        " and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0 and stride2.o >= 0"
-                        " and stride2.o % 8 == stride2.do % 8 else 1"
-                    ),
-                ),
-                ("estimate.part4", "cdiv(E + (estimate.part3 - 1), tile.e)"),
-                ("estimate.part5", "float(max(E, 1)) / float(cdiv(max(E, 1), tile.e))"),
-                ("estimate.part6", "max(float(B) * float(G * R) * float(I), 1.0)"),
-                (
-                    "estimate.part7",
-                    (
-                        "(estimate.part6 if abs(estimate.part6) >= 4.611686018427388e+18"
-                        " else float(max(estimate.part0, 1))) / float(cdiv(max(estimate.part0, 1), tile.b_h_i))"
-                    ),
-                ),
-                ("estimate.part8", "1.0 * estimate.part5 * estimate.part7 * 2.0"),
-                ("estimate.part9", "min(1 if gcd(16, estimate.part0) < 16 else gcd(16, estimate.part0), 16, 4)"),
-                ("estimate.part10", "min(estimate.part9 if stride1.dlse == 1 else 1, tile.b_h_i)"),
-                (
-                    "estimate.part11",
-                    (
-                        "max(1 if estimate.part3 > 1 else 0 if stride1.do == 1 and stride1.o == 1 and E > 0"
-                        " and E % 2 == 1 else gcd(16, E, stride2.do, stride2.o)"
-                        " if gcd(16, E, stride2.do, stride2.o) < 16 else 1, 1)"
-                    ),
-                ),
-                (
-                    "estimate.part12",
-                    (
-                        "max(min(min(estimate.part11 if gcd(16, stride1.do, estimate.part0) < 16"
-                        " else gcd(16, stride1.do, estimate.part0), 16, 8) if stride2.do == 1 else 1, tile.b_h_i),"
-                        " min(min(estimate.part11 if gcd(16, stride2.do, E) < 16 else gcd(16, stride2.do, E), 16, 8)"
-                        " if stride1.do == 1 else 1, tile.e), min(estimate.part3, 8))"
-                    ),
-                ),
-                (
-                    "estimate.part13",
-                    "max(min(estimate.part12, tile.b_h_i * tile.e // (config.warps * gpu.warp_size)), 1)",
-                ),
-                (
-                    "estimate.part14",
-                    "cdiv(tile.b_h_i, min(tile.b_h_i, cdiv(config.warps * gpu.warp_size * estimate.part13, tile.e)))",
-                ),
-                ("estimate.part15", "min(config.warps * gpu.warp_size, cdiv(tile.e, estimate.part13))"),
-                ("estimate.part16", "float(cdiv(tile.e, estimate.part15) * estimate.part14)"),
-                (
-                    "estimate.part17",
-                    (
-                        "max(min(min(estimate.part11 if gcd(16, stride1.o, estimate.part0) < 16"
-                        " else gcd(16, stride1.o, estimate.part0), 16, 8) if stride2.o == 1 else 1, tile.b_h_i),"
-                        " min(min(estimate.part11 if gcd(16, stride2.o, E) < 16 else gcd(16, stride2.o, E), 16, 8)"
-                        " if stride1.o == 1 else 1, tile.e), min(estimate.part3, 8))"
-                    ),
-                ),
-                (
-                    "estimate.part18",
-                    (
-                        "16.0 + (0.0 + ((1.0 if estimate.part10 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part14) if given.dlse else 0.0) + 0.0 + fitted.nest_registers *"
-                        " float(estimate.part14)) + (0.0 +"
-                        " (0.5 if estimate.part12 > 1 else fitted.nest_scalar_registers) * estimate.part16 +"
-                        " (0.5 if estimate.part17 > 1 else fitted.nest_scalar_registers) * estimate.part16 +"
-                        " estimate.part16 + fitted.nest_registers * estimate.part16)"
-                    ),
-                ),
-                (
-                    "estimate.part19",
-                    "min(min(estimate.part18, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part20",
-                    (
-                        "(0.0 + float(estimate.part4) * (0.0 + estimate.part8 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part7 if stride2.do == 1 else 1.0),"
-                        " estimate.part5 * (estimate.part7 if estimate.part5 >= float(stride2.do) else 1.0)"
-                        " if stride1.do == 1 else 1.0) * 2.0)) * 1.0 / 1.0 + estimate.part8 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part7 if stride2.o == 1 else 1.0),"
-                        " estimate.part5 * (estimate.part7 if estimate.part5 >= float(stride2.o) else 1.0)"
-                        " if stride1.o == 1 else 1.0) * 2.0)) * 1.0 / 1.0) + 1.0 *"
-                        " (0.0 + (1.0 * estimate.part7 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part7 if stride1.dlse == 1 else 1.0) *"
-                        " 4.0)) if given.dlse else 0.0) * 1.0 / 1.0 + 1.0 * estimate.part7 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part7 if stride1.delta == 1 else 1.0) *"
-                        " 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part18 - estimate.part19) * float(config.warps * gpu.warp_size) *"
-                        " float(max(estimate.part4, 1)))) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part21", "fitted.nest_peeled * estimate.part16 if estimate.part3 > 1 else 0.0"),
-                ("estimate.part22", "config.stages if estimate.part13 > 1 else 1"),
-                ("estimate.part23", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part14)"),
-                ("estimate.part24", "min(estimate.part9 if stride1.delta == 1 else 1, tile.b_h_i)"),
-                (
-                    "estimate.part25",
-                    (
-                        "fitted.nest_prologue + (0.0 + float(estimate.part4) *"
-                        " (fitted.nest_issue * float(cdiv(tile.e, estimate.part15) * estimate.part14 * 5) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(cdiv(tile.e, estimate.part15) * estimate.part14,"
-                        " estimate.part12)) + estimate.part21) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(cdiv(tile.e, estimate.part15) * estimate.part14,"
-                        " estimate.part17)) + estimate.part21 +"
-                        " (0.0 if min(estimate.part17, cdiv(tile.e * tile.b_h_i, config.warps * gpu.warp_size)) =="
-                        " estimate.part13 else fitted.nest_conversion + fitted.nest_converted * estimate.part16)) /"
-                        " 1.0) + 0.0 + (fitted.nest_step / 1.0 +"
-                        " (fitted.nest_staged * 2.0 if estimate.part22 > 1 else 0.0))) + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part14 * 3) +"
-                        " (0.0 + ((fitted.nest_access * float(cdiv(estimate.part14, estimate.part10)) +"
-                        " (0.0 if min(estimate.part10, cdiv(tile.b_h_i, config.warps * gpu.warp_size)) == 0"
-                        " else estimate.part23)) / 1.0 if given.dlse else 0.0) +"
-                        " (fitted.nest_access * float(cdiv(estimate.part14, estimate.part24)) +"
-                        " (0.0 if min(estimate.part24, cdiv(tile.b_h_i, config.warps * gpu.warp_size)) == 0"
-                        " else estimate.part23)) / 1.0) +"
-                        " (0.0 + float(estimate.part14) *"
-                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, cdiv(tile.e, estimate.part13)))) +"
-                        " (fitted.nest_across_warps if estimate.part15 >"
-                        " min(gpu.warp_size, cdiv(tile.e, estimate.part13)) else 0.0)) * 1.0) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part26",
-                    (
-                        "float(cdiv(tiles(estimate.part0, tile.b_h_i), gpu.sms) * config.warps * gpu.warp_size) *"
-                        " estimate.part25 / rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part27",
-                    (
-                        "max(estimate.part2 / max(min(min(min(rate.registers / estimate.part19, rate.threads) /"
-                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(float(estimate.part22 - 1) * (0.0 + estimate.part8 + estimate.part8), 0.0 *"
-                        " (0.0 + (1.0 * estimate.part7 * 4.0 if given.dlse else 0.0))), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                (
-                    "estimate.part28",
-                    (
-                        "0.0 + float(estimate.part4) * (1.0 /"
-                        " (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part22 - 1)))) + 1.0 *"
-                        " (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"
-                    ),
-                ),
-                ("estimate.part29", "float(tiles(estimate.part0, tile.b_h_i)) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.nest_warp_start", "4.06"),
-                ("fitted.nest_dram", "1.08"),
-                ("fitted.nest_memory_latency", "169.0"),
-                ("fitted.nest_shuffle_latency", "9.58"),
-                ("fitted.nest_instruction_latency", "2.87"),
-                ("fitted.nest_queueing", "126.0"),
-                ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.nest_scalar_registers", "1.6"),
-                ("fitted.nest_registers", "1.03"),
-                ("fitted.nest_load_run", "52.6"),
-                ("fitted.nest_store_run", "143.0"),
-                ("fitted.nest_spill_bytes", "5.32"),
-                ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_peeled", "6.42"),
-                ("fitted.nest_conversion", "8.58"),
-                ("fitted.nest_converted", "1.04"),
-                ("fitted.nest_prologue", "40.1"),
-                ("fitted.nest_issue", "0.414"),
-                ("fitted.nest_access", "7.56"),
-                ("fitted.nest_step", "24.6"),
-                ("fitted.nest_staged", "21.1"),
-                ("fitted.nest_shuffle", "0.876"),
-                ("fitted.nest_across_warps", "25.9"),
-                ("fitted.nest_pipelined", "0.837"),
-                ("fitted.nest_dispatch", "1.96"),
-                ("invariance.batch", "B + G + R + J"),
-                ("invariance.is_requested", "False"),
-                ("invariance.columns", "I + D"),
-            ),
-            legal=(
-                "max(launch.elements, 1) <= 65536",
-                "config.warps * gpu.warp_size <= 1024",
-                "gpu.pdl or config.overlap == 'none'",
-            ),
-            sensible=(
-                "tile.e <= next_power_of_2(E)",
-                "tile.b_h_i <= next_power_of_2(B * G * R * I)",
-                "min(64, next_power_of_2(E) * next_power_of_2(B * G * R * I)) <= launch.elements",
-                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
-                "launch.elements <= 128 * config.warps * gpu.warp_size",
-            ),
-            launches=(
-                runtime.Launch(
-                    "attention_backward_delta_looped_flat",
-                    programs="tiles(B * G * R * I, tile.b_h_i)",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("do", "dlse", "o", "delta"),
-                    scalars=(),
-                    values=(
-                        "I",
-                        "E",
-                        "B",
-                        "G",
-                        "R",
-                        "dtype(call.int)",
-                        "tile.b_h_i",
-                        "config.overlap",
-                        "given.dlse",
-                        (
-                            "1 if (8 if gcd(16, E, stride2.do) < 8 and tile.e >= 512 and E > 0"
-                            " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
-                            " and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0 and stride2.o >= 0"
-                            " and stride2.o % 8 == stride2.do % 8 else 1) > 1 else 0 if stride1.do == 1"
-                            " and stride1.o == 1 and E > 0 and E % 2 == 1 else gcd(16, E, stride2.do, stride2.o)"
-                            " if gcd(16, E, stride2.do, stride2.o) < 16 else 1"
-                        ),
-                        "cdiv(tile.e, 16)",
-                        "tile.e",
-                        (
-                            "8 if gcd(16, E, stride2.do) < 8 and tile.e >= 512 and E > 0"
-                            " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
-                            " and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0 and stride2.o >= 0"
-                            " and stride2.o % 8 == stride2.do % 8 else 1"
-                        ),
-                        "config.stages",
-                        "divides(tile.e, E)",
-                        (
-                            "(8 if gcd(16, E, stride2.do) < 8 and tile.e >= 512 and E > 0"
-                            " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
-                            " and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0 and stride2.o >= 0"
-                            " and stride2.o % 8 == stride2.do % 8 else 1)"
-                            " if (8 if gcd(16, E, stride2.do) < 8 and tile.e >= 512 and E > 0"
-                            " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
-                            " and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0 and stride2.o >= 0"
-                            " and stride2.o % 8 == stride2.do % 8 else 1) > 1 else 1"
-                            " if (8 if gcd(16, E, stride2.do) < 8 and tile.e >= 512 and E > 0"
-                            " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
-                            " and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0 and stride2.o >= 0"
-                            " and stride2.o % 8 == stride2.do % 8 else 1) > 1 else 0 if stride1.do == 1"
-                            " and stride1.o == 1 and E > 0 and E % 2 == 1 else gcd(16, E, stride2.do, stride2.o)"
-                            " if gcd(16, E, stride2.do, stride2.o) < 16 else 1"
-                        ),
-                        "'' if config.cache == 'default' else 'evict_first'",
-                        "'evict_first' if config.cache == 'bypass' else ''",
-                    ),
-                ),
-            ),
-        ),
-        runtime.Variant(
-            name="split",
-            digest="24629dce74ce",
-            preferred=(
-                "B * G * R * I < 4 * gpu.sms and E > 8192"
-                " and not ((stride4.do == stride2.do * G * R * I or B == 1)"
-                " and (stride3.do == stride2.do * I or G * R == 1)"
-                " and (stride4.o == stride2.o * G * R * I or B == 1)"
-                " and (stride3.o == stride2.o * I or G * R == 1)"
-                " and (not given.dlse or (stride3.dlse == stride1.dlse * G * R * I or B == 1)"
-                " and (stride2.dlse == stride1.dlse * I or G * R == 1))"
-                " and (stride3.delta == stride1.delta * G * R * I or B == 1)"
-                " and (stride2.delta == stride1.delta * I or G * R == 1)"
-                " and not divides(fit(64, max(16, 2 * I - 1)), I))"
-            ),
-            knobs=(
-                runtime.Knob(
-                    "tile.e",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(E, 2 * gpu.tile)",
-                    alternatives=(
-                        "fit(E, 8192 if E > 8192 else 2 * gpu.tile)",
-                        (
-                            "fit(E, min(2 * gpu.tile, 64 if 8 * E >= 448 * cdiv(E, 64) else 32"
-                            " if 8 * E >= 224 * cdiv(E, 32) else 16)"
-                            " if 5 * E < 4 * fit(E, 2 * gpu.tile) * cdiv(E, fit(E, 2 * gpu.tile)) else 2 * gpu.tile)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.i",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(I, 2 * gpu.tile // tile.e)",
-                    alternatives=(
-                        "fit(I, min(2 * gpu.tile // tile.e, gpu.tile // 2 // tile.e))",
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.h",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(G * R, 2 * gpu.tile // (tile.i * tile.e))",
-                    alternatives=(
-                        "fit(G * R, min(2 * gpu.tile // (tile.i * tile.e), gpu.tile // 2 // (tile.i * tile.e)))",
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.b",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    (
-                        "fit(B, min(2 * gpu.tile // (tile.h * tile.i * tile.e), B * cdiv(G * R, tile.h) *"
-                        " cdiv(I, tile.i) // (2 * gpu.sms)))"
-                    ),
-                    alternatives=(
-                        (
-                            "fit(B, min(2 * gpu.tile // (tile.h * tile.i * tile.e), gpu.tile // 2 //"
-                            " (tile.h * tile.i * tile.e), B * cdiv(G * R, tile.h) * cdiv(I, tile.i) // (2 * gpu.sms)))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "split.e",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
-                    (
-                        "fit(cdiv(E, tile.e), max(4 * gpu.sms //"
-                        " max(cdiv(B, tile.b) * cdiv(G * R, tile.h) * cdiv(I, tile.i), 1), 1))"
-                    ),
-                    alternatives=(
-                        (
-                            "fit(cdiv(E, tile.e), 4 * max(4 * gpu.sms //"
-                            " max(cdiv(B, tile.b) * cdiv(G * R, tile.h) * cdiv(I, tile.i), 1), 1))"
-                        ),
-                    ),
-                ),
-                runtime.Knob("merge", (8, 16, 32, 64, 128, 256), "32"),
-                runtime.Knob(
-                    "warps",
-                    (1, 2, 4, 8, 16, 32),
-                    (
-                        "fit(32, launch.elements // 1024) if gpu.tile < launch.elements"
-                        " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
-                    ),
-                    alternatives=(
-                        "fit(32, launch.elements // 1024)",
-                    ),
-                ),
-                runtime.Knob(
-                    "stages",
-                    (1, 2, 3, 4),
-                    (
-                        "1 if (8 if gcd(16, E, stride4.do, stride3.do, stride2.do) < 8 and tile.e >= 512 and E > 0"
-                        " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
-                        " and stride4.do >= 0 and stride3.do >= 0 and stride2.do >= 0 and stride1.o == 1"
-                        " and aligned.o > 0 and stride4.o >= 0 and stride4.o % 8 == stride4.do % 8"
-                        " and stride3.o >= 0 and stride3.o % 8 == stride3.do % 8 and stride2.o >= 0"
-                        " and stride2.o % 8 == stride2.do % 8 else 1) > 1 else 3 if launch.elements <= 4096 else 1"
-                    ),
-                ),
-                runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
-                runtime.Knob(
-                    "overlap",
-                    ("none", "within", "late", "early", "prefetch"),
-                    (
-                        "('late' if (cdiv(B, tile.b) * cdiv(G * R, tile.h) * cdiv(I, tile.i) * split.e * tile.b *"
-                        " tile.h * tile.i * tile.e > 16384 * gpu.sms"
-                        " or cdiv(cdiv(E + ((8 if gcd(16, E, stride4.do, stride3.do, stride2.do) < 8"
-                        " and tile.e >= 512 and E > 0 and invariance.is_requested == 0 and stride1.do == 1"
-                        " and aligned.do > 0 and stride4.do >= 0 and stride3.do >= 0 and stride2.do >= 0"
-                        " and stride1.o == 1 and aligned.o > 0 and stride4.o >= 0"
-                        " and stride4.o % 8 == stride4.do % 8 and stride3.o >= 0"
-                        " and stride3.o % 8 == stride3.do % 8 and stride2.o >= 0"
-                        " and stride2.o % 8 == stride2.do % 8 else 1) - 1), tile.e), split.e) > 2)"
-                        " and cdiv(B, tile.b) * cdiv(G * R, tile.h) * cdiv(I, tile.i) * split.e * tile.b * tile.h *"
-                        " tile.i * tile.e <= 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none'"
-                    ),
-                ),
-            ),
-            estimate=(
-                "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part1 + estimate.part1 +"
-                " (0.0 + float(estimate.part2 * 4) *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes *"
-                " (fitted.nest_l2_bypassed if config.cache == 'bypass' else 1.0) /"
-                " max(float(estimate.part2 * 4), 1.0), 0.0))) / rate.memory, estimate.part34, estimate.part45,"
-                " (estimate.part46 * (estimate.part48 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part24)) * 1.0)) * fitted.nest_shuffle_latency +"
-                " estimate.part44 * max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part33)"
-                " + max(estimate.part46 * estimate.part48 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part49) + fitted.nest_not_overlapped *"
-                " (estimate.part34 + estimate.part45 + estimate.part49)) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * estimate.part54) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part55 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part55, 1.0), 0.0) +"
-                " (float(estimate.part0 * 4) if given.dlse else 0.0) + (0.0 + float(estimate.part0 * 4))) /"
-                " rate.memory, estimate.part76, estimate.part83,"
-                " (estimate.part84 * (estimate.part85 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part67)) * 1.0)) * fitted.nest_shuffle_latency +"
-                " estimate.part82 * max(estimate.part54 / 4.0, fitted.nest_instruction_latency) + estimate.part75) +"
-                " max(estimate.part84 * estimate.part85 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part86) + fitted.nest_not_overlapped *"
-                " (estimate.part76 + estimate.part83 + estimate.part86))"
-            ),
-            terms=(
-                ("stride4.partial_sum", "B * G * R * I if split.e > 1 else 0"),
-                ("stride3.partial_sum", "G * R * I if B > 1 else 0"),
-                ("stride2.partial_sum", "I if G * R > 1 else 0"),
-                ("stride1.partial_sum", "1 if I > 1 else 0"),
-                ("launch.elements", "tile.b * tile.h * tile.i * tile.e"),
-                ("estimate.part0", "B * G * R * I"),
-                ("estimate.part1", "float(estimate.part0 * E * 2)"),
-                ("estimate.part2", "split.e * B * G * R * I"),
-                ("estimate.part3", "tiles(B, tile.b) * tiles(G * R, tile.h) * tiles(I, tile.i) * tiles(split.e, 1)"),
-                (
-                    "estimate.part4",
-                    (
-                        "8 if gcd(16, E, stride4.do, stride3.do, stride2.do) < 8 and tile.e >= 512 and E > 0"
-                        " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
-                        " and stride4.do >= 0 and stride3.do >= 0 and stride2.do >= 0 and stride1.o == 1"
-                        " and aligned.o > 0 and stride4.o >= 0 and stride4.o % 8 == stride4.do % 8"
-                        " and stride3.o >= 0 and stride3.o % 8 == stride3.do % 8 and stride2.o >= 0"
-                        " and stride2.o % 8 == stride2.do % 8 else 1"
-                    ),
-                ),
-                ("estimate.part5", "cdiv(cdiv(E + (estimate.part4 - 1), tile.e), split.e)"),
-                ("estimate.part6", "float(max(E, 1)) / float(cdiv(max(E, 1), tile.e))"),
-                ("estimate.part7", "float(max(I, 1)) / float(cdiv(max(I, 1), tile.i))"),
-                ("estimate.part8", "float(max(G * R, 1))"),
-                ("estimate.part9", "estimate.part8 / float(cdiv(max(G * R, 1), tile.h))"),
-                ("estimate.part10", "float(max(B, 1)) / float(cdiv(max(B, 1), tile.b))"),
-                ("estimate.part11", "1.0 * estimate.part6 * estimate.part7 * estimate.part9 * estimate.part10 * 2.0"),
-                ("estimate.part12", "gcd(16, stride3.do, stride2.do, stride1.do, B)"),
-                ("estimate.part13", "gcd(16, E, stride4.do, stride3.do, stride2.do, stride4.o, stride3.o, stride2.o)"),
-                (
-                    "estimate.part14",
-                    (
-                        "max(1 if estimate.part4 > 1 else 0 if stride1.do == 1 and stride1.o == 1 and E > 0"
-                        " and E % 2 == 1 else estimate.part13 if estimate.part13 < 16 else 1, 1)"
-                    ),
-                ),
-                ("estimate.part15", "gcd(16, stride4.do, stride2.do, stride1.do, G * R)"),
-                ("estimate.part16", "gcd(16, stride4.do, stride3.do, stride1.do, I)"),
-                ("estimate.part17", "gcd(16, stride4.do, stride3.do, stride2.do, E)"),
-                (
-                    "estimate.part18",
-                    (
-                        "max(min(min(estimate.part14 if estimate.part12 < 16 else estimate.part12, 16, 8)"
-                        " if stride4.do == 1 else 1, tile.b),"
-                        " min(min(estimate.part14 if estimate.part15 < 16 else estimate.part15, 16, 8)"
-                        " if stride3.do == 1 else 1, tile.h),"
-                        " min(min(estimate.part14 if estimate.part16 < 16 else estimate.part16, 16, 8)"
-                        " if stride2.do == 1 else 1, tile.i),"
-                        " min(min(estimate.part14 if estimate.part17 < 16 else estimate.part17, 16, 8)"
-                        " if stride1.do == 1 else 1, tile.e), min(estimate.part4, 8))"
-                    ),
-                ),
-                (
-                    "estimate.part19",
-                    "max(min(estimate.part18, tile.b * tile.h * tile.i * tile.e // (config.warps * gpu.warp_size)), 1)",
-                ),
-                (
-                    "estimate.part20",
-                    "cdiv(tile.i, min(tile.i, cdiv(config.warps * gpu.warp_size * estimate.part19, tile.e)))",
-                ),
-                (
-                    "estimate.part21",
-                    "cdiv(tile.h, min(tile.h, cdiv(config.warps * gpu.warp_size * estimate.part19, tile.i * tile.e)))",
-                ),
-                (
-                    "estimate.part22",
-                    (
-                        "cdiv(tile.b, min(tile.b, cdiv(config.warps * gpu.warp_size * estimate.part19, tile.h * tile.i"
-                        " * tile.e)))"
-                    ),
-                ),
-                ("estimate.part23", "float(estimate.part20 * estimate.part21 * estimate.part22)"),
-                ("estimate.part24", "min(config.warps * gpu.warp_size, cdiv(tile.e, estimate.part19))"),
-                (
-                    "estimate.part25",
-                    "cdiv(tile.e, estimate.part24) * estimate.part20 * estimate.part21 * estimate.part22",
-                ),
-                ("estimate.part26", "gcd(16, stride3.o, stride2.o, stride1.o, B)"),
-                ("estimate.part27", "gcd(16, stride4.o, stride2.o, stride1.o, G * R)"),
-                ("estimate.part28", "gcd(16, stride4.o, stride3.o, stride1.o, I)"),
-                ("estimate.part29", "gcd(16, stride4.o, stride3.o, stride2.o, E)"),
-                (
-                    "estimate.part30",
-                    (
-                        "max(min(min(estimate.part14 if estimate.part26 < 16 else estimate.part26, 16, 8)"
-                        " if stride4.o == 1 else 1, tile.b),"
-                        " min(min(estimate.part14 if estimate.part27 < 16 else estimate.part27, 16, 8)"
-                        " if stride3.o == 1 else 1, tile.h),"
-                        " min(min(estimate.part14 if estimate.part28 < 16 else estimate.part28, 16, 8)"
-                        " if stride2.o == 1 else 1, tile.i),"
-                        " min(min(estimate.part14 if estimate.part29 < 16 else estimate.part29, 16, 8)"
-                        " if stride1.o == 1 else 1, tile.e), min(estimate.part4, 8))"
-                    ),
-                ),
-                (
-                    "estimate.part31",
-                    (
-                        "16.0 + (0.0 + fitted.nest_registers * estimate.part23) +"
-                        " (0.0 + (0.5 if estimate.part18 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part25) + (0.5 if estimate.part30 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part25) + float(estimate.part25) + fitted.nest_registers *"
-                        " float(estimate.part25))"
-                    ),
-                ),
-                (
-                    "estimate.part32",
-                    "min(min(estimate.part31, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part33",
-                    (
-                        "(0.0 + float(estimate.part5) * (0.0 + estimate.part11 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, estimate.part10 if stride4.do == 1"
-                        " else 1.0), estimate.part9 * (estimate.part10 if estimate.part9 >= float(stride4.do)"
-                        " else 1.0) if stride3.do == 1 else 1.0), estimate.part7 *"
-                        " (estimate.part9 if estimate.part7 >= float(stride3.do) else 1.0) if stride2.do == 1"
-                        " else 1.0), estimate.part6 * (estimate.part7 if estimate.part6 >= float(stride2.do) else 1.0)"
-                        " if stride1.do == 1 else 1.0) * 2.0)) * 1.0 / 1.0 + estimate.part11 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, estimate.part10 if stride4.o == 1"
-                        " else 1.0), estimate.part9 * (estimate.part10 if estimate.part9 >= float(stride4.o) else 1.0)"
-                        " if stride3.o == 1 else 1.0), estimate.part7 *"
-                        " (estimate.part9 if estimate.part7 >= float(stride3.o) else 1.0) if stride2.o == 1 else 1.0),"
-                        " estimate.part6 * (estimate.part7 if estimate.part6 >= float(stride2.o) else 1.0)"
-                        " if stride1.o == 1 else 1.0) * 2.0)) * 1.0 / 1.0) + 1.0 *"
-                        " (0.0 + 1.0 * estimate.part7 * estimate.part9 * estimate.part10 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part10"
-                        " if stride3.partial_sum == 1 else 1.0), estimate.part9 *"
-                        " (estimate.part10 if estimate.part9 >= float(stride3.partial_sum) else 1.0)"
-                        " if stride2.partial_sum == 1 else 1.0), estimate.part7 *"
-                        " (estimate.part9 if estimate.part7 >= float(stride2.partial_sum) else 1.0)"
-                        " if stride1.partial_sum == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part31 - estimate.part32) * float(config.warps * gpu.warp_size) *"
-                        " float(max(estimate.part5, 1)))) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part34", "float(cdiv(estimate.part3, gpu.sms)) * estimate.part33 / rate.clock"),
-                ("estimate.part35", "fitted.nest_peeled * float(estimate.part25) if estimate.part4 > 1 else 0.0"),
-                ("estimate.part36", "config.stages if estimate.part19 > 1 else 1"),
-                ("estimate.part37", "gcd(16, stride4.partial_sum, stride2.partial_sum, stride1.partial_sum, B)"),
-                (
-                    "estimate.part38",
-                    "min(1 if estimate.part37 < 16 else estimate.part37, 16, 4) if stride3.partial_sum == 1 else 1",
-                ),
-                ("estimate.part39", "gcd(16, stride4.partial_sum, stride3.partial_sum, stride1.partial_sum, G * R)"),
-                (
-                    "estimate.part40",
-                    "min(1 if estimate.part39 < 16 else estimate.part39, 16, 4) if stride2.partial_sum == 1 else 1",
-                ),
-                ("estimate.part41", "gcd(16, stride4.partial_sum, stride3.partial_sum, stride2.partial_sum, I)"),
-                (
-                    "estimate.part42",
-                    "min(1 if estimate.part41 < 16 else estimate.part41, 16, 4) if stride1.partial_sum == 1 else 1",
-                ),
-                (
-                    "estimate.part43",
-                    "max(min(estimate.part38, tile.b), min(estimate.part40, tile.h), min(estimate.part42, tile.i))",
-                ),
-                (
-                    "estimate.part44",
-                    (
-                        "fitted.nest_prologue + (0.0 + float(estimate.part5) *"
-                        " (fitted.nest_issue * float(estimate.part25 * 5) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part25, estimate.part18)) +"
-                        " estimate.part35) / 1.0 + (fitted.nest_access * float(cdiv(estimate.part25, estimate.part30))"
-                        " + estimate.part35 + (0.0 if min(estimate.part30,"
-                        " cdiv(tile.e * tile.i * tile.h * tile.b, config.warps * gpu.warp_size)) == estimate.part19"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part25))) / 1.0) + 0.0"
-                        " + (fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part36 > 1 else 0.0))) +"
-                        " 1.0 * (fitted.nest_issue * 0.0 +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part20 * estimate.part21 * estimate.part22,"
-                        " estimate.part43)) + (0.0 if min(estimate.part43,"
-                        " cdiv(tile.i * tile.h * tile.b, config.warps * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part23)) / 1.0) +"
-                        " (0.0 + estimate.part23 * (fitted.nest_shuffle *"
-                        " log2(float(min(gpu.warp_size, cdiv(tile.e, estimate.part19)))) +"
-                        " (fitted.nest_across_warps if estimate.part24 >"
-                        " min(gpu.warp_size, cdiv(tile.e, estimate.part19)) else 0.0)) * 1.0) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part45",
-                    (
-                        "float(cdiv(estimate.part3, gpu.sms) * config.warps * gpu.warp_size) * estimate.part44 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part46",
-                    (
-                        "max(float(cdiv(estimate.part3, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part32, rate.threads) /"
-                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(float(estimate.part36 - 1) * (0.0 + estimate.part11 + estimate.part11), 0.0), 1.0)),"
-                        " 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part47", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
-                (
-                    "estimate.part48",
-                    (
-                        "0.0 + float(estimate.part5) * (1.0 /"
-                        " (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part36 - 1)))) + 1.0 *"
-                        " (0.0 / estimate.part47)"
-                    ),
-                ),
-                ("estimate.part49", "float(estimate.part3) * fitted.nest_dispatch / rate.clock"),
-                ("estimate.part50", "fit(I, min(4096 // next_power_of_2(split.e), config.merge))"),
-                ("estimate.part51", "fit(G * R, 4096 // (next_power_of_2(split.e) * estimate.part50))"),
-                ("estimate.part52", "fit(B, 4096 // (next_power_of_2(split.e) * estimate.part51 * estimate.part50))"),
-                ("estimate.part53", "next_power_of_2(split.e) * estimate.part52 * estimate.part51 * estimate.part50"),
-                ("estimate.part54", "float(fit(8, estimate.part53 // 512))"),
-                ("estimate.part55", "float(min(estimate.part0 * split.e, estimate.part2) * 4)"),
-                (
-                    "estimate.part56",
-                    "tiles(B, estimate.part52) * tiles(G * R, estimate.part51) * tiles(I, estimate.part50)",
-                ),
-                ("estimate.part57", "float(max(I, 1)) / float(cdiv(max(I, 1), estimate.part50))"),
-                ("estimate.part58", "estimate.part8 / float(cdiv(max(G * R, 1), estimate.part51))"),
-                ("estimate.part59", "float(max(B, 1)) / float(cdiv(max(B, 1), estimate.part52))"),
-                ("estimate.part60", "1.0 * estimate.part57 * estimate.part58 * estimate.part59"),
-                ("estimate.part61", "estimate.part60 * float(max(split.e, 1)) * 4.0"),
-                ("estimate.part62", "gcd(16, stride3.partial_sum, stride2.partial_sum, stride1.partial_sum, split.e)"),
-                (
-                    "estimate.part63",
-                    (
-                        "max(min(min(1 if estimate.part62 < 16 else estimate.part62, 16, 4)"
-                        " if stride4.partial_sum == 1 else 1, next_power_of_2(split.e)),"
-                        " min(estimate.part38, estimate.part52), min(estimate.part40, estimate.part51),"
-                        " min(estimate.part42, estimate.part50))"
-                    ),
-                ),
-                ("estimate.part64", "fit(8, estimate.part53 // 512) * gpu.warp_size"),
-                ("estimate.part65", "max(min(estimate.part63, estimate.part53 // estimate.part64), 1)"),
-                (
-                    "estimate.part66",
-                    (
-                        "cdiv(estimate.part50, min(estimate.part64, cdiv(estimate.part50, estimate.part65))) *"
-                        " cdiv(estimate.part51, min(estimate.part51,"
-                        " cdiv(estimate.part64 * estimate.part65, estimate.part50))) *"
-                        " cdiv(estimate.part52, min(estimate.part52,"
-                        " cdiv(estimate.part64 * estimate.part65, estimate.part51 * estimate.part50)))"
-                    ),
-                ),
-                (
-                    "estimate.part67",
-                    (
-                        "min(next_power_of_2(split.e), cdiv(estimate.part64 * estimate.part65, estimate.part52 *"
-                        " estimate.part51 * estimate.part50))"
-                    ),
-                ),
-                ("estimate.part68", "estimate.part66 * cdiv(next_power_of_2(split.e), estimate.part67)"),
-                ("estimate.part69", "gcd(16, stride2.dlse if given.dlse else 0, stride1.dlse if given.dlse else 0, B)"),
-                (
-                    "estimate.part70",
-                    "gcd(16, stride3.dlse if given.dlse else 0, stride1.dlse if given.dlse else 0, G * R)",
-                ),
-                ("estimate.part71", "gcd(16, stride3.dlse if given.dlse else 0, stride2.dlse if given.dlse else 0, I)"),
-                (
-                    "estimate.part72",
-                    (
-                        "max(min(min(1 if estimate.part69 < 16 else estimate.part69, 16, 4) if stride3.dlse == 1"
-                        " else 1, estimate.part52), min(min(1 if estimate.part70 < 16 else estimate.part70, 16, 4)"
-                        " if stride2.dlse == 1 else 1, estimate.part51),"
-                        " min(min(1 if estimate.part71 < 16 else estimate.part71, 16, 4) if stride1.dlse == 1"
-                        " else 1, estimate.part50))"
-                    ),
-                ),
-                (
-                    "estimate.part73",
-                    (
-                        "16.0 + (0.0 + (1.0 if estimate.part63 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part68) + ((1.0 if estimate.part72 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part66) if given.dlse else 0.0) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part68, estimate.part66))) + 1.0"
-                    ),
-                ),
-                ("estimate.part74", "min(min(estimate.part73, 255.0), rate.registers / float(estimate.part64))"),
-                (
-                    "estimate.part75",
-                    (
-                        "(0.0 + 1.0 * (0.0 + estimate.part61 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.e, 1))"
-                        " if stride4.partial_sum == 1 else 1.0), estimate.part59 *"
-                        " (float(max(split.e, 1)) if estimate.part59 >= float(stride4.partial_sum) else 1.0)"
-                        " if stride3.partial_sum == 1 else 1.0), estimate.part58 *"
-                        " (estimate.part59 if estimate.part58 >= float(stride3.partial_sum) else 1.0)"
-                        " if stride2.partial_sum == 1 else 1.0), estimate.part57 *"
-                        " (estimate.part58 if estimate.part57 >= float(stride2.partial_sum) else 1.0)"
-                        " if stride1.partial_sum == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
-                        " (estimate.part60 * 4.0 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(max(1.0, estimate.part59 if stride3.dlse == 1 else 1.0), estimate.part58 *"
-                        " (estimate.part59 if estimate.part58 >= float(stride3.dlse) else 1.0)"
-                        " if stride2.dlse == 1 else 1.0), estimate.part57 *"
-                        " (estimate.part58 if estimate.part57 >= float(stride2.dlse) else 1.0)"
-                        " if stride1.dlse == 1 else 1.0) * 4.0)) if given.dlse else 0.0) * 1.0 / 1.0 + estimate.part60"
-                        " * 4.0 * (1.0 + fitted.nest_store_run /"
-                        " (max(max(max(1.0, estimate.part59 if stride3.delta == 1 else 1.0), estimate.part58 *"
-                        " (estimate.part59 if estimate.part58 >= float(stride3.delta) else 1.0)"
-                        " if stride2.delta == 1 else 1.0), estimate.part57 *"
-                        " (estimate.part58 if estimate.part57 >= float(stride2.delta) else 1.0)"
-                        " if stride1.delta == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part73 - estimate.part74) * float(estimate.part64) * 1.0)) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part76", "float(cdiv(estimate.part56, gpu.sms)) * estimate.part75 / rate.clock"),
-                ("estimate.part77", "cdiv(estimate.part50 * estimate.part51 * estimate.part52, estimate.part64)"),
-                ("estimate.part78", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part66)"),
-                ("estimate.part79", "gcd(16, stride3.delta, stride1.delta, G * R)"),
-                (
-                    "estimate.part80",
-                    (
-                        "max(min(min(1 if gcd(16, stride2.delta, stride1.delta, B) < 16"
-                        " else gcd(16, stride2.delta, stride1.delta, B), 16, 4) if stride3.delta == 1"
-                        " else 1, estimate.part52), min(min(1 if estimate.part79 < 16 else estimate.part79, 16, 4)"
-                        " if stride2.delta == 1 else 1, estimate.part51),"
-                        " min(min(1 if gcd(16, stride3.delta, stride2.delta, I) < 16"
-                        " else gcd(16, stride3.delta, stride2.delta, I), 16, 4) if stride1.delta == 1"
-                        " else 1, estimate.part50))"
-                    ),
-                ),
-                (
-                    "estimate.part81",
-                    (
-                        "min(next_power_of_2(split.e), cdiv(gpu.warp_size * estimate.part65, estimate.part52 *"
-                        " estimate.part51 * estimate.part50))"
-                    ),
-                ),
-                (
-                    "estimate.part82",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part66 * 3 + estimate.part68 * 3) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part68, estimate.part63)) / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part66, estimate.part72)) +"
-                        " (0.0 if min(estimate.part72, estimate.part77) == estimate.part65 else estimate.part78)) /"
-                        " 1.0 if given.dlse else 0.0) + (fitted.nest_access *"
-                        " float(cdiv(estimate.part66, estimate.part80)) +"
-                        " (0.0 if min(estimate.part80, estimate.part77) == estimate.part65 else estimate.part78)) /"
-                        " 1.0) + (0.0 + float(estimate.part66) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part81)) +"
-                        " (fitted.nest_across_warps if estimate.part67 > estimate.part81 else 0.0)) * 1.0) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part83",
-                    (
-                        "float(cdiv(estimate.part56, gpu.sms) * estimate.part64) * estimate.part82 / rate.lanes /"
-                        " rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part84",
-                    (
-                        "max(float(cdiv(estimate.part56, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part74, rate.threads) / float(estimate.part64),"
-                        " float(gpu.shared_bytes) / max(0.0 *"
-                        " (0.0 + estimate.part61 + (estimate.part60 * 4.0 if given.dlse else 0.0)), 1.0)), 32.0),"
-                        " 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part85", "0.0 + 1.0 * (1.0 / estimate.part47)"),
-                ("estimate.part86", "float(estimate.part56) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.nest_warp_start", "4.06"),
-                ("fitted.nest_dram", "1.08"),
-                ("fitted.nest_l2_share", "0.305"),
-                ("fitted.nest_l2_bypassed", "1.85"),
-                ("fitted.nest_memory_latency", "169.0"),
-                ("fitted.nest_shuffle_latency", "9.58"),
-                ("fitted.nest_instruction_latency", "2.87"),
-                ("fitted.nest_queueing", "126.0"),
-                ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.nest_registers", "1.03"),
-                ("fitted.nest_scalar_registers", "1.6"),
-                ("fitted.nest_load_run", "52.6"),
-                ("fitted.nest_store_run", "143.0"),
-                ("fitted.nest_spill_bytes", "5.32"),
-                ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_peeled", "6.42"),
-                ("fitted.nest_prologue", "40.1"),
-                ("fitted.nest_issue", "0.414"),
-                ("fitted.nest_access", "7.56"),
-                ("fitted.nest_conversion", "8.58"),
-                ("fitted.nest_converted", "1.04"),
-                ("fitted.nest_step", "24.6"),
-                ("fitted.nest_staged", "21.1"),
-                ("fitted.nest_shuffle", "0.876"),
-                ("fitted.nest_across_warps", "25.9"),
-                ("fitted.nest_pipelined", "0.837"),
-                ("fitted.nest_dispatch", "1.96"),
-                ("invariance.batch", "B + G + R + J"),
-                ("invariance.is_requested", "False"),
-                ("invariance.columns", "I + D"),
-            ),
-            legal=(
-                "max(launch.elements, next_power_of_2(split.e)) <= 65536",
-                "config.warps * gpu.warp_size <= 1024",
-                "gpu.pdl or config.overlap == 'none'",
-            ),
-            sensible=(
-                "tile.e <= next_power_of_2(E)",
-                "tile.i <= next_power_of_2(I)",
-                "tile.h <= next_power_of_2(G * R)",
-                "tile.b <= next_power_of_2(B)",
-                (
-                    "min(64, next_power_of_2(E) * next_power_of_2(I) * next_power_of_2(G * R) * next_power_of_2(B)) <="
-                    " launch.elements"
-                ),
-                "split.e <= next_power_of_2(cdiv(E, tile.e))",
-                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
-                "launch.elements <= 128 * config.warps * gpu.warp_size",
-            ),
-            scratch=(
-                runtime.Tensor("partial_sum", "f32", ("split.e", "B", "G * R", "I"), role="scratch"),
-            ),
-            launches=(
-                runtime.Launch(
-                    "attention_backward_delta_split_partials",
-                    programs="tiles(B, tile.b) * tiles(G * R, tile.h) * tiles(I, tile.i) * tiles(split.e, 1)",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("do", "o", "partial_sum"),
-                    scalars=(),
-                    values=(
-                        "tiles(split.e, 1)",
-                        "tiles(I, tile.i)",
-                        "tiles(G * R, tile.h)",
-                        "I",
-                        "E",
-                        "B",
-                        "G",
-                        "R",
-                        "split.e",
-                        "dtype(call.int)",
-                        "tile.b",
-                        "tile.h",
-                        "tile.i",
-                        "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
-                        (
-                            "1 if (8 if gcd(16, E, stride4.do, stride3.do, stride2.do) < 8 and tile.e >= 512"
-                            " and E > 0 and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
-                            " and stride4.do >= 0 and stride3.do >= 0 and stride2.do >= 0 and stride1.o == 1"
-                            " and aligned.o > 0 and stride4.o >= 0 and stride4.o % 8 == stride4.do % 8"
-                            " and stride3.o >= 0 and stride3.o % 8 == stride3.do % 8 and stride2.o >= 0"
-                            " and stride2.o % 8 == stride2.do % 8 else 1) > 1 else 0 if stride1.do == 1"
-                            " and stride1.o == 1 and E > 0 and E % 2 == 1"
-                            " else gcd(16, E, stride4.do, stride3.do, stride2.do, stride4.o, stride3.o, stride2.o)"
-                            " if gcd(16, E, stride4.do, stride3.do, stride2.do, stride4.o, stride3.o, stride2.o) < 16"
-                            " else 1"
-                        ),
-                        "tile.e",
-                        "cdiv(tile.e, 16)",
-                        (
-                            "tiles(E + ((8 if gcd(16, E, stride4.do, stride3.do, stride2.do) < 8 and tile.e >= 512"
-                            " and E > 0 and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
-                            " and stride4.do >= 0 and stride3.do >= 0 and stride2.do >= 0 and stride1.o == 1"
-                            " and aligned.o > 0 and stride4.o >= 0 and stride4.o % 8 == stride4.do % 8"
-                            " and stride3.o >= 0 and stride3.o % 8 == stride3.do % 8 and stride2.o >= 0"
-                            " and stride2.o % 8 == stride2.do % 8 else 1) - 1), tile.e) == split.e"
-                        ),
-                        (
-                            "8 if gcd(16, E, stride4.do, stride3.do, stride2.do) < 8 and tile.e >= 512 and E > 0"
-                            " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
-                            " and stride4.do >= 0 and stride3.do >= 0 and stride2.do >= 0 and stride1.o == 1"
-                            " and aligned.o > 0 and stride4.o >= 0 and stride4.o % 8 == stride4.do % 8"
-                            " and stride3.o >= 0 and stride3.o % 8 == stride3.do % 8 and stride2.o >= 0"
-                            " and stride2.o % 8 == stride2.do % 8 else 1"
-                        ),
-                        "config.stages",
-                        "divides(tile.e, E)",
-                        (
-                            "(8 if gcd(16, E, stride4.do, stride3.do, stride2.do) < 8 and tile.e >= 512 and E > 0"
-                            " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
-                            " and stride4.do >= 0 and stride3.do >= 0 and stride2.do >= 0 and stride1.o == 1"
-                            " and aligned.o > 0 and stride4.o >= 0 and stride4.o % 8 == stride4.do % 8"
-                            " and stride3.o >= 0 and stride3.o % 8 == stride3.do % 8 and stride2.o >= 0"
-                            " and stride2.o % 8 == stride2.do % 8 else 1)"
-                            " if (8 if gcd(16, E, stride4.do, stride3.do, stride2.do) < 8 and tile.e >= 512"
-                            " and E > 0 and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
-                            " and stride4.do >= 0 and stride3.do >= 0 and stride2.do >= 0 and stride1.o == 1"
-                            " and aligned.o > 0 and stride4.o >= 0 and stride4.o % 8 == stride4.do % 8"
-                            " and stride3.o >= 0 and stride3.o % 8 == stride3.do % 8 and stride2.o >= 0"
-                            " and stride2.o % 8 == stride2.do % 8 else 1) > 1 else 1"
-                            " if (8 if gcd(16, E, stride4.do, stride3.do, stride2.do) < 8 and tile.e >= 512"
-                            " and E > 0 and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
-                            " and stride4.do >= 0 and stride3.do >= 0 and stride2.do >= 0 and stride1.o == 1"
-                            " and aligned.o > 0 and stride4.o >= 0 and stride4.o % 8 == stride4.do % 8"
-                            " and stride3.o >= 0 and stride3.o % 8 == stride3.do % 8 and stride2.o >= 0"
-                            " and stride2.o % 8 == stride2.do % 8 else 1) > 1 else 0 if stride1.do == 1"
-                            " and stride1.o == 1 and E > 0 and E % 2 == 1"
-                            " else gcd(16, E, stride4.do, stride3.do, stride2.do, stride4.o, stride3.o, stride2.o)"
-                            " if gcd(16, E, stride4.do, stride3.do, stride2.do, stride4.o, stride3.o, stride2.o) < 16"
-                            " else 1"
-                        ),
-                        "'' if config.cache == 'default' else 'evict_first'",
-                    ),
-                ),
-                runtime.Launch(
-                    "attention_backward_delta_split_merge",
-                    programs=(
-                        "tiles(B, fit(B, 4096 // (next_power_of_2(split.e) *"
-                        " fit(G * R, 4096 // (next_power_of_2(split.e) *"
-                        " fit(I, min(4096 // next_power_of_2(split.e), config.merge)))) *"
-                        " fit(I, min(4096 // next_power_of_2(split.e), config.merge))))) *"
-                        " tiles(G * R, fit(G * R, 4096 //"
-                        " (next_power_of_2(split.e) * fit(I, min(4096 // next_power_of_2(split.e), config.merge))))) *"
-                        " tiles(I, fit(I, min(4096 // next_power_of_2(split.e), config.merge)))"
-                    ),
-                    warps=(
-                        "fit(8, next_power_of_2(split.e) *"
-                        " fit(B, 4096 // (next_power_of_2(split.e) *"
-                        " fit(G * R, 4096 // (next_power_of_2(split.e) *"
-                        " fit(I, min(4096 // next_power_of_2(split.e), config.merge)))) *"
-                        " fit(I, min(4096 // next_power_of_2(split.e), config.merge)))) *"
-                        " fit(G * R, 4096 // (next_power_of_2(split.e) *"
-                        " fit(I, min(4096 // next_power_of_2(split.e), config.merge)))) *"
-                        " fit(I, min(4096 // next_power_of_2(split.e), config.merge)) // 512)"
-                    ),
-                    pdl="config.overlap != 'none'",
-                    tensors=("dlse", "delta", "partial_sum"),
-                    scalars=(),
-                    values=(
-                        "tiles(I, fit(I, min(4096 // next_power_of_2(split.e), config.merge)))",
-                        (
-                            "tiles(G * R, fit(G * R, 4096 //"
-                            " (next_power_of_2(split.e) * fit(I,"
-                            " min(4096 // next_power_of_2(split.e), config.merge)))))"
-                        ),
-                        "I",
-                        "B",
-                        "G",
-                        "R",
-                        "split.e",
-                        "dtype(call.int)",
-                        (
-                            "fit(B, 4096 // (next_power_of_2(split.e) *"
-                            " fit(G * R, 4096 // (next_power_of_2(split.e) *"
-                            " fit(I, min(4096 // next_power_of_2(split.e), config.merge)))) *"
-                            " fit(I, min(4096 // next_power_of_2(split.e), config.merge))))"
-                        ),
-                        (
-                            "fit(G * R, 4096 // (next_power_of_2(split.e) *"
-                            " fit(I, min(4096 // next_power_of_2(split.e), config.merge))))"
-                        ),
-                        "fit(I, min(4096 // next_power_of_2(split.e), config.merge))",
-                        "divides(fit(I, min(4096 // next_power_of_2(split.e), config.merge)), I)",
-                        "next_power_of_2(split.e)",
-                        "config.overlap",
-                        "given.dlse",
-                    ),
-                ),
-            ),
-        ),
-        runtime.Variant(
-            name="row",
-            digest="6874a7101184",
-            preferred=(
-                "next_power_of_2(E) <= 16384 and not"
-                " ((stride4.do == stride2.do * G * R * I or B == 1)"
-                " and (stride3.do == stride2.do * I or G * R == 1)"
-                " and (stride4.o == stride2.o * G * R * I or B == 1)"
-                " and (stride3.o == stride2.o * I or G * R == 1)"
-                " and (not given.dlse or (stride3.dlse == stride1.dlse * G * R * I or B == 1)"
-                " and (stride2.dlse == stride1.dlse * I or G * R == 1))"
-                " and (stride3.delta == stride1.delta * G * R * I or B == 1)"
-                " and (stride2.delta == stride1.delta * I or G * R == 1)"
-                " and not divides(fit(64, max(16, 2 * I - 1)), I))"
-            ),
-            knobs=(
-                runtime.Knob(
-                    "tile.i",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(I, min(gpu.tile, max(512, B * G * R * I * E // (2 * gpu.sms))) // next_power_of_2(E))",
-                    alternatives=(
-                        (
-                            "fit(I, min(min(gpu.tile, max(512, B * G * R * I * E // (2 * gpu.sms))) //"
-                            " next_power_of_2(E), gpu.tile // 2 // next_power_of_2(E)))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.h",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    (
-                        "fit(G * R, min(gpu.tile, max(512, B * G * R * I * E // (2 * gpu.sms))) //"
-                        " (tile.i * next_power_of_2(E)))"
-                    ),
-                    alternatives=(
-                        (
-                            "fit(G * R, min(min(gpu.tile, max(512, B * G * R * I * E // (2 * gpu.sms))) //"
-                            " (tile.i * next_power_of_2(E)), gpu.tile // 2 // (tile.i * next_power_of_2(E))))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.b",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    (
-                        "fit(B, min(gpu.tile, max(512, B * G * R * I * E // (2 * gpu.sms))) //"
-                        " (tile.h * tile.i * next_power_of_2(E)))"
-                    ),
-                    alternatives=(
-                        (
-                            "fit(B, min(min(gpu.tile, max(512, B * G * R * I * E // (2 * gpu.sms))) //"
-                            " (tile.h * tile.i * next_power_of_2(E)), gpu.tile // 2 //"
-                            " (tile.h * tile.i * next_power_of_2(E))))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "warps",
-                    (1, 2, 4, 8, 16, 32),
-                    "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))",
-                    alternatives=(
-                        "fit(32, launch.elements // 1024)",
-                        (
-                            "fit(32, launch.elements // 2048) if launch.elements >= 8192"
-                            " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "cache",
-                    ("default", "stream", "bypass"),
-                    "'stream' if 0.0 + float(B * G * R * I * 4) <= rate.l2_bytes else 'default'",
-                ),
-                runtime.Knob(
-                    "overlap",
-                    ("none", "late", "early", "prefetch"),
-                    (
-                        "('late' if cdiv(B, tile.b) * cdiv(G * R, tile.h) * cdiv(I, tile.i) * tile.b * tile.h * tile.i"
-                        " * cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
-                        " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
-                        " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
-                        " if next_power_of_2(E) >= 128 else next_power_of_2(E)) > 16384 * gpu.sms"
-                        " and cdiv(B, tile.b) * cdiv(G * R, tile.h) * cdiv(I, tile.i) * tile.b * tile.h * tile.i *"
-                        " cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
-                        " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
-                        " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
-                        " if next_power_of_2(E) >= 128 else next_power_of_2(E)) <= 32768 * gpu.sms else 'prefetch')"
-                        " if gpu.pdl else 'none'"
-                    ),
-                ),
-            ),
-            estimate=(
-                "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part1 + estimate.part1 +"
-                " (float(estimate.part0 * 4) if given.dlse else 0.0) + (0.0 + float(estimate.part0 * 4))) /"
-                " rate.memory, estimate.part35, estimate.part41,"
-                " (estimate.part42 * (estimate.part43 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part17)) * 1.0)) * fitted.nest_shuffle_latency +"
-                " estimate.part40 * max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part34)"
-                " + max(estimate.part42 * estimate.part43 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part44) + fitted.nest_not_overlapped *"
-                " (estimate.part35 + estimate.part41 + estimate.part44))"
-            ),
-            terms=(
-                ("launch.elements", "tile.b * tile.h * tile.i * next_power_of_2(E)"),
-                ("estimate.part0", "B * G * R * I"),
-                ("estimate.part1", "float(estimate.part0 * E * 2)"),
-                ("estimate.part2", "tiles(B, tile.b) * tiles(G * R, tile.h) * tiles(I, tile.i)"),
-                ("estimate.part3", "float(max(I, 1)) / float(cdiv(max(I, 1), tile.i))"),
-                ("estimate.part4", "float(max(G * R, 1)) / float(cdiv(max(G * R, 1), tile.h))"),
-                ("estimate.part5", "float(max(B, 1)) / float(cdiv(max(B, 1), tile.b))"),
-                ("estimate.part6", "1.0 * float(max(E, 1)) * estimate.part3 * estimate.part4 * estimate.part5 * 2.0"),
-                ("estimate.part7", "1.0 * estimate.part3 * estimate.part4 * estimate.part5 * 4.0"),
-                ("estimate.part8", "gcd(16, stride3.do, stride2.do, stride1.do, B)"),
-                ("estimate.part9", "gcd(16, E, stride4.do, stride3.do, stride2.do, stride4.o, stride3.o, stride2.o)"),
-                (
-                    "estimate.part10",
-                    (
-                        "max(0 if stride1.do == 1 and stride1.o == 1 and E > 0 and E % 2 == 1 else estimate.part9"
-                        " if estimate.part9 < 16 else 1, 1)"
-                    ),
-                ),
-                ("estimate.part11", "gcd(16, stride4.do, stride2.do, stride1.do, G * R)"),
-                ("estimate.part12", "gcd(16, stride4.do, stride3.do, stride1.do, I)"),
-                ("estimate.part13", "gcd(16, stride4.do, stride3.do, stride2.do, E)"),
-                (
-                    "estimate.part14",
-                    (
-                        "max(min(min(estimate.part10 if estimate.part8 < 16 else estimate.part8, 16, 8)"
-                        " if stride4.do == 1 else 1, tile.b),"
-                        " min(min(estimate.part10 if estimate.part11 < 16 else estimate.part11, 16, 8)"
-                        " if stride3.do == 1 else 1, tile.h),"
-                        " min(min(estimate.part10 if estimate.part12 < 16 else estimate.part12, 16, 8)"
-                        " if stride2.do == 1 else 1, tile.i),"
-                        " min(min(estimate.part10 if estimate.part13 < 16 else estimate.part13, 16, 8)"
-                        " if stride1.do == 1 else 1, next_power_of_2(E)))"
-                    ),
-                ),
-                (
-                    "estimate.part15",
-                    (
-                        "cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
-                        " if next_power_of_2(E) >= 128 else next_power_of_2(E)"
-                    ),
-                ),
-                (
-                    "estimate.part16",
-                    (
-                        "max(min(estimate.part14, tile.b * tile.h * tile.i * next_power_of_2(E) //"
-                        " (config.warps * gpu.warp_size)), 1)"
-                    ),
-                ),
-                ("estimate.part17", "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(E), estimate.part16))"),
-                (
-                    "estimate.part18",
-                    (
-                        "cdiv(tile.i, min(tile.i, cdiv(config.warps * gpu.warp_size * estimate.part16,"
-                        " next_power_of_2(E))))"
-                    ),
-                ),
-                (
-                    "estimate.part19",
-                    (
-                        "cdiv(tile.h, min(tile.h, cdiv(config.warps * gpu.warp_size * estimate.part16, tile.i *"
-                        " next_power_of_2(E))))"
-                    ),
-                ),
-                (
-                    "estimate.part20",
-                    (
-                        "cdiv(tile.b, min(tile.b, cdiv(config.warps * gpu.warp_size * estimate.part16, tile.h * tile.i"
-                        " * next_power_of_2(E))))"
-                    ),
-                ),
-                (
-                    "estimate.part21",
-                    (
-                        "cdiv(cdiv(max(E, 1), estimate.part15) * estimate.part15, estimate.part17) * estimate.part18 *"
-                        " estimate.part19 * estimate.part20"
-                    ),
-                ),
-                ("estimate.part22", "gcd(16, stride3.o, stride2.o, stride1.o, B)"),
-                ("estimate.part23", "gcd(16, stride4.o, stride2.o, stride1.o, G * R)"),
-                ("estimate.part24", "gcd(16, stride4.o, stride3.o, stride1.o, I)"),
-                ("estimate.part25", "gcd(16, stride4.o, stride3.o, stride2.o, E)"),
-                (
-                    "estimate.part26",
-                    (
-                        "max(min(min(estimate.part10 if estimate.part22 < 16 else estimate.part22, 16, 8)"
-                        " if stride4.o == 1 else 1, tile.b),"
-                        " min(min(estimate.part10 if estimate.part23 < 16 else estimate.part23, 16, 8)"
-                        " if stride3.o == 1 else 1, tile.h),"
-                        " min(min(estimate.part10 if estimate.part24 < 16 else estimate.part24, 16, 8)"
-                        " if stride2.o == 1 else 1, tile.i),"
-                        " min(min(estimate.part10 if estimate.part25 < 16 else estimate.part25, 16, 8)"
-                        " if stride1.o == 1 else 1, next_power_of_2(E)))"
-                    ),
-                ),
-                ("estimate.part27", "gcd(16, stride2.dlse if given.dlse else 0, stride1.dlse if given.dlse else 0, B)"),
-                (
-                    "estimate.part28",
-                    "gcd(16, stride3.dlse if given.dlse else 0, stride1.dlse if given.dlse else 0, G * R)",
-                ),
-                ("estimate.part29", "gcd(16, stride3.dlse if given.dlse else 0, stride2.dlse if given.dlse else 0, I)"),
-                (
-                    "estimate.part30",
-                    (
-                        "max(min(min(1 if estimate.part27 < 16 else estimate.part27, 16, 4) if stride3.dlse == 1"
-                        " else 1, tile.b), min(min(1 if estimate.part28 < 16 else estimate.part28, 16, 4)"
-                        " if stride2.dlse == 1 else 1, tile.h),"
-                        " min(min(1 if estimate.part29 < 16 else estimate.part29, 16, 4) if stride1.dlse == 1"
-                        " else 1, tile.i))"
-                    ),
-                ),
-                ("estimate.part31", "float(estimate.part18 * estimate.part19 * estimate.part20)"),
-                (
-                    "estimate.part32",
-                    (
-                        "16.0 + (0.0 + (0.5 if estimate.part14 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part21) + (0.5 if estimate.part26 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part21) + ((1.0 if estimate.part30 > 1 else fitted.nest_scalar_registers) *"
-                        " estimate.part31 if given.dlse else 0.0) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part21, estimate.part18 * estimate.part19 * estimate.part20))) + 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part33",
-                    "min(min(estimate.part32, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part34",
-                    (
-                        "(0.0 + 1.0 * (0.0 + estimate.part6 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, estimate.part5 if stride4.do == 1"
-                        " else 1.0), estimate.part4 * (estimate.part5 if estimate.part4 >= float(stride4.do) else 1.0)"
-                        " if stride3.do == 1 else 1.0), estimate.part3 *"
-                        " (estimate.part4 if estimate.part3 >= float(stride3.do) else 1.0) if stride2.do == 1"
-                        " else 1.0), float(max(E, 1)) * (estimate.part3 if float(max(E, 1)) >= float(stride2.do)"
-                        " else 1.0) if stride1.do == 1 else 1.0) * 2.0)) * 1.0 / 1.0 + estimate.part6 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, estimate.part5 if stride4.o == 1"
-                        " else 1.0), estimate.part4 * (estimate.part5 if estimate.part4 >= float(stride4.o) else 1.0)"
-                        " if stride3.o == 1 else 1.0), estimate.part3 *"
-                        " (estimate.part4 if estimate.part3 >= float(stride3.o) else 1.0) if stride2.o == 1 else 1.0),"
-                        " float(max(E, 1)) * (estimate.part3 if float(max(E, 1)) >= float(stride2.o) else 1.0)"
-                        " if stride1.o == 1 else 1.0) * 2.0)) * 1.0 / 1.0 +"
-                        " (estimate.part7 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(max(1.0, estimate.part5 if stride3.dlse == 1 else 1.0), estimate.part4 *"
-                        " (estimate.part5 if estimate.part4 >= float(stride3.dlse) else 1.0) if stride2.dlse == 1"
-                        " else 1.0), estimate.part3 * (estimate.part4 if estimate.part3 >= float(stride2.dlse)"
-                        " else 1.0) if stride1.dlse == 1 else 1.0) * 4.0)) if given.dlse else 0.0) * 1.0 / 1.0 +"
-                        " estimate.part7 * (1.0 + fitted.nest_store_run /"
-                        " (max(max(max(1.0, estimate.part5 if stride3.delta == 1 else 1.0), estimate.part4 *"
-                        " (estimate.part5 if estimate.part4 >= float(stride3.delta) else 1.0)"
-                        " if stride2.delta == 1 else 1.0), estimate.part3 *"
-                        " (estimate.part4 if estimate.part3 >= float(stride2.delta) else 1.0)"
-                        " if stride1.delta == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part32 - estimate.part33) * float(config.warps * gpu.warp_size) * 1.0)) /"
-                        " fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part35", "float(cdiv(estimate.part2, gpu.sms)) * estimate.part34 / rate.clock"),
-                ("estimate.part36", "cdiv(tile.i * tile.h * tile.b, config.warps * gpu.warp_size)"),
-                ("estimate.part37", "gcd(16, stride3.delta, stride1.delta, G * R)"),
-                (
-                    "estimate.part38",
-                    (
-                        "max(min(min(1 if gcd(16, stride2.delta, stride1.delta, B) < 16"
-                        " else gcd(16, stride2.delta, stride1.delta, B), 16, 4) if stride3.delta == 1 else 1, tile.b),"
-                        " min(min(1 if estimate.part37 < 16 else estimate.part37, 16, 4) if stride2.delta == 1"
-                        " else 1, tile.h), min(min(1 if gcd(16, stride3.delta, stride2.delta, I) < 16"
-                        " else gcd(16, stride3.delta, stride2.delta, I), 16, 4) if stride1.delta == 1 else 1, tile.i))"
-                    ),
-                ),
-                ("estimate.part39", "min(gpu.warp_size, cdiv(next_power_of_2(E), estimate.part16))"),
-                (
-                    "estimate.part40",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part18 * estimate.part19 * estimate.part20 * 3 +"
-                        " estimate.part21 * 5) + (0.0 + fitted.nest_access *"
-                        " float(cdiv(estimate.part21, estimate.part14)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part21, estimate.part26)) +"
-                        " (0.0 if min(estimate.part26, cdiv(next_power_of_2(E) * tile.i * tile.h * tile.b,"
-                        " config.warps * gpu.warp_size)) == estimate.part16"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part21))) / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part18 * estimate.part19 * estimate.part20,"
-                        " estimate.part30)) + (0.0 if min(estimate.part30, estimate.part36) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part31)) / 1.0"
-                        " if given.dlse else 0.0) + (fitted.nest_access *"
-                        " float(cdiv(estimate.part18 * estimate.part19 * estimate.part20, estimate.part38)) +"
-                        " (0.0 if min(estimate.part38, estimate.part36) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part31)) / 1.0) +"
-                        " (0.0 + estimate.part31 * (fitted.nest_shuffle * log2(float(estimate.part39)) +"
-                        " (fitted.nest_across_warps if estimate.part17 > estimate.part39 else 0.0)) * 1.0) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part41",
-                    (
-                        "float(cdiv(estimate.part2, gpu.sms) * config.warps * gpu.warp_size) * estimate.part40 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part42",
-                    (
-                        "max(float(cdiv(estimate.part2, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part33, rate.threads) /"
-                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part6 + estimate.part6 + (estimate.part7 if given.dlse else 0.0)),"
-                        " 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part43", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part44", "float(estimate.part2) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.nest_warp_start", "4.06"),
-                ("fitted.nest_dram", "1.08"),
-                ("fitted.nest_memory_latency", "169.0"),
-                ("fitted.nest_shuffle_latency", "9.58"),
-                ("fitted.nest_instruction_latency", "2.87"),
-                ("fitted.nest_queueing", "126.0"),
-                ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.nest_scalar_registers", "1.6"),
-                ("fitted.nest_registers", "1.03"),
-                ("fitted.nest_load_run", "52.6"),
-                ("fitted.nest_store_run", "143.0"),
-                ("fitted.nest_spill_bytes", "5.32"),
-                ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_prologue", "40.1"),
-                ("fitted.nest_issue", "0.414"),
-                ("fitted.nest_access", "7.56"),
-                ("fitted.nest_conversion", "8.58"),
-                ("fitted.nest_converted", "1.04"),
-                ("fitted.nest_shuffle", "0.876"),
-                ("fitted.nest_across_warps", "25.9"),
-                ("fitted.nest_pipelined", "0.837"),
-                ("fitted.nest_dispatch", "1.96"),
-                ("invariance.batch", "B + G + R + J"),
-                ("invariance.is_requested", "False"),
-                ("invariance.columns", "I + D"),
-            ),
-            legal=(
-                "max(launch.elements, 1) <= 65536",
-                "config.warps * gpu.warp_size <= 1024",
-                "gpu.pdl or config.overlap == 'none'",
-            ),
-            sensible=(
-                "tile.i <= next_power_of_2(I)",
-                "tile.h <= next_power_of_2(G * R)",
-                "tile.b <= next_power_of_2(B)",
-                "min(64, next_power_of_2(I) * next_power_of_2(G * R) * next_power_of_2(B)) <= launch.elements",
-                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
-                "launch.elements <= 128 * config.warps * gpu.warp_size",
-            ),
-            launches=(
-                runtime.Launch(
-                    "attention_backward_delta_row",
-                    programs="tiles(B, tile.b) * tiles(G * R, tile.h) * tiles(I, tile.i)",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("do", "dlse", "o", "delta"),
-                    scalars=(),
-                    values=(
-                        "tiles(I, tile.i)",
-                        "tiles(G * R, tile.h)",
-                        "I",
-                        "E",
-                        "B",
-                        "G",
-                        "R",
-                        "dtype(call.int)",
-                        "tile.b",
-                        "tile.h",
-                        "tile.i",
-                        "next_power_of_2(E)",
-                        (
-                            "0 if stride1.do == 1 and stride1.o == 1 and E > 0 and E % 2 == 1"
-                            " else gcd(16, E, stride4.do, stride3.do, stride2.do, stride4.o, stride3.o, stride2.o)"
-                            " if gcd(16, E, stride4.do, stride3.do, stride2.do, stride4.o, stride3.o, stride2.o) < 16"
-                            " else 1"
-                        ),
-                        (
-                            "divides(cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
-                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
-                            " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
-                            " if next_power_of_2(E) >= 128 else next_power_of_2(E)), E)"
-                        ),
-                        (
-                            "cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
-                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
-                            " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
-                            " if next_power_of_2(E) >= 128 else next_power_of_2(E)) -"
-                            " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
-                            " if next_power_of_2(E) >= 128 else next_power_of_2(E))"
-                        ),
-                        (
-                            "cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
-                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
-                            " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
-                            " if next_power_of_2(E) >= 128 else next_power_of_2(E))"
-                        ),
-                        "config.overlap",
-                        "cdiv(next_power_of_2(E), 16)",
-                        "given.dlse",
-                        "'' if config.cache == 'default' else 'evict_first'",
-                        "'evict_first' if config.cache == 'bypass' else ''",
-                    ),
-                ),
-            ),
-        ),
-        runtime.Variant(
-            name="looped",
-            digest="6e0c430995ff",
-            preferred=(
-                "E > 8192 and not ((stride4.do == stride2.do * G * R * I or B == 1)"
-                " and (stride3.do == stride2.do * I or G * R == 1)"
-                " and (stride4.o == stride2.o * G * R * I or B == 1)"
-                " and (stride3.o == stride2.o * I or G * R == 1)"
-                " and (not given.dlse or (stride3.dlse == stride1.dlse * G * R * I or B == 1)"
-                " and (stride2.dlse == stride1.dlse * I or G * R == 1))"
-                " and (stride3.delta == stride1.delta * G * R * I or B == 1)"
-                " and (stride2.delta == stride1.delta * I or G * R == 1)"
-                " and not divides(fit(64, max(16, 2 * I - 1)), I))"
-            ),
-            knobs=(
-                runtime.Knob(
-                    "tile.e",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(E, 2 * gpu.tile)",
-                    alternatives=(
-                        "fit(E, 8192 if E > 8192 else 2 * gpu.tile)",
-                        (
-                            "fit(E, min(2 * gpu.tile, 64 if 8 * E >= 448 * cdiv(E, 64) else 32"
-                            " if 8 * E >= 224 * cdiv(E, 32) else 16)"
-                            " if 5 * E < 4 * fit(E, 2 * gpu.tile) * cdiv(E, fit(E, 2 * gpu.tile)) else 2 * gpu.tile)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.i",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(I, min(2 * gpu.tile // tile.e, I * B * G * R // (2 * gpu.sms)))",
-                    alternatives=(
-                        "fit(I, min(2 * gpu.tile // tile.e, gpu.tile // 2 // tile.e, I * B * G * R // (2 * gpu.sms)))",
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.h",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(G * R, min(2 * gpu.tile // (tile.i * tile.e), G * R * B * cdiv(I, tile.i) // (2 * gpu.sms)))",
-                    alternatives=(
-                        (
-                            "fit(G * R, min(2 * gpu.tile // (tile.i * tile.e), gpu.tile // 2 // (tile.i * tile.e), G *"
-                            " R * B * cdiv(I, tile.i) // (2 * gpu.sms)))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.b",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    (
-                        "fit(B, min(2 * gpu.tile // (tile.h * tile.i * tile.e), B * cdiv(G * R, tile.h) *"
-                        " cdiv(I, tile.i) // (2 * gpu.sms)))"
-                    ),
-                    alternatives=(
-                        (
-                            "fit(B, min(2 * gpu.tile // (tile.h * tile.i * tile.e), gpu.tile // 2 //"
-                            " (tile.h * tile.i * tile.e), B * cdiv(G * R, tile.h) * cdiv(I, tile.i) // (2 * gpu.sms)))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "warps",
-                    (1, 2, 4, 8, 16, 32),
-                    (
-                        "fit(32, launch.elements // 1024) if gpu.tile < launch.elements"
-                        " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
-                    ),
-                    alternatives=(
-                        "fit(32, launch.elements // 1024)",
-                    ),
-                ),
-                runtime.Knob(
-                    "stages",
-                    (1, 2, 3, 4),
-                    (
-                        "1 if (8 if gcd(16, E, stride4.do, stride3.do, stride2.do) < 8 and tile.e >= 512 and E > 0"
-                        " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
-                        " and stride4.do >= 0 and stride3.do >= 0 and stride2.do >= 0 and stride1.o == 1"
-                        " and aligned.o > 0 and stride4.o >= 0 and stride4.o % 8 == stride4.do % 8"
-                        " and stride3.o >= 0 and stride3.o % 8 == stride3.do % 8 and stride2.o >= 0"
-                        " and stride2.o % 8 == stride2.do % 8 else 1) > 1 else 3 if launch.elements <= 4096 else 1"
-                    ),
-                ),
-                runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
-                runtime.Knob(
-                    "overlap",
-                    ("none", "late", "early", "prefetch"),
-                    (
-                        "('late' if (cdiv(B, tile.b) * cdiv(G * R, tile.h) * cdiv(I, tile.i) * tile.b * tile.h *"
-                        " tile.i * tile.e > 16384 * gpu.sms"
-                        " or cdiv(E + ((8 if gcd(16, E, stride4.do, stride3.do, stride2.do) < 8 and tile.e >= 512"
-                        " and E > 0 and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
-                        " and stride4.do >= 0 and stride3.do >= 0 and stride2.do >= 0 and stride1.o == 1"
-                        " and aligned.o > 0 and stride4.o >= 0 and stride4.o % 8 == stride4.do % 8"
-                        " and stride3.o >= 0 and stride3.o % 8 == stride3.do % 8 and stride2.o >= 0"
-                        " and stride2.o % 8 == stride2.do % 8 else 1) - 1), tile.e) > 2)"
-                        " and cdiv(B, tile.b) * cdiv(G * R, tile.h) * cdiv(I, tile.i) * tile.b * tile.h * tile.i *"
-                        " tile.e <= 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none'"
-                    ),
-                ),
-            ),
-            estimate=(
-                "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part1 + estimate.part1 +"
-                " (float(estimate.part0 * 4) if given.dlse else 0.0) + (0.0 + float(estimate.part0 * 4))) /"
-                " rate.memory, estimate.part37, estimate.part44,"
-                " (estimate.part45 * (estimate.part46 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part27)) * 1.0)) * fitted.nest_shuffle_latency +"
-                " estimate.part43 * max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part36)"
-                " + max(estimate.part45 * estimate.part46 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part47) + fitted.nest_not_overlapped *"
-                " (estimate.part37 + estimate.part44 + estimate.part47))"
-            ),
-            terms=(
-                ("launch.elements", "tile.b * tile.h * tile.i * tile.e"),
-                ("estimate.part0", "B * G * R * I"),
-                ("estimate.part1", "float(estimate.part0 * E * 2)"),
-                ("estimate.part2", "tiles(B, tile.b) * tiles(G * R, tile.h) * tiles(I, tile.i)"),
-                (
-                    "estimate.part3",
-                    (
-                        "8 if gcd(16, E, stride4.do, stride3.do, stride2.do) < 8 and tile.e >= 512 and E > 0"
-                        " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
-                        " and stride4.do >= 0 and stride3.do >= 0 and stride2.do >= 0 and stride1.o == 1"
-                        " and aligned.o > 0 and stride4.o >= 0 and stride4.o % 8 == stride4.do % 8"
-                        " and stride3.o >= 0 and stride3.o % 8 == stride3.do % 8 and stride2.o >= 0"
-                        " and stride2.o % 8 == stride2.do % 8 else 1"
-                    ),
-                ),
-                ("estimate.part4", "cdiv(E + (estimate.part3 - 1), tile.e)"),
-                ("estimate.part5", "float(max(E, 1)) / float(cdiv(max(E, 1), tile.e))"),
-                ("estimate.part6", "float(max(I, 1)) / float(cdiv(max(I, 1), tile.i))"),
-                ("estimate.part7", "float(max(G * R, 1)) / float(cdiv(max(G * R, 1), tile.h))"),
-                ("estimate.part8", "float(max(B, 1)) / float(cdiv(max(B, 1), tile.b))"),
-                ("estimate.part9", "1.0 * estimate.part5 * estimate.part6 * estimate.part7 * estimate.part8 * 2.0"),
-                ("estimate.part10", "1.0 * estimate.part6 * estimate.part7 * estimate.part8 * 4.0"),
-                ("estimate.part11", "gcd(16, stride2.dlse if given.dlse else 0, stride1.dlse if given.dlse else 0, B)"),
-                (
-                    "estimate.part12",
-                    "gcd(16, stride3.dlse if given.dlse else 0, stride1.dlse if given.dlse else 0, G * R)",
-                ),
-                ("estimate.part13", "gcd(16, stride3.dlse if given.dlse else 0, stride2.dlse if given.dlse else 0, I)"),
-                (
-                    "estimate.part14",
-                    (
-                        "max(min(min(1 if estimate.part11 < 16 else estimate.part11, 16, 4) if stride3.dlse == 1"
-                        " else 1, tile.b), min(min(1 if estimate.part12 < 16 else estimate.part12, 16, 4)"
-                        " if stride2.dlse == 1 else 1, tile.h),"
-                        " min(min(1 if estimate.part13 < 16 else estimate.part13, 16, 4) if stride1.dlse == 1"
-                        " else 1, tile.i))"
-                    ),
-                ),
-                ("estimate.part15", "gcd(16, stride3.do, stride2.do, stride1.do, B)"),
-                ("estimate.part16", "gcd(16, E, stride4.do, stride3.do, stride2.do, stride4.o, stride3.o, stride2.o)"),
-                (
-                    "estimate.part17",
-                    (
-                        "max(1 if estimate.part3 > 1 else 0 if stride1.do == 1 and stride1.o == 1 and E > 0"
-                        " and E % 2 == 1 else estimate.part16 if estimate.part16 < 16 else 1, 1)"
-                    ),
-                ),
-                ("estimate.part18", "gcd(16, stride4.do, stride2.do, stride1.do, G * R)"),
-                ("estimate.part19", "gcd(16, stride4.do, stride3.do, stride1.do, I)"),
-                ("estimate.part20", "gcd(16, stride4.do, stride3.do, stride2.do, E)"),
-                (
-                    "estimate.part21",
-                    (
-                        "max(min(min(estimate.part17 if estimate.part15 < 16 else estimate.part15, 16, 8)"
-                        " if stride4.do == 1 else 1, tile.b),"
-                        " min(min(estimate.part17 if estimate.part18 < 16 else estimate.part18, 16, 8)"
-                        " if stride3.do == 1 else 1, tile.h),"
-                        " min(min(estimate.part17 if estimate.part19 < 16 else estimate.part19, 16, 8)"
-                        " if stride2.do == 1 else 1, tile.i),"
-                        " min(min(estimate.part17 if estimate.part20 < 16 else estimate.part20, 16, 8)"
-                        " if stride1.do == 1 else 1, tile.e), min(estimate.part3, 8))"
-                    ),
-                ),
-                (
-                    "estimate.part22",
-                    "max(min(estimate.part21, tile.b * tile.h * tile.i * tile.e // (config.warps * gpu.warp_size)), 1)",
-                ),
-                (
-                    "estimate.part23",
-                    "cdiv(tile.i, min(tile.i, cdiv(config.warps * gpu.warp_size * estimate.part22, tile.e)))",
-                ),
-                (
-                    "estimate.part24",
-                    "cdiv(tile.h, min(tile.h, cdiv(config.warps * gpu.warp_size * estimate.part22, tile.i * tile.e)))",
-                ),
-                (
-                    "estimate.part25",
-                    (
-                        "cdiv(tile.b, min(tile.b, cdiv(config.warps * gpu.warp_size * estimate.part22, tile.h * tile.i"
-                        " * tile.e)))"
-                    ),
-                ),
-                ("estimate.part26", "float(estimate.part23 * estimate.part24 * estimate.part25)"),
-                ("estimate.part27", "min(config.warps * gpu.warp_size, cdiv(tile.e, estimate.part22))"),
-                (
-                    "estimate.part28",
-                    "cdiv(tile.e, estimate.part27) * estimate.part23 * estimate.part24 * estimate.part25",
-                ),
-                ("estimate.part29", "gcd(16, stride3.o, stride2.o, stride1.o, B)"),
-                ("estimate.part30", "gcd(16, stride4.o, stride2.o, stride1.o, G * R)"),
-                ("estimate.part31", "gcd(16, stride4.o, stride3.o, stride1.o, I)"),
-                ("estimate.part32", "gcd(16, stride4.o, stride3.o, stride2.o, E)"),
-                (
-                    "estimate.part33",
-                    (
-                        "max(min(min(estimate.part17 if estimate.part29 < 16 else estimate.part29, 16, 8)"
-                        " if stride4.o == 1 else 1, tile.b),"
-                        " min(min(estimate.part17 if estimate.part30 < 16 else estimate.part30, 16, 8)"
-                        " if stride3.o == 1 else 1, tile.h),"
-                        " min(min(estimate.part17 if estimate.part31 < 16 else estimate.part31, 16, 8)"
-                        " if stride2.o == 1 else 1, tile.i),"
-                        " min(min(estimate.part17 if estimate.part32 < 16 else estimate.part32, 16, 8)"
-                        " if stride1.o == 1 else 1, tile.e), min(estimate.part3, 8))"
-                    ),
-                ),
-                (
-                    "estimate.part34",
-                    (
-                        "16.0 + (0.0 + ((1.0 if estimate.part14 > 1 else fitted.nest_scalar_registers) *"
-                        " estimate.part26 if given.dlse else 0.0) + 0.0 + fitted.nest_registers * estimate.part26) +"
-                        " (0.0 + (0.5 if estimate.part21 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part28) + (0.5 if estimate.part33 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part28) + float(estimate.part28) + fitted.nest_registers *"
-                        " float(estimate.part28))"
-                    ),
-                ),
-                (
-                    "estimate.part35",
-                    "min(min(estimate.part34, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part36",
-                    (
-                        "(0.0 + float(estimate.part4) * (0.0 + estimate.part9 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, estimate.part8 if stride4.do == 1"
-                        " else 1.0), estimate.part7 * (estimate.part8 if estimate.part7 >= float(stride4.do) else 1.0)"
-                        " if stride3.do == 1 else 1.0), estimate.part6 *"
-                        " (estimate.part7 if estimate.part6 >= float(stride3.do) else 1.0) if stride2.do == 1"
-                        " else 1.0), estimate.part5 * (estimate.part6 if estimate.part5 >= float(stride2.do) else 1.0)"
-                        " if stride1.do == 1 else 1.0) * 2.0)) * 1.0 / 1.0 + estimate.part9 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, estimate.part8 if stride4.o == 1"
-                        " else 1.0), estimate.part7 * (estimate.part8 if estimate.part7 >= float(stride4.o) else 1.0)"
-                        " if stride3.o == 1 else 1.0), estimate.part6 *"
-                        " (estimate.part7 if estimate.part6 >= float(stride3.o) else 1.0) if stride2.o == 1 else 1.0),"
-                        " estimate.part5 * (estimate.part6 if estimate.part5 >= float(stride2.o) else 1.0)"
-                        " if stride1.o == 1 else 1.0) * 2.0)) * 1.0 / 1.0) + 1.0 *"
-                        " (0.0 + (estimate.part10 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(max(1.0, estimate.part8 if stride3.dlse == 1 else 1.0), estimate.part7 *"
-                        " (estimate.part8 if estimate.part7 >= float(stride3.dlse) else 1.0) if stride2.dlse == 1"
-                        " else 1.0), estimate.part6 * (estimate.part7 if estimate.part6 >= float(stride2.dlse)"
-                        " else 1.0) if stride1.dlse == 1 else 1.0) * 4.0)) if given.dlse else 0.0) * 1.0 / 1.0 +"
-                        " estimate.part10 * (1.0 + fitted.nest_store_run /"
-                        " (max(max(max(1.0, estimate.part8 if stride3.delta == 1 else 1.0), estimate.part7 *"
-                        " (estimate.part8 if estimate.part7 >= float(stride3.delta) else 1.0)"
-                        " if stride2.delta == 1 else 1.0), estimate.part6 *"
-                        " (estimate.part7 if estimate.part6 >= float(stride2.delta) else 1.0)"
-                        " if stride1.delta == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part34 - estimate.part35) * float(config.warps * gpu.warp_size) *"
-                        " float(max(estimate.part4, 1)))) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part37", "float(cdiv(estimate.part2, gpu.sms)) * estimate.part36 / rate.clock"),
-                ("estimate.part38", "fitted.nest_peeled * float(estimate.part28) if estimate.part3 > 1 else 0.0"),
-                ("estimate.part39", "config.stages if estimate.part22 > 1 else 1"),
-                ("estimate.part40", "cdiv(tile.i * tile.h * tile.b, config.warps * gpu.warp_size)"),
-                ("estimate.part41", "gcd(16, stride3.delta, stride1.delta, G * R)"),
-                (
-                    "estimate.part42",
-                    (
-                        "max(min(min(1 if gcd(16, stride2.delta, stride1.delta, B) < 16"
-                        " else gcd(16, stride2.delta, stride1.delta, B), 16, 4) if stride3.delta == 1 else 1, tile.b),"
-                        " min(min(1 if estimate.part41 < 16 else estimate.part41, 16, 4) if stride2.delta == 1"
-                        " else 1, tile.h), min(min(1 if gcd(16, stride3.delta, stride2.delta, I) < 16"
-                        " else gcd(16, stride3.delta, stride2.delta, I), 16, 4) if stride1.delta == 1 else 1, tile.i))"
-                    ),
-                ),
-                (
-                    "estimate.part43",
-                    (
-                        "fitted.nest_prologue + (0.0 + float(estimate.part4) *"
-                        " (fitted.nest_issue * float(estimate.part28 * 5) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part28, estimate.part21)) +"
-                        " estimate.part38) / 1.0 + (fitted.nest_access * float(cdiv(estimate.part28, estimate.part33))"
-                        " + estimate.part38 + (0.0 if min(estimate.part33,"
-                        " cdiv(tile.e * tile.i * tile.h * tile.b, config.warps * gpu.warp_size)) == estimate.part22"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part28))) / 1.0) + 0.0"
-                        " + (fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part39 > 1 else 0.0))) +"
-                        " 1.0 * (fitted.nest_issue * float(estimate.part23 * estimate.part24 * estimate.part25 * 3) +"
-                        " (0.0 + ((fitted.nest_access * float(cdiv(estimate.part23 * estimate.part24 *"
-                        " estimate.part25, estimate.part14)) +"
-                        " (0.0 if min(estimate.part14, estimate.part40) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part26)) / 1.0"
-                        " if given.dlse else 0.0) + (fitted.nest_access *"
-                        " float(cdiv(estimate.part23 * estimate.part24 * estimate.part25, estimate.part42)) +"
-                        " (0.0 if min(estimate.part42, estimate.part40) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part26)) / 1.0) +"
-                        " (0.0 + estimate.part26 * (fitted.nest_shuffle *"
-                        " log2(float(min(gpu.warp_size, cdiv(tile.e, estimate.part22)))) +"
-                        " (fitted.nest_across_warps if estimate.part27 >"
-                        " min(gpu.warp_size, cdiv(tile.e, estimate.part22)) else 0.0)) * 1.0) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part44",
-                    (
-                        "float(cdiv(estimate.part2, gpu.sms) * config.warps * gpu.warp_size) * estimate.part43 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part45",
-                    (
-                        "max(float(cdiv(estimate.part2, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part35, rate.threads) /"
-                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(float(estimate.part39 - 1) * (0.0 + estimate.part9 + estimate.part9), 0.0 *"
-                        " (0.0 + (estimate.part10 if given.dlse else 0.0))), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                (
-                    "estimate.part46",
-                    (
-                        "0.0 + float(estimate.part4) * (1.0 /"
-                        " (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part39 - 1)))) + 1.0 *"
-                        " (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"
-                    ),
-                ),
-                ("estimate.part47", "float(estimate.part2) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.nest_warp_start", "4.06"),
-                ("fitted.nest_dram", "1.08"),
-                ("fitted.nest_memory_latency", "169.0"),
-                ("fitted.nest_shuffle_latency", "9.58"),
-                ("fitted.nest_instruction_latency", "2.87"),
-                ("fitted.nest_queueing", "126.0"),
-                ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.nest_scalar_registers", "1.6"),
-                ("fitted.nest_registers", "1.03"),
-                ("fitted.nest_load_run", "52.6"),
-                ("fitted.nest_store_run", "143.0"),
-                ("fitted.nest_spill_bytes", "5.32"),
-                ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_peeled", "6.42"),
-                ("fitted.nest_prologue", "40.1"),
-                ("fitted.nest_issue", "0.414"),
-                ("fitted.nest_access", "7.56"),
-                ("fitted.nest_conversion", "8.58"),
-                ("fitted.nest_converted", "1.04"),
-                ("fitted.nest_step", "24.6"),
-                ("fitted.nest_staged", "21.1"),
-                ("fitted.nest_shuffle", "0.876"),
-                ("fitted.nest_across_warps", "25.9"),
-                ("fitted.nest_pipelined", "0.837"),
-                ("fitted.nest_dispatch", "1.96"),
-                ("invariance.batch", "B + G + R + J"),
-                ("invariance.is_requested", "False"),
-                ("invariance.columns", "I + D"),
-            ),
-            legal=(
-                "max(launch.elements, 1) <= 65536",
-                "config.warps * gpu.warp_size <= 1024",
-                "gpu.pdl or config.overlap == 'none'",
-            ),
-            sensible=(
-                "tile.e <= next_power_of_2(E)",
-                "tile.i <= next_power_of_2(I)",
-                "tile.h <= next_power_of_2(G * R)",
-                "tile.b <= next_power_of_2(B)",
-                (
-                    "min(64, next_power_of_2(E) * next_power_of_2(I) * next_power_of_2(G * R) * next_power_of_2(B)) <="
-                    " launch.elements"
-                ),
-                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
-                "launch.elements <= 128 * config.warps * gpu.warp_size",
-            ),
-            launches=(
-                runtime.Launch(
-                    "attention_backward_delta_looped",
-                    programs="tiles(B, tile.b) * tiles(G * R, tile.h) * tiles(I, tile.i)",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("do", "dlse", "o", "delta"),
-                    scalars=(),
-                    values=(
-                        "tiles(I, tile.i)",
-                        "tiles(G * R, tile.h)",
-                        "I",
-                        "E",
-                        "B",
-                        "G",
-                        "R",
-                        "dtype(call.int)",
-                        "tile.b",
-                        "tile.h",
-                        "tile.i",
-                        "config.overlap",
-                        "given.dlse",
-                        (
-                            "1 if (8 if gcd(16, E, stride4.do, stride3.do, stride2.do) < 8 and tile.e >= 512"
-                            " and E > 0 and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
-                            " and stride4.do >= 0 and stride3.do >= 0 and stride2.do >= 0 and stride1.o == 1"
-                            " and aligned.o > 0 and stride4.o >= 0 and stride4.o % 8 == stride4.do % 8"
-                            " and stride3.o >= 0 and stride3.o % 8 == stride3.do % 8 and stride2.o >= 0"
-                            " and stride2.o % 8 == stride2.do % 8 else 1) > 1 else 0 if stride1.do == 1"
-                            " and stride1.o == 1 and E > 0 and E % 2 == 1"
-                            " else gcd(16, E, stride4.do, stride3.do, stride2.do, stride4.o, stride3.o, stride2.o)"
-                            " if gcd(16, E, stride4.do, stride3.do, stride2.do, stride4.o, stride3.o, stride2.o) < 16"
-                            " else 1"
-                        ),
-                        "cdiv(tile.e, 16)",
-                        "'' if config.cache == 'default' else 'evict_first'",
-                        "tile.e",
-                        (
-                            "8 if gcd(16, E, stride4.do, stride3.do, stride2.do) < 8 and tile.e >= 512 and E > 0"
-                            " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
-                            " and stride4.do >= 0 and stride3.do >= 0 and stride2.do >= 0 and stride1.o == 1"
-                            " and aligned.o > 0 and stride4.o >= 0 and stride4.o % 8 == stride4.do % 8"
-                            " and stride3.o >= 0 and stride3.o % 8 == stride3.do % 8 and stride2.o >= 0"
-                            " and stride2.o % 8 == stride2.do % 8 else 1"
-                        ),
-                        "config.stages",
-                        "divides(tile.e, E)",
-                        (
-                            "(8 if gcd(16, E, stride4.do, stride3.do, stride2.do) < 8 and tile.e >= 512 and E > 0"
-                            " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
-                            " and stride4.do >= 0 and stride3.do >= 0 and stride2.do >= 0 and stride1.o == 1"
-                            " and aligned.o > 0 and stride4.o >= 0 and stride4.o % 8 == stride4.do % 8"
-                            " and stride3.o >= 0 and stride3.o % 8 == stride3.do % 8 and stride2.o >= 0"
-                            " and stride2.o % 8 == stride2.do % 8 else 1)"
-                            " if (8 if gcd(16, E, stride4.do, stride3.do, stride2.do) < 8 and tile.e >= 512"
-                            " and E > 0 and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
-                            " and stride4.do >= 0 and stride3.do >= 0 and stride2.do >= 0 and stride1.o == 1"
-                            " and aligned.o > 0 and stride4.o >= 0 and stride4.o % 8 == stride4.do % 8"
-                            " and stride3.o >= 0 and stride3.o % 8 == stride3.do % 8 and stride2.o >= 0"
-                            " and stride2.o % 8 == stride2.do % 8 else 1) > 1 else 1"
-                            " if (8 if gcd(16, E, stride4.do, stride3.do, stride2.do) < 8 and tile.e >= 512"
-                            " and E > 0 and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
-                            " and stride4.do >= 0 and stride3.do >= 0 and stride2.do >= 0 and stride1.o == 1"
-                            " and aligned.o > 0 and stride4.o >= 0 and stride4.o % 8 == stride4.do % 8"
-                            " and stride3.o >= 0 and stride3.o % 8 == stride3.do % 8 and stride2.o >= 0"
-                            " and stride2.o % 8 == stride2.do % 8 else 1) > 1 else 0 if stride1.do == 1"
-                            " and stride1.o == 1 and E > 0 and E % 2 == 1"
-                            " else gcd(16, E, stride4.do, stride3.do, stride2.do, stride4.o, stride3.o, stride2.o)"
-                            " if gcd(16, E, stride4.do, stride3.do, stride2.do, stride4.o, stride3.o, stride2.o) < 16"
-                            " else 1"
-                        ),
-                        "'evict_first' if config.cache == 'bypass' else ''",
-                    ),
-                ),
-            ),
-        ),
-    ),
+    variants=(SPLIT_FLAT, ROW_FLAT, LOOPED_FLAT, SPLIT, ROW, LOOPED),
 )

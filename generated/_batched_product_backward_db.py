@@ -231,10 +231,10 @@ def batched_product_backward_db_hopper(
     T: tl.constexpr, STAGES: tl.constexpr, SWAP: tl.constexpr, BLOCK_K: tl.constexpr, MAIN: tl.constexpr,
     REST: tl.constexpr, REST_2: tl.constexpr, REST_3: tl.constexpr, PARTS: tl.constexpr, BLOCK_M: tl.constexpr,
     A_TRANSPOSED: tl.constexpr, JOINED: tl.constexpr, BLOCK_N: tl.constexpr, DY_TRANSPOSED: tl.constexpr,
-    PINGPONG: tl.constexpr, OVERLAP: tl.constexpr, REGISTERS: tl.constexpr, INT: tl.constexpr, SPLIT: tl.constexpr,
-    GROUP: tl.constexpr, BACKS_UP: tl.constexpr, BACKS_LEFT: tl.constexpr, MAIN_PIECE: tl.constexpr,
-    REST_PIECE: tl.constexpr, REST_2_PIECE: tl.constexpr, REST_3_PIECE: tl.constexpr, STACKED: tl.constexpr,
-    UNROLL: tl.constexpr,
+    PINGPONG: tl.constexpr, SPLITS_F32: tl.constexpr, OVERLAP: tl.constexpr, REGISTERS: tl.constexpr, INT: tl.constexpr,
+    SPLIT: tl.constexpr, GROUP: tl.constexpr, BACKS_UP: tl.constexpr, BACKS_LEFT: tl.constexpr,
+    MAIN_PIECE: tl.constexpr, REST_PIECE: tl.constexpr, REST_2_PIECE: tl.constexpr, REST_3_PIECE: tl.constexpr,
+    STACKED: tl.constexpr, UNROLL: tl.constexpr,
     a_desc, a_rest_desc, a_rest_2_desc, a_rest_3_desc, dy_desc, dy_rest_desc, dy_rest_2_desc, dy_rest_3_desc, db_desc,
     db_rest_desc, db_rest_2_desc, db_rest_3_desc,
 ):
@@ -248,37 +248,38 @@ def batched_product_backward_db_hopper(
         JOINED and not SWAP
     )
     ring = hopper.make_operand_ring(a_tiles + dy_tiles, STAGES, True, False, 1 if PINGPONG else 2)
+    errors = hopper.make_error_ring(a_tiles if SWAP else dy_tiles) if SPLITS_F32 else ()
     kl.pdl_wait(OVERLAP)
     gl.warp_specialize(
         [
             (
                 batched_product_backward_db_hopper_producer,
                 (
-                    ring, a_tiles, dy_tiles, K, N, batches, splits, k_tiles, n_tiles, M, INT, SPLIT, GROUP, BACKS_UP,
-                    BLOCK_K, BACKS_LEFT, BLOCK_N, BLOCK_M, SWAP, PARTS, MAIN, REST, REST_2, REST_3, A_TRANSPOSED,
-                    DY_TRANSPOSED, a_desc, a_rest_desc, a_rest_2_desc, a_rest_3_desc, dy_desc, dy_rest_desc,
-                    dy_rest_2_desc, dy_rest_3_desc
+                    ring, a_tiles, dy_tiles, errors, K, N, batches, splits, k_tiles, n_tiles, M, INT, SPLIT, GROUP,
+                    BACKS_UP, BLOCK_K, BACKS_LEFT, BLOCK_N, BLOCK_M, SWAP, PARTS, MAIN, REST, REST_2, REST_3,
+                    A_TRANSPOSED, DY_TRANSPOSED, SPLITS_F32, a_desc, a_rest_desc, a_rest_2_desc, a_rest_3_desc, dy_desc,
+                    dy_rest_desc, dy_rest_2_desc, dy_rest_3_desc
                 )
             ),
             (
                 batched_product_backward_db_hopper_consumer,
                 (
-                    0, ring, dy_tiles, a_tiles, db_ptr, partial_ptr, db_stride_0, db_stride_1, db_stride_2,
+                    0, ring, errors, dy_tiles, a_tiles, db_ptr, partial_ptr, db_stride_0, db_stride_1, db_stride_2,
                     partial_stride_1, partial_stride_2, partial_stride_3, partial_stride_4, K, N, batches, splits,
                     k_tiles, n_tiles, M, PINGPONG, MAIN, REST, REST_2, SWAP, MAIN_PIECE, PARTS, REST_PIECE,
                     REST_2_PIECE, REST_3_PIECE, REST_3, INT, SPLIT, GROUP, BACKS_UP, BLOCK_K, BACKS_LEFT, BLOCK_N,
-                    BLOCK_M, STACKED, UNROLL, DY_TRANSPOSED, A_TRANSPOSED, JOINED, T, db_desc, db_rest_desc,
+                    BLOCK_M, STACKED, UNROLL, SPLITS_F32, DY_TRANSPOSED, A_TRANSPOSED, JOINED, T, db_desc, db_rest_desc,
                     db_rest_2_desc, db_rest_3_desc
                 )
             ),
             (
                 batched_product_backward_db_hopper_consumer,
                 (
-                    1, ring, dy_tiles, a_tiles, db_ptr, partial_ptr, db_stride_0, db_stride_1, db_stride_2,
+                    1, ring, errors, dy_tiles, a_tiles, db_ptr, partial_ptr, db_stride_0, db_stride_1, db_stride_2,
                     partial_stride_1, partial_stride_2, partial_stride_3, partial_stride_4, K, N, batches, splits,
                     k_tiles, n_tiles, M, PINGPONG, MAIN, REST, REST_2, SWAP, MAIN_PIECE, PARTS, REST_PIECE,
                     REST_2_PIECE, REST_3_PIECE, REST_3, INT, SPLIT, GROUP, BACKS_UP, BLOCK_K, BACKS_LEFT, BLOCK_N,
-                    BLOCK_M, STACKED, UNROLL, DY_TRANSPOSED, A_TRANSPOSED, JOINED, T, db_desc, db_rest_desc,
+                    BLOCK_M, STACKED, UNROLL, SPLITS_F32, DY_TRANSPOSED, A_TRANSPOSED, JOINED, T, db_desc, db_rest_desc,
                     db_rest_2_desc, db_rest_3_desc
                 )
             ),
@@ -290,12 +291,12 @@ def batched_product_backward_db_hopper(
 
 @gluon.jit
 def batched_product_backward_db_hopper_producer(
-    ring, a_tiles, dy_tiles,
+    ring, a_tiles, dy_tiles, errors,
     K, N, batches, splits, k_tiles, n_tiles, M,
     INT: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr, BACKS_UP: tl.constexpr, BLOCK_K: tl.constexpr,
     BACKS_LEFT: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_M: tl.constexpr, SWAP: tl.constexpr, PARTS: tl.constexpr,
     MAIN: tl.constexpr, REST: tl.constexpr, REST_2: tl.constexpr, REST_3: tl.constexpr, A_TRANSPOSED: tl.constexpr,
-    DY_TRANSPOSED: tl.constexpr,
+    DY_TRANSPOSED: tl.constexpr, SPLITS_F32: tl.constexpr,
     a_desc, a_rest_desc, a_rest_2_desc, a_rest_3_desc, dy_desc, dy_rest_desc, dy_rest_2_desc, dy_rest_3_desc,
 ):
     """Keeps the ring full."""
@@ -328,12 +329,18 @@ def batched_product_backward_db_hopper_producer(
                 + (dy_desc, dy_rest_desc, dy_rest_2_desc, dy_rest_3_desc)[:1 if SWAP else PARTS],
                 a_at + dy_at, a_parts + dy_parts
             )
+            if SPLITS_F32:
+                if k_tile > k_first:
+                    hopper.store_errors(ring, step - 1, a_tiles if SWAP else dy_tiles, errors)
             step += 1
+        if SPLITS_F32:
+            if k_end > k_first:
+                hopper.store_errors(ring, step - 1, a_tiles if SWAP else dy_tiles, errors)
 
 
 @gluon.jit
 def batched_product_backward_db_hopper_consumer(
-    CONSUMER: tl.constexpr, ring, dy_tiles, a_tiles,
+    CONSUMER: tl.constexpr, ring, errors, dy_tiles, a_tiles,
     db_ptr, partial_ptr,
     db_stride_0, db_stride_1, db_stride_2, partial_stride_1, partial_stride_2, partial_stride_3, partial_stride_4,
     K, N, batches, splits, k_tiles, n_tiles, M,
@@ -341,8 +348,8 @@ def batched_product_backward_db_hopper_consumer(
     MAIN_PIECE: tl.constexpr, PARTS: tl.constexpr, REST_PIECE: tl.constexpr, REST_2_PIECE: tl.constexpr,
     REST_3_PIECE: tl.constexpr, REST_3: tl.constexpr, INT: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr,
     BACKS_UP: tl.constexpr, BLOCK_K: tl.constexpr, BACKS_LEFT: tl.constexpr, BLOCK_N: tl.constexpr,
-    BLOCK_M: tl.constexpr, STACKED: tl.constexpr, UNROLL: tl.constexpr, DY_TRANSPOSED: tl.constexpr,
-    A_TRANSPOSED: tl.constexpr, JOINED: tl.constexpr, T: tl.constexpr,
+    BLOCK_M: tl.constexpr, STACKED: tl.constexpr, UNROLL: tl.constexpr, SPLITS_F32: tl.constexpr,
+    DY_TRANSPOSED: tl.constexpr, A_TRANSPOSED: tl.constexpr, JOINED: tl.constexpr, T: tl.constexpr,
     db_desc, db_rest_desc, db_rest_2_desc, db_rest_3_desc,
 ):
     """Works out half of each tile, or every second tile."""
@@ -392,46 +399,77 @@ def batched_product_backward_db_hopper_consumer(
             # db[i, k, n] = sum(m: dy[i, m, n] * a[i, m, k])
             total_acc = hopper.zero_totals(tl.float32, STACKED, (MAIN, REST, REST_2, REST_3)[:PARTS], SWAP)
             for COUNT in tl.static_range(UNROLL, 0, -1):
-                first, end = hopper.steps_in_groups(k_first, k_end, BLOCK_M, COUNT, UNROLL)
-                for k_tile_2 in range(first, end, COUNT * BLOCK_M):
-                    hopper.wait_full(ring, step, True)
-                    for chunk in tl.static_range(COUNT):
-                        number = step + chunk
-                        if chunk > 0:
-                            hopper.wait_full(ring, number, True)
-                        for stack in tl.static_range(STACKED):
-                            if SWAP:
-                                a = hopper.first_operand(
-                                    ring, number, dy_tiles, (HALF * STACKED + stack) * 64, DY_TRANSPOSED
-                                )
-                            else:
-                                a = hopper.first_operand(
-                                    ring, number, a_tiles, (HALF * STACKED + stack) * 64, A_TRANSPOSED
-                                )
-                            if SWAP:
-                                b = hopper.second_operands(
-                                    hopper.parts_in_slot(
-                                        ring, number, a_tiles,
-                                        (BLOCK_K,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
-                                    ),
-                                    A_TRANSPOSED
-                                )
-                            else:
-                                b = hopper.second_operands(
-                                    hopper.parts_in_slot(
-                                        ring, number, dy_tiles,
-                                        (BLOCK_N,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
-                                    ),
-                                    DY_TRANSPOSED
-                                )
-                            total_acc = hopper.multiply_into(total_acc, stack, a, b, SWAP, stack + 1, JOINED)
-                            if stack == 0:
-                                hopper.release_if(ring, number - 1, k_tile_2 + chunk > first)
-                    step += COUNT
-                if PINGPONG and COUNT == 1:
-                    hopper.give_turn(1 - CONSUMER)
-                total_acc = hopper.finished(total_acc, SWAP)
-                hopper.release_if(ring, step - 1, end > first)
+                if SPLITS_F32:
+                    first, end = hopper.steps_in_groups(k_first, k_end, BLOCK_M, COUNT, UNROLL)
+                    for k_tile_2 in range(first, end, COUNT * BLOCK_M):
+                        hopper.wait_full(ring, step, True)
+                        hopper.wait_full(errors, step, True)
+                        if SWAP:
+                            a = hopper.first_operand(ring, step, dy_tiles, HALF * STACKED * 64, DY_TRANSPOSED)
+                        else:
+                            a = hopper.first_operand(ring, step, a_tiles, HALF * STACKED * 64, A_TRANSPOSED)
+                        if SWAP:
+                            b = hopper.second_operands(
+                                hopper.parts_in_slot(
+                                    ring, step, a_tiles,
+                                    (BLOCK_K,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+                                ),
+                                A_TRANSPOSED
+                            )
+                        else:
+                            b = hopper.second_operands(
+                                hopper.parts_in_slot(
+                                    ring, step, dy_tiles, (BLOCK_N,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+                                ),
+                                DY_TRANSPOSED
+                            )
+                        b_error = hopper.slot(errors, step, 0)
+                        total_acc = hopper.add_3xtf32(total_acc, a, b, b_error, SWAP)
+                        hopper.release(ring, step)
+                        step += COUNT
+                    if PINGPONG and COUNT == 1:
+                        hopper.give_turn(1 - CONSUMER)
+                else:
+                    first, end = hopper.steps_in_groups(k_first, k_end, BLOCK_M, COUNT, UNROLL)
+                    for k_tile_2 in range(first, end, COUNT * BLOCK_M):
+                        hopper.wait_full(ring, step, True)
+                        for chunk in tl.static_range(COUNT):
+                            number = step + chunk
+                            if chunk > 0:
+                                hopper.wait_full(ring, number, True)
+                            for stack in tl.static_range(STACKED):
+                                if SWAP:
+                                    a = hopper.first_operand(
+                                        ring, number, dy_tiles, (HALF * STACKED + stack) * 64, DY_TRANSPOSED
+                                    )
+                                else:
+                                    a = hopper.first_operand(
+                                        ring, number, a_tiles, (HALF * STACKED + stack) * 64, A_TRANSPOSED
+                                    )
+                                if SWAP:
+                                    b = hopper.second_operands(
+                                        hopper.parts_in_slot(
+                                            ring, number, a_tiles,
+                                            (BLOCK_K,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+                                        ),
+                                        A_TRANSPOSED
+                                    )
+                                else:
+                                    b = hopper.second_operands(
+                                        hopper.parts_in_slot(
+                                            ring, number, dy_tiles,
+                                            (BLOCK_N,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+                                        ),
+                                        DY_TRANSPOSED
+                                    )
+                                total_acc = hopper.multiply_into(total_acc, stack, a, b, SWAP, stack + 1, JOINED)
+                                if stack == 0:
+                                    hopper.release_if(ring, number - 1, k_tile_2 + chunk > first)
+                        step += COUNT
+                    if PINGPONG and COUNT == 1:
+                        hopper.give_turn(1 - CONSUMER)
+                    total_acc = hopper.finished(total_acc, SWAP)
+                    hopper.release_if(ring, step - 1, end > first)
             for subtile in tl.static_range(STACKED * PARTS - 1, -1, -1):
                 for piece in tl.static_range(PIECE_COUNTS[subtile % PARTS]):
                     if SPLIT:
@@ -598,4 +636,4 @@ def batched_product_backward_db_looped(
     tl.store(db_ptrs, total.to(T), i_mask & k_mask & n_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(batched_product_backward_db, DESCRIPTION, digest="704eab09dd18")
+KERNEL = runtime.Kernel(batched_product_backward_db, DESCRIPTION, digest="1c524077727c")

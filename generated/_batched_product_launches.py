@@ -3,9 +3,1562 @@
 
 from kdsl import runtime
 
+PART = (
+    "(aligned.a and (stride1.a == 1 and stride2.a * bytes.a % 16 == 0 or bytes_of(T) > 1 and stride2.a == 1"
+    " and stride1.a * bytes.a % 16 == 0) and folded3.a * bytes.a % 16 == 0)"
+)
+PART_2 = (
+    "(aligned.b and (stride1.b == 1 and stride2.b * bytes.b % 16 == 0 or stride2.b == 1"
+    " and stride1.b * bytes.b % 16 == 0) and folded3.b * bytes.b % 16 == 0)"
+)
+SHARED_TERMS = {
+    "aligned.a_aligned": "True",
+    "bytes.a_aligned": "bytes_of(T)",
+    "stride3.a_aligned": "M * cdiv(K, 16) * 16 if B > 1 else 0",
+    "stride2.a_aligned": "cdiv(K, 16) * 16 if M > 1 else 0",
+    "stride1.a_aligned": "1 if cdiv(K, 16) * 16 > 1 else 0",
+    "aligned.b_aligned": "True",
+    "bytes.b_aligned": "bytes_of(T)",
+    "stride3.b_aligned": "K * cdiv(N, 16) * 16 if B > 1 else 0",
+    "stride2.b_aligned": "cdiv(N, 16) * 16 if K > 1 else 0",
+    "stride1.b_aligned": "1 if cdiv(N, 16) * 16 > 1 else 0",
+    "operands.aligned.a": f"1 if config.operands == 'aligned' and not {PART} else aligned.a",
+    "operands.span.a": f"B * M * cdiv(K, 16) * 16 if config.operands == 'aligned' and not {PART} else span.a",
+    "operands.folded3.a": (
+        f"(M * cdiv(K, 16) * 16 if B > 1 else 0) if config.operands == 'aligned' and not {PART} else folded3.a"
+    ),
+    "operands.stride2.a": (
+        f"(cdiv(K, 16) * 16 if M > 1 else 0) if config.operands == 'aligned' and not {PART} else stride2.a"
+    ),
+    "operands.stride1.a": (
+        f"(1 if cdiv(K, 16) * 16 > 1 else 0) if config.operands == 'aligned' and not {PART} else stride1.a"
+    ),
+    "operands.aligned.b": f"1 if config.operands == 'aligned' and not {PART_2} else aligned.b",
+    "operands.span.b": f"B * K * cdiv(N, 16) * 16 if config.operands == 'aligned' and not {PART_2} else span.b",
+    "operands.folded3.b": (
+        f"(K * cdiv(N, 16) * 16 if B > 1 else 0) if config.operands == 'aligned' and not {PART_2} else folded3.b"
+    ),
+    "operands.stride2.b": (
+        f"(cdiv(N, 16) * 16 if K > 1 else 0) if config.operands == 'aligned' and not {PART_2} else stride2.b"
+    ),
+    "operands.stride1.b": (
+        f"(1 if cdiv(N, 16) * 16 > 1 else 0) if config.operands == 'aligned' and not {PART_2} else stride1.b"
+    ),
+    "launch.swap": "config.swap == 'yes'",
+    "launch.height": "M",
+    "launch.width": "N",
+    "launch.length": "K",
+    "launch.batches": "B",
+    "launch.bytes": "bytes_of(T)",
+    "launch.tiles": "B * tiles(M, tile.m) * tiles(N, tile.n)",
+    "launch.steps": "cdiv(launch.length, tile.k)",
+    "launch.column_tiles": "tiles(launch.width, tile.n)",
+    "estimate.gemm.tiles": "float(B * tiles(M, tile.m) * tiles(N, tile.n))",
+    "estimate.gemm.turns": "ceil(estimate.gemm.tiles * float(split.k) / float(gpu.sms))",
+    "estimate.gemm.steps": "cdiv(cdiv(K, tile.k), split.k)",
+    "estimate.part0": "float(B * M) * float(K)",
+    "estimate.part1": "float(B * K) * float(N)",
+    "fitted.planner_copy_launch": "2500.0",
+    "fitted.planner_copy": "1.25",
+    "fitted.gemm_launch_cycles": "2640.0",
+    "fitted.gemm_merge_cycles": "1520.0",
+    "fitted.gemm_partial_traffic": "1.79",
+    "fitted.gemm_narrow_cycles": "0.0906",
+    "fitted.gemm_sector_cycles": "0.575",
+    "fitted.gemm_store": "0.0384",
+}
+PART_3 = "(operands.stride2.a if operands.stride2.a == 1 else operands.stride1.a)"
+DESCRIBABLE = (
+    "describable(K if operands.stride2.a == 1 else M, operands.stride1.a if operands.stride2.a == 1"
+    " else operands.stride2.a, bytes.a)"
+)
+PART_4 = (
+    "(operands.stride1.a == 1 and 0 % (16 // bytes_of(T)) == 0 and K % (16 // bytes_of(T)) == 0"
+    " and operands.folded3.a % (16 // bytes_of(T)) == 0 and operands.stride2.a % (16 // bytes_of(T)) == 0"
+    " or operands.stride2.a == 1 and M % 16 == 0 and operands.folded3.a % 16 == 0 and operands.stride1.a % 16 == 0)"
+)
+PART_5 = "(operands.stride1.b if operands.stride1.b == 1 else operands.stride2.b)"
+DESCRIBABLE_2 = (
+    "describable(K if operands.stride1.b == 1 else N, operands.stride2.b if operands.stride1.b == 1"
+    " else operands.stride1.b, bytes.b)"
+)
+PART_6 = (
+    "(operands.stride2.b == 1 and K % 16 == 0 and operands.folded3.b % 16 == 0 and operands.stride1.b % 16 == 0"
+    " or operands.stride1.b == 1 and 0 % (16 // bytes_of(T)) == 0 and N % (16 // bytes_of(T)) == 0"
+    " and operands.folded3.b % (16 // bytes_of(T)) == 0 and operands.stride2.b % (16 // bytes_of(T)) == 0)"
+)
+PART_7 = "(tile.m * tile.k * 8 * bytes_of(T) + tile.n * tile.k * 8 * bytes_of(T))"
+MAX = "max(tile.m if launch.swap else tile.n, 32 + (tile.m if launch.swap else tile.n) // 2)"
+FLOAT = "float(tile.k * bytes_of(T) * (3 if bytes_of(T) > 2 else 1))"
+PART_8 = (
+    "(((fitted.gemm_split_f32 if (tile.n if launch.swap else tile.m) >= 64 and config.warps >= 4"
+    " else fitted.gemm_split_f32_by_warps) if bytes_of(T) > 2 else fitted.gemm_staging"
+    " if bytes_of(T) < bytes_of(T) else 0.0) + 0.0)"
+)
+PART_9 = (
+    "(stride1.y == 1 and N % 16 == 0 and folded3.y % 16 == 0 and stride2.y % 16 == 0 or stride2.y == 1"
+    " and M % 16 == 0 and folded3.y % 16 == 0 and stride1.y % 16 == 0)"
+)
+FLOAT_2 = "float(min(N, 16) if stride1.y == 1 else 16 if stride2.y == 1 else 1)"
+PRODUCT_TERMS = {
+    "launch.tma": "config.loads == 'tma'",
+    "launch.resident": "0 if config.grid == 'tiles' else 1 if config.grid == 'persistent' else 2",
+    "launch.needs_work": "False",
+    "launch.is_narrow": (
+        f"not (gpu.tma and operands.aligned.a and {PART_3} == 1 and (M if operands.stride2.a == 1 else K) > 0"
+        f" and describable(B, operands.folded3.a, bytes.a) and {DESCRIBABLE} or operands.aligned.a and {PART_4})"
+        f" and K == launch.length or not (gpu.tma and operands.aligned.b and {PART_5} == 1"
+        " and (N if operands.stride1.b == 1 else K) > 0 and describable(B, operands.folded3.b, bytes.b)"
+        f" and {DESCRIBABLE_2} or operands.aligned.b and {PART_6}) and K == launch.length"
+    ),
+    "launch.accumulators": "1 if bytes_of(T) == 2 else 2",
+    "launch.registers": "launch.accumulators * tile.m * tile.n // (config.warps * gpu.warp_size)",
+    "launch.first_tile": "0",
+    "launch.stage_bytes": f"max({PART_7} // 8, 1)",
+    "launch.result_bytes": "bytes_of(T) * tile.m * tile.n // config.pieces",
+    "launch.other_bytes": (
+        "(tile.m * tile.k * (64 if bytes_of(T) > 2 else 0) + tile.n * tile.k * (64 if bytes_of(T) > 2 else 0)) // 8 +"
+        " 2048 + (launch.result_bytes if launch.resident else 0)"
+    ),
+    "launch.shared_bytes": "max(config.stages * launch.stage_bytes + launch.other_bytes, launch.result_bytes)",
+    "estimate.gemm.registers": (
+        "float(launch.registers + 56) + float(3 *"
+        f" (tile.m * tile.k * (0 if launch.tma and operands.aligned.a and {PART_3} == 1"
+        " and (M if operands.stride2.a == 1 else K) > 0 and describable(B, operands.folded3.a, bytes.a)"
+        f" and {DESCRIBABLE} or operands.aligned.a and {PART_4} else 1) + tile.n * tile.k *"
+        f" (0 if launch.tma and operands.aligned.b and {PART_5} == 1 and (N if operands.stride1.b == 1 else K) > 0"
+        f" and describable(B, operands.folded3.b, bytes.b) and {DESCRIBABLE_2} or operands.aligned.b and {PART_6}"
+        " else 1))) / float(config.warps * gpu.warp_size)"
+    ),
+    "estimate.gemm.occupancy": (
+        "estimate.gemm.turns / ceil(estimate.gemm.turns /"
+        " (float(launch.resident) if launch.resident > 0"
+        " else floor(max(min(float(gpu.shared_bytes) / float(launch.shared_bytes), rate.registers /"
+        " (float(config.warps * gpu.warp_size) * min(estimate.gemm.registers, 255.0))), 1.0))))"
+    ),
+    "estimate.gemm.multiplying": (
+        "0.0 + float(cdiv(cdiv(K, tile.k), split.k)) *"
+        " (0.0 + float(tile.n if launch.swap else tile.m) *"
+        f" ((float({MAX}) if (tile.n if launch.swap else tile.m) >= 64 and config.warps >= 4"
+        " else 1.5 * float(tile.m if launch.swap else tile.n)) if gpu.capability >= 90"
+        f" else float(tile.m if launch.swap else tile.n)) * ({FLOAT} / rate.mma))"
+    ),
+    "estimate.gemm.narrow": (
+        "0.0 + float(cdiv(cdiv(K, tile.k), split.k)) *"
+        f" (0.0 + float(tile.m * tile.k) * (0.0 if launch.tma and operands.aligned.a and {PART_3} == 1"
+        " and (M if operands.stride2.a == 1 else K) > 0 and describable(B, operands.folded3.a, bytes.a)"
+        f" and {DESCRIBABLE} or operands.aligned.a and {PART_4}"
+        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+        " float(min(K, 16) if operands.stride1.a == 1 else 16 if operands.stride2.a == 1 else 1)) +"
+        f" float(tile.n * tile.k) * (0.0 if launch.tma and operands.aligned.b and {PART_5} == 1"
+        " and (N if operands.stride1.b == 1 else K) > 0 and describable(B, operands.folded3.b, bytes.b)"
+        f" and {DESCRIBABLE_2} or operands.aligned.b and {PART_6}"
+        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+        " float(min(K, 16) if operands.stride2.b == 1 else 16 if operands.stride1.b == 1 else 1)))"
+    ),
+    "estimate.gemm.loading": (
+        "0.0 + float(cdiv(cdiv(K, tile.k), split.k)) *"
+        f" (fitted.gemm_load * (float({PART_7} // 8) + fitted.gemm_zero_fill *"
+        " float(max(tile.m - M, 0) * tile.k * bytes_of(T) if launch.tma else 0)) /"
+        " (rate.l2 / (rate.clock * float(gpu.sms)))) + estimate.gemm.narrow"
+    ),
+    "estimate.gemm.computing": (
+        "(0.0 + float(cdiv(cdiv(K, tile.k), split.k)) *"
+        f" (0.0 + float(tile.m * tile.k) * (0.0 if launch.tma and operands.aligned.a and {PART_3} == 1"
+        " and (M if operands.stride2.a == 1 else K) > 0 and describable(B, operands.folded3.a, bytes.a)"
+        f" and {DESCRIBABLE} else fitted.gemm_address) + float(tile.n * tile.k) *"
+        f" (0.0 if launch.tma and operands.aligned.b and {PART_5} == 1"
+        " and (N if operands.stride1.b == 1 else K) > 0 and describable(B, operands.folded3.b, bytes.b)"
+        f" and {DESCRIBABLE_2} else fitted.gemm_address) +"
+        f" (0.0 + float(tile.m * tile.k) * {PART_8} + float(tile.n * tile.k) * {PART_8}) + float(tile.m * tile.n) *"
+        " (float((launch.accumulators - 1) * tile.k) / 128.0)) + 0.0) / rate.lanes"
+    ),
+    "estimate.gemm.fetching": (
+        "estimate.gemm.steps * fitted.gemm_latency_cycles /"
+        " (estimate.gemm.occupancy * float(max(config.stages - 1, 1)))"
+    ),
+    "estimate.gemm.tile": (
+        "(overlapped(estimate.gemm.multiplying + estimate.gemm.computing, estimate.gemm.loading,"
+        " estimate.gemm.fetching) + (fitted.gemm_sum_wait_cycles *"
+        " float(cdiv(cdiv(K, tile.k), split.k) * cdiv(tile.k, 128) if launch.accumulators > 1 else 0) + 0.0 *"
+        " fitted.gemm_mask_wait_cycles + fitted.gemm_stalls * (estimate.gemm.computing + estimate.gemm.narrow)) /"
+        " estimate.gemm.occupancy) * (1.0 + 0.01 * max(estimate.gemm.registers - 255.0, 0.0)) +"
+        " (1.0 * (fitted.gemm_flat_tile_cycles if launch.resident > 0 and estimate.gemm.turns > 1.0"
+        " and split.k == 1 else fitted.gemm_tile_cycles) +"
+        " (0.045 * float(tile.m) * float(tile.n) if launch.width * bytes_of(T) % 32 == 16 and launch.tma"
+        " and split.k == 1 else 0.0)) / estimate.gemm.occupancy + float(tile.m * tile.n) *"
+        " (4.0 * fitted.gemm_store * 1.0 if split.k > 1"
+        " else 0.0 / rate.lanes + (0.0 + (fitted.gemm_store * float(bytes_of(T)) +"
+        " (0.0 if launch.tma and N * bytes.y % 16 == 0 and aligned.y and stride1.y == 1 and N > 0"
+        " and describable(B, folded3.y, bytes.y) and describable(M, stride2.y, bytes.y) or aligned.y"
+        f" and {PART_9} else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles / {FLOAT_2}) / 2.0)))"
+    ),
+    "fitted.gemm_memory": "1.17",
+    "fitted.gemm_load": "0.337",
+    "fitted.gemm_zero_fill": "1.57",
+    "fitted.gemm_address": "0.188",
+    "fitted.gemm_split_f32": "6.14",
+    "fitted.gemm_split_f32_by_warps": "43.9",
+    "fitted.gemm_staging": "0.141",
+    "fitted.gemm_latency_cycles": "1410.0",
+    "fitted.gemm_sum_wait_cycles": "133.0",
+    "fitted.gemm_mask_wait_cycles": "2000.0",
+    "fitted.gemm_stalls": "0.994",
+    "fitted.gemm_flat_tile_cycles": "1540.0",
+    "fitted.gemm_tile_cycles": "2410.0",
+}
+SHARED_TERMS_2 = {
+    "invariance.batch": "B + M",
+    "invariance.is_requested": "False",
+    "invariance.columns": "N",
+}
+FIT = (
+    "fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma and not launch.is_narrow"
+    " and not launch.needs_work else 16384) // launch.accumulators // tile.m, 256 if tile.m > 32 else 64))"
+)
+MIN = f"min({FIT}, 128 if tile.m > 64 and not launch.needs_work and not launch.is_narrow else 64)"
+PART_10 = (
+    "(128 if tile.m * tile.n * max(launch.bytes // 2, 1) >= (16384 if gpu.tma and operands.stride2.a == 1 else 8192)"
+    " or gpu.shared_bytes <= 160000 else 256)"
+)
+TILE_K_DEFAULT = (
+    "max(fit(launch.length, min(min(256 if gpu.tma and gpu.shared_bytes > 160000 and not launch.needs_work"
+    " and not launch.is_narrow and launch.bytes == 2 and launch.batches * launch.height >= 12 * gpu.sms"
+    " and launch.height > 32 and launch.length >= 2048 and launch.width <= 32 and tile.m == 16"
+    f" else {PART_10} // launch.bytes, 32 if tile.m * tile.n >= 8192 else 64) if launch.is_narrow else 256"
+    " if gpu.tma and gpu.shared_bytes > 160000 and not launch.needs_work and not launch.is_narrow"
+    " and launch.bytes == 2 and launch.batches * launch.height >= 12 * gpu.sms and launch.height > 32"
+    " and launch.length >= 2048 and launch.width <= 32 and tile.m == 16"
+    f" else {PART_10} // launch.bytes, (gpu.shared_bytes - 16384) // (2 * (tile.m + tile.n) * launch.bytes))), 16, 32"
+    " // bytes_of(T))"
+)
+MIN_2 = "min(gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64)"
+MIN_3 = "min((2 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64)"
+MIN_4 = "min((4 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64)"
+MIN_5 = "min((8 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64)"
+GROUP_KNOB = runtime.Knob("group", (1, 4, 8, 16), "8")
+OVERLAP_KNOB = runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.pdl else 'none'")
+PART_11 = (
+    "(fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
+    " (estimate.part0 if abs(estimate.part0) >= 4.611686018427388e+18 else float(B * M * K)) * float(bytes_of(T)) /"
+    f" rate.memory if config.operands == 'aligned' and not {PART} else 0.0)"
+)
+PART_12 = (
+    "(fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
+    " (estimate.part1 if abs(estimate.part1) >= 4.611686018427388e+18 else float(B * K * N)) * float(bytes_of(T)) /"
+    f" rate.memory if config.operands == 'aligned' and not {PART_2} else 0.0)"
+)
+PART_13 = (
+    "(0.0 + 1.0 * float(B * M * K * bytes_of(T)) + 1.0 * float(min(B * N * K, B * K * N) * bytes_of(T)) + 1.0 *"
+    " float(B * M * N * bytes_of(T)))"
+)
+PART_14 = (
+    "(fitted.gemm_merge_cycles / rate.clock + fitted.gemm_partial_traffic *"
+    " float(4 * split.k * launch.batches * launch.height * launch.width) / rate.l2 if split.k > 1 else 0.0)"
+)
+SENSIBLE = f"config.operands == 'given' or not {PART} or not {PART_2}"
+SCRATCH = (
+    runtime.Tensor(
+        "a_aligned",
+        "T",
+        ("B", "M", "cdiv(K, 16) * 16"),
+        role="scratch",
+        exists=f"config.operands == 'aligned' and not {PART}",
+        strides=("M * cdiv(K, 16) * 16", "cdiv(K, 16) * 16", "1"),
+        otherwise="a",
+    ),
+    runtime.Tensor(
+        "b_aligned",
+        "T",
+        ("B", "K", "cdiv(N, 16) * 16"),
+        role="scratch",
+        exists=f"config.operands == 'aligned' and not {PART_2}",
+        strides=("K * cdiv(N, 16) * 16", "cdiv(N, 16) * 16", "1"),
+        otherwise="b",
+    ),
+    runtime.Tensor("partial", "f32", ("1", "split.k", "B", "M", "N"), role="scratch", exists="split.k > 1"),
+)
+FIT_2 = "fit(cdiv(K, 16) * 16, 2048 if stride1.a == 1 else 64)"
+FIT_3 = f"fit(B, 2048 // ({FIT_2} * fit(M, 2048 // {FIT_2})))"
+PDL = "config.overlap != 'none' and config.overlap != 'within'"
+GCD = "gcd(16, cdiv(K, 16) * 16, folded3.a, stride2.a, stride3.a_aligned, stride2.a_aligned)"
+BATCHED_PRODUCT_PRODUCT_ALIGN_LAUNCH = runtime.Launch(
+    "batched_product_product_align",
+    programs=(
+        f"tiles(B, {FIT_3}) * tiles(M, fit(M, 2048 // {FIT_2})) * tiles(cdiv(K, 16) * 16, {FIT_2})"
+        f" if config.operands == 'aligned' and not {PART} else 0"
+    ),
+    warps="4",
+    pdl=PDL,
+    tensors=("a", "a_aligned"),
+    scalars=(),
+    values=(
+        f"tiles(cdiv(K, 16) * 16, {FIT_2})",
+        f"tiles(M, fit(M, 2048 // {FIT_2}))",
+        "K",
+        "B",
+        "M",
+        "dtype(call.int)",
+        FIT_3,
+        f"fit(M, 2048 // {FIT_2})",
+        FIT_2,
+        (
+            "0 if stride1.a == 1 and stride1.a_aligned == 1 and cdiv(K, 16) * 16 > 0"
+            f" and cdiv(K, 16) * 16 % 2 == 1 else {GCD} if {GCD} < 16 else 1"
+        ),
+        f"divides({FIT_2}, cdiv(K, 16) * 16)",
+        "config.overlap",
+        "gpu.sms * 16",
+        f"cdiv({FIT_2}, 16)",
+    ),
+)
+FIT_4 = "fit(cdiv(N, 16) * 16, 2048 if stride1.b == 1 else 64)"
+FIT_5 = f"fit(B, 2048 // ({FIT_4} * fit(K, 2048 // {FIT_4})))"
+GCD_2 = "gcd(16, cdiv(N, 16) * 16, folded3.b, stride2.b, stride3.b_aligned, stride2.b_aligned)"
+BATCHED_PRODUCT_PRODUCT_ALIGN_2_LAUNCH = runtime.Launch(
+    "batched_product_product_align_2",
+    programs=(
+        f"tiles(B, {FIT_5}) * tiles(K, fit(K, 2048 // {FIT_4})) * tiles(cdiv(N, 16) * 16, {FIT_4})"
+        f" if config.operands == 'aligned' and not {PART_2} else 0"
+    ),
+    warps="4",
+    pdl=PDL,
+    tensors=("b", "b_aligned"),
+    scalars=(),
+    values=(
+        f"tiles(cdiv(N, 16) * 16, {FIT_4})",
+        f"tiles(K, fit(K, 2048 // {FIT_4}))",
+        "K",
+        "N",
+        "B",
+        "dtype(call.int)",
+        FIT_5,
+        f"fit(K, 2048 // {FIT_4})",
+        FIT_4,
+        (
+            "0 if stride1.b == 1 and stride1.b_aligned == 1 and cdiv(N, 16) * 16 > 0"
+            f" and cdiv(N, 16) * 16 % 2 == 1 else {GCD_2} if {GCD_2} < 16 else 1"
+        ),
+        f"divides({FIT_4}, cdiv(N, 16) * 16)",
+        "config.overlap",
+        "gpu.sms * 16",
+        f"cdiv({FIT_4}, 16)",
+    ),
+)
+VALUE = "'early' if config.overlap == 'late' and split.k > 1 else config.overlap"
+GCD_3 = "gcd(16, K, N, operands.folded3.a, operands.stride2.a, operands.folded3.b, operands.stride2.b)"
+SHAPE = ("B", "K if operands.stride2.a == 1 else M", "M if operands.stride2.a == 1 else K")
+STRIDES = (
+    "operands.folded3.a",
+    "operands.stride1.a if operands.stride2.a == 1 else operands.stride2.a",
+    "operands.stride2.a if operands.stride2.a == 1 else operands.stride1.a",
+)
+SHAPE_2 = ("B", "K if operands.stride1.b == 1 else N", "N if operands.stride1.b == 1 else K")
+STRIDES_2 = (
+    "operands.folded3.b",
+    "operands.stride2.b if operands.stride1.b == 1 else operands.stride1.b",
+    "operands.stride1.b if operands.stride1.b == 1 else operands.stride2.b",
+)
+PROGRAMS = "B * tiles(M, 4) * tiles(N, fit(launch.width, 128)) if split.k > 1 else 0"
+VALUES = (
+    "N", "tiles(M, 4)", "tiles(N, fit(launch.width, 128))", "M", "split.k", "dtype(call.int)", "config.overlap", "4",
+    "fit(launch.width, 128)", "dtype(T)",
+)
+PRODUCT = runtime.Variant(
+    name="product",
+    digest="8db0badc5a39",
+    preferred="True",
+    knobs=(
+        runtime.Knob(
+            "operands",
+            ("given", "aligned"),
+            "'given'",
+            alternatives=(
+                f"'aligned' if not {PART} or not {PART_2} else 'given'",
+            ),
+        ),
+        runtime.Knob(
+            "tile.m",
+            (16, 32, 64, 128, 256),
+            "max(fit(launch.height, 128), 16)",
+            alternatives=(
+                "max(fit(launch.height, 64), 16)",
+                "max(fit(launch.height, min(256 if launch.width <= 128 or launch.needs_work else 128, 256)), 16)",
+                (
+                    "max(16 if gpu.tma and gpu.shared_bytes > 160000 and not launch.needs_work"
+                    " and not launch.is_narrow and launch.bytes == 2"
+                    " and launch.batches * launch.height >= 12 * gpu.sms and launch.height > 32"
+                    " and launch.length >= 2048 and launch.width <= 32 else fit(launch.height, 128), 16)"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "tile.n",
+            (16, 32, 64, 128, 256),
+            (
+                f"max(fit({FIT}, 3 * launch.batches * cdiv(launch.height, tile.m) * launch.width // (2 * gpu.sms)),"
+                f" {MIN}, 16)"
+            ),
+            alternatives=(
+                f"max(fit({FIT}, {FIT}), {MIN}, 16)",
+                f"max(fit({FIT}, {FIT} // 2), {MIN}, 16)",
+                f"max(fit({FIT}, {FIT} // 4), {MIN}, 16)",
+            ),
+        ),
+        runtime.Knob(
+            "tile.k",
+            (16, 32, 64, 128, 256, 512),
+            TILE_K_DEFAULT,
+            alternatives=(
+                (
+                    "256 if gpu.tma and gpu.shared_bytes > 160000 and not launch.needs_work"
+                    " and not launch.is_narrow and launch.bytes == 2 and tile.m == 16 and tile.n == 64"
+                    f" and launch.length >= 2048 else {TILE_K_DEFAULT}"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "split.k",
+            (1, 2, 3, 4, 6, 8, 12, 16, 32, 64),
+            (
+                f"max(fit({MIN_2}, {MIN_2}), 3 * fit({MIN_2} // 3, {MIN_2} // 3) * int({MIN_2} >= 3)"
+                f" if {MIN_2} < 16 else 1)"
+            ),
+            alternatives=(
+                "1",
+                (
+                    f"max(fit({MIN_3}, {MIN_3}), 3 * fit({MIN_3} // 3, {MIN_3} // 3) * int({MIN_3} >= 3)"
+                    f" if {MIN_3} < 16 else 1)"
+                ),
+                (
+                    f"max(fit({MIN_4}, {MIN_4}), 3 * fit({MIN_4} // 3, {MIN_4} // 3) * int({MIN_4} >= 3)"
+                    f" if {MIN_4} < 16 else 1)"
+                ),
+                (
+                    f"max(fit({MIN_5}, {MIN_5}), 3 * fit({MIN_5} // 3, {MIN_5} // 3) * int({MIN_5} >= 3)"
+                    f" if {MIN_5} < 16 else 1)"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "warps",
+            (2, 4, 8),
+            (
+                "8 if tile.m * tile.n * max(launch.bytes // 2, 1) >"
+                " (16384 if gpu.shared_bytes > 160000 and gpu.tma else 8192)"
+                " or launch.accumulators * tile.m * tile.n > 16384 or launch.is_narrow and tile.m > 64 else 4"
+            ),
+        ),
+        runtime.Knob(
+            "loads",
+            ("pointers", "tma"),
+            (
+                "'tma' if gpu.tma and (tile.m > 32 and launch.height > 48 or gpu.tma"
+                " and gpu.shared_bytes > 160000 and not launch.needs_work and not launch.is_narrow"
+                " and launch.bytes == 2 and tile.m == 16 and tile.n == 64 and launch.length >= 2048"
+                f" and tile.k == 256 or not (operands.aligned.a and {PART_4} and operands.aligned.b and {PART_6}))"
+                " else 'pointers'"
+            ),
+        ),
+        runtime.Knob(
+            "swap",
+            ("no", "yes"),
+            (
+                "'yes' if gpu.capability == 90 and tile.n >= 64"
+                " and (tile.m < 64 or bytes_of(T) == 4 and launch.tma and operands.stride1.b == 1"
+                " and not (launch.tma and operands.stride2.a == 1)) else 'no'"
+            ),
+        ),
+        runtime.Knob(
+            "grid",
+            ("tiles", "persistent", "paired"),
+            (
+                "'persistent' if (1 if (split.k * launch.tiles > gpu.sms or tile.m * tile.n >= 32768 and split.k == 1)"
+                " and launch.tma and config.warps == 8 and not launch.is_narrow else 0) else 'tiles'"
+            ),
+        ),
+        runtime.Knob(
+            "pieces",
+            (1, 2, 4),
+            (
+                "fit(tile.n // 16, min(launch.registers // 32, 4))"
+                " if not (launch.tma and N * bytes.y % 16 == 0 and aligned.y and stride1.y == 1 and N > 0"
+                " and describable(B, folded3.y, bytes.y) and describable(M, stride2.y, bytes.y) or aligned.y"
+                f" and {PART_9}) and split.k == 1 else 2 if launch.resident and tile.n > 128 else 1"
+            ),
+        ),
+        runtime.Knob(
+            "stages",
+            (1, 2, 3, 4, 5, 6, 7, 8),
+            (
+                "max(min((gpu.shared_bytes // (2 if 2 * (3 * launch.stage_bytes + launch.other_bytes) <="
+                " gpu.shared_bytes and split.k * launch.tiles > gpu.sms and config.warps < 8 and tile.m > 32 else 1) -"
+                " launch.other_bytes) // launch.stage_bytes, 6 if gpu.tma and gpu.shared_bytes > 160000"
+                " and not launch.needs_work and not launch.is_narrow and launch.bytes == 2"
+                " and launch.batches * launch.height >= 12 * gpu.sms and launch.height > 32"
+                " and launch.length >= 2048 and launch.width <= 32 and tile.m == 16 else 8 if tile.m > 32"
+                " and split.k * launch.tiles <= gpu.sms or gpu.tma and gpu.shared_bytes > 160000"
+                " and not launch.needs_work and not launch.is_narrow and launch.bytes == 2 and tile.m == 16"
+                " and tile.n == 64 and launch.length >= 2048 and tile.k == 256 else 3 if tile.m <= 32"
+                " and cdiv(split.k * launch.tiles, gpu.sms) == 3 and launch.stage_bytes > 16384"
+                " else 4, launch.steps + 1), 1)"
+            ),
+        ),
+        GROUP_KNOB,
+        OVERLAP_KNOB,
+    ),
+    estimate=(
+        f"0.0 + {PART_11} + {PART_12} + (fitted.gemm_launch_cycles / rate.clock +"
+        f" overlapped(estimate.gemm.turns * estimate.gemm.tile / rate.clock, fitted.gemm_memory * {PART_13} /"
+        f" rate.memory)) + {PART_14}"
+    ),
+    terms=(*SHARED_TERMS.items(), *PRODUCT_TERMS.items(), *SHARED_TERMS_2.items()),
+    legal=(
+        "launch.shared_bytes <= gpu.shared_bytes",
+        "launch.registers <= 512",
+        "tile.k >= max(16, 32 // bytes_of(T))",
+        "gpu.tma or not launch.tma",
+        "tile.n >= 16 * config.pieces",
+        "gpu.pdl or config.overlap == 'none'",
+    ),
+    sensible=(
+        "tile.m <= max(next_power_of_2(launch.height), 16)",
+        "tile.m >= min(next_power_of_2(launch.height) // 2, 64)",
+        "tile.n <= max(next_power_of_2(launch.width), 16)",
+        "tile.n >= min(next_power_of_2(launch.width), 64) or launch.tiles <= 8 * gpu.sms",
+        "tile.k <= max(next_power_of_2(launch.length), 16, 32 // bytes_of(T))",
+        "tile.k * launch.bytes >= min(64, launch.length)",
+        "split.k == 1 or split.k <= launch.steps // 2 and split.k * launch.tiles <= 8 * gpu.sms",
+        "config.warps == 4 or launch.registers >= 4",
+        "launch.registers <= 128 * launch.accumulators",
+        "not launch.resident or launch.resident * gpu.sms < split.k * launch.tiles",
+        "config.pieces == 1 or split.k == 1 and tile.m * tile.n >= 8192 * config.pieces",
+        "launch.resident * launch.shared_bytes <= gpu.shared_bytes",
+        "config.stages >= min(launch.steps, 2)",
+        "config.group == 8 or tiles(M, tile.m) > max(config.group // 2, 4)",
+        SENSIBLE,
+    ),
+    scratch=SCRATCH,
+    launches=(
+        BATCHED_PRODUCT_PRODUCT_ALIGN_LAUNCH,
+        BATCHED_PRODUCT_PRODUCT_ALIGN_2_LAUNCH,
+        runtime.Launch(
+            "batched_product_product",
+            programs=(
+                "min(split.k * B * tiles(M, tile.m) * launch.column_tiles, launch.resident * gpu.sms)"
+                " if launch.resident else split.k * B * tiles(M, tile.m) * launch.column_tiles"
+            ),
+            warps="config.warps",
+            pdl=PDL,
+            tensors=("a_aligned", "b_aligned", "y", "partial"),
+            scalars=(),
+            values=(
+                "N",
+                "K",
+                "B",
+                "split.k",
+                "tiles(M, tile.m)",
+                "tiles(N, tile.n)",
+                "M",
+                "dtype(call.int)",
+                VALUE,
+                "launch.resident > 0",
+                "split.k > 1",
+                "launch.resident > 0 and split.k == 1",
+                "config.group",
+                "launch.tma and not (launch.tma and operands.stride2.a == 1)",
+                "tile.m",
+                "tile.n",
+                f"{GCD_3} if {GCD_3} < 16 else 1",
+                "divides(tile.n, N)",
+                "launch.swap",
+                "tile.k",
+                "config.stages",
+                "divides(tile.k, K)",
+                "launch.tma and operands.stride2.a == 1",
+                "launch.tma and operands.stride1.b == 1",
+                "'tf32x3' if gpu.capability > 0 else 'ieee'",
+                "config.pieces",
+                "dtype(T)",
+            ),
+            descriptors=(
+                runtime.Descriptor(
+                    "a_aligned",
+                    when=(
+                        f"launch.tma and operands.aligned.a and {PART_3} == 1"
+                        " and (M if operands.stride2.a == 1 else K) > 0"
+                        f" and describable(B, operands.folded3.a, bytes.a) and {DESCRIBABLE}"
+                    ),
+                    shape=SHAPE,
+                    strides=STRIDES,
+                    block=(
+                        "1", "tile.k if operands.stride2.a == 1 else tile.m",
+                        "tile.m if operands.stride2.a == 1 else tile.k",
+                    ),
+                    offset="0",
+                ),
+                runtime.Descriptor(
+                    "b_aligned",
+                    when=(
+                        f"launch.tma and operands.aligned.b and {PART_5} == 1"
+                        " and (N if operands.stride1.b == 1 else K) > 0"
+                        f" and describable(B, operands.folded3.b, bytes.b) and {DESCRIBABLE_2}"
+                    ),
+                    shape=SHAPE_2,
+                    strides=STRIDES_2,
+                    block=(
+                        "1", "tile.k if operands.stride1.b == 1 else tile.n",
+                        "tile.n if operands.stride1.b == 1 else tile.k",
+                    ),
+                    offset="0",
+                ),
+                runtime.Descriptor(
+                    "y",
+                    when=(
+                        "launch.tma and N * bytes.y % 16 == 0 and aligned.y and stride1.y == 1 and N > 0"
+                        " and describable(B, folded3.y, bytes.y) and describable(M, stride2.y, bytes.y)"
+                    ),
+                    shape=("B", "M", "N"),
+                    strides=("folded3.y", "stride2.y", "stride1.y"),
+                    block=("1", "tile.m", "tile.n // config.pieces"),
+                    offset="0",
+                ),
+            ),
+            options=(
+                ("num_stages", "config.stages"),
+            ),
+        ),
+        runtime.Launch(
+            "batched_product_product_merge",
+            programs=PROGRAMS,
+            warps="4",
+            pdl=PDL,
+            tensors=("y", "partial"),
+            scalars=(),
+            values=VALUES,
+        ),
+    ),
+)
+MIN_6 = "min(estimate.gemm.tiles * float(split.k), float(gpu.sms))"
+OVERLAPPED = (
+    "overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying + fitted.gemm_hopper_load_power *"
+    " estimate.gemm.loading + fitted.gemm_hopper_contention * estimate.gemm.computing, estimate.gemm.loading,"
+    " estimate.gemm.computing, (((estimate.gemm.multiplying + estimate.gemm.computing) /"
+    " (1.0 if config.pingpong == 'yes' else 2.0) if bytes_of(T) == 4 else 0.0) + estimate.gemm.steps *"
+    " (fitted.gemm_hopper_step_cycles + fitted.gemm_hopper_wait_cycles *"
+    " (2.0 if bytes_of(T) == 4 else 0.0 / float(config.unroll)))) / estimate.gemm.occupancy, estimate.gemm.steps *"
+    " fitted.gemm_hopper_gather_cycles * 0.0, estimate.gemm.fetching)"
+)
+PART_15 = (
+    "(float(tile.m * tile.n) * (4.0 * fitted.gemm_store * 1.0 if split.k > 1"
+    " else 0.0 / rate.lanes + (0.0 + (fitted.gemm_store * float(bytes_of(T)) +"
+    " (0.0 if gpu.tma and N * bytes.y % 16 == 0 and aligned.y and stride1.y == 1 and N > 0"
+    f" and describable(B, folded3.y, bytes.y) and describable(M, stride2.y, bytes.y) or aligned.y and {PART_9}"
+    f" else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles / {FLOAT_2}) / 2.0))))"
+)
+PART_16 = (
+    f"(fitted.gemm_hopper_partials * {PART_15} if split.k > 1"
+    " else float((tile.n if launch.swap else tile.m) *"
+    " (config.pieces + 1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) + min(hopper.rest_3, 1) - 1)) / 128.0 *"
+    f" fitted.gemm_hopper_piece_cycles + max(fitted.gemm_hopper_epilogue * {PART_15}, 0.0) +"
+    f" max(fitted.gemm_hopper_pointers * float(bytes_of(T) * 0 * tile.m * tile.n) * {MIN_6} * rate.clock / rate.memory"
+    f" - {OVERLAPPED}, 0.0))"
+)
+HOPPER_TERMS = {
+    "launch.resident": "2 if config.grid == 'paired' else 1",
+    "hopper.main": (
+        "fit(tile.m if launch.swap else tile.n, tile.m if launch.swap else tile.n)"
+        " if (tile.m if launch.swap else tile.n) > 0 else 0"
+    ),
+    "hopper.rest": (
+        "fit((tile.m if launch.swap else tile.n) - hopper.main, (tile.m if launch.swap else tile.n) - hopper.main)"
+        " if (tile.m if launch.swap else tile.n) - hopper.main > 0 else 0"
+    ),
+    "hopper.rest_2": (
+        "fit((tile.m if launch.swap else tile.n) - hopper.main - hopper.rest, (tile.m if launch.swap else tile.n) -"
+        " hopper.main - hopper.rest) if (tile.m if launch.swap else tile.n) - hopper.main - hopper.rest > 0 else 0"
+    ),
+    "hopper.rest_3": (
+        "fit((tile.m if launch.swap else tile.n) - hopper.main - hopper.rest - hopper.rest_2,"
+        " (tile.m if launch.swap else tile.n) - hopper.main - hopper.rest - hopper.rest_2)"
+        " if (tile.m if launch.swap else tile.n) - hopper.main - hopper.rest - hopper.rest_2 > 0 else 0"
+    ),
+    "hopper.is_joined": (
+        "gpu.joins_tiles and bytes_of(T) != 4 and 1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) +"
+        " min(hopper.rest_3, 1) > 1 and tile.k * launch.bytes == 128"
+        " and not (launch.swap and gpu.tma and operands.stride2.a == 1 or not launch.swap and gpu.tma"
+        " and operands.stride1.b == 1)"
+    ),
+    "hopper.is_eager": (
+        "(tile.n if launch.swap else tile.m) // ((1 if config.pingpong == 'yes' else 2) * 64) *"
+        " (tile.m if launch.swap else tile.n) // 2 + config.unroll *"
+        " ((tile.n if launch.swap else tile.m) // ((1 if config.pingpong == 'yes' else 2) * 64) *"
+        " (tile.m if launch.swap else tile.n) // 2) <= 192"
+    ),
+    "hopper.registers": (
+        "(tile.n if launch.swap else tile.m) // ((1 if config.pingpong == 'yes' else 2) * 64) *"
+        " (tile.m if launch.swap else tile.n) // 2 + (hopper.main // 2 + tile.k if bytes_of(T) == 4 else 0)"
+    ),
+    "launch.stage_bytes": (
+        "tile.m * tile.k * bytes_of(T) * (2 if bytes_of(T) == 4 and launch.swap else 1) + tile.n * tile.k *"
+        " bytes_of(T) * (2 if bytes_of(T) == 4 and not launch.swap else 1)"
+    ),
+    "hopper.room": "gpu.shared_bytes // launch.resident - (3072 + 1024 * (launch.resident - 1))",
+    "launch.result_bytes": (
+        "128 * (min(hopper.main, hopper.main // config.pieces) + min(hopper.rest, hopper.main // config.pieces)) *"
+        " bytes_of(T)"
+    ),
+    "estimate.gemm.occupancy": "min(estimate.gemm.turns, float(launch.resident))",
+    "estimate.gemm.multiplying": (
+        "0.0 + float(cdiv(cdiv(K, tile.k), split.k)) *"
+        " (float((tile.n if launch.swap else tile.m) *"
+        f" ({MAX} if hopper.is_joined > 0 else (max(hopper.main, 32 + hopper.main // 2) if hopper.main > 0 else 0) +"
+        " (max(hopper.rest, 32 + hopper.rest // 2) if hopper.rest > 0 else 0) +"
+        " (max(hopper.rest_2, 32 + hopper.rest_2 // 2) if hopper.rest_2 > 0 else 0) +"
+        f" (max(hopper.rest_3, 32 + hopper.rest_3 // 2) if hopper.rest_3 > 0 else 0))) * (0.0 + {FLOAT} / rate.mma))"
+    ),
+    "estimate.gemm.narrow": "0",
+    "estimate.gemm.loading": (
+        "0.0 + float(cdiv(cdiv(K, tile.k), split.k)) *"
+        " (fitted.gemm_hopper_word_row * 0.0 + fitted.gemm_hopper_zero_fill * float(max(tile.m - M, 0)) *"
+        " float(tile.k) * float(launch.bytes) +"
+        " (0.0 + fitted.gemm_hopper_gather * float(tile.m * tile.k) * float(launch.bytes) * 0.0 +"
+        " fitted.gemm_hopper_gather * float(tile.n * tile.k) * float(launch.bytes) * 0.0) + fitted.gemm_hopper_load *"
+        f" float(tile.m * tile.k * bytes_of(T) + tile.n * tile.k * bytes_of(T)) * {MIN_6} * rate.clock / rate.l2)"
+    ),
+    "estimate.gemm.computing": (
+        "0.0 + ((5.0 if bytes_of(T) == 4 else fitted.gemm_hopper_promotes) *"
+        " (estimate.gemm.steps * 1.0 * float(tile.m) * float(tile.n)) / rate.lanes if bytes_of(T) == 4 else 0.0)"
+    ),
+    "estimate.gemm.fetching": (
+        "estimate.gemm.steps * fitted.gemm_hopper_latency_cycles / (estimate.gemm.occupancy * float(config.stages - 1))"
+    ),
+    "estimate.gemm.tile": (
+        f"{OVERLAPPED} + ((2.0 * (fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy + {PART_16}) +"
+        f" (estimate.gemm.turns - 1.0) * max(fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy + {PART_16} -"
+        f" {OVERLAPPED} / 2.0, 0.0)) / estimate.gemm.turns if config.pingpong == 'yes'"
+        f" else fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy + {PART_16})"
+    ),
+    "hopper.promotes": "False",
+    "fitted.gemm_hopper_start_cycles": "2630.0",
+    "fitted.gemm_hopper_idle": "0.162",
+    "fitted.gemm_hopper_memory": "1.18",
+    "fitted.gemm_hopper_word_row": "2.52",
+    "fitted.gemm_hopper_zero_fill": "0.0511",
+    "fitted.gemm_hopper_gather": "0.0143",
+    "fitted.gemm_hopper_load": "0.301",
+    "fitted.gemm_hopper_promotes": "1.59",
+    "fitted.gemm_hopper_latency_cycles": "1480.0",
+    "fitted.gemm_hopper_steps": "1.03",
+    "fitted.gemm_hopper_load_power": "0.043",
+    "fitted.gemm_hopper_contention": "0.0922",
+    "fitted.gemm_hopper_step_cycles": "61.9",
+    "fitted.gemm_hopper_wait_cycles": "165.0",
+    "fitted.gemm_hopper_gather_cycles": "674.0",
+    "fitted.gemm_hopper_tile_cycles": "208.0",
+    "fitted.gemm_hopper_partials": "5.4",
+    "fitted.gemm_hopper_piece_cycles": "172.0",
+    "fitted.gemm_hopper_epilogue": "0.623",
+    "fitted.gemm_hopper_pointers": "0.929",
+}
+PART_17 = "(bytes_of(T) == 1 or bytes_of(T) == 2 or bytes_of(T) == 4)"
+PART_18 = f"((cdiv(K, 16) * 16 if M > 1 else 0) if not {PART} else stride2.a)"
+PART_19 = f"((1 if cdiv(N, 16) * 16 > 1 else 0) if not {PART_2} else stride1.b)"
+PART_20 = (
+    "(bytes_of(T) == 2 or (not (gpu.tma and stride2.a == 1 and stride1.b == 1) if bytes_of(T) == 4"
+    " else not (gpu.tma and stride2.a == 1 or gpu.tma and stride1.b == 1)))"
+)
+DESCRIBABLE_3 = "describable(K if stride2.a == 1 else M, stride1.a if stride2.a == 1 else stride2.a, bytes.a)"
+DESCRIBABLE_4 = "describable(K if stride1.b == 1 else N, stride2.b if stride1.b == 1 else stride1.b, bytes.b)"
+TILE_M_VALUES = (8, 16, 32, 48, 64, 80, 96, 112, 128, 144, 160, 176, 192, 208, 224, 240, 256)
+MAX_2 = "max(launch.batches * cdiv(launch.width, 128), 1)"
+CDIV = f"cdiv({MAX_2} * cdiv(launch.height, 256), gpu.sms)"
+MAX_3 = f"max(cdiv(launch.height, max({CDIV} * gpu.sms // {MAX_2}, 1)), 64)"
+NEXT_POWER_OF_2 = f"next_power_of_2(max(128 if {CDIV} > 3 else {MAX_3}, 8))"
+MAX_4 = f"max(cdiv(launch.height, max(({CDIV} + 1) * gpu.sms // {MAX_2}, 1)), 64)"
+NEXT_POWER_OF_2_2 = f"next_power_of_2(max(128 if {CDIV} > 3 else {MAX_4}, 8))"
+NEXT_POWER_OF_2_3 = "next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+MIN_7 = (
+    "min(128, 128 if tile.m > 128 or tile.m > 64 and tile.m < 128 and launch.height > 256"
+    f" else 256, next_power_of_2(max(launch.width, 8)) // 2 + {NEXT_POWER_OF_2_3}"
+    " if next_power_of_2(max(launch.width, 8)) > 64 else next_power_of_2(max(launch.width, 8)), 256)"
+)
+MIN_8 = (
+    "min(256, 128 if tile.m > 128 or tile.m > 64 and tile.m < 128 and launch.height > 256"
+    f" else 256, next_power_of_2(max(launch.width, 8)) // 2 + {NEXT_POWER_OF_2_3}"
+    " if next_power_of_2(max(launch.width, 8)) > 64 else next_power_of_2(max(launch.width, 8)))"
+)
+MIN_9 = (
+    "min(192, 128 if tile.m > 128 or tile.m > 64 and tile.m < 128 and launch.height > 256"
+    f" else 256, next_power_of_2(max(launch.width, 8)) // 2 + {NEXT_POWER_OF_2_3}"
+    " if next_power_of_2(max(launch.width, 8)) > 64 else next_power_of_2(max(launch.width, 8)), 256)"
+)
+MAX_5 = "max(launch.batches * cdiv(launch.height, tile.m), 1)"
+CDIV_2 = f"cdiv({MAX_5} * cdiv(launch.width, 256), gpu.sms)"
+MAX_6 = f"max(cdiv(launch.width, max({CDIV_2} * gpu.sms // {MAX_5}, 1)), 64)"
+NEXT_POWER_OF_2_4 = f"next_power_of_2(max(128 if {CDIV_2} > 3 else {MAX_6}, 128, 8))"
+MIN_10 = (
+    f"min({NEXT_POWER_OF_2_4} // 2 + next_power_of_2(max(max(128 if {CDIV_2} > 3 else {MAX_6}, 128) -"
+    f" {NEXT_POWER_OF_2_4} // 2, 16)) if {NEXT_POWER_OF_2_4} > 64 else {NEXT_POWER_OF_2_4}, 256, 128"
+    " if tile.m > 128 or tile.m > 64 and tile.m < 128 and launch.height > 256"
+    f" else 256, next_power_of_2(max(launch.width, 8)) // 2 + {NEXT_POWER_OF_2_3}"
+    " if next_power_of_2(max(launch.width, 8)) > 64 else next_power_of_2(max(launch.width, 8)))"
+)
+MAX_7 = f"max(cdiv(launch.width, max(({CDIV_2} + 1) * gpu.sms // {MAX_5}, 1)), 64)"
+NEXT_POWER_OF_2_5 = f"next_power_of_2(max(128 if {CDIV_2} > 3 else {MAX_7}, 128, 8))"
+MIN_11 = (
+    f"min({NEXT_POWER_OF_2_5} // 2 + next_power_of_2(max(max(128 if {CDIV_2} > 3 else {MAX_7}, 128) -"
+    f" {NEXT_POWER_OF_2_5} // 2, 16)) if {NEXT_POWER_OF_2_5} > 64 else {NEXT_POWER_OF_2_5}, 256, 128"
+    " if tile.m > 128 or tile.m > 64 and tile.m < 128 and launch.height > 256"
+    f" else 256, next_power_of_2(max(launch.width, 8)) // 2 + {NEXT_POWER_OF_2_3}"
+    " if next_power_of_2(max(launch.width, 8)) > 64 else next_power_of_2(max(launch.width, 8)))"
+)
+MIN_12 = (
+    "min(64 if bytes_of(T) == 4 else 128, 128 if tile.m > 128 or tile.m > 64 and tile.m < 128"
+    f" and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 + {NEXT_POWER_OF_2_3}"
+    " if next_power_of_2(max(launch.width, 8)) > 64 else next_power_of_2(max(launch.width, 8)), 256)"
+)
+MIN_13 = (
+    "min(32 if bytes_of(T) == 4 else 128, 128 if tile.m > 128 or tile.m > 64 and tile.m < 128"
+    f" and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 + {NEXT_POWER_OF_2_3}"
+    " if next_power_of_2(max(launch.width, 8)) > 64 else next_power_of_2(max(launch.width, 8)), 256)"
+)
+MIN_14 = "min(gpu.sms // max(launch.tiles, 1), launch.steps // 2, 64)"
+MIN_15 = (
+    "min((hopper.room - 128 * (min(hopper.main, hopper.main // 4) + min(hopper.rest, hopper.main // 4)) * bytes_of(T))"
+    " // launch.stage_bytes, 5, launch.steps + 1)"
+)
+MIN_16 = "min((tile.m if launch.swap else tile.n) & -(tile.m if launch.swap else tile.n), hopper.main)"
+VALUE_2 = "min(hopper.rest_2, hopper.main // config.pieces)"
+VALUE_3 = "min(hopper.rest_3, hopper.main // config.pieces)"
+PART_21 = "((tile.n if launch.swap else tile.m) if not launch.swap else hopper.main)"
+PART_22 = "((tile.n if launch.swap else tile.m) if launch.swap else hopper.main)"
+HOPPER = runtime.Variant(
+    name="hopper",
+    digest="1a06411cb952",
+    applies=(
+        f"gpu.capability == 90 and {PART_17} and"
+        f" (bytes_of(T) == 2 or (not (gpu.tma and {PART_18} == 1 and {PART_19} == 1) if bytes_of(T) == 4"
+        f" else not (gpu.tma and {PART_18} == 1 or gpu.tma and {PART_19} == 1))) and gpu.tma"
+        f" and (1 if not {PART} else aligned.a)"
+        f" and ({PART_18} if {PART_18} == 1 else (1 if cdiv(K, 16) * 16 > 1 else 0) if not {PART} else stride1.a) == 1"
+        f" and (M if {PART_18} == 1 else K) > 0"
+        f" and describable(B, (M * cdiv(K, 16) * 16 if B > 1 else 0) if not {PART} else folded3.a, bytes.a)"
+        f" and describable(K if {PART_18} == 1 else M,"
+        f" ((1 if cdiv(K, 16) * 16 > 1 else 0) if not {PART} else stride1.a) if {PART_18} == 1"
+        f" else (cdiv(K, 16) * 16 if M > 1 else 0) if not {PART} else stride2.a, bytes.a)"
+        f" and (1 if not {PART_2} else aligned.b)"
+        f" and ({PART_19} if {PART_19} == 1 else (cdiv(N, 16) * 16 if K > 1 else 0) if not {PART_2} else stride2.b) =="
+        f" 1 and (N if {PART_19} == 1 else K) > 0"
+        f" and describable(B, (K * cdiv(N, 16) * 16 if B > 1 else 0) if not {PART_2} else folded3.b, bytes.b)"
+        f" and describable(K if {PART_19} == 1 else N,"
+        f" ((cdiv(N, 16) * 16 if K > 1 else 0) if not {PART_2} else stride2.b) if {PART_19} == 1"
+        f" else (1 if cdiv(N, 16) * 16 > 1 else 0) if not {PART_2} else stride1.b, bytes.b)"
+    ),
+    preferred="M > 64 and not (K * bytes_of(T) <= 512 and (B * M * N <= 24576 * gpu.sms or N % 16 > 0))",
+    knobs=(
+        runtime.Knob(
+            "operands",
+            ("given", "aligned"),
+            (
+                f"'given' if gpu.capability == 90 and {PART_17} and {PART_20} and gpu.tma and aligned.a"
+                " and (stride2.a if stride2.a == 1 else stride1.a) == 1 and (M if stride2.a == 1 else K) > 0"
+                f" and describable(B, folded3.a, bytes.a) and {DESCRIBABLE_3} and aligned.b"
+                " and (stride1.b if stride1.b == 1 else stride2.b) == 1 and (N if stride1.b == 1 else K) > 0"
+                f" and describable(B, folded3.b, bytes.b) and {DESCRIBABLE_4} else 'aligned'"
+            ),
+            alternatives=(
+                (
+                    f"'aligned' if not {PART} or not {PART_2} else 'given' if gpu.capability == 90 and {PART_17}"
+                    f" and {PART_20} and gpu.tma and aligned.a"
+                    " and (stride2.a if stride2.a == 1 else stride1.a) == 1 and (M if stride2.a == 1 else K) > 0"
+                    f" and describable(B, folded3.a, bytes.a) and {DESCRIBABLE_3} and aligned.b"
+                    " and (stride1.b if stride1.b == 1 else stride2.b) == 1 and (N if stride1.b == 1 else K) > 0"
+                    f" and describable(B, folded3.b, bytes.b) and {DESCRIBABLE_4} else 'aligned'"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "tile.m",
+            TILE_M_VALUES,
+            "fit(max(launch.height, 8), 128)",
+            alternatives=(
+                "fit(max(launch.height, 8), 128 if launch.height > 512 else 64)",
+                "fit(max(launch.height, 8), 256)",
+                (
+                    f"(128 if (128 if {CDIV} > 3 else {MAX_3}) > 160"
+                    f" else min({NEXT_POWER_OF_2} // 2 +"
+                    f" next_power_of_2(max((128 if {CDIV} > 3 else {MAX_3}) - {NEXT_POWER_OF_2} // 2, 16))"
+                    f" if {NEXT_POWER_OF_2} > 64 else {NEXT_POWER_OF_2}, 256)) if launch.height > 256"
+                    " else min(next_power_of_2(max(launch.height, 8)) // 2 +"
+                    " next_power_of_2(max(launch.height - next_power_of_2(max(launch.height, 8)) // 2, 16))"
+                    " if next_power_of_2(max(launch.height, 8)) > 64 else next_power_of_2(max(launch.height, 8)), 256)"
+                ),
+                (
+                    f"(128 if (128 if {CDIV} > 3 else {MAX_4}) > 160"
+                    f" else min({NEXT_POWER_OF_2_2} // 2 +"
+                    f" next_power_of_2(max((128 if {CDIV} > 3 else {MAX_4}) - {NEXT_POWER_OF_2_2} // 2, 16))"
+                    f" if {NEXT_POWER_OF_2_2} > 64 else {NEXT_POWER_OF_2_2}, 256)) if launch.height > 256"
+                    " else 16 * cdiv(launch.height, 32) if launch.height > 128 else fit(max(launch.height, 8), 128)"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "tile.n",
+            TILE_M_VALUES,
+            (
+                f"max(next_power_of_2({MIN_7}), 128) if not (tile.m == 128 or tile.m == 256) or bytes_of(T) == 4"
+                f" and gpu.tma and operands.stride1.b == 1 else {MIN_7}"
+            ),
+            alternatives=(
+                (
+                    f"max(next_power_of_2({MIN_8}), 128) if not (tile.m == 128 or tile.m == 256)"
+                    f" or bytes_of(T) == 4 and gpu.tma and operands.stride1.b == 1 else {MIN_8}"
+                ),
+                (
+                    f"max(next_power_of_2({MIN_9}), 128) if not (tile.m == 128 or tile.m == 256)"
+                    f" or bytes_of(T) == 4 and gpu.tma and operands.stride1.b == 1 else {MIN_9}"
+                ),
+                (
+                    f"max(next_power_of_2({MIN_10}), 128) if not (tile.m == 128 or tile.m == 256)"
+                    f" or bytes_of(T) == 4 and gpu.tma and operands.stride1.b == 1 else {MIN_10}"
+                ),
+                (
+                    f"max(next_power_of_2({MIN_11}), 128) if not (tile.m == 128 or tile.m == 256)"
+                    f" or bytes_of(T) == 4 and gpu.tma and operands.stride1.b == 1 else {MIN_11}"
+                ),
+                (
+                    f"max(next_power_of_2({MIN_12}), 128) if not (tile.m == 128 or tile.m == 256)"
+                    f" or bytes_of(T) == 4 and gpu.tma and operands.stride1.b == 1 else {MIN_12}"
+                ),
+                (
+                    f"max(next_power_of_2({MIN_13}), 128) if not (tile.m == 128 or tile.m == 256)"
+                    f" or bytes_of(T) == 4 and gpu.tma and operands.stride1.b == 1 else {MIN_13}"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "swap",
+            ("no", "yes"),
+            (
+                "'yes' if not (tile.m == 128 or tile.m == 256) or bytes_of(T) == 4 and gpu.tma"
+                " and operands.stride1.b == 1 else 'no'"
+            ),
+        ),
+        runtime.Knob(
+            "pingpong",
+            ("no", "yes"),
+            (
+                "'yes' if (tile.n if launch.swap else tile.m) == 64 or bytes_of(T) != 4"
+                " and (tile.n if launch.swap else tile.m) == 128 and (tile.m if launch.swap else tile.n) >= 128"
+                " and (tile.m if launch.swap else tile.n) <= 192"
+                " and (tile.m if launch.swap else tile.n) % 64 == 0 else 'no'"
+            ),
+        ),
+        runtime.Knob(
+            "tile.k",
+            (32, 64, 128, 256),
+            (
+                "(2 if (tile.m if launch.swap else tile.n) *"
+                " ((tile.n if launch.swap else tile.m) // ((1 if config.pingpong == 'yes' else 2) * 64)) <= 32"
+                " and launch.length >= 512 and bytes_of(T) != 4 else 1) * 128 // launch.bytes"
+            ),
+        ),
+        runtime.Knob(
+            "split.k",
+            (1, 2, 3, 4, 6, 8, 12, 16, 32, 64),
+            "1",
+            alternatives=(
+                (
+                    f"max(fit({MIN_14}, {MIN_14}), 3 * fit({MIN_14} // 3, {MIN_14} // 3) * int({MIN_14} >= 3)"
+                    f" if {MIN_14} < 16 else 1)"
+                ),
+            ),
+        ),
+        runtime.Knob("grid", ("persistent", "paired"), "'persistent'"),
+        runtime.Knob("unroll", (1, 2), "1"),
+        runtime.Knob(
+            "pieces",
+            (1, 2, 4),
+            (
+                "min(1 if (hopper.room - 128 * (hopper.main + min(hopper.rest, hopper.main)) * bytes_of(T)) //"
+                f" launch.stage_bytes >= {MIN_15} else 2"
+                " if (hopper.room - 128 * (min(hopper.main, hopper.main // 2) + min(hopper.rest, hopper.main // 2)) *"
+                f" bytes_of(T)) // launch.stage_bytes >= {MIN_15}"
+                " else 4, max(hopper.main // (32 if launch.width % 16 == 0 or launch.swap else 64), 1))"
+            ),
+        ),
+        runtime.Knob(
+            "stages",
+            (2, 3, 4, 5, 6, 7, 8),
+            "max((hopper.room - launch.result_bytes) // launch.stage_bytes, 2)",
+        ),
+        GROUP_KNOB,
+        OVERLAP_KNOB,
+    ),
+    estimate=(
+        f"0.0 + {PART_11} + {PART_12} + (fitted.gemm_launch_cycles / rate.clock +"
+        " overlapped((fitted.gemm_hopper_start_cycles * 1.0 +"
+        " (estimate.gemm.turns - fitted.gemm_hopper_idle *"
+        " (estimate.gemm.turns - estimate.gemm.tiles * float(split.k) / float(gpu.sms))) * estimate.gemm.tile) /"
+        f" rate.clock, fitted.gemm_hopper_memory * {PART_13} / rate.memory)) + {PART_14}"
+    ),
+    terms=(*SHARED_TERMS.items(), *SHARED_TERMS_2.items(), *HOPPER_TERMS.items()),
+    legal=(
+        "config.stages * launch.stage_bytes + launch.result_bytes <= hopper.room",
+        (
+            "(tile.n if launch.swap else tile.m) == 128 or (tile.n if launch.swap else tile.m) == 256"
+            " or config.pingpong == 'yes' and (tile.n if launch.swap else tile.m) == 64"
+        ),
+        "config.pingpong == 'no' or bytes_of(T) != 4",
+        "config.stages > config.unroll",
+        "hopper.is_joined > 0 or hopper.main + hopper.rest == (tile.m if launch.swap else tile.n)",
+        "launch.resident == 1 or hopper.main <= 64",
+        "hopper.registers <= (80 if launch.resident > 1 else 208)",
+        (
+            "(tile.n if launch.swap else tile.m) // ((1 if config.pingpong == 'yes' else 2) * 64) *"
+            " (tile.m if launch.swap else tile.n) // 2 <= 192"
+        ),
+        "tile.k * launch.bytes >= 128",
+        "hopper.main >= 32 * (config.pieces - 1)",
+        (
+            f"(((tile.n if launch.swap else tile.m) if not launch.swap else {MIN_16}) if gpu.tma"
+            " and operands.stride2.a == 1 else tile.k) * bytes_of(T) >= 32"
+        ),
+        (
+            f"(((tile.n if launch.swap else tile.m) if launch.swap else {MIN_16}) if gpu.tma"
+            " and operands.stride1.b == 1 else tile.k) * bytes_of(T) >= 32"
+        ),
+        (
+            "(64 if launch.swap else min((tile.m if launch.swap else tile.n) & -(tile.m if launch.swap else tile.n),"
+            " hopper.main, hopper.main // config.pieces)) * bytes_of(T) >= 32"
+        ),
+        (
+            "bytes_of(T) != 4 or (tile.n if launch.swap else tile.m) // ((1 if config.pingpong == 'yes' else 2) * 64)"
+            " * (1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) + min(hopper.rest_3, 1)) * config.unroll *"
+            " launch.resident == 1 and tile.k * 4 == 128"
+            " and not (gpu.tma and operands.stride2.a == 1 if launch.swap else gpu.tma and operands.stride1.b == 1)"
+        ),
+        (
+            f"gpu.capability == 90 and {PART_17} and"
+            " (bytes_of(T) == 2 or (not (gpu.tma and operands.stride2.a == 1 and operands.stride1.b == 1)"
+            " if bytes_of(T) == 4 else not (gpu.tma and operands.stride2.a == 1 or gpu.tma"
+            f" and operands.stride1.b == 1))) and gpu.tma and operands.aligned.a and {PART_3} == 1"
+            " and (M if operands.stride2.a == 1 else K) > 0 and describable(B, operands.folded3.a, bytes.a)"
+            f" and {DESCRIBABLE} and operands.aligned.b and {PART_5} == 1"
+            " and (N if operands.stride1.b == 1 else K) > 0 and describable(B, operands.folded3.b, bytes.b)"
+            f" and {DESCRIBABLE_2}"
+        ),
+    ),
+    sensible=(
+        "tile.m < 2 * max(launch.height, 8 if launch.swap else 128)",
+        (
+            "(tile.m if launch.swap else tile.n) >= min(launch.height if launch.swap else launch.width, 64)"
+            " or launch.tiles <= 2 * gpu.sms"
+        ),
+        "split.k == 1 or split.k <= launch.steps // 2 and split.k * launch.tiles <= 4 * gpu.sms",
+        "config.pieces == 1 or hopper.main >= 32 * config.pieces",
+        SENSIBLE,
+    ),
+    scratch=SCRATCH,
+    launches=(
+        BATCHED_PRODUCT_PRODUCT_ALIGN_LAUNCH,
+        BATCHED_PRODUCT_PRODUCT_ALIGN_2_LAUNCH,
+        runtime.Launch(
+            "batched_product_hopper",
+            programs="cdiv(split.k * launch.tiles, max(cdiv(split.k * launch.tiles, launch.resident * gpu.sms), 1))",
+            warps="4",
+            pdl=PDL,
+            tensors=("a_aligned", "b_aligned", "y", "partial"),
+            scalars=(),
+            values=(
+                "N",
+                "K",
+                "B",
+                "split.k",
+                "tiles(M, tile.m)",
+                "tiles(N, tile.n)",
+                "M",
+                "dtype(T)",
+                "config.stages",
+                "launch.swap",
+                "tile.m",
+                "hopper.main",
+                "hopper.rest",
+                "hopper.rest_2",
+                "hopper.rest_3",
+                "1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) + min(hopper.rest_3, 1)",
+                "tile.k",
+                "gpu.tma and operands.stride2.a == 1",
+                "hopper.is_joined > 0",
+                "tile.n",
+                "gpu.tma and operands.stride1.b == 1",
+                "config.pingpong == 'yes'",
+                "bytes_of(T) == 4",
+                VALUE,
+                "(96 if bytes_of(T) == 4 else 104) if launch.resident > 1 else 216 if bytes_of(T) == 4 else 232",
+                "dtype(call.int)",
+                "split.k > 1",
+                "config.group",
+                "gpu.tma and not (gpu.tma and operands.stride2.a == 1)",
+                "gpu.tma and not (gpu.tma and operands.stride2.a == 1) and N % 8 == 0",
+                "min(hopper.main, hopper.main // config.pieces)",
+                "min(hopper.rest, hopper.main // config.pieces)",
+                VALUE_2,
+                VALUE_3,
+                "(tile.n if launch.swap else tile.m) // ((1 if config.pingpong == 'yes' else 2) * 64)",
+                "config.unroll",
+            ),
+            descriptors=(
+                runtime.Descriptor(
+                    "a_aligned",
+                    when=f"{PART_21} > 0",
+                    shape=SHAPE,
+                    strides=STRIDES,
+                    block=(
+                        "1",
+                        (
+                            "tile.k if operands.stride2.a == 1 else (tile.n if launch.swap else tile.m)"
+                            " if not launch.swap else hopper.main"
+                        ),
+                        f"{PART_21} if operands.stride2.a == 1 else tile.k",
+                    ),
+                    offset="0",
+                ),
+                runtime.Descriptor(
+                    "a_aligned",
+                    when="(0 if not launch.swap else hopper.rest) > 0",
+                    shape=SHAPE,
+                    strides=STRIDES,
+                    block=(
+                        "1",
+                        "tile.k if operands.stride2.a == 1 else 0 if not launch.swap else hopper.rest",
+                        "(0 if not launch.swap else hopper.rest) if operands.stride2.a == 1 else tile.k",
+                    ),
+                    offset="0",
+                ),
+                runtime.Descriptor(
+                    "a_aligned",
+                    when="(0 if not launch.swap else hopper.rest_2) > 0",
+                    shape=SHAPE,
+                    strides=STRIDES,
+                    block=(
+                        "1",
+                        "tile.k if operands.stride2.a == 1 else 0 if not launch.swap else hopper.rest_2",
+                        "(0 if not launch.swap else hopper.rest_2) if operands.stride2.a == 1 else tile.k",
+                    ),
+                    offset="0",
+                ),
+                runtime.Descriptor(
+                    "a_aligned",
+                    when="(0 if not launch.swap else hopper.rest_3) > 0",
+                    shape=SHAPE,
+                    strides=STRIDES,
+                    block=(
+                        "1",
+                        "tile.k if operands.stride2.a == 1 else 0 if not launch.swap else hopper.rest_3",
+                        "(0 if not launch.swap else hopper.rest_3) if operands.stride2.a == 1 else tile.k",
+                    ),
+                    offset="0",
+                ),
+                runtime.Descriptor(
+                    "b_aligned",
+                    when=f"{PART_22} > 0",
+                    shape=SHAPE_2,
+                    strides=STRIDES_2,
+                    block=(
+                        "1",
+                        (
+                            "tile.k if operands.stride1.b == 1 else (tile.n if launch.swap else tile.m)"
+                            " if launch.swap else hopper.main"
+                        ),
+                        f"{PART_22} if operands.stride1.b == 1 else tile.k",
+                    ),
+                    offset="0",
+                ),
+                runtime.Descriptor(
+                    "b_aligned",
+                    when="(0 if launch.swap else hopper.rest) > 0",
+                    shape=SHAPE_2,
+                    strides=STRIDES_2,
+                    block=(
+                        "1",
+                        "tile.k if operands.stride1.b == 1 else 0 if launch.swap else hopper.rest",
+                        "(0 if launch.swap else hopper.rest) if operands.stride1.b == 1 else tile.k",
+                    ),
+                    offset="0",
+                ),
+                runtime.Descriptor(
+                    "b_aligned",
+                    when="(0 if launch.swap else hopper.rest_2) > 0",
+                    shape=SHAPE_2,
+                    strides=STRIDES_2,
+                    block=(
+                        "1",
+                        "tile.k if operands.stride1.b == 1 else 0 if launch.swap else hopper.rest_2",
+                        "(0 if launch.swap else hopper.rest_2) if operands.stride1.b == 1 else tile.k",
+                    ),
+                    offset="0",
+                ),
+                runtime.Descriptor(
+                    "b_aligned",
+                    when="(0 if launch.swap else hopper.rest_3) > 0",
+                    shape=SHAPE_2,
+                    strides=STRIDES_2,
+                    block=(
+                        "1",
+                        "tile.k if operands.stride1.b == 1 else 0 if launch.swap else hopper.rest_3",
+                        "(0 if launch.swap else hopper.rest_3) if operands.stride1.b == 1 else tile.k",
+                    ),
+                    offset="0",
+                ),
+                runtime.Descriptor(
+                    "y",
+                    when=(
+                        "split.k == 1 and min(hopper.main, hopper.main // config.pieces) > 0"
+                        " and N * bytes.y % 16 == 0 and aligned.y and stride1.y == 1 and N > 0"
+                        " and describable(B, folded3.y, bytes.y) and describable(M, stride2.y, bytes.y)"
+                    ),
+                    shape=("B", "M", "N"),
+                    strides=("folded3.y", "stride2.y", "stride1.y"),
+                    block=(
+                        "1",
+                        "min(hopper.main, hopper.main // config.pieces) if launch.swap else 64",
+                        "64 if launch.swap else min(hopper.main, hopper.main // config.pieces)",
+                    ),
+                    offset="0",
+                ),
+                runtime.Descriptor(
+                    "y",
+                    when=(
+                        "split.k == 1 and min(hopper.rest, hopper.main // config.pieces) > 0"
+                        " and N * bytes.y % 16 == 0 and aligned.y and stride1.y == 1 and N > 0"
+                        " and describable(B, folded3.y, bytes.y) and describable(M, stride2.y, bytes.y)"
+                    ),
+                    shape=("B", "M", "N"),
+                    strides=("folded3.y", "stride2.y", "stride1.y"),
+                    block=(
+                        "1",
+                        "min(hopper.rest, hopper.main // config.pieces) if launch.swap else 64",
+                        "64 if launch.swap else min(hopper.rest, hopper.main // config.pieces)",
+                    ),
+                    offset="0",
+                ),
+                runtime.Descriptor(
+                    "y",
+                    when=(
+                        f"split.k == 1 and {VALUE_2} > 0 and N * bytes.y % 16 == 0 and aligned.y"
+                        " and stride1.y == 1 and N > 0 and describable(B, folded3.y, bytes.y)"
+                        " and describable(M, stride2.y, bytes.y)"
+                    ),
+                    shape=("B", "M", "N"),
+                    strides=("folded3.y", "stride2.y", "stride1.y"),
+                    block=("1", f"{VALUE_2} if launch.swap else 64", f"64 if launch.swap else {VALUE_2}"),
+                    offset="0",
+                ),
+                runtime.Descriptor(
+                    "y",
+                    when=(
+                        f"split.k == 1 and {VALUE_3} > 0 and N * bytes.y % 16 == 0 and aligned.y"
+                        " and stride1.y == 1 and N > 0 and describable(B, folded3.y, bytes.y)"
+                        " and describable(M, stride2.y, bytes.y)"
+                    ),
+                    shape=("B", "M", "N"),
+                    strides=("folded3.y", "stride2.y", "stride1.y"),
+                    block=("1", f"{VALUE_3} if launch.swap else 64", f"64 if launch.swap else {VALUE_3}"),
+                    offset="0",
+                ),
+            ),
+            options=(
+                ("maxnreg", "80 if launch.resident > 1 else 168"),
+            ),
+        ),
+        runtime.Launch(
+            "batched_product_hopper_merge",
+            programs=PROGRAMS,
+            warps="4",
+            pdl=PDL,
+            tensors=("y", "partial"),
+            scalars=(),
+            values=VALUES,
+        ),
+    ),
+    is_portable=False,
+)
+ESTIMATE_PART2 = "tiles(B, tile.i) * tiles(M, tile.m) * tiles(N, tile.n)"
+ESTIMATE_PART9 = "gcd(16, K, N, folded3.a, stride2.a, folded3.b, stride2.b, folded3.y, stride2.y)"
+MIN_17 = "min(gpu.warp_size, cdiv(tile.k, estimate.part12))"
+LOOPED_TERMS = {
+    "launch.elements": "tile.i * tile.m * tile.n * tile.k",
+    "estimate.part0": "float(B * M * K * bytes_of(T))",
+    "estimate.part1": "float(min(B * N * K, B * K * N) * bytes_of(T))",
+    "estimate.part2": ESTIMATE_PART2,
+    "estimate.part3": "float(max(K, 1)) / float(cdiv(max(K, 1), tile.k))",
+    "estimate.part4": "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))",
+    "estimate.part5": "float(max(B, 1)) / float(cdiv(max(B, 1), tile.i))",
+    "estimate.part6": "1.0 * estimate.part3 * estimate.part4 * estimate.part5 * float(bytes_of(T))",
+    "estimate.part7": "float(max(N, 1)) / float(cdiv(max(N, 1), tile.n))",
+    "estimate.part8": "1.0 * estimate.part3 * estimate.part7 * estimate.part5 * float(bytes_of(T))",
+    "estimate.part9": ESTIMATE_PART9,
+    "estimate.part10": "max(estimate.part9 if estimate.part9 < 16 else 1, 1)",
+    "estimate.part11": (
+        "max(min(min(estimate.part10 if gcd(16, stride2.a, stride1.a, B) < 16"
+        " else gcd(16, stride2.a, stride1.a, B), 16, 16 // bytes_of(T)) if folded3.a == 1 else 1, tile.i),"
+        " min(min(estimate.part10 if gcd(16, folded3.a, stride1.a, M) < 16"
+        " else gcd(16, folded3.a, stride1.a, M), 16, 16 // bytes_of(T)) if stride2.a == 1 else 1, tile.m),"
+        " min(min(estimate.part10 if gcd(16, folded3.a, stride2.a, K) < 16"
+        " else gcd(16, folded3.a, stride2.a, K), 16, 16 // bytes_of(T)) if stride1.a == 1 else 1, tile.k))"
+    ),
+    "estimate.part12": (
+        "max(min(estimate.part11, tile.i * tile.m * tile.n * tile.k // (config.warps * gpu.warp_size)), 1)"
+    ),
+    "estimate.part13": "cdiv(tile.n, min(tile.n, cdiv(config.warps * gpu.warp_size * estimate.part12, tile.k)))",
+    "estimate.part14": (
+        "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part12, tile.n * tile.k)))"
+    ),
+    "estimate.part15": (
+        "cdiv(tile.i, min(tile.i, cdiv(config.warps * gpu.warp_size * estimate.part12, tile.m * tile.n * tile.k)))"
+    ),
+    "estimate.part16": "float(estimate.part13 * estimate.part14 * estimate.part15)",
+    "estimate.part17": "min(config.warps * gpu.warp_size, cdiv(tile.k, estimate.part12))",
+    "estimate.part18": "cdiv(tile.k, estimate.part17) * estimate.part14 * estimate.part15",
+    "estimate.part19": (
+        "max(min(min(estimate.part10 if gcd(16, stride2.b, stride1.b, B) < 16"
+        " else gcd(16, stride2.b, stride1.b, B), 16, 16 // bytes_of(T)) if folded3.b == 1 else 1, tile.i),"
+        " min(min(estimate.part10 if gcd(16, folded3.b, stride1.b, K) < 16"
+        " else gcd(16, folded3.b, stride1.b, K), 16, 16 // bytes_of(T)) if stride2.b == 1 else 1, tile.k),"
+        " min(min(estimate.part10 if gcd(16, folded3.b, stride2.b, N) < 16"
+        " else gcd(16, folded3.b, stride2.b, N), 16, 16 // bytes_of(T)) if stride1.b == 1 else 1, tile.n))"
+    ),
+    "estimate.part20": "cdiv(tile.k, estimate.part17) * estimate.part13 * estimate.part15",
+    "estimate.part21": "cdiv(tile.k, estimate.part17) * estimate.part13 * estimate.part14 * estimate.part15",
+    "estimate.part22": (
+        "16.0 + (0.0 + fitted.nest_registers * estimate.part16) +"
+        " (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part11 > 1 else fitted.nest_scalar_registers) *"
+        " float(estimate.part18) + (float(bytes_of(T)) / 4.0 if estimate.part19 > 1 else fitted.nest_scalar_registers)"
+        " * float(estimate.part20) + float(estimate.part21) + fitted.nest_registers *"
+        " float(max(estimate.part18, estimate.part20)))"
+    ),
+    "estimate.part23": "min(min(estimate.part22, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+    "estimate.part24": (
+        "(0.0 + float(cdiv(K, tile.k)) * (0.0 + estimate.part6 *"
+        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part5 if folded3.a == 1 else 1.0), estimate.part4 *"
+        " (estimate.part5 if estimate.part4 >= float(folded3.a) else 1.0) if stride2.a == 1 else 1.0), estimate.part3"
+        " * (estimate.part4 if estimate.part3 >= float(stride2.a) else 1.0) if stride1.a == 1 else 1.0) *"
+        " float(bytes_of(T)))) * (fitted.nest_l1_hit if estimate.part0 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0"
+        " + estimate.part8 * (1.0 + fitted.nest_load_run /"
+        " (max(max(max(1.0, estimate.part5 if folded3.b == 1 else 1.0), estimate.part3 *"
+        " (estimate.part5 if estimate.part3 >= float(folded3.b) else 1.0) if stride2.b == 1 else 1.0), estimate.part7"
+        " * (estimate.part3 if estimate.part7 >= float(stride2.b) else 1.0) if stride1.b == 1 else 1.0) *"
+        " float(bytes_of(T)))) * (fitted.nest_l1_hit if estimate.part1 <= float(gpu.shared_bytes // 2) else 1.0) /"
+        " 1.0) + 1.0 * (0.0 + 1.0 * estimate.part7 * estimate.part4 * estimate.part5 * float(bytes_of(T)) *"
+        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part5 if folded3.y == 1 else 1.0), estimate.part4"
+        " * (estimate.part5 if estimate.part4 >= float(folded3.y) else 1.0) if stride2.y == 1 else 1.0),"
+        " estimate.part7 * (estimate.part4 if estimate.part7 >= float(stride2.y) else 1.0) if stride1.y == 1 else 1.0)"
+        " * float(bytes_of(T))))) + fitted.nest_spill_bytes *"
+        " ((estimate.part22 - estimate.part23) * float(config.warps * gpu.warp_size) *"
+        " float(max(cdiv(K, tile.k), 1)))) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part25": "float(cdiv(estimate.part2, gpu.sms)) * estimate.part24 / rate.clock",
+    "estimate.part26": "config.stages if estimate.part12 > 1 else 1",
+    "estimate.part27": (
+        "max(min(min(estimate.part10 if gcd(16, stride2.y, stride1.y, B) < 16"
+        " else gcd(16, stride2.y, stride1.y, B), 16, 16 // bytes_of(T)) if folded3.y == 1 else 1, tile.i),"
+        " min(min(estimate.part10 if gcd(16, folded3.y, stride1.y, M) < 16"
+        " else gcd(16, folded3.y, stride1.y, M), 16, 16 // bytes_of(T)) if stride2.y == 1 else 1, tile.m),"
+        " min(min(estimate.part10 if gcd(16, folded3.y, stride2.y, N) < 16"
+        " else gcd(16, folded3.y, stride2.y, N), 16, 16 // bytes_of(T)) if stride1.y == 1 else 1, tile.n))"
+    ),
+    "estimate.part28": (
+        "fitted.nest_prologue + (0.0 + float(cdiv(K, tile.k)) *"
+        " (fitted.nest_issue * float(estimate.part21 * 3 + estimate.part18 + estimate.part20) +"
+        " (0.0 + fitted.nest_access * float(cdiv(estimate.part18, estimate.part11)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part20, estimate.part19)) +"
+        " (0.0 if min(estimate.part19, cdiv(tile.k * tile.n * tile.i, config.warps * gpu.warp_size)) == 0"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part20))) / 1.0) + 0.0 +"
+        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part26 > 1 else 0.0))) + 1.0 *"
+        " (fitted.nest_issue * 0.0 + (0.0 + (fitted.nest_access *"
+        " float(cdiv(estimate.part13 * estimate.part14 * estimate.part15, estimate.part27)) +"
+        " (0.0 if min(estimate.part27, cdiv(tile.n * tile.m * tile.i, config.warps * gpu.warp_size)) == 0"
+        " else fitted.nest_conversion + fitted.nest_converted * estimate.part16)) / 1.0) +"
+        f" (0.0 + estimate.part16 * (fitted.nest_shuffle * log2(float({MIN_17})) +"
+        f" (fitted.nest_across_warps if estimate.part17 > {MIN_17} else 0.0)) * 1.0) + 0.0))"
+    ),
+    "estimate.part29": (
+        "float(cdiv(estimate.part2, gpu.sms) * config.warps * gpu.warp_size) * estimate.part28 / rate.lanes /"
+        " rate.clock"
+    ),
+    "estimate.part30": (
+        "max(float(cdiv(estimate.part2, gpu.sms)) /"
+        " max(min(min(min(rate.registers / estimate.part23, rate.threads) / float(config.warps * gpu.warp_size),"
+        " float(gpu.shared_bytes) / max(max(float(estimate.part26 - 1) * (0.0 + estimate.part6 + estimate.part8),"
+        " 0.0), 1.0)), 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part31": (
+        "0.0 + float(cdiv(K, tile.k)) * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part26 - 1)))) +"
+        " 1.0 * (0.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"
+    ),
+    "estimate.part32": "float(estimate.part2) * fitted.nest_dispatch / rate.clock",
+    "fitted.nest_launch": "964.0",
+    "fitted.nest_warp_start": "4.06",
+    "fitted.nest_dram": "1.08",
+    "fitted.nest_memory_latency": "169.0",
+    "fitted.nest_shuffle_latency": "9.58",
+    "fitted.nest_instruction_latency": "2.87",
+    "fitted.nest_queueing": "126.0",
+    "fitted.nest_not_overlapped": "0.0927",
+    "fitted.nest_registers": "1.03",
+    "fitted.nest_scalar_registers": "1.6",
+    "fitted.nest_load_run": "52.6",
+    "fitted.nest_l1_hit": "0.235",
+    "fitted.nest_store_run": "143.0",
+    "fitted.nest_spill_bytes": "5.32",
+    "fitted.nest_sm_bytes": "48.1",
+    "fitted.nest_prologue": "40.1",
+    "fitted.nest_issue": "0.414",
+    "fitted.nest_access": "7.56",
+    "fitted.nest_conversion": "8.58",
+    "fitted.nest_converted": "1.04",
+    "fitted.nest_step": "24.6",
+    "fitted.nest_staged": "21.1",
+    "fitted.nest_shuffle": "0.876",
+    "fitted.nest_across_warps": "25.9",
+    "fitted.nest_pipelined": "0.837",
+    "fitted.nest_dispatch": "1.96",
+}
+TILE_K_VALUES = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768)
+PART_23 = "((next_power_of_2(M) if M <= 9 else 1) * (next_power_of_2(N) if N <= 9 else 1))"
+PART_24 = "((next_power_of_2(M) if M <= 9 else 1) * tile.k)"
+MIN_18 = "min(2 * gpu.tile // (tile.n * tile.k), M * B * cdiv(N, tile.n) // (2 * gpu.sms))"
+LOOPED = runtime.Variant(
+    name="looped",
+    digest="a6a4773333d1",
+    applies="K <= 9 and (N <= 9 or M <= 9)",
+    preferred="True",
+    knobs=(
+        runtime.Knob(
+            "tile.k",
+            TILE_K_VALUES,
+            f"fit(K, 1 if K <= 9 else min(2 * gpu.tile // {PART_23}, 64))",
+            alternatives=(
+                (
+                    f"fit(K, 1 if K <= 9 else min(2 * gpu.tile // {PART_23}, 64 if 8 * K >= 448 * cdiv(K, 64)"
+                    " else 32 if 8 * K >= 224 * cdiv(K, 32) else 16)"
+                    f" if 5 * K < 4 * fit(K, min(2 * gpu.tile // {PART_23}, 64)) *"
+                    f" cdiv(K, fit(K, min(2 * gpu.tile // {PART_23}, 64))) else min(2 * gpu.tile // {PART_23}, 64))"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "tile.n",
+            TILE_K_VALUES,
+            f"fit(N, 2 * gpu.tile // {PART_24})",
+            alternatives=(
+                f"fit(N, min(2 * gpu.tile // {PART_24}, 256))",
+                f"fit(N, min(2 * gpu.tile // {PART_24}, 64))",
+                (
+                    f"fit(N, min(2 * gpu.tile // {PART_24}, 64 if 8 * N >= 448 * cdiv(N, 64) else 32"
+                    " if 8 * N >= 224 * cdiv(N, 32) else 16)"
+                    f" if 5 * N < 4 * fit(N, 2 * gpu.tile // {PART_24}) * cdiv(N, fit(N, 2 * gpu.tile // {PART_24}))"
+                    f" else 2 * gpu.tile // {PART_24})"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "tile.m",
+            TILE_K_VALUES,
+            f"fit(M, {MIN_18})",
+            alternatives=(
+                (
+                    "fit(M, min(2 * gpu.tile // (tile.n * tile.k), gpu.tile // 2 // (tile.n * tile.k), M * B *"
+                    " cdiv(N, tile.n) // (2 * gpu.sms)))"
+                ),
+                f"fit(M, 4 * {MIN_18})",
+            ),
+        ),
+        runtime.Knob(
+            "tile.i",
+            TILE_K_VALUES,
+            (
+                "fit(B, min(2 * gpu.tile // (tile.m * tile.n * tile.k), B * cdiv(M, tile.m) * cdiv(N, tile.n) //"
+                " (2 * gpu.sms)))"
+            ),
+            alternatives=(
+                (
+                    "fit(B, min(2 * gpu.tile // (tile.m * tile.n * tile.k), gpu.tile // 2 //"
+                    " (tile.m * tile.n * tile.k), B * cdiv(M, tile.m) * cdiv(N, tile.n) // (2 * gpu.sms)))"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "warps",
+            (1, 2, 4, 8, 16, 32),
+            (
+                "fit(32, launch.elements // 1024) if gpu.tile < launch.elements"
+                " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
+            ),
+            alternatives=(
+                "fit(32, launch.elements // 1024)",
+            ),
+        ),
+        runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 4096 else 1"),
+        runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
+        runtime.Knob(
+            "overlap",
+            ("none", "late", "early", "prefetch"),
+            (
+                "('late' if (cdiv(B, tile.i) * cdiv(M, tile.m) * cdiv(N, tile.n) * tile.i * tile.m * tile.n * tile.k >"
+                " 16384 * gpu.sms or cdiv(K, tile.k) > 2)"
+                " and cdiv(B, tile.i) * cdiv(M, tile.m) * cdiv(N, tile.n) * tile.i * tile.m * tile.n * tile.k <= 32768"
+                " * gpu.sms else 'prefetch') if gpu.pdl else 'none'"
+            ),
+        ),
+    ),
+    estimate=(
+        "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
+        " overlapped(fitted.nest_dram * (0.0 + estimate.part0 + estimate.part1 +"
+        " (0.0 + float(B * M * N * bytes_of(T)))) / rate.memory, estimate.part25, estimate.part29,"
+        " (estimate.part30 * (estimate.part31 * fitted.nest_memory_latency +"
+        " (0.0 + 1.0 * (0.0 + log2(float(estimate.part17)) * 1.0)) * fitted.nest_shuffle_latency + estimate.part28 *"
+        " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part24) +"
+        " max(estimate.part30 * estimate.part31 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part32) +"
+        " fitted.nest_not_overlapped * (estimate.part25 + estimate.part29 + estimate.part32))"
+    ),
+    terms=(*SHARED_TERMS_2.items(), *LOOPED_TERMS.items()),
+    legal=(
+        "max(launch.elements, 1) <= 65536",
+        "config.warps * gpu.warp_size <= 1024",
+        "gpu.pdl or config.overlap == 'none'",
+    ),
+    sensible=(
+        "tile.k <= next_power_of_2(K)",
+        "tile.n <= next_power_of_2(N)",
+        "tile.m <= next_power_of_2(M)",
+        "tile.i <= next_power_of_2(B)",
+        "min(64, next_power_of_2(K) * next_power_of_2(N) * next_power_of_2(M) * next_power_of_2(B)) <= launch.elements",
+        "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
+        "launch.elements <= 128 * config.warps * gpu.warp_size",
+    ),
+    launches=(
+        runtime.Launch(
+            "batched_product_looped",
+            programs=ESTIMATE_PART2,
+            warps="config.warps",
+            pdl=PDL,
+            tensors=("a", "b", "y"),
+            scalars=(),
+            values=(
+                "tiles(N, tile.n)", "tiles(M, tile.m)", "N", "K", "B", "M", "dtype(call.int)", "tile.i", "tile.m",
+                "tile.n", f"{ESTIMATE_PART9} if {ESTIMATE_PART9} < 16 else 1", "divides(tile.n, N)", "config.overlap",
+                "tile.k", "divides(tile.k, K)", "cdiv(tile.k, 16)", "cdiv(tile.n, 16)", "config.stages", "dtype(T)",
+                "'evict_first' if config.cache == 'bypass' else ''",
+            ),
+        ),
+    ),
+)
 DESCRIPTION = runtime.Description(
     name="batched_product",
-    digest="5990f01001f5",
+    digest="b23d236a1195",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -31,2467 +1584,5 @@ DESCRIPTION = runtime.Description(
             runtime.BackwardStep("batched_product_backward_db", ("b",), ()),
         ),
     ),
-    variants=(
-        runtime.Variant(
-            name="product",
-            digest="8db0badc5a39",
-            preferred="True",
-            knobs=(
-                runtime.Knob(
-                    "operands",
-                    ("given", "aligned"),
-                    "'given'",
-                    alternatives=(
-                        (
-                            "'aligned' if not (aligned.a and"
-                            " (stride1.a == 1 and stride2.a * bytes.a % 16 == 0 or bytes_of(T) > 1"
-                            " and stride2.a == 1 and stride1.a * bytes.a % 16 == 0) and folded3.a * bytes.a % 16 == 0)"
-                            " or not (aligned.b and (stride1.b == 1 and stride2.b * bytes.b % 16 == 0"
-                            " or stride2.b == 1 and stride1.b * bytes.b % 16 == 0) and folded3.b * bytes.b % 16 == 0)"
-                            " else 'given'"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.m",
-                    (16, 32, 64, 128, 256),
-                    "max(fit(launch.height, 128), 16)",
-                    alternatives=(
-                        "max(fit(launch.height, 64), 16)",
-                        (
-                            "max(fit(launch.height, min(256 if launch.width <= 128 or launch.needs_work"
-                            " else 128, 256)), 16)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.n",
-                    (16, 32, 64, 128, 256),
-                    (
-                        "max(fit(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                        " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                        " tile.m, 256 if tile.m > 32 else 64)), 3 * launch.batches * cdiv(launch.height, tile.m) *"
-                        " launch.width // (2 * gpu.sms)),"
-                        " min(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                        " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                        " tile.m, 256 if tile.m > 32 else 64)), 128 if tile.m > 64 and not launch.needs_work"
-                        " and not launch.is_narrow else 64), 16)"
-                    ),
-                    alternatives=(
-                        (
-                            "max(fit(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                            " tile.m, 256 if tile.m > 32 else 64)),"
-                            " fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                            " tile.m, 256 if tile.m > 32 else 64))),"
-                            " min(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                            " tile.m, 256 if tile.m > 32 else 64)), 128 if tile.m > 64 and not launch.needs_work"
-                            " and not launch.is_narrow else 64), 16)"
-                        ),
-                        (
-                            "max(fit(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                            " tile.m, 256 if tile.m > 32 else 64)),"
-                            " fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                            " tile.m, 256 if tile.m > 32 else 64)) // 2),"
-                            " min(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                            " tile.m, 256 if tile.m > 32 else 64)), 128 if tile.m > 64 and not launch.needs_work"
-                            " and not launch.is_narrow else 64), 16)"
-                        ),
-                        (
-                            "max(fit(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                            " tile.m, 256 if tile.m > 32 else 64)),"
-                            " fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                            " tile.m, 256 if tile.m > 32 else 64)) // 4),"
-                            " min(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                            " tile.m, 256 if tile.m > 32 else 64)), 128 if tile.m > 64 and not launch.needs_work"
-                            " and not launch.is_narrow else 64), 16)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.k",
-                    (16, 32, 64, 128, 256, 512),
-                    (
-                        "max(fit(launch.length, min(min((128"
-                        " if tile.m * tile.n * max(launch.bytes // 2, 1) >="
-                        " (16384 if gpu.tma and operands.stride2.a == 1 else 8192) or gpu.shared_bytes <= 160000"
-                        " else 256) // launch.bytes, 32 if tile.m * tile.n >= 8192 else 64) if launch.is_narrow"
-                        " else (128 if tile.m * tile.n * max(launch.bytes // 2, 1) >="
-                        " (16384 if gpu.tma and operands.stride2.a == 1 else 8192) or gpu.shared_bytes <= 160000"
-                        " else 256) // launch.bytes, (gpu.shared_bytes - 16384) //"
-                        " (2 * (tile.m + tile.n) * launch.bytes))), 16, 32 // bytes_of(T))"
-                    ),
-                    alternatives=(
-                        (
-                            "256 if gpu.tma and gpu.shared_bytes > 160000 and not launch.needs_work"
-                            " and not launch.is_narrow and launch.bytes == 2 and tile.m == 16 and tile.n == 64"
-                            " and launch.length >= 2048 else"
-                            " max(fit(launch.length, min(min((128"
-                            " if tile.m * tile.n * max(launch.bytes // 2, 1) >="
-                            " (16384 if gpu.tma and operands.stride2.a == 1 else 8192)"
-                            " or gpu.shared_bytes <= 160000 else 256) // launch.bytes, 32"
-                            " if tile.m * tile.n >= 8192 else 64) if launch.is_narrow"
-                            " else (128 if tile.m * tile.n * max(launch.bytes // 2, 1) >="
-                            " (16384 if gpu.tma and operands.stride2.a == 1 else 8192)"
-                            " or gpu.shared_bytes <= 160000 else 256) // launch.bytes, (gpu.shared_bytes - 16384) //"
-                            " (2 * (tile.m + tile.n) * launch.bytes))), 16, 32 // bytes_of(T))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "split.k",
-                    (1, 2, 3, 4, 6, 8, 12, 16, 32, 64),
-                    (
-                        "max(fit(min(gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64),"
-                        " min(gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64)), 3 *"
-                        " fit(min(gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64) // 3,"
-                        " min(gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64) // 3) *"
-                        " int(min(gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64) >= 3)"
-                        " if min(gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64) < 16 else 1)"
-                    ),
-                    alternatives=(
-                        "1",
-                        (
-                            "max(fit(min((2 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
-                            " launch.steps // 4, 64), min((2 if launch.stage_bytes <= 16384 else 1) * gpu.sms //"
-                            " max(launch.tiles, 1), launch.steps // 4, 64)), 3 *"
-                            " fit(min((2 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
-                            " launch.steps // 4, 64) // 3, min((2 if launch.stage_bytes <= 16384 else 1) * gpu.sms //"
-                            " max(launch.tiles, 1), launch.steps // 4, 64) // 3) *"
-                            " int(min((2 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
-                            " launch.steps // 4, 64) >= 3) if"
-                            " min((2 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
-                            " launch.steps // 4, 64) < 16 else 1)"
-                        ),
-                        (
-                            "max(fit(min((4 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
-                            " launch.steps // 4, 64), min((4 if launch.stage_bytes <= 16384 else 1) * gpu.sms //"
-                            " max(launch.tiles, 1), launch.steps // 4, 64)), 3 *"
-                            " fit(min((4 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
-                            " launch.steps // 4, 64) // 3, min((4 if launch.stage_bytes <= 16384 else 1) * gpu.sms //"
-                            " max(launch.tiles, 1), launch.steps // 4, 64) // 3) *"
-                            " int(min((4 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
-                            " launch.steps // 4, 64) >= 3) if"
-                            " min((4 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
-                            " launch.steps // 4, 64) < 16 else 1)"
-                        ),
-                        (
-                            "max(fit(min((8 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
-                            " launch.steps // 4, 64), min((8 if launch.stage_bytes <= 16384 else 1) * gpu.sms //"
-                            " max(launch.tiles, 1), launch.steps // 4, 64)), 3 *"
-                            " fit(min((8 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
-                            " launch.steps // 4, 64) // 3, min((8 if launch.stage_bytes <= 16384 else 1) * gpu.sms //"
-                            " max(launch.tiles, 1), launch.steps // 4, 64) // 3) *"
-                            " int(min((8 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
-                            " launch.steps // 4, 64) >= 3) if"
-                            " min((8 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
-                            " launch.steps // 4, 64) < 16 else 1)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "warps",
-                    (2, 4, 8),
-                    (
-                        "8 if tile.m * tile.n * max(launch.bytes // 2, 1) >"
-                        " (16384 if gpu.shared_bytes > 160000 and gpu.tma else 8192)"
-                        " or launch.accumulators * tile.m * tile.n > 16384 or launch.is_narrow and tile.m > 64 else 4"
-                    ),
-                ),
-                runtime.Knob(
-                    "loads",
-                    ("pointers", "tma"),
-                    (
-                        "'tma' if gpu.tma and (tile.m > 32 and launch.height > 48 or gpu.tma"
-                        " and gpu.shared_bytes > 160000 and not launch.needs_work and not launch.is_narrow"
-                        " and launch.bytes == 2 and tile.m == 16 and tile.n == 64 and launch.length >= 2048"
-                        " and tile.k == 256 or not (operands.aligned.a"
-                        " and (operands.stride1.a == 1 and 0 % (16 // bytes_of(T)) == 0"
-                        " and K % (16 // bytes_of(T)) == 0 and operands.folded3.a % (16 // bytes_of(T)) == 0"
-                        " and operands.stride2.a % (16 // bytes_of(T)) == 0 or operands.stride2.a == 1"
-                        " and M % 16 == 0 and operands.folded3.a % 16 == 0 and operands.stride1.a % 16 == 0)"
-                        " and operands.aligned.b and (operands.stride2.b == 1 and K % 16 == 0"
-                        " and operands.folded3.b % 16 == 0 and operands.stride1.b % 16 == 0"
-                        " or operands.stride1.b == 1 and 0 % (16 // bytes_of(T)) == 0"
-                        " and N % (16 // bytes_of(T)) == 0 and operands.folded3.b % (16 // bytes_of(T)) == 0"
-                        " and operands.stride2.b % (16 // bytes_of(T)) == 0))) else 'pointers'"
-                    ),
-                ),
-                runtime.Knob(
-                    "swap",
-                    ("no", "yes"),
-                    (
-                        "'yes' if gpu.capability == 90 and tile.n >= 64"
-                        " and (tile.m < 64 or bytes_of(T) == 4 and launch.tma and operands.stride1.b == 1"
-                        " and not (launch.tma and operands.stride2.a == 1)) else 'no'"
-                    ),
-                ),
-                runtime.Knob(
-                    "grid",
-                    ("tiles", "persistent", "paired"),
-                    (
-                        "'persistent' if (1 if (split.k * launch.tiles > gpu.sms or tile.m * tile.n >= 32768"
-                        " and split.k == 1) and launch.tma and config.warps == 8 and not launch.is_narrow else 0)"
-                        " else 'tiles'"
-                    ),
-                ),
-                runtime.Knob(
-                    "pieces",
-                    (1, 2, 4),
-                    (
-                        "fit(tile.n // 16, min(launch.registers // 32, 4))"
-                        " if not (launch.tma and N * bytes.y % 16 == 0 and aligned.y and stride1.y == 1 and N > 0"
-                        " and describable(B, folded3.y, bytes.y) and describable(M, stride2.y, bytes.y)"
-                        " or aligned.y and (stride1.y == 1 and N % 16 == 0 and folded3.y % 16 == 0"
-                        " and stride2.y % 16 == 0 or stride2.y == 1 and M % 16 == 0 and folded3.y % 16 == 0"
-                        " and stride1.y % 16 == 0)) and split.k == 1 else 2 if launch.resident and tile.n > 128 else 1"
-                    ),
-                ),
-                runtime.Knob(
-                    "stages",
-                    (1, 2, 3, 4, 5, 6, 7, 8),
-                    (
-                        "max(min((gpu.shared_bytes // (2 if 2 * (3 * launch.stage_bytes + launch.other_bytes) <="
-                        " gpu.shared_bytes and split.k * launch.tiles > gpu.sms and config.warps < 8"
-                        " and tile.m > 32 else 1) - launch.other_bytes) // launch.stage_bytes, 8 if tile.m > 32"
-                        " and split.k * launch.tiles <= gpu.sms or gpu.tma and gpu.shared_bytes > 160000"
-                        " and not launch.needs_work and not launch.is_narrow and launch.bytes == 2"
-                        " and tile.m == 16 and tile.n == 64 and launch.length >= 2048 and tile.k == 256 else 3"
-                        " if tile.m <= 32 and cdiv(split.k * launch.tiles, gpu.sms) == 3"
-                        " and launch.stage_bytes > 16384 else 4, launch.steps + 1), 1)"
-                    ),
-                ),
-                runtime.Knob("group", (1, 4, 8, 16), "8"),
-                runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.pdl else 'none'"),
-            ),
-            estimate=(
-                "0.0 + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
-                " (estimate.part0 if abs(estimate.part0) >= 4.611686018427388e+18 else float(B * M * K)) *"
-                " float(bytes_of(T)) / rate.memory if config.operands == 'aligned'"
-                " and not (aligned.a and (stride1.a == 1 and stride2.a * bytes.a % 16 == 0 or bytes_of(T) > 1"
-                " and stride2.a == 1 and stride1.a * bytes.a % 16 == 0) and folded3.a * bytes.a % 16 == 0) else 0.0) +"
-                " (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
-                " (estimate.part1 if abs(estimate.part1) >= 4.611686018427388e+18 else float(B * K * N)) *"
-                " float(bytes_of(T)) / rate.memory if config.operands == 'aligned'"
-                " and not (aligned.b and (stride1.b == 1 and stride2.b * bytes.b % 16 == 0 or stride2.b == 1"
-                " and stride1.b * bytes.b % 16 == 0) and folded3.b * bytes.b % 16 == 0) else 0.0) +"
-                " (fitted.gemm_launch_cycles / rate.clock +"
-                " overlapped(estimate.gemm.turns * estimate.gemm.tile / rate.clock, fitted.gemm_memory *"
-                " (0.0 + 1.0 * float(B * M * K * bytes_of(T)) + 1.0 * float(min(B * N * K, B * K * N) * bytes_of(T)) +"
-                " 1.0 * float(B * M * N * bytes_of(T))) / rate.memory)) +"
-                " (fitted.gemm_merge_cycles / rate.clock + fitted.gemm_partial_traffic *"
-                " float(4 * split.k * launch.batches * launch.height * launch.width) / rate.l2 if split.k > 1 else 0.0)"
-            ),
-            terms=(
-                ("aligned.a_aligned", "True"),
-                ("bytes.a_aligned", "bytes_of(T)"),
-                ("stride3.a_aligned", "M * cdiv(K, 16) * 16 if B > 1 else 0"),
-                ("stride2.a_aligned", "cdiv(K, 16) * 16 if M > 1 else 0"),
-                ("stride1.a_aligned", "1 if cdiv(K, 16) * 16 > 1 else 0"),
-                ("aligned.b_aligned", "True"),
-                ("bytes.b_aligned", "bytes_of(T)"),
-                ("stride3.b_aligned", "K * cdiv(N, 16) * 16 if B > 1 else 0"),
-                ("stride2.b_aligned", "cdiv(N, 16) * 16 if K > 1 else 0"),
-                ("stride1.b_aligned", "1 if cdiv(N, 16) * 16 > 1 else 0"),
-                (
-                    "operands.aligned.a",
-                    (
-                        "1 if config.operands == 'aligned'"
-                        " and not (aligned.a and (stride1.a == 1 and stride2.a * bytes.a % 16 == 0"
-                        " or bytes_of(T) > 1 and stride2.a == 1 and stride1.a * bytes.a % 16 == 0)"
-                        " and folded3.a * bytes.a % 16 == 0) else aligned.a"
-                    ),
-                ),
-                (
-                    "operands.span.a",
-                    (
-                        "B * M * cdiv(K, 16) * 16 if config.operands == 'aligned'"
-                        " and not (aligned.a and (stride1.a == 1 and stride2.a * bytes.a % 16 == 0"
-                        " or bytes_of(T) > 1 and stride2.a == 1 and stride1.a * bytes.a % 16 == 0)"
-                        " and folded3.a * bytes.a % 16 == 0) else span.a"
-                    ),
-                ),
-                (
-                    "operands.folded3.a",
-                    (
-                        "(M * cdiv(K, 16) * 16 if B > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.a and (stride1.a == 1 and stride2.a * bytes.a % 16 == 0"
-                        " or bytes_of(T) > 1 and stride2.a == 1 and stride1.a * bytes.a % 16 == 0)"
-                        " and folded3.a * bytes.a % 16 == 0) else folded3.a"
-                    ),
-                ),
-                (
-                    "operands.stride2.a",
-                    (
-                        "(cdiv(K, 16) * 16 if M > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.a and (stride1.a == 1 and stride2.a * bytes.a % 16 == 0"
-                        " or bytes_of(T) > 1 and stride2.a == 1 and stride1.a * bytes.a % 16 == 0)"
-                        " and folded3.a * bytes.a % 16 == 0) else stride2.a"
-                    ),
-                ),
-                (
-                    "operands.stride1.a",
-                    (
-                        "(1 if cdiv(K, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.a and (stride1.a == 1 and stride2.a * bytes.a % 16 == 0"
-                        " or bytes_of(T) > 1 and stride2.a == 1 and stride1.a * bytes.a % 16 == 0)"
-                        " and folded3.a * bytes.a % 16 == 0) else stride1.a"
-                    ),
-                ),
-                (
-                    "operands.aligned.b",
-                    (
-                        "1 if config.operands == 'aligned'"
-                        " and not (aligned.b and (stride1.b == 1 and stride2.b * bytes.b % 16 == 0"
-                        " or stride2.b == 1 and stride1.b * bytes.b % 16 == 0) and folded3.b * bytes.b % 16 == 0)"
-                        " else aligned.b"
-                    ),
-                ),
-                (
-                    "operands.span.b",
-                    (
-                        "B * K * cdiv(N, 16) * 16 if config.operands == 'aligned'"
-                        " and not (aligned.b and (stride1.b == 1 and stride2.b * bytes.b % 16 == 0"
-                        " or stride2.b == 1 and stride1.b * bytes.b % 16 == 0) and folded3.b * bytes.b % 16 == 0)"
-                        " else span.b"
-                    ),
-                ),
-                (
-                    "operands.folded3.b",
-                    (
-                        "(K * cdiv(N, 16) * 16 if B > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.b and (stride1.b == 1 and stride2.b * bytes.b % 16 == 0"
-                        " or stride2.b == 1 and stride1.b * bytes.b % 16 == 0) and folded3.b * bytes.b % 16 == 0)"
-                        " else folded3.b"
-                    ),
-                ),
-                (
-                    "operands.stride2.b",
-                    (
-                        "(cdiv(N, 16) * 16 if K > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.b and (stride1.b == 1 and stride2.b * bytes.b % 16 == 0"
-                        " or stride2.b == 1 and stride1.b * bytes.b % 16 == 0) and folded3.b * bytes.b % 16 == 0)"
-                        " else stride2.b"
-                    ),
-                ),
-                (
-                    "operands.stride1.b",
-                    (
-                        "(1 if cdiv(N, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.b and (stride1.b == 1 and stride2.b * bytes.b % 16 == 0"
-                        " or stride2.b == 1 and stride1.b * bytes.b % 16 == 0) and folded3.b * bytes.b % 16 == 0)"
-                        " else stride1.b"
-                    ),
-                ),
-                ("launch.tma", "config.loads == 'tma'"),
-                ("launch.swap", "config.swap == 'yes'"),
-                ("launch.resident", "0 if config.grid == 'tiles' else 1 if config.grid == 'persistent' else 2"),
-                ("launch.height", "M"),
-                ("launch.width", "N"),
-                ("launch.length", "K"),
-                ("launch.batches", "B"),
-                ("launch.bytes", "bytes_of(T)"),
-                ("launch.needs_work", "False"),
-                (
-                    "launch.is_narrow",
-                    (
-                        "not (gpu.tma and operands.aligned.a"
-                        " and (operands.stride2.a if operands.stride2.a == 1 else operands.stride1.a) == 1"
-                        " and (M if operands.stride2.a == 1 else K) > 0"
-                        " and describable(B, operands.folded3.a, bytes.a)"
-                        " and describable(K if operands.stride2.a == 1 else M, operands.stride1.a"
-                        " if operands.stride2.a == 1 else operands.stride2.a, bytes.a) or operands.aligned.a"
-                        " and (operands.stride1.a == 1 and 0 % (16 // bytes_of(T)) == 0"
-                        " and K % (16 // bytes_of(T)) == 0 and operands.folded3.a % (16 // bytes_of(T)) == 0"
-                        " and operands.stride2.a % (16 // bytes_of(T)) == 0 or operands.stride2.a == 1"
-                        " and M % 16 == 0 and operands.folded3.a % 16 == 0 and operands.stride1.a % 16 == 0))"
-                        " and K == launch.length or not (gpu.tma and operands.aligned.b"
-                        " and (operands.stride1.b if operands.stride1.b == 1 else operands.stride2.b) == 1"
-                        " and (N if operands.stride1.b == 1 else K) > 0"
-                        " and describable(B, operands.folded3.b, bytes.b)"
-                        " and describable(K if operands.stride1.b == 1 else N, operands.stride2.b"
-                        " if operands.stride1.b == 1 else operands.stride1.b, bytes.b) or operands.aligned.b"
-                        " and (operands.stride2.b == 1 and K % 16 == 0 and operands.folded3.b % 16 == 0"
-                        " and operands.stride1.b % 16 == 0 or operands.stride1.b == 1"
-                        " and 0 % (16 // bytes_of(T)) == 0 and N % (16 // bytes_of(T)) == 0"
-                        " and operands.folded3.b % (16 // bytes_of(T)) == 0"
-                        " and operands.stride2.b % (16 // bytes_of(T)) == 0)) and K == launch.length"
-                    ),
-                ),
-                ("launch.accumulators", "1 if bytes_of(T) == 2 else 2"),
-                ("launch.registers", "launch.accumulators * tile.m * tile.n // (config.warps * gpu.warp_size)"),
-                ("launch.tiles", "B * tiles(M, tile.m) * tiles(N, tile.n)"),
-                ("launch.steps", "cdiv(launch.length, tile.k)"),
-                ("launch.first_tile", "0"),
-                ("launch.column_tiles", "tiles(launch.width, tile.n)"),
-                (
-                    "launch.stage_bytes",
-                    "max((tile.m * tile.k * 8 * bytes_of(T) + tile.n * tile.k * 8 * bytes_of(T)) // 8, 1)",
-                ),
-                ("launch.result_bytes", "bytes_of(T) * tile.m * tile.n // config.pieces"),
-                (
-                    "launch.other_bytes",
-                    (
-                        "(tile.m * tile.k * (64 if bytes_of(T) > 2 else 0) + tile.n * tile.k *"
-                        " (64 if bytes_of(T) > 2 else 0)) // 8 + 2048 + (launch.result_bytes if launch.resident else 0)"
-                    ),
-                ),
-                (
-                    "launch.shared_bytes",
-                    "max(config.stages * launch.stage_bytes + launch.other_bytes, launch.result_bytes)",
-                ),
-                ("estimate.gemm.tiles", "float(B * tiles(M, tile.m) * tiles(N, tile.n))"),
-                ("estimate.gemm.turns", "ceil(estimate.gemm.tiles * float(split.k) / float(gpu.sms))"),
-                (
-                    "estimate.gemm.registers",
-                    (
-                        "float(launch.registers + 56) + float(3 *"
-                        " (tile.m * tile.k * (0 if launch.tma and operands.aligned.a"
-                        " and (operands.stride2.a if operands.stride2.a == 1 else operands.stride1.a) == 1"
-                        " and (M if operands.stride2.a == 1 else K) > 0"
-                        " and describable(B, operands.folded3.a, bytes.a)"
-                        " and describable(K if operands.stride2.a == 1 else M, operands.stride1.a"
-                        " if operands.stride2.a == 1 else operands.stride2.a, bytes.a) or operands.aligned.a"
-                        " and (operands.stride1.a == 1 and 0 % (16 // bytes_of(T)) == 0"
-                        " and K % (16 // bytes_of(T)) == 0 and operands.folded3.a % (16 // bytes_of(T)) == 0"
-                        " and operands.stride2.a % (16 // bytes_of(T)) == 0 or operands.stride2.a == 1"
-                        " and M % 16 == 0 and operands.folded3.a % 16 == 0 and operands.stride1.a % 16 == 0) else 1) +"
-                        " tile.n * tile.k * (0 if launch.tma and operands.aligned.b"
-                        " and (operands.stride1.b if operands.stride1.b == 1 else operands.stride2.b) == 1"
-                        " and (N if operands.stride1.b == 1 else K) > 0"
-                        " and describable(B, operands.folded3.b, bytes.b)"
-                        " and describable(K if operands.stride1.b == 1 else N, operands.stride2.b"
-                        " if operands.stride1.b == 1 else operands.stride1.b, bytes.b) or operands.aligned.b"
-                        " and (operands.stride2.b == 1 and K % 16 == 0 and operands.folded3.b % 16 == 0"
-                        " and operands.stride1.b % 16 == 0 or operands.stride1.b == 1"
-                        " and 0 % (16 // bytes_of(T)) == 0 and N % (16 // bytes_of(T)) == 0"
-                        " and operands.folded3.b % (16 // bytes_of(T)) == 0"
-                        " and operands.stride2.b % (16 // bytes_of(T)) == 0) else 1))) /"
-                        " float(config.warps * gpu.warp_size)"
-                    ),
-                ),
-                (
-                    "estimate.gemm.occupancy",
-                    (
-                        "estimate.gemm.turns / ceil(estimate.gemm.turns /"
-                        " (float(launch.resident) if launch.resident > 0"
-                        " else floor(max(min(float(gpu.shared_bytes) / float(launch.shared_bytes), rate.registers /"
-                        " (float(config.warps * gpu.warp_size) * min(estimate.gemm.registers, 255.0))), 1.0))))"
-                    ),
-                ),
-                ("estimate.gemm.steps", "cdiv(cdiv(K, tile.k), split.k)"),
-                (
-                    "estimate.gemm.multiplying",
-                    (
-                        "0.0 + float(cdiv(cdiv(K, tile.k), split.k)) *"
-                        " (0.0 + float(tile.n if launch.swap else tile.m) *"
-                        " ((float(max(tile.m if launch.swap"
-                        " else tile.n, 32 + (tile.m if launch.swap else tile.n) // 2))"
-                        " if (tile.n if launch.swap else tile.m) >= 64 and config.warps >= 4"
-                        " else 1.5 * float(tile.m if launch.swap else tile.n)) if gpu.capability >= 90"
-                        " else float(tile.m if launch.swap else tile.n)) *"
-                        " (float(tile.k * bytes_of(T) * (3 if bytes_of(T) > 2 else 1)) / rate.mma))"
-                    ),
-                ),
-                (
-                    "estimate.gemm.narrow",
-                    (
-                        "0.0 + float(cdiv(cdiv(K, tile.k), split.k)) *"
-                        " (0.0 + float(tile.m * tile.k) *"
-                        " (0.0 if launch.tma and operands.aligned.a"
-                        " and (operands.stride2.a if operands.stride2.a == 1 else operands.stride1.a) == 1"
-                        " and (M if operands.stride2.a == 1 else K) > 0"
-                        " and describable(B, operands.folded3.a, bytes.a)"
-                        " and describable(K if operands.stride2.a == 1 else M, operands.stride1.a"
-                        " if operands.stride2.a == 1 else operands.stride2.a, bytes.a) or operands.aligned.a"
-                        " and (operands.stride1.a == 1 and 0 % (16 // bytes_of(T)) == 0"
-                        " and K % (16 // bytes_of(T)) == 0 and operands.folded3.a % (16 // bytes_of(T)) == 0"
-                        " and operands.stride2.a % (16 // bytes_of(T)) == 0 or operands.stride2.a == 1"
-                        " and M % 16 == 0 and operands.folded3.a % 16 == 0 and operands.stride1.a % 16 == 0)"
-                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(K, 16) if operands.stride1.a == 1 else 16 if operands.stride2.a == 1 else 1)) +"
-                        " float(tile.n * tile.k) * (0.0 if launch.tma and operands.aligned.b"
-                        " and (operands.stride1.b if operands.stride1.b == 1 else operands.stride2.b) == 1"
-                        " and (N if operands.stride1.b == 1 else K) > 0"
-                        " and describable(B, operands.folded3.b, bytes.b)"
-                        " and describable(K if operands.stride1.b == 1 else N, operands.stride2.b"
-                        " if operands.stride1.b == 1 else operands.stride1.b, bytes.b) or operands.aligned.b"
-                        " and (operands.stride2.b == 1 and K % 16 == 0 and operands.folded3.b % 16 == 0"
-                        " and operands.stride1.b % 16 == 0 or operands.stride1.b == 1"
-                        " and 0 % (16 // bytes_of(T)) == 0 and N % (16 // bytes_of(T)) == 0"
-                        " and operands.folded3.b % (16 // bytes_of(T)) == 0"
-                        " and operands.stride2.b % (16 // bytes_of(T)) == 0)"
-                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(K, 16) if operands.stride2.b == 1 else 16 if operands.stride1.b == 1 else 1)))"
-                    ),
-                ),
-                (
-                    "estimate.gemm.loading",
-                    (
-                        "0.0 + float(cdiv(cdiv(K, tile.k), split.k)) *"
-                        " (fitted.gemm_load * (float((tile.m * tile.k * 8 * bytes_of(T) + tile.n * tile.k * 8 *"
-                        " bytes_of(T)) // 8) + fitted.gemm_zero_fill *"
-                        " float(max(tile.m - M, 0) * tile.k * bytes_of(T) if launch.tma else 0)) /"
-                        " (rate.l2 / (rate.clock * float(gpu.sms)))) + estimate.gemm.narrow"
-                    ),
-                ),
-                (
-                    "estimate.gemm.computing",
-                    (
-                        "(0.0 + float(cdiv(cdiv(K, tile.k), split.k)) *"
-                        " (0.0 + float(tile.m * tile.k) *"
-                        " (0.0 if launch.tma and operands.aligned.a"
-                        " and (operands.stride2.a if operands.stride2.a == 1 else operands.stride1.a) == 1"
-                        " and (M if operands.stride2.a == 1 else K) > 0"
-                        " and describable(B, operands.folded3.a, bytes.a)"
-                        " and describable(K if operands.stride2.a == 1 else M, operands.stride1.a"
-                        " if operands.stride2.a == 1 else operands.stride2.a, bytes.a) else fitted.gemm_address) +"
-                        " float(tile.n * tile.k) * (0.0 if launch.tma and operands.aligned.b"
-                        " and (operands.stride1.b if operands.stride1.b == 1 else operands.stride2.b) == 1"
-                        " and (N if operands.stride1.b == 1 else K) > 0"
-                        " and describable(B, operands.folded3.b, bytes.b)"
-                        " and describable(K if operands.stride1.b == 1 else N, operands.stride2.b"
-                        " if operands.stride1.b == 1 else operands.stride1.b, bytes.b) else fitted.gemm_address) +"
-                        " (0.0 + float(tile.m * tile.k) *"
-                        " (((fitted.gemm_split_f32 if (tile.n if launch.swap else tile.m) >= 64"
-                        " and config.warps >= 4 else fitted.gemm_split_f32_by_warps) if bytes_of(T) > 2"
-                        " else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0) + 0.0) +"
-                        " float(tile.n * tile.k) * (((fitted.gemm_split_f32"
-                        " if (tile.n if launch.swap else tile.m) >= 64 and config.warps >= 4"
-                        " else fitted.gemm_split_f32_by_warps) if bytes_of(T) > 2 else fitted.gemm_staging"
-                        " if bytes_of(T) < bytes_of(T) else 0.0) + 0.0)) + float(tile.m * tile.n) *"
-                        " (float((launch.accumulators - 1) * tile.k) / 128.0)) + 0.0) / rate.lanes"
-                    ),
-                ),
-                (
-                    "estimate.gemm.fetching",
-                    (
-                        "estimate.gemm.steps * fitted.gemm_latency_cycles /"
-                        " (estimate.gemm.occupancy * float(max(config.stages - 1, 1)))"
-                    ),
-                ),
-                (
-                    "estimate.gemm.tile",
-                    (
-                        "(overlapped(estimate.gemm.multiplying + estimate.gemm.computing, estimate.gemm.loading,"
-                        " estimate.gemm.fetching) + (fitted.gemm_sum_wait_cycles *"
-                        " float(cdiv(cdiv(K, tile.k), split.k) * cdiv(tile.k, 128) if launch.accumulators > 1 else 0)"
-                        " + 0.0 * fitted.gemm_mask_wait_cycles + fitted.gemm_stalls *"
-                        " (estimate.gemm.computing + estimate.gemm.narrow)) / estimate.gemm.occupancy) *"
-                        " (1.0 + 0.01 * max(estimate.gemm.registers - 255.0, 0.0)) +"
-                        " (fitted.gemm_flat_tile_cycles if launch.resident > 0 and estimate.gemm.turns > 1.0"
-                        " and split.k == 1 else fitted.gemm_tile_cycles) / estimate.gemm.occupancy +"
-                        " float(tile.m * tile.n) * (4.0 * fitted.gemm_store * 1.0 if split.k > 1"
-                        " else 0.0 / rate.lanes + (0.0 + (fitted.gemm_store * float(bytes_of(T)) +"
-                        " (0.0 if launch.tma and N * bytes.y % 16 == 0 and aligned.y and stride1.y == 1 and N > 0"
-                        " and describable(B, folded3.y, bytes.y) and describable(M, stride2.y, bytes.y)"
-                        " or aligned.y and (stride1.y == 1 and N % 16 == 0 and folded3.y % 16 == 0"
-                        " and stride2.y % 16 == 0 or stride2.y == 1 and M % 16 == 0 and folded3.y % 16 == 0"
-                        " and stride1.y % 16 == 0) else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(N, 16) if stride1.y == 1 else 16 if stride2.y == 1 else 1)) / 2.0)))"
-                    ),
-                ),
-                ("estimate.part0", "float(B * M) * float(K)"),
-                ("estimate.part1", "float(B * K) * float(N)"),
-                ("fitted.planner_copy_launch", "2500.0"),
-                ("fitted.planner_copy", "1.25"),
-                ("fitted.gemm_launch_cycles", "2640.0"),
-                ("fitted.gemm_memory", "1.17"),
-                ("fitted.gemm_merge_cycles", "1520.0"),
-                ("fitted.gemm_partial_traffic", "1.79"),
-                ("fitted.gemm_narrow_cycles", "0.0906"),
-                ("fitted.gemm_sector_cycles", "0.575"),
-                ("fitted.gemm_load", "0.337"),
-                ("fitted.gemm_zero_fill", "1.57"),
-                ("fitted.gemm_address", "0.188"),
-                ("fitted.gemm_split_f32", "6.14"),
-                ("fitted.gemm_split_f32_by_warps", "43.9"),
-                ("fitted.gemm_staging", "0.141"),
-                ("fitted.gemm_latency_cycles", "1410.0"),
-                ("fitted.gemm_sum_wait_cycles", "133.0"),
-                ("fitted.gemm_mask_wait_cycles", "2000.0"),
-                ("fitted.gemm_stalls", "0.994"),
-                ("fitted.gemm_flat_tile_cycles", "1540.0"),
-                ("fitted.gemm_tile_cycles", "2410.0"),
-                ("fitted.gemm_store", "0.0384"),
-                ("invariance.batch", "B + M"),
-                ("invariance.is_requested", "False"),
-                ("invariance.columns", "N"),
-            ),
-            legal=(
-                "launch.shared_bytes <= gpu.shared_bytes",
-                "launch.registers <= 512",
-                "tile.k >= max(16, 32 // bytes_of(T))",
-                "gpu.tma or not launch.tma",
-                "tile.n >= 16 * config.pieces",
-                "gpu.pdl or config.overlap == 'none'",
-            ),
-            sensible=(
-                "tile.m <= max(next_power_of_2(launch.height), 16)",
-                "tile.m >= min(next_power_of_2(launch.height) // 2, 64)",
-                "tile.n <= max(next_power_of_2(launch.width), 16)",
-                "tile.n >= min(next_power_of_2(launch.width), 64) or launch.tiles <= 8 * gpu.sms",
-                "tile.k <= max(next_power_of_2(launch.length), 16, 32 // bytes_of(T))",
-                "tile.k * launch.bytes >= min(64, launch.length)",
-                "split.k == 1 or split.k <= launch.steps // 2 and split.k * launch.tiles <= 8 * gpu.sms",
-                "config.warps == 4 or launch.registers >= 4",
-                "launch.registers <= 128 * launch.accumulators",
-                "not launch.resident or launch.resident * gpu.sms < split.k * launch.tiles",
-                "config.pieces == 1 or split.k == 1 and tile.m * tile.n >= 8192 * config.pieces",
-                "launch.resident * launch.shared_bytes <= gpu.shared_bytes",
-                "config.stages >= min(launch.steps, 2)",
-                "config.group == 8 or tiles(M, tile.m) > max(config.group // 2, 4)",
-                (
-                    "config.operands == 'given' or not"
-                    " (aligned.a and (stride1.a == 1 and stride2.a * bytes.a % 16 == 0 or bytes_of(T) > 1"
-                    " and stride2.a == 1 and stride1.a * bytes.a % 16 == 0) and folded3.a * bytes.a % 16 == 0)"
-                    " or not (aligned.b and (stride1.b == 1 and stride2.b * bytes.b % 16 == 0 or stride2.b == 1"
-                    " and stride1.b * bytes.b % 16 == 0) and folded3.b * bytes.b % 16 == 0)"
-                ),
-            ),
-            scratch=(
-                runtime.Tensor(
-                    "a_aligned",
-                    "T",
-                    ("B", "M", "cdiv(K, 16) * 16"),
-                    role="scratch",
-                    exists=(
-                        "config.operands == 'aligned' and not"
-                        " (aligned.a and (stride1.a == 1 and stride2.a * bytes.a % 16 == 0 or bytes_of(T) > 1"
-                        " and stride2.a == 1 and stride1.a * bytes.a % 16 == 0) and folded3.a * bytes.a % 16 == 0)"
-                    ),
-                    strides=("M * cdiv(K, 16) * 16", "cdiv(K, 16) * 16", "1"),
-                    otherwise="a",
-                ),
-                runtime.Tensor(
-                    "b_aligned",
-                    "T",
-                    ("B", "K", "cdiv(N, 16) * 16"),
-                    role="scratch",
-                    exists=(
-                        "config.operands == 'aligned' and not"
-                        " (aligned.b and (stride1.b == 1 and stride2.b * bytes.b % 16 == 0 or stride2.b == 1"
-                        " and stride1.b * bytes.b % 16 == 0) and folded3.b * bytes.b % 16 == 0)"
-                    ),
-                    strides=("K * cdiv(N, 16) * 16", "cdiv(N, 16) * 16", "1"),
-                    otherwise="b",
-                ),
-                runtime.Tensor("partial", "f32", ("1", "split.k", "B", "M", "N"), role="scratch", exists="split.k > 1"),
-            ),
-            launches=(
-                runtime.Launch(
-                    "batched_product_product_align",
-                    programs=(
-                        "tiles(B, fit(B, 2048 // (fit(cdiv(K, 16) * 16, 2048 if stride1.a == 1 else 64) *"
-                        " fit(M, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.a == 1 else 64))))) *"
-                        " tiles(M, fit(M, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.a == 1 else 64))) *"
-                        " tiles(cdiv(K, 16) * 16, fit(cdiv(K, 16) * 16, 2048 if stride1.a == 1 else 64))"
-                        " if config.operands == 'aligned'"
-                        " and not (aligned.a and (stride1.a == 1 and stride2.a * bytes.a % 16 == 0"
-                        " or bytes_of(T) > 1 and stride2.a == 1 and stride1.a * bytes.a % 16 == 0)"
-                        " and folded3.a * bytes.a % 16 == 0) else 0"
-                    ),
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("a", "a_aligned"),
-                    scalars=(),
-                    values=(
-                        "tiles(cdiv(K, 16) * 16, fit(cdiv(K, 16) * 16, 2048 if stride1.a == 1 else 64))",
-                        "tiles(M, fit(M, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.a == 1 else 64)))",
-                        "K",
-                        "B",
-                        "M",
-                        "dtype(call.int)",
-                        (
-                            "fit(B, 2048 // (fit(cdiv(K, 16) * 16, 2048 if stride1.a == 1 else 64) *"
-                            " fit(M, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.a == 1 else 64))))"
-                        ),
-                        "fit(M, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.a == 1 else 64))",
-                        "fit(cdiv(K, 16) * 16, 2048 if stride1.a == 1 else 64)",
-                        (
-                            "0 if stride1.a == 1 and stride1.a_aligned == 1 and cdiv(K, 16) * 16 > 0"
-                            " and cdiv(K, 16) * 16 % 2 == 1"
-                            " else gcd(16, cdiv(K, 16) * 16, folded3.a, stride2.a, stride3.a_aligned,"
-                            " stride2.a_aligned) if gcd(16, cdiv(K, 16) * 16, folded3.a, stride2.a, stride3.a_aligned,"
-                            " stride2.a_aligned) < 16 else 1"
-                        ),
-                        "divides(fit(cdiv(K, 16) * 16, 2048 if stride1.a == 1 else 64), cdiv(K, 16) * 16)",
-                        "config.overlap",
-                        "gpu.sms * 16",
-                        "cdiv(fit(cdiv(K, 16) * 16, 2048 if stride1.a == 1 else 64), 16)",
-                    ),
-                ),
-                runtime.Launch(
-                    "batched_product_product_align_2",
-                    programs=(
-                        "tiles(B, fit(B, 2048 // (fit(cdiv(N, 16) * 16, 2048 if stride1.b == 1 else 64) *"
-                        " fit(K, 2048 // fit(cdiv(N, 16) * 16, 2048 if stride1.b == 1 else 64))))) *"
-                        " tiles(K, fit(K, 2048 // fit(cdiv(N, 16) * 16, 2048 if stride1.b == 1 else 64))) *"
-                        " tiles(cdiv(N, 16) * 16, fit(cdiv(N, 16) * 16, 2048 if stride1.b == 1 else 64))"
-                        " if config.operands == 'aligned'"
-                        " and not (aligned.b and (stride1.b == 1 and stride2.b * bytes.b % 16 == 0"
-                        " or stride2.b == 1 and stride1.b * bytes.b % 16 == 0) and folded3.b * bytes.b % 16 == 0)"
-                        " else 0"
-                    ),
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("b", "b_aligned"),
-                    scalars=(),
-                    values=(
-                        "tiles(cdiv(N, 16) * 16, fit(cdiv(N, 16) * 16, 2048 if stride1.b == 1 else 64))",
-                        "tiles(K, fit(K, 2048 // fit(cdiv(N, 16) * 16, 2048 if stride1.b == 1 else 64)))",
-                        "K",
-                        "N",
-                        "B",
-                        "dtype(call.int)",
-                        (
-                            "fit(B, 2048 // (fit(cdiv(N, 16) * 16, 2048 if stride1.b == 1 else 64) *"
-                            " fit(K, 2048 // fit(cdiv(N, 16) * 16, 2048 if stride1.b == 1 else 64))))"
-                        ),
-                        "fit(K, 2048 // fit(cdiv(N, 16) * 16, 2048 if stride1.b == 1 else 64))",
-                        "fit(cdiv(N, 16) * 16, 2048 if stride1.b == 1 else 64)",
-                        (
-                            "0 if stride1.b == 1 and stride1.b_aligned == 1 and cdiv(N, 16) * 16 > 0"
-                            " and cdiv(N, 16) * 16 % 2 == 1"
-                            " else gcd(16, cdiv(N, 16) * 16, folded3.b, stride2.b, stride3.b_aligned,"
-                            " stride2.b_aligned) if gcd(16, cdiv(N, 16) * 16, folded3.b, stride2.b, stride3.b_aligned,"
-                            " stride2.b_aligned) < 16 else 1"
-                        ),
-                        "divides(fit(cdiv(N, 16) * 16, 2048 if stride1.b == 1 else 64), cdiv(N, 16) * 16)",
-                        "config.overlap",
-                        "gpu.sms * 16",
-                        "cdiv(fit(cdiv(N, 16) * 16, 2048 if stride1.b == 1 else 64), 16)",
-                    ),
-                ),
-                runtime.Launch(
-                    "batched_product_product",
-                    programs=(
-                        "min(split.k * B * tiles(M, tile.m) * launch.column_tiles, launch.resident * gpu.sms)"
-                        " if launch.resident else split.k * B * tiles(M, tile.m) * launch.column_tiles"
-                    ),
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("a_aligned", "b_aligned", "y", "partial"),
-                    scalars=(),
-                    values=(
-                        "N",
-                        "K",
-                        "B",
-                        "split.k",
-                        "tiles(M, tile.m)",
-                        "tiles(N, tile.n)",
-                        "M",
-                        "dtype(call.int)",
-                        "'early' if config.overlap == 'late' and split.k > 1 else config.overlap",
-                        "launch.resident > 0",
-                        "split.k > 1",
-                        "launch.resident > 0 and split.k == 1",
-                        "config.group",
-                        "launch.tma and not (launch.tma and operands.stride2.a == 1)",
-                        "tile.m",
-                        "tile.n",
-                        (
-                            "gcd(16, K, N, operands.folded3.a, operands.stride2.a, operands.folded3.b,"
-                            " operands.stride2.b) if gcd(16, K, N, operands.folded3.a, operands.stride2.a,"
-                            " operands.folded3.b, operands.stride2.b) < 16 else 1"
-                        ),
-                        "divides(tile.n, N)",
-                        "launch.swap",
-                        "tile.k",
-                        "config.stages",
-                        "divides(tile.k, K)",
-                        "launch.tma and operands.stride2.a == 1",
-                        "launch.tma and operands.stride1.b == 1",
-                        "'tf32x3' if gpu.capability > 0 else 'ieee'",
-                        "config.pieces",
-                        "dtype(T)",
-                    ),
-                    descriptors=(
-                        runtime.Descriptor(
-                            "a_aligned",
-                            when=(
-                                "launch.tma and operands.aligned.a"
-                                " and (operands.stride2.a if operands.stride2.a == 1 else operands.stride1.a) == 1"
-                                " and (M if operands.stride2.a == 1 else K) > 0"
-                                " and describable(B, operands.folded3.a, bytes.a)"
-                                " and describable(K if operands.stride2.a == 1 else M, operands.stride1.a"
-                                " if operands.stride2.a == 1 else operands.stride2.a, bytes.a)"
-                            ),
-                            shape=("B", "K if operands.stride2.a == 1 else M", "M if operands.stride2.a == 1 else K"),
-                            strides=(
-                                "operands.folded3.a",
-                                "operands.stride1.a if operands.stride2.a == 1 else operands.stride2.a",
-                                "operands.stride2.a if operands.stride2.a == 1 else operands.stride1.a",
-                            ),
-                            block=(
-                                "1", "tile.k if operands.stride2.a == 1 else tile.m",
-                                "tile.m if operands.stride2.a == 1 else tile.k",
-                            ),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "b_aligned",
-                            when=(
-                                "launch.tma and operands.aligned.b"
-                                " and (operands.stride1.b if operands.stride1.b == 1 else operands.stride2.b) == 1"
-                                " and (N if operands.stride1.b == 1 else K) > 0"
-                                " and describable(B, operands.folded3.b, bytes.b)"
-                                " and describable(K if operands.stride1.b == 1 else N, operands.stride2.b"
-                                " if operands.stride1.b == 1 else operands.stride1.b, bytes.b)"
-                            ),
-                            shape=("B", "K if operands.stride1.b == 1 else N", "N if operands.stride1.b == 1 else K"),
-                            strides=(
-                                "operands.folded3.b",
-                                "operands.stride2.b if operands.stride1.b == 1 else operands.stride1.b",
-                                "operands.stride1.b if operands.stride1.b == 1 else operands.stride2.b",
-                            ),
-                            block=(
-                                "1", "tile.k if operands.stride1.b == 1 else tile.n",
-                                "tile.n if operands.stride1.b == 1 else tile.k",
-                            ),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "y",
-                            when=(
-                                "launch.tma and N * bytes.y % 16 == 0 and aligned.y and stride1.y == 1 and N > 0"
-                                " and describable(B, folded3.y, bytes.y) and describable(M, stride2.y, bytes.y)"
-                            ),
-                            shape=("B", "M", "N"),
-                            strides=("folded3.y", "stride2.y", "stride1.y"),
-                            block=("1", "tile.m", "tile.n // config.pieces"),
-                            offset="0",
-                        ),
-                    ),
-                    options=(
-                        ("num_stages", "config.stages"),
-                    ),
-                ),
-                runtime.Launch(
-                    "batched_product_product_merge",
-                    programs="B * tiles(M, 4) * tiles(N, fit(launch.width, 128)) if split.k > 1 else 0",
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("y", "partial"),
-                    scalars=(),
-                    values=(
-                        "N", "tiles(M, 4)", "tiles(N, fit(launch.width, 128))", "M", "split.k", "dtype(call.int)",
-                        "config.overlap", "4", "fit(launch.width, 128)", "dtype(T)",
-                    ),
-                ),
-            ),
-        ),
-        runtime.Variant(
-            name="hopper",
-            digest="e2c20e66f3c0",
-            applies=(
-                "gpu.capability == 90 and (bytes_of(T) == 1 or bytes_of(T) == 2)"
-                " and (bytes_of(T) == 2 or not (gpu.tma"
-                " and ((cdiv(K, 16) * 16 if M > 1 else 0)"
-                " if not (aligned.a and (stride1.a == 1 and stride2.a * bytes.a % 16 == 0 or bytes_of(T) > 1"
-                " and stride2.a == 1 and stride1.a * bytes.a % 16 == 0) and folded3.a * bytes.a % 16 == 0)"
-                " else stride2.a) == 1)) and gpu.tma"
-                " and (1 if not (aligned.a and (stride1.a == 1 and stride2.a * bytes.a % 16 == 0"
-                " or bytes_of(T) > 1 and stride2.a == 1 and stride1.a * bytes.a % 16 == 0)"
-                " and folded3.a * bytes.a % 16 == 0) else aligned.a)"
-                " and (((cdiv(K, 16) * 16 if M > 1 else 0)"
-                " if not (aligned.a and (stride1.a == 1 and stride2.a * bytes.a % 16 == 0 or bytes_of(T) > 1"
-                " and stride2.a == 1 and stride1.a * bytes.a % 16 == 0) and folded3.a * bytes.a % 16 == 0)"
-                " else stride2.a) if ((cdiv(K, 16) * 16 if M > 1 else 0)"
-                " if not (aligned.a and (stride1.a == 1 and stride2.a * bytes.a % 16 == 0 or bytes_of(T) > 1"
-                " and stride2.a == 1 and stride1.a * bytes.a % 16 == 0) and folded3.a * bytes.a % 16 == 0)"
-                " else stride2.a) == 1 else (1 if cdiv(K, 16) * 16 > 1 else 0)"
-                " if not (aligned.a and (stride1.a == 1 and stride2.a * bytes.a % 16 == 0 or bytes_of(T) > 1"
-                " and stride2.a == 1 and stride1.a * bytes.a % 16 == 0) and folded3.a * bytes.a % 16 == 0)"
-                " else stride1.a) == 1 and (M if ((cdiv(K, 16) * 16 if M > 1 else 0)"
-                " if not (aligned.a and (stride1.a == 1 and stride2.a * bytes.a % 16 == 0 or bytes_of(T) > 1"
-                " and stride2.a == 1 and stride1.a * bytes.a % 16 == 0) and folded3.a * bytes.a % 16 == 0)"
-                " else stride2.a) == 1 else K) > 0 and"
-                " describable(B, (M * cdiv(K, 16) * 16 if B > 1 else 0)"
-                " if not (aligned.a and (stride1.a == 1 and stride2.a * bytes.a % 16 == 0 or bytes_of(T) > 1"
-                " and stride2.a == 1 and stride1.a * bytes.a % 16 == 0) and folded3.a * bytes.a % 16 == 0)"
-                " else folded3.a, bytes.a) and describable(K"
-                " if ((cdiv(K, 16) * 16 if M > 1 else 0)"
-                " if not (aligned.a and (stride1.a == 1 and stride2.a * bytes.a % 16 == 0 or bytes_of(T) > 1"
-                " and stride2.a == 1 and stride1.a * bytes.a % 16 == 0) and folded3.a * bytes.a % 16 == 0)"
-                " else stride2.a) == 1 else M, ((1 if cdiv(K, 16) * 16 > 1 else 0)"
-                " if not (aligned.a and (stride1.a == 1 and stride2.a * bytes.a % 16 == 0 or bytes_of(T) > 1"
-                " and stride2.a == 1 and stride1.a * bytes.a % 16 == 0) and folded3.a * bytes.a % 16 == 0)"
-                " else stride1.a) if ((cdiv(K, 16) * 16 if M > 1 else 0)"
-                " if not (aligned.a and (stride1.a == 1 and stride2.a * bytes.a % 16 == 0 or bytes_of(T) > 1"
-                " and stride2.a == 1 and stride1.a * bytes.a % 16 == 0) and folded3.a * bytes.a % 16 == 0)"
-                " else stride2.a) == 1 else (cdiv(K, 16) * 16 if M > 1 else 0)"
-                " if not (aligned.a and (stride1.a == 1 and stride2.a * bytes.a % 16 == 0 or bytes_of(T) > 1"
-                " and stride2.a == 1 and stride1.a * bytes.a % 16 == 0) and folded3.a * bytes.a % 16 == 0)"
-                " else stride2.a, bytes.a) and (bytes_of(T) == 2"
-                " or not (gpu.tma and ((1 if cdiv(N, 16) * 16 > 1 else 0)"
-                " if not (aligned.b and (stride1.b == 1 and stride2.b * bytes.b % 16 == 0 or stride2.b == 1"
-                " and stride1.b * bytes.b % 16 == 0) and folded3.b * bytes.b % 16 == 0) else stride1.b) == 1))"
-                " and (1 if not (aligned.b and (stride1.b == 1 and stride2.b * bytes.b % 16 == 0 or stride2.b == 1"
-                " and stride1.b * bytes.b % 16 == 0) and folded3.b * bytes.b % 16 == 0) else aligned.b)"
-                " and (((1 if cdiv(N, 16) * 16 > 1 else 0)"
-                " if not (aligned.b and (stride1.b == 1 and stride2.b * bytes.b % 16 == 0 or stride2.b == 1"
-                " and stride1.b * bytes.b % 16 == 0) and folded3.b * bytes.b % 16 == 0) else stride1.b)"
-                " if ((1 if cdiv(N, 16) * 16 > 1 else 0)"
-                " if not (aligned.b and (stride1.b == 1 and stride2.b * bytes.b % 16 == 0 or stride2.b == 1"
-                " and stride1.b * bytes.b % 16 == 0) and folded3.b * bytes.b % 16 == 0) else stride1.b) == 1"
-                " else (cdiv(N, 16) * 16 if K > 1 else 0)"
-                " if not (aligned.b and (stride1.b == 1 and stride2.b * bytes.b % 16 == 0 or stride2.b == 1"
-                " and stride1.b * bytes.b % 16 == 0) and folded3.b * bytes.b % 16 == 0) else stride2.b) == 1"
-                " and (N if ((1 if cdiv(N, 16) * 16 > 1 else 0)"
-                " if not (aligned.b and (stride1.b == 1 and stride2.b * bytes.b % 16 == 0 or stride2.b == 1"
-                " and stride1.b * bytes.b % 16 == 0) and folded3.b * bytes.b % 16 == 0) else stride1.b) == 1 else K) >"
-                " 0 and describable(B, (K * cdiv(N, 16) * 16 if B > 1 else 0)"
-                " if not (aligned.b and (stride1.b == 1 and stride2.b * bytes.b % 16 == 0 or stride2.b == 1"
-                " and stride1.b * bytes.b % 16 == 0) and folded3.b * bytes.b % 16 == 0) else folded3.b, bytes.b)"
-                " and describable(K if ((1 if cdiv(N, 16) * 16 > 1 else 0)"
-                " if not (aligned.b and (stride1.b == 1 and stride2.b * bytes.b % 16 == 0 or stride2.b == 1"
-                " and stride1.b * bytes.b % 16 == 0) and folded3.b * bytes.b % 16 == 0) else stride1.b) == 1"
-                " else N, ((cdiv(N, 16) * 16 if K > 1 else 0)"
-                " if not (aligned.b and (stride1.b == 1 and stride2.b * bytes.b % 16 == 0 or stride2.b == 1"
-                " and stride1.b * bytes.b % 16 == 0) and folded3.b * bytes.b % 16 == 0) else stride2.b)"
-                " if ((1 if cdiv(N, 16) * 16 > 1 else 0)"
-                " if not (aligned.b and (stride1.b == 1 and stride2.b * bytes.b % 16 == 0 or stride2.b == 1"
-                " and stride1.b * bytes.b % 16 == 0) and folded3.b * bytes.b % 16 == 0) else stride1.b) == 1"
-                " else (1 if cdiv(N, 16) * 16 > 1 else 0)"
-                " if not (aligned.b and (stride1.b == 1 and stride2.b * bytes.b % 16 == 0 or stride2.b == 1"
-                " and stride1.b * bytes.b % 16 == 0) and folded3.b * bytes.b % 16 == 0) else stride1.b, bytes.b)"
-            ),
-            preferred="M > 64 and not (K * bytes_of(T) <= 512 and (B * M * N <= 24576 * gpu.sms or N % 16 > 0))",
-            knobs=(
-                runtime.Knob(
-                    "operands",
-                    ("given", "aligned"),
-                    (
-                        "'given' if gpu.capability == 90 and (bytes_of(T) == 1 or bytes_of(T) == 2)"
-                        " and (bytes_of(T) == 2 or not (gpu.tma and stride2.a == 1)) and gpu.tma and aligned.a"
-                        " and (stride2.a if stride2.a == 1 else stride1.a) == 1"
-                        " and (M if stride2.a == 1 else K) > 0 and describable(B, folded3.a, bytes.a)"
-                        " and describable(K if stride2.a == 1 else M, stride1.a if stride2.a == 1"
-                        " else stride2.a, bytes.a) and (bytes_of(T) == 2 or not (gpu.tma and stride1.b == 1))"
-                        " and aligned.b and (stride1.b if stride1.b == 1 else stride2.b) == 1"
-                        " and (N if stride1.b == 1 else K) > 0 and describable(B, folded3.b, bytes.b)"
-                        " and describable(K if stride1.b == 1 else N, stride2.b if stride1.b == 1"
-                        " else stride1.b, bytes.b) else 'aligned'"
-                    ),
-                    alternatives=(
-                        (
-                            "'aligned' if not (aligned.a and"
-                            " (stride1.a == 1 and stride2.a * bytes.a % 16 == 0 or bytes_of(T) > 1"
-                            " and stride2.a == 1 and stride1.a * bytes.a % 16 == 0) and folded3.a * bytes.a % 16 == 0)"
-                            " or not (aligned.b and (stride1.b == 1 and stride2.b * bytes.b % 16 == 0"
-                            " or stride2.b == 1 and stride1.b * bytes.b % 16 == 0) and folded3.b * bytes.b % 16 == 0)"
-                            " else 'given' if gpu.capability == 90 and (bytes_of(T) == 1 or bytes_of(T) == 2)"
-                            " and (bytes_of(T) == 2 or not (gpu.tma and stride2.a == 1)) and gpu.tma and aligned.a"
-                            " and (stride2.a if stride2.a == 1 else stride1.a) == 1"
-                            " and (M if stride2.a == 1 else K) > 0 and describable(B, folded3.a, bytes.a)"
-                            " and describable(K if stride2.a == 1 else M, stride1.a if stride2.a == 1"
-                            " else stride2.a, bytes.a) and (bytes_of(T) == 2 or not (gpu.tma and stride1.b == 1))"
-                            " and aligned.b and (stride1.b if stride1.b == 1 else stride2.b) == 1"
-                            " and (N if stride1.b == 1 else K) > 0 and describable(B, folded3.b, bytes.b)"
-                            " and describable(K if stride1.b == 1 else N, stride2.b if stride1.b == 1"
-                            " else stride1.b, bytes.b) else 'aligned'"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.m",
-                    (8, 16, 32, 48, 64, 80, 96, 112, 128, 144, 160, 176, 192, 208, 224, 240, 256),
-                    "fit(max(launch.height, 8), 128)",
-                    alternatives=(
-                        "fit(max(launch.height, 8), 128 if launch.height > 512 else 64)",
-                        "fit(max(launch.height, 8), 256)",
-                        (
-                            "(128 if (128 if cdiv(max(launch.batches * cdiv(launch.width, 128), 1) *"
-                            " cdiv(launch.height, 256), gpu.sms) > 3"
-                            " else max(cdiv(launch.height, max(cdiv(max(launch.batches * cdiv(launch.width, 128), 1) *"
-                            " cdiv(launch.height, 256), gpu.sms) * gpu.sms //"
-                            " max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64)) > 160"
-                            " else min(next_power_of_2(max(128"
-                            " if cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.height,"
-                            " max(cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
-                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64), 8)) //"
-                            " 2 + next_power_of_2(max((128 if"
-                            " cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.height,"
-                            " max(cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
-                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64)) -"
-                            " next_power_of_2(max(128 if cdiv(max(launch.batches * cdiv(launch.width, 128), 1) *"
-                            " cdiv(launch.height, 256), gpu.sms) > 3"
-                            " else max(cdiv(launch.height, max(cdiv(max(launch.batches * cdiv(launch.width, 128), 1) *"
-                            " cdiv(launch.height, 256), gpu.sms) * gpu.sms //"
-                            " max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64), 8)) // 2, 16))"
-                            " if next_power_of_2(max(128 if"
-                            " cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.height,"
-                            " max(cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
-                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64), 8)) >"
-                            " 64 else next_power_of_2(max(128"
-                            " if cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.height,"
-                            " max(cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
-                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64), 8)),"
-                            " 256)) if launch.height > 256 else"
-                            " min(next_power_of_2(max(launch.height, 8)) // 2 +"
-                            " next_power_of_2(max(launch.height - next_power_of_2(max(launch.height, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.height, 8)) > 64"
-                            " else next_power_of_2(max(launch.height, 8)), 256)"
-                        ),
-                        (
-                            "(128 if (128 if cdiv(max(launch.batches * cdiv(launch.width, 128), 1) *"
-                            " cdiv(launch.height, 256), gpu.sms) > 3"
-                            " else max(cdiv(launch.height, max((cdiv(max(launch.batches * cdiv(launch.width, 128), 1)"
-                            " * cdiv(launch.height, 256), gpu.sms) + 1) * gpu.sms //"
-                            " max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64)) > 160"
-                            " else min(next_power_of_2(max(128"
-                            " if cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.height,"
-                            " max((cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
-                            " gpu.sms) + 1) * gpu.sms // max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64),"
-                            " 8)) // 2 + next_power_of_2(max((128"
-                            " if cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.height,"
-                            " max((cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
-                            " gpu.sms) + 1) * gpu.sms // max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64)) -"
-                            " next_power_of_2(max(128 if cdiv(max(launch.batches * cdiv(launch.width, 128), 1) *"
-                            " cdiv(launch.height, 256), gpu.sms) > 3"
-                            " else max(cdiv(launch.height, max((cdiv(max(launch.batches * cdiv(launch.width, 128), 1)"
-                            " * cdiv(launch.height, 256), gpu.sms) + 1) * gpu.sms //"
-                            " max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64), 8)) // 2, 16))"
-                            " if next_power_of_2(max(128 if"
-                            " cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.height,"
-                            " max((cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
-                            " gpu.sms) + 1) * gpu.sms // max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64),"
-                            " 8)) > 64 else next_power_of_2(max(128"
-                            " if cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.height,"
-                            " max((cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
-                            " gpu.sms) + 1) * gpu.sms // max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64),"
-                            " 8)), 256)) if launch.height > 256 else 16 * cdiv(launch.height, 32)"
-                            " if launch.height > 128 else fit(max(launch.height, 8), 128)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.n",
-                    (8, 16, 32, 48, 64, 80, 96, 112, 128, 144, 160, 176, 192, 208, 224, 240, 256),
-                    (
-                        "max(next_power_of_2(min(128, 128 if tile.m > 128 or tile.m > 64 and tile.m < 128"
-                        " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                        " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                        " if next_power_of_2(max(launch.width, 8)) > 64"
-                        " else next_power_of_2(max(launch.width, 8)), 256)), 128)"
-                        " if not (tile.m == 128 or tile.m == 256)"
-                        " else min(128, 128 if tile.m > 128 or tile.m > 64 and tile.m < 128"
-                        " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                        " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                        " if next_power_of_2(max(launch.width, 8)) > 64"
-                        " else next_power_of_2(max(launch.width, 8)), 256)"
-                    ),
-                    alternatives=(
-                        (
-                            "max(next_power_of_2(min(256, 128 if tile.m > 128 or tile.m > 64 and tile.m < 128"
-                            " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width, 8)) > 64"
-                            " else next_power_of_2(max(launch.width, 8)))), 128)"
-                            " if not (tile.m == 128 or tile.m == 256)"
-                            " else min(256, 128 if tile.m > 128 or tile.m > 64 and tile.m < 128"
-                            " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width, 8)) > 64 else next_power_of_2(max(launch.width, 8)))"
-                        ),
-                        (
-                            "max(next_power_of_2(min(192, 128 if tile.m > 128 or tile.m > 64 and tile.m < 128"
-                            " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width, 8)) > 64"
-                            " else next_power_of_2(max(launch.width, 8)), 256)), 128)"
-                            " if not (tile.m == 128 or tile.m == 256)"
-                            " else min(192, 128 if tile.m > 128 or tile.m > 64 and tile.m < 128"
-                            " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width, 8)) > 64"
-                            " else next_power_of_2(max(launch.width, 8)), 256)"
-                        ),
-                        (
-                            "max(next_power_of_2(min(next_power_of_2(max(128"
-                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64),"
-                            " 128, 8)) // 2 + next_power_of_2(max(max(128"
-                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64),"
-                            " 128) - next_power_of_2(max(128"
-                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64),"
-                            " 128, 8)) // 2, 16)) if next_power_of_2(max(128"
-                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64),"
-                            " 128, 8)) > 64 else next_power_of_2(max(128"
-                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64),"
-                            " 128, 8)), 256, 128 if tile.m > 128 or tile.m > 64 and tile.m < 128"
-                            " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width, 8)) > 64"
-                            " else next_power_of_2(max(launch.width, 8)))), 128)"
-                            " if not (tile.m == 128 or tile.m == 256)"
-                            " else min(next_power_of_2(max(128"
-                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64),"
-                            " 128, 8)) // 2 + next_power_of_2(max(max(128"
-                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64),"
-                            " 128) - next_power_of_2(max(128"
-                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64),"
-                            " 128, 8)) // 2, 16)) if next_power_of_2(max(128"
-                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64),"
-                            " 128, 8)) > 64 else next_power_of_2(max(128"
-                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64),"
-                            " 128, 8)), 256, 128 if tile.m > 128 or tile.m > 64 and tile.m < 128"
-                            " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width, 8)) > 64 else next_power_of_2(max(launch.width, 8)))"
-                        ),
-                        (
-                            "max(next_power_of_2(min(next_power_of_2(max(128"
-                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) *"
-                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
-                            " max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64), 128, 8)) // 2 +"
-                            " next_power_of_2(max(max(128 if"
-                            " cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) *"
-                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
-                            " max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64), 128) -"
-                            " next_power_of_2(max(128 if cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) *"
-                            " cdiv(launch.width, 256), gpu.sms) > 3"
-                            " else max(cdiv(launch.width, max((cdiv(max(launch.batches * cdiv(launch.height, tile.m),"
-                            " 1) * cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
-                            " max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64), 128, 8)) // 2, 16))"
-                            " if next_power_of_2(max(128 if"
-                            " cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) *"
-                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
-                            " max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64), 128, 8)) > 64"
-                            " else next_power_of_2(max(128 if"
-                            " cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) *"
-                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
-                            " max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64), 128, 8)), 256, 128"
-                            " if tile.m > 128 or tile.m > 64 and tile.m < 128 and launch.height > 256"
-                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width, 8)) > 64"
-                            " else next_power_of_2(max(launch.width, 8)))), 128)"
-                            " if not (tile.m == 128 or tile.m == 256)"
-                            " else min(next_power_of_2(max(128"
-                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) *"
-                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
-                            " max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64), 128, 8)) // 2 +"
-                            " next_power_of_2(max(max(128 if"
-                            " cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) *"
-                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
-                            " max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64), 128) -"
-                            " next_power_of_2(max(128 if cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) *"
-                            " cdiv(launch.width, 256), gpu.sms) > 3"
-                            " else max(cdiv(launch.width, max((cdiv(max(launch.batches * cdiv(launch.height, tile.m),"
-                            " 1) * cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
-                            " max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64), 128, 8)) // 2, 16))"
-                            " if next_power_of_2(max(128 if"
-                            " cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) *"
-                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
-                            " max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64), 128, 8)) > 64"
-                            " else next_power_of_2(max(128 if"
-                            " cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) *"
-                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
-                            " max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64), 128, 8)), 256, 128"
-                            " if tile.m > 128 or tile.m > 64 and tile.m < 128 and launch.height > 256"
-                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width, 8)) > 64 else next_power_of_2(max(launch.width, 8)))"
-                        ),
-                    ),
-                ),
-                runtime.Knob("swap", ("no", "yes"), "'yes' if not (tile.m == 128 or tile.m == 256) else 'no'"),
-                runtime.Knob(
-                    "pingpong",
-                    ("no", "yes"),
-                    (
-                        "'yes' if (tile.n if launch.swap else tile.m) == 64"
-                        " or (tile.n if launch.swap else tile.m) == 128"
-                        " and (tile.m if launch.swap else tile.n) >= 128"
-                        " and (tile.m if launch.swap else tile.n) <= 192"
-                        " and (tile.m if launch.swap else tile.n) % 64 == 0 else 'no'"
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.k",
-                    (32, 64, 128, 256),
-                    (
-                        "(2 if (tile.m if launch.swap else tile.n) *"
-                        " ((tile.n if launch.swap else tile.m) // ((1 if config.pingpong == 'yes' else 2) * 64)) <= 32"
-                        " and launch.length >= 512 else 1) * 128 // launch.bytes"
-                    ),
-                ),
-                runtime.Knob(
-                    "split.k",
-                    (1, 2, 3, 4, 6, 8, 12, 16, 32, 64),
-                    "1",
-                    alternatives=(
-                        (
-                            "max(fit(min(gpu.sms // max(launch.tiles, 1), launch.steps // 2, 64),"
-                            " min(gpu.sms // max(launch.tiles, 1), launch.steps // 2, 64)), 3 *"
-                            " fit(min(gpu.sms // max(launch.tiles, 1), launch.steps // 2, 64) // 3,"
-                            " min(gpu.sms // max(launch.tiles, 1), launch.steps // 2, 64) // 3) *"
-                            " int(min(gpu.sms // max(launch.tiles, 1), launch.steps // 2, 64) >= 3)"
-                            " if min(gpu.sms // max(launch.tiles, 1), launch.steps // 2, 64) < 16 else 1)"
-                        ),
-                    ),
-                ),
-                runtime.Knob("grid", ("persistent", "paired"), "'persistent'"),
-                runtime.Knob("unroll", (1, 2), "1"),
-                runtime.Knob(
-                    "pieces",
-                    (1, 2, 4),
-                    (
-                        "min(1 if (hopper.room - 128 * (hopper.main + min(hopper.rest, hopper.main)) * bytes_of(T)) //"
-                        " launch.stage_bytes >= min((hopper.room - 128 *"
-                        " (min(hopper.main, hopper.main // 4) + min(hopper.rest, hopper.main // 4)) * bytes_of(T)) //"
-                        " launch.stage_bytes, 5, launch.steps + 1) else 2"
-                        " if (hopper.room - 128 * (min(hopper.main, hopper.main // 2) +"
-                        " min(hopper.rest, hopper.main // 2)) * bytes_of(T)) // launch.stage_bytes >="
-                        " min((hopper.room - 128 * (min(hopper.main, hopper.main // 4) +"
-                        " min(hopper.rest, hopper.main // 4)) * bytes_of(T)) // launch.stage_bytes, 5, launch.steps +"
-                        " 1) else 4, max(hopper.main // (32 if launch.width % 16 == 0 or launch.swap else 64), 1))"
-                    ),
-                ),
-                runtime.Knob(
-                    "stages",
-                    (2, 3, 4, 5, 6, 7, 8),
-                    "max((hopper.room - launch.result_bytes) // launch.stage_bytes, 2)",
-                ),
-                runtime.Knob("group", (1, 4, 8, 16), "8"),
-                runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.pdl else 'none'"),
-            ),
-            estimate=(
-                "0.0 + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
-                " (estimate.part0 if abs(estimate.part0) >= 4.611686018427388e+18 else float(B * M * K)) *"
-                " float(bytes_of(T)) / rate.memory if config.operands == 'aligned'"
-                " and not (aligned.a and (stride1.a == 1 and stride2.a * bytes.a % 16 == 0 or bytes_of(T) > 1"
-                " and stride2.a == 1 and stride1.a * bytes.a % 16 == 0) and folded3.a * bytes.a % 16 == 0) else 0.0) +"
-                " (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
-                " (estimate.part1 if abs(estimate.part1) >= 4.611686018427388e+18 else float(B * K * N)) *"
-                " float(bytes_of(T)) / rate.memory if config.operands == 'aligned'"
-                " and not (aligned.b and (stride1.b == 1 and stride2.b * bytes.b % 16 == 0 or stride2.b == 1"
-                " and stride1.b * bytes.b % 16 == 0) and folded3.b * bytes.b % 16 == 0) else 0.0) +"
-                " (fitted.gemm_launch_cycles / rate.clock +"
-                " overlapped((fitted.gemm_hopper_start_cycles +"
-                " (estimate.gemm.turns - fitted.gemm_hopper_idle *"
-                " (estimate.gemm.turns - estimate.gemm.tiles * float(split.k) / float(gpu.sms))) * estimate.gemm.tile)"
-                " / rate.clock, fitted.gemm_hopper_memory *"
-                " (0.0 + 1.0 * float(B * M * K * bytes_of(T)) + 1.0 * float(min(B * N * K, B * K * N) * bytes_of(T)) +"
-                " 1.0 * float(B * M * N * bytes_of(T))) / rate.memory)) +"
-                " (fitted.gemm_merge_cycles / rate.clock + fitted.gemm_partial_traffic *"
-                " float(4 * split.k * launch.batches * launch.height * launch.width) / rate.l2 if split.k > 1 else 0.0)"
-            ),
-            terms=(
-                ("aligned.a_aligned", "True"),
-                ("bytes.a_aligned", "bytes_of(T)"),
-                ("stride3.a_aligned", "M * cdiv(K, 16) * 16 if B > 1 else 0"),
-                ("stride2.a_aligned", "cdiv(K, 16) * 16 if M > 1 else 0"),
-                ("stride1.a_aligned", "1 if cdiv(K, 16) * 16 > 1 else 0"),
-                ("aligned.b_aligned", "True"),
-                ("bytes.b_aligned", "bytes_of(T)"),
-                ("stride3.b_aligned", "K * cdiv(N, 16) * 16 if B > 1 else 0"),
-                ("stride2.b_aligned", "cdiv(N, 16) * 16 if K > 1 else 0"),
-                ("stride1.b_aligned", "1 if cdiv(N, 16) * 16 > 1 else 0"),
-                (
-                    "operands.aligned.a",
-                    (
-                        "1 if config.operands == 'aligned'"
-                        " and not (aligned.a and (stride1.a == 1 and stride2.a * bytes.a % 16 == 0"
-                        " or bytes_of(T) > 1 and stride2.a == 1 and stride1.a * bytes.a % 16 == 0)"
-                        " and folded3.a * bytes.a % 16 == 0) else aligned.a"
-                    ),
-                ),
-                (
-                    "operands.span.a",
-                    (
-                        "B * M * cdiv(K, 16) * 16 if config.operands == 'aligned'"
-                        " and not (aligned.a and (stride1.a == 1 and stride2.a * bytes.a % 16 == 0"
-                        " or bytes_of(T) > 1 and stride2.a == 1 and stride1.a * bytes.a % 16 == 0)"
-                        " and folded3.a * bytes.a % 16 == 0) else span.a"
-                    ),
-                ),
-                (
-                    "operands.folded3.a",
-                    (
-                        "(M * cdiv(K, 16) * 16 if B > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.a and (stride1.a == 1 and stride2.a * bytes.a % 16 == 0"
-                        " or bytes_of(T) > 1 and stride2.a == 1 and stride1.a * bytes.a % 16 == 0)"
-                        " and folded3.a * bytes.a % 16 == 0) else folded3.a"
-                    ),
-                ),
-                (
-                    "operands.stride2.a",
-                    (
-                        "(cdiv(K, 16) * 16 if M > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.a and (stride1.a == 1 and stride2.a * bytes.a % 16 == 0"
-                        " or bytes_of(T) > 1 and stride2.a == 1 and stride1.a * bytes.a % 16 == 0)"
-                        " and folded3.a * bytes.a % 16 == 0) else stride2.a"
-                    ),
-                ),
-                (
-                    "operands.stride1.a",
-                    (
-                        "(1 if cdiv(K, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.a and (stride1.a == 1 and stride2.a * bytes.a % 16 == 0"
-                        " or bytes_of(T) > 1 and stride2.a == 1 and stride1.a * bytes.a % 16 == 0)"
-                        " and folded3.a * bytes.a % 16 == 0) else stride1.a"
-                    ),
-                ),
-                (
-                    "operands.aligned.b",
-                    (
-                        "1 if config.operands == 'aligned'"
-                        " and not (aligned.b and (stride1.b == 1 and stride2.b * bytes.b % 16 == 0"
-                        " or stride2.b == 1 and stride1.b * bytes.b % 16 == 0) and folded3.b * bytes.b % 16 == 0)"
-                        " else aligned.b"
-                    ),
-                ),
-                (
-                    "operands.span.b",
-                    (
-                        "B * K * cdiv(N, 16) * 16 if config.operands == 'aligned'"
-                        " and not (aligned.b and (stride1.b == 1 and stride2.b * bytes.b % 16 == 0"
-                        " or stride2.b == 1 and stride1.b * bytes.b % 16 == 0) and folded3.b * bytes.b % 16 == 0)"
-                        " else span.b"
-                    ),
-                ),
-                (
-                    "operands.folded3.b",
-                    (
-                        "(K * cdiv(N, 16) * 16 if B > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.b and (stride1.b == 1 and stride2.b * bytes.b % 16 == 0"
-                        " or stride2.b == 1 and stride1.b * bytes.b % 16 == 0) and folded3.b * bytes.b % 16 == 0)"
-                        " else folded3.b"
-                    ),
-                ),
-                (
-                    "operands.stride2.b",
-                    (
-                        "(cdiv(N, 16) * 16 if K > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.b and (stride1.b == 1 and stride2.b * bytes.b % 16 == 0"
-                        " or stride2.b == 1 and stride1.b * bytes.b % 16 == 0) and folded3.b * bytes.b % 16 == 0)"
-                        " else stride2.b"
-                    ),
-                ),
-                (
-                    "operands.stride1.b",
-                    (
-                        "(1 if cdiv(N, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.b and (stride1.b == 1 and stride2.b * bytes.b % 16 == 0"
-                        " or stride2.b == 1 and stride1.b * bytes.b % 16 == 0) and folded3.b * bytes.b % 16 == 0)"
-                        " else stride1.b"
-                    ),
-                ),
-                ("launch.swap", "config.swap == 'yes'"),
-                ("launch.resident", "2 if config.grid == 'paired' else 1"),
-                ("launch.height", "M"),
-                ("launch.width", "N"),
-                ("launch.length", "K"),
-                ("launch.batches", "B"),
-                ("launch.bytes", "bytes_of(T)"),
-                ("launch.tiles", "B * tiles(M, tile.m) * tiles(N, tile.n)"),
-                ("launch.steps", "cdiv(launch.length, tile.k)"),
-                ("launch.column_tiles", "tiles(launch.width, tile.n)"),
-                (
-                    "hopper.main",
-                    (
-                        "fit(tile.m if launch.swap else tile.n, tile.m if launch.swap else tile.n)"
-                        " if (tile.m if launch.swap else tile.n) > 0 else 0"
-                    ),
-                ),
-                (
-                    "hopper.rest",
-                    (
-                        "fit((tile.m if launch.swap else tile.n) - hopper.main, (tile.m if launch.swap else tile.n) -"
-                        " hopper.main) if (tile.m if launch.swap else tile.n) - hopper.main > 0 else 0"
-                    ),
-                ),
-                (
-                    "hopper.rest_2",
-                    (
-                        "fit((tile.m if launch.swap else tile.n) - hopper.main - hopper.rest,"
-                        " (tile.m if launch.swap else tile.n) - hopper.main - hopper.rest)"
-                        " if (tile.m if launch.swap else tile.n) - hopper.main - hopper.rest > 0 else 0"
-                    ),
-                ),
-                (
-                    "hopper.rest_3",
-                    (
-                        "fit((tile.m if launch.swap else tile.n) - hopper.main - hopper.rest - hopper.rest_2,"
-                        " (tile.m if launch.swap else tile.n) - hopper.main - hopper.rest - hopper.rest_2)"
-                        " if (tile.m if launch.swap else tile.n) - hopper.main - hopper.rest - hopper.rest_2 > 0 else 0"
-                    ),
-                ),
-                (
-                    "hopper.is_joined",
-                    (
-                        "gpu.joins_tiles and 1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) + min(hopper.rest_3, 1) >"
-                        " 1 and tile.k * launch.bytes == 128"
-                        " and not (launch.swap and gpu.tma and operands.stride2.a == 1 or not launch.swap"
-                        " and gpu.tma and operands.stride1.b == 1)"
-                    ),
-                ),
-                (
-                    "hopper.is_eager",
-                    (
-                        "(tile.n if launch.swap else tile.m) // ((1 if config.pingpong == 'yes' else 2) * 64) *"
-                        " (tile.m if launch.swap else tile.n) // 2 + config.unroll *"
-                        " ((tile.n if launch.swap else tile.m) // ((1 if config.pingpong == 'yes' else 2) * 64) *"
-                        " (tile.m if launch.swap else tile.n) // 2) <= 192"
-                    ),
-                ),
-                (
-                    "hopper.registers",
-                    (
-                        "(tile.n if launch.swap else tile.m) // ((1 if config.pingpong == 'yes' else 2) * 64) *"
-                        " (tile.m if launch.swap else tile.n) // 2"
-                    ),
-                ),
-                ("launch.stage_bytes", "tile.m * tile.k * bytes_of(T) + tile.n * tile.k * bytes_of(T)"),
-                ("hopper.room", "gpu.shared_bytes // launch.resident - (3072 + 1024 * (launch.resident - 1))"),
-                (
-                    "launch.result_bytes",
-                    (
-                        "128 * (min(hopper.main, hopper.main // config.pieces) +"
-                        " min(hopper.rest, hopper.main // config.pieces)) * bytes_of(T)"
-                    ),
-                ),
-                ("estimate.gemm.tiles", "float(B * tiles(M, tile.m) * tiles(N, tile.n))"),
-                ("estimate.gemm.turns", "ceil(estimate.gemm.tiles * float(split.k) / float(gpu.sms))"),
-                ("estimate.gemm.occupancy", "min(estimate.gemm.turns, float(launch.resident))"),
-                ("estimate.gemm.steps", "cdiv(cdiv(K, tile.k), split.k)"),
-                (
-                    "estimate.gemm.multiplying",
-                    (
-                        "estimate.gemm.steps * float((tile.n if launch.swap else tile.m) *"
-                        " (max(tile.m if launch.swap else tile.n, 32 + (tile.m if launch.swap else tile.n) // 2)"
-                        " if hopper.is_joined > 0 else (max(hopper.main, 32 + hopper.main // 2)"
-                        " if hopper.main > 0 else 0) + (max(hopper.rest, 32 + hopper.rest // 2)"
-                        " if hopper.rest > 0 else 0) + (max(hopper.rest_2, 32 + hopper.rest_2 // 2)"
-                        " if hopper.rest_2 > 0 else 0) + (max(hopper.rest_3, 32 + hopper.rest_3 // 2)"
-                        " if hopper.rest_3 > 0 else 0))) *"
-                        " (0.0 + float(tile.k * bytes_of(T) * (3 if bytes_of(T) > 2 else 1)) / rate.mma)"
-                    ),
-                ),
-                ("estimate.gemm.narrow", "0"),
-                (
-                    "estimate.gemm.loading",
-                    (
-                        "estimate.gemm.steps * (fitted.gemm_hopper_word_row * 0.0 + fitted.gemm_hopper_zero_fill *"
-                        " float(max(tile.m - M, 0)) * float(tile.k) * float(launch.bytes) + fitted.gemm_hopper_load *"
-                        " float(launch.stage_bytes) * min(estimate.gemm.tiles * float(split.k), float(gpu.sms)) *"
-                        " rate.clock / rate.l2 + (0.0 + fitted.gemm_hopper_gather * float(tile.m * tile.k) *"
-                        " float(launch.bytes) * 0.0 + fitted.gemm_hopper_gather * float(tile.n * tile.k) *"
-                        " float(launch.bytes) * 0.0))"
-                    ),
-                ),
-                ("estimate.gemm.computing", "estimate.gemm.steps * 0.0 + 0.0"),
-                (
-                    "estimate.gemm.fetching",
-                    (
-                        "estimate.gemm.steps * fitted.gemm_hopper_latency_cycles /"
-                        " (estimate.gemm.occupancy * float(config.stages - 1))"
-                    ),
-                ),
-                (
-                    "estimate.gemm.tile",
-                    (
-                        "overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying +"
-                        " fitted.gemm_hopper_load_power * estimate.gemm.loading + fitted.gemm_hopper_contention *"
-                        " estimate.gemm.computing, estimate.gemm.loading, estimate.gemm.computing,"
-                        " (0.0 + estimate.gemm.steps * (fitted.gemm_hopper_step_cycles +"
-                        " fitted.gemm_hopper_wait_cycles * (0.0 / float(config.unroll)))) / estimate.gemm.occupancy,"
-                        " estimate.gemm.steps * fitted.gemm_hopper_gather_cycles * 0.0, estimate.gemm.fetching) +"
-                        " ((2.0 * (fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy +"
-                        " (fitted.gemm_hopper_partials * (float(tile.m * tile.n) *"
-                        " (4.0 * fitted.gemm_store * 1.0 if split.k > 1"
-                        " else 0.0 / rate.lanes + (0.0 + (fitted.gemm_store * float(bytes_of(T)) +"
-                        " (0.0 if gpu.tma and N * bytes.y % 16 == 0 and aligned.y and stride1.y == 1 and N > 0"
-                        " and describable(B, folded3.y, bytes.y) and describable(M, stride2.y, bytes.y)"
-                        " or aligned.y and (stride1.y == 1 and N % 16 == 0 and folded3.y % 16 == 0"
-                        " and stride2.y % 16 == 0 or stride2.y == 1 and M % 16 == 0 and folded3.y % 16 == 0"
-                        " and stride1.y % 16 == 0) else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(N, 16) if stride1.y == 1 else 16 if stride2.y == 1 else 1)) / 2.0))))"
-                        " if split.k > 1 else float((tile.n if launch.swap else tile.m) *"
-                        " (config.pieces + 1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) + min(hopper.rest_3, 1) -"
-                        " 1)) / 128.0 * fitted.gemm_hopper_piece_cycles + fitted.gemm_hopper_epilogue *"
-                        " (float(tile.m * tile.n) * (4.0 * fitted.gemm_store * 1.0 if split.k > 1"
-                        " else 0.0 / rate.lanes + (0.0 + (fitted.gemm_store * float(bytes_of(T)) +"
-                        " (0.0 if gpu.tma and N * bytes.y % 16 == 0 and aligned.y and stride1.y == 1 and N > 0"
-                        " and describable(B, folded3.y, bytes.y) and describable(M, stride2.y, bytes.y)"
-                        " or aligned.y and (stride1.y == 1 and N % 16 == 0 and folded3.y % 16 == 0"
-                        " and stride2.y % 16 == 0 or stride2.y == 1 and M % 16 == 0 and folded3.y % 16 == 0"
-                        " and stride1.y % 16 == 0) else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(N, 16) if stride1.y == 1 else 16 if stride2.y == 1 else 1)) / 2.0)))) +"
-                        " max(fitted.gemm_hopper_pointers * float(bytes_of(T) * 0 * tile.m * tile.n) *"
-                        " min(estimate.gemm.tiles * float(split.k), float(gpu.sms)) * rate.clock / rate.memory -"
-                        " overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying +"
-                        " fitted.gemm_hopper_load_power * estimate.gemm.loading + fitted.gemm_hopper_contention *"
-                        " estimate.gemm.computing, estimate.gemm.loading, estimate.gemm.computing,"
-                        " (0.0 + estimate.gemm.steps * (fitted.gemm_hopper_step_cycles +"
-                        " fitted.gemm_hopper_wait_cycles * (0.0 / float(config.unroll)))) / estimate.gemm.occupancy,"
-                        " estimate.gemm.steps * fitted.gemm_hopper_gather_cycles * 0.0, estimate.gemm.fetching),"
-                        " 0.0))) + (estimate.gemm.turns - 1.0) *"
-                        " max(fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy +"
-                        " (fitted.gemm_hopper_partials * (float(tile.m * tile.n) *"
-                        " (4.0 * fitted.gemm_store * 1.0 if split.k > 1"
-                        " else 0.0 / rate.lanes + (0.0 + (fitted.gemm_store * float(bytes_of(T)) +"
-                        " (0.0 if gpu.tma and N * bytes.y % 16 == 0 and aligned.y and stride1.y == 1 and N > 0"
-                        " and describable(B, folded3.y, bytes.y) and describable(M, stride2.y, bytes.y)"
-                        " or aligned.y and (stride1.y == 1 and N % 16 == 0 and folded3.y % 16 == 0"
-                        " and stride2.y % 16 == 0 or stride2.y == 1 and M % 16 == 0 and folded3.y % 16 == 0"
-                        " and stride1.y % 16 == 0) else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(N, 16) if stride1.y == 1 else 16 if stride2.y == 1 else 1)) / 2.0))))"
-                        " if split.k > 1 else float((tile.n if launch.swap else tile.m) *"
-                        " (config.pieces + 1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) + min(hopper.rest_3, 1) -"
-                        " 1)) / 128.0 * fitted.gemm_hopper_piece_cycles + fitted.gemm_hopper_epilogue *"
-                        " (float(tile.m * tile.n) * (4.0 * fitted.gemm_store * 1.0 if split.k > 1"
-                        " else 0.0 / rate.lanes + (0.0 + (fitted.gemm_store * float(bytes_of(T)) +"
-                        " (0.0 if gpu.tma and N * bytes.y % 16 == 0 and aligned.y and stride1.y == 1 and N > 0"
-                        " and describable(B, folded3.y, bytes.y) and describable(M, stride2.y, bytes.y)"
-                        " or aligned.y and (stride1.y == 1 and N % 16 == 0 and folded3.y % 16 == 0"
-                        " and stride2.y % 16 == 0 or stride2.y == 1 and M % 16 == 0 and folded3.y % 16 == 0"
-                        " and stride1.y % 16 == 0) else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(N, 16) if stride1.y == 1 else 16 if stride2.y == 1 else 1)) / 2.0)))) +"
-                        " max(fitted.gemm_hopper_pointers * float(bytes_of(T) * 0 * tile.m * tile.n) *"
-                        " min(estimate.gemm.tiles * float(split.k), float(gpu.sms)) * rate.clock / rate.memory -"
-                        " overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying +"
-                        " fitted.gemm_hopper_load_power * estimate.gemm.loading + fitted.gemm_hopper_contention *"
-                        " estimate.gemm.computing, estimate.gemm.loading, estimate.gemm.computing,"
-                        " (0.0 + estimate.gemm.steps * (fitted.gemm_hopper_step_cycles +"
-                        " fitted.gemm_hopper_wait_cycles * (0.0 / float(config.unroll)))) / estimate.gemm.occupancy,"
-                        " estimate.gemm.steps * fitted.gemm_hopper_gather_cycles * 0.0, estimate.gemm.fetching), 0.0))"
-                        " - overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying +"
-                        " fitted.gemm_hopper_load_power * estimate.gemm.loading + fitted.gemm_hopper_contention *"
-                        " estimate.gemm.computing, estimate.gemm.loading, estimate.gemm.computing,"
-                        " (0.0 + estimate.gemm.steps * (fitted.gemm_hopper_step_cycles +"
-                        " fitted.gemm_hopper_wait_cycles * (0.0 / float(config.unroll)))) / estimate.gemm.occupancy,"
-                        " estimate.gemm.steps * fitted.gemm_hopper_gather_cycles * 0.0, estimate.gemm.fetching) / 2.0,"
-                        " 0.0)) / estimate.gemm.turns if config.pingpong == 'yes'"
-                        " else fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy +"
-                        " (fitted.gemm_hopper_partials * (float(tile.m * tile.n) *"
-                        " (4.0 * fitted.gemm_store * 1.0 if split.k > 1"
-                        " else 0.0 / rate.lanes + (0.0 + (fitted.gemm_store * float(bytes_of(T)) +"
-                        " (0.0 if gpu.tma and N * bytes.y % 16 == 0 and aligned.y and stride1.y == 1 and N > 0"
-                        " and describable(B, folded3.y, bytes.y) and describable(M, stride2.y, bytes.y)"
-                        " or aligned.y and (stride1.y == 1 and N % 16 == 0 and folded3.y % 16 == 0"
-                        " and stride2.y % 16 == 0 or stride2.y == 1 and M % 16 == 0 and folded3.y % 16 == 0"
-                        " and stride1.y % 16 == 0) else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(N, 16) if stride1.y == 1 else 16 if stride2.y == 1 else 1)) / 2.0))))"
-                        " if split.k > 1 else float((tile.n if launch.swap else tile.m) *"
-                        " (config.pieces + 1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) + min(hopper.rest_3, 1) -"
-                        " 1)) / 128.0 * fitted.gemm_hopper_piece_cycles + fitted.gemm_hopper_epilogue *"
-                        " (float(tile.m * tile.n) * (4.0 * fitted.gemm_store * 1.0 if split.k > 1"
-                        " else 0.0 / rate.lanes + (0.0 + (fitted.gemm_store * float(bytes_of(T)) +"
-                        " (0.0 if gpu.tma and N * bytes.y % 16 == 0 and aligned.y and stride1.y == 1 and N > 0"
-                        " and describable(B, folded3.y, bytes.y) and describable(M, stride2.y, bytes.y)"
-                        " or aligned.y and (stride1.y == 1 and N % 16 == 0 and folded3.y % 16 == 0"
-                        " and stride2.y % 16 == 0 or stride2.y == 1 and M % 16 == 0 and folded3.y % 16 == 0"
-                        " and stride1.y % 16 == 0) else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(N, 16) if stride1.y == 1 else 16 if stride2.y == 1 else 1)) / 2.0)))) +"
-                        " max(fitted.gemm_hopper_pointers * float(bytes_of(T) * 0 * tile.m * tile.n) *"
-                        " min(estimate.gemm.tiles * float(split.k), float(gpu.sms)) * rate.clock / rate.memory -"
-                        " overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying +"
-                        " fitted.gemm_hopper_load_power * estimate.gemm.loading + fitted.gemm_hopper_contention *"
-                        " estimate.gemm.computing, estimate.gemm.loading, estimate.gemm.computing,"
-                        " (0.0 + estimate.gemm.steps * (fitted.gemm_hopper_step_cycles +"
-                        " fitted.gemm_hopper_wait_cycles * (0.0 / float(config.unroll)))) / estimate.gemm.occupancy,"
-                        " estimate.gemm.steps * fitted.gemm_hopper_gather_cycles * 0.0, estimate.gemm.fetching), 0.0)))"
-                    ),
-                ),
-                ("hopper.promotes", "False"),
-                ("estimate.part0", "float(B * M) * float(K)"),
-                ("estimate.part1", "float(B * K) * float(N)"),
-                ("fitted.planner_copy_launch", "2500.0"),
-                ("fitted.planner_copy", "1.25"),
-                ("fitted.gemm_launch_cycles", "2640.0"),
-                ("fitted.gemm_hopper_start_cycles", "2630.0"),
-                ("fitted.gemm_hopper_idle", "0.162"),
-                ("fitted.gemm_hopper_memory", "1.18"),
-                ("fitted.gemm_merge_cycles", "1520.0"),
-                ("fitted.gemm_partial_traffic", "1.79"),
-                ("fitted.gemm_hopper_word_row", "2.52"),
-                ("fitted.gemm_hopper_zero_fill", "0.0511"),
-                ("fitted.gemm_hopper_load", "0.301"),
-                ("fitted.gemm_hopper_gather", "0.0143"),
-                ("fitted.gemm_hopper_latency_cycles", "1480.0"),
-                ("fitted.gemm_hopper_steps", "1.03"),
-                ("fitted.gemm_hopper_load_power", "0.043"),
-                ("fitted.gemm_hopper_contention", "0.0922"),
-                ("fitted.gemm_hopper_step_cycles", "61.9"),
-                ("fitted.gemm_hopper_wait_cycles", "165.0"),
-                ("fitted.gemm_hopper_gather_cycles", "674.0"),
-                ("fitted.gemm_hopper_tile_cycles", "208.0"),
-                ("fitted.gemm_hopper_partials", "5.4"),
-                ("fitted.gemm_store", "0.0384"),
-                ("fitted.gemm_narrow_cycles", "0.0906"),
-                ("fitted.gemm_sector_cycles", "0.575"),
-                ("fitted.gemm_hopper_piece_cycles", "172.0"),
-                ("fitted.gemm_hopper_epilogue", "0.623"),
-                ("fitted.gemm_hopper_pointers", "0.929"),
-                ("invariance.batch", "B + M"),
-                ("invariance.is_requested", "False"),
-                ("invariance.columns", "N"),
-            ),
-            legal=(
-                "config.stages * launch.stage_bytes + launch.result_bytes <= hopper.room",
-                (
-                    "(tile.n if launch.swap else tile.m) == 128 or (tile.n if launch.swap else tile.m) == 256"
-                    " or config.pingpong == 'yes' and (tile.n if launch.swap else tile.m) == 64"
-                ),
-                "config.stages > config.unroll",
-                "hopper.is_joined > 0 or hopper.main + hopper.rest == (tile.m if launch.swap else tile.n)",
-                "launch.resident == 1 or hopper.main <= 64",
-                "hopper.registers <= (80 if launch.resident > 1 else 208)",
-                (
-                    "(tile.n if launch.swap else tile.m) // ((1 if config.pingpong == 'yes' else 2) * 64) *"
-                    " (tile.m if launch.swap else tile.n) // 2 <= 192"
-                ),
-                "tile.k * launch.bytes >= 128",
-                "hopper.main >= 32 * (config.pieces - 1)",
-                (
-                    "(((tile.n if launch.swap else tile.m) if not launch.swap"
-                    " else min((tile.m if launch.swap else tile.n) & -(tile.m if launch.swap else tile.n),"
-                    " hopper.main)) if gpu.tma and operands.stride2.a == 1 else tile.k) * bytes_of(T) >= 32"
-                ),
-                (
-                    "(((tile.n if launch.swap else tile.m) if launch.swap"
-                    " else min((tile.m if launch.swap else tile.n) & -(tile.m if launch.swap else tile.n),"
-                    " hopper.main)) if gpu.tma and operands.stride1.b == 1 else tile.k) * bytes_of(T) >= 32"
-                ),
-                (
-                    "(64 if launch.swap else min((tile.m if launch.swap else tile.n) &"
-                    " -(tile.m if launch.swap else tile.n), hopper.main, hopper.main // config.pieces)) * bytes_of(T)"
-                    " >= 32"
-                ),
-                (
-                    "gpu.capability == 90 and (bytes_of(T) == 1 or bytes_of(T) == 2)"
-                    " and (bytes_of(T) == 2 or not (gpu.tma and operands.stride2.a == 1)) and gpu.tma"
-                    " and operands.aligned.a and (operands.stride2.a if operands.stride2.a == 1"
-                    " else operands.stride1.a) == 1 and (M if operands.stride2.a == 1 else K) > 0"
-                    " and describable(B, operands.folded3.a, bytes.a)"
-                    " and describable(K if operands.stride2.a == 1 else M, operands.stride1.a"
-                    " if operands.stride2.a == 1 else operands.stride2.a, bytes.a)"
-                    " and (bytes_of(T) == 2 or not (gpu.tma and operands.stride1.b == 1)) and operands.aligned.b"
-                    " and (operands.stride1.b if operands.stride1.b == 1 else operands.stride2.b) == 1"
-                    " and (N if operands.stride1.b == 1 else K) > 0"
-                    " and describable(B, operands.folded3.b, bytes.b)"
-                    " and describable(K if operands.stride1.b == 1 else N, operands.stride2.b"
-                    " if operands.stride1.b == 1 else operands.stride1.b, bytes.b)"
-                ),
-            ),
-            sensible=(
-                "tile.m < 2 * max(launch.height, 8 if launch.swap else 128)",
-                (
-                    "(tile.m if launch.swap else tile.n) >= min(launch.height if launch.swap else launch.width, 64)"
-                    " or launch.tiles <= 2 * gpu.sms"
-                ),
-                "split.k == 1 or split.k <= launch.steps // 2 and split.k * launch.tiles <= 4 * gpu.sms",
-                "config.pieces == 1 or hopper.main >= 32 * config.pieces",
-                (
-                    "config.operands == 'given' or not"
-                    " (aligned.a and (stride1.a == 1 and stride2.a * bytes.a % 16 == 0 or bytes_of(T) > 1"
-                    " and stride2.a == 1 and stride1.a * bytes.a % 16 == 0) and folded3.a * bytes.a % 16 == 0)"
-                    " or not (aligned.b and (stride1.b == 1 and stride2.b * bytes.b % 16 == 0 or stride2.b == 1"
-                    " and stride1.b * bytes.b % 16 == 0) and folded3.b * bytes.b % 16 == 0)"
-                ),
-            ),
-            scratch=(
-                runtime.Tensor(
-                    "a_aligned",
-                    "T",
-                    ("B", "M", "cdiv(K, 16) * 16"),
-                    role="scratch",
-                    exists=(
-                        "config.operands == 'aligned' and not"
-                        " (aligned.a and (stride1.a == 1 and stride2.a * bytes.a % 16 == 0 or bytes_of(T) > 1"
-                        " and stride2.a == 1 and stride1.a * bytes.a % 16 == 0) and folded3.a * bytes.a % 16 == 0)"
-                    ),
-                    strides=("M * cdiv(K, 16) * 16", "cdiv(K, 16) * 16", "1"),
-                    otherwise="a",
-                ),
-                runtime.Tensor(
-                    "b_aligned",
-                    "T",
-                    ("B", "K", "cdiv(N, 16) * 16"),
-                    role="scratch",
-                    exists=(
-                        "config.operands == 'aligned' and not"
-                        " (aligned.b and (stride1.b == 1 and stride2.b * bytes.b % 16 == 0 or stride2.b == 1"
-                        " and stride1.b * bytes.b % 16 == 0) and folded3.b * bytes.b % 16 == 0)"
-                    ),
-                    strides=("K * cdiv(N, 16) * 16", "cdiv(N, 16) * 16", "1"),
-                    otherwise="b",
-                ),
-                runtime.Tensor("partial", "f32", ("1", "split.k", "B", "M", "N"), role="scratch", exists="split.k > 1"),
-            ),
-            launches=(
-                runtime.Launch(
-                    "batched_product_product_align",
-                    programs=(
-                        "tiles(B, fit(B, 2048 // (fit(cdiv(K, 16) * 16, 2048 if stride1.a == 1 else 64) *"
-                        " fit(M, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.a == 1 else 64))))) *"
-                        " tiles(M, fit(M, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.a == 1 else 64))) *"
-                        " tiles(cdiv(K, 16) * 16, fit(cdiv(K, 16) * 16, 2048 if stride1.a == 1 else 64))"
-                        " if config.operands == 'aligned'"
-                        " and not (aligned.a and (stride1.a == 1 and stride2.a * bytes.a % 16 == 0"
-                        " or bytes_of(T) > 1 and stride2.a == 1 and stride1.a * bytes.a % 16 == 0)"
-                        " and folded3.a * bytes.a % 16 == 0) else 0"
-                    ),
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("a", "a_aligned"),
-                    scalars=(),
-                    values=(
-                        "tiles(cdiv(K, 16) * 16, fit(cdiv(K, 16) * 16, 2048 if stride1.a == 1 else 64))",
-                        "tiles(M, fit(M, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.a == 1 else 64)))",
-                        "K",
-                        "B",
-                        "M",
-                        "dtype(call.int)",
-                        (
-                            "fit(B, 2048 // (fit(cdiv(K, 16) * 16, 2048 if stride1.a == 1 else 64) *"
-                            " fit(M, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.a == 1 else 64))))"
-                        ),
-                        "fit(M, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.a == 1 else 64))",
-                        "fit(cdiv(K, 16) * 16, 2048 if stride1.a == 1 else 64)",
-                        (
-                            "0 if stride1.a == 1 and stride1.a_aligned == 1 and cdiv(K, 16) * 16 > 0"
-                            " and cdiv(K, 16) * 16 % 2 == 1"
-                            " else gcd(16, cdiv(K, 16) * 16, folded3.a, stride2.a, stride3.a_aligned,"
-                            " stride2.a_aligned) if gcd(16, cdiv(K, 16) * 16, folded3.a, stride2.a, stride3.a_aligned,"
-                            " stride2.a_aligned) < 16 else 1"
-                        ),
-                        "divides(fit(cdiv(K, 16) * 16, 2048 if stride1.a == 1 else 64), cdiv(K, 16) * 16)",
-                        "config.overlap",
-                        "gpu.sms * 16",
-                        "cdiv(fit(cdiv(K, 16) * 16, 2048 if stride1.a == 1 else 64), 16)",
-                    ),
-                ),
-                runtime.Launch(
-                    "batched_product_product_align_2",
-                    programs=(
-                        "tiles(B, fit(B, 2048 // (fit(cdiv(N, 16) * 16, 2048 if stride1.b == 1 else 64) *"
-                        " fit(K, 2048 // fit(cdiv(N, 16) * 16, 2048 if stride1.b == 1 else 64))))) *"
-                        " tiles(K, fit(K, 2048 // fit(cdiv(N, 16) * 16, 2048 if stride1.b == 1 else 64))) *"
-                        " tiles(cdiv(N, 16) * 16, fit(cdiv(N, 16) * 16, 2048 if stride1.b == 1 else 64))"
-                        " if config.operands == 'aligned'"
-                        " and not (aligned.b and (stride1.b == 1 and stride2.b * bytes.b % 16 == 0"
-                        " or stride2.b == 1 and stride1.b * bytes.b % 16 == 0) and folded3.b * bytes.b % 16 == 0)"
-                        " else 0"
-                    ),
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("b", "b_aligned"),
-                    scalars=(),
-                    values=(
-                        "tiles(cdiv(N, 16) * 16, fit(cdiv(N, 16) * 16, 2048 if stride1.b == 1 else 64))",
-                        "tiles(K, fit(K, 2048 // fit(cdiv(N, 16) * 16, 2048 if stride1.b == 1 else 64)))",
-                        "K",
-                        "N",
-                        "B",
-                        "dtype(call.int)",
-                        (
-                            "fit(B, 2048 // (fit(cdiv(N, 16) * 16, 2048 if stride1.b == 1 else 64) *"
-                            " fit(K, 2048 // fit(cdiv(N, 16) * 16, 2048 if stride1.b == 1 else 64))))"
-                        ),
-                        "fit(K, 2048 // fit(cdiv(N, 16) * 16, 2048 if stride1.b == 1 else 64))",
-                        "fit(cdiv(N, 16) * 16, 2048 if stride1.b == 1 else 64)",
-                        (
-                            "0 if stride1.b == 1 and stride1.b_aligned == 1 and cdiv(N, 16) * 16 > 0"
-                            " and cdiv(N, 16) * 16 % 2 == 1"
-                            " else gcd(16, cdiv(N, 16) * 16, folded3.b, stride2.b, stride3.b_aligned,"
-                            " stride2.b_aligned) if gcd(16, cdiv(N, 16) * 16, folded3.b, stride2.b, stride3.b_aligned,"
-                            " stride2.b_aligned) < 16 else 1"
-                        ),
-                        "divides(fit(cdiv(N, 16) * 16, 2048 if stride1.b == 1 else 64), cdiv(N, 16) * 16)",
-                        "config.overlap",
-                        "gpu.sms * 16",
-                        "cdiv(fit(cdiv(N, 16) * 16, 2048 if stride1.b == 1 else 64), 16)",
-                    ),
-                ),
-                runtime.Launch(
-                    "batched_product_hopper",
-                    programs=(
-                        "cdiv(split.k * launch.tiles, max(cdiv(split.k * launch.tiles, launch.resident * gpu.sms), 1))"
-                    ),
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("a_aligned", "b_aligned", "y", "partial"),
-                    scalars=(),
-                    values=(
-                        "N",
-                        "K",
-                        "B",
-                        "split.k",
-                        "tiles(M, tile.m)",
-                        "tiles(N, tile.n)",
-                        "M",
-                        "dtype(T)",
-                        "config.stages",
-                        "launch.swap",
-                        "tile.m",
-                        "hopper.main",
-                        "hopper.rest",
-                        "hopper.rest_2",
-                        "hopper.rest_3",
-                        "1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) + min(hopper.rest_3, 1)",
-                        "tile.k",
-                        "gpu.tma and operands.stride2.a == 1",
-                        "hopper.is_joined > 0",
-                        "tile.n",
-                        "gpu.tma and operands.stride1.b == 1",
-                        "config.pingpong == 'yes'",
-                        "'early' if config.overlap == 'late' and split.k > 1 else config.overlap",
-                        "104 if launch.resident > 1 else 232",
-                        "dtype(call.int)",
-                        "split.k > 1",
-                        "config.group",
-                        "gpu.tma and not (gpu.tma and operands.stride2.a == 1)",
-                        "gpu.tma and not (gpu.tma and operands.stride2.a == 1) and N % 8 == 0",
-                        "min(hopper.main, hopper.main // config.pieces)",
-                        "min(hopper.rest, hopper.main // config.pieces)",
-                        "min(hopper.rest_2, hopper.main // config.pieces)",
-                        "min(hopper.rest_3, hopper.main // config.pieces)",
-                        "(tile.n if launch.swap else tile.m) // ((1 if config.pingpong == 'yes' else 2) * 64)",
-                        "config.unroll",
-                    ),
-                    descriptors=(
-                        runtime.Descriptor(
-                            "a_aligned",
-                            when="((tile.n if launch.swap else tile.m) if not launch.swap else hopper.main) > 0",
-                            shape=("B", "K if operands.stride2.a == 1 else M", "M if operands.stride2.a == 1 else K"),
-                            strides=(
-                                "operands.folded3.a",
-                                "operands.stride1.a if operands.stride2.a == 1 else operands.stride2.a",
-                                "operands.stride2.a if operands.stride2.a == 1 else operands.stride1.a",
-                            ),
-                            block=(
-                                "1",
-                                (
-                                    "tile.k if operands.stride2.a == 1 else (tile.n if launch.swap else tile.m)"
-                                    " if not launch.swap else hopper.main"
-                                ),
-                                (
-                                    "((tile.n if launch.swap else tile.m) if not launch.swap else hopper.main)"
-                                    " if operands.stride2.a == 1 else tile.k"
-                                ),
-                            ),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "a_aligned",
-                            when="(0 if not launch.swap else hopper.rest) > 0",
-                            shape=("B", "K if operands.stride2.a == 1 else M", "M if operands.stride2.a == 1 else K"),
-                            strides=(
-                                "operands.folded3.a",
-                                "operands.stride1.a if operands.stride2.a == 1 else operands.stride2.a",
-                                "operands.stride2.a if operands.stride2.a == 1 else operands.stride1.a",
-                            ),
-                            block=(
-                                "1",
-                                "tile.k if operands.stride2.a == 1 else 0 if not launch.swap else hopper.rest",
-                                "(0 if not launch.swap else hopper.rest) if operands.stride2.a == 1 else tile.k",
-                            ),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "a_aligned",
-                            when="(0 if not launch.swap else hopper.rest_2) > 0",
-                            shape=("B", "K if operands.stride2.a == 1 else M", "M if operands.stride2.a == 1 else K"),
-                            strides=(
-                                "operands.folded3.a",
-                                "operands.stride1.a if operands.stride2.a == 1 else operands.stride2.a",
-                                "operands.stride2.a if operands.stride2.a == 1 else operands.stride1.a",
-                            ),
-                            block=(
-                                "1",
-                                "tile.k if operands.stride2.a == 1 else 0 if not launch.swap else hopper.rest_2",
-                                "(0 if not launch.swap else hopper.rest_2) if operands.stride2.a == 1 else tile.k",
-                            ),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "a_aligned",
-                            when="(0 if not launch.swap else hopper.rest_3) > 0",
-                            shape=("B", "K if operands.stride2.a == 1 else M", "M if operands.stride2.a == 1 else K"),
-                            strides=(
-                                "operands.folded3.a",
-                                "operands.stride1.a if operands.stride2.a == 1 else operands.stride2.a",
-                                "operands.stride2.a if operands.stride2.a == 1 else operands.stride1.a",
-                            ),
-                            block=(
-                                "1",
-                                "tile.k if operands.stride2.a == 1 else 0 if not launch.swap else hopper.rest_3",
-                                "(0 if not launch.swap else hopper.rest_3) if operands.stride2.a == 1 else tile.k",
-                            ),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "b_aligned",
-                            when="((tile.n if launch.swap else tile.m) if launch.swap else hopper.main) > 0",
-                            shape=("B", "K if operands.stride1.b == 1 else N", "N if operands.stride1.b == 1 else K"),
-                            strides=(
-                                "operands.folded3.b",
-                                "operands.stride2.b if operands.stride1.b == 1 else operands.stride1.b",
-                                "operands.stride1.b if operands.stride1.b == 1 else operands.stride2.b",
-                            ),
-                            block=(
-                                "1",
-                                (
-                                    "tile.k if operands.stride1.b == 1 else (tile.n if launch.swap else tile.m)"
-                                    " if launch.swap else hopper.main"
-                                ),
-                                (
-                                    "((tile.n if launch.swap else tile.m) if launch.swap else hopper.main)"
-                                    " if operands.stride1.b == 1 else tile.k"
-                                ),
-                            ),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "b_aligned",
-                            when="(0 if launch.swap else hopper.rest) > 0",
-                            shape=("B", "K if operands.stride1.b == 1 else N", "N if operands.stride1.b == 1 else K"),
-                            strides=(
-                                "operands.folded3.b",
-                                "operands.stride2.b if operands.stride1.b == 1 else operands.stride1.b",
-                                "operands.stride1.b if operands.stride1.b == 1 else operands.stride2.b",
-                            ),
-                            block=(
-                                "1",
-                                "tile.k if operands.stride1.b == 1 else 0 if launch.swap else hopper.rest",
-                                "(0 if launch.swap else hopper.rest) if operands.stride1.b == 1 else tile.k",
-                            ),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "b_aligned",
-                            when="(0 if launch.swap else hopper.rest_2) > 0",
-                            shape=("B", "K if operands.stride1.b == 1 else N", "N if operands.stride1.b == 1 else K"),
-                            strides=(
-                                "operands.folded3.b",
-                                "operands.stride2.b if operands.stride1.b == 1 else operands.stride1.b",
-                                "operands.stride1.b if operands.stride1.b == 1 else operands.stride2.b",
-                            ),
-                            block=(
-                                "1",
-                                "tile.k if operands.stride1.b == 1 else 0 if launch.swap else hopper.rest_2",
-                                "(0 if launch.swap else hopper.rest_2) if operands.stride1.b == 1 else tile.k",
-                            ),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "b_aligned",
-                            when="(0 if launch.swap else hopper.rest_3) > 0",
-                            shape=("B", "K if operands.stride1.b == 1 else N", "N if operands.stride1.b == 1 else K"),
-                            strides=(
-                                "operands.folded3.b",
-                                "operands.stride2.b if operands.stride1.b == 1 else operands.stride1.b",
-                                "operands.stride1.b if operands.stride1.b == 1 else operands.stride2.b",
-                            ),
-                            block=(
-                                "1",
-                                "tile.k if operands.stride1.b == 1 else 0 if launch.swap else hopper.rest_3",
-                                "(0 if launch.swap else hopper.rest_3) if operands.stride1.b == 1 else tile.k",
-                            ),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "y",
-                            when=(
-                                "split.k == 1 and min(hopper.main, hopper.main // config.pieces) > 0"
-                                " and N * bytes.y % 16 == 0 and aligned.y and stride1.y == 1 and N > 0"
-                                " and describable(B, folded3.y, bytes.y) and describable(M, stride2.y, bytes.y)"
-                            ),
-                            shape=("B", "M", "N"),
-                            strides=("folded3.y", "stride2.y", "stride1.y"),
-                            block=(
-                                "1",
-                                "min(hopper.main, hopper.main // config.pieces) if launch.swap else 64",
-                                "64 if launch.swap else min(hopper.main, hopper.main // config.pieces)",
-                            ),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "y",
-                            when=(
-                                "split.k == 1 and min(hopper.rest, hopper.main // config.pieces) > 0"
-                                " and N * bytes.y % 16 == 0 and aligned.y and stride1.y == 1 and N > 0"
-                                " and describable(B, folded3.y, bytes.y) and describable(M, stride2.y, bytes.y)"
-                            ),
-                            shape=("B", "M", "N"),
-                            strides=("folded3.y", "stride2.y", "stride1.y"),
-                            block=(
-                                "1",
-                                "min(hopper.rest, hopper.main // config.pieces) if launch.swap else 64",
-                                "64 if launch.swap else min(hopper.rest, hopper.main // config.pieces)",
-                            ),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "y",
-                            when=(
-                                "split.k == 1 and min(hopper.rest_2, hopper.main // config.pieces) > 0"
-                                " and N * bytes.y % 16 == 0 and aligned.y and stride1.y == 1 and N > 0"
-                                " and describable(B, folded3.y, bytes.y) and describable(M, stride2.y, bytes.y)"
-                            ),
-                            shape=("B", "M", "N"),
-                            strides=("folded3.y", "stride2.y", "stride1.y"),
-                            block=(
-                                "1",
-                                "min(hopper.rest_2, hopper.main // config.pieces) if launch.swap else 64",
-                                "64 if launch.swap else min(hopper.rest_2, hopper.main // config.pieces)",
-                            ),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "y",
-                            when=(
-                                "split.k == 1 and min(hopper.rest_3, hopper.main // config.pieces) > 0"
-                                " and N * bytes.y % 16 == 0 and aligned.y and stride1.y == 1 and N > 0"
-                                " and describable(B, folded3.y, bytes.y) and describable(M, stride2.y, bytes.y)"
-                            ),
-                            shape=("B", "M", "N"),
-                            strides=("folded3.y", "stride2.y", "stride1.y"),
-                            block=(
-                                "1",
-                                "min(hopper.rest_3, hopper.main // config.pieces) if launch.swap else 64",
-                                "64 if launch.swap else min(hopper.rest_3, hopper.main // config.pieces)",
-                            ),
-                            offset="0",
-                        ),
-                    ),
-                    options=(
-                        ("maxnreg", "80 if launch.resident > 1 else 168"),
-                    ),
-                ),
-                runtime.Launch(
-                    "batched_product_hopper_merge",
-                    programs="B * tiles(M, 4) * tiles(N, fit(launch.width, 128)) if split.k > 1 else 0",
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("y", "partial"),
-                    scalars=(),
-                    values=(
-                        "N", "tiles(M, 4)", "tiles(N, fit(launch.width, 128))", "M", "split.k", "dtype(call.int)",
-                        "config.overlap", "4", "fit(launch.width, 128)", "dtype(T)",
-                    ),
-                ),
-            ),
-            is_portable=False,
-        ),
-        runtime.Variant(
-            name="looped",
-            digest="a6a4773333d1",
-            applies="K <= 9 and (N <= 9 or M <= 9)",
-            preferred="True",
-            knobs=(
-                runtime.Knob(
-                    "tile.k",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    (
-                        "fit(K, 1 if K <= 9 else min(2 * gpu.tile //"
-                        " ((next_power_of_2(M) if M <= 9 else 1) * (next_power_of_2(N) if N <= 9 else 1)), 64))"
-                    ),
-                    alternatives=(
-                        (
-                            "fit(K, 1 if K <= 9 else min(2 * gpu.tile //"
-                            " ((next_power_of_2(M) if M <= 9 else 1) * (next_power_of_2(N) if N <= 9 else 1)), 64"
-                            " if 8 * K >= 448 * cdiv(K, 64) else 32 if 8 * K >= 224 * cdiv(K, 32) else 16)"
-                            " if 5 * K < 4 * fit(K, min(2 * gpu.tile //"
-                            " ((next_power_of_2(M) if M <= 9 else 1) * (next_power_of_2(N) if N <= 9 else 1)), 64)) *"
-                            " cdiv(K, fit(K, min(2 * gpu.tile //"
-                            " ((next_power_of_2(M) if M <= 9 else 1) * (next_power_of_2(N) if N <= 9 else 1)), 64)))"
-                            " else min(2 * gpu.tile // ((next_power_of_2(M) if M <= 9 else 1) *"
-                            " (next_power_of_2(N) if N <= 9 else 1)), 64))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.n",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(N, 2 * gpu.tile // ((next_power_of_2(M) if M <= 9 else 1) * tile.k))",
-                    alternatives=(
-                        "fit(N, min(2 * gpu.tile // ((next_power_of_2(M) if M <= 9 else 1) * tile.k), 256))",
-                        "fit(N, min(2 * gpu.tile // ((next_power_of_2(M) if M <= 9 else 1) * tile.k), 64))",
-                        (
-                            "fit(N, min(2 * gpu.tile // ((next_power_of_2(M) if M <= 9 else 1) * tile.k), 64"
-                            " if 8 * N >= 448 * cdiv(N, 64) else 32 if 8 * N >= 224 * cdiv(N, 32) else 16)"
-                            " if 5 * N < 4 * fit(N, 2 * gpu.tile // ((next_power_of_2(M) if M <= 9 else 1) * tile.k))"
-                            " * cdiv(N, fit(N, 2 * gpu.tile // ((next_power_of_2(M) if M <= 9 else 1) * tile.k)))"
-                            " else 2 * gpu.tile // ((next_power_of_2(M) if M <= 9 else 1) * tile.k))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.m",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(M, min(2 * gpu.tile // (tile.n * tile.k), M * B * cdiv(N, tile.n) // (2 * gpu.sms)))",
-                    alternatives=(
-                        (
-                            "fit(M, min(2 * gpu.tile // (tile.n * tile.k), gpu.tile // 2 // (tile.n * tile.k), M * B *"
-                            " cdiv(N, tile.n) // (2 * gpu.sms)))"
-                        ),
-                        "fit(M, 4 * min(2 * gpu.tile // (tile.n * tile.k), M * B * cdiv(N, tile.n) // (2 * gpu.sms)))",
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.i",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    (
-                        "fit(B, min(2 * gpu.tile // (tile.m * tile.n * tile.k), B * cdiv(M, tile.m) * cdiv(N, tile.n)"
-                        " // (2 * gpu.sms)))"
-                    ),
-                    alternatives=(
-                        (
-                            "fit(B, min(2 * gpu.tile // (tile.m * tile.n * tile.k), gpu.tile // 2 //"
-                            " (tile.m * tile.n * tile.k), B * cdiv(M, tile.m) * cdiv(N, tile.n) // (2 * gpu.sms)))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "warps",
-                    (1, 2, 4, 8, 16, 32),
-                    (
-                        "fit(32, launch.elements // 1024) if gpu.tile < launch.elements"
-                        " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
-                    ),
-                    alternatives=(
-                        "fit(32, launch.elements // 1024)",
-                    ),
-                ),
-                runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 4096 else 1"),
-                runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
-                runtime.Knob(
-                    "overlap",
-                    ("none", "late", "early", "prefetch"),
-                    (
-                        "('late' if (cdiv(B, tile.i) * cdiv(M, tile.m) * cdiv(N, tile.n) * tile.i * tile.m * tile.n *"
-                        " tile.k > 16384 * gpu.sms or cdiv(K, tile.k) > 2)"
-                        " and cdiv(B, tile.i) * cdiv(M, tile.m) * cdiv(N, tile.n) * tile.i * tile.m * tile.n * tile.k"
-                        " <= 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none'"
-                    ),
-                ),
-            ),
-            estimate=(
-                "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part0 + estimate.part1 +"
-                " (0.0 + float(B * M * N * bytes_of(T)))) / rate.memory, estimate.part25, estimate.part29,"
-                " (estimate.part30 * (estimate.part31 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part17)) * 1.0)) * fitted.nest_shuffle_latency +"
-                " estimate.part28 * max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part24)"
-                " + max(estimate.part30 * estimate.part31 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part32) + fitted.nest_not_overlapped *"
-                " (estimate.part25 + estimate.part29 + estimate.part32))"
-            ),
-            terms=(
-                ("launch.elements", "tile.i * tile.m * tile.n * tile.k"),
-                ("estimate.part0", "float(B * M * K * bytes_of(T))"),
-                ("estimate.part1", "float(min(B * N * K, B * K * N) * bytes_of(T))"),
-                ("estimate.part2", "tiles(B, tile.i) * tiles(M, tile.m) * tiles(N, tile.n)"),
-                ("estimate.part3", "float(max(K, 1)) / float(cdiv(max(K, 1), tile.k))"),
-                ("estimate.part4", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"),
-                ("estimate.part5", "float(max(B, 1)) / float(cdiv(max(B, 1), tile.i))"),
-                ("estimate.part6", "1.0 * estimate.part3 * estimate.part4 * estimate.part5 * float(bytes_of(T))"),
-                ("estimate.part7", "float(max(N, 1)) / float(cdiv(max(N, 1), tile.n))"),
-                ("estimate.part8", "1.0 * estimate.part3 * estimate.part7 * estimate.part5 * float(bytes_of(T))"),
-                ("estimate.part9", "gcd(16, K, N, folded3.a, stride2.a, folded3.b, stride2.b, folded3.y, stride2.y)"),
-                ("estimate.part10", "max(estimate.part9 if estimate.part9 < 16 else 1, 1)"),
-                (
-                    "estimate.part11",
-                    (
-                        "max(min(min(estimate.part10 if gcd(16, stride2.a, stride1.a, B) < 16"
-                        " else gcd(16, stride2.a, stride1.a, B), 16, 16 // bytes_of(T)) if folded3.a == 1"
-                        " else 1, tile.i), min(min(estimate.part10 if gcd(16, folded3.a, stride1.a, M) < 16"
-                        " else gcd(16, folded3.a, stride1.a, M), 16, 16 // bytes_of(T)) if stride2.a == 1"
-                        " else 1, tile.m), min(min(estimate.part10 if gcd(16, folded3.a, stride2.a, K) < 16"
-                        " else gcd(16, folded3.a, stride2.a, K), 16, 16 // bytes_of(T)) if stride1.a == 1"
-                        " else 1, tile.k))"
-                    ),
-                ),
-                (
-                    "estimate.part12",
-                    "max(min(estimate.part11, tile.i * tile.m * tile.n * tile.k // (config.warps * gpu.warp_size)), 1)",
-                ),
-                (
-                    "estimate.part13",
-                    "cdiv(tile.n, min(tile.n, cdiv(config.warps * gpu.warp_size * estimate.part12, tile.k)))",
-                ),
-                (
-                    "estimate.part14",
-                    "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part12, tile.n * tile.k)))",
-                ),
-                (
-                    "estimate.part15",
-                    (
-                        "cdiv(tile.i, min(tile.i, cdiv(config.warps * gpu.warp_size * estimate.part12, tile.m * tile.n"
-                        " * tile.k)))"
-                    ),
-                ),
-                ("estimate.part16", "float(estimate.part13 * estimate.part14 * estimate.part15)"),
-                ("estimate.part17", "min(config.warps * gpu.warp_size, cdiv(tile.k, estimate.part12))"),
-                ("estimate.part18", "cdiv(tile.k, estimate.part17) * estimate.part14 * estimate.part15"),
-                (
-                    "estimate.part19",
-                    (
-                        "max(min(min(estimate.part10 if gcd(16, stride2.b, stride1.b, B) < 16"
-                        " else gcd(16, stride2.b, stride1.b, B), 16, 16 // bytes_of(T)) if folded3.b == 1"
-                        " else 1, tile.i), min(min(estimate.part10 if gcd(16, folded3.b, stride1.b, K) < 16"
-                        " else gcd(16, folded3.b, stride1.b, K), 16, 16 // bytes_of(T)) if stride2.b == 1"
-                        " else 1, tile.k), min(min(estimate.part10 if gcd(16, folded3.b, stride2.b, N) < 16"
-                        " else gcd(16, folded3.b, stride2.b, N), 16, 16 // bytes_of(T)) if stride1.b == 1"
-                        " else 1, tile.n))"
-                    ),
-                ),
-                ("estimate.part20", "cdiv(tile.k, estimate.part17) * estimate.part13 * estimate.part15"),
-                (
-                    "estimate.part21",
-                    "cdiv(tile.k, estimate.part17) * estimate.part13 * estimate.part14 * estimate.part15",
-                ),
-                (
-                    "estimate.part22",
-                    (
-                        "16.0 + (0.0 + fitted.nest_registers * estimate.part16) +"
-                        " (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part11 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part18) + (float(bytes_of(T)) / 4.0 if estimate.part19 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part20) + float(estimate.part21) +"
-                        " fitted.nest_registers * float(max(estimate.part18, estimate.part20)))"
-                    ),
-                ),
-                (
-                    "estimate.part23",
-                    "min(min(estimate.part22, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part24",
-                    (
-                        "(0.0 + float(cdiv(K, tile.k)) * (0.0 + estimate.part6 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part5 if folded3.a == 1 else 1.0),"
-                        " estimate.part4 * (estimate.part5 if estimate.part4 >= float(folded3.a) else 1.0)"
-                        " if stride2.a == 1 else 1.0), estimate.part3 *"
-                        " (estimate.part4 if estimate.part3 >= float(stride2.a) else 1.0) if stride1.a == 1 else 1.0)"
-                        " * float(bytes_of(T)))) * (fitted.nest_l1_hit"
-                        " if estimate.part0 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 + estimate.part8 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part5 if folded3.b == 1 else 1.0),"
-                        " estimate.part3 * (estimate.part5 if estimate.part3 >= float(folded3.b) else 1.0)"
-                        " if stride2.b == 1 else 1.0), estimate.part7 *"
-                        " (estimate.part3 if estimate.part7 >= float(stride2.b) else 1.0) if stride1.b == 1 else 1.0)"
-                        " * float(bytes_of(T)))) * (fitted.nest_l1_hit"
-                        " if estimate.part1 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0) + 1.0 *"
-                        " (0.0 + 1.0 * estimate.part7 * estimate.part4 * estimate.part5 * float(bytes_of(T)) *"
-                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part5 if folded3.y == 1 else 1.0),"
-                        " estimate.part4 * (estimate.part5 if estimate.part4 >= float(folded3.y) else 1.0)"
-                        " if stride2.y == 1 else 1.0), estimate.part7 *"
-                        " (estimate.part4 if estimate.part7 >= float(stride2.y) else 1.0) if stride1.y == 1 else 1.0)"
-                        " * float(bytes_of(T))))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part22 - estimate.part23) * float(config.warps * gpu.warp_size) *"
-                        " float(max(cdiv(K, tile.k), 1)))) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part25", "float(cdiv(estimate.part2, gpu.sms)) * estimate.part24 / rate.clock"),
-                ("estimate.part26", "config.stages if estimate.part12 > 1 else 1"),
-                (
-                    "estimate.part27",
-                    (
-                        "max(min(min(estimate.part10 if gcd(16, stride2.y, stride1.y, B) < 16"
-                        " else gcd(16, stride2.y, stride1.y, B), 16, 16 // bytes_of(T)) if folded3.y == 1"
-                        " else 1, tile.i), min(min(estimate.part10 if gcd(16, folded3.y, stride1.y, M) < 16"
-                        " else gcd(16, folded3.y, stride1.y, M), 16, 16 // bytes_of(T)) if stride2.y == 1"
-                        " else 1, tile.m), min(min(estimate.part10 if gcd(16, folded3.y, stride2.y, N) < 16"
-                        " else gcd(16, folded3.y, stride2.y, N), 16, 16 // bytes_of(T)) if stride1.y == 1"
-                        " else 1, tile.n))"
-                    ),
-                ),
-                (
-                    "estimate.part28",
-                    (
-                        "fitted.nest_prologue + (0.0 + float(cdiv(K, tile.k)) *"
-                        " (fitted.nest_issue * float(estimate.part21 * 3 + estimate.part18 + estimate.part20) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part18, estimate.part11)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part20, estimate.part19)) +"
-                        " (0.0 if min(estimate.part19, cdiv(tile.k * tile.n * tile.i, config.warps * gpu.warp_size))"
-                        " == 0 else fitted.nest_conversion + fitted.nest_converted * float(estimate.part20))) / 1.0) +"
-                        " 0.0 + (fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part26 > 1 else 0.0)))"
-                        " + 1.0 * (fitted.nest_issue * 0.0 +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part13 * estimate.part14 * estimate.part15,"
-                        " estimate.part27)) + (0.0 if min(estimate.part27,"
-                        " cdiv(tile.n * tile.m * tile.i, config.warps * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part16)) / 1.0) +"
-                        " (0.0 + estimate.part16 * (fitted.nest_shuffle *"
-                        " log2(float(min(gpu.warp_size, cdiv(tile.k, estimate.part12)))) +"
-                        " (fitted.nest_across_warps if estimate.part17 >"
-                        " min(gpu.warp_size, cdiv(tile.k, estimate.part12)) else 0.0)) * 1.0) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part29",
-                    (
-                        "float(cdiv(estimate.part2, gpu.sms) * config.warps * gpu.warp_size) * estimate.part28 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part30",
-                    (
-                        "max(float(cdiv(estimate.part2, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part23, rate.threads) /"
-                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(float(estimate.part26 - 1) * (0.0 + estimate.part6 + estimate.part8), 0.0), 1.0)),"
-                        " 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                (
-                    "estimate.part31",
-                    (
-                        "0.0 + float(cdiv(K, tile.k)) * (1.0 /"
-                        " (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part26 - 1)))) + 1.0 *"
-                        " (0.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"
-                    ),
-                ),
-                ("estimate.part32", "float(estimate.part2) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.nest_warp_start", "4.06"),
-                ("fitted.nest_dram", "1.08"),
-                ("fitted.nest_memory_latency", "169.0"),
-                ("fitted.nest_shuffle_latency", "9.58"),
-                ("fitted.nest_instruction_latency", "2.87"),
-                ("fitted.nest_queueing", "126.0"),
-                ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.nest_registers", "1.03"),
-                ("fitted.nest_scalar_registers", "1.6"),
-                ("fitted.nest_load_run", "52.6"),
-                ("fitted.nest_l1_hit", "0.235"),
-                ("fitted.nest_store_run", "143.0"),
-                ("fitted.nest_spill_bytes", "5.32"),
-                ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_prologue", "40.1"),
-                ("fitted.nest_issue", "0.414"),
-                ("fitted.nest_access", "7.56"),
-                ("fitted.nest_conversion", "8.58"),
-                ("fitted.nest_converted", "1.04"),
-                ("fitted.nest_step", "24.6"),
-                ("fitted.nest_staged", "21.1"),
-                ("fitted.nest_shuffle", "0.876"),
-                ("fitted.nest_across_warps", "25.9"),
-                ("fitted.nest_pipelined", "0.837"),
-                ("fitted.nest_dispatch", "1.96"),
-                ("invariance.batch", "B + M"),
-                ("invariance.is_requested", "False"),
-                ("invariance.columns", "N"),
-            ),
-            legal=(
-                "max(launch.elements, 1) <= 65536",
-                "config.warps * gpu.warp_size <= 1024",
-                "gpu.pdl or config.overlap == 'none'",
-            ),
-            sensible=(
-                "tile.k <= next_power_of_2(K)",
-                "tile.n <= next_power_of_2(N)",
-                "tile.m <= next_power_of_2(M)",
-                "tile.i <= next_power_of_2(B)",
-                (
-                    "min(64, next_power_of_2(K) * next_power_of_2(N) * next_power_of_2(M) * next_power_of_2(B)) <="
-                    " launch.elements"
-                ),
-                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
-                "launch.elements <= 128 * config.warps * gpu.warp_size",
-            ),
-            launches=(
-                runtime.Launch(
-                    "batched_product_looped",
-                    programs="tiles(B, tile.i) * tiles(M, tile.m) * tiles(N, tile.n)",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("a", "b", "y"),
-                    scalars=(),
-                    values=(
-                        "tiles(N, tile.n)",
-                        "tiles(M, tile.m)",
-                        "N",
-                        "K",
-                        "B",
-                        "M",
-                        "dtype(call.int)",
-                        "tile.i",
-                        "tile.m",
-                        "tile.n",
-                        (
-                            "gcd(16, K, N, folded3.a, stride2.a, folded3.b, stride2.b, folded3.y, stride2.y)"
-                            " if gcd(16, K, N, folded3.a, stride2.a, folded3.b, stride2.b, folded3.y, stride2.y) < 16"
-                            " else 1"
-                        ),
-                        "divides(tile.n, N)",
-                        "config.overlap",
-                        "tile.k",
-                        "divides(tile.k, K)",
-                        "cdiv(tile.k, 16)",
-                        "cdiv(tile.n, 16)",
-                        "config.stages",
-                        "dtype(T)",
-                        "'evict_first' if config.cache == 'bypass' else ''",
-                    ),
-                ),
-            ),
-        ),
-    ),
+    variants=(PRODUCT, HOPPER, LOOPED),
 )

@@ -3,6 +3,1087 @@
 
 from kdsl import runtime
 
+PART = "(aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0)"
+PART_2 = "(aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0)"
+SHARED_TERMS = {
+    "aligned.x_aligned": "True",
+    "bytes.x_aligned": "1",
+    "stride2.x_aligned": "cdiv(K, 16) * 16 if M > 1 else 0",
+    "stride1.x_aligned": "1 if cdiv(K, 16) * 16 > 1 else 0",
+    "aligned.w_aligned": "True",
+    "bytes.w_aligned": "1",
+    "stride2.w_aligned": "cdiv(K, 16) * 16 if N > 1 else 0",
+    "stride1.w_aligned": "1 if cdiv(K, 16) * 16 > 1 else 0",
+    "operands.aligned.x": f"1 if config.operands == 'aligned' and not {PART} else aligned.x",
+    "operands.span.x": f"M * cdiv(K, 16) * 16 if config.operands == 'aligned' and not {PART} else span.x",
+    "operands.stride2.x": (
+        f"(cdiv(K, 16) * 16 if M > 1 else 0) if config.operands == 'aligned' and not {PART} else stride2.x"
+    ),
+    "operands.stride1.x": (
+        f"(1 if cdiv(K, 16) * 16 > 1 else 0) if config.operands == 'aligned' and not {PART} else stride1.x"
+    ),
+    "operands.aligned.w": f"1 if config.operands == 'aligned' and not {PART_2} else aligned.w",
+    "operands.span.w": f"N * cdiv(K, 16) * 16 if config.operands == 'aligned' and not {PART_2} else span.w",
+    "operands.stride2.w": (
+        f"(cdiv(K, 16) * 16 if N > 1 else 0) if config.operands == 'aligned' and not {PART_2} else stride2.w"
+    ),
+    "operands.stride1.w": (
+        f"(1 if cdiv(K, 16) * 16 > 1 else 0) if config.operands == 'aligned' and not {PART_2} else stride1.w"
+    ),
+    "launch.swap": "config.swap == 'yes'",
+    "launch.height": "M",
+    "launch.width": "N",
+    "launch.length": "128",
+    "launch.batches": "1",
+    "launch.bytes": "1",
+    "launch.tiles": "tiles(M, tile.m) * tiles(N, tile.n)",
+    "launch.steps": "K / 128",
+    "estimate.gemm.tiles": "float(tiles(M, tile.m) * tiles(N, tile.n))",
+    "estimate.gemm.turns": "ceil(estimate.gemm.tiles * float(split.g) / float(gpu.sms))",
+    "estimate.gemm.steps": "cdiv(K / 128, split.g) * cdiv(128, tile.i)",
+    "fitted.planner_copy_launch": "2500.0",
+    "fitted.planner_copy": "1.25",
+    "fitted.gemm_launch_cycles": "2640.0",
+    "fitted.gemm_merge_cycles": "1520.0",
+    "fitted.gemm_partial_traffic": "1.79",
+    "fitted.gemm_narrow_cycles": "0.0906",
+    "fitted.gemm_sector_cycles": "0.575",
+    "fitted.gemm_store": "0.0384",
+    "invariance.batch": "M",
+    "invariance.is_requested": "False",
+    "invariance.columns": "N",
+}
+PART_3 = "(operands.stride2.x if operands.stride2.x == 1 else operands.stride1.x)"
+DESCRIBABLE = "describable(K / 128, 128 * operands.stride1.x, bytes.x)"
+DESCRIBABLE_2 = (
+    "describable(128 if operands.stride2.x == 1 else M, operands.stride1.x if operands.stride2.x == 1"
+    " else operands.stride2.x, bytes.x)"
+)
+PART_4 = (
+    "(operands.stride1.x == 1 and operands.stride2.x % 16 == 0 or operands.stride2.x == 1 and M % 16 == 0"
+    " and operands.stride1.x % 16 == 0)"
+)
+PART_5 = "(operands.stride2.w if operands.stride2.w == 1 else operands.stride1.w)"
+DESCRIBABLE_3 = "describable(K / 128, 128 * operands.stride1.w, bytes.w)"
+DESCRIBABLE_4 = (
+    "describable(128 if operands.stride2.w == 1 else N, operands.stride1.w if operands.stride2.w == 1"
+    " else operands.stride2.w, bytes.w)"
+)
+PART_6 = (
+    "(operands.stride1.w == 1 and operands.stride2.w % 16 == 0 or operands.stride2.w == 1 and N % 16 == 0"
+    " and operands.stride1.w % 16 == 0)"
+)
+FLOAT = "float(cdiv(K / 128, split.g) * cdiv(128, tile.i))"
+PART_7 = (
+    "(stride1.y == 1 and N % 16 == 0 and stride2.y % 16 == 0 or stride2.y == 1 and M % 16 == 0 and stride1.y % 16 == 0)"
+)
+FLOAT_2 = "float(min(N, 16) if stride1.y == 1 else 16 if stride2.y == 1 else 1)"
+PRODUCT_TERMS = {
+    "launch.tma": "config.loads == 'tma'",
+    "launch.resident": "0 if config.grid == 'tiles' else 1 if config.grid == 'persistent' else 2",
+    "launch.needs_work": "False",
+    "launch.is_narrow": (
+        f"not (gpu.tma and operands.aligned.x and {PART_3} == 1 and (M if operands.stride2.x == 1 else 128) > 0"
+        f" and {DESCRIBABLE} and {DESCRIBABLE_2} or operands.aligned.x and {PART_4}) and 128 == launch.length"
+        f" or not (gpu.tma and operands.aligned.w and {PART_5} == 1"
+        f" and (N if operands.stride2.w == 1 else 128) > 0 and {DESCRIBABLE_3} and {DESCRIBABLE_4}"
+        f" or operands.aligned.w and {PART_6}) and 128 == launch.length"
+    ),
+    "launch.accumulators": "2",
+    "launch.registers": "launch.accumulators * tile.m * tile.n // (config.warps * gpu.warp_size)",
+    "launch.first_tile": "0",
+    "launch.column_tiles": "launch.full_waves if config.tail == 'halved' else tiles(N, tile.n)",
+    "launch.stage_bytes": "max((tile.m * tile.i * 8 + tile.n * tile.i * 8) // 8, 1)",
+    "launch.result_bytes": "2 * tile.m * tile.n // config.pieces",
+    "launch.other_bytes": "2048 + (launch.result_bytes if launch.resident else 0)",
+    "launch.shared_bytes": "max(config.stages * launch.stage_bytes + launch.other_bytes, launch.result_bytes)",
+    "estimate.gemm.registers": (
+        "float(launch.registers + 56) + float(3 *"
+        f" (tile.m * tile.i * (0 if launch.tma and operands.aligned.x and {PART_3} == 1"
+        f" and (M if operands.stride2.x == 1 else 128) > 0 and {DESCRIBABLE} and {DESCRIBABLE_2}"
+        f" or operands.aligned.x and {PART_4} else 1) + tile.n * tile.i *"
+        f" (0 if launch.tma and operands.aligned.w and {PART_5} == 1"
+        f" and (N if operands.stride2.w == 1 else 128) > 0 and {DESCRIBABLE_3} and {DESCRIBABLE_4}"
+        f" or operands.aligned.w and {PART_6} else 1))) / float(config.warps * gpu.warp_size)"
+    ),
+    "estimate.gemm.occupancy": (
+        "estimate.gemm.turns / ceil(estimate.gemm.turns /"
+        " (float(launch.resident) if launch.resident > 0"
+        " else floor(max(min(float(gpu.shared_bytes) / float(launch.shared_bytes), rate.registers /"
+        " (float(config.warps * gpu.warp_size) * min(estimate.gemm.registers, 255.0))), 1.0))))"
+    ),
+    "estimate.gemm.multiplying": (
+        f"0.0 + {FLOAT} * (0.0 + float(tile.n if launch.swap else tile.m) *"
+        " ((float(max(tile.m if launch.swap else tile.n, 32 + (tile.m if launch.swap else tile.n) // 2))"
+        " if (tile.n if launch.swap else tile.m) >= 64 and config.warps >= 4"
+        " else 1.5 * float(tile.m if launch.swap else tile.n)) if gpu.capability >= 90"
+        " else float(tile.m if launch.swap else tile.n)) * (float(tile.i) / rate.mma))"
+    ),
+    "estimate.gemm.narrow": (
+        f"0.0 + {FLOAT} * (0.0 + float(tile.m * tile.i) *"
+        f" (0.0 if launch.tma and operands.aligned.x and {PART_3} == 1"
+        f" and (M if operands.stride2.x == 1 else 128) > 0 and {DESCRIBABLE} and {DESCRIBABLE_2}"
+        f" or operands.aligned.x and {PART_4} else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+        " float(16 if operands.stride1.x == 1 else 16 if operands.stride2.x == 1 else 1)) + float(tile.n * tile.i) *"
+        f" (0.0 if launch.tma and operands.aligned.w and {PART_5} == 1"
+        f" and (N if operands.stride2.w == 1 else 128) > 0 and {DESCRIBABLE_3} and {DESCRIBABLE_4}"
+        f" or operands.aligned.w and {PART_6} else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+        " float(16 if operands.stride1.w == 1 else 16 if operands.stride2.w == 1 else 1)))"
+    ),
+    "estimate.gemm.loading": (
+        f"0.0 + {FLOAT} * (fitted.gemm_load * (float((tile.m * tile.i * 8 + tile.n * tile.i * 8) // 8) +"
+        " fitted.gemm_zero_fill * float(max(tile.m - M, 0) * tile.i if launch.tma else 0)) /"
+        " (rate.l2 / (rate.clock * float(gpu.sms)))) + estimate.gemm.narrow"
+    ),
+    "estimate.gemm.computing": (
+        f"(0.0 + {FLOAT} * (0.0 + float(tile.m * tile.i) *"
+        f" (0.0 if launch.tma and operands.aligned.x and {PART_3} == 1"
+        f" and (M if operands.stride2.x == 1 else 128) > 0 and {DESCRIBABLE} and {DESCRIBABLE_2}"
+        " else fitted.gemm_address) + float(tile.n * tile.i) *"
+        f" (0.0 if launch.tma and operands.aligned.w and {PART_5} == 1"
+        f" and (N if operands.stride2.w == 1 else 128) > 0 and {DESCRIBABLE_3} and {DESCRIBABLE_4}"
+        " else fitted.gemm_address) + (0.0 + float(tile.m * tile.i) * 0.0 + float(tile.n * tile.i) * 0.0) +"
+        " float(tile.m * tile.n) * (float((launch.accumulators - 2) * tile.i) / 128.0)) +"
+        " float(cdiv(K / 128, split.g) * tile.m * tile.n)) / rate.lanes"
+    ),
+    "estimate.gemm.fetching": (
+        "estimate.gemm.steps * fitted.gemm_latency_cycles /"
+        " (estimate.gemm.occupancy * float(max(config.stages - 1, 1)))"
+    ),
+    "estimate.gemm.tile": (
+        "(overlapped(estimate.gemm.multiplying + estimate.gemm.computing, estimate.gemm.loading,"
+        " estimate.gemm.fetching) + (fitted.gemm_sum_wait_cycles *"
+        " float(cdiv(K / 128, split.g) * cdiv(128, tile.i) * cdiv(tile.i, 128)) + 0.0 * fitted.gemm_mask_wait_cycles"
+        " + fitted.gemm_stalls * (estimate.gemm.computing + estimate.gemm.narrow)) / estimate.gemm.occupancy) *"
+        " (1.0 + 0.01 * max(estimate.gemm.registers - 255.0, 0.0)) +"
+        " (1.0 * fitted.gemm_tile_cycles + (0.045 * float(tile.m) * float(tile.n) if launch.width * 2 % 32 == 16"
+        " and launch.tma and split.g == 1 else 0.0)) / estimate.gemm.occupancy + float(tile.m * tile.n) *"
+        " (4.0 * fitted.gemm_store * 1.0 if split.g > 1"
+        " else 0.0 / rate.lanes + (0.0 + (fitted.gemm_store * 2.0 +"
+        " (0.0 if launch.tma and N * bytes.y % 16 == 0 and aligned.y and stride1.y == 1 and N > 0"
+        f" and describable(M, stride2.y, bytes.y) or aligned.y and {PART_7}"
+        f" else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles / {FLOAT_2}) / 2.0)))"
+    ),
+    "launch.row_tiles": "max(tiles(M, tile.m), 1)",
+    "launch.full_waves": "launch.row_tiles * tiles(N, tile.n) // gpu.sms * gpu.sms // launch.row_tiles",
+    "launch.tail_tiles": "tiles(N - launch.full_waves * tile.n, tile.n // 2)",
+    "launch.tail_stages": (
+        "min(config.stages * launch.stage_bytes // max((tile.m * tile.i * 8 + tile.n // 2 * tile.i * 8) // 8, 1), 8)"
+    ),
+    "fitted.gemm_memory": "1.17",
+    "fitted.gemm_tail_share": "0.707",
+    "fitted.gemm_load": "0.337",
+    "fitted.gemm_zero_fill": "1.57",
+    "fitted.gemm_address": "0.188",
+    "fitted.gemm_latency_cycles": "1410.0",
+    "fitted.gemm_sum_wait_cycles": "133.0",
+    "fitted.gemm_mask_wait_cycles": "2000.0",
+    "fitted.gemm_stalls": "0.994",
+    "fitted.gemm_tile_cycles": "2410.0",
+}
+FIT = (
+    "fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma and not launch.is_narrow"
+    " and not launch.needs_work else 16384) // launch.accumulators // tile.m, 256 if tile.m > 32 else 64))"
+)
+MIN = f"min({FIT}, 128 if tile.m > 64 and not launch.needs_work and not launch.is_narrow else 64)"
+PART_8 = (
+    "(128 if tile.m * tile.n * max(launch.bytes // 2, 1) >= (16384 if gpu.tma and operands.stride2.x == 1 else 8192)"
+    " or gpu.shared_bytes <= 160000 else 256)"
+)
+MIN_2 = "min(gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64)"
+MIN_3 = "min(2 * gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64)"
+MIN_4 = "min(4 * gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64)"
+MIN_5 = "min(8 * gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64)"
+GROUP_KNOB = runtime.Knob("group", (1, 4, 8, 16), "8")
+OVERLAP_KNOB = runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.pdl else 'none'")
+PART_9 = (
+    "(fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy * float(M * K) * 1.0 / rate.memory"
+    f" if config.operands == 'aligned' and not {PART} else 0.0)"
+)
+PART_10 = (
+    "(fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy * float(N * K) * 1.0 / rate.memory"
+    f" if config.operands == 'aligned' and not {PART_2} else 0.0)"
+)
+PART_11 = (
+    "(0.0 + 1.0 * float(M * (K / 128) * 4) + 1.0 * float(min(N * (K / 128), cdiv(N, 128) * (K / 128)) * 4) + 1.0 *"
+    " float(min(M * (K / 128) * 128, M * K)) + 1.0 * float(min(N * (K / 128) * 128, N * K)) + 1.0 * float(M * N * 2))"
+)
+PART_12 = (
+    "(fitted.gemm_merge_cycles / rate.clock + fitted.gemm_partial_traffic *"
+    " float(4 * split.g * launch.batches * launch.height * launch.width) / rate.l2 if split.g > 1 else 0.0)"
+)
+SENSIBLE = f"config.operands == 'given' or not {PART} or not {PART_2}"
+SCRATCH = (
+    runtime.Tensor(
+        "x_aligned",
+        "e4m3",
+        ("M", "cdiv(K, 16) * 16"),
+        role="scratch",
+        exists=f"config.operands == 'aligned' and not {PART}",
+        strides=("cdiv(K, 16) * 16", "1"),
+        otherwise="x",
+    ),
+    runtime.Tensor(
+        "w_aligned",
+        "e4m3",
+        ("N", "cdiv(K, 16) * 16"),
+        role="scratch",
+        exists=f"config.operands == 'aligned' and not {PART_2}",
+        strides=("cdiv(K, 16) * 16", "1"),
+        otherwise="w",
+    ),
+    runtime.Tensor("partial", "f32", ("1", "split.g", "M", "N"), role="scratch", exists="split.g > 1"),
+)
+FIT_2 = "fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64)"
+PDL = "config.overlap != 'none' and config.overlap != 'within'"
+GCD = "gcd(16, cdiv(K, 16) * 16, stride2.x, stride2.x_aligned)"
+BLOCK_SCALED_LINEAR_PRODUCT_ALIGN_LAUNCH = runtime.Launch(
+    "block_scaled_linear_product_align",
+    programs=(
+        f"tiles(M, fit(M, 2048 // {FIT_2})) * tiles(cdiv(K, 16) * 16, {FIT_2}) if config.operands == 'aligned'"
+        f" and not {PART} else 0"
+    ),
+    warps="4",
+    pdl=PDL,
+    tensors=("x", "x_aligned"),
+    scalars=(),
+    values=(
+        f"tiles(cdiv(K, 16) * 16, {FIT_2})",
+        "K",
+        "M",
+        "dtype(call.int)",
+        f"fit(M, 2048 // {FIT_2})",
+        FIT_2,
+        (
+            "0 if stride1.x == 1 and stride1.x_aligned == 1 and cdiv(K, 16) * 16 > 0"
+            f" and cdiv(K, 16) * 16 % 2 == 1 else {GCD} if {GCD} < 16 else 1"
+        ),
+        f"divides({FIT_2}, cdiv(K, 16) * 16)",
+        "config.overlap",
+        "gpu.sms * 16",
+        f"cdiv({FIT_2}, 16)",
+    ),
+)
+FIT_3 = "fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64)"
+GCD_2 = "gcd(16, cdiv(K, 16) * 16, stride2.w, stride2.w_aligned)"
+BLOCK_SCALED_LINEAR_PRODUCT_ALIGN_2_LAUNCH = runtime.Launch(
+    "block_scaled_linear_product_align_2",
+    programs=(
+        f"tiles(N, fit(N, 2048 // {FIT_3})) * tiles(cdiv(K, 16) * 16, {FIT_3}) if config.operands == 'aligned'"
+        f" and not {PART_2} else 0"
+    ),
+    warps="4",
+    pdl=PDL,
+    tensors=("w", "w_aligned"),
+    scalars=(),
+    values=(
+        f"tiles(cdiv(K, 16) * 16, {FIT_3})",
+        "N",
+        "K",
+        "dtype(call.int)",
+        f"fit(N, 2048 // {FIT_3})",
+        FIT_3,
+        (
+            "0 if stride1.w == 1 and stride1.w_aligned == 1 and cdiv(K, 16) * 16 > 0"
+            f" and cdiv(K, 16) * 16 % 2 == 1 else {GCD_2} if {GCD_2} < 16 else 1"
+        ),
+        f"divides({FIT_3}, cdiv(K, 16) * 16)",
+        "config.overlap",
+        "gpu.sms * 16",
+        f"cdiv({FIT_3}, 16)",
+    ),
+)
+PROGRAMS = (
+    "min(split.g * tiles(M, tile.m) * launch.column_tiles, launch.resident * gpu.sms) if launch.resident"
+    " else split.g * tiles(M, tile.m) * launch.column_tiles"
+)
+TENSORS = ("x_aligned", "w_aligned", "x_scale", "w_scale", "y", "partial")
+VALUE = "'early' if config.overlap == 'late' and split.g > 1 else config.overlap"
+VALUE_2 = "launch.tma and not (launch.tma and operands.stride2.x == 1)"
+GCD_3 = "gcd(16, 128, operands.stride2.x, operands.stride2.w)"
+SHAPE = ("K / 128", "128 if operands.stride2.x == 1 else M", "M if operands.stride2.x == 1 else 128")
+STRIDES = (
+    "128 * operands.stride1.x",
+    "operands.stride1.x if operands.stride2.x == 1 else operands.stride2.x",
+    "operands.stride2.x if operands.stride2.x == 1 else operands.stride1.x",
+)
+X_ALIGNED_DESCRIPTOR = runtime.Descriptor(
+    "x_aligned",
+    when=(
+        f"launch.tma and operands.aligned.x and {PART_3} == 1 and (M if operands.stride2.x == 1 else 128) > 0"
+        f" and {DESCRIBABLE} and {DESCRIBABLE_2}"
+    ),
+    shape=SHAPE,
+    strides=STRIDES,
+    block=("1", "tile.i if operands.stride2.x == 1 else tile.m", "tile.m if operands.stride2.x == 1 else tile.i"),
+    offset="0",
+)
+WHEN = (
+    f"launch.tma and operands.aligned.w and {PART_5} == 1 and (N if operands.stride2.w == 1 else 128) > 0"
+    f" and {DESCRIBABLE_3} and {DESCRIBABLE_4}"
+)
+SHAPE_2 = ("K / 128", "128 if operands.stride2.w == 1 else N", "N if operands.stride2.w == 1 else 128")
+STRIDES_2 = (
+    "128 * operands.stride1.w",
+    "operands.stride1.w if operands.stride2.w == 1 else operands.stride2.w",
+    "operands.stride2.w if operands.stride2.w == 1 else operands.stride1.w",
+)
+WHEN_2 = (
+    "launch.tma and N * bytes.y % 16 == 0 and aligned.y and stride1.y == 1 and N > 0"
+    " and describable(M, stride2.y, bytes.y)"
+)
+PROGRAMS_2 = "tiles(M, 4) * tiles(N, fit(launch.width, 128)) if split.g > 1 else 0"
+VALUES = (
+    "N", "tiles(M, 4)", "tiles(N, fit(launch.width, 128))", "M", "split.g", "dtype(call.int)", "config.overlap", "4",
+    "fit(launch.width, 128)",
+)
+PRODUCT = runtime.Variant(
+    name="product",
+    digest="27639e20e3a2",
+    preferred="True",
+    knobs=(
+        runtime.Knob(
+            "operands",
+            ("given", "aligned"),
+            "'given'",
+            alternatives=(
+                f"'aligned' if not {PART} or not {PART_2} else 'given'",
+            ),
+        ),
+        runtime.Knob(
+            "tile.m",
+            (16, 32, 64, 128, 256),
+            "max(fit(launch.height, 128), 16)",
+            alternatives=(
+                "max(fit(launch.height, 64), 16)",
+                "max(fit(launch.height, min(256 if launch.width <= 128 or launch.needs_work else 128, 256)), 16)",
+                (
+                    "max(16 if gpu.tma and gpu.shared_bytes > 160000 and not launch.needs_work"
+                    " and not launch.is_narrow and launch.bytes == 2"
+                    " and launch.batches * launch.height >= 12 * gpu.sms and launch.height > 32"
+                    " and launch.length >= 2048 and launch.width <= 32 else fit(launch.height, 128), 16)"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "tile.n",
+            (16, 32, 64, 128, 256),
+            (
+                f"max(fit({FIT}, 3 * launch.batches * cdiv(launch.height, tile.m) * launch.width // (2 * gpu.sms)),"
+                f" {MIN}, 16)"
+            ),
+            alternatives=(
+                f"max(fit({FIT}, {FIT}), {MIN}, 16)",
+                f"max(fit({FIT}, {FIT} // 2), {MIN}, 16)",
+                f"max(fit({FIT}, {FIT} // 4), {MIN}, 16)",
+            ),
+        ),
+        runtime.Knob(
+            "tile.i",
+            (16, 32, 64, 128, 256, 512),
+            (
+                "max(fit(launch.length, min(min(256 if gpu.tma and gpu.shared_bytes > 160000"
+                " and not launch.needs_work and not launch.is_narrow and launch.bytes == 2"
+                " and launch.batches * launch.height >= 12 * gpu.sms and launch.height > 32"
+                " and launch.length >= 2048 and launch.width <= 32 and tile.m == 16"
+                f" else {PART_8} // launch.bytes, 32 if tile.m * tile.n >= 8192 else 64) if launch.is_narrow"
+                " else 256 if gpu.tma and gpu.shared_bytes > 160000 and not launch.needs_work"
+                " and not launch.is_narrow and launch.bytes == 2"
+                " and launch.batches * launch.height >= 12 * gpu.sms and launch.height > 32"
+                " and launch.length >= 2048 and launch.width <= 32 and tile.m == 16"
+                f" else {PART_8} // launch.bytes, (gpu.shared_bytes - 16384) //"
+                " (2 * (tile.m + tile.n) * launch.bytes))), 32)"
+            ),
+        ),
+        runtime.Knob(
+            "split.g",
+            (1, 2, 3, 4, 6, 8, 12, 16, 32, 64),
+            (
+                f"max(fit({MIN_2}, {MIN_2}), 3 * fit({MIN_2} // 3, {MIN_2} // 3) * int({MIN_2} >= 3)"
+                f" if {MIN_2} < 16 else 1)"
+            ),
+            alternatives=(
+                "1",
+                (
+                    f"max(fit({MIN_3}, {MIN_3}), 3 * fit({MIN_3} // 3, {MIN_3} // 3) * int({MIN_3} >= 3)"
+                    f" if {MIN_3} < 16 else 1)"
+                ),
+                (
+                    f"max(fit({MIN_4}, {MIN_4}), 3 * fit({MIN_4} // 3, {MIN_4} // 3) * int({MIN_4} >= 3)"
+                    f" if {MIN_4} < 16 else 1)"
+                ),
+                (
+                    f"max(fit({MIN_5}, {MIN_5}), 3 * fit({MIN_5} // 3, {MIN_5} // 3) * int({MIN_5} >= 3)"
+                    f" if {MIN_5} < 16 else 1)"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "warps",
+            (2, 4, 8),
+            (
+                "8 if 2 * tile.m * tile.n * max(launch.bytes // 2, 1) >"
+                " (16384 if gpu.shared_bytes > 160000 and gpu.tma else 8192)"
+                " or launch.accumulators * tile.m * tile.n > 16384 or launch.is_narrow and tile.m > 64 else 4"
+            ),
+        ),
+        runtime.Knob(
+            "loads",
+            ("pointers", "tma"),
+            (
+                "'tma' if gpu.tma and (tile.m > 32 and launch.height > 48"
+                f" or not (operands.aligned.x and {PART_4} and operands.aligned.w and {PART_6})) else 'pointers'"
+            ),
+        ),
+        runtime.Knob("swap", ("no", "yes"), "'yes' if gpu.capability == 90 and tile.n >= 64 and tile.m < 64 else 'no'"),
+        runtime.Knob("grid", ("tiles", "persistent", "paired"), "'tiles'"),
+        runtime.Knob("pieces", (1,), "1"),
+        runtime.Knob(
+            "stages",
+            (1, 2, 3, 4, 5, 6, 7, 8),
+            (
+                "max(min((gpu.shared_bytes // (2 if 2 * (3 * launch.stage_bytes + launch.other_bytes) <="
+                " gpu.shared_bytes and split.g * launch.tiles > gpu.sms and config.warps < 8 and tile.m > 32 else 1) -"
+                " launch.other_bytes) // (launch.stage_bytes + 4 * tile.m), 6 if gpu.tma"
+                " and gpu.shared_bytes > 160000 and not launch.needs_work and not launch.is_narrow"
+                " and launch.bytes == 2 and launch.batches * launch.height >= 12 * gpu.sms and launch.height > 32"
+                " and launch.length >= 2048 and launch.width <= 32 and tile.m == 16 else 8 if tile.m > 32"
+                " and split.g * launch.tiles <= gpu.sms else 3 if tile.m <= 32"
+                " and cdiv(split.g * launch.tiles, gpu.sms) == 3 and launch.stage_bytes > 16384"
+                " else 4, launch.steps + 1), 1)"
+            ),
+        ),
+        GROUP_KNOB,
+        runtime.Knob(
+            "tail",
+            ("whole", "halved"),
+            "'whole'",
+            alternatives=(
+                (
+                    "'halved' if launch.full_waves > 0 and launch.tail_tiles > 0"
+                    " and launch.row_tiles * launch.tail_tiles <= gpu.sms and split.g == 1 and tile.m > 64"
+                    " and tile.n >= (128 if launch.swap else 64) and config.warps == 8 else 'whole'"
+                ),
+            ),
+        ),
+        OVERLAP_KNOB,
+    ),
+    estimate=(
+        f"0.0 + {PART_9} + {PART_10} + (fitted.gemm_launch_cycles / rate.clock +"
+        " overlapped(float(cdiv(launch.row_tiles * launch.column_tiles * split.g, gpu.sms)) * estimate.gemm.tile /"
+        f" rate.clock, fitted.gemm_memory * {PART_11} / rate.memory)) +"
+        " ((fitted.gemm_launch_cycles + fitted.gemm_tail_share * estimate.gemm.tile) / rate.clock"
+        f" if config.tail == 'halved' else 0.0) + {PART_12}"
+    ),
+    terms=(*SHARED_TERMS.items(), *PRODUCT_TERMS.items()),
+    legal=(
+        "launch.shared_bytes <= gpu.shared_bytes",
+        "launch.registers <= 512",
+        "tile.i >= 32",
+        "gpu.tma or not launch.tma",
+        "tile.n >= 16 * config.pieces",
+        "config.tail != 'halved' or split.g == 1 and tile.n >= 64",
+        "gpu.pdl or config.overlap == 'none'",
+    ),
+    sensible=(
+        "tile.m <= max(next_power_of_2(launch.height), 16)",
+        "tile.m >= min(next_power_of_2(launch.height) // 2, 64)",
+        "tile.n <= max(next_power_of_2(launch.width), 16)",
+        "tile.n >= min(next_power_of_2(launch.width), 64) or launch.tiles <= 8 * gpu.sms",
+        "tile.i <= max(next_power_of_2(launch.length), 32)",
+        "tile.i * launch.bytes >= min(64, launch.length)",
+        "split.g == 1 or split.g <= launch.steps // 2 and split.g * launch.tiles <= 8 * gpu.sms",
+        "config.warps == 4 or launch.registers >= 4",
+        "2 * launch.registers <= 128 * launch.accumulators",
+        "not launch.resident or launch.resident * gpu.sms < split.g * launch.tiles",
+        "config.pieces == 1 or split.g == 1 and tile.m * tile.n >= 8192 * config.pieces",
+        "launch.resident * launch.shared_bytes <= gpu.shared_bytes",
+        "config.stages >= min(launch.steps, 2)",
+        (
+            "config.tail != 'halved' or launch.full_waves > 0 and launch.tail_tiles > 0"
+            " and launch.row_tiles * launch.tail_tiles <= gpu.sms and split.g == 1 and tile.m > 64"
+            " and tile.n >= (128 if launch.swap else 64)"
+        ),
+        "config.group == 8 or tiles(M, tile.m) > max(config.group // 2, 4)",
+        SENSIBLE,
+    ),
+    scratch=SCRATCH,
+    launches=(
+        BLOCK_SCALED_LINEAR_PRODUCT_ALIGN_LAUNCH,
+        BLOCK_SCALED_LINEAR_PRODUCT_ALIGN_2_LAUNCH,
+        runtime.Launch(
+            "block_scaled_linear_product",
+            programs=PROGRAMS,
+            warps="config.warps",
+            pdl=PDL,
+            tensors=TENSORS,
+            scalars=(),
+            values=(
+                "N",
+                "K",
+                "split.g",
+                "tiles(M, tile.m)",
+                "launch.column_tiles",
+                "M",
+                "launch.first_tile",
+                "dtype(call.int)",
+                VALUE,
+                "launch.resident > 0",
+                "split.g > 1",
+                "config.group",
+                VALUE_2,
+                "tile.m",
+                "tile.n",
+                "divides(tile.n, N)",
+                "config.stages",
+                "launch.swap",
+                "128",
+                "tile.i",
+                "divides(tile.i, 128)",
+                "launch.tma and operands.stride2.x == 1",
+                f"{GCD_3} if {GCD_3} < 16 else 1",
+                "launch.tma and operands.stride2.w == 1",
+                "max(tile.n // ((tile.n | 128) & -(tile.n | 128)), min(0, tile.n // 16))",
+                "config.pieces",
+            ),
+            descriptors=(
+                X_ALIGNED_DESCRIPTOR,
+                runtime.Descriptor(
+                    "w_aligned",
+                    when=WHEN,
+                    shape=SHAPE_2,
+                    strides=STRIDES_2,
+                    block=(
+                        "1", "tile.i if operands.stride2.w == 1 else tile.n",
+                        "tile.n if operands.stride2.w == 1 else tile.i",
+                    ),
+                    offset="0",
+                ),
+                runtime.Descriptor(
+                    "y",
+                    when=WHEN_2,
+                    shape=("M", "N"),
+                    strides=("stride2.y", "stride1.y"),
+                    block=("tile.m", "tile.n // config.pieces"),
+                    offset="0",
+                ),
+            ),
+            options=(
+                ("num_stages", "config.stages"),
+            ),
+        ),
+        runtime.Launch(
+            "block_scaled_linear_product",
+            programs="launch.row_tiles * launch.tail_tiles if config.tail == 'halved' else 0",
+            warps="config.warps",
+            pdl=PDL,
+            tensors=TENSORS,
+            scalars=(),
+            values=(
+                "N",
+                "K",
+                "split.g",
+                "tiles(M, tile.m)",
+                "launch.tail_tiles",
+                "M",
+                "2 * launch.full_waves",
+                "dtype(call.int)",
+                VALUE,
+                "False",
+                "split.g > 1",
+                "config.group",
+                VALUE_2,
+                "tile.m",
+                "tile.n // 2",
+                "divides(tile.n // 2, N)",
+                "launch.tail_stages",
+                "launch.swap",
+                "128",
+                "tile.i",
+                "divides(tile.i, 128)",
+                "launch.tma and operands.stride2.x == 1",
+                f"{GCD_3} if {GCD_3} < 16 else 1",
+                "launch.tma and operands.stride2.w == 1",
+                "max(tile.n // 2 // ((tile.n // 2 | 128) & -(tile.n // 2 | 128)), min(0, tile.n // 2 // 16))",
+                "1",
+            ),
+            descriptors=(
+                X_ALIGNED_DESCRIPTOR,
+                runtime.Descriptor(
+                    "w_aligned",
+                    when=WHEN,
+                    shape=SHAPE_2,
+                    strides=STRIDES_2,
+                    block=(
+                        "1", "tile.i if operands.stride2.w == 1 else tile.n // 2",
+                        "tile.n // 2 if operands.stride2.w == 1 else tile.i",
+                    ),
+                    offset="0",
+                ),
+                runtime.Descriptor(
+                    "y",
+                    when=WHEN_2,
+                    shape=("M", "N"),
+                    strides=("stride2.y", "stride1.y"),
+                    block=("tile.m", "tile.n // 2"),
+                    offset="0",
+                ),
+            ),
+            options=(
+                ("num_stages", "launch.tail_stages"),
+            ),
+        ),
+        runtime.Launch(
+            "block_scaled_linear_product_merge",
+            programs=PROGRAMS_2,
+            warps="4",
+            pdl=PDL,
+            tensors=("y", "partial"),
+            scalars=(),
+            values=VALUES,
+        ),
+    ),
+)
+PART_13 = (
+    "((tile.n if launch.swap else tile.m) // 128 * (tile.m if launch.swap else tile.n) // 2 +"
+    " (1 if launch.swap else 0) * (tile.m if launch.swap else tile.n) // 2)"
+)
+MIN_6 = "min(estimate.gemm.tiles * float(split.g), float(gpu.sms))"
+OVERLAPPED = (
+    "overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying + fitted.gemm_hopper_load_power *"
+    " estimate.gemm.loading + fitted.gemm_hopper_contention * estimate.gemm.computing, estimate.gemm.loading,"
+    " estimate.gemm.computing, ((estimate.gemm.multiplying + estimate.gemm.computing) / 2.0 + estimate.gemm.steps *"
+    " (fitted.gemm_hopper_step_cycles + fitted.gemm_hopper_wait_cycles *"
+    " max(float(1 if hopper.is_eager else (tile.n if launch.swap else tile.m) // 128 * (1 + min(hopper.rest, 1))) /"
+    " float(config.unroll), 0.8))) / estimate.gemm.occupancy, estimate.gemm.steps * fitted.gemm_hopper_gather_cycles *"
+    " 0.0, estimate.gemm.fetching)"
+)
+PART_14 = (
+    "(float(tile.m * tile.n) * (4.0 * fitted.gemm_store * 1.0 if split.g > 1"
+    " else 0.0 / rate.lanes + (0.0 + (fitted.gemm_store * 2.0 +"
+    " (0.0 if gpu.tma and N * bytes.y % 16 == 0 and aligned.y and stride1.y == 1 and N > 0"
+    f" and describable(M, stride2.y, bytes.y) or aligned.y and {PART_7}"
+    f" else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles / {FLOAT_2}) / 2.0))))"
+)
+HOPPER_TERMS = {
+    "launch.resident": "2 if config.grid == 'paired' else 1",
+    "launch.column_tiles": "tiles(launch.width, tile.n)",
+    "hopper.main": (
+        "fit(tile.m if launch.swap else tile.n, min(tile.m if launch.swap else tile.n, 128))"
+        " if (tile.m if launch.swap else tile.n) > 0 else 0"
+    ),
+    "hopper.rest": (
+        "fit((tile.m if launch.swap else tile.n) - hopper.main,"
+        " min((tile.m if launch.swap else tile.n) - hopper.main, 128))"
+        " if (tile.m if launch.swap else tile.n) - hopper.main > 0 else 0"
+    ),
+    "hopper.is_joined": "False",
+    "hopper.is_eager": (
+        "(tile.n if launch.swap else tile.m) // 128 * (tile.m if launch.swap else tile.n) // 2 + config.unroll *"
+        f" {PART_13} <= 192"
+    ),
+    "hopper.registers": (
+        "(tile.n if launch.swap else tile.m) // 128 * (tile.m if launch.swap else tile.n) // 2 +"
+        " (config.unroll * ((tile.n if launch.swap else tile.m) // 128 * (tile.m if launch.swap else tile.n) // 2)"
+        " if hopper.is_eager else hopper.main // 2) + config.unroll *"
+        " ((1 if launch.swap else 0) * (tile.m if launch.swap else tile.n) // 2)"
+    ),
+    "launch.stage_bytes": "tile.m * tile.i + tile.n * tile.i",
+    "hopper.room": "gpu.shared_bytes // launch.resident - (3072 + 1024 * (launch.resident - 1))",
+    "launch.result_bytes": (
+        "128 * (min(hopper.main, hopper.main // config.pieces) + min(hopper.rest, hopper.main // config.pieces)) * 2"
+    ),
+    "estimate.gemm.occupancy": "min(estimate.gemm.turns, float(launch.resident))",
+    "estimate.gemm.multiplying": (
+        f"0.0 + {FLOAT} * (float((tile.n if launch.swap else tile.m) *"
+        " ((max(hopper.main, 32 + hopper.main // 2) if hopper.main > 0 else 0) +"
+        " (max(hopper.rest, 32 + hopper.rest // 2) if hopper.rest > 0 else 0))) * (0.0 + float(tile.i) / rate.mma))"
+    ),
+    "estimate.gemm.narrow": "0",
+    "estimate.gemm.loading": (
+        f"0.0 + {FLOAT} * (fitted.gemm_hopper_word_row * 0.0 + fitted.gemm_hopper_zero_fill *"
+        " float(max(tile.m - M, 0)) * float(tile.i) * float(launch.bytes) +"
+        " (0.0 + fitted.gemm_hopper_gather * float(tile.m * tile.i) * float(launch.bytes) * 0.0 +"
+        " fitted.gemm_hopper_gather * float(tile.n * tile.i) * float(launch.bytes) * 0.0) + fitted.gemm_hopper_load *"
+        f" float(tile.m * tile.i + tile.n * tile.i) * {MIN_6} * rate.clock / rate.l2)"
+    ),
+    "estimate.gemm.computing": (
+        "0.0 + fitted.gemm_hopper_rescales * max(float(cdiv(K / 128, split.g) * tile.m * tile.n), estimate.gemm.steps"
+        " * 1.0 * float(tile.m) * float(tile.n)) / rate.lanes"
+    ),
+    "estimate.gemm.fetching": (
+        "estimate.gemm.steps * fitted.gemm_hopper_latency_cycles / (estimate.gemm.occupancy * float(config.stages - 1))"
+    ),
+    "estimate.gemm.tile": (
+        f"{OVERLAPPED} + (fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy +"
+        f" (fitted.gemm_hopper_partials * {PART_14} if split.g > 1"
+        " else float((tile.n if launch.swap else tile.m) * (config.pieces + 1 + min(hopper.rest, 1) - 1)) / 128.0 *"
+        f" fitted.gemm_hopper_piece_cycles + max(fitted.gemm_hopper_epilogue * {PART_14}, 0.0) +"
+        f" max(fitted.gemm_hopper_pointers * 0.0 * {MIN_6} * rate.clock / rate.memory - {OVERLAPPED}, 0.0)))"
+    ),
+    "hopper.promotes": "True",
+    "fitted.gemm_hopper_start_cycles": "2630.0",
+    "fitted.gemm_hopper_idle": "0.162",
+    "fitted.gemm_hopper_memory": "1.18",
+    "fitted.gemm_hopper_word_row": "2.52",
+    "fitted.gemm_hopper_zero_fill": "0.0511",
+    "fitted.gemm_hopper_gather": "0.0143",
+    "fitted.gemm_hopper_load": "0.301",
+    "fitted.gemm_hopper_rescales": "2.29",
+    "fitted.gemm_hopper_latency_cycles": "1480.0",
+    "fitted.gemm_hopper_steps": "1.03",
+    "fitted.gemm_hopper_load_power": "0.043",
+    "fitted.gemm_hopper_contention": "0.0922",
+    "fitted.gemm_hopper_step_cycles": "61.9",
+    "fitted.gemm_hopper_wait_cycles": "165.0",
+    "fitted.gemm_hopper_gather_cycles": "674.0",
+    "fitted.gemm_hopper_tile_cycles": "208.0",
+    "fitted.gemm_hopper_partials": "5.4",
+    "fitted.gemm_hopper_piece_cycles": "172.0",
+    "fitted.gemm_hopper_epilogue": "0.623",
+    "fitted.gemm_hopper_pointers": "0.929",
+}
+PART_15 = f"((cdiv(K, 16) * 16 if M > 1 else 0) if not {PART} else stride2.x)"
+PART_16 = f"((cdiv(K, 16) * 16 if N > 1 else 0) if not {PART_2} else stride2.w)"
+PART_17 = f"((1 if cdiv(K, 16) * 16 > 1 else 0) if not {PART} else stride1.x)"
+PART_18 = f"((1 if cdiv(K, 16) * 16 > 1 else 0) if not {PART_2} else stride1.w)"
+PART_19 = "(gpu.tma and stride2.x == 1 or gpu.tma and stride2.w == 1)"
+DESCRIBABLE_5 = "describable(128 if stride2.x == 1 else M, stride1.x if stride2.x == 1 else stride2.x, bytes.x)"
+DESCRIBABLE_6 = "describable(128 if stride2.w == 1 else N, stride1.w if stride2.w == 1 else stride2.w, bytes.w)"
+TILE_M_VALUES = (8, 16, 32, 48, 64, 80, 96, 112, 128, 144, 160, 176, 192, 208, 224, 240, 256)
+NEXT_POWER_OF_2 = "next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+MIN_7 = (
+    "min(128, 128 if tile.m > 128 or tile.m > 64 and tile.m < 128 and launch.height > 256"
+    f" else 256, next_power_of_2(max(launch.width, 8)) // 2 + {NEXT_POWER_OF_2}"
+    " if next_power_of_2(max(launch.width, 8)) > 64 else next_power_of_2(max(launch.width, 8)), 256)"
+)
+MIN_8 = (
+    "min(256, 128 if tile.m > 128 or tile.m > 64 and tile.m < 128 and launch.height > 256"
+    f" else 256, next_power_of_2(max(launch.width, 8)) // 2 + {NEXT_POWER_OF_2}"
+    " if next_power_of_2(max(launch.width, 8)) > 64 else next_power_of_2(max(launch.width, 8)))"
+)
+MIN_9 = (
+    "min(192, 128 if tile.m > 128 or tile.m > 64 and tile.m < 128 and launch.height > 256"
+    f" else 256, next_power_of_2(max(launch.width, 8)) // 2 + {NEXT_POWER_OF_2}"
+    " if next_power_of_2(max(launch.width, 8)) > 64 else next_power_of_2(max(launch.width, 8)), 256)"
+)
+MAX = "max(launch.batches * cdiv(launch.height, tile.m), 1)"
+CDIV = f"cdiv({MAX} * cdiv(launch.width, 256), gpu.sms)"
+MAX_2 = f"max(cdiv(launch.width, max({CDIV} * gpu.sms // {MAX}, 1)), 64)"
+NEXT_POWER_OF_2_2 = f"next_power_of_2(max(128 if {CDIV} > 3 else {MAX_2}, 128, 8))"
+MIN_10 = (
+    f"min({NEXT_POWER_OF_2_2} // 2 + next_power_of_2(max(max(128 if {CDIV} > 3 else {MAX_2}, 128) -"
+    f" {NEXT_POWER_OF_2_2} // 2, 16)) if {NEXT_POWER_OF_2_2} > 64 else {NEXT_POWER_OF_2_2}, 256, 128"
+    " if tile.m > 128 or tile.m > 64 and tile.m < 128 and launch.height > 256"
+    f" else 256, next_power_of_2(max(launch.width, 8)) // 2 + {NEXT_POWER_OF_2}"
+    " if next_power_of_2(max(launch.width, 8)) > 64 else next_power_of_2(max(launch.width, 8)))"
+)
+MAX_3 = f"max(cdiv(launch.width, max(({CDIV} + 1) * gpu.sms // {MAX}, 1)), 64)"
+NEXT_POWER_OF_2_3 = f"next_power_of_2(max(128 if {CDIV} > 3 else {MAX_3}, 128, 8))"
+MIN_11 = (
+    f"min({NEXT_POWER_OF_2_3} // 2 + next_power_of_2(max(max(128 if {CDIV} > 3 else {MAX_3}, 128) -"
+    f" {NEXT_POWER_OF_2_3} // 2, 16)) if {NEXT_POWER_OF_2_3} > 64 else {NEXT_POWER_OF_2_3}, 256, 128"
+    " if tile.m > 128 or tile.m > 64 and tile.m < 128 and launch.height > 256"
+    f" else 256, next_power_of_2(max(launch.width, 8)) // 2 + {NEXT_POWER_OF_2}"
+    " if next_power_of_2(max(launch.width, 8)) > 64 else next_power_of_2(max(launch.width, 8)))"
+)
+MIN_12 = (
+    "min(64, 128 if tile.m > 128 or tile.m > 64 and tile.m < 128 and launch.height > 256"
+    f" else 256, next_power_of_2(max(launch.width, 8)) // 2 + {NEXT_POWER_OF_2}"
+    " if next_power_of_2(max(launch.width, 8)) > 64 else next_power_of_2(max(launch.width, 8)), 256)"
+)
+MIN_13 = (
+    "min(32, 128 if tile.m > 128 or tile.m > 64 and tile.m < 128 and launch.height > 256"
+    f" else 256, next_power_of_2(max(launch.width, 8)) // 2 + {NEXT_POWER_OF_2}"
+    " if next_power_of_2(max(launch.width, 8)) > 64 else next_power_of_2(max(launch.width, 8)), 256)"
+)
+MIN_14 = "min(gpu.sms // max(launch.tiles, 1), launch.steps // 2, 64)"
+MIN_15 = (
+    "min((hopper.room - 128 * (min(hopper.main, hopper.main // 4) + min(hopper.rest, hopper.main // 4)) * 2) //"
+    " launch.stage_bytes, 5, launch.steps + 1)"
+)
+MIN_16 = "min((tile.m if launch.swap else tile.n) & -(tile.m if launch.swap else tile.n), hopper.main)"
+PART_20 = "((tile.n if launch.swap else tile.m) if not launch.swap else hopper.main)"
+PART_21 = "((tile.n if launch.swap else tile.m) if launch.swap else hopper.main)"
+HOPPER = runtime.Variant(
+    name="hopper",
+    digest="4aabb1eef438",
+    applies=(
+        f"gpu.capability == 90 and not (gpu.tma and {PART_15} == 1 or gpu.tma and {PART_16} == 1) and gpu.tma"
+        f" and (1 if not {PART} else aligned.x)"
+        f" and ({PART_15} if {PART_15} == 1 else (1 if cdiv(K, 16) * 16 > 1 else 0) if not {PART} else stride1.x) == 1"
+        f" and (M if {PART_15} == 1 else 128) > 0 and describable(K / 128, 128 * {PART_17}, bytes.x)"
+        f" and describable(128 if {PART_15} == 1 else M, {PART_17} if {PART_15} == 1"
+        f" else (cdiv(K, 16) * 16 if M > 1 else 0) if not {PART} else stride2.x, bytes.x)"
+        f" and (1 if not {PART_2} else aligned.w)"
+        f" and ({PART_16} if {PART_16} == 1 else (1 if cdiv(K, 16) * 16 > 1 else 0) if not {PART_2} else stride1.w) =="
+        f" 1 and (N if {PART_16} == 1 else 128) > 0 and describable(K / 128, 128 * {PART_18}, bytes.w)"
+        f" and describable(128 if {PART_16} == 1 else N, {PART_18} if {PART_16} == 1"
+        f" else (cdiv(K, 16) * 16 if N > 1 else 0) if not {PART_2} else stride2.w, bytes.w)"
+    ),
+    preferred="M > 64 and not (K / 128 * 128 <= 512 and (M * N <= 24576 * gpu.sms or N % 16 > 0))",
+    knobs=(
+        runtime.Knob(
+            "operands",
+            ("given", "aligned"),
+            (
+                f"'given' if gpu.capability == 90 and not {PART_19} and gpu.tma and aligned.x"
+                " and (stride2.x if stride2.x == 1 else stride1.x) == 1 and (M if stride2.x == 1 else 128) > 0"
+                f" and describable(K / 128, 128 * stride1.x, bytes.x) and {DESCRIBABLE_5} and aligned.w"
+                " and (stride2.w if stride2.w == 1 else stride1.w) == 1 and (N if stride2.w == 1 else 128) > 0"
+                f" and describable(K / 128, 128 * stride1.w, bytes.w) and {DESCRIBABLE_6} else 'aligned'"
+            ),
+            alternatives=(
+                (
+                    f"'aligned' if not {PART} or not {PART_2} else 'given' if gpu.capability == 90"
+                    f" and not {PART_19} and gpu.tma and aligned.x"
+                    " and (stride2.x if stride2.x == 1 else stride1.x) == 1"
+                    " and (M if stride2.x == 1 else 128) > 0 and describable(K / 128, 128 * stride1.x, bytes.x)"
+                    f" and {DESCRIBABLE_5} and aligned.w and (stride2.w if stride2.w == 1 else stride1.w) == 1"
+                    " and (N if stride2.w == 1 else 128) > 0 and describable(K / 128, 128 * stride1.w, bytes.w)"
+                    f" and {DESCRIBABLE_6} else 'aligned'"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "tile.m",
+            TILE_M_VALUES,
+            "128",
+            alternatives=(
+                "max(fit(max(launch.height, 8), 256), 128) if launch.width <= 128 else 128",
+            ),
+        ),
+        runtime.Knob(
+            "tile.n",
+            TILE_M_VALUES,
+            f"max(next_power_of_2({MIN_7}), 128) if not (tile.m == 128 or tile.m == 256) else {MIN_7}",
+            alternatives=(
+                f"max(next_power_of_2({MIN_8}), 128) if not (tile.m == 128 or tile.m == 256) else {MIN_8}",
+                f"max(next_power_of_2({MIN_9}), 128) if not (tile.m == 128 or tile.m == 256) else {MIN_9}",
+                f"max(next_power_of_2({MIN_10}), 128) if not (tile.m == 128 or tile.m == 256) else {MIN_10}",
+                f"max(next_power_of_2({MIN_11}), 128) if not (tile.m == 128 or tile.m == 256) else {MIN_11}",
+                f"max(next_power_of_2({MIN_12}), 128) if not (tile.m == 128 or tile.m == 256) else {MIN_12}",
+                f"max(next_power_of_2({MIN_13}), 128) if not (tile.m == 128 or tile.m == 256) else {MIN_13}",
+            ),
+        ),
+        runtime.Knob("swap", ("no", "yes"), "'yes' if not (tile.m == 128 or tile.m == 256) else 'no'"),
+        runtime.Knob("pingpong", ("no", "yes"), "'yes' if (tile.n if launch.swap else tile.m) == 64 else 'no'"),
+        runtime.Knob("tile.i", (32, 64, 128, 256), "128 // launch.bytes"),
+        runtime.Knob(
+            "split.g",
+            (1, 2, 3, 4, 6, 8, 12, 16, 32, 64),
+            "1",
+            alternatives=(
+                (
+                    f"max(fit({MIN_14}, {MIN_14}), 3 * fit({MIN_14} // 3, {MIN_14} // 3) * int({MIN_14} >= 3)"
+                    f" if {MIN_14} < 16 else 1)"
+                ),
+            ),
+        ),
+        runtime.Knob("grid", ("persistent", "paired"), "'persistent'"),
+        runtime.Knob(
+            "unroll",
+            (1, 2),
+            (
+                "2 if (tile.n if launch.swap else tile.m) // 128 * (tile.m if launch.swap else tile.n) // 2 + 2 *"
+                f" {PART_13} <= 192 else 1"
+            ),
+        ),
+        runtime.Knob(
+            "pieces",
+            (1, 2, 4),
+            (
+                "min(1 if (hopper.room - 128 * (hopper.main + min(hopper.rest, hopper.main)) * 2) //"
+                f" launch.stage_bytes >= {MIN_15} else 2"
+                " if (hopper.room - 128 * (min(hopper.main, hopper.main // 2) + min(hopper.rest, hopper.main // 2)) *"
+                f" 2) // launch.stage_bytes >= {MIN_15}"
+                " else 4, max(hopper.main // (32 if launch.width % 16 == 0 or launch.swap else 64), 1))"
+            ),
+        ),
+        runtime.Knob(
+            "stages",
+            (2, 3, 4, 5, 6, 7, 8),
+            "max((hopper.room - launch.result_bytes) // launch.stage_bytes, 2)",
+        ),
+        GROUP_KNOB,
+        OVERLAP_KNOB,
+    ),
+    estimate=(
+        f"0.0 + {PART_9} + {PART_10} + (fitted.gemm_launch_cycles / rate.clock +"
+        " overlapped((fitted.gemm_hopper_start_cycles * 1.0 +"
+        " (estimate.gemm.turns - fitted.gemm_hopper_idle *"
+        " (estimate.gemm.turns - estimate.gemm.tiles * float(split.g) / float(gpu.sms))) * estimate.gemm.tile) /"
+        f" rate.clock, fitted.gemm_hopper_memory * {PART_11} / rate.memory)) + {PART_12}"
+    ),
+    terms=(*SHARED_TERMS.items(), *HOPPER_TERMS.items()),
+    legal=(
+        "config.stages * launch.stage_bytes + launch.result_bytes <= hopper.room",
+        "(tile.n if launch.swap else tile.m) == 128 or (tile.n if launch.swap else tile.m) == 256",
+        "config.pingpong == 'no'",
+        "config.stages > config.unroll",
+        "hopper.main + hopper.rest == (tile.m if launch.swap else tile.n)",
+        "launch.resident == 1 or hopper.main <= 64",
+        "hopper.registers <= (80 if launch.resident > 1 else 208)",
+        "(tile.n if launch.swap else tile.m) // 128 * (tile.m if launch.swap else tile.n) // 2 <= 192",
+        "tile.i * launch.bytes >= 128",
+        "tile.i == 128",
+        "hopper.main >= 32 * (config.pieces - 1)",
+        (
+            f"(((tile.n if launch.swap else tile.m) if not launch.swap else {MIN_16}) if gpu.tma"
+            " and operands.stride2.x == 1 else tile.i) >= 32"
+        ),
+        (
+            f"(((tile.n if launch.swap else tile.m) if launch.swap else {MIN_16}) if gpu.tma"
+            " and operands.stride2.w == 1 else tile.i) >= 32"
+        ),
+        (
+            "(64 if launch.swap else min((tile.m if launch.swap else tile.n) & -(tile.m if launch.swap else tile.n),"
+            " hopper.main, hopper.main // config.pieces)) * 2 >= 32"
+        ),
+        (
+            "launch.swap or (tile.m if launch.swap else tile.n) % 128 == 0"
+            " or (tile.m if launch.swap else tile.n) < 128 and 1 + min(hopper.rest, 1) == 1"
+        ),
+        (
+            "gpu.capability == 90 and not (gpu.tma and operands.stride2.x == 1 or gpu.tma"
+            f" and operands.stride2.w == 1) and gpu.tma and operands.aligned.x and {PART_3} == 1"
+            f" and (M if operands.stride2.x == 1 else 128) > 0 and {DESCRIBABLE} and {DESCRIBABLE_2}"
+            f" and operands.aligned.w and {PART_5} == 1 and (N if operands.stride2.w == 1 else 128) > 0"
+            f" and {DESCRIBABLE_3} and {DESCRIBABLE_4}"
+        ),
+    ),
+    sensible=(
+        "tile.m < 2 * max(launch.height, 8 if launch.swap else 128)",
+        (
+            "(tile.m if launch.swap else tile.n) >= min(launch.height if launch.swap else launch.width, 64)"
+            " or launch.tiles <= 2 * gpu.sms"
+        ),
+        "split.g == 1 or split.g <= launch.steps // 2 and split.g * launch.tiles <= 4 * gpu.sms",
+        "config.pieces == 1 or hopper.main >= 32 * config.pieces",
+        SENSIBLE,
+    ),
+    scratch=SCRATCH,
+    launches=(
+        BLOCK_SCALED_LINEAR_PRODUCT_ALIGN_LAUNCH,
+        BLOCK_SCALED_LINEAR_PRODUCT_ALIGN_2_LAUNCH,
+        runtime.Launch(
+            "block_scaled_linear_hopper",
+            programs=PROGRAMS,
+            warps="4",
+            pdl=PDL,
+            tensors=TENSORS,
+            scalars=(),
+            values=(
+                "K", "N", "split.g", "tiles(M, tile.m)", "tiles(N, tile.n)", "M", "config.stages", "launch.swap",
+                "tile.m", "hopper.main", "hopper.rest", "1 + min(hopper.rest, 1)", "tile.i",
+                "gpu.tma and operands.stride2.x == 1", "tile.n", "gpu.tma and operands.stride2.w == 1", VALUE,
+                "104 if launch.resident > 1 else 232", "dtype(call.int)", "split.g > 1", "config.group",
+                "gpu.tma and not (gpu.tma and operands.stride2.x == 1)",
+                "min(hopper.main, hopper.main // config.pieces)", "min(hopper.rest, hopper.main // config.pieces)",
+                "(tile.n if launch.swap else tile.m) // 128", "config.unroll", "hopper.is_eager",
+            ),
+            descriptors=(
+                runtime.Descriptor(
+                    "x_aligned",
+                    when=f"{PART_20} > 0",
+                    shape=SHAPE,
+                    strides=STRIDES,
+                    block=(
+                        "1",
+                        (
+                            "tile.i if operands.stride2.x == 1 else (tile.n if launch.swap else tile.m)"
+                            " if not launch.swap else hopper.main"
+                        ),
+                        f"{PART_20} if operands.stride2.x == 1 else tile.i",
+                    ),
+                    offset="0",
+                ),
+                runtime.Descriptor(
+                    "x_aligned",
+                    when="(0 if not launch.swap else hopper.rest) > 0",
+                    shape=SHAPE,
+                    strides=STRIDES,
+                    block=(
+                        "1",
+                        "tile.i if operands.stride2.x == 1 else 0 if not launch.swap else hopper.rest",
+                        "(0 if not launch.swap else hopper.rest) if operands.stride2.x == 1 else tile.i",
+                    ),
+                    offset="0",
+                ),
+                runtime.Descriptor(
+                    "w_aligned",
+                    when=f"{PART_21} > 0",
+                    shape=SHAPE_2,
+                    strides=STRIDES_2,
+                    block=(
+                        "1",
+                        (
+                            "tile.i if operands.stride2.w == 1 else (tile.n if launch.swap else tile.m)"
+                            " if launch.swap else hopper.main"
+                        ),
+                        f"{PART_21} if operands.stride2.w == 1 else tile.i",
+                    ),
+                    offset="0",
+                ),
+                runtime.Descriptor(
+                    "w_aligned",
+                    when="(0 if launch.swap else hopper.rest) > 0",
+                    shape=SHAPE_2,
+                    strides=STRIDES_2,
+                    block=(
+                        "1",
+                        "tile.i if operands.stride2.w == 1 else 0 if launch.swap else hopper.rest",
+                        "(0 if launch.swap else hopper.rest) if operands.stride2.w == 1 else tile.i",
+                    ),
+                    offset="0",
+                ),
+                runtime.Descriptor(
+                    "y",
+                    when=(
+                        "split.g == 1 and min(hopper.main, hopper.main // config.pieces) > 0"
+                        " and N * bytes.y % 16 == 0 and aligned.y and stride1.y == 1 and N > 0"
+                        " and describable(M, stride2.y, bytes.y)"
+                    ),
+                    shape=("M", "N"),
+                    strides=("stride2.y", "stride1.y"),
+                    block=(
+                        "min(hopper.main, hopper.main // config.pieces) if launch.swap else 64",
+                        "64 if launch.swap else min(hopper.main, hopper.main // config.pieces)",
+                    ),
+                    offset="0",
+                ),
+                runtime.Descriptor(
+                    "y",
+                    when=(
+                        "split.g == 1 and min(hopper.rest, hopper.main // config.pieces) > 0"
+                        " and N * bytes.y % 16 == 0 and aligned.y and stride1.y == 1 and N > 0"
+                        " and describable(M, stride2.y, bytes.y)"
+                    ),
+                    shape=("M", "N"),
+                    strides=("stride2.y", "stride1.y"),
+                    block=(
+                        "min(hopper.rest, hopper.main // config.pieces) if launch.swap else 64",
+                        "64 if launch.swap else min(hopper.rest, hopper.main // config.pieces)",
+                    ),
+                    offset="0",
+                ),
+            ),
+            options=(
+                ("maxnreg", "80 if launch.resident > 1 else 168"),
+            ),
+        ),
+        runtime.Launch(
+            "block_scaled_linear_hopper_merge",
+            programs=PROGRAMS_2,
+            warps="4",
+            pdl=PDL,
+            tensors=("y", "partial"),
+            scalars=(),
+            values=VALUES,
+        ),
+    ),
+    is_portable=False,
+)
 DESCRIPTION = runtime.Description(
     name="block_scaled_linear",
     digest="be0d71e8b65a",
@@ -32,1765 +1113,5 @@ DESCRIPTION = runtime.Description(
             runtime.BackwardStep("block_scaled_linear_backward_dw_scale", ("w_scale",), ()),
         ),
     ),
-    variants=(
-        runtime.Variant(
-            name="product",
-            digest="27639e20e3a2",
-            preferred="True",
-            knobs=(
-                runtime.Knob(
-                    "operands",
-                    ("given", "aligned"),
-                    "'given'",
-                    alternatives=(
-                        (
-                            "'aligned' if not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0)"
-                            " or not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else 'given'"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.m",
-                    (16, 32, 64, 128, 256),
-                    "max(fit(launch.height, 128), 16)",
-                    alternatives=(
-                        "max(fit(launch.height, 64), 16)",
-                        (
-                            "max(fit(launch.height, min(256 if launch.width <= 128 or launch.needs_work"
-                            " else 128, 256)), 16)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.n",
-                    (16, 32, 64, 128, 256),
-                    (
-                        "max(fit(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                        " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                        " tile.m, 256 if tile.m > 32 else 64)), 3 * launch.batches * cdiv(launch.height, tile.m) *"
-                        " launch.width // (2 * gpu.sms)),"
-                        " min(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                        " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                        " tile.m, 256 if tile.m > 32 else 64)), 128 if tile.m > 64 and not launch.needs_work"
-                        " and not launch.is_narrow else 64), 16)"
-                    ),
-                    alternatives=(
-                        (
-                            "max(fit(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                            " tile.m, 256 if tile.m > 32 else 64)),"
-                            " fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                            " tile.m, 256 if tile.m > 32 else 64))),"
-                            " min(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                            " tile.m, 256 if tile.m > 32 else 64)), 128 if tile.m > 64 and not launch.needs_work"
-                            " and not launch.is_narrow else 64), 16)"
-                        ),
-                        (
-                            "max(fit(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                            " tile.m, 256 if tile.m > 32 else 64)),"
-                            " fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                            " tile.m, 256 if tile.m > 32 else 64)) // 2),"
-                            " min(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                            " tile.m, 256 if tile.m > 32 else 64)), 128 if tile.m > 64 and not launch.needs_work"
-                            " and not launch.is_narrow else 64), 16)"
-                        ),
-                        (
-                            "max(fit(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                            " tile.m, 256 if tile.m > 32 else 64)),"
-                            " fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                            " tile.m, 256 if tile.m > 32 else 64)) // 4),"
-                            " min(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                            " tile.m, 256 if tile.m > 32 else 64)), 128 if tile.m > 64 and not launch.needs_work"
-                            " and not launch.is_narrow else 64), 16)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.i",
-                    (16, 32, 64, 128, 256, 512),
-                    (
-                        "max(fit(launch.length, min(min((128"
-                        " if tile.m * tile.n * max(launch.bytes // 2, 1) >="
-                        " (16384 if gpu.tma and operands.stride2.x == 1 else 8192) or gpu.shared_bytes <= 160000"
-                        " else 256) // launch.bytes, 32 if tile.m * tile.n >= 8192 else 64) if launch.is_narrow"
-                        " else (128 if tile.m * tile.n * max(launch.bytes // 2, 1) >="
-                        " (16384 if gpu.tma and operands.stride2.x == 1 else 8192) or gpu.shared_bytes <= 160000"
-                        " else 256) // launch.bytes, (gpu.shared_bytes - 16384) //"
-                        " (2 * (tile.m + tile.n) * launch.bytes))), 32)"
-                    ),
-                ),
-                runtime.Knob(
-                    "split.g",
-                    (1, 2, 3, 4, 6, 8, 12, 16, 32, 64),
-                    (
-                        "max(fit(min(gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64),"
-                        " min(gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64)), 3 *"
-                        " fit(min(gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64) // 3,"
-                        " min(gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64) // 3) *"
-                        " int(min(gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64) >= 3)"
-                        " if min(gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64) < 16 else 1)"
-                    ),
-                    alternatives=(
-                        "1",
-                        (
-                            "max(fit(min(2 * gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64),"
-                            " min(2 * gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64)), 3 *"
-                            " fit(min(2 * gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64) // 3,"
-                            " min(2 * gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64) // 3) *"
-                            " int(min(2 * gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64) >= 3)"
-                            " if min(2 * gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64) < 16 else 1)"
-                        ),
-                        (
-                            "max(fit(min(4 * gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64),"
-                            " min(4 * gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64)), 3 *"
-                            " fit(min(4 * gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64) // 3,"
-                            " min(4 * gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64) // 3) *"
-                            " int(min(4 * gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64) >= 3)"
-                            " if min(4 * gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64) < 16 else 1)"
-                        ),
-                        (
-                            "max(fit(min(8 * gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64),"
-                            " min(8 * gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64)), 3 *"
-                            " fit(min(8 * gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64) // 3,"
-                            " min(8 * gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64) // 3) *"
-                            " int(min(8 * gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64) >= 3)"
-                            " if min(8 * gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64) < 16 else 1)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "warps",
-                    (2, 4, 8),
-                    (
-                        "8 if 2 * tile.m * tile.n * max(launch.bytes // 2, 1) >"
-                        " (16384 if gpu.shared_bytes > 160000 and gpu.tma else 8192)"
-                        " or launch.accumulators * tile.m * tile.n > 16384 or launch.is_narrow and tile.m > 64 else 4"
-                    ),
-                ),
-                runtime.Knob(
-                    "loads",
-                    ("pointers", "tma"),
-                    (
-                        "'tma' if gpu.tma and (tile.m > 32 and launch.height > 48"
-                        " or not (operands.aligned.x and (operands.stride1.x == 1 and operands.stride2.x % 16 == 0"
-                        " or operands.stride2.x == 1 and M % 16 == 0 and operands.stride1.x % 16 == 0)"
-                        " and operands.aligned.w and (operands.stride1.w == 1 and operands.stride2.w % 16 == 0"
-                        " or operands.stride2.w == 1 and N % 16 == 0 and operands.stride1.w % 16 == 0)))"
-                        " else 'pointers'"
-                    ),
-                ),
-                runtime.Knob(
-                    "swap",
-                    ("no", "yes"),
-                    "'yes' if gpu.capability == 90 and tile.n >= 64 and tile.m < 64 else 'no'",
-                ),
-                runtime.Knob("grid", ("tiles", "persistent", "paired"), "'tiles'"),
-                runtime.Knob("pieces", (1,), "1"),
-                runtime.Knob(
-                    "stages",
-                    (1, 2, 3, 4, 5, 6, 7, 8),
-                    (
-                        "max(min((gpu.shared_bytes // (2 if 2 * (3 * launch.stage_bytes + launch.other_bytes) <="
-                        " gpu.shared_bytes and split.g * launch.tiles > gpu.sms and config.warps < 8"
-                        " and tile.m > 32 else 1) - launch.other_bytes) // (launch.stage_bytes + 4 * tile.m), 8"
-                        " if tile.m > 32 and split.g * launch.tiles <= gpu.sms else 3 if tile.m <= 32"
-                        " and cdiv(split.g * launch.tiles, gpu.sms) == 3 and launch.stage_bytes > 16384"
-                        " else 4, launch.steps + 1), 1)"
-                    ),
-                ),
-                runtime.Knob("group", (1, 4, 8, 16), "8"),
-                runtime.Knob(
-                    "tail",
-                    ("whole", "halved"),
-                    "'whole'",
-                    alternatives=(
-                        (
-                            "'halved' if launch.full_waves > 0 and launch.tail_tiles > 0"
-                            " and launch.row_tiles * launch.tail_tiles <= gpu.sms and split.g == 1 and tile.m > 64"
-                            " and tile.n >= (128 if launch.swap else 64) and config.warps == 8 else 'whole'"
-                        ),
-                    ),
-                ),
-                runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.pdl else 'none'"),
-            ),
-            estimate=(
-                "0.0 + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy * float(M * K) * 1.0 /"
-                " rate.memory if config.operands == 'aligned'"
-                " and not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0) else 0.0) +"
-                " (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy * float(N * K) * 1.0 /"
-                " rate.memory if config.operands == 'aligned'"
-                " and not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else 0.0) +"
-                " (fitted.gemm_launch_cycles / rate.clock +"
-                " overlapped(float(cdiv(launch.row_tiles * launch.column_tiles * split.g, gpu.sms)) *"
-                " estimate.gemm.tile / rate.clock, fitted.gemm_memory *"
-                " (0.0 + 1.0 * float(M * (K / 128) * 4) + 1.0 *"
-                " float(min(N * (K / 128), cdiv(N, 128) * (K / 128)) * 4) + 1.0 *"
-                " float(min(M * (K / 128) * 128, M * K)) + 1.0 * float(min(N * (K / 128) * 128, N * K)) + 1.0 *"
-                " float(M * N * 2)) / rate.memory)) +"
-                " ((fitted.gemm_launch_cycles + fitted.gemm_tail_share * estimate.gemm.tile) / rate.clock"
-                " if config.tail == 'halved' else 0.0) +"
-                " (fitted.gemm_merge_cycles / rate.clock + fitted.gemm_partial_traffic *"
-                " float(4 * split.g * launch.batches * launch.height * launch.width) / rate.l2 if split.g > 1 else 0.0)"
-            ),
-            terms=(
-                ("aligned.x_aligned", "True"),
-                ("bytes.x_aligned", "1"),
-                ("stride2.x_aligned", "cdiv(K, 16) * 16 if M > 1 else 0"),
-                ("stride1.x_aligned", "1 if cdiv(K, 16) * 16 > 1 else 0"),
-                ("aligned.w_aligned", "True"),
-                ("bytes.w_aligned", "1"),
-                ("stride2.w_aligned", "cdiv(K, 16) * 16 if N > 1 else 0"),
-                ("stride1.w_aligned", "1 if cdiv(K, 16) * 16 > 1 else 0"),
-                (
-                    "operands.aligned.x",
-                    (
-                        "1 if config.operands == 'aligned'"
-                        " and not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0) else aligned.x"
-                    ),
-                ),
-                (
-                    "operands.span.x",
-                    (
-                        "M * cdiv(K, 16) * 16 if config.operands == 'aligned'"
-                        " and not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0) else span.x"
-                    ),
-                ),
-                (
-                    "operands.stride2.x",
-                    (
-                        "(cdiv(K, 16) * 16 if M > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0) else stride2.x"
-                    ),
-                ),
-                (
-                    "operands.stride1.x",
-                    (
-                        "(1 if cdiv(K, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0) else stride1.x"
-                    ),
-                ),
-                (
-                    "operands.aligned.w",
-                    (
-                        "1 if config.operands == 'aligned'"
-                        " and not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else aligned.w"
-                    ),
-                ),
-                (
-                    "operands.span.w",
-                    (
-                        "N * cdiv(K, 16) * 16 if config.operands == 'aligned'"
-                        " and not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else span.w"
-                    ),
-                ),
-                (
-                    "operands.stride2.w",
-                    (
-                        "(cdiv(K, 16) * 16 if N > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else stride2.w"
-                    ),
-                ),
-                (
-                    "operands.stride1.w",
-                    (
-                        "(1 if cdiv(K, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else stride1.w"
-                    ),
-                ),
-                ("launch.tma", "config.loads == 'tma'"),
-                ("launch.swap", "config.swap == 'yes'"),
-                ("launch.resident", "0 if config.grid == 'tiles' else 1 if config.grid == 'persistent' else 2"),
-                ("launch.height", "M"),
-                ("launch.width", "N"),
-                ("launch.length", "128"),
-                ("launch.batches", "1"),
-                ("launch.bytes", "1"),
-                ("launch.needs_work", "False"),
-                (
-                    "launch.is_narrow",
-                    (
-                        "not (gpu.tma and operands.aligned.x"
-                        " and (operands.stride2.x if operands.stride2.x == 1 else operands.stride1.x) == 1"
-                        " and (M if operands.stride2.x == 1 else 128) > 0"
-                        " and describable(K / 128, 128 * operands.stride1.x, bytes.x)"
-                        " and describable(128 if operands.stride2.x == 1 else M, operands.stride1.x"
-                        " if operands.stride2.x == 1 else operands.stride2.x, bytes.x) or operands.aligned.x"
-                        " and (operands.stride1.x == 1 and operands.stride2.x % 16 == 0 or operands.stride2.x == 1"
-                        " and M % 16 == 0 and operands.stride1.x % 16 == 0)) and 128 == launch.length"
-                        " or not (gpu.tma and operands.aligned.w"
-                        " and (operands.stride2.w if operands.stride2.w == 1 else operands.stride1.w) == 1"
-                        " and (N if operands.stride2.w == 1 else 128) > 0"
-                        " and describable(K / 128, 128 * operands.stride1.w, bytes.w)"
-                        " and describable(128 if operands.stride2.w == 1 else N, operands.stride1.w"
-                        " if operands.stride2.w == 1 else operands.stride2.w, bytes.w) or operands.aligned.w"
-                        " and (operands.stride1.w == 1 and operands.stride2.w % 16 == 0 or operands.stride2.w == 1"
-                        " and N % 16 == 0 and operands.stride1.w % 16 == 0)) and 128 == launch.length"
-                    ),
-                ),
-                ("launch.accumulators", "2"),
-                ("launch.registers", "launch.accumulators * tile.m * tile.n // (config.warps * gpu.warp_size)"),
-                ("launch.tiles", "tiles(M, tile.m) * tiles(N, tile.n)"),
-                ("launch.steps", "K / 128"),
-                ("launch.first_tile", "0"),
-                ("launch.column_tiles", "launch.full_waves if config.tail == 'halved' else tiles(N, tile.n)"),
-                ("launch.stage_bytes", "max((tile.m * tile.i * 8 + tile.n * tile.i * 8) // 8, 1)"),
-                ("launch.result_bytes", "2 * tile.m * tile.n // config.pieces"),
-                ("launch.other_bytes", "2048 + (launch.result_bytes if launch.resident else 0)"),
-                (
-                    "launch.shared_bytes",
-                    "max(config.stages * launch.stage_bytes + launch.other_bytes, launch.result_bytes)",
-                ),
-                ("estimate.gemm.tiles", "float(tiles(M, tile.m) * tiles(N, tile.n))"),
-                ("estimate.gemm.turns", "ceil(estimate.gemm.tiles * float(split.g) / float(gpu.sms))"),
-                (
-                    "estimate.gemm.registers",
-                    (
-                        "float(launch.registers + 56) + float(3 *"
-                        " (tile.m * tile.i * (0 if launch.tma and operands.aligned.x"
-                        " and (operands.stride2.x if operands.stride2.x == 1 else operands.stride1.x) == 1"
-                        " and (M if operands.stride2.x == 1 else 128) > 0"
-                        " and describable(K / 128, 128 * operands.stride1.x, bytes.x)"
-                        " and describable(128 if operands.stride2.x == 1 else M, operands.stride1.x"
-                        " if operands.stride2.x == 1 else operands.stride2.x, bytes.x) or operands.aligned.x"
-                        " and (operands.stride1.x == 1 and operands.stride2.x % 16 == 0 or operands.stride2.x == 1"
-                        " and M % 16 == 0 and operands.stride1.x % 16 == 0) else 1) + tile.n * tile.i *"
-                        " (0 if launch.tma and operands.aligned.w"
-                        " and (operands.stride2.w if operands.stride2.w == 1 else operands.stride1.w) == 1"
-                        " and (N if operands.stride2.w == 1 else 128) > 0"
-                        " and describable(K / 128, 128 * operands.stride1.w, bytes.w)"
-                        " and describable(128 if operands.stride2.w == 1 else N, operands.stride1.w"
-                        " if operands.stride2.w == 1 else operands.stride2.w, bytes.w) or operands.aligned.w"
-                        " and (operands.stride1.w == 1 and operands.stride2.w % 16 == 0 or operands.stride2.w == 1"
-                        " and N % 16 == 0 and operands.stride1.w % 16 == 0) else 1))) /"
-                        " float(config.warps * gpu.warp_size)"
-                    ),
-                ),
-                (
-                    "estimate.gemm.occupancy",
-                    (
-                        "estimate.gemm.turns / ceil(estimate.gemm.turns /"
-                        " (float(launch.resident) if launch.resident > 0"
-                        " else floor(max(min(float(gpu.shared_bytes) / float(launch.shared_bytes), rate.registers /"
-                        " (float(config.warps * gpu.warp_size) * min(estimate.gemm.registers, 255.0))), 1.0))))"
-                    ),
-                ),
-                ("estimate.gemm.steps", "cdiv(K / 128, split.g) * cdiv(128, tile.i)"),
-                (
-                    "estimate.gemm.multiplying",
-                    (
-                        "0.0 + float(cdiv(K / 128, split.g) * cdiv(128, tile.i)) *"
-                        " (0.0 + float(tile.n if launch.swap else tile.m) *"
-                        " ((float(max(tile.m if launch.swap"
-                        " else tile.n, 32 + (tile.m if launch.swap else tile.n) // 2))"
-                        " if (tile.n if launch.swap else tile.m) >= 64 and config.warps >= 4"
-                        " else 1.5 * float(tile.m if launch.swap else tile.n)) if gpu.capability >= 90"
-                        " else float(tile.m if launch.swap else tile.n)) * (float(tile.i) / rate.mma))"
-                    ),
-                ),
-                (
-                    "estimate.gemm.narrow",
-                    (
-                        "0.0 + float(cdiv(K / 128, split.g) * cdiv(128, tile.i)) *"
-                        " (0.0 + float(tile.m * tile.i) *"
-                        " (0.0 if launch.tma and operands.aligned.x"
-                        " and (operands.stride2.x if operands.stride2.x == 1 else operands.stride1.x) == 1"
-                        " and (M if operands.stride2.x == 1 else 128) > 0"
-                        " and describable(K / 128, 128 * operands.stride1.x, bytes.x)"
-                        " and describable(128 if operands.stride2.x == 1 else M, operands.stride1.x"
-                        " if operands.stride2.x == 1 else operands.stride2.x, bytes.x) or operands.aligned.x"
-                        " and (operands.stride1.x == 1 and operands.stride2.x % 16 == 0 or operands.stride2.x == 1"
-                        " and M % 16 == 0 and operands.stride1.x % 16 == 0)"
-                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(16 if operands.stride1.x == 1 else 16 if operands.stride2.x == 1 else 1)) +"
-                        " float(tile.n * tile.i) * (0.0 if launch.tma and operands.aligned.w"
-                        " and (operands.stride2.w if operands.stride2.w == 1 else operands.stride1.w) == 1"
-                        " and (N if operands.stride2.w == 1 else 128) > 0"
-                        " and describable(K / 128, 128 * operands.stride1.w, bytes.w)"
-                        " and describable(128 if operands.stride2.w == 1 else N, operands.stride1.w"
-                        " if operands.stride2.w == 1 else operands.stride2.w, bytes.w) or operands.aligned.w"
-                        " and (operands.stride1.w == 1 and operands.stride2.w % 16 == 0 or operands.stride2.w == 1"
-                        " and N % 16 == 0 and operands.stride1.w % 16 == 0)"
-                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(16 if operands.stride1.w == 1 else 16 if operands.stride2.w == 1 else 1)))"
-                    ),
-                ),
-                (
-                    "estimate.gemm.loading",
-                    (
-                        "0.0 + float(cdiv(K / 128, split.g) * cdiv(128, tile.i)) *"
-                        " (fitted.gemm_load * (float((tile.m * tile.i * 8 + tile.n * tile.i * 8) // 8) +"
-                        " fitted.gemm_zero_fill * float(max(tile.m - M, 0) * tile.i if launch.tma else 0)) /"
-                        " (rate.l2 / (rate.clock * float(gpu.sms)))) + estimate.gemm.narrow"
-                    ),
-                ),
-                (
-                    "estimate.gemm.computing",
-                    (
-                        "(0.0 + float(cdiv(K / 128, split.g) * cdiv(128, tile.i)) *"
-                        " (0.0 + float(tile.m * tile.i) *"
-                        " (0.0 if launch.tma and operands.aligned.x"
-                        " and (operands.stride2.x if operands.stride2.x == 1 else operands.stride1.x) == 1"
-                        " and (M if operands.stride2.x == 1 else 128) > 0"
-                        " and describable(K / 128, 128 * operands.stride1.x, bytes.x)"
-                        " and describable(128 if operands.stride2.x == 1 else M, operands.stride1.x"
-                        " if operands.stride2.x == 1 else operands.stride2.x, bytes.x) else fitted.gemm_address) +"
-                        " float(tile.n * tile.i) * (0.0 if launch.tma and operands.aligned.w"
-                        " and (operands.stride2.w if operands.stride2.w == 1 else operands.stride1.w) == 1"
-                        " and (N if operands.stride2.w == 1 else 128) > 0"
-                        " and describable(K / 128, 128 * operands.stride1.w, bytes.w)"
-                        " and describable(128 if operands.stride2.w == 1 else N, operands.stride1.w"
-                        " if operands.stride2.w == 1 else operands.stride2.w, bytes.w) else fitted.gemm_address) +"
-                        " (0.0 + float(tile.m * tile.i) * 0.0 + float(tile.n * tile.i) * 0.0) + float(tile.m * tile.n)"
-                        " * (float((launch.accumulators - 2) * tile.i) / 128.0)) +"
-                        " float(cdiv(K / 128, split.g) * tile.m * tile.n)) / rate.lanes"
-                    ),
-                ),
-                (
-                    "estimate.gemm.fetching",
-                    (
-                        "estimate.gemm.steps * fitted.gemm_latency_cycles /"
-                        " (estimate.gemm.occupancy * float(max(config.stages - 1, 1)))"
-                    ),
-                ),
-                (
-                    "estimate.gemm.tile",
-                    (
-                        "(overlapped(estimate.gemm.multiplying + estimate.gemm.computing, estimate.gemm.loading,"
-                        " estimate.gemm.fetching) + (fitted.gemm_sum_wait_cycles *"
-                        " float(cdiv(K / 128, split.g) * cdiv(128, tile.i) * cdiv(tile.i, 128)) + 0.0 *"
-                        " fitted.gemm_mask_wait_cycles + fitted.gemm_stalls *"
-                        " (estimate.gemm.computing + estimate.gemm.narrow)) / estimate.gemm.occupancy) *"
-                        " (1.0 + 0.01 * max(estimate.gemm.registers - 255.0, 0.0)) + fitted.gemm_tile_cycles /"
-                        " estimate.gemm.occupancy + float(tile.m * tile.n) *"
-                        " (4.0 * fitted.gemm_store * 1.0 if split.g > 1"
-                        " else 0.0 / rate.lanes + (0.0 + (fitted.gemm_store * 2.0 +"
-                        " (0.0 if launch.tma and N * bytes.y % 16 == 0 and aligned.y and stride1.y == 1 and N > 0"
-                        " and describable(M, stride2.y, bytes.y) or aligned.y"
-                        " and (stride1.y == 1 and N % 16 == 0 and stride2.y % 16 == 0 or stride2.y == 1"
-                        " and M % 16 == 0 and stride1.y % 16 == 0)"
-                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(N, 16) if stride1.y == 1 else 16 if stride2.y == 1 else 1)) / 2.0)))"
-                    ),
-                ),
-                ("launch.row_tiles", "max(tiles(M, tile.m), 1)"),
-                ("launch.full_waves", "launch.row_tiles * tiles(N, tile.n) // gpu.sms * gpu.sms // launch.row_tiles"),
-                ("launch.tail_tiles", "tiles(N - launch.full_waves * tile.n, tile.n // 2)"),
-                (
-                    "launch.tail_stages",
-                    (
-                        "min(config.stages * launch.stage_bytes //"
-                        " max((tile.m * tile.i * 8 + tile.n // 2 * tile.i * 8) // 8, 1), 8)"
-                    ),
-                ),
-                ("fitted.planner_copy_launch", "2500.0"),
-                ("fitted.planner_copy", "1.25"),
-                ("fitted.gemm_launch_cycles", "2640.0"),
-                ("fitted.gemm_memory", "1.17"),
-                ("fitted.gemm_tail_share", "0.707"),
-                ("fitted.gemm_merge_cycles", "1520.0"),
-                ("fitted.gemm_partial_traffic", "1.79"),
-                ("fitted.gemm_narrow_cycles", "0.0906"),
-                ("fitted.gemm_sector_cycles", "0.575"),
-                ("fitted.gemm_load", "0.337"),
-                ("fitted.gemm_zero_fill", "1.57"),
-                ("fitted.gemm_address", "0.188"),
-                ("fitted.gemm_latency_cycles", "1410.0"),
-                ("fitted.gemm_sum_wait_cycles", "133.0"),
-                ("fitted.gemm_mask_wait_cycles", "2000.0"),
-                ("fitted.gemm_stalls", "0.994"),
-                ("fitted.gemm_tile_cycles", "2410.0"),
-                ("fitted.gemm_store", "0.0384"),
-                ("invariance.batch", "M"),
-                ("invariance.is_requested", "False"),
-                ("invariance.columns", "N"),
-            ),
-            legal=(
-                "launch.shared_bytes <= gpu.shared_bytes",
-                "launch.registers <= 512",
-                "tile.i >= 32",
-                "gpu.tma or not launch.tma",
-                "tile.n >= 16 * config.pieces",
-                "config.tail != 'halved' or split.g == 1 and tile.n >= 64",
-                "gpu.pdl or config.overlap == 'none'",
-            ),
-            sensible=(
-                "tile.m <= max(next_power_of_2(launch.height), 16)",
-                "tile.m >= min(next_power_of_2(launch.height) // 2, 64)",
-                "tile.n <= max(next_power_of_2(launch.width), 16)",
-                "tile.n >= min(next_power_of_2(launch.width), 64) or launch.tiles <= 8 * gpu.sms",
-                "tile.i <= max(next_power_of_2(launch.length), 32)",
-                "tile.i * launch.bytes >= min(64, launch.length)",
-                "split.g == 1 or split.g <= launch.steps // 2 and split.g * launch.tiles <= 8 * gpu.sms",
-                "config.warps == 4 or launch.registers >= 4",
-                "2 * launch.registers <= 128 * launch.accumulators",
-                "not launch.resident or launch.resident * gpu.sms < split.g * launch.tiles",
-                "config.pieces == 1 or split.g == 1 and tile.m * tile.n >= 8192 * config.pieces",
-                "launch.resident * launch.shared_bytes <= gpu.shared_bytes",
-                "config.stages >= min(launch.steps, 2)",
-                (
-                    "config.tail != 'halved' or launch.full_waves > 0 and launch.tail_tiles > 0"
-                    " and launch.row_tiles * launch.tail_tiles <= gpu.sms and split.g == 1 and tile.m > 64"
-                    " and tile.n >= (128 if launch.swap else 64)"
-                ),
-                "config.group == 8 or tiles(M, tile.m) > max(config.group // 2, 4)",
-                (
-                    "config.operands == 'given' or not"
-                    " (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0)"
-                    " or not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0)"
-                ),
-            ),
-            scratch=(
-                runtime.Tensor(
-                    "x_aligned",
-                    "e4m3",
-                    ("M", "cdiv(K, 16) * 16"),
-                    role="scratch",
-                    exists=(
-                        "config.operands == 'aligned' and not"
-                        " (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0)"
-                    ),
-                    strides=("cdiv(K, 16) * 16", "1"),
-                    otherwise="x",
-                ),
-                runtime.Tensor(
-                    "w_aligned",
-                    "e4m3",
-                    ("N", "cdiv(K, 16) * 16"),
-                    role="scratch",
-                    exists=(
-                        "config.operands == 'aligned' and not"
-                        " (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0)"
-                    ),
-                    strides=("cdiv(K, 16) * 16", "1"),
-                    otherwise="w",
-                ),
-                runtime.Tensor("partial", "f32", ("1", "split.g", "M", "N"), role="scratch", exists="split.g > 1"),
-            ),
-            launches=(
-                runtime.Launch(
-                    "block_scaled_linear_product_align",
-                    programs=(
-                        "tiles(M, fit(M, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64))) *"
-                        " tiles(cdiv(K, 16) * 16, fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64))"
-                        " if config.operands == 'aligned'"
-                        " and not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0) else 0"
-                    ),
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("x", "x_aligned"),
-                    scalars=(),
-                    values=(
-                        "tiles(cdiv(K, 16) * 16, fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64))",
-                        "K",
-                        "M",
-                        "dtype(call.int)",
-                        "fit(M, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64))",
-                        "fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64)",
-                        (
-                            "0 if stride1.x == 1 and stride1.x_aligned == 1 and cdiv(K, 16) * 16 > 0"
-                            " and cdiv(K, 16) * 16 % 2 == 1"
-                            " else gcd(16, cdiv(K, 16) * 16, stride2.x, stride2.x_aligned)"
-                            " if gcd(16, cdiv(K, 16) * 16, stride2.x, stride2.x_aligned) < 16 else 1"
-                        ),
-                        "divides(fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64), cdiv(K, 16) * 16)",
-                        "config.overlap",
-                        "gpu.sms * 16",
-                        "cdiv(fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64), 16)",
-                    ),
-                ),
-                runtime.Launch(
-                    "block_scaled_linear_product_align_2",
-                    programs=(
-                        "tiles(N, fit(N, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64))) *"
-                        " tiles(cdiv(K, 16) * 16, fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64))"
-                        " if config.operands == 'aligned'"
-                        " and not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else 0"
-                    ),
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("w", "w_aligned"),
-                    scalars=(),
-                    values=(
-                        "tiles(cdiv(K, 16) * 16, fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64))",
-                        "N",
-                        "K",
-                        "dtype(call.int)",
-                        "fit(N, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64))",
-                        "fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64)",
-                        (
-                            "0 if stride1.w == 1 and stride1.w_aligned == 1 and cdiv(K, 16) * 16 > 0"
-                            " and cdiv(K, 16) * 16 % 2 == 1"
-                            " else gcd(16, cdiv(K, 16) * 16, stride2.w, stride2.w_aligned)"
-                            " if gcd(16, cdiv(K, 16) * 16, stride2.w, stride2.w_aligned) < 16 else 1"
-                        ),
-                        "divides(fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64), cdiv(K, 16) * 16)",
-                        "config.overlap",
-                        "gpu.sms * 16",
-                        "cdiv(fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64), 16)",
-                    ),
-                ),
-                runtime.Launch(
-                    "block_scaled_linear_product",
-                    programs=(
-                        "min(split.g * tiles(M, tile.m) * launch.column_tiles, launch.resident * gpu.sms)"
-                        " if launch.resident else split.g * tiles(M, tile.m) * launch.column_tiles"
-                    ),
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("x_aligned", "w_aligned", "x_scale", "w_scale", "y", "partial"),
-                    scalars=(),
-                    values=(
-                        "N",
-                        "K",
-                        "split.g",
-                        "tiles(M, tile.m)",
-                        "launch.column_tiles",
-                        "M",
-                        "launch.first_tile",
-                        "dtype(call.int)",
-                        "'early' if config.overlap == 'late' and split.g > 1 else config.overlap",
-                        "launch.resident > 0",
-                        "split.g > 1",
-                        "config.group",
-                        "launch.tma and not (launch.tma and operands.stride2.x == 1)",
-                        "tile.m",
-                        "tile.n",
-                        "divides(tile.n, N)",
-                        "config.stages",
-                        "launch.swap",
-                        "128",
-                        "tile.i",
-                        "divides(tile.i, 128)",
-                        "launch.tma and operands.stride2.x == 1",
-                        (
-                            "gcd(16, 128, operands.stride2.x, operands.stride2.w)"
-                            " if gcd(16, 128, operands.stride2.x, operands.stride2.w) < 16 else 1"
-                        ),
-                        "launch.tma and operands.stride2.w == 1",
-                        "max(tile.n // ((tile.n | 128) & -(tile.n | 128)), min(0, tile.n // 16))",
-                        "config.pieces",
-                    ),
-                    descriptors=(
-                        runtime.Descriptor(
-                            "x_aligned",
-                            when=(
-                                "launch.tma and operands.aligned.x"
-                                " and (operands.stride2.x if operands.stride2.x == 1 else operands.stride1.x) == 1"
-                                " and (M if operands.stride2.x == 1 else 128) > 0"
-                                " and describable(K / 128, 128 * operands.stride1.x, bytes.x)"
-                                " and describable(128 if operands.stride2.x == 1 else M, operands.stride1.x"
-                                " if operands.stride2.x == 1 else operands.stride2.x, bytes.x)"
-                            ),
-                            shape=(
-                                "K / 128", "128 if operands.stride2.x == 1 else M",
-                                "M if operands.stride2.x == 1 else 128",
-                            ),
-                            strides=(
-                                "128 * operands.stride1.x",
-                                "operands.stride1.x if operands.stride2.x == 1 else operands.stride2.x",
-                                "operands.stride2.x if operands.stride2.x == 1 else operands.stride1.x",
-                            ),
-                            block=(
-                                "1", "tile.i if operands.stride2.x == 1 else tile.m",
-                                "tile.m if operands.stride2.x == 1 else tile.i",
-                            ),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "w_aligned",
-                            when=(
-                                "launch.tma and operands.aligned.w"
-                                " and (operands.stride2.w if operands.stride2.w == 1 else operands.stride1.w) == 1"
-                                " and (N if operands.stride2.w == 1 else 128) > 0"
-                                " and describable(K / 128, 128 * operands.stride1.w, bytes.w)"
-                                " and describable(128 if operands.stride2.w == 1 else N, operands.stride1.w"
-                                " if operands.stride2.w == 1 else operands.stride2.w, bytes.w)"
-                            ),
-                            shape=(
-                                "K / 128", "128 if operands.stride2.w == 1 else N",
-                                "N if operands.stride2.w == 1 else 128",
-                            ),
-                            strides=(
-                                "128 * operands.stride1.w",
-                                "operands.stride1.w if operands.stride2.w == 1 else operands.stride2.w",
-                                "operands.stride2.w if operands.stride2.w == 1 else operands.stride1.w",
-                            ),
-                            block=(
-                                "1", "tile.i if operands.stride2.w == 1 else tile.n",
-                                "tile.n if operands.stride2.w == 1 else tile.i",
-                            ),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "y",
-                            when=(
-                                "launch.tma and N * bytes.y % 16 == 0 and aligned.y and stride1.y == 1 and N > 0"
-                                " and describable(M, stride2.y, bytes.y)"
-                            ),
-                            shape=("M", "N"),
-                            strides=("stride2.y", "stride1.y"),
-                            block=("tile.m", "tile.n // config.pieces"),
-                            offset="0",
-                        ),
-                    ),
-                    options=(
-                        ("num_stages", "config.stages"),
-                    ),
-                ),
-                runtime.Launch(
-                    "block_scaled_linear_product",
-                    programs="launch.row_tiles * launch.tail_tiles if config.tail == 'halved' else 0",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("x_aligned", "w_aligned", "x_scale", "w_scale", "y", "partial"),
-                    scalars=(),
-                    values=(
-                        "N",
-                        "K",
-                        "split.g",
-                        "tiles(M, tile.m)",
-                        "launch.tail_tiles",
-                        "M",
-                        "2 * launch.full_waves",
-                        "dtype(call.int)",
-                        "'early' if config.overlap == 'late' and split.g > 1 else config.overlap",
-                        "False",
-                        "split.g > 1",
-                        "config.group",
-                        "launch.tma and not (launch.tma and operands.stride2.x == 1)",
-                        "tile.m",
-                        "tile.n // 2",
-                        "divides(tile.n // 2, N)",
-                        "launch.tail_stages",
-                        "launch.swap",
-                        "128",
-                        "tile.i",
-                        "divides(tile.i, 128)",
-                        "launch.tma and operands.stride2.x == 1",
-                        (
-                            "gcd(16, 128, operands.stride2.x, operands.stride2.w)"
-                            " if gcd(16, 128, operands.stride2.x, operands.stride2.w) < 16 else 1"
-                        ),
-                        "launch.tma and operands.stride2.w == 1",
-                        "max(tile.n // 2 // ((tile.n // 2 | 128) & -(tile.n // 2 | 128)), min(0, tile.n // 2 // 16))",
-                        "1",
-                    ),
-                    descriptors=(
-                        runtime.Descriptor(
-                            "x_aligned",
-                            when=(
-                                "launch.tma and operands.aligned.x"
-                                " and (operands.stride2.x if operands.stride2.x == 1 else operands.stride1.x) == 1"
-                                " and (M if operands.stride2.x == 1 else 128) > 0"
-                                " and describable(K / 128, 128 * operands.stride1.x, bytes.x)"
-                                " and describable(128 if operands.stride2.x == 1 else M, operands.stride1.x"
-                                " if operands.stride2.x == 1 else operands.stride2.x, bytes.x)"
-                            ),
-                            shape=(
-                                "K / 128", "128 if operands.stride2.x == 1 else M",
-                                "M if operands.stride2.x == 1 else 128",
-                            ),
-                            strides=(
-                                "128 * operands.stride1.x",
-                                "operands.stride1.x if operands.stride2.x == 1 else operands.stride2.x",
-                                "operands.stride2.x if operands.stride2.x == 1 else operands.stride1.x",
-                            ),
-                            block=(
-                                "1", "tile.i if operands.stride2.x == 1 else tile.m",
-                                "tile.m if operands.stride2.x == 1 else tile.i",
-                            ),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "w_aligned",
-                            when=(
-                                "launch.tma and operands.aligned.w"
-                                " and (operands.stride2.w if operands.stride2.w == 1 else operands.stride1.w) == 1"
-                                " and (N if operands.stride2.w == 1 else 128) > 0"
-                                " and describable(K / 128, 128 * operands.stride1.w, bytes.w)"
-                                " and describable(128 if operands.stride2.w == 1 else N, operands.stride1.w"
-                                " if operands.stride2.w == 1 else operands.stride2.w, bytes.w)"
-                            ),
-                            shape=(
-                                "K / 128", "128 if operands.stride2.w == 1 else N",
-                                "N if operands.stride2.w == 1 else 128",
-                            ),
-                            strides=(
-                                "128 * operands.stride1.w",
-                                "operands.stride1.w if operands.stride2.w == 1 else operands.stride2.w",
-                                "operands.stride2.w if operands.stride2.w == 1 else operands.stride1.w",
-                            ),
-                            block=(
-                                "1", "tile.i if operands.stride2.w == 1 else tile.n // 2",
-                                "tile.n // 2 if operands.stride2.w == 1 else tile.i",
-                            ),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "y",
-                            when=(
-                                "launch.tma and N * bytes.y % 16 == 0 and aligned.y and stride1.y == 1 and N > 0"
-                                " and describable(M, stride2.y, bytes.y)"
-                            ),
-                            shape=("M", "N"),
-                            strides=("stride2.y", "stride1.y"),
-                            block=("tile.m", "tile.n // 2"),
-                            offset="0",
-                        ),
-                    ),
-                    options=(
-                        ("num_stages", "launch.tail_stages"),
-                    ),
-                ),
-                runtime.Launch(
-                    "block_scaled_linear_product_merge",
-                    programs="tiles(M, 4) * tiles(N, fit(launch.width, 128)) if split.g > 1 else 0",
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("y", "partial"),
-                    scalars=(),
-                    values=(
-                        "N", "tiles(M, 4)", "tiles(N, fit(launch.width, 128))", "M", "split.g", "dtype(call.int)",
-                        "config.overlap", "4", "fit(launch.width, 128)",
-                    ),
-                ),
-            ),
-        ),
-        runtime.Variant(
-            name="hopper",
-            digest="4aabb1eef438",
-            applies=(
-                "gpu.capability == 90 and not (gpu.tma"
-                " and ((cdiv(K, 16) * 16 if M > 1 else 0)"
-                " if not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0) else stride2.x) == 1)"
-                " and gpu.tma and (1 if not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0)"
-                " else aligned.x) and (((cdiv(K, 16) * 16 if M > 1 else 0)"
-                " if not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0) else stride2.x)"
-                " if ((cdiv(K, 16) * 16 if M > 1 else 0)"
-                " if not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0) else stride2.x) == 1"
-                " else (1 if cdiv(K, 16) * 16 > 1 else 0)"
-                " if not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0) else stride1.x) == 1"
-                " and (M if ((cdiv(K, 16) * 16 if M > 1 else 0)"
-                " if not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0) else stride2.x) == 1"
-                " else 128) > 0 and describable(K / 128, 128 *"
-                " ((1 if cdiv(K, 16) * 16 > 1 else 0)"
-                " if not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0) else stride1.x), bytes.x)"
-                " and describable(128 if ((cdiv(K, 16) * 16 if M > 1 else 0)"
-                " if not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0) else stride2.x) == 1"
-                " else M, ((1 if cdiv(K, 16) * 16 > 1 else 0)"
-                " if not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0) else stride1.x)"
-                " if ((cdiv(K, 16) * 16 if M > 1 else 0)"
-                " if not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0) else stride2.x) == 1"
-                " else (cdiv(K, 16) * 16 if M > 1 else 0)"
-                " if not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0) else stride2.x, bytes.x)"
-                " and not (gpu.tma and ((cdiv(K, 16) * 16 if N > 1 else 0)"
-                " if not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else stride2.w) == 1)"
-                " and (1 if not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else aligned.w)"
-                " and (((cdiv(K, 16) * 16 if N > 1 else 0)"
-                " if not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else stride2.w)"
-                " if ((cdiv(K, 16) * 16 if N > 1 else 0)"
-                " if not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else stride2.w) == 1"
-                " else (1 if cdiv(K, 16) * 16 > 1 else 0)"
-                " if not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else stride1.w) == 1"
-                " and (N if ((cdiv(K, 16) * 16 if N > 1 else 0)"
-                " if not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else stride2.w) == 1"
-                " else 128) > 0 and describable(K / 128, 128 *"
-                " ((1 if cdiv(K, 16) * 16 > 1 else 0)"
-                " if not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else stride1.w), bytes.w)"
-                " and describable(128 if ((cdiv(K, 16) * 16 if N > 1 else 0)"
-                " if not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else stride2.w) == 1"
-                " else N, ((1 if cdiv(K, 16) * 16 > 1 else 0)"
-                " if not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else stride1.w)"
-                " if ((cdiv(K, 16) * 16 if N > 1 else 0)"
-                " if not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else stride2.w) == 1"
-                " else (cdiv(K, 16) * 16 if N > 1 else 0)"
-                " if not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else stride2.w, bytes.w)"
-            ),
-            preferred="M > 64 and not (K / 128 * 128 <= 512 and (M * N <= 24576 * gpu.sms or N % 16 > 0))",
-            knobs=(
-                runtime.Knob(
-                    "operands",
-                    ("given", "aligned"),
-                    (
-                        "'given' if gpu.capability == 90 and not (gpu.tma and stride2.x == 1) and gpu.tma"
-                        " and aligned.x and (stride2.x if stride2.x == 1 else stride1.x) == 1"
-                        " and (M if stride2.x == 1 else 128) > 0"
-                        " and describable(K / 128, 128 * stride1.x, bytes.x)"
-                        " and describable(128 if stride2.x == 1 else M, stride1.x if stride2.x == 1"
-                        " else stride2.x, bytes.x) and not (gpu.tma and stride2.w == 1) and aligned.w"
-                        " and (stride2.w if stride2.w == 1 else stride1.w) == 1"
-                        " and (N if stride2.w == 1 else 128) > 0"
-                        " and describable(K / 128, 128 * stride1.w, bytes.w)"
-                        " and describable(128 if stride2.w == 1 else N, stride1.w if stride2.w == 1"
-                        " else stride2.w, bytes.w) else 'aligned'"
-                    ),
-                    alternatives=(
-                        (
-                            "'aligned' if not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0)"
-                            " or not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else 'given'"
-                            " if gpu.capability == 90 and not (gpu.tma and stride2.x == 1) and gpu.tma"
-                            " and aligned.x and (stride2.x if stride2.x == 1 else stride1.x) == 1"
-                            " and (M if stride2.x == 1 else 128) > 0"
-                            " and describable(K / 128, 128 * stride1.x, bytes.x)"
-                            " and describable(128 if stride2.x == 1 else M, stride1.x if stride2.x == 1"
-                            " else stride2.x, bytes.x) and not (gpu.tma and stride2.w == 1) and aligned.w"
-                            " and (stride2.w if stride2.w == 1 else stride1.w) == 1"
-                            " and (N if stride2.w == 1 else 128) > 0"
-                            " and describable(K / 128, 128 * stride1.w, bytes.w)"
-                            " and describable(128 if stride2.w == 1 else N, stride1.w if stride2.w == 1"
-                            " else stride2.w, bytes.w) else 'aligned'"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.m",
-                    (8, 16, 32, 48, 64, 80, 96, 112, 128, 144, 160, 176, 192, 208, 224, 240, 256),
-                    "128",
-                    alternatives=(
-                        "max(fit(max(launch.height, 8), 256), 128) if launch.width <= 128 else 128",
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.n",
-                    (8, 16, 32, 48, 64, 80, 96, 112, 128, 144, 160, 176, 192, 208, 224, 240, 256),
-                    (
-                        "max(next_power_of_2(min(128, 128 if tile.m > 128 or tile.m > 64 and tile.m < 128"
-                        " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                        " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                        " if next_power_of_2(max(launch.width, 8)) > 64"
-                        " else next_power_of_2(max(launch.width, 8)), 256)), 128)"
-                        " if not (tile.m == 128 or tile.m == 256)"
-                        " else min(128, 128 if tile.m > 128 or tile.m > 64 and tile.m < 128"
-                        " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                        " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                        " if next_power_of_2(max(launch.width, 8)) > 64"
-                        " else next_power_of_2(max(launch.width, 8)), 256)"
-                    ),
-                    alternatives=(
-                        (
-                            "max(next_power_of_2(min(256, 128 if tile.m > 128 or tile.m > 64 and tile.m < 128"
-                            " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width, 8)) > 64"
-                            " else next_power_of_2(max(launch.width, 8)))), 128)"
-                            " if not (tile.m == 128 or tile.m == 256)"
-                            " else min(256, 128 if tile.m > 128 or tile.m > 64 and tile.m < 128"
-                            " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width, 8)) > 64 else next_power_of_2(max(launch.width, 8)))"
-                        ),
-                        (
-                            "max(next_power_of_2(min(192, 128 if tile.m > 128 or tile.m > 64 and tile.m < 128"
-                            " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width, 8)) > 64"
-                            " else next_power_of_2(max(launch.width, 8)), 256)), 128)"
-                            " if not (tile.m == 128 or tile.m == 256)"
-                            " else min(192, 128 if tile.m > 128 or tile.m > 64 and tile.m < 128"
-                            " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width, 8)) > 64"
-                            " else next_power_of_2(max(launch.width, 8)), 256)"
-                        ),
-                        (
-                            "max(next_power_of_2(min(next_power_of_2(max(128"
-                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64),"
-                            " 128, 8)) // 2 + next_power_of_2(max(max(128"
-                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64),"
-                            " 128) - next_power_of_2(max(128"
-                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64),"
-                            " 128, 8)) // 2, 16)) if next_power_of_2(max(128"
-                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64),"
-                            " 128, 8)) > 64 else next_power_of_2(max(128"
-                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64),"
-                            " 128, 8)), 256, 128 if tile.m > 128 or tile.m > 64 and tile.m < 128"
-                            " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width, 8)) > 64"
-                            " else next_power_of_2(max(launch.width, 8)))), 128)"
-                            " if not (tile.m == 128 or tile.m == 256)"
-                            " else min(next_power_of_2(max(128"
-                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64),"
-                            " 128, 8)) // 2 + next_power_of_2(max(max(128"
-                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64),"
-                            " 128) - next_power_of_2(max(128"
-                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64),"
-                            " 128, 8)) // 2, 16)) if next_power_of_2(max(128"
-                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64),"
-                            " 128, 8)) > 64 else next_power_of_2(max(128"
-                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64),"
-                            " 128, 8)), 256, 128 if tile.m > 128 or tile.m > 64 and tile.m < 128"
-                            " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width, 8)) > 64 else next_power_of_2(max(launch.width, 8)))"
-                        ),
-                        (
-                            "max(next_power_of_2(min(next_power_of_2(max(128"
-                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) *"
-                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
-                            " max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64), 128, 8)) // 2 +"
-                            " next_power_of_2(max(max(128 if"
-                            " cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) *"
-                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
-                            " max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64), 128) -"
-                            " next_power_of_2(max(128 if cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) *"
-                            " cdiv(launch.width, 256), gpu.sms) > 3"
-                            " else max(cdiv(launch.width, max((cdiv(max(launch.batches * cdiv(launch.height, tile.m),"
-                            " 1) * cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
-                            " max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64), 128, 8)) // 2, 16))"
-                            " if next_power_of_2(max(128 if"
-                            " cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) *"
-                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
-                            " max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64), 128, 8)) > 64"
-                            " else next_power_of_2(max(128 if"
-                            " cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) *"
-                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
-                            " max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64), 128, 8)), 256, 128"
-                            " if tile.m > 128 or tile.m > 64 and tile.m < 128 and launch.height > 256"
-                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width, 8)) > 64"
-                            " else next_power_of_2(max(launch.width, 8)))), 128)"
-                            " if not (tile.m == 128 or tile.m == 256)"
-                            " else min(next_power_of_2(max(128"
-                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) *"
-                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
-                            " max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64), 128, 8)) // 2 +"
-                            " next_power_of_2(max(max(128 if"
-                            " cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) *"
-                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
-                            " max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64), 128) -"
-                            " next_power_of_2(max(128 if cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) *"
-                            " cdiv(launch.width, 256), gpu.sms) > 3"
-                            " else max(cdiv(launch.width, max((cdiv(max(launch.batches * cdiv(launch.height, tile.m),"
-                            " 1) * cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
-                            " max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64), 128, 8)) // 2, 16))"
-                            " if next_power_of_2(max(128 if"
-                            " cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) *"
-                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
-                            " max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64), 128, 8)) > 64"
-                            " else next_power_of_2(max(128 if"
-                            " cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) *"
-                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
-                            " max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64), 128, 8)), 256, 128"
-                            " if tile.m > 128 or tile.m > 64 and tile.m < 128 and launch.height > 256"
-                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width, 8)) > 64 else next_power_of_2(max(launch.width, 8)))"
-                        ),
-                        (
-                            "max(next_power_of_2(min(64, 128 if tile.m > 128 or tile.m > 64 and tile.m < 128"
-                            " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width, 8)) > 64"
-                            " else next_power_of_2(max(launch.width, 8)), 256)), 128)"
-                            " if not (tile.m == 128 or tile.m == 256)"
-                            " else min(64, 128 if tile.m > 128 or tile.m > 64 and tile.m < 128"
-                            " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width, 8)) > 64"
-                            " else next_power_of_2(max(launch.width, 8)), 256)"
-                        ),
-                        (
-                            "max(next_power_of_2(min(32, 128 if tile.m > 128 or tile.m > 64 and tile.m < 128"
-                            " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width, 8)) > 64"
-                            " else next_power_of_2(max(launch.width, 8)), 256)), 128)"
-                            " if not (tile.m == 128 or tile.m == 256)"
-                            " else min(32, 128 if tile.m > 128 or tile.m > 64 and tile.m < 128"
-                            " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width, 8)) > 64"
-                            " else next_power_of_2(max(launch.width, 8)), 256)"
-                        ),
-                    ),
-                ),
-                runtime.Knob("swap", ("no", "yes"), "'yes' if not (tile.m == 128 or tile.m == 256) else 'no'"),
-                runtime.Knob("pingpong", ("no", "yes"), "'yes' if (tile.n if launch.swap else tile.m) == 64 else 'no'"),
-                runtime.Knob("tile.i", (32, 64, 128, 256), "128 // launch.bytes"),
-                runtime.Knob(
-                    "split.g",
-                    (1, 2, 3, 4, 6, 8, 12, 16, 32, 64),
-                    "1",
-                    alternatives=(
-                        (
-                            "max(fit(min(gpu.sms // max(launch.tiles, 1), launch.steps // 2, 64),"
-                            " min(gpu.sms // max(launch.tiles, 1), launch.steps // 2, 64)), 3 *"
-                            " fit(min(gpu.sms // max(launch.tiles, 1), launch.steps // 2, 64) // 3,"
-                            " min(gpu.sms // max(launch.tiles, 1), launch.steps // 2, 64) // 3) *"
-                            " int(min(gpu.sms // max(launch.tiles, 1), launch.steps // 2, 64) >= 3)"
-                            " if min(gpu.sms // max(launch.tiles, 1), launch.steps // 2, 64) < 16 else 1)"
-                        ),
-                    ),
-                ),
-                runtime.Knob("grid", ("persistent", "paired"), "'persistent'"),
-                runtime.Knob(
-                    "unroll",
-                    (1, 2),
-                    (
-                        "2 if (tile.n if launch.swap else tile.m) // 128 * (tile.m if launch.swap else tile.n) // 2 +"
-                        " 2 * ((tile.n if launch.swap else tile.m) // 128 * (tile.m if launch.swap else tile.n) // 2 +"
-                        " (1 if launch.swap else 0) * (tile.m if launch.swap else tile.n) // 2) <= 192 else 1"
-                    ),
-                ),
-                runtime.Knob(
-                    "pieces",
-                    (1, 2, 4),
-                    (
-                        "min(1 if (hopper.room - 128 * (hopper.main + min(hopper.rest, hopper.main)) * 2) //"
-                        " launch.stage_bytes >= min((hopper.room - 128 *"
-                        " (min(hopper.main, hopper.main // 4) + min(hopper.rest, hopper.main // 4)) * 2) //"
-                        " launch.stage_bytes, 5, launch.steps + 1) else 2"
-                        " if (hopper.room - 128 * (min(hopper.main, hopper.main // 2) +"
-                        " min(hopper.rest, hopper.main // 2)) * 2) // launch.stage_bytes >="
-                        " min((hopper.room - 128 * (min(hopper.main, hopper.main // 4) +"
-                        " min(hopper.rest, hopper.main // 4)) * 2) // launch.stage_bytes, 5, launch.steps + 1)"
-                        " else 4, max(hopper.main // (32 if launch.width % 16 == 0 or launch.swap else 64), 1))"
-                    ),
-                ),
-                runtime.Knob(
-                    "stages",
-                    (2, 3, 4, 5, 6, 7, 8),
-                    "max((hopper.room - launch.result_bytes) // launch.stage_bytes, 2)",
-                ),
-                runtime.Knob("group", (1, 4, 8, 16), "8"),
-                runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.pdl else 'none'"),
-            ),
-            estimate=(
-                "0.0 + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy * float(M * K) * 1.0 /"
-                " rate.memory if config.operands == 'aligned'"
-                " and not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0) else 0.0) +"
-                " (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy * float(N * K) * 1.0 /"
-                " rate.memory if config.operands == 'aligned'"
-                " and not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else 0.0) +"
-                " (fitted.gemm_launch_cycles / rate.clock +"
-                " overlapped((fitted.gemm_hopper_start_cycles +"
-                " (estimate.gemm.turns - fitted.gemm_hopper_idle *"
-                " (estimate.gemm.turns - estimate.gemm.tiles * float(split.g) / float(gpu.sms))) * estimate.gemm.tile)"
-                " / rate.clock, fitted.gemm_hopper_memory *"
-                " (0.0 + 1.0 * float(M * (K / 128) * 4) + 1.0 *"
-                " float(min(N * (K / 128), cdiv(N, 128) * (K / 128)) * 4) + 1.0 *"
-                " float(min(M * (K / 128) * 128, M * K)) + 1.0 * float(min(N * (K / 128) * 128, N * K)) + 1.0 *"
-                " float(M * N * 2)) / rate.memory)) +"
-                " (fitted.gemm_merge_cycles / rate.clock + fitted.gemm_partial_traffic *"
-                " float(4 * split.g * launch.batches * launch.height * launch.width) / rate.l2 if split.g > 1 else 0.0)"
-            ),
-            terms=(
-                ("aligned.x_aligned", "True"),
-                ("bytes.x_aligned", "1"),
-                ("stride2.x_aligned", "cdiv(K, 16) * 16 if M > 1 else 0"),
-                ("stride1.x_aligned", "1 if cdiv(K, 16) * 16 > 1 else 0"),
-                ("aligned.w_aligned", "True"),
-                ("bytes.w_aligned", "1"),
-                ("stride2.w_aligned", "cdiv(K, 16) * 16 if N > 1 else 0"),
-                ("stride1.w_aligned", "1 if cdiv(K, 16) * 16 > 1 else 0"),
-                (
-                    "operands.aligned.x",
-                    (
-                        "1 if config.operands == 'aligned'"
-                        " and not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0) else aligned.x"
-                    ),
-                ),
-                (
-                    "operands.span.x",
-                    (
-                        "M * cdiv(K, 16) * 16 if config.operands == 'aligned'"
-                        " and not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0) else span.x"
-                    ),
-                ),
-                (
-                    "operands.stride2.x",
-                    (
-                        "(cdiv(K, 16) * 16 if M > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0) else stride2.x"
-                    ),
-                ),
-                (
-                    "operands.stride1.x",
-                    (
-                        "(1 if cdiv(K, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0) else stride1.x"
-                    ),
-                ),
-                (
-                    "operands.aligned.w",
-                    (
-                        "1 if config.operands == 'aligned'"
-                        " and not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else aligned.w"
-                    ),
-                ),
-                (
-                    "operands.span.w",
-                    (
-                        "N * cdiv(K, 16) * 16 if config.operands == 'aligned'"
-                        " and not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else span.w"
-                    ),
-                ),
-                (
-                    "operands.stride2.w",
-                    (
-                        "(cdiv(K, 16) * 16 if N > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else stride2.w"
-                    ),
-                ),
-                (
-                    "operands.stride1.w",
-                    (
-                        "(1 if cdiv(K, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else stride1.w"
-                    ),
-                ),
-                ("launch.swap", "config.swap == 'yes'"),
-                ("launch.resident", "2 if config.grid == 'paired' else 1"),
-                ("launch.height", "M"),
-                ("launch.width", "N"),
-                ("launch.length", "128"),
-                ("launch.batches", "1"),
-                ("launch.bytes", "1"),
-                ("launch.tiles", "tiles(M, tile.m) * tiles(N, tile.n)"),
-                ("launch.steps", "K / 128"),
-                ("launch.column_tiles", "tiles(launch.width, tile.n)"),
-                (
-                    "hopper.main",
-                    (
-                        "fit(tile.m if launch.swap else tile.n, min(tile.m if launch.swap else tile.n, 128))"
-                        " if (tile.m if launch.swap else tile.n) > 0 else 0"
-                    ),
-                ),
-                (
-                    "hopper.rest",
-                    (
-                        "fit((tile.m if launch.swap else tile.n) - hopper.main,"
-                        " min((tile.m if launch.swap else tile.n) - hopper.main, 128))"
-                        " if (tile.m if launch.swap else tile.n) - hopper.main > 0 else 0"
-                    ),
-                ),
-                ("hopper.is_joined", "False"),
-                (
-                    "hopper.is_eager",
-                    (
-                        "(tile.n if launch.swap else tile.m) // 128 * (tile.m if launch.swap else tile.n) // 2 +"
-                        " config.unroll * ((tile.n if launch.swap else tile.m) // 128 *"
-                        " (tile.m if launch.swap else tile.n) // 2 + (1 if launch.swap else 0) *"
-                        " (tile.m if launch.swap else tile.n) // 2) <= 192"
-                    ),
-                ),
-                (
-                    "hopper.registers",
-                    (
-                        "(tile.n if launch.swap else tile.m) // 128 * (tile.m if launch.swap else tile.n) // 2 +"
-                        " (config.unroll * ((tile.n if launch.swap else tile.m) // 128 *"
-                        " (tile.m if launch.swap else tile.n) // 2) if hopper.is_eager else hopper.main // 2) +"
-                        " config.unroll * ((1 if launch.swap else 0) * (tile.m if launch.swap else tile.n) // 2)"
-                    ),
-                ),
-                ("launch.stage_bytes", "tile.m * tile.i + tile.n * tile.i"),
-                ("hopper.room", "gpu.shared_bytes // launch.resident - (3072 + 1024 * (launch.resident - 1))"),
-                (
-                    "launch.result_bytes",
-                    (
-                        "128 * (min(hopper.main, hopper.main // config.pieces) +"
-                        " min(hopper.rest, hopper.main // config.pieces)) * 2"
-                    ),
-                ),
-                ("estimate.gemm.tiles", "float(tiles(M, tile.m) * tiles(N, tile.n))"),
-                ("estimate.gemm.turns", "ceil(estimate.gemm.tiles * float(split.g) / float(gpu.sms))"),
-                ("estimate.gemm.occupancy", "min(estimate.gemm.turns, float(launch.resident))"),
-                ("estimate.gemm.steps", "cdiv(K / 128, split.g) * cdiv(128, tile.i)"),
-                (
-                    "estimate.gemm.multiplying",
-                    (
-                        "estimate.gemm.steps * float((tile.n if launch.swap else tile.m) *"
-                        " ((max(hopper.main, 32 + hopper.main // 2) if hopper.main > 0 else 0) +"
-                        " (max(hopper.rest, 32 + hopper.rest // 2) if hopper.rest > 0 else 0))) *"
-                        " (0.0 + float(tile.i) / rate.mma)"
-                    ),
-                ),
-                ("estimate.gemm.narrow", "0"),
-                (
-                    "estimate.gemm.loading",
-                    (
-                        "estimate.gemm.steps * (fitted.gemm_hopper_word_row * 0.0 + fitted.gemm_hopper_zero_fill *"
-                        " float(max(tile.m - M, 0)) * float(tile.i) * float(launch.bytes) + fitted.gemm_hopper_load *"
-                        " float(launch.stage_bytes) * min(estimate.gemm.tiles * float(split.g), float(gpu.sms)) *"
-                        " rate.clock / rate.l2 + (0.0 + fitted.gemm_hopper_gather * float(tile.m * tile.i) *"
-                        " float(launch.bytes) * 0.0 + fitted.gemm_hopper_gather * float(tile.n * tile.i) *"
-                        " float(launch.bytes) * 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.gemm.computing",
-                    (
-                        "estimate.gemm.steps * 0.0 + fitted.gemm_hopper_rescales *"
-                        " max(float(cdiv(K / 128, split.g) * tile.m * tile.n), estimate.gemm.steps * 1.0 *"
-                        " float(tile.m) * float(tile.n)) / rate.lanes"
-                    ),
-                ),
-                (
-                    "estimate.gemm.fetching",
-                    (
-                        "estimate.gemm.steps * fitted.gemm_hopper_latency_cycles /"
-                        " (estimate.gemm.occupancy * float(config.stages - 1))"
-                    ),
-                ),
-                (
-                    "estimate.gemm.tile",
-                    (
-                        "overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying +"
-                        " fitted.gemm_hopper_load_power * estimate.gemm.loading + fitted.gemm_hopper_contention *"
-                        " estimate.gemm.computing, estimate.gemm.loading, estimate.gemm.computing,"
-                        " ((estimate.gemm.multiplying + estimate.gemm.computing) / 2.0 + estimate.gemm.steps *"
-                        " (fitted.gemm_hopper_step_cycles + fitted.gemm_hopper_wait_cycles *"
-                        " max(float(1 if hopper.is_eager else (tile.n if launch.swap else tile.m) // 128 *"
-                        " (1 + min(hopper.rest, 1))) / float(config.unroll), 0.8))) / estimate.gemm.occupancy,"
-                        " estimate.gemm.steps * fitted.gemm_hopper_gather_cycles * 0.0, estimate.gemm.fetching) +"
-                        " (fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy +"
-                        " (fitted.gemm_hopper_partials * (float(tile.m * tile.n) *"
-                        " (4.0 * fitted.gemm_store * 1.0 if split.g > 1"
-                        " else 0.0 / rate.lanes + (0.0 + (fitted.gemm_store * 2.0 +"
-                        " (0.0 if gpu.tma and N * bytes.y % 16 == 0 and aligned.y and stride1.y == 1 and N > 0"
-                        " and describable(M, stride2.y, bytes.y) or aligned.y"
-                        " and (stride1.y == 1 and N % 16 == 0 and stride2.y % 16 == 0 or stride2.y == 1"
-                        " and M % 16 == 0 and stride1.y % 16 == 0)"
-                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(N, 16) if stride1.y == 1 else 16 if stride2.y == 1 else 1)) / 2.0))))"
-                        " if split.g > 1 else float((tile.n if launch.swap else tile.m) *"
-                        " (config.pieces + 1 + min(hopper.rest, 1) - 1)) / 128.0 * fitted.gemm_hopper_piece_cycles +"
-                        " fitted.gemm_hopper_epilogue * (float(tile.m * tile.n) *"
-                        " (4.0 * fitted.gemm_store * 1.0 if split.g > 1"
-                        " else 0.0 / rate.lanes + (0.0 + (fitted.gemm_store * 2.0 +"
-                        " (0.0 if gpu.tma and N * bytes.y % 16 == 0 and aligned.y and stride1.y == 1 and N > 0"
-                        " and describable(M, stride2.y, bytes.y) or aligned.y"
-                        " and (stride1.y == 1 and N % 16 == 0 and stride2.y % 16 == 0 or stride2.y == 1"
-                        " and M % 16 == 0 and stride1.y % 16 == 0)"
-                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(N, 16) if stride1.y == 1 else 16 if stride2.y == 1 else 1)) / 2.0)))) +"
-                        " max(fitted.gemm_hopper_pointers * 0.0 *"
-                        " min(estimate.gemm.tiles * float(split.g), float(gpu.sms)) * rate.clock / rate.memory -"
-                        " overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying +"
-                        " fitted.gemm_hopper_load_power * estimate.gemm.loading + fitted.gemm_hopper_contention *"
-                        " estimate.gemm.computing, estimate.gemm.loading, estimate.gemm.computing,"
-                        " ((estimate.gemm.multiplying + estimate.gemm.computing) / 2.0 + estimate.gemm.steps *"
-                        " (fitted.gemm_hopper_step_cycles + fitted.gemm_hopper_wait_cycles *"
-                        " max(float(1 if hopper.is_eager else (tile.n if launch.swap else tile.m) // 128 *"
-                        " (1 + min(hopper.rest, 1))) / float(config.unroll), 0.8))) / estimate.gemm.occupancy,"
-                        " estimate.gemm.steps * fitted.gemm_hopper_gather_cycles * 0.0, estimate.gemm.fetching), 0.0)))"
-                    ),
-                ),
-                ("hopper.promotes", "True"),
-                ("fitted.planner_copy_launch", "2500.0"),
-                ("fitted.planner_copy", "1.25"),
-                ("fitted.gemm_launch_cycles", "2640.0"),
-                ("fitted.gemm_hopper_start_cycles", "2630.0"),
-                ("fitted.gemm_hopper_idle", "0.162"),
-                ("fitted.gemm_hopper_memory", "1.18"),
-                ("fitted.gemm_merge_cycles", "1520.0"),
-                ("fitted.gemm_partial_traffic", "1.79"),
-                ("fitted.gemm_hopper_word_row", "2.52"),
-                ("fitted.gemm_hopper_zero_fill", "0.0511"),
-                ("fitted.gemm_hopper_load", "0.301"),
-                ("fitted.gemm_hopper_gather", "0.0143"),
-                ("fitted.gemm_hopper_rescales", "2.29"),
-                ("fitted.gemm_hopper_latency_cycles", "1480.0"),
-                ("fitted.gemm_hopper_steps", "1.03"),
-                ("fitted.gemm_hopper_load_power", "0.043"),
-                ("fitted.gemm_hopper_contention", "0.0922"),
-                ("fitted.gemm_hopper_step_cycles", "61.9"),
-                ("fitted.gemm_hopper_wait_cycles", "165.0"),
-                ("fitted.gemm_hopper_gather_cycles", "674.0"),
-                ("fitted.gemm_hopper_tile_cycles", "208.0"),
-                ("fitted.gemm_hopper_partials", "5.4"),
-                ("fitted.gemm_store", "0.0384"),
-                ("fitted.gemm_narrow_cycles", "0.0906"),
-                ("fitted.gemm_sector_cycles", "0.575"),
-                ("fitted.gemm_hopper_piece_cycles", "172.0"),
-                ("fitted.gemm_hopper_epilogue", "0.623"),
-                ("fitted.gemm_hopper_pointers", "0.929"),
-                ("invariance.batch", "M"),
-                ("invariance.is_requested", "False"),
-                ("invariance.columns", "N"),
-            ),
-            legal=(
-                "config.stages * launch.stage_bytes + launch.result_bytes <= hopper.room",
-                "(tile.n if launch.swap else tile.m) == 128 or (tile.n if launch.swap else tile.m) == 256",
-                "config.pingpong == 'no'",
-                "config.stages > config.unroll",
-                "hopper.main + hopper.rest == (tile.m if launch.swap else tile.n)",
-                "launch.resident == 1 or hopper.main <= 64",
-                "hopper.registers <= (80 if launch.resident > 1 else 208)",
-                "(tile.n if launch.swap else tile.m) // 128 * (tile.m if launch.swap else tile.n) // 2 <= 192",
-                "tile.i * launch.bytes >= 128",
-                "tile.i == 128",
-                "hopper.main >= 32 * (config.pieces - 1)",
-                (
-                    "(((tile.n if launch.swap else tile.m) if not launch.swap"
-                    " else min((tile.m if launch.swap else tile.n) & -(tile.m if launch.swap else tile.n),"
-                    " hopper.main)) if gpu.tma and operands.stride2.x == 1 else tile.i) >= 32"
-                ),
-                (
-                    "(((tile.n if launch.swap else tile.m) if launch.swap"
-                    " else min((tile.m if launch.swap else tile.n) & -(tile.m if launch.swap else tile.n),"
-                    " hopper.main)) if gpu.tma and operands.stride2.w == 1 else tile.i) >= 32"
-                ),
-                (
-                    "(64 if launch.swap else min((tile.m if launch.swap else tile.n) &"
-                    " -(tile.m if launch.swap else tile.n), hopper.main, hopper.main // config.pieces)) * 2 >= 32"
-                ),
-                (
-                    "launch.swap or (tile.m if launch.swap else tile.n) % 128 == 0"
-                    " or (tile.m if launch.swap else tile.n) < 128 and 1 + min(hopper.rest, 1) == 1"
-                ),
-                (
-                    "gpu.capability == 90 and not (gpu.tma and operands.stride2.x == 1) and gpu.tma"
-                    " and operands.aligned.x and (operands.stride2.x if operands.stride2.x == 1"
-                    " else operands.stride1.x) == 1 and (M if operands.stride2.x == 1 else 128) > 0"
-                    " and describable(K / 128, 128 * operands.stride1.x, bytes.x)"
-                    " and describable(128 if operands.stride2.x == 1 else M, operands.stride1.x"
-                    " if operands.stride2.x == 1 else operands.stride2.x, bytes.x)"
-                    " and not (gpu.tma and operands.stride2.w == 1) and operands.aligned.w"
-                    " and (operands.stride2.w if operands.stride2.w == 1 else operands.stride1.w) == 1"
-                    " and (N if operands.stride2.w == 1 else 128) > 0"
-                    " and describable(K / 128, 128 * operands.stride1.w, bytes.w)"
-                    " and describable(128 if operands.stride2.w == 1 else N, operands.stride1.w"
-                    " if operands.stride2.w == 1 else operands.stride2.w, bytes.w)"
-                ),
-            ),
-            sensible=(
-                "tile.m < 2 * max(launch.height, 8 if launch.swap else 128)",
-                (
-                    "(tile.m if launch.swap else tile.n) >= min(launch.height if launch.swap else launch.width, 64)"
-                    " or launch.tiles <= 2 * gpu.sms"
-                ),
-                "split.g == 1 or split.g <= launch.steps // 2 and split.g * launch.tiles <= 4 * gpu.sms",
-                "config.pieces == 1 or hopper.main >= 32 * config.pieces",
-                (
-                    "config.operands == 'given' or not"
-                    " (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0)"
-                    " or not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0)"
-                ),
-            ),
-            scratch=(
-                runtime.Tensor(
-                    "x_aligned",
-                    "e4m3",
-                    ("M", "cdiv(K, 16) * 16"),
-                    role="scratch",
-                    exists=(
-                        "config.operands == 'aligned' and not"
-                        " (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0)"
-                    ),
-                    strides=("cdiv(K, 16) * 16", "1"),
-                    otherwise="x",
-                ),
-                runtime.Tensor(
-                    "w_aligned",
-                    "e4m3",
-                    ("N", "cdiv(K, 16) * 16"),
-                    role="scratch",
-                    exists=(
-                        "config.operands == 'aligned' and not"
-                        " (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0)"
-                    ),
-                    strides=("cdiv(K, 16) * 16", "1"),
-                    otherwise="w",
-                ),
-                runtime.Tensor("partial", "f32", ("1", "split.g", "M", "N"), role="scratch", exists="split.g > 1"),
-            ),
-            launches=(
-                runtime.Launch(
-                    "block_scaled_linear_product_align",
-                    programs=(
-                        "tiles(M, fit(M, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64))) *"
-                        " tiles(cdiv(K, 16) * 16, fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64))"
-                        " if config.operands == 'aligned'"
-                        " and not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0) else 0"
-                    ),
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("x", "x_aligned"),
-                    scalars=(),
-                    values=(
-                        "tiles(cdiv(K, 16) * 16, fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64))",
-                        "K",
-                        "M",
-                        "dtype(call.int)",
-                        "fit(M, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64))",
-                        "fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64)",
-                        (
-                            "0 if stride1.x == 1 and stride1.x_aligned == 1 and cdiv(K, 16) * 16 > 0"
-                            " and cdiv(K, 16) * 16 % 2 == 1"
-                            " else gcd(16, cdiv(K, 16) * 16, stride2.x, stride2.x_aligned)"
-                            " if gcd(16, cdiv(K, 16) * 16, stride2.x, stride2.x_aligned) < 16 else 1"
-                        ),
-                        "divides(fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64), cdiv(K, 16) * 16)",
-                        "config.overlap",
-                        "gpu.sms * 16",
-                        "cdiv(fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64), 16)",
-                    ),
-                ),
-                runtime.Launch(
-                    "block_scaled_linear_product_align_2",
-                    programs=(
-                        "tiles(N, fit(N, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64))) *"
-                        " tiles(cdiv(K, 16) * 16, fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64))"
-                        " if config.operands == 'aligned'"
-                        " and not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else 0"
-                    ),
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("w", "w_aligned"),
-                    scalars=(),
-                    values=(
-                        "tiles(cdiv(K, 16) * 16, fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64))",
-                        "N",
-                        "K",
-                        "dtype(call.int)",
-                        "fit(N, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64))",
-                        "fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64)",
-                        (
-                            "0 if stride1.w == 1 and stride1.w_aligned == 1 and cdiv(K, 16) * 16 > 0"
-                            " and cdiv(K, 16) * 16 % 2 == 1"
-                            " else gcd(16, cdiv(K, 16) * 16, stride2.w, stride2.w_aligned)"
-                            " if gcd(16, cdiv(K, 16) * 16, stride2.w, stride2.w_aligned) < 16 else 1"
-                        ),
-                        "divides(fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64), cdiv(K, 16) * 16)",
-                        "config.overlap",
-                        "gpu.sms * 16",
-                        "cdiv(fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64), 16)",
-                    ),
-                ),
-                runtime.Launch(
-                    "block_scaled_linear_hopper",
-                    programs=(
-                        "min(split.g * tiles(M, tile.m) * launch.column_tiles, launch.resident * gpu.sms)"
-                        " if launch.resident else split.g * tiles(M, tile.m) * launch.column_tiles"
-                    ),
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("x_aligned", "w_aligned", "x_scale", "w_scale", "y", "partial"),
-                    scalars=(),
-                    values=(
-                        "K",
-                        "N",
-                        "split.g",
-                        "tiles(M, tile.m)",
-                        "tiles(N, tile.n)",
-                        "M",
-                        "config.stages",
-                        "launch.swap",
-                        "tile.m",
-                        "hopper.main",
-                        "hopper.rest",
-                        "1 + min(hopper.rest, 1)",
-                        "tile.i",
-                        "gpu.tma and operands.stride2.x == 1",
-                        "tile.n",
-                        "gpu.tma and operands.stride2.w == 1",
-                        "'early' if config.overlap == 'late' and split.g > 1 else config.overlap",
-                        "104 if launch.resident > 1 else 232",
-                        "dtype(call.int)",
-                        "split.g > 1",
-                        "config.group",
-                        "gpu.tma and not (gpu.tma and operands.stride2.x == 1)",
-                        "min(hopper.main, hopper.main // config.pieces)",
-                        "min(hopper.rest, hopper.main // config.pieces)",
-                        "(tile.n if launch.swap else tile.m) // 128",
-                        "config.unroll",
-                        "hopper.is_eager",
-                    ),
-                    descriptors=(
-                        runtime.Descriptor(
-                            "x_aligned",
-                            when="((tile.n if launch.swap else tile.m) if not launch.swap else hopper.main) > 0",
-                            shape=(
-                                "K / 128", "128 if operands.stride2.x == 1 else M",
-                                "M if operands.stride2.x == 1 else 128",
-                            ),
-                            strides=(
-                                "128 * operands.stride1.x",
-                                "operands.stride1.x if operands.stride2.x == 1 else operands.stride2.x",
-                                "operands.stride2.x if operands.stride2.x == 1 else operands.stride1.x",
-                            ),
-                            block=(
-                                "1",
-                                (
-                                    "tile.i if operands.stride2.x == 1 else (tile.n if launch.swap else tile.m)"
-                                    " if not launch.swap else hopper.main"
-                                ),
-                                (
-                                    "((tile.n if launch.swap else tile.m) if not launch.swap else hopper.main)"
-                                    " if operands.stride2.x == 1 else tile.i"
-                                ),
-                            ),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "x_aligned",
-                            when="(0 if not launch.swap else hopper.rest) > 0",
-                            shape=(
-                                "K / 128", "128 if operands.stride2.x == 1 else M",
-                                "M if operands.stride2.x == 1 else 128",
-                            ),
-                            strides=(
-                                "128 * operands.stride1.x",
-                                "operands.stride1.x if operands.stride2.x == 1 else operands.stride2.x",
-                                "operands.stride2.x if operands.stride2.x == 1 else operands.stride1.x",
-                            ),
-                            block=(
-                                "1",
-                                "tile.i if operands.stride2.x == 1 else 0 if not launch.swap else hopper.rest",
-                                "(0 if not launch.swap else hopper.rest) if operands.stride2.x == 1 else tile.i",
-                            ),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "w_aligned",
-                            when="((tile.n if launch.swap else tile.m) if launch.swap else hopper.main) > 0",
-                            shape=(
-                                "K / 128", "128 if operands.stride2.w == 1 else N",
-                                "N if operands.stride2.w == 1 else 128",
-                            ),
-                            strides=(
-                                "128 * operands.stride1.w",
-                                "operands.stride1.w if operands.stride2.w == 1 else operands.stride2.w",
-                                "operands.stride2.w if operands.stride2.w == 1 else operands.stride1.w",
-                            ),
-                            block=(
-                                "1",
-                                (
-                                    "tile.i if operands.stride2.w == 1 else (tile.n if launch.swap else tile.m)"
-                                    " if launch.swap else hopper.main"
-                                ),
-                                (
-                                    "((tile.n if launch.swap else tile.m) if launch.swap else hopper.main)"
-                                    " if operands.stride2.w == 1 else tile.i"
-                                ),
-                            ),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "w_aligned",
-                            when="(0 if launch.swap else hopper.rest) > 0",
-                            shape=(
-                                "K / 128", "128 if operands.stride2.w == 1 else N",
-                                "N if operands.stride2.w == 1 else 128",
-                            ),
-                            strides=(
-                                "128 * operands.stride1.w",
-                                "operands.stride1.w if operands.stride2.w == 1 else operands.stride2.w",
-                                "operands.stride2.w if operands.stride2.w == 1 else operands.stride1.w",
-                            ),
-                            block=(
-                                "1",
-                                "tile.i if operands.stride2.w == 1 else 0 if launch.swap else hopper.rest",
-                                "(0 if launch.swap else hopper.rest) if operands.stride2.w == 1 else tile.i",
-                            ),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "y",
-                            when=(
-                                "split.g == 1 and min(hopper.main, hopper.main // config.pieces) > 0"
-                                " and N * bytes.y % 16 == 0 and aligned.y and stride1.y == 1 and N > 0"
-                                " and describable(M, stride2.y, bytes.y)"
-                            ),
-                            shape=("M", "N"),
-                            strides=("stride2.y", "stride1.y"),
-                            block=(
-                                "min(hopper.main, hopper.main // config.pieces) if launch.swap else 64",
-                                "64 if launch.swap else min(hopper.main, hopper.main // config.pieces)",
-                            ),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "y",
-                            when=(
-                                "split.g == 1 and min(hopper.rest, hopper.main // config.pieces) > 0"
-                                " and N * bytes.y % 16 == 0 and aligned.y and stride1.y == 1 and N > 0"
-                                " and describable(M, stride2.y, bytes.y)"
-                            ),
-                            shape=("M", "N"),
-                            strides=("stride2.y", "stride1.y"),
-                            block=(
-                                "min(hopper.rest, hopper.main // config.pieces) if launch.swap else 64",
-                                "64 if launch.swap else min(hopper.rest, hopper.main // config.pieces)",
-                            ),
-                            offset="0",
-                        ),
-                    ),
-                    options=(
-                        ("maxnreg", "80 if launch.resident > 1 else 168"),
-                    ),
-                ),
-                runtime.Launch(
-                    "block_scaled_linear_hopper_merge",
-                    programs="tiles(M, 4) * tiles(N, fit(launch.width, 128)) if split.g > 1 else 0",
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("y", "partial"),
-                    scalars=(),
-                    values=(
-                        "N", "tiles(M, 4)", "tiles(N, fit(launch.width, 128))", "M", "split.g", "dtype(call.int)",
-                        "config.overlap", "4", "fit(launch.width, 128)",
-                    ),
-                ),
-            ),
-            is_portable=False,
-        ),
-    ),
+    variants=(PRODUCT, HOPPER),
 )

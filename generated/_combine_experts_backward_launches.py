@@ -3,6 +3,1132 @@
 
 from kdsl import runtime
 
+SHARED_TERMS = {
+    "launch.elements": "tile.m * tile.r * tile.n",
+}
+ESTIMATE_PART7 = "float(max(N, 1)) / float(cdiv(max(N, 1), tile.n))"
+ESTIMATE_PART10 = (
+    "max(min(min(1 if gcd(16, stride1.place, M) < 16 else gcd(16, stride1.place, M), 16, 4) if stride2.place == 1"
+    " else 1, tile.m), min(min(1 if gcd(16, stride2.place, R) < 16 else gcd(16, stride2.place, R), 16, 4)"
+    " if stride1.place == 1 else 1, tile.r))"
+)
+ESTIMATE_PART14 = "gcd(16, N, stride2.dy, stride2.dx if want_dx else 0)"
+PART = "(float(bytes_of(W)) / 4.0 if estimate.part18 > 1 else fitted.nest_scalar_registers)"
+MAX = "max(1.0, estimate.part5 if stride2.place == 1 else 1.0)"
+PART_2 = (
+    f"(1.0 + fitted.nest_load_run / (max({MAX}, estimate.part4 *"
+    " (estimate.part5 if estimate.part4 >= float(stride2.place) else 1.0) if stride1.place == 1 else 1.0) * 4.0))"
+)
+PART_3 = "(fitted.nest_l1_hit if estimate.part0 <= float(gpu.shared_bytes // 2) else 1.0)"
+MAX_2 = "max(1.0, estimate.part5 if stride2.dy == 1 else 1.0)"
+PART_4 = "(fitted.nest_l1_hit if estimate.part1 <= float(gpu.shared_bytes // 2) else 1.0)"
+MAX_3 = "max(1.0, estimate.part5 if stride2.gate == 1 else 1.0)"
+PART_5 = (
+    f"(1.0 + fitted.nest_load_run / (max({MAX_3}, estimate.part4 *"
+    " (estimate.part5 if estimate.part4 >= float(stride2.gate) else 1.0) if stride1.gate == 1 else 1.0) *"
+    " float(bytes_of(W))))"
+)
+CDIV = "cdiv(tile.n * tile.m, config.warps * gpu.warp_size)"
+CDIV_2 = "cdiv(tile.r * tile.m, config.warps * gpu.warp_size)"
+CDIV_3 = "cdiv(tile.n * tile.r * tile.m, config.warps * gpu.warp_size)"
+FLOAT = "float(cdiv(estimate.part3, gpu.sms) * config.warps * gpu.warp_size)"
+PART_6 = "(1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"
+ESTIMATE_PART29 = "float(estimate.part3) * fitted.nest_dispatch / rate.clock"
+TILED_TERMS = {
+    "estimate.part0": "float(M * R * 4)",
+    "estimate.part3": "tiles(M, tile.m) * tiles(R, tile.r) * tiles(N, tile.n)",
+    "estimate.part7": ESTIMATE_PART7,
+    "estimate.part8": "1.0 * estimate.part7 * estimate.part5 * float(bytes_of(T))",
+    "estimate.part10": ESTIMATE_PART10,
+    "estimate.part11": "max(min(estimate.part10, tile.m * tile.r * tile.n // (config.warps * gpu.warp_size)), 1)",
+    "estimate.part12": "cdiv(tile.r, min(tile.r, cdiv(config.warps * gpu.warp_size * estimate.part11, tile.n)))",
+    "estimate.part13": (
+        "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part11, tile.r * tile.n)))"
+    ),
+    "estimate.part14": ESTIMATE_PART14,
+    "estimate.part15": (
+        "max(0 if stride1.dy == 1 and (not want_dx or stride1.dx == 1) and N > 0 and N % 2 == 1"
+        " else estimate.part14 if estimate.part14 < 16 else 1, 1)"
+    ),
+    "estimate.part16": (
+        "max(min(min(estimate.part15 if gcd(16, stride1.dy, M) < 16"
+        " else gcd(16, stride1.dy, M), 16, 16 // bytes_of(T)) if stride2.dy == 1 else 1, tile.m),"
+        " min(min(estimate.part15 if gcd(16, stride2.dy, N) < 16 else gcd(16, stride2.dy, N), 16, 16 // bytes_of(T))"
+        " if stride1.dy == 1 else 1, tile.n))"
+    ),
+    "estimate.part17": "cdiv(tile.n, min(config.warps * gpu.warp_size, cdiv(tile.n, estimate.part11)))",
+    "estimate.part19": (
+        "16.0 + (0.0 + (1.0 if estimate.part10 > 1 else fitted.nest_scalar_registers) *"
+        " float(estimate.part12 * estimate.part13) +"
+        " (float(bytes_of(T)) / 4.0 if estimate.part16 > 1 else fitted.nest_scalar_registers) *"
+        f" float(estimate.part17 * estimate.part13) + {PART} * float(estimate.part12 * estimate.part13) + 0.0 +"
+        " fitted.nest_registers * float(max(estimate.part12 * estimate.part13, estimate.part17 * estimate.part13,"
+        " estimate.part17 * estimate.part12 * estimate.part13))) + 1.0"
+    ),
+    "estimate.part20": "min(min(estimate.part19, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+    "estimate.part21": (
+        f"(0.0 + 1.0 * (0.0 + estimate.part6 * {PART_2} * {PART_3} / 1.0 + estimate.part8 *"
+        f" (1.0 + fitted.nest_load_run / (max({MAX_2}, estimate.part7 *"
+        " (estimate.part5 if estimate.part7 >= float(stride2.dy) else 1.0) if stride1.dy == 1 else 1.0) *"
+        f" float(bytes_of(T)))) * {PART_4} / 1.0 + estimate.part9 * {PART_5} *"
+        " (fitted.nest_l1_hit if estimate.part2 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
+        " (1.0 * estimate.part7 * estimate.part4 * estimate.part5 * float(bytes_of(T)) *"
+        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part7 if stride1.dx == 1 else 1.0) * float(bytes_of(T))))"
+        " if want_dx else 0.0)) + fitted.nest_spill_bytes *"
+        " ((estimate.part19 - estimate.part20) * float(config.warps * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part22": "float(cdiv(estimate.part3, gpu.sms)) * estimate.part21 / rate.clock",
+    "estimate.part23": "gcd(16, stride2.dx if want_dx else 0, N)",
+    "estimate.part24": (
+        "min(min(estimate.part15 if estimate.part23 < 16 else estimate.part23, 16, 16 // bytes_of(T))"
+        " if stride1.dx == 1 else 1, tile.n)"
+    ),
+    "estimate.part25": (
+        "fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue *"
+        " float(estimate.part12 * estimate.part13 * 2 + estimate.part17 * estimate.part12 * estimate.part13 +"
+        " estimate.part17 * estimate.part13) +"
+        " (0.0 + fitted.nest_access * float(cdiv(estimate.part12 * estimate.part13, estimate.part10)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part17 * estimate.part13, estimate.part16)) +"
+        f" (0.0 if min(estimate.part16, {CDIV}) == estimate.part11"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part17 * estimate.part13))) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part12 * estimate.part13, estimate.part18)) +"
+        f" (0.0 if min(estimate.part18, {CDIV_2}) == 0"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part12 * estimate.part13))) / 1.0 +"
+        " ((fitted.nest_access * float(cdiv(estimate.part17 * estimate.part12 * estimate.part13, estimate.part24)) +"
+        f" (0.0 if min(estimate.part24, {CDIV_3}) == estimate.part11"
+        " else fitted.nest_conversion + fitted.nest_converted *"
+        " float(estimate.part17 * estimate.part12 * estimate.part13))) / 1.0 if want_dx else 0.0)) + 0.0 + 0.0))"
+    ),
+    "estimate.part26": f"{FLOAT} * estimate.part25 / rate.lanes / rate.clock",
+    "estimate.part27": (
+        "max(float(cdiv(estimate.part3, gpu.sms)) /"
+        " max(min(min(min(rate.registers / estimate.part20, rate.threads) / float(config.warps * gpu.warp_size),"
+        " float(gpu.shared_bytes) / max(0.0 * (0.0 + estimate.part6 + estimate.part8 + estimate.part9), 1.0)), 32.0),"
+        " 1.0), 1.0)"
+    ),
+    "estimate.part28": f"0.0 + 1.0 * {PART_6}",
+    "estimate.part29": ESTIMATE_PART29,
+}
+SHARED_TERMS_2 = {
+    "estimate.part1": "float(M * N * bytes_of(T))",
+}
+ESTIMATE_PART18 = (
+    "max(min(min(1 if gcd(16, stride1.gate, M) < 16 else gcd(16, stride1.gate, M), 16, 16 // bytes_of(W))"
+    " if stride2.gate == 1 else 1, tile.m),"
+    " min(min(1 if gcd(16, stride2.gate, R) < 16 else gcd(16, stride2.gate, R), 16, 16 // bytes_of(W))"
+    " if stride1.gate == 1 else 1, tile.r))"
+)
+SHARED_TERMS_3 = {
+    "estimate.part2": "float(M * R * bytes_of(W))",
+    "estimate.part18": ESTIMATE_PART18,
+}
+ESTIMATE_PART4 = "float(max(R, 1)) / float(cdiv(max(R, 1), tile.r))"
+SHARED_TERMS_4 = {
+    "estimate.part4": ESTIMATE_PART4,
+    "estimate.part6": "1.0 * estimate.part4 * estimate.part5 * 4.0",
+    "estimate.part9": "1.0 * estimate.part4 * estimate.part5 * float(bytes_of(W))",
+}
+ESTIMATE_PART5 = "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"
+SHARED_TERMS_5 = {
+    "estimate.part5": ESTIMATE_PART5,
+}
+SHARED_TERMS_6 = {
+    "fitted.nest_launch": "964.0",
+    "fitted.nest_warp_start": "4.06",
+    "fitted.nest_dram": "1.08",
+    "fitted.nest_memory_latency": "169.0",
+    "fitted.nest_shuffle_latency": "9.58",
+    "fitted.nest_instruction_latency": "2.87",
+    "fitted.nest_queueing": "126.0",
+    "fitted.nest_not_overlapped": "0.0927",
+    "fitted.nest_scalar_registers": "1.6",
+    "fitted.nest_registers": "1.03",
+    "fitted.nest_load_run": "52.6",
+    "fitted.nest_l1_hit": "0.235",
+    "fitted.nest_store_run": "143.0",
+    "fitted.nest_spill_bytes": "5.32",
+    "fitted.nest_sm_bytes": "48.1",
+    "fitted.nest_prologue": "40.1",
+    "fitted.nest_issue": "0.414",
+    "fitted.nest_access": "7.56",
+    "fitted.nest_conversion": "8.58",
+    "fitted.nest_converted": "1.04",
+    "fitted.nest_pipelined": "0.837",
+    "fitted.nest_dispatch": "1.96",
+    "invariance.batch": "M + P",
+    "invariance.is_requested": "False",
+    "invariance.columns": "R",
+}
+TILE_N_VALUES = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768)
+MIN = "min(gpu.tile, max(512, M * R * N // (2 * gpu.sms)))"
+TILE_N_DEFAULT = f"fit(N, {MIN} // (next_power_of_2(R) if R <= 9 else 1))"
+WARPS_DEFAULT = "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
+PART_7 = "(fitted.nest_launch + fitted.nest_warp_start * float(config.warps))"
+MAX_4 = "max(float(config.warps) / 4.0, fitted.nest_instruction_latency)"
+LEGAL = (
+    "max(launch.elements, 1) <= 65536",
+    "config.warps * gpu.warp_size <= 1024",
+    "gpu.pdl or config.overlap == 'none'",
+)
+SENSIBLE = "min(64, next_power_of_2(N) * next_power_of_2(R) * next_power_of_2(M)) <= launch.elements"
+SENSIBLE_2 = "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements"
+SENSIBLE_3 = "launch.elements <= 128 * config.warps * gpu.warp_size"
+SENSIBLE_4 = (
+    "tile.n <= next_power_of_2(N)",
+    "tile.r <= next_power_of_2(R)",
+    "tile.m <= next_power_of_2(M)",
+    SENSIBLE,
+    SENSIBLE_2,
+    SENSIBLE_3,
+)
+PDL = "config.overlap != 'none' and config.overlap != 'within'"
+VALUE = (
+    f"0 if stride1.dy == 1 and (not want_dx or stride1.dx == 1) and N > 0 and N % 2 == 1 else {ESTIMATE_PART14}"
+    f" if {ESTIMATE_PART14} < 16 else 1"
+)
+VALUE_2 = "'evict_first' if config.cache == 'bypass' else ''"
+OPTIONS = (
+    ("debug", "True"),
+    ("sanitize_overflow", "False"),
+)
+TILED = runtime.Variant(
+    name="tiled",
+    digest="787b79fd6f11",
+    applies="not want_dgate",
+    preferred="True",
+    knobs=(
+        runtime.Knob(
+            "tile.n",
+            TILE_N_VALUES,
+            TILE_N_DEFAULT,
+            alternatives=(
+                f"fit(N, min({MIN} // (next_power_of_2(R) if R <= 9 else 1), 256))",
+                f"fit(N, min({MIN} // (next_power_of_2(R) if R <= 9 else 1), 64))",
+                (
+                    f"fit(N, min({MIN} // (next_power_of_2(R) if R <= 9 else 1), 64 if 8 * N >= 448 * cdiv(N, 64)"
+                    " else 32 if 8 * N >= 224 * cdiv(N, 32) else 16)"
+                    f" if 5 * N < 4 * {TILE_N_DEFAULT} * cdiv(N, {TILE_N_DEFAULT})"
+                    f" else {MIN} // (next_power_of_2(R) if R <= 9 else 1))"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "tile.r",
+            TILE_N_VALUES,
+            f"fit(R, {MIN} // tile.n)",
+            alternatives=(
+                f"fit(R, 4 * ({MIN} // tile.n))",
+            ),
+        ),
+        runtime.Knob("tile.m", TILE_N_VALUES, f"fit(M, {MIN} // (tile.r * tile.n))"),
+        runtime.Knob("warps", (1, 2, 4, 8, 16, 32), WARPS_DEFAULT),
+        runtime.Knob(
+            "cache",
+            ("default", "stream", "bypass"),
+            "'stream' if 0.0 + float(min(M * R * N, P * N) * bytes_of(T)) <= rate.l2_bytes else 'default'",
+        ),
+        runtime.Knob(
+            "overlap",
+            ("none", "late", "early", "prefetch"),
+            (
+                "('late' if cdiv(M, tile.m) * cdiv(R, tile.r) * cdiv(N, tile.n) * tile.m * tile.r * tile.n > 16384 *"
+                " gpu.sms and cdiv(M, tile.m) * cdiv(R, tile.r) * cdiv(N, tile.n) * tile.m * tile.r * tile.n <= 32768"
+                " * gpu.sms else 'prefetch') if gpu.pdl else 'none'"
+            ),
+        ),
+    ),
+    estimate=(
+        f"0.0 + ({PART_7} / rate.clock + overlapped(fitted.nest_dram *"
+        " (0.0 + estimate.part0 + estimate.part1 + estimate.part2 +"
+        " (0.0 + (float(min(M * R * N, P * N) * bytes_of(T)) if want_dx else 0.0))) / rate.memory, estimate.part22,"
+        " estimate.part26, (estimate.part27 * (estimate.part28 * fitted.nest_memory_latency + 0.0 *"
+        f" fitted.nest_shuffle_latency + estimate.part25 * {MAX_4} + estimate.part21) +"
+        " max(estimate.part27 * estimate.part28 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part29) +"
+        " fitted.nest_not_overlapped * (estimate.part22 + estimate.part26 + estimate.part29) if want_dx else 0.0)"
+    ),
+    terms=(
+        *SHARED_TERMS.items(), *TILED_TERMS.items(), *SHARED_TERMS_2.items(), *SHARED_TERMS_3.items(),
+        *SHARED_TERMS_4.items(), *SHARED_TERMS_5.items(), *SHARED_TERMS_6.items(),
+    ),
+    legal=LEGAL,
+    sensible=SENSIBLE_4,
+    launches=(
+        runtime.Launch(
+            "combine_experts_backward_tiled",
+            programs=(
+                "tiles(M, tile.m) * tiles(R, tile.r) * tiles(N, tile.n) if want_dx or 0 < N"
+                " and (want_dx or want_dgate) else 0"
+            ),
+            warps="config.warps",
+            pdl=PDL,
+            tensors=("dy", "place", "gate", "dx"),
+            scalars=(),
+            values=(
+                "tiles(N, tile.n)", "tiles(R, tile.r)", "R", "N", "M", "P", "dtype(call.int)", "tile.m", "tile.r",
+                "tile.n", VALUE, "divides(tile.n, N)", "config.overlap", "gpu.sms * (64 // config.warps)", "want_dx",
+                "cdiv(tile.n, 16)", "want_dx", "dtype(T)", VALUE_2, "0 < N and (want_dx or want_dgate)",
+            ),
+            options=OPTIONS,
+        ),
+    ),
+)
+MIN_2 = "min(config.warps * gpu.warp_size, estimate.part28)"
+MIN_3 = "min(min(estimate.part31, 255.0), estimate.part32)"
+GCD = "gcd(16, stride3.partial_sum, stride1.partial_sum, M)"
+GCD_2 = "gcd(16, stride3.partial_sum, stride2.partial_sum, R)"
+MIN_4 = "min(min(estimate.part60, 255.0), estimate.part32)"
+ESTIMATE_PART69 = "fit(R, min(4096 // next_power_of_2(split.n), config.merge))"
+GCD_3 = "gcd(16, stride2.partial_sum, stride1.partial_sum, split.n)"
+ESTIMATE_PART88 = "gcd(16, stride1.dgate if want_dgate else 0, M)"
+ESTIMATE_PART89 = "gcd(16, stride2.dgate if want_dgate else 0, R)"
+SPLIT_TERMS = {
+    "stride3.partial_sum": "M * R if split.n > 1 else 0",
+    "stride2.partial_sum": "R if M > 1 else 0",
+    "stride1.partial_sum": "1 if R > 1 else 0",
+    "estimate.part0": f"{PART_7} / rate.clock",
+    "estimate.part3": "float(M * R * 4)",
+    "estimate.part4": "float(split.n * M * R * 4)",
+    "estimate.part5": (
+        "fitted.nest_l2_share * rate.l2_bytes * (fitted.nest_l2_bypassed if config.cache == 'bypass' else 1.0)"
+    ),
+    "estimate.part6": "tiles(M, tile.m) * tiles(R, tile.r)",
+    "estimate.part7": "cdiv(estimate.part6 * tiles(split.n, 1), gpu.sms)",
+    "estimate.part8": "float(cdiv(cdiv(N, tile.n), split.n))",
+    "estimate.part9": ESTIMATE_PART7,
+    "estimate.part10": ESTIMATE_PART5,
+    "estimate.part11": "1.0 * estimate.part9 * estimate.part10 * float(bytes_of(T))",
+    "estimate.part12": (
+        "estimate.part11 * (1.0 + fitted.nest_load_run /"
+        " (max(max(1.0, estimate.part10 if stride2.dy == 1 else 1.0), estimate.part9 *"
+        " (estimate.part10 if estimate.part9 >= float(stride2.dy) else 1.0) if stride1.dy == 1 else 1.0) *"
+        f" float(bytes_of(T)))) * {PART_4} / 1.0"
+    ),
+    "estimate.part13": ESTIMATE_PART4,
+    "estimate.part14": "1.0 * estimate.part9 * estimate.part13 * estimate.part10 * float(bytes_of(T))",
+    "estimate.part15": "1.0 * estimate.part13 * estimate.part10 * 4.0",
+    "estimate.part16": (
+        "0.0 + estimate.part15 * (1.0 + fitted.nest_load_run /"
+        " (max(max(1.0, estimate.part10 if stride2.place == 1 else 1.0), estimate.part13 *"
+        " (estimate.part10 if estimate.part13 >= float(stride2.place) else 1.0) if stride1.place == 1 else 1.0) *"
+        " 4.0)) * (fitted.nest_l1_hit if estimate.part3 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0"
+    ),
+    "estimate.part17": ESTIMATE_PART10,
+    "estimate.part18": "1.0 if estimate.part17 > 1 else fitted.nest_scalar_registers",
+    "estimate.part19": (
+        "max(0 if stride1.dy == 1 and stride1.x == 1 and N > 0 and N % 2 == 1"
+        " else gcd(16, N, stride2.dy, stride2.x) if gcd(16, N, stride2.dy, stride2.x) < 16 else 1, 1)"
+    ),
+    "estimate.part20": (
+        "min(min(estimate.part19 if gcd(16, stride2.x, N) < 16 else gcd(16, stride2.x, N), 16, 16 // bytes_of(T))"
+        " if stride1.x == 1 else 1, tile.n)"
+    ),
+    "estimate.part21": "tile.m * tile.r * tile.n // (config.warps * gpu.warp_size)",
+    "estimate.part22": "config.warps * gpu.warp_size * max(min(estimate.part20, estimate.part21), 1)",
+    "estimate.part23": "cdiv(tile.r, min(tile.r, cdiv(estimate.part22, tile.n)))",
+    "estimate.part24": "cdiv(tile.m, min(tile.m, cdiv(estimate.part22, tile.r * tile.n)))",
+    "estimate.part25": "gcd(16, stride1.dy, M) < 16",
+    "estimate.part26": "gcd(16, stride2.dy, N) < 16",
+    "estimate.part27": (
+        "max(min(min(estimate.part19 if estimate.part25 else gcd(16, stride1.dy, M), 16, 16 // bytes_of(T))"
+        " if stride2.dy == 1 else 1, tile.m), min(min(estimate.part19 if estimate.part26"
+        " else gcd(16, stride2.dy, N), 16, 16 // bytes_of(T)) if stride1.dy == 1 else 1, tile.n))"
+    ),
+    "estimate.part28": "cdiv(tile.n, max(min(estimate.part20, estimate.part21), 1))",
+    "estimate.part29": f"cdiv(tile.n, {MIN_2})",
+    "estimate.part30": "float(estimate.part29 * estimate.part23 * estimate.part24)",
+    "estimate.part31": (
+        "16.0 + (0.0 + estimate.part18 * float(estimate.part23 * estimate.part24) + 0.0 + fitted.nest_registers *"
+        " float(estimate.part23 * estimate.part24)) +"
+        " (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part27 > 1 else fitted.nest_scalar_registers) *"
+        " float(estimate.part29 * estimate.part24) +"
+        " (float(bytes_of(T)) / 4.0 if estimate.part20 > 1 else fitted.nest_scalar_registers) * estimate.part30 +"
+        " estimate.part30 + fitted.nest_registers *"
+        " float(max(estimate.part29 * estimate.part24, estimate.part29 * estimate.part23 * estimate.part24)))"
+    ),
+    "estimate.part32": "rate.registers / float(config.warps * gpu.warp_size)",
+    "estimate.part33": (
+        "(0.0 + estimate.part8 * (0.0 + estimate.part12 + estimate.part14 *"
+        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part9 if stride1.x == 1 else 1.0) * float(bytes_of(T)))) *"
+        " 1.0 / 1.0) + 1.0 * (estimate.part16 + estimate.part15 *"
+        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part10 if stride2.partial_sum == 1 else 1.0),"
+        " estimate.part13 * (estimate.part10 if estimate.part13 >= float(stride2.partial_sum) else 1.0)"
+        " if stride1.partial_sum == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
+        f" ((estimate.part31 - {MIN_3}) * float(config.warps * gpu.warp_size) *"
+        " float(max(cdiv(cdiv(N, tile.n), split.n), 1)))) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part34": "float(estimate.part7) * estimate.part33 / rate.clock",
+    "estimate.part35": CDIV,
+    "estimate.part36": "config.stages if max(min(estimate.part20, estimate.part21), 1) > 1 else 1",
+    "estimate.part37": CDIV_2,
+    "estimate.part38": "fitted.nest_conversion + fitted.nest_converted * float(estimate.part23 * estimate.part24)",
+    "estimate.part39": f"min(1 if {GCD} < 16 else {GCD}, 16, 4) if stride2.partial_sum == 1 else 1",
+    "estimate.part40": f"min(1 if {GCD_2} < 16 else {GCD_2}, 16, 4) if stride1.partial_sum == 1 else 1",
+    "estimate.part41": "max(min(estimate.part39, tile.m), min(estimate.part40, tile.r))",
+    "estimate.part42": (
+        "fitted.nest_prologue + (0.0 + estimate.part8 *"
+        " (fitted.nest_issue * float(estimate.part29 * estimate.part23 * estimate.part24 * 4 + estimate.part29 *"
+        " estimate.part24) + (0.0 + (fitted.nest_access *"
+        " float(cdiv(estimate.part29 * estimate.part24, estimate.part27)) +"
+        " (0.0 if min(estimate.part27, estimate.part35) == max(min(estimate.part20, estimate.part21), 1)"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part29 * estimate.part24))) / 1.0 +"
+        " fitted.nest_access * float(cdiv(estimate.part29 * estimate.part23 * estimate.part24, estimate.part20)) /"
+        " 1.0) + 0.0 + (fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part36 > 1 else 0.0))) + 1.0 *"
+        " (fitted.nest_issue * float(estimate.part23 * estimate.part24) +"
+        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part23 * estimate.part24, estimate.part17)) +"
+        " (0.0 if min(estimate.part17, estimate.part37) == 0 else estimate.part38)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part23 * estimate.part24, estimate.part41)) +"
+        " (0.0 if min(estimate.part41, estimate.part37) == 0 else estimate.part38)) / 1.0) +"
+        " (0.0 + float(estimate.part23 * estimate.part24) *"
+        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, estimate.part28))) +"
+        f" (fitted.nest_across_warps if {MIN_2} > min(gpu.warp_size, estimate.part28) else 0.0)) * 1.0) + 0.0))"
+    ),
+    "estimate.part43": (
+        "float(estimate.part7 * config.warps * gpu.warp_size) * estimate.part42 / rate.lanes / rate.clock"
+    ),
+    "estimate.part44": (
+        f"max(float(estimate.part7) / max(min(min(min(rate.registers / {MIN_3}, rate.threads) /"
+        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
+        " max(max(float(estimate.part36 - 1) * (0.0 + estimate.part11 + estimate.part14), 0.0 *"
+        " (0.0 + estimate.part15)), 1.0)), 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part45": f"1.0 * {PART_6}",
+    "estimate.part46": (
+        "0.0 + estimate.part8 * (2.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part36 - 1)))) +"
+        " estimate.part45"
+    ),
+    "estimate.part47": MAX_4,
+    "estimate.part48": "float(estimate.part6 * tiles(split.n, 1)) * fitted.nest_dispatch / rate.clock",
+    "estimate.part49": "float(M * R * bytes_of(W))",
+    "estimate.part50": "cdiv(estimate.part6 * tiles(N, tile.n), gpu.sms)",
+    "estimate.part51": "1.0 * estimate.part13 * estimate.part10 * float(bytes_of(W))",
+    "estimate.part52": "config.warps * gpu.warp_size * max(min(estimate.part17, estimate.part21), 1)",
+    "estimate.part53": "cdiv(tile.r, min(tile.r, cdiv(estimate.part52, tile.n)))",
+    "estimate.part54": "cdiv(tile.m, min(tile.m, cdiv(estimate.part52, tile.r * tile.n)))",
+    "estimate.part55": ESTIMATE_PART14,
+    "estimate.part56": (
+        "max(0 if stride1.dy == 1 and (not want_dx or stride1.dx == 1) and N > 0 and N % 2 == 1"
+        " else estimate.part55 if estimate.part55 < 16 else 1, 1)"
+    ),
+    "estimate.part57": (
+        "max(min(min(estimate.part56 if estimate.part25 else gcd(16, stride1.dy, M), 16, 16 // bytes_of(T))"
+        " if stride2.dy == 1 else 1, tile.m), min(min(estimate.part56 if estimate.part26"
+        " else gcd(16, stride2.dy, N), 16, 16 // bytes_of(T)) if stride1.dy == 1 else 1, tile.n))"
+    ),
+    "estimate.part58": (
+        "cdiv(tile.n, min(config.warps * gpu.warp_size, cdiv(tile.n, max(min(estimate.part17, estimate.part21), 1))))"
+    ),
+    "estimate.part59": ESTIMATE_PART18,
+    "estimate.part60": (
+        "16.0 + (0.0 + estimate.part18 * float(estimate.part53 * estimate.part54) +"
+        " (float(bytes_of(T)) / 4.0 if estimate.part57 > 1 else fitted.nest_scalar_registers) *"
+        " float(estimate.part58 * estimate.part54) +"
+        " (float(bytes_of(W)) / 4.0 if estimate.part59 > 1 else fitted.nest_scalar_registers) *"
+        " float(estimate.part53 * estimate.part54) + 0.0 + fitted.nest_registers *"
+        " float(max(estimate.part53 * estimate.part54, estimate.part58 * estimate.part54, estimate.part58 *"
+        " estimate.part53 * estimate.part54))) + 1.0"
+    ),
+    "estimate.part61": (
+        "(0.0 + 1.0 * (estimate.part16 + estimate.part12 + estimate.part51 *"
+        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part10 if stride2.gate == 1 else 1.0), estimate.part13"
+        " * (estimate.part10 if estimate.part13 >= float(stride2.gate) else 1.0) if stride1.gate == 1 else 1.0) *"
+        " float(bytes_of(W)))) * (fitted.nest_l1_hit if estimate.part49 <= float(gpu.shared_bytes // 2) else 1.0) /"
+        " 1.0 + (estimate.part14 * (1.0 + fitted.nest_store_run /"
+        " (max(1.0, estimate.part9 if stride1.dx == 1 else 1.0) * float(bytes_of(T)))) if want_dx else 0.0)) +"
+        f" fitted.nest_spill_bytes * ((estimate.part60 - {MIN_4}) * float(config.warps * gpu.warp_size) * 1.0)) /"
+        " fitted.nest_sm_bytes"
+    ),
+    "estimate.part62": "float(estimate.part50) * estimate.part61 / rate.clock",
+    "estimate.part63": "gcd(16, stride2.dx if want_dx else 0, N)",
+    "estimate.part64": (
+        "min(min(estimate.part56 if estimate.part63 < 16 else estimate.part63, 16, 16 // bytes_of(T))"
+        " if stride1.dx == 1 else 1, tile.n)"
+    ),
+    "estimate.part65": (
+        "fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue *"
+        " float(estimate.part53 * estimate.part54 * 2 + estimate.part58 * estimate.part53 * estimate.part54 +"
+        " estimate.part58 * estimate.part54) +"
+        " (0.0 + fitted.nest_access * float(cdiv(estimate.part53 * estimate.part54, estimate.part17)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part58 * estimate.part54, estimate.part57)) +"
+        " (0.0 if min(estimate.part57, estimate.part35) == max(min(estimate.part17, estimate.part21), 1)"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part58 * estimate.part54))) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part53 * estimate.part54, estimate.part59)) +"
+        " (0.0 if min(estimate.part59, estimate.part37) == 0"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part53 * estimate.part54))) / 1.0 +"
+        " ((fitted.nest_access * float(cdiv(estimate.part58 * estimate.part53 * estimate.part54, estimate.part64)) +"
+        f" (0.0 if min(estimate.part64, {CDIV_3}) == max(min(estimate.part17, estimate.part21), 1)"
+        " else fitted.nest_conversion + fitted.nest_converted *"
+        " float(estimate.part58 * estimate.part53 * estimate.part54))) / 1.0 if want_dx else 0.0)) + 0.0 + 0.0))"
+    ),
+    "estimate.part66": (
+        "float(estimate.part50 * config.warps * gpu.warp_size) * estimate.part65 / rate.lanes / rate.clock"
+    ),
+    "estimate.part67": (
+        f"max(float(estimate.part50) / max(min(min(min(rate.registers / {MIN_4}, rate.threads) /"
+        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
+        " max(0.0 * (0.0 + estimate.part15 + estimate.part11 + estimate.part51), 1.0)), 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part68": "float(estimate.part6 * tiles(N, tile.n)) * fitted.nest_dispatch / rate.clock",
+    "estimate.part69": ESTIMATE_PART69,
+    "estimate.part70": "fit(M, 4096 // (next_power_of_2(split.n) * estimate.part69))",
+    "estimate.part71": "next_power_of_2(split.n) * estimate.part70 * estimate.part69",
+    "estimate.part72": "float(fit(8, estimate.part71 // 512))",
+    "estimate.part73": "float(min(M * R * split.n, split.n * M * R) * 4)",
+    "estimate.part74": "tiles(M, estimate.part70) * tiles(R, estimate.part69)",
+    "estimate.part75": "float(max(R, 1)) / float(cdiv(max(R, 1), estimate.part69))",
+    "estimate.part76": "float(max(M, 1)) / float(cdiv(max(M, 1), estimate.part70))",
+    "estimate.part77": "1.0 * estimate.part75 * estimate.part76 * float(max(split.n, 1)) * 4.0",
+    "estimate.part78": (
+        f"max(min(min(1 if {GCD_3} < 16 else {GCD_3}, 16, 4) if stride3.partial_sum == 1"
+        " else 1, next_power_of_2(split.n)), min(estimate.part39, estimate.part70),"
+        " min(estimate.part40, estimate.part69))"
+    ),
+    "estimate.part79": "fit(8, estimate.part71 // 512) * gpu.warp_size",
+    "estimate.part80": "max(min(estimate.part78, estimate.part71 // estimate.part79), 1)",
+    "estimate.part81": (
+        "cdiv(estimate.part69, min(estimate.part79, cdiv(estimate.part69, estimate.part80))) *"
+        " cdiv(estimate.part70, min(estimate.part70, cdiv(estimate.part79 * estimate.part80, estimate.part69)))"
+    ),
+    "estimate.part82": (
+        "min(next_power_of_2(split.n), cdiv(estimate.part79 * estimate.part80, estimate.part70 * estimate.part69))"
+    ),
+    "estimate.part83": "estimate.part81 * cdiv(next_power_of_2(split.n), estimate.part82)",
+    "estimate.part84": (
+        "16.0 + (0.0 + (1.0 if estimate.part78 > 1 else fitted.nest_scalar_registers) * float(estimate.part83) + 0.0 +"
+        " fitted.nest_registers * float(max(estimate.part83, estimate.part81))) + 1.0"
+    ),
+    "estimate.part85": "min(min(estimate.part84, 255.0), rate.registers / float(estimate.part79))",
+    "estimate.part86": (
+        "(0.0 + 1.0 * (0.0 + estimate.part77 *"
+        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, float(max(split.n, 1)) if stride3.partial_sum == 1"
+        " else 1.0), estimate.part76 * (float(max(split.n, 1)) if estimate.part76 >= float(stride3.partial_sum)"
+        " else 1.0) if stride2.partial_sum == 1 else 1.0), estimate.part75 *"
+        " (estimate.part76 if estimate.part75 >= float(stride2.partial_sum) else 1.0) if stride1.partial_sum == 1"
+        " else 1.0) * 4.0)) * 1.0 / 1.0 + (1.0 * estimate.part75 * estimate.part76 * float(bytes_of(W)) *"
+        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part76 if stride2.dgate == 1 else 1.0),"
+        " estimate.part75 * (estimate.part76 if estimate.part75 >= float(stride2.dgate) else 1.0)"
+        " if stride1.dgate == 1 else 1.0) * float(bytes_of(W)))) if want_dgate else 0.0)) + fitted.nest_spill_bytes *"
+        " ((estimate.part84 - estimate.part85) * float(estimate.part79) * 1.0)) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part87": "float(cdiv(estimate.part74, gpu.sms)) * estimate.part86 / rate.clock",
+    "estimate.part88": ESTIMATE_PART88,
+    "estimate.part89": ESTIMATE_PART89,
+    "estimate.part90": (
+        "max(min(min(1 if estimate.part88 < 16 else estimate.part88, 16, 16 // bytes_of(W)) if stride2.dgate == 1"
+        " else 1, estimate.part70), min(min(1 if estimate.part89 < 16 else estimate.part89, 16, 16 // bytes_of(W))"
+        " if stride1.dgate == 1 else 1, estimate.part69))"
+    ),
+    "estimate.part91": (
+        "min(next_power_of_2(split.n), cdiv(gpu.warp_size * estimate.part80, estimate.part70 * estimate.part69))"
+    ),
+    "estimate.part92": (
+        "fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue * float(estimate.part83 * 3) +"
+        " (0.0 + fitted.nest_access * float(cdiv(estimate.part83, estimate.part78)) / 1.0 +"
+        " ((fitted.nest_access * float(cdiv(estimate.part81, estimate.part90)) +"
+        " (0.0 if min(estimate.part90, cdiv(estimate.part69 * estimate.part70, estimate.part79)) == estimate.part80"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part81))) / 1.0 if want_dgate"
+        " else 0.0)) + (0.0 + float(estimate.part81) *"
+        " (fitted.nest_shuffle * log2(float(estimate.part91)) +"
+        " (fitted.nest_across_warps if estimate.part82 > estimate.part91 else 0.0)) * 1.0) + 0.0))"
+    ),
+    "estimate.part93": (
+        "float(cdiv(estimate.part74, gpu.sms) * estimate.part79) * estimate.part92 / rate.lanes / rate.clock"
+    ),
+    "estimate.part94": (
+        "max(float(cdiv(estimate.part74, gpu.sms)) /"
+        " max(min(min(min(rate.registers / estimate.part85, rate.threads) / float(estimate.part79),"
+        " float(gpu.shared_bytes) / max(0.0 * (0.0 + estimate.part77), 1.0)), 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part95": "float(estimate.part74) * fitted.nest_dispatch / rate.clock",
+    "fitted.nest_l2_share": "0.305",
+    "fitted.nest_l2_bypassed": "1.85",
+}
+SHARED_TERMS_7 = {
+    "estimate.part2": "float(min(M * R * N, P * N) * bytes_of(T))",
+}
+SHARED_TERMS_8 = {
+    "fitted.nest_step": "24.6",
+    "fitted.nest_staged": "21.1",
+}
+SHARED_TERMS_9 = {
+    "fitted.nest_shuffle": "0.876",
+    "fitted.nest_across_warps": "25.9",
+}
+TILE_N_KNOB = runtime.Knob(
+    "tile.n",
+    TILE_N_VALUES,
+    "fit(N, 2 * gpu.tile)",
+    alternatives=(
+        "fit(N, min(2 * gpu.tile, 256))",
+        "fit(N, min(2 * gpu.tile, 16))",
+        (
+            "fit(N, min(2 * gpu.tile, 64 if 8 * N >= 448 * cdiv(N, 64) else 32 if 8 * N >= 224 * cdiv(N, 32) else 16)"
+            " if 5 * N < 4 * fit(N, 2 * gpu.tile) * cdiv(N, fit(N, 2 * gpu.tile)) else 2 * gpu.tile)"
+        ),
+    ),
+)
+TILE_M_KNOB = runtime.Knob(
+    "tile.m",
+    TILE_N_VALUES,
+    "fit(M, min(2 * gpu.tile // (tile.r * tile.n), M * cdiv(R, tile.r) // (2 * gpu.sms)))",
+    alternatives=(
+        (
+            "fit(M, min(2 * gpu.tile // (tile.r * tile.n), gpu.tile // 2 // (tile.r * tile.n), M * cdiv(R, tile.r) //"
+            " (2 * gpu.sms)))"
+        ),
+    ),
+)
+MAX_5 = "max(4 * gpu.sms // max(cdiv(M, tile.m) * cdiv(R, tile.r), 1), 1)"
+WARPS_KNOB = runtime.Knob(
+    "warps",
+    (1, 2, 4, 8, 16, 32),
+    f"fit(32, launch.elements // 1024) if gpu.tile < launch.elements else {WARPS_DEFAULT}",
+    alternatives=(
+        "fit(32, launch.elements // 1024)",
+    ),
+)
+STAGES_KNOB = runtime.Knob("stages", (1, 2, 3, 4), "1")
+CACHE_KNOB = runtime.Knob("cache", ("default", "stream", "bypass"), "'default'")
+VALUE_3 = "'' if config.cache == 'default' else 'evict_first'"
+FIT = f"fit(M, 4096 // (next_power_of_2(split.n) * {ESTIMATE_PART69}))"
+SPLIT = runtime.Variant(
+    name="split",
+    digest="f0cdb160321d",
+    preferred="M * R < 4 * gpu.sms and N > 8192 and want_dgate",
+    knobs=(
+        TILE_N_KNOB,
+        runtime.Knob(
+            "tile.r",
+            TILE_N_VALUES,
+            "fit(R, 2 * gpu.tile // tile.n)",
+            alternatives=(
+                "fit(R, min(2 * gpu.tile // tile.n, gpu.tile // 2 // tile.n))",
+                "fit(R, 4 * (2 * gpu.tile // tile.n))",
+            ),
+        ),
+        TILE_M_KNOB,
+        runtime.Knob(
+            "split.n",
+            (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
+            f"fit(cdiv(N, tile.n), {MAX_5})",
+            alternatives=(
+                f"fit(cdiv(N, tile.n), 4 * {MAX_5})",
+            ),
+        ),
+        runtime.Knob("merge", (8, 16, 32, 64, 128, 256), "32"),
+        WARPS_KNOB,
+        STAGES_KNOB,
+        CACHE_KNOB,
+        runtime.Knob(
+            "overlap",
+            ("none", "within", "late", "early", "prefetch"),
+            (
+                "('late' if (cdiv(M, tile.m) * cdiv(R, tile.r) * split.n * tile.m * tile.r * tile.n > 16384 * gpu.sms"
+                " or cdiv(cdiv(N, tile.n), split.n) > 2)"
+                " and cdiv(M, tile.m) * cdiv(R, tile.r) * split.n * tile.m * tile.r * tile.n <= 32768 * gpu.sms"
+                " else 'prefetch') if gpu.pdl else 'none'"
+            ),
+        ),
+    ),
+    estimate=(
+        "0.0 + (estimate.part0 + overlapped(fitted.nest_dram *"
+        " (0.0 + estimate.part1 + estimate.part2 + estimate.part3 +"
+        " (0.0 + estimate.part4 * max(1.0 - estimate.part5 / max(estimate.part4, 1.0), 0.0))) / rate.memory,"
+        " estimate.part34, estimate.part43, (estimate.part44 *"
+        f" (estimate.part46 * fitted.nest_memory_latency + (0.0 + 1.0 * (0.0 + log2(float({MIN_2})) * 1.0)) *"
+        " fitted.nest_shuffle_latency + estimate.part42 * estimate.part47 + estimate.part33) +"
+        " max(estimate.part44 * estimate.part46 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part48) +"
+        " fitted.nest_not_overlapped * (estimate.part34 + estimate.part43 + estimate.part48)) +"
+        " (estimate.part0 + overlapped(fitted.nest_dram *"
+        " (0.0 + estimate.part3 * max(1.0 - estimate.part5 / max(estimate.part3, 1.0), 0.0) + estimate.part1 *"
+        " max(1.0 - estimate.part5 / max(estimate.part1, 1.0), 0.0) + estimate.part49 +"
+        " (0.0 + (estimate.part2 if want_dx else 0.0))) / rate.memory, estimate.part62, estimate.part66,"
+        " (estimate.part67 * ((0.0 + estimate.part45) * fitted.nest_memory_latency + 0.0 *"
+        " fitted.nest_shuffle_latency + estimate.part65 * estimate.part47 + estimate.part61) +"
+        " max(estimate.part67 * (0.0 + estimate.part45) - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+        " estimate.part68) + fitted.nest_not_overlapped * (estimate.part62 + estimate.part66 + estimate.part68)"
+        " if want_dx else 0.0) + ((fitted.nest_launch + fitted.nest_warp_start * estimate.part72) / rate.clock +"
+        " overlapped(fitted.nest_dram * (0.0 + estimate.part73 *"
+        " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part73, 1.0), 0.0) +"
+        " (0.0 + (estimate.part49 if want_dgate else 0.0))) / rate.memory, estimate.part87, estimate.part93,"
+        " (estimate.part94 * ((0.0 + estimate.part45) * fitted.nest_memory_latency +"
+        " (0.0 + 1.0 * (0.0 + log2(float(estimate.part82)) * 1.0)) * fitted.nest_shuffle_latency + estimate.part92 *"
+        " max(estimate.part72 / 4.0, fitted.nest_instruction_latency) + estimate.part86) +"
+        " max(estimate.part94 * (0.0 + estimate.part45) - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+        " estimate.part95) + fitted.nest_not_overlapped * (estimate.part87 + estimate.part93 + estimate.part95)"
+        " if want_dgate else 0.0)"
+    ),
+    terms=(
+        *SHARED_TERMS.items(), *SHARED_TERMS_2.items(), *SHARED_TERMS_6.items(), *SPLIT_TERMS.items(),
+        *SHARED_TERMS_7.items(), *SHARED_TERMS_8.items(), *SHARED_TERMS_9.items(),
+    ),
+    legal=(
+        "max(launch.elements, next_power_of_2(split.n)) <= 65536",
+        "config.warps * gpu.warp_size <= 1024",
+        "gpu.pdl or config.overlap == 'none'",
+    ),
+    sensible=(
+        "tile.n <= next_power_of_2(N)",
+        "tile.r <= next_power_of_2(R)",
+        "tile.m <= next_power_of_2(M)",
+        SENSIBLE,
+        "split.n <= next_power_of_2(cdiv(N, tile.n))",
+        SENSIBLE_2,
+        SENSIBLE_3,
+    ),
+    scratch=(
+        runtime.Tensor("partial_sum", "f32", ("split.n", "M", "R"), role="scratch"),
+    ),
+    launches=(
+        runtime.Launch(
+            "combine_experts_backward_split_partials",
+            programs="tiles(M, tile.m) * tiles(R, tile.r) * tiles(split.n, 1)",
+            warps="config.warps",
+            pdl=PDL,
+            tensors=("dy", "x", "place", "partial_sum"),
+            scalars=(),
+            values=(
+                "tiles(split.n, 1)",
+                "tiles(R, tile.r)",
+                "R",
+                "N",
+                "M",
+                "split.n",
+                "P",
+                "dtype(call.int)",
+                "tile.m",
+                "tile.r",
+                "config.overlap",
+                (
+                    "0 if stride1.dy == 1 and stride1.x == 1 and N > 0 and N % 2 == 1"
+                    " else gcd(16, N, stride2.dy, stride2.x) if gcd(16, N, stride2.dy, stride2.x) < 16 else 1"
+                ),
+                "tile.n",
+                "cdiv(tile.n, 16)",
+                VALUE_3,
+                "tiles(N, tile.n) == split.n",
+                "config.stages",
+                "divides(tile.n, N)",
+                "0 < N and (want_dx or want_dgate)",
+            ),
+            options=OPTIONS,
+        ),
+        runtime.Launch(
+            "combine_experts_backward_split",
+            programs="tiles(M, tile.m) * tiles(R, tile.r) * tiles(N, tile.n) if want_dx else 0",
+            warps="config.warps",
+            pdl=PDL,
+            tensors=("dy", "place", "gate", "dx"),
+            scalars=(),
+            values=(
+                "tiles(N, tile.n)",
+                "tiles(R, tile.r)",
+                "R",
+                "N",
+                "M",
+                "P",
+                "dtype(call.int)",
+                "tile.m",
+                "tile.r",
+                "tile.n",
+                VALUE,
+                "divides(tile.n, N)",
+                "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
+                "gpu.sms * (64 // config.warps)",
+                "want_dx",
+                "cdiv(tile.n, 16)",
+                "want_dx",
+                "dtype(T)",
+                VALUE_2,
+            ),
+        ),
+        runtime.Launch(
+            "combine_experts_backward_split_merge",
+            programs=f"tiles(M, {FIT}) * tiles(R, {ESTIMATE_PART69}) if want_dgate else 0",
+            warps=f"fit(8, next_power_of_2(split.n) * {FIT} * {ESTIMATE_PART69} // 512)",
+            pdl="config.overlap != 'none'",
+            tensors=("dgate", "partial_sum"),
+            scalars=(),
+            values=(
+                f"tiles(R, {ESTIMATE_PART69})", "R", "M", "split.n", "dtype(call.int)", FIT, ESTIMATE_PART69,
+                f"divides({ESTIMATE_PART69}, R)", "next_power_of_2(split.n)", "config.overlap", "want_dgate",
+                "dtype(W)",
+            ),
+        ),
+    ),
+)
+MIN_5 = "min(estimate.part13 if gcd(16, stride2.x, N) < 16 else gcd(16, stride2.x, N), 16, 16 // bytes_of(T))"
+MIN_6 = (
+    "min(min(estimate.part13 if gcd(16, stride1.dy, M) < 16 else gcd(16, stride1.dy, M), 16, 16 // bytes_of(T))"
+    " if stride2.dy == 1 else 1, tile.m)"
+)
+MIN_7 = "min(estimate.part13 if gcd(16, stride2.dy, N) < 16 else gcd(16, stride2.dy, N), 16, 16 // bytes_of(T))"
+CDIV_4 = "cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024 and divides(64, N) else 4)"
+PART_8 = "(1.0 if estimate.part11 > 1 else fitted.nest_scalar_registers)"
+PART_9 = "(float(bytes_of(T)) / 4.0 if estimate.part14 > 1 else fitted.nest_scalar_registers)"
+MAX_6 = "max(1.0, estimate.part5 if stride2.dgate == 1 else 1.0)"
+ESTIMATE_PART29_2 = "fitted.nest_conversion + fitted.nest_converted * float(estimate.part16 * estimate.part17)"
+FLOAT_2 = "float(cdiv(estimate.part16 * estimate.part17, estimate.part11))"
+FLOAT_3 = "float(cdiv(estimate.part16 * estimate.part17, estimate.part34))"
+ROW_TERMS = {
+    "launch.elements": "tile.m * tile.r * next_power_of_2(N)",
+    "estimate.part1": "float(M * R * bytes_of(W))",
+    "estimate.part7": "1.0 * float(max(N, 1))",
+    "estimate.part8": "estimate.part7 * estimate.part5 * float(bytes_of(T))",
+    "estimate.part10": "estimate.part7 * estimate.part4 * estimate.part5 * float(bytes_of(T))",
+    "estimate.part14": f"min({MIN_5} if stride1.x == 1 else 1, next_power_of_2(N))",
+    "estimate.part15": (
+        "max(min(estimate.part14, tile.m * tile.r * next_power_of_2(N) // (config.warps * gpu.warp_size)), 1)"
+    ),
+    "estimate.part16": (
+        "cdiv(tile.r, min(tile.r, cdiv(config.warps * gpu.warp_size * estimate.part15, next_power_of_2(N))))"
+    ),
+    "estimate.part17": (
+        "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part15, tile.r * next_power_of_2(N))))"
+    ),
+    "estimate.part18": f"max({MIN_6}, min({MIN_7} if stride1.dy == 1 else 1, next_power_of_2(N)))",
+    "estimate.part19": f"{CDIV_4} if next_power_of_2(N) >= 128 else next_power_of_2(N)",
+    "estimate.part20": "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(N), estimate.part15))",
+    "estimate.part21": "cdiv(cdiv(max(N, 1), estimate.part19) * estimate.part19, estimate.part20)",
+    "estimate.part22": ESTIMATE_PART18,
+    "estimate.part23": "float(estimate.part21 * estimate.part16 * estimate.part17)",
+    "estimate.part24": (
+        f"16.0 + (0.0 + {PART_8} * float(estimate.part16 * estimate.part17) +"
+        " (float(bytes_of(T)) / 4.0 if estimate.part18 > 1 else fitted.nest_scalar_registers) *"
+        " float(estimate.part21 * estimate.part17) +"
+        " (float(bytes_of(W)) / 4.0 if estimate.part22 > 1 else fitted.nest_scalar_registers) *"
+        f" float(estimate.part16 * estimate.part17) + {PART_9} * estimate.part23 + 0.0 + fitted.nest_registers *"
+        " float(max(estimate.part16 * estimate.part17, estimate.part21 * estimate.part17, estimate.part21 *"
+        " estimate.part16 * estimate.part17))) + 1.0"
+    ),
+    "estimate.part25": "min(min(estimate.part24, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+    "estimate.part26": (
+        f"(0.0 + 1.0 * (0.0 + estimate.part6 * {PART_2} * 1.0 / 1.0 + estimate.part8 *"
+        f" (1.0 + fitted.nest_load_run / (max({MAX_2}, float(max(N, 1)) *"
+        " (estimate.part5 if float(max(N, 1)) >= float(stride2.dy) else 1.0) if stride1.dy == 1 else 1.0) *"
+        f" float(bytes_of(T)))) * {PART_3} / 1.0 + estimate.part9 * {PART_5} * 1.0 / 1.0 + estimate.part10 *"
+        " (1.0 + fitted.nest_load_run / (max(1.0, float(max(N, 1)) if stride1.x == 1 else 1.0) * float(bytes_of(T))))"
+        " * 1.0 / 1.0 + (estimate.part10 * (1.0 + fitted.nest_store_run /"
+        " (max(1.0, float(max(N, 1)) if stride1.dx == 1 else 1.0) * float(bytes_of(T)))) if want_dx else 0.0) +"
+        " (estimate.part9 * (1.0 + fitted.nest_store_run /"
+        f" (max({MAX_6}, estimate.part4 * (estimate.part5 if estimate.part4 >= float(stride2.dgate) else 1.0)"
+        " if stride1.dgate == 1 else 1.0) * float(bytes_of(W)))) if want_dgate else 0.0)) + fitted.nest_spill_bytes *"
+        " ((estimate.part24 - estimate.part25) * float(config.warps * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part27": "float(cdiv(estimate.part3, gpu.sms)) * estimate.part26 / rate.clock",
+    "estimate.part28": CDIV_2,
+    "estimate.part29": ESTIMATE_PART29_2,
+    "estimate.part30": "gcd(16, stride2.dx if want_dx else 0, N)",
+    "estimate.part31": (
+        "min(min(estimate.part13 if estimate.part30 < 16 else estimate.part30, 16, 16 // bytes_of(T))"
+        " if stride1.dx == 1 else 1, next_power_of_2(N))"
+    ),
+    "estimate.part35": "min(gpu.warp_size, cdiv(next_power_of_2(N), estimate.part15))",
+    "estimate.part36": (
+        "fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue *"
+        " float(estimate.part16 * estimate.part17 * 2 + estimate.part21 * estimate.part16 * estimate.part17 * 5 +"
+        " estimate.part21 * estimate.part17) +"
+        f" (0.0 + (fitted.nest_access * {FLOAT_2} +"
+        " (0.0 if min(estimate.part11, estimate.part28) == 0 else estimate.part29)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part21 * estimate.part17, estimate.part18)) +"
+        " (0.0 if min(estimate.part18, cdiv(next_power_of_2(N) * tile.m, config.warps * gpu.warp_size)) =="
+        " estimate.part15 else fitted.nest_conversion + fitted.nest_converted *"
+        " float(estimate.part21 * estimate.part17))) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part16 * estimate.part17, estimate.part22)) +"
+        " (0.0 if min(estimate.part22, estimate.part28) == 0 else estimate.part29)) / 1.0 + fitted.nest_access *"
+        " float(cdiv(estimate.part21 * estimate.part16 * estimate.part17, estimate.part14)) / 1.0 +"
+        " ((fitted.nest_access * float(cdiv(estimate.part21 * estimate.part16 * estimate.part17, estimate.part31)) +"
+        " (0.0 if min(estimate.part31, cdiv(next_power_of_2(N) * tile.r * tile.m, config.warps * gpu.warp_size)) =="
+        " estimate.part15 else fitted.nest_conversion + fitted.nest_converted * estimate.part23)) / 1.0"
+        f" if want_dx else 0.0) + ((fitted.nest_access * {FLOAT_3} +"
+        " (0.0 if min(estimate.part34, estimate.part28) == 0 else estimate.part29)) / 1.0 if want_dgate else 0.0)) +"
+        " (0.0 + float(estimate.part16 * estimate.part17) *"
+        " (fitted.nest_shuffle * log2(float(estimate.part35)) +"
+        " (fitted.nest_across_warps if estimate.part20 > estimate.part35 else 0.0)) * 1.0) + 0.0))"
+    ),
+    "estimate.part37": f"{FLOAT} * estimate.part36 / rate.lanes / rate.clock",
+    "estimate.part38": (
+        "max(float(cdiv(estimate.part3, gpu.sms)) /"
+        " max(min(min(min(rate.registers / estimate.part25, rate.threads) / float(config.warps * gpu.warp_size),"
+        " float(gpu.shared_bytes) / max(0.0 * (0.0 + estimate.part6 + estimate.part8 + estimate.part9 +"
+        " estimate.part10), 1.0)), 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part39": "0.0 + 1.0 * (2.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))",
+    "estimate.part40": ESTIMATE_PART29,
+}
+ESTIMATE_PART12 = "gcd(16, N, stride2.dy, stride2.x, stride2.dx if want_dx else 0)"
+SHARED_TERMS_10 = {
+    "estimate.part0": "float(M * N * bytes_of(T))",
+    "estimate.part3": "tiles(M, tile.m) * tiles(R, tile.r)",
+    "estimate.part11": ESTIMATE_PART10,
+    "estimate.part12": ESTIMATE_PART12,
+    "estimate.part13": (
+        "max(0 if stride1.dy == 1 and stride1.x == 1 and (not want_dx or stride1.dx == 1) and N > 0"
+        " and N % 2 == 1 else estimate.part12 if estimate.part12 < 16 else 1, 1)"
+    ),
+    "estimate.part32": ESTIMATE_PART88,
+    "estimate.part33": ESTIMATE_PART89,
+    "estimate.part34": (
+        "max(min(min(1 if estimate.part32 < 16 else estimate.part32, 16, 16 // bytes_of(W)) if stride2.dgate == 1"
+        " else 1, tile.m), min(min(1 if estimate.part33 < 16 else estimate.part33, 16, 16 // bytes_of(W))"
+        " if stride1.dgate == 1 else 1, tile.r))"
+    ),
+}
+CDIV_5 = f"cdiv(max(N, 1), {CDIV_4} if next_power_of_2(N) >= 128 else next_power_of_2(N))"
+PART_10 = f"({CDIV_4} if next_power_of_2(N) >= 128 else next_power_of_2(N))"
+PART_11 = "(0.0 + 1.0 * (0.0 + log2(float(estimate.part20)) * 1.0))"
+PROGRAMS = "tiles(M, tile.m) * tiles(R, tile.r) if want_dx or want_dgate or 0 < N and (want_dx or want_dgate) else 0"
+VALUE_4 = (
+    "0 if stride1.dy == 1 and stride1.x == 1 and (not want_dx or stride1.dx == 1) and N > 0 and N % 2 == 1"
+    f" else {ESTIMATE_PART12} if {ESTIMATE_PART12} < 16 else 1"
+)
+ROW = runtime.Variant(
+    name="row",
+    digest="098468fdd952",
+    preferred="next_power_of_2(N) <= 16384 and want_dgate",
+    knobs=(
+        runtime.Knob(
+            "tile.r",
+            TILE_N_VALUES,
+            f"fit(R, {MIN} // next_power_of_2(N))",
+            alternatives=(
+                f"fit(R, min({MIN} // next_power_of_2(N), gpu.tile // 2 // next_power_of_2(N)))",
+                f"fit(R, 4 * ({MIN} // next_power_of_2(N)))",
+            ),
+        ),
+        runtime.Knob(
+            "tile.m",
+            TILE_N_VALUES,
+            f"fit(M, {MIN} // (tile.r * next_power_of_2(N)))",
+            alternatives=(
+                f"fit(M, min({MIN} // (tile.r * next_power_of_2(N)), gpu.tile // 2 // (tile.r * next_power_of_2(N))))",
+                (
+                    f"fit(M, 2 * ({MIN} // (tile.r * next_power_of_2(N)))"
+                    f" if {MIN} // (tile.r * next_power_of_2(N)) > 1 else {MIN} // (tile.r * next_power_of_2(N)))"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "warps",
+            (1, 2, 4, 8, 16, 32),
+            WARPS_DEFAULT,
+            alternatives=(
+                "fit(32, launch.elements // 1024)",
+                f"fit(32, launch.elements // 2048) if launch.elements >= 8192 else {WARPS_DEFAULT}",
+            ),
+        ),
+        runtime.Knob(
+            "cache",
+            ("default", "stream", "bypass"),
+            (
+                "'stream' if 0.0 + float(min(M * R * N, P * N) * bytes_of(T)) + float(M * R * bytes_of(W)) <="
+                " rate.l2_bytes else 'default'"
+            ),
+        ),
+        runtime.Knob(
+            "overlap",
+            ("none", "late", "early", "prefetch"),
+            (
+                f"('late' if cdiv(M, tile.m) * cdiv(R, tile.r) * tile.m * tile.r * {CDIV_5} * {PART_10} > 16384 *"
+                f" gpu.sms and cdiv(M, tile.m) * cdiv(R, tile.r) * tile.m * tile.r * {CDIV_5} * {PART_10} <= 32768 *"
+                " gpu.sms else 'prefetch') if gpu.pdl else 'none'"
+            ),
+        ),
+    ),
+    estimate=(
+        f"0.0 + ({PART_7} / rate.clock + overlapped(fitted.nest_dram *"
+        " (0.0 + float(M * R * 4) + estimate.part0 + estimate.part1 + estimate.part2 +"
+        " (0.0 + (estimate.part2 if want_dx else 0.0) + (estimate.part1 if want_dgate else 0.0))) / rate.memory,"
+        " estimate.part27, estimate.part37, (estimate.part38 *"
+        f" (estimate.part39 * fitted.nest_memory_latency + {PART_11} * fitted.nest_shuffle_latency + estimate.part36 *"
+        f" {MAX_4} + estimate.part26) + max(estimate.part38 * estimate.part39 - 1.0, 0.0) * fitted.nest_queueing) /"
+        " rate.clock, estimate.part40) + fitted.nest_not_overlapped *"
+        " (estimate.part27 + estimate.part37 + estimate.part40) if want_dx or want_dgate else 0.0)"
+    ),
+    terms=(
+        *SHARED_TERMS_4.items(), *SHARED_TERMS_5.items(), *SHARED_TERMS_6.items(), *SHARED_TERMS_7.items(),
+        *SHARED_TERMS_9.items(), *ROW_TERMS.items(), *SHARED_TERMS_10.items(),
+    ),
+    legal=LEGAL,
+    sensible=(
+        "tile.r <= next_power_of_2(R)",
+        "tile.m <= next_power_of_2(M)",
+        "min(64, next_power_of_2(R) * next_power_of_2(M)) <= launch.elements",
+        SENSIBLE_2,
+        SENSIBLE_3,
+    ),
+    launches=(
+        runtime.Launch(
+            "combine_experts_backward_row",
+            programs=PROGRAMS,
+            warps="config.warps",
+            pdl=PDL,
+            tensors=("dy", "x", "place", "gate", "dx", "dgate"),
+            scalars=(),
+            values=(
+                "tiles(R, tile.r)", "R", "N", "M", "P", "dtype(call.int)", "tile.m", "tile.r", "next_power_of_2(N)",
+                VALUE_4, f"divides({CDIV_5} * {PART_10}, N)", f"{CDIV_5} * {PART_10} - {PART_10}",
+                f"{CDIV_5} * {PART_10}", "config.overlap", "cdiv(next_power_of_2(N), 16)", "want_dx", VALUE_3,
+                "want_dx", "dtype(T)", VALUE_2, "want_dgate", "dtype(W)", "0 < N and (want_dx or want_dgate)",
+            ),
+            options=OPTIONS,
+        ),
+    ),
+)
+MIN_8 = "min(gpu.warp_size, cdiv(tile.n, estimate.part15))"
+LOOPED_TERMS = {
+    "estimate.part1": "float(min(M * R * N, P * N) * bytes_of(T))",
+    "estimate.part4": ESTIMATE_PART7,
+    "estimate.part6": "1.0 * estimate.part4 * estimate.part5 * float(bytes_of(T))",
+    "estimate.part7": ESTIMATE_PART4,
+    "estimate.part8": "1.0 * estimate.part4 * estimate.part7 * estimate.part5 * float(bytes_of(T))",
+    "estimate.part9": "1.0 * estimate.part7 * estimate.part5 * 4.0",
+    "estimate.part10": "1.0 * estimate.part7 * estimate.part5 * float(bytes_of(W))",
+    "estimate.part14": f"min({MIN_5} if stride1.x == 1 else 1, tile.n)",
+    "estimate.part15": "max(min(estimate.part14, tile.m * tile.r * tile.n // (config.warps * gpu.warp_size)), 1)",
+    "estimate.part16": "cdiv(tile.r, min(tile.r, cdiv(config.warps * gpu.warp_size * estimate.part15, tile.n)))",
+    "estimate.part17": (
+        "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part15, tile.r * tile.n)))"
+    ),
+    "estimate.part19": f"max({MIN_6}, min({MIN_7} if stride1.dy == 1 else 1, tile.n))",
+    "estimate.part20": "min(config.warps * gpu.warp_size, cdiv(tile.n, estimate.part15))",
+    "estimate.part21": "float(cdiv(tile.n, estimate.part20) * estimate.part17)",
+    "estimate.part22": "cdiv(tile.n, estimate.part20) * estimate.part16 * estimate.part17",
+    "estimate.part23": (
+        f"16.0 + (0.0 + {PART_8} * float(estimate.part16 * estimate.part17) + {PART} *"
+        " float(estimate.part16 * estimate.part17) + 0.0 + fitted.nest_registers *"
+        " float(estimate.part16 * estimate.part17)) +"
+        " (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part19 > 1 else fitted.nest_scalar_registers) *"
+        f" estimate.part21 + {PART_9} * float(estimate.part22) + float(estimate.part22) + fitted.nest_registers *"
+        " float(max(cdiv(tile.n, estimate.part20) * estimate.part17, estimate.part22)))"
+    ),
+    "estimate.part24": "min(min(estimate.part23, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+    "estimate.part25": (
+        "(0.0 + float(cdiv(N, tile.n)) * (0.0 + estimate.part6 *"
+        f" (1.0 + fitted.nest_load_run / (max({MAX_2}, estimate.part4 *"
+        " (estimate.part5 if estimate.part4 >= float(stride2.dy) else 1.0) if stride1.dy == 1 else 1.0) *"
+        f" float(bytes_of(T)))) * {PART_3} / 1.0 + estimate.part8 *"
+        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part4 if stride1.x == 1 else 1.0) * float(bytes_of(T)))) *"
+        " 1.0 / 1.0 + (estimate.part8 * (1.0 + fitted.nest_store_run /"
+        " (max(1.0, estimate.part4 if stride1.dx == 1 else 1.0) * float(bytes_of(T)))) if want_dx else 0.0)) + 1.0 *"
+        " (0.0 + estimate.part9 * (1.0 + fitted.nest_load_run /"
+        f" (max({MAX}, estimate.part7 * (estimate.part5 if estimate.part7 >= float(stride2.place) else 1.0)"
+        " if stride1.place == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part10 *"
+        f" (1.0 + fitted.nest_load_run / (max({MAX_3}, estimate.part7 *"
+        " (estimate.part5 if estimate.part7 >= float(stride2.gate) else 1.0) if stride1.gate == 1 else 1.0) *"
+        " float(bytes_of(W)))) * 1.0 / 1.0 + (estimate.part10 *"
+        f" (1.0 + fitted.nest_store_run / (max({MAX_6}, estimate.part7 *"
+        " (estimate.part5 if estimate.part7 >= float(stride2.dgate) else 1.0) if stride1.dgate == 1 else 1.0) *"
+        " float(bytes_of(W)))) if want_dgate else 0.0)) + fitted.nest_spill_bytes *"
+        " ((estimate.part23 - estimate.part24) * float(config.warps * gpu.warp_size) *"
+        " float(max(cdiv(N, tile.n), 1)))) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part26": "float(cdiv(estimate.part3, gpu.sms)) * estimate.part25 / rate.clock",
+    "estimate.part27": "gcd(16, stride2.dx if want_dx else 0, N)",
+    "estimate.part28": (
+        "min(min(estimate.part13 if estimate.part27 < 16 else estimate.part27, 16, 16 // bytes_of(T))"
+        " if stride1.dx == 1 else 1, tile.n)"
+    ),
+    "estimate.part29": "config.stages if estimate.part15 > 1 else 1",
+    "estimate.part30": CDIV_2,
+    "estimate.part31": ESTIMATE_PART29_2,
+    "estimate.part35": (
+        "fitted.nest_prologue + (0.0 + float(cdiv(N, tile.n)) *"
+        " (fitted.nest_issue * float(estimate.part22 * 5 + cdiv(tile.n, estimate.part20) * estimate.part17) +"
+        " (0.0 + (fitted.nest_access * float(cdiv(cdiv(tile.n, estimate.part20) * estimate.part17, estimate.part19))"
+        f" + (0.0 if min(estimate.part19, {CDIV}) == estimate.part15"
+        " else fitted.nest_conversion + fitted.nest_converted * estimate.part21)) / 1.0 + fitted.nest_access *"
+        " float(cdiv(estimate.part22, estimate.part14)) / 1.0 +"
+        " ((fitted.nest_access * float(cdiv(estimate.part22, estimate.part28)) +"
+        f" (0.0 if min(estimate.part28, {CDIV_3}) == estimate.part15"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part22))) / 1.0 if want_dx else 0.0))"
+        " + 0.0 + (fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part29 > 1 else 0.0))) + 1.0 *"
+        " (fitted.nest_issue * float(estimate.part16 * estimate.part17 * 2) +"
+        f" (0.0 + (fitted.nest_access * {FLOAT_2} +"
+        " (0.0 if min(estimate.part11, estimate.part30) == 0 else estimate.part31)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part16 * estimate.part17, estimate.part18)) +"
+        " (0.0 if min(estimate.part18, estimate.part30) == 0 else estimate.part31)) / 1.0 +"
+        f" ((fitted.nest_access * {FLOAT_3} + (0.0 if min(estimate.part34, estimate.part30) == 0"
+        " else estimate.part31)) / 1.0 if want_dgate else 0.0)) +"
+        " (0.0 + float(estimate.part16 * estimate.part17) *"
+        f" (fitted.nest_shuffle * log2(float({MIN_8})) +"
+        f" (fitted.nest_across_warps if estimate.part20 > {MIN_8} else 0.0)) * 1.0) + 0.0))"
+    ),
+    "estimate.part36": f"{FLOAT} * estimate.part35 / rate.lanes / rate.clock",
+    "estimate.part37": (
+        "max(float(cdiv(estimate.part3, gpu.sms)) /"
+        " max(min(min(min(rate.registers / estimate.part24, rate.threads) / float(config.warps * gpu.warp_size),"
+        " float(gpu.shared_bytes) / max(max(float(estimate.part29 - 1) * (0.0 + estimate.part6 + estimate.part8), 0.0"
+        " * (0.0 + estimate.part9 + estimate.part10)), 1.0)), 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part38": (
+        "0.0 + float(cdiv(N, tile.n)) * (2.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part29 - 1)))) +"
+        f" 1.0 * {PART_6}"
+    ),
+    "estimate.part39": ESTIMATE_PART29,
+}
+MIN_9 = "min(2 * gpu.tile // tile.n, R * M // (2 * gpu.sms))"
+LOOPED = runtime.Variant(
+    name="looped",
+    digest="c1f1ff6e41d2",
+    preferred="N > 8192 and want_dgate",
+    knobs=(
+        TILE_N_KNOB,
+        runtime.Knob(
+            "tile.r",
+            TILE_N_VALUES,
+            f"fit(R, {MIN_9})",
+            alternatives=(
+                "fit(R, min(2 * gpu.tile // tile.n, gpu.tile // 2 // tile.n, R * M // (2 * gpu.sms)))",
+                f"fit(R, 4 * {MIN_9})",
+            ),
+        ),
+        TILE_M_KNOB,
+        WARPS_KNOB,
+        STAGES_KNOB,
+        CACHE_KNOB,
+        runtime.Knob(
+            "overlap",
+            ("none", "late", "early", "prefetch"),
+            (
+                "('late' if (cdiv(M, tile.m) * cdiv(R, tile.r) * tile.m * tile.r * tile.n > 16384 * gpu.sms"
+                " or cdiv(N, tile.n) > 2) and cdiv(M, tile.m) * cdiv(R, tile.r) * tile.m * tile.r * tile.n <= 32768 *"
+                " gpu.sms else 'prefetch') if gpu.pdl else 'none'"
+            ),
+        ),
+    ),
+    estimate=(
+        f"0.0 + ({PART_7} / rate.clock + overlapped(fitted.nest_dram *"
+        " (0.0 + estimate.part0 + estimate.part1 + float(M * R * 4) + estimate.part2 +"
+        " (0.0 + (estimate.part1 if want_dx else 0.0) + (estimate.part2 if want_dgate else 0.0))) / rate.memory,"
+        " estimate.part26, estimate.part36, (estimate.part37 *"
+        f" (estimate.part38 * fitted.nest_memory_latency + {PART_11} * fitted.nest_shuffle_latency + estimate.part35 *"
+        f" {MAX_4} + estimate.part25) + max(estimate.part37 * estimate.part38 - 1.0, 0.0) * fitted.nest_queueing) /"
+        " rate.clock, estimate.part39) + fitted.nest_not_overlapped *"
+        " (estimate.part26 + estimate.part36 + estimate.part39) if want_dx or want_dgate else 0.0)"
+    ),
+    terms=(
+        *SHARED_TERMS.items(), *SHARED_TERMS_3.items(), *SHARED_TERMS_5.items(), *SHARED_TERMS_6.items(),
+        *SHARED_TERMS_8.items(), *SHARED_TERMS_9.items(), *SHARED_TERMS_10.items(), *LOOPED_TERMS.items(),
+    ),
+    legal=LEGAL,
+    sensible=SENSIBLE_4,
+    launches=(
+        runtime.Launch(
+            "combine_experts_backward_looped",
+            programs=PROGRAMS,
+            warps="config.warps",
+            pdl=PDL,
+            tensors=("dy", "x", "place", "gate", "dx", "dgate"),
+            scalars=(),
+            values=(
+                "tiles(R, tile.r)", "R", "N", "M", "P", "dtype(call.int)", "tile.m", "tile.r", "config.overlap",
+                VALUE_4, "cdiv(tile.n, 16)", "want_dx", VALUE_3, "tile.n", "config.stages", "divides(tile.n, N)",
+                "want_dx", "dtype(T)", VALUE_2, "want_dgate", "dtype(W)", "0 < N and (want_dx or want_dgate)",
+            ),
+            options=OPTIONS,
+        ),
+    ),
+)
 DESCRIPTION = runtime.Description(
     name="combine_experts_backward",
     digest="987da545f24a",
@@ -25,1756 +1151,5 @@ DESCRIPTION = runtime.Description(
             runtime.Option("want_dgate", True),
         ),
     ),
-    variants=(
-        runtime.Variant(
-            name="tiled",
-            digest="787b79fd6f11",
-            applies="not want_dgate",
-            preferred="True",
-            knobs=(
-                runtime.Knob(
-                    "tile.n",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    (
-                        "fit(N, min(gpu.tile, max(512, M * R * N // (2 * gpu.sms))) //"
-                        " (next_power_of_2(R) if R <= 9 else 1))"
-                    ),
-                    alternatives=(
-                        (
-                            "fit(N, min(min(gpu.tile, max(512, M * R * N // (2 * gpu.sms))) //"
-                            " (next_power_of_2(R) if R <= 9 else 1), 256))"
-                        ),
-                        (
-                            "fit(N, min(min(gpu.tile, max(512, M * R * N // (2 * gpu.sms))) //"
-                            " (next_power_of_2(R) if R <= 9 else 1), 64))"
-                        ),
-                        (
-                            "fit(N, min(min(gpu.tile, max(512, M * R * N // (2 * gpu.sms))) //"
-                            " (next_power_of_2(R) if R <= 9 else 1), 64 if 8 * N >= 448 * cdiv(N, 64) else 32"
-                            " if 8 * N >= 224 * cdiv(N, 32) else 16)"
-                            " if 5 * N < 4 * fit(N, min(gpu.tile, max(512, M * R * N // (2 * gpu.sms))) //"
-                            " (next_power_of_2(R) if R <= 9 else 1)) *"
-                            " cdiv(N, fit(N, min(gpu.tile, max(512, M * R * N // (2 * gpu.sms))) //"
-                            " (next_power_of_2(R) if R <= 9 else 1)))"
-                            " else min(gpu.tile, max(512, M * R * N // (2 * gpu.sms))) //"
-                            " (next_power_of_2(R) if R <= 9 else 1))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.r",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(R, min(gpu.tile, max(512, M * R * N // (2 * gpu.sms))) // tile.n)",
-                    alternatives=(
-                        "fit(R, 4 * (min(gpu.tile, max(512, M * R * N // (2 * gpu.sms))) // tile.n))",
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.m",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(M, min(gpu.tile, max(512, M * R * N // (2 * gpu.sms))) // (tile.r * tile.n))",
-                ),
-                runtime.Knob(
-                    "warps",
-                    (1, 2, 4, 8, 16, 32),
-                    "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))",
-                ),
-                runtime.Knob(
-                    "cache",
-                    ("default", "stream", "bypass"),
-                    "'stream' if 0.0 + float(min(M * R * N, P * N) * bytes_of(T)) <= rate.l2_bytes else 'default'",
-                ),
-                runtime.Knob(
-                    "overlap",
-                    ("none", "late", "early", "prefetch"),
-                    (
-                        "('late' if cdiv(M, tile.m) * cdiv(R, tile.r) * cdiv(N, tile.n) * tile.m * tile.r * tile.n >"
-                        " 16384 * gpu.sms and cdiv(M, tile.m) * cdiv(R, tile.r) * cdiv(N, tile.n) * tile.m * tile.r *"
-                        " tile.n <= 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none'"
-                    ),
-                ),
-            ),
-            estimate=(
-                "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part0 + estimate.part1 + estimate.part2 +"
-                " (0.0 + (float(min(M * R * N, P * N) * bytes_of(T)) if want_dx else 0.0))) / rate.memory,"
-                " estimate.part22, estimate.part26,"
-                " (estimate.part27 * (estimate.part28 * fitted.nest_memory_latency + 0.0 * fitted.nest_shuffle_latency"
-                " + estimate.part25 * max(float(config.warps) / 4.0, fitted.nest_instruction_latency) +"
-                " estimate.part21) + max(estimate.part27 * estimate.part28 - 1.0, 0.0) * fitted.nest_queueing) /"
-                " rate.clock, estimate.part29) + fitted.nest_not_overlapped *"
-                " (estimate.part22 + estimate.part26 + estimate.part29) if want_dx else 0.0)"
-            ),
-            terms=(
-                ("launch.elements", "tile.m * tile.r * tile.n"),
-                ("estimate.part0", "float(M * R * 4)"),
-                ("estimate.part1", "float(M * N * bytes_of(T))"),
-                ("estimate.part2", "float(M * R * bytes_of(W))"),
-                ("estimate.part3", "tiles(M, tile.m) * tiles(R, tile.r) * tiles(N, tile.n)"),
-                ("estimate.part4", "float(max(R, 1)) / float(cdiv(max(R, 1), tile.r))"),
-                ("estimate.part5", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"),
-                ("estimate.part6", "1.0 * estimate.part4 * estimate.part5 * 4.0"),
-                ("estimate.part7", "float(max(N, 1)) / float(cdiv(max(N, 1), tile.n))"),
-                ("estimate.part8", "1.0 * estimate.part7 * estimate.part5 * float(bytes_of(T))"),
-                ("estimate.part9", "1.0 * estimate.part4 * estimate.part5 * float(bytes_of(W))"),
-                (
-                    "estimate.part10",
-                    (
-                        "max(min(min(1 if gcd(16, stride1.place, M) < 16 else gcd(16, stride1.place, M), 16, 4)"
-                        " if stride2.place == 1 else 1, tile.m),"
-                        " min(min(1 if gcd(16, stride2.place, R) < 16 else gcd(16, stride2.place, R), 16, 4)"
-                        " if stride1.place == 1 else 1, tile.r))"
-                    ),
-                ),
-                (
-                    "estimate.part11",
-                    "max(min(estimate.part10, tile.m * tile.r * tile.n // (config.warps * gpu.warp_size)), 1)",
-                ),
-                (
-                    "estimate.part12",
-                    "cdiv(tile.r, min(tile.r, cdiv(config.warps * gpu.warp_size * estimate.part11, tile.n)))",
-                ),
-                (
-                    "estimate.part13",
-                    "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part11, tile.r * tile.n)))",
-                ),
-                ("estimate.part14", "gcd(16, N, stride2.dy, stride2.dx if want_dx else 0)"),
-                (
-                    "estimate.part15",
-                    (
-                        "max(0 if stride1.dy == 1 and (not want_dx or stride1.dx == 1) and N > 0 and N % 2 == 1"
-                        " else estimate.part14 if estimate.part14 < 16 else 1, 1)"
-                    ),
-                ),
-                (
-                    "estimate.part16",
-                    (
-                        "max(min(min(estimate.part15 if gcd(16, stride1.dy, M) < 16"
-                        " else gcd(16, stride1.dy, M), 16, 16 // bytes_of(T)) if stride2.dy == 1 else 1, tile.m),"
-                        " min(min(estimate.part15 if gcd(16, stride2.dy, N) < 16"
-                        " else gcd(16, stride2.dy, N), 16, 16 // bytes_of(T)) if stride1.dy == 1 else 1, tile.n))"
-                    ),
-                ),
-                ("estimate.part17", "cdiv(tile.n, min(config.warps * gpu.warp_size, cdiv(tile.n, estimate.part11)))"),
-                (
-                    "estimate.part18",
-                    (
-                        "max(min(min(1 if gcd(16, stride1.gate, M) < 16"
-                        " else gcd(16, stride1.gate, M), 16, 16 // bytes_of(W)) if stride2.gate == 1 else 1, tile.m),"
-                        " min(min(1 if gcd(16, stride2.gate, R) < 16"
-                        " else gcd(16, stride2.gate, R), 16, 16 // bytes_of(W)) if stride1.gate == 1 else 1, tile.r))"
-                    ),
-                ),
-                (
-                    "estimate.part19",
-                    (
-                        "16.0 + (0.0 + (1.0 if estimate.part10 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part12 * estimate.part13) +"
-                        " (float(bytes_of(T)) / 4.0 if estimate.part16 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part17 * estimate.part13) +"
-                        " (float(bytes_of(W)) / 4.0 if estimate.part18 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part12 * estimate.part13) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part12 * estimate.part13, estimate.part17 * estimate.part13,"
-                        " estimate.part17 * estimate.part12 * estimate.part13))) + 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part20",
-                    "min(min(estimate.part19, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part21",
-                    (
-                        "(0.0 + 1.0 * (0.0 + estimate.part6 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part5 if stride2.place == 1 else 1.0),"
-                        " estimate.part4 * (estimate.part5 if estimate.part4 >= float(stride2.place) else 1.0)"
-                        " if stride1.place == 1 else 1.0) * 4.0)) *"
-                        " (fitted.nest_l1_hit if estimate.part0 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
-                        " estimate.part8 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part5 if stride2.dy == 1 else 1.0), estimate.part7 *"
-                        " (estimate.part5 if estimate.part7 >= float(stride2.dy) else 1.0) if stride1.dy == 1"
-                        " else 1.0) * float(bytes_of(T)))) *"
-                        " (fitted.nest_l1_hit if estimate.part1 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
-                        " estimate.part9 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part5 if stride2.gate == 1 else 1.0), estimate.part4 *"
-                        " (estimate.part5 if estimate.part4 >= float(stride2.gate) else 1.0) if stride1.gate == 1"
-                        " else 1.0) * float(bytes_of(W)))) *"
-                        " (fitted.nest_l1_hit if estimate.part2 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
-                        " (1.0 * estimate.part7 * estimate.part4 * estimate.part5 * float(bytes_of(T)) *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part7 if stride1.dx == 1 else 1.0) *"
-                        " float(bytes_of(T)))) if want_dx else 0.0)) + fitted.nest_spill_bytes *"
-                        " ((estimate.part19 - estimate.part20) * float(config.warps * gpu.warp_size) * 1.0)) /"
-                        " fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part22", "float(cdiv(estimate.part3, gpu.sms)) * estimate.part21 / rate.clock"),
-                ("estimate.part23", "gcd(16, stride2.dx if want_dx else 0, N)"),
-                (
-                    "estimate.part24",
-                    (
-                        "min(min(estimate.part15 if estimate.part23 < 16 else estimate.part23, 16, 16 // bytes_of(T))"
-                        " if stride1.dx == 1 else 1, tile.n)"
-                    ),
-                ),
-                (
-                    "estimate.part25",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part12 * estimate.part13 * 2 + estimate.part17 *"
-                        " estimate.part12 * estimate.part13 + estimate.part17 * estimate.part13) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part12 * estimate.part13, estimate.part10))"
-                        " / 1.0 + (fitted.nest_access * float(cdiv(estimate.part17 * estimate.part13,"
-                        " estimate.part16)) + (0.0 if min(estimate.part16,"
-                        " cdiv(tile.n * tile.m, config.warps * gpu.warp_size)) == estimate.part11"
-                        " else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part17 * estimate.part13))) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part12 * estimate.part13, estimate.part18)) +"
-                        " (0.0 if min(estimate.part18, cdiv(tile.r * tile.m, config.warps * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part12 * estimate.part13))) / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part17 * estimate.part12 * estimate.part13,"
-                        " estimate.part24)) + (0.0 if min(estimate.part24,"
-                        " cdiv(tile.n * tile.r * tile.m, config.warps * gpu.warp_size)) == estimate.part11"
-                        " else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part17 * estimate.part12 * estimate.part13))) / 1.0 if want_dx else 0.0)) +"
-                        " 0.0 + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part26",
-                    (
-                        "float(cdiv(estimate.part3, gpu.sms) * config.warps * gpu.warp_size) * estimate.part25 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part27",
-                    (
-                        "max(float(cdiv(estimate.part3, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part20, rate.threads) /"
-                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part6 + estimate.part8 + estimate.part9), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part28", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part29", "float(estimate.part3) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.nest_warp_start", "4.06"),
-                ("fitted.nest_dram", "1.08"),
-                ("fitted.nest_memory_latency", "169.0"),
-                ("fitted.nest_shuffle_latency", "9.58"),
-                ("fitted.nest_instruction_latency", "2.87"),
-                ("fitted.nest_queueing", "126.0"),
-                ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.nest_scalar_registers", "1.6"),
-                ("fitted.nest_registers", "1.03"),
-                ("fitted.nest_load_run", "52.6"),
-                ("fitted.nest_l1_hit", "0.235"),
-                ("fitted.nest_store_run", "143.0"),
-                ("fitted.nest_spill_bytes", "5.32"),
-                ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_prologue", "40.1"),
-                ("fitted.nest_issue", "0.414"),
-                ("fitted.nest_access", "7.56"),
-                ("fitted.nest_conversion", "8.58"),
-                ("fitted.nest_converted", "1.04"),
-                ("fitted.nest_pipelined", "0.837"),
-                ("fitted.nest_dispatch", "1.96"),
-                ("invariance.batch", "M + P"),
-                ("invariance.is_requested", "False"),
-                ("invariance.columns", "R"),
-            ),
-            legal=(
-                "max(launch.elements, 1) <= 65536",
-                "config.warps * gpu.warp_size <= 1024",
-                "gpu.pdl or config.overlap == 'none'",
-            ),
-            sensible=(
-                "tile.n <= next_power_of_2(N)",
-                "tile.r <= next_power_of_2(R)",
-                "tile.m <= next_power_of_2(M)",
-                "min(64, next_power_of_2(N) * next_power_of_2(R) * next_power_of_2(M)) <= launch.elements",
-                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
-                "launch.elements <= 128 * config.warps * gpu.warp_size",
-            ),
-            launches=(
-                runtime.Launch(
-                    "combine_experts_backward_tiled",
-                    programs=(
-                        "tiles(M, tile.m) * tiles(R, tile.r) * tiles(N, tile.n) if want_dx or 0 < N"
-                        " and (want_dx or want_dgate) else 0"
-                    ),
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("dy", "place", "gate", "dx"),
-                    scalars=(),
-                    values=(
-                        "tiles(N, tile.n)",
-                        "tiles(R, tile.r)",
-                        "R",
-                        "N",
-                        "M",
-                        "P",
-                        "dtype(call.int)",
-                        "tile.m",
-                        "tile.r",
-                        "tile.n",
-                        (
-                            "0 if stride1.dy == 1 and (not want_dx or stride1.dx == 1) and N > 0 and N % 2 == 1"
-                            " else gcd(16, N, stride2.dy, stride2.dx if want_dx else 0)"
-                            " if gcd(16, N, stride2.dy, stride2.dx if want_dx else 0) < 16 else 1"
-                        ),
-                        "divides(tile.n, N)",
-                        "config.overlap",
-                        "gpu.sms * (64 // config.warps)",
-                        "want_dx",
-                        "cdiv(tile.n, 16)",
-                        "want_dx",
-                        "dtype(T)",
-                        "'evict_first' if config.cache == 'bypass' else ''",
-                        "0 < N and (want_dx or want_dgate)",
-                    ),
-                    options=(
-                        ("debug", "True"),
-                        ("sanitize_overflow", "False"),
-                    ),
-                ),
-            ),
-        ),
-        runtime.Variant(
-            name="split",
-            digest="f0cdb160321d",
-            preferred="M * R < 4 * gpu.sms and N > 8192 and want_dgate",
-            knobs=(
-                runtime.Knob(
-                    "tile.n",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(N, 2 * gpu.tile)",
-                    alternatives=(
-                        "fit(N, min(2 * gpu.tile, 256))",
-                        "fit(N, min(2 * gpu.tile, 16))",
-                        (
-                            "fit(N, min(2 * gpu.tile, 64 if 8 * N >= 448 * cdiv(N, 64) else 32"
-                            " if 8 * N >= 224 * cdiv(N, 32) else 16)"
-                            " if 5 * N < 4 * fit(N, 2 * gpu.tile) * cdiv(N, fit(N, 2 * gpu.tile)) else 2 * gpu.tile)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.r",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(R, 2 * gpu.tile // tile.n)",
-                    alternatives=(
-                        "fit(R, min(2 * gpu.tile // tile.n, gpu.tile // 2 // tile.n))",
-                        "fit(R, 4 * (2 * gpu.tile // tile.n))",
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.m",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(M, min(2 * gpu.tile // (tile.r * tile.n), M * cdiv(R, tile.r) // (2 * gpu.sms)))",
-                    alternatives=(
-                        (
-                            "fit(M, min(2 * gpu.tile // (tile.r * tile.n), gpu.tile // 2 // (tile.r * tile.n), M *"
-                            " cdiv(R, tile.r) // (2 * gpu.sms)))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "split.n",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
-                    "fit(cdiv(N, tile.n), max(4 * gpu.sms // max(cdiv(M, tile.m) * cdiv(R, tile.r), 1), 1))",
-                    alternatives=(
-                        "fit(cdiv(N, tile.n), 4 * max(4 * gpu.sms // max(cdiv(M, tile.m) * cdiv(R, tile.r), 1), 1))",
-                    ),
-                ),
-                runtime.Knob("merge", (8, 16, 32, 64, 128, 256), "32"),
-                runtime.Knob(
-                    "warps",
-                    (1, 2, 4, 8, 16, 32),
-                    (
-                        "fit(32, launch.elements // 1024) if gpu.tile < launch.elements"
-                        " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
-                    ),
-                    alternatives=(
-                        "fit(32, launch.elements // 1024)",
-                    ),
-                ),
-                runtime.Knob("stages", (1, 2, 3, 4), "1"),
-                runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
-                runtime.Knob(
-                    "overlap",
-                    ("none", "within", "late", "early", "prefetch"),
-                    (
-                        "('late' if (cdiv(M, tile.m) * cdiv(R, tile.r) * split.n * tile.m * tile.r * tile.n > 16384 *"
-                        " gpu.sms or cdiv(cdiv(N, tile.n), split.n) > 2)"
-                        " and cdiv(M, tile.m) * cdiv(R, tile.r) * split.n * tile.m * tile.r * tile.n <= 32768 *"
-                        " gpu.sms else 'prefetch') if gpu.pdl else 'none'"
-                    ),
-                ),
-            ),
-            estimate=(
-                "0.0 + (estimate.part0 + overlapped(fitted.nest_dram *"
-                " (0.0 + estimate.part1 + estimate.part2 + estimate.part3 +"
-                " (0.0 + estimate.part4 * max(1.0 - estimate.part5 / max(estimate.part4, 1.0), 0.0))) / rate.memory,"
-                " estimate.part34, estimate.part43,"
-                " (estimate.part44 * (estimate.part46 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(min(config.warps * gpu.warp_size, estimate.part28))) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part42 * estimate.part47 + estimate.part33) +"
-                " max(estimate.part44 * estimate.part46 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part48) + fitted.nest_not_overlapped *"
-                " (estimate.part34 + estimate.part43 + estimate.part48)) +"
-                " (estimate.part0 + overlapped(fitted.nest_dram *"
-                " (0.0 + estimate.part3 * max(1.0 - estimate.part5 / max(estimate.part3, 1.0), 0.0) + estimate.part1 *"
-                " max(1.0 - estimate.part5 / max(estimate.part1, 1.0), 0.0) + estimate.part49 +"
-                " (0.0 + (estimate.part2 if want_dx else 0.0))) / rate.memory, estimate.part62, estimate.part66,"
-                " (estimate.part67 * ((0.0 + estimate.part45) * fitted.nest_memory_latency + 0.0 *"
-                " fitted.nest_shuffle_latency + estimate.part65 * estimate.part47 + estimate.part61) +"
-                " max(estimate.part67 * (0.0 + estimate.part45) - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part68) + fitted.nest_not_overlapped *"
-                " (estimate.part62 + estimate.part66 + estimate.part68) if want_dx else 0.0) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * estimate.part72) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part73 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part73, 1.0), 0.0) +"
-                " (0.0 + (estimate.part49 if want_dgate else 0.0))) / rate.memory, estimate.part87, estimate.part93,"
-                " (estimate.part94 * ((0.0 + estimate.part45) * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part82)) * 1.0)) * fitted.nest_shuffle_latency +"
-                " estimate.part92 * max(estimate.part72 / 4.0, fitted.nest_instruction_latency) + estimate.part86) +"
-                " max(estimate.part94 * (0.0 + estimate.part45) - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part95) + fitted.nest_not_overlapped *"
-                " (estimate.part87 + estimate.part93 + estimate.part95) if want_dgate else 0.0)"
-            ),
-            terms=(
-                ("stride3.partial_sum", "M * R if split.n > 1 else 0"),
-                ("stride2.partial_sum", "R if M > 1 else 0"),
-                ("stride1.partial_sum", "1 if R > 1 else 0"),
-                ("launch.elements", "tile.m * tile.r * tile.n"),
-                ("estimate.part0", "(fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock"),
-                ("estimate.part1", "float(M * N * bytes_of(T))"),
-                ("estimate.part2", "float(min(M * R * N, P * N) * bytes_of(T))"),
-                ("estimate.part3", "float(M * R * 4)"),
-                ("estimate.part4", "float(split.n * M * R * 4)"),
-                (
-                    "estimate.part5",
-                    (
-                        "fitted.nest_l2_share * rate.l2_bytes *"
-                        " (fitted.nest_l2_bypassed if config.cache == 'bypass' else 1.0)"
-                    ),
-                ),
-                ("estimate.part6", "tiles(M, tile.m) * tiles(R, tile.r)"),
-                ("estimate.part7", "cdiv(estimate.part6 * tiles(split.n, 1), gpu.sms)"),
-                ("estimate.part8", "float(cdiv(cdiv(N, tile.n), split.n))"),
-                ("estimate.part9", "float(max(N, 1)) / float(cdiv(max(N, 1), tile.n))"),
-                ("estimate.part10", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"),
-                ("estimate.part11", "1.0 * estimate.part9 * estimate.part10 * float(bytes_of(T))"),
-                (
-                    "estimate.part12",
-                    (
-                        "estimate.part11 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part10 if stride2.dy == 1 else 1.0), estimate.part9 *"
-                        " (estimate.part10 if estimate.part9 >= float(stride2.dy) else 1.0) if stride1.dy == 1"
-                        " else 1.0) * float(bytes_of(T)))) *"
-                        " (fitted.nest_l1_hit if estimate.part1 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0"
-                    ),
-                ),
-                ("estimate.part13", "float(max(R, 1)) / float(cdiv(max(R, 1), tile.r))"),
-                ("estimate.part14", "1.0 * estimate.part9 * estimate.part13 * estimate.part10 * float(bytes_of(T))"),
-                ("estimate.part15", "1.0 * estimate.part13 * estimate.part10 * 4.0"),
-                (
-                    "estimate.part16",
-                    (
-                        "0.0 + estimate.part15 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part10 if stride2.place == 1 else 1.0), estimate.part13 *"
-                        " (estimate.part10 if estimate.part13 >= float(stride2.place) else 1.0)"
-                        " if stride1.place == 1 else 1.0) * 4.0)) *"
-                        " (fitted.nest_l1_hit if estimate.part3 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part17",
-                    (
-                        "max(min(min(1 if gcd(16, stride1.place, M) < 16 else gcd(16, stride1.place, M), 16, 4)"
-                        " if stride2.place == 1 else 1, tile.m),"
-                        " min(min(1 if gcd(16, stride2.place, R) < 16 else gcd(16, stride2.place, R), 16, 4)"
-                        " if stride1.place == 1 else 1, tile.r))"
-                    ),
-                ),
-                ("estimate.part18", "1.0 if estimate.part17 > 1 else fitted.nest_scalar_registers"),
-                (
-                    "estimate.part19",
-                    (
-                        "max(0 if stride1.dy == 1 and stride1.x == 1 and N > 0 and N % 2 == 1"
-                        " else gcd(16, N, stride2.dy, stride2.x) if gcd(16, N, stride2.dy, stride2.x) < 16 else 1, 1)"
-                    ),
-                ),
-                (
-                    "estimate.part20",
-                    (
-                        "min(min(estimate.part19 if gcd(16, stride2.x, N) < 16"
-                        " else gcd(16, stride2.x, N), 16, 16 // bytes_of(T)) if stride1.x == 1 else 1, tile.n)"
-                    ),
-                ),
-                ("estimate.part21", "tile.m * tile.r * tile.n // (config.warps * gpu.warp_size)"),
-                ("estimate.part22", "config.warps * gpu.warp_size * max(min(estimate.part20, estimate.part21), 1)"),
-                ("estimate.part23", "cdiv(tile.r, min(tile.r, cdiv(estimate.part22, tile.n)))"),
-                ("estimate.part24", "cdiv(tile.m, min(tile.m, cdiv(estimate.part22, tile.r * tile.n)))"),
-                ("estimate.part25", "gcd(16, stride1.dy, M) < 16"),
-                ("estimate.part26", "gcd(16, stride2.dy, N) < 16"),
-                (
-                    "estimate.part27",
-                    (
-                        "max(min(min(estimate.part19 if estimate.part25"
-                        " else gcd(16, stride1.dy, M), 16, 16 // bytes_of(T)) if stride2.dy == 1 else 1, tile.m),"
-                        " min(min(estimate.part19 if estimate.part26"
-                        " else gcd(16, stride2.dy, N), 16, 16 // bytes_of(T)) if stride1.dy == 1 else 1, tile.n))"
-                    ),
-                ),
-                ("estimate.part28", "cdiv(tile.n, max(min(estimate.part20, estimate.part21), 1))"),
-                ("estimate.part29", "cdiv(tile.n, min(config.warps * gpu.warp_size, estimate.part28))"),
-                ("estimate.part30", "float(estimate.part29 * estimate.part23 * estimate.part24)"),
-                (
-                    "estimate.part31",
-                    (
-                        "16.0 + (0.0 + estimate.part18 * float(estimate.part23 * estimate.part24) + 0.0 +"
-                        " fitted.nest_registers * float(estimate.part23 * estimate.part24)) +"
-                        " (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part27 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part29 * estimate.part24) +"
-                        " (float(bytes_of(T)) / 4.0 if estimate.part20 > 1 else fitted.nest_scalar_registers) *"
-                        " estimate.part30 + estimate.part30 + fitted.nest_registers *"
-                        " float(max(estimate.part29 * estimate.part24, estimate.part29 * estimate.part23 *"
-                        " estimate.part24)))"
-                    ),
-                ),
-                ("estimate.part32", "rate.registers / float(config.warps * gpu.warp_size)"),
-                (
-                    "estimate.part33",
-                    (
-                        "(0.0 + estimate.part8 * (0.0 + estimate.part12 + estimate.part14 *"
-                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part9 if stride1.x == 1 else 1.0) *"
-                        " float(bytes_of(T)))) * 1.0 / 1.0) + 1.0 *"
-                        " (estimate.part16 + estimate.part15 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part10"
-                        " if stride2.partial_sum == 1 else 1.0), estimate.part13 *"
-                        " (estimate.part10 if estimate.part13 >= float(stride2.partial_sum) else 1.0)"
-                        " if stride1.partial_sum == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part31 - min(min(estimate.part31, 255.0), estimate.part32)) *"
-                        " float(config.warps * gpu.warp_size) * float(max(cdiv(cdiv(N, tile.n), split.n), 1)))) /"
-                        " fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part34", "float(estimate.part7) * estimate.part33 / rate.clock"),
-                ("estimate.part35", "cdiv(tile.n * tile.m, config.warps * gpu.warp_size)"),
-                ("estimate.part36", "config.stages if max(min(estimate.part20, estimate.part21), 1) > 1 else 1"),
-                ("estimate.part37", "cdiv(tile.r * tile.m, config.warps * gpu.warp_size)"),
-                (
-                    "estimate.part38",
-                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part23 * estimate.part24)",
-                ),
-                (
-                    "estimate.part39",
-                    (
-                        "min(1 if gcd(16, stride3.partial_sum, stride1.partial_sum, M) < 16"
-                        " else gcd(16, stride3.partial_sum, stride1.partial_sum, M), 16, 4)"
-                        " if stride2.partial_sum == 1 else 1"
-                    ),
-                ),
-                (
-                    "estimate.part40",
-                    (
-                        "min(1 if gcd(16, stride3.partial_sum, stride2.partial_sum, R) < 16"
-                        " else gcd(16, stride3.partial_sum, stride2.partial_sum, R), 16, 4)"
-                        " if stride1.partial_sum == 1 else 1"
-                    ),
-                ),
-                ("estimate.part41", "max(min(estimate.part39, tile.m), min(estimate.part40, tile.r))"),
-                (
-                    "estimate.part42",
-                    (
-                        "fitted.nest_prologue + (0.0 + estimate.part8 *"
-                        " (fitted.nest_issue * float(estimate.part29 * estimate.part23 * estimate.part24 * 4 +"
-                        " estimate.part29 * estimate.part24) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part29 * estimate.part24, estimate.part27))"
-                        " + (0.0 if min(estimate.part27, estimate.part35) =="
-                        " max(min(estimate.part20, estimate.part21), 1)"
-                        " else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part29 * estimate.part24))) / 1.0 + fitted.nest_access *"
-                        " float(cdiv(estimate.part29 * estimate.part23 * estimate.part24, estimate.part20)) / 1.0) +"
-                        " 0.0 + (fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part36 > 1 else 0.0)))"
-                        " + 1.0 * (fitted.nest_issue * float(estimate.part23 * estimate.part24) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part23 * estimate.part24, estimate.part17))"
-                        " + (0.0 if min(estimate.part17, estimate.part37) == 0 else estimate.part38)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part23 * estimate.part24, estimate.part41)) +"
-                        " (0.0 if min(estimate.part41, estimate.part37) == 0 else estimate.part38)) / 1.0) +"
-                        " (0.0 + float(estimate.part23 * estimate.part24) *"
-                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, estimate.part28))) +"
-                        " (fitted.nest_across_warps if min(config.warps * gpu.warp_size, estimate.part28) >"
-                        " min(gpu.warp_size, estimate.part28) else 0.0)) * 1.0) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part43",
-                    "float(estimate.part7 * config.warps * gpu.warp_size) * estimate.part42 / rate.lanes / rate.clock",
-                ),
-                (
-                    "estimate.part44",
-                    (
-                        "max(float(estimate.part7) / max(min(min(min(rate.registers /"
-                        " min(min(estimate.part31, 255.0), estimate.part32), rate.threads) /"
-                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(float(estimate.part36 - 1) * (0.0 + estimate.part11 + estimate.part14), 0.0 *"
-                        " (0.0 + estimate.part15)), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part45", "1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                (
-                    "estimate.part46",
-                    (
-                        "0.0 + estimate.part8 * (2.0 / (1.0 *"
-                        " (1.0 + fitted.nest_pipelined * float(estimate.part36 - 1)))) + estimate.part45"
-                    ),
-                ),
-                ("estimate.part47", "max(float(config.warps) / 4.0, fitted.nest_instruction_latency)"),
-                ("estimate.part48", "float(estimate.part6 * tiles(split.n, 1)) * fitted.nest_dispatch / rate.clock"),
-                ("estimate.part49", "float(M * R * bytes_of(W))"),
-                ("estimate.part50", "cdiv(estimate.part6 * tiles(N, tile.n), gpu.sms)"),
-                ("estimate.part51", "1.0 * estimate.part13 * estimate.part10 * float(bytes_of(W))"),
-                ("estimate.part52", "config.warps * gpu.warp_size * max(min(estimate.part17, estimate.part21), 1)"),
-                ("estimate.part53", "cdiv(tile.r, min(tile.r, cdiv(estimate.part52, tile.n)))"),
-                ("estimate.part54", "cdiv(tile.m, min(tile.m, cdiv(estimate.part52, tile.r * tile.n)))"),
-                ("estimate.part55", "gcd(16, N, stride2.dy, stride2.dx if want_dx else 0)"),
-                (
-                    "estimate.part56",
-                    (
-                        "max(0 if stride1.dy == 1 and (not want_dx or stride1.dx == 1) and N > 0 and N % 2 == 1"
-                        " else estimate.part55 if estimate.part55 < 16 else 1, 1)"
-                    ),
-                ),
-                (
-                    "estimate.part57",
-                    (
-                        "max(min(min(estimate.part56 if estimate.part25"
-                        " else gcd(16, stride1.dy, M), 16, 16 // bytes_of(T)) if stride2.dy == 1 else 1, tile.m),"
-                        " min(min(estimate.part56 if estimate.part26"
-                        " else gcd(16, stride2.dy, N), 16, 16 // bytes_of(T)) if stride1.dy == 1 else 1, tile.n))"
-                    ),
-                ),
-                (
-                    "estimate.part58",
-                    (
-                        "cdiv(tile.n, min(config.warps * gpu.warp_size,"
-                        " cdiv(tile.n, max(min(estimate.part17, estimate.part21), 1))))"
-                    ),
-                ),
-                (
-                    "estimate.part59",
-                    (
-                        "max(min(min(1 if gcd(16, stride1.gate, M) < 16"
-                        " else gcd(16, stride1.gate, M), 16, 16 // bytes_of(W)) if stride2.gate == 1 else 1, tile.m),"
-                        " min(min(1 if gcd(16, stride2.gate, R) < 16"
-                        " else gcd(16, stride2.gate, R), 16, 16 // bytes_of(W)) if stride1.gate == 1 else 1, tile.r))"
-                    ),
-                ),
-                (
-                    "estimate.part60",
-                    (
-                        "16.0 + (0.0 + estimate.part18 * float(estimate.part53 * estimate.part54) +"
-                        " (float(bytes_of(T)) / 4.0 if estimate.part57 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part58 * estimate.part54) +"
-                        " (float(bytes_of(W)) / 4.0 if estimate.part59 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part53 * estimate.part54) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part53 * estimate.part54, estimate.part58 * estimate.part54,"
-                        " estimate.part58 * estimate.part53 * estimate.part54))) + 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part61",
-                    (
-                        "(0.0 + 1.0 * (estimate.part16 + estimate.part12 + estimate.part51 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part10 if stride2.gate == 1 else 1.0),"
-                        " estimate.part13 * (estimate.part10 if estimate.part13 >= float(stride2.gate) else 1.0)"
-                        " if stride1.gate == 1 else 1.0) * float(bytes_of(W)))) *"
-                        " (fitted.nest_l1_hit if estimate.part49 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
-                        " (estimate.part14 * (1.0 + fitted.nest_store_run /"
-                        " (max(1.0, estimate.part9 if stride1.dx == 1 else 1.0) * float(bytes_of(T)))) if want_dx"
-                        " else 0.0)) + fitted.nest_spill_bytes *"
-                        " ((estimate.part60 - min(min(estimate.part60, 255.0), estimate.part32)) *"
-                        " float(config.warps * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part62", "float(estimate.part50) * estimate.part61 / rate.clock"),
-                ("estimate.part63", "gcd(16, stride2.dx if want_dx else 0, N)"),
-                (
-                    "estimate.part64",
-                    (
-                        "min(min(estimate.part56 if estimate.part63 < 16 else estimate.part63, 16, 16 // bytes_of(T))"
-                        " if stride1.dx == 1 else 1, tile.n)"
-                    ),
-                ),
-                (
-                    "estimate.part65",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part53 * estimate.part54 * 2 + estimate.part58 *"
-                        " estimate.part53 * estimate.part54 + estimate.part58 * estimate.part54) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part53 * estimate.part54, estimate.part17))"
-                        " / 1.0 + (fitted.nest_access * float(cdiv(estimate.part58 * estimate.part54,"
-                        " estimate.part57)) + (0.0 if min(estimate.part57, estimate.part35) =="
-                        " max(min(estimate.part17, estimate.part21), 1)"
-                        " else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part58 * estimate.part54))) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part53 * estimate.part54, estimate.part59)) +"
-                        " (0.0 if min(estimate.part59, estimate.part37) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part53 * estimate.part54))) / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part58 * estimate.part53 * estimate.part54,"
-                        " estimate.part64)) + (0.0 if min(estimate.part64,"
-                        " cdiv(tile.n * tile.r * tile.m, config.warps * gpu.warp_size)) =="
-                        " max(min(estimate.part17, estimate.part21), 1)"
-                        " else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part58 * estimate.part53 * estimate.part54))) / 1.0 if want_dx else 0.0)) +"
-                        " 0.0 + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part66",
-                    "float(estimate.part50 * config.warps * gpu.warp_size) * estimate.part65 / rate.lanes / rate.clock",
-                ),
-                (
-                    "estimate.part67",
-                    (
-                        "max(float(estimate.part50) / max(min(min(min(rate.registers /"
-                        " min(min(estimate.part60, 255.0), estimate.part32), rate.threads) /"
-                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part15 + estimate.part11 + estimate.part51), 1.0)), 32.0), 1.0),"
-                        " 1.0)"
-                    ),
-                ),
-                ("estimate.part68", "float(estimate.part6 * tiles(N, tile.n)) * fitted.nest_dispatch / rate.clock"),
-                ("estimate.part69", "fit(R, min(4096 // next_power_of_2(split.n), config.merge))"),
-                ("estimate.part70", "fit(M, 4096 // (next_power_of_2(split.n) * estimate.part69))"),
-                ("estimate.part71", "next_power_of_2(split.n) * estimate.part70 * estimate.part69"),
-                ("estimate.part72", "float(fit(8, estimate.part71 // 512))"),
-                ("estimate.part73", "float(min(M * R * split.n, split.n * M * R) * 4)"),
-                ("estimate.part74", "tiles(M, estimate.part70) * tiles(R, estimate.part69)"),
-                ("estimate.part75", "float(max(R, 1)) / float(cdiv(max(R, 1), estimate.part69))"),
-                ("estimate.part76", "float(max(M, 1)) / float(cdiv(max(M, 1), estimate.part70))"),
-                ("estimate.part77", "1.0 * estimate.part75 * estimate.part76 * float(max(split.n, 1)) * 4.0"),
-                (
-                    "estimate.part78",
-                    (
-                        "max(min(min(1 if gcd(16, stride2.partial_sum, stride1.partial_sum, split.n) < 16"
-                        " else gcd(16, stride2.partial_sum, stride1.partial_sum, split.n), 16, 4)"
-                        " if stride3.partial_sum == 1 else 1, next_power_of_2(split.n)),"
-                        " min(estimate.part39, estimate.part70), min(estimate.part40, estimate.part69))"
-                    ),
-                ),
-                ("estimate.part79", "fit(8, estimate.part71 // 512) * gpu.warp_size"),
-                ("estimate.part80", "max(min(estimate.part78, estimate.part71 // estimate.part79), 1)"),
-                (
-                    "estimate.part81",
-                    (
-                        "cdiv(estimate.part69, min(estimate.part79, cdiv(estimate.part69, estimate.part80))) *"
-                        " cdiv(estimate.part70, min(estimate.part70,"
-                        " cdiv(estimate.part79 * estimate.part80, estimate.part69)))"
-                    ),
-                ),
-                (
-                    "estimate.part82",
-                    (
-                        "min(next_power_of_2(split.n), cdiv(estimate.part79 * estimate.part80, estimate.part70 *"
-                        " estimate.part69))"
-                    ),
-                ),
-                ("estimate.part83", "estimate.part81 * cdiv(next_power_of_2(split.n), estimate.part82)"),
-                (
-                    "estimate.part84",
-                    (
-                        "16.0 + (0.0 + (1.0 if estimate.part78 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part83) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part83, estimate.part81))) + 1.0"
-                    ),
-                ),
-                ("estimate.part85", "min(min(estimate.part84, 255.0), rate.registers / float(estimate.part79))"),
-                (
-                    "estimate.part86",
-                    (
-                        "(0.0 + 1.0 * (0.0 + estimate.part77 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, float(max(split.n, 1))"
-                        " if stride3.partial_sum == 1 else 1.0), estimate.part76 *"
-                        " (float(max(split.n, 1)) if estimate.part76 >= float(stride3.partial_sum) else 1.0)"
-                        " if stride2.partial_sum == 1 else 1.0), estimate.part75 *"
-                        " (estimate.part76 if estimate.part75 >= float(stride2.partial_sum) else 1.0)"
-                        " if stride1.partial_sum == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
-                        " (1.0 * estimate.part75 * estimate.part76 * float(bytes_of(W)) *"
-                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part76 if stride2.dgate == 1"
-                        " else 1.0), estimate.part75 * (estimate.part76"
-                        " if estimate.part75 >= float(stride2.dgate) else 1.0) if stride1.dgate == 1 else 1.0) *"
-                        " float(bytes_of(W)))) if want_dgate else 0.0)) + fitted.nest_spill_bytes *"
-                        " ((estimate.part84 - estimate.part85) * float(estimate.part79) * 1.0)) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part87", "float(cdiv(estimate.part74, gpu.sms)) * estimate.part86 / rate.clock"),
-                ("estimate.part88", "gcd(16, stride1.dgate if want_dgate else 0, M)"),
-                ("estimate.part89", "gcd(16, stride2.dgate if want_dgate else 0, R)"),
-                (
-                    "estimate.part90",
-                    (
-                        "max(min(min(1 if estimate.part88 < 16 else estimate.part88, 16, 16 // bytes_of(W))"
-                        " if stride2.dgate == 1 else 1, estimate.part70),"
-                        " min(min(1 if estimate.part89 < 16 else estimate.part89, 16, 16 // bytes_of(W))"
-                        " if stride1.dgate == 1 else 1, estimate.part69))"
-                    ),
-                ),
-                (
-                    "estimate.part91",
-                    (
-                        "min(next_power_of_2(split.n), cdiv(gpu.warp_size * estimate.part80, estimate.part70 *"
-                        " estimate.part69))"
-                    ),
-                ),
-                (
-                    "estimate.part92",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part83 * 3) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part83, estimate.part78)) / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part81, estimate.part90)) +"
-                        " (0.0 if min(estimate.part90, cdiv(estimate.part69 * estimate.part70, estimate.part79)) =="
-                        " estimate.part80 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part81))) / 1.0 if want_dgate else 0.0)) +"
-                        " (0.0 + float(estimate.part81) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part91)) +"
-                        " (fitted.nest_across_warps if estimate.part82 > estimate.part91 else 0.0)) * 1.0) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part93",
-                    (
-                        "float(cdiv(estimate.part74, gpu.sms) * estimate.part79) * estimate.part92 / rate.lanes /"
-                        " rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part94",
-                    (
-                        "max(float(cdiv(estimate.part74, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part85, rate.threads) / float(estimate.part79),"
-                        " float(gpu.shared_bytes) / max(0.0 * (0.0 + estimate.part77), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part95", "float(estimate.part74) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_dram", "1.08"),
-                ("fitted.nest_memory_latency", "169.0"),
-                ("fitted.nest_shuffle_latency", "9.58"),
-                ("fitted.nest_queueing", "126.0"),
-                ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.nest_warp_start", "4.06"),
-                ("fitted.nest_l2_share", "0.305"),
-                ("fitted.nest_instruction_latency", "2.87"),
-                ("fitted.nest_l2_bypassed", "1.85"),
-                ("fitted.nest_load_run", "52.6"),
-                ("fitted.nest_l1_hit", "0.235"),
-                ("fitted.nest_scalar_registers", "1.6"),
-                ("fitted.nest_registers", "1.03"),
-                ("fitted.nest_store_run", "143.0"),
-                ("fitted.nest_spill_bytes", "5.32"),
-                ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_conversion", "8.58"),
-                ("fitted.nest_converted", "1.04"),
-                ("fitted.nest_prologue", "40.1"),
-                ("fitted.nest_issue", "0.414"),
-                ("fitted.nest_access", "7.56"),
-                ("fitted.nest_step", "24.6"),
-                ("fitted.nest_staged", "21.1"),
-                ("fitted.nest_shuffle", "0.876"),
-                ("fitted.nest_across_warps", "25.9"),
-                ("fitted.nest_pipelined", "0.837"),
-                ("fitted.nest_dispatch", "1.96"),
-                ("invariance.batch", "M + P"),
-                ("invariance.is_requested", "False"),
-                ("invariance.columns", "R"),
-            ),
-            legal=(
-                "max(launch.elements, next_power_of_2(split.n)) <= 65536",
-                "config.warps * gpu.warp_size <= 1024",
-                "gpu.pdl or config.overlap == 'none'",
-            ),
-            sensible=(
-                "tile.n <= next_power_of_2(N)",
-                "tile.r <= next_power_of_2(R)",
-                "tile.m <= next_power_of_2(M)",
-                "min(64, next_power_of_2(N) * next_power_of_2(R) * next_power_of_2(M)) <= launch.elements",
-                "split.n <= next_power_of_2(cdiv(N, tile.n))",
-                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
-                "launch.elements <= 128 * config.warps * gpu.warp_size",
-            ),
-            scratch=(
-                runtime.Tensor("partial_sum", "f32", ("split.n", "M", "R"), role="scratch"),
-            ),
-            launches=(
-                runtime.Launch(
-                    "combine_experts_backward_split_partials",
-                    programs="tiles(M, tile.m) * tiles(R, tile.r) * tiles(split.n, 1)",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("dy", "x", "place", "partial_sum"),
-                    scalars=(),
-                    values=(
-                        "tiles(split.n, 1)",
-                        "tiles(R, tile.r)",
-                        "R",
-                        "N",
-                        "M",
-                        "split.n",
-                        "P",
-                        "dtype(call.int)",
-                        "tile.m",
-                        "tile.r",
-                        "config.overlap",
-                        (
-                            "0 if stride1.dy == 1 and stride1.x == 1 and N > 0 and N % 2 == 1"
-                            " else gcd(16, N, stride2.dy, stride2.x) if gcd(16, N, stride2.dy, stride2.x) < 16 else 1"
-                        ),
-                        "tile.n",
-                        "cdiv(tile.n, 16)",
-                        "'' if config.cache == 'default' else 'evict_first'",
-                        "tiles(N, tile.n) == split.n",
-                        "config.stages",
-                        "divides(tile.n, N)",
-                        "0 < N and (want_dx or want_dgate)",
-                    ),
-                    options=(
-                        ("debug", "True"),
-                        ("sanitize_overflow", "False"),
-                    ),
-                ),
-                runtime.Launch(
-                    "combine_experts_backward_split",
-                    programs="tiles(M, tile.m) * tiles(R, tile.r) * tiles(N, tile.n) if want_dx else 0",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("dy", "place", "gate", "dx"),
-                    scalars=(),
-                    values=(
-                        "tiles(N, tile.n)",
-                        "tiles(R, tile.r)",
-                        "R",
-                        "N",
-                        "M",
-                        "P",
-                        "dtype(call.int)",
-                        "tile.m",
-                        "tile.r",
-                        "tile.n",
-                        (
-                            "0 if stride1.dy == 1 and (not want_dx or stride1.dx == 1) and N > 0 and N % 2 == 1"
-                            " else gcd(16, N, stride2.dy, stride2.dx if want_dx else 0)"
-                            " if gcd(16, N, stride2.dy, stride2.dx if want_dx else 0) < 16 else 1"
-                        ),
-                        "divides(tile.n, N)",
-                        "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
-                        "gpu.sms * (64 // config.warps)",
-                        "want_dx",
-                        "cdiv(tile.n, 16)",
-                        "want_dx",
-                        "dtype(T)",
-                        "'evict_first' if config.cache == 'bypass' else ''",
-                    ),
-                ),
-                runtime.Launch(
-                    "combine_experts_backward_split_merge",
-                    programs=(
-                        "tiles(M, fit(M, 4096 // (next_power_of_2(split.n) *"
-                        " fit(R, min(4096 // next_power_of_2(split.n), config.merge))))) *"
-                        " tiles(R, fit(R, min(4096 // next_power_of_2(split.n), config.merge))) if want_dgate else 0"
-                    ),
-                    warps=(
-                        "fit(8, next_power_of_2(split.n) *"
-                        " fit(M, 4096 // (next_power_of_2(split.n) *"
-                        " fit(R, min(4096 // next_power_of_2(split.n), config.merge)))) *"
-                        " fit(R, min(4096 // next_power_of_2(split.n), config.merge)) // 512)"
-                    ),
-                    pdl="config.overlap != 'none'",
-                    tensors=("dgate", "partial_sum"),
-                    scalars=(),
-                    values=(
-                        "tiles(R, fit(R, min(4096 // next_power_of_2(split.n), config.merge)))",
-                        "R",
-                        "M",
-                        "split.n",
-                        "dtype(call.int)",
-                        (
-                            "fit(M, 4096 // (next_power_of_2(split.n) *"
-                            " fit(R, min(4096 // next_power_of_2(split.n), config.merge))))"
-                        ),
-                        "fit(R, min(4096 // next_power_of_2(split.n), config.merge))",
-                        "divides(fit(R, min(4096 // next_power_of_2(split.n), config.merge)), R)",
-                        "next_power_of_2(split.n)",
-                        "config.overlap",
-                        "want_dgate",
-                        "dtype(W)",
-                    ),
-                ),
-            ),
-        ),
-        runtime.Variant(
-            name="row",
-            digest="098468fdd952",
-            preferred="next_power_of_2(N) <= 16384 and want_dgate",
-            knobs=(
-                runtime.Knob(
-                    "tile.r",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(R, min(gpu.tile, max(512, M * R * N // (2 * gpu.sms))) // next_power_of_2(N))",
-                    alternatives=(
-                        (
-                            "fit(R, min(min(gpu.tile, max(512, M * R * N // (2 * gpu.sms))) // next_power_of_2(N),"
-                            " gpu.tile // 2 // next_power_of_2(N)))"
-                        ),
-                        "fit(R, 4 * (min(gpu.tile, max(512, M * R * N // (2 * gpu.sms))) // next_power_of_2(N)))",
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.m",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(M, min(gpu.tile, max(512, M * R * N // (2 * gpu.sms))) // (tile.r * next_power_of_2(N)))",
-                    alternatives=(
-                        (
-                            "fit(M, min(min(gpu.tile, max(512, M * R * N // (2 * gpu.sms))) //"
-                            " (tile.r * next_power_of_2(N)), gpu.tile // 2 // (tile.r * next_power_of_2(N))))"
-                        ),
-                        (
-                            "fit(M, 2 * (min(gpu.tile, max(512, M * R * N // (2 * gpu.sms))) //"
-                            " (tile.r * next_power_of_2(N)))"
-                            " if min(gpu.tile, max(512, M * R * N // (2 * gpu.sms))) // (tile.r * next_power_of_2(N))"
-                            " > 1 else min(gpu.tile, max(512, M * R * N // (2 * gpu.sms))) //"
-                            " (tile.r * next_power_of_2(N)))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "warps",
-                    (1, 2, 4, 8, 16, 32),
-                    "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))",
-                    alternatives=(
-                        "fit(32, launch.elements // 1024)",
-                        (
-                            "fit(32, launch.elements // 2048) if launch.elements >= 8192"
-                            " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "cache",
-                    ("default", "stream", "bypass"),
-                    (
-                        "'stream' if 0.0 + float(min(M * R * N, P * N) * bytes_of(T)) + float(M * R * bytes_of(W)) <="
-                        " rate.l2_bytes else 'default'"
-                    ),
-                ),
-                runtime.Knob(
-                    "overlap",
-                    ("none", "late", "early", "prefetch"),
-                    (
-                        "('late' if cdiv(M, tile.m) * cdiv(R, tile.r) * tile.m * tile.r *"
-                        " cdiv(max(N, 1), cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024"
-                        " and divides(64, N) else 4) if next_power_of_2(N) >= 128 else next_power_of_2(N)) *"
-                        " (cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024 and divides(64, N) else 4)"
-                        " if next_power_of_2(N) >= 128 else next_power_of_2(N)) > 16384 * gpu.sms"
-                        " and cdiv(M, tile.m) * cdiv(R, tile.r) * tile.m * tile.r *"
-                        " cdiv(max(N, 1), cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024"
-                        " and divides(64, N) else 4) if next_power_of_2(N) >= 128 else next_power_of_2(N)) *"
-                        " (cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024 and divides(64, N) else 4)"
-                        " if next_power_of_2(N) >= 128 else next_power_of_2(N)) <= 32768 * gpu.sms else 'prefetch')"
-                        " if gpu.pdl else 'none'"
-                    ),
-                ),
-            ),
-            estimate=(
-                "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + float(M * R * 4) + estimate.part0 + estimate.part1 +"
-                " estimate.part2 + (0.0 + (estimate.part2 if want_dx else 0.0) +"
-                " (estimate.part1 if want_dgate else 0.0))) / rate.memory, estimate.part27, estimate.part37,"
-                " (estimate.part38 * (estimate.part39 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part20)) * 1.0)) * fitted.nest_shuffle_latency +"
-                " estimate.part36 * max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part26)"
-                " + max(estimate.part38 * estimate.part39 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part40) + fitted.nest_not_overlapped *"
-                " (estimate.part27 + estimate.part37 + estimate.part40) if want_dx or want_dgate else 0.0)"
-            ),
-            terms=(
-                ("launch.elements", "tile.m * tile.r * next_power_of_2(N)"),
-                ("estimate.part0", "float(M * N * bytes_of(T))"),
-                ("estimate.part1", "float(M * R * bytes_of(W))"),
-                ("estimate.part2", "float(min(M * R * N, P * N) * bytes_of(T))"),
-                ("estimate.part3", "tiles(M, tile.m) * tiles(R, tile.r)"),
-                ("estimate.part4", "float(max(R, 1)) / float(cdiv(max(R, 1), tile.r))"),
-                ("estimate.part5", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"),
-                ("estimate.part6", "1.0 * estimate.part4 * estimate.part5 * 4.0"),
-                ("estimate.part7", "1.0 * float(max(N, 1))"),
-                ("estimate.part8", "estimate.part7 * estimate.part5 * float(bytes_of(T))"),
-                ("estimate.part9", "1.0 * estimate.part4 * estimate.part5 * float(bytes_of(W))"),
-                ("estimate.part10", "estimate.part7 * estimate.part4 * estimate.part5 * float(bytes_of(T))"),
-                (
-                    "estimate.part11",
-                    (
-                        "max(min(min(1 if gcd(16, stride1.place, M) < 16 else gcd(16, stride1.place, M), 16, 4)"
-                        " if stride2.place == 1 else 1, tile.m),"
-                        " min(min(1 if gcd(16, stride2.place, R) < 16 else gcd(16, stride2.place, R), 16, 4)"
-                        " if stride1.place == 1 else 1, tile.r))"
-                    ),
-                ),
-                ("estimate.part12", "gcd(16, N, stride2.dy, stride2.x, stride2.dx if want_dx else 0)"),
-                (
-                    "estimate.part13",
-                    (
-                        "max(0 if stride1.dy == 1 and stride1.x == 1 and (not want_dx or stride1.dx == 1)"
-                        " and N > 0 and N % 2 == 1 else estimate.part12 if estimate.part12 < 16 else 1, 1)"
-                    ),
-                ),
-                (
-                    "estimate.part14",
-                    (
-                        "min(min(estimate.part13 if gcd(16, stride2.x, N) < 16"
-                        " else gcd(16, stride2.x, N), 16, 16 // bytes_of(T)) if stride1.x == 1"
-                        " else 1, next_power_of_2(N))"
-                    ),
-                ),
-                (
-                    "estimate.part15",
-                    (
-                        "max(min(estimate.part14, tile.m * tile.r * next_power_of_2(N) //"
-                        " (config.warps * gpu.warp_size)), 1)"
-                    ),
-                ),
-                (
-                    "estimate.part16",
-                    (
-                        "cdiv(tile.r, min(tile.r, cdiv(config.warps * gpu.warp_size * estimate.part15,"
-                        " next_power_of_2(N))))"
-                    ),
-                ),
-                (
-                    "estimate.part17",
-                    (
-                        "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part15, tile.r *"
-                        " next_power_of_2(N))))"
-                    ),
-                ),
-                (
-                    "estimate.part18",
-                    (
-                        "max(min(min(estimate.part13 if gcd(16, stride1.dy, M) < 16"
-                        " else gcd(16, stride1.dy, M), 16, 16 // bytes_of(T)) if stride2.dy == 1 else 1, tile.m),"
-                        " min(min(estimate.part13 if gcd(16, stride2.dy, N) < 16"
-                        " else gcd(16, stride2.dy, N), 16, 16 // bytes_of(T)) if stride1.dy == 1"
-                        " else 1, next_power_of_2(N)))"
-                    ),
-                ),
-                (
-                    "estimate.part19",
-                    (
-                        "cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024 and divides(64, N) else 4)"
-                        " if next_power_of_2(N) >= 128 else next_power_of_2(N)"
-                    ),
-                ),
-                ("estimate.part20", "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(N), estimate.part15))"),
-                ("estimate.part21", "cdiv(cdiv(max(N, 1), estimate.part19) * estimate.part19, estimate.part20)"),
-                (
-                    "estimate.part22",
-                    (
-                        "max(min(min(1 if gcd(16, stride1.gate, M) < 16"
-                        " else gcd(16, stride1.gate, M), 16, 16 // bytes_of(W)) if stride2.gate == 1 else 1, tile.m),"
-                        " min(min(1 if gcd(16, stride2.gate, R) < 16"
-                        " else gcd(16, stride2.gate, R), 16, 16 // bytes_of(W)) if stride1.gate == 1 else 1, tile.r))"
-                    ),
-                ),
-                ("estimate.part23", "float(estimate.part21 * estimate.part16 * estimate.part17)"),
-                (
-                    "estimate.part24",
-                    (
-                        "16.0 + (0.0 + (1.0 if estimate.part11 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part16 * estimate.part17) +"
-                        " (float(bytes_of(T)) / 4.0 if estimate.part18 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part21 * estimate.part17) +"
-                        " (float(bytes_of(W)) / 4.0 if estimate.part22 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part16 * estimate.part17) +"
-                        " (float(bytes_of(T)) / 4.0 if estimate.part14 > 1 else fitted.nest_scalar_registers) *"
-                        " estimate.part23 + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part16 * estimate.part17, estimate.part21 * estimate.part17,"
-                        " estimate.part21 * estimate.part16 * estimate.part17))) + 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part25",
-                    "min(min(estimate.part24, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part26",
-                    (
-                        "(0.0 + 1.0 * (0.0 + estimate.part6 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part5 if stride2.place == 1 else 1.0),"
-                        " estimate.part4 * (estimate.part5 if estimate.part4 >= float(stride2.place) else 1.0)"
-                        " if stride1.place == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part8 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part5 if stride2.dy == 1 else 1.0),"
-                        " float(max(N, 1)) * (estimate.part5 if float(max(N, 1)) >= float(stride2.dy) else 1.0)"
-                        " if stride1.dy == 1 else 1.0) * float(bytes_of(T)))) *"
-                        " (fitted.nest_l1_hit if estimate.part0 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
-                        " estimate.part9 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part5 if stride2.gate == 1 else 1.0), estimate.part4 *"
-                        " (estimate.part5 if estimate.part4 >= float(stride2.gate) else 1.0) if stride1.gate == 1"
-                        " else 1.0) * float(bytes_of(W)))) * 1.0 / 1.0 + estimate.part10 *"
-                        " (1.0 + fitted.nest_load_run / (max(1.0, float(max(N, 1)) if stride1.x == 1 else 1.0) *"
-                        " float(bytes_of(T)))) * 1.0 / 1.0 +"
-                        " (estimate.part10 * (1.0 + fitted.nest_store_run /"
-                        " (max(1.0, float(max(N, 1)) if stride1.dx == 1 else 1.0) * float(bytes_of(T))))"
-                        " if want_dx else 0.0) + (estimate.part9 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part5 if stride2.dgate == 1 else 1.0),"
-                        " estimate.part4 * (estimate.part5 if estimate.part4 >= float(stride2.dgate) else 1.0)"
-                        " if stride1.dgate == 1 else 1.0) * float(bytes_of(W)))) if want_dgate else 0.0)) +"
-                        " fitted.nest_spill_bytes * ((estimate.part24 - estimate.part25) *"
-                        " float(config.warps * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part27", "float(cdiv(estimate.part3, gpu.sms)) * estimate.part26 / rate.clock"),
-                ("estimate.part28", "cdiv(tile.r * tile.m, config.warps * gpu.warp_size)"),
-                (
-                    "estimate.part29",
-                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part16 * estimate.part17)",
-                ),
-                ("estimate.part30", "gcd(16, stride2.dx if want_dx else 0, N)"),
-                (
-                    "estimate.part31",
-                    (
-                        "min(min(estimate.part13 if estimate.part30 < 16 else estimate.part30, 16, 16 // bytes_of(T))"
-                        " if stride1.dx == 1 else 1, next_power_of_2(N))"
-                    ),
-                ),
-                ("estimate.part32", "gcd(16, stride1.dgate if want_dgate else 0, M)"),
-                ("estimate.part33", "gcd(16, stride2.dgate if want_dgate else 0, R)"),
-                (
-                    "estimate.part34",
-                    (
-                        "max(min(min(1 if estimate.part32 < 16 else estimate.part32, 16, 16 // bytes_of(W))"
-                        " if stride2.dgate == 1 else 1, tile.m),"
-                        " min(min(1 if estimate.part33 < 16 else estimate.part33, 16, 16 // bytes_of(W))"
-                        " if stride1.dgate == 1 else 1, tile.r))"
-                    ),
-                ),
-                ("estimate.part35", "min(gpu.warp_size, cdiv(next_power_of_2(N), estimate.part15))"),
-                (
-                    "estimate.part36",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part16 * estimate.part17 * 2 + estimate.part21 *"
-                        " estimate.part16 * estimate.part17 * 5 + estimate.part21 * estimate.part17) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part16 * estimate.part17, estimate.part11))"
-                        " + (0.0 if min(estimate.part11, estimate.part28) == 0 else estimate.part29)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part21 * estimate.part17, estimate.part18)) +"
-                        " (0.0 if min(estimate.part18, cdiv(next_power_of_2(N) * tile.m, config.warps *"
-                        " gpu.warp_size)) == estimate.part15"
-                        " else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part21 * estimate.part17))) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part16 * estimate.part17, estimate.part22)) +"
-                        " (0.0 if min(estimate.part22, estimate.part28) == 0 else estimate.part29)) / 1.0 +"
-                        " fitted.nest_access * float(cdiv(estimate.part21 * estimate.part16 * estimate.part17,"
-                        " estimate.part14)) / 1.0 + ((fitted.nest_access *"
-                        " float(cdiv(estimate.part21 * estimate.part16 * estimate.part17, estimate.part31)) +"
-                        " (0.0 if min(estimate.part31, cdiv(next_power_of_2(N) * tile.r * tile.m, config.warps *"
-                        " gpu.warp_size)) == estimate.part15"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part23)) / 1.0"
-                        " if want_dx else 0.0) + ((fitted.nest_access *"
-                        " float(cdiv(estimate.part16 * estimate.part17, estimate.part34)) +"
-                        " (0.0 if min(estimate.part34, estimate.part28) == 0 else estimate.part29)) / 1.0"
-                        " if want_dgate else 0.0)) + (0.0 + float(estimate.part16 * estimate.part17) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part35)) +"
-                        " (fitted.nest_across_warps if estimate.part20 > estimate.part35 else 0.0)) * 1.0) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part37",
-                    (
-                        "float(cdiv(estimate.part3, gpu.sms) * config.warps * gpu.warp_size) * estimate.part36 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part38",
-                    (
-                        "max(float(cdiv(estimate.part3, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part25, rate.threads) /"
-                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part6 + estimate.part8 + estimate.part9 + estimate.part10), 1.0)),"
-                        " 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part39", "0.0 + 1.0 * (2.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part40", "float(estimate.part3) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.nest_warp_start", "4.06"),
-                ("fitted.nest_dram", "1.08"),
-                ("fitted.nest_memory_latency", "169.0"),
-                ("fitted.nest_shuffle_latency", "9.58"),
-                ("fitted.nest_instruction_latency", "2.87"),
-                ("fitted.nest_queueing", "126.0"),
-                ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.nest_scalar_registers", "1.6"),
-                ("fitted.nest_registers", "1.03"),
-                ("fitted.nest_load_run", "52.6"),
-                ("fitted.nest_l1_hit", "0.235"),
-                ("fitted.nest_store_run", "143.0"),
-                ("fitted.nest_spill_bytes", "5.32"),
-                ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_conversion", "8.58"),
-                ("fitted.nest_converted", "1.04"),
-                ("fitted.nest_prologue", "40.1"),
-                ("fitted.nest_issue", "0.414"),
-                ("fitted.nest_access", "7.56"),
-                ("fitted.nest_shuffle", "0.876"),
-                ("fitted.nest_across_warps", "25.9"),
-                ("fitted.nest_pipelined", "0.837"),
-                ("fitted.nest_dispatch", "1.96"),
-                ("invariance.batch", "M + P"),
-                ("invariance.is_requested", "False"),
-                ("invariance.columns", "R"),
-            ),
-            legal=(
-                "max(launch.elements, 1) <= 65536",
-                "config.warps * gpu.warp_size <= 1024",
-                "gpu.pdl or config.overlap == 'none'",
-            ),
-            sensible=(
-                "tile.r <= next_power_of_2(R)",
-                "tile.m <= next_power_of_2(M)",
-                "min(64, next_power_of_2(R) * next_power_of_2(M)) <= launch.elements",
-                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
-                "launch.elements <= 128 * config.warps * gpu.warp_size",
-            ),
-            launches=(
-                runtime.Launch(
-                    "combine_experts_backward_row",
-                    programs=(
-                        "tiles(M, tile.m) * tiles(R, tile.r) if want_dx or want_dgate or 0 < N"
-                        " and (want_dx or want_dgate) else 0"
-                    ),
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("dy", "x", "place", "gate", "dx", "dgate"),
-                    scalars=(),
-                    values=(
-                        "tiles(R, tile.r)",
-                        "R",
-                        "N",
-                        "M",
-                        "P",
-                        "dtype(call.int)",
-                        "tile.m",
-                        "tile.r",
-                        "next_power_of_2(N)",
-                        (
-                            "0 if stride1.dy == 1 and stride1.x == 1 and (not want_dx or stride1.dx == 1)"
-                            " and N > 0 and N % 2 == 1 else"
-                            " gcd(16, N, stride2.dy, stride2.x, stride2.dx if want_dx else 0)"
-                            " if gcd(16, N, stride2.dy, stride2.x, stride2.dx if want_dx else 0) < 16 else 1"
-                        ),
-                        (
-                            "divides(cdiv(max(N, 1), cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024"
-                            " and divides(64, N) else 4) if next_power_of_2(N) >= 128 else next_power_of_2(N)) *"
-                            " (cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024 and divides(64, N) else 4)"
-                            " if next_power_of_2(N) >= 128 else next_power_of_2(N)), N)"
-                        ),
-                        (
-                            "cdiv(max(N, 1), cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024"
-                            " and divides(64, N) else 4) if next_power_of_2(N) >= 128 else next_power_of_2(N)) *"
-                            " (cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024 and divides(64, N) else 4)"
-                            " if next_power_of_2(N) >= 128 else next_power_of_2(N)) -"
-                            " (cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024 and divides(64, N) else 4)"
-                            " if next_power_of_2(N) >= 128 else next_power_of_2(N))"
-                        ),
-                        (
-                            "cdiv(max(N, 1), cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024"
-                            " and divides(64, N) else 4) if next_power_of_2(N) >= 128 else next_power_of_2(N)) *"
-                            " (cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024 and divides(64, N) else 4)"
-                            " if next_power_of_2(N) >= 128 else next_power_of_2(N))"
-                        ),
-                        "config.overlap",
-                        "cdiv(next_power_of_2(N), 16)",
-                        "want_dx",
-                        "'' if config.cache == 'default' else 'evict_first'",
-                        "want_dx",
-                        "dtype(T)",
-                        "'evict_first' if config.cache == 'bypass' else ''",
-                        "want_dgate",
-                        "dtype(W)",
-                        "0 < N and (want_dx or want_dgate)",
-                    ),
-                    options=(
-                        ("debug", "True"),
-                        ("sanitize_overflow", "False"),
-                    ),
-                ),
-            ),
-        ),
-        runtime.Variant(
-            name="looped",
-            digest="c1f1ff6e41d2",
-            preferred="N > 8192 and want_dgate",
-            knobs=(
-                runtime.Knob(
-                    "tile.n",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(N, 2 * gpu.tile)",
-                    alternatives=(
-                        "fit(N, min(2 * gpu.tile, 256))",
-                        "fit(N, min(2 * gpu.tile, 16))",
-                        (
-                            "fit(N, min(2 * gpu.tile, 64 if 8 * N >= 448 * cdiv(N, 64) else 32"
-                            " if 8 * N >= 224 * cdiv(N, 32) else 16)"
-                            " if 5 * N < 4 * fit(N, 2 * gpu.tile) * cdiv(N, fit(N, 2 * gpu.tile)) else 2 * gpu.tile)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.r",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(R, min(2 * gpu.tile // tile.n, R * M // (2 * gpu.sms)))",
-                    alternatives=(
-                        "fit(R, min(2 * gpu.tile // tile.n, gpu.tile // 2 // tile.n, R * M // (2 * gpu.sms)))",
-                        "fit(R, 4 * min(2 * gpu.tile // tile.n, R * M // (2 * gpu.sms)))",
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.m",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(M, min(2 * gpu.tile // (tile.r * tile.n), M * cdiv(R, tile.r) // (2 * gpu.sms)))",
-                    alternatives=(
-                        (
-                            "fit(M, min(2 * gpu.tile // (tile.r * tile.n), gpu.tile // 2 // (tile.r * tile.n), M *"
-                            " cdiv(R, tile.r) // (2 * gpu.sms)))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "warps",
-                    (1, 2, 4, 8, 16, 32),
-                    (
-                        "fit(32, launch.elements // 1024) if gpu.tile < launch.elements"
-                        " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
-                    ),
-                    alternatives=(
-                        "fit(32, launch.elements // 1024)",
-                    ),
-                ),
-                runtime.Knob("stages", (1, 2, 3, 4), "1"),
-                runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
-                runtime.Knob(
-                    "overlap",
-                    ("none", "late", "early", "prefetch"),
-                    (
-                        "('late' if (cdiv(M, tile.m) * cdiv(R, tile.r) * tile.m * tile.r * tile.n > 16384 * gpu.sms"
-                        " or cdiv(N, tile.n) > 2) and cdiv(M, tile.m) * cdiv(R, tile.r) * tile.m * tile.r * tile.n <="
-                        " 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none'"
-                    ),
-                ),
-            ),
-            estimate=(
-                "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part0 + estimate.part1 + float(M * R * 4) +"
-                " estimate.part2 + (0.0 + (estimate.part1 if want_dx else 0.0) +"
-                " (estimate.part2 if want_dgate else 0.0))) / rate.memory, estimate.part26, estimate.part36,"
-                " (estimate.part37 * (estimate.part38 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part20)) * 1.0)) * fitted.nest_shuffle_latency +"
-                " estimate.part35 * max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part25)"
-                " + max(estimate.part37 * estimate.part38 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part39) + fitted.nest_not_overlapped *"
-                " (estimate.part26 + estimate.part36 + estimate.part39) if want_dx or want_dgate else 0.0)"
-            ),
-            terms=(
-                ("launch.elements", "tile.m * tile.r * tile.n"),
-                ("estimate.part0", "float(M * N * bytes_of(T))"),
-                ("estimate.part1", "float(min(M * R * N, P * N) * bytes_of(T))"),
-                ("estimate.part2", "float(M * R * bytes_of(W))"),
-                ("estimate.part3", "tiles(M, tile.m) * tiles(R, tile.r)"),
-                ("estimate.part4", "float(max(N, 1)) / float(cdiv(max(N, 1), tile.n))"),
-                ("estimate.part5", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"),
-                ("estimate.part6", "1.0 * estimate.part4 * estimate.part5 * float(bytes_of(T))"),
-                ("estimate.part7", "float(max(R, 1)) / float(cdiv(max(R, 1), tile.r))"),
-                ("estimate.part8", "1.0 * estimate.part4 * estimate.part7 * estimate.part5 * float(bytes_of(T))"),
-                ("estimate.part9", "1.0 * estimate.part7 * estimate.part5 * 4.0"),
-                ("estimate.part10", "1.0 * estimate.part7 * estimate.part5 * float(bytes_of(W))"),
-                (
-                    "estimate.part11",
-                    (
-                        "max(min(min(1 if gcd(16, stride1.place, M) < 16 else gcd(16, stride1.place, M), 16, 4)"
-                        " if stride2.place == 1 else 1, tile.m),"
-                        " min(min(1 if gcd(16, stride2.place, R) < 16 else gcd(16, stride2.place, R), 16, 4)"
-                        " if stride1.place == 1 else 1, tile.r))"
-                    ),
-                ),
-                ("estimate.part12", "gcd(16, N, stride2.dy, stride2.x, stride2.dx if want_dx else 0)"),
-                (
-                    "estimate.part13",
-                    (
-                        "max(0 if stride1.dy == 1 and stride1.x == 1 and (not want_dx or stride1.dx == 1)"
-                        " and N > 0 and N % 2 == 1 else estimate.part12 if estimate.part12 < 16 else 1, 1)"
-                    ),
-                ),
-                (
-                    "estimate.part14",
-                    (
-                        "min(min(estimate.part13 if gcd(16, stride2.x, N) < 16"
-                        " else gcd(16, stride2.x, N), 16, 16 // bytes_of(T)) if stride1.x == 1 else 1, tile.n)"
-                    ),
-                ),
-                (
-                    "estimate.part15",
-                    "max(min(estimate.part14, tile.m * tile.r * tile.n // (config.warps * gpu.warp_size)), 1)",
-                ),
-                (
-                    "estimate.part16",
-                    "cdiv(tile.r, min(tile.r, cdiv(config.warps * gpu.warp_size * estimate.part15, tile.n)))",
-                ),
-                (
-                    "estimate.part17",
-                    "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part15, tile.r * tile.n)))",
-                ),
-                (
-                    "estimate.part18",
-                    (
-                        "max(min(min(1 if gcd(16, stride1.gate, M) < 16"
-                        " else gcd(16, stride1.gate, M), 16, 16 // bytes_of(W)) if stride2.gate == 1 else 1, tile.m),"
-                        " min(min(1 if gcd(16, stride2.gate, R) < 16"
-                        " else gcd(16, stride2.gate, R), 16, 16 // bytes_of(W)) if stride1.gate == 1 else 1, tile.r))"
-                    ),
-                ),
-                (
-                    "estimate.part19",
-                    (
-                        "max(min(min(estimate.part13 if gcd(16, stride1.dy, M) < 16"
-                        " else gcd(16, stride1.dy, M), 16, 16 // bytes_of(T)) if stride2.dy == 1 else 1, tile.m),"
-                        " min(min(estimate.part13 if gcd(16, stride2.dy, N) < 16"
-                        " else gcd(16, stride2.dy, N), 16, 16 // bytes_of(T)) if stride1.dy == 1 else 1, tile.n))"
-                    ),
-                ),
-                ("estimate.part20", "min(config.warps * gpu.warp_size, cdiv(tile.n, estimate.part15))"),
-                ("estimate.part21", "float(cdiv(tile.n, estimate.part20) * estimate.part17)"),
-                ("estimate.part22", "cdiv(tile.n, estimate.part20) * estimate.part16 * estimate.part17"),
-                (
-                    "estimate.part23",
-                    (
-                        "16.0 + (0.0 + (1.0 if estimate.part11 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part16 * estimate.part17) +"
-                        " (float(bytes_of(W)) / 4.0 if estimate.part18 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part16 * estimate.part17) + 0.0 + fitted.nest_registers *"
-                        " float(estimate.part16 * estimate.part17)) +"
-                        " (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part19 > 1 else fitted.nest_scalar_registers) *"
-                        " estimate.part21 + (float(bytes_of(T)) / 4.0 if estimate.part14 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part22) + float(estimate.part22) +"
-                        " fitted.nest_registers * float(max(cdiv(tile.n, estimate.part20) * estimate.part17,"
-                        " estimate.part22)))"
-                    ),
-                ),
-                (
-                    "estimate.part24",
-                    "min(min(estimate.part23, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part25",
-                    (
-                        "(0.0 + float(cdiv(N, tile.n)) * (0.0 + estimate.part6 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part5 if stride2.dy == 1 else 1.0),"
-                        " estimate.part4 * (estimate.part5 if estimate.part4 >= float(stride2.dy) else 1.0)"
-                        " if stride1.dy == 1 else 1.0) * float(bytes_of(T)))) *"
-                        " (fitted.nest_l1_hit if estimate.part0 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
-                        " estimate.part8 * (1.0 + fitted.nest_load_run /"
-                        " (max(1.0, estimate.part4 if stride1.x == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 +"
-                        " (estimate.part8 * (1.0 + fitted.nest_store_run /"
-                        " (max(1.0, estimate.part4 if stride1.dx == 1 else 1.0) * float(bytes_of(T)))) if want_dx"
-                        " else 0.0)) + 1.0 * (0.0 + estimate.part9 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part5 if stride2.place == 1 else 1.0),"
-                        " estimate.part7 * (estimate.part5 if estimate.part7 >= float(stride2.place) else 1.0)"
-                        " if stride1.place == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part10 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part5 if stride2.gate == 1 else 1.0),"
-                        " estimate.part7 * (estimate.part5 if estimate.part7 >= float(stride2.gate) else 1.0)"
-                        " if stride1.gate == 1 else 1.0) * float(bytes_of(W)))) * 1.0 / 1.0 +"
-                        " (estimate.part10 * (1.0 + fitted.nest_store_run /"
-                        " (max(max(1.0, estimate.part5 if stride2.dgate == 1 else 1.0), estimate.part7 *"
-                        " (estimate.part5 if estimate.part7 >= float(stride2.dgate) else 1.0)"
-                        " if stride1.dgate == 1 else 1.0) * float(bytes_of(W)))) if want_dgate else 0.0)) +"
-                        " fitted.nest_spill_bytes * ((estimate.part23 - estimate.part24) *"
-                        " float(config.warps * gpu.warp_size) * float(max(cdiv(N, tile.n), 1)))) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part26", "float(cdiv(estimate.part3, gpu.sms)) * estimate.part25 / rate.clock"),
-                ("estimate.part27", "gcd(16, stride2.dx if want_dx else 0, N)"),
-                (
-                    "estimate.part28",
-                    (
-                        "min(min(estimate.part13 if estimate.part27 < 16 else estimate.part27, 16, 16 // bytes_of(T))"
-                        " if stride1.dx == 1 else 1, tile.n)"
-                    ),
-                ),
-                ("estimate.part29", "config.stages if estimate.part15 > 1 else 1"),
-                ("estimate.part30", "cdiv(tile.r * tile.m, config.warps * gpu.warp_size)"),
-                (
-                    "estimate.part31",
-                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part16 * estimate.part17)",
-                ),
-                ("estimate.part32", "gcd(16, stride1.dgate if want_dgate else 0, M)"),
-                ("estimate.part33", "gcd(16, stride2.dgate if want_dgate else 0, R)"),
-                (
-                    "estimate.part34",
-                    (
-                        "max(min(min(1 if estimate.part32 < 16 else estimate.part32, 16, 16 // bytes_of(W))"
-                        " if stride2.dgate == 1 else 1, tile.m),"
-                        " min(min(1 if estimate.part33 < 16 else estimate.part33, 16, 16 // bytes_of(W))"
-                        " if stride1.dgate == 1 else 1, tile.r))"
-                    ),
-                ),
-                (
-                    "estimate.part35",
-                    (
-                        "fitted.nest_prologue + (0.0 + float(cdiv(N, tile.n)) *"
-                        " (fitted.nest_issue * float(estimate.part22 * 5 + cdiv(tile.n, estimate.part20) *"
-                        " estimate.part17) + (0.0 + (fitted.nest_access *"
-                        " float(cdiv(cdiv(tile.n, estimate.part20) * estimate.part17, estimate.part19)) +"
-                        " (0.0 if min(estimate.part19, cdiv(tile.n * tile.m, config.warps * gpu.warp_size)) =="
-                        " estimate.part15 else fitted.nest_conversion + fitted.nest_converted * estimate.part21)) /"
-                        " 1.0 + fitted.nest_access * float(cdiv(estimate.part22, estimate.part14)) / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part22, estimate.part28)) +"
-                        " (0.0 if min(estimate.part28, cdiv(tile.n * tile.r * tile.m, config.warps * gpu.warp_size))"
-                        " == estimate.part15 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part22))) / 1.0 if want_dx else 0.0)) + 0.0 +"
-                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part29 > 1 else 0.0))) + 1.0"
-                        " * (fitted.nest_issue * float(estimate.part16 * estimate.part17 * 2) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part16 * estimate.part17, estimate.part11))"
-                        " + (0.0 if min(estimate.part11, estimate.part30) == 0 else estimate.part31)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part16 * estimate.part17, estimate.part18)) +"
-                        " (0.0 if min(estimate.part18, estimate.part30) == 0 else estimate.part31)) / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part16 * estimate.part17, estimate.part34)) +"
-                        " (0.0 if min(estimate.part34, estimate.part30) == 0 else estimate.part31)) / 1.0"
-                        " if want_dgate else 0.0)) + (0.0 + float(estimate.part16 * estimate.part17) *"
-                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, cdiv(tile.n, estimate.part15)))) +"
-                        " (fitted.nest_across_warps if estimate.part20 >"
-                        " min(gpu.warp_size, cdiv(tile.n, estimate.part15)) else 0.0)) * 1.0) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part36",
-                    (
-                        "float(cdiv(estimate.part3, gpu.sms) * config.warps * gpu.warp_size) * estimate.part35 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part37",
-                    (
-                        "max(float(cdiv(estimate.part3, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part24, rate.threads) /"
-                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(float(estimate.part29 - 1) * (0.0 + estimate.part6 + estimate.part8), 0.0 *"
-                        " (0.0 + estimate.part9 + estimate.part10)), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                (
-                    "estimate.part38",
-                    (
-                        "0.0 + float(cdiv(N, tile.n)) * (2.0 /"
-                        " (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part29 - 1)))) + 1.0 *"
-                        " (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"
-                    ),
-                ),
-                ("estimate.part39", "float(estimate.part3) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.nest_warp_start", "4.06"),
-                ("fitted.nest_dram", "1.08"),
-                ("fitted.nest_memory_latency", "169.0"),
-                ("fitted.nest_shuffle_latency", "9.58"),
-                ("fitted.nest_instruction_latency", "2.87"),
-                ("fitted.nest_queueing", "126.0"),
-                ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.nest_scalar_registers", "1.6"),
-                ("fitted.nest_registers", "1.03"),
-                ("fitted.nest_load_run", "52.6"),
-                ("fitted.nest_l1_hit", "0.235"),
-                ("fitted.nest_store_run", "143.0"),
-                ("fitted.nest_spill_bytes", "5.32"),
-                ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_conversion", "8.58"),
-                ("fitted.nest_converted", "1.04"),
-                ("fitted.nest_prologue", "40.1"),
-                ("fitted.nest_issue", "0.414"),
-                ("fitted.nest_access", "7.56"),
-                ("fitted.nest_step", "24.6"),
-                ("fitted.nest_staged", "21.1"),
-                ("fitted.nest_shuffle", "0.876"),
-                ("fitted.nest_across_warps", "25.9"),
-                ("fitted.nest_pipelined", "0.837"),
-                ("fitted.nest_dispatch", "1.96"),
-                ("invariance.batch", "M + P"),
-                ("invariance.is_requested", "False"),
-                ("invariance.columns", "R"),
-            ),
-            legal=(
-                "max(launch.elements, 1) <= 65536",
-                "config.warps * gpu.warp_size <= 1024",
-                "gpu.pdl or config.overlap == 'none'",
-            ),
-            sensible=(
-                "tile.n <= next_power_of_2(N)",
-                "tile.r <= next_power_of_2(R)",
-                "tile.m <= next_power_of_2(M)",
-                "min(64, next_power_of_2(N) * next_power_of_2(R) * next_power_of_2(M)) <= launch.elements",
-                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
-                "launch.elements <= 128 * config.warps * gpu.warp_size",
-            ),
-            launches=(
-                runtime.Launch(
-                    "combine_experts_backward_looped",
-                    programs=(
-                        "tiles(M, tile.m) * tiles(R, tile.r) if want_dx or want_dgate or 0 < N"
-                        " and (want_dx or want_dgate) else 0"
-                    ),
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("dy", "x", "place", "gate", "dx", "dgate"),
-                    scalars=(),
-                    values=(
-                        "tiles(R, tile.r)",
-                        "R",
-                        "N",
-                        "M",
-                        "P",
-                        "dtype(call.int)",
-                        "tile.m",
-                        "tile.r",
-                        "config.overlap",
-                        (
-                            "0 if stride1.dy == 1 and stride1.x == 1 and (not want_dx or stride1.dx == 1)"
-                            " and N > 0 and N % 2 == 1 else"
-                            " gcd(16, N, stride2.dy, stride2.x, stride2.dx if want_dx else 0)"
-                            " if gcd(16, N, stride2.dy, stride2.x, stride2.dx if want_dx else 0) < 16 else 1"
-                        ),
-                        "cdiv(tile.n, 16)",
-                        "want_dx",
-                        "'' if config.cache == 'default' else 'evict_first'",
-                        "tile.n",
-                        "config.stages",
-                        "divides(tile.n, N)",
-                        "want_dx",
-                        "dtype(T)",
-                        "'evict_first' if config.cache == 'bypass' else ''",
-                        "want_dgate",
-                        "dtype(W)",
-                        "0 < N and (want_dx or want_dgate)",
-                    ),
-                    options=(
-                        ("debug", "True"),
-                        ("sanitize_overflow", "False"),
-                    ),
-                ),
-            ),
-        ),
-    ),
+    variants=(TILED, SPLIT, ROW, LOOPED),
 )

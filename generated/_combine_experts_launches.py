@@ -3,6 +3,769 @@
 
 from kdsl import runtime
 
+ESTIMATE_PART3 = "tiles(M, tile.m) * tiles(N, tile.n) * tiles(split.r, 1)"
+ESTIMATE_PART5 = "float(max(R, 1)) / float(cdiv(max(R, 1), tile.r))"
+ESTIMATE_PART6 = "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"
+ESTIMATE_PART8 = "float(max(N, 1)) / float(cdiv(max(N, 1), tile.n))"
+ESTIMATE_PART11 = "gcd(16, N, stride2.x, stride3.partial_sum, stride2.partial_sum)"
+MIN = (
+    "min(min(1 if gcd(16, stride1.gate, M) < 16 else gcd(16, stride1.gate, M), 16, 16 // bytes_of(W))"
+    " if stride2.gate == 1 else 1, tile.m)"
+)
+MIN_2 = "min(1 if gcd(16, stride2.gate, R) < 16 else gcd(16, stride2.gate, R), 16, 16 // bytes_of(W))"
+ESTIMATE_PART17 = f"max({MIN}, min({MIN_2} if stride1.gate == 1 else 1, tile.r))"
+MIN_3 = (
+    "min(min(1 if gcd(16, stride1.place, M) < 16 else gcd(16, stride1.place, M), 16, 4) if stride2.place == 1"
+    " else 1, tile.m)"
+)
+MIN_4 = "min(1 if gcd(16, stride2.place, R) < 16 else gcd(16, stride2.place, R), 16, 4)"
+ESTIMATE_PART21 = f"max({MIN_3}, min({MIN_4} if stride1.place == 1 else 1, tile.r))"
+PART = "(fitted.nest_l1_hit if estimate.part0 <= float(gpu.shared_bytes // 2) else 1.0)"
+PART_2 = "(fitted.nest_l1_hit if estimate.part1 <= float(gpu.shared_bytes // 2) else 1.0)"
+GCD = "gcd(16, stride3.partial_sum, stride1.partial_sum, M)"
+GCD_2 = "gcd(16, stride3.partial_sum, stride2.partial_sum, N)"
+CDIV = "cdiv(tile.n * tile.m, config.warps * gpu.warp_size)"
+ESTIMATE_PART38 = "fit(N, min(4096 // next_power_of_2(split.r), config.merge))"
+GCD_3 = "gcd(16, stride2.partial_sum, stride1.partial_sum, split.r)"
+SPLIT_TERMS = {
+    "stride3.partial_sum": "M * N if split.r > 1 else 0",
+    "stride2.partial_sum": "N if M > 1 else 0",
+    "stride1.partial_sum": "1 if N > 1 else 0",
+    "launch.elements": "tile.m * tile.r * tile.n",
+    "estimate.part2": "float(split.r * M * N * 4)",
+    "estimate.part3": ESTIMATE_PART3,
+    "estimate.part4": "float(cdiv(cdiv(R, tile.r), split.r))",
+    "estimate.part5": ESTIMATE_PART5,
+    "estimate.part6": ESTIMATE_PART6,
+    "estimate.part7": "1.0 * estimate.part5 * estimate.part6 * float(bytes_of(W))",
+    "estimate.part8": ESTIMATE_PART8,
+    "estimate.part9": "1.0 * estimate.part8 * estimate.part5 * estimate.part6 * float(bytes_of(T))",
+    "estimate.part10": "1.0 * estimate.part5 * estimate.part6 * 4.0",
+    "estimate.part11": ESTIMATE_PART11,
+    "estimate.part12": (
+        "max(0 if stride1.x == 1 and stride1.partial_sum == 1 and N > 0 and N % 2 == 1 else estimate.part11"
+        " if estimate.part11 < 16 else 1, 1)"
+    ),
+    "estimate.part13": (
+        "min(min(estimate.part12 if gcd(16, stride2.x, N) < 16 else gcd(16, stride2.x, N), 16, 16 // bytes_of(T))"
+        " if stride1.x == 1 else 1, tile.n)"
+    ),
+    "estimate.part14": "max(min(estimate.part13, tile.m * tile.r * tile.n // (config.warps * gpu.warp_size)), 1)",
+    "estimate.part15": "cdiv(tile.n, min(config.warps * gpu.warp_size, cdiv(tile.n, estimate.part14)))",
+    "estimate.part16": (
+        "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part14, tile.r * tile.n)))"
+    ),
+    "estimate.part17": ESTIMATE_PART17,
+    "estimate.part18": "min(tile.r, cdiv(config.warps * gpu.warp_size * estimate.part14, tile.n))",
+    "estimate.part19": "float(cdiv(tile.r, estimate.part18) * estimate.part16)",
+    "estimate.part20": "estimate.part15 * cdiv(tile.r, estimate.part18) * estimate.part16",
+    "estimate.part21": ESTIMATE_PART21,
+    "estimate.part22": (
+        "16.0 + (0.0 + fitted.nest_registers * float(estimate.part15 * estimate.part16)) +"
+        " (0.0 + (float(bytes_of(W)) / 4.0 if estimate.part17 > 1 else fitted.nest_scalar_registers) * estimate.part19"
+        " + (float(bytes_of(T)) / 4.0 if estimate.part13 > 1 else fitted.nest_scalar_registers) *"
+        " float(estimate.part20) + (1.0 if estimate.part21 > 1 else fitted.nest_scalar_registers) * estimate.part19 +"
+        " float(estimate.part20) + fitted.nest_registers *"
+        " float(max(cdiv(tile.r, estimate.part18) * estimate.part16, estimate.part20)))"
+    ),
+    "estimate.part23": "min(min(estimate.part22, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+    "estimate.part24": (
+        "(0.0 + estimate.part4 * (0.0 + estimate.part7 *"
+        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part6 if stride2.gate == 1 else 1.0), estimate.part5 *"
+        " (estimate.part6 if estimate.part5 >= float(stride2.gate) else 1.0) if stride1.gate == 1 else 1.0) *"
+        f" float(bytes_of(W)))) * {PART} / 1.0 + estimate.part9 *"
+        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part8 if stride1.x == 1 else 1.0) * float(bytes_of(T)))) *"
+        " 1.0 / 1.0 + estimate.part10 * (1.0 + fitted.nest_load_run /"
+        " (max(max(1.0, estimate.part6 if stride2.place == 1 else 1.0), estimate.part5 *"
+        " (estimate.part6 if estimate.part5 >= float(stride2.place) else 1.0) if stride1.place == 1 else 1.0) * 4.0))"
+        f" * {PART_2} / 1.0) + 1.0 * (0.0 + 1.0 * estimate.part8 * estimate.part6 * 4.0 *"
+        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part6 if stride2.partial_sum == 1 else 1.0),"
+        " estimate.part8 * (estimate.part6 if estimate.part8 >= float(stride2.partial_sum) else 1.0)"
+        " if stride1.partial_sum == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
+        " ((estimate.part22 - estimate.part23) * float(config.warps * gpu.warp_size) *"
+        " float(max(cdiv(cdiv(R, tile.r), split.r), 1)))) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part25": "float(cdiv(estimate.part3, gpu.sms)) * estimate.part24 / rate.clock",
+    "estimate.part26": "cdiv(tile.r * tile.m, config.warps * gpu.warp_size)",
+    "estimate.part27": "config.stages if estimate.part14 > 1 else 1",
+    "estimate.part28": f"{GCD} < 16",
+    "estimate.part29": f"{GCD_2} < 16",
+    "estimate.part30": (
+        f"max(min(min(estimate.part12 if estimate.part28 else {GCD}, 16, 4) if stride2.partial_sum == 1"
+        f" else 1, tile.m), min(min(estimate.part12 if estimate.part29 else {GCD_2}, 16, 4)"
+        " if stride1.partial_sum == 1 else 1, tile.n))"
+    ),
+    "estimate.part31": "min(tile.r, cdiv(gpu.warp_size * estimate.part14, tile.n))",
+    "estimate.part32": (
+        "fitted.nest_prologue + (0.0 + estimate.part4 *"
+        " (fitted.nest_issue * float(estimate.part20 * 4 + cdiv(tile.r, estimate.part18) * estimate.part16 * 2) +"
+        " (0.0 + (fitted.nest_access * float(cdiv(cdiv(tile.r, estimate.part18) * estimate.part16, estimate.part17))"
+        " + (0.0 if min(estimate.part17, estimate.part26) == 0"
+        " else fitted.nest_conversion + fitted.nest_converted * estimate.part19)) / 1.0 + fitted.nest_access *"
+        " float(cdiv(estimate.part20, estimate.part13)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(cdiv(tile.r, estimate.part18) * estimate.part16, estimate.part21)) +"
+        " (0.0 if min(estimate.part21, estimate.part26) == 0"
+        " else fitted.nest_conversion + fitted.nest_converted * estimate.part19)) / 1.0) + 0.0 +"
+        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 3.0 if estimate.part27 > 1 else 0.0))) + 1.0 *"
+        " (fitted.nest_issue * 0.0 + (0.0 + (fitted.nest_access *"
+        " float(cdiv(estimate.part15 * estimate.part16, estimate.part30)) +"
+        f" (0.0 if min(estimate.part30, {CDIV}) == estimate.part14"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part15 * estimate.part16))) / 1.0) +"
+        " (0.0 + float(estimate.part15 * estimate.part16) *"
+        " (fitted.nest_shuffle * log2(float(estimate.part31)) +"
+        " (fitted.nest_across_warps if estimate.part18 > estimate.part31 else 0.0)) * 1.0) + 0.0))"
+    ),
+    "estimate.part33": (
+        "float(cdiv(estimate.part3, gpu.sms) * config.warps * gpu.warp_size) * estimate.part32 / rate.lanes /"
+        " rate.clock"
+    ),
+    "estimate.part34": (
+        "max(float(cdiv(estimate.part3, gpu.sms)) /"
+        " max(min(min(min(rate.registers / estimate.part23, rate.threads) / float(config.warps * gpu.warp_size),"
+        " float(gpu.shared_bytes) / max(max(float(estimate.part27 - 1) *"
+        " (0.0 + estimate.part7 + estimate.part9 + estimate.part10), 0.0), 1.0)), 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part35": "1.0 * (1.0 + fitted.nest_pipelined * 0.0)",
+    "estimate.part36": (
+        "0.0 + estimate.part4 * (2.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part27 - 1)))) + 1.0 *"
+        " (0.0 / estimate.part35)"
+    ),
+    "estimate.part37": "float(estimate.part3) * fitted.nest_dispatch / rate.clock",
+    "estimate.part38": ESTIMATE_PART38,
+    "estimate.part39": "fit(M, 4096 // (next_power_of_2(split.r) * estimate.part38))",
+    "estimate.part40": "next_power_of_2(split.r) * estimate.part39 * estimate.part38",
+    "estimate.part41": "float(fit(8, estimate.part40 // 512))",
+    "estimate.part42": "float(min(M * N * split.r, split.r * M * N) * 4)",
+    "estimate.part43": "tiles(M, estimate.part39) * tiles(N, estimate.part38)",
+    "estimate.part44": "float(max(N, 1)) / float(cdiv(max(N, 1), estimate.part38))",
+    "estimate.part45": "float(max(M, 1)) / float(cdiv(max(M, 1), estimate.part39))",
+    "estimate.part46": "1.0 * estimate.part44 * estimate.part45 * float(max(split.r, 1)) * 4.0",
+    "estimate.part47": (
+        f"max(min(min(1 if {GCD_3} < 16 else {GCD_3}, 16, 4) if stride3.partial_sum == 1"
+        f" else 1, next_power_of_2(split.r)), min(min(1 if estimate.part28 else {GCD}, 16, 4)"
+        " if stride2.partial_sum == 1 else 1, estimate.part39),"
+        f" min(min(1 if estimate.part29 else {GCD_2}, 16, 4) if stride1.partial_sum == 1 else 1, estimate.part38))"
+    ),
+    "estimate.part48": "fit(8, estimate.part40 // 512) * gpu.warp_size",
+    "estimate.part49": "max(min(estimate.part47, estimate.part40 // estimate.part48), 1)",
+    "estimate.part50": (
+        "cdiv(estimate.part38, min(estimate.part48, cdiv(estimate.part38, estimate.part49))) *"
+        " cdiv(estimate.part39, min(estimate.part39, cdiv(estimate.part48 * estimate.part49, estimate.part38)))"
+    ),
+    "estimate.part51": (
+        "min(next_power_of_2(split.r), cdiv(estimate.part48 * estimate.part49, estimate.part39 * estimate.part38))"
+    ),
+    "estimate.part52": "estimate.part50 * cdiv(next_power_of_2(split.r), estimate.part51)",
+    "estimate.part53": (
+        "16.0 + (0.0 + (1.0 if estimate.part47 > 1 else fitted.nest_scalar_registers) * float(estimate.part52) + 0.0 +"
+        " fitted.nest_registers * float(max(estimate.part52, estimate.part50))) + 1.0"
+    ),
+    "estimate.part54": "min(min(estimate.part53, 255.0), rate.registers / float(estimate.part48))",
+    "estimate.part55": (
+        "(0.0 + 1.0 * (0.0 + estimate.part46 *"
+        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, float(max(split.r, 1)) if stride3.partial_sum == 1"
+        " else 1.0), estimate.part45 * (float(max(split.r, 1)) if estimate.part45 >= float(stride3.partial_sum)"
+        " else 1.0) if stride2.partial_sum == 1 else 1.0), estimate.part44 *"
+        " (estimate.part45 if estimate.part44 >= float(stride2.partial_sum) else 1.0) if stride1.partial_sum == 1"
+        " else 1.0) * 4.0)) * 1.0 / 1.0 + 1.0 * estimate.part44 * estimate.part45 * float(bytes_of(T)) *"
+        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part45 if stride2.y == 1 else 1.0), estimate.part44 *"
+        " (estimate.part45 if estimate.part44 >= float(stride2.y) else 1.0) if stride1.y == 1 else 1.0) *"
+        " float(bytes_of(T))))) + fitted.nest_spill_bytes *"
+        " ((estimate.part53 - estimate.part54) * float(estimate.part48) * 1.0)) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part56": "float(cdiv(estimate.part43, gpu.sms)) * estimate.part55 / rate.clock",
+    "estimate.part57": (
+        "max(min(min(1 if gcd(16, stride1.y, M) < 16 else gcd(16, stride1.y, M), 16, 16 // bytes_of(T))"
+        " if stride2.y == 1 else 1, estimate.part39),"
+        " min(min(1 if gcd(16, stride2.y, N) < 16 else gcd(16, stride2.y, N), 16, 16 // bytes_of(T))"
+        " if stride1.y == 1 else 1, estimate.part38))"
+    ),
+    "estimate.part58": (
+        "min(next_power_of_2(split.r), cdiv(gpu.warp_size * estimate.part49, estimate.part39 * estimate.part38))"
+    ),
+    "estimate.part59": (
+        "fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue * float(estimate.part52 * 3) +"
+        " (0.0 + fitted.nest_access * float(cdiv(estimate.part52, estimate.part47)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part50, estimate.part57)) +"
+        " (0.0 if min(estimate.part57, cdiv(estimate.part38 * estimate.part39, estimate.part48)) == estimate.part49"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part50))) / 1.0) +"
+        " (0.0 + float(estimate.part50) * (fitted.nest_shuffle * log2(float(estimate.part58)) +"
+        " (fitted.nest_across_warps if estimate.part51 > estimate.part58 else 0.0)) * 1.0) + 0.0))"
+    ),
+    "estimate.part60": (
+        "float(cdiv(estimate.part43, gpu.sms) * estimate.part48) * estimate.part59 / rate.lanes / rate.clock"
+    ),
+    "estimate.part61": (
+        "max(float(cdiv(estimate.part43, gpu.sms)) /"
+        " max(min(min(min(rate.registers / estimate.part54, rate.threads) / float(estimate.part48),"
+        " float(gpu.shared_bytes) / max(0.0 * (0.0 + estimate.part46), 1.0)), 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part62": "0.0 + 1.0 * (1.0 / estimate.part35)",
+    "estimate.part63": "float(estimate.part43) * fitted.nest_dispatch / rate.clock",
+    "fitted.nest_l2_share": "0.305",
+    "fitted.nest_l2_bypassed": "1.85",
+}
+SHARED_TERMS = {
+    "estimate.part0": "float(M * R * bytes_of(W))",
+    "estimate.part1": "float(M * R * 4)",
+    "fitted.nest_launch": "964.0",
+    "fitted.nest_warp_start": "4.06",
+    "fitted.nest_dram": "1.08",
+    "fitted.nest_memory_latency": "169.0",
+    "fitted.nest_shuffle_latency": "9.58",
+    "fitted.nest_instruction_latency": "2.87",
+    "fitted.nest_queueing": "126.0",
+    "fitted.nest_not_overlapped": "0.0927",
+    "fitted.nest_registers": "1.03",
+    "fitted.nest_scalar_registers": "1.6",
+    "fitted.nest_load_run": "52.6",
+    "fitted.nest_l1_hit": "0.235",
+    "fitted.nest_store_run": "143.0",
+    "fitted.nest_spill_bytes": "5.32",
+    "fitted.nest_sm_bytes": "48.1",
+    "fitted.nest_prologue": "40.1",
+    "fitted.nest_issue": "0.414",
+    "fitted.nest_access": "7.56",
+    "fitted.nest_conversion": "8.58",
+    "fitted.nest_converted": "1.04",
+    "fitted.nest_shuffle": "0.876",
+    "fitted.nest_across_warps": "25.9",
+    "fitted.nest_pipelined": "0.837",
+    "fitted.nest_dispatch": "1.96",
+    "invariance.batch": "P + M",
+    "invariance.is_requested": "False",
+    "invariance.columns": "N",
+}
+SHARED_TERMS_2 = {
+    "fitted.nest_step": "24.6",
+    "fitted.nest_staged": "21.1",
+}
+TILE_N_VALUES = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768)
+MAX = "max(4 * gpu.sms // max(cdiv(M, tile.m) * cdiv(N, tile.n), 1), 1)"
+FIT = "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
+STAGES_KNOB = runtime.Knob("stages", (1, 2, 3, 4), "1")
+CACHE_KNOB = runtime.Knob("cache", ("default", "stream", "bypass"), "'default'")
+PART_3 = "(fitted.nest_launch + fitted.nest_warp_start * float(config.warps))"
+MAX_2 = "max(float(config.warps) / 4.0, fitted.nest_instruction_latency)"
+SENSIBLE = "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements"
+SENSIBLE_2 = "launch.elements <= 128 * config.warps * gpu.warp_size"
+PDL = "config.overlap != 'none' and config.overlap != 'within'"
+VALUE = "'' if config.cache == 'default' else 'evict_first'"
+OPTIONS = (
+    ("debug", "True"),
+    ("sanitize_overflow", "False"),
+)
+FIT_2 = f"fit(M, 4096 // (next_power_of_2(split.r) * {ESTIMATE_PART38}))"
+SPLIT = runtime.Variant(
+    name="split",
+    digest="4ee1108ec9be",
+    preferred="M * cdiv(N, 256) < 4 * gpu.sms and R > 128",
+    knobs=(
+        runtime.Knob(
+            "tile.n",
+            TILE_N_VALUES,
+            "fit(N, min(2 * gpu.tile, 256) if R > 16 else min(2 * gpu.tile, gpu.tile // 2))",
+            alternatives=(
+                "fit(N, min(2 * gpu.tile, 64))",
+                "fit(N, min(2 * gpu.tile, gpu.tile))",
+            ),
+        ),
+        runtime.Knob(
+            "tile.r",
+            TILE_N_VALUES,
+            "fit(R, 2 * gpu.tile // tile.n)",
+            alternatives=(
+                "fit(R, min(2 * gpu.tile // tile.n, gpu.tile // 2 // tile.n))",
+            ),
+        ),
+        runtime.Knob(
+            "tile.m",
+            TILE_N_VALUES,
+            "fit(M, min(2 * gpu.tile // (tile.r * tile.n), M * cdiv(N, tile.n) // (2 * gpu.sms)))",
+            alternatives=(
+                (
+                    "fit(M, min(2 * gpu.tile // (tile.r * tile.n), gpu.tile // 2 // (tile.r * tile.n), M *"
+                    " cdiv(N, tile.n) // (2 * gpu.sms)))"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "split.r",
+            (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
+            f"fit(cdiv(R, tile.r), {MAX})",
+            alternatives=(
+                f"fit(cdiv(R, tile.r), 4 * {MAX})",
+            ),
+        ),
+        runtime.Knob("merge", (8, 16, 32, 64, 128, 256), "32"),
+        runtime.Knob(
+            "warps",
+            (1, 2, 4, 8, 16, 32),
+            f"fit(32, launch.elements // 1024) if gpu.tile < launch.elements else {FIT}",
+            alternatives=(
+                "fit(32, launch.elements // 1024)",
+            ),
+        ),
+        STAGES_KNOB,
+        CACHE_KNOB,
+        runtime.Knob(
+            "overlap",
+            ("none", "within", "late", "early", "prefetch"),
+            (
+                "('late' if (cdiv(M, tile.m) * cdiv(N, tile.n) * split.r * tile.m * tile.r * tile.n > 16384 * gpu.sms"
+                " or cdiv(cdiv(R, tile.r), split.r) > 2)"
+                " and cdiv(M, tile.m) * cdiv(N, tile.n) * split.r * tile.m * tile.r * tile.n <= 32768 * gpu.sms"
+                " else 'prefetch') if gpu.pdl else 'none'"
+            ),
+        ),
+    ),
+    estimate=(
+        f"0.0 + ({PART_3} / rate.clock + overlapped(fitted.nest_dram *"
+        " (0.0 + estimate.part0 + float(min(M * N * R, P * N) * bytes_of(T)) + estimate.part1 +"
+        " (0.0 + estimate.part2 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes *"
+        " (fitted.nest_l2_bypassed if config.cache == 'bypass' else 1.0) / max(estimate.part2, 1.0), 0.0))) /"
+        " rate.memory, estimate.part25, estimate.part33,"
+        " (estimate.part34 * (estimate.part36 * fitted.nest_memory_latency +"
+        " (0.0 + 1.0 * (0.0 + log2(float(estimate.part18)) * 1.0)) * fitted.nest_shuffle_latency + estimate.part32 *"
+        f" {MAX_2} + estimate.part24) + max(estimate.part34 * estimate.part36 - 1.0, 0.0) * fitted.nest_queueing) /"
+        " rate.clock, estimate.part37) + fitted.nest_not_overlapped *"
+        " (estimate.part25 + estimate.part33 + estimate.part37)) +"
+        " ((fitted.nest_launch + fitted.nest_warp_start * estimate.part41) / rate.clock +"
+        " overlapped(fitted.nest_dram * (0.0 + estimate.part42 *"
+        " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part42, 1.0), 0.0) +"
+        " (0.0 + float(M * N * bytes_of(T)))) / rate.memory, estimate.part56, estimate.part60,"
+        " (estimate.part61 * (estimate.part62 * fitted.nest_memory_latency +"
+        " (0.0 + 1.0 * (0.0 + log2(float(estimate.part51)) * 1.0)) * fitted.nest_shuffle_latency + estimate.part59 *"
+        " max(estimate.part41 / 4.0, fitted.nest_instruction_latency) + estimate.part55) +"
+        " max(estimate.part61 * estimate.part62 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part63) +"
+        " fitted.nest_not_overlapped * (estimate.part56 + estimate.part60 + estimate.part63))"
+    ),
+    terms=(*SPLIT_TERMS.items(), *SHARED_TERMS.items(), *SHARED_TERMS_2.items()),
+    legal=(
+        "max(launch.elements, next_power_of_2(split.r)) <= 65536",
+        "config.warps * gpu.warp_size <= 1024",
+        "gpu.pdl or config.overlap == 'none'",
+    ),
+    sensible=(
+        "tile.n <= next_power_of_2(N)",
+        "tile.r <= next_power_of_2(R)",
+        "tile.m <= next_power_of_2(M)",
+        "min(64, next_power_of_2(N) * next_power_of_2(R) * next_power_of_2(M)) <= launch.elements",
+        "split.r <= next_power_of_2(cdiv(R, tile.r))",
+        SENSIBLE,
+        SENSIBLE_2,
+    ),
+    scratch=(
+        runtime.Tensor("partial_sum", "f32", ("split.r", "M", "N"), role="scratch"),
+    ),
+    launches=(
+        runtime.Launch(
+            "combine_experts_split_partials",
+            programs=ESTIMATE_PART3,
+            warps="config.warps",
+            pdl=PDL,
+            tensors=("x", "place", "gate", "partial_sum"),
+            scalars=(),
+            values=(
+                "tiles(split.r, 1)",
+                "tiles(N, tile.n)",
+                "N",
+                "R",
+                "M",
+                "split.r",
+                "P",
+                "dtype(call.int)",
+                "tile.m",
+                "tile.n",
+                (
+                    "0 if stride1.x == 1 and stride1.partial_sum == 1 and N > 0 and N % 2 == 1"
+                    f" else {ESTIMATE_PART11} if {ESTIMATE_PART11} < 16 else 1"
+                ),
+                "divides(tile.n, N)",
+                "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
+                "tile.r",
+                "tiles(R, tile.r) == split.r",
+                "config.stages if gpu.capability > 0 else 1",
+                VALUE,
+                "0 < N",
+            ),
+            options=OPTIONS,
+        ),
+        runtime.Launch(
+            "combine_experts_split_merge",
+            programs=f"tiles(M, {FIT_2}) * tiles(N, {ESTIMATE_PART38})",
+            warps=f"fit(8, next_power_of_2(split.r) * {FIT_2} * {ESTIMATE_PART38} // 512)",
+            pdl="config.overlap != 'none'",
+            tensors=("y", "partial_sum"),
+            scalars=(),
+            values=(
+                f"tiles(N, {ESTIMATE_PART38})", "N", "M", "split.r", "dtype(call.int)", FIT_2, ESTIMATE_PART38,
+                f"divides({ESTIMATE_PART38}, N)", "next_power_of_2(split.r)", "config.overlap", "dtype(T)",
+            ),
+        ),
+    ),
+)
+ESTIMATE_PART8_2 = (
+    "max(0 if stride1.x == 1 and stride1.y == 1 and N > 0 and N % 2 == 1 else gcd(16, N, stride2.x, stride2.y)"
+    " if gcd(16, N, stride2.x, stride2.y) < 16 else 1, 1)"
+)
+MAX_3 = "max(1.0, estimate.part3 if stride2.gate == 1 else 1.0)"
+MAX_4 = "max(1.0, estimate.part3 if stride2.place == 1 else 1.0)"
+MAX_5 = "max(1.0, estimate.part3 if stride2.y == 1 else 1.0)"
+FLOAT = "float(cdiv(estimate.part2, gpu.sms) * config.warps * gpu.warp_size)"
+ESTIMATE_PART29 = "float(estimate.part2) * fitted.nest_dispatch / rate.clock"
+ROW_TERMS = {
+    "launch.elements": "next_power_of_2(R) * tile.m * tile.n",
+    "estimate.part4": "1.0 * estimate.part3 * float(max(R, 1))",
+    "estimate.part5": ESTIMATE_PART8,
+    "estimate.part6": "1.0 * estimate.part5 * estimate.part3 * float(max(R, 1)) * float(bytes_of(T))",
+    "estimate.part7": f"max({MIN}, min({MIN_2} if stride1.gate == 1 else 1, next_power_of_2(R)))",
+    "estimate.part8": ESTIMATE_PART8_2,
+    "estimate.part9": (
+        "min(min(estimate.part8 if gcd(16, stride2.x, N) < 16 else gcd(16, stride2.x, N), 16, 16 // bytes_of(T))"
+        " if stride1.x == 1 else 1, tile.n)"
+    ),
+    "estimate.part10": (
+        "max(min(estimate.part9, next_power_of_2(R) * tile.m * tile.n // (config.warps * gpu.warp_size)), 1)"
+    ),
+    "estimate.part11": "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part10, tile.n)))",
+    "estimate.part12": "min(next_power_of_2(R), cdiv(config.warps * gpu.warp_size * estimate.part10, tile.m * tile.n))",
+    "estimate.part13": "estimate.part11 * cdiv(next_power_of_2(R), estimate.part12)",
+    "estimate.part14": (
+        "cdiv(tile.n, min(config.warps * gpu.warp_size, cdiv(tile.n, estimate.part10))) * estimate.part11"
+    ),
+    "estimate.part15": "estimate.part14 * cdiv(next_power_of_2(R), estimate.part12)",
+    "estimate.part16": f"max({MIN_3}, min({MIN_4} if stride1.place == 1 else 1, next_power_of_2(R)))",
+    "estimate.part17": (
+        "16.0 + (0.0 + (float(bytes_of(W)) / 4.0 if estimate.part7 > 1 else fitted.nest_scalar_registers) *"
+        " float(estimate.part13) + (float(bytes_of(T)) / 4.0 if estimate.part9 > 1 else fitted.nest_scalar_registers)"
+        " * float(estimate.part15) + (1.0 if estimate.part16 > 1 else fitted.nest_scalar_registers) *"
+        " float(estimate.part13) + 0.0 + fitted.nest_registers *"
+        " float(max(estimate.part13, estimate.part15, estimate.part14))) + 1.0"
+    ),
+    "estimate.part18": "min(min(estimate.part17, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+    "estimate.part19": (
+        "(0.0 + 1.0 * (0.0 + estimate.part4 * float(bytes_of(W)) *"
+        f" (1.0 + fitted.nest_load_run / (max({MAX_3}, float(max(R, 1)) *"
+        " (estimate.part3 if float(max(R, 1)) >= float(stride2.gate) else 1.0) if stride1.gate == 1 else 1.0) *"
+        f" float(bytes_of(W)))) * {PART} / 1.0 + estimate.part6 *"
+        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part5 if stride1.x == 1 else 1.0) * float(bytes_of(T)))) *"
+        " 1.0 / 1.0 + estimate.part4 * 4.0 * (1.0 + fitted.nest_load_run /"
+        f" (max({MAX_4}, float(max(R, 1)) * (estimate.part3 if float(max(R, 1)) >= float(stride2.place) else 1.0)"
+        f" if stride1.place == 1 else 1.0) * 4.0)) * {PART_2} / 1.0 + 1.0 * estimate.part5 * estimate.part3 *"
+        " float(bytes_of(T)) * (1.0 + fitted.nest_store_run /"
+        f" (max({MAX_5}, estimate.part5 * (estimate.part3 if estimate.part5 >= float(stride2.y) else 1.0)"
+        " if stride1.y == 1 else 1.0) * float(bytes_of(T))))) + fitted.nest_spill_bytes *"
+        " ((estimate.part17 - estimate.part18) * float(config.warps * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part20": "float(cdiv(estimate.part2, gpu.sms)) * estimate.part19 / rate.clock",
+    "estimate.part21": "cdiv(tile.m * next_power_of_2(R), config.warps * gpu.warp_size)",
+    "estimate.part22": "fitted.nest_conversion + fitted.nest_converted * float(estimate.part13)",
+    "estimate.part23": (
+        "max(min(min(estimate.part8 if gcd(16, stride1.y, M) < 16 else gcd(16, stride1.y, M), 16, 16 // bytes_of(T))"
+        " if stride2.y == 1 else 1, tile.m), min(min(estimate.part8 if gcd(16, stride2.y, N) < 16"
+        " else gcd(16, stride2.y, N), 16, 16 // bytes_of(T)) if stride1.y == 1 else 1, tile.n))"
+    ),
+    "estimate.part24": "min(next_power_of_2(R), cdiv(gpu.warp_size * estimate.part10, tile.m * tile.n))",
+    "estimate.part25": (
+        "fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue * float(estimate.part15 * 4 + estimate.part13 * 2) +"
+        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part13, estimate.part7)) +"
+        " (0.0 if min(estimate.part7, estimate.part21) == 0 else estimate.part22)) / 1.0 + fitted.nest_access *"
+        " float(cdiv(estimate.part15, estimate.part9)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part13, estimate.part16)) +"
+        " (0.0 if min(estimate.part16, estimate.part21) == 0 else estimate.part22)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part14, estimate.part23)) +"
+        f" (0.0 if min(estimate.part23, {CDIV}) == estimate.part10"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part14))) / 1.0) +"
+        " (0.0 + float(estimate.part14) * (fitted.nest_shuffle * log2(float(estimate.part24)) +"
+        " (fitted.nest_across_warps if estimate.part12 > estimate.part24 else 0.0)) * 1.0) + 0.0))"
+    ),
+    "estimate.part26": f"{FLOAT} * estimate.part25 / rate.lanes / rate.clock",
+    "estimate.part27": (
+        "max(float(cdiv(estimate.part2, gpu.sms)) /"
+        " max(min(min(min(rate.registers / estimate.part18, rate.threads) / float(config.warps * gpu.warp_size),"
+        " float(gpu.shared_bytes) / max(0.0 * (0.0 + estimate.part4 * float(bytes_of(W)) + estimate.part6 +"
+        " estimate.part4 * 4.0), 1.0)), 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part28": "0.0 + 1.0 * (2.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))",
+    "estimate.part29": ESTIMATE_PART29,
+}
+SHARED_TERMS_3 = {
+    "estimate.part2": "tiles(M, tile.m) * tiles(N, tile.n)",
+    "estimate.part3": ESTIMATE_PART6,
+}
+MIN_5 = "min(gpu.tile, max(512, M * N * R // (2 * gpu.sms)))"
+CDIV_2 = f"cdiv(N, fit(N, {MIN_5} // next_power_of_2(R)))"
+WARPS_KNOB = runtime.Knob(
+    "warps",
+    (1, 2, 4, 8, 16, 32),
+    FIT,
+    alternatives=(
+        f"max({FIT}, fit(16, launch.elements // 256))",
+    ),
+)
+PART_4 = (
+    "(0.0 + estimate.part0 + float(min(M * N * R, P * N) * bytes_of(T)) + estimate.part1 +"
+    " (0.0 + float(M * N * bytes_of(T))))"
+)
+LEGAL = (
+    "max(launch.elements, 1) <= 65536",
+    "config.warps * gpu.warp_size <= 1024",
+    "gpu.pdl or config.overlap == 'none'",
+)
+VALUE_2 = (
+    "0 if stride1.x == 1 and stride1.y == 1 and N > 0 and N % 2 == 1 else gcd(16, N, stride2.x, stride2.y)"
+    " if gcd(16, N, stride2.x, stride2.y) < 16 else 1"
+)
+VALUE_3 = "'evict_first' if config.cache == 'bypass' else ''"
+ROW = runtime.Variant(
+    name="row",
+    digest="0d5d47c6ec3c",
+    preferred="False",
+    knobs=(
+        runtime.Knob(
+            "tile.n",
+            TILE_N_VALUES,
+            f"fit(N, {MIN_5} // next_power_of_2(R))",
+            alternatives=(
+                (
+                    f"fit(N, min({MIN_5} // next_power_of_2(R), 64) if stride1.x > 1"
+                    f" or 5 * N < 4 * fit(N, {MIN_5} // next_power_of_2(R)) * {CDIV_2}"
+                    f" else {MIN_5} // next_power_of_2(R))"
+                ),
+                (
+                    f"fit(N, min({MIN_5} // next_power_of_2(R), 64 if 8 * N >= 448 * cdiv(N, 64) else 32"
+                    " if 8 * N >= 224 * cdiv(N, 32) else 16)"
+                    f" if 5 * N < 4 * fit(N, {MIN_5} // next_power_of_2(R)) * {CDIV_2}"
+                    f" else {MIN_5} // next_power_of_2(R))"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "tile.m",
+            TILE_N_VALUES,
+            f"fit(M, {MIN_5} // (next_power_of_2(R) * tile.n))",
+            alternatives=(
+                (
+                    f"fit(M, min({MIN_5} // (next_power_of_2(R) * tile.n), gpu.tile // 2 //"
+                    " (next_power_of_2(R) * tile.n)))"
+                ),
+            ),
+        ),
+        WARPS_KNOB,
+        CACHE_KNOB,
+        runtime.Knob(
+            "overlap",
+            ("none", "late", "early", "prefetch"),
+            (
+                "('late' if cdiv(M, tile.m) * cdiv(N, tile.n) * next_power_of_2(R) * tile.m * tile.n > 16384 * gpu.sms"
+                " and cdiv(M, tile.m) * cdiv(N, tile.n) * next_power_of_2(R) * tile.m * tile.n <= 32768 * gpu.sms"
+                " else 'prefetch') if gpu.pdl else 'none'"
+            ),
+        ),
+    ),
+    estimate=(
+        f"0.0 + ({PART_3} / rate.clock + overlapped(fitted.nest_dram * {PART_4} / rate.memory, estimate.part20,"
+        " estimate.part26, (estimate.part27 * (estimate.part28 * fitted.nest_memory_latency +"
+        " (0.0 + 1.0 * (0.0 + log2(float(estimate.part12)) * 1.0)) * fitted.nest_shuffle_latency + estimate.part25 *"
+        f" {MAX_2} + estimate.part19) + max(estimate.part27 * estimate.part28 - 1.0, 0.0) * fitted.nest_queueing) /"
+        " rate.clock, estimate.part29) + fitted.nest_not_overlapped *"
+        " (estimate.part20 + estimate.part26 + estimate.part29))"
+    ),
+    terms=(*SHARED_TERMS.items(), *ROW_TERMS.items(), *SHARED_TERMS_3.items()),
+    legal=LEGAL,
+    sensible=(
+        "tile.n <= next_power_of_2(N)",
+        "tile.m <= next_power_of_2(M)",
+        "min(64, next_power_of_2(N) * next_power_of_2(M)) <= launch.elements",
+        SENSIBLE,
+        SENSIBLE_2,
+    ),
+    launches=(
+        runtime.Launch(
+            "combine_experts_row",
+            programs="tiles(M, tile.m) * tiles(N, tile.n)",
+            warps="config.warps",
+            pdl=PDL,
+            tensors=("x", "place", "gate", "y"),
+            scalars=(),
+            values=(
+                "tiles(N, tile.n)", "N", "R", "M", "P", "dtype(call.int)", "tile.m", "tile.n", VALUE_2,
+                "divides(tile.n, N)", "next_power_of_2(R)", "divides(next_power_of_2(R), R)", "config.overlap", VALUE,
+                "dtype(T)", VALUE_3, "0 < N",
+            ),
+            options=OPTIONS,
+        ),
+    ),
+)
+LOOPED_TERMS = {
+    "launch.elements": "tile.r * tile.m * tile.n",
+    "estimate.part4": ESTIMATE_PART5,
+    "estimate.part5": "1.0 * estimate.part3 * estimate.part4 * float(bytes_of(W))",
+    "estimate.part6": ESTIMATE_PART8,
+    "estimate.part7": "1.0 * estimate.part6 * estimate.part3 * estimate.part4 * float(bytes_of(T))",
+    "estimate.part8": "1.0 * estimate.part3 * estimate.part4 * 4.0",
+    "estimate.part9": ESTIMATE_PART8_2,
+    "estimate.part10": (
+        "min(min(estimate.part9 if gcd(16, stride2.x, N) < 16 else gcd(16, stride2.x, N), 16, 16 // bytes_of(T))"
+        " if stride1.x == 1 else 1, tile.n)"
+    ),
+    "estimate.part11": "max(min(estimate.part10, tile.r * tile.m * tile.n // (config.warps * gpu.warp_size)), 1)",
+    "estimate.part12": "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part11, tile.n)))",
+    "estimate.part13": (
+        "cdiv(tile.n, min(config.warps * gpu.warp_size, cdiv(tile.n, estimate.part11))) * estimate.part12"
+    ),
+    "estimate.part14": ESTIMATE_PART17,
+    "estimate.part15": "min(tile.r, cdiv(config.warps * gpu.warp_size * estimate.part11, tile.m * tile.n))",
+    "estimate.part16": "float(estimate.part12 * cdiv(tile.r, estimate.part15))",
+    "estimate.part17": "float(estimate.part13 * cdiv(tile.r, estimate.part15))",
+    "estimate.part18": ESTIMATE_PART21,
+    "estimate.part19": (
+        "16.0 + (0.0 + fitted.nest_registers * float(estimate.part13)) +"
+        " (0.0 + (float(bytes_of(W)) / 4.0 if estimate.part14 > 1 else fitted.nest_scalar_registers) * estimate.part16"
+        " + (float(bytes_of(T)) / 4.0 if estimate.part10 > 1 else fitted.nest_scalar_registers) * estimate.part17 +"
+        " (1.0 if estimate.part18 > 1 else fitted.nest_scalar_registers) * estimate.part16 + estimate.part17 +"
+        " fitted.nest_registers * float(max(estimate.part12 * cdiv(tile.r, estimate.part15), estimate.part13 *"
+        " cdiv(tile.r, estimate.part15))))"
+    ),
+    "estimate.part20": "min(min(estimate.part19, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+    "estimate.part21": (
+        "(0.0 + float(cdiv(R, tile.r)) * (0.0 + estimate.part5 *"
+        f" (1.0 + fitted.nest_load_run / (max({MAX_3}, estimate.part4 *"
+        " (estimate.part3 if estimate.part4 >= float(stride2.gate) else 1.0) if stride1.gate == 1 else 1.0) *"
+        f" float(bytes_of(W)))) * {PART} / 1.0 + estimate.part7 *"
+        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part6 if stride1.x == 1 else 1.0) * float(bytes_of(T)))) *"
+        " 1.0 / 1.0 + estimate.part8 * (1.0 + fitted.nest_load_run /"
+        f" (max({MAX_4}, estimate.part4 * (estimate.part3 if estimate.part4 >= float(stride2.place) else 1.0)"
+        f" if stride1.place == 1 else 1.0) * 4.0)) * {PART_2} / 1.0) + 1.0 *"
+        " (0.0 + 1.0 * estimate.part6 * estimate.part3 * float(bytes_of(T)) *"
+        f" (1.0 + fitted.nest_store_run / (max({MAX_5}, estimate.part6 *"
+        " (estimate.part3 if estimate.part6 >= float(stride2.y) else 1.0) if stride1.y == 1 else 1.0) *"
+        " float(bytes_of(T))))) + fitted.nest_spill_bytes *"
+        " ((estimate.part19 - estimate.part20) * float(config.warps * gpu.warp_size) *"
+        " float(max(cdiv(R, tile.r), 1)))) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part22": "float(cdiv(estimate.part2, gpu.sms)) * estimate.part21 / rate.clock",
+    "estimate.part23": "cdiv(tile.m * tile.r, config.warps * gpu.warp_size)",
+    "estimate.part24": "float(R if tile.r == 1 and R > 0 and R <= 16 and R <= 9 else 1)",
+    "estimate.part25": "config.stages if estimate.part11 > 1 else 1",
+    "estimate.part26": (
+        "max(min(min(estimate.part9 if gcd(16, stride1.y, M) < 16 else gcd(16, stride1.y, M), 16, 16 // bytes_of(T))"
+        " if stride2.y == 1 else 1, tile.m), min(min(estimate.part9 if gcd(16, stride2.y, N) < 16"
+        " else gcd(16, stride2.y, N), 16, 16 // bytes_of(T)) if stride1.y == 1 else 1, tile.n))"
+    ),
+    "estimate.part27": "min(tile.r, cdiv(gpu.warp_size * estimate.part11, tile.m * tile.n))",
+    "estimate.part28": (
+        "fitted.nest_prologue + (0.0 + float(cdiv(R, tile.r)) *"
+        " (fitted.nest_issue * float(estimate.part13 * cdiv(tile.r, estimate.part15) * 4 + estimate.part12 *"
+        " cdiv(tile.r, estimate.part15) * 2) +"
+        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part12 * cdiv(tile.r, estimate.part15), estimate.part14))"
+        " + (0.0 if min(estimate.part14, estimate.part23) == 0"
+        " else fitted.nest_conversion + fitted.nest_converted * estimate.part16)) / 1.0 + fitted.nest_access *"
+        " float(cdiv(estimate.part13 * cdiv(tile.r, estimate.part15), estimate.part10)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part12 * cdiv(tile.r, estimate.part15), estimate.part18)) +"
+        " (0.0 if min(estimate.part18, estimate.part23) == 0"
+        " else fitted.nest_conversion + fitted.nest_converted * estimate.part16)) / 1.0) + 0.0 +"
+        " (fitted.nest_step / estimate.part24 + (fitted.nest_staged * 3.0 if estimate.part25 > 1 else 0.0))) + 1.0 *"
+        " (fitted.nest_issue * 0.0 + (0.0 + (fitted.nest_access * float(cdiv(estimate.part13, estimate.part26)) +"
+        f" (0.0 if min(estimate.part26, {CDIV}) == estimate.part11"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part13))) / 1.0) +"
+        " (0.0 + float(estimate.part13) * (fitted.nest_shuffle * log2(float(estimate.part27)) +"
+        " (fitted.nest_across_warps if estimate.part15 > estimate.part27 else 0.0)) * 1.0) + 0.0))"
+    ),
+    "estimate.part29": f"{FLOAT} * estimate.part28 / rate.lanes / rate.clock",
+    "estimate.part30": (
+        "max(float(cdiv(estimate.part2, gpu.sms)) /"
+        " max(min(min(min(rate.registers / estimate.part20, rate.threads) / float(config.warps * gpu.warp_size),"
+        " float(gpu.shared_bytes) / max(max(float(estimate.part25 - 1) *"
+        " (0.0 + estimate.part5 + estimate.part7 + estimate.part8), 0.0), 1.0)), 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part31": (
+        "0.0 + float(cdiv(R, tile.r)) * (2.0 /"
+        " (estimate.part24 * (1.0 + fitted.nest_pipelined * float(estimate.part25 - 1)))) + 1.0 *"
+        " (0.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"
+    ),
+    "estimate.part32": ESTIMATE_PART29,
+}
+LOOPED = runtime.Variant(
+    name="looped",
+    digest="e285fcc517a7",
+    preferred="True",
+    knobs=(
+        runtime.Knob(
+            "tile.n",
+            TILE_N_VALUES,
+            f"fit(N, {MIN_5})",
+            alternatives=(
+                (
+                    "fit(N, min(gpu.tile, max(512, M * N * R // (2 * gpu.sms)), 64) if stride1.x > 1"
+                    f" or 5 * N < 4 * fit(N, {MIN_5}) * cdiv(N, fit(N, {MIN_5})) else {MIN_5})"
+                ),
+                (
+                    "fit(N, min(gpu.tile, max(512, M * N * R // (2 * gpu.sms)), 64 if 8 * N >= 448 * cdiv(N, 64)"
+                    " else 32 if 8 * N >= 224 * cdiv(N, 32) else 16)"
+                    f" if 5 * N < 4 * fit(N, {MIN_5}) * cdiv(N, fit(N, {MIN_5})) else {MIN_5})"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "tile.m",
+            TILE_N_VALUES,
+            f"fit(M, min({MIN_5} // tile.n, M * cdiv(N, tile.n) // (2 * gpu.sms)))",
+            alternatives=(
+                f"fit(M, min({MIN_5} // tile.n, gpu.tile // 2 // tile.n, M * cdiv(N, tile.n) // (2 * gpu.sms)))",
+            ),
+        ),
+        runtime.Knob("tile.r", TILE_N_VALUES, f"fit(R, 1 if R <= 9 else {MIN_5} // (tile.m * tile.n))"),
+        WARPS_KNOB,
+        STAGES_KNOB,
+        CACHE_KNOB,
+        runtime.Knob(
+            "overlap",
+            ("none", "late", "early", "prefetch"),
+            (
+                "('late' if (cdiv(M, tile.m) * cdiv(N, tile.n) * tile.r * tile.m * tile.n > 16384 * gpu.sms"
+                " or cdiv(R, tile.r) > 2) and cdiv(M, tile.m) * cdiv(N, tile.n) * tile.r * tile.m * tile.n <= 32768 *"
+                " gpu.sms else 'prefetch') if gpu.pdl else 'none'"
+            ),
+        ),
+    ),
+    estimate=(
+        f"0.0 + ({PART_3} / rate.clock + overlapped(fitted.nest_dram * {PART_4} / rate.memory, estimate.part22,"
+        " estimate.part29, (estimate.part30 * (estimate.part31 * fitted.nest_memory_latency +"
+        " (0.0 + 1.0 * (0.0 + log2(float(estimate.part15)) * 1.0)) * fitted.nest_shuffle_latency + estimate.part28 *"
+        f" {MAX_2} + estimate.part21) + max(estimate.part30 * estimate.part31 - 1.0, 0.0) * fitted.nest_queueing) /"
+        " rate.clock, estimate.part32) + fitted.nest_not_overlapped *"
+        " (estimate.part22 + estimate.part29 + estimate.part32))"
+    ),
+    terms=(*SHARED_TERMS.items(), *SHARED_TERMS_2.items(), *SHARED_TERMS_3.items(), *LOOPED_TERMS.items()),
+    legal=LEGAL,
+    sensible=(
+        "tile.n <= next_power_of_2(N)",
+        "tile.m <= next_power_of_2(M)",
+        "tile.r <= next_power_of_2(R)",
+        "min(64, next_power_of_2(N) * next_power_of_2(M) * next_power_of_2(R)) <= launch.elements",
+        SENSIBLE,
+        SENSIBLE_2,
+    ),
+    launches=(
+        runtime.Launch(
+            "combine_experts_looped",
+            programs="tiles(M, tile.m) * tiles(N, tile.n)",
+            warps="config.warps",
+            pdl=PDL,
+            tensors=("x", "place", "gate", "y"),
+            scalars=(),
+            values=(
+                "tiles(N, tile.n)", "N", "R", "M", "P", "dtype(call.int)", "tile.m", "tile.n", VALUE_2,
+                "divides(tile.n, N)", "config.overlap", "tile.r",
+                "R if tile.r == 1 and R > 0 and R <= 16 and R <= 9 else 1",
+                "config.stages if gpu.capability > 0 else 1", VALUE, "0 < N", "dtype(T)", VALUE_3,
+            ),
+            options=OPTIONS,
+        ),
+    ),
+)
 DESCRIPTION = runtime.Description(
     name="combine_experts",
     digest="3b5034a9f121",
@@ -36,1129 +799,5 @@ DESCRIPTION = runtime.Description(
             ),
         ),
     ),
-    variants=(
-        runtime.Variant(
-            name="split",
-            digest="4ee1108ec9be",
-            preferred="M * cdiv(N, 256) < 4 * gpu.sms and R > 128",
-            knobs=(
-                runtime.Knob(
-                    "tile.n",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(N, min(2 * gpu.tile, 256) if R > 16 else min(2 * gpu.tile, gpu.tile // 2))",
-                    alternatives=(
-                        "fit(N, min(2 * gpu.tile, 64))",
-                        "fit(N, min(2 * gpu.tile, gpu.tile))",
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.r",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(R, 2 * gpu.tile // tile.n)",
-                    alternatives=(
-                        "fit(R, min(2 * gpu.tile // tile.n, gpu.tile // 2 // tile.n))",
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.m",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(M, min(2 * gpu.tile // (tile.r * tile.n), M * cdiv(N, tile.n) // (2 * gpu.sms)))",
-                    alternatives=(
-                        (
-                            "fit(M, min(2 * gpu.tile // (tile.r * tile.n), gpu.tile // 2 // (tile.r * tile.n), M *"
-                            " cdiv(N, tile.n) // (2 * gpu.sms)))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "split.r",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
-                    "fit(cdiv(R, tile.r), max(4 * gpu.sms // max(cdiv(M, tile.m) * cdiv(N, tile.n), 1), 1))",
-                    alternatives=(
-                        "fit(cdiv(R, tile.r), 4 * max(4 * gpu.sms // max(cdiv(M, tile.m) * cdiv(N, tile.n), 1), 1))",
-                    ),
-                ),
-                runtime.Knob("merge", (8, 16, 32, 64, 128, 256), "32"),
-                runtime.Knob(
-                    "warps",
-                    (1, 2, 4, 8, 16, 32),
-                    (
-                        "fit(32, launch.elements // 1024) if gpu.tile < launch.elements"
-                        " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
-                    ),
-                    alternatives=(
-                        "fit(32, launch.elements // 1024)",
-                    ),
-                ),
-                runtime.Knob("stages", (1, 2, 3, 4), "1"),
-                runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
-                runtime.Knob(
-                    "overlap",
-                    ("none", "within", "late", "early", "prefetch"),
-                    (
-                        "('late' if (cdiv(M, tile.m) * cdiv(N, tile.n) * split.r * tile.m * tile.r * tile.n > 16384 *"
-                        " gpu.sms or cdiv(cdiv(R, tile.r), split.r) > 2)"
-                        " and cdiv(M, tile.m) * cdiv(N, tile.n) * split.r * tile.m * tile.r * tile.n <= 32768 *"
-                        " gpu.sms else 'prefetch') if gpu.pdl else 'none'"
-                    ),
-                ),
-            ),
-            estimate=(
-                "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part0 + float(min(M * N * R, P * N) * bytes_of(T)) +"
-                " estimate.part1 + (0.0 + estimate.part2 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes *"
-                " (fitted.nest_l2_bypassed if config.cache == 'bypass' else 1.0) / max(estimate.part2, 1.0), 0.0))) /"
-                " rate.memory, estimate.part25, estimate.part33,"
-                " (estimate.part34 * (estimate.part36 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part18)) * 1.0)) * fitted.nest_shuffle_latency +"
-                " estimate.part32 * max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part24)"
-                " + max(estimate.part34 * estimate.part36 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part37) + fitted.nest_not_overlapped *"
-                " (estimate.part25 + estimate.part33 + estimate.part37)) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * estimate.part41) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part42 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part42, 1.0), 0.0) +"
-                " (0.0 + float(M * N * bytes_of(T)))) / rate.memory, estimate.part56, estimate.part60,"
-                " (estimate.part61 * (estimate.part62 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part51)) * 1.0)) * fitted.nest_shuffle_latency +"
-                " estimate.part59 * max(estimate.part41 / 4.0, fitted.nest_instruction_latency) + estimate.part55) +"
-                " max(estimate.part61 * estimate.part62 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part63) + fitted.nest_not_overlapped *"
-                " (estimate.part56 + estimate.part60 + estimate.part63))"
-            ),
-            terms=(
-                ("stride3.partial_sum", "M * N if split.r > 1 else 0"),
-                ("stride2.partial_sum", "N if M > 1 else 0"),
-                ("stride1.partial_sum", "1 if N > 1 else 0"),
-                ("launch.elements", "tile.m * tile.r * tile.n"),
-                ("estimate.part0", "float(M * R * bytes_of(W))"),
-                ("estimate.part1", "float(M * R * 4)"),
-                ("estimate.part2", "float(split.r * M * N * 4)"),
-                ("estimate.part3", "tiles(M, tile.m) * tiles(N, tile.n) * tiles(split.r, 1)"),
-                ("estimate.part4", "float(cdiv(cdiv(R, tile.r), split.r))"),
-                ("estimate.part5", "float(max(R, 1)) / float(cdiv(max(R, 1), tile.r))"),
-                ("estimate.part6", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"),
-                ("estimate.part7", "1.0 * estimate.part5 * estimate.part6 * float(bytes_of(W))"),
-                ("estimate.part8", "float(max(N, 1)) / float(cdiv(max(N, 1), tile.n))"),
-                ("estimate.part9", "1.0 * estimate.part8 * estimate.part5 * estimate.part6 * float(bytes_of(T))"),
-                ("estimate.part10", "1.0 * estimate.part5 * estimate.part6 * 4.0"),
-                ("estimate.part11", "gcd(16, N, stride2.x, stride3.partial_sum, stride2.partial_sum)"),
-                (
-                    "estimate.part12",
-                    (
-                        "max(0 if stride1.x == 1 and stride1.partial_sum == 1 and N > 0 and N % 2 == 1"
-                        " else estimate.part11 if estimate.part11 < 16 else 1, 1)"
-                    ),
-                ),
-                (
-                    "estimate.part13",
-                    (
-                        "min(min(estimate.part12 if gcd(16, stride2.x, N) < 16"
-                        " else gcd(16, stride2.x, N), 16, 16 // bytes_of(T)) if stride1.x == 1 else 1, tile.n)"
-                    ),
-                ),
-                (
-                    "estimate.part14",
-                    "max(min(estimate.part13, tile.m * tile.r * tile.n // (config.warps * gpu.warp_size)), 1)",
-                ),
-                ("estimate.part15", "cdiv(tile.n, min(config.warps * gpu.warp_size, cdiv(tile.n, estimate.part14)))"),
-                (
-                    "estimate.part16",
-                    "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part14, tile.r * tile.n)))",
-                ),
-                (
-                    "estimate.part17",
-                    (
-                        "max(min(min(1 if gcd(16, stride1.gate, M) < 16"
-                        " else gcd(16, stride1.gate, M), 16, 16 // bytes_of(W)) if stride2.gate == 1 else 1, tile.m),"
-                        " min(min(1 if gcd(16, stride2.gate, R) < 16"
-                        " else gcd(16, stride2.gate, R), 16, 16 // bytes_of(W)) if stride1.gate == 1 else 1, tile.r))"
-                    ),
-                ),
-                ("estimate.part18", "min(tile.r, cdiv(config.warps * gpu.warp_size * estimate.part14, tile.n))"),
-                ("estimate.part19", "float(cdiv(tile.r, estimate.part18) * estimate.part16)"),
-                ("estimate.part20", "estimate.part15 * cdiv(tile.r, estimate.part18) * estimate.part16"),
-                (
-                    "estimate.part21",
-                    (
-                        "max(min(min(1 if gcd(16, stride1.place, M) < 16 else gcd(16, stride1.place, M), 16, 4)"
-                        " if stride2.place == 1 else 1, tile.m),"
-                        " min(min(1 if gcd(16, stride2.place, R) < 16 else gcd(16, stride2.place, R), 16, 4)"
-                        " if stride1.place == 1 else 1, tile.r))"
-                    ),
-                ),
-                (
-                    "estimate.part22",
-                    (
-                        "16.0 + (0.0 + fitted.nest_registers * float(estimate.part15 * estimate.part16)) +"
-                        " (0.0 + (float(bytes_of(W)) / 4.0 if estimate.part17 > 1 else fitted.nest_scalar_registers) *"
-                        " estimate.part19 + (float(bytes_of(T)) / 4.0 if estimate.part13 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part20) +"
-                        " (1.0 if estimate.part21 > 1 else fitted.nest_scalar_registers) * estimate.part19 +"
-                        " float(estimate.part20) + fitted.nest_registers *"
-                        " float(max(cdiv(tile.r, estimate.part18) * estimate.part16, estimate.part20)))"
-                    ),
-                ),
-                (
-                    "estimate.part23",
-                    "min(min(estimate.part22, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part24",
-                    (
-                        "(0.0 + estimate.part4 * (0.0 + estimate.part7 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part6 if stride2.gate == 1 else 1.0),"
-                        " estimate.part5 * (estimate.part6 if estimate.part5 >= float(stride2.gate) else 1.0)"
-                        " if stride1.gate == 1 else 1.0) * float(bytes_of(W)))) *"
-                        " (fitted.nest_l1_hit if estimate.part0 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
-                        " estimate.part9 * (1.0 + fitted.nest_load_run /"
-                        " (max(1.0, estimate.part8 if stride1.x == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 +"
-                        " estimate.part10 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part6 if stride2.place == 1 else 1.0), estimate.part5 *"
-                        " (estimate.part6 if estimate.part5 >= float(stride2.place) else 1.0)"
-                        " if stride1.place == 1 else 1.0) * 4.0)) *"
-                        " (fitted.nest_l1_hit if estimate.part1 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0) + 1.0"
-                        " * (0.0 + 1.0 * estimate.part8 * estimate.part6 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part6 if stride2.partial_sum == 1"
-                        " else 1.0), estimate.part8 * (estimate.part6"
-                        " if estimate.part8 >= float(stride2.partial_sum) else 1.0) if stride1.partial_sum == 1"
-                        " else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part22 - estimate.part23) * float(config.warps * gpu.warp_size) *"
-                        " float(max(cdiv(cdiv(R, tile.r), split.r), 1)))) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part25", "float(cdiv(estimate.part3, gpu.sms)) * estimate.part24 / rate.clock"),
-                ("estimate.part26", "cdiv(tile.r * tile.m, config.warps * gpu.warp_size)"),
-                ("estimate.part27", "config.stages if estimate.part14 > 1 else 1"),
-                ("estimate.part28", "gcd(16, stride3.partial_sum, stride1.partial_sum, M) < 16"),
-                ("estimate.part29", "gcd(16, stride3.partial_sum, stride2.partial_sum, N) < 16"),
-                (
-                    "estimate.part30",
-                    (
-                        "max(min(min(estimate.part12 if estimate.part28"
-                        " else gcd(16, stride3.partial_sum, stride1.partial_sum, M), 16, 4)"
-                        " if stride2.partial_sum == 1 else 1, tile.m),"
-                        " min(min(estimate.part12 if estimate.part29"
-                        " else gcd(16, stride3.partial_sum, stride2.partial_sum, N), 16, 4)"
-                        " if stride1.partial_sum == 1 else 1, tile.n))"
-                    ),
-                ),
-                ("estimate.part31", "min(tile.r, cdiv(gpu.warp_size * estimate.part14, tile.n))"),
-                (
-                    "estimate.part32",
-                    (
-                        "fitted.nest_prologue + (0.0 + estimate.part4 *"
-                        " (fitted.nest_issue * float(estimate.part20 * 4 + cdiv(tile.r, estimate.part18) *"
-                        " estimate.part16 * 2) + (0.0 + (fitted.nest_access *"
-                        " float(cdiv(cdiv(tile.r, estimate.part18) * estimate.part16, estimate.part17)) +"
-                        " (0.0 if min(estimate.part17, estimate.part26) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part19)) / 1.0 +"
-                        " fitted.nest_access * float(cdiv(estimate.part20, estimate.part13)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(cdiv(tile.r, estimate.part18) * estimate.part16,"
-                        " estimate.part21)) + (0.0 if min(estimate.part21, estimate.part26) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part19)) / 1.0) + 0.0 +"
-                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 3.0 if estimate.part27 > 1 else 0.0))) + 1.0"
-                        " * (fitted.nest_issue * 0.0 + (0.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part15 * estimate.part16, estimate.part30)) +"
-                        " (0.0 if min(estimate.part30, cdiv(tile.n * tile.m, config.warps * gpu.warp_size)) =="
-                        " estimate.part14 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part15 * estimate.part16))) / 1.0) +"
-                        " (0.0 + float(estimate.part15 * estimate.part16) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part31)) +"
-                        " (fitted.nest_across_warps if estimate.part18 > estimate.part31 else 0.0)) * 1.0) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part33",
-                    (
-                        "float(cdiv(estimate.part3, gpu.sms) * config.warps * gpu.warp_size) * estimate.part32 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part34",
-                    (
-                        "max(float(cdiv(estimate.part3, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part23, rate.threads) /"
-                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(float(estimate.part27 - 1) *"
-                        " (0.0 + estimate.part7 + estimate.part9 + estimate.part10), 0.0), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part35", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
-                (
-                    "estimate.part36",
-                    (
-                        "0.0 + estimate.part4 * (2.0 / (1.0 *"
-                        " (1.0 + fitted.nest_pipelined * float(estimate.part27 - 1)))) + 1.0 * (0.0 / estimate.part35)"
-                    ),
-                ),
-                ("estimate.part37", "float(estimate.part3) * fitted.nest_dispatch / rate.clock"),
-                ("estimate.part38", "fit(N, min(4096 // next_power_of_2(split.r), config.merge))"),
-                ("estimate.part39", "fit(M, 4096 // (next_power_of_2(split.r) * estimate.part38))"),
-                ("estimate.part40", "next_power_of_2(split.r) * estimate.part39 * estimate.part38"),
-                ("estimate.part41", "float(fit(8, estimate.part40 // 512))"),
-                ("estimate.part42", "float(min(M * N * split.r, split.r * M * N) * 4)"),
-                ("estimate.part43", "tiles(M, estimate.part39) * tiles(N, estimate.part38)"),
-                ("estimate.part44", "float(max(N, 1)) / float(cdiv(max(N, 1), estimate.part38))"),
-                ("estimate.part45", "float(max(M, 1)) / float(cdiv(max(M, 1), estimate.part39))"),
-                ("estimate.part46", "1.0 * estimate.part44 * estimate.part45 * float(max(split.r, 1)) * 4.0"),
-                (
-                    "estimate.part47",
-                    (
-                        "max(min(min(1 if gcd(16, stride2.partial_sum, stride1.partial_sum, split.r) < 16"
-                        " else gcd(16, stride2.partial_sum, stride1.partial_sum, split.r), 16, 4)"
-                        " if stride3.partial_sum == 1 else 1, next_power_of_2(split.r)),"
-                        " min(min(1 if estimate.part28 else gcd(16, stride3.partial_sum, stride1.partial_sum, M), 16,"
-                        " 4) if stride2.partial_sum == 1 else 1, estimate.part39),"
-                        " min(min(1 if estimate.part29 else gcd(16, stride3.partial_sum, stride2.partial_sum, N), 16,"
-                        " 4) if stride1.partial_sum == 1 else 1, estimate.part38))"
-                    ),
-                ),
-                ("estimate.part48", "fit(8, estimate.part40 // 512) * gpu.warp_size"),
-                ("estimate.part49", "max(min(estimate.part47, estimate.part40 // estimate.part48), 1)"),
-                (
-                    "estimate.part50",
-                    (
-                        "cdiv(estimate.part38, min(estimate.part48, cdiv(estimate.part38, estimate.part49))) *"
-                        " cdiv(estimate.part39, min(estimate.part39,"
-                        " cdiv(estimate.part48 * estimate.part49, estimate.part38)))"
-                    ),
-                ),
-                (
-                    "estimate.part51",
-                    (
-                        "min(next_power_of_2(split.r), cdiv(estimate.part48 * estimate.part49, estimate.part39 *"
-                        " estimate.part38))"
-                    ),
-                ),
-                ("estimate.part52", "estimate.part50 * cdiv(next_power_of_2(split.r), estimate.part51)"),
-                (
-                    "estimate.part53",
-                    (
-                        "16.0 + (0.0 + (1.0 if estimate.part47 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part52) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part52, estimate.part50))) + 1.0"
-                    ),
-                ),
-                ("estimate.part54", "min(min(estimate.part53, 255.0), rate.registers / float(estimate.part48))"),
-                (
-                    "estimate.part55",
-                    (
-                        "(0.0 + 1.0 * (0.0 + estimate.part46 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, float(max(split.r, 1))"
-                        " if stride3.partial_sum == 1 else 1.0), estimate.part45 *"
-                        " (float(max(split.r, 1)) if estimate.part45 >= float(stride3.partial_sum) else 1.0)"
-                        " if stride2.partial_sum == 1 else 1.0), estimate.part44 *"
-                        " (estimate.part45 if estimate.part44 >= float(stride2.partial_sum) else 1.0)"
-                        " if stride1.partial_sum == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + 1.0 * estimate.part44 *"
-                        " estimate.part45 * float(bytes_of(T)) *"
-                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part45 if stride2.y == 1 else 1.0),"
-                        " estimate.part44 * (estimate.part45 if estimate.part44 >= float(stride2.y) else 1.0)"
-                        " if stride1.y == 1 else 1.0) * float(bytes_of(T))))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part53 - estimate.part54) * float(estimate.part48) * 1.0)) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part56", "float(cdiv(estimate.part43, gpu.sms)) * estimate.part55 / rate.clock"),
-                (
-                    "estimate.part57",
-                    (
-                        "max(min(min(1 if gcd(16, stride1.y, M) < 16"
-                        " else gcd(16, stride1.y, M), 16, 16 // bytes_of(T)) if stride2.y == 1"
-                        " else 1, estimate.part39), min(min(1 if gcd(16, stride2.y, N) < 16"
-                        " else gcd(16, stride2.y, N), 16, 16 // bytes_of(T)) if stride1.y == 1"
-                        " else 1, estimate.part38))"
-                    ),
-                ),
-                (
-                    "estimate.part58",
-                    (
-                        "min(next_power_of_2(split.r), cdiv(gpu.warp_size * estimate.part49, estimate.part39 *"
-                        " estimate.part38))"
-                    ),
-                ),
-                (
-                    "estimate.part59",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part52 * 3) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part52, estimate.part47)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part50, estimate.part57)) +"
-                        " (0.0 if min(estimate.part57, cdiv(estimate.part38 * estimate.part39, estimate.part48)) =="
-                        " estimate.part49 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part50))) / 1.0) +"
-                        " (0.0 + float(estimate.part50) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part58)) +"
-                        " (fitted.nest_across_warps if estimate.part51 > estimate.part58 else 0.0)) * 1.0) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part60",
-                    (
-                        "float(cdiv(estimate.part43, gpu.sms) * estimate.part48) * estimate.part59 / rate.lanes /"
-                        " rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part61",
-                    (
-                        "max(float(cdiv(estimate.part43, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part54, rate.threads) / float(estimate.part48),"
-                        " float(gpu.shared_bytes) / max(0.0 * (0.0 + estimate.part46), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part62", "0.0 + 1.0 * (1.0 / estimate.part35)"),
-                ("estimate.part63", "float(estimate.part43) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.nest_warp_start", "4.06"),
-                ("fitted.nest_dram", "1.08"),
-                ("fitted.nest_l2_share", "0.305"),
-                ("fitted.nest_l2_bypassed", "1.85"),
-                ("fitted.nest_memory_latency", "169.0"),
-                ("fitted.nest_shuffle_latency", "9.58"),
-                ("fitted.nest_instruction_latency", "2.87"),
-                ("fitted.nest_queueing", "126.0"),
-                ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.nest_registers", "1.03"),
-                ("fitted.nest_scalar_registers", "1.6"),
-                ("fitted.nest_load_run", "52.6"),
-                ("fitted.nest_l1_hit", "0.235"),
-                ("fitted.nest_store_run", "143.0"),
-                ("fitted.nest_spill_bytes", "5.32"),
-                ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_prologue", "40.1"),
-                ("fitted.nest_issue", "0.414"),
-                ("fitted.nest_access", "7.56"),
-                ("fitted.nest_conversion", "8.58"),
-                ("fitted.nest_converted", "1.04"),
-                ("fitted.nest_step", "24.6"),
-                ("fitted.nest_staged", "21.1"),
-                ("fitted.nest_shuffle", "0.876"),
-                ("fitted.nest_across_warps", "25.9"),
-                ("fitted.nest_pipelined", "0.837"),
-                ("fitted.nest_dispatch", "1.96"),
-                ("invariance.batch", "P + M"),
-                ("invariance.is_requested", "False"),
-                ("invariance.columns", "N"),
-            ),
-            legal=(
-                "max(launch.elements, next_power_of_2(split.r)) <= 65536",
-                "config.warps * gpu.warp_size <= 1024",
-                "gpu.pdl or config.overlap == 'none'",
-            ),
-            sensible=(
-                "tile.n <= next_power_of_2(N)",
-                "tile.r <= next_power_of_2(R)",
-                "tile.m <= next_power_of_2(M)",
-                "min(64, next_power_of_2(N) * next_power_of_2(R) * next_power_of_2(M)) <= launch.elements",
-                "split.r <= next_power_of_2(cdiv(R, tile.r))",
-                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
-                "launch.elements <= 128 * config.warps * gpu.warp_size",
-            ),
-            scratch=(
-                runtime.Tensor("partial_sum", "f32", ("split.r", "M", "N"), role="scratch"),
-            ),
-            launches=(
-                runtime.Launch(
-                    "combine_experts_split_partials",
-                    programs="tiles(M, tile.m) * tiles(N, tile.n) * tiles(split.r, 1)",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("x", "place", "gate", "partial_sum"),
-                    scalars=(),
-                    values=(
-                        "tiles(split.r, 1)",
-                        "tiles(N, tile.n)",
-                        "N",
-                        "R",
-                        "M",
-                        "split.r",
-                        "P",
-                        "dtype(call.int)",
-                        "tile.m",
-                        "tile.n",
-                        (
-                            "0 if stride1.x == 1 and stride1.partial_sum == 1 and N > 0 and N % 2 == 1"
-                            " else gcd(16, N, stride2.x, stride3.partial_sum, stride2.partial_sum)"
-                            " if gcd(16, N, stride2.x, stride3.partial_sum, stride2.partial_sum) < 16 else 1"
-                        ),
-                        "divides(tile.n, N)",
-                        "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
-                        "tile.r",
-                        "tiles(R, tile.r) == split.r",
-                        "config.stages if gpu.capability > 0 else 1",
-                        "'' if config.cache == 'default' else 'evict_first'",
-                        "0 < N",
-                    ),
-                    options=(
-                        ("debug", "True"),
-                        ("sanitize_overflow", "False"),
-                    ),
-                ),
-                runtime.Launch(
-                    "combine_experts_split_merge",
-                    programs=(
-                        "tiles(M, fit(M, 4096 // (next_power_of_2(split.r) *"
-                        " fit(N, min(4096 // next_power_of_2(split.r), config.merge))))) *"
-                        " tiles(N, fit(N, min(4096 // next_power_of_2(split.r), config.merge)))"
-                    ),
-                    warps=(
-                        "fit(8, next_power_of_2(split.r) *"
-                        " fit(M, 4096 // (next_power_of_2(split.r) *"
-                        " fit(N, min(4096 // next_power_of_2(split.r), config.merge)))) *"
-                        " fit(N, min(4096 // next_power_of_2(split.r), config.merge)) // 512)"
-                    ),
-                    pdl="config.overlap != 'none'",
-                    tensors=("y", "partial_sum"),
-                    scalars=(),
-                    values=(
-                        "tiles(N, fit(N, min(4096 // next_power_of_2(split.r), config.merge)))",
-                        "N",
-                        "M",
-                        "split.r",
-                        "dtype(call.int)",
-                        (
-                            "fit(M, 4096 // (next_power_of_2(split.r) *"
-                            " fit(N, min(4096 // next_power_of_2(split.r), config.merge))))"
-                        ),
-                        "fit(N, min(4096 // next_power_of_2(split.r), config.merge))",
-                        "divides(fit(N, min(4096 // next_power_of_2(split.r), config.merge)), N)",
-                        "next_power_of_2(split.r)",
-                        "config.overlap",
-                        "dtype(T)",
-                    ),
-                ),
-            ),
-        ),
-        runtime.Variant(
-            name="row",
-            digest="0d5d47c6ec3c",
-            preferred="False",
-            knobs=(
-                runtime.Knob(
-                    "tile.n",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(N, min(gpu.tile, max(512, M * N * R // (2 * gpu.sms))) // next_power_of_2(R))",
-                    alternatives=(
-                        (
-                            "fit(N, min(min(gpu.tile, max(512, M * N * R // (2 * gpu.sms))) // next_power_of_2(R), 64)"
-                            " if stride1.x > 1 or 5 * N < 4 *"
-                            " fit(N, min(gpu.tile, max(512, M * N * R // (2 * gpu.sms))) // next_power_of_2(R)) *"
-                            " cdiv(N, fit(N, min(gpu.tile, max(512, M * N * R // (2 * gpu.sms))) //"
-                            " next_power_of_2(R))) else min(gpu.tile, max(512, M * N * R // (2 * gpu.sms))) //"
-                            " next_power_of_2(R))"
-                        ),
-                        (
-                            "fit(N, min(min(gpu.tile, max(512, M * N * R // (2 * gpu.sms))) // next_power_of_2(R), 64"
-                            " if 8 * N >= 448 * cdiv(N, 64) else 32 if 8 * N >= 224 * cdiv(N, 32) else 16)"
-                            " if 5 * N < 4 * fit(N, min(gpu.tile, max(512, M * N * R // (2 * gpu.sms))) //"
-                            " next_power_of_2(R)) * cdiv(N,"
-                            " fit(N, min(gpu.tile, max(512, M * N * R // (2 * gpu.sms))) // next_power_of_2(R)))"
-                            " else min(gpu.tile, max(512, M * N * R // (2 * gpu.sms))) // next_power_of_2(R))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.m",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(M, min(gpu.tile, max(512, M * N * R // (2 * gpu.sms))) // (next_power_of_2(R) * tile.n))",
-                    alternatives=(
-                        (
-                            "fit(M, min(min(gpu.tile, max(512, M * N * R // (2 * gpu.sms))) //"
-                            " (next_power_of_2(R) * tile.n), gpu.tile // 2 // (next_power_of_2(R) * tile.n)))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "warps",
-                    (1, 2, 4, 8, 16, 32),
-                    "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))",
-                    alternatives=(
-                        (
-                            "max(fit(16, max(launch.elements // 512, min(launch.elements // 128, 4))),"
-                            " fit(16, launch.elements // 256))"
-                        ),
-                    ),
-                ),
-                runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
-                runtime.Knob(
-                    "overlap",
-                    ("none", "late", "early", "prefetch"),
-                    (
-                        "('late' if cdiv(M, tile.m) * cdiv(N, tile.n) * next_power_of_2(R) * tile.m * tile.n > 16384 *"
-                        " gpu.sms and cdiv(M, tile.m) * cdiv(N, tile.n) * next_power_of_2(R) * tile.m * tile.n <="
-                        " 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none'"
-                    ),
-                ),
-            ),
-            estimate=(
-                "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part0 + float(min(M * N * R, P * N) * bytes_of(T)) +"
-                " estimate.part1 + (0.0 + float(M * N * bytes_of(T)))) / rate.memory, estimate.part20,"
-                " estimate.part26, (estimate.part27 *"
-                " (estimate.part28 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part12)) * 1.0)) * fitted.nest_shuffle_latency +"
-                " estimate.part25 * max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part19)"
-                " + max(estimate.part27 * estimate.part28 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part29) + fitted.nest_not_overlapped *"
-                " (estimate.part20 + estimate.part26 + estimate.part29))"
-            ),
-            terms=(
-                ("launch.elements", "next_power_of_2(R) * tile.m * tile.n"),
-                ("estimate.part0", "float(M * R * bytes_of(W))"),
-                ("estimate.part1", "float(M * R * 4)"),
-                ("estimate.part2", "tiles(M, tile.m) * tiles(N, tile.n)"),
-                ("estimate.part3", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"),
-                ("estimate.part4", "1.0 * estimate.part3 * float(max(R, 1))"),
-                ("estimate.part5", "float(max(N, 1)) / float(cdiv(max(N, 1), tile.n))"),
-                ("estimate.part6", "1.0 * estimate.part5 * estimate.part3 * float(max(R, 1)) * float(bytes_of(T))"),
-                (
-                    "estimate.part7",
-                    (
-                        "max(min(min(1 if gcd(16, stride1.gate, M) < 16"
-                        " else gcd(16, stride1.gate, M), 16, 16 // bytes_of(W)) if stride2.gate == 1 else 1, tile.m),"
-                        " min(min(1 if gcd(16, stride2.gate, R) < 16"
-                        " else gcd(16, stride2.gate, R), 16, 16 // bytes_of(W)) if stride1.gate == 1"
-                        " else 1, next_power_of_2(R)))"
-                    ),
-                ),
-                (
-                    "estimate.part8",
-                    (
-                        "max(0 if stride1.x == 1 and stride1.y == 1 and N > 0 and N % 2 == 1"
-                        " else gcd(16, N, stride2.x, stride2.y) if gcd(16, N, stride2.x, stride2.y) < 16 else 1, 1)"
-                    ),
-                ),
-                (
-                    "estimate.part9",
-                    (
-                        "min(min(estimate.part8 if gcd(16, stride2.x, N) < 16"
-                        " else gcd(16, stride2.x, N), 16, 16 // bytes_of(T)) if stride1.x == 1 else 1, tile.n)"
-                    ),
-                ),
-                (
-                    "estimate.part10",
-                    (
-                        "max(min(estimate.part9, next_power_of_2(R) * tile.m * tile.n //"
-                        " (config.warps * gpu.warp_size)), 1)"
-                    ),
-                ),
-                (
-                    "estimate.part11",
-                    "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part10, tile.n)))",
-                ),
-                (
-                    "estimate.part12",
-                    "min(next_power_of_2(R), cdiv(config.warps * gpu.warp_size * estimate.part10, tile.m * tile.n))",
-                ),
-                ("estimate.part13", "estimate.part11 * cdiv(next_power_of_2(R), estimate.part12)"),
-                (
-                    "estimate.part14",
-                    "cdiv(tile.n, min(config.warps * gpu.warp_size, cdiv(tile.n, estimate.part10))) * estimate.part11",
-                ),
-                ("estimate.part15", "estimate.part14 * cdiv(next_power_of_2(R), estimate.part12)"),
-                (
-                    "estimate.part16",
-                    (
-                        "max(min(min(1 if gcd(16, stride1.place, M) < 16 else gcd(16, stride1.place, M), 16, 4)"
-                        " if stride2.place == 1 else 1, tile.m),"
-                        " min(min(1 if gcd(16, stride2.place, R) < 16 else gcd(16, stride2.place, R), 16, 4)"
-                        " if stride1.place == 1 else 1, next_power_of_2(R)))"
-                    ),
-                ),
-                (
-                    "estimate.part17",
-                    (
-                        "16.0 + (0.0 + (float(bytes_of(W)) / 4.0 if estimate.part7 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part13) +"
-                        " (float(bytes_of(T)) / 4.0 if estimate.part9 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part15) + (1.0 if estimate.part16 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part13) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part13, estimate.part15, estimate.part14))) + 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part18",
-                    "min(min(estimate.part17, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part19",
-                    (
-                        "(0.0 + 1.0 * (0.0 + estimate.part4 * float(bytes_of(W)) *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part3 if stride2.gate == 1 else 1.0),"
-                        " float(max(R, 1)) * (estimate.part3 if float(max(R, 1)) >= float(stride2.gate) else 1.0)"
-                        " if stride1.gate == 1 else 1.0) * float(bytes_of(W)))) *"
-                        " (fitted.nest_l1_hit if estimate.part0 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
-                        " estimate.part6 * (1.0 + fitted.nest_load_run /"
-                        " (max(1.0, estimate.part5 if stride1.x == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 +"
-                        " estimate.part4 * 4.0 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part3 if stride2.place == 1 else 1.0), float(max(R, 1)) *"
-                        " (estimate.part3 if float(max(R, 1)) >= float(stride2.place) else 1.0)"
-                        " if stride1.place == 1 else 1.0) * 4.0)) *"
-                        " (fitted.nest_l1_hit if estimate.part1 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 + 1.0"
-                        " * estimate.part5 * estimate.part3 * float(bytes_of(T)) *"
-                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part3 if stride2.y == 1 else 1.0),"
-                        " estimate.part5 * (estimate.part3 if estimate.part5 >= float(stride2.y) else 1.0)"
-                        " if stride1.y == 1 else 1.0) * float(bytes_of(T))))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part17 - estimate.part18) * float(config.warps * gpu.warp_size) * 1.0)) /"
-                        " fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part20", "float(cdiv(estimate.part2, gpu.sms)) * estimate.part19 / rate.clock"),
-                ("estimate.part21", "cdiv(tile.m * next_power_of_2(R), config.warps * gpu.warp_size)"),
-                ("estimate.part22", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part13)"),
-                (
-                    "estimate.part23",
-                    (
-                        "max(min(min(estimate.part8 if gcd(16, stride1.y, M) < 16"
-                        " else gcd(16, stride1.y, M), 16, 16 // bytes_of(T)) if stride2.y == 1 else 1, tile.m),"
-                        " min(min(estimate.part8 if gcd(16, stride2.y, N) < 16"
-                        " else gcd(16, stride2.y, N), 16, 16 // bytes_of(T)) if stride1.y == 1 else 1, tile.n))"
-                    ),
-                ),
-                ("estimate.part24", "min(next_power_of_2(R), cdiv(gpu.warp_size * estimate.part10, tile.m * tile.n))"),
-                (
-                    "estimate.part25",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part15 * 4 + estimate.part13 * 2) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part13, estimate.part7)) +"
-                        " (0.0 if min(estimate.part7, estimate.part21) == 0 else estimate.part22)) / 1.0 +"
-                        " fitted.nest_access * float(cdiv(estimate.part15, estimate.part9)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part13, estimate.part16)) +"
-                        " (0.0 if min(estimate.part16, estimate.part21) == 0 else estimate.part22)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part14, estimate.part23)) +"
-                        " (0.0 if min(estimate.part23, cdiv(tile.n * tile.m, config.warps * gpu.warp_size)) =="
-                        " estimate.part10 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part14))) / 1.0) +"
-                        " (0.0 + float(estimate.part14) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part24)) +"
-                        " (fitted.nest_across_warps if estimate.part12 > estimate.part24 else 0.0)) * 1.0) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part26",
-                    (
-                        "float(cdiv(estimate.part2, gpu.sms) * config.warps * gpu.warp_size) * estimate.part25 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part27",
-                    (
-                        "max(float(cdiv(estimate.part2, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part18, rate.threads) /"
-                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part4 * float(bytes_of(W)) + estimate.part6 + estimate.part4 *"
-                        " 4.0), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part28", "0.0 + 1.0 * (2.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part29", "float(estimate.part2) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.nest_warp_start", "4.06"),
-                ("fitted.nest_dram", "1.08"),
-                ("fitted.nest_memory_latency", "169.0"),
-                ("fitted.nest_shuffle_latency", "9.58"),
-                ("fitted.nest_instruction_latency", "2.87"),
-                ("fitted.nest_queueing", "126.0"),
-                ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.nest_scalar_registers", "1.6"),
-                ("fitted.nest_registers", "1.03"),
-                ("fitted.nest_load_run", "52.6"),
-                ("fitted.nest_l1_hit", "0.235"),
-                ("fitted.nest_store_run", "143.0"),
-                ("fitted.nest_spill_bytes", "5.32"),
-                ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_conversion", "8.58"),
-                ("fitted.nest_converted", "1.04"),
-                ("fitted.nest_prologue", "40.1"),
-                ("fitted.nest_issue", "0.414"),
-                ("fitted.nest_access", "7.56"),
-                ("fitted.nest_shuffle", "0.876"),
-                ("fitted.nest_across_warps", "25.9"),
-                ("fitted.nest_pipelined", "0.837"),
-                ("fitted.nest_dispatch", "1.96"),
-                ("invariance.batch", "P + M"),
-                ("invariance.is_requested", "False"),
-                ("invariance.columns", "N"),
-            ),
-            legal=(
-                "max(launch.elements, 1) <= 65536",
-                "config.warps * gpu.warp_size <= 1024",
-                "gpu.pdl or config.overlap == 'none'",
-            ),
-            sensible=(
-                "tile.n <= next_power_of_2(N)",
-                "tile.m <= next_power_of_2(M)",
-                "min(64, next_power_of_2(N) * next_power_of_2(M)) <= launch.elements",
-                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
-                "launch.elements <= 128 * config.warps * gpu.warp_size",
-            ),
-            launches=(
-                runtime.Launch(
-                    "combine_experts_row",
-                    programs="tiles(M, tile.m) * tiles(N, tile.n)",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("x", "place", "gate", "y"),
-                    scalars=(),
-                    values=(
-                        "tiles(N, tile.n)",
-                        "N",
-                        "R",
-                        "M",
-                        "P",
-                        "dtype(call.int)",
-                        "tile.m",
-                        "tile.n",
-                        (
-                            "0 if stride1.x == 1 and stride1.y == 1 and N > 0 and N % 2 == 1"
-                            " else gcd(16, N, stride2.x, stride2.y) if gcd(16, N, stride2.x, stride2.y) < 16 else 1"
-                        ),
-                        "divides(tile.n, N)",
-                        "next_power_of_2(R)",
-                        "divides(next_power_of_2(R), R)",
-                        "config.overlap",
-                        "'' if config.cache == 'default' else 'evict_first'",
-                        "dtype(T)",
-                        "'evict_first' if config.cache == 'bypass' else ''",
-                        "0 < N",
-                    ),
-                    options=(
-                        ("debug", "True"),
-                        ("sanitize_overflow", "False"),
-                    ),
-                ),
-            ),
-        ),
-        runtime.Variant(
-            name="looped",
-            digest="e285fcc517a7",
-            preferred="True",
-            knobs=(
-                runtime.Knob(
-                    "tile.n",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(N, min(gpu.tile, max(512, M * N * R // (2 * gpu.sms))))",
-                    alternatives=(
-                        (
-                            "fit(N, min(gpu.tile, max(512, M * N * R // (2 * gpu.sms)), 64) if stride1.x > 1"
-                            " or 5 * N < 4 * fit(N, min(gpu.tile, max(512, M * N * R // (2 * gpu.sms)))) *"
-                            " cdiv(N, fit(N, min(gpu.tile, max(512, M * N * R // (2 * gpu.sms)))))"
-                            " else min(gpu.tile, max(512, M * N * R // (2 * gpu.sms))))"
-                        ),
-                        (
-                            "fit(N, min(gpu.tile, max(512, M * N * R // (2 * gpu.sms)), 64"
-                            " if 8 * N >= 448 * cdiv(N, 64) else 32 if 8 * N >= 224 * cdiv(N, 32) else 16)"
-                            " if 5 * N < 4 * fit(N, min(gpu.tile, max(512, M * N * R // (2 * gpu.sms)))) *"
-                            " cdiv(N, fit(N, min(gpu.tile, max(512, M * N * R // (2 * gpu.sms)))))"
-                            " else min(gpu.tile, max(512, M * N * R // (2 * gpu.sms))))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.m",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    (
-                        "fit(M, min(min(gpu.tile, max(512, M * N * R // (2 * gpu.sms))) // tile.n, M * cdiv(N, tile.n)"
-                        " // (2 * gpu.sms)))"
-                    ),
-                    alternatives=(
-                        (
-                            "fit(M, min(min(gpu.tile, max(512, M * N * R // (2 * gpu.sms))) // tile.n, gpu.tile // 2"
-                            " // tile.n, M * cdiv(N, tile.n) // (2 * gpu.sms)))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.r",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(R, 1 if R <= 9 else min(gpu.tile, max(512, M * N * R // (2 * gpu.sms))) // (tile.m * tile.n))",
-                ),
-                runtime.Knob(
-                    "warps",
-                    (1, 2, 4, 8, 16, 32),
-                    "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))",
-                    alternatives=(
-                        (
-                            "max(fit(16, max(launch.elements // 512, min(launch.elements // 128, 4))),"
-                            " fit(16, launch.elements // 256))"
-                        ),
-                    ),
-                ),
-                runtime.Knob("stages", (1, 2, 3, 4), "1"),
-                runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
-                runtime.Knob(
-                    "overlap",
-                    ("none", "late", "early", "prefetch"),
-                    (
-                        "('late' if (cdiv(M, tile.m) * cdiv(N, tile.n) * tile.r * tile.m * tile.n > 16384 * gpu.sms"
-                        " or cdiv(R, tile.r) > 2) and cdiv(M, tile.m) * cdiv(N, tile.n) * tile.r * tile.m * tile.n <="
-                        " 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none'"
-                    ),
-                ),
-            ),
-            estimate=(
-                "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part0 + float(min(M * N * R, P * N) * bytes_of(T)) +"
-                " estimate.part1 + (0.0 + float(M * N * bytes_of(T)))) / rate.memory, estimate.part22,"
-                " estimate.part29, (estimate.part30 *"
-                " (estimate.part31 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part15)) * 1.0)) * fitted.nest_shuffle_latency +"
-                " estimate.part28 * max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part21)"
-                " + max(estimate.part30 * estimate.part31 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part32) + fitted.nest_not_overlapped *"
-                " (estimate.part22 + estimate.part29 + estimate.part32))"
-            ),
-            terms=(
-                ("launch.elements", "tile.r * tile.m * tile.n"),
-                ("estimate.part0", "float(M * R * bytes_of(W))"),
-                ("estimate.part1", "float(M * R * 4)"),
-                ("estimate.part2", "tiles(M, tile.m) * tiles(N, tile.n)"),
-                ("estimate.part3", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"),
-                ("estimate.part4", "float(max(R, 1)) / float(cdiv(max(R, 1), tile.r))"),
-                ("estimate.part5", "1.0 * estimate.part3 * estimate.part4 * float(bytes_of(W))"),
-                ("estimate.part6", "float(max(N, 1)) / float(cdiv(max(N, 1), tile.n))"),
-                ("estimate.part7", "1.0 * estimate.part6 * estimate.part3 * estimate.part4 * float(bytes_of(T))"),
-                ("estimate.part8", "1.0 * estimate.part3 * estimate.part4 * 4.0"),
-                (
-                    "estimate.part9",
-                    (
-                        "max(0 if stride1.x == 1 and stride1.y == 1 and N > 0 and N % 2 == 1"
-                        " else gcd(16, N, stride2.x, stride2.y) if gcd(16, N, stride2.x, stride2.y) < 16 else 1, 1)"
-                    ),
-                ),
-                (
-                    "estimate.part10",
-                    (
-                        "min(min(estimate.part9 if gcd(16, stride2.x, N) < 16"
-                        " else gcd(16, stride2.x, N), 16, 16 // bytes_of(T)) if stride1.x == 1 else 1, tile.n)"
-                    ),
-                ),
-                (
-                    "estimate.part11",
-                    "max(min(estimate.part10, tile.r * tile.m * tile.n // (config.warps * gpu.warp_size)), 1)",
-                ),
-                (
-                    "estimate.part12",
-                    "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part11, tile.n)))",
-                ),
-                (
-                    "estimate.part13",
-                    "cdiv(tile.n, min(config.warps * gpu.warp_size, cdiv(tile.n, estimate.part11))) * estimate.part12",
-                ),
-                (
-                    "estimate.part14",
-                    (
-                        "max(min(min(1 if gcd(16, stride1.gate, M) < 16"
-                        " else gcd(16, stride1.gate, M), 16, 16 // bytes_of(W)) if stride2.gate == 1 else 1, tile.m),"
-                        " min(min(1 if gcd(16, stride2.gate, R) < 16"
-                        " else gcd(16, stride2.gate, R), 16, 16 // bytes_of(W)) if stride1.gate == 1 else 1, tile.r))"
-                    ),
-                ),
-                (
-                    "estimate.part15",
-                    "min(tile.r, cdiv(config.warps * gpu.warp_size * estimate.part11, tile.m * tile.n))",
-                ),
-                ("estimate.part16", "float(estimate.part12 * cdiv(tile.r, estimate.part15))"),
-                ("estimate.part17", "float(estimate.part13 * cdiv(tile.r, estimate.part15))"),
-                (
-                    "estimate.part18",
-                    (
-                        "max(min(min(1 if gcd(16, stride1.place, M) < 16 else gcd(16, stride1.place, M), 16, 4)"
-                        " if stride2.place == 1 else 1, tile.m),"
-                        " min(min(1 if gcd(16, stride2.place, R) < 16 else gcd(16, stride2.place, R), 16, 4)"
-                        " if stride1.place == 1 else 1, tile.r))"
-                    ),
-                ),
-                (
-                    "estimate.part19",
-                    (
-                        "16.0 + (0.0 + fitted.nest_registers * float(estimate.part13)) +"
-                        " (0.0 + (float(bytes_of(W)) / 4.0 if estimate.part14 > 1 else fitted.nest_scalar_registers) *"
-                        " estimate.part16 + (float(bytes_of(T)) / 4.0 if estimate.part10 > 1"
-                        " else fitted.nest_scalar_registers) * estimate.part17 +"
-                        " (1.0 if estimate.part18 > 1 else fitted.nest_scalar_registers) * estimate.part16 +"
-                        " estimate.part17 + fitted.nest_registers *"
-                        " float(max(estimate.part12 * cdiv(tile.r, estimate.part15), estimate.part13 *"
-                        " cdiv(tile.r, estimate.part15))))"
-                    ),
-                ),
-                (
-                    "estimate.part20",
-                    "min(min(estimate.part19, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part21",
-                    (
-                        "(0.0 + float(cdiv(R, tile.r)) * (0.0 + estimate.part5 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part3 if stride2.gate == 1 else 1.0),"
-                        " estimate.part4 * (estimate.part3 if estimate.part4 >= float(stride2.gate) else 1.0)"
-                        " if stride1.gate == 1 else 1.0) * float(bytes_of(W)))) *"
-                        " (fitted.nest_l1_hit if estimate.part0 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
-                        " estimate.part7 * (1.0 + fitted.nest_load_run /"
-                        " (max(1.0, estimate.part6 if stride1.x == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 +"
-                        " estimate.part8 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part3 if stride2.place == 1 else 1.0), estimate.part4 *"
-                        " (estimate.part3 if estimate.part4 >= float(stride2.place) else 1.0)"
-                        " if stride1.place == 1 else 1.0) * 4.0)) *"
-                        " (fitted.nest_l1_hit if estimate.part1 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0) + 1.0"
-                        " * (0.0 + 1.0 * estimate.part6 * estimate.part3 * float(bytes_of(T)) *"
-                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part3 if stride2.y == 1 else 1.0),"
-                        " estimate.part6 * (estimate.part3 if estimate.part6 >= float(stride2.y) else 1.0)"
-                        " if stride1.y == 1 else 1.0) * float(bytes_of(T))))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part19 - estimate.part20) * float(config.warps * gpu.warp_size) *"
-                        " float(max(cdiv(R, tile.r), 1)))) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part22", "float(cdiv(estimate.part2, gpu.sms)) * estimate.part21 / rate.clock"),
-                ("estimate.part23", "cdiv(tile.m * tile.r, config.warps * gpu.warp_size)"),
-                ("estimate.part24", "float(R if tile.r == 1 and R > 0 and R <= 16 and R <= 9 else 1)"),
-                ("estimate.part25", "config.stages if estimate.part11 > 1 else 1"),
-                (
-                    "estimate.part26",
-                    (
-                        "max(min(min(estimate.part9 if gcd(16, stride1.y, M) < 16"
-                        " else gcd(16, stride1.y, M), 16, 16 // bytes_of(T)) if stride2.y == 1 else 1, tile.m),"
-                        " min(min(estimate.part9 if gcd(16, stride2.y, N) < 16"
-                        " else gcd(16, stride2.y, N), 16, 16 // bytes_of(T)) if stride1.y == 1 else 1, tile.n))"
-                    ),
-                ),
-                ("estimate.part27", "min(tile.r, cdiv(gpu.warp_size * estimate.part11, tile.m * tile.n))"),
-                (
-                    "estimate.part28",
-                    (
-                        "fitted.nest_prologue + (0.0 + float(cdiv(R, tile.r)) *"
-                        " (fitted.nest_issue * float(estimate.part13 * cdiv(tile.r, estimate.part15) * 4 +"
-                        " estimate.part12 * cdiv(tile.r, estimate.part15) * 2) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part12 * cdiv(tile.r, estimate.part15),"
-                        " estimate.part14)) + (0.0 if min(estimate.part14, estimate.part23) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part16)) / 1.0 +"
-                        " fitted.nest_access * float(cdiv(estimate.part13 * cdiv(tile.r, estimate.part15),"
-                        " estimate.part10)) / 1.0 + (fitted.nest_access *"
-                        " float(cdiv(estimate.part12 * cdiv(tile.r, estimate.part15), estimate.part18)) +"
-                        " (0.0 if min(estimate.part18, estimate.part23) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part16)) / 1.0) + 0.0 +"
-                        " (fitted.nest_step / estimate.part24 +"
-                        " (fitted.nest_staged * 3.0 if estimate.part25 > 1 else 0.0))) + 1.0 *"
-                        " (fitted.nest_issue * 0.0 + (0.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part13, estimate.part26)) +"
-                        " (0.0 if min(estimate.part26, cdiv(tile.n * tile.m, config.warps * gpu.warp_size)) =="
-                        " estimate.part11 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part13))) / 1.0) +"
-                        " (0.0 + float(estimate.part13) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part27)) +"
-                        " (fitted.nest_across_warps if estimate.part15 > estimate.part27 else 0.0)) * 1.0) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part29",
-                    (
-                        "float(cdiv(estimate.part2, gpu.sms) * config.warps * gpu.warp_size) * estimate.part28 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part30",
-                    (
-                        "max(float(cdiv(estimate.part2, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part20, rate.threads) /"
-                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(float(estimate.part25 - 1) *"
-                        " (0.0 + estimate.part5 + estimate.part7 + estimate.part8), 0.0), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                (
-                    "estimate.part31",
-                    (
-                        "0.0 + float(cdiv(R, tile.r)) * (2.0 /"
-                        " (estimate.part24 * (1.0 + fitted.nest_pipelined * float(estimate.part25 - 1)))) + 1.0 *"
-                        " (0.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"
-                    ),
-                ),
-                ("estimate.part32", "float(estimate.part2) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.nest_warp_start", "4.06"),
-                ("fitted.nest_dram", "1.08"),
-                ("fitted.nest_memory_latency", "169.0"),
-                ("fitted.nest_shuffle_latency", "9.58"),
-                ("fitted.nest_instruction_latency", "2.87"),
-                ("fitted.nest_queueing", "126.0"),
-                ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.nest_registers", "1.03"),
-                ("fitted.nest_scalar_registers", "1.6"),
-                ("fitted.nest_load_run", "52.6"),
-                ("fitted.nest_l1_hit", "0.235"),
-                ("fitted.nest_store_run", "143.0"),
-                ("fitted.nest_spill_bytes", "5.32"),
-                ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_prologue", "40.1"),
-                ("fitted.nest_issue", "0.414"),
-                ("fitted.nest_access", "7.56"),
-                ("fitted.nest_conversion", "8.58"),
-                ("fitted.nest_converted", "1.04"),
-                ("fitted.nest_step", "24.6"),
-                ("fitted.nest_staged", "21.1"),
-                ("fitted.nest_shuffle", "0.876"),
-                ("fitted.nest_across_warps", "25.9"),
-                ("fitted.nest_pipelined", "0.837"),
-                ("fitted.nest_dispatch", "1.96"),
-                ("invariance.batch", "P + M"),
-                ("invariance.is_requested", "False"),
-                ("invariance.columns", "N"),
-            ),
-            legal=(
-                "max(launch.elements, 1) <= 65536",
-                "config.warps * gpu.warp_size <= 1024",
-                "gpu.pdl or config.overlap == 'none'",
-            ),
-            sensible=(
-                "tile.n <= next_power_of_2(N)",
-                "tile.m <= next_power_of_2(M)",
-                "tile.r <= next_power_of_2(R)",
-                "min(64, next_power_of_2(N) * next_power_of_2(M) * next_power_of_2(R)) <= launch.elements",
-                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
-                "launch.elements <= 128 * config.warps * gpu.warp_size",
-            ),
-            launches=(
-                runtime.Launch(
-                    "combine_experts_looped",
-                    programs="tiles(M, tile.m) * tiles(N, tile.n)",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("x", "place", "gate", "y"),
-                    scalars=(),
-                    values=(
-                        "tiles(N, tile.n)",
-                        "N",
-                        "R",
-                        "M",
-                        "P",
-                        "dtype(call.int)",
-                        "tile.m",
-                        "tile.n",
-                        (
-                            "0 if stride1.x == 1 and stride1.y == 1 and N > 0 and N % 2 == 1"
-                            " else gcd(16, N, stride2.x, stride2.y) if gcd(16, N, stride2.x, stride2.y) < 16 else 1"
-                        ),
-                        "divides(tile.n, N)",
-                        "config.overlap",
-                        "tile.r",
-                        "R if tile.r == 1 and R > 0 and R <= 16 and R <= 9 else 1",
-                        "config.stages if gpu.capability > 0 else 1",
-                        "'' if config.cache == 'default' else 'evict_first'",
-                        "0 < N",
-                        "dtype(T)",
-                        "'evict_first' if config.cache == 'bypass' else ''",
-                    ),
-                    options=(
-                        ("debug", "True"),
-                        ("sanitize_overflow", "False"),
-                    ),
-                ),
-            ),
-        ),
-    ),
+    variants=(SPLIT, ROW, LOOPED),
 )

@@ -4,6 +4,833 @@
 
 from kdsl import runtime
 
+LAUNCH_ELEMENTS = "max(tile.m * tile.v, tile.m * next_power_of_2(split.v))"
+PART = "(fitted.nest_launch + fitted.nest_warp_start * float(config.warps))"
+PART_2 = "(fitted.nest_l2_bypassed if config.cache == 'bypass' else 1.0)"
+ESTIMATE_PART10 = "float(max(V, 1)) / float(cdiv(max(V, 1), tile.v))"
+ESTIMATE_PART11 = "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"
+MIN = "min(min(estimate.part22, 255.0), estimate.part23)"
+MIN_2 = "min(gpu.warp_size, cdiv(tile.v, estimate.part18))"
+ESTIMATE_PART36 = "max(float(config.warps) / 4.0, fitted.nest_instruction_latency)"
+MIN_3 = "min(min(estimate.part57, 255.0), estimate.part23)"
+CDIV = "cdiv(tile.v * tile.m, config.warps * gpu.warp_size)"
+SPLIT_TERMS = {
+    "stride2.partial_max": "M if split.v > 1 else 0",
+    "stride1.partial_max": "1 if M > 1 else 0",
+    "stride2.partial_sum": "M if split.v > 1 else 0",
+    "stride1.partial_sum": "1 if M > 1 else 0",
+    "launch.elements": LAUNCH_ELEMENTS,
+    "estimate.part0": f"{PART} / rate.clock",
+    "estimate.part1": "float(M * V * bytes_of(T))",
+    "estimate.part2": "float(split.v * M * 4)",
+    "estimate.part3": f"fitted.nest_l2_share * rate.l2_bytes * {PART_2}",
+    "estimate.part4": "estimate.part2 * max(1.0 - estimate.part3 / max(estimate.part2, 1.0), 0.0)",
+    "estimate.part5": "tiles(M, tile.m) * tiles(split.v, 1)",
+    "estimate.part6": (
+        "gcd(16, V, folded2.logits) < 16 // bytes_of(T) and tile.v >= 512 and V > 0 and invariance.is_requested == 0"
+    ),
+    "estimate.part7": "stride1.logits == 1 and aligned.logits > 0 and folded2.logits >= 0",
+    "estimate.part8": "16 // bytes_of(T) if estimate.part6 and estimate.part7 else 1",
+    "estimate.part9": "cdiv(cdiv(V + (estimate.part8 - 1), tile.v), split.v)",
+    "estimate.part10": ESTIMATE_PART10,
+    "estimate.part11": ESTIMATE_PART11,
+    "estimate.part12": "1.0 * estimate.part10 * estimate.part11 * float(bytes_of(T))",
+    "estimate.part13": (
+        "estimate.part12 * (1.0 + fitted.nest_load_run /"
+        " (max(max(1.0, estimate.part11 if folded2.logits == 1 else 1.0), estimate.part10 *"
+        " (estimate.part11 if estimate.part10 >= float(folded2.logits) else 1.0) if stride1.logits == 1 else 1.0) *"
+        " float(bytes_of(T)))) * 1.0 / 1.0"
+    ),
+    "estimate.part14": "gcd(16, stride1.logits, M) < 16",
+    "estimate.part15": (
+        "max(1 if estimate.part8 > 1 else 0 if stride1.logits == 1 and V > 0 and V % 2 == 1"
+        " else gcd(16, V, folded2.logits) if gcd(16, V, folded2.logits) < 16 else 1, 1)"
+    ),
+    "estimate.part16": "gcd(16, folded2.logits, V) < 16",
+    "estimate.part17": (
+        "max(min(min(estimate.part15 if estimate.part14 else gcd(16, stride1.logits, M), 16, 16 // bytes_of(T))"
+        " if folded2.logits == 1 else 1, tile.m),"
+        " min(min(estimate.part15 if estimate.part16 else gcd(16, folded2.logits, V), 16, 16 // bytes_of(T))"
+        " if stride1.logits == 1 else 1, tile.v), min(estimate.part8, 16 // bytes_of(T)))"
+    ),
+    "estimate.part18": "max(min(estimate.part17, tile.m * tile.v // (config.warps * gpu.warp_size)), 1)",
+    "estimate.part19": "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part18, tile.v)))",
+    "estimate.part20": "min(config.warps * gpu.warp_size, cdiv(tile.v, estimate.part18))",
+    "estimate.part21": "float(cdiv(tile.v, estimate.part20) * estimate.part19)",
+    "estimate.part22": (
+        "16.0 + (0.0 + fitted.nest_registers * float(estimate.part19)) +"
+        " (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part17 > 1 else fitted.nest_scalar_registers) * estimate.part21"
+        " + 0.0 + fitted.nest_registers * estimate.part21)"
+    ),
+    "estimate.part23": "rate.registers / float(config.warps * gpu.warp_size)",
+    "estimate.part24": (
+        "(0.0 + float(estimate.part9) * (0.0 + estimate.part13) + 1.0 *"
+        " (0.0 + 1.0 * estimate.part11 * 4.0 *"
+        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part11 if stride1.partial_max == 1 else 1.0) * 4.0)) +"
+        " 1.0 * estimate.part11 * 4.0 * (1.0 + fitted.nest_store_run /"
+        " (max(1.0, estimate.part11 if stride1.partial_sum == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
+        f" ((estimate.part22 - {MIN}) * float(config.warps * gpu.warp_size) * float(max(estimate.part9, 1)))) /"
+        " fitted.nest_sm_bytes"
+    ),
+    "estimate.part25": "float(cdiv(estimate.part5, gpu.sms)) * estimate.part24 / rate.clock",
+    "estimate.part26": "config.stages if estimate.part18 > 1 else 1",
+    "estimate.part27": (
+        "min(min(1 if gcd(16, stride2.partial_max, M) < 16 else gcd(16, stride2.partial_max, M), 16, 4)"
+        " if stride1.partial_max == 1 else 1, tile.m)"
+    ),
+    "estimate.part28": "fitted.nest_conversion + fitted.nest_converted * float(estimate.part19)",
+    "estimate.part29": (
+        "min(min(1 if gcd(16, stride2.partial_sum, M) < 16 else gcd(16, stride2.partial_sum, M), 16, 4)"
+        " if stride1.partial_sum == 1 else 1, tile.m)"
+    ),
+    "estimate.part30": (
+        f"float(estimate.part19) * (fitted.nest_shuffle * log2(float({MIN_2})) +"
+        f" (fitted.nest_across_warps if estimate.part20 > {MIN_2} else 0.0)) * 1.0"
+    ),
+    "estimate.part31": (
+        "fitted.nest_prologue + (0.0 + float(estimate.part9) *"
+        " (fitted.nest_issue * float(cdiv(tile.v, estimate.part20) * estimate.part19 * 11) +"
+        " (0.0 + (fitted.nest_access * float(cdiv(cdiv(tile.v, estimate.part20) * estimate.part19, estimate.part17)) +"
+        " (fitted.nest_peeled * estimate.part21 if estimate.part8 > 1 else 0.0)) / 1.0) + 0.0 +"
+        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 1.0 if estimate.part26 > 1 else 0.0))) + 1.0 *"
+        " (fitted.nest_issue * 0.0 + (0.0 + (fitted.nest_access * float(cdiv(estimate.part19, estimate.part27)) +"
+        " (0.0 if min(estimate.part27, cdiv(tile.m, config.warps * gpu.warp_size)) == 0 else estimate.part28)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part19, estimate.part29)) +"
+        " (0.0 if min(estimate.part29, cdiv(tile.m, config.warps * gpu.warp_size)) == 0 else estimate.part28)) / 1.0)"
+        " + (0.0 + estimate.part30 + estimate.part30) + 0.0))"
+    ),
+    "estimate.part32": (
+        "float(cdiv(estimate.part5, gpu.sms) * config.warps * gpu.warp_size) * estimate.part31 / rate.lanes /"
+        " rate.clock"
+    ),
+    "estimate.part33": (
+        "max(float(cdiv(estimate.part5, gpu.sms)) /"
+        f" max(min(min(min(rate.registers / {MIN}, rate.threads) / float(config.warps * gpu.warp_size),"
+        " float(gpu.shared_bytes) / max(max(float(estimate.part26 - 1) * (0.0 + estimate.part12), 0.0), 1.0)), 32.0),"
+        " 1.0), 1.0)"
+    ),
+    "estimate.part34": "1.0 * (1.0 + fitted.nest_pipelined * 0.0)",
+    "estimate.part35": (
+        "0.0 + float(estimate.part9) * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part26 - 1)))) +"
+        " 1.0 * (0.0 / estimate.part34)"
+    ),
+    "estimate.part36": ESTIMATE_PART36,
+    "estimate.part37": "float(estimate.part5) * fitted.nest_dispatch / rate.clock",
+    "estimate.part38": "float(min(M * split.v, split.v * M) * 4)",
+    "estimate.part39": "estimate.part38 * max(1.0 - estimate.part3 / max(estimate.part38, 1.0), 0.0)",
+    "estimate.part40": (
+        "16 // bytes_of(T) if estimate.part6 and estimate.part7 and stride1.dlogits == 1 and aligned.dlogits > 0"
+        " and folded2.dlogits >= 0 and folded2.dlogits % (16 // bytes_of(T)) == folded2.logits % (16 // bytes_of(T))"
+        " else 1"
+    ),
+    "estimate.part41": "tiles(M, tile.m) * tiles(V + (estimate.part40 - 1), tile.v)",
+    "estimate.part42": "1.0 * float(max(split.v, 1)) * estimate.part11 * 4.0",
+    "estimate.part43": "fitted.nest_l1_hit if estimate.part38 <= float(gpu.shared_bytes // 2) else 1.0",
+    "estimate.part44": "min(1 if gcd(16, M) < 16 else gcd(16, M), 16)",
+    "estimate.part45": "min(min(estimate.part44, 2) if folded1.label == 1 else 1, tile.m)",
+    "estimate.part46": (
+        "max(1 if estimate.part40 > 1 else 0 if stride1.logits == 1 and stride1.dlogits == 1 and V > 0"
+        " and V % 2 == 1 else gcd(16, V, folded2.logits, folded2.dlogits)"
+        " if gcd(16, V, folded2.logits, folded2.dlogits) < 16 else 1, 1)"
+    ),
+    "estimate.part47": "min(estimate.part40, 16 // bytes_of(T))",
+    "estimate.part48": (
+        "max(min(min(estimate.part46 if estimate.part14 else gcd(16, stride1.logits, M), 16, 16 // bytes_of(T))"
+        " if folded2.logits == 1 else 1, tile.m),"
+        " min(min(estimate.part46 if estimate.part16 else gcd(16, folded2.logits, V), 16, 16 // bytes_of(T))"
+        " if stride1.logits == 1 else 1, tile.v), estimate.part47)"
+    ),
+    "estimate.part49": f"max(min(estimate.part48, {LAUNCH_ELEMENTS} // (config.warps * gpu.warp_size)), 1)",
+    "estimate.part50": "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part49, tile.v)))",
+    "estimate.part51": "min(min(estimate.part44, 4) if folded1.dloss == 1 else 1, tile.m)",
+    "estimate.part52": (
+        "cdiv(tile.v, min(config.warps * gpu.warp_size, cdiv(tile.v, estimate.part49))) * estimate.part50"
+    ),
+    "estimate.part53": (
+        "max(min(min(1 if gcd(16, stride1.partial_max, split.v) < 16"
+        " else gcd(16, stride1.partial_max, split.v), 16, 4) if stride2.partial_max == 1"
+        " else 1, next_power_of_2(split.v)), estimate.part27)"
+    ),
+    "estimate.part54": "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(split.v), estimate.part49))",
+    "estimate.part55": "cdiv(next_power_of_2(split.v), estimate.part54) * estimate.part50",
+    "estimate.part56": (
+        "max(min(min(1 if gcd(16, stride1.partial_sum, split.v) < 16"
+        " else gcd(16, stride1.partial_sum, split.v), 16, 4) if stride2.partial_sum == 1"
+        " else 1, next_power_of_2(split.v)), estimate.part29)"
+    ),
+    "estimate.part57": (
+        "16.0 + (0.0 + (2.0 if estimate.part45 > 1 else fitted.nest_scalar_registers) * float(estimate.part50) +"
+        " (1.0 if estimate.part51 > 1 else fitted.nest_scalar_registers) * float(estimate.part50) +"
+        " (float(bytes_of(T)) / 4.0 if estimate.part48 > 1 else fitted.nest_scalar_registers) * float(estimate.part52)"
+        " + (1.0 if estimate.part53 > 1 else fitted.nest_scalar_registers) * float(estimate.part55) +"
+        " (1.0 if estimate.part56 > 1 else fitted.nest_scalar_registers) * float(estimate.part55) + 0.0 +"
+        " fitted.nest_registers * float(max(estimate.part50, estimate.part52, estimate.part55))) + 1.0"
+    ),
+    "estimate.part58": (
+        "(0.0 + 1.0 * (0.0 + 1.0 * estimate.part11 * 8.0 *"
+        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part11 if folded1.label == 1 else 1.0) * 8.0)) *"
+        " (fitted.nest_l1_hit if float(M * 8) <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 + 1.0 * estimate.part11"
+        " * 4.0 * (1.0 + fitted.nest_load_run / (max(1.0, estimate.part11 if folded1.dloss == 1 else 1.0) * 4.0)) *"
+        " (fitted.nest_l1_hit if float(M * 4) <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 + estimate.part13 +"
+        " estimate.part42 * (1.0 + fitted.nest_load_run /"
+        " (max(max(1.0, float(max(split.v, 1)) if stride2.partial_max == 1 else 1.0), estimate.part11 *"
+        " (float(max(split.v, 1)) if estimate.part11 >= float(stride2.partial_max) else 1.0)"
+        " if stride1.partial_max == 1 else 1.0) * 4.0)) * estimate.part43 / 1.0 + estimate.part42 *"
+        " (1.0 + fitted.nest_load_run / (max(max(1.0, float(max(split.v, 1)) if stride2.partial_sum == 1 else 1.0),"
+        " estimate.part11 * (float(max(split.v, 1)) if estimate.part11 >= float(stride2.partial_sum) else 1.0)"
+        " if stride1.partial_sum == 1 else 1.0) * 4.0)) * estimate.part43 / 1.0 + estimate.part12 *"
+        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part11 if folded2.dlogits == 1 else 1.0),"
+        " estimate.part10 * (estimate.part11 if estimate.part10 >= float(folded2.dlogits) else 1.0)"
+        " if stride1.dlogits == 1 else 1.0) * float(bytes_of(T))))) + fitted.nest_spill_bytes *"
+        f" ((estimate.part57 - {MIN_3}) * float(config.warps * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part59": "float(cdiv(estimate.part41, gpu.sms)) * estimate.part58 / rate.clock",
+    "estimate.part60": "fitted.nest_conversion + fitted.nest_converted * float(estimate.part50)",
+    "estimate.part61": "fitted.nest_peeled * float(estimate.part52) if estimate.part40 > 1 else 0.0",
+    "estimate.part62": "cdiv(next_power_of_2(split.v) * tile.m, config.warps * gpu.warp_size)",
+    "estimate.part63": "fitted.nest_conversion + fitted.nest_converted * float(estimate.part55)",
+    "estimate.part64": (
+        "max(min(min(estimate.part46 if gcd(16, stride1.dlogits, M) < 16"
+        " else gcd(16, stride1.dlogits, M), 16, 16 // bytes_of(T)) if folded2.dlogits == 1 else 1, tile.m),"
+        " min(min(estimate.part46 if gcd(16, folded2.dlogits, V) < 16"
+        " else gcd(16, folded2.dlogits, V), 16, 16 // bytes_of(T)) if stride1.dlogits == 1 else 1, tile.v),"
+        " estimate.part47)"
+    ),
+    "estimate.part65": "min(gpu.warp_size, cdiv(next_power_of_2(split.v), estimate.part49))",
+    "estimate.part66": (
+        "float(estimate.part50) * (fitted.nest_shuffle * log2(float(estimate.part65)) +"
+        " (fitted.nest_across_warps if estimate.part54 > estimate.part65 else 0.0)) * 1.0"
+    ),
+    "estimate.part67": (
+        "fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue *"
+        " float(estimate.part50 * 24 + estimate.part52 * 17 + estimate.part55 * 16) +"
+        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part50, estimate.part45)) +"
+        " (0.0 if min(estimate.part45, cdiv(tile.m, config.warps * gpu.warp_size)) == 0 else estimate.part60)) / 1.0"
+        " + (fitted.nest_access * float(cdiv(estimate.part50, estimate.part51)) +"
+        " (0.0 if min(estimate.part51, cdiv(tile.m, config.warps * gpu.warp_size)) == 0 else estimate.part60)) / 1.0"
+        " + (fitted.nest_access * float(cdiv(estimate.part52, estimate.part48)) + estimate.part61) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part55, estimate.part53)) +"
+        " (0.0 if min(estimate.part53, estimate.part62) == 0 else estimate.part63)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part55, estimate.part56)) +"
+        " (0.0 if min(estimate.part56, estimate.part62) == 0 else estimate.part63)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part52, estimate.part64)) + estimate.part61 +"
+        f" (0.0 if min(estimate.part64, {CDIV}) == estimate.part49"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part52))) / 1.0) +"
+        " (0.0 + estimate.part66 + estimate.part66) + 0.0))"
+    ),
+    "estimate.part68": (
+        "float(cdiv(estimate.part41, gpu.sms) * config.warps * gpu.warp_size) * estimate.part67 / rate.lanes /"
+        " rate.clock"
+    ),
+    "estimate.part69": (
+        "max(float(cdiv(estimate.part41, gpu.sms)) /"
+        f" max(min(min(min(rate.registers / {MIN_3}, rate.threads) / float(config.warps * gpu.warp_size),"
+        " float(gpu.shared_bytes) / max(0.0 * (0.0 + 1.0 * estimate.part11 * 8.0 + 1.0 * estimate.part11 * 4.0 +"
+        " estimate.part12 + estimate.part42 + estimate.part42), 1.0)), 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part70": "0.0 + 1.0 * (1.0 / estimate.part34)",
+    "estimate.part71": "float(estimate.part41) * fitted.nest_dispatch / rate.clock",
+    "fitted.nest_l1_hit": "0.235",
+}
+SHARED_TERMS = {
+    "fitted.nest_dram": "1.08",
+    "fitted.nest_memory_latency": "169.0",
+    "fitted.nest_shuffle_latency": "9.58",
+    "fitted.nest_queueing": "126.0",
+    "fitted.nest_not_overlapped": "0.0927",
+    "fitted.nest_launch": "964.0",
+    "fitted.nest_warp_start": "4.06",
+    "fitted.nest_load_run": "52.6",
+    "fitted.nest_registers": "1.03",
+    "fitted.nest_scalar_registers": "1.6",
+    "fitted.nest_store_run": "143.0",
+    "fitted.nest_spill_bytes": "5.32",
+    "fitted.nest_sm_bytes": "48.1",
+    "fitted.nest_conversion": "8.58",
+    "fitted.nest_converted": "1.04",
+    "fitted.nest_shuffle": "0.876",
+    "fitted.nest_across_warps": "25.9",
+    "fitted.nest_prologue": "40.1",
+    "fitted.nest_issue": "0.414",
+    "fitted.nest_access": "7.56",
+    "fitted.nest_pipelined": "0.837",
+    "fitted.nest_instruction_latency": "2.87",
+    "fitted.nest_dispatch": "1.96",
+    "invariance.batch": "M",
+    "invariance.is_requested": "False",
+}
+SHARED_TERMS_2 = {
+    "fitted.nest_l2_share": "0.305",
+    "fitted.nest_l2_bypassed": "1.85",
+    "fitted.nest_peeled": "6.42",
+    "fitted.nest_step": "24.6",
+    "fitted.nest_staged": "21.1",
+}
+TILE_V_VALUES = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768)
+ALTERNATIVE = (
+    "fit(V, min(2 * gpu.tile, 64 if 8 * V >= 448 * cdiv(V, 64) else 32 if 8 * V >= 224 * cdiv(V, 32) else 16)"
+    " if 5 * V < 4 * fit(V, 2 * gpu.tile) * cdiv(V, fit(V, 2 * gpu.tile)) else 2 * gpu.tile)"
+)
+TILE_M_KNOB = runtime.Knob(
+    "tile.m",
+    TILE_V_VALUES,
+    "fit(M, min(2 * gpu.tile // tile.v, M // (2 * gpu.sms)))",
+    alternatives=(
+        "fit(M, min(2 * gpu.tile // tile.v, gpu.tile // 2 // tile.v, M // (2 * gpu.sms)))",
+    ),
+)
+FIT = "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
+WARPS_KNOB = runtime.Knob(
+    "warps",
+    (1, 2, 4, 8, 16, 32),
+    f"fit(32, launch.elements // 1024) if gpu.tile < launch.elements else {FIT}",
+    alternatives=(
+        "fit(32, launch.elements // 1024)",
+    ),
+)
+PART_3 = (
+    "(16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T) and tile.v >= 512 and V > 0"
+    " and invariance.is_requested == 0 and stride1.logits == 1 and aligned.logits > 0 and folded2.logits >= 0 else 1)"
+)
+LEGAL = (
+    "max(launch.elements, 1) <= 65536",
+    "config.warps * gpu.warp_size <= 1024",
+    "gpu.pdl or config.overlap == 'none'",
+)
+SENSIBLE = "min(64, next_power_of_2(V) * next_power_of_2(M)) <= launch.elements"
+SENSIBLE_2 = "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements"
+SENSIBLE_3 = "launch.elements <= 128 * config.warps * gpu.warp_size"
+PDL = "config.overlap != 'none' and config.overlap != 'within'"
+VALUE = "'' if config.cache == 'default' else 'evict_first'"
+PART_4 = (
+    "(16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T) and tile.v >= 512 and V > 0"
+    " and invariance.is_requested == 0 and stride1.logits == 1 and aligned.logits > 0 and folded2.logits >= 0"
+    " and stride1.dlogits == 1 and aligned.dlogits > 0 and folded2.dlogits >= 0"
+    " and folded2.dlogits % (16 // bytes_of(T)) == folded2.logits % (16 // bytes_of(T)) else 1)"
+)
+VALUE_2 = (
+    "16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T) and tile.v >= 512 and V > 0"
+    " and invariance.is_requested == 0 and stride1.logits == 1 and aligned.logits > 0 and folded2.logits >= 0"
+    " and stride1.dlogits == 1 and aligned.dlogits > 0 and folded2.dlogits >= 0"
+    " and folded2.dlogits % (16 // bytes_of(T)) == folded2.logits % (16 // bytes_of(T)) else 1"
+)
+VALUE_3 = (
+    f"1 if {PART_4} > 1 else 0 if stride1.logits == 1 and stride1.dlogits == 1 and V > 0 and V % 2 == 1"
+    " else gcd(16, V, folded2.logits, folded2.dlogits) if gcd(16, V, folded2.logits, folded2.dlogits) < 16 else 1"
+)
+VALUE_4 = (
+    f"{PART_4} if {PART_4} > 1 else 1 if {PART_4} > 1 else 0 if stride1.dlogits == 1 and V > 0 and V % 2 == 1"
+    " else gcd(16, V, folded2.dlogits) if gcd(16, V, folded2.dlogits) < 16 else 1"
+)
+VALUE_5 = "'evict_first' if config.cache == 'bypass' else ''"
+VALUE_6 = (
+    f"{PART_4} if {PART_4} > 1 else 1 if {PART_4} > 1 else 0 if stride1.logits == 1 and stride1.dlogits == 1"
+    " and V > 0 and V % 2 == 1 else gcd(16, V, folded2.logits, folded2.dlogits)"
+    " if gcd(16, V, folded2.logits, folded2.dlogits) < 16 else 1"
+)
+SPLIT = runtime.Variant(
+    name="split",
+    digest="37287218e59f",
+    preferred="M < 4 * gpu.sms and V > 8192",
+    knobs=(
+        runtime.Knob(
+            "tile.v",
+            TILE_V_VALUES,
+            "fit(V, 2 * gpu.tile)",
+            alternatives=(
+                "fit(V, 8192 if V > 8192 else 2 * gpu.tile)",
+                ALTERNATIVE,
+            ),
+        ),
+        TILE_M_KNOB,
+        runtime.Knob(
+            "split.v",
+            (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
+            "fit(cdiv(V, tile.v), max(4 * gpu.sms // max(cdiv(M, tile.m), 1), 1))",
+            alternatives=(
+                "fit(cdiv(V, tile.v), 4 * max(4 * gpu.sms // max(cdiv(M, tile.m), 1), 1))",
+            ),
+        ),
+        WARPS_KNOB,
+        runtime.Knob("stages", (1, 2, 3, 4), f"1 if {PART_3} > 1 else 3 if launch.elements <= 2730 else 1"),
+        runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
+        runtime.Knob(
+            "overlap",
+            ("none", "late", "early", "prefetch"),
+            (
+                "('late' if (cdiv(M, tile.m) * split.v * tile.m * tile.v > 16384 * gpu.sms"
+                f" or cdiv(cdiv(V + ({PART_3} - 1), tile.v), split.v) > 2)"
+                " and cdiv(M, tile.m) * split.v * tile.m * tile.v <= 32768 * gpu.sms else 'prefetch') if gpu.pdl"
+                " else 'none'"
+            ),
+        ),
+    ),
+    estimate=(
+        "0.0 + (estimate.part0 + overlapped(fitted.nest_dram *"
+        " (0.0 + estimate.part1 + (0.0 + estimate.part4 + estimate.part4)) / rate.memory, estimate.part25,"
+        " estimate.part32, (estimate.part33 * (estimate.part35 * fitted.nest_memory_latency +"
+        " (0.0 + 1.0 * (0.0 + log2(float(estimate.part20)) * 1.0 + log2(float(estimate.part20)) * 1.0)) *"
+        " fitted.nest_shuffle_latency + estimate.part31 * estimate.part36 + estimate.part24) +"
+        " max(estimate.part33 * estimate.part35 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part37) +"
+        " fitted.nest_not_overlapped * (estimate.part25 + estimate.part32 + estimate.part37)) +"
+        " (estimate.part0 + overlapped(fitted.nest_dram *"
+        " (0.0 + float(M * 8) + float(M * 4) + estimate.part1 *"
+        " max(1.0 - estimate.part3 / max(estimate.part1, 1.0), 0.0) + estimate.part39 + estimate.part39 +"
+        " (0.0 + estimate.part1)) / rate.memory, estimate.part59, estimate.part68,"
+        " (estimate.part69 * (estimate.part70 * fitted.nest_memory_latency +"
+        " (0.0 + 1.0 * (0.0 + log2(float(estimate.part54)) * 1.0 + log2(float(estimate.part54)) * 1.0)) *"
+        " fitted.nest_shuffle_latency + estimate.part67 * estimate.part36 + estimate.part58) +"
+        " max(estimate.part69 * estimate.part70 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part71) +"
+        " fitted.nest_not_overlapped * (estimate.part59 + estimate.part68 + estimate.part71))"
+    ),
+    terms=(*SPLIT_TERMS.items(), *SHARED_TERMS.items(), *SHARED_TERMS_2.items()),
+    legal=LEGAL,
+    sensible=(
+        "tile.v <= next_power_of_2(V)",
+        "tile.m <= next_power_of_2(M)",
+        SENSIBLE,
+        "split.v <= next_power_of_2(cdiv(V, tile.v))",
+        SENSIBLE_2,
+        SENSIBLE_3,
+    ),
+    scratch=(
+        runtime.Tensor("partial_max", "f32", ("split.v", "M"), role="scratch"),
+        runtime.Tensor("partial_sum", "f32", ("split.v", "M"), role="scratch"),
+    ),
+    launches=(
+        runtime.Launch(
+            "cross_entropy_backward_split_partials",
+            programs="tiles(M, tile.m) * tiles(split.v, 1)",
+            warps="config.warps",
+            pdl=PDL,
+            tensors=("logits", "partial_max", "partial_sum"),
+            scalars=(),
+            values=(
+                "tiles(split.v, 1)",
+                "V",
+                "M",
+                "split.v",
+                "dtype(call.int)",
+                "tile.m",
+                "config.overlap",
+                (
+                    f"1 if {PART_3} > 1 else 0 if stride1.logits == 1 and V > 0 and V % 2 == 1"
+                    " else gcd(16, V, folded2.logits) if gcd(16, V, folded2.logits) < 16 else 1"
+                ),
+                "tile.v",
+                "cdiv(tile.v, 16)",
+                f"tiles(V + ({PART_3} - 1), tile.v) == split.v",
+                (
+                    "16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T) and tile.v >= 512"
+                    " and V > 0 and invariance.is_requested == 0 and stride1.logits == 1 and aligned.logits > 0"
+                    " and folded2.logits >= 0 else 1"
+                ),
+                (
+                    "2 * config.warps * gpu.warp_size if tile.v >= 32 * config.warps * gpu.warp_size"
+                    f" and (divides(8, V) or {PART_3} - 1 > 0) else 1"
+                ),
+                "config.stages",
+                "divides(tile.v, V)",
+                (
+                    f"{PART_3} if {PART_3} > 1 else 1 if {PART_3} > 1 else 0 if stride1.logits == 1 and V > 0"
+                    " and V % 2 == 1 else gcd(16, V, folded2.logits) if gcd(16, V, folded2.logits) < 16 else 1"
+                ),
+                VALUE,
+            ),
+        ),
+        runtime.Launch(
+            "cross_entropy_backward_split",
+            programs=f"tiles(M, tile.m) * tiles(V + ({PART_4} - 1), tile.v)",
+            warps="config.warps",
+            pdl=PDL,
+            tensors=("dloss", "logits", "label", "dlogits", "partial_max", "partial_sum"),
+            scalars=("ignore",),
+            values=(
+                f"tiles(V + ({PART_4} - 1), tile.v)", "V", "M", "split.v", "dtype(call.int)", "tile.m", VALUE_2,
+                "tile.v", "next_power_of_2(split.v)", "config.overlap", VALUE_3, "divides(tile.v, V)", VALUE_4,
+                "dtype(T)", VALUE_5, VALUE_6, VALUE,
+            ),
+        ),
+    ),
+)
+CDIV_2 = "cdiv(next_power_of_2(V), 8 if next_power_of_2(V) >= 1024 and divides(64, V) else 4)"
+FLOAT = "float(cdiv(tiles(M, tile.m), gpu.sms) * config.warps * gpu.warp_size)"
+PART_5 = "(1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"
+ESTIMATE_PART25 = "float(tiles(M, tile.m)) * fitted.nest_dispatch / rate.clock"
+ROW_TERMS = {
+    "launch.elements": "tile.m * next_power_of_2(V)",
+    "estimate.part1": "float(cdiv(tiles(M, tile.m), gpu.sms))",
+    "estimate.part2": ESTIMATE_PART11,
+    "estimate.part3": "1.0 * float(max(V, 1)) * estimate.part2 * float(bytes_of(T))",
+    "estimate.part4": "min(1 if gcd(16, M) < 16 else gcd(16, M), 16)",
+    "estimate.part5": "min(min(estimate.part4, 2) if folded1.label == 1 else 1, tile.m)",
+    "estimate.part6": (
+        "max(0 if stride1.logits == 1 and stride1.dlogits == 1 and V > 0 and V % 2 == 1"
+        " else gcd(16, V, folded2.logits, folded2.dlogits) if gcd(16, V, folded2.logits, folded2.dlogits) < 16"
+        " else 1, 1)"
+    ),
+    "estimate.part7": (
+        "max(min(min(estimate.part6 if gcd(16, stride1.logits, M) < 16"
+        " else gcd(16, stride1.logits, M), 16, 16 // bytes_of(T)) if folded2.logits == 1 else 1, tile.m),"
+        " min(min(estimate.part6 if gcd(16, folded2.logits, V) < 16"
+        " else gcd(16, folded2.logits, V), 16, 16 // bytes_of(T)) if stride1.logits == 1 else 1, next_power_of_2(V)))"
+    ),
+    "estimate.part8": "max(min(estimate.part7, tile.m * next_power_of_2(V) // (config.warps * gpu.warp_size)), 1)",
+    "estimate.part9": (
+        "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part8, next_power_of_2(V))))"
+    ),
+    "estimate.part10": "min(min(estimate.part4, 4) if folded1.dloss == 1 else 1, tile.m)",
+    "estimate.part11": f"{CDIV_2} if next_power_of_2(V) >= 128 else next_power_of_2(V)",
+    "estimate.part12": "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(V), estimate.part8))",
+    "estimate.part13": "cdiv(cdiv(max(V, 1), estimate.part11) * estimate.part11, estimate.part12) * estimate.part9",
+    "estimate.part14": (
+        "16.0 + (0.0 + (2.0 if estimate.part5 > 1 else fitted.nest_scalar_registers) * float(estimate.part9) +"
+        " (1.0 if estimate.part10 > 1 else fitted.nest_scalar_registers) * float(estimate.part9) +"
+        " (float(bytes_of(T)) / 4.0 if estimate.part7 > 1 else fitted.nest_scalar_registers) * float(estimate.part13)"
+        " + 0.0 + fitted.nest_registers * float(max(estimate.part9, estimate.part13))) + 1.0"
+    ),
+    "estimate.part15": "min(min(estimate.part14, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+    "estimate.part16": (
+        "(0.0 + 1.0 * (0.0 + 1.0 * estimate.part2 * 8.0 *"
+        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part2 if folded1.label == 1 else 1.0) * 8.0)) * 1.0 / 1.0 +"
+        " 1.0 * estimate.part2 * 4.0 * (1.0 + fitted.nest_load_run /"
+        " (max(1.0, estimate.part2 if folded1.dloss == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part3 *"
+        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part2 if folded2.logits == 1 else 1.0),"
+        " float(max(V, 1)) * (estimate.part2 if float(max(V, 1)) >= float(folded2.logits) else 1.0)"
+        " if stride1.logits == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 + estimate.part3 *"
+        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part2 if folded2.dlogits == 1 else 1.0),"
+        " float(max(V, 1)) * (estimate.part2 if float(max(V, 1)) >= float(folded2.dlogits) else 1.0)"
+        " if stride1.dlogits == 1 else 1.0) * float(bytes_of(T))))) + fitted.nest_spill_bytes *"
+        " ((estimate.part14 - estimate.part15) * float(config.warps * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part17": "fitted.nest_conversion + fitted.nest_converted * float(estimate.part9)",
+    "estimate.part18": (
+        "max(min(min(estimate.part6 if gcd(16, stride1.dlogits, M) < 16"
+        " else gcd(16, stride1.dlogits, M), 16, 16 // bytes_of(T)) if folded2.dlogits == 1 else 1, tile.m),"
+        " min(min(estimate.part6 if gcd(16, folded2.dlogits, V) < 16"
+        " else gcd(16, folded2.dlogits, V), 16, 16 // bytes_of(T)) if stride1.dlogits == 1 else 1, next_power_of_2(V)))"
+    ),
+    "estimate.part19": "min(gpu.warp_size, cdiv(next_power_of_2(V), estimate.part8))",
+    "estimate.part20": (
+        "float(estimate.part9) * (fitted.nest_shuffle * log2(float(estimate.part19)) +"
+        " (fitted.nest_across_warps if estimate.part12 > estimate.part19 else 0.0)) * 1.0"
+    ),
+    "estimate.part21": (
+        "fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue * float(estimate.part9 * 24 + estimate.part13 * 29) +"
+        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part9, estimate.part5)) +"
+        " (0.0 if min(estimate.part5, cdiv(tile.m, config.warps * gpu.warp_size)) == 0 else estimate.part17)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part9, estimate.part10)) +"
+        " (0.0 if min(estimate.part10, cdiv(tile.m, config.warps * gpu.warp_size)) == 0 else estimate.part17)) / 1.0 +"
+        " fitted.nest_access * float(cdiv(estimate.part13, estimate.part7)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part13, estimate.part18)) +"
+        " (0.0 if min(estimate.part18, cdiv(next_power_of_2(V) * tile.m, config.warps * gpu.warp_size)) =="
+        " estimate.part8 else fitted.nest_conversion + fitted.nest_converted * float(estimate.part13))) / 1.0) +"
+        " (0.0 + estimate.part20 + estimate.part20) + 0.0))"
+    ),
+    "estimate.part22": f"{FLOAT} * estimate.part21 / rate.lanes / rate.clock",
+    "estimate.part23": (
+        "max(estimate.part1 / max(min(min(min(rate.registers / estimate.part15, rate.threads) /"
+        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
+        " max(0.0 * (0.0 + 1.0 * estimate.part2 * 8.0 + 1.0 * estimate.part2 * 4.0 + estimate.part3), 1.0)), 32.0),"
+        " 1.0), 1.0)"
+    ),
+    "estimate.part24": f"0.0 + 1.0 * {PART_5}",
+    "estimate.part25": ESTIMATE_PART25,
+}
+SHARED_TERMS_3 = {
+    "estimate.part0": "float(M * V * bytes_of(T))",
+}
+CDIV_3 = f"cdiv(max(V, 1), {CDIV_2} if next_power_of_2(V) >= 128 else next_power_of_2(V))"
+PART_6 = f"({CDIV_2} if next_power_of_2(V) >= 128 else next_power_of_2(V))"
+ROW = runtime.Variant(
+    name="row",
+    digest="049d906504ff",
+    preferred="next_power_of_2(V) <= 16384",
+    knobs=(
+        runtime.Knob(
+            "tile.m",
+            TILE_V_VALUES,
+            "fit(M, min(gpu.tile, max(512, M * V // (2 * gpu.sms))) // next_power_of_2(V))",
+            alternatives=(
+                (
+                    "fit(M, min(min(gpu.tile, max(512, M * V // (2 * gpu.sms))) // next_power_of_2(V), gpu.tile // 2"
+                    " // next_power_of_2(V)))"
+                ),
+                (
+                    "fit(M, 2 * (min(gpu.tile, max(512, M * V // (2 * gpu.sms))) // next_power_of_2(V))"
+                    " if min(gpu.tile, max(512, M * V // (2 * gpu.sms))) // next_power_of_2(V) > 1"
+                    " else min(gpu.tile, max(512, M * V // (2 * gpu.sms))) // next_power_of_2(V))"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "warps",
+            (1, 2, 4, 8, 16, 32),
+            FIT,
+            alternatives=(
+                f"fit(32, launch.elements // 1024) if gpu.tile // 2 >= launch.elements else {FIT}",
+            ),
+        ),
+        runtime.Knob(
+            "cache",
+            ("default", "stream", "bypass"),
+            "'stream' if 0.0 + float(M * V * bytes_of(T)) <= rate.l2_bytes else 'default'",
+        ),
+        runtime.Knob(
+            "overlap",
+            ("none", "late", "early", "prefetch"),
+            (
+                f"('late' if cdiv(M, tile.m) * tile.m * {CDIV_3} * {PART_6} > 16384 * gpu.sms"
+                f" and cdiv(M, tile.m) * tile.m * {CDIV_3} * {PART_6} <= 32768 * gpu.sms else 'prefetch')"
+                " if gpu.pdl else 'none'"
+            ),
+        ),
+    ),
+    estimate=(
+        f"0.0 + ({PART} / rate.clock + overlapped(fitted.nest_dram *"
+        " (0.0 + float(M * 8) + float(M * 4) + estimate.part0 + (0.0 + estimate.part0)) / rate.memory, estimate.part1"
+        " * estimate.part16 / rate.clock, estimate.part22,"
+        " (estimate.part23 * (estimate.part24 * fitted.nest_memory_latency +"
+        " (0.0 + 1.0 * (0.0 + log2(float(estimate.part12)) * 1.0 + log2(float(estimate.part12)) * 1.0)) *"
+        f" fitted.nest_shuffle_latency + estimate.part21 * {ESTIMATE_PART36} + estimate.part16) +"
+        " max(estimate.part23 * estimate.part24 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part25) +"
+        " fitted.nest_not_overlapped * (estimate.part1 * estimate.part16 / rate.clock + estimate.part22 +"
+        " estimate.part25))"
+    ),
+    terms=(*SHARED_TERMS.items(), *ROW_TERMS.items(), *SHARED_TERMS_3.items()),
+    legal=LEGAL,
+    sensible=(
+        "tile.m <= next_power_of_2(M)",
+        "min(64, next_power_of_2(M)) <= launch.elements",
+        SENSIBLE_2,
+        SENSIBLE_3,
+    ),
+    launches=(
+        runtime.Launch(
+            "cross_entropy_backward_row",
+            programs="tiles(M, tile.m)",
+            warps="config.warps",
+            pdl=PDL,
+            tensors=("dloss", "logits", "label", "dlogits"),
+            scalars=("ignore",),
+            values=(
+                "V",
+                "M",
+                "dtype(call.int)",
+                "tile.m",
+                "next_power_of_2(V)",
+                (
+                    "0 if stride1.logits == 1 and stride1.dlogits == 1 and V > 0 and V % 2 == 1"
+                    " else gcd(16, V, folded2.logits, folded2.dlogits)"
+                    " if gcd(16, V, folded2.logits, folded2.dlogits) < 16 else 1"
+                ),
+                f"divides({CDIV_3} * {PART_6}, V)",
+                f"{CDIV_3} * {PART_6} - {PART_6}",
+                f"{CDIV_3} * {PART_6}",
+                "config.overlap",
+                (
+                    "0 if stride1.dlogits == 1 and V > 0 and V % 2 == 1 else gcd(16, V, folded2.dlogits)"
+                    " if gcd(16, V, folded2.dlogits) < 16 else 1"
+                ),
+                "dtype(T)",
+                VALUE_5,
+                VALUE,
+            ),
+        ),
+    ),
+)
+MIN_4 = "min(gpu.warp_size, cdiv(tile.v, estimate.part7))"
+LOOPED_TERMS = {
+    "launch.elements": "tile.m * tile.v",
+    "estimate.part1": "min(1 if gcd(16, M) < 16 else gcd(16, M), 16)",
+    "estimate.part2": "min(min(estimate.part1, 2) if folded1.label == 1 else 1, tile.m)",
+    "estimate.part3": VALUE_2,
+    "estimate.part4": (
+        "max(1 if estimate.part3 > 1 else 0 if stride1.logits == 1 and stride1.dlogits == 1 and V > 0"
+        " and V % 2 == 1 else gcd(16, V, folded2.logits, folded2.dlogits)"
+        " if gcd(16, V, folded2.logits, folded2.dlogits) < 16 else 1, 1)"
+    ),
+    "estimate.part5": "min(estimate.part3, 16 // bytes_of(T))",
+    "estimate.part6": (
+        "max(min(min(estimate.part4 if gcd(16, stride1.logits, M) < 16"
+        " else gcd(16, stride1.logits, M), 16, 16 // bytes_of(T)) if folded2.logits == 1 else 1, tile.m),"
+        " min(min(estimate.part4 if gcd(16, folded2.logits, V) < 16"
+        " else gcd(16, folded2.logits, V), 16, 16 // bytes_of(T)) if stride1.logits == 1 else 1, tile.v),"
+        " estimate.part5)"
+    ),
+    "estimate.part7": "max(min(estimate.part6, tile.m * tile.v // (config.warps * gpu.warp_size)), 1)",
+    "estimate.part8": "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part7, tile.v)))",
+    "estimate.part9": "min(min(estimate.part1, 4) if folded1.dloss == 1 else 1, tile.m)",
+    "estimate.part10": "min(config.warps * gpu.warp_size, cdiv(tile.v, estimate.part7))",
+    "estimate.part11": "float(cdiv(tile.v, estimate.part10) * estimate.part8)",
+    "estimate.part12": (
+        "16.0 + (0.0 + (2.0 if estimate.part2 > 1 else fitted.nest_scalar_registers) * float(estimate.part8) +"
+        " (1.0 if estimate.part9 > 1 else fitted.nest_scalar_registers) * float(estimate.part8) + 0.0 +"
+        " fitted.nest_registers * float(estimate.part8)) +"
+        " (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part6 > 1 else fitted.nest_scalar_registers) * estimate.part11"
+        " + 0.0 + fitted.nest_registers * estimate.part11)"
+    ),
+    "estimate.part13": "min(min(estimate.part12, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+    "estimate.part14": "config.stages if estimate.part7 > 1 else 1",
+    "estimate.part15": ESTIMATE_PART10,
+    "estimate.part16": ESTIMATE_PART11,
+    "estimate.part17": "1.0 * estimate.part15 * estimate.part16 * float(bytes_of(T))",
+    "estimate.part18": (
+        "max(min(min(min(rate.registers / estimate.part13, rate.threads) / float(config.warps * gpu.warp_size),"
+        " float(gpu.shared_bytes) / max(max(float(estimate.part14 - 1) * (0.0 + estimate.part17), 0.0 *"
+        " (0.0 + 1.0 * estimate.part16 * 8.0 + 1.0 * estimate.part16 * 4.0)), 1.0)), 32.0), 1.0)"
+    ),
+    "estimate.part19": "float(cdiv(tiles(M, tile.m), gpu.sms))",
+    "estimate.part20": "cdiv(V + (estimate.part3 - 1), tile.v)",
+    "estimate.part21": (
+        "0.0 + estimate.part17 * (1.0 + fitted.nest_load_run /"
+        " (max(max(1.0, estimate.part16 if folded2.logits == 1 else 1.0), estimate.part15 *"
+        " (estimate.part16 if estimate.part15 >= float(folded2.logits) else 1.0) if stride1.logits == 1 else 1.0) *"
+        " float(bytes_of(T)))) * 1.0 / 1.0"
+    ),
+    "estimate.part22": (
+        "(0.0 + float(estimate.part20) * estimate.part21 + float(estimate.part20) *"
+        " (estimate.part21 + estimate.part17 *"
+        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part16 if folded2.dlogits == 1 else 1.0),"
+        " estimate.part15 * (estimate.part16 if estimate.part15 >= float(folded2.dlogits) else 1.0)"
+        " if stride1.dlogits == 1 else 1.0) * float(bytes_of(T))))) + 1.0 *"
+        " (0.0 + 1.0 * estimate.part16 * 8.0 *"
+        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part16 if folded1.label == 1 else 1.0) * 8.0)) * 1.0 / 1.0"
+        " + 1.0 * estimate.part16 * 4.0 * (1.0 + fitted.nest_load_run /"
+        " (max(1.0, estimate.part16 if folded1.dloss == 1 else 1.0) * 4.0)) * 1.0 / 1.0) + fitted.nest_spill_bytes *"
+        " ((estimate.part12 - estimate.part13) * float(config.warps * gpu.warp_size) *"
+        " float(max(estimate.part20, 1)))) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part23": "fitted.nest_peeled * estimate.part11 if estimate.part3 > 1 else 0.0",
+    "estimate.part24": (
+        "0.0 + (fitted.nest_access * float(cdiv(cdiv(tile.v, estimate.part10) * estimate.part8, estimate.part6)) +"
+        " estimate.part23) / 1.0"
+    ),
+    "estimate.part25": "fitted.nest_step / 1.0 + (fitted.nest_staged * 1.0 if estimate.part14 > 1 else 0.0)",
+    "estimate.part26": (
+        "max(min(min(estimate.part4 if gcd(16, stride1.dlogits, M) < 16"
+        " else gcd(16, stride1.dlogits, M), 16, 16 // bytes_of(T)) if folded2.dlogits == 1 else 1, tile.m),"
+        " min(min(estimate.part4 if gcd(16, folded2.dlogits, V) < 16"
+        " else gcd(16, folded2.dlogits, V), 16, 16 // bytes_of(T)) if stride1.dlogits == 1 else 1, tile.v),"
+        " estimate.part5)"
+    ),
+    "estimate.part27": "fitted.nest_conversion + fitted.nest_converted * float(estimate.part8)",
+    "estimate.part28": (
+        f"float(estimate.part8) * (fitted.nest_shuffle * log2(float({MIN_4})) +"
+        f" (fitted.nest_across_warps if estimate.part10 > {MIN_4} else 0.0)) * 1.0"
+    ),
+    "estimate.part29": (
+        "fitted.nest_prologue + (0.0 + float(estimate.part20) *"
+        " (fitted.nest_issue * float(cdiv(tile.v, estimate.part10) * estimate.part8 * 11) + estimate.part24 + 0.0 +"
+        " estimate.part25) + float(estimate.part20) *"
+        " (fitted.nest_issue * float(cdiv(tile.v, estimate.part10) * estimate.part8 * 17) +"
+        " (estimate.part24 + (fitted.nest_access *"
+        " float(cdiv(cdiv(tile.v, estimate.part10) * estimate.part8, estimate.part26)) + estimate.part23 +"
+        f" (0.0 if min(estimate.part26, {CDIV}) == estimate.part7"
+        " else fitted.nest_conversion + fitted.nest_converted * estimate.part11)) / 1.0) + 0.0 + estimate.part25) +"
+        " 1.0 * (fitted.nest_issue * float(estimate.part8 * 24) +"
+        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part8, estimate.part2)) +"
+        " (0.0 if min(estimate.part2, cdiv(tile.m, config.warps * gpu.warp_size)) == 0 else estimate.part27)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part8, estimate.part9)) +"
+        " (0.0 if min(estimate.part9, cdiv(tile.m, config.warps * gpu.warp_size)) == 0 else estimate.part27)) / 1.0)"
+        " + (0.0 + estimate.part28 + estimate.part28) + 0.0))"
+    ),
+    "estimate.part30": f"{FLOAT} * estimate.part29 / rate.lanes / rate.clock",
+    "estimate.part31": (
+        "float(estimate.part20) * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part14 - 1))))"
+    ),
+    "estimate.part32": f"0.0 + estimate.part31 + estimate.part31 + 1.0 * {PART_5}",
+    "estimate.part33": ESTIMATE_PART25,
+}
+LOOPED = runtime.Variant(
+    name="looped",
+    digest="31c59ed18a58",
+    preferred="V > 8192",
+    knobs=(
+        runtime.Knob(
+            "tile.v",
+            TILE_V_VALUES,
+            "fit(V, 2 * gpu.tile)",
+            alternatives=(
+                "fit(V, 8192 if V > 8192 else 2 * gpu.tile)",
+                "fit(V, 16384 if V > 8192 else 2 * gpu.tile)",
+                "fit(V, 32768 if V > 8192 else 2 * gpu.tile)",
+                ALTERNATIVE,
+            ),
+        ),
+        TILE_M_KNOB,
+        WARPS_KNOB,
+        runtime.Knob("stages", (1, 2, 3, 4), f"1 if {PART_4} > 1 else 3 if launch.elements <= 8192 else 1"),
+        runtime.Knob(
+            "cache",
+            ("default", "stream", "bypass"),
+            "'bypass' if 2 * gpu.tile < launch.elements else 'default'",
+        ),
+        runtime.Knob(
+            "overlap",
+            ("none", "late", "early", "prefetch"),
+            (
+                "('late' if (cdiv(M, tile.m) * tile.m * tile.v > 16384 * gpu.sms"
+                f" or cdiv(V + ({PART_4} - 1), tile.v) > 2)"
+                " and cdiv(M, tile.m) * tile.m * tile.v <= 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none'"
+            ),
+        ),
+    ),
+    estimate=(
+        f"0.0 + ({PART} / rate.clock + overlapped(fitted.nest_dram *"
+        " (0.0 + (estimate.part0 + 1.0 * estimate.part0 *"
+        f" max(1.0 - fitted.nest_l2_share * rate.l2_bytes * {PART_2} /"
+        " max(estimate.part0 * min(estimate.part18 / estimate.part19, 1.0), 1.0), 0.0)) + float(M * 8) + float(M * 4)"
+        " + (0.0 + estimate.part0)) / rate.memory, estimate.part19 * estimate.part22 / rate.clock, estimate.part30,"
+        " (max(estimate.part19 / estimate.part18, 1.0) *"
+        " (estimate.part32 * fitted.nest_memory_latency +"
+        " (0.0 + 1.0 * (0.0 + log2(float(estimate.part10)) * 1.0 + log2(float(estimate.part10)) * 1.0)) *"
+        f" fitted.nest_shuffle_latency + estimate.part29 * {ESTIMATE_PART36} + estimate.part22) +"
+        " max(max(estimate.part19 / estimate.part18, 1.0) * estimate.part32 - 1.0, 0.0) * fitted.nest_queueing) /"
+        " rate.clock, estimate.part33) + fitted.nest_not_overlapped *"
+        " (estimate.part19 * estimate.part22 / rate.clock + estimate.part30 + estimate.part33))"
+    ),
+    terms=(*SHARED_TERMS.items(), *SHARED_TERMS_2.items(), *SHARED_TERMS_3.items(), *LOOPED_TERMS.items()),
+    legal=LEGAL,
+    sensible=(
+        "tile.v <= next_power_of_2(V)",
+        "tile.m <= next_power_of_2(M)",
+        SENSIBLE,
+        SENSIBLE_2,
+        SENSIBLE_3,
+    ),
+    launches=(
+        runtime.Launch(
+            "cross_entropy_backward_looped",
+            programs="tiles(M, tile.m)",
+            warps="config.warps",
+            pdl=PDL,
+            tensors=("dloss", "logits", "label", "dlogits"),
+            scalars=("ignore",),
+            values=(
+                "V",
+                "M",
+                "dtype(call.int)",
+                "tile.m",
+                "config.overlap",
+                VALUE_3,
+                VALUE_2,
+                "tile.v",
+                "config.stages",
+                "divides(tile.v, V)",
+                VALUE_4,
+                "dtype(T)",
+                VALUE_5,
+                (
+                    "2 * config.warps * gpu.warp_size if tile.v >= 32 * config.warps * gpu.warp_size"
+                    f" and (divides(8, V) or {PART_4} - 1 > 0) else 1"
+                ),
+                VALUE_6,
+                VALUE,
+            ),
+        ),
+    ),
+)
 DESCRIPTION = runtime.Description(
     name="cross_entropy_backward",
     digest="9e62cf47b539",
@@ -22,1324 +849,5 @@ DESCRIPTION = runtime.Description(
             runtime.Scalar("ignore", "i64", default="-100"),
         ),
     ),
-    variants=(
-        runtime.Variant(
-            name="split",
-            digest="37287218e59f",
-            preferred="M < 4 * gpu.sms and V > 8192",
-            knobs=(
-                runtime.Knob(
-                    "tile.v",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(V, 2 * gpu.tile)",
-                    alternatives=(
-                        "fit(V, 8192 if V > 8192 else 2 * gpu.tile)",
-                        (
-                            "fit(V, min(2 * gpu.tile, 64 if 8 * V >= 448 * cdiv(V, 64) else 32"
-                            " if 8 * V >= 224 * cdiv(V, 32) else 16)"
-                            " if 5 * V < 4 * fit(V, 2 * gpu.tile) * cdiv(V, fit(V, 2 * gpu.tile)) else 2 * gpu.tile)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.m",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(M, min(2 * gpu.tile // tile.v, M // (2 * gpu.sms)))",
-                    alternatives=(
-                        "fit(M, min(2 * gpu.tile // tile.v, gpu.tile // 2 // tile.v, M // (2 * gpu.sms)))",
-                    ),
-                ),
-                runtime.Knob(
-                    "split.v",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
-                    "fit(cdiv(V, tile.v), max(4 * gpu.sms // max(cdiv(M, tile.m), 1), 1))",
-                    alternatives=(
-                        "fit(cdiv(V, tile.v), 4 * max(4 * gpu.sms // max(cdiv(M, tile.m), 1), 1))",
-                    ),
-                ),
-                runtime.Knob(
-                    "warps",
-                    (1, 2, 4, 8, 16, 32),
-                    (
-                        "fit(32, launch.elements // 1024) if gpu.tile < launch.elements"
-                        " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
-                    ),
-                    alternatives=(
-                        "fit(32, launch.elements // 1024)",
-                    ),
-                ),
-                runtime.Knob(
-                    "stages",
-                    (1, 2, 3, 4),
-                    (
-                        "1 if (16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
-                        " and tile.v >= 512 and V > 0 and invariance.is_requested == 0 and stride1.logits == 1"
-                        " and aligned.logits > 0 and folded2.logits >= 0 else 1) > 1 else 3"
-                        " if launch.elements <= 2730 else 1"
-                    ),
-                ),
-                runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
-                runtime.Knob(
-                    "overlap",
-                    ("none", "late", "early", "prefetch"),
-                    (
-                        "('late' if (cdiv(M, tile.m) * split.v * tile.m * tile.v > 16384 * gpu.sms"
-                        " or cdiv(cdiv(V + ((16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
-                        " and tile.v >= 512 and V > 0 and invariance.is_requested == 0 and stride1.logits == 1"
-                        " and aligned.logits > 0 and folded2.logits >= 0 else 1) - 1), tile.v), split.v) > 2)"
-                        " and cdiv(M, tile.m) * split.v * tile.m * tile.v <= 32768 * gpu.sms else 'prefetch')"
-                        " if gpu.pdl else 'none'"
-                    ),
-                ),
-            ),
-            estimate=(
-                "0.0 + (estimate.part0 + overlapped(fitted.nest_dram *"
-                " (0.0 + estimate.part1 + (0.0 + estimate.part4 + estimate.part4)) / rate.memory, estimate.part25,"
-                " estimate.part32, (estimate.part33 *"
-                " (estimate.part35 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part20)) * 1.0 + log2(float(estimate.part20)) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part31 * estimate.part36 + estimate.part24) +"
-                " max(estimate.part33 * estimate.part35 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part37) + fitted.nest_not_overlapped *"
-                " (estimate.part25 + estimate.part32 + estimate.part37)) +"
-                " (estimate.part0 + overlapped(fitted.nest_dram *"
-                " (0.0 + float(M * 8) + float(M * 4) + estimate.part1 *"
-                " max(1.0 - estimate.part3 / max(estimate.part1, 1.0), 0.0) + estimate.part39 + estimate.part39 +"
-                " (0.0 + estimate.part1)) / rate.memory, estimate.part59, estimate.part68,"
-                " (estimate.part69 * (estimate.part70 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part54)) * 1.0 + log2(float(estimate.part54)) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part67 * estimate.part36 + estimate.part58) +"
-                " max(estimate.part69 * estimate.part70 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part71) + fitted.nest_not_overlapped *"
-                " (estimate.part59 + estimate.part68 + estimate.part71))"
-            ),
-            terms=(
-                ("stride2.partial_max", "M if split.v > 1 else 0"),
-                ("stride1.partial_max", "1 if M > 1 else 0"),
-                ("stride2.partial_sum", "M if split.v > 1 else 0"),
-                ("stride1.partial_sum", "1 if M > 1 else 0"),
-                ("launch.elements", "max(tile.m * tile.v, tile.m * next_power_of_2(split.v))"),
-                ("estimate.part0", "(fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock"),
-                ("estimate.part1", "float(M * V * bytes_of(T))"),
-                ("estimate.part2", "float(split.v * M * 4)"),
-                (
-                    "estimate.part3",
-                    (
-                        "fitted.nest_l2_share * rate.l2_bytes *"
-                        " (fitted.nest_l2_bypassed if config.cache == 'bypass' else 1.0)"
-                    ),
-                ),
-                ("estimate.part4", "estimate.part2 * max(1.0 - estimate.part3 / max(estimate.part2, 1.0), 0.0)"),
-                ("estimate.part5", "tiles(M, tile.m) * tiles(split.v, 1)"),
-                (
-                    "estimate.part6",
-                    (
-                        "gcd(16, V, folded2.logits) < 16 // bytes_of(T) and tile.v >= 512 and V > 0"
-                        " and invariance.is_requested == 0"
-                    ),
-                ),
-                ("estimate.part7", "stride1.logits == 1 and aligned.logits > 0 and folded2.logits >= 0"),
-                ("estimate.part8", "16 // bytes_of(T) if estimate.part6 and estimate.part7 else 1"),
-                ("estimate.part9", "cdiv(cdiv(V + (estimate.part8 - 1), tile.v), split.v)"),
-                ("estimate.part10", "float(max(V, 1)) / float(cdiv(max(V, 1), tile.v))"),
-                ("estimate.part11", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"),
-                ("estimate.part12", "1.0 * estimate.part10 * estimate.part11 * float(bytes_of(T))"),
-                (
-                    "estimate.part13",
-                    (
-                        "estimate.part12 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part11 if folded2.logits == 1 else 1.0), estimate.part10 *"
-                        " (estimate.part11 if estimate.part10 >= float(folded2.logits) else 1.0)"
-                        " if stride1.logits == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0"
-                    ),
-                ),
-                ("estimate.part14", "gcd(16, stride1.logits, M) < 16"),
-                (
-                    "estimate.part15",
-                    (
-                        "max(1 if estimate.part8 > 1 else 0 if stride1.logits == 1 and V > 0 and V % 2 == 1"
-                        " else gcd(16, V, folded2.logits) if gcd(16, V, folded2.logits) < 16 else 1, 1)"
-                    ),
-                ),
-                ("estimate.part16", "gcd(16, folded2.logits, V) < 16"),
-                (
-                    "estimate.part17",
-                    (
-                        "max(min(min(estimate.part15 if estimate.part14"
-                        " else gcd(16, stride1.logits, M), 16, 16 // bytes_of(T)) if folded2.logits == 1"
-                        " else 1, tile.m), min(min(estimate.part15 if estimate.part16"
-                        " else gcd(16, folded2.logits, V), 16, 16 // bytes_of(T)) if stride1.logits == 1"
-                        " else 1, tile.v), min(estimate.part8, 16 // bytes_of(T)))"
-                    ),
-                ),
-                ("estimate.part18", "max(min(estimate.part17, tile.m * tile.v // (config.warps * gpu.warp_size)), 1)"),
-                (
-                    "estimate.part19",
-                    "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part18, tile.v)))",
-                ),
-                ("estimate.part20", "min(config.warps * gpu.warp_size, cdiv(tile.v, estimate.part18))"),
-                ("estimate.part21", "float(cdiv(tile.v, estimate.part20) * estimate.part19)"),
-                (
-                    "estimate.part22",
-                    (
-                        "16.0 + (0.0 + fitted.nest_registers * float(estimate.part19)) +"
-                        " (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part17 > 1 else fitted.nest_scalar_registers) *"
-                        " estimate.part21 + 0.0 + fitted.nest_registers * estimate.part21)"
-                    ),
-                ),
-                ("estimate.part23", "rate.registers / float(config.warps * gpu.warp_size)"),
-                (
-                    "estimate.part24",
-                    (
-                        "(0.0 + float(estimate.part9) * (0.0 + estimate.part13) + 1.0 *"
-                        " (0.0 + 1.0 * estimate.part11 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part11 if stride1.partial_max == 1"
-                        " else 1.0) * 4.0)) + 1.0 * estimate.part11 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part11 if stride1.partial_sum == 1"
-                        " else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part22 - min(min(estimate.part22, 255.0), estimate.part23)) *"
-                        " float(config.warps * gpu.warp_size) * float(max(estimate.part9, 1)))) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part25", "float(cdiv(estimate.part5, gpu.sms)) * estimate.part24 / rate.clock"),
-                ("estimate.part26", "config.stages if estimate.part18 > 1 else 1"),
-                (
-                    "estimate.part27",
-                    (
-                        "min(min(1 if gcd(16, stride2.partial_max, M) < 16"
-                        " else gcd(16, stride2.partial_max, M), 16, 4) if stride1.partial_max == 1 else 1, tile.m)"
-                    ),
-                ),
-                ("estimate.part28", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part19)"),
-                (
-                    "estimate.part29",
-                    (
-                        "min(min(1 if gcd(16, stride2.partial_sum, M) < 16"
-                        " else gcd(16, stride2.partial_sum, M), 16, 4) if stride1.partial_sum == 1 else 1, tile.m)"
-                    ),
-                ),
-                (
-                    "estimate.part30",
-                    (
-                        "float(estimate.part19) * (fitted.nest_shuffle *"
-                        " log2(float(min(gpu.warp_size, cdiv(tile.v, estimate.part18)))) +"
-                        " (fitted.nest_across_warps if estimate.part20 >"
-                        " min(gpu.warp_size, cdiv(tile.v, estimate.part18)) else 0.0)) * 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part31",
-                    (
-                        "fitted.nest_prologue + (0.0 + float(estimate.part9) *"
-                        " (fitted.nest_issue * float(cdiv(tile.v, estimate.part20) * estimate.part19 * 11) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(cdiv(tile.v, estimate.part20) * estimate.part19,"
-                        " estimate.part17)) + (fitted.nest_peeled * estimate.part21 if estimate.part8 > 1 else 0.0)) /"
-                        " 1.0) + 0.0 + (fitted.nest_step / 1.0 +"
-                        " (fitted.nest_staged * 1.0 if estimate.part26 > 1 else 0.0))) + 1.0 *"
-                        " (fitted.nest_issue * 0.0 + (0.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part19, estimate.part27)) +"
-                        " (0.0 if min(estimate.part27, cdiv(tile.m, config.warps * gpu.warp_size)) == 0"
-                        " else estimate.part28)) / 1.0 + (fitted.nest_access *"
-                        " float(cdiv(estimate.part19, estimate.part29)) +"
-                        " (0.0 if min(estimate.part29, cdiv(tile.m, config.warps * gpu.warp_size)) == 0"
-                        " else estimate.part28)) / 1.0) + (0.0 + estimate.part30 + estimate.part30) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part32",
-                    (
-                        "float(cdiv(estimate.part5, gpu.sms) * config.warps * gpu.warp_size) * estimate.part31 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part33",
-                    (
-                        "max(float(cdiv(estimate.part5, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / min(min(estimate.part22, 255.0), estimate.part23),"
-                        " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(float(estimate.part26 - 1) * (0.0 + estimate.part12), 0.0), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part34", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
-                (
-                    "estimate.part35",
-                    (
-                        "0.0 + float(estimate.part9) * (1.0 /"
-                        " (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part26 - 1)))) + 1.0 *"
-                        " (0.0 / estimate.part34)"
-                    ),
-                ),
-                ("estimate.part36", "max(float(config.warps) / 4.0, fitted.nest_instruction_latency)"),
-                ("estimate.part37", "float(estimate.part5) * fitted.nest_dispatch / rate.clock"),
-                ("estimate.part38", "float(min(M * split.v, split.v * M) * 4)"),
-                ("estimate.part39", "estimate.part38 * max(1.0 - estimate.part3 / max(estimate.part38, 1.0), 0.0)"),
-                (
-                    "estimate.part40",
-                    (
-                        "16 // bytes_of(T) if estimate.part6 and estimate.part7 and stride1.dlogits == 1"
-                        " and aligned.dlogits > 0 and folded2.dlogits >= 0"
-                        " and folded2.dlogits % (16 // bytes_of(T)) == folded2.logits % (16 // bytes_of(T)) else 1"
-                    ),
-                ),
-                ("estimate.part41", "tiles(M, tile.m) * tiles(V + (estimate.part40 - 1), tile.v)"),
-                ("estimate.part42", "1.0 * float(max(split.v, 1)) * estimate.part11 * 4.0"),
-                ("estimate.part43", "fitted.nest_l1_hit if estimate.part38 <= float(gpu.shared_bytes // 2) else 1.0"),
-                ("estimate.part44", "min(1 if gcd(16, M) < 16 else gcd(16, M), 16)"),
-                ("estimate.part45", "min(min(estimate.part44, 2) if folded1.label == 1 else 1, tile.m)"),
-                (
-                    "estimate.part46",
-                    (
-                        "max(1 if estimate.part40 > 1 else 0 if stride1.logits == 1 and stride1.dlogits == 1"
-                        " and V > 0 and V % 2 == 1 else gcd(16, V, folded2.logits, folded2.dlogits)"
-                        " if gcd(16, V, folded2.logits, folded2.dlogits) < 16 else 1, 1)"
-                    ),
-                ),
-                ("estimate.part47", "min(estimate.part40, 16 // bytes_of(T))"),
-                (
-                    "estimate.part48",
-                    (
-                        "max(min(min(estimate.part46 if estimate.part14"
-                        " else gcd(16, stride1.logits, M), 16, 16 // bytes_of(T)) if folded2.logits == 1"
-                        " else 1, tile.m), min(min(estimate.part46 if estimate.part16"
-                        " else gcd(16, folded2.logits, V), 16, 16 // bytes_of(T)) if stride1.logits == 1"
-                        " else 1, tile.v), estimate.part47)"
-                    ),
-                ),
-                (
-                    "estimate.part49",
-                    (
-                        "max(min(estimate.part48, max(tile.m * tile.v, tile.m * next_power_of_2(split.v)) //"
-                        " (config.warps * gpu.warp_size)), 1)"
-                    ),
-                ),
-                (
-                    "estimate.part50",
-                    "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part49, tile.v)))",
-                ),
-                ("estimate.part51", "min(min(estimate.part44, 4) if folded1.dloss == 1 else 1, tile.m)"),
-                (
-                    "estimate.part52",
-                    "cdiv(tile.v, min(config.warps * gpu.warp_size, cdiv(tile.v, estimate.part49))) * estimate.part50",
-                ),
-                (
-                    "estimate.part53",
-                    (
-                        "max(min(min(1 if gcd(16, stride1.partial_max, split.v) < 16"
-                        " else gcd(16, stride1.partial_max, split.v), 16, 4) if stride2.partial_max == 1"
-                        " else 1, next_power_of_2(split.v)), estimate.part27)"
-                    ),
-                ),
-                (
-                    "estimate.part54",
-                    "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(split.v), estimate.part49))",
-                ),
-                ("estimate.part55", "cdiv(next_power_of_2(split.v), estimate.part54) * estimate.part50"),
-                (
-                    "estimate.part56",
-                    (
-                        "max(min(min(1 if gcd(16, stride1.partial_sum, split.v) < 16"
-                        " else gcd(16, stride1.partial_sum, split.v), 16, 4) if stride2.partial_sum == 1"
-                        " else 1, next_power_of_2(split.v)), estimate.part29)"
-                    ),
-                ),
-                (
-                    "estimate.part57",
-                    (
-                        "16.0 + (0.0 + (2.0 if estimate.part45 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part50) + (1.0 if estimate.part51 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part50) + (float(bytes_of(T)) / 4.0 if estimate.part48 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part52) +"
-                        " (1.0 if estimate.part53 > 1 else fitted.nest_scalar_registers) * float(estimate.part55) +"
-                        " (1.0 if estimate.part56 > 1 else fitted.nest_scalar_registers) * float(estimate.part55) +"
-                        " 0.0 + fitted.nest_registers * float(max(estimate.part50, estimate.part52, estimate.part55)))"
-                        " + 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part58",
-                    (
-                        "(0.0 + 1.0 * (0.0 + 1.0 * estimate.part11 * 8.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part11 if folded1.label == 1 else 1.0) *"
-                        " 8.0)) * (fitted.nest_l1_hit if float(M * 8) <= float(gpu.shared_bytes // 2) else 1.0) / 1.0"
-                        " + 1.0 * estimate.part11 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part11 if folded1.dloss == 1 else 1.0) *"
-                        " 4.0)) * (fitted.nest_l1_hit if float(M * 4) <= float(gpu.shared_bytes // 2) else 1.0) / 1.0"
-                        " + estimate.part13 + estimate.part42 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, float(max(split.v, 1))"
-                        " if stride2.partial_max == 1 else 1.0), estimate.part11 *"
-                        " (float(max(split.v, 1)) if estimate.part11 >= float(stride2.partial_max) else 1.0)"
-                        " if stride1.partial_max == 1 else 1.0) * 4.0)) * estimate.part43 / 1.0 + estimate.part42 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, float(max(split.v, 1))"
-                        " if stride2.partial_sum == 1 else 1.0), estimate.part11 *"
-                        " (float(max(split.v, 1)) if estimate.part11 >= float(stride2.partial_sum) else 1.0)"
-                        " if stride1.partial_sum == 1 else 1.0) * 4.0)) * estimate.part43 / 1.0 + estimate.part12 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part11 if folded2.dlogits == 1"
-                        " else 1.0), estimate.part10 * (estimate.part11"
-                        " if estimate.part10 >= float(folded2.dlogits) else 1.0) if stride1.dlogits == 1 else 1.0) *"
-                        " float(bytes_of(T))))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part57 - min(min(estimate.part57, 255.0), estimate.part23)) *"
-                        " float(config.warps * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part59", "float(cdiv(estimate.part41, gpu.sms)) * estimate.part58 / rate.clock"),
-                ("estimate.part60", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part50)"),
-                ("estimate.part61", "fitted.nest_peeled * float(estimate.part52) if estimate.part40 > 1 else 0.0"),
-                ("estimate.part62", "cdiv(next_power_of_2(split.v) * tile.m, config.warps * gpu.warp_size)"),
-                ("estimate.part63", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part55)"),
-                (
-                    "estimate.part64",
-                    (
-                        "max(min(min(estimate.part46 if gcd(16, stride1.dlogits, M) < 16"
-                        " else gcd(16, stride1.dlogits, M), 16, 16 // bytes_of(T)) if folded2.dlogits == 1"
-                        " else 1, tile.m), min(min(estimate.part46 if gcd(16, folded2.dlogits, V) < 16"
-                        " else gcd(16, folded2.dlogits, V), 16, 16 // bytes_of(T)) if stride1.dlogits == 1"
-                        " else 1, tile.v), estimate.part47)"
-                    ),
-                ),
-                ("estimate.part65", "min(gpu.warp_size, cdiv(next_power_of_2(split.v), estimate.part49))"),
-                (
-                    "estimate.part66",
-                    (
-                        "float(estimate.part50) * (fitted.nest_shuffle * log2(float(estimate.part65)) +"
-                        " (fitted.nest_across_warps if estimate.part54 > estimate.part65 else 0.0)) * 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part67",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part50 * 24 + estimate.part52 * 17 + estimate.part55 *"
-                        " 16) + (0.0 + (fitted.nest_access * float(cdiv(estimate.part50, estimate.part45)) +"
-                        " (0.0 if min(estimate.part45, cdiv(tile.m, config.warps * gpu.warp_size)) == 0"
-                        " else estimate.part60)) / 1.0 + (fitted.nest_access *"
-                        " float(cdiv(estimate.part50, estimate.part51)) +"
-                        " (0.0 if min(estimate.part51, cdiv(tile.m, config.warps * gpu.warp_size)) == 0"
-                        " else estimate.part60)) / 1.0 + (fitted.nest_access *"
-                        " float(cdiv(estimate.part52, estimate.part48)) + estimate.part61) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part55, estimate.part53)) +"
-                        " (0.0 if min(estimate.part53, estimate.part62) == 0 else estimate.part63)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part55, estimate.part56)) +"
-                        " (0.0 if min(estimate.part56, estimate.part62) == 0 else estimate.part63)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part52, estimate.part64)) + estimate.part61 +"
-                        " (0.0 if min(estimate.part64, cdiv(tile.v * tile.m, config.warps * gpu.warp_size)) =="
-                        " estimate.part49 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part52))) / 1.0) + (0.0 + estimate.part66 + estimate.part66) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part68",
-                    (
-                        "float(cdiv(estimate.part41, gpu.sms) * config.warps * gpu.warp_size) * estimate.part67 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part69",
-                    (
-                        "max(float(cdiv(estimate.part41, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / min(min(estimate.part57, 255.0), estimate.part23),"
-                        " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + 1.0 * estimate.part11 * 8.0 + 1.0 * estimate.part11 * 4.0 + estimate.part12"
-                        " + estimate.part42 + estimate.part42), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part70", "0.0 + 1.0 * (1.0 / estimate.part34)"),
-                ("estimate.part71", "float(estimate.part41) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_dram", "1.08"),
-                ("fitted.nest_memory_latency", "169.0"),
-                ("fitted.nest_shuffle_latency", "9.58"),
-                ("fitted.nest_queueing", "126.0"),
-                ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.nest_warp_start", "4.06"),
-                ("fitted.nest_l2_share", "0.305"),
-                ("fitted.nest_l2_bypassed", "1.85"),
-                ("fitted.nest_load_run", "52.6"),
-                ("fitted.nest_registers", "1.03"),
-                ("fitted.nest_scalar_registers", "1.6"),
-                ("fitted.nest_store_run", "143.0"),
-                ("fitted.nest_spill_bytes", "5.32"),
-                ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_conversion", "8.58"),
-                ("fitted.nest_converted", "1.04"),
-                ("fitted.nest_shuffle", "0.876"),
-                ("fitted.nest_across_warps", "25.9"),
-                ("fitted.nest_prologue", "40.1"),
-                ("fitted.nest_issue", "0.414"),
-                ("fitted.nest_access", "7.56"),
-                ("fitted.nest_peeled", "6.42"),
-                ("fitted.nest_step", "24.6"),
-                ("fitted.nest_staged", "21.1"),
-                ("fitted.nest_pipelined", "0.837"),
-                ("fitted.nest_instruction_latency", "2.87"),
-                ("fitted.nest_dispatch", "1.96"),
-                ("fitted.nest_l1_hit", "0.235"),
-                ("invariance.batch", "M"),
-                ("invariance.is_requested", "False"),
-            ),
-            legal=(
-                "max(launch.elements, 1) <= 65536",
-                "config.warps * gpu.warp_size <= 1024",
-                "gpu.pdl or config.overlap == 'none'",
-            ),
-            sensible=(
-                "tile.v <= next_power_of_2(V)",
-                "tile.m <= next_power_of_2(M)",
-                "min(64, next_power_of_2(V) * next_power_of_2(M)) <= launch.elements",
-                "split.v <= next_power_of_2(cdiv(V, tile.v))",
-                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
-                "launch.elements <= 128 * config.warps * gpu.warp_size",
-            ),
-            scratch=(
-                runtime.Tensor("partial_max", "f32", ("split.v", "M"), role="scratch"),
-                runtime.Tensor("partial_sum", "f32", ("split.v", "M"), role="scratch"),
-            ),
-            launches=(
-                runtime.Launch(
-                    "cross_entropy_backward_split_partials",
-                    programs="tiles(M, tile.m) * tiles(split.v, 1)",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("logits", "partial_max", "partial_sum"),
-                    scalars=(),
-                    values=(
-                        "tiles(split.v, 1)",
-                        "V",
-                        "M",
-                        "split.v",
-                        "dtype(call.int)",
-                        "tile.m",
-                        "config.overlap",
-                        (
-                            "1 if (16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
-                            " and tile.v >= 512 and V > 0 and invariance.is_requested == 0 and stride1.logits == 1"
-                            " and aligned.logits > 0 and folded2.logits >= 0 else 1) > 1 else 0"
-                            " if stride1.logits == 1 and V > 0 and V % 2 == 1 else gcd(16, V, folded2.logits)"
-                            " if gcd(16, V, folded2.logits) < 16 else 1"
-                        ),
-                        "tile.v",
-                        "cdiv(tile.v, 16)",
-                        (
-                            "tiles(V + ((16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
-                            " and tile.v >= 512 and V > 0 and invariance.is_requested == 0 and stride1.logits == 1"
-                            " and aligned.logits > 0 and folded2.logits >= 0 else 1) - 1), tile.v) == split.v"
-                        ),
-                        (
-                            "16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T) and tile.v >= 512"
-                            " and V > 0 and invariance.is_requested == 0 and stride1.logits == 1"
-                            " and aligned.logits > 0 and folded2.logits >= 0 else 1"
-                        ),
-                        (
-                            "2 * config.warps * gpu.warp_size if tile.v >= 32 * config.warps * gpu.warp_size"
-                            " and (divides(8, V) or (16 // bytes_of(T)"
-                            " if gcd(16, V, folded2.logits) < 16 // bytes_of(T) and tile.v >= 512 and V > 0"
-                            " and invariance.is_requested == 0 and stride1.logits == 1 and aligned.logits > 0"
-                            " and folded2.logits >= 0 else 1) - 1 > 0) else 1"
-                        ),
-                        "config.stages",
-                        "divides(tile.v, V)",
-                        (
-                            "(16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
-                            " and tile.v >= 512 and V > 0 and invariance.is_requested == 0 and stride1.logits == 1"
-                            " and aligned.logits > 0 and folded2.logits >= 0 else 1)"
-                            " if (16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
-                            " and tile.v >= 512 and V > 0 and invariance.is_requested == 0 and stride1.logits == 1"
-                            " and aligned.logits > 0 and folded2.logits >= 0 else 1) > 1 else 1"
-                            " if (16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
-                            " and tile.v >= 512 and V > 0 and invariance.is_requested == 0 and stride1.logits == 1"
-                            " and aligned.logits > 0 and folded2.logits >= 0 else 1) > 1 else 0"
-                            " if stride1.logits == 1 and V > 0 and V % 2 == 1 else gcd(16, V, folded2.logits)"
-                            " if gcd(16, V, folded2.logits) < 16 else 1"
-                        ),
-                        "'' if config.cache == 'default' else 'evict_first'",
-                    ),
-                ),
-                runtime.Launch(
-                    "cross_entropy_backward_split",
-                    programs=(
-                        "tiles(M, tile.m) * tiles(V + ((16 // bytes_of(T)"
-                        " if gcd(16, V, folded2.logits) < 16 // bytes_of(T) and tile.v >= 512 and V > 0"
-                        " and invariance.is_requested == 0 and stride1.logits == 1 and aligned.logits > 0"
-                        " and folded2.logits >= 0 and stride1.dlogits == 1 and aligned.dlogits > 0"
-                        " and folded2.dlogits >= 0 and folded2.dlogits % (16 // bytes_of(T)) == folded2.logits %"
-                        " (16 // bytes_of(T)) else 1) - 1), tile.v)"
-                    ),
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("dloss", "logits", "label", "dlogits", "partial_max", "partial_sum"),
-                    scalars=("ignore",),
-                    values=(
-                        (
-                            "tiles(V + ((16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
-                            " and tile.v >= 512 and V > 0 and invariance.is_requested == 0 and stride1.logits == 1"
-                            " and aligned.logits > 0 and folded2.logits >= 0 and stride1.dlogits == 1"
-                            " and aligned.dlogits > 0 and folded2.dlogits >= 0"
-                            " and folded2.dlogits % (16 // bytes_of(T)) == folded2.logits % (16 // bytes_of(T))"
-                            " else 1) - 1), tile.v)"
-                        ),
-                        "V",
-                        "M",
-                        "split.v",
-                        "dtype(call.int)",
-                        "tile.m",
-                        (
-                            "16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T) and tile.v >= 512"
-                            " and V > 0 and invariance.is_requested == 0 and stride1.logits == 1"
-                            " and aligned.logits > 0 and folded2.logits >= 0 and stride1.dlogits == 1"
-                            " and aligned.dlogits > 0 and folded2.dlogits >= 0"
-                            " and folded2.dlogits % (16 // bytes_of(T)) == folded2.logits % (16 // bytes_of(T)) else 1"
-                        ),
-                        "tile.v",
-                        "next_power_of_2(split.v)",
-                        "config.overlap",
-                        (
-                            "1 if (16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
-                            " and tile.v >= 512 and V > 0 and invariance.is_requested == 0 and stride1.logits == 1"
-                            " and aligned.logits > 0 and folded2.logits >= 0 and stride1.dlogits == 1"
-                            " and aligned.dlogits > 0 and folded2.dlogits >= 0"
-                            " and folded2.dlogits % (16 // bytes_of(T)) == folded2.logits % (16 // bytes_of(T))"
-                            " else 1) > 1 else 0 if stride1.logits == 1 and stride1.dlogits == 1 and V > 0"
-                            " and V % 2 == 1 else gcd(16, V, folded2.logits, folded2.dlogits)"
-                            " if gcd(16, V, folded2.logits, folded2.dlogits) < 16 else 1"
-                        ),
-                        "divides(tile.v, V)",
-                        (
-                            "(16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
-                            " and tile.v >= 512 and V > 0 and invariance.is_requested == 0 and stride1.logits == 1"
-                            " and aligned.logits > 0 and folded2.logits >= 0 and stride1.dlogits == 1"
-                            " and aligned.dlogits > 0 and folded2.dlogits >= 0"
-                            " and folded2.dlogits % (16 // bytes_of(T)) == folded2.logits % (16 // bytes_of(T))"
-                            " else 1) if (16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
-                            " and tile.v >= 512 and V > 0 and invariance.is_requested == 0 and stride1.logits == 1"
-                            " and aligned.logits > 0 and folded2.logits >= 0 and stride1.dlogits == 1"
-                            " and aligned.dlogits > 0 and folded2.dlogits >= 0"
-                            " and folded2.dlogits % (16 // bytes_of(T)) == folded2.logits % (16 // bytes_of(T))"
-                            " else 1) > 1 else 1 if (16 // bytes_of(T)"
-                            " if gcd(16, V, folded2.logits) < 16 // bytes_of(T) and tile.v >= 512 and V > 0"
-                            " and invariance.is_requested == 0 and stride1.logits == 1 and aligned.logits > 0"
-                            " and folded2.logits >= 0 and stride1.dlogits == 1 and aligned.dlogits > 0"
-                            " and folded2.dlogits >= 0 and folded2.dlogits % (16 // bytes_of(T)) == folded2.logits %"
-                            " (16 // bytes_of(T)) else 1) > 1 else 0 if stride1.dlogits == 1 and V > 0"
-                            " and V % 2 == 1 else gcd(16, V, folded2.dlogits) if gcd(16, V, folded2.dlogits) < 16"
-                            " else 1"
-                        ),
-                        "dtype(T)",
-                        "'evict_first' if config.cache == 'bypass' else ''",
-                        (
-                            "(16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
-                            " and tile.v >= 512 and V > 0 and invariance.is_requested == 0 and stride1.logits == 1"
-                            " and aligned.logits > 0 and folded2.logits >= 0 and stride1.dlogits == 1"
-                            " and aligned.dlogits > 0 and folded2.dlogits >= 0"
-                            " and folded2.dlogits % (16 // bytes_of(T)) == folded2.logits % (16 // bytes_of(T))"
-                            " else 1) if (16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
-                            " and tile.v >= 512 and V > 0 and invariance.is_requested == 0 and stride1.logits == 1"
-                            " and aligned.logits > 0 and folded2.logits >= 0 and stride1.dlogits == 1"
-                            " and aligned.dlogits > 0 and folded2.dlogits >= 0"
-                            " and folded2.dlogits % (16 // bytes_of(T)) == folded2.logits % (16 // bytes_of(T))"
-                            " else 1) > 1 else 1 if (16 // bytes_of(T)"
-                            " if gcd(16, V, folded2.logits) < 16 // bytes_of(T) and tile.v >= 512 and V > 0"
-                            " and invariance.is_requested == 0 and stride1.logits == 1 and aligned.logits > 0"
-                            " and folded2.logits >= 0 and stride1.dlogits == 1 and aligned.dlogits > 0"
-                            " and folded2.dlogits >= 0 and folded2.dlogits % (16 // bytes_of(T)) == folded2.logits %"
-                            " (16 // bytes_of(T)) else 1) > 1 else 0 if stride1.logits == 1"
-                            " and stride1.dlogits == 1 and V > 0 and V % 2 == 1"
-                            " else gcd(16, V, folded2.logits, folded2.dlogits)"
-                            " if gcd(16, V, folded2.logits, folded2.dlogits) < 16 else 1"
-                        ),
-                        "'' if config.cache == 'default' else 'evict_first'",
-                    ),
-                ),
-            ),
-        ),
-        runtime.Variant(
-            name="row",
-            digest="049d906504ff",
-            preferred="next_power_of_2(V) <= 16384",
-            knobs=(
-                runtime.Knob(
-                    "tile.m",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(M, min(gpu.tile, max(512, M * V // (2 * gpu.sms))) // next_power_of_2(V))",
-                    alternatives=(
-                        (
-                            "fit(M, min(min(gpu.tile, max(512, M * V // (2 * gpu.sms))) // next_power_of_2(V),"
-                            " gpu.tile // 2 // next_power_of_2(V)))"
-                        ),
-                        (
-                            "fit(M, 2 * (min(gpu.tile, max(512, M * V // (2 * gpu.sms))) // next_power_of_2(V))"
-                            " if min(gpu.tile, max(512, M * V // (2 * gpu.sms))) // next_power_of_2(V) > 1"
-                            " else min(gpu.tile, max(512, M * V // (2 * gpu.sms))) // next_power_of_2(V))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "warps",
-                    (1, 2, 4, 8, 16, 32),
-                    "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))",
-                    alternatives=(
-                        (
-                            "fit(32, launch.elements // 1024) if gpu.tile // 2 >= launch.elements"
-                            " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "cache",
-                    ("default", "stream", "bypass"),
-                    "'stream' if 0.0 + float(M * V * bytes_of(T)) <= rate.l2_bytes else 'default'",
-                ),
-                runtime.Knob(
-                    "overlap",
-                    ("none", "late", "early", "prefetch"),
-                    (
-                        "('late' if cdiv(M, tile.m) * tile.m *"
-                        " cdiv(max(V, 1), cdiv(next_power_of_2(V), 8 if next_power_of_2(V) >= 1024"
-                        " and divides(64, V) else 4) if next_power_of_2(V) >= 128 else next_power_of_2(V)) *"
-                        " (cdiv(next_power_of_2(V), 8 if next_power_of_2(V) >= 1024 and divides(64, V) else 4)"
-                        " if next_power_of_2(V) >= 128 else next_power_of_2(V)) > 16384 * gpu.sms"
-                        " and cdiv(M, tile.m) * tile.m * cdiv(max(V, 1),"
-                        " cdiv(next_power_of_2(V), 8 if next_power_of_2(V) >= 1024 and divides(64, V) else 4)"
-                        " if next_power_of_2(V) >= 128 else next_power_of_2(V)) *"
-                        " (cdiv(next_power_of_2(V), 8 if next_power_of_2(V) >= 1024 and divides(64, V) else 4)"
-                        " if next_power_of_2(V) >= 128 else next_power_of_2(V)) <= 32768 * gpu.sms else 'prefetch')"
-                        " if gpu.pdl else 'none'"
-                    ),
-                ),
-            ),
-            estimate=(
-                "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + float(M * 8) + float(M * 4) + estimate.part0 +"
-                " (0.0 + estimate.part0)) / rate.memory, estimate.part1 * estimate.part16 / rate.clock,"
-                " estimate.part22, (estimate.part23 *"
-                " (estimate.part24 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part12)) * 1.0 + log2(float(estimate.part12)) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part21 *"
-                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part16) +"
-                " max(estimate.part23 * estimate.part24 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part25) + fitted.nest_not_overlapped *"
-                " (estimate.part1 * estimate.part16 / rate.clock + estimate.part22 + estimate.part25))"
-            ),
-            terms=(
-                ("launch.elements", "tile.m * next_power_of_2(V)"),
-                ("estimate.part0", "float(M * V * bytes_of(T))"),
-                ("estimate.part1", "float(cdiv(tiles(M, tile.m), gpu.sms))"),
-                ("estimate.part2", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"),
-                ("estimate.part3", "1.0 * float(max(V, 1)) * estimate.part2 * float(bytes_of(T))"),
-                ("estimate.part4", "min(1 if gcd(16, M) < 16 else gcd(16, M), 16)"),
-                ("estimate.part5", "min(min(estimate.part4, 2) if folded1.label == 1 else 1, tile.m)"),
-                (
-                    "estimate.part6",
-                    (
-                        "max(0 if stride1.logits == 1 and stride1.dlogits == 1 and V > 0 and V % 2 == 1"
-                        " else gcd(16, V, folded2.logits, folded2.dlogits)"
-                        " if gcd(16, V, folded2.logits, folded2.dlogits) < 16 else 1, 1)"
-                    ),
-                ),
-                (
-                    "estimate.part7",
-                    (
-                        "max(min(min(estimate.part6 if gcd(16, stride1.logits, M) < 16"
-                        " else gcd(16, stride1.logits, M), 16, 16 // bytes_of(T)) if folded2.logits == 1"
-                        " else 1, tile.m), min(min(estimate.part6 if gcd(16, folded2.logits, V) < 16"
-                        " else gcd(16, folded2.logits, V), 16, 16 // bytes_of(T)) if stride1.logits == 1"
-                        " else 1, next_power_of_2(V)))"
-                    ),
-                ),
-                (
-                    "estimate.part8",
-                    "max(min(estimate.part7, tile.m * next_power_of_2(V) // (config.warps * gpu.warp_size)), 1)",
-                ),
-                (
-                    "estimate.part9",
-                    (
-                        "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part8,"
-                        " next_power_of_2(V))))"
-                    ),
-                ),
-                ("estimate.part10", "min(min(estimate.part4, 4) if folded1.dloss == 1 else 1, tile.m)"),
-                (
-                    "estimate.part11",
-                    (
-                        "cdiv(next_power_of_2(V), 8 if next_power_of_2(V) >= 1024 and divides(64, V) else 4)"
-                        " if next_power_of_2(V) >= 128 else next_power_of_2(V)"
-                    ),
-                ),
-                ("estimate.part12", "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(V), estimate.part8))"),
-                (
-                    "estimate.part13",
-                    "cdiv(cdiv(max(V, 1), estimate.part11) * estimate.part11, estimate.part12) * estimate.part9",
-                ),
-                (
-                    "estimate.part14",
-                    (
-                        "16.0 + (0.0 + (2.0 if estimate.part5 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part9) + (1.0 if estimate.part10 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part9) + (float(bytes_of(T)) / 4.0 if estimate.part7 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part13) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part9, estimate.part13))) + 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part15",
-                    "min(min(estimate.part14, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part16",
-                    (
-                        "(0.0 + 1.0 * (0.0 + 1.0 * estimate.part2 * 8.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part2 if folded1.label == 1 else 1.0) *"
-                        " 8.0)) * 1.0 / 1.0 + 1.0 * estimate.part2 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part2 if folded1.dloss == 1 else 1.0) *"
-                        " 4.0)) * 1.0 / 1.0 + estimate.part3 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part2 if folded2.logits == 1 else 1.0),"
-                        " float(max(V, 1)) * (estimate.part2 if float(max(V, 1)) >= float(folded2.logits) else 1.0)"
-                        " if stride1.logits == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 + estimate.part3 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part2 if folded2.dlogits == 1"
-                        " else 1.0), float(max(V, 1)) * (estimate.part2"
-                        " if float(max(V, 1)) >= float(folded2.dlogits) else 1.0) if stride1.dlogits == 1 else 1.0) *"
-                        " float(bytes_of(T))))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part14 - estimate.part15) * float(config.warps * gpu.warp_size) * 1.0)) /"
-                        " fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part17", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part9)"),
-                (
-                    "estimate.part18",
-                    (
-                        "max(min(min(estimate.part6 if gcd(16, stride1.dlogits, M) < 16"
-                        " else gcd(16, stride1.dlogits, M), 16, 16 // bytes_of(T)) if folded2.dlogits == 1"
-                        " else 1, tile.m), min(min(estimate.part6 if gcd(16, folded2.dlogits, V) < 16"
-                        " else gcd(16, folded2.dlogits, V), 16, 16 // bytes_of(T)) if stride1.dlogits == 1"
-                        " else 1, next_power_of_2(V)))"
-                    ),
-                ),
-                ("estimate.part19", "min(gpu.warp_size, cdiv(next_power_of_2(V), estimate.part8))"),
-                (
-                    "estimate.part20",
-                    (
-                        "float(estimate.part9) * (fitted.nest_shuffle * log2(float(estimate.part19)) +"
-                        " (fitted.nest_across_warps if estimate.part12 > estimate.part19 else 0.0)) * 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part21",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part9 * 24 + estimate.part13 * 29) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part9, estimate.part5)) +"
-                        " (0.0 if min(estimate.part5, cdiv(tile.m, config.warps * gpu.warp_size)) == 0"
-                        " else estimate.part17)) / 1.0 + (fitted.nest_access *"
-                        " float(cdiv(estimate.part9, estimate.part10)) +"
-                        " (0.0 if min(estimate.part10, cdiv(tile.m, config.warps * gpu.warp_size)) == 0"
-                        " else estimate.part17)) / 1.0 + fitted.nest_access *"
-                        " float(cdiv(estimate.part13, estimate.part7)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part13, estimate.part18)) +"
-                        " (0.0 if min(estimate.part18, cdiv(next_power_of_2(V) * tile.m, config.warps *"
-                        " gpu.warp_size)) == estimate.part8"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part13))) / 1.0) +"
-                        " (0.0 + estimate.part20 + estimate.part20) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part22",
-                    (
-                        "float(cdiv(tiles(M, tile.m), gpu.sms) * config.warps * gpu.warp_size) * estimate.part21 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part23",
-                    (
-                        "max(estimate.part1 / max(min(min(min(rate.registers / estimate.part15, rate.threads) /"
-                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + 1.0 * estimate.part2 * 8.0 + 1.0 * estimate.part2 * 4.0 + estimate.part3),"
-                        " 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part24", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part25", "float(tiles(M, tile.m)) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.nest_warp_start", "4.06"),
-                ("fitted.nest_dram", "1.08"),
-                ("fitted.nest_memory_latency", "169.0"),
-                ("fitted.nest_shuffle_latency", "9.58"),
-                ("fitted.nest_instruction_latency", "2.87"),
-                ("fitted.nest_queueing", "126.0"),
-                ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.nest_scalar_registers", "1.6"),
-                ("fitted.nest_registers", "1.03"),
-                ("fitted.nest_load_run", "52.6"),
-                ("fitted.nest_store_run", "143.0"),
-                ("fitted.nest_spill_bytes", "5.32"),
-                ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_conversion", "8.58"),
-                ("fitted.nest_converted", "1.04"),
-                ("fitted.nest_shuffle", "0.876"),
-                ("fitted.nest_across_warps", "25.9"),
-                ("fitted.nest_prologue", "40.1"),
-                ("fitted.nest_issue", "0.414"),
-                ("fitted.nest_access", "7.56"),
-                ("fitted.nest_pipelined", "0.837"),
-                ("fitted.nest_dispatch", "1.96"),
-                ("invariance.batch", "M"),
-                ("invariance.is_requested", "False"),
-            ),
-            legal=(
-                "max(launch.elements, 1) <= 65536",
-                "config.warps * gpu.warp_size <= 1024",
-                "gpu.pdl or config.overlap == 'none'",
-            ),
-            sensible=(
-                "tile.m <= next_power_of_2(M)",
-                "min(64, next_power_of_2(M)) <= launch.elements",
-                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
-                "launch.elements <= 128 * config.warps * gpu.warp_size",
-            ),
-            launches=(
-                runtime.Launch(
-                    "cross_entropy_backward_row",
-                    programs="tiles(M, tile.m)",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("dloss", "logits", "label", "dlogits"),
-                    scalars=("ignore",),
-                    values=(
-                        "V",
-                        "M",
-                        "dtype(call.int)",
-                        "tile.m",
-                        "next_power_of_2(V)",
-                        (
-                            "0 if stride1.logits == 1 and stride1.dlogits == 1 and V > 0 and V % 2 == 1"
-                            " else gcd(16, V, folded2.logits, folded2.dlogits)"
-                            " if gcd(16, V, folded2.logits, folded2.dlogits) < 16 else 1"
-                        ),
-                        (
-                            "divides(cdiv(max(V, 1), cdiv(next_power_of_2(V), 8 if next_power_of_2(V) >= 1024"
-                            " and divides(64, V) else 4) if next_power_of_2(V) >= 128 else next_power_of_2(V)) *"
-                            " (cdiv(next_power_of_2(V), 8 if next_power_of_2(V) >= 1024 and divides(64, V) else 4)"
-                            " if next_power_of_2(V) >= 128 else next_power_of_2(V)), V)"
-                        ),
-                        (
-                            "cdiv(max(V, 1), cdiv(next_power_of_2(V), 8 if next_power_of_2(V) >= 1024"
-                            " and divides(64, V) else 4) if next_power_of_2(V) >= 128 else next_power_of_2(V)) *"
-                            " (cdiv(next_power_of_2(V), 8 if next_power_of_2(V) >= 1024 and divides(64, V) else 4)"
-                            " if next_power_of_2(V) >= 128 else next_power_of_2(V)) -"
-                            " (cdiv(next_power_of_2(V), 8 if next_power_of_2(V) >= 1024 and divides(64, V) else 4)"
-                            " if next_power_of_2(V) >= 128 else next_power_of_2(V))"
-                        ),
-                        (
-                            "cdiv(max(V, 1), cdiv(next_power_of_2(V), 8 if next_power_of_2(V) >= 1024"
-                            " and divides(64, V) else 4) if next_power_of_2(V) >= 128 else next_power_of_2(V)) *"
-                            " (cdiv(next_power_of_2(V), 8 if next_power_of_2(V) >= 1024 and divides(64, V) else 4)"
-                            " if next_power_of_2(V) >= 128 else next_power_of_2(V))"
-                        ),
-                        "config.overlap",
-                        (
-                            "0 if stride1.dlogits == 1 and V > 0 and V % 2 == 1 else gcd(16, V, folded2.dlogits)"
-                            " if gcd(16, V, folded2.dlogits) < 16 else 1"
-                        ),
-                        "dtype(T)",
-                        "'evict_first' if config.cache == 'bypass' else ''",
-                        "'' if config.cache == 'default' else 'evict_first'",
-                    ),
-                ),
-            ),
-        ),
-        runtime.Variant(
-            name="looped",
-            digest="31c59ed18a58",
-            preferred="V > 8192",
-            knobs=(
-                runtime.Knob(
-                    "tile.v",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(V, 2 * gpu.tile)",
-                    alternatives=(
-                        "fit(V, 8192 if V > 8192 else 2 * gpu.tile)",
-                        "fit(V, 16384 if V > 8192 else 2 * gpu.tile)",
-                        "fit(V, 32768 if V > 8192 else 2 * gpu.tile)",
-                        (
-                            "fit(V, min(2 * gpu.tile, 64 if 8 * V >= 448 * cdiv(V, 64) else 32"
-                            " if 8 * V >= 224 * cdiv(V, 32) else 16)"
-                            " if 5 * V < 4 * fit(V, 2 * gpu.tile) * cdiv(V, fit(V, 2 * gpu.tile)) else 2 * gpu.tile)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.m",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(M, min(2 * gpu.tile // tile.v, M // (2 * gpu.sms)))",
-                    alternatives=(
-                        "fit(M, min(2 * gpu.tile // tile.v, gpu.tile // 2 // tile.v, M // (2 * gpu.sms)))",
-                    ),
-                ),
-                runtime.Knob(
-                    "warps",
-                    (1, 2, 4, 8, 16, 32),
-                    (
-                        "fit(32, launch.elements // 1024) if gpu.tile < launch.elements"
-                        " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
-                    ),
-                    alternatives=(
-                        "fit(32, launch.elements // 1024)",
-                    ),
-                ),
-                runtime.Knob(
-                    "stages",
-                    (1, 2, 3, 4),
-                    (
-                        "1 if (16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
-                        " and tile.v >= 512 and V > 0 and invariance.is_requested == 0 and stride1.logits == 1"
-                        " and aligned.logits > 0 and folded2.logits >= 0 and stride1.dlogits == 1"
-                        " and aligned.dlogits > 0 and folded2.dlogits >= 0"
-                        " and folded2.dlogits % (16 // bytes_of(T)) == folded2.logits % (16 // bytes_of(T)) else 1) >"
-                        " 1 else 3 if launch.elements <= 8192 else 1"
-                    ),
-                ),
-                runtime.Knob(
-                    "cache",
-                    ("default", "stream", "bypass"),
-                    "'bypass' if 2 * gpu.tile < launch.elements else 'default'",
-                ),
-                runtime.Knob(
-                    "overlap",
-                    ("none", "late", "early", "prefetch"),
-                    (
-                        "('late' if (cdiv(M, tile.m) * tile.m * tile.v > 16384 * gpu.sms"
-                        " or cdiv(V + ((16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
-                        " and tile.v >= 512 and V > 0 and invariance.is_requested == 0 and stride1.logits == 1"
-                        " and aligned.logits > 0 and folded2.logits >= 0 and stride1.dlogits == 1"
-                        " and aligned.dlogits > 0 and folded2.dlogits >= 0"
-                        " and folded2.dlogits % (16 // bytes_of(T)) == folded2.logits % (16 // bytes_of(T)) else 1) -"
-                        " 1), tile.v) > 2) and cdiv(M, tile.m) * tile.m * tile.v <= 32768 * gpu.sms else 'prefetch')"
-                        " if gpu.pdl else 'none'"
-                    ),
-                ),
-            ),
-            estimate=(
-                "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 +"
-                " (estimate.part0 + 1.0 * estimate.part0 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes *"
-                " (fitted.nest_l2_bypassed if config.cache == 'bypass' else 1.0) /"
-                " max(estimate.part0 * min(estimate.part18 / estimate.part19, 1.0), 1.0), 0.0)) + float(M * 8) +"
-                " float(M * 4) + (0.0 + estimate.part0)) / rate.memory, estimate.part19 * estimate.part22 /"
-                " rate.clock, estimate.part30, (max(estimate.part19 / estimate.part18, 1.0) *"
-                " (estimate.part32 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part10)) * 1.0 + log2(float(estimate.part10)) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part29 *"
-                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part22) +"
-                " max(max(estimate.part19 / estimate.part18, 1.0) * estimate.part32 - 1.0, 0.0) *"
-                " fitted.nest_queueing) / rate.clock, estimate.part33) + fitted.nest_not_overlapped *"
-                " (estimate.part19 * estimate.part22 / rate.clock + estimate.part30 + estimate.part33))"
-            ),
-            terms=(
-                ("launch.elements", "tile.m * tile.v"),
-                ("estimate.part0", "float(M * V * bytes_of(T))"),
-                ("estimate.part1", "min(1 if gcd(16, M) < 16 else gcd(16, M), 16)"),
-                ("estimate.part2", "min(min(estimate.part1, 2) if folded1.label == 1 else 1, tile.m)"),
-                (
-                    "estimate.part3",
-                    (
-                        "16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T) and tile.v >= 512"
-                        " and V > 0 and invariance.is_requested == 0 and stride1.logits == 1"
-                        " and aligned.logits > 0 and folded2.logits >= 0 and stride1.dlogits == 1"
-                        " and aligned.dlogits > 0 and folded2.dlogits >= 0"
-                        " and folded2.dlogits % (16 // bytes_of(T)) == folded2.logits % (16 // bytes_of(T)) else 1"
-                    ),
-                ),
-                (
-                    "estimate.part4",
-                    (
-                        "max(1 if estimate.part3 > 1 else 0 if stride1.logits == 1 and stride1.dlogits == 1"
-                        " and V > 0 and V % 2 == 1 else gcd(16, V, folded2.logits, folded2.dlogits)"
-                        " if gcd(16, V, folded2.logits, folded2.dlogits) < 16 else 1, 1)"
-                    ),
-                ),
-                ("estimate.part5", "min(estimate.part3, 16 // bytes_of(T))"),
-                (
-                    "estimate.part6",
-                    (
-                        "max(min(min(estimate.part4 if gcd(16, stride1.logits, M) < 16"
-                        " else gcd(16, stride1.logits, M), 16, 16 // bytes_of(T)) if folded2.logits == 1"
-                        " else 1, tile.m), min(min(estimate.part4 if gcd(16, folded2.logits, V) < 16"
-                        " else gcd(16, folded2.logits, V), 16, 16 // bytes_of(T)) if stride1.logits == 1"
-                        " else 1, tile.v), estimate.part5)"
-                    ),
-                ),
-                ("estimate.part7", "max(min(estimate.part6, tile.m * tile.v // (config.warps * gpu.warp_size)), 1)"),
-                (
-                    "estimate.part8",
-                    "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part7, tile.v)))",
-                ),
-                ("estimate.part9", "min(min(estimate.part1, 4) if folded1.dloss == 1 else 1, tile.m)"),
-                ("estimate.part10", "min(config.warps * gpu.warp_size, cdiv(tile.v, estimate.part7))"),
-                ("estimate.part11", "float(cdiv(tile.v, estimate.part10) * estimate.part8)"),
-                (
-                    "estimate.part12",
-                    (
-                        "16.0 + (0.0 + (2.0 if estimate.part2 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part8) + (1.0 if estimate.part9 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part8) + 0.0 + fitted.nest_registers * float(estimate.part8)) +"
-                        " (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part6 > 1 else fitted.nest_scalar_registers) *"
-                        " estimate.part11 + 0.0 + fitted.nest_registers * estimate.part11)"
-                    ),
-                ),
-                (
-                    "estimate.part13",
-                    "min(min(estimate.part12, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
-                ),
-                ("estimate.part14", "config.stages if estimate.part7 > 1 else 1"),
-                ("estimate.part15", "float(max(V, 1)) / float(cdiv(max(V, 1), tile.v))"),
-                ("estimate.part16", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"),
-                ("estimate.part17", "1.0 * estimate.part15 * estimate.part16 * float(bytes_of(T))"),
-                (
-                    "estimate.part18",
-                    (
-                        "max(min(min(min(rate.registers / estimate.part13, rate.threads) /"
-                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(float(estimate.part14 - 1) * (0.0 + estimate.part17), 0.0 *"
-                        " (0.0 + 1.0 * estimate.part16 * 8.0 + 1.0 * estimate.part16 * 4.0)), 1.0)), 32.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part19", "float(cdiv(tiles(M, tile.m), gpu.sms))"),
-                ("estimate.part20", "cdiv(V + (estimate.part3 - 1), tile.v)"),
-                (
-                    "estimate.part21",
-                    (
-                        "0.0 + estimate.part17 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part16 if folded2.logits == 1 else 1.0), estimate.part15 *"
-                        " (estimate.part16 if estimate.part15 >= float(folded2.logits) else 1.0)"
-                        " if stride1.logits == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part22",
-                    (
-                        "(0.0 + float(estimate.part20) * estimate.part21 + float(estimate.part20) *"
-                        " (estimate.part21 + estimate.part17 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part16 if folded2.dlogits == 1"
-                        " else 1.0), estimate.part15 * (estimate.part16"
-                        " if estimate.part15 >= float(folded2.dlogits) else 1.0) if stride1.dlogits == 1 else 1.0) *"
-                        " float(bytes_of(T))))) + 1.0 * (0.0 + 1.0 * estimate.part16 * 8.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part16 if folded1.label == 1 else 1.0) *"
-                        " 8.0)) * 1.0 / 1.0 + 1.0 * estimate.part16 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part16 if folded1.dloss == 1 else 1.0) *"
-                        " 4.0)) * 1.0 / 1.0) + fitted.nest_spill_bytes *"
-                        " ((estimate.part12 - estimate.part13) * float(config.warps * gpu.warp_size) *"
-                        " float(max(estimate.part20, 1)))) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part23", "fitted.nest_peeled * estimate.part11 if estimate.part3 > 1 else 0.0"),
-                (
-                    "estimate.part24",
-                    (
-                        "0.0 + (fitted.nest_access * float(cdiv(cdiv(tile.v, estimate.part10) * estimate.part8,"
-                        " estimate.part6)) + estimate.part23) / 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part25",
-                    "fitted.nest_step / 1.0 + (fitted.nest_staged * 1.0 if estimate.part14 > 1 else 0.0)",
-                ),
-                (
-                    "estimate.part26",
-                    (
-                        "max(min(min(estimate.part4 if gcd(16, stride1.dlogits, M) < 16"
-                        " else gcd(16, stride1.dlogits, M), 16, 16 // bytes_of(T)) if folded2.dlogits == 1"
-                        " else 1, tile.m), min(min(estimate.part4 if gcd(16, folded2.dlogits, V) < 16"
-                        " else gcd(16, folded2.dlogits, V), 16, 16 // bytes_of(T)) if stride1.dlogits == 1"
-                        " else 1, tile.v), estimate.part5)"
-                    ),
-                ),
-                ("estimate.part27", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part8)"),
-                (
-                    "estimate.part28",
-                    (
-                        "float(estimate.part8) * (fitted.nest_shuffle *"
-                        " log2(float(min(gpu.warp_size, cdiv(tile.v, estimate.part7)))) +"
-                        " (fitted.nest_across_warps if estimate.part10 >"
-                        " min(gpu.warp_size, cdiv(tile.v, estimate.part7)) else 0.0)) * 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part29",
-                    (
-                        "fitted.nest_prologue + (0.0 + float(estimate.part20) *"
-                        " (fitted.nest_issue * float(cdiv(tile.v, estimate.part10) * estimate.part8 * 11) +"
-                        " estimate.part24 + 0.0 + estimate.part25) + float(estimate.part20) *"
-                        " (fitted.nest_issue * float(cdiv(tile.v, estimate.part10) * estimate.part8 * 17) +"
-                        " (estimate.part24 + (fitted.nest_access *"
-                        " float(cdiv(cdiv(tile.v, estimate.part10) * estimate.part8, estimate.part26)) +"
-                        " estimate.part23 + (0.0 if min(estimate.part26,"
-                        " cdiv(tile.v * tile.m, config.warps * gpu.warp_size)) == estimate.part7"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part11)) / 1.0) + 0.0 +"
-                        " estimate.part25) + 1.0 * (fitted.nest_issue * float(estimate.part8 * 24) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part8, estimate.part2)) +"
-                        " (0.0 if min(estimate.part2, cdiv(tile.m, config.warps * gpu.warp_size)) == 0"
-                        " else estimate.part27)) / 1.0 + (fitted.nest_access *"
-                        " float(cdiv(estimate.part8, estimate.part9)) +"
-                        " (0.0 if min(estimate.part9, cdiv(tile.m, config.warps * gpu.warp_size)) == 0"
-                        " else estimate.part27)) / 1.0) + (0.0 + estimate.part28 + estimate.part28) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part30",
-                    (
-                        "float(cdiv(tiles(M, tile.m), gpu.sms) * config.warps * gpu.warp_size) * estimate.part29 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part31",
-                    (
-                        "float(estimate.part20) * (1.0 / (1.0 *"
-                        " (1.0 + fitted.nest_pipelined * float(estimate.part14 - 1))))"
-                    ),
-                ),
-                (
-                    "estimate.part32",
-                    (
-                        "0.0 + estimate.part31 + estimate.part31 + 1.0 *"
-                        " (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"
-                    ),
-                ),
-                ("estimate.part33", "float(tiles(M, tile.m)) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.nest_warp_start", "4.06"),
-                ("fitted.nest_dram", "1.08"),
-                ("fitted.nest_l2_share", "0.305"),
-                ("fitted.nest_l2_bypassed", "1.85"),
-                ("fitted.nest_memory_latency", "169.0"),
-                ("fitted.nest_shuffle_latency", "9.58"),
-                ("fitted.nest_instruction_latency", "2.87"),
-                ("fitted.nest_queueing", "126.0"),
-                ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.nest_scalar_registers", "1.6"),
-                ("fitted.nest_registers", "1.03"),
-                ("fitted.nest_load_run", "52.6"),
-                ("fitted.nest_store_run", "143.0"),
-                ("fitted.nest_spill_bytes", "5.32"),
-                ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_peeled", "6.42"),
-                ("fitted.nest_access", "7.56"),
-                ("fitted.nest_step", "24.6"),
-                ("fitted.nest_staged", "21.1"),
-                ("fitted.nest_conversion", "8.58"),
-                ("fitted.nest_converted", "1.04"),
-                ("fitted.nest_shuffle", "0.876"),
-                ("fitted.nest_across_warps", "25.9"),
-                ("fitted.nest_prologue", "40.1"),
-                ("fitted.nest_issue", "0.414"),
-                ("fitted.nest_pipelined", "0.837"),
-                ("fitted.nest_dispatch", "1.96"),
-                ("invariance.batch", "M"),
-                ("invariance.is_requested", "False"),
-            ),
-            legal=(
-                "max(launch.elements, 1) <= 65536",
-                "config.warps * gpu.warp_size <= 1024",
-                "gpu.pdl or config.overlap == 'none'",
-            ),
-            sensible=(
-                "tile.v <= next_power_of_2(V)",
-                "tile.m <= next_power_of_2(M)",
-                "min(64, next_power_of_2(V) * next_power_of_2(M)) <= launch.elements",
-                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
-                "launch.elements <= 128 * config.warps * gpu.warp_size",
-            ),
-            launches=(
-                runtime.Launch(
-                    "cross_entropy_backward_looped",
-                    programs="tiles(M, tile.m)",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("dloss", "logits", "label", "dlogits"),
-                    scalars=("ignore",),
-                    values=(
-                        "V",
-                        "M",
-                        "dtype(call.int)",
-                        "tile.m",
-                        "config.overlap",
-                        (
-                            "1 if (16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
-                            " and tile.v >= 512 and V > 0 and invariance.is_requested == 0 and stride1.logits == 1"
-                            " and aligned.logits > 0 and folded2.logits >= 0 and stride1.dlogits == 1"
-                            " and aligned.dlogits > 0 and folded2.dlogits >= 0"
-                            " and folded2.dlogits % (16 // bytes_of(T)) == folded2.logits % (16 // bytes_of(T))"
-                            " else 1) > 1 else 0 if stride1.logits == 1 and stride1.dlogits == 1 and V > 0"
-                            " and V % 2 == 1 else gcd(16, V, folded2.logits, folded2.dlogits)"
-                            " if gcd(16, V, folded2.logits, folded2.dlogits) < 16 else 1"
-                        ),
-                        (
-                            "16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T) and tile.v >= 512"
-                            " and V > 0 and invariance.is_requested == 0 and stride1.logits == 1"
-                            " and aligned.logits > 0 and folded2.logits >= 0 and stride1.dlogits == 1"
-                            " and aligned.dlogits > 0 and folded2.dlogits >= 0"
-                            " and folded2.dlogits % (16 // bytes_of(T)) == folded2.logits % (16 // bytes_of(T)) else 1"
-                        ),
-                        "tile.v",
-                        "config.stages",
-                        "divides(tile.v, V)",
-                        (
-                            "(16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
-                            " and tile.v >= 512 and V > 0 and invariance.is_requested == 0 and stride1.logits == 1"
-                            " and aligned.logits > 0 and folded2.logits >= 0 and stride1.dlogits == 1"
-                            " and aligned.dlogits > 0 and folded2.dlogits >= 0"
-                            " and folded2.dlogits % (16 // bytes_of(T)) == folded2.logits % (16 // bytes_of(T))"
-                            " else 1) if (16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
-                            " and tile.v >= 512 and V > 0 and invariance.is_requested == 0 and stride1.logits == 1"
-                            " and aligned.logits > 0 and folded2.logits >= 0 and stride1.dlogits == 1"
-                            " and aligned.dlogits > 0 and folded2.dlogits >= 0"
-                            " and folded2.dlogits % (16 // bytes_of(T)) == folded2.logits % (16 // bytes_of(T))"
-                            " else 1) > 1 else 1 if (16 // bytes_of(T)"
-                            " if gcd(16, V, folded2.logits) < 16 // bytes_of(T) and tile.v >= 512 and V > 0"
-                            " and invariance.is_requested == 0 and stride1.logits == 1 and aligned.logits > 0"
-                            " and folded2.logits >= 0 and stride1.dlogits == 1 and aligned.dlogits > 0"
-                            " and folded2.dlogits >= 0 and folded2.dlogits % (16 // bytes_of(T)) == folded2.logits %"
-                            " (16 // bytes_of(T)) else 1) > 1 else 0 if stride1.dlogits == 1 and V > 0"
-                            " and V % 2 == 1 else gcd(16, V, folded2.dlogits) if gcd(16, V, folded2.dlogits) < 16"
-                            " else 1"
-                        ),
-                        "dtype(T)",
-                        "'evict_first' if config.cache == 'bypass' else ''",
-                        (
-                            "2 * config.warps * gpu.warp_size if tile.v >= 32 * config.warps * gpu.warp_size"
-                            " and (divides(8, V) or (16 // bytes_of(T)"
-                            " if gcd(16, V, folded2.logits) < 16 // bytes_of(T) and tile.v >= 512 and V > 0"
-                            " and invariance.is_requested == 0 and stride1.logits == 1 and aligned.logits > 0"
-                            " and folded2.logits >= 0 and stride1.dlogits == 1 and aligned.dlogits > 0"
-                            " and folded2.dlogits >= 0 and folded2.dlogits % (16 // bytes_of(T)) == folded2.logits %"
-                            " (16 // bytes_of(T)) else 1) - 1 > 0) else 1"
-                        ),
-                        (
-                            "(16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
-                            " and tile.v >= 512 and V > 0 and invariance.is_requested == 0 and stride1.logits == 1"
-                            " and aligned.logits > 0 and folded2.logits >= 0 and stride1.dlogits == 1"
-                            " and aligned.dlogits > 0 and folded2.dlogits >= 0"
-                            " and folded2.dlogits % (16 // bytes_of(T)) == folded2.logits % (16 // bytes_of(T))"
-                            " else 1) if (16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
-                            " and tile.v >= 512 and V > 0 and invariance.is_requested == 0 and stride1.logits == 1"
-                            " and aligned.logits > 0 and folded2.logits >= 0 and stride1.dlogits == 1"
-                            " and aligned.dlogits > 0 and folded2.dlogits >= 0"
-                            " and folded2.dlogits % (16 // bytes_of(T)) == folded2.logits % (16 // bytes_of(T))"
-                            " else 1) > 1 else 1 if (16 // bytes_of(T)"
-                            " if gcd(16, V, folded2.logits) < 16 // bytes_of(T) and tile.v >= 512 and V > 0"
-                            " and invariance.is_requested == 0 and stride1.logits == 1 and aligned.logits > 0"
-                            " and folded2.logits >= 0 and stride1.dlogits == 1 and aligned.dlogits > 0"
-                            " and folded2.dlogits >= 0 and folded2.dlogits % (16 // bytes_of(T)) == folded2.logits %"
-                            " (16 // bytes_of(T)) else 1) > 1 else 0 if stride1.logits == 1"
-                            " and stride1.dlogits == 1 and V > 0 and V % 2 == 1"
-                            " else gcd(16, V, folded2.logits, folded2.dlogits)"
-                            " if gcd(16, V, folded2.logits, folded2.dlogits) < 16 else 1"
-                        ),
-                        "'' if config.cache == 'default' else 'evict_first'",
-                    ),
-                ),
-            ),
-        ),
-    ),
+    variants=(SPLIT, ROW, LOOPED),
 )

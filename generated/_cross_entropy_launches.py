@@ -4,6 +4,729 @@
 
 from kdsl import runtime
 
+ESTIMATE_PART3 = (
+    "16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T) and tile.v >= 512 and V > 0"
+    " and invariance.is_requested == 0 and stride1.logits == 1 and aligned.logits > 0 and folded2.logits >= 0 else 1"
+)
+ESTIMATE_PART5 = "float(max(V, 1)) / float(cdiv(max(V, 1), tile.v))"
+ESTIMATE_PART6 = "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"
+MIN = "min(gpu.warp_size, cdiv(tile.v, estimate.part11))"
+ESTIMATE_PART30 = "fit(M, min(4096 // next_power_of_2(split.v), config.merge))"
+CDIV = "cdiv(estimate.part30, estimate.part31 * gpu.warp_size)"
+SPLIT_TERMS = {
+    "stride2.partial_max": "M if split.v > 1 else 0",
+    "stride1.partial_max": "1 if M > 1 else 0",
+    "stride2.partial_sum": "M if split.v > 1 else 0",
+    "stride1.partial_sum": "1 if M > 1 else 0",
+    "estimate.part0": "float(split.v * M * 4)",
+    "estimate.part1": (
+        "estimate.part0 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes *"
+        " (fitted.nest_l2_bypassed if config.cache == 'bypass' else 1.0) / max(estimate.part0, 1.0), 0.0)"
+    ),
+    "estimate.part2": "tiles(M, tile.m) * tiles(split.v, 1)",
+    "estimate.part3": ESTIMATE_PART3,
+    "estimate.part4": "cdiv(cdiv(V + (estimate.part3 - 1), tile.v), split.v)",
+    "estimate.part5": ESTIMATE_PART5,
+    "estimate.part6": ESTIMATE_PART6,
+    "estimate.part7": "1.0 * estimate.part5 * estimate.part6 * float(bytes_of(T))",
+    "estimate.part8": "gcd(16, stride1.logits, M) < 16",
+    "estimate.part9": (
+        "max(1 if estimate.part3 > 1 else 0 if stride1.logits == 1 and V > 0 and V % 2 == 1"
+        " else gcd(16, V, folded2.logits) if gcd(16, V, folded2.logits) < 16 else 1, 1)"
+    ),
+    "estimate.part10": (
+        "max(min(min(estimate.part9 if estimate.part8 else gcd(16, stride1.logits, M), 16, 16 // bytes_of(T))"
+        " if folded2.logits == 1 else 1, tile.m),"
+        " min(min(estimate.part9 if gcd(16, folded2.logits, V) < 16"
+        " else gcd(16, folded2.logits, V), 16, 16 // bytes_of(T)) if stride1.logits == 1 else 1, tile.v),"
+        " min(estimate.part3, 16 // bytes_of(T)))"
+    ),
+    "estimate.part11": "max(min(estimate.part10, tile.m * tile.v // (config.warps * gpu.warp_size)), 1)",
+    "estimate.part12": "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part11, tile.v)))",
+    "estimate.part13": "min(config.warps * gpu.warp_size, cdiv(tile.v, estimate.part11))",
+    "estimate.part14": "float(cdiv(tile.v, estimate.part13) * estimate.part12)",
+    "estimate.part15": (
+        "16.0 + (0.0 + fitted.nest_registers * float(estimate.part12)) +"
+        " (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part10 > 1 else fitted.nest_scalar_registers) * estimate.part14"
+        " + 0.0 + fitted.nest_registers * estimate.part14)"
+    ),
+    "estimate.part16": "min(min(estimate.part15, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+    "estimate.part17": (
+        "(0.0 + float(estimate.part4) * (0.0 + estimate.part7 *"
+        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part6 if folded2.logits == 1 else 1.0), estimate.part5"
+        " * (estimate.part6 if estimate.part5 >= float(folded2.logits) else 1.0) if stride1.logits == 1 else 1.0) *"
+        " float(bytes_of(T)))) * 1.0 / 1.0) + 1.0 *"
+        " (0.0 + 1.0 * estimate.part6 * 4.0 * (1.0 + fitted.nest_store_run /"
+        " (max(1.0, estimate.part6 if stride1.partial_max == 1 else 1.0) * 4.0)) + 1.0 * estimate.part6 * 4.0 *"
+        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part6 if stride1.partial_sum == 1 else 1.0) * 4.0))) +"
+        " fitted.nest_spill_bytes * ((estimate.part15 - estimate.part16) * float(config.warps * gpu.warp_size) *"
+        " float(max(estimate.part4, 1)))) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part18": "float(cdiv(estimate.part2, gpu.sms)) * estimate.part17 / rate.clock",
+    "estimate.part19": "config.stages if estimate.part11 > 1 else 1",
+    "estimate.part20": (
+        "min(1 if gcd(16, stride2.partial_max, M) < 16 else gcd(16, stride2.partial_max, M), 16, 4)"
+        " if stride1.partial_max == 1 else 1"
+    ),
+    "estimate.part21": "fitted.nest_conversion + fitted.nest_converted * float(estimate.part12)",
+    "estimate.part22": (
+        "min(1 if gcd(16, stride2.partial_sum, M) < 16 else gcd(16, stride2.partial_sum, M), 16, 4)"
+        " if stride1.partial_sum == 1 else 1"
+    ),
+    "estimate.part23": (
+        f"float(estimate.part12) * (fitted.nest_shuffle * log2(float({MIN})) +"
+        f" (fitted.nest_across_warps if estimate.part13 > {MIN} else 0.0)) * 1.0"
+    ),
+    "estimate.part24": (
+        "fitted.nest_prologue + (0.0 + float(estimate.part4) *"
+        " (fitted.nest_issue * float(cdiv(tile.v, estimate.part13) * estimate.part12 * 11) +"
+        " (0.0 + (fitted.nest_access * float(cdiv(cdiv(tile.v, estimate.part13) * estimate.part12, estimate.part10)) +"
+        " (fitted.nest_peeled * estimate.part14 if estimate.part3 > 1 else 0.0)) / 1.0) + 0.0 +"
+        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 1.0 if estimate.part19 > 1 else 0.0))) + 1.0 *"
+        " (fitted.nest_issue * 0.0 + (0.0 + (fitted.nest_access *"
+        " float(cdiv(estimate.part12, min(estimate.part20, tile.m))) +"
+        " (0.0 if min(estimate.part20, tile.m, cdiv(tile.m, config.warps * gpu.warp_size)) == 0 else estimate.part21))"
+        " / 1.0 + (fitted.nest_access * float(cdiv(estimate.part12, min(estimate.part22, tile.m))) +"
+        " (0.0 if min(estimate.part22, tile.m, cdiv(tile.m, config.warps * gpu.warp_size)) == 0 else estimate.part21))"
+        " / 1.0) + (0.0 + estimate.part23 + estimate.part23) + 0.0))"
+    ),
+    "estimate.part25": (
+        "float(cdiv(estimate.part2, gpu.sms) * config.warps * gpu.warp_size) * estimate.part24 / rate.lanes /"
+        " rate.clock"
+    ),
+    "estimate.part26": (
+        "max(float(cdiv(estimate.part2, gpu.sms)) /"
+        " max(min(min(min(rate.registers / estimate.part16, rate.threads) / float(config.warps * gpu.warp_size),"
+        " float(gpu.shared_bytes) / max(max(float(estimate.part19 - 1) * (0.0 + estimate.part7), 0.0), 1.0)), 32.0),"
+        " 1.0), 1.0)"
+    ),
+    "estimate.part27": "1.0 * (1.0 + fitted.nest_pipelined * 0.0)",
+    "estimate.part28": (
+        "0.0 + float(estimate.part4) * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part19 - 1)))) +"
+        " 1.0 * (0.0 / estimate.part27)"
+    ),
+    "estimate.part29": "float(estimate.part2) * fitted.nest_dispatch / rate.clock",
+    "estimate.part30": ESTIMATE_PART30,
+    "estimate.part31": "fit(8, next_power_of_2(split.v) * estimate.part30 // 512)",
+    "estimate.part32": "float(min(M * split.v, split.v * M) * 4)",
+    "estimate.part33": (
+        "estimate.part32 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part32, 1.0), 0.0)"
+    ),
+    "estimate.part34": "float(min(M, M * V) * bytes_of(T))",
+    "estimate.part35": "float(cdiv(tiles(M, estimate.part30), gpu.sms))",
+    "estimate.part36": "float(max(M, 1)) / float(cdiv(max(M, 1), estimate.part30))",
+    "estimate.part37": "1.0 * estimate.part36 * float(max(split.v, 1)) * 4.0",
+    "estimate.part38": "1.0 * estimate.part36 * float(bytes_of(T))",
+    "estimate.part39": "min(1 if gcd(16, M) < 16 else gcd(16, M), 16)",
+    "estimate.part40": "min(min(estimate.part39, 2) if folded1.label == 1 else 1, estimate.part30)",
+    "estimate.part41": (
+        "max(min(min(1 if gcd(16, stride1.partial_max, split.v) < 16"
+        " else gcd(16, stride1.partial_max, split.v), 16, 4) if stride2.partial_max == 1"
+        " else 1, next_power_of_2(split.v)), min(estimate.part20, estimate.part30))"
+    ),
+    "estimate.part42": (
+        "max(min(estimate.part41, next_power_of_2(split.v) * estimate.part30 // (estimate.part31 * gpu.warp_size)), 1)"
+    ),
+    "estimate.part43": (
+        "cdiv(estimate.part30, min(estimate.part31 * gpu.warp_size, cdiv(estimate.part30, estimate.part42)))"
+    ),
+    "estimate.part44": (
+        "min(next_power_of_2(split.v), cdiv(estimate.part31 * gpu.warp_size * estimate.part42, estimate.part30))"
+    ),
+    "estimate.part45": "estimate.part43 * cdiv(next_power_of_2(split.v), estimate.part44)",
+    "estimate.part46": (
+        "min(min(1 if estimate.part8 else gcd(16, stride1.logits, M), 16, 16 // bytes_of(T))"
+        " if folded2.logits == 1 else 1, estimate.part30)"
+    ),
+    "estimate.part47": (
+        "max(min(min(1 if gcd(16, stride1.partial_sum, split.v) < 16"
+        " else gcd(16, stride1.partial_sum, split.v), 16, 4) if stride2.partial_sum == 1"
+        " else 1, next_power_of_2(split.v)), min(estimate.part22, estimate.part30))"
+    ),
+    "estimate.part48": (
+        "16.0 + (0.0 + (2.0 if estimate.part40 > 1 else fitted.nest_scalar_registers) * float(estimate.part43) +"
+        " (1.0 if estimate.part41 > 1 else fitted.nest_scalar_registers) * float(estimate.part45) +"
+        " (float(bytes_of(T)) / 4.0 if estimate.part46 > 1 else fitted.nest_scalar_registers) * float(estimate.part43)"
+        " + (1.0 if estimate.part47 > 1 else fitted.nest_scalar_registers) * float(estimate.part45) + 0.0 +"
+        " fitted.nest_registers * float(max(estimate.part43, estimate.part45))) + 1.0"
+    ),
+    "estimate.part49": "min(min(estimate.part48, 255.0), rate.registers / float(estimate.part31 * gpu.warp_size))",
+    "estimate.part50": (
+        "(0.0 + 1.0 * (0.0 + 1.0 * estimate.part36 * 8.0 *"
+        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part36 if folded1.label == 1 else 1.0) * 8.0)) * 1.0 / 1.0"
+        " + estimate.part37 * (1.0 + fitted.nest_load_run /"
+        " (max(max(1.0, float(max(split.v, 1)) if stride2.partial_max == 1 else 1.0), estimate.part36 *"
+        " (float(max(split.v, 1)) if estimate.part36 >= float(stride2.partial_max) else 1.0)"
+        " if stride1.partial_max == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part38 *"
+        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part36 if folded2.logits == 1 else 1.0) *"
+        " float(bytes_of(T)))) * 1.0 / 1.0 + estimate.part37 *"
+        " (1.0 + fitted.nest_load_run / (max(max(1.0, float(max(split.v, 1)) if stride2.partial_sum == 1 else 1.0),"
+        " estimate.part36 * (float(max(split.v, 1)) if estimate.part36 >= float(stride2.partial_sum) else 1.0)"
+        " if stride1.partial_sum == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + 1.0 * estimate.part36 * 4.0 *"
+        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part36 if folded1.loss == 1 else 1.0) * 4.0))) +"
+        " fitted.nest_spill_bytes * ((estimate.part48 - estimate.part49) * float(estimate.part31 * gpu.warp_size) *"
+        " 1.0)) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part51": "fitted.nest_conversion + fitted.nest_converted * float(estimate.part43)",
+    "estimate.part52": "min(min(estimate.part39, 4) if folded1.loss == 1 else 1, estimate.part30)",
+    "estimate.part53": "min(next_power_of_2(split.v), cdiv(gpu.warp_size * estimate.part42, estimate.part30))",
+    "estimate.part54": (
+        "float(estimate.part43) * (fitted.nest_shuffle * log2(float(estimate.part53)) +"
+        " (fitted.nest_across_warps if estimate.part44 > estimate.part53 else 0.0)) * 1.0"
+    ),
+    "estimate.part55": (
+        "fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue * float(estimate.part43 * 27 + estimate.part45 * 16)"
+        " + (0.0 + (fitted.nest_access * float(cdiv(estimate.part43, estimate.part40)) +"
+        f" (0.0 if min(estimate.part40, {CDIV}) == estimate.part42 else estimate.part51)) / 1.0 + fitted.nest_access *"
+        " float(cdiv(estimate.part45, estimate.part41)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part43, estimate.part46)) +"
+        f" (0.0 if min(estimate.part46, {CDIV}) == 0 else estimate.part51)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part45, estimate.part47)) +"
+        " (0.0 if min(estimate.part47, cdiv(estimate.part30 * next_power_of_2(split.v), estimate.part31 *"
+        " gpu.warp_size)) == estimate.part42 else fitted.nest_conversion + fitted.nest_converted *"
+        " float(estimate.part45))) / 1.0 + (fitted.nest_access * float(cdiv(estimate.part43, estimate.part52)) +"
+        f" (0.0 if min(estimate.part52, {CDIV}) == estimate.part42 else estimate.part51)) / 1.0) +"
+        " (0.0 + estimate.part54 + estimate.part54) + 0.0))"
+    ),
+    "estimate.part56": (
+        "float(cdiv(tiles(M, estimate.part30), gpu.sms) * estimate.part31 * gpu.warp_size) * estimate.part55 /"
+        " rate.lanes / rate.clock"
+    ),
+    "estimate.part57": (
+        "max(estimate.part35 / max(min(min(min(rate.registers / estimate.part49, rate.threads) /"
+        " float(estimate.part31 * gpu.warp_size), float(gpu.shared_bytes) /"
+        " max(0.0 * (0.0 + 1.0 * estimate.part36 * 8.0 + estimate.part37 + estimate.part38 + estimate.part37), 1.0)),"
+        " 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part58": "0.0 + 1.0 * (2.0 / estimate.part27)",
+    "estimate.part59": "float(tiles(M, estimate.part30)) * fitted.nest_dispatch / rate.clock",
+    "fitted.nest_l2_share": "0.305",
+    "fitted.nest_l2_bypassed": "1.85",
+}
+SHARED_TERMS = {
+    "launch.elements": "tile.m * tile.v",
+    "fitted.nest_peeled": "6.42",
+    "fitted.nest_step": "24.6",
+    "fitted.nest_staged": "21.1",
+}
+SHARED_TERMS_2 = {
+    "fitted.nest_launch": "964.0",
+    "fitted.nest_warp_start": "4.06",
+    "fitted.nest_dram": "1.08",
+    "fitted.nest_memory_latency": "169.0",
+    "fitted.nest_shuffle_latency": "9.58",
+    "fitted.nest_instruction_latency": "2.87",
+    "fitted.nest_queueing": "126.0",
+    "fitted.nest_not_overlapped": "0.0927",
+    "fitted.nest_registers": "1.03",
+    "fitted.nest_scalar_registers": "1.6",
+    "fitted.nest_load_run": "52.6",
+    "fitted.nest_store_run": "143.0",
+    "fitted.nest_spill_bytes": "5.32",
+    "fitted.nest_sm_bytes": "48.1",
+    "fitted.nest_conversion": "8.58",
+    "fitted.nest_converted": "1.04",
+    "fitted.nest_shuffle": "0.876",
+    "fitted.nest_across_warps": "25.9",
+    "fitted.nest_prologue": "40.1",
+    "fitted.nest_issue": "0.414",
+    "fitted.nest_access": "7.56",
+    "fitted.nest_pipelined": "0.837",
+    "fitted.nest_dispatch": "1.96",
+    "invariance.batch": "M",
+    "invariance.is_requested": "False",
+}
+TILE_V_VALUES = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768)
+TILE_V_KNOB = runtime.Knob(
+    "tile.v",
+    TILE_V_VALUES,
+    "fit(V, 2 * gpu.tile)",
+    alternatives=(
+        "fit(V, 8192 if V > 8192 else 2 * gpu.tile)",
+        (
+            "fit(V, min(2 * gpu.tile, 64 if 8 * V >= 448 * cdiv(V, 64) else 32 if 8 * V >= 224 * cdiv(V, 32) else 16)"
+            " if 5 * V < 4 * fit(V, 2 * gpu.tile) * cdiv(V, fit(V, 2 * gpu.tile)) else 2 * gpu.tile)"
+        ),
+    ),
+)
+TILE_M_KNOB = runtime.Knob(
+    "tile.m",
+    TILE_V_VALUES,
+    "fit(M, min(2 * gpu.tile // tile.v, M // (2 * gpu.sms)))",
+    alternatives=(
+        "fit(M, min(2 * gpu.tile // tile.v, gpu.tile // 2 // tile.v, M // (2 * gpu.sms)))",
+    ),
+)
+FIT = "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
+WARPS_KNOB = runtime.Knob(
+    "warps",
+    (1, 2, 4, 8, 16, 32),
+    f"fit(32, launch.elements // 1024) if gpu.tile < launch.elements else {FIT}",
+    alternatives=(
+        "fit(32, launch.elements // 1024)",
+    ),
+)
+PART = (
+    "(16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T) and tile.v >= 512 and V > 0"
+    " and invariance.is_requested == 0 and stride1.logits == 1 and aligned.logits > 0 and folded2.logits >= 0 else 1)"
+)
+STAGES_KNOB = runtime.Knob("stages", (1, 2, 3, 4), f"1 if {PART} > 1 else 3 if launch.elements <= 8192 else 1")
+CACHE_KNOB = runtime.Knob("cache", ("default", "stream", "bypass"), "'default'")
+PART_2 = "(fitted.nest_launch + fitted.nest_warp_start * float(config.warps))"
+PART_3 = "(0.0 + 1.0 * (0.0 + log2(float(estimate.part13)) * 1.0 + log2(float(estimate.part13)) * 1.0))"
+MAX = "max(float(config.warps) / 4.0, fitted.nest_instruction_latency)"
+SENSIBLE = "min(64, next_power_of_2(V) * next_power_of_2(M)) <= launch.elements"
+SENSIBLE_2 = "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements"
+SENSIBLE_3 = "launch.elements <= 128 * config.warps * gpu.warp_size"
+PDL = "config.overlap != 'none' and config.overlap != 'within'"
+VALUE = (
+    f"1 if {PART} > 1 else 0 if stride1.logits == 1 and V > 0 and V % 2 == 1 else gcd(16, V, folded2.logits)"
+    " if gcd(16, V, folded2.logits) < 16 else 1"
+)
+VALUE_2 = (
+    "2 * config.warps * gpu.warp_size if tile.v >= 32 * config.warps * gpu.warp_size"
+    f" and (divides(8, V) or {PART} - 1 > 0) else 1"
+)
+VALUE_3 = (
+    f"{PART} if {PART} > 1 else 1 if {PART} > 1 else 0 if stride1.logits == 1 and V > 0 and V % 2 == 1"
+    " else gcd(16, V, folded2.logits) if gcd(16, V, folded2.logits) < 16 else 1"
+)
+VALUE_4 = "'' if config.cache == 'default' else 'evict_first'"
+OPTIONS = (
+    ("debug", "True"),
+    ("sanitize_overflow", "False"),
+)
+SPLIT = runtime.Variant(
+    name="split",
+    digest="7ced5927c8ed",
+    preferred="M < 4 * gpu.sms and V > 8192",
+    knobs=(
+        TILE_V_KNOB,
+        TILE_M_KNOB,
+        runtime.Knob(
+            "split.v",
+            (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
+            "fit(cdiv(V, tile.v), max(4 * gpu.sms // max(cdiv(M, tile.m), 1), 1))",
+            alternatives=(
+                "fit(cdiv(V, tile.v), 4 * max(4 * gpu.sms // max(cdiv(M, tile.m), 1), 1))",
+            ),
+        ),
+        runtime.Knob("merge", (8, 16, 32, 64, 128, 256), "32"),
+        WARPS_KNOB,
+        STAGES_KNOB,
+        CACHE_KNOB,
+        runtime.Knob(
+            "overlap",
+            ("none", "within", "late", "early", "prefetch"),
+            (
+                "('late' if (cdiv(M, tile.m) * split.v * tile.m * tile.v > 16384 * gpu.sms"
+                f" or cdiv(cdiv(V + ({PART} - 1), tile.v), split.v) > 2)"
+                " and cdiv(M, tile.m) * split.v * tile.m * tile.v <= 32768 * gpu.sms else 'prefetch') if gpu.pdl"
+                " else 'none'"
+            ),
+        ),
+    ),
+    estimate=(
+        f"0.0 + ({PART_2} / rate.clock + overlapped(fitted.nest_dram *"
+        " (0.0 + float(M * V * bytes_of(T)) + (0.0 + estimate.part1 + estimate.part1)) / rate.memory,"
+        " estimate.part18, estimate.part25, (estimate.part26 *"
+        f" (estimate.part28 * fitted.nest_memory_latency + {PART_3} * fitted.nest_shuffle_latency + estimate.part24 *"
+        f" {MAX} + estimate.part17) + max(estimate.part26 * estimate.part28 - 1.0, 0.0) * fitted.nest_queueing) /"
+        " rate.clock, estimate.part29) + fitted.nest_not_overlapped *"
+        " (estimate.part18 + estimate.part25 + estimate.part29)) +"
+        " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part31)) / rate.clock +"
+        " overlapped(fitted.nest_dram * (0.0 + float(M * 8) + estimate.part33 + estimate.part34 *"
+        " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part34, 1.0), 0.0) + estimate.part33 +"
+        " (0.0 + float(M * 4))) / rate.memory, estimate.part35 * estimate.part50 / rate.clock, estimate.part56,"
+        " (estimate.part57 * (estimate.part58 * fitted.nest_memory_latency +"
+        " (0.0 + 1.0 * (0.0 + log2(float(estimate.part44)) * 1.0 + log2(float(estimate.part44)) * 1.0)) *"
+        " fitted.nest_shuffle_latency + estimate.part55 *"
+        " max(float(estimate.part31) / 4.0, fitted.nest_instruction_latency) + estimate.part50) +"
+        " max(estimate.part57 * estimate.part58 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part59) +"
+        " fitted.nest_not_overlapped * (estimate.part35 * estimate.part50 / rate.clock + estimate.part56 +"
+        " estimate.part59))"
+    ),
+    terms=(*SPLIT_TERMS.items(), *SHARED_TERMS.items(), *SHARED_TERMS_2.items()),
+    legal=(
+        "max(launch.elements, next_power_of_2(split.v)) <= 65536",
+        "config.warps * gpu.warp_size <= 1024",
+        "gpu.pdl or config.overlap == 'none'",
+    ),
+    sensible=(
+        "tile.v <= next_power_of_2(V)",
+        "tile.m <= next_power_of_2(M)",
+        SENSIBLE,
+        "split.v <= next_power_of_2(cdiv(V, tile.v))",
+        SENSIBLE_2,
+        SENSIBLE_3,
+    ),
+    scratch=(
+        runtime.Tensor("partial_max", "f32", ("split.v", "M"), role="scratch"),
+        runtime.Tensor("partial_sum", "f32", ("split.v", "M"), role="scratch"),
+    ),
+    launches=(
+        runtime.Launch(
+            "cross_entropy_split_partials",
+            programs="tiles(M, tile.m) * tiles(split.v, 1)",
+            warps="config.warps",
+            pdl=PDL,
+            tensors=("logits", "partial_max", "partial_sum"),
+            scalars=(),
+            values=(
+                "tiles(split.v, 1)",
+                "V",
+                "M",
+                "split.v",
+                "dtype(call.int)",
+                "tile.m",
+                "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
+                VALUE,
+                "tile.v",
+                "cdiv(tile.v, 16)",
+                f"tiles(V + ({PART} - 1), tile.v) == split.v",
+                ESTIMATE_PART3,
+                VALUE_2,
+                "config.stages",
+                "divides(tile.v, V)",
+                VALUE_3,
+                VALUE_4,
+            ),
+        ),
+        runtime.Launch(
+            "cross_entropy_split_merge",
+            programs=f"tiles(M, {ESTIMATE_PART30})",
+            warps=f"fit(8, next_power_of_2(split.v) * {ESTIMATE_PART30} // 512)",
+            pdl="config.overlap != 'none'",
+            tensors=("logits", "label", "loss", "partial_max", "partial_sum"),
+            scalars=("ignore",),
+            values=(
+                "V", "M", "split.v", "dtype(call.int)", ESTIMATE_PART30, f"divides({ESTIMATE_PART30}, M)",
+                "next_power_of_2(split.v)", "config.overlap",
+            ),
+            options=OPTIONS,
+        ),
+    ),
+)
+CDIV_2 = "cdiv(next_power_of_2(V), 8 if next_power_of_2(V) >= 1024 and divides(64, V) else 4)"
+PART_4 = "(float(bytes_of(T)) / 4.0 if estimate.part15 > 1 else fitted.nest_scalar_registers)"
+MIN_2 = "min(estimate.part15, cdiv(tile.m, config.warps * gpu.warp_size))"
+FLOAT = "float(cdiv(tiles(M, tile.m), gpu.sms) * config.warps * gpu.warp_size)"
+PART_5 = "(2.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"
+ESTIMATE_PART27 = "float(tiles(M, tile.m)) * fitted.nest_dispatch / rate.clock"
+ROW_TERMS = {
+    "launch.elements": "tile.m * next_power_of_2(V)",
+    "estimate.part1": ESTIMATE_PART6,
+    "estimate.part2": "1.0 * float(max(V, 1)) * estimate.part1 * float(bytes_of(T))",
+    "estimate.part3": "max(1.0, estimate.part1 if folded2.logits == 1 else 1.0)",
+    "estimate.part4": "1.0 * estimate.part1 * float(bytes_of(T))",
+    "estimate.part5": "min(1 if gcd(16, M) < 16 else gcd(16, M), 16)",
+    "estimate.part6": "min(min(estimate.part5, 2) if folded1.label == 1 else 1, tile.m)",
+    "estimate.part7": "gcd(16, stride1.logits, M) < 16",
+    "estimate.part8": (
+        "max(0 if stride1.logits == 1 and V > 0 and V % 2 == 1 else gcd(16, V, folded2.logits)"
+        " if gcd(16, V, folded2.logits) < 16 else 1, 1)"
+    ),
+    "estimate.part9": (
+        "max(min(min(estimate.part8 if estimate.part7 else gcd(16, stride1.logits, M), 16, 16 // bytes_of(T))"
+        " if folded2.logits == 1 else 1, tile.m),"
+        " min(min(estimate.part8 if gcd(16, folded2.logits, V) < 16"
+        " else gcd(16, folded2.logits, V), 16, 16 // bytes_of(T)) if stride1.logits == 1 else 1, next_power_of_2(V)))"
+    ),
+    "estimate.part10": "max(min(estimate.part9, tile.m * next_power_of_2(V) // (config.warps * gpu.warp_size)), 1)",
+    "estimate.part11": (
+        "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part10, next_power_of_2(V))))"
+    ),
+    "estimate.part12": f"{CDIV_2} if next_power_of_2(V) >= 128 else next_power_of_2(V)",
+    "estimate.part13": "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(V), estimate.part10))",
+    "estimate.part14": "cdiv(cdiv(max(V, 1), estimate.part12) * estimate.part12, estimate.part13) * estimate.part11",
+    "estimate.part15": (
+        "min(min(1 if estimate.part7 else gcd(16, stride1.logits, M), 16, 16 // bytes_of(T))"
+        " if folded2.logits == 1 else 1, tile.m)"
+    ),
+    "estimate.part16": (
+        "16.0 + (0.0 + (2.0 if estimate.part6 > 1 else fitted.nest_scalar_registers) * float(estimate.part11) +"
+        " (float(bytes_of(T)) / 4.0 if estimate.part9 > 1 else fitted.nest_scalar_registers) * float(estimate.part14)"
+        f" + {PART_4} * float(estimate.part11) + 0.0 + fitted.nest_registers *"
+        " float(max(estimate.part11, estimate.part14))) + 1.0"
+    ),
+    "estimate.part17": "min(min(estimate.part16, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+    "estimate.part18": (
+        "(0.0 + 1.0 * (0.0 + 1.0 * estimate.part1 * 8.0 *"
+        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part1 if folded1.label == 1 else 1.0) * 8.0)) * 1.0 / 1.0 +"
+        " estimate.part2 * (1.0 + fitted.nest_load_run /"
+        " (max(estimate.part3, float(max(V, 1)) *"
+        " (estimate.part1 if float(max(V, 1)) >= float(folded2.logits) else 1.0) if stride1.logits == 1 else 1.0) *"
+        " float(bytes_of(T)))) * 1.0 / 1.0 + estimate.part4 *"
+        " (1.0 + fitted.nest_load_run / (estimate.part3 * float(bytes_of(T)))) * 1.0 / 1.0 + 1.0 * estimate.part1 *"
+        " 4.0 * (1.0 + fitted.nest_store_run / (max(1.0, estimate.part1 if folded1.loss == 1 else 1.0) * 4.0))) +"
+        " fitted.nest_spill_bytes * ((estimate.part16 - estimate.part17) * float(config.warps * gpu.warp_size) * 1.0))"
+        " / fitted.nest_sm_bytes"
+    ),
+    "estimate.part19": "fitted.nest_conversion + fitted.nest_converted * float(estimate.part11)",
+    "estimate.part20": "min(min(estimate.part5, 4) if folded1.loss == 1 else 1, tile.m)",
+    "estimate.part21": "min(gpu.warp_size, cdiv(next_power_of_2(V), estimate.part10))",
+    "estimate.part22": (
+        "float(estimate.part11) * (fitted.nest_shuffle * log2(float(estimate.part21)) +"
+        " (fitted.nest_across_warps if estimate.part13 > estimate.part21 else 0.0)) * 1.0"
+    ),
+    "estimate.part23": (
+        "fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue * float(estimate.part11 * 27 + estimate.part14 * 14)"
+        " + (0.0 + (fitted.nest_access * float(cdiv(estimate.part11, estimate.part6)) +"
+        " (0.0 if min(estimate.part6, cdiv(tile.m, config.warps * gpu.warp_size)) == 0 else estimate.part19)) / 1.0 +"
+        " fitted.nest_access * float(cdiv(estimate.part14, estimate.part9)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part11, estimate.part15)) +"
+        f" (0.0 if {MIN_2} == 0 else estimate.part19)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part11, estimate.part20)) +"
+        " (0.0 if min(estimate.part20, cdiv(tile.m, config.warps * gpu.warp_size)) == 0 else estimate.part19)) / 1.0)"
+        " + (0.0 + estimate.part22 + estimate.part22) + 0.0))"
+    ),
+    "estimate.part24": f"{FLOAT} * estimate.part23 / rate.lanes / rate.clock",
+    "estimate.part25": (
+        "max(estimate.part0 / max(min(min(min(rate.registers / estimate.part17, rate.threads) /"
+        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
+        " max(0.0 * (0.0 + 1.0 * estimate.part1 * 8.0 + estimate.part2 + estimate.part4), 1.0)), 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part26": f"0.0 + 1.0 * {PART_5}",
+    "estimate.part27": ESTIMATE_PART27,
+}
+SHARED_TERMS_3 = {
+    "estimate.part0": "float(cdiv(tiles(M, tile.m), gpu.sms))",
+}
+CDIV_3 = f"cdiv(max(V, 1), {CDIV_2} if next_power_of_2(V) >= 128 else next_power_of_2(V))"
+PART_6 = f"({CDIV_2} if next_power_of_2(V) >= 128 else next_power_of_2(V))"
+LEGAL = (
+    "max(launch.elements, 1) <= 65536",
+    "config.warps * gpu.warp_size <= 1024",
+    "gpu.pdl or config.overlap == 'none'",
+)
+VALUE_5 = "'evict_first' if config.cache == 'bypass' else ''"
+ROW = runtime.Variant(
+    name="row",
+    digest="fe31515e10d0",
+    preferred="next_power_of_2(V) <= 16384",
+    knobs=(
+        runtime.Knob(
+            "tile.m",
+            TILE_V_VALUES,
+            "fit(M, min(gpu.tile, max(512, M * V // (2 * gpu.sms))) // next_power_of_2(V))",
+            alternatives=(
+                (
+                    "fit(M, min(min(gpu.tile, max(512, M * V // (2 * gpu.sms))) // next_power_of_2(V), gpu.tile // 2"
+                    " // next_power_of_2(V)))"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "warps",
+            (1, 2, 4, 8, 16, 32),
+            FIT,
+            alternatives=(
+                "fit(32, launch.elements // 1024)",
+                f"fit(32, launch.elements // 2048) if launch.elements >= 8192 else {FIT}",
+            ),
+        ),
+        runtime.Knob(
+            "cache",
+            ("default", "stream", "bypass"),
+            "'stream' if 0.0 + float(M * 4) <= rate.l2_bytes else 'default'",
+        ),
+        runtime.Knob(
+            "overlap",
+            ("none", "late", "early", "prefetch"),
+            (
+                f"('late' if cdiv(M, tile.m) * tile.m * {CDIV_3} * {PART_6} > 16384 * gpu.sms"
+                f" and cdiv(M, tile.m) * tile.m * {CDIV_3} * {PART_6} <= 32768 * gpu.sms else 'prefetch')"
+                " if gpu.pdl else 'none'"
+            ),
+        ),
+    ),
+    estimate=(
+        f"0.0 + ({PART_2} / rate.clock + overlapped(fitted.nest_dram *"
+        " (0.0 + float(M * 8) + float(min(M * V + M, M * V) * bytes_of(T)) + (0.0 + float(M * 4))) / rate.memory,"
+        " estimate.part0 * estimate.part18 / rate.clock, estimate.part24,"
+        f" (estimate.part25 * (estimate.part26 * fitted.nest_memory_latency + {PART_3} * fitted.nest_shuffle_latency +"
+        f" estimate.part23 * {MAX} + estimate.part18) + max(estimate.part25 * estimate.part26 - 1.0, 0.0) *"
+        " fitted.nest_queueing) / rate.clock, estimate.part27) + fitted.nest_not_overlapped *"
+        " (estimate.part0 * estimate.part18 / rate.clock + estimate.part24 + estimate.part27))"
+    ),
+    terms=(*SHARED_TERMS_2.items(), *ROW_TERMS.items(), *SHARED_TERMS_3.items()),
+    legal=LEGAL,
+    sensible=(
+        "tile.m <= next_power_of_2(M)",
+        "min(64, next_power_of_2(M)) <= launch.elements",
+        SENSIBLE_2,
+        SENSIBLE_3,
+    ),
+    launches=(
+        runtime.Launch(
+            "cross_entropy_row",
+            programs="tiles(M, tile.m)",
+            warps="config.warps",
+            pdl=PDL,
+            tensors=("logits", "label", "loss"),
+            scalars=("ignore",),
+            values=(
+                "V",
+                "M",
+                "dtype(call.int)",
+                "tile.m",
+                "next_power_of_2(V)",
+                (
+                    "0 if stride1.logits == 1 and V > 0 and V % 2 == 1 else gcd(16, V, folded2.logits)"
+                    " if gcd(16, V, folded2.logits) < 16 else 1"
+                ),
+                f"divides({CDIV_3} * {PART_6}, V)",
+                f"{CDIV_3} * {PART_6} - {PART_6}",
+                f"{CDIV_3} * {PART_6}",
+                "config.overlap",
+                VALUE_5,
+                VALUE_4,
+            ),
+            options=OPTIONS,
+        ),
+    ),
+)
+MIN_3 = "min(gpu.warp_size, cdiv(tile.v, estimate.part13))"
+LOOPED_TERMS = {
+    "estimate.part1": ESTIMATE_PART3,
+    "estimate.part2": "cdiv(V + (estimate.part1 - 1), tile.v)",
+    "estimate.part3": ESTIMATE_PART5,
+    "estimate.part4": ESTIMATE_PART6,
+    "estimate.part5": "1.0 * estimate.part3 * estimate.part4 * float(bytes_of(T))",
+    "estimate.part6": "max(1.0, estimate.part4 if folded2.logits == 1 else 1.0)",
+    "estimate.part7": "1.0 * estimate.part4 * float(bytes_of(T))",
+    "estimate.part8": "min(1 if gcd(16, M) < 16 else gcd(16, M), 16)",
+    "estimate.part9": "min(min(estimate.part8, 2) if folded1.label == 1 else 1, tile.m)",
+    "estimate.part10": "gcd(16, stride1.logits, M) < 16",
+    "estimate.part11": (
+        "max(1 if estimate.part1 > 1 else 0 if stride1.logits == 1 and V > 0 and V % 2 == 1"
+        " else gcd(16, V, folded2.logits) if gcd(16, V, folded2.logits) < 16 else 1, 1)"
+    ),
+    "estimate.part12": (
+        "max(min(min(estimate.part11 if estimate.part10 else gcd(16, stride1.logits, M), 16, 16 // bytes_of(T))"
+        " if folded2.logits == 1 else 1, tile.m),"
+        " min(min(estimate.part11 if gcd(16, folded2.logits, V) < 16"
+        " else gcd(16, folded2.logits, V), 16, 16 // bytes_of(T)) if stride1.logits == 1 else 1, tile.v),"
+        " min(estimate.part1, 16 // bytes_of(T)))"
+    ),
+    "estimate.part13": "max(min(estimate.part12, tile.m * tile.v // (config.warps * gpu.warp_size)), 1)",
+    "estimate.part14": "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part13, tile.v)))",
+    "estimate.part15": (
+        "min(min(1 if estimate.part10 else gcd(16, stride1.logits, M), 16, 16 // bytes_of(T))"
+        " if folded2.logits == 1 else 1, tile.m)"
+    ),
+    "estimate.part16": "min(config.warps * gpu.warp_size, cdiv(tile.v, estimate.part13))",
+    "estimate.part17": "float(cdiv(tile.v, estimate.part16) * estimate.part14)",
+    "estimate.part18": (
+        "16.0 + (0.0 + (2.0 if estimate.part9 > 1 else fitted.nest_scalar_registers) * float(estimate.part14) +"
+        f" {PART_4} * float(estimate.part14) + 0.0 + fitted.nest_registers * float(estimate.part14)) +"
+        " (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part12 > 1 else fitted.nest_scalar_registers) *"
+        " estimate.part17 + 0.0 + fitted.nest_registers * estimate.part17)"
+    ),
+    "estimate.part19": "min(min(estimate.part18, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+    "estimate.part20": (
+        "(0.0 + float(estimate.part2) * (0.0 + estimate.part5 *"
+        " (1.0 + fitted.nest_load_run / (max(estimate.part6, estimate.part3 *"
+        " (estimate.part4 if estimate.part3 >= float(folded2.logits) else 1.0) if stride1.logits == 1 else 1.0) *"
+        " float(bytes_of(T)))) * 1.0 / 1.0) + 1.0 *"
+        " (0.0 + 1.0 * estimate.part4 * 8.0 * (1.0 + fitted.nest_load_run /"
+        " (max(1.0, estimate.part4 if folded1.label == 1 else 1.0) * 8.0)) * 1.0 / 1.0 + estimate.part7 *"
+        " (1.0 + fitted.nest_load_run / (estimate.part6 * float(bytes_of(T)))) * 1.0 / 1.0 + 1.0 * estimate.part4 *"
+        " 4.0 * (1.0 + fitted.nest_store_run / (max(1.0, estimate.part4 if folded1.loss == 1 else 1.0) * 4.0))) +"
+        " fitted.nest_spill_bytes * ((estimate.part18 - estimate.part19) * float(config.warps * gpu.warp_size) *"
+        " float(max(estimate.part2, 1)))) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part21": "config.stages if estimate.part13 > 1 else 1",
+    "estimate.part22": "fitted.nest_conversion + fitted.nest_converted * float(estimate.part14)",
+    "estimate.part23": "min(min(estimate.part8, 4) if folded1.loss == 1 else 1, tile.m)",
+    "estimate.part24": (
+        f"float(estimate.part14) * (fitted.nest_shuffle * log2(float({MIN_3})) +"
+        f" (fitted.nest_across_warps if estimate.part16 > {MIN_3} else 0.0)) * 1.0"
+    ),
+    "estimate.part25": (
+        "fitted.nest_prologue + (0.0 + float(estimate.part2) *"
+        " (fitted.nest_issue * float(cdiv(tile.v, estimate.part16) * estimate.part14 * 11) +"
+        " (0.0 + (fitted.nest_access * float(cdiv(cdiv(tile.v, estimate.part16) * estimate.part14, estimate.part12))"
+        " + (fitted.nest_peeled * estimate.part17 if estimate.part1 > 1 else 0.0)) / 1.0) + 0.0 +"
+        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 1.0 if estimate.part21 > 1 else 0.0))) + 1.0 *"
+        " (fitted.nest_issue * float(estimate.part14 * 27) +"
+        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part14, estimate.part9)) +"
+        " (0.0 if min(estimate.part9, cdiv(tile.m, config.warps * gpu.warp_size)) == 0 else estimate.part22)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part14, estimate.part15)) +"
+        f" (0.0 if {MIN_2} == 0 else estimate.part22)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part14, estimate.part23)) +"
+        " (0.0 if min(estimate.part23, cdiv(tile.m, config.warps * gpu.warp_size)) == 0 else estimate.part22)) / 1.0)"
+        " + (0.0 + estimate.part24 + estimate.part24) + 0.0))"
+    ),
+    "estimate.part26": f"{FLOAT} * estimate.part25 / rate.lanes / rate.clock",
+    "estimate.part27": (
+        "max(estimate.part0 / max(min(min(min(rate.registers / estimate.part19, rate.threads) /"
+        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
+        " max(max(float(estimate.part21 - 1) * (0.0 + estimate.part5), 0.0 *"
+        " (0.0 + 1.0 * estimate.part4 * 8.0 + estimate.part7)), 1.0)), 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part28": (
+        "0.0 + float(estimate.part2) * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part21 - 1)))) +"
+        f" 1.0 * {PART_5}"
+    ),
+    "estimate.part29": ESTIMATE_PART27,
+}
+LOOPED = runtime.Variant(
+    name="looped",
+    digest="172633cba2ee",
+    preferred="V > 8192",
+    knobs=(
+        TILE_V_KNOB,
+        TILE_M_KNOB,
+        WARPS_KNOB,
+        STAGES_KNOB,
+        CACHE_KNOB,
+        runtime.Knob(
+            "overlap",
+            ("none", "late", "early", "prefetch"),
+            (
+                "('late' if (cdiv(M, tile.m) * tile.m * tile.v > 16384 * gpu.sms"
+                f" or cdiv(V + ({PART} - 1), tile.v) > 2)"
+                " and cdiv(M, tile.m) * tile.m * tile.v <= 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none'"
+            ),
+        ),
+    ),
+    estimate=(
+        f"0.0 + ({PART_2} / rate.clock + overlapped(fitted.nest_dram *"
+        " (0.0 + float(min(M * V + M, M * V) * bytes_of(T)) + float(M * 8) + (0.0 + float(M * 4))) / rate.memory,"
+        " estimate.part0 * estimate.part20 / rate.clock, estimate.part26,"
+        " (estimate.part27 * (estimate.part28 * fitted.nest_memory_latency +"
+        " (0.0 + 1.0 * (0.0 + log2(float(estimate.part16)) * 1.0 + log2(float(estimate.part16)) * 1.0)) *"
+        f" fitted.nest_shuffle_latency + estimate.part25 * {MAX} + estimate.part20) +"
+        " max(estimate.part27 * estimate.part28 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part29) +"
+        " fitted.nest_not_overlapped * (estimate.part0 * estimate.part20 / rate.clock + estimate.part26 +"
+        " estimate.part29))"
+    ),
+    terms=(*SHARED_TERMS.items(), *SHARED_TERMS_2.items(), *SHARED_TERMS_3.items(), *LOOPED_TERMS.items()),
+    legal=LEGAL,
+    sensible=(
+        "tile.v <= next_power_of_2(V)",
+        "tile.m <= next_power_of_2(M)",
+        SENSIBLE,
+        SENSIBLE_2,
+        SENSIBLE_3,
+    ),
+    launches=(
+        runtime.Launch(
+            "cross_entropy_looped",
+            programs="tiles(M, tile.m)",
+            warps="config.warps",
+            pdl=PDL,
+            tensors=("logits", "label", "loss"),
+            scalars=("ignore",),
+            values=(
+                "V", "M", "dtype(call.int)", "tile.m", "config.overlap", VALUE_5, VALUE, VALUE_2, "tile.v",
+                ESTIMATE_PART3, "config.stages", "divides(tile.v, V)", VALUE_3, VALUE_4,
+            ),
+            options=OPTIONS,
+        ),
+    ),
+)
 DESCRIPTION = runtime.Description(
     name="cross_entropy",
     digest="f75e62ad6248",
@@ -29,1134 +752,5 @@ DESCRIPTION = runtime.Description(
             (("dloss", "dloss"), ("logits", "logits"), ("label", "label"), ("ignore", "ignore")),
         ),
     ),
-    variants=(
-        runtime.Variant(
-            name="split",
-            digest="7ced5927c8ed",
-            preferred="M < 4 * gpu.sms and V > 8192",
-            knobs=(
-                runtime.Knob(
-                    "tile.v",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(V, 2 * gpu.tile)",
-                    alternatives=(
-                        "fit(V, 8192 if V > 8192 else 2 * gpu.tile)",
-                        (
-                            "fit(V, min(2 * gpu.tile, 64 if 8 * V >= 448 * cdiv(V, 64) else 32"
-                            " if 8 * V >= 224 * cdiv(V, 32) else 16)"
-                            " if 5 * V < 4 * fit(V, 2 * gpu.tile) * cdiv(V, fit(V, 2 * gpu.tile)) else 2 * gpu.tile)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.m",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(M, min(2 * gpu.tile // tile.v, M // (2 * gpu.sms)))",
-                    alternatives=(
-                        "fit(M, min(2 * gpu.tile // tile.v, gpu.tile // 2 // tile.v, M // (2 * gpu.sms)))",
-                    ),
-                ),
-                runtime.Knob(
-                    "split.v",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
-                    "fit(cdiv(V, tile.v), max(4 * gpu.sms // max(cdiv(M, tile.m), 1), 1))",
-                    alternatives=(
-                        "fit(cdiv(V, tile.v), 4 * max(4 * gpu.sms // max(cdiv(M, tile.m), 1), 1))",
-                    ),
-                ),
-                runtime.Knob("merge", (8, 16, 32, 64, 128, 256), "32"),
-                runtime.Knob(
-                    "warps",
-                    (1, 2, 4, 8, 16, 32),
-                    (
-                        "fit(32, launch.elements // 1024) if gpu.tile < launch.elements"
-                        " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
-                    ),
-                    alternatives=(
-                        "fit(32, launch.elements // 1024)",
-                    ),
-                ),
-                runtime.Knob(
-                    "stages",
-                    (1, 2, 3, 4),
-                    (
-                        "1 if (16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
-                        " and tile.v >= 512 and V > 0 and invariance.is_requested == 0 and stride1.logits == 1"
-                        " and aligned.logits > 0 and folded2.logits >= 0 else 1) > 1 else 3"
-                        " if launch.elements <= 8192 else 1"
-                    ),
-                ),
-                runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
-                runtime.Knob(
-                    "overlap",
-                    ("none", "within", "late", "early", "prefetch"),
-                    (
-                        "('late' if (cdiv(M, tile.m) * split.v * tile.m * tile.v > 16384 * gpu.sms"
-                        " or cdiv(cdiv(V + ((16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
-                        " and tile.v >= 512 and V > 0 and invariance.is_requested == 0 and stride1.logits == 1"
-                        " and aligned.logits > 0 and folded2.logits >= 0 else 1) - 1), tile.v), split.v) > 2)"
-                        " and cdiv(M, tile.m) * split.v * tile.m * tile.v <= 32768 * gpu.sms else 'prefetch')"
-                        " if gpu.pdl else 'none'"
-                    ),
-                ),
-            ),
-            estimate=(
-                "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + float(M * V * bytes_of(T)) +"
-                " (0.0 + estimate.part1 + estimate.part1)) / rate.memory, estimate.part18, estimate.part25,"
-                " (estimate.part26 * (estimate.part28 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part13)) * 1.0 + log2(float(estimate.part13)) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part24 *"
-                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part17) +"
-                " max(estimate.part26 * estimate.part28 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part29) + fitted.nest_not_overlapped *"
-                " (estimate.part18 + estimate.part25 + estimate.part29)) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part31)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + float(M * 8) + estimate.part33 + estimate.part34 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part34, 1.0), 0.0) + estimate.part33 +"
-                " (0.0 + float(M * 4))) / rate.memory, estimate.part35 * estimate.part50 / rate.clock,"
-                " estimate.part56, (estimate.part57 *"
-                " (estimate.part58 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part44)) * 1.0 + log2(float(estimate.part44)) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part55 *"
-                " max(float(estimate.part31) / 4.0, fitted.nest_instruction_latency) + estimate.part50) +"
-                " max(estimate.part57 * estimate.part58 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part59) + fitted.nest_not_overlapped *"
-                " (estimate.part35 * estimate.part50 / rate.clock + estimate.part56 + estimate.part59))"
-            ),
-            terms=(
-                ("stride2.partial_max", "M if split.v > 1 else 0"),
-                ("stride1.partial_max", "1 if M > 1 else 0"),
-                ("stride2.partial_sum", "M if split.v > 1 else 0"),
-                ("stride1.partial_sum", "1 if M > 1 else 0"),
-                ("launch.elements", "tile.m * tile.v"),
-                ("estimate.part0", "float(split.v * M * 4)"),
-                (
-                    "estimate.part1",
-                    (
-                        "estimate.part0 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes *"
-                        " (fitted.nest_l2_bypassed if config.cache == 'bypass' else 1.0) / max(estimate.part0, 1.0),"
-                        " 0.0)"
-                    ),
-                ),
-                ("estimate.part2", "tiles(M, tile.m) * tiles(split.v, 1)"),
-                (
-                    "estimate.part3",
-                    (
-                        "16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T) and tile.v >= 512"
-                        " and V > 0 and invariance.is_requested == 0 and stride1.logits == 1"
-                        " and aligned.logits > 0 and folded2.logits >= 0 else 1"
-                    ),
-                ),
-                ("estimate.part4", "cdiv(cdiv(V + (estimate.part3 - 1), tile.v), split.v)"),
-                ("estimate.part5", "float(max(V, 1)) / float(cdiv(max(V, 1), tile.v))"),
-                ("estimate.part6", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"),
-                ("estimate.part7", "1.0 * estimate.part5 * estimate.part6 * float(bytes_of(T))"),
-                ("estimate.part8", "gcd(16, stride1.logits, M) < 16"),
-                (
-                    "estimate.part9",
-                    (
-                        "max(1 if estimate.part3 > 1 else 0 if stride1.logits == 1 and V > 0 and V % 2 == 1"
-                        " else gcd(16, V, folded2.logits) if gcd(16, V, folded2.logits) < 16 else 1, 1)"
-                    ),
-                ),
-                (
-                    "estimate.part10",
-                    (
-                        "max(min(min(estimate.part9 if estimate.part8"
-                        " else gcd(16, stride1.logits, M), 16, 16 // bytes_of(T)) if folded2.logits == 1"
-                        " else 1, tile.m), min(min(estimate.part9 if gcd(16, folded2.logits, V) < 16"
-                        " else gcd(16, folded2.logits, V), 16, 16 // bytes_of(T)) if stride1.logits == 1"
-                        " else 1, tile.v), min(estimate.part3, 16 // bytes_of(T)))"
-                    ),
-                ),
-                ("estimate.part11", "max(min(estimate.part10, tile.m * tile.v // (config.warps * gpu.warp_size)), 1)"),
-                (
-                    "estimate.part12",
-                    "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part11, tile.v)))",
-                ),
-                ("estimate.part13", "min(config.warps * gpu.warp_size, cdiv(tile.v, estimate.part11))"),
-                ("estimate.part14", "float(cdiv(tile.v, estimate.part13) * estimate.part12)"),
-                (
-                    "estimate.part15",
-                    (
-                        "16.0 + (0.0 + fitted.nest_registers * float(estimate.part12)) +"
-                        " (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part10 > 1 else fitted.nest_scalar_registers) *"
-                        " estimate.part14 + 0.0 + fitted.nest_registers * estimate.part14)"
-                    ),
-                ),
-                (
-                    "estimate.part16",
-                    "min(min(estimate.part15, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part17",
-                    (
-                        "(0.0 + float(estimate.part4) * (0.0 + estimate.part7 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part6 if folded2.logits == 1 else 1.0),"
-                        " estimate.part5 * (estimate.part6 if estimate.part5 >= float(folded2.logits) else 1.0)"
-                        " if stride1.logits == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0) + 1.0 *"
-                        " (0.0 + 1.0 * estimate.part6 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part6 if stride1.partial_max == 1"
-                        " else 1.0) * 4.0)) + 1.0 * estimate.part6 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part6 if stride1.partial_sum == 1"
-                        " else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part15 - estimate.part16) * float(config.warps * gpu.warp_size) *"
-                        " float(max(estimate.part4, 1)))) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part18", "float(cdiv(estimate.part2, gpu.sms)) * estimate.part17 / rate.clock"),
-                ("estimate.part19", "config.stages if estimate.part11 > 1 else 1"),
-                (
-                    "estimate.part20",
-                    (
-                        "min(1 if gcd(16, stride2.partial_max, M) < 16 else gcd(16, stride2.partial_max, M), 16, 4)"
-                        " if stride1.partial_max == 1 else 1"
-                    ),
-                ),
-                ("estimate.part21", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part12)"),
-                (
-                    "estimate.part22",
-                    (
-                        "min(1 if gcd(16, stride2.partial_sum, M) < 16 else gcd(16, stride2.partial_sum, M), 16, 4)"
-                        " if stride1.partial_sum == 1 else 1"
-                    ),
-                ),
-                (
-                    "estimate.part23",
-                    (
-                        "float(estimate.part12) * (fitted.nest_shuffle *"
-                        " log2(float(min(gpu.warp_size, cdiv(tile.v, estimate.part11)))) +"
-                        " (fitted.nest_across_warps if estimate.part13 >"
-                        " min(gpu.warp_size, cdiv(tile.v, estimate.part11)) else 0.0)) * 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part24",
-                    (
-                        "fitted.nest_prologue + (0.0 + float(estimate.part4) *"
-                        " (fitted.nest_issue * float(cdiv(tile.v, estimate.part13) * estimate.part12 * 11) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(cdiv(tile.v, estimate.part13) * estimate.part12,"
-                        " estimate.part10)) + (fitted.nest_peeled * estimate.part14 if estimate.part3 > 1 else 0.0)) /"
-                        " 1.0) + 0.0 + (fitted.nest_step / 1.0 +"
-                        " (fitted.nest_staged * 1.0 if estimate.part19 > 1 else 0.0))) + 1.0 *"
-                        " (fitted.nest_issue * 0.0 + (0.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part12, min(estimate.part20, tile.m))) +"
-                        " (0.0 if min(estimate.part20, tile.m, cdiv(tile.m, config.warps * gpu.warp_size)) == 0"
-                        " else estimate.part21)) / 1.0 + (fitted.nest_access *"
-                        " float(cdiv(estimate.part12, min(estimate.part22, tile.m))) +"
-                        " (0.0 if min(estimate.part22, tile.m, cdiv(tile.m, config.warps * gpu.warp_size)) == 0"
-                        " else estimate.part21)) / 1.0) + (0.0 + estimate.part23 + estimate.part23) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part25",
-                    (
-                        "float(cdiv(estimate.part2, gpu.sms) * config.warps * gpu.warp_size) * estimate.part24 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part26",
-                    (
-                        "max(float(cdiv(estimate.part2, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part16, rate.threads) /"
-                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(float(estimate.part19 - 1) * (0.0 + estimate.part7), 0.0), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part27", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
-                (
-                    "estimate.part28",
-                    (
-                        "0.0 + float(estimate.part4) * (1.0 /"
-                        " (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part19 - 1)))) + 1.0 *"
-                        " (0.0 / estimate.part27)"
-                    ),
-                ),
-                ("estimate.part29", "float(estimate.part2) * fitted.nest_dispatch / rate.clock"),
-                ("estimate.part30", "fit(M, min(4096 // next_power_of_2(split.v), config.merge))"),
-                ("estimate.part31", "fit(8, next_power_of_2(split.v) * estimate.part30 // 512)"),
-                ("estimate.part32", "float(min(M * split.v, split.v * M) * 4)"),
-                (
-                    "estimate.part33",
-                    (
-                        "estimate.part32 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part32, 1.0),"
-                        " 0.0)"
-                    ),
-                ),
-                ("estimate.part34", "float(min(M, M * V) * bytes_of(T))"),
-                ("estimate.part35", "float(cdiv(tiles(M, estimate.part30), gpu.sms))"),
-                ("estimate.part36", "float(max(M, 1)) / float(cdiv(max(M, 1), estimate.part30))"),
-                ("estimate.part37", "1.0 * estimate.part36 * float(max(split.v, 1)) * 4.0"),
-                ("estimate.part38", "1.0 * estimate.part36 * float(bytes_of(T))"),
-                ("estimate.part39", "min(1 if gcd(16, M) < 16 else gcd(16, M), 16)"),
-                ("estimate.part40", "min(min(estimate.part39, 2) if folded1.label == 1 else 1, estimate.part30)"),
-                (
-                    "estimate.part41",
-                    (
-                        "max(min(min(1 if gcd(16, stride1.partial_max, split.v) < 16"
-                        " else gcd(16, stride1.partial_max, split.v), 16, 4) if stride2.partial_max == 1"
-                        " else 1, next_power_of_2(split.v)), min(estimate.part20, estimate.part30))"
-                    ),
-                ),
-                (
-                    "estimate.part42",
-                    (
-                        "max(min(estimate.part41, next_power_of_2(split.v) * estimate.part30 //"
-                        " (estimate.part31 * gpu.warp_size)), 1)"
-                    ),
-                ),
-                (
-                    "estimate.part43",
-                    (
-                        "cdiv(estimate.part30, min(estimate.part31 * gpu.warp_size,"
-                        " cdiv(estimate.part30, estimate.part42)))"
-                    ),
-                ),
-                (
-                    "estimate.part44",
-                    (
-                        "min(next_power_of_2(split.v), cdiv(estimate.part31 * gpu.warp_size * estimate.part42,"
-                        " estimate.part30))"
-                    ),
-                ),
-                ("estimate.part45", "estimate.part43 * cdiv(next_power_of_2(split.v), estimate.part44)"),
-                (
-                    "estimate.part46",
-                    (
-                        "min(min(1 if estimate.part8 else gcd(16, stride1.logits, M), 16, 16 // bytes_of(T))"
-                        " if folded2.logits == 1 else 1, estimate.part30)"
-                    ),
-                ),
-                (
-                    "estimate.part47",
-                    (
-                        "max(min(min(1 if gcd(16, stride1.partial_sum, split.v) < 16"
-                        " else gcd(16, stride1.partial_sum, split.v), 16, 4) if stride2.partial_sum == 1"
-                        " else 1, next_power_of_2(split.v)), min(estimate.part22, estimate.part30))"
-                    ),
-                ),
-                (
-                    "estimate.part48",
-                    (
-                        "16.0 + (0.0 + (2.0 if estimate.part40 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part43) + (1.0 if estimate.part41 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part45) + (float(bytes_of(T)) / 4.0 if estimate.part46 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part43) +"
-                        " (1.0 if estimate.part47 > 1 else fitted.nest_scalar_registers) * float(estimate.part45) +"
-                        " 0.0 + fitted.nest_registers * float(max(estimate.part43, estimate.part45))) + 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part49",
-                    "min(min(estimate.part48, 255.0), rate.registers / float(estimate.part31 * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part50",
-                    (
-                        "(0.0 + 1.0 * (0.0 + 1.0 * estimate.part36 * 8.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part36 if folded1.label == 1 else 1.0) *"
-                        " 8.0)) * 1.0 / 1.0 + estimate.part37 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, float(max(split.v, 1))"
-                        " if stride2.partial_max == 1 else 1.0), estimate.part36 *"
-                        " (float(max(split.v, 1)) if estimate.part36 >= float(stride2.partial_max) else 1.0)"
-                        " if stride1.partial_max == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part38 *"
-                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part36 if folded2.logits == 1 else 1.0) *"
-                        " float(bytes_of(T)))) * 1.0 / 1.0 + estimate.part37 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, float(max(split.v, 1))"
-                        " if stride2.partial_sum == 1 else 1.0), estimate.part36 *"
-                        " (float(max(split.v, 1)) if estimate.part36 >= float(stride2.partial_sum) else 1.0)"
-                        " if stride1.partial_sum == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + 1.0 * estimate.part36 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part36 if folded1.loss == 1 else 1.0) *"
-                        " 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part48 - estimate.part49) * float(estimate.part31 * gpu.warp_size) * 1.0)) /"
-                        " fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part51", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part43)"),
-                ("estimate.part52", "min(min(estimate.part39, 4) if folded1.loss == 1 else 1, estimate.part30)"),
-                (
-                    "estimate.part53",
-                    "min(next_power_of_2(split.v), cdiv(gpu.warp_size * estimate.part42, estimate.part30))",
-                ),
-                (
-                    "estimate.part54",
-                    (
-                        "float(estimate.part43) * (fitted.nest_shuffle * log2(float(estimate.part53)) +"
-                        " (fitted.nest_across_warps if estimate.part44 > estimate.part53 else 0.0)) * 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part55",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part43 * 27 + estimate.part45 * 16) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part43, estimate.part40)) +"
-                        " (0.0 if min(estimate.part40, cdiv(estimate.part30, estimate.part31 * gpu.warp_size)) =="
-                        " estimate.part42 else estimate.part51)) / 1.0 + fitted.nest_access *"
-                        " float(cdiv(estimate.part45, estimate.part41)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part43, estimate.part46)) +"
-                        " (0.0 if min(estimate.part46, cdiv(estimate.part30, estimate.part31 * gpu.warp_size)) == 0"
-                        " else estimate.part51)) / 1.0 + (fitted.nest_access *"
-                        " float(cdiv(estimate.part45, estimate.part47)) +"
-                        " (0.0 if min(estimate.part47, cdiv(estimate.part30 * next_power_of_2(split.v),"
-                        " estimate.part31 * gpu.warp_size)) == estimate.part42"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part45))) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part43, estimate.part52)) +"
-                        " (0.0 if min(estimate.part52, cdiv(estimate.part30, estimate.part31 * gpu.warp_size)) =="
-                        " estimate.part42 else estimate.part51)) / 1.0) + (0.0 + estimate.part54 + estimate.part54) +"
-                        " 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part56",
-                    (
-                        "float(cdiv(tiles(M, estimate.part30), gpu.sms) * estimate.part31 * gpu.warp_size) *"
-                        " estimate.part55 / rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part57",
-                    (
-                        "max(estimate.part35 / max(min(min(min(rate.registers / estimate.part49, rate.threads) /"
-                        " float(estimate.part31 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + 1.0 * estimate.part36 * 8.0 + estimate.part37 + estimate.part38 +"
-                        " estimate.part37), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part58", "0.0 + 1.0 * (2.0 / estimate.part27)"),
-                ("estimate.part59", "float(tiles(M, estimate.part30)) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.nest_warp_start", "4.06"),
-                ("fitted.nest_dram", "1.08"),
-                ("fitted.nest_memory_latency", "169.0"),
-                ("fitted.nest_shuffle_latency", "9.58"),
-                ("fitted.nest_instruction_latency", "2.87"),
-                ("fitted.nest_queueing", "126.0"),
-                ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.nest_l2_share", "0.305"),
-                ("fitted.nest_l2_bypassed", "1.85"),
-                ("fitted.nest_registers", "1.03"),
-                ("fitted.nest_scalar_registers", "1.6"),
-                ("fitted.nest_load_run", "52.6"),
-                ("fitted.nest_store_run", "143.0"),
-                ("fitted.nest_spill_bytes", "5.32"),
-                ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_conversion", "8.58"),
-                ("fitted.nest_converted", "1.04"),
-                ("fitted.nest_shuffle", "0.876"),
-                ("fitted.nest_across_warps", "25.9"),
-                ("fitted.nest_prologue", "40.1"),
-                ("fitted.nest_issue", "0.414"),
-                ("fitted.nest_access", "7.56"),
-                ("fitted.nest_peeled", "6.42"),
-                ("fitted.nest_step", "24.6"),
-                ("fitted.nest_staged", "21.1"),
-                ("fitted.nest_pipelined", "0.837"),
-                ("fitted.nest_dispatch", "1.96"),
-                ("invariance.batch", "M"),
-                ("invariance.is_requested", "False"),
-            ),
-            legal=(
-                "max(launch.elements, next_power_of_2(split.v)) <= 65536",
-                "config.warps * gpu.warp_size <= 1024",
-                "gpu.pdl or config.overlap == 'none'",
-            ),
-            sensible=(
-                "tile.v <= next_power_of_2(V)",
-                "tile.m <= next_power_of_2(M)",
-                "min(64, next_power_of_2(V) * next_power_of_2(M)) <= launch.elements",
-                "split.v <= next_power_of_2(cdiv(V, tile.v))",
-                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
-                "launch.elements <= 128 * config.warps * gpu.warp_size",
-            ),
-            scratch=(
-                runtime.Tensor("partial_max", "f32", ("split.v", "M"), role="scratch"),
-                runtime.Tensor("partial_sum", "f32", ("split.v", "M"), role="scratch"),
-            ),
-            launches=(
-                runtime.Launch(
-                    "cross_entropy_split_partials",
-                    programs="tiles(M, tile.m) * tiles(split.v, 1)",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("logits", "partial_max", "partial_sum"),
-                    scalars=(),
-                    values=(
-                        "tiles(split.v, 1)",
-                        "V",
-                        "M",
-                        "split.v",
-                        "dtype(call.int)",
-                        "tile.m",
-                        "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
-                        (
-                            "1 if (16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
-                            " and tile.v >= 512 and V > 0 and invariance.is_requested == 0 and stride1.logits == 1"
-                            " and aligned.logits > 0 and folded2.logits >= 0 else 1) > 1 else 0"
-                            " if stride1.logits == 1 and V > 0 and V % 2 == 1 else gcd(16, V, folded2.logits)"
-                            " if gcd(16, V, folded2.logits) < 16 else 1"
-                        ),
-                        "tile.v",
-                        "cdiv(tile.v, 16)",
-                        (
-                            "tiles(V + ((16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
-                            " and tile.v >= 512 and V > 0 and invariance.is_requested == 0 and stride1.logits == 1"
-                            " and aligned.logits > 0 and folded2.logits >= 0 else 1) - 1), tile.v) == split.v"
-                        ),
-                        (
-                            "16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T) and tile.v >= 512"
-                            " and V > 0 and invariance.is_requested == 0 and stride1.logits == 1"
-                            " and aligned.logits > 0 and folded2.logits >= 0 else 1"
-                        ),
-                        (
-                            "2 * config.warps * gpu.warp_size if tile.v >= 32 * config.warps * gpu.warp_size"
-                            " and (divides(8, V) or (16 // bytes_of(T)"
-                            " if gcd(16, V, folded2.logits) < 16 // bytes_of(T) and tile.v >= 512 and V > 0"
-                            " and invariance.is_requested == 0 and stride1.logits == 1 and aligned.logits > 0"
-                            " and folded2.logits >= 0 else 1) - 1 > 0) else 1"
-                        ),
-                        "config.stages",
-                        "divides(tile.v, V)",
-                        (
-                            "(16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
-                            " and tile.v >= 512 and V > 0 and invariance.is_requested == 0 and stride1.logits == 1"
-                            " and aligned.logits > 0 and folded2.logits >= 0 else 1)"
-                            " if (16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
-                            " and tile.v >= 512 and V > 0 and invariance.is_requested == 0 and stride1.logits == 1"
-                            " and aligned.logits > 0 and folded2.logits >= 0 else 1) > 1 else 1"
-                            " if (16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
-                            " and tile.v >= 512 and V > 0 and invariance.is_requested == 0 and stride1.logits == 1"
-                            " and aligned.logits > 0 and folded2.logits >= 0 else 1) > 1 else 0"
-                            " if stride1.logits == 1 and V > 0 and V % 2 == 1 else gcd(16, V, folded2.logits)"
-                            " if gcd(16, V, folded2.logits) < 16 else 1"
-                        ),
-                        "'' if config.cache == 'default' else 'evict_first'",
-                    ),
-                ),
-                runtime.Launch(
-                    "cross_entropy_split_merge",
-                    programs="tiles(M, fit(M, min(4096 // next_power_of_2(split.v), config.merge)))",
-                    warps=(
-                        "fit(8, next_power_of_2(split.v) * fit(M, min(4096 // next_power_of_2(split.v), config.merge))"
-                        " // 512)"
-                    ),
-                    pdl="config.overlap != 'none'",
-                    tensors=("logits", "label", "loss", "partial_max", "partial_sum"),
-                    scalars=("ignore",),
-                    values=(
-                        "V",
-                        "M",
-                        "split.v",
-                        "dtype(call.int)",
-                        "fit(M, min(4096 // next_power_of_2(split.v), config.merge))",
-                        "divides(fit(M, min(4096 // next_power_of_2(split.v), config.merge)), M)",
-                        "next_power_of_2(split.v)",
-                        "config.overlap",
-                    ),
-                    options=(
-                        ("debug", "True"),
-                        ("sanitize_overflow", "False"),
-                    ),
-                ),
-            ),
-        ),
-        runtime.Variant(
-            name="row",
-            digest="fe31515e10d0",
-            preferred="next_power_of_2(V) <= 16384",
-            knobs=(
-                runtime.Knob(
-                    "tile.m",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(M, min(gpu.tile, max(512, M * V // (2 * gpu.sms))) // next_power_of_2(V))",
-                    alternatives=(
-                        (
-                            "fit(M, min(min(gpu.tile, max(512, M * V // (2 * gpu.sms))) // next_power_of_2(V),"
-                            " gpu.tile // 2 // next_power_of_2(V)))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "warps",
-                    (1, 2, 4, 8, 16, 32),
-                    "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))",
-                    alternatives=(
-                        "fit(32, launch.elements // 1024)",
-                        (
-                            "fit(32, launch.elements // 2048) if launch.elements >= 8192"
-                            " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "cache",
-                    ("default", "stream", "bypass"),
-                    "'stream' if 0.0 + float(M * 4) <= rate.l2_bytes else 'default'",
-                ),
-                runtime.Knob(
-                    "overlap",
-                    ("none", "late", "early", "prefetch"),
-                    (
-                        "('late' if cdiv(M, tile.m) * tile.m *"
-                        " cdiv(max(V, 1), cdiv(next_power_of_2(V), 8 if next_power_of_2(V) >= 1024"
-                        " and divides(64, V) else 4) if next_power_of_2(V) >= 128 else next_power_of_2(V)) *"
-                        " (cdiv(next_power_of_2(V), 8 if next_power_of_2(V) >= 1024 and divides(64, V) else 4)"
-                        " if next_power_of_2(V) >= 128 else next_power_of_2(V)) > 16384 * gpu.sms"
-                        " and cdiv(M, tile.m) * tile.m * cdiv(max(V, 1),"
-                        " cdiv(next_power_of_2(V), 8 if next_power_of_2(V) >= 1024 and divides(64, V) else 4)"
-                        " if next_power_of_2(V) >= 128 else next_power_of_2(V)) *"
-                        " (cdiv(next_power_of_2(V), 8 if next_power_of_2(V) >= 1024 and divides(64, V) else 4)"
-                        " if next_power_of_2(V) >= 128 else next_power_of_2(V)) <= 32768 * gpu.sms else 'prefetch')"
-                        " if gpu.pdl else 'none'"
-                    ),
-                ),
-            ),
-            estimate=(
-                "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + float(M * 8) + float(min(M * V + M, M * V) * bytes_of(T)) +"
-                " (0.0 + float(M * 4))) / rate.memory, estimate.part0 * estimate.part18 / rate.clock, estimate.part24,"
-                " (estimate.part25 * (estimate.part26 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part13)) * 1.0 + log2(float(estimate.part13)) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part23 *"
-                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part18) +"
-                " max(estimate.part25 * estimate.part26 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part27) + fitted.nest_not_overlapped *"
-                " (estimate.part0 * estimate.part18 / rate.clock + estimate.part24 + estimate.part27))"
-            ),
-            terms=(
-                ("launch.elements", "tile.m * next_power_of_2(V)"),
-                ("estimate.part0", "float(cdiv(tiles(M, tile.m), gpu.sms))"),
-                ("estimate.part1", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"),
-                ("estimate.part2", "1.0 * float(max(V, 1)) * estimate.part1 * float(bytes_of(T))"),
-                ("estimate.part3", "max(1.0, estimate.part1 if folded2.logits == 1 else 1.0)"),
-                ("estimate.part4", "1.0 * estimate.part1 * float(bytes_of(T))"),
-                ("estimate.part5", "min(1 if gcd(16, M) < 16 else gcd(16, M), 16)"),
-                ("estimate.part6", "min(min(estimate.part5, 2) if folded1.label == 1 else 1, tile.m)"),
-                ("estimate.part7", "gcd(16, stride1.logits, M) < 16"),
-                (
-                    "estimate.part8",
-                    (
-                        "max(0 if stride1.logits == 1 and V > 0 and V % 2 == 1 else gcd(16, V, folded2.logits)"
-                        " if gcd(16, V, folded2.logits) < 16 else 1, 1)"
-                    ),
-                ),
-                (
-                    "estimate.part9",
-                    (
-                        "max(min(min(estimate.part8 if estimate.part7"
-                        " else gcd(16, stride1.logits, M), 16, 16 // bytes_of(T)) if folded2.logits == 1"
-                        " else 1, tile.m), min(min(estimate.part8 if gcd(16, folded2.logits, V) < 16"
-                        " else gcd(16, folded2.logits, V), 16, 16 // bytes_of(T)) if stride1.logits == 1"
-                        " else 1, next_power_of_2(V)))"
-                    ),
-                ),
-                (
-                    "estimate.part10",
-                    "max(min(estimate.part9, tile.m * next_power_of_2(V) // (config.warps * gpu.warp_size)), 1)",
-                ),
-                (
-                    "estimate.part11",
-                    (
-                        "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part10,"
-                        " next_power_of_2(V))))"
-                    ),
-                ),
-                (
-                    "estimate.part12",
-                    (
-                        "cdiv(next_power_of_2(V), 8 if next_power_of_2(V) >= 1024 and divides(64, V) else 4)"
-                        " if next_power_of_2(V) >= 128 else next_power_of_2(V)"
-                    ),
-                ),
-                ("estimate.part13", "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(V), estimate.part10))"),
-                (
-                    "estimate.part14",
-                    "cdiv(cdiv(max(V, 1), estimate.part12) * estimate.part12, estimate.part13) * estimate.part11",
-                ),
-                (
-                    "estimate.part15",
-                    (
-                        "min(min(1 if estimate.part7 else gcd(16, stride1.logits, M), 16, 16 // bytes_of(T))"
-                        " if folded2.logits == 1 else 1, tile.m)"
-                    ),
-                ),
-                (
-                    "estimate.part16",
-                    (
-                        "16.0 + (0.0 + (2.0 if estimate.part6 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part11) + (float(bytes_of(T)) / 4.0 if estimate.part9 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part14) +"
-                        " (float(bytes_of(T)) / 4.0 if estimate.part15 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part11) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part11, estimate.part14))) + 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part17",
-                    "min(min(estimate.part16, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part18",
-                    (
-                        "(0.0 + 1.0 * (0.0 + 1.0 * estimate.part1 * 8.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part1 if folded1.label == 1 else 1.0) *"
-                        " 8.0)) * 1.0 / 1.0 + estimate.part2 *"
-                        " (1.0 + fitted.nest_load_run / (max(estimate.part3, float(max(V, 1)) *"
-                        " (estimate.part1 if float(max(V, 1)) >= float(folded2.logits) else 1.0)"
-                        " if stride1.logits == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 + estimate.part4 *"
-                        " (1.0 + fitted.nest_load_run / (estimate.part3 * float(bytes_of(T)))) * 1.0 / 1.0 + 1.0 *"
-                        " estimate.part1 * 4.0 * (1.0 + fitted.nest_store_run /"
-                        " (max(1.0, estimate.part1 if folded1.loss == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part16 - estimate.part17) * float(config.warps * gpu.warp_size) * 1.0)) /"
-                        " fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part19", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part11)"),
-                ("estimate.part20", "min(min(estimate.part5, 4) if folded1.loss == 1 else 1, tile.m)"),
-                ("estimate.part21", "min(gpu.warp_size, cdiv(next_power_of_2(V), estimate.part10))"),
-                (
-                    "estimate.part22",
-                    (
-                        "float(estimate.part11) * (fitted.nest_shuffle * log2(float(estimate.part21)) +"
-                        " (fitted.nest_across_warps if estimate.part13 > estimate.part21 else 0.0)) * 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part23",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part11 * 27 + estimate.part14 * 14) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part11, estimate.part6)) +"
-                        " (0.0 if min(estimate.part6, cdiv(tile.m, config.warps * gpu.warp_size)) == 0"
-                        " else estimate.part19)) / 1.0 + fitted.nest_access *"
-                        " float(cdiv(estimate.part14, estimate.part9)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part11, estimate.part15)) +"
-                        " (0.0 if min(estimate.part15, cdiv(tile.m, config.warps * gpu.warp_size)) == 0"
-                        " else estimate.part19)) / 1.0 + (fitted.nest_access *"
-                        " float(cdiv(estimate.part11, estimate.part20)) +"
-                        " (0.0 if min(estimate.part20, cdiv(tile.m, config.warps * gpu.warp_size)) == 0"
-                        " else estimate.part19)) / 1.0) + (0.0 + estimate.part22 + estimate.part22) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part24",
-                    (
-                        "float(cdiv(tiles(M, tile.m), gpu.sms) * config.warps * gpu.warp_size) * estimate.part23 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part25",
-                    (
-                        "max(estimate.part0 / max(min(min(min(rate.registers / estimate.part17, rate.threads) /"
-                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + 1.0 * estimate.part1 * 8.0 + estimate.part2 + estimate.part4), 1.0)),"
-                        " 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part26", "0.0 + 1.0 * (2.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part27", "float(tiles(M, tile.m)) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.nest_warp_start", "4.06"),
-                ("fitted.nest_dram", "1.08"),
-                ("fitted.nest_memory_latency", "169.0"),
-                ("fitted.nest_shuffle_latency", "9.58"),
-                ("fitted.nest_instruction_latency", "2.87"),
-                ("fitted.nest_queueing", "126.0"),
-                ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.nest_scalar_registers", "1.6"),
-                ("fitted.nest_registers", "1.03"),
-                ("fitted.nest_load_run", "52.6"),
-                ("fitted.nest_store_run", "143.0"),
-                ("fitted.nest_spill_bytes", "5.32"),
-                ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_conversion", "8.58"),
-                ("fitted.nest_converted", "1.04"),
-                ("fitted.nest_shuffle", "0.876"),
-                ("fitted.nest_across_warps", "25.9"),
-                ("fitted.nest_prologue", "40.1"),
-                ("fitted.nest_issue", "0.414"),
-                ("fitted.nest_access", "7.56"),
-                ("fitted.nest_pipelined", "0.837"),
-                ("fitted.nest_dispatch", "1.96"),
-                ("invariance.batch", "M"),
-                ("invariance.is_requested", "False"),
-            ),
-            legal=(
-                "max(launch.elements, 1) <= 65536",
-                "config.warps * gpu.warp_size <= 1024",
-                "gpu.pdl or config.overlap == 'none'",
-            ),
-            sensible=(
-                "tile.m <= next_power_of_2(M)",
-                "min(64, next_power_of_2(M)) <= launch.elements",
-                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
-                "launch.elements <= 128 * config.warps * gpu.warp_size",
-            ),
-            launches=(
-                runtime.Launch(
-                    "cross_entropy_row",
-                    programs="tiles(M, tile.m)",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("logits", "label", "loss"),
-                    scalars=("ignore",),
-                    values=(
-                        "V",
-                        "M",
-                        "dtype(call.int)",
-                        "tile.m",
-                        "next_power_of_2(V)",
-                        (
-                            "0 if stride1.logits == 1 and V > 0 and V % 2 == 1 else gcd(16, V, folded2.logits)"
-                            " if gcd(16, V, folded2.logits) < 16 else 1"
-                        ),
-                        (
-                            "divides(cdiv(max(V, 1), cdiv(next_power_of_2(V), 8 if next_power_of_2(V) >= 1024"
-                            " and divides(64, V) else 4) if next_power_of_2(V) >= 128 else next_power_of_2(V)) *"
-                            " (cdiv(next_power_of_2(V), 8 if next_power_of_2(V) >= 1024 and divides(64, V) else 4)"
-                            " if next_power_of_2(V) >= 128 else next_power_of_2(V)), V)"
-                        ),
-                        (
-                            "cdiv(max(V, 1), cdiv(next_power_of_2(V), 8 if next_power_of_2(V) >= 1024"
-                            " and divides(64, V) else 4) if next_power_of_2(V) >= 128 else next_power_of_2(V)) *"
-                            " (cdiv(next_power_of_2(V), 8 if next_power_of_2(V) >= 1024 and divides(64, V) else 4)"
-                            " if next_power_of_2(V) >= 128 else next_power_of_2(V)) -"
-                            " (cdiv(next_power_of_2(V), 8 if next_power_of_2(V) >= 1024 and divides(64, V) else 4)"
-                            " if next_power_of_2(V) >= 128 else next_power_of_2(V))"
-                        ),
-                        (
-                            "cdiv(max(V, 1), cdiv(next_power_of_2(V), 8 if next_power_of_2(V) >= 1024"
-                            " and divides(64, V) else 4) if next_power_of_2(V) >= 128 else next_power_of_2(V)) *"
-                            " (cdiv(next_power_of_2(V), 8 if next_power_of_2(V) >= 1024 and divides(64, V) else 4)"
-                            " if next_power_of_2(V) >= 128 else next_power_of_2(V))"
-                        ),
-                        "config.overlap",
-                        "'evict_first' if config.cache == 'bypass' else ''",
-                        "'' if config.cache == 'default' else 'evict_first'",
-                    ),
-                    options=(
-                        ("debug", "True"),
-                        ("sanitize_overflow", "False"),
-                    ),
-                ),
-            ),
-        ),
-        runtime.Variant(
-            name="looped",
-            digest="172633cba2ee",
-            preferred="V > 8192",
-            knobs=(
-                runtime.Knob(
-                    "tile.v",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(V, 2 * gpu.tile)",
-                    alternatives=(
-                        "fit(V, 8192 if V > 8192 else 2 * gpu.tile)",
-                        (
-                            "fit(V, min(2 * gpu.tile, 64 if 8 * V >= 448 * cdiv(V, 64) else 32"
-                            " if 8 * V >= 224 * cdiv(V, 32) else 16)"
-                            " if 5 * V < 4 * fit(V, 2 * gpu.tile) * cdiv(V, fit(V, 2 * gpu.tile)) else 2 * gpu.tile)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.m",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(M, min(2 * gpu.tile // tile.v, M // (2 * gpu.sms)))",
-                    alternatives=(
-                        "fit(M, min(2 * gpu.tile // tile.v, gpu.tile // 2 // tile.v, M // (2 * gpu.sms)))",
-                    ),
-                ),
-                runtime.Knob(
-                    "warps",
-                    (1, 2, 4, 8, 16, 32),
-                    (
-                        "fit(32, launch.elements // 1024) if gpu.tile < launch.elements"
-                        " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
-                    ),
-                    alternatives=(
-                        "fit(32, launch.elements // 1024)",
-                    ),
-                ),
-                runtime.Knob(
-                    "stages",
-                    (1, 2, 3, 4),
-                    (
-                        "1 if (16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
-                        " and tile.v >= 512 and V > 0 and invariance.is_requested == 0 and stride1.logits == 1"
-                        " and aligned.logits > 0 and folded2.logits >= 0 else 1) > 1 else 3"
-                        " if launch.elements <= 8192 else 1"
-                    ),
-                ),
-                runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
-                runtime.Knob(
-                    "overlap",
-                    ("none", "late", "early", "prefetch"),
-                    (
-                        "('late' if (cdiv(M, tile.m) * tile.m * tile.v > 16384 * gpu.sms"
-                        " or cdiv(V + ((16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
-                        " and tile.v >= 512 and V > 0 and invariance.is_requested == 0 and stride1.logits == 1"
-                        " and aligned.logits > 0 and folded2.logits >= 0 else 1) - 1), tile.v) > 2)"
-                        " and cdiv(M, tile.m) * tile.m * tile.v <= 32768 * gpu.sms else 'prefetch') if gpu.pdl"
-                        " else 'none'"
-                    ),
-                ),
-            ),
-            estimate=(
-                "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + float(min(M * V + M, M * V) * bytes_of(T)) + float(M * 8) +"
-                " (0.0 + float(M * 4))) / rate.memory, estimate.part0 * estimate.part20 / rate.clock, estimate.part26,"
-                " (estimate.part27 * (estimate.part28 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part16)) * 1.0 + log2(float(estimate.part16)) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part25 *"
-                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part20) +"
-                " max(estimate.part27 * estimate.part28 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part29) + fitted.nest_not_overlapped *"
-                " (estimate.part0 * estimate.part20 / rate.clock + estimate.part26 + estimate.part29))"
-            ),
-            terms=(
-                ("launch.elements", "tile.m * tile.v"),
-                ("estimate.part0", "float(cdiv(tiles(M, tile.m), gpu.sms))"),
-                (
-                    "estimate.part1",
-                    (
-                        "16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T) and tile.v >= 512"
-                        " and V > 0 and invariance.is_requested == 0 and stride1.logits == 1"
-                        " and aligned.logits > 0 and folded2.logits >= 0 else 1"
-                    ),
-                ),
-                ("estimate.part2", "cdiv(V + (estimate.part1 - 1), tile.v)"),
-                ("estimate.part3", "float(max(V, 1)) / float(cdiv(max(V, 1), tile.v))"),
-                ("estimate.part4", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"),
-                ("estimate.part5", "1.0 * estimate.part3 * estimate.part4 * float(bytes_of(T))"),
-                ("estimate.part6", "max(1.0, estimate.part4 if folded2.logits == 1 else 1.0)"),
-                ("estimate.part7", "1.0 * estimate.part4 * float(bytes_of(T))"),
-                ("estimate.part8", "min(1 if gcd(16, M) < 16 else gcd(16, M), 16)"),
-                ("estimate.part9", "min(min(estimate.part8, 2) if folded1.label == 1 else 1, tile.m)"),
-                ("estimate.part10", "gcd(16, stride1.logits, M) < 16"),
-                (
-                    "estimate.part11",
-                    (
-                        "max(1 if estimate.part1 > 1 else 0 if stride1.logits == 1 and V > 0 and V % 2 == 1"
-                        " else gcd(16, V, folded2.logits) if gcd(16, V, folded2.logits) < 16 else 1, 1)"
-                    ),
-                ),
-                (
-                    "estimate.part12",
-                    (
-                        "max(min(min(estimate.part11 if estimate.part10"
-                        " else gcd(16, stride1.logits, M), 16, 16 // bytes_of(T)) if folded2.logits == 1"
-                        " else 1, tile.m), min(min(estimate.part11 if gcd(16, folded2.logits, V) < 16"
-                        " else gcd(16, folded2.logits, V), 16, 16 // bytes_of(T)) if stride1.logits == 1"
-                        " else 1, tile.v), min(estimate.part1, 16 // bytes_of(T)))"
-                    ),
-                ),
-                ("estimate.part13", "max(min(estimate.part12, tile.m * tile.v // (config.warps * gpu.warp_size)), 1)"),
-                (
-                    "estimate.part14",
-                    "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part13, tile.v)))",
-                ),
-                (
-                    "estimate.part15",
-                    (
-                        "min(min(1 if estimate.part10 else gcd(16, stride1.logits, M), 16, 16 // bytes_of(T))"
-                        " if folded2.logits == 1 else 1, tile.m)"
-                    ),
-                ),
-                ("estimate.part16", "min(config.warps * gpu.warp_size, cdiv(tile.v, estimate.part13))"),
-                ("estimate.part17", "float(cdiv(tile.v, estimate.part16) * estimate.part14)"),
-                (
-                    "estimate.part18",
-                    (
-                        "16.0 + (0.0 + (2.0 if estimate.part9 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part14) + (float(bytes_of(T)) / 4.0 if estimate.part15 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part14) + 0.0 + fitted.nest_registers *"
-                        " float(estimate.part14)) + (0.0 +"
-                        " (float(bytes_of(T)) / 4.0 if estimate.part12 > 1 else fitted.nest_scalar_registers) *"
-                        " estimate.part17 + 0.0 + fitted.nest_registers * estimate.part17)"
-                    ),
-                ),
-                (
-                    "estimate.part19",
-                    "min(min(estimate.part18, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part20",
-                    (
-                        "(0.0 + float(estimate.part2) * (0.0 + estimate.part5 *"
-                        " (1.0 + fitted.nest_load_run / (max(estimate.part6, estimate.part3 *"
-                        " (estimate.part4 if estimate.part3 >= float(folded2.logits) else 1.0)"
-                        " if stride1.logits == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0) + 1.0 *"
-                        " (0.0 + 1.0 * estimate.part4 * 8.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part4 if folded1.label == 1 else 1.0) *"
-                        " 8.0)) * 1.0 / 1.0 + estimate.part7 *"
-                        " (1.0 + fitted.nest_load_run / (estimate.part6 * float(bytes_of(T)))) * 1.0 / 1.0 + 1.0 *"
-                        " estimate.part4 * 4.0 * (1.0 + fitted.nest_store_run /"
-                        " (max(1.0, estimate.part4 if folded1.loss == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part18 - estimate.part19) * float(config.warps * gpu.warp_size) *"
-                        " float(max(estimate.part2, 1)))) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part21", "config.stages if estimate.part13 > 1 else 1"),
-                ("estimate.part22", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part14)"),
-                ("estimate.part23", "min(min(estimate.part8, 4) if folded1.loss == 1 else 1, tile.m)"),
-                (
-                    "estimate.part24",
-                    (
-                        "float(estimate.part14) * (fitted.nest_shuffle *"
-                        " log2(float(min(gpu.warp_size, cdiv(tile.v, estimate.part13)))) +"
-                        " (fitted.nest_across_warps if estimate.part16 >"
-                        " min(gpu.warp_size, cdiv(tile.v, estimate.part13)) else 0.0)) * 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part25",
-                    (
-                        "fitted.nest_prologue + (0.0 + float(estimate.part2) *"
-                        " (fitted.nest_issue * float(cdiv(tile.v, estimate.part16) * estimate.part14 * 11) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(cdiv(tile.v, estimate.part16) * estimate.part14,"
-                        " estimate.part12)) + (fitted.nest_peeled * estimate.part17 if estimate.part1 > 1 else 0.0)) /"
-                        " 1.0) + 0.0 + (fitted.nest_step / 1.0 +"
-                        " (fitted.nest_staged * 1.0 if estimate.part21 > 1 else 0.0))) + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part14 * 27) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part14, estimate.part9)) +"
-                        " (0.0 if min(estimate.part9, cdiv(tile.m, config.warps * gpu.warp_size)) == 0"
-                        " else estimate.part22)) / 1.0 + (fitted.nest_access *"
-                        " float(cdiv(estimate.part14, estimate.part15)) +"
-                        " (0.0 if min(estimate.part15, cdiv(tile.m, config.warps * gpu.warp_size)) == 0"
-                        " else estimate.part22)) / 1.0 + (fitted.nest_access *"
-                        " float(cdiv(estimate.part14, estimate.part23)) +"
-                        " (0.0 if min(estimate.part23, cdiv(tile.m, config.warps * gpu.warp_size)) == 0"
-                        " else estimate.part22)) / 1.0) + (0.0 + estimate.part24 + estimate.part24) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part26",
-                    (
-                        "float(cdiv(tiles(M, tile.m), gpu.sms) * config.warps * gpu.warp_size) * estimate.part25 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part27",
-                    (
-                        "max(estimate.part0 / max(min(min(min(rate.registers / estimate.part19, rate.threads) /"
-                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(float(estimate.part21 - 1) * (0.0 + estimate.part5), 0.0 *"
-                        " (0.0 + 1.0 * estimate.part4 * 8.0 + estimate.part7)), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                (
-                    "estimate.part28",
-                    (
-                        "0.0 + float(estimate.part2) * (1.0 /"
-                        " (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part21 - 1)))) + 1.0 *"
-                        " (2.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"
-                    ),
-                ),
-                ("estimate.part29", "float(tiles(M, tile.m)) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.nest_warp_start", "4.06"),
-                ("fitted.nest_dram", "1.08"),
-                ("fitted.nest_memory_latency", "169.0"),
-                ("fitted.nest_shuffle_latency", "9.58"),
-                ("fitted.nest_instruction_latency", "2.87"),
-                ("fitted.nest_queueing", "126.0"),
-                ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.nest_scalar_registers", "1.6"),
-                ("fitted.nest_registers", "1.03"),
-                ("fitted.nest_load_run", "52.6"),
-                ("fitted.nest_store_run", "143.0"),
-                ("fitted.nest_spill_bytes", "5.32"),
-                ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_conversion", "8.58"),
-                ("fitted.nest_converted", "1.04"),
-                ("fitted.nest_shuffle", "0.876"),
-                ("fitted.nest_across_warps", "25.9"),
-                ("fitted.nest_prologue", "40.1"),
-                ("fitted.nest_issue", "0.414"),
-                ("fitted.nest_access", "7.56"),
-                ("fitted.nest_peeled", "6.42"),
-                ("fitted.nest_step", "24.6"),
-                ("fitted.nest_staged", "21.1"),
-                ("fitted.nest_pipelined", "0.837"),
-                ("fitted.nest_dispatch", "1.96"),
-                ("invariance.batch", "M"),
-                ("invariance.is_requested", "False"),
-            ),
-            legal=(
-                "max(launch.elements, 1) <= 65536",
-                "config.warps * gpu.warp_size <= 1024",
-                "gpu.pdl or config.overlap == 'none'",
-            ),
-            sensible=(
-                "tile.v <= next_power_of_2(V)",
-                "tile.m <= next_power_of_2(M)",
-                "min(64, next_power_of_2(V) * next_power_of_2(M)) <= launch.elements",
-                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
-                "launch.elements <= 128 * config.warps * gpu.warp_size",
-            ),
-            launches=(
-                runtime.Launch(
-                    "cross_entropy_looped",
-                    programs="tiles(M, tile.m)",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("logits", "label", "loss"),
-                    scalars=("ignore",),
-                    values=(
-                        "V",
-                        "M",
-                        "dtype(call.int)",
-                        "tile.m",
-                        "config.overlap",
-                        "'evict_first' if config.cache == 'bypass' else ''",
-                        (
-                            "1 if (16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
-                            " and tile.v >= 512 and V > 0 and invariance.is_requested == 0 and stride1.logits == 1"
-                            " and aligned.logits > 0 and folded2.logits >= 0 else 1) > 1 else 0"
-                            " if stride1.logits == 1 and V > 0 and V % 2 == 1 else gcd(16, V, folded2.logits)"
-                            " if gcd(16, V, folded2.logits) < 16 else 1"
-                        ),
-                        (
-                            "2 * config.warps * gpu.warp_size if tile.v >= 32 * config.warps * gpu.warp_size"
-                            " and (divides(8, V) or (16 // bytes_of(T)"
-                            " if gcd(16, V, folded2.logits) < 16 // bytes_of(T) and tile.v >= 512 and V > 0"
-                            " and invariance.is_requested == 0 and stride1.logits == 1 and aligned.logits > 0"
-                            " and folded2.logits >= 0 else 1) - 1 > 0) else 1"
-                        ),
-                        "tile.v",
-                        (
-                            "16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T) and tile.v >= 512"
-                            " and V > 0 and invariance.is_requested == 0 and stride1.logits == 1"
-                            " and aligned.logits > 0 and folded2.logits >= 0 else 1"
-                        ),
-                        "config.stages",
-                        "divides(tile.v, V)",
-                        (
-                            "(16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
-                            " and tile.v >= 512 and V > 0 and invariance.is_requested == 0 and stride1.logits == 1"
-                            " and aligned.logits > 0 and folded2.logits >= 0 else 1)"
-                            " if (16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
-                            " and tile.v >= 512 and V > 0 and invariance.is_requested == 0 and stride1.logits == 1"
-                            " and aligned.logits > 0 and folded2.logits >= 0 else 1) > 1 else 1"
-                            " if (16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
-                            " and tile.v >= 512 and V > 0 and invariance.is_requested == 0 and stride1.logits == 1"
-                            " and aligned.logits > 0 and folded2.logits >= 0 else 1) > 1 else 0"
-                            " if stride1.logits == 1 and V > 0 and V % 2 == 1 else gcd(16, V, folded2.logits)"
-                            " if gcd(16, V, folded2.logits) < 16 else 1"
-                        ),
-                        "'' if config.cache == 'default' else 'evict_first'",
-                    ),
-                    options=(
-                        ("debug", "True"),
-                        ("sanitize_overflow", "False"),
-                    ),
-                ),
-            ),
-        ),
-    ),
+    variants=(SPLIT, ROW, LOOPED),
 )

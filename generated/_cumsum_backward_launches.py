@@ -4,6 +4,652 @@
 
 from kdsl import runtime
 
+SCAN_TERMS = {
+    "launch.elements": "tile.m * tile.j",
+    "estimate.part0": "bytes_of(T) * min(M * max(N, 0), M * N)",
+    "estimate.part1": "float(estimate.part0) * max(32.0 / float(bytes_of(T) * tile.j), 1.0)",
+    "estimate.part2": "cdiv(tiles(M, tile.m) * tiles(split.j, 1), gpu.sms)",
+    "estimate.part3": "cdiv(cdiv(max(N, 0), tile.j), split.j)",
+    "estimate.part4": "32.0 + float(4 * tile.m * tile.j) / float(config.warps * gpu.warp_size)",
+    "estimate.part5": (
+        "(float(2 * max(tile.m * tile.j, config.warps * gpu.warp_size) + 6 * tile.m * tile.j) *"
+        " fitted.scan_tiles_issue + 4.0 * max(estimate.part4 - 255.0, 0.0) * float(config.warps * gpu.warp_size)) /"
+        " rate.lanes"
+    ),
+    "estimate.part6": "float(estimate.part2 * estimate.part3) * (estimate.part5 + 0.0 / rate.mma) / rate.clock",
+    "estimate.part7": (
+        "max(float(estimate.part2) / max(min(min(rate.registers /"
+        " (min(estimate.part4, 255.0) * float(config.warps * gpu.warp_size)), rate.threads /"
+        " float(config.warps * gpu.warp_size)), 32.0), 1.0), 1.0) *"
+        " (float(estimate.part3) * ((600.0 / float(config.stages) + 200.0 + 0.0) * fitted.scan_tiles_latency + 0.0 /"
+        " rate.mma + estimate.part5 * max(4.0 / float(config.warps), 1.0)) + 600.0) / rate.clock"
+    ),
+    "fitted.scan_dram": "1.53",
+    "fitted.scan_tiles_issue": "0.972",
+    "fitted.scan_tiles_latency": "1.34",
+}
+SHARED_TERMS = {
+    "fitted.nest_launch": "964.0",
+    "invariance.batch": "M",
+    "invariance.is_requested": "False",
+}
+TILE_J_VALUES = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192)
+SENSIBLE = "launch.elements <= 128 * config.warps * gpu.warp_size"
+PDL = "config.overlap != 'none' and config.overlap != 'within'"
+SCAN = runtime.Variant(
+    name="scan",
+    digest="c9efb15d6e08",
+    preferred="True",
+    knobs=(
+        runtime.Knob(
+            "tile.j",
+            TILE_J_VALUES,
+            "fit(max(N, 0), 2048)",
+            alternatives=(
+                "fit(max(N, 0), 4096)",
+            ),
+        ),
+        runtime.Knob(
+            "tile.m",
+            TILE_J_VALUES,
+            "fit(M, max(1024 // tile.j, 1))",
+            alternatives=(
+                "fit(M, max(1 // tile.j, 1))",
+            ),
+        ),
+        runtime.Knob(
+            "split.j",
+            (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
+            "1",
+            alternatives=(
+                "fit(fit(cdiv(max(N, 0), tile.j), max(8 * gpu.sms // max(tiles(M, tile.m), 1), 1)), tile.j)",
+            ),
+        ),
+        runtime.Knob(
+            "warps",
+            (1, 2, 4, 8, 16),
+            "fit(16, max(launch.elements // 512, 0 // gpu.warp_size if 0 <= launch.elements else 1, 1))",
+        ),
+        runtime.Knob("stages", (1, 2, 3, 4), "3 if max(N, 0) > 2 * tile.j else 1"),
+        runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.pdl else 'none'"),
+    ),
+    estimate=(
+        "0.0 + (fitted.nest_launch / rate.clock +"
+        " overlapped(fitted.scan_dram * float(estimate.part0) / rate.memory, (0.0 + estimate.part1) / rate.l2,"
+        " estimate.part6, estimate.part7) if split.j > 1 else 0.0) +"
+        " (fitted.nest_launch / rate.clock + overlapped(fitted.scan_dram * float(estimate.part0 + estimate.part0) /"
+        " rate.memory, (0.0 + estimate.part1 + estimate.part1) / rate.l2, estimate.part6, estimate.part7))"
+    ),
+    terms=(*SCAN_TERMS.items(), *SHARED_TERMS.items()),
+    legal=(
+        "launch.elements <= 65536",
+        "config.warps * gpu.warp_size <= 1024",
+        "gpu.pdl or config.overlap == 'none'",
+        "launch.elements // tile.j * split.j <= 65536",
+    ),
+    sensible=(
+        "tile.j <= next_power_of_2(N)",
+        "tile.m <= next_power_of_2(M)",
+        "split.j <= next_power_of_2(split.j)",
+        "config.warps == 1 or config.warps * gpu.warp_size <= launch.elements",
+        SENSIBLE,
+        "split.j <= next_power_of_2(cdiv(max(N, 0), tile.j))",
+    ),
+    scratch=(
+        runtime.Tensor("total_parts", "f32", ("M", "split.j"), role="scratch", exists="split.j > 1"),
+    ),
+    launches=(
+        runtime.Launch(
+            "cumsum_backward_scan_totals",
+            programs="tiles(M, tile.m) * tiles(split.j, 1) if split.j > 1 else 0",
+            warps="config.warps",
+            pdl=PDL,
+            tensors=("dy", "total_parts"),
+            scalars=(),
+            values=(
+                "tiles(split.j, 1)", "N", "M", "split.j", "dtype(call.int)", "tile.m", "config.overlap", "tile.j",
+                "config.stages", "divides(tile.j, N)",
+            ),
+        ),
+        runtime.Launch(
+            "cumsum_backward_scan",
+            programs="tiles(M, tile.m) * tiles(split.j, 1)",
+            warps="config.warps",
+            pdl=PDL,
+            tensors=("dy", "dx", "total_parts"),
+            scalars=(),
+            values=(
+                "tiles(split.j, 1)", "N", "M", "split.j", "dtype(call.int)", "tile.m", "config.overlap", "split.j > 1",
+                "split.j", "tile.j", "config.stages", "divides(tile.j, N)", "dtype(T)",
+            ),
+        ),
+    ),
+)
+ESTIMATE_PART2 = "tiles(N, tile.j) * tiles(M, tile.m) * tiles(split.n, 1)"
+ESTIMATE_PART4 = "float(max(N, 1)) / float(cdiv(max(N, 1), tile.n))"
+ESTIMATE_PART5 = "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"
+ESTIMATE_PART6 = "float(max(N, 1)) / float(cdiv(max(N, 1), tile.j))"
+GCD = "gcd(16, stride3.partial_sum, stride1.partial_sum, N)"
+GCD_2 = "gcd(16, stride3.partial_sum, stride2.partial_sum, M)"
+MIN = "min(gpu.warp_size, cdiv(tile.n, estimate.part10))"
+ESTIMATE_PART29 = "fit(N, min(4096 // next_power_of_2(split.n), config.merge))"
+GCD_3 = "gcd(16, stride2.partial_sum, stride1.partial_sum, split.n)"
+SPLIT_TERMS = {
+    "stride3.partial_sum": "N * M if split.n > 1 else 0",
+    "stride2.partial_sum": "M if N > 1 else 0",
+    "stride1.partial_sum": "1 if M > 1 else 0",
+    "launch.elements": "tile.j * tile.m * tile.n",
+    "estimate.part1": "float(split.n * N * M * 4)",
+    "estimate.part2": ESTIMATE_PART2,
+    "estimate.part3": "float(cdiv(cdiv(N, tile.n), split.n))",
+    "estimate.part4": ESTIMATE_PART4,
+    "estimate.part5": ESTIMATE_PART5,
+    "estimate.part6": ESTIMATE_PART6,
+    "estimate.part7": "1.0 * estimate.part4 * estimate.part5 * estimate.part6 * float(bytes_of(T))",
+    "estimate.part8": "max(gcd(16, N, folded2.dy) if gcd(16, N, folded2.dy) < 16 else 1, 1)",
+    "estimate.part9": (
+        "max(min(min(estimate.part8 if gcd(16, stride1.dy, M) < 16 else gcd(16, stride1.dy, M), 16, 16 // bytes_of(T))"
+        " if folded2.dy == 1 else 1, tile.m), min(min(estimate.part8 if gcd(16, folded2.dy, N) < 16"
+        " else gcd(16, folded2.dy, N), 16, 16 // bytes_of(T)) if stride1.dy == 1 else 1, tile.n))"
+    ),
+    "estimate.part10": "max(min(estimate.part9, tile.j * tile.m * tile.n // (config.warps * gpu.warp_size)), 1)",
+    "estimate.part11": "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part10, tile.n)))",
+    "estimate.part12": (
+        "cdiv(tile.j, min(tile.j, cdiv(config.warps * gpu.warp_size * estimate.part10, tile.m * tile.n)))"
+    ),
+    "estimate.part13": "min(config.warps * gpu.warp_size, cdiv(tile.n, estimate.part10))",
+    "estimate.part14": "cdiv(tile.n, estimate.part13) * estimate.part11 * estimate.part12",
+    "estimate.part15": (
+        "16.0 + (0.0 + fitted.nest_registers * float(estimate.part11 * estimate.part12)) +"
+        " (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part9 > 1 else fitted.nest_scalar_registers) *"
+        " float(estimate.part14) + float(estimate.part14) + fitted.nest_registers * float(estimate.part14))"
+    ),
+    "estimate.part16": "min(min(estimate.part15, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+    "estimate.part17": (
+        "(0.0 + estimate.part3 * (0.0 + estimate.part7 *"
+        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part5 if folded2.dy == 1 else 1.0), estimate.part4 *"
+        " (estimate.part5 if estimate.part4 >= float(folded2.dy) else 1.0) if stride1.dy == 1 else 1.0) *"
+        " float(bytes_of(T)))) * 1.0 / 1.0) + 1.0 *"
+        " (0.0 + 1.0 * estimate.part5 * estimate.part6 * 4.0 *"
+        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part6 if stride2.partial_sum == 1 else 1.0),"
+        " estimate.part5 * (estimate.part6 if estimate.part5 >= float(stride2.partial_sum) else 1.0)"
+        " if stride1.partial_sum == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
+        " ((estimate.part15 - estimate.part16) * float(config.warps * gpu.warp_size) *"
+        " float(max(cdiv(cdiv(N, tile.n), split.n), 1)))) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part18": "float(cdiv(estimate.part2, gpu.sms)) * estimate.part17 / rate.clock",
+    "estimate.part19": "config.stages if estimate.part10 > 1 else 1",
+    "estimate.part20": f"min(1 if {GCD} < 16 else {GCD}, 16, 4) if stride2.partial_sum == 1 else 1",
+    "estimate.part21": f"min(1 if {GCD_2} < 16 else {GCD_2}, 16, 4) if stride1.partial_sum == 1 else 1",
+    "estimate.part22": "max(min(estimate.part20, tile.j), min(estimate.part21, tile.m))",
+    "estimate.part23": (
+        "fitted.nest_prologue + (0.0 + estimate.part3 *"
+        " (fitted.nest_issue * float(estimate.part14 * 3) +"
+        " (0.0 + fitted.nest_access * float(cdiv(estimate.part14, estimate.part9)) / 1.0) + 0.0 +"
+        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 1.0 if estimate.part19 > 1 else 0.0))) + 1.0 *"
+        " (fitted.nest_issue * 0.0 + (0.0 + (fitted.nest_access *"
+        " float(cdiv(estimate.part11 * estimate.part12, estimate.part22)) +"
+        " (0.0 if min(estimate.part22, cdiv(tile.m * tile.j, config.warps * gpu.warp_size)) == 0"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part11 * estimate.part12))) / 1.0) +"
+        " (0.0 + float(estimate.part11 * estimate.part12) *"
+        f" (fitted.nest_shuffle * log2(float({MIN})) + (fitted.nest_across_warps if estimate.part13 > {MIN} else 0.0))"
+        " * 1.0) + 0.0))"
+    ),
+    "estimate.part24": (
+        "float(cdiv(estimate.part2, gpu.sms) * config.warps * gpu.warp_size) * estimate.part23 / rate.lanes /"
+        " rate.clock"
+    ),
+    "estimate.part25": (
+        "max(float(cdiv(estimate.part2, gpu.sms)) /"
+        " max(min(min(min(rate.registers / estimate.part16, rate.threads) / float(config.warps * gpu.warp_size),"
+        " float(gpu.shared_bytes) / max(max(float(estimate.part19 - 1) * (0.0 + estimate.part7), 0.0), 1.0)), 32.0),"
+        " 1.0), 1.0)"
+    ),
+    "estimate.part26": "1.0 * (1.0 + fitted.nest_pipelined * 0.0)",
+    "estimate.part27": (
+        "0.0 + estimate.part3 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part19 - 1)))) + 1.0 *"
+        " (0.0 / estimate.part26)"
+    ),
+    "estimate.part28": "float(estimate.part2) * fitted.nest_dispatch / rate.clock",
+    "estimate.part29": ESTIMATE_PART29,
+    "estimate.part30": "fit(M, 4096 // (next_power_of_2(split.n) * estimate.part29))",
+    "estimate.part31": "next_power_of_2(split.n) * estimate.part30 * estimate.part29",
+    "estimate.part32": "float(fit(8, estimate.part31 // 512))",
+    "estimate.part33": "float(min(M * N * split.n, split.n * N * M) * 4)",
+    "estimate.part34": "tiles(M, estimate.part30) * tiles(N, estimate.part29)",
+    "estimate.part35": "float(max(N, 1)) / float(cdiv(max(N, 1), estimate.part29))",
+    "estimate.part36": "float(max(M, 1)) / float(cdiv(max(M, 1), estimate.part30))",
+    "estimate.part37": "1.0 * estimate.part35 * estimate.part36 * float(max(split.n, 1)) * 4.0",
+    "estimate.part38": (
+        f"max(min(min(1 if {GCD_3} < 16 else {GCD_3}, 16, 4) if stride3.partial_sum == 1"
+        " else 1, next_power_of_2(split.n)), min(estimate.part20, estimate.part29),"
+        " min(estimate.part21, estimate.part30))"
+    ),
+    "estimate.part39": "fit(8, estimate.part31 // 512) * gpu.warp_size",
+    "estimate.part40": "max(min(estimate.part38, estimate.part31 // estimate.part39), 1)",
+    "estimate.part41": (
+        "cdiv(estimate.part29, min(estimate.part39, cdiv(estimate.part29, estimate.part40))) *"
+        " cdiv(estimate.part30, min(estimate.part30, cdiv(estimate.part39 * estimate.part40, estimate.part29)))"
+    ),
+    "estimate.part42": (
+        "min(next_power_of_2(split.n), cdiv(estimate.part39 * estimate.part40, estimate.part30 * estimate.part29))"
+    ),
+    "estimate.part43": "estimate.part41 * cdiv(next_power_of_2(split.n), estimate.part42)",
+    "estimate.part44": (
+        "16.0 + (0.0 + (1.0 if estimate.part38 > 1 else fitted.nest_scalar_registers) * float(estimate.part43) + 0.0 +"
+        " fitted.nest_registers * float(max(estimate.part43, estimate.part41))) + 1.0"
+    ),
+    "estimate.part45": "min(min(estimate.part44, 255.0), rate.registers / float(estimate.part39))",
+    "estimate.part46": (
+        "(0.0 + 1.0 * (0.0 + estimate.part37 *"
+        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, float(max(split.n, 1)) if stride3.partial_sum == 1"
+        " else 1.0), estimate.part35 * (float(max(split.n, 1)) if estimate.part35 >= float(stride3.partial_sum)"
+        " else 1.0) if stride2.partial_sum == 1 else 1.0), estimate.part36 *"
+        " (estimate.part35 if estimate.part36 >= float(stride2.partial_sum) else 1.0) if stride1.partial_sum == 1"
+        " else 1.0) * 4.0)) * 1.0 / 1.0 + 1.0 * estimate.part35 * estimate.part36 * float(bytes_of(T)) *"
+        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part36 if folded2.dx == 1 else 1.0), estimate.part35 *"
+        " (estimate.part36 if estimate.part35 >= float(folded2.dx) else 1.0) if stride1.dx == 1 else 1.0) *"
+        " float(bytes_of(T))))) + fitted.nest_spill_bytes *"
+        " ((estimate.part44 - estimate.part45) * float(estimate.part39) * 1.0)) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part47": "float(cdiv(estimate.part34, gpu.sms)) * estimate.part46 / rate.clock",
+    "estimate.part48": (
+        "max(min(min(1 if gcd(16, stride1.dx, M) < 16 else gcd(16, stride1.dx, M), 16, 16 // bytes_of(T))"
+        " if folded2.dx == 1 else 1, estimate.part30),"
+        " min(min(1 if gcd(16, folded2.dx, N) < 16 else gcd(16, folded2.dx, N), 16, 16 // bytes_of(T))"
+        " if stride1.dx == 1 else 1, estimate.part29))"
+    ),
+    "estimate.part49": (
+        "min(next_power_of_2(split.n), cdiv(gpu.warp_size * estimate.part40, estimate.part30 * estimate.part29))"
+    ),
+    "estimate.part50": (
+        "fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue * float(estimate.part43 * 3) +"
+        " (0.0 + fitted.nest_access * float(cdiv(estimate.part43, estimate.part38)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part41, estimate.part48)) +"
+        " (0.0 if min(estimate.part48, cdiv(estimate.part29 * estimate.part30, estimate.part39)) == estimate.part40"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part41))) / 1.0) +"
+        " (0.0 + float(estimate.part41) * (fitted.nest_shuffle * log2(float(estimate.part49)) +"
+        " (fitted.nest_across_warps if estimate.part42 > estimate.part49 else 0.0)) * 1.0) + 0.0))"
+    ),
+    "estimate.part51": (
+        "float(cdiv(estimate.part34, gpu.sms) * estimate.part39) * estimate.part50 / rate.lanes / rate.clock"
+    ),
+    "estimate.part52": (
+        "max(float(cdiv(estimate.part34, gpu.sms)) /"
+        " max(min(min(min(rate.registers / estimate.part45, rate.threads) / float(estimate.part39),"
+        " float(gpu.shared_bytes) / max(0.0 * (0.0 + estimate.part37), 1.0)), 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part53": "0.0 + 1.0 * (1.0 / estimate.part26)",
+    "estimate.part54": "float(estimate.part34) * fitted.nest_dispatch / rate.clock",
+    "fitted.nest_l2_share": "0.305",
+    "fitted.nest_l2_bypassed": "1.85",
+}
+SHARED_TERMS_2 = {
+    "estimate.part0": "0.0 + float(M * N * bytes_of(T))",
+    "fitted.nest_warp_start": "4.06",
+    "fitted.nest_dram": "1.08",
+    "fitted.nest_memory_latency": "169.0",
+    "fitted.nest_shuffle_latency": "9.58",
+    "fitted.nest_instruction_latency": "2.87",
+    "fitted.nest_queueing": "126.0",
+    "fitted.nest_not_overlapped": "0.0927",
+    "fitted.nest_registers": "1.03",
+    "fitted.nest_scalar_registers": "1.6",
+    "fitted.nest_load_run": "52.6",
+    "fitted.nest_store_run": "143.0",
+    "fitted.nest_spill_bytes": "5.32",
+    "fitted.nest_sm_bytes": "48.1",
+    "fitted.nest_prologue": "40.1",
+    "fitted.nest_issue": "0.414",
+    "fitted.nest_access": "7.56",
+    "fitted.nest_step": "24.6",
+    "fitted.nest_staged": "21.1",
+    "fitted.nest_conversion": "8.58",
+    "fitted.nest_converted": "1.04",
+    "fitted.nest_shuffle": "0.876",
+    "fitted.nest_across_warps": "25.9",
+    "fitted.nest_pipelined": "0.837",
+    "fitted.nest_dispatch": "1.96",
+}
+TILE_N_VALUES = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768)
+MIN_2 = "min(2 * gpu.tile, 64 if 8 * N >= 448 * cdiv(N, 64) else 32 if 8 * N >= 224 * cdiv(N, 32) else 16)"
+MAX = "max(4 * gpu.sms // max(cdiv(N, tile.j) * cdiv(M, tile.m), 1), 1)"
+WARPS_KNOB = runtime.Knob(
+    "warps",
+    (1, 2, 4, 8, 16, 32),
+    (
+        "fit(32, launch.elements // 1024) if gpu.tile < launch.elements"
+        " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
+    ),
+    alternatives=(
+        "fit(32, launch.elements // 1024)",
+    ),
+)
+STAGES_KNOB = runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 8192 else 1")
+CACHE_KNOB = runtime.Knob("cache", ("default", "stream", "bypass"), "'default'")
+PART = "(fitted.nest_launch + fitted.nest_warp_start * float(config.warps))"
+MAX_2 = "max(float(config.warps) / 4.0, fitted.nest_instruction_latency)"
+SENSIBLE_2 = "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements"
+VALUE = "'' if config.cache == 'default' else 'evict_first'"
+FIT = f"fit(M, 4096 // (next_power_of_2(split.n) * {ESTIMATE_PART29}))"
+SPLIT = runtime.Variant(
+    name="split",
+    digest="3af6800168a7",
+    preferred="M * cdiv(N, 256) < 4 * gpu.sms and N > 128",
+    knobs=(
+        runtime.Knob(
+            "tile.n",
+            TILE_N_VALUES,
+            "fit(N, 2 * gpu.tile)",
+            alternatives=(
+                "fit(N, 8192 if N > 8192 else 2 * gpu.tile)",
+                (
+                    f"fit(N, {MIN_2} if 5 * N < 4 * fit(N, 2 * gpu.tile) * cdiv(N, fit(N, 2 * gpu.tile))"
+                    " else 2 * gpu.tile)"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "tile.m",
+            TILE_N_VALUES,
+            "fit(M, 2 * gpu.tile // tile.n)",
+            alternatives=(
+                "fit(M, min(2 * gpu.tile // tile.n, gpu.tile // 2 // tile.n))",
+            ),
+        ),
+        runtime.Knob(
+            "tile.j",
+            TILE_N_VALUES,
+            "fit(N, min(2 * gpu.tile // (tile.m * tile.n), N * cdiv(M, tile.m) // (2 * gpu.sms)))",
+            alternatives=(
+                (
+                    "fit(N, min(2 * gpu.tile // (tile.m * tile.n), gpu.tile // 2 // (tile.m * tile.n), N *"
+                    " cdiv(M, tile.m) // (2 * gpu.sms)))"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "split.n",
+            (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
+            f"fit(cdiv(N, tile.n), {MAX})",
+            alternatives=(
+                f"fit(cdiv(N, tile.n), 4 * {MAX})",
+            ),
+        ),
+        runtime.Knob("merge", (8, 16, 32, 64, 128, 256), "32"),
+        WARPS_KNOB,
+        STAGES_KNOB,
+        CACHE_KNOB,
+        runtime.Knob(
+            "overlap",
+            ("none", "within", "late", "early", "prefetch"),
+            (
+                "('late' if (cdiv(N, tile.j) * cdiv(M, tile.m) * split.n * tile.j * tile.m * tile.n > 16384 * gpu.sms"
+                " or cdiv(cdiv(N, tile.n), split.n) > 2)"
+                " and cdiv(N, tile.j) * cdiv(M, tile.m) * split.n * tile.j * tile.m * tile.n <= 32768 * gpu.sms"
+                " else 'prefetch') if gpu.pdl else 'none'"
+            ),
+        ),
+    ),
+    estimate=(
+        f"0.0 + ({PART} / rate.clock + overlapped(fitted.nest_dram *"
+        " (estimate.part0 + (0.0 + estimate.part1 *"
+        " max(1.0 - fitted.nest_l2_share * rate.l2_bytes *"
+        " (fitted.nest_l2_bypassed if config.cache == 'bypass' else 1.0) / max(estimate.part1, 1.0), 0.0))) /"
+        " rate.memory, estimate.part18, estimate.part24,"
+        " (estimate.part25 * (estimate.part27 * fitted.nest_memory_latency +"
+        " (0.0 + 1.0 * (0.0 + log2(float(estimate.part13)) * 1.0)) * fitted.nest_shuffle_latency + estimate.part23 *"
+        f" {MAX_2} + estimate.part17) + max(estimate.part25 * estimate.part27 - 1.0, 0.0) * fitted.nest_queueing) /"
+        " rate.clock, estimate.part28) + fitted.nest_not_overlapped *"
+        " (estimate.part18 + estimate.part24 + estimate.part28)) +"
+        " ((fitted.nest_launch + fitted.nest_warp_start * estimate.part32) / rate.clock +"
+        " overlapped(fitted.nest_dram * (0.0 + estimate.part33 *"
+        " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part33, 1.0), 0.0) + estimate.part0) /"
+        " rate.memory, estimate.part47, estimate.part51,"
+        " (estimate.part52 * (estimate.part53 * fitted.nest_memory_latency +"
+        " (0.0 + 1.0 * (0.0 + log2(float(estimate.part42)) * 1.0)) * fitted.nest_shuffle_latency + estimate.part50 *"
+        " max(estimate.part32 / 4.0, fitted.nest_instruction_latency) + estimate.part46) +"
+        " max(estimate.part52 * estimate.part53 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part54) +"
+        " fitted.nest_not_overlapped * (estimate.part47 + estimate.part51 + estimate.part54))"
+    ),
+    terms=(*SHARED_TERMS.items(), *SPLIT_TERMS.items(), *SHARED_TERMS_2.items()),
+    legal=(
+        "max(launch.elements, next_power_of_2(split.n)) <= 65536",
+        "config.warps * gpu.warp_size <= 1024",
+        "gpu.pdl or config.overlap == 'none'",
+    ),
+    sensible=(
+        "tile.n <= next_power_of_2(N)",
+        "tile.m <= next_power_of_2(M)",
+        "tile.j <= next_power_of_2(N)",
+        "min(64, next_power_of_2(N) * next_power_of_2(M) * next_power_of_2(N)) <= launch.elements",
+        "split.n <= next_power_of_2(cdiv(N, tile.n))",
+        SENSIBLE_2,
+        SENSIBLE,
+    ),
+    scratch=(
+        runtime.Tensor("partial_sum", "f32", ("split.n", "N", "M"), role="scratch"),
+    ),
+    launches=(
+        runtime.Launch(
+            "cumsum_backward_split_partials",
+            programs=ESTIMATE_PART2,
+            warps="config.warps",
+            pdl=PDL,
+            tensors=("dy", "partial_sum"),
+            scalars=(),
+            values=(
+                "tiles(split.n, 1)",
+                "tiles(M, tile.m)",
+                "N",
+                "M",
+                "split.n",
+                "dtype(call.int)",
+                "tile.j",
+                "gcd(16, N, folded2.dy) if gcd(16, N, folded2.dy) < 16 else 1",
+                "tile.m",
+                "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
+                "tile.n",
+                "config.stages",
+                VALUE,
+            ),
+        ),
+        runtime.Launch(
+            "cumsum_backward_split_merge",
+            programs=f"tiles(M, {FIT}) * tiles(N, {ESTIMATE_PART29})",
+            warps=f"fit(8, next_power_of_2(split.n) * {FIT} * {ESTIMATE_PART29} // 512)",
+            pdl="config.overlap != 'none'",
+            tensors=("dx", "partial_sum"),
+            scalars=(),
+            values=(
+                f"tiles(N, {ESTIMATE_PART29})", "N", "M", "split.n", "dtype(call.int)", FIT, ESTIMATE_PART29,
+                f"divides({ESTIMATE_PART29}, N)", "next_power_of_2(split.n)", "config.overlap", "dtype(T)",
+            ),
+        ),
+    ),
+)
+MIN_3 = "min(gpu.warp_size, cdiv(tile.n, estimate.part8))"
+LOOPED_TERMS = {
+    "launch.elements": "tile.m * tile.j * tile.n",
+    "estimate.part1": "tiles(M, tile.m) * tiles(N, tile.j)",
+    "estimate.part2": ESTIMATE_PART4,
+    "estimate.part3": ESTIMATE_PART6,
+    "estimate.part4": ESTIMATE_PART5,
+    "estimate.part5": "1.0 * estimate.part2 * estimate.part3 * estimate.part4 * float(bytes_of(T))",
+    "estimate.part6": "max(gcd(16, N, folded2.dy, folded2.dx) if gcd(16, N, folded2.dy, folded2.dx) < 16 else 1, 1)",
+    "estimate.part7": (
+        "max(min(min(estimate.part6 if gcd(16, stride1.dy, M) < 16 else gcd(16, stride1.dy, M), 16, 16 // bytes_of(T))"
+        " if folded2.dy == 1 else 1, tile.m), min(min(estimate.part6 if gcd(16, folded2.dy, N) < 16"
+        " else gcd(16, folded2.dy, N), 16, 16 // bytes_of(T)) if stride1.dy == 1 else 1, tile.n))"
+    ),
+    "estimate.part8": "max(min(estimate.part7, tile.m * tile.j * tile.n // (config.warps * gpu.warp_size)), 1)",
+    "estimate.part9": "cdiv(tile.j, min(tile.j, cdiv(config.warps * gpu.warp_size * estimate.part8, tile.n)))",
+    "estimate.part10": (
+        "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part8, tile.j * tile.n)))"
+    ),
+    "estimate.part11": "min(config.warps * gpu.warp_size, cdiv(tile.n, estimate.part8))",
+    "estimate.part12": "cdiv(tile.n, estimate.part11) * estimate.part9 * estimate.part10",
+    "estimate.part13": (
+        "16.0 + (0.0 + fitted.nest_registers * float(estimate.part9 * estimate.part10)) +"
+        " (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part7 > 1 else fitted.nest_scalar_registers) *"
+        " float(estimate.part12) + float(estimate.part12) + fitted.nest_registers * float(estimate.part12))"
+    ),
+    "estimate.part14": "min(min(estimate.part13, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+    "estimate.part15": (
+        "(0.0 + float(cdiv(N, tile.n)) * (0.0 + estimate.part5 *"
+        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part4 if folded2.dy == 1 else 1.0), estimate.part2 *"
+        " (estimate.part4 if estimate.part2 >= float(folded2.dy) else 1.0) if stride1.dy == 1 else 1.0) *"
+        " float(bytes_of(T)))) * 1.0 / 1.0) + 1.0 *"
+        " (0.0 + 1.0 * estimate.part3 * estimate.part4 * float(bytes_of(T)) *"
+        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part4 if folded2.dx == 1 else 1.0), estimate.part3 *"
+        " (estimate.part4 if estimate.part3 >= float(folded2.dx) else 1.0) if stride1.dx == 1 else 1.0) *"
+        " float(bytes_of(T))))) + fitted.nest_spill_bytes *"
+        " ((estimate.part13 - estimate.part14) * float(config.warps * gpu.warp_size) *"
+        " float(max(cdiv(N, tile.n), 1)))) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part16": "float(cdiv(estimate.part1, gpu.sms)) * estimate.part15 / rate.clock",
+    "estimate.part17": "config.stages if estimate.part8 > 1 else 1",
+    "estimate.part18": (
+        "max(min(min(estimate.part6 if gcd(16, stride1.dx, M) < 16 else gcd(16, stride1.dx, M), 16, 16 // bytes_of(T))"
+        " if folded2.dx == 1 else 1, tile.m), min(min(estimate.part6 if gcd(16, folded2.dx, N) < 16"
+        " else gcd(16, folded2.dx, N), 16, 16 // bytes_of(T)) if stride1.dx == 1 else 1, tile.j))"
+    ),
+    "estimate.part19": (
+        "fitted.nest_prologue + (0.0 + float(cdiv(N, tile.n)) *"
+        " (fitted.nest_issue * float(estimate.part12 * 3) +"
+        " (0.0 + fitted.nest_access * float(cdiv(estimate.part12, estimate.part7)) / 1.0) + 0.0 +"
+        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 1.0 if estimate.part17 > 1 else 0.0))) + 1.0 *"
+        " (fitted.nest_issue * 0.0 + (0.0 + (fitted.nest_access *"
+        " float(cdiv(estimate.part9 * estimate.part10, estimate.part18)) +"
+        " (0.0 if min(estimate.part18, cdiv(tile.j * tile.m, config.warps * gpu.warp_size)) == 0"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part9 * estimate.part10))) / 1.0) +"
+        " (0.0 + float(estimate.part9 * estimate.part10) *"
+        f" (fitted.nest_shuffle * log2(float({MIN_3})) +"
+        f" (fitted.nest_across_warps if estimate.part11 > {MIN_3} else 0.0)) * 1.0) + 0.0))"
+    ),
+    "estimate.part20": (
+        "float(cdiv(estimate.part1, gpu.sms) * config.warps * gpu.warp_size) * estimate.part19 / rate.lanes /"
+        " rate.clock"
+    ),
+    "estimate.part21": (
+        "max(float(cdiv(estimate.part1, gpu.sms)) /"
+        " max(min(min(min(rate.registers / estimate.part14, rate.threads) / float(config.warps * gpu.warp_size),"
+        " float(gpu.shared_bytes) / max(max(float(estimate.part17 - 1) * (0.0 + estimate.part5), 0.0), 1.0)), 32.0),"
+        " 1.0), 1.0)"
+    ),
+    "estimate.part22": (
+        "0.0 + float(cdiv(N, tile.n)) * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part17 - 1)))) +"
+        " 1.0 * (0.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"
+    ),
+    "estimate.part23": "float(estimate.part1) * fitted.nest_dispatch / rate.clock",
+}
+LOOPED = runtime.Variant(
+    name="looped",
+    digest="2490e6759e2e",
+    preferred="True",
+    knobs=(
+        runtime.Knob(
+            "tile.n",
+            TILE_N_VALUES,
+            "fit(N, min(2 * gpu.tile, 64))",
+            alternatives=(
+                (
+                    f"fit(N, {MIN_2} if 5 * N < 4 * fit(N, min(2 * gpu.tile, 64)) *"
+                    " cdiv(N, fit(N, min(2 * gpu.tile, 64))) else min(2 * gpu.tile, 64))"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "tile.j",
+            TILE_N_VALUES,
+            "fit(N, 2 * gpu.tile // tile.n)",
+            alternatives=(
+                (
+                    "fit(N, min(2 * gpu.tile // tile.n, 64) if stride1.dy > 1"
+                    " or 5 * N < 4 * fit(N, 2 * gpu.tile // tile.n) * cdiv(N, fit(N, 2 * gpu.tile // tile.n))"
+                    " else 2 * gpu.tile // tile.n)"
+                ),
+                (
+                    "fit(N, min(2 * gpu.tile // tile.n, 64 if 8 * N >= 448 * cdiv(N, 64) else 32"
+                    " if 8 * N >= 224 * cdiv(N, 32) else 16)"
+                    " if 5 * N < 4 * fit(N, 2 * gpu.tile // tile.n) * cdiv(N, fit(N, 2 * gpu.tile // tile.n))"
+                    " else 2 * gpu.tile // tile.n)"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "tile.m",
+            TILE_N_VALUES,
+            "fit(M, min(2 * gpu.tile // (tile.j * tile.n), M * cdiv(N, tile.j) // (2 * gpu.sms)))",
+            alternatives=(
+                (
+                    "fit(M, min(2 * gpu.tile // (tile.j * tile.n), gpu.tile // 2 // (tile.j * tile.n), M *"
+                    " cdiv(N, tile.j) // (2 * gpu.sms)))"
+                ),
+            ),
+        ),
+        WARPS_KNOB,
+        STAGES_KNOB,
+        CACHE_KNOB,
+        runtime.Knob(
+            "overlap",
+            ("none", "late", "early", "prefetch"),
+            (
+                "('late' if (cdiv(M, tile.m) * cdiv(N, tile.j) * tile.m * tile.j * tile.n > 16384 * gpu.sms"
+                " or cdiv(N, tile.n) > 2) and cdiv(M, tile.m) * cdiv(N, tile.j) * tile.m * tile.j * tile.n <= 32768 *"
+                " gpu.sms else 'prefetch') if gpu.pdl else 'none'"
+            ),
+        ),
+    ),
+    estimate=(
+        f"0.0 + ({PART} / rate.clock + overlapped(fitted.nest_dram * (estimate.part0 + estimate.part0) / rate.memory,"
+        " estimate.part16, estimate.part20, (estimate.part21 *"
+        " (estimate.part22 * fitted.nest_memory_latency + (0.0 + 1.0 * (0.0 + log2(float(estimate.part11)) * 1.0)) *"
+        f" fitted.nest_shuffle_latency + estimate.part19 * {MAX_2} + estimate.part15) +"
+        " max(estimate.part21 * estimate.part22 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part23) +"
+        " fitted.nest_not_overlapped * (estimate.part16 + estimate.part20 + estimate.part23))"
+    ),
+    terms=(*SHARED_TERMS.items(), *SHARED_TERMS_2.items(), *LOOPED_TERMS.items()),
+    legal=(
+        "max(launch.elements, 1) <= 65536",
+        "config.warps * gpu.warp_size <= 1024",
+        "gpu.pdl or config.overlap == 'none'",
+    ),
+    sensible=(
+        "tile.n <= next_power_of_2(N)",
+        "tile.j <= next_power_of_2(N)",
+        "tile.m <= next_power_of_2(M)",
+        "min(64, next_power_of_2(N) * next_power_of_2(N) * next_power_of_2(M)) <= launch.elements",
+        SENSIBLE_2,
+        SENSIBLE,
+    ),
+    launches=(
+        runtime.Launch(
+            "cumsum_backward_looped",
+            programs="tiles(M, tile.m) * tiles(N, tile.j)",
+            warps="config.warps",
+            pdl=PDL,
+            tensors=("dy", "dx"),
+            scalars=(),
+            values=(
+                "tiles(N, tile.j)",
+                "N",
+                "M",
+                "dtype(call.int)",
+                "tile.m",
+                "tile.j",
+                "gcd(16, N, folded2.dy, folded2.dx) if gcd(16, N, folded2.dy, folded2.dx) < 16 else 1",
+                "divides(tile.j, N)",
+                "config.overlap",
+                "tile.n",
+                "config.stages",
+                VALUE,
+                "dtype(T)",
+                "'evict_first' if config.cache == 'bypass' else ''",
+            ),
+        ),
+    ),
+)
 DESCRIPTION = runtime.Description(
     name="cumsum_backward",
     digest="689aa5fa4e45",
@@ -18,837 +664,5 @@ DESCRIPTION = runtime.Description(
             runtime.Tensor("dx", "T", ("M", "N"), role="output", folded=True),
         ),
     ),
-    variants=(
-        runtime.Variant(
-            name="scan",
-            digest="c9efb15d6e08",
-            preferred="True",
-            knobs=(
-                runtime.Knob(
-                    "tile.j",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192),
-                    "fit(max(N, 0), 2048)",
-                    alternatives=(
-                        "fit(max(N, 0), 4096)",
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.m",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192),
-                    "fit(M, max(1024 // tile.j, 1))",
-                    alternatives=(
-                        "fit(M, max(1 // tile.j, 1))",
-                    ),
-                ),
-                runtime.Knob(
-                    "split.j",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
-                    "1",
-                    alternatives=(
-                        "fit(fit(cdiv(max(N, 0), tile.j), max(8 * gpu.sms // max(tiles(M, tile.m), 1), 1)), tile.j)",
-                    ),
-                ),
-                runtime.Knob(
-                    "warps",
-                    (1, 2, 4, 8, 16),
-                    "fit(16, max(launch.elements // 512, 0 // gpu.warp_size if 0 <= launch.elements else 1, 1))",
-                ),
-                runtime.Knob("stages", (1, 2, 3, 4), "3 if max(N, 0) > 2 * tile.j else 1"),
-                runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.pdl else 'none'"),
-            ),
-            estimate=(
-                "0.0 + (fitted.nest_launch / rate.clock +"
-                " overlapped(fitted.scan_dram * float(estimate.part0) / rate.memory, (0.0 + estimate.part1) / rate.l2,"
-                " estimate.part6, estimate.part7) if split.j > 1 else 0.0) +"
-                " (fitted.nest_launch / rate.clock +"
-                " overlapped(fitted.scan_dram * float(estimate.part0 + estimate.part0) / rate.memory,"
-                " (0.0 + estimate.part1 + estimate.part1) / rate.l2, estimate.part6, estimate.part7))"
-            ),
-            terms=(
-                ("launch.elements", "tile.m * tile.j"),
-                ("estimate.part0", "bytes_of(T) * min(M * max(N, 0), M * N)"),
-                ("estimate.part1", "float(estimate.part0) * max(32.0 / float(bytes_of(T) * tile.j), 1.0)"),
-                ("estimate.part2", "cdiv(tiles(M, tile.m) * tiles(split.j, 1), gpu.sms)"),
-                ("estimate.part3", "cdiv(cdiv(max(N, 0), tile.j), split.j)"),
-                ("estimate.part4", "32.0 + float(4 * tile.m * tile.j) / float(config.warps * gpu.warp_size)"),
-                (
-                    "estimate.part5",
-                    (
-                        "(float(2 * max(tile.m * tile.j, config.warps * gpu.warp_size) + 6 * tile.m * tile.j) *"
-                        " fitted.scan_tiles_issue + 4.0 * max(estimate.part4 - 255.0, 0.0) *"
-                        " float(config.warps * gpu.warp_size)) / rate.lanes"
-                    ),
-                ),
-                (
-                    "estimate.part6",
-                    "float(estimate.part2 * estimate.part3) * (estimate.part5 + 0.0 / rate.mma) / rate.clock",
-                ),
-                (
-                    "estimate.part7",
-                    (
-                        "max(float(estimate.part2) / max(min(min(rate.registers /"
-                        " (min(estimate.part4, 255.0) * float(config.warps * gpu.warp_size)), rate.threads /"
-                        " float(config.warps * gpu.warp_size)), 32.0), 1.0), 1.0) *"
-                        " (float(estimate.part3) * ((600.0 / float(config.stages) + 200.0 + 0.0) *"
-                        " fitted.scan_tiles_latency + 0.0 / rate.mma + estimate.part5 *"
-                        " max(4.0 / float(config.warps), 1.0)) + 600.0) / rate.clock"
-                    ),
-                ),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.scan_dram", "1.53"),
-                ("fitted.scan_tiles_issue", "0.972"),
-                ("fitted.scan_tiles_latency", "1.34"),
-                ("invariance.batch", "M"),
-                ("invariance.is_requested", "False"),
-            ),
-            legal=(
-                "launch.elements <= 65536",
-                "config.warps * gpu.warp_size <= 1024",
-                "gpu.pdl or config.overlap == 'none'",
-                "launch.elements // tile.j * split.j <= 65536",
-            ),
-            sensible=(
-                "tile.j <= next_power_of_2(N)",
-                "tile.m <= next_power_of_2(M)",
-                "split.j <= next_power_of_2(split.j)",
-                "config.warps == 1 or config.warps * gpu.warp_size <= launch.elements",
-                "launch.elements <= 128 * config.warps * gpu.warp_size",
-                "split.j <= next_power_of_2(cdiv(max(N, 0), tile.j))",
-            ),
-            scratch=(
-                runtime.Tensor("total_parts", "f32", ("M", "split.j"), role="scratch", exists="split.j > 1"),
-            ),
-            launches=(
-                runtime.Launch(
-                    "cumsum_backward_scan_totals",
-                    programs="tiles(M, tile.m) * tiles(split.j, 1) if split.j > 1 else 0",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("dy", "total_parts"),
-                    scalars=(),
-                    values=(
-                        "tiles(split.j, 1)", "N", "M", "split.j", "dtype(call.int)", "tile.m", "config.overlap",
-                        "tile.j", "config.stages", "divides(tile.j, N)",
-                    ),
-                ),
-                runtime.Launch(
-                    "cumsum_backward_scan",
-                    programs="tiles(M, tile.m) * tiles(split.j, 1)",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("dy", "dx", "total_parts"),
-                    scalars=(),
-                    values=(
-                        "tiles(split.j, 1)", "N", "M", "split.j", "dtype(call.int)", "tile.m", "config.overlap",
-                        "split.j > 1", "split.j", "tile.j", "config.stages", "divides(tile.j, N)", "dtype(T)",
-                    ),
-                ),
-            ),
-        ),
-        runtime.Variant(
-            name="split",
-            digest="3af6800168a7",
-            preferred="M * cdiv(N, 256) < 4 * gpu.sms and N > 128",
-            knobs=(
-                runtime.Knob(
-                    "tile.n",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(N, 2 * gpu.tile)",
-                    alternatives=(
-                        "fit(N, 8192 if N > 8192 else 2 * gpu.tile)",
-                        (
-                            "fit(N, min(2 * gpu.tile, 64 if 8 * N >= 448 * cdiv(N, 64) else 32"
-                            " if 8 * N >= 224 * cdiv(N, 32) else 16)"
-                            " if 5 * N < 4 * fit(N, 2 * gpu.tile) * cdiv(N, fit(N, 2 * gpu.tile)) else 2 * gpu.tile)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.m",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(M, 2 * gpu.tile // tile.n)",
-                    alternatives=(
-                        "fit(M, min(2 * gpu.tile // tile.n, gpu.tile // 2 // tile.n))",
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.j",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(N, min(2 * gpu.tile // (tile.m * tile.n), N * cdiv(M, tile.m) // (2 * gpu.sms)))",
-                    alternatives=(
-                        (
-                            "fit(N, min(2 * gpu.tile // (tile.m * tile.n), gpu.tile // 2 // (tile.m * tile.n), N *"
-                            " cdiv(M, tile.m) // (2 * gpu.sms)))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "split.n",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
-                    "fit(cdiv(N, tile.n), max(4 * gpu.sms // max(cdiv(N, tile.j) * cdiv(M, tile.m), 1), 1))",
-                    alternatives=(
-                        "fit(cdiv(N, tile.n), 4 * max(4 * gpu.sms // max(cdiv(N, tile.j) * cdiv(M, tile.m), 1), 1))",
-                    ),
-                ),
-                runtime.Knob("merge", (8, 16, 32, 64, 128, 256), "32"),
-                runtime.Knob(
-                    "warps",
-                    (1, 2, 4, 8, 16, 32),
-                    (
-                        "fit(32, launch.elements // 1024) if gpu.tile < launch.elements"
-                        " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
-                    ),
-                    alternatives=(
-                        "fit(32, launch.elements // 1024)",
-                    ),
-                ),
-                runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 8192 else 1"),
-                runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
-                runtime.Knob(
-                    "overlap",
-                    ("none", "within", "late", "early", "prefetch"),
-                    (
-                        "('late' if (cdiv(N, tile.j) * cdiv(M, tile.m) * split.n * tile.j * tile.m * tile.n > 16384 *"
-                        " gpu.sms or cdiv(cdiv(N, tile.n), split.n) > 2)"
-                        " and cdiv(N, tile.j) * cdiv(M, tile.m) * split.n * tile.j * tile.m * tile.n <= 32768 *"
-                        " gpu.sms else 'prefetch') if gpu.pdl else 'none'"
-                    ),
-                ),
-            ),
-            estimate=(
-                "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (estimate.part0 +"
-                " (0.0 + estimate.part1 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes *"
-                " (fitted.nest_l2_bypassed if config.cache == 'bypass' else 1.0) / max(estimate.part1, 1.0), 0.0))) /"
-                " rate.memory, estimate.part18, estimate.part24,"
-                " (estimate.part25 * (estimate.part27 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part13)) * 1.0)) * fitted.nest_shuffle_latency +"
-                " estimate.part23 * max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part17)"
-                " + max(estimate.part25 * estimate.part27 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part28) + fitted.nest_not_overlapped *"
-                " (estimate.part18 + estimate.part24 + estimate.part28)) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * estimate.part32) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part33 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part33, 1.0), 0.0) + estimate.part0) /"
-                " rate.memory, estimate.part47, estimate.part51,"
-                " (estimate.part52 * (estimate.part53 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part42)) * 1.0)) * fitted.nest_shuffle_latency +"
-                " estimate.part50 * max(estimate.part32 / 4.0, fitted.nest_instruction_latency) + estimate.part46) +"
-                " max(estimate.part52 * estimate.part53 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part54) + fitted.nest_not_overlapped *"
-                " (estimate.part47 + estimate.part51 + estimate.part54))"
-            ),
-            terms=(
-                ("stride3.partial_sum", "N * M if split.n > 1 else 0"),
-                ("stride2.partial_sum", "M if N > 1 else 0"),
-                ("stride1.partial_sum", "1 if M > 1 else 0"),
-                ("launch.elements", "tile.j * tile.m * tile.n"),
-                ("estimate.part0", "0.0 + float(M * N * bytes_of(T))"),
-                ("estimate.part1", "float(split.n * N * M * 4)"),
-                ("estimate.part2", "tiles(N, tile.j) * tiles(M, tile.m) * tiles(split.n, 1)"),
-                ("estimate.part3", "float(cdiv(cdiv(N, tile.n), split.n))"),
-                ("estimate.part4", "float(max(N, 1)) / float(cdiv(max(N, 1), tile.n))"),
-                ("estimate.part5", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"),
-                ("estimate.part6", "float(max(N, 1)) / float(cdiv(max(N, 1), tile.j))"),
-                ("estimate.part7", "1.0 * estimate.part4 * estimate.part5 * estimate.part6 * float(bytes_of(T))"),
-                ("estimate.part8", "max(gcd(16, N, folded2.dy) if gcd(16, N, folded2.dy) < 16 else 1, 1)"),
-                (
-                    "estimate.part9",
-                    (
-                        "max(min(min(estimate.part8 if gcd(16, stride1.dy, M) < 16"
-                        " else gcd(16, stride1.dy, M), 16, 16 // bytes_of(T)) if folded2.dy == 1 else 1, tile.m),"
-                        " min(min(estimate.part8 if gcd(16, folded2.dy, N) < 16"
-                        " else gcd(16, folded2.dy, N), 16, 16 // bytes_of(T)) if stride1.dy == 1 else 1, tile.n))"
-                    ),
-                ),
-                (
-                    "estimate.part10",
-                    "max(min(estimate.part9, tile.j * tile.m * tile.n // (config.warps * gpu.warp_size)), 1)",
-                ),
-                (
-                    "estimate.part11",
-                    "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part10, tile.n)))",
-                ),
-                (
-                    "estimate.part12",
-                    "cdiv(tile.j, min(tile.j, cdiv(config.warps * gpu.warp_size * estimate.part10, tile.m * tile.n)))",
-                ),
-                ("estimate.part13", "min(config.warps * gpu.warp_size, cdiv(tile.n, estimate.part10))"),
-                ("estimate.part14", "cdiv(tile.n, estimate.part13) * estimate.part11 * estimate.part12"),
-                (
-                    "estimate.part15",
-                    (
-                        "16.0 + (0.0 + fitted.nest_registers * float(estimate.part11 * estimate.part12)) +"
-                        " (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part9 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part14) + float(estimate.part14) + fitted.nest_registers *"
-                        " float(estimate.part14))"
-                    ),
-                ),
-                (
-                    "estimate.part16",
-                    "min(min(estimate.part15, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part17",
-                    (
-                        "(0.0 + estimate.part3 * (0.0 + estimate.part7 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part5 if folded2.dy == 1 else 1.0),"
-                        " estimate.part4 * (estimate.part5 if estimate.part4 >= float(folded2.dy) else 1.0)"
-                        " if stride1.dy == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0) + 1.0 *"
-                        " (0.0 + 1.0 * estimate.part5 * estimate.part6 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part6 if stride2.partial_sum == 1"
-                        " else 1.0), estimate.part5 * (estimate.part6"
-                        " if estimate.part5 >= float(stride2.partial_sum) else 1.0) if stride1.partial_sum == 1"
-                        " else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part15 - estimate.part16) * float(config.warps * gpu.warp_size) *"
-                        " float(max(cdiv(cdiv(N, tile.n), split.n), 1)))) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part18", "float(cdiv(estimate.part2, gpu.sms)) * estimate.part17 / rate.clock"),
-                ("estimate.part19", "config.stages if estimate.part10 > 1 else 1"),
-                (
-                    "estimate.part20",
-                    (
-                        "min(1 if gcd(16, stride3.partial_sum, stride1.partial_sum, N) < 16"
-                        " else gcd(16, stride3.partial_sum, stride1.partial_sum, N), 16, 4)"
-                        " if stride2.partial_sum == 1 else 1"
-                    ),
-                ),
-                (
-                    "estimate.part21",
-                    (
-                        "min(1 if gcd(16, stride3.partial_sum, stride2.partial_sum, M) < 16"
-                        " else gcd(16, stride3.partial_sum, stride2.partial_sum, M), 16, 4)"
-                        " if stride1.partial_sum == 1 else 1"
-                    ),
-                ),
-                ("estimate.part22", "max(min(estimate.part20, tile.j), min(estimate.part21, tile.m))"),
-                (
-                    "estimate.part23",
-                    (
-                        "fitted.nest_prologue + (0.0 + estimate.part3 *"
-                        " (fitted.nest_issue * float(estimate.part14 * 3) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part14, estimate.part9)) / 1.0) + 0.0 +"
-                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 1.0 if estimate.part19 > 1 else 0.0))) + 1.0"
-                        " * (fitted.nest_issue * 0.0 + (0.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part11 * estimate.part12, estimate.part22)) +"
-                        " (0.0 if min(estimate.part22, cdiv(tile.m * tile.j, config.warps * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part11 * estimate.part12))) / 1.0) +"
-                        " (0.0 + float(estimate.part11 * estimate.part12) *"
-                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, cdiv(tile.n, estimate.part10)))) +"
-                        " (fitted.nest_across_warps if estimate.part13 >"
-                        " min(gpu.warp_size, cdiv(tile.n, estimate.part10)) else 0.0)) * 1.0) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part24",
-                    (
-                        "float(cdiv(estimate.part2, gpu.sms) * config.warps * gpu.warp_size) * estimate.part23 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part25",
-                    (
-                        "max(float(cdiv(estimate.part2, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part16, rate.threads) /"
-                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(float(estimate.part19 - 1) * (0.0 + estimate.part7), 0.0), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part26", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
-                (
-                    "estimate.part27",
-                    (
-                        "0.0 + estimate.part3 * (1.0 / (1.0 *"
-                        " (1.0 + fitted.nest_pipelined * float(estimate.part19 - 1)))) + 1.0 * (0.0 / estimate.part26)"
-                    ),
-                ),
-                ("estimate.part28", "float(estimate.part2) * fitted.nest_dispatch / rate.clock"),
-                ("estimate.part29", "fit(N, min(4096 // next_power_of_2(split.n), config.merge))"),
-                ("estimate.part30", "fit(M, 4096 // (next_power_of_2(split.n) * estimate.part29))"),
-                ("estimate.part31", "next_power_of_2(split.n) * estimate.part30 * estimate.part29"),
-                ("estimate.part32", "float(fit(8, estimate.part31 // 512))"),
-                ("estimate.part33", "float(min(M * N * split.n, split.n * N * M) * 4)"),
-                ("estimate.part34", "tiles(M, estimate.part30) * tiles(N, estimate.part29)"),
-                ("estimate.part35", "float(max(N, 1)) / float(cdiv(max(N, 1), estimate.part29))"),
-                ("estimate.part36", "float(max(M, 1)) / float(cdiv(max(M, 1), estimate.part30))"),
-                ("estimate.part37", "1.0 * estimate.part35 * estimate.part36 * float(max(split.n, 1)) * 4.0"),
-                (
-                    "estimate.part38",
-                    (
-                        "max(min(min(1 if gcd(16, stride2.partial_sum, stride1.partial_sum, split.n) < 16"
-                        " else gcd(16, stride2.partial_sum, stride1.partial_sum, split.n), 16, 4)"
-                        " if stride3.partial_sum == 1 else 1, next_power_of_2(split.n)),"
-                        " min(estimate.part20, estimate.part29), min(estimate.part21, estimate.part30))"
-                    ),
-                ),
-                ("estimate.part39", "fit(8, estimate.part31 // 512) * gpu.warp_size"),
-                ("estimate.part40", "max(min(estimate.part38, estimate.part31 // estimate.part39), 1)"),
-                (
-                    "estimate.part41",
-                    (
-                        "cdiv(estimate.part29, min(estimate.part39, cdiv(estimate.part29, estimate.part40))) *"
-                        " cdiv(estimate.part30, min(estimate.part30,"
-                        " cdiv(estimate.part39 * estimate.part40, estimate.part29)))"
-                    ),
-                ),
-                (
-                    "estimate.part42",
-                    (
-                        "min(next_power_of_2(split.n), cdiv(estimate.part39 * estimate.part40, estimate.part30 *"
-                        " estimate.part29))"
-                    ),
-                ),
-                ("estimate.part43", "estimate.part41 * cdiv(next_power_of_2(split.n), estimate.part42)"),
-                (
-                    "estimate.part44",
-                    (
-                        "16.0 + (0.0 + (1.0 if estimate.part38 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part43) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part43, estimate.part41))) + 1.0"
-                    ),
-                ),
-                ("estimate.part45", "min(min(estimate.part44, 255.0), rate.registers / float(estimate.part39))"),
-                (
-                    "estimate.part46",
-                    (
-                        "(0.0 + 1.0 * (0.0 + estimate.part37 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, float(max(split.n, 1))"
-                        " if stride3.partial_sum == 1 else 1.0), estimate.part35 *"
-                        " (float(max(split.n, 1)) if estimate.part35 >= float(stride3.partial_sum) else 1.0)"
-                        " if stride2.partial_sum == 1 else 1.0), estimate.part36 *"
-                        " (estimate.part35 if estimate.part36 >= float(stride2.partial_sum) else 1.0)"
-                        " if stride1.partial_sum == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + 1.0 * estimate.part35 *"
-                        " estimate.part36 * float(bytes_of(T)) *"
-                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part36 if folded2.dx == 1 else 1.0),"
-                        " estimate.part35 * (estimate.part36 if estimate.part35 >= float(folded2.dx) else 1.0)"
-                        " if stride1.dx == 1 else 1.0) * float(bytes_of(T))))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part44 - estimate.part45) * float(estimate.part39) * 1.0)) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part47", "float(cdiv(estimate.part34, gpu.sms)) * estimate.part46 / rate.clock"),
-                (
-                    "estimate.part48",
-                    (
-                        "max(min(min(1 if gcd(16, stride1.dx, M) < 16"
-                        " else gcd(16, stride1.dx, M), 16, 16 // bytes_of(T)) if folded2.dx == 1"
-                        " else 1, estimate.part30), min(min(1 if gcd(16, folded2.dx, N) < 16"
-                        " else gcd(16, folded2.dx, N), 16, 16 // bytes_of(T)) if stride1.dx == 1"
-                        " else 1, estimate.part29))"
-                    ),
-                ),
-                (
-                    "estimate.part49",
-                    (
-                        "min(next_power_of_2(split.n), cdiv(gpu.warp_size * estimate.part40, estimate.part30 *"
-                        " estimate.part29))"
-                    ),
-                ),
-                (
-                    "estimate.part50",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part43 * 3) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part43, estimate.part38)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part41, estimate.part48)) +"
-                        " (0.0 if min(estimate.part48, cdiv(estimate.part29 * estimate.part30, estimate.part39)) =="
-                        " estimate.part40 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part41))) / 1.0) +"
-                        " (0.0 + float(estimate.part41) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part49)) +"
-                        " (fitted.nest_across_warps if estimate.part42 > estimate.part49 else 0.0)) * 1.0) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part51",
-                    (
-                        "float(cdiv(estimate.part34, gpu.sms) * estimate.part39) * estimate.part50 / rate.lanes /"
-                        " rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part52",
-                    (
-                        "max(float(cdiv(estimate.part34, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part45, rate.threads) / float(estimate.part39),"
-                        " float(gpu.shared_bytes) / max(0.0 * (0.0 + estimate.part37), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part53", "0.0 + 1.0 * (1.0 / estimate.part26)"),
-                ("estimate.part54", "float(estimate.part34) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.nest_warp_start", "4.06"),
-                ("fitted.nest_dram", "1.08"),
-                ("fitted.nest_l2_share", "0.305"),
-                ("fitted.nest_l2_bypassed", "1.85"),
-                ("fitted.nest_memory_latency", "169.0"),
-                ("fitted.nest_shuffle_latency", "9.58"),
-                ("fitted.nest_instruction_latency", "2.87"),
-                ("fitted.nest_queueing", "126.0"),
-                ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.nest_registers", "1.03"),
-                ("fitted.nest_scalar_registers", "1.6"),
-                ("fitted.nest_load_run", "52.6"),
-                ("fitted.nest_store_run", "143.0"),
-                ("fitted.nest_spill_bytes", "5.32"),
-                ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_prologue", "40.1"),
-                ("fitted.nest_issue", "0.414"),
-                ("fitted.nest_access", "7.56"),
-                ("fitted.nest_step", "24.6"),
-                ("fitted.nest_staged", "21.1"),
-                ("fitted.nest_conversion", "8.58"),
-                ("fitted.nest_converted", "1.04"),
-                ("fitted.nest_shuffle", "0.876"),
-                ("fitted.nest_across_warps", "25.9"),
-                ("fitted.nest_pipelined", "0.837"),
-                ("fitted.nest_dispatch", "1.96"),
-                ("invariance.batch", "M"),
-                ("invariance.is_requested", "False"),
-            ),
-            legal=(
-                "max(launch.elements, next_power_of_2(split.n)) <= 65536",
-                "config.warps * gpu.warp_size <= 1024",
-                "gpu.pdl or config.overlap == 'none'",
-            ),
-            sensible=(
-                "tile.n <= next_power_of_2(N)",
-                "tile.m <= next_power_of_2(M)",
-                "tile.j <= next_power_of_2(N)",
-                "min(64, next_power_of_2(N) * next_power_of_2(M) * next_power_of_2(N)) <= launch.elements",
-                "split.n <= next_power_of_2(cdiv(N, tile.n))",
-                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
-                "launch.elements <= 128 * config.warps * gpu.warp_size",
-            ),
-            scratch=(
-                runtime.Tensor("partial_sum", "f32", ("split.n", "N", "M"), role="scratch"),
-            ),
-            launches=(
-                runtime.Launch(
-                    "cumsum_backward_split_partials",
-                    programs="tiles(N, tile.j) * tiles(M, tile.m) * tiles(split.n, 1)",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("dy", "partial_sum"),
-                    scalars=(),
-                    values=(
-                        "tiles(split.n, 1)",
-                        "tiles(M, tile.m)",
-                        "N",
-                        "M",
-                        "split.n",
-                        "dtype(call.int)",
-                        "tile.j",
-                        "gcd(16, N, folded2.dy) if gcd(16, N, folded2.dy) < 16 else 1",
-                        "tile.m",
-                        "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
-                        "tile.n",
-                        "config.stages",
-                        "'' if config.cache == 'default' else 'evict_first'",
-                    ),
-                ),
-                runtime.Launch(
-                    "cumsum_backward_split_merge",
-                    programs=(
-                        "tiles(M, fit(M, 4096 // (next_power_of_2(split.n) *"
-                        " fit(N, min(4096 // next_power_of_2(split.n), config.merge))))) *"
-                        " tiles(N, fit(N, min(4096 // next_power_of_2(split.n), config.merge)))"
-                    ),
-                    warps=(
-                        "fit(8, next_power_of_2(split.n) *"
-                        " fit(M, 4096 // (next_power_of_2(split.n) *"
-                        " fit(N, min(4096 // next_power_of_2(split.n), config.merge)))) *"
-                        " fit(N, min(4096 // next_power_of_2(split.n), config.merge)) // 512)"
-                    ),
-                    pdl="config.overlap != 'none'",
-                    tensors=("dx", "partial_sum"),
-                    scalars=(),
-                    values=(
-                        "tiles(N, fit(N, min(4096 // next_power_of_2(split.n), config.merge)))",
-                        "N",
-                        "M",
-                        "split.n",
-                        "dtype(call.int)",
-                        (
-                            "fit(M, 4096 // (next_power_of_2(split.n) *"
-                            " fit(N, min(4096 // next_power_of_2(split.n), config.merge))))"
-                        ),
-                        "fit(N, min(4096 // next_power_of_2(split.n), config.merge))",
-                        "divides(fit(N, min(4096 // next_power_of_2(split.n), config.merge)), N)",
-                        "next_power_of_2(split.n)",
-                        "config.overlap",
-                        "dtype(T)",
-                    ),
-                ),
-            ),
-        ),
-        runtime.Variant(
-            name="looped",
-            digest="2490e6759e2e",
-            preferred="True",
-            knobs=(
-                runtime.Knob(
-                    "tile.n",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(N, min(2 * gpu.tile, 64))",
-                    alternatives=(
-                        (
-                            "fit(N, min(2 * gpu.tile, 64 if 8 * N >= 448 * cdiv(N, 64) else 32"
-                            " if 8 * N >= 224 * cdiv(N, 32) else 16)"
-                            " if 5 * N < 4 * fit(N, min(2 * gpu.tile, 64)) * cdiv(N, fit(N, min(2 * gpu.tile, 64)))"
-                            " else min(2 * gpu.tile, 64))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.j",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(N, 2 * gpu.tile // tile.n)",
-                    alternatives=(
-                        (
-                            "fit(N, min(2 * gpu.tile // tile.n, 64) if stride1.dy > 1"
-                            " or 5 * N < 4 * fit(N, 2 * gpu.tile // tile.n) * cdiv(N, fit(N, 2 * gpu.tile // tile.n))"
-                            " else 2 * gpu.tile // tile.n)"
-                        ),
-                        (
-                            "fit(N, min(2 * gpu.tile // tile.n, 64 if 8 * N >= 448 * cdiv(N, 64) else 32"
-                            " if 8 * N >= 224 * cdiv(N, 32) else 16)"
-                            " if 5 * N < 4 * fit(N, 2 * gpu.tile // tile.n) * cdiv(N, fit(N, 2 * gpu.tile // tile.n))"
-                            " else 2 * gpu.tile // tile.n)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.m",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(M, min(2 * gpu.tile // (tile.j * tile.n), M * cdiv(N, tile.j) // (2 * gpu.sms)))",
-                    alternatives=(
-                        (
-                            "fit(M, min(2 * gpu.tile // (tile.j * tile.n), gpu.tile // 2 // (tile.j * tile.n), M *"
-                            " cdiv(N, tile.j) // (2 * gpu.sms)))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "warps",
-                    (1, 2, 4, 8, 16, 32),
-                    (
-                        "fit(32, launch.elements // 1024) if gpu.tile < launch.elements"
-                        " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
-                    ),
-                    alternatives=(
-                        "fit(32, launch.elements // 1024)",
-                    ),
-                ),
-                runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 8192 else 1"),
-                runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
-                runtime.Knob(
-                    "overlap",
-                    ("none", "late", "early", "prefetch"),
-                    (
-                        "('late' if (cdiv(M, tile.m) * cdiv(N, tile.j) * tile.m * tile.j * tile.n > 16384 * gpu.sms"
-                        " or cdiv(N, tile.n) > 2) and cdiv(M, tile.m) * cdiv(N, tile.j) * tile.m * tile.j * tile.n <="
-                        " 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none'"
-                    ),
-                ),
-            ),
-            estimate=(
-                "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (estimate.part0 + estimate.part0) / rate.memory, estimate.part16,"
-                " estimate.part20, (estimate.part21 *"
-                " (estimate.part22 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part11)) * 1.0)) * fitted.nest_shuffle_latency +"
-                " estimate.part19 * max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part15)"
-                " + max(estimate.part21 * estimate.part22 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part23) + fitted.nest_not_overlapped *"
-                " (estimate.part16 + estimate.part20 + estimate.part23))"
-            ),
-            terms=(
-                ("launch.elements", "tile.m * tile.j * tile.n"),
-                ("estimate.part0", "0.0 + float(M * N * bytes_of(T))"),
-                ("estimate.part1", "tiles(M, tile.m) * tiles(N, tile.j)"),
-                ("estimate.part2", "float(max(N, 1)) / float(cdiv(max(N, 1), tile.n))"),
-                ("estimate.part3", "float(max(N, 1)) / float(cdiv(max(N, 1), tile.j))"),
-                ("estimate.part4", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"),
-                ("estimate.part5", "1.0 * estimate.part2 * estimate.part3 * estimate.part4 * float(bytes_of(T))"),
-                (
-                    "estimate.part6",
-                    "max(gcd(16, N, folded2.dy, folded2.dx) if gcd(16, N, folded2.dy, folded2.dx) < 16 else 1, 1)",
-                ),
-                (
-                    "estimate.part7",
-                    (
-                        "max(min(min(estimate.part6 if gcd(16, stride1.dy, M) < 16"
-                        " else gcd(16, stride1.dy, M), 16, 16 // bytes_of(T)) if folded2.dy == 1 else 1, tile.m),"
-                        " min(min(estimate.part6 if gcd(16, folded2.dy, N) < 16"
-                        " else gcd(16, folded2.dy, N), 16, 16 // bytes_of(T)) if stride1.dy == 1 else 1, tile.n))"
-                    ),
-                ),
-                (
-                    "estimate.part8",
-                    "max(min(estimate.part7, tile.m * tile.j * tile.n // (config.warps * gpu.warp_size)), 1)",
-                ),
-                (
-                    "estimate.part9",
-                    "cdiv(tile.j, min(tile.j, cdiv(config.warps * gpu.warp_size * estimate.part8, tile.n)))",
-                ),
-                (
-                    "estimate.part10",
-                    "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part8, tile.j * tile.n)))",
-                ),
-                ("estimate.part11", "min(config.warps * gpu.warp_size, cdiv(tile.n, estimate.part8))"),
-                ("estimate.part12", "cdiv(tile.n, estimate.part11) * estimate.part9 * estimate.part10"),
-                (
-                    "estimate.part13",
-                    (
-                        "16.0 + (0.0 + fitted.nest_registers * float(estimate.part9 * estimate.part10)) +"
-                        " (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part7 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part12) + float(estimate.part12) + fitted.nest_registers *"
-                        " float(estimate.part12))"
-                    ),
-                ),
-                (
-                    "estimate.part14",
-                    "min(min(estimate.part13, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part15",
-                    (
-                        "(0.0 + float(cdiv(N, tile.n)) * (0.0 + estimate.part5 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part4 if folded2.dy == 1 else 1.0),"
-                        " estimate.part2 * (estimate.part4 if estimate.part2 >= float(folded2.dy) else 1.0)"
-                        " if stride1.dy == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0) + 1.0 *"
-                        " (0.0 + 1.0 * estimate.part3 * estimate.part4 * float(bytes_of(T)) *"
-                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part4 if folded2.dx == 1 else 1.0),"
-                        " estimate.part3 * (estimate.part4 if estimate.part3 >= float(folded2.dx) else 1.0)"
-                        " if stride1.dx == 1 else 1.0) * float(bytes_of(T))))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part13 - estimate.part14) * float(config.warps * gpu.warp_size) *"
-                        " float(max(cdiv(N, tile.n), 1)))) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part16", "float(cdiv(estimate.part1, gpu.sms)) * estimate.part15 / rate.clock"),
-                ("estimate.part17", "config.stages if estimate.part8 > 1 else 1"),
-                (
-                    "estimate.part18",
-                    (
-                        "max(min(min(estimate.part6 if gcd(16, stride1.dx, M) < 16"
-                        " else gcd(16, stride1.dx, M), 16, 16 // bytes_of(T)) if folded2.dx == 1 else 1, tile.m),"
-                        " min(min(estimate.part6 if gcd(16, folded2.dx, N) < 16"
-                        " else gcd(16, folded2.dx, N), 16, 16 // bytes_of(T)) if stride1.dx == 1 else 1, tile.j))"
-                    ),
-                ),
-                (
-                    "estimate.part19",
-                    (
-                        "fitted.nest_prologue + (0.0 + float(cdiv(N, tile.n)) *"
-                        " (fitted.nest_issue * float(estimate.part12 * 3) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part12, estimate.part7)) / 1.0) + 0.0 +"
-                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 1.0 if estimate.part17 > 1 else 0.0))) + 1.0"
-                        " * (fitted.nest_issue * 0.0 + (0.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part9 * estimate.part10, estimate.part18)) +"
-                        " (0.0 if min(estimate.part18, cdiv(tile.j * tile.m, config.warps * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part9 * estimate.part10))) / 1.0) +"
-                        " (0.0 + float(estimate.part9 * estimate.part10) *"
-                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, cdiv(tile.n, estimate.part8)))) +"
-                        " (fitted.nest_across_warps if estimate.part11 >"
-                        " min(gpu.warp_size, cdiv(tile.n, estimate.part8)) else 0.0)) * 1.0) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part20",
-                    (
-                        "float(cdiv(estimate.part1, gpu.sms) * config.warps * gpu.warp_size) * estimate.part19 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part21",
-                    (
-                        "max(float(cdiv(estimate.part1, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part14, rate.threads) /"
-                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(float(estimate.part17 - 1) * (0.0 + estimate.part5), 0.0), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                (
-                    "estimate.part22",
-                    (
-                        "0.0 + float(cdiv(N, tile.n)) * (1.0 /"
-                        " (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part17 - 1)))) + 1.0 *"
-                        " (0.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"
-                    ),
-                ),
-                ("estimate.part23", "float(estimate.part1) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.nest_warp_start", "4.06"),
-                ("fitted.nest_dram", "1.08"),
-                ("fitted.nest_memory_latency", "169.0"),
-                ("fitted.nest_shuffle_latency", "9.58"),
-                ("fitted.nest_instruction_latency", "2.87"),
-                ("fitted.nest_queueing", "126.0"),
-                ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.nest_registers", "1.03"),
-                ("fitted.nest_scalar_registers", "1.6"),
-                ("fitted.nest_load_run", "52.6"),
-                ("fitted.nest_store_run", "143.0"),
-                ("fitted.nest_spill_bytes", "5.32"),
-                ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_prologue", "40.1"),
-                ("fitted.nest_issue", "0.414"),
-                ("fitted.nest_access", "7.56"),
-                ("fitted.nest_step", "24.6"),
-                ("fitted.nest_staged", "21.1"),
-                ("fitted.nest_conversion", "8.58"),
-                ("fitted.nest_converted", "1.04"),
-                ("fitted.nest_shuffle", "0.876"),
-                ("fitted.nest_across_warps", "25.9"),
-                ("fitted.nest_pipelined", "0.837"),
-                ("fitted.nest_dispatch", "1.96"),
-                ("invariance.batch", "M"),
-                ("invariance.is_requested", "False"),
-            ),
-            legal=(
-                "max(launch.elements, 1) <= 65536",
-                "config.warps * gpu.warp_size <= 1024",
-                "gpu.pdl or config.overlap == 'none'",
-            ),
-            sensible=(
-                "tile.n <= next_power_of_2(N)",
-                "tile.j <= next_power_of_2(N)",
-                "tile.m <= next_power_of_2(M)",
-                "min(64, next_power_of_2(N) * next_power_of_2(N) * next_power_of_2(M)) <= launch.elements",
-                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
-                "launch.elements <= 128 * config.warps * gpu.warp_size",
-            ),
-            launches=(
-                runtime.Launch(
-                    "cumsum_backward_looped",
-                    programs="tiles(M, tile.m) * tiles(N, tile.j)",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("dy", "dx"),
-                    scalars=(),
-                    values=(
-                        "tiles(N, tile.j)",
-                        "N",
-                        "M",
-                        "dtype(call.int)",
-                        "tile.m",
-                        "tile.j",
-                        "gcd(16, N, folded2.dy, folded2.dx) if gcd(16, N, folded2.dy, folded2.dx) < 16 else 1",
-                        "divides(tile.j, N)",
-                        "config.overlap",
-                        "tile.n",
-                        "config.stages",
-                        "'' if config.cache == 'default' else 'evict_first'",
-                        "dtype(T)",
-                        "'evict_first' if config.cache == 'bypass' else ''",
-                    ),
-                ),
-            ),
-        ),
-    ),
+    variants=(SCAN, SPLIT, LOOPED),
 )

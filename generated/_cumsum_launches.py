@@ -4,6 +4,825 @@
 
 from kdsl import runtime
 
+SCAN_TERMS = {
+    "launch.elements": "tile.m * tile.n",
+    "estimate.part0": "bytes_of(T) * min(M * max(N, 0), M * N)",
+    "estimate.part1": "float(estimate.part0) * max(32.0 / float(bytes_of(T) * tile.n), 1.0)",
+    "estimate.part2": "cdiv(tiles(M, tile.m) * tiles(split.n, 1), gpu.sms)",
+    "estimate.part3": "cdiv(cdiv(max(N, 0), tile.n), split.n)",
+    "estimate.part4": "32.0 + float(4 * tile.m * tile.n) / float(config.warps * gpu.warp_size)",
+    "estimate.part5": (
+        "(float(2 * max(tile.m * tile.n, config.warps * gpu.warp_size) + 6 * tile.m * tile.n) *"
+        " fitted.scan_tiles_issue + 4.0 * max(estimate.part4 - 255.0, 0.0) * float(config.warps * gpu.warp_size)) /"
+        " rate.lanes"
+    ),
+    "estimate.part6": "float(estimate.part2 * estimate.part3) * (estimate.part5 + 0.0 / rate.mma) / rate.clock",
+    "estimate.part7": (
+        "max(float(estimate.part2) / max(min(min(rate.registers /"
+        " (min(estimate.part4, 255.0) * float(config.warps * gpu.warp_size)), rate.threads /"
+        " float(config.warps * gpu.warp_size)), 32.0), 1.0), 1.0) *"
+        " (float(estimate.part3) * ((600.0 / float(config.stages) + 200.0 + 0.0) * fitted.scan_tiles_latency + 0.0 /"
+        " rate.mma + estimate.part5 * max(4.0 / float(config.warps), 1.0)) + 600.0) / rate.clock"
+    ),
+    "fitted.scan_dram": "1.53",
+    "fitted.scan_tiles_issue": "0.972",
+    "fitted.scan_tiles_latency": "1.34",
+}
+SHARED_TERMS = {
+    "fitted.nest_launch": "964.0",
+    "invariance.batch": "M",
+    "invariance.is_requested": "False",
+}
+SHARED_TERMS_2 = {
+    "invariance.columns": "N",
+}
+TILE_N_VALUES = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192)
+SENSIBLE = "launch.elements <= 128 * config.warps * gpu.warp_size"
+PDL = "config.overlap != 'none' and config.overlap != 'within'"
+SCAN = runtime.Variant(
+    name="scan",
+    digest="898352f3aa96",
+    preferred="True",
+    knobs=(
+        runtime.Knob(
+            "tile.n",
+            TILE_N_VALUES,
+            "fit(max(N, 0), 2048)",
+            alternatives=(
+                "fit(max(N, 0), 4096)",
+            ),
+        ),
+        runtime.Knob(
+            "tile.m",
+            TILE_N_VALUES,
+            "fit(M, max(1024 // tile.n, 1))",
+            alternatives=(
+                "fit(M, max(1 // tile.n, 1))",
+            ),
+        ),
+        runtime.Knob(
+            "split.n",
+            (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
+            "1",
+            alternatives=(
+                "fit(fit(cdiv(max(N, 0), tile.n), max(8 * gpu.sms // max(tiles(M, tile.m), 1), 1)), tile.n)",
+            ),
+        ),
+        runtime.Knob(
+            "warps",
+            (1, 2, 4, 8, 16),
+            "fit(16, max(launch.elements // 512, 0 // gpu.warp_size if 0 <= launch.elements else 1, 1))",
+        ),
+        runtime.Knob("stages", (1, 2, 3, 4), "3 if max(N, 0) > 2 * tile.n else 1"),
+        runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.pdl else 'none'"),
+    ),
+    estimate=(
+        "0.0 + (fitted.nest_launch / rate.clock +"
+        " overlapped(fitted.scan_dram * float(estimate.part0) / rate.memory, (0.0 + estimate.part1) / rate.l2,"
+        " estimate.part6, estimate.part7) if split.n > 1 else 0.0) +"
+        " (fitted.nest_launch / rate.clock + overlapped(fitted.scan_dram * float(estimate.part0 + estimate.part0) /"
+        " rate.memory, (0.0 + estimate.part1 + estimate.part1) / rate.l2, estimate.part6, estimate.part7))"
+    ),
+    terms=(*SCAN_TERMS.items(), *SHARED_TERMS.items(), *SHARED_TERMS_2.items()),
+    legal=(
+        "launch.elements <= 65536",
+        "config.warps * gpu.warp_size <= 1024",
+        "gpu.pdl or config.overlap == 'none'",
+        "launch.elements // tile.n * split.n <= 65536",
+    ),
+    sensible=(
+        "tile.n <= next_power_of_2(N)",
+        "tile.m <= next_power_of_2(M)",
+        "split.n <= next_power_of_2(split.n)",
+        "config.warps == 1 or config.warps * gpu.warp_size <= launch.elements",
+        SENSIBLE,
+        "split.n <= next_power_of_2(cdiv(max(N, 0), tile.n))",
+    ),
+    scratch=(
+        runtime.Tensor("total_parts", "f32", ("M", "split.n"), role="scratch", exists="split.n > 1"),
+    ),
+    launches=(
+        runtime.Launch(
+            "cumsum_scan_totals",
+            programs="tiles(M, tile.m) * tiles(split.n, 1) if split.n > 1 else 0",
+            warps="config.warps",
+            pdl=PDL,
+            tensors=("x", "total_parts"),
+            scalars=(),
+            values=(
+                "tiles(split.n, 1)", "N", "M", "split.n", "dtype(call.int)", "tile.m", "config.overlap", "tile.n",
+                "config.stages", "divides(tile.n, N)",
+            ),
+        ),
+        runtime.Launch(
+            "cumsum_scan",
+            programs="tiles(M, tile.m) * tiles(split.n, 1)",
+            warps="config.warps",
+            pdl=PDL,
+            tensors=("x", "y", "total_parts"),
+            scalars=(),
+            values=(
+                "tiles(split.n, 1)", "N", "M", "split.n", "dtype(call.int)", "tile.m", "config.overlap", "split.n > 1",
+                "split.n", "tile.n", "config.stages", "divides(tile.n, N)", "dtype(T)",
+            ),
+        ),
+    ),
+)
+ESTIMATE_PART2 = "tiles(N, tile.n) * tiles(M, tile.m) * tiles(split.j, 1)"
+ESTIMATE_PART4 = "float(max(N, 1)) / float(cdiv(max(N, 1), tile.j))"
+ESTIMATE_PART5 = "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"
+ESTIMATE_PART6 = "float(max(N, 1)) / float(cdiv(max(N, 1), tile.n))"
+GCD = "gcd(16, stride3.partial_sum, stride1.partial_sum, N)"
+GCD_2 = "gcd(16, stride3.partial_sum, stride2.partial_sum, M)"
+MIN = "min(gpu.warp_size, cdiv(tile.j, estimate.part10))"
+ESTIMATE_PART29 = "fit(N, min(4096 // next_power_of_2(split.j), config.merge))"
+GCD_3 = "gcd(16, stride2.partial_sum, stride1.partial_sum, split.j)"
+SPLIT_TERMS = {
+    "stride3.partial_sum": "N * M if split.j > 1 else 0",
+    "stride2.partial_sum": "M if N > 1 else 0",
+    "stride1.partial_sum": "1 if M > 1 else 0",
+    "launch.elements": "tile.n * tile.m * tile.j",
+    "estimate.part1": "float(split.j * N * M * 4)",
+    "estimate.part2": ESTIMATE_PART2,
+    "estimate.part3": "float(cdiv(cdiv(N, tile.j), split.j))",
+    "estimate.part4": ESTIMATE_PART4,
+    "estimate.part5": ESTIMATE_PART5,
+    "estimate.part6": ESTIMATE_PART6,
+    "estimate.part7": "1.0 * estimate.part4 * estimate.part5 * estimate.part6 * float(bytes_of(T))",
+    "estimate.part8": "max(gcd(16, folded2.x) if gcd(16, folded2.x) < 16 else 1, 1)",
+    "estimate.part9": (
+        "max(min(min(estimate.part8 if gcd(16, stride1.x, M) < 16 else gcd(16, stride1.x, M), 16, 16 // bytes_of(T))"
+        " if folded2.x == 1 else 1, tile.m), min(min(estimate.part8 if gcd(16, folded2.x) < 16"
+        " else gcd(16, folded2.x), 16, 16 // bytes_of(T)) if stride1.x == 1 else 1, tile.j))"
+    ),
+    "estimate.part10": "max(min(estimate.part9, tile.n * tile.m * tile.j // (config.warps * gpu.warp_size)), 1)",
+    "estimate.part11": "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part10, tile.j)))",
+    "estimate.part12": (
+        "cdiv(tile.n, min(tile.n, cdiv(config.warps * gpu.warp_size * estimate.part10, tile.m * tile.j)))"
+    ),
+    "estimate.part13": "min(config.warps * gpu.warp_size, cdiv(tile.j, estimate.part10))",
+    "estimate.part14": "cdiv(tile.j, estimate.part13) * estimate.part11 * estimate.part12",
+    "estimate.part15": (
+        "16.0 + (0.0 + fitted.nest_registers * float(estimate.part11 * estimate.part12)) +"
+        " (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part9 > 1 else fitted.nest_scalar_registers) *"
+        " float(estimate.part14) + float(estimate.part14) + fitted.nest_registers * float(estimate.part14))"
+    ),
+    "estimate.part16": "min(min(estimate.part15, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+    "estimate.part17": (
+        "(0.0 + estimate.part3 * (0.0 + estimate.part7 *"
+        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part5 if folded2.x == 1 else 1.0), estimate.part4 *"
+        " (estimate.part5 if estimate.part4 >= float(folded2.x) else 1.0) if stride1.x == 1 else 1.0) *"
+        " float(bytes_of(T)))) * 1.0 / 1.0) + 1.0 *"
+        " (0.0 + 1.0 * estimate.part5 * estimate.part6 * 4.0 *"
+        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part6 if stride2.partial_sum == 1 else 1.0),"
+        " estimate.part5 * (estimate.part6 if estimate.part5 >= float(stride2.partial_sum) else 1.0)"
+        " if stride1.partial_sum == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
+        " ((estimate.part15 - estimate.part16) * float(config.warps * gpu.warp_size) *"
+        " float(max(cdiv(cdiv(N, tile.j), split.j), 1)))) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part18": "float(cdiv(estimate.part2, gpu.sms)) * estimate.part17 / rate.clock",
+    "estimate.part19": "config.stages if estimate.part10 > 1 else 1",
+    "estimate.part20": f"min(1 if {GCD} < 16 else {GCD}, 16, 4) if stride2.partial_sum == 1 else 1",
+    "estimate.part21": f"min(1 if {GCD_2} < 16 else {GCD_2}, 16, 4) if stride1.partial_sum == 1 else 1",
+    "estimate.part22": "max(min(estimate.part20, tile.n), min(estimate.part21, tile.m))",
+    "estimate.part23": (
+        "fitted.nest_prologue + (0.0 + estimate.part3 *"
+        " (fitted.nest_issue * float(estimate.part14 * 3) +"
+        " (0.0 + fitted.nest_access * float(cdiv(estimate.part14, estimate.part9)) / 1.0) + 0.0 +"
+        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 1.0 if estimate.part19 > 1 else 0.0))) + 1.0 *"
+        " (fitted.nest_issue * 0.0 + (0.0 + (fitted.nest_access *"
+        " float(cdiv(estimate.part11 * estimate.part12, estimate.part22)) +"
+        " (0.0 if min(estimate.part22, cdiv(tile.m * tile.n, config.warps * gpu.warp_size)) == 0"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part11 * estimate.part12))) / 1.0) +"
+        " (0.0 + float(estimate.part11 * estimate.part12) *"
+        f" (fitted.nest_shuffle * log2(float({MIN})) + (fitted.nest_across_warps if estimate.part13 > {MIN} else 0.0))"
+        " * 1.0) + 0.0))"
+    ),
+    "estimate.part24": (
+        "float(cdiv(estimate.part2, gpu.sms) * config.warps * gpu.warp_size) * estimate.part23 / rate.lanes /"
+        " rate.clock"
+    ),
+    "estimate.part25": (
+        "max(float(cdiv(estimate.part2, gpu.sms)) /"
+        " max(min(min(min(rate.registers / estimate.part16, rate.threads) / float(config.warps * gpu.warp_size),"
+        " float(gpu.shared_bytes) / max(max(float(estimate.part19 - 1) * (0.0 + estimate.part7), 0.0), 1.0)), 32.0),"
+        " 1.0), 1.0)"
+    ),
+    "estimate.part26": "1.0 * (1.0 + fitted.nest_pipelined * 0.0)",
+    "estimate.part27": (
+        "0.0 + estimate.part3 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part19 - 1)))) + 1.0 *"
+        " (0.0 / estimate.part26)"
+    ),
+    "estimate.part28": "float(estimate.part2) * fitted.nest_dispatch / rate.clock",
+    "estimate.part29": ESTIMATE_PART29,
+    "estimate.part30": "fit(M, 4096 // (next_power_of_2(split.j) * estimate.part29))",
+    "estimate.part31": "next_power_of_2(split.j) * estimate.part30 * estimate.part29",
+    "estimate.part32": "float(fit(8, estimate.part31 // 512))",
+    "estimate.part33": "float(min(M * N * split.j, split.j * N * M) * 4)",
+    "estimate.part34": "tiles(M, estimate.part30) * tiles(N, estimate.part29)",
+    "estimate.part35": "float(max(N, 1)) / float(cdiv(max(N, 1), estimate.part29))",
+    "estimate.part36": "float(max(M, 1)) / float(cdiv(max(M, 1), estimate.part30))",
+    "estimate.part37": "1.0 * estimate.part35 * estimate.part36 * float(max(split.j, 1)) * 4.0",
+    "estimate.part38": (
+        f"max(min(min(1 if {GCD_3} < 16 else {GCD_3}, 16, 4) if stride3.partial_sum == 1"
+        " else 1, next_power_of_2(split.j)), min(estimate.part20, estimate.part29),"
+        " min(estimate.part21, estimate.part30))"
+    ),
+    "estimate.part39": "fit(8, estimate.part31 // 512) * gpu.warp_size",
+    "estimate.part40": "max(min(estimate.part38, estimate.part31 // estimate.part39), 1)",
+    "estimate.part41": (
+        "cdiv(estimate.part29, min(estimate.part39, cdiv(estimate.part29, estimate.part40))) *"
+        " cdiv(estimate.part30, min(estimate.part30, cdiv(estimate.part39 * estimate.part40, estimate.part29)))"
+    ),
+    "estimate.part42": (
+        "min(next_power_of_2(split.j), cdiv(estimate.part39 * estimate.part40, estimate.part30 * estimate.part29))"
+    ),
+    "estimate.part43": "estimate.part41 * cdiv(next_power_of_2(split.j), estimate.part42)",
+    "estimate.part44": (
+        "16.0 + (0.0 + (1.0 if estimate.part38 > 1 else fitted.nest_scalar_registers) * float(estimate.part43) + 0.0 +"
+        " fitted.nest_registers * float(max(estimate.part43, estimate.part41))) + 1.0"
+    ),
+    "estimate.part45": "min(min(estimate.part44, 255.0), rate.registers / float(estimate.part39))",
+    "estimate.part46": (
+        "(0.0 + 1.0 * (0.0 + estimate.part37 *"
+        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, float(max(split.j, 1)) if stride3.partial_sum == 1"
+        " else 1.0), estimate.part35 * (float(max(split.j, 1)) if estimate.part35 >= float(stride3.partial_sum)"
+        " else 1.0) if stride2.partial_sum == 1 else 1.0), estimate.part36 *"
+        " (estimate.part35 if estimate.part36 >= float(stride2.partial_sum) else 1.0) if stride1.partial_sum == 1"
+        " else 1.0) * 4.0)) * 1.0 / 1.0 + 1.0 * estimate.part35 * estimate.part36 * float(bytes_of(T)) *"
+        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part36 if folded2.y == 1 else 1.0), estimate.part35 *"
+        " (estimate.part36 if estimate.part35 >= float(folded2.y) else 1.0) if stride1.y == 1 else 1.0) *"
+        " float(bytes_of(T))))) + fitted.nest_spill_bytes *"
+        " ((estimate.part44 - estimate.part45) * float(estimate.part39) * 1.0)) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part47": "float(cdiv(estimate.part34, gpu.sms)) * estimate.part46 / rate.clock",
+    "estimate.part48": (
+        "max(min(min(1 if gcd(16, stride1.y, M) < 16 else gcd(16, stride1.y, M), 16, 16 // bytes_of(T))"
+        " if folded2.y == 1 else 1, estimate.part30),"
+        " min(min(1 if gcd(16, folded2.y, N) < 16 else gcd(16, folded2.y, N), 16, 16 // bytes_of(T))"
+        " if stride1.y == 1 else 1, estimate.part29))"
+    ),
+    "estimate.part49": (
+        "min(next_power_of_2(split.j), cdiv(gpu.warp_size * estimate.part40, estimate.part30 * estimate.part29))"
+    ),
+    "estimate.part50": (
+        "fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue * float(estimate.part43 * 3) +"
+        " (0.0 + fitted.nest_access * float(cdiv(estimate.part43, estimate.part38)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part41, estimate.part48)) +"
+        " (0.0 if min(estimate.part48, cdiv(estimate.part29 * estimate.part30, estimate.part39)) == estimate.part40"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part41))) / 1.0) +"
+        " (0.0 + float(estimate.part41) * (fitted.nest_shuffle * log2(float(estimate.part49)) +"
+        " (fitted.nest_across_warps if estimate.part42 > estimate.part49 else 0.0)) * 1.0) + 0.0))"
+    ),
+    "estimate.part51": (
+        "float(cdiv(estimate.part34, gpu.sms) * estimate.part39) * estimate.part50 / rate.lanes / rate.clock"
+    ),
+    "estimate.part52": (
+        "max(float(cdiv(estimate.part34, gpu.sms)) /"
+        " max(min(min(min(rate.registers / estimate.part45, rate.threads) / float(estimate.part39),"
+        " float(gpu.shared_bytes) / max(0.0 * (0.0 + estimate.part37), 1.0)), 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part53": "0.0 + 1.0 * (1.0 / estimate.part26)",
+    "estimate.part54": "float(estimate.part34) * fitted.nest_dispatch / rate.clock",
+    "fitted.nest_l2_share": "0.305",
+    "fitted.nest_l2_bypassed": "1.85",
+}
+SHARED_TERMS_3 = {
+    "estimate.part0": "0.0 + float(M * N * bytes_of(T))",
+    "fitted.nest_step": "24.6",
+    "fitted.nest_staged": "21.1",
+}
+SHARED_TERMS_4 = {
+    "fitted.nest_warp_start": "4.06",
+    "fitted.nest_dram": "1.08",
+    "fitted.nest_memory_latency": "169.0",
+    "fitted.nest_shuffle_latency": "9.58",
+    "fitted.nest_instruction_latency": "2.87",
+    "fitted.nest_queueing": "126.0",
+    "fitted.nest_not_overlapped": "0.0927",
+    "fitted.nest_registers": "1.03",
+    "fitted.nest_scalar_registers": "1.6",
+    "fitted.nest_load_run": "52.6",
+    "fitted.nest_store_run": "143.0",
+    "fitted.nest_spill_bytes": "5.32",
+    "fitted.nest_sm_bytes": "48.1",
+    "fitted.nest_prologue": "40.1",
+    "fitted.nest_issue": "0.414",
+    "fitted.nest_access": "7.56",
+    "fitted.nest_conversion": "8.58",
+    "fitted.nest_converted": "1.04",
+    "fitted.nest_shuffle": "0.876",
+    "fitted.nest_across_warps": "25.9",
+    "fitted.nest_pipelined": "0.837",
+    "fitted.nest_dispatch": "1.96",
+}
+TILE_J_VALUES = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768)
+MIN_2 = "min(2 * gpu.tile, 64 if 8 * N >= 448 * cdiv(N, 64) else 32 if 8 * N >= 224 * cdiv(N, 32) else 16)"
+MAX = "max(4 * gpu.sms // max(cdiv(N, tile.n) * cdiv(M, tile.m), 1), 1)"
+FIT = "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
+WARPS_KNOB = runtime.Knob(
+    "warps",
+    (1, 2, 4, 8, 16, 32),
+    f"fit(32, launch.elements // 1024) if gpu.tile < launch.elements else {FIT}",
+    alternatives=(
+        "fit(32, launch.elements // 1024)",
+    ),
+)
+STAGES_KNOB = runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 8192 else 1")
+CACHE_KNOB = runtime.Knob("cache", ("default", "stream", "bypass"), "'default'")
+PART = "(fitted.nest_launch + fitted.nest_warp_start * float(config.warps))"
+MAX_2 = "max(float(config.warps) / 4.0, fitted.nest_instruction_latency)"
+SENSIBLE_2 = "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements"
+VALUE = "'' if config.cache == 'default' else 'evict_first'"
+FIT_2 = f"fit(M, 4096 // (next_power_of_2(split.j) * {ESTIMATE_PART29}))"
+SPLIT = runtime.Variant(
+    name="split",
+    digest="d387ccdc84ab",
+    preferred="M * cdiv(N, 256) < 4 * gpu.sms and N > 128",
+    knobs=(
+        runtime.Knob(
+            "tile.j",
+            TILE_J_VALUES,
+            "fit(N, 2 * gpu.tile)",
+            alternatives=(
+                "fit(N, 8192 if N > 8192 else 2 * gpu.tile)",
+                (
+                    f"fit(N, {MIN_2} if 5 * N < 4 * fit(N, 2 * gpu.tile) * cdiv(N, fit(N, 2 * gpu.tile))"
+                    " else 2 * gpu.tile)"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "tile.m",
+            TILE_J_VALUES,
+            "fit(M, 2 * gpu.tile // tile.j)",
+            alternatives=(
+                "fit(M, min(2 * gpu.tile // tile.j, gpu.tile // 2 // tile.j))",
+            ),
+        ),
+        runtime.Knob(
+            "tile.n",
+            TILE_J_VALUES,
+            "fit(N, min(2 * gpu.tile // (tile.m * tile.j), N * cdiv(M, tile.m) // (2 * gpu.sms)))",
+            alternatives=(
+                (
+                    "fit(N, min(2 * gpu.tile // (tile.m * tile.j), gpu.tile // 2 // (tile.m * tile.j), N *"
+                    " cdiv(M, tile.m) // (2 * gpu.sms)))"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "split.j",
+            (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
+            f"fit(cdiv(N, tile.j), {MAX})",
+            alternatives=(
+                f"fit(cdiv(N, tile.j), 4 * {MAX})",
+            ),
+        ),
+        runtime.Knob("merge", (8, 16, 32, 64, 128, 256), "32"),
+        WARPS_KNOB,
+        STAGES_KNOB,
+        CACHE_KNOB,
+        runtime.Knob(
+            "overlap",
+            ("none", "within", "late", "early", "prefetch"),
+            (
+                "('late' if (cdiv(N, tile.n) * cdiv(M, tile.m) * split.j * tile.n * tile.m * tile.j > 16384 * gpu.sms"
+                " or cdiv(cdiv(N, tile.j), split.j) > 2)"
+                " and cdiv(N, tile.n) * cdiv(M, tile.m) * split.j * tile.n * tile.m * tile.j <= 32768 * gpu.sms"
+                " else 'prefetch') if gpu.pdl else 'none'"
+            ),
+        ),
+    ),
+    estimate=(
+        f"0.0 + ({PART} / rate.clock + overlapped(fitted.nest_dram *"
+        " (estimate.part0 + (0.0 + estimate.part1 *"
+        " max(1.0 - fitted.nest_l2_share * rate.l2_bytes *"
+        " (fitted.nest_l2_bypassed if config.cache == 'bypass' else 1.0) / max(estimate.part1, 1.0), 0.0))) /"
+        " rate.memory, estimate.part18, estimate.part24,"
+        " (estimate.part25 * (estimate.part27 * fitted.nest_memory_latency +"
+        " (0.0 + 1.0 * (0.0 + log2(float(estimate.part13)) * 1.0)) * fitted.nest_shuffle_latency + estimate.part23 *"
+        f" {MAX_2} + estimate.part17) + max(estimate.part25 * estimate.part27 - 1.0, 0.0) * fitted.nest_queueing) /"
+        " rate.clock, estimate.part28) + fitted.nest_not_overlapped *"
+        " (estimate.part18 + estimate.part24 + estimate.part28)) +"
+        " ((fitted.nest_launch + fitted.nest_warp_start * estimate.part32) / rate.clock +"
+        " overlapped(fitted.nest_dram * (0.0 + estimate.part33 *"
+        " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part33, 1.0), 0.0) + estimate.part0) /"
+        " rate.memory, estimate.part47, estimate.part51,"
+        " (estimate.part52 * (estimate.part53 * fitted.nest_memory_latency +"
+        " (0.0 + 1.0 * (0.0 + log2(float(estimate.part42)) * 1.0)) * fitted.nest_shuffle_latency + estimate.part50 *"
+        " max(estimate.part32 / 4.0, fitted.nest_instruction_latency) + estimate.part46) +"
+        " max(estimate.part52 * estimate.part53 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part54) +"
+        " fitted.nest_not_overlapped * (estimate.part47 + estimate.part51 + estimate.part54))"
+    ),
+    terms=(
+        *SHARED_TERMS.items(), *SHARED_TERMS_2.items(), *SPLIT_TERMS.items(), *SHARED_TERMS_3.items(),
+        *SHARED_TERMS_4.items(),
+    ),
+    legal=(
+        "max(launch.elements, next_power_of_2(split.j)) <= 65536",
+        "config.warps * gpu.warp_size <= 1024",
+        "gpu.pdl or config.overlap == 'none'",
+    ),
+    sensible=(
+        "tile.j <= next_power_of_2(N)",
+        "tile.m <= next_power_of_2(M)",
+        "tile.n <= next_power_of_2(N)",
+        "min(64, next_power_of_2(N) * next_power_of_2(M) * next_power_of_2(N)) <= launch.elements",
+        "split.j <= next_power_of_2(cdiv(N, tile.j))",
+        SENSIBLE_2,
+        SENSIBLE,
+    ),
+    scratch=(
+        runtime.Tensor("partial_sum", "f32", ("split.j", "N", "M"), role="scratch"),
+    ),
+    launches=(
+        runtime.Launch(
+            "cumsum_split_partials",
+            programs=ESTIMATE_PART2,
+            warps="config.warps",
+            pdl=PDL,
+            tensors=("x", "partial_sum"),
+            scalars=(),
+            values=(
+                "tiles(split.j, 1)",
+                "tiles(M, tile.m)",
+                "N",
+                "M",
+                "split.j",
+                "dtype(call.int)",
+                "tile.n",
+                "tile.m",
+                "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
+                "tile.j",
+                "config.stages",
+                "gcd(16, folded2.x) if gcd(16, folded2.x) < 16 else 1",
+                VALUE,
+            ),
+        ),
+        runtime.Launch(
+            "cumsum_split_merge",
+            programs=f"tiles(M, {FIT_2}) * tiles(N, {ESTIMATE_PART29})",
+            warps=f"fit(8, next_power_of_2(split.j) * {FIT_2} * {ESTIMATE_PART29} // 512)",
+            pdl="config.overlap != 'none'",
+            tensors=("y", "partial_sum"),
+            scalars=(),
+            values=(
+                f"tiles(N, {ESTIMATE_PART29})", "N", "M", "split.j", "dtype(call.int)", FIT_2, ESTIMATE_PART29,
+                f"divides({ESTIMATE_PART29}, N)", "next_power_of_2(split.j)", "config.overlap", "dtype(T)",
+            ),
+        ),
+    ),
+)
+ESTIMATE_PART5_2 = (
+    "max(0 if stride1.x == 1 and stride1.y == 1 and N > 0 and N % 2 == 1 else gcd(16, N, folded2.x, folded2.y)"
+    " if gcd(16, N, folded2.x, folded2.y) < 16 else 1, 1)"
+)
+CDIV = "cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024 and divides(64, N) else 4)"
+CDIV_2 = "cdiv(tile.n * tile.m, config.warps * gpu.warp_size)"
+MIN_3 = "min(rate.registers / estimate.part14, rate.threads)"
+ROW_TERMS = {
+    "launch.elements": "tile.m * tile.n * next_power_of_2(N)",
+    "estimate.part0": "float(M * N * bytes_of(T))",
+    "estimate.part2": ESTIMATE_PART5,
+    "estimate.part3": "1.0 * float(max(N, 1)) * estimate.part2 * float(bytes_of(T))",
+    "estimate.part4": ESTIMATE_PART6,
+    "estimate.part5": ESTIMATE_PART5_2,
+    "estimate.part6": (
+        "max(min(min(estimate.part5 if gcd(16, stride1.x, M) < 16 else gcd(16, stride1.x, M), 16, 16 // bytes_of(T))"
+        " if folded2.x == 1 else 1, tile.m), min(min(estimate.part5 if gcd(16, folded2.x, N) < 16"
+        " else gcd(16, folded2.x, N), 16, 16 // bytes_of(T)) if stride1.x == 1 else 1, next_power_of_2(N)))"
+    ),
+    "estimate.part7": f"{CDIV} if next_power_of_2(N) >= 128 else next_power_of_2(N)",
+    "estimate.part8": (
+        "max(min(estimate.part6, tile.m * tile.n * next_power_of_2(N) // (config.warps * gpu.warp_size)), 1)"
+    ),
+    "estimate.part9": "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(N), estimate.part8))",
+    "estimate.part10": "cdiv(cdiv(max(N, 1), estimate.part7) * estimate.part7, estimate.part9)",
+    "estimate.part11": (
+        "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part8, tile.n * next_power_of_2(N))))"
+    ),
+    "estimate.part12": (
+        "cdiv(tile.n, min(tile.n, cdiv(config.warps * gpu.warp_size * estimate.part8, next_power_of_2(N))))"
+    ),
+    "estimate.part13": (
+        "16.0 + (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part6 > 1 else fitted.nest_scalar_registers) *"
+        " float(estimate.part10 * estimate.part11) + 0.0 + fitted.nest_registers *"
+        " float(max(estimate.part10 * estimate.part11, estimate.part12 * estimate.part11))) + 1.0"
+    ),
+    "estimate.part15": (
+        "(0.0 + 1.0 * (0.0 + estimate.part3 * (1.0 + fitted.nest_load_run /"
+        " (max(max(1.0, estimate.part2 if folded2.x == 1 else 1.0), float(max(N, 1)) *"
+        " (estimate.part2 if float(max(N, 1)) >= float(folded2.x) else 1.0) if stride1.x == 1 else 1.0) *"
+        " float(bytes_of(T)))) * (fitted.nest_l1_hit if estimate.part0 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0"
+        " + 1.0 * estimate.part4 * estimate.part2 * float(bytes_of(T)) *"
+        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part2 if folded2.y == 1 else 1.0), estimate.part4 *"
+        " (estimate.part2 if estimate.part4 >= float(folded2.y) else 1.0) if stride1.y == 1 else 1.0) *"
+        " float(bytes_of(T))))) + fitted.nest_spill_bytes *"
+        " ((estimate.part13 - estimate.part14) * float(config.warps * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part17": (
+        "max(min(min(estimate.part5 if gcd(16, stride1.y, M) < 16 else gcd(16, stride1.y, M), 16, 16 // bytes_of(T))"
+        " if folded2.y == 1 else 1, tile.m), min(min(estimate.part5 if gcd(16, folded2.y, N) < 16"
+        " else gcd(16, folded2.y, N), 16, 16 // bytes_of(T)) if stride1.y == 1 else 1, tile.n))"
+    ),
+    "estimate.part18": "min(gpu.warp_size, cdiv(next_power_of_2(N), estimate.part8))",
+    "estimate.part19": (
+        "fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue *"
+        " float(estimate.part12 + estimate.part10 * estimate.part12 * estimate.part11 * 2 + estimate.part10 *"
+        " estimate.part12 + estimate.part10 * estimate.part11) +"
+        " (0.0 + fitted.nest_access * float(cdiv(estimate.part10 * estimate.part11, estimate.part6)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part12 * estimate.part11, estimate.part17)) +"
+        f" (0.0 if min(estimate.part17, {CDIV_2}) == 0"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part12 * estimate.part11))) / 1.0) +"
+        " (0.0 + float(estimate.part12 * estimate.part11) *"
+        " (fitted.nest_shuffle * log2(float(estimate.part18)) +"
+        " (fitted.nest_across_warps if estimate.part9 > estimate.part18 else 0.0)) * 1.0) + 0.0))"
+    ),
+    "estimate.part21": (
+        "max(float(cdiv(estimate.part1, gpu.sms)) /"
+        f" max(min(min({MIN_3} / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
+        " max(0.0 * (0.0 + estimate.part3), 1.0)), 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part22": "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))",
+    "fitted.nest_l1_hit": "0.235",
+}
+SHARED_TERMS_5 = {
+    "estimate.part1": "tiles(M, tile.m) * tiles(N, tile.n)",
+    "estimate.part14": "min(min(estimate.part13, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+    "estimate.part16": "float(cdiv(estimate.part1, gpu.sms)) * estimate.part15 / rate.clock",
+    "estimate.part20": (
+        "float(cdiv(estimate.part1, gpu.sms) * config.warps * gpu.warp_size) * estimate.part19 / rate.lanes /"
+        " rate.clock"
+    ),
+    "estimate.part23": "float(estimate.part1) * fitted.nest_dispatch / rate.clock",
+}
+MIN_4 = "min(gpu.tile, max(512, M * N * N // (2 * gpu.sms)))"
+CDIV_3 = f"cdiv(N, fit(N, {MIN_4} // next_power_of_2(N)))"
+CDIV_4 = f"cdiv(max(N, 1), {CDIV} if next_power_of_2(N) >= 128 else next_power_of_2(N))"
+PART_2 = f"({CDIV} if next_power_of_2(N) >= 128 else next_power_of_2(N))"
+MAX_3 = "max(estimate.part21 * estimate.part22 - 1.0, 0.0)"
+PART_3 = "(estimate.part16 + estimate.part20 + estimate.part23)"
+LEGAL = (
+    "max(launch.elements, 1) <= 65536",
+    "config.warps * gpu.warp_size <= 1024",
+    "gpu.pdl or config.overlap == 'none'",
+)
+VALUE_2 = (
+    "0 if stride1.x == 1 and stride1.y == 1 and N > 0 and N % 2 == 1 else gcd(16, N, folded2.x, folded2.y)"
+    " if gcd(16, N, folded2.x, folded2.y) < 16 else 1"
+)
+VALUE_3 = "'evict_first' if config.cache == 'bypass' else ''"
+ROW = runtime.Variant(
+    name="row",
+    digest="cd615de72d7c",
+    preferred="next_power_of_2(N) <= 16384",
+    knobs=(
+        runtime.Knob(
+            "tile.n",
+            TILE_J_VALUES,
+            f"fit(N, {MIN_4} // next_power_of_2(N))",
+            alternatives=(
+                (
+                    f"fit(N, min({MIN_4} // next_power_of_2(N), 64) if stride1.x > 1"
+                    f" or 5 * N < 4 * fit(N, {MIN_4} // next_power_of_2(N)) * {CDIV_3}"
+                    f" else {MIN_4} // next_power_of_2(N))"
+                ),
+                (
+                    f"fit(N, min({MIN_4} // next_power_of_2(N), 64 if 8 * N >= 448 * cdiv(N, 64) else 32"
+                    " if 8 * N >= 224 * cdiv(N, 32) else 16)"
+                    f" if 5 * N < 4 * fit(N, {MIN_4} // next_power_of_2(N)) * {CDIV_3}"
+                    f" else {MIN_4} // next_power_of_2(N))"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "tile.m",
+            TILE_J_VALUES,
+            f"fit(M, {MIN_4} // (tile.n * next_power_of_2(N)))",
+            alternatives=(
+                (
+                    f"fit(M, min({MIN_4} // (tile.n * next_power_of_2(N)), gpu.tile // 2 //"
+                    " (tile.n * next_power_of_2(N))))"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "warps",
+            (1, 2, 4, 8, 16, 32),
+            FIT,
+            alternatives=(
+                "fit(32, launch.elements // 1024)",
+                f"fit(32, launch.elements // 2048) if launch.elements >= 8192 else {FIT}",
+            ),
+        ),
+        runtime.Knob(
+            "cache",
+            ("default", "stream", "bypass"),
+            "'stream' if 0.0 + float(M * N * bytes_of(T)) <= rate.l2_bytes else 'default'",
+        ),
+        runtime.Knob(
+            "overlap",
+            ("none", "late", "early", "prefetch"),
+            (
+                f"('late' if cdiv(M, tile.m) * cdiv(N, tile.n) * tile.m * tile.n * {CDIV_4} * {PART_2} > 16384 *"
+                f" gpu.sms and cdiv(M, tile.m) * cdiv(N, tile.n) * tile.m * tile.n * {CDIV_4} * {PART_2} <= 32768 *"
+                " gpu.sms else 'prefetch') if gpu.pdl else 'none'"
+            ),
+        ),
+    ),
+    estimate=(
+        f"0.0 + ({PART} / rate.clock + overlapped(fitted.nest_dram * (0.0 + estimate.part0 + (0.0 + estimate.part0)) /"
+        " rate.memory, estimate.part16, estimate.part20,"
+        " (estimate.part21 * (estimate.part22 * fitted.nest_memory_latency +"
+        " (0.0 + 1.0 * (0.0 + log2(float(estimate.part9)) * 1.0)) * fitted.nest_shuffle_latency + estimate.part19 *"
+        f" {MAX_2} + estimate.part15) + {MAX_3} * fitted.nest_queueing) / rate.clock, estimate.part23) +"
+        f" fitted.nest_not_overlapped * {PART_3})"
+    ),
+    terms=(*SHARED_TERMS.items(), *SHARED_TERMS_4.items(), *ROW_TERMS.items(), *SHARED_TERMS_5.items()),
+    legal=LEGAL,
+    sensible=(
+        "tile.n <= next_power_of_2(N)",
+        "tile.m <= next_power_of_2(M)",
+        "min(64, next_power_of_2(N) * next_power_of_2(M)) <= launch.elements",
+        SENSIBLE_2,
+        SENSIBLE,
+    ),
+    launches=(
+        runtime.Launch(
+            "cumsum_row",
+            programs="tiles(M, tile.m) * tiles(N, tile.n)",
+            warps="config.warps",
+            pdl=PDL,
+            tensors=("x", "y"),
+            scalars=(),
+            values=(
+                "tiles(N, tile.n)", "N", "M", "dtype(call.int)", "tile.m", "tile.n", VALUE_2, "divides(tile.n, N)",
+                "next_power_of_2(N)", f"divides({CDIV_4} * {PART_2}, N)", f"{CDIV_4} * {PART_2} - {PART_2}",
+                f"{CDIV_4} * {PART_2}", "config.overlap", "cdiv(next_power_of_2(N), 16)", "dtype(T)", VALUE_3,
+            ),
+        ),
+    ),
+)
+MIN_5 = "min(gpu.warp_size, cdiv(tile.j, estimate.part8))"
+LOOPED_TERMS = {
+    "launch.elements": "tile.m * tile.n * tile.j",
+    "estimate.part2": ESTIMATE_PART4,
+    "estimate.part3": ESTIMATE_PART6,
+    "estimate.part4": ESTIMATE_PART5,
+    "estimate.part5": "1.0 * estimate.part2 * estimate.part3 * estimate.part4 * float(bytes_of(T))",
+    "estimate.part6": ESTIMATE_PART5_2,
+    "estimate.part7": (
+        "max(min(min(estimate.part6 if gcd(16, stride1.x, M) < 16 else gcd(16, stride1.x, M), 16, 16 // bytes_of(T))"
+        " if folded2.x == 1 else 1, tile.m), min(min(estimate.part6 if gcd(16, folded2.x) < 16"
+        " else gcd(16, folded2.x), 16, 16 // bytes_of(T)) if stride1.x == 1 else 1, tile.j))"
+    ),
+    "estimate.part8": "max(min(estimate.part7, tile.m * tile.n * tile.j // (config.warps * gpu.warp_size)), 1)",
+    "estimate.part9": "cdiv(tile.n, min(tile.n, cdiv(config.warps * gpu.warp_size * estimate.part8, tile.j)))",
+    "estimate.part10": (
+        "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part8, tile.n * tile.j)))"
+    ),
+    "estimate.part11": "min(config.warps * gpu.warp_size, cdiv(tile.j, estimate.part8))",
+    "estimate.part12": "cdiv(tile.j, estimate.part11) * estimate.part9 * estimate.part10",
+    "estimate.part13": (
+        "16.0 + (0.0 + fitted.nest_registers * float(estimate.part9 * estimate.part10)) +"
+        " (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part7 > 1 else fitted.nest_scalar_registers) *"
+        " float(estimate.part12) + float(estimate.part12) + fitted.nest_registers * float(estimate.part12))"
+    ),
+    "estimate.part15": (
+        "(0.0 + float(cdiv(N, tile.j)) * (0.0 + estimate.part5 *"
+        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part4 if folded2.x == 1 else 1.0), estimate.part2 *"
+        " (estimate.part4 if estimate.part2 >= float(folded2.x) else 1.0) if stride1.x == 1 else 1.0) *"
+        " float(bytes_of(T)))) * 1.0 / 1.0) + 1.0 *"
+        " (0.0 + 1.0 * estimate.part3 * estimate.part4 * float(bytes_of(T)) *"
+        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part4 if folded2.y == 1 else 1.0), estimate.part3 *"
+        " (estimate.part4 if estimate.part3 >= float(folded2.y) else 1.0) if stride1.y == 1 else 1.0) *"
+        " float(bytes_of(T))))) + fitted.nest_spill_bytes *"
+        " ((estimate.part13 - estimate.part14) * float(config.warps * gpu.warp_size) *"
+        " float(max(cdiv(N, tile.j), 1)))) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part17": "config.stages if estimate.part8 > 1 else 1",
+    "estimate.part18": (
+        "max(min(min(estimate.part6 if gcd(16, stride1.y, M) < 16 else gcd(16, stride1.y, M), 16, 16 // bytes_of(T))"
+        " if folded2.y == 1 else 1, tile.m), min(min(estimate.part6 if gcd(16, folded2.y, N) < 16"
+        " else gcd(16, folded2.y, N), 16, 16 // bytes_of(T)) if stride1.y == 1 else 1, tile.n))"
+    ),
+    "estimate.part19": (
+        "fitted.nest_prologue + (0.0 + float(cdiv(N, tile.j)) *"
+        " (fitted.nest_issue * float(estimate.part12 * 3) +"
+        " (0.0 + fitted.nest_access * float(cdiv(estimate.part12, estimate.part7)) / 1.0) + 0.0 +"
+        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 1.0 if estimate.part17 > 1 else 0.0))) + 1.0 *"
+        " (fitted.nest_issue * 0.0 + (0.0 + (fitted.nest_access *"
+        " float(cdiv(estimate.part9 * estimate.part10, estimate.part18)) +"
+        f" (0.0 if min(estimate.part18, {CDIV_2}) == 0"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part9 * estimate.part10))) / 1.0) +"
+        " (0.0 + float(estimate.part9 * estimate.part10) *"
+        f" (fitted.nest_shuffle * log2(float({MIN_5})) +"
+        f" (fitted.nest_across_warps if estimate.part11 > {MIN_5} else 0.0)) * 1.0) + 0.0))"
+    ),
+    "estimate.part21": (
+        "max(float(cdiv(estimate.part1, gpu.sms)) /"
+        f" max(min(min({MIN_3} / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
+        " max(max(float(estimate.part17 - 1) * (0.0 + estimate.part5), 0.0), 1.0)), 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part22": (
+        "0.0 + float(cdiv(N, tile.j)) * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part17 - 1)))) +"
+        " 1.0 * (0.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"
+    ),
+}
+LOOPED = runtime.Variant(
+    name="looped",
+    digest="fe6ae610953b",
+    preferred="True",
+    knobs=(
+        runtime.Knob(
+            "tile.j",
+            TILE_J_VALUES,
+            "fit(N, min(2 * gpu.tile, 64))",
+            alternatives=(
+                (
+                    f"fit(N, {MIN_2} if 5 * N < 4 * fit(N, min(2 * gpu.tile, 64)) *"
+                    " cdiv(N, fit(N, min(2 * gpu.tile, 64))) else min(2 * gpu.tile, 64))"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "tile.n",
+            TILE_J_VALUES,
+            "fit(N, 2 * gpu.tile // tile.j)",
+            alternatives=(
+                (
+                    "fit(N, min(2 * gpu.tile // tile.j, 64) if stride1.x > 1"
+                    " or 5 * N < 4 * fit(N, 2 * gpu.tile // tile.j) * cdiv(N, fit(N, 2 * gpu.tile // tile.j))"
+                    " else 2 * gpu.tile // tile.j)"
+                ),
+                (
+                    "fit(N, min(2 * gpu.tile // tile.j, 64 if 8 * N >= 448 * cdiv(N, 64) else 32"
+                    " if 8 * N >= 224 * cdiv(N, 32) else 16)"
+                    " if 5 * N < 4 * fit(N, 2 * gpu.tile // tile.j) * cdiv(N, fit(N, 2 * gpu.tile // tile.j))"
+                    " else 2 * gpu.tile // tile.j)"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "tile.m",
+            TILE_J_VALUES,
+            "fit(M, min(2 * gpu.tile // (tile.n * tile.j), M * cdiv(N, tile.n) // (2 * gpu.sms)))",
+            alternatives=(
+                (
+                    "fit(M, min(2 * gpu.tile // (tile.n * tile.j), gpu.tile // 2 // (tile.n * tile.j), M *"
+                    " cdiv(N, tile.n) // (2 * gpu.sms)))"
+                ),
+            ),
+        ),
+        WARPS_KNOB,
+        STAGES_KNOB,
+        CACHE_KNOB,
+        runtime.Knob(
+            "overlap",
+            ("none", "late", "early", "prefetch"),
+            (
+                "('late' if (cdiv(M, tile.m) * cdiv(N, tile.n) * tile.m * tile.n * tile.j > 16384 * gpu.sms"
+                " or cdiv(N, tile.j) > 2) and cdiv(M, tile.m) * cdiv(N, tile.n) * tile.m * tile.n * tile.j <= 32768 *"
+                " gpu.sms else 'prefetch') if gpu.pdl else 'none'"
+            ),
+        ),
+    ),
+    estimate=(
+        f"0.0 + ({PART} / rate.clock + overlapped(fitted.nest_dram * (estimate.part0 + estimate.part0) / rate.memory,"
+        " estimate.part16, estimate.part20, (estimate.part21 *"
+        " (estimate.part22 * fitted.nest_memory_latency + (0.0 + 1.0 * (0.0 + log2(float(estimate.part11)) * 1.0)) *"
+        f" fitted.nest_shuffle_latency + estimate.part19 * {MAX_2} + estimate.part15) + {MAX_3} *"
+        f" fitted.nest_queueing) / rate.clock, estimate.part23) + fitted.nest_not_overlapped * {PART_3})"
+    ),
+    terms=(
+        *SHARED_TERMS.items(), *SHARED_TERMS_2.items(), *SHARED_TERMS_3.items(), *SHARED_TERMS_4.items(),
+        *SHARED_TERMS_5.items(), *LOOPED_TERMS.items(),
+    ),
+    legal=LEGAL,
+    sensible=(
+        "tile.j <= next_power_of_2(N)",
+        "tile.n <= next_power_of_2(N)",
+        "tile.m <= next_power_of_2(M)",
+        "min(64, next_power_of_2(N) * next_power_of_2(N) * next_power_of_2(M)) <= launch.elements",
+        SENSIBLE_2,
+        SENSIBLE,
+    ),
+    launches=(
+        runtime.Launch(
+            "cumsum_looped",
+            programs="tiles(M, tile.m) * tiles(N, tile.n)",
+            warps="config.warps",
+            pdl=PDL,
+            tensors=("x", "y"),
+            scalars=(),
+            values=(
+                "tiles(N, tile.n)", "N", "M", "dtype(call.int)", "tile.m", "tile.n", VALUE_2, "divides(tile.n, N)",
+                "config.overlap", "tile.j", "config.stages", VALUE, "dtype(T)", VALUE_3,
+            ),
+        ),
+    ),
+)
 DESCRIPTION = runtime.Description(
     name="cumsum",
     digest="945180310297",
@@ -32,1148 +851,5 @@ DESCRIPTION = runtime.Description(
             runtime.BackwardStep("cumsum_backward", ("x",), ()),
         ),
     ),
-    variants=(
-        runtime.Variant(
-            name="scan",
-            digest="898352f3aa96",
-            preferred="True",
-            knobs=(
-                runtime.Knob(
-                    "tile.n",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192),
-                    "fit(max(N, 0), 2048)",
-                    alternatives=(
-                        "fit(max(N, 0), 4096)",
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.m",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192),
-                    "fit(M, max(1024 // tile.n, 1))",
-                    alternatives=(
-                        "fit(M, max(1 // tile.n, 1))",
-                    ),
-                ),
-                runtime.Knob(
-                    "split.n",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
-                    "1",
-                    alternatives=(
-                        "fit(fit(cdiv(max(N, 0), tile.n), max(8 * gpu.sms // max(tiles(M, tile.m), 1), 1)), tile.n)",
-                    ),
-                ),
-                runtime.Knob(
-                    "warps",
-                    (1, 2, 4, 8, 16),
-                    "fit(16, max(launch.elements // 512, 0 // gpu.warp_size if 0 <= launch.elements else 1, 1))",
-                ),
-                runtime.Knob("stages", (1, 2, 3, 4), "3 if max(N, 0) > 2 * tile.n else 1"),
-                runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.pdl else 'none'"),
-            ),
-            estimate=(
-                "0.0 + (fitted.nest_launch / rate.clock +"
-                " overlapped(fitted.scan_dram * float(estimate.part0) / rate.memory, (0.0 + estimate.part1) / rate.l2,"
-                " estimate.part6, estimate.part7) if split.n > 1 else 0.0) +"
-                " (fitted.nest_launch / rate.clock +"
-                " overlapped(fitted.scan_dram * float(estimate.part0 + estimate.part0) / rate.memory,"
-                " (0.0 + estimate.part1 + estimate.part1) / rate.l2, estimate.part6, estimate.part7))"
-            ),
-            terms=(
-                ("launch.elements", "tile.m * tile.n"),
-                ("estimate.part0", "bytes_of(T) * min(M * max(N, 0), M * N)"),
-                ("estimate.part1", "float(estimate.part0) * max(32.0 / float(bytes_of(T) * tile.n), 1.0)"),
-                ("estimate.part2", "cdiv(tiles(M, tile.m) * tiles(split.n, 1), gpu.sms)"),
-                ("estimate.part3", "cdiv(cdiv(max(N, 0), tile.n), split.n)"),
-                ("estimate.part4", "32.0 + float(4 * tile.m * tile.n) / float(config.warps * gpu.warp_size)"),
-                (
-                    "estimate.part5",
-                    (
-                        "(float(2 * max(tile.m * tile.n, config.warps * gpu.warp_size) + 6 * tile.m * tile.n) *"
-                        " fitted.scan_tiles_issue + 4.0 * max(estimate.part4 - 255.0, 0.0) *"
-                        " float(config.warps * gpu.warp_size)) / rate.lanes"
-                    ),
-                ),
-                (
-                    "estimate.part6",
-                    "float(estimate.part2 * estimate.part3) * (estimate.part5 + 0.0 / rate.mma) / rate.clock",
-                ),
-                (
-                    "estimate.part7",
-                    (
-                        "max(float(estimate.part2) / max(min(min(rate.registers /"
-                        " (min(estimate.part4, 255.0) * float(config.warps * gpu.warp_size)), rate.threads /"
-                        " float(config.warps * gpu.warp_size)), 32.0), 1.0), 1.0) *"
-                        " (float(estimate.part3) * ((600.0 / float(config.stages) + 200.0 + 0.0) *"
-                        " fitted.scan_tiles_latency + 0.0 / rate.mma + estimate.part5 *"
-                        " max(4.0 / float(config.warps), 1.0)) + 600.0) / rate.clock"
-                    ),
-                ),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.scan_dram", "1.53"),
-                ("fitted.scan_tiles_issue", "0.972"),
-                ("fitted.scan_tiles_latency", "1.34"),
-                ("invariance.batch", "M"),
-                ("invariance.is_requested", "False"),
-                ("invariance.columns", "N"),
-            ),
-            legal=(
-                "launch.elements <= 65536",
-                "config.warps * gpu.warp_size <= 1024",
-                "gpu.pdl or config.overlap == 'none'",
-                "launch.elements // tile.n * split.n <= 65536",
-            ),
-            sensible=(
-                "tile.n <= next_power_of_2(N)",
-                "tile.m <= next_power_of_2(M)",
-                "split.n <= next_power_of_2(split.n)",
-                "config.warps == 1 or config.warps * gpu.warp_size <= launch.elements",
-                "launch.elements <= 128 * config.warps * gpu.warp_size",
-                "split.n <= next_power_of_2(cdiv(max(N, 0), tile.n))",
-            ),
-            scratch=(
-                runtime.Tensor("total_parts", "f32", ("M", "split.n"), role="scratch", exists="split.n > 1"),
-            ),
-            launches=(
-                runtime.Launch(
-                    "cumsum_scan_totals",
-                    programs="tiles(M, tile.m) * tiles(split.n, 1) if split.n > 1 else 0",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("x", "total_parts"),
-                    scalars=(),
-                    values=(
-                        "tiles(split.n, 1)", "N", "M", "split.n", "dtype(call.int)", "tile.m", "config.overlap",
-                        "tile.n", "config.stages", "divides(tile.n, N)",
-                    ),
-                ),
-                runtime.Launch(
-                    "cumsum_scan",
-                    programs="tiles(M, tile.m) * tiles(split.n, 1)",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("x", "y", "total_parts"),
-                    scalars=(),
-                    values=(
-                        "tiles(split.n, 1)", "N", "M", "split.n", "dtype(call.int)", "tile.m", "config.overlap",
-                        "split.n > 1", "split.n", "tile.n", "config.stages", "divides(tile.n, N)", "dtype(T)",
-                    ),
-                ),
-            ),
-        ),
-        runtime.Variant(
-            name="split",
-            digest="d387ccdc84ab",
-            preferred="M * cdiv(N, 256) < 4 * gpu.sms and N > 128",
-            knobs=(
-                runtime.Knob(
-                    "tile.j",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(N, 2 * gpu.tile)",
-                    alternatives=(
-                        "fit(N, 8192 if N > 8192 else 2 * gpu.tile)",
-                        (
-                            "fit(N, min(2 * gpu.tile, 64 if 8 * N >= 448 * cdiv(N, 64) else 32"
-                            " if 8 * N >= 224 * cdiv(N, 32) else 16)"
-                            " if 5 * N < 4 * fit(N, 2 * gpu.tile) * cdiv(N, fit(N, 2 * gpu.tile)) else 2 * gpu.tile)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.m",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(M, 2 * gpu.tile // tile.j)",
-                    alternatives=(
-                        "fit(M, min(2 * gpu.tile // tile.j, gpu.tile // 2 // tile.j))",
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.n",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(N, min(2 * gpu.tile // (tile.m * tile.j), N * cdiv(M, tile.m) // (2 * gpu.sms)))",
-                    alternatives=(
-                        (
-                            "fit(N, min(2 * gpu.tile // (tile.m * tile.j), gpu.tile // 2 // (tile.m * tile.j), N *"
-                            " cdiv(M, tile.m) // (2 * gpu.sms)))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "split.j",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
-                    "fit(cdiv(N, tile.j), max(4 * gpu.sms // max(cdiv(N, tile.n) * cdiv(M, tile.m), 1), 1))",
-                    alternatives=(
-                        "fit(cdiv(N, tile.j), 4 * max(4 * gpu.sms // max(cdiv(N, tile.n) * cdiv(M, tile.m), 1), 1))",
-                    ),
-                ),
-                runtime.Knob("merge", (8, 16, 32, 64, 128, 256), "32"),
-                runtime.Knob(
-                    "warps",
-                    (1, 2, 4, 8, 16, 32),
-                    (
-                        "fit(32, launch.elements // 1024) if gpu.tile < launch.elements"
-                        " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
-                    ),
-                    alternatives=(
-                        "fit(32, launch.elements // 1024)",
-                    ),
-                ),
-                runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 8192 else 1"),
-                runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
-                runtime.Knob(
-                    "overlap",
-                    ("none", "within", "late", "early", "prefetch"),
-                    (
-                        "('late' if (cdiv(N, tile.n) * cdiv(M, tile.m) * split.j * tile.n * tile.m * tile.j > 16384 *"
-                        " gpu.sms or cdiv(cdiv(N, tile.j), split.j) > 2)"
-                        " and cdiv(N, tile.n) * cdiv(M, tile.m) * split.j * tile.n * tile.m * tile.j <= 32768 *"
-                        " gpu.sms else 'prefetch') if gpu.pdl else 'none'"
-                    ),
-                ),
-            ),
-            estimate=(
-                "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (estimate.part0 +"
-                " (0.0 + estimate.part1 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes *"
-                " (fitted.nest_l2_bypassed if config.cache == 'bypass' else 1.0) / max(estimate.part1, 1.0), 0.0))) /"
-                " rate.memory, estimate.part18, estimate.part24,"
-                " (estimate.part25 * (estimate.part27 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part13)) * 1.0)) * fitted.nest_shuffle_latency +"
-                " estimate.part23 * max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part17)"
-                " + max(estimate.part25 * estimate.part27 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part28) + fitted.nest_not_overlapped *"
-                " (estimate.part18 + estimate.part24 + estimate.part28)) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * estimate.part32) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part33 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part33, 1.0), 0.0) + estimate.part0) /"
-                " rate.memory, estimate.part47, estimate.part51,"
-                " (estimate.part52 * (estimate.part53 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part42)) * 1.0)) * fitted.nest_shuffle_latency +"
-                " estimate.part50 * max(estimate.part32 / 4.0, fitted.nest_instruction_latency) + estimate.part46) +"
-                " max(estimate.part52 * estimate.part53 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part54) + fitted.nest_not_overlapped *"
-                " (estimate.part47 + estimate.part51 + estimate.part54))"
-            ),
-            terms=(
-                ("stride3.partial_sum", "N * M if split.j > 1 else 0"),
-                ("stride2.partial_sum", "M if N > 1 else 0"),
-                ("stride1.partial_sum", "1 if M > 1 else 0"),
-                ("launch.elements", "tile.n * tile.m * tile.j"),
-                ("estimate.part0", "0.0 + float(M * N * bytes_of(T))"),
-                ("estimate.part1", "float(split.j * N * M * 4)"),
-                ("estimate.part2", "tiles(N, tile.n) * tiles(M, tile.m) * tiles(split.j, 1)"),
-                ("estimate.part3", "float(cdiv(cdiv(N, tile.j), split.j))"),
-                ("estimate.part4", "float(max(N, 1)) / float(cdiv(max(N, 1), tile.j))"),
-                ("estimate.part5", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"),
-                ("estimate.part6", "float(max(N, 1)) / float(cdiv(max(N, 1), tile.n))"),
-                ("estimate.part7", "1.0 * estimate.part4 * estimate.part5 * estimate.part6 * float(bytes_of(T))"),
-                ("estimate.part8", "max(gcd(16, folded2.x) if gcd(16, folded2.x) < 16 else 1, 1)"),
-                (
-                    "estimate.part9",
-                    (
-                        "max(min(min(estimate.part8 if gcd(16, stride1.x, M) < 16"
-                        " else gcd(16, stride1.x, M), 16, 16 // bytes_of(T)) if folded2.x == 1 else 1, tile.m),"
-                        " min(min(estimate.part8 if gcd(16, folded2.x) < 16"
-                        " else gcd(16, folded2.x), 16, 16 // bytes_of(T)) if stride1.x == 1 else 1, tile.j))"
-                    ),
-                ),
-                (
-                    "estimate.part10",
-                    "max(min(estimate.part9, tile.n * tile.m * tile.j // (config.warps * gpu.warp_size)), 1)",
-                ),
-                (
-                    "estimate.part11",
-                    "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part10, tile.j)))",
-                ),
-                (
-                    "estimate.part12",
-                    "cdiv(tile.n, min(tile.n, cdiv(config.warps * gpu.warp_size * estimate.part10, tile.m * tile.j)))",
-                ),
-                ("estimate.part13", "min(config.warps * gpu.warp_size, cdiv(tile.j, estimate.part10))"),
-                ("estimate.part14", "cdiv(tile.j, estimate.part13) * estimate.part11 * estimate.part12"),
-                (
-                    "estimate.part15",
-                    (
-                        "16.0 + (0.0 + fitted.nest_registers * float(estimate.part11 * estimate.part12)) +"
-                        " (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part9 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part14) + float(estimate.part14) + fitted.nest_registers *"
-                        " float(estimate.part14))"
-                    ),
-                ),
-                (
-                    "estimate.part16",
-                    "min(min(estimate.part15, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part17",
-                    (
-                        "(0.0 + estimate.part3 * (0.0 + estimate.part7 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part5 if folded2.x == 1 else 1.0),"
-                        " estimate.part4 * (estimate.part5 if estimate.part4 >= float(folded2.x) else 1.0)"
-                        " if stride1.x == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0) + 1.0 *"
-                        " (0.0 + 1.0 * estimate.part5 * estimate.part6 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part6 if stride2.partial_sum == 1"
-                        " else 1.0), estimate.part5 * (estimate.part6"
-                        " if estimate.part5 >= float(stride2.partial_sum) else 1.0) if stride1.partial_sum == 1"
-                        " else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part15 - estimate.part16) * float(config.warps * gpu.warp_size) *"
-                        " float(max(cdiv(cdiv(N, tile.j), split.j), 1)))) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part18", "float(cdiv(estimate.part2, gpu.sms)) * estimate.part17 / rate.clock"),
-                ("estimate.part19", "config.stages if estimate.part10 > 1 else 1"),
-                (
-                    "estimate.part20",
-                    (
-                        "min(1 if gcd(16, stride3.partial_sum, stride1.partial_sum, N) < 16"
-                        " else gcd(16, stride3.partial_sum, stride1.partial_sum, N), 16, 4)"
-                        " if stride2.partial_sum == 1 else 1"
-                    ),
-                ),
-                (
-                    "estimate.part21",
-                    (
-                        "min(1 if gcd(16, stride3.partial_sum, stride2.partial_sum, M) < 16"
-                        " else gcd(16, stride3.partial_sum, stride2.partial_sum, M), 16, 4)"
-                        " if stride1.partial_sum == 1 else 1"
-                    ),
-                ),
-                ("estimate.part22", "max(min(estimate.part20, tile.n), min(estimate.part21, tile.m))"),
-                (
-                    "estimate.part23",
-                    (
-                        "fitted.nest_prologue + (0.0 + estimate.part3 *"
-                        " (fitted.nest_issue * float(estimate.part14 * 3) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part14, estimate.part9)) / 1.0) + 0.0 +"
-                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 1.0 if estimate.part19 > 1 else 0.0))) + 1.0"
-                        " * (fitted.nest_issue * 0.0 + (0.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part11 * estimate.part12, estimate.part22)) +"
-                        " (0.0 if min(estimate.part22, cdiv(tile.m * tile.n, config.warps * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part11 * estimate.part12))) / 1.0) +"
-                        " (0.0 + float(estimate.part11 * estimate.part12) *"
-                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, cdiv(tile.j, estimate.part10)))) +"
-                        " (fitted.nest_across_warps if estimate.part13 >"
-                        " min(gpu.warp_size, cdiv(tile.j, estimate.part10)) else 0.0)) * 1.0) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part24",
-                    (
-                        "float(cdiv(estimate.part2, gpu.sms) * config.warps * gpu.warp_size) * estimate.part23 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part25",
-                    (
-                        "max(float(cdiv(estimate.part2, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part16, rate.threads) /"
-                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(float(estimate.part19 - 1) * (0.0 + estimate.part7), 0.0), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part26", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
-                (
-                    "estimate.part27",
-                    (
-                        "0.0 + estimate.part3 * (1.0 / (1.0 *"
-                        " (1.0 + fitted.nest_pipelined * float(estimate.part19 - 1)))) + 1.0 * (0.0 / estimate.part26)"
-                    ),
-                ),
-                ("estimate.part28", "float(estimate.part2) * fitted.nest_dispatch / rate.clock"),
-                ("estimate.part29", "fit(N, min(4096 // next_power_of_2(split.j), config.merge))"),
-                ("estimate.part30", "fit(M, 4096 // (next_power_of_2(split.j) * estimate.part29))"),
-                ("estimate.part31", "next_power_of_2(split.j) * estimate.part30 * estimate.part29"),
-                ("estimate.part32", "float(fit(8, estimate.part31 // 512))"),
-                ("estimate.part33", "float(min(M * N * split.j, split.j * N * M) * 4)"),
-                ("estimate.part34", "tiles(M, estimate.part30) * tiles(N, estimate.part29)"),
-                ("estimate.part35", "float(max(N, 1)) / float(cdiv(max(N, 1), estimate.part29))"),
-                ("estimate.part36", "float(max(M, 1)) / float(cdiv(max(M, 1), estimate.part30))"),
-                ("estimate.part37", "1.0 * estimate.part35 * estimate.part36 * float(max(split.j, 1)) * 4.0"),
-                (
-                    "estimate.part38",
-                    (
-                        "max(min(min(1 if gcd(16, stride2.partial_sum, stride1.partial_sum, split.j) < 16"
-                        " else gcd(16, stride2.partial_sum, stride1.partial_sum, split.j), 16, 4)"
-                        " if stride3.partial_sum == 1 else 1, next_power_of_2(split.j)),"
-                        " min(estimate.part20, estimate.part29), min(estimate.part21, estimate.part30))"
-                    ),
-                ),
-                ("estimate.part39", "fit(8, estimate.part31 // 512) * gpu.warp_size"),
-                ("estimate.part40", "max(min(estimate.part38, estimate.part31 // estimate.part39), 1)"),
-                (
-                    "estimate.part41",
-                    (
-                        "cdiv(estimate.part29, min(estimate.part39, cdiv(estimate.part29, estimate.part40))) *"
-                        " cdiv(estimate.part30, min(estimate.part30,"
-                        " cdiv(estimate.part39 * estimate.part40, estimate.part29)))"
-                    ),
-                ),
-                (
-                    "estimate.part42",
-                    (
-                        "min(next_power_of_2(split.j), cdiv(estimate.part39 * estimate.part40, estimate.part30 *"
-                        " estimate.part29))"
-                    ),
-                ),
-                ("estimate.part43", "estimate.part41 * cdiv(next_power_of_2(split.j), estimate.part42)"),
-                (
-                    "estimate.part44",
-                    (
-                        "16.0 + (0.0 + (1.0 if estimate.part38 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part43) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part43, estimate.part41))) + 1.0"
-                    ),
-                ),
-                ("estimate.part45", "min(min(estimate.part44, 255.0), rate.registers / float(estimate.part39))"),
-                (
-                    "estimate.part46",
-                    (
-                        "(0.0 + 1.0 * (0.0 + estimate.part37 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, float(max(split.j, 1))"
-                        " if stride3.partial_sum == 1 else 1.0), estimate.part35 *"
-                        " (float(max(split.j, 1)) if estimate.part35 >= float(stride3.partial_sum) else 1.0)"
-                        " if stride2.partial_sum == 1 else 1.0), estimate.part36 *"
-                        " (estimate.part35 if estimate.part36 >= float(stride2.partial_sum) else 1.0)"
-                        " if stride1.partial_sum == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + 1.0 * estimate.part35 *"
-                        " estimate.part36 * float(bytes_of(T)) *"
-                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part36 if folded2.y == 1 else 1.0),"
-                        " estimate.part35 * (estimate.part36 if estimate.part35 >= float(folded2.y) else 1.0)"
-                        " if stride1.y == 1 else 1.0) * float(bytes_of(T))))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part44 - estimate.part45) * float(estimate.part39) * 1.0)) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part47", "float(cdiv(estimate.part34, gpu.sms)) * estimate.part46 / rate.clock"),
-                (
-                    "estimate.part48",
-                    (
-                        "max(min(min(1 if gcd(16, stride1.y, M) < 16"
-                        " else gcd(16, stride1.y, M), 16, 16 // bytes_of(T)) if folded2.y == 1"
-                        " else 1, estimate.part30), min(min(1 if gcd(16, folded2.y, N) < 16"
-                        " else gcd(16, folded2.y, N), 16, 16 // bytes_of(T)) if stride1.y == 1"
-                        " else 1, estimate.part29))"
-                    ),
-                ),
-                (
-                    "estimate.part49",
-                    (
-                        "min(next_power_of_2(split.j), cdiv(gpu.warp_size * estimate.part40, estimate.part30 *"
-                        " estimate.part29))"
-                    ),
-                ),
-                (
-                    "estimate.part50",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part43 * 3) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part43, estimate.part38)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part41, estimate.part48)) +"
-                        " (0.0 if min(estimate.part48, cdiv(estimate.part29 * estimate.part30, estimate.part39)) =="
-                        " estimate.part40 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part41))) / 1.0) +"
-                        " (0.0 + float(estimate.part41) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part49)) +"
-                        " (fitted.nest_across_warps if estimate.part42 > estimate.part49 else 0.0)) * 1.0) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part51",
-                    (
-                        "float(cdiv(estimate.part34, gpu.sms) * estimate.part39) * estimate.part50 / rate.lanes /"
-                        " rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part52",
-                    (
-                        "max(float(cdiv(estimate.part34, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part45, rate.threads) / float(estimate.part39),"
-                        " float(gpu.shared_bytes) / max(0.0 * (0.0 + estimate.part37), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part53", "0.0 + 1.0 * (1.0 / estimate.part26)"),
-                ("estimate.part54", "float(estimate.part34) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.nest_warp_start", "4.06"),
-                ("fitted.nest_dram", "1.08"),
-                ("fitted.nest_l2_share", "0.305"),
-                ("fitted.nest_l2_bypassed", "1.85"),
-                ("fitted.nest_memory_latency", "169.0"),
-                ("fitted.nest_shuffle_latency", "9.58"),
-                ("fitted.nest_instruction_latency", "2.87"),
-                ("fitted.nest_queueing", "126.0"),
-                ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.nest_registers", "1.03"),
-                ("fitted.nest_scalar_registers", "1.6"),
-                ("fitted.nest_load_run", "52.6"),
-                ("fitted.nest_store_run", "143.0"),
-                ("fitted.nest_spill_bytes", "5.32"),
-                ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_prologue", "40.1"),
-                ("fitted.nest_issue", "0.414"),
-                ("fitted.nest_access", "7.56"),
-                ("fitted.nest_step", "24.6"),
-                ("fitted.nest_staged", "21.1"),
-                ("fitted.nest_conversion", "8.58"),
-                ("fitted.nest_converted", "1.04"),
-                ("fitted.nest_shuffle", "0.876"),
-                ("fitted.nest_across_warps", "25.9"),
-                ("fitted.nest_pipelined", "0.837"),
-                ("fitted.nest_dispatch", "1.96"),
-                ("invariance.batch", "M"),
-                ("invariance.is_requested", "False"),
-                ("invariance.columns", "N"),
-            ),
-            legal=(
-                "max(launch.elements, next_power_of_2(split.j)) <= 65536",
-                "config.warps * gpu.warp_size <= 1024",
-                "gpu.pdl or config.overlap == 'none'",
-            ),
-            sensible=(
-                "tile.j <= next_power_of_2(N)",
-                "tile.m <= next_power_of_2(M)",
-                "tile.n <= next_power_of_2(N)",
-                "min(64, next_power_of_2(N) * next_power_of_2(M) * next_power_of_2(N)) <= launch.elements",
-                "split.j <= next_power_of_2(cdiv(N, tile.j))",
-                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
-                "launch.elements <= 128 * config.warps * gpu.warp_size",
-            ),
-            scratch=(
-                runtime.Tensor("partial_sum", "f32", ("split.j", "N", "M"), role="scratch"),
-            ),
-            launches=(
-                runtime.Launch(
-                    "cumsum_split_partials",
-                    programs="tiles(N, tile.n) * tiles(M, tile.m) * tiles(split.j, 1)",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("x", "partial_sum"),
-                    scalars=(),
-                    values=(
-                        "tiles(split.j, 1)",
-                        "tiles(M, tile.m)",
-                        "N",
-                        "M",
-                        "split.j",
-                        "dtype(call.int)",
-                        "tile.n",
-                        "tile.m",
-                        "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
-                        "tile.j",
-                        "config.stages",
-                        "gcd(16, folded2.x) if gcd(16, folded2.x) < 16 else 1",
-                        "'' if config.cache == 'default' else 'evict_first'",
-                    ),
-                ),
-                runtime.Launch(
-                    "cumsum_split_merge",
-                    programs=(
-                        "tiles(M, fit(M, 4096 // (next_power_of_2(split.j) *"
-                        " fit(N, min(4096 // next_power_of_2(split.j), config.merge))))) *"
-                        " tiles(N, fit(N, min(4096 // next_power_of_2(split.j), config.merge)))"
-                    ),
-                    warps=(
-                        "fit(8, next_power_of_2(split.j) *"
-                        " fit(M, 4096 // (next_power_of_2(split.j) *"
-                        " fit(N, min(4096 // next_power_of_2(split.j), config.merge)))) *"
-                        " fit(N, min(4096 // next_power_of_2(split.j), config.merge)) // 512)"
-                    ),
-                    pdl="config.overlap != 'none'",
-                    tensors=("y", "partial_sum"),
-                    scalars=(),
-                    values=(
-                        "tiles(N, fit(N, min(4096 // next_power_of_2(split.j), config.merge)))",
-                        "N",
-                        "M",
-                        "split.j",
-                        "dtype(call.int)",
-                        (
-                            "fit(M, 4096 // (next_power_of_2(split.j) *"
-                            " fit(N, min(4096 // next_power_of_2(split.j), config.merge))))"
-                        ),
-                        "fit(N, min(4096 // next_power_of_2(split.j), config.merge))",
-                        "divides(fit(N, min(4096 // next_power_of_2(split.j), config.merge)), N)",
-                        "next_power_of_2(split.j)",
-                        "config.overlap",
-                        "dtype(T)",
-                    ),
-                ),
-            ),
-        ),
-        runtime.Variant(
-            name="row",
-            digest="cd615de72d7c",
-            preferred="next_power_of_2(N) <= 16384",
-            knobs=(
-                runtime.Knob(
-                    "tile.n",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(N, min(gpu.tile, max(512, M * N * N // (2 * gpu.sms))) // next_power_of_2(N))",
-                    alternatives=(
-                        (
-                            "fit(N, min(min(gpu.tile, max(512, M * N * N // (2 * gpu.sms))) // next_power_of_2(N), 64)"
-                            " if stride1.x > 1 or 5 * N < 4 *"
-                            " fit(N, min(gpu.tile, max(512, M * N * N // (2 * gpu.sms))) // next_power_of_2(N)) *"
-                            " cdiv(N, fit(N, min(gpu.tile, max(512, M * N * N // (2 * gpu.sms))) //"
-                            " next_power_of_2(N))) else min(gpu.tile, max(512, M * N * N // (2 * gpu.sms))) //"
-                            " next_power_of_2(N))"
-                        ),
-                        (
-                            "fit(N, min(min(gpu.tile, max(512, M * N * N // (2 * gpu.sms))) // next_power_of_2(N), 64"
-                            " if 8 * N >= 448 * cdiv(N, 64) else 32 if 8 * N >= 224 * cdiv(N, 32) else 16)"
-                            " if 5 * N < 4 * fit(N, min(gpu.tile, max(512, M * N * N // (2 * gpu.sms))) //"
-                            " next_power_of_2(N)) * cdiv(N,"
-                            " fit(N, min(gpu.tile, max(512, M * N * N // (2 * gpu.sms))) // next_power_of_2(N)))"
-                            " else min(gpu.tile, max(512, M * N * N // (2 * gpu.sms))) // next_power_of_2(N))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.m",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(M, min(gpu.tile, max(512, M * N * N // (2 * gpu.sms))) // (tile.n * next_power_of_2(N)))",
-                    alternatives=(
-                        (
-                            "fit(M, min(min(gpu.tile, max(512, M * N * N // (2 * gpu.sms))) //"
-                            " (tile.n * next_power_of_2(N)), gpu.tile // 2 // (tile.n * next_power_of_2(N))))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "warps",
-                    (1, 2, 4, 8, 16, 32),
-                    "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))",
-                    alternatives=(
-                        "fit(32, launch.elements // 1024)",
-                        (
-                            "fit(32, launch.elements // 2048) if launch.elements >= 8192"
-                            " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "cache",
-                    ("default", "stream", "bypass"),
-                    "'stream' if 0.0 + float(M * N * bytes_of(T)) <= rate.l2_bytes else 'default'",
-                ),
-                runtime.Knob(
-                    "overlap",
-                    ("none", "late", "early", "prefetch"),
-                    (
-                        "('late' if cdiv(M, tile.m) * cdiv(N, tile.n) * tile.m * tile.n *"
-                        " cdiv(max(N, 1), cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024"
-                        " and divides(64, N) else 4) if next_power_of_2(N) >= 128 else next_power_of_2(N)) *"
-                        " (cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024 and divides(64, N) else 4)"
-                        " if next_power_of_2(N) >= 128 else next_power_of_2(N)) > 16384 * gpu.sms"
-                        " and cdiv(M, tile.m) * cdiv(N, tile.n) * tile.m * tile.n *"
-                        " cdiv(max(N, 1), cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024"
-                        " and divides(64, N) else 4) if next_power_of_2(N) >= 128 else next_power_of_2(N)) *"
-                        " (cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024 and divides(64, N) else 4)"
-                        " if next_power_of_2(N) >= 128 else next_power_of_2(N)) <= 32768 * gpu.sms else 'prefetch')"
-                        " if gpu.pdl else 'none'"
-                    ),
-                ),
-            ),
-            estimate=(
-                "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part0 + (0.0 + estimate.part0)) / rate.memory,"
-                " estimate.part16, estimate.part20,"
-                " (estimate.part21 * (estimate.part22 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part9)) * 1.0)) * fitted.nest_shuffle_latency +"
-                " estimate.part19 * max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part15)"
-                " + max(estimate.part21 * estimate.part22 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part23) + fitted.nest_not_overlapped *"
-                " (estimate.part16 + estimate.part20 + estimate.part23))"
-            ),
-            terms=(
-                ("launch.elements", "tile.m * tile.n * next_power_of_2(N)"),
-                ("estimate.part0", "float(M * N * bytes_of(T))"),
-                ("estimate.part1", "tiles(M, tile.m) * tiles(N, tile.n)"),
-                ("estimate.part2", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"),
-                ("estimate.part3", "1.0 * float(max(N, 1)) * estimate.part2 * float(bytes_of(T))"),
-                ("estimate.part4", "float(max(N, 1)) / float(cdiv(max(N, 1), tile.n))"),
-                (
-                    "estimate.part5",
-                    (
-                        "max(0 if stride1.x == 1 and stride1.y == 1 and N > 0 and N % 2 == 1"
-                        " else gcd(16, N, folded2.x, folded2.y) if gcd(16, N, folded2.x, folded2.y) < 16 else 1, 1)"
-                    ),
-                ),
-                (
-                    "estimate.part6",
-                    (
-                        "max(min(min(estimate.part5 if gcd(16, stride1.x, M) < 16"
-                        " else gcd(16, stride1.x, M), 16, 16 // bytes_of(T)) if folded2.x == 1 else 1, tile.m),"
-                        " min(min(estimate.part5 if gcd(16, folded2.x, N) < 16"
-                        " else gcd(16, folded2.x, N), 16, 16 // bytes_of(T)) if stride1.x == 1"
-                        " else 1, next_power_of_2(N)))"
-                    ),
-                ),
-                (
-                    "estimate.part7",
-                    (
-                        "cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024 and divides(64, N) else 4)"
-                        " if next_power_of_2(N) >= 128 else next_power_of_2(N)"
-                    ),
-                ),
-                (
-                    "estimate.part8",
-                    (
-                        "max(min(estimate.part6, tile.m * tile.n * next_power_of_2(N) //"
-                        " (config.warps * gpu.warp_size)), 1)"
-                    ),
-                ),
-                ("estimate.part9", "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(N), estimate.part8))"),
-                ("estimate.part10", "cdiv(cdiv(max(N, 1), estimate.part7) * estimate.part7, estimate.part9)"),
-                (
-                    "estimate.part11",
-                    (
-                        "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part8, tile.n *"
-                        " next_power_of_2(N))))"
-                    ),
-                ),
-                (
-                    "estimate.part12",
-                    (
-                        "cdiv(tile.n, min(tile.n, cdiv(config.warps * gpu.warp_size * estimate.part8,"
-                        " next_power_of_2(N))))"
-                    ),
-                ),
-                (
-                    "estimate.part13",
-                    (
-                        "16.0 + (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part6 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part10 * estimate.part11) + 0.0 +"
-                        " fitted.nest_registers * float(max(estimate.part10 * estimate.part11, estimate.part12 *"
-                        " estimate.part11))) + 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part14",
-                    "min(min(estimate.part13, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part15",
-                    (
-                        "(0.0 + 1.0 * (0.0 + estimate.part3 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part2 if folded2.x == 1 else 1.0),"
-                        " float(max(N, 1)) * (estimate.part2 if float(max(N, 1)) >= float(folded2.x) else 1.0)"
-                        " if stride1.x == 1 else 1.0) * float(bytes_of(T)))) *"
-                        " (fitted.nest_l1_hit if estimate.part0 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 + 1.0"
-                        " * estimate.part4 * estimate.part2 * float(bytes_of(T)) *"
-                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part2 if folded2.y == 1 else 1.0),"
-                        " estimate.part4 * (estimate.part2 if estimate.part4 >= float(folded2.y) else 1.0)"
-                        " if stride1.y == 1 else 1.0) * float(bytes_of(T))))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part13 - estimate.part14) * float(config.warps * gpu.warp_size) * 1.0)) /"
-                        " fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part16", "float(cdiv(estimate.part1, gpu.sms)) * estimate.part15 / rate.clock"),
-                (
-                    "estimate.part17",
-                    (
-                        "max(min(min(estimate.part5 if gcd(16, stride1.y, M) < 16"
-                        " else gcd(16, stride1.y, M), 16, 16 // bytes_of(T)) if folded2.y == 1 else 1, tile.m),"
-                        " min(min(estimate.part5 if gcd(16, folded2.y, N) < 16"
-                        " else gcd(16, folded2.y, N), 16, 16 // bytes_of(T)) if stride1.y == 1 else 1, tile.n))"
-                    ),
-                ),
-                ("estimate.part18", "min(gpu.warp_size, cdiv(next_power_of_2(N), estimate.part8))"),
-                (
-                    "estimate.part19",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part12 + estimate.part10 * estimate.part12 *"
-                        " estimate.part11 * 2 + estimate.part10 * estimate.part12 + estimate.part10 * estimate.part11)"
-                        " + (0.0 + fitted.nest_access * float(cdiv(estimate.part10 * estimate.part11, estimate.part6))"
-                        " / 1.0 + (fitted.nest_access * float(cdiv(estimate.part12 * estimate.part11,"
-                        " estimate.part17)) + (0.0 if min(estimate.part17,"
-                        " cdiv(tile.n * tile.m, config.warps * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part12 * estimate.part11))) / 1.0) +"
-                        " (0.0 + float(estimate.part12 * estimate.part11) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part18)) +"
-                        " (fitted.nest_across_warps if estimate.part9 > estimate.part18 else 0.0)) * 1.0) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part20",
-                    (
-                        "float(cdiv(estimate.part1, gpu.sms) * config.warps * gpu.warp_size) * estimate.part19 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part21",
-                    (
-                        "max(float(cdiv(estimate.part1, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part14, rate.threads) /"
-                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part3), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part22", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part23", "float(estimate.part1) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.nest_warp_start", "4.06"),
-                ("fitted.nest_dram", "1.08"),
-                ("fitted.nest_memory_latency", "169.0"),
-                ("fitted.nest_shuffle_latency", "9.58"),
-                ("fitted.nest_instruction_latency", "2.87"),
-                ("fitted.nest_queueing", "126.0"),
-                ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.nest_scalar_registers", "1.6"),
-                ("fitted.nest_registers", "1.03"),
-                ("fitted.nest_load_run", "52.6"),
-                ("fitted.nest_l1_hit", "0.235"),
-                ("fitted.nest_store_run", "143.0"),
-                ("fitted.nest_spill_bytes", "5.32"),
-                ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_prologue", "40.1"),
-                ("fitted.nest_issue", "0.414"),
-                ("fitted.nest_access", "7.56"),
-                ("fitted.nest_conversion", "8.58"),
-                ("fitted.nest_converted", "1.04"),
-                ("fitted.nest_shuffle", "0.876"),
-                ("fitted.nest_across_warps", "25.9"),
-                ("fitted.nest_pipelined", "0.837"),
-                ("fitted.nest_dispatch", "1.96"),
-                ("invariance.batch", "M"),
-                ("invariance.is_requested", "False"),
-            ),
-            legal=(
-                "max(launch.elements, 1) <= 65536",
-                "config.warps * gpu.warp_size <= 1024",
-                "gpu.pdl or config.overlap == 'none'",
-            ),
-            sensible=(
-                "tile.n <= next_power_of_2(N)",
-                "tile.m <= next_power_of_2(M)",
-                "min(64, next_power_of_2(N) * next_power_of_2(M)) <= launch.elements",
-                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
-                "launch.elements <= 128 * config.warps * gpu.warp_size",
-            ),
-            launches=(
-                runtime.Launch(
-                    "cumsum_row",
-                    programs="tiles(M, tile.m) * tiles(N, tile.n)",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("x", "y"),
-                    scalars=(),
-                    values=(
-                        "tiles(N, tile.n)",
-                        "N",
-                        "M",
-                        "dtype(call.int)",
-                        "tile.m",
-                        "tile.n",
-                        (
-                            "0 if stride1.x == 1 and stride1.y == 1 and N > 0 and N % 2 == 1"
-                            " else gcd(16, N, folded2.x, folded2.y) if gcd(16, N, folded2.x, folded2.y) < 16 else 1"
-                        ),
-                        "divides(tile.n, N)",
-                        "next_power_of_2(N)",
-                        (
-                            "divides(cdiv(max(N, 1), cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024"
-                            " and divides(64, N) else 4) if next_power_of_2(N) >= 128 else next_power_of_2(N)) *"
-                            " (cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024 and divides(64, N) else 4)"
-                            " if next_power_of_2(N) >= 128 else next_power_of_2(N)), N)"
-                        ),
-                        (
-                            "cdiv(max(N, 1), cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024"
-                            " and divides(64, N) else 4) if next_power_of_2(N) >= 128 else next_power_of_2(N)) *"
-                            " (cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024 and divides(64, N) else 4)"
-                            " if next_power_of_2(N) >= 128 else next_power_of_2(N)) -"
-                            " (cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024 and divides(64, N) else 4)"
-                            " if next_power_of_2(N) >= 128 else next_power_of_2(N))"
-                        ),
-                        (
-                            "cdiv(max(N, 1), cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024"
-                            " and divides(64, N) else 4) if next_power_of_2(N) >= 128 else next_power_of_2(N)) *"
-                            " (cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024 and divides(64, N) else 4)"
-                            " if next_power_of_2(N) >= 128 else next_power_of_2(N))"
-                        ),
-                        "config.overlap",
-                        "cdiv(next_power_of_2(N), 16)",
-                        "dtype(T)",
-                        "'evict_first' if config.cache == 'bypass' else ''",
-                    ),
-                ),
-            ),
-        ),
-        runtime.Variant(
-            name="looped",
-            digest="fe6ae610953b",
-            preferred="True",
-            knobs=(
-                runtime.Knob(
-                    "tile.j",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(N, min(2 * gpu.tile, 64))",
-                    alternatives=(
-                        (
-                            "fit(N, min(2 * gpu.tile, 64 if 8 * N >= 448 * cdiv(N, 64) else 32"
-                            " if 8 * N >= 224 * cdiv(N, 32) else 16)"
-                            " if 5 * N < 4 * fit(N, min(2 * gpu.tile, 64)) * cdiv(N, fit(N, min(2 * gpu.tile, 64)))"
-                            " else min(2 * gpu.tile, 64))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.n",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(N, 2 * gpu.tile // tile.j)",
-                    alternatives=(
-                        (
-                            "fit(N, min(2 * gpu.tile // tile.j, 64) if stride1.x > 1"
-                            " or 5 * N < 4 * fit(N, 2 * gpu.tile // tile.j) * cdiv(N, fit(N, 2 * gpu.tile // tile.j))"
-                            " else 2 * gpu.tile // tile.j)"
-                        ),
-                        (
-                            "fit(N, min(2 * gpu.tile // tile.j, 64 if 8 * N >= 448 * cdiv(N, 64) else 32"
-                            " if 8 * N >= 224 * cdiv(N, 32) else 16)"
-                            " if 5 * N < 4 * fit(N, 2 * gpu.tile // tile.j) * cdiv(N, fit(N, 2 * gpu.tile // tile.j))"
-                            " else 2 * gpu.tile // tile.j)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.m",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(M, min(2 * gpu.tile // (tile.n * tile.j), M * cdiv(N, tile.n) // (2 * gpu.sms)))",
-                    alternatives=(
-                        (
-                            "fit(M, min(2 * gpu.tile // (tile.n * tile.j), gpu.tile // 2 // (tile.n * tile.j), M *"
-                            " cdiv(N, tile.n) // (2 * gpu.sms)))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "warps",
-                    (1, 2, 4, 8, 16, 32),
-                    (
-                        "fit(32, launch.elements // 1024) if gpu.tile < launch.elements"
-                        " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
-                    ),
-                    alternatives=(
-                        "fit(32, launch.elements // 1024)",
-                    ),
-                ),
-                runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 8192 else 1"),
-                runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
-                runtime.Knob(
-                    "overlap",
-                    ("none", "late", "early", "prefetch"),
-                    (
-                        "('late' if (cdiv(M, tile.m) * cdiv(N, tile.n) * tile.m * tile.n * tile.j > 16384 * gpu.sms"
-                        " or cdiv(N, tile.j) > 2) and cdiv(M, tile.m) * cdiv(N, tile.n) * tile.m * tile.n * tile.j <="
-                        " 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none'"
-                    ),
-                ),
-            ),
-            estimate=(
-                "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (estimate.part0 + estimate.part0) / rate.memory, estimate.part16,"
-                " estimate.part20, (estimate.part21 *"
-                " (estimate.part22 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part11)) * 1.0)) * fitted.nest_shuffle_latency +"
-                " estimate.part19 * max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part15)"
-                " + max(estimate.part21 * estimate.part22 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part23) + fitted.nest_not_overlapped *"
-                " (estimate.part16 + estimate.part20 + estimate.part23))"
-            ),
-            terms=(
-                ("launch.elements", "tile.m * tile.n * tile.j"),
-                ("estimate.part0", "0.0 + float(M * N * bytes_of(T))"),
-                ("estimate.part1", "tiles(M, tile.m) * tiles(N, tile.n)"),
-                ("estimate.part2", "float(max(N, 1)) / float(cdiv(max(N, 1), tile.j))"),
-                ("estimate.part3", "float(max(N, 1)) / float(cdiv(max(N, 1), tile.n))"),
-                ("estimate.part4", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"),
-                ("estimate.part5", "1.0 * estimate.part2 * estimate.part3 * estimate.part4 * float(bytes_of(T))"),
-                (
-                    "estimate.part6",
-                    (
-                        "max(0 if stride1.x == 1 and stride1.y == 1 and N > 0 and N % 2 == 1"
-                        " else gcd(16, N, folded2.x, folded2.y) if gcd(16, N, folded2.x, folded2.y) < 16 else 1, 1)"
-                    ),
-                ),
-                (
-                    "estimate.part7",
-                    (
-                        "max(min(min(estimate.part6 if gcd(16, stride1.x, M) < 16"
-                        " else gcd(16, stride1.x, M), 16, 16 // bytes_of(T)) if folded2.x == 1 else 1, tile.m),"
-                        " min(min(estimate.part6 if gcd(16, folded2.x) < 16"
-                        " else gcd(16, folded2.x), 16, 16 // bytes_of(T)) if stride1.x == 1 else 1, tile.j))"
-                    ),
-                ),
-                (
-                    "estimate.part8",
-                    "max(min(estimate.part7, tile.m * tile.n * tile.j // (config.warps * gpu.warp_size)), 1)",
-                ),
-                (
-                    "estimate.part9",
-                    "cdiv(tile.n, min(tile.n, cdiv(config.warps * gpu.warp_size * estimate.part8, tile.j)))",
-                ),
-                (
-                    "estimate.part10",
-                    "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part8, tile.n * tile.j)))",
-                ),
-                ("estimate.part11", "min(config.warps * gpu.warp_size, cdiv(tile.j, estimate.part8))"),
-                ("estimate.part12", "cdiv(tile.j, estimate.part11) * estimate.part9 * estimate.part10"),
-                (
-                    "estimate.part13",
-                    (
-                        "16.0 + (0.0 + fitted.nest_registers * float(estimate.part9 * estimate.part10)) +"
-                        " (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part7 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part12) + float(estimate.part12) + fitted.nest_registers *"
-                        " float(estimate.part12))"
-                    ),
-                ),
-                (
-                    "estimate.part14",
-                    "min(min(estimate.part13, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part15",
-                    (
-                        "(0.0 + float(cdiv(N, tile.j)) * (0.0 + estimate.part5 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part4 if folded2.x == 1 else 1.0),"
-                        " estimate.part2 * (estimate.part4 if estimate.part2 >= float(folded2.x) else 1.0)"
-                        " if stride1.x == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0) + 1.0 *"
-                        " (0.0 + 1.0 * estimate.part3 * estimate.part4 * float(bytes_of(T)) *"
-                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part4 if folded2.y == 1 else 1.0),"
-                        " estimate.part3 * (estimate.part4 if estimate.part3 >= float(folded2.y) else 1.0)"
-                        " if stride1.y == 1 else 1.0) * float(bytes_of(T))))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part13 - estimate.part14) * float(config.warps * gpu.warp_size) *"
-                        " float(max(cdiv(N, tile.j), 1)))) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part16", "float(cdiv(estimate.part1, gpu.sms)) * estimate.part15 / rate.clock"),
-                ("estimate.part17", "config.stages if estimate.part8 > 1 else 1"),
-                (
-                    "estimate.part18",
-                    (
-                        "max(min(min(estimate.part6 if gcd(16, stride1.y, M) < 16"
-                        " else gcd(16, stride1.y, M), 16, 16 // bytes_of(T)) if folded2.y == 1 else 1, tile.m),"
-                        " min(min(estimate.part6 if gcd(16, folded2.y, N) < 16"
-                        " else gcd(16, folded2.y, N), 16, 16 // bytes_of(T)) if stride1.y == 1 else 1, tile.n))"
-                    ),
-                ),
-                (
-                    "estimate.part19",
-                    (
-                        "fitted.nest_prologue + (0.0 + float(cdiv(N, tile.j)) *"
-                        " (fitted.nest_issue * float(estimate.part12 * 3) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part12, estimate.part7)) / 1.0) + 0.0 +"
-                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 1.0 if estimate.part17 > 1 else 0.0))) + 1.0"
-                        " * (fitted.nest_issue * 0.0 + (0.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part9 * estimate.part10, estimate.part18)) +"
-                        " (0.0 if min(estimate.part18, cdiv(tile.n * tile.m, config.warps * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part9 * estimate.part10))) / 1.0) +"
-                        " (0.0 + float(estimate.part9 * estimate.part10) *"
-                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, cdiv(tile.j, estimate.part8)))) +"
-                        " (fitted.nest_across_warps if estimate.part11 >"
-                        " min(gpu.warp_size, cdiv(tile.j, estimate.part8)) else 0.0)) * 1.0) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part20",
-                    (
-                        "float(cdiv(estimate.part1, gpu.sms) * config.warps * gpu.warp_size) * estimate.part19 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part21",
-                    (
-                        "max(float(cdiv(estimate.part1, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part14, rate.threads) /"
-                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(float(estimate.part17 - 1) * (0.0 + estimate.part5), 0.0), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                (
-                    "estimate.part22",
-                    (
-                        "0.0 + float(cdiv(N, tile.j)) * (1.0 /"
-                        " (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part17 - 1)))) + 1.0 *"
-                        " (0.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"
-                    ),
-                ),
-                ("estimate.part23", "float(estimate.part1) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.nest_warp_start", "4.06"),
-                ("fitted.nest_dram", "1.08"),
-                ("fitted.nest_memory_latency", "169.0"),
-                ("fitted.nest_shuffle_latency", "9.58"),
-                ("fitted.nest_instruction_latency", "2.87"),
-                ("fitted.nest_queueing", "126.0"),
-                ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.nest_registers", "1.03"),
-                ("fitted.nest_scalar_registers", "1.6"),
-                ("fitted.nest_load_run", "52.6"),
-                ("fitted.nest_store_run", "143.0"),
-                ("fitted.nest_spill_bytes", "5.32"),
-                ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_prologue", "40.1"),
-                ("fitted.nest_issue", "0.414"),
-                ("fitted.nest_access", "7.56"),
-                ("fitted.nest_step", "24.6"),
-                ("fitted.nest_staged", "21.1"),
-                ("fitted.nest_conversion", "8.58"),
-                ("fitted.nest_converted", "1.04"),
-                ("fitted.nest_shuffle", "0.876"),
-                ("fitted.nest_across_warps", "25.9"),
-                ("fitted.nest_pipelined", "0.837"),
-                ("fitted.nest_dispatch", "1.96"),
-                ("invariance.batch", "M"),
-                ("invariance.is_requested", "False"),
-                ("invariance.columns", "N"),
-            ),
-            legal=(
-                "max(launch.elements, 1) <= 65536",
-                "config.warps * gpu.warp_size <= 1024",
-                "gpu.pdl or config.overlap == 'none'",
-            ),
-            sensible=(
-                "tile.j <= next_power_of_2(N)",
-                "tile.n <= next_power_of_2(N)",
-                "tile.m <= next_power_of_2(M)",
-                "min(64, next_power_of_2(N) * next_power_of_2(N) * next_power_of_2(M)) <= launch.elements",
-                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
-                "launch.elements <= 128 * config.warps * gpu.warp_size",
-            ),
-            launches=(
-                runtime.Launch(
-                    "cumsum_looped",
-                    programs="tiles(M, tile.m) * tiles(N, tile.n)",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("x", "y"),
-                    scalars=(),
-                    values=(
-                        "tiles(N, tile.n)",
-                        "N",
-                        "M",
-                        "dtype(call.int)",
-                        "tile.m",
-                        "tile.n",
-                        (
-                            "0 if stride1.x == 1 and stride1.y == 1 and N > 0 and N % 2 == 1"
-                            " else gcd(16, N, folded2.x, folded2.y) if gcd(16, N, folded2.x, folded2.y) < 16 else 1"
-                        ),
-                        "divides(tile.n, N)",
-                        "config.overlap",
-                        "tile.j",
-                        "config.stages",
-                        "'' if config.cache == 'default' else 'evict_first'",
-                        "dtype(T)",
-                        "'evict_first' if config.cache == 'bypass' else ''",
-                    ),
-                ),
-            ),
-        ),
-    ),
+    variants=(SCAN, SPLIT, ROW, LOOPED),
 )

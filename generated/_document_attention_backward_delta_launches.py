@@ -3,6 +3,1491 @@
 
 from kdsl import runtime
 
+ESTIMATE_PART4 = (
+    "8 if gcd(16, E, stride2.do) < 8 and tile.e >= 512 and E > 0 and invariance.is_requested == 0"
+    " and stride1.do == 1 and aligned.do > 0 and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0"
+    " and stride2.o >= 0 and stride2.o % 8 == stride2.do % 8 else 1"
+)
+CDIV = "cdiv(tile.e * tile.b_h_i, config.warps * gpu.warp_size)"
+MIN = "min(gpu.warp_size, cdiv(tile.e, estimate.part13))"
+FLOAT = "float(cdiv(estimate.part3, gpu.sms) * config.warps * gpu.warp_size)"
+ESTIMATE_PART30 = "float(estimate.part3) * fitted.nest_dispatch / rate.clock"
+MIN_2 = "min(4096 // next_power_of_2(split.e), config.merge)"
+CDIV_2 = "cdiv(tiles(estimate.part0, estimate.part31), gpu.sms)"
+MIN_3 = "min(1 if gcd(16, estimate.part0) < 16 else gcd(16, estimate.part0), 16, 4)"
+SPLIT_FLAT_TERMS = {
+    "stride2.partial_sum": "B * G * R * N if split.e > 1 else 0",
+    "stride1.partial_sum": "1 if B * G * R * N > 1 else 0",
+    "estimate.part2": "float(split.e * estimate.part0 * 4)",
+    "estimate.part3": "tiles(estimate.part0, tile.b_h_i) * tiles(split.e, 1)",
+    "estimate.part4": ESTIMATE_PART4,
+    "estimate.part7": "max(float(B) * float(G * R) * float(N), 1.0)",
+    "estimate.part8": (
+        "estimate.part7 if abs(estimate.part7) >= 4.611686018427388e+18 else float(max(estimate.part0, 1))"
+    ),
+    "estimate.part9": "estimate.part8 / float(cdiv(max(estimate.part0, 1), tile.b_h_i))",
+    "estimate.part10": "1.0 * estimate.part6 * estimate.part9 * 2.0",
+    "estimate.part11": (
+        "max(1 if estimate.part4 > 1 else 0 if stride1.do == 1 and stride1.o == 1 and E > 0 and E % 2 == 1"
+        " else gcd(16, E, stride2.do, stride2.o) if gcd(16, E, stride2.do, stride2.o) < 16 else 1, 1)"
+    ),
+    "estimate.part12": (
+        "max(min(min(estimate.part11 if gcd(16, stride1.do, estimate.part0) < 16"
+        " else gcd(16, stride1.do, estimate.part0), 16, 8) if stride2.do == 1 else 1, tile.b_h_i),"
+        " min(min(estimate.part11 if gcd(16, stride2.do, E) < 16 else gcd(16, stride2.do, E), 16, 8)"
+        " if stride1.do == 1 else 1, tile.e), min(estimate.part4, 8))"
+    ),
+    "estimate.part13": "max(min(estimate.part12, tile.b_h_i * tile.e // (config.warps * gpu.warp_size)), 1)",
+    "estimate.part14": (
+        "cdiv(tile.b_h_i, min(tile.b_h_i, cdiv(config.warps * gpu.warp_size * estimate.part13, tile.e)))"
+    ),
+    "estimate.part15": "min(config.warps * gpu.warp_size, cdiv(tile.e, estimate.part13))",
+    "estimate.part16": "float(cdiv(tile.e, estimate.part15) * estimate.part14)",
+    "estimate.part17": (
+        "max(min(min(estimate.part11 if gcd(16, stride1.o, estimate.part0) < 16"
+        " else gcd(16, stride1.o, estimate.part0), 16, 8) if stride2.o == 1 else 1, tile.b_h_i),"
+        " min(min(estimate.part11 if gcd(16, stride2.o, E) < 16 else gcd(16, stride2.o, E), 16, 8)"
+        " if stride1.o == 1 else 1, tile.e), min(estimate.part4, 8))"
+    ),
+    "estimate.part18": (
+        "16.0 + (0.0 + fitted.nest_registers * float(estimate.part14)) +"
+        " (0.0 + (0.5 if estimate.part12 > 1 else fitted.nest_scalar_registers) * estimate.part16 +"
+        " (0.5 if estimate.part17 > 1 else fitted.nest_scalar_registers) * estimate.part16 + estimate.part16 +"
+        " fitted.nest_registers * estimate.part16)"
+    ),
+    "estimate.part19": "min(min(estimate.part18, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+    "estimate.part20": (
+        "(0.0 + float(estimate.part5) * (0.0 + estimate.part10 *"
+        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part9 if stride2.do == 1 else 1.0), estimate.part6 *"
+        " (estimate.part9 if estimate.part6 >= float(stride2.do) else 1.0) if stride1.do == 1 else 1.0) * 2.0)) * 1.0"
+        " / 1.0 + estimate.part10 * (1.0 + fitted.nest_load_run /"
+        " (max(max(1.0, estimate.part9 if stride2.o == 1 else 1.0), estimate.part6 *"
+        " (estimate.part9 if estimate.part6 >= float(stride2.o) else 1.0) if stride1.o == 1 else 1.0) * 2.0)) * 1.0 /"
+        " 1.0) + 1.0 * (0.0 + 1.0 * estimate.part9 * 4.0 *"
+        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part9 if stride1.partial_sum == 1 else 1.0) * 4.0))) +"
+        " fitted.nest_spill_bytes * ((estimate.part18 - estimate.part19) * float(config.warps * gpu.warp_size) *"
+        " float(max(estimate.part5, 1)))) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part21": "float(cdiv(estimate.part3, gpu.sms)) * estimate.part20 / rate.clock",
+    "estimate.part22": "fitted.nest_peeled * estimate.part16 if estimate.part4 > 1 else 0.0",
+    "estimate.part23": "config.stages if estimate.part13 > 1 else 1",
+    "estimate.part24": (
+        "min(1 if gcd(16, stride2.partial_sum, estimate.part0) < 16"
+        " else gcd(16, stride2.partial_sum, estimate.part0), 16, 4) if stride1.partial_sum == 1 else 1"
+    ),
+    "estimate.part25": (
+        "fitted.nest_prologue + (0.0 + float(estimate.part5) *"
+        " (fitted.nest_issue * float(cdiv(tile.e, estimate.part15) * estimate.part14 * 5) +"
+        " (0.0 + (fitted.nest_access * float(cdiv(cdiv(tile.e, estimate.part15) * estimate.part14, estimate.part12))"
+        " + estimate.part22) / 1.0 + (fitted.nest_access *"
+        " float(cdiv(cdiv(tile.e, estimate.part15) * estimate.part14, estimate.part17)) + estimate.part22 +"
+        f" (0.0 if min(estimate.part17, {CDIV}) == estimate.part13"
+        " else fitted.nest_conversion + fitted.nest_converted * estimate.part16)) / 1.0) + 0.0 +"
+        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part23 > 1 else 0.0))) + 1.0 *"
+        " (fitted.nest_issue * 0.0 + (0.0 + (fitted.nest_access *"
+        " float(cdiv(estimate.part14, min(estimate.part24, tile.b_h_i))) +"
+        " (0.0 if min(estimate.part24, tile.b_h_i, cdiv(tile.b_h_i, config.warps * gpu.warp_size)) == 0"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part14))) / 1.0) +"
+        f" (0.0 + float(estimate.part14) * (fitted.nest_shuffle * log2(float({MIN})) +"
+        f" (fitted.nest_across_warps if estimate.part15 > {MIN} else 0.0)) * 1.0) + 0.0))"
+    ),
+    "estimate.part26": f"{FLOAT} * estimate.part25 / rate.lanes / rate.clock",
+    "estimate.part27": (
+        "max(float(cdiv(estimate.part3, gpu.sms)) /"
+        " max(min(min(min(rate.registers / estimate.part19, rate.threads) / float(config.warps * gpu.warp_size),"
+        " float(gpu.shared_bytes) / max(max(float(estimate.part23 - 1) * (0.0 + estimate.part10 + estimate.part10),"
+        " 0.0), 1.0)), 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part28": "1.0 * (1.0 + fitted.nest_pipelined * 0.0)",
+    "estimate.part29": (
+        "0.0 + float(estimate.part5) * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part23 - 1)))) +"
+        " 1.0 * (0.0 / estimate.part28)"
+    ),
+    "estimate.part30": ESTIMATE_PART30,
+    "estimate.part31": f"fit(estimate.part0, {MIN_2})",
+    "estimate.part32": "fit(8, next_power_of_2(split.e) * estimate.part31 // 512)",
+    "estimate.part33": "float(min(estimate.part0 * split.e, split.e * estimate.part0) * 4)",
+    "estimate.part34": f"float({CDIV_2})",
+    "estimate.part35": "estimate.part8 / float(cdiv(max(estimate.part0, 1), estimate.part31))",
+    "estimate.part36": "1.0 * estimate.part35 * float(max(split.e, 1)) * 4.0",
+    "estimate.part37": (
+        "max(min(min(1 if gcd(16, stride1.partial_sum, split.e) < 16"
+        " else gcd(16, stride1.partial_sum, split.e), 16, 4) if stride2.partial_sum == 1"
+        " else 1, next_power_of_2(split.e)), min(estimate.part24, estimate.part31))"
+    ),
+    "estimate.part38": (
+        "max(min(estimate.part37, next_power_of_2(split.e) * estimate.part31 // (estimate.part32 * gpu.warp_size)), 1)"
+    ),
+    "estimate.part39": (
+        "cdiv(estimate.part31, min(estimate.part32 * gpu.warp_size, cdiv(estimate.part31, estimate.part38)))"
+    ),
+    "estimate.part40": (
+        "min(next_power_of_2(split.e), cdiv(estimate.part32 * gpu.warp_size * estimate.part38, estimate.part31))"
+    ),
+    "estimate.part41": "estimate.part39 * cdiv(next_power_of_2(split.e), estimate.part40)",
+    "estimate.part42": (
+        "16.0 + (0.0 + (1.0 if estimate.part37 > 1 else fitted.nest_scalar_registers) * float(estimate.part41) + 0.0 +"
+        " fitted.nest_registers * float(max(estimate.part41, estimate.part39))) + 1.0"
+    ),
+    "estimate.part43": "min(min(estimate.part42, 255.0), rate.registers / float(estimate.part32 * gpu.warp_size))",
+    "estimate.part44": (
+        "(0.0 + 1.0 * (0.0 + estimate.part36 *"
+        " (1.0 + fitted.nest_load_run / (max(max(1.0, float(max(split.e, 1)) if stride2.partial_sum == 1 else 1.0),"
+        " estimate.part35 * (float(max(split.e, 1)) if estimate.part35 >= float(stride2.partial_sum) else 1.0)"
+        " if stride1.partial_sum == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + 1.0 * estimate.part35 * 4.0 *"
+        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part35 if stride1.delta == 1 else 1.0) * 4.0))) +"
+        " fitted.nest_spill_bytes * ((estimate.part42 - estimate.part43) * float(estimate.part32 * gpu.warp_size) *"
+        " 1.0)) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part45": f"min({MIN_3} if stride1.delta == 1 else 1, estimate.part31)",
+    "estimate.part46": "min(next_power_of_2(split.e), cdiv(gpu.warp_size * estimate.part38, estimate.part31))",
+    "estimate.part47": (
+        "fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue * float(estimate.part41 * 3) +"
+        " (0.0 + fitted.nest_access * float(cdiv(estimate.part41, estimate.part37)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part39, estimate.part45)) +"
+        " (0.0 if min(estimate.part45, cdiv(estimate.part31, estimate.part32 * gpu.warp_size)) == estimate.part38"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part39))) / 1.0) +"
+        " (0.0 + float(estimate.part39) * (fitted.nest_shuffle * log2(float(estimate.part46)) +"
+        " (fitted.nest_across_warps if estimate.part40 > estimate.part46 else 0.0)) * 1.0) + 0.0))"
+    ),
+    "estimate.part48": f"float({CDIV_2} * estimate.part32 * gpu.warp_size) * estimate.part47 / rate.lanes / rate.clock",
+    "estimate.part49": (
+        "max(estimate.part34 / max(min(min(min(rate.registers / estimate.part43, rate.threads) /"
+        " float(estimate.part32 * gpu.warp_size), float(gpu.shared_bytes) / max(0.0 * (0.0 + estimate.part36), 1.0)),"
+        " 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part50": "0.0 + 1.0 * (1.0 / estimate.part28)",
+    "estimate.part51": "float(tiles(estimate.part0, estimate.part31)) * fitted.nest_dispatch / rate.clock",
+}
+SHARED_TERMS = {
+    "launch.elements": "tile.b_h_i * tile.e",
+}
+SHARED_TERMS_2 = {
+    "estimate.part0": "B * G * R * N",
+    "estimate.part1": "float(estimate.part0 * E * 2)",
+    "fitted.nest_launch": "964.0",
+    "fitted.nest_warp_start": "4.06",
+    "fitted.nest_dram": "1.08",
+    "fitted.nest_memory_latency": "169.0",
+    "fitted.nest_shuffle_latency": "9.58",
+    "fitted.nest_instruction_latency": "2.87",
+    "fitted.nest_queueing": "126.0",
+    "fitted.nest_not_overlapped": "0.0927",
+    "fitted.nest_registers": "1.03",
+    "fitted.nest_scalar_registers": "1.6",
+    "fitted.nest_load_run": "52.6",
+    "fitted.nest_store_run": "143.0",
+    "fitted.nest_spill_bytes": "5.32",
+    "fitted.nest_sm_bytes": "48.1",
+    "fitted.nest_prologue": "40.1",
+    "fitted.nest_issue": "0.414",
+    "fitted.nest_access": "7.56",
+    "fitted.nest_conversion": "8.58",
+    "fitted.nest_converted": "1.04",
+    "fitted.nest_shuffle": "0.876",
+    "fitted.nest_across_warps": "25.9",
+    "fitted.nest_pipelined": "0.837",
+    "fitted.nest_dispatch": "1.96",
+    "invariance.batch": "B + G + R",
+    "invariance.is_requested": "False",
+    "invariance.columns": "N + D",
+}
+ESTIMATE_PART6 = "float(max(E, 1)) / float(cdiv(max(E, 1), tile.e))"
+SHARED_TERMS_3 = {
+    "estimate.part5": "cdiv(cdiv(E + (estimate.part4 - 1), tile.e), split.e)",
+    "estimate.part6": ESTIMATE_PART6,
+    "fitted.nest_l2_share": "0.305",
+    "fitted.nest_l2_bypassed": "1.85",
+}
+SHARED_TERMS_4 = {
+    "fitted.nest_peeled": "6.42",
+    "fitted.nest_step": "24.6",
+    "fitted.nest_staged": "21.1",
+}
+PART = "(stride4.do == stride2.do * G * R * N or B == 1)"
+PART_2 = "(stride3.delta == stride1.delta * G * R * N or B == 1)"
+PART_3 = "(stride2.delta == stride1.delta * N or G * R == 1)"
+APPLIES = (
+    f"{PART} and (stride3.do == stride2.do * N or G * R == 1) and (stride4.o == stride2.o * G * R * N or B == 1)"
+    f" and (stride3.o == stride2.o * N or G * R == 1) and {PART_2} and {PART_3}"
+)
+TILE_E_VALUES = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768)
+TILE_E_KNOB = runtime.Knob(
+    "tile.e",
+    TILE_E_VALUES,
+    "fit(E, 2 * gpu.tile)",
+    alternatives=(
+        "fit(E, 8192 if E > 8192 else 2 * gpu.tile)",
+        (
+            "fit(E, min(2 * gpu.tile, 64 if 8 * E >= 448 * cdiv(E, 64) else 32 if 8 * E >= 224 * cdiv(E, 32) else 16)"
+            " if 5 * E < 4 * fit(E, 2 * gpu.tile) * cdiv(E, fit(E, 2 * gpu.tile)) else 2 * gpu.tile)"
+        ),
+    ),
+)
+TILE_B_H_I_KNOB = runtime.Knob(
+    "tile.b_h_i",
+    TILE_E_VALUES,
+    "fit(B * G * R * N, min(2 * gpu.tile // tile.e, B * G * R * N // (2 * gpu.sms)))",
+    alternatives=(
+        "fit(B * G * R * N, min(2 * gpu.tile // tile.e, gpu.tile // 2 // tile.e, B * G * R * N // (2 * gpu.sms)))",
+    ),
+)
+MAX = "max(4 * gpu.sms // max(cdiv(B * G * R * N, tile.b_h_i), 1), 1)"
+MERGE_KNOB = runtime.Knob("merge", (8, 16, 32, 64, 128, 256), "32")
+FIT = "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
+WARPS_KNOB = runtime.Knob(
+    "warps",
+    (1, 2, 4, 8, 16, 32),
+    f"fit(32, launch.elements // 1024) if gpu.tile < launch.elements else {FIT}",
+    alternatives=(
+        "fit(32, launch.elements // 1024)",
+    ),
+)
+PART_4 = (
+    "(8 if gcd(16, E, stride2.do) < 8 and tile.e >= 512 and E > 0 and invariance.is_requested == 0"
+    " and stride1.do == 1 and aligned.do > 0 and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0"
+    " and stride2.o >= 0 and stride2.o % 8 == stride2.do % 8 else 1)"
+)
+STAGES_KNOB = runtime.Knob("stages", (1, 2, 3, 4), f"1 if {PART_4} > 1 else 3 if launch.elements <= 4096 else 1")
+CACHE_KNOB = runtime.Knob("cache", ("default", "stream", "bypass"), "'default'")
+PART_5 = "(fitted.nest_launch + fitted.nest_warp_start * float(config.warps))"
+PART_6 = "(fitted.nest_l2_bypassed if config.cache == 'bypass' else 1.0)"
+MAX_2 = "max(float(config.warps) / 4.0, fitted.nest_instruction_latency)"
+LEGAL = (
+    "max(launch.elements, next_power_of_2(split.e)) <= 65536",
+    "config.warps * gpu.warp_size <= 1024",
+    "gpu.pdl or config.overlap == 'none'",
+)
+SENSIBLE = "min(64, next_power_of_2(E) * next_power_of_2(B * G * R * N)) <= launch.elements"
+SENSIBLE_2 = "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements"
+SENSIBLE_3 = "launch.elements <= 128 * config.warps * gpu.warp_size"
+PDL = "config.overlap != 'none' and config.overlap != 'within'"
+VALUE = "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap"
+VALUE_2 = (
+    f"1 if {PART_4} > 1 else 0 if stride1.do == 1 and stride1.o == 1 and E > 0 and E % 2 == 1"
+    " else gcd(16, E, stride2.do, stride2.o) if gcd(16, E, stride2.do, stride2.o) < 16 else 1"
+)
+VALUE_3 = (
+    f"{PART_4} if {PART_4} > 1 else 1 if {PART_4} > 1 else 0 if stride1.do == 1 and stride1.o == 1 and E > 0"
+    " and E % 2 == 1 else gcd(16, E, stride2.do, stride2.o) if gcd(16, E, stride2.do, stride2.o) < 16 else 1"
+)
+VALUE_4 = "'' if config.cache == 'default' else 'evict_first'"
+SPLIT_FLAT = runtime.Variant(
+    name="split_flat",
+    digest="da54124dc18f",
+    applies=APPLIES,
+    preferred="B * G * R * N < 4 * gpu.sms and E > 8192 and not divides(fit(64, max(16, 2 * N - 1)), N)",
+    knobs=(
+        TILE_E_KNOB,
+        TILE_B_H_I_KNOB,
+        runtime.Knob(
+            "split.e",
+            (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
+            f"fit(cdiv(E, tile.e), {MAX})",
+            alternatives=(
+                f"fit(cdiv(E, tile.e), 4 * {MAX})",
+            ),
+        ),
+        MERGE_KNOB,
+        WARPS_KNOB,
+        STAGES_KNOB,
+        CACHE_KNOB,
+        runtime.Knob(
+            "overlap",
+            ("none", "within", "late", "early", "prefetch"),
+            (
+                "('late' if (cdiv(B * G * R * N, tile.b_h_i) * split.e * tile.b_h_i * tile.e > 16384 * gpu.sms"
+                f" or cdiv(cdiv(E + ({PART_4} - 1), tile.e), split.e) > 2)"
+                " and cdiv(B * G * R * N, tile.b_h_i) * split.e * tile.b_h_i * tile.e <= 32768 * gpu.sms"
+                " else 'prefetch') if gpu.pdl else 'none'"
+            ),
+        ),
+    ),
+    estimate=(
+        f"0.0 + ({PART_5} / rate.clock + overlapped(fitted.nest_dram *"
+        " (0.0 + estimate.part1 + estimate.part1 +"
+        f" (0.0 + estimate.part2 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes * {PART_6} /"
+        " max(estimate.part2, 1.0), 0.0))) / rate.memory, estimate.part21, estimate.part26,"
+        " (estimate.part27 * (estimate.part29 * fitted.nest_memory_latency +"
+        " (0.0 + 1.0 * (0.0 + log2(float(estimate.part15)) * 1.0)) * fitted.nest_shuffle_latency + estimate.part25 *"
+        f" {MAX_2} + estimate.part20) + max(estimate.part27 * estimate.part29 - 1.0, 0.0) * fitted.nest_queueing) /"
+        " rate.clock, estimate.part30) + fitted.nest_not_overlapped *"
+        " (estimate.part21 + estimate.part26 + estimate.part30)) +"
+        " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part32)) / rate.clock +"
+        " overlapped(fitted.nest_dram * (0.0 + estimate.part33 *"
+        " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part33, 1.0), 0.0) +"
+        " (0.0 + float(estimate.part0 * 4))) / rate.memory, estimate.part34 * estimate.part44 / rate.clock,"
+        " estimate.part48, (estimate.part49 * (estimate.part50 * fitted.nest_memory_latency +"
+        " (0.0 + 1.0 * (0.0 + log2(float(estimate.part40)) * 1.0)) * fitted.nest_shuffle_latency + estimate.part47 *"
+        " max(float(estimate.part32) / 4.0, fitted.nest_instruction_latency) + estimate.part44) +"
+        " max(estimate.part49 * estimate.part50 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part51) +"
+        " fitted.nest_not_overlapped * (estimate.part34 * estimate.part44 / rate.clock + estimate.part48 +"
+        " estimate.part51))"
+    ),
+    terms=(
+        *SPLIT_FLAT_TERMS.items(), *SHARED_TERMS.items(), *SHARED_TERMS_2.items(), *SHARED_TERMS_3.items(),
+        *SHARED_TERMS_4.items(),
+    ),
+    legal=LEGAL,
+    sensible=(
+        "tile.e <= next_power_of_2(E)",
+        "tile.b_h_i <= next_power_of_2(B * G * R * N)",
+        SENSIBLE,
+        "split.e <= next_power_of_2(cdiv(E, tile.e))",
+        SENSIBLE_2,
+        SENSIBLE_3,
+    ),
+    scratch=(
+        runtime.Tensor("partial_sum", "f32", ("split.e", "B * G * R * N"), role="scratch"),
+    ),
+    launches=(
+        runtime.Launch(
+            "document_attention_backward_delta_split_flat_partials",
+            programs="tiles(B * G * R * N, tile.b_h_i) * tiles(split.e, 1)",
+            warps="config.warps",
+            pdl=PDL,
+            tensors=("do", "o", "partial_sum"),
+            scalars=(),
+            values=(
+                "tiles(split.e, 1)", "N", "E", "B", "G", "R", "split.e", "dtype(call.int)", "tile.b_h_i", VALUE,
+                VALUE_2, "tile.e", "cdiv(tile.e, 16)", f"tiles(E + ({PART_4} - 1), tile.e) == split.e", ESTIMATE_PART4,
+                "config.stages", "divides(tile.e, E)", VALUE_3, VALUE_4,
+            ),
+        ),
+        runtime.Launch(
+            "document_attention_backward_delta_split_flat_merge",
+            programs=f"tiles(B * G * R * N, fit(B * G * R * N, {MIN_2}))",
+            warps=f"fit(8, next_power_of_2(split.e) * fit(B * G * R * N, {MIN_2}) // 512)",
+            pdl="config.overlap != 'none'",
+            tensors=("delta", "partial_sum"),
+            scalars=(),
+            values=(
+                "N", "B", "G", "R", "split.e", "dtype(call.int)", f"fit(B * G * R * N, {MIN_2})",
+                f"divides(fit(B * G * R * N, {MIN_2}), B * G * R * N)", "next_power_of_2(split.e)", "config.overlap",
+            ),
+        ),
+    ),
+)
+CDIV_3 = "cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
+ESTIMATE_PART8 = f"{CDIV_3} if next_power_of_2(E) >= 128 else next_power_of_2(E)"
+PART_7 = "(0.5 if estimate.part13 > 1 else fitted.nest_scalar_registers)"
+ESTIMATE_PART17 = f"min({MIN_3} if stride1.delta == 1 else 1, tile.b_h_i)"
+CDIV_4 = "cdiv(tiles(estimate.part0, tile.b_h_i), gpu.sms)"
+FLOAT_2 = f"float({CDIV_4} * config.warps * gpu.warp_size)"
+ESTIMATE_PART22 = "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"
+ESTIMATE_PART23 = "float(tiles(estimate.part0, tile.b_h_i)) * fitted.nest_dispatch / rate.clock"
+ROW_FLAT_TERMS = {
+    "launch.elements": "tile.b_h_i * next_power_of_2(E)",
+    "estimate.part3": "max(float(B) * float(G * R) * float(N), 1.0)",
+    "estimate.part4": (
+        "(estimate.part3 if abs(estimate.part3) >= 4.611686018427388e+18 else float(max(estimate.part0, 1))) /"
+        " float(cdiv(max(estimate.part0, 1), tile.b_h_i))"
+    ),
+    "estimate.part5": "1.0 * float(max(E, 1)) * estimate.part4 * 2.0",
+    "estimate.part6": (
+        "max(0 if stride1.do == 1 and stride1.o == 1 and E > 0 and E % 2 == 1"
+        " else gcd(16, E, stride2.do, stride2.o) if gcd(16, E, stride2.do, stride2.o) < 16 else 1, 1)"
+    ),
+    "estimate.part7": (
+        "max(min(min(estimate.part6 if gcd(16, stride1.do, estimate.part0) < 16"
+        " else gcd(16, stride1.do, estimate.part0), 16, 8) if stride2.do == 1 else 1, tile.b_h_i),"
+        " min(min(estimate.part6 if gcd(16, stride2.do, E) < 16 else gcd(16, stride2.do, E), 16, 8)"
+        " if stride1.do == 1 else 1, next_power_of_2(E)))"
+    ),
+    "estimate.part8": ESTIMATE_PART8,
+    "estimate.part9": "max(min(estimate.part7, tile.b_h_i * next_power_of_2(E) // (config.warps * gpu.warp_size)), 1)",
+    "estimate.part10": "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(E), estimate.part9))",
+    "estimate.part11": (
+        "cdiv(tile.b_h_i, min(tile.b_h_i, cdiv(config.warps * gpu.warp_size * estimate.part9, next_power_of_2(E))))"
+    ),
+    "estimate.part12": "cdiv(cdiv(max(E, 1), estimate.part8) * estimate.part8, estimate.part10) * estimate.part11",
+    "estimate.part13": (
+        "max(min(min(estimate.part6 if gcd(16, stride1.o, estimate.part0) < 16"
+        " else gcd(16, stride1.o, estimate.part0), 16, 8) if stride2.o == 1 else 1, tile.b_h_i),"
+        " min(min(estimate.part6 if gcd(16, stride2.o, E) < 16 else gcd(16, stride2.o, E), 16, 8)"
+        " if stride1.o == 1 else 1, next_power_of_2(E)))"
+    ),
+    "estimate.part14": (
+        "16.0 + (0.0 + (0.5 if estimate.part7 > 1 else fitted.nest_scalar_registers) * float(estimate.part12) +"
+        f" {PART_7} * float(estimate.part12) + 0.0 + fitted.nest_registers *"
+        " float(max(estimate.part12, estimate.part11))) + 1.0"
+    ),
+    "estimate.part15": "min(min(estimate.part14, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+    "estimate.part16": (
+        "(0.0 + 1.0 * (0.0 + estimate.part5 * (1.0 + fitted.nest_load_run /"
+        " (max(max(1.0, estimate.part4 if stride2.do == 1 else 1.0), float(max(E, 1)) *"
+        " (estimate.part4 if float(max(E, 1)) >= float(stride2.do) else 1.0) if stride1.do == 1 else 1.0) * 2.0)) *"
+        " 1.0 / 1.0 + estimate.part5 * (1.0 + fitted.nest_load_run /"
+        " (max(max(1.0, estimate.part4 if stride2.o == 1 else 1.0), float(max(E, 1)) *"
+        " (estimate.part4 if float(max(E, 1)) >= float(stride2.o) else 1.0) if stride1.o == 1 else 1.0) * 2.0)) * 1.0"
+        " / 1.0 + 1.0 * estimate.part4 * 4.0 *"
+        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part4 if stride1.delta == 1 else 1.0) * 4.0))) +"
+        " fitted.nest_spill_bytes * ((estimate.part14 - estimate.part15) * float(config.warps * gpu.warp_size) * 1.0))"
+        " / fitted.nest_sm_bytes"
+    ),
+    "estimate.part17": ESTIMATE_PART17,
+    "estimate.part18": "min(gpu.warp_size, cdiv(next_power_of_2(E), estimate.part9))",
+    "estimate.part19": (
+        "fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue * float(estimate.part12 * 5) +"
+        " (0.0 + fitted.nest_access * float(cdiv(estimate.part12, estimate.part7)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part12, estimate.part13)) +"
+        " (0.0 if min(estimate.part13, cdiv(next_power_of_2(E) * tile.b_h_i, config.warps * gpu.warp_size)) =="
+        " estimate.part9 else fitted.nest_conversion + fitted.nest_converted * float(estimate.part12))) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part11, estimate.part17)) +"
+        " (0.0 if min(estimate.part17, cdiv(tile.b_h_i, config.warps * gpu.warp_size)) == 0"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part11))) / 1.0) +"
+        " (0.0 + float(estimate.part11) * (fitted.nest_shuffle * log2(float(estimate.part18)) +"
+        " (fitted.nest_across_warps if estimate.part10 > estimate.part18 else 0.0)) * 1.0) + 0.0))"
+    ),
+    "estimate.part20": f"{FLOAT_2} * estimate.part19 / rate.lanes / rate.clock",
+    "estimate.part21": (
+        "max(estimate.part2 / max(min(min(min(rate.registers / estimate.part15, rate.threads) /"
+        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
+        " max(0.0 * (0.0 + estimate.part5 + estimate.part5), 1.0)), 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part22": ESTIMATE_PART22,
+    "estimate.part23": ESTIMATE_PART23,
+}
+SHARED_TERMS_5 = {
+    "estimate.part2": f"float({CDIV_4})",
+}
+MIN_4 = "min(gpu.tile, max(512, B * G * R * N * E // (2 * gpu.sms)))"
+MIN_5 = f"min({MIN_4} // next_power_of_2(E), gpu.tile // 2 // next_power_of_2(E))"
+WARPS_KNOB_2 = runtime.Knob(
+    "warps",
+    (1, 2, 4, 8, 16, 32),
+    FIT,
+    alternatives=(
+        "fit(32, launch.elements // 1024)",
+        f"fit(32, launch.elements // 2048) if launch.elements >= 8192 else {FIT}",
+    ),
+)
+CACHE_KNOB_2 = runtime.Knob(
+    "cache",
+    ("default", "stream", "bypass"),
+    "'stream' if 0.0 + float(B * G * R * N * 4) <= rate.l2_bytes else 'default'",
+)
+CDIV_5 = f"cdiv(max(E, 1), {CDIV_3} if next_power_of_2(E) >= 128 else next_power_of_2(E))"
+PART_8 = f"({CDIV_3} if next_power_of_2(E) >= 128 else next_power_of_2(E))"
+PART_9 = "(0.0 + estimate.part1 + estimate.part1 + (0.0 + float(estimate.part0 * 4)))"
+LEGAL_2 = (
+    "max(launch.elements, 1) <= 65536",
+    "config.warps * gpu.warp_size <= 1024",
+    "gpu.pdl or config.overlap == 'none'",
+)
+VALUE_5 = "'evict_first' if config.cache == 'bypass' else ''"
+ROW_FLAT = runtime.Variant(
+    name="row_flat",
+    digest="62ed60128581",
+    applies=APPLIES,
+    preferred="next_power_of_2(E) <= 16384 and not divides(fit(64, max(16, 2 * N - 1)), N)",
+    knobs=(
+        runtime.Knob(
+            "tile.b_h_i",
+            TILE_E_VALUES,
+            f"fit(B * G * R * N, {MIN_4} // next_power_of_2(E))",
+            alternatives=(
+                f"fit(B * G * R * N, {MIN_5})",
+            ),
+        ),
+        WARPS_KNOB_2,
+        CACHE_KNOB_2,
+        runtime.Knob(
+            "overlap",
+            ("none", "late", "early", "prefetch"),
+            (
+                f"('late' if cdiv(B * G * R * N, tile.b_h_i) * tile.b_h_i * {CDIV_5} * {PART_8} > 16384 * gpu.sms"
+                f" and cdiv(B * G * R * N, tile.b_h_i) * tile.b_h_i * {CDIV_5} * {PART_8} <= 32768 * gpu.sms"
+                " else 'prefetch') if gpu.pdl else 'none'"
+            ),
+        ),
+    ),
+    estimate=(
+        f"0.0 + ({PART_5} / rate.clock + overlapped(fitted.nest_dram * {PART_9} / rate.memory, estimate.part2 *"
+        " estimate.part16 / rate.clock, estimate.part20,"
+        " (estimate.part21 * (estimate.part22 * fitted.nest_memory_latency +"
+        " (0.0 + 1.0 * (0.0 + log2(float(estimate.part10)) * 1.0)) * fitted.nest_shuffle_latency + estimate.part19 *"
+        f" {MAX_2} + estimate.part16) + max(estimate.part21 * estimate.part22 - 1.0, 0.0) * fitted.nest_queueing) /"
+        " rate.clock, estimate.part23) + fitted.nest_not_overlapped *"
+        " (estimate.part2 * estimate.part16 / rate.clock + estimate.part20 + estimate.part23))"
+    ),
+    terms=(*SHARED_TERMS_2.items(), *ROW_FLAT_TERMS.items(), *SHARED_TERMS_5.items()),
+    legal=LEGAL_2,
+    sensible=(
+        "tile.b_h_i <= next_power_of_2(B * G * R * N)",
+        "min(64, next_power_of_2(B * G * R * N)) <= launch.elements",
+        SENSIBLE_2,
+        SENSIBLE_3,
+    ),
+    launches=(
+        runtime.Launch(
+            "document_attention_backward_delta_row_flat",
+            programs="tiles(B * G * R * N, tile.b_h_i)",
+            warps="config.warps",
+            pdl=PDL,
+            tensors=("do", "o", "delta"),
+            scalars=(),
+            values=(
+                "N",
+                "E",
+                "B",
+                "G",
+                "R",
+                "dtype(call.int)",
+                "tile.b_h_i",
+                "next_power_of_2(E)",
+                (
+                    "0 if stride1.do == 1 and stride1.o == 1 and E > 0 and E % 2 == 1"
+                    " else gcd(16, E, stride2.do, stride2.o) if gcd(16, E, stride2.do, stride2.o) < 16 else 1"
+                ),
+                f"divides({CDIV_5} * {PART_8}, E)",
+                f"{CDIV_5} * {PART_8} - {PART_8}",
+                f"{CDIV_5} * {PART_8}",
+                "config.overlap",
+                "cdiv(next_power_of_2(E), 16)",
+                VALUE_4,
+                VALUE_5,
+            ),
+        ),
+    ),
+)
+MIN_6 = "min(gpu.warp_size, cdiv(tile.e, estimate.part11))"
+PART_10 = "(0.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"
+LOOPED_FLAT_TERMS = {
+    "estimate.part3": ESTIMATE_PART4,
+    "estimate.part6": "max(float(B) * float(G * R) * float(N), 1.0)",
+    "estimate.part7": (
+        "(estimate.part6 if abs(estimate.part6) >= 4.611686018427388e+18 else float(max(estimate.part0, 1))) /"
+        " float(cdiv(max(estimate.part0, 1), tile.b_h_i))"
+    ),
+    "estimate.part8": "1.0 * estimate.part5 * estimate.part7 * 2.0",
+    "estimate.part9": (
+        "max(1 if estimate.part3 > 1 else 0 if stride1.do == 1 and stride1.o == 1 and E > 0 and E % 2 == 1"
+        " else gcd(16, E, stride2.do, stride2.o) if gcd(16, E, stride2.do, stride2.o) < 16 else 1, 1)"
+    ),
+    "estimate.part10": (
+        "max(min(min(estimate.part9 if gcd(16, stride1.do, estimate.part0) < 16"
+        " else gcd(16, stride1.do, estimate.part0), 16, 8) if stride2.do == 1 else 1, tile.b_h_i),"
+        " min(min(estimate.part9 if gcd(16, stride2.do, E) < 16 else gcd(16, stride2.do, E), 16, 8)"
+        " if stride1.do == 1 else 1, tile.e), min(estimate.part3, 8))"
+    ),
+    "estimate.part11": "max(min(estimate.part10, tile.b_h_i * tile.e // (config.warps * gpu.warp_size)), 1)",
+    "estimate.part12": (
+        "cdiv(tile.b_h_i, min(tile.b_h_i, cdiv(config.warps * gpu.warp_size * estimate.part11, tile.e)))"
+    ),
+    "estimate.part13": "min(config.warps * gpu.warp_size, cdiv(tile.e, estimate.part11))",
+    "estimate.part14": "float(cdiv(tile.e, estimate.part13) * estimate.part12)",
+    "estimate.part15": (
+        "max(min(min(estimate.part9 if gcd(16, stride1.o, estimate.part0) < 16"
+        " else gcd(16, stride1.o, estimate.part0), 16, 8) if stride2.o == 1 else 1, tile.b_h_i),"
+        " min(min(estimate.part9 if gcd(16, stride2.o, E) < 16 else gcd(16, stride2.o, E), 16, 8)"
+        " if stride1.o == 1 else 1, tile.e), min(estimate.part3, 8))"
+    ),
+    "estimate.part16": (
+        "16.0 + (0.0 + fitted.nest_registers * float(estimate.part12)) +"
+        " (0.0 + (0.5 if estimate.part10 > 1 else fitted.nest_scalar_registers) * estimate.part14 +"
+        " (0.5 if estimate.part15 > 1 else fitted.nest_scalar_registers) * estimate.part14 + estimate.part14 +"
+        " fitted.nest_registers * estimate.part14)"
+    ),
+    "estimate.part17": "min(min(estimate.part16, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+    "estimate.part18": (
+        "(0.0 + float(estimate.part4) * (0.0 + estimate.part8 *"
+        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part7 if stride2.do == 1 else 1.0), estimate.part5 *"
+        " (estimate.part7 if estimate.part5 >= float(stride2.do) else 1.0) if stride1.do == 1 else 1.0) * 2.0)) * 1.0"
+        " / 1.0 + estimate.part8 * (1.0 + fitted.nest_load_run /"
+        " (max(max(1.0, estimate.part7 if stride2.o == 1 else 1.0), estimate.part5 *"
+        " (estimate.part7 if estimate.part5 >= float(stride2.o) else 1.0) if stride1.o == 1 else 1.0) * 2.0)) * 1.0 /"
+        " 1.0) + 1.0 * (0.0 + 1.0 * estimate.part7 * 4.0 *"
+        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part7 if stride1.delta == 1 else 1.0) * 4.0))) +"
+        " fitted.nest_spill_bytes * ((estimate.part16 - estimate.part17) * float(config.warps * gpu.warp_size) *"
+        " float(max(estimate.part4, 1)))) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part19": "fitted.nest_peeled * estimate.part14 if estimate.part3 > 1 else 0.0",
+    "estimate.part20": "config.stages if estimate.part11 > 1 else 1",
+    "estimate.part21": ESTIMATE_PART17,
+    "estimate.part22": (
+        "fitted.nest_prologue + (0.0 + float(estimate.part4) *"
+        " (fitted.nest_issue * float(cdiv(tile.e, estimate.part13) * estimate.part12 * 5) +"
+        " (0.0 + (fitted.nest_access * float(cdiv(cdiv(tile.e, estimate.part13) * estimate.part12, estimate.part10))"
+        " + estimate.part19) / 1.0 + (fitted.nest_access *"
+        " float(cdiv(cdiv(tile.e, estimate.part13) * estimate.part12, estimate.part15)) + estimate.part19 +"
+        f" (0.0 if min(estimate.part15, {CDIV}) == estimate.part11"
+        " else fitted.nest_conversion + fitted.nest_converted * estimate.part14)) / 1.0) + 0.0 +"
+        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part20 > 1 else 0.0))) + 1.0 *"
+        " (fitted.nest_issue * 0.0 + (0.0 + (fitted.nest_access * float(cdiv(estimate.part12, estimate.part21)) +"
+        " (0.0 if min(estimate.part21, cdiv(tile.b_h_i, config.warps * gpu.warp_size)) == 0"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part12))) / 1.0) +"
+        f" (0.0 + float(estimate.part12) * (fitted.nest_shuffle * log2(float({MIN_6})) +"
+        f" (fitted.nest_across_warps if estimate.part13 > {MIN_6} else 0.0)) * 1.0) + 0.0))"
+    ),
+    "estimate.part23": f"{FLOAT_2} * estimate.part22 / rate.lanes / rate.clock",
+    "estimate.part24": (
+        "max(estimate.part2 / max(min(min(min(rate.registers / estimate.part17, rate.threads) /"
+        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
+        " max(max(float(estimate.part20 - 1) * (0.0 + estimate.part8 + estimate.part8), 0.0), 1.0)), 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part25": (
+        "0.0 + float(estimate.part4) * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part20 - 1)))) +"
+        f" 1.0 * {PART_10}"
+    ),
+    "estimate.part26": ESTIMATE_PART23,
+}
+SHARED_TERMS_6 = {
+    "estimate.part4": "cdiv(E + (estimate.part3 - 1), tile.e)",
+    "estimate.part5": ESTIMATE_PART6,
+}
+LOOPED_FLAT = runtime.Variant(
+    name="looped_flat",
+    digest="ce36298890e7",
+    applies=APPLIES,
+    preferred="E > 8192 and not divides(fit(64, max(16, 2 * N - 1)), N)",
+    knobs=(
+        TILE_E_KNOB,
+        TILE_B_H_I_KNOB,
+        WARPS_KNOB,
+        STAGES_KNOB,
+        CACHE_KNOB,
+        runtime.Knob(
+            "overlap",
+            ("none", "late", "early", "prefetch"),
+            (
+                "('late' if (cdiv(B * G * R * N, tile.b_h_i) * tile.b_h_i * tile.e > 16384 * gpu.sms"
+                f" or cdiv(E + ({PART_4} - 1), tile.e) > 2)"
+                " and cdiv(B * G * R * N, tile.b_h_i) * tile.b_h_i * tile.e <= 32768 * gpu.sms else 'prefetch')"
+                " if gpu.pdl else 'none'"
+            ),
+        ),
+    ),
+    estimate=(
+        f"0.0 + ({PART_5} / rate.clock + overlapped(fitted.nest_dram * {PART_9} / rate.memory, estimate.part2 *"
+        " estimate.part18 / rate.clock, estimate.part23,"
+        " (estimate.part24 * (estimate.part25 * fitted.nest_memory_latency +"
+        " (0.0 + 1.0 * (0.0 + log2(float(estimate.part13)) * 1.0)) * fitted.nest_shuffle_latency + estimate.part22 *"
+        f" {MAX_2} + estimate.part18) + max(estimate.part24 * estimate.part25 - 1.0, 0.0) * fitted.nest_queueing) /"
+        " rate.clock, estimate.part26) + fitted.nest_not_overlapped *"
+        " (estimate.part2 * estimate.part18 / rate.clock + estimate.part23 + estimate.part26))"
+    ),
+    terms=(
+        *SHARED_TERMS.items(), *SHARED_TERMS_2.items(), *SHARED_TERMS_4.items(), *SHARED_TERMS_5.items(),
+        *LOOPED_FLAT_TERMS.items(), *SHARED_TERMS_6.items(),
+    ),
+    legal=LEGAL_2,
+    sensible=(
+        "tile.e <= next_power_of_2(E)",
+        "tile.b_h_i <= next_power_of_2(B * G * R * N)",
+        SENSIBLE,
+        SENSIBLE_2,
+        SENSIBLE_3,
+    ),
+    launches=(
+        runtime.Launch(
+            "document_attention_backward_delta_looped_flat",
+            programs="tiles(B * G * R * N, tile.b_h_i)",
+            warps="config.warps",
+            pdl=PDL,
+            tensors=("do", "o", "delta"),
+            scalars=(),
+            values=(
+                "N", "E", "B", "G", "R", "dtype(call.int)", "tile.b_h_i", "config.overlap", VALUE_2, "cdiv(tile.e, 16)",
+                "tile.e", ESTIMATE_PART4, "config.stages", "divides(tile.e, E)", VALUE_3, VALUE_4, VALUE_5,
+            ),
+        ),
+    ),
+)
+ESTIMATE_PART3 = "tiles(B, tile.b) * tiles(G * R, tile.h) * tiles(N, tile.i) * tiles(split.e, 1)"
+ESTIMATE_PART4_2 = (
+    "8 if gcd(16, E, stride4.do, stride3.do, stride2.do) < 8 and tile.e >= 512 and E > 0"
+    " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0 and stride4.do >= 0"
+    " and stride3.do >= 0 and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0 and stride4.o >= 0"
+    " and stride4.o % 8 == stride4.do % 8 and stride3.o >= 0 and stride3.o % 8 == stride3.do % 8"
+    " and stride2.o >= 0 and stride2.o % 8 == stride2.do % 8 else 1"
+)
+ESTIMATE_PART7 = "float(max(N, 1)) / float(cdiv(max(N, 1), tile.i))"
+ESTIMATE_PART10 = "float(max(B, 1)) / float(cdiv(max(B, 1), tile.b))"
+ESTIMATE_PART12 = "gcd(16, stride3.do, stride2.do, stride1.do, B)"
+ESTIMATE_PART13 = "gcd(16, E, stride4.do, stride3.do, stride2.do, stride4.o, stride3.o, stride2.o)"
+ESTIMATE_PART15 = "gcd(16, stride4.do, stride2.do, stride1.do, G * R)"
+ESTIMATE_PART16 = "gcd(16, stride4.do, stride3.do, stride1.do, N)"
+ESTIMATE_PART17_2 = "gcd(16, stride4.do, stride3.do, stride2.do, E)"
+ESTIMATE_PART27 = "gcd(16, stride4.o, stride2.o, stride1.o, G * R)"
+CDIV_6 = "cdiv(tile.e * tile.i * tile.h * tile.b, config.warps * gpu.warp_size)"
+CDIV_7 = "cdiv(tile.i * tile.h * tile.b, config.warps * gpu.warp_size)"
+MIN_7 = "min(gpu.warp_size, cdiv(tile.e, estimate.part19))"
+MIN_8 = "min(1 if gcd(16, stride2.delta, stride1.delta, B) < 16 else gcd(16, stride2.delta, stride1.delta, B), 16, 4)"
+MIN_9 = "min(1 if gcd(16, stride3.delta, stride2.delta, N) < 16 else gcd(16, stride3.delta, stride2.delta, N), 16, 4)"
+SPLIT_TERMS = {
+    "stride4.partial_sum": "B * G * R * N if split.e > 1 else 0",
+    "stride3.partial_sum": "G * R * N if B > 1 else 0",
+    "stride2.partial_sum": "N if G * R > 1 else 0",
+    "stride1.partial_sum": "1 if N > 1 else 0",
+    "estimate.part2": "split.e * B * G * R * N",
+    "estimate.part3": ESTIMATE_PART3,
+    "estimate.part4": ESTIMATE_PART4_2,
+    "estimate.part7": ESTIMATE_PART7,
+    "estimate.part8": "float(max(G * R, 1))",
+    "estimate.part9": "estimate.part8 / float(cdiv(max(G * R, 1), tile.h))",
+    "estimate.part10": ESTIMATE_PART10,
+    "estimate.part11": "1.0 * estimate.part6 * estimate.part7 * estimate.part9 * estimate.part10 * 2.0",
+    "estimate.part12": ESTIMATE_PART12,
+    "estimate.part13": ESTIMATE_PART13,
+    "estimate.part14": (
+        "max(1 if estimate.part4 > 1 else 0 if stride1.do == 1 and stride1.o == 1 and E > 0 and E % 2 == 1"
+        " else estimate.part13 if estimate.part13 < 16 else 1, 1)"
+    ),
+    "estimate.part15": ESTIMATE_PART15,
+    "estimate.part16": ESTIMATE_PART16,
+    "estimate.part17": ESTIMATE_PART17_2,
+    "estimate.part18": (
+        "max(min(min(estimate.part14 if estimate.part12 < 16 else estimate.part12, 16, 8) if stride4.do == 1"
+        " else 1, tile.b), min(min(estimate.part14 if estimate.part15 < 16 else estimate.part15, 16, 8)"
+        " if stride3.do == 1 else 1, tile.h), min(min(estimate.part14 if estimate.part16 < 16"
+        " else estimate.part16, 16, 8) if stride2.do == 1 else 1, tile.i),"
+        " min(min(estimate.part14 if estimate.part17 < 16 else estimate.part17, 16, 8) if stride1.do == 1"
+        " else 1, tile.e), min(estimate.part4, 8))"
+    ),
+    "estimate.part19": (
+        "max(min(estimate.part18, tile.b * tile.h * tile.i * tile.e // (config.warps * gpu.warp_size)), 1)"
+    ),
+    "estimate.part20": "cdiv(tile.i, min(tile.i, cdiv(config.warps * gpu.warp_size * estimate.part19, tile.e)))",
+    "estimate.part21": (
+        "cdiv(tile.h, min(tile.h, cdiv(config.warps * gpu.warp_size * estimate.part19, tile.i * tile.e)))"
+    ),
+    "estimate.part22": (
+        "cdiv(tile.b, min(tile.b, cdiv(config.warps * gpu.warp_size * estimate.part19, tile.h * tile.i * tile.e)))"
+    ),
+    "estimate.part23": "float(estimate.part20 * estimate.part21 * estimate.part22)",
+    "estimate.part24": "min(config.warps * gpu.warp_size, cdiv(tile.e, estimate.part19))",
+    "estimate.part25": "cdiv(tile.e, estimate.part24) * estimate.part20 * estimate.part21 * estimate.part22",
+    "estimate.part26": "gcd(16, stride3.o, stride2.o, stride1.o, B)",
+    "estimate.part27": ESTIMATE_PART27,
+    "estimate.part28": "gcd(16, stride4.o, stride3.o, stride1.o, N)",
+    "estimate.part29": "gcd(16, stride4.o, stride3.o, stride2.o, E)",
+    "estimate.part30": (
+        "max(min(min(estimate.part14 if estimate.part26 < 16 else estimate.part26, 16, 8) if stride4.o == 1"
+        " else 1, tile.b), min(min(estimate.part14 if estimate.part27 < 16 else estimate.part27, 16, 8)"
+        " if stride3.o == 1 else 1, tile.h), min(min(estimate.part14 if estimate.part28 < 16"
+        " else estimate.part28, 16, 8) if stride2.o == 1 else 1, tile.i),"
+        " min(min(estimate.part14 if estimate.part29 < 16 else estimate.part29, 16, 8) if stride1.o == 1"
+        " else 1, tile.e), min(estimate.part4, 8))"
+    ),
+    "estimate.part31": (
+        "16.0 + (0.0 + fitted.nest_registers * estimate.part23) +"
+        " (0.0 + (0.5 if estimate.part18 > 1 else fitted.nest_scalar_registers) * float(estimate.part25) +"
+        " (0.5 if estimate.part30 > 1 else fitted.nest_scalar_registers) * float(estimate.part25) +"
+        " float(estimate.part25) + fitted.nest_registers * float(estimate.part25))"
+    ),
+    "estimate.part32": "min(min(estimate.part31, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+    "estimate.part33": (
+        "(0.0 + float(estimate.part5) * (0.0 + estimate.part11 *"
+        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, estimate.part10 if stride4.do == 1 else 1.0),"
+        " estimate.part9 * (estimate.part10 if estimate.part9 >= float(stride4.do) else 1.0) if stride3.do == 1"
+        " else 1.0), estimate.part7 * (estimate.part9 if estimate.part7 >= float(stride3.do) else 1.0)"
+        " if stride2.do == 1 else 1.0), estimate.part6 *"
+        " (estimate.part7 if estimate.part6 >= float(stride2.do) else 1.0) if stride1.do == 1 else 1.0) * 2.0)) * 1.0"
+        " / 1.0 + estimate.part11 * (1.0 + fitted.nest_load_run /"
+        " (max(max(max(max(1.0, estimate.part10 if stride4.o == 1 else 1.0), estimate.part9 *"
+        " (estimate.part10 if estimate.part9 >= float(stride4.o) else 1.0) if stride3.o == 1 else 1.0), estimate.part7"
+        " * (estimate.part9 if estimate.part7 >= float(stride3.o) else 1.0) if stride2.o == 1 else 1.0),"
+        " estimate.part6 * (estimate.part7 if estimate.part6 >= float(stride2.o) else 1.0) if stride1.o == 1 else 1.0)"
+        " * 2.0)) * 1.0 / 1.0) + 1.0 * (0.0 + 1.0 * estimate.part7 * estimate.part9 * estimate.part10 * 4.0 *"
+        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part10 if stride3.partial_sum == 1 else 1.0),"
+        " estimate.part9 * (estimate.part10 if estimate.part9 >= float(stride3.partial_sum) else 1.0)"
+        " if stride2.partial_sum == 1 else 1.0), estimate.part7 *"
+        " (estimate.part9 if estimate.part7 >= float(stride2.partial_sum) else 1.0) if stride1.partial_sum == 1"
+        " else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
+        " ((estimate.part31 - estimate.part32) * float(config.warps * gpu.warp_size) * float(max(estimate.part5, 1))))"
+        " / fitted.nest_sm_bytes"
+    ),
+    "estimate.part34": "float(cdiv(estimate.part3, gpu.sms)) * estimate.part33 / rate.clock",
+    "estimate.part35": "fitted.nest_peeled * float(estimate.part25) if estimate.part4 > 1 else 0.0",
+    "estimate.part36": "config.stages if estimate.part19 > 1 else 1",
+    "estimate.part37": "gcd(16, stride4.partial_sum, stride2.partial_sum, stride1.partial_sum, B)",
+    "estimate.part38": "min(1 if estimate.part37 < 16 else estimate.part37, 16, 4) if stride3.partial_sum == 1 else 1",
+    "estimate.part39": "gcd(16, stride4.partial_sum, stride3.partial_sum, stride1.partial_sum, G * R)",
+    "estimate.part40": "min(1 if estimate.part39 < 16 else estimate.part39, 16, 4) if stride2.partial_sum == 1 else 1",
+    "estimate.part41": "gcd(16, stride4.partial_sum, stride3.partial_sum, stride2.partial_sum, N)",
+    "estimate.part42": "min(1 if estimate.part41 < 16 else estimate.part41, 16, 4) if stride1.partial_sum == 1 else 1",
+    "estimate.part43": "max(min(estimate.part38, tile.b), min(estimate.part40, tile.h), min(estimate.part42, tile.i))",
+    "estimate.part44": (
+        "fitted.nest_prologue + (0.0 + float(estimate.part5) *"
+        " (fitted.nest_issue * float(estimate.part25 * 5) +"
+        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part25, estimate.part18)) + estimate.part35) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part25, estimate.part30)) + estimate.part35 +"
+        f" (0.0 if min(estimate.part30, {CDIV_6}) == estimate.part19"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part25))) / 1.0) + 0.0 +"
+        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part36 > 1 else 0.0))) + 1.0 *"
+        " (fitted.nest_issue * 0.0 + (0.0 + (fitted.nest_access *"
+        " float(cdiv(estimate.part20 * estimate.part21 * estimate.part22, estimate.part43)) +"
+        f" (0.0 if min(estimate.part43, {CDIV_7}) == 0"
+        " else fitted.nest_conversion + fitted.nest_converted * estimate.part23)) / 1.0) +"
+        f" (0.0 + estimate.part23 * (fitted.nest_shuffle * log2(float({MIN_7})) +"
+        f" (fitted.nest_across_warps if estimate.part24 > {MIN_7} else 0.0)) * 1.0) + 0.0))"
+    ),
+    "estimate.part45": f"{FLOAT} * estimate.part44 / rate.lanes / rate.clock",
+    "estimate.part46": (
+        "max(float(cdiv(estimate.part3, gpu.sms)) /"
+        " max(min(min(min(rate.registers / estimate.part32, rate.threads) / float(config.warps * gpu.warp_size),"
+        " float(gpu.shared_bytes) / max(max(float(estimate.part36 - 1) * (0.0 + estimate.part11 + estimate.part11),"
+        " 0.0), 1.0)), 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part47": "1.0 * (1.0 + fitted.nest_pipelined * 0.0)",
+    "estimate.part48": (
+        "0.0 + float(estimate.part5) * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part36 - 1)))) +"
+        " 1.0 * (0.0 / estimate.part47)"
+    ),
+    "estimate.part49": ESTIMATE_PART30,
+    "estimate.part50": f"fit(N, {MIN_2})",
+    "estimate.part51": "fit(G * R, 4096 // (next_power_of_2(split.e) * estimate.part50))",
+    "estimate.part52": "fit(B, 4096 // (next_power_of_2(split.e) * estimate.part51 * estimate.part50))",
+    "estimate.part53": "next_power_of_2(split.e) * estimate.part52 * estimate.part51 * estimate.part50",
+    "estimate.part54": "float(fit(8, estimate.part53 // 512))",
+    "estimate.part55": "float(min(estimate.part0 * split.e, estimate.part2) * 4)",
+    "estimate.part56": "tiles(B, estimate.part52) * tiles(G * R, estimate.part51) * tiles(N, estimate.part50)",
+    "estimate.part57": "float(max(N, 1)) / float(cdiv(max(N, 1), estimate.part50))",
+    "estimate.part58": "estimate.part8 / float(cdiv(max(G * R, 1), estimate.part51))",
+    "estimate.part59": "float(max(B, 1)) / float(cdiv(max(B, 1), estimate.part52))",
+    "estimate.part60": "1.0 * estimate.part57 * estimate.part58 * estimate.part59",
+    "estimate.part61": "estimate.part60 * float(max(split.e, 1)) * 4.0",
+    "estimate.part62": "gcd(16, stride3.partial_sum, stride2.partial_sum, stride1.partial_sum, split.e)",
+    "estimate.part63": (
+        "max(min(min(1 if estimate.part62 < 16 else estimate.part62, 16, 4) if stride4.partial_sum == 1"
+        " else 1, next_power_of_2(split.e)), min(estimate.part38, estimate.part52),"
+        " min(estimate.part40, estimate.part51), min(estimate.part42, estimate.part50))"
+    ),
+    "estimate.part64": "fit(8, estimate.part53 // 512) * gpu.warp_size",
+    "estimate.part65": "max(min(estimate.part63, estimate.part53 // estimate.part64), 1)",
+    "estimate.part66": (
+        "cdiv(estimate.part50, min(estimate.part64, cdiv(estimate.part50, estimate.part65))) *"
+        " cdiv(estimate.part51, min(estimate.part51, cdiv(estimate.part64 * estimate.part65, estimate.part50))) *"
+        " cdiv(estimate.part52, min(estimate.part52,"
+        " cdiv(estimate.part64 * estimate.part65, estimate.part51 * estimate.part50)))"
+    ),
+    "estimate.part67": (
+        "min(next_power_of_2(split.e), cdiv(estimate.part64 * estimate.part65, estimate.part52 * estimate.part51 *"
+        " estimate.part50))"
+    ),
+    "estimate.part68": "estimate.part66 * cdiv(next_power_of_2(split.e), estimate.part67)",
+    "estimate.part69": (
+        "16.0 + (0.0 + (1.0 if estimate.part63 > 1 else fitted.nest_scalar_registers) * float(estimate.part68) + 0.0 +"
+        " fitted.nest_registers * float(max(estimate.part68, estimate.part66))) + 1.0"
+    ),
+    "estimate.part70": "min(min(estimate.part69, 255.0), rate.registers / float(estimate.part64))",
+    "estimate.part71": (
+        "(0.0 + 1.0 * (0.0 + estimate.part61 *"
+        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.e, 1)) if stride4.partial_sum == 1"
+        " else 1.0), estimate.part59 * (float(max(split.e, 1)) if estimate.part59 >= float(stride4.partial_sum)"
+        " else 1.0) if stride3.partial_sum == 1 else 1.0), estimate.part58 *"
+        " (estimate.part59 if estimate.part58 >= float(stride3.partial_sum) else 1.0) if stride2.partial_sum == 1"
+        " else 1.0), estimate.part57 * (estimate.part58 if estimate.part57 >= float(stride2.partial_sum) else 1.0)"
+        " if stride1.partial_sum == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part60 * 4.0 *"
+        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part59 if stride3.delta == 1 else 1.0),"
+        " estimate.part58 * (estimate.part59 if estimate.part58 >= float(stride3.delta) else 1.0)"
+        " if stride2.delta == 1 else 1.0), estimate.part57 *"
+        " (estimate.part58 if estimate.part57 >= float(stride2.delta) else 1.0) if stride1.delta == 1 else 1.0) *"
+        " 4.0))) + fitted.nest_spill_bytes * ((estimate.part69 - estimate.part70) * float(estimate.part64) * 1.0)) /"
+        " fitted.nest_sm_bytes"
+    ),
+    "estimate.part72": "float(cdiv(estimate.part56, gpu.sms)) * estimate.part71 / rate.clock",
+    "estimate.part73": "gcd(16, stride3.delta, stride1.delta, G * R)",
+    "estimate.part74": (
+        f"max(min({MIN_8} if stride3.delta == 1 else 1, estimate.part52),"
+        " min(min(1 if estimate.part73 < 16 else estimate.part73, 16, 4) if stride2.delta == 1"
+        f" else 1, estimate.part51), min({MIN_9} if stride1.delta == 1 else 1, estimate.part50))"
+    ),
+    "estimate.part75": (
+        "min(next_power_of_2(split.e), cdiv(gpu.warp_size * estimate.part65, estimate.part52 * estimate.part51 *"
+        " estimate.part50))"
+    ),
+    "estimate.part76": (
+        "fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue * float(estimate.part68 * 3) +"
+        " (0.0 + fitted.nest_access * float(cdiv(estimate.part68, estimate.part63)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part66, estimate.part74)) +"
+        " (0.0 if min(estimate.part74, cdiv(estimate.part50 * estimate.part51 * estimate.part52, estimate.part64)) =="
+        " estimate.part65 else fitted.nest_conversion + fitted.nest_converted * float(estimate.part66))) / 1.0) +"
+        " (0.0 + float(estimate.part66) * (fitted.nest_shuffle * log2(float(estimate.part75)) +"
+        " (fitted.nest_across_warps if estimate.part67 > estimate.part75 else 0.0)) * 1.0) + 0.0))"
+    ),
+    "estimate.part77": (
+        "float(cdiv(estimate.part56, gpu.sms) * estimate.part64) * estimate.part76 / rate.lanes / rate.clock"
+    ),
+    "estimate.part78": (
+        "max(float(cdiv(estimate.part56, gpu.sms)) /"
+        " max(min(min(min(rate.registers / estimate.part70, rate.threads) / float(estimate.part64),"
+        " float(gpu.shared_bytes) / max(0.0 * (0.0 + estimate.part61), 1.0)), 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part79": "0.0 + 1.0 * (1.0 / estimate.part47)",
+    "estimate.part80": "float(estimate.part56) * fitted.nest_dispatch / rate.clock",
+}
+SHARED_TERMS_7 = {
+    "launch.elements": "tile.b * tile.h * tile.i * tile.e",
+}
+PART_11 = (
+    f"({PART} and (stride3.do == stride2.do * N or G * R == 1) and (stride4.o == stride2.o * G * R * N or B == 1)"
+    f" and (stride3.o == stride2.o * N or G * R == 1) and {PART_2} and {PART_3}"
+    " and not divides(fit(64, max(16, 2 * N - 1)), N))"
+)
+TILE_B_KNOB = runtime.Knob(
+    "tile.b",
+    TILE_E_VALUES,
+    (
+        "fit(B, min(2 * gpu.tile // (tile.h * tile.i * tile.e), B * cdiv(G * R, tile.h) * cdiv(N, tile.i) //"
+        " (2 * gpu.sms)))"
+    ),
+    alternatives=(
+        (
+            "fit(B, min(2 * gpu.tile // (tile.h * tile.i * tile.e), gpu.tile // 2 // (tile.h * tile.i * tile.e), B *"
+            " cdiv(G * R, tile.h) * cdiv(N, tile.i) // (2 * gpu.sms)))"
+        ),
+    ),
+)
+MAX_3 = "max(4 * gpu.sms // max(cdiv(B, tile.b) * cdiv(G * R, tile.h) * cdiv(N, tile.i), 1), 1)"
+PART_12 = (
+    "(8 if gcd(16, E, stride4.do, stride3.do, stride2.do) < 8 and tile.e >= 512 and E > 0"
+    " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0 and stride4.do >= 0"
+    " and stride3.do >= 0 and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0 and stride4.o >= 0"
+    " and stride4.o % 8 == stride4.do % 8 and stride3.o >= 0 and stride3.o % 8 == stride3.do % 8"
+    " and stride2.o >= 0 and stride2.o % 8 == stride2.do % 8 else 1)"
+)
+STAGES_KNOB_2 = runtime.Knob("stages", (1, 2, 3, 4), f"1 if {PART_12} > 1 else 3 if launch.elements <= 4096 else 1")
+SENSIBLE_4 = (
+    "min(64, next_power_of_2(E) * next_power_of_2(N) * next_power_of_2(G * R) * next_power_of_2(B)) <= launch.elements"
+)
+VALUE_6 = (
+    f"1 if {PART_12} > 1 else 0 if stride1.do == 1 and stride1.o == 1 and E > 0 and E % 2 == 1"
+    f" else {ESTIMATE_PART13} if {ESTIMATE_PART13} < 16 else 1"
+)
+VALUE_7 = (
+    f"{PART_12} if {PART_12} > 1 else 1 if {PART_12} > 1 else 0 if stride1.do == 1 and stride1.o == 1 and E > 0"
+    f" and E % 2 == 1 else {ESTIMATE_PART13} if {ESTIMATE_PART13} < 16 else 1"
+)
+FIT_2 = f"fit(G * R, 4096 // (next_power_of_2(split.e) * fit(N, {MIN_2})))"
+FIT_3 = f"fit(B, 4096 // (next_power_of_2(split.e) * {FIT_2} * fit(N, {MIN_2})))"
+SPLIT = runtime.Variant(
+    name="split",
+    digest="6896c5c132fd",
+    preferred=f"B * G * R * N < 4 * gpu.sms and E > 8192 and not {PART_11}",
+    knobs=(
+        TILE_E_KNOB,
+        runtime.Knob(
+            "tile.i",
+            TILE_E_VALUES,
+            "fit(N, 2 * gpu.tile // tile.e)",
+            alternatives=(
+                "fit(N, min(2 * gpu.tile // tile.e, gpu.tile // 2 // tile.e))",
+            ),
+        ),
+        runtime.Knob(
+            "tile.h",
+            TILE_E_VALUES,
+            "fit(G * R, 2 * gpu.tile // (tile.i * tile.e))",
+            alternatives=(
+                "fit(G * R, min(2 * gpu.tile // (tile.i * tile.e), gpu.tile // 2 // (tile.i * tile.e)))",
+            ),
+        ),
+        TILE_B_KNOB,
+        runtime.Knob(
+            "split.e",
+            (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
+            f"fit(cdiv(E, tile.e), {MAX_3})",
+            alternatives=(
+                f"fit(cdiv(E, tile.e), 4 * {MAX_3})",
+            ),
+        ),
+        MERGE_KNOB,
+        WARPS_KNOB,
+        STAGES_KNOB_2,
+        CACHE_KNOB,
+        runtime.Knob(
+            "overlap",
+            ("none", "within", "late", "early", "prefetch"),
+            (
+                "('late' if (cdiv(B, tile.b) * cdiv(G * R, tile.h) * cdiv(N, tile.i) * split.e * tile.b * tile.h *"
+                f" tile.i * tile.e > 16384 * gpu.sms or cdiv(cdiv(E + ({PART_12} - 1), tile.e), split.e) > 2)"
+                " and cdiv(B, tile.b) * cdiv(G * R, tile.h) * cdiv(N, tile.i) * split.e * tile.b * tile.h * tile.i *"
+                " tile.e <= 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none'"
+            ),
+        ),
+    ),
+    estimate=(
+        f"0.0 + ({PART_5} / rate.clock + overlapped(fitted.nest_dram *"
+        " (0.0 + estimate.part1 + estimate.part1 +"
+        f" (0.0 + float(estimate.part2 * 4) * max(1.0 - fitted.nest_l2_share * rate.l2_bytes * {PART_6} /"
+        " max(float(estimate.part2 * 4), 1.0), 0.0))) / rate.memory, estimate.part34, estimate.part45,"
+        " (estimate.part46 * (estimate.part48 * fitted.nest_memory_latency +"
+        " (0.0 + 1.0 * (0.0 + log2(float(estimate.part24)) * 1.0)) * fitted.nest_shuffle_latency + estimate.part44 *"
+        f" {MAX_2} + estimate.part33) + max(estimate.part46 * estimate.part48 - 1.0, 0.0) * fitted.nest_queueing) /"
+        " rate.clock, estimate.part49) + fitted.nest_not_overlapped *"
+        " (estimate.part34 + estimate.part45 + estimate.part49)) +"
+        " ((fitted.nest_launch + fitted.nest_warp_start * estimate.part54) / rate.clock +"
+        " overlapped(fitted.nest_dram * (0.0 + estimate.part55 *"
+        " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part55, 1.0), 0.0) +"
+        " (0.0 + float(estimate.part0 * 4))) / rate.memory, estimate.part72, estimate.part77,"
+        " (estimate.part78 * (estimate.part79 * fitted.nest_memory_latency +"
+        " (0.0 + 1.0 * (0.0 + log2(float(estimate.part67)) * 1.0)) * fitted.nest_shuffle_latency + estimate.part76 *"
+        " max(estimate.part54 / 4.0, fitted.nest_instruction_latency) + estimate.part71) +"
+        " max(estimate.part78 * estimate.part79 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part80) +"
+        " fitted.nest_not_overlapped * (estimate.part72 + estimate.part77 + estimate.part80))"
+    ),
+    terms=(
+        *SHARED_TERMS_2.items(), *SHARED_TERMS_3.items(), *SHARED_TERMS_4.items(), *SPLIT_TERMS.items(),
+        *SHARED_TERMS_7.items(),
+    ),
+    legal=LEGAL,
+    sensible=(
+        "tile.e <= next_power_of_2(E)",
+        "tile.i <= next_power_of_2(N)",
+        "tile.h <= next_power_of_2(G * R)",
+        "tile.b <= next_power_of_2(B)",
+        SENSIBLE_4,
+        "split.e <= next_power_of_2(cdiv(E, tile.e))",
+        SENSIBLE_2,
+        SENSIBLE_3,
+    ),
+    scratch=(
+        runtime.Tensor("partial_sum", "f32", ("split.e", "B", "G * R", "N"), role="scratch"),
+    ),
+    launches=(
+        runtime.Launch(
+            "document_attention_backward_delta_split_partials",
+            programs=ESTIMATE_PART3,
+            warps="config.warps",
+            pdl=PDL,
+            tensors=("do", "o", "partial_sum"),
+            scalars=(),
+            values=(
+                "tiles(split.e, 1)", "tiles(N, tile.i)", "tiles(G * R, tile.h)", "N", "E", "B", "G", "R", "split.e",
+                "dtype(call.int)", "tile.b", "tile.h", "tile.i", VALUE, VALUE_6, "tile.e", "cdiv(tile.e, 16)",
+                f"tiles(E + ({PART_12} - 1), tile.e) == split.e", ESTIMATE_PART4_2, "config.stages",
+                "divides(tile.e, E)", VALUE_7, VALUE_4,
+            ),
+        ),
+        runtime.Launch(
+            "document_attention_backward_delta_split_merge",
+            programs=f"tiles(B, {FIT_3}) * tiles(G * R, {FIT_2}) * tiles(N, fit(N, {MIN_2}))",
+            warps=f"fit(8, next_power_of_2(split.e) * {FIT_3} * {FIT_2} * fit(N, {MIN_2}) // 512)",
+            pdl="config.overlap != 'none'",
+            tensors=("delta", "partial_sum"),
+            scalars=(),
+            values=(
+                f"tiles(N, fit(N, {MIN_2}))", f"tiles(G * R, {FIT_2})", "N", "B", "G", "R", "split.e",
+                "dtype(call.int)", FIT_3, FIT_2, f"fit(N, {MIN_2})", f"divides(fit(N, {MIN_2}), N)",
+                "next_power_of_2(split.e)", "config.overlap",
+            ),
+        ),
+    ),
+)
+ESTIMATE_PART4_3 = "float(max(G * R, 1)) / float(cdiv(max(G * R, 1), tile.h))"
+MIN_10 = f"min({MIN_8} if stride3.delta == 1 else 1, tile.b)"
+MIN_11 = f"min({MIN_9} if stride1.delta == 1 else 1, tile.i)"
+FLOAT_3 = "float(cdiv(estimate.part2, gpu.sms) * config.warps * gpu.warp_size)"
+ESTIMATE_PART38 = "float(estimate.part2) * fitted.nest_dispatch / rate.clock"
+ROW_TERMS = {
+    "launch.elements": "tile.b * tile.h * tile.i * next_power_of_2(E)",
+    "estimate.part3": ESTIMATE_PART7,
+    "estimate.part4": ESTIMATE_PART4_3,
+    "estimate.part5": ESTIMATE_PART10,
+    "estimate.part6": "1.0 * float(max(E, 1)) * estimate.part3 * estimate.part4 * estimate.part5 * 2.0",
+    "estimate.part7": ESTIMATE_PART12,
+    "estimate.part8": ESTIMATE_PART13,
+    "estimate.part9": (
+        "max(0 if stride1.do == 1 and stride1.o == 1 and E > 0 and E % 2 == 1 else estimate.part8"
+        " if estimate.part8 < 16 else 1, 1)"
+    ),
+    "estimate.part10": ESTIMATE_PART15,
+    "estimate.part11": ESTIMATE_PART16,
+    "estimate.part12": ESTIMATE_PART17_2,
+    "estimate.part13": (
+        "max(min(min(estimate.part9 if estimate.part7 < 16 else estimate.part7, 16, 8) if stride4.do == 1"
+        " else 1, tile.b), min(min(estimate.part9 if estimate.part10 < 16 else estimate.part10, 16, 8)"
+        " if stride3.do == 1 else 1, tile.h), min(min(estimate.part9 if estimate.part11 < 16"
+        " else estimate.part11, 16, 8) if stride2.do == 1 else 1, tile.i),"
+        " min(min(estimate.part9 if estimate.part12 < 16 else estimate.part12, 16, 8) if stride1.do == 1"
+        " else 1, next_power_of_2(E)))"
+    ),
+    "estimate.part14": ESTIMATE_PART8,
+    "estimate.part15": (
+        "max(min(estimate.part13, tile.b * tile.h * tile.i * next_power_of_2(E) // (config.warps * gpu.warp_size)), 1)"
+    ),
+    "estimate.part16": "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(E), estimate.part15))",
+    "estimate.part17": (
+        "cdiv(tile.i, min(tile.i, cdiv(config.warps * gpu.warp_size * estimate.part15, next_power_of_2(E))))"
+    ),
+    "estimate.part18": (
+        "cdiv(tile.h, min(tile.h, cdiv(config.warps * gpu.warp_size * estimate.part15, tile.i * next_power_of_2(E))))"
+    ),
+    "estimate.part19": (
+        "cdiv(tile.b, min(tile.b, cdiv(config.warps * gpu.warp_size * estimate.part15, tile.h * tile.i *"
+        " next_power_of_2(E))))"
+    ),
+    "estimate.part20": (
+        "cdiv(cdiv(max(E, 1), estimate.part14) * estimate.part14, estimate.part16) * estimate.part17 * estimate.part18"
+        " * estimate.part19"
+    ),
+    "estimate.part21": "gcd(16, stride3.o, stride2.o, stride1.o, B)",
+    "estimate.part22": ESTIMATE_PART27,
+    "estimate.part23": "gcd(16, stride4.o, stride3.o, stride1.o, N)",
+    "estimate.part24": "gcd(16, stride4.o, stride3.o, stride2.o, E)",
+    "estimate.part25": (
+        "max(min(min(estimate.part9 if estimate.part21 < 16 else estimate.part21, 16, 8) if stride4.o == 1"
+        " else 1, tile.b), min(min(estimate.part9 if estimate.part22 < 16 else estimate.part22, 16, 8)"
+        " if stride3.o == 1 else 1, tile.h), min(min(estimate.part9 if estimate.part23 < 16"
+        " else estimate.part23, 16, 8) if stride2.o == 1 else 1, tile.i),"
+        " min(min(estimate.part9 if estimate.part24 < 16 else estimate.part24, 16, 8) if stride1.o == 1"
+        " else 1, next_power_of_2(E)))"
+    ),
+    "estimate.part26": (
+        f"16.0 + (0.0 + {PART_7} * float(estimate.part20) +"
+        " (0.5 if estimate.part25 > 1 else fitted.nest_scalar_registers) * float(estimate.part20) + 0.0 +"
+        " fitted.nest_registers * float(max(estimate.part20, estimate.part17 * estimate.part18 * estimate.part19))) +"
+        " 1.0"
+    ),
+    "estimate.part27": "min(min(estimate.part26, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+    "estimate.part28": (
+        "(0.0 + 1.0 * (0.0 + estimate.part6 * (1.0 + fitted.nest_load_run /"
+        " (max(max(max(max(1.0, estimate.part5 if stride4.do == 1 else 1.0), estimate.part4 *"
+        " (estimate.part5 if estimate.part4 >= float(stride4.do) else 1.0) if stride3.do == 1 else 1.0),"
+        " estimate.part3 * (estimate.part4 if estimate.part3 >= float(stride3.do) else 1.0) if stride2.do == 1"
+        " else 1.0), float(max(E, 1)) * (estimate.part3 if float(max(E, 1)) >= float(stride2.do) else 1.0)"
+        " if stride1.do == 1 else 1.0) * 2.0)) * 1.0 / 1.0 + estimate.part6 *"
+        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, estimate.part5 if stride4.o == 1 else 1.0),"
+        " estimate.part4 * (estimate.part5 if estimate.part4 >= float(stride4.o) else 1.0) if stride3.o == 1"
+        " else 1.0), estimate.part3 * (estimate.part4 if estimate.part3 >= float(stride3.o) else 1.0)"
+        " if stride2.o == 1 else 1.0), float(max(E, 1)) *"
+        " (estimate.part3 if float(max(E, 1)) >= float(stride2.o) else 1.0) if stride1.o == 1 else 1.0) * 2.0)) * 1.0"
+        " / 1.0 + 1.0 * estimate.part3 * estimate.part4 * estimate.part5 * 4.0 *"
+        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part5 if stride3.delta == 1 else 1.0),"
+        " estimate.part4 * (estimate.part5 if estimate.part4 >= float(stride3.delta) else 1.0)"
+        " if stride2.delta == 1 else 1.0), estimate.part3 *"
+        " (estimate.part4 if estimate.part3 >= float(stride2.delta) else 1.0) if stride1.delta == 1 else 1.0) * 4.0)))"
+        " + fitted.nest_spill_bytes * ((estimate.part26 - estimate.part27) * float(config.warps * gpu.warp_size) *"
+        " 1.0)) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part29": "float(cdiv(estimate.part2, gpu.sms)) * estimate.part28 / rate.clock",
+    "estimate.part30": "gcd(16, stride3.delta, stride1.delta, G * R)",
+    "estimate.part31": (
+        f"max({MIN_10}, min(min(1 if estimate.part30 < 16 else estimate.part30, 16, 4) if stride2.delta == 1"
+        f" else 1, tile.h), {MIN_11})"
+    ),
+    "estimate.part32": "float(estimate.part17 * estimate.part18 * estimate.part19)",
+    "estimate.part33": "min(gpu.warp_size, cdiv(next_power_of_2(E), estimate.part15))",
+    "estimate.part34": (
+        "fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue * float(estimate.part20 * 5) +"
+        " (0.0 + fitted.nest_access * float(cdiv(estimate.part20, estimate.part13)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part20, estimate.part25)) +"
+        " (0.0 if min(estimate.part25, cdiv(next_power_of_2(E) * tile.i * tile.h * tile.b, config.warps *"
+        " gpu.warp_size)) == estimate.part15 else fitted.nest_conversion + fitted.nest_converted *"
+        " float(estimate.part20))) / 1.0 + (fitted.nest_access *"
+        " float(cdiv(estimate.part17 * estimate.part18 * estimate.part19, estimate.part31)) +"
+        f" (0.0 if min(estimate.part31, {CDIV_7}) == 0"
+        " else fitted.nest_conversion + fitted.nest_converted * estimate.part32)) / 1.0) +"
+        " (0.0 + estimate.part32 * (fitted.nest_shuffle * log2(float(estimate.part33)) +"
+        " (fitted.nest_across_warps if estimate.part16 > estimate.part33 else 0.0)) * 1.0) + 0.0))"
+    ),
+    "estimate.part35": f"{FLOAT_3} * estimate.part34 / rate.lanes / rate.clock",
+    "estimate.part36": (
+        "max(float(cdiv(estimate.part2, gpu.sms)) /"
+        " max(min(min(min(rate.registers / estimate.part27, rate.threads) / float(config.warps * gpu.warp_size),"
+        " float(gpu.shared_bytes) / max(0.0 * (0.0 + estimate.part6 + estimate.part6), 1.0)), 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part37": ESTIMATE_PART22,
+    "estimate.part38": ESTIMATE_PART38,
+}
+ESTIMATE_PART2 = "tiles(B, tile.b) * tiles(G * R, tile.h) * tiles(N, tile.i)"
+SHARED_TERMS_8 = {
+    "estimate.part2": ESTIMATE_PART2,
+}
+ROW = runtime.Variant(
+    name="row",
+    digest="fb06234d82bf",
+    preferred=f"next_power_of_2(E) <= 16384 and not {PART_11}",
+    knobs=(
+        runtime.Knob(
+            "tile.i",
+            TILE_E_VALUES,
+            f"fit(N, {MIN_4} // next_power_of_2(E))",
+            alternatives=(
+                f"fit(N, {MIN_5})",
+            ),
+        ),
+        runtime.Knob(
+            "tile.h",
+            TILE_E_VALUES,
+            f"fit(G * R, {MIN_4} // (tile.i * next_power_of_2(E)))",
+            alternatives=(
+                (
+                    f"fit(G * R, min({MIN_4} // (tile.i * next_power_of_2(E)), gpu.tile // 2 //"
+                    " (tile.i * next_power_of_2(E))))"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "tile.b",
+            TILE_E_VALUES,
+            f"fit(B, {MIN_4} // (tile.h * tile.i * next_power_of_2(E)))",
+            alternatives=(
+                (
+                    f"fit(B, min({MIN_4} // (tile.h * tile.i * next_power_of_2(E)), gpu.tile // 2 //"
+                    " (tile.h * tile.i * next_power_of_2(E))))"
+                ),
+            ),
+        ),
+        WARPS_KNOB_2,
+        CACHE_KNOB_2,
+        runtime.Knob(
+            "overlap",
+            ("none", "late", "early", "prefetch"),
+            (
+                "('late' if cdiv(B, tile.b) * cdiv(G * R, tile.h) * cdiv(N, tile.i) * tile.b * tile.h * tile.i *"
+                f" {CDIV_5} * {PART_8} > 16384 * gpu.sms"
+                f" and cdiv(B, tile.b) * cdiv(G * R, tile.h) * cdiv(N, tile.i) * tile.b * tile.h * tile.i * {CDIV_5} *"
+                f" {PART_8} <= 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none'"
+            ),
+        ),
+    ),
+    estimate=(
+        f"0.0 + ({PART_5} / rate.clock + overlapped(fitted.nest_dram * {PART_9} / rate.memory, estimate.part29,"
+        " estimate.part35, (estimate.part36 * (estimate.part37 * fitted.nest_memory_latency +"
+        " (0.0 + 1.0 * (0.0 + log2(float(estimate.part16)) * 1.0)) * fitted.nest_shuffle_latency + estimate.part34 *"
+        f" {MAX_2} + estimate.part28) + max(estimate.part36 * estimate.part37 - 1.0, 0.0) * fitted.nest_queueing) /"
+        " rate.clock, estimate.part38) + fitted.nest_not_overlapped *"
+        " (estimate.part29 + estimate.part35 + estimate.part38))"
+    ),
+    terms=(*SHARED_TERMS_2.items(), *ROW_TERMS.items(), *SHARED_TERMS_8.items()),
+    legal=LEGAL_2,
+    sensible=(
+        "tile.i <= next_power_of_2(N)",
+        "tile.h <= next_power_of_2(G * R)",
+        "tile.b <= next_power_of_2(B)",
+        "min(64, next_power_of_2(N) * next_power_of_2(G * R) * next_power_of_2(B)) <= launch.elements",
+        SENSIBLE_2,
+        SENSIBLE_3,
+    ),
+    launches=(
+        runtime.Launch(
+            "document_attention_backward_delta_row",
+            programs=ESTIMATE_PART2,
+            warps="config.warps",
+            pdl=PDL,
+            tensors=("do", "o", "delta"),
+            scalars=(),
+            values=(
+                "tiles(N, tile.i)",
+                "tiles(G * R, tile.h)",
+                "N",
+                "E",
+                "B",
+                "G",
+                "R",
+                "dtype(call.int)",
+                "tile.b",
+                "tile.h",
+                "tile.i",
+                "next_power_of_2(E)",
+                (
+                    f"0 if stride1.do == 1 and stride1.o == 1 and E > 0 and E % 2 == 1 else {ESTIMATE_PART13}"
+                    f" if {ESTIMATE_PART13} < 16 else 1"
+                ),
+                f"divides({CDIV_5} * {PART_8}, E)",
+                f"{CDIV_5} * {PART_8} - {PART_8}",
+                f"{CDIV_5} * {PART_8}",
+                "config.overlap",
+                "cdiv(next_power_of_2(E), 16)",
+                VALUE_4,
+                VALUE_5,
+            ),
+        ),
+    ),
+)
+MIN_12 = "min(gpu.warp_size, cdiv(tile.e, estimate.part17))"
+LOOPED_TERMS = {
+    "estimate.part3": ESTIMATE_PART4_2,
+    "estimate.part6": ESTIMATE_PART7,
+    "estimate.part7": ESTIMATE_PART4_3,
+    "estimate.part8": ESTIMATE_PART10,
+    "estimate.part9": "1.0 * estimate.part5 * estimate.part6 * estimate.part7 * estimate.part8 * 2.0",
+    "estimate.part10": ESTIMATE_PART12,
+    "estimate.part11": ESTIMATE_PART13,
+    "estimate.part12": (
+        "max(1 if estimate.part3 > 1 else 0 if stride1.do == 1 and stride1.o == 1 and E > 0 and E % 2 == 1"
+        " else estimate.part11 if estimate.part11 < 16 else 1, 1)"
+    ),
+    "estimate.part13": ESTIMATE_PART15,
+    "estimate.part14": ESTIMATE_PART16,
+    "estimate.part15": ESTIMATE_PART17_2,
+    "estimate.part16": (
+        "max(min(min(estimate.part12 if estimate.part10 < 16 else estimate.part10, 16, 8) if stride4.do == 1"
+        " else 1, tile.b), min(min(estimate.part12 if estimate.part13 < 16 else estimate.part13, 16, 8)"
+        " if stride3.do == 1 else 1, tile.h), min(min(estimate.part12 if estimate.part14 < 16"
+        " else estimate.part14, 16, 8) if stride2.do == 1 else 1, tile.i),"
+        " min(min(estimate.part12 if estimate.part15 < 16 else estimate.part15, 16, 8) if stride1.do == 1"
+        " else 1, tile.e), min(estimate.part3, 8))"
+    ),
+    "estimate.part17": (
+        "max(min(estimate.part16, tile.b * tile.h * tile.i * tile.e // (config.warps * gpu.warp_size)), 1)"
+    ),
+    "estimate.part18": "cdiv(tile.i, min(tile.i, cdiv(config.warps * gpu.warp_size * estimate.part17, tile.e)))",
+    "estimate.part19": (
+        "cdiv(tile.h, min(tile.h, cdiv(config.warps * gpu.warp_size * estimate.part17, tile.i * tile.e)))"
+    ),
+    "estimate.part20": (
+        "cdiv(tile.b, min(tile.b, cdiv(config.warps * gpu.warp_size * estimate.part17, tile.h * tile.i * tile.e)))"
+    ),
+    "estimate.part21": "float(estimate.part18 * estimate.part19 * estimate.part20)",
+    "estimate.part22": "min(config.warps * gpu.warp_size, cdiv(tile.e, estimate.part17))",
+    "estimate.part23": "cdiv(tile.e, estimate.part22) * estimate.part18 * estimate.part19 * estimate.part20",
+    "estimate.part24": "gcd(16, stride3.o, stride2.o, stride1.o, B)",
+    "estimate.part25": ESTIMATE_PART27,
+    "estimate.part26": "gcd(16, stride4.o, stride3.o, stride1.o, N)",
+    "estimate.part27": "gcd(16, stride4.o, stride3.o, stride2.o, E)",
+    "estimate.part28": (
+        "max(min(min(estimate.part12 if estimate.part24 < 16 else estimate.part24, 16, 8) if stride4.o == 1"
+        " else 1, tile.b), min(min(estimate.part12 if estimate.part25 < 16 else estimate.part25, 16, 8)"
+        " if stride3.o == 1 else 1, tile.h), min(min(estimate.part12 if estimate.part26 < 16"
+        " else estimate.part26, 16, 8) if stride2.o == 1 else 1, tile.i),"
+        " min(min(estimate.part12 if estimate.part27 < 16 else estimate.part27, 16, 8) if stride1.o == 1"
+        " else 1, tile.e), min(estimate.part3, 8))"
+    ),
+    "estimate.part29": (
+        "16.0 + (0.0 + fitted.nest_registers * estimate.part21) +"
+        " (0.0 + (0.5 if estimate.part16 > 1 else fitted.nest_scalar_registers) * float(estimate.part23) +"
+        " (0.5 if estimate.part28 > 1 else fitted.nest_scalar_registers) * float(estimate.part23) +"
+        " float(estimate.part23) + fitted.nest_registers * float(estimate.part23))"
+    ),
+    "estimate.part30": "min(min(estimate.part29, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+    "estimate.part31": (
+        "(0.0 + float(estimate.part4) * (0.0 + estimate.part9 *"
+        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, estimate.part8 if stride4.do == 1 else 1.0),"
+        " estimate.part7 * (estimate.part8 if estimate.part7 >= float(stride4.do) else 1.0) if stride3.do == 1"
+        " else 1.0), estimate.part6 * (estimate.part7 if estimate.part6 >= float(stride3.do) else 1.0)"
+        " if stride2.do == 1 else 1.0), estimate.part5 *"
+        " (estimate.part6 if estimate.part5 >= float(stride2.do) else 1.0) if stride1.do == 1 else 1.0) * 2.0)) * 1.0"
+        " / 1.0 + estimate.part9 * (1.0 + fitted.nest_load_run /"
+        " (max(max(max(max(1.0, estimate.part8 if stride4.o == 1 else 1.0), estimate.part7 *"
+        " (estimate.part8 if estimate.part7 >= float(stride4.o) else 1.0) if stride3.o == 1 else 1.0), estimate.part6"
+        " * (estimate.part7 if estimate.part6 >= float(stride3.o) else 1.0) if stride2.o == 1 else 1.0),"
+        " estimate.part5 * (estimate.part6 if estimate.part5 >= float(stride2.o) else 1.0) if stride1.o == 1 else 1.0)"
+        " * 2.0)) * 1.0 / 1.0) + 1.0 * (0.0 + 1.0 * estimate.part6 * estimate.part7 * estimate.part8 * 4.0 *"
+        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part8 if stride3.delta == 1 else 1.0),"
+        " estimate.part7 * (estimate.part8 if estimate.part7 >= float(stride3.delta) else 1.0)"
+        " if stride2.delta == 1 else 1.0), estimate.part6 *"
+        " (estimate.part7 if estimate.part6 >= float(stride2.delta) else 1.0) if stride1.delta == 1 else 1.0) * 4.0)))"
+        " + fitted.nest_spill_bytes * ((estimate.part29 - estimate.part30) * float(config.warps * gpu.warp_size) *"
+        " float(max(estimate.part4, 1)))) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part32": "float(cdiv(estimate.part2, gpu.sms)) * estimate.part31 / rate.clock",
+    "estimate.part33": "fitted.nest_peeled * float(estimate.part23) if estimate.part3 > 1 else 0.0",
+    "estimate.part34": "config.stages if estimate.part17 > 1 else 1",
+    "estimate.part35": "gcd(16, stride3.delta, stride1.delta, G * R)",
+    "estimate.part36": (
+        f"max({MIN_10}, min(min(1 if estimate.part35 < 16 else estimate.part35, 16, 4) if stride2.delta == 1"
+        f" else 1, tile.h), {MIN_11})"
+    ),
+    "estimate.part37": (
+        "fitted.nest_prologue + (0.0 + float(estimate.part4) *"
+        " (fitted.nest_issue * float(estimate.part23 * 5) +"
+        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part23, estimate.part16)) + estimate.part33) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part23, estimate.part28)) + estimate.part33 +"
+        f" (0.0 if min(estimate.part28, {CDIV_6}) == estimate.part17"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part23))) / 1.0) + 0.0 +"
+        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part34 > 1 else 0.0))) + 1.0 *"
+        " (fitted.nest_issue * 0.0 + (0.0 + (fitted.nest_access *"
+        " float(cdiv(estimate.part18 * estimate.part19 * estimate.part20, estimate.part36)) +"
+        f" (0.0 if min(estimate.part36, {CDIV_7}) == 0"
+        " else fitted.nest_conversion + fitted.nest_converted * estimate.part21)) / 1.0) +"
+        f" (0.0 + estimate.part21 * (fitted.nest_shuffle * log2(float({MIN_12})) +"
+        f" (fitted.nest_across_warps if estimate.part22 > {MIN_12} else 0.0)) * 1.0) + 0.0))"
+    ),
+    "estimate.part38": f"{FLOAT_3} * estimate.part37 / rate.lanes / rate.clock",
+    "estimate.part39": (
+        "max(float(cdiv(estimate.part2, gpu.sms)) /"
+        " max(min(min(min(rate.registers / estimate.part30, rate.threads) / float(config.warps * gpu.warp_size),"
+        " float(gpu.shared_bytes) / max(max(float(estimate.part34 - 1) * (0.0 + estimate.part9 + estimate.part9),"
+        " 0.0), 1.0)), 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part40": (
+        "0.0 + float(estimate.part4) * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part34 - 1)))) +"
+        f" 1.0 * {PART_10}"
+    ),
+    "estimate.part41": ESTIMATE_PART38,
+}
+LOOPED = runtime.Variant(
+    name="looped",
+    digest="0391b4e7146b",
+    preferred=f"E > 8192 and not {PART_11}",
+    knobs=(
+        TILE_E_KNOB,
+        runtime.Knob(
+            "tile.i",
+            TILE_E_VALUES,
+            "fit(N, min(2 * gpu.tile // tile.e, N * B * G * R // (2 * gpu.sms)))",
+            alternatives=(
+                "fit(N, min(2 * gpu.tile // tile.e, gpu.tile // 2 // tile.e, N * B * G * R // (2 * gpu.sms)))",
+            ),
+        ),
+        runtime.Knob(
+            "tile.h",
+            TILE_E_VALUES,
+            "fit(G * R, min(2 * gpu.tile // (tile.i * tile.e), G * R * B * cdiv(N, tile.i) // (2 * gpu.sms)))",
+            alternatives=(
+                (
+                    "fit(G * R, min(2 * gpu.tile // (tile.i * tile.e), gpu.tile // 2 // (tile.i * tile.e), G * R * B *"
+                    " cdiv(N, tile.i) // (2 * gpu.sms)))"
+                ),
+            ),
+        ),
+        TILE_B_KNOB,
+        WARPS_KNOB,
+        STAGES_KNOB_2,
+        CACHE_KNOB,
+        runtime.Knob(
+            "overlap",
+            ("none", "late", "early", "prefetch"),
+            (
+                "('late' if (cdiv(B, tile.b) * cdiv(G * R, tile.h) * cdiv(N, tile.i) * tile.b * tile.h * tile.i *"
+                f" tile.e > 16384 * gpu.sms or cdiv(E + ({PART_12} - 1), tile.e) > 2)"
+                " and cdiv(B, tile.b) * cdiv(G * R, tile.h) * cdiv(N, tile.i) * tile.b * tile.h * tile.i * tile.e <="
+                " 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none'"
+            ),
+        ),
+    ),
+    estimate=(
+        f"0.0 + ({PART_5} / rate.clock + overlapped(fitted.nest_dram * {PART_9} / rate.memory, estimate.part32,"
+        " estimate.part38, (estimate.part39 * (estimate.part40 * fitted.nest_memory_latency +"
+        " (0.0 + 1.0 * (0.0 + log2(float(estimate.part22)) * 1.0)) * fitted.nest_shuffle_latency + estimate.part37 *"
+        f" {MAX_2} + estimate.part31) + max(estimate.part39 * estimate.part40 - 1.0, 0.0) * fitted.nest_queueing) /"
+        " rate.clock, estimate.part41) + fitted.nest_not_overlapped *"
+        " (estimate.part32 + estimate.part38 + estimate.part41))"
+    ),
+    terms=(
+        *SHARED_TERMS_2.items(), *SHARED_TERMS_4.items(), *SHARED_TERMS_6.items(), *SHARED_TERMS_7.items(),
+        *SHARED_TERMS_8.items(), *LOOPED_TERMS.items(),
+    ),
+    legal=LEGAL_2,
+    sensible=(
+        "tile.e <= next_power_of_2(E)",
+        "tile.i <= next_power_of_2(N)",
+        "tile.h <= next_power_of_2(G * R)",
+        "tile.b <= next_power_of_2(B)",
+        SENSIBLE_4,
+        SENSIBLE_2,
+        SENSIBLE_3,
+    ),
+    launches=(
+        runtime.Launch(
+            "document_attention_backward_delta_looped",
+            programs=ESTIMATE_PART2,
+            warps="config.warps",
+            pdl=PDL,
+            tensors=("do", "o", "delta"),
+            scalars=(),
+            values=(
+                "tiles(N, tile.i)", "tiles(G * R, tile.h)", "N", "E", "B", "G", "R", "dtype(call.int)", "tile.b",
+                "tile.h", "tile.i", "config.overlap", VALUE_6, "cdiv(tile.e, 16)", "tile.e", ESTIMATE_PART4_2,
+                "config.stages", "divides(tile.e, E)", VALUE_7, VALUE_4, VALUE_5,
+            ),
+        ),
+    ),
+)
 DESCRIPTION = runtime.Description(
     name="document_attention_backward_delta",
     digest="8b8b8a42f67e",
@@ -30,2600 +1515,5 @@ DESCRIPTION = runtime.Description(
             "abs(G * R)",
         ),
     ),
-    variants=(
-        runtime.Variant(
-            name="split_flat",
-            digest="da54124dc18f",
-            applies=(
-                "(stride4.do == stride2.do * G * R * N or B == 1) and (stride3.do == stride2.do * N or G * R == 1)"
-                " and (stride4.o == stride2.o * G * R * N or B == 1)"
-                " and (stride3.o == stride2.o * N or G * R == 1)"
-                " and (stride3.delta == stride1.delta * G * R * N or B == 1)"
-                " and (stride2.delta == stride1.delta * N or G * R == 1)"
-            ),
-            preferred="B * G * R * N < 4 * gpu.sms and E > 8192 and not divides(fit(64, max(16, 2 * N - 1)), N)",
-            knobs=(
-                runtime.Knob(
-                    "tile.e",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(E, 2 * gpu.tile)",
-                    alternatives=(
-                        "fit(E, 8192 if E > 8192 else 2 * gpu.tile)",
-                        (
-                            "fit(E, min(2 * gpu.tile, 64 if 8 * E >= 448 * cdiv(E, 64) else 32"
-                            " if 8 * E >= 224 * cdiv(E, 32) else 16)"
-                            " if 5 * E < 4 * fit(E, 2 * gpu.tile) * cdiv(E, fit(E, 2 * gpu.tile)) else 2 * gpu.tile)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.b_h_i",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(B * G * R * N, min(2 * gpu.tile // tile.e, B * G * R * N // (2 * gpu.sms)))",
-                    alternatives=(
-                        (
-                            "fit(B * G * R * N, min(2 * gpu.tile // tile.e, gpu.tile // 2 // tile.e, B * G * R * N //"
-                            " (2 * gpu.sms)))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "split.e",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
-                    "fit(cdiv(E, tile.e), max(4 * gpu.sms // max(cdiv(B * G * R * N, tile.b_h_i), 1), 1))",
-                    alternatives=(
-                        "fit(cdiv(E, tile.e), 4 * max(4 * gpu.sms // max(cdiv(B * G * R * N, tile.b_h_i), 1), 1))",
-                    ),
-                ),
-                runtime.Knob("merge", (8, 16, 32, 64, 128, 256), "32"),
-                runtime.Knob(
-                    "warps",
-                    (1, 2, 4, 8, 16, 32),
-                    (
-                        "fit(32, launch.elements // 1024) if gpu.tile < launch.elements"
-                        " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
-                    ),
-                    alternatives=(
-                        "fit(32, launch.elements // 1024)",
-                    ),
-                ),
-                runtime.Knob(
-                    "stages",
-                    (1, 2, 3, 4),
-                    (
-                        "1 if (8 if gcd(16, E, stride2.do) < 8 and tile.e >= 512 and E > 0"
-                        " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
-                        " and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0 and stride2.o >= 0"
-                        " and stride2.o % 8 == stride2.do % 8 else 1) > 1 else 3 if launch.elements <= 4096 else 1"
-                    ),
-                ),
-                runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
-                runtime.Knob(
-                    "overlap",
-                    ("none", "within", "late", "early", "prefetch"),
-                    (
-                        "('late' if (cdiv(B * G * R * N, tile.b_h_i) * split.e * tile.b_h_i * tile.e > 16384 * gpu.sms"
-                        " or cdiv(cdiv(E + ((8 if gcd(16, E, stride2.do) < 8 and tile.e >= 512 and E > 0"
-                        " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
-                        " and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0 and stride2.o >= 0"
-                        " and stride2.o % 8 == stride2.do % 8 else 1) - 1), tile.e), split.e) > 2)"
-                        " and cdiv(B * G * R * N, tile.b_h_i) * split.e * tile.b_h_i * tile.e <= 32768 * gpu.sms"
-                        " else 'prefetch') if gpu.pdl else 'none'"
-                    ),
-                ),
-            ),
-            estimate=(
-                "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part1 + estimate.part1 +"
-                " (0.0 + estimate.part2 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes *"
-                " (fitted.nest_l2_bypassed if config.cache == 'bypass' else 1.0) / max(estimate.part2, 1.0), 0.0))) /"
-                " rate.memory, estimate.part21, estimate.part26,"
-                " (estimate.part27 * (estimate.part29 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part15)) * 1.0)) * fitted.nest_shuffle_latency +"
-                " estimate.part25 * max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part20)"
-                " + max(estimate.part27 * estimate.part29 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part30) + fitted.nest_not_overlapped *"
-                " (estimate.part21 + estimate.part26 + estimate.part30)) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part32)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part33 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part33, 1.0), 0.0) +"
-                " (0.0 + float(estimate.part0 * 4))) / rate.memory, estimate.part34 * estimate.part44 / rate.clock,"
-                " estimate.part48, (estimate.part49 *"
-                " (estimate.part50 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part40)) * 1.0)) * fitted.nest_shuffle_latency +"
-                " estimate.part47 * max(float(estimate.part32) / 4.0, fitted.nest_instruction_latency) +"
-                " estimate.part44) + max(estimate.part49 * estimate.part50 - 1.0, 0.0) * fitted.nest_queueing) /"
-                " rate.clock, estimate.part51) + fitted.nest_not_overlapped *"
-                " (estimate.part34 * estimate.part44 / rate.clock + estimate.part48 + estimate.part51))"
-            ),
-            terms=(
-                ("stride2.partial_sum", "B * G * R * N if split.e > 1 else 0"),
-                ("stride1.partial_sum", "1 if B * G * R * N > 1 else 0"),
-                ("launch.elements", "tile.b_h_i * tile.e"),
-                ("estimate.part0", "B * G * R * N"),
-                ("estimate.part1", "float(estimate.part0 * E * 2)"),
-                ("estimate.part2", "float(split.e * estimate.part0 * 4)"),
-                ("estimate.part3", "tiles(estimate.part0, tile.b_h_i) * tiles(split.e, 1)"),
-                (
-                    "estimate.part4",
-                    (
-                        "8 if gcd(16, E, stride2.do) < 8 and tile.e >= 512 and E > 0"
-                        " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
-                        " and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0 and stride2.o >= 0"
-                        " and stride2.o % 8 == stride2.do % 8 else 1"
-                    ),
-                ),
-                ("estimate.part5", "cdiv(cdiv(E + (estimate.part4 - 1), tile.e), split.e)"),
-                ("estimate.part6", "float(max(E, 1)) / float(cdiv(max(E, 1), tile.e))"),
-                ("estimate.part7", "max(float(B) * float(G * R) * float(N), 1.0)"),
-                (
-                    "estimate.part8",
-                    "estimate.part7 if abs(estimate.part7) >= 4.611686018427388e+18 else float(max(estimate.part0, 1))",
-                ),
-                ("estimate.part9", "estimate.part8 / float(cdiv(max(estimate.part0, 1), tile.b_h_i))"),
-                ("estimate.part10", "1.0 * estimate.part6 * estimate.part9 * 2.0"),
-                (
-                    "estimate.part11",
-                    (
-                        "max(1 if estimate.part4 > 1 else 0 if stride1.do == 1 and stride1.o == 1 and E > 0"
-                        " and E % 2 == 1 else gcd(16, E, stride2.do, stride2.o)"
-                        " if gcd(16, E, stride2.do, stride2.o) < 16 else 1, 1)"
-                    ),
-                ),
-                (
-                    "estimate.part12",
-                    (
-                        "max(min(min(estimate.part11 if gcd(16, stride1.do, estimate.part0) < 16"
-                        " else gcd(16, stride1.do, estimate.part0), 16, 8) if stride2.do == 1 else 1, tile.b_h_i),"
-                        " min(min(estimate.part11 if gcd(16, stride2.do, E) < 16 else gcd(16, stride2.do, E), 16, 8)"
-                        " if stride1.do == 1 else 1, tile.e), min(estimate.part4, 8))"
-                    ),
-                ),
-                (
-                    "estimate.part13",
-                    "max(min(estimate.part12, tile.b_h_i * tile.e // (config.warps * gpu.warp_size)), 1)",
-                ),
-                (
-                    "estimate.part14",
-                    "cdiv(tile.b_h_i, min(tile.b_h_i, cdiv(config.warps * gpu.warp_size * estimate.part13, tile.e)))",
-                ),
-                ("estimate.part15", "min(config.warps * gpu.warp_size, cdiv(tile.e, estimate.part13))"),
-                ("estimate.part16", "float(cdiv(tile.e, estimate.part15) * estimate.part14)"),
-                (
-                    "estimate.part17",
-                    (
-                        "max(min(min(estimate.part11 if gcd(16, stride1.o, estimate.part0) < 16"
-                        " else gcd(16, stride1.o, estimate.part0), 16, 8) if stride2.o == 1 else 1, tile.b_h_i),"
-                        " min(min(estimate.part11 if gcd(16, stride2.o, E) < 16 else gcd(16, stride2.o, E), 16, 8)"
-                        " if stride1.o == 1 else 1, tile.e), min(estimate.part4, 8))"
-                    ),
-                ),
-                (
-                    "estimate.part18",
-                    (
-                        "16.0 + (0.0 + fitted.nest_registers * float(estimate.part14)) +"
-                        " (0.0 + (0.5 if estimate.part12 > 1 else fitted.nest_scalar_registers) * estimate.part16 +"
-                        " (0.5 if estimate.part17 > 1 else fitted.nest_scalar_registers) * estimate.part16 +"
-                        " estimate.part16 + fitted.nest_registers * estimate.part16)"
-                    ),
-                ),
-                (
-                    "estimate.part19",
-                    "min(min(estimate.part18, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part20",
-                    (
-                        "(0.0 + float(estimate.part5) * (0.0 + estimate.part10 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part9 if stride2.do == 1 else 1.0),"
-                        " estimate.part6 * (estimate.part9 if estimate.part6 >= float(stride2.do) else 1.0)"
-                        " if stride1.do == 1 else 1.0) * 2.0)) * 1.0 / 1.0 + estimate.part10 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part9 if stride2.o == 1 else 1.0),"
-                        " estimate.part6 * (estimate.part9 if estimate.part6 >= float(stride2.o) else 1.0)"
-                        " if stride1.o == 1 else 1.0) * 2.0)) * 1.0 / 1.0) + 1.0 *"
-                        " (0.0 + 1.0 * estimate.part9 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part9 if stride1.partial_sum == 1"
-                        " else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part18 - estimate.part19) * float(config.warps * gpu.warp_size) *"
-                        " float(max(estimate.part5, 1)))) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part21", "float(cdiv(estimate.part3, gpu.sms)) * estimate.part20 / rate.clock"),
-                ("estimate.part22", "fitted.nest_peeled * estimate.part16 if estimate.part4 > 1 else 0.0"),
-                ("estimate.part23", "config.stages if estimate.part13 > 1 else 1"),
-                (
-                    "estimate.part24",
-                    (
-                        "min(1 if gcd(16, stride2.partial_sum, estimate.part0) < 16"
-                        " else gcd(16, stride2.partial_sum, estimate.part0), 16, 4) if stride1.partial_sum == 1 else 1"
-                    ),
-                ),
-                (
-                    "estimate.part25",
-                    (
-                        "fitted.nest_prologue + (0.0 + float(estimate.part5) *"
-                        " (fitted.nest_issue * float(cdiv(tile.e, estimate.part15) * estimate.part14 * 5) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(cdiv(tile.e, estimate.part15) * estimate.part14,"
-                        " estimate.part12)) + estimate.part22) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(cdiv(tile.e, estimate.part15) * estimate.part14,"
-                        " estimate.part17)) + estimate.part22 +"
-                        " (0.0 if min(estimate.part17, cdiv(tile.e * tile.b_h_i, config.warps * gpu.warp_size)) =="
-                        " estimate.part13 else fitted.nest_conversion + fitted.nest_converted * estimate.part16)) /"
-                        " 1.0) + 0.0 + (fitted.nest_step / 1.0 +"
-                        " (fitted.nest_staged * 2.0 if estimate.part23 > 1 else 0.0))) + 1.0 *"
-                        " (fitted.nest_issue * 0.0 + (0.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part14, min(estimate.part24, tile.b_h_i))) +"
-                        " (0.0 if min(estimate.part24, tile.b_h_i, cdiv(tile.b_h_i, config.warps * gpu.warp_size)) =="
-                        " 0 else fitted.nest_conversion + fitted.nest_converted * float(estimate.part14))) / 1.0) +"
-                        " (0.0 + float(estimate.part14) *"
-                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, cdiv(tile.e, estimate.part13)))) +"
-                        " (fitted.nest_across_warps if estimate.part15 >"
-                        " min(gpu.warp_size, cdiv(tile.e, estimate.part13)) else 0.0)) * 1.0) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part26",
-                    (
-                        "float(cdiv(estimate.part3, gpu.sms) * config.warps * gpu.warp_size) * estimate.part25 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part27",
-                    (
-                        "max(float(cdiv(estimate.part3, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part19, rate.threads) /"
-                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(float(estimate.part23 - 1) * (0.0 + estimate.part10 + estimate.part10), 0.0), 1.0)),"
-                        " 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part28", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
-                (
-                    "estimate.part29",
-                    (
-                        "0.0 + float(estimate.part5) * (1.0 /"
-                        " (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part23 - 1)))) + 1.0 *"
-                        " (0.0 / estimate.part28)"
-                    ),
-                ),
-                ("estimate.part30", "float(estimate.part3) * fitted.nest_dispatch / rate.clock"),
-                ("estimate.part31", "fit(estimate.part0, min(4096 // next_power_of_2(split.e), config.merge))"),
-                ("estimate.part32", "fit(8, next_power_of_2(split.e) * estimate.part31 // 512)"),
-                ("estimate.part33", "float(min(estimate.part0 * split.e, split.e * estimate.part0) * 4)"),
-                ("estimate.part34", "float(cdiv(tiles(estimate.part0, estimate.part31), gpu.sms))"),
-                ("estimate.part35", "estimate.part8 / float(cdiv(max(estimate.part0, 1), estimate.part31))"),
-                ("estimate.part36", "1.0 * estimate.part35 * float(max(split.e, 1)) * 4.0"),
-                (
-                    "estimate.part37",
-                    (
-                        "max(min(min(1 if gcd(16, stride1.partial_sum, split.e) < 16"
-                        " else gcd(16, stride1.partial_sum, split.e), 16, 4) if stride2.partial_sum == 1"
-                        " else 1, next_power_of_2(split.e)), min(estimate.part24, estimate.part31))"
-                    ),
-                ),
-                (
-                    "estimate.part38",
-                    (
-                        "max(min(estimate.part37, next_power_of_2(split.e) * estimate.part31 //"
-                        " (estimate.part32 * gpu.warp_size)), 1)"
-                    ),
-                ),
-                (
-                    "estimate.part39",
-                    (
-                        "cdiv(estimate.part31, min(estimate.part32 * gpu.warp_size,"
-                        " cdiv(estimate.part31, estimate.part38)))"
-                    ),
-                ),
-                (
-                    "estimate.part40",
-                    (
-                        "min(next_power_of_2(split.e), cdiv(estimate.part32 * gpu.warp_size * estimate.part38,"
-                        " estimate.part31))"
-                    ),
-                ),
-                ("estimate.part41", "estimate.part39 * cdiv(next_power_of_2(split.e), estimate.part40)"),
-                (
-                    "estimate.part42",
-                    (
-                        "16.0 + (0.0 + (1.0 if estimate.part37 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part41) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part41, estimate.part39))) + 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part43",
-                    "min(min(estimate.part42, 255.0), rate.registers / float(estimate.part32 * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part44",
-                    (
-                        "(0.0 + 1.0 * (0.0 + estimate.part36 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, float(max(split.e, 1))"
-                        " if stride2.partial_sum == 1 else 1.0), estimate.part35 *"
-                        " (float(max(split.e, 1)) if estimate.part35 >= float(stride2.partial_sum) else 1.0)"
-                        " if stride1.partial_sum == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + 1.0 * estimate.part35 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part35 if stride1.delta == 1 else 1.0) *"
-                        " 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part42 - estimate.part43) * float(estimate.part32 * gpu.warp_size) * 1.0)) /"
-                        " fitted.nest_sm_bytes"
-                    ),
-                ),
-                (
-                    "estimate.part45",
-                    (
-                        "min(min(1 if gcd(16, estimate.part0) < 16 else gcd(16, estimate.part0), 16, 4)"
-                        " if stride1.delta == 1 else 1, estimate.part31)"
-                    ),
-                ),
-                (
-                    "estimate.part46",
-                    "min(next_power_of_2(split.e), cdiv(gpu.warp_size * estimate.part38, estimate.part31))",
-                ),
-                (
-                    "estimate.part47",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part41 * 3) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part41, estimate.part37)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part39, estimate.part45)) +"
-                        " (0.0 if min(estimate.part45, cdiv(estimate.part31, estimate.part32 * gpu.warp_size)) =="
-                        " estimate.part38 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part39))) / 1.0) +"
-                        " (0.0 + float(estimate.part39) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part46)) +"
-                        " (fitted.nest_across_warps if estimate.part40 > estimate.part46 else 0.0)) * 1.0) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part48",
-                    (
-                        "float(cdiv(tiles(estimate.part0, estimate.part31), gpu.sms) * estimate.part32 *"
-                        " gpu.warp_size) * estimate.part47 / rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part49",
-                    (
-                        "max(estimate.part34 / max(min(min(min(rate.registers / estimate.part43, rate.threads) /"
-                        " float(estimate.part32 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part36), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part50", "0.0 + 1.0 * (1.0 / estimate.part28)"),
-                (
-                    "estimate.part51",
-                    "float(tiles(estimate.part0, estimate.part31)) * fitted.nest_dispatch / rate.clock",
-                ),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.nest_warp_start", "4.06"),
-                ("fitted.nest_dram", "1.08"),
-                ("fitted.nest_l2_share", "0.305"),
-                ("fitted.nest_l2_bypassed", "1.85"),
-                ("fitted.nest_memory_latency", "169.0"),
-                ("fitted.nest_shuffle_latency", "9.58"),
-                ("fitted.nest_instruction_latency", "2.87"),
-                ("fitted.nest_queueing", "126.0"),
-                ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.nest_registers", "1.03"),
-                ("fitted.nest_scalar_registers", "1.6"),
-                ("fitted.nest_load_run", "52.6"),
-                ("fitted.nest_store_run", "143.0"),
-                ("fitted.nest_spill_bytes", "5.32"),
-                ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_peeled", "6.42"),
-                ("fitted.nest_prologue", "40.1"),
-                ("fitted.nest_issue", "0.414"),
-                ("fitted.nest_access", "7.56"),
-                ("fitted.nest_conversion", "8.58"),
-                ("fitted.nest_converted", "1.04"),
-                ("fitted.nest_step", "24.6"),
-                ("fitted.nest_staged", "21.1"),
-                ("fitted.nest_shuffle", "0.876"),
-                ("fitted.nest_across_warps", "25.9"),
-                ("fitted.nest_pipelined", "0.837"),
-                ("fitted.nest_dispatch", "1.96"),
-                ("invariance.batch", "B + G + R"),
-                ("invariance.is_requested", "False"),
-                ("invariance.columns", "N + D"),
-            ),
-            legal=(
-                "max(launch.elements, next_power_of_2(split.e)) <= 65536",
-                "config.warps * gpu.warp_size <= 1024",
-                "gpu.pdl or config.overlap == 'none'",
-            ),
-            sensible=(
-                "tile.e <= next_power_of_2(E)",
-                "tile.b_h_i <= next_power_of_2(B * G * R * N)",
-                "min(64, next_power_of_2(E) * next_power_of_2(B * G * R * N)) <= launch.elements",
-                "split.e <= next_power_of_2(cdiv(E, tile.e))",
-                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
-                "launch.elements <= 128 * config.warps * gpu.warp_size",
-            ),
-            scratch=(
-                runtime.Tensor("partial_sum", "f32", ("split.e", "B * G * R * N"), role="scratch"),
-            ),
-            launches=(
-                runtime.Launch(
-                    "document_attention_backward_delta_split_flat_partials",
-                    programs="tiles(B * G * R * N, tile.b_h_i) * tiles(split.e, 1)",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("do", "o", "partial_sum"),
-                    scalars=(),
-                    values=(
-                        "tiles(split.e, 1)",
-                        "N",
-                        "E",
-                        "B",
-                        "G",
-                        "R",
-                        "split.e",
-                        "dtype(call.int)",
-                        "tile.b_h_i",
-                        "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
-                        (
-                            "1 if (8 if gcd(16, E, stride2.do) < 8 and tile.e >= 512 and E > 0"
-                            " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
-                            " and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0 and stride2.o >= 0"
-                            " and stride2.o % 8 == stride2.do % 8 else 1) > 1 else 0 if stride1.do == 1"
-                            " and stride1.o == 1 and E > 0 and E % 2 == 1 else gcd(16, E, stride2.do, stride2.o)"
-                            " if gcd(16, E, stride2.do, stride2.o) < 16 else 1"
-                        ),
-                        "tile.e",
-                        "cdiv(tile.e, 16)",
-                        (
-                            "tiles(E + ((8 if gcd(16, E, stride2.do) < 8 and tile.e >= 512 and E > 0"
-                            " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
-                            " and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0 and stride2.o >= 0"
-                            " and stride2.o % 8 == stride2.do % 8 else 1) - 1), tile.e) == split.e"
-                        ),
-                        (
-                            "8 if gcd(16, E, stride2.do) < 8 and tile.e >= 512 and E > 0"
-                            " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
-                            " and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0 and stride2.o >= 0"
-                            " and stride2.o % 8 == stride2.do % 8 else 1"
-                        ),
-                        "config.stages",
-                        "divides(tile.e, E)",
-                        (
-                            "(8 if gcd(16, E, stride2.do) < 8 and tile.e >= 512 and E > 0"
-                            " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
-                            " and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0 and stride2.o >= 0"
-                            " and stride2.o % 8 == stride2.do % 8 else 1)"
-                            " if (8 if gcd(16, E, stride2.do) < 8 and tile.e >= 512 and E > 0"
-                            " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
-                            " and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0 and stride2.o >= 0"
-                            " and stride2.o % 8 == stride2.do % 8 else 1) > 1 else 1"
-                            " if (8 if gcd(16, E, stride2.do) < 8 and tile.e >= 512 and E > 0"
-                            " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
-                            " and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0 and stride2.o >= 0"
-                            " and stride2.o % 8 == stride2.do % 8 else 1) > 1 else 0 if stride1.do == 1"
-                            " and stride1.o == 1 and E > 0 and E % 2 == 1 else gcd(16, E, stride2.do, stride2.o)"
-                            " if gcd(16, E, stride2.do, stride2.o) < 16 else 1"
-                        ),
-                        "'' if config.cache == 'default' else 'evict_first'",
-                    ),
-                ),
-                runtime.Launch(
-                    "document_attention_backward_delta_split_flat_merge",
-                    programs=(
-                        "tiles(B * G * R * N, fit(B * G * R * N, min(4096 // next_power_of_2(split.e), config.merge)))"
-                    ),
-                    warps=(
-                        "fit(8, next_power_of_2(split.e) *"
-                        " fit(B * G * R * N, min(4096 // next_power_of_2(split.e), config.merge)) // 512)"
-                    ),
-                    pdl="config.overlap != 'none'",
-                    tensors=("delta", "partial_sum"),
-                    scalars=(),
-                    values=(
-                        "N",
-                        "B",
-                        "G",
-                        "R",
-                        "split.e",
-                        "dtype(call.int)",
-                        "fit(B * G * R * N, min(4096 // next_power_of_2(split.e), config.merge))",
-                        (
-                            "divides(fit(B * G * R * N, min(4096 // next_power_of_2(split.e), config.merge)), B * G *"
-                            " R * N)"
-                        ),
-                        "next_power_of_2(split.e)",
-                        "config.overlap",
-                    ),
-                ),
-            ),
-        ),
-        runtime.Variant(
-            name="row_flat",
-            digest="62ed60128581",
-            applies=(
-                "(stride4.do == stride2.do * G * R * N or B == 1) and (stride3.do == stride2.do * N or G * R == 1)"
-                " and (stride4.o == stride2.o * G * R * N or B == 1)"
-                " and (stride3.o == stride2.o * N or G * R == 1)"
-                " and (stride3.delta == stride1.delta * G * R * N or B == 1)"
-                " and (stride2.delta == stride1.delta * N or G * R == 1)"
-            ),
-            preferred="next_power_of_2(E) <= 16384 and not divides(fit(64, max(16, 2 * N - 1)), N)",
-            knobs=(
-                runtime.Knob(
-                    "tile.b_h_i",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    (
-                        "fit(B * G * R * N, min(gpu.tile, max(512, B * G * R * N * E // (2 * gpu.sms))) //"
-                        " next_power_of_2(E))"
-                    ),
-                    alternatives=(
-                        (
-                            "fit(B * G * R * N, min(min(gpu.tile, max(512, B * G * R * N * E // (2 * gpu.sms))) //"
-                            " next_power_of_2(E), gpu.tile // 2 // next_power_of_2(E)))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "warps",
-                    (1, 2, 4, 8, 16, 32),
-                    "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))",
-                    alternatives=(
-                        "fit(32, launch.elements // 1024)",
-                        (
-                            "fit(32, launch.elements // 2048) if launch.elements >= 8192"
-                            " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "cache",
-                    ("default", "stream", "bypass"),
-                    "'stream' if 0.0 + float(B * G * R * N * 4) <= rate.l2_bytes else 'default'",
-                ),
-                runtime.Knob(
-                    "overlap",
-                    ("none", "late", "early", "prefetch"),
-                    (
-                        "('late' if cdiv(B * G * R * N, tile.b_h_i) * tile.b_h_i *"
-                        " cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
-                        " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
-                        " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
-                        " if next_power_of_2(E) >= 128 else next_power_of_2(E)) > 16384 * gpu.sms"
-                        " and cdiv(B * G * R * N, tile.b_h_i) * tile.b_h_i *"
-                        " cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
-                        " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
-                        " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
-                        " if next_power_of_2(E) >= 128 else next_power_of_2(E)) <= 32768 * gpu.sms else 'prefetch')"
-                        " if gpu.pdl else 'none'"
-                    ),
-                ),
-            ),
-            estimate=(
-                "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part1 + estimate.part1 +"
-                " (0.0 + float(estimate.part0 * 4))) / rate.memory, estimate.part2 * estimate.part16 / rate.clock,"
-                " estimate.part20, (estimate.part21 *"
-                " (estimate.part22 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part10)) * 1.0)) * fitted.nest_shuffle_latency +"
-                " estimate.part19 * max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part16)"
-                " + max(estimate.part21 * estimate.part22 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part23) + fitted.nest_not_overlapped *"
-                " (estimate.part2 * estimate.part16 / rate.clock + estimate.part20 + estimate.part23))"
-            ),
-            terms=(
-                ("launch.elements", "tile.b_h_i * next_power_of_2(E)"),
-                ("estimate.part0", "B * G * R * N"),
-                ("estimate.part1", "float(estimate.part0 * E * 2)"),
-                ("estimate.part2", "float(cdiv(tiles(estimate.part0, tile.b_h_i), gpu.sms))"),
-                ("estimate.part3", "max(float(B) * float(G * R) * float(N), 1.0)"),
-                (
-                    "estimate.part4",
-                    (
-                        "(estimate.part3 if abs(estimate.part3) >= 4.611686018427388e+18"
-                        " else float(max(estimate.part0, 1))) / float(cdiv(max(estimate.part0, 1), tile.b_h_i))"
-                    ),
-                ),
-                ("estimate.part5", "1.0 * float(max(E, 1)) * estimate.part4 * 2.0"),
-                (
-                    "estimate.part6",
-                    (
-                        "max(0 if stride1.do == 1 and stride1.o == 1 and E > 0 and E % 2 == 1"
-                        " else gcd(16, E, stride2.do, stride2.o) if gcd(16, E, stride2.do, stride2.o) < 16 else 1, 1)"
-                    ),
-                ),
-                (
-                    "estimate.part7",
-                    (
-                        "max(min(min(estimate.part6 if gcd(16, stride1.do, estimate.part0) < 16"
-                        " else gcd(16, stride1.do, estimate.part0), 16, 8) if stride2.do == 1 else 1, tile.b_h_i),"
-                        " min(min(estimate.part6 if gcd(16, stride2.do, E) < 16 else gcd(16, stride2.do, E), 16, 8)"
-                        " if stride1.do == 1 else 1, next_power_of_2(E)))"
-                    ),
-                ),
-                (
-                    "estimate.part8",
-                    (
-                        "cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
-                        " if next_power_of_2(E) >= 128 else next_power_of_2(E)"
-                    ),
-                ),
-                (
-                    "estimate.part9",
-                    "max(min(estimate.part7, tile.b_h_i * next_power_of_2(E) // (config.warps * gpu.warp_size)), 1)",
-                ),
-                ("estimate.part10", "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(E), estimate.part9))"),
-                (
-                    "estimate.part11",
-                    (
-                        "cdiv(tile.b_h_i, min(tile.b_h_i,"
-                        " cdiv(config.warps * gpu.warp_size * estimate.part9, next_power_of_2(E))))"
-                    ),
-                ),
-                (
-                    "estimate.part12",
-                    "cdiv(cdiv(max(E, 1), estimate.part8) * estimate.part8, estimate.part10) * estimate.part11",
-                ),
-                (
-                    "estimate.part13",
-                    (
-                        "max(min(min(estimate.part6 if gcd(16, stride1.o, estimate.part0) < 16"
-                        " else gcd(16, stride1.o, estimate.part0), 16, 8) if stride2.o == 1 else 1, tile.b_h_i),"
-                        " min(min(estimate.part6 if gcd(16, stride2.o, E) < 16 else gcd(16, stride2.o, E), 16, 8)"
-                        " if stride1.o == 1 else 1, next_power_of_2(E)))"
-                    ),
-                ),
-                (
-                    "estimate.part14",
-                    (
-                        "16.0 + (0.0 + (0.5 if estimate.part7 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part12) + (0.5 if estimate.part13 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part12) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part12, estimate.part11))) + 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part15",
-                    "min(min(estimate.part14, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part16",
-                    (
-                        "(0.0 + 1.0 * (0.0 + estimate.part5 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part4 if stride2.do == 1 else 1.0),"
-                        " float(max(E, 1)) * (estimate.part4 if float(max(E, 1)) >= float(stride2.do) else 1.0)"
-                        " if stride1.do == 1 else 1.0) * 2.0)) * 1.0 / 1.0 + estimate.part5 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part4 if stride2.o == 1 else 1.0),"
-                        " float(max(E, 1)) * (estimate.part4 if float(max(E, 1)) >= float(stride2.o) else 1.0)"
-                        " if stride1.o == 1 else 1.0) * 2.0)) * 1.0 / 1.0 + 1.0 * estimate.part4 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part4 if stride1.delta == 1 else 1.0) *"
-                        " 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part14 - estimate.part15) * float(config.warps * gpu.warp_size) * 1.0)) /"
-                        " fitted.nest_sm_bytes"
-                    ),
-                ),
-                (
-                    "estimate.part17",
-                    (
-                        "min(min(1 if gcd(16, estimate.part0) < 16 else gcd(16, estimate.part0), 16, 4)"
-                        " if stride1.delta == 1 else 1, tile.b_h_i)"
-                    ),
-                ),
-                ("estimate.part18", "min(gpu.warp_size, cdiv(next_power_of_2(E), estimate.part9))"),
-                (
-                    "estimate.part19",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part12 * 5) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part12, estimate.part7)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part12, estimate.part13)) +"
-                        " (0.0 if min(estimate.part13, cdiv(next_power_of_2(E) * tile.b_h_i, config.warps *"
-                        " gpu.warp_size)) == estimate.part9"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part12))) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part11, estimate.part17)) +"
-                        " (0.0 if min(estimate.part17, cdiv(tile.b_h_i, config.warps * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part11))) / 1.0) +"
-                        " (0.0 + float(estimate.part11) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part18)) +"
-                        " (fitted.nest_across_warps if estimate.part10 > estimate.part18 else 0.0)) * 1.0) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part20",
-                    (
-                        "float(cdiv(tiles(estimate.part0, tile.b_h_i), gpu.sms) * config.warps * gpu.warp_size) *"
-                        " estimate.part19 / rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part21",
-                    (
-                        "max(estimate.part2 / max(min(min(min(rate.registers / estimate.part15, rate.threads) /"
-                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part5 + estimate.part5), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part22", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part23", "float(tiles(estimate.part0, tile.b_h_i)) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.nest_warp_start", "4.06"),
-                ("fitted.nest_dram", "1.08"),
-                ("fitted.nest_memory_latency", "169.0"),
-                ("fitted.nest_shuffle_latency", "9.58"),
-                ("fitted.nest_instruction_latency", "2.87"),
-                ("fitted.nest_queueing", "126.0"),
-                ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.nest_scalar_registers", "1.6"),
-                ("fitted.nest_registers", "1.03"),
-                ("fitted.nest_load_run", "52.6"),
-                ("fitted.nest_store_run", "143.0"),
-                ("fitted.nest_spill_bytes", "5.32"),
-                ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_prologue", "40.1"),
-                ("fitted.nest_issue", "0.414"),
-                ("fitted.nest_access", "7.56"),
-                ("fitted.nest_conversion", "8.58"),
-                ("fitted.nest_converted", "1.04"),
-                ("fitted.nest_shuffle", "0.876"),
-                ("fitted.nest_across_warps", "25.9"),
-                ("fitted.nest_pipelined", "0.837"),
-                ("fitted.nest_dispatch", "1.96"),
-                ("invariance.batch", "B + G + R"),
-                ("invariance.is_requested", "False"),
-                ("invariance.columns", "N + D"),
-            ),
-            legal=(
-                "max(launch.elements, 1) <= 65536",
-                "config.warps * gpu.warp_size <= 1024",
-                "gpu.pdl or config.overlap == 'none'",
-            ),
-            sensible=(
-                "tile.b_h_i <= next_power_of_2(B * G * R * N)",
-                "min(64, next_power_of_2(B * G * R * N)) <= launch.elements",
-                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
-                "launch.elements <= 128 * config.warps * gpu.warp_size",
-            ),
-            launches=(
-                runtime.Launch(
-                    "document_attention_backward_delta_row_flat",
-                    programs="tiles(B * G * R * N, tile.b_h_i)",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("do", "o", "delta"),
-                    scalars=(),
-                    values=(
-                        "N",
-                        "E",
-                        "B",
-                        "G",
-                        "R",
-                        "dtype(call.int)",
-                        "tile.b_h_i",
-                        "next_power_of_2(E)",
-                        (
-                            "0 if stride1.do == 1 and stride1.o == 1 and E > 0 and E % 2 == 1"
-                            " else gcd(16, E, stride2.do, stride2.o) if gcd(16, E, stride2.do, stride2.o) < 16 else 1"
-                        ),
-                        (
-                            "divides(cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
-                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
-                            " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
-                            " if next_power_of_2(E) >= 128 else next_power_of_2(E)), E)"
-                        ),
-                        (
-                            "cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
-                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
-                            " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
-                            " if next_power_of_2(E) >= 128 else next_power_of_2(E)) -"
-                            " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
-                            " if next_power_of_2(E) >= 128 else next_power_of_2(E))"
-                        ),
-                        (
-                            "cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
-                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
-                            " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
-                            " if next_power_of_2(E) >= 128 else next_power_of_2(E))"
-                        ),
-                        "config.overlap",
-                        "cdiv(next_power_of_2(E), 16)",
-                        "'' if config.cache == 'default' else 'evict_first'",
-                        "'evict_first' if config.cache == 'bypass' else ''",
-                    ),
-                ),
-            ),
-        ),
-        runtime.Variant(
-            name="looped_flat",
-            digest="ce36298890e7",
-            applies=(
-                "(stride4.do == stride2.do * G * R * N or B == 1) and (stride3.do == stride2.do * N or G * R == 1)"
-                " and (stride4.o == stride2.o * G * R * N or B == 1)"
-                " and (stride3.o == stride2.o * N or G * R == 1)"
-                " and (stride3.delta == stride1.delta * G * R * N or B == 1)"
-                " and (stride2.delta == stride1.delta * N or G * R == 1)"
-            ),
-            preferred="E > 8192 and not divides(fit(64, max(16, 2 * N - 1)), N)",
-            knobs=(
-                runtime.Knob(
-                    "tile.e",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(E, 2 * gpu.tile)",
-                    alternatives=(
-                        "fit(E, 8192 if E > 8192 else 2 * gpu.tile)",
-                        (
-                            "fit(E, min(2 * gpu.tile, 64 if 8 * E >= 448 * cdiv(E, 64) else 32"
-                            " if 8 * E >= 224 * cdiv(E, 32) else 16)"
-                            " if 5 * E < 4 * fit(E, 2 * gpu.tile) * cdiv(E, fit(E, 2 * gpu.tile)) else 2 * gpu.tile)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.b_h_i",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(B * G * R * N, min(2 * gpu.tile // tile.e, B * G * R * N // (2 * gpu.sms)))",
-                    alternatives=(
-                        (
-                            "fit(B * G * R * N, min(2 * gpu.tile // tile.e, gpu.tile // 2 // tile.e, B * G * R * N //"
-                            " (2 * gpu.sms)))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "warps",
-                    (1, 2, 4, 8, 16, 32),
-                    (
-                        "fit(32, launch.elements // 1024) if gpu.tile < launch.elements"
-                        " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
-                    ),
-                    alternatives=(
-                        "fit(32, launch.elements // 1024)",
-                    ),
-                ),
-                runtime.Knob(
-                    "stages",
-                    (1, 2, 3, 4),
-                    (
-                        "1 if (8 if gcd(16, E, stride2.do) < 8 and tile.e >= 512 and E > 0"
-                        " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
-                        " and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0 and stride2.o >= 0"
-                        " and stride2.o % 8 == stride2.do % 8 else 1) > 1 else 3 if launch.elements <= 4096 else 1"
-                    ),
-                ),
-                runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
-                runtime.Knob(
-                    "overlap",
-                    ("none", "late", "early", "prefetch"),
-                    (
-                        "('late' if (cdiv(B * G * R * N, tile.b_h_i) * tile.b_h_i * tile.e > 16384 * gpu.sms"
-                        " or cdiv(E + ((8 if gcd(16, E, stride2.do) < 8 and tile.e >= 512 and E > 0"
-                        " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
-                        " and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0 and stride2.o >= 0"
-                        " and stride2.o % 8 == stride2.do % 8 else 1) - 1), tile.e) > 2)"
-                        " and cdiv(B * G * R * N, tile.b_h_i) * tile.b_h_i * tile.e <= 32768 * gpu.sms"
-                        " else 'prefetch') if gpu.pdl else 'none'"
-                    ),
-                ),
-            ),
-            estimate=(
-                "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part1 + estimate.part1 +"
-                " (0.0 + float(estimate.part0 * 4))) / rate.memory, estimate.part2 * estimate.part18 / rate.clock,"
-                " estimate.part23, (estimate.part24 *"
-                " (estimate.part25 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part13)) * 1.0)) * fitted.nest_shuffle_latency +"
-                " estimate.part22 * max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part18)"
-                " + max(estimate.part24 * estimate.part25 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part26) + fitted.nest_not_overlapped *"
-                " (estimate.part2 * estimate.part18 / rate.clock + estimate.part23 + estimate.part26))"
-            ),
-            terms=(
-                ("launch.elements", "tile.b_h_i * tile.e"),
-                ("estimate.part0", "B * G * R * N"),
-                ("estimate.part1", "float(estimate.part0 * E * 2)"),
-                ("estimate.part2", "float(cdiv(tiles(estimate.part0, tile.b_h_i), gpu.sms))"),
-                (
-                    "estimate.part3",
-                    (
-                        "8 if gcd(16, E, stride2.do) < 8 and tile.e >= 512 and E > 0"
-                        " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
-                        " and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0 and stride2.o >= 0"
-                        " and stride2.o % 8 == stride2.do % 8 else 1"
-                    ),
-                ),
-                ("estimate.part4", "cdiv(E + (estimate.part3 - 1), tile.e)"),
-                ("estimate.part5", "float(max(E, 1)) / float(cdiv(max(E, 1), tile.e))"),
-                ("estimate.part6", "max(float(B) * float(G * R) * float(N), 1.0)"),
-                (
-                    "estimate.part7",
-                    (
-                        "(estimate.part6 if abs(estimate.part6) >= 4.611686018427388e+18"
-                        " else float(max(estimate.part0, 1))) / float(cdiv(max(estimate.part0, 1), tile.b_h_i))"
-                    ),
-                ),
-                ("estimate.part8", "1.0 * estimate.part5 * estimate.part7 * 2.0"),
-                (
-                    "estimate.part9",
-                    (
-                        "max(1 if estimate.part3 > 1 else 0 if stride1.do == 1 and stride1.o == 1 and E > 0"
-                        " and E % 2 == 1 else gcd(16, E, stride2.do, stride2.o)"
-                        " if gcd(16, E, stride2.do, stride2.o) < 16 else 1, 1)"
-                    ),
-                ),
-                (
-                    "estimate.part10",
-                    (
-                        "max(min(min(estimate.part9 if gcd(16, stride1.do, estimate.part0) < 16"
-                        " else gcd(16, stride1.do, estimate.part0), 16, 8) if stride2.do == 1 else 1, tile.b_h_i),"
-                        " min(min(estimate.part9 if gcd(16, stride2.do, E) < 16 else gcd(16, stride2.do, E), 16, 8)"
-                        " if stride1.do == 1 else 1, tile.e), min(estimate.part3, 8))"
-                    ),
-                ),
-                (
-                    "estimate.part11",
-                    "max(min(estimate.part10, tile.b_h_i * tile.e // (config.warps * gpu.warp_size)), 1)",
-                ),
-                (
-                    "estimate.part12",
-                    "cdiv(tile.b_h_i, min(tile.b_h_i, cdiv(config.warps * gpu.warp_size * estimate.part11, tile.e)))",
-                ),
-                ("estimate.part13", "min(config.warps * gpu.warp_size, cdiv(tile.e, estimate.part11))"),
-                ("estimate.part14", "float(cdiv(tile.e, estimate.part13) * estimate.part12)"),
-                (
-                    "estimate.part15",
-                    (
-                        "max(min(min(estimate.part9 if gcd(16, stride1.o, estimate.part0) < 16"
-                        " else gcd(16, stride1.o, estimate.part0), 16, 8) if stride2.o == 1 else 1, tile.b_h_i),"
-                        " min(min(estimate.part9 if gcd(16, stride2.o, E) < 16 else gcd(16, stride2.o, E), 16, 8)"
-                        " if stride1.o == 1 else 1, tile.e), min(estimate.part3, 8))"
-                    ),
-                ),
-                (
-                    "estimate.part16",
-                    (
-                        "16.0 + (0.0 + fitted.nest_registers * float(estimate.part12)) +"
-                        " (0.0 + (0.5 if estimate.part10 > 1 else fitted.nest_scalar_registers) * estimate.part14 +"
-                        " (0.5 if estimate.part15 > 1 else fitted.nest_scalar_registers) * estimate.part14 +"
-                        " estimate.part14 + fitted.nest_registers * estimate.part14)"
-                    ),
-                ),
-                (
-                    "estimate.part17",
-                    "min(min(estimate.part16, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part18",
-                    (
-                        "(0.0 + float(estimate.part4) * (0.0 + estimate.part8 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part7 if stride2.do == 1 else 1.0),"
-                        " estimate.part5 * (estimate.part7 if estimate.part5 >= float(stride2.do) else 1.0)"
-                        " if stride1.do == 1 else 1.0) * 2.0)) * 1.0 / 1.0 + estimate.part8 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part7 if stride2.o == 1 else 1.0),"
-                        " estimate.part5 * (estimate.part7 if estimate.part5 >= float(stride2.o) else 1.0)"
-                        " if stride1.o == 1 else 1.0) * 2.0)) * 1.0 / 1.0) + 1.0 *"
-                        " (0.0 + 1.0 * estimate.part7 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part7 if stride1.delta == 1 else 1.0) *"
-                        " 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part16 - estimate.part17) * float(config.warps * gpu.warp_size) *"
-                        " float(max(estimate.part4, 1)))) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part19", "fitted.nest_peeled * estimate.part14 if estimate.part3 > 1 else 0.0"),
-                ("estimate.part20", "config.stages if estimate.part11 > 1 else 1"),
-                (
-                    "estimate.part21",
-                    (
-                        "min(min(1 if gcd(16, estimate.part0) < 16 else gcd(16, estimate.part0), 16, 4)"
-                        " if stride1.delta == 1 else 1, tile.b_h_i)"
-                    ),
-                ),
-                (
-                    "estimate.part22",
-                    (
-                        "fitted.nest_prologue + (0.0 + float(estimate.part4) *"
-                        " (fitted.nest_issue * float(cdiv(tile.e, estimate.part13) * estimate.part12 * 5) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(cdiv(tile.e, estimate.part13) * estimate.part12,"
-                        " estimate.part10)) + estimate.part19) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(cdiv(tile.e, estimate.part13) * estimate.part12,"
-                        " estimate.part15)) + estimate.part19 +"
-                        " (0.0 if min(estimate.part15, cdiv(tile.e * tile.b_h_i, config.warps * gpu.warp_size)) =="
-                        " estimate.part11 else fitted.nest_conversion + fitted.nest_converted * estimate.part14)) /"
-                        " 1.0) + 0.0 + (fitted.nest_step / 1.0 +"
-                        " (fitted.nest_staged * 2.0 if estimate.part20 > 1 else 0.0))) + 1.0 *"
-                        " (fitted.nest_issue * 0.0 + (0.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part12, estimate.part21)) +"
-                        " (0.0 if min(estimate.part21, cdiv(tile.b_h_i, config.warps * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part12))) / 1.0) +"
-                        " (0.0 + float(estimate.part12) *"
-                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, cdiv(tile.e, estimate.part11)))) +"
-                        " (fitted.nest_across_warps if estimate.part13 >"
-                        " min(gpu.warp_size, cdiv(tile.e, estimate.part11)) else 0.0)) * 1.0) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part23",
-                    (
-                        "float(cdiv(tiles(estimate.part0, tile.b_h_i), gpu.sms) * config.warps * gpu.warp_size) *"
-                        " estimate.part22 / rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part24",
-                    (
-                        "max(estimate.part2 / max(min(min(min(rate.registers / estimate.part17, rate.threads) /"
-                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(float(estimate.part20 - 1) * (0.0 + estimate.part8 + estimate.part8), 0.0), 1.0)),"
-                        " 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                (
-                    "estimate.part25",
-                    (
-                        "0.0 + float(estimate.part4) * (1.0 /"
-                        " (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part20 - 1)))) + 1.0 *"
-                        " (0.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"
-                    ),
-                ),
-                ("estimate.part26", "float(tiles(estimate.part0, tile.b_h_i)) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.nest_warp_start", "4.06"),
-                ("fitted.nest_dram", "1.08"),
-                ("fitted.nest_memory_latency", "169.0"),
-                ("fitted.nest_shuffle_latency", "9.58"),
-                ("fitted.nest_instruction_latency", "2.87"),
-                ("fitted.nest_queueing", "126.0"),
-                ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.nest_registers", "1.03"),
-                ("fitted.nest_scalar_registers", "1.6"),
-                ("fitted.nest_load_run", "52.6"),
-                ("fitted.nest_store_run", "143.0"),
-                ("fitted.nest_spill_bytes", "5.32"),
-                ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_peeled", "6.42"),
-                ("fitted.nest_prologue", "40.1"),
-                ("fitted.nest_issue", "0.414"),
-                ("fitted.nest_access", "7.56"),
-                ("fitted.nest_conversion", "8.58"),
-                ("fitted.nest_converted", "1.04"),
-                ("fitted.nest_step", "24.6"),
-                ("fitted.nest_staged", "21.1"),
-                ("fitted.nest_shuffle", "0.876"),
-                ("fitted.nest_across_warps", "25.9"),
-                ("fitted.nest_pipelined", "0.837"),
-                ("fitted.nest_dispatch", "1.96"),
-                ("invariance.batch", "B + G + R"),
-                ("invariance.is_requested", "False"),
-                ("invariance.columns", "N + D"),
-            ),
-            legal=(
-                "max(launch.elements, 1) <= 65536",
-                "config.warps * gpu.warp_size <= 1024",
-                "gpu.pdl or config.overlap == 'none'",
-            ),
-            sensible=(
-                "tile.e <= next_power_of_2(E)",
-                "tile.b_h_i <= next_power_of_2(B * G * R * N)",
-                "min(64, next_power_of_2(E) * next_power_of_2(B * G * R * N)) <= launch.elements",
-                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
-                "launch.elements <= 128 * config.warps * gpu.warp_size",
-            ),
-            launches=(
-                runtime.Launch(
-                    "document_attention_backward_delta_looped_flat",
-                    programs="tiles(B * G * R * N, tile.b_h_i)",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("do", "o", "delta"),
-                    scalars=(),
-                    values=(
-                        "N",
-                        "E",
-                        "B",
-                        "G",
-                        "R",
-                        "dtype(call.int)",
-                        "tile.b_h_i",
-                        "config.overlap",
-                        (
-                            "1 if (8 if gcd(16, E, stride2.do) < 8 and tile.e >= 512 and E > 0"
-                            " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
-                            " and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0 and stride2.o >= 0"
-                            " and stride2.o % 8 == stride2.do % 8 else 1) > 1 else 0 if stride1.do == 1"
-                            " and stride1.o == 1 and E > 0 and E % 2 == 1 else gcd(16, E, stride2.do, stride2.o)"
-                            " if gcd(16, E, stride2.do, stride2.o) < 16 else 1"
-                        ),
-                        "cdiv(tile.e, 16)",
-                        "tile.e",
-                        (
-                            "8 if gcd(16, E, stride2.do) < 8 and tile.e >= 512 and E > 0"
-                            " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
-                            " and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0 and stride2.o >= 0"
-                            " and stride2.o % 8 == stride2.do % 8 else 1"
-                        ),
-                        "config.stages",
-                        "divides(tile.e, E)",
-                        (
-                            "(8 if gcd(16, E, stride2.do) < 8 and tile.e >= 512 and E > 0"
-                            " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
-                            " and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0 and stride2.o >= 0"
-                            " and stride2.o % 8 == stride2.do % 8 else 1)"
-                            " if (8 if gcd(16, E, stride2.do) < 8 and tile.e >= 512 and E > 0"
-                            " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
-                            " and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0 and stride2.o >= 0"
-                            " and stride2.o % 8 == stride2.do % 8 else 1) > 1 else 1"
-                            " if (8 if gcd(16, E, stride2.do) < 8 and tile.e >= 512 and E > 0"
-                            " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
-                            " and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0 and stride2.o >= 0"
-                            " and stride2.o % 8 == stride2.do % 8 else 1) > 1 else 0 if stride1.do == 1"
-                            " and stride1.o == 1 and E > 0 and E % 2 == 1 else gcd(16, E, stride2.do, stride2.o)"
-                            " if gcd(16, E, stride2.do, stride2.o) < 16 else 1"
-                        ),
-                        "'' if config.cache == 'default' else 'evict_first'",
-                        "'evict_first' if config.cache == 'bypass' else ''",
-                    ),
-                ),
-            ),
-        ),
-        runtime.Variant(
-            name="split",
-            digest="6896c5c132fd",
-            preferred=(
-                "B * G * R * N < 4 * gpu.sms and E > 8192"
-                " and not ((stride4.do == stride2.do * G * R * N or B == 1)"
-                " and (stride3.do == stride2.do * N or G * R == 1)"
-                " and (stride4.o == stride2.o * G * R * N or B == 1)"
-                " and (stride3.o == stride2.o * N or G * R == 1)"
-                " and (stride3.delta == stride1.delta * G * R * N or B == 1)"
-                " and (stride2.delta == stride1.delta * N or G * R == 1)"
-                " and not divides(fit(64, max(16, 2 * N - 1)), N))"
-            ),
-            knobs=(
-                runtime.Knob(
-                    "tile.e",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(E, 2 * gpu.tile)",
-                    alternatives=(
-                        "fit(E, 8192 if E > 8192 else 2 * gpu.tile)",
-                        (
-                            "fit(E, min(2 * gpu.tile, 64 if 8 * E >= 448 * cdiv(E, 64) else 32"
-                            " if 8 * E >= 224 * cdiv(E, 32) else 16)"
-                            " if 5 * E < 4 * fit(E, 2 * gpu.tile) * cdiv(E, fit(E, 2 * gpu.tile)) else 2 * gpu.tile)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.i",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(N, 2 * gpu.tile // tile.e)",
-                    alternatives=(
-                        "fit(N, min(2 * gpu.tile // tile.e, gpu.tile // 2 // tile.e))",
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.h",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(G * R, 2 * gpu.tile // (tile.i * tile.e))",
-                    alternatives=(
-                        "fit(G * R, min(2 * gpu.tile // (tile.i * tile.e), gpu.tile // 2 // (tile.i * tile.e)))",
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.b",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    (
-                        "fit(B, min(2 * gpu.tile // (tile.h * tile.i * tile.e), B * cdiv(G * R, tile.h) *"
-                        " cdiv(N, tile.i) // (2 * gpu.sms)))"
-                    ),
-                    alternatives=(
-                        (
-                            "fit(B, min(2 * gpu.tile // (tile.h * tile.i * tile.e), gpu.tile // 2 //"
-                            " (tile.h * tile.i * tile.e), B * cdiv(G * R, tile.h) * cdiv(N, tile.i) // (2 * gpu.sms)))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "split.e",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
-                    (
-                        "fit(cdiv(E, tile.e), max(4 * gpu.sms //"
-                        " max(cdiv(B, tile.b) * cdiv(G * R, tile.h) * cdiv(N, tile.i), 1), 1))"
-                    ),
-                    alternatives=(
-                        (
-                            "fit(cdiv(E, tile.e), 4 * max(4 * gpu.sms //"
-                            " max(cdiv(B, tile.b) * cdiv(G * R, tile.h) * cdiv(N, tile.i), 1), 1))"
-                        ),
-                    ),
-                ),
-                runtime.Knob("merge", (8, 16, 32, 64, 128, 256), "32"),
-                runtime.Knob(
-                    "warps",
-                    (1, 2, 4, 8, 16, 32),
-                    (
-                        "fit(32, launch.elements // 1024) if gpu.tile < launch.elements"
-                        " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
-                    ),
-                    alternatives=(
-                        "fit(32, launch.elements // 1024)",
-                    ),
-                ),
-                runtime.Knob(
-                    "stages",
-                    (1, 2, 3, 4),
-                    (
-                        "1 if (8 if gcd(16, E, stride4.do, stride3.do, stride2.do) < 8 and tile.e >= 512 and E > 0"
-                        " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
-                        " and stride4.do >= 0 and stride3.do >= 0 and stride2.do >= 0 and stride1.o == 1"
-                        " and aligned.o > 0 and stride4.o >= 0 and stride4.o % 8 == stride4.do % 8"
-                        " and stride3.o >= 0 and stride3.o % 8 == stride3.do % 8 and stride2.o >= 0"
-                        " and stride2.o % 8 == stride2.do % 8 else 1) > 1 else 3 if launch.elements <= 4096 else 1"
-                    ),
-                ),
-                runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
-                runtime.Knob(
-                    "overlap",
-                    ("none", "within", "late", "early", "prefetch"),
-                    (
-                        "('late' if (cdiv(B, tile.b) * cdiv(G * R, tile.h) * cdiv(N, tile.i) * split.e * tile.b *"
-                        " tile.h * tile.i * tile.e > 16384 * gpu.sms"
-                        " or cdiv(cdiv(E + ((8 if gcd(16, E, stride4.do, stride3.do, stride2.do) < 8"
-                        " and tile.e >= 512 and E > 0 and invariance.is_requested == 0 and stride1.do == 1"
-                        " and aligned.do > 0 and stride4.do >= 0 and stride3.do >= 0 and stride2.do >= 0"
-                        " and stride1.o == 1 and aligned.o > 0 and stride4.o >= 0"
-                        " and stride4.o % 8 == stride4.do % 8 and stride3.o >= 0"
-                        " and stride3.o % 8 == stride3.do % 8 and stride2.o >= 0"
-                        " and stride2.o % 8 == stride2.do % 8 else 1) - 1), tile.e), split.e) > 2)"
-                        " and cdiv(B, tile.b) * cdiv(G * R, tile.h) * cdiv(N, tile.i) * split.e * tile.b * tile.h *"
-                        " tile.i * tile.e <= 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none'"
-                    ),
-                ),
-            ),
-            estimate=(
-                "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part1 + estimate.part1 +"
-                " (0.0 + float(estimate.part2 * 4) *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes *"
-                " (fitted.nest_l2_bypassed if config.cache == 'bypass' else 1.0) /"
-                " max(float(estimate.part2 * 4), 1.0), 0.0))) / rate.memory, estimate.part34, estimate.part45,"
-                " (estimate.part46 * (estimate.part48 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part24)) * 1.0)) * fitted.nest_shuffle_latency +"
-                " estimate.part44 * max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part33)"
-                " + max(estimate.part46 * estimate.part48 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part49) + fitted.nest_not_overlapped *"
-                " (estimate.part34 + estimate.part45 + estimate.part49)) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * estimate.part54) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part55 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part55, 1.0), 0.0) +"
-                " (0.0 + float(estimate.part0 * 4))) / rate.memory, estimate.part72, estimate.part77,"
-                " (estimate.part78 * (estimate.part79 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part67)) * 1.0)) * fitted.nest_shuffle_latency +"
-                " estimate.part76 * max(estimate.part54 / 4.0, fitted.nest_instruction_latency) + estimate.part71) +"
-                " max(estimate.part78 * estimate.part79 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part80) + fitted.nest_not_overlapped *"
-                " (estimate.part72 + estimate.part77 + estimate.part80))"
-            ),
-            terms=(
-                ("stride4.partial_sum", "B * G * R * N if split.e > 1 else 0"),
-                ("stride3.partial_sum", "G * R * N if B > 1 else 0"),
-                ("stride2.partial_sum", "N if G * R > 1 else 0"),
-                ("stride1.partial_sum", "1 if N > 1 else 0"),
-                ("launch.elements", "tile.b * tile.h * tile.i * tile.e"),
-                ("estimate.part0", "B * G * R * N"),
-                ("estimate.part1", "float(estimate.part0 * E * 2)"),
-                ("estimate.part2", "split.e * B * G * R * N"),
-                ("estimate.part3", "tiles(B, tile.b) * tiles(G * R, tile.h) * tiles(N, tile.i) * tiles(split.e, 1)"),
-                (
-                    "estimate.part4",
-                    (
-                        "8 if gcd(16, E, stride4.do, stride3.do, stride2.do) < 8 and tile.e >= 512 and E > 0"
-                        " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
-                        " and stride4.do >= 0 and stride3.do >= 0 and stride2.do >= 0 and stride1.o == 1"
-                        " and aligned.o > 0 and stride4.o >= 0 and stride4.o % 8 == stride4.do % 8"
-                        " and stride3.o >= 0 and stride3.o % 8 == stride3.do % 8 and stride2.o >= 0"
-                        " and stride2.o % 8 == stride2.do % 8 else 1"
-                    ),
-                ),
-                ("estimate.part5", "cdiv(cdiv(E + (estimate.part4 - 1), tile.e), split.e)"),
-                ("estimate.part6", "float(max(E, 1)) / float(cdiv(max(E, 1), tile.e))"),
-                ("estimate.part7", "float(max(N, 1)) / float(cdiv(max(N, 1), tile.i))"),
-                ("estimate.part8", "float(max(G * R, 1))"),
-                ("estimate.part9", "estimate.part8 / float(cdiv(max(G * R, 1), tile.h))"),
-                ("estimate.part10", "float(max(B, 1)) / float(cdiv(max(B, 1), tile.b))"),
-                ("estimate.part11", "1.0 * estimate.part6 * estimate.part7 * estimate.part9 * estimate.part10 * 2.0"),
-                ("estimate.part12", "gcd(16, stride3.do, stride2.do, stride1.do, B)"),
-                ("estimate.part13", "gcd(16, E, stride4.do, stride3.do, stride2.do, stride4.o, stride3.o, stride2.o)"),
-                (
-                    "estimate.part14",
-                    (
-                        "max(1 if estimate.part4 > 1 else 0 if stride1.do == 1 and stride1.o == 1 and E > 0"
-                        " and E % 2 == 1 else estimate.part13 if estimate.part13 < 16 else 1, 1)"
-                    ),
-                ),
-                ("estimate.part15", "gcd(16, stride4.do, stride2.do, stride1.do, G * R)"),
-                ("estimate.part16", "gcd(16, stride4.do, stride3.do, stride1.do, N)"),
-                ("estimate.part17", "gcd(16, stride4.do, stride3.do, stride2.do, E)"),
-                (
-                    "estimate.part18",
-                    (
-                        "max(min(min(estimate.part14 if estimate.part12 < 16 else estimate.part12, 16, 8)"
-                        " if stride4.do == 1 else 1, tile.b),"
-                        " min(min(estimate.part14 if estimate.part15 < 16 else estimate.part15, 16, 8)"
-                        " if stride3.do == 1 else 1, tile.h),"
-                        " min(min(estimate.part14 if estimate.part16 < 16 else estimate.part16, 16, 8)"
-                        " if stride2.do == 1 else 1, tile.i),"
-                        " min(min(estimate.part14 if estimate.part17 < 16 else estimate.part17, 16, 8)"
-                        " if stride1.do == 1 else 1, tile.e), min(estimate.part4, 8))"
-                    ),
-                ),
-                (
-                    "estimate.part19",
-                    "max(min(estimate.part18, tile.b * tile.h * tile.i * tile.e // (config.warps * gpu.warp_size)), 1)",
-                ),
-                (
-                    "estimate.part20",
-                    "cdiv(tile.i, min(tile.i, cdiv(config.warps * gpu.warp_size * estimate.part19, tile.e)))",
-                ),
-                (
-                    "estimate.part21",
-                    "cdiv(tile.h, min(tile.h, cdiv(config.warps * gpu.warp_size * estimate.part19, tile.i * tile.e)))",
-                ),
-                (
-                    "estimate.part22",
-                    (
-                        "cdiv(tile.b, min(tile.b, cdiv(config.warps * gpu.warp_size * estimate.part19, tile.h * tile.i"
-                        " * tile.e)))"
-                    ),
-                ),
-                ("estimate.part23", "float(estimate.part20 * estimate.part21 * estimate.part22)"),
-                ("estimate.part24", "min(config.warps * gpu.warp_size, cdiv(tile.e, estimate.part19))"),
-                (
-                    "estimate.part25",
-                    "cdiv(tile.e, estimate.part24) * estimate.part20 * estimate.part21 * estimate.part22",
-                ),
-                ("estimate.part26", "gcd(16, stride3.o, stride2.o, stride1.o, B)"),
-                ("estimate.part27", "gcd(16, stride4.o, stride2.o, stride1.o, G * R)"),
-                ("estimate.part28", "gcd(16, stride4.o, stride3.o, stride1.o, N)"),
-                ("estimate.part29", "gcd(16, stride4.o, stride3.o, stride2.o, E)"),
-                (
-                    "estimate.part30",
-                    (
-                        "max(min(min(estimate.part14 if estimate.part26 < 16 else estimate.part26, 16, 8)"
-                        " if stride4.o == 1 else 1, tile.b),"
-                        " min(min(estimate.part14 if estimate.part27 < 16 else estimate.part27, 16, 8)"
-                        " if stride3.o == 1 else 1, tile.h),"
-                        " min(min(estimate.part14 if estimate.part28 < 16 else estimate.part28, 16, 8)"
-                        " if stride2.o == 1 else 1, tile.i),"
-                        " min(min(estimate.part14 if estimate.part29 < 16 else estimate.part29, 16, 8)"
-                        " if stride1.o == 1 else 1, tile.e), min(estimate.part4, 8))"
-                    ),
-                ),
-                (
-                    "estimate.part31",
-                    (
-                        "16.0 + (0.0 + fitted.nest_registers * estimate.part23) +"
-                        " (0.0 + (0.5 if estimate.part18 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part25) + (0.5 if estimate.part30 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part25) + float(estimate.part25) + fitted.nest_registers *"
-                        " float(estimate.part25))"
-                    ),
-                ),
-                (
-                    "estimate.part32",
-                    "min(min(estimate.part31, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part33",
-                    (
-                        "(0.0 + float(estimate.part5) * (0.0 + estimate.part11 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, estimate.part10 if stride4.do == 1"
-                        " else 1.0), estimate.part9 * (estimate.part10 if estimate.part9 >= float(stride4.do)"
-                        " else 1.0) if stride3.do == 1 else 1.0), estimate.part7 *"
-                        " (estimate.part9 if estimate.part7 >= float(stride3.do) else 1.0) if stride2.do == 1"
-                        " else 1.0), estimate.part6 * (estimate.part7 if estimate.part6 >= float(stride2.do) else 1.0)"
-                        " if stride1.do == 1 else 1.0) * 2.0)) * 1.0 / 1.0 + estimate.part11 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, estimate.part10 if stride4.o == 1"
-                        " else 1.0), estimate.part9 * (estimate.part10 if estimate.part9 >= float(stride4.o) else 1.0)"
-                        " if stride3.o == 1 else 1.0), estimate.part7 *"
-                        " (estimate.part9 if estimate.part7 >= float(stride3.o) else 1.0) if stride2.o == 1 else 1.0),"
-                        " estimate.part6 * (estimate.part7 if estimate.part6 >= float(stride2.o) else 1.0)"
-                        " if stride1.o == 1 else 1.0) * 2.0)) * 1.0 / 1.0) + 1.0 *"
-                        " (0.0 + 1.0 * estimate.part7 * estimate.part9 * estimate.part10 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part10"
-                        " if stride3.partial_sum == 1 else 1.0), estimate.part9 *"
-                        " (estimate.part10 if estimate.part9 >= float(stride3.partial_sum) else 1.0)"
-                        " if stride2.partial_sum == 1 else 1.0), estimate.part7 *"
-                        " (estimate.part9 if estimate.part7 >= float(stride2.partial_sum) else 1.0)"
-                        " if stride1.partial_sum == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part31 - estimate.part32) * float(config.warps * gpu.warp_size) *"
-                        " float(max(estimate.part5, 1)))) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part34", "float(cdiv(estimate.part3, gpu.sms)) * estimate.part33 / rate.clock"),
-                ("estimate.part35", "fitted.nest_peeled * float(estimate.part25) if estimate.part4 > 1 else 0.0"),
-                ("estimate.part36", "config.stages if estimate.part19 > 1 else 1"),
-                ("estimate.part37", "gcd(16, stride4.partial_sum, stride2.partial_sum, stride1.partial_sum, B)"),
-                (
-                    "estimate.part38",
-                    "min(1 if estimate.part37 < 16 else estimate.part37, 16, 4) if stride3.partial_sum == 1 else 1",
-                ),
-                ("estimate.part39", "gcd(16, stride4.partial_sum, stride3.partial_sum, stride1.partial_sum, G * R)"),
-                (
-                    "estimate.part40",
-                    "min(1 if estimate.part39 < 16 else estimate.part39, 16, 4) if stride2.partial_sum == 1 else 1",
-                ),
-                ("estimate.part41", "gcd(16, stride4.partial_sum, stride3.partial_sum, stride2.partial_sum, N)"),
-                (
-                    "estimate.part42",
-                    "min(1 if estimate.part41 < 16 else estimate.part41, 16, 4) if stride1.partial_sum == 1 else 1",
-                ),
-                (
-                    "estimate.part43",
-                    "max(min(estimate.part38, tile.b), min(estimate.part40, tile.h), min(estimate.part42, tile.i))",
-                ),
-                (
-                    "estimate.part44",
-                    (
-                        "fitted.nest_prologue + (0.0 + float(estimate.part5) *"
-                        " (fitted.nest_issue * float(estimate.part25 * 5) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part25, estimate.part18)) +"
-                        " estimate.part35) / 1.0 + (fitted.nest_access * float(cdiv(estimate.part25, estimate.part30))"
-                        " + estimate.part35 + (0.0 if min(estimate.part30,"
-                        " cdiv(tile.e * tile.i * tile.h * tile.b, config.warps * gpu.warp_size)) == estimate.part19"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part25))) / 1.0) + 0.0"
-                        " + (fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part36 > 1 else 0.0))) +"
-                        " 1.0 * (fitted.nest_issue * 0.0 +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part20 * estimate.part21 * estimate.part22,"
-                        " estimate.part43)) + (0.0 if min(estimate.part43,"
-                        " cdiv(tile.i * tile.h * tile.b, config.warps * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part23)) / 1.0) +"
-                        " (0.0 + estimate.part23 * (fitted.nest_shuffle *"
-                        " log2(float(min(gpu.warp_size, cdiv(tile.e, estimate.part19)))) +"
-                        " (fitted.nest_across_warps if estimate.part24 >"
-                        " min(gpu.warp_size, cdiv(tile.e, estimate.part19)) else 0.0)) * 1.0) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part45",
-                    (
-                        "float(cdiv(estimate.part3, gpu.sms) * config.warps * gpu.warp_size) * estimate.part44 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part46",
-                    (
-                        "max(float(cdiv(estimate.part3, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part32, rate.threads) /"
-                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(float(estimate.part36 - 1) * (0.0 + estimate.part11 + estimate.part11), 0.0), 1.0)),"
-                        " 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part47", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
-                (
-                    "estimate.part48",
-                    (
-                        "0.0 + float(estimate.part5) * (1.0 /"
-                        " (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part36 - 1)))) + 1.0 *"
-                        " (0.0 / estimate.part47)"
-                    ),
-                ),
-                ("estimate.part49", "float(estimate.part3) * fitted.nest_dispatch / rate.clock"),
-                ("estimate.part50", "fit(N, min(4096 // next_power_of_2(split.e), config.merge))"),
-                ("estimate.part51", "fit(G * R, 4096 // (next_power_of_2(split.e) * estimate.part50))"),
-                ("estimate.part52", "fit(B, 4096 // (next_power_of_2(split.e) * estimate.part51 * estimate.part50))"),
-                ("estimate.part53", "next_power_of_2(split.e) * estimate.part52 * estimate.part51 * estimate.part50"),
-                ("estimate.part54", "float(fit(8, estimate.part53 // 512))"),
-                ("estimate.part55", "float(min(estimate.part0 * split.e, estimate.part2) * 4)"),
-                (
-                    "estimate.part56",
-                    "tiles(B, estimate.part52) * tiles(G * R, estimate.part51) * tiles(N, estimate.part50)",
-                ),
-                ("estimate.part57", "float(max(N, 1)) / float(cdiv(max(N, 1), estimate.part50))"),
-                ("estimate.part58", "estimate.part8 / float(cdiv(max(G * R, 1), estimate.part51))"),
-                ("estimate.part59", "float(max(B, 1)) / float(cdiv(max(B, 1), estimate.part52))"),
-                ("estimate.part60", "1.0 * estimate.part57 * estimate.part58 * estimate.part59"),
-                ("estimate.part61", "estimate.part60 * float(max(split.e, 1)) * 4.0"),
-                ("estimate.part62", "gcd(16, stride3.partial_sum, stride2.partial_sum, stride1.partial_sum, split.e)"),
-                (
-                    "estimate.part63",
-                    (
-                        "max(min(min(1 if estimate.part62 < 16 else estimate.part62, 16, 4)"
-                        " if stride4.partial_sum == 1 else 1, next_power_of_2(split.e)),"
-                        " min(estimate.part38, estimate.part52), min(estimate.part40, estimate.part51),"
-                        " min(estimate.part42, estimate.part50))"
-                    ),
-                ),
-                ("estimate.part64", "fit(8, estimate.part53 // 512) * gpu.warp_size"),
-                ("estimate.part65", "max(min(estimate.part63, estimate.part53 // estimate.part64), 1)"),
-                (
-                    "estimate.part66",
-                    (
-                        "cdiv(estimate.part50, min(estimate.part64, cdiv(estimate.part50, estimate.part65))) *"
-                        " cdiv(estimate.part51, min(estimate.part51,"
-                        " cdiv(estimate.part64 * estimate.part65, estimate.part50))) *"
-                        " cdiv(estimate.part52, min(estimate.part52,"
-                        " cdiv(estimate.part64 * estimate.part65, estimate.part51 * estimate.part50)))"
-                    ),
-                ),
-                (
-                    "estimate.part67",
-                    (
-                        "min(next_power_of_2(split.e), cdiv(estimate.part64 * estimate.part65, estimate.part52 *"
-                        " estimate.part51 * estimate.part50))"
-                    ),
-                ),
-                ("estimate.part68", "estimate.part66 * cdiv(next_power_of_2(split.e), estimate.part67)"),
-                (
-                    "estimate.part69",
-                    (
-                        "16.0 + (0.0 + (1.0 if estimate.part63 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part68) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part68, estimate.part66))) + 1.0"
-                    ),
-                ),
-                ("estimate.part70", "min(min(estimate.part69, 255.0), rate.registers / float(estimate.part64))"),
-                (
-                    "estimate.part71",
-                    (
-                        "(0.0 + 1.0 * (0.0 + estimate.part61 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.e, 1))"
-                        " if stride4.partial_sum == 1 else 1.0), estimate.part59 *"
-                        " (float(max(split.e, 1)) if estimate.part59 >= float(stride4.partial_sum) else 1.0)"
-                        " if stride3.partial_sum == 1 else 1.0), estimate.part58 *"
-                        " (estimate.part59 if estimate.part58 >= float(stride3.partial_sum) else 1.0)"
-                        " if stride2.partial_sum == 1 else 1.0), estimate.part57 *"
-                        " (estimate.part58 if estimate.part57 >= float(stride2.partial_sum) else 1.0)"
-                        " if stride1.partial_sum == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part60 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part59 if stride3.delta == 1"
-                        " else 1.0), estimate.part58 * (estimate.part59"
-                        " if estimate.part58 >= float(stride3.delta) else 1.0) if stride2.delta == 1 else 1.0),"
-                        " estimate.part57 * (estimate.part58 if estimate.part57 >= float(stride2.delta) else 1.0)"
-                        " if stride1.delta == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part69 - estimate.part70) * float(estimate.part64) * 1.0)) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part72", "float(cdiv(estimate.part56, gpu.sms)) * estimate.part71 / rate.clock"),
-                ("estimate.part73", "gcd(16, stride3.delta, stride1.delta, G * R)"),
-                (
-                    "estimate.part74",
-                    (
-                        "max(min(min(1 if gcd(16, stride2.delta, stride1.delta, B) < 16"
-                        " else gcd(16, stride2.delta, stride1.delta, B), 16, 4) if stride3.delta == 1"
-                        " else 1, estimate.part52), min(min(1 if estimate.part73 < 16 else estimate.part73, 16, 4)"
-                        " if stride2.delta == 1 else 1, estimate.part51),"
-                        " min(min(1 if gcd(16, stride3.delta, stride2.delta, N) < 16"
-                        " else gcd(16, stride3.delta, stride2.delta, N), 16, 4) if stride1.delta == 1"
-                        " else 1, estimate.part50))"
-                    ),
-                ),
-                (
-                    "estimate.part75",
-                    (
-                        "min(next_power_of_2(split.e), cdiv(gpu.warp_size * estimate.part65, estimate.part52 *"
-                        " estimate.part51 * estimate.part50))"
-                    ),
-                ),
-                (
-                    "estimate.part76",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part68 * 3) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part68, estimate.part63)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part66, estimate.part74)) +"
-                        " (0.0 if min(estimate.part74, cdiv(estimate.part50 * estimate.part51 * estimate.part52,"
-                        " estimate.part64)) == estimate.part65"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part66))) / 1.0) +"
-                        " (0.0 + float(estimate.part66) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part75)) +"
-                        " (fitted.nest_across_warps if estimate.part67 > estimate.part75 else 0.0)) * 1.0) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part77",
-                    (
-                        "float(cdiv(estimate.part56, gpu.sms) * estimate.part64) * estimate.part76 / rate.lanes /"
-                        " rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part78",
-                    (
-                        "max(float(cdiv(estimate.part56, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part70, rate.threads) / float(estimate.part64),"
-                        " float(gpu.shared_bytes) / max(0.0 * (0.0 + estimate.part61), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part79", "0.0 + 1.0 * (1.0 / estimate.part47)"),
-                ("estimate.part80", "float(estimate.part56) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.nest_warp_start", "4.06"),
-                ("fitted.nest_dram", "1.08"),
-                ("fitted.nest_l2_share", "0.305"),
-                ("fitted.nest_l2_bypassed", "1.85"),
-                ("fitted.nest_memory_latency", "169.0"),
-                ("fitted.nest_shuffle_latency", "9.58"),
-                ("fitted.nest_instruction_latency", "2.87"),
-                ("fitted.nest_queueing", "126.0"),
-                ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.nest_registers", "1.03"),
-                ("fitted.nest_scalar_registers", "1.6"),
-                ("fitted.nest_load_run", "52.6"),
-                ("fitted.nest_store_run", "143.0"),
-                ("fitted.nest_spill_bytes", "5.32"),
-                ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_peeled", "6.42"),
-                ("fitted.nest_prologue", "40.1"),
-                ("fitted.nest_issue", "0.414"),
-                ("fitted.nest_access", "7.56"),
-                ("fitted.nest_conversion", "8.58"),
-                ("fitted.nest_converted", "1.04"),
-                ("fitted.nest_step", "24.6"),
-                ("fitted.nest_staged", "21.1"),
-                ("fitted.nest_shuffle", "0.876"),
-                ("fitted.nest_across_warps", "25.9"),
-                ("fitted.nest_pipelined", "0.837"),
-                ("fitted.nest_dispatch", "1.96"),
-                ("invariance.batch", "B + G + R"),
-                ("invariance.is_requested", "False"),
-                ("invariance.columns", "N + D"),
-            ),
-            legal=(
-                "max(launch.elements, next_power_of_2(split.e)) <= 65536",
-                "config.warps * gpu.warp_size <= 1024",
-                "gpu.pdl or config.overlap == 'none'",
-            ),
-            sensible=(
-                "tile.e <= next_power_of_2(E)",
-                "tile.i <= next_power_of_2(N)",
-                "tile.h <= next_power_of_2(G * R)",
-                "tile.b <= next_power_of_2(B)",
-                (
-                    "min(64, next_power_of_2(E) * next_power_of_2(N) * next_power_of_2(G * R) * next_power_of_2(B)) <="
-                    " launch.elements"
-                ),
-                "split.e <= next_power_of_2(cdiv(E, tile.e))",
-                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
-                "launch.elements <= 128 * config.warps * gpu.warp_size",
-            ),
-            scratch=(
-                runtime.Tensor("partial_sum", "f32", ("split.e", "B", "G * R", "N"), role="scratch"),
-            ),
-            launches=(
-                runtime.Launch(
-                    "document_attention_backward_delta_split_partials",
-                    programs="tiles(B, tile.b) * tiles(G * R, tile.h) * tiles(N, tile.i) * tiles(split.e, 1)",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("do", "o", "partial_sum"),
-                    scalars=(),
-                    values=(
-                        "tiles(split.e, 1)",
-                        "tiles(N, tile.i)",
-                        "tiles(G * R, tile.h)",
-                        "N",
-                        "E",
-                        "B",
-                        "G",
-                        "R",
-                        "split.e",
-                        "dtype(call.int)",
-                        "tile.b",
-                        "tile.h",
-                        "tile.i",
-                        "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
-                        (
-                            "1 if (8 if gcd(16, E, stride4.do, stride3.do, stride2.do) < 8 and tile.e >= 512"
-                            " and E > 0 and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
-                            " and stride4.do >= 0 and stride3.do >= 0 and stride2.do >= 0 and stride1.o == 1"
-                            " and aligned.o > 0 and stride4.o >= 0 and stride4.o % 8 == stride4.do % 8"
-                            " and stride3.o >= 0 and stride3.o % 8 == stride3.do % 8 and stride2.o >= 0"
-                            " and stride2.o % 8 == stride2.do % 8 else 1) > 1 else 0 if stride1.do == 1"
-                            " and stride1.o == 1 and E > 0 and E % 2 == 1"
-                            " else gcd(16, E, stride4.do, stride3.do, stride2.do, stride4.o, stride3.o, stride2.o)"
-                            " if gcd(16, E, stride4.do, stride3.do, stride2.do, stride4.o, stride3.o, stride2.o) < 16"
-                            " else 1"
-                        ),
-                        "tile.e",
-                        "cdiv(tile.e, 16)",
-                        (
-                            "tiles(E + ((8 if gcd(16, E, stride4.do, stride3.do, stride2.do) < 8 and tile.e >= 512"
-                            " and E > 0 and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
-                            " and stride4.do >= 0 and stride3.do >= 0 and stride2.do >= 0 and stride1.o == 1"
-                            " and aligned.o > 0 and stride4.o >= 0 and stride4.o % 8 == stride4.do % 8"
-                            " and stride3.o >= 0 and stride3.o % 8 == stride3.do % 8 and stride2.o >= 0"
-                            " and stride2.o % 8 == stride2.do % 8 else 1) - 1), tile.e) == split.e"
-                        ),
-                        (
-                            "8 if gcd(16, E, stride4.do, stride3.do, stride2.do) < 8 and tile.e >= 512 and E > 0"
-                            " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
-                            " and stride4.do >= 0 and stride3.do >= 0 and stride2.do >= 0 and stride1.o == 1"
-                            " and aligned.o > 0 and stride4.o >= 0 and stride4.o % 8 == stride4.do % 8"
-                            " and stride3.o >= 0 and stride3.o % 8 == stride3.do % 8 and stride2.o >= 0"
-                            " and stride2.o % 8 == stride2.do % 8 else 1"
-                        ),
-                        "config.stages",
-                        "divides(tile.e, E)",
-                        (
-                            "(8 if gcd(16, E, stride4.do, stride3.do, stride2.do) < 8 and tile.e >= 512 and E > 0"
-                            " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
-                            " and stride4.do >= 0 and stride3.do >= 0 and stride2.do >= 0 and stride1.o == 1"
-                            " and aligned.o > 0 and stride4.o >= 0 and stride4.o % 8 == stride4.do % 8"
-                            " and stride3.o >= 0 and stride3.o % 8 == stride3.do % 8 and stride2.o >= 0"
-                            " and stride2.o % 8 == stride2.do % 8 else 1)"
-                            " if (8 if gcd(16, E, stride4.do, stride3.do, stride2.do) < 8 and tile.e >= 512"
-                            " and E > 0 and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
-                            " and stride4.do >= 0 and stride3.do >= 0 and stride2.do >= 0 and stride1.o == 1"
-                            " and aligned.o > 0 and stride4.o >= 0 and stride4.o % 8 == stride4.do % 8"
-                            " and stride3.o >= 0 and stride3.o % 8 == stride3.do % 8 and stride2.o >= 0"
-                            " and stride2.o % 8 == stride2.do % 8 else 1) > 1 else 1"
-                            " if (8 if gcd(16, E, stride4.do, stride3.do, stride2.do) < 8 and tile.e >= 512"
-                            " and E > 0 and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
-                            " and stride4.do >= 0 and stride3.do >= 0 and stride2.do >= 0 and stride1.o == 1"
-                            " and aligned.o > 0 and stride4.o >= 0 and stride4.o % 8 == stride4.do % 8"
-                            " and stride3.o >= 0 and stride3.o % 8 == stride3.do % 8 and stride2.o >= 0"
-                            " and stride2.o % 8 == stride2.do % 8 else 1) > 1 else 0 if stride1.do == 1"
-                            " and stride1.o == 1 and E > 0 and E % 2 == 1"
-                            " else gcd(16, E, stride4.do, stride3.do, stride2.do, stride4.o, stride3.o, stride2.o)"
-                            " if gcd(16, E, stride4.do, stride3.do, stride2.do, stride4.o, stride3.o, stride2.o) < 16"
-                            " else 1"
-                        ),
-                        "'' if config.cache == 'default' else 'evict_first'",
-                    ),
-                ),
-                runtime.Launch(
-                    "document_attention_backward_delta_split_merge",
-                    programs=(
-                        "tiles(B, fit(B, 4096 // (next_power_of_2(split.e) *"
-                        " fit(G * R, 4096 // (next_power_of_2(split.e) *"
-                        " fit(N, min(4096 // next_power_of_2(split.e), config.merge)))) *"
-                        " fit(N, min(4096 // next_power_of_2(split.e), config.merge))))) *"
-                        " tiles(G * R, fit(G * R, 4096 //"
-                        " (next_power_of_2(split.e) * fit(N, min(4096 // next_power_of_2(split.e), config.merge))))) *"
-                        " tiles(N, fit(N, min(4096 // next_power_of_2(split.e), config.merge)))"
-                    ),
-                    warps=(
-                        "fit(8, next_power_of_2(split.e) *"
-                        " fit(B, 4096 // (next_power_of_2(split.e) *"
-                        " fit(G * R, 4096 // (next_power_of_2(split.e) *"
-                        " fit(N, min(4096 // next_power_of_2(split.e), config.merge)))) *"
-                        " fit(N, min(4096 // next_power_of_2(split.e), config.merge)))) *"
-                        " fit(G * R, 4096 // (next_power_of_2(split.e) *"
-                        " fit(N, min(4096 // next_power_of_2(split.e), config.merge)))) *"
-                        " fit(N, min(4096 // next_power_of_2(split.e), config.merge)) // 512)"
-                    ),
-                    pdl="config.overlap != 'none'",
-                    tensors=("delta", "partial_sum"),
-                    scalars=(),
-                    values=(
-                        "tiles(N, fit(N, min(4096 // next_power_of_2(split.e), config.merge)))",
-                        (
-                            "tiles(G * R, fit(G * R, 4096 //"
-                            " (next_power_of_2(split.e) * fit(N,"
-                            " min(4096 // next_power_of_2(split.e), config.merge)))))"
-                        ),
-                        "N",
-                        "B",
-                        "G",
-                        "R",
-                        "split.e",
-                        "dtype(call.int)",
-                        (
-                            "fit(B, 4096 // (next_power_of_2(split.e) *"
-                            " fit(G * R, 4096 // (next_power_of_2(split.e) *"
-                            " fit(N, min(4096 // next_power_of_2(split.e), config.merge)))) *"
-                            " fit(N, min(4096 // next_power_of_2(split.e), config.merge))))"
-                        ),
-                        (
-                            "fit(G * R, 4096 // (next_power_of_2(split.e) *"
-                            " fit(N, min(4096 // next_power_of_2(split.e), config.merge))))"
-                        ),
-                        "fit(N, min(4096 // next_power_of_2(split.e), config.merge))",
-                        "divides(fit(N, min(4096 // next_power_of_2(split.e), config.merge)), N)",
-                        "next_power_of_2(split.e)",
-                        "config.overlap",
-                    ),
-                ),
-            ),
-        ),
-        runtime.Variant(
-            name="row",
-            digest="fb06234d82bf",
-            preferred=(
-                "next_power_of_2(E) <= 16384 and not"
-                " ((stride4.do == stride2.do * G * R * N or B == 1)"
-                " and (stride3.do == stride2.do * N or G * R == 1)"
-                " and (stride4.o == stride2.o * G * R * N or B == 1)"
-                " and (stride3.o == stride2.o * N or G * R == 1)"
-                " and (stride3.delta == stride1.delta * G * R * N or B == 1)"
-                " and (stride2.delta == stride1.delta * N or G * R == 1)"
-                " and not divides(fit(64, max(16, 2 * N - 1)), N))"
-            ),
-            knobs=(
-                runtime.Knob(
-                    "tile.i",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(N, min(gpu.tile, max(512, B * G * R * N * E // (2 * gpu.sms))) // next_power_of_2(E))",
-                    alternatives=(
-                        (
-                            "fit(N, min(min(gpu.tile, max(512, B * G * R * N * E // (2 * gpu.sms))) //"
-                            " next_power_of_2(E), gpu.tile // 2 // next_power_of_2(E)))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.h",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    (
-                        "fit(G * R, min(gpu.tile, max(512, B * G * R * N * E // (2 * gpu.sms))) //"
-                        " (tile.i * next_power_of_2(E)))"
-                    ),
-                    alternatives=(
-                        (
-                            "fit(G * R, min(min(gpu.tile, max(512, B * G * R * N * E // (2 * gpu.sms))) //"
-                            " (tile.i * next_power_of_2(E)), gpu.tile // 2 // (tile.i * next_power_of_2(E))))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.b",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    (
-                        "fit(B, min(gpu.tile, max(512, B * G * R * N * E // (2 * gpu.sms))) //"
-                        " (tile.h * tile.i * next_power_of_2(E)))"
-                    ),
-                    alternatives=(
-                        (
-                            "fit(B, min(min(gpu.tile, max(512, B * G * R * N * E // (2 * gpu.sms))) //"
-                            " (tile.h * tile.i * next_power_of_2(E)), gpu.tile // 2 //"
-                            " (tile.h * tile.i * next_power_of_2(E))))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "warps",
-                    (1, 2, 4, 8, 16, 32),
-                    "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))",
-                    alternatives=(
-                        "fit(32, launch.elements // 1024)",
-                        (
-                            "fit(32, launch.elements // 2048) if launch.elements >= 8192"
-                            " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "cache",
-                    ("default", "stream", "bypass"),
-                    "'stream' if 0.0 + float(B * G * R * N * 4) <= rate.l2_bytes else 'default'",
-                ),
-                runtime.Knob(
-                    "overlap",
-                    ("none", "late", "early", "prefetch"),
-                    (
-                        "('late' if cdiv(B, tile.b) * cdiv(G * R, tile.h) * cdiv(N, tile.i) * tile.b * tile.h * tile.i"
-                        " * cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
-                        " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
-                        " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
-                        " if next_power_of_2(E) >= 128 else next_power_of_2(E)) > 16384 * gpu.sms"
-                        " and cdiv(B, tile.b) * cdiv(G * R, tile.h) * cdiv(N, tile.i) * tile.b * tile.h * tile.i *"
-                        " cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
-                        " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
-                        " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
-                        " if next_power_of_2(E) >= 128 else next_power_of_2(E)) <= 32768 * gpu.sms else 'prefetch')"
-                        " if gpu.pdl else 'none'"
-                    ),
-                ),
-            ),
-            estimate=(
-                "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part1 + estimate.part1 +"
-                " (0.0 + float(estimate.part0 * 4))) / rate.memory, estimate.part29, estimate.part35,"
-                " (estimate.part36 * (estimate.part37 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part16)) * 1.0)) * fitted.nest_shuffle_latency +"
-                " estimate.part34 * max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part28)"
-                " + max(estimate.part36 * estimate.part37 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part38) + fitted.nest_not_overlapped *"
-                " (estimate.part29 + estimate.part35 + estimate.part38))"
-            ),
-            terms=(
-                ("launch.elements", "tile.b * tile.h * tile.i * next_power_of_2(E)"),
-                ("estimate.part0", "B * G * R * N"),
-                ("estimate.part1", "float(estimate.part0 * E * 2)"),
-                ("estimate.part2", "tiles(B, tile.b) * tiles(G * R, tile.h) * tiles(N, tile.i)"),
-                ("estimate.part3", "float(max(N, 1)) / float(cdiv(max(N, 1), tile.i))"),
-                ("estimate.part4", "float(max(G * R, 1)) / float(cdiv(max(G * R, 1), tile.h))"),
-                ("estimate.part5", "float(max(B, 1)) / float(cdiv(max(B, 1), tile.b))"),
-                ("estimate.part6", "1.0 * float(max(E, 1)) * estimate.part3 * estimate.part4 * estimate.part5 * 2.0"),
-                ("estimate.part7", "gcd(16, stride3.do, stride2.do, stride1.do, B)"),
-                ("estimate.part8", "gcd(16, E, stride4.do, stride3.do, stride2.do, stride4.o, stride3.o, stride2.o)"),
-                (
-                    "estimate.part9",
-                    (
-                        "max(0 if stride1.do == 1 and stride1.o == 1 and E > 0 and E % 2 == 1 else estimate.part8"
-                        " if estimate.part8 < 16 else 1, 1)"
-                    ),
-                ),
-                ("estimate.part10", "gcd(16, stride4.do, stride2.do, stride1.do, G * R)"),
-                ("estimate.part11", "gcd(16, stride4.do, stride3.do, stride1.do, N)"),
-                ("estimate.part12", "gcd(16, stride4.do, stride3.do, stride2.do, E)"),
-                (
-                    "estimate.part13",
-                    (
-                        "max(min(min(estimate.part9 if estimate.part7 < 16 else estimate.part7, 16, 8)"
-                        " if stride4.do == 1 else 1, tile.b),"
-                        " min(min(estimate.part9 if estimate.part10 < 16 else estimate.part10, 16, 8)"
-                        " if stride3.do == 1 else 1, tile.h),"
-                        " min(min(estimate.part9 if estimate.part11 < 16 else estimate.part11, 16, 8)"
-                        " if stride2.do == 1 else 1, tile.i),"
-                        " min(min(estimate.part9 if estimate.part12 < 16 else estimate.part12, 16, 8)"
-                        " if stride1.do == 1 else 1, next_power_of_2(E)))"
-                    ),
-                ),
-                (
-                    "estimate.part14",
-                    (
-                        "cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
-                        " if next_power_of_2(E) >= 128 else next_power_of_2(E)"
-                    ),
-                ),
-                (
-                    "estimate.part15",
-                    (
-                        "max(min(estimate.part13, tile.b * tile.h * tile.i * next_power_of_2(E) //"
-                        " (config.warps * gpu.warp_size)), 1)"
-                    ),
-                ),
-                ("estimate.part16", "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(E), estimate.part15))"),
-                (
-                    "estimate.part17",
-                    (
-                        "cdiv(tile.i, min(tile.i, cdiv(config.warps * gpu.warp_size * estimate.part15,"
-                        " next_power_of_2(E))))"
-                    ),
-                ),
-                (
-                    "estimate.part18",
-                    (
-                        "cdiv(tile.h, min(tile.h, cdiv(config.warps * gpu.warp_size * estimate.part15, tile.i *"
-                        " next_power_of_2(E))))"
-                    ),
-                ),
-                (
-                    "estimate.part19",
-                    (
-                        "cdiv(tile.b, min(tile.b, cdiv(config.warps * gpu.warp_size * estimate.part15, tile.h * tile.i"
-                        " * next_power_of_2(E))))"
-                    ),
-                ),
-                (
-                    "estimate.part20",
-                    (
-                        "cdiv(cdiv(max(E, 1), estimate.part14) * estimate.part14, estimate.part16) * estimate.part17 *"
-                        " estimate.part18 * estimate.part19"
-                    ),
-                ),
-                ("estimate.part21", "gcd(16, stride3.o, stride2.o, stride1.o, B)"),
-                ("estimate.part22", "gcd(16, stride4.o, stride2.o, stride1.o, G * R)"),
-                ("estimate.part23", "gcd(16, stride4.o, stride3.o, stride1.o, N)"),
-                ("estimate.part24", "gcd(16, stride4.o, stride3.o, stride2.o, E)"),
-                (
-                    "estimate.part25",
-                    (
-                        "max(min(min(estimate.part9 if estimate.part21 < 16 else estimate.part21, 16, 8)"
-                        " if stride4.o == 1 else 1, tile.b),"
-                        " min(min(estimate.part9 if estimate.part22 < 16 else estimate.part22, 16, 8)"
-                        " if stride3.o == 1 else 1, tile.h),"
-                        " min(min(estimate.part9 if estimate.part23 < 16 else estimate.part23, 16, 8)"
-                        " if stride2.o == 1 else 1, tile.i),"
-                        " min(min(estimate.part9 if estimate.part24 < 16 else estimate.part24, 16, 8)"
-                        " if stride1.o == 1 else 1, next_power_of_2(E)))"
-                    ),
-                ),
-                (
-                    "estimate.part26",
-                    (
-                        "16.0 + (0.0 + (0.5 if estimate.part13 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part20) + (0.5 if estimate.part25 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part20) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part20, estimate.part17 * estimate.part18 * estimate.part19))) + 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part27",
-                    "min(min(estimate.part26, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part28",
-                    (
-                        "(0.0 + 1.0 * (0.0 + estimate.part6 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, estimate.part5 if stride4.do == 1"
-                        " else 1.0), estimate.part4 * (estimate.part5 if estimate.part4 >= float(stride4.do) else 1.0)"
-                        " if stride3.do == 1 else 1.0), estimate.part3 *"
-                        " (estimate.part4 if estimate.part3 >= float(stride3.do) else 1.0) if stride2.do == 1"
-                        " else 1.0), float(max(E, 1)) * (estimate.part3 if float(max(E, 1)) >= float(stride2.do)"
-                        " else 1.0) if stride1.do == 1 else 1.0) * 2.0)) * 1.0 / 1.0 + estimate.part6 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, estimate.part5 if stride4.o == 1"
-                        " else 1.0), estimate.part4 * (estimate.part5 if estimate.part4 >= float(stride4.o) else 1.0)"
-                        " if stride3.o == 1 else 1.0), estimate.part3 *"
-                        " (estimate.part4 if estimate.part3 >= float(stride3.o) else 1.0) if stride2.o == 1 else 1.0),"
-                        " float(max(E, 1)) * (estimate.part3 if float(max(E, 1)) >= float(stride2.o) else 1.0)"
-                        " if stride1.o == 1 else 1.0) * 2.0)) * 1.0 / 1.0 + 1.0 * estimate.part3 * estimate.part4 *"
-                        " estimate.part5 * 4.0 * (1.0 + fitted.nest_store_run /"
-                        " (max(max(max(1.0, estimate.part5 if stride3.delta == 1 else 1.0), estimate.part4 *"
-                        " (estimate.part5 if estimate.part4 >= float(stride3.delta) else 1.0)"
-                        " if stride2.delta == 1 else 1.0), estimate.part3 *"
-                        " (estimate.part4 if estimate.part3 >= float(stride2.delta) else 1.0)"
-                        " if stride1.delta == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part26 - estimate.part27) * float(config.warps * gpu.warp_size) * 1.0)) /"
-                        " fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part29", "float(cdiv(estimate.part2, gpu.sms)) * estimate.part28 / rate.clock"),
-                ("estimate.part30", "gcd(16, stride3.delta, stride1.delta, G * R)"),
-                (
-                    "estimate.part31",
-                    (
-                        "max(min(min(1 if gcd(16, stride2.delta, stride1.delta, B) < 16"
-                        " else gcd(16, stride2.delta, stride1.delta, B), 16, 4) if stride3.delta == 1 else 1, tile.b),"
-                        " min(min(1 if estimate.part30 < 16 else estimate.part30, 16, 4) if stride2.delta == 1"
-                        " else 1, tile.h), min(min(1 if gcd(16, stride3.delta, stride2.delta, N) < 16"
-                        " else gcd(16, stride3.delta, stride2.delta, N), 16, 4) if stride1.delta == 1 else 1, tile.i))"
-                    ),
-                ),
-                ("estimate.part32", "float(estimate.part17 * estimate.part18 * estimate.part19)"),
-                ("estimate.part33", "min(gpu.warp_size, cdiv(next_power_of_2(E), estimate.part15))"),
-                (
-                    "estimate.part34",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part20 * 5) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part20, estimate.part13)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part20, estimate.part25)) +"
-                        " (0.0 if min(estimate.part25, cdiv(next_power_of_2(E) * tile.i * tile.h * tile.b,"
-                        " config.warps * gpu.warp_size)) == estimate.part15"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part20))) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part17 * estimate.part18 * estimate.part19,"
-                        " estimate.part31)) + (0.0 if min(estimate.part31,"
-                        " cdiv(tile.i * tile.h * tile.b, config.warps * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part32)) / 1.0) +"
-                        " (0.0 + estimate.part32 * (fitted.nest_shuffle * log2(float(estimate.part33)) +"
-                        " (fitted.nest_across_warps if estimate.part16 > estimate.part33 else 0.0)) * 1.0) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part35",
-                    (
-                        "float(cdiv(estimate.part2, gpu.sms) * config.warps * gpu.warp_size) * estimate.part34 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part36",
-                    (
-                        "max(float(cdiv(estimate.part2, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part27, rate.threads) /"
-                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part6 + estimate.part6), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part37", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part38", "float(estimate.part2) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.nest_warp_start", "4.06"),
-                ("fitted.nest_dram", "1.08"),
-                ("fitted.nest_memory_latency", "169.0"),
-                ("fitted.nest_shuffle_latency", "9.58"),
-                ("fitted.nest_instruction_latency", "2.87"),
-                ("fitted.nest_queueing", "126.0"),
-                ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.nest_scalar_registers", "1.6"),
-                ("fitted.nest_registers", "1.03"),
-                ("fitted.nest_load_run", "52.6"),
-                ("fitted.nest_store_run", "143.0"),
-                ("fitted.nest_spill_bytes", "5.32"),
-                ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_prologue", "40.1"),
-                ("fitted.nest_issue", "0.414"),
-                ("fitted.nest_access", "7.56"),
-                ("fitted.nest_conversion", "8.58"),
-                ("fitted.nest_converted", "1.04"),
-                ("fitted.nest_shuffle", "0.876"),
-                ("fitted.nest_across_warps", "25.9"),
-                ("fitted.nest_pipelined", "0.837"),
-                ("fitted.nest_dispatch", "1.96"),
-                ("invariance.batch", "B + G + R"),
-                ("invariance.is_requested", "False"),
-                ("invariance.columns", "N + D"),
-            ),
-            legal=(
-                "max(launch.elements, 1) <= 65536",
-                "config.warps * gpu.warp_size <= 1024",
-                "gpu.pdl or config.overlap == 'none'",
-            ),
-            sensible=(
-                "tile.i <= next_power_of_2(N)",
-                "tile.h <= next_power_of_2(G * R)",
-                "tile.b <= next_power_of_2(B)",
-                "min(64, next_power_of_2(N) * next_power_of_2(G * R) * next_power_of_2(B)) <= launch.elements",
-                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
-                "launch.elements <= 128 * config.warps * gpu.warp_size",
-            ),
-            launches=(
-                runtime.Launch(
-                    "document_attention_backward_delta_row",
-                    programs="tiles(B, tile.b) * tiles(G * R, tile.h) * tiles(N, tile.i)",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("do", "o", "delta"),
-                    scalars=(),
-                    values=(
-                        "tiles(N, tile.i)",
-                        "tiles(G * R, tile.h)",
-                        "N",
-                        "E",
-                        "B",
-                        "G",
-                        "R",
-                        "dtype(call.int)",
-                        "tile.b",
-                        "tile.h",
-                        "tile.i",
-                        "next_power_of_2(E)",
-                        (
-                            "0 if stride1.do == 1 and stride1.o == 1 and E > 0 and E % 2 == 1"
-                            " else gcd(16, E, stride4.do, stride3.do, stride2.do, stride4.o, stride3.o, stride2.o)"
-                            " if gcd(16, E, stride4.do, stride3.do, stride2.do, stride4.o, stride3.o, stride2.o) < 16"
-                            " else 1"
-                        ),
-                        (
-                            "divides(cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
-                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
-                            " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
-                            " if next_power_of_2(E) >= 128 else next_power_of_2(E)), E)"
-                        ),
-                        (
-                            "cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
-                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
-                            " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
-                            " if next_power_of_2(E) >= 128 else next_power_of_2(E)) -"
-                            " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
-                            " if next_power_of_2(E) >= 128 else next_power_of_2(E))"
-                        ),
-                        (
-                            "cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
-                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
-                            " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
-                            " if next_power_of_2(E) >= 128 else next_power_of_2(E))"
-                        ),
-                        "config.overlap",
-                        "cdiv(next_power_of_2(E), 16)",
-                        "'' if config.cache == 'default' else 'evict_first'",
-                        "'evict_first' if config.cache == 'bypass' else ''",
-                    ),
-                ),
-            ),
-        ),
-        runtime.Variant(
-            name="looped",
-            digest="0391b4e7146b",
-            preferred=(
-                "E > 8192 and not ((stride4.do == stride2.do * G * R * N or B == 1)"
-                " and (stride3.do == stride2.do * N or G * R == 1)"
-                " and (stride4.o == stride2.o * G * R * N or B == 1)"
-                " and (stride3.o == stride2.o * N or G * R == 1)"
-                " and (stride3.delta == stride1.delta * G * R * N or B == 1)"
-                " and (stride2.delta == stride1.delta * N or G * R == 1)"
-                " and not divides(fit(64, max(16, 2 * N - 1)), N))"
-            ),
-            knobs=(
-                runtime.Knob(
-                    "tile.e",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(E, 2 * gpu.tile)",
-                    alternatives=(
-                        "fit(E, 8192 if E > 8192 else 2 * gpu.tile)",
-                        (
-                            "fit(E, min(2 * gpu.tile, 64 if 8 * E >= 448 * cdiv(E, 64) else 32"
-                            " if 8 * E >= 224 * cdiv(E, 32) else 16)"
-                            " if 5 * E < 4 * fit(E, 2 * gpu.tile) * cdiv(E, fit(E, 2 * gpu.tile)) else 2 * gpu.tile)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.i",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(N, min(2 * gpu.tile // tile.e, N * B * G * R // (2 * gpu.sms)))",
-                    alternatives=(
-                        "fit(N, min(2 * gpu.tile // tile.e, gpu.tile // 2 // tile.e, N * B * G * R // (2 * gpu.sms)))",
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.h",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(G * R, min(2 * gpu.tile // (tile.i * tile.e), G * R * B * cdiv(N, tile.i) // (2 * gpu.sms)))",
-                    alternatives=(
-                        (
-                            "fit(G * R, min(2 * gpu.tile // (tile.i * tile.e), gpu.tile // 2 // (tile.i * tile.e), G *"
-                            " R * B * cdiv(N, tile.i) // (2 * gpu.sms)))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.b",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    (
-                        "fit(B, min(2 * gpu.tile // (tile.h * tile.i * tile.e), B * cdiv(G * R, tile.h) *"
-                        " cdiv(N, tile.i) // (2 * gpu.sms)))"
-                    ),
-                    alternatives=(
-                        (
-                            "fit(B, min(2 * gpu.tile // (tile.h * tile.i * tile.e), gpu.tile // 2 //"
-                            " (tile.h * tile.i * tile.e), B * cdiv(G * R, tile.h) * cdiv(N, tile.i) // (2 * gpu.sms)))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "warps",
-                    (1, 2, 4, 8, 16, 32),
-                    (
-                        "fit(32, launch.elements // 1024) if gpu.tile < launch.elements"
-                        " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
-                    ),
-                    alternatives=(
-                        "fit(32, launch.elements // 1024)",
-                    ),
-                ),
-                runtime.Knob(
-                    "stages",
-                    (1, 2, 3, 4),
-                    (
-                        "1 if (8 if gcd(16, E, stride4.do, stride3.do, stride2.do) < 8 and tile.e >= 512 and E > 0"
-                        " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
-                        " and stride4.do >= 0 and stride3.do >= 0 and stride2.do >= 0 and stride1.o == 1"
-                        " and aligned.o > 0 and stride4.o >= 0 and stride4.o % 8 == stride4.do % 8"
-                        " and stride3.o >= 0 and stride3.o % 8 == stride3.do % 8 and stride2.o >= 0"
-                        " and stride2.o % 8 == stride2.do % 8 else 1) > 1 else 3 if launch.elements <= 4096 else 1"
-                    ),
-                ),
-                runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
-                runtime.Knob(
-                    "overlap",
-                    ("none", "late", "early", "prefetch"),
-                    (
-                        "('late' if (cdiv(B, tile.b) * cdiv(G * R, tile.h) * cdiv(N, tile.i) * tile.b * tile.h *"
-                        " tile.i * tile.e > 16384 * gpu.sms"
-                        " or cdiv(E + ((8 if gcd(16, E, stride4.do, stride3.do, stride2.do) < 8 and tile.e >= 512"
-                        " and E > 0 and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
-                        " and stride4.do >= 0 and stride3.do >= 0 and stride2.do >= 0 and stride1.o == 1"
-                        " and aligned.o > 0 and stride4.o >= 0 and stride4.o % 8 == stride4.do % 8"
-                        " and stride3.o >= 0 and stride3.o % 8 == stride3.do % 8 and stride2.o >= 0"
-                        " and stride2.o % 8 == stride2.do % 8 else 1) - 1), tile.e) > 2)"
-                        " and cdiv(B, tile.b) * cdiv(G * R, tile.h) * cdiv(N, tile.i) * tile.b * tile.h * tile.i *"
-                        " tile.e <= 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none'"
-                    ),
-                ),
-            ),
-            estimate=(
-                "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part1 + estimate.part1 +"
-                " (0.0 + float(estimate.part0 * 4))) / rate.memory, estimate.part32, estimate.part38,"
-                " (estimate.part39 * (estimate.part40 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part22)) * 1.0)) * fitted.nest_shuffle_latency +"
-                " estimate.part37 * max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part31)"
-                " + max(estimate.part39 * estimate.part40 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part41) + fitted.nest_not_overlapped *"
-                " (estimate.part32 + estimate.part38 + estimate.part41))"
-            ),
-            terms=(
-                ("launch.elements", "tile.b * tile.h * tile.i * tile.e"),
-                ("estimate.part0", "B * G * R * N"),
-                ("estimate.part1", "float(estimate.part0 * E * 2)"),
-                ("estimate.part2", "tiles(B, tile.b) * tiles(G * R, tile.h) * tiles(N, tile.i)"),
-                (
-                    "estimate.part3",
-                    (
-                        "8 if gcd(16, E, stride4.do, stride3.do, stride2.do) < 8 and tile.e >= 512 and E > 0"
-                        " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
-                        " and stride4.do >= 0 and stride3.do >= 0 and stride2.do >= 0 and stride1.o == 1"
-                        " and aligned.o > 0 and stride4.o >= 0 and stride4.o % 8 == stride4.do % 8"
-                        " and stride3.o >= 0 and stride3.o % 8 == stride3.do % 8 and stride2.o >= 0"
-                        " and stride2.o % 8 == stride2.do % 8 else 1"
-                    ),
-                ),
-                ("estimate.part4", "cdiv(E + (estimate.part3 - 1), tile.e)"),
-                ("estimate.part5", "float(max(E, 1)) / float(cdiv(max(E, 1), tile.e))"),
-                ("estimate.part6", "float(max(N, 1)) / float(cdiv(max(N, 1), tile.i))"),
-                ("estimate.part7", "float(max(G * R, 1)) / float(cdiv(max(G * R, 1), tile.h))"),
-                ("estimate.part8", "float(max(B, 1)) / float(cdiv(max(B, 1), tile.b))"),
-                ("estimate.part9", "1.0 * estimate.part5 * estimate.part6 * estimate.part7 * estimate.part8 * 2.0"),
-                ("estimate.part10", "gcd(16, stride3.do, stride2.do, stride1.do, B)"),
-                ("estimate.part11", "gcd(16, E, stride4.do, stride3.do, stride2.do, stride4.o, stride3.o, stride2.o)"),
-                (
-                    "estimate.part12",
-                    (
-                        "max(1 if estimate.part3 > 1 else 0 if stride1.do == 1 and stride1.o == 1 and E > 0"
-                        " and E % 2 == 1 else estimate.part11 if estimate.part11 < 16 else 1, 1)"
-                    ),
-                ),
-                ("estimate.part13", "gcd(16, stride4.do, stride2.do, stride1.do, G * R)"),
-                ("estimate.part14", "gcd(16, stride4.do, stride3.do, stride1.do, N)"),
-                ("estimate.part15", "gcd(16, stride4.do, stride3.do, stride2.do, E)"),
-                (
-                    "estimate.part16",
-                    (
-                        "max(min(min(estimate.part12 if estimate.part10 < 16 else estimate.part10, 16, 8)"
-                        " if stride4.do == 1 else 1, tile.b),"
-                        " min(min(estimate.part12 if estimate.part13 < 16 else estimate.part13, 16, 8)"
-                        " if stride3.do == 1 else 1, tile.h),"
-                        " min(min(estimate.part12 if estimate.part14 < 16 else estimate.part14, 16, 8)"
-                        " if stride2.do == 1 else 1, tile.i),"
-                        " min(min(estimate.part12 if estimate.part15 < 16 else estimate.part15, 16, 8)"
-                        " if stride1.do == 1 else 1, tile.e), min(estimate.part3, 8))"
-                    ),
-                ),
-                (
-                    "estimate.part17",
-                    "max(min(estimate.part16, tile.b * tile.h * tile.i * tile.e // (config.warps * gpu.warp_size)), 1)",
-                ),
-                (
-                    "estimate.part18",
-                    "cdiv(tile.i, min(tile.i, cdiv(config.warps * gpu.warp_size * estimate.part17, tile.e)))",
-                ),
-                (
-                    "estimate.part19",
-                    "cdiv(tile.h, min(tile.h, cdiv(config.warps * gpu.warp_size * estimate.part17, tile.i * tile.e)))",
-                ),
-                (
-                    "estimate.part20",
-                    (
-                        "cdiv(tile.b, min(tile.b, cdiv(config.warps * gpu.warp_size * estimate.part17, tile.h * tile.i"
-                        " * tile.e)))"
-                    ),
-                ),
-                ("estimate.part21", "float(estimate.part18 * estimate.part19 * estimate.part20)"),
-                ("estimate.part22", "min(config.warps * gpu.warp_size, cdiv(tile.e, estimate.part17))"),
-                (
-                    "estimate.part23",
-                    "cdiv(tile.e, estimate.part22) * estimate.part18 * estimate.part19 * estimate.part20",
-                ),
-                ("estimate.part24", "gcd(16, stride3.o, stride2.o, stride1.o, B)"),
-                ("estimate.part25", "gcd(16, stride4.o, stride2.o, stride1.o, G * R)"),
-                ("estimate.part26", "gcd(16, stride4.o, stride3.o, stride1.o, N)"),
-                ("estimate.part27", "gcd(16, stride4.o, stride3.o, stride2.o, E)"),
-                (
-                    "estimate.part28",
-                    (
-                        "max(min(min(estimate.part12 if estimate.part24 < 16 else estimate.part24, 16, 8)"
-                        " if stride4.o == 1 else 1, tile.b),"
-                        " min(min(estimate.part12 if estimate.part25 < 16 else estimate.part25, 16, 8)"
-                        " if stride3.o == 1 else 1, tile.h),"
-                        " min(min(estimate.part12 if estimate.part26 < 16 else estimate.part26, 16, 8)"
-                        " if stride2.o == 1 else 1, tile.i),"
-                        " min(min(estimate.part12 if estimate.part27 < 16 else estimate.part27, 16, 8)"
-                        " if stride1.o == 1 else 1, tile.e), min(estimate.part3, 8))"
-                    ),
-                ),
-                (
-                    "estimate.part29",
-                    (
-                        "16.0 + (0.0 + fitted.nest_registers * estimate.part21) +"
-                        " (0.0 + (0.5 if estimate.part16 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part23) + (0.5 if estimate.part28 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part23) + float(estimate.part23) + fitted.nest_registers *"
-                        " float(estimate.part23))"
-                    ),
-                ),
-                (
-                    "estimate.part30",
-                    "min(min(estimate.part29, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part31",
-                    (
-                        "(0.0 + float(estimate.part4) * (0.0 + estimate.part9 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, estimate.part8 if stride4.do == 1"
-                        " else 1.0), estimate.part7 * (estimate.part8 if estimate.part7 >= float(stride4.do) else 1.0)"
-                        " if stride3.do == 1 else 1.0), estimate.part6 *"
-                        " (estimate.part7 if estimate.part6 >= float(stride3.do) else 1.0) if stride2.do == 1"
-                        " else 1.0), estimate.part5 * (estimate.part6 if estimate.part5 >= float(stride2.do) else 1.0)"
-                        " if stride1.do == 1 else 1.0) * 2.0)) * 1.0 / 1.0 + estimate.part9 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, estimate.part8 if stride4.o == 1"
-                        " else 1.0), estimate.part7 * (estimate.part8 if estimate.part7 >= float(stride4.o) else 1.0)"
-                        " if stride3.o == 1 else 1.0), estimate.part6 *"
-                        " (estimate.part7 if estimate.part6 >= float(stride3.o) else 1.0) if stride2.o == 1 else 1.0),"
-                        " estimate.part5 * (estimate.part6 if estimate.part5 >= float(stride2.o) else 1.0)"
-                        " if stride1.o == 1 else 1.0) * 2.0)) * 1.0 / 1.0) + 1.0 *"
-                        " (0.0 + 1.0 * estimate.part6 * estimate.part7 * estimate.part8 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part8 if stride3.delta == 1"
-                        " else 1.0), estimate.part7 * (estimate.part8 if estimate.part7 >= float(stride3.delta)"
-                        " else 1.0) if stride2.delta == 1 else 1.0), estimate.part6 *"
-                        " (estimate.part7 if estimate.part6 >= float(stride2.delta) else 1.0)"
-                        " if stride1.delta == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part29 - estimate.part30) * float(config.warps * gpu.warp_size) *"
-                        " float(max(estimate.part4, 1)))) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part32", "float(cdiv(estimate.part2, gpu.sms)) * estimate.part31 / rate.clock"),
-                ("estimate.part33", "fitted.nest_peeled * float(estimate.part23) if estimate.part3 > 1 else 0.0"),
-                ("estimate.part34", "config.stages if estimate.part17 > 1 else 1"),
-                ("estimate.part35", "gcd(16, stride3.delta, stride1.delta, G * R)"),
-                (
-                    "estimate.part36",
-                    (
-                        "max(min(min(1 if gcd(16, stride2.delta, stride1.delta, B) < 16"
-                        " else gcd(16, stride2.delta, stride1.delta, B), 16, 4) if stride3.delta == 1 else 1, tile.b),"
-                        " min(min(1 if estimate.part35 < 16 else estimate.part35, 16, 4) if stride2.delta == 1"
-                        " else 1, tile.h), min(min(1 if gcd(16, stride3.delta, stride2.delta, N) < 16"
-                        " else gcd(16, stride3.delta, stride2.delta, N), 16, 4) if stride1.delta == 1 else 1, tile.i))"
-                    ),
-                ),
-                (
-                    "estimate.part37",
-                    (
-                        "fitted.nest_prologue + (0.0 + float(estimate.part4) *"
-                        " (fitted.nest_issue * float(estimate.part23 * 5) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part23, estimate.part16)) +"
-                        " estimate.part33) / 1.0 + (fitted.nest_access * float(cdiv(estimate.part23, estimate.part28))"
-                        " + estimate.part33 + (0.0 if min(estimate.part28,"
-                        " cdiv(tile.e * tile.i * tile.h * tile.b, config.warps * gpu.warp_size)) == estimate.part17"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part23))) / 1.0) + 0.0"
-                        " + (fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part34 > 1 else 0.0))) +"
-                        " 1.0 * (fitted.nest_issue * 0.0 +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part18 * estimate.part19 * estimate.part20,"
-                        " estimate.part36)) + (0.0 if min(estimate.part36,"
-                        " cdiv(tile.i * tile.h * tile.b, config.warps * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part21)) / 1.0) +"
-                        " (0.0 + estimate.part21 * (fitted.nest_shuffle *"
-                        " log2(float(min(gpu.warp_size, cdiv(tile.e, estimate.part17)))) +"
-                        " (fitted.nest_across_warps if estimate.part22 >"
-                        " min(gpu.warp_size, cdiv(tile.e, estimate.part17)) else 0.0)) * 1.0) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part38",
-                    (
-                        "float(cdiv(estimate.part2, gpu.sms) * config.warps * gpu.warp_size) * estimate.part37 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part39",
-                    (
-                        "max(float(cdiv(estimate.part2, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part30, rate.threads) /"
-                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(float(estimate.part34 - 1) * (0.0 + estimate.part9 + estimate.part9), 0.0), 1.0)),"
-                        " 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                (
-                    "estimate.part40",
-                    (
-                        "0.0 + float(estimate.part4) * (1.0 /"
-                        " (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part34 - 1)))) + 1.0 *"
-                        " (0.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"
-                    ),
-                ),
-                ("estimate.part41", "float(estimate.part2) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.nest_warp_start", "4.06"),
-                ("fitted.nest_dram", "1.08"),
-                ("fitted.nest_memory_latency", "169.0"),
-                ("fitted.nest_shuffle_latency", "9.58"),
-                ("fitted.nest_instruction_latency", "2.87"),
-                ("fitted.nest_queueing", "126.0"),
-                ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.nest_registers", "1.03"),
-                ("fitted.nest_scalar_registers", "1.6"),
-                ("fitted.nest_load_run", "52.6"),
-                ("fitted.nest_store_run", "143.0"),
-                ("fitted.nest_spill_bytes", "5.32"),
-                ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_peeled", "6.42"),
-                ("fitted.nest_prologue", "40.1"),
-                ("fitted.nest_issue", "0.414"),
-                ("fitted.nest_access", "7.56"),
-                ("fitted.nest_conversion", "8.58"),
-                ("fitted.nest_converted", "1.04"),
-                ("fitted.nest_step", "24.6"),
-                ("fitted.nest_staged", "21.1"),
-                ("fitted.nest_shuffle", "0.876"),
-                ("fitted.nest_across_warps", "25.9"),
-                ("fitted.nest_pipelined", "0.837"),
-                ("fitted.nest_dispatch", "1.96"),
-                ("invariance.batch", "B + G + R"),
-                ("invariance.is_requested", "False"),
-                ("invariance.columns", "N + D"),
-            ),
-            legal=(
-                "max(launch.elements, 1) <= 65536",
-                "config.warps * gpu.warp_size <= 1024",
-                "gpu.pdl or config.overlap == 'none'",
-            ),
-            sensible=(
-                "tile.e <= next_power_of_2(E)",
-                "tile.i <= next_power_of_2(N)",
-                "tile.h <= next_power_of_2(G * R)",
-                "tile.b <= next_power_of_2(B)",
-                (
-                    "min(64, next_power_of_2(E) * next_power_of_2(N) * next_power_of_2(G * R) * next_power_of_2(B)) <="
-                    " launch.elements"
-                ),
-                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
-                "launch.elements <= 128 * config.warps * gpu.warp_size",
-            ),
-            launches=(
-                runtime.Launch(
-                    "document_attention_backward_delta_looped",
-                    programs="tiles(B, tile.b) * tiles(G * R, tile.h) * tiles(N, tile.i)",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("do", "o", "delta"),
-                    scalars=(),
-                    values=(
-                        "tiles(N, tile.i)",
-                        "tiles(G * R, tile.h)",
-                        "N",
-                        "E",
-                        "B",
-                        "G",
-                        "R",
-                        "dtype(call.int)",
-                        "tile.b",
-                        "tile.h",
-                        "tile.i",
-                        "config.overlap",
-                        (
-                            "1 if (8 if gcd(16, E, stride4.do, stride3.do, stride2.do) < 8 and tile.e >= 512"
-                            " and E > 0 and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
-                            " and stride4.do >= 0 and stride3.do >= 0 and stride2.do >= 0 and stride1.o == 1"
-                            " and aligned.o > 0 and stride4.o >= 0 and stride4.o % 8 == stride4.do % 8"
-                            " and stride3.o >= 0 and stride3.o % 8 == stride3.do % 8 and stride2.o >= 0"
-                            " and stride2.o % 8 == stride2.do % 8 else 1) > 1 else 0 if stride1.do == 1"
-                            " and stride1.o == 1 and E > 0 and E % 2 == 1"
-                            " else gcd(16, E, stride4.do, stride3.do, stride2.do, stride4.o, stride3.o, stride2.o)"
-                            " if gcd(16, E, stride4.do, stride3.do, stride2.do, stride4.o, stride3.o, stride2.o) < 16"
-                            " else 1"
-                        ),
-                        "cdiv(tile.e, 16)",
-                        "tile.e",
-                        (
-                            "8 if gcd(16, E, stride4.do, stride3.do, stride2.do) < 8 and tile.e >= 512 and E > 0"
-                            " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
-                            " and stride4.do >= 0 and stride3.do >= 0 and stride2.do >= 0 and stride1.o == 1"
-                            " and aligned.o > 0 and stride4.o >= 0 and stride4.o % 8 == stride4.do % 8"
-                            " and stride3.o >= 0 and stride3.o % 8 == stride3.do % 8 and stride2.o >= 0"
-                            " and stride2.o % 8 == stride2.do % 8 else 1"
-                        ),
-                        "config.stages",
-                        "divides(tile.e, E)",
-                        (
-                            "(8 if gcd(16, E, stride4.do, stride3.do, stride2.do) < 8 and tile.e >= 512 and E > 0"
-                            " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
-                            " and stride4.do >= 0 and stride3.do >= 0 and stride2.do >= 0 and stride1.o == 1"
-                            " and aligned.o > 0 and stride4.o >= 0 and stride4.o % 8 == stride4.do % 8"
-                            " and stride3.o >= 0 and stride3.o % 8 == stride3.do % 8 and stride2.o >= 0"
-                            " and stride2.o % 8 == stride2.do % 8 else 1)"
-                            " if (8 if gcd(16, E, stride4.do, stride3.do, stride2.do) < 8 and tile.e >= 512"
-                            " and E > 0 and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
-                            " and stride4.do >= 0 and stride3.do >= 0 and stride2.do >= 0 and stride1.o == 1"
-                            " and aligned.o > 0 and stride4.o >= 0 and stride4.o % 8 == stride4.do % 8"
-                            " and stride3.o >= 0 and stride3.o % 8 == stride3.do % 8 and stride2.o >= 0"
-                            " and stride2.o % 8 == stride2.do % 8 else 1) > 1 else 1"
-                            " if (8 if gcd(16, E, stride4.do, stride3.do, stride2.do) < 8 and tile.e >= 512"
-                            " and E > 0 and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
-                            " and stride4.do >= 0 and stride3.do >= 0 and stride2.do >= 0 and stride1.o == 1"
-                            " and aligned.o > 0 and stride4.o >= 0 and stride4.o % 8 == stride4.do % 8"
-                            " and stride3.o >= 0 and stride3.o % 8 == stride3.do % 8 and stride2.o >= 0"
-                            " and stride2.o % 8 == stride2.do % 8 else 1) > 1 else 0 if stride1.do == 1"
-                            " and stride1.o == 1 and E > 0 and E % 2 == 1"
-                            " else gcd(16, E, stride4.do, stride3.do, stride2.do, stride4.o, stride3.o, stride2.o)"
-                            " if gcd(16, E, stride4.do, stride3.do, stride2.do, stride4.o, stride3.o, stride2.o) < 16"
-                            " else 1"
-                        ),
-                        "'' if config.cache == 'default' else 'evict_first'",
-                        "'evict_first' if config.cache == 'bypass' else ''",
-                    ),
-                ),
-            ),
-        ),
-    ),
+    variants=(SPLIT_FLAT, ROW_FLAT, LOOPED_FLAT, SPLIT, ROW, LOOPED),
 )

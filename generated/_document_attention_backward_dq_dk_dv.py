@@ -1945,8 +1945,8 @@ def document_attention_backward_dq_dk_dv_looped(
 
 @gluon.jit(do_not_specialize=["row_tiles", "batch_count", "split_i_r", "group", "g_count", "R"])
 def document_attention_backward_dq_dk_dv_hopper(
-    do_ptr, saved_lse_ptr, delta_ptr, q_ptr, k_ptr, v_ptr, document_ptr, dk_ptr, dv_ptr, progress_ptr, partial_sum_ptr,
-    partial_sum_2_ptr, dq_sum_ptr,
+    do_ptr, saved_lse_ptr, delta_ptr, q_ptr, k_ptr, v_ptr, document_ptr, dk_ptr, dv_ptr, progress_ptr, dq_sum_ptr,
+    partial_sum_ptr, partial_sum_2_ptr,
     scale: tl.float32,
     do_stride_0, do_stride_1, do_stride_2, do_stride_3,
     saved_lse_stride_0, saved_lse_stride_1, saved_lse_stride_2,
@@ -1958,15 +1958,16 @@ def document_attention_backward_dq_dk_dv_hopper(
     dk_stride_0, dk_stride_1, dk_stride_2, dk_stride_3,
     dv_stride_0, dv_stride_1, dv_stride_2, dv_stride_3,
     progress_stride_0,
+    dq_sum_stride_0, dq_sum_stride_1, dq_sum_stride_2, dq_sum_stride_3,
     partial_sum_stride_0, partial_sum_stride_1, partial_sum_stride_2, partial_sum_stride_3, partial_sum_stride_4,
     partial_sum_2_stride_0, partial_sum_2_stride_1, partial_sum_2_stride_2, partial_sum_2_stride_3,
     partial_sum_2_stride_4,
-    dq_sum_stride_0, dq_sum_stride_1, dq_sum_stride_2, dq_sum_stride_3,
     N, D, E, row_tiles, batch_count, split_i_r, group, g_count, R,
     HEAD_MULTIPLE: tl.constexpr, INT: tl.constexpr, T: tl.constexpr, BLOCK_TILE_ROW: tl.constexpr,
-    BLOCK_D: tl.constexpr, BLOCK_I: tl.constexpr, BLOCK_J: tl.constexpr, OVERLAP: tl.constexpr, causal: tl.constexpr,
-    want_dk: tl.constexpr, want_dv: tl.constexpr, BLOCK_I_SCAN: tl.constexpr, SPLIT: tl.constexpr, EVEN_D: tl.constexpr,
-    BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr, HAS_DK: tl.constexpr, HAS_DV: tl.constexpr,
+    BLOCK_D: tl.constexpr, BLOCK_E: tl.constexpr, BLOCK_I: tl.constexpr, IS_WIDE: tl.constexpr, BLOCK_J: tl.constexpr,
+    OVERLAP: tl.constexpr, causal: tl.constexpr, want_dk: tl.constexpr, want_dv: tl.constexpr,
+    BLOCK_I_SCAN: tl.constexpr, BLOCK_I_KEY: tl.constexpr, EVEN_D: tl.constexpr, SPLIT: tl.constexpr,
+    EVEN_E: tl.constexpr, HAS_DK: tl.constexpr, HAS_DV: tl.constexpr,
     q_desc, do_desc, k_desc, v_desc, dq_sum_desc,
 ):
     """One warp group loads, and two take a tile of keys through its queries, with five matmuls a step. Writes dk, dv,
@@ -1984,16 +1985,16 @@ def document_attention_backward_dq_dk_dv_hopper(
         )
     work_queue = hopper.make_work_queue(INT, 16)
     key_ring = hopper.make_ring(
-        (hopper.allocate(T, 1, BLOCK_TILE_ROW, BLOCK_D), hopper.allocate(T, 1, BLOCK_TILE_ROW, BLOCK_D)), True, 2
+        (hopper.allocate(T, 1, BLOCK_TILE_ROW, BLOCK_D), hopper.allocate(T, 1, BLOCK_TILE_ROW, BLOCK_E)), True, 2
     )
     query_ring = hopper.make_ring(
-        (hopper.allocate(T, 2, BLOCK_I, BLOCK_D), hopper.allocate(T, 2, BLOCK_I, BLOCK_D)), True, 2
+        (hopper.allocate(T, 2, BLOCK_I, BLOCK_D), hopper.allocate(T, 2, BLOCK_I, BLOCK_E)), True, 2
     )
     saved_lse_ring = hopper.allocate_columns(tl.float32, 2, BLOCK_I)
     delta_ring = hopper.allocate_columns(tl.float32, 2, BLOCK_I)
     document_ring = hopper.allocate_columns(INT, 2, BLOCK_I)
     weight_tiles = hopper.allocate(T, 2, BLOCK_TILE_ROW, BLOCK_I)
-    staging_tiles = hopper.allocate(tl.float32, 2, BLOCK_J, BLOCK_J)
+    staging_tiles = hopper.allocate(T if IS_WIDE else tl.float32, 2, BLOCK_J, BLOCK_J)
     kl.pdl_wait(OVERLAP)
     gl.warp_specialize(
         [
@@ -2011,29 +2012,29 @@ def document_attention_backward_dq_dk_dv_hopper(
             (
                 document_attention_backward_dq_dk_dv_hopper_consumer,
                 (
-                    0, work_queue, key_ring, query_ring, saved_lse_ring, document_ring, delta_ring, weight_tiles,
-                    staging_tiles, document_ptr, dk_ptr, dv_ptr, progress_ptr, partial_sum_ptr, partial_sum_2_ptr,
-                    scale, document_stride_0, document_stride_1, dk_stride_0, dk_stride_1, dk_stride_2, dk_stride_3,
-                    dv_stride_0, dv_stride_1, dv_stride_2, dv_stride_3, dq_sum_stride_0, dq_sum_stride_1,
-                    dq_sum_stride_2, partial_sum_stride_0, partial_sum_stride_1, partial_sum_stride_2,
+                    0, work_queue, key_ring, query_ring, saved_lse_ring, delta_ring, document_ring, staging_tiles,
+                    weight_tiles, document_ptr, dk_ptr, dv_ptr, dq_sum_ptr, progress_ptr, partial_sum_ptr,
+                    partial_sum_2_ptr, scale, document_stride_0, document_stride_1, dk_stride_0, dk_stride_1,
+                    dk_stride_2, dk_stride_3, dv_stride_0, dv_stride_1, dv_stride_2, dv_stride_3, dq_sum_stride_0,
+                    dq_sum_stride_1, dq_sum_stride_2, partial_sum_stride_0, partial_sum_stride_1, partial_sum_stride_2,
                     partial_sum_stride_3, partial_sum_stride_4, partial_sum_2_stride_0, partial_sum_2_stride_1,
-                    partial_sum_2_stride_2, partial_sum_2_stride_3, partial_sum_2_stride_4, N, D, E, R, BLOCK_I,
-                    BLOCK_D, causal, BLOCK_TILE_ROW, BLOCK_J, want_dk, want_dv, INT, T, SPLIT, HEAD_MULTIPLE, EVEN_D,
-                    BLOCK_E, EVEN_E, HAS_DK, HAS_DV, dq_sum_desc
+                    partial_sum_2_stride_2, partial_sum_2_stride_3, partial_sum_2_stride_4, N, D, E, R, IS_WIDE,
+                    BLOCK_I, BLOCK_D, BLOCK_E, BLOCK_J, causal, BLOCK_TILE_ROW, want_dk, want_dv, INT, BLOCK_I_KEY,
+                    HEAD_MULTIPLE, EVEN_D, T, SPLIT, EVEN_E, HAS_DK, HAS_DV, dq_sum_desc
                 )
             ),
             (
                 document_attention_backward_dq_dk_dv_hopper_consumer,
                 (
-                    1, work_queue, key_ring, query_ring, saved_lse_ring, document_ring, delta_ring, weight_tiles,
-                    staging_tiles, document_ptr, dk_ptr, dv_ptr, progress_ptr, partial_sum_ptr, partial_sum_2_ptr,
-                    scale, document_stride_0, document_stride_1, dk_stride_0, dk_stride_1, dk_stride_2, dk_stride_3,
-                    dv_stride_0, dv_stride_1, dv_stride_2, dv_stride_3, dq_sum_stride_0, dq_sum_stride_1,
-                    dq_sum_stride_2, partial_sum_stride_0, partial_sum_stride_1, partial_sum_stride_2,
+                    1, work_queue, key_ring, query_ring, saved_lse_ring, delta_ring, document_ring, staging_tiles,
+                    weight_tiles, document_ptr, dk_ptr, dv_ptr, dq_sum_ptr, progress_ptr, partial_sum_ptr,
+                    partial_sum_2_ptr, scale, document_stride_0, document_stride_1, dk_stride_0, dk_stride_1,
+                    dk_stride_2, dk_stride_3, dv_stride_0, dv_stride_1, dv_stride_2, dv_stride_3, dq_sum_stride_0,
+                    dq_sum_stride_1, dq_sum_stride_2, partial_sum_stride_0, partial_sum_stride_1, partial_sum_stride_2,
                     partial_sum_stride_3, partial_sum_stride_4, partial_sum_2_stride_0, partial_sum_2_stride_1,
-                    partial_sum_2_stride_2, partial_sum_2_stride_3, partial_sum_2_stride_4, N, D, E, R, BLOCK_I,
-                    BLOCK_D, causal, BLOCK_TILE_ROW, BLOCK_J, want_dk, want_dv, INT, T, SPLIT, HEAD_MULTIPLE, EVEN_D,
-                    BLOCK_E, EVEN_E, HAS_DK, HAS_DV, dq_sum_desc
+                    partial_sum_2_stride_2, partial_sum_2_stride_3, partial_sum_2_stride_4, N, D, E, R, IS_WIDE,
+                    BLOCK_I, BLOCK_D, BLOCK_E, BLOCK_J, causal, BLOCK_TILE_ROW, want_dk, want_dv, INT, BLOCK_I_KEY,
+                    HEAD_MULTIPLE, EVEN_D, T, SPLIT, EVEN_E, HAS_DK, HAS_DV, dq_sum_desc
                 )
             ),
         ],
@@ -2160,24 +2161,27 @@ def document_attention_backward_dq_dk_dv_hopper_producer(
 
 @gluon.jit
 def document_attention_backward_dq_dk_dv_hopper_consumer(
-    CONSUMER: tl.constexpr, work_queue, key_ring, query_ring, saved_lse_ring, document_ring, delta_ring, weight_tiles,
-    staging_tiles,
-    document_ptr, dk_ptr, dv_ptr, progress_ptr, partial_sum_ptr, partial_sum_2_ptr,
+    CONSUMER: tl.constexpr, work_queue, key_ring, query_ring, saved_lse_ring, delta_ring, document_ring, staging_tiles,
+    weight_tiles,
+    document_ptr, dk_ptr, dv_ptr, dq_sum_ptr, progress_ptr, partial_sum_ptr, partial_sum_2_ptr,
     scale,
     document_stride_0, document_stride_1, dk_stride_0, dk_stride_1, dk_stride_2, dk_stride_3, dv_stride_0, dv_stride_1,
     dv_stride_2, dv_stride_3, dq_sum_stride_0, dq_sum_stride_1, dq_sum_stride_2, partial_sum_stride_0,
     partial_sum_stride_1, partial_sum_stride_2, partial_sum_stride_3, partial_sum_stride_4, partial_sum_2_stride_0,
     partial_sum_2_stride_1, partial_sum_2_stride_2, partial_sum_2_stride_3, partial_sum_2_stride_4,
     N, D, E, R,
-    BLOCK_I: tl.constexpr, BLOCK_D: tl.constexpr, causal: tl.constexpr, BLOCK_TILE_ROW: tl.constexpr,
-    BLOCK_J: tl.constexpr, want_dk: tl.constexpr, want_dv: tl.constexpr, INT: tl.constexpr, T: tl.constexpr,
-    SPLIT: tl.constexpr, HEAD_MULTIPLE: tl.constexpr, EVEN_D: tl.constexpr, BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr,
-    HAS_DK: tl.constexpr, HAS_DV: tl.constexpr,
+    IS_WIDE: tl.constexpr, BLOCK_I: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_E: tl.constexpr, BLOCK_J: tl.constexpr,
+    causal: tl.constexpr, BLOCK_TILE_ROW: tl.constexpr, want_dk: tl.constexpr, want_dv: tl.constexpr, INT: tl.constexpr,
+    BLOCK_I_KEY: tl.constexpr, HEAD_MULTIPLE: tl.constexpr, EVEN_D: tl.constexpr, T: tl.constexpr, SPLIT: tl.constexpr,
+    EVEN_E: tl.constexpr, HAS_DK: tl.constexpr, HAS_DV: tl.constexpr,
     dq_sum_desc,
 ):
-    """Takes its half of each tile's keys through their queries."""
-    SCORE_LAYOUT: tl.constexpr = hopper.mma_layout(BLOCK_I, 16)
-    ACC_LAYOUT: tl.constexpr = hopper.mma_layout(BLOCK_D, 16)
+    """Takes each tile of keys through its queries, for half of the keys or of the features."""
+    SCORE_LAYOUT: tl.constexpr = hopper.mma_layout(BLOCK_I // 2 if IS_WIDE else BLOCK_I, 16)
+    DK_LAYOUT: tl.constexpr = hopper.mma_layout(BLOCK_D // 2 if IS_WIDE else BLOCK_D, 16)
+    DV_LAYOUT: tl.constexpr = hopper.mma_layout(BLOCK_E // 2 if IS_WIDE else BLOCK_E, 16)
+    DK_STORE_LAYOUT: tl.constexpr = hopper.in_fours(BLOCK_J, BLOCK_D // 2 if IS_WIDE else BLOCK_D, 1)
+    DV_STORE_LAYOUT: tl.constexpr = hopper.in_fours(BLOCK_J, BLOCK_E // 2 if IS_WIDE else BLOCK_E, 1)
     tiles_done = 0
     steps_done = 0
     posted = hopper.read(work_queue, tiles_done, 9)
@@ -2186,100 +2190,192 @@ def document_attention_backward_dq_dk_dv_hopper_consumer(
         j_last = tl.minimum(row_start + BLOCK_TILE_ROW, row_count) - 1
         unmasked_lo = tl.maximum(0, j_last) if causal else 0
         is_short = row_start + BLOCK_TILE_ROW > row_count
-        dk_sum = gl.zeros((BLOCK_J, BLOCK_D), tl.float32, ACC_LAYOUT)
-        dv_sum = gl.zeros((BLOCK_J, BLOCK_D), tl.float32, ACC_LAYOUT)
+        dk_sum = gl.zeros((BLOCK_J, BLOCK_D // 2 if IS_WIDE else BLOCK_D), tl.float32, DK_LAYOUT)
+        dv_sum = gl.zeros((BLOCK_J, BLOCK_E // 2 if IS_WIDE else BLOCK_E), tl.float32, DV_LAYOUT)
         first_step = steps_done
         end_step = first_step + (steps * R).to(tl.int32)
         hopper.wait_full(key_ring, tiles_done, True)
-        hopper.wait_full(query_ring, steps_done, True)
-        next_qk_2 = hopper.wgmma(
-            hopper.own_rows(hopper.held_tile(key_ring, steps_done, 0), CONSUMER),
-            hopper.slot(query_ring, steps_done).permute((1, 0))
-        )
-        qk = hopper.wait(0, next_qk_2)
-        for step in range(steps - 1, -1, -1):
-            start = part_lo + step * BLOCK_I
-            for r in range(0, R):
-                next_dp = hopper.wgmma(
-                    hopper.own_rows(hopper.held_tile(key_ring, steps_done, 1), CONSUMER),
-                    hopper.slot(query_ring, steps_done, 1).permute((1, 0))
-                )
-                saved_lse = hopper.load_columns(query_ring, steps_done, saved_lse_ring, SCORE_LAYOUT)
+        if IS_WIDE:
+            hopper.wait_full(query_ring, steps_done, True)
+            next_qk_2 = hopper.wgmma(
+                hopper.held_tile(key_ring, steps_done, 0),
+                hopper.half_of(hopper.slot(query_ring, steps_done), CONSUMER, 0).permute((1, 0))
+            )
+            next_dp_2 = hopper.wgmma(
+                hopper.held_tile(key_ring, steps_done, 1),
+                hopper.half_of(hopper.slot(query_ring, steps_done, 1), CONSUMER, 0).permute((1, 0))
+            )
+            qk = hopper.wait(1, next_qk_2)
+            dp = hopper.wait(0, next_dp_2)
+            for step in range(steps - 1, -1, -1):
+                start = part_lo + step * BLOCK_I
+                for r in range(0, R):
+                    saved_lse = hopper.load_columns(query_ring, steps_done, saved_lse_ring, SCORE_LAYOUT, CONSUMER)
+                    delta = hopper.load_columns(query_ring, steps_done, delta_ring, SCORE_LAYOUT, CONSUMER)
 
-                # let p2 = exp(s2 - shift2)
-                p2 = tl.exp2(scale * 1.4426950408889634 * qk - saved_lse)
-                weight = p2
-                start_test = start + BLOCK_I > (tl.minimum(N, -2147483647) if not (want_dk or want_dv) else N)
-                start_test = (start < unmasked_lo) | start_test | (start + BLOCK_I > part_hi)
-                if start_test | (unsure != 0) | is_short:
-                    document = hopper.load_columns(query_ring, steps_done, document_ring, SCORE_LAYOUT)
-                    first_row = row_start + CONSUMER * BLOCK_J
-                    j = first_row + hopper.lanes(BLOCK_J, 0, SCORE_LAYOUT, INT)
-                    j_mask = j < row_count
-                    i_base = hopper.column_base(start, BLOCK_I, SCORE_LAYOUT)
-                    i = i_base + hopper.column_offset(BLOCK_I, SCORE_LAYOUT)
+                    # let p2 = exp(s2 - shift2)
+                    p2 = tl.exp2(scale * 1.4426950408889634 * qk - saved_lse)
+                    weight = p2
+                    start_test = start + BLOCK_I > (tl.minimum(N, -2147483647) if not (want_dk or want_dv) else N)
+                    start_test = (start < unmasked_lo) | start_test | (start + BLOCK_I > part_hi)
+                    if start_test | (unsure != 0) | is_short:
+                        document = hopper.load_columns(query_ring, steps_done, document_ring, SCORE_LAYOUT, CONSUMER)
+                        first_row = row_start + (0 if IS_WIDE else CONSUMER * BLOCK_J)
+                        j = first_row + hopper.lanes(BLOCK_J, 0, SCORE_LAYOUT, INT)
+                        j_mask = j < row_count
+                        start_plus_consumer = start + CONSUMER * (BLOCK_I // 2 if IS_WIDE else BLOCK_I)
+                        i_base = hopper.column_base(
+                            start_plus_consumer, BLOCK_I // 2 if IS_WIDE else BLOCK_I, SCORE_LAYOUT
+                        )
+                        i = i_base + hopper.column_offset(BLOCK_I // 2 if IS_WIDE else BLOCK_I, SCORE_LAYOUT)
 
-                    # let seen = document[b, i] == document[b, j] and (j <= i or not causal)
-                    j_term = tl.maximum(0, j) if causal else 0
-                    i_test = (
-                        i
-                        >= tl.minimum(
+                        # let seen = document[b, i] == document[b, j] and (j <= i or not causal)
+                        j_term = tl.maximum(0, j) if causal else 0
+                        j_minimum = tl.minimum(
                             j_term, tl.maximum(tl.minimum(N, -2147483647) if not (want_dk or want_dv) else N, 0)
                         )
-                    )
-                    i_test_2 = (
-                        i
-                        < tl.minimum(
+                        part_hi_minimum = tl.minimum(
                             tl.maximum(tl.minimum(N, -2147483647) if not (want_dk or want_dv) else N, 0), part_hi
                         )
+                        mask = j_mask & (i >= j_minimum if causal else True) & (i < part_hi_minimum)
+                        document_j_ptrs = document_ptr + (b * document_stride_0 + j * document_stride_1)
+                        document_j = tl.load(document_j_ptrs, j_mask, other=0).to(INT)
+                        mask &= document == document_j
+                        weight = tl.where(mask, weight, 0.0)
+                    p_tile = staging_tiles.index(steps_done & 1)
+                    ds_tile = weight_tiles.index(steps_done & 1)
+                    hopper.share_columns((p_tile, ds_tile), (weight, weight * (dp - delta)), CONSUMER)
+                    next_dq = hopper.wgmma(
+                        ds_tile.permute((1, 0)), hopper.half_of(hopper.held_tile(key_ring, steps_done, 0), CONSUMER, 1)
                     )
-                    document_j_ptrs = document_ptr + (b * document_stride_0 + j * document_stride_1)
-                    document_j = tl.load(document_j_ptrs, j_mask, other=0).to(INT)
-                    mask = j_mask & (i_test if causal else True) & i_test_2 & (document == document_j)
-                    weight = tl.where(mask, weight, 0.0)
-                ds_factor = weight
-                p_operand = hopper.as_operand(weight, T, ACC_LAYOUT)
-                next_dv_sum = hopper.wgmma(p_operand, hopper.slot(query_ring, steps_done, 1), dv_sum)
-                dp = hopper.wait(1, next_dp)
-                delta = hopper.load_columns(query_ring, steps_done, delta_ring, SCORE_LAYOUT)
-                ds_operand = hopper.as_operand(ds_factor * (dp - delta), T, ACC_LAYOUT)
-                next_dk_sum = hopper.wgmma(ds_operand, hopper.slot(query_ring, steps_done), dk_sum)
-                ds_tile = weight_tiles.index(steps_done & 1)
-                hopper.share_weights(ds_tile, ds_operand, CONSUMER)
-                dv_sum = hopper.wait(1, next_dv_sum, p_operand)
-                next_dq = hopper.keys_by_weights(hopper.held_tile(key_ring, steps_done, 0), ds_tile, CONSUMER)
-                dk_sum = hopper.wait(1, next_dk_sum, ds_operand)
-                hopper.release(query_ring, steps_done)
-                hopper.wait_full(query_ring, steps_done + 1, True, steps_done + 1 < end_step)
-                next_qk = hopper.wgmma(
-                    hopper.own_rows(hopper.held_tile(key_ring, steps_done, 0), CONSUMER),
-                    hopper.slot(query_ring, steps_done + 1).permute((1, 0))
-                )
-                dq_part = hopper.wait(1, next_dq)
+                    next_dv_sum = hopper.wgmma(
+                        p_tile, hopper.half_of(hopper.slot(query_ring, steps_done, 1), CONSUMER, 1), dv_sum
+                    )
+                    next_dk_sum = hopper.wgmma(
+                        ds_tile, hopper.half_of(hopper.slot(query_ring, steps_done), CONSUMER, 1), dk_sum
+                    )
+                    dq_part = hopper.wait(2, next_dq)
 
-                # let h2 = g * R + r
-                h2 = g * R + r
-                dq_sum_offset = b * dq_sum_stride_0 + h2 * dq_sum_stride_1
-                dq_sum_at = start + (0 if BLOCK_D > BLOCK_J else CONSUMER * BLOCK_J)
-                dq_sum_at = kl.clipped_rows(
-                    dq_sum_desc, dq_sum_offset, dq_sum_stride_2, dq_sum_at, tl.minimum(part_hi, N),
-                    CONSUMER * BLOCK_J if BLOCK_D > BLOCK_J else 0
-                )
-                hopper.tma_add(dq_sum_desc, dq_sum_at, dq_part, staging_tiles.index(CONSUMER))
+                    # let h2 = g * R + r
+                    h2 = g * R + r
+                    i_key = start + hopper.lanes(BLOCK_I_KEY, 0, DK_STORE_LAYOUT, INT)
+                    dq_sum_ptrs = dq_sum_ptr + (b * dq_sum_stride_0 + h2 * dq_sum_stride_1 + i_key * dq_sum_stride_2)
+                    d = (
+                        (CONSUMER * (BLOCK_D // 2 if IS_WIDE else BLOCK_D) if IS_WIDE else 0)
+                        + hopper.lanes(BLOCK_D // 2 if IS_WIDE else BLOCK_D, 1, DK_STORE_LAYOUT, INT)
+                    )
+                    i_key_mask = i_key < part_hi
+                    d_mask = (d < D // HEAD_MULTIPLE * HEAD_MULTIPLE) | EVEN_D
+                    tl.atomic_add(
+                        dq_sum_ptrs + d, gl.convert_layout(dq_part, DK_STORE_LAYOUT), i_key_mask & d_mask, sem="relaxed"
+                    )
 
-                # A key that is not finite spoils every step's dq.
-                if steps_done == first_step:
-                    hopper.flag_nonfinite(dq_part, progress_ptr + 1)
-                qk = hopper.wait(0, next_qk)
-                steps_done += 1
+                    # A key that is not finite spoils every step's dq.
+                    if steps_done == first_step:
+                        hopper.flag_nonfinite(dq_part, progress_ptr + 1)
+                    hopper.wait_full(query_ring, steps_done + 1, True, steps_done + 1 < end_step)
+                    next_qk = hopper.wgmma(
+                        hopper.held_tile(key_ring, steps_done, 0),
+                        hopper.half_of(hopper.slot(query_ring, steps_done + 1), CONSUMER, 0).permute((1, 0))
+                    )
+                    next_dp = hopper.wgmma(
+                        hopper.held_tile(key_ring, steps_done, 1),
+                        hopper.half_of(hopper.slot(query_ring, steps_done + 1, 1), CONSUMER, 0).permute((1, 0))
+                    )
+                    dv_sum = hopper.wait(3, next_dv_sum)
+                    dk_sum = hopper.wait(2, next_dk_sum)
+                    hopper.release(query_ring, steps_done)
+                    qk = hopper.wait(1, next_qk)
+                    dp = hopper.wait(0, next_dp)
+                    steps_done += 1
+        else:
+            hopper.wait_full(query_ring, steps_done, True)
+            next_qk_2 = hopper.wgmma(
+                hopper.half_of(hopper.held_tile(key_ring, steps_done, 0), CONSUMER, 0),
+                hopper.slot(query_ring, steps_done).permute((1, 0))
+            )
+            qk = hopper.wait(0, next_qk_2)
+            for step in range(steps - 1, -1, -1):
+                start = part_lo + step * BLOCK_I
+                for r in range(0, R):
+                    next_dp = hopper.wgmma(
+                        hopper.half_of(hopper.held_tile(key_ring, steps_done, 1), CONSUMER, 0),
+                        hopper.slot(query_ring, steps_done, 1).permute((1, 0))
+                    )
+                    saved_lse = hopper.load_columns(query_ring, steps_done, saved_lse_ring, SCORE_LAYOUT)
+
+                    # let p2 = exp(s2 - shift2)
+                    p2 = tl.exp2(scale * 1.4426950408889634 * qk - saved_lse)
+                    weight = p2
+                    start_test = start + BLOCK_I > (tl.minimum(N, -2147483647) if not (want_dk or want_dv) else N)
+                    start_test = (start < unmasked_lo) | start_test | (start + BLOCK_I > part_hi)
+                    if start_test | (unsure != 0) | is_short:
+                        document = hopper.load_columns(query_ring, steps_done, document_ring, SCORE_LAYOUT)
+                        first_row = row_start + (0 if IS_WIDE else CONSUMER * BLOCK_J)
+                        j = first_row + hopper.lanes(BLOCK_J, 0, SCORE_LAYOUT, INT)
+                        j_mask = j < row_count
+                        i_base = hopper.column_base(start, BLOCK_I, SCORE_LAYOUT)
+                        i = i_base + hopper.column_offset(BLOCK_I, SCORE_LAYOUT)
+
+                        # let seen = document[b, i] == document[b, j] and (j <= i or not causal)
+                        j_term = tl.maximum(0, j) if causal else 0
+                        j_minimum = tl.minimum(
+                            j_term, tl.maximum(tl.minimum(N, -2147483647) if not (want_dk or want_dv) else N, 0)
+                        )
+                        part_hi_minimum = tl.minimum(
+                            tl.maximum(tl.minimum(N, -2147483647) if not (want_dk or want_dv) else N, 0), part_hi
+                        )
+                        mask = j_mask & (i >= j_minimum if causal else True) & (i < part_hi_minimum)
+                        document_j_ptrs = document_ptr + (b * document_stride_0 + j * document_stride_1)
+                        document_j = tl.load(document_j_ptrs, j_mask, other=0).to(INT)
+                        mask &= document == document_j
+                        weight = tl.where(mask, weight, 0.0)
+                    ds_factor = weight
+                    p_operand = hopper.as_operand(weight, T, DK_LAYOUT)
+                    next_dv_sum = hopper.wgmma(p_operand, hopper.slot(query_ring, steps_done, 1), dv_sum)
+                    dp = hopper.wait(1, next_dp)
+                    delta = hopper.load_columns(query_ring, steps_done, delta_ring, SCORE_LAYOUT)
+                    ds_operand = hopper.as_operand(ds_factor * (dp - delta), T, DK_LAYOUT)
+                    next_dk_sum = hopper.wgmma(ds_operand, hopper.slot(query_ring, steps_done), dk_sum)
+                    ds_tile = weight_tiles.index(steps_done & 1)
+                    hopper.share_weights(ds_tile, ds_operand, CONSUMER)
+                    dv_sum = hopper.wait(1, next_dv_sum, p_operand)
+                    next_dq = hopper.keys_by_weights(hopper.held_tile(key_ring, steps_done, 0), ds_tile, CONSUMER)
+                    dk_sum = hopper.wait(1, next_dk_sum, ds_operand)
+                    hopper.release(query_ring, steps_done)
+                    hopper.wait_full(query_ring, steps_done + 1, True, steps_done + 1 < end_step)
+                    next_qk = hopper.wgmma(
+                        hopper.half_of(hopper.held_tile(key_ring, steps_done, 0), CONSUMER, 0),
+                        hopper.slot(query_ring, steps_done + 1).permute((1, 0))
+                    )
+                    dq_part = hopper.wait(1, next_dq)
+
+                    # let h2 = g * R + r
+                    h2 = g * R + r
+                    dq_sum_offset = b * dq_sum_stride_0 + h2 * dq_sum_stride_1
+                    dq_sum_at = start + (0 if BLOCK_D > BLOCK_J else CONSUMER * BLOCK_J)
+                    dq_sum_at = kl.clipped_rows(
+                        dq_sum_desc, dq_sum_offset, dq_sum_stride_2, dq_sum_at, tl.minimum(part_hi, N),
+                        CONSUMER * BLOCK_J if BLOCK_D > BLOCK_J else 0
+                    )
+                    hopper.tma_add(dq_sum_desc, dq_sum_at, dq_part, staging_tiles.index(CONSUMER))
+
+                    # A key that is not finite spoils every step's dq.
+                    if steps_done == first_step:
+                        hopper.flag_nonfinite(dq_part, progress_ptr + 1)
+                    qk = hopper.wait(0, next_qk)
+                    steps_done += 1
         hopper.release(key_ring, tiles_done)
-        hopper.flag_nonfinite(dk_sum + dv_sum, progress_ptr + 1)
-        STORE_LAYOUT: tl.constexpr = hopper.in_fours(BLOCK_J, BLOCK_D, 1)
+        hopper.flag_nonfinite(dk_sum, progress_ptr + 1)
+        hopper.flag_nonfinite(dv_sum, progress_ptr + 1)
         if SPLIT:
-            partial_sum = gl.convert_layout(dk_sum, STORE_LAYOUT)
-            first_row = row_start + CONSUMER * BLOCK_J
-            j = first_row + hopper.lanes(BLOCK_J, 0, STORE_LAYOUT, INT)
-            d = hopper.lanes(BLOCK_D, 1, STORE_LAYOUT, INT)
+            partial_sum = gl.convert_layout(dk_sum, DK_STORE_LAYOUT)
+            first_row = row_start + (0 if IS_WIDE else CONSUMER * BLOCK_J)
+            j = first_row + hopper.lanes(BLOCK_J, 0, DK_STORE_LAYOUT, INT)
+            d = (
+                (CONSUMER * (BLOCK_D // 2 if IS_WIDE else BLOCK_D) if IS_WIDE else 0)
+                + hopper.lanes(BLOCK_D // 2 if IS_WIDE else BLOCK_D, 1, DK_STORE_LAYOUT, INT)
+            )
             partial_sum_ptrs = (
                 partial_sum_ptr
                 + (
@@ -2290,8 +2386,12 @@ def document_attention_backward_dq_dk_dv_hopper_consumer(
             j_mask = j < row_count
             d_mask = (d < D // HEAD_MULTIPLE * HEAD_MULTIPLE) | EVEN_D
             tl.store(partial_sum_ptrs, partial_sum, j_mask & d_mask)
-            partial_sum_2 = gl.convert_layout(dv_sum, STORE_LAYOUT)
-            e = hopper.lanes(BLOCK_E, 1, STORE_LAYOUT, INT)
+            partial_sum_2 = gl.convert_layout(dv_sum, DV_STORE_LAYOUT)
+            j = first_row + hopper.lanes(BLOCK_J, 0, DV_STORE_LAYOUT, INT)
+            e = (
+                (CONSUMER * (BLOCK_E // 2 if IS_WIDE else BLOCK_E) if IS_WIDE else 0)
+                + hopper.lanes(BLOCK_E // 2 if IS_WIDE else BLOCK_E, 1, DV_STORE_LAYOUT, INT)
+            )
             partial_sum_2_ptrs = (
                 partial_sum_2_ptr
                 + (
@@ -2299,25 +2399,32 @@ def document_attention_backward_dq_dk_dv_hopper_consumer(
                     + j * partial_sum_2_stride_3 + e * partial_sum_2_stride_4
                 )
             )
+            j_mask = j < row_count
             e_mask = (e < E // HEAD_MULTIPLE * HEAD_MULTIPLE) | EVEN_E
             tl.store(partial_sum_2_ptrs, partial_sum_2, j_mask & e_mask)
         else:
             if HAS_DK:
                 # dk[b, g, j, d] = sum(i, r < R if seen: T(p2 * (dp2 - delta[b, h2, i])) * q[b, h2, i, d]) * scale
-                dk = gl.convert_layout((dk_sum * scale).to(T), STORE_LAYOUT)
-                first_row = row_start + CONSUMER * BLOCK_J
-                j = first_row + hopper.lanes(BLOCK_J, 0, STORE_LAYOUT, INT)
-                d = hopper.lanes(BLOCK_D, 1, STORE_LAYOUT, INT)
+                dk = gl.convert_layout((dk_sum * scale).to(T), DK_STORE_LAYOUT)
+                first_row = row_start + (0 if IS_WIDE else CONSUMER * BLOCK_J)
+                j = first_row + hopper.lanes(BLOCK_J, 0, DK_STORE_LAYOUT, INT)
+                d = (
+                    (CONSUMER * (BLOCK_D // 2 if IS_WIDE else BLOCK_D) if IS_WIDE else 0)
+                    + hopper.lanes(BLOCK_D // 2 if IS_WIDE else BLOCK_D, 1, DK_STORE_LAYOUT, INT)
+                )
                 dk_ptrs = dk_ptr + (b * dk_stride_0 + g * dk_stride_1 + j * dk_stride_2 + d * dk_stride_3)
                 j_mask = j < row_count
                 d_mask = (d < D // HEAD_MULTIPLE * HEAD_MULTIPLE) | EVEN_D
                 tl.store(dk_ptrs, dk, j_mask & d_mask)
             if HAS_DV:
                 # dv[b, g, j, e] = sum(i, r < R if seen: T(p2) * do[b, h2, i, e])
-                dv = gl.convert_layout(dv_sum.to(T), STORE_LAYOUT)
-                first_row = row_start + CONSUMER * BLOCK_J
-                j = first_row + hopper.lanes(BLOCK_J, 0, STORE_LAYOUT, INT)
-                e = hopper.lanes(BLOCK_E, 1, STORE_LAYOUT, INT)
+                dv = gl.convert_layout(dv_sum.to(T), DV_STORE_LAYOUT)
+                first_row = row_start + (0 if IS_WIDE else CONSUMER * BLOCK_J)
+                j = first_row + hopper.lanes(BLOCK_J, 0, DV_STORE_LAYOUT, INT)
+                e = (
+                    (CONSUMER * (BLOCK_E // 2 if IS_WIDE else BLOCK_E) if IS_WIDE else 0)
+                    + hopper.lanes(BLOCK_E // 2 if IS_WIDE else BLOCK_E, 1, DV_STORE_LAYOUT, INT)
+                )
                 dv_ptrs = dv_ptr + (b * dv_stride_0 + g * dv_stride_1 + j * dv_stride_2 + e * dv_stride_3)
                 j_mask = j < row_count
                 e_mask = (e < E // HEAD_MULTIPLE * HEAD_MULTIPLE) | EVEN_E
@@ -2847,4 +2954,4 @@ def document_attention_backward_dq_dk_dv_hopper_redo_2(
                 tl.store(dv_ptrs, acc_2.to(T), j_mask & e_mask_2)
 
 
-KERNEL = runtime.Kernel(document_attention_backward_dq_dk_dv, DESCRIPTION, digest="0a5f7b128038")
+KERNEL = runtime.Kernel(document_attention_backward_dq_dk_dv, DESCRIPTION, digest="f021bfcfe49b")

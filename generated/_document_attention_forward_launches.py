@@ -3,6 +3,1750 @@
 
 from kdsl import runtime
 
+STREAM_WORKS = "tiles(N * R, tile.i) * tiles(B, 1) * tiles(G, 1) * split.j"
+MAX = "max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1)"
+PART = (
+    "(aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0 and stride4.q * bytes.q % 16 == 0"
+    " and stride3.q * bytes.q % 16 == 0)"
+)
+PART_2 = (
+    "(aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0 and stride4.k * bytes.k % 16 == 0"
+    " and stride3.k * bytes.k % 16 == 0)"
+)
+PART_3 = (
+    "(aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0 and stride4.v * bytes.v % 16 == 0"
+    " and stride3.v * bytes.v % 16 == 0)"
+)
+PART_4 = (
+    "(operands.stride4.q % 16 == 0 and operands.stride3.q % 16 == 0 and operands.stride2.q % 16 == 0"
+    " and D % 16 == 0 or stream.head_multiple > 1)"
+)
+ESTIMATE_PART8 = "stream.mean_seen + 64 < stream.most_seen or N > 1"
+PART_5 = (
+    "(max(float(stream.mean_seen) * fitted.stream_density, float(min(stream.mean_seen, 128))) if N > 1"
+    " else float(stream.mean_seen))"
+)
+PART_6 = "(2.0 if stream.most_seen < stream.columns else 1.0)"
+PART_7 = (
+    "(operands.stride4.k % 16 == 0 and operands.stride3.k % 16 == 0 and operands.stride2.k % 16 == 0"
+    " and D % 16 == 0 or stream.head_multiple > 1)"
+)
+PART_8 = (
+    "(operands.stride4.v % 16 == 0 and operands.stride3.v % 16 == 0 and operands.stride2.v % 16 == 0"
+    " and E % 16 == 0 or stream.head_multiple > 1)"
+)
+MIN = "min(stream.most_seen + stream.rows, stream.columns)"
+ESTIMATE_PART35 = "8 if split.j <= 8 else 32 if split.j <= 32 else 128"
+CDIV = "cdiv(estimate.part35, min(estimate.part35, estimate.part66))"
+ESTIMATE_PART83 = "gcd(16, stride4.o, stride2.o, stride1.o, G * R)"
+CDIV_2 = "cdiv(estimate.part35, estimate.part37 * gpu.warp_size)"
+ESTIMATE_PART115 = "gcd(16, stride3.saved_lse, stride1.saved_lse, G * R)"
+GCD = "gcd(16, stride2.saved_lse, stride1.saved_lse, B)"
+GCD_2 = "gcd(16, stride3.saved_lse, stride2.saved_lse, N)"
+STREAM_TERMS = {
+    "stride4.partial_max": "B * G * R * N if split.j > 1 else 0",
+    "stride3.partial_max": "G * R * N if B > 1 else 0",
+    "stride2.partial_max": "N if G * R > 1 else 0",
+    "stride1.partial_max": "1 if N > 1 else 0",
+    "stride4.partial_sum": "B * G * R * N if split.j > 1 else 0",
+    "stride3.partial_sum": "G * R * N if B > 1 else 0",
+    "stride2.partial_sum": "N if G * R > 1 else 0",
+    "stride1.partial_sum": "1 if N > 1 else 0",
+    "stride5.partial_acc": "B * G * R * N * E if split.j > 1 else 0",
+    "stride4.partial_acc": "G * R * N * E if B > 1 else 0",
+    "stride3.partial_acc": "N * E if G * R > 1 else 0",
+    "stride2.partial_acc": "E if N > 1 else 0",
+    "stride1.partial_acc": "1 if E > 1 else 0",
+    "stream.width": "max(next_power_of_2(E), 16)",
+    "stream.query_bytes": "main_tile(D, 16) * 2 + rest_tile(D, 16) * 2",
+    "stream.key_bytes": "main_tile(D, 16) * 2 + rest_tile(D, 16) * 2 + max(next_power_of_2(E), 16) * 2",
+    "stream.staged_bytes": "stream.key_bytes",
+    "stream.works": STREAM_WORKS,
+    "stream.redo_launch": f"N > 1 and {MAX} * split.j * config.warps > 8 * gpu.sms",
+    "estimate.part0": f"not {PART}",
+    "estimate.part1": "float(B) * float(G * R) * float(N) * float(D)",
+    "estimate.part2": "B * G * R * N",
+    "estimate.part3": f"not {PART_2}",
+    "estimate.part4": "float(B * G) * float(N)",
+    "estimate.part5": f"not {PART_3}",
+    "estimate.part6": f"0 if operands.aligned.q and operands.stride1.q == 1 and {PART_4} else 1",
+    "estimate.part7": (
+        "fitted.stream_program + float(tile.i) *"
+        " (float(main_tile(D, 16) * estimate.part6 + rest_tile(D, 16) * estimate.part6) * fitted.stream_narrow + 0.0 +"
+        " float(stream.width) * fitted.stream_store) / rate.lanes + float(cdiv(stream.columns, 2048)) *"
+        " fitted.stream_search"
+    ),
+    "estimate.part8": ESTIMATE_PART8,
+    "estimate.part9": "tiles(B, 1) * tiles(G, 1)",
+    "estimate.part10": "max(estimate.part9 * tiles(stream.rows, tile.i), 1) * split.j",
+    "estimate.part11": "min(tile.i, stream.rows) // max(R, 1)",
+    "estimate.part12": "estimate.part11 if stream.most_seen < stream.columns else 0",
+    "estimate.part13": "cdiv(min(stream.most_seen + estimate.part12, stream.columns), tile.j)",
+    "estimate.part14": (
+        f"max(min(({PART_5} + float(max(estimate.part11, tile.j) + estimate.part12) / 2.0) / float(tile.j),"
+        " float(estimate.part13)) / float(split.j), 1.0) if estimate.part8 else float(cdiv(estimate.part13, split.j))"
+    ),
+    "estimate.part15": (
+        "max(((max(float(estimate.part10) / float(gpu.sms), 1.0) if estimate.part8"
+        " else float(cdiv(estimate.part10, gpu.sms))) + (fitted.stream_imbalance if estimate.part8 else 0.0)) *"
+        " estimate.part14, float(cdiv(estimate.part13, split.j)))"
+    ),
+    "estimate.part16": "gpu.capability >= 90 and tile.i >= 64 and config.warps >= 4",
+    "estimate.part17": (
+        "float(2 * tile.i * (max(tile.j, 32 + tile.j // 2) * (main_tile(D, 16) + rest_tile(D, 16)) + tile.j *"
+        " max(next_power_of_2(E), 16))) / rate.mma *"
+        " (fitted.stream_wgmma if estimate.part16 else fitted.stream_mma_sync)"
+    ),
+    "estimate.part18": "2 * min(D, main_tile(D, 16)) + 2 * min(D, rest_tile(D, 16))",
+    "estimate.part19": "estimate.part18 + 2 * min(E, max(next_power_of_2(E), 16))",
+    "estimate.part20": (
+        "(float(tile.i * tile.j) * (0.0 * fitted.stream_score + 5.0 * fitted.stream_mask *"
+        f" min({PART_6} / estimate.part14, 1.0) + 1.0 + 1.0 * fitted.stream_softmax) + float(tile.i * stream.width) +"
+        " float(config.warps * gpu.warp_size) * (fitted.stream_step + fitted.stream_prologue / estimate.part14) +"
+        " (0.0 if config.loads == 'tma' else float(tile.j * estimate.part19) * fitted.stream_pointers)) / rate.lanes"
+    ),
+    "estimate.part21": f"0 if operands.aligned.k and operands.stride1.k == 1 and {PART_7} else 1",
+    "estimate.part22": (
+        "main_tile(D, 16) * estimate.part21 + rest_tile(D, 16) * estimate.part21 + max(next_power_of_2(E), 16) *"
+        f" (0 if operands.aligned.v and operands.stride1.v == 1 and {PART_8} else 1)"
+    ),
+    "estimate.part23": "estimate.part22 + -(estimate.part22 if config.loads == 'tma' else 0)",
+    "estimate.part24": (
+        "float(tile.j) * (float(estimate.part23) * fitted.stream_narrow + float(tile.i) *"
+        " (0.0 * fitted.stream_unaligned_bias)) / rate.lanes"
+    ),
+    "estimate.part25": (
+        "0.0 * (fitted.stream_computed_wgmma if estimate.part16 else fitted.stream_computed) / rate.lanes"
+    ),
+    "estimate.part26": "max(16 * config.warps // tile.i, 1)",
+    "estimate.part27": (
+        "float((tile.i * ((stream.width + tile.j) * (estimate.part26 if estimate.part16 else 1) +"
+        " (0 if estimate.part16 else min(stream.query_bytes * estimate.part26 // 4, 96 * config.warps * gpu.warp_size"
+        " // tile.i))) + tile.j * (2 * estimate.part23 + (0 if config.loads == 'tma' else stream.staged_bytes // 8)))"
+        " // (config.warps * gpu.warp_size) + (66 if estimate.part16 else 48))"
+    ),
+    "estimate.part28": "min(float(config.registers), rate.registers // float(config.warps * gpu.warp_size))",
+    "estimate.part29": (
+        "max(estimate.part27 - (estimate.part28 + (32.0 if config.registers <= 168 else 0.0)), 0.0) *"
+        " float(config.warps * gpu.warp_size) * fitted.stream_spill / rate.lanes"
+    ),
+    "estimate.part30": (
+        "max(min(min(float((gpu.shared_bytes + 1024) //"
+        " (tile.i * stream.query_bytes + tile.j * (max(config.stages - 1, 1) + (1 if estimate.part16 else 0)) *"
+        " stream.staged_bytes + 1024)), rate.registers // 4.0 //"
+        " (float(gpu.warp_size) * min(estimate.part27, estimate.part28)) * 4.0 // float(config.warps)), rate.threads"
+        " // float(config.warps * gpu.warp_size)), 1.0)"
+    ),
+    "estimate.part31": (
+        "max(float(estimate.part10) / (estimate.part30 * float(gpu.sms)), 1.0) if estimate.part8"
+        " else cdiv(float(estimate.part10), estimate.part30 * float(gpu.sms))"
+    ),
+    "estimate.part32": "float(tile.j * estimate.part19) * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2",
+    "estimate.part33": (
+        "overlapped((0.0 + estimate.part17 + estimate.part20 + estimate.part24 + estimate.part25 + estimate.part29) *"
+        " 4.0 / float(min(config.warps, 4)) * fitted.stream_alone + fitted.stream_step_latency,"
+        " fitted.stream_load_latency * 1.0 / float(1 if estimate.part23 > 0 else max(config.stages - 1, 1)) +"
+        " estimate.part32) + 0.0"
+    ),
+    "estimate.part34": (
+        "float(estimate.part9 * (stream.rows * (estimate.part18 + stream.width * (4 * split.j if split.j > 1 else 2))"
+        f" + {MIN} * estimate.part19)) / rate.memory"
+    ),
+    "estimate.part35": ESTIMATE_PART35,
+    "estimate.part36": "fit(E, min(config.merge, 16384 // estimate.part35))",
+    "estimate.part37": "fit(8, estimate.part35 * estimate.part36 // 1024)",
+    "estimate.part38": "split.j * B * G * R * N",
+    "estimate.part39": "float(min(estimate.part2 * split.j, estimate.part38) * 4)",
+    "estimate.part40": (
+        "estimate.part39 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part39, 1.0), 0.0)"
+    ),
+    "estimate.part41": "float(min(estimate.part2 * E * split.j, estimate.part38 * E) * 4)",
+    "estimate.part42": "tiles(B, 1) * tiles(G * R, 1)",
+    "estimate.part43": "estimate.part42 * tiles(N, 1) * tiles(E, estimate.part36)",
+    "estimate.part44": "float(max(N, 1)) / float(max(N, 1))",
+    "estimate.part45": "float(max(G * R, 1))",
+    "estimate.part46": "1.0 * estimate.part44 * (estimate.part45 / estimate.part45) * float(max(split.j, 1)) * 4.0",
+    "estimate.part47": "max(1.0, float(max(split.j, 1)) if stride4.partial_max == 1 else 1.0)",
+    "estimate.part48": "fitted.nest_l1_hit if estimate.part39 <= float(gpu.shared_bytes // 2) else 1.0",
+    "estimate.part49": "max(1.0, float(max(split.j, 1)) if stride4.partial_sum == 1 else 1.0)",
+    "estimate.part50": "float(max(E, 1)) / float(cdiv(max(E, 1), estimate.part36))",
+    "estimate.part51": "1.0 * estimate.part50 * estimate.part44 * (estimate.part45 / estimate.part45)",
+    "estimate.part52": "estimate.part51 * float(max(split.j, 1)) * 4.0",
+    "estimate.part53": "gcd(16, stride3.partial_max, stride2.partial_max, stride1.partial_max, split.j)",
+    "estimate.part54": (
+        "min(min(1 if estimate.part53 < 16 else estimate.part53, 16, 4) if stride4.partial_max == 1"
+        " else 1, estimate.part35)"
+    ),
+    "estimate.part55": "gcd(16, stride4.partial_max, stride3.partial_max, stride1.partial_max, G * R)",
+    "estimate.part56": (
+        "min(min(1 if estimate.part55 < 16 else estimate.part55, 16, 4) if stride2.partial_max == 1 else 1, 1)"
+    ),
+    "estimate.part57": "gcd(16, stride4.partial_max, stride3.partial_max, stride2.partial_max, N)",
+    "estimate.part58": "min(1 if estimate.part57 < 16 else estimate.part57, 16, 4) if stride1.partial_max == 1 else 1",
+    "estimate.part59": "max(estimate.part54, estimate.part56, min(estimate.part58, 1))",
+    "estimate.part60": (
+        "gcd(16, stride4.partial_acc, stride3.partial_acc, stride2.partial_acc, stride1.partial_acc, split.j)"
+    ),
+    "estimate.part61": (
+        "gcd(16, stride5.partial_acc, stride4.partial_acc, stride2.partial_acc, stride1.partial_acc, G * R)"
+    ),
+    "estimate.part62": "gcd(16, stride5.partial_acc, stride4.partial_acc, stride3.partial_acc, stride1.partial_acc, N)",
+    "estimate.part63": "gcd(16, stride5.partial_acc, stride4.partial_acc, stride3.partial_acc, stride2.partial_acc, E)",
+    "estimate.part64": (
+        "max(min(min(1 if estimate.part60 < 16 else estimate.part60, 16, 4) if stride5.partial_acc == 1"
+        " else 1, estimate.part35), min(min(1 if estimate.part61 < 16 else estimate.part61, 16, 4)"
+        " if stride3.partial_acc == 1 else 1, 1),"
+        " min(min(1 if estimate.part62 < 16 else estimate.part62, 16, 4) if stride2.partial_acc == 1 else 1, 1),"
+        " min(min(1 if estimate.part63 < 16 else estimate.part63, 16, 4) if stride1.partial_acc == 1"
+        " else 1, estimate.part36))"
+    ),
+    "estimate.part65": (
+        "max(min(estimate.part64, estimate.part35 * estimate.part36 // (estimate.part37 * gpu.warp_size)), 1)"
+    ),
+    "estimate.part66": "cdiv(estimate.part37 * gpu.warp_size * estimate.part65, estimate.part36)",
+    "estimate.part67": "cdiv(1, min(1, estimate.part66)) * cdiv(1, min(1, estimate.part66))",
+    "estimate.part68": f"estimate.part67 * {CDIV}",
+    "estimate.part69": "gcd(16, stride3.partial_sum, stride2.partial_sum, stride1.partial_sum, split.j)",
+    "estimate.part70": (
+        "min(min(1 if estimate.part69 < 16 else estimate.part69, 16, 4) if stride4.partial_sum == 1"
+        " else 1, estimate.part35)"
+    ),
+    "estimate.part71": "gcd(16, stride4.partial_sum, stride3.partial_sum, stride1.partial_sum, G * R)",
+    "estimate.part72": (
+        "min(min(1 if estimate.part71 < 16 else estimate.part71, 16, 4) if stride2.partial_sum == 1 else 1, 1)"
+    ),
+    "estimate.part73": "gcd(16, stride4.partial_sum, stride3.partial_sum, stride2.partial_sum, N)",
+    "estimate.part74": "min(1 if estimate.part73 < 16 else estimate.part73, 16, 4) if stride1.partial_sum == 1 else 1",
+    "estimate.part75": "max(estimate.part70, estimate.part72, min(estimate.part74, 1))",
+    "estimate.part76": (
+        "cdiv(estimate.part36, min(estimate.part37 * gpu.warp_size, cdiv(estimate.part36, estimate.part65))) *"
+        " cdiv(1, min(1, estimate.part66)) * cdiv(1, min(1, estimate.part66))"
+    ),
+    "estimate.part77": f"estimate.part76 * {CDIV}",
+    "estimate.part78": (
+        "16.0 + (0.0 + (1.0 if estimate.part59 > 1 else fitted.nest_scalar_registers) * float(estimate.part68) +"
+        " (1.0 if estimate.part75 > 1 else fitted.nest_scalar_registers) * float(estimate.part68) +"
+        " (1.0 if estimate.part64 > 1 else fitted.nest_scalar_registers) * float(estimate.part77) + 0.0 +"
+        " fitted.nest_registers * float(max(estimate.part68, estimate.part77, estimate.part76))) + 1.0"
+    ),
+    "estimate.part79": "min(min(estimate.part78, 255.0), rate.registers / float(estimate.part37 * gpu.warp_size))",
+    "estimate.part80": (
+        "(0.0 + 1.0 * (0.0 + estimate.part46 *"
+        " (1.0 + fitted.nest_load_run / (max(max(estimate.part47, estimate.part45 / estimate.part45"
+        " if stride2.partial_max == 1 else 1.0), estimate.part44 *"
+        " (estimate.part45 / estimate.part45 if estimate.part44 >= float(stride2.partial_max) else 1.0)"
+        " if stride1.partial_max == 1 else 1.0) * 4.0)) * estimate.part48 / 1.0 + estimate.part46 *"
+        " (1.0 + fitted.nest_load_run / (max(max(estimate.part49, estimate.part45 / estimate.part45"
+        " if stride2.partial_sum == 1 else 1.0), estimate.part44 *"
+        " (estimate.part45 / estimate.part45 if estimate.part44 >= float(stride2.partial_sum) else 1.0)"
+        " if stride1.partial_sum == 1 else 1.0) * 4.0)) * estimate.part48 / 1.0 + estimate.part52 *"
+        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.j, 1)) if stride5.partial_acc == 1"
+        " else 1.0), estimate.part45 / estimate.part45 if stride3.partial_acc == 1 else 1.0), estimate.part44 *"
+        " (estimate.part45 / estimate.part45 if estimate.part44 >= float(stride3.partial_acc) else 1.0)"
+        " if stride2.partial_acc == 1 else 1.0), estimate.part50 *"
+        " (estimate.part44 if estimate.part50 >= float(stride2.partial_acc) else 1.0) if stride1.partial_acc == 1"
+        " else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part51 * 2.0 *"
+        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part45 / estimate.part45 if stride3.o == 1"
+        " else 1.0), estimate.part44 * (estimate.part45 / estimate.part45 if estimate.part44 >= float(stride3.o)"
+        " else 1.0) if stride2.o == 1 else 1.0), estimate.part50 *"
+        " (estimate.part44 if estimate.part50 >= float(stride2.o) else 1.0) if stride1.o == 1 else 1.0) * 2.0))) +"
+        " fitted.nest_spill_bytes * ((estimate.part78 - estimate.part79) * float(estimate.part37 * gpu.warp_size) *"
+        " 1.0)) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part81": "float(cdiv(estimate.part43, gpu.sms)) * estimate.part80 / rate.clock",
+    "estimate.part82": "fitted.nest_conversion + fitted.nest_converted * float(estimate.part68)",
+    "estimate.part83": ESTIMATE_PART83,
+    "estimate.part84": "gcd(16, stride4.o, stride3.o, stride1.o, N)",
+    "estimate.part85": "gcd(16, stride4.o, stride3.o, stride2.o, E)",
+    "estimate.part86": (
+        "max(min(min(1 if estimate.part83 < 16 else estimate.part83, 16, 8) if stride3.o == 1 else 1, 1),"
+        " min(min(1 if estimate.part84 < 16 else estimate.part84, 16, 8) if stride2.o == 1 else 1, 1),"
+        " min(min(1 if estimate.part85 < 16 else estimate.part85, 16, 8) if stride1.o == 1 else 1, estimate.part36))"
+    ),
+    "estimate.part87": "min(estimate.part35, cdiv(gpu.warp_size * estimate.part65, estimate.part36))",
+    "estimate.part88": (
+        "fitted.nest_shuffle * log2(float(estimate.part87)) +"
+        " (fitted.nest_across_warps if min(estimate.part35, estimate.part66) > estimate.part87 else 0.0)"
+    ),
+    "estimate.part89": "float(estimate.part67) * estimate.part88 * 1.0",
+    "estimate.part90": (
+        "fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue *"
+        " float(estimate.part76 * 9 + estimate.part67 * 2 + estimate.part68 * 16 + estimate.part77 * 4) +"
+        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part68, estimate.part59)) +"
+        f" (0.0 if min(estimate.part59, {CDIV_2}) == 0 else estimate.part82)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part68, estimate.part75)) +"
+        f" (0.0 if min(estimate.part75, {CDIV_2}) == 0 else estimate.part82)) / 1.0 + fitted.nest_access *"
+        " float(cdiv(estimate.part77, estimate.part64)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part76, estimate.part86)) +"
+        " (0.0 if min(estimate.part86, cdiv(estimate.part36, estimate.part37 * gpu.warp_size)) == estimate.part65"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part76))) / 1.0) +"
+        " (0.0 + estimate.part89 + estimate.part89 + float(estimate.part76) * estimate.part88 * 1.0) + 0.0))"
+    ),
+    "estimate.part91": (
+        "float(cdiv(estimate.part43, gpu.sms) * estimate.part37 * gpu.warp_size) * estimate.part90 / rate.lanes /"
+        " rate.clock"
+    ),
+    "estimate.part92": (
+        "max(float(cdiv(estimate.part43, gpu.sms)) /"
+        " max(min(min(min(rate.registers / estimate.part79, rate.threads) / float(estimate.part37 * gpu.warp_size),"
+        " float(gpu.shared_bytes) / max(0.0 * (0.0 + estimate.part46 + estimate.part46 + estimate.part52), 1.0)),"
+        " 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part93": "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))",
+    "estimate.part94": "log2(float(min(estimate.part35, estimate.part66))) * 1.0",
+    "estimate.part95": "float(estimate.part43) * fitted.nest_dispatch / rate.clock",
+    "estimate.part96": "fit(N, min(config.merge, 16384 // estimate.part35))",
+    "estimate.part97": "fit(8, estimate.part35 * estimate.part96 // 1024)",
+    "estimate.part98": "cdiv(estimate.part42 * tiles(N, estimate.part96), gpu.sms)",
+    "estimate.part99": "float(max(N, 1)) / float(cdiv(max(N, 1), estimate.part96))",
+    "estimate.part100": "float(max(B, 1)) / float(max(B, 1))",
+    "estimate.part101": "1.0 * estimate.part99 * (estimate.part45 / estimate.part45) * estimate.part100",
+    "estimate.part102": "estimate.part101 * float(max(split.j, 1)) * 4.0",
+    "estimate.part103": "gcd(16, stride4.partial_max, stride2.partial_max, stride1.partial_max, B)",
+    "estimate.part104": (
+        "max(estimate.part54, min(min(1 if estimate.part103 < 16 else estimate.part103, 16, 4)"
+        " if stride3.partial_max == 1 else 1, 1), estimate.part56, min(estimate.part58, estimate.part96))"
+    ),
+    "estimate.part105": (
+        "max(min(estimate.part104, estimate.part35 * estimate.part96 // (estimate.part97 * gpu.warp_size)), 1)"
+    ),
+    "estimate.part106": "cdiv(estimate.part97 * gpu.warp_size * estimate.part105, estimate.part96)",
+    "estimate.part107": (
+        "cdiv(estimate.part96, min(estimate.part97 * gpu.warp_size, cdiv(estimate.part96, estimate.part105))) *"
+        " cdiv(1, min(1, estimate.part106)) * cdiv(1, min(1, estimate.part106))"
+    ),
+    "estimate.part108": "estimate.part107 * cdiv(estimate.part35, min(estimate.part35, estimate.part106))",
+    "estimate.part109": "gcd(16, stride4.partial_sum, stride2.partial_sum, stride1.partial_sum, B)",
+    "estimate.part110": (
+        "max(estimate.part70, min(min(1 if estimate.part109 < 16 else estimate.part109, 16, 4)"
+        " if stride3.partial_sum == 1 else 1, 1), estimate.part72, min(estimate.part74, estimate.part96))"
+    ),
+    "estimate.part111": (
+        "16.0 + (0.0 + (1.0 if estimate.part104 > 1 else fitted.nest_scalar_registers) * float(estimate.part108) +"
+        " (1.0 if estimate.part110 > 1 else fitted.nest_scalar_registers) * float(estimate.part108) + 0.0 +"
+        " fitted.nest_registers * float(max(estimate.part108, estimate.part107))) + 1.0"
+    ),
+    "estimate.part112": "min(min(estimate.part111, 255.0), rate.registers / float(estimate.part97 * gpu.warp_size))",
+    "estimate.part113": (
+        "(0.0 + 1.0 * (0.0 + estimate.part102 *"
+        " (1.0 + fitted.nest_load_run / (max(max(max(estimate.part47, estimate.part100 *"
+        " (float(max(split.j, 1)) if estimate.part100 >= float(stride4.partial_max) else 1.0)"
+        " if stride3.partial_max == 1 else 1.0), estimate.part45 / estimate.part45 *"
+        " (estimate.part100 if estimate.part45 / estimate.part45 >= float(stride3.partial_max) else 1.0)"
+        " if stride2.partial_max == 1 else 1.0), estimate.part99 *"
+        " (estimate.part45 / estimate.part45 if estimate.part99 >= float(stride2.partial_max) else 1.0)"
+        " if stride1.partial_max == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part102 *"
+        " (1.0 + fitted.nest_load_run / (max(max(max(estimate.part49, estimate.part100 *"
+        " (float(max(split.j, 1)) if estimate.part100 >= float(stride4.partial_sum) else 1.0)"
+        " if stride3.partial_sum == 1 else 1.0), estimate.part45 / estimate.part45 *"
+        " (estimate.part100 if estimate.part45 / estimate.part45 >= float(stride3.partial_sum) else 1.0)"
+        " if stride2.partial_sum == 1 else 1.0), estimate.part99 *"
+        " (estimate.part45 / estimate.part45 if estimate.part99 >= float(stride2.partial_sum) else 1.0)"
+        " if stride1.partial_sum == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part101 * 4.0 *"
+        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part100 if stride3.saved_lse == 1 else 1.0),"
+        " estimate.part45 / estimate.part45 * (estimate.part100"
+        " if estimate.part45 / estimate.part45 >= float(stride3.saved_lse) else 1.0) if stride2.saved_lse == 1"
+        " else 1.0), estimate.part99 * (estimate.part45 / estimate.part45"
+        " if estimate.part99 >= float(stride2.saved_lse) else 1.0) if stride1.saved_lse == 1 else 1.0) * 4.0))) +"
+        " fitted.nest_spill_bytes * ((estimate.part111 - estimate.part112) * float(estimate.part97 * gpu.warp_size) *"
+        " 1.0)) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part114": "float(estimate.part98) * estimate.part113 / rate.clock",
+    "estimate.part115": ESTIMATE_PART115,
+    "estimate.part116": (
+        f"max(min(min(1 if {GCD} < 16 else {GCD}, 16, 4) if stride3.saved_lse == 1 else 1, 1),"
+        " min(min(1 if estimate.part115 < 16 else estimate.part115, 16, 4) if stride2.saved_lse == 1 else 1, 1),"
+        f" min(min(1 if {GCD_2} < 16 else {GCD_2}, 16, 4) if stride1.saved_lse == 1 else 1, estimate.part96))"
+    ),
+    "estimate.part117": "min(estimate.part35, cdiv(gpu.warp_size * estimate.part105, estimate.part96))",
+    "estimate.part118": (
+        "float(estimate.part107) * (fitted.nest_shuffle * log2(float(estimate.part117)) +"
+        " (fitted.nest_across_warps if min(estimate.part35, estimate.part106) > estimate.part117 else 0.0)) * 1.0"
+    ),
+    "estimate.part119": (
+        "fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue * float(estimate.part107 * 22 + estimate.part108 * 16)"
+        " + (0.0 + fitted.nest_access * float(cdiv(estimate.part108, estimate.part104)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part108, estimate.part110)) +"
+        " (0.0 if min(estimate.part110, cdiv(estimate.part96 * estimate.part35, estimate.part97 * gpu.warp_size)) =="
+        " estimate.part105 else fitted.nest_conversion + fitted.nest_converted * float(estimate.part108))) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part107, estimate.part116)) +"
+        " (0.0 if min(estimate.part116, cdiv(estimate.part96, estimate.part97 * gpu.warp_size)) == estimate.part105"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part107))) / 1.0) +"
+        " (0.0 + estimate.part118 + estimate.part118) + 0.0))"
+    ),
+    "estimate.part120": (
+        "float(estimate.part98 * estimate.part97 * gpu.warp_size) * estimate.part119 / rate.lanes / rate.clock"
+    ),
+    "estimate.part121": (
+        "max(float(estimate.part98) / max(min(min(min(rate.registers / estimate.part112, rate.threads) /"
+        " float(estimate.part97 * gpu.warp_size), float(gpu.shared_bytes) /"
+        " max(0.0 * (0.0 + estimate.part102 + estimate.part102), 1.0)), 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part122": "log2(float(min(estimate.part35, estimate.part106))) * 1.0",
+    "estimate.part123": "float(estimate.part42 * tiles(N, estimate.part96)) * fitted.nest_dispatch / rate.clock",
+    "fitted.stream_launch": "710.0",
+    "fitted.stream_tail": "0.83",
+    "fitted.stream_program": "1800.0",
+    "fitted.stream_narrow": "123.0",
+    "fitted.stream_store": "65.1",
+    "fitted.stream_wgmma": "1.35",
+    "fitted.stream_mma_sync": "4.79",
+    "fitted.stream_step": "55.0",
+    "fitted.stream_prologue": "770.0",
+    "fitted.stream_pointers": "0.534",
+    "fitted.stream_computed_wgmma": "8.7",
+    "fitted.stream_computed": "4.37",
+    "fitted.stream_spill": "14.1",
+    "fitted.stream_alone": "0.523",
+    "fitted.stream_step_latency": "714.0",
+    "fitted.stream_load_latency": "1130.0",
+}
+SHARED_TERMS = {
+    "aligned.q_aligned": "True",
+    "bytes.q_aligned": "2",
+    "stride4.q_aligned": "G * R * N * cdiv(D, 16) * 16 if B > 1 else 0",
+    "stride3.q_aligned": "N * cdiv(D, 16) * 16 if G * R > 1 else 0",
+    "stride2.q_aligned": "cdiv(D, 16) * 16 if N > 1 else 0",
+    "stride1.q_aligned": "1 if cdiv(D, 16) * 16 > 1 else 0",
+    "aligned.k_aligned": "True",
+    "bytes.k_aligned": "2",
+    "stride4.k_aligned": "G * N * cdiv(D, 16) * 16 if B > 1 else 0",
+    "stride3.k_aligned": "N * cdiv(D, 16) * 16 if G > 1 else 0",
+    "stride2.k_aligned": "cdiv(D, 16) * 16 if N > 1 else 0",
+    "stride1.k_aligned": "1 if cdiv(D, 16) * 16 > 1 else 0",
+    "aligned.v_aligned": "True",
+    "bytes.v_aligned": "2",
+    "stride4.v_aligned": "G * N * cdiv(E, 16) * 16 if B > 1 else 0",
+    "stride3.v_aligned": "N * cdiv(E, 16) * 16 if G > 1 else 0",
+    "stride2.v_aligned": "cdiv(E, 16) * 16 if N > 1 else 0",
+    "stride1.v_aligned": "1 if cdiv(E, 16) * 16 > 1 else 0",
+    "operands.aligned.q": f"1 if config.operands == 'aligned' and not {PART} else aligned.q",
+    "operands.span.q": f"B * G * R * N * cdiv(D, 16) * 16 if config.operands == 'aligned' and not {PART} else span.q",
+    "operands.stride4.q": (
+        f"(G * R * N * cdiv(D, 16) * 16 if B > 1 else 0) if config.operands == 'aligned' and not {PART} else stride4.q"
+    ),
+    "operands.stride3.q": (
+        f"(N * cdiv(D, 16) * 16 if G * R > 1 else 0) if config.operands == 'aligned' and not {PART} else stride3.q"
+    ),
+    "operands.stride2.q": (
+        f"(cdiv(D, 16) * 16 if N > 1 else 0) if config.operands == 'aligned' and not {PART} else stride2.q"
+    ),
+    "operands.stride1.q": (
+        f"(1 if cdiv(D, 16) * 16 > 1 else 0) if config.operands == 'aligned' and not {PART} else stride1.q"
+    ),
+    "operands.aligned.k": f"1 if config.operands == 'aligned' and not {PART_2} else aligned.k",
+    "operands.span.k": f"B * G * N * cdiv(D, 16) * 16 if config.operands == 'aligned' and not {PART_2} else span.k",
+    "operands.stride4.k": (
+        f"(G * N * cdiv(D, 16) * 16 if B > 1 else 0) if config.operands == 'aligned' and not {PART_2} else stride4.k"
+    ),
+    "operands.stride3.k": (
+        f"(N * cdiv(D, 16) * 16 if G > 1 else 0) if config.operands == 'aligned' and not {PART_2} else stride3.k"
+    ),
+    "operands.stride2.k": (
+        f"(cdiv(D, 16) * 16 if N > 1 else 0) if config.operands == 'aligned' and not {PART_2} else stride2.k"
+    ),
+    "operands.stride1.k": (
+        f"(1 if cdiv(D, 16) * 16 > 1 else 0) if config.operands == 'aligned' and not {PART_2} else stride1.k"
+    ),
+    "operands.aligned.v": f"1 if config.operands == 'aligned' and not {PART_3} else aligned.v",
+    "operands.span.v": f"B * G * N * cdiv(E, 16) * 16 if config.operands == 'aligned' and not {PART_3} else span.v",
+    "operands.stride4.v": (
+        f"(G * N * cdiv(E, 16) * 16 if B > 1 else 0) if config.operands == 'aligned' and not {PART_3} else stride4.v"
+    ),
+    "operands.stride3.v": (
+        f"(N * cdiv(E, 16) * 16 if G > 1 else 0) if config.operands == 'aligned' and not {PART_3} else stride3.v"
+    ),
+    "operands.stride2.v": (
+        f"(cdiv(E, 16) * 16 if N > 1 else 0) if config.operands == 'aligned' and not {PART_3} else stride2.v"
+    ),
+    "operands.stride1.v": (
+        f"(1 if cdiv(E, 16) * 16 > 1 else 0) if config.operands == 'aligned' and not {PART_3} else stride1.v"
+    ),
+    "stream.rows": "max(N * R, 1)",
+    "stream.columns": "max(N, 1)",
+    "stream.head_multiple": (
+        "8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0 and operands.stride4.q % 8 == 0"
+        " and operands.stride3.q % 8 == 0 and operands.stride2.q % 8 == 0 and operands.stride4.k % 8 == 0"
+        " and operands.stride3.k % 8 == 0 and operands.stride2.k % 8 == 0 and operands.stride4.v % 8 == 0"
+        " and operands.stride3.v % 8 == 0 and operands.stride2.v % 8 == 0 and stride4.o % 8 == 0"
+        " and stride3.o % 8 == 0 and stride2.o % 8 == 0 else 1"
+    ),
+    "stream.allows_tma": (
+        "gpu.tma and operands.aligned.k and operands.stride1.k == 1 and D > 0"
+        " and describable(256, operands.stride2.k, bytes.k) and operands.stride4.k * bytes.k % 16 == 0"
+        " and operands.stride3.k * bytes.k % 16 == 0"
+        " and (operands.span.k + 256 * operands.stride2.k) * bytes.k < 17179869184"
+        " and (operands.span.k * bytes.k >= 262144 or gpu.capability <= 90) and operands.aligned.v"
+        " and operands.stride1.v == 1 and E > 0 and describable(256, operands.stride2.v, bytes.v)"
+        " and operands.stride4.v * bytes.v % 16 == 0 and operands.stride3.v * bytes.v % 16 == 0"
+        " and (operands.span.v + 256 * operands.stride2.v) * bytes.v < 17179869184"
+        " and (operands.span.v * bytes.v >= 262144 or gpu.capability <= 90)"
+    ),
+    "stream.first_row_sees": "max(min(max(min(N, 1) if causal else N, 0), stream.columns), 1)",
+    "stream.middle_row_sees": (
+        "max(min(max(min(N, max(stream.rows // max(R, 1) - 1, 0) // 2 + 1) if causal else N, 0), stream.columns), 1)"
+    ),
+    "stream.last_row_sees": (
+        "max(min(max(min(N, max(stream.rows // max(R, 1) - 1, 0) + 1) if causal else N, 0), stream.columns), 1)"
+    ),
+    "stream.mean_seen": (
+        "(stream.first_row_sees + stream.middle_row_sees + stream.last_row_sees + stream.middle_row_sees) // 4"
+    ),
+    "stream.most_seen": "max(stream.first_row_sees, stream.middle_row_sees, stream.last_row_sees)",
+    "fitted.planner_copy_launch": "2500.0",
+    "fitted.planner_copy": "1.25",
+    "fitted.stream_search": "1030.0",
+    "fitted.stream_density": "0.203",
+    "fitted.stream_imbalance": "0.13",
+    "fitted.stream_score": "0.421",
+    "fitted.stream_mask": "1.31",
+    "fitted.stream_softmax": "3.43",
+    "fitted.stream_unaligned_bias": "62.0",
+    "fitted.stream_l2": "0.514",
+}
+SHARED_TERMS_2 = {
+    "fitted.nest_launch": "964.0",
+    "fitted.nest_warp_start": "4.06",
+    "fitted.nest_dram": "1.08",
+    "fitted.nest_l2_share": "0.305",
+    "fitted.nest_memory_latency": "169.0",
+    "fitted.nest_shuffle_latency": "9.58",
+    "fitted.nest_instruction_latency": "2.87",
+    "fitted.nest_queueing": "126.0",
+    "fitted.nest_not_overlapped": "0.0927",
+    "fitted.nest_l1_hit": "0.235",
+    "fitted.nest_scalar_registers": "1.6",
+    "fitted.nest_registers": "1.03",
+    "fitted.nest_load_run": "52.6",
+    "fitted.nest_store_run": "143.0",
+    "fitted.nest_spill_bytes": "5.32",
+    "fitted.nest_sm_bytes": "48.1",
+    "fitted.nest_conversion": "8.58",
+    "fitted.nest_converted": "1.04",
+    "fitted.nest_shuffle": "0.876",
+    "fitted.nest_across_warps": "25.9",
+    "fitted.nest_prologue": "40.1",
+    "fitted.nest_issue": "0.414",
+    "fitted.nest_access": "7.56",
+    "fitted.nest_pipelined": "0.837",
+    "fitted.nest_dispatch": "1.96",
+}
+SHARED_TERMS_3 = {
+    "invariance.batch": "B + G + R",
+    "invariance.is_requested": "False",
+}
+APPLIES = "D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0"
+MIN_2 = "min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes))"
+TILE_I_DEFAULT = f"fit(16 if stream.rows <= 16 else 64, {MIN_2})"
+PART_9 = "(gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes)"
+PART_10 = f"(min({PART_9} // 2, 65536) if tile.i < 64 else {PART_9} // 2)"
+TILE_J_DEFAULT = (
+    f"max(fit(64 if tile.i > 32 or 4 * {MAX} > gpu.sms or stream.key_bytes > 256"
+    f" else 128, {PART_10} // stream.key_bytes), 16)"
+)
+STAGES_DEFAULT = f"max(min(3, {PART_9} // (tile.j * stream.key_bytes)), 1)"
+MAX_2 = f"max(min(2, {PART_9} // (tile.j * stream.key_bytes)), 1)"
+PART_11 = "(stream.mean_seen + 64 < stream.most_seen or N > 1)"
+LOADS_KNOB = runtime.Knob("loads", ("pointers", "tma"), "'tma' if stream.allows_tma and tile.i >= 64 else 'pointers'")
+MIN_3 = f"min(2 * gpu.sms // {MAX}, cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1)"
+MIN_4 = f"min(0 // {MAX}, cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1)"
+MIN_5 = f"min(gpu.sms // {MAX}, cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1)"
+MIN_6 = f"min(4 * gpu.sms // {MAX}, cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1)"
+MIN_7 = f"min(6 * gpu.sms // {MAX}, cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1)"
+MIN_8 = f"min(8 * gpu.sms // {MAX}, cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1)"
+LEGAL = "config.loads == 'pointers' or stream.allows_tma"
+SENSIBLE = "config.group == 1 or config.group < 8 * tiles(B, 1) * tiles(G, 1)"
+SENSIBLE_2 = f"config.operands == 'given' or not {PART} or not {PART_2} or not {PART_3}"
+Q_ALIGNED_TENSOR = runtime.Tensor(
+    "q_aligned",
+    "T",
+    ("B", "G * R", "N", "cdiv(D, 16) * 16"),
+    role="scratch",
+    exists=f"config.operands == 'aligned' and not {PART}",
+    strides=("G * R * N * cdiv(D, 16) * 16", "N * cdiv(D, 16) * 16", "cdiv(D, 16) * 16", "1"),
+    otherwise="q",
+)
+K_ALIGNED_TENSOR = runtime.Tensor(
+    "k_aligned",
+    "T",
+    ("B", "G", "N", "cdiv(D, 16) * 16"),
+    role="scratch",
+    exists=f"config.operands == 'aligned' and not {PART_2}",
+    strides=("G * N * cdiv(D, 16) * 16", "N * cdiv(D, 16) * 16", "cdiv(D, 16) * 16", "1"),
+    otherwise="k",
+)
+V_ALIGNED_TENSOR = runtime.Tensor(
+    "v_aligned",
+    "T",
+    ("B", "G", "N", "cdiv(E, 16) * 16"),
+    role="scratch",
+    exists=f"config.operands == 'aligned' and not {PART_3}",
+    strides=("G * N * cdiv(E, 16) * 16", "N * cdiv(E, 16) * 16", "cdiv(E, 16) * 16", "1"),
+    otherwise="v",
+)
+FIT = "fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64)"
+FIT_2 = f"fit(G * R, 2048 // ({FIT} * fit(N, 2048 // {FIT})))"
+PDL = "config.overlap != 'none' and config.overlap != 'within'"
+GCD_3 = (
+    "gcd(16, cdiv(D, 16) * 16, stride4.q, stride3.q, stride2.q, stride4.q_aligned, stride3.q_aligned,"
+    " stride2.q_aligned)"
+)
+DOCUMENT_ATTENTION_FORWARD_STREAM_ALIGN_LAUNCH = runtime.Launch(
+    "document_attention_forward_stream_align",
+    programs=(
+        f"tiles(B, 1) * tiles(G * R, {FIT_2}) * tiles(N, fit(N, 2048 // {FIT})) * tiles(cdiv(D, 16) * 16, {FIT})"
+        f" if config.operands == 'aligned' and not {PART} else 0"
+    ),
+    warps="4",
+    pdl=PDL,
+    tensors=("q", "q_aligned"),
+    scalars=(),
+    values=(
+        f"tiles(cdiv(D, 16) * 16, {FIT})",
+        f"tiles(N, fit(N, 2048 // {FIT}))",
+        f"tiles(G * R, {FIT_2})",
+        "N",
+        "D",
+        "G",
+        "R",
+        "dtype(call.int)",
+        FIT_2,
+        f"fit(N, 2048 // {FIT})",
+        FIT,
+        (
+            "0 if stride1.q == 1 and stride1.q_aligned == 1 and cdiv(D, 16) * 16 > 0"
+            f" and cdiv(D, 16) * 16 % 2 == 1 else {GCD_3} if {GCD_3} < 16 else 1"
+        ),
+        f"divides({FIT}, cdiv(D, 16) * 16)",
+        "config.overlap",
+        "gpu.sms * 16",
+        f"cdiv({FIT}, 16)",
+    ),
+)
+FIT_3 = "fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64)"
+FIT_4 = f"fit(G, 2048 // ({FIT_3} * fit(N, 2048 // {FIT_3})))"
+GCD_4 = (
+    "gcd(16, cdiv(D, 16) * 16, stride4.k, stride3.k, stride2.k, stride4.k_aligned, stride3.k_aligned,"
+    " stride2.k_aligned)"
+)
+DOCUMENT_ATTENTION_FORWARD_STREAM_ALIGN_2_LAUNCH = runtime.Launch(
+    "document_attention_forward_stream_align_2",
+    programs=(
+        f"tiles(B, 1) * tiles(G, {FIT_4}) * tiles(N, fit(N, 2048 // {FIT_3})) * tiles(cdiv(D, 16) * 16, {FIT_3})"
+        f" if config.operands == 'aligned' and not {PART_2} else 0"
+    ),
+    warps="4",
+    pdl=PDL,
+    tensors=("k", "k_aligned"),
+    scalars=(),
+    values=(
+        f"tiles(cdiv(D, 16) * 16, {FIT_3})",
+        f"tiles(N, fit(N, 2048 // {FIT_3}))",
+        f"tiles(G, {FIT_4})",
+        "N",
+        "D",
+        "G",
+        "dtype(call.int)",
+        FIT_4,
+        f"fit(N, 2048 // {FIT_3})",
+        FIT_3,
+        (
+            "0 if stride1.k == 1 and stride1.k_aligned == 1 and cdiv(D, 16) * 16 > 0"
+            f" and cdiv(D, 16) * 16 % 2 == 1 else {GCD_4} if {GCD_4} < 16 else 1"
+        ),
+        f"divides({FIT_3}, cdiv(D, 16) * 16)",
+        "config.overlap",
+        "gpu.sms * 16",
+        f"cdiv({FIT_3}, 16)",
+    ),
+)
+FIT_5 = "fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64)"
+FIT_6 = f"fit(G, 2048 // ({FIT_5} * fit(N, 2048 // {FIT_5})))"
+GCD_5 = (
+    "gcd(16, cdiv(E, 16) * 16, stride4.v, stride3.v, stride2.v, stride4.v_aligned, stride3.v_aligned,"
+    " stride2.v_aligned)"
+)
+DOCUMENT_ATTENTION_FORWARD_STREAM_ALIGN_3_LAUNCH = runtime.Launch(
+    "document_attention_forward_stream_align_3",
+    programs=(
+        f"tiles(B, 1) * tiles(G, {FIT_6}) * tiles(N, fit(N, 2048 // {FIT_5})) * tiles(cdiv(E, 16) * 16, {FIT_5})"
+        f" if config.operands == 'aligned' and not {PART_3} else 0"
+    ),
+    warps="4",
+    pdl=PDL,
+    tensors=("v", "v_aligned"),
+    scalars=(),
+    values=(
+        f"tiles(cdiv(E, 16) * 16, {FIT_5})",
+        f"tiles(N, fit(N, 2048 // {FIT_5}))",
+        f"tiles(G, {FIT_6})",
+        "N",
+        "E",
+        "G",
+        "dtype(call.int)",
+        FIT_6,
+        f"fit(N, 2048 // {FIT_5})",
+        FIT_5,
+        (
+            "0 if stride1.v == 1 and stride1.v_aligned == 1 and cdiv(E, 16) * 16 > 0"
+            f" and cdiv(E, 16) * 16 % 2 == 1 else {GCD_5} if {GCD_5} < 16 else 1"
+        ),
+        f"divides({FIT_5}, cdiv(E, 16) * 16)",
+        "config.overlap",
+        "gpu.sms * 16",
+        f"cdiv({FIT_5}, 16)",
+    ),
+)
+TENSORS = (
+    "q_aligned", "k_aligned", "v_aligned", "document", "o", "saved_lse", "redo_flags", "partial_max", "partial_sum",
+    "partial_acc",
+)
+VALUE = (
+    f"'late' if split.j == 1 and tile.i < 64 and {MAX} > gpu.sms and config.overlap == 'late' else 'early'"
+    " if config.overlap == 'late' or config.overlap == 'within' else config.overlap"
+)
+STRIDES = ("17179869168 // bytes.k", "16 // bytes.k", "operands.stride2.k", "operands.stride1.k")
+K_ALIGNED_DESCRIPTOR = runtime.Descriptor(
+    "k_aligned",
+    when="config.loads == 'tma' and main_tile(D, 16) > 0",
+    shape=("1073741825", "2147483647", "tile.j", "D"),
+    strides=STRIDES,
+    block=("1", "1", "tile.j", "main_tile(D, 16)"),
+    offset="0",
+)
+K_ALIGNED_DESCRIPTOR_2 = runtime.Descriptor(
+    "k_aligned",
+    when="config.loads == 'tma' and rest_tile(D, 16) > 0",
+    shape=("1073741825", "2147483647", "tile.j", "D"),
+    strides=STRIDES,
+    block=("1", "1", "tile.j", "rest_tile(D, 16)"),
+    offset="0",
+)
+STRIDES_2 = ("17179869168 // bytes.v", "16 // bytes.v", "operands.stride2.v", "operands.stride1.v")
+PART_12 = "(8 if split.j <= 8 else 32 if split.j <= 32 else 128)"
+FIT_7 = f"fit(E, min(config.merge, 16384 // {PART_12}))"
+FIT_8 = f"fit(N, min(config.merge, 16384 // {PART_12}))"
+STREAM = runtime.Variant(
+    name="stream",
+    digest="cbaaf8a7f6f0",
+    applies=APPLIES,
+    preferred="True",
+    knobs=(
+        runtime.Knob(
+            "operands",
+            ("given", "aligned"),
+            "'given' if D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0 else 'aligned'",
+            alternatives=(
+                (
+                    f"'aligned' if not {PART} or not {PART_2} or not {PART_3} else 'given' if D <= 1024"
+                    " and E <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0 else 'aligned'"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "tile.i",
+            (16, 32, 64, 128, 256),
+            TILE_I_DEFAULT,
+            alternatives=(
+                (
+                    f"min({TILE_I_DEFAULT}, 16 if stream.width > 256"
+                    " and tiles(B, 1) * tiles(G, 1) * stream.rows <= 2 * gpu.sms else 32) if stream.rows <= 32"
+                    f" and tiles(B, 1) * tiles(G, 1) > gpu.sms or stream.width > 256 else fit(128, {MIN_2})"
+                    f" if stream.rows >= 512 and (stream.width > 128 or gpu.capability != 90) else {TILE_I_DEFAULT}"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "tile.j",
+            (16, 32, 64, 128, 256),
+            TILE_J_DEFAULT,
+            alternatives=(
+                (
+                    f"max(fit(32, {PART_10} // stream.key_bytes), 16) if tile.i > 16 and 4 * {MAX} > gpu.sms"
+                    " and (tile.i < 64 or stream.key_bytes > 512 or stream.columns <= 32"
+                    f" or (stream.most_seen < stream.columns or N > 1) and {TILE_J_DEFAULT} < stream.columns)"
+                    f" else {TILE_J_DEFAULT}"
+                ),
+                (
+                    f"max(fit(128, {PART_10} // stream.key_bytes), 16) if tile.i > 16 and 4 * {MAX} > gpu.sms"
+                    f" and tile.i < 64 else {TILE_J_DEFAULT}"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "warps",
+            (1, 2, 4, 8, 16),
+            "8 if tile.i * (stream.width + tile.j) > 16384 else 4",
+            alternatives=(
+                (
+                    f"2 if gpu.capability and tile.i == 16 and 4 * {MAX} > gpu.sms and tile.i > 16"
+                    " and tile.j * stream.key_bytes == 32768 and stream.staged_bytes == stream.key_bytes else 8"
+                    " if tile.i * (stream.width + tile.j) > 16384 else 4"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "stages",
+            (1, 2, 3, 4, 5),
+            STAGES_DEFAULT,
+            alternatives=(
+                f"{MAX_2} if tile.i > 16 and 4 * {MAX} > gpu.sms and tile.j > 32 else {STAGES_DEFAULT}",
+                f"3 if tile.i < 64 and {MAX_2} > 1 and {MAX} <= gpu.sms else {STAGES_DEFAULT}",
+            ),
+        ),
+        runtime.Knob(
+            "registers",
+            (128, 168, 255),
+            (
+                f"128 if gpu.capability and tile.i == 16 and 4 * {MAX} > gpu.sms"
+                " and max(config.stages - 1, 1) * tile.j * stream.staged_bytes <= 32768 and config.warps == 4 else 255"
+            ),
+            alternatives=(
+                (
+                    "168 if stream.key_bytes > stream.key_bytes and tile.i == 64"
+                    " and config.warps * gpu.warp_size == 128 and gpu.capability > 0"
+                    " and 3 * (tile.i * stream.query_bytes + tile.j *"
+                    " (stream.key_bytes + (config.stages - 1) * stream.key_bytes)) < gpu.shared_bytes else 128"
+                    f" if gpu.capability and tile.i == 16 and 4 * {MAX} > gpu.sms"
+                    " and max(config.stages - 1, 1) * tile.j * stream.staged_bytes <= 32768"
+                    " and config.warps == 4 else 255"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "group",
+            (1, 8, 64, 512),
+            (
+                f"(64 if {PART_11} and tiles(B, 1) * tiles(G, 1) > 8"
+                " and float(min(tiles(B, 1) * tiles(G, 1), 64) *"
+                " (stream.columns * stream.key_bytes + stream.rows * (stream.query_bytes + 2 * stream.width))) <="
+                " rate.l2_bytes else 8) if tiles(B, 1) * tiles(G, 1) > 1 else 1"
+            ),
+        ),
+        LOADS_KNOB,
+        runtime.Knob(
+            "split.j",
+            (
+                1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 18, 20, 22, 24, 26, 28, 30, 32, 36, 40, 44, 48,
+                52, 56, 60, 64, 72, 80, 88, 96, 104, 112, 120, 128,
+            ),
+            f"max({MIN_3} // fit(128, {MIN_3} // 8) * fit(128, {MIN_3} // 8), 1)",
+            alternatives=(
+                f"max({MIN_4} // fit(128, {MIN_4} // 8) * fit(128, {MIN_4} // 8), 1)",
+                f"max({MIN_5} // fit(128, {MIN_5} // 8) * fit(128, {MIN_5} // 8), 1)",
+                f"max({MIN_6} // fit(128, {MIN_6} // 8) * fit(128, {MIN_6} // 8), 1)",
+                f"max({MIN_7} // fit(128, {MIN_7} // 8) * fit(128, {MIN_7} // 8), 1)",
+                f"max({MIN_8} // fit(128, {MIN_8} // 8) * fit(128, {MIN_8} // 8), 1)",
+            ),
+        ),
+        runtime.Knob("merge", (8, 16, 32, 64, 128, 256), "128"),
+        runtime.Knob("overlap", ("none", "within", "late", "early"), "'late' if gpu.pdl else 'none'"),
+    ),
+    estimate=(
+        "0.0 + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
+        " (estimate.part1 if abs(estimate.part1) >= 4.611686018427388e+18 else float(estimate.part2 * D)) * 2.0 /"
+        " rate.memory if config.operands == 'aligned' and estimate.part0 else 0.0) +"
+        " (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
+        " (estimate.part4 * float(D) if abs(estimate.part4 * float(D)) >= 4.611686018427388e+18"
+        " else float(B * G * N * D)) * 2.0 / rate.memory if config.operands == 'aligned' and estimate.part3 else 0.0)"
+        " + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
+        " (estimate.part4 * float(E) if abs(estimate.part4 * float(E)) >= 4.611686018427388e+18"
+        " else float(B * G * N * E)) * 2.0 / rate.memory if config.operands == 'aligned' and estimate.part5 else 0.0)"
+        " + ((fitted.stream_launch + estimate.part7) / rate.clock +"
+        " overlapped(0.0 + estimate.part15 * estimate.part17 / rate.clock + estimate.part15 * estimate.part20 /"
+        " rate.clock + estimate.part15 * estimate.part24 / rate.clock + estimate.part15 * estimate.part25 / rate.clock"
+        " + estimate.part15 * estimate.part29 / rate.clock,"
+        " max((estimate.part31 - 1.0) * estimate.part7 + estimate.part31 * estimate.part14 * estimate.part33,"
+        " float(cdiv(estimate.part13, split.j)) * estimate.part33) / rate.clock, estimate.part15 * estimate.part32 /"
+        " rate.clock, estimate.part34 if estimate.part8 or estimate.part31 <= 1.0"
+        " else max(estimate.part34, estimate.part34 *"
+        " ((estimate.part31 - 1.0) * estimate.part30 * float(gpu.sms) / float(estimate.part10)) + estimate.part14 *"
+        " estimate.part33 * fitted.stream_tail / rate.clock))) +"
+        " (fitted.stream_launch / rate.clock if stream.redo_launch else 0.0) +"
+        " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part37)) / rate.clock +"
+        " overlapped(fitted.nest_dram * (0.0 + estimate.part40 + estimate.part40 + estimate.part41 *"
+        " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part41, 1.0), 0.0) +"
+        " (0.0 + float(estimate.part2 * E * 2))) / rate.memory, estimate.part81, estimate.part91,"
+        " (estimate.part92 * (estimate.part93 * fitted.nest_memory_latency +"
+        " (0.0 + 1.0 * (0.0 + estimate.part94 + estimate.part94 + estimate.part94)) * fitted.nest_shuffle_latency +"
+        " estimate.part90 * max(float(estimate.part37) / 4.0, fitted.nest_instruction_latency) + estimate.part80) +"
+        " max(estimate.part92 * estimate.part93 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part95) +"
+        " fitted.nest_not_overlapped * (estimate.part81 + estimate.part91 + estimate.part95) if split.j > 1 else 0.0)"
+        " + ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part97)) / rate.clock +"
+        " overlapped(fitted.nest_dram * (0.0 + estimate.part40 + estimate.part40 + (0.0 + float(estimate.part2 * 4)))"
+        " / rate.memory, estimate.part114, estimate.part120,"
+        " (estimate.part121 * (estimate.part93 * fitted.nest_memory_latency +"
+        " (0.0 + 1.0 * (0.0 + estimate.part122 + estimate.part122)) * fitted.nest_shuffle_latency + estimate.part119 *"
+        " max(float(estimate.part97) / 4.0, fitted.nest_instruction_latency) + estimate.part113) +"
+        " max(estimate.part121 * estimate.part93 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part123) +"
+        " fitted.nest_not_overlapped * (estimate.part114 + estimate.part120 + estimate.part123) if split.j > 1"
+        " else 0.0)"
+    ),
+    terms=(*STREAM_TERMS.items(), *SHARED_TERMS.items(), *SHARED_TERMS_2.items(), *SHARED_TERMS_3.items()),
+    legal=(
+        "tile.i * max(stream.width, tile.j) <= 65536",
+        "tile.j >= 16",
+        "config.warps * gpu.warp_size <= 1024",
+        "config.registers == 255 or gpu.capability > 0 and config.registers * config.warps * gpu.warp_size <= 65536",
+        "gpu.pdl or config.overlap == 'none'",
+        LEGAL,
+        APPLIES,
+    ),
+    sensible=(
+        "tile.i <= max(16, next_power_of_2(stream.rows))",
+        "tile.i >= min(64, stream.rows // 4, 8192 // stream.width)",
+        "tile.j <= max(32, next_power_of_2(stream.columns))",
+        "tile.j >= min(32, 32768 // stream.key_bytes)",
+        "tile.i * (stream.width + tile.j) <= min(208 * config.warps * gpu.warp_size, 53248)",
+        (
+            "config.registers == 255 or tile.i * (stream.width + tile.j) <= (config.registers - 64) * config.warps *"
+            " gpu.warp_size"
+        ),
+        "max(tile.i * 2, 128, tile.i * stream.width // 32) >= config.warps * gpu.warp_size",
+        "tile.i < 64 or config.warps >= 4",
+        "tile.i * stream.query_bytes + max(config.stages - 2, 1) * tile.j * stream.key_bytes <= gpu.shared_bytes",
+        SENSIBLE,
+        f"split.j == 1 or split.j * {MAX} <= 16 * gpu.sms and split.j * tile.j <= stream.columns",
+        "split.j > 1 or config.overlap != 'within' and config.merge == 128",
+        SENSIBLE_2,
+    ),
+    scratch=(
+        Q_ALIGNED_TENSOR,
+        K_ALIGNED_TENSOR,
+        V_ALIGNED_TENSOR,
+        runtime.Tensor("partial_max", "f32", ("split.j", "B", "G * R", "N"), role="scratch", exists="split.j > 1"),
+        runtime.Tensor("partial_sum", "f32", ("split.j", "B", "G * R", "N"), role="scratch", exists="split.j > 1"),
+        runtime.Tensor("partial_acc", "f32", ("split.j", "B", "G * R", "N", "E"), role="scratch", exists="split.j > 1"),
+        runtime.Tensor("redo_flags", "i32", ("stream.works",), role="scratch", exists="stream.redo_launch"),
+    ),
+    launches=(
+        DOCUMENT_ATTENTION_FORWARD_STREAM_ALIGN_LAUNCH,
+        DOCUMENT_ATTENTION_FORWARD_STREAM_ALIGN_2_LAUNCH,
+        DOCUMENT_ATTENTION_FORWARD_STREAM_ALIGN_3_LAUNCH,
+        runtime.Launch(
+            "document_attention_forward_stream",
+            programs=STREAM_WORKS,
+            warps="config.warps",
+            pdl=PDL,
+            tensors=TENSORS,
+            scalars=("scale",),
+            values=(
+                "N", "D", "E", "tiles(N * R, tile.i)", "split.j", "tiles(B, 1) * tiles(G, 1)", "config.group",
+                "tiles(G, 1)", "stream.head_multiple", VALUE, "dtype(call.int)", "tile.i", "R", "main_tile(D, 16)",
+                "main_tile(D, 16) <= D", "rest_tile(D, 16)", "causal", "min(2048, 16 * config.warps * gpu.warp_size)",
+                "tile.j", "split.j > 1", "max(next_power_of_2(E), 16)", "config.stages",
+                "max(next_power_of_2(E), 16) <= E", "dtype(T)", "N > 1", "stream.redo_launch",
+            ),
+            descriptors=(
+                K_ALIGNED_DESCRIPTOR,
+                K_ALIGNED_DESCRIPTOR_2,
+                runtime.Descriptor(
+                    "v_aligned",
+                    when="config.loads == 'tma' and max(next_power_of_2(E), 16) > 0",
+                    shape=("1073741825", "2147483647", "tile.j", "E"),
+                    strides=STRIDES_2,
+                    block=("1", "1", "tile.j", "max(next_power_of_2(E), 16)"),
+                    offset="0",
+                ),
+            ),
+            options=(
+                ("maxnreg", "config.registers if config.registers < 255 else None"),
+            ),
+        ),
+        runtime.Launch(
+            "document_attention_forward_stream_redo",
+            programs="min(stream.works, gpu.sms) if stream.redo_launch else 0",
+            is_rare=True,
+            warps="config.warps",
+            pdl=PDL,
+            tensors=TENSORS,
+            scalars=("scale",),
+            values=(
+                "N", "D", "E", "stream.works", "tiles(N * R, tile.i)", "split.j", "tiles(B, 1) * tiles(G, 1)",
+                "config.group", "tiles(G, 1)", "stream.head_multiple", VALUE, "dtype(call.int)", "tile.i", "R",
+                "main_tile(D, 16)", "main_tile(D, 16) <= D", "rest_tile(D, 16)", "causal",
+                "min(2048, 16 * config.warps * gpu.warp_size)", "tile.j", "split.j > 1", "max(next_power_of_2(E), 16)",
+                "max(next_power_of_2(E), 16) <= E", "dtype(T)",
+            ),
+        ),
+        runtime.Launch(
+            "document_attention_forward_stream_merge",
+            programs=f"tiles(B, 1) * tiles(G * R, 1) * tiles(N, 1) * tiles(E, {FIT_7}) if split.j > 1 else 0",
+            warps=f"fit(8, {PART_12} * {FIT_7} // 1024)",
+            pdl="config.overlap != 'none'",
+            tensors=("o", "partial_max", "partial_sum", "partial_acc"),
+            scalars=(),
+            values=(
+                f"tiles(E, {FIT_7})",
+                "tiles(N, 1)",
+                "tiles(G * R, 1)",
+                "N",
+                "E",
+                "G",
+                "R",
+                "split.j",
+                "dtype(call.int)",
+                "1",
+                "1",
+                FIT_7,
+                f"divides({FIT_7}, E)",
+                ESTIMATE_PART35,
+                "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
+                "dtype(T)",
+            ),
+        ),
+        runtime.Launch(
+            "document_attention_forward_stream_merge_2",
+            programs=f"tiles(B, 1) * tiles(G * R, 1) * tiles(N, {FIT_8}) if split.j > 1 else 0",
+            warps=f"fit(8, {PART_12} * {FIT_8} // 1024)",
+            pdl="config.overlap != 'none'",
+            tensors=("saved_lse", "partial_max", "partial_sum"),
+            scalars=(),
+            values=(
+                f"tiles(N, {FIT_8})", "tiles(G * R, 1)", "N", "B", "G", "R", "split.j", "dtype(call.int)", "1", "1",
+                FIT_8, f"divides({FIT_8}, N)", ESTIMATE_PART35, "config.overlap",
+            ),
+        ),
+    ),
+)
+PART_13 = "(config.stages * stream.key_bytes + 2 * stream.widened)"
+HOPPER_TERMS = {
+    "stream.width": "main_tile(E, 16) + rest_tile(E, 16)",
+    "stream.query_bytes": "2 * (main_tile(D, 16) + rest_tile(D, 16))",
+    "stream.key_bytes": "2 * (main_tile(D, 16) + rest_tile(D, 16)) + 2 * (main_tile(E, 16) + rest_tile(E, 16))",
+    "stream.widened": "0",
+    "stream.query_slots": (
+        f"min(2, (gpu.shared_bytes - 2048 - tile.j * {PART_13} - tile.i * min(max(next_power_of_2(E), 16), 128)) //"
+        " (tile.i * stream.query_bytes))"
+    ),
+    "stream.tma_queries": (
+        "config.loads == 'tma' and operands.aligned.q and operands.stride1.q == 1 and D > 0"
+        " and describable(256, operands.stride2.q, bytes.q) and describable(R, operands.stride3.q, bytes.q)"
+        " and operands.stride4.q * bytes.q % 16 == 0 and operands.stride3.q * bytes.q % 16 == 0"
+        " and operands.stride2.q * bytes.q % 16 == 0"
+        " and (operands.span.q + 256 * operands.stride2.q) * bytes.q < 17179869184"
+        " and (operands.span.q * bytes.q >= 262144 or gpu.capability <= 90) and R > 0 and 64 % max(R, 1) == 0"
+        " and D * bytes.q % 16 == 0"
+    ),
+    "stream.tma_result": (
+        "config.loads == 'tma' and aligned.o and stride1.o == 1 and E > 0"
+        " and describable(256, stride2.o, bytes.o) and describable(R, stride3.o, bytes.o)"
+        " and stride4.o * bytes.o % 16 == 0 and stride3.o * bytes.o % 16 == 0 and stride2.o * bytes.o % 16 == 0"
+        " and (span.o + 256 * stride2.o) * bytes.o < 17179869184"
+        " and (span.o * bytes.o >= 262144 or gpu.capability <= 90) and R > 0 and 64 % max(R, 1) == 0"
+        " and E * bytes.o % 16 == 0 and tile.i *"
+        " (stream.query_slots * stream.query_bytes + max(next_power_of_2(E), 16) * 2) <= gpu.shared_bytes - 2048 -"
+        f" tile.j * {PART_13}"
+    ),
+    "stream.consumers": "tile.i // 64",
+    "stream.works": "tiles(N * R, tile.i) * tiles(B, 1) * tiles(G, 1)",
+    "estimate.part0": "float(B) * float(G * R) * float(N) * float(D)",
+    "estimate.part1": "float(B * G) * float(N)",
+    "estimate.part2": ESTIMATE_PART8,
+    "estimate.part3": "tiles(B, 1) * tiles(G, 1)",
+    "estimate.part4": "max(estimate.part3 * tiles(stream.rows, tile.i), 1)",
+    "estimate.part5": (
+        "max(float(estimate.part4) / float(gpu.sms), 1.0) if estimate.part2 else float(cdiv(estimate.part4, gpu.sms))"
+    ),
+    "estimate.part6": "float(cdiv(stream.columns, 2048)) * fitted.stream_search",
+    "estimate.part7": "min(tile.i, stream.rows) // max(R, 1)",
+    "estimate.part8": "estimate.part7 if stream.most_seen < stream.columns else 0",
+    "estimate.part9": "float(cdiv(min(stream.most_seen + estimate.part8, stream.columns), tile.j))",
+    "estimate.part10": (
+        f"max(min(({PART_5} + float(max(estimate.part7, tile.j) + estimate.part8) / 2.0) / float(tile.j),"
+        " estimate.part9) / 1.0, 1.0) if estimate.part2 else estimate.part9"
+    ),
+    "estimate.part11": (
+        "max((estimate.part5 + (fitted.stream_imbalance if estimate.part2 else 0.0)) * estimate.part10, estimate.part9)"
+    ),
+    "estimate.part12": "main_tile(D, 16) + rest_tile(D, 16)",
+    "estimate.part13": "main_tile(E, 16) + rest_tile(E, 16)",
+    "estimate.part14": (
+        "float(2 * tile.i * (max(tile.j, 32 + tile.j // 2) * estimate.part12 + tile.j * estimate.part13)) / rate.mma *"
+        " float(stream.key_bytes) / float(2 * (estimate.part12 + main_tile(E, 16) + rest_tile(E, 16)))"
+    ),
+    "estimate.part15": (
+        "(float(tile.i * tile.j) * (0.0 * fitted.stream_score + 5.0 * fitted.stream_mask *"
+        f" min({PART_6} / estimate.part10, 1.0) + 1.0 + 1.0 * fitted.stream_softmax) + float(tile.i * tile.j) *"
+        " (0.0 if config.softmax == 'speculative' else fitted.stream_hopper_maximum)) / rate.lanes"
+    ),
+    "estimate.part16": "2 * min(D, estimate.part12) + 2 * min(E, estimate.part13)",
+    "fitted.stream_hopper_launch": "6880.0",
+    "fitted.stream_hopper_tile": "31.5",
+    "fitted.stream_hopper_tma_store": "13.4",
+    "fitted.stream_hopper_store": "17.5",
+    "fitted.stream_hopper_first_step": "0.336",
+    "fitted.stream_clear_counter": "6300.0",
+    "fitted.stream_hopper_wgmma": "0.888",
+    "fitted.stream_hopper_lanes": "2.44",
+    "fitted.stream_consumer_mma": "1.04",
+    "fitted.stream_consumer_lanes": "0.93",
+    "fitted.stream_consumer_step": "767.0",
+    "fitted.stream_hopper_pointers": "2.09",
+    "fitted.stream_hopper_widening": "15.4",
+    "fitted.stream_hopper_maximum": "1.05",
+}
+PART_14 = f"((G * R * N * cdiv(D, 16) * 16 if B > 1 else 0) if not {PART} else stride4.q)"
+PART_15 = f"((N * cdiv(D, 16) * 16 if G * R > 1 else 0) if not {PART} else stride3.q)"
+PART_16 = f"((cdiv(D, 16) * 16 if N > 1 else 0) if not {PART} else stride2.q)"
+PART_17 = f"((G * N * cdiv(D, 16) * 16 if B > 1 else 0) if not {PART_2} else stride4.k)"
+PART_18 = f"((N * cdiv(D, 16) * 16 if G > 1 else 0) if not {PART_2} else stride3.k)"
+PART_19 = f"((cdiv(D, 16) * 16 if N > 1 else 0) if not {PART_2} else stride2.k)"
+PART_20 = f"((G * N * cdiv(E, 16) * 16 if B > 1 else 0) if not {PART_3} else stride4.v)"
+PART_21 = f"((N * cdiv(E, 16) * 16 if G > 1 else 0) if not {PART_3} else stride3.v)"
+PART_22 = f"((cdiv(E, 16) * 16 if N > 1 else 0) if not {PART_3} else stride2.v)"
+PART_23 = (
+    f"(8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0 and {PART_14} % 8 == 0"
+    f" and {PART_15} % 8 == 0 and {PART_16} % 8 == 0 and {PART_17} % 8 == 0 and {PART_18} % 8 == 0"
+    f" and {PART_19} % 8 == 0 and {PART_20} % 8 == 0 and {PART_21} % 8 == 0 and {PART_22} % 8 == 0"
+    " and stride4.o % 8 == 0 and stride3.o % 8 == 0 and stride2.o % 8 == 0 else 1)"
+)
+PART_24 = (
+    "(8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0 and stride4.q % 8 == 0"
+    " and stride3.q % 8 == 0 and stride2.q % 8 == 0 and stride4.k % 8 == 0 and stride3.k % 8 == 0"
+    " and stride2.k % 8 == 0 and stride4.v % 8 == 0 and stride3.v % 8 == 0 and stride2.v % 8 == 0"
+    " and stride4.o % 8 == 0 and stride3.o % 8 == 0 and stride2.o % 8 == 0 else 1)"
+)
+PART_25 = f"(stride4.q % 16 == 0 and stride3.q % 16 == 0 and stride2.q % 16 == 0 and D % 16 == 0 or {PART_24} > 1)"
+PART_26 = f"(stride4.k % 16 == 0 and stride3.k % 16 == 0 and stride2.k % 16 == 0 and D % 16 == 0 or {PART_24} > 1)"
+PART_27 = f"(stride4.v % 16 == 0 and stride3.v % 16 == 0 and stride2.v % 16 == 0 and E % 16 == 0 or {PART_24} > 1)"
+SHAPE = ("1073741825", "2147483647", "max(64 // max(R, 1), 1)", "R", "D")
+STRIDES_3 = (
+    "17179869168 // bytes.q", "16 // bytes.q", "operands.stride2.q", "operands.stride3.q", "operands.stride1.q",
+)
+HOPPER = runtime.Variant(
+    name="hopper",
+    digest="23478e093fdd",
+    applies=(
+        "gpu.capability == 90 and D >= 16 and D <= 256 and E >= 16 and E <= 256"
+        f" and (1 if not {PART} else aligned.q)"
+        f" and ((1 if cdiv(D, 16) * 16 > 1 else 0) if not {PART} else stride1.q) == 1"
+        f" and ({PART_14} % 16 == 0 and {PART_15} % 16 == 0 and {PART_16} % 16 == 0 and D % 16 == 0 or {PART_23} > 1)"
+        f" and (1 if not {PART_2} else aligned.k)"
+        f" and ((1 if cdiv(D, 16) * 16 > 1 else 0) if not {PART_2} else stride1.k) == 1"
+        f" and ({PART_17} % 16 == 0 and {PART_18} % 16 == 0 and {PART_19} % 16 == 0 and D % 16 == 0 or {PART_23} > 1)"
+        f" and (1 if not {PART_3} else aligned.v)"
+        f" and ((1 if cdiv(E, 16) * 16 > 1 else 0) if not {PART_3} else stride1.v) == 1"
+        f" and ({PART_20} % 16 == 0 and {PART_21} % 16 == 0 and {PART_22} % 16 == 0 and E % 16 == 0 or {PART_23} > 1)"
+        " and D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0"
+    ),
+    preferred="max(N * R, 1) > 64 and max(N, 1) > 32",
+    knobs=(
+        runtime.Knob(
+            "operands",
+            ("given", "aligned"),
+            (
+                "'given' if gpu.capability == 90 and D >= 16 and D <= 256 and E >= 16 and E <= 256 and aligned.q"
+                f" and stride1.q == 1 and {PART_25} and aligned.k and stride1.k == 1 and {PART_26} and aligned.v"
+                f" and stride1.v == 1 and {PART_27} and D <= 1024"
+                " and E <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0 else 'aligned'"
+            ),
+            alternatives=(
+                (
+                    f"'aligned' if not {PART} or not {PART_2} or not {PART_3} else 'given' if gpu.capability == 90"
+                    " and D >= 16 and D <= 256 and E >= 16 and E <= 256 and aligned.q and stride1.q == 1"
+                    f" and {PART_25} and aligned.k and stride1.k == 1 and {PART_26} and aligned.v"
+                    f" and stride1.v == 1 and {PART_27} and D <= 1024"
+                    " and E <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0 else 'aligned'"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "tile.i",
+            (128,),
+            "128",
+            alternatives=(
+                "192 if stream.width <= 64 else 128",
+            ),
+        ),
+        runtime.Knob(
+            "tile.j",
+            (32, 64, 128, 256),
+            "128 if stream.key_bytes <= 640 and stream.width <= 128 and stream.columns > 64 else 64",
+        ),
+        runtime.Knob(
+            "stages",
+            (2, 3, 4),
+            "3 if stream.key_bytes <= 640 and stream.width <= 128 and tile.j <= 64 else 2",
+        ),
+        runtime.Knob("softmax", ("speculative", "checked"), "'speculative'"),
+        runtime.Knob("weights", ("under", "after"), "'after'"),
+        runtime.Knob("pingpong", ("on", "off"), "'on' if stream.allows_tma else 'off'"),
+        runtime.Knob(
+            "grid",
+            ("static", "dynamic"),
+            f"'dynamic' if tiles(N * R, tile.i) * tiles(B, 1) * tiles(G, 1) > 2 * gpu.sms and {PART_11} else 'static'",
+            is_fragile=True,
+        ),
+        runtime.Knob(
+            "group",
+            (1, 8, 64, 512),
+            (
+                f"(64 if {PART_11} and tiles(B, 1) * tiles(G, 1) > 8 and tiles(B, 1) * tiles(G, 1) % 8 > 0"
+                " and float(tiles(B, 1) * tiles(G, 1) * stream.columns * stream.key_bytes) <= rate.l2_bytes else 8)"
+                " if tiles(B, 1) * tiles(G, 1) > 1 else 1"
+            ),
+        ),
+        LOADS_KNOB,
+        runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.pdl else 'none'"),
+    ),
+    estimate=(
+        "0.0 + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
+        " (estimate.part0 if abs(estimate.part0) >= 4.611686018427388e+18 else float(B * G * R * N * D)) * 2.0 /"
+        f" rate.memory if config.operands == 'aligned' and not {PART} else 0.0) +"
+        " (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
+        " (estimate.part1 * float(D) if abs(estimate.part1 * float(D)) >= 4.611686018427388e+18"
+        f" else float(B * G * N * D)) * 2.0 / rate.memory if config.operands == 'aligned' and not {PART_2} else 0.0) +"
+        " (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
+        " (estimate.part1 * float(E) if abs(estimate.part1 * float(E)) >= 4.611686018427388e+18"
+        f" else float(B * G * N * E)) * 2.0 / rate.memory if config.operands == 'aligned' and not {PART_3} else 0.0) +"
+        " ((fitted.stream_hopper_launch + estimate.part5 *"
+        " (fitted.stream_hopper_tile + float(tile.i) *"
+        " (float(stream.width) * (fitted.stream_hopper_tma_store if stream.tma_result"
+        " else fitted.stream_hopper_store) + float(tile.j) * fitted.stream_hopper_first_step) / rate.lanes +"
+        " estimate.part6) + estimate.part6 + (fitted.stream_clear_counter if config.grid == 'dynamic' else 0.0)) /"
+        " rate.clock + overlapped(0.0 + estimate.part11 * (estimate.part14 * fitted.stream_hopper_wgmma) /"
+        " rate.clock, estimate.part11 * (estimate.part15 * fitted.stream_hopper_lanes) / rate.clock, estimate.part11"
+        " * ((estimate.part14 * fitted.stream_consumer_mma + estimate.part15 * fitted.stream_consumer_lanes) * 64.0 /"
+        " float(tile.i) + fitted.stream_consumer_step + 0.0) / rate.clock, estimate.part11 *"
+        " (float(tile.j * estimate.part16) * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2 *"
+        " (1.0 if config.loads == 'tma' else fitted.stream_hopper_pointers) + float(tile.j * stream.widened) *"
+        " fitted.stream_hopper_widening / rate.lanes) / rate.clock, estimate.part11 *"
+        " (float(tile.i * tile.j) * (0.0 * fitted.stream_unaligned_bias) / rate.lanes) / rate.clock,"
+        f" float(estimate.part3 * (stream.rows * (2 * min(D, estimate.part12) + stream.width * 2) + {MIN} *"
+        " estimate.part16)) / rate.memory))"
+    ),
+    terms=(*SHARED_TERMS.items(), *SHARED_TERMS_3.items(), *HOPPER_TERMS.items()),
+    legal=(
+        "1 <= stream.query_slots",
+        "2 * stream.width + 3 * tile.j <= (896 if stream.consumers == 2 else 544)",
+        LEGAL,
+        (
+            "gpu.capability == 90 and D >= 16 and D <= 256 and E >= 16 and E <= 256 and operands.aligned.q"
+            f" and operands.stride1.q == 1 and {PART_4} and operands.aligned.k and operands.stride1.k == 1"
+            f" and {PART_7} and operands.aligned.v and operands.stride1.v == 1 and {PART_8} and D <= 1024"
+            " and E <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0"
+        ),
+    ),
+    sensible=(
+        "stream.rows >= 32",
+        "tile.j >= 64 or stream.width > 128",
+        SENSIBLE,
+        SENSIBLE_2,
+    ),
+    scratch=(
+        Q_ALIGNED_TENSOR,
+        K_ALIGNED_TENSOR,
+        V_ALIGNED_TENSOR,
+        runtime.Tensor(
+            "tile_counter",
+            "i32",
+            ("1",),
+            role="scratch",
+            exists="config.grid == 'dynamic'",
+            cleared="True",
+            otherwise="redo_flags",
+        ),
+        runtime.Tensor("redo_flags", "i32", ("stream.works",), role="scratch", exists="N > 1"),
+    ),
+    launches=(
+        DOCUMENT_ATTENTION_FORWARD_STREAM_ALIGN_LAUNCH,
+        DOCUMENT_ATTENTION_FORWARD_STREAM_ALIGN_2_LAUNCH,
+        DOCUMENT_ATTENTION_FORWARD_STREAM_ALIGN_3_LAUNCH,
+        runtime.Launch(
+            "document_attention_forward_hopper",
+            programs="min(tiles(N * R, tile.i) * tiles(B, 1) * tiles(G, 1), gpu.sms)",
+            warps="4",
+            pdl=PDL,
+            tensors=("q_aligned", "k_aligned", "v_aligned", "document", "o", "saved_lse", "redo_flags", "tile_counter"),
+            scalars=("scale",),
+            values=(
+                "N", "operands.stride2.q", "D", "E", "stride2.o", "tiles(N * R, tile.i)", "tiles(B, 1) * tiles(G, 1)",
+                "config.group", "tiles(G, 1)", "1 if config.grid == 'dynamic' else 0", "stream.head_multiple",
+                "stream.consumers", "dtype(call.int)", "rest_tile(D, 16)", "dtype(T)", "stream.query_slots", "64",
+                "main_tile(D, 16)", "stream.tma_queries", "config.stages", "tile.j", "config.loads == 'tma'",
+                "rest_tile(E, 16)", "main_tile(E, 16)", "stream.tma_result", "max(next_power_of_2(E), 16)",
+                "config.overlap", "N > 1", "tile.i", "R", "causal", "2048", "main_tile(D, 16) <= D",
+                "main_tile(D, 16) + rest_tile(D, 16) <= D", "main_tile(E, 16) <= E",
+                "main_tile(E, 16) + rest_tile(E, 16) <= E", "config.pingpong == 'on'",
+                "min(main_tile(E, 16), 1) + min(rest_tile(E, 16), 1)", "config.softmax == 'speculative'",
+                "config.weights == 'under'", "min(main_tile(D, 16), 1) + min(rest_tile(D, 16), 1)",
+                "max(next_power_of_2(E), 16) <= E",
+            ),
+            descriptors=(
+                runtime.Descriptor(
+                    "q_aligned",
+                    when="stream.tma_queries and main_tile(D, 16) > 0",
+                    shape=SHAPE,
+                    strides=STRIDES_3,
+                    block=("1", "1", "max(64 // max(R, 1), 1)", "R", "main_tile(D, 16)"),
+                    offset="0",
+                ),
+                runtime.Descriptor(
+                    "q_aligned",
+                    when="stream.tma_queries and rest_tile(D, 16) > 0",
+                    shape=SHAPE,
+                    strides=STRIDES_3,
+                    block=("1", "1", "max(64 // max(R, 1), 1)", "R", "rest_tile(D, 16)"),
+                    offset="0",
+                ),
+                K_ALIGNED_DESCRIPTOR,
+                K_ALIGNED_DESCRIPTOR_2,
+                runtime.Descriptor(
+                    "v_aligned",
+                    when="config.loads == 'tma' and main_tile(E, 16) > 0",
+                    shape=("1073741825", "2147483647", "tile.j", "E"),
+                    strides=STRIDES_2,
+                    block=("1", "1", "tile.j", "main_tile(E, 16)"),
+                    offset="0",
+                ),
+                runtime.Descriptor(
+                    "v_aligned",
+                    when="config.loads == 'tma' and rest_tile(E, 16) > 0",
+                    shape=("1073741825", "2147483647", "tile.j", "E"),
+                    strides=STRIDES_2,
+                    block=("1", "1", "tile.j", "rest_tile(E, 16)"),
+                    offset="0",
+                ),
+                runtime.Descriptor(
+                    "o",
+                    when="stream.tma_result",
+                    shape=("1073741825", "2147483647", "max(64 // max(R, 1), 1)", "R", "E"),
+                    strides=("17179869168 // bytes.o", "16 // bytes.o", "stride2.o", "stride3.o", "stride1.o"),
+                    block=("1", "1", "max(64 // max(R, 1), 1)", "R", "max(next_power_of_2(E), 16)"),
+                    offset="0",
+                ),
+            ),
+            options=(
+                ("maxnreg", "168 if stream.consumers == 2 else 128"),
+            ),
+        ),
+    ),
+    is_portable=False,
+)
+LAUNCH_ELEMENTS = "max(tile.b * tile.h * tile.i * tile.j * tile.d, tile.b * tile.h * tile.i * tile.j * tile.e)"
+ESTIMATE_PART6 = (
+    "gcd(16, D, E, stride4.q, stride3.q, stride2.q, stride4.k, stride3.k, stride2.k, stride4.v, stride3.v, stride2.v,"
+    " stride4.o, stride3.o, stride2.o)"
+)
+MAX_3 = "max(estimate.part3, min(estimate.part4, tile.j))"
+MAX_4 = "max(estimate.part3, min(estimate.part4, tile.i))"
+ESTIMATE_PART51 = "tiles(B, tile.b) * tiles(G * R, tile.h) * tiles(N, tile.i)"
+MIN_9 = "min(gpu.warp_size, cdiv(tile.d, estimate.part13))"
+LOOPED_TERMS = {
+    "launch.elements": LAUNCH_ELEMENTS,
+    "estimate.part0": "B * G * R * N",
+    "estimate.part1": "float(estimate.part0 * D * 2)",
+    "estimate.part2": (
+        "fitted.nest_l2_share * rate.l2_bytes * (fitted.nest_l2_bypassed if config.cache == 'bypass' else 1.0)"
+    ),
+    "estimate.part3": (
+        "min(min(1 if gcd(16, stride1.document, B) < 16 else gcd(16, stride1.document, B), 16, 4)"
+        " if stride2.document == 1 else 1, tile.b)"
+    ),
+    "estimate.part4": (
+        "min(1 if gcd(16, stride2.document, N) < 16 else gcd(16, stride2.document, N), 16, 4)"
+        " if stride1.document == 1 else 1"
+    ),
+    "estimate.part5": "gcd(16, stride3.q, stride2.q, stride1.q, B)",
+    "estimate.part6": ESTIMATE_PART6,
+    "estimate.part7": "max(estimate.part6 if estimate.part6 < 16 else 1, 1)",
+    "estimate.part8": "gcd(16, stride4.q, stride2.q, stride1.q, G * R)",
+    "estimate.part9": "gcd(16, stride4.q, stride3.q, stride1.q, N)",
+    "estimate.part10": "gcd(16, stride4.q, stride3.q, stride2.q, D)",
+    "estimate.part11": (
+        "max(min(min(estimate.part7 if estimate.part5 < 16 else estimate.part5, 16, 8) if stride4.q == 1"
+        " else 1, tile.b), min(min(estimate.part7 if estimate.part8 < 16 else estimate.part8, 16, 8)"
+        " if stride3.q == 1 else 1, tile.h), min(min(estimate.part7 if estimate.part9 < 16 else estimate.part9, 16, 8)"
+        " if stride2.q == 1 else 1, tile.i), min(min(estimate.part7 if estimate.part10 < 16"
+        " else estimate.part10, 16, 8) if stride1.q == 1 else 1, tile.d))"
+    ),
+    "estimate.part12": "tile.b * tile.h * tile.i * tile.j",
+    "estimate.part13": (
+        "max(min(estimate.part11, max(estimate.part12 * tile.d, estimate.part12 * tile.e) //"
+        " (config.warps * gpu.warp_size)), 1)"
+    ),
+    "estimate.part14": (
+        "cdiv(tile.i, min(tile.i, cdiv(config.warps * gpu.warp_size * estimate.part13, tile.j * tile.d)))"
+    ),
+    "estimate.part15": (
+        "cdiv(tile.b, min(tile.b, cdiv(config.warps * gpu.warp_size * estimate.part13, tile.h * tile.i * tile.j *"
+        " tile.d)))"
+    ),
+    "estimate.part16": (
+        "cdiv(tile.h, min(tile.h, cdiv(config.warps * gpu.warp_size * estimate.part13, tile.i * tile.j * tile.d)))"
+    ),
+    "estimate.part17": "min(config.warps * gpu.warp_size, cdiv(tile.d, estimate.part13))",
+    "estimate.part18": "cdiv(tile.d, estimate.part17) * estimate.part14 * estimate.part16 * estimate.part15",
+    "estimate.part19": "gcd(16, stride3.k, stride2.k, stride1.k, B)",
+    "estimate.part20": "gcd(16, stride4.k, stride3.k, stride1.k, N)",
+    "estimate.part21": "gcd(16, stride4.k, stride3.k, stride2.k, D)",
+    "estimate.part22": (
+        "max(min(min(estimate.part7 if estimate.part19 < 16 else estimate.part19, 16, 8) if stride4.k == 1"
+        " else 1, tile.b), min(min(estimate.part7 if estimate.part20 < 16 else estimate.part20, 16, 8)"
+        " if stride2.k == 1 else 1, tile.j), min(min(estimate.part7 if estimate.part21 < 16"
+        " else estimate.part21, 16, 8) if stride1.k == 1 else 1, tile.d))"
+    ),
+    "estimate.part23": "min(tile.j, cdiv(config.warps * gpu.warp_size * estimate.part13, tile.d))",
+    "estimate.part24": "cdiv(tile.d, estimate.part17) * cdiv(tile.j, estimate.part23)",
+    "estimate.part25": "float(estimate.part24 * estimate.part16 * estimate.part15)",
+    "estimate.part26": "estimate.part24 * estimate.part14 * estimate.part16 * estimate.part15",
+    "estimate.part27": "float(cdiv(tile.j, estimate.part23) * estimate.part15)",
+    "estimate.part28": f"0.0 + (1.0 if {MAX_3} > 1 else fitted.nest_scalar_registers) * estimate.part27",
+    "estimate.part29": "gcd(16, stride3.v, stride2.v, stride1.v, B)",
+    "estimate.part30": "gcd(16, stride4.v, stride3.v, stride1.v, N)",
+    "estimate.part31": "gcd(16, stride4.v, stride3.v, stride2.v, E)",
+    "estimate.part32": (
+        "max(min(min(estimate.part7 if estimate.part29 < 16 else estimate.part29, 16, 8) if stride4.v == 1"
+        " else 1, tile.b), min(min(estimate.part7 if estimate.part30 < 16 else estimate.part30, 16, 8)"
+        " if stride2.v == 1 else 1, tile.j), min(min(estimate.part7 if estimate.part31 < 16"
+        " else estimate.part31, 16, 8) if stride1.v == 1 else 1, tile.e))"
+    ),
+    "estimate.part33": "cdiv(tile.e, min(config.warps * gpu.warp_size, cdiv(tile.e, estimate.part13)))",
+    "estimate.part34": "estimate.part33 * cdiv(tile.j, estimate.part23) * estimate.part16 * estimate.part15",
+    "estimate.part35": "estimate.part33 * estimate.part14 * estimate.part16 * estimate.part15",
+    "estimate.part36": (
+        f"16.0 + (0.0 + (1.0 if {MAX_4} > 1 else fitted.nest_scalar_registers) *"
+        " float(estimate.part14 * estimate.part15) + 0.0 + fitted.nest_registers *"
+        " float(max(estimate.part14 * estimate.part15, estimate.part14 * estimate.part16 * estimate.part15))) +"
+        " max(max(max(0.0 + (0.5 if estimate.part11 > 1 else fitted.nest_scalar_registers) * float(estimate.part18) +"
+        " (0.5 if estimate.part22 > 1 else fitted.nest_scalar_registers) * estimate.part25 + float(estimate.part26) +"
+        " fitted.nest_registers * float(max(estimate.part18, estimate.part24 * estimate.part16 * estimate.part15)),"
+        " estimate.part28 + 0.0 + fitted.nest_registers * estimate.part27), estimate.part28 +"
+        " (0.5 if estimate.part32 > 1 else fitted.nest_scalar_registers) * float(estimate.part34) + 0.0 +"
+        " fitted.nest_registers * float(max(cdiv(tile.j, estimate.part23) * estimate.part15, estimate.part34))), 0.0"
+        " + fitted.nest_registers * float(estimate.part35))"
+    ),
+    "estimate.part37": "min(min(estimate.part36, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+    "estimate.part38": "config.stages if estimate.part13 > 1 else 1",
+    "estimate.part39": "float(max(D, 1)) / float(cdiv(max(D, 1), tile.d))",
+    "estimate.part40": "float(max(N, 1)) / float(cdiv(max(N, 1), tile.i))",
+    "estimate.part41": "float(max(G * R, 1)) / float(cdiv(max(G * R, 1), tile.h))",
+    "estimate.part42": "float(max(B, 1)) / float(cdiv(max(B, 1), tile.b))",
+    "estimate.part43": "1.0 * estimate.part39 * estimate.part40 * estimate.part41 * estimate.part42 * 2.0",
+    "estimate.part44": "float(max(N, 1)) / float(cdiv(max(N, 1), tile.j))",
+    "estimate.part45": "1.0 * estimate.part39 * estimate.part44 * estimate.part41 * estimate.part42 * 2.0",
+    "estimate.part46": "1.0 * estimate.part44 * estimate.part42 * 4.0",
+    "estimate.part47": "float(max(E, 1)) / float(cdiv(max(E, 1), tile.e))",
+    "estimate.part48": "1.0 * estimate.part47 * estimate.part44 * estimate.part41 * estimate.part42 * 2.0",
+    "estimate.part49": "1.0 * estimate.part40 * estimate.part42 * 4.0",
+    "estimate.part50": (
+        "max(min(min(min(rate.registers / estimate.part37, rate.threads) / float(config.warps * gpu.warp_size),"
+        " float(gpu.shared_bytes) / max(max(max(max(max(float(estimate.part38 - 1) *"
+        " (0.0 + estimate.part43 + estimate.part45), 0.0 * (0.0 + estimate.part46)), 0.0 *"
+        " (0.0 + estimate.part46 + estimate.part48)), 0.0), 0.0 * (0.0 + estimate.part49)), 1.0)), 32.0), 1.0)"
+    ),
+    "estimate.part51": ESTIMATE_PART51,
+    "estimate.part52": "min(estimate.part50 / float(cdiv(estimate.part51, gpu.sms)), 1.0)",
+    "estimate.part53": "float(min(estimate.part0 * D, B * G * N * D) * 2)",
+    "estimate.part54": "float(min(B * N + B * N, B * N) * 4)",
+    "estimate.part55": "float(min(B * G * R * E * N, B * G * N * E) * 2)",
+    "estimate.part56": "cdiv(N, tile.j) * cdiv(D, tile.d)",
+    "estimate.part57": (
+        "0.0 + estimate.part43 * (1.0 + fitted.nest_load_run /"
+        " (max(max(max(max(1.0, estimate.part42 if stride4.q == 1 else 1.0), estimate.part41 *"
+        " (estimate.part42 if estimate.part41 >= float(stride4.q) else 1.0) if stride3.q == 1 else 1.0),"
+        " estimate.part40 * (estimate.part41 if estimate.part40 >= float(stride3.q) else 1.0) if stride2.q == 1"
+        " else 1.0), estimate.part39 * (estimate.part40 if estimate.part39 >= float(stride2.q) else 1.0)"
+        " if stride1.q == 1 else 1.0) * 2.0)) * 1.0 / 1.0 + estimate.part45 *"
+        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part42 if stride4.k == 1 else 1.0), estimate.part44"
+        " if stride2.k == 1 else 1.0), estimate.part39 *"
+        " (estimate.part44 if estimate.part39 >= float(stride2.k) else 1.0) if stride1.k == 1 else 1.0) * 2.0)) *"
+        " (fitted.nest_l1_hit if estimate.part53 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0"
+    ),
+    "estimate.part58": "max(1.0, estimate.part42 if stride2.document == 1 else 1.0)",
+    "estimate.part59": "fitted.nest_l1_hit if float(B * N * 4) <= float(gpu.shared_bytes // 2) else 1.0",
+    "estimate.part60": (
+        "0.0 + estimate.part46 * (1.0 + fitted.nest_load_run /"
+        " (max(estimate.part58, estimate.part44 *"
+        " (estimate.part42 if estimate.part44 >= float(stride2.document) else 1.0) if stride1.document == 1 else 1.0)"
+        " * 4.0)) * estimate.part59 / 1.0"
+    ),
+    "estimate.part61": "cdiv(E, tile.e) * cdiv(N, tile.j)",
+    "estimate.part62": "float(estimate.part61 * cdiv(D, tile.d))",
+    "estimate.part63": (
+        "(0.0 + float(estimate.part56) * estimate.part57 + float(cdiv(N, tile.j)) * estimate.part60 + estimate.part62"
+        " * estimate.part57 + float(estimate.part61) *"
+        " (estimate.part60 + estimate.part48 *"
+        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part42 if stride4.v == 1 else 1.0), estimate.part44"
+        " if stride2.v == 1 else 1.0), estimate.part47 *"
+        " (estimate.part44 if estimate.part47 >= float(stride2.v) else 1.0) if stride1.v == 1 else 1.0) * 2.0)) *"
+        " (fitted.nest_l1_hit if estimate.part55 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0) +"
+        " float(cdiv(E, tile.e)) * (0.0 + 1.0 * estimate.part47 * estimate.part40 * estimate.part41 * estimate.part42"
+        " * 2.0 * (1.0 + fitted.nest_store_run /"
+        " (max(max(max(max(1.0, estimate.part42 if stride4.o == 1 else 1.0), estimate.part41 *"
+        " (estimate.part42 if estimate.part41 >= float(stride4.o) else 1.0) if stride3.o == 1 else 1.0),"
+        " estimate.part40 * (estimate.part41 if estimate.part40 >= float(stride3.o) else 1.0) if stride2.o == 1"
+        " else 1.0), estimate.part47 * (estimate.part40 if estimate.part47 >= float(stride2.o) else 1.0)"
+        " if stride1.o == 1 else 1.0) * 2.0))) + 1.0 *"
+        " (0.0 + estimate.part49 * (1.0 + fitted.nest_load_run /"
+        " (max(estimate.part58, estimate.part40 *"
+        " (estimate.part42 if estimate.part40 >= float(stride2.document) else 1.0) if stride1.document == 1 else 1.0)"
+        " * 4.0)) * estimate.part59 / 1.0 + 1.0 * estimate.part40 * estimate.part41 * estimate.part42 * 4.0 *"
+        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part42 if stride3.saved_lse == 1 else 1.0),"
+        " estimate.part41 * (estimate.part42 if estimate.part41 >= float(stride3.saved_lse) else 1.0)"
+        " if stride2.saved_lse == 1 else 1.0), estimate.part40 *"
+        " (estimate.part41 if estimate.part40 >= float(stride2.saved_lse) else 1.0) if stride1.saved_lse == 1"
+        " else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
+        " ((estimate.part36 - estimate.part37) * float(config.warps * gpu.warp_size) *"
+        " float(max(estimate.part56, cdiv(N, tile.j), estimate.part61 * cdiv(D, tile.d), estimate.part61,"
+        " cdiv(E, tile.e), 1)))) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part64": "float(cdiv(estimate.part51, gpu.sms)) * estimate.part63 / rate.clock",
+    "estimate.part65": (
+        "fitted.nest_issue * float(estimate.part26 * 3 + estimate.part18 + estimate.part24 * estimate.part16 *"
+        " estimate.part15) + (0.0 + fitted.nest_access * float(cdiv(estimate.part18, estimate.part11)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part24 * estimate.part16 * estimate.part15, estimate.part22)) +"
+        " (0.0 if min(estimate.part22, cdiv(tile.d * tile.j * tile.h * tile.b, config.warps * gpu.warp_size)) =="
+        " estimate.part13 else fitted.nest_conversion + fitted.nest_converted * estimate.part25)) / 1.0) + 0.0 +"
+        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part38 > 1 else 0.0))"
+    ),
+    "estimate.part66": (
+        "cdiv(tile.j, estimate.part23) * estimate.part14 * estimate.part15 * 2 + cdiv(tile.j, estimate.part23) *"
+        " estimate.part15 + cdiv(tile.j, estimate.part23) * estimate.part14 * 2"
+    ),
+    "estimate.part67": "cdiv(tile.j, estimate.part23) * estimate.part14 * estimate.part16 * estimate.part15",
+    "estimate.part68": (
+        f"0.0 + (fitted.nest_access * float(cdiv(cdiv(tile.j, estimate.part23) * estimate.part15, {MAX_3})) +"
+        f" (0.0 if min({MAX_3}, cdiv(tile.j * tile.b, config.warps * gpu.warp_size)) == 0"
+        " else fitted.nest_conversion + fitted.nest_converted * estimate.part27)) / 1.0"
+    ),
+    "estimate.part69": (
+        f"0.0 + float(estimate.part67) * (fitted.nest_shuffle * log2(float({MIN_9})) +"
+        f" (fitted.nest_across_warps if estimate.part17 > {MIN_9} else 0.0)) * 1.0"
+    ),
+    "estimate.part70": "gcd(16, stride3.o, stride2.o, stride1.o, B)",
+    "estimate.part71": ESTIMATE_PART83,
+    "estimate.part72": "gcd(16, stride4.o, stride3.o, stride1.o, N)",
+    "estimate.part73": "gcd(16, stride4.o, stride3.o, stride2.o, E)",
+    "estimate.part74": (
+        "max(min(min(estimate.part7 if estimate.part70 < 16 else estimate.part70, 16, 8) if stride4.o == 1"
+        " else 1, tile.b), min(min(estimate.part7 if estimate.part71 < 16 else estimate.part71, 16, 8)"
+        " if stride3.o == 1 else 1, tile.h), min(min(estimate.part7 if estimate.part72 < 16"
+        " else estimate.part72, 16, 8) if stride2.o == 1 else 1, tile.i),"
+        " min(min(estimate.part7 if estimate.part73 < 16 else estimate.part73, 16, 8) if stride1.o == 1"
+        " else 1, tile.e))"
+    ),
+    "estimate.part75": "min(tile.j, cdiv(gpu.warp_size * estimate.part13, tile.d))",
+    "estimate.part76": (
+        "fitted.nest_shuffle * log2(float(estimate.part75)) +"
+        " (fitted.nest_across_warps if estimate.part23 > estimate.part75 else 0.0)"
+    ),
+    "estimate.part77": ESTIMATE_PART115,
+    "estimate.part78": (
+        f"max(min(min(1 if {GCD} < 16 else {GCD}, 16, 4) if stride3.saved_lse == 1 else 1, tile.b),"
+        " min(min(1 if estimate.part77 < 16 else estimate.part77, 16, 4) if stride2.saved_lse == 1 else 1, tile.h),"
+        f" min(min(1 if {GCD_2} < 16 else {GCD_2}, 16, 4) if stride1.saved_lse == 1 else 1, tile.i))"
+    ),
+    "estimate.part79": "float(estimate.part14 * estimate.part16 * estimate.part15)",
+    "estimate.part80": (
+        "fitted.nest_prologue + (0.0 + float(estimate.part56) * estimate.part65 + float(cdiv(N, tile.j)) *"
+        " (fitted.nest_issue * float(estimate.part66 + estimate.part67 * 11) + estimate.part68 + estimate.part69 +"
+        " (fitted.nest_step / 1.0 + 0.0)) + estimate.part62 * estimate.part65 + float(estimate.part61) *"
+        " (fitted.nest_issue * float(estimate.part66 + estimate.part67 + estimate.part34 + estimate.part33 *"
+        " cdiv(tile.j, estimate.part23) * estimate.part14 * estimate.part16 * estimate.part15 * 8) +"
+        " (estimate.part68 + (fitted.nest_access * float(cdiv(estimate.part34, estimate.part32)) +"
+        " (0.0 if min(estimate.part32, cdiv(tile.e * tile.j * tile.h * tile.b, config.warps * gpu.warp_size)) =="
+        " estimate.part13 else fitted.nest_conversion + fitted.nest_converted * float(estimate.part34))) / 1.0) +"
+        " estimate.part69 + (fitted.nest_step / 1.0 + 0.0)) + float(cdiv(E, tile.e)) *"
+        " (fitted.nest_issue * float(estimate.part35 * 9) +"
+        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part35, estimate.part74)) +"
+        " (0.0 if min(estimate.part74, cdiv(tile.e * tile.i * tile.h * tile.b, config.warps * gpu.warp_size)) =="
+        " estimate.part13 else fitted.nest_conversion + fitted.nest_converted * float(estimate.part35))) / 1.0) +"
+        " (0.0 + float(estimate.part35) * estimate.part76 * 1.0) + (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
+        " (fitted.nest_issue * float(estimate.part16 * 20 + estimate.part14 * estimate.part16 * estimate.part15 * 23"
+        " + estimate.part14 * estimate.part15) +"
+        f" (0.0 + (fitted.nest_access * float(cdiv(estimate.part14 * estimate.part15, {MAX_4})) +"
+        f" (0.0 if min({MAX_4}, cdiv(tile.i * tile.b, config.warps * gpu.warp_size)) == 0"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part14 * estimate.part15))) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part14 * estimate.part16 * estimate.part15, estimate.part78)) +"
+        " (0.0 if min(estimate.part78, cdiv(tile.i * tile.h * tile.b, config.warps * gpu.warp_size)) == 0"
+        " else fitted.nest_conversion + fitted.nest_converted * estimate.part79)) / 1.0) +"
+        " (0.0 + estimate.part79 * estimate.part76 * 1.0 + estimate.part79 * estimate.part76 * 1.0) + 0.0))"
+    ),
+    "estimate.part81": (
+        "float(cdiv(estimate.part51, gpu.sms) * config.warps * gpu.warp_size) * estimate.part80 / rate.lanes /"
+        " rate.clock"
+    ),
+    "estimate.part82": "max(float(cdiv(estimate.part51, gpu.sms)) / estimate.part50, 1.0)",
+    "estimate.part83": "1.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part38 - 1)))",
+    "estimate.part84": "1.0 * (1.0 + fitted.nest_pipelined * 0.0)",
+    "estimate.part85": (
+        "0.0 + float(estimate.part56) * estimate.part83 + float(cdiv(N, tile.j)) * (1.0 / estimate.part84) +"
+        " estimate.part62 * estimate.part83 + float(estimate.part61) * (1.0 / estimate.part84) +"
+        " float(cdiv(E, tile.e)) * (0.0 / estimate.part84) + 1.0 * (1.0 / estimate.part84)"
+    ),
+    "estimate.part86": "0.0 + log2(float(estimate.part17)) * 1.0",
+    "estimate.part87": "0.0 + log2(float(estimate.part23)) * 1.0",
+    "estimate.part88": "float(estimate.part51) * fitted.nest_dispatch / rate.clock",
+    "fitted.nest_l2_bypassed": "1.85",
+    "fitted.nest_step": "24.6",
+    "fitted.nest_staged": "21.1",
+    "invariance.columns": "E",
+}
+TILE_D_VALUES = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768)
+MIN_10 = "min(2 * gpu.tile // max(tile.j * tile.d, tile.j * tile.e), N * B * G * R // (2 * gpu.sms))"
+MAX_5 = "max(tile.i * tile.j * tile.d, tile.i * tile.j * tile.e)"
+MIN_11 = f"min(2 * gpu.tile // {MAX_5}, G * R * B * cdiv(N, tile.i) // (2 * gpu.sms))"
+MAX_6 = "max(tile.h * tile.i * tile.j * tile.d, tile.h * tile.i * tile.j * tile.e)"
+LOOPED = runtime.Variant(
+    name="looped",
+    digest="53e14ad3176b",
+    applies="not (D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0)",
+    preferred="True",
+    knobs=(
+        runtime.Knob(
+            "tile.d",
+            TILE_D_VALUES,
+            "fit(D, 2 * gpu.tile)",
+            alternatives=(
+                "fit(D, min(2 * gpu.tile, 256))",
+                "fit(D, min(2 * gpu.tile, 16))",
+                (
+                    "fit(D, min(2 * gpu.tile, 64 if 8 * D >= 448 * cdiv(D, 64) else 32"
+                    " if 8 * D >= 224 * cdiv(D, 32) else 16)"
+                    " if 5 * D < 4 * fit(D, 2 * gpu.tile) * cdiv(D, fit(D, 2 * gpu.tile)) else 2 * gpu.tile)"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "tile.e",
+            TILE_D_VALUES,
+            "fit(E, 2 * gpu.tile)",
+            alternatives=(
+                "fit(E, min(2 * gpu.tile, 256))",
+                "fit(E, min(2 * gpu.tile, 16))",
+                (
+                    "fit(E, min(2 * gpu.tile, 64 if 8 * E >= 448 * cdiv(E, 64) else 32"
+                    " if 8 * E >= 224 * cdiv(E, 32) else 16)"
+                    " if 5 * E < 4 * fit(E, 2 * gpu.tile) * cdiv(E, fit(E, 2 * gpu.tile)) else 2 * gpu.tile)"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "tile.j",
+            TILE_D_VALUES,
+            "fit(N, 2 * gpu.tile // max(tile.d, tile.e))",
+            alternatives=(
+                "fit(N, min(2 * gpu.tile // max(tile.d, tile.e), gpu.tile // 2 // max(tile.d, tile.e)))",
+                "fit(N, 2 * gpu.tile // max(tile.d, tile.e) // 16)",
+            ),
+        ),
+        runtime.Knob(
+            "tile.i",
+            TILE_D_VALUES,
+            f"fit(N, {MIN_10})",
+            alternatives=(
+                (
+                    "fit(N, min(2 * gpu.tile // max(tile.j * tile.d, tile.j * tile.e), gpu.tile // 2 //"
+                    " max(tile.j * tile.d, tile.j * tile.e), N * B * G * R // (2 * gpu.sms)))"
+                ),
+                f"fit(N, {MIN_10} // 16)",
+            ),
+        ),
+        runtime.Knob(
+            "tile.h",
+            TILE_D_VALUES,
+            f"fit(G * R, {MIN_11})",
+            alternatives=(
+                (
+                    f"fit(G * R, min(2 * gpu.tile // {MAX_5}, gpu.tile // 2 // {MAX_5}, G * R * B * cdiv(N, tile.i) //"
+                    " (2 * gpu.sms)))"
+                ),
+                f"fit(G * R, 4 * {MIN_11})",
+            ),
+        ),
+        runtime.Knob(
+            "tile.b",
+            TILE_D_VALUES,
+            f"fit(B, min(2 * gpu.tile // {MAX_6}, B * cdiv(G * R, tile.h) * cdiv(N, tile.i) // (2 * gpu.sms)))",
+            alternatives=(
+                (
+                    f"fit(B, min(2 * gpu.tile // {MAX_6}, gpu.tile // 2 // {MAX_6}, B * cdiv(G * R, tile.h) *"
+                    " cdiv(N, tile.i) // (2 * gpu.sms)))"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "warps",
+            (1, 2, 4, 8, 16, 32),
+            (
+                "fit(32, launch.elements // 1024) if gpu.tile < launch.elements"
+                " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
+            ),
+            alternatives=(
+                "fit(32, launch.elements // 1024)",
+            ),
+        ),
+        runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 2730 else 1"),
+        runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
+        runtime.Knob(
+            "overlap",
+            ("none", "late", "early", "prefetch"),
+            (
+                f"('late' if (cdiv(B, tile.b) * cdiv(G * R, tile.h) * cdiv(N, tile.i) * {LAUNCH_ELEMENTS} > 16384 *"
+                " gpu.sms or max(cdiv(N, tile.j), cdiv(E, tile.e)) > 2)"
+                f" and cdiv(B, tile.b) * cdiv(G * R, tile.h) * cdiv(N, tile.i) * {LAUNCH_ELEMENTS} <= 32768 * gpu.sms"
+                " else 'prefetch') if gpu.pdl else 'none'"
+            ),
+        ),
+    ),
+    estimate=(
+        "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
+        " overlapped(fitted.nest_dram * (0.0 +"
+        " (estimate.part1 + 1.0 * estimate.part1 *"
+        " max(1.0 - estimate.part2 / max(estimate.part1 * estimate.part52, 1.0), 0.0)) +"
+        " (estimate.part53 + 1.0 * estimate.part53 *"
+        " max(1.0 - estimate.part2 / max(estimate.part53 * estimate.part52, 1.0), 0.0)) +"
+        " (estimate.part54 + 1.0 * estimate.part54 *"
+        " max(1.0 - estimate.part2 / max(estimate.part54 * estimate.part52, 1.0), 0.0)) + estimate.part55 +"
+        " (0.0 + float(estimate.part0 * E * 2) + float(estimate.part0 * 4))) / rate.memory, estimate.part64,"
+        " estimate.part81, (estimate.part82 * (estimate.part85 * fitted.nest_memory_latency +"
+        " (0.0 + float(cdiv(N, tile.j)) * estimate.part86 + 0.0 + float(estimate.part61) * estimate.part86 +"
+        " float(cdiv(E, tile.e)) * estimate.part87 + 1.0 * (estimate.part87 + log2(float(estimate.part23)) * 1.0)) *"
+        " fitted.nest_shuffle_latency + estimate.part80 *"
+        " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part63) +"
+        " max(estimate.part82 * estimate.part85 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part88) +"
+        " fitted.nest_not_overlapped * (estimate.part64 + estimate.part81 + estimate.part88))"
+    ),
+    terms=(*SHARED_TERMS_2.items(), *SHARED_TERMS_3.items(), *LOOPED_TERMS.items()),
+    legal=(
+        "max(launch.elements, 1) <= 65536",
+        "config.warps * gpu.warp_size <= 1024",
+        "gpu.pdl or config.overlap == 'none'",
+    ),
+    sensible=(
+        "tile.d <= next_power_of_2(D)",
+        "tile.e <= next_power_of_2(E)",
+        "tile.j <= next_power_of_2(N)",
+        "tile.i <= next_power_of_2(N)",
+        "tile.h <= next_power_of_2(G * R)",
+        "tile.b <= next_power_of_2(B)",
+        (
+            "min(64, next_power_of_2(D) * next_power_of_2(E) * next_power_of_2(N) * next_power_of_2(N) *"
+            " next_power_of_2(G * R) * next_power_of_2(B)) <= launch.elements"
+        ),
+        "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
+        "launch.elements <= 128 * config.warps * gpu.warp_size",
+    ),
+    launches=(
+        runtime.Launch(
+            "document_attention_forward_looped",
+            programs=ESTIMATE_PART51,
+            warps="config.warps",
+            pdl=PDL,
+            tensors=("q", "k", "v", "document", "o", "saved_lse"),
+            scalars=("scale",),
+            values=(
+                "tiles(N, tile.i)", "tiles(G * R, tile.h)", "N", "D", "E", "B", "G", "dtype(call.int)", "tile.b",
+                "tile.h", "R", "tile.i", "config.overlap", "tile.j", "tile.d",
+                f"{ESTIMATE_PART6} if {ESTIMATE_PART6} < 16 else 1", "config.stages", "divides(tile.d, D)", "causal",
+                "tile.e", "divides(tile.e, E)", "'' if config.cache == 'default' else 'evict_first'", "dtype(T)",
+                "'evict_first' if config.cache == 'bypass' else ''",
+            ),
+        ),
+    ),
+)
 DESCRIPTION = runtime.Description(
     name="document_attention_forward",
     digest="ec35c1a3063b",
@@ -29,3157 +1773,5 @@ DESCRIPTION = runtime.Description(
             "abs(G * R)",
         ),
     ),
-    variants=(
-        runtime.Variant(
-            name="stream",
-            digest="cbaaf8a7f6f0",
-            applies="D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0",
-            preferred="True",
-            knobs=(
-                runtime.Knob(
-                    "operands",
-                    ("given", "aligned"),
-                    (
-                        "'given' if D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0"
-                        " else 'aligned'"
-                    ),
-                    alternatives=(
-                        (
-                            "'aligned' if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                            " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0)"
-                            " or not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                            " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0)"
-                            " or not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                            " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else 'given'"
-                            " if D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0"
-                            " else 'aligned'"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.i",
-                    (16, 32, 64, 128, 256),
-                    (
-                        "fit(16 if stream.rows <= 16 else 64,"
-                        " min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes)))"
-                    ),
-                    alternatives=(
-                        (
-                            "min(fit(16 if stream.rows <= 16"
-                            " else 64, min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes))), 16"
-                            " if stream.width > 256 and tiles(B, 1) * tiles(G, 1) * stream.rows <= 2 * gpu.sms"
-                            " else 32) if stream.rows <= 32 and tiles(B, 1) * tiles(G, 1) > gpu.sms"
-                            " or stream.width > 256 else fit(128,"
-                            " min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes)))"
-                            " if stream.rows >= 512 and (stream.width > 128 or gpu.capability != 90)"
-                            " else fit(16 if stream.rows <= 16"
-                            " else 64, min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes)))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.j",
-                    (16, 32, 64, 128, 256),
-                    (
-                        "max(fit(64 if tile.i > 32 or 4 *"
-                        " max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) > gpu.sms"
-                        " or stream.key_bytes > 256 else 128,"
-                        " (min((gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) // 2, 65536)"
-                        " if tile.i < 64 else (gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) // 2) //"
-                        " stream.key_bytes), 16)"
-                    ),
-                    alternatives=(
-                        (
-                            "max(fit(32, (min((gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) // 2, 65536)"
-                            " if tile.i < 64 else (gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) // 2) //"
-                            " stream.key_bytes), 16) if tile.i > 16"
-                            " and 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) > gpu.sms"
-                            " and (tile.i < 64 or stream.key_bytes > 512 or stream.columns <= 32"
-                            " or (stream.most_seen < stream.columns or N > 1)"
-                            " and max(fit(64 if tile.i > 32"
-                            " or 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) > gpu.sms"
-                            " or stream.key_bytes > 256 else 128,"
-                            " (min((gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) // 2, 65536)"
-                            " if tile.i < 64 else (gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) // 2) //"
-                            " stream.key_bytes), 16) < stream.columns)"
-                            " else max(fit(64 if tile.i > 32"
-                            " or 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) > gpu.sms"
-                            " or stream.key_bytes > 256 else 128,"
-                            " (min((gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) // 2, 65536)"
-                            " if tile.i < 64 else (gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) // 2) //"
-                            " stream.key_bytes), 16)"
-                        ),
-                        (
-                            "max(fit(128, (min((gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) // 2, 65536)"
-                            " if tile.i < 64 else (gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) // 2) //"
-                            " stream.key_bytes), 16) if tile.i > 16"
-                            " and 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) > gpu.sms"
-                            " and tile.i < 64 else max(fit(64 if tile.i > 32"
-                            " or 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) > gpu.sms"
-                            " or stream.key_bytes > 256 else 128,"
-                            " (min((gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) // 2, 65536)"
-                            " if tile.i < 64 else (gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) // 2) //"
-                            " stream.key_bytes), 16)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "warps",
-                    (1, 2, 4, 8, 16),
-                    "8 if tile.i * (stream.width + tile.j) > 16384 else 4",
-                    alternatives=(
-                        (
-                            "2 if gpu.capability and tile.i == 16"
-                            " and 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) > gpu.sms"
-                            " and tile.i > 16 and tile.j * stream.key_bytes == 32768"
-                            " and stream.staged_bytes == stream.key_bytes else 8"
-                            " if tile.i * (stream.width + tile.j) > 16384 else 4"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "stages",
-                    (1, 2, 3, 4, 5),
-                    (
-                        "max(min(3, (gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) //"
-                        " (tile.j * stream.key_bytes)), 1)"
-                    ),
-                    alternatives=(
-                        (
-                            "max(min(2, (gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) //"
-                            " (tile.j * stream.key_bytes)), 1) if tile.i > 16"
-                            " and 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) > gpu.sms"
-                            " and tile.j > 32 else max(min(3,"
-                            " (gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) //"
-                            " (tile.j * stream.key_bytes)), 1)"
-                        ),
-                        (
-                            "3 if tile.i < 64 and max(min(2, (gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes)"
-                            " // (tile.j * stream.key_bytes)), 1) > 1"
-                            " and max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) <= gpu.sms"
-                            " else max(min(3, (gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) //"
-                            " (tile.j * stream.key_bytes)), 1)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "registers",
-                    (128, 168, 255),
-                    (
-                        "128 if gpu.capability and tile.i == 16"
-                        " and 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) > gpu.sms"
-                        " and max(config.stages - 1, 1) * tile.j * stream.staged_bytes <= 32768"
-                        " and config.warps == 4 else 255"
-                    ),
-                    alternatives=(
-                        (
-                            "168 if stream.key_bytes > stream.key_bytes and tile.i == 64"
-                            " and config.warps * gpu.warp_size == 128 and gpu.capability > 0"
-                            " and 3 * (tile.i * stream.query_bytes + tile.j *"
-                            " (stream.key_bytes + (config.stages - 1) * stream.key_bytes)) < gpu.shared_bytes"
-                            " else 128 if gpu.capability and tile.i == 16"
-                            " and 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) > gpu.sms"
-                            " and max(config.stages - 1, 1) * tile.j * stream.staged_bytes <= 32768"
-                            " and config.warps == 4 else 255"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "group",
-                    (1, 8, 64, 512),
-                    (
-                        "(64 if (stream.mean_seen + 64 < stream.most_seen or N > 1)"
-                        " and tiles(B, 1) * tiles(G, 1) > 8"
-                        " and float(min(tiles(B, 1) * tiles(G, 1), 64) *"
-                        " (stream.columns * stream.key_bytes + stream.rows * (stream.query_bytes + 2 * stream.width)))"
-                        " <= rate.l2_bytes else 8) if tiles(B, 1) * tiles(G, 1) > 1 else 1"
-                    ),
-                ),
-                runtime.Knob(
-                    "loads",
-                    ("pointers", "tma"),
-                    "'tma' if stream.allows_tma and tile.i >= 64 else 'pointers'",
-                ),
-                runtime.Knob(
-                    "split.j",
-                    (
-                        1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 18, 20, 22, 24, 26, 28, 30, 32, 36, 40,
-                        44, 48, 52, 56, 60, 64, 72, 80, 88, 96, 104, 112, 120, 128,
-                    ),
-                    (
-                        "max(min(2 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
-                        " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) //"
-                        " fit(128, min(2 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
-                        " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8) *"
-                        " fit(128, min(2 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
-                        " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8), 1)"
-                    ),
-                    alternatives=(
-                        (
-                            "max(min(0 // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) //"
-                            " fit(128, min(0 // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8) *"
-                            " fit(128, min(0 // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8), 1)"
-                        ),
-                        (
-                            "max(min(gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) //"
-                            " fit(128, min(gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8) *"
-                            " fit(128, min(gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8), 1)"
-                        ),
-                        (
-                            "max(min(4 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) //"
-                            " fit(128, min(4 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i),"
-                            " 1), cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8)"
-                            " * fit(128, min(4 * gpu.sms //"
-                            " max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8), 1)"
-                        ),
-                        (
-                            "max(min(6 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) //"
-                            " fit(128, min(6 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i),"
-                            " 1), cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8)"
-                            " * fit(128, min(6 * gpu.sms //"
-                            " max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8), 1)"
-                        ),
-                        (
-                            "max(min(8 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) //"
-                            " fit(128, min(8 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i),"
-                            " 1), cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8)"
-                            " * fit(128, min(8 * gpu.sms //"
-                            " max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8), 1)"
-                        ),
-                    ),
-                ),
-                runtime.Knob("merge", (8, 16, 32, 64, 128, 256), "128"),
-                runtime.Knob("overlap", ("none", "within", "late", "early"), "'late' if gpu.pdl else 'none'"),
-            ),
-            estimate=(
-                "0.0 + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
-                " (estimate.part1 if abs(estimate.part1) >= 4.611686018427388e+18 else float(estimate.part2 * D)) *"
-                " 2.0 / rate.memory if config.operands == 'aligned' and estimate.part0 else 0.0) +"
-                " (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
-                " (estimate.part4 * float(D) if abs(estimate.part4 * float(D)) >= 4.611686018427388e+18"
-                " else float(B * G * N * D)) * 2.0 / rate.memory if config.operands == 'aligned'"
-                " and estimate.part3 else 0.0) + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy"
-                " * (estimate.part4 * float(E) if abs(estimate.part4 * float(E)) >= 4.611686018427388e+18"
-                " else float(B * G * N * E)) * 2.0 / rate.memory if config.operands == 'aligned'"
-                " and estimate.part5 else 0.0) + ((fitted.stream_launch + estimate.part7) / rate.clock +"
-                " overlapped(0.0 + estimate.part15 * estimate.part17 / rate.clock + estimate.part15 * estimate.part20"
-                " / rate.clock + estimate.part15 * estimate.part24 / rate.clock + estimate.part15 *"
-                " (0.0 * fitted.stream_computed / rate.lanes) / rate.clock + estimate.part15 * estimate.part28 /"
-                " rate.clock, max((estimate.part30 - 1.0) * estimate.part7 + estimate.part30 * estimate.part14 *"
-                " estimate.part32, float(cdiv(estimate.part13, split.j)) * estimate.part32) / rate.clock,"
-                " estimate.part15 * estimate.part31 / rate.clock, estimate.part33 if estimate.part8"
-                " or estimate.part30 <= 1.0 else max(estimate.part33, estimate.part33 *"
-                " ((estimate.part30 - 1.0) * estimate.part29 * float(gpu.sms) / float(estimate.part10)) +"
-                " estimate.part14 * estimate.part32 * fitted.stream_tail / rate.clock))) +"
-                " (fitted.stream_launch / rate.clock if stream.redo_launch else 0.0) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part36)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part39 + estimate.part39 + estimate.part40 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part40, 1.0), 0.0) +"
-                " (0.0 + float(estimate.part2 * E * 2))) / rate.memory, estimate.part80, estimate.part90,"
-                " (estimate.part91 * (estimate.part92 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + estimate.part93 + estimate.part93 + estimate.part93)) *"
-                " fitted.nest_shuffle_latency + estimate.part89 *"
-                " max(float(estimate.part36) / 4.0, fitted.nest_instruction_latency) + estimate.part79) +"
-                " max(estimate.part91 * estimate.part92 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part94) + fitted.nest_not_overlapped *"
-                " (estimate.part80 + estimate.part90 + estimate.part94) if split.j > 1 else 0.0) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part96)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part39 + estimate.part39 +"
-                " (0.0 + float(estimate.part2 * 4))) / rate.memory, estimate.part113, estimate.part119,"
-                " (estimate.part120 * (estimate.part92 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + estimate.part121 + estimate.part121)) * fitted.nest_shuffle_latency +"
-                " estimate.part118 * max(float(estimate.part96) / 4.0, fitted.nest_instruction_latency) +"
-                " estimate.part112) + max(estimate.part120 * estimate.part92 - 1.0, 0.0) * fitted.nest_queueing) /"
-                " rate.clock, estimate.part122) + fitted.nest_not_overlapped *"
-                " (estimate.part113 + estimate.part119 + estimate.part122) if split.j > 1 else 0.0)"
-            ),
-            terms=(
-                ("stride4.partial_max", "B * G * R * N if split.j > 1 else 0"),
-                ("stride3.partial_max", "G * R * N if B > 1 else 0"),
-                ("stride2.partial_max", "N if G * R > 1 else 0"),
-                ("stride1.partial_max", "1 if N > 1 else 0"),
-                ("stride4.partial_sum", "B * G * R * N if split.j > 1 else 0"),
-                ("stride3.partial_sum", "G * R * N if B > 1 else 0"),
-                ("stride2.partial_sum", "N if G * R > 1 else 0"),
-                ("stride1.partial_sum", "1 if N > 1 else 0"),
-                ("stride5.partial_acc", "B * G * R * N * E if split.j > 1 else 0"),
-                ("stride4.partial_acc", "G * R * N * E if B > 1 else 0"),
-                ("stride3.partial_acc", "N * E if G * R > 1 else 0"),
-                ("stride2.partial_acc", "E if N > 1 else 0"),
-                ("stride1.partial_acc", "1 if E > 1 else 0"),
-                ("aligned.q_aligned", "True"),
-                ("bytes.q_aligned", "2"),
-                ("stride4.q_aligned", "G * R * N * cdiv(D, 16) * 16 if B > 1 else 0"),
-                ("stride3.q_aligned", "N * cdiv(D, 16) * 16 if G * R > 1 else 0"),
-                ("stride2.q_aligned", "cdiv(D, 16) * 16 if N > 1 else 0"),
-                ("stride1.q_aligned", "1 if cdiv(D, 16) * 16 > 1 else 0"),
-                ("aligned.k_aligned", "True"),
-                ("bytes.k_aligned", "2"),
-                ("stride4.k_aligned", "G * N * cdiv(D, 16) * 16 if B > 1 else 0"),
-                ("stride3.k_aligned", "N * cdiv(D, 16) * 16 if G > 1 else 0"),
-                ("stride2.k_aligned", "cdiv(D, 16) * 16 if N > 1 else 0"),
-                ("stride1.k_aligned", "1 if cdiv(D, 16) * 16 > 1 else 0"),
-                ("aligned.v_aligned", "True"),
-                ("bytes.v_aligned", "2"),
-                ("stride4.v_aligned", "G * N * cdiv(E, 16) * 16 if B > 1 else 0"),
-                ("stride3.v_aligned", "N * cdiv(E, 16) * 16 if G > 1 else 0"),
-                ("stride2.v_aligned", "cdiv(E, 16) * 16 if N > 1 else 0"),
-                ("stride1.v_aligned", "1 if cdiv(E, 16) * 16 > 1 else 0"),
-                (
-                    "operands.aligned.q",
-                    (
-                        "1 if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else aligned.q"
-                    ),
-                ),
-                (
-                    "operands.span.q",
-                    (
-                        "B * G * R * N * cdiv(D, 16) * 16 if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else span.q"
-                    ),
-                ),
-                (
-                    "operands.stride4.q",
-                    (
-                        "(G * R * N * cdiv(D, 16) * 16 if B > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride4.q"
-                    ),
-                ),
-                (
-                    "operands.stride3.q",
-                    (
-                        "(N * cdiv(D, 16) * 16 if G * R > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride3.q"
-                    ),
-                ),
-                (
-                    "operands.stride2.q",
-                    (
-                        "(cdiv(D, 16) * 16 if N > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride2.q"
-                    ),
-                ),
-                (
-                    "operands.stride1.q",
-                    (
-                        "(1 if cdiv(D, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride1.q"
-                    ),
-                ),
-                (
-                    "operands.aligned.k",
-                    (
-                        "1 if config.operands == 'aligned'"
-                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else aligned.k"
-                    ),
-                ),
-                (
-                    "operands.span.k",
-                    (
-                        "B * G * N * cdiv(D, 16) * 16 if config.operands == 'aligned'"
-                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else span.k"
-                    ),
-                ),
-                (
-                    "operands.stride4.k",
-                    (
-                        "(G * N * cdiv(D, 16) * 16 if B > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride4.k"
-                    ),
-                ),
-                (
-                    "operands.stride3.k",
-                    (
-                        "(N * cdiv(D, 16) * 16 if G > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride3.k"
-                    ),
-                ),
-                (
-                    "operands.stride2.k",
-                    (
-                        "(cdiv(D, 16) * 16 if N > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride2.k"
-                    ),
-                ),
-                (
-                    "operands.stride1.k",
-                    (
-                        "(1 if cdiv(D, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride1.k"
-                    ),
-                ),
-                (
-                    "operands.aligned.v",
-                    (
-                        "1 if config.operands == 'aligned'"
-                        " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else aligned.v"
-                    ),
-                ),
-                (
-                    "operands.span.v",
-                    (
-                        "B * G * N * cdiv(E, 16) * 16 if config.operands == 'aligned'"
-                        " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else span.v"
-                    ),
-                ),
-                (
-                    "operands.stride4.v",
-                    (
-                        "(G * N * cdiv(E, 16) * 16 if B > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride4.v"
-                    ),
-                ),
-                (
-                    "operands.stride3.v",
-                    (
-                        "(N * cdiv(E, 16) * 16 if G > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride3.v"
-                    ),
-                ),
-                (
-                    "operands.stride2.v",
-                    (
-                        "(cdiv(E, 16) * 16 if N > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride2.v"
-                    ),
-                ),
-                (
-                    "operands.stride1.v",
-                    (
-                        "(1 if cdiv(E, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride1.v"
-                    ),
-                ),
-                ("stream.rows", "max(N * R, 1)"),
-                ("stream.columns", "max(N, 1)"),
-                (
-                    "stream.head_multiple",
-                    (
-                        "8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0"
-                        " and operands.stride4.q % 8 == 0 and operands.stride3.q % 8 == 0"
-                        " and operands.stride2.q % 8 == 0 and operands.stride4.k % 8 == 0"
-                        " and operands.stride3.k % 8 == 0 and operands.stride2.k % 8 == 0"
-                        " and operands.stride4.v % 8 == 0 and operands.stride3.v % 8 == 0"
-                        " and operands.stride2.v % 8 == 0 and stride4.o % 8 == 0 and stride3.o % 8 == 0"
-                        " and stride2.o % 8 == 0 else 1"
-                    ),
-                ),
-                ("stream.width", "max(next_power_of_2(E), 16)"),
-                ("stream.query_bytes", "main_tile(D, 16) * 2 + rest_tile(D, 16) * 2"),
-                ("stream.key_bytes", "main_tile(D, 16) * 2 + rest_tile(D, 16) * 2 + max(next_power_of_2(E), 16) * 2"),
-                (
-                    "stream.allows_tma",
-                    (
-                        "gpu.tma and operands.aligned.k and operands.stride1.k == 1 and D > 0"
-                        " and describable(256, operands.stride2.k, bytes.k)"
-                        " and operands.stride4.k * bytes.k % 16 == 0 and operands.stride3.k * bytes.k % 16 == 0"
-                        " and (operands.span.k + 256 * operands.stride2.k) * bytes.k < 17179869184"
-                        " and (operands.span.k * bytes.k >= 262144 or gpu.capability <= 90) and operands.aligned.v"
-                        " and operands.stride1.v == 1 and E > 0 and describable(256, operands.stride2.v, bytes.v)"
-                        " and operands.stride4.v * bytes.v % 16 == 0 and operands.stride3.v * bytes.v % 16 == 0"
-                        " and (operands.span.v + 256 * operands.stride2.v) * bytes.v < 17179869184"
-                        " and (operands.span.v * bytes.v >= 262144 or gpu.capability <= 90)"
-                    ),
-                ),
-                ("stream.staged_bytes", "stream.key_bytes"),
-                ("stream.works", "tiles(N * R, tile.i) * tiles(B, 1) * tiles(G, 1) * split.j"),
-                (
-                    "stream.redo_launch",
-                    (
-                        "N > 1 and max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) * split.j *"
-                        " config.warps > 8 * gpu.sms"
-                    ),
-                ),
-                ("stream.first_row_sees", "max(min(max(min(N, 1) if causal else N, 0), stream.columns), 1)"),
-                (
-                    "stream.middle_row_sees",
-                    (
-                        "max(min(max(min(N, max(stream.rows // max(R, 1) - 1, 0) // 2 + 1) if causal else N, 0),"
-                        " stream.columns), 1)"
-                    ),
-                ),
-                (
-                    "stream.last_row_sees",
-                    (
-                        "max(min(max(min(N, max(stream.rows // max(R, 1) - 1, 0) + 1) if causal else N, 0),"
-                        " stream.columns), 1)"
-                    ),
-                ),
-                (
-                    "stream.mean_seen",
-                    (
-                        "(stream.first_row_sees + stream.middle_row_sees + stream.last_row_sees +"
-                        " stream.middle_row_sees) // 4"
-                    ),
-                ),
-                ("stream.most_seen", "max(stream.first_row_sees, stream.middle_row_sees, stream.last_row_sees)"),
-                (
-                    "estimate.part0",
-                    (
-                        "not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0)"
-                    ),
-                ),
-                ("estimate.part1", "float(B) * float(G * R) * float(N) * float(D)"),
-                ("estimate.part2", "B * G * R * N"),
-                (
-                    "estimate.part3",
-                    (
-                        "not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0)"
-                    ),
-                ),
-                ("estimate.part4", "float(B * G) * float(N)"),
-                (
-                    "estimate.part5",
-                    (
-                        "not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0)"
-                    ),
-                ),
-                (
-                    "estimate.part6",
-                    (
-                        "0 if operands.aligned.q and operands.stride1.q == 1"
-                        " and (operands.stride4.q % 16 == 0 and operands.stride3.q % 16 == 0"
-                        " and operands.stride2.q % 16 == 0 and D % 16 == 0 or stream.head_multiple > 1) else 1"
-                    ),
-                ),
-                (
-                    "estimate.part7",
-                    (
-                        "fitted.stream_program + float(tile.i) *"
-                        " (float(main_tile(D, 16) * estimate.part6 + rest_tile(D, 16) * estimate.part6) *"
-                        " fitted.stream_narrow + 0.0 + float(stream.width) * fitted.stream_store) / rate.lanes +"
-                        " float(cdiv(stream.columns, 2048)) * fitted.stream_search"
-                    ),
-                ),
-                ("estimate.part8", "stream.mean_seen + 64 < stream.most_seen or N > 1"),
-                ("estimate.part9", "tiles(B, 1) * tiles(G, 1)"),
-                ("estimate.part10", "max(estimate.part9 * tiles(stream.rows, tile.i), 1) * split.j"),
-                ("estimate.part11", "min(tile.i, stream.rows) // max(R, 1)"),
-                ("estimate.part12", "estimate.part11 if stream.most_seen < stream.columns else 0"),
-                ("estimate.part13", "cdiv(min(stream.most_seen + estimate.part12, stream.columns), tile.j)"),
-                (
-                    "estimate.part14",
-                    (
-                        "max(min(((max(float(stream.mean_seen) * fitted.stream_density,"
-                        " float(min(stream.mean_seen, 128))) if N > 1 else float(stream.mean_seen)) +"
-                        " float(max(estimate.part11, tile.j) + estimate.part12) / 2.0) / float(tile.j),"
-                        " float(estimate.part13)) / float(split.j), 1.0) if estimate.part8"
-                        " else float(cdiv(estimate.part13, split.j))"
-                    ),
-                ),
-                (
-                    "estimate.part15",
-                    (
-                        "max(((max(float(estimate.part10) / float(gpu.sms), 1.0) if estimate.part8"
-                        " else float(cdiv(estimate.part10, gpu.sms))) +"
-                        " (fitted.stream_imbalance if estimate.part8 else 0.0)) * estimate.part14,"
-                        " float(cdiv(estimate.part13, split.j)))"
-                    ),
-                ),
-                ("estimate.part16", "gpu.capability >= 90 and tile.i >= 64 and config.warps >= 4"),
-                (
-                    "estimate.part17",
-                    (
-                        "float(2 * tile.i * (max(tile.j, 32 + tile.j // 2) * (main_tile(D, 16) + rest_tile(D, 16)) +"
-                        " tile.j * max(next_power_of_2(E), 16))) / rate.mma *"
-                        " (fitted.stream_wgmma if estimate.part16 else fitted.stream_mma_sync)"
-                    ),
-                ),
-                ("estimate.part18", "2 * min(D, main_tile(D, 16)) + 2 * min(D, rest_tile(D, 16))"),
-                ("estimate.part19", "estimate.part18 + 2 * min(E, max(next_power_of_2(E), 16))"),
-                (
-                    "estimate.part20",
-                    (
-                        "(float(tile.i * tile.j) * (0.0 * fitted.stream_score + 5.0 * fitted.stream_mask *"
-                        " min((2.0 if stream.most_seen < stream.columns else 1.0) / estimate.part14, 1.0) + 1.0 + 1.0"
-                        " * fitted.stream_softmax) + float(tile.i * stream.width) +"
-                        " float(config.warps * gpu.warp_size) *"
-                        " (fitted.stream_step + fitted.stream_prologue / estimate.part14) +"
-                        " (0.0 if config.loads == 'tma' else float(tile.j * estimate.part19) *"
-                        " fitted.stream_pointers)) / rate.lanes"
-                    ),
-                ),
-                (
-                    "estimate.part21",
-                    (
-                        "0 if operands.aligned.k and operands.stride1.k == 1"
-                        " and (operands.stride4.k % 16 == 0 and operands.stride3.k % 16 == 0"
-                        " and operands.stride2.k % 16 == 0 and D % 16 == 0 or stream.head_multiple > 1) else 1"
-                    ),
-                ),
-                (
-                    "estimate.part22",
-                    (
-                        "main_tile(D, 16) * estimate.part21 + rest_tile(D, 16) * estimate.part21 +"
-                        " max(next_power_of_2(E), 16) * (0 if operands.aligned.v and operands.stride1.v == 1"
-                        " and (operands.stride4.v % 16 == 0 and operands.stride3.v % 16 == 0"
-                        " and operands.stride2.v % 16 == 0 and E % 16 == 0 or stream.head_multiple > 1) else 1)"
-                    ),
-                ),
-                ("estimate.part23", "estimate.part22 + -(estimate.part22 if config.loads == 'tma' else 0)"),
-                (
-                    "estimate.part24",
-                    (
-                        "float(tile.j) * (float(estimate.part23) * fitted.stream_narrow + float(tile.i) *"
-                        " (0.0 * fitted.stream_unaligned_bias)) / rate.lanes"
-                    ),
-                ),
-                ("estimate.part25", "max(16 * config.warps // tile.i, 1)"),
-                (
-                    "estimate.part26",
-                    (
-                        "float((tile.i * ((stream.width + tile.j) * (estimate.part25 if estimate.part16 else 1) +"
-                        " (0 if estimate.part16 else min(stream.query_bytes * estimate.part25 // 4, 96 * config.warps"
-                        " * gpu.warp_size // tile.i))) + tile.j *"
-                        " (2 * estimate.part23 + (0 if config.loads == 'tma' else stream.staged_bytes // 8))) //"
-                        " (config.warps * gpu.warp_size) + (66 if estimate.part16 else 48))"
-                    ),
-                ),
-                (
-                    "estimate.part27",
-                    "min(float(config.registers), rate.registers // float(config.warps * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part28",
-                    (
-                        "max(estimate.part26 - (estimate.part27 + (32.0 if config.registers <= 168 else 0.0)), 0.0) *"
-                        " float(config.warps * gpu.warp_size) * fitted.stream_spill / rate.lanes"
-                    ),
-                ),
-                (
-                    "estimate.part29",
-                    (
-                        "max(min(min(float((gpu.shared_bytes + 1024) //"
-                        " (tile.i * stream.query_bytes + tile.j *"
-                        " (max(config.stages - 1, 1) + (1 if estimate.part16 else 0)) * stream.staged_bytes + 1024)),"
-                        " rate.registers // 4.0 // (float(gpu.warp_size) * min(estimate.part26, estimate.part27)) *"
-                        " 4.0 // float(config.warps)), rate.threads // float(config.warps * gpu.warp_size)), 1.0)"
-                    ),
-                ),
-                (
-                    "estimate.part30",
-                    (
-                        "max(float(estimate.part10) / (estimate.part29 * float(gpu.sms)), 1.0) if estimate.part8"
-                        " else cdiv(float(estimate.part10), estimate.part29 * float(gpu.sms))"
-                    ),
-                ),
-                (
-                    "estimate.part31",
-                    "float(tile.j * estimate.part19) * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2",
-                ),
-                (
-                    "estimate.part32",
-                    (
-                        "overlapped((0.0 + estimate.part17 + estimate.part20 + estimate.part24 + 0.0 *"
-                        " fitted.stream_computed / rate.lanes + estimate.part28) * 4.0 / float(min(config.warps, 4)) *"
-                        " fitted.stream_alone + fitted.stream_step_latency, fitted.stream_load_latency * 1.0 /"
-                        " float(1 if estimate.part23 > 0 else max(config.stages - 1, 1)) + estimate.part31) + 0.0"
-                    ),
-                ),
-                (
-                    "estimate.part33",
-                    (
-                        "float(estimate.part9 * (stream.rows *"
-                        " (estimate.part18 + stream.width * (4 * split.j if split.j > 1 else 2)) +"
-                        " min(stream.most_seen + stream.rows, stream.columns) * estimate.part19)) / rate.memory"
-                    ),
-                ),
-                ("estimate.part34", "8 if split.j <= 8 else 32 if split.j <= 32 else 128"),
-                ("estimate.part35", "fit(E, min(config.merge, 16384 // estimate.part34))"),
-                ("estimate.part36", "fit(8, estimate.part34 * estimate.part35 // 1024)"),
-                ("estimate.part37", "split.j * B * G * R * N"),
-                ("estimate.part38", "float(min(estimate.part2 * split.j, estimate.part37) * 4)"),
-                (
-                    "estimate.part39",
-                    (
-                        "estimate.part38 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part38, 1.0),"
-                        " 0.0)"
-                    ),
-                ),
-                ("estimate.part40", "float(min(estimate.part2 * E * split.j, estimate.part37 * E) * 4)"),
-                ("estimate.part41", "tiles(B, 1) * tiles(G * R, 1)"),
-                ("estimate.part42", "estimate.part41 * tiles(N, 1) * tiles(E, estimate.part35)"),
-                ("estimate.part43", "float(max(N, 1)) / float(max(N, 1))"),
-                ("estimate.part44", "float(max(G * R, 1))"),
-                (
-                    "estimate.part45",
-                    "1.0 * estimate.part43 * (estimate.part44 / estimate.part44) * float(max(split.j, 1)) * 4.0",
-                ),
-                ("estimate.part46", "max(1.0, float(max(split.j, 1)) if stride4.partial_max == 1 else 1.0)"),
-                ("estimate.part47", "fitted.nest_l1_hit if estimate.part38 <= float(gpu.shared_bytes // 2) else 1.0"),
-                ("estimate.part48", "max(1.0, float(max(split.j, 1)) if stride4.partial_sum == 1 else 1.0)"),
-                ("estimate.part49", "float(max(E, 1)) / float(cdiv(max(E, 1), estimate.part35))"),
-                ("estimate.part50", "1.0 * estimate.part49 * estimate.part43 * (estimate.part44 / estimate.part44)"),
-                ("estimate.part51", "estimate.part50 * float(max(split.j, 1)) * 4.0"),
-                ("estimate.part52", "gcd(16, stride3.partial_max, stride2.partial_max, stride1.partial_max, split.j)"),
-                (
-                    "estimate.part53",
-                    (
-                        "min(min(1 if estimate.part52 < 16 else estimate.part52, 16, 4)"
-                        " if stride4.partial_max == 1 else 1, estimate.part34)"
-                    ),
-                ),
-                ("estimate.part54", "gcd(16, stride4.partial_max, stride3.partial_max, stride1.partial_max, G * R)"),
-                (
-                    "estimate.part55",
-                    (
-                        "min(min(1 if estimate.part54 < 16 else estimate.part54, 16, 4)"
-                        " if stride2.partial_max == 1 else 1, 1)"
-                    ),
-                ),
-                ("estimate.part56", "gcd(16, stride4.partial_max, stride3.partial_max, stride2.partial_max, N)"),
-                (
-                    "estimate.part57",
-                    "min(1 if estimate.part56 < 16 else estimate.part56, 16, 4) if stride1.partial_max == 1 else 1",
-                ),
-                ("estimate.part58", "max(estimate.part53, estimate.part55, min(estimate.part57, 1))"),
-                (
-                    "estimate.part59",
-                    (
-                        "gcd(16, stride4.partial_acc, stride3.partial_acc, stride2.partial_acc, stride1.partial_acc,"
-                        " split.j)"
-                    ),
-                ),
-                (
-                    "estimate.part60",
-                    (
-                        "gcd(16, stride5.partial_acc, stride4.partial_acc, stride2.partial_acc, stride1.partial_acc, G"
-                        " * R)"
-                    ),
-                ),
-                (
-                    "estimate.part61",
-                    "gcd(16, stride5.partial_acc, stride4.partial_acc, stride3.partial_acc, stride1.partial_acc, N)",
-                ),
-                (
-                    "estimate.part62",
-                    "gcd(16, stride5.partial_acc, stride4.partial_acc, stride3.partial_acc, stride2.partial_acc, E)",
-                ),
-                (
-                    "estimate.part63",
-                    (
-                        "max(min(min(1 if estimate.part59 < 16 else estimate.part59, 16, 4)"
-                        " if stride5.partial_acc == 1 else 1, estimate.part34),"
-                        " min(min(1 if estimate.part60 < 16 else estimate.part60, 16, 4)"
-                        " if stride3.partial_acc == 1 else 1, 1),"
-                        " min(min(1 if estimate.part61 < 16 else estimate.part61, 16, 4)"
-                        " if stride2.partial_acc == 1 else 1, 1),"
-                        " min(min(1 if estimate.part62 < 16 else estimate.part62, 16, 4)"
-                        " if stride1.partial_acc == 1 else 1, estimate.part35))"
-                    ),
-                ),
-                (
-                    "estimate.part64",
-                    (
-                        "max(min(estimate.part63, estimate.part34 * estimate.part35 //"
-                        " (estimate.part36 * gpu.warp_size)), 1)"
-                    ),
-                ),
-                ("estimate.part65", "cdiv(estimate.part36 * gpu.warp_size * estimate.part64, estimate.part35)"),
-                ("estimate.part66", "cdiv(1, min(1, estimate.part65)) * cdiv(1, min(1, estimate.part65))"),
-                ("estimate.part67", "estimate.part66 * cdiv(estimate.part34, min(estimate.part34, estimate.part65))"),
-                ("estimate.part68", "gcd(16, stride3.partial_sum, stride2.partial_sum, stride1.partial_sum, split.j)"),
-                (
-                    "estimate.part69",
-                    (
-                        "min(min(1 if estimate.part68 < 16 else estimate.part68, 16, 4)"
-                        " if stride4.partial_sum == 1 else 1, estimate.part34)"
-                    ),
-                ),
-                ("estimate.part70", "gcd(16, stride4.partial_sum, stride3.partial_sum, stride1.partial_sum, G * R)"),
-                (
-                    "estimate.part71",
-                    (
-                        "min(min(1 if estimate.part70 < 16 else estimate.part70, 16, 4)"
-                        " if stride2.partial_sum == 1 else 1, 1)"
-                    ),
-                ),
-                ("estimate.part72", "gcd(16, stride4.partial_sum, stride3.partial_sum, stride2.partial_sum, N)"),
-                (
-                    "estimate.part73",
-                    "min(1 if estimate.part72 < 16 else estimate.part72, 16, 4) if stride1.partial_sum == 1 else 1",
-                ),
-                ("estimate.part74", "max(estimate.part69, estimate.part71, min(estimate.part73, 1))"),
-                (
-                    "estimate.part75",
-                    (
-                        "cdiv(estimate.part35, min(estimate.part36 * gpu.warp_size,"
-                        " cdiv(estimate.part35, estimate.part64))) * cdiv(1, min(1, estimate.part65)) *"
-                        " cdiv(1, min(1, estimate.part65))"
-                    ),
-                ),
-                ("estimate.part76", "estimate.part75 * cdiv(estimate.part34, min(estimate.part34, estimate.part65))"),
-                (
-                    "estimate.part77",
-                    (
-                        "16.0 + (0.0 + (1.0 if estimate.part58 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part67) + (1.0 if estimate.part74 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part67) + (1.0 if estimate.part63 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part76) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part67, estimate.part76, estimate.part75))) + 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part78",
-                    "min(min(estimate.part77, 255.0), rate.registers / float(estimate.part36 * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part79",
-                    (
-                        "(0.0 + 1.0 * (0.0 + estimate.part45 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(estimate.part46, estimate.part44 / estimate.part44"
-                        " if stride2.partial_max == 1 else 1.0), estimate.part43 *"
-                        " (estimate.part44 / estimate.part44 if estimate.part43 >= float(stride2.partial_max)"
-                        " else 1.0) if stride1.partial_max == 1 else 1.0) * 4.0)) * estimate.part47 / 1.0 +"
-                        " estimate.part45 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(estimate.part48, estimate.part44 / estimate.part44 if stride2.partial_sum == 1"
-                        " else 1.0), estimate.part43 * (estimate.part44 / estimate.part44"
-                        " if estimate.part43 >= float(stride2.partial_sum) else 1.0) if stride1.partial_sum == 1"
-                        " else 1.0) * 4.0)) * estimate.part47 / 1.0 + estimate.part51 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.j, 1))"
-                        " if stride5.partial_acc == 1 else 1.0), estimate.part44 / estimate.part44"
-                        " if stride3.partial_acc == 1 else 1.0), estimate.part43 *"
-                        " (estimate.part44 / estimate.part44 if estimate.part43 >= float(stride3.partial_acc)"
-                        " else 1.0) if stride2.partial_acc == 1 else 1.0), estimate.part49 *"
-                        " (estimate.part43 if estimate.part49 >= float(stride2.partial_acc) else 1.0)"
-                        " if stride1.partial_acc == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part50 * 2.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part44 / estimate.part44"
-                        " if stride3.o == 1 else 1.0), estimate.part43 *"
-                        " (estimate.part44 / estimate.part44 if estimate.part43 >= float(stride3.o) else 1.0)"
-                        " if stride2.o == 1 else 1.0), estimate.part49 *"
-                        " (estimate.part43 if estimate.part49 >= float(stride2.o) else 1.0) if stride1.o == 1"
-                        " else 1.0) * 2.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part77 - estimate.part78) * float(estimate.part36 * gpu.warp_size) * 1.0)) /"
-                        " fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part80", "float(cdiv(estimate.part42, gpu.sms)) * estimate.part79 / rate.clock"),
-                ("estimate.part81", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part67)"),
-                ("estimate.part82", "gcd(16, stride4.o, stride2.o, stride1.o, G * R)"),
-                ("estimate.part83", "gcd(16, stride4.o, stride3.o, stride1.o, N)"),
-                ("estimate.part84", "gcd(16, stride4.o, stride3.o, stride2.o, E)"),
-                (
-                    "estimate.part85",
-                    (
-                        "max(min(min(1 if estimate.part82 < 16 else estimate.part82, 16, 8) if stride3.o == 1"
-                        " else 1, 1), min(min(1 if estimate.part83 < 16 else estimate.part83, 16, 8)"
-                        " if stride2.o == 1 else 1, 1), min(min(1 if estimate.part84 < 16 else estimate.part84, 16, 8)"
-                        " if stride1.o == 1 else 1, estimate.part35))"
-                    ),
-                ),
-                ("estimate.part86", "min(estimate.part34, cdiv(gpu.warp_size * estimate.part64, estimate.part35))"),
-                (
-                    "estimate.part87",
-                    (
-                        "fitted.nest_shuffle * log2(float(estimate.part86)) +"
-                        " (fitted.nest_across_warps if min(estimate.part34, estimate.part65) > estimate.part86"
-                        " else 0.0)"
-                    ),
-                ),
-                ("estimate.part88", "float(estimate.part66) * estimate.part87 * 1.0"),
-                (
-                    "estimate.part89",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part75 * 9 + estimate.part66 * 2 + estimate.part67 * 16"
-                        " + estimate.part76 * 4) + (0.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part67, estimate.part58)) +"
-                        " (0.0 if min(estimate.part58, cdiv(estimate.part34, estimate.part36 * gpu.warp_size)) == 0"
-                        " else estimate.part81)) / 1.0 + (fitted.nest_access *"
-                        " float(cdiv(estimate.part67, estimate.part74)) +"
-                        " (0.0 if min(estimate.part74, cdiv(estimate.part34, estimate.part36 * gpu.warp_size)) == 0"
-                        " else estimate.part81)) / 1.0 + fitted.nest_access *"
-                        " float(cdiv(estimate.part76, estimate.part63)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part75, estimate.part85)) +"
-                        " (0.0 if min(estimate.part85, cdiv(estimate.part35, estimate.part36 * gpu.warp_size)) =="
-                        " estimate.part64 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part75))) / 1.0) +"
-                        " (0.0 + estimate.part88 + estimate.part88 + float(estimate.part75) * estimate.part87 * 1.0) +"
-                        " 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part90",
-                    (
-                        "float(cdiv(estimate.part42, gpu.sms) * estimate.part36 * gpu.warp_size) * estimate.part89 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part91",
-                    (
-                        "max(float(cdiv(estimate.part42, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part78, rate.threads) /"
-                        " float(estimate.part36 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part45 + estimate.part45 + estimate.part51), 1.0)), 32.0), 1.0),"
-                        " 1.0)"
-                    ),
-                ),
-                ("estimate.part92", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part93", "log2(float(min(estimate.part34, estimate.part65))) * 1.0"),
-                ("estimate.part94", "float(estimate.part42) * fitted.nest_dispatch / rate.clock"),
-                ("estimate.part95", "fit(N, min(config.merge, 16384 // estimate.part34))"),
-                ("estimate.part96", "fit(8, estimate.part34 * estimate.part95 // 1024)"),
-                ("estimate.part97", "cdiv(estimate.part41 * tiles(N, estimate.part95), gpu.sms)"),
-                ("estimate.part98", "float(max(N, 1)) / float(cdiv(max(N, 1), estimate.part95))"),
-                ("estimate.part99", "float(max(B, 1)) / float(max(B, 1))"),
-                ("estimate.part100", "1.0 * estimate.part98 * (estimate.part44 / estimate.part44) * estimate.part99"),
-                ("estimate.part101", "estimate.part100 * float(max(split.j, 1)) * 4.0"),
-                ("estimate.part102", "gcd(16, stride4.partial_max, stride2.partial_max, stride1.partial_max, B)"),
-                (
-                    "estimate.part103",
-                    (
-                        "max(estimate.part53, min(min(1 if estimate.part102 < 16 else estimate.part102, 16, 4)"
-                        " if stride3.partial_max == 1 else 1, 1), estimate.part55,"
-                        " min(estimate.part57, estimate.part95))"
-                    ),
-                ),
-                (
-                    "estimate.part104",
-                    (
-                        "max(min(estimate.part103, estimate.part34 * estimate.part95 //"
-                        " (estimate.part96 * gpu.warp_size)), 1)"
-                    ),
-                ),
-                ("estimate.part105", "cdiv(estimate.part96 * gpu.warp_size * estimate.part104, estimate.part95)"),
-                (
-                    "estimate.part106",
-                    (
-                        "cdiv(estimate.part95, min(estimate.part96 * gpu.warp_size,"
-                        " cdiv(estimate.part95, estimate.part104))) * cdiv(1, min(1, estimate.part105)) *"
-                        " cdiv(1, min(1, estimate.part105))"
-                    ),
-                ),
-                (
-                    "estimate.part107",
-                    "estimate.part106 * cdiv(estimate.part34, min(estimate.part34, estimate.part105))",
-                ),
-                ("estimate.part108", "gcd(16, stride4.partial_sum, stride2.partial_sum, stride1.partial_sum, B)"),
-                (
-                    "estimate.part109",
-                    (
-                        "max(estimate.part69, min(min(1 if estimate.part108 < 16 else estimate.part108, 16, 4)"
-                        " if stride3.partial_sum == 1 else 1, 1), estimate.part71,"
-                        " min(estimate.part73, estimate.part95))"
-                    ),
-                ),
-                (
-                    "estimate.part110",
-                    (
-                        "16.0 + (0.0 + (1.0 if estimate.part103 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part107) + (1.0 if estimate.part109 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part107) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part107, estimate.part106))) + 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part111",
-                    "min(min(estimate.part110, 255.0), rate.registers / float(estimate.part96 * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part112",
-                    (
-                        "(0.0 + 1.0 * (0.0 + estimate.part101 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(estimate.part46, estimate.part99 *"
-                        " (float(max(split.j, 1)) if estimate.part99 >= float(stride4.partial_max) else 1.0)"
-                        " if stride3.partial_max == 1 else 1.0), estimate.part44 / estimate.part44 *"
-                        " (estimate.part99 if estimate.part44 / estimate.part44 >= float(stride3.partial_max)"
-                        " else 1.0) if stride2.partial_max == 1 else 1.0), estimate.part98 *"
-                        " (estimate.part44 / estimate.part44 if estimate.part98 >= float(stride2.partial_max)"
-                        " else 1.0) if stride1.partial_max == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part101 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(estimate.part48, estimate.part99 *"
-                        " (float(max(split.j, 1)) if estimate.part99 >= float(stride4.partial_sum) else 1.0)"
-                        " if stride3.partial_sum == 1 else 1.0), estimate.part44 / estimate.part44 *"
-                        " (estimate.part99 if estimate.part44 / estimate.part44 >= float(stride3.partial_sum)"
-                        " else 1.0) if stride2.partial_sum == 1 else 1.0), estimate.part98 *"
-                        " (estimate.part44 / estimate.part44 if estimate.part98 >= float(stride2.partial_sum)"
-                        " else 1.0) if stride1.partial_sum == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part100 * 4.0"
-                        " * (1.0 + fitted.nest_store_run /"
-                        " (max(max(max(1.0, estimate.part99 if stride3.saved_lse == 1 else 1.0), estimate.part44 /"
-                        " estimate.part44 * (estimate.part99"
-                        " if estimate.part44 / estimate.part44 >= float(stride3.saved_lse) else 1.0)"
-                        " if stride2.saved_lse == 1 else 1.0), estimate.part98 *"
-                        " (estimate.part44 / estimate.part44 if estimate.part98 >= float(stride2.saved_lse) else 1.0)"
-                        " if stride1.saved_lse == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part110 - estimate.part111) * float(estimate.part96 * gpu.warp_size) * 1.0)) /"
-                        " fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part113", "float(estimate.part97) * estimate.part112 / rate.clock"),
-                ("estimate.part114", "gcd(16, stride3.saved_lse, stride1.saved_lse, G * R)"),
-                (
-                    "estimate.part115",
-                    (
-                        "max(min(min(1 if gcd(16, stride2.saved_lse, stride1.saved_lse, B) < 16"
-                        " else gcd(16, stride2.saved_lse, stride1.saved_lse, B), 16, 4) if stride3.saved_lse == 1"
-                        " else 1, 1), min(min(1 if estimate.part114 < 16 else estimate.part114, 16, 4)"
-                        " if stride2.saved_lse == 1 else 1, 1),"
-                        " min(min(1 if gcd(16, stride3.saved_lse, stride2.saved_lse, N) < 16"
-                        " else gcd(16, stride3.saved_lse, stride2.saved_lse, N), 16, 4) if stride1.saved_lse == 1"
-                        " else 1, estimate.part95))"
-                    ),
-                ),
-                ("estimate.part116", "min(estimate.part34, cdiv(gpu.warp_size * estimate.part104, estimate.part95))"),
-                (
-                    "estimate.part117",
-                    (
-                        "float(estimate.part106) * (fitted.nest_shuffle * log2(float(estimate.part116)) +"
-                        " (fitted.nest_across_warps if min(estimate.part34, estimate.part105) > estimate.part116"
-                        " else 0.0)) * 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part118",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part106 * 22 + estimate.part107 * 16) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part107, estimate.part103)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part107, estimate.part109)) +"
-                        " (0.0 if min(estimate.part109, cdiv(estimate.part95 * estimate.part34, estimate.part96 *"
-                        " gpu.warp_size)) == estimate.part104"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part107))) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part106, estimate.part115)) +"
-                        " (0.0 if min(estimate.part115, cdiv(estimate.part95, estimate.part96 * gpu.warp_size)) =="
-                        " estimate.part104 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part106))) / 1.0) + (0.0 + estimate.part117 + estimate.part117) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part119",
-                    (
-                        "float(estimate.part97 * estimate.part96 * gpu.warp_size) * estimate.part118 / rate.lanes /"
-                        " rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part120",
-                    (
-                        "max(float(estimate.part97) / max(min(min(min(rate.registers / estimate.part111, rate.threads)"
-                        " / float(estimate.part96 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part101 + estimate.part101), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part121", "log2(float(min(estimate.part34, estimate.part105))) * 1.0"),
-                (
-                    "estimate.part122",
-                    "float(estimate.part41 * tiles(N, estimate.part95)) * fitted.nest_dispatch / rate.clock",
-                ),
-                ("fitted.planner_copy_launch", "2500.0"),
-                ("fitted.planner_copy", "1.25"),
-                ("fitted.stream_launch", "710.0"),
-                ("fitted.stream_computed", "4.37"),
-                ("fitted.stream_tail", "0.83"),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.nest_warp_start", "4.06"),
-                ("fitted.nest_dram", "1.08"),
-                ("fitted.nest_l2_share", "0.305"),
-                ("fitted.nest_memory_latency", "169.0"),
-                ("fitted.nest_shuffle_latency", "9.58"),
-                ("fitted.nest_instruction_latency", "2.87"),
-                ("fitted.nest_queueing", "126.0"),
-                ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.stream_program", "1800.0"),
-                ("fitted.stream_narrow", "123.0"),
-                ("fitted.stream_store", "65.1"),
-                ("fitted.stream_search", "1030.0"),
-                ("fitted.stream_density", "0.203"),
-                ("fitted.stream_imbalance", "0.13"),
-                ("fitted.stream_wgmma", "1.35"),
-                ("fitted.stream_mma_sync", "4.79"),
-                ("fitted.stream_score", "0.421"),
-                ("fitted.stream_mask", "1.31"),
-                ("fitted.stream_softmax", "3.43"),
-                ("fitted.stream_step", "55.0"),
-                ("fitted.stream_prologue", "770.0"),
-                ("fitted.stream_pointers", "0.534"),
-                ("fitted.stream_unaligned_bias", "62.0"),
-                ("fitted.stream_spill", "14.1"),
-                ("fitted.stream_l2", "0.514"),
-                ("fitted.stream_alone", "0.523"),
-                ("fitted.stream_step_latency", "714.0"),
-                ("fitted.stream_load_latency", "1130.0"),
-                ("fitted.nest_l1_hit", "0.235"),
-                ("fitted.nest_scalar_registers", "1.6"),
-                ("fitted.nest_registers", "1.03"),
-                ("fitted.nest_load_run", "52.6"),
-                ("fitted.nest_store_run", "143.0"),
-                ("fitted.nest_spill_bytes", "5.32"),
-                ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_conversion", "8.58"),
-                ("fitted.nest_converted", "1.04"),
-                ("fitted.nest_shuffle", "0.876"),
-                ("fitted.nest_across_warps", "25.9"),
-                ("fitted.nest_prologue", "40.1"),
-                ("fitted.nest_issue", "0.414"),
-                ("fitted.nest_access", "7.56"),
-                ("fitted.nest_pipelined", "0.837"),
-                ("fitted.nest_dispatch", "1.96"),
-                ("invariance.batch", "B + G + R"),
-                ("invariance.is_requested", "False"),
-            ),
-            legal=(
-                "tile.i * max(stream.width, tile.j) <= 65536",
-                "tile.j >= 16",
-                "config.warps * gpu.warp_size <= 1024",
-                (
-                    "config.registers == 255 or gpu.capability > 0"
-                    " and config.registers * config.warps * gpu.warp_size <= 65536"
-                ),
-                "gpu.pdl or config.overlap == 'none'",
-                "config.loads == 'pointers' or stream.allows_tma",
-                "D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0",
-            ),
-            sensible=(
-                "tile.i <= max(16, next_power_of_2(stream.rows))",
-                "tile.i >= min(64, stream.rows // 4, 8192 // stream.width)",
-                "tile.j <= max(32, next_power_of_2(stream.columns))",
-                "tile.j >= min(32, 32768 // stream.key_bytes)",
-                "tile.i * (stream.width + tile.j) <= min(208 * config.warps * gpu.warp_size, 53248)",
-                (
-                    "config.registers == 255 or tile.i * (stream.width + tile.j) <= (config.registers - 64) *"
-                    " config.warps * gpu.warp_size"
-                ),
-                "max(tile.i * 2, 128, tile.i * stream.width // 32) >= config.warps * gpu.warp_size",
-                "tile.i < 64 or config.warps >= 4",
-                (
-                    "tile.i * stream.query_bytes + max(config.stages - 2, 1) * tile.j * stream.key_bytes <="
-                    " gpu.shared_bytes"
-                ),
-                "config.group == 1 or config.group < 8 * tiles(B, 1) * tiles(G, 1)",
-                (
-                    "split.j == 1 or split.j * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) <= 16 *"
-                    " gpu.sms and split.j * tile.j <= stream.columns"
-                ),
-                "split.j > 1 or config.overlap != 'within' and config.merge == 128",
-                (
-                    "config.operands == 'given' or not"
-                    " (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                    " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0)"
-                    " or not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                    " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0)"
-                    " or not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                    " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0)"
-                ),
-            ),
-            scratch=(
-                runtime.Tensor(
-                    "q_aligned",
-                    "T",
-                    ("B", "G * R", "N", "cdiv(D, 16) * 16"),
-                    role="scratch",
-                    exists=(
-                        "config.operands == 'aligned' and not"
-                        " (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0)"
-                    ),
-                    strides=("G * R * N * cdiv(D, 16) * 16", "N * cdiv(D, 16) * 16", "cdiv(D, 16) * 16", "1"),
-                    otherwise="q",
-                ),
-                runtime.Tensor(
-                    "k_aligned",
-                    "T",
-                    ("B", "G", "N", "cdiv(D, 16) * 16"),
-                    role="scratch",
-                    exists=(
-                        "config.operands == 'aligned' and not"
-                        " (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0)"
-                    ),
-                    strides=("G * N * cdiv(D, 16) * 16", "N * cdiv(D, 16) * 16", "cdiv(D, 16) * 16", "1"),
-                    otherwise="k",
-                ),
-                runtime.Tensor(
-                    "v_aligned",
-                    "T",
-                    ("B", "G", "N", "cdiv(E, 16) * 16"),
-                    role="scratch",
-                    exists=(
-                        "config.operands == 'aligned' and not"
-                        " (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0)"
-                    ),
-                    strides=("G * N * cdiv(E, 16) * 16", "N * cdiv(E, 16) * 16", "cdiv(E, 16) * 16", "1"),
-                    otherwise="v",
-                ),
-                runtime.Tensor(
-                    "partial_max",
-                    "f32",
-                    ("split.j", "B", "G * R", "N"),
-                    role="scratch",
-                    exists="split.j > 1",
-                ),
-                runtime.Tensor(
-                    "partial_sum",
-                    "f32",
-                    ("split.j", "B", "G * R", "N"),
-                    role="scratch",
-                    exists="split.j > 1",
-                ),
-                runtime.Tensor(
-                    "partial_acc",
-                    "f32",
-                    ("split.j", "B", "G * R", "N", "E"),
-                    role="scratch",
-                    exists="split.j > 1",
-                ),
-                runtime.Tensor("redo_flags", "i32", ("stream.works",), role="scratch", exists="stream.redo_launch"),
-            ),
-            launches=(
-                runtime.Launch(
-                    "document_attention_forward_stream_align",
-                    programs=(
-                        "tiles(B, 1) * tiles(G * R, fit(G * R, 2048 //"
-                        " (fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64) *"
-                        " fit(N, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))))) *"
-                        " tiles(N, fit(N, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))) *"
-                        " tiles(cdiv(D, 16) * 16, fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))"
-                        " if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else 0"
-                    ),
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("q", "q_aligned"),
-                    scalars=(),
-                    values=(
-                        "tiles(cdiv(D, 16) * 16, fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))",
-                        "tiles(N, fit(N, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64)))",
-                        (
-                            "tiles(G * R, fit(G * R, 2048 //"
-                            " (fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64) *"
-                            " fit(N, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64)))))"
-                        ),
-                        "N",
-                        "D",
-                        "G",
-                        "R",
-                        "dtype(call.int)",
-                        (
-                            "fit(G * R, 2048 // (fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64) *"
-                            " fit(N, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))))"
-                        ),
-                        "fit(N, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))",
-                        "fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64)",
-                        (
-                            "0 if stride1.q == 1 and stride1.q_aligned == 1 and cdiv(D, 16) * 16 > 0"
-                            " and cdiv(D, 16) * 16 % 2 == 1"
-                            " else gcd(16, cdiv(D, 16) * 16, stride4.q, stride3.q, stride2.q, stride4.q_aligned,"
-                            " stride3.q_aligned, stride2.q_aligned)"
-                            " if gcd(16, cdiv(D, 16) * 16, stride4.q, stride3.q, stride2.q, stride4.q_aligned,"
-                            " stride3.q_aligned, stride2.q_aligned) < 16 else 1"
-                        ),
-                        "divides(fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64), cdiv(D, 16) * 16)",
-                        "config.overlap",
-                        "gpu.sms * 16",
-                        "cdiv(fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64), 16)",
-                    ),
-                ),
-                runtime.Launch(
-                    "document_attention_forward_stream_align_2",
-                    programs=(
-                        "tiles(B, 1) * tiles(G, fit(G, 2048 //"
-                        " (fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64) *"
-                        " fit(N, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))))) *"
-                        " tiles(N, fit(N, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))) *"
-                        " tiles(cdiv(D, 16) * 16, fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))"
-                        " if config.operands == 'aligned'"
-                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else 0"
-                    ),
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("k", "k_aligned"),
-                    scalars=(),
-                    values=(
-                        "tiles(cdiv(D, 16) * 16, fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))",
-                        "tiles(N, fit(N, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64)))",
-                        (
-                            "tiles(G, fit(G, 2048 // (fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64) *"
-                            " fit(N, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64)))))"
-                        ),
-                        "N",
-                        "D",
-                        "G",
-                        "dtype(call.int)",
-                        (
-                            "fit(G, 2048 // (fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64) *"
-                            " fit(N, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))))"
-                        ),
-                        "fit(N, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))",
-                        "fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64)",
-                        (
-                            "0 if stride1.k == 1 and stride1.k_aligned == 1 and cdiv(D, 16) * 16 > 0"
-                            " and cdiv(D, 16) * 16 % 2 == 1"
-                            " else gcd(16, cdiv(D, 16) * 16, stride4.k, stride3.k, stride2.k, stride4.k_aligned,"
-                            " stride3.k_aligned, stride2.k_aligned)"
-                            " if gcd(16, cdiv(D, 16) * 16, stride4.k, stride3.k, stride2.k, stride4.k_aligned,"
-                            " stride3.k_aligned, stride2.k_aligned) < 16 else 1"
-                        ),
-                        "divides(fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64), cdiv(D, 16) * 16)",
-                        "config.overlap",
-                        "gpu.sms * 16",
-                        "cdiv(fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64), 16)",
-                    ),
-                ),
-                runtime.Launch(
-                    "document_attention_forward_stream_align_3",
-                    programs=(
-                        "tiles(B, 1) * tiles(G, fit(G, 2048 //"
-                        " (fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64) *"
-                        " fit(N, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64))))) *"
-                        " tiles(N, fit(N, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64))) *"
-                        " tiles(cdiv(E, 16) * 16, fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64))"
-                        " if config.operands == 'aligned'"
-                        " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else 0"
-                    ),
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("v", "v_aligned"),
-                    scalars=(),
-                    values=(
-                        "tiles(cdiv(E, 16) * 16, fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64))",
-                        "tiles(N, fit(N, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64)))",
-                        (
-                            "tiles(G, fit(G, 2048 // (fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64) *"
-                            " fit(N, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64)))))"
-                        ),
-                        "N",
-                        "E",
-                        "G",
-                        "dtype(call.int)",
-                        (
-                            "fit(G, 2048 // (fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64) *"
-                            " fit(N, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64))))"
-                        ),
-                        "fit(N, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64))",
-                        "fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64)",
-                        (
-                            "0 if stride1.v == 1 and stride1.v_aligned == 1 and cdiv(E, 16) * 16 > 0"
-                            " and cdiv(E, 16) * 16 % 2 == 1"
-                            " else gcd(16, cdiv(E, 16) * 16, stride4.v, stride3.v, stride2.v, stride4.v_aligned,"
-                            " stride3.v_aligned, stride2.v_aligned)"
-                            " if gcd(16, cdiv(E, 16) * 16, stride4.v, stride3.v, stride2.v, stride4.v_aligned,"
-                            " stride3.v_aligned, stride2.v_aligned) < 16 else 1"
-                        ),
-                        "divides(fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64), cdiv(E, 16) * 16)",
-                        "config.overlap",
-                        "gpu.sms * 16",
-                        "cdiv(fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64), 16)",
-                    ),
-                ),
-                runtime.Launch(
-                    "document_attention_forward_stream",
-                    programs="tiles(N * R, tile.i) * tiles(B, 1) * tiles(G, 1) * split.j",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=(
-                        "q_aligned", "k_aligned", "v_aligned", "document", "o", "saved_lse", "redo_flags",
-                        "partial_max", "partial_sum", "partial_acc",
-                    ),
-                    scalars=("scale",),
-                    values=(
-                        "N",
-                        "D",
-                        "E",
-                        "tiles(N * R, tile.i)",
-                        "split.j",
-                        "tiles(B, 1) * tiles(G, 1)",
-                        "config.group",
-                        "tiles(G, 1)",
-                        "stream.head_multiple",
-                        (
-                            "'late' if split.j == 1 and tile.i < 64"
-                            " and max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) > gpu.sms"
-                            " and config.overlap == 'late' else 'early' if config.overlap == 'late'"
-                            " or config.overlap == 'within' else config.overlap"
-                        ),
-                        "dtype(call.int)",
-                        "tile.i",
-                        "R",
-                        "main_tile(D, 16)",
-                        "main_tile(D, 16) <= D",
-                        "rest_tile(D, 16)",
-                        "causal",
-                        "min(2048, 16 * config.warps * gpu.warp_size)",
-                        "tile.j",
-                        "split.j > 1",
-                        "max(next_power_of_2(E), 16)",
-                        "config.stages",
-                        "max(next_power_of_2(E), 16) <= E",
-                        "dtype(T)",
-                        "N > 1",
-                        "stream.redo_launch",
-                    ),
-                    descriptors=(
-                        runtime.Descriptor(
-                            "k_aligned",
-                            when="config.loads == 'tma' and main_tile(D, 16) > 0",
-                            shape=("1073741825", "2147483647", "tile.j", "D"),
-                            strides=(
-                                "17179869168 // bytes.k", "16 // bytes.k", "operands.stride2.k", "operands.stride1.k",
-                            ),
-                            block=("1", "1", "tile.j", "main_tile(D, 16)"),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "k_aligned",
-                            when="config.loads == 'tma' and rest_tile(D, 16) > 0",
-                            shape=("1073741825", "2147483647", "tile.j", "D"),
-                            strides=(
-                                "17179869168 // bytes.k", "16 // bytes.k", "operands.stride2.k", "operands.stride1.k",
-                            ),
-                            block=("1", "1", "tile.j", "rest_tile(D, 16)"),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "v_aligned",
-                            when="config.loads == 'tma' and max(next_power_of_2(E), 16) > 0",
-                            shape=("1073741825", "2147483647", "tile.j", "E"),
-                            strides=(
-                                "17179869168 // bytes.v", "16 // bytes.v", "operands.stride2.v", "operands.stride1.v",
-                            ),
-                            block=("1", "1", "tile.j", "max(next_power_of_2(E), 16)"),
-                            offset="0",
-                        ),
-                    ),
-                    options=(
-                        ("maxnreg", "config.registers if config.registers < 255 else None"),
-                    ),
-                ),
-                runtime.Launch(
-                    "document_attention_forward_stream_redo",
-                    programs="min(stream.works, gpu.sms) if stream.redo_launch else 0",
-                    is_rare=True,
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=(
-                        "q_aligned", "k_aligned", "v_aligned", "document", "o", "saved_lse", "redo_flags",
-                        "partial_max", "partial_sum", "partial_acc",
-                    ),
-                    scalars=("scale",),
-                    values=(
-                        "N",
-                        "D",
-                        "E",
-                        "stream.works",
-                        "tiles(N * R, tile.i)",
-                        "split.j",
-                        "tiles(B, 1) * tiles(G, 1)",
-                        "config.group",
-                        "tiles(G, 1)",
-                        "stream.head_multiple",
-                        (
-                            "'late' if split.j == 1 and tile.i < 64"
-                            " and max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) > gpu.sms"
-                            " and config.overlap == 'late' else 'early' if config.overlap == 'late'"
-                            " or config.overlap == 'within' else config.overlap"
-                        ),
-                        "dtype(call.int)",
-                        "tile.i",
-                        "R",
-                        "main_tile(D, 16)",
-                        "main_tile(D, 16) <= D",
-                        "rest_tile(D, 16)",
-                        "causal",
-                        "min(2048, 16 * config.warps * gpu.warp_size)",
-                        "tile.j",
-                        "split.j > 1",
-                        "max(next_power_of_2(E), 16)",
-                        "max(next_power_of_2(E), 16) <= E",
-                        "dtype(T)",
-                    ),
-                ),
-                runtime.Launch(
-                    "document_attention_forward_stream_merge",
-                    programs=(
-                        "tiles(B, 1) * tiles(G * R, 1) * tiles(N, 1) *"
-                        " tiles(E, fit(E, min(config.merge, 16384 //"
-                        " (8 if split.j <= 8 else 32 if split.j <= 32 else 128)))) if split.j > 1 else 0"
-                    ),
-                    warps=(
-                        "fit(8, (8 if split.j <= 8 else 32 if split.j <= 32 else 128) *"
-                        " fit(E, min(config.merge, 16384 // (8 if split.j <= 8 else 32 if split.j <= 32 else 128))) //"
-                        " 1024)"
-                    ),
-                    pdl="config.overlap != 'none'",
-                    tensors=("o", "partial_max", "partial_sum", "partial_acc"),
-                    scalars=(),
-                    values=(
-                        (
-                            "tiles(E, fit(E, min(config.merge, 16384 //"
-                            " (8 if split.j <= 8 else 32 if split.j <= 32 else 128))))"
-                        ),
-                        "tiles(N, 1)",
-                        "tiles(G * R, 1)",
-                        "N",
-                        "E",
-                        "G",
-                        "R",
-                        "split.j",
-                        "dtype(call.int)",
-                        "1",
-                        "1",
-                        "fit(E, min(config.merge, 16384 // (8 if split.j <= 8 else 32 if split.j <= 32 else 128)))",
-                        (
-                            "divides(fit(E, min(config.merge, 16384 //"
-                            " (8 if split.j <= 8 else 32 if split.j <= 32 else 128))), E)"
-                        ),
-                        "8 if split.j <= 8 else 32 if split.j <= 32 else 128",
-                        "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
-                        "dtype(T)",
-                    ),
-                ),
-                runtime.Launch(
-                    "document_attention_forward_stream_merge_2",
-                    programs=(
-                        "tiles(B, 1) * tiles(G * R, 1) * tiles(N,"
-                        " fit(N, min(config.merge, 16384 // (8 if split.j <= 8 else 32 if split.j <= 32 else 128))))"
-                        " if split.j > 1 else 0"
-                    ),
-                    warps=(
-                        "fit(8, (8 if split.j <= 8 else 32 if split.j <= 32 else 128) *"
-                        " fit(N, min(config.merge, 16384 // (8 if split.j <= 8 else 32 if split.j <= 32 else 128))) //"
-                        " 1024)"
-                    ),
-                    pdl="config.overlap != 'none'",
-                    tensors=("saved_lse", "partial_max", "partial_sum"),
-                    scalars=(),
-                    values=(
-                        (
-                            "tiles(N, fit(N, min(config.merge, 16384 //"
-                            " (8 if split.j <= 8 else 32 if split.j <= 32 else 128))))"
-                        ),
-                        "tiles(G * R, 1)",
-                        "N",
-                        "B",
-                        "G",
-                        "R",
-                        "split.j",
-                        "dtype(call.int)",
-                        "1",
-                        "1",
-                        "fit(N, min(config.merge, 16384 // (8 if split.j <= 8 else 32 if split.j <= 32 else 128)))",
-                        (
-                            "divides(fit(N, min(config.merge, 16384 //"
-                            " (8 if split.j <= 8 else 32 if split.j <= 32 else 128))), N)"
-                        ),
-                        "8 if split.j <= 8 else 32 if split.j <= 32 else 128",
-                        "config.overlap",
-                    ),
-                ),
-            ),
-        ),
-        runtime.Variant(
-            name="hopper",
-            digest="23478e093fdd",
-            applies=(
-                "gpu.capability == 90 and D >= 16 and D <= 256 and E >= 16 and E <= 256"
-                " and (1 if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else aligned.q)"
-                " and ((1 if cdiv(D, 16) * 16 > 1 else 0)"
-                " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride1.q) == 1"
-                " and (((G * R * N * cdiv(D, 16) * 16 if B > 1 else 0)"
-                " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride4.q) % 16 == 0"
-                " and ((N * cdiv(D, 16) * 16 if G * R > 1 else 0)"
-                " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride3.q) % 16 == 0"
-                " and ((cdiv(D, 16) * 16 if N > 1 else 0)"
-                " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride2.q) % 16 == 0"
-                " and D % 16 == 0 or (8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0"
-                " and ((G * R * N * cdiv(D, 16) * 16 if B > 1 else 0)"
-                " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride4.q) % 8 == 0"
-                " and ((N * cdiv(D, 16) * 16 if G * R > 1 else 0)"
-                " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride3.q) % 8 == 0"
-                " and ((cdiv(D, 16) * 16 if N > 1 else 0)"
-                " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride2.q) % 8 == 0"
-                " and ((G * N * cdiv(D, 16) * 16 if B > 1 else 0)"
-                " if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride4.k) % 8 == 0"
-                " and ((N * cdiv(D, 16) * 16 if G > 1 else 0)"
-                " if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride3.k) % 8 == 0"
-                " and ((cdiv(D, 16) * 16 if N > 1 else 0)"
-                " if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride2.k) % 8 == 0"
-                " and ((G * N * cdiv(E, 16) * 16 if B > 1 else 0)"
-                " if not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride4.v) % 8 == 0"
-                " and ((N * cdiv(E, 16) * 16 if G > 1 else 0)"
-                " if not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride3.v) % 8 == 0"
-                " and ((cdiv(E, 16) * 16 if N > 1 else 0)"
-                " if not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride2.v) % 8 == 0"
-                " and stride4.o % 8 == 0 and stride3.o % 8 == 0 and stride2.o % 8 == 0 else 1) > 1)"
-                " and (1 if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else aligned.k)"
-                " and ((1 if cdiv(D, 16) * 16 > 1 else 0)"
-                " if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride1.k) == 1"
-                " and (((G * N * cdiv(D, 16) * 16 if B > 1 else 0)"
-                " if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride4.k) % 16 == 0"
-                " and ((N * cdiv(D, 16) * 16 if G > 1 else 0)"
-                " if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride3.k) % 16 == 0"
-                " and ((cdiv(D, 16) * 16 if N > 1 else 0)"
-                " if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride2.k) % 16 == 0"
-                " and D % 16 == 0 or (8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0"
-                " and ((G * R * N * cdiv(D, 16) * 16 if B > 1 else 0)"
-                " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride4.q) % 8 == 0"
-                " and ((N * cdiv(D, 16) * 16 if G * R > 1 else 0)"
-                " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride3.q) % 8 == 0"
-                " and ((cdiv(D, 16) * 16 if N > 1 else 0)"
-                " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride2.q) % 8 == 0"
-                " and ((G * N * cdiv(D, 16) * 16 if B > 1 else 0)"
-                " if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride4.k) % 8 == 0"
-                " and ((N * cdiv(D, 16) * 16 if G > 1 else 0)"
-                " if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride3.k) % 8 == 0"
-                " and ((cdiv(D, 16) * 16 if N > 1 else 0)"
-                " if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride2.k) % 8 == 0"
-                " and ((G * N * cdiv(E, 16) * 16 if B > 1 else 0)"
-                " if not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride4.v) % 8 == 0"
-                " and ((N * cdiv(E, 16) * 16 if G > 1 else 0)"
-                " if not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride3.v) % 8 == 0"
-                " and ((cdiv(E, 16) * 16 if N > 1 else 0)"
-                " if not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride2.v) % 8 == 0"
-                " and stride4.o % 8 == 0 and stride3.o % 8 == 0 and stride2.o % 8 == 0 else 1) > 1)"
-                " and (1 if not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else aligned.v)"
-                " and ((1 if cdiv(E, 16) * 16 > 1 else 0)"
-                " if not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride1.v) == 1"
-                " and (((G * N * cdiv(E, 16) * 16 if B > 1 else 0)"
-                " if not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride4.v) % 16 == 0"
-                " and ((N * cdiv(E, 16) * 16 if G > 1 else 0)"
-                " if not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride3.v) % 16 == 0"
-                " and ((cdiv(E, 16) * 16 if N > 1 else 0)"
-                " if not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride2.v) % 16 == 0"
-                " and E % 16 == 0 or (8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0"
-                " and ((G * R * N * cdiv(D, 16) * 16 if B > 1 else 0)"
-                " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride4.q) % 8 == 0"
-                " and ((N * cdiv(D, 16) * 16 if G * R > 1 else 0)"
-                " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride3.q) % 8 == 0"
-                " and ((cdiv(D, 16) * 16 if N > 1 else 0)"
-                " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride2.q) % 8 == 0"
-                " and ((G * N * cdiv(D, 16) * 16 if B > 1 else 0)"
-                " if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride4.k) % 8 == 0"
-                " and ((N * cdiv(D, 16) * 16 if G > 1 else 0)"
-                " if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride3.k) % 8 == 0"
-                " and ((cdiv(D, 16) * 16 if N > 1 else 0)"
-                " if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride2.k) % 8 == 0"
-                " and ((G * N * cdiv(E, 16) * 16 if B > 1 else 0)"
-                " if not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride4.v) % 8 == 0"
-                " and ((N * cdiv(E, 16) * 16 if G > 1 else 0)"
-                " if not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride3.v) % 8 == 0"
-                " and ((cdiv(E, 16) * 16 if N > 1 else 0)"
-                " if not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride2.v) % 8 == 0"
-                " and stride4.o % 8 == 0 and stride3.o % 8 == 0 and stride2.o % 8 == 0 else 1) > 1) and D <= 1024"
-                " and E <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0"
-            ),
-            preferred="max(N * R, 1) > 64 and max(N, 1) > 32",
-            knobs=(
-                runtime.Knob(
-                    "operands",
-                    ("given", "aligned"),
-                    (
-                        "'given' if gpu.capability == 90 and D >= 16 and D <= 256 and E >= 16 and E <= 256"
-                        " and aligned.q and stride1.q == 1"
-                        " and (stride4.q % 16 == 0 and stride3.q % 16 == 0 and stride2.q % 16 == 0 and D % 16 == 0"
-                        " or (8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0"
-                        " and stride4.q % 8 == 0 and stride3.q % 8 == 0 and stride2.q % 8 == 0"
-                        " and stride4.k % 8 == 0 and stride3.k % 8 == 0 and stride2.k % 8 == 0"
-                        " and stride4.v % 8 == 0 and stride3.v % 8 == 0 and stride2.v % 8 == 0"
-                        " and stride4.o % 8 == 0 and stride3.o % 8 == 0 and stride2.o % 8 == 0 else 1) > 1)"
-                        " and aligned.k and stride1.k == 1"
-                        " and (stride4.k % 16 == 0 and stride3.k % 16 == 0 and stride2.k % 16 == 0 and D % 16 == 0"
-                        " or (8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0"
-                        " and stride4.q % 8 == 0 and stride3.q % 8 == 0 and stride2.q % 8 == 0"
-                        " and stride4.k % 8 == 0 and stride3.k % 8 == 0 and stride2.k % 8 == 0"
-                        " and stride4.v % 8 == 0 and stride3.v % 8 == 0 and stride2.v % 8 == 0"
-                        " and stride4.o % 8 == 0 and stride3.o % 8 == 0 and stride2.o % 8 == 0 else 1) > 1)"
-                        " and aligned.v and stride1.v == 1"
-                        " and (stride4.v % 16 == 0 and stride3.v % 16 == 0 and stride2.v % 16 == 0 and E % 16 == 0"
-                        " or (8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0"
-                        " and stride4.q % 8 == 0 and stride3.q % 8 == 0 and stride2.q % 8 == 0"
-                        " and stride4.k % 8 == 0 and stride3.k % 8 == 0 and stride2.k % 8 == 0"
-                        " and stride4.v % 8 == 0 and stride3.v % 8 == 0 and stride2.v % 8 == 0"
-                        " and stride4.o % 8 == 0 and stride3.o % 8 == 0 and stride2.o % 8 == 0 else 1) > 1)"
-                        " and D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0 else 'aligned'"
-                    ),
-                    alternatives=(
-                        (
-                            "'aligned' if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                            " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0)"
-                            " or not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                            " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0)"
-                            " or not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                            " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else 'given'"
-                            " if gpu.capability == 90 and D >= 16 and D <= 256 and E >= 16 and E <= 256"
-                            " and aligned.q and stride1.q == 1"
-                            " and (stride4.q % 16 == 0 and stride3.q % 16 == 0 and stride2.q % 16 == 0"
-                            " and D % 16 == 0 or (8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0"
-                            " and E % 8 == 0 and stride4.q % 8 == 0 and stride3.q % 8 == 0 and stride2.q % 8 == 0"
-                            " and stride4.k % 8 == 0 and stride3.k % 8 == 0 and stride2.k % 8 == 0"
-                            " and stride4.v % 8 == 0 and stride3.v % 8 == 0 and stride2.v % 8 == 0"
-                            " and stride4.o % 8 == 0 and stride3.o % 8 == 0 and stride2.o % 8 == 0 else 1) > 1)"
-                            " and aligned.k and stride1.k == 1"
-                            " and (stride4.k % 16 == 0 and stride3.k % 16 == 0 and stride2.k % 16 == 0"
-                            " and D % 16 == 0 or (8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0"
-                            " and E % 8 == 0 and stride4.q % 8 == 0 and stride3.q % 8 == 0 and stride2.q % 8 == 0"
-                            " and stride4.k % 8 == 0 and stride3.k % 8 == 0 and stride2.k % 8 == 0"
-                            " and stride4.v % 8 == 0 and stride3.v % 8 == 0 and stride2.v % 8 == 0"
-                            " and stride4.o % 8 == 0 and stride3.o % 8 == 0 and stride2.o % 8 == 0 else 1) > 1)"
-                            " and aligned.v and stride1.v == 1"
-                            " and (stride4.v % 16 == 0 and stride3.v % 16 == 0 and stride2.v % 16 == 0"
-                            " and E % 16 == 0 or (8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0"
-                            " and E % 8 == 0 and stride4.q % 8 == 0 and stride3.q % 8 == 0 and stride2.q % 8 == 0"
-                            " and stride4.k % 8 == 0 and stride3.k % 8 == 0 and stride2.k % 8 == 0"
-                            " and stride4.v % 8 == 0 and stride3.v % 8 == 0 and stride2.v % 8 == 0"
-                            " and stride4.o % 8 == 0 and stride3.o % 8 == 0 and stride2.o % 8 == 0 else 1) > 1)"
-                            " and D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0"
-                            " else 'aligned'"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.i",
-                    (128,),
-                    "128",
-                    alternatives=(
-                        "192 if stream.width <= 64 else 128",
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.j",
-                    (32, 64, 128, 256),
-                    "128 if stream.key_bytes <= 640 and stream.width <= 128 and stream.columns > 64 else 64",
-                ),
-                runtime.Knob(
-                    "stages",
-                    (2, 3, 4),
-                    "3 if stream.key_bytes <= 640 and stream.width <= 128 and tile.j <= 64 else 2",
-                ),
-                runtime.Knob("softmax", ("speculative", "checked"), "'speculative'"),
-                runtime.Knob("weights", ("under", "after"), "'after'"),
-                runtime.Knob("pingpong", ("on", "off"), "'on' if stream.allows_tma else 'off'"),
-                runtime.Knob(
-                    "grid",
-                    ("static", "dynamic"),
-                    (
-                        "'dynamic' if tiles(N * R, tile.i) * tiles(B, 1) * tiles(G, 1) > 2 * gpu.sms"
-                        " and (stream.mean_seen + 64 < stream.most_seen or N > 1) else 'static'"
-                    ),
-                    is_fragile=True,
-                ),
-                runtime.Knob(
-                    "group",
-                    (1, 8, 64, 512),
-                    (
-                        "(64 if (stream.mean_seen + 64 < stream.most_seen or N > 1)"
-                        " and tiles(B, 1) * tiles(G, 1) > 8 and tiles(B, 1) * tiles(G, 1) % 8 > 0"
-                        " and float(tiles(B, 1) * tiles(G, 1) * stream.columns * stream.key_bytes) <= rate.l2_bytes"
-                        " else 8) if tiles(B, 1) * tiles(G, 1) > 1 else 1"
-                    ),
-                ),
-                runtime.Knob(
-                    "loads",
-                    ("pointers", "tma"),
-                    "'tma' if stream.allows_tma and tile.i >= 64 else 'pointers'",
-                ),
-                runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.pdl else 'none'"),
-            ),
-            estimate=(
-                "0.0 + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
-                " (estimate.part0 if abs(estimate.part0) >= 4.611686018427388e+18 else float(B * G * R * N * D)) * 2.0"
-                " / rate.memory if config.operands == 'aligned'"
-                " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else 0.0) +"
-                " (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
-                " (estimate.part1 * float(D) if abs(estimate.part1 * float(D)) >= 4.611686018427388e+18"
-                " else float(B * G * N * D)) * 2.0 / rate.memory if config.operands == 'aligned'"
-                " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else 0.0) +"
-                " (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
-                " (estimate.part1 * float(E) if abs(estimate.part1 * float(E)) >= 4.611686018427388e+18"
-                " else float(B * G * N * E)) * 2.0 / rate.memory if config.operands == 'aligned'"
-                " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else 0.0) +"
-                " ((fitted.stream_hopper_launch + estimate.part5 *"
-                " (fitted.stream_hopper_tile + float(tile.i) *"
-                " (float(stream.width) * (fitted.stream_hopper_tma_store if stream.tma_result"
-                " else fitted.stream_hopper_store) + float(tile.j) * fitted.stream_hopper_first_step) / rate.lanes +"
-                " estimate.part6) + estimate.part6 +"
-                " (fitted.stream_clear_counter if config.grid == 'dynamic' else 0.0)) / rate.clock +"
-                " overlapped(0.0 + estimate.part11 * (estimate.part14 * fitted.stream_hopper_wgmma) / rate.clock,"
-                " estimate.part11 * (estimate.part15 * fitted.stream_hopper_lanes) / rate.clock, estimate.part11 *"
-                " ((estimate.part14 * fitted.stream_consumer_mma + estimate.part15 * fitted.stream_consumer_lanes) *"
-                " 64.0 / float(tile.i) + fitted.stream_consumer_step + 0.0) / rate.clock, estimate.part11 *"
-                " (float(tile.j * estimate.part16) * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2 *"
-                " (1.0 if config.loads == 'tma' else fitted.stream_hopper_pointers) + float(tile.j * stream.widened) *"
-                " fitted.stream_hopper_widening / rate.lanes) / rate.clock, estimate.part11 *"
-                " (float(tile.i * tile.j) * (0.0 * fitted.stream_unaligned_bias) / rate.lanes) / rate.clock,"
-                " float(estimate.part3 * (stream.rows * (2 * min(D, estimate.part12) + stream.width * 2) +"
-                " min(stream.most_seen + stream.rows, stream.columns) * estimate.part16)) / rate.memory))"
-            ),
-            terms=(
-                ("aligned.q_aligned", "True"),
-                ("bytes.q_aligned", "2"),
-                ("stride4.q_aligned", "G * R * N * cdiv(D, 16) * 16 if B > 1 else 0"),
-                ("stride3.q_aligned", "N * cdiv(D, 16) * 16 if G * R > 1 else 0"),
-                ("stride2.q_aligned", "cdiv(D, 16) * 16 if N > 1 else 0"),
-                ("stride1.q_aligned", "1 if cdiv(D, 16) * 16 > 1 else 0"),
-                ("aligned.k_aligned", "True"),
-                ("bytes.k_aligned", "2"),
-                ("stride4.k_aligned", "G * N * cdiv(D, 16) * 16 if B > 1 else 0"),
-                ("stride3.k_aligned", "N * cdiv(D, 16) * 16 if G > 1 else 0"),
-                ("stride2.k_aligned", "cdiv(D, 16) * 16 if N > 1 else 0"),
-                ("stride1.k_aligned", "1 if cdiv(D, 16) * 16 > 1 else 0"),
-                ("aligned.v_aligned", "True"),
-                ("bytes.v_aligned", "2"),
-                ("stride4.v_aligned", "G * N * cdiv(E, 16) * 16 if B > 1 else 0"),
-                ("stride3.v_aligned", "N * cdiv(E, 16) * 16 if G > 1 else 0"),
-                ("stride2.v_aligned", "cdiv(E, 16) * 16 if N > 1 else 0"),
-                ("stride1.v_aligned", "1 if cdiv(E, 16) * 16 > 1 else 0"),
-                (
-                    "operands.aligned.q",
-                    (
-                        "1 if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else aligned.q"
-                    ),
-                ),
-                (
-                    "operands.span.q",
-                    (
-                        "B * G * R * N * cdiv(D, 16) * 16 if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else span.q"
-                    ),
-                ),
-                (
-                    "operands.stride4.q",
-                    (
-                        "(G * R * N * cdiv(D, 16) * 16 if B > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride4.q"
-                    ),
-                ),
-                (
-                    "operands.stride3.q",
-                    (
-                        "(N * cdiv(D, 16) * 16 if G * R > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride3.q"
-                    ),
-                ),
-                (
-                    "operands.stride2.q",
-                    (
-                        "(cdiv(D, 16) * 16 if N > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride2.q"
-                    ),
-                ),
-                (
-                    "operands.stride1.q",
-                    (
-                        "(1 if cdiv(D, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride1.q"
-                    ),
-                ),
-                (
-                    "operands.aligned.k",
-                    (
-                        "1 if config.operands == 'aligned'"
-                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else aligned.k"
-                    ),
-                ),
-                (
-                    "operands.span.k",
-                    (
-                        "B * G * N * cdiv(D, 16) * 16 if config.operands == 'aligned'"
-                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else span.k"
-                    ),
-                ),
-                (
-                    "operands.stride4.k",
-                    (
-                        "(G * N * cdiv(D, 16) * 16 if B > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride4.k"
-                    ),
-                ),
-                (
-                    "operands.stride3.k",
-                    (
-                        "(N * cdiv(D, 16) * 16 if G > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride3.k"
-                    ),
-                ),
-                (
-                    "operands.stride2.k",
-                    (
-                        "(cdiv(D, 16) * 16 if N > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride2.k"
-                    ),
-                ),
-                (
-                    "operands.stride1.k",
-                    (
-                        "(1 if cdiv(D, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride1.k"
-                    ),
-                ),
-                (
-                    "operands.aligned.v",
-                    (
-                        "1 if config.operands == 'aligned'"
-                        " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else aligned.v"
-                    ),
-                ),
-                (
-                    "operands.span.v",
-                    (
-                        "B * G * N * cdiv(E, 16) * 16 if config.operands == 'aligned'"
-                        " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else span.v"
-                    ),
-                ),
-                (
-                    "operands.stride4.v",
-                    (
-                        "(G * N * cdiv(E, 16) * 16 if B > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride4.v"
-                    ),
-                ),
-                (
-                    "operands.stride3.v",
-                    (
-                        "(N * cdiv(E, 16) * 16 if G > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride3.v"
-                    ),
-                ),
-                (
-                    "operands.stride2.v",
-                    (
-                        "(cdiv(E, 16) * 16 if N > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride2.v"
-                    ),
-                ),
-                (
-                    "operands.stride1.v",
-                    (
-                        "(1 if cdiv(E, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride1.v"
-                    ),
-                ),
-                ("stream.rows", "max(N * R, 1)"),
-                ("stream.columns", "max(N, 1)"),
-                (
-                    "stream.head_multiple",
-                    (
-                        "8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0"
-                        " and operands.stride4.q % 8 == 0 and operands.stride3.q % 8 == 0"
-                        " and operands.stride2.q % 8 == 0 and operands.stride4.k % 8 == 0"
-                        " and operands.stride3.k % 8 == 0 and operands.stride2.k % 8 == 0"
-                        " and operands.stride4.v % 8 == 0 and operands.stride3.v % 8 == 0"
-                        " and operands.stride2.v % 8 == 0 and stride4.o % 8 == 0 and stride3.o % 8 == 0"
-                        " and stride2.o % 8 == 0 else 1"
-                    ),
-                ),
-                ("stream.width", "main_tile(E, 16) + rest_tile(E, 16)"),
-                ("stream.query_bytes", "2 * (main_tile(D, 16) + rest_tile(D, 16))"),
-                (
-                    "stream.key_bytes",
-                    "2 * (main_tile(D, 16) + rest_tile(D, 16)) + 2 * (main_tile(E, 16) + rest_tile(E, 16))",
-                ),
-                (
-                    "stream.allows_tma",
-                    (
-                        "gpu.tma and operands.aligned.k and operands.stride1.k == 1 and D > 0"
-                        " and describable(256, operands.stride2.k, bytes.k)"
-                        " and operands.stride4.k * bytes.k % 16 == 0 and operands.stride3.k * bytes.k % 16 == 0"
-                        " and (operands.span.k + 256 * operands.stride2.k) * bytes.k < 17179869184"
-                        " and (operands.span.k * bytes.k >= 262144 or gpu.capability <= 90) and operands.aligned.v"
-                        " and operands.stride1.v == 1 and E > 0 and describable(256, operands.stride2.v, bytes.v)"
-                        " and operands.stride4.v * bytes.v % 16 == 0 and operands.stride3.v * bytes.v % 16 == 0"
-                        " and (operands.span.v + 256 * operands.stride2.v) * bytes.v < 17179869184"
-                        " and (operands.span.v * bytes.v >= 262144 or gpu.capability <= 90)"
-                    ),
-                ),
-                ("stream.widened", "0"),
-                (
-                    "stream.query_slots",
-                    (
-                        "min(2, (gpu.shared_bytes - 2048 - tile.j *"
-                        " (config.stages * stream.key_bytes + 2 * stream.widened) - tile.i *"
-                        " min(max(next_power_of_2(E), 16), 128)) // (tile.i * stream.query_bytes))"
-                    ),
-                ),
-                (
-                    "stream.tma_queries",
-                    (
-                        "config.loads == 'tma' and operands.aligned.q and operands.stride1.q == 1 and D > 0"
-                        " and describable(256, operands.stride2.q, bytes.q)"
-                        " and describable(R, operands.stride3.q, bytes.q)"
-                        " and operands.stride4.q * bytes.q % 16 == 0 and operands.stride3.q * bytes.q % 16 == 0"
-                        " and operands.stride2.q * bytes.q % 16 == 0"
-                        " and (operands.span.q + 256 * operands.stride2.q) * bytes.q < 17179869184"
-                        " and (operands.span.q * bytes.q >= 262144 or gpu.capability <= 90) and R > 0"
-                        " and 64 % max(R, 1) == 0 and D * bytes.q % 16 == 0"
-                    ),
-                ),
-                (
-                    "stream.tma_result",
-                    (
-                        "config.loads == 'tma' and aligned.o and stride1.o == 1 and E > 0"
-                        " and describable(256, stride2.o, bytes.o) and describable(R, stride3.o, bytes.o)"
-                        " and stride4.o * bytes.o % 16 == 0 and stride3.o * bytes.o % 16 == 0"
-                        " and stride2.o * bytes.o % 16 == 0 and (span.o + 256 * stride2.o) * bytes.o < 17179869184"
-                        " and (span.o * bytes.o >= 262144 or gpu.capability <= 90) and R > 0"
-                        " and 64 % max(R, 1) == 0 and E * bytes.o % 16 == 0"
-                        " and tile.i * (stream.query_slots * stream.query_bytes + max(next_power_of_2(E), 16) * 2) <="
-                        " gpu.shared_bytes - 2048 - tile.j * (config.stages * stream.key_bytes + 2 * stream.widened)"
-                    ),
-                ),
-                ("stream.consumers", "tile.i // 64"),
-                ("stream.works", "tiles(N * R, tile.i) * tiles(B, 1) * tiles(G, 1)"),
-                ("stream.first_row_sees", "max(min(max(min(N, 1) if causal else N, 0), stream.columns), 1)"),
-                (
-                    "stream.middle_row_sees",
-                    (
-                        "max(min(max(min(N, max(stream.rows // max(R, 1) - 1, 0) // 2 + 1) if causal else N, 0),"
-                        " stream.columns), 1)"
-                    ),
-                ),
-                (
-                    "stream.last_row_sees",
-                    (
-                        "max(min(max(min(N, max(stream.rows // max(R, 1) - 1, 0) + 1) if causal else N, 0),"
-                        " stream.columns), 1)"
-                    ),
-                ),
-                (
-                    "stream.mean_seen",
-                    (
-                        "(stream.first_row_sees + stream.middle_row_sees + stream.last_row_sees +"
-                        " stream.middle_row_sees) // 4"
-                    ),
-                ),
-                ("stream.most_seen", "max(stream.first_row_sees, stream.middle_row_sees, stream.last_row_sees)"),
-                ("estimate.part0", "float(B) * float(G * R) * float(N) * float(D)"),
-                ("estimate.part1", "float(B * G) * float(N)"),
-                ("estimate.part2", "stream.mean_seen + 64 < stream.most_seen or N > 1"),
-                ("estimate.part3", "tiles(B, 1) * tiles(G, 1)"),
-                ("estimate.part4", "max(estimate.part3 * tiles(stream.rows, tile.i), 1)"),
-                (
-                    "estimate.part5",
-                    (
-                        "max(float(estimate.part4) / float(gpu.sms), 1.0) if estimate.part2"
-                        " else float(cdiv(estimate.part4, gpu.sms))"
-                    ),
-                ),
-                ("estimate.part6", "float(cdiv(stream.columns, 2048)) * fitted.stream_search"),
-                ("estimate.part7", "min(tile.i, stream.rows) // max(R, 1)"),
-                ("estimate.part8", "estimate.part7 if stream.most_seen < stream.columns else 0"),
-                ("estimate.part9", "float(cdiv(min(stream.most_seen + estimate.part8, stream.columns), tile.j))"),
-                (
-                    "estimate.part10",
-                    (
-                        "max(min(((max(float(stream.mean_seen) * fitted.stream_density,"
-                        " float(min(stream.mean_seen, 128))) if N > 1 else float(stream.mean_seen)) +"
-                        " float(max(estimate.part7, tile.j) + estimate.part8) / 2.0) / float(tile.j), estimate.part9)"
-                        " / 1.0, 1.0) if estimate.part2 else estimate.part9"
-                    ),
-                ),
-                (
-                    "estimate.part11",
-                    (
-                        "max((estimate.part5 + (fitted.stream_imbalance if estimate.part2 else 0.0)) *"
-                        " estimate.part10, estimate.part9)"
-                    ),
-                ),
-                ("estimate.part12", "main_tile(D, 16) + rest_tile(D, 16)"),
-                ("estimate.part13", "main_tile(E, 16) + rest_tile(E, 16)"),
-                (
-                    "estimate.part14",
-                    (
-                        "float(2 * tile.i * (max(tile.j, 32 + tile.j // 2) * estimate.part12 + tile.j *"
-                        " estimate.part13)) / rate.mma * float(stream.key_bytes) /"
-                        " float(2 * (estimate.part12 + main_tile(E, 16) + rest_tile(E, 16)))"
-                    ),
-                ),
-                (
-                    "estimate.part15",
-                    (
-                        "(float(tile.i * tile.j) * (0.0 * fitted.stream_score + 5.0 * fitted.stream_mask *"
-                        " min((2.0 if stream.most_seen < stream.columns else 1.0) / estimate.part10, 1.0) + 1.0 + 1.0"
-                        " * fitted.stream_softmax) + float(tile.i * tile.j) *"
-                        " (0.0 if config.softmax == 'speculative' else fitted.stream_hopper_maximum)) / rate.lanes"
-                    ),
-                ),
-                ("estimate.part16", "2 * min(D, estimate.part12) + 2 * min(E, estimate.part13)"),
-                ("fitted.planner_copy_launch", "2500.0"),
-                ("fitted.planner_copy", "1.25"),
-                ("fitted.stream_hopper_launch", "6880.0"),
-                ("fitted.stream_hopper_tile", "31.5"),
-                ("fitted.stream_hopper_tma_store", "13.4"),
-                ("fitted.stream_hopper_store", "17.5"),
-                ("fitted.stream_hopper_first_step", "0.336"),
-                ("fitted.stream_clear_counter", "6300.0"),
-                ("fitted.stream_hopper_wgmma", "0.888"),
-                ("fitted.stream_hopper_lanes", "2.44"),
-                ("fitted.stream_consumer_mma", "1.04"),
-                ("fitted.stream_consumer_lanes", "0.93"),
-                ("fitted.stream_consumer_step", "767.0"),
-                ("fitted.stream_l2", "0.514"),
-                ("fitted.stream_hopper_pointers", "2.09"),
-                ("fitted.stream_hopper_widening", "15.4"),
-                ("fitted.stream_unaligned_bias", "62.0"),
-                ("fitted.stream_search", "1030.0"),
-                ("fitted.stream_density", "0.203"),
-                ("fitted.stream_imbalance", "0.13"),
-                ("fitted.stream_score", "0.421"),
-                ("fitted.stream_mask", "1.31"),
-                ("fitted.stream_softmax", "3.43"),
-                ("fitted.stream_hopper_maximum", "1.05"),
-                ("invariance.batch", "B + G + R"),
-                ("invariance.is_requested", "False"),
-            ),
-            legal=(
-                "1 <= stream.query_slots",
-                "2 * stream.width + 3 * tile.j <= (896 if stream.consumers == 2 else 544)",
-                "config.loads == 'pointers' or stream.allows_tma",
-                (
-                    "gpu.capability == 90 and D >= 16 and D <= 256 and E >= 16 and E <= 256 and operands.aligned.q"
-                    " and operands.stride1.q == 1 and (operands.stride4.q % 16 == 0"
-                    " and operands.stride3.q % 16 == 0 and operands.stride2.q % 16 == 0 and D % 16 == 0"
-                    " or stream.head_multiple > 1) and operands.aligned.k and operands.stride1.k == 1"
-                    " and (operands.stride4.k % 16 == 0 and operands.stride3.k % 16 == 0"
-                    " and operands.stride2.k % 16 == 0 and D % 16 == 0 or stream.head_multiple > 1)"
-                    " and operands.aligned.v and operands.stride1.v == 1"
-                    " and (operands.stride4.v % 16 == 0 and operands.stride3.v % 16 == 0"
-                    " and operands.stride2.v % 16 == 0 and E % 16 == 0 or stream.head_multiple > 1) and D <= 1024"
-                    " and E <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0"
-                ),
-            ),
-            sensible=(
-                "stream.rows >= 32",
-                "tile.j >= 64 or stream.width > 128",
-                "config.group == 1 or config.group < 8 * tiles(B, 1) * tiles(G, 1)",
-                (
-                    "config.operands == 'given' or not"
-                    " (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                    " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0)"
-                    " or not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                    " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0)"
-                    " or not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                    " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0)"
-                ),
-            ),
-            scratch=(
-                runtime.Tensor(
-                    "q_aligned",
-                    "T",
-                    ("B", "G * R", "N", "cdiv(D, 16) * 16"),
-                    role="scratch",
-                    exists=(
-                        "config.operands == 'aligned' and not"
-                        " (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0)"
-                    ),
-                    strides=("G * R * N * cdiv(D, 16) * 16", "N * cdiv(D, 16) * 16", "cdiv(D, 16) * 16", "1"),
-                    otherwise="q",
-                ),
-                runtime.Tensor(
-                    "k_aligned",
-                    "T",
-                    ("B", "G", "N", "cdiv(D, 16) * 16"),
-                    role="scratch",
-                    exists=(
-                        "config.operands == 'aligned' and not"
-                        " (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0)"
-                    ),
-                    strides=("G * N * cdiv(D, 16) * 16", "N * cdiv(D, 16) * 16", "cdiv(D, 16) * 16", "1"),
-                    otherwise="k",
-                ),
-                runtime.Tensor(
-                    "v_aligned",
-                    "T",
-                    ("B", "G", "N", "cdiv(E, 16) * 16"),
-                    role="scratch",
-                    exists=(
-                        "config.operands == 'aligned' and not"
-                        " (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0)"
-                    ),
-                    strides=("G * N * cdiv(E, 16) * 16", "N * cdiv(E, 16) * 16", "cdiv(E, 16) * 16", "1"),
-                    otherwise="v",
-                ),
-                runtime.Tensor(
-                    "tile_counter",
-                    "i32",
-                    ("1",),
-                    role="scratch",
-                    exists="config.grid == 'dynamic'",
-                    cleared="True",
-                    otherwise="redo_flags",
-                ),
-                runtime.Tensor("redo_flags", "i32", ("stream.works",), role="scratch", exists="N > 1"),
-            ),
-            launches=(
-                runtime.Launch(
-                    "document_attention_forward_stream_align",
-                    programs=(
-                        "tiles(B, 1) * tiles(G * R, fit(G * R, 2048 //"
-                        " (fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64) *"
-                        " fit(N, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))))) *"
-                        " tiles(N, fit(N, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))) *"
-                        " tiles(cdiv(D, 16) * 16, fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))"
-                        " if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else 0"
-                    ),
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("q", "q_aligned"),
-                    scalars=(),
-                    values=(
-                        "tiles(cdiv(D, 16) * 16, fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))",
-                        "tiles(N, fit(N, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64)))",
-                        (
-                            "tiles(G * R, fit(G * R, 2048 //"
-                            " (fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64) *"
-                            " fit(N, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64)))))"
-                        ),
-                        "N",
-                        "D",
-                        "G",
-                        "R",
-                        "dtype(call.int)",
-                        (
-                            "fit(G * R, 2048 // (fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64) *"
-                            " fit(N, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))))"
-                        ),
-                        "fit(N, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))",
-                        "fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64)",
-                        (
-                            "0 if stride1.q == 1 and stride1.q_aligned == 1 and cdiv(D, 16) * 16 > 0"
-                            " and cdiv(D, 16) * 16 % 2 == 1"
-                            " else gcd(16, cdiv(D, 16) * 16, stride4.q, stride3.q, stride2.q, stride4.q_aligned,"
-                            " stride3.q_aligned, stride2.q_aligned)"
-                            " if gcd(16, cdiv(D, 16) * 16, stride4.q, stride3.q, stride2.q, stride4.q_aligned,"
-                            " stride3.q_aligned, stride2.q_aligned) < 16 else 1"
-                        ),
-                        "divides(fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64), cdiv(D, 16) * 16)",
-                        "config.overlap",
-                        "gpu.sms * 16",
-                        "cdiv(fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64), 16)",
-                    ),
-                ),
-                runtime.Launch(
-                    "document_attention_forward_stream_align_2",
-                    programs=(
-                        "tiles(B, 1) * tiles(G, fit(G, 2048 //"
-                        " (fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64) *"
-                        " fit(N, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))))) *"
-                        " tiles(N, fit(N, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))) *"
-                        " tiles(cdiv(D, 16) * 16, fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))"
-                        " if config.operands == 'aligned'"
-                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else 0"
-                    ),
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("k", "k_aligned"),
-                    scalars=(),
-                    values=(
-                        "tiles(cdiv(D, 16) * 16, fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))",
-                        "tiles(N, fit(N, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64)))",
-                        (
-                            "tiles(G, fit(G, 2048 // (fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64) *"
-                            " fit(N, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64)))))"
-                        ),
-                        "N",
-                        "D",
-                        "G",
-                        "dtype(call.int)",
-                        (
-                            "fit(G, 2048 // (fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64) *"
-                            " fit(N, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))))"
-                        ),
-                        "fit(N, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))",
-                        "fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64)",
-                        (
-                            "0 if stride1.k == 1 and stride1.k_aligned == 1 and cdiv(D, 16) * 16 > 0"
-                            " and cdiv(D, 16) * 16 % 2 == 1"
-                            " else gcd(16, cdiv(D, 16) * 16, stride4.k, stride3.k, stride2.k, stride4.k_aligned,"
-                            " stride3.k_aligned, stride2.k_aligned)"
-                            " if gcd(16, cdiv(D, 16) * 16, stride4.k, stride3.k, stride2.k, stride4.k_aligned,"
-                            " stride3.k_aligned, stride2.k_aligned) < 16 else 1"
-                        ),
-                        "divides(fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64), cdiv(D, 16) * 16)",
-                        "config.overlap",
-                        "gpu.sms * 16",
-                        "cdiv(fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64), 16)",
-                    ),
-                ),
-                runtime.Launch(
-                    "document_attention_forward_stream_align_3",
-                    programs=(
-                        "tiles(B, 1) * tiles(G, fit(G, 2048 //"
-                        " (fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64) *"
-                        " fit(N, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64))))) *"
-                        " tiles(N, fit(N, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64))) *"
-                        " tiles(cdiv(E, 16) * 16, fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64))"
-                        " if config.operands == 'aligned'"
-                        " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else 0"
-                    ),
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("v", "v_aligned"),
-                    scalars=(),
-                    values=(
-                        "tiles(cdiv(E, 16) * 16, fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64))",
-                        "tiles(N, fit(N, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64)))",
-                        (
-                            "tiles(G, fit(G, 2048 // (fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64) *"
-                            " fit(N, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64)))))"
-                        ),
-                        "N",
-                        "E",
-                        "G",
-                        "dtype(call.int)",
-                        (
-                            "fit(G, 2048 // (fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64) *"
-                            " fit(N, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64))))"
-                        ),
-                        "fit(N, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64))",
-                        "fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64)",
-                        (
-                            "0 if stride1.v == 1 and stride1.v_aligned == 1 and cdiv(E, 16) * 16 > 0"
-                            " and cdiv(E, 16) * 16 % 2 == 1"
-                            " else gcd(16, cdiv(E, 16) * 16, stride4.v, stride3.v, stride2.v, stride4.v_aligned,"
-                            " stride3.v_aligned, stride2.v_aligned)"
-                            " if gcd(16, cdiv(E, 16) * 16, stride4.v, stride3.v, stride2.v, stride4.v_aligned,"
-                            " stride3.v_aligned, stride2.v_aligned) < 16 else 1"
-                        ),
-                        "divides(fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64), cdiv(E, 16) * 16)",
-                        "config.overlap",
-                        "gpu.sms * 16",
-                        "cdiv(fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64), 16)",
-                    ),
-                ),
-                runtime.Launch(
-                    "document_attention_forward_hopper",
-                    programs="min(tiles(N * R, tile.i) * tiles(B, 1) * tiles(G, 1), gpu.sms)",
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=(
-                        "q_aligned", "k_aligned", "v_aligned", "document", "o", "saved_lse", "redo_flags",
-                        "tile_counter",
-                    ),
-                    scalars=("scale",),
-                    values=(
-                        "N", "operands.stride2.q", "D", "E", "stride2.o", "tiles(N * R, tile.i)",
-                        "tiles(B, 1) * tiles(G, 1)", "config.group", "tiles(G, 1)",
-                        "1 if config.grid == 'dynamic' else 0", "stream.head_multiple", "stream.consumers",
-                        "dtype(call.int)", "rest_tile(D, 16)", "dtype(T)", "stream.query_slots", "64",
-                        "main_tile(D, 16)", "stream.tma_queries", "config.stages", "tile.j", "config.loads == 'tma'",
-                        "rest_tile(E, 16)", "main_tile(E, 16)", "stream.tma_result", "max(next_power_of_2(E), 16)",
-                        "config.overlap", "N > 1", "tile.i", "R", "causal", "2048", "main_tile(D, 16) <= D",
-                        "main_tile(D, 16) + rest_tile(D, 16) <= D", "main_tile(E, 16) <= E",
-                        "main_tile(E, 16) + rest_tile(E, 16) <= E", "config.pingpong == 'on'",
-                        "min(main_tile(E, 16), 1) + min(rest_tile(E, 16), 1)", "config.softmax == 'speculative'",
-                        "config.weights == 'under'", "min(main_tile(D, 16), 1) + min(rest_tile(D, 16), 1)",
-                        "max(next_power_of_2(E), 16) <= E",
-                    ),
-                    descriptors=(
-                        runtime.Descriptor(
-                            "q_aligned",
-                            when="stream.tma_queries and main_tile(D, 16) > 0",
-                            shape=("1073741825", "2147483647", "max(64 // max(R, 1), 1)", "R", "D"),
-                            strides=(
-                                "17179869168 // bytes.q", "16 // bytes.q", "operands.stride2.q", "operands.stride3.q",
-                                "operands.stride1.q",
-                            ),
-                            block=("1", "1", "max(64 // max(R, 1), 1)", "R", "main_tile(D, 16)"),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "q_aligned",
-                            when="stream.tma_queries and rest_tile(D, 16) > 0",
-                            shape=("1073741825", "2147483647", "max(64 // max(R, 1), 1)", "R", "D"),
-                            strides=(
-                                "17179869168 // bytes.q", "16 // bytes.q", "operands.stride2.q", "operands.stride3.q",
-                                "operands.stride1.q",
-                            ),
-                            block=("1", "1", "max(64 // max(R, 1), 1)", "R", "rest_tile(D, 16)"),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "k_aligned",
-                            when="config.loads == 'tma' and main_tile(D, 16) > 0",
-                            shape=("1073741825", "2147483647", "tile.j", "D"),
-                            strides=(
-                                "17179869168 // bytes.k", "16 // bytes.k", "operands.stride2.k", "operands.stride1.k",
-                            ),
-                            block=("1", "1", "tile.j", "main_tile(D, 16)"),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "k_aligned",
-                            when="config.loads == 'tma' and rest_tile(D, 16) > 0",
-                            shape=("1073741825", "2147483647", "tile.j", "D"),
-                            strides=(
-                                "17179869168 // bytes.k", "16 // bytes.k", "operands.stride2.k", "operands.stride1.k",
-                            ),
-                            block=("1", "1", "tile.j", "rest_tile(D, 16)"),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "v_aligned",
-                            when="config.loads == 'tma' and main_tile(E, 16) > 0",
-                            shape=("1073741825", "2147483647", "tile.j", "E"),
-                            strides=(
-                                "17179869168 // bytes.v", "16 // bytes.v", "operands.stride2.v", "operands.stride1.v",
-                            ),
-                            block=("1", "1", "tile.j", "main_tile(E, 16)"),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "v_aligned",
-                            when="config.loads == 'tma' and rest_tile(E, 16) > 0",
-                            shape=("1073741825", "2147483647", "tile.j", "E"),
-                            strides=(
-                                "17179869168 // bytes.v", "16 // bytes.v", "operands.stride2.v", "operands.stride1.v",
-                            ),
-                            block=("1", "1", "tile.j", "rest_tile(E, 16)"),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "o",
-                            when="stream.tma_result",
-                            shape=("1073741825", "2147483647", "max(64 // max(R, 1), 1)", "R", "E"),
-                            strides=("17179869168 // bytes.o", "16 // bytes.o", "stride2.o", "stride3.o", "stride1.o"),
-                            block=("1", "1", "max(64 // max(R, 1), 1)", "R", "max(next_power_of_2(E), 16)"),
-                            offset="0",
-                        ),
-                    ),
-                    options=(
-                        ("maxnreg", "168 if stream.consumers == 2 else 128"),
-                    ),
-                ),
-            ),
-            is_portable=False,
-        ),
-        runtime.Variant(
-            name="looped",
-            digest="53e14ad3176b",
-            applies="not (D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0)",
-            preferred="True",
-            knobs=(
-                runtime.Knob(
-                    "tile.d",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(D, 2 * gpu.tile)",
-                    alternatives=(
-                        "fit(D, min(2 * gpu.tile, 256))",
-                        "fit(D, min(2 * gpu.tile, 16))",
-                        (
-                            "fit(D, min(2 * gpu.tile, 64 if 8 * D >= 448 * cdiv(D, 64) else 32"
-                            " if 8 * D >= 224 * cdiv(D, 32) else 16)"
-                            " if 5 * D < 4 * fit(D, 2 * gpu.tile) * cdiv(D, fit(D, 2 * gpu.tile)) else 2 * gpu.tile)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.e",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(E, 2 * gpu.tile)",
-                    alternatives=(
-                        "fit(E, min(2 * gpu.tile, 256))",
-                        "fit(E, min(2 * gpu.tile, 16))",
-                        (
-                            "fit(E, min(2 * gpu.tile, 64 if 8 * E >= 448 * cdiv(E, 64) else 32"
-                            " if 8 * E >= 224 * cdiv(E, 32) else 16)"
-                            " if 5 * E < 4 * fit(E, 2 * gpu.tile) * cdiv(E, fit(E, 2 * gpu.tile)) else 2 * gpu.tile)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.j",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(N, 2 * gpu.tile // max(tile.d, tile.e))",
-                    alternatives=(
-                        "fit(N, min(2 * gpu.tile // max(tile.d, tile.e), gpu.tile // 2 // max(tile.d, tile.e)))",
-                        "fit(N, 2 * gpu.tile // max(tile.d, tile.e) // 16)",
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.i",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    (
-                        "fit(N, min(2 * gpu.tile // max(tile.j * tile.d, tile.j * tile.e), N * B * G * R //"
-                        " (2 * gpu.sms)))"
-                    ),
-                    alternatives=(
-                        (
-                            "fit(N, min(2 * gpu.tile // max(tile.j * tile.d, tile.j * tile.e), gpu.tile // 2 //"
-                            " max(tile.j * tile.d, tile.j * tile.e), N * B * G * R // (2 * gpu.sms)))"
-                        ),
-                        (
-                            "fit(N, min(2 * gpu.tile // max(tile.j * tile.d, tile.j * tile.e), N * B * G * R //"
-                            " (2 * gpu.sms)) // 16)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.h",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    (
-                        "fit(G * R, min(2 * gpu.tile // max(tile.i * tile.j * tile.d, tile.i * tile.j * tile.e), G * R"
-                        " * B * cdiv(N, tile.i) // (2 * gpu.sms)))"
-                    ),
-                    alternatives=(
-                        (
-                            "fit(G * R, min(2 * gpu.tile // max(tile.i * tile.j * tile.d, tile.i * tile.j * tile.e),"
-                            " gpu.tile // 2 // max(tile.i * tile.j * tile.d, tile.i * tile.j * tile.e), G * R * B *"
-                            " cdiv(N, tile.i) // (2 * gpu.sms)))"
-                        ),
-                        (
-                            "fit(G * R, 4 * min(2 * gpu.tile //"
-                            " max(tile.i * tile.j * tile.d, tile.i * tile.j * tile.e), G * R * B * cdiv(N, tile.i) //"
-                            " (2 * gpu.sms)))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.b",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    (
-                        "fit(B, min(2 * gpu.tile // max(tile.h * tile.i * tile.j * tile.d, tile.h * tile.i * tile.j *"
-                        " tile.e), B * cdiv(G * R, tile.h) * cdiv(N, tile.i) // (2 * gpu.sms)))"
-                    ),
-                    alternatives=(
-                        (
-                            "fit(B, min(2 * gpu.tile // max(tile.h * tile.i * tile.j * tile.d, tile.h * tile.i *"
-                            " tile.j * tile.e), gpu.tile // 2 //"
-                            " max(tile.h * tile.i * tile.j * tile.d, tile.h * tile.i * tile.j * tile.e), B *"
-                            " cdiv(G * R, tile.h) * cdiv(N, tile.i) // (2 * gpu.sms)))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "warps",
-                    (1, 2, 4, 8, 16, 32),
-                    (
-                        "fit(32, launch.elements // 1024) if gpu.tile < launch.elements"
-                        " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
-                    ),
-                    alternatives=(
-                        "fit(32, launch.elements // 1024)",
-                    ),
-                ),
-                runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 2730 else 1"),
-                runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
-                runtime.Knob(
-                    "overlap",
-                    ("none", "late", "early", "prefetch"),
-                    (
-                        "('late' if (cdiv(B, tile.b) * cdiv(G * R, tile.h) * cdiv(N, tile.i) *"
-                        " max(tile.b * tile.h * tile.i * tile.j * tile.d, tile.b * tile.h * tile.i * tile.j * tile.e)"
-                        " > 16384 * gpu.sms or max(cdiv(N, tile.j), cdiv(E, tile.e)) > 2)"
-                        " and cdiv(B, tile.b) * cdiv(G * R, tile.h) * cdiv(N, tile.i) *"
-                        " max(tile.b * tile.h * tile.i * tile.j * tile.d, tile.b * tile.h * tile.i * tile.j * tile.e)"
-                        " <= 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none'"
-                    ),
-                ),
-            ),
-            estimate=(
-                "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 +"
-                " (estimate.part1 + 1.0 * estimate.part1 *"
-                " max(1.0 - estimate.part2 / max(estimate.part1 * estimate.part52, 1.0), 0.0)) +"
-                " (estimate.part53 + 1.0 * estimate.part53 *"
-                " max(1.0 - estimate.part2 / max(estimate.part53 * estimate.part52, 1.0), 0.0)) +"
-                " (estimate.part54 + 1.0 * estimate.part54 *"
-                " max(1.0 - estimate.part2 / max(estimate.part54 * estimate.part52, 1.0), 0.0)) + estimate.part55 +"
-                " (0.0 + float(estimate.part0 * E * 2) + float(estimate.part0 * 4))) / rate.memory, estimate.part64,"
-                " estimate.part81, (estimate.part82 *"
-                " (estimate.part85 * fitted.nest_memory_latency +"
-                " (0.0 + float(cdiv(N, tile.j)) * estimate.part86 + 0.0 + float(estimate.part61) * estimate.part86 +"
-                " float(cdiv(E, tile.e)) * estimate.part87 + 1.0 *"
-                " (estimate.part87 + log2(float(estimate.part23)) * 1.0)) * fitted.nest_shuffle_latency +"
-                " estimate.part80 * max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part63)"
-                " + max(estimate.part82 * estimate.part85 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part88) + fitted.nest_not_overlapped *"
-                " (estimate.part64 + estimate.part81 + estimate.part88))"
-            ),
-            terms=(
-                (
-                    "launch.elements",
-                    "max(tile.b * tile.h * tile.i * tile.j * tile.d, tile.b * tile.h * tile.i * tile.j * tile.e)",
-                ),
-                ("estimate.part0", "B * G * R * N"),
-                ("estimate.part1", "float(estimate.part0 * D * 2)"),
-                (
-                    "estimate.part2",
-                    (
-                        "fitted.nest_l2_share * rate.l2_bytes *"
-                        " (fitted.nest_l2_bypassed if config.cache == 'bypass' else 1.0)"
-                    ),
-                ),
-                (
-                    "estimate.part3",
-                    (
-                        "min(min(1 if gcd(16, stride1.document, B) < 16 else gcd(16, stride1.document, B), 16, 4)"
-                        " if stride2.document == 1 else 1, tile.b)"
-                    ),
-                ),
-                (
-                    "estimate.part4",
-                    (
-                        "min(1 if gcd(16, stride2.document, N) < 16 else gcd(16, stride2.document, N), 16, 4)"
-                        " if stride1.document == 1 else 1"
-                    ),
-                ),
-                ("estimate.part5", "gcd(16, stride3.q, stride2.q, stride1.q, B)"),
-                (
-                    "estimate.part6",
-                    (
-                        "gcd(16, D, E, stride4.q, stride3.q, stride2.q, stride4.k, stride3.k, stride2.k, stride4.v,"
-                        " stride3.v, stride2.v, stride4.o, stride3.o, stride2.o)"
-                    ),
-                ),
-                ("estimate.part7", "max(estimate.part6 if estimate.part6 < 16 else 1, 1)"),
-                ("estimate.part8", "gcd(16, stride4.q, stride2.q, stride1.q, G * R)"),
-                ("estimate.part9", "gcd(16, stride4.q, stride3.q, stride1.q, N)"),
-                ("estimate.part10", "gcd(16, stride4.q, stride3.q, stride2.q, D)"),
-                (
-                    "estimate.part11",
-                    (
-                        "max(min(min(estimate.part7 if estimate.part5 < 16 else estimate.part5, 16, 8)"
-                        " if stride4.q == 1 else 1, tile.b),"
-                        " min(min(estimate.part7 if estimate.part8 < 16 else estimate.part8, 16, 8)"
-                        " if stride3.q == 1 else 1, tile.h),"
-                        " min(min(estimate.part7 if estimate.part9 < 16 else estimate.part9, 16, 8)"
-                        " if stride2.q == 1 else 1, tile.i),"
-                        " min(min(estimate.part7 if estimate.part10 < 16 else estimate.part10, 16, 8)"
-                        " if stride1.q == 1 else 1, tile.d))"
-                    ),
-                ),
-                ("estimate.part12", "tile.b * tile.h * tile.i * tile.j"),
-                (
-                    "estimate.part13",
-                    (
-                        "max(min(estimate.part11, max(estimate.part12 * tile.d, estimate.part12 * tile.e) //"
-                        " (config.warps * gpu.warp_size)), 1)"
-                    ),
-                ),
-                (
-                    "estimate.part14",
-                    "cdiv(tile.i, min(tile.i, cdiv(config.warps * gpu.warp_size * estimate.part13, tile.j * tile.d)))",
-                ),
-                (
-                    "estimate.part15",
-                    (
-                        "cdiv(tile.b, min(tile.b, cdiv(config.warps * gpu.warp_size * estimate.part13, tile.h * tile.i"
-                        " * tile.j * tile.d)))"
-                    ),
-                ),
-                (
-                    "estimate.part16",
-                    (
-                        "cdiv(tile.h, min(tile.h, cdiv(config.warps * gpu.warp_size * estimate.part13, tile.i * tile.j"
-                        " * tile.d)))"
-                    ),
-                ),
-                ("estimate.part17", "min(config.warps * gpu.warp_size, cdiv(tile.d, estimate.part13))"),
-                (
-                    "estimate.part18",
-                    "cdiv(tile.d, estimate.part17) * estimate.part14 * estimate.part16 * estimate.part15",
-                ),
-                ("estimate.part19", "gcd(16, stride3.k, stride2.k, stride1.k, B)"),
-                ("estimate.part20", "gcd(16, stride4.k, stride3.k, stride1.k, N)"),
-                ("estimate.part21", "gcd(16, stride4.k, stride3.k, stride2.k, D)"),
-                (
-                    "estimate.part22",
-                    (
-                        "max(min(min(estimate.part7 if estimate.part19 < 16 else estimate.part19, 16, 8)"
-                        " if stride4.k == 1 else 1, tile.b),"
-                        " min(min(estimate.part7 if estimate.part20 < 16 else estimate.part20, 16, 8)"
-                        " if stride2.k == 1 else 1, tile.j),"
-                        " min(min(estimate.part7 if estimate.part21 < 16 else estimate.part21, 16, 8)"
-                        " if stride1.k == 1 else 1, tile.d))"
-                    ),
-                ),
-                ("estimate.part23", "min(tile.j, cdiv(config.warps * gpu.warp_size * estimate.part13, tile.d))"),
-                ("estimate.part24", "cdiv(tile.d, estimate.part17) * cdiv(tile.j, estimate.part23)"),
-                ("estimate.part25", "float(estimate.part24 * estimate.part16 * estimate.part15)"),
-                ("estimate.part26", "estimate.part24 * estimate.part14 * estimate.part16 * estimate.part15"),
-                ("estimate.part27", "float(cdiv(tile.j, estimate.part23) * estimate.part15)"),
-                (
-                    "estimate.part28",
-                    (
-                        "0.0 + (1.0 if max(estimate.part3, min(estimate.part4, tile.j)) > 1"
-                        " else fitted.nest_scalar_registers) * estimate.part27"
-                    ),
-                ),
-                ("estimate.part29", "gcd(16, stride3.v, stride2.v, stride1.v, B)"),
-                ("estimate.part30", "gcd(16, stride4.v, stride3.v, stride1.v, N)"),
-                ("estimate.part31", "gcd(16, stride4.v, stride3.v, stride2.v, E)"),
-                (
-                    "estimate.part32",
-                    (
-                        "max(min(min(estimate.part7 if estimate.part29 < 16 else estimate.part29, 16, 8)"
-                        " if stride4.v == 1 else 1, tile.b),"
-                        " min(min(estimate.part7 if estimate.part30 < 16 else estimate.part30, 16, 8)"
-                        " if stride2.v == 1 else 1, tile.j),"
-                        " min(min(estimate.part7 if estimate.part31 < 16 else estimate.part31, 16, 8)"
-                        " if stride1.v == 1 else 1, tile.e))"
-                    ),
-                ),
-                ("estimate.part33", "cdiv(tile.e, min(config.warps * gpu.warp_size, cdiv(tile.e, estimate.part13)))"),
-                (
-                    "estimate.part34",
-                    "estimate.part33 * cdiv(tile.j, estimate.part23) * estimate.part16 * estimate.part15",
-                ),
-                ("estimate.part35", "estimate.part33 * estimate.part14 * estimate.part16 * estimate.part15"),
-                (
-                    "estimate.part36",
-                    (
-                        "16.0 + (0.0 + (1.0 if max(estimate.part3, min(estimate.part4, tile.i)) > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part14 * estimate.part15) + 0.0 +"
-                        " fitted.nest_registers * float(max(estimate.part14 * estimate.part15, estimate.part14 *"
-                        " estimate.part16 * estimate.part15))) +"
-                        " max(max(max(0.0 + (0.5 if estimate.part11 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part18) + (0.5 if estimate.part22 > 1 else fitted.nest_scalar_registers) *"
-                        " estimate.part25 + float(estimate.part26) + fitted.nest_registers *"
-                        " float(max(estimate.part18, estimate.part24 * estimate.part16 * estimate.part15)),"
-                        " estimate.part28 + 0.0 + fitted.nest_registers * estimate.part27), estimate.part28 +"
-                        " (0.5 if estimate.part32 > 1 else fitted.nest_scalar_registers) * float(estimate.part34) +"
-                        " 0.0 + fitted.nest_registers * float(max(cdiv(tile.j, estimate.part23) * estimate.part15,"
-                        " estimate.part34))), 0.0 + fitted.nest_registers * float(estimate.part35))"
-                    ),
-                ),
-                (
-                    "estimate.part37",
-                    "min(min(estimate.part36, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
-                ),
-                ("estimate.part38", "config.stages if estimate.part13 > 1 else 1"),
-                ("estimate.part39", "float(max(D, 1)) / float(cdiv(max(D, 1), tile.d))"),
-                ("estimate.part40", "float(max(N, 1)) / float(cdiv(max(N, 1), tile.i))"),
-                ("estimate.part41", "float(max(G * R, 1)) / float(cdiv(max(G * R, 1), tile.h))"),
-                ("estimate.part42", "float(max(B, 1)) / float(cdiv(max(B, 1), tile.b))"),
-                (
-                    "estimate.part43",
-                    "1.0 * estimate.part39 * estimate.part40 * estimate.part41 * estimate.part42 * 2.0",
-                ),
-                ("estimate.part44", "float(max(N, 1)) / float(cdiv(max(N, 1), tile.j))"),
-                (
-                    "estimate.part45",
-                    "1.0 * estimate.part39 * estimate.part44 * estimate.part41 * estimate.part42 * 2.0",
-                ),
-                ("estimate.part46", "1.0 * estimate.part44 * estimate.part42 * 4.0"),
-                ("estimate.part47", "float(max(E, 1)) / float(cdiv(max(E, 1), tile.e))"),
-                (
-                    "estimate.part48",
-                    "1.0 * estimate.part47 * estimate.part44 * estimate.part41 * estimate.part42 * 2.0",
-                ),
-                ("estimate.part49", "1.0 * estimate.part40 * estimate.part42 * 4.0"),
-                (
-                    "estimate.part50",
-                    (
-                        "max(min(min(min(rate.registers / estimate.part37, rate.threads) /"
-                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(max(max(max(float(estimate.part38 - 1) * (0.0 + estimate.part43 + estimate.part45),"
-                        " 0.0 * (0.0 + estimate.part46)), 0.0 * (0.0 + estimate.part46 + estimate.part48)), 0.0), 0.0"
-                        " * (0.0 + estimate.part49)), 1.0)), 32.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part51", "tiles(B, tile.b) * tiles(G * R, tile.h) * tiles(N, tile.i)"),
-                ("estimate.part52", "min(estimate.part50 / float(cdiv(estimate.part51, gpu.sms)), 1.0)"),
-                ("estimate.part53", "float(min(estimate.part0 * D, B * G * N * D) * 2)"),
-                ("estimate.part54", "float(min(B * N + B * N, B * N) * 4)"),
-                ("estimate.part55", "float(min(B * G * R * E * N, B * G * N * E) * 2)"),
-                ("estimate.part56", "cdiv(N, tile.j) * cdiv(D, tile.d)"),
-                (
-                    "estimate.part57",
-                    (
-                        "0.0 + estimate.part43 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(max(max(1.0, estimate.part42 if stride4.q == 1 else 1.0), estimate.part41 *"
-                        " (estimate.part42 if estimate.part41 >= float(stride4.q) else 1.0) if stride3.q == 1"
-                        " else 1.0), estimate.part40 * (estimate.part41 if estimate.part40 >= float(stride3.q)"
-                        " else 1.0) if stride2.q == 1 else 1.0), estimate.part39 *"
-                        " (estimate.part40 if estimate.part39 >= float(stride2.q) else 1.0) if stride1.q == 1"
-                        " else 1.0) * 2.0)) * 1.0 / 1.0 + estimate.part45 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part42 if stride4.k == 1 else 1.0),"
-                        " estimate.part44 if stride2.k == 1 else 1.0), estimate.part39 *"
-                        " (estimate.part44 if estimate.part39 >= float(stride2.k) else 1.0) if stride1.k == 1"
-                        " else 1.0) * 2.0)) * (fitted.nest_l1_hit"
-                        " if estimate.part53 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0"
-                    ),
-                ),
-                ("estimate.part58", "max(1.0, estimate.part42 if stride2.document == 1 else 1.0)"),
-                ("estimate.part59", "fitted.nest_l1_hit if float(B * N * 4) <= float(gpu.shared_bytes // 2) else 1.0"),
-                (
-                    "estimate.part60",
-                    (
-                        "0.0 + estimate.part46 * (1.0 + fitted.nest_load_run /"
-                        " (max(estimate.part58, estimate.part44 *"
-                        " (estimate.part42 if estimate.part44 >= float(stride2.document) else 1.0)"
-                        " if stride1.document == 1 else 1.0) * 4.0)) * estimate.part59 / 1.0"
-                    ),
-                ),
-                ("estimate.part61", "cdiv(E, tile.e) * cdiv(N, tile.j)"),
-                ("estimate.part62", "float(estimate.part61 * cdiv(D, tile.d))"),
-                (
-                    "estimate.part63",
-                    (
-                        "(0.0 + float(estimate.part56) * estimate.part57 + float(cdiv(N, tile.j)) * estimate.part60 +"
-                        " estimate.part62 * estimate.part57 + float(estimate.part61) *"
-                        " (estimate.part60 + estimate.part48 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part42 if stride4.v == 1 else 1.0),"
-                        " estimate.part44 if stride2.v == 1 else 1.0), estimate.part47 *"
-                        " (estimate.part44 if estimate.part47 >= float(stride2.v) else 1.0) if stride1.v == 1"
-                        " else 1.0) * 2.0)) * (fitted.nest_l1_hit"
-                        " if estimate.part55 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0) + float(cdiv(E, tile.e))"
-                        " * (0.0 + 1.0 * estimate.part47 * estimate.part40 * estimate.part41 * estimate.part42 * 2.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(max(max(1.0, estimate.part42 if stride4.o == 1"
-                        " else 1.0), estimate.part41 * (estimate.part42 if estimate.part41 >= float(stride4.o)"
-                        " else 1.0) if stride3.o == 1 else 1.0), estimate.part40 *"
-                        " (estimate.part41 if estimate.part40 >= float(stride3.o) else 1.0) if stride2.o == 1"
-                        " else 1.0), estimate.part47 * (estimate.part40 if estimate.part47 >= float(stride2.o)"
-                        " else 1.0) if stride1.o == 1 else 1.0) * 2.0))) + 1.0 *"
-                        " (0.0 + estimate.part49 * (1.0 + fitted.nest_load_run /"
-                        " (max(estimate.part58, estimate.part40 *"
-                        " (estimate.part42 if estimate.part40 >= float(stride2.document) else 1.0)"
-                        " if stride1.document == 1 else 1.0) * 4.0)) * estimate.part59 / 1.0 + 1.0 * estimate.part40 *"
-                        " estimate.part41 * estimate.part42 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part42"
-                        " if stride3.saved_lse == 1 else 1.0), estimate.part41 *"
-                        " (estimate.part42 if estimate.part41 >= float(stride3.saved_lse) else 1.0)"
-                        " if stride2.saved_lse == 1 else 1.0), estimate.part40 *"
-                        " (estimate.part41 if estimate.part40 >= float(stride2.saved_lse) else 1.0)"
-                        " if stride1.saved_lse == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part36 - estimate.part37) * float(config.warps * gpu.warp_size) *"
-                        " float(max(estimate.part56, cdiv(N, tile.j), estimate.part61 * cdiv(D, tile.d),"
-                        " estimate.part61, cdiv(E, tile.e), 1)))) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part64", "float(cdiv(estimate.part51, gpu.sms)) * estimate.part63 / rate.clock"),
-                (
-                    "estimate.part65",
-                    (
-                        "fitted.nest_issue * float(estimate.part26 * 3 + estimate.part18 + estimate.part24 *"
-                        " estimate.part16 * estimate.part15) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part18, estimate.part11)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part24 * estimate.part16 * estimate.part15,"
-                        " estimate.part22)) + (0.0 if min(estimate.part22,"
-                        " cdiv(tile.d * tile.j * tile.h * tile.b, config.warps * gpu.warp_size)) == estimate.part13"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part25)) / 1.0) + 0.0 +"
-                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part38 > 1 else 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part66",
-                    (
-                        "cdiv(tile.j, estimate.part23) * estimate.part14 * estimate.part15 * 2 +"
-                        " cdiv(tile.j, estimate.part23) * estimate.part15 + cdiv(tile.j, estimate.part23) *"
-                        " estimate.part14 * 2"
-                    ),
-                ),
-                (
-                    "estimate.part67",
-                    "cdiv(tile.j, estimate.part23) * estimate.part14 * estimate.part16 * estimate.part15",
-                ),
-                (
-                    "estimate.part68",
-                    (
-                        "0.0 + (fitted.nest_access * float(cdiv(cdiv(tile.j, estimate.part23) * estimate.part15,"
-                        " max(estimate.part3, min(estimate.part4, tile.j)))) +"
-                        " (0.0 if min(max(estimate.part3, min(estimate.part4, tile.j)),"
-                        " cdiv(tile.j * tile.b, config.warps * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part27)) / 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part69",
-                    (
-                        "0.0 + float(estimate.part67) * (fitted.nest_shuffle *"
-                        " log2(float(min(gpu.warp_size, cdiv(tile.d, estimate.part13)))) +"
-                        " (fitted.nest_across_warps if estimate.part17 >"
-                        " min(gpu.warp_size, cdiv(tile.d, estimate.part13)) else 0.0)) * 1.0"
-                    ),
-                ),
-                ("estimate.part70", "gcd(16, stride3.o, stride2.o, stride1.o, B)"),
-                ("estimate.part71", "gcd(16, stride4.o, stride2.o, stride1.o, G * R)"),
-                ("estimate.part72", "gcd(16, stride4.o, stride3.o, stride1.o, N)"),
-                ("estimate.part73", "gcd(16, stride4.o, stride3.o, stride2.o, E)"),
-                (
-                    "estimate.part74",
-                    (
-                        "max(min(min(estimate.part7 if estimate.part70 < 16 else estimate.part70, 16, 8)"
-                        " if stride4.o == 1 else 1, tile.b),"
-                        " min(min(estimate.part7 if estimate.part71 < 16 else estimate.part71, 16, 8)"
-                        " if stride3.o == 1 else 1, tile.h),"
-                        " min(min(estimate.part7 if estimate.part72 < 16 else estimate.part72, 16, 8)"
-                        " if stride2.o == 1 else 1, tile.i),"
-                        " min(min(estimate.part7 if estimate.part73 < 16 else estimate.part73, 16, 8)"
-                        " if stride1.o == 1 else 1, tile.e))"
-                    ),
-                ),
-                ("estimate.part75", "min(tile.j, cdiv(gpu.warp_size * estimate.part13, tile.d))"),
-                (
-                    "estimate.part76",
-                    (
-                        "fitted.nest_shuffle * log2(float(estimate.part75)) +"
-                        " (fitted.nest_across_warps if estimate.part23 > estimate.part75 else 0.0)"
-                    ),
-                ),
-                ("estimate.part77", "gcd(16, stride3.saved_lse, stride1.saved_lse, G * R)"),
-                (
-                    "estimate.part78",
-                    (
-                        "max(min(min(1 if gcd(16, stride2.saved_lse, stride1.saved_lse, B) < 16"
-                        " else gcd(16, stride2.saved_lse, stride1.saved_lse, B), 16, 4) if stride3.saved_lse == 1"
-                        " else 1, tile.b), min(min(1 if estimate.part77 < 16 else estimate.part77, 16, 4)"
-                        " if stride2.saved_lse == 1 else 1, tile.h),"
-                        " min(min(1 if gcd(16, stride3.saved_lse, stride2.saved_lse, N) < 16"
-                        " else gcd(16, stride3.saved_lse, stride2.saved_lse, N), 16, 4) if stride1.saved_lse == 1"
-                        " else 1, tile.i))"
-                    ),
-                ),
-                ("estimate.part79", "float(estimate.part14 * estimate.part16 * estimate.part15)"),
-                (
-                    "estimate.part80",
-                    (
-                        "fitted.nest_prologue + (0.0 + float(estimate.part56) * estimate.part65 +"
-                        " float(cdiv(N, tile.j)) * (fitted.nest_issue * float(estimate.part66 + estimate.part67 * 11)"
-                        " + estimate.part68 + estimate.part69 + (fitted.nest_step / 1.0 + 0.0)) + estimate.part62 *"
-                        " estimate.part65 + float(estimate.part61) *"
-                        " (fitted.nest_issue * float(estimate.part66 + estimate.part67 + estimate.part34 +"
-                        " estimate.part33 * cdiv(tile.j, estimate.part23) * estimate.part14 * estimate.part16 *"
-                        " estimate.part15 * 8) + (estimate.part68 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part34, estimate.part32)) +"
-                        " (0.0 if min(estimate.part32, cdiv(tile.e * tile.j * tile.h * tile.b, config.warps *"
-                        " gpu.warp_size)) == estimate.part13"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part34))) / 1.0) +"
-                        " estimate.part69 + (fitted.nest_step / 1.0 + 0.0)) + float(cdiv(E, tile.e)) *"
-                        " (fitted.nest_issue * float(estimate.part35 * 9) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part35, estimate.part74)) +"
-                        " (0.0 if min(estimate.part74, cdiv(tile.e * tile.i * tile.h * tile.b, config.warps *"
-                        " gpu.warp_size)) == estimate.part13"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part35))) / 1.0) +"
-                        " (0.0 + float(estimate.part35) * estimate.part76 * 1.0) + (fitted.nest_step / 1.0 + 0.0)) +"
-                        " 1.0 * (fitted.nest_issue * float(estimate.part16 * 20 + estimate.part14 * estimate.part16 *"
-                        " estimate.part15 * 23 + estimate.part14 * estimate.part15) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part14 * estimate.part15,"
-                        " max(estimate.part3, min(estimate.part4, tile.i)))) +"
-                        " (0.0 if min(max(estimate.part3, min(estimate.part4, tile.i)),"
-                        " cdiv(tile.i * tile.b, config.warps * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part14 * estimate.part15))) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part14 * estimate.part16 * estimate.part15,"
-                        " estimate.part78)) + (0.0 if min(estimate.part78,"
-                        " cdiv(tile.i * tile.h * tile.b, config.warps * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part79)) / 1.0) +"
-                        " (0.0 + estimate.part79 * estimate.part76 * 1.0 + estimate.part79 * estimate.part76 * 1.0) +"
-                        " 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part81",
-                    (
-                        "float(cdiv(estimate.part51, gpu.sms) * config.warps * gpu.warp_size) * estimate.part80 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                ("estimate.part82", "max(float(cdiv(estimate.part51, gpu.sms)) / estimate.part50, 1.0)"),
-                ("estimate.part83", "1.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part38 - 1)))"),
-                ("estimate.part84", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
-                (
-                    "estimate.part85",
-                    (
-                        "0.0 + float(estimate.part56) * estimate.part83 + float(cdiv(N, tile.j)) *"
-                        " (1.0 / estimate.part84) + estimate.part62 * estimate.part83 + float(estimate.part61) *"
-                        " (1.0 / estimate.part84) + float(cdiv(E, tile.e)) * (0.0 / estimate.part84) + 1.0 *"
-                        " (1.0 / estimate.part84)"
-                    ),
-                ),
-                ("estimate.part86", "0.0 + log2(float(estimate.part17)) * 1.0"),
-                ("estimate.part87", "0.0 + log2(float(estimate.part23)) * 1.0"),
-                ("estimate.part88", "float(estimate.part51) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.nest_warp_start", "4.06"),
-                ("fitted.nest_dram", "1.08"),
-                ("fitted.nest_memory_latency", "169.0"),
-                ("fitted.nest_shuffle_latency", "9.58"),
-                ("fitted.nest_instruction_latency", "2.87"),
-                ("fitted.nest_queueing", "126.0"),
-                ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.nest_l2_share", "0.305"),
-                ("fitted.nest_l2_bypassed", "1.85"),
-                ("fitted.nest_scalar_registers", "1.6"),
-                ("fitted.nest_registers", "1.03"),
-                ("fitted.nest_load_run", "52.6"),
-                ("fitted.nest_l1_hit", "0.235"),
-                ("fitted.nest_store_run", "143.0"),
-                ("fitted.nest_spill_bytes", "5.32"),
-                ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_issue", "0.414"),
-                ("fitted.nest_access", "7.56"),
-                ("fitted.nest_conversion", "8.58"),
-                ("fitted.nest_converted", "1.04"),
-                ("fitted.nest_step", "24.6"),
-                ("fitted.nest_staged", "21.1"),
-                ("fitted.nest_shuffle", "0.876"),
-                ("fitted.nest_across_warps", "25.9"),
-                ("fitted.nest_prologue", "40.1"),
-                ("fitted.nest_pipelined", "0.837"),
-                ("fitted.nest_dispatch", "1.96"),
-                ("invariance.batch", "B + G + R"),
-                ("invariance.is_requested", "False"),
-                ("invariance.columns", "E"),
-            ),
-            legal=(
-                "max(launch.elements, 1) <= 65536",
-                "config.warps * gpu.warp_size <= 1024",
-                "gpu.pdl or config.overlap == 'none'",
-            ),
-            sensible=(
-                "tile.d <= next_power_of_2(D)",
-                "tile.e <= next_power_of_2(E)",
-                "tile.j <= next_power_of_2(N)",
-                "tile.i <= next_power_of_2(N)",
-                "tile.h <= next_power_of_2(G * R)",
-                "tile.b <= next_power_of_2(B)",
-                (
-                    "min(64, next_power_of_2(D) * next_power_of_2(E) * next_power_of_2(N) * next_power_of_2(N) *"
-                    " next_power_of_2(G * R) * next_power_of_2(B)) <= launch.elements"
-                ),
-                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
-                "launch.elements <= 128 * config.warps * gpu.warp_size",
-            ),
-            launches=(
-                runtime.Launch(
-                    "document_attention_forward_looped",
-                    programs="tiles(B, tile.b) * tiles(G * R, tile.h) * tiles(N, tile.i)",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("q", "k", "v", "document", "o", "saved_lse"),
-                    scalars=("scale",),
-                    values=(
-                        "tiles(N, tile.i)",
-                        "tiles(G * R, tile.h)",
-                        "N",
-                        "D",
-                        "E",
-                        "B",
-                        "G",
-                        "dtype(call.int)",
-                        "tile.b",
-                        "tile.h",
-                        "R",
-                        "tile.i",
-                        "config.overlap",
-                        "tile.j",
-                        "tile.d",
-                        (
-                            "gcd(16, D, E, stride4.q, stride3.q, stride2.q, stride4.k, stride3.k, stride2.k,"
-                            " stride4.v, stride3.v, stride2.v, stride4.o, stride3.o, stride2.o)"
-                            " if gcd(16, D, E, stride4.q, stride3.q, stride2.q, stride4.k, stride3.k, stride2.k,"
-                            " stride4.v, stride3.v, stride2.v, stride4.o, stride3.o, stride2.o) < 16 else 1"
-                        ),
-                        "config.stages",
-                        "divides(tile.d, D)",
-                        "causal",
-                        "tile.e",
-                        "divides(tile.e, E)",
-                        "'' if config.cache == 'default' else 'evict_first'",
-                        "dtype(T)",
-                        "'evict_first' if config.cache == 'bypass' else ''",
-                    ),
-                ),
-            ),
-        ),
-    ),
+    variants=(STREAM, HOPPER, LOOPED),
 )

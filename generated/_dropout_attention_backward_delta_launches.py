@@ -3,6 +3,972 @@
 
 from kdsl import runtime
 
+ESTIMATE_PART3 = "tiles(B, tile.b) * tiles(I, tile.i) * tiles(G * R, tile.h) * tiles(split.e, 1)"
+ESTIMATE_PART4 = (
+    "8 if gcd(16, E, stride4.do, stride3.do, stride2.do) < 8 and tile.e >= 512 and E > 0"
+    " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0 and stride4.do >= 0"
+    " and stride3.do >= 0 and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0 and stride4.o >= 0"
+    " and stride4.o % 8 == stride4.do % 8 and stride3.o >= 0 and stride3.o % 8 == stride3.do % 8"
+    " and stride2.o >= 0 and stride2.o % 8 == stride2.do % 8 else 1"
+)
+ESTIMATE_PART6 = "float(max(E, 1)) / float(cdiv(max(E, 1), tile.e))"
+ESTIMATE_PART9 = "float(max(I, 1)) / float(cdiv(max(I, 1), tile.i))"
+ESTIMATE_PART10 = "float(max(B, 1)) / float(cdiv(max(B, 1), tile.b))"
+ESTIMATE_PART12 = "gcd(16, stride3.do, stride2.do, stride1.do, B)"
+ESTIMATE_PART13 = "gcd(16, E, stride4.do, stride3.do, stride2.do, stride4.o, stride3.o, stride2.o)"
+ESTIMATE_PART15 = "gcd(16, stride4.do, stride2.do, stride1.do, I)"
+ESTIMATE_PART16 = "gcd(16, stride4.do, stride3.do, stride1.do, G * R)"
+ESTIMATE_PART17 = "gcd(16, stride4.do, stride3.do, stride2.do, E)"
+ESTIMATE_PART28 = "gcd(16, stride4.o, stride3.o, stride1.o, G * R)"
+MIN = "min(1 if estimate.part37 < 16 else estimate.part37, 16, 4)"
+MIN_2 = "min(1 if estimate.part41 < 16 else estimate.part41, 16, 4)"
+CDIV = "cdiv(tile.e * tile.h * tile.i * tile.b, config.warps * gpu.warp_size)"
+CDIV_2 = "cdiv(tile.h * tile.i * tile.b, config.warps * gpu.warp_size)"
+MIN_3 = "min(gpu.warp_size, cdiv(tile.e, estimate.part19))"
+ESTIMATE_PART50 = "fit(G * R, min(4096 // next_power_of_2(split.e), config.merge))"
+ESTIMATE_PART69 = "gcd(16, stride2.dlse if given.dlse else 0, stride1.dlse if given.dlse else 0, B)"
+ESTIMATE_PART70 = "gcd(16, stride3.dlse if given.dlse else 0, stride1.dlse if given.dlse else 0, G * R)"
+ESTIMATE_PART71 = "gcd(16, stride3.dlse if given.dlse else 0, stride2.dlse if given.dlse else 0, I)"
+MIN_4 = "min(1 if gcd(16, stride2.delta, stride1.delta, B) < 16 else gcd(16, stride2.delta, stride1.delta, B), 16, 4)"
+MIN_5 = "min(1 if gcd(16, stride3.delta, stride1.delta, I) < 16 else gcd(16, stride3.delta, stride1.delta, I), 16, 4)"
+SPLIT_TERMS = {
+    "stride4.partial_sum": "B * I * G * R if split.e > 1 else 0",
+    "stride3.partial_sum": "I * G * R if B > 1 else 0",
+    "stride2.partial_sum": "G * R if I > 1 else 0",
+    "stride1.partial_sum": "1 if G * R > 1 else 0",
+    "estimate.part2": "split.e * B * I * G * R",
+    "estimate.part3": ESTIMATE_PART3,
+    "estimate.part4": ESTIMATE_PART4,
+    "estimate.part5": "cdiv(cdiv(E + (estimate.part4 - 1), tile.e), split.e)",
+    "estimate.part6": ESTIMATE_PART6,
+    "estimate.part7": "float(max(G * R, 1))",
+    "estimate.part8": "estimate.part7 / float(cdiv(max(G * R, 1), tile.h))",
+    "estimate.part9": ESTIMATE_PART9,
+    "estimate.part10": ESTIMATE_PART10,
+    "estimate.part11": "1.0 * estimate.part6 * estimate.part8 * estimate.part9 * estimate.part10 * 2.0",
+    "estimate.part12": ESTIMATE_PART12,
+    "estimate.part13": ESTIMATE_PART13,
+    "estimate.part14": (
+        "max(1 if estimate.part4 > 1 else 0 if stride1.do == 1 and stride1.o == 1 and E > 0 and E % 2 == 1"
+        " else estimate.part13 if estimate.part13 < 16 else 1, 1)"
+    ),
+    "estimate.part15": ESTIMATE_PART15,
+    "estimate.part16": ESTIMATE_PART16,
+    "estimate.part17": ESTIMATE_PART17,
+    "estimate.part18": (
+        "max(min(min(estimate.part14 if estimate.part12 < 16 else estimate.part12, 16, 8) if stride4.do == 1"
+        " else 1, tile.b), min(min(estimate.part14 if estimate.part15 < 16 else estimate.part15, 16, 8)"
+        " if stride3.do == 1 else 1, tile.i), min(min(estimate.part14 if estimate.part16 < 16"
+        " else estimate.part16, 16, 8) if stride2.do == 1 else 1, tile.h),"
+        " min(min(estimate.part14 if estimate.part17 < 16 else estimate.part17, 16, 8) if stride1.do == 1"
+        " else 1, tile.e), min(estimate.part4, 8))"
+    ),
+    "estimate.part19": (
+        "max(min(estimate.part18, tile.b * tile.i * tile.h * tile.e // (config.warps * gpu.warp_size)), 1)"
+    ),
+    "estimate.part20": "cdiv(tile.h, min(tile.h, cdiv(config.warps * gpu.warp_size * estimate.part19, tile.e)))",
+    "estimate.part21": (
+        "cdiv(tile.i, min(tile.i, cdiv(config.warps * gpu.warp_size * estimate.part19, tile.h * tile.e)))"
+    ),
+    "estimate.part22": (
+        "cdiv(tile.b, min(tile.b, cdiv(config.warps * gpu.warp_size * estimate.part19, tile.i * tile.h * tile.e)))"
+    ),
+    "estimate.part23": "float(estimate.part20 * estimate.part21 * estimate.part22)",
+    "estimate.part24": "min(config.warps * gpu.warp_size, cdiv(tile.e, estimate.part19))",
+    "estimate.part25": "cdiv(tile.e, estimate.part24) * estimate.part20 * estimate.part21 * estimate.part22",
+    "estimate.part26": "gcd(16, stride3.o, stride2.o, stride1.o, B)",
+    "estimate.part27": "gcd(16, stride4.o, stride2.o, stride1.o, I)",
+    "estimate.part28": ESTIMATE_PART28,
+    "estimate.part29": "gcd(16, stride4.o, stride3.o, stride2.o, E)",
+    "estimate.part30": (
+        "max(min(min(estimate.part14 if estimate.part26 < 16 else estimate.part26, 16, 8) if stride4.o == 1"
+        " else 1, tile.b), min(min(estimate.part14 if estimate.part27 < 16 else estimate.part27, 16, 8)"
+        " if stride3.o == 1 else 1, tile.i), min(min(estimate.part14 if estimate.part28 < 16"
+        " else estimate.part28, 16, 8) if stride2.o == 1 else 1, tile.h),"
+        " min(min(estimate.part14 if estimate.part29 < 16 else estimate.part29, 16, 8) if stride1.o == 1"
+        " else 1, tile.e), min(estimate.part4, 8))"
+    ),
+    "estimate.part31": (
+        "16.0 + (0.0 + fitted.nest_registers * estimate.part23) +"
+        " (0.0 + (0.5 if estimate.part18 > 1 else fitted.nest_scalar_registers) * float(estimate.part25) +"
+        " (0.5 if estimate.part30 > 1 else fitted.nest_scalar_registers) * float(estimate.part25) +"
+        " float(estimate.part25) + fitted.nest_registers * float(estimate.part25))"
+    ),
+    "estimate.part32": "min(min(estimate.part31, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+    "estimate.part33": (
+        "(0.0 + float(estimate.part5) * (0.0 + estimate.part11 *"
+        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, estimate.part10 if stride4.do == 1 else 1.0),"
+        " estimate.part9 * (estimate.part10 if estimate.part9 >= float(stride4.do) else 1.0) if stride3.do == 1"
+        " else 1.0), estimate.part8 * (estimate.part9 if estimate.part8 >= float(stride3.do) else 1.0)"
+        " if stride2.do == 1 else 1.0), estimate.part6 *"
+        " (estimate.part8 if estimate.part6 >= float(stride2.do) else 1.0) if stride1.do == 1 else 1.0) * 2.0)) * 1.0"
+        " / 1.0 + estimate.part11 * (1.0 + fitted.nest_load_run /"
+        " (max(max(max(max(1.0, estimate.part10 if stride4.o == 1 else 1.0), estimate.part9 *"
+        " (estimate.part10 if estimate.part9 >= float(stride4.o) else 1.0) if stride3.o == 1 else 1.0), estimate.part8"
+        " * (estimate.part9 if estimate.part8 >= float(stride3.o) else 1.0) if stride2.o == 1 else 1.0),"
+        " estimate.part6 * (estimate.part8 if estimate.part6 >= float(stride2.o) else 1.0) if stride1.o == 1 else 1.0)"
+        " * 2.0)) * 1.0 / 1.0) + 1.0 * (0.0 + 1.0 * estimate.part8 * estimate.part9 * estimate.part10 * 4.0 *"
+        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part10 if stride3.partial_sum == 1 else 1.0),"
+        " estimate.part9 * (estimate.part10 if estimate.part9 >= float(stride3.partial_sum) else 1.0)"
+        " if stride2.partial_sum == 1 else 1.0), estimate.part8 *"
+        " (estimate.part9 if estimate.part8 >= float(stride2.partial_sum) else 1.0) if stride1.partial_sum == 1"
+        " else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
+        " ((estimate.part31 - estimate.part32) * float(config.warps * gpu.warp_size) * float(max(estimate.part5, 1))))"
+        " / fitted.nest_sm_bytes"
+    ),
+    "estimate.part34": "float(cdiv(estimate.part3, gpu.sms)) * estimate.part33 / rate.clock",
+    "estimate.part35": "fitted.nest_peeled * float(estimate.part25) if estimate.part4 > 1 else 0.0",
+    "estimate.part36": "config.stages if estimate.part19 > 1 else 1",
+    "estimate.part37": "gcd(16, stride4.partial_sum, stride2.partial_sum, stride1.partial_sum, B)",
+    "estimate.part38": f"{MIN} if stride3.partial_sum == 1 else 1",
+    "estimate.part39": "gcd(16, stride4.partial_sum, stride3.partial_sum, stride1.partial_sum, I)",
+    "estimate.part40": "min(1 if estimate.part39 < 16 else estimate.part39, 16, 4) if stride2.partial_sum == 1 else 1",
+    "estimate.part41": "gcd(16, stride4.partial_sum, stride3.partial_sum, stride2.partial_sum, G * R)",
+    "estimate.part42": f"{MIN_2} if stride1.partial_sum == 1 else 1",
+    "estimate.part43": "max(min(estimate.part38, tile.b), min(estimate.part40, tile.i), min(estimate.part42, tile.h))",
+    "estimate.part44": (
+        "fitted.nest_prologue + (0.0 + float(estimate.part5) *"
+        " (fitted.nest_issue * float(estimate.part25 * 5) +"
+        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part25, estimate.part18)) + estimate.part35) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part25, estimate.part30)) + estimate.part35 +"
+        f" (0.0 if min(estimate.part30, {CDIV}) == estimate.part19"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part25))) / 1.0) + 0.0 +"
+        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part36 > 1 else 0.0))) + 1.0 *"
+        " (fitted.nest_issue * 0.0 + (0.0 + (fitted.nest_access *"
+        " float(cdiv(estimate.part20 * estimate.part21 * estimate.part22, estimate.part43)) +"
+        f" (0.0 if min(estimate.part43, {CDIV_2}) == 0"
+        " else fitted.nest_conversion + fitted.nest_converted * estimate.part23)) / 1.0) +"
+        f" (0.0 + estimate.part23 * (fitted.nest_shuffle * log2(float({MIN_3})) +"
+        f" (fitted.nest_across_warps if estimate.part24 > {MIN_3} else 0.0)) * 1.0) + 0.0))"
+    ),
+    "estimate.part45": (
+        "float(cdiv(estimate.part3, gpu.sms) * config.warps * gpu.warp_size) * estimate.part44 / rate.lanes /"
+        " rate.clock"
+    ),
+    "estimate.part46": (
+        "max(float(cdiv(estimate.part3, gpu.sms)) /"
+        " max(min(min(min(rate.registers / estimate.part32, rate.threads) / float(config.warps * gpu.warp_size),"
+        " float(gpu.shared_bytes) / max(max(float(estimate.part36 - 1) * (0.0 + estimate.part11 + estimate.part11),"
+        " 0.0), 1.0)), 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part47": "1.0 * (1.0 + fitted.nest_pipelined * 0.0)",
+    "estimate.part48": (
+        "0.0 + float(estimate.part5) * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part36 - 1)))) +"
+        " 1.0 * (0.0 / estimate.part47)"
+    ),
+    "estimate.part49": "float(estimate.part3) * fitted.nest_dispatch / rate.clock",
+    "estimate.part50": ESTIMATE_PART50,
+    "estimate.part51": "fit(I, min(4096 // (next_power_of_2(split.e) * estimate.part50), config.merge))",
+    "estimate.part52": "fit(B, 4096 // (next_power_of_2(split.e) * estimate.part51 * estimate.part50))",
+    "estimate.part53": "next_power_of_2(split.e) * estimate.part52 * estimate.part51 * estimate.part50",
+    "estimate.part54": "float(fit(8, estimate.part53 // 512))",
+    "estimate.part55": "float(min(estimate.part0 * split.e, estimate.part2) * 4)",
+    "estimate.part56": "tiles(B, estimate.part52) * tiles(I, estimate.part51) * tiles(G * R, estimate.part50)",
+    "estimate.part57": "estimate.part7 / float(cdiv(max(G * R, 1), estimate.part50))",
+    "estimate.part58": "float(max(I, 1)) / float(cdiv(max(I, 1), estimate.part51))",
+    "estimate.part59": "float(max(B, 1)) / float(cdiv(max(B, 1), estimate.part52))",
+    "estimate.part60": "1.0 * estimate.part57 * estimate.part58 * estimate.part59",
+    "estimate.part61": "estimate.part60 * float(max(split.e, 1)) * 4.0",
+    "estimate.part62": "gcd(16, stride3.partial_sum, stride2.partial_sum, stride1.partial_sum, split.e)",
+    "estimate.part63": (
+        "max(min(min(1 if estimate.part62 < 16 else estimate.part62, 16, 4) if stride4.partial_sum == 1"
+        " else 1, next_power_of_2(split.e)), min(estimate.part38, estimate.part52),"
+        " min(estimate.part40, estimate.part51), min(estimate.part42, estimate.part50))"
+    ),
+    "estimate.part64": "fit(8, estimate.part53 // 512) * gpu.warp_size",
+    "estimate.part65": "max(min(estimate.part63, estimate.part53 // estimate.part64), 1)",
+    "estimate.part66": (
+        "cdiv(estimate.part50, min(estimate.part64, cdiv(estimate.part50, estimate.part65))) *"
+        " cdiv(estimate.part51, min(estimate.part51, cdiv(estimate.part64 * estimate.part65, estimate.part50))) *"
+        " cdiv(estimate.part52, min(estimate.part52,"
+        " cdiv(estimate.part64 * estimate.part65, estimate.part51 * estimate.part50)))"
+    ),
+    "estimate.part67": (
+        "min(next_power_of_2(split.e), cdiv(estimate.part64 * estimate.part65, estimate.part52 * estimate.part51 *"
+        " estimate.part50))"
+    ),
+    "estimate.part68": "estimate.part66 * cdiv(next_power_of_2(split.e), estimate.part67)",
+    "estimate.part69": ESTIMATE_PART69,
+    "estimate.part70": ESTIMATE_PART70,
+    "estimate.part71": ESTIMATE_PART71,
+    "estimate.part72": (
+        "max(min(min(1 if estimate.part69 < 16 else estimate.part69, 16, 4) if stride3.dlse == 1"
+        " else 1, estimate.part52), min(min(1 if estimate.part70 < 16 else estimate.part70, 16, 4)"
+        " if stride2.dlse == 1 else 1, estimate.part50),"
+        " min(min(1 if estimate.part71 < 16 else estimate.part71, 16, 4) if stride1.dlse == 1 else 1, estimate.part51))"
+    ),
+    "estimate.part73": (
+        "16.0 + (0.0 + (1.0 if estimate.part63 > 1 else fitted.nest_scalar_registers) * float(estimate.part68) +"
+        " ((1.0 if estimate.part72 > 1 else fitted.nest_scalar_registers) * float(estimate.part66) if given.dlse"
+        " else 0.0) + 0.0 + fitted.nest_registers * float(max(estimate.part68, estimate.part66))) + 1.0"
+    ),
+    "estimate.part74": "min(min(estimate.part73, 255.0), rate.registers / float(estimate.part64))",
+    "estimate.part75": (
+        "(0.0 + 1.0 * (0.0 + estimate.part61 *"
+        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.e, 1)) if stride4.partial_sum == 1"
+        " else 1.0), estimate.part59 * (float(max(split.e, 1)) if estimate.part59 >= float(stride4.partial_sum)"
+        " else 1.0) if stride3.partial_sum == 1 else 1.0), estimate.part58 *"
+        " (estimate.part59 if estimate.part58 >= float(stride3.partial_sum) else 1.0) if stride2.partial_sum == 1"
+        " else 1.0), estimate.part57 * (estimate.part58 if estimate.part57 >= float(stride2.partial_sum) else 1.0)"
+        " if stride1.partial_sum == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
+        " (estimate.part60 * 4.0 * (1.0 + fitted.nest_load_run /"
+        " (max(max(max(1.0, estimate.part59 if stride3.dlse == 1 else 1.0), estimate.part57 *"
+        " (estimate.part59 if estimate.part57 >= float(stride3.dlse) else 1.0) if stride2.dlse == 1 else 1.0),"
+        " estimate.part58 * (estimate.part57 if estimate.part58 >= float(stride2.dlse) else 1.0)"
+        " if stride1.dlse == 1 else 1.0) * 4.0)) if given.dlse else 0.0) * 1.0 / 1.0 + estimate.part60 * 4.0 *"
+        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part59 if stride3.delta == 1 else 1.0),"
+        " estimate.part58 * (estimate.part59 if estimate.part58 >= float(stride3.delta) else 1.0)"
+        " if stride2.delta == 1 else 1.0), estimate.part57 *"
+        " (estimate.part58 if estimate.part57 >= float(stride2.delta) else 1.0) if stride1.delta == 1 else 1.0) *"
+        " 4.0))) + fitted.nest_spill_bytes * ((estimate.part73 - estimate.part74) * float(estimate.part64) * 1.0)) /"
+        " fitted.nest_sm_bytes"
+    ),
+    "estimate.part76": "float(cdiv(estimate.part56, gpu.sms)) * estimate.part75 / rate.clock",
+    "estimate.part77": "cdiv(estimate.part50 * estimate.part51 * estimate.part52, estimate.part64)",
+    "estimate.part78": "fitted.nest_conversion + fitted.nest_converted * float(estimate.part66)",
+    "estimate.part79": "gcd(16, stride3.delta, stride2.delta, G * R)",
+    "estimate.part80": (
+        f"max(min({MIN_4} if stride3.delta == 1 else 1, estimate.part52),"
+        f" min({MIN_5} if stride2.delta == 1 else 1, estimate.part51),"
+        " min(min(1 if estimate.part79 < 16 else estimate.part79, 16, 4) if stride1.delta == 1"
+        " else 1, estimate.part50))"
+    ),
+    "estimate.part81": (
+        "min(next_power_of_2(split.e), cdiv(gpu.warp_size * estimate.part65, estimate.part52 * estimate.part51 *"
+        " estimate.part50))"
+    ),
+    "estimate.part82": (
+        "fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue *"
+        " float(9 + estimate.part66 * (5 + (1 if given.dlse else 0)) + estimate.part68 * 3) +"
+        " (0.0 + fitted.nest_access * float(cdiv(estimate.part68, estimate.part63)) / 1.0 +"
+        " ((fitted.nest_access * float(cdiv(estimate.part66, estimate.part72)) +"
+        " (0.0 if min(estimate.part72, estimate.part77) == 0 else estimate.part78)) / 1.0 if given.dlse else 0.0) +"
+        " (fitted.nest_access * float(cdiv(estimate.part66, estimate.part80)) +"
+        " (0.0 if min(estimate.part80, estimate.part77) == estimate.part65 else estimate.part78)) / 1.0) +"
+        " (0.0 + float(estimate.part66) * (fitted.nest_shuffle * log2(float(estimate.part81)) +"
+        " (fitted.nest_across_warps if estimate.part67 > estimate.part81 else 0.0)) * 1.0) + 0.0))"
+    ),
+    "estimate.part83": (
+        "float(cdiv(estimate.part56, gpu.sms) * estimate.part64) * estimate.part82 / rate.lanes / rate.clock"
+    ),
+    "estimate.part84": (
+        "max(float(cdiv(estimate.part56, gpu.sms)) /"
+        " max(min(min(min(rate.registers / estimate.part74, rate.threads) / float(estimate.part64),"
+        " float(gpu.shared_bytes) / max(0.0 * (0.0 + estimate.part61 +"
+        " (estimate.part60 * 4.0 if given.dlse else 0.0)), 1.0)), 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part85": "0.0 + 1.0 * (1.0 / estimate.part47)",
+    "estimate.part86": "float(estimate.part56) * fitted.nest_dispatch / rate.clock",
+    "fitted.nest_l2_share": "0.305",
+    "fitted.nest_l2_bypassed": "1.85",
+}
+SHARED_TERMS = {
+    "launch.elements": "tile.b * tile.i * tile.h * tile.e",
+    "fitted.nest_peeled": "6.42",
+    "fitted.nest_step": "24.6",
+    "fitted.nest_staged": "21.1",
+}
+SHARED_TERMS_2 = {
+    "estimate.part0": "B * I * G * R",
+    "estimate.part1": "float(estimate.part0 * E * 2)",
+    "fitted.nest_launch": "964.0",
+    "fitted.nest_warp_start": "4.06",
+    "fitted.nest_dram": "1.08",
+    "fitted.nest_memory_latency": "169.0",
+    "fitted.nest_shuffle_latency": "9.58",
+    "fitted.nest_instruction_latency": "2.87",
+    "fitted.nest_queueing": "126.0",
+    "fitted.nest_not_overlapped": "0.0927",
+    "fitted.nest_registers": "1.03",
+    "fitted.nest_scalar_registers": "1.6",
+    "fitted.nest_load_run": "52.6",
+    "fitted.nest_store_run": "143.0",
+    "fitted.nest_spill_bytes": "5.32",
+    "fitted.nest_sm_bytes": "48.1",
+    "fitted.nest_prologue": "40.1",
+    "fitted.nest_issue": "0.414",
+    "fitted.nest_access": "7.56",
+    "fitted.nest_conversion": "8.58",
+    "fitted.nest_converted": "1.04",
+    "fitted.nest_shuffle": "0.876",
+    "fitted.nest_across_warps": "25.9",
+    "fitted.nest_pipelined": "0.837",
+    "fitted.nest_dispatch": "1.96",
+    "invariance.batch": "B + I + J",
+    "invariance.is_requested": "False",
+    "invariance.columns": "G + R + D",
+}
+TILE_E_VALUES = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768)
+TILE_E_KNOB = runtime.Knob(
+    "tile.e",
+    TILE_E_VALUES,
+    "fit(E, 2 * gpu.tile)",
+    alternatives=(
+        "fit(E, 8192 if E > 8192 else 2 * gpu.tile)",
+        (
+            "fit(E, min(2 * gpu.tile, 64 if 8 * E >= 448 * cdiv(E, 64) else 32 if 8 * E >= 224 * cdiv(E, 32) else 16)"
+            " if 5 * E < 4 * fit(E, 2 * gpu.tile) * cdiv(E, fit(E, 2 * gpu.tile)) else 2 * gpu.tile)"
+        ),
+    ),
+)
+TILE_B_KNOB = runtime.Knob(
+    "tile.b",
+    TILE_E_VALUES,
+    (
+        "fit(B, min(2 * gpu.tile // (tile.i * tile.h * tile.e), B * cdiv(I, tile.i) * cdiv(G * R, tile.h) //"
+        " (2 * gpu.sms)))"
+    ),
+    alternatives=(
+        (
+            "fit(B, min(2 * gpu.tile // (tile.i * tile.h * tile.e), gpu.tile // 2 // (tile.i * tile.h * tile.e), B *"
+            " cdiv(I, tile.i) * cdiv(G * R, tile.h) // (2 * gpu.sms)))"
+        ),
+    ),
+)
+MAX = "max(4 * gpu.sms // max(cdiv(B, tile.b) * cdiv(I, tile.i) * cdiv(G * R, tile.h), 1), 1)"
+FIT = "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
+WARPS_KNOB = runtime.Knob(
+    "warps",
+    (1, 2, 4, 8, 16, 32),
+    f"fit(32, launch.elements // 1024) if gpu.tile < launch.elements else {FIT}",
+    alternatives=(
+        "fit(32, launch.elements // 1024)",
+    ),
+)
+PART = (
+    "(8 if gcd(16, E, stride4.do, stride3.do, stride2.do) < 8 and tile.e >= 512 and E > 0"
+    " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0 and stride4.do >= 0"
+    " and stride3.do >= 0 and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0 and stride4.o >= 0"
+    " and stride4.o % 8 == stride4.do % 8 and stride3.o >= 0 and stride3.o % 8 == stride3.do % 8"
+    " and stride2.o >= 0 and stride2.o % 8 == stride2.do % 8 else 1)"
+)
+STAGES_KNOB = runtime.Knob("stages", (1, 2, 3, 4), f"1 if {PART} > 1 else 3 if launch.elements <= 4096 else 1")
+CACHE_KNOB = runtime.Knob("cache", ("default", "stream", "bypass"), "'default'")
+PART_2 = "(fitted.nest_launch + fitted.nest_warp_start * float(config.warps))"
+MAX_2 = "max(float(config.warps) / 4.0, fitted.nest_instruction_latency)"
+PART_3 = "(float(min(estimate.part0, B * G * R * I) * 4) if given.dlse else 0.0)"
+SENSIBLE = (
+    "min(64, next_power_of_2(E) * next_power_of_2(G * R) * next_power_of_2(I) * next_power_of_2(B)) <= launch.elements"
+)
+SENSIBLE_2 = "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements"
+SENSIBLE_3 = "launch.elements <= 128 * config.warps * gpu.warp_size"
+PDL = "config.overlap != 'none' and config.overlap != 'within'"
+VALUE = (
+    f"1 if {PART} > 1 else 0 if stride1.do == 1 and stride1.o == 1 and E > 0 and E % 2 == 1 else {ESTIMATE_PART13}"
+    f" if {ESTIMATE_PART13} < 16 else 1"
+)
+VALUE_2 = (
+    f"{PART} if {PART} > 1 else 1 if {PART} > 1 else 0 if stride1.do == 1 and stride1.o == 1 and E > 0"
+    f" and E % 2 == 1 else {ESTIMATE_PART13} if {ESTIMATE_PART13} < 16 else 1"
+)
+VALUE_3 = "'' if config.cache == 'default' else 'evict_first'"
+FIT_2 = f"fit(I, min(4096 // (next_power_of_2(split.e) * {ESTIMATE_PART50}), config.merge))"
+FIT_3 = f"fit(B, 4096 // (next_power_of_2(split.e) * {FIT_2} * {ESTIMATE_PART50}))"
+SPLIT = runtime.Variant(
+    name="split",
+    digest="c0bccc9262b5",
+    preferred="B * I * G * R < 4 * gpu.sms and E > 8192",
+    knobs=(
+        TILE_E_KNOB,
+        runtime.Knob(
+            "tile.h",
+            TILE_E_VALUES,
+            "fit(G * R, 2 * gpu.tile // tile.e)",
+            alternatives=(
+                "fit(G * R, min(2 * gpu.tile // tile.e, gpu.tile // 2 // tile.e))",
+            ),
+        ),
+        runtime.Knob(
+            "tile.i",
+            TILE_E_VALUES,
+            "fit(I, 2 * gpu.tile // (tile.h * tile.e))",
+            alternatives=(
+                "fit(I, min(2 * gpu.tile // (tile.h * tile.e), gpu.tile // 2 // (tile.h * tile.e)))",
+            ),
+        ),
+        TILE_B_KNOB,
+        runtime.Knob(
+            "split.e",
+            (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
+            f"fit(cdiv(E, tile.e), {MAX})",
+            alternatives=(
+                f"fit(cdiv(E, tile.e), 4 * {MAX})",
+            ),
+        ),
+        runtime.Knob("merge", (8, 16, 32, 64, 128, 256), "32"),
+        WARPS_KNOB,
+        STAGES_KNOB,
+        CACHE_KNOB,
+        runtime.Knob(
+            "overlap",
+            ("none", "within", "late", "early", "prefetch"),
+            (
+                "('late' if (cdiv(B, tile.b) * cdiv(I, tile.i) * cdiv(G * R, tile.h) * split.e * tile.b * tile.i *"
+                f" tile.h * tile.e > 16384 * gpu.sms or cdiv(cdiv(E + ({PART} - 1), tile.e), split.e) > 2)"
+                " and cdiv(B, tile.b) * cdiv(I, tile.i) * cdiv(G * R, tile.h) * split.e * tile.b * tile.i * tile.h *"
+                " tile.e <= 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none'"
+            ),
+        ),
+    ),
+    estimate=(
+        f"0.0 + ({PART_2} / rate.clock + overlapped(fitted.nest_dram *"
+        " (0.0 + estimate.part1 + estimate.part1 +"
+        " (0.0 + float(estimate.part2 * 4) * max(1.0 - fitted.nest_l2_share * rate.l2_bytes *"
+        " (fitted.nest_l2_bypassed if config.cache == 'bypass' else 1.0) / max(float(estimate.part2 * 4), 1.0),"
+        " 0.0))) / rate.memory, estimate.part34, estimate.part45,"
+        " (estimate.part46 * (estimate.part48 * fitted.nest_memory_latency +"
+        " (0.0 + 1.0 * (0.0 + log2(float(estimate.part24)) * 1.0)) * fitted.nest_shuffle_latency + estimate.part44 *"
+        f" {MAX_2} + estimate.part33) + max(estimate.part46 * estimate.part48 - 1.0, 0.0) * fitted.nest_queueing) /"
+        " rate.clock, estimate.part49) + fitted.nest_not_overlapped *"
+        " (estimate.part34 + estimate.part45 + estimate.part49)) +"
+        " ((fitted.nest_launch + fitted.nest_warp_start * estimate.part54) / rate.clock +"
+        " overlapped(fitted.nest_dram * (0.0 + estimate.part55 *"
+        f" max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part55, 1.0), 0.0) + {PART_3} +"
+        " (0.0 + float(estimate.part0 * 4))) / rate.memory, estimate.part76, estimate.part83,"
+        " (estimate.part84 * (estimate.part85 * fitted.nest_memory_latency +"
+        " (0.0 + 1.0 * (0.0 + log2(float(estimate.part67)) * 1.0)) * fitted.nest_shuffle_latency + estimate.part82 *"
+        " max(estimate.part54 / 4.0, fitted.nest_instruction_latency) + estimate.part75) +"
+        " max(estimate.part84 * estimate.part85 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part86) +"
+        " fitted.nest_not_overlapped * (estimate.part76 + estimate.part83 + estimate.part86))"
+    ),
+    terms=(*SPLIT_TERMS.items(), *SHARED_TERMS.items(), *SHARED_TERMS_2.items()),
+    legal=(
+        "max(launch.elements, next_power_of_2(split.e)) <= 65536",
+        "config.warps * gpu.warp_size <= 1024",
+        "gpu.pdl or config.overlap == 'none'",
+    ),
+    sensible=(
+        "tile.e <= next_power_of_2(E)",
+        "tile.h <= next_power_of_2(G * R)",
+        "tile.i <= next_power_of_2(I)",
+        "tile.b <= next_power_of_2(B)",
+        SENSIBLE,
+        "split.e <= next_power_of_2(cdiv(E, tile.e))",
+        SENSIBLE_2,
+        SENSIBLE_3,
+    ),
+    scratch=(
+        runtime.Tensor("partial_sum", "f32", ("split.e", "B", "I", "G * R"), role="scratch"),
+    ),
+    launches=(
+        runtime.Launch(
+            "dropout_attention_backward_delta_split_partials",
+            programs=ESTIMATE_PART3,
+            warps="config.warps",
+            pdl=PDL,
+            tensors=("do", "o", "partial_sum"),
+            scalars=(),
+            values=(
+                "tiles(split.e, 1)",
+                "tiles(G * R, tile.h)",
+                "tiles(I, tile.i)",
+                "I",
+                "G",
+                "R",
+                "E",
+                "B",
+                "split.e",
+                "dtype(call.int)",
+                "tile.b",
+                "tile.i",
+                "tile.h",
+                "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
+                VALUE,
+                "tile.e",
+                "cdiv(tile.e, 16)",
+                f"tiles(E + ({PART} - 1), tile.e) == split.e",
+                ESTIMATE_PART4,
+                "config.stages",
+                "divides(tile.e, E)",
+                VALUE_2,
+                VALUE_3,
+            ),
+        ),
+        runtime.Launch(
+            "dropout_attention_backward_delta_split_merge",
+            programs=f"tiles(B, {FIT_3}) * tiles(I, {FIT_2}) * tiles(G * R, {ESTIMATE_PART50})",
+            warps=f"fit(8, next_power_of_2(split.e) * {FIT_3} * {FIT_2} * {ESTIMATE_PART50} // 512)",
+            pdl="config.overlap != 'none'",
+            tensors=("dlse", "delta", "partial_sum"),
+            scalars=("p",),
+            values=(
+                f"tiles(G * R, {ESTIMATE_PART50})", f"tiles(I, {FIT_2})", "I", "G", "R", "E", "B", "split.e",
+                "dtype(call.int)", FIT_3, FIT_2, f"divides({FIT_2}, I)", ESTIMATE_PART50,
+                f"divides({ESTIMATE_PART50}, G * R)", "next_power_of_2(split.e)", "config.overlap", "given.dlse",
+            ),
+        ),
+    ),
+)
+ESTIMATE_PART3_2 = "float(max(G * R, 1)) / float(cdiv(max(G * R, 1), tile.h))"
+CDIV_3 = "cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
+MIN_6 = f"min({MIN_4} if stride3.delta == 1 else 1, tile.b)"
+MIN_7 = f"min({MIN_5} if stride2.delta == 1 else 1, tile.i)"
+FLOAT = "float(cdiv(estimate.part2, gpu.sms) * config.warps * gpu.warp_size)"
+PART_4 = "(1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"
+ESTIMATE_PART44 = "float(estimate.part2) * fitted.nest_dispatch / rate.clock"
+ROW_TERMS = {
+    "launch.elements": "tile.b * tile.i * tile.h * next_power_of_2(E)",
+    "estimate.part3": ESTIMATE_PART3_2,
+    "estimate.part4": ESTIMATE_PART9,
+    "estimate.part5": ESTIMATE_PART10,
+    "estimate.part6": "1.0 * float(max(E, 1)) * estimate.part3 * estimate.part4 * estimate.part5 * 2.0",
+    "estimate.part7": "1.0 * estimate.part3 * estimate.part4 * estimate.part5 * 4.0",
+    "estimate.part8": ESTIMATE_PART12,
+    "estimate.part9": ESTIMATE_PART13,
+    "estimate.part10": (
+        "max(0 if stride1.do == 1 and stride1.o == 1 and E > 0 and E % 2 == 1 else estimate.part9"
+        " if estimate.part9 < 16 else 1, 1)"
+    ),
+    "estimate.part11": ESTIMATE_PART15,
+    "estimate.part12": ESTIMATE_PART16,
+    "estimate.part13": ESTIMATE_PART17,
+    "estimate.part14": (
+        "max(min(min(estimate.part10 if estimate.part8 < 16 else estimate.part8, 16, 8) if stride4.do == 1"
+        " else 1, tile.b), min(min(estimate.part10 if estimate.part11 < 16 else estimate.part11, 16, 8)"
+        " if stride3.do == 1 else 1, tile.i), min(min(estimate.part10 if estimate.part12 < 16"
+        " else estimate.part12, 16, 8) if stride2.do == 1 else 1, tile.h),"
+        " min(min(estimate.part10 if estimate.part13 < 16 else estimate.part13, 16, 8) if stride1.do == 1"
+        " else 1, next_power_of_2(E)))"
+    ),
+    "estimate.part15": f"{CDIV_3} if next_power_of_2(E) >= 128 else next_power_of_2(E)",
+    "estimate.part16": (
+        "max(min(estimate.part14, tile.b * tile.i * tile.h * next_power_of_2(E) // (config.warps * gpu.warp_size)), 1)"
+    ),
+    "estimate.part17": "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(E), estimate.part16))",
+    "estimate.part18": (
+        "cdiv(tile.h, min(tile.h, cdiv(config.warps * gpu.warp_size * estimate.part16, next_power_of_2(E))))"
+    ),
+    "estimate.part19": (
+        "cdiv(tile.i, min(tile.i, cdiv(config.warps * gpu.warp_size * estimate.part16, tile.h * next_power_of_2(E))))"
+    ),
+    "estimate.part20": (
+        "cdiv(tile.b, min(tile.b, cdiv(config.warps * gpu.warp_size * estimate.part16, tile.i * tile.h *"
+        " next_power_of_2(E))))"
+    ),
+    "estimate.part21": (
+        "cdiv(cdiv(max(E, 1), estimate.part15) * estimate.part15, estimate.part17) * estimate.part18 * estimate.part19"
+        " * estimate.part20"
+    ),
+    "estimate.part22": "gcd(16, stride3.o, stride2.o, stride1.o, B)",
+    "estimate.part23": "gcd(16, stride4.o, stride2.o, stride1.o, I)",
+    "estimate.part24": ESTIMATE_PART28,
+    "estimate.part25": "gcd(16, stride4.o, stride3.o, stride2.o, E)",
+    "estimate.part26": (
+        "max(min(min(estimate.part10 if estimate.part22 < 16 else estimate.part22, 16, 8) if stride4.o == 1"
+        " else 1, tile.b), min(min(estimate.part10 if estimate.part23 < 16 else estimate.part23, 16, 8)"
+        " if stride3.o == 1 else 1, tile.i), min(min(estimate.part10 if estimate.part24 < 16"
+        " else estimate.part24, 16, 8) if stride2.o == 1 else 1, tile.h),"
+        " min(min(estimate.part10 if estimate.part25 < 16 else estimate.part25, 16, 8) if stride1.o == 1"
+        " else 1, next_power_of_2(E)))"
+    ),
+    "estimate.part27": ESTIMATE_PART69,
+    "estimate.part28": ESTIMATE_PART70,
+    "estimate.part29": ESTIMATE_PART71,
+    "estimate.part30": (
+        "max(min(min(1 if estimate.part27 < 16 else estimate.part27, 16, 4) if stride3.dlse == 1 else 1, tile.b),"
+        " min(min(1 if estimate.part28 < 16 else estimate.part28, 16, 4) if stride2.dlse == 1 else 1, tile.h),"
+        " min(min(1 if estimate.part29 < 16 else estimate.part29, 16, 4) if stride1.dlse == 1 else 1, tile.i))"
+    ),
+    "estimate.part31": "float(estimate.part18 * estimate.part19 * estimate.part20)",
+    "estimate.part32": (
+        "16.0 + (0.0 + (0.5 if estimate.part14 > 1 else fitted.nest_scalar_registers) * float(estimate.part21) +"
+        " (0.5 if estimate.part26 > 1 else fitted.nest_scalar_registers) * float(estimate.part21) +"
+        " ((1.0 if estimate.part30 > 1 else fitted.nest_scalar_registers) * estimate.part31 if given.dlse else 0.0) +"
+        " 0.0 + fitted.nest_registers * float(max(estimate.part21, estimate.part18 * estimate.part19 *"
+        " estimate.part20))) + 1.0"
+    ),
+    "estimate.part33": "min(min(estimate.part32, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+    "estimate.part34": (
+        "(0.0 + 1.0 * (0.0 + estimate.part6 * (1.0 + fitted.nest_load_run /"
+        " (max(max(max(max(1.0, estimate.part5 if stride4.do == 1 else 1.0), estimate.part4 *"
+        " (estimate.part5 if estimate.part4 >= float(stride4.do) else 1.0) if stride3.do == 1 else 1.0),"
+        " estimate.part3 * (estimate.part4 if estimate.part3 >= float(stride3.do) else 1.0) if stride2.do == 1"
+        " else 1.0), float(max(E, 1)) * (estimate.part3 if float(max(E, 1)) >= float(stride2.do) else 1.0)"
+        " if stride1.do == 1 else 1.0) * 2.0)) * 1.0 / 1.0 + estimate.part6 *"
+        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, estimate.part5 if stride4.o == 1 else 1.0),"
+        " estimate.part4 * (estimate.part5 if estimate.part4 >= float(stride4.o) else 1.0) if stride3.o == 1"
+        " else 1.0), estimate.part3 * (estimate.part4 if estimate.part3 >= float(stride3.o) else 1.0)"
+        " if stride2.o == 1 else 1.0), float(max(E, 1)) *"
+        " (estimate.part3 if float(max(E, 1)) >= float(stride2.o) else 1.0) if stride1.o == 1 else 1.0) * 2.0)) * 1.0"
+        " / 1.0 + (estimate.part7 * (1.0 + fitted.nest_load_run /"
+        " (max(max(max(1.0, estimate.part5 if stride3.dlse == 1 else 1.0), estimate.part3 *"
+        " (estimate.part5 if estimate.part3 >= float(stride3.dlse) else 1.0) if stride2.dlse == 1 else 1.0),"
+        " estimate.part4 * (estimate.part3 if estimate.part4 >= float(stride2.dlse) else 1.0)"
+        " if stride1.dlse == 1 else 1.0) * 4.0)) if given.dlse else 0.0) * 1.0 / 1.0 + estimate.part7 *"
+        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part5 if stride3.delta == 1 else 1.0),"
+        " estimate.part4 * (estimate.part5 if estimate.part4 >= float(stride3.delta) else 1.0)"
+        " if stride2.delta == 1 else 1.0), estimate.part3 *"
+        " (estimate.part4 if estimate.part3 >= float(stride2.delta) else 1.0) if stride1.delta == 1 else 1.0) * 4.0)))"
+        " + fitted.nest_spill_bytes * ((estimate.part32 - estimate.part33) * float(config.warps * gpu.warp_size) *"
+        " 1.0)) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part35": "float(cdiv(estimate.part2, gpu.sms)) * estimate.part34 / rate.clock",
+    "estimate.part36": CDIV_2,
+    "estimate.part37": "gcd(16, stride3.delta, stride2.delta, G * R)",
+    "estimate.part38": f"max({MIN_6}, {MIN_7}, min({MIN} if stride1.delta == 1 else 1, tile.h))",
+    "estimate.part39": "min(gpu.warp_size, cdiv(next_power_of_2(E), estimate.part16))",
+    "estimate.part40": (
+        "fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue *"
+        " float(9 + estimate.part18 * estimate.part19 * estimate.part20 * (5 + (1 if given.dlse else 0)) +"
+        " estimate.part21 * 5) + (0.0 + fitted.nest_access * float(cdiv(estimate.part21, estimate.part14)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part21, estimate.part26)) +"
+        " (0.0 if min(estimate.part26, cdiv(next_power_of_2(E) * tile.h * tile.i * tile.b, config.warps *"
+        " gpu.warp_size)) == estimate.part16 else fitted.nest_conversion + fitted.nest_converted *"
+        " float(estimate.part21))) / 1.0 + ((fitted.nest_access *"
+        " float(cdiv(estimate.part18 * estimate.part19 * estimate.part20, estimate.part30)) +"
+        " (0.0 if min(estimate.part30, estimate.part36) == 0"
+        " else fitted.nest_conversion + fitted.nest_converted * estimate.part31)) / 1.0 if given.dlse else 0.0) +"
+        " (fitted.nest_access * float(cdiv(estimate.part18 * estimate.part19 * estimate.part20, estimate.part38)) +"
+        " (0.0 if min(estimate.part38, estimate.part36) == 0"
+        " else fitted.nest_conversion + fitted.nest_converted * estimate.part31)) / 1.0) +"
+        " (0.0 + estimate.part31 * (fitted.nest_shuffle * log2(float(estimate.part39)) +"
+        " (fitted.nest_across_warps if estimate.part17 > estimate.part39 else 0.0)) * 1.0) + 0.0))"
+    ),
+    "estimate.part41": f"{FLOAT} * estimate.part40 / rate.lanes / rate.clock",
+    "estimate.part42": (
+        "max(float(cdiv(estimate.part2, gpu.sms)) /"
+        " max(min(min(min(rate.registers / estimate.part33, rate.threads) / float(config.warps * gpu.warp_size),"
+        " float(gpu.shared_bytes) / max(0.0 * (0.0 + estimate.part6 + estimate.part6 +"
+        " (estimate.part7 if given.dlse else 0.0)), 1.0)), 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part43": f"0.0 + 1.0 * {PART_4}",
+    "estimate.part44": ESTIMATE_PART44,
+}
+ESTIMATE_PART2 = "tiles(B, tile.b) * tiles(I, tile.i) * tiles(G * R, tile.h)"
+SHARED_TERMS_3 = {
+    "estimate.part2": ESTIMATE_PART2,
+}
+MIN_8 = "min(gpu.tile, max(512, B * I * G * R * E // (2 * gpu.sms)))"
+CDIV_4 = f"cdiv(max(E, 1), {CDIV_3} if next_power_of_2(E) >= 128 else next_power_of_2(E))"
+PART_5 = f"({CDIV_3} if next_power_of_2(E) >= 128 else next_power_of_2(E))"
+PART_6 = f"(0.0 + estimate.part1 + estimate.part1 + {PART_3} + (0.0 + float(estimate.part0 * 4)))"
+LEGAL = (
+    "max(launch.elements, 1) <= 65536",
+    "config.warps * gpu.warp_size <= 1024",
+    "gpu.pdl or config.overlap == 'none'",
+)
+VALUE_4 = "'evict_first' if config.cache == 'bypass' else ''"
+ROW = runtime.Variant(
+    name="row",
+    digest="f364c71db82f",
+    preferred="next_power_of_2(E) <= 16384",
+    knobs=(
+        runtime.Knob(
+            "tile.h",
+            TILE_E_VALUES,
+            f"fit(G * R, {MIN_8} // next_power_of_2(E))",
+            alternatives=(
+                f"fit(G * R, min({MIN_8} // next_power_of_2(E), gpu.tile // 2 // next_power_of_2(E)))",
+            ),
+        ),
+        runtime.Knob(
+            "tile.i",
+            TILE_E_VALUES,
+            f"fit(I, {MIN_8} // (tile.h * next_power_of_2(E)))",
+            alternatives=(
+                (
+                    f"fit(I, min({MIN_8} // (tile.h * next_power_of_2(E)), gpu.tile // 2 //"
+                    " (tile.h * next_power_of_2(E))))"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "tile.b",
+            TILE_E_VALUES,
+            f"fit(B, {MIN_8} // (tile.i * tile.h * next_power_of_2(E)))",
+            alternatives=(
+                (
+                    f"fit(B, min({MIN_8} // (tile.i * tile.h * next_power_of_2(E)), gpu.tile // 2 //"
+                    " (tile.i * tile.h * next_power_of_2(E))))"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "warps",
+            (1, 2, 4, 8, 16, 32),
+            FIT,
+            alternatives=(
+                "fit(32, launch.elements // 1024)",
+                f"fit(32, launch.elements // 2048) if launch.elements >= 8192 else {FIT}",
+            ),
+        ),
+        runtime.Knob(
+            "cache",
+            ("default", "stream", "bypass"),
+            "'stream' if 0.0 + float(B * I * G * R * 4) <= rate.l2_bytes else 'default'",
+        ),
+        runtime.Knob(
+            "overlap",
+            ("none", "late", "early", "prefetch"),
+            (
+                "('late' if cdiv(B, tile.b) * cdiv(I, tile.i) * cdiv(G * R, tile.h) * tile.b * tile.i * tile.h *"
+                f" {CDIV_4} * {PART_5} > 16384 * gpu.sms"
+                f" and cdiv(B, tile.b) * cdiv(I, tile.i) * cdiv(G * R, tile.h) * tile.b * tile.i * tile.h * {CDIV_4} *"
+                f" {PART_5} <= 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none'"
+            ),
+        ),
+    ),
+    estimate=(
+        f"0.0 + ({PART_2} / rate.clock + overlapped(fitted.nest_dram * {PART_6} / rate.memory, estimate.part35,"
+        " estimate.part41, (estimate.part42 * (estimate.part43 * fitted.nest_memory_latency +"
+        " (0.0 + 1.0 * (0.0 + log2(float(estimate.part17)) * 1.0)) * fitted.nest_shuffle_latency + estimate.part40 *"
+        f" {MAX_2} + estimate.part34) + max(estimate.part42 * estimate.part43 - 1.0, 0.0) * fitted.nest_queueing) /"
+        " rate.clock, estimate.part44) + fitted.nest_not_overlapped *"
+        " (estimate.part35 + estimate.part41 + estimate.part44))"
+    ),
+    terms=(*SHARED_TERMS_2.items(), *ROW_TERMS.items(), *SHARED_TERMS_3.items()),
+    legal=LEGAL,
+    sensible=(
+        "tile.h <= next_power_of_2(G * R)",
+        "tile.i <= next_power_of_2(I)",
+        "tile.b <= next_power_of_2(B)",
+        "min(64, next_power_of_2(G * R) * next_power_of_2(I) * next_power_of_2(B)) <= launch.elements",
+        SENSIBLE_2,
+        SENSIBLE_3,
+    ),
+    launches=(
+        runtime.Launch(
+            "dropout_attention_backward_delta_row",
+            programs=ESTIMATE_PART2,
+            warps="config.warps",
+            pdl=PDL,
+            tensors=("do", "dlse", "o", "delta"),
+            scalars=("p",),
+            values=(
+                "tiles(G * R, tile.h)",
+                "tiles(I, tile.i)",
+                "I",
+                "G",
+                "R",
+                "E",
+                "B",
+                "dtype(call.int)",
+                "tile.b",
+                "tile.i",
+                "tile.h",
+                "next_power_of_2(E)",
+                (
+                    f"0 if stride1.do == 1 and stride1.o == 1 and E > 0 and E % 2 == 1 else {ESTIMATE_PART13}"
+                    f" if {ESTIMATE_PART13} < 16 else 1"
+                ),
+                f"divides({CDIV_4} * {PART_5}, E)",
+                f"{CDIV_4} * {PART_5} - {PART_5}",
+                f"{CDIV_4} * {PART_5}",
+                "config.overlap",
+                "cdiv(next_power_of_2(E), 16)",
+                "given.dlse",
+                VALUE_3,
+                VALUE_4,
+            ),
+        ),
+    ),
+)
+MIN_9 = "min(gpu.warp_size, cdiv(tile.e, estimate.part22))"
+LOOPED_TERMS = {
+    "estimate.part3": ESTIMATE_PART4,
+    "estimate.part4": "cdiv(E + (estimate.part3 - 1), tile.e)",
+    "estimate.part5": ESTIMATE_PART6,
+    "estimate.part6": ESTIMATE_PART3_2,
+    "estimate.part7": ESTIMATE_PART9,
+    "estimate.part8": ESTIMATE_PART10,
+    "estimate.part9": "1.0 * estimate.part5 * estimate.part6 * estimate.part7 * estimate.part8 * 2.0",
+    "estimate.part10": "1.0 * estimate.part6 * estimate.part7 * estimate.part8 * 4.0",
+    "estimate.part11": ESTIMATE_PART69,
+    "estimate.part12": ESTIMATE_PART70,
+    "estimate.part13": ESTIMATE_PART71,
+    "estimate.part14": (
+        "max(min(min(1 if estimate.part11 < 16 else estimate.part11, 16, 4) if stride3.dlse == 1 else 1, tile.b),"
+        " min(min(1 if estimate.part12 < 16 else estimate.part12, 16, 4) if stride2.dlse == 1 else 1, tile.h),"
+        " min(min(1 if estimate.part13 < 16 else estimate.part13, 16, 4) if stride1.dlse == 1 else 1, tile.i))"
+    ),
+    "estimate.part15": ESTIMATE_PART12,
+    "estimate.part16": ESTIMATE_PART13,
+    "estimate.part17": (
+        "max(1 if estimate.part3 > 1 else 0 if stride1.do == 1 and stride1.o == 1 and E > 0 and E % 2 == 1"
+        " else estimate.part16 if estimate.part16 < 16 else 1, 1)"
+    ),
+    "estimate.part18": ESTIMATE_PART15,
+    "estimate.part19": ESTIMATE_PART16,
+    "estimate.part20": ESTIMATE_PART17,
+    "estimate.part21": (
+        "max(min(min(estimate.part17 if estimate.part15 < 16 else estimate.part15, 16, 8) if stride4.do == 1"
+        " else 1, tile.b), min(min(estimate.part17 if estimate.part18 < 16 else estimate.part18, 16, 8)"
+        " if stride3.do == 1 else 1, tile.i), min(min(estimate.part17 if estimate.part19 < 16"
+        " else estimate.part19, 16, 8) if stride2.do == 1 else 1, tile.h),"
+        " min(min(estimate.part17 if estimate.part20 < 16 else estimate.part20, 16, 8) if stride1.do == 1"
+        " else 1, tile.e), min(estimate.part3, 8))"
+    ),
+    "estimate.part22": (
+        "max(min(estimate.part21, tile.b * tile.i * tile.h * tile.e // (config.warps * gpu.warp_size)), 1)"
+    ),
+    "estimate.part23": "cdiv(tile.h, min(tile.h, cdiv(config.warps * gpu.warp_size * estimate.part22, tile.e)))",
+    "estimate.part24": (
+        "cdiv(tile.i, min(tile.i, cdiv(config.warps * gpu.warp_size * estimate.part22, tile.h * tile.e)))"
+    ),
+    "estimate.part25": (
+        "cdiv(tile.b, min(tile.b, cdiv(config.warps * gpu.warp_size * estimate.part22, tile.i * tile.h * tile.e)))"
+    ),
+    "estimate.part26": "float(estimate.part23 * estimate.part24 * estimate.part25)",
+    "estimate.part27": "min(config.warps * gpu.warp_size, cdiv(tile.e, estimate.part22))",
+    "estimate.part28": "cdiv(tile.e, estimate.part27) * estimate.part23 * estimate.part24 * estimate.part25",
+    "estimate.part29": "gcd(16, stride3.o, stride2.o, stride1.o, B)",
+    "estimate.part30": "gcd(16, stride4.o, stride2.o, stride1.o, I)",
+    "estimate.part31": ESTIMATE_PART28,
+    "estimate.part32": "gcd(16, stride4.o, stride3.o, stride2.o, E)",
+    "estimate.part33": (
+        "max(min(min(estimate.part17 if estimate.part29 < 16 else estimate.part29, 16, 8) if stride4.o == 1"
+        " else 1, tile.b), min(min(estimate.part17 if estimate.part30 < 16 else estimate.part30, 16, 8)"
+        " if stride3.o == 1 else 1, tile.i), min(min(estimate.part17 if estimate.part31 < 16"
+        " else estimate.part31, 16, 8) if stride2.o == 1 else 1, tile.h),"
+        " min(min(estimate.part17 if estimate.part32 < 16 else estimate.part32, 16, 8) if stride1.o == 1"
+        " else 1, tile.e), min(estimate.part3, 8))"
+    ),
+    "estimate.part34": (
+        "16.0 + (0.0 + ((1.0 if estimate.part14 > 1 else fitted.nest_scalar_registers) * estimate.part26"
+        " if given.dlse else 0.0) + 0.0 + fitted.nest_registers * estimate.part26) +"
+        " (0.0 + (0.5 if estimate.part21 > 1 else fitted.nest_scalar_registers) * float(estimate.part28) +"
+        " (0.5 if estimate.part33 > 1 else fitted.nest_scalar_registers) * float(estimate.part28) +"
+        " float(estimate.part28) + fitted.nest_registers * float(estimate.part28))"
+    ),
+    "estimate.part35": "min(min(estimate.part34, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+    "estimate.part36": (
+        "(0.0 + float(estimate.part4) * (0.0 + estimate.part9 *"
+        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, estimate.part8 if stride4.do == 1 else 1.0),"
+        " estimate.part7 * (estimate.part8 if estimate.part7 >= float(stride4.do) else 1.0) if stride3.do == 1"
+        " else 1.0), estimate.part6 * (estimate.part7 if estimate.part6 >= float(stride3.do) else 1.0)"
+        " if stride2.do == 1 else 1.0), estimate.part5 *"
+        " (estimate.part6 if estimate.part5 >= float(stride2.do) else 1.0) if stride1.do == 1 else 1.0) * 2.0)) * 1.0"
+        " / 1.0 + estimate.part9 * (1.0 + fitted.nest_load_run /"
+        " (max(max(max(max(1.0, estimate.part8 if stride4.o == 1 else 1.0), estimate.part7 *"
+        " (estimate.part8 if estimate.part7 >= float(stride4.o) else 1.0) if stride3.o == 1 else 1.0), estimate.part6"
+        " * (estimate.part7 if estimate.part6 >= float(stride3.o) else 1.0) if stride2.o == 1 else 1.0),"
+        " estimate.part5 * (estimate.part6 if estimate.part5 >= float(stride2.o) else 1.0) if stride1.o == 1 else 1.0)"
+        " * 2.0)) * 1.0 / 1.0) + 1.0 * (0.0 + (estimate.part10 *"
+        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part8 if stride3.dlse == 1 else 1.0),"
+        " estimate.part6 * (estimate.part8 if estimate.part6 >= float(stride3.dlse) else 1.0)"
+        " if stride2.dlse == 1 else 1.0), estimate.part7 *"
+        " (estimate.part6 if estimate.part7 >= float(stride2.dlse) else 1.0) if stride1.dlse == 1 else 1.0) * 4.0))"
+        " if given.dlse else 0.0) * 1.0 / 1.0 + estimate.part10 *"
+        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part8 if stride3.delta == 1 else 1.0),"
+        " estimate.part7 * (estimate.part8 if estimate.part7 >= float(stride3.delta) else 1.0)"
+        " if stride2.delta == 1 else 1.0), estimate.part6 *"
+        " (estimate.part7 if estimate.part6 >= float(stride2.delta) else 1.0) if stride1.delta == 1 else 1.0) * 4.0)))"
+        " + fitted.nest_spill_bytes * ((estimate.part34 - estimate.part35) * float(config.warps * gpu.warp_size) *"
+        " float(max(estimate.part4, 1)))) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part37": "float(cdiv(estimate.part2, gpu.sms)) * estimate.part36 / rate.clock",
+    "estimate.part38": "fitted.nest_peeled * float(estimate.part28) if estimate.part3 > 1 else 0.0",
+    "estimate.part39": "config.stages if estimate.part22 > 1 else 1",
+    "estimate.part40": CDIV_2,
+    "estimate.part41": "gcd(16, stride3.delta, stride2.delta, G * R)",
+    "estimate.part42": f"max({MIN_6}, {MIN_7}, min({MIN_2} if stride1.delta == 1 else 1, tile.h))",
+    "estimate.part43": (
+        "fitted.nest_prologue + (0.0 + float(estimate.part4) *"
+        " (fitted.nest_issue * float(estimate.part28 * 5) +"
+        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part28, estimate.part21)) + estimate.part38) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part28, estimate.part33)) + estimate.part38 +"
+        f" (0.0 if min(estimate.part33, {CDIV}) == estimate.part22"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part28))) / 1.0) + 0.0 +"
+        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part39 > 1 else 0.0))) + 1.0 *"
+        " (fitted.nest_issue * float(9 + estimate.part23 * estimate.part24 * estimate.part25 *"
+        " (5 + (1 if given.dlse else 0))) + (0.0 +"
+        " ((fitted.nest_access * float(cdiv(estimate.part23 * estimate.part24 * estimate.part25, estimate.part14)) +"
+        " (0.0 if min(estimate.part14, estimate.part40) == 0"
+        " else fitted.nest_conversion + fitted.nest_converted * estimate.part26)) / 1.0 if given.dlse else 0.0) +"
+        " (fitted.nest_access * float(cdiv(estimate.part23 * estimate.part24 * estimate.part25, estimate.part42)) +"
+        " (0.0 if min(estimate.part42, estimate.part40) == 0"
+        " else fitted.nest_conversion + fitted.nest_converted * estimate.part26)) / 1.0) +"
+        f" (0.0 + estimate.part26 * (fitted.nest_shuffle * log2(float({MIN_9})) +"
+        f" (fitted.nest_across_warps if estimate.part27 > {MIN_9} else 0.0)) * 1.0) + 0.0))"
+    ),
+    "estimate.part44": f"{FLOAT} * estimate.part43 / rate.lanes / rate.clock",
+    "estimate.part45": (
+        "max(float(cdiv(estimate.part2, gpu.sms)) /"
+        " max(min(min(min(rate.registers / estimate.part35, rate.threads) / float(config.warps * gpu.warp_size),"
+        " float(gpu.shared_bytes) / max(max(float(estimate.part39 - 1) * (0.0 + estimate.part9 + estimate.part9), 0.0"
+        " * (0.0 + (estimate.part10 if given.dlse else 0.0))), 1.0)), 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part46": (
+        "0.0 + float(estimate.part4) * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part39 - 1)))) +"
+        f" 1.0 * {PART_4}"
+    ),
+    "estimate.part47": ESTIMATE_PART44,
+}
+LOOPED = runtime.Variant(
+    name="looped",
+    digest="59222346cf2d",
+    preferred="E > 8192",
+    knobs=(
+        TILE_E_KNOB,
+        runtime.Knob(
+            "tile.h",
+            TILE_E_VALUES,
+            "fit(G * R, min(2 * gpu.tile // tile.e, G * R * B * I // (2 * gpu.sms)))",
+            alternatives=(
+                "fit(G * R, min(2 * gpu.tile // tile.e, gpu.tile // 2 // tile.e, G * R * B * I // (2 * gpu.sms)))",
+            ),
+        ),
+        runtime.Knob(
+            "tile.i",
+            TILE_E_VALUES,
+            "fit(I, min(2 * gpu.tile // (tile.h * tile.e), I * B * cdiv(G * R, tile.h) // (2 * gpu.sms)))",
+            alternatives=(
+                (
+                    "fit(I, min(2 * gpu.tile // (tile.h * tile.e), gpu.tile // 2 // (tile.h * tile.e), I * B *"
+                    " cdiv(G * R, tile.h) // (2 * gpu.sms)))"
+                ),
+            ),
+        ),
+        TILE_B_KNOB,
+        WARPS_KNOB,
+        STAGES_KNOB,
+        CACHE_KNOB,
+        runtime.Knob(
+            "overlap",
+            ("none", "late", "early", "prefetch"),
+            (
+                "('late' if (cdiv(B, tile.b) * cdiv(I, tile.i) * cdiv(G * R, tile.h) * tile.b * tile.i * tile.h *"
+                f" tile.e > 16384 * gpu.sms or cdiv(E + ({PART} - 1), tile.e) > 2)"
+                " and cdiv(B, tile.b) * cdiv(I, tile.i) * cdiv(G * R, tile.h) * tile.b * tile.i * tile.h * tile.e <="
+                " 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none'"
+            ),
+        ),
+    ),
+    estimate=(
+        f"0.0 + ({PART_2} / rate.clock + overlapped(fitted.nest_dram * {PART_6} / rate.memory, estimate.part37,"
+        " estimate.part44, (estimate.part45 * (estimate.part46 * fitted.nest_memory_latency +"
+        " (0.0 + 1.0 * (0.0 + log2(float(estimate.part27)) * 1.0)) * fitted.nest_shuffle_latency + estimate.part43 *"
+        f" {MAX_2} + estimate.part36) + max(estimate.part45 * estimate.part46 - 1.0, 0.0) * fitted.nest_queueing) /"
+        " rate.clock, estimate.part47) + fitted.nest_not_overlapped *"
+        " (estimate.part37 + estimate.part44 + estimate.part47))"
+    ),
+    terms=(*SHARED_TERMS.items(), *SHARED_TERMS_2.items(), *SHARED_TERMS_3.items(), *LOOPED_TERMS.items()),
+    legal=LEGAL,
+    sensible=(
+        "tile.e <= next_power_of_2(E)",
+        "tile.h <= next_power_of_2(G * R)",
+        "tile.i <= next_power_of_2(I)",
+        "tile.b <= next_power_of_2(B)",
+        SENSIBLE,
+        SENSIBLE_2,
+        SENSIBLE_3,
+    ),
+    launches=(
+        runtime.Launch(
+            "dropout_attention_backward_delta_looped",
+            programs=ESTIMATE_PART2,
+            warps="config.warps",
+            pdl=PDL,
+            tensors=("do", "dlse", "o", "delta"),
+            scalars=("p",),
+            values=(
+                "tiles(G * R, tile.h)", "tiles(I, tile.i)", "I", "G", "R", "E", "B", "dtype(call.int)", "tile.b",
+                "tile.i", "tile.h", "config.overlap", "given.dlse", VALUE, "cdiv(tile.e, 16)", VALUE_3, "tile.e",
+                ESTIMATE_PART4, "config.stages", "divides(tile.e, E)", VALUE_2, VALUE_4,
+            ),
+        ),
+    ),
+)
 DESCRIPTION = runtime.Description(
     name="dropout_attention_backward_delta",
     digest="130d57576b1e",
@@ -37,1546 +1003,5 @@ DESCRIPTION = runtime.Description(
             "abs(G * R)",
         ),
     ),
-    variants=(
-        runtime.Variant(
-            name="split",
-            digest="c0bccc9262b5",
-            preferred="B * I * G * R < 4 * gpu.sms and E > 8192",
-            knobs=(
-                runtime.Knob(
-                    "tile.e",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(E, 2 * gpu.tile)",
-                    alternatives=(
-                        "fit(E, 8192 if E > 8192 else 2 * gpu.tile)",
-                        (
-                            "fit(E, min(2 * gpu.tile, 64 if 8 * E >= 448 * cdiv(E, 64) else 32"
-                            " if 8 * E >= 224 * cdiv(E, 32) else 16)"
-                            " if 5 * E < 4 * fit(E, 2 * gpu.tile) * cdiv(E, fit(E, 2 * gpu.tile)) else 2 * gpu.tile)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.h",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(G * R, 2 * gpu.tile // tile.e)",
-                    alternatives=(
-                        "fit(G * R, min(2 * gpu.tile // tile.e, gpu.tile // 2 // tile.e))",
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.i",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(I, 2 * gpu.tile // (tile.h * tile.e))",
-                    alternatives=(
-                        "fit(I, min(2 * gpu.tile // (tile.h * tile.e), gpu.tile // 2 // (tile.h * tile.e)))",
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.b",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    (
-                        "fit(B, min(2 * gpu.tile // (tile.i * tile.h * tile.e), B * cdiv(I, tile.i) *"
-                        " cdiv(G * R, tile.h) // (2 * gpu.sms)))"
-                    ),
-                    alternatives=(
-                        (
-                            "fit(B, min(2 * gpu.tile // (tile.i * tile.h * tile.e), gpu.tile // 2 //"
-                            " (tile.i * tile.h * tile.e), B * cdiv(I, tile.i) * cdiv(G * R, tile.h) // (2 * gpu.sms)))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "split.e",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
-                    (
-                        "fit(cdiv(E, tile.e), max(4 * gpu.sms //"
-                        " max(cdiv(B, tile.b) * cdiv(I, tile.i) * cdiv(G * R, tile.h), 1), 1))"
-                    ),
-                    alternatives=(
-                        (
-                            "fit(cdiv(E, tile.e), 4 * max(4 * gpu.sms //"
-                            " max(cdiv(B, tile.b) * cdiv(I, tile.i) * cdiv(G * R, tile.h), 1), 1))"
-                        ),
-                    ),
-                ),
-                runtime.Knob("merge", (8, 16, 32, 64, 128, 256), "32"),
-                runtime.Knob(
-                    "warps",
-                    (1, 2, 4, 8, 16, 32),
-                    (
-                        "fit(32, launch.elements // 1024) if gpu.tile < launch.elements"
-                        " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
-                    ),
-                    alternatives=(
-                        "fit(32, launch.elements // 1024)",
-                    ),
-                ),
-                runtime.Knob(
-                    "stages",
-                    (1, 2, 3, 4),
-                    (
-                        "1 if (8 if gcd(16, E, stride4.do, stride3.do, stride2.do) < 8 and tile.e >= 512 and E > 0"
-                        " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
-                        " and stride4.do >= 0 and stride3.do >= 0 and stride2.do >= 0 and stride1.o == 1"
-                        " and aligned.o > 0 and stride4.o >= 0 and stride4.o % 8 == stride4.do % 8"
-                        " and stride3.o >= 0 and stride3.o % 8 == stride3.do % 8 and stride2.o >= 0"
-                        " and stride2.o % 8 == stride2.do % 8 else 1) > 1 else 3 if launch.elements <= 4096 else 1"
-                    ),
-                ),
-                runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
-                runtime.Knob(
-                    "overlap",
-                    ("none", "within", "late", "early", "prefetch"),
-                    (
-                        "('late' if (cdiv(B, tile.b) * cdiv(I, tile.i) * cdiv(G * R, tile.h) * split.e * tile.b *"
-                        " tile.i * tile.h * tile.e > 16384 * gpu.sms"
-                        " or cdiv(cdiv(E + ((8 if gcd(16, E, stride4.do, stride3.do, stride2.do) < 8"
-                        " and tile.e >= 512 and E > 0 and invariance.is_requested == 0 and stride1.do == 1"
-                        " and aligned.do > 0 and stride4.do >= 0 and stride3.do >= 0 and stride2.do >= 0"
-                        " and stride1.o == 1 and aligned.o > 0 and stride4.o >= 0"
-                        " and stride4.o % 8 == stride4.do % 8 and stride3.o >= 0"
-                        " and stride3.o % 8 == stride3.do % 8 and stride2.o >= 0"
-                        " and stride2.o % 8 == stride2.do % 8 else 1) - 1), tile.e), split.e) > 2)"
-                        " and cdiv(B, tile.b) * cdiv(I, tile.i) * cdiv(G * R, tile.h) * split.e * tile.b * tile.i *"
-                        " tile.h * tile.e <= 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none'"
-                    ),
-                ),
-            ),
-            estimate=(
-                "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part1 + estimate.part1 +"
-                " (0.0 + float(estimate.part2 * 4) *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes *"
-                " (fitted.nest_l2_bypassed if config.cache == 'bypass' else 1.0) /"
-                " max(float(estimate.part2 * 4), 1.0), 0.0))) / rate.memory, estimate.part34, estimate.part45,"
-                " (estimate.part46 * (estimate.part48 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part24)) * 1.0)) * fitted.nest_shuffle_latency +"
-                " estimate.part44 * max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part33)"
-                " + max(estimate.part46 * estimate.part48 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part49) + fitted.nest_not_overlapped *"
-                " (estimate.part34 + estimate.part45 + estimate.part49)) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * estimate.part54) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part55 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part55, 1.0), 0.0) +"
-                " (float(min(estimate.part0, B * G * R * I) * 4) if given.dlse else 0.0) +"
-                " (0.0 + float(estimate.part0 * 4))) / rate.memory, estimate.part76, estimate.part83,"
-                " (estimate.part84 * (estimate.part85 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part67)) * 1.0)) * fitted.nest_shuffle_latency +"
-                " estimate.part82 * max(estimate.part54 / 4.0, fitted.nest_instruction_latency) + estimate.part75) +"
-                " max(estimate.part84 * estimate.part85 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part86) + fitted.nest_not_overlapped *"
-                " (estimate.part76 + estimate.part83 + estimate.part86))"
-            ),
-            terms=(
-                ("stride4.partial_sum", "B * I * G * R if split.e > 1 else 0"),
-                ("stride3.partial_sum", "I * G * R if B > 1 else 0"),
-                ("stride2.partial_sum", "G * R if I > 1 else 0"),
-                ("stride1.partial_sum", "1 if G * R > 1 else 0"),
-                ("launch.elements", "tile.b * tile.i * tile.h * tile.e"),
-                ("estimate.part0", "B * I * G * R"),
-                ("estimate.part1", "float(estimate.part0 * E * 2)"),
-                ("estimate.part2", "split.e * B * I * G * R"),
-                ("estimate.part3", "tiles(B, tile.b) * tiles(I, tile.i) * tiles(G * R, tile.h) * tiles(split.e, 1)"),
-                (
-                    "estimate.part4",
-                    (
-                        "8 if gcd(16, E, stride4.do, stride3.do, stride2.do) < 8 and tile.e >= 512 and E > 0"
-                        " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
-                        " and stride4.do >= 0 and stride3.do >= 0 and stride2.do >= 0 and stride1.o == 1"
-                        " and aligned.o > 0 and stride4.o >= 0 and stride4.o % 8 == stride4.do % 8"
-                        " and stride3.o >= 0 and stride3.o % 8 == stride3.do % 8 and stride2.o >= 0"
-                        " and stride2.o % 8 == stride2.do % 8 else 1"
-                    ),
-                ),
-                ("estimate.part5", "cdiv(cdiv(E + (estimate.part4 - 1), tile.e), split.e)"),
-                ("estimate.part6", "float(max(E, 1)) / float(cdiv(max(E, 1), tile.e))"),
-                ("estimate.part7", "float(max(G * R, 1))"),
-                ("estimate.part8", "estimate.part7 / float(cdiv(max(G * R, 1), tile.h))"),
-                ("estimate.part9", "float(max(I, 1)) / float(cdiv(max(I, 1), tile.i))"),
-                ("estimate.part10", "float(max(B, 1)) / float(cdiv(max(B, 1), tile.b))"),
-                ("estimate.part11", "1.0 * estimate.part6 * estimate.part8 * estimate.part9 * estimate.part10 * 2.0"),
-                ("estimate.part12", "gcd(16, stride3.do, stride2.do, stride1.do, B)"),
-                ("estimate.part13", "gcd(16, E, stride4.do, stride3.do, stride2.do, stride4.o, stride3.o, stride2.o)"),
-                (
-                    "estimate.part14",
-                    (
-                        "max(1 if estimate.part4 > 1 else 0 if stride1.do == 1 and stride1.o == 1 and E > 0"
-                        " and E % 2 == 1 else estimate.part13 if estimate.part13 < 16 else 1, 1)"
-                    ),
-                ),
-                ("estimate.part15", "gcd(16, stride4.do, stride2.do, stride1.do, I)"),
-                ("estimate.part16", "gcd(16, stride4.do, stride3.do, stride1.do, G * R)"),
-                ("estimate.part17", "gcd(16, stride4.do, stride3.do, stride2.do, E)"),
-                (
-                    "estimate.part18",
-                    (
-                        "max(min(min(estimate.part14 if estimate.part12 < 16 else estimate.part12, 16, 8)"
-                        " if stride4.do == 1 else 1, tile.b),"
-                        " min(min(estimate.part14 if estimate.part15 < 16 else estimate.part15, 16, 8)"
-                        " if stride3.do == 1 else 1, tile.i),"
-                        " min(min(estimate.part14 if estimate.part16 < 16 else estimate.part16, 16, 8)"
-                        " if stride2.do == 1 else 1, tile.h),"
-                        " min(min(estimate.part14 if estimate.part17 < 16 else estimate.part17, 16, 8)"
-                        " if stride1.do == 1 else 1, tile.e), min(estimate.part4, 8))"
-                    ),
-                ),
-                (
-                    "estimate.part19",
-                    "max(min(estimate.part18, tile.b * tile.i * tile.h * tile.e // (config.warps * gpu.warp_size)), 1)",
-                ),
-                (
-                    "estimate.part20",
-                    "cdiv(tile.h, min(tile.h, cdiv(config.warps * gpu.warp_size * estimate.part19, tile.e)))",
-                ),
-                (
-                    "estimate.part21",
-                    "cdiv(tile.i, min(tile.i, cdiv(config.warps * gpu.warp_size * estimate.part19, tile.h * tile.e)))",
-                ),
-                (
-                    "estimate.part22",
-                    (
-                        "cdiv(tile.b, min(tile.b, cdiv(config.warps * gpu.warp_size * estimate.part19, tile.i * tile.h"
-                        " * tile.e)))"
-                    ),
-                ),
-                ("estimate.part23", "float(estimate.part20 * estimate.part21 * estimate.part22)"),
-                ("estimate.part24", "min(config.warps * gpu.warp_size, cdiv(tile.e, estimate.part19))"),
-                (
-                    "estimate.part25",
-                    "cdiv(tile.e, estimate.part24) * estimate.part20 * estimate.part21 * estimate.part22",
-                ),
-                ("estimate.part26", "gcd(16, stride3.o, stride2.o, stride1.o, B)"),
-                ("estimate.part27", "gcd(16, stride4.o, stride2.o, stride1.o, I)"),
-                ("estimate.part28", "gcd(16, stride4.o, stride3.o, stride1.o, G * R)"),
-                ("estimate.part29", "gcd(16, stride4.o, stride3.o, stride2.o, E)"),
-                (
-                    "estimate.part30",
-                    (
-                        "max(min(min(estimate.part14 if estimate.part26 < 16 else estimate.part26, 16, 8)"
-                        " if stride4.o == 1 else 1, tile.b),"
-                        " min(min(estimate.part14 if estimate.part27 < 16 else estimate.part27, 16, 8)"
-                        " if stride3.o == 1 else 1, tile.i),"
-                        " min(min(estimate.part14 if estimate.part28 < 16 else estimate.part28, 16, 8)"
-                        " if stride2.o == 1 else 1, tile.h),"
-                        " min(min(estimate.part14 if estimate.part29 < 16 else estimate.part29, 16, 8)"
-                        " if stride1.o == 1 else 1, tile.e), min(estimate.part4, 8))"
-                    ),
-                ),
-                (
-                    "estimate.part31",
-                    (
-                        "16.0 + (0.0 + fitted.nest_registers * estimate.part23) +"
-                        " (0.0 + (0.5 if estimate.part18 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part25) + (0.5 if estimate.part30 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part25) + float(estimate.part25) + fitted.nest_registers *"
-                        " float(estimate.part25))"
-                    ),
-                ),
-                (
-                    "estimate.part32",
-                    "min(min(estimate.part31, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part33",
-                    (
-                        "(0.0 + float(estimate.part5) * (0.0 + estimate.part11 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, estimate.part10 if stride4.do == 1"
-                        " else 1.0), estimate.part9 * (estimate.part10 if estimate.part9 >= float(stride4.do)"
-                        " else 1.0) if stride3.do == 1 else 1.0), estimate.part8 *"
-                        " (estimate.part9 if estimate.part8 >= float(stride3.do) else 1.0) if stride2.do == 1"
-                        " else 1.0), estimate.part6 * (estimate.part8 if estimate.part6 >= float(stride2.do) else 1.0)"
-                        " if stride1.do == 1 else 1.0) * 2.0)) * 1.0 / 1.0 + estimate.part11 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, estimate.part10 if stride4.o == 1"
-                        " else 1.0), estimate.part9 * (estimate.part10 if estimate.part9 >= float(stride4.o) else 1.0)"
-                        " if stride3.o == 1 else 1.0), estimate.part8 *"
-                        " (estimate.part9 if estimate.part8 >= float(stride3.o) else 1.0) if stride2.o == 1 else 1.0),"
-                        " estimate.part6 * (estimate.part8 if estimate.part6 >= float(stride2.o) else 1.0)"
-                        " if stride1.o == 1 else 1.0) * 2.0)) * 1.0 / 1.0) + 1.0 *"
-                        " (0.0 + 1.0 * estimate.part8 * estimate.part9 * estimate.part10 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part10"
-                        " if stride3.partial_sum == 1 else 1.0), estimate.part9 *"
-                        " (estimate.part10 if estimate.part9 >= float(stride3.partial_sum) else 1.0)"
-                        " if stride2.partial_sum == 1 else 1.0), estimate.part8 *"
-                        " (estimate.part9 if estimate.part8 >= float(stride2.partial_sum) else 1.0)"
-                        " if stride1.partial_sum == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part31 - estimate.part32) * float(config.warps * gpu.warp_size) *"
-                        " float(max(estimate.part5, 1)))) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part34", "float(cdiv(estimate.part3, gpu.sms)) * estimate.part33 / rate.clock"),
-                ("estimate.part35", "fitted.nest_peeled * float(estimate.part25) if estimate.part4 > 1 else 0.0"),
-                ("estimate.part36", "config.stages if estimate.part19 > 1 else 1"),
-                ("estimate.part37", "gcd(16, stride4.partial_sum, stride2.partial_sum, stride1.partial_sum, B)"),
-                (
-                    "estimate.part38",
-                    "min(1 if estimate.part37 < 16 else estimate.part37, 16, 4) if stride3.partial_sum == 1 else 1",
-                ),
-                ("estimate.part39", "gcd(16, stride4.partial_sum, stride3.partial_sum, stride1.partial_sum, I)"),
-                (
-                    "estimate.part40",
-                    "min(1 if estimate.part39 < 16 else estimate.part39, 16, 4) if stride2.partial_sum == 1 else 1",
-                ),
-                ("estimate.part41", "gcd(16, stride4.partial_sum, stride3.partial_sum, stride2.partial_sum, G * R)"),
-                (
-                    "estimate.part42",
-                    "min(1 if estimate.part41 < 16 else estimate.part41, 16, 4) if stride1.partial_sum == 1 else 1",
-                ),
-                (
-                    "estimate.part43",
-                    "max(min(estimate.part38, tile.b), min(estimate.part40, tile.i), min(estimate.part42, tile.h))",
-                ),
-                (
-                    "estimate.part44",
-                    (
-                        "fitted.nest_prologue + (0.0 + float(estimate.part5) *"
-                        " (fitted.nest_issue * float(estimate.part25 * 5) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part25, estimate.part18)) +"
-                        " estimate.part35) / 1.0 + (fitted.nest_access * float(cdiv(estimate.part25, estimate.part30))"
-                        " + estimate.part35 + (0.0 if min(estimate.part30,"
-                        " cdiv(tile.e * tile.h * tile.i * tile.b, config.warps * gpu.warp_size)) == estimate.part19"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part25))) / 1.0) + 0.0"
-                        " + (fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part36 > 1 else 0.0))) +"
-                        " 1.0 * (fitted.nest_issue * 0.0 +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part20 * estimate.part21 * estimate.part22,"
-                        " estimate.part43)) + (0.0 if min(estimate.part43,"
-                        " cdiv(tile.h * tile.i * tile.b, config.warps * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part23)) / 1.0) +"
-                        " (0.0 + estimate.part23 * (fitted.nest_shuffle *"
-                        " log2(float(min(gpu.warp_size, cdiv(tile.e, estimate.part19)))) +"
-                        " (fitted.nest_across_warps if estimate.part24 >"
-                        " min(gpu.warp_size, cdiv(tile.e, estimate.part19)) else 0.0)) * 1.0) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part45",
-                    (
-                        "float(cdiv(estimate.part3, gpu.sms) * config.warps * gpu.warp_size) * estimate.part44 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part46",
-                    (
-                        "max(float(cdiv(estimate.part3, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part32, rate.threads) /"
-                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(float(estimate.part36 - 1) * (0.0 + estimate.part11 + estimate.part11), 0.0), 1.0)),"
-                        " 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part47", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
-                (
-                    "estimate.part48",
-                    (
-                        "0.0 + float(estimate.part5) * (1.0 /"
-                        " (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part36 - 1)))) + 1.0 *"
-                        " (0.0 / estimate.part47)"
-                    ),
-                ),
-                ("estimate.part49", "float(estimate.part3) * fitted.nest_dispatch / rate.clock"),
-                ("estimate.part50", "fit(G * R, min(4096 // next_power_of_2(split.e), config.merge))"),
-                ("estimate.part51", "fit(I, min(4096 // (next_power_of_2(split.e) * estimate.part50), config.merge))"),
-                ("estimate.part52", "fit(B, 4096 // (next_power_of_2(split.e) * estimate.part51 * estimate.part50))"),
-                ("estimate.part53", "next_power_of_2(split.e) * estimate.part52 * estimate.part51 * estimate.part50"),
-                ("estimate.part54", "float(fit(8, estimate.part53 // 512))"),
-                ("estimate.part55", "float(min(estimate.part0 * split.e, estimate.part2) * 4)"),
-                (
-                    "estimate.part56",
-                    "tiles(B, estimate.part52) * tiles(I, estimate.part51) * tiles(G * R, estimate.part50)",
-                ),
-                ("estimate.part57", "estimate.part7 / float(cdiv(max(G * R, 1), estimate.part50))"),
-                ("estimate.part58", "float(max(I, 1)) / float(cdiv(max(I, 1), estimate.part51))"),
-                ("estimate.part59", "float(max(B, 1)) / float(cdiv(max(B, 1), estimate.part52))"),
-                ("estimate.part60", "1.0 * estimate.part57 * estimate.part58 * estimate.part59"),
-                ("estimate.part61", "estimate.part60 * float(max(split.e, 1)) * 4.0"),
-                ("estimate.part62", "gcd(16, stride3.partial_sum, stride2.partial_sum, stride1.partial_sum, split.e)"),
-                (
-                    "estimate.part63",
-                    (
-                        "max(min(min(1 if estimate.part62 < 16 else estimate.part62, 16, 4)"
-                        " if stride4.partial_sum == 1 else 1, next_power_of_2(split.e)),"
-                        " min(estimate.part38, estimate.part52), min(estimate.part40, estimate.part51),"
-                        " min(estimate.part42, estimate.part50))"
-                    ),
-                ),
-                ("estimate.part64", "fit(8, estimate.part53 // 512) * gpu.warp_size"),
-                ("estimate.part65", "max(min(estimate.part63, estimate.part53 // estimate.part64), 1)"),
-                (
-                    "estimate.part66",
-                    (
-                        "cdiv(estimate.part50, min(estimate.part64, cdiv(estimate.part50, estimate.part65))) *"
-                        " cdiv(estimate.part51, min(estimate.part51,"
-                        " cdiv(estimate.part64 * estimate.part65, estimate.part50))) *"
-                        " cdiv(estimate.part52, min(estimate.part52,"
-                        " cdiv(estimate.part64 * estimate.part65, estimate.part51 * estimate.part50)))"
-                    ),
-                ),
-                (
-                    "estimate.part67",
-                    (
-                        "min(next_power_of_2(split.e), cdiv(estimate.part64 * estimate.part65, estimate.part52 *"
-                        " estimate.part51 * estimate.part50))"
-                    ),
-                ),
-                ("estimate.part68", "estimate.part66 * cdiv(next_power_of_2(split.e), estimate.part67)"),
-                ("estimate.part69", "gcd(16, stride2.dlse if given.dlse else 0, stride1.dlse if given.dlse else 0, B)"),
-                (
-                    "estimate.part70",
-                    "gcd(16, stride3.dlse if given.dlse else 0, stride1.dlse if given.dlse else 0, G * R)",
-                ),
-                ("estimate.part71", "gcd(16, stride3.dlse if given.dlse else 0, stride2.dlse if given.dlse else 0, I)"),
-                (
-                    "estimate.part72",
-                    (
-                        "max(min(min(1 if estimate.part69 < 16 else estimate.part69, 16, 4) if stride3.dlse == 1"
-                        " else 1, estimate.part52), min(min(1 if estimate.part70 < 16 else estimate.part70, 16, 4)"
-                        " if stride2.dlse == 1 else 1, estimate.part50),"
-                        " min(min(1 if estimate.part71 < 16 else estimate.part71, 16, 4) if stride1.dlse == 1"
-                        " else 1, estimate.part51))"
-                    ),
-                ),
-                (
-                    "estimate.part73",
-                    (
-                        "16.0 + (0.0 + (1.0 if estimate.part63 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part68) + ((1.0 if estimate.part72 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part66) if given.dlse else 0.0) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part68, estimate.part66))) + 1.0"
-                    ),
-                ),
-                ("estimate.part74", "min(min(estimate.part73, 255.0), rate.registers / float(estimate.part64))"),
-                (
-                    "estimate.part75",
-                    (
-                        "(0.0 + 1.0 * (0.0 + estimate.part61 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.e, 1))"
-                        " if stride4.partial_sum == 1 else 1.0), estimate.part59 *"
-                        " (float(max(split.e, 1)) if estimate.part59 >= float(stride4.partial_sum) else 1.0)"
-                        " if stride3.partial_sum == 1 else 1.0), estimate.part58 *"
-                        " (estimate.part59 if estimate.part58 >= float(stride3.partial_sum) else 1.0)"
-                        " if stride2.partial_sum == 1 else 1.0), estimate.part57 *"
-                        " (estimate.part58 if estimate.part57 >= float(stride2.partial_sum) else 1.0)"
-                        " if stride1.partial_sum == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
-                        " (estimate.part60 * 4.0 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(max(1.0, estimate.part59 if stride3.dlse == 1 else 1.0), estimate.part57 *"
-                        " (estimate.part59 if estimate.part57 >= float(stride3.dlse) else 1.0)"
-                        " if stride2.dlse == 1 else 1.0), estimate.part58 *"
-                        " (estimate.part57 if estimate.part58 >= float(stride2.dlse) else 1.0)"
-                        " if stride1.dlse == 1 else 1.0) * 4.0)) if given.dlse else 0.0) * 1.0 / 1.0 + estimate.part60"
-                        " * 4.0 * (1.0 + fitted.nest_store_run /"
-                        " (max(max(max(1.0, estimate.part59 if stride3.delta == 1 else 1.0), estimate.part58 *"
-                        " (estimate.part59 if estimate.part58 >= float(stride3.delta) else 1.0)"
-                        " if stride2.delta == 1 else 1.0), estimate.part57 *"
-                        " (estimate.part58 if estimate.part57 >= float(stride2.delta) else 1.0)"
-                        " if stride1.delta == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part73 - estimate.part74) * float(estimate.part64) * 1.0)) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part76", "float(cdiv(estimate.part56, gpu.sms)) * estimate.part75 / rate.clock"),
-                ("estimate.part77", "cdiv(estimate.part50 * estimate.part51 * estimate.part52, estimate.part64)"),
-                ("estimate.part78", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part66)"),
-                ("estimate.part79", "gcd(16, stride3.delta, stride2.delta, G * R)"),
-                (
-                    "estimate.part80",
-                    (
-                        "max(min(min(1 if gcd(16, stride2.delta, stride1.delta, B) < 16"
-                        " else gcd(16, stride2.delta, stride1.delta, B), 16, 4) if stride3.delta == 1"
-                        " else 1, estimate.part52), min(min(1 if gcd(16, stride3.delta, stride1.delta, I) < 16"
-                        " else gcd(16, stride3.delta, stride1.delta, I), 16, 4) if stride2.delta == 1"
-                        " else 1, estimate.part51), min(min(1 if estimate.part79 < 16 else estimate.part79, 16, 4)"
-                        " if stride1.delta == 1 else 1, estimate.part50))"
-                    ),
-                ),
-                (
-                    "estimate.part81",
-                    (
-                        "min(next_power_of_2(split.e), cdiv(gpu.warp_size * estimate.part65, estimate.part52 *"
-                        " estimate.part51 * estimate.part50))"
-                    ),
-                ),
-                (
-                    "estimate.part82",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(9 + estimate.part66 * (5 + (1 if given.dlse else 0)) +"
-                        " estimate.part68 * 3) + (0.0 + fitted.nest_access *"
-                        " float(cdiv(estimate.part68, estimate.part63)) / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part66, estimate.part72)) +"
-                        " (0.0 if min(estimate.part72, estimate.part77) == 0 else estimate.part78)) / 1.0"
-                        " if given.dlse else 0.0) + (fitted.nest_access *"
-                        " float(cdiv(estimate.part66, estimate.part80)) +"
-                        " (0.0 if min(estimate.part80, estimate.part77) == estimate.part65 else estimate.part78)) /"
-                        " 1.0) + (0.0 + float(estimate.part66) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part81)) +"
-                        " (fitted.nest_across_warps if estimate.part67 > estimate.part81 else 0.0)) * 1.0) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part83",
-                    (
-                        "float(cdiv(estimate.part56, gpu.sms) * estimate.part64) * estimate.part82 / rate.lanes /"
-                        " rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part84",
-                    (
-                        "max(float(cdiv(estimate.part56, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part74, rate.threads) / float(estimate.part64),"
-                        " float(gpu.shared_bytes) / max(0.0 *"
-                        " (0.0 + estimate.part61 + (estimate.part60 * 4.0 if given.dlse else 0.0)), 1.0)), 32.0),"
-                        " 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part85", "0.0 + 1.0 * (1.0 / estimate.part47)"),
-                ("estimate.part86", "float(estimate.part56) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.nest_warp_start", "4.06"),
-                ("fitted.nest_dram", "1.08"),
-                ("fitted.nest_l2_share", "0.305"),
-                ("fitted.nest_l2_bypassed", "1.85"),
-                ("fitted.nest_memory_latency", "169.0"),
-                ("fitted.nest_shuffle_latency", "9.58"),
-                ("fitted.nest_instruction_latency", "2.87"),
-                ("fitted.nest_queueing", "126.0"),
-                ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.nest_registers", "1.03"),
-                ("fitted.nest_scalar_registers", "1.6"),
-                ("fitted.nest_load_run", "52.6"),
-                ("fitted.nest_store_run", "143.0"),
-                ("fitted.nest_spill_bytes", "5.32"),
-                ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_peeled", "6.42"),
-                ("fitted.nest_prologue", "40.1"),
-                ("fitted.nest_issue", "0.414"),
-                ("fitted.nest_access", "7.56"),
-                ("fitted.nest_conversion", "8.58"),
-                ("fitted.nest_converted", "1.04"),
-                ("fitted.nest_step", "24.6"),
-                ("fitted.nest_staged", "21.1"),
-                ("fitted.nest_shuffle", "0.876"),
-                ("fitted.nest_across_warps", "25.9"),
-                ("fitted.nest_pipelined", "0.837"),
-                ("fitted.nest_dispatch", "1.96"),
-                ("invariance.batch", "B + I + J"),
-                ("invariance.is_requested", "False"),
-                ("invariance.columns", "G + R + D"),
-            ),
-            legal=(
-                "max(launch.elements, next_power_of_2(split.e)) <= 65536",
-                "config.warps * gpu.warp_size <= 1024",
-                "gpu.pdl or config.overlap == 'none'",
-            ),
-            sensible=(
-                "tile.e <= next_power_of_2(E)",
-                "tile.h <= next_power_of_2(G * R)",
-                "tile.i <= next_power_of_2(I)",
-                "tile.b <= next_power_of_2(B)",
-                (
-                    "min(64, next_power_of_2(E) * next_power_of_2(G * R) * next_power_of_2(I) * next_power_of_2(B)) <="
-                    " launch.elements"
-                ),
-                "split.e <= next_power_of_2(cdiv(E, tile.e))",
-                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
-                "launch.elements <= 128 * config.warps * gpu.warp_size",
-            ),
-            scratch=(
-                runtime.Tensor("partial_sum", "f32", ("split.e", "B", "I", "G * R"), role="scratch"),
-            ),
-            launches=(
-                runtime.Launch(
-                    "dropout_attention_backward_delta_split_partials",
-                    programs="tiles(B, tile.b) * tiles(I, tile.i) * tiles(G * R, tile.h) * tiles(split.e, 1)",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("do", "o", "partial_sum"),
-                    scalars=(),
-                    values=(
-                        "tiles(split.e, 1)",
-                        "tiles(G * R, tile.h)",
-                        "tiles(I, tile.i)",
-                        "I",
-                        "G",
-                        "R",
-                        "E",
-                        "B",
-                        "split.e",
-                        "dtype(call.int)",
-                        "tile.b",
-                        "tile.i",
-                        "tile.h",
-                        "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
-                        (
-                            "1 if (8 if gcd(16, E, stride4.do, stride3.do, stride2.do) < 8 and tile.e >= 512"
-                            " and E > 0 and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
-                            " and stride4.do >= 0 and stride3.do >= 0 and stride2.do >= 0 and stride1.o == 1"
-                            " and aligned.o > 0 and stride4.o >= 0 and stride4.o % 8 == stride4.do % 8"
-                            " and stride3.o >= 0 and stride3.o % 8 == stride3.do % 8 and stride2.o >= 0"
-                            " and stride2.o % 8 == stride2.do % 8 else 1) > 1 else 0 if stride1.do == 1"
-                            " and stride1.o == 1 and E > 0 and E % 2 == 1"
-                            " else gcd(16, E, stride4.do, stride3.do, stride2.do, stride4.o, stride3.o, stride2.o)"
-                            " if gcd(16, E, stride4.do, stride3.do, stride2.do, stride4.o, stride3.o, stride2.o) < 16"
-                            " else 1"
-                        ),
-                        "tile.e",
-                        "cdiv(tile.e, 16)",
-                        (
-                            "tiles(E + ((8 if gcd(16, E, stride4.do, stride3.do, stride2.do) < 8 and tile.e >= 512"
-                            " and E > 0 and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
-                            " and stride4.do >= 0 and stride3.do >= 0 and stride2.do >= 0 and stride1.o == 1"
-                            " and aligned.o > 0 and stride4.o >= 0 and stride4.o % 8 == stride4.do % 8"
-                            " and stride3.o >= 0 and stride3.o % 8 == stride3.do % 8 and stride2.o >= 0"
-                            " and stride2.o % 8 == stride2.do % 8 else 1) - 1), tile.e) == split.e"
-                        ),
-                        (
-                            "8 if gcd(16, E, stride4.do, stride3.do, stride2.do) < 8 and tile.e >= 512 and E > 0"
-                            " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
-                            " and stride4.do >= 0 and stride3.do >= 0 and stride2.do >= 0 and stride1.o == 1"
-                            " and aligned.o > 0 and stride4.o >= 0 and stride4.o % 8 == stride4.do % 8"
-                            " and stride3.o >= 0 and stride3.o % 8 == stride3.do % 8 and stride2.o >= 0"
-                            " and stride2.o % 8 == stride2.do % 8 else 1"
-                        ),
-                        "config.stages",
-                        "divides(tile.e, E)",
-                        (
-                            "(8 if gcd(16, E, stride4.do, stride3.do, stride2.do) < 8 and tile.e >= 512 and E > 0"
-                            " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
-                            " and stride4.do >= 0 and stride3.do >= 0 and stride2.do >= 0 and stride1.o == 1"
-                            " and aligned.o > 0 and stride4.o >= 0 and stride4.o % 8 == stride4.do % 8"
-                            " and stride3.o >= 0 and stride3.o % 8 == stride3.do % 8 and stride2.o >= 0"
-                            " and stride2.o % 8 == stride2.do % 8 else 1)"
-                            " if (8 if gcd(16, E, stride4.do, stride3.do, stride2.do) < 8 and tile.e >= 512"
-                            " and E > 0 and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
-                            " and stride4.do >= 0 and stride3.do >= 0 and stride2.do >= 0 and stride1.o == 1"
-                            " and aligned.o > 0 and stride4.o >= 0 and stride4.o % 8 == stride4.do % 8"
-                            " and stride3.o >= 0 and stride3.o % 8 == stride3.do % 8 and stride2.o >= 0"
-                            " and stride2.o % 8 == stride2.do % 8 else 1) > 1 else 1"
-                            " if (8 if gcd(16, E, stride4.do, stride3.do, stride2.do) < 8 and tile.e >= 512"
-                            " and E > 0 and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
-                            " and stride4.do >= 0 and stride3.do >= 0 and stride2.do >= 0 and stride1.o == 1"
-                            " and aligned.o > 0 and stride4.o >= 0 and stride4.o % 8 == stride4.do % 8"
-                            " and stride3.o >= 0 and stride3.o % 8 == stride3.do % 8 and stride2.o >= 0"
-                            " and stride2.o % 8 == stride2.do % 8 else 1) > 1 else 0 if stride1.do == 1"
-                            " and stride1.o == 1 and E > 0 and E % 2 == 1"
-                            " else gcd(16, E, stride4.do, stride3.do, stride2.do, stride4.o, stride3.o, stride2.o)"
-                            " if gcd(16, E, stride4.do, stride3.do, stride2.do, stride4.o, stride3.o, stride2.o) < 16"
-                            " else 1"
-                        ),
-                        "'' if config.cache == 'default' else 'evict_first'",
-                    ),
-                ),
-                runtime.Launch(
-                    "dropout_attention_backward_delta_split_merge",
-                    programs=(
-                        "tiles(B, fit(B, 4096 // (next_power_of_2(split.e) *"
-                        " fit(I, min(4096 // (next_power_of_2(split.e) *"
-                        " fit(G * R, min(4096 // next_power_of_2(split.e), config.merge))), config.merge)) *"
-                        " fit(G * R, min(4096 // next_power_of_2(split.e), config.merge))))) *"
-                        " tiles(I, fit(I, min(4096 // (next_power_of_2(split.e) *"
-                        " fit(G * R, min(4096 // next_power_of_2(split.e), config.merge))), config.merge))) *"
-                        " tiles(G * R, fit(G * R, min(4096 // next_power_of_2(split.e), config.merge)))"
-                    ),
-                    warps=(
-                        "fit(8, next_power_of_2(split.e) *"
-                        " fit(B, 4096 // (next_power_of_2(split.e) *"
-                        " fit(I, min(4096 // (next_power_of_2(split.e) *"
-                        " fit(G * R, min(4096 // next_power_of_2(split.e), config.merge))), config.merge)) *"
-                        " fit(G * R, min(4096 // next_power_of_2(split.e), config.merge)))) *"
-                        " fit(I, min(4096 // (next_power_of_2(split.e) *"
-                        " fit(G * R, min(4096 // next_power_of_2(split.e), config.merge))), config.merge)) *"
-                        " fit(G * R, min(4096 // next_power_of_2(split.e), config.merge)) // 512)"
-                    ),
-                    pdl="config.overlap != 'none'",
-                    tensors=("dlse", "delta", "partial_sum"),
-                    scalars=("p",),
-                    values=(
-                        "tiles(G * R, fit(G * R, min(4096 // next_power_of_2(split.e), config.merge)))",
-                        (
-                            "tiles(I, fit(I, min(4096 // (next_power_of_2(split.e) *"
-                            " fit(G * R, min(4096 // next_power_of_2(split.e), config.merge))), config.merge)))"
-                        ),
-                        "I",
-                        "G",
-                        "R",
-                        "E",
-                        "B",
-                        "split.e",
-                        "dtype(call.int)",
-                        (
-                            "fit(B, 4096 // (next_power_of_2(split.e) *"
-                            " fit(I, min(4096 // (next_power_of_2(split.e) *"
-                            " fit(G * R, min(4096 // next_power_of_2(split.e), config.merge))), config.merge)) *"
-                            " fit(G * R, min(4096 // next_power_of_2(split.e), config.merge))))"
-                        ),
-                        (
-                            "fit(I, min(4096 // (next_power_of_2(split.e) *"
-                            " fit(G * R, min(4096 // next_power_of_2(split.e), config.merge))), config.merge))"
-                        ),
-                        (
-                            "divides(fit(I, min(4096 // (next_power_of_2(split.e) *"
-                            " fit(G * R, min(4096 // next_power_of_2(split.e), config.merge))), config.merge)), I)"
-                        ),
-                        "fit(G * R, min(4096 // next_power_of_2(split.e), config.merge))",
-                        "divides(fit(G * R, min(4096 // next_power_of_2(split.e), config.merge)), G * R)",
-                        "next_power_of_2(split.e)",
-                        "config.overlap",
-                        "given.dlse",
-                    ),
-                ),
-            ),
-        ),
-        runtime.Variant(
-            name="row",
-            digest="f364c71db82f",
-            preferred="next_power_of_2(E) <= 16384",
-            knobs=(
-                runtime.Knob(
-                    "tile.h",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(G * R, min(gpu.tile, max(512, B * I * G * R * E // (2 * gpu.sms))) // next_power_of_2(E))",
-                    alternatives=(
-                        (
-                            "fit(G * R, min(min(gpu.tile, max(512, B * I * G * R * E // (2 * gpu.sms))) //"
-                            " next_power_of_2(E), gpu.tile // 2 // next_power_of_2(E)))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.i",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    (
-                        "fit(I, min(gpu.tile, max(512, B * I * G * R * E // (2 * gpu.sms))) //"
-                        " (tile.h * next_power_of_2(E)))"
-                    ),
-                    alternatives=(
-                        (
-                            "fit(I, min(min(gpu.tile, max(512, B * I * G * R * E // (2 * gpu.sms))) //"
-                            " (tile.h * next_power_of_2(E)), gpu.tile // 2 // (tile.h * next_power_of_2(E))))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.b",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    (
-                        "fit(B, min(gpu.tile, max(512, B * I * G * R * E // (2 * gpu.sms))) //"
-                        " (tile.i * tile.h * next_power_of_2(E)))"
-                    ),
-                    alternatives=(
-                        (
-                            "fit(B, min(min(gpu.tile, max(512, B * I * G * R * E // (2 * gpu.sms))) //"
-                            " (tile.i * tile.h * next_power_of_2(E)), gpu.tile // 2 //"
-                            " (tile.i * tile.h * next_power_of_2(E))))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "warps",
-                    (1, 2, 4, 8, 16, 32),
-                    "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))",
-                    alternatives=(
-                        "fit(32, launch.elements // 1024)",
-                        (
-                            "fit(32, launch.elements // 2048) if launch.elements >= 8192"
-                            " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "cache",
-                    ("default", "stream", "bypass"),
-                    "'stream' if 0.0 + float(B * I * G * R * 4) <= rate.l2_bytes else 'default'",
-                ),
-                runtime.Knob(
-                    "overlap",
-                    ("none", "late", "early", "prefetch"),
-                    (
-                        "('late' if cdiv(B, tile.b) * cdiv(I, tile.i) * cdiv(G * R, tile.h) * tile.b * tile.i * tile.h"
-                        " * cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
-                        " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
-                        " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
-                        " if next_power_of_2(E) >= 128 else next_power_of_2(E)) > 16384 * gpu.sms"
-                        " and cdiv(B, tile.b) * cdiv(I, tile.i) * cdiv(G * R, tile.h) * tile.b * tile.i * tile.h *"
-                        " cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
-                        " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
-                        " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
-                        " if next_power_of_2(E) >= 128 else next_power_of_2(E)) <= 32768 * gpu.sms else 'prefetch')"
-                        " if gpu.pdl else 'none'"
-                    ),
-                ),
-            ),
-            estimate=(
-                "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part1 + estimate.part1 +"
-                " (float(min(estimate.part0, B * G * R * I) * 4) if given.dlse else 0.0) +"
-                " (0.0 + float(estimate.part0 * 4))) / rate.memory, estimate.part35, estimate.part41,"
-                " (estimate.part42 * (estimate.part43 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part17)) * 1.0)) * fitted.nest_shuffle_latency +"
-                " estimate.part40 * max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part34)"
-                " + max(estimate.part42 * estimate.part43 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part44) + fitted.nest_not_overlapped *"
-                " (estimate.part35 + estimate.part41 + estimate.part44))"
-            ),
-            terms=(
-                ("launch.elements", "tile.b * tile.i * tile.h * next_power_of_2(E)"),
-                ("estimate.part0", "B * I * G * R"),
-                ("estimate.part1", "float(estimate.part0 * E * 2)"),
-                ("estimate.part2", "tiles(B, tile.b) * tiles(I, tile.i) * tiles(G * R, tile.h)"),
-                ("estimate.part3", "float(max(G * R, 1)) / float(cdiv(max(G * R, 1), tile.h))"),
-                ("estimate.part4", "float(max(I, 1)) / float(cdiv(max(I, 1), tile.i))"),
-                ("estimate.part5", "float(max(B, 1)) / float(cdiv(max(B, 1), tile.b))"),
-                ("estimate.part6", "1.0 * float(max(E, 1)) * estimate.part3 * estimate.part4 * estimate.part5 * 2.0"),
-                ("estimate.part7", "1.0 * estimate.part3 * estimate.part4 * estimate.part5 * 4.0"),
-                ("estimate.part8", "gcd(16, stride3.do, stride2.do, stride1.do, B)"),
-                ("estimate.part9", "gcd(16, E, stride4.do, stride3.do, stride2.do, stride4.o, stride3.o, stride2.o)"),
-                (
-                    "estimate.part10",
-                    (
-                        "max(0 if stride1.do == 1 and stride1.o == 1 and E > 0 and E % 2 == 1 else estimate.part9"
-                        " if estimate.part9 < 16 else 1, 1)"
-                    ),
-                ),
-                ("estimate.part11", "gcd(16, stride4.do, stride2.do, stride1.do, I)"),
-                ("estimate.part12", "gcd(16, stride4.do, stride3.do, stride1.do, G * R)"),
-                ("estimate.part13", "gcd(16, stride4.do, stride3.do, stride2.do, E)"),
-                (
-                    "estimate.part14",
-                    (
-                        "max(min(min(estimate.part10 if estimate.part8 < 16 else estimate.part8, 16, 8)"
-                        " if stride4.do == 1 else 1, tile.b),"
-                        " min(min(estimate.part10 if estimate.part11 < 16 else estimate.part11, 16, 8)"
-                        " if stride3.do == 1 else 1, tile.i),"
-                        " min(min(estimate.part10 if estimate.part12 < 16 else estimate.part12, 16, 8)"
-                        " if stride2.do == 1 else 1, tile.h),"
-                        " min(min(estimate.part10 if estimate.part13 < 16 else estimate.part13, 16, 8)"
-                        " if stride1.do == 1 else 1, next_power_of_2(E)))"
-                    ),
-                ),
-                (
-                    "estimate.part15",
-                    (
-                        "cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
-                        " if next_power_of_2(E) >= 128 else next_power_of_2(E)"
-                    ),
-                ),
-                (
-                    "estimate.part16",
-                    (
-                        "max(min(estimate.part14, tile.b * tile.i * tile.h * next_power_of_2(E) //"
-                        " (config.warps * gpu.warp_size)), 1)"
-                    ),
-                ),
-                ("estimate.part17", "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(E), estimate.part16))"),
-                (
-                    "estimate.part18",
-                    (
-                        "cdiv(tile.h, min(tile.h, cdiv(config.warps * gpu.warp_size * estimate.part16,"
-                        " next_power_of_2(E))))"
-                    ),
-                ),
-                (
-                    "estimate.part19",
-                    (
-                        "cdiv(tile.i, min(tile.i, cdiv(config.warps * gpu.warp_size * estimate.part16, tile.h *"
-                        " next_power_of_2(E))))"
-                    ),
-                ),
-                (
-                    "estimate.part20",
-                    (
-                        "cdiv(tile.b, min(tile.b, cdiv(config.warps * gpu.warp_size * estimate.part16, tile.i * tile.h"
-                        " * next_power_of_2(E))))"
-                    ),
-                ),
-                (
-                    "estimate.part21",
-                    (
-                        "cdiv(cdiv(max(E, 1), estimate.part15) * estimate.part15, estimate.part17) * estimate.part18 *"
-                        " estimate.part19 * estimate.part20"
-                    ),
-                ),
-                ("estimate.part22", "gcd(16, stride3.o, stride2.o, stride1.o, B)"),
-                ("estimate.part23", "gcd(16, stride4.o, stride2.o, stride1.o, I)"),
-                ("estimate.part24", "gcd(16, stride4.o, stride3.o, stride1.o, G * R)"),
-                ("estimate.part25", "gcd(16, stride4.o, stride3.o, stride2.o, E)"),
-                (
-                    "estimate.part26",
-                    (
-                        "max(min(min(estimate.part10 if estimate.part22 < 16 else estimate.part22, 16, 8)"
-                        " if stride4.o == 1 else 1, tile.b),"
-                        " min(min(estimate.part10 if estimate.part23 < 16 else estimate.part23, 16, 8)"
-                        " if stride3.o == 1 else 1, tile.i),"
-                        " min(min(estimate.part10 if estimate.part24 < 16 else estimate.part24, 16, 8)"
-                        " if stride2.o == 1 else 1, tile.h),"
-                        " min(min(estimate.part10 if estimate.part25 < 16 else estimate.part25, 16, 8)"
-                        " if stride1.o == 1 else 1, next_power_of_2(E)))"
-                    ),
-                ),
-                ("estimate.part27", "gcd(16, stride2.dlse if given.dlse else 0, stride1.dlse if given.dlse else 0, B)"),
-                (
-                    "estimate.part28",
-                    "gcd(16, stride3.dlse if given.dlse else 0, stride1.dlse if given.dlse else 0, G * R)",
-                ),
-                ("estimate.part29", "gcd(16, stride3.dlse if given.dlse else 0, stride2.dlse if given.dlse else 0, I)"),
-                (
-                    "estimate.part30",
-                    (
-                        "max(min(min(1 if estimate.part27 < 16 else estimate.part27, 16, 4) if stride3.dlse == 1"
-                        " else 1, tile.b), min(min(1 if estimate.part28 < 16 else estimate.part28, 16, 4)"
-                        " if stride2.dlse == 1 else 1, tile.h),"
-                        " min(min(1 if estimate.part29 < 16 else estimate.part29, 16, 4) if stride1.dlse == 1"
-                        " else 1, tile.i))"
-                    ),
-                ),
-                ("estimate.part31", "float(estimate.part18 * estimate.part19 * estimate.part20)"),
-                (
-                    "estimate.part32",
-                    (
-                        "16.0 + (0.0 + (0.5 if estimate.part14 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part21) + (0.5 if estimate.part26 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part21) + ((1.0 if estimate.part30 > 1 else fitted.nest_scalar_registers) *"
-                        " estimate.part31 if given.dlse else 0.0) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part21, estimate.part18 * estimate.part19 * estimate.part20))) + 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part33",
-                    "min(min(estimate.part32, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part34",
-                    (
-                        "(0.0 + 1.0 * (0.0 + estimate.part6 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, estimate.part5 if stride4.do == 1"
-                        " else 1.0), estimate.part4 * (estimate.part5 if estimate.part4 >= float(stride4.do) else 1.0)"
-                        " if stride3.do == 1 else 1.0), estimate.part3 *"
-                        " (estimate.part4 if estimate.part3 >= float(stride3.do) else 1.0) if stride2.do == 1"
-                        " else 1.0), float(max(E, 1)) * (estimate.part3 if float(max(E, 1)) >= float(stride2.do)"
-                        " else 1.0) if stride1.do == 1 else 1.0) * 2.0)) * 1.0 / 1.0 + estimate.part6 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, estimate.part5 if stride4.o == 1"
-                        " else 1.0), estimate.part4 * (estimate.part5 if estimate.part4 >= float(stride4.o) else 1.0)"
-                        " if stride3.o == 1 else 1.0), estimate.part3 *"
-                        " (estimate.part4 if estimate.part3 >= float(stride3.o) else 1.0) if stride2.o == 1 else 1.0),"
-                        " float(max(E, 1)) * (estimate.part3 if float(max(E, 1)) >= float(stride2.o) else 1.0)"
-                        " if stride1.o == 1 else 1.0) * 2.0)) * 1.0 / 1.0 +"
-                        " (estimate.part7 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(max(1.0, estimate.part5 if stride3.dlse == 1 else 1.0), estimate.part3 *"
-                        " (estimate.part5 if estimate.part3 >= float(stride3.dlse) else 1.0) if stride2.dlse == 1"
-                        " else 1.0), estimate.part4 * (estimate.part3 if estimate.part4 >= float(stride2.dlse)"
-                        " else 1.0) if stride1.dlse == 1 else 1.0) * 4.0)) if given.dlse else 0.0) * 1.0 / 1.0 +"
-                        " estimate.part7 * (1.0 + fitted.nest_store_run /"
-                        " (max(max(max(1.0, estimate.part5 if stride3.delta == 1 else 1.0), estimate.part4 *"
-                        " (estimate.part5 if estimate.part4 >= float(stride3.delta) else 1.0)"
-                        " if stride2.delta == 1 else 1.0), estimate.part3 *"
-                        " (estimate.part4 if estimate.part3 >= float(stride2.delta) else 1.0)"
-                        " if stride1.delta == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part32 - estimate.part33) * float(config.warps * gpu.warp_size) * 1.0)) /"
-                        " fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part35", "float(cdiv(estimate.part2, gpu.sms)) * estimate.part34 / rate.clock"),
-                ("estimate.part36", "cdiv(tile.h * tile.i * tile.b, config.warps * gpu.warp_size)"),
-                ("estimate.part37", "gcd(16, stride3.delta, stride2.delta, G * R)"),
-                (
-                    "estimate.part38",
-                    (
-                        "max(min(min(1 if gcd(16, stride2.delta, stride1.delta, B) < 16"
-                        " else gcd(16, stride2.delta, stride1.delta, B), 16, 4) if stride3.delta == 1 else 1, tile.b),"
-                        " min(min(1 if gcd(16, stride3.delta, stride1.delta, I) < 16"
-                        " else gcd(16, stride3.delta, stride1.delta, I), 16, 4) if stride2.delta == 1 else 1, tile.i),"
-                        " min(min(1 if estimate.part37 < 16 else estimate.part37, 16, 4) if stride1.delta == 1"
-                        " else 1, tile.h))"
-                    ),
-                ),
-                ("estimate.part39", "min(gpu.warp_size, cdiv(next_power_of_2(E), estimate.part16))"),
-                (
-                    "estimate.part40",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(9 + estimate.part18 * estimate.part19 * estimate.part20 *"
-                        " (5 + (1 if given.dlse else 0)) + estimate.part21 * 5) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part21, estimate.part14)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part21, estimate.part26)) +"
-                        " (0.0 if min(estimate.part26, cdiv(next_power_of_2(E) * tile.h * tile.i * tile.b,"
-                        " config.warps * gpu.warp_size)) == estimate.part16"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part21))) / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part18 * estimate.part19 * estimate.part20,"
-                        " estimate.part30)) + (0.0 if min(estimate.part30, estimate.part36) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part31)) / 1.0"
-                        " if given.dlse else 0.0) + (fitted.nest_access *"
-                        " float(cdiv(estimate.part18 * estimate.part19 * estimate.part20, estimate.part38)) +"
-                        " (0.0 if min(estimate.part38, estimate.part36) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part31)) / 1.0) +"
-                        " (0.0 + estimate.part31 * (fitted.nest_shuffle * log2(float(estimate.part39)) +"
-                        " (fitted.nest_across_warps if estimate.part17 > estimate.part39 else 0.0)) * 1.0) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part41",
-                    (
-                        "float(cdiv(estimate.part2, gpu.sms) * config.warps * gpu.warp_size) * estimate.part40 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part42",
-                    (
-                        "max(float(cdiv(estimate.part2, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part33, rate.threads) /"
-                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part6 + estimate.part6 + (estimate.part7 if given.dlse else 0.0)),"
-                        " 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part43", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part44", "float(estimate.part2) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.nest_warp_start", "4.06"),
-                ("fitted.nest_dram", "1.08"),
-                ("fitted.nest_memory_latency", "169.0"),
-                ("fitted.nest_shuffle_latency", "9.58"),
-                ("fitted.nest_instruction_latency", "2.87"),
-                ("fitted.nest_queueing", "126.0"),
-                ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.nest_scalar_registers", "1.6"),
-                ("fitted.nest_registers", "1.03"),
-                ("fitted.nest_load_run", "52.6"),
-                ("fitted.nest_store_run", "143.0"),
-                ("fitted.nest_spill_bytes", "5.32"),
-                ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_prologue", "40.1"),
-                ("fitted.nest_issue", "0.414"),
-                ("fitted.nest_access", "7.56"),
-                ("fitted.nest_conversion", "8.58"),
-                ("fitted.nest_converted", "1.04"),
-                ("fitted.nest_shuffle", "0.876"),
-                ("fitted.nest_across_warps", "25.9"),
-                ("fitted.nest_pipelined", "0.837"),
-                ("fitted.nest_dispatch", "1.96"),
-                ("invariance.batch", "B + I + J"),
-                ("invariance.is_requested", "False"),
-                ("invariance.columns", "G + R + D"),
-            ),
-            legal=(
-                "max(launch.elements, 1) <= 65536",
-                "config.warps * gpu.warp_size <= 1024",
-                "gpu.pdl or config.overlap == 'none'",
-            ),
-            sensible=(
-                "tile.h <= next_power_of_2(G * R)",
-                "tile.i <= next_power_of_2(I)",
-                "tile.b <= next_power_of_2(B)",
-                "min(64, next_power_of_2(G * R) * next_power_of_2(I) * next_power_of_2(B)) <= launch.elements",
-                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
-                "launch.elements <= 128 * config.warps * gpu.warp_size",
-            ),
-            launches=(
-                runtime.Launch(
-                    "dropout_attention_backward_delta_row",
-                    programs="tiles(B, tile.b) * tiles(I, tile.i) * tiles(G * R, tile.h)",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("do", "dlse", "o", "delta"),
-                    scalars=("p",),
-                    values=(
-                        "tiles(G * R, tile.h)",
-                        "tiles(I, tile.i)",
-                        "I",
-                        "G",
-                        "R",
-                        "E",
-                        "B",
-                        "dtype(call.int)",
-                        "tile.b",
-                        "tile.i",
-                        "tile.h",
-                        "next_power_of_2(E)",
-                        (
-                            "0 if stride1.do == 1 and stride1.o == 1 and E > 0 and E % 2 == 1"
-                            " else gcd(16, E, stride4.do, stride3.do, stride2.do, stride4.o, stride3.o, stride2.o)"
-                            " if gcd(16, E, stride4.do, stride3.do, stride2.do, stride4.o, stride3.o, stride2.o) < 16"
-                            " else 1"
-                        ),
-                        (
-                            "divides(cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
-                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
-                            " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
-                            " if next_power_of_2(E) >= 128 else next_power_of_2(E)), E)"
-                        ),
-                        (
-                            "cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
-                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
-                            " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
-                            " if next_power_of_2(E) >= 128 else next_power_of_2(E)) -"
-                            " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
-                            " if next_power_of_2(E) >= 128 else next_power_of_2(E))"
-                        ),
-                        (
-                            "cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
-                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
-                            " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
-                            " if next_power_of_2(E) >= 128 else next_power_of_2(E))"
-                        ),
-                        "config.overlap",
-                        "cdiv(next_power_of_2(E), 16)",
-                        "given.dlse",
-                        "'' if config.cache == 'default' else 'evict_first'",
-                        "'evict_first' if config.cache == 'bypass' else ''",
-                    ),
-                ),
-            ),
-        ),
-        runtime.Variant(
-            name="looped",
-            digest="59222346cf2d",
-            preferred="E > 8192",
-            knobs=(
-                runtime.Knob(
-                    "tile.e",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(E, 2 * gpu.tile)",
-                    alternatives=(
-                        "fit(E, 8192 if E > 8192 else 2 * gpu.tile)",
-                        (
-                            "fit(E, min(2 * gpu.tile, 64 if 8 * E >= 448 * cdiv(E, 64) else 32"
-                            " if 8 * E >= 224 * cdiv(E, 32) else 16)"
-                            " if 5 * E < 4 * fit(E, 2 * gpu.tile) * cdiv(E, fit(E, 2 * gpu.tile)) else 2 * gpu.tile)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.h",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(G * R, min(2 * gpu.tile // tile.e, G * R * B * I // (2 * gpu.sms)))",
-                    alternatives=(
-                        (
-                            "fit(G * R, min(2 * gpu.tile // tile.e, gpu.tile // 2 // tile.e, G * R * B * I //"
-                            " (2 * gpu.sms)))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.i",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(I, min(2 * gpu.tile // (tile.h * tile.e), I * B * cdiv(G * R, tile.h) // (2 * gpu.sms)))",
-                    alternatives=(
-                        (
-                            "fit(I, min(2 * gpu.tile // (tile.h * tile.e), gpu.tile // 2 // (tile.h * tile.e), I * B *"
-                            " cdiv(G * R, tile.h) // (2 * gpu.sms)))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.b",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    (
-                        "fit(B, min(2 * gpu.tile // (tile.i * tile.h * tile.e), B * cdiv(I, tile.i) *"
-                        " cdiv(G * R, tile.h) // (2 * gpu.sms)))"
-                    ),
-                    alternatives=(
-                        (
-                            "fit(B, min(2 * gpu.tile // (tile.i * tile.h * tile.e), gpu.tile // 2 //"
-                            " (tile.i * tile.h * tile.e), B * cdiv(I, tile.i) * cdiv(G * R, tile.h) // (2 * gpu.sms)))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "warps",
-                    (1, 2, 4, 8, 16, 32),
-                    (
-                        "fit(32, launch.elements // 1024) if gpu.tile < launch.elements"
-                        " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
-                    ),
-                    alternatives=(
-                        "fit(32, launch.elements // 1024)",
-                    ),
-                ),
-                runtime.Knob(
-                    "stages",
-                    (1, 2, 3, 4),
-                    (
-                        "1 if (8 if gcd(16, E, stride4.do, stride3.do, stride2.do) < 8 and tile.e >= 512 and E > 0"
-                        " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
-                        " and stride4.do >= 0 and stride3.do >= 0 and stride2.do >= 0 and stride1.o == 1"
-                        " and aligned.o > 0 and stride4.o >= 0 and stride4.o % 8 == stride4.do % 8"
-                        " and stride3.o >= 0 and stride3.o % 8 == stride3.do % 8 and stride2.o >= 0"
-                        " and stride2.o % 8 == stride2.do % 8 else 1) > 1 else 3 if launch.elements <= 4096 else 1"
-                    ),
-                ),
-                runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
-                runtime.Knob(
-                    "overlap",
-                    ("none", "late", "early", "prefetch"),
-                    (
-                        "('late' if (cdiv(B, tile.b) * cdiv(I, tile.i) * cdiv(G * R, tile.h) * tile.b * tile.i *"
-                        " tile.h * tile.e > 16384 * gpu.sms"
-                        " or cdiv(E + ((8 if gcd(16, E, stride4.do, stride3.do, stride2.do) < 8 and tile.e >= 512"
-                        " and E > 0 and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
-                        " and stride4.do >= 0 and stride3.do >= 0 and stride2.do >= 0 and stride1.o == 1"
-                        " and aligned.o > 0 and stride4.o >= 0 and stride4.o % 8 == stride4.do % 8"
-                        " and stride3.o >= 0 and stride3.o % 8 == stride3.do % 8 and stride2.o >= 0"
-                        " and stride2.o % 8 == stride2.do % 8 else 1) - 1), tile.e) > 2)"
-                        " and cdiv(B, tile.b) * cdiv(I, tile.i) * cdiv(G * R, tile.h) * tile.b * tile.i * tile.h *"
-                        " tile.e <= 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none'"
-                    ),
-                ),
-            ),
-            estimate=(
-                "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part1 + estimate.part1 +"
-                " (float(min(estimate.part0, B * G * R * I) * 4) if given.dlse else 0.0) +"
-                " (0.0 + float(estimate.part0 * 4))) / rate.memory, estimate.part37, estimate.part44,"
-                " (estimate.part45 * (estimate.part46 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part27)) * 1.0)) * fitted.nest_shuffle_latency +"
-                " estimate.part43 * max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part36)"
-                " + max(estimate.part45 * estimate.part46 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part47) + fitted.nest_not_overlapped *"
-                " (estimate.part37 + estimate.part44 + estimate.part47))"
-            ),
-            terms=(
-                ("launch.elements", "tile.b * tile.i * tile.h * tile.e"),
-                ("estimate.part0", "B * I * G * R"),
-                ("estimate.part1", "float(estimate.part0 * E * 2)"),
-                ("estimate.part2", "tiles(B, tile.b) * tiles(I, tile.i) * tiles(G * R, tile.h)"),
-                (
-                    "estimate.part3",
-                    (
-                        "8 if gcd(16, E, stride4.do, stride3.do, stride2.do) < 8 and tile.e >= 512 and E > 0"
-                        " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
-                        " and stride4.do >= 0 and stride3.do >= 0 and stride2.do >= 0 and stride1.o == 1"
-                        " and aligned.o > 0 and stride4.o >= 0 and stride4.o % 8 == stride4.do % 8"
-                        " and stride3.o >= 0 and stride3.o % 8 == stride3.do % 8 and stride2.o >= 0"
-                        " and stride2.o % 8 == stride2.do % 8 else 1"
-                    ),
-                ),
-                ("estimate.part4", "cdiv(E + (estimate.part3 - 1), tile.e)"),
-                ("estimate.part5", "float(max(E, 1)) / float(cdiv(max(E, 1), tile.e))"),
-                ("estimate.part6", "float(max(G * R, 1)) / float(cdiv(max(G * R, 1), tile.h))"),
-                ("estimate.part7", "float(max(I, 1)) / float(cdiv(max(I, 1), tile.i))"),
-                ("estimate.part8", "float(max(B, 1)) / float(cdiv(max(B, 1), tile.b))"),
-                ("estimate.part9", "1.0 * estimate.part5 * estimate.part6 * estimate.part7 * estimate.part8 * 2.0"),
-                ("estimate.part10", "1.0 * estimate.part6 * estimate.part7 * estimate.part8 * 4.0"),
-                ("estimate.part11", "gcd(16, stride2.dlse if given.dlse else 0, stride1.dlse if given.dlse else 0, B)"),
-                (
-                    "estimate.part12",
-                    "gcd(16, stride3.dlse if given.dlse else 0, stride1.dlse if given.dlse else 0, G * R)",
-                ),
-                ("estimate.part13", "gcd(16, stride3.dlse if given.dlse else 0, stride2.dlse if given.dlse else 0, I)"),
-                (
-                    "estimate.part14",
-                    (
-                        "max(min(min(1 if estimate.part11 < 16 else estimate.part11, 16, 4) if stride3.dlse == 1"
-                        " else 1, tile.b), min(min(1 if estimate.part12 < 16 else estimate.part12, 16, 4)"
-                        " if stride2.dlse == 1 else 1, tile.h),"
-                        " min(min(1 if estimate.part13 < 16 else estimate.part13, 16, 4) if stride1.dlse == 1"
-                        " else 1, tile.i))"
-                    ),
-                ),
-                ("estimate.part15", "gcd(16, stride3.do, stride2.do, stride1.do, B)"),
-                ("estimate.part16", "gcd(16, E, stride4.do, stride3.do, stride2.do, stride4.o, stride3.o, stride2.o)"),
-                (
-                    "estimate.part17",
-                    (
-                        "max(1 if estimate.part3 > 1 else 0 if stride1.do == 1 and stride1.o == 1 and E > 0"
-                        " and E % 2 == 1 else estimate.part16 if estimate.part16 < 16 else 1, 1)"
-                    ),
-                ),
-                ("estimate.part18", "gcd(16, stride4.do, stride2.do, stride1.do, I)"),
-                ("estimate.part19", "gcd(16, stride4.do, stride3.do, stride1.do, G * R)"),
-                ("estimate.part20", "gcd(16, stride4.do, stride3.do, stride2.do, E)"),
-                (
-                    "estimate.part21",
-                    (
-                        "max(min(min(estimate.part17 if estimate.part15 < 16 else estimate.part15, 16, 8)"
-                        " if stride4.do == 1 else 1, tile.b),"
-                        " min(min(estimate.part17 if estimate.part18 < 16 else estimate.part18, 16, 8)"
-                        " if stride3.do == 1 else 1, tile.i),"
-                        " min(min(estimate.part17 if estimate.part19 < 16 else estimate.part19, 16, 8)"
-                        " if stride2.do == 1 else 1, tile.h),"
-                        " min(min(estimate.part17 if estimate.part20 < 16 else estimate.part20, 16, 8)"
-                        " if stride1.do == 1 else 1, tile.e), min(estimate.part3, 8))"
-                    ),
-                ),
-                (
-                    "estimate.part22",
-                    "max(min(estimate.part21, tile.b * tile.i * tile.h * tile.e // (config.warps * gpu.warp_size)), 1)",
-                ),
-                (
-                    "estimate.part23",
-                    "cdiv(tile.h, min(tile.h, cdiv(config.warps * gpu.warp_size * estimate.part22, tile.e)))",
-                ),
-                (
-                    "estimate.part24",
-                    "cdiv(tile.i, min(tile.i, cdiv(config.warps * gpu.warp_size * estimate.part22, tile.h * tile.e)))",
-                ),
-                (
-                    "estimate.part25",
-                    (
-                        "cdiv(tile.b, min(tile.b, cdiv(config.warps * gpu.warp_size * estimate.part22, tile.i * tile.h"
-                        " * tile.e)))"
-                    ),
-                ),
-                ("estimate.part26", "float(estimate.part23 * estimate.part24 * estimate.part25)"),
-                ("estimate.part27", "min(config.warps * gpu.warp_size, cdiv(tile.e, estimate.part22))"),
-                (
-                    "estimate.part28",
-                    "cdiv(tile.e, estimate.part27) * estimate.part23 * estimate.part24 * estimate.part25",
-                ),
-                ("estimate.part29", "gcd(16, stride3.o, stride2.o, stride1.o, B)"),
-                ("estimate.part30", "gcd(16, stride4.o, stride2.o, stride1.o, I)"),
-                ("estimate.part31", "gcd(16, stride4.o, stride3.o, stride1.o, G * R)"),
-                ("estimate.part32", "gcd(16, stride4.o, stride3.o, stride2.o, E)"),
-                (
-                    "estimate.part33",
-                    (
-                        "max(min(min(estimate.part17 if estimate.part29 < 16 else estimate.part29, 16, 8)"
-                        " if stride4.o == 1 else 1, tile.b),"
-                        " min(min(estimate.part17 if estimate.part30 < 16 else estimate.part30, 16, 8)"
-                        " if stride3.o == 1 else 1, tile.i),"
-                        " min(min(estimate.part17 if estimate.part31 < 16 else estimate.part31, 16, 8)"
-                        " if stride2.o == 1 else 1, tile.h),"
-                        " min(min(estimate.part17 if estimate.part32 < 16 else estimate.part32, 16, 8)"
-                        " if stride1.o == 1 else 1, tile.e), min(estimate.part3, 8))"
-                    ),
-                ),
-                (
-                    "estimate.part34",
-                    (
-                        "16.0 + (0.0 + ((1.0 if estimate.part14 > 1 else fitted.nest_scalar_registers) *"
-                        " estimate.part26 if given.dlse else 0.0) + 0.0 + fitted.nest_registers * estimate.part26) +"
-                        " (0.0 + (0.5 if estimate.part21 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part28) + (0.5 if estimate.part33 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part28) + float(estimate.part28) + fitted.nest_registers *"
-                        " float(estimate.part28))"
-                    ),
-                ),
-                (
-                    "estimate.part35",
-                    "min(min(estimate.part34, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part36",
-                    (
-                        "(0.0 + float(estimate.part4) * (0.0 + estimate.part9 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, estimate.part8 if stride4.do == 1"
-                        " else 1.0), estimate.part7 * (estimate.part8 if estimate.part7 >= float(stride4.do) else 1.0)"
-                        " if stride3.do == 1 else 1.0), estimate.part6 *"
-                        " (estimate.part7 if estimate.part6 >= float(stride3.do) else 1.0) if stride2.do == 1"
-                        " else 1.0), estimate.part5 * (estimate.part6 if estimate.part5 >= float(stride2.do) else 1.0)"
-                        " if stride1.do == 1 else 1.0) * 2.0)) * 1.0 / 1.0 + estimate.part9 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, estimate.part8 if stride4.o == 1"
-                        " else 1.0), estimate.part7 * (estimate.part8 if estimate.part7 >= float(stride4.o) else 1.0)"
-                        " if stride3.o == 1 else 1.0), estimate.part6 *"
-                        " (estimate.part7 if estimate.part6 >= float(stride3.o) else 1.0) if stride2.o == 1 else 1.0),"
-                        " estimate.part5 * (estimate.part6 if estimate.part5 >= float(stride2.o) else 1.0)"
-                        " if stride1.o == 1 else 1.0) * 2.0)) * 1.0 / 1.0) + 1.0 *"
-                        " (0.0 + (estimate.part10 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(max(1.0, estimate.part8 if stride3.dlse == 1 else 1.0), estimate.part6 *"
-                        " (estimate.part8 if estimate.part6 >= float(stride3.dlse) else 1.0) if stride2.dlse == 1"
-                        " else 1.0), estimate.part7 * (estimate.part6 if estimate.part7 >= float(stride2.dlse)"
-                        " else 1.0) if stride1.dlse == 1 else 1.0) * 4.0)) if given.dlse else 0.0) * 1.0 / 1.0 +"
-                        " estimate.part10 * (1.0 + fitted.nest_store_run /"
-                        " (max(max(max(1.0, estimate.part8 if stride3.delta == 1 else 1.0), estimate.part7 *"
-                        " (estimate.part8 if estimate.part7 >= float(stride3.delta) else 1.0)"
-                        " if stride2.delta == 1 else 1.0), estimate.part6 *"
-                        " (estimate.part7 if estimate.part6 >= float(stride2.delta) else 1.0)"
-                        " if stride1.delta == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part34 - estimate.part35) * float(config.warps * gpu.warp_size) *"
-                        " float(max(estimate.part4, 1)))) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part37", "float(cdiv(estimate.part2, gpu.sms)) * estimate.part36 / rate.clock"),
-                ("estimate.part38", "fitted.nest_peeled * float(estimate.part28) if estimate.part3 > 1 else 0.0"),
-                ("estimate.part39", "config.stages if estimate.part22 > 1 else 1"),
-                ("estimate.part40", "cdiv(tile.h * tile.i * tile.b, config.warps * gpu.warp_size)"),
-                ("estimate.part41", "gcd(16, stride3.delta, stride2.delta, G * R)"),
-                (
-                    "estimate.part42",
-                    (
-                        "max(min(min(1 if gcd(16, stride2.delta, stride1.delta, B) < 16"
-                        " else gcd(16, stride2.delta, stride1.delta, B), 16, 4) if stride3.delta == 1 else 1, tile.b),"
-                        " min(min(1 if gcd(16, stride3.delta, stride1.delta, I) < 16"
-                        " else gcd(16, stride3.delta, stride1.delta, I), 16, 4) if stride2.delta == 1 else 1, tile.i),"
-                        " min(min(1 if estimate.part41 < 16 else estimate.part41, 16, 4) if stride1.delta == 1"
-                        " else 1, tile.h))"
-                    ),
-                ),
-                (
-                    "estimate.part43",
-                    (
-                        "fitted.nest_prologue + (0.0 + float(estimate.part4) *"
-                        " (fitted.nest_issue * float(estimate.part28 * 5) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part28, estimate.part21)) +"
-                        " estimate.part38) / 1.0 + (fitted.nest_access * float(cdiv(estimate.part28, estimate.part33))"
-                        " + estimate.part38 + (0.0 if min(estimate.part33,"
-                        " cdiv(tile.e * tile.h * tile.i * tile.b, config.warps * gpu.warp_size)) == estimate.part22"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part28))) / 1.0) + 0.0"
-                        " + (fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part39 > 1 else 0.0))) +"
-                        " 1.0 * (fitted.nest_issue * float(9 + estimate.part23 * estimate.part24 * estimate.part25 *"
-                        " (5 + (1 if given.dlse else 0))) +"
-                        " (0.0 + ((fitted.nest_access * float(cdiv(estimate.part23 * estimate.part24 *"
-                        " estimate.part25, estimate.part14)) +"
-                        " (0.0 if min(estimate.part14, estimate.part40) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part26)) / 1.0"
-                        " if given.dlse else 0.0) + (fitted.nest_access *"
-                        " float(cdiv(estimate.part23 * estimate.part24 * estimate.part25, estimate.part42)) +"
-                        " (0.0 if min(estimate.part42, estimate.part40) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part26)) / 1.0) +"
-                        " (0.0 + estimate.part26 * (fitted.nest_shuffle *"
-                        " log2(float(min(gpu.warp_size, cdiv(tile.e, estimate.part22)))) +"
-                        " (fitted.nest_across_warps if estimate.part27 >"
-                        " min(gpu.warp_size, cdiv(tile.e, estimate.part22)) else 0.0)) * 1.0) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part44",
-                    (
-                        "float(cdiv(estimate.part2, gpu.sms) * config.warps * gpu.warp_size) * estimate.part43 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part45",
-                    (
-                        "max(float(cdiv(estimate.part2, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part35, rate.threads) /"
-                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(float(estimate.part39 - 1) * (0.0 + estimate.part9 + estimate.part9), 0.0 *"
-                        " (0.0 + (estimate.part10 if given.dlse else 0.0))), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                (
-                    "estimate.part46",
-                    (
-                        "0.0 + float(estimate.part4) * (1.0 /"
-                        " (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part39 - 1)))) + 1.0 *"
-                        " (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"
-                    ),
-                ),
-                ("estimate.part47", "float(estimate.part2) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.nest_warp_start", "4.06"),
-                ("fitted.nest_dram", "1.08"),
-                ("fitted.nest_memory_latency", "169.0"),
-                ("fitted.nest_shuffle_latency", "9.58"),
-                ("fitted.nest_instruction_latency", "2.87"),
-                ("fitted.nest_queueing", "126.0"),
-                ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.nest_scalar_registers", "1.6"),
-                ("fitted.nest_registers", "1.03"),
-                ("fitted.nest_load_run", "52.6"),
-                ("fitted.nest_store_run", "143.0"),
-                ("fitted.nest_spill_bytes", "5.32"),
-                ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_peeled", "6.42"),
-                ("fitted.nest_prologue", "40.1"),
-                ("fitted.nest_issue", "0.414"),
-                ("fitted.nest_access", "7.56"),
-                ("fitted.nest_conversion", "8.58"),
-                ("fitted.nest_converted", "1.04"),
-                ("fitted.nest_step", "24.6"),
-                ("fitted.nest_staged", "21.1"),
-                ("fitted.nest_shuffle", "0.876"),
-                ("fitted.nest_across_warps", "25.9"),
-                ("fitted.nest_pipelined", "0.837"),
-                ("fitted.nest_dispatch", "1.96"),
-                ("invariance.batch", "B + I + J"),
-                ("invariance.is_requested", "False"),
-                ("invariance.columns", "G + R + D"),
-            ),
-            legal=(
-                "max(launch.elements, 1) <= 65536",
-                "config.warps * gpu.warp_size <= 1024",
-                "gpu.pdl or config.overlap == 'none'",
-            ),
-            sensible=(
-                "tile.e <= next_power_of_2(E)",
-                "tile.h <= next_power_of_2(G * R)",
-                "tile.i <= next_power_of_2(I)",
-                "tile.b <= next_power_of_2(B)",
-                (
-                    "min(64, next_power_of_2(E) * next_power_of_2(G * R) * next_power_of_2(I) * next_power_of_2(B)) <="
-                    " launch.elements"
-                ),
-                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
-                "launch.elements <= 128 * config.warps * gpu.warp_size",
-            ),
-            launches=(
-                runtime.Launch(
-                    "dropout_attention_backward_delta_looped",
-                    programs="tiles(B, tile.b) * tiles(I, tile.i) * tiles(G * R, tile.h)",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("do", "dlse", "o", "delta"),
-                    scalars=("p",),
-                    values=(
-                        "tiles(G * R, tile.h)",
-                        "tiles(I, tile.i)",
-                        "I",
-                        "G",
-                        "R",
-                        "E",
-                        "B",
-                        "dtype(call.int)",
-                        "tile.b",
-                        "tile.i",
-                        "tile.h",
-                        "config.overlap",
-                        "given.dlse",
-                        (
-                            "1 if (8 if gcd(16, E, stride4.do, stride3.do, stride2.do) < 8 and tile.e >= 512"
-                            " and E > 0 and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
-                            " and stride4.do >= 0 and stride3.do >= 0 and stride2.do >= 0 and stride1.o == 1"
-                            " and aligned.o > 0 and stride4.o >= 0 and stride4.o % 8 == stride4.do % 8"
-                            " and stride3.o >= 0 and stride3.o % 8 == stride3.do % 8 and stride2.o >= 0"
-                            " and stride2.o % 8 == stride2.do % 8 else 1) > 1 else 0 if stride1.do == 1"
-                            " and stride1.o == 1 and E > 0 and E % 2 == 1"
-                            " else gcd(16, E, stride4.do, stride3.do, stride2.do, stride4.o, stride3.o, stride2.o)"
-                            " if gcd(16, E, stride4.do, stride3.do, stride2.do, stride4.o, stride3.o, stride2.o) < 16"
-                            " else 1"
-                        ),
-                        "cdiv(tile.e, 16)",
-                        "'' if config.cache == 'default' else 'evict_first'",
-                        "tile.e",
-                        (
-                            "8 if gcd(16, E, stride4.do, stride3.do, stride2.do) < 8 and tile.e >= 512 and E > 0"
-                            " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
-                            " and stride4.do >= 0 and stride3.do >= 0 and stride2.do >= 0 and stride1.o == 1"
-                            " and aligned.o > 0 and stride4.o >= 0 and stride4.o % 8 == stride4.do % 8"
-                            " and stride3.o >= 0 and stride3.o % 8 == stride3.do % 8 and stride2.o >= 0"
-                            " and stride2.o % 8 == stride2.do % 8 else 1"
-                        ),
-                        "config.stages",
-                        "divides(tile.e, E)",
-                        (
-                            "(8 if gcd(16, E, stride4.do, stride3.do, stride2.do) < 8 and tile.e >= 512 and E > 0"
-                            " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
-                            " and stride4.do >= 0 and stride3.do >= 0 and stride2.do >= 0 and stride1.o == 1"
-                            " and aligned.o > 0 and stride4.o >= 0 and stride4.o % 8 == stride4.do % 8"
-                            " and stride3.o >= 0 and stride3.o % 8 == stride3.do % 8 and stride2.o >= 0"
-                            " and stride2.o % 8 == stride2.do % 8 else 1)"
-                            " if (8 if gcd(16, E, stride4.do, stride3.do, stride2.do) < 8 and tile.e >= 512"
-                            " and E > 0 and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
-                            " and stride4.do >= 0 and stride3.do >= 0 and stride2.do >= 0 and stride1.o == 1"
-                            " and aligned.o > 0 and stride4.o >= 0 and stride4.o % 8 == stride4.do % 8"
-                            " and stride3.o >= 0 and stride3.o % 8 == stride3.do % 8 and stride2.o >= 0"
-                            " and stride2.o % 8 == stride2.do % 8 else 1) > 1 else 1"
-                            " if (8 if gcd(16, E, stride4.do, stride3.do, stride2.do) < 8 and tile.e >= 512"
-                            " and E > 0 and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
-                            " and stride4.do >= 0 and stride3.do >= 0 and stride2.do >= 0 and stride1.o == 1"
-                            " and aligned.o > 0 and stride4.o >= 0 and stride4.o % 8 == stride4.do % 8"
-                            " and stride3.o >= 0 and stride3.o % 8 == stride3.do % 8 and stride2.o >= 0"
-                            " and stride2.o % 8 == stride2.do % 8 else 1) > 1 else 0 if stride1.do == 1"
-                            " and stride1.o == 1 and E > 0 and E % 2 == 1"
-                            " else gcd(16, E, stride4.do, stride3.do, stride2.do, stride4.o, stride3.o, stride2.o)"
-                            " if gcd(16, E, stride4.do, stride3.do, stride2.do, stride4.o, stride3.o, stride2.o) < 16"
-                            " else 1"
-                        ),
-                        "'evict_first' if config.cache == 'bypass' else ''",
-                    ),
-                ),
-            ),
-        ),
-    ),
+    variants=(SPLIT, ROW, LOOPED),
 )

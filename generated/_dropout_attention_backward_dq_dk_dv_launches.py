@@ -3,9 +3,4566 @@
 
 from kdsl import runtime
 
+PART = (
+    "(aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0 and stride4.q * bytes.q % 16 == 0"
+    " and stride3.q * bytes.q % 16 == 0)"
+)
+PART_2 = (
+    "(aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0 and stride4.do * bytes.do % 16 == 0"
+    " and stride3.do * bytes.do % 16 == 0)"
+)
+PART_3 = (
+    "(aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0 and stride4.k * bytes.k % 16 == 0"
+    " and stride3.k * bytes.k % 16 == 0)"
+)
+PART_4 = (
+    "(aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0 and stride4.v * bytes.v % 16 == 0"
+    " and stride3.v * bytes.v % 16 == 0)"
+)
+STREAM_QUERY_BYTES_STREAM_1 = (
+    "main_tile(D, 16) * 2 + rest_tile(D, 16) * 2 + main_tile(E, 16) * 2 + rest_tile(E, 16) * 2"
+)
+PART_5 = (
+    "(max(next_power_of_2(D), 16) * 2 if max(next_power_of_2(D), 16) == main_tile(D, 16)"
+    " and D == min(D, main_tile(D, 16)) else 0)"
+)
+MAX = "max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows_stream_1, tile.i_1), 1)"
+FLOAT = "float(cdiv(estimate.part14_stream_1, split.j_1))"
+PART_6 = "(main_tile(D, 16) + rest_tile(D, 16) + main_tile(E, 16) + rest_tile(E, 16))"
+ESTIMATE_PART19_STREAM_1 = (
+    "2 * min(D, main_tile(D, 16)) + 2 * min(D, rest_tile(D, 16)) + 2 * min(E, main_tile(E, 16)) + 2 *"
+    " min(E, rest_tile(E, 16))"
+)
+ESTIMATE_PART36_STREAM_1 = "8 if split.j_1 <= 8 else 32 if split.j_1 <= 32 else 128"
+MIN = "min(estimate.part36_stream_1, estimate.part52_stream_1)"
+ESTIMATE_PART59_STREAM_1 = (
+    "gcd(16, stride4.dq if want_dq else 0, stride2.dq if want_dq else 0, stride1.dq if want_dq else 0, I)"
+)
+ESTIMATE_PART60_STREAM_1 = (
+    "gcd(16, stride4.dq if want_dq else 0, stride3.dq if want_dq else 0, stride1.dq if want_dq else 0, G * R)"
+)
+ESTIMATE_PART61_STREAM_1 = (
+    "gcd(16, stride4.dq if want_dq else 0, stride3.dq if want_dq else 0, stride2.dq if want_dq else 0, D)"
+)
+ESTIMATE_PART67_STREAM_1 = "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"
+LAUNCH_ELEMENTS_LOOPED_1 = (
+    "max(tile.i_looped_1 * tile.j_looped_1 * tile.h_looped_1 * tile.d_looped_1, tile.i_looped_1 * tile.j_looped_1 *"
+    " tile.h_looped_1 * tile.e_looped_1)"
+)
+ESTIMATE_PART6_LOOPED_1 = (
+    "gcd(16, D, E, stride4.q, stride3.q, stride2.q, stride4.k, stride3.k, stride2.k, stride4.do, stride3.do,"
+    " stride2.do, stride4.v, stride3.v, stride2.v, stride4.dq if want_dq else 0, stride3.dq if want_dq"
+    " else 0, stride2.dq if want_dq else 0)"
+)
+MIN_2 = "min(1 if gcd(16, stride3.lse, stride2.lse, I) < 16 else gcd(16, stride3.lse, stride2.lse, I), 16, 4)"
+MIN_3 = "min(1 if gcd(16, stride3.delta, stride1.delta, I) < 16 else gcd(16, stride3.delta, stride1.delta, I), 16, 4)"
+ESTIMATE_PART26_LOOPED_1 = "gcd(16, stride4.do, stride2.do, stride1.do, I)"
+ESTIMATE_PART28_LOOPED_1 = "gcd(16, stride4.do, stride3.do, stride2.do, E)"
+FLOAT_2 = "float(estimate.part12_looped_1 * estimate.part15_looped_1)"
+PART_7 = "(fitted.nest_scalar_registers * 1.0 if given.seed else 0.0)"
+FLOAT_3 = "float(estimate.part24_looped_1 * estimate.part15_looped_1)"
+PART_8 = "(8.0 * (1.0 + fitted.nest_load_run / 8.0) if given.seed else 0.0)"
+PART_9 = "(fitted.nest_l1_hit if float(8) <= float(gpu.shared_bytes // 2) else 1.0)"
+MIN_4 = "min(gpu.warp_size, cdiv(tile.d_looped_1, estimate.part11_looped_1))"
+MIN_5 = "min(gpu.warp_size, cdiv(tile.e_looped_1, estimate.part11_looped_1))"
+PART_10 = "(fitted.nest_access * 1.0 / 1.0 if given.seed else 0.0)"
+SHARED_TERMS = {
+    "stride5.partial_sum_stream_1": "B * I * G * R * D if split.j_1 > 1 else 0",
+    "stride4.partial_sum_stream_1": "I * G * R * D if B > 1 else 0",
+    "stride3.partial_sum_stream_1": "G * R * D if I > 1 else 0",
+    "stride2.partial_sum_stream_1": "D if G * R > 1 else 0",
+    "stride1.partial_sum_stream_1": "1 if D > 1 else 0",
+    "aligned.q_aligned_stream_1": "True",
+    "bytes.q_aligned_stream_1": "2",
+    "stride4.q_aligned_stream_1": "I * G * R * cdiv(D, 16) * 16 if B > 1 else 0",
+    "stride3.q_aligned_stream_1": "G * R * cdiv(D, 16) * 16 if I > 1 else 0",
+    "stride2.q_aligned_stream_1": "cdiv(D, 16) * 16 if G * R > 1 else 0",
+    "stride1.q_aligned_stream_1": "1 if cdiv(D, 16) * 16 > 1 else 0",
+    "aligned.do_aligned_stream_1": "True",
+    "bytes.do_aligned_stream_1": "2",
+    "stride4.do_aligned_stream_1": "I * G * R * cdiv(E, 16) * 16 if B > 1 else 0",
+    "stride3.do_aligned_stream_1": "G * R * cdiv(E, 16) * 16 if I > 1 else 0",
+    "stride2.do_aligned_stream_1": "cdiv(E, 16) * 16 if G * R > 1 else 0",
+    "stride1.do_aligned_stream_1": "1 if cdiv(E, 16) * 16 > 1 else 0",
+    "aligned.k_aligned_stream_1": "True",
+    "bytes.k_aligned_stream_1": "2",
+    "stride4.k_aligned_stream_1": "J * G * cdiv(D, 16) * 16 if B > 1 else 0",
+    "stride3.k_aligned_stream_1": "G * cdiv(D, 16) * 16 if J > 1 else 0",
+    "stride2.k_aligned_stream_1": "cdiv(D, 16) * 16 if G > 1 else 0",
+    "stride1.k_aligned_stream_1": "1 if cdiv(D, 16) * 16 > 1 else 0",
+    "aligned.v_aligned_stream_1": "True",
+    "bytes.v_aligned_stream_1": "2",
+    "stride4.v_aligned_stream_1": "J * G * cdiv(E, 16) * 16 if B > 1 else 0",
+    "stride3.v_aligned_stream_1": "G * cdiv(E, 16) * 16 if J > 1 else 0",
+    "stride2.v_aligned_stream_1": "cdiv(E, 16) * 16 if G > 1 else 0",
+    "stride1.v_aligned_stream_1": "1 if cdiv(E, 16) * 16 > 1 else 0",
+    "operands.aligned.q_stream_1": f"1 if config.operands_1 == 'aligned' and not {PART} else aligned.q",
+    "operands.span.q_stream_1": (
+        f"B * I * G * R * cdiv(D, 16) * 16 if config.operands_1 == 'aligned' and not {PART} else span.q"
+    ),
+    "operands.stride4.q_stream_1": (
+        f"(I * G * R * cdiv(D, 16) * 16 if B > 1 else 0) if config.operands_1 == 'aligned' and not {PART}"
+        " else stride4.q"
+    ),
+    "operands.stride3.q_stream_1": (
+        f"(G * R * cdiv(D, 16) * 16 if I > 1 else 0) if config.operands_1 == 'aligned' and not {PART} else stride3.q"
+    ),
+    "operands.stride2.q_stream_1": (
+        f"(cdiv(D, 16) * 16 if G * R > 1 else 0) if config.operands_1 == 'aligned' and not {PART} else stride2.q"
+    ),
+    "operands.stride1.q_stream_1": (
+        f"(1 if cdiv(D, 16) * 16 > 1 else 0) if config.operands_1 == 'aligned' and not {PART} else stride1.q"
+    ),
+    "operands.aligned.do_stream_1": f"1 if config.operands_1 == 'aligned' and not {PART_2} else aligned.do",
+    "operands.span.do_stream_1": (
+        f"B * I * G * R * cdiv(E, 16) * 16 if config.operands_1 == 'aligned' and not {PART_2} else span.do"
+    ),
+    "operands.stride4.do_stream_1": (
+        f"(I * G * R * cdiv(E, 16) * 16 if B > 1 else 0) if config.operands_1 == 'aligned' and not {PART_2}"
+        " else stride4.do"
+    ),
+    "operands.stride3.do_stream_1": (
+        f"(G * R * cdiv(E, 16) * 16 if I > 1 else 0) if config.operands_1 == 'aligned' and not {PART_2} else stride3.do"
+    ),
+    "operands.stride2.do_stream_1": (
+        f"(cdiv(E, 16) * 16 if G * R > 1 else 0) if config.operands_1 == 'aligned' and not {PART_2} else stride2.do"
+    ),
+    "operands.stride1.do_stream_1": (
+        f"(1 if cdiv(E, 16) * 16 > 1 else 0) if config.operands_1 == 'aligned' and not {PART_2} else stride1.do"
+    ),
+    "operands.aligned.k_stream_1": f"1 if config.operands_1 == 'aligned' and not {PART_3} else aligned.k",
+    "operands.span.k_stream_1": (
+        f"B * J * G * cdiv(D, 16) * 16 if config.operands_1 == 'aligned' and not {PART_3} else span.k"
+    ),
+    "operands.stride4.k_stream_1": (
+        f"(J * G * cdiv(D, 16) * 16 if B > 1 else 0) if config.operands_1 == 'aligned' and not {PART_3} else stride4.k"
+    ),
+    "operands.stride3.k_stream_1": (
+        f"(G * cdiv(D, 16) * 16 if J > 1 else 0) if config.operands_1 == 'aligned' and not {PART_3} else stride3.k"
+    ),
+    "operands.stride2.k_stream_1": (
+        f"(cdiv(D, 16) * 16 if G > 1 else 0) if config.operands_1 == 'aligned' and not {PART_3} else stride2.k"
+    ),
+    "operands.stride1.k_stream_1": (
+        f"(1 if cdiv(D, 16) * 16 > 1 else 0) if config.operands_1 == 'aligned' and not {PART_3} else stride1.k"
+    ),
+    "operands.aligned.v_stream_1": f"1 if config.operands_1 == 'aligned' and not {PART_4} else aligned.v",
+    "operands.span.v_stream_1": (
+        f"B * J * G * cdiv(E, 16) * 16 if config.operands_1 == 'aligned' and not {PART_4} else span.v"
+    ),
+    "operands.stride4.v_stream_1": (
+        f"(J * G * cdiv(E, 16) * 16 if B > 1 else 0) if config.operands_1 == 'aligned' and not {PART_4} else stride4.v"
+    ),
+    "operands.stride3.v_stream_1": (
+        f"(G * cdiv(E, 16) * 16 if J > 1 else 0) if config.operands_1 == 'aligned' and not {PART_4} else stride3.v"
+    ),
+    "operands.stride2.v_stream_1": (
+        f"(cdiv(E, 16) * 16 if G > 1 else 0) if config.operands_1 == 'aligned' and not {PART_4} else stride2.v"
+    ),
+    "operands.stride1.v_stream_1": (
+        f"(1 if cdiv(E, 16) * 16 > 1 else 0) if config.operands_1 == 'aligned' and not {PART_4} else stride1.v"
+    ),
+    "stream.rows_stream_1": "max(I * R, 1)",
+    "stream.columns_stream_1": "max(J, 1)",
+    "stream.head_multiple_stream_1": (
+        "8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0"
+        " and operands.stride4.q_stream_1 % 8 == 0 and operands.stride3.q_stream_1 % 8 == 0"
+        " and operands.stride2.q_stream_1 % 8 == 0 and operands.stride4.k_stream_1 % 8 == 0"
+        " and operands.stride3.k_stream_1 % 8 == 0 and operands.stride2.k_stream_1 % 8 == 0"
+        " and operands.stride4.do_stream_1 % 8 == 0 and operands.stride3.do_stream_1 % 8 == 0"
+        " and operands.stride2.do_stream_1 % 8 == 0 and operands.stride4.v_stream_1 % 8 == 0"
+        " and operands.stride3.v_stream_1 % 8 == 0 and operands.stride2.v_stream_1 % 8 == 0 else 1"
+    ),
+    "stream.width_stream_1": "max(next_power_of_2(D), 16)",
+    "stream.query_bytes_stream_1": STREAM_QUERY_BYTES_STREAM_1,
+    "stream.key_bytes_stream_1": (
+        "main_tile(D, 16) * 2 + rest_tile(D, 16) * 2 + main_tile(E, 16) * 2 + rest_tile(E, 16) * 2 +"
+        f" max(next_power_of_2(D), 16) * 2 - {PART_5}"
+    ),
+    "stream.allows_tma_stream_1": (
+        "gpu.tma and operands.aligned.k_stream_1 and operands.stride1.k_stream_1 == 1 and D > 0"
+        " and describable(256, operands.stride3.k_stream_1, bytes.k)"
+        " and operands.stride4.k_stream_1 * bytes.k % 16 == 0 and operands.stride2.k_stream_1 * bytes.k % 16 == 0"
+        " and (operands.span.k_stream_1 + 256 * operands.stride3.k_stream_1) * bytes.k < 17179869184"
+        " and (operands.span.k_stream_1 * bytes.k >= 262144 or gpu.capability <= 90)"
+        " and operands.aligned.v_stream_1 and operands.stride1.v_stream_1 == 1 and E > 0"
+        " and describable(256, operands.stride3.v_stream_1, bytes.v)"
+        " and operands.stride4.v_stream_1 * bytes.v % 16 == 0 and operands.stride2.v_stream_1 * bytes.v % 16 == 0"
+        " and (operands.span.v_stream_1 + 256 * operands.stride3.v_stream_1) * bytes.v < 17179869184"
+        " and (operands.span.v_stream_1 * bytes.v >= 262144 or gpu.capability <= 90)"
+    ),
+    "stream.staged_bytes_stream_1": "stream.key_bytes_stream_1",
+    "stream.works_stream_1": "tiles(I * R, tile.i_1) * tiles(B, 1) * tiles(G, 1) * split.j_1",
+    "stream.redo_launch_stream_1": (
+        "(causal or given.window or given.ahead) and I > 1 and given.window"
+        f" and {MAX} * split.j_1 * config.warps_1 > 8 * gpu.sms"
+    ),
+    "first_row.part0_stream_1": "min(J, J + 1 - I) if causal else J",
+    "first_row.part1_stream_1": (
+        "min(first_row.part0_stream_1, 1024 + J + 1 - I) if given.ahead else first_row.part0_stream_1"
+    ),
+    "first_row.part2_stream_1": (
+        "max(min(first_row.part1_stream_1, -2147483647) if not want_dq else first_row.part1_stream_1, 0)"
+    ),
+    "stream.first_row_sees_stream_1": (
+        "max(min(first_row.part2_stream_1 - min(max(0, J + 1 - I - 1024) if given.window"
+        " else 0, first_row.part2_stream_1), stream.columns_stream_1), 1)"
+    ),
+    "middle_row.part0_stream_1": "max(stream.rows_stream_1 // max(R, 1) - 1, 0) // 2",
+    "middle_row.part1_stream_1": "J + middle_row.part0_stream_1 + 1 - I",
+    "middle_row.part2_stream_1": "min(J, middle_row.part1_stream_1) if causal else J",
+    "middle_row.part3_stream_1": (
+        "min(middle_row.part2_stream_1, 1024 + J + middle_row.part0_stream_1 + 1 - I) if given.ahead"
+        " else middle_row.part2_stream_1"
+    ),
+    "middle_row.part4_stream_1": (
+        "max(min(middle_row.part3_stream_1, -2147483647) if not want_dq else middle_row.part3_stream_1, 0)"
+    ),
+    "stream.middle_row_sees_stream_1": (
+        "max(min(middle_row.part4_stream_1 - min(max(0, middle_row.part1_stream_1 - 1024) if given.window"
+        " else 0, middle_row.part4_stream_1), stream.columns_stream_1), 1)"
+    ),
+    "last_row.part0_stream_1": "max(stream.rows_stream_1 // max(R, 1) - 1, 0)",
+    "last_row.part1_stream_1": "J + last_row.part0_stream_1 + 1 - I",
+    "last_row.part2_stream_1": "min(J, last_row.part1_stream_1) if causal else J",
+    "last_row.part3_stream_1": (
+        "min(last_row.part2_stream_1, 1024 + J + last_row.part0_stream_1 + 1 - I) if given.ahead"
+        " else last_row.part2_stream_1"
+    ),
+    "last_row.part4_stream_1": (
+        "max(min(last_row.part3_stream_1, -2147483647) if not want_dq else last_row.part3_stream_1, 0)"
+    ),
+    "stream.last_row_sees_stream_1": (
+        "max(min(last_row.part4_stream_1 - min(max(0, last_row.part1_stream_1 - 1024) if given.window"
+        " else 0, last_row.part4_stream_1), stream.columns_stream_1), 1)"
+    ),
+    "stream.mean_seen_stream_1": (
+        "(stream.first_row_sees_stream_1 + stream.middle_row_sees_stream_1 + stream.last_row_sees_stream_1 +"
+        " stream.middle_row_sees_stream_1) // 4"
+    ),
+    "stream.most_seen_stream_1": (
+        "max(stream.first_row_sees_stream_1, stream.middle_row_sees_stream_1, stream.last_row_sees_stream_1)"
+    ),
+    "estimate.part0_stream_1": f"not {PART}",
+    "estimate.part1_stream_1": "float(B * I) * float(G * R)",
+    "estimate.part2_stream_1": "B * I * G * R",
+    "estimate.part3_stream_1": f"not {PART_2}",
+    "estimate.part4_stream_1": f"not {PART_3}",
+    "estimate.part5_stream_1": "float(B * J) * float(G)",
+    "estimate.part6_stream_1": f"not {PART_4}",
+    "estimate.part7_stream_1": (
+        "0 if operands.aligned.q_stream_1 and operands.stride1.q_stream_1 == 1"
+        " and (operands.stride4.q_stream_1 % 16 == 0 and operands.stride3.q_stream_1 % 16 == 0"
+        " and operands.stride2.q_stream_1 % 16 == 0 and D % 16 == 0 or stream.head_multiple_stream_1 > 1) else 1"
+    ),
+    "estimate.part8_stream_1": (
+        "0 if operands.aligned.do_stream_1 and operands.stride1.do_stream_1 == 1"
+        " and (operands.stride4.do_stream_1 % 16 == 0 and operands.stride3.do_stream_1 % 16 == 0"
+        " and operands.stride2.do_stream_1 % 16 == 0 and E % 16 == 0 or stream.head_multiple_stream_1 > 1) else 1"
+    ),
+    "estimate.part9_stream_1": (
+        "fitted.stream_program + float(tile.i_1) *"
+        " (float(main_tile(D, 16) * estimate.part7_stream_1 + rest_tile(D, 16) * estimate.part7_stream_1 +"
+        " main_tile(E, 16) * estimate.part8_stream_1 + rest_tile(E, 16) * estimate.part8_stream_1) *"
+        " fitted.stream_narrow + 0.0 + float(stream.width_stream_1) * fitted.stream_store) / rate.lanes + 0.0 *"
+        " fitted.stream_search"
+    ),
+    "estimate.part10_stream_1": "tiles(B, 1) * tiles(G, 1)",
+    "estimate.part11_stream_1": "max(estimate.part10_stream_1 * tiles(stream.rows_stream_1, tile.i_1), 1) * split.j_1",
+    "estimate.part12_stream_1": "min(tile.i_1, stream.rows_stream_1) // max(R, 1)",
+    "estimate.part13_stream_1": (
+        "estimate.part12_stream_1 if stream.most_seen_stream_1 < stream.columns_stream_1 else 0"
+    ),
+    "estimate.part14_stream_1": (
+        "cdiv(min(stream.most_seen_stream_1 + estimate.part13_stream_1, stream.columns_stream_1), tile.j_1)"
+    ),
+    "estimate.part15_stream_1": (
+        "max(min((float(stream.mean_seen_stream_1) +"
+        " float(max(estimate.part12_stream_1, tile.j_1) + estimate.part13_stream_1) / 2.0) / float(tile.j_1),"
+        " float(estimate.part14_stream_1)) / float(split.j_1), 1.0)"
+        f" if stream.mean_seen_stream_1 + 64 < stream.most_seen_stream_1 else {FLOAT}"
+    ),
+    "estimate.part16_stream_1": (
+        "max(((max(float(estimate.part11_stream_1) / float(gpu.sms), 1.0)"
+        " if stream.mean_seen_stream_1 + 64 < stream.most_seen_stream_1"
+        " else float(cdiv(estimate.part11_stream_1, gpu.sms))) +"
+        " (fitted.stream_imbalance if stream.mean_seen_stream_1 + 64 < stream.most_seen_stream_1 else 0.0)) *"
+        f" estimate.part15_stream_1, {FLOAT})"
+    ),
+    "estimate.part17_stream_1": "gpu.capability >= 90 and tile.i_1 >= 64 and config.warps_1 >= 4",
+    "estimate.part18_stream_1": (
+        f"float(2 * tile.i_1 * (max(tile.j_1, 32 + tile.j_1 // 2) * {PART_6} + tile.j_1 *"
+        " max(next_power_of_2(D), 16))) / rate.mma *"
+        " (fitted.stream_wgmma if estimate.part17_stream_1 else fitted.stream_mma_sync)"
+    ),
+    "estimate.part19_stream_1": ESTIMATE_PART19_STREAM_1,
+    "estimate.part20_stream_1": (
+        "(float(tile.i_1 * tile.j_1) * (float(1 +"
+        " (36 + (17 if given.seed else 0) + (7 if given.slope else 1) if given.cap"
+        " else 14 + (17 if given.seed else 0) +"
+        " (6 + (20 if given.cap else 1) if given.slope else 20 if given.cap else 1))) * fitted.stream_score +"
+        " float(3 + (1 if given.window else 0) + 1) * fitted.stream_mask *"
+        " min((2.0 if stream.most_seen_stream_1 < stream.columns_stream_1 else 1.0) / estimate.part15_stream_1, 1.0) +"
+        " 1.0 + 0.0 * fitted.stream_softmax) + float(tile.i_1 * stream.width_stream_1) +"
+        " float(config.warps_1 * gpu.warp_size) *"
+        " (fitted.stream_step + fitted.stream_prologue / estimate.part15_stream_1) +"
+        " (0.0 if config.loads_1 == 'tma' else float(tile.j_1 * estimate.part19_stream_1) * fitted.stream_pointers)) /"
+        " rate.lanes"
+    ),
+    "estimate.part21_stream_1": (
+        "0 if operands.aligned.k_stream_1 and operands.stride1.k_stream_1 == 1"
+        " and (operands.stride4.k_stream_1 % 16 == 0 and operands.stride3.k_stream_1 % 16 == 0"
+        " and operands.stride2.k_stream_1 % 16 == 0 and D % 16 == 0 or stream.head_multiple_stream_1 > 1) else 1"
+    ),
+    "estimate.part22_stream_1": (
+        "0 if operands.aligned.v_stream_1 and operands.stride1.v_stream_1 == 1"
+        " and (operands.stride4.v_stream_1 % 16 == 0 and operands.stride3.v_stream_1 % 16 == 0"
+        " and operands.stride2.v_stream_1 % 16 == 0 and E % 16 == 0 or stream.head_multiple_stream_1 > 1) else 1"
+    ),
+    "estimate.part23_stream_1": (
+        "main_tile(D, 16) * estimate.part21_stream_1 + rest_tile(D, 16) * estimate.part21_stream_1 + main_tile(E, 16)"
+        " * estimate.part22_stream_1 + rest_tile(E, 16) * estimate.part22_stream_1"
+    ),
+    "estimate.part24_stream_1": (
+        "estimate.part23_stream_1 + -(estimate.part23_stream_1 if config.loads_1 == 'tma' else 0)"
+    ),
+    "estimate.part25_stream_1": (
+        "float(tile.j_1) * (float(estimate.part24_stream_1) * fitted.stream_narrow + float(tile.i_1) * 0.0) /"
+        " rate.lanes"
+    ),
+    "estimate.part26_stream_1": (
+        "0.0 * (fitted.stream_computed_wgmma if estimate.part17_stream_1 else fitted.stream_computed) / rate.lanes"
+    ),
+    "estimate.part27_stream_1": "max(16 * config.warps_1 // tile.i_1, 1)",
+    "estimate.part28_stream_1": (
+        "float((tile.i_1 * ((stream.width_stream_1 + tile.j_1 + tile.j_1 // 2) *"
+        " (estimate.part27_stream_1 if estimate.part17_stream_1 else 1) +"
+        " (0 if estimate.part17_stream_1 else min(stream.query_bytes_stream_1 * estimate.part27_stream_1 // 4, 96 *"
+        " config.warps_1 * gpu.warp_size // tile.i_1))) + tile.j_1 *"
+        " (2 * estimate.part24_stream_1 + (0 if config.loads_1 == 'tma' else stream.staged_bytes_stream_1 // 8))) //"
+        " (config.warps_1 * gpu.warp_size) + (66 if estimate.part17_stream_1 else 48))"
+    ),
+    "estimate.part29_stream_1": (
+        "min(float(config.registers_1), rate.registers // float(config.warps_1 * gpu.warp_size))"
+    ),
+    "estimate.part30_stream_1": (
+        "max(estimate.part28_stream_1 - (estimate.part29_stream_1 + (32.0 if config.registers_1 <= 168 else 0.0)),"
+        " 0.0) * float(config.warps_1 * gpu.warp_size) * fitted.stream_spill / rate.lanes"
+    ),
+    "estimate.part31_stream_1": (
+        "max(min(min(float((gpu.shared_bytes + 1024) //"
+        " (tile.i_1 * stream.query_bytes_stream_1 + tile.j_1 *"
+        " (max(config.stages_1 - 1, 1) + (1 if estimate.part17_stream_1 else 0)) * stream.staged_bytes_stream_1 +"
+        " 1024)), rate.registers // 4.0 // (float(gpu.warp_size) *"
+        " min(estimate.part28_stream_1, estimate.part29_stream_1)) * 4.0 // float(config.warps_1)), rate.threads //"
+        " float(config.warps_1 * gpu.warp_size)), 1.0)"
+    ),
+    "estimate.part32_stream_1": (
+        "max(float(estimate.part11_stream_1) / (estimate.part31_stream_1 * float(gpu.sms)), 1.0)"
+        " if stream.mean_seen_stream_1 + 64 < stream.most_seen_stream_1"
+        " else cdiv(float(estimate.part11_stream_1), estimate.part31_stream_1 * float(gpu.sms))"
+    ),
+    "estimate.part33_stream_1": (
+        "float(tile.j_1 * estimate.part19_stream_1) * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2"
+    ),
+    "estimate.part34_stream_1": (
+        "overlapped((0.0 + estimate.part18_stream_1 + estimate.part20_stream_1 + estimate.part25_stream_1 +"
+        " estimate.part26_stream_1 + estimate.part30_stream_1) * 4.0 / float(min(config.warps_1, 4)) *"
+        " fitted.stream_alone + fitted.stream_step_latency, fitted.stream_load_latency * 1.0 /"
+        " float(1 if estimate.part24_stream_1 > 0 else max(config.stages_1 - 1, 1)) + estimate.part33_stream_1) + 0.0"
+    ),
+    "estimate.part35_stream_1": (
+        "float(estimate.part10_stream_1 * (stream.rows_stream_1 *"
+        " (estimate.part19_stream_1 + stream.width_stream_1 * (4 * split.j_1 if split.j_1 > 1 else 2)) +"
+        " min(stream.most_seen_stream_1 + stream.rows_stream_1, stream.columns_stream_1) * estimate.part19_stream_1))"
+        " / rate.memory"
+    ),
+    "estimate.part36_stream_1": ESTIMATE_PART36_STREAM_1,
+    "estimate.part37_stream_1": "fit(D, min(config.merge_1, 16384 // estimate.part36_stream_1))",
+    "estimate.part38_stream_1": "fit(8, estimate.part36_stream_1 * estimate.part37_stream_1 // 1024)",
+    "estimate.part39_stream_1": (
+        "float(min(estimate.part2_stream_1 * D * split.j_1, split.j_1 * B * I * G * R * D) * 4)"
+    ),
+    "estimate.part40_stream_1": "tiles(B, 1) * tiles(I, 1) * tiles(G * R, 1) * tiles(D, estimate.part37_stream_1)",
+    "estimate.part41_stream_1": "float(max(D, 1)) / float(cdiv(max(D, 1), estimate.part37_stream_1))",
+    "estimate.part42_stream_1": "float(max(G * R, 1))",
+    "estimate.part43_stream_1": "float(max(I, 1)) / float(max(I, 1))",
+    "estimate.part44_stream_1": (
+        "1.0 * estimate.part41_stream_1 * (estimate.part42_stream_1 / estimate.part42_stream_1) *"
+        " estimate.part43_stream_1"
+    ),
+    "estimate.part45_stream_1": "estimate.part44_stream_1 * float(max(split.j_1, 1)) * 4.0",
+    "estimate.part46_stream_1": (
+        "gcd(16, stride4.partial_sum_stream_1, stride3.partial_sum_stream_1, stride2.partial_sum_stream_1,"
+        " stride1.partial_sum_stream_1, split.j_1)"
+    ),
+    "estimate.part47_stream_1": (
+        "gcd(16, stride5.partial_sum_stream_1, stride4.partial_sum_stream_1, stride2.partial_sum_stream_1,"
+        " stride1.partial_sum_stream_1, I)"
+    ),
+    "estimate.part48_stream_1": (
+        "gcd(16, stride5.partial_sum_stream_1, stride4.partial_sum_stream_1, stride3.partial_sum_stream_1,"
+        " stride1.partial_sum_stream_1, G * R)"
+    ),
+    "estimate.part49_stream_1": (
+        "gcd(16, stride5.partial_sum_stream_1, stride4.partial_sum_stream_1, stride3.partial_sum_stream_1,"
+        " stride2.partial_sum_stream_1, D)"
+    ),
+    "estimate.part50_stream_1": (
+        "max(min(min(1 if estimate.part46_stream_1 < 16 else estimate.part46_stream_1, 16, 4)"
+        " if stride5.partial_sum_stream_1 == 1 else 1, estimate.part36_stream_1),"
+        " min(min(1 if estimate.part47_stream_1 < 16 else estimate.part47_stream_1, 16, 4)"
+        " if stride3.partial_sum_stream_1 == 1 else 1, 1),"
+        " min(min(1 if estimate.part48_stream_1 < 16 else estimate.part48_stream_1, 16, 4)"
+        " if stride2.partial_sum_stream_1 == 1 else 1, 1),"
+        " min(min(1 if estimate.part49_stream_1 < 16 else estimate.part49_stream_1, 16, 4)"
+        " if stride1.partial_sum_stream_1 == 1 else 1, estimate.part37_stream_1))"
+    ),
+    "estimate.part51_stream_1": (
+        "max(min(estimate.part50_stream_1, estimate.part36_stream_1 * estimate.part37_stream_1 //"
+        " (estimate.part38_stream_1 * gpu.warp_size)), 1)"
+    ),
+    "estimate.part52_stream_1": (
+        "cdiv(estimate.part38_stream_1 * gpu.warp_size * estimate.part51_stream_1, estimate.part37_stream_1)"
+    ),
+    "estimate.part53_stream_1": (
+        "cdiv(estimate.part37_stream_1, min(estimate.part38_stream_1 * gpu.warp_size,"
+        " cdiv(estimate.part37_stream_1, estimate.part51_stream_1))) * cdiv(1, min(1, estimate.part52_stream_1)) *"
+        " cdiv(1, min(1, estimate.part52_stream_1))"
+    ),
+    "estimate.part54_stream_1": f"estimate.part53_stream_1 * cdiv(estimate.part36_stream_1, {MIN})",
+    "estimate.part55_stream_1": (
+        "16.0 + (0.0 + (1.0 if estimate.part50_stream_1 > 1 else fitted.nest_scalar_registers) *"
+        " float(estimate.part54_stream_1) + 0.0 + fitted.nest_registers *"
+        " float(max(estimate.part54_stream_1, estimate.part53_stream_1))) + 1.0"
+    ),
+    "estimate.part56_stream_1": (
+        "min(min(estimate.part55_stream_1, 255.0), rate.registers / float(estimate.part38_stream_1 * gpu.warp_size))"
+    ),
+    "estimate.part57_stream_1": (
+        "(0.0 + 1.0 * (0.0 + estimate.part45_stream_1 *"
+        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.j_1, 1))"
+        " if stride5.partial_sum_stream_1 == 1 else 1.0), estimate.part43_stream_1"
+        " if stride3.partial_sum_stream_1 == 1 else 1.0), estimate.part42_stream_1 / estimate.part42_stream_1 *"
+        " (estimate.part43_stream_1 if estimate.part42_stream_1 / estimate.part42_stream_1 >="
+        " float(stride3.partial_sum_stream_1) else 1.0) if stride2.partial_sum_stream_1 == 1 else 1.0),"
+        " estimate.part41_stream_1 * (estimate.part42_stream_1 / estimate.part42_stream_1"
+        " if estimate.part41_stream_1 >= float(stride2.partial_sum_stream_1) else 1.0)"
+        " if stride1.partial_sum_stream_1 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
+        " (estimate.part44_stream_1 * 2.0 * (1.0 + fitted.nest_store_run /"
+        " (max(max(max(1.0, estimate.part43_stream_1 if stride3.dq == 1 else 1.0), estimate.part42_stream_1 /"
+        " estimate.part42_stream_1 * (estimate.part43_stream_1"
+        " if estimate.part42_stream_1 / estimate.part42_stream_1 >= float(stride3.dq) else 1.0)"
+        " if stride2.dq == 1 else 1.0), estimate.part41_stream_1 *"
+        " (estimate.part42_stream_1 / estimate.part42_stream_1 if estimate.part41_stream_1 >= float(stride2.dq)"
+        " else 1.0) if stride1.dq == 1 else 1.0) * 2.0)) if want_dq else 0.0)) + fitted.nest_spill_bytes *"
+        " ((estimate.part55_stream_1 - estimate.part56_stream_1) * float(estimate.part38_stream_1 * gpu.warp_size) *"
+        " 1.0)) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part58_stream_1": (
+        "float(cdiv(estimate.part40_stream_1, gpu.sms)) * estimate.part57_stream_1 / rate.clock"
+    ),
+    "estimate.part59_stream_1": ESTIMATE_PART59_STREAM_1,
+    "estimate.part60_stream_1": ESTIMATE_PART60_STREAM_1,
+    "estimate.part61_stream_1": ESTIMATE_PART61_STREAM_1,
+    "estimate.part62_stream_1": (
+        "max(min(min(1 if estimate.part59_stream_1 < 16 else estimate.part59_stream_1, 16, 8) if stride3.dq == 1"
+        " else 1, 1), min(min(1 if estimate.part60_stream_1 < 16 else estimate.part60_stream_1, 16, 8)"
+        " if stride2.dq == 1 else 1, 1), min(min(1 if estimate.part61_stream_1 < 16"
+        " else estimate.part61_stream_1, 16, 8) if stride1.dq == 1 else 1, estimate.part37_stream_1))"
+    ),
+    "estimate.part63_stream_1": (
+        "min(estimate.part36_stream_1, cdiv(gpu.warp_size * estimate.part51_stream_1, estimate.part37_stream_1))"
+    ),
+    "estimate.part64_stream_1": (
+        "fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue *"
+        " float(estimate.part53_stream_1 + estimate.part54_stream_1 * 3) +"
+        " (0.0 + fitted.nest_access * float(cdiv(estimate.part54_stream_1, estimate.part50_stream_1)) / 1.0 +"
+        " ((fitted.nest_access * float(cdiv(estimate.part53_stream_1, estimate.part62_stream_1)) +"
+        " (0.0 if min(estimate.part62_stream_1,"
+        " cdiv(estimate.part37_stream_1, estimate.part38_stream_1 * gpu.warp_size)) == estimate.part51_stream_1"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part53_stream_1))) / 1.0"
+        " if want_dq else 0.0)) + (0.0 + float(estimate.part53_stream_1) *"
+        " (fitted.nest_shuffle * log2(float(estimate.part63_stream_1)) +"
+        f" (fitted.nest_across_warps if {MIN} > estimate.part63_stream_1 else 0.0)) * 1.0) + 0.0))"
+    ),
+    "estimate.part65_stream_1": (
+        "float(cdiv(estimate.part40_stream_1, gpu.sms) * estimate.part38_stream_1 * gpu.warp_size) *"
+        " estimate.part64_stream_1 / rate.lanes / rate.clock"
+    ),
+    "estimate.part66_stream_1": (
+        "max(float(cdiv(estimate.part40_stream_1, gpu.sms)) /"
+        " max(min(min(min(rate.registers / estimate.part56_stream_1, rate.threads) /"
+        " float(estimate.part38_stream_1 * gpu.warp_size), float(gpu.shared_bytes) /"
+        " max(0.0 * (0.0 + estimate.part45_stream_1), 1.0)), 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part67_stream_1": ESTIMATE_PART67_STREAM_1,
+    "estimate.part68_stream_1": "float(estimate.part40_stream_1) * fitted.nest_dispatch / rate.clock",
+    "fitted.stream_tail": "0.83",
+    "fitted.stream_program": "1800.0",
+    "fitted.stream_narrow": "123.0",
+    "fitted.stream_store": "65.1",
+    "fitted.stream_wgmma": "1.35",
+    "fitted.stream_mma_sync": "4.79",
+    "fitted.stream_step": "55.0",
+    "fitted.stream_prologue": "770.0",
+    "fitted.stream_pointers": "0.534",
+    "fitted.stream_computed_wgmma": "8.7",
+    "fitted.stream_computed": "4.37",
+    "fitted.stream_spill": "14.1",
+    "fitted.stream_l2": "0.514",
+    "fitted.stream_alone": "0.523",
+    "fitted.stream_step_latency": "714.0",
+    "fitted.stream_load_latency": "1130.0",
+    "launch.elements_looped_1": LAUNCH_ELEMENTS_LOOPED_1,
+    "estimate.part0_looped_1": "B * I * G * R",
+    "estimate.part1_looped_1": "float(estimate.part0_looped_1 * D * 2)",
+    "estimate.part2_looped_1": "float(min(B * G * R * D * J, B * J * G * D) * 2)",
+    "estimate.part3_looped_1": "gcd(16, stride2.slope if given.slope else 0, G * R)",
+    "estimate.part4_looped_1": (
+        "min(min(1 if estimate.part3_looped_1 < 16 else estimate.part3_looped_1, 16, 4) if stride1.slope == 1"
+        " else 1, tile.h_looped_1)"
+    ),
+    "estimate.part5_looped_1": "gcd(16, stride4.q, stride2.q, stride1.q, I)",
+    "estimate.part6_looped_1": ESTIMATE_PART6_LOOPED_1,
+    "estimate.part7_looped_1": "max(estimate.part6_looped_1 if estimate.part6_looped_1 < 16 else 1, 1)",
+    "estimate.part8_looped_1": "gcd(16, stride4.q, stride3.q, stride1.q, G * R)",
+    "estimate.part9_looped_1": "gcd(16, stride4.q, stride3.q, stride2.q, D)",
+    "estimate.part10_looped_1": (
+        "max(min(min(estimate.part7_looped_1 if estimate.part5_looped_1 < 16 else estimate.part5_looped_1, 16, 8)"
+        " if stride3.q == 1 else 1, tile.i_looped_1),"
+        " min(min(estimate.part7_looped_1 if estimate.part8_looped_1 < 16 else estimate.part8_looped_1, 16, 8)"
+        " if stride2.q == 1 else 1, tile.h_looped_1),"
+        " min(min(estimate.part7_looped_1 if estimate.part9_looped_1 < 16 else estimate.part9_looped_1, 16, 8)"
+        " if stride1.q == 1 else 1, tile.d_looped_1))"
+    ),
+    "estimate.part11_looped_1": (
+        f"max(min(estimate.part10_looped_1, {LAUNCH_ELEMENTS_LOOPED_1} // (config.warps_looped_1 * gpu.warp_size)), 1)"
+    ),
+    "estimate.part12_looped_1": (
+        "cdiv(tile.h_looped_1, min(tile.h_looped_1,"
+        " cdiv(config.warps_looped_1 * gpu.warp_size * estimate.part11_looped_1, tile.d_looped_1)))"
+    ),
+    "estimate.part13_looped_1": "gcd(16, stride3.lse, stride1.lse, G * R)",
+    "estimate.part14_looped_1": (
+        "max(min(min(1 if estimate.part13_looped_1 < 16 else estimate.part13_looped_1, 16, 4)"
+        f" if stride2.lse == 1 else 1, tile.h_looped_1), min({MIN_2} if stride1.lse == 1 else 1, tile.i_looped_1))"
+    ),
+    "estimate.part15_looped_1": (
+        "cdiv(tile.i_looped_1, min(tile.i_looped_1,"
+        " cdiv(config.warps_looped_1 * gpu.warp_size * estimate.part11_looped_1, tile.j_looped_1 * tile.h_looped_1 *"
+        " tile.d_looped_1)))"
+    ),
+    "estimate.part16_looped_1": "gcd(16, stride3.delta, stride2.delta, G * R)",
+    "estimate.part17_looped_1": (
+        f"max(min({MIN_3} if stride2.delta == 1 else 1, tile.i_looped_1),"
+        " min(min(1 if estimate.part16_looped_1 < 16 else estimate.part16_looped_1, 16, 4) if stride1.delta == 1"
+        " else 1, tile.h_looped_1))"
+    ),
+    "estimate.part18_looped_1": (
+        "min(config.warps_looped_1 * gpu.warp_size, cdiv(tile.d_looped_1, estimate.part11_looped_1))"
+    ),
+    "estimate.part19_looped_1": (
+        "cdiv(tile.d_looped_1, estimate.part18_looped_1) * estimate.part12_looped_1 * estimate.part15_looped_1"
+    ),
+    "estimate.part20_looped_1": "gcd(16, stride4.k, stride2.k, stride1.k, J)",
+    "estimate.part21_looped_1": "gcd(16, stride4.k, stride3.k, stride2.k, D)",
+    "estimate.part22_looped_1": (
+        "max(min(min(estimate.part7_looped_1 if estimate.part20_looped_1 < 16 else estimate.part20_looped_1, 16, 8)"
+        " if stride3.k == 1 else 1, tile.j_looped_1),"
+        " min(min(estimate.part7_looped_1 if estimate.part21_looped_1 < 16 else estimate.part21_looped_1, 16, 8)"
+        " if stride1.k == 1 else 1, tile.d_looped_1))"
+    ),
+    "estimate.part23_looped_1": (
+        "min(tile.j_looped_1, cdiv(config.warps_looped_1 * gpu.warp_size * estimate.part11_looped_1, tile.h_looped_1 *"
+        " tile.d_looped_1))"
+    ),
+    "estimate.part24_looped_1": (
+        "cdiv(tile.d_looped_1, estimate.part18_looped_1) * estimate.part12_looped_1 *"
+        " cdiv(tile.j_looped_1, estimate.part23_looped_1)"
+    ),
+    "estimate.part25_looped_1": (
+        "(0.5 if estimate.part22_looped_1 > 1 else fitted.nest_scalar_registers) * float(estimate.part24_looped_1)"
+    ),
+    "estimate.part26_looped_1": ESTIMATE_PART26_LOOPED_1,
+    "estimate.part27_looped_1": "gcd(16, stride4.do, stride3.do, stride1.do, G * R)",
+    "estimate.part28_looped_1": ESTIMATE_PART28_LOOPED_1,
+    "estimate.part29_looped_1": (
+        "max(min(min(estimate.part7_looped_1 if estimate.part26_looped_1 < 16 else estimate.part26_looped_1, 16, 8)"
+        " if stride3.do == 1 else 1, tile.i_looped_1),"
+        " min(min(estimate.part7_looped_1 if estimate.part27_looped_1 < 16 else estimate.part27_looped_1, 16, 8)"
+        " if stride2.do == 1 else 1, tile.h_looped_1),"
+        " min(min(estimate.part7_looped_1 if estimate.part28_looped_1 < 16 else estimate.part28_looped_1, 16, 8)"
+        " if stride1.do == 1 else 1, tile.e_looped_1))"
+    ),
+    "estimate.part30_looped_1": (
+        "min(config.warps_looped_1 * gpu.warp_size, cdiv(tile.e_looped_1, estimate.part11_looped_1))"
+    ),
+    "estimate.part31_looped_1": (
+        "cdiv(tile.e_looped_1, estimate.part30_looped_1) * estimate.part12_looped_1 * estimate.part15_looped_1"
+    ),
+    "estimate.part32_looped_1": "gcd(16, stride4.v, stride2.v, stride1.v, J)",
+    "estimate.part33_looped_1": "gcd(16, stride4.v, stride3.v, stride2.v, E)",
+    "estimate.part34_looped_1": (
+        "max(min(min(estimate.part7_looped_1 if estimate.part32_looped_1 < 16 else estimate.part32_looped_1, 16, 8)"
+        " if stride3.v == 1 else 1, tile.j_looped_1),"
+        " min(min(estimate.part7_looped_1 if estimate.part33_looped_1 < 16 else estimate.part33_looped_1, 16, 8)"
+        " if stride1.v == 1 else 1, tile.e_looped_1))"
+    ),
+    "estimate.part35_looped_1": (
+        "cdiv(tile.e_looped_1, estimate.part30_looped_1) * estimate.part12_looped_1 *"
+        " cdiv(tile.j_looped_1, estimate.part23_looped_1)"
+    ),
+    "estimate.part36_looped_1": (
+        "16.0 + (0.0 + ((1.0 if estimate.part4_looped_1 > 1 else fitted.nest_scalar_registers) *"
+        " float(estimate.part12_looped_1) if given.slope else 0.0) +"
+        f" (1.0 if estimate.part14_looped_1 > 1 else fitted.nest_scalar_registers) * {FLOAT_2} + {PART_7} +"
+        f" (1.0 if estimate.part17_looped_1 > 1 else fitted.nest_scalar_registers) * {FLOAT_2} + 0.0 +"
+        " fitted.nest_registers * float(max(estimate.part12_looped_1, estimate.part12_looped_1 *"
+        " estimate.part15_looped_1, 1, estimate.part19_looped_1))) +"
+        " max(max(0.0 + (0.5 if estimate.part10_looped_1 > 1 else fitted.nest_scalar_registers) *"
+        f" float(estimate.part19_looped_1) + estimate.part25_looped_1 + {FLOAT_3} + fitted.nest_registers *"
+        " float(max(estimate.part19_looped_1, estimate.part24_looped_1)), 0.0 +"
+        " (0.5 if estimate.part29_looped_1 > 1 else fitted.nest_scalar_registers) * float(estimate.part31_looped_1) +"
+        " (0.5 if estimate.part34_looped_1 > 1 else fitted.nest_scalar_registers) * float(estimate.part35_looped_1) +"
+        " float(estimate.part35_looped_1 * estimate.part15_looped_1) + fitted.nest_registers *"
+        f" float(max(estimate.part31_looped_1, estimate.part35_looped_1))), 0.0 + estimate.part25_looped_1 + {FLOAT_3}"
+        " + fitted.nest_registers * float(estimate.part24_looped_1))"
+    ),
+    "estimate.part37_looped_1": (
+        "min(min(estimate.part36_looped_1, 255.0), rate.registers / float(config.warps_looped_1 * gpu.warp_size))"
+    ),
+    "estimate.part38_looped_1": "config.stages_looped_1 if estimate.part11_looped_1 > 1 else 1",
+    "estimate.part39_looped_1": "float(max(D, 1)) / float(cdiv(max(D, 1), tile.d_looped_1))",
+    "estimate.part40_looped_1": "float(max(G * R, 1)) / float(cdiv(max(G * R, 1), tile.h_looped_1))",
+    "estimate.part41_looped_1": "float(max(I, 1)) / float(cdiv(max(I, 1), tile.i_looped_1))",
+    "estimate.part42_looped_1": (
+        "1.0 * estimate.part39_looped_1 * estimate.part40_looped_1 * estimate.part41_looped_1 * 2.0"
+    ),
+    "estimate.part43_looped_1": "float(max(J, 1)) / float(cdiv(max(J, 1), tile.j_looped_1))",
+    "estimate.part44_looped_1": (
+        "1.0 * estimate.part39_looped_1 * estimate.part40_looped_1 * estimate.part43_looped_1 * 2.0"
+    ),
+    "estimate.part45_looped_1": "float(max(E, 1)) / float(cdiv(max(E, 1), tile.e_looped_1))",
+    "estimate.part46_looped_1": (
+        "1.0 * estimate.part45_looped_1 * estimate.part40_looped_1 * estimate.part41_looped_1 * 2.0"
+    ),
+    "estimate.part47_looped_1": (
+        "1.0 * estimate.part45_looped_1 * estimate.part40_looped_1 * estimate.part43_looped_1 * 2.0"
+    ),
+    "estimate.part48_looped_1": "1.0 * estimate.part40_looped_1 * estimate.part41_looped_1 * 4.0",
+    "estimate.part49_looped_1": (
+        "max(min(min(min(rate.registers / estimate.part37_looped_1, rate.threads) /"
+        " float(config.warps_looped_1 * gpu.warp_size), float(gpu.shared_bytes) /"
+        " max(max(max(max(float(estimate.part38_looped_1 - 1) *"
+        " (0.0 + estimate.part42_looped_1 + estimate.part44_looped_1), float(estimate.part38_looped_1 - 1) *"
+        " (0.0 + estimate.part46_looped_1 + estimate.part47_looped_1)), 0.0 * (0.0 + estimate.part44_looped_1)), 0.0 *"
+        " (0.0 + (1.0 * estimate.part40_looped_1 * 4.0 if given.slope else 0.0) + estimate.part48_looped_1 +"
+        " (8.0 if given.seed else 0.0) + estimate.part48_looped_1)), 1.0)), 32.0), 1.0)"
+    ),
+    "estimate.part50_looped_1": (
+        "tiles(B, 1) * tiles(I, tile.i_looped_1) * tiles(G * R, tile.h_looped_1) * tiles(D, tile.d_looped_1)"
+    ),
+    "estimate.part51_looped_1": "float(estimate.part0_looped_1 * E * 2)",
+    "estimate.part52_looped_1": "float(min(B * G * R * J * E, B * J * G * E) * 2)",
+    "estimate.part53_looped_1": "float(B * G * R * 4)",
+    "estimate.part54_looped_1": "float(min(estimate.part0_looped_1, B * G * R * I) * 4)",
+    "estimate.part55_looped_1": "cdiv(J, tile.j_looped_1) * cdiv(D, tile.d_looped_1)",
+    "estimate.part56_looped_1": (
+        "estimate.part44_looped_1 * (1.0 + fitted.nest_load_run /"
+        " (max(max(1.0, estimate.part43_looped_1 if stride3.k == 1 else 1.0), estimate.part39_looped_1"
+        " if stride1.k == 1 else 1.0) * 2.0)) *"
+        " (fitted.nest_l1_hit if estimate.part2_looped_1 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0"
+    ),
+    "estimate.part57_looped_1": "cdiv(J, tile.j_looped_1) * cdiv(E, tile.e_looped_1)",
+    "estimate.part58_looped_1": (
+        "(0.0 + float(estimate.part55_looped_1) *"
+        " (0.0 + estimate.part42_looped_1 * (1.0 + fitted.nest_load_run /"
+        " (max(max(max(1.0, estimate.part41_looped_1 if stride3.q == 1 else 1.0), estimate.part40_looped_1 *"
+        " (estimate.part41_looped_1 if estimate.part40_looped_1 >= float(stride3.q) else 1.0) if stride2.q == 1"
+        " else 1.0), estimate.part39_looped_1 *"
+        " (estimate.part40_looped_1 if estimate.part39_looped_1 >= float(stride2.q) else 1.0) if stride1.q == 1"
+        " else 1.0) * 2.0)) * 1.0 / 1.0 + estimate.part56_looped_1) + float(estimate.part57_looped_1) *"
+        " (0.0 + estimate.part46_looped_1 * (1.0 + fitted.nest_load_run /"
+        " (max(max(max(1.0, estimate.part41_looped_1 if stride3.do == 1 else 1.0), estimate.part40_looped_1 *"
+        " (estimate.part41_looped_1 if estimate.part40_looped_1 >= float(stride3.do) else 1.0)"
+        " if stride2.do == 1 else 1.0), estimate.part45_looped_1 *"
+        " (estimate.part40_looped_1 if estimate.part45_looped_1 >= float(stride2.do) else 1.0)"
+        " if stride1.do == 1 else 1.0) * 2.0)) *"
+        " (fitted.nest_l1_hit if estimate.part51_looped_1 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
+        " estimate.part47_looped_1 * (1.0 + fitted.nest_load_run /"
+        " (max(max(1.0, estimate.part43_looped_1 if stride3.v == 1 else 1.0), estimate.part45_looped_1"
+        " if stride1.v == 1 else 1.0) * 2.0)) *"
+        " (fitted.nest_l1_hit if estimate.part52_looped_1 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0) +"
+        " float(cdiv(J, tile.j_looped_1)) * (0.0 + estimate.part56_looped_1) + 1.0 *"
+        " (0.0 + (1.0 * estimate.part40_looped_1 * 4.0 *"
+        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part40_looped_1 if stride1.slope == 1 else 1.0) * 4.0))"
+        " if given.slope else 0.0) * (fitted.nest_l1_hit"
+        " if estimate.part53_looped_1 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 + estimate.part48_looped_1 *"
+        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part40_looped_1 if stride2.lse == 1 else 1.0),"
+        " estimate.part41_looped_1 * (estimate.part40_looped_1 if estimate.part41_looped_1 >= float(stride2.lse)"
+        " else 1.0) if stride1.lse == 1 else 1.0) * 4.0)) *"
+        f" (fitted.nest_l1_hit if estimate.part54_looped_1 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 + {PART_8}"
+        f" * {PART_9} / 1.0 + estimate.part48_looped_1 *"
+        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part41_looped_1 if stride2.delta == 1 else 1.0),"
+        " estimate.part40_looped_1 * (estimate.part41_looped_1"
+        " if estimate.part40_looped_1 >= float(stride2.delta) else 1.0) if stride1.delta == 1 else 1.0) * 4.0)) *"
+        " (fitted.nest_l1_hit if float(estimate.part0_looped_1 * 4) <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
+        " (estimate.part42_looped_1 * (1.0 + fitted.nest_store_run /"
+        " (max(max(max(1.0, estimate.part41_looped_1 if stride3.dq == 1 else 1.0), estimate.part40_looped_1 *"
+        " (estimate.part41_looped_1 if estimate.part40_looped_1 >= float(stride3.dq) else 1.0)"
+        " if stride2.dq == 1 else 1.0), estimate.part39_looped_1 *"
+        " (estimate.part40_looped_1 if estimate.part39_looped_1 >= float(stride2.dq) else 1.0)"
+        " if stride1.dq == 1 else 1.0) * 2.0)) if want_dq else 0.0)) + fitted.nest_spill_bytes *"
+        " ((estimate.part36_looped_1 - estimate.part37_looped_1) * float(config.warps_looped_1 * gpu.warp_size) *"
+        " float(max(estimate.part55_looped_1, estimate.part57_looped_1, cdiv(J, tile.j_looped_1), 1)))) /"
+        " fitted.nest_sm_bytes"
+    ),
+    "estimate.part59_looped_1": (
+        "float(cdiv(estimate.part50_looped_1, gpu.sms)) * estimate.part58_looped_1 / rate.clock"
+    ),
+    "estimate.part60_looped_1": "estimate.part24_looped_1 * estimate.part15_looped_1 * (3 if want_dq else 0)",
+    "estimate.part61_looped_1": "estimate.part24_looped_1 * (1 if want_dq else 0)",
+    "estimate.part62_looped_1": (
+        "(fitted.nest_access * float(cdiv(estimate.part24_looped_1, estimate.part22_looped_1)) +"
+        " (0.0 if min(estimate.part22_looped_1,"
+        " cdiv(tile.d_looped_1 * tile.h_looped_1 * tile.j_looped_1, config.warps_looped_1 * gpu.warp_size)) =="
+        " estimate.part11_looped_1 else fitted.nest_conversion + fitted.nest_converted *"
+        " float(estimate.part24_looped_1))) / 1.0"
+    ),
+    "estimate.part63_looped_1": (
+        "fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part38_looped_1 > 1 else 0.0)"
+    ),
+    "estimate.part64_looped_1": (
+        "estimate.part12_looped_1 * cdiv(tile.j_looped_1, estimate.part23_looped_1) * estimate.part15_looped_1"
+    ),
+    "estimate.part65_looped_1": "cdiv(tile.h_looped_1 * tile.i_looped_1, config.warps_looped_1 * gpu.warp_size)",
+    "estimate.part66_looped_1": f"fitted.nest_conversion + fitted.nest_converted * {FLOAT_2}",
+    "estimate.part67_looped_1": ESTIMATE_PART59_STREAM_1,
+    "estimate.part68_looped_1": ESTIMATE_PART60_STREAM_1,
+    "estimate.part69_looped_1": ESTIMATE_PART61_STREAM_1,
+    "estimate.part70_looped_1": (
+        "max(min(min(estimate.part7_looped_1 if estimate.part67_looped_1 < 16 else estimate.part67_looped_1, 16, 8)"
+        " if stride3.dq == 1 else 1, tile.i_looped_1),"
+        " min(min(estimate.part7_looped_1 if estimate.part68_looped_1 < 16 else estimate.part68_looped_1, 16, 8)"
+        " if stride2.dq == 1 else 1, tile.h_looped_1),"
+        " min(min(estimate.part7_looped_1 if estimate.part69_looped_1 < 16 else estimate.part69_looped_1, 16, 8)"
+        " if stride1.dq == 1 else 1, tile.d_looped_1))"
+    ),
+    "estimate.part71_looped_1": (
+        "min(tile.j_looped_1, cdiv(gpu.warp_size * estimate.part11_looped_1, tile.h_looped_1 * tile.d_looped_1))"
+    ),
+    "estimate.part72_looped_1": (
+        "fitted.nest_prologue + (0.0 + float(estimate.part55_looped_1) *"
+        " (fitted.nest_issue * float(estimate.part60_looped_1 + estimate.part19_looped_1 + estimate.part61_looped_1)"
+        " + (0.0 + fitted.nest_access * float(cdiv(estimate.part19_looped_1, estimate.part10_looped_1)) / 1.0 +"
+        " estimate.part62_looped_1) + 0.0 + estimate.part63_looped_1) + float(estimate.part57_looped_1) *"
+        " (fitted.nest_issue * float(estimate.part35_looped_1 * estimate.part15_looped_1 * (3 if want_dq else 0) +"
+        " estimate.part31_looped_1 + estimate.part35_looped_1 * (1 if want_dq else 0)) +"
+        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part31_looped_1, estimate.part29_looped_1)) +"
+        " (0.0 if min(estimate.part29_looped_1,"
+        " cdiv(tile.e_looped_1 * tile.h_looped_1 * tile.i_looped_1, config.warps_looped_1 * gpu.warp_size)) =="
+        " estimate.part11_looped_1 else fitted.nest_conversion + fitted.nest_converted *"
+        " float(estimate.part31_looped_1))) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part35_looped_1, estimate.part34_looped_1)) +"
+        " (0.0 if min(estimate.part34_looped_1,"
+        " cdiv(tile.e_looped_1 * tile.h_looped_1 * tile.j_looped_1, config.warps_looped_1 * gpu.warp_size)) =="
+        " estimate.part11_looped_1 else fitted.nest_conversion + fitted.nest_converted *"
+        " float(estimate.part35_looped_1))) / 1.0) + 0.0 + estimate.part63_looped_1) +"
+        " float(cdiv(J, tile.j_looped_1)) * (fitted.nest_issue *"
+        " float(cdiv(tile.j_looped_1, estimate.part23_looped_1) * estimate.part15_looped_1 * 11 +"
+        " estimate.part60_looped_1 + estimate.part64_looped_1 *"
+        " ((19 if want_dq else 0) + (32 if want_dq and given.cap else 0) + (1 if want_dq and given.slope else 0) + 1"
+        " + (17 if want_dq and given.seed else 0)) + estimate.part61_looped_1) + (0.0 + estimate.part62_looped_1) +"
+        " (0.0 + float(estimate.part64_looped_1) *"
+        f" (fitted.nest_shuffle * log2(float({MIN_4})) +"
+        f" (fitted.nest_across_warps if estimate.part18_looped_1 > {MIN_4} else 0.0)) * 1.0 +"
+        f" float(estimate.part64_looped_1) * (fitted.nest_shuffle * log2(float({MIN_5})) +"
+        f" (fitted.nest_across_warps if estimate.part30_looped_1 > {MIN_5} else 0.0)) * 1.0) +"
+        " (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
+        " (fitted.nest_issue * float(4 + (8 if want_dq else 0) + estimate.part15_looped_1 * 4 +"
+        " estimate.part12_looped_1 * (1 + (20 if want_dq else 0)) + estimate.part19_looped_1 * (1 if want_dq else 0)"
+        " + estimate.part12_looped_1 * estimate.part15_looped_1 * 4) +"
+        " (0.0 + ((fitted.nest_access * float(cdiv(estimate.part12_looped_1, estimate.part4_looped_1)) +"
+        " (0.0 if min(estimate.part4_looped_1, cdiv(tile.h_looped_1, config.warps_looped_1 * gpu.warp_size)) == 0"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part12_looped_1))) / 1.0"
+        " if given.slope else 0.0) + (fitted.nest_access *"
+        " float(cdiv(estimate.part12_looped_1 * estimate.part15_looped_1, estimate.part14_looped_1)) +"
+        " (0.0 if min(estimate.part14_looped_1, estimate.part65_looped_1) == 0 else estimate.part66_looped_1)) / 1.0"
+        f" + {PART_10} + (fitted.nest_access * float(cdiv(estimate.part12_looped_1 * estimate.part15_looped_1,"
+        " estimate.part17_looped_1)) + (0.0 if min(estimate.part17_looped_1, estimate.part65_looped_1) == 0"
+        " else estimate.part66_looped_1)) / 1.0 +"
+        " ((fitted.nest_access * float(cdiv(estimate.part19_looped_1, estimate.part70_looped_1)) +"
+        " (0.0 if min(estimate.part70_looped_1,"
+        " cdiv(tile.d_looped_1 * tile.h_looped_1 * tile.i_looped_1, config.warps_looped_1 * gpu.warp_size)) =="
+        " estimate.part11_looped_1 else fitted.nest_conversion + fitted.nest_converted *"
+        " float(estimate.part19_looped_1))) / 1.0 if want_dq else 0.0)) +"
+        " (0.0 + float(estimate.part19_looped_1) *"
+        " (fitted.nest_shuffle * log2(float(estimate.part71_looped_1)) +"
+        " (fitted.nest_across_warps if estimate.part23_looped_1 > estimate.part71_looped_1 else 0.0)) * 1.0) + 0.0))"
+    ),
+    "estimate.part73_looped_1": (
+        "float(cdiv(estimate.part50_looped_1, gpu.sms) * config.warps_looped_1 * gpu.warp_size) *"
+        " estimate.part72_looped_1 / rate.lanes / rate.clock"
+    ),
+    "estimate.part74_looped_1": "max(float(cdiv(estimate.part50_looped_1, gpu.sms)) / estimate.part49_looped_1, 1.0)",
+    "estimate.part75_looped_1": "1.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part38_looped_1 - 1)))",
+    "estimate.part76_looped_1": "1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0))",
+    "estimate.part77_looped_1": (
+        "0.0 + float(estimate.part55_looped_1) * estimate.part75_looped_1 + float(estimate.part57_looped_1) *"
+        " estimate.part75_looped_1 + float(cdiv(J, tile.j_looped_1)) * estimate.part76_looped_1 + 1.0 *"
+        " estimate.part76_looped_1"
+    ),
+    "estimate.part78_looped_1": "float(estimate.part50_looped_1) * fitted.nest_dispatch / rate.clock",
+    "fitted.nest_l1_hit": "0.235",
+    "fitted.nest_step": "24.6",
+    "fitted.nest_staged": "21.1",
+}
+SHARED_TERMS_2 = {
+    "fitted.planner_copy_launch": "2500.0",
+    "fitted.planner_copy": "1.25",
+    "fitted.stream_launch": "710.0",
+    "fitted.nest_launch": "964.0",
+    "fitted.nest_warp_start": "4.06",
+    "fitted.nest_dram": "1.08",
+    "fitted.nest_l2_share": "0.305",
+    "fitted.nest_memory_latency": "169.0",
+    "fitted.nest_shuffle_latency": "9.58",
+    "fitted.nest_instruction_latency": "2.87",
+    "fitted.nest_queueing": "126.0",
+    "fitted.nest_not_overlapped": "0.0927",
+    "fitted.stream_search": "1030.0",
+    "fitted.stream_imbalance": "0.13",
+    "fitted.stream_score": "0.421",
+    "fitted.stream_mask": "1.31",
+    "fitted.stream_softmax": "3.43",
+    "fitted.nest_scalar_registers": "1.6",
+    "fitted.nest_registers": "1.03",
+    "fitted.nest_load_run": "52.6",
+    "fitted.nest_store_run": "143.0",
+    "fitted.nest_spill_bytes": "5.32",
+    "fitted.nest_sm_bytes": "48.1",
+    "fitted.nest_prologue": "40.1",
+    "fitted.nest_issue": "0.414",
+    "fitted.nest_access": "7.56",
+    "fitted.nest_conversion": "8.58",
+    "fitted.nest_converted": "1.04",
+    "fitted.nest_shuffle": "0.876",
+    "fitted.nest_across_warps": "25.9",
+    "fitted.nest_pipelined": "0.837",
+    "fitted.nest_dispatch": "1.96",
+    "fitted.nest_l2_bypassed": "1.85",
+    "invariance.batch": "B + J",
+    "invariance.is_requested": "False",
+    "invariance.columns": "G",
+}
+STREAM_HEAD_MULTIPLE = (
+    "8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0 and operands.stride4.k % 8 == 0"
+    " and operands.stride3.k % 8 == 0 and operands.stride2.k % 8 == 0 and operands.stride4.q % 8 == 0"
+    " and operands.stride3.q % 8 == 0 and operands.stride2.q % 8 == 0 and operands.stride4.v % 8 == 0"
+    " and operands.stride3.v % 8 == 0 and operands.stride2.v % 8 == 0 and operands.stride4.do % 8 == 0"
+    " and operands.stride3.do % 8 == 0 and operands.stride2.do % 8 == 0 else 1"
+)
+SHARED_TERMS_3 = {
+    "stride5.partial_sum": "B * J * G * D if split.i_r > 1 else 0",
+    "stride4.partial_sum": "J * G * D if B > 1 else 0",
+    "stride3.partial_sum": "G * D if J > 1 else 0",
+    "stride2.partial_sum": "D if G > 1 else 0",
+    "stride1.partial_sum": "1 if D > 1 else 0",
+    "stride5.partial_sum_2": "B * J * G * E if split.i_r > 1 else 0",
+    "stride4.partial_sum_2": "J * G * E if B > 1 else 0",
+    "stride3.partial_sum_2": "G * E if J > 1 else 0",
+    "stride2.partial_sum_2": "E if G > 1 else 0",
+    "stride1.partial_sum_2": "1 if E > 1 else 0",
+    "aligned.k_aligned": "True",
+    "bytes.k_aligned": "2",
+    "stride4.k_aligned": "J * G * cdiv(D, 16) * 16 if B > 1 else 0",
+    "stride3.k_aligned": "G * cdiv(D, 16) * 16 if J > 1 else 0",
+    "stride2.k_aligned": "cdiv(D, 16) * 16 if G > 1 else 0",
+    "stride1.k_aligned": "1 if cdiv(D, 16) * 16 > 1 else 0",
+    "aligned.v_aligned": "True",
+    "bytes.v_aligned": "2",
+    "stride4.v_aligned": "J * G * cdiv(E, 16) * 16 if B > 1 else 0",
+    "stride3.v_aligned": "G * cdiv(E, 16) * 16 if J > 1 else 0",
+    "stride2.v_aligned": "cdiv(E, 16) * 16 if G > 1 else 0",
+    "stride1.v_aligned": "1 if cdiv(E, 16) * 16 > 1 else 0",
+    "aligned.q_aligned": "True",
+    "bytes.q_aligned": "2",
+    "stride4.q_aligned": "I * G * R * cdiv(D, 16) * 16 if B > 1 else 0",
+    "stride3.q_aligned": "G * R * cdiv(D, 16) * 16 if I > 1 else 0",
+    "stride2.q_aligned": "cdiv(D, 16) * 16 if G * R > 1 else 0",
+    "stride1.q_aligned": "1 if cdiv(D, 16) * 16 > 1 else 0",
+    "aligned.do_aligned": "True",
+    "bytes.do_aligned": "2",
+    "stride4.do_aligned": "I * G * R * cdiv(E, 16) * 16 if B > 1 else 0",
+    "stride3.do_aligned": "G * R * cdiv(E, 16) * 16 if I > 1 else 0",
+    "stride2.do_aligned": "cdiv(E, 16) * 16 if G * R > 1 else 0",
+    "stride1.do_aligned": "1 if cdiv(E, 16) * 16 > 1 else 0",
+    "operands.aligned.k": f"1 if config.operands == 'aligned' and not {PART_3} else aligned.k",
+    "operands.span.k": f"B * J * G * cdiv(D, 16) * 16 if config.operands == 'aligned' and not {PART_3} else span.k",
+    "operands.stride4.k": (
+        f"(J * G * cdiv(D, 16) * 16 if B > 1 else 0) if config.operands == 'aligned' and not {PART_3} else stride4.k"
+    ),
+    "operands.stride3.k": (
+        f"(G * cdiv(D, 16) * 16 if J > 1 else 0) if config.operands == 'aligned' and not {PART_3} else stride3.k"
+    ),
+    "operands.stride2.k": (
+        f"(cdiv(D, 16) * 16 if G > 1 else 0) if config.operands == 'aligned' and not {PART_3} else stride2.k"
+    ),
+    "operands.stride1.k": (
+        f"(1 if cdiv(D, 16) * 16 > 1 else 0) if config.operands == 'aligned' and not {PART_3} else stride1.k"
+    ),
+    "operands.aligned.v": f"1 if config.operands == 'aligned' and not {PART_4} else aligned.v",
+    "operands.span.v": f"B * J * G * cdiv(E, 16) * 16 if config.operands == 'aligned' and not {PART_4} else span.v",
+    "operands.stride4.v": (
+        f"(J * G * cdiv(E, 16) * 16 if B > 1 else 0) if config.operands == 'aligned' and not {PART_4} else stride4.v"
+    ),
+    "operands.stride3.v": (
+        f"(G * cdiv(E, 16) * 16 if J > 1 else 0) if config.operands == 'aligned' and not {PART_4} else stride3.v"
+    ),
+    "operands.stride2.v": (
+        f"(cdiv(E, 16) * 16 if G > 1 else 0) if config.operands == 'aligned' and not {PART_4} else stride2.v"
+    ),
+    "operands.stride1.v": (
+        f"(1 if cdiv(E, 16) * 16 > 1 else 0) if config.operands == 'aligned' and not {PART_4} else stride1.v"
+    ),
+    "operands.aligned.q": f"1 if config.operands == 'aligned' and not {PART} else aligned.q",
+    "operands.span.q": f"B * I * G * R * cdiv(D, 16) * 16 if config.operands == 'aligned' and not {PART} else span.q",
+    "operands.stride4.q": (
+        f"(I * G * R * cdiv(D, 16) * 16 if B > 1 else 0) if config.operands == 'aligned' and not {PART} else stride4.q"
+    ),
+    "operands.stride3.q": (
+        f"(G * R * cdiv(D, 16) * 16 if I > 1 else 0) if config.operands == 'aligned' and not {PART} else stride3.q"
+    ),
+    "operands.stride2.q": (
+        f"(cdiv(D, 16) * 16 if G * R > 1 else 0) if config.operands == 'aligned' and not {PART} else stride2.q"
+    ),
+    "operands.stride1.q": (
+        f"(1 if cdiv(D, 16) * 16 > 1 else 0) if config.operands == 'aligned' and not {PART} else stride1.q"
+    ),
+    "operands.aligned.do": f"1 if config.operands == 'aligned' and not {PART_2} else aligned.do",
+    "operands.span.do": (
+        f"B * I * G * R * cdiv(E, 16) * 16 if config.operands == 'aligned' and not {PART_2} else span.do"
+    ),
+    "operands.stride4.do": (
+        f"(I * G * R * cdiv(E, 16) * 16 if B > 1 else 0) if config.operands == 'aligned' and not {PART_2}"
+        " else stride4.do"
+    ),
+    "operands.stride3.do": (
+        f"(G * R * cdiv(E, 16) * 16 if I > 1 else 0) if config.operands == 'aligned' and not {PART_2} else stride3.do"
+    ),
+    "operands.stride2.do": (
+        f"(cdiv(E, 16) * 16 if G * R > 1 else 0) if config.operands == 'aligned' and not {PART_2} else stride2.do"
+    ),
+    "operands.stride1.do": (
+        f"(1 if cdiv(E, 16) * 16 > 1 else 0) if config.operands == 'aligned' and not {PART_2} else stride1.do"
+    ),
+    "stream.rows": "max(J, 1)",
+    "stream.head_multiple": STREAM_HEAD_MULTIPLE,
+    "stream.mean_seen": (
+        "(stream.first_row_sees + stream.middle_row_sees + stream.last_row_sees + stream.middle_row_sees) // 4"
+    ),
+    "stream.most_seen": "max(stream.first_row_sees, stream.middle_row_sees, stream.last_row_sees)",
+    "estimate.part0": f"not {PART_3}",
+    "estimate.part1": "float(B * J) * float(G)",
+    "estimate.part2": "B * J * G * D",
+    "estimate.part3": f"not {PART_4}",
+    "estimate.part4": "B * J * G * E",
+    "estimate.part5": f"not {PART}",
+    "estimate.part6": "float(B * I) * float(G * R)",
+    "estimate.part7": "B * I * G * R",
+    "estimate.part8": f"not {PART_2}",
+}
+STREAM_WORKS = "tiles(J, tile.j) * tiles(B, 1) * tiles(G, 1) * split.i_r"
+MAX_2 = "max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1)"
+PART_11 = "(fitted.stream_imbalance if stream.mean_seen + 64 < stream.most_seen else 0.0)"
+FLOAT_4 = "float(3 + (1 if causal or given.ahead else 0) + 1)"
+PART_12 = "(2.0 if stream.most_seen < stream.columns else 1.0)"
+MIN_6 = "min(stream.most_seen + stream.rows, stream.columns)"
+ESTIMATE_PART36 = "8 if split.i_r <= 8 else 32 if split.i_r <= 32 else 128"
+ESTIMATE_PART48 = (
+    "gcd(16, stride4.partial_sum, stride3.partial_sum, stride2.partial_sum, stride1.partial_sum, split.i_r)"
+)
+ESTIMATE_PART49 = "gcd(16, stride5.partial_sum, stride4.partial_sum, stride2.partial_sum, stride1.partial_sum, J)"
+ESTIMATE_PART50 = "gcd(16, stride5.partial_sum, stride4.partial_sum, stride3.partial_sum, stride1.partial_sum, G)"
+ESTIMATE_PART51 = "gcd(16, stride5.partial_sum, stride4.partial_sum, stride3.partial_sum, stride2.partial_sum, D)"
+MAX_3 = "max(1.0, float(max(split.i_r, 1)) if stride5.partial_sum == 1 else 1.0)"
+ESTIMATE_PART61 = "gcd(16, stride4.dk if want_dk else 0, stride2.dk if want_dk else 0, stride1.dk if want_dk else 0, J)"
+ESTIMATE_PART62 = "gcd(16, stride4.dk if want_dk else 0, stride3.dk if want_dk else 0, stride1.dk if want_dk else 0, G)"
+ESTIMATE_PART63 = "gcd(16, stride4.dk if want_dk else 0, stride3.dk if want_dk else 0, stride2.dk if want_dk else 0, D)"
+ESTIMATE_PART78 = (
+    "gcd(16, stride4.partial_sum_2, stride3.partial_sum_2, stride2.partial_sum_2, stride1.partial_sum_2, split.i_r)"
+)
+ESTIMATE_PART79 = (
+    "gcd(16, stride5.partial_sum_2, stride4.partial_sum_2, stride2.partial_sum_2, stride1.partial_sum_2, J)"
+)
+ESTIMATE_PART80 = (
+    "gcd(16, stride5.partial_sum_2, stride4.partial_sum_2, stride3.partial_sum_2, stride1.partial_sum_2, G)"
+)
+ESTIMATE_PART81 = (
+    "gcd(16, stride5.partial_sum_2, stride4.partial_sum_2, stride3.partial_sum_2, stride2.partial_sum_2, E)"
+)
+MAX_4 = "max(1.0, float(max(split.i_r, 1)) if stride5.partial_sum_2 == 1 else 1.0)"
+ESTIMATE_PART91 = "gcd(16, stride4.dv if want_dv else 0, stride2.dv if want_dv else 0, stride1.dv if want_dv else 0, J)"
+ESTIMATE_PART92 = "gcd(16, stride4.dv if want_dv else 0, stride3.dv if want_dv else 0, stride1.dv if want_dv else 0, G)"
+ESTIMATE_PART93 = "gcd(16, stride4.dv if want_dv else 0, stride3.dv if want_dv else 0, stride2.dv if want_dv else 0, E)"
+STREAM_TERMS = {
+    "stream.columns": "max(I * R, 1)",
+    "stream.width": "max(next_power_of_2(D), 16) + max(next_power_of_2(E), 16)",
+    "stream.query_bytes": STREAM_QUERY_BYTES_STREAM_1,
+    "stream.key_bytes": (
+        "main_tile(D, 16) * 2 + rest_tile(D, 16) * 2 + main_tile(E, 16) * 2 + rest_tile(E, 16) * 2 +"
+        " max(next_power_of_2(D), 16) * 2 + max(next_power_of_2(E), 16) * 2 -"
+        f" ({PART_5} + (max(next_power_of_2(E), 16) * 2 if max(next_power_of_2(E), 16) == main_tile(E, 16)"
+        " and E == min(E, main_tile(E, 16)) else 0))"
+    ),
+    "stream.staged_bytes": "stream.key_bytes",
+    "stream.works": STREAM_WORKS,
+    "stream.redo_launch": (
+        "(causal or given.window or given.ahead) and J > 1 and (causal or given.ahead)"
+        f" and {MAX_2} * split.i_r * config.warps > 8 * gpu.sms"
+    ),
+    "first_row.part0": "I * R + R * 0",
+    "first_row.part1": "min(I * R, first_row.part0 + R * 1024 - J * R) if given.window else I * R",
+    "first_row.part2": "min(first_row.part1, -2147483647) if not (want_dk or want_dv) else first_row.part1",
+    "first_row.part3": (
+        "min(first_row.part2, -2147483647) if causal and given.window and 1024 * R <= 0 else first_row.part2"
+    ),
+    "first_row.part4": (
+        "max(min(first_row.part3, -2147483647) if given.ahead and given.window and 1024 * R + 1024 * R <= 0"
+        " else first_row.part3, 0)"
+    ),
+    "first_row.part5": "max(0, first_row.part0 - J * R) if causal else 0",
+    "stream.first_row_sees": (
+        "max(min(first_row.part4 - min(max(first_row.part5, first_row.part0 - J * R - R * 1024) if given.ahead"
+        " else first_row.part5, first_row.part4), stream.columns), 1)"
+    ),
+    "middle_row.part0": "I * R + R * (max(stream.rows - 1, 0) // 2)",
+    "middle_row.part1": "min(I * R, middle_row.part0 + R * 1024 - J * R) if given.window else I * R",
+    "middle_row.part2": "min(middle_row.part1, -2147483647) if not (want_dk or want_dv) else middle_row.part1",
+    "middle_row.part3": (
+        "min(middle_row.part2, -2147483647) if causal and given.window and 1024 * R <= 0 else middle_row.part2"
+    ),
+    "middle_row.part4": (
+        "max(min(middle_row.part3, -2147483647) if given.ahead and given.window and 1024 * R + 1024 * R <= 0"
+        " else middle_row.part3, 0)"
+    ),
+    "middle_row.part5": "max(0, middle_row.part0 - J * R) if causal else 0",
+    "stream.middle_row_sees": (
+        "max(min(middle_row.part4 - min(max(middle_row.part5, middle_row.part0 - J * R - R * 1024) if given.ahead"
+        " else middle_row.part5, middle_row.part4), stream.columns), 1)"
+    ),
+    "last_row.part0": "I * R + R * max(stream.rows - 1, 0)",
+    "last_row.part1": "min(I * R, last_row.part0 + R * 1024 - J * R) if given.window else I * R",
+    "last_row.part2": "min(last_row.part1, -2147483647) if not (want_dk or want_dv) else last_row.part1",
+    "last_row.part3": (
+        "min(last_row.part2, -2147483647) if causal and given.window and 1024 * R <= 0 else last_row.part2"
+    ),
+    "last_row.part4": (
+        "max(min(last_row.part3, -2147483647) if given.ahead and given.window and 1024 * R + 1024 * R <= 0"
+        " else last_row.part3, 0)"
+    ),
+    "last_row.part5": "max(0, last_row.part0 - J * R) if causal else 0",
+    "stream.last_row_sees": (
+        "max(min(last_row.part4 - min(max(last_row.part5, last_row.part0 - J * R - R * 1024) if given.ahead"
+        " else last_row.part5, last_row.part4), stream.columns), 1)"
+    ),
+    "estimate.part9": (
+        "0 if operands.aligned.k and operands.stride1.k == 1"
+        " and (operands.stride4.k % 16 == 0 and operands.stride3.k % 16 == 0 and operands.stride2.k % 16 == 0"
+        " and D % 16 == 0 or stream.head_multiple > 1) else 1"
+    ),
+    "estimate.part10": (
+        "0 if operands.aligned.v and operands.stride1.v == 1"
+        " and (operands.stride4.v % 16 == 0 and operands.stride3.v % 16 == 0 and operands.stride2.v % 16 == 0"
+        " and E % 16 == 0 or stream.head_multiple > 1) else 1"
+    ),
+    "estimate.part11": (
+        "fitted.stream_program + float(tile.j) *"
+        " (float(main_tile(D, 16) * estimate.part9 + rest_tile(D, 16) * estimate.part9 + main_tile(E, 16) *"
+        " estimate.part10 + rest_tile(E, 16) * estimate.part10) * fitted.stream_narrow + 0.0 + float(stream.width) *"
+        " fitted.stream_store) / rate.lanes + 0.0 * fitted.stream_search"
+    ),
+    "estimate.part12": "tiles(B, 1) * tiles(G, 1)",
+    "estimate.part13": "max(estimate.part12 * tiles(stream.rows, tile.j), 1) * split.i_r",
+    "estimate.part14": "min(tile.j, stream.rows) if stream.most_seen < stream.columns else 0",
+    "estimate.part15": "cdiv(min(stream.most_seen + estimate.part14, stream.columns), tile.i_r)",
+    "estimate.part16": (
+        "max(min((float(stream.mean_seen) + float(max(min(tile.j, stream.rows), tile.i_r) + estimate.part14) / 2.0) /"
+        " float(tile.i_r), float(estimate.part15)) / float(split.i_r), 1.0)"
+        " if stream.mean_seen + 64 < stream.most_seen else float(cdiv(estimate.part15, split.i_r))"
+    ),
+    "estimate.part17": (
+        "max(((max(float(estimate.part13) / float(gpu.sms), 1.0) if stream.mean_seen + 64 < stream.most_seen"
+        f" else float(cdiv(estimate.part13, gpu.sms))) + {PART_11}) * estimate.part16,"
+        " float(cdiv(estimate.part15, split.i_r)))"
+    ),
+    "estimate.part18": "gpu.capability >= 90 and tile.j >= 64 and config.warps >= 4",
+    "estimate.part19": (
+        f"float(2 * tile.j * (max(tile.i_r, 32 + tile.i_r // 2) * {PART_6} + tile.i_r *"
+        " (max(next_power_of_2(D), 16) + max(next_power_of_2(E), 16)))) / rate.mma *"
+        " (fitted.stream_wgmma if estimate.part18 else fitted.stream_mma_sync)"
+    ),
+    "estimate.part20": ESTIMATE_PART19_STREAM_1,
+    "estimate.part21": (
+        "(float(tile.j * tile.i_r) * (float(13 +"
+        " (5 + (20 if given.cap else 1) if given.slope else 20 if given.cap else 1) + (17 if given.seed else 0) +"
+        f" (26 if given.cap else 4)) * fitted.stream_score + {FLOAT_4} * fitted.stream_mask *"
+        f" min({PART_12} / estimate.part16, 1.0) + 2.0 + 0.0 * fitted.stream_softmax) + float(tile.j * stream.width) +"
+        " float(config.warps * gpu.warp_size) * (fitted.stream_step + fitted.stream_prologue / estimate.part16) +"
+        " float(tile.i_r * estimate.part20) * fitted.stream_pointers) / rate.lanes"
+    ),
+    "estimate.part22": (
+        "0 if operands.aligned.q and operands.stride1.q == 1"
+        " and (operands.stride4.q % 16 == 0 and operands.stride3.q % 16 == 0 and operands.stride2.q % 16 == 0"
+        " and D % 16 == 0 or stream.head_multiple > 1) else 1"
+    ),
+    "estimate.part23": (
+        "0 if operands.aligned.do and operands.stride1.do == 1"
+        " and (operands.stride4.do % 16 == 0 and operands.stride3.do % 16 == 0 and operands.stride2.do % 16 == 0"
+        " and E % 16 == 0 or stream.head_multiple > 1) else 1"
+    ),
+    "estimate.part24": (
+        "main_tile(D, 16) * estimate.part22 + rest_tile(D, 16) * estimate.part22 + main_tile(E, 16) * estimate.part23"
+        " + rest_tile(E, 16) * estimate.part23"
+    ),
+    "estimate.part25": (
+        "float(tile.i_r) * (float(estimate.part24) * fitted.stream_narrow + float(tile.j) * 0.0) / rate.lanes"
+    ),
+    "estimate.part26": (
+        "0.0 * (fitted.stream_computed_wgmma if estimate.part18 else fitted.stream_computed) / rate.lanes"
+    ),
+    "estimate.part27": "max(16 * config.warps // tile.j, 1)",
+    "estimate.part28": (
+        "float((tile.j * ((stream.width + tile.i_r + tile.i_r // 2 + tile.i_r * 3) *"
+        " (estimate.part27 if estimate.part18 else 1) +"
+        " (0 if estimate.part18 else min(stream.query_bytes * estimate.part27 // 4, 96 * config.warps * gpu.warp_size"
+        " // tile.j))) + tile.i_r * (2 * estimate.part24 + stream.staged_bytes // 8)) //"
+        " (config.warps * gpu.warp_size) + (66 if estimate.part18 else 48))"
+    ),
+    "estimate.part29": "min(float(config.registers), rate.registers // float(config.warps * gpu.warp_size))",
+    "estimate.part30": (
+        "max(estimate.part28 - (estimate.part29 + (32.0 if config.registers <= 168 else 0.0)), 0.0) *"
+        " float(config.warps * gpu.warp_size) * fitted.stream_spill / rate.lanes"
+    ),
+    "estimate.part31": (
+        "max(min(min(float((gpu.shared_bytes + 1024) //"
+        " (tile.j * stream.query_bytes + tile.i_r * (max(config.stages - 1, 1) + (1 if estimate.part18 else 0)) *"
+        " stream.staged_bytes + 1024)), rate.registers // 4.0 //"
+        " (float(gpu.warp_size) * min(estimate.part28, estimate.part29)) * 4.0 // float(config.warps)), rate.threads"
+        " // float(config.warps * gpu.warp_size)), 1.0)"
+    ),
+    "estimate.part32": (
+        "max(float(estimate.part13) / (estimate.part31 * float(gpu.sms)), 1.0)"
+        " if stream.mean_seen + 64 < stream.most_seen"
+        " else cdiv(float(estimate.part13), estimate.part31 * float(gpu.sms))"
+    ),
+    "estimate.part33": "float(tile.i_r * estimate.part20) * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2",
+    "estimate.part34": (
+        "overlapped((0.0 + estimate.part19 + estimate.part21 + estimate.part25 + estimate.part26 + estimate.part30) *"
+        " 4.0 / float(min(config.warps, 4)) * fitted.stream_alone + fitted.stream_step_latency,"
+        " fitted.stream_load_latency * 1.0 / float(1 if estimate.part24 > 0 else max(config.stages - 1, 1)) +"
+        " estimate.part33) + 0.0"
+    ),
+    "estimate.part35": (
+        "float(estimate.part12 * (stream.rows *"
+        f" (estimate.part20 + stream.width * (4 * split.i_r if split.i_r > 1 else 2)) + {MIN_6} * estimate.part20)) /"
+        " rate.memory"
+    ),
+    "estimate.part36": ESTIMATE_PART36,
+    "estimate.part37": "fit(D, min(config.merge, 16384 // estimate.part36))",
+    "estimate.part38": "fit(8, estimate.part36 * estimate.part37 // 1024)",
+    "estimate.part39": "split.i_r * B * J * G",
+    "estimate.part40": "float(min(estimate.part2 * split.i_r, estimate.part39 * D) * 4)",
+    "estimate.part41": "tiles(B, 1) * tiles(J, 1) * tiles(G, 1)",
+    "estimate.part42": "cdiv(estimate.part41 * tiles(D, estimate.part37), gpu.sms)",
+    "estimate.part43": "float(max(D, 1)) / float(cdiv(max(D, 1), estimate.part37))",
+    "estimate.part44": "float(max(G, 1)) / float(max(G, 1))",
+    "estimate.part45": "float(max(J, 1)) / float(max(J, 1))",
+    "estimate.part46": "1.0 * estimate.part43 * estimate.part44 * estimate.part45",
+    "estimate.part47": "estimate.part46 * float(max(split.i_r, 1)) * 4.0",
+    "estimate.part48": ESTIMATE_PART48,
+    "estimate.part49": ESTIMATE_PART49,
+    "estimate.part50": ESTIMATE_PART50,
+    "estimate.part51": ESTIMATE_PART51,
+    "estimate.part52": (
+        "max(min(min(1 if estimate.part48 < 16 else estimate.part48, 16, 4) if stride5.partial_sum == 1"
+        " else 1, estimate.part36), min(min(1 if estimate.part49 < 16 else estimate.part49, 16, 4)"
+        " if stride3.partial_sum == 1 else 1, 1),"
+        " min(min(1 if estimate.part50 < 16 else estimate.part50, 16, 4) if stride2.partial_sum == 1 else 1, 1),"
+        " min(min(1 if estimate.part51 < 16 else estimate.part51, 16, 4) if stride1.partial_sum == 1"
+        " else 1, estimate.part37))"
+    ),
+    "estimate.part53": (
+        "max(min(estimate.part52, estimate.part36 * estimate.part37 // (estimate.part38 * gpu.warp_size)), 1)"
+    ),
+    "estimate.part54": "cdiv(estimate.part38 * gpu.warp_size * estimate.part53, estimate.part37)",
+    "estimate.part55": (
+        "cdiv(estimate.part37, min(estimate.part38 * gpu.warp_size, cdiv(estimate.part37, estimate.part53))) *"
+        " cdiv(1, min(1, estimate.part54)) * cdiv(1, min(1, estimate.part54))"
+    ),
+    "estimate.part56": "estimate.part55 * cdiv(estimate.part36, min(estimate.part36, estimate.part54))",
+    "estimate.part57": (
+        "16.0 + (0.0 + (1.0 if estimate.part52 > 1 else fitted.nest_scalar_registers) * float(estimate.part56) + 0.0 +"
+        " fitted.nest_registers * float(max(estimate.part56, estimate.part55))) + 1.0"
+    ),
+    "estimate.part58": "min(min(estimate.part57, 255.0), rate.registers / float(estimate.part38 * gpu.warp_size))",
+    "estimate.part59": (
+        "(0.0 + 1.0 * (0.0 + estimate.part47 *"
+        f" (1.0 + fitted.nest_load_run / (max(max(max({MAX_3}, estimate.part45 if stride3.partial_sum == 1 else 1.0),"
+        " estimate.part44 * (estimate.part45 if estimate.part44 >= float(stride3.partial_sum) else 1.0)"
+        " if stride2.partial_sum == 1 else 1.0), estimate.part43 *"
+        " (estimate.part44 if estimate.part43 >= float(stride2.partial_sum) else 1.0)"
+        " if stride1.partial_sum == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
+        " (estimate.part46 * 2.0 * (1.0 + fitted.nest_store_run /"
+        " (max(max(max(1.0, estimate.part45 if stride3.dk == 1 else 1.0), estimate.part44 *"
+        " (estimate.part45 if estimate.part44 >= float(stride3.dk) else 1.0) if stride2.dk == 1 else 1.0),"
+        " estimate.part43 * (estimate.part44 if estimate.part43 >= float(stride2.dk) else 1.0)"
+        " if stride1.dk == 1 else 1.0) * 2.0)) if want_dk else 0.0)) + fitted.nest_spill_bytes *"
+        " ((estimate.part57 - estimate.part58) * float(estimate.part38 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part60": "float(estimate.part42) * estimate.part59 / rate.clock",
+    "estimate.part61": ESTIMATE_PART61,
+    "estimate.part62": ESTIMATE_PART62,
+    "estimate.part63": ESTIMATE_PART63,
+    "estimate.part64": (
+        "max(min(min(1 if estimate.part61 < 16 else estimate.part61, 16, 8) if stride3.dk == 1 else 1, 1),"
+        " min(min(1 if estimate.part62 < 16 else estimate.part62, 16, 8) if stride2.dk == 1 else 1, 1),"
+        " min(min(1 if estimate.part63 < 16 else estimate.part63, 16, 8) if stride1.dk == 1 else 1, estimate.part37))"
+    ),
+    "estimate.part65": "min(estimate.part36, cdiv(gpu.warp_size * estimate.part53, estimate.part37))",
+    "estimate.part66": (
+        "fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue * float(estimate.part55 + estimate.part56 * 3) +"
+        " (0.0 + fitted.nest_access * float(cdiv(estimate.part56, estimate.part52)) / 1.0 +"
+        " ((fitted.nest_access * float(cdiv(estimate.part55, estimate.part64)) +"
+        " (0.0 if min(estimate.part64, cdiv(estimate.part37, estimate.part38 * gpu.warp_size)) == estimate.part53"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part55))) / 1.0 if want_dk else 0.0)) +"
+        " (0.0 + float(estimate.part55) * (fitted.nest_shuffle * log2(float(estimate.part65)) +"
+        " (fitted.nest_across_warps if min(estimate.part36, estimate.part54) > estimate.part65 else 0.0)) * 1.0) +"
+        " 0.0))"
+    ),
+    "estimate.part67": (
+        "float(estimate.part42 * estimate.part38 * gpu.warp_size) * estimate.part66 / rate.lanes / rate.clock"
+    ),
+    "estimate.part68": (
+        "max(float(estimate.part42) / max(min(min(min(rate.registers / estimate.part58, rate.threads) /"
+        " float(estimate.part38 * gpu.warp_size), float(gpu.shared_bytes) / max(0.0 * (0.0 + estimate.part47), 1.0)),"
+        " 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part69": ESTIMATE_PART67_STREAM_1,
+    "estimate.part70": "float(estimate.part41 * tiles(D, estimate.part37)) * fitted.nest_dispatch / rate.clock",
+    "estimate.part71": "fit(E, min(config.merge, 16384 // estimate.part36))",
+    "estimate.part72": "fit(8, estimate.part36 * estimate.part71 // 1024)",
+    "estimate.part73": "float(min(estimate.part4 * split.i_r, estimate.part39 * E) * 4)",
+    "estimate.part74": "cdiv(estimate.part41 * tiles(E, estimate.part71), gpu.sms)",
+    "estimate.part75": "float(max(E, 1)) / float(cdiv(max(E, 1), estimate.part71))",
+    "estimate.part76": "1.0 * estimate.part75 * estimate.part44 * estimate.part45",
+    "estimate.part77": "estimate.part76 * float(max(split.i_r, 1)) * 4.0",
+    "estimate.part78": ESTIMATE_PART78,
+    "estimate.part79": ESTIMATE_PART79,
+    "estimate.part80": ESTIMATE_PART80,
+    "estimate.part81": ESTIMATE_PART81,
+    "estimate.part82": (
+        "max(min(min(1 if estimate.part78 < 16 else estimate.part78, 16, 4) if stride5.partial_sum_2 == 1"
+        " else 1, estimate.part36), min(min(1 if estimate.part79 < 16 else estimate.part79, 16, 4)"
+        " if stride3.partial_sum_2 == 1 else 1, 1),"
+        " min(min(1 if estimate.part80 < 16 else estimate.part80, 16, 4) if stride2.partial_sum_2 == 1 else 1, 1),"
+        " min(min(1 if estimate.part81 < 16 else estimate.part81, 16, 4) if stride1.partial_sum_2 == 1"
+        " else 1, estimate.part71))"
+    ),
+    "estimate.part83": (
+        "max(min(estimate.part82, estimate.part36 * estimate.part71 // (estimate.part72 * gpu.warp_size)), 1)"
+    ),
+    "estimate.part84": "cdiv(estimate.part72 * gpu.warp_size * estimate.part83, estimate.part71)",
+    "estimate.part85": (
+        "cdiv(estimate.part71, min(estimate.part72 * gpu.warp_size, cdiv(estimate.part71, estimate.part83))) *"
+        " cdiv(1, min(1, estimate.part84)) * cdiv(1, min(1, estimate.part84))"
+    ),
+    "estimate.part86": "estimate.part85 * cdiv(estimate.part36, min(estimate.part36, estimate.part84))",
+    "estimate.part87": (
+        "16.0 + (0.0 + (1.0 if estimate.part82 > 1 else fitted.nest_scalar_registers) * float(estimate.part86) + 0.0 +"
+        " fitted.nest_registers * float(max(estimate.part86, estimate.part85))) + 1.0"
+    ),
+    "estimate.part88": "min(min(estimate.part87, 255.0), rate.registers / float(estimate.part72 * gpu.warp_size))",
+    "estimate.part89": (
+        "(0.0 + 1.0 * (0.0 + estimate.part77 *"
+        f" (1.0 + fitted.nest_load_run / (max(max(max({MAX_4}, estimate.part45 if stride3.partial_sum_2 == 1"
+        " else 1.0), estimate.part44 * (estimate.part45 if estimate.part44 >= float(stride3.partial_sum_2) else 1.0)"
+        " if stride2.partial_sum_2 == 1 else 1.0), estimate.part75 *"
+        " (estimate.part44 if estimate.part75 >= float(stride2.partial_sum_2) else 1.0)"
+        " if stride1.partial_sum_2 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
+        " (estimate.part76 * 2.0 * (1.0 + fitted.nest_store_run /"
+        " (max(max(max(1.0, estimate.part45 if stride3.dv == 1 else 1.0), estimate.part44 *"
+        " (estimate.part45 if estimate.part44 >= float(stride3.dv) else 1.0) if stride2.dv == 1 else 1.0),"
+        " estimate.part75 * (estimate.part44 if estimate.part75 >= float(stride2.dv) else 1.0)"
+        " if stride1.dv == 1 else 1.0) * 2.0)) if want_dv else 0.0)) + fitted.nest_spill_bytes *"
+        " ((estimate.part87 - estimate.part88) * float(estimate.part72 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part90": "float(estimate.part74) * estimate.part89 / rate.clock",
+    "estimate.part91": ESTIMATE_PART91,
+    "estimate.part92": ESTIMATE_PART92,
+    "estimate.part93": ESTIMATE_PART93,
+    "estimate.part94": (
+        "max(min(min(1 if estimate.part91 < 16 else estimate.part91, 16, 8) if stride3.dv == 1 else 1, 1),"
+        " min(min(1 if estimate.part92 < 16 else estimate.part92, 16, 8) if stride2.dv == 1 else 1, 1),"
+        " min(min(1 if estimate.part93 < 16 else estimate.part93, 16, 8) if stride1.dv == 1 else 1, estimate.part71))"
+    ),
+    "estimate.part95": "min(estimate.part36, cdiv(gpu.warp_size * estimate.part83, estimate.part71))",
+    "estimate.part96": (
+        "fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue *"
+        " float(1 + (8 if want_dv else 0) + estimate.part85 * (1 if want_dv else 0) + estimate.part86 * 3) +"
+        " (0.0 + fitted.nest_access * float(cdiv(estimate.part86, estimate.part82)) / 1.0 +"
+        " ((fitted.nest_access * float(cdiv(estimate.part85, estimate.part94)) +"
+        " (0.0 if min(estimate.part94, cdiv(estimate.part71, estimate.part72 * gpu.warp_size)) == estimate.part83"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part85))) / 1.0 if want_dv else 0.0)) +"
+        " (0.0 + float(estimate.part85) * (fitted.nest_shuffle * log2(float(estimate.part95)) +"
+        " (fitted.nest_across_warps if min(estimate.part36, estimate.part84) > estimate.part95 else 0.0)) * 1.0) +"
+        " 0.0))"
+    ),
+    "estimate.part97": (
+        "float(estimate.part74 * estimate.part72 * gpu.warp_size) * estimate.part96 / rate.lanes / rate.clock"
+    ),
+    "estimate.part98": (
+        "max(float(estimate.part74) / max(min(min(min(rate.registers / estimate.part88, rate.threads) /"
+        " float(estimate.part72 * gpu.warp_size), float(gpu.shared_bytes) / max(0.0 * (0.0 + estimate.part77), 1.0)),"
+        " 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part99": "float(estimate.part41 * tiles(E, estimate.part71)) * fitted.nest_dispatch / rate.clock",
+}
+APPLIES = "max(D, E) <= 1024 and max(D, E) <= 512 and R > 0"
+PART_13 = "(max(D, E) <= 1024 and D <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0)"
+VARIANT_1_KNOB = runtime.Knob(
+    "variant_1",
+    ("stream", "looped"),
+    (
+        "'stream' if max(D, E) <= 1024 and D <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0"
+        f" else 'looped' if not {PART_13} else 'stream' if max(D, E) <= 1024"
+        f" and D <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0 else 'looped' if not {PART_13} else 'stream'"
+    ),
+    alternatives=(
+        (
+            "'stream' if max(D, E) <= 1024 and D <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0"
+            " else 'stream' if max(D, E) <= 1024 and D <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0"
+            f" else 'looped' if not {PART_13} else 'stream' if max(D, E) <= 1024"
+            f" and D <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0 else 'looped' if not {PART_13}"
+            " else 'stream'"
+        ),
+        (
+            f"'looped' if not {PART_13} else 'stream' if max(D, E) <= 1024"
+            f" and D <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0 else 'looped' if not {PART_13}"
+            " else 'stream' if max(D, E) <= 1024 and D <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0"
+            f" else 'looped' if not {PART_13} else 'stream'"
+        ),
+    ),
+    group="_1",
+)
+OPERANDS_1_KNOB = runtime.Knob(
+    "operands_1",
+    ("given", "aligned"),
+    (
+        "('given' if max(D, E) <= 1024 and D <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0 else 'aligned')"
+        " if config.variant_1 == 'stream' else 'given'"
+    ),
+    alternatives=(
+        (
+            f"('aligned' if not {PART} or not {PART_2} or not {PART_3} or not {PART_4} else 'given'"
+            " if max(D, E) <= 1024 and D <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0 else 'aligned')"
+            " if config.variant_1 == 'stream' else 'given'"
+        ),
+    ),
+    group="_1",
+)
+MIN_7 = "min(32768 // stream.width_stream_1, gpu.shared_bytes // (3 * stream.query_bytes_stream_1))"
+FIT = f"fit(16 if stream.rows_stream_1 <= 16 else 64, {MIN_7})"
+TILE_I_1_KNOB = runtime.Knob(
+    "tile.i_1",
+    (16, 32, 64, 128, 256),
+    f"{FIT} if config.variant_1 == 'stream' else 16",
+    alternatives=(
+        (
+            f"(min({FIT}, 16 if stream.width_stream_1 > 256"
+            " and tiles(B, 1) * tiles(G, 1) * stream.rows_stream_1 <= 2 * gpu.sms else 32)"
+            " if stream.rows_stream_1 <= 32 and tiles(B, 1) * tiles(G, 1) > gpu.sms"
+            f" or stream.width_stream_1 > 256 else fit(128, {MIN_7}) if stream.rows_stream_1 >= 512"
+            f" and (stream.width_stream_1 > 128 or gpu.capability != 90) else {FIT})"
+            " if config.variant_1 == 'stream' else 16"
+        ),
+    ),
+    group="_1",
+)
+GROUP_1_KNOB = runtime.Knob(
+    "group_1",
+    (1, 8, 64, 512),
+    (
+        "((64 if stream.mean_seen_stream_1 + 64 < stream.most_seen_stream_1 and tiles(B, 1) * tiles(G, 1) > 8"
+        " and float(min(tiles(B, 1) * tiles(G, 1), 64) *"
+        " (stream.columns_stream_1 * stream.key_bytes_stream_1 + stream.rows_stream_1 *"
+        " (stream.query_bytes_stream_1 + 2 * stream.width_stream_1))) <= rate.l2_bytes else 8)"
+        " if tiles(B, 1) * tiles(G, 1) > 1 else 1) if config.variant_1 == 'stream' else 1"
+    ),
+    group="_1",
+)
+MERGE_1_KNOB = runtime.Knob(
+    "merge_1",
+    (8, 16, 32, 64, 128, 256),
+    "128 if config.variant_1 == 'stream' else 8",
+    group="_1",
+)
+OVERLAP_1_KNOB = runtime.Knob(
+    "overlap_1",
+    ("none", "within", "late", "early"),
+    "('late' if gpu.pdl else 'none') if config.variant_1 == 'stream' else 'none'",
+    group="_1",
+)
+TILE_E_LOOPED_1_VALUES = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768)
+FIT_2 = (
+    "fit(E, min(2 * gpu.tile, 64 if 8 * E >= 448 * cdiv(E, 64) else 32 if 8 * E >= 224 * cdiv(E, 32) else 16)"
+    " if 5 * E < 4 * fit(E, 2 * gpu.tile) * cdiv(E, fit(E, 2 * gpu.tile)) else 2 * gpu.tile)"
+)
+TILE_E_LOOPED_1_KNOB = runtime.Knob(
+    "tile.e_looped_1",
+    TILE_E_LOOPED_1_VALUES,
+    "1 if config.variant_1 == 'stream' else fit(E, 2 * gpu.tile)",
+    alternatives=(
+        "1 if config.variant_1 == 'stream' else fit(E, min(2 * gpu.tile, 256))",
+        "1 if config.variant_1 == 'stream' else fit(E, min(2 * gpu.tile, 16))",
+        f"1 if config.variant_1 == 'stream' else {FIT_2}",
+    ),
+    group="_1_looped_1",
+)
+FIT_3 = (
+    "fit(D, min(2 * gpu.tile, 64 if 8 * D >= 448 * cdiv(D, 64) else 32 if 8 * D >= 224 * cdiv(D, 32) else 16)"
+    " if 5 * D < 4 * fit(D, 2 * gpu.tile) * cdiv(D, fit(D, 2 * gpu.tile)) else 2 * gpu.tile)"
+)
+TILE_D_LOOPED_1_KNOB = runtime.Knob(
+    "tile.d_looped_1",
+    TILE_E_LOOPED_1_VALUES,
+    "1 if config.variant_1 == 'stream' else fit(D, 2 * gpu.tile)",
+    alternatives=(
+        "1 if config.variant_1 == 'stream' else fit(D, min(2 * gpu.tile, 256))",
+        "1 if config.variant_1 == 'stream' else fit(D, min(2 * gpu.tile, 64))",
+        f"1 if config.variant_1 == 'stream' else {FIT_3}",
+    ),
+    group="_1_looped_1",
+)
+CACHE_LOOPED_1_KNOB = runtime.Knob("cache_looped_1", ("default", "stream", "bypass"), "'default'", group="_1_looped_1")
+PART_14 = "(gpu.shared_bytes * 7 // 8 - tile.i_1 * stream.query_bytes_stream_1)"
+PART_15 = f"(min({PART_14} // 2, 65536) if tile.i_1 < 64 else {PART_14} // 2)"
+MAX_5 = (
+    f"max(fit(64 if tile.i_1 > 32 or 4 * {MAX} > gpu.sms or stream.key_bytes_stream_1 > 256"
+    f" else 128, {PART_15} // stream.key_bytes_stream_1), 16)"
+)
+TILE_J_1_KNOB = runtime.Knob(
+    "tile.j_1",
+    (16, 32, 64, 128, 256),
+    f"{MAX_5} if config.variant_1 == 'stream' else 16",
+    alternatives=(
+        (
+            f"(max(fit(32, {PART_15} // stream.key_bytes_stream_1), 16) if tile.i_1 > 16 and 4 * {MAX} > gpu.sms"
+            f" else {MAX_5}) if config.variant_1 == 'stream' else 16"
+        ),
+        (
+            f"(max(fit(128, {PART_15} // stream.key_bytes_stream_1), 16) if tile.i_1 > 16 and 4 * {MAX} > gpu.sms"
+            f" else {MAX_5}) if config.variant_1 == 'stream' else 16"
+        ),
+    ),
+    group="_1",
+)
+LOADS_1_KNOB = runtime.Knob(
+    "loads_1",
+    ("pointers", "tma"),
+    (
+        "('tma' if stream.allows_tma_stream_1 and tile.i_1 >= 64 else 'pointers') if config.variant_1 == 'stream'"
+        " else 'pointers'"
+    ),
+    group="_1",
+)
+MIN_8 = (
+    "min(2 * gpu.tile // max(tile.d_looped_1, tile.e_looped_1), G * R * B * I * cdiv(D, tile.d_looped_1) //"
+    " (2 * gpu.sms))"
+)
+TILE_H_LOOPED_1_KNOB = runtime.Knob(
+    "tile.h_looped_1",
+    TILE_E_LOOPED_1_VALUES,
+    f"1 if config.variant_1 == 'stream' else fit(G * R, {MIN_8})",
+    alternatives=(
+        (
+            "1 if config.variant_1 == 'stream' else"
+            " fit(G * R, min(2 * gpu.tile // max(tile.d_looped_1, tile.e_looped_1), gpu.tile // 2 //"
+            " max(tile.d_looped_1, tile.e_looped_1), G * R * B * I * cdiv(D, tile.d_looped_1) // (2 * gpu.sms)))"
+        ),
+        f"1 if config.variant_1 == 'stream' else fit(G * R, {MIN_8} // 16)",
+    ),
+    group="_1_looped_1",
+)
+WARPS_1_KNOB = runtime.Knob(
+    "warps_1",
+    (1, 2, 4, 8, 16),
+    "(8 if tile.i_1 * (stream.width_stream_1 + tile.j_1) > 16384 else 4) if config.variant_1 == 'stream' else 1",
+    alternatives=(
+        (
+            f"(2 if gpu.capability and tile.i_1 == 16 and 4 * {MAX} > gpu.sms and tile.i_1 > 16"
+            " and tile.j_1 * stream.key_bytes_stream_1 == 32768"
+            " and stream.staged_bytes_stream_1 == stream.key_bytes_stream_1 else 8"
+            " if tile.i_1 * (stream.width_stream_1 + tile.j_1) > 16384 else 4) if config.variant_1 == 'stream' else 1"
+        ),
+    ),
+    group="_1",
+)
+MAX_6 = f"max(min(3, {PART_14} // (tile.j_1 * stream.key_bytes_stream_1)), 1)"
+MAX_7 = f"max(min(2, {PART_14} // (tile.j_1 * stream.key_bytes_stream_1)), 1)"
+STAGES_1_KNOB = runtime.Knob(
+    "stages_1",
+    (1, 2, 3, 4, 5),
+    f"{MAX_6} if config.variant_1 == 'stream' else 1",
+    alternatives=(
+        (
+            f"({MAX_7} if tile.i_1 > 16 and 4 * {MAX} > gpu.sms and tile.j_1 > 32 else {MAX_6})"
+            " if config.variant_1 == 'stream' else 1"
+        ),
+        (
+            f"(3 if tile.i_1 < 64 and {MAX_7} > 1 and {MAX} <= gpu.sms else {MAX_6})"
+            " if config.variant_1 == 'stream' else 1"
+        ),
+    ),
+    group="_1",
+)
+SPLIT_J_1_VALUES = (
+    1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 18, 20, 22, 24, 26, 28, 30, 32, 36, 40, 44, 48, 52, 56, 60,
+    64, 72, 80, 88, 96, 104, 112, 120, 128,
+)
+MIN_9 = (
+    f"min(2 * gpu.sms // {MAX}, cdiv(stream.columns_stream_1, tile.j_1)"
+    " if stream.columns_stream_1 * R >= 2 * stream.rows_stream_1 else 1)"
+)
+MIN_10 = (
+    f"min(0 // {MAX}, cdiv(stream.columns_stream_1, tile.j_1)"
+    " if stream.columns_stream_1 * R >= 2 * stream.rows_stream_1 else 1)"
+)
+MIN_11 = (
+    f"min(gpu.sms // {MAX}, cdiv(stream.columns_stream_1, tile.j_1)"
+    " if stream.columns_stream_1 * R >= 2 * stream.rows_stream_1 else 1)"
+)
+MIN_12 = (
+    f"min(4 * gpu.sms // {MAX}, cdiv(stream.columns_stream_1, tile.j_1)"
+    " if stream.columns_stream_1 * R >= 2 * stream.rows_stream_1 else 1)"
+)
+MIN_13 = (
+    f"min(6 * gpu.sms // {MAX}, cdiv(stream.columns_stream_1, tile.j_1)"
+    " if stream.columns_stream_1 * R >= 2 * stream.rows_stream_1 else 1)"
+)
+MIN_14 = (
+    f"min(8 * gpu.sms // {MAX}, cdiv(stream.columns_stream_1, tile.j_1)"
+    " if stream.columns_stream_1 * R >= 2 * stream.rows_stream_1 else 1)"
+)
+SPLIT_J_1_KNOB = runtime.Knob(
+    "split.j_1",
+    SPLIT_J_1_VALUES,
+    f"max({MIN_9} // fit(128, {MIN_9} // 8) * fit(128, {MIN_9} // 8), 1) if config.variant_1 == 'stream' else 1",
+    alternatives=(
+        f"max({MIN_10} // fit(128, {MIN_10} // 8) * fit(128, {MIN_10} // 8), 1) if config.variant_1 == 'stream' else 1",
+        f"max({MIN_11} // fit(128, {MIN_11} // 8) * fit(128, {MIN_11} // 8), 1) if config.variant_1 == 'stream' else 1",
+        f"max({MIN_12} // fit(128, {MIN_12} // 8) * fit(128, {MIN_12} // 8), 1) if config.variant_1 == 'stream' else 1",
+        f"max({MIN_13} // fit(128, {MIN_13} // 8) * fit(128, {MIN_13} // 8), 1) if config.variant_1 == 'stream' else 1",
+        f"max({MIN_14} // fit(128, {MIN_14} // 8) * fit(128, {MIN_14} // 8), 1) if config.variant_1 == 'stream' else 1",
+    ),
+    group="_1",
+)
+MAX_8 = "max(tile.h_looped_1 * tile.d_looped_1, tile.h_looped_1 * tile.e_looped_1)"
+TILE_J_LOOPED_1_KNOB = runtime.Knob(
+    "tile.j_looped_1",
+    TILE_E_LOOPED_1_VALUES,
+    f"1 if config.variant_1 == 'stream' else fit(J, 2 * gpu.tile // {MAX_8})",
+    alternatives=(
+        f"1 if config.variant_1 == 'stream' else fit(J, min(2 * gpu.tile // {MAX_8}, gpu.tile // 2 // {MAX_8}))",
+        f"1 if config.variant_1 == 'stream' else fit(J, 2 * gpu.tile // {MAX_8} // 16)",
+    ),
+    group="_1_looped_1",
+)
+REGISTERS_1_KNOB = runtime.Knob(
+    "registers_1",
+    (128, 168, 255),
+    (
+        f"(128 if gpu.capability and tile.i_1 == 16 and 4 * {MAX} > gpu.sms"
+        " and max(config.stages_1 - 1, 1) * tile.j_1 * stream.staged_bytes_stream_1 <= 32768"
+        " and config.warps_1 == 4 else 255) if config.variant_1 == 'stream' else 128"
+    ),
+    alternatives=(
+        (
+            "(168 if stream.key_bytes_stream_1 > stream.key_bytes_stream_1 and tile.i_1 == 64"
+            " and config.warps_1 * gpu.warp_size == 128 and gpu.capability > 0"
+            " and 3 * (tile.i_1 * stream.query_bytes_stream_1 + tile.j_1 *"
+            " (stream.key_bytes_stream_1 + (config.stages_1 - 1) * stream.key_bytes_stream_1)) < gpu.shared_bytes"
+            f" else 128 if gpu.capability and tile.i_1 == 16 and 4 * {MAX} > gpu.sms"
+            " and max(config.stages_1 - 1, 1) * tile.j_1 * stream.staged_bytes_stream_1 <= 32768"
+            " and config.warps_1 == 4 else 255) if config.variant_1 == 'stream' else 128"
+        ),
+    ),
+    group="_1",
+)
+MAX_9 = "max(tile.j_looped_1 * tile.h_looped_1 * tile.d_looped_1, tile.j_looped_1 * tile.h_looped_1 * tile.e_looped_1)"
+MIN_15 = (
+    f"min(2 * gpu.tile // {MAX_9}, I * B * cdiv(G * R, tile.h_looped_1) * cdiv(D, tile.d_looped_1) // (2 * gpu.sms))"
+)
+TILE_I_LOOPED_1_KNOB = runtime.Knob(
+    "tile.i_looped_1",
+    TILE_E_LOOPED_1_VALUES,
+    f"1 if config.variant_1 == 'stream' else fit(I, {MIN_15})",
+    alternatives=(
+        (
+            "1 if config.variant_1 == 'stream' else"
+            f" fit(I, min(2 * gpu.tile // {MAX_9}, gpu.tile // 2 // {MAX_9}, I * B * cdiv(G * R, tile.h_looped_1) *"
+            " cdiv(D, tile.d_looped_1) // (2 * gpu.sms)))"
+        ),
+        f"1 if config.variant_1 == 'stream' else fit(I, 4 * {MIN_15})",
+    ),
+    group="_1_looped_1",
+)
+WARPS_LOOPED_1_KNOB = runtime.Knob(
+    "warps_looped_1",
+    (1, 2, 4, 8, 16, 32),
+    (
+        "1 if config.variant_1 == 'stream' else fit(32, launch.elements_looped_1 // 1024)"
+        " if gpu.tile < launch.elements_looped_1"
+        " else fit(16, max(launch.elements_looped_1 // 512, min(launch.elements_looped_1 // 128, 4)))"
+    ),
+    alternatives=(
+        "1 if config.variant_1 == 'stream' else fit(32, launch.elements_looped_1 // 1024)",
+    ),
+    group="_1_looped_1",
+)
+STAGES_LOOPED_1_KNOB = runtime.Knob(
+    "stages_looped_1",
+    (1, 2, 3, 4),
+    "1 if config.variant_1 == 'stream' else 3 if launch.elements_looped_1 <= 2048 else 1",
+    group="_1_looped_1",
+)
+OVERLAP_LOOPED_1_KNOB = runtime.Knob(
+    "overlap_looped_1",
+    ("none", "late", "early", "prefetch"),
+    (
+        "'none' if config.variant_1 == 'stream'"
+        " else ('late' if (B * cdiv(I, tile.i_looped_1) * cdiv(G * R, tile.h_looped_1) * cdiv(D, tile.d_looped_1) *"
+        f" {LAUNCH_ELEMENTS_LOOPED_1} > 16384 * gpu.sms or cdiv(J, tile.j_looped_1) > 2)"
+        " and B * cdiv(I, tile.i_looped_1) * cdiv(G * R, tile.h_looped_1) * cdiv(D, tile.d_looped_1) *"
+        f" {LAUNCH_ELEMENTS_LOOPED_1} <= 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none'"
+    ),
+    group="_1_looped_1",
+)
+MIN_16 = "min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes))"
+TILE_J_DEFAULT = f"fit(16 if stream.rows <= 16 else 64, {MIN_16})"
+PART_16 = "(gpu.shared_bytes * 7 // 8 - tile.j * stream.query_bytes)"
+PART_17 = f"(min({PART_16} // 2, 65536) if tile.j < 64 else {PART_16} // 2)"
+TILE_I_R_DEFAULT = (
+    f"max(fit(64 if tile.j > 32 or 4 * {MAX_2} > gpu.sms or stream.key_bytes > 256"
+    f" else 128, {PART_17} // stream.key_bytes), 16)"
+)
+STAGES_DEFAULT = f"max(min(3, {PART_16} // (tile.i_r * stream.key_bytes)), 1)"
+MAX_10 = f"max(min(2, {PART_16} // (tile.i_r * stream.key_bytes)), 1)"
+MIN_17 = f"min(2 * gpu.sms // {MAX_2}, cdiv(stream.columns, tile.i_r) if stream.columns >= 2 * stream.rows else 1)"
+MIN_18 = f"min(0 // {MAX_2}, cdiv(stream.columns, tile.i_r) if stream.columns >= 2 * stream.rows else 1)"
+MIN_19 = f"min(gpu.sms // {MAX_2}, cdiv(stream.columns, tile.i_r) if stream.columns >= 2 * stream.rows else 1)"
+MIN_20 = f"min(4 * gpu.sms // {MAX_2}, cdiv(stream.columns, tile.i_r) if stream.columns >= 2 * stream.rows else 1)"
+MIN_21 = f"min(6 * gpu.sms // {MAX_2}, cdiv(stream.columns, tile.i_r) if stream.columns >= 2 * stream.rows else 1)"
+MIN_22 = f"min(8 * gpu.sms // {MAX_2}, cdiv(stream.columns, tile.i_r) if stream.columns >= 2 * stream.rows else 1)"
+MERGE_KNOB = runtime.Knob("merge", (8, 16, 32, 64, 128, 256), "128")
+OVERLAP_KNOB = runtime.Knob("overlap", ("none", "within", "late", "early"), "'late' if gpu.pdl else 'none'")
+PART_18 = (
+    "(0.0 + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
+    " (estimate.part1_stream_1 * float(D) if abs(estimate.part1_stream_1 * float(D)) >= 4.611686018427388e+18"
+    " else float(estimate.part2_stream_1 * D)) * 2.0 / rate.memory if config.operands_1 == 'aligned'"
+    " and estimate.part0_stream_1 else 0.0) +"
+    " (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
+    " (estimate.part1_stream_1 * float(E) if abs(estimate.part1_stream_1 * float(E)) >= 4.611686018427388e+18"
+    " else float(estimate.part2_stream_1 * E)) * 2.0 / rate.memory if config.operands_1 == 'aligned'"
+    " and estimate.part3_stream_1 else 0.0) +"
+    " (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
+    " (estimate.part5_stream_1 * float(D) if abs(estimate.part5_stream_1 * float(D)) >= 4.611686018427388e+18"
+    " else float(B * J * G * D)) * 2.0 / rate.memory if config.operands_1 == 'aligned'"
+    " and estimate.part4_stream_1 else 0.0) +"
+    " (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
+    " (estimate.part5_stream_1 * float(E) if abs(estimate.part5_stream_1 * float(E)) >= 4.611686018427388e+18"
+    " else float(B * J * G * E)) * 2.0 / rate.memory if config.operands_1 == 'aligned'"
+    " and estimate.part6_stream_1 else 0.0) +"
+    " ((fitted.stream_launch + estimate.part9_stream_1) / rate.clock +"
+    " overlapped(0.0 + estimate.part16_stream_1 * estimate.part18_stream_1 / rate.clock + estimate.part16_stream_1 *"
+    " estimate.part20_stream_1 / rate.clock + estimate.part16_stream_1 * estimate.part25_stream_1 / rate.clock +"
+    " estimate.part16_stream_1 * estimate.part26_stream_1 / rate.clock + estimate.part16_stream_1 *"
+    " estimate.part30_stream_1 / rate.clock,"
+    " max((estimate.part32_stream_1 - 1.0) * estimate.part9_stream_1 + estimate.part32_stream_1 *"
+    f" estimate.part15_stream_1 * estimate.part34_stream_1, {FLOAT} * estimate.part34_stream_1) / rate.clock,"
+    " estimate.part16_stream_1 * estimate.part33_stream_1 / rate.clock, estimate.part35_stream_1"
+    " if stream.mean_seen_stream_1 + 64 < stream.most_seen_stream_1 or estimate.part32_stream_1 <= 1.0"
+    " else max(estimate.part35_stream_1, estimate.part35_stream_1 *"
+    " ((estimate.part32_stream_1 - 1.0) * estimate.part31_stream_1 * float(gpu.sms) /"
+    " float(estimate.part11_stream_1)) + estimate.part15_stream_1 * estimate.part34_stream_1 * fitted.stream_tail /"
+    " rate.clock))) + (fitted.stream_launch / rate.clock if stream.redo_launch_stream_1 else 0.0) +"
+    " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part38_stream_1)) / rate.clock +"
+    " overlapped(fitted.nest_dram * (0.0 + estimate.part39_stream_1 *"
+    " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part39_stream_1, 1.0), 0.0) +"
+    " (0.0 + (float(estimate.part2_stream_1 * D * 2) if want_dq else 0.0))) / rate.memory, estimate.part58_stream_1,"
+    " estimate.part65_stream_1, (estimate.part66_stream_1 *"
+    f" (estimate.part67_stream_1 * fitted.nest_memory_latency + (0.0 + 1.0 * (0.0 + log2(float({MIN})) * 1.0)) *"
+    " fitted.nest_shuffle_latency + estimate.part64_stream_1 *"
+    " max(float(estimate.part38_stream_1) / 4.0, fitted.nest_instruction_latency) + estimate.part57_stream_1) +"
+    " max(estimate.part66_stream_1 * estimate.part67_stream_1 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+    " estimate.part68_stream_1) + fitted.nest_not_overlapped *"
+    " (estimate.part58_stream_1 + estimate.part65_stream_1 + estimate.part68_stream_1) if split.j_1 > 1"
+    " and want_dq else 0.0) if config.variant_1 == 'stream'"
+    " else 0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps_looped_1)) / rate.clock +"
+    " overlapped(fitted.nest_dram * (0.0 + estimate.part1_looped_1 +"
+    " (estimate.part2_looped_1 + 1.0 * estimate.part2_looped_1 *"
+    " max(1.0 - fitted.nest_l2_share * rate.l2_bytes *"
+    " (fitted.nest_l2_bypassed if config.cache_looped_1 == 'bypass' else 1.0) /"
+    " max(estimate.part2_looped_1 * min(estimate.part49_looped_1 / float(cdiv(estimate.part50_looped_1, gpu.sms)),"
+    " 1.0), 1.0), 0.0)) + estimate.part51_looped_1 + estimate.part52_looped_1 +"
+    " (estimate.part53_looped_1 if given.slope else 0.0) + estimate.part54_looped_1 +"
+    " (float(8) if given.seed else 0.0) + float(estimate.part0_looped_1 * 4) +"
+    " (0.0 + (estimate.part1_looped_1 if want_dq else 0.0))) / rate.memory, estimate.part59_looped_1,"
+    " estimate.part73_looped_1, (estimate.part74_looped_1 *"
+    " (estimate.part77_looped_1 * fitted.nest_memory_latency +"
+    " (0.0 + float(cdiv(J, tile.j_looped_1)) *"
+    " (0.0 + log2(float(estimate.part18_looped_1)) * 1.0 + log2(float(estimate.part30_looped_1)) * 1.0) + 1.0 *"
+    " (0.0 + log2(float(estimate.part23_looped_1)) * 1.0)) * fitted.nest_shuffle_latency + estimate.part72_looped_1 *"
+    " max(float(config.warps_looped_1) / 4.0, fitted.nest_instruction_latency) + estimate.part58_looped_1) +"
+    " max(estimate.part74_looped_1 * estimate.part77_looped_1 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+    " estimate.part78_looped_1) + fitted.nest_not_overlapped *"
+    " (estimate.part59_looped_1 + estimate.part73_looped_1 + estimate.part78_looped_1) if want_dq else 0.0))"
+)
+PART_19 = (
+    "(fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
+    " (estimate.part1 * float(D) if abs(estimate.part1 * float(D)) >= 4.611686018427388e+18"
+    " else float(estimate.part2)) * 2.0 / rate.memory if config.operands == 'aligned' and estimate.part0 else 0.0)"
+)
+PART_20 = (
+    "(fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
+    " (estimate.part1 * float(E) if abs(estimate.part1 * float(E)) >= 4.611686018427388e+18"
+    " else float(estimate.part4)) * 2.0 / rate.memory if config.operands == 'aligned' and estimate.part3 else 0.0)"
+)
+PART_21 = (
+    "(fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
+    " (estimate.part6 * float(D) if abs(estimate.part6 * float(D)) >= 4.611686018427388e+18"
+    " else float(estimate.part7 * D)) * 2.0 / rate.memory if config.operands == 'aligned' and estimate.part5 else 0.0)"
+)
+PART_22 = (
+    "(fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
+    " (estimate.part6 * float(E) if abs(estimate.part6 * float(E)) >= 4.611686018427388e+18"
+    " else float(estimate.part7 * E)) * 2.0 / rate.memory if config.operands == 'aligned' and estimate.part8 else 0.0)"
+)
+PART_23 = "(0.0 + (float(estimate.part2 * 2) if want_dk else 0.0))"
+PART_24 = "(0.0 + (float(estimate.part4 * 2) if want_dv else 0.0))"
+LEGAL = (
+    "config.variant_1 != 'stream' or max(D, E) <= 1024 and D <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0"
+)
+LEGAL_2 = "config.variant_1 != 'stream' or tile.i_1 * max(stream.width_stream_1, tile.j_1) <= 65536"
+LEGAL_3 = "config.variant_1 != 'stream' or tile.j_1 >= 16"
+LEGAL_4 = "config.variant_1 != 'stream' or config.warps_1 * gpu.warp_size <= 1024"
+LEGAL_5 = (
+    "config.variant_1 != 'stream' or config.registers_1 == 255 or gpu.capability > 0"
+    " and config.registers_1 * config.warps_1 * gpu.warp_size <= 65536"
+)
+LEGAL_6 = "config.variant_1 != 'stream' or gpu.pdl or config.overlap_1 == 'none'"
+LEGAL_7 = "config.variant_1 != 'stream' or config.loads_1 == 'pointers' or stream.allows_tma_stream_1"
+LEGAL_8 = f"config.variant_1 != 'looped' or not {PART_13}"
+LEGAL_9 = "config.variant_1 != 'looped' or max(launch.elements_looped_1, 1) <= 65536"
+LEGAL_10 = "config.variant_1 != 'looped' or config.warps_looped_1 * gpu.warp_size <= 1024"
+LEGAL_11 = "config.variant_1 != 'looped' or gpu.pdl or config.overlap_looped_1 == 'none'"
+SENSIBLE = "config.group == 1 or config.group < 8 * tiles(B, 1) * tiles(G, 1)"
+SENSIBLE_2 = f"config.operands == 'given' or not {PART_3} or not {PART_4} or not {PART} or not {PART_2}"
+SENSIBLE_3 = "config.variant_1 != 'stream' or tile.i_1 <= max(16, next_power_of_2(stream.rows_stream_1))"
+SENSIBLE_4 = (
+    "config.variant_1 != 'stream' or tile.i_1 >= min(64, stream.rows_stream_1 // 4, 8192 // stream.width_stream_1)"
+)
+SENSIBLE_5 = "config.variant_1 != 'stream' or tile.j_1 <= max(32, next_power_of_2(stream.columns_stream_1))"
+SENSIBLE_6 = "config.variant_1 != 'stream' or tile.j_1 >= min(32, 32768 // stream.key_bytes_stream_1)"
+SENSIBLE_7 = (
+    "config.variant_1 != 'stream' or tile.i_1 * (stream.width_stream_1 + tile.j_1) <="
+    " min(208 * config.warps_1 * gpu.warp_size, 53248)"
+)
+SENSIBLE_8 = (
+    "config.variant_1 != 'stream' or config.registers_1 == 255"
+    " or tile.i_1 * (stream.width_stream_1 + tile.j_1) <= (config.registers_1 - 64) * config.warps_1 * gpu.warp_size"
+)
+SENSIBLE_9 = (
+    "config.variant_1 != 'stream' or max(tile.i_1 * 2, 128, tile.i_1 * stream.width_stream_1 // 32) >= config.warps_1"
+    " * gpu.warp_size"
+)
+SENSIBLE_10 = "config.variant_1 != 'stream' or tile.i_1 < 64 or config.warps_1 >= 4"
+SENSIBLE_11 = (
+    "config.variant_1 != 'stream' or tile.i_1 * stream.query_bytes_stream_1 + max(config.stages_1 - 2, 1) * tile.j_1 *"
+    " stream.key_bytes_stream_1 <= gpu.shared_bytes"
+)
+SENSIBLE_12 = "config.variant_1 != 'stream' or config.group_1 == 1 or config.group_1 < 8 * tiles(B, 1) * tiles(G, 1)"
+SENSIBLE_13 = (
+    f"config.variant_1 != 'stream' or split.j_1 == 1 or split.j_1 * {MAX} <= 16 * gpu.sms"
+    " and split.j_1 * tile.j_1 <= stream.columns_stream_1"
+)
+SENSIBLE_14 = "config.variant_1 != 'stream' or split.j_1 > 1 or config.overlap_1 != 'within' and config.merge_1 == 128"
+SENSIBLE_15 = (
+    f"config.variant_1 != 'stream' or config.operands_1 == 'given' or not {PART} or not {PART_2} or not {PART_3}"
+    f" or not {PART_4}"
+)
+SENSIBLE_16 = "config.variant_1 != 'stream' or tile.e_looped_1 == 1"
+SENSIBLE_17 = "config.variant_1 != 'stream' or tile.d_looped_1 == 1"
+SENSIBLE_18 = "config.variant_1 != 'stream' or config.cache_looped_1 == 'default'"
+SENSIBLE_19 = "config.variant_1 != 'stream' or tile.h_looped_1 == 1"
+SENSIBLE_20 = "config.variant_1 != 'stream' or tile.j_looped_1 == 1"
+SENSIBLE_21 = "config.variant_1 != 'stream' or tile.i_looped_1 == 1"
+SENSIBLE_22 = "config.variant_1 != 'stream' or config.warps_looped_1 == 1"
+SENSIBLE_23 = "config.variant_1 != 'stream' or config.stages_looped_1 == 1"
+SENSIBLE_24 = "config.variant_1 != 'stream' or config.overlap_looped_1 == 'none'"
+SENSIBLE_25 = "config.variant_1 != 'looped' or tile.e_looped_1 <= next_power_of_2(E)"
+SENSIBLE_26 = "config.variant_1 != 'looped' or tile.d_looped_1 <= next_power_of_2(D)"
+SENSIBLE_27 = "config.variant_1 != 'looped' or tile.h_looped_1 <= next_power_of_2(G * R)"
+SENSIBLE_28 = "config.variant_1 != 'looped' or tile.j_looped_1 <= next_power_of_2(J)"
+SENSIBLE_29 = "config.variant_1 != 'looped' or tile.i_looped_1 <= next_power_of_2(I)"
+SENSIBLE_30 = (
+    "config.variant_1 != 'looped' or min(64, next_power_of_2(E) * next_power_of_2(D) * next_power_of_2(G * R) *"
+    " next_power_of_2(J) * next_power_of_2(I)) <= launch.elements_looped_1"
+)
+SENSIBLE_31 = (
+    "config.variant_1 != 'looped' or config.warps_looped_1 == 1"
+    " or 2 * config.warps_looped_1 * gpu.warp_size <= launch.elements_looped_1"
+)
+SENSIBLE_32 = "config.variant_1 != 'looped' or launch.elements_looped_1 <= 128 * config.warps_looped_1 * gpu.warp_size"
+SENSIBLE_33 = "config.variant_1 != 'looped' or config.operands_1 == 'given'"
+SENSIBLE_34 = "config.variant_1 != 'looped' or tile.i_1 == 16"
+SENSIBLE_35 = "config.variant_1 != 'looped' or config.group_1 == 1"
+SENSIBLE_36 = "config.variant_1 != 'looped' or config.merge_1 == 8"
+SENSIBLE_37 = "config.variant_1 != 'looped' or config.overlap_1 == 'none'"
+SENSIBLE_38 = "config.variant_1 != 'looped' or tile.j_1 == 16"
+SENSIBLE_39 = "config.variant_1 != 'looped' or config.loads_1 == 'pointers'"
+SENSIBLE_40 = "config.variant_1 != 'looped' or config.warps_1 == 1"
+SENSIBLE_41 = "config.variant_1 != 'looped' or config.stages_1 == 1"
+SENSIBLE_42 = "config.variant_1 != 'looped' or split.j_1 == 1"
+SENSIBLE_43 = "config.variant_1 != 'looped' or config.registers_1 == 128"
+STRIDES = ("I * G * R * cdiv(D, 16) * 16", "G * R * cdiv(D, 16) * 16", "cdiv(D, 16) * 16", "1")
+Q_ALIGNED_STREAM_1_TENSOR = runtime.Tensor(
+    "q_aligned_stream_1",
+    "T",
+    ("B", "I", "G * R", "cdiv(D, 16) * 16"),
+    role="scratch",
+    exists=f"config.variant_1 == 'stream' and config.operands_1 == 'aligned' and not {PART}",
+    strides=STRIDES,
+    otherwise="q",
+)
+STRIDES_2 = ("I * G * R * cdiv(E, 16) * 16", "G * R * cdiv(E, 16) * 16", "cdiv(E, 16) * 16", "1")
+DO_ALIGNED_STREAM_1_TENSOR = runtime.Tensor(
+    "do_aligned_stream_1",
+    "T",
+    ("B", "I", "G * R", "cdiv(E, 16) * 16"),
+    role="scratch",
+    exists=f"config.variant_1 == 'stream' and config.operands_1 == 'aligned' and not {PART_2}",
+    strides=STRIDES_2,
+    otherwise="do",
+)
+STRIDES_3 = ("J * G * cdiv(D, 16) * 16", "G * cdiv(D, 16) * 16", "cdiv(D, 16) * 16", "1")
+K_ALIGNED_STREAM_1_TENSOR = runtime.Tensor(
+    "k_aligned_stream_1",
+    "T",
+    ("B", "J", "G", "cdiv(D, 16) * 16"),
+    role="scratch",
+    exists=f"config.variant_1 == 'stream' and config.operands_1 == 'aligned' and not {PART_3}",
+    strides=STRIDES_3,
+    otherwise="k",
+)
+STRIDES_4 = ("J * G * cdiv(E, 16) * 16", "G * cdiv(E, 16) * 16", "cdiv(E, 16) * 16", "1")
+V_ALIGNED_STREAM_1_TENSOR = runtime.Tensor(
+    "v_aligned_stream_1",
+    "T",
+    ("B", "J", "G", "cdiv(E, 16) * 16"),
+    role="scratch",
+    exists=f"config.variant_1 == 'stream' and config.operands_1 == 'aligned' and not {PART_4}",
+    strides=STRIDES_4,
+    otherwise="v",
+)
+PARTIAL_SUM_STREAM_1_TENSOR = runtime.Tensor(
+    "partial_sum_stream_1",
+    "f32",
+    ("split.j_1", "B", "I", "G * R", "D"),
+    role="scratch",
+    exists="config.variant_1 == 'stream' and split.j_1 > 1",
+)
+REDO_FLAGS_STREAM_1_TENSOR = runtime.Tensor(
+    "redo_flags_stream_1",
+    "i32",
+    ("stream.works_stream_1",),
+    role="scratch",
+    exists="config.variant_1 == 'stream' and stream.redo_launch_stream_1",
+)
+K_ALIGNED_TENSOR = runtime.Tensor(
+    "k_aligned",
+    "T",
+    ("B", "J", "G", "cdiv(D, 16) * 16"),
+    role="scratch",
+    exists=f"config.operands == 'aligned' and not {PART_3}",
+    strides=STRIDES_3,
+    otherwise="k",
+)
+V_ALIGNED_TENSOR = runtime.Tensor(
+    "v_aligned",
+    "T",
+    ("B", "J", "G", "cdiv(E, 16) * 16"),
+    role="scratch",
+    exists=f"config.operands == 'aligned' and not {PART_4}",
+    strides=STRIDES_4,
+    otherwise="v",
+)
+Q_ALIGNED_TENSOR = runtime.Tensor(
+    "q_aligned",
+    "T",
+    ("B", "I", "G * R", "cdiv(D, 16) * 16"),
+    role="scratch",
+    exists=f"config.operands == 'aligned' and not {PART}",
+    strides=STRIDES,
+    otherwise="q",
+)
+DO_ALIGNED_TENSOR = runtime.Tensor(
+    "do_aligned",
+    "T",
+    ("B", "I", "G * R", "cdiv(E, 16) * 16"),
+    role="scratch",
+    exists=f"config.operands == 'aligned' and not {PART_2}",
+    strides=STRIDES_2,
+    otherwise="do",
+)
+PARTIAL_SUM_TENSOR = runtime.Tensor(
+    "partial_sum",
+    "f32",
+    ("split.i_r", "B", "J", "G", "D"),
+    role="scratch",
+    exists="split.i_r > 1",
+)
+PARTIAL_SUM_2_TENSOR = runtime.Tensor(
+    "partial_sum_2",
+    "f32",
+    ("split.i_r", "B", "J", "G", "E"),
+    role="scratch",
+    exists="split.i_r > 1",
+)
+DROPOUT_ATTENTION_BACKWARD_DQ_DK_DV_DQ_STREAM_ALIGN_FUNCTION = "dropout_attention_backward_dq_dk_dv_dq_stream_align"
+FIT_4 = "fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64)"
+FIT_5 = f"fit(I, 2048 // ({FIT_4} * fit(G * R, 2048 // {FIT_4})))"
+PDL = "config.overlap_1 != 'none' and config.overlap_1 != 'within'"
+GCD = (
+    "gcd(16, cdiv(D, 16) * 16, stride4.q, stride3.q, stride2.q, stride4.q_aligned_stream_1,"
+    " stride3.q_aligned_stream_1, stride2.q_aligned_stream_1)"
+)
+DROPOUT_ATTENTION_BACKWARD_DQ_DK_DV_DQ_STREAM_ALIGN_LAUNCH = runtime.Launch(
+    DROPOUT_ATTENTION_BACKWARD_DQ_DK_DV_DQ_STREAM_ALIGN_FUNCTION,
+    programs=(
+        f"tiles(B, 1) * tiles(I, {FIT_5}) * tiles(G * R, fit(G * R, 2048 // {FIT_4})) *"
+        f" tiles(cdiv(D, 16) * 16, {FIT_4}) if config.variant_1 == 'stream' and config.operands_1 == 'aligned'"
+        f" and not {PART} else 0"
+    ),
+    warps="4",
+    pdl=PDL,
+    tensors=("q", "q_aligned_stream_1"),
+    scalars=(),
+    values=(
+        f"tiles(cdiv(D, 16) * 16, {FIT_4})",
+        f"tiles(G * R, fit(G * R, 2048 // {FIT_4}))",
+        f"tiles(I, {FIT_5})",
+        "I",
+        "G",
+        "R",
+        "D",
+        "dtype(call.int)",
+        FIT_5,
+        f"fit(G * R, 2048 // {FIT_4})",
+        FIT_4,
+        (
+            "0 if stride1.q == 1 and stride1.q_aligned_stream_1 == 1 and cdiv(D, 16) * 16 > 0"
+            f" and cdiv(D, 16) * 16 % 2 == 1 else {GCD} if {GCD} < 16 else 1"
+        ),
+        f"divides({FIT_4}, cdiv(D, 16) * 16)",
+        "config.overlap_1",
+        "gpu.sms * 16",
+        f"cdiv({FIT_4}, 16)",
+    ),
+)
+DROPOUT_ATTENTION_BACKWARD_DQ_DK_DV_DQ_STREAM_ALIGN_2_FUNCTION = "dropout_attention_backward_dq_dk_dv_dq_stream_align_2"
+FIT_6 = "fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64)"
+FIT_7 = f"fit(I, 2048 // ({FIT_6} * fit(G * R, 2048 // {FIT_6})))"
+GCD_2 = (
+    "gcd(16, cdiv(E, 16) * 16, stride4.do, stride3.do, stride2.do, stride4.do_aligned_stream_1,"
+    " stride3.do_aligned_stream_1, stride2.do_aligned_stream_1)"
+)
+DROPOUT_ATTENTION_BACKWARD_DQ_DK_DV_DQ_STREAM_ALIGN_2_LAUNCH = runtime.Launch(
+    DROPOUT_ATTENTION_BACKWARD_DQ_DK_DV_DQ_STREAM_ALIGN_2_FUNCTION,
+    programs=(
+        f"tiles(B, 1) * tiles(I, {FIT_7}) * tiles(G * R, fit(G * R, 2048 // {FIT_6})) *"
+        f" tiles(cdiv(E, 16) * 16, {FIT_6}) if config.variant_1 == 'stream' and config.operands_1 == 'aligned'"
+        f" and not {PART_2} else 0"
+    ),
+    warps="4",
+    pdl=PDL,
+    tensors=("do", "do_aligned_stream_1"),
+    scalars=(),
+    values=(
+        f"tiles(cdiv(E, 16) * 16, {FIT_6})",
+        f"tiles(G * R, fit(G * R, 2048 // {FIT_6}))",
+        f"tiles(I, {FIT_7})",
+        "I",
+        "G",
+        "R",
+        "E",
+        "dtype(call.int)",
+        FIT_7,
+        f"fit(G * R, 2048 // {FIT_6})",
+        FIT_6,
+        (
+            "0 if stride1.do == 1 and stride1.do_aligned_stream_1 == 1 and cdiv(E, 16) * 16 > 0"
+            f" and cdiv(E, 16) * 16 % 2 == 1 else {GCD_2} if {GCD_2} < 16 else 1"
+        ),
+        f"divides({FIT_6}, cdiv(E, 16) * 16)",
+        "config.overlap_1",
+        "gpu.sms * 16",
+        f"cdiv({FIT_6}, 16)",
+    ),
+)
+DROPOUT_ATTENTION_BACKWARD_DQ_DK_DV_DQ_STREAM_ALIGN_3_FUNCTION = "dropout_attention_backward_dq_dk_dv_dq_stream_align_3"
+FIT_8 = "fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64)"
+FIT_9 = f"fit(J, 2048 // ({FIT_8} * fit(G, 2048 // {FIT_8})))"
+GCD_3 = (
+    "gcd(16, cdiv(D, 16) * 16, stride4.k, stride3.k, stride2.k, stride4.k_aligned_stream_1,"
+    " stride3.k_aligned_stream_1, stride2.k_aligned_stream_1)"
+)
+DROPOUT_ATTENTION_BACKWARD_DQ_DK_DV_DQ_STREAM_ALIGN_3_LAUNCH = runtime.Launch(
+    DROPOUT_ATTENTION_BACKWARD_DQ_DK_DV_DQ_STREAM_ALIGN_3_FUNCTION,
+    programs=(
+        f"tiles(B, 1) * tiles(J, {FIT_9}) * tiles(G, fit(G, 2048 // {FIT_8})) * tiles(cdiv(D, 16) * 16, {FIT_8})"
+        f" if config.variant_1 == 'stream' and config.operands_1 == 'aligned' and not {PART_3} else 0"
+    ),
+    warps="4",
+    pdl=PDL,
+    tensors=("k", "k_aligned_stream_1"),
+    scalars=(),
+    values=(
+        f"tiles(cdiv(D, 16) * 16, {FIT_8})",
+        f"tiles(G, fit(G, 2048 // {FIT_8}))",
+        f"tiles(J, {FIT_9})",
+        "G",
+        "D",
+        "J",
+        "dtype(call.int)",
+        FIT_9,
+        f"fit(G, 2048 // {FIT_8})",
+        FIT_8,
+        (
+            "0 if stride1.k == 1 and stride1.k_aligned_stream_1 == 1 and cdiv(D, 16) * 16 > 0"
+            f" and cdiv(D, 16) * 16 % 2 == 1 else {GCD_3} if {GCD_3} < 16 else 1"
+        ),
+        f"divides({FIT_8}, cdiv(D, 16) * 16)",
+        "config.overlap_1",
+        "gpu.sms * 16",
+        f"cdiv({FIT_8}, 16)",
+    ),
+)
+DROPOUT_ATTENTION_BACKWARD_DQ_DK_DV_DQ_STREAM_ALIGN_4_FUNCTION = "dropout_attention_backward_dq_dk_dv_dq_stream_align_4"
+FIT_10 = "fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64)"
+FIT_11 = f"fit(J, 2048 // ({FIT_10} * fit(G, 2048 // {FIT_10})))"
+GCD_4 = (
+    "gcd(16, cdiv(E, 16) * 16, stride4.v, stride3.v, stride2.v, stride4.v_aligned_stream_1,"
+    " stride3.v_aligned_stream_1, stride2.v_aligned_stream_1)"
+)
+DROPOUT_ATTENTION_BACKWARD_DQ_DK_DV_DQ_STREAM_ALIGN_4_LAUNCH = runtime.Launch(
+    DROPOUT_ATTENTION_BACKWARD_DQ_DK_DV_DQ_STREAM_ALIGN_4_FUNCTION,
+    programs=(
+        f"tiles(B, 1) * tiles(J, {FIT_11}) * tiles(G, fit(G, 2048 // {FIT_10})) * tiles(cdiv(E, 16) * 16, {FIT_10})"
+        f" if config.variant_1 == 'stream' and config.operands_1 == 'aligned' and not {PART_4} else 0"
+    ),
+    warps="4",
+    pdl=PDL,
+    tensors=("v", "v_aligned_stream_1"),
+    scalars=(),
+    values=(
+        f"tiles(cdiv(E, 16) * 16, {FIT_10})",
+        f"tiles(G, fit(G, 2048 // {FIT_10}))",
+        f"tiles(J, {FIT_11})",
+        "G",
+        "E",
+        "J",
+        "dtype(call.int)",
+        FIT_11,
+        f"fit(G, 2048 // {FIT_10})",
+        FIT_10,
+        (
+            "0 if stride1.v == 1 and stride1.v_aligned_stream_1 == 1 and cdiv(E, 16) * 16 > 0"
+            f" and cdiv(E, 16) * 16 % 2 == 1 else {GCD_4} if {GCD_4} < 16 else 1"
+        ),
+        f"divides({FIT_10}, cdiv(E, 16) * 16)",
+        "config.overlap_1",
+        "gpu.sms * 16",
+        f"cdiv({FIT_10}, 16)",
+    ),
+)
+TENSORS = (
+    "do_aligned_stream_1", "lse", "delta", "q_aligned_stream_1", "k_aligned_stream_1", "v_aligned_stream_1", "seed",
+    "slope", "dq", "redo_flags_stream_1", "partial_sum_stream_1",
+)
+VALUE = (
+    f"'late' if split.j_1 == 1 and tile.i_1 < 64 and {MAX} > gpu.sms and config.overlap_1 == 'late' else 'early'"
+    " if config.overlap_1 == 'late' or config.overlap_1 == 'within' else config.overlap_1"
+)
+VALUE_2 = "max(next_power_of_2(D), 16) == main_tile(D, 16) and D == min(D, main_tile(D, 16))"
+STRIDES_5 = ("17179869168 // bytes.k", "16 // bytes.k", "operands.stride3.k_stream_1", "operands.stride1.k_stream_1")
+STRIDES_6 = ("17179869168 // bytes.v", "16 // bytes.v", "operands.stride3.v_stream_1", "operands.stride1.v_stream_1")
+DROPOUT_ATTENTION_BACKWARD_DQ_DK_DV_DQ_STREAM_LAUNCH = runtime.Launch(
+    "dropout_attention_backward_dq_dk_dv_dq_stream",
+    programs="tiles(I * R, tile.i_1) * tiles(B, 1) * tiles(G, 1) * split.j_1 if config.variant_1 == 'stream' else 0",
+    warps="config.warps_1",
+    pdl=PDL,
+    tensors=TENSORS,
+    scalars=("window", "ahead", "cap", "scale", "p"),
+    values=(
+        "I",
+        "D",
+        "E",
+        "tiles(I * R, tile.i_1)",
+        "split.j_1",
+        "tiles(B, 1) * tiles(G, 1)",
+        "config.group_1",
+        "tiles(G, 1)",
+        "J",
+        "stream.head_multiple_stream_1",
+        VALUE,
+        "dtype(call.int)",
+        "tile.i_1",
+        "R",
+        "main_tile(D, 16)",
+        "main_tile(D, 16) <= D",
+        "rest_tile(D, 16)",
+        "main_tile(E, 16)",
+        "main_tile(E, 16) <= E",
+        "rest_tile(E, 16)",
+        "given.window",
+        "given.ahead",
+        "causal",
+        "want_dq",
+        "tile.j_1",
+        "split.j_1 > 1",
+        "max(next_power_of_2(D), 16)",
+        "config.stages_1",
+        "given.cap",
+        "given.slope",
+        "given.seed",
+        "False if given.window else True",
+        VALUE_2,
+        "max(next_power_of_2(D), 16) <= D",
+        "dtype(T)",
+        "(causal or given.window or given.ahead) and I > 1 and given.window",
+        "stream.redo_launch_stream_1",
+        "want_dq",
+        "(causal or given.window or given.ahead) and I > 1 and not given.window",
+    ),
+    descriptors=(
+        runtime.Descriptor(
+            "k_aligned_stream_1",
+            when="config.loads_1 == 'tma' and main_tile(D, 16) > 0",
+            shape=("1073741825", "2147483647", "tile.j_1", "D"),
+            strides=STRIDES_5,
+            block=("1", "1", "tile.j_1", "main_tile(D, 16)"),
+            offset="0",
+        ),
+        runtime.Descriptor(
+            "k_aligned_stream_1",
+            when="config.loads_1 == 'tma' and rest_tile(D, 16) > 0",
+            shape=("1073741825", "2147483647", "tile.j_1", "D"),
+            strides=STRIDES_5,
+            block=("1", "1", "tile.j_1", "rest_tile(D, 16)"),
+            offset="0",
+        ),
+        runtime.Descriptor(
+            "v_aligned_stream_1",
+            when="config.loads_1 == 'tma' and main_tile(E, 16) > 0",
+            shape=("1073741825", "2147483647", "tile.j_1", "E"),
+            strides=STRIDES_6,
+            block=("1", "1", "tile.j_1", "main_tile(E, 16)"),
+            offset="0",
+        ),
+        runtime.Descriptor(
+            "v_aligned_stream_1",
+            when="config.loads_1 == 'tma' and rest_tile(E, 16) > 0",
+            shape=("1073741825", "2147483647", "tile.j_1", "E"),
+            strides=STRIDES_6,
+            block=("1", "1", "tile.j_1", "rest_tile(E, 16)"),
+            offset="0",
+        ),
+        runtime.Descriptor(
+            "k_aligned_stream_1",
+            when="config.loads_1 == 'tma' and max(next_power_of_2(D), 16) > 0",
+            shape=("1073741825", "2147483647", "tile.j_1", "D"),
+            strides=STRIDES_5,
+            block=("1", "1", "tile.j_1", "max(next_power_of_2(D), 16)"),
+            offset="0",
+        ),
+    ),
+    options=(
+        ("maxnreg", "config.registers_1 if config.registers_1 < 255 else None"),
+    ),
+)
+DROPOUT_ATTENTION_BACKWARD_DQ_DK_DV_DQ_STREAM_REDO_LAUNCH = runtime.Launch(
+    "dropout_attention_backward_dq_dk_dv_dq_stream_redo",
+    programs=(
+        "min(stream.works_stream_1, gpu.sms) if config.variant_1 == 'stream' and stream.redo_launch_stream_1 else 0"
+    ),
+    is_rare=True,
+    warps="config.warps_1",
+    pdl=PDL,
+    tensors=TENSORS,
+    scalars=("window", "ahead", "cap", "scale", "p"),
+    values=(
+        "I", "D", "E", "stream.works_stream_1", "tiles(I * R, tile.i_1)", "split.j_1", "tiles(B, 1) * tiles(G, 1)",
+        "config.group_1", "tiles(G, 1)", "J", "stream.head_multiple_stream_1", VALUE, "dtype(call.int)", "tile.i_1",
+        "R", "main_tile(D, 16)", "main_tile(D, 16) <= D", "rest_tile(D, 16)", "main_tile(E, 16)",
+        "main_tile(E, 16) <= E", "rest_tile(E, 16)", "given.window", "given.ahead", "causal", "want_dq", "tile.j_1",
+        "split.j_1 > 1", "max(next_power_of_2(D), 16)", "given.cap", "given.slope", "given.seed",
+        "False if given.window else True", VALUE_2, "max(next_power_of_2(D), 16) <= D", "dtype(T)", "want_dq",
+    ),
+)
+PART_25 = "(8 if split.j_1 <= 8 else 32 if split.j_1 <= 32 else 128)"
+FIT_12 = f"fit(D, min(config.merge_1, 16384 // {PART_25}))"
+DROPOUT_ATTENTION_BACKWARD_DQ_DK_DV_DQ_STREAM_MERGE_LAUNCH = runtime.Launch(
+    "dropout_attention_backward_dq_dk_dv_dq_stream_merge",
+    programs=(
+        f"tiles(B, 1) * tiles(I, 1) * tiles(G * R, 1) * tiles(D, {FIT_12}) if config.variant_1 == 'stream'"
+        " and split.j_1 > 1 and want_dq else 0"
+    ),
+    warps=f"fit(8, {PART_25} * {FIT_12} // 1024)",
+    pdl="config.overlap_1 != 'none'",
+    tensors=("dq", "partial_sum_stream_1"),
+    scalars=("scale",),
+    values=(
+        f"tiles(D, {FIT_12})", "tiles(G * R, 1)", "tiles(I, 1)", "I", "G", "R", "D", "split.j_1", "dtype(call.int)",
+        "1", "1", FIT_12, f"divides({FIT_12}, D)", ESTIMATE_PART36_STREAM_1, "config.overlap_1", "want_dq", "dtype(T)",
+    ),
+)
+DROPOUT_ATTENTION_BACKWARD_DQ_DK_DV_DQ_LOOPED_LAUNCH = runtime.Launch(
+    "dropout_attention_backward_dq_dk_dv_dq_looped",
+    programs=(
+        "tiles(B, 1) * tiles(I, tile.i_looped_1) * tiles(G * R, tile.h_looped_1) * tiles(D, tile.d_looped_1)"
+        " if config.variant_1 == 'looped' and want_dq else 0"
+    ),
+    warps="config.warps_looped_1",
+    pdl="config.overlap_looped_1 != 'none' and config.overlap_looped_1 != 'within'",
+    tensors=("do", "lse", "delta", "q", "k", "v", "seed", "slope", "dq"),
+    scalars=("window", "ahead", "cap", "scale", "p"),
+    values=(
+        "tiles(D, tile.d_looped_1)",
+        "tiles(G * R, tile.h_looped_1)",
+        "tiles(I, tile.i_looped_1)",
+        "I",
+        "G",
+        "D",
+        "E",
+        "J",
+        "dtype(call.int)",
+        "tile.i_looped_1",
+        "tile.h_looped_1",
+        "R",
+        "tile.d_looped_1",
+        f"{ESTIMATE_PART6_LOOPED_1} if {ESTIMATE_PART6_LOOPED_1} < 16 else 1",
+        "divides(tile.d_looped_1, D)",
+        "config.overlap_looped_1",
+        "tile.j_looped_1",
+        "given.slope",
+        "want_dq",
+        "given.seed",
+        "cdiv(tile.d_looped_1, 16)",
+        "config.stages_looped_1",
+        "tile.e_looped_1",
+        "divides(tile.e_looped_1, E)",
+        "causal",
+        "given.window",
+        "given.ahead",
+        "given.cap",
+        "dtype(T)",
+        "want_dq",
+        "'evict_first' if config.cache_looped_1 == 'bypass' else ''",
+    ),
+)
+PROGRAMS = (
+    f"tiles(B, 1) * tiles(J, {FIT_9}) * tiles(G, fit(G, 2048 // {FIT_8})) * tiles(cdiv(D, 16) * 16, {FIT_8})"
+    f" if config.operands == 'aligned' and not {PART_3} else 0"
+)
+PDL_2 = "config.overlap != 'none' and config.overlap != 'within'"
+GCD_5 = (
+    "gcd(16, cdiv(D, 16) * 16, stride4.k, stride3.k, stride2.k, stride4.k_aligned, stride3.k_aligned,"
+    " stride2.k_aligned)"
+)
+VALUES = (
+    f"tiles(cdiv(D, 16) * 16, {FIT_8})",
+    f"tiles(G, fit(G, 2048 // {FIT_8}))",
+    f"tiles(J, {FIT_9})",
+    "G",
+    "D",
+    "J",
+    "dtype(call.int)",
+    FIT_9,
+    f"fit(G, 2048 // {FIT_8})",
+    FIT_8,
+    (
+        "0 if stride1.k == 1 and stride1.k_aligned == 1 and cdiv(D, 16) * 16 > 0 and cdiv(D, 16) * 16 % 2 == 1"
+        f" else {GCD_5} if {GCD_5} < 16 else 1"
+    ),
+    f"divides({FIT_8}, cdiv(D, 16) * 16)",
+    "config.overlap",
+    "gpu.sms * 16",
+    f"cdiv({FIT_8}, 16)",
+)
+PROGRAMS_2 = (
+    f"tiles(B, 1) * tiles(J, {FIT_11}) * tiles(G, fit(G, 2048 // {FIT_10})) * tiles(cdiv(E, 16) * 16, {FIT_10})"
+    f" if config.operands == 'aligned' and not {PART_4} else 0"
+)
+GCD_6 = (
+    "gcd(16, cdiv(E, 16) * 16, stride4.v, stride3.v, stride2.v, stride4.v_aligned, stride3.v_aligned,"
+    " stride2.v_aligned)"
+)
+VALUES_2 = (
+    f"tiles(cdiv(E, 16) * 16, {FIT_10})",
+    f"tiles(G, fit(G, 2048 // {FIT_10}))",
+    f"tiles(J, {FIT_11})",
+    "G",
+    "E",
+    "J",
+    "dtype(call.int)",
+    FIT_11,
+    f"fit(G, 2048 // {FIT_10})",
+    FIT_10,
+    (
+        "0 if stride1.v == 1 and stride1.v_aligned == 1 and cdiv(E, 16) * 16 > 0 and cdiv(E, 16) * 16 % 2 == 1"
+        f" else {GCD_6} if {GCD_6} < 16 else 1"
+    ),
+    f"divides({FIT_10}, cdiv(E, 16) * 16)",
+    "config.overlap",
+    "gpu.sms * 16",
+    f"cdiv({FIT_10}, 16)",
+)
+PROGRAMS_3 = (
+    f"tiles(B, 1) * tiles(I, {FIT_5}) * tiles(G * R, fit(G * R, 2048 // {FIT_4})) * tiles(cdiv(D, 16) * 16, {FIT_4})"
+    f" if config.operands == 'aligned' and not {PART} else 0"
+)
+GCD_7 = (
+    "gcd(16, cdiv(D, 16) * 16, stride4.q, stride3.q, stride2.q, stride4.q_aligned, stride3.q_aligned,"
+    " stride2.q_aligned)"
+)
+VALUES_3 = (
+    f"tiles(cdiv(D, 16) * 16, {FIT_4})",
+    f"tiles(G * R, fit(G * R, 2048 // {FIT_4}))",
+    f"tiles(I, {FIT_5})",
+    "I",
+    "G",
+    "R",
+    "D",
+    "dtype(call.int)",
+    FIT_5,
+    f"fit(G * R, 2048 // {FIT_4})",
+    FIT_4,
+    (
+        "0 if stride1.q == 1 and stride1.q_aligned == 1 and cdiv(D, 16) * 16 > 0 and cdiv(D, 16) * 16 % 2 == 1"
+        f" else {GCD_7} if {GCD_7} < 16 else 1"
+    ),
+    f"divides({FIT_4}, cdiv(D, 16) * 16)",
+    "config.overlap",
+    "gpu.sms * 16",
+    f"cdiv({FIT_4}, 16)",
+)
+PROGRAMS_4 = (
+    f"tiles(B, 1) * tiles(I, {FIT_7}) * tiles(G * R, fit(G * R, 2048 // {FIT_6})) * tiles(cdiv(E, 16) * 16, {FIT_6})"
+    f" if config.operands == 'aligned' and not {PART_2} else 0"
+)
+GCD_8 = (
+    "gcd(16, cdiv(E, 16) * 16, stride4.do, stride3.do, stride2.do, stride4.do_aligned, stride3.do_aligned,"
+    " stride2.do_aligned)"
+)
+VALUES_4 = (
+    f"tiles(cdiv(E, 16) * 16, {FIT_6})",
+    f"tiles(G * R, fit(G * R, 2048 // {FIT_6}))",
+    f"tiles(I, {FIT_7})",
+    "I",
+    "G",
+    "R",
+    "E",
+    "dtype(call.int)",
+    FIT_7,
+    f"fit(G * R, 2048 // {FIT_6})",
+    FIT_6,
+    (
+        "0 if stride1.do == 1 and stride1.do_aligned == 1 and cdiv(E, 16) * 16 > 0 and cdiv(E, 16) * 16 % 2 == 1"
+        f" else {GCD_8} if {GCD_8} < 16 else 1"
+    ),
+    f"divides({FIT_6}, cdiv(E, 16) * 16)",
+    "config.overlap",
+    "gpu.sms * 16",
+    f"cdiv({FIT_6}, 16)",
+)
+TENSORS_2 = (
+    "do_aligned", "lse", "delta", "q_aligned", "k_aligned", "v_aligned", "seed", "slope", "dk", "dv", "redo_flags",
+    "partial_sum", "partial_sum_2",
+)
+VALUE_3 = (
+    f"'late' if split.i_r == 1 and tile.j < 64 and {MAX_2} > gpu.sms and config.overlap == 'late' else 'early'"
+    " if config.overlap == 'late' or config.overlap == 'within' else config.overlap"
+)
+VALUE_4 = "max(next_power_of_2(E), 16) == main_tile(E, 16) and E == min(E, main_tile(E, 16))"
+PART_26 = "(8 if split.i_r <= 8 else 32 if split.i_r <= 32 else 128)"
+FIT_13 = f"fit(D, min(config.merge, 16384 // {PART_26}))"
+VALUE_5 = "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap"
+FIT_14 = f"fit(E, min(config.merge, 16384 // {PART_26}))"
+STREAM = runtime.Variant(
+    name="stream",
+    digest="6f0ca47e216a",
+    applies=APPLIES,
+    preferred="True",
+    knobs=(
+        VARIANT_1_KNOB,
+        OPERANDS_1_KNOB,
+        TILE_I_1_KNOB,
+        GROUP_1_KNOB,
+        MERGE_1_KNOB,
+        OVERLAP_1_KNOB,
+        TILE_E_LOOPED_1_KNOB,
+        TILE_D_LOOPED_1_KNOB,
+        CACHE_LOOPED_1_KNOB,
+        TILE_J_1_KNOB,
+        LOADS_1_KNOB,
+        TILE_H_LOOPED_1_KNOB,
+        WARPS_1_KNOB,
+        STAGES_1_KNOB,
+        SPLIT_J_1_KNOB,
+        TILE_J_LOOPED_1_KNOB,
+        REGISTERS_1_KNOB,
+        TILE_I_LOOPED_1_KNOB,
+        WARPS_LOOPED_1_KNOB,
+        STAGES_LOOPED_1_KNOB,
+        OVERLAP_LOOPED_1_KNOB,
+        runtime.Knob(
+            "operands",
+            ("given", "aligned"),
+            "'given' if max(D, E) <= 1024 and max(D, E) <= 512 and R > 0 else 'aligned'",
+            alternatives=(
+                (
+                    f"'aligned' if not {PART_3} or not {PART_4} or not {PART} or not {PART_2} else 'given'"
+                    " if max(D, E) <= 1024 and max(D, E) <= 512 and R > 0 else 'aligned'"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "tile.j",
+            (16, 32, 64, 128, 256),
+            TILE_J_DEFAULT,
+            alternatives=(
+                (
+                    f"min({TILE_J_DEFAULT}, 16 if stream.width > 256"
+                    " and tiles(B, 1) * tiles(G, 1) * stream.rows <= 2 * gpu.sms else 32) if stream.rows <= 32"
+                    f" and tiles(B, 1) * tiles(G, 1) > gpu.sms or stream.width > 256 else fit(128, {MIN_16})"
+                    f" if stream.rows >= 512 and (stream.width > 128 or gpu.capability != 90) else {TILE_J_DEFAULT}"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "tile.i_r",
+            (16, 32, 64, 128, 256),
+            TILE_I_R_DEFAULT,
+            alternatives=(
+                (
+                    f"max(fit(32, {PART_17} // stream.key_bytes), 16) if tile.j > 16 and 4 * {MAX_2} > gpu.sms"
+                    f" else {TILE_I_R_DEFAULT}"
+                ),
+                (
+                    f"max(fit(128, {PART_17} // stream.key_bytes), 16) if tile.j > 16 and 4 * {MAX_2} > gpu.sms"
+                    f" else {TILE_I_R_DEFAULT}"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "warps",
+            (1, 2, 4, 8, 16),
+            "8 if tile.j * (stream.width + tile.i_r) > 16384 else 4",
+            alternatives=(
+                (
+                    f"2 if gpu.capability and tile.j == 16 and 4 * {MAX_2} > gpu.sms and tile.j > 16"
+                    " and tile.i_r * stream.key_bytes == 32768 and stream.staged_bytes == stream.key_bytes else 8"
+                    " if tile.j * (stream.width + tile.i_r) > 16384 else 4"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "stages",
+            (1, 2, 3, 4, 5),
+            STAGES_DEFAULT,
+            alternatives=(
+                f"{MAX_10} if tile.j > 16 and 4 * {MAX_2} > gpu.sms and tile.i_r > 32 else {STAGES_DEFAULT}",
+                f"3 if tile.j < 64 and {MAX_10} > 1 and {MAX_2} <= gpu.sms else {STAGES_DEFAULT}",
+            ),
+        ),
+        runtime.Knob(
+            "registers",
+            (128, 168, 255),
+            (
+                f"128 if gpu.capability and tile.j == 16 and 4 * {MAX_2} > gpu.sms"
+                " and max(config.stages - 1, 1) * tile.i_r * stream.staged_bytes <= 32768 and config.warps == 4"
+                " else 255"
+            ),
+            alternatives=(
+                (
+                    "168 if stream.key_bytes > stream.key_bytes and tile.j == 64"
+                    " and config.warps * gpu.warp_size == 128 and gpu.capability > 0"
+                    " and 3 * (tile.j * stream.query_bytes + tile.i_r *"
+                    " (stream.key_bytes + (config.stages - 1) * stream.key_bytes)) < gpu.shared_bytes else 128"
+                    f" if gpu.capability and tile.j == 16 and 4 * {MAX_2} > gpu.sms"
+                    " and max(config.stages - 1, 1) * tile.i_r * stream.staged_bytes <= 32768"
+                    " and config.warps == 4 else 255"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "group",
+            (1, 8, 64, 512),
+            (
+                "(64 if stream.mean_seen + 64 < stream.most_seen and tiles(B, 1) * tiles(G, 1) > 8"
+                " and float(min(tiles(B, 1) * tiles(G, 1), 64) *"
+                " (stream.columns * stream.key_bytes + stream.rows * (stream.query_bytes + 2 * stream.width))) <="
+                " rate.l2_bytes else 8) if tiles(B, 1) * tiles(G, 1) > 1 else 1"
+            ),
+        ),
+        runtime.Knob(
+            "split.i_r",
+            SPLIT_J_1_VALUES,
+            f"max({MIN_17} // fit(128, {MIN_17} // 8) * fit(128, {MIN_17} // 8), 1)",
+            alternatives=(
+                f"max({MIN_18} // fit(128, {MIN_18} // 8) * fit(128, {MIN_18} // 8), 1)",
+                f"max({MIN_19} // fit(128, {MIN_19} // 8) * fit(128, {MIN_19} // 8), 1)",
+                f"max({MIN_20} // fit(128, {MIN_20} // 8) * fit(128, {MIN_20} // 8), 1)",
+                f"max({MIN_21} // fit(128, {MIN_21} // 8) * fit(128, {MIN_21} // 8), 1)",
+                f"max({MIN_22} // fit(128, {MIN_22} // 8) * fit(128, {MIN_22} // 8), 1)",
+            ),
+        ),
+        MERGE_KNOB,
+        OVERLAP_KNOB,
+    ),
+    estimate=(
+        f"{PART_18} + (0.0 + {PART_19} + {PART_20} + {PART_21} + {PART_22} +"
+        " ((fitted.stream_launch + estimate.part11) / rate.clock +"
+        " overlapped(0.0 + estimate.part17 * estimate.part19 / rate.clock + estimate.part17 * estimate.part21 /"
+        " rate.clock + estimate.part17 * estimate.part25 / rate.clock + estimate.part17 * estimate.part26 /"
+        " rate.clock + estimate.part17 * estimate.part30 / rate.clock,"
+        " max((estimate.part32 - 1.0) * estimate.part11 + estimate.part32 * estimate.part16 * estimate.part34,"
+        " float(cdiv(estimate.part15, split.i_r)) * estimate.part34) / rate.clock, estimate.part17 * estimate.part33"
+        " / rate.clock, estimate.part35 if stream.mean_seen + 64 < stream.most_seen or estimate.part32 <= 1.0"
+        " else max(estimate.part35, estimate.part35 *"
+        " ((estimate.part32 - 1.0) * estimate.part31 * float(gpu.sms) / float(estimate.part13)) + estimate.part16 *"
+        " estimate.part34 * fitted.stream_tail / rate.clock))) +"
+        " (fitted.stream_launch / rate.clock if stream.redo_launch else 0.0) +"
+        " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part38)) / rate.clock +"
+        " overlapped(fitted.nest_dram * (0.0 + estimate.part40 *"
+        f" max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part40, 1.0), 0.0) + {PART_23}) /"
+        " rate.memory, estimate.part60, estimate.part67,"
+        " (estimate.part68 * (estimate.part69 * fitted.nest_memory_latency +"
+        " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part36, estimate.part54))) * 1.0)) *"
+        " fitted.nest_shuffle_latency + estimate.part66 *"
+        " max(float(estimate.part38) / 4.0, fitted.nest_instruction_latency) + estimate.part59) +"
+        " max(estimate.part68 * estimate.part69 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part70) +"
+        " fitted.nest_not_overlapped * (estimate.part60 + estimate.part67 + estimate.part70) if split.i_r > 1"
+        " and want_dk else 0.0) + ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part72)) /"
+        " rate.clock + overlapped(fitted.nest_dram *"
+        " (0.0 + estimate.part73 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part73, 1.0), 0.0) +"
+        f" {PART_24}) / rate.memory, estimate.part90, estimate.part97,"
+        " (estimate.part98 * (estimate.part69 * fitted.nest_memory_latency +"
+        " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part36, estimate.part84))) * 1.0)) *"
+        " fitted.nest_shuffle_latency + estimate.part96 *"
+        " max(float(estimate.part72) / 4.0, fitted.nest_instruction_latency) + estimate.part89) +"
+        " max(estimate.part98 * estimate.part69 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part99) +"
+        " fitted.nest_not_overlapped * (estimate.part90 + estimate.part97 + estimate.part99) if split.i_r > 1"
+        " and want_dv else 0.0))"
+    ),
+    terms=(*SHARED_TERMS.items(), *SHARED_TERMS_2.items(), *SHARED_TERMS_3.items(), *STREAM_TERMS.items()),
+    legal=(
+        "tile.j * max(stream.width, tile.i_r) <= 65536",
+        "tile.i_r >= 16",
+        "config.warps * gpu.warp_size <= 1024",
+        "config.registers == 255 or gpu.capability > 0 and config.registers * config.warps * gpu.warp_size <= 65536",
+        "gpu.pdl or config.overlap == 'none'",
+        APPLIES,
+        LEGAL,
+        LEGAL_2,
+        LEGAL_3,
+        LEGAL_4,
+        LEGAL_5,
+        LEGAL_6,
+        LEGAL_7,
+        LEGAL_8,
+        LEGAL_9,
+        LEGAL_10,
+        LEGAL_11,
+    ),
+    sensible=(
+        "tile.j <= max(16, next_power_of_2(stream.rows))",
+        "tile.j >= min(64, stream.rows // 4, 8192 // stream.width)",
+        "tile.i_r <= max(32, next_power_of_2(stream.columns))",
+        "tile.i_r >= min(32, 32768 // stream.key_bytes)",
+        "tile.j * (stream.width + tile.i_r) <= min(208 * config.warps * gpu.warp_size, 53248)",
+        (
+            "config.registers == 255 or tile.j * (stream.width + tile.i_r) <= (config.registers - 64) * config.warps *"
+            " gpu.warp_size"
+        ),
+        "max(tile.j * 2, 128, tile.j * stream.width // 32) >= config.warps * gpu.warp_size",
+        "tile.j < 64 or config.warps >= 4",
+        "tile.j * stream.query_bytes + max(config.stages - 2, 1) * tile.i_r * stream.key_bytes <= gpu.shared_bytes",
+        SENSIBLE,
+        f"split.i_r == 1 or split.i_r * {MAX_2} <= 16 * gpu.sms and split.i_r * tile.i_r <= stream.columns",
+        "split.i_r > 1 or config.overlap != 'within' and config.merge == 128",
+        SENSIBLE_2,
+        SENSIBLE_3,
+        SENSIBLE_4,
+        SENSIBLE_5,
+        SENSIBLE_6,
+        SENSIBLE_7,
+        SENSIBLE_8,
+        SENSIBLE_9,
+        SENSIBLE_10,
+        SENSIBLE_11,
+        SENSIBLE_12,
+        SENSIBLE_13,
+        SENSIBLE_14,
+        SENSIBLE_15,
+        SENSIBLE_16,
+        SENSIBLE_17,
+        SENSIBLE_18,
+        SENSIBLE_19,
+        SENSIBLE_20,
+        SENSIBLE_21,
+        SENSIBLE_22,
+        SENSIBLE_23,
+        SENSIBLE_24,
+        SENSIBLE_25,
+        SENSIBLE_26,
+        SENSIBLE_27,
+        SENSIBLE_28,
+        SENSIBLE_29,
+        SENSIBLE_30,
+        SENSIBLE_31,
+        SENSIBLE_32,
+        SENSIBLE_33,
+        SENSIBLE_34,
+        SENSIBLE_35,
+        SENSIBLE_36,
+        SENSIBLE_37,
+        SENSIBLE_38,
+        SENSIBLE_39,
+        SENSIBLE_40,
+        SENSIBLE_41,
+        SENSIBLE_42,
+        SENSIBLE_43,
+    ),
+    scratch=(
+        Q_ALIGNED_STREAM_1_TENSOR,
+        DO_ALIGNED_STREAM_1_TENSOR,
+        K_ALIGNED_STREAM_1_TENSOR,
+        V_ALIGNED_STREAM_1_TENSOR,
+        PARTIAL_SUM_STREAM_1_TENSOR,
+        REDO_FLAGS_STREAM_1_TENSOR,
+        K_ALIGNED_TENSOR,
+        V_ALIGNED_TENSOR,
+        Q_ALIGNED_TENSOR,
+        DO_ALIGNED_TENSOR,
+        PARTIAL_SUM_TENSOR,
+        PARTIAL_SUM_2_TENSOR,
+        runtime.Tensor("redo_flags", "i32", ("stream.works",), role="scratch", exists="stream.redo_launch"),
+    ),
+    launches=(
+        DROPOUT_ATTENTION_BACKWARD_DQ_DK_DV_DQ_STREAM_ALIGN_LAUNCH,
+        DROPOUT_ATTENTION_BACKWARD_DQ_DK_DV_DQ_STREAM_ALIGN_2_LAUNCH,
+        DROPOUT_ATTENTION_BACKWARD_DQ_DK_DV_DQ_STREAM_ALIGN_3_LAUNCH,
+        DROPOUT_ATTENTION_BACKWARD_DQ_DK_DV_DQ_STREAM_ALIGN_4_LAUNCH,
+        DROPOUT_ATTENTION_BACKWARD_DQ_DK_DV_DQ_STREAM_LAUNCH,
+        DROPOUT_ATTENTION_BACKWARD_DQ_DK_DV_DQ_STREAM_REDO_LAUNCH,
+        DROPOUT_ATTENTION_BACKWARD_DQ_DK_DV_DQ_STREAM_MERGE_LAUNCH,
+        DROPOUT_ATTENTION_BACKWARD_DQ_DK_DV_DQ_LOOPED_LAUNCH,
+        runtime.Launch(
+            "dropout_attention_backward_dq_dk_dv_stream_align",
+            programs=PROGRAMS,
+            warps="4",
+            pdl=PDL_2,
+            tensors=("k", "k_aligned"),
+            scalars=(),
+            values=VALUES,
+        ),
+        runtime.Launch(
+            "dropout_attention_backward_dq_dk_dv_stream_align_2",
+            programs=PROGRAMS_2,
+            warps="4",
+            pdl=PDL_2,
+            tensors=("v", "v_aligned"),
+            scalars=(),
+            values=VALUES_2,
+        ),
+        runtime.Launch(
+            "dropout_attention_backward_dq_dk_dv_stream_align_3",
+            programs=PROGRAMS_3,
+            warps="4",
+            pdl=PDL_2,
+            tensors=("q", "q_aligned"),
+            scalars=(),
+            values=VALUES_3,
+        ),
+        runtime.Launch(
+            "dropout_attention_backward_dq_dk_dv_stream_align_4",
+            programs=PROGRAMS_4,
+            warps="4",
+            pdl=PDL_2,
+            tensors=("do", "do_aligned"),
+            scalars=(),
+            values=VALUES_4,
+        ),
+        runtime.Launch(
+            "dropout_attention_backward_dq_dk_dv_stream",
+            programs=STREAM_WORKS,
+            warps="config.warps",
+            pdl=PDL_2,
+            tensors=TENSORS_2,
+            scalars=("ahead", "window", "cap", "scale", "p"),
+            values=(
+                "D",
+                "E",
+                "I",
+                "tiles(J, tile.j)",
+                "split.i_r",
+                "tiles(B, 1) * tiles(G, 1)",
+                "config.group",
+                "tiles(G, 1)",
+                "J",
+                "stream.head_multiple",
+                VALUE_3,
+                "dtype(call.int)",
+                "tile.j",
+                "main_tile(D, 16)",
+                "main_tile(D, 16) <= D",
+                "rest_tile(D, 16)",
+                "main_tile(E, 16)",
+                "main_tile(E, 16) <= E",
+                "rest_tile(E, 16)",
+                "given.ahead",
+                "causal",
+                "R",
+                "given.window",
+                "want_dk",
+                "want_dv",
+                "tile.i_r",
+                "split.i_r > 1",
+                "max(next_power_of_2(D), 16)",
+                "max(next_power_of_2(E), 16)",
+                "config.stages",
+                "given.cap",
+                "given.slope",
+                "given.seed",
+                VALUE_2,
+                "max(next_power_of_2(D), 16) <= D",
+                "dtype(T)",
+                VALUE_4,
+                "max(next_power_of_2(E), 16) <= E",
+                "(causal or given.window or given.ahead) and J > 1 and (causal or given.ahead)",
+                "stream.redo_launch",
+                "want_dk",
+                "want_dv",
+                "(causal or given.window or given.ahead) and J > 1 and not (causal or given.ahead)",
+            ),
+            options=(
+                ("maxnreg", "config.registers if config.registers < 255 else None"),
+            ),
+        ),
+        runtime.Launch(
+            "dropout_attention_backward_dq_dk_dv_stream_redo",
+            programs="min(stream.works, gpu.sms) if stream.redo_launch else 0",
+            is_rare=True,
+            warps="config.warps",
+            pdl=PDL_2,
+            tensors=TENSORS_2,
+            scalars=("ahead", "window", "cap", "scale", "p"),
+            values=(
+                "D", "E", "I", "stream.works", "tiles(J, tile.j)", "split.i_r", "tiles(B, 1) * tiles(G, 1)",
+                "config.group", "tiles(G, 1)", "J", "stream.head_multiple", VALUE_3, "dtype(call.int)", "tile.j",
+                "main_tile(D, 16)", "main_tile(D, 16) <= D", "rest_tile(D, 16)", "main_tile(E, 16)",
+                "main_tile(E, 16) <= E", "rest_tile(E, 16)", "given.ahead", "causal", "R", "given.window", "want_dk",
+                "want_dv", "tile.i_r", "split.i_r > 1", "max(next_power_of_2(D), 16)", "max(next_power_of_2(E), 16)",
+                "given.cap", "given.slope", "given.seed", VALUE_2, "max(next_power_of_2(D), 16) <= D", "dtype(T)",
+                VALUE_4, "max(next_power_of_2(E), 16) <= E", "want_dk", "want_dv",
+            ),
+        ),
+        runtime.Launch(
+            "dropout_attention_backward_dq_dk_dv_stream_merge",
+            programs=(
+                f"tiles(B, 1) * tiles(J, 1) * tiles(G, 1) * tiles(D, {FIT_13}) if split.i_r > 1 and want_dk else 0"
+            ),
+            warps=f"fit(8, {PART_26} * {FIT_13} // 1024)",
+            pdl="config.overlap != 'none'",
+            tensors=("dk", "partial_sum"),
+            scalars=("scale",),
+            values=(
+                f"tiles(D, {FIT_13})", "tiles(G, 1)", "tiles(J, 1)", "G", "D", "J", "split.i_r", "dtype(call.int)", "1",
+                "1", FIT_13, f"divides({FIT_13}, D)", ESTIMATE_PART36, VALUE_5, "want_dk", "dtype(T)",
+            ),
+        ),
+        runtime.Launch(
+            "dropout_attention_backward_dq_dk_dv_stream_merge_2",
+            programs=(
+                f"tiles(B, 1) * tiles(J, 1) * tiles(G, 1) * tiles(E, {FIT_14}) if split.i_r > 1 and want_dv else 0"
+            ),
+            warps=f"fit(8, {PART_26} * {FIT_14} // 1024)",
+            pdl="config.overlap != 'none'",
+            tensors=("dv", "partial_sum_2"),
+            scalars=("p",),
+            values=(
+                f"tiles(E, {FIT_14})", "tiles(G, 1)", "tiles(J, 1)", "G", "E", "J", "split.i_r", "dtype(call.int)", "1",
+                "1", FIT_14, f"divides({FIT_14}, E)", ESTIMATE_PART36, "config.overlap", "want_dv", "dtype(T)",
+            ),
+        ),
+    ),
+)
+LAUNCH_ELEMENTS = (
+    "max(tile.b * tile.j * tile.i * tile.g * tile.r * tile.d, tile.b * tile.j * tile.i * tile.g * tile.r * tile.e)"
+)
+ESTIMATE_PART4 = (
+    "gcd(16, D, E, stride4.q, stride3.q, stride2.q, stride4.k, stride3.k, stride2.k, stride4.do, stride3.do,"
+    " stride2.do, stride4.v, stride3.v, stride2.v, stride4.dk if want_dk else 0, stride3.dk if want_dk"
+    " else 0, stride2.dk if want_dk else 0, stride4.dv if want_dv else 0, stride3.dv if want_dv else 0, stride2.dv"
+    " if want_dv else 0)"
+)
+MIN_23 = "min(gpu.warp_size, cdiv(tile.d, estimate.part11))"
+MIN_24 = "min(gpu.warp_size, cdiv(tile.e, estimate.part11))"
+LOOPED_TERMS = {
+    "launch.elements": LAUNCH_ELEMENTS,
+    "estimate.part0": "B * I * G * R",
+    "estimate.part1": "float(min(B * G * D * I * R, estimate.part0 * D) * 2)",
+    "estimate.part2": (
+        "fitted.nest_l2_share * rate.l2_bytes * (fitted.nest_l2_bypassed if config.cache == 'bypass' else 1.0)"
+    ),
+    "estimate.part3": "gcd(16, stride3.q, stride2.q, stride1.q, B)",
+    "estimate.part4": ESTIMATE_PART4,
+    "estimate.part5": "max(estimate.part4 if estimate.part4 < 16 else 1, 1)",
+    "estimate.part6": "gcd(16, stride4.q, stride2.q, stride1.q, I)",
+    "estimate.part7": "gcd(16, stride4.q, stride3.q, stride1.q, R)",
+    "estimate.part8": "gcd(16, stride4.q, stride3.q, stride2.q, D)",
+    "estimate.part9": (
+        "max(min(min(estimate.part5 if estimate.part3 < 16 else estimate.part3, 16, 8) if stride4.q == 1"
+        " else 1, tile.b), min(min(estimate.part5 if estimate.part6 < 16 else estimate.part6, 16, 8)"
+        " if stride3.q == 1 else 1, tile.i), min(min(estimate.part5 if estimate.part7 < 16"
+        " else estimate.part7, gcd(16, R), 8) if stride2.q == 1 else 1, tile.r),"
+        " min(min(estimate.part5 if estimate.part8 < 16 else estimate.part8, 16, 8) if stride1.q == 1 else 1, tile.d))"
+    ),
+    "estimate.part10": "tile.b * tile.j * tile.i * tile.g * tile.r",
+    "estimate.part11": (
+        "max(min(estimate.part9, max(estimate.part10 * tile.d, estimate.part10 * tile.e) //"
+        " (config.warps * gpu.warp_size)), 1)"
+    ),
+    "estimate.part12": "min(config.warps * gpu.warp_size, cdiv(tile.d, estimate.part11))",
+    "estimate.part13": "min(tile.r, cdiv(config.warps * gpu.warp_size * estimate.part11, tile.d))",
+    "estimate.part14": (
+        "cdiv(tile.g, min(tile.g, cdiv(config.warps * gpu.warp_size * estimate.part11, tile.r * tile.d)))"
+    ),
+    "estimate.part15": "min(tile.i, cdiv(config.warps * gpu.warp_size * estimate.part11, tile.g * tile.r * tile.d))",
+    "estimate.part16": (
+        "cdiv(tile.d, estimate.part12) * cdiv(tile.r, estimate.part13) * estimate.part14 *"
+        " cdiv(tile.i, estimate.part15)"
+    ),
+    "estimate.part17": (
+        "cdiv(tile.b, min(tile.b, cdiv(config.warps * gpu.warp_size * estimate.part11, tile.j * tile.i * tile.g *"
+        " tile.r * tile.d)))"
+    ),
+    "estimate.part18": (
+        "(0.5 if estimate.part9 > 1 else fitted.nest_scalar_registers) * float(estimate.part16 * estimate.part17)"
+    ),
+    "estimate.part19": "gcd(16, stride3.k, stride2.k, stride1.k, B)",
+    "estimate.part20": "gcd(16, stride4.k, stride2.k, stride1.k, J)",
+    "estimate.part21": "gcd(16, stride4.k, stride3.k, stride1.k, G)",
+    "estimate.part22": "gcd(16, stride4.k, stride3.k, stride2.k, D)",
+    "estimate.part23": (
+        "max(min(min(estimate.part5 if estimate.part19 < 16 else estimate.part19, 16, 8) if stride4.k == 1"
+        " else 1, tile.b), min(min(estimate.part5 if estimate.part20 < 16 else estimate.part20, 16, 8)"
+        " if stride3.k == 1 else 1, tile.j), min(min(estimate.part5 if estimate.part21 < 16"
+        " else estimate.part21, 16, 8) if stride2.k == 1 else 1, tile.g),"
+        " min(min(estimate.part5 if estimate.part22 < 16 else estimate.part22, 16, 8) if stride1.k == 1"
+        " else 1, tile.d))"
+    ),
+    "estimate.part24": (
+        "cdiv(tile.j, min(tile.j, cdiv(config.warps * gpu.warp_size * estimate.part11, tile.i * tile.g * tile.r *"
+        " tile.d)))"
+    ),
+    "estimate.part25": "cdiv(tile.d, estimate.part12) * estimate.part14 * estimate.part24 * estimate.part17",
+    "estimate.part26": "float(estimate.part16 * estimate.part24 * estimate.part17)",
+    "estimate.part27": "gcd(16, stride3.do, stride2.do, stride1.do, B)",
+    "estimate.part28": ESTIMATE_PART26_LOOPED_1,
+    "estimate.part29": "gcd(16, stride4.do, stride3.do, stride1.do, R)",
+    "estimate.part30": ESTIMATE_PART28_LOOPED_1,
+    "estimate.part31": (
+        "max(min(min(estimate.part5 if estimate.part27 < 16 else estimate.part27, 16, 8) if stride4.do == 1"
+        " else 1, tile.b), min(min(estimate.part5 if estimate.part28 < 16 else estimate.part28, 16, 8)"
+        " if stride3.do == 1 else 1, tile.i), min(min(estimate.part5 if estimate.part29 < 16"
+        " else estimate.part29, gcd(16, R), 8) if stride2.do == 1 else 1, tile.r),"
+        " min(min(estimate.part5 if estimate.part30 < 16 else estimate.part30, 16, 8) if stride1.do == 1"
+        " else 1, tile.e))"
+    ),
+    "estimate.part32": "min(config.warps * gpu.warp_size, cdiv(tile.e, estimate.part11))",
+    "estimate.part33": (
+        "cdiv(tile.e, estimate.part32) * cdiv(tile.r, estimate.part13) * estimate.part14 *"
+        " cdiv(tile.i, estimate.part15)"
+    ),
+    "estimate.part34": (
+        "(0.5 if estimate.part31 > 1 else fitted.nest_scalar_registers) * float(estimate.part33 * estimate.part17)"
+    ),
+    "estimate.part35": "gcd(16, stride3.v, stride2.v, stride1.v, B)",
+    "estimate.part36": "gcd(16, stride4.v, stride2.v, stride1.v, J)",
+    "estimate.part37": "gcd(16, stride4.v, stride3.v, stride1.v, G)",
+    "estimate.part38": "gcd(16, stride4.v, stride3.v, stride2.v, E)",
+    "estimate.part39": (
+        "max(min(min(estimate.part5 if estimate.part35 < 16 else estimate.part35, 16, 8) if stride4.v == 1"
+        " else 1, tile.b), min(min(estimate.part5 if estimate.part36 < 16 else estimate.part36, 16, 8)"
+        " if stride3.v == 1 else 1, tile.j), min(min(estimate.part5 if estimate.part37 < 16"
+        " else estimate.part37, 16, 8) if stride2.v == 1 else 1, tile.g),"
+        " min(min(estimate.part5 if estimate.part38 < 16 else estimate.part38, 16, 8) if stride1.v == 1"
+        " else 1, tile.e))"
+    ),
+    "estimate.part40": "cdiv(tile.e, estimate.part32) * estimate.part14 * estimate.part24 * estimate.part17",
+    "estimate.part41": "float(estimate.part33 * estimate.part24 * estimate.part17)",
+    "estimate.part42": "gcd(16, stride1.slope if given.slope else 0, B)",
+    "estimate.part43": "gcd(16, stride2.slope if given.slope else 0, R)",
+    "estimate.part44": (
+        "max(min(min(1 if estimate.part42 < 16 else estimate.part42, 16, 4) if stride2.slope == 1 else 1, tile.b),"
+        " min(min(1 if estimate.part43 < 16 else estimate.part43, gcd(16, R), 4) if stride1.slope == 1 else 1, tile.r))"
+    ),
+    "estimate.part45": "cdiv(tile.r, estimate.part13) * estimate.part14 * estimate.part17",
+    "estimate.part46": (
+        "max(min(min(1 if gcd(16, stride2.lse, stride1.lse, B) < 16 else gcd(16, stride2.lse, stride1.lse, B), 16, 4)"
+        " if stride3.lse == 1 else 1, tile.b),"
+        " min(min(1 if gcd(16, stride3.lse, stride1.lse, R) < 16"
+        " else gcd(16, stride3.lse, stride1.lse, R), gcd(16, R), 4) if stride2.lse == 1 else 1, tile.r),"
+        f" min({MIN_2} if stride1.lse == 1 else 1, tile.i))"
+    ),
+    "estimate.part47": "cdiv(tile.r, estimate.part13) * estimate.part14 * cdiv(tile.i, estimate.part15)",
+    "estimate.part48": (
+        "0.0 + ((1.0 if estimate.part44 > 1 else fitted.nest_scalar_registers) * float(estimate.part45)"
+        " if given.slope else 0.0) + (1.0 if estimate.part46 > 1 else fitted.nest_scalar_registers) *"
+        " float(estimate.part47 * estimate.part17)"
+    ),
+    "estimate.part49": (
+        "max(min(min(1 if gcd(16, stride2.delta, stride1.delta, B) < 16"
+        " else gcd(16, stride2.delta, stride1.delta, B), 16, 4) if stride3.delta == 1 else 1, tile.b),"
+        f" min({MIN_3} if stride2.delta == 1 else 1, tile.i),"
+        " min(min(1 if gcd(16, stride3.delta, stride2.delta, R) < 16"
+        " else gcd(16, stride3.delta, stride2.delta, R), gcd(16, R), 4) if stride1.delta == 1 else 1, tile.r))"
+    ),
+    "estimate.part50": (
+        f"16.0 + (0.0 + {PART_7} + 0.0 + fitted.nest_registers * 1.0) +"
+        " max(max(max(max(max(max(0.0 + estimate.part18 +"
+        " (0.5 if estimate.part23 > 1 else fitted.nest_scalar_registers) * float(estimate.part25) + estimate.part26 +"
+        " fitted.nest_registers * float(max(estimate.part16 * estimate.part17, estimate.part25)), 0.0 +"
+        " estimate.part34 + (0.5 if estimate.part39 > 1 else fitted.nest_scalar_registers) * float(estimate.part40) +"
+        " estimate.part41 + fitted.nest_registers * float(max(estimate.part33 * estimate.part17, estimate.part40))),"
+        " estimate.part48 + (1.0 if estimate.part49 > 1 else fitted.nest_scalar_registers) *"
+        " float(estimate.part47 * estimate.part17) + estimate.part18 + estimate.part26 + fitted.nest_registers *"
+        " float(max(estimate.part45, estimate.part47 * estimate.part17, estimate.part16 * estimate.part17))), 0.0 +"
+        " fitted.nest_registers * 1.0), 0.0 + fitted.nest_registers * float(estimate.part25)), estimate.part48 +"
+        " estimate.part34 + estimate.part41 + fitted.nest_registers *"
+        " float(max(estimate.part45, estimate.part47 * estimate.part17, estimate.part33 * estimate.part17))), 0.0 +"
+        " fitted.nest_registers * float(estimate.part40))"
+    ),
+    "estimate.part51": "min(min(estimate.part50, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+    "estimate.part52": "config.stages if estimate.part11 > 1 else 1",
+    "estimate.part53": "float(max(D, 1)) / float(cdiv(max(D, 1), tile.d))",
+    "estimate.part54": "float(max(R, 1)) / float(cdiv(max(R, 1), tile.r))",
+    "estimate.part55": "float(max(G, 1)) / float(cdiv(max(G, 1), tile.g))",
+    "estimate.part56": "float(max(I, 1)) / float(cdiv(max(I, 1), tile.i))",
+    "estimate.part57": "float(max(B, 1)) / float(cdiv(max(B, 1), tile.b))",
+    "estimate.part58": (
+        "1.0 * estimate.part53 * estimate.part54 * estimate.part55 * estimate.part56 * estimate.part57 * 2.0"
+    ),
+    "estimate.part59": "float(max(J, 1)) / float(cdiv(max(J, 1), tile.j))",
+    "estimate.part60": "1.0 * estimate.part53 * estimate.part55 * estimate.part59 * estimate.part57 * 2.0",
+    "estimate.part61": "float(max(E, 1)) / float(cdiv(max(E, 1), tile.e))",
+    "estimate.part62": (
+        "1.0 * estimate.part61 * estimate.part54 * estimate.part55 * estimate.part56 * estimate.part57 * 2.0"
+    ),
+    "estimate.part63": "1.0 * estimate.part61 * estimate.part55 * estimate.part59 * estimate.part57 * 2.0",
+    "estimate.part64": "1.0 * estimate.part54 * estimate.part55 * estimate.part57 * 4.0",
+    "estimate.part65": "1.0 * estimate.part54 * estimate.part55 * estimate.part56 * estimate.part57 * 4.0",
+    "estimate.part66": "0.0 + (estimate.part64 if given.slope else 0.0) + estimate.part65",
+    "estimate.part67": (
+        "max(min(min(min(rate.registers / estimate.part51, rate.threads) / float(config.warps * gpu.warp_size),"
+        " float(gpu.shared_bytes) / max(max(max(max(max(float(estimate.part52 - 1) *"
+        " (0.0 + estimate.part58 + estimate.part60), float(estimate.part52 - 1) *"
+        " (0.0 + estimate.part62 + estimate.part63)), 0.0 * (estimate.part66 + estimate.part65 + estimate.part58)),"
+        " 0.0), 0.0 * (estimate.part66 + estimate.part62)), 1.0)), 32.0), 1.0)"
+    ),
+    "estimate.part68": "tiles(B, tile.b) * tiles(J, tile.j) * tiles(G, tile.g)",
+    "estimate.part69": "min(estimate.part67 / float(cdiv(estimate.part68, gpu.sms)), 1.0)",
+    "estimate.part70": "float(B * J * G * D * 2)",
+    "estimate.part71": "B * G * I * R",
+    "estimate.part72": "float(min(estimate.part71 * E, estimate.part0 * E) * 2)",
+    "estimate.part73": "float(B * J * G * E * 2)",
+    "estimate.part74": "float(min(B * G * R, B * G * R) * 4)",
+    "estimate.part75": "float(min(estimate.part71, B * G * R * I) * 4)",
+    "estimate.part76": "float(min(estimate.part71, estimate.part0) * 4)",
+    "estimate.part77": "cdiv(D, tile.d) * cdiv(I, tile.i)",
+    "estimate.part78": "estimate.part77 * cdiv(R, tile.r) * cdiv(D, tile.d)",
+    "estimate.part79": "estimate.part54 * (estimate.part55 if estimate.part54 >= float(R) else 1.0)",
+    "estimate.part80": (
+        "estimate.part58 * (1.0 + fitted.nest_load_run /"
+        " (max(max(max(max(1.0, estimate.part57 if stride4.q == 1 else 1.0), estimate.part56 *"
+        " (estimate.part57 if estimate.part56 >= float(stride4.q) else 1.0) if stride3.q == 1 else 1.0),"
+        " estimate.part79 * (estimate.part56 if estimate.part79 >= float(stride3.q) else 1.0) if stride2.q == 1"
+        " else 1.0), estimate.part53 * (estimate.part54 if estimate.part53 >= float(stride2.q) else 1.0)"
+        " if stride1.q == 1 else 1.0) * 2.0)) *"
+        " (fitted.nest_l1_hit if estimate.part1 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0"
+    ),
+    "estimate.part81": (
+        "0.0 + estimate.part80 + estimate.part60 *"
+        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, estimate.part57 if stride4.k == 1 else 1.0),"
+        " estimate.part59 * (estimate.part57 if estimate.part59 >= float(stride4.k) else 1.0) if stride3.k == 1"
+        " else 1.0), estimate.part55 * (estimate.part59 if estimate.part55 >= float(stride3.k) else 1.0)"
+        " if stride2.k == 1 else 1.0), estimate.part53 *"
+        " (estimate.part55 if estimate.part53 >= float(stride2.k) else 1.0) if stride1.k == 1 else 1.0) * 2.0)) * 1.0"
+        " / 1.0"
+    ),
+    "estimate.part82": "estimate.part77 * cdiv(R, tile.r) * cdiv(E, tile.e)",
+    "estimate.part83": (
+        "estimate.part62 * (1.0 + fitted.nest_load_run /"
+        " (max(max(max(max(1.0, estimate.part57 if stride4.do == 1 else 1.0), estimate.part56 *"
+        " (estimate.part57 if estimate.part56 >= float(stride4.do) else 1.0) if stride3.do == 1 else 1.0),"
+        " estimate.part79 * (estimate.part56 if estimate.part79 >= float(stride3.do) else 1.0) if stride2.do == 1"
+        " else 1.0), estimate.part61 * (estimate.part54 if estimate.part61 >= float(stride2.do) else 1.0)"
+        " if stride1.do == 1 else 1.0) * 2.0)) *"
+        " (fitted.nest_l1_hit if estimate.part72 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0"
+    ),
+    "estimate.part84": "float(estimate.part77 * cdiv(R, tile.r))",
+    "estimate.part85": (
+        "0.0 + (estimate.part64 * (1.0 + fitted.nest_load_run /"
+        " (max(max(1.0, estimate.part57 if stride2.slope == 1 else 1.0), estimate.part79 *"
+        " (estimate.part57 if estimate.part79 >= float(stride2.slope) else 1.0) if stride1.slope == 1 else 1.0) *"
+        " 4.0)) if given.slope else 0.0) * (fitted.nest_l1_hit if estimate.part74 <= float(gpu.shared_bytes // 2)"
+        " else 1.0) / 1.0 + estimate.part65 * (1.0 + fitted.nest_load_run /"
+        " (max(max(max(1.0, estimate.part57 if stride3.lse == 1 else 1.0), estimate.part79 *"
+        " (estimate.part57 if estimate.part79 >= float(stride3.lse) else 1.0) if stride2.lse == 1 else 1.0),"
+        " estimate.part56 * (estimate.part54 if estimate.part56 >= float(stride2.lse) else 1.0)"
+        " if stride1.lse == 1 else 1.0) * 4.0)) *"
+        " (fitted.nest_l1_hit if estimate.part75 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0"
+    ),
+    "estimate.part86": "cdiv(E, tile.e) * cdiv(I, tile.i)",
+    "estimate.part87": "estimate.part86 * cdiv(R, tile.r) * cdiv(D, tile.d)",
+    "estimate.part88": "float(estimate.part86 * cdiv(R, tile.r))",
+    "estimate.part89": (
+        "(0.0 + float(estimate.part78) * estimate.part81 + float(estimate.part82) *"
+        " (0.0 + estimate.part83 + estimate.part63 *"
+        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, estimate.part57 if stride4.v == 1 else 1.0),"
+        " estimate.part59 * (estimate.part57 if estimate.part59 >= float(stride4.v) else 1.0) if stride3.v == 1"
+        " else 1.0), estimate.part55 * (estimate.part59 if estimate.part55 >= float(stride3.v) else 1.0)"
+        " if stride2.v == 1 else 1.0), estimate.part61 *"
+        " (estimate.part55 if estimate.part61 >= float(stride2.v) else 1.0) if stride1.v == 1 else 1.0) * 2.0)) * 1.0"
+        " / 1.0) + estimate.part84 * (estimate.part85 + estimate.part65 *"
+        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part57 if stride3.delta == 1 else 1.0),"
+        " estimate.part56 * (estimate.part57 if estimate.part56 >= float(stride3.delta) else 1.0)"
+        " if stride2.delta == 1 else 1.0), estimate.part79 *"
+        " (estimate.part56 if estimate.part79 >= float(stride2.delta) else 1.0) if stride1.delta == 1 else 1.0) *"
+        " 4.0)) * (fitted.nest_l1_hit if estimate.part76 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
+        " estimate.part80) + 0.0 + float(cdiv(D, tile.d)) *"
+        " (0.0 + (estimate.part60 * (1.0 + fitted.nest_store_run /"
+        " (max(max(max(max(1.0, estimate.part57 if stride4.dk == 1 else 1.0), estimate.part59 *"
+        " (estimate.part57 if estimate.part59 >= float(stride4.dk) else 1.0) if stride3.dk == 1 else 1.0),"
+        " estimate.part55 * (estimate.part59 if estimate.part55 >= float(stride3.dk) else 1.0)"
+        " if stride2.dk == 1 else 1.0), estimate.part53 *"
+        " (estimate.part55 if estimate.part53 >= float(stride2.dk) else 1.0) if stride1.dk == 1 else 1.0) * 2.0))"
+        " if want_dk else 0.0)) + float(estimate.part87) * estimate.part81 + estimate.part88 *"
+        " (estimate.part85 + estimate.part83) + 0.0 + float(cdiv(E, tile.e)) *"
+        " (0.0 + (estimate.part63 * (1.0 + fitted.nest_store_run /"
+        " (max(max(max(max(1.0, estimate.part57 if stride4.dv == 1 else 1.0), estimate.part59 *"
+        " (estimate.part57 if estimate.part59 >= float(stride4.dv) else 1.0) if stride3.dv == 1 else 1.0),"
+        " estimate.part55 * (estimate.part59 if estimate.part55 >= float(stride3.dv) else 1.0)"
+        " if stride2.dv == 1 else 1.0), estimate.part61 *"
+        " (estimate.part55 if estimate.part61 >= float(stride2.dv) else 1.0) if stride1.dv == 1 else 1.0) * 2.0))"
+        f" if want_dv else 0.0)) + 1.0 * (0.0 + {PART_8} * {PART_9} / 1.0) + fitted.nest_spill_bytes *"
+        " ((estimate.part50 - estimate.part51) * float(config.warps * gpu.warp_size) *"
+        " float(max(estimate.part78, estimate.part82, estimate.part77 * cdiv(R, tile.r), estimate.part77,"
+        " cdiv(D, tile.d), estimate.part87, estimate.part86 * cdiv(R, tile.r), estimate.part86, cdiv(E, tile.e),"
+        " 1)))) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part90": "float(cdiv(estimate.part68, gpu.sms)) * estimate.part89 / rate.clock",
+    "estimate.part91": "fitted.nest_access * float(cdiv(estimate.part16 * estimate.part17, estimate.part9)) / 1.0",
+    "estimate.part92": "cdiv(tile.d * tile.g * tile.j * tile.b, config.warps * gpu.warp_size)",
+    "estimate.part93": "fitted.nest_conversion + fitted.nest_converted * float(estimate.part25)",
+    "estimate.part94": "fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part52 > 1 else 0.0)",
+    "estimate.part95": (
+        "fitted.nest_issue * float(estimate.part16 * estimate.part24 * estimate.part17 * 3 + estimate.part16 *"
+        " estimate.part17 + estimate.part25) +"
+        " (0.0 + estimate.part91 + (fitted.nest_access * float(cdiv(estimate.part25, estimate.part23)) +"
+        " (0.0 if min(estimate.part23, estimate.part92) == estimate.part11 else estimate.part93)) / 1.0) + 0.0 +"
+        " estimate.part94"
+    ),
+    "estimate.part96": (
+        "(fitted.nest_access * float(cdiv(estimate.part33 * estimate.part17, estimate.part31)) +"
+        " (0.0 if min(estimate.part31, cdiv(tile.e * tile.r * tile.g * tile.i * tile.b, config.warps * gpu.warp_size))"
+        " == estimate.part11 else fitted.nest_conversion + fitted.nest_converted *"
+        " float(estimate.part33 * estimate.part17))) / 1.0"
+    ),
+    "estimate.part97": "cdiv(tile.e * tile.g * tile.j * tile.b, config.warps * gpu.warp_size)",
+    "estimate.part98": "fitted.nest_conversion + fitted.nest_converted * float(estimate.part40)",
+    "estimate.part99": "cdiv(tile.r * tile.g * tile.i * tile.b, config.warps * gpu.warp_size)",
+    "estimate.part100": "fitted.nest_conversion + fitted.nest_converted * float(estimate.part47 * estimate.part17)",
+    "estimate.part101": (
+        "0.0 + ((fitted.nest_access * float(cdiv(estimate.part45, estimate.part44)) +"
+        " (0.0 if min(estimate.part44, cdiv(tile.r * tile.g * tile.b, config.warps * gpu.warp_size)) == 0"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part45))) / 1.0 if given.slope"
+        " else 0.0) + (fitted.nest_access * float(cdiv(estimate.part47 * estimate.part17, estimate.part46)) +"
+        " (0.0 if min(estimate.part46, estimate.part99) == 0 else estimate.part100)) / 1.0"
+    ),
+    "estimate.part102": "float(estimate.part47 * estimate.part24 * estimate.part17)",
+    "estimate.part103": (
+        f"0.0 + estimate.part102 * (fitted.nest_shuffle * log2(float({MIN_23})) +"
+        f" (fitted.nest_across_warps if estimate.part12 > {MIN_23} else 0.0)) * 1.0"
+    ),
+    "estimate.part104": (
+        "fitted.nest_issue * float(cdiv(tile.i, estimate.part15) * 4 + cdiv(tile.i, estimate.part15) * estimate.part24"
+        " * 11) + 0.0 + 0.0 + (fitted.nest_step / 1.0 + 0.0)"
+    ),
+    "estimate.part105": (
+        "gcd(16, stride3.dk if want_dk else 0, stride2.dk if want_dk else 0, stride1.dk if want_dk else 0, B)"
+    ),
+    "estimate.part106": ESTIMATE_PART61,
+    "estimate.part107": ESTIMATE_PART62,
+    "estimate.part108": ESTIMATE_PART63,
+    "estimate.part109": (
+        "max(min(min(estimate.part5 if estimate.part105 < 16 else estimate.part105, 16, 8) if stride4.dk == 1"
+        " else 1, tile.b), min(min(estimate.part5 if estimate.part106 < 16 else estimate.part106, 16, 8)"
+        " if stride3.dk == 1 else 1, tile.j), min(min(estimate.part5 if estimate.part107 < 16"
+        " else estimate.part107, 16, 8) if stride2.dk == 1 else 1, tile.g),"
+        " min(min(estimate.part5 if estimate.part108 < 16 else estimate.part108, 16, 8) if stride1.dk == 1"
+        " else 1, tile.d))"
+    ),
+    "estimate.part110": (
+        "min(tile.r, cdiv(gpu.warp_size * estimate.part11, tile.d)) *"
+        " min(tile.i, cdiv(gpu.warp_size * estimate.part11, tile.g * tile.r * tile.d))"
+    ),
+    "estimate.part111": (
+        "fitted.nest_shuffle * log2(float(estimate.part110)) +"
+        " (fitted.nest_across_warps if estimate.part13 * estimate.part15 > estimate.part110 else 0.0)"
+    ),
+    "estimate.part112": (
+        "gcd(16, stride3.dv if want_dv else 0, stride2.dv if want_dv else 0, stride1.dv if want_dv else 0, B)"
+    ),
+    "estimate.part113": ESTIMATE_PART91,
+    "estimate.part114": ESTIMATE_PART92,
+    "estimate.part115": ESTIMATE_PART93,
+    "estimate.part116": (
+        "max(min(min(estimate.part5 if estimate.part112 < 16 else estimate.part112, 16, 8) if stride4.dv == 1"
+        " else 1, tile.b), min(min(estimate.part5 if estimate.part113 < 16 else estimate.part113, 16, 8)"
+        " if stride3.dv == 1 else 1, tile.j), min(min(estimate.part5 if estimate.part114 < 16"
+        " else estimate.part114, 16, 8) if stride2.dv == 1 else 1, tile.g),"
+        " min(min(estimate.part5 if estimate.part115 < 16 else estimate.part115, 16, 8) if stride1.dv == 1"
+        " else 1, tile.e))"
+    ),
+    "estimate.part117": (
+        "fitted.nest_prologue + (0.0 + float(estimate.part78) * estimate.part95 + float(estimate.part82) *"
+        " (fitted.nest_issue * float(estimate.part33 * estimate.part24 * estimate.part17 * 3 + estimate.part33 *"
+        " estimate.part17 + estimate.part40) +"
+        " (0.0 + estimate.part96 + (fitted.nest_access * float(cdiv(estimate.part40, estimate.part39)) +"
+        " (0.0 if min(estimate.part39, estimate.part97) == estimate.part11 else estimate.part98)) / 1.0) + 0.0 +"
+        " estimate.part94) + estimate.part84 *"
+        " (fitted.nest_issue * float(estimate.part16 * estimate.part24 * estimate.part17 * (3 if want_dk else 0) +"
+        " estimate.part47 * estimate.part24 * estimate.part17 *"
+        " ((6 if want_dk else 0) + (3 if want_dk and given.cap else 0) + 14 + (1 if given.slope else 0) +"
+        " (29 if given.cap else 0) + (17 if given.seed else 0)) + estimate.part45 + cdiv(tile.r, estimate.part13) *"
+        " estimate.part14 + estimate.part47 * estimate.part17 * 4 + estimate.part16 * estimate.part17) +"
+        " (estimate.part101 + (fitted.nest_access * float(cdiv(estimate.part47 * estimate.part17, estimate.part49)) +"
+        " (0.0 if min(estimate.part49, estimate.part99) == 0 else estimate.part100)) / 1.0 + estimate.part91) +"
+        " (estimate.part103 + estimate.part102 *"
+        f" (fitted.nest_shuffle * log2(float({MIN_24})) +"
+        f" (fitted.nest_across_warps if estimate.part32 > {MIN_24} else 0.0)) * 1.0) + (fitted.nest_step / 1.0 + 0.0))"
+        " + float(estimate.part77) * estimate.part104 + float(cdiv(D, tile.d)) *"
+        " (fitted.nest_issue * float(estimate.part25 * (1 if want_dk else 0)) +"
+        " (0.0 + ((fitted.nest_access * float(cdiv(estimate.part25, estimate.part109)) +"
+        " (0.0 if min(estimate.part109, estimate.part92) == estimate.part11 else estimate.part93)) / 1.0"
+        " if want_dk else 0.0)) + (0.0 + float(estimate.part25) * estimate.part111 * 1.0) +"
+        " (fitted.nest_step / 1.0 + 0.0)) + float(estimate.part87) * estimate.part95 + estimate.part88 *"
+        " (fitted.nest_issue * float(estimate.part33 * estimate.part24 * estimate.part17 * (3 if want_dv else 0) +"
+        " estimate.part47 * estimate.part24 * estimate.part17 *"
+        " ((2 if want_dv else 0) + 14 + (17 if given.seed else 0) + (1 if given.slope else 0) +"
+        " (29 if given.cap else 0)) + cdiv(tile.r, estimate.part13) * estimate.part14 + estimate.part45 +"
+        " estimate.part47 * estimate.part17 * 3 + estimate.part33 * estimate.part17) +"
+        " (estimate.part101 + estimate.part96) + estimate.part103 + (fitted.nest_step / 1.0 + 0.0)) +"
+        " float(estimate.part86) * estimate.part104 + float(cdiv(E, tile.e)) *"
+        " (fitted.nest_issue * float(estimate.part40 * (1 if want_dv else 0)) +"
+        " (0.0 + ((fitted.nest_access * float(cdiv(estimate.part40, estimate.part116)) +"
+        " (0.0 if min(estimate.part116, estimate.part97) == estimate.part11 else estimate.part98)) / 1.0"
+        " if want_dv else 0.0)) + (0.0 + float(estimate.part40) * estimate.part111 * 1.0) +"
+        " (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
+        f" (fitted.nest_issue * float(estimate.part14 + 12) + (0.0 + {PART_10}) + 0.0 + 0.0))"
+    ),
+    "estimate.part118": (
+        "float(cdiv(estimate.part68, gpu.sms) * config.warps * gpu.warp_size) * estimate.part117 / rate.lanes /"
+        " rate.clock"
+    ),
+    "estimate.part119": "max(float(cdiv(estimate.part68, gpu.sms)) / estimate.part67, 1.0)",
+    "estimate.part120": "1.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part52 - 1)))",
+    "estimate.part121": "1.0 * (1.0 + fitted.nest_pipelined * 0.0)",
+    "estimate.part122": (
+        "0.0 + float(estimate.part78) * estimate.part120 + float(estimate.part82) * estimate.part120 + estimate.part84"
+        " * (1.0 / estimate.part121) + float(estimate.part77) * (0.0 / estimate.part121) + float(cdiv(D, tile.d)) *"
+        " (0.0 / estimate.part121) + float(estimate.part87) * estimate.part120 + estimate.part88 *"
+        " (1.0 / estimate.part121) + float(estimate.part86) * (0.0 / estimate.part121) + float(cdiv(E, tile.e)) *"
+        " (0.0 / estimate.part121) + 1.0 * (1.0 / estimate.part121)"
+    ),
+    "estimate.part123": "0.0 + log2(float(estimate.part12)) * 1.0",
+    "estimate.part124": "0.0 + log2(float(estimate.part13 * estimate.part15)) * 1.0",
+    "estimate.part125": "float(estimate.part68) * fitted.nest_dispatch / rate.clock",
+}
+MIN_25 = "min(2 * gpu.tile // max(tile.r * tile.d, tile.r * tile.e), G * B * J // (2 * gpu.sms))"
+MAX_11 = "max(tile.g * tile.r * tile.d, tile.g * tile.r * tile.e)"
+MAX_12 = "max(tile.i * tile.g * tile.r * tile.d, tile.i * tile.g * tile.r * tile.e)"
+MIN_26 = f"min(2 * gpu.tile // {MAX_12}, J * B * cdiv(G, tile.g) // (2 * gpu.sms))"
+MAX_13 = "max(tile.j * tile.i * tile.g * tile.r * tile.d, tile.j * tile.i * tile.g * tile.r * tile.e)"
+LOOPED = runtime.Variant(
+    name="looped",
+    digest="875b5b8c7834",
+    applies="not (max(D, E) <= 1024 and max(D, E) <= 512 and R > 0)",
+    preferred="True",
+    knobs=(
+        VARIANT_1_KNOB,
+        OPERANDS_1_KNOB,
+        TILE_I_1_KNOB,
+        GROUP_1_KNOB,
+        MERGE_1_KNOB,
+        OVERLAP_1_KNOB,
+        TILE_E_LOOPED_1_KNOB,
+        TILE_D_LOOPED_1_KNOB,
+        CACHE_LOOPED_1_KNOB,
+        TILE_J_1_KNOB,
+        LOADS_1_KNOB,
+        TILE_H_LOOPED_1_KNOB,
+        WARPS_1_KNOB,
+        STAGES_1_KNOB,
+        SPLIT_J_1_KNOB,
+        TILE_J_LOOPED_1_KNOB,
+        REGISTERS_1_KNOB,
+        TILE_I_LOOPED_1_KNOB,
+        WARPS_LOOPED_1_KNOB,
+        STAGES_LOOPED_1_KNOB,
+        OVERLAP_LOOPED_1_KNOB,
+        runtime.Knob(
+            "tile.e",
+            TILE_E_LOOPED_1_VALUES,
+            "fit(E, 2 * gpu.tile)",
+            alternatives=(
+                "fit(E, min(2 * gpu.tile, 256))",
+                "fit(E, min(2 * gpu.tile, 16))",
+                FIT_2,
+            ),
+        ),
+        runtime.Knob(
+            "tile.d",
+            TILE_E_LOOPED_1_VALUES,
+            "fit(D, 2 * gpu.tile)",
+            alternatives=(
+                "fit(D, min(2 * gpu.tile, 256))",
+                "fit(D, min(2 * gpu.tile, 16))",
+                FIT_3,
+            ),
+        ),
+        runtime.Knob(
+            "tile.r",
+            TILE_E_LOOPED_1_VALUES,
+            "fit(R, 2 * gpu.tile // max(tile.d, tile.e))",
+            alternatives=(
+                "fit(R, min(2 * gpu.tile // max(tile.d, tile.e), gpu.tile // 2 // max(tile.d, tile.e)))",
+                "fit(R, 2 * gpu.tile // max(tile.d, tile.e) // 16)",
+            ),
+        ),
+        runtime.Knob(
+            "tile.g",
+            TILE_E_LOOPED_1_VALUES,
+            f"fit(G, {MIN_25})",
+            alternatives=(
+                (
+                    "fit(G, min(2 * gpu.tile // max(tile.r * tile.d, tile.r * tile.e), gpu.tile // 2 //"
+                    " max(tile.r * tile.d, tile.r * tile.e), G * B * J // (2 * gpu.sms)))"
+                ),
+                f"fit(G, {MIN_25} // 16)",
+            ),
+        ),
+        runtime.Knob(
+            "tile.i",
+            TILE_E_LOOPED_1_VALUES,
+            f"fit(I, 2 * gpu.tile // {MAX_11})",
+            alternatives=(
+                f"fit(I, min(2 * gpu.tile // {MAX_11}, gpu.tile // 2 // {MAX_11}))",
+                f"fit(I, 2 * gpu.tile // {MAX_11} // 16)",
+            ),
+        ),
+        runtime.Knob(
+            "tile.j",
+            TILE_E_LOOPED_1_VALUES,
+            f"fit(J, {MIN_26})",
+            alternatives=(
+                (
+                    f"fit(J, min(2 * gpu.tile // {MAX_12}, gpu.tile // 2 // {MAX_12}, J * B * cdiv(G, tile.g) //"
+                    " (2 * gpu.sms)))"
+                ),
+                f"fit(J, 4 * {MIN_26})",
+            ),
+        ),
+        runtime.Knob(
+            "tile.b",
+            TILE_E_LOOPED_1_VALUES,
+            f"fit(B, min(2 * gpu.tile // {MAX_13}, B * cdiv(J, tile.j) * cdiv(G, tile.g) // (2 * gpu.sms)))",
+            alternatives=(
+                (
+                    f"fit(B, min(2 * gpu.tile // {MAX_13}, gpu.tile // 2 // {MAX_13}, B * cdiv(J, tile.j) *"
+                    " cdiv(G, tile.g) // (2 * gpu.sms)))"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "warps",
+            (1, 2, 4, 8, 16, 32),
+            (
+                "fit(32, launch.elements // 1024) if gpu.tile < launch.elements"
+                " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
+            ),
+            alternatives=(
+                "fit(32, launch.elements // 1024)",
+            ),
+        ),
+        runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 2048 else 1"),
+        runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
+        runtime.Knob(
+            "overlap",
+            ("none", "late", "early", "prefetch"),
+            (
+                f"('late' if (cdiv(B, tile.b) * cdiv(J, tile.j) * cdiv(G, tile.g) * {LAUNCH_ELEMENTS} > 16384 *"
+                " gpu.sms or max(cdiv(D, tile.d), cdiv(E, tile.e)) > 2)"
+                f" and cdiv(B, tile.b) * cdiv(J, tile.j) * cdiv(G, tile.g) * {LAUNCH_ELEMENTS} <= 32768 * gpu.sms"
+                " else 'prefetch') if gpu.pdl else 'none'"
+            ),
+        ),
+    ),
+    estimate=(
+        f"{PART_18} + (0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
+        " overlapped(fitted.nest_dram * (0.0 +"
+        " (estimate.part1 + 2.0 * estimate.part1 *"
+        " max(1.0 - estimate.part2 / max(estimate.part1 * estimate.part69, 1.0), 0.0)) +"
+        " (estimate.part70 + 1.0 * estimate.part70 *"
+        " max(1.0 - estimate.part2 / max(estimate.part70 * estimate.part69, 1.0), 0.0)) +"
+        " (estimate.part72 + 1.0 * estimate.part72 *"
+        " max(1.0 - estimate.part2 / max(estimate.part72 * estimate.part69, 1.0), 0.0)) + estimate.part73 +"
+        " (estimate.part74 + 1.0 * estimate.part74 *"
+        " max(1.0 - estimate.part2 / max(estimate.part74 * estimate.part69, 1.0), 0.0) if given.slope else 0.0) +"
+        " (estimate.part75 + 1.0 * estimate.part75 *"
+        " max(1.0 - estimate.part2 / max(estimate.part75 * estimate.part69, 1.0), 0.0)) + estimate.part76 +"
+        " (float(8) if given.seed else 0.0) + (0.0 + (estimate.part70 if want_dk else 0.0) +"
+        " (estimate.part73 if want_dv else 0.0))) / rate.memory, estimate.part90, estimate.part118,"
+        " (estimate.part119 * (estimate.part122 * fitted.nest_memory_latency +"
+        " (0.0 + estimate.part84 * (estimate.part123 + log2(float(estimate.part32)) * 1.0) + 0.0 +"
+        " float(cdiv(D, tile.d)) * estimate.part124 + 0.0 + estimate.part88 * estimate.part123 + 0.0 +"
+        " float(cdiv(E, tile.e)) * estimate.part124 + 0.0) * fitted.nest_shuffle_latency + estimate.part117 *"
+        " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part89) +"
+        " max(estimate.part119 * estimate.part122 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part125)"
+        " + fitted.nest_not_overlapped * (estimate.part90 + estimate.part118 + estimate.part125) if want_dk"
+        " or want_dv else 0.0))"
+    ),
+    terms=(*SHARED_TERMS.items(), *SHARED_TERMS_2.items(), *LOOPED_TERMS.items()),
+    legal=(
+        "max(launch.elements, 1) <= 65536",
+        "config.warps * gpu.warp_size <= 1024",
+        "gpu.pdl or config.overlap == 'none'",
+        LEGAL,
+        LEGAL_2,
+        LEGAL_3,
+        LEGAL_4,
+        LEGAL_5,
+        LEGAL_6,
+        LEGAL_7,
+        LEGAL_8,
+        LEGAL_9,
+        LEGAL_10,
+        LEGAL_11,
+    ),
+    sensible=(
+        "tile.e <= next_power_of_2(E)",
+        "tile.d <= next_power_of_2(D)",
+        "tile.r <= next_power_of_2(R)",
+        "tile.g <= next_power_of_2(G)",
+        "tile.i <= next_power_of_2(I)",
+        "tile.j <= next_power_of_2(J)",
+        "tile.b <= next_power_of_2(B)",
+        (
+            "min(64, next_power_of_2(E) * next_power_of_2(D) * next_power_of_2(R) * next_power_of_2(G) *"
+            " next_power_of_2(I) * next_power_of_2(J) * next_power_of_2(B)) <= launch.elements"
+        ),
+        "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
+        "launch.elements <= 128 * config.warps * gpu.warp_size",
+        SENSIBLE_3,
+        SENSIBLE_4,
+        SENSIBLE_5,
+        SENSIBLE_6,
+        SENSIBLE_7,
+        SENSIBLE_8,
+        SENSIBLE_9,
+        SENSIBLE_10,
+        SENSIBLE_11,
+        SENSIBLE_12,
+        SENSIBLE_13,
+        SENSIBLE_14,
+        SENSIBLE_15,
+        SENSIBLE_16,
+        SENSIBLE_17,
+        SENSIBLE_18,
+        SENSIBLE_19,
+        SENSIBLE_20,
+        SENSIBLE_21,
+        SENSIBLE_22,
+        SENSIBLE_23,
+        SENSIBLE_24,
+        SENSIBLE_25,
+        SENSIBLE_26,
+        SENSIBLE_27,
+        SENSIBLE_28,
+        SENSIBLE_29,
+        SENSIBLE_30,
+        SENSIBLE_31,
+        SENSIBLE_32,
+        SENSIBLE_33,
+        SENSIBLE_34,
+        SENSIBLE_35,
+        SENSIBLE_36,
+        SENSIBLE_37,
+        SENSIBLE_38,
+        SENSIBLE_39,
+        SENSIBLE_40,
+        SENSIBLE_41,
+        SENSIBLE_42,
+        SENSIBLE_43,
+    ),
+    scratch=(
+        Q_ALIGNED_STREAM_1_TENSOR,
+        DO_ALIGNED_STREAM_1_TENSOR,
+        K_ALIGNED_STREAM_1_TENSOR,
+        V_ALIGNED_STREAM_1_TENSOR,
+        PARTIAL_SUM_STREAM_1_TENSOR,
+        REDO_FLAGS_STREAM_1_TENSOR,
+    ),
+    launches=(
+        DROPOUT_ATTENTION_BACKWARD_DQ_DK_DV_DQ_STREAM_ALIGN_LAUNCH,
+        DROPOUT_ATTENTION_BACKWARD_DQ_DK_DV_DQ_STREAM_ALIGN_2_LAUNCH,
+        DROPOUT_ATTENTION_BACKWARD_DQ_DK_DV_DQ_STREAM_ALIGN_3_LAUNCH,
+        DROPOUT_ATTENTION_BACKWARD_DQ_DK_DV_DQ_STREAM_ALIGN_4_LAUNCH,
+        DROPOUT_ATTENTION_BACKWARD_DQ_DK_DV_DQ_STREAM_LAUNCH,
+        DROPOUT_ATTENTION_BACKWARD_DQ_DK_DV_DQ_STREAM_REDO_LAUNCH,
+        DROPOUT_ATTENTION_BACKWARD_DQ_DK_DV_DQ_STREAM_MERGE_LAUNCH,
+        DROPOUT_ATTENTION_BACKWARD_DQ_DK_DV_DQ_LOOPED_LAUNCH,
+        runtime.Launch(
+            "dropout_attention_backward_dq_dk_dv_looped",
+            programs="tiles(B, tile.b) * tiles(J, tile.j) * tiles(G, tile.g) if want_dk or want_dv else 0",
+            warps="config.warps",
+            pdl=PDL_2,
+            tensors=("do", "lse", "delta", "q", "k", "v", "seed", "slope", "dk", "dv"),
+            scalars=("window", "ahead", "cap", "scale", "p"),
+            values=(
+                "tiles(G, tile.g)", "tiles(J, tile.j)", "G", "D", "I", "R", "E", "B", "J", "dtype(call.int)", "tile.b",
+                "tile.j", "tile.g", "config.overlap", f"{ESTIMATE_PART4} if {ESTIMATE_PART4} < 16 else 1", "tile.d",
+                "divides(tile.d, D)", "tile.i", "tile.r", "given.slope", "given.seed", "config.stages", "tile.e",
+                "divides(tile.e, E)", "causal", "given.window", "given.ahead", "given.cap", "dtype(T)", "want_dk",
+                "'evict_first' if config.cache == 'bypass' else ''",
+                "'' if config.cache == 'default' else 'evict_first'", "want_dv",
+            ),
+        ),
+    ),
+)
+PART_27 = "(not want_dq or stride1.dq == 1 and aligned.dq > 0)"
+GCD_9 = "gcd(16, D, stride4.dq_sum, stride3.dq_sum, stride2.dq_sum)"
+PART_28 = (
+    "(not want_dq or stride1.dq == 1 and aligned.dq > 0 and (stride4.dq if want_dq else 0) >= 0"
+    " and (stride4.dq if want_dq else 0) % 8 == stride4.dq_sum % 8 and (stride3.dq if want_dq else 0) >= 0"
+    " and (stride3.dq if want_dq else 0) % 8 == stride3.dq_sum % 8 and (stride2.dq if want_dq else 0) >= 0"
+    " and (stride2.dq if want_dq else 0) % 8 == stride2.dq_sum % 8)"
+)
+ESTIMATE_PART1_TILED_1 = (
+    f"8 if {GCD_9} < 8 and tile.d_1 >= 512 and D > 0 and stride1.dq_sum == 1 and aligned.dq_sum > 0"
+    f" and stride4.dq_sum >= 0 and stride3.dq_sum >= 0 and stride2.dq_sum >= 0 and {PART_28} else 1"
+)
+ESTIMATE_PART8_TILED_1 = (
+    "gcd(16, D, stride4.dq_sum, stride3.dq_sum, stride2.dq_sum, stride4.dq if want_dq else 0, stride3.dq"
+    " if want_dq else 0, stride2.dq if want_dq else 0)"
+)
+PART_29 = "(64 if max(D, E) <= 64 else (2 if D > 128 else 1) * 128)"
+PART_30 = "(64 if max(D, E) <= 64 else (2 if E > 128 else 1) * 128)"
+ESTIMATE_PART19 = "64 if max(D, E) <= 64 else (2 if D > 128 else 1) * 128"
+ESTIMATE_PART20 = "64 if max(D, E) <= 64 else (2 if E > 128 else 1) * 128"
+ESTIMATE_PART22 = "min(4096 // next_power_of_2(split.i_r), config.merge)"
+HOPPER_TERMS = {
+    "launch.elements_flat_1": "tile.b_i_h_d_1",
+    "estimate.part0_flat_1": "B * I * G * R * D",
+    "estimate.part1_flat_1": (
+        "8 if gcd(16, estimate.part0_flat_1) < 8 and tile.b_i_h_d_1 >= 512 and estimate.part0_flat_1 > 0"
+        f" and stride1.dq_sum == 1 and aligned.dq_sum > 0 and {PART_27} else 1"
+    ),
+    "estimate.part2_flat_1": "tiles(estimate.part0_flat_1 + (estimate.part1_flat_1 - 1), tile.b_i_h_d_1)",
+    "estimate.part3_flat_1": "max(float(B * I) * float(G * R) * float(D), 1.0)",
+    "estimate.part4_flat_1": (
+        "(estimate.part3_flat_1 if abs(estimate.part3_flat_1) >= 4.611686018427388e+18"
+        " else float(max(estimate.part0_flat_1, 1))) / float(cdiv(max(estimate.part0_flat_1, 1), tile.b_i_h_d_1))"
+    ),
+    "estimate.part5_flat_1": (
+        "min(max(1 if estimate.part1_flat_1 > 1 else 0 if stride1.dq_sum == 1 and (not want_dq or stride1.dq == 1)"
+        " and estimate.part0_flat_1 > 0 and estimate.part0_flat_1 % 2 == 1 else gcd(16, estimate.part0_flat_1), 1)"
+        " if gcd(16, estimate.part0_flat_1) < 16 else gcd(16, estimate.part0_flat_1), 16)"
+    ),
+    "estimate.part6_flat_1": (
+        "max(min(min(estimate.part5_flat_1, 4) if stride1.dq_sum == 1 else 1, tile.b_i_h_d_1),"
+        " min(estimate.part1_flat_1, 4))"
+    ),
+    "estimate.part7_flat_1": "max(min(estimate.part6_flat_1, tile.b_i_h_d_1 // (config.warps_1 * gpu.warp_size)), 1)",
+    "estimate.part8_flat_1": (
+        "cdiv(tile.b_i_h_d_1, min(config.warps_1 * gpu.warp_size, cdiv(tile.b_i_h_d_1, estimate.part7_flat_1)))"
+    ),
+    "estimate.part9_flat_1": (
+        "16.0 + (0.0 + (1.0 if estimate.part6_flat_1 > 1 else fitted.nest_scalar_registers) *"
+        " float(estimate.part8_flat_1) + 0.0 + fitted.nest_registers * float(estimate.part8_flat_1)) + 1.0"
+    ),
+    "estimate.part10_flat_1": (
+        "min(min(estimate.part9_flat_1, 255.0), rate.registers / float(config.warps_1 * gpu.warp_size))"
+    ),
+    "estimate.part11_flat_1": (
+        "(0.0 + 1.0 * (0.0 + 1.0 * estimate.part4_flat_1 * 4.0 *"
+        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part4_flat_1 if stride1.dq_sum == 1 else 1.0) * 4.0)) * 1.0"
+        " / 1.0 + (1.0 * estimate.part4_flat_1 * 2.0 *"
+        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part4_flat_1 if stride1.dq == 1 else 1.0) * 2.0))"
+        " if want_dq else 0.0)) + fitted.nest_spill_bytes *"
+        " ((estimate.part9_flat_1 - estimate.part10_flat_1) * float(config.warps_1 * gpu.warp_size) * 1.0)) /"
+        " fitted.nest_sm_bytes"
+    ),
+    "estimate.part12_flat_1": "float(cdiv(estimate.part2_flat_1, gpu.sms)) * estimate.part11_flat_1 / rate.clock",
+    "estimate.part13_flat_1": "fitted.nest_peeled * float(estimate.part8_flat_1) if estimate.part1_flat_1 > 1 else 0.0",
+    "estimate.part14_flat_1": (
+        "max(min(min(estimate.part5_flat_1, 8) if stride1.dq == 1 else 1, tile.b_i_h_d_1),"
+        " min(estimate.part1_flat_1, 8))"
+    ),
+    "estimate.part15_flat_1": (
+        "fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue * float(estimate.part8_flat_1 * 2) +"
+        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part8_flat_1, estimate.part6_flat_1)) +"
+        " estimate.part13_flat_1) / 1.0 + ((fitted.nest_access *"
+        " float(cdiv(estimate.part8_flat_1, estimate.part14_flat_1)) + estimate.part13_flat_1 +"
+        " (0.0 if min(estimate.part14_flat_1, cdiv(tile.b_i_h_d_1, config.warps_1 * gpu.warp_size)) =="
+        " estimate.part7_flat_1 else fitted.nest_conversion + fitted.nest_converted * float(estimate.part8_flat_1))) /"
+        " 1.0 if want_dq else 0.0)) + 0.0 + 0.0))"
+    ),
+    "estimate.part16_flat_1": (
+        "float(cdiv(estimate.part2_flat_1, gpu.sms) * config.warps_1 * gpu.warp_size) * estimate.part15_flat_1 /"
+        " rate.lanes / rate.clock"
+    ),
+    "estimate.part17_flat_1": (
+        "max(float(cdiv(estimate.part2_flat_1, gpu.sms)) /"
+        " max(min(min(min(rate.registers / estimate.part10_flat_1, rate.threads) /"
+        " float(config.warps_1 * gpu.warp_size), float(gpu.shared_bytes) /"
+        " max(0.0 * (0.0 + 1.0 * estimate.part4_flat_1 * 4.0), 1.0)), 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part18_flat_1": ESTIMATE_PART67_STREAM_1,
+    "estimate.part19_flat_1": "float(estimate.part2_flat_1) * fitted.nest_dispatch / rate.clock",
+    "fitted.nest_peeled": "6.42",
+    "launch.elements_tiled_1": "tile.i_1 * tile.h_1 * tile.d_1",
+    "estimate.part0_tiled_1": "B * I * G * R * D",
+    "estimate.part1_tiled_1": ESTIMATE_PART1_TILED_1,
+    "estimate.part2_tiled_1": (
+        "tiles(B, 1) * tiles(I, tile.i_1) * tiles(G * R, tile.h_1) * tiles(D + (estimate.part1_tiled_1 - 1), tile.d_1)"
+    ),
+    "estimate.part3_tiled_1": "float(max(D, 1)) / float(cdiv(max(D, 1), tile.d_1))",
+    "estimate.part4_tiled_1": "float(max(G * R, 1)) / float(cdiv(max(G * R, 1), tile.h_1))",
+    "estimate.part5_tiled_1": "float(max(I, 1)) / float(cdiv(max(I, 1), tile.i_1))",
+    "estimate.part6_tiled_1": "1.0 * estimate.part3_tiled_1 * estimate.part4_tiled_1 * estimate.part5_tiled_1",
+    "estimate.part7_tiled_1": "gcd(16, stride4.dq_sum, stride2.dq_sum, stride1.dq_sum, I)",
+    "estimate.part8_tiled_1": ESTIMATE_PART8_TILED_1,
+    "estimate.part9_tiled_1": (
+        "max(1 if estimate.part1_tiled_1 > 1 else 0 if stride1.dq_sum == 1 and (not want_dq or stride1.dq == 1)"
+        " and D > 0 and D % 2 == 1 else estimate.part8_tiled_1 if estimate.part8_tiled_1 < 16 else 1, 1)"
+    ),
+    "estimate.part10_tiled_1": "gcd(16, stride4.dq_sum, stride3.dq_sum, stride1.dq_sum, G * R)",
+    "estimate.part11_tiled_1": "gcd(16, stride4.dq_sum, stride3.dq_sum, stride2.dq_sum, D)",
+    "estimate.part12_tiled_1": (
+        "max(min(min(estimate.part9_tiled_1 if estimate.part7_tiled_1 < 16 else estimate.part7_tiled_1, 16, 4)"
+        " if stride3.dq_sum == 1 else 1, tile.i_1),"
+        " min(min(estimate.part9_tiled_1 if estimate.part10_tiled_1 < 16 else estimate.part10_tiled_1, 16, 4)"
+        " if stride2.dq_sum == 1 else 1, tile.h_1),"
+        " min(min(estimate.part9_tiled_1 if estimate.part11_tiled_1 < 16 else estimate.part11_tiled_1, 16, 4)"
+        " if stride1.dq_sum == 1 else 1, tile.d_1), min(estimate.part1_tiled_1, 4))"
+    ),
+    "estimate.part13_tiled_1": (
+        "max(min(estimate.part12_tiled_1, tile.i_1 * tile.h_1 * tile.d_1 // (config.warps_1 * gpu.warp_size)), 1)"
+    ),
+    "estimate.part14_tiled_1": (
+        "cdiv(tile.d_1, min(config.warps_1 * gpu.warp_size, cdiv(tile.d_1, estimate.part13_tiled_1))) *"
+        " cdiv(tile.h_1, min(tile.h_1, cdiv(config.warps_1 * gpu.warp_size * estimate.part13_tiled_1, tile.d_1))) *"
+        " cdiv(tile.i_1, min(tile.i_1, cdiv(config.warps_1 * gpu.warp_size * estimate.part13_tiled_1, tile.h_1 *"
+        " tile.d_1)))"
+    ),
+    "estimate.part15_tiled_1": (
+        "16.0 + (0.0 + (1.0 if estimate.part12_tiled_1 > 1 else fitted.nest_scalar_registers) *"
+        " float(estimate.part14_tiled_1) + 0.0 + fitted.nest_registers * float(estimate.part14_tiled_1)) + 1.0"
+    ),
+    "estimate.part16_tiled_1": (
+        "min(min(estimate.part15_tiled_1, 255.0), rate.registers / float(config.warps_1 * gpu.warp_size))"
+    ),
+    "estimate.part17_tiled_1": (
+        "(0.0 + 1.0 * (0.0 + estimate.part6_tiled_1 * 4.0 *"
+        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part5_tiled_1 if stride3.dq_sum == 1 else 1.0),"
+        " estimate.part4_tiled_1 * (estimate.part5_tiled_1 if estimate.part4_tiled_1 >= float(stride3.dq_sum)"
+        " else 1.0) if stride2.dq_sum == 1 else 1.0), estimate.part3_tiled_1 *"
+        " (estimate.part4_tiled_1 if estimate.part3_tiled_1 >= float(stride2.dq_sum) else 1.0)"
+        " if stride1.dq_sum == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
+        " (estimate.part6_tiled_1 * 2.0 * (1.0 + fitted.nest_store_run /"
+        " (max(max(max(1.0, estimate.part5_tiled_1 if stride3.dq == 1 else 1.0), estimate.part4_tiled_1 *"
+        " (estimate.part5_tiled_1 if estimate.part4_tiled_1 >= float(stride3.dq) else 1.0) if stride2.dq == 1"
+        " else 1.0), estimate.part3_tiled_1 * (estimate.part4_tiled_1"
+        " if estimate.part3_tiled_1 >= float(stride2.dq) else 1.0) if stride1.dq == 1 else 1.0) * 2.0))"
+        " if want_dq else 0.0)) + fitted.nest_spill_bytes *"
+        " ((estimate.part15_tiled_1 - estimate.part16_tiled_1) * float(config.warps_1 * gpu.warp_size) * 1.0)) /"
+        " fitted.nest_sm_bytes"
+    ),
+    "estimate.part18_tiled_1": "float(cdiv(estimate.part2_tiled_1, gpu.sms)) * estimate.part17_tiled_1 / rate.clock",
+    "estimate.part19_tiled_1": (
+        "fitted.nest_peeled * float(estimate.part14_tiled_1) if estimate.part1_tiled_1 > 1 else 0.0"
+    ),
+    "estimate.part20_tiled_1": ESTIMATE_PART59_STREAM_1,
+    "estimate.part21_tiled_1": ESTIMATE_PART60_STREAM_1,
+    "estimate.part22_tiled_1": ESTIMATE_PART61_STREAM_1,
+    "estimate.part23_tiled_1": (
+        "max(min(min(estimate.part9_tiled_1 if estimate.part20_tiled_1 < 16 else estimate.part20_tiled_1, 16, 8)"
+        " if stride3.dq == 1 else 1, tile.i_1),"
+        " min(min(estimate.part9_tiled_1 if estimate.part21_tiled_1 < 16 else estimate.part21_tiled_1, 16, 8)"
+        " if stride2.dq == 1 else 1, tile.h_1),"
+        " min(min(estimate.part9_tiled_1 if estimate.part22_tiled_1 < 16 else estimate.part22_tiled_1, 16, 8)"
+        " if stride1.dq == 1 else 1, tile.d_1), min(estimate.part1_tiled_1, 8))"
+    ),
+    "estimate.part24_tiled_1": (
+        "fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue * float(estimate.part14_tiled_1 * 2) +"
+        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part14_tiled_1, estimate.part12_tiled_1)) +"
+        " estimate.part19_tiled_1) / 1.0 + ((fitted.nest_access *"
+        " float(cdiv(estimate.part14_tiled_1, estimate.part23_tiled_1)) + estimate.part19_tiled_1 +"
+        " (0.0 if min(estimate.part23_tiled_1, cdiv(tile.d_1 * tile.h_1 * tile.i_1, config.warps_1 * gpu.warp_size))"
+        " == estimate.part13_tiled_1 else fitted.nest_conversion + fitted.nest_converted *"
+        " float(estimate.part14_tiled_1))) / 1.0 if want_dq else 0.0)) + 0.0 + 0.0))"
+    ),
+    "estimate.part25_tiled_1": (
+        "float(cdiv(estimate.part2_tiled_1, gpu.sms) * config.warps_1 * gpu.warp_size) * estimate.part24_tiled_1 /"
+        " rate.lanes / rate.clock"
+    ),
+    "estimate.part26_tiled_1": (
+        "max(float(cdiv(estimate.part2_tiled_1, gpu.sms)) /"
+        " max(min(min(min(rate.registers / estimate.part16_tiled_1, rate.threads) /"
+        " float(config.warps_1 * gpu.warp_size), float(gpu.shared_bytes) /"
+        " max(0.0 * (0.0 + estimate.part6_tiled_1 * 4.0), 1.0)), 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part27_tiled_1": ESTIMATE_PART67_STREAM_1,
+    "estimate.part28_tiled_1": "float(estimate.part2_tiled_1) * fitted.nest_dispatch / rate.clock",
+    "aligned.dq_sum": "True",
+    "bytes.dq_sum": "4",
+    "stride4.dq_sum": "I * G * R * cdiv(D, 16) * 16 if B > 1 else 0",
+    "stride3.dq_sum": "G * R * cdiv(D, 16) * 16 if I > 1 else 0",
+    "stride2.dq_sum": "cdiv(D, 16) * 16 if G * R > 1 else 0",
+    "stride1.dq_sum": "1 if D > 1 else 0",
+    "span.dq_sum": "B * I * G * R * cdiv(D, 16) * 16",
+    "stream.is_wide": "max(D, E) > 128",
+    "stream.columns": "max(I, 1)",
+    "stream.width": f"{PART_29} + {PART_30}",
+    "stream.query_bytes": f"{PART_29} * 2 + {PART_30} * 2",
+    "stream.key_bytes": f"{PART_29} * 2 + {PART_30} * 2 + {PART_29} * 2 + {PART_30} * 2",
+    "first_row.part0": "min(I, 1024 + I - J) if given.window else I",
+    "first_row.part1": "max(min(first_row.part0, -2147483647) if not (want_dk or want_dv) else first_row.part0, 0)",
+    "first_row.part2": "max(0, I - J) if causal else 0",
+    "stream.first_row_sees": (
+        "max(min(first_row.part1 - min(max(first_row.part2, I - J - 1024) if given.ahead"
+        " else first_row.part2, first_row.part1), stream.columns), 1)"
+    ),
+    "middle_row.part0": "max(stream.rows - 1, 0) // 2",
+    "middle_row.part1": "min(I, 1024 + I + middle_row.part0 - J) if given.window else I",
+    "middle_row.part2": "max(min(middle_row.part1, -2147483647) if not (want_dk or want_dv) else middle_row.part1, 0)",
+    "middle_row.part3": "max(0, I + middle_row.part0 - J) if causal else 0",
+    "stream.middle_row_sees": (
+        "max(min(middle_row.part2 - min(max(middle_row.part3, I + middle_row.part0 - J - 1024) if given.ahead"
+        " else middle_row.part3, middle_row.part2), stream.columns), 1)"
+    ),
+    "last_row.part0": "min(I, 1024 + I + max(stream.rows - 1, 0) - J) if given.window else I",
+    "last_row.part1": "max(min(last_row.part0, -2147483647) if not (want_dk or want_dv) else last_row.part0, 0)",
+    "last_row.part2": "I + max(stream.rows - 1, 0) - J",
+    "last_row.part3": "max(0, last_row.part2) if causal else 0",
+    "stream.last_row_sees": (
+        "max(min(last_row.part1 - min(max(last_row.part3, last_row.part2 - 1024) if given.ahead"
+        " else last_row.part3, last_row.part1), stream.columns), 1)"
+    ),
+    "estimate.part9": "4.0 * (estimate.part6 * float(D))",
+    "estimate.part10": "tiles(B, 1) * tiles(G, 1)",
+    "estimate.part11": "(1 if stream.is_wide else 2) * 64",
+    "estimate.part12": "max(estimate.part10 * tiles(stream.rows, estimate.part11), 1) * split.i_r",
+    "estimate.part13": (
+        "max(float(estimate.part12) / float(gpu.sms), 1.0) if stream.mean_seen + 64 < stream.most_seen"
+        " else float(cdiv(estimate.part12, gpu.sms))"
+    ),
+    "estimate.part14": "128 if max(D, E) <= 64 else 64",
+    "estimate.part15": "min(estimate.part11, stream.rows) if stream.most_seen < stream.columns else 0",
+    "estimate.part16": "cdiv(min(stream.most_seen + estimate.part15, stream.columns), estimate.part14)",
+    "estimate.part17": (
+        "max(min((float(stream.mean_seen) + float(max(min(estimate.part11, stream.rows), estimate.part14) +"
+        " estimate.part15) / 2.0) / (128.0 if max(D, E) <= 64 else 64.0), float(estimate.part16)) / float(split.i_r),"
+        " 1.0) if stream.mean_seen + 64 < stream.most_seen else float(cdiv(estimate.part16, split.i_r))"
+    ),
+    "estimate.part18": f"max((estimate.part13 + {PART_11}) * estimate.part17, float(cdiv(estimate.part16, split.i_r)))",
+    "estimate.part19": ESTIMATE_PART19,
+    "estimate.part20": ESTIMATE_PART20,
+    "estimate.part21": "2 * min(D, estimate.part19) + 2 * min(E, estimate.part20)",
+    "estimate.part22": ESTIMATE_PART22,
+    "estimate.part23": "fit(G, 4096 // (next_power_of_2(split.i_r) * fit(D, estimate.part22)))",
+    "estimate.part24": "fit(J, 4096 // (next_power_of_2(split.i_r) * estimate.part23 * fit(D, estimate.part22)))",
+    "estimate.part25": "next_power_of_2(split.i_r) * estimate.part24 * estimate.part23 * fit(D, estimate.part22)",
+    "estimate.part26": "float(fit(8, estimate.part25 // 512))",
+    "estimate.part27": "split.i_r * B * J * G",
+    "estimate.part28": "float(min(estimate.part2 * split.i_r, estimate.part27 * D) * 4)",
+    "estimate.part29": (
+        "tiles(B, 1) * tiles(J, estimate.part24) * tiles(G, estimate.part23) * tiles(D, fit(D, estimate.part22))"
+    ),
+    "estimate.part30": "float(max(D, 1)) / float(cdiv(max(D, 1), fit(D, estimate.part22)))",
+    "estimate.part31": "float(max(G, 1)) / float(cdiv(max(G, 1), estimate.part23))",
+    "estimate.part32": "float(max(J, 1)) / float(cdiv(max(J, 1), estimate.part24))",
+    "estimate.part33": "1.0 * estimate.part30 * estimate.part31 * estimate.part32",
+    "estimate.part34": "estimate.part33 * float(max(split.i_r, 1)) * 4.0",
+    "estimate.part35": ESTIMATE_PART48,
+    "estimate.part36": ESTIMATE_PART49,
+    "estimate.part37": ESTIMATE_PART50,
+    "estimate.part38": ESTIMATE_PART51,
+    "estimate.part39": (
+        "max(min(min(1 if estimate.part35 < 16 else estimate.part35, 16, 4) if stride5.partial_sum == 1"
+        " else 1, next_power_of_2(split.i_r)),"
+        " min(min(1 if estimate.part36 < 16 else estimate.part36, 16, 4) if stride3.partial_sum == 1"
+        " else 1, estimate.part24), min(min(1 if estimate.part37 < 16 else estimate.part37, 16, 4)"
+        " if stride2.partial_sum == 1 else 1, estimate.part23),"
+        " min(min(1 if estimate.part38 < 16 else estimate.part38, 16, 4) if stride1.partial_sum == 1"
+        " else 1, fit(D, estimate.part22)))"
+    ),
+    "estimate.part40": "fit(8, estimate.part25 // 512) * gpu.warp_size",
+    "estimate.part41": "max(min(estimate.part39, estimate.part25 // estimate.part40), 1)",
+    "estimate.part42": (
+        "cdiv(fit(D, estimate.part22), min(estimate.part40, cdiv(fit(D, estimate.part22), estimate.part41))) *"
+        " cdiv(estimate.part23, min(estimate.part23,"
+        " cdiv(estimate.part40 * estimate.part41, fit(D, estimate.part22)))) *"
+        " cdiv(estimate.part24, min(estimate.part24,"
+        " cdiv(estimate.part40 * estimate.part41, estimate.part23 * fit(D, estimate.part22))))"
+    ),
+    "estimate.part43": "estimate.part24 * estimate.part23 * fit(D, estimate.part22)",
+    "estimate.part44": "min(next_power_of_2(split.i_r), cdiv(estimate.part40 * estimate.part41, estimate.part43))",
+    "estimate.part45": "estimate.part42 * cdiv(next_power_of_2(split.i_r), estimate.part44)",
+    "estimate.part46": (
+        "16.0 + (0.0 + (1.0 if estimate.part39 > 1 else fitted.nest_scalar_registers) * float(estimate.part45) + 0.0 +"
+        " fitted.nest_registers * float(max(estimate.part45, estimate.part42))) + 1.0"
+    ),
+    "estimate.part47": "min(min(estimate.part46, 255.0), rate.registers / float(estimate.part40))",
+    "estimate.part48": (
+        "(0.0 + 1.0 * (0.0 + estimate.part34 *"
+        f" (1.0 + fitted.nest_load_run / (max(max(max({MAX_3}, estimate.part32 if stride3.partial_sum == 1 else 1.0),"
+        " estimate.part31 * (estimate.part32 if estimate.part31 >= float(stride3.partial_sum) else 1.0)"
+        " if stride2.partial_sum == 1 else 1.0), estimate.part30 *"
+        " (estimate.part31 if estimate.part30 >= float(stride2.partial_sum) else 1.0)"
+        " if stride1.partial_sum == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
+        " (estimate.part33 * 2.0 * (1.0 + fitted.nest_store_run /"
+        " (max(max(max(1.0, estimate.part32 if stride3.dk == 1 else 1.0), estimate.part31 *"
+        " (estimate.part32 if estimate.part31 >= float(stride3.dk) else 1.0) if stride2.dk == 1 else 1.0),"
+        " estimate.part30 * (estimate.part31 if estimate.part30 >= float(stride2.dk) else 1.0)"
+        " if stride1.dk == 1 else 1.0) * 2.0)) if want_dk else 0.0)) + fitted.nest_spill_bytes *"
+        " ((estimate.part46 - estimate.part47) * float(estimate.part40) * 1.0)) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part49": "float(cdiv(estimate.part29, gpu.sms)) * estimate.part48 / rate.clock",
+    "estimate.part50": ESTIMATE_PART61,
+    "estimate.part51": ESTIMATE_PART62,
+    "estimate.part52": ESTIMATE_PART63,
+    "estimate.part53": (
+        "max(min(min(1 if estimate.part50 < 16 else estimate.part50, 16, 8) if stride3.dk == 1"
+        " else 1, estimate.part24), min(min(1 if estimate.part51 < 16 else estimate.part51, 16, 8)"
+        " if stride2.dk == 1 else 1, estimate.part23),"
+        " min(min(1 if estimate.part52 < 16 else estimate.part52, 16, 8) if stride1.dk == 1"
+        " else 1, fit(D, estimate.part22)))"
+    ),
+    "estimate.part54": "min(next_power_of_2(split.i_r), cdiv(gpu.warp_size * estimate.part41, estimate.part43))",
+    "estimate.part55": (
+        "fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue * float(estimate.part42 + estimate.part45 * 3) +"
+        " (0.0 + fitted.nest_access * float(cdiv(estimate.part45, estimate.part39)) / 1.0 +"
+        " ((fitted.nest_access * float(cdiv(estimate.part42, estimate.part53)) +"
+        " (0.0 if min(estimate.part53, cdiv(fit(D, estimate.part22) * estimate.part23 * estimate.part24,"
+        " estimate.part40)) == estimate.part41"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part42))) / 1.0 if want_dk else 0.0)) +"
+        " (0.0 + float(estimate.part42) * (fitted.nest_shuffle * log2(float(estimate.part54)) +"
+        " (fitted.nest_across_warps if estimate.part44 > estimate.part54 else 0.0)) * 1.0) + 0.0))"
+    ),
+    "estimate.part56": (
+        "float(cdiv(estimate.part29, gpu.sms) * estimate.part40) * estimate.part55 / rate.lanes / rate.clock"
+    ),
+    "estimate.part57": (
+        "max(float(cdiv(estimate.part29, gpu.sms)) /"
+        " max(min(min(min(rate.registers / estimate.part47, rate.threads) / float(estimate.part40),"
+        " float(gpu.shared_bytes) / max(0.0 * (0.0 + estimate.part34), 1.0)), 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part58": ESTIMATE_PART67_STREAM_1,
+    "estimate.part59": "float(estimate.part29) * fitted.nest_dispatch / rate.clock",
+    "estimate.part60": "fit(G, 4096 // (next_power_of_2(split.i_r) * fit(E, estimate.part22)))",
+    "estimate.part61": "fit(J, 4096 // (next_power_of_2(split.i_r) * estimate.part60 * fit(E, estimate.part22)))",
+    "estimate.part62": "next_power_of_2(split.i_r) * estimate.part61 * estimate.part60 * fit(E, estimate.part22)",
+    "estimate.part63": "float(fit(8, estimate.part62 // 512))",
+    "estimate.part64": "float(min(estimate.part4 * split.i_r, estimate.part27 * E) * 4)",
+    "estimate.part65": (
+        "tiles(B, 1) * tiles(J, estimate.part61) * tiles(G, estimate.part60) * tiles(E, fit(E, estimate.part22))"
+    ),
+    "estimate.part66": "float(max(E, 1)) / float(cdiv(max(E, 1), fit(E, estimate.part22)))",
+    "estimate.part67": "float(max(G, 1)) / float(cdiv(max(G, 1), estimate.part60))",
+    "estimate.part68": "float(max(J, 1)) / float(cdiv(max(J, 1), estimate.part61))",
+    "estimate.part69": "1.0 * estimate.part66 * estimate.part67 * estimate.part68",
+    "estimate.part70": "estimate.part69 * float(max(split.i_r, 1)) * 4.0",
+    "estimate.part71": ESTIMATE_PART78,
+    "estimate.part72": ESTIMATE_PART79,
+    "estimate.part73": ESTIMATE_PART80,
+    "estimate.part74": ESTIMATE_PART81,
+    "estimate.part75": (
+        "max(min(min(1 if estimate.part71 < 16 else estimate.part71, 16, 4) if stride5.partial_sum_2 == 1"
+        " else 1, next_power_of_2(split.i_r)),"
+        " min(min(1 if estimate.part72 < 16 else estimate.part72, 16, 4) if stride3.partial_sum_2 == 1"
+        " else 1, estimate.part61), min(min(1 if estimate.part73 < 16 else estimate.part73, 16, 4)"
+        " if stride2.partial_sum_2 == 1 else 1, estimate.part60),"
+        " min(min(1 if estimate.part74 < 16 else estimate.part74, 16, 4) if stride1.partial_sum_2 == 1"
+        " else 1, fit(E, estimate.part22)))"
+    ),
+    "estimate.part76": "fit(8, estimate.part62 // 512) * gpu.warp_size",
+    "estimate.part77": "max(min(estimate.part75, estimate.part62 // estimate.part76), 1)",
+    "estimate.part78": (
+        "cdiv(fit(E, estimate.part22), min(estimate.part76, cdiv(fit(E, estimate.part22), estimate.part77))) *"
+        " cdiv(estimate.part60, min(estimate.part60,"
+        " cdiv(estimate.part76 * estimate.part77, fit(E, estimate.part22)))) *"
+        " cdiv(estimate.part61, min(estimate.part61,"
+        " cdiv(estimate.part76 * estimate.part77, estimate.part60 * fit(E, estimate.part22))))"
+    ),
+    "estimate.part79": "estimate.part61 * estimate.part60 * fit(E, estimate.part22)",
+    "estimate.part80": "min(next_power_of_2(split.i_r), cdiv(estimate.part76 * estimate.part77, estimate.part79))",
+    "estimate.part81": "estimate.part78 * cdiv(next_power_of_2(split.i_r), estimate.part80)",
+    "estimate.part82": (
+        "16.0 + (0.0 + (1.0 if estimate.part75 > 1 else fitted.nest_scalar_registers) * float(estimate.part81) + 0.0 +"
+        " fitted.nest_registers * float(max(estimate.part81, estimate.part78))) + 1.0"
+    ),
+    "estimate.part83": "min(min(estimate.part82, 255.0), rate.registers / float(estimate.part76))",
+    "estimate.part84": (
+        "(0.0 + 1.0 * (0.0 + estimate.part70 *"
+        f" (1.0 + fitted.nest_load_run / (max(max(max({MAX_4}, estimate.part68 if stride3.partial_sum_2 == 1"
+        " else 1.0), estimate.part67 * (estimate.part68 if estimate.part67 >= float(stride3.partial_sum_2) else 1.0)"
+        " if stride2.partial_sum_2 == 1 else 1.0), estimate.part66 *"
+        " (estimate.part67 if estimate.part66 >= float(stride2.partial_sum_2) else 1.0)"
+        " if stride1.partial_sum_2 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
+        " (estimate.part69 * 2.0 * (1.0 + fitted.nest_store_run /"
+        " (max(max(max(1.0, estimate.part68 if stride3.dv == 1 else 1.0), estimate.part67 *"
+        " (estimate.part68 if estimate.part67 >= float(stride3.dv) else 1.0) if stride2.dv == 1 else 1.0),"
+        " estimate.part66 * (estimate.part67 if estimate.part66 >= float(stride2.dv) else 1.0)"
+        " if stride1.dv == 1 else 1.0) * 2.0)) if want_dv else 0.0)) + fitted.nest_spill_bytes *"
+        " ((estimate.part82 - estimate.part83) * float(estimate.part76) * 1.0)) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part85": "float(cdiv(estimate.part65, gpu.sms)) * estimate.part84 / rate.clock",
+    "estimate.part86": ESTIMATE_PART91,
+    "estimate.part87": ESTIMATE_PART92,
+    "estimate.part88": ESTIMATE_PART93,
+    "estimate.part89": (
+        "max(min(min(1 if estimate.part86 < 16 else estimate.part86, 16, 8) if stride3.dv == 1"
+        " else 1, estimate.part61), min(min(1 if estimate.part87 < 16 else estimate.part87, 16, 8)"
+        " if stride2.dv == 1 else 1, estimate.part60),"
+        " min(min(1 if estimate.part88 < 16 else estimate.part88, 16, 8) if stride1.dv == 1"
+        " else 1, fit(E, estimate.part22)))"
+    ),
+    "estimate.part90": "min(next_power_of_2(split.i_r), cdiv(gpu.warp_size * estimate.part77, estimate.part79))",
+    "estimate.part91": (
+        "fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue *"
+        " float(1 + (8 if want_dv else 0) + estimate.part78 * (1 if want_dv else 0) + estimate.part81 * 3) +"
+        " (0.0 + fitted.nest_access * float(cdiv(estimate.part81, estimate.part75)) / 1.0 +"
+        " ((fitted.nest_access * float(cdiv(estimate.part78, estimate.part89)) +"
+        " (0.0 if min(estimate.part89, cdiv(fit(E, estimate.part22) * estimate.part60 * estimate.part61,"
+        " estimate.part76)) == estimate.part77"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part78))) / 1.0 if want_dv else 0.0)) +"
+        " (0.0 + float(estimate.part78) * (fitted.nest_shuffle * log2(float(estimate.part90)) +"
+        " (fitted.nest_across_warps if estimate.part80 > estimate.part90 else 0.0)) * 1.0) + 0.0))"
+    ),
+    "estimate.part92": (
+        "float(cdiv(estimate.part65, gpu.sms) * estimate.part76) * estimate.part91 / rate.lanes / rate.clock"
+    ),
+    "estimate.part93": (
+        "max(float(cdiv(estimate.part65, gpu.sms)) /"
+        " max(min(min(min(rate.registers / estimate.part83, rate.threads) / float(estimate.part76),"
+        " float(gpu.shared_bytes) / max(0.0 * (0.0 + estimate.part70), 1.0)), 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part94": "float(estimate.part65) * fitted.nest_dispatch / rate.clock",
+    "fitted.stream_hopper_launch": "6880.0",
+    "fitted.stream_clear_counter": "6300.0",
+    "fitted.stream_backward_tile": "5000.0",
+    "fitted.stream_backward_wide": "2.4",
+    "fitted.stream_backward_wgmma": "1.2",
+    "fitted.stream_backward_lanes": "0.85",
+    "fitted.stream_unaligned_bias": "62.0",
+    "invariance.has_atomics": "True",
+}
+PART_31 = f"(B * J * G * cdiv(D, 16) * 16 if not {PART_3} else span.k)"
+PART_32 = f"(B * I * G * R * cdiv(D, 16) * 16 if not {PART} else span.q)"
+PART_33 = f"(B * J * G * cdiv(E, 16) * 16 if not {PART_4} else span.v)"
+PART_34 = f"(B * I * G * R * cdiv(E, 16) * 16 if not {PART_2} else span.do)"
+DESCRIBABLE = "describable(256, G * R * cdiv(D, 16) * 16 if I > 1 else 0, 4)"
+PART_35 = "(B * I * G * R * cdiv(D, 16) * 16 + 256 * (G * R * cdiv(D, 16) * 16 if I > 1 else 0))"
+PART_36 = "(B * I * G * R * cdiv(D, 16) * 16 * 4 >= 262144 or gpu.capability <= 90)"
+PART_37 = "(stride4.dq_sum == stride1.dq_sum * I * G * R * D or B == 1)"
+PART_38 = "(stride3.dq_sum == stride1.dq_sum * G * R * D or I == 1)"
+PART_39 = "(stride2.dq_sum == stride1.dq_sum * D or G * R == 1)"
+PART_40 = (
+    "(not want_dq or (stride4.dq == stride1.dq * I * G * R * D or B == 1)"
+    " and (stride3.dq == stride1.dq * G * R * D or I == 1) and (stride2.dq == stride1.dq * D or G * R == 1))"
+)
+PART_41 = f"({PART_37} and {PART_38} and {PART_39} and {PART_40} and not divides(fit(gpu.tile, max(16, 2 * D - 1)), D))"
+MIN_27 = "min(gpu.tile, max(512, B * I * G * R * D // (2 * gpu.sms)))"
+PART_42 = "(span.k * bytes.k >= 262144 or gpu.capability <= 90)"
+PART_43 = "(span.q * bytes.q >= 262144 or gpu.capability <= 90)"
+PART_44 = "(span.v * bytes.v >= 262144 or gpu.capability <= 90)"
+PART_45 = "(span.do * bytes.do >= 262144 or gpu.capability <= 90)"
+MAX_14 = "max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, (1 if stream.is_wide else 2) * 64), 1)"
+CDIV = "cdiv(stream.columns, 128 if max(D, E) <= 64 else 64)"
+FIT_15 = f"fit(128, min(gpu.sms // {MAX_14}, {CDIV}) // 8)"
+FIT_16 = f"fit(128, min(2 * gpu.sms // {MAX_14}, {CDIV}) // 8)"
+PART_46 = "(fitted.nest_launch + fitted.nest_warp_start * float(config.warps_1))"
+PART_47 = "(fitted.nest_l2_bypassed if config.cache_1 == 'bypass' else 1.0)"
+MAX_15 = "max(float(config.warps_1) / 4.0, fitted.nest_instruction_latency)"
+FIT_17 = f"fit(G, 4096 // (next_power_of_2(split.i_r) * fit(D, {ESTIMATE_PART22})))"
+FIT_18 = f"fit(J, 4096 // (next_power_of_2(split.i_r) * {FIT_17} * fit(D, {ESTIMATE_PART22})))"
+FIT_19 = f"fit(G, 4096 // (next_power_of_2(split.i_r) * fit(E, {ESTIMATE_PART22})))"
+FIT_20 = f"fit(J, 4096 // (next_power_of_2(split.i_r) * {FIT_19} * fit(E, {ESTIMATE_PART22})))"
+PART_48 = (
+    "(8 if gcd(16, B * I * G * R * D) < 8 and tile.b_i_h_d_1 >= 512 and B * I * G * R * D > 0"
+    f" and stride1.dq_sum == 1 and aligned.dq_sum > 0 and {PART_27} else 1)"
+)
+VALUE_6 = "'evict_first' if config.cache_1 == 'bypass' else ''"
+PART_49 = (
+    f"(8 if {GCD_9} < 8 and tile.d_1 >= 512 and D > 0 and stride1.dq_sum == 1 and aligned.dq_sum > 0"
+    f" and stride4.dq_sum >= 0 and stride3.dq_sum >= 0 and stride2.dq_sum >= 0 and {PART_28} else 1)"
+)
+HOPPER = runtime.Variant(
+    name="hopper",
+    digest="66fcf55286aa",
+    applies=(
+        "want_dq and want_dk and gpu.capability == 90 and (T == 'f16' or T == 'bf16') and max(D, E) <= 256"
+        f" and R > 0 and (1 if not {PART_3} else aligned.k)"
+        f" and ((1 if cdiv(D, 16) * 16 > 1 else 0) if not {PART_3} else stride1.k) == 1 and D > 0"
+        f" and describable(256, (G * cdiv(D, 16) * 16 if J > 1 else 0) if not {PART_3} else stride3.k, bytes.k)"
+        f" and ((J * G * cdiv(D, 16) * 16 if B > 1 else 0) if not {PART_3} else stride4.k) * bytes.k % 16 == 0"
+        f" and ((cdiv(D, 16) * 16 if G > 1 else 0) if not {PART_3} else stride2.k) * bytes.k % 16 == 0"
+        f" and ({PART_31} + 256 * ((G * cdiv(D, 16) * 16 if J > 1 else 0) if not {PART_3} else stride3.k)) * bytes.k <"
+        f" 17179869184 and ({PART_31} * bytes.k >= 262144 or gpu.capability <= 90)"
+        f" and (1 if not {PART} else aligned.q)"
+        f" and ((1 if cdiv(D, 16) * 16 > 1 else 0) if not {PART} else stride1.q) == 1"
+        f" and describable(256, (G * R * cdiv(D, 16) * 16 if I > 1 else 0) if not {PART} else stride3.q, bytes.q)"
+        f" and ((I * G * R * cdiv(D, 16) * 16 if B > 1 else 0) if not {PART} else stride4.q) * bytes.q % 16 == 0"
+        f" and ((cdiv(D, 16) * 16 if G * R > 1 else 0) if not {PART} else stride2.q) * bytes.q % 16 == 0"
+        f" and ({PART_32} + 256 * ((G * R * cdiv(D, 16) * 16 if I > 1 else 0) if not {PART} else stride3.q)) * bytes.q"
+        f" < 17179869184 and ({PART_32} * bytes.q >= 262144 or gpu.capability <= 90)"
+        f" and (1 if not {PART_4} else aligned.v)"
+        f" and ((1 if cdiv(E, 16) * 16 > 1 else 0) if not {PART_4} else stride1.v) == 1 and E > 0"
+        f" and describable(256, (G * cdiv(E, 16) * 16 if J > 1 else 0) if not {PART_4} else stride3.v, bytes.v)"
+        f" and ((J * G * cdiv(E, 16) * 16 if B > 1 else 0) if not {PART_4} else stride4.v) * bytes.v % 16 == 0"
+        f" and ((cdiv(E, 16) * 16 if G > 1 else 0) if not {PART_4} else stride2.v) * bytes.v % 16 == 0"
+        f" and ({PART_33} + 256 * ((G * cdiv(E, 16) * 16 if J > 1 else 0) if not {PART_4} else stride3.v)) * bytes.v <"
+        f" 17179869184 and ({PART_33} * bytes.v >= 262144 or gpu.capability <= 90)"
+        f" and (1 if not {PART_2} else aligned.do)"
+        f" and ((1 if cdiv(E, 16) * 16 > 1 else 0) if not {PART_2} else stride1.do) == 1"
+        f" and describable(256, (G * R * cdiv(E, 16) * 16 if I > 1 else 0) if not {PART_2} else stride3.do, bytes.do)"
+        f" and ((I * G * R * cdiv(E, 16) * 16 if B > 1 else 0) if not {PART_2} else stride4.do) * bytes.do % 16 == 0"
+        f" and ((cdiv(E, 16) * 16 if G * R > 1 else 0) if not {PART_2} else stride2.do) * bytes.do % 16 == 0"
+        f" and ({PART_34} + 256 * ((G * R * cdiv(E, 16) * 16 if I > 1 else 0) if not {PART_2} else stride3.do)) *"
+        f" bytes.do < 17179869184 and ({PART_34} * bytes.do >= 262144 or gpu.capability <= 90)"
+        f" and (1 if D > 1 else 0) == 1 and {DESCRIBABLE}"
+        " and (I * G * R * cdiv(D, 16) * 16 if B > 1 else 0) * 4 % 16 == 0"
+        f" and (cdiv(D, 16) * 16 if G * R > 1 else 0) * 4 % 16 == 0 and {PART_35} * 4 < 17179869184 and {PART_36}"
+    ),
+    preferred="max(J, 1) > 64 and max(I, 1) > 32",
+    knobs=(
+        runtime.Knob(
+            "variant_1",
+            ("flat", "tiled"),
+            (
+                f"'flat' if {PART_37} and {PART_38} and {PART_39} and {PART_40}"
+                f" and not divides(fit(gpu.tile, max(16, 2 * D - 1)), D) else 'tiled' if not {PART_41} else 'flat'"
+                f" if {PART_37} and {PART_38} and {PART_39} and {PART_40} else 'tiled'"
+            ),
+            alternatives=(
+                (
+                    f"'flat' if {PART_37} and {PART_38} and {PART_39} and {PART_40}"
+                    f" and not divides(fit(gpu.tile, max(16, 2 * D - 1)), D) else 'flat' if {PART_37}"
+                    f" and {PART_38} and {PART_39} and {PART_40}"
+                    f" and not divides(fit(gpu.tile, max(16, 2 * D - 1)), D) else 'tiled' if not {PART_41}"
+                    f" else 'flat' if {PART_37} and {PART_38} and {PART_39} and {PART_40} else 'tiled'"
+                ),
+                (
+                    f"'tiled' if not {PART_41} else 'flat' if {PART_37} and {PART_38} and {PART_39} and {PART_40}"
+                    f" and not divides(fit(gpu.tile, max(16, 2 * D - 1)), D) else 'tiled' if not {PART_41}"
+                    f" else 'flat' if {PART_37} and {PART_38} and {PART_39} and {PART_40} else 'tiled'"
+                ),
+            ),
+            group="_1",
+        ),
+        runtime.Knob(
+            "tile.b_i_h_d_1",
+            TILE_E_LOOPED_1_VALUES,
+            f"fit(B * I * G * R * D, {MIN_27}) if config.variant_1 == 'flat' else 1",
+            group="_1",
+        ),
+        runtime.Knob(
+            "cache_1",
+            ("default", "stream", "bypass"),
+            "'stream' if 0.0 + float(B * I * G * R * D * 2) <= rate.l2_bytes else 'default'",
+            group="_1",
+        ),
+        runtime.Knob(
+            "tile.d_1",
+            TILE_E_LOOPED_1_VALUES,
+            f"1 if config.variant_1 == 'flat' else fit(D, {MIN_27})",
+            alternatives=(
+                (
+                    "1 if config.variant_1 == 'flat' else"
+                    " fit(D, min(gpu.tile, max(512, B * I * G * R * D // (2 * gpu.sms)), 64) if stride1.dq_sum > 1"
+                    f" or 5 * D < 4 * fit(D, {MIN_27}) * cdiv(D, fit(D, {MIN_27})) else {MIN_27})"
+                ),
+                (
+                    "1 if config.variant_1 == 'flat' else"
+                    " fit(D, min(gpu.tile, max(512, B * I * G * R * D // (2 * gpu.sms)), 64"
+                    " if 8 * D >= 448 * cdiv(D, 64) else 32 if 8 * D >= 224 * cdiv(D, 32) else 16)"
+                    f" if 5 * D < 4 * fit(D, {MIN_27}) * cdiv(D, fit(D, {MIN_27})) else {MIN_27})"
+                ),
+            ),
+            group="_1",
+        ),
+        runtime.Knob(
+            "tile.h_1",
+            TILE_E_LOOPED_1_VALUES,
+            f"1 if config.variant_1 == 'flat' else fit(G * R, {MIN_27} // tile.d_1)",
+            group="_1",
+        ),
+        runtime.Knob(
+            "tile.i_1",
+            TILE_E_LOOPED_1_VALUES,
+            f"1 if config.variant_1 == 'flat' else fit(I, {MIN_27} // (tile.h_1 * tile.d_1))",
+            group="_1",
+        ),
+        runtime.Knob(
+            "warps_1",
+            (1, 2, 4, 8, 16, 32),
+            (
+                "fit(16, max(launch.elements_flat_1 // 512, min(launch.elements_flat_1 // 128, 4)))"
+                " if config.variant_1 == 'flat' else"
+                " fit(16, max(launch.elements_tiled_1 // 512, min(launch.elements_tiled_1 // 128, 4)))"
+            ),
+            group="_1",
+        ),
+        runtime.Knob(
+            "overlap_1",
+            ("none", "late", "early", "prefetch"),
+            (
+                "(('late' if cdiv(B * I * G * R * D, tile.b_i_h_d_1) * tile.b_i_h_d_1 > 16384 * gpu.sms"
+                " and cdiv(B * I * G * R * D, tile.b_i_h_d_1) * tile.b_i_h_d_1 <= 32768 * gpu.sms else 'prefetch')"
+                " if gpu.pdl else 'none') if config.variant_1 == 'flat'"
+                " else ('late' if B * cdiv(I, tile.i_1) * cdiv(G * R, tile.h_1) * cdiv(D, tile.d_1) * tile.i_1 *"
+                " tile.h_1 * tile.d_1 > 16384 * gpu.sms"
+                " and B * cdiv(I, tile.i_1) * cdiv(G * R, tile.h_1) * cdiv(D, tile.d_1) * tile.i_1 * tile.h_1 *"
+                " tile.d_1 <= 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none'"
+            ),
+            group="_1",
+        ),
+        runtime.Knob(
+            "operands",
+            ("given", "aligned"),
+            (
+                "'given' if want_dq and want_dk and gpu.capability == 90 and (T == 'f16' or T == 'bf16')"
+                " and max(D, E) <= 256 and R > 0 and aligned.k and stride1.k == 1 and D > 0"
+                " and describable(256, stride3.k, bytes.k) and stride4.k * bytes.k % 16 == 0"
+                " and stride2.k * bytes.k % 16 == 0 and (span.k + 256 * stride3.k) * bytes.k < 17179869184"
+                f" and {PART_42} and aligned.q and stride1.q == 1 and describable(256, stride3.q, bytes.q)"
+                " and stride4.q * bytes.q % 16 == 0 and stride2.q * bytes.q % 16 == 0"
+                f" and (span.q + 256 * stride3.q) * bytes.q < 17179869184 and {PART_43} and aligned.v"
+                " and stride1.v == 1 and E > 0 and describable(256, stride3.v, bytes.v)"
+                " and stride4.v * bytes.v % 16 == 0 and stride2.v * bytes.v % 16 == 0"
+                f" and (span.v + 256 * stride3.v) * bytes.v < 17179869184 and {PART_44} and aligned.do"
+                " and stride1.do == 1 and describable(256, stride3.do, bytes.do)"
+                " and stride4.do * bytes.do % 16 == 0 and stride2.do * bytes.do % 16 == 0"
+                f" and (span.do + 256 * stride3.do) * bytes.do < 17179869184 and {PART_45}"
+                f" and (1 if D > 1 else 0) == 1 and {DESCRIBABLE}"
+                " and (I * G * R * cdiv(D, 16) * 16 if B > 1 else 0) * 4 % 16 == 0"
+                f" and (cdiv(D, 16) * 16 if G * R > 1 else 0) * 4 % 16 == 0 and {PART_35} * 4 < 17179869184"
+                f" and {PART_36} else 'aligned'"
+            ),
+            alternatives=(
+                (
+                    f"'aligned' if not {PART_3} or not {PART_4} or not {PART} or not {PART_2} else 'given'"
+                    " if want_dq and want_dk and gpu.capability == 90 and (T == 'f16' or T == 'bf16')"
+                    " and max(D, E) <= 256 and R > 0 and aligned.k and stride1.k == 1 and D > 0"
+                    " and describable(256, stride3.k, bytes.k) and stride4.k * bytes.k % 16 == 0"
+                    " and stride2.k * bytes.k % 16 == 0 and (span.k + 256 * stride3.k) * bytes.k < 17179869184"
+                    f" and {PART_42} and aligned.q and stride1.q == 1 and describable(256, stride3.q, bytes.q)"
+                    " and stride4.q * bytes.q % 16 == 0 and stride2.q * bytes.q % 16 == 0"
+                    f" and (span.q + 256 * stride3.q) * bytes.q < 17179869184 and {PART_43} and aligned.v"
+                    " and stride1.v == 1 and E > 0 and describable(256, stride3.v, bytes.v)"
+                    " and stride4.v * bytes.v % 16 == 0 and stride2.v * bytes.v % 16 == 0"
+                    f" and (span.v + 256 * stride3.v) * bytes.v < 17179869184 and {PART_44} and aligned.do"
+                    " and stride1.do == 1 and describable(256, stride3.do, bytes.do)"
+                    " and stride4.do * bytes.do % 16 == 0 and stride2.do * bytes.do % 16 == 0"
+                    f" and (span.do + 256 * stride3.do) * bytes.do < 17179869184 and {PART_45}"
+                    f" and (1 if D > 1 else 0) == 1 and {DESCRIBABLE}"
+                    " and (I * G * R * cdiv(D, 16) * 16 if B > 1 else 0) * 4 % 16 == 0"
+                    f" and (cdiv(D, 16) * 16 if G * R > 1 else 0) * 4 % 16 == 0 and {PART_35} * 4 < 17179869184"
+                    f" and {PART_36} else 'aligned'"
+                ),
+            ),
+        ),
+        runtime.Knob("group", (1, 8, 64, 512), "8 if tiles(B, 1) * tiles(G, 1) > 1 else 1"),
+        runtime.Knob(
+            "split.i_r",
+            SPLIT_J_1_VALUES,
+            (
+                f"max(min(0 // {MAX_14}, {CDIV}) // fit(128, min(0 // {MAX_14}, {CDIV}) // 8) *"
+                f" fit(128, min(0 // {MAX_14}, {CDIV}) // 8), 1)"
+            ),
+            alternatives=(
+                f"max(min(gpu.sms // {MAX_14}, {CDIV}) // {FIT_15} * {FIT_15}, 1)",
+                f"max(min(2 * gpu.sms // {MAX_14}, {CDIV}) // {FIT_16} * {FIT_16}, 1)",
+            ),
+        ),
+        MERGE_KNOB,
+        OVERLAP_KNOB,
+    ),
+    estimate=(
+        f"(0.0 + ({PART_46} / rate.clock + overlapped(fitted.nest_dram *"
+        " (0.0 + float(estimate.part0_flat_1 * 4) *"
+        f" max(1.0 - fitted.nest_l2_share * rate.l2_bytes * {PART_47} / max(float(estimate.part0_flat_1 * 4), 1.0),"
+        " 0.0) + (0.0 + (float(estimate.part0_flat_1 * 2) if want_dq else 0.0))) / rate.memory,"
+        " estimate.part12_flat_1, estimate.part16_flat_1,"
+        " (estimate.part17_flat_1 * (estimate.part18_flat_1 * fitted.nest_memory_latency + 0.0 *"
+        f" fitted.nest_shuffle_latency + estimate.part15_flat_1 * {MAX_15} + estimate.part11_flat_1) +"
+        " max(estimate.part17_flat_1 * estimate.part18_flat_1 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+        " estimate.part19_flat_1) + fitted.nest_not_overlapped *"
+        " (estimate.part12_flat_1 + estimate.part16_flat_1 + estimate.part19_flat_1) if want_dq else 0.0)"
+        " if config.variant_1 == 'flat' else 0.0 +"
+        f" ({PART_46} / rate.clock + overlapped(fitted.nest_dram *"
+        " (0.0 + float(estimate.part0_tiled_1 * 4) *"
+        f" max(1.0 - fitted.nest_l2_share * rate.l2_bytes * {PART_47} / max(float(estimate.part0_tiled_1 * 4), 1.0),"
+        " 0.0) + (0.0 + (float(estimate.part0_tiled_1 * 2) if want_dq else 0.0))) / rate.memory,"
+        " estimate.part18_tiled_1, estimate.part25_tiled_1,"
+        " (estimate.part26_tiled_1 * (estimate.part27_tiled_1 * fitted.nest_memory_latency + 0.0 *"
+        f" fitted.nest_shuffle_latency + estimate.part24_tiled_1 * {MAX_15} + estimate.part17_tiled_1) +"
+        " max(estimate.part26_tiled_1 * estimate.part27_tiled_1 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+        " estimate.part28_tiled_1) + fitted.nest_not_overlapped *"
+        " (estimate.part18_tiled_1 + estimate.part25_tiled_1 + estimate.part28_tiled_1) if want_dq else 0.0)) +"
+        f" (0.0 + {PART_19} + {PART_20} + {PART_21} + {PART_22} +"
+        " ((fitted.stream_hopper_launch + (2.0 * fitted.stream_clear_counter +"
+        " (estimate.part9 if abs(estimate.part9) >= 4.611686018427388e+18 else float(4 * estimate.part7 * D)) /"
+        " rate.memory * rate.clock) + estimate.part13 * (fitted.stream_backward_tile + 0.0 * fitted.stream_search)) /"
+        " rate.clock + overlapped(0.0 + estimate.part18 *"
+        " (float(R) * (1.25 * (float(2 * estimate.part11 *"
+        " (max(estimate.part14, 32 + estimate.part14 // 2) * (estimate.part19 + estimate.part20) + estimate.part14 *"
+        " (estimate.part19 + estimate.part20))) / rate.mma) *"
+        " (fitted.stream_backward_wide if stream.is_wide else fitted.stream_backward_wgmma))) / rate.clock +"
+        " estimate.part18 * (float(R) * (float(estimate.part11 * estimate.part14) *"
+        " (float(14 + (7 + (9 if given.cap else 0) if given.slope else 9 if given.cap else 0) +"
+        f" (17 if given.seed else 0) + (16 if given.cap else 4)) * fitted.stream_score + {FLOAT_4} *"
+        f" fitted.stream_mask * min({PART_12} / estimate.part17, 1.0) + 2.0 + 0.0 * fitted.stream_softmax) /"
+        " rate.lanes * fitted.stream_backward_lanes)) / rate.clock + estimate.part18 *"
+        " (float(R) * (float(estimate.part11 * estimate.part14) * (0.0 * fitted.stream_unaligned_bias) / rate.lanes))"
+        " / rate.clock, float(estimate.part10 *"
+        f" (stream.rows * (estimate.part21 + stream.width * (4 * split.i_r if split.i_r > 1 else 2)) + {MIN_6} *"
+        " (estimate.part21 + 2 * min(D, estimate.part19) + 2 * min(E, estimate.part20)))) / rate.memory)) +"
+        " ((fitted.nest_launch + fitted.nest_warp_start * estimate.part26) / rate.clock +"
+        " overlapped(fitted.nest_dram * (0.0 + estimate.part28 *"
+        f" max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part28, 1.0), 0.0) + {PART_23}) /"
+        " rate.memory, estimate.part49, estimate.part56,"
+        " (estimate.part57 * (estimate.part58 * fitted.nest_memory_latency +"
+        " (0.0 + 1.0 * (0.0 + log2(float(estimate.part44)) * 1.0)) * fitted.nest_shuffle_latency + estimate.part55 *"
+        " max(estimate.part26 / 4.0, fitted.nest_instruction_latency) + estimate.part48) +"
+        " max(estimate.part57 * estimate.part58 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part59) +"
+        " fitted.nest_not_overlapped * (estimate.part49 + estimate.part56 + estimate.part59) if split.i_r > 1"
+        " and want_dk else 0.0) + ((fitted.nest_launch + fitted.nest_warp_start * estimate.part63) / rate.clock +"
+        " overlapped(fitted.nest_dram * (0.0 + estimate.part64 *"
+        f" max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part64, 1.0), 0.0) + {PART_24}) /"
+        " rate.memory, estimate.part85, estimate.part92,"
+        " (estimate.part93 * (estimate.part58 * fitted.nest_memory_latency +"
+        " (0.0 + 1.0 * (0.0 + log2(float(estimate.part80)) * 1.0)) * fitted.nest_shuffle_latency + estimate.part91 *"
+        " max(estimate.part63 / 4.0, fitted.nest_instruction_latency) + estimate.part84) +"
+        " max(estimate.part93 * estimate.part58 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part94) +"
+        " fitted.nest_not_overlapped * (estimate.part85 + estimate.part92 + estimate.part94) if split.i_r > 1"
+        " and want_dv else 0.0) + (fitted.stream_launch / rate.clock if want_dq else 0.0) +"
+        " (fitted.stream_launch / rate.clock if want_dk or want_dv else 0.0))"
+    ),
+    terms=(*SHARED_TERMS_2.items(), *SHARED_TERMS_3.items(), *HOPPER_TERMS.items()),
+    legal=(
+        "gpu.pdl or config.overlap == 'none'",
+        (
+            "want_dq and want_dk and gpu.capability == 90 and (T == 'f16' or T == 'bf16') and max(D, E) <= 256"
+            " and R > 0 and operands.aligned.k and operands.stride1.k == 1 and D > 0"
+            " and describable(256, operands.stride3.k, bytes.k) and operands.stride4.k * bytes.k % 16 == 0"
+            " and operands.stride2.k * bytes.k % 16 == 0"
+            " and (operands.span.k + 256 * operands.stride3.k) * bytes.k < 17179869184"
+            " and (operands.span.k * bytes.k >= 262144 or gpu.capability <= 90) and operands.aligned.q"
+            " and operands.stride1.q == 1 and describable(256, operands.stride3.q, bytes.q)"
+            " and operands.stride4.q * bytes.q % 16 == 0 and operands.stride2.q * bytes.q % 16 == 0"
+            " and (operands.span.q + 256 * operands.stride3.q) * bytes.q < 17179869184"
+            " and (operands.span.q * bytes.q >= 262144 or gpu.capability <= 90) and operands.aligned.v"
+            " and operands.stride1.v == 1 and E > 0 and describable(256, operands.stride3.v, bytes.v)"
+            " and operands.stride4.v * bytes.v % 16 == 0 and operands.stride2.v * bytes.v % 16 == 0"
+            " and (operands.span.v + 256 * operands.stride3.v) * bytes.v < 17179869184"
+            " and (operands.span.v * bytes.v >= 262144 or gpu.capability <= 90) and operands.aligned.do"
+            " and operands.stride1.do == 1 and describable(256, operands.stride3.do, bytes.do)"
+            " and operands.stride4.do * bytes.do % 16 == 0 and operands.stride2.do * bytes.do % 16 == 0"
+            " and (operands.span.do + 256 * operands.stride3.do) * bytes.do < 17179869184"
+            " and (operands.span.do * bytes.do >= 262144 or gpu.capability <= 90) and (1 if D > 1 else 0) == 1"
+            f" and {DESCRIBABLE} and (I * G * R * cdiv(D, 16) * 16 if B > 1 else 0) * 4 % 16 == 0"
+            f" and (cdiv(D, 16) * 16 if G * R > 1 else 0) * 4 % 16 == 0 and {PART_35} * 4 < 17179869184 and {PART_36}"
+        ),
+        f"config.variant_1 != 'flat' or {PART_37} and {PART_38} and {PART_39} and {PART_40}",
+        "config.variant_1 != 'flat' or max(launch.elements_flat_1, 1) <= 65536",
+        "config.variant_1 != 'flat' or config.warps_1 * gpu.warp_size <= 1024",
+        "config.variant_1 != 'flat' or gpu.pdl or config.overlap_1 == 'none'",
+        "config.variant_1 != 'tiled' or max(launch.elements_tiled_1, 1) <= 65536",
+        "config.variant_1 != 'tiled' or config.warps_1 * gpu.warp_size <= 1024",
+        "config.variant_1 != 'tiled' or gpu.pdl or config.overlap_1 == 'none'",
+    ),
+    sensible=(
+        SENSIBLE,
+        "split.i_r == 1 or split.i_r * (128 if max(D, E) <= 64 else 64) <= stream.columns",
+        SENSIBLE_2,
+        "config.variant_1 != 'flat' or tile.b_i_h_d_1 <= next_power_of_2(B * I * G * R * D)",
+        "config.variant_1 != 'flat' or min(64, next_power_of_2(B * I * G * R * D)) <= launch.elements_flat_1",
+        (
+            "config.variant_1 != 'flat' or config.warps_1 == 1"
+            " or 2 * config.warps_1 * gpu.warp_size <= launch.elements_flat_1"
+        ),
+        "config.variant_1 != 'flat' or launch.elements_flat_1 <= 128 * config.warps_1 * gpu.warp_size",
+        "config.variant_1 != 'flat' or tile.d_1 == 1",
+        "config.variant_1 != 'flat' or tile.h_1 == 1",
+        "config.variant_1 != 'flat' or tile.i_1 == 1",
+        "config.variant_1 != 'tiled' or tile.d_1 <= next_power_of_2(D)",
+        "config.variant_1 != 'tiled' or tile.h_1 <= next_power_of_2(G * R)",
+        "config.variant_1 != 'tiled' or tile.i_1 <= next_power_of_2(I)",
+        (
+            "config.variant_1 != 'tiled' or min(64, next_power_of_2(D) * next_power_of_2(G * R) * next_power_of_2(I))"
+            " <= launch.elements_tiled_1"
+        ),
+        (
+            "config.variant_1 != 'tiled' or config.warps_1 == 1"
+            " or 2 * config.warps_1 * gpu.warp_size <= launch.elements_tiled_1"
+        ),
+        "config.variant_1 != 'tiled' or launch.elements_tiled_1 <= 128 * config.warps_1 * gpu.warp_size",
+        "config.variant_1 != 'tiled' or tile.b_i_h_d_1 == 1",
+    ),
+    scratch=(
+        K_ALIGNED_TENSOR,
+        V_ALIGNED_TENSOR,
+        Q_ALIGNED_TENSOR,
+        DO_ALIGNED_TENSOR,
+        runtime.Tensor("dq_sum", "f32", ("B", "I", "G * R", "D"), role="scratch", cleared="True", strides=STRIDES),
+        runtime.Tensor("progress", "i32", ("2",), role="scratch", cleared="True"),
+        PARTIAL_SUM_TENSOR,
+        PARTIAL_SUM_2_TENSOR,
+    ),
+    launches=(
+        runtime.Launch(
+            DROPOUT_ATTENTION_BACKWARD_DQ_DK_DV_DQ_STREAM_ALIGN_3_FUNCTION,
+            programs=PROGRAMS,
+            warps="4",
+            pdl=PDL_2,
+            tensors=("k", "k_aligned"),
+            scalars=(),
+            values=VALUES,
+        ),
+        runtime.Launch(
+            DROPOUT_ATTENTION_BACKWARD_DQ_DK_DV_DQ_STREAM_ALIGN_4_FUNCTION,
+            programs=PROGRAMS_2,
+            warps="4",
+            pdl=PDL_2,
+            tensors=("v", "v_aligned"),
+            scalars=(),
+            values=VALUES_2,
+        ),
+        runtime.Launch(
+            DROPOUT_ATTENTION_BACKWARD_DQ_DK_DV_DQ_STREAM_ALIGN_FUNCTION,
+            programs=PROGRAMS_3,
+            warps="4",
+            pdl=PDL_2,
+            tensors=("q", "q_aligned"),
+            scalars=(),
+            values=VALUES_3,
+        ),
+        runtime.Launch(
+            DROPOUT_ATTENTION_BACKWARD_DQ_DK_DV_DQ_STREAM_ALIGN_2_FUNCTION,
+            programs=PROGRAMS_4,
+            warps="4",
+            pdl=PDL_2,
+            tensors=("do", "do_aligned"),
+            scalars=(),
+            values=VALUES_4,
+        ),
+        runtime.Launch(
+            "dropout_attention_backward_dq_dk_dv_hopper",
+            programs=(
+                "min(tiles(J, (1 if stream.is_wide else 2) * 64) * tiles(B, 1) * tiles(G, 1) * split.i_r, gpu.sms)"
+            ),
+            warps="4",
+            pdl=PDL_2,
+            tensors=(
+                "do_aligned", "lse", "delta", "q_aligned", "k_aligned", "v_aligned", "seed", "slope", "dk", "dv",
+                "progress", "dq_sum", "partial_sum", "partial_sum_2",
+            ),
+            scalars=("ahead", "window", "p", "cap", "scale"),
+            values=(
+                "I", "R", "D", "E", "tiles(J, (1 if stream.is_wide else 2) * 64)", "tiles(B, 1) * tiles(G, 1)",
+                "split.i_r", "config.group", "tiles(G, 1)", "J", "stream.head_multiple", "dtype(call.int)", "dtype(T)",
+                "(1 if stream.is_wide else 2) * 64", ESTIMATE_PART19, ESTIMATE_PART20, "128 if max(D, E) <= 64 else 64",
+                "stream.is_wide", "64", VALUE_5, "given.ahead", "causal", "given.window", "want_dk", "want_dv",
+                "given.slope", "given.seed", "given.cap", "gpu.capability >= 75", "128 if max(D, E) <= 64 else 64",
+                f"{PART_29} <= D", "split.i_r > 1", f"{PART_30} <= E", "want_dk", "want_dv",
+            ),
+            descriptors=(
+                runtime.Descriptor(
+                    "q_aligned",
+                    when="True",
+                    shape=("1073741825", "2147483647", "128 if max(D, E) <= 64 else 64", "D"),
+                    strides=("17179869168 // bytes.q", "16 // bytes.q", "operands.stride3.q", "operands.stride1.q"),
+                    block=("1", "1", "128 if max(D, E) <= 64 else 64", ESTIMATE_PART19),
+                    offset="0",
+                ),
+                runtime.Descriptor(
+                    "do_aligned",
+                    when="True",
+                    shape=("1073741825", "2147483647", "128 if max(D, E) <= 64 else 64", "E"),
+                    strides=("17179869168 // bytes.do", "16 // bytes.do", "operands.stride3.do", "operands.stride1.do"),
+                    block=("1", "1", "128 if max(D, E) <= 64 else 64", ESTIMATE_PART20),
+                    offset="0",
+                ),
+                runtime.Descriptor(
+                    "k_aligned",
+                    when="True",
+                    shape=("1073741825", "2147483647", "(1 if stream.is_wide else 2) * 64", "D"),
+                    strides=("17179869168 // bytes.k", "16 // bytes.k", "operands.stride3.k", "operands.stride1.k"),
+                    block=("1", "1", "(1 if stream.is_wide else 2) * 64", ESTIMATE_PART19),
+                    offset="0",
+                ),
+                runtime.Descriptor(
+                    "v_aligned",
+                    when="True",
+                    shape=("1073741825", "2147483647", "(1 if stream.is_wide else 2) * 64", "E"),
+                    strides=("17179869168 // bytes.v", "16 // bytes.v", "operands.stride3.v", "operands.stride1.v"),
+                    block=("1", "1", "(1 if stream.is_wide else 2) * 64", ESTIMATE_PART20),
+                    offset="0",
+                ),
+                runtime.Descriptor(
+                    "dq_sum",
+                    when="True",
+                    shape=("1073741825", "2147483647", "64", "D"),
+                    strides=("17179869168 // bytes.dq_sum", "16 // bytes.dq_sum", "stride3.dq_sum", "stride1.dq_sum"),
+                    block=("1", "1", "64", "64"),
+                    offset="0",
+                ),
+            ),
+            options=(
+                ("maxnreg", "168"),
+            ),
+        ),
+        runtime.Launch(
+            "dropout_attention_backward_dq_dk_dv_hopper_merge",
+            programs=(
+                f"tiles(B, 1) * tiles(J, {FIT_18}) * tiles(G, {FIT_17}) * tiles(D, fit(D, {ESTIMATE_PART22}))"
+                " if split.i_r > 1 and want_dk else 0"
+            ),
+            warps="1",
+            pdl="config.overlap != 'none'",
+            tensors=("dk", "partial_sum"),
+            scalars=("scale",),
+            values=(
+                f"tiles(D, fit(D, {ESTIMATE_PART22}))", f"tiles(G, {FIT_17})", f"tiles(J, {FIT_18})", "G", "D", "J",
+                "split.i_r", "dtype(call.int)", FIT_18, FIT_17, f"fit(D, {ESTIMATE_PART22})",
+                f"divides(fit(D, {ESTIMATE_PART22}), D)", "next_power_of_2(split.i_r)", VALUE_5, "want_dk", "dtype(T)",
+            ),
+        ),
+        runtime.Launch(
+            "dropout_attention_backward_dq_dk_dv_hopper_merge_2",
+            programs=(
+                f"tiles(B, 1) * tiles(J, {FIT_20}) * tiles(G, {FIT_19}) * tiles(E, fit(E, {ESTIMATE_PART22}))"
+                " if split.i_r > 1 and want_dv else 0"
+            ),
+            warps="1",
+            pdl="config.overlap != 'none'",
+            tensors=("dv", "partial_sum_2"),
+            scalars=("p",),
+            values=(
+                f"tiles(E, fit(E, {ESTIMATE_PART22}))", f"tiles(G, {FIT_19})", f"tiles(J, {FIT_20})", "G", "E", "J",
+                "split.i_r", "dtype(call.int)", FIT_20, FIT_19, f"fit(E, {ESTIMATE_PART22})",
+                f"divides(fit(E, {ESTIMATE_PART22}), E)", "next_power_of_2(split.i_r)", "config.overlap", "want_dv",
+                "dtype(T)",
+            ),
+        ),
+        runtime.Launch(
+            "dropout_attention_backward_dq_dk_dv_dq_flat",
+            programs=(
+                f"tiles(B * I * G * R * D + ({PART_48} - 1), tile.b_i_h_d_1) if config.variant_1 == 'flat'"
+                " and want_dq else 0"
+            ),
+            warps="config.warps_1",
+            pdl=PDL,
+            tensors=("dq", "dq_sum"),
+            scalars=("scale",),
+            values=(
+                "I",
+                "G",
+                "R",
+                "D",
+                "B",
+                "dtype(call.int)",
+                "tile.b_i_h_d_1",
+                "config.overlap_1",
+                (
+                    f"1 if {PART_48} > 1 else 0 if stride1.dq_sum == 1 and (not want_dq or stride1.dq == 1)"
+                    " and B * I * G * R * D > 0 and B * I * G * R * D % 2 == 1 else gcd(16, B * I * G * R * D)"
+                ),
+                "divides(tile.b_i_h_d_1, B * I * G * R * D)",
+                (
+                    "8 if gcd(16, B * I * G * R * D) < 8 and tile.b_i_h_d_1 >= 512 and B * I * G * R * D > 0"
+                    f" and stride1.dq_sum == 1 and aligned.dq_sum > 0 and {PART_27} else 1"
+                ),
+                "want_dq",
+                "dtype(T)",
+                VALUE_6,
+            ),
+        ),
+        runtime.Launch(
+            "dropout_attention_backward_dq_dk_dv_dq_tiled",
+            programs=(
+                f"tiles(B, 1) * tiles(I, tile.i_1) * tiles(G * R, tile.h_1) * tiles(D + ({PART_49} - 1), tile.d_1)"
+                " if config.variant_1 == 'tiled' and want_dq else 0"
+            ),
+            warps="config.warps_1",
+            pdl=PDL,
+            tensors=("dq", "dq_sum"),
+            scalars=("scale",),
+            values=(
+                f"tiles(D + ({PART_49} - 1), tile.d_1)",
+                "tiles(G * R, tile.h_1)",
+                "tiles(I, tile.i_1)",
+                "I",
+                "G",
+                "R",
+                "D",
+                "dtype(call.int)",
+                "tile.i_1",
+                "tile.h_1",
+                "config.overlap_1",
+                (
+                    f"{PART_49} if {PART_49} > 1 else 1 if {PART_49} > 1 else 0 if stride1.dq_sum == 1"
+                    f" and (not want_dq or stride1.dq == 1) and D > 0 and D % 2 == 1 else {ESTIMATE_PART8_TILED_1}"
+                    f" if {ESTIMATE_PART8_TILED_1} < 16 else 1"
+                ),
+                "tile.d_1",
+                (
+                    f"1 if {PART_49} > 1 else 0 if stride1.dq_sum == 1 and (not want_dq or stride1.dq == 1)"
+                    f" and D > 0 and D % 2 == 1 else {ESTIMATE_PART8_TILED_1} if {ESTIMATE_PART8_TILED_1} < 16 else 1"
+                ),
+                "divides(tile.d_1, D)",
+                ESTIMATE_PART1_TILED_1,
+                "want_dq",
+                "dtype(T)",
+                VALUE_6,
+            ),
+        ),
+        runtime.Launch(
+            "dropout_attention_backward_dq_dk_dv_hopper_redo",
+            programs=(
+                "min(tiles(I * R, 16 if stream.is_wide else 64) * tiles(B, 1) * tiles(G, 1), 2 * gpu.sms)"
+                " if want_dq else 0"
+            ),
+            is_rare=True,
+            warps="4",
+            pdl=PDL_2,
+            tensors=(
+                "do_aligned", "lse", "delta", "q_aligned", "k_aligned", "v_aligned", "seed", "slope", "dq", "progress",
+            ),
+            scalars=("window", "ahead", "cap", "scale", "p"),
+            values=(
+                "I",
+                "D",
+                "E",
+                "tiles(I * R, 16 if stream.is_wide else 64)",
+                "tiles(B, 1) * tiles(G, 1)",
+                "config.group",
+                "tiles(G, 1)",
+                "J",
+                (
+                    "8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0"
+                    " and operands.stride4.q % 8 == 0 and operands.stride3.q % 8 == 0"
+                    " and operands.stride2.q % 8 == 0 and operands.stride4.k % 8 == 0"
+                    " and operands.stride3.k % 8 == 0 and operands.stride2.k % 8 == 0"
+                    " and operands.stride4.do % 8 == 0 and operands.stride3.do % 8 == 0"
+                    " and operands.stride2.do % 8 == 0 and operands.stride4.v % 8 == 0"
+                    " and operands.stride3.v % 8 == 0 and operands.stride2.v % 8 == 0 else 1"
+                ),
+                "config.overlap",
+                "dtype(call.int)",
+                "16 if stream.is_wide else 64",
+                "R",
+                "main_tile(D, 16)",
+                "main_tile(D, 16) <= D",
+                "rest_tile(D, 16)",
+                "main_tile(E, 16)",
+                "main_tile(E, 16) <= E",
+                "rest_tile(E, 16)",
+                "given.window",
+                "given.ahead",
+                "causal",
+                "want_dq",
+                "32",
+                "max(next_power_of_2(D), 16)",
+                "given.cap",
+                "given.slope",
+                "given.seed",
+                "False if given.window else True",
+                VALUE_2,
+                "max(next_power_of_2(D), 16) <= D",
+                "dtype(T)",
+                "want_dq",
+            ),
+        ),
+        runtime.Launch(
+            "dropout_attention_backward_dq_dk_dv_hopper_redo_2",
+            programs=(
+                "min(tiles(J, 16 if stream.is_wide else 64) * tiles(B, 1) * tiles(G, 1), 2 * gpu.sms) if want_dk"
+                " or want_dv else 0"
+            ),
+            is_rare=True,
+            warps="4",
+            pdl=PDL_2,
+            tensors=(
+                "do_aligned", "lse", "delta", "q_aligned", "k_aligned", "v_aligned", "seed", "slope", "dk", "dv",
+                "progress",
+            ),
+            scalars=("ahead", "window", "cap", "scale", "p"),
+            values=(
+                "D", "E", "I", "tiles(J, 16 if stream.is_wide else 64)", "tiles(B, 1) * tiles(G, 1)", "config.group",
+                "tiles(G, 1)", "J", STREAM_HEAD_MULTIPLE, "config.overlap", "dtype(call.int)",
+                "16 if stream.is_wide else 64", "main_tile(D, 16)", "main_tile(D, 16) <= D", "rest_tile(D, 16)",
+                "main_tile(E, 16)", "main_tile(E, 16) <= E", "rest_tile(E, 16)", "given.ahead", "causal", "R",
+                "given.window", "want_dk", "want_dv", "32", "max(next_power_of_2(D), 16)",
+                "max(next_power_of_2(E), 16)", "given.cap", "given.slope", "given.seed", VALUE_2,
+                "max(next_power_of_2(D), 16) <= D", "dtype(T)", VALUE_4, "max(next_power_of_2(E), 16) <= E", "want_dk",
+                "want_dv",
+            ),
+        ),
+    ),
+    is_portable=False,
+)
 DESCRIPTION = runtime.Description(
     name="dropout_attention_backward_dq_dk_dv",
-    digest="6d92d8dafacc",
+    digest="8f31c91ab0f3",
     signature=runtime.Signature(
         types=(
             ("T", ("f16", "bf16")),
@@ -45,9911 +4602,5 @@ DESCRIPTION = runtime.Description(
             "G * R + R",
         ),
     ),
-    variants=(
-        runtime.Variant(
-            name="stream",
-            digest="6f0ca47e216a",
-            applies="max(D, E) <= 1024 and max(D, E) <= 512 and R > 0",
-            preferred="True",
-            knobs=(
-                runtime.Knob(
-                    "variant_1",
-                    ("stream", "looped"),
-                    (
-                        "'stream' if max(D, E) <= 1024 and D <= (1024 if gpu.shared_bytes > 200000 else 512)"
-                        " and R > 0 else 'looped' if not (max(D, E) <= 1024"
-                        " and D <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0) else 'stream'"
-                        " if max(D, E) <= 1024 and D <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0"
-                        " else 'looped' if not (max(D, E) <= 1024"
-                        " and D <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0) else 'stream'"
-                    ),
-                    alternatives=(
-                        (
-                            "'stream' if max(D, E) <= 1024 and D <= (1024 if gpu.shared_bytes > 200000 else 512)"
-                            " and R > 0 else 'stream' if max(D, E) <= 1024"
-                            " and D <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0 else 'looped'"
-                            " if not (max(D, E) <= 1024 and D <= (1024 if gpu.shared_bytes > 200000 else 512)"
-                            " and R > 0) else 'stream' if max(D, E) <= 1024"
-                            " and D <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0 else 'looped'"
-                            " if not (max(D, E) <= 1024 and D <= (1024 if gpu.shared_bytes > 200000 else 512)"
-                            " and R > 0) else 'stream'"
-                        ),
-                        (
-                            "'looped' if not (max(D, E) <= 1024"
-                            " and D <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0) else 'stream'"
-                            " if max(D, E) <= 1024 and D <= (1024 if gpu.shared_bytes > 200000 else 512)"
-                            " and R > 0 else 'looped' if not"
-                            " (max(D, E) <= 1024 and D <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0)"
-                            " else 'stream' if max(D, E) <= 1024"
-                            " and D <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0 else 'looped'"
-                            " if not (max(D, E) <= 1024 and D <= (1024 if gpu.shared_bytes > 200000 else 512)"
-                            " and R > 0) else 'stream'"
-                        ),
-                    ),
-                    group="_1",
-                ),
-                runtime.Knob(
-                    "operands_1",
-                    ("given", "aligned"),
-                    (
-                        "('given' if max(D, E) <= 1024 and D <= (1024 if gpu.shared_bytes > 200000 else 512)"
-                        " and R > 0 else 'aligned') if config.variant_1 == 'stream' else 'given'"
-                    ),
-                    alternatives=(
-                        (
-                            "('aligned' if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                            " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0)"
-                            " or not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                            " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0)"
-                            " or not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                            " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0)"
-                            " or not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                            " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else 'given'"
-                            " if max(D, E) <= 1024 and D <= (1024 if gpu.shared_bytes > 200000 else 512)"
-                            " and R > 0 else 'aligned') if config.variant_1 == 'stream' else 'given'"
-                        ),
-                    ),
-                    group="_1",
-                ),
-                runtime.Knob(
-                    "tile.i_1",
-                    (16, 32, 64, 128, 256),
-                    (
-                        "fit(16 if stream.rows_stream_1 <= 16"
-                        " else 64, min(32768 // stream.width_stream_1, gpu.shared_bytes //"
-                        " (3 * stream.query_bytes_stream_1))) if config.variant_1 == 'stream' else 16"
-                    ),
-                    alternatives=(
-                        (
-                            "(min(fit(16 if stream.rows_stream_1 <= 16"
-                            " else 64, min(32768 // stream.width_stream_1, gpu.shared_bytes //"
-                            " (3 * stream.query_bytes_stream_1))), 16 if stream.width_stream_1 > 256"
-                            " and tiles(B, 1) * tiles(G, 1) * stream.rows_stream_1 <= 2 * gpu.sms else 32)"
-                            " if stream.rows_stream_1 <= 32 and tiles(B, 1) * tiles(G, 1) > gpu.sms"
-                            " or stream.width_stream_1 > 256"
-                            " else fit(128, min(32768 // stream.width_stream_1, gpu.shared_bytes //"
-                            " (3 * stream.query_bytes_stream_1))) if stream.rows_stream_1 >= 512"
-                            " and (stream.width_stream_1 > 128 or gpu.capability != 90)"
-                            " else fit(16 if stream.rows_stream_1 <= 16"
-                            " else 64, min(32768 // stream.width_stream_1, gpu.shared_bytes //"
-                            " (3 * stream.query_bytes_stream_1)))) if config.variant_1 == 'stream' else 16"
-                        ),
-                    ),
-                    group="_1",
-                ),
-                runtime.Knob(
-                    "group_1",
-                    (1, 8, 64, 512),
-                    (
-                        "((64 if stream.mean_seen_stream_1 + 64 < stream.most_seen_stream_1"
-                        " and tiles(B, 1) * tiles(G, 1) > 8"
-                        " and float(min(tiles(B, 1) * tiles(G, 1), 64) *"
-                        " (stream.columns_stream_1 * stream.key_bytes_stream_1 + stream.rows_stream_1 *"
-                        " (stream.query_bytes_stream_1 + 2 * stream.width_stream_1))) <= rate.l2_bytes else 8)"
-                        " if tiles(B, 1) * tiles(G, 1) > 1 else 1) if config.variant_1 == 'stream' else 1"
-                    ),
-                    group="_1",
-                ),
-                runtime.Knob(
-                    "merge_1",
-                    (8, 16, 32, 64, 128, 256),
-                    "128 if config.variant_1 == 'stream' else 8",
-                    group="_1",
-                ),
-                runtime.Knob(
-                    "overlap_1",
-                    ("none", "within", "late", "early"),
-                    "('late' if gpu.pdl else 'none') if config.variant_1 == 'stream' else 'none'",
-                    group="_1",
-                ),
-                runtime.Knob(
-                    "tile.e_looped_1",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "1 if config.variant_1 == 'stream' else fit(E, 2 * gpu.tile)",
-                    alternatives=(
-                        "1 if config.variant_1 == 'stream' else fit(E, min(2 * gpu.tile, 256))",
-                        "1 if config.variant_1 == 'stream' else fit(E, min(2 * gpu.tile, 16))",
-                        (
-                            "1 if config.variant_1 == 'stream'"
-                            " else fit(E, min(2 * gpu.tile, 64 if 8 * E >= 448 * cdiv(E, 64) else 32"
-                            " if 8 * E >= 224 * cdiv(E, 32) else 16)"
-                            " if 5 * E < 4 * fit(E, 2 * gpu.tile) * cdiv(E, fit(E, 2 * gpu.tile)) else 2 * gpu.tile)"
-                        ),
-                    ),
-                    group="_1_looped_1",
-                ),
-                runtime.Knob(
-                    "tile.d_looped_1",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "1 if config.variant_1 == 'stream' else fit(D, 2 * gpu.tile)",
-                    alternatives=(
-                        "1 if config.variant_1 == 'stream' else fit(D, min(2 * gpu.tile, 256))",
-                        "1 if config.variant_1 == 'stream' else fit(D, min(2 * gpu.tile, 64))",
-                        (
-                            "1 if config.variant_1 == 'stream'"
-                            " else fit(D, min(2 * gpu.tile, 64 if 8 * D >= 448 * cdiv(D, 64) else 32"
-                            " if 8 * D >= 224 * cdiv(D, 32) else 16)"
-                            " if 5 * D < 4 * fit(D, 2 * gpu.tile) * cdiv(D, fit(D, 2 * gpu.tile)) else 2 * gpu.tile)"
-                        ),
-                    ),
-                    group="_1_looped_1",
-                ),
-                runtime.Knob("cache_looped_1", ("default", "stream", "bypass"), "'default'", group="_1_looped_1"),
-                runtime.Knob(
-                    "tile.j_1",
-                    (16, 32, 64, 128, 256),
-                    (
-                        "max(fit(64 if tile.i_1 > 32 or 4 *"
-                        " max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows_stream_1, tile.i_1), 1) > gpu.sms"
-                        " or stream.key_bytes_stream_1 > 256"
-                        " else 128, (min((gpu.shared_bytes * 7 // 8 - tile.i_1 * stream.query_bytes_stream_1) // 2,"
-                        " 65536) if tile.i_1 < 64 else (gpu.shared_bytes * 7 // 8 - tile.i_1 *"
-                        " stream.query_bytes_stream_1) // 2) // stream.key_bytes_stream_1), 16)"
-                        " if config.variant_1 == 'stream' else 16"
-                    ),
-                    alternatives=(
-                        (
-                            "(max(fit(32, (min((gpu.shared_bytes * 7 // 8 - tile.i_1 * stream.query_bytes_stream_1) //"
-                            " 2, 65536) if tile.i_1 < 64 else"
-                            " (gpu.shared_bytes * 7 // 8 - tile.i_1 * stream.query_bytes_stream_1) // 2) //"
-                            " stream.key_bytes_stream_1), 16) if tile.i_1 > 16"
-                            " and 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows_stream_1, tile.i_1), 1) >"
-                            " gpu.sms else max(fit(64 if tile.i_1 > 32"
-                            " or 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows_stream_1, tile.i_1), 1) >"
-                            " gpu.sms or stream.key_bytes_stream_1 > 256"
-                            " else 128, (min((gpu.shared_bytes * 7 // 8 - tile.i_1 * stream.query_bytes_stream_1) //"
-                            " 2, 65536) if tile.i_1 < 64 else"
-                            " (gpu.shared_bytes * 7 // 8 - tile.i_1 * stream.query_bytes_stream_1) // 2) //"
-                            " stream.key_bytes_stream_1), 16)) if config.variant_1 == 'stream' else 16"
-                        ),
-                        (
-                            "(max(fit(128, (min((gpu.shared_bytes * 7 // 8 - tile.i_1 * stream.query_bytes_stream_1)"
-                            " // 2, 65536) if tile.i_1 < 64"
-                            " else (gpu.shared_bytes * 7 // 8 - tile.i_1 * stream.query_bytes_stream_1) // 2) //"
-                            " stream.key_bytes_stream_1), 16) if tile.i_1 > 16"
-                            " and 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows_stream_1, tile.i_1), 1) >"
-                            " gpu.sms else max(fit(64 if tile.i_1 > 32"
-                            " or 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows_stream_1, tile.i_1), 1) >"
-                            " gpu.sms or stream.key_bytes_stream_1 > 256"
-                            " else 128, (min((gpu.shared_bytes * 7 // 8 - tile.i_1 * stream.query_bytes_stream_1) //"
-                            " 2, 65536) if tile.i_1 < 64 else"
-                            " (gpu.shared_bytes * 7 // 8 - tile.i_1 * stream.query_bytes_stream_1) // 2) //"
-                            " stream.key_bytes_stream_1), 16)) if config.variant_1 == 'stream' else 16"
-                        ),
-                    ),
-                    group="_1",
-                ),
-                runtime.Knob(
-                    "loads_1",
-                    ("pointers", "tma"),
-                    (
-                        "('tma' if stream.allows_tma_stream_1 and tile.i_1 >= 64 else 'pointers')"
-                        " if config.variant_1 == 'stream' else 'pointers'"
-                    ),
-                    group="_1",
-                ),
-                runtime.Knob(
-                    "tile.h_looped_1",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    (
-                        "1 if config.variant_1 == 'stream'"
-                        " else fit(G * R, min(2 * gpu.tile // max(tile.d_looped_1, tile.e_looped_1), G * R * B * I *"
-                        " cdiv(D, tile.d_looped_1) // (2 * gpu.sms)))"
-                    ),
-                    alternatives=(
-                        (
-                            "1 if config.variant_1 == 'stream'"
-                            " else fit(G * R, min(2 * gpu.tile // max(tile.d_looped_1, tile.e_looped_1), gpu.tile // 2"
-                            " // max(tile.d_looped_1, tile.e_looped_1), G * R * B * I * cdiv(D, tile.d_looped_1) //"
-                            " (2 * gpu.sms)))"
-                        ),
-                        (
-                            "1 if config.variant_1 == 'stream'"
-                            " else fit(G * R, min(2 * gpu.tile // max(tile.d_looped_1, tile.e_looped_1), G * R * B * I"
-                            " * cdiv(D, tile.d_looped_1) // (2 * gpu.sms)) // 16)"
-                        ),
-                    ),
-                    group="_1_looped_1",
-                ),
-                runtime.Knob(
-                    "warps_1",
-                    (1, 2, 4, 8, 16),
-                    (
-                        "(8 if tile.i_1 * (stream.width_stream_1 + tile.j_1) > 16384 else 4)"
-                        " if config.variant_1 == 'stream' else 1"
-                    ),
-                    alternatives=(
-                        (
-                            "(2 if gpu.capability and tile.i_1 == 16"
-                            " and 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows_stream_1, tile.i_1), 1) >"
-                            " gpu.sms and tile.i_1 > 16 and tile.j_1 * stream.key_bytes_stream_1 == 32768"
-                            " and stream.staged_bytes_stream_1 == stream.key_bytes_stream_1 else 8"
-                            " if tile.i_1 * (stream.width_stream_1 + tile.j_1) > 16384 else 4)"
-                            " if config.variant_1 == 'stream' else 1"
-                        ),
-                    ),
-                    group="_1",
-                ),
-                runtime.Knob(
-                    "stages_1",
-                    (1, 2, 3, 4, 5),
-                    (
-                        "max(min(3, (gpu.shared_bytes * 7 // 8 - tile.i_1 * stream.query_bytes_stream_1) //"
-                        " (tile.j_1 * stream.key_bytes_stream_1)), 1) if config.variant_1 == 'stream' else 1"
-                    ),
-                    alternatives=(
-                        (
-                            "(max(min(2, (gpu.shared_bytes * 7 // 8 - tile.i_1 * stream.query_bytes_stream_1) //"
-                            " (tile.j_1 * stream.key_bytes_stream_1)), 1) if tile.i_1 > 16"
-                            " and 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows_stream_1, tile.i_1), 1) >"
-                            " gpu.sms and tile.j_1 > 32 else"
-                            " max(min(3, (gpu.shared_bytes * 7 // 8 - tile.i_1 * stream.query_bytes_stream_1) //"
-                            " (tile.j_1 * stream.key_bytes_stream_1)), 1)) if config.variant_1 == 'stream' else 1"
-                        ),
-                        (
-                            "(3 if tile.i_1 < 64 and max(min(2,"
-                            " (gpu.shared_bytes * 7 // 8 - tile.i_1 * stream.query_bytes_stream_1) //"
-                            " (tile.j_1 * stream.key_bytes_stream_1)), 1) > 1"
-                            " and max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows_stream_1, tile.i_1), 1) <= gpu.sms"
-                            " else max(min(3, (gpu.shared_bytes * 7 // 8 - tile.i_1 * stream.query_bytes_stream_1) //"
-                            " (tile.j_1 * stream.key_bytes_stream_1)), 1)) if config.variant_1 == 'stream' else 1"
-                        ),
-                    ),
-                    group="_1",
-                ),
-                runtime.Knob(
-                    "split.j_1",
-                    (
-                        1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 18, 20, 22, 24, 26, 28, 30, 32, 36, 40,
-                        44, 48, 52, 56, 60, 64, 72, 80, 88, 96, 104, 112, 120, 128,
-                    ),
-                    (
-                        "max(min(2 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows_stream_1, tile.i_1),"
-                        " 1), cdiv(stream.columns_stream_1, tile.j_1)"
-                        " if stream.columns_stream_1 * R >= 2 * stream.rows_stream_1 else 1) //"
-                        " fit(128, min(2 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) *"
-                        " tiles(stream.rows_stream_1, tile.i_1), 1), cdiv(stream.columns_stream_1, tile.j_1)"
-                        " if stream.columns_stream_1 * R >= 2 * stream.rows_stream_1 else 1) // 8) *"
-                        " fit(128, min(2 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) *"
-                        " tiles(stream.rows_stream_1, tile.i_1), 1), cdiv(stream.columns_stream_1, tile.j_1)"
-                        " if stream.columns_stream_1 * R >= 2 * stream.rows_stream_1 else 1) // 8), 1)"
-                        " if config.variant_1 == 'stream' else 1"
-                    ),
-                    alternatives=(
-                        (
-                            "max(min(0 // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows_stream_1, tile.i_1), 1),"
-                            " cdiv(stream.columns_stream_1, tile.j_1)"
-                            " if stream.columns_stream_1 * R >= 2 * stream.rows_stream_1 else 1) //"
-                            " fit(128, min(0 // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows_stream_1, tile.i_1),"
-                            " 1), cdiv(stream.columns_stream_1, tile.j_1)"
-                            " if stream.columns_stream_1 * R >= 2 * stream.rows_stream_1 else 1) // 8) *"
-                            " fit(128, min(0 // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows_stream_1, tile.i_1),"
-                            " 1), cdiv(stream.columns_stream_1, tile.j_1)"
-                            " if stream.columns_stream_1 * R >= 2 * stream.rows_stream_1 else 1) // 8), 1)"
-                            " if config.variant_1 == 'stream' else 1"
-                        ),
-                        (
-                            "max(min(gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows_stream_1, tile.i_1),"
-                            " 1), cdiv(stream.columns_stream_1, tile.j_1)"
-                            " if stream.columns_stream_1 * R >= 2 * stream.rows_stream_1 else 1) //"
-                            " fit(128, min(gpu.sms // max(tiles(B, 1) * tiles(G, 1) *"
-                            " tiles(stream.rows_stream_1, tile.i_1), 1), cdiv(stream.columns_stream_1, tile.j_1)"
-                            " if stream.columns_stream_1 * R >= 2 * stream.rows_stream_1 else 1) // 8) *"
-                            " fit(128, min(gpu.sms // max(tiles(B, 1) * tiles(G, 1) *"
-                            " tiles(stream.rows_stream_1, tile.i_1), 1), cdiv(stream.columns_stream_1, tile.j_1)"
-                            " if stream.columns_stream_1 * R >= 2 * stream.rows_stream_1 else 1) // 8), 1)"
-                            " if config.variant_1 == 'stream' else 1"
-                        ),
-                        (
-                            "max(min(4 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) *"
-                            " tiles(stream.rows_stream_1, tile.i_1), 1), cdiv(stream.columns_stream_1, tile.j_1)"
-                            " if stream.columns_stream_1 * R >= 2 * stream.rows_stream_1 else 1) //"
-                            " fit(128, min(4 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) *"
-                            " tiles(stream.rows_stream_1, tile.i_1), 1), cdiv(stream.columns_stream_1, tile.j_1)"
-                            " if stream.columns_stream_1 * R >= 2 * stream.rows_stream_1 else 1) // 8) *"
-                            " fit(128, min(4 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) *"
-                            " tiles(stream.rows_stream_1, tile.i_1), 1), cdiv(stream.columns_stream_1, tile.j_1)"
-                            " if stream.columns_stream_1 * R >= 2 * stream.rows_stream_1 else 1) // 8), 1)"
-                            " if config.variant_1 == 'stream' else 1"
-                        ),
-                        (
-                            "max(min(6 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) *"
-                            " tiles(stream.rows_stream_1, tile.i_1), 1), cdiv(stream.columns_stream_1, tile.j_1)"
-                            " if stream.columns_stream_1 * R >= 2 * stream.rows_stream_1 else 1) //"
-                            " fit(128, min(6 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) *"
-                            " tiles(stream.rows_stream_1, tile.i_1), 1), cdiv(stream.columns_stream_1, tile.j_1)"
-                            " if stream.columns_stream_1 * R >= 2 * stream.rows_stream_1 else 1) // 8) *"
-                            " fit(128, min(6 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) *"
-                            " tiles(stream.rows_stream_1, tile.i_1), 1), cdiv(stream.columns_stream_1, tile.j_1)"
-                            " if stream.columns_stream_1 * R >= 2 * stream.rows_stream_1 else 1) // 8), 1)"
-                            " if config.variant_1 == 'stream' else 1"
-                        ),
-                        (
-                            "max(min(8 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) *"
-                            " tiles(stream.rows_stream_1, tile.i_1), 1), cdiv(stream.columns_stream_1, tile.j_1)"
-                            " if stream.columns_stream_1 * R >= 2 * stream.rows_stream_1 else 1) //"
-                            " fit(128, min(8 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) *"
-                            " tiles(stream.rows_stream_1, tile.i_1), 1), cdiv(stream.columns_stream_1, tile.j_1)"
-                            " if stream.columns_stream_1 * R >= 2 * stream.rows_stream_1 else 1) // 8) *"
-                            " fit(128, min(8 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) *"
-                            " tiles(stream.rows_stream_1, tile.i_1), 1), cdiv(stream.columns_stream_1, tile.j_1)"
-                            " if stream.columns_stream_1 * R >= 2 * stream.rows_stream_1 else 1) // 8), 1)"
-                            " if config.variant_1 == 'stream' else 1"
-                        ),
-                    ),
-                    group="_1",
-                ),
-                runtime.Knob(
-                    "tile.j_looped_1",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    (
-                        "1 if config.variant_1 == 'stream'"
-                        " else fit(J, 2 * gpu.tile // max(tile.h_looped_1 * tile.d_looped_1, tile.h_looped_1 *"
-                        " tile.e_looped_1))"
-                    ),
-                    alternatives=(
-                        (
-                            "1 if config.variant_1 == 'stream'"
-                            " else fit(J, min(2 * gpu.tile //"
-                            " max(tile.h_looped_1 * tile.d_looped_1, tile.h_looped_1 * tile.e_looped_1), gpu.tile // 2"
-                            " // max(tile.h_looped_1 * tile.d_looped_1, tile.h_looped_1 * tile.e_looped_1)))"
-                        ),
-                        (
-                            "1 if config.variant_1 == 'stream'"
-                            " else fit(J, 2 * gpu.tile // max(tile.h_looped_1 * tile.d_looped_1, tile.h_looped_1 *"
-                            " tile.e_looped_1) // 16)"
-                        ),
-                    ),
-                    group="_1_looped_1",
-                ),
-                runtime.Knob(
-                    "registers_1",
-                    (128, 168, 255),
-                    (
-                        "(128 if gpu.capability and tile.i_1 == 16"
-                        " and 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows_stream_1, tile.i_1), 1) > gpu.sms"
-                        " and max(config.stages_1 - 1, 1) * tile.j_1 * stream.staged_bytes_stream_1 <= 32768"
-                        " and config.warps_1 == 4 else 255) if config.variant_1 == 'stream' else 128"
-                    ),
-                    alternatives=(
-                        (
-                            "(168 if stream.key_bytes_stream_1 > stream.key_bytes_stream_1 and tile.i_1 == 64"
-                            " and config.warps_1 * gpu.warp_size == 128 and gpu.capability > 0"
-                            " and 3 * (tile.i_1 * stream.query_bytes_stream_1 + tile.j_1 *"
-                            " (stream.key_bytes_stream_1 + (config.stages_1 - 1) * stream.key_bytes_stream_1)) <"
-                            " gpu.shared_bytes else 128 if gpu.capability and tile.i_1 == 16"
-                            " and 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows_stream_1, tile.i_1), 1) >"
-                            " gpu.sms and max(config.stages_1 - 1, 1) * tile.j_1 * stream.staged_bytes_stream_1 <="
-                            " 32768 and config.warps_1 == 4 else 255) if config.variant_1 == 'stream' else 128"
-                        ),
-                    ),
-                    group="_1",
-                ),
-                runtime.Knob(
-                    "tile.i_looped_1",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    (
-                        "1 if config.variant_1 == 'stream'"
-                        " else fit(I, min(2 * gpu.tile //"
-                        " max(tile.j_looped_1 * tile.h_looped_1 * tile.d_looped_1, tile.j_looped_1 * tile.h_looped_1 *"
-                        " tile.e_looped_1), I * B * cdiv(G * R, tile.h_looped_1) * cdiv(D, tile.d_looped_1) //"
-                        " (2 * gpu.sms)))"
-                    ),
-                    alternatives=(
-                        (
-                            "1 if config.variant_1 == 'stream'"
-                            " else fit(I, min(2 * gpu.tile //"
-                            " max(tile.j_looped_1 * tile.h_looped_1 * tile.d_looped_1, tile.j_looped_1 *"
-                            " tile.h_looped_1 * tile.e_looped_1), gpu.tile // 2 //"
-                            " max(tile.j_looped_1 * tile.h_looped_1 * tile.d_looped_1, tile.j_looped_1 *"
-                            " tile.h_looped_1 * tile.e_looped_1), I * B * cdiv(G * R, tile.h_looped_1) *"
-                            " cdiv(D, tile.d_looped_1) // (2 * gpu.sms)))"
-                        ),
-                        (
-                            "1 if config.variant_1 == 'stream'"
-                            " else fit(I, 4 * min(2 * gpu.tile //"
-                            " max(tile.j_looped_1 * tile.h_looped_1 * tile.d_looped_1, tile.j_looped_1 *"
-                            " tile.h_looped_1 * tile.e_looped_1), I * B * cdiv(G * R, tile.h_looped_1) *"
-                            " cdiv(D, tile.d_looped_1) // (2 * gpu.sms)))"
-                        ),
-                    ),
-                    group="_1_looped_1",
-                ),
-                runtime.Knob(
-                    "warps_looped_1",
-                    (1, 2, 4, 8, 16, 32),
-                    (
-                        "1 if config.variant_1 == 'stream' else fit(32, launch.elements_looped_1 // 1024)"
-                        " if gpu.tile < launch.elements_looped_1"
-                        " else fit(16, max(launch.elements_looped_1 // 512, min(launch.elements_looped_1 // 128, 4)))"
-                    ),
-                    alternatives=(
-                        "1 if config.variant_1 == 'stream' else fit(32, launch.elements_looped_1 // 1024)",
-                    ),
-                    group="_1_looped_1",
-                ),
-                runtime.Knob(
-                    "stages_looped_1",
-                    (1, 2, 3, 4),
-                    "1 if config.variant_1 == 'stream' else 3 if launch.elements_looped_1 <= 2048 else 1",
-                    group="_1_looped_1",
-                ),
-                runtime.Knob(
-                    "overlap_looped_1",
-                    ("none", "late", "early", "prefetch"),
-                    (
-                        "'none' if config.variant_1 == 'stream'"
-                        " else ('late' if (B * cdiv(I, tile.i_looped_1) * cdiv(G * R, tile.h_looped_1) *"
-                        " cdiv(D, tile.d_looped_1) * max(tile.i_looped_1 * tile.j_looped_1 * tile.h_looped_1 *"
-                        " tile.d_looped_1, tile.i_looped_1 * tile.j_looped_1 * tile.h_looped_1 * tile.e_looped_1) >"
-                        " 16384 * gpu.sms or cdiv(J, tile.j_looped_1) > 2)"
-                        " and B * cdiv(I, tile.i_looped_1) * cdiv(G * R, tile.h_looped_1) * cdiv(D, tile.d_looped_1) *"
-                        " max(tile.i_looped_1 * tile.j_looped_1 * tile.h_looped_1 * tile.d_looped_1, tile.i_looped_1 *"
-                        " tile.j_looped_1 * tile.h_looped_1 * tile.e_looped_1) <= 32768 * gpu.sms else 'prefetch')"
-                        " if gpu.pdl else 'none'"
-                    ),
-                    group="_1_looped_1",
-                ),
-                runtime.Knob(
-                    "operands",
-                    ("given", "aligned"),
-                    "'given' if max(D, E) <= 1024 and max(D, E) <= 512 and R > 0 else 'aligned'",
-                    alternatives=(
-                        (
-                            "'aligned' if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                            " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0)"
-                            " or not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                            " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0)"
-                            " or not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                            " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0)"
-                            " or not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                            " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0) else 'given'"
-                            " if max(D, E) <= 1024 and max(D, E) <= 512 and R > 0 else 'aligned'"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.j",
-                    (16, 32, 64, 128, 256),
-                    (
-                        "fit(16 if stream.rows <= 16 else 64,"
-                        " min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes)))"
-                    ),
-                    alternatives=(
-                        (
-                            "min(fit(16 if stream.rows <= 16"
-                            " else 64, min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes))), 16"
-                            " if stream.width > 256 and tiles(B, 1) * tiles(G, 1) * stream.rows <= 2 * gpu.sms"
-                            " else 32) if stream.rows <= 32 and tiles(B, 1) * tiles(G, 1) > gpu.sms"
-                            " or stream.width > 256 else fit(128,"
-                            " min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes)))"
-                            " if stream.rows >= 512 and (stream.width > 128 or gpu.capability != 90)"
-                            " else fit(16 if stream.rows <= 16"
-                            " else 64, min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes)))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.i_r",
-                    (16, 32, 64, 128, 256),
-                    (
-                        "max(fit(64 if tile.j > 32 or 4 *"
-                        " max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1) > gpu.sms"
-                        " or stream.key_bytes > 256 else 128,"
-                        " (min((gpu.shared_bytes * 7 // 8 - tile.j * stream.query_bytes) // 2, 65536)"
-                        " if tile.j < 64 else (gpu.shared_bytes * 7 // 8 - tile.j * stream.query_bytes) // 2) //"
-                        " stream.key_bytes), 16)"
-                    ),
-                    alternatives=(
-                        (
-                            "max(fit(32, (min((gpu.shared_bytes * 7 // 8 - tile.j * stream.query_bytes) // 2, 65536)"
-                            " if tile.j < 64 else (gpu.shared_bytes * 7 // 8 - tile.j * stream.query_bytes) // 2) //"
-                            " stream.key_bytes), 16) if tile.j > 16"
-                            " and 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1) > gpu.sms"
-                            " else max(fit(64 if tile.j > 32"
-                            " or 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1) > gpu.sms"
-                            " or stream.key_bytes > 256 else 128,"
-                            " (min((gpu.shared_bytes * 7 // 8 - tile.j * stream.query_bytes) // 2, 65536)"
-                            " if tile.j < 64 else (gpu.shared_bytes * 7 // 8 - tile.j * stream.query_bytes) // 2) //"
-                            " stream.key_bytes), 16)"
-                        ),
-                        (
-                            "max(fit(128, (min((gpu.shared_bytes * 7 // 8 - tile.j * stream.query_bytes) // 2, 65536)"
-                            " if tile.j < 64 else (gpu.shared_bytes * 7 // 8 - tile.j * stream.query_bytes) // 2) //"
-                            " stream.key_bytes), 16) if tile.j > 16"
-                            " and 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1) > gpu.sms"
-                            " else max(fit(64 if tile.j > 32"
-                            " or 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1) > gpu.sms"
-                            " or stream.key_bytes > 256 else 128,"
-                            " (min((gpu.shared_bytes * 7 // 8 - tile.j * stream.query_bytes) // 2, 65536)"
-                            " if tile.j < 64 else (gpu.shared_bytes * 7 // 8 - tile.j * stream.query_bytes) // 2) //"
-                            " stream.key_bytes), 16)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "warps",
-                    (1, 2, 4, 8, 16),
-                    "8 if tile.j * (stream.width + tile.i_r) > 16384 else 4",
-                    alternatives=(
-                        (
-                            "2 if gpu.capability and tile.j == 16"
-                            " and 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1) > gpu.sms"
-                            " and tile.j > 16 and tile.i_r * stream.key_bytes == 32768"
-                            " and stream.staged_bytes == stream.key_bytes else 8"
-                            " if tile.j * (stream.width + tile.i_r) > 16384 else 4"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "stages",
-                    (1, 2, 3, 4, 5),
-                    (
-                        "max(min(3, (gpu.shared_bytes * 7 // 8 - tile.j * stream.query_bytes) //"
-                        " (tile.i_r * stream.key_bytes)), 1)"
-                    ),
-                    alternatives=(
-                        (
-                            "max(min(2, (gpu.shared_bytes * 7 // 8 - tile.j * stream.query_bytes) //"
-                            " (tile.i_r * stream.key_bytes)), 1) if tile.j > 16"
-                            " and 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1) > gpu.sms"
-                            " and tile.i_r > 32 else max(min(3,"
-                            " (gpu.shared_bytes * 7 // 8 - tile.j * stream.query_bytes) //"
-                            " (tile.i_r * stream.key_bytes)), 1)"
-                        ),
-                        (
-                            "3 if tile.j < 64 and max(min(2, (gpu.shared_bytes * 7 // 8 - tile.j * stream.query_bytes)"
-                            " // (tile.i_r * stream.key_bytes)), 1) > 1"
-                            " and max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1) <= gpu.sms"
-                            " else max(min(3, (gpu.shared_bytes * 7 // 8 - tile.j * stream.query_bytes) //"
-                            " (tile.i_r * stream.key_bytes)), 1)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "registers",
-                    (128, 168, 255),
-                    (
-                        "128 if gpu.capability and tile.j == 16"
-                        " and 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1) > gpu.sms"
-                        " and max(config.stages - 1, 1) * tile.i_r * stream.staged_bytes <= 32768"
-                        " and config.warps == 4 else 255"
-                    ),
-                    alternatives=(
-                        (
-                            "168 if stream.key_bytes > stream.key_bytes and tile.j == 64"
-                            " and config.warps * gpu.warp_size == 128 and gpu.capability > 0"
-                            " and 3 * (tile.j * stream.query_bytes + tile.i_r *"
-                            " (stream.key_bytes + (config.stages - 1) * stream.key_bytes)) < gpu.shared_bytes"
-                            " else 128 if gpu.capability and tile.j == 16"
-                            " and 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1) > gpu.sms"
-                            " and max(config.stages - 1, 1) * tile.i_r * stream.staged_bytes <= 32768"
-                            " and config.warps == 4 else 255"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "group",
-                    (1, 8, 64, 512),
-                    (
-                        "(64 if stream.mean_seen + 64 < stream.most_seen and tiles(B, 1) * tiles(G, 1) > 8"
-                        " and float(min(tiles(B, 1) * tiles(G, 1), 64) *"
-                        " (stream.columns * stream.key_bytes + stream.rows * (stream.query_bytes + 2 * stream.width)))"
-                        " <= rate.l2_bytes else 8) if tiles(B, 1) * tiles(G, 1) > 1 else 1"
-                    ),
-                ),
-                runtime.Knob(
-                    "split.i_r",
-                    (
-                        1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 18, 20, 22, 24, 26, 28, 30, 32, 36, 40,
-                        44, 48, 52, 56, 60, 64, 72, 80, 88, 96, 104, 112, 120, 128,
-                    ),
-                    (
-                        "max(min(2 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1),"
-                        " cdiv(stream.columns, tile.i_r) if stream.columns >= 2 * stream.rows else 1) //"
-                        " fit(128, min(2 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1),"
-                        " cdiv(stream.columns, tile.i_r) if stream.columns >= 2 * stream.rows else 1) // 8) *"
-                        " fit(128, min(2 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1),"
-                        " cdiv(stream.columns, tile.i_r) if stream.columns >= 2 * stream.rows else 1) // 8), 1)"
-                    ),
-                    alternatives=(
-                        (
-                            "max(min(0 // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1),"
-                            " cdiv(stream.columns, tile.i_r) if stream.columns >= 2 * stream.rows else 1) //"
-                            " fit(128, min(0 // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1),"
-                            " cdiv(stream.columns, tile.i_r) if stream.columns >= 2 * stream.rows else 1) // 8) *"
-                            " fit(128, min(0 // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1),"
-                            " cdiv(stream.columns, tile.i_r) if stream.columns >= 2 * stream.rows else 1) // 8), 1)"
-                        ),
-                        (
-                            "max(min(gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1),"
-                            " cdiv(stream.columns, tile.i_r) if stream.columns >= 2 * stream.rows else 1) //"
-                            " fit(128, min(gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1),"
-                            " cdiv(stream.columns, tile.i_r) if stream.columns >= 2 * stream.rows else 1) // 8) *"
-                            " fit(128, min(gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1),"
-                            " cdiv(stream.columns, tile.i_r) if stream.columns >= 2 * stream.rows else 1) // 8), 1)"
-                        ),
-                        (
-                            "max(min(4 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1),"
-                            " cdiv(stream.columns, tile.i_r) if stream.columns >= 2 * stream.rows else 1) //"
-                            " fit(128, min(4 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j),"
-                            " 1), cdiv(stream.columns, tile.i_r) if stream.columns >= 2 * stream.rows else 1) // 8) *"
-                            " fit(128, min(4 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j),"
-                            " 1), cdiv(stream.columns, tile.i_r) if stream.columns >= 2 * stream.rows else 1) // 8), 1)"
-                        ),
-                        (
-                            "max(min(6 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1),"
-                            " cdiv(stream.columns, tile.i_r) if stream.columns >= 2 * stream.rows else 1) //"
-                            " fit(128, min(6 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j),"
-                            " 1), cdiv(stream.columns, tile.i_r) if stream.columns >= 2 * stream.rows else 1) // 8) *"
-                            " fit(128, min(6 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j),"
-                            " 1), cdiv(stream.columns, tile.i_r) if stream.columns >= 2 * stream.rows else 1) // 8), 1)"
-                        ),
-                        (
-                            "max(min(8 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1),"
-                            " cdiv(stream.columns, tile.i_r) if stream.columns >= 2 * stream.rows else 1) //"
-                            " fit(128, min(8 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j),"
-                            " 1), cdiv(stream.columns, tile.i_r) if stream.columns >= 2 * stream.rows else 1) // 8) *"
-                            " fit(128, min(8 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j),"
-                            " 1), cdiv(stream.columns, tile.i_r) if stream.columns >= 2 * stream.rows else 1) // 8), 1)"
-                        ),
-                    ),
-                ),
-                runtime.Knob("merge", (8, 16, 32, 64, 128, 256), "128"),
-                runtime.Knob("overlap", ("none", "within", "late", "early"), "'late' if gpu.pdl else 'none'"),
-            ),
-            estimate=(
-                "(0.0 + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
-                " (estimate.part1_stream_1 * float(D)"
-                " if abs(estimate.part1_stream_1 * float(D)) >= 4.611686018427388e+18"
-                " else float(estimate.part2_stream_1 * D)) * 2.0 / rate.memory if config.operands_1 == 'aligned'"
-                " and estimate.part0_stream_1 else 0.0) +"
-                " (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
-                " (estimate.part1_stream_1 * float(E)"
-                " if abs(estimate.part1_stream_1 * float(E)) >= 4.611686018427388e+18"
-                " else float(estimate.part2_stream_1 * E)) * 2.0 / rate.memory if config.operands_1 == 'aligned'"
-                " and estimate.part3_stream_1 else 0.0) +"
-                " (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
-                " (estimate.part5_stream_1 * float(D)"
-                " if abs(estimate.part5_stream_1 * float(D)) >= 4.611686018427388e+18 else float(B * J * G * D)) * 2.0"
-                " / rate.memory if config.operands_1 == 'aligned' and estimate.part4_stream_1 else 0.0) +"
-                " (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
-                " (estimate.part5_stream_1 * float(E)"
-                " if abs(estimate.part5_stream_1 * float(E)) >= 4.611686018427388e+18 else float(B * J * G * E)) * 2.0"
-                " / rate.memory if config.operands_1 == 'aligned' and estimate.part6_stream_1 else 0.0) +"
-                " ((fitted.stream_launch + estimate.part9_stream_1) / rate.clock +"
-                " overlapped(0.0 + estimate.part16_stream_1 * estimate.part18_stream_1 / rate.clock +"
-                " estimate.part16_stream_1 * estimate.part20_stream_1 / rate.clock + estimate.part16_stream_1 *"
-                " estimate.part25_stream_1 / rate.clock + estimate.part16_stream_1 *"
-                " (0.0 * fitted.stream_computed / rate.lanes) / rate.clock + estimate.part16_stream_1 *"
-                " estimate.part29_stream_1 / rate.clock,"
-                " max((estimate.part31_stream_1 - 1.0) * estimate.part9_stream_1 + estimate.part31_stream_1 *"
-                " estimate.part15_stream_1 * estimate.part33_stream_1,"
-                " float(cdiv(estimate.part14_stream_1, split.j_1)) * estimate.part33_stream_1) / rate.clock,"
-                " estimate.part16_stream_1 * estimate.part32_stream_1 / rate.clock, estimate.part34_stream_1"
-                " if stream.mean_seen_stream_1 + 64 < stream.most_seen_stream_1"
-                " or estimate.part31_stream_1 <= 1.0"
-                " else max(estimate.part34_stream_1, estimate.part34_stream_1 *"
-                " ((estimate.part31_stream_1 - 1.0) * estimate.part30_stream_1 * float(gpu.sms) /"
-                " float(estimate.part11_stream_1)) + estimate.part15_stream_1 * estimate.part33_stream_1 *"
-                " fitted.stream_tail / rate.clock))) +"
-                " (fitted.stream_launch / rate.clock if stream.redo_launch_stream_1 else 0.0) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part37_stream_1)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part38_stream_1 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part38_stream_1, 1.0), 0.0) +"
-                " (0.0 + (float(estimate.part2_stream_1 * D * 2) if want_dq else 0.0))) / rate.memory,"
-                " estimate.part57_stream_1, estimate.part64_stream_1,"
-                " (estimate.part65_stream_1 * (estimate.part66_stream_1 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part35_stream_1, estimate.part51_stream_1))) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part63_stream_1 *"
-                " max(float(estimate.part37_stream_1) / 4.0, fitted.nest_instruction_latency) +"
-                " estimate.part56_stream_1) + max(estimate.part65_stream_1 * estimate.part66_stream_1 - 1.0, 0.0) *"
-                " fitted.nest_queueing) / rate.clock, estimate.part67_stream_1) + fitted.nest_not_overlapped *"
-                " (estimate.part57_stream_1 + estimate.part64_stream_1 + estimate.part67_stream_1)"
-                " if split.j_1 > 1 and want_dq else 0.0) if config.variant_1 == 'stream'"
-                " else 0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps_looped_1)) /"
-                " rate.clock + overlapped(fitted.nest_dram *"
-                " (0.0 + estimate.part1_looped_1 + (estimate.part2_looped_1 + 1.0 * estimate.part2_looped_1 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes *"
-                " (fitted.nest_l2_bypassed if config.cache_looped_1 == 'bypass' else 1.0) /"
-                " max(estimate.part2_looped_1 * min(estimate.part49_looped_1 /"
-                " float(cdiv(estimate.part50_looped_1, gpu.sms)), 1.0), 1.0), 0.0)) + estimate.part51_looped_1 +"
-                " estimate.part52_looped_1 + (estimate.part53_looped_1 if given.slope else 0.0) +"
-                " estimate.part54_looped_1 + (float(8) if given.seed else 0.0) + float(estimate.part0_looped_1 * 4) +"
-                " (0.0 + (estimate.part1_looped_1 if want_dq else 0.0))) / rate.memory, estimate.part59_looped_1,"
-                " estimate.part73_looped_1, (estimate.part74_looped_1 *"
-                " (estimate.part77_looped_1 * fitted.nest_memory_latency +"
-                " (0.0 + float(cdiv(J, tile.j_looped_1)) *"
-                " (0.0 + log2(float(estimate.part18_looped_1)) * 1.0 + log2(float(estimate.part30_looped_1)) * 1.0) +"
-                " 1.0 * (0.0 + log2(float(estimate.part23_looped_1)) * 1.0)) * fitted.nest_shuffle_latency +"
-                " estimate.part72_looped_1 * max(float(config.warps_looped_1) / 4.0, fitted.nest_instruction_latency)"
-                " + estimate.part58_looped_1) + max(estimate.part74_looped_1 * estimate.part77_looped_1 - 1.0, 0.0) *"
-                " fitted.nest_queueing) / rate.clock, estimate.part78_looped_1) + fitted.nest_not_overlapped *"
-                " (estimate.part59_looped_1 + estimate.part73_looped_1 + estimate.part78_looped_1) if want_dq"
-                " else 0.0)) + (0.0 + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
-                " (estimate.part1 * float(D) if abs(estimate.part1 * float(D)) >= 4.611686018427388e+18"
-                " else float(estimate.part2)) * 2.0 / rate.memory if config.operands == 'aligned'"
-                " and estimate.part0 else 0.0) + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy"
-                " * (estimate.part1 * float(E) if abs(estimate.part1 * float(E)) >= 4.611686018427388e+18"
-                " else float(estimate.part4)) * 2.0 / rate.memory if config.operands == 'aligned'"
-                " and estimate.part3 else 0.0) + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy"
-                " * (estimate.part6 * float(D) if abs(estimate.part6 * float(D)) >= 4.611686018427388e+18"
-                " else float(estimate.part7 * D)) * 2.0 / rate.memory if config.operands == 'aligned'"
-                " and estimate.part5 else 0.0) + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy"
-                " * (estimate.part6 * float(E) if abs(estimate.part6 * float(E)) >= 4.611686018427388e+18"
-                " else float(estimate.part7 * E)) * 2.0 / rate.memory if config.operands == 'aligned'"
-                " and estimate.part8 else 0.0) + ((fitted.stream_launch + estimate.part11) / rate.clock +"
-                " overlapped(0.0 + estimate.part17 * estimate.part19 / rate.clock + estimate.part17 * estimate.part21"
-                " / rate.clock + estimate.part17 * estimate.part25 / rate.clock + estimate.part17 *"
-                " (0.0 * fitted.stream_computed / rate.lanes) / rate.clock + estimate.part17 * estimate.part29 /"
-                " rate.clock, max((estimate.part31 - 1.0) * estimate.part11 + estimate.part31 * estimate.part16 *"
-                " estimate.part33, float(cdiv(estimate.part15, split.i_r)) * estimate.part33) / rate.clock,"
-                " estimate.part17 * estimate.part32 / rate.clock, estimate.part34"
-                " if stream.mean_seen + 64 < stream.most_seen or estimate.part31 <= 1.0"
-                " else max(estimate.part34, estimate.part34 *"
-                " ((estimate.part31 - 1.0) * estimate.part30 * float(gpu.sms) / float(estimate.part13)) +"
-                " estimate.part16 * estimate.part33 * fitted.stream_tail / rate.clock))) +"
-                " (fitted.stream_launch / rate.clock if stream.redo_launch else 0.0) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part37)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part39 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part39, 1.0), 0.0) +"
-                " (0.0 + (float(estimate.part2 * 2) if want_dk else 0.0))) / rate.memory, estimate.part59,"
-                " estimate.part66, (estimate.part67 *"
-                " (estimate.part68 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part35, estimate.part53))) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part65 *"
-                " max(float(estimate.part37) / 4.0, fitted.nest_instruction_latency) + estimate.part58) +"
-                " max(estimate.part67 * estimate.part68 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part69) + fitted.nest_not_overlapped *"
-                " (estimate.part59 + estimate.part66 + estimate.part69) if split.i_r > 1 and want_dk else 0.0) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part71)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part72 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part72, 1.0), 0.0) +"
-                " (0.0 + (float(estimate.part4 * 2) if want_dv else 0.0))) / rate.memory, estimate.part89,"
-                " estimate.part96, (estimate.part97 *"
-                " (estimate.part68 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part35, estimate.part83))) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part95 *"
-                " max(float(estimate.part71) / 4.0, fitted.nest_instruction_latency) + estimate.part88) +"
-                " max(estimate.part97 * estimate.part68 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part98) + fitted.nest_not_overlapped *"
-                " (estimate.part89 + estimate.part96 + estimate.part98) if split.i_r > 1 and want_dv else 0.0))"
-            ),
-            terms=(
-                ("stride5.partial_sum_stream_1", "B * I * G * R * D if split.j_1 > 1 else 0"),
-                ("stride4.partial_sum_stream_1", "I * G * R * D if B > 1 else 0"),
-                ("stride3.partial_sum_stream_1", "G * R * D if I > 1 else 0"),
-                ("stride2.partial_sum_stream_1", "D if G * R > 1 else 0"),
-                ("stride1.partial_sum_stream_1", "1 if D > 1 else 0"),
-                ("aligned.q_aligned_stream_1", "True"),
-                ("bytes.q_aligned_stream_1", "2"),
-                ("stride4.q_aligned_stream_1", "I * G * R * cdiv(D, 16) * 16 if B > 1 else 0"),
-                ("stride3.q_aligned_stream_1", "G * R * cdiv(D, 16) * 16 if I > 1 else 0"),
-                ("stride2.q_aligned_stream_1", "cdiv(D, 16) * 16 if G * R > 1 else 0"),
-                ("stride1.q_aligned_stream_1", "1 if cdiv(D, 16) * 16 > 1 else 0"),
-                ("aligned.do_aligned_stream_1", "True"),
-                ("bytes.do_aligned_stream_1", "2"),
-                ("stride4.do_aligned_stream_1", "I * G * R * cdiv(E, 16) * 16 if B > 1 else 0"),
-                ("stride3.do_aligned_stream_1", "G * R * cdiv(E, 16) * 16 if I > 1 else 0"),
-                ("stride2.do_aligned_stream_1", "cdiv(E, 16) * 16 if G * R > 1 else 0"),
-                ("stride1.do_aligned_stream_1", "1 if cdiv(E, 16) * 16 > 1 else 0"),
-                ("aligned.k_aligned_stream_1", "True"),
-                ("bytes.k_aligned_stream_1", "2"),
-                ("stride4.k_aligned_stream_1", "J * G * cdiv(D, 16) * 16 if B > 1 else 0"),
-                ("stride3.k_aligned_stream_1", "G * cdiv(D, 16) * 16 if J > 1 else 0"),
-                ("stride2.k_aligned_stream_1", "cdiv(D, 16) * 16 if G > 1 else 0"),
-                ("stride1.k_aligned_stream_1", "1 if cdiv(D, 16) * 16 > 1 else 0"),
-                ("aligned.v_aligned_stream_1", "True"),
-                ("bytes.v_aligned_stream_1", "2"),
-                ("stride4.v_aligned_stream_1", "J * G * cdiv(E, 16) * 16 if B > 1 else 0"),
-                ("stride3.v_aligned_stream_1", "G * cdiv(E, 16) * 16 if J > 1 else 0"),
-                ("stride2.v_aligned_stream_1", "cdiv(E, 16) * 16 if G > 1 else 0"),
-                ("stride1.v_aligned_stream_1", "1 if cdiv(E, 16) * 16 > 1 else 0"),
-                (
-                    "operands.aligned.q_stream_1",
-                    (
-                        "1 if config.operands_1 == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else aligned.q"
-                    ),
-                ),
-                (
-                    "operands.span.q_stream_1",
-                    (
-                        "B * I * G * R * cdiv(D, 16) * 16 if config.operands_1 == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else span.q"
-                    ),
-                ),
-                (
-                    "operands.stride4.q_stream_1",
-                    (
-                        "(I * G * R * cdiv(D, 16) * 16 if B > 1 else 0) if config.operands_1 == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride4.q"
-                    ),
-                ),
-                (
-                    "operands.stride3.q_stream_1",
-                    (
-                        "(G * R * cdiv(D, 16) * 16 if I > 1 else 0) if config.operands_1 == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride3.q"
-                    ),
-                ),
-                (
-                    "operands.stride2.q_stream_1",
-                    (
-                        "(cdiv(D, 16) * 16 if G * R > 1 else 0) if config.operands_1 == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride2.q"
-                    ),
-                ),
-                (
-                    "operands.stride1.q_stream_1",
-                    (
-                        "(1 if cdiv(D, 16) * 16 > 1 else 0) if config.operands_1 == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride1.q"
-                    ),
-                ),
-                (
-                    "operands.aligned.do_stream_1",
-                    (
-                        "1 if config.operands_1 == 'aligned'"
-                        " and not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                        " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0) else aligned.do"
-                    ),
-                ),
-                (
-                    "operands.span.do_stream_1",
-                    (
-                        "B * I * G * R * cdiv(E, 16) * 16 if config.operands_1 == 'aligned'"
-                        " and not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                        " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0) else span.do"
-                    ),
-                ),
-                (
-                    "operands.stride4.do_stream_1",
-                    (
-                        "(I * G * R * cdiv(E, 16) * 16 if B > 1 else 0) if config.operands_1 == 'aligned'"
-                        " and not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                        " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0) else stride4.do"
-                    ),
-                ),
-                (
-                    "operands.stride3.do_stream_1",
-                    (
-                        "(G * R * cdiv(E, 16) * 16 if I > 1 else 0) if config.operands_1 == 'aligned'"
-                        " and not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                        " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0) else stride3.do"
-                    ),
-                ),
-                (
-                    "operands.stride2.do_stream_1",
-                    (
-                        "(cdiv(E, 16) * 16 if G * R > 1 else 0) if config.operands_1 == 'aligned'"
-                        " and not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                        " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0) else stride2.do"
-                    ),
-                ),
-                (
-                    "operands.stride1.do_stream_1",
-                    (
-                        "(1 if cdiv(E, 16) * 16 > 1 else 0) if config.operands_1 == 'aligned'"
-                        " and not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                        " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0) else stride1.do"
-                    ),
-                ),
-                (
-                    "operands.aligned.k_stream_1",
-                    (
-                        "1 if config.operands_1 == 'aligned'"
-                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else aligned.k"
-                    ),
-                ),
-                (
-                    "operands.span.k_stream_1",
-                    (
-                        "B * J * G * cdiv(D, 16) * 16 if config.operands_1 == 'aligned'"
-                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else span.k"
-                    ),
-                ),
-                (
-                    "operands.stride4.k_stream_1",
-                    (
-                        "(J * G * cdiv(D, 16) * 16 if B > 1 else 0) if config.operands_1 == 'aligned'"
-                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride4.k"
-                    ),
-                ),
-                (
-                    "operands.stride3.k_stream_1",
-                    (
-                        "(G * cdiv(D, 16) * 16 if J > 1 else 0) if config.operands_1 == 'aligned'"
-                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride3.k"
-                    ),
-                ),
-                (
-                    "operands.stride2.k_stream_1",
-                    (
-                        "(cdiv(D, 16) * 16 if G > 1 else 0) if config.operands_1 == 'aligned'"
-                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride2.k"
-                    ),
-                ),
-                (
-                    "operands.stride1.k_stream_1",
-                    (
-                        "(1 if cdiv(D, 16) * 16 > 1 else 0) if config.operands_1 == 'aligned'"
-                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride1.k"
-                    ),
-                ),
-                (
-                    "operands.aligned.v_stream_1",
-                    (
-                        "1 if config.operands_1 == 'aligned'"
-                        " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else aligned.v"
-                    ),
-                ),
-                (
-                    "operands.span.v_stream_1",
-                    (
-                        "B * J * G * cdiv(E, 16) * 16 if config.operands_1 == 'aligned'"
-                        " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else span.v"
-                    ),
-                ),
-                (
-                    "operands.stride4.v_stream_1",
-                    (
-                        "(J * G * cdiv(E, 16) * 16 if B > 1 else 0) if config.operands_1 == 'aligned'"
-                        " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride4.v"
-                    ),
-                ),
-                (
-                    "operands.stride3.v_stream_1",
-                    (
-                        "(G * cdiv(E, 16) * 16 if J > 1 else 0) if config.operands_1 == 'aligned'"
-                        " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride3.v"
-                    ),
-                ),
-                (
-                    "operands.stride2.v_stream_1",
-                    (
-                        "(cdiv(E, 16) * 16 if G > 1 else 0) if config.operands_1 == 'aligned'"
-                        " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride2.v"
-                    ),
-                ),
-                (
-                    "operands.stride1.v_stream_1",
-                    (
-                        "(1 if cdiv(E, 16) * 16 > 1 else 0) if config.operands_1 == 'aligned'"
-                        " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride1.v"
-                    ),
-                ),
-                ("stream.rows_stream_1", "max(I * R, 1)"),
-                ("stream.columns_stream_1", "max(J, 1)"),
-                (
-                    "stream.head_multiple_stream_1",
-                    (
-                        "8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0"
-                        " and operands.stride4.q_stream_1 % 8 == 0 and operands.stride3.q_stream_1 % 8 == 0"
-                        " and operands.stride2.q_stream_1 % 8 == 0 and operands.stride4.k_stream_1 % 8 == 0"
-                        " and operands.stride3.k_stream_1 % 8 == 0 and operands.stride2.k_stream_1 % 8 == 0"
-                        " and operands.stride4.do_stream_1 % 8 == 0 and operands.stride3.do_stream_1 % 8 == 0"
-                        " and operands.stride2.do_stream_1 % 8 == 0 and operands.stride4.v_stream_1 % 8 == 0"
-                        " and operands.stride3.v_stream_1 % 8 == 0 and operands.stride2.v_stream_1 % 8 == 0 else 1"
-                    ),
-                ),
-                ("stream.width_stream_1", "max(next_power_of_2(D), 16)"),
-                (
-                    "stream.query_bytes_stream_1",
-                    "main_tile(D, 16) * 2 + rest_tile(D, 16) * 2 + main_tile(E, 16) * 2 + rest_tile(E, 16) * 2",
-                ),
-                (
-                    "stream.key_bytes_stream_1",
-                    (
-                        "main_tile(D, 16) * 2 + rest_tile(D, 16) * 2 + main_tile(E, 16) * 2 + rest_tile(E, 16) * 2 +"
-                        " max(next_power_of_2(D), 16) * 2 -"
-                        " (max(next_power_of_2(D), 16) * 2 if max(next_power_of_2(D), 16) == main_tile(D, 16)"
-                        " and D == min(D, main_tile(D, 16)) else 0)"
-                    ),
-                ),
-                (
-                    "stream.allows_tma_stream_1",
-                    (
-                        "gpu.tma and operands.aligned.k_stream_1 and operands.stride1.k_stream_1 == 1 and D > 0"
-                        " and describable(256, operands.stride3.k_stream_1, bytes.k)"
-                        " and operands.stride4.k_stream_1 * bytes.k % 16 == 0"
-                        " and operands.stride2.k_stream_1 * bytes.k % 16 == 0"
-                        " and (operands.span.k_stream_1 + 256 * operands.stride3.k_stream_1) * bytes.k < 17179869184"
-                        " and (operands.span.k_stream_1 * bytes.k >= 262144 or gpu.capability <= 90)"
-                        " and operands.aligned.v_stream_1 and operands.stride1.v_stream_1 == 1 and E > 0"
-                        " and describable(256, operands.stride3.v_stream_1, bytes.v)"
-                        " and operands.stride4.v_stream_1 * bytes.v % 16 == 0"
-                        " and operands.stride2.v_stream_1 * bytes.v % 16 == 0"
-                        " and (operands.span.v_stream_1 + 256 * operands.stride3.v_stream_1) * bytes.v < 17179869184"
-                        " and (operands.span.v_stream_1 * bytes.v >= 262144 or gpu.capability <= 90)"
-                    ),
-                ),
-                ("stream.staged_bytes_stream_1", "stream.key_bytes_stream_1"),
-                ("stream.works_stream_1", "tiles(I * R, tile.i_1) * tiles(B, 1) * tiles(G, 1) * split.j_1"),
-                (
-                    "stream.redo_launch_stream_1",
-                    (
-                        "(causal or given.window or given.ahead) and I > 1 and given.window"
-                        " and max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows_stream_1, tile.i_1), 1) * split.j_1 *"
-                        " config.warps_1 > 8 * gpu.sms"
-                    ),
-                ),
-                ("first_row.part0_stream_1", "min(J, J + 1 - I) if causal else J"),
-                (
-                    "first_row.part1_stream_1",
-                    "min(first_row.part0_stream_1, 1024 + J + 1 - I) if given.ahead else first_row.part0_stream_1",
-                ),
-                (
-                    "first_row.part2_stream_1",
-                    "max(min(first_row.part1_stream_1, -2147483647) if not want_dq else first_row.part1_stream_1, 0)",
-                ),
-                (
-                    "stream.first_row_sees_stream_1",
-                    (
-                        "max(min(first_row.part2_stream_1 -"
-                        " min(max(0, J + 1 - I - 1024) if given.window else 0, first_row.part2_stream_1),"
-                        " stream.columns_stream_1), 1)"
-                    ),
-                ),
-                ("middle_row.part0_stream_1", "max(stream.rows_stream_1 // max(R, 1) - 1, 0) // 2"),
-                ("middle_row.part1_stream_1", "J + middle_row.part0_stream_1 + 1 - I"),
-                ("middle_row.part2_stream_1", "min(J, middle_row.part1_stream_1) if causal else J"),
-                (
-                    "middle_row.part3_stream_1",
-                    (
-                        "min(middle_row.part2_stream_1, 1024 + J + middle_row.part0_stream_1 + 1 - I)"
-                        " if given.ahead else middle_row.part2_stream_1"
-                    ),
-                ),
-                (
-                    "middle_row.part4_stream_1",
-                    "max(min(middle_row.part3_stream_1, -2147483647) if not want_dq else middle_row.part3_stream_1, 0)",
-                ),
-                (
-                    "stream.middle_row_sees_stream_1",
-                    (
-                        "max(min(middle_row.part4_stream_1 -"
-                        " min(max(0, middle_row.part1_stream_1 - 1024) if given.window"
-                        " else 0, middle_row.part4_stream_1), stream.columns_stream_1), 1)"
-                    ),
-                ),
-                ("last_row.part0_stream_1", "max(stream.rows_stream_1 // max(R, 1) - 1, 0)"),
-                ("last_row.part1_stream_1", "J + last_row.part0_stream_1 + 1 - I"),
-                ("last_row.part2_stream_1", "min(J, last_row.part1_stream_1) if causal else J"),
-                (
-                    "last_row.part3_stream_1",
-                    (
-                        "min(last_row.part2_stream_1, 1024 + J + last_row.part0_stream_1 + 1 - I) if given.ahead"
-                        " else last_row.part2_stream_1"
-                    ),
-                ),
-                (
-                    "last_row.part4_stream_1",
-                    "max(min(last_row.part3_stream_1, -2147483647) if not want_dq else last_row.part3_stream_1, 0)",
-                ),
-                (
-                    "stream.last_row_sees_stream_1",
-                    (
-                        "max(min(last_row.part4_stream_1 -"
-                        " min(max(0, last_row.part1_stream_1 - 1024) if given.window else 0, last_row.part4_stream_1),"
-                        " stream.columns_stream_1), 1)"
-                    ),
-                ),
-                (
-                    "stream.mean_seen_stream_1",
-                    (
-                        "(stream.first_row_sees_stream_1 + stream.middle_row_sees_stream_1 +"
-                        " stream.last_row_sees_stream_1 + stream.middle_row_sees_stream_1) // 4"
-                    ),
-                ),
-                (
-                    "stream.most_seen_stream_1",
-                    (
-                        "max(stream.first_row_sees_stream_1, stream.middle_row_sees_stream_1,"
-                        " stream.last_row_sees_stream_1)"
-                    ),
-                ),
-                (
-                    "estimate.part0_stream_1",
-                    (
-                        "not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0)"
-                    ),
-                ),
-                ("estimate.part1_stream_1", "float(B * I) * float(G * R)"),
-                ("estimate.part2_stream_1", "B * I * G * R"),
-                (
-                    "estimate.part3_stream_1",
-                    (
-                        "not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                        " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0)"
-                    ),
-                ),
-                (
-                    "estimate.part4_stream_1",
-                    (
-                        "not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0)"
-                    ),
-                ),
-                ("estimate.part5_stream_1", "float(B * J) * float(G)"),
-                (
-                    "estimate.part6_stream_1",
-                    (
-                        "not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0)"
-                    ),
-                ),
-                (
-                    "estimate.part7_stream_1",
-                    (
-                        "0 if operands.aligned.q_stream_1 and operands.stride1.q_stream_1 == 1"
-                        " and (operands.stride4.q_stream_1 % 16 == 0 and operands.stride3.q_stream_1 % 16 == 0"
-                        " and operands.stride2.q_stream_1 % 16 == 0 and D % 16 == 0"
-                        " or stream.head_multiple_stream_1 > 1) else 1"
-                    ),
-                ),
-                (
-                    "estimate.part8_stream_1",
-                    (
-                        "0 if operands.aligned.do_stream_1 and operands.stride1.do_stream_1 == 1"
-                        " and (operands.stride4.do_stream_1 % 16 == 0 and operands.stride3.do_stream_1 % 16 == 0"
-                        " and operands.stride2.do_stream_1 % 16 == 0 and E % 16 == 0"
-                        " or stream.head_multiple_stream_1 > 1) else 1"
-                    ),
-                ),
-                (
-                    "estimate.part9_stream_1",
-                    (
-                        "fitted.stream_program + float(tile.i_1) *"
-                        " (float(main_tile(D, 16) * estimate.part7_stream_1 + rest_tile(D, 16) *"
-                        " estimate.part7_stream_1 + main_tile(E, 16) * estimate.part8_stream_1 + rest_tile(E, 16) *"
-                        " estimate.part8_stream_1) * fitted.stream_narrow + 0.0 + float(stream.width_stream_1) *"
-                        " fitted.stream_store) / rate.lanes + 0.0 * fitted.stream_search"
-                    ),
-                ),
-                ("estimate.part10_stream_1", "tiles(B, 1) * tiles(G, 1)"),
-                (
-                    "estimate.part11_stream_1",
-                    "max(estimate.part10_stream_1 * tiles(stream.rows_stream_1, tile.i_1), 1) * split.j_1",
-                ),
-                ("estimate.part12_stream_1", "min(tile.i_1, stream.rows_stream_1) // max(R, 1)"),
-                (
-                    "estimate.part13_stream_1",
-                    "estimate.part12_stream_1 if stream.most_seen_stream_1 < stream.columns_stream_1 else 0",
-                ),
-                (
-                    "estimate.part14_stream_1",
-                    (
-                        "cdiv(min(stream.most_seen_stream_1 + estimate.part13_stream_1, stream.columns_stream_1),"
-                        " tile.j_1)"
-                    ),
-                ),
-                (
-                    "estimate.part15_stream_1",
-                    (
-                        "max(min((float(stream.mean_seen_stream_1) +"
-                        " float(max(estimate.part12_stream_1, tile.j_1) + estimate.part13_stream_1) / 2.0) /"
-                        " float(tile.j_1), float(estimate.part14_stream_1)) / float(split.j_1), 1.0)"
-                        " if stream.mean_seen_stream_1 + 64 < stream.most_seen_stream_1"
-                        " else float(cdiv(estimate.part14_stream_1, split.j_1))"
-                    ),
-                ),
-                (
-                    "estimate.part16_stream_1",
-                    (
-                        "max(((max(float(estimate.part11_stream_1) / float(gpu.sms), 1.0)"
-                        " if stream.mean_seen_stream_1 + 64 < stream.most_seen_stream_1"
-                        " else float(cdiv(estimate.part11_stream_1, gpu.sms))) +"
-                        " (fitted.stream_imbalance if stream.mean_seen_stream_1 + 64 < stream.most_seen_stream_1"
-                        " else 0.0)) * estimate.part15_stream_1, float(cdiv(estimate.part14_stream_1, split.j_1)))"
-                    ),
-                ),
-                ("estimate.part17_stream_1", "gpu.capability >= 90 and tile.i_1 >= 64 and config.warps_1 >= 4"),
-                (
-                    "estimate.part18_stream_1",
-                    (
-                        "float(2 * tile.i_1 * (max(tile.j_1, 32 + tile.j_1 // 2) *"
-                        " (main_tile(D, 16) + rest_tile(D, 16) + main_tile(E, 16) + rest_tile(E, 16)) + tile.j_1 *"
-                        " max(next_power_of_2(D), 16))) / rate.mma *"
-                        " (fitted.stream_wgmma if estimate.part17_stream_1 else fitted.stream_mma_sync)"
-                    ),
-                ),
-                (
-                    "estimate.part19_stream_1",
-                    (
-                        "2 * min(D, main_tile(D, 16)) + 2 * min(D, rest_tile(D, 16)) + 2 * min(E, main_tile(E, 16)) +"
-                        " 2 * min(E, rest_tile(E, 16))"
-                    ),
-                ),
-                (
-                    "estimate.part20_stream_1",
-                    (
-                        "(float(tile.i_1 * tile.j_1) * (float(1 +"
-                        " (36 + (17 if given.seed else 0) + (7 if given.slope else 1) if given.cap"
-                        " else 14 + (17 if given.seed else 0) +"
-                        " (6 + (20 if given.cap else 1) if given.slope else 20 if given.cap else 1))) *"
-                        " fitted.stream_score + float(3 + (1 if given.window else 0) + 1) * fitted.stream_mask *"
-                        " min((2.0 if stream.most_seen_stream_1 < stream.columns_stream_1 else 1.0) /"
-                        " estimate.part15_stream_1, 1.0) + 1.0 + 0.0 * fitted.stream_softmax) +"
-                        " float(tile.i_1 * stream.width_stream_1) + float(config.warps_1 * gpu.warp_size) *"
-                        " (fitted.stream_step + fitted.stream_prologue / estimate.part15_stream_1) +"
-                        " (0.0 if config.loads_1 == 'tma'"
-                        " else float(tile.j_1 * estimate.part19_stream_1) * fitted.stream_pointers)) / rate.lanes"
-                    ),
-                ),
-                (
-                    "estimate.part21_stream_1",
-                    (
-                        "0 if operands.aligned.k_stream_1 and operands.stride1.k_stream_1 == 1"
-                        " and (operands.stride4.k_stream_1 % 16 == 0 and operands.stride3.k_stream_1 % 16 == 0"
-                        " and operands.stride2.k_stream_1 % 16 == 0 and D % 16 == 0"
-                        " or stream.head_multiple_stream_1 > 1) else 1"
-                    ),
-                ),
-                (
-                    "estimate.part22_stream_1",
-                    (
-                        "0 if operands.aligned.v_stream_1 and operands.stride1.v_stream_1 == 1"
-                        " and (operands.stride4.v_stream_1 % 16 == 0 and operands.stride3.v_stream_1 % 16 == 0"
-                        " and operands.stride2.v_stream_1 % 16 == 0 and E % 16 == 0"
-                        " or stream.head_multiple_stream_1 > 1) else 1"
-                    ),
-                ),
-                (
-                    "estimate.part23_stream_1",
-                    (
-                        "main_tile(D, 16) * estimate.part21_stream_1 + rest_tile(D, 16) * estimate.part21_stream_1 +"
-                        " main_tile(E, 16) * estimate.part22_stream_1 + rest_tile(E, 16) * estimate.part22_stream_1"
-                    ),
-                ),
-                (
-                    "estimate.part24_stream_1",
-                    "estimate.part23_stream_1 + -(estimate.part23_stream_1 if config.loads_1 == 'tma' else 0)",
-                ),
-                (
-                    "estimate.part25_stream_1",
-                    (
-                        "float(tile.j_1) * (float(estimate.part24_stream_1) * fitted.stream_narrow + float(tile.i_1) *"
-                        " 0.0) / rate.lanes"
-                    ),
-                ),
-                ("estimate.part26_stream_1", "max(16 * config.warps_1 // tile.i_1, 1)"),
-                (
-                    "estimate.part27_stream_1",
-                    (
-                        "float((tile.i_1 * ((stream.width_stream_1 + tile.j_1 + tile.j_1 // 2) *"
-                        " (estimate.part26_stream_1 if estimate.part17_stream_1 else 1) +"
-                        " (0 if estimate.part17_stream_1 else"
-                        " min(stream.query_bytes_stream_1 * estimate.part26_stream_1 // 4, 96 * config.warps_1 *"
-                        " gpu.warp_size // tile.i_1))) + tile.j_1 *"
-                        " (2 * estimate.part24_stream_1 +"
-                        " (0 if config.loads_1 == 'tma' else stream.staged_bytes_stream_1 // 8))) //"
-                        " (config.warps_1 * gpu.warp_size) + (66 if estimate.part17_stream_1 else 48))"
-                    ),
-                ),
-                (
-                    "estimate.part28_stream_1",
-                    "min(float(config.registers_1), rate.registers // float(config.warps_1 * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part29_stream_1",
-                    (
-                        "max(estimate.part27_stream_1 - (estimate.part28_stream_1 +"
-                        " (32.0 if config.registers_1 <= 168 else 0.0)), 0.0) * float(config.warps_1 * gpu.warp_size)"
-                        " * fitted.stream_spill / rate.lanes"
-                    ),
-                ),
-                (
-                    "estimate.part30_stream_1",
-                    (
-                        "max(min(min(float((gpu.shared_bytes + 1024) //"
-                        " (tile.i_1 * stream.query_bytes_stream_1 + tile.j_1 *"
-                        " (max(config.stages_1 - 1, 1) + (1 if estimate.part17_stream_1 else 0)) *"
-                        " stream.staged_bytes_stream_1 + 1024)), rate.registers // 4.0 //"
-                        " (float(gpu.warp_size) * min(estimate.part27_stream_1, estimate.part28_stream_1)) * 4.0 //"
-                        " float(config.warps_1)), rate.threads // float(config.warps_1 * gpu.warp_size)), 1.0)"
-                    ),
-                ),
-                (
-                    "estimate.part31_stream_1",
-                    (
-                        "max(float(estimate.part11_stream_1) / (estimate.part30_stream_1 * float(gpu.sms)), 1.0)"
-                        " if stream.mean_seen_stream_1 + 64 < stream.most_seen_stream_1"
-                        " else cdiv(float(estimate.part11_stream_1), estimate.part30_stream_1 * float(gpu.sms))"
-                    ),
-                ),
-                (
-                    "estimate.part32_stream_1",
-                    (
-                        "float(tile.j_1 * estimate.part19_stream_1) * fitted.stream_l2 * float(gpu.sms) * rate.clock /"
-                        " rate.l2"
-                    ),
-                ),
-                (
-                    "estimate.part33_stream_1",
-                    (
-                        "overlapped((0.0 + estimate.part18_stream_1 + estimate.part20_stream_1 +"
-                        " estimate.part25_stream_1 + 0.0 * fitted.stream_computed / rate.lanes +"
-                        " estimate.part29_stream_1) * 4.0 / float(min(config.warps_1, 4)) * fitted.stream_alone +"
-                        " fitted.stream_step_latency, fitted.stream_load_latency * 1.0 /"
-                        " float(1 if estimate.part24_stream_1 > 0 else max(config.stages_1 - 1, 1)) +"
-                        " estimate.part32_stream_1) + 0.0"
-                    ),
-                ),
-                (
-                    "estimate.part34_stream_1",
-                    (
-                        "float(estimate.part10_stream_1 *"
-                        " (stream.rows_stream_1 * (estimate.part19_stream_1 + stream.width_stream_1 *"
-                        " (4 * split.j_1 if split.j_1 > 1 else 2)) +"
-                        " min(stream.most_seen_stream_1 + stream.rows_stream_1, stream.columns_stream_1) *"
-                        " estimate.part19_stream_1)) / rate.memory"
-                    ),
-                ),
-                ("estimate.part35_stream_1", "8 if split.j_1 <= 8 else 32 if split.j_1 <= 32 else 128"),
-                ("estimate.part36_stream_1", "fit(D, min(config.merge_1, 16384 // estimate.part35_stream_1))"),
-                ("estimate.part37_stream_1", "fit(8, estimate.part35_stream_1 * estimate.part36_stream_1 // 1024)"),
-                (
-                    "estimate.part38_stream_1",
-                    "float(min(estimate.part2_stream_1 * D * split.j_1, split.j_1 * B * I * G * R * D) * 4)",
-                ),
-                (
-                    "estimate.part39_stream_1",
-                    "tiles(B, 1) * tiles(I, 1) * tiles(G * R, 1) * tiles(D, estimate.part36_stream_1)",
-                ),
-                ("estimate.part40_stream_1", "float(max(D, 1)) / float(cdiv(max(D, 1), estimate.part36_stream_1))"),
-                ("estimate.part41_stream_1", "float(max(G * R, 1))"),
-                ("estimate.part42_stream_1", "float(max(I, 1)) / float(max(I, 1))"),
-                (
-                    "estimate.part43_stream_1",
-                    (
-                        "1.0 * estimate.part40_stream_1 * (estimate.part41_stream_1 / estimate.part41_stream_1) *"
-                        " estimate.part42_stream_1"
-                    ),
-                ),
-                ("estimate.part44_stream_1", "estimate.part43_stream_1 * float(max(split.j_1, 1)) * 4.0"),
-                (
-                    "estimate.part45_stream_1",
-                    (
-                        "gcd(16, stride4.partial_sum_stream_1, stride3.partial_sum_stream_1,"
-                        " stride2.partial_sum_stream_1, stride1.partial_sum_stream_1, split.j_1)"
-                    ),
-                ),
-                (
-                    "estimate.part46_stream_1",
-                    (
-                        "gcd(16, stride5.partial_sum_stream_1, stride4.partial_sum_stream_1,"
-                        " stride2.partial_sum_stream_1, stride1.partial_sum_stream_1, I)"
-                    ),
-                ),
-                (
-                    "estimate.part47_stream_1",
-                    (
-                        "gcd(16, stride5.partial_sum_stream_1, stride4.partial_sum_stream_1,"
-                        " stride3.partial_sum_stream_1, stride1.partial_sum_stream_1, G * R)"
-                    ),
-                ),
-                (
-                    "estimate.part48_stream_1",
-                    (
-                        "gcd(16, stride5.partial_sum_stream_1, stride4.partial_sum_stream_1,"
-                        " stride3.partial_sum_stream_1, stride2.partial_sum_stream_1, D)"
-                    ),
-                ),
-                (
-                    "estimate.part49_stream_1",
-                    (
-                        "max(min(min(1 if estimate.part45_stream_1 < 16 else estimate.part45_stream_1, 16, 4)"
-                        " if stride5.partial_sum_stream_1 == 1 else 1, estimate.part35_stream_1),"
-                        " min(min(1 if estimate.part46_stream_1 < 16 else estimate.part46_stream_1, 16, 4)"
-                        " if stride3.partial_sum_stream_1 == 1 else 1, 1),"
-                        " min(min(1 if estimate.part47_stream_1 < 16 else estimate.part47_stream_1, 16, 4)"
-                        " if stride2.partial_sum_stream_1 == 1 else 1, 1),"
-                        " min(min(1 if estimate.part48_stream_1 < 16 else estimate.part48_stream_1, 16, 4)"
-                        " if stride1.partial_sum_stream_1 == 1 else 1, estimate.part36_stream_1))"
-                    ),
-                ),
-                (
-                    "estimate.part50_stream_1",
-                    (
-                        "max(min(estimate.part49_stream_1, estimate.part35_stream_1 * estimate.part36_stream_1 //"
-                        " (estimate.part37_stream_1 * gpu.warp_size)), 1)"
-                    ),
-                ),
-                (
-                    "estimate.part51_stream_1",
-                    (
-                        "cdiv(estimate.part37_stream_1 * gpu.warp_size * estimate.part50_stream_1,"
-                        " estimate.part36_stream_1)"
-                    ),
-                ),
-                (
-                    "estimate.part52_stream_1",
-                    (
-                        "cdiv(estimate.part36_stream_1, min(estimate.part37_stream_1 * gpu.warp_size,"
-                        " cdiv(estimate.part36_stream_1, estimate.part50_stream_1))) *"
-                        " cdiv(1, min(1, estimate.part51_stream_1)) * cdiv(1, min(1, estimate.part51_stream_1))"
-                    ),
-                ),
-                (
-                    "estimate.part53_stream_1",
-                    (
-                        "estimate.part52_stream_1 * cdiv(estimate.part35_stream_1,"
-                        " min(estimate.part35_stream_1, estimate.part51_stream_1))"
-                    ),
-                ),
-                (
-                    "estimate.part54_stream_1",
-                    (
-                        "16.0 + (0.0 + (1.0 if estimate.part49_stream_1 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part53_stream_1) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part53_stream_1, estimate.part52_stream_1))) + 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part55_stream_1",
-                    (
-                        "min(min(estimate.part54_stream_1, 255.0), rate.registers /"
-                        " float(estimate.part37_stream_1 * gpu.warp_size))"
-                    ),
-                ),
-                (
-                    "estimate.part56_stream_1",
-                    (
-                        "(0.0 + 1.0 * (0.0 + estimate.part44_stream_1 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.j_1, 1))"
-                        " if stride5.partial_sum_stream_1 == 1 else 1.0), estimate.part42_stream_1"
-                        " if stride3.partial_sum_stream_1 == 1 else 1.0), estimate.part41_stream_1 /"
-                        " estimate.part41_stream_1 * (estimate.part42_stream_1"
-                        " if estimate.part41_stream_1 / estimate.part41_stream_1 >="
-                        " float(stride3.partial_sum_stream_1) else 1.0) if stride2.partial_sum_stream_1 == 1"
-                        " else 1.0), estimate.part40_stream_1 *"
-                        " (estimate.part41_stream_1 / estimate.part41_stream_1"
-                        " if estimate.part40_stream_1 >= float(stride2.partial_sum_stream_1) else 1.0)"
-                        " if stride1.partial_sum_stream_1 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
-                        " (estimate.part43_stream_1 * 2.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part42_stream_1"
-                        " if stride3.dq == 1 else 1.0), estimate.part41_stream_1 / estimate.part41_stream_1 *"
-                        " (estimate.part42_stream_1 if estimate.part41_stream_1 / estimate.part41_stream_1 >="
-                        " float(stride3.dq) else 1.0) if stride2.dq == 1 else 1.0), estimate.part40_stream_1 *"
-                        " (estimate.part41_stream_1 / estimate.part41_stream_1"
-                        " if estimate.part40_stream_1 >= float(stride2.dq) else 1.0) if stride1.dq == 1 else 1.0) *"
-                        " 2.0)) if want_dq else 0.0)) + fitted.nest_spill_bytes *"
-                        " ((estimate.part54_stream_1 - estimate.part55_stream_1) *"
-                        " float(estimate.part37_stream_1 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                (
-                    "estimate.part57_stream_1",
-                    "float(cdiv(estimate.part39_stream_1, gpu.sms)) * estimate.part56_stream_1 / rate.clock",
-                ),
-                (
-                    "estimate.part58_stream_1",
-                    (
-                        "gcd(16, stride4.dq if want_dq else 0, stride2.dq if want_dq else 0, stride1.dq"
-                        " if want_dq else 0, I)"
-                    ),
-                ),
-                (
-                    "estimate.part59_stream_1",
-                    (
-                        "gcd(16, stride4.dq if want_dq else 0, stride3.dq if want_dq else 0, stride1.dq"
-                        " if want_dq else 0, G * R)"
-                    ),
-                ),
-                (
-                    "estimate.part60_stream_1",
-                    (
-                        "gcd(16, stride4.dq if want_dq else 0, stride3.dq if want_dq else 0, stride2.dq"
-                        " if want_dq else 0, D)"
-                    ),
-                ),
-                (
-                    "estimate.part61_stream_1",
-                    (
-                        "max(min(min(1 if estimate.part58_stream_1 < 16 else estimate.part58_stream_1, 16, 8)"
-                        " if stride3.dq == 1 else 1, 1), min(min(1 if estimate.part59_stream_1 < 16"
-                        " else estimate.part59_stream_1, 16, 8) if stride2.dq == 1 else 1, 1),"
-                        " min(min(1 if estimate.part60_stream_1 < 16 else estimate.part60_stream_1, 16, 8)"
-                        " if stride1.dq == 1 else 1, estimate.part36_stream_1))"
-                    ),
-                ),
-                (
-                    "estimate.part62_stream_1",
-                    (
-                        "min(estimate.part35_stream_1, cdiv(gpu.warp_size * estimate.part50_stream_1,"
-                        " estimate.part36_stream_1))"
-                    ),
-                ),
-                (
-                    "estimate.part63_stream_1",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part52_stream_1 + estimate.part53_stream_1 * 3) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part53_stream_1, estimate.part49_stream_1))"
-                        " / 1.0 + ((fitted.nest_access * float(cdiv(estimate.part52_stream_1,"
-                        " estimate.part61_stream_1)) + (0.0"
-                        " if min(estimate.part61_stream_1,"
-                        " cdiv(estimate.part36_stream_1, estimate.part37_stream_1 * gpu.warp_size)) =="
-                        " estimate.part50_stream_1 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part52_stream_1))) / 1.0 if want_dq else 0.0)) +"
-                        " (0.0 + float(estimate.part52_stream_1) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part62_stream_1)) +"
-                        " (fitted.nest_across_warps if min(estimate.part35_stream_1, estimate.part51_stream_1) >"
-                        " estimate.part62_stream_1 else 0.0)) * 1.0) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part64_stream_1",
-                    (
-                        "float(cdiv(estimate.part39_stream_1, gpu.sms) * estimate.part37_stream_1 * gpu.warp_size) *"
-                        " estimate.part63_stream_1 / rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part65_stream_1",
-                    (
-                        "max(float(cdiv(estimate.part39_stream_1, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part55_stream_1, rate.threads) /"
-                        " float(estimate.part37_stream_1 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part44_stream_1), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part66_stream_1", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part67_stream_1", "float(estimate.part39_stream_1) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.planner_copy_launch", "2500.0"),
-                ("fitted.planner_copy", "1.25"),
-                ("fitted.stream_launch", "710.0"),
-                ("fitted.stream_computed", "4.37"),
-                ("fitted.stream_tail", "0.83"),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.nest_warp_start", "4.06"),
-                ("fitted.nest_dram", "1.08"),
-                ("fitted.nest_l2_share", "0.305"),
-                ("fitted.nest_memory_latency", "169.0"),
-                ("fitted.nest_shuffle_latency", "9.58"),
-                ("fitted.nest_instruction_latency", "2.87"),
-                ("fitted.nest_queueing", "126.0"),
-                ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.stream_program", "1800.0"),
-                ("fitted.stream_narrow", "123.0"),
-                ("fitted.stream_store", "65.1"),
-                ("fitted.stream_search", "1030.0"),
-                ("fitted.stream_imbalance", "0.13"),
-                ("fitted.stream_wgmma", "1.35"),
-                ("fitted.stream_mma_sync", "4.79"),
-                ("fitted.stream_score", "0.421"),
-                ("fitted.stream_mask", "1.31"),
-                ("fitted.stream_softmax", "3.43"),
-                ("fitted.stream_step", "55.0"),
-                ("fitted.stream_prologue", "770.0"),
-                ("fitted.stream_pointers", "0.534"),
-                ("fitted.stream_spill", "14.1"),
-                ("fitted.stream_l2", "0.514"),
-                ("fitted.stream_alone", "0.523"),
-                ("fitted.stream_step_latency", "714.0"),
-                ("fitted.stream_load_latency", "1130.0"),
-                ("fitted.nest_scalar_registers", "1.6"),
-                ("fitted.nest_registers", "1.03"),
-                ("fitted.nest_load_run", "52.6"),
-                ("fitted.nest_store_run", "143.0"),
-                ("fitted.nest_spill_bytes", "5.32"),
-                ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_prologue", "40.1"),
-                ("fitted.nest_issue", "0.414"),
-                ("fitted.nest_access", "7.56"),
-                ("fitted.nest_conversion", "8.58"),
-                ("fitted.nest_converted", "1.04"),
-                ("fitted.nest_shuffle", "0.876"),
-                ("fitted.nest_across_warps", "25.9"),
-                ("fitted.nest_pipelined", "0.837"),
-                ("fitted.nest_dispatch", "1.96"),
-                (
-                    "launch.elements_looped_1",
-                    (
-                        "max(tile.i_looped_1 * tile.j_looped_1 * tile.h_looped_1 * tile.d_looped_1, tile.i_looped_1 *"
-                        " tile.j_looped_1 * tile.h_looped_1 * tile.e_looped_1)"
-                    ),
-                ),
-                ("estimate.part0_looped_1", "B * I * G * R"),
-                ("estimate.part1_looped_1", "float(estimate.part0_looped_1 * D * 2)"),
-                ("estimate.part2_looped_1", "float(min(B * G * R * D * J, B * J * G * D) * 2)"),
-                ("estimate.part3_looped_1", "gcd(16, stride2.slope if given.slope else 0, G * R)"),
-                (
-                    "estimate.part4_looped_1",
-                    (
-                        "min(min(1 if estimate.part3_looped_1 < 16 else estimate.part3_looped_1, 16, 4)"
-                        " if stride1.slope == 1 else 1, tile.h_looped_1)"
-                    ),
-                ),
-                ("estimate.part5_looped_1", "gcd(16, stride4.q, stride2.q, stride1.q, I)"),
-                (
-                    "estimate.part6_looped_1",
-                    (
-                        "gcd(16, D, E, stride4.q, stride3.q, stride2.q, stride4.k, stride3.k, stride2.k, stride4.do,"
-                        " stride3.do, stride2.do, stride4.v, stride3.v, stride2.v, stride4.dq if want_dq"
-                        " else 0, stride3.dq if want_dq else 0, stride2.dq if want_dq else 0)"
-                    ),
-                ),
-                ("estimate.part7_looped_1", "max(estimate.part6_looped_1 if estimate.part6_looped_1 < 16 else 1, 1)"),
-                ("estimate.part8_looped_1", "gcd(16, stride4.q, stride3.q, stride1.q, G * R)"),
-                ("estimate.part9_looped_1", "gcd(16, stride4.q, stride3.q, stride2.q, D)"),
-                (
-                    "estimate.part10_looped_1",
-                    (
-                        "max(min(min(estimate.part7_looped_1 if estimate.part5_looped_1 < 16"
-                        " else estimate.part5_looped_1, 16, 8) if stride3.q == 1 else 1, tile.i_looped_1),"
-                        " min(min(estimate.part7_looped_1 if estimate.part8_looped_1 < 16"
-                        " else estimate.part8_looped_1, 16, 8) if stride2.q == 1 else 1, tile.h_looped_1),"
-                        " min(min(estimate.part7_looped_1 if estimate.part9_looped_1 < 16"
-                        " else estimate.part9_looped_1, 16, 8) if stride1.q == 1 else 1, tile.d_looped_1))"
-                    ),
-                ),
-                (
-                    "estimate.part11_looped_1",
-                    (
-                        "max(min(estimate.part10_looped_1,"
-                        " max(tile.i_looped_1 * tile.j_looped_1 * tile.h_looped_1 * tile.d_looped_1, tile.i_looped_1 *"
-                        " tile.j_looped_1 * tile.h_looped_1 * tile.e_looped_1) //"
-                        " (config.warps_looped_1 * gpu.warp_size)), 1)"
-                    ),
-                ),
-                (
-                    "estimate.part12_looped_1",
-                    (
-                        "cdiv(tile.h_looped_1, min(tile.h_looped_1,"
-                        " cdiv(config.warps_looped_1 * gpu.warp_size * estimate.part11_looped_1, tile.d_looped_1)))"
-                    ),
-                ),
-                ("estimate.part13_looped_1", "gcd(16, stride3.lse, stride1.lse, G * R)"),
-                (
-                    "estimate.part14_looped_1",
-                    (
-                        "max(min(min(1 if estimate.part13_looped_1 < 16 else estimate.part13_looped_1, 16, 4)"
-                        " if stride2.lse == 1 else 1, tile.h_looped_1),"
-                        " min(min(1 if gcd(16, stride3.lse, stride2.lse, I) < 16"
-                        " else gcd(16, stride3.lse, stride2.lse, I), 16, 4) if stride1.lse == 1"
-                        " else 1, tile.i_looped_1))"
-                    ),
-                ),
-                (
-                    "estimate.part15_looped_1",
-                    (
-                        "cdiv(tile.i_looped_1, min(tile.i_looped_1,"
-                        " cdiv(config.warps_looped_1 * gpu.warp_size * estimate.part11_looped_1, tile.j_looped_1 *"
-                        " tile.h_looped_1 * tile.d_looped_1)))"
-                    ),
-                ),
-                ("estimate.part16_looped_1", "gcd(16, stride3.delta, stride2.delta, G * R)"),
-                (
-                    "estimate.part17_looped_1",
-                    (
-                        "max(min(min(1 if gcd(16, stride3.delta, stride1.delta, I) < 16"
-                        " else gcd(16, stride3.delta, stride1.delta, I), 16, 4) if stride2.delta == 1"
-                        " else 1, tile.i_looped_1), min(min(1 if estimate.part16_looped_1 < 16"
-                        " else estimate.part16_looped_1, 16, 4) if stride1.delta == 1 else 1, tile.h_looped_1))"
-                    ),
-                ),
-                (
-                    "estimate.part18_looped_1",
-                    "min(config.warps_looped_1 * gpu.warp_size, cdiv(tile.d_looped_1, estimate.part11_looped_1))",
-                ),
-                (
-                    "estimate.part19_looped_1",
-                    (
-                        "cdiv(tile.d_looped_1, estimate.part18_looped_1) * estimate.part12_looped_1 *"
-                        " estimate.part15_looped_1"
-                    ),
-                ),
-                ("estimate.part20_looped_1", "gcd(16, stride4.k, stride2.k, stride1.k, J)"),
-                ("estimate.part21_looped_1", "gcd(16, stride4.k, stride3.k, stride2.k, D)"),
-                (
-                    "estimate.part22_looped_1",
-                    (
-                        "max(min(min(estimate.part7_looped_1 if estimate.part20_looped_1 < 16"
-                        " else estimate.part20_looped_1, 16, 8) if stride3.k == 1 else 1, tile.j_looped_1),"
-                        " min(min(estimate.part7_looped_1 if estimate.part21_looped_1 < 16"
-                        " else estimate.part21_looped_1, 16, 8) if stride1.k == 1 else 1, tile.d_looped_1))"
-                    ),
-                ),
-                (
-                    "estimate.part23_looped_1",
-                    (
-                        "min(tile.j_looped_1, cdiv(config.warps_looped_1 * gpu.warp_size * estimate.part11_looped_1,"
-                        " tile.h_looped_1 * tile.d_looped_1))"
-                    ),
-                ),
-                (
-                    "estimate.part24_looped_1",
-                    (
-                        "cdiv(tile.d_looped_1, estimate.part18_looped_1) * estimate.part12_looped_1 *"
-                        " cdiv(tile.j_looped_1, estimate.part23_looped_1)"
-                    ),
-                ),
-                (
-                    "estimate.part25_looped_1",
-                    (
-                        "(0.5 if estimate.part22_looped_1 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part24_looped_1)"
-                    ),
-                ),
-                ("estimate.part26_looped_1", "gcd(16, stride4.do, stride2.do, stride1.do, I)"),
-                ("estimate.part27_looped_1", "gcd(16, stride4.do, stride3.do, stride1.do, G * R)"),
-                ("estimate.part28_looped_1", "gcd(16, stride4.do, stride3.do, stride2.do, E)"),
-                (
-                    "estimate.part29_looped_1",
-                    (
-                        "max(min(min(estimate.part7_looped_1 if estimate.part26_looped_1 < 16"
-                        " else estimate.part26_looped_1, 16, 8) if stride3.do == 1 else 1, tile.i_looped_1),"
-                        " min(min(estimate.part7_looped_1 if estimate.part27_looped_1 < 16"
-                        " else estimate.part27_looped_1, 16, 8) if stride2.do == 1 else 1, tile.h_looped_1),"
-                        " min(min(estimate.part7_looped_1 if estimate.part28_looped_1 < 16"
-                        " else estimate.part28_looped_1, 16, 8) if stride1.do == 1 else 1, tile.e_looped_1))"
-                    ),
-                ),
-                (
-                    "estimate.part30_looped_1",
-                    "min(config.warps_looped_1 * gpu.warp_size, cdiv(tile.e_looped_1, estimate.part11_looped_1))",
-                ),
-                (
-                    "estimate.part31_looped_1",
-                    (
-                        "cdiv(tile.e_looped_1, estimate.part30_looped_1) * estimate.part12_looped_1 *"
-                        " estimate.part15_looped_1"
-                    ),
-                ),
-                ("estimate.part32_looped_1", "gcd(16, stride4.v, stride2.v, stride1.v, J)"),
-                ("estimate.part33_looped_1", "gcd(16, stride4.v, stride3.v, stride2.v, E)"),
-                (
-                    "estimate.part34_looped_1",
-                    (
-                        "max(min(min(estimate.part7_looped_1 if estimate.part32_looped_1 < 16"
-                        " else estimate.part32_looped_1, 16, 8) if stride3.v == 1 else 1, tile.j_looped_1),"
-                        " min(min(estimate.part7_looped_1 if estimate.part33_looped_1 < 16"
-                        " else estimate.part33_looped_1, 16, 8) if stride1.v == 1 else 1, tile.e_looped_1))"
-                    ),
-                ),
-                (
-                    "estimate.part35_looped_1",
-                    (
-                        "cdiv(tile.e_looped_1, estimate.part30_looped_1) * estimate.part12_looped_1 *"
-                        " cdiv(tile.j_looped_1, estimate.part23_looped_1)"
-                    ),
-                ),
-                (
-                    "estimate.part36_looped_1",
-                    (
-                        "16.0 + (0.0 + ((1.0 if estimate.part4_looped_1 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part12_looped_1) if given.slope else 0.0) +"
-                        " (1.0 if estimate.part14_looped_1 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part12_looped_1 * estimate.part15_looped_1) +"
-                        " (fitted.nest_scalar_registers * 1.0 if given.seed else 0.0) +"
-                        " (1.0 if estimate.part17_looped_1 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part12_looped_1 * estimate.part15_looped_1) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part12_looped_1, estimate.part12_looped_1 * estimate.part15_looped_1, 1,"
-                        " estimate.part19_looped_1))) + max(max(0.0 +"
-                        " (0.5 if estimate.part10_looped_1 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part19_looped_1) + estimate.part25_looped_1 +"
-                        " float(estimate.part24_looped_1 * estimate.part15_looped_1) + fitted.nest_registers *"
-                        " float(max(estimate.part19_looped_1, estimate.part24_looped_1)), 0.0 +"
-                        " (0.5 if estimate.part29_looped_1 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part31_looped_1) +"
-                        " (0.5 if estimate.part34_looped_1 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part35_looped_1) + float(estimate.part35_looped_1 * estimate.part15_looped_1)"
-                        " + fitted.nest_registers * float(max(estimate.part31_looped_1, estimate.part35_looped_1))),"
-                        " 0.0 + estimate.part25_looped_1 + float(estimate.part24_looped_1 * estimate.part15_looped_1)"
-                        " + fitted.nest_registers * float(estimate.part24_looped_1))"
-                    ),
-                ),
-                (
-                    "estimate.part37_looped_1",
-                    (
-                        "min(min(estimate.part36_looped_1, 255.0), rate.registers /"
-                        " float(config.warps_looped_1 * gpu.warp_size))"
-                    ),
-                ),
-                ("estimate.part38_looped_1", "config.stages_looped_1 if estimate.part11_looped_1 > 1 else 1"),
-                ("estimate.part39_looped_1", "float(max(D, 1)) / float(cdiv(max(D, 1), tile.d_looped_1))"),
-                ("estimate.part40_looped_1", "float(max(G * R, 1)) / float(cdiv(max(G * R, 1), tile.h_looped_1))"),
-                ("estimate.part41_looped_1", "float(max(I, 1)) / float(cdiv(max(I, 1), tile.i_looped_1))"),
-                (
-                    "estimate.part42_looped_1",
-                    "1.0 * estimate.part39_looped_1 * estimate.part40_looped_1 * estimate.part41_looped_1 * 2.0",
-                ),
-                ("estimate.part43_looped_1", "float(max(J, 1)) / float(cdiv(max(J, 1), tile.j_looped_1))"),
-                (
-                    "estimate.part44_looped_1",
-                    "1.0 * estimate.part39_looped_1 * estimate.part40_looped_1 * estimate.part43_looped_1 * 2.0",
-                ),
-                ("estimate.part45_looped_1", "float(max(E, 1)) / float(cdiv(max(E, 1), tile.e_looped_1))"),
-                (
-                    "estimate.part46_looped_1",
-                    "1.0 * estimate.part45_looped_1 * estimate.part40_looped_1 * estimate.part41_looped_1 * 2.0",
-                ),
-                (
-                    "estimate.part47_looped_1",
-                    "1.0 * estimate.part45_looped_1 * estimate.part40_looped_1 * estimate.part43_looped_1 * 2.0",
-                ),
-                ("estimate.part48_looped_1", "1.0 * estimate.part40_looped_1 * estimate.part41_looped_1 * 4.0"),
-                (
-                    "estimate.part49_looped_1",
-                    (
-                        "max(min(min(min(rate.registers / estimate.part37_looped_1, rate.threads) /"
-                        " float(config.warps_looped_1 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(max(max(float(estimate.part38_looped_1 - 1) *"
-                        " (0.0 + estimate.part42_looped_1 + estimate.part44_looped_1),"
-                        " float(estimate.part38_looped_1 - 1) *"
-                        " (0.0 + estimate.part46_looped_1 + estimate.part47_looped_1)), 0.0 *"
-                        " (0.0 + estimate.part44_looped_1)), 0.0 *"
-                        " (0.0 + (1.0 * estimate.part40_looped_1 * 4.0 if given.slope else 0.0) +"
-                        " estimate.part48_looped_1 + (8.0 if given.seed else 0.0) + estimate.part48_looped_1)), 1.0)),"
-                        " 32.0), 1.0)"
-                    ),
-                ),
-                (
-                    "estimate.part50_looped_1",
-                    (
-                        "tiles(B, 1) * tiles(I, tile.i_looped_1) * tiles(G * R, tile.h_looped_1) *"
-                        " tiles(D, tile.d_looped_1)"
-                    ),
-                ),
-                ("estimate.part51_looped_1", "float(estimate.part0_looped_1 * E * 2)"),
-                ("estimate.part52_looped_1", "float(min(B * G * R * J * E, B * J * G * E) * 2)"),
-                ("estimate.part53_looped_1", "float(B * G * R * 4)"),
-                ("estimate.part54_looped_1", "float(min(estimate.part0_looped_1, B * G * R * I) * 4)"),
-                ("estimate.part55_looped_1", "cdiv(J, tile.j_looped_1) * cdiv(D, tile.d_looped_1)"),
-                (
-                    "estimate.part56_looped_1",
-                    (
-                        "estimate.part44_looped_1 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part43_looped_1 if stride3.k == 1 else 1.0), estimate.part39_looped_1"
-                        " if stride1.k == 1 else 1.0) * 2.0)) *"
-                        " (fitted.nest_l1_hit if estimate.part2_looped_1 <= float(gpu.shared_bytes // 2) else 1.0) /"
-                        " 1.0"
-                    ),
-                ),
-                ("estimate.part57_looped_1", "cdiv(J, tile.j_looped_1) * cdiv(E, tile.e_looped_1)"),
-                (
-                    "estimate.part58_looped_1",
-                    (
-                        "(0.0 + float(estimate.part55_looped_1) *"
-                        " (0.0 + estimate.part42_looped_1 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part41_looped_1"
-                        " if stride3.q == 1 else 1.0), estimate.part40_looped_1 *"
-                        " (estimate.part41_looped_1 if estimate.part40_looped_1 >= float(stride3.q) else 1.0)"
-                        " if stride2.q == 1 else 1.0), estimate.part39_looped_1 *"
-                        " (estimate.part40_looped_1 if estimate.part39_looped_1 >= float(stride2.q) else 1.0)"
-                        " if stride1.q == 1 else 1.0) * 2.0)) * 1.0 / 1.0 + estimate.part56_looped_1) +"
-                        " float(estimate.part57_looped_1) *"
-                        " (0.0 + estimate.part46_looped_1 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part41_looped_1"
-                        " if stride3.do == 1 else 1.0), estimate.part40_looped_1 *"
-                        " (estimate.part41_looped_1 if estimate.part40_looped_1 >= float(stride3.do) else 1.0)"
-                        " if stride2.do == 1 else 1.0), estimate.part45_looped_1 *"
-                        " (estimate.part40_looped_1 if estimate.part45_looped_1 >= float(stride2.do) else 1.0)"
-                        " if stride1.do == 1 else 1.0) * 2.0)) *"
-                        " (fitted.nest_l1_hit if estimate.part51_looped_1 <= float(gpu.shared_bytes // 2) else 1.0) /"
-                        " 1.0 + estimate.part47_looped_1 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part43_looped_1 if stride3.v == 1"
-                        " else 1.0), estimate.part45_looped_1 if stride1.v == 1 else 1.0) * 2.0)) *"
-                        " (fitted.nest_l1_hit if estimate.part52_looped_1 <= float(gpu.shared_bytes // 2) else 1.0) /"
-                        " 1.0) + float(cdiv(J, tile.j_looped_1)) * (0.0 + estimate.part56_looped_1) + 1.0 *"
-                        " (0.0 + (1.0 * estimate.part40_looped_1 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part40_looped_1 if stride1.slope == 1"
-                        " else 1.0) * 4.0)) if given.slope else 0.0) *"
-                        " (fitted.nest_l1_hit if estimate.part53_looped_1 <= float(gpu.shared_bytes // 2) else 1.0) /"
-                        " 1.0 + estimate.part48_looped_1 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part40_looped_1"
-                        " if stride2.lse == 1 else 1.0), estimate.part41_looped_1 *"
-                        " (estimate.part40_looped_1 if estimate.part41_looped_1 >= float(stride2.lse) else 1.0)"
-                        " if stride1.lse == 1 else 1.0) * 4.0)) *"
-                        " (fitted.nest_l1_hit if estimate.part54_looped_1 <= float(gpu.shared_bytes // 2) else 1.0) /"
-                        " 1.0 + (8.0 * (1.0 + fitted.nest_load_run / 8.0) if given.seed else 0.0) *"
-                        " (fitted.nest_l1_hit if float(8) <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
-                        " estimate.part48_looped_1 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part41_looped_1 if stride2.delta == 1 else 1.0),"
-                        " estimate.part40_looped_1 * (estimate.part41_looped_1"
-                        " if estimate.part40_looped_1 >= float(stride2.delta) else 1.0) if stride1.delta == 1"
-                        " else 1.0) * 4.0)) * (fitted.nest_l1_hit"
-                        " if float(estimate.part0_looped_1 * 4) <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
-                        " (estimate.part42_looped_1 * (1.0 + fitted.nest_store_run /"
-                        " (max(max(max(1.0, estimate.part41_looped_1 if stride3.dq == 1 else 1.0),"
-                        " estimate.part40_looped_1 * (estimate.part41_looped_1"
-                        " if estimate.part40_looped_1 >= float(stride3.dq) else 1.0) if stride2.dq == 1 else 1.0),"
-                        " estimate.part39_looped_1 * (estimate.part40_looped_1"
-                        " if estimate.part39_looped_1 >= float(stride2.dq) else 1.0) if stride1.dq == 1 else 1.0) *"
-                        " 2.0)) if want_dq else 0.0)) + fitted.nest_spill_bytes *"
-                        " ((estimate.part36_looped_1 - estimate.part37_looped_1) *"
-                        " float(config.warps_looped_1 * gpu.warp_size) *"
-                        " float(max(estimate.part55_looped_1, estimate.part57_looped_1, cdiv(J, tile.j_looped_1),"
-                        " 1)))) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                (
-                    "estimate.part59_looped_1",
-                    "float(cdiv(estimate.part50_looped_1, gpu.sms)) * estimate.part58_looped_1 / rate.clock",
-                ),
-                (
-                    "estimate.part60_looped_1",
-                    "estimate.part24_looped_1 * estimate.part15_looped_1 * (3 if want_dq else 0)",
-                ),
-                ("estimate.part61_looped_1", "estimate.part24_looped_1 * (1 if want_dq else 0)"),
-                (
-                    "estimate.part62_looped_1",
-                    (
-                        "(fitted.nest_access * float(cdiv(estimate.part24_looped_1, estimate.part22_looped_1)) +"
-                        " (0.0 if min(estimate.part22_looped_1,"
-                        " cdiv(tile.d_looped_1 * tile.h_looped_1 * tile.j_looped_1, config.warps_looped_1 *"
-                        " gpu.warp_size)) == estimate.part11_looped_1"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part24_looped_1))) / 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part63_looped_1",
-                    "fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part38_looped_1 > 1 else 0.0)",
-                ),
-                (
-                    "estimate.part64_looped_1",
-                    (
-                        "estimate.part12_looped_1 * cdiv(tile.j_looped_1, estimate.part23_looped_1) *"
-                        " estimate.part15_looped_1"
-                    ),
-                ),
-                (
-                    "estimate.part65_looped_1",
-                    "cdiv(tile.h_looped_1 * tile.i_looped_1, config.warps_looped_1 * gpu.warp_size)",
-                ),
-                (
-                    "estimate.part66_looped_1",
-                    (
-                        "fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part12_looped_1 * estimate.part15_looped_1)"
-                    ),
-                ),
-                (
-                    "estimate.part67_looped_1",
-                    (
-                        "gcd(16, stride4.dq if want_dq else 0, stride2.dq if want_dq else 0, stride1.dq"
-                        " if want_dq else 0, I)"
-                    ),
-                ),
-                (
-                    "estimate.part68_looped_1",
-                    (
-                        "gcd(16, stride4.dq if want_dq else 0, stride3.dq if want_dq else 0, stride1.dq"
-                        " if want_dq else 0, G * R)"
-                    ),
-                ),
-                (
-                    "estimate.part69_looped_1",
-                    (
-                        "gcd(16, stride4.dq if want_dq else 0, stride3.dq if want_dq else 0, stride2.dq"
-                        " if want_dq else 0, D)"
-                    ),
-                ),
-                (
-                    "estimate.part70_looped_1",
-                    (
-                        "max(min(min(estimate.part7_looped_1 if estimate.part67_looped_1 < 16"
-                        " else estimate.part67_looped_1, 16, 8) if stride3.dq == 1 else 1, tile.i_looped_1),"
-                        " min(min(estimate.part7_looped_1 if estimate.part68_looped_1 < 16"
-                        " else estimate.part68_looped_1, 16, 8) if stride2.dq == 1 else 1, tile.h_looped_1),"
-                        " min(min(estimate.part7_looped_1 if estimate.part69_looped_1 < 16"
-                        " else estimate.part69_looped_1, 16, 8) if stride1.dq == 1 else 1, tile.d_looped_1))"
-                    ),
-                ),
-                (
-                    "estimate.part71_looped_1",
-                    (
-                        "min(tile.j_looped_1, cdiv(gpu.warp_size * estimate.part11_looped_1, tile.h_looped_1 *"
-                        " tile.d_looped_1))"
-                    ),
-                ),
-                (
-                    "estimate.part72_looped_1",
-                    (
-                        "fitted.nest_prologue + (0.0 + float(estimate.part55_looped_1) *"
-                        " (fitted.nest_issue * float(estimate.part60_looped_1 + estimate.part19_looped_1 +"
-                        " estimate.part61_looped_1) + (0.0 + fitted.nest_access *"
-                        " float(cdiv(estimate.part19_looped_1, estimate.part10_looped_1)) / 1.0 +"
-                        " estimate.part62_looped_1) + 0.0 + estimate.part63_looped_1) +"
-                        " float(estimate.part57_looped_1) *"
-                        " (fitted.nest_issue * float(estimate.part35_looped_1 * estimate.part15_looped_1 *"
-                        " (3 if want_dq else 0) + estimate.part31_looped_1 + estimate.part35_looped_1 *"
-                        " (1 if want_dq else 0)) + (0.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part31_looped_1, estimate.part29_looped_1)) +"
-                        " (0.0 if min(estimate.part29_looped_1,"
-                        " cdiv(tile.e_looped_1 * tile.h_looped_1 * tile.i_looped_1, config.warps_looped_1 *"
-                        " gpu.warp_size)) == estimate.part11_looped_1"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part31_looped_1))) /"
-                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part35_looped_1, estimate.part34_looped_1))"
-                        " + (0.0 if min(estimate.part34_looped_1,"
-                        " cdiv(tile.e_looped_1 * tile.h_looped_1 * tile.j_looped_1, config.warps_looped_1 *"
-                        " gpu.warp_size)) == estimate.part11_looped_1"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part35_looped_1))) /"
-                        " 1.0) + 0.0 + estimate.part63_looped_1) + float(cdiv(J, tile.j_looped_1)) *"
-                        " (fitted.nest_issue * float(cdiv(tile.j_looped_1, estimate.part23_looped_1) *"
-                        " estimate.part15_looped_1 * 11 + estimate.part60_looped_1 + estimate.part64_looped_1 *"
-                        " ((19 if want_dq else 0) + (32 if want_dq and given.cap else 0) +"
-                        " (1 if want_dq and given.slope else 0) + 1 + (17 if want_dq and given.seed else 0)) +"
-                        " estimate.part61_looped_1) + (0.0 + estimate.part62_looped_1) +"
-                        " (0.0 + float(estimate.part64_looped_1) *"
-                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size,"
-                        " cdiv(tile.d_looped_1, estimate.part11_looped_1)))) +"
-                        " (fitted.nest_across_warps if estimate.part18_looped_1 >"
-                        " min(gpu.warp_size, cdiv(tile.d_looped_1, estimate.part11_looped_1)) else 0.0)) * 1.0 +"
-                        " float(estimate.part64_looped_1) *"
-                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size,"
-                        " cdiv(tile.e_looped_1, estimate.part11_looped_1)))) +"
-                        " (fitted.nest_across_warps if estimate.part30_looped_1 >"
-                        " min(gpu.warp_size, cdiv(tile.e_looped_1, estimate.part11_looped_1)) else 0.0)) * 1.0) +"
-                        " (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
-                        " (fitted.nest_issue * float(4 + (8 if want_dq else 0) + estimate.part15_looped_1 * 4 +"
-                        " estimate.part12_looped_1 * (1 + (20 if want_dq else 0)) + estimate.part19_looped_1 *"
-                        " (1 if want_dq else 0) + estimate.part12_looped_1 * estimate.part15_looped_1 * 4) +"
-                        " (0.0 + ((fitted.nest_access * float(cdiv(estimate.part12_looped_1, estimate.part4_looped_1))"
-                        " + (0.0 if min(estimate.part4_looped_1,"
-                        " cdiv(tile.h_looped_1, config.warps_looped_1 * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part12_looped_1))) /"
-                        " 1.0 if given.slope else 0.0) + (fitted.nest_access *"
-                        " float(cdiv(estimate.part12_looped_1 * estimate.part15_looped_1, estimate.part14_looped_1)) +"
-                        " (0.0 if min(estimate.part14_looped_1, estimate.part65_looped_1) == 0"
-                        " else estimate.part66_looped_1)) / 1.0 +"
-                        " (fitted.nest_access * 1.0 / 1.0 if given.seed else 0.0) +"
-                        " (fitted.nest_access * float(cdiv(estimate.part12_looped_1 * estimate.part15_looped_1,"
-                        " estimate.part17_looped_1)) + (0.0"
-                        " if min(estimate.part17_looped_1, estimate.part65_looped_1) == 0"
-                        " else estimate.part66_looped_1)) / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part19_looped_1, estimate.part70_looped_1)) +"
-                        " (0.0 if min(estimate.part70_looped_1,"
-                        " cdiv(tile.d_looped_1 * tile.h_looped_1 * tile.i_looped_1, config.warps_looped_1 *"
-                        " gpu.warp_size)) == estimate.part11_looped_1"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part19_looped_1))) /"
-                        " 1.0 if want_dq else 0.0)) + (0.0 + float(estimate.part19_looped_1) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part71_looped_1)) +"
-                        " (fitted.nest_across_warps if estimate.part23_looped_1 > estimate.part71_looped_1 else 0.0))"
-                        " * 1.0) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part73_looped_1",
-                    (
-                        "float(cdiv(estimate.part50_looped_1, gpu.sms) * config.warps_looped_1 * gpu.warp_size) *"
-                        " estimate.part72_looped_1 / rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part74_looped_1",
-                    "max(float(cdiv(estimate.part50_looped_1, gpu.sms)) / estimate.part49_looped_1, 1.0)",
-                ),
-                (
-                    "estimate.part75_looped_1",
-                    "1.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part38_looped_1 - 1)))",
-                ),
-                ("estimate.part76_looped_1", "1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0))"),
-                (
-                    "estimate.part77_looped_1",
-                    (
-                        "0.0 + float(estimate.part55_looped_1) * estimate.part75_looped_1 +"
-                        " float(estimate.part57_looped_1) * estimate.part75_looped_1 + float(cdiv(J, tile.j_looped_1))"
-                        " * estimate.part76_looped_1 + 1.0 * estimate.part76_looped_1"
-                    ),
-                ),
-                ("estimate.part78_looped_1", "float(estimate.part50_looped_1) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_l2_bypassed", "1.85"),
-                ("fitted.nest_l1_hit", "0.235"),
-                ("fitted.nest_step", "24.6"),
-                ("fitted.nest_staged", "21.1"),
-                ("stride5.partial_sum", "B * J * G * D if split.i_r > 1 else 0"),
-                ("stride4.partial_sum", "J * G * D if B > 1 else 0"),
-                ("stride3.partial_sum", "G * D if J > 1 else 0"),
-                ("stride2.partial_sum", "D if G > 1 else 0"),
-                ("stride1.partial_sum", "1 if D > 1 else 0"),
-                ("stride5.partial_sum_2", "B * J * G * E if split.i_r > 1 else 0"),
-                ("stride4.partial_sum_2", "J * G * E if B > 1 else 0"),
-                ("stride3.partial_sum_2", "G * E if J > 1 else 0"),
-                ("stride2.partial_sum_2", "E if G > 1 else 0"),
-                ("stride1.partial_sum_2", "1 if E > 1 else 0"),
-                ("aligned.k_aligned", "True"),
-                ("bytes.k_aligned", "2"),
-                ("stride4.k_aligned", "J * G * cdiv(D, 16) * 16 if B > 1 else 0"),
-                ("stride3.k_aligned", "G * cdiv(D, 16) * 16 if J > 1 else 0"),
-                ("stride2.k_aligned", "cdiv(D, 16) * 16 if G > 1 else 0"),
-                ("stride1.k_aligned", "1 if cdiv(D, 16) * 16 > 1 else 0"),
-                ("aligned.v_aligned", "True"),
-                ("bytes.v_aligned", "2"),
-                ("stride4.v_aligned", "J * G * cdiv(E, 16) * 16 if B > 1 else 0"),
-                ("stride3.v_aligned", "G * cdiv(E, 16) * 16 if J > 1 else 0"),
-                ("stride2.v_aligned", "cdiv(E, 16) * 16 if G > 1 else 0"),
-                ("stride1.v_aligned", "1 if cdiv(E, 16) * 16 > 1 else 0"),
-                ("aligned.q_aligned", "True"),
-                ("bytes.q_aligned", "2"),
-                ("stride4.q_aligned", "I * G * R * cdiv(D, 16) * 16 if B > 1 else 0"),
-                ("stride3.q_aligned", "G * R * cdiv(D, 16) * 16 if I > 1 else 0"),
-                ("stride2.q_aligned", "cdiv(D, 16) * 16 if G * R > 1 else 0"),
-                ("stride1.q_aligned", "1 if cdiv(D, 16) * 16 > 1 else 0"),
-                ("aligned.do_aligned", "True"),
-                ("bytes.do_aligned", "2"),
-                ("stride4.do_aligned", "I * G * R * cdiv(E, 16) * 16 if B > 1 else 0"),
-                ("stride3.do_aligned", "G * R * cdiv(E, 16) * 16 if I > 1 else 0"),
-                ("stride2.do_aligned", "cdiv(E, 16) * 16 if G * R > 1 else 0"),
-                ("stride1.do_aligned", "1 if cdiv(E, 16) * 16 > 1 else 0"),
-                (
-                    "operands.aligned.k",
-                    (
-                        "1 if config.operands == 'aligned'"
-                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else aligned.k"
-                    ),
-                ),
-                (
-                    "operands.span.k",
-                    (
-                        "B * J * G * cdiv(D, 16) * 16 if config.operands == 'aligned'"
-                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else span.k"
-                    ),
-                ),
-                (
-                    "operands.stride4.k",
-                    (
-                        "(J * G * cdiv(D, 16) * 16 if B > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride4.k"
-                    ),
-                ),
-                (
-                    "operands.stride3.k",
-                    (
-                        "(G * cdiv(D, 16) * 16 if J > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride3.k"
-                    ),
-                ),
-                (
-                    "operands.stride2.k",
-                    (
-                        "(cdiv(D, 16) * 16 if G > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride2.k"
-                    ),
-                ),
-                (
-                    "operands.stride1.k",
-                    (
-                        "(1 if cdiv(D, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride1.k"
-                    ),
-                ),
-                (
-                    "operands.aligned.v",
-                    (
-                        "1 if config.operands == 'aligned'"
-                        " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else aligned.v"
-                    ),
-                ),
-                (
-                    "operands.span.v",
-                    (
-                        "B * J * G * cdiv(E, 16) * 16 if config.operands == 'aligned'"
-                        " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else span.v"
-                    ),
-                ),
-                (
-                    "operands.stride4.v",
-                    (
-                        "(J * G * cdiv(E, 16) * 16 if B > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride4.v"
-                    ),
-                ),
-                (
-                    "operands.stride3.v",
-                    (
-                        "(G * cdiv(E, 16) * 16 if J > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride3.v"
-                    ),
-                ),
-                (
-                    "operands.stride2.v",
-                    (
-                        "(cdiv(E, 16) * 16 if G > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride2.v"
-                    ),
-                ),
-                (
-                    "operands.stride1.v",
-                    (
-                        "(1 if cdiv(E, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride1.v"
-                    ),
-                ),
-                (
-                    "operands.aligned.q",
-                    (
-                        "1 if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else aligned.q"
-                    ),
-                ),
-                (
-                    "operands.span.q",
-                    (
-                        "B * I * G * R * cdiv(D, 16) * 16 if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else span.q"
-                    ),
-                ),
-                (
-                    "operands.stride4.q",
-                    (
-                        "(I * G * R * cdiv(D, 16) * 16 if B > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride4.q"
-                    ),
-                ),
-                (
-                    "operands.stride3.q",
-                    (
-                        "(G * R * cdiv(D, 16) * 16 if I > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride3.q"
-                    ),
-                ),
-                (
-                    "operands.stride2.q",
-                    (
-                        "(cdiv(D, 16) * 16 if G * R > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride2.q"
-                    ),
-                ),
-                (
-                    "operands.stride1.q",
-                    (
-                        "(1 if cdiv(D, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride1.q"
-                    ),
-                ),
-                (
-                    "operands.aligned.do",
-                    (
-                        "1 if config.operands == 'aligned'"
-                        " and not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                        " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0) else aligned.do"
-                    ),
-                ),
-                (
-                    "operands.span.do",
-                    (
-                        "B * I * G * R * cdiv(E, 16) * 16 if config.operands == 'aligned'"
-                        " and not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                        " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0) else span.do"
-                    ),
-                ),
-                (
-                    "operands.stride4.do",
-                    (
-                        "(I * G * R * cdiv(E, 16) * 16 if B > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                        " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0) else stride4.do"
-                    ),
-                ),
-                (
-                    "operands.stride3.do",
-                    (
-                        "(G * R * cdiv(E, 16) * 16 if I > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                        " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0) else stride3.do"
-                    ),
-                ),
-                (
-                    "operands.stride2.do",
-                    (
-                        "(cdiv(E, 16) * 16 if G * R > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                        " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0) else stride2.do"
-                    ),
-                ),
-                (
-                    "operands.stride1.do",
-                    (
-                        "(1 if cdiv(E, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                        " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0) else stride1.do"
-                    ),
-                ),
-                ("stream.rows", "max(J, 1)"),
-                ("stream.columns", "max(I * R, 1)"),
-                (
-                    "stream.head_multiple",
-                    (
-                        "8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0"
-                        " and operands.stride4.k % 8 == 0 and operands.stride3.k % 8 == 0"
-                        " and operands.stride2.k % 8 == 0 and operands.stride4.q % 8 == 0"
-                        " and operands.stride3.q % 8 == 0 and operands.stride2.q % 8 == 0"
-                        " and operands.stride4.v % 8 == 0 and operands.stride3.v % 8 == 0"
-                        " and operands.stride2.v % 8 == 0 and operands.stride4.do % 8 == 0"
-                        " and operands.stride3.do % 8 == 0 and operands.stride2.do % 8 == 0 else 1"
-                    ),
-                ),
-                ("stream.width", "max(next_power_of_2(D), 16) + max(next_power_of_2(E), 16)"),
-                (
-                    "stream.query_bytes",
-                    "main_tile(D, 16) * 2 + rest_tile(D, 16) * 2 + main_tile(E, 16) * 2 + rest_tile(E, 16) * 2",
-                ),
-                (
-                    "stream.key_bytes",
-                    (
-                        "main_tile(D, 16) * 2 + rest_tile(D, 16) * 2 + main_tile(E, 16) * 2 + rest_tile(E, 16) * 2 +"
-                        " max(next_power_of_2(D), 16) * 2 + max(next_power_of_2(E), 16) * 2 -"
-                        " ((max(next_power_of_2(D), 16) * 2 if max(next_power_of_2(D), 16) == main_tile(D, 16)"
-                        " and D == min(D, main_tile(D, 16)) else 0) +"
-                        " (max(next_power_of_2(E), 16) * 2 if max(next_power_of_2(E), 16) == main_tile(E, 16)"
-                        " and E == min(E, main_tile(E, 16)) else 0))"
-                    ),
-                ),
-                ("stream.staged_bytes", "stream.key_bytes"),
-                ("stream.works", "tiles(J, tile.j) * tiles(B, 1) * tiles(G, 1) * split.i_r"),
-                (
-                    "stream.redo_launch",
-                    (
-                        "(causal or given.window or given.ahead) and J > 1 and (causal or given.ahead)"
-                        " and max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1) * split.i_r *"
-                        " config.warps > 8 * gpu.sms"
-                    ),
-                ),
-                ("first_row.part0", "I * R + R * 0"),
-                ("first_row.part1", "min(I * R, first_row.part0 + R * 1024 - J * R) if given.window else I * R"),
-                (
-                    "first_row.part2",
-                    "min(first_row.part1, -2147483647) if not (want_dk or want_dv) else first_row.part1",
-                ),
-                (
-                    "first_row.part3",
-                    (
-                        "min(first_row.part2, -2147483647) if causal and given.window and 1024 * R <= 0"
-                        " else first_row.part2"
-                    ),
-                ),
-                (
-                    "first_row.part4",
-                    (
-                        "max(min(first_row.part3, -2147483647) if given.ahead and given.window"
-                        " and 1024 * R + 1024 * R <= 0 else first_row.part3, 0)"
-                    ),
-                ),
-                ("first_row.part5", "max(0, first_row.part0 - J * R) if causal else 0"),
-                (
-                    "stream.first_row_sees",
-                    (
-                        "max(min(first_row.part4 - min(max(first_row.part5, first_row.part0 - J * R - R * 1024)"
-                        " if given.ahead else first_row.part5, first_row.part4), stream.columns), 1)"
-                    ),
-                ),
-                ("middle_row.part0", "I * R + R * (max(stream.rows - 1, 0) // 2)"),
-                ("middle_row.part1", "min(I * R, middle_row.part0 + R * 1024 - J * R) if given.window else I * R"),
-                (
-                    "middle_row.part2",
-                    "min(middle_row.part1, -2147483647) if not (want_dk or want_dv) else middle_row.part1",
-                ),
-                (
-                    "middle_row.part3",
-                    (
-                        "min(middle_row.part2, -2147483647) if causal and given.window and 1024 * R <= 0"
-                        " else middle_row.part2"
-                    ),
-                ),
-                (
-                    "middle_row.part4",
-                    (
-                        "max(min(middle_row.part3, -2147483647) if given.ahead and given.window"
-                        " and 1024 * R + 1024 * R <= 0 else middle_row.part3, 0)"
-                    ),
-                ),
-                ("middle_row.part5", "max(0, middle_row.part0 - J * R) if causal else 0"),
-                (
-                    "stream.middle_row_sees",
-                    (
-                        "max(min(middle_row.part4 - min(max(middle_row.part5, middle_row.part0 - J * R - R * 1024)"
-                        " if given.ahead else middle_row.part5, middle_row.part4), stream.columns), 1)"
-                    ),
-                ),
-                ("last_row.part0", "I * R + R * max(stream.rows - 1, 0)"),
-                ("last_row.part1", "min(I * R, last_row.part0 + R * 1024 - J * R) if given.window else I * R"),
-                ("last_row.part2", "min(last_row.part1, -2147483647) if not (want_dk or want_dv) else last_row.part1"),
-                (
-                    "last_row.part3",
-                    "min(last_row.part2, -2147483647) if causal and given.window and 1024 * R <= 0 else last_row.part2",
-                ),
-                (
-                    "last_row.part4",
-                    (
-                        "max(min(last_row.part3, -2147483647) if given.ahead and given.window"
-                        " and 1024 * R + 1024 * R <= 0 else last_row.part3, 0)"
-                    ),
-                ),
-                ("last_row.part5", "max(0, last_row.part0 - J * R) if causal else 0"),
-                (
-                    "stream.last_row_sees",
-                    (
-                        "max(min(last_row.part4 - min(max(last_row.part5, last_row.part0 - J * R - R * 1024)"
-                        " if given.ahead else last_row.part5, last_row.part4), stream.columns), 1)"
-                    ),
-                ),
-                (
-                    "stream.mean_seen",
-                    (
-                        "(stream.first_row_sees + stream.middle_row_sees + stream.last_row_sees +"
-                        " stream.middle_row_sees) // 4"
-                    ),
-                ),
-                ("stream.most_seen", "max(stream.first_row_sees, stream.middle_row_sees, stream.last_row_sees)"),
-                (
-                    "estimate.part0",
-                    (
-                        "not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0)"
-                    ),
-                ),
-                ("estimate.part1", "float(B * J) * float(G)"),
-                ("estimate.part2", "B * J * G * D"),
-                (
-                    "estimate.part3",
-                    (
-                        "not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0)"
-                    ),
-                ),
-                ("estimate.part4", "B * J * G * E"),
-                (
-                    "estimate.part5",
-                    (
-                        "not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0)"
-                    ),
-                ),
-                ("estimate.part6", "float(B * I) * float(G * R)"),
-                ("estimate.part7", "B * I * G * R"),
-                (
-                    "estimate.part8",
-                    (
-                        "not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                        " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0)"
-                    ),
-                ),
-                (
-                    "estimate.part9",
-                    (
-                        "0 if operands.aligned.k and operands.stride1.k == 1"
-                        " and (operands.stride4.k % 16 == 0 and operands.stride3.k % 16 == 0"
-                        " and operands.stride2.k % 16 == 0 and D % 16 == 0 or stream.head_multiple > 1) else 1"
-                    ),
-                ),
-                (
-                    "estimate.part10",
-                    (
-                        "0 if operands.aligned.v and operands.stride1.v == 1"
-                        " and (operands.stride4.v % 16 == 0 and operands.stride3.v % 16 == 0"
-                        " and operands.stride2.v % 16 == 0 and E % 16 == 0 or stream.head_multiple > 1) else 1"
-                    ),
-                ),
-                (
-                    "estimate.part11",
-                    (
-                        "fitted.stream_program + float(tile.j) *"
-                        " (float(main_tile(D, 16) * estimate.part9 + rest_tile(D, 16) * estimate.part9 +"
-                        " main_tile(E, 16) * estimate.part10 + rest_tile(E, 16) * estimate.part10) *"
-                        " fitted.stream_narrow + 0.0 + float(stream.width) * fitted.stream_store) / rate.lanes + 0.0 *"
-                        " fitted.stream_search"
-                    ),
-                ),
-                ("estimate.part12", "tiles(B, 1) * tiles(G, 1)"),
-                ("estimate.part13", "max(estimate.part12 * tiles(stream.rows, tile.j), 1) * split.i_r"),
-                ("estimate.part14", "min(tile.j, stream.rows) if stream.most_seen < stream.columns else 0"),
-                ("estimate.part15", "cdiv(min(stream.most_seen + estimate.part14, stream.columns), tile.i_r)"),
-                (
-                    "estimate.part16",
-                    (
-                        "max(min((float(stream.mean_seen) +"
-                        " float(max(min(tile.j, stream.rows), tile.i_r) + estimate.part14) / 2.0) / float(tile.i_r),"
-                        " float(estimate.part15)) / float(split.i_r), 1.0)"
-                        " if stream.mean_seen + 64 < stream.most_seen else float(cdiv(estimate.part15, split.i_r))"
-                    ),
-                ),
-                (
-                    "estimate.part17",
-                    (
-                        "max(((max(float(estimate.part13) / float(gpu.sms), 1.0)"
-                        " if stream.mean_seen + 64 < stream.most_seen else float(cdiv(estimate.part13, gpu.sms))) +"
-                        " (fitted.stream_imbalance if stream.mean_seen + 64 < stream.most_seen else 0.0)) *"
-                        " estimate.part16, float(cdiv(estimate.part15, split.i_r)))"
-                    ),
-                ),
-                ("estimate.part18", "gpu.capability >= 90 and tile.j >= 64 and config.warps >= 4"),
-                (
-                    "estimate.part19",
-                    (
-                        "float(2 * tile.j * (max(tile.i_r, 32 + tile.i_r // 2) *"
-                        " (main_tile(D, 16) + rest_tile(D, 16) + main_tile(E, 16) + rest_tile(E, 16)) + tile.i_r *"
-                        " (max(next_power_of_2(D), 16) + max(next_power_of_2(E), 16)))) / rate.mma *"
-                        " (fitted.stream_wgmma if estimate.part18 else fitted.stream_mma_sync)"
-                    ),
-                ),
-                (
-                    "estimate.part20",
-                    (
-                        "2 * min(D, main_tile(D, 16)) + 2 * min(D, rest_tile(D, 16)) + 2 * min(E, main_tile(E, 16)) +"
-                        " 2 * min(E, rest_tile(E, 16))"
-                    ),
-                ),
-                (
-                    "estimate.part21",
-                    (
-                        "(float(tile.j * tile.i_r) * (float(13 +"
-                        " (5 + (20 if given.cap else 1) if given.slope else 20 if given.cap else 1) +"
-                        " (17 if given.seed else 0) + (26 if given.cap else 4)) * fitted.stream_score +"
-                        " float(3 + (1 if causal or given.ahead else 0) + 1) * fitted.stream_mask *"
-                        " min((2.0 if stream.most_seen < stream.columns else 1.0) / estimate.part16, 1.0) + 2.0 + 0.0"
-                        " * fitted.stream_softmax) + float(tile.j * stream.width) +"
-                        " float(config.warps * gpu.warp_size) *"
-                        " (fitted.stream_step + fitted.stream_prologue / estimate.part16) +"
-                        " float(tile.i_r * estimate.part20) * fitted.stream_pointers) / rate.lanes"
-                    ),
-                ),
-                (
-                    "estimate.part22",
-                    (
-                        "0 if operands.aligned.q and operands.stride1.q == 1"
-                        " and (operands.stride4.q % 16 == 0 and operands.stride3.q % 16 == 0"
-                        " and operands.stride2.q % 16 == 0 and D % 16 == 0 or stream.head_multiple > 1) else 1"
-                    ),
-                ),
-                (
-                    "estimate.part23",
-                    (
-                        "0 if operands.aligned.do and operands.stride1.do == 1"
-                        " and (operands.stride4.do % 16 == 0 and operands.stride3.do % 16 == 0"
-                        " and operands.stride2.do % 16 == 0 and E % 16 == 0 or stream.head_multiple > 1) else 1"
-                    ),
-                ),
-                (
-                    "estimate.part24",
-                    (
-                        "main_tile(D, 16) * estimate.part22 + rest_tile(D, 16) * estimate.part22 + main_tile(E, 16) *"
-                        " estimate.part23 + rest_tile(E, 16) * estimate.part23"
-                    ),
-                ),
-                (
-                    "estimate.part25",
-                    (
-                        "float(tile.i_r) * (float(estimate.part24) * fitted.stream_narrow + float(tile.j) * 0.0) /"
-                        " rate.lanes"
-                    ),
-                ),
-                ("estimate.part26", "max(16 * config.warps // tile.j, 1)"),
-                (
-                    "estimate.part27",
-                    (
-                        "float((tile.j * ((stream.width + tile.i_r + tile.i_r // 2 + tile.i_r * 3) *"
-                        " (estimate.part26 if estimate.part18 else 1) +"
-                        " (0 if estimate.part18 else min(stream.query_bytes * estimate.part26 // 4, 96 * config.warps"
-                        " * gpu.warp_size // tile.j))) + tile.i_r * (2 * estimate.part24 + stream.staged_bytes // 8))"
-                        " // (config.warps * gpu.warp_size) + (66 if estimate.part18 else 48))"
-                    ),
-                ),
-                (
-                    "estimate.part28",
-                    "min(float(config.registers), rate.registers // float(config.warps * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part29",
-                    (
-                        "max(estimate.part27 - (estimate.part28 + (32.0 if config.registers <= 168 else 0.0)), 0.0) *"
-                        " float(config.warps * gpu.warp_size) * fitted.stream_spill / rate.lanes"
-                    ),
-                ),
-                (
-                    "estimate.part30",
-                    (
-                        "max(min(min(float((gpu.shared_bytes + 1024) //"
-                        " (tile.j * stream.query_bytes + tile.i_r *"
-                        " (max(config.stages - 1, 1) + (1 if estimate.part18 else 0)) * stream.staged_bytes + 1024)),"
-                        " rate.registers // 4.0 // (float(gpu.warp_size) * min(estimate.part27, estimate.part28)) *"
-                        " 4.0 // float(config.warps)), rate.threads // float(config.warps * gpu.warp_size)), 1.0)"
-                    ),
-                ),
-                (
-                    "estimate.part31",
-                    (
-                        "max(float(estimate.part13) / (estimate.part30 * float(gpu.sms)), 1.0)"
-                        " if stream.mean_seen + 64 < stream.most_seen"
-                        " else cdiv(float(estimate.part13), estimate.part30 * float(gpu.sms))"
-                    ),
-                ),
-                (
-                    "estimate.part32",
-                    "float(tile.i_r * estimate.part20) * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2",
-                ),
-                (
-                    "estimate.part33",
-                    (
-                        "overlapped((0.0 + estimate.part19 + estimate.part21 + estimate.part25 + 0.0 *"
-                        " fitted.stream_computed / rate.lanes + estimate.part29) * 4.0 / float(min(config.warps, 4)) *"
-                        " fitted.stream_alone + fitted.stream_step_latency, fitted.stream_load_latency * 1.0 /"
-                        " float(1 if estimate.part24 > 0 else max(config.stages - 1, 1)) + estimate.part32) + 0.0"
-                    ),
-                ),
-                (
-                    "estimate.part34",
-                    (
-                        "float(estimate.part12 * (stream.rows *"
-                        " (estimate.part20 + stream.width * (4 * split.i_r if split.i_r > 1 else 2)) +"
-                        " min(stream.most_seen + stream.rows, stream.columns) * estimate.part20)) / rate.memory"
-                    ),
-                ),
-                ("estimate.part35", "8 if split.i_r <= 8 else 32 if split.i_r <= 32 else 128"),
-                ("estimate.part36", "fit(D, min(config.merge, 16384 // estimate.part35))"),
-                ("estimate.part37", "fit(8, estimate.part35 * estimate.part36 // 1024)"),
-                ("estimate.part38", "split.i_r * B * J * G"),
-                ("estimate.part39", "float(min(estimate.part2 * split.i_r, estimate.part38 * D) * 4)"),
-                ("estimate.part40", "tiles(B, 1) * tiles(J, 1) * tiles(G, 1)"),
-                ("estimate.part41", "cdiv(estimate.part40 * tiles(D, estimate.part36), gpu.sms)"),
-                ("estimate.part42", "float(max(D, 1)) / float(cdiv(max(D, 1), estimate.part36))"),
-                ("estimate.part43", "float(max(G, 1)) / float(max(G, 1))"),
-                ("estimate.part44", "float(max(J, 1)) / float(max(J, 1))"),
-                ("estimate.part45", "1.0 * estimate.part42 * estimate.part43 * estimate.part44"),
-                ("estimate.part46", "estimate.part45 * float(max(split.i_r, 1)) * 4.0"),
-                (
-                    "estimate.part47",
-                    (
-                        "gcd(16, stride4.partial_sum, stride3.partial_sum, stride2.partial_sum, stride1.partial_sum,"
-                        " split.i_r)"
-                    ),
-                ),
-                (
-                    "estimate.part48",
-                    "gcd(16, stride5.partial_sum, stride4.partial_sum, stride2.partial_sum, stride1.partial_sum, J)",
-                ),
-                (
-                    "estimate.part49",
-                    "gcd(16, stride5.partial_sum, stride4.partial_sum, stride3.partial_sum, stride1.partial_sum, G)",
-                ),
-                (
-                    "estimate.part50",
-                    "gcd(16, stride5.partial_sum, stride4.partial_sum, stride3.partial_sum, stride2.partial_sum, D)",
-                ),
-                (
-                    "estimate.part51",
-                    (
-                        "max(min(min(1 if estimate.part47 < 16 else estimate.part47, 16, 4)"
-                        " if stride5.partial_sum == 1 else 1, estimate.part35),"
-                        " min(min(1 if estimate.part48 < 16 else estimate.part48, 16, 4)"
-                        " if stride3.partial_sum == 1 else 1, 1),"
-                        " min(min(1 if estimate.part49 < 16 else estimate.part49, 16, 4)"
-                        " if stride2.partial_sum == 1 else 1, 1),"
-                        " min(min(1 if estimate.part50 < 16 else estimate.part50, 16, 4)"
-                        " if stride1.partial_sum == 1 else 1, estimate.part36))"
-                    ),
-                ),
-                (
-                    "estimate.part52",
-                    (
-                        "max(min(estimate.part51, estimate.part35 * estimate.part36 //"
-                        " (estimate.part37 * gpu.warp_size)), 1)"
-                    ),
-                ),
-                ("estimate.part53", "cdiv(estimate.part37 * gpu.warp_size * estimate.part52, estimate.part36)"),
-                (
-                    "estimate.part54",
-                    (
-                        "cdiv(estimate.part36, min(estimate.part37 * gpu.warp_size,"
-                        " cdiv(estimate.part36, estimate.part52))) * cdiv(1, min(1, estimate.part53)) *"
-                        " cdiv(1, min(1, estimate.part53))"
-                    ),
-                ),
-                ("estimate.part55", "estimate.part54 * cdiv(estimate.part35, min(estimate.part35, estimate.part53))"),
-                (
-                    "estimate.part56",
-                    (
-                        "16.0 + (0.0 + (1.0 if estimate.part51 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part55) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part55, estimate.part54))) + 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part57",
-                    "min(min(estimate.part56, 255.0), rate.registers / float(estimate.part37 * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part58",
-                    (
-                        "(0.0 + 1.0 * (0.0 + estimate.part46 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.i_r, 1))"
-                        " if stride5.partial_sum == 1 else 1.0), estimate.part44 if stride3.partial_sum == 1"
-                        " else 1.0), estimate.part43 * (estimate.part44"
-                        " if estimate.part43 >= float(stride3.partial_sum) else 1.0) if stride2.partial_sum == 1"
-                        " else 1.0), estimate.part42 * (estimate.part43"
-                        " if estimate.part42 >= float(stride2.partial_sum) else 1.0) if stride1.partial_sum == 1"
-                        " else 1.0) * 4.0)) * 1.0 / 1.0 +"
-                        " (estimate.part45 * 2.0 * (1.0 + fitted.nest_store_run /"
-                        " (max(max(max(1.0, estimate.part44 if stride3.dk == 1 else 1.0), estimate.part43 *"
-                        " (estimate.part44 if estimate.part43 >= float(stride3.dk) else 1.0) if stride2.dk == 1"
-                        " else 1.0), estimate.part42 * (estimate.part43 if estimate.part42 >= float(stride2.dk)"
-                        " else 1.0) if stride1.dk == 1 else 1.0) * 2.0)) if want_dk else 0.0)) +"
-                        " fitted.nest_spill_bytes * ((estimate.part56 - estimate.part57) *"
-                        " float(estimate.part37 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part59", "float(estimate.part41) * estimate.part58 / rate.clock"),
-                (
-                    "estimate.part60",
-                    (
-                        "gcd(16, stride4.dk if want_dk else 0, stride2.dk if want_dk else 0, stride1.dk"
-                        " if want_dk else 0, J)"
-                    ),
-                ),
-                (
-                    "estimate.part61",
-                    (
-                        "gcd(16, stride4.dk if want_dk else 0, stride3.dk if want_dk else 0, stride1.dk"
-                        " if want_dk else 0, G)"
-                    ),
-                ),
-                (
-                    "estimate.part62",
-                    (
-                        "gcd(16, stride4.dk if want_dk else 0, stride3.dk if want_dk else 0, stride2.dk"
-                        " if want_dk else 0, D)"
-                    ),
-                ),
-                (
-                    "estimate.part63",
-                    (
-                        "max(min(min(1 if estimate.part60 < 16 else estimate.part60, 16, 8) if stride3.dk == 1"
-                        " else 1, 1), min(min(1 if estimate.part61 < 16 else estimate.part61, 16, 8)"
-                        " if stride2.dk == 1 else 1, 1), min(min(1 if estimate.part62 < 16"
-                        " else estimate.part62, 16, 8) if stride1.dk == 1 else 1, estimate.part36))"
-                    ),
-                ),
-                ("estimate.part64", "min(estimate.part35, cdiv(gpu.warp_size * estimate.part52, estimate.part36))"),
-                (
-                    "estimate.part65",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part54 + estimate.part55 * 3) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part55, estimate.part51)) / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part54, estimate.part63)) +"
-                        " (0.0 if min(estimate.part63, cdiv(estimate.part36, estimate.part37 * gpu.warp_size)) =="
-                        " estimate.part52 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part54))) / 1.0 if want_dk else 0.0)) +"
-                        " (0.0 + float(estimate.part54) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part64)) +"
-                        " (fitted.nest_across_warps if min(estimate.part35, estimate.part53) > estimate.part64"
-                        " else 0.0)) * 1.0) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part66",
-                    (
-                        "float(estimate.part41 * estimate.part37 * gpu.warp_size) * estimate.part65 / rate.lanes /"
-                        " rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part67",
-                    (
-                        "max(float(estimate.part41) / max(min(min(min(rate.registers / estimate.part57, rate.threads)"
-                        " / float(estimate.part37 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part46), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part68", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                (
-                    "estimate.part69",
-                    "float(estimate.part40 * tiles(D, estimate.part36)) * fitted.nest_dispatch / rate.clock",
-                ),
-                ("estimate.part70", "fit(E, min(config.merge, 16384 // estimate.part35))"),
-                ("estimate.part71", "fit(8, estimate.part35 * estimate.part70 // 1024)"),
-                ("estimate.part72", "float(min(estimate.part4 * split.i_r, estimate.part38 * E) * 4)"),
-                ("estimate.part73", "cdiv(estimate.part40 * tiles(E, estimate.part70), gpu.sms)"),
-                ("estimate.part74", "float(max(E, 1)) / float(cdiv(max(E, 1), estimate.part70))"),
-                ("estimate.part75", "1.0 * estimate.part74 * estimate.part43 * estimate.part44"),
-                ("estimate.part76", "estimate.part75 * float(max(split.i_r, 1)) * 4.0"),
-                (
-                    "estimate.part77",
-                    (
-                        "gcd(16, stride4.partial_sum_2, stride3.partial_sum_2, stride2.partial_sum_2,"
-                        " stride1.partial_sum_2, split.i_r)"
-                    ),
-                ),
-                (
-                    "estimate.part78",
-                    (
-                        "gcd(16, stride5.partial_sum_2, stride4.partial_sum_2, stride2.partial_sum_2,"
-                        " stride1.partial_sum_2, J)"
-                    ),
-                ),
-                (
-                    "estimate.part79",
-                    (
-                        "gcd(16, stride5.partial_sum_2, stride4.partial_sum_2, stride3.partial_sum_2,"
-                        " stride1.partial_sum_2, G)"
-                    ),
-                ),
-                (
-                    "estimate.part80",
-                    (
-                        "gcd(16, stride5.partial_sum_2, stride4.partial_sum_2, stride3.partial_sum_2,"
-                        " stride2.partial_sum_2, E)"
-                    ),
-                ),
-                (
-                    "estimate.part81",
-                    (
-                        "max(min(min(1 if estimate.part77 < 16 else estimate.part77, 16, 4)"
-                        " if stride5.partial_sum_2 == 1 else 1, estimate.part35),"
-                        " min(min(1 if estimate.part78 < 16 else estimate.part78, 16, 4)"
-                        " if stride3.partial_sum_2 == 1 else 1, 1),"
-                        " min(min(1 if estimate.part79 < 16 else estimate.part79, 16, 4)"
-                        " if stride2.partial_sum_2 == 1 else 1, 1),"
-                        " min(min(1 if estimate.part80 < 16 else estimate.part80, 16, 4)"
-                        " if stride1.partial_sum_2 == 1 else 1, estimate.part70))"
-                    ),
-                ),
-                (
-                    "estimate.part82",
-                    (
-                        "max(min(estimate.part81, estimate.part35 * estimate.part70 //"
-                        " (estimate.part71 * gpu.warp_size)), 1)"
-                    ),
-                ),
-                ("estimate.part83", "cdiv(estimate.part71 * gpu.warp_size * estimate.part82, estimate.part70)"),
-                (
-                    "estimate.part84",
-                    (
-                        "cdiv(estimate.part70, min(estimate.part71 * gpu.warp_size,"
-                        " cdiv(estimate.part70, estimate.part82))) * cdiv(1, min(1, estimate.part83)) *"
-                        " cdiv(1, min(1, estimate.part83))"
-                    ),
-                ),
-                ("estimate.part85", "estimate.part84 * cdiv(estimate.part35, min(estimate.part35, estimate.part83))"),
-                (
-                    "estimate.part86",
-                    (
-                        "16.0 + (0.0 + (1.0 if estimate.part81 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part85) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part85, estimate.part84))) + 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part87",
-                    "min(min(estimate.part86, 255.0), rate.registers / float(estimate.part71 * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part88",
-                    (
-                        "(0.0 + 1.0 * (0.0 + estimate.part76 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.i_r, 1))"
-                        " if stride5.partial_sum_2 == 1 else 1.0), estimate.part44 if stride3.partial_sum_2 == 1"
-                        " else 1.0), estimate.part43 * (estimate.part44"
-                        " if estimate.part43 >= float(stride3.partial_sum_2) else 1.0)"
-                        " if stride2.partial_sum_2 == 1 else 1.0), estimate.part74 *"
-                        " (estimate.part43 if estimate.part74 >= float(stride2.partial_sum_2) else 1.0)"
-                        " if stride1.partial_sum_2 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
-                        " (estimate.part75 * 2.0 * (1.0 + fitted.nest_store_run /"
-                        " (max(max(max(1.0, estimate.part44 if stride3.dv == 1 else 1.0), estimate.part43 *"
-                        " (estimate.part44 if estimate.part43 >= float(stride3.dv) else 1.0) if stride2.dv == 1"
-                        " else 1.0), estimate.part74 * (estimate.part43 if estimate.part74 >= float(stride2.dv)"
-                        " else 1.0) if stride1.dv == 1 else 1.0) * 2.0)) if want_dv else 0.0)) +"
-                        " fitted.nest_spill_bytes * ((estimate.part86 - estimate.part87) *"
-                        " float(estimate.part71 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part89", "float(estimate.part73) * estimate.part88 / rate.clock"),
-                (
-                    "estimate.part90",
-                    (
-                        "gcd(16, stride4.dv if want_dv else 0, stride2.dv if want_dv else 0, stride1.dv"
-                        " if want_dv else 0, J)"
-                    ),
-                ),
-                (
-                    "estimate.part91",
-                    (
-                        "gcd(16, stride4.dv if want_dv else 0, stride3.dv if want_dv else 0, stride1.dv"
-                        " if want_dv else 0, G)"
-                    ),
-                ),
-                (
-                    "estimate.part92",
-                    (
-                        "gcd(16, stride4.dv if want_dv else 0, stride3.dv if want_dv else 0, stride2.dv"
-                        " if want_dv else 0, E)"
-                    ),
-                ),
-                (
-                    "estimate.part93",
-                    (
-                        "max(min(min(1 if estimate.part90 < 16 else estimate.part90, 16, 8) if stride3.dv == 1"
-                        " else 1, 1), min(min(1 if estimate.part91 < 16 else estimate.part91, 16, 8)"
-                        " if stride2.dv == 1 else 1, 1), min(min(1 if estimate.part92 < 16"
-                        " else estimate.part92, 16, 8) if stride1.dv == 1 else 1, estimate.part70))"
-                    ),
-                ),
-                ("estimate.part94", "min(estimate.part35, cdiv(gpu.warp_size * estimate.part82, estimate.part70))"),
-                (
-                    "estimate.part95",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(1 + (8 if want_dv else 0) + estimate.part84 *"
-                        " (1 if want_dv else 0) + estimate.part85 * 3) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part85, estimate.part81)) / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part84, estimate.part93)) +"
-                        " (0.0 if min(estimate.part93, cdiv(estimate.part70, estimate.part71 * gpu.warp_size)) =="
-                        " estimate.part82 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part84))) / 1.0 if want_dv else 0.0)) +"
-                        " (0.0 + float(estimate.part84) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part94)) +"
-                        " (fitted.nest_across_warps if min(estimate.part35, estimate.part83) > estimate.part94"
-                        " else 0.0)) * 1.0) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part96",
-                    (
-                        "float(estimate.part73 * estimate.part71 * gpu.warp_size) * estimate.part95 / rate.lanes /"
-                        " rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part97",
-                    (
-                        "max(float(estimate.part73) / max(min(min(min(rate.registers / estimate.part87, rate.threads)"
-                        " / float(estimate.part71 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part76), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                (
-                    "estimate.part98",
-                    "float(estimate.part40 * tiles(E, estimate.part70)) * fitted.nest_dispatch / rate.clock",
-                ),
-                ("invariance.batch", "B + J"),
-                ("invariance.is_requested", "False"),
-                ("invariance.columns", "G"),
-            ),
-            legal=(
-                "tile.j * max(stream.width, tile.i_r) <= 65536",
-                "tile.i_r >= 16",
-                "config.warps * gpu.warp_size <= 1024",
-                (
-                    "config.registers == 255 or gpu.capability > 0"
-                    " and config.registers * config.warps * gpu.warp_size <= 65536"
-                ),
-                "gpu.pdl or config.overlap == 'none'",
-                "max(D, E) <= 1024 and max(D, E) <= 512 and R > 0",
-                (
-                    "config.variant_1 != 'stream' or max(D, E) <= 1024"
-                    " and D <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0"
-                ),
-                "config.variant_1 != 'stream' or tile.i_1 * max(stream.width_stream_1, tile.j_1) <= 65536",
-                "config.variant_1 != 'stream' or tile.j_1 >= 16",
-                "config.variant_1 != 'stream' or config.warps_1 * gpu.warp_size <= 1024",
-                (
-                    "config.variant_1 != 'stream' or config.registers_1 == 255 or gpu.capability > 0"
-                    " and config.registers_1 * config.warps_1 * gpu.warp_size <= 65536"
-                ),
-                "config.variant_1 != 'stream' or gpu.pdl or config.overlap_1 == 'none'",
-                "config.variant_1 != 'stream' or config.loads_1 == 'pointers' or stream.allows_tma_stream_1",
-                (
-                    "config.variant_1 != 'looped' or not"
-                    " (max(D, E) <= 1024 and D <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0)"
-                ),
-                "config.variant_1 != 'looped' or max(launch.elements_looped_1, 1) <= 65536",
-                "config.variant_1 != 'looped' or config.warps_looped_1 * gpu.warp_size <= 1024",
-                "config.variant_1 != 'looped' or gpu.pdl or config.overlap_looped_1 == 'none'",
-            ),
-            sensible=(
-                "tile.j <= max(16, next_power_of_2(stream.rows))",
-                "tile.j >= min(64, stream.rows // 4, 8192 // stream.width)",
-                "tile.i_r <= max(32, next_power_of_2(stream.columns))",
-                "tile.i_r >= min(32, 32768 // stream.key_bytes)",
-                "tile.j * (stream.width + tile.i_r) <= min(208 * config.warps * gpu.warp_size, 53248)",
-                (
-                    "config.registers == 255 or tile.j * (stream.width + tile.i_r) <= (config.registers - 64) *"
-                    " config.warps * gpu.warp_size"
-                ),
-                "max(tile.j * 2, 128, tile.j * stream.width // 32) >= config.warps * gpu.warp_size",
-                "tile.j < 64 or config.warps >= 4",
-                (
-                    "tile.j * stream.query_bytes + max(config.stages - 2, 1) * tile.i_r * stream.key_bytes <="
-                    " gpu.shared_bytes"
-                ),
-                "config.group == 1 or config.group < 8 * tiles(B, 1) * tiles(G, 1)",
-                (
-                    "split.i_r == 1 or split.i_r * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1) <="
-                    " 16 * gpu.sms and split.i_r * tile.i_r <= stream.columns"
-                ),
-                "split.i_r > 1 or config.overlap != 'within' and config.merge == 128",
-                (
-                    "config.operands == 'given' or not"
-                    " (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                    " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0)"
-                    " or not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                    " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0)"
-                    " or not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                    " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0)"
-                    " or not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                    " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0)"
-                ),
-                "config.variant_1 != 'stream' or tile.i_1 <= max(16, next_power_of_2(stream.rows_stream_1))",
-                (
-                    "config.variant_1 != 'stream' or tile.i_1 >="
-                    " min(64, stream.rows_stream_1 // 4, 8192 // stream.width_stream_1)"
-                ),
-                "config.variant_1 != 'stream' or tile.j_1 <= max(32, next_power_of_2(stream.columns_stream_1))",
-                "config.variant_1 != 'stream' or tile.j_1 >= min(32, 32768 // stream.key_bytes_stream_1)",
-                (
-                    "config.variant_1 != 'stream' or tile.i_1 * (stream.width_stream_1 + tile.j_1) <="
-                    " min(208 * config.warps_1 * gpu.warp_size, 53248)"
-                ),
-                (
-                    "config.variant_1 != 'stream' or config.registers_1 == 255"
-                    " or tile.i_1 * (stream.width_stream_1 + tile.j_1) <= (config.registers_1 - 64) * config.warps_1 *"
-                    " gpu.warp_size"
-                ),
-                (
-                    "config.variant_1 != 'stream' or max(tile.i_1 * 2, 128, tile.i_1 * stream.width_stream_1 // 32) >="
-                    " config.warps_1 * gpu.warp_size"
-                ),
-                "config.variant_1 != 'stream' or tile.i_1 < 64 or config.warps_1 >= 4",
-                (
-                    "config.variant_1 != 'stream' or tile.i_1 * stream.query_bytes_stream_1 +"
-                    " max(config.stages_1 - 2, 1) * tile.j_1 * stream.key_bytes_stream_1 <= gpu.shared_bytes"
-                ),
-                "config.variant_1 != 'stream' or config.group_1 == 1 or config.group_1 < 8 * tiles(B, 1) * tiles(G, 1)",
-                (
-                    "config.variant_1 != 'stream' or split.j_1 == 1"
-                    " or split.j_1 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows_stream_1, tile.i_1), 1) <= 16 *"
-                    " gpu.sms and split.j_1 * tile.j_1 <= stream.columns_stream_1"
-                ),
-                (
-                    "config.variant_1 != 'stream' or split.j_1 > 1 or config.overlap_1 != 'within'"
-                    " and config.merge_1 == 128"
-                ),
-                (
-                    "config.variant_1 != 'stream' or config.operands_1 == 'given'"
-                    " or not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                    " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0)"
-                    " or not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                    " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0)"
-                    " or not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                    " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0)"
-                    " or not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                    " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0)"
-                ),
-                "config.variant_1 != 'stream' or tile.e_looped_1 == 1",
-                "config.variant_1 != 'stream' or tile.d_looped_1 == 1",
-                "config.variant_1 != 'stream' or config.cache_looped_1 == 'default'",
-                "config.variant_1 != 'stream' or tile.h_looped_1 == 1",
-                "config.variant_1 != 'stream' or tile.j_looped_1 == 1",
-                "config.variant_1 != 'stream' or tile.i_looped_1 == 1",
-                "config.variant_1 != 'stream' or config.warps_looped_1 == 1",
-                "config.variant_1 != 'stream' or config.stages_looped_1 == 1",
-                "config.variant_1 != 'stream' or config.overlap_looped_1 == 'none'",
-                "config.variant_1 != 'looped' or tile.e_looped_1 <= next_power_of_2(E)",
-                "config.variant_1 != 'looped' or tile.d_looped_1 <= next_power_of_2(D)",
-                "config.variant_1 != 'looped' or tile.h_looped_1 <= next_power_of_2(G * R)",
-                "config.variant_1 != 'looped' or tile.j_looped_1 <= next_power_of_2(J)",
-                "config.variant_1 != 'looped' or tile.i_looped_1 <= next_power_of_2(I)",
-                (
-                    "config.variant_1 != 'looped' or min(64, next_power_of_2(E) * next_power_of_2(D) *"
-                    " next_power_of_2(G * R) * next_power_of_2(J) * next_power_of_2(I)) <= launch.elements_looped_1"
-                ),
-                (
-                    "config.variant_1 != 'looped' or config.warps_looped_1 == 1"
-                    " or 2 * config.warps_looped_1 * gpu.warp_size <= launch.elements_looped_1"
-                ),
-                (
-                    "config.variant_1 != 'looped' or launch.elements_looped_1 <= 128 * config.warps_looped_1 *"
-                    " gpu.warp_size"
-                ),
-                "config.variant_1 != 'looped' or config.operands_1 == 'given'",
-                "config.variant_1 != 'looped' or tile.i_1 == 16",
-                "config.variant_1 != 'looped' or config.group_1 == 1",
-                "config.variant_1 != 'looped' or config.merge_1 == 8",
-                "config.variant_1 != 'looped' or config.overlap_1 == 'none'",
-                "config.variant_1 != 'looped' or tile.j_1 == 16",
-                "config.variant_1 != 'looped' or config.loads_1 == 'pointers'",
-                "config.variant_1 != 'looped' or config.warps_1 == 1",
-                "config.variant_1 != 'looped' or config.stages_1 == 1",
-                "config.variant_1 != 'looped' or split.j_1 == 1",
-                "config.variant_1 != 'looped' or config.registers_1 == 128",
-            ),
-            scratch=(
-                runtime.Tensor(
-                    "q_aligned_stream_1",
-                    "T",
-                    ("B", "I", "G * R", "cdiv(D, 16) * 16"),
-                    role="scratch",
-                    exists=(
-                        "config.variant_1 == 'stream' and config.operands_1 == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0)"
-                    ),
-                    strides=("I * G * R * cdiv(D, 16) * 16", "G * R * cdiv(D, 16) * 16", "cdiv(D, 16) * 16", "1"),
-                    otherwise="q",
-                ),
-                runtime.Tensor(
-                    "do_aligned_stream_1",
-                    "T",
-                    ("B", "I", "G * R", "cdiv(E, 16) * 16"),
-                    role="scratch",
-                    exists=(
-                        "config.variant_1 == 'stream' and config.operands_1 == 'aligned'"
-                        " and not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                        " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0)"
-                    ),
-                    strides=("I * G * R * cdiv(E, 16) * 16", "G * R * cdiv(E, 16) * 16", "cdiv(E, 16) * 16", "1"),
-                    otherwise="do",
-                ),
-                runtime.Tensor(
-                    "k_aligned_stream_1",
-                    "T",
-                    ("B", "J", "G", "cdiv(D, 16) * 16"),
-                    role="scratch",
-                    exists=(
-                        "config.variant_1 == 'stream' and config.operands_1 == 'aligned'"
-                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0)"
-                    ),
-                    strides=("J * G * cdiv(D, 16) * 16", "G * cdiv(D, 16) * 16", "cdiv(D, 16) * 16", "1"),
-                    otherwise="k",
-                ),
-                runtime.Tensor(
-                    "v_aligned_stream_1",
-                    "T",
-                    ("B", "J", "G", "cdiv(E, 16) * 16"),
-                    role="scratch",
-                    exists=(
-                        "config.variant_1 == 'stream' and config.operands_1 == 'aligned'"
-                        " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0)"
-                    ),
-                    strides=("J * G * cdiv(E, 16) * 16", "G * cdiv(E, 16) * 16", "cdiv(E, 16) * 16", "1"),
-                    otherwise="v",
-                ),
-                runtime.Tensor(
-                    "partial_sum_stream_1",
-                    "f32",
-                    ("split.j_1", "B", "I", "G * R", "D"),
-                    role="scratch",
-                    exists="config.variant_1 == 'stream' and split.j_1 > 1",
-                ),
-                runtime.Tensor(
-                    "redo_flags_stream_1",
-                    "i32",
-                    ("stream.works_stream_1",),
-                    role="scratch",
-                    exists="config.variant_1 == 'stream' and stream.redo_launch_stream_1",
-                ),
-                runtime.Tensor(
-                    "k_aligned",
-                    "T",
-                    ("B", "J", "G", "cdiv(D, 16) * 16"),
-                    role="scratch",
-                    exists=(
-                        "config.operands == 'aligned' and not"
-                        " (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0)"
-                    ),
-                    strides=("J * G * cdiv(D, 16) * 16", "G * cdiv(D, 16) * 16", "cdiv(D, 16) * 16", "1"),
-                    otherwise="k",
-                ),
-                runtime.Tensor(
-                    "v_aligned",
-                    "T",
-                    ("B", "J", "G", "cdiv(E, 16) * 16"),
-                    role="scratch",
-                    exists=(
-                        "config.operands == 'aligned' and not"
-                        " (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0)"
-                    ),
-                    strides=("J * G * cdiv(E, 16) * 16", "G * cdiv(E, 16) * 16", "cdiv(E, 16) * 16", "1"),
-                    otherwise="v",
-                ),
-                runtime.Tensor(
-                    "q_aligned",
-                    "T",
-                    ("B", "I", "G * R", "cdiv(D, 16) * 16"),
-                    role="scratch",
-                    exists=(
-                        "config.operands == 'aligned' and not"
-                        " (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0)"
-                    ),
-                    strides=("I * G * R * cdiv(D, 16) * 16", "G * R * cdiv(D, 16) * 16", "cdiv(D, 16) * 16", "1"),
-                    otherwise="q",
-                ),
-                runtime.Tensor(
-                    "do_aligned",
-                    "T",
-                    ("B", "I", "G * R", "cdiv(E, 16) * 16"),
-                    role="scratch",
-                    exists=(
-                        "config.operands == 'aligned' and not"
-                        " (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                        " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0)"
-                    ),
-                    strides=("I * G * R * cdiv(E, 16) * 16", "G * R * cdiv(E, 16) * 16", "cdiv(E, 16) * 16", "1"),
-                    otherwise="do",
-                ),
-                runtime.Tensor(
-                    "partial_sum",
-                    "f32",
-                    ("split.i_r", "B", "J", "G", "D"),
-                    role="scratch",
-                    exists="split.i_r > 1",
-                ),
-                runtime.Tensor(
-                    "partial_sum_2",
-                    "f32",
-                    ("split.i_r", "B", "J", "G", "E"),
-                    role="scratch",
-                    exists="split.i_r > 1",
-                ),
-                runtime.Tensor("redo_flags", "i32", ("stream.works",), role="scratch", exists="stream.redo_launch"),
-            ),
-            launches=(
-                runtime.Launch(
-                    "dropout_attention_backward_dq_dk_dv_dq_stream_align",
-                    programs=(
-                        "tiles(B, 1) * tiles(I, fit(I, 2048 //"
-                        " (fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64) *"
-                        " fit(G * R, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))))) *"
-                        " tiles(G * R, fit(G * R, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))) *"
-                        " tiles(cdiv(D, 16) * 16, fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))"
-                        " if config.variant_1 == 'stream' and config.operands_1 == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else 0"
-                    ),
-                    warps="4",
-                    pdl="config.overlap_1 != 'none' and config.overlap_1 != 'within'",
-                    tensors=("q", "q_aligned_stream_1"),
-                    scalars=(),
-                    values=(
-                        "tiles(cdiv(D, 16) * 16, fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))",
-                        "tiles(G * R, fit(G * R, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64)))",
-                        (
-                            "tiles(I, fit(I, 2048 // (fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64) *"
-                            " fit(G * R, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64)))))"
-                        ),
-                        "I",
-                        "G",
-                        "R",
-                        "D",
-                        "dtype(call.int)",
-                        (
-                            "fit(I, 2048 // (fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64) *"
-                            " fit(G * R, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))))"
-                        ),
-                        "fit(G * R, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))",
-                        "fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64)",
-                        (
-                            "0 if stride1.q == 1 and stride1.q_aligned_stream_1 == 1 and cdiv(D, 16) * 16 > 0"
-                            " and cdiv(D, 16) * 16 % 2 == 1"
-                            " else gcd(16, cdiv(D, 16) * 16, stride4.q, stride3.q, stride2.q,"
-                            " stride4.q_aligned_stream_1, stride3.q_aligned_stream_1, stride2.q_aligned_stream_1)"
-                            " if gcd(16, cdiv(D, 16) * 16, stride4.q, stride3.q, stride2.q,"
-                            " stride4.q_aligned_stream_1, stride3.q_aligned_stream_1, stride2.q_aligned_stream_1) < 16"
-                            " else 1"
-                        ),
-                        "divides(fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64), cdiv(D, 16) * 16)",
-                        "config.overlap_1",
-                        "gpu.sms * 16",
-                        "cdiv(fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64), 16)",
-                    ),
-                ),
-                runtime.Launch(
-                    "dropout_attention_backward_dq_dk_dv_dq_stream_align_2",
-                    programs=(
-                        "tiles(B, 1) * tiles(I, fit(I, 2048 //"
-                        " (fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64) *"
-                        " fit(G * R, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64))))) *"
-                        " tiles(G * R, fit(G * R, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64))) *"
-                        " tiles(cdiv(E, 16) * 16, fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64))"
-                        " if config.variant_1 == 'stream' and config.operands_1 == 'aligned'"
-                        " and not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                        " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0) else 0"
-                    ),
-                    warps="4",
-                    pdl="config.overlap_1 != 'none' and config.overlap_1 != 'within'",
-                    tensors=("do", "do_aligned_stream_1"),
-                    scalars=(),
-                    values=(
-                        "tiles(cdiv(E, 16) * 16, fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64))",
-                        "tiles(G * R, fit(G * R, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64)))",
-                        (
-                            "tiles(I, fit(I, 2048 // (fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64) *"
-                            " fit(G * R, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64)))))"
-                        ),
-                        "I",
-                        "G",
-                        "R",
-                        "E",
-                        "dtype(call.int)",
-                        (
-                            "fit(I, 2048 // (fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64) *"
-                            " fit(G * R, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64))))"
-                        ),
-                        "fit(G * R, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64))",
-                        "fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64)",
-                        (
-                            "0 if stride1.do == 1 and stride1.do_aligned_stream_1 == 1 and cdiv(E, 16) * 16 > 0"
-                            " and cdiv(E, 16) * 16 % 2 == 1"
-                            " else gcd(16, cdiv(E, 16) * 16, stride4.do, stride3.do, stride2.do,"
-                            " stride4.do_aligned_stream_1, stride3.do_aligned_stream_1, stride2.do_aligned_stream_1)"
-                            " if gcd(16, cdiv(E, 16) * 16, stride4.do, stride3.do, stride2.do,"
-                            " stride4.do_aligned_stream_1, stride3.do_aligned_stream_1, stride2.do_aligned_stream_1) <"
-                            " 16 else 1"
-                        ),
-                        "divides(fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64), cdiv(E, 16) * 16)",
-                        "config.overlap_1",
-                        "gpu.sms * 16",
-                        "cdiv(fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64), 16)",
-                    ),
-                ),
-                runtime.Launch(
-                    "dropout_attention_backward_dq_dk_dv_dq_stream_align_3",
-                    programs=(
-                        "tiles(B, 1) * tiles(J, fit(J, 2048 //"
-                        " (fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64) *"
-                        " fit(G, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))))) *"
-                        " tiles(G, fit(G, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))) *"
-                        " tiles(cdiv(D, 16) * 16, fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))"
-                        " if config.variant_1 == 'stream' and config.operands_1 == 'aligned'"
-                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else 0"
-                    ),
-                    warps="4",
-                    pdl="config.overlap_1 != 'none' and config.overlap_1 != 'within'",
-                    tensors=("k", "k_aligned_stream_1"),
-                    scalars=(),
-                    values=(
-                        "tiles(cdiv(D, 16) * 16, fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))",
-                        "tiles(G, fit(G, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64)))",
-                        (
-                            "tiles(J, fit(J, 2048 // (fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64) *"
-                            " fit(G, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64)))))"
-                        ),
-                        "G",
-                        "D",
-                        "J",
-                        "dtype(call.int)",
-                        (
-                            "fit(J, 2048 // (fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64) *"
-                            " fit(G, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))))"
-                        ),
-                        "fit(G, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))",
-                        "fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64)",
-                        (
-                            "0 if stride1.k == 1 and stride1.k_aligned_stream_1 == 1 and cdiv(D, 16) * 16 > 0"
-                            " and cdiv(D, 16) * 16 % 2 == 1"
-                            " else gcd(16, cdiv(D, 16) * 16, stride4.k, stride3.k, stride2.k,"
-                            " stride4.k_aligned_stream_1, stride3.k_aligned_stream_1, stride2.k_aligned_stream_1)"
-                            " if gcd(16, cdiv(D, 16) * 16, stride4.k, stride3.k, stride2.k,"
-                            " stride4.k_aligned_stream_1, stride3.k_aligned_stream_1, stride2.k_aligned_stream_1) < 16"
-                            " else 1"
-                        ),
-                        "divides(fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64), cdiv(D, 16) * 16)",
-                        "config.overlap_1",
-                        "gpu.sms * 16",
-                        "cdiv(fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64), 16)",
-                    ),
-                ),
-                runtime.Launch(
-                    "dropout_attention_backward_dq_dk_dv_dq_stream_align_4",
-                    programs=(
-                        "tiles(B, 1) * tiles(J, fit(J, 2048 //"
-                        " (fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64) *"
-                        " fit(G, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64))))) *"
-                        " tiles(G, fit(G, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64))) *"
-                        " tiles(cdiv(E, 16) * 16, fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64))"
-                        " if config.variant_1 == 'stream' and config.operands_1 == 'aligned'"
-                        " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else 0"
-                    ),
-                    warps="4",
-                    pdl="config.overlap_1 != 'none' and config.overlap_1 != 'within'",
-                    tensors=("v", "v_aligned_stream_1"),
-                    scalars=(),
-                    values=(
-                        "tiles(cdiv(E, 16) * 16, fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64))",
-                        "tiles(G, fit(G, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64)))",
-                        (
-                            "tiles(J, fit(J, 2048 // (fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64) *"
-                            " fit(G, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64)))))"
-                        ),
-                        "G",
-                        "E",
-                        "J",
-                        "dtype(call.int)",
-                        (
-                            "fit(J, 2048 // (fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64) *"
-                            " fit(G, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64))))"
-                        ),
-                        "fit(G, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64))",
-                        "fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64)",
-                        (
-                            "0 if stride1.v == 1 and stride1.v_aligned_stream_1 == 1 and cdiv(E, 16) * 16 > 0"
-                            " and cdiv(E, 16) * 16 % 2 == 1"
-                            " else gcd(16, cdiv(E, 16) * 16, stride4.v, stride3.v, stride2.v,"
-                            " stride4.v_aligned_stream_1, stride3.v_aligned_stream_1, stride2.v_aligned_stream_1)"
-                            " if gcd(16, cdiv(E, 16) * 16, stride4.v, stride3.v, stride2.v,"
-                            " stride4.v_aligned_stream_1, stride3.v_aligned_stream_1, stride2.v_aligned_stream_1) < 16"
-                            " else 1"
-                        ),
-                        "divides(fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64), cdiv(E, 16) * 16)",
-                        "config.overlap_1",
-                        "gpu.sms * 16",
-                        "cdiv(fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64), 16)",
-                    ),
-                ),
-                runtime.Launch(
-                    "dropout_attention_backward_dq_dk_dv_dq_stream",
-                    programs=(
-                        "tiles(I * R, tile.i_1) * tiles(B, 1) * tiles(G, 1) * split.j_1"
-                        " if config.variant_1 == 'stream' else 0"
-                    ),
-                    warps="config.warps_1",
-                    pdl="config.overlap_1 != 'none' and config.overlap_1 != 'within'",
-                    tensors=(
-                        "do_aligned_stream_1", "lse", "delta", "q_aligned_stream_1", "k_aligned_stream_1",
-                        "v_aligned_stream_1", "seed", "slope", "dq", "redo_flags_stream_1", "partial_sum_stream_1",
-                    ),
-                    scalars=("window", "ahead", "cap", "scale", "p"),
-                    values=(
-                        "I",
-                        "D",
-                        "E",
-                        "tiles(I * R, tile.i_1)",
-                        "split.j_1",
-                        "tiles(B, 1) * tiles(G, 1)",
-                        "config.group_1",
-                        "tiles(G, 1)",
-                        "J",
-                        "stream.head_multiple_stream_1",
-                        (
-                            "'late' if split.j_1 == 1 and tile.i_1 < 64"
-                            " and max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows_stream_1, tile.i_1), 1) > gpu.sms"
-                            " and config.overlap_1 == 'late' else 'early' if config.overlap_1 == 'late'"
-                            " or config.overlap_1 == 'within' else config.overlap_1"
-                        ),
-                        "dtype(call.int)",
-                        "tile.i_1",
-                        "R",
-                        "main_tile(D, 16)",
-                        "main_tile(D, 16) <= D",
-                        "rest_tile(D, 16)",
-                        "main_tile(E, 16)",
-                        "main_tile(E, 16) <= E",
-                        "rest_tile(E, 16)",
-                        "given.window",
-                        "given.ahead",
-                        "causal",
-                        "want_dq",
-                        "tile.j_1",
-                        "split.j_1 > 1",
-                        "max(next_power_of_2(D), 16)",
-                        "config.stages_1",
-                        "given.cap",
-                        "given.slope",
-                        "given.seed",
-                        "False if given.window else True",
-                        "max(next_power_of_2(D), 16) == main_tile(D, 16) and D == min(D, main_tile(D, 16))",
-                        "max(next_power_of_2(D), 16) <= D",
-                        "dtype(T)",
-                        "(causal or given.window or given.ahead) and I > 1 and given.window",
-                        "stream.redo_launch_stream_1",
-                        "want_dq",
-                        "(causal or given.window or given.ahead) and I > 1 and not given.window",
-                    ),
-                    descriptors=(
-                        runtime.Descriptor(
-                            "k_aligned_stream_1",
-                            when="config.loads_1 == 'tma' and main_tile(D, 16) > 0",
-                            shape=("1073741825", "2147483647", "tile.j_1", "D"),
-                            strides=(
-                                "17179869168 // bytes.k", "16 // bytes.k", "operands.stride3.k_stream_1",
-                                "operands.stride1.k_stream_1",
-                            ),
-                            block=("1", "1", "tile.j_1", "main_tile(D, 16)"),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "k_aligned_stream_1",
-                            when="config.loads_1 == 'tma' and rest_tile(D, 16) > 0",
-                            shape=("1073741825", "2147483647", "tile.j_1", "D"),
-                            strides=(
-                                "17179869168 // bytes.k", "16 // bytes.k", "operands.stride3.k_stream_1",
-                                "operands.stride1.k_stream_1",
-                            ),
-                            block=("1", "1", "tile.j_1", "rest_tile(D, 16)"),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "v_aligned_stream_1",
-                            when="config.loads_1 == 'tma' and main_tile(E, 16) > 0",
-                            shape=("1073741825", "2147483647", "tile.j_1", "E"),
-                            strides=(
-                                "17179869168 // bytes.v", "16 // bytes.v", "operands.stride3.v_stream_1",
-                                "operands.stride1.v_stream_1",
-                            ),
-                            block=("1", "1", "tile.j_1", "main_tile(E, 16)"),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "v_aligned_stream_1",
-                            when="config.loads_1 == 'tma' and rest_tile(E, 16) > 0",
-                            shape=("1073741825", "2147483647", "tile.j_1", "E"),
-                            strides=(
-                                "17179869168 // bytes.v", "16 // bytes.v", "operands.stride3.v_stream_1",
-                                "operands.stride1.v_stream_1",
-                            ),
-                            block=("1", "1", "tile.j_1", "rest_tile(E, 16)"),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "k_aligned_stream_1",
-                            when="config.loads_1 == 'tma' and max(next_power_of_2(D), 16) > 0",
-                            shape=("1073741825", "2147483647", "tile.j_1", "D"),
-                            strides=(
-                                "17179869168 // bytes.k", "16 // bytes.k", "operands.stride3.k_stream_1",
-                                "operands.stride1.k_stream_1",
-                            ),
-                            block=("1", "1", "tile.j_1", "max(next_power_of_2(D), 16)"),
-                            offset="0",
-                        ),
-                    ),
-                    options=(
-                        ("maxnreg", "config.registers_1 if config.registers_1 < 255 else None"),
-                    ),
-                ),
-                runtime.Launch(
-                    "dropout_attention_backward_dq_dk_dv_dq_stream_redo",
-                    programs=(
-                        "min(stream.works_stream_1, gpu.sms) if config.variant_1 == 'stream'"
-                        " and stream.redo_launch_stream_1 else 0"
-                    ),
-                    is_rare=True,
-                    warps="config.warps_1",
-                    pdl="config.overlap_1 != 'none' and config.overlap_1 != 'within'",
-                    tensors=(
-                        "do_aligned_stream_1", "lse", "delta", "q_aligned_stream_1", "k_aligned_stream_1",
-                        "v_aligned_stream_1", "seed", "slope", "dq", "redo_flags_stream_1", "partial_sum_stream_1",
-                    ),
-                    scalars=("window", "ahead", "cap", "scale", "p"),
-                    values=(
-                        "I",
-                        "D",
-                        "E",
-                        "stream.works_stream_1",
-                        "tiles(I * R, tile.i_1)",
-                        "split.j_1",
-                        "tiles(B, 1) * tiles(G, 1)",
-                        "config.group_1",
-                        "tiles(G, 1)",
-                        "J",
-                        "stream.head_multiple_stream_1",
-                        (
-                            "'late' if split.j_1 == 1 and tile.i_1 < 64"
-                            " and max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows_stream_1, tile.i_1), 1) > gpu.sms"
-                            " and config.overlap_1 == 'late' else 'early' if config.overlap_1 == 'late'"
-                            " or config.overlap_1 == 'within' else config.overlap_1"
-                        ),
-                        "dtype(call.int)",
-                        "tile.i_1",
-                        "R",
-                        "main_tile(D, 16)",
-                        "main_tile(D, 16) <= D",
-                        "rest_tile(D, 16)",
-                        "main_tile(E, 16)",
-                        "main_tile(E, 16) <= E",
-                        "rest_tile(E, 16)",
-                        "given.window",
-                        "given.ahead",
-                        "causal",
-                        "want_dq",
-                        "tile.j_1",
-                        "split.j_1 > 1",
-                        "max(next_power_of_2(D), 16)",
-                        "given.cap",
-                        "given.slope",
-                        "given.seed",
-                        "False if given.window else True",
-                        "max(next_power_of_2(D), 16) == main_tile(D, 16) and D == min(D, main_tile(D, 16))",
-                        "max(next_power_of_2(D), 16) <= D",
-                        "dtype(T)",
-                        "want_dq",
-                    ),
-                ),
-                runtime.Launch(
-                    "dropout_attention_backward_dq_dk_dv_dq_stream_merge",
-                    programs=(
-                        "tiles(B, 1) * tiles(I, 1) * tiles(G * R, 1) *"
-                        " tiles(D, fit(D, min(config.merge_1, 16384 //"
-                        " (8 if split.j_1 <= 8 else 32 if split.j_1 <= 32 else 128))))"
-                        " if config.variant_1 == 'stream' and split.j_1 > 1 and want_dq else 0"
-                    ),
-                    warps=(
-                        "fit(8, (8 if split.j_1 <= 8 else 32 if split.j_1 <= 32 else 128) *"
-                        " fit(D, min(config.merge_1, 16384 //"
-                        " (8 if split.j_1 <= 8 else 32 if split.j_1 <= 32 else 128))) // 1024)"
-                    ),
-                    pdl="config.overlap_1 != 'none'",
-                    tensors=("dq", "partial_sum_stream_1"),
-                    scalars=("scale",),
-                    values=(
-                        (
-                            "tiles(D, fit(D, min(config.merge_1, 16384 //"
-                            " (8 if split.j_1 <= 8 else 32 if split.j_1 <= 32 else 128))))"
-                        ),
-                        "tiles(G * R, 1)",
-                        "tiles(I, 1)",
-                        "I",
-                        "G",
-                        "R",
-                        "D",
-                        "split.j_1",
-                        "dtype(call.int)",
-                        "1",
-                        "1",
-                        (
-                            "fit(D, min(config.merge_1, 16384 //"
-                            " (8 if split.j_1 <= 8 else 32 if split.j_1 <= 32 else 128)))"
-                        ),
-                        (
-                            "divides(fit(D, min(config.merge_1, 16384 //"
-                            " (8 if split.j_1 <= 8 else 32 if split.j_1 <= 32 else 128))), D)"
-                        ),
-                        "8 if split.j_1 <= 8 else 32 if split.j_1 <= 32 else 128",
-                        "config.overlap_1",
-                        "want_dq",
-                        "dtype(T)",
-                    ),
-                ),
-                runtime.Launch(
-                    "dropout_attention_backward_dq_dk_dv_dq_looped",
-                    programs=(
-                        "tiles(B, 1) * tiles(I, tile.i_looped_1) * tiles(G * R, tile.h_looped_1) *"
-                        " tiles(D, tile.d_looped_1) if config.variant_1 == 'looped' and want_dq else 0"
-                    ),
-                    warps="config.warps_looped_1",
-                    pdl="config.overlap_looped_1 != 'none' and config.overlap_looped_1 != 'within'",
-                    tensors=("do", "lse", "delta", "q", "k", "v", "seed", "slope", "dq"),
-                    scalars=("window", "ahead", "cap", "scale", "p"),
-                    values=(
-                        "tiles(D, tile.d_looped_1)",
-                        "tiles(G * R, tile.h_looped_1)",
-                        "tiles(I, tile.i_looped_1)",
-                        "I",
-                        "G",
-                        "D",
-                        "E",
-                        "J",
-                        "dtype(call.int)",
-                        "tile.i_looped_1",
-                        "tile.h_looped_1",
-                        "R",
-                        "tile.d_looped_1",
-                        (
-                            "gcd(16, D, E, stride4.q, stride3.q, stride2.q, stride4.k, stride3.k, stride2.k,"
-                            " stride4.do, stride3.do, stride2.do, stride4.v, stride3.v, stride2.v, stride4.dq"
-                            " if want_dq else 0, stride3.dq if want_dq else 0, stride2.dq if want_dq else 0)"
-                            " if gcd(16, D, E, stride4.q, stride3.q, stride2.q, stride4.k, stride3.k, stride2.k,"
-                            " stride4.do, stride3.do, stride2.do, stride4.v, stride3.v, stride2.v, stride4.dq"
-                            " if want_dq else 0, stride3.dq if want_dq else 0, stride2.dq if want_dq else 0) < 16"
-                            " else 1"
-                        ),
-                        "divides(tile.d_looped_1, D)",
-                        "config.overlap_looped_1",
-                        "tile.j_looped_1",
-                        "given.slope",
-                        "want_dq",
-                        "given.seed",
-                        "cdiv(tile.d_looped_1, 16)",
-                        "config.stages_looped_1",
-                        "tile.e_looped_1",
-                        "divides(tile.e_looped_1, E)",
-                        "causal",
-                        "given.window",
-                        "given.ahead",
-                        "given.cap",
-                        "dtype(T)",
-                        "want_dq",
-                        "'evict_first' if config.cache_looped_1 == 'bypass' else ''",
-                    ),
-                ),
-                runtime.Launch(
-                    "dropout_attention_backward_dq_dk_dv_stream_align",
-                    programs=(
-                        "tiles(B, 1) * tiles(J, fit(J, 2048 //"
-                        " (fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64) *"
-                        " fit(G, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))))) *"
-                        " tiles(G, fit(G, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))) *"
-                        " tiles(cdiv(D, 16) * 16, fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))"
-                        " if config.operands == 'aligned'"
-                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else 0"
-                    ),
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("k", "k_aligned"),
-                    scalars=(),
-                    values=(
-                        "tiles(cdiv(D, 16) * 16, fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))",
-                        "tiles(G, fit(G, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64)))",
-                        (
-                            "tiles(J, fit(J, 2048 // (fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64) *"
-                            " fit(G, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64)))))"
-                        ),
-                        "G",
-                        "D",
-                        "J",
-                        "dtype(call.int)",
-                        (
-                            "fit(J, 2048 // (fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64) *"
-                            " fit(G, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))))"
-                        ),
-                        "fit(G, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))",
-                        "fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64)",
-                        (
-                            "0 if stride1.k == 1 and stride1.k_aligned == 1 and cdiv(D, 16) * 16 > 0"
-                            " and cdiv(D, 16) * 16 % 2 == 1"
-                            " else gcd(16, cdiv(D, 16) * 16, stride4.k, stride3.k, stride2.k, stride4.k_aligned,"
-                            " stride3.k_aligned, stride2.k_aligned)"
-                            " if gcd(16, cdiv(D, 16) * 16, stride4.k, stride3.k, stride2.k, stride4.k_aligned,"
-                            " stride3.k_aligned, stride2.k_aligned) < 16 else 1"
-                        ),
-                        "divides(fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64), cdiv(D, 16) * 16)",
-                        "config.overlap",
-                        "gpu.sms * 16",
-                        "cdiv(fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64), 16)",
-                    ),
-                ),
-                runtime.Launch(
-                    "dropout_attention_backward_dq_dk_dv_stream_align_2",
-                    programs=(
-                        "tiles(B, 1) * tiles(J, fit(J, 2048 //"
-                        " (fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64) *"
-                        " fit(G, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64))))) *"
-                        " tiles(G, fit(G, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64))) *"
-                        " tiles(cdiv(E, 16) * 16, fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64))"
-                        " if config.operands == 'aligned'"
-                        " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else 0"
-                    ),
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("v", "v_aligned"),
-                    scalars=(),
-                    values=(
-                        "tiles(cdiv(E, 16) * 16, fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64))",
-                        "tiles(G, fit(G, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64)))",
-                        (
-                            "tiles(J, fit(J, 2048 // (fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64) *"
-                            " fit(G, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64)))))"
-                        ),
-                        "G",
-                        "E",
-                        "J",
-                        "dtype(call.int)",
-                        (
-                            "fit(J, 2048 // (fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64) *"
-                            " fit(G, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64))))"
-                        ),
-                        "fit(G, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64))",
-                        "fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64)",
-                        (
-                            "0 if stride1.v == 1 and stride1.v_aligned == 1 and cdiv(E, 16) * 16 > 0"
-                            " and cdiv(E, 16) * 16 % 2 == 1"
-                            " else gcd(16, cdiv(E, 16) * 16, stride4.v, stride3.v, stride2.v, stride4.v_aligned,"
-                            " stride3.v_aligned, stride2.v_aligned)"
-                            " if gcd(16, cdiv(E, 16) * 16, stride4.v, stride3.v, stride2.v, stride4.v_aligned,"
-                            " stride3.v_aligned, stride2.v_aligned) < 16 else 1"
-                        ),
-                        "divides(fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64), cdiv(E, 16) * 16)",
-                        "config.overlap",
-                        "gpu.sms * 16",
-                        "cdiv(fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64), 16)",
-                    ),
-                ),
-                runtime.Launch(
-                    "dropout_attention_backward_dq_dk_dv_stream_align_3",
-                    programs=(
-                        "tiles(B, 1) * tiles(I, fit(I, 2048 //"
-                        " (fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64) *"
-                        " fit(G * R, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))))) *"
-                        " tiles(G * R, fit(G * R, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))) *"
-                        " tiles(cdiv(D, 16) * 16, fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))"
-                        " if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else 0"
-                    ),
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("q", "q_aligned"),
-                    scalars=(),
-                    values=(
-                        "tiles(cdiv(D, 16) * 16, fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))",
-                        "tiles(G * R, fit(G * R, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64)))",
-                        (
-                            "tiles(I, fit(I, 2048 // (fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64) *"
-                            " fit(G * R, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64)))))"
-                        ),
-                        "I",
-                        "G",
-                        "R",
-                        "D",
-                        "dtype(call.int)",
-                        (
-                            "fit(I, 2048 // (fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64) *"
-                            " fit(G * R, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))))"
-                        ),
-                        "fit(G * R, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))",
-                        "fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64)",
-                        (
-                            "0 if stride1.q == 1 and stride1.q_aligned == 1 and cdiv(D, 16) * 16 > 0"
-                            " and cdiv(D, 16) * 16 % 2 == 1"
-                            " else gcd(16, cdiv(D, 16) * 16, stride4.q, stride3.q, stride2.q, stride4.q_aligned,"
-                            " stride3.q_aligned, stride2.q_aligned)"
-                            " if gcd(16, cdiv(D, 16) * 16, stride4.q, stride3.q, stride2.q, stride4.q_aligned,"
-                            " stride3.q_aligned, stride2.q_aligned) < 16 else 1"
-                        ),
-                        "divides(fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64), cdiv(D, 16) * 16)",
-                        "config.overlap",
-                        "gpu.sms * 16",
-                        "cdiv(fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64), 16)",
-                    ),
-                ),
-                runtime.Launch(
-                    "dropout_attention_backward_dq_dk_dv_stream_align_4",
-                    programs=(
-                        "tiles(B, 1) * tiles(I, fit(I, 2048 //"
-                        " (fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64) *"
-                        " fit(G * R, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64))))) *"
-                        " tiles(G * R, fit(G * R, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64))) *"
-                        " tiles(cdiv(E, 16) * 16, fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64))"
-                        " if config.operands == 'aligned'"
-                        " and not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                        " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0) else 0"
-                    ),
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("do", "do_aligned"),
-                    scalars=(),
-                    values=(
-                        "tiles(cdiv(E, 16) * 16, fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64))",
-                        "tiles(G * R, fit(G * R, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64)))",
-                        (
-                            "tiles(I, fit(I, 2048 // (fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64) *"
-                            " fit(G * R, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64)))))"
-                        ),
-                        "I",
-                        "G",
-                        "R",
-                        "E",
-                        "dtype(call.int)",
-                        (
-                            "fit(I, 2048 // (fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64) *"
-                            " fit(G * R, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64))))"
-                        ),
-                        "fit(G * R, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64))",
-                        "fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64)",
-                        (
-                            "0 if stride1.do == 1 and stride1.do_aligned == 1 and cdiv(E, 16) * 16 > 0"
-                            " and cdiv(E, 16) * 16 % 2 == 1"
-                            " else gcd(16, cdiv(E, 16) * 16, stride4.do, stride3.do, stride2.do, stride4.do_aligned,"
-                            " stride3.do_aligned, stride2.do_aligned)"
-                            " if gcd(16, cdiv(E, 16) * 16, stride4.do, stride3.do, stride2.do, stride4.do_aligned,"
-                            " stride3.do_aligned, stride2.do_aligned) < 16 else 1"
-                        ),
-                        "divides(fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64), cdiv(E, 16) * 16)",
-                        "config.overlap",
-                        "gpu.sms * 16",
-                        "cdiv(fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64), 16)",
-                    ),
-                ),
-                runtime.Launch(
-                    "dropout_attention_backward_dq_dk_dv_stream",
-                    programs="tiles(J, tile.j) * tiles(B, 1) * tiles(G, 1) * split.i_r",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=(
-                        "do_aligned", "lse", "delta", "q_aligned", "k_aligned", "v_aligned", "seed", "slope", "dk",
-                        "dv", "redo_flags", "partial_sum", "partial_sum_2",
-                    ),
-                    scalars=("ahead", "window", "cap", "scale", "p"),
-                    values=(
-                        "D",
-                        "E",
-                        "I",
-                        "tiles(J, tile.j)",
-                        "split.i_r",
-                        "tiles(B, 1) * tiles(G, 1)",
-                        "config.group",
-                        "tiles(G, 1)",
-                        "J",
-                        "stream.head_multiple",
-                        (
-                            "'late' if split.i_r == 1 and tile.j < 64"
-                            " and max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1) > gpu.sms"
-                            " and config.overlap == 'late' else 'early' if config.overlap == 'late'"
-                            " or config.overlap == 'within' else config.overlap"
-                        ),
-                        "dtype(call.int)",
-                        "tile.j",
-                        "main_tile(D, 16)",
-                        "main_tile(D, 16) <= D",
-                        "rest_tile(D, 16)",
-                        "main_tile(E, 16)",
-                        "main_tile(E, 16) <= E",
-                        "rest_tile(E, 16)",
-                        "given.ahead",
-                        "causal",
-                        "R",
-                        "given.window",
-                        "want_dk",
-                        "want_dv",
-                        "tile.i_r",
-                        "split.i_r > 1",
-                        "max(next_power_of_2(D), 16)",
-                        "max(next_power_of_2(E), 16)",
-                        "config.stages",
-                        "given.cap",
-                        "given.slope",
-                        "given.seed",
-                        "max(next_power_of_2(D), 16) == main_tile(D, 16) and D == min(D, main_tile(D, 16))",
-                        "max(next_power_of_2(D), 16) <= D",
-                        "dtype(T)",
-                        "max(next_power_of_2(E), 16) == main_tile(E, 16) and E == min(E, main_tile(E, 16))",
-                        "max(next_power_of_2(E), 16) <= E",
-                        "(causal or given.window or given.ahead) and J > 1 and (causal or given.ahead)",
-                        "stream.redo_launch",
-                        "want_dk",
-                        "want_dv",
-                        "(causal or given.window or given.ahead) and J > 1 and not (causal or given.ahead)",
-                    ),
-                    options=(
-                        ("maxnreg", "config.registers if config.registers < 255 else None"),
-                    ),
-                ),
-                runtime.Launch(
-                    "dropout_attention_backward_dq_dk_dv_stream_redo",
-                    programs="min(stream.works, gpu.sms) if stream.redo_launch else 0",
-                    is_rare=True,
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=(
-                        "do_aligned", "lse", "delta", "q_aligned", "k_aligned", "v_aligned", "seed", "slope", "dk",
-                        "dv", "redo_flags", "partial_sum", "partial_sum_2",
-                    ),
-                    scalars=("ahead", "window", "cap", "scale", "p"),
-                    values=(
-                        "D",
-                        "E",
-                        "I",
-                        "stream.works",
-                        "tiles(J, tile.j)",
-                        "split.i_r",
-                        "tiles(B, 1) * tiles(G, 1)",
-                        "config.group",
-                        "tiles(G, 1)",
-                        "J",
-                        "stream.head_multiple",
-                        (
-                            "'late' if split.i_r == 1 and tile.j < 64"
-                            " and max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1) > gpu.sms"
-                            " and config.overlap == 'late' else 'early' if config.overlap == 'late'"
-                            " or config.overlap == 'within' else config.overlap"
-                        ),
-                        "dtype(call.int)",
-                        "tile.j",
-                        "main_tile(D, 16)",
-                        "main_tile(D, 16) <= D",
-                        "rest_tile(D, 16)",
-                        "main_tile(E, 16)",
-                        "main_tile(E, 16) <= E",
-                        "rest_tile(E, 16)",
-                        "given.ahead",
-                        "causal",
-                        "R",
-                        "given.window",
-                        "want_dk",
-                        "want_dv",
-                        "tile.i_r",
-                        "split.i_r > 1",
-                        "max(next_power_of_2(D), 16)",
-                        "max(next_power_of_2(E), 16)",
-                        "given.cap",
-                        "given.slope",
-                        "given.seed",
-                        "max(next_power_of_2(D), 16) == main_tile(D, 16) and D == min(D, main_tile(D, 16))",
-                        "max(next_power_of_2(D), 16) <= D",
-                        "dtype(T)",
-                        "max(next_power_of_2(E), 16) == main_tile(E, 16) and E == min(E, main_tile(E, 16))",
-                        "max(next_power_of_2(E), 16) <= E",
-                        "want_dk",
-                        "want_dv",
-                    ),
-                ),
-                runtime.Launch(
-                    "dropout_attention_backward_dq_dk_dv_stream_merge",
-                    programs=(
-                        "tiles(B, 1) * tiles(J, 1) * tiles(G, 1) *"
-                        " tiles(D, fit(D, min(config.merge, 16384 //"
-                        " (8 if split.i_r <= 8 else 32 if split.i_r <= 32 else 128)))) if split.i_r > 1"
-                        " and want_dk else 0"
-                    ),
-                    warps=(
-                        "fit(8, (8 if split.i_r <= 8 else 32 if split.i_r <= 32 else 128) *"
-                        " fit(D, min(config.merge, 16384 //"
-                        " (8 if split.i_r <= 8 else 32 if split.i_r <= 32 else 128))) // 1024)"
-                    ),
-                    pdl="config.overlap != 'none'",
-                    tensors=("dk", "partial_sum"),
-                    scalars=("scale",),
-                    values=(
-                        (
-                            "tiles(D, fit(D, min(config.merge, 16384 //"
-                            " (8 if split.i_r <= 8 else 32 if split.i_r <= 32 else 128))))"
-                        ),
-                        "tiles(G, 1)",
-                        "tiles(J, 1)",
-                        "G",
-                        "D",
-                        "J",
-                        "split.i_r",
-                        "dtype(call.int)",
-                        "1",
-                        "1",
-                        "fit(D, min(config.merge, 16384 // (8 if split.i_r <= 8 else 32 if split.i_r <= 32 else 128)))",
-                        (
-                            "divides(fit(D, min(config.merge, 16384 //"
-                            " (8 if split.i_r <= 8 else 32 if split.i_r <= 32 else 128))), D)"
-                        ),
-                        "8 if split.i_r <= 8 else 32 if split.i_r <= 32 else 128",
-                        "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
-                        "want_dk",
-                        "dtype(T)",
-                    ),
-                ),
-                runtime.Launch(
-                    "dropout_attention_backward_dq_dk_dv_stream_merge_2",
-                    programs=(
-                        "tiles(B, 1) * tiles(J, 1) * tiles(G, 1) *"
-                        " tiles(E, fit(E, min(config.merge, 16384 //"
-                        " (8 if split.i_r <= 8 else 32 if split.i_r <= 32 else 128)))) if split.i_r > 1"
-                        " and want_dv else 0"
-                    ),
-                    warps=(
-                        "fit(8, (8 if split.i_r <= 8 else 32 if split.i_r <= 32 else 128) *"
-                        " fit(E, min(config.merge, 16384 //"
-                        " (8 if split.i_r <= 8 else 32 if split.i_r <= 32 else 128))) // 1024)"
-                    ),
-                    pdl="config.overlap != 'none'",
-                    tensors=("dv", "partial_sum_2"),
-                    scalars=("p",),
-                    values=(
-                        (
-                            "tiles(E, fit(E, min(config.merge, 16384 //"
-                            " (8 if split.i_r <= 8 else 32 if split.i_r <= 32 else 128))))"
-                        ),
-                        "tiles(G, 1)",
-                        "tiles(J, 1)",
-                        "G",
-                        "E",
-                        "J",
-                        "split.i_r",
-                        "dtype(call.int)",
-                        "1",
-                        "1",
-                        "fit(E, min(config.merge, 16384 // (8 if split.i_r <= 8 else 32 if split.i_r <= 32 else 128)))",
-                        (
-                            "divides(fit(E, min(config.merge, 16384 //"
-                            " (8 if split.i_r <= 8 else 32 if split.i_r <= 32 else 128))), E)"
-                        ),
-                        "8 if split.i_r <= 8 else 32 if split.i_r <= 32 else 128",
-                        "config.overlap",
-                        "want_dv",
-                        "dtype(T)",
-                    ),
-                ),
-            ),
-        ),
-        runtime.Variant(
-            name="looped",
-            digest="875b5b8c7834",
-            applies="not (max(D, E) <= 1024 and max(D, E) <= 512 and R > 0)",
-            preferred="True",
-            knobs=(
-                runtime.Knob(
-                    "variant_1",
-                    ("stream", "looped"),
-                    (
-                        "'stream' if max(D, E) <= 1024 and D <= (1024 if gpu.shared_bytes > 200000 else 512)"
-                        " and R > 0 else 'looped' if not (max(D, E) <= 1024"
-                        " and D <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0) else 'stream'"
-                        " if max(D, E) <= 1024 and D <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0"
-                        " else 'looped' if not (max(D, E) <= 1024"
-                        " and D <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0) else 'stream'"
-                    ),
-                    alternatives=(
-                        (
-                            "'stream' if max(D, E) <= 1024 and D <= (1024 if gpu.shared_bytes > 200000 else 512)"
-                            " and R > 0 else 'stream' if max(D, E) <= 1024"
-                            " and D <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0 else 'looped'"
-                            " if not (max(D, E) <= 1024 and D <= (1024 if gpu.shared_bytes > 200000 else 512)"
-                            " and R > 0) else 'stream' if max(D, E) <= 1024"
-                            " and D <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0 else 'looped'"
-                            " if not (max(D, E) <= 1024 and D <= (1024 if gpu.shared_bytes > 200000 else 512)"
-                            " and R > 0) else 'stream'"
-                        ),
-                        (
-                            "'looped' if not (max(D, E) <= 1024"
-                            " and D <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0) else 'stream'"
-                            " if max(D, E) <= 1024 and D <= (1024 if gpu.shared_bytes > 200000 else 512)"
-                            " and R > 0 else 'looped' if not"
-                            " (max(D, E) <= 1024 and D <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0)"
-                            " else 'stream' if max(D, E) <= 1024"
-                            " and D <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0 else 'looped'"
-                            " if not (max(D, E) <= 1024 and D <= (1024 if gpu.shared_bytes > 200000 else 512)"
-                            " and R > 0) else 'stream'"
-                        ),
-                    ),
-                    group="_1",
-                ),
-                runtime.Knob(
-                    "operands_1",
-                    ("given", "aligned"),
-                    (
-                        "('given' if max(D, E) <= 1024 and D <= (1024 if gpu.shared_bytes > 200000 else 512)"
-                        " and R > 0 else 'aligned') if config.variant_1 == 'stream' else 'given'"
-                    ),
-                    alternatives=(
-                        (
-                            "('aligned' if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                            " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0)"
-                            " or not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                            " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0)"
-                            " or not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                            " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0)"
-                            " or not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                            " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else 'given'"
-                            " if max(D, E) <= 1024 and D <= (1024 if gpu.shared_bytes > 200000 else 512)"
-                            " and R > 0 else 'aligned') if config.variant_1 == 'stream' else 'given'"
-                        ),
-                    ),
-                    group="_1",
-                ),
-                runtime.Knob(
-                    "tile.i_1",
-                    (16, 32, 64, 128, 256),
-                    (
-                        "fit(16 if stream.rows_stream_1 <= 16"
-                        " else 64, min(32768 // stream.width_stream_1, gpu.shared_bytes //"
-                        " (3 * stream.query_bytes_stream_1))) if config.variant_1 == 'stream' else 16"
-                    ),
-                    alternatives=(
-                        (
-                            "(min(fit(16 if stream.rows_stream_1 <= 16"
-                            " else 64, min(32768 // stream.width_stream_1, gpu.shared_bytes //"
-                            " (3 * stream.query_bytes_stream_1))), 16 if stream.width_stream_1 > 256"
-                            " and tiles(B, 1) * tiles(G, 1) * stream.rows_stream_1 <= 2 * gpu.sms else 32)"
-                            " if stream.rows_stream_1 <= 32 and tiles(B, 1) * tiles(G, 1) > gpu.sms"
-                            " or stream.width_stream_1 > 256"
-                            " else fit(128, min(32768 // stream.width_stream_1, gpu.shared_bytes //"
-                            " (3 * stream.query_bytes_stream_1))) if stream.rows_stream_1 >= 512"
-                            " and (stream.width_stream_1 > 128 or gpu.capability != 90)"
-                            " else fit(16 if stream.rows_stream_1 <= 16"
-                            " else 64, min(32768 // stream.width_stream_1, gpu.shared_bytes //"
-                            " (3 * stream.query_bytes_stream_1)))) if config.variant_1 == 'stream' else 16"
-                        ),
-                    ),
-                    group="_1",
-                ),
-                runtime.Knob(
-                    "group_1",
-                    (1, 8, 64, 512),
-                    (
-                        "((64 if stream.mean_seen_stream_1 + 64 < stream.most_seen_stream_1"
-                        " and tiles(B, 1) * tiles(G, 1) > 8"
-                        " and float(min(tiles(B, 1) * tiles(G, 1), 64) *"
-                        " (stream.columns_stream_1 * stream.key_bytes_stream_1 + stream.rows_stream_1 *"
-                        " (stream.query_bytes_stream_1 + 2 * stream.width_stream_1))) <= rate.l2_bytes else 8)"
-                        " if tiles(B, 1) * tiles(G, 1) > 1 else 1) if config.variant_1 == 'stream' else 1"
-                    ),
-                    group="_1",
-                ),
-                runtime.Knob(
-                    "merge_1",
-                    (8, 16, 32, 64, 128, 256),
-                    "128 if config.variant_1 == 'stream' else 8",
-                    group="_1",
-                ),
-                runtime.Knob(
-                    "overlap_1",
-                    ("none", "within", "late", "early"),
-                    "('late' if gpu.pdl else 'none') if config.variant_1 == 'stream' else 'none'",
-                    group="_1",
-                ),
-                runtime.Knob(
-                    "tile.e_looped_1",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "1 if config.variant_1 == 'stream' else fit(E, 2 * gpu.tile)",
-                    alternatives=(
-                        "1 if config.variant_1 == 'stream' else fit(E, min(2 * gpu.tile, 256))",
-                        "1 if config.variant_1 == 'stream' else fit(E, min(2 * gpu.tile, 16))",
-                        (
-                            "1 if config.variant_1 == 'stream'"
-                            " else fit(E, min(2 * gpu.tile, 64 if 8 * E >= 448 * cdiv(E, 64) else 32"
-                            " if 8 * E >= 224 * cdiv(E, 32) else 16)"
-                            " if 5 * E < 4 * fit(E, 2 * gpu.tile) * cdiv(E, fit(E, 2 * gpu.tile)) else 2 * gpu.tile)"
-                        ),
-                    ),
-                    group="_1_looped_1",
-                ),
-                runtime.Knob(
-                    "tile.d_looped_1",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "1 if config.variant_1 == 'stream' else fit(D, 2 * gpu.tile)",
-                    alternatives=(
-                        "1 if config.variant_1 == 'stream' else fit(D, min(2 * gpu.tile, 256))",
-                        "1 if config.variant_1 == 'stream' else fit(D, min(2 * gpu.tile, 64))",
-                        (
-                            "1 if config.variant_1 == 'stream'"
-                            " else fit(D, min(2 * gpu.tile, 64 if 8 * D >= 448 * cdiv(D, 64) else 32"
-                            " if 8 * D >= 224 * cdiv(D, 32) else 16)"
-                            " if 5 * D < 4 * fit(D, 2 * gpu.tile) * cdiv(D, fit(D, 2 * gpu.tile)) else 2 * gpu.tile)"
-                        ),
-                    ),
-                    group="_1_looped_1",
-                ),
-                runtime.Knob("cache_looped_1", ("default", "stream", "bypass"), "'default'", group="_1_looped_1"),
-                runtime.Knob(
-                    "tile.j_1",
-                    (16, 32, 64, 128, 256),
-                    (
-                        "max(fit(64 if tile.i_1 > 32 or 4 *"
-                        " max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows_stream_1, tile.i_1), 1) > gpu.sms"
-                        " or stream.key_bytes_stream_1 > 256"
-                        " else 128, (min((gpu.shared_bytes * 7 // 8 - tile.i_1 * stream.query_bytes_stream_1) // 2,"
-                        " 65536) if tile.i_1 < 64 else (gpu.shared_bytes * 7 // 8 - tile.i_1 *"
-                        " stream.query_bytes_stream_1) // 2) // stream.key_bytes_stream_1), 16)"
-                        " if config.variant_1 == 'stream' else 16"
-                    ),
-                    alternatives=(
-                        (
-                            "(max(fit(32, (min((gpu.shared_bytes * 7 // 8 - tile.i_1 * stream.query_bytes_stream_1) //"
-                            " 2, 65536) if tile.i_1 < 64 else"
-                            " (gpu.shared_bytes * 7 // 8 - tile.i_1 * stream.query_bytes_stream_1) // 2) //"
-                            " stream.key_bytes_stream_1), 16) if tile.i_1 > 16"
-                            " and 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows_stream_1, tile.i_1), 1) >"
-                            " gpu.sms else max(fit(64 if tile.i_1 > 32"
-                            " or 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows_stream_1, tile.i_1), 1) >"
-                            " gpu.sms or stream.key_bytes_stream_1 > 256"
-                            " else 128, (min((gpu.shared_bytes * 7 // 8 - tile.i_1 * stream.query_bytes_stream_1) //"
-                            " 2, 65536) if tile.i_1 < 64 else"
-                            " (gpu.shared_bytes * 7 // 8 - tile.i_1 * stream.query_bytes_stream_1) // 2) //"
-                            " stream.key_bytes_stream_1), 16)) if config.variant_1 == 'stream' else 16"
-                        ),
-                        (
-                            "(max(fit(128, (min((gpu.shared_bytes * 7 // 8 - tile.i_1 * stream.query_bytes_stream_1)"
-                            " // 2, 65536) if tile.i_1 < 64"
-                            " else (gpu.shared_bytes * 7 // 8 - tile.i_1 * stream.query_bytes_stream_1) // 2) //"
-                            " stream.key_bytes_stream_1), 16) if tile.i_1 > 16"
-                            " and 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows_stream_1, tile.i_1), 1) >"
-                            " gpu.sms else max(fit(64 if tile.i_1 > 32"
-                            " or 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows_stream_1, tile.i_1), 1) >"
-                            " gpu.sms or stream.key_bytes_stream_1 > 256"
-                            " else 128, (min((gpu.shared_bytes * 7 // 8 - tile.i_1 * stream.query_bytes_stream_1) //"
-                            " 2, 65536) if tile.i_1 < 64 else"
-                            " (gpu.shared_bytes * 7 // 8 - tile.i_1 * stream.query_bytes_stream_1) // 2) //"
-                            " stream.key_bytes_stream_1), 16)) if config.variant_1 == 'stream' else 16"
-                        ),
-                    ),
-                    group="_1",
-                ),
-                runtime.Knob(
-                    "loads_1",
-                    ("pointers", "tma"),
-                    (
-                        "('tma' if stream.allows_tma_stream_1 and tile.i_1 >= 64 else 'pointers')"
-                        " if config.variant_1 == 'stream' else 'pointers'"
-                    ),
-                    group="_1",
-                ),
-                runtime.Knob(
-                    "tile.h_looped_1",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    (
-                        "1 if config.variant_1 == 'stream'"
-                        " else fit(G * R, min(2 * gpu.tile // max(tile.d_looped_1, tile.e_looped_1), G * R * B * I *"
-                        " cdiv(D, tile.d_looped_1) // (2 * gpu.sms)))"
-                    ),
-                    alternatives=(
-                        (
-                            "1 if config.variant_1 == 'stream'"
-                            " else fit(G * R, min(2 * gpu.tile // max(tile.d_looped_1, tile.e_looped_1), gpu.tile // 2"
-                            " // max(tile.d_looped_1, tile.e_looped_1), G * R * B * I * cdiv(D, tile.d_looped_1) //"
-                            " (2 * gpu.sms)))"
-                        ),
-                        (
-                            "1 if config.variant_1 == 'stream'"
-                            " else fit(G * R, min(2 * gpu.tile // max(tile.d_looped_1, tile.e_looped_1), G * R * B * I"
-                            " * cdiv(D, tile.d_looped_1) // (2 * gpu.sms)) // 16)"
-                        ),
-                    ),
-                    group="_1_looped_1",
-                ),
-                runtime.Knob(
-                    "warps_1",
-                    (1, 2, 4, 8, 16),
-                    (
-                        "(8 if tile.i_1 * (stream.width_stream_1 + tile.j_1) > 16384 else 4)"
-                        " if config.variant_1 == 'stream' else 1"
-                    ),
-                    alternatives=(
-                        (
-                            "(2 if gpu.capability and tile.i_1 == 16"
-                            " and 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows_stream_1, tile.i_1), 1) >"
-                            " gpu.sms and tile.i_1 > 16 and tile.j_1 * stream.key_bytes_stream_1 == 32768"
-                            " and stream.staged_bytes_stream_1 == stream.key_bytes_stream_1 else 8"
-                            " if tile.i_1 * (stream.width_stream_1 + tile.j_1) > 16384 else 4)"
-                            " if config.variant_1 == 'stream' else 1"
-                        ),
-                    ),
-                    group="_1",
-                ),
-                runtime.Knob(
-                    "stages_1",
-                    (1, 2, 3, 4, 5),
-                    (
-                        "max(min(3, (gpu.shared_bytes * 7 // 8 - tile.i_1 * stream.query_bytes_stream_1) //"
-                        " (tile.j_1 * stream.key_bytes_stream_1)), 1) if config.variant_1 == 'stream' else 1"
-                    ),
-                    alternatives=(
-                        (
-                            "(max(min(2, (gpu.shared_bytes * 7 // 8 - tile.i_1 * stream.query_bytes_stream_1) //"
-                            " (tile.j_1 * stream.key_bytes_stream_1)), 1) if tile.i_1 > 16"
-                            " and 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows_stream_1, tile.i_1), 1) >"
-                            " gpu.sms and tile.j_1 > 32 else"
-                            " max(min(3, (gpu.shared_bytes * 7 // 8 - tile.i_1 * stream.query_bytes_stream_1) //"
-                            " (tile.j_1 * stream.key_bytes_stream_1)), 1)) if config.variant_1 == 'stream' else 1"
-                        ),
-                        (
-                            "(3 if tile.i_1 < 64 and max(min(2,"
-                            " (gpu.shared_bytes * 7 // 8 - tile.i_1 * stream.query_bytes_stream_1) //"
-                            " (tile.j_1 * stream.key_bytes_stream_1)), 1) > 1"
-                            " and max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows_stream_1, tile.i_1), 1) <= gpu.sms"
-                            " else max(min(3, (gpu.shared_bytes * 7 // 8 - tile.i_1 * stream.query_bytes_stream_1) //"
-                            " (tile.j_1 * stream.key_bytes_stream_1)), 1)) if config.variant_1 == 'stream' else 1"
-                        ),
-                    ),
-                    group="_1",
-                ),
-                runtime.Knob(
-                    "split.j_1",
-                    (
-                        1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 18, 20, 22, 24, 26, 28, 30, 32, 36, 40,
-                        44, 48, 52, 56, 60, 64, 72, 80, 88, 96, 104, 112, 120, 128,
-                    ),
-                    (
-                        "max(min(2 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows_stream_1, tile.i_1),"
-                        " 1), cdiv(stream.columns_stream_1, tile.j_1)"
-                        " if stream.columns_stream_1 * R >= 2 * stream.rows_stream_1 else 1) //"
-                        " fit(128, min(2 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) *"
-                        " tiles(stream.rows_stream_1, tile.i_1), 1), cdiv(stream.columns_stream_1, tile.j_1)"
-                        " if stream.columns_stream_1 * R >= 2 * stream.rows_stream_1 else 1) // 8) *"
-                        " fit(128, min(2 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) *"
-                        " tiles(stream.rows_stream_1, tile.i_1), 1), cdiv(stream.columns_stream_1, tile.j_1)"
-                        " if stream.columns_stream_1 * R >= 2 * stream.rows_stream_1 else 1) // 8), 1)"
-                        " if config.variant_1 == 'stream' else 1"
-                    ),
-                    alternatives=(
-                        (
-                            "max(min(0 // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows_stream_1, tile.i_1), 1),"
-                            " cdiv(stream.columns_stream_1, tile.j_1)"
-                            " if stream.columns_stream_1 * R >= 2 * stream.rows_stream_1 else 1) //"
-                            " fit(128, min(0 // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows_stream_1, tile.i_1),"
-                            " 1), cdiv(stream.columns_stream_1, tile.j_1)"
-                            " if stream.columns_stream_1 * R >= 2 * stream.rows_stream_1 else 1) // 8) *"
-                            " fit(128, min(0 // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows_stream_1, tile.i_1),"
-                            " 1), cdiv(stream.columns_stream_1, tile.j_1)"
-                            " if stream.columns_stream_1 * R >= 2 * stream.rows_stream_1 else 1) // 8), 1)"
-                            " if config.variant_1 == 'stream' else 1"
-                        ),
-                        (
-                            "max(min(gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows_stream_1, tile.i_1),"
-                            " 1), cdiv(stream.columns_stream_1, tile.j_1)"
-                            " if stream.columns_stream_1 * R >= 2 * stream.rows_stream_1 else 1) //"
-                            " fit(128, min(gpu.sms // max(tiles(B, 1) * tiles(G, 1) *"
-                            " tiles(stream.rows_stream_1, tile.i_1), 1), cdiv(stream.columns_stream_1, tile.j_1)"
-                            " if stream.columns_stream_1 * R >= 2 * stream.rows_stream_1 else 1) // 8) *"
-                            " fit(128, min(gpu.sms // max(tiles(B, 1) * tiles(G, 1) *"
-                            " tiles(stream.rows_stream_1, tile.i_1), 1), cdiv(stream.columns_stream_1, tile.j_1)"
-                            " if stream.columns_stream_1 * R >= 2 * stream.rows_stream_1 else 1) // 8), 1)"
-                            " if config.variant_1 == 'stream' else 1"
-                        ),
-                        (
-                            "max(min(4 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) *"
-                            " tiles(stream.rows_stream_1, tile.i_1), 1), cdiv(stream.columns_stream_1, tile.j_1)"
-                            " if stream.columns_stream_1 * R >= 2 * stream.rows_stream_1 else 1) //"
-                            " fit(128, min(4 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) *"
-                            " tiles(stream.rows_stream_1, tile.i_1), 1), cdiv(stream.columns_stream_1, tile.j_1)"
-                            " if stream.columns_stream_1 * R >= 2 * stream.rows_stream_1 else 1) // 8) *"
-                            " fit(128, min(4 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) *"
-                            " tiles(stream.rows_stream_1, tile.i_1), 1), cdiv(stream.columns_stream_1, tile.j_1)"
-                            " if stream.columns_stream_1 * R >= 2 * stream.rows_stream_1 else 1) // 8), 1)"
-                            " if config.variant_1 == 'stream' else 1"
-                        ),
-                        (
-                            "max(min(6 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) *"
-                            " tiles(stream.rows_stream_1, tile.i_1), 1), cdiv(stream.columns_stream_1, tile.j_1)"
-                            " if stream.columns_stream_1 * R >= 2 * stream.rows_stream_1 else 1) //"
-                            " fit(128, min(6 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) *"
-                            " tiles(stream.rows_stream_1, tile.i_1), 1), cdiv(stream.columns_stream_1, tile.j_1)"
-                            " if stream.columns_stream_1 * R >= 2 * stream.rows_stream_1 else 1) // 8) *"
-                            " fit(128, min(6 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) *"
-                            " tiles(stream.rows_stream_1, tile.i_1), 1), cdiv(stream.columns_stream_1, tile.j_1)"
-                            " if stream.columns_stream_1 * R >= 2 * stream.rows_stream_1 else 1) // 8), 1)"
-                            " if config.variant_1 == 'stream' else 1"
-                        ),
-                        (
-                            "max(min(8 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) *"
-                            " tiles(stream.rows_stream_1, tile.i_1), 1), cdiv(stream.columns_stream_1, tile.j_1)"
-                            " if stream.columns_stream_1 * R >= 2 * stream.rows_stream_1 else 1) //"
-                            " fit(128, min(8 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) *"
-                            " tiles(stream.rows_stream_1, tile.i_1), 1), cdiv(stream.columns_stream_1, tile.j_1)"
-                            " if stream.columns_stream_1 * R >= 2 * stream.rows_stream_1 else 1) // 8) *"
-                            " fit(128, min(8 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) *"
-                            " tiles(stream.rows_stream_1, tile.i_1), 1), cdiv(stream.columns_stream_1, tile.j_1)"
-                            " if stream.columns_stream_1 * R >= 2 * stream.rows_stream_1 else 1) // 8), 1)"
-                            " if config.variant_1 == 'stream' else 1"
-                        ),
-                    ),
-                    group="_1",
-                ),
-                runtime.Knob(
-                    "tile.j_looped_1",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    (
-                        "1 if config.variant_1 == 'stream'"
-                        " else fit(J, 2 * gpu.tile // max(tile.h_looped_1 * tile.d_looped_1, tile.h_looped_1 *"
-                        " tile.e_looped_1))"
-                    ),
-                    alternatives=(
-                        (
-                            "1 if config.variant_1 == 'stream'"
-                            " else fit(J, min(2 * gpu.tile //"
-                            " max(tile.h_looped_1 * tile.d_looped_1, tile.h_looped_1 * tile.e_looped_1), gpu.tile // 2"
-                            " // max(tile.h_looped_1 * tile.d_looped_1, tile.h_looped_1 * tile.e_looped_1)))"
-                        ),
-                        (
-                            "1 if config.variant_1 == 'stream'"
-                            " else fit(J, 2 * gpu.tile // max(tile.h_looped_1 * tile.d_looped_1, tile.h_looped_1 *"
-                            " tile.e_looped_1) // 16)"
-                        ),
-                    ),
-                    group="_1_looped_1",
-                ),
-                runtime.Knob(
-                    "registers_1",
-                    (128, 168, 255),
-                    (
-                        "(128 if gpu.capability and tile.i_1 == 16"
-                        " and 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows_stream_1, tile.i_1), 1) > gpu.sms"
-                        " and max(config.stages_1 - 1, 1) * tile.j_1 * stream.staged_bytes_stream_1 <= 32768"
-                        " and config.warps_1 == 4 else 255) if config.variant_1 == 'stream' else 128"
-                    ),
-                    alternatives=(
-                        (
-                            "(168 if stream.key_bytes_stream_1 > stream.key_bytes_stream_1 and tile.i_1 == 64"
-                            " and config.warps_1 * gpu.warp_size == 128 and gpu.capability > 0"
-                            " and 3 * (tile.i_1 * stream.query_bytes_stream_1 + tile.j_1 *"
-                            " (stream.key_bytes_stream_1 + (config.stages_1 - 1) * stream.key_bytes_stream_1)) <"
-                            " gpu.shared_bytes else 128 if gpu.capability and tile.i_1 == 16"
-                            " and 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows_stream_1, tile.i_1), 1) >"
-                            " gpu.sms and max(config.stages_1 - 1, 1) * tile.j_1 * stream.staged_bytes_stream_1 <="
-                            " 32768 and config.warps_1 == 4 else 255) if config.variant_1 == 'stream' else 128"
-                        ),
-                    ),
-                    group="_1",
-                ),
-                runtime.Knob(
-                    "tile.i_looped_1",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    (
-                        "1 if config.variant_1 == 'stream'"
-                        " else fit(I, min(2 * gpu.tile //"
-                        " max(tile.j_looped_1 * tile.h_looped_1 * tile.d_looped_1, tile.j_looped_1 * tile.h_looped_1 *"
-                        " tile.e_looped_1), I * B * cdiv(G * R, tile.h_looped_1) * cdiv(D, tile.d_looped_1) //"
-                        " (2 * gpu.sms)))"
-                    ),
-                    alternatives=(
-                        (
-                            "1 if config.variant_1 == 'stream'"
-                            " else fit(I, min(2 * gpu.tile //"
-                            " max(tile.j_looped_1 * tile.h_looped_1 * tile.d_looped_1, tile.j_looped_1 *"
-                            " tile.h_looped_1 * tile.e_looped_1), gpu.tile // 2 //"
-                            " max(tile.j_looped_1 * tile.h_looped_1 * tile.d_looped_1, tile.j_looped_1 *"
-                            " tile.h_looped_1 * tile.e_looped_1), I * B * cdiv(G * R, tile.h_looped_1) *"
-                            " cdiv(D, tile.d_looped_1) // (2 * gpu.sms)))"
-                        ),
-                        (
-                            "1 if config.variant_1 == 'stream'"
-                            " else fit(I, 4 * min(2 * gpu.tile //"
-                            " max(tile.j_looped_1 * tile.h_looped_1 * tile.d_looped_1, tile.j_looped_1 *"
-                            " tile.h_looped_1 * tile.e_looped_1), I * B * cdiv(G * R, tile.h_looped_1) *"
-                            " cdiv(D, tile.d_looped_1) // (2 * gpu.sms)))"
-                        ),
-                    ),
-                    group="_1_looped_1",
-                ),
-                runtime.Knob(
-                    "warps_looped_1",
-                    (1, 2, 4, 8, 16, 32),
-                    (
-                        "1 if config.variant_1 == 'stream' else fit(32, launch.elements_looped_1 // 1024)"
-                        " if gpu.tile < launch.elements_looped_1"
-                        " else fit(16, max(launch.elements_looped_1 // 512, min(launch.elements_looped_1 // 128, 4)))"
-                    ),
-                    alternatives=(
-                        "1 if config.variant_1 == 'stream' else fit(32, launch.elements_looped_1 // 1024)",
-                    ),
-                    group="_1_looped_1",
-                ),
-                runtime.Knob(
-                    "stages_looped_1",
-                    (1, 2, 3, 4),
-                    "1 if config.variant_1 == 'stream' else 3 if launch.elements_looped_1 <= 2048 else 1",
-                    group="_1_looped_1",
-                ),
-                runtime.Knob(
-                    "overlap_looped_1",
-                    ("none", "late", "early", "prefetch"),
-                    (
-                        "'none' if config.variant_1 == 'stream'"
-                        " else ('late' if (B * cdiv(I, tile.i_looped_1) * cdiv(G * R, tile.h_looped_1) *"
-                        " cdiv(D, tile.d_looped_1) * max(tile.i_looped_1 * tile.j_looped_1 * tile.h_looped_1 *"
-                        " tile.d_looped_1, tile.i_looped_1 * tile.j_looped_1 * tile.h_looped_1 * tile.e_looped_1) >"
-                        " 16384 * gpu.sms or cdiv(J, tile.j_looped_1) > 2)"
-                        " and B * cdiv(I, tile.i_looped_1) * cdiv(G * R, tile.h_looped_1) * cdiv(D, tile.d_looped_1) *"
-                        " max(tile.i_looped_1 * tile.j_looped_1 * tile.h_looped_1 * tile.d_looped_1, tile.i_looped_1 *"
-                        " tile.j_looped_1 * tile.h_looped_1 * tile.e_looped_1) <= 32768 * gpu.sms else 'prefetch')"
-                        " if gpu.pdl else 'none'"
-                    ),
-                    group="_1_looped_1",
-                ),
-                runtime.Knob(
-                    "tile.e",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(E, 2 * gpu.tile)",
-                    alternatives=(
-                        "fit(E, min(2 * gpu.tile, 256))",
-                        "fit(E, min(2 * gpu.tile, 16))",
-                        (
-                            "fit(E, min(2 * gpu.tile, 64 if 8 * E >= 448 * cdiv(E, 64) else 32"
-                            " if 8 * E >= 224 * cdiv(E, 32) else 16)"
-                            " if 5 * E < 4 * fit(E, 2 * gpu.tile) * cdiv(E, fit(E, 2 * gpu.tile)) else 2 * gpu.tile)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.d",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(D, 2 * gpu.tile)",
-                    alternatives=(
-                        "fit(D, min(2 * gpu.tile, 256))",
-                        "fit(D, min(2 * gpu.tile, 16))",
-                        (
-                            "fit(D, min(2 * gpu.tile, 64 if 8 * D >= 448 * cdiv(D, 64) else 32"
-                            " if 8 * D >= 224 * cdiv(D, 32) else 16)"
-                            " if 5 * D < 4 * fit(D, 2 * gpu.tile) * cdiv(D, fit(D, 2 * gpu.tile)) else 2 * gpu.tile)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.r",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(R, 2 * gpu.tile // max(tile.d, tile.e))",
-                    alternatives=(
-                        "fit(R, min(2 * gpu.tile // max(tile.d, tile.e), gpu.tile // 2 // max(tile.d, tile.e)))",
-                        "fit(R, 2 * gpu.tile // max(tile.d, tile.e) // 16)",
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.g",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(G, min(2 * gpu.tile // max(tile.r * tile.d, tile.r * tile.e), G * B * J // (2 * gpu.sms)))",
-                    alternatives=(
-                        (
-                            "fit(G, min(2 * gpu.tile // max(tile.r * tile.d, tile.r * tile.e), gpu.tile // 2 //"
-                            " max(tile.r * tile.d, tile.r * tile.e), G * B * J // (2 * gpu.sms)))"
-                        ),
-                        (
-                            "fit(G, min(2 * gpu.tile // max(tile.r * tile.d, tile.r * tile.e), G * B * J //"
-                            " (2 * gpu.sms)) // 16)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.i",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(I, 2 * gpu.tile // max(tile.g * tile.r * tile.d, tile.g * tile.r * tile.e))",
-                    alternatives=(
-                        (
-                            "fit(I, min(2 * gpu.tile // max(tile.g * tile.r * tile.d, tile.g * tile.r * tile.e),"
-                            " gpu.tile // 2 // max(tile.g * tile.r * tile.d, tile.g * tile.r * tile.e)))"
-                        ),
-                        "fit(I, 2 * gpu.tile // max(tile.g * tile.r * tile.d, tile.g * tile.r * tile.e) // 16)",
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.j",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    (
-                        "fit(J, min(2 * gpu.tile // max(tile.i * tile.g * tile.r * tile.d, tile.i * tile.g * tile.r *"
-                        " tile.e), J * B * cdiv(G, tile.g) // (2 * gpu.sms)))"
-                    ),
-                    alternatives=(
-                        (
-                            "fit(J, min(2 * gpu.tile // max(tile.i * tile.g * tile.r * tile.d, tile.i * tile.g *"
-                            " tile.r * tile.e), gpu.tile // 2 //"
-                            " max(tile.i * tile.g * tile.r * tile.d, tile.i * tile.g * tile.r * tile.e), J * B *"
-                            " cdiv(G, tile.g) // (2 * gpu.sms)))"
-                        ),
-                        (
-                            "fit(J, 4 * min(2 * gpu.tile //"
-                            " max(tile.i * tile.g * tile.r * tile.d, tile.i * tile.g * tile.r * tile.e), J * B *"
-                            " cdiv(G, tile.g) // (2 * gpu.sms)))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.b",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    (
-                        "fit(B, min(2 * gpu.tile // max(tile.j * tile.i * tile.g * tile.r * tile.d, tile.j * tile.i *"
-                        " tile.g * tile.r * tile.e), B * cdiv(J, tile.j) * cdiv(G, tile.g) // (2 * gpu.sms)))"
-                    ),
-                    alternatives=(
-                        (
-                            "fit(B, min(2 * gpu.tile // max(tile.j * tile.i * tile.g * tile.r * tile.d, tile.j *"
-                            " tile.i * tile.g * tile.r * tile.e), gpu.tile // 2 //"
-                            " max(tile.j * tile.i * tile.g * tile.r * tile.d, tile.j * tile.i * tile.g * tile.r *"
-                            " tile.e), B * cdiv(J, tile.j) * cdiv(G, tile.g) // (2 * gpu.sms)))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "warps",
-                    (1, 2, 4, 8, 16, 32),
-                    (
-                        "fit(32, launch.elements // 1024) if gpu.tile < launch.elements"
-                        " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
-                    ),
-                    alternatives=(
-                        "fit(32, launch.elements // 1024)",
-                    ),
-                ),
-                runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 2048 else 1"),
-                runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
-                runtime.Knob(
-                    "overlap",
-                    ("none", "late", "early", "prefetch"),
-                    (
-                        "('late' if (cdiv(B, tile.b) * cdiv(J, tile.j) * cdiv(G, tile.g) *"
-                        " max(tile.b * tile.j * tile.i * tile.g * tile.r * tile.d, tile.b * tile.j * tile.i * tile.g *"
-                        " tile.r * tile.e) > 16384 * gpu.sms or max(cdiv(D, tile.d), cdiv(E, tile.e)) > 2)"
-                        " and cdiv(B, tile.b) * cdiv(J, tile.j) * cdiv(G, tile.g) *"
-                        " max(tile.b * tile.j * tile.i * tile.g * tile.r * tile.d, tile.b * tile.j * tile.i * tile.g *"
-                        " tile.r * tile.e) <= 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none'"
-                    ),
-                ),
-            ),
-            estimate=(
-                "(0.0 + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
-                " (estimate.part1_stream_1 * float(D)"
-                " if abs(estimate.part1_stream_1 * float(D)) >= 4.611686018427388e+18"
-                " else float(estimate.part2_stream_1 * D)) * 2.0 / rate.memory if config.operands_1 == 'aligned'"
-                " and estimate.part0_stream_1 else 0.0) +"
-                " (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
-                " (estimate.part1_stream_1 * float(E)"
-                " if abs(estimate.part1_stream_1 * float(E)) >= 4.611686018427388e+18"
-                " else float(estimate.part2_stream_1 * E)) * 2.0 / rate.memory if config.operands_1 == 'aligned'"
-                " and estimate.part3_stream_1 else 0.0) +"
-                " (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
-                " (estimate.part5_stream_1 * float(D)"
-                " if abs(estimate.part5_stream_1 * float(D)) >= 4.611686018427388e+18 else float(B * J * G * D)) * 2.0"
-                " / rate.memory if config.operands_1 == 'aligned' and estimate.part4_stream_1 else 0.0) +"
-                " (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
-                " (estimate.part5_stream_1 * float(E)"
-                " if abs(estimate.part5_stream_1 * float(E)) >= 4.611686018427388e+18 else float(B * J * G * E)) * 2.0"
-                " / rate.memory if config.operands_1 == 'aligned' and estimate.part6_stream_1 else 0.0) +"
-                " ((fitted.stream_launch + estimate.part9_stream_1) / rate.clock +"
-                " overlapped(0.0 + estimate.part16_stream_1 * estimate.part18_stream_1 / rate.clock +"
-                " estimate.part16_stream_1 * estimate.part20_stream_1 / rate.clock + estimate.part16_stream_1 *"
-                " estimate.part25_stream_1 / rate.clock + estimate.part16_stream_1 *"
-                " (0.0 * fitted.stream_computed / rate.lanes) / rate.clock + estimate.part16_stream_1 *"
-                " estimate.part29_stream_1 / rate.clock,"
-                " max((estimate.part31_stream_1 - 1.0) * estimate.part9_stream_1 + estimate.part31_stream_1 *"
-                " estimate.part15_stream_1 * estimate.part33_stream_1,"
-                " float(cdiv(estimate.part14_stream_1, split.j_1)) * estimate.part33_stream_1) / rate.clock,"
-                " estimate.part16_stream_1 * estimate.part32_stream_1 / rate.clock, estimate.part34_stream_1"
-                " if stream.mean_seen_stream_1 + 64 < stream.most_seen_stream_1"
-                " or estimate.part31_stream_1 <= 1.0"
-                " else max(estimate.part34_stream_1, estimate.part34_stream_1 *"
-                " ((estimate.part31_stream_1 - 1.0) * estimate.part30_stream_1 * float(gpu.sms) /"
-                " float(estimate.part11_stream_1)) + estimate.part15_stream_1 * estimate.part33_stream_1 *"
-                " fitted.stream_tail / rate.clock))) +"
-                " (fitted.stream_launch / rate.clock if stream.redo_launch_stream_1 else 0.0) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part37_stream_1)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part38_stream_1 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part38_stream_1, 1.0), 0.0) +"
-                " (0.0 + (float(estimate.part2_stream_1 * D * 2) if want_dq else 0.0))) / rate.memory,"
-                " estimate.part57_stream_1, estimate.part64_stream_1,"
-                " (estimate.part65_stream_1 * (estimate.part66_stream_1 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part35_stream_1, estimate.part51_stream_1))) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part63_stream_1 *"
-                " max(float(estimate.part37_stream_1) / 4.0, fitted.nest_instruction_latency) +"
-                " estimate.part56_stream_1) + max(estimate.part65_stream_1 * estimate.part66_stream_1 - 1.0, 0.0) *"
-                " fitted.nest_queueing) / rate.clock, estimate.part67_stream_1) + fitted.nest_not_overlapped *"
-                " (estimate.part57_stream_1 + estimate.part64_stream_1 + estimate.part67_stream_1)"
-                " if split.j_1 > 1 and want_dq else 0.0) if config.variant_1 == 'stream'"
-                " else 0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps_looped_1)) /"
-                " rate.clock + overlapped(fitted.nest_dram *"
-                " (0.0 + estimate.part1_looped_1 + (estimate.part2_looped_1 + 1.0 * estimate.part2_looped_1 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes *"
-                " (fitted.nest_l2_bypassed if config.cache_looped_1 == 'bypass' else 1.0) /"
-                " max(estimate.part2_looped_1 * min(estimate.part49_looped_1 /"
-                " float(cdiv(estimate.part50_looped_1, gpu.sms)), 1.0), 1.0), 0.0)) + estimate.part51_looped_1 +"
-                " estimate.part52_looped_1 + (estimate.part53_looped_1 if given.slope else 0.0) +"
-                " estimate.part54_looped_1 + (float(8) if given.seed else 0.0) + float(estimate.part0_looped_1 * 4) +"
-                " (0.0 + (estimate.part1_looped_1 if want_dq else 0.0))) / rate.memory, estimate.part59_looped_1,"
-                " estimate.part73_looped_1, (estimate.part74_looped_1 *"
-                " (estimate.part77_looped_1 * fitted.nest_memory_latency +"
-                " (0.0 + float(cdiv(J, tile.j_looped_1)) *"
-                " (0.0 + log2(float(estimate.part18_looped_1)) * 1.0 + log2(float(estimate.part30_looped_1)) * 1.0) +"
-                " 1.0 * (0.0 + log2(float(estimate.part23_looped_1)) * 1.0)) * fitted.nest_shuffle_latency +"
-                " estimate.part72_looped_1 * max(float(config.warps_looped_1) / 4.0, fitted.nest_instruction_latency)"
-                " + estimate.part58_looped_1) + max(estimate.part74_looped_1 * estimate.part77_looped_1 - 1.0, 0.0) *"
-                " fitted.nest_queueing) / rate.clock, estimate.part78_looped_1) + fitted.nest_not_overlapped *"
-                " (estimate.part59_looped_1 + estimate.part73_looped_1 + estimate.part78_looped_1) if want_dq"
-                " else 0.0)) + (0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) /"
-                " rate.clock + overlapped(fitted.nest_dram *"
-                " (0.0 + (estimate.part1 + 2.0 * estimate.part1 *"
-                " max(1.0 - estimate.part2 / max(estimate.part1 * estimate.part69, 1.0), 0.0)) +"
-                " (estimate.part70 + 1.0 * estimate.part70 *"
-                " max(1.0 - estimate.part2 / max(estimate.part70 * estimate.part69, 1.0), 0.0)) +"
-                " (estimate.part72 + 1.0 * estimate.part72 *"
-                " max(1.0 - estimate.part2 / max(estimate.part72 * estimate.part69, 1.0), 0.0)) + estimate.part73 +"
-                " (estimate.part74 + 1.0 * estimate.part74 *"
-                " max(1.0 - estimate.part2 / max(estimate.part74 * estimate.part69, 1.0), 0.0) if given.slope"
-                " else 0.0) + (estimate.part75 + 1.0 * estimate.part75 *"
-                " max(1.0 - estimate.part2 / max(estimate.part75 * estimate.part69, 1.0), 0.0)) + estimate.part76 +"
-                " (float(8) if given.seed else 0.0) +"
-                " (0.0 + (estimate.part70 if want_dk else 0.0) + (estimate.part73 if want_dv else 0.0))) /"
-                " rate.memory, estimate.part90, estimate.part118,"
-                " (estimate.part119 * (estimate.part122 * fitted.nest_memory_latency +"
-                " (0.0 + estimate.part84 * (estimate.part123 + log2(float(estimate.part32)) * 1.0) + 0.0 +"
-                " float(cdiv(D, tile.d)) * estimate.part124 + 0.0 + estimate.part88 * estimate.part123 + 0.0 +"
-                " float(cdiv(E, tile.e)) * estimate.part124 + 0.0) * fitted.nest_shuffle_latency + estimate.part117 *"
-                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part89) +"
-                " max(estimate.part119 * estimate.part122 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part125) + fitted.nest_not_overlapped *"
-                " (estimate.part90 + estimate.part118 + estimate.part125) if want_dk or want_dv else 0.0))"
-            ),
-            terms=(
-                ("stride5.partial_sum_stream_1", "B * I * G * R * D if split.j_1 > 1 else 0"),
-                ("stride4.partial_sum_stream_1", "I * G * R * D if B > 1 else 0"),
-                ("stride3.partial_sum_stream_1", "G * R * D if I > 1 else 0"),
-                ("stride2.partial_sum_stream_1", "D if G * R > 1 else 0"),
-                ("stride1.partial_sum_stream_1", "1 if D > 1 else 0"),
-                ("aligned.q_aligned_stream_1", "True"),
-                ("bytes.q_aligned_stream_1", "2"),
-                ("stride4.q_aligned_stream_1", "I * G * R * cdiv(D, 16) * 16 if B > 1 else 0"),
-                ("stride3.q_aligned_stream_1", "G * R * cdiv(D, 16) * 16 if I > 1 else 0"),
-                ("stride2.q_aligned_stream_1", "cdiv(D, 16) * 16 if G * R > 1 else 0"),
-                ("stride1.q_aligned_stream_1", "1 if cdiv(D, 16) * 16 > 1 else 0"),
-                ("aligned.do_aligned_stream_1", "True"),
-                ("bytes.do_aligned_stream_1", "2"),
-                ("stride4.do_aligned_stream_1", "I * G * R * cdiv(E, 16) * 16 if B > 1 else 0"),
-                ("stride3.do_aligned_stream_1", "G * R * cdiv(E, 16) * 16 if I > 1 else 0"),
-                ("stride2.do_aligned_stream_1", "cdiv(E, 16) * 16 if G * R > 1 else 0"),
-                ("stride1.do_aligned_stream_1", "1 if cdiv(E, 16) * 16 > 1 else 0"),
-                ("aligned.k_aligned_stream_1", "True"),
-                ("bytes.k_aligned_stream_1", "2"),
-                ("stride4.k_aligned_stream_1", "J * G * cdiv(D, 16) * 16 if B > 1 else 0"),
-                ("stride3.k_aligned_stream_1", "G * cdiv(D, 16) * 16 if J > 1 else 0"),
-                ("stride2.k_aligned_stream_1", "cdiv(D, 16) * 16 if G > 1 else 0"),
-                ("stride1.k_aligned_stream_1", "1 if cdiv(D, 16) * 16 > 1 else 0"),
-                ("aligned.v_aligned_stream_1", "True"),
-                ("bytes.v_aligned_stream_1", "2"),
-                ("stride4.v_aligned_stream_1", "J * G * cdiv(E, 16) * 16 if B > 1 else 0"),
-                ("stride3.v_aligned_stream_1", "G * cdiv(E, 16) * 16 if J > 1 else 0"),
-                ("stride2.v_aligned_stream_1", "cdiv(E, 16) * 16 if G > 1 else 0"),
-                ("stride1.v_aligned_stream_1", "1 if cdiv(E, 16) * 16 > 1 else 0"),
-                (
-                    "operands.aligned.q_stream_1",
-                    (
-                        "1 if config.operands_1 == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else aligned.q"
-                    ),
-                ),
-                (
-                    "operands.span.q_stream_1",
-                    (
-                        "B * I * G * R * cdiv(D, 16) * 16 if config.operands_1 == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else span.q"
-                    ),
-                ),
-                (
-                    "operands.stride4.q_stream_1",
-                    (
-                        "(I * G * R * cdiv(D, 16) * 16 if B > 1 else 0) if config.operands_1 == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride4.q"
-                    ),
-                ),
-                (
-                    "operands.stride3.q_stream_1",
-                    (
-                        "(G * R * cdiv(D, 16) * 16 if I > 1 else 0) if config.operands_1 == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride3.q"
-                    ),
-                ),
-                (
-                    "operands.stride2.q_stream_1",
-                    (
-                        "(cdiv(D, 16) * 16 if G * R > 1 else 0) if config.operands_1 == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride2.q"
-                    ),
-                ),
-                (
-                    "operands.stride1.q_stream_1",
-                    (
-                        "(1 if cdiv(D, 16) * 16 > 1 else 0) if config.operands_1 == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride1.q"
-                    ),
-                ),
-                (
-                    "operands.aligned.do_stream_1",
-                    (
-                        "1 if config.operands_1 == 'aligned'"
-                        " and not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                        " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0) else aligned.do"
-                    ),
-                ),
-                (
-                    "operands.span.do_stream_1",
-                    (
-                        "B * I * G * R * cdiv(E, 16) * 16 if config.operands_1 == 'aligned'"
-                        " and not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                        " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0) else span.do"
-                    ),
-                ),
-                (
-                    "operands.stride4.do_stream_1",
-                    (
-                        "(I * G * R * cdiv(E, 16) * 16 if B > 1 else 0) if config.operands_1 == 'aligned'"
-                        " and not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                        " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0) else stride4.do"
-                    ),
-                ),
-                (
-                    "operands.stride3.do_stream_1",
-                    (
-                        "(G * R * cdiv(E, 16) * 16 if I > 1 else 0) if config.operands_1 == 'aligned'"
-                        " and not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                        " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0) else stride3.do"
-                    ),
-                ),
-                (
-                    "operands.stride2.do_stream_1",
-                    (
-                        "(cdiv(E, 16) * 16 if G * R > 1 else 0) if config.operands_1 == 'aligned'"
-                        " and not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                        " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0) else stride2.do"
-                    ),
-                ),
-                (
-                    "operands.stride1.do_stream_1",
-                    (
-                        "(1 if cdiv(E, 16) * 16 > 1 else 0) if config.operands_1 == 'aligned'"
-                        " and not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                        " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0) else stride1.do"
-                    ),
-                ),
-                (
-                    "operands.aligned.k_stream_1",
-                    (
-                        "1 if config.operands_1 == 'aligned'"
-                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else aligned.k"
-                    ),
-                ),
-                (
-                    "operands.span.k_stream_1",
-                    (
-                        "B * J * G * cdiv(D, 16) * 16 if config.operands_1 == 'aligned'"
-                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else span.k"
-                    ),
-                ),
-                (
-                    "operands.stride4.k_stream_1",
-                    (
-                        "(J * G * cdiv(D, 16) * 16 if B > 1 else 0) if config.operands_1 == 'aligned'"
-                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride4.k"
-                    ),
-                ),
-                (
-                    "operands.stride3.k_stream_1",
-                    (
-                        "(G * cdiv(D, 16) * 16 if J > 1 else 0) if config.operands_1 == 'aligned'"
-                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride3.k"
-                    ),
-                ),
-                (
-                    "operands.stride2.k_stream_1",
-                    (
-                        "(cdiv(D, 16) * 16 if G > 1 else 0) if config.operands_1 == 'aligned'"
-                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride2.k"
-                    ),
-                ),
-                (
-                    "operands.stride1.k_stream_1",
-                    (
-                        "(1 if cdiv(D, 16) * 16 > 1 else 0) if config.operands_1 == 'aligned'"
-                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride1.k"
-                    ),
-                ),
-                (
-                    "operands.aligned.v_stream_1",
-                    (
-                        "1 if config.operands_1 == 'aligned'"
-                        " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else aligned.v"
-                    ),
-                ),
-                (
-                    "operands.span.v_stream_1",
-                    (
-                        "B * J * G * cdiv(E, 16) * 16 if config.operands_1 == 'aligned'"
-                        " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else span.v"
-                    ),
-                ),
-                (
-                    "operands.stride4.v_stream_1",
-                    (
-                        "(J * G * cdiv(E, 16) * 16 if B > 1 else 0) if config.operands_1 == 'aligned'"
-                        " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride4.v"
-                    ),
-                ),
-                (
-                    "operands.stride3.v_stream_1",
-                    (
-                        "(G * cdiv(E, 16) * 16 if J > 1 else 0) if config.operands_1 == 'aligned'"
-                        " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride3.v"
-                    ),
-                ),
-                (
-                    "operands.stride2.v_stream_1",
-                    (
-                        "(cdiv(E, 16) * 16 if G > 1 else 0) if config.operands_1 == 'aligned'"
-                        " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride2.v"
-                    ),
-                ),
-                (
-                    "operands.stride1.v_stream_1",
-                    (
-                        "(1 if cdiv(E, 16) * 16 > 1 else 0) if config.operands_1 == 'aligned'"
-                        " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride1.v"
-                    ),
-                ),
-                ("stream.rows_stream_1", "max(I * R, 1)"),
-                ("stream.columns_stream_1", "max(J, 1)"),
-                (
-                    "stream.head_multiple_stream_1",
-                    (
-                        "8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0"
-                        " and operands.stride4.q_stream_1 % 8 == 0 and operands.stride3.q_stream_1 % 8 == 0"
-                        " and operands.stride2.q_stream_1 % 8 == 0 and operands.stride4.k_stream_1 % 8 == 0"
-                        " and operands.stride3.k_stream_1 % 8 == 0 and operands.stride2.k_stream_1 % 8 == 0"
-                        " and operands.stride4.do_stream_1 % 8 == 0 and operands.stride3.do_stream_1 % 8 == 0"
-                        " and operands.stride2.do_stream_1 % 8 == 0 and operands.stride4.v_stream_1 % 8 == 0"
-                        " and operands.stride3.v_stream_1 % 8 == 0 and operands.stride2.v_stream_1 % 8 == 0 else 1"
-                    ),
-                ),
-                ("stream.width_stream_1", "max(next_power_of_2(D), 16)"),
-                (
-                    "stream.query_bytes_stream_1",
-                    "main_tile(D, 16) * 2 + rest_tile(D, 16) * 2 + main_tile(E, 16) * 2 + rest_tile(E, 16) * 2",
-                ),
-                (
-                    "stream.key_bytes_stream_1",
-                    (
-                        "main_tile(D, 16) * 2 + rest_tile(D, 16) * 2 + main_tile(E, 16) * 2 + rest_tile(E, 16) * 2 +"
-                        " max(next_power_of_2(D), 16) * 2 -"
-                        " (max(next_power_of_2(D), 16) * 2 if max(next_power_of_2(D), 16) == main_tile(D, 16)"
-                        " and D == min(D, main_tile(D, 16)) else 0)"
-                    ),
-                ),
-                (
-                    "stream.allows_tma_stream_1",
-                    (
-                        "gpu.tma and operands.aligned.k_stream_1 and operands.stride1.k_stream_1 == 1 and D > 0"
-                        " and describable(256, operands.stride3.k_stream_1, bytes.k)"
-                        " and operands.stride4.k_stream_1 * bytes.k % 16 == 0"
-                        " and operands.stride2.k_stream_1 * bytes.k % 16 == 0"
-                        " and (operands.span.k_stream_1 + 256 * operands.stride3.k_stream_1) * bytes.k < 17179869184"
-                        " and (operands.span.k_stream_1 * bytes.k >= 262144 or gpu.capability <= 90)"
-                        " and operands.aligned.v_stream_1 and operands.stride1.v_stream_1 == 1 and E > 0"
-                        " and describable(256, operands.stride3.v_stream_1, bytes.v)"
-                        " and operands.stride4.v_stream_1 * bytes.v % 16 == 0"
-                        " and operands.stride2.v_stream_1 * bytes.v % 16 == 0"
-                        " and (operands.span.v_stream_1 + 256 * operands.stride3.v_stream_1) * bytes.v < 17179869184"
-                        " and (operands.span.v_stream_1 * bytes.v >= 262144 or gpu.capability <= 90)"
-                    ),
-                ),
-                ("stream.staged_bytes_stream_1", "stream.key_bytes_stream_1"),
-                ("stream.works_stream_1", "tiles(I * R, tile.i_1) * tiles(B, 1) * tiles(G, 1) * split.j_1"),
-                (
-                    "stream.redo_launch_stream_1",
-                    (
-                        "(causal or given.window or given.ahead) and I > 1 and given.window"
-                        " and max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows_stream_1, tile.i_1), 1) * split.j_1 *"
-                        " config.warps_1 > 8 * gpu.sms"
-                    ),
-                ),
-                ("first_row.part0_stream_1", "min(J, J + 1 - I) if causal else J"),
-                (
-                    "first_row.part1_stream_1",
-                    "min(first_row.part0_stream_1, 1024 + J + 1 - I) if given.ahead else first_row.part0_stream_1",
-                ),
-                (
-                    "first_row.part2_stream_1",
-                    "max(min(first_row.part1_stream_1, -2147483647) if not want_dq else first_row.part1_stream_1, 0)",
-                ),
-                (
-                    "stream.first_row_sees_stream_1",
-                    (
-                        "max(min(first_row.part2_stream_1 -"
-                        " min(max(0, J + 1 - I - 1024) if given.window else 0, first_row.part2_stream_1),"
-                        " stream.columns_stream_1), 1)"
-                    ),
-                ),
-                ("middle_row.part0_stream_1", "max(stream.rows_stream_1 // max(R, 1) - 1, 0) // 2"),
-                ("middle_row.part1_stream_1", "J + middle_row.part0_stream_1 + 1 - I"),
-                ("middle_row.part2_stream_1", "min(J, middle_row.part1_stream_1) if causal else J"),
-                (
-                    "middle_row.part3_stream_1",
-                    (
-                        "min(middle_row.part2_stream_1, 1024 + J + middle_row.part0_stream_1 + 1 - I)"
-                        " if given.ahead else middle_row.part2_stream_1"
-                    ),
-                ),
-                (
-                    "middle_row.part4_stream_1",
-                    "max(min(middle_row.part3_stream_1, -2147483647) if not want_dq else middle_row.part3_stream_1, 0)",
-                ),
-                (
-                    "stream.middle_row_sees_stream_1",
-                    (
-                        "max(min(middle_row.part4_stream_1 -"
-                        " min(max(0, middle_row.part1_stream_1 - 1024) if given.window"
-                        " else 0, middle_row.part4_stream_1), stream.columns_stream_1), 1)"
-                    ),
-                ),
-                ("last_row.part0_stream_1", "max(stream.rows_stream_1 // max(R, 1) - 1, 0)"),
-                ("last_row.part1_stream_1", "J + last_row.part0_stream_1 + 1 - I"),
-                ("last_row.part2_stream_1", "min(J, last_row.part1_stream_1) if causal else J"),
-                (
-                    "last_row.part3_stream_1",
-                    (
-                        "min(last_row.part2_stream_1, 1024 + J + last_row.part0_stream_1 + 1 - I) if given.ahead"
-                        " else last_row.part2_stream_1"
-                    ),
-                ),
-                (
-                    "last_row.part4_stream_1",
-                    "max(min(last_row.part3_stream_1, -2147483647) if not want_dq else last_row.part3_stream_1, 0)",
-                ),
-                (
-                    "stream.last_row_sees_stream_1",
-                    (
-                        "max(min(last_row.part4_stream_1 -"
-                        " min(max(0, last_row.part1_stream_1 - 1024) if given.window else 0, last_row.part4_stream_1),"
-                        " stream.columns_stream_1), 1)"
-                    ),
-                ),
-                (
-                    "stream.mean_seen_stream_1",
-                    (
-                        "(stream.first_row_sees_stream_1 + stream.middle_row_sees_stream_1 +"
-                        " stream.last_row_sees_stream_1 + stream.middle_row_sees_stream_1) // 4"
-                    ),
-                ),
-                (
-                    "stream.most_seen_stream_1",
-                    (
-                        "max(stream.first_row_sees_stream_1, stream.middle_row_sees_stream_1,"
-                        " stream.last_row_sees_stream_1)"
-                    ),
-                ),
-                (
-                    "estimate.part0_stream_1",
-                    (
-                        "not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0)"
-                    ),
-                ),
-                ("estimate.part1_stream_1", "float(B * I) * float(G * R)"),
-                ("estimate.part2_stream_1", "B * I * G * R"),
-                (
-                    "estimate.part3_stream_1",
-                    (
-                        "not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                        " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0)"
-                    ),
-                ),
-                (
-                    "estimate.part4_stream_1",
-                    (
-                        "not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0)"
-                    ),
-                ),
-                ("estimate.part5_stream_1", "float(B * J) * float(G)"),
-                (
-                    "estimate.part6_stream_1",
-                    (
-                        "not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0)"
-                    ),
-                ),
-                (
-                    "estimate.part7_stream_1",
-                    (
-                        "0 if operands.aligned.q_stream_1 and operands.stride1.q_stream_1 == 1"
-                        " and (operands.stride4.q_stream_1 % 16 == 0 and operands.stride3.q_stream_1 % 16 == 0"
-                        " and operands.stride2.q_stream_1 % 16 == 0 and D % 16 == 0"
-                        " or stream.head_multiple_stream_1 > 1) else 1"
-                    ),
-                ),
-                (
-                    "estimate.part8_stream_1",
-                    (
-                        "0 if operands.aligned.do_stream_1 and operands.stride1.do_stream_1 == 1"
-                        " and (operands.stride4.do_stream_1 % 16 == 0 and operands.stride3.do_stream_1 % 16 == 0"
-                        " and operands.stride2.do_stream_1 % 16 == 0 and E % 16 == 0"
-                        " or stream.head_multiple_stream_1 > 1) else 1"
-                    ),
-                ),
-                (
-                    "estimate.part9_stream_1",
-                    (
-                        "fitted.stream_program + float(tile.i_1) *"
-                        " (float(main_tile(D, 16) * estimate.part7_stream_1 + rest_tile(D, 16) *"
-                        " estimate.part7_stream_1 + main_tile(E, 16) * estimate.part8_stream_1 + rest_tile(E, 16) *"
-                        " estimate.part8_stream_1) * fitted.stream_narrow + 0.0 + float(stream.width_stream_1) *"
-                        " fitted.stream_store) / rate.lanes + 0.0 * fitted.stream_search"
-                    ),
-                ),
-                ("estimate.part10_stream_1", "tiles(B, 1) * tiles(G, 1)"),
-                (
-                    "estimate.part11_stream_1",
-                    "max(estimate.part10_stream_1 * tiles(stream.rows_stream_1, tile.i_1), 1) * split.j_1",
-                ),
-                ("estimate.part12_stream_1", "min(tile.i_1, stream.rows_stream_1) // max(R, 1)"),
-                (
-                    "estimate.part13_stream_1",
-                    "estimate.part12_stream_1 if stream.most_seen_stream_1 < stream.columns_stream_1 else 0",
-                ),
-                (
-                    "estimate.part14_stream_1",
-                    (
-                        "cdiv(min(stream.most_seen_stream_1 + estimate.part13_stream_1, stream.columns_stream_1),"
-                        " tile.j_1)"
-                    ),
-                ),
-                (
-                    "estimate.part15_stream_1",
-                    (
-                        "max(min((float(stream.mean_seen_stream_1) +"
-                        " float(max(estimate.part12_stream_1, tile.j_1) + estimate.part13_stream_1) / 2.0) /"
-                        " float(tile.j_1), float(estimate.part14_stream_1)) / float(split.j_1), 1.0)"
-                        " if stream.mean_seen_stream_1 + 64 < stream.most_seen_stream_1"
-                        " else float(cdiv(estimate.part14_stream_1, split.j_1))"
-                    ),
-                ),
-                (
-                    "estimate.part16_stream_1",
-                    (
-                        "max(((max(float(estimate.part11_stream_1) / float(gpu.sms), 1.0)"
-                        " if stream.mean_seen_stream_1 + 64 < stream.most_seen_stream_1"
-                        " else float(cdiv(estimate.part11_stream_1, gpu.sms))) +"
-                        " (fitted.stream_imbalance if stream.mean_seen_stream_1 + 64 < stream.most_seen_stream_1"
-                        " else 0.0)) * estimate.part15_stream_1, float(cdiv(estimate.part14_stream_1, split.j_1)))"
-                    ),
-                ),
-                ("estimate.part17_stream_1", "gpu.capability >= 90 and tile.i_1 >= 64 and config.warps_1 >= 4"),
-                (
-                    "estimate.part18_stream_1",
-                    (
-                        "float(2 * tile.i_1 * (max(tile.j_1, 32 + tile.j_1 // 2) *"
-                        " (main_tile(D, 16) + rest_tile(D, 16) + main_tile(E, 16) + rest_tile(E, 16)) + tile.j_1 *"
-                        " max(next_power_of_2(D), 16))) / rate.mma *"
-                        " (fitted.stream_wgmma if estimate.part17_stream_1 else fitted.stream_mma_sync)"
-                    ),
-                ),
-                (
-                    "estimate.part19_stream_1",
-                    (
-                        "2 * min(D, main_tile(D, 16)) + 2 * min(D, rest_tile(D, 16)) + 2 * min(E, main_tile(E, 16)) +"
-                        " 2 * min(E, rest_tile(E, 16))"
-                    ),
-                ),
-                (
-                    "estimate.part20_stream_1",
-                    (
-                        "(float(tile.i_1 * tile.j_1) * (float(1 +"
-                        " (36 + (17 if given.seed else 0) + (7 if given.slope else 1) if given.cap"
-                        " else 14 + (17 if given.seed else 0) +"
-                        " (6 + (20 if given.cap else 1) if given.slope else 20 if given.cap else 1))) *"
-                        " fitted.stream_score + float(3 + (1 if given.window else 0) + 1) * fitted.stream_mask *"
-                        " min((2.0 if stream.most_seen_stream_1 < stream.columns_stream_1 else 1.0) /"
-                        " estimate.part15_stream_1, 1.0) + 1.0 + 0.0 * fitted.stream_softmax) +"
-                        " float(tile.i_1 * stream.width_stream_1) + float(config.warps_1 * gpu.warp_size) *"
-                        " (fitted.stream_step + fitted.stream_prologue / estimate.part15_stream_1) +"
-                        " (0.0 if config.loads_1 == 'tma'"
-                        " else float(tile.j_1 * estimate.part19_stream_1) * fitted.stream_pointers)) / rate.lanes"
-                    ),
-                ),
-                (
-                    "estimate.part21_stream_1",
-                    (
-                        "0 if operands.aligned.k_stream_1 and operands.stride1.k_stream_1 == 1"
-                        " and (operands.stride4.k_stream_1 % 16 == 0 and operands.stride3.k_stream_1 % 16 == 0"
-                        " and operands.stride2.k_stream_1 % 16 == 0 and D % 16 == 0"
-                        " or stream.head_multiple_stream_1 > 1) else 1"
-                    ),
-                ),
-                (
-                    "estimate.part22_stream_1",
-                    (
-                        "0 if operands.aligned.v_stream_1 and operands.stride1.v_stream_1 == 1"
-                        " and (operands.stride4.v_stream_1 % 16 == 0 and operands.stride3.v_stream_1 % 16 == 0"
-                        " and operands.stride2.v_stream_1 % 16 == 0 and E % 16 == 0"
-                        " or stream.head_multiple_stream_1 > 1) else 1"
-                    ),
-                ),
-                (
-                    "estimate.part23_stream_1",
-                    (
-                        "main_tile(D, 16) * estimate.part21_stream_1 + rest_tile(D, 16) * estimate.part21_stream_1 +"
-                        " main_tile(E, 16) * estimate.part22_stream_1 + rest_tile(E, 16) * estimate.part22_stream_1"
-                    ),
-                ),
-                (
-                    "estimate.part24_stream_1",
-                    "estimate.part23_stream_1 + -(estimate.part23_stream_1 if config.loads_1 == 'tma' else 0)",
-                ),
-                (
-                    "estimate.part25_stream_1",
-                    (
-                        "float(tile.j_1) * (float(estimate.part24_stream_1) * fitted.stream_narrow + float(tile.i_1) *"
-                        " 0.0) / rate.lanes"
-                    ),
-                ),
-                ("estimate.part26_stream_1", "max(16 * config.warps_1 // tile.i_1, 1)"),
-                (
-                    "estimate.part27_stream_1",
-                    (
-                        "float((tile.i_1 * ((stream.width_stream_1 + tile.j_1 + tile.j_1 // 2) *"
-                        " (estimate.part26_stream_1 if estimate.part17_stream_1 else 1) +"
-                        " (0 if estimate.part17_stream_1 else"
-                        " min(stream.query_bytes_stream_1 * estimate.part26_stream_1 // 4, 96 * config.warps_1 *"
-                        " gpu.warp_size // tile.i_1))) + tile.j_1 *"
-                        " (2 * estimate.part24_stream_1 +"
-                        " (0 if config.loads_1 == 'tma' else stream.staged_bytes_stream_1 // 8))) //"
-                        " (config.warps_1 * gpu.warp_size) + (66 if estimate.part17_stream_1 else 48))"
-                    ),
-                ),
-                (
-                    "estimate.part28_stream_1",
-                    "min(float(config.registers_1), rate.registers // float(config.warps_1 * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part29_stream_1",
-                    (
-                        "max(estimate.part27_stream_1 - (estimate.part28_stream_1 +"
-                        " (32.0 if config.registers_1 <= 168 else 0.0)), 0.0) * float(config.warps_1 * gpu.warp_size)"
-                        " * fitted.stream_spill / rate.lanes"
-                    ),
-                ),
-                (
-                    "estimate.part30_stream_1",
-                    (
-                        "max(min(min(float((gpu.shared_bytes + 1024) //"
-                        " (tile.i_1 * stream.query_bytes_stream_1 + tile.j_1 *"
-                        " (max(config.stages_1 - 1, 1) + (1 if estimate.part17_stream_1 else 0)) *"
-                        " stream.staged_bytes_stream_1 + 1024)), rate.registers // 4.0 //"
-                        " (float(gpu.warp_size) * min(estimate.part27_stream_1, estimate.part28_stream_1)) * 4.0 //"
-                        " float(config.warps_1)), rate.threads // float(config.warps_1 * gpu.warp_size)), 1.0)"
-                    ),
-                ),
-                (
-                    "estimate.part31_stream_1",
-                    (
-                        "max(float(estimate.part11_stream_1) / (estimate.part30_stream_1 * float(gpu.sms)), 1.0)"
-                        " if stream.mean_seen_stream_1 + 64 < stream.most_seen_stream_1"
-                        " else cdiv(float(estimate.part11_stream_1), estimate.part30_stream_1 * float(gpu.sms))"
-                    ),
-                ),
-                (
-                    "estimate.part32_stream_1",
-                    (
-                        "float(tile.j_1 * estimate.part19_stream_1) * fitted.stream_l2 * float(gpu.sms) * rate.clock /"
-                        " rate.l2"
-                    ),
-                ),
-                (
-                    "estimate.part33_stream_1",
-                    (
-                        "overlapped((0.0 + estimate.part18_stream_1 + estimate.part20_stream_1 +"
-                        " estimate.part25_stream_1 + 0.0 * fitted.stream_computed / rate.lanes +"
-                        " estimate.part29_stream_1) * 4.0 / float(min(config.warps_1, 4)) * fitted.stream_alone +"
-                        " fitted.stream_step_latency, fitted.stream_load_latency * 1.0 /"
-                        " float(1 if estimate.part24_stream_1 > 0 else max(config.stages_1 - 1, 1)) +"
-                        " estimate.part32_stream_1) + 0.0"
-                    ),
-                ),
-                (
-                    "estimate.part34_stream_1",
-                    (
-                        "float(estimate.part10_stream_1 *"
-                        " (stream.rows_stream_1 * (estimate.part19_stream_1 + stream.width_stream_1 *"
-                        " (4 * split.j_1 if split.j_1 > 1 else 2)) +"
-                        " min(stream.most_seen_stream_1 + stream.rows_stream_1, stream.columns_stream_1) *"
-                        " estimate.part19_stream_1)) / rate.memory"
-                    ),
-                ),
-                ("estimate.part35_stream_1", "8 if split.j_1 <= 8 else 32 if split.j_1 <= 32 else 128"),
-                ("estimate.part36_stream_1", "fit(D, min(config.merge_1, 16384 // estimate.part35_stream_1))"),
-                ("estimate.part37_stream_1", "fit(8, estimate.part35_stream_1 * estimate.part36_stream_1 // 1024)"),
-                (
-                    "estimate.part38_stream_1",
-                    "float(min(estimate.part2_stream_1 * D * split.j_1, split.j_1 * B * I * G * R * D) * 4)",
-                ),
-                (
-                    "estimate.part39_stream_1",
-                    "tiles(B, 1) * tiles(I, 1) * tiles(G * R, 1) * tiles(D, estimate.part36_stream_1)",
-                ),
-                ("estimate.part40_stream_1", "float(max(D, 1)) / float(cdiv(max(D, 1), estimate.part36_stream_1))"),
-                ("estimate.part41_stream_1", "float(max(G * R, 1))"),
-                ("estimate.part42_stream_1", "float(max(I, 1)) / float(max(I, 1))"),
-                (
-                    "estimate.part43_stream_1",
-                    (
-                        "1.0 * estimate.part40_stream_1 * (estimate.part41_stream_1 / estimate.part41_stream_1) *"
-                        " estimate.part42_stream_1"
-                    ),
-                ),
-                ("estimate.part44_stream_1", "estimate.part43_stream_1 * float(max(split.j_1, 1)) * 4.0"),
-                (
-                    "estimate.part45_stream_1",
-                    (
-                        "gcd(16, stride4.partial_sum_stream_1, stride3.partial_sum_stream_1,"
-                        " stride2.partial_sum_stream_1, stride1.partial_sum_stream_1, split.j_1)"
-                    ),
-                ),
-                (
-                    "estimate.part46_stream_1",
-                    (
-                        "gcd(16, stride5.partial_sum_stream_1, stride4.partial_sum_stream_1,"
-                        " stride2.partial_sum_stream_1, stride1.partial_sum_stream_1, I)"
-                    ),
-                ),
-                (
-                    "estimate.part47_stream_1",
-                    (
-                        "gcd(16, stride5.partial_sum_stream_1, stride4.partial_sum_stream_1,"
-                        " stride3.partial_sum_stream_1, stride1.partial_sum_stream_1, G * R)"
-                    ),
-                ),
-                (
-                    "estimate.part48_stream_1",
-                    (
-                        "gcd(16, stride5.partial_sum_stream_1, stride4.partial_sum_stream_1,"
-                        " stride3.partial_sum_stream_1, stride2.partial_sum_stream_1, D)"
-                    ),
-                ),
-                (
-                    "estimate.part49_stream_1",
-                    (
-                        "max(min(min(1 if estimate.part45_stream_1 < 16 else estimate.part45_stream_1, 16, 4)"
-                        " if stride5.partial_sum_stream_1 == 1 else 1, estimate.part35_stream_1),"
-                        " min(min(1 if estimate.part46_stream_1 < 16 else estimate.part46_stream_1, 16, 4)"
-                        " if stride3.partial_sum_stream_1 == 1 else 1, 1),"
-                        " min(min(1 if estimate.part47_stream_1 < 16 else estimate.part47_stream_1, 16, 4)"
-                        " if stride2.partial_sum_stream_1 == 1 else 1, 1),"
-                        " min(min(1 if estimate.part48_stream_1 < 16 else estimate.part48_stream_1, 16, 4)"
-                        " if stride1.partial_sum_stream_1 == 1 else 1, estimate.part36_stream_1))"
-                    ),
-                ),
-                (
-                    "estimate.part50_stream_1",
-                    (
-                        "max(min(estimate.part49_stream_1, estimate.part35_stream_1 * estimate.part36_stream_1 //"
-                        " (estimate.part37_stream_1 * gpu.warp_size)), 1)"
-                    ),
-                ),
-                (
-                    "estimate.part51_stream_1",
-                    (
-                        "cdiv(estimate.part37_stream_1 * gpu.warp_size * estimate.part50_stream_1,"
-                        " estimate.part36_stream_1)"
-                    ),
-                ),
-                (
-                    "estimate.part52_stream_1",
-                    (
-                        "cdiv(estimate.part36_stream_1, min(estimate.part37_stream_1 * gpu.warp_size,"
-                        " cdiv(estimate.part36_stream_1, estimate.part50_stream_1))) *"
-                        " cdiv(1, min(1, estimate.part51_stream_1)) * cdiv(1, min(1, estimate.part51_stream_1))"
-                    ),
-                ),
-                (
-                    "estimate.part53_stream_1",
-                    (
-                        "estimate.part52_stream_1 * cdiv(estimate.part35_stream_1,"
-                        " min(estimate.part35_stream_1, estimate.part51_stream_1))"
-                    ),
-                ),
-                (
-                    "estimate.part54_stream_1",
-                    (
-                        "16.0 + (0.0 + (1.0 if estimate.part49_stream_1 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part53_stream_1) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part53_stream_1, estimate.part52_stream_1))) + 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part55_stream_1",
-                    (
-                        "min(min(estimate.part54_stream_1, 255.0), rate.registers /"
-                        " float(estimate.part37_stream_1 * gpu.warp_size))"
-                    ),
-                ),
-                (
-                    "estimate.part56_stream_1",
-                    (
-                        "(0.0 + 1.0 * (0.0 + estimate.part44_stream_1 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.j_1, 1))"
-                        " if stride5.partial_sum_stream_1 == 1 else 1.0), estimate.part42_stream_1"
-                        " if stride3.partial_sum_stream_1 == 1 else 1.0), estimate.part41_stream_1 /"
-                        " estimate.part41_stream_1 * (estimate.part42_stream_1"
-                        " if estimate.part41_stream_1 / estimate.part41_stream_1 >="
-                        " float(stride3.partial_sum_stream_1) else 1.0) if stride2.partial_sum_stream_1 == 1"
-                        " else 1.0), estimate.part40_stream_1 *"
-                        " (estimate.part41_stream_1 / estimate.part41_stream_1"
-                        " if estimate.part40_stream_1 >= float(stride2.partial_sum_stream_1) else 1.0)"
-                        " if stride1.partial_sum_stream_1 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
-                        " (estimate.part43_stream_1 * 2.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part42_stream_1"
-                        " if stride3.dq == 1 else 1.0), estimate.part41_stream_1 / estimate.part41_stream_1 *"
-                        " (estimate.part42_stream_1 if estimate.part41_stream_1 / estimate.part41_stream_1 >="
-                        " float(stride3.dq) else 1.0) if stride2.dq == 1 else 1.0), estimate.part40_stream_1 *"
-                        " (estimate.part41_stream_1 / estimate.part41_stream_1"
-                        " if estimate.part40_stream_1 >= float(stride2.dq) else 1.0) if stride1.dq == 1 else 1.0) *"
-                        " 2.0)) if want_dq else 0.0)) + fitted.nest_spill_bytes *"
-                        " ((estimate.part54_stream_1 - estimate.part55_stream_1) *"
-                        " float(estimate.part37_stream_1 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                (
-                    "estimate.part57_stream_1",
-                    "float(cdiv(estimate.part39_stream_1, gpu.sms)) * estimate.part56_stream_1 / rate.clock",
-                ),
-                (
-                    "estimate.part58_stream_1",
-                    (
-                        "gcd(16, stride4.dq if want_dq else 0, stride2.dq if want_dq else 0, stride1.dq"
-                        " if want_dq else 0, I)"
-                    ),
-                ),
-                (
-                    "estimate.part59_stream_1",
-                    (
-                        "gcd(16, stride4.dq if want_dq else 0, stride3.dq if want_dq else 0, stride1.dq"
-                        " if want_dq else 0, G * R)"
-                    ),
-                ),
-                (
-                    "estimate.part60_stream_1",
-                    (
-                        "gcd(16, stride4.dq if want_dq else 0, stride3.dq if want_dq else 0, stride2.dq"
-                        " if want_dq else 0, D)"
-                    ),
-                ),
-                (
-                    "estimate.part61_stream_1",
-                    (
-                        "max(min(min(1 if estimate.part58_stream_1 < 16 else estimate.part58_stream_1, 16, 8)"
-                        " if stride3.dq == 1 else 1, 1), min(min(1 if estimate.part59_stream_1 < 16"
-                        " else estimate.part59_stream_1, 16, 8) if stride2.dq == 1 else 1, 1),"
-                        " min(min(1 if estimate.part60_stream_1 < 16 else estimate.part60_stream_1, 16, 8)"
-                        " if stride1.dq == 1 else 1, estimate.part36_stream_1))"
-                    ),
-                ),
-                (
-                    "estimate.part62_stream_1",
-                    (
-                        "min(estimate.part35_stream_1, cdiv(gpu.warp_size * estimate.part50_stream_1,"
-                        " estimate.part36_stream_1))"
-                    ),
-                ),
-                (
-                    "estimate.part63_stream_1",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part52_stream_1 + estimate.part53_stream_1 * 3) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part53_stream_1, estimate.part49_stream_1))"
-                        " / 1.0 + ((fitted.nest_access * float(cdiv(estimate.part52_stream_1,"
-                        " estimate.part61_stream_1)) + (0.0"
-                        " if min(estimate.part61_stream_1,"
-                        " cdiv(estimate.part36_stream_1, estimate.part37_stream_1 * gpu.warp_size)) =="
-                        " estimate.part50_stream_1 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part52_stream_1))) / 1.0 if want_dq else 0.0)) +"
-                        " (0.0 + float(estimate.part52_stream_1) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part62_stream_1)) +"
-                        " (fitted.nest_across_warps if min(estimate.part35_stream_1, estimate.part51_stream_1) >"
-                        " estimate.part62_stream_1 else 0.0)) * 1.0) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part64_stream_1",
-                    (
-                        "float(cdiv(estimate.part39_stream_1, gpu.sms) * estimate.part37_stream_1 * gpu.warp_size) *"
-                        " estimate.part63_stream_1 / rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part65_stream_1",
-                    (
-                        "max(float(cdiv(estimate.part39_stream_1, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part55_stream_1, rate.threads) /"
-                        " float(estimate.part37_stream_1 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part44_stream_1), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part66_stream_1", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part67_stream_1", "float(estimate.part39_stream_1) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.planner_copy_launch", "2500.0"),
-                ("fitted.planner_copy", "1.25"),
-                ("fitted.stream_launch", "710.0"),
-                ("fitted.stream_computed", "4.37"),
-                ("fitted.stream_tail", "0.83"),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.nest_warp_start", "4.06"),
-                ("fitted.nest_dram", "1.08"),
-                ("fitted.nest_l2_share", "0.305"),
-                ("fitted.nest_memory_latency", "169.0"),
-                ("fitted.nest_shuffle_latency", "9.58"),
-                ("fitted.nest_instruction_latency", "2.87"),
-                ("fitted.nest_queueing", "126.0"),
-                ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.stream_program", "1800.0"),
-                ("fitted.stream_narrow", "123.0"),
-                ("fitted.stream_store", "65.1"),
-                ("fitted.stream_search", "1030.0"),
-                ("fitted.stream_imbalance", "0.13"),
-                ("fitted.stream_wgmma", "1.35"),
-                ("fitted.stream_mma_sync", "4.79"),
-                ("fitted.stream_score", "0.421"),
-                ("fitted.stream_mask", "1.31"),
-                ("fitted.stream_softmax", "3.43"),
-                ("fitted.stream_step", "55.0"),
-                ("fitted.stream_prologue", "770.0"),
-                ("fitted.stream_pointers", "0.534"),
-                ("fitted.stream_spill", "14.1"),
-                ("fitted.stream_l2", "0.514"),
-                ("fitted.stream_alone", "0.523"),
-                ("fitted.stream_step_latency", "714.0"),
-                ("fitted.stream_load_latency", "1130.0"),
-                ("fitted.nest_scalar_registers", "1.6"),
-                ("fitted.nest_registers", "1.03"),
-                ("fitted.nest_load_run", "52.6"),
-                ("fitted.nest_store_run", "143.0"),
-                ("fitted.nest_spill_bytes", "5.32"),
-                ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_prologue", "40.1"),
-                ("fitted.nest_issue", "0.414"),
-                ("fitted.nest_access", "7.56"),
-                ("fitted.nest_conversion", "8.58"),
-                ("fitted.nest_converted", "1.04"),
-                ("fitted.nest_shuffle", "0.876"),
-                ("fitted.nest_across_warps", "25.9"),
-                ("fitted.nest_pipelined", "0.837"),
-                ("fitted.nest_dispatch", "1.96"),
-                (
-                    "launch.elements_looped_1",
-                    (
-                        "max(tile.i_looped_1 * tile.j_looped_1 * tile.h_looped_1 * tile.d_looped_1, tile.i_looped_1 *"
-                        " tile.j_looped_1 * tile.h_looped_1 * tile.e_looped_1)"
-                    ),
-                ),
-                ("estimate.part0_looped_1", "B * I * G * R"),
-                ("estimate.part1_looped_1", "float(estimate.part0_looped_1 * D * 2)"),
-                ("estimate.part2_looped_1", "float(min(B * G * R * D * J, B * J * G * D) * 2)"),
-                ("estimate.part3_looped_1", "gcd(16, stride2.slope if given.slope else 0, G * R)"),
-                (
-                    "estimate.part4_looped_1",
-                    (
-                        "min(min(1 if estimate.part3_looped_1 < 16 else estimate.part3_looped_1, 16, 4)"
-                        " if stride1.slope == 1 else 1, tile.h_looped_1)"
-                    ),
-                ),
-                ("estimate.part5_looped_1", "gcd(16, stride4.q, stride2.q, stride1.q, I)"),
-                (
-                    "estimate.part6_looped_1",
-                    (
-                        "gcd(16, D, E, stride4.q, stride3.q, stride2.q, stride4.k, stride3.k, stride2.k, stride4.do,"
-                        " stride3.do, stride2.do, stride4.v, stride3.v, stride2.v, stride4.dq if want_dq"
-                        " else 0, stride3.dq if want_dq else 0, stride2.dq if want_dq else 0)"
-                    ),
-                ),
-                ("estimate.part7_looped_1", "max(estimate.part6_looped_1 if estimate.part6_looped_1 < 16 else 1, 1)"),
-                ("estimate.part8_looped_1", "gcd(16, stride4.q, stride3.q, stride1.q, G * R)"),
-                ("estimate.part9_looped_1", "gcd(16, stride4.q, stride3.q, stride2.q, D)"),
-                (
-                    "estimate.part10_looped_1",
-                    (
-                        "max(min(min(estimate.part7_looped_1 if estimate.part5_looped_1 < 16"
-                        " else estimate.part5_looped_1, 16, 8) if stride3.q == 1 else 1, tile.i_looped_1),"
-                        " min(min(estimate.part7_looped_1 if estimate.part8_looped_1 < 16"
-                        " else estimate.part8_looped_1, 16, 8) if stride2.q == 1 else 1, tile.h_looped_1),"
-                        " min(min(estimate.part7_looped_1 if estimate.part9_looped_1 < 16"
-                        " else estimate.part9_looped_1, 16, 8) if stride1.q == 1 else 1, tile.d_looped_1))"
-                    ),
-                ),
-                (
-                    "estimate.part11_looped_1",
-                    (
-                        "max(min(estimate.part10_looped_1,"
-                        " max(tile.i_looped_1 * tile.j_looped_1 * tile.h_looped_1 * tile.d_looped_1, tile.i_looped_1 *"
-                        " tile.j_looped_1 * tile.h_looped_1 * tile.e_looped_1) //"
-                        " (config.warps_looped_1 * gpu.warp_size)), 1)"
-                    ),
-                ),
-                (
-                    "estimate.part12_looped_1",
-                    (
-                        "cdiv(tile.h_looped_1, min(tile.h_looped_1,"
-                        " cdiv(config.warps_looped_1 * gpu.warp_size * estimate.part11_looped_1, tile.d_looped_1)))"
-                    ),
-                ),
-                ("estimate.part13_looped_1", "gcd(16, stride3.lse, stride1.lse, G * R)"),
-                (
-                    "estimate.part14_looped_1",
-                    (
-                        "max(min(min(1 if estimate.part13_looped_1 < 16 else estimate.part13_looped_1, 16, 4)"
-                        " if stride2.lse == 1 else 1, tile.h_looped_1),"
-                        " min(min(1 if gcd(16, stride3.lse, stride2.lse, I) < 16"
-                        " else gcd(16, stride3.lse, stride2.lse, I), 16, 4) if stride1.lse == 1"
-                        " else 1, tile.i_looped_1))"
-                    ),
-                ),
-                (
-                    "estimate.part15_looped_1",
-                    (
-                        "cdiv(tile.i_looped_1, min(tile.i_looped_1,"
-                        " cdiv(config.warps_looped_1 * gpu.warp_size * estimate.part11_looped_1, tile.j_looped_1 *"
-                        " tile.h_looped_1 * tile.d_looped_1)))"
-                    ),
-                ),
-                ("estimate.part16_looped_1", "gcd(16, stride3.delta, stride2.delta, G * R)"),
-                (
-                    "estimate.part17_looped_1",
-                    (
-                        "max(min(min(1 if gcd(16, stride3.delta, stride1.delta, I) < 16"
-                        " else gcd(16, stride3.delta, stride1.delta, I), 16, 4) if stride2.delta == 1"
-                        " else 1, tile.i_looped_1), min(min(1 if estimate.part16_looped_1 < 16"
-                        " else estimate.part16_looped_1, 16, 4) if stride1.delta == 1 else 1, tile.h_looped_1))"
-                    ),
-                ),
-                (
-                    "estimate.part18_looped_1",
-                    "min(config.warps_looped_1 * gpu.warp_size, cdiv(tile.d_looped_1, estimate.part11_looped_1))",
-                ),
-                (
-                    "estimate.part19_looped_1",
-                    (
-                        "cdiv(tile.d_looped_1, estimate.part18_looped_1) * estimate.part12_looped_1 *"
-                        " estimate.part15_looped_1"
-                    ),
-                ),
-                ("estimate.part20_looped_1", "gcd(16, stride4.k, stride2.k, stride1.k, J)"),
-                ("estimate.part21_looped_1", "gcd(16, stride4.k, stride3.k, stride2.k, D)"),
-                (
-                    "estimate.part22_looped_1",
-                    (
-                        "max(min(min(estimate.part7_looped_1 if estimate.part20_looped_1 < 16"
-                        " else estimate.part20_looped_1, 16, 8) if stride3.k == 1 else 1, tile.j_looped_1),"
-                        " min(min(estimate.part7_looped_1 if estimate.part21_looped_1 < 16"
-                        " else estimate.part21_looped_1, 16, 8) if stride1.k == 1 else 1, tile.d_looped_1))"
-                    ),
-                ),
-                (
-                    "estimate.part23_looped_1",
-                    (
-                        "min(tile.j_looped_1, cdiv(config.warps_looped_1 * gpu.warp_size * estimate.part11_looped_1,"
-                        " tile.h_looped_1 * tile.d_looped_1))"
-                    ),
-                ),
-                (
-                    "estimate.part24_looped_1",
-                    (
-                        "cdiv(tile.d_looped_1, estimate.part18_looped_1) * estimate.part12_looped_1 *"
-                        " cdiv(tile.j_looped_1, estimate.part23_looped_1)"
-                    ),
-                ),
-                (
-                    "estimate.part25_looped_1",
-                    (
-                        "(0.5 if estimate.part22_looped_1 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part24_looped_1)"
-                    ),
-                ),
-                ("estimate.part26_looped_1", "gcd(16, stride4.do, stride2.do, stride1.do, I)"),
-                ("estimate.part27_looped_1", "gcd(16, stride4.do, stride3.do, stride1.do, G * R)"),
-                ("estimate.part28_looped_1", "gcd(16, stride4.do, stride3.do, stride2.do, E)"),
-                (
-                    "estimate.part29_looped_1",
-                    (
-                        "max(min(min(estimate.part7_looped_1 if estimate.part26_looped_1 < 16"
-                        " else estimate.part26_looped_1, 16, 8) if stride3.do == 1 else 1, tile.i_looped_1),"
-                        " min(min(estimate.part7_looped_1 if estimate.part27_looped_1 < 16"
-                        " else estimate.part27_looped_1, 16, 8) if stride2.do == 1 else 1, tile.h_looped_1),"
-                        " min(min(estimate.part7_looped_1 if estimate.part28_looped_1 < 16"
-                        " else estimate.part28_looped_1, 16, 8) if stride1.do == 1 else 1, tile.e_looped_1))"
-                    ),
-                ),
-                (
-                    "estimate.part30_looped_1",
-                    "min(config.warps_looped_1 * gpu.warp_size, cdiv(tile.e_looped_1, estimate.part11_looped_1))",
-                ),
-                (
-                    "estimate.part31_looped_1",
-                    (
-                        "cdiv(tile.e_looped_1, estimate.part30_looped_1) * estimate.part12_looped_1 *"
-                        " estimate.part15_looped_1"
-                    ),
-                ),
-                ("estimate.part32_looped_1", "gcd(16, stride4.v, stride2.v, stride1.v, J)"),
-                ("estimate.part33_looped_1", "gcd(16, stride4.v, stride3.v, stride2.v, E)"),
-                (
-                    "estimate.part34_looped_1",
-                    (
-                        "max(min(min(estimate.part7_looped_1 if estimate.part32_looped_1 < 16"
-                        " else estimate.part32_looped_1, 16, 8) if stride3.v == 1 else 1, tile.j_looped_1),"
-                        " min(min(estimate.part7_looped_1 if estimate.part33_looped_1 < 16"
-                        " else estimate.part33_looped_1, 16, 8) if stride1.v == 1 else 1, tile.e_looped_1))"
-                    ),
-                ),
-                (
-                    "estimate.part35_looped_1",
-                    (
-                        "cdiv(tile.e_looped_1, estimate.part30_looped_1) * estimate.part12_looped_1 *"
-                        " cdiv(tile.j_looped_1, estimate.part23_looped_1)"
-                    ),
-                ),
-                (
-                    "estimate.part36_looped_1",
-                    (
-                        "16.0 + (0.0 + ((1.0 if estimate.part4_looped_1 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part12_looped_1) if given.slope else 0.0) +"
-                        " (1.0 if estimate.part14_looped_1 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part12_looped_1 * estimate.part15_looped_1) +"
-                        " (fitted.nest_scalar_registers * 1.0 if given.seed else 0.0) +"
-                        " (1.0 if estimate.part17_looped_1 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part12_looped_1 * estimate.part15_looped_1) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part12_looped_1, estimate.part12_looped_1 * estimate.part15_looped_1, 1,"
-                        " estimate.part19_looped_1))) + max(max(0.0 +"
-                        " (0.5 if estimate.part10_looped_1 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part19_looped_1) + estimate.part25_looped_1 +"
-                        " float(estimate.part24_looped_1 * estimate.part15_looped_1) + fitted.nest_registers *"
-                        " float(max(estimate.part19_looped_1, estimate.part24_looped_1)), 0.0 +"
-                        " (0.5 if estimate.part29_looped_1 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part31_looped_1) +"
-                        " (0.5 if estimate.part34_looped_1 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part35_looped_1) + float(estimate.part35_looped_1 * estimate.part15_looped_1)"
-                        " + fitted.nest_registers * float(max(estimate.part31_looped_1, estimate.part35_looped_1))),"
-                        " 0.0 + estimate.part25_looped_1 + float(estimate.part24_looped_1 * estimate.part15_looped_1)"
-                        " + fitted.nest_registers * float(estimate.part24_looped_1))"
-                    ),
-                ),
-                (
-                    "estimate.part37_looped_1",
-                    (
-                        "min(min(estimate.part36_looped_1, 255.0), rate.registers /"
-                        " float(config.warps_looped_1 * gpu.warp_size))"
-                    ),
-                ),
-                ("estimate.part38_looped_1", "config.stages_looped_1 if estimate.part11_looped_1 > 1 else 1"),
-                ("estimate.part39_looped_1", "float(max(D, 1)) / float(cdiv(max(D, 1), tile.d_looped_1))"),
-                ("estimate.part40_looped_1", "float(max(G * R, 1)) / float(cdiv(max(G * R, 1), tile.h_looped_1))"),
-                ("estimate.part41_looped_1", "float(max(I, 1)) / float(cdiv(max(I, 1), tile.i_looped_1))"),
-                (
-                    "estimate.part42_looped_1",
-                    "1.0 * estimate.part39_looped_1 * estimate.part40_looped_1 * estimate.part41_looped_1 * 2.0",
-                ),
-                ("estimate.part43_looped_1", "float(max(J, 1)) / float(cdiv(max(J, 1), tile.j_looped_1))"),
-                (
-                    "estimate.part44_looped_1",
-                    "1.0 * estimate.part39_looped_1 * estimate.part40_looped_1 * estimate.part43_looped_1 * 2.0",
-                ),
-                ("estimate.part45_looped_1", "float(max(E, 1)) / float(cdiv(max(E, 1), tile.e_looped_1))"),
-                (
-                    "estimate.part46_looped_1",
-                    "1.0 * estimate.part45_looped_1 * estimate.part40_looped_1 * estimate.part41_looped_1 * 2.0",
-                ),
-                (
-                    "estimate.part47_looped_1",
-                    "1.0 * estimate.part45_looped_1 * estimate.part40_looped_1 * estimate.part43_looped_1 * 2.0",
-                ),
-                ("estimate.part48_looped_1", "1.0 * estimate.part40_looped_1 * estimate.part41_looped_1 * 4.0"),
-                (
-                    "estimate.part49_looped_1",
-                    (
-                        "max(min(min(min(rate.registers / estimate.part37_looped_1, rate.threads) /"
-                        " float(config.warps_looped_1 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(max(max(float(estimate.part38_looped_1 - 1) *"
-                        " (0.0 + estimate.part42_looped_1 + estimate.part44_looped_1),"
-                        " float(estimate.part38_looped_1 - 1) *"
-                        " (0.0 + estimate.part46_looped_1 + estimate.part47_looped_1)), 0.0 *"
-                        " (0.0 + estimate.part44_looped_1)), 0.0 *"
-                        " (0.0 + (1.0 * estimate.part40_looped_1 * 4.0 if given.slope else 0.0) +"
-                        " estimate.part48_looped_1 + (8.0 if given.seed else 0.0) + estimate.part48_looped_1)), 1.0)),"
-                        " 32.0), 1.0)"
-                    ),
-                ),
-                (
-                    "estimate.part50_looped_1",
-                    (
-                        "tiles(B, 1) * tiles(I, tile.i_looped_1) * tiles(G * R, tile.h_looped_1) *"
-                        " tiles(D, tile.d_looped_1)"
-                    ),
-                ),
-                ("estimate.part51_looped_1", "float(estimate.part0_looped_1 * E * 2)"),
-                ("estimate.part52_looped_1", "float(min(B * G * R * J * E, B * J * G * E) * 2)"),
-                ("estimate.part53_looped_1", "float(B * G * R * 4)"),
-                ("estimate.part54_looped_1", "float(min(estimate.part0_looped_1, B * G * R * I) * 4)"),
-                ("estimate.part55_looped_1", "cdiv(J, tile.j_looped_1) * cdiv(D, tile.d_looped_1)"),
-                (
-                    "estimate.part56_looped_1",
-                    (
-                        "estimate.part44_looped_1 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part43_looped_1 if stride3.k == 1 else 1.0), estimate.part39_looped_1"
-                        " if stride1.k == 1 else 1.0) * 2.0)) *"
-                        " (fitted.nest_l1_hit if estimate.part2_looped_1 <= float(gpu.shared_bytes // 2) else 1.0) /"
-                        " 1.0"
-                    ),
-                ),
-                ("estimate.part57_looped_1", "cdiv(J, tile.j_looped_1) * cdiv(E, tile.e_looped_1)"),
-                (
-                    "estimate.part58_looped_1",
-                    (
-                        "(0.0 + float(estimate.part55_looped_1) *"
-                        " (0.0 + estimate.part42_looped_1 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part41_looped_1"
-                        " if stride3.q == 1 else 1.0), estimate.part40_looped_1 *"
-                        " (estimate.part41_looped_1 if estimate.part40_looped_1 >= float(stride3.q) else 1.0)"
-                        " if stride2.q == 1 else 1.0), estimate.part39_looped_1 *"
-                        " (estimate.part40_looped_1 if estimate.part39_looped_1 >= float(stride2.q) else 1.0)"
-                        " if stride1.q == 1 else 1.0) * 2.0)) * 1.0 / 1.0 + estimate.part56_looped_1) +"
-                        " float(estimate.part57_looped_1) *"
-                        " (0.0 + estimate.part46_looped_1 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part41_looped_1"
-                        " if stride3.do == 1 else 1.0), estimate.part40_looped_1 *"
-                        " (estimate.part41_looped_1 if estimate.part40_looped_1 >= float(stride3.do) else 1.0)"
-                        " if stride2.do == 1 else 1.0), estimate.part45_looped_1 *"
-                        " (estimate.part40_looped_1 if estimate.part45_looped_1 >= float(stride2.do) else 1.0)"
-                        " if stride1.do == 1 else 1.0) * 2.0)) *"
-                        " (fitted.nest_l1_hit if estimate.part51_looped_1 <= float(gpu.shared_bytes // 2) else 1.0) /"
-                        " 1.0 + estimate.part47_looped_1 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part43_looped_1 if stride3.v == 1"
-                        " else 1.0), estimate.part45_looped_1 if stride1.v == 1 else 1.0) * 2.0)) *"
-                        " (fitted.nest_l1_hit if estimate.part52_looped_1 <= float(gpu.shared_bytes // 2) else 1.0) /"
-                        " 1.0) + float(cdiv(J, tile.j_looped_1)) * (0.0 + estimate.part56_looped_1) + 1.0 *"
-                        " (0.0 + (1.0 * estimate.part40_looped_1 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part40_looped_1 if stride1.slope == 1"
-                        " else 1.0) * 4.0)) if given.slope else 0.0) *"
-                        " (fitted.nest_l1_hit if estimate.part53_looped_1 <= float(gpu.shared_bytes // 2) else 1.0) /"
-                        " 1.0 + estimate.part48_looped_1 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part40_looped_1"
-                        " if stride2.lse == 1 else 1.0), estimate.part41_looped_1 *"
-                        " (estimate.part40_looped_1 if estimate.part41_looped_1 >= float(stride2.lse) else 1.0)"
-                        " if stride1.lse == 1 else 1.0) * 4.0)) *"
-                        " (fitted.nest_l1_hit if estimate.part54_looped_1 <= float(gpu.shared_bytes // 2) else 1.0) /"
-                        " 1.0 + (8.0 * (1.0 + fitted.nest_load_run / 8.0) if given.seed else 0.0) *"
-                        " (fitted.nest_l1_hit if float(8) <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
-                        " estimate.part48_looped_1 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part41_looped_1 if stride2.delta == 1 else 1.0),"
-                        " estimate.part40_looped_1 * (estimate.part41_looped_1"
-                        " if estimate.part40_looped_1 >= float(stride2.delta) else 1.0) if stride1.delta == 1"
-                        " else 1.0) * 4.0)) * (fitted.nest_l1_hit"
-                        " if float(estimate.part0_looped_1 * 4) <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
-                        " (estimate.part42_looped_1 * (1.0 + fitted.nest_store_run /"
-                        " (max(max(max(1.0, estimate.part41_looped_1 if stride3.dq == 1 else 1.0),"
-                        " estimate.part40_looped_1 * (estimate.part41_looped_1"
-                        " if estimate.part40_looped_1 >= float(stride3.dq) else 1.0) if stride2.dq == 1 else 1.0),"
-                        " estimate.part39_looped_1 * (estimate.part40_looped_1"
-                        " if estimate.part39_looped_1 >= float(stride2.dq) else 1.0) if stride1.dq == 1 else 1.0) *"
-                        " 2.0)) if want_dq else 0.0)) + fitted.nest_spill_bytes *"
-                        " ((estimate.part36_looped_1 - estimate.part37_looped_1) *"
-                        " float(config.warps_looped_1 * gpu.warp_size) *"
-                        " float(max(estimate.part55_looped_1, estimate.part57_looped_1, cdiv(J, tile.j_looped_1),"
-                        " 1)))) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                (
-                    "estimate.part59_looped_1",
-                    "float(cdiv(estimate.part50_looped_1, gpu.sms)) * estimate.part58_looped_1 / rate.clock",
-                ),
-                (
-                    "estimate.part60_looped_1",
-                    "estimate.part24_looped_1 * estimate.part15_looped_1 * (3 if want_dq else 0)",
-                ),
-                ("estimate.part61_looped_1", "estimate.part24_looped_1 * (1 if want_dq else 0)"),
-                (
-                    "estimate.part62_looped_1",
-                    (
-                        "(fitted.nest_access * float(cdiv(estimate.part24_looped_1, estimate.part22_looped_1)) +"
-                        " (0.0 if min(estimate.part22_looped_1,"
-                        " cdiv(tile.d_looped_1 * tile.h_looped_1 * tile.j_looped_1, config.warps_looped_1 *"
-                        " gpu.warp_size)) == estimate.part11_looped_1"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part24_looped_1))) / 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part63_looped_1",
-                    "fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part38_looped_1 > 1 else 0.0)",
-                ),
-                (
-                    "estimate.part64_looped_1",
-                    (
-                        "estimate.part12_looped_1 * cdiv(tile.j_looped_1, estimate.part23_looped_1) *"
-                        " estimate.part15_looped_1"
-                    ),
-                ),
-                (
-                    "estimate.part65_looped_1",
-                    "cdiv(tile.h_looped_1 * tile.i_looped_1, config.warps_looped_1 * gpu.warp_size)",
-                ),
-                (
-                    "estimate.part66_looped_1",
-                    (
-                        "fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part12_looped_1 * estimate.part15_looped_1)"
-                    ),
-                ),
-                (
-                    "estimate.part67_looped_1",
-                    (
-                        "gcd(16, stride4.dq if want_dq else 0, stride2.dq if want_dq else 0, stride1.dq"
-                        " if want_dq else 0, I)"
-                    ),
-                ),
-                (
-                    "estimate.part68_looped_1",
-                    (
-                        "gcd(16, stride4.dq if want_dq else 0, stride3.dq if want_dq else 0, stride1.dq"
-                        " if want_dq else 0, G * R)"
-                    ),
-                ),
-                (
-                    "estimate.part69_looped_1",
-                    (
-                        "gcd(16, stride4.dq if want_dq else 0, stride3.dq if want_dq else 0, stride2.dq"
-                        " if want_dq else 0, D)"
-                    ),
-                ),
-                (
-                    "estimate.part70_looped_1",
-                    (
-                        "max(min(min(estimate.part7_looped_1 if estimate.part67_looped_1 < 16"
-                        " else estimate.part67_looped_1, 16, 8) if stride3.dq == 1 else 1, tile.i_looped_1),"
-                        " min(min(estimate.part7_looped_1 if estimate.part68_looped_1 < 16"
-                        " else estimate.part68_looped_1, 16, 8) if stride2.dq == 1 else 1, tile.h_looped_1),"
-                        " min(min(estimate.part7_looped_1 if estimate.part69_looped_1 < 16"
-                        " else estimate.part69_looped_1, 16, 8) if stride1.dq == 1 else 1, tile.d_looped_1))"
-                    ),
-                ),
-                (
-                    "estimate.part71_looped_1",
-                    (
-                        "min(tile.j_looped_1, cdiv(gpu.warp_size * estimate.part11_looped_1, tile.h_looped_1 *"
-                        " tile.d_looped_1))"
-                    ),
-                ),
-                (
-                    "estimate.part72_looped_1",
-                    (
-                        "fitted.nest_prologue + (0.0 + float(estimate.part55_looped_1) *"
-                        " (fitted.nest_issue * float(estimate.part60_looped_1 + estimate.part19_looped_1 +"
-                        " estimate.part61_looped_1) + (0.0 + fitted.nest_access *"
-                        " float(cdiv(estimate.part19_looped_1, estimate.part10_looped_1)) / 1.0 +"
-                        " estimate.part62_looped_1) + 0.0 + estimate.part63_looped_1) +"
-                        " float(estimate.part57_looped_1) *"
-                        " (fitted.nest_issue * float(estimate.part35_looped_1 * estimate.part15_looped_1 *"
-                        " (3 if want_dq else 0) + estimate.part31_looped_1 + estimate.part35_looped_1 *"
-                        " (1 if want_dq else 0)) + (0.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part31_looped_1, estimate.part29_looped_1)) +"
-                        " (0.0 if min(estimate.part29_looped_1,"
-                        " cdiv(tile.e_looped_1 * tile.h_looped_1 * tile.i_looped_1, config.warps_looped_1 *"
-                        " gpu.warp_size)) == estimate.part11_looped_1"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part31_looped_1))) /"
-                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part35_looped_1, estimate.part34_looped_1))"
-                        " + (0.0 if min(estimate.part34_looped_1,"
-                        " cdiv(tile.e_looped_1 * tile.h_looped_1 * tile.j_looped_1, config.warps_looped_1 *"
-                        " gpu.warp_size)) == estimate.part11_looped_1"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part35_looped_1))) /"
-                        " 1.0) + 0.0 + estimate.part63_looped_1) + float(cdiv(J, tile.j_looped_1)) *"
-                        " (fitted.nest_issue * float(cdiv(tile.j_looped_1, estimate.part23_looped_1) *"
-                        " estimate.part15_looped_1 * 11 + estimate.part60_looped_1 + estimate.part64_looped_1 *"
-                        " ((19 if want_dq else 0) + (32 if want_dq and given.cap else 0) +"
-                        " (1 if want_dq and given.slope else 0) + 1 + (17 if want_dq and given.seed else 0)) +"
-                        " estimate.part61_looped_1) + (0.0 + estimate.part62_looped_1) +"
-                        " (0.0 + float(estimate.part64_looped_1) *"
-                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size,"
-                        " cdiv(tile.d_looped_1, estimate.part11_looped_1)))) +"
-                        " (fitted.nest_across_warps if estimate.part18_looped_1 >"
-                        " min(gpu.warp_size, cdiv(tile.d_looped_1, estimate.part11_looped_1)) else 0.0)) * 1.0 +"
-                        " float(estimate.part64_looped_1) *"
-                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size,"
-                        " cdiv(tile.e_looped_1, estimate.part11_looped_1)))) +"
-                        " (fitted.nest_across_warps if estimate.part30_looped_1 >"
-                        " min(gpu.warp_size, cdiv(tile.e_looped_1, estimate.part11_looped_1)) else 0.0)) * 1.0) +"
-                        " (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
-                        " (fitted.nest_issue * float(4 + (8 if want_dq else 0) + estimate.part15_looped_1 * 4 +"
-                        " estimate.part12_looped_1 * (1 + (20 if want_dq else 0)) + estimate.part19_looped_1 *"
-                        " (1 if want_dq else 0) + estimate.part12_looped_1 * estimate.part15_looped_1 * 4) +"
-                        " (0.0 + ((fitted.nest_access * float(cdiv(estimate.part12_looped_1, estimate.part4_looped_1))"
-                        " + (0.0 if min(estimate.part4_looped_1,"
-                        " cdiv(tile.h_looped_1, config.warps_looped_1 * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part12_looped_1))) /"
-                        " 1.0 if given.slope else 0.0) + (fitted.nest_access *"
-                        " float(cdiv(estimate.part12_looped_1 * estimate.part15_looped_1, estimate.part14_looped_1)) +"
-                        " (0.0 if min(estimate.part14_looped_1, estimate.part65_looped_1) == 0"
-                        " else estimate.part66_looped_1)) / 1.0 +"
-                        " (fitted.nest_access * 1.0 / 1.0 if given.seed else 0.0) +"
-                        " (fitted.nest_access * float(cdiv(estimate.part12_looped_1 * estimate.part15_looped_1,"
-                        " estimate.part17_looped_1)) + (0.0"
-                        " if min(estimate.part17_looped_1, estimate.part65_looped_1) == 0"
-                        " else estimate.part66_looped_1)) / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part19_looped_1, estimate.part70_looped_1)) +"
-                        " (0.0 if min(estimate.part70_looped_1,"
-                        " cdiv(tile.d_looped_1 * tile.h_looped_1 * tile.i_looped_1, config.warps_looped_1 *"
-                        " gpu.warp_size)) == estimate.part11_looped_1"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part19_looped_1))) /"
-                        " 1.0 if want_dq else 0.0)) + (0.0 + float(estimate.part19_looped_1) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part71_looped_1)) +"
-                        " (fitted.nest_across_warps if estimate.part23_looped_1 > estimate.part71_looped_1 else 0.0))"
-                        " * 1.0) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part73_looped_1",
-                    (
-                        "float(cdiv(estimate.part50_looped_1, gpu.sms) * config.warps_looped_1 * gpu.warp_size) *"
-                        " estimate.part72_looped_1 / rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part74_looped_1",
-                    "max(float(cdiv(estimate.part50_looped_1, gpu.sms)) / estimate.part49_looped_1, 1.0)",
-                ),
-                (
-                    "estimate.part75_looped_1",
-                    "1.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part38_looped_1 - 1)))",
-                ),
-                ("estimate.part76_looped_1", "1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0))"),
-                (
-                    "estimate.part77_looped_1",
-                    (
-                        "0.0 + float(estimate.part55_looped_1) * estimate.part75_looped_1 +"
-                        " float(estimate.part57_looped_1) * estimate.part75_looped_1 + float(cdiv(J, tile.j_looped_1))"
-                        " * estimate.part76_looped_1 + 1.0 * estimate.part76_looped_1"
-                    ),
-                ),
-                ("estimate.part78_looped_1", "float(estimate.part50_looped_1) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_l2_bypassed", "1.85"),
-                ("fitted.nest_l1_hit", "0.235"),
-                ("fitted.nest_step", "24.6"),
-                ("fitted.nest_staged", "21.1"),
-                (
-                    "launch.elements",
-                    (
-                        "max(tile.b * tile.j * tile.i * tile.g * tile.r * tile.d, tile.b * tile.j * tile.i * tile.g *"
-                        " tile.r * tile.e)"
-                    ),
-                ),
-                ("estimate.part0", "B * I * G * R"),
-                ("estimate.part1", "float(min(B * G * D * I * R, estimate.part0 * D) * 2)"),
-                (
-                    "estimate.part2",
-                    (
-                        "fitted.nest_l2_share * rate.l2_bytes *"
-                        " (fitted.nest_l2_bypassed if config.cache == 'bypass' else 1.0)"
-                    ),
-                ),
-                ("estimate.part3", "gcd(16, stride3.q, stride2.q, stride1.q, B)"),
-                (
-                    "estimate.part4",
-                    (
-                        "gcd(16, D, E, stride4.q, stride3.q, stride2.q, stride4.k, stride3.k, stride2.k, stride4.do,"
-                        " stride3.do, stride2.do, stride4.v, stride3.v, stride2.v, stride4.dk if want_dk"
-                        " else 0, stride3.dk if want_dk else 0, stride2.dk if want_dk else 0, stride4.dv"
-                        " if want_dv else 0, stride3.dv if want_dv else 0, stride2.dv if want_dv else 0)"
-                    ),
-                ),
-                ("estimate.part5", "max(estimate.part4 if estimate.part4 < 16 else 1, 1)"),
-                ("estimate.part6", "gcd(16, stride4.q, stride2.q, stride1.q, I)"),
-                ("estimate.part7", "gcd(16, stride4.q, stride3.q, stride1.q, R)"),
-                ("estimate.part8", "gcd(16, stride4.q, stride3.q, stride2.q, D)"),
-                (
-                    "estimate.part9",
-                    (
-                        "max(min(min(estimate.part5 if estimate.part3 < 16 else estimate.part3, 16, 8)"
-                        " if stride4.q == 1 else 1, tile.b),"
-                        " min(min(estimate.part5 if estimate.part6 < 16 else estimate.part6, 16, 8)"
-                        " if stride3.q == 1 else 1, tile.i),"
-                        " min(min(estimate.part5 if estimate.part7 < 16 else estimate.part7, gcd(16, R), 8)"
-                        " if stride2.q == 1 else 1, tile.r),"
-                        " min(min(estimate.part5 if estimate.part8 < 16 else estimate.part8, 16, 8)"
-                        " if stride1.q == 1 else 1, tile.d))"
-                    ),
-                ),
-                ("estimate.part10", "tile.b * tile.j * tile.i * tile.g * tile.r"),
-                (
-                    "estimate.part11",
-                    (
-                        "max(min(estimate.part9, max(estimate.part10 * tile.d, estimate.part10 * tile.e) //"
-                        " (config.warps * gpu.warp_size)), 1)"
-                    ),
-                ),
-                ("estimate.part12", "min(config.warps * gpu.warp_size, cdiv(tile.d, estimate.part11))"),
-                ("estimate.part13", "min(tile.r, cdiv(config.warps * gpu.warp_size * estimate.part11, tile.d))"),
-                (
-                    "estimate.part14",
-                    "cdiv(tile.g, min(tile.g, cdiv(config.warps * gpu.warp_size * estimate.part11, tile.r * tile.d)))",
-                ),
-                (
-                    "estimate.part15",
-                    "min(tile.i, cdiv(config.warps * gpu.warp_size * estimate.part11, tile.g * tile.r * tile.d))",
-                ),
-                (
-                    "estimate.part16",
-                    (
-                        "cdiv(tile.d, estimate.part12) * cdiv(tile.r, estimate.part13) * estimate.part14 *"
-                        " cdiv(tile.i, estimate.part15)"
-                    ),
-                ),
-                (
-                    "estimate.part17",
-                    (
-                        "cdiv(tile.b, min(tile.b, cdiv(config.warps * gpu.warp_size * estimate.part11, tile.j * tile.i"
-                        " * tile.g * tile.r * tile.d)))"
-                    ),
-                ),
-                (
-                    "estimate.part18",
-                    (
-                        "(0.5 if estimate.part9 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part16 * estimate.part17)"
-                    ),
-                ),
-                ("estimate.part19", "gcd(16, stride3.k, stride2.k, stride1.k, B)"),
-                ("estimate.part20", "gcd(16, stride4.k, stride2.k, stride1.k, J)"),
-                ("estimate.part21", "gcd(16, stride4.k, stride3.k, stride1.k, G)"),
-                ("estimate.part22", "gcd(16, stride4.k, stride3.k, stride2.k, D)"),
-                (
-                    "estimate.part23",
-                    (
-                        "max(min(min(estimate.part5 if estimate.part19 < 16 else estimate.part19, 16, 8)"
-                        " if stride4.k == 1 else 1, tile.b),"
-                        " min(min(estimate.part5 if estimate.part20 < 16 else estimate.part20, 16, 8)"
-                        " if stride3.k == 1 else 1, tile.j),"
-                        " min(min(estimate.part5 if estimate.part21 < 16 else estimate.part21, 16, 8)"
-                        " if stride2.k == 1 else 1, tile.g),"
-                        " min(min(estimate.part5 if estimate.part22 < 16 else estimate.part22, 16, 8)"
-                        " if stride1.k == 1 else 1, tile.d))"
-                    ),
-                ),
-                (
-                    "estimate.part24",
-                    (
-                        "cdiv(tile.j, min(tile.j, cdiv(config.warps * gpu.warp_size * estimate.part11, tile.i * tile.g"
-                        " * tile.r * tile.d)))"
-                    ),
-                ),
-                (
-                    "estimate.part25",
-                    "cdiv(tile.d, estimate.part12) * estimate.part14 * estimate.part24 * estimate.part17",
-                ),
-                ("estimate.part26", "float(estimate.part16 * estimate.part24 * estimate.part17)"),
-                ("estimate.part27", "gcd(16, stride3.do, stride2.do, stride1.do, B)"),
-                ("estimate.part28", "gcd(16, stride4.do, stride2.do, stride1.do, I)"),
-                ("estimate.part29", "gcd(16, stride4.do, stride3.do, stride1.do, R)"),
-                ("estimate.part30", "gcd(16, stride4.do, stride3.do, stride2.do, E)"),
-                (
-                    "estimate.part31",
-                    (
-                        "max(min(min(estimate.part5 if estimate.part27 < 16 else estimate.part27, 16, 8)"
-                        " if stride4.do == 1 else 1, tile.b),"
-                        " min(min(estimate.part5 if estimate.part28 < 16 else estimate.part28, 16, 8)"
-                        " if stride3.do == 1 else 1, tile.i),"
-                        " min(min(estimate.part5 if estimate.part29 < 16 else estimate.part29, gcd(16, R), 8)"
-                        " if stride2.do == 1 else 1, tile.r),"
-                        " min(min(estimate.part5 if estimate.part30 < 16 else estimate.part30, 16, 8)"
-                        " if stride1.do == 1 else 1, tile.e))"
-                    ),
-                ),
-                ("estimate.part32", "min(config.warps * gpu.warp_size, cdiv(tile.e, estimate.part11))"),
-                (
-                    "estimate.part33",
-                    (
-                        "cdiv(tile.e, estimate.part32) * cdiv(tile.r, estimate.part13) * estimate.part14 *"
-                        " cdiv(tile.i, estimate.part15)"
-                    ),
-                ),
-                (
-                    "estimate.part34",
-                    (
-                        "(0.5 if estimate.part31 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part33 * estimate.part17)"
-                    ),
-                ),
-                ("estimate.part35", "gcd(16, stride3.v, stride2.v, stride1.v, B)"),
-                ("estimate.part36", "gcd(16, stride4.v, stride2.v, stride1.v, J)"),
-                ("estimate.part37", "gcd(16, stride4.v, stride3.v, stride1.v, G)"),
-                ("estimate.part38", "gcd(16, stride4.v, stride3.v, stride2.v, E)"),
-                (
-                    "estimate.part39",
-                    (
-                        "max(min(min(estimate.part5 if estimate.part35 < 16 else estimate.part35, 16, 8)"
-                        " if stride4.v == 1 else 1, tile.b),"
-                        " min(min(estimate.part5 if estimate.part36 < 16 else estimate.part36, 16, 8)"
-                        " if stride3.v == 1 else 1, tile.j),"
-                        " min(min(estimate.part5 if estimate.part37 < 16 else estimate.part37, 16, 8)"
-                        " if stride2.v == 1 else 1, tile.g),"
-                        " min(min(estimate.part5 if estimate.part38 < 16 else estimate.part38, 16, 8)"
-                        " if stride1.v == 1 else 1, tile.e))"
-                    ),
-                ),
-                (
-                    "estimate.part40",
-                    "cdiv(tile.e, estimate.part32) * estimate.part14 * estimate.part24 * estimate.part17",
-                ),
-                ("estimate.part41", "float(estimate.part33 * estimate.part24 * estimate.part17)"),
-                ("estimate.part42", "gcd(16, stride1.slope if given.slope else 0, B)"),
-                ("estimate.part43", "gcd(16, stride2.slope if given.slope else 0, R)"),
-                (
-                    "estimate.part44",
-                    (
-                        "max(min(min(1 if estimate.part42 < 16 else estimate.part42, 16, 4) if stride2.slope == 1"
-                        " else 1, tile.b), min(min(1 if estimate.part43 < 16 else estimate.part43, gcd(16, R), 4)"
-                        " if stride1.slope == 1 else 1, tile.r))"
-                    ),
-                ),
-                ("estimate.part45", "cdiv(tile.r, estimate.part13) * estimate.part14 * estimate.part17"),
-                (
-                    "estimate.part46",
-                    (
-                        "max(min(min(1 if gcd(16, stride2.lse, stride1.lse, B) < 16"
-                        " else gcd(16, stride2.lse, stride1.lse, B), 16, 4) if stride3.lse == 1 else 1, tile.b),"
-                        " min(min(1 if gcd(16, stride3.lse, stride1.lse, R) < 16"
-                        " else gcd(16, stride3.lse, stride1.lse, R), gcd(16, R), 4) if stride2.lse == 1"
-                        " else 1, tile.r), min(min(1 if gcd(16, stride3.lse, stride2.lse, I) < 16"
-                        " else gcd(16, stride3.lse, stride2.lse, I), 16, 4) if stride1.lse == 1 else 1, tile.i))"
-                    ),
-                ),
-                ("estimate.part47", "cdiv(tile.r, estimate.part13) * estimate.part14 * cdiv(tile.i, estimate.part15)"),
-                (
-                    "estimate.part48",
-                    (
-                        "0.0 + ((1.0 if estimate.part44 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part45) if given.slope else 0.0) +"
-                        " (1.0 if estimate.part46 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part47 * estimate.part17)"
-                    ),
-                ),
-                (
-                    "estimate.part49",
-                    (
-                        "max(min(min(1 if gcd(16, stride2.delta, stride1.delta, B) < 16"
-                        " else gcd(16, stride2.delta, stride1.delta, B), 16, 4) if stride3.delta == 1 else 1, tile.b),"
-                        " min(min(1 if gcd(16, stride3.delta, stride1.delta, I) < 16"
-                        " else gcd(16, stride3.delta, stride1.delta, I), 16, 4) if stride2.delta == 1 else 1, tile.i),"
-                        " min(min(1 if gcd(16, stride3.delta, stride2.delta, R) < 16"
-                        " else gcd(16, stride3.delta, stride2.delta, R), gcd(16, R), 4) if stride1.delta == 1"
-                        " else 1, tile.r))"
-                    ),
-                ),
-                (
-                    "estimate.part50",
-                    (
-                        "16.0 + (0.0 + (fitted.nest_scalar_registers * 1.0 if given.seed else 0.0) + 0.0 +"
-                        " fitted.nest_registers * 1.0) + max(max(max(max(max(max(0.0 + estimate.part18 +"
-                        " (0.5 if estimate.part23 > 1 else fitted.nest_scalar_registers) * float(estimate.part25) +"
-                        " estimate.part26 + fitted.nest_registers *"
-                        " float(max(estimate.part16 * estimate.part17, estimate.part25)), 0.0 + estimate.part34 +"
-                        " (0.5 if estimate.part39 > 1 else fitted.nest_scalar_registers) * float(estimate.part40) +"
-                        " estimate.part41 + fitted.nest_registers *"
-                        " float(max(estimate.part33 * estimate.part17, estimate.part40))), estimate.part48 +"
-                        " (1.0 if estimate.part49 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part47 * estimate.part17) + estimate.part18 + estimate.part26 +"
-                        " fitted.nest_registers * float(max(estimate.part45, estimate.part47 * estimate.part17,"
-                        " estimate.part16 * estimate.part17))), 0.0 + fitted.nest_registers * 1.0), 0.0 +"
-                        " fitted.nest_registers * float(estimate.part25)), estimate.part48 + estimate.part34 +"
-                        " estimate.part41 + fitted.nest_registers *"
-                        " float(max(estimate.part45, estimate.part47 * estimate.part17, estimate.part33 *"
-                        " estimate.part17))), 0.0 + fitted.nest_registers * float(estimate.part40))"
-                    ),
-                ),
-                (
-                    "estimate.part51",
-                    "min(min(estimate.part50, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
-                ),
-                ("estimate.part52", "config.stages if estimate.part11 > 1 else 1"),
-                ("estimate.part53", "float(max(D, 1)) / float(cdiv(max(D, 1), tile.d))"),
-                ("estimate.part54", "float(max(R, 1)) / float(cdiv(max(R, 1), tile.r))"),
-                ("estimate.part55", "float(max(G, 1)) / float(cdiv(max(G, 1), tile.g))"),
-                ("estimate.part56", "float(max(I, 1)) / float(cdiv(max(I, 1), tile.i))"),
-                ("estimate.part57", "float(max(B, 1)) / float(cdiv(max(B, 1), tile.b))"),
-                (
-                    "estimate.part58",
-                    (
-                        "1.0 * estimate.part53 * estimate.part54 * estimate.part55 * estimate.part56 * estimate.part57"
-                        " * 2.0"
-                    ),
-                ),
-                ("estimate.part59", "float(max(J, 1)) / float(cdiv(max(J, 1), tile.j))"),
-                (
-                    "estimate.part60",
-                    "1.0 * estimate.part53 * estimate.part55 * estimate.part59 * estimate.part57 * 2.0",
-                ),
-                ("estimate.part61", "float(max(E, 1)) / float(cdiv(max(E, 1), tile.e))"),
-                (
-                    "estimate.part62",
-                    (
-                        "1.0 * estimate.part61 * estimate.part54 * estimate.part55 * estimate.part56 * estimate.part57"
-                        " * 2.0"
-                    ),
-                ),
-                (
-                    "estimate.part63",
-                    "1.0 * estimate.part61 * estimate.part55 * estimate.part59 * estimate.part57 * 2.0",
-                ),
-                ("estimate.part64", "1.0 * estimate.part54 * estimate.part55 * estimate.part57 * 4.0"),
-                (
-                    "estimate.part65",
-                    "1.0 * estimate.part54 * estimate.part55 * estimate.part56 * estimate.part57 * 4.0",
-                ),
-                ("estimate.part66", "0.0 + (estimate.part64 if given.slope else 0.0) + estimate.part65"),
-                (
-                    "estimate.part67",
-                    (
-                        "max(min(min(min(rate.registers / estimate.part51, rate.threads) /"
-                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(max(max(max(float(estimate.part52 - 1) * (0.0 + estimate.part58 + estimate.part60),"
-                        " float(estimate.part52 - 1) * (0.0 + estimate.part62 + estimate.part63)), 0.0 *"
-                        " (estimate.part66 + estimate.part65 + estimate.part58)), 0.0), 0.0 *"
-                        " (estimate.part66 + estimate.part62)), 1.0)), 32.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part68", "tiles(B, tile.b) * tiles(J, tile.j) * tiles(G, tile.g)"),
-                ("estimate.part69", "min(estimate.part67 / float(cdiv(estimate.part68, gpu.sms)), 1.0)"),
-                ("estimate.part70", "float(B * J * G * D * 2)"),
-                ("estimate.part71", "B * G * I * R"),
-                ("estimate.part72", "float(min(estimate.part71 * E, estimate.part0 * E) * 2)"),
-                ("estimate.part73", "float(B * J * G * E * 2)"),
-                ("estimate.part74", "float(min(B * G * R, B * G * R) * 4)"),
-                ("estimate.part75", "float(min(estimate.part71, B * G * R * I) * 4)"),
-                ("estimate.part76", "float(min(estimate.part71, estimate.part0) * 4)"),
-                ("estimate.part77", "cdiv(D, tile.d) * cdiv(I, tile.i)"),
-                ("estimate.part78", "estimate.part77 * cdiv(R, tile.r) * cdiv(D, tile.d)"),
-                ("estimate.part79", "estimate.part54 * (estimate.part55 if estimate.part54 >= float(R) else 1.0)"),
-                (
-                    "estimate.part80",
-                    (
-                        "estimate.part58 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(max(max(1.0, estimate.part57 if stride4.q == 1 else 1.0), estimate.part56 *"
-                        " (estimate.part57 if estimate.part56 >= float(stride4.q) else 1.0) if stride3.q == 1"
-                        " else 1.0), estimate.part79 * (estimate.part56 if estimate.part79 >= float(stride3.q)"
-                        " else 1.0) if stride2.q == 1 else 1.0), estimate.part53 *"
-                        " (estimate.part54 if estimate.part53 >= float(stride2.q) else 1.0) if stride1.q == 1"
-                        " else 1.0) * 2.0)) * (fitted.nest_l1_hit"
-                        " if estimate.part1 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part81",
-                    (
-                        "0.0 + estimate.part80 + estimate.part60 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, estimate.part57 if stride4.k == 1"
-                        " else 1.0), estimate.part59 * (estimate.part57 if estimate.part59 >= float(stride4.k)"
-                        " else 1.0) if stride3.k == 1 else 1.0), estimate.part55 *"
-                        " (estimate.part59 if estimate.part55 >= float(stride3.k) else 1.0) if stride2.k == 1"
-                        " else 1.0), estimate.part53 * (estimate.part55 if estimate.part53 >= float(stride2.k)"
-                        " else 1.0) if stride1.k == 1 else 1.0) * 2.0)) * 1.0 / 1.0"
-                    ),
-                ),
-                ("estimate.part82", "estimate.part77 * cdiv(R, tile.r) * cdiv(E, tile.e)"),
-                (
-                    "estimate.part83",
-                    (
-                        "estimate.part62 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(max(max(1.0, estimate.part57 if stride4.do == 1 else 1.0), estimate.part56 *"
-                        " (estimate.part57 if estimate.part56 >= float(stride4.do) else 1.0) if stride3.do == 1"
-                        " else 1.0), estimate.part79 * (estimate.part56 if estimate.part79 >= float(stride3.do)"
-                        " else 1.0) if stride2.do == 1 else 1.0), estimate.part61 *"
-                        " (estimate.part54 if estimate.part61 >= float(stride2.do) else 1.0) if stride1.do == 1"
-                        " else 1.0) * 2.0)) * (fitted.nest_l1_hit"
-                        " if estimate.part72 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0"
-                    ),
-                ),
-                ("estimate.part84", "float(estimate.part77 * cdiv(R, tile.r))"),
-                (
-                    "estimate.part85",
-                    (
-                        "0.0 + (estimate.part64 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part57 if stride2.slope == 1 else 1.0), estimate.part79 *"
-                        " (estimate.part57 if estimate.part79 >= float(stride2.slope) else 1.0)"
-                        " if stride1.slope == 1 else 1.0) * 4.0)) if given.slope else 0.0) *"
-                        " (fitted.nest_l1_hit if estimate.part74 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
-                        " estimate.part65 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(max(1.0, estimate.part57 if stride3.lse == 1 else 1.0), estimate.part79 *"
-                        " (estimate.part57 if estimate.part79 >= float(stride3.lse) else 1.0) if stride2.lse == 1"
-                        " else 1.0), estimate.part56 * (estimate.part54 if estimate.part56 >= float(stride2.lse)"
-                        " else 1.0) if stride1.lse == 1 else 1.0) * 4.0)) *"
-                        " (fitted.nest_l1_hit if estimate.part75 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0"
-                    ),
-                ),
-                ("estimate.part86", "cdiv(E, tile.e) * cdiv(I, tile.i)"),
-                ("estimate.part87", "estimate.part86 * cdiv(R, tile.r) * cdiv(D, tile.d)"),
-                ("estimate.part88", "float(estimate.part86 * cdiv(R, tile.r))"),
-                (
-                    "estimate.part89",
-                    (
-                        "(0.0 + float(estimate.part78) * estimate.part81 + float(estimate.part82) *"
-                        " (0.0 + estimate.part83 + estimate.part63 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, estimate.part57 if stride4.v == 1"
-                        " else 1.0), estimate.part59 * (estimate.part57 if estimate.part59 >= float(stride4.v)"
-                        " else 1.0) if stride3.v == 1 else 1.0), estimate.part55 *"
-                        " (estimate.part59 if estimate.part55 >= float(stride3.v) else 1.0) if stride2.v == 1"
-                        " else 1.0), estimate.part61 * (estimate.part55 if estimate.part61 >= float(stride2.v)"
-                        " else 1.0) if stride1.v == 1 else 1.0) * 2.0)) * 1.0 / 1.0) + estimate.part84 *"
-                        " (estimate.part85 + estimate.part65 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part57 if stride3.delta == 1"
-                        " else 1.0), estimate.part56 * (estimate.part57"
-                        " if estimate.part56 >= float(stride3.delta) else 1.0) if stride2.delta == 1 else 1.0),"
-                        " estimate.part79 * (estimate.part56 if estimate.part79 >= float(stride2.delta) else 1.0)"
-                        " if stride1.delta == 1 else 1.0) * 4.0)) *"
-                        " (fitted.nest_l1_hit if estimate.part76 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
-                        " estimate.part80) + 0.0 + float(cdiv(D, tile.d)) *"
-                        " (0.0 + (estimate.part60 * (1.0 + fitted.nest_store_run /"
-                        " (max(max(max(max(1.0, estimate.part57 if stride4.dk == 1 else 1.0), estimate.part59 *"
-                        " (estimate.part57 if estimate.part59 >= float(stride4.dk) else 1.0) if stride3.dk == 1"
-                        " else 1.0), estimate.part55 * (estimate.part59 if estimate.part55 >= float(stride3.dk)"
-                        " else 1.0) if stride2.dk == 1 else 1.0), estimate.part53 *"
-                        " (estimate.part55 if estimate.part53 >= float(stride2.dk) else 1.0) if stride1.dk == 1"
-                        " else 1.0) * 2.0)) if want_dk else 0.0)) + float(estimate.part87) * estimate.part81 +"
-                        " estimate.part88 * (estimate.part85 + estimate.part83) + 0.0 + float(cdiv(E, tile.e)) *"
-                        " (0.0 + (estimate.part63 * (1.0 + fitted.nest_store_run /"
-                        " (max(max(max(max(1.0, estimate.part57 if stride4.dv == 1 else 1.0), estimate.part59 *"
-                        " (estimate.part57 if estimate.part59 >= float(stride4.dv) else 1.0) if stride3.dv == 1"
-                        " else 1.0), estimate.part55 * (estimate.part59 if estimate.part55 >= float(stride3.dv)"
-                        " else 1.0) if stride2.dv == 1 else 1.0), estimate.part61 *"
-                        " (estimate.part55 if estimate.part61 >= float(stride2.dv) else 1.0) if stride1.dv == 1"
-                        " else 1.0) * 2.0)) if want_dv else 0.0)) + 1.0 *"
-                        " (0.0 + (8.0 * (1.0 + fitted.nest_load_run / 8.0) if given.seed else 0.0) *"
-                        " (fitted.nest_l1_hit if float(8) <= float(gpu.shared_bytes // 2) else 1.0) / 1.0) +"
-                        " fitted.nest_spill_bytes * ((estimate.part50 - estimate.part51) *"
-                        " float(config.warps * gpu.warp_size) *"
-                        " float(max(estimate.part78, estimate.part82, estimate.part77 * cdiv(R, tile.r),"
-                        " estimate.part77, cdiv(D, tile.d), estimate.part87, estimate.part86 * cdiv(R, tile.r),"
-                        " estimate.part86, cdiv(E, tile.e), 1)))) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part90", "float(cdiv(estimate.part68, gpu.sms)) * estimate.part89 / rate.clock"),
-                (
-                    "estimate.part91",
-                    "fitted.nest_access * float(cdiv(estimate.part16 * estimate.part17, estimate.part9)) / 1.0",
-                ),
-                ("estimate.part92", "cdiv(tile.d * tile.g * tile.j * tile.b, config.warps * gpu.warp_size)"),
-                ("estimate.part93", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part25)"),
-                (
-                    "estimate.part94",
-                    "fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part52 > 1 else 0.0)",
-                ),
-                (
-                    "estimate.part95",
-                    (
-                        "fitted.nest_issue * float(estimate.part16 * estimate.part24 * estimate.part17 * 3 +"
-                        " estimate.part16 * estimate.part17 + estimate.part25) +"
-                        " (0.0 + estimate.part91 + (fitted.nest_access * float(cdiv(estimate.part25, estimate.part23))"
-                        " + (0.0 if min(estimate.part23, estimate.part92) == estimate.part11 else estimate.part93)) /"
-                        " 1.0) + 0.0 + estimate.part94"
-                    ),
-                ),
-                (
-                    "estimate.part96",
-                    (
-                        "(fitted.nest_access * float(cdiv(estimate.part33 * estimate.part17, estimate.part31)) +"
-                        " (0.0 if min(estimate.part31, cdiv(tile.e * tile.r * tile.g * tile.i * tile.b, config.warps *"
-                        " gpu.warp_size)) == estimate.part11"
-                        " else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part33 * estimate.part17))) / 1.0"
-                    ),
-                ),
-                ("estimate.part97", "cdiv(tile.e * tile.g * tile.j * tile.b, config.warps * gpu.warp_size)"),
-                ("estimate.part98", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part40)"),
-                ("estimate.part99", "cdiv(tile.r * tile.g * tile.i * tile.b, config.warps * gpu.warp_size)"),
-                (
-                    "estimate.part100",
-                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part47 * estimate.part17)",
-                ),
-                (
-                    "estimate.part101",
-                    (
-                        "0.0 + ((fitted.nest_access * float(cdiv(estimate.part45, estimate.part44)) +"
-                        " (0.0 if min(estimate.part44, cdiv(tile.r * tile.g * tile.b, config.warps * gpu.warp_size))"
-                        " == 0 else fitted.nest_conversion + fitted.nest_converted * float(estimate.part45))) / 1.0"
-                        " if given.slope else 0.0) + (fitted.nest_access *"
-                        " float(cdiv(estimate.part47 * estimate.part17, estimate.part46)) +"
-                        " (0.0 if min(estimate.part46, estimate.part99) == 0 else estimate.part100)) / 1.0"
-                    ),
-                ),
-                ("estimate.part102", "float(estimate.part47 * estimate.part24 * estimate.part17)"),
-                (
-                    "estimate.part103",
-                    (
-                        "0.0 + estimate.part102 * (fitted.nest_shuffle *"
-                        " log2(float(min(gpu.warp_size, cdiv(tile.d, estimate.part11)))) +"
-                        " (fitted.nest_across_warps if estimate.part12 >"
-                        " min(gpu.warp_size, cdiv(tile.d, estimate.part11)) else 0.0)) * 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part104",
-                    (
-                        "fitted.nest_issue * float(cdiv(tile.i, estimate.part15) * 4 + cdiv(tile.i, estimate.part15) *"
-                        " estimate.part24 * 11) + 0.0 + 0.0 + (fitted.nest_step / 1.0 + 0.0)"
-                    ),
-                ),
-                (
-                    "estimate.part105",
-                    (
-                        "gcd(16, stride3.dk if want_dk else 0, stride2.dk if want_dk else 0, stride1.dk"
-                        " if want_dk else 0, B)"
-                    ),
-                ),
-                (
-                    "estimate.part106",
-                    (
-                        "gcd(16, stride4.dk if want_dk else 0, stride2.dk if want_dk else 0, stride1.dk"
-                        " if want_dk else 0, J)"
-                    ),
-                ),
-                (
-                    "estimate.part107",
-                    (
-                        "gcd(16, stride4.dk if want_dk else 0, stride3.dk if want_dk else 0, stride1.dk"
-                        " if want_dk else 0, G)"
-                    ),
-                ),
-                (
-                    "estimate.part108",
-                    (
-                        "gcd(16, stride4.dk if want_dk else 0, stride3.dk if want_dk else 0, stride2.dk"
-                        " if want_dk else 0, D)"
-                    ),
-                ),
-                (
-                    "estimate.part109",
-                    (
-                        "max(min(min(estimate.part5 if estimate.part105 < 16 else estimate.part105, 16, 8)"
-                        " if stride4.dk == 1 else 1, tile.b),"
-                        " min(min(estimate.part5 if estimate.part106 < 16 else estimate.part106, 16, 8)"
-                        " if stride3.dk == 1 else 1, tile.j),"
-                        " min(min(estimate.part5 if estimate.part107 < 16 else estimate.part107, 16, 8)"
-                        " if stride2.dk == 1 else 1, tile.g),"
-                        " min(min(estimate.part5 if estimate.part108 < 16 else estimate.part108, 16, 8)"
-                        " if stride1.dk == 1 else 1, tile.d))"
-                    ),
-                ),
-                (
-                    "estimate.part110",
-                    (
-                        "min(tile.r, cdiv(gpu.warp_size * estimate.part11, tile.d)) *"
-                        " min(tile.i, cdiv(gpu.warp_size * estimate.part11, tile.g * tile.r * tile.d))"
-                    ),
-                ),
-                (
-                    "estimate.part111",
-                    (
-                        "fitted.nest_shuffle * log2(float(estimate.part110)) +"
-                        " (fitted.nest_across_warps if estimate.part13 * estimate.part15 > estimate.part110 else 0.0)"
-                    ),
-                ),
-                (
-                    "estimate.part112",
-                    (
-                        "gcd(16, stride3.dv if want_dv else 0, stride2.dv if want_dv else 0, stride1.dv"
-                        " if want_dv else 0, B)"
-                    ),
-                ),
-                (
-                    "estimate.part113",
-                    (
-                        "gcd(16, stride4.dv if want_dv else 0, stride2.dv if want_dv else 0, stride1.dv"
-                        " if want_dv else 0, J)"
-                    ),
-                ),
-                (
-                    "estimate.part114",
-                    (
-                        "gcd(16, stride4.dv if want_dv else 0, stride3.dv if want_dv else 0, stride1.dv"
-                        " if want_dv else 0, G)"
-                    ),
-                ),
-                (
-                    "estimate.part115",
-                    (
-                        "gcd(16, stride4.dv if want_dv else 0, stride3.dv if want_dv else 0, stride2.dv"
-                        " if want_dv else 0, E)"
-                    ),
-                ),
-                (
-                    "estimate.part116",
-                    (
-                        "max(min(min(estimate.part5 if estimate.part112 < 16 else estimate.part112, 16, 8)"
-                        " if stride4.dv == 1 else 1, tile.b),"
-                        " min(min(estimate.part5 if estimate.part113 < 16 else estimate.part113, 16, 8)"
-                        " if stride3.dv == 1 else 1, tile.j),"
-                        " min(min(estimate.part5 if estimate.part114 < 16 else estimate.part114, 16, 8)"
-                        " if stride2.dv == 1 else 1, tile.g),"
-                        " min(min(estimate.part5 if estimate.part115 < 16 else estimate.part115, 16, 8)"
-                        " if stride1.dv == 1 else 1, tile.e))"
-                    ),
-                ),
-                (
-                    "estimate.part117",
-                    (
-                        "fitted.nest_prologue + (0.0 + float(estimate.part78) * estimate.part95 +"
-                        " float(estimate.part82) * (fitted.nest_issue *"
-                        " float(estimate.part33 * estimate.part24 * estimate.part17 * 3 + estimate.part33 *"
-                        " estimate.part17 + estimate.part40) +"
-                        " (0.0 + estimate.part96 + (fitted.nest_access * float(cdiv(estimate.part40, estimate.part39))"
-                        " + (0.0 if min(estimate.part39, estimate.part97) == estimate.part11 else estimate.part98)) /"
-                        " 1.0) + 0.0 + estimate.part94) + estimate.part84 *"
-                        " (fitted.nest_issue * float(estimate.part16 * estimate.part24 * estimate.part17 *"
-                        " (3 if want_dk else 0) + estimate.part47 * estimate.part24 * estimate.part17 *"
-                        " ((6 if want_dk else 0) + (3 if want_dk and given.cap else 0) + 14 +"
-                        " (1 if given.slope else 0) + (29 if given.cap else 0) + (17 if given.seed else 0)) +"
-                        " estimate.part45 + cdiv(tile.r, estimate.part13) * estimate.part14 + estimate.part47 *"
-                        " estimate.part17 * 4 + estimate.part16 * estimate.part17) +"
-                        " (estimate.part101 + (fitted.nest_access *"
-                        " float(cdiv(estimate.part47 * estimate.part17, estimate.part49)) +"
-                        " (0.0 if min(estimate.part49, estimate.part99) == 0 else estimate.part100)) / 1.0 +"
-                        " estimate.part91) + (estimate.part103 + estimate.part102 *"
-                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, cdiv(tile.e, estimate.part11)))) +"
-                        " (fitted.nest_across_warps if estimate.part32 >"
-                        " min(gpu.warp_size, cdiv(tile.e, estimate.part11)) else 0.0)) * 1.0) +"
-                        " (fitted.nest_step / 1.0 + 0.0)) + float(estimate.part77) * estimate.part104 +"
-                        " float(cdiv(D, tile.d)) * (fitted.nest_issue * float(estimate.part25 * (1 if want_dk else 0))"
-                        " + (0.0 + ((fitted.nest_access * float(cdiv(estimate.part25, estimate.part109)) +"
-                        " (0.0 if min(estimate.part109, estimate.part92) == estimate.part11 else estimate.part93)) /"
-                        " 1.0 if want_dk else 0.0)) + (0.0 + float(estimate.part25) * estimate.part111 * 1.0) +"
-                        " (fitted.nest_step / 1.0 + 0.0)) + float(estimate.part87) * estimate.part95 + estimate.part88"
-                        " * (fitted.nest_issue * float(estimate.part33 * estimate.part24 * estimate.part17 *"
-                        " (3 if want_dv else 0) + estimate.part47 * estimate.part24 * estimate.part17 *"
-                        " ((2 if want_dv else 0) + 14 + (17 if given.seed else 0) + (1 if given.slope else 0) +"
-                        " (29 if given.cap else 0)) + cdiv(tile.r, estimate.part13) * estimate.part14 +"
-                        " estimate.part45 + estimate.part47 * estimate.part17 * 3 + estimate.part33 * estimate.part17)"
-                        " + (estimate.part101 + estimate.part96) + estimate.part103 + (fitted.nest_step / 1.0 + 0.0))"
-                        " + float(estimate.part86) * estimate.part104 + float(cdiv(E, tile.e)) *"
-                        " (fitted.nest_issue * float(estimate.part40 * (1 if want_dv else 0)) +"
-                        " (0.0 + ((fitted.nest_access * float(cdiv(estimate.part40, estimate.part116)) +"
-                        " (0.0 if min(estimate.part116, estimate.part97) == estimate.part11 else estimate.part98)) /"
-                        " 1.0 if want_dv else 0.0)) + (0.0 + float(estimate.part40) * estimate.part111 * 1.0) +"
-                        " (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part14 + 12) +"
-                        " (0.0 + (fitted.nest_access * 1.0 / 1.0 if given.seed else 0.0)) + 0.0 + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part118",
-                    (
-                        "float(cdiv(estimate.part68, gpu.sms) * config.warps * gpu.warp_size) * estimate.part117 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                ("estimate.part119", "max(float(cdiv(estimate.part68, gpu.sms)) / estimate.part67, 1.0)"),
-                ("estimate.part120", "1.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part52 - 1)))"),
-                ("estimate.part121", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
-                (
-                    "estimate.part122",
-                    (
-                        "0.0 + float(estimate.part78) * estimate.part120 + float(estimate.part82) * estimate.part120 +"
-                        " estimate.part84 * (1.0 / estimate.part121) + float(estimate.part77) *"
-                        " (0.0 / estimate.part121) + float(cdiv(D, tile.d)) * (0.0 / estimate.part121) +"
-                        " float(estimate.part87) * estimate.part120 + estimate.part88 * (1.0 / estimate.part121) +"
-                        " float(estimate.part86) * (0.0 / estimate.part121) + float(cdiv(E, tile.e)) *"
-                        " (0.0 / estimate.part121) + 1.0 * (1.0 / estimate.part121)"
-                    ),
-                ),
-                ("estimate.part123", "0.0 + log2(float(estimate.part12)) * 1.0"),
-                ("estimate.part124", "0.0 + log2(float(estimate.part13 * estimate.part15)) * 1.0"),
-                ("estimate.part125", "float(estimate.part68) * fitted.nest_dispatch / rate.clock"),
-                ("invariance.batch", "B + J"),
-                ("invariance.is_requested", "False"),
-                ("invariance.columns", "G"),
-            ),
-            legal=(
-                "max(launch.elements, 1) <= 65536",
-                "config.warps * gpu.warp_size <= 1024",
-                "gpu.pdl or config.overlap == 'none'",
-                (
-                    "config.variant_1 != 'stream' or max(D, E) <= 1024"
-                    " and D <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0"
-                ),
-                "config.variant_1 != 'stream' or tile.i_1 * max(stream.width_stream_1, tile.j_1) <= 65536",
-                "config.variant_1 != 'stream' or tile.j_1 >= 16",
-                "config.variant_1 != 'stream' or config.warps_1 * gpu.warp_size <= 1024",
-                (
-                    "config.variant_1 != 'stream' or config.registers_1 == 255 or gpu.capability > 0"
-                    " and config.registers_1 * config.warps_1 * gpu.warp_size <= 65536"
-                ),
-                "config.variant_1 != 'stream' or gpu.pdl or config.overlap_1 == 'none'",
-                "config.variant_1 != 'stream' or config.loads_1 == 'pointers' or stream.allows_tma_stream_1",
-                (
-                    "config.variant_1 != 'looped' or not"
-                    " (max(D, E) <= 1024 and D <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0)"
-                ),
-                "config.variant_1 != 'looped' or max(launch.elements_looped_1, 1) <= 65536",
-                "config.variant_1 != 'looped' or config.warps_looped_1 * gpu.warp_size <= 1024",
-                "config.variant_1 != 'looped' or gpu.pdl or config.overlap_looped_1 == 'none'",
-            ),
-            sensible=(
-                "tile.e <= next_power_of_2(E)",
-                "tile.d <= next_power_of_2(D)",
-                "tile.r <= next_power_of_2(R)",
-                "tile.g <= next_power_of_2(G)",
-                "tile.i <= next_power_of_2(I)",
-                "tile.j <= next_power_of_2(J)",
-                "tile.b <= next_power_of_2(B)",
-                (
-                    "min(64, next_power_of_2(E) * next_power_of_2(D) * next_power_of_2(R) * next_power_of_2(G) *"
-                    " next_power_of_2(I) * next_power_of_2(J) * next_power_of_2(B)) <= launch.elements"
-                ),
-                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
-                "launch.elements <= 128 * config.warps * gpu.warp_size",
-                "config.variant_1 != 'stream' or tile.i_1 <= max(16, next_power_of_2(stream.rows_stream_1))",
-                (
-                    "config.variant_1 != 'stream' or tile.i_1 >="
-                    " min(64, stream.rows_stream_1 // 4, 8192 // stream.width_stream_1)"
-                ),
-                "config.variant_1 != 'stream' or tile.j_1 <= max(32, next_power_of_2(stream.columns_stream_1))",
-                "config.variant_1 != 'stream' or tile.j_1 >= min(32, 32768 // stream.key_bytes_stream_1)",
-                (
-                    "config.variant_1 != 'stream' or tile.i_1 * (stream.width_stream_1 + tile.j_1) <="
-                    " min(208 * config.warps_1 * gpu.warp_size, 53248)"
-                ),
-                (
-                    "config.variant_1 != 'stream' or config.registers_1 == 255"
-                    " or tile.i_1 * (stream.width_stream_1 + tile.j_1) <= (config.registers_1 - 64) * config.warps_1 *"
-                    " gpu.warp_size"
-                ),
-                (
-                    "config.variant_1 != 'stream' or max(tile.i_1 * 2, 128, tile.i_1 * stream.width_stream_1 // 32) >="
-                    " config.warps_1 * gpu.warp_size"
-                ),
-                "config.variant_1 != 'stream' or tile.i_1 < 64 or config.warps_1 >= 4",
-                (
-                    "config.variant_1 != 'stream' or tile.i_1 * stream.query_bytes_stream_1 +"
-                    " max(config.stages_1 - 2, 1) * tile.j_1 * stream.key_bytes_stream_1 <= gpu.shared_bytes"
-                ),
-                "config.variant_1 != 'stream' or config.group_1 == 1 or config.group_1 < 8 * tiles(B, 1) * tiles(G, 1)",
-                (
-                    "config.variant_1 != 'stream' or split.j_1 == 1"
-                    " or split.j_1 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows_stream_1, tile.i_1), 1) <= 16 *"
-                    " gpu.sms and split.j_1 * tile.j_1 <= stream.columns_stream_1"
-                ),
-                (
-                    "config.variant_1 != 'stream' or split.j_1 > 1 or config.overlap_1 != 'within'"
-                    " and config.merge_1 == 128"
-                ),
-                (
-                    "config.variant_1 != 'stream' or config.operands_1 == 'given'"
-                    " or not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                    " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0)"
-                    " or not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                    " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0)"
-                    " or not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                    " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0)"
-                    " or not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                    " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0)"
-                ),
-                "config.variant_1 != 'stream' or tile.e_looped_1 == 1",
-                "config.variant_1 != 'stream' or tile.d_looped_1 == 1",
-                "config.variant_1 != 'stream' or config.cache_looped_1 == 'default'",
-                "config.variant_1 != 'stream' or tile.h_looped_1 == 1",
-                "config.variant_1 != 'stream' or tile.j_looped_1 == 1",
-                "config.variant_1 != 'stream' or tile.i_looped_1 == 1",
-                "config.variant_1 != 'stream' or config.warps_looped_1 == 1",
-                "config.variant_1 != 'stream' or config.stages_looped_1 == 1",
-                "config.variant_1 != 'stream' or config.overlap_looped_1 == 'none'",
-                "config.variant_1 != 'looped' or tile.e_looped_1 <= next_power_of_2(E)",
-                "config.variant_1 != 'looped' or tile.d_looped_1 <= next_power_of_2(D)",
-                "config.variant_1 != 'looped' or tile.h_looped_1 <= next_power_of_2(G * R)",
-                "config.variant_1 != 'looped' or tile.j_looped_1 <= next_power_of_2(J)",
-                "config.variant_1 != 'looped' or tile.i_looped_1 <= next_power_of_2(I)",
-                (
-                    "config.variant_1 != 'looped' or min(64, next_power_of_2(E) * next_power_of_2(D) *"
-                    " next_power_of_2(G * R) * next_power_of_2(J) * next_power_of_2(I)) <= launch.elements_looped_1"
-                ),
-                (
-                    "config.variant_1 != 'looped' or config.warps_looped_1 == 1"
-                    " or 2 * config.warps_looped_1 * gpu.warp_size <= launch.elements_looped_1"
-                ),
-                (
-                    "config.variant_1 != 'looped' or launch.elements_looped_1 <= 128 * config.warps_looped_1 *"
-                    " gpu.warp_size"
-                ),
-                "config.variant_1 != 'looped' or config.operands_1 == 'given'",
-                "config.variant_1 != 'looped' or tile.i_1 == 16",
-                "config.variant_1 != 'looped' or config.group_1 == 1",
-                "config.variant_1 != 'looped' or config.merge_1 == 8",
-                "config.variant_1 != 'looped' or config.overlap_1 == 'none'",
-                "config.variant_1 != 'looped' or tile.j_1 == 16",
-                "config.variant_1 != 'looped' or config.loads_1 == 'pointers'",
-                "config.variant_1 != 'looped' or config.warps_1 == 1",
-                "config.variant_1 != 'looped' or config.stages_1 == 1",
-                "config.variant_1 != 'looped' or split.j_1 == 1",
-                "config.variant_1 != 'looped' or config.registers_1 == 128",
-            ),
-            scratch=(
-                runtime.Tensor(
-                    "q_aligned_stream_1",
-                    "T",
-                    ("B", "I", "G * R", "cdiv(D, 16) * 16"),
-                    role="scratch",
-                    exists=(
-                        "config.variant_1 == 'stream' and config.operands_1 == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0)"
-                    ),
-                    strides=("I * G * R * cdiv(D, 16) * 16", "G * R * cdiv(D, 16) * 16", "cdiv(D, 16) * 16", "1"),
-                    otherwise="q",
-                ),
-                runtime.Tensor(
-                    "do_aligned_stream_1",
-                    "T",
-                    ("B", "I", "G * R", "cdiv(E, 16) * 16"),
-                    role="scratch",
-                    exists=(
-                        "config.variant_1 == 'stream' and config.operands_1 == 'aligned'"
-                        " and not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                        " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0)"
-                    ),
-                    strides=("I * G * R * cdiv(E, 16) * 16", "G * R * cdiv(E, 16) * 16", "cdiv(E, 16) * 16", "1"),
-                    otherwise="do",
-                ),
-                runtime.Tensor(
-                    "k_aligned_stream_1",
-                    "T",
-                    ("B", "J", "G", "cdiv(D, 16) * 16"),
-                    role="scratch",
-                    exists=(
-                        "config.variant_1 == 'stream' and config.operands_1 == 'aligned'"
-                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0)"
-                    ),
-                    strides=("J * G * cdiv(D, 16) * 16", "G * cdiv(D, 16) * 16", "cdiv(D, 16) * 16", "1"),
-                    otherwise="k",
-                ),
-                runtime.Tensor(
-                    "v_aligned_stream_1",
-                    "T",
-                    ("B", "J", "G", "cdiv(E, 16) * 16"),
-                    role="scratch",
-                    exists=(
-                        "config.variant_1 == 'stream' and config.operands_1 == 'aligned'"
-                        " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0)"
-                    ),
-                    strides=("J * G * cdiv(E, 16) * 16", "G * cdiv(E, 16) * 16", "cdiv(E, 16) * 16", "1"),
-                    otherwise="v",
-                ),
-                runtime.Tensor(
-                    "partial_sum_stream_1",
-                    "f32",
-                    ("split.j_1", "B", "I", "G * R", "D"),
-                    role="scratch",
-                    exists="config.variant_1 == 'stream' and split.j_1 > 1",
-                ),
-                runtime.Tensor(
-                    "redo_flags_stream_1",
-                    "i32",
-                    ("stream.works_stream_1",),
-                    role="scratch",
-                    exists="config.variant_1 == 'stream' and stream.redo_launch_stream_1",
-                ),
-            ),
-            launches=(
-                runtime.Launch(
-                    "dropout_attention_backward_dq_dk_dv_dq_stream_align",
-                    programs=(
-                        "tiles(B, 1) * tiles(I, fit(I, 2048 //"
-                        " (fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64) *"
-                        " fit(G * R, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))))) *"
-                        " tiles(G * R, fit(G * R, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))) *"
-                        " tiles(cdiv(D, 16) * 16, fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))"
-                        " if config.variant_1 == 'stream' and config.operands_1 == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else 0"
-                    ),
-                    warps="4",
-                    pdl="config.overlap_1 != 'none' and config.overlap_1 != 'within'",
-                    tensors=("q", "q_aligned_stream_1"),
-                    scalars=(),
-                    values=(
-                        "tiles(cdiv(D, 16) * 16, fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))",
-                        "tiles(G * R, fit(G * R, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64)))",
-                        (
-                            "tiles(I, fit(I, 2048 // (fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64) *"
-                            " fit(G * R, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64)))))"
-                        ),
-                        "I",
-                        "G",
-                        "R",
-                        "D",
-                        "dtype(call.int)",
-                        (
-                            "fit(I, 2048 // (fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64) *"
-                            " fit(G * R, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))))"
-                        ),
-                        "fit(G * R, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))",
-                        "fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64)",
-                        (
-                            "0 if stride1.q == 1 and stride1.q_aligned_stream_1 == 1 and cdiv(D, 16) * 16 > 0"
-                            " and cdiv(D, 16) * 16 % 2 == 1"
-                            " else gcd(16, cdiv(D, 16) * 16, stride4.q, stride3.q, stride2.q,"
-                            " stride4.q_aligned_stream_1, stride3.q_aligned_stream_1, stride2.q_aligned_stream_1)"
-                            " if gcd(16, cdiv(D, 16) * 16, stride4.q, stride3.q, stride2.q,"
-                            " stride4.q_aligned_stream_1, stride3.q_aligned_stream_1, stride2.q_aligned_stream_1) < 16"
-                            " else 1"
-                        ),
-                        "divides(fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64), cdiv(D, 16) * 16)",
-                        "config.overlap_1",
-                        "gpu.sms * 16",
-                        "cdiv(fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64), 16)",
-                    ),
-                ),
-                runtime.Launch(
-                    "dropout_attention_backward_dq_dk_dv_dq_stream_align_2",
-                    programs=(
-                        "tiles(B, 1) * tiles(I, fit(I, 2048 //"
-                        " (fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64) *"
-                        " fit(G * R, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64))))) *"
-                        " tiles(G * R, fit(G * R, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64))) *"
-                        " tiles(cdiv(E, 16) * 16, fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64))"
-                        " if config.variant_1 == 'stream' and config.operands_1 == 'aligned'"
-                        " and not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                        " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0) else 0"
-                    ),
-                    warps="4",
-                    pdl="config.overlap_1 != 'none' and config.overlap_1 != 'within'",
-                    tensors=("do", "do_aligned_stream_1"),
-                    scalars=(),
-                    values=(
-                        "tiles(cdiv(E, 16) * 16, fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64))",
-                        "tiles(G * R, fit(G * R, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64)))",
-                        (
-                            "tiles(I, fit(I, 2048 // (fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64) *"
-                            " fit(G * R, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64)))))"
-                        ),
-                        "I",
-                        "G",
-                        "R",
-                        "E",
-                        "dtype(call.int)",
-                        (
-                            "fit(I, 2048 // (fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64) *"
-                            " fit(G * R, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64))))"
-                        ),
-                        "fit(G * R, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64))",
-                        "fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64)",
-                        (
-                            "0 if stride1.do == 1 and stride1.do_aligned_stream_1 == 1 and cdiv(E, 16) * 16 > 0"
-                            " and cdiv(E, 16) * 16 % 2 == 1"
-                            " else gcd(16, cdiv(E, 16) * 16, stride4.do, stride3.do, stride2.do,"
-                            " stride4.do_aligned_stream_1, stride3.do_aligned_stream_1, stride2.do_aligned_stream_1)"
-                            " if gcd(16, cdiv(E, 16) * 16, stride4.do, stride3.do, stride2.do,"
-                            " stride4.do_aligned_stream_1, stride3.do_aligned_stream_1, stride2.do_aligned_stream_1) <"
-                            " 16 else 1"
-                        ),
-                        "divides(fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64), cdiv(E, 16) * 16)",
-                        "config.overlap_1",
-                        "gpu.sms * 16",
-                        "cdiv(fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64), 16)",
-                    ),
-                ),
-                runtime.Launch(
-                    "dropout_attention_backward_dq_dk_dv_dq_stream_align_3",
-                    programs=(
-                        "tiles(B, 1) * tiles(J, fit(J, 2048 //"
-                        " (fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64) *"
-                        " fit(G, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))))) *"
-                        " tiles(G, fit(G, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))) *"
-                        " tiles(cdiv(D, 16) * 16, fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))"
-                        " if config.variant_1 == 'stream' and config.operands_1 == 'aligned'"
-                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else 0"
-                    ),
-                    warps="4",
-                    pdl="config.overlap_1 != 'none' and config.overlap_1 != 'within'",
-                    tensors=("k", "k_aligned_stream_1"),
-                    scalars=(),
-                    values=(
-                        "tiles(cdiv(D, 16) * 16, fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))",
-                        "tiles(G, fit(G, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64)))",
-                        (
-                            "tiles(J, fit(J, 2048 // (fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64) *"
-                            " fit(G, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64)))))"
-                        ),
-                        "G",
-                        "D",
-                        "J",
-                        "dtype(call.int)",
-                        (
-                            "fit(J, 2048 // (fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64) *"
-                            " fit(G, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))))"
-                        ),
-                        "fit(G, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))",
-                        "fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64)",
-                        (
-                            "0 if stride1.k == 1 and stride1.k_aligned_stream_1 == 1 and cdiv(D, 16) * 16 > 0"
-                            " and cdiv(D, 16) * 16 % 2 == 1"
-                            " else gcd(16, cdiv(D, 16) * 16, stride4.k, stride3.k, stride2.k,"
-                            " stride4.k_aligned_stream_1, stride3.k_aligned_stream_1, stride2.k_aligned_stream_1)"
-                            " if gcd(16, cdiv(D, 16) * 16, stride4.k, stride3.k, stride2.k,"
-                            " stride4.k_aligned_stream_1, stride3.k_aligned_stream_1, stride2.k_aligned_stream_1) < 16"
-                            " else 1"
-                        ),
-                        "divides(fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64), cdiv(D, 16) * 16)",
-                        "config.overlap_1",
-                        "gpu.sms * 16",
-                        "cdiv(fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64), 16)",
-                    ),
-                ),
-                runtime.Launch(
-                    "dropout_attention_backward_dq_dk_dv_dq_stream_align_4",
-                    programs=(
-                        "tiles(B, 1) * tiles(J, fit(J, 2048 //"
-                        " (fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64) *"
-                        " fit(G, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64))))) *"
-                        " tiles(G, fit(G, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64))) *"
-                        " tiles(cdiv(E, 16) * 16, fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64))"
-                        " if config.variant_1 == 'stream' and config.operands_1 == 'aligned'"
-                        " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else 0"
-                    ),
-                    warps="4",
-                    pdl="config.overlap_1 != 'none' and config.overlap_1 != 'within'",
-                    tensors=("v", "v_aligned_stream_1"),
-                    scalars=(),
-                    values=(
-                        "tiles(cdiv(E, 16) * 16, fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64))",
-                        "tiles(G, fit(G, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64)))",
-                        (
-                            "tiles(J, fit(J, 2048 // (fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64) *"
-                            " fit(G, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64)))))"
-                        ),
-                        "G",
-                        "E",
-                        "J",
-                        "dtype(call.int)",
-                        (
-                            "fit(J, 2048 // (fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64) *"
-                            " fit(G, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64))))"
-                        ),
-                        "fit(G, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64))",
-                        "fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64)",
-                        (
-                            "0 if stride1.v == 1 and stride1.v_aligned_stream_1 == 1 and cdiv(E, 16) * 16 > 0"
-                            " and cdiv(E, 16) * 16 % 2 == 1"
-                            " else gcd(16, cdiv(E, 16) * 16, stride4.v, stride3.v, stride2.v,"
-                            " stride4.v_aligned_stream_1, stride3.v_aligned_stream_1, stride2.v_aligned_stream_1)"
-                            " if gcd(16, cdiv(E, 16) * 16, stride4.v, stride3.v, stride2.v,"
-                            " stride4.v_aligned_stream_1, stride3.v_aligned_stream_1, stride2.v_aligned_stream_1) < 16"
-                            " else 1"
-                        ),
-                        "divides(fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64), cdiv(E, 16) * 16)",
-                        "config.overlap_1",
-                        "gpu.sms * 16",
-                        "cdiv(fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64), 16)",
-                    ),
-                ),
-                runtime.Launch(
-                    "dropout_attention_backward_dq_dk_dv_dq_stream",
-                    programs=(
-                        "tiles(I * R, tile.i_1) * tiles(B, 1) * tiles(G, 1) * split.j_1"
-                        " if config.variant_1 == 'stream' else 0"
-                    ),
-                    warps="config.warps_1",
-                    pdl="config.overlap_1 != 'none' and config.overlap_1 != 'within'",
-                    tensors=(
-                        "do_aligned_stream_1", "lse", "delta", "q_aligned_stream_1", "k_aligned_stream_1",
-                        "v_aligned_stream_1", "seed", "slope", "dq", "redo_flags_stream_1", "partial_sum_stream_1",
-                    ),
-                    scalars=("window", "ahead", "cap", "scale", "p"),
-                    values=(
-                        "I",
-                        "D",
-                        "E",
-                        "tiles(I * R, tile.i_1)",
-                        "split.j_1",
-                        "tiles(B, 1) * tiles(G, 1)",
-                        "config.group_1",
-                        "tiles(G, 1)",
-                        "J",
-                        "stream.head_multiple_stream_1",
-                        (
-                            "'late' if split.j_1 == 1 and tile.i_1 < 64"
-                            " and max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows_stream_1, tile.i_1), 1) > gpu.sms"
-                            " and config.overlap_1 == 'late' else 'early' if config.overlap_1 == 'late'"
-                            " or config.overlap_1 == 'within' else config.overlap_1"
-                        ),
-                        "dtype(call.int)",
-                        "tile.i_1",
-                        "R",
-                        "main_tile(D, 16)",
-                        "main_tile(D, 16) <= D",
-                        "rest_tile(D, 16)",
-                        "main_tile(E, 16)",
-                        "main_tile(E, 16) <= E",
-                        "rest_tile(E, 16)",
-                        "given.window",
-                        "given.ahead",
-                        "causal",
-                        "want_dq",
-                        "tile.j_1",
-                        "split.j_1 > 1",
-                        "max(next_power_of_2(D), 16)",
-                        "config.stages_1",
-                        "given.cap",
-                        "given.slope",
-                        "given.seed",
-                        "False if given.window else True",
-                        "max(next_power_of_2(D), 16) == main_tile(D, 16) and D == min(D, main_tile(D, 16))",
-                        "max(next_power_of_2(D), 16) <= D",
-                        "dtype(T)",
-                        "(causal or given.window or given.ahead) and I > 1 and given.window",
-                        "stream.redo_launch_stream_1",
-                        "want_dq",
-                        "(causal or given.window or given.ahead) and I > 1 and not given.window",
-                    ),
-                    descriptors=(
-                        runtime.Descriptor(
-                            "k_aligned_stream_1",
-                            when="config.loads_1 == 'tma' and main_tile(D, 16) > 0",
-                            shape=("1073741825", "2147483647", "tile.j_1", "D"),
-                            strides=(
-                                "17179869168 // bytes.k", "16 // bytes.k", "operands.stride3.k_stream_1",
-                                "operands.stride1.k_stream_1",
-                            ),
-                            block=("1", "1", "tile.j_1", "main_tile(D, 16)"),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "k_aligned_stream_1",
-                            when="config.loads_1 == 'tma' and rest_tile(D, 16) > 0",
-                            shape=("1073741825", "2147483647", "tile.j_1", "D"),
-                            strides=(
-                                "17179869168 // bytes.k", "16 // bytes.k", "operands.stride3.k_stream_1",
-                                "operands.stride1.k_stream_1",
-                            ),
-                            block=("1", "1", "tile.j_1", "rest_tile(D, 16)"),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "v_aligned_stream_1",
-                            when="config.loads_1 == 'tma' and main_tile(E, 16) > 0",
-                            shape=("1073741825", "2147483647", "tile.j_1", "E"),
-                            strides=(
-                                "17179869168 // bytes.v", "16 // bytes.v", "operands.stride3.v_stream_1",
-                                "operands.stride1.v_stream_1",
-                            ),
-                            block=("1", "1", "tile.j_1", "main_tile(E, 16)"),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "v_aligned_stream_1",
-                            when="config.loads_1 == 'tma' and rest_tile(E, 16) > 0",
-                            shape=("1073741825", "2147483647", "tile.j_1", "E"),
-                            strides=(
-                                "17179869168 // bytes.v", "16 // bytes.v", "operands.stride3.v_stream_1",
-                                "operands.stride1.v_stream_1",
-                            ),
-                            block=("1", "1", "tile.j_1", "rest_tile(E, 16)"),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "k_aligned_stream_1",
-                            when="config.loads_1 == 'tma' and max(next_power_of_2(D), 16) > 0",
-                            shape=("1073741825", "2147483647", "tile.j_1", "D"),
-                            strides=(
-                                "17179869168 // bytes.k", "16 // bytes.k", "operands.stride3.k_stream_1",
-                                "operands.stride1.k_stream_1",
-                            ),
-                            block=("1", "1", "tile.j_1", "max(next_power_of_2(D), 16)"),
-                            offset="0",
-                        ),
-                    ),
-                    options=(
-                        ("maxnreg", "config.registers_1 if config.registers_1 < 255 else None"),
-                    ),
-                ),
-                runtime.Launch(
-                    "dropout_attention_backward_dq_dk_dv_dq_stream_redo",
-                    programs=(
-                        "min(stream.works_stream_1, gpu.sms) if config.variant_1 == 'stream'"
-                        " and stream.redo_launch_stream_1 else 0"
-                    ),
-                    is_rare=True,
-                    warps="config.warps_1",
-                    pdl="config.overlap_1 != 'none' and config.overlap_1 != 'within'",
-                    tensors=(
-                        "do_aligned_stream_1", "lse", "delta", "q_aligned_stream_1", "k_aligned_stream_1",
-                        "v_aligned_stream_1", "seed", "slope", "dq", "redo_flags_stream_1", "partial_sum_stream_1",
-                    ),
-                    scalars=("window", "ahead", "cap", "scale", "p"),
-                    values=(
-                        "I",
-                        "D",
-                        "E",
-                        "stream.works_stream_1",
-                        "tiles(I * R, tile.i_1)",
-                        "split.j_1",
-                        "tiles(B, 1) * tiles(G, 1)",
-                        "config.group_1",
-                        "tiles(G, 1)",
-                        "J",
-                        "stream.head_multiple_stream_1",
-                        (
-                            "'late' if split.j_1 == 1 and tile.i_1 < 64"
-                            " and max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows_stream_1, tile.i_1), 1) > gpu.sms"
-                            " and config.overlap_1 == 'late' else 'early' if config.overlap_1 == 'late'"
-                            " or config.overlap_1 == 'within' else config.overlap_1"
-                        ),
-                        "dtype(call.int)",
-                        "tile.i_1",
-                        "R",
-                        "main_tile(D, 16)",
-                        "main_tile(D, 16) <= D",
-                        "rest_tile(D, 16)",
-                        "main_tile(E, 16)",
-                        "main_tile(E, 16) <= E",
-                        "rest_tile(E, 16)",
-                        "given.window",
-                        "given.ahead",
-                        "causal",
-                        "want_dq",
-                        "tile.j_1",
-                        "split.j_1 > 1",
-                        "max(next_power_of_2(D), 16)",
-                        "given.cap",
-                        "given.slope",
-                        "given.seed",
-                        "False if given.window else True",
-                        "max(next_power_of_2(D), 16) == main_tile(D, 16) and D == min(D, main_tile(D, 16))",
-                        "max(next_power_of_2(D), 16) <= D",
-                        "dtype(T)",
-                        "want_dq",
-                    ),
-                ),
-                runtime.Launch(
-                    "dropout_attention_backward_dq_dk_dv_dq_stream_merge",
-                    programs=(
-                        "tiles(B, 1) * tiles(I, 1) * tiles(G * R, 1) *"
-                        " tiles(D, fit(D, min(config.merge_1, 16384 //"
-                        " (8 if split.j_1 <= 8 else 32 if split.j_1 <= 32 else 128))))"
-                        " if config.variant_1 == 'stream' and split.j_1 > 1 and want_dq else 0"
-                    ),
-                    warps=(
-                        "fit(8, (8 if split.j_1 <= 8 else 32 if split.j_1 <= 32 else 128) *"
-                        " fit(D, min(config.merge_1, 16384 //"
-                        " (8 if split.j_1 <= 8 else 32 if split.j_1 <= 32 else 128))) // 1024)"
-                    ),
-                    pdl="config.overlap_1 != 'none'",
-                    tensors=("dq", "partial_sum_stream_1"),
-                    scalars=("scale",),
-                    values=(
-                        (
-                            "tiles(D, fit(D, min(config.merge_1, 16384 //"
-                            " (8 if split.j_1 <= 8 else 32 if split.j_1 <= 32 else 128))))"
-                        ),
-                        "tiles(G * R, 1)",
-                        "tiles(I, 1)",
-                        "I",
-                        "G",
-                        "R",
-                        "D",
-                        "split.j_1",
-                        "dtype(call.int)",
-                        "1",
-                        "1",
-                        (
-                            "fit(D, min(config.merge_1, 16384 //"
-                            " (8 if split.j_1 <= 8 else 32 if split.j_1 <= 32 else 128)))"
-                        ),
-                        (
-                            "divides(fit(D, min(config.merge_1, 16384 //"
-                            " (8 if split.j_1 <= 8 else 32 if split.j_1 <= 32 else 128))), D)"
-                        ),
-                        "8 if split.j_1 <= 8 else 32 if split.j_1 <= 32 else 128",
-                        "config.overlap_1",
-                        "want_dq",
-                        "dtype(T)",
-                    ),
-                ),
-                runtime.Launch(
-                    "dropout_attention_backward_dq_dk_dv_dq_looped",
-                    programs=(
-                        "tiles(B, 1) * tiles(I, tile.i_looped_1) * tiles(G * R, tile.h_looped_1) *"
-                        " tiles(D, tile.d_looped_1) if config.variant_1 == 'looped' and want_dq else 0"
-                    ),
-                    warps="config.warps_looped_1",
-                    pdl="config.overlap_looped_1 != 'none' and config.overlap_looped_1 != 'within'",
-                    tensors=("do", "lse", "delta", "q", "k", "v", "seed", "slope", "dq"),
-                    scalars=("window", "ahead", "cap", "scale", "p"),
-                    values=(
-                        "tiles(D, tile.d_looped_1)",
-                        "tiles(G * R, tile.h_looped_1)",
-                        "tiles(I, tile.i_looped_1)",
-                        "I",
-                        "G",
-                        "D",
-                        "E",
-                        "J",
-                        "dtype(call.int)",
-                        "tile.i_looped_1",
-                        "tile.h_looped_1",
-                        "R",
-                        "tile.d_looped_1",
-                        (
-                            "gcd(16, D, E, stride4.q, stride3.q, stride2.q, stride4.k, stride3.k, stride2.k,"
-                            " stride4.do, stride3.do, stride2.do, stride4.v, stride3.v, stride2.v, stride4.dq"
-                            " if want_dq else 0, stride3.dq if want_dq else 0, stride2.dq if want_dq else 0)"
-                            " if gcd(16, D, E, stride4.q, stride3.q, stride2.q, stride4.k, stride3.k, stride2.k,"
-                            " stride4.do, stride3.do, stride2.do, stride4.v, stride3.v, stride2.v, stride4.dq"
-                            " if want_dq else 0, stride3.dq if want_dq else 0, stride2.dq if want_dq else 0) < 16"
-                            " else 1"
-                        ),
-                        "divides(tile.d_looped_1, D)",
-                        "config.overlap_looped_1",
-                        "tile.j_looped_1",
-                        "given.slope",
-                        "want_dq",
-                        "given.seed",
-                        "cdiv(tile.d_looped_1, 16)",
-                        "config.stages_looped_1",
-                        "tile.e_looped_1",
-                        "divides(tile.e_looped_1, E)",
-                        "causal",
-                        "given.window",
-                        "given.ahead",
-                        "given.cap",
-                        "dtype(T)",
-                        "want_dq",
-                        "'evict_first' if config.cache_looped_1 == 'bypass' else ''",
-                    ),
-                ),
-                runtime.Launch(
-                    "dropout_attention_backward_dq_dk_dv_looped",
-                    programs="tiles(B, tile.b) * tiles(J, tile.j) * tiles(G, tile.g) if want_dk or want_dv else 0",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("do", "lse", "delta", "q", "k", "v", "seed", "slope", "dk", "dv"),
-                    scalars=("window", "ahead", "cap", "scale", "p"),
-                    values=(
-                        "tiles(G, tile.g)",
-                        "tiles(J, tile.j)",
-                        "G",
-                        "D",
-                        "I",
-                        "R",
-                        "E",
-                        "B",
-                        "J",
-                        "dtype(call.int)",
-                        "tile.b",
-                        "tile.j",
-                        "tile.g",
-                        "config.overlap",
-                        (
-                            "gcd(16, D, E, stride4.q, stride3.q, stride2.q, stride4.k, stride3.k, stride2.k,"
-                            " stride4.do, stride3.do, stride2.do, stride4.v, stride3.v, stride2.v, stride4.dk"
-                            " if want_dk else 0, stride3.dk if want_dk else 0, stride2.dk if want_dk"
-                            " else 0, stride4.dv if want_dv else 0, stride3.dv if want_dv else 0, stride2.dv"
-                            " if want_dv else 0) if gcd(16, D, E, stride4.q, stride3.q, stride2.q, stride4.k,"
-                            " stride3.k, stride2.k, stride4.do, stride3.do, stride2.do, stride4.v, stride3.v,"
-                            " stride2.v, stride4.dk if want_dk else 0, stride3.dk if want_dk else 0, stride2.dk"
-                            " if want_dk else 0, stride4.dv if want_dv else 0, stride3.dv if want_dv"
-                            " else 0, stride2.dv if want_dv else 0) < 16 else 1"
-                        ),
-                        "tile.d",
-                        "divides(tile.d, D)",
-                        "tile.i",
-                        "tile.r",
-                        "given.slope",
-                        "given.seed",
-                        "config.stages",
-                        "tile.e",
-                        "divides(tile.e, E)",
-                        "causal",
-                        "given.window",
-                        "given.ahead",
-                        "given.cap",
-                        "dtype(T)",
-                        "want_dk",
-                        "'evict_first' if config.cache == 'bypass' else ''",
-                        "'' if config.cache == 'default' else 'evict_first'",
-                        "want_dv",
-                    ),
-                ),
-            ),
-        ),
-        runtime.Variant(
-            name="hopper",
-            digest="0c7ccc19d2d4",
-            applies=(
-                "want_dq and want_dk and gpu.capability == 90 and (T == 'f16' or T == 'bf16') and max(D, E) <= 128"
-                " and R > 0 and (1 if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else aligned.k)"
-                " and ((1 if cdiv(D, 16) * 16 > 1 else 0)"
-                " if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride1.k) == 1"
-                " and D > 0 and describable(256, (G * cdiv(D, 16) * 16 if J > 1 else 0)"
-                " if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride3.k, bytes.k)"
-                " and ((J * G * cdiv(D, 16) * 16 if B > 1 else 0)"
-                " if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride4.k) * bytes.k % 16"
-                " == 0 and ((cdiv(D, 16) * 16 if G > 1 else 0)"
-                " if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride2.k) * bytes.k % 16"
-                " == 0 and ((B * J * G * cdiv(D, 16) * 16"
-                " if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else span.k) + 256 *"
-                " ((G * cdiv(D, 16) * 16 if J > 1 else 0)"
-                " if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride3.k)) * bytes.k <"
-                " 17179869184 and ((B * J * G * cdiv(D, 16) * 16"
-                " if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else span.k) * bytes.k >="
-                " 262144 or gpu.capability <= 90) and"
-                " (1 if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else aligned.q)"
-                " and ((1 if cdiv(D, 16) * 16 > 1 else 0)"
-                " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride1.q) == 1"
-                " and describable(256, (G * R * cdiv(D, 16) * 16 if I > 1 else 0)"
-                " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride3.q, bytes.q)"
-                " and ((I * G * R * cdiv(D, 16) * 16 if B > 1 else 0)"
-                " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride4.q) * bytes.q % 16"
-                " == 0 and ((cdiv(D, 16) * 16 if G * R > 1 else 0)"
-                " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride2.q) * bytes.q % 16"
-                " == 0 and ((B * I * G * R * cdiv(D, 16) * 16"
-                " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else span.q) + 256 *"
-                " ((G * R * cdiv(D, 16) * 16 if I > 1 else 0)"
-                " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride3.q)) * bytes.q <"
-                " 17179869184 and ((B * I * G * R * cdiv(D, 16) * 16"
-                " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else span.q) * bytes.q >="
-                " 262144 or gpu.capability <= 90) and"
-                " (1 if not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else aligned.v)"
-                " and ((1 if cdiv(E, 16) * 16 > 1 else 0)"
-                " if not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride1.v) == 1"
-                " and E > 0 and describable(256, (G * cdiv(E, 16) * 16 if J > 1 else 0)"
-                " if not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride3.v, bytes.v)"
-                " and ((J * G * cdiv(E, 16) * 16 if B > 1 else 0)"
-                " if not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride4.v) * bytes.v % 16"
-                " == 0 and ((cdiv(E, 16) * 16 if G > 1 else 0)"
-                " if not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride2.v) * bytes.v % 16"
-                " == 0 and ((B * J * G * cdiv(E, 16) * 16"
-                " if not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else span.v) + 256 *"
-                " ((G * cdiv(E, 16) * 16 if J > 1 else 0)"
-                " if not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride3.v)) * bytes.v <"
-                " 17179869184 and ((B * J * G * cdiv(E, 16) * 16"
-                " if not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else span.v) * bytes.v >="
-                " 262144 or gpu.capability <= 90) and"
-                " (1 if not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0) else aligned.do)"
-                " and ((1 if cdiv(E, 16) * 16 > 1 else 0)"
-                " if not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0) else stride1.do) == 1"
-                " and describable(256, (G * R * cdiv(E, 16) * 16 if I > 1 else 0)"
-                " if not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0) else stride3.do, bytes.do)"
-                " and ((I * G * R * cdiv(E, 16) * 16 if B > 1 else 0)"
-                " if not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0) else stride4.do) * bytes.do"
-                " % 16 == 0 and ((cdiv(E, 16) * 16 if G * R > 1 else 0)"
-                " if not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0) else stride2.do) * bytes.do"
-                " % 16 == 0 and ((B * I * G * R * cdiv(E, 16) * 16"
-                " if not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0) else span.do) + 256 *"
-                " ((G * R * cdiv(E, 16) * 16 if I > 1 else 0)"
-                " if not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0) else stride3.do)) *"
-                " bytes.do < 17179869184 and ((B * I * G * R * cdiv(E, 16) * 16"
-                " if not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0) else span.do) * bytes.do >="
-                " 262144 or gpu.capability <= 90) and (1 if D > 1 else 0) == 1"
-                " and describable(256, G * R * cdiv(D, 16) * 16 if I > 1 else 0, 4)"
-                " and (I * G * R * cdiv(D, 16) * 16 if B > 1 else 0) * 4 % 16 == 0"
-                " and (cdiv(D, 16) * 16 if G * R > 1 else 0) * 4 % 16 == 0"
-                " and (B * I * G * R * cdiv(D, 16) * 16 + 256 * (G * R * cdiv(D, 16) * 16 if I > 1 else 0)) * 4 <"
-                " 17179869184 and (B * I * G * R * cdiv(D, 16) * 16 * 4 >= 262144 or gpu.capability <= 90)"
-            ),
-            preferred="max(J, 1) > 64 and max(I, 1) > 32",
-            knobs=(
-                runtime.Knob(
-                    "variant_1",
-                    ("flat", "tiled"),
-                    (
-                        "'flat' if (stride4.dq_sum == stride1.dq_sum * I * G * R * D or B == 1)"
-                        " and (stride3.dq_sum == stride1.dq_sum * G * R * D or I == 1)"
-                        " and (stride2.dq_sum == stride1.dq_sum * D or G * R == 1)"
-                        " and (not want_dq or (stride4.dq == stride1.dq * I * G * R * D or B == 1)"
-                        " and (stride3.dq == stride1.dq * G * R * D or I == 1)"
-                        " and (stride2.dq == stride1.dq * D or G * R == 1))"
-                        " and not divides(fit(gpu.tile, max(16, 2 * D - 1)), D) else 'tiled'"
-                        " if not ((stride4.dq_sum == stride1.dq_sum * I * G * R * D or B == 1)"
-                        " and (stride3.dq_sum == stride1.dq_sum * G * R * D or I == 1)"
-                        " and (stride2.dq_sum == stride1.dq_sum * D or G * R == 1)"
-                        " and (not want_dq or (stride4.dq == stride1.dq * I * G * R * D or B == 1)"
-                        " and (stride3.dq == stride1.dq * G * R * D or I == 1)"
-                        " and (stride2.dq == stride1.dq * D or G * R == 1))"
-                        " and not divides(fit(gpu.tile, max(16, 2 * D - 1)), D)) else 'flat'"
-                        " if (stride4.dq_sum == stride1.dq_sum * I * G * R * D or B == 1)"
-                        " and (stride3.dq_sum == stride1.dq_sum * G * R * D or I == 1)"
-                        " and (stride2.dq_sum == stride1.dq_sum * D or G * R == 1)"
-                        " and (not want_dq or (stride4.dq == stride1.dq * I * G * R * D or B == 1)"
-                        " and (stride3.dq == stride1.dq * G * R * D or I == 1)"
-                        " and (stride2.dq == stride1.dq * D or G * R == 1)) else 'tiled'"
-                    ),
-                    alternatives=(
-                        (
-                            "'flat' if (stride4.dq_sum == stride1.dq_sum * I * G * R * D or B == 1)"
-                            " and (stride3.dq_sum == stride1.dq_sum * G * R * D or I == 1)"
-                            " and (stride2.dq_sum == stride1.dq_sum * D or G * R == 1)"
-                            " and (not want_dq or (stride4.dq == stride1.dq * I * G * R * D or B == 1)"
-                            " and (stride3.dq == stride1.dq * G * R * D or I == 1)"
-                            " and (stride2.dq == stride1.dq * D or G * R == 1))"
-                            " and not divides(fit(gpu.tile, max(16, 2 * D - 1)), D) else 'flat'"
-                            " if (stride4.dq_sum == stride1.dq_sum * I * G * R * D or B == 1)"
-                            " and (stride3.dq_sum == stride1.dq_sum * G * R * D or I == 1)"
-                            " and (stride2.dq_sum == stride1.dq_sum * D or G * R == 1)"
-                            " and (not want_dq or (stride4.dq == stride1.dq * I * G * R * D or B == 1)"
-                            " and (stride3.dq == stride1.dq * G * R * D or I == 1)"
-                            " and (stride2.dq == stride1.dq * D or G * R == 1))"
-                            " and not divides(fit(gpu.tile, max(16, 2 * D - 1)), D) else 'tiled'"
-                            " if not ((stride4.dq_sum == stride1.dq_sum * I * G * R * D or B == 1)"
-                            " and (stride3.dq_sum == stride1.dq_sum * G * R * D or I == 1)"
-                            " and (stride2.dq_sum == stride1.dq_sum * D or G * R == 1)"
-                            " and (not want_dq or (stride4.dq == stride1.dq * I * G * R * D or B == 1)"
-                            " and (stride3.dq == stride1.dq * G * R * D or I == 1)"
-                            " and (stride2.dq == stride1.dq * D or G * R == 1))"
-                            " and not divides(fit(gpu.tile, max(16, 2 * D - 1)), D)) else 'flat'"
-                            " if (stride4.dq_sum == stride1.dq_sum * I * G * R * D or B == 1)"
-                            " and (stride3.dq_sum == stride1.dq_sum * G * R * D or I == 1)"
-                            " and (stride2.dq_sum == stride1.dq_sum * D or G * R == 1)"
-                            " and (not want_dq or (stride4.dq == stride1.dq * I * G * R * D or B == 1)"
-                            " and (stride3.dq == stride1.dq * G * R * D or I == 1)"
-                            " and (stride2.dq == stride1.dq * D or G * R == 1)) else 'tiled'"
-                        ),
-                        (
-                            "'tiled' if not ((stride4.dq_sum == stride1.dq_sum * I * G * R * D or B == 1)"
-                            " and (stride3.dq_sum == stride1.dq_sum * G * R * D or I == 1)"
-                            " and (stride2.dq_sum == stride1.dq_sum * D or G * R == 1)"
-                            " and (not want_dq or (stride4.dq == stride1.dq * I * G * R * D or B == 1)"
-                            " and (stride3.dq == stride1.dq * G * R * D or I == 1)"
-                            " and (stride2.dq == stride1.dq * D or G * R == 1))"
-                            " and not divides(fit(gpu.tile, max(16, 2 * D - 1)), D)) else 'flat'"
-                            " if (stride4.dq_sum == stride1.dq_sum * I * G * R * D or B == 1)"
-                            " and (stride3.dq_sum == stride1.dq_sum * G * R * D or I == 1)"
-                            " and (stride2.dq_sum == stride1.dq_sum * D or G * R == 1)"
-                            " and (not want_dq or (stride4.dq == stride1.dq * I * G * R * D or B == 1)"
-                            " and (stride3.dq == stride1.dq * G * R * D or I == 1)"
-                            " and (stride2.dq == stride1.dq * D or G * R == 1))"
-                            " and not divides(fit(gpu.tile, max(16, 2 * D - 1)), D) else 'tiled'"
-                            " if not ((stride4.dq_sum == stride1.dq_sum * I * G * R * D or B == 1)"
-                            " and (stride3.dq_sum == stride1.dq_sum * G * R * D or I == 1)"
-                            " and (stride2.dq_sum == stride1.dq_sum * D or G * R == 1)"
-                            " and (not want_dq or (stride4.dq == stride1.dq * I * G * R * D or B == 1)"
-                            " and (stride3.dq == stride1.dq * G * R * D or I == 1)"
-                            " and (stride2.dq == stride1.dq * D or G * R == 1))"
-                            " and not divides(fit(gpu.tile, max(16, 2 * D - 1)), D)) else 'flat'"
-                            " if (stride4.dq_sum == stride1.dq_sum * I * G * R * D or B == 1)"
-                            " and (stride3.dq_sum == stride1.dq_sum * G * R * D or I == 1)"
-                            " and (stride2.dq_sum == stride1.dq_sum * D or G * R == 1)"
-                            " and (not want_dq or (stride4.dq == stride1.dq * I * G * R * D or B == 1)"
-                            " and (stride3.dq == stride1.dq * G * R * D or I == 1)"
-                            " and (stride2.dq == stride1.dq * D or G * R == 1)) else 'tiled'"
-                        ),
-                    ),
-                    group="_1",
-                ),
-                runtime.Knob(
-                    "tile.b_i_h_d_1",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    (
-                        "fit(B * I * G * R * D, min(gpu.tile, max(512, B * I * G * R * D // (2 * gpu.sms))))"
-                        " if config.variant_1 == 'flat' else 1"
-                    ),
-                    group="_1",
-                ),
-                runtime.Knob(
-                    "cache_1",
-                    ("default", "stream", "bypass"),
-                    "'stream' if 0.0 + float(B * I * G * R * D * 2) <= rate.l2_bytes else 'default'",
-                    group="_1",
-                ),
-                runtime.Knob(
-                    "tile.d_1",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    (
-                        "1 if config.variant_1 == 'flat' else"
-                        " fit(D, min(gpu.tile, max(512, B * I * G * R * D // (2 * gpu.sms))))"
-                    ),
-                    alternatives=(
-                        (
-                            "1 if config.variant_1 == 'flat'"
-                            " else fit(D, min(gpu.tile, max(512, B * I * G * R * D // (2 * gpu.sms)), 64)"
-                            " if stride1.dq_sum > 1 or 5 * D < 4 *"
-                            " fit(D, min(gpu.tile, max(512, B * I * G * R * D // (2 * gpu.sms)))) *"
-                            " cdiv(D, fit(D, min(gpu.tile, max(512, B * I * G * R * D // (2 * gpu.sms)))))"
-                            " else min(gpu.tile, max(512, B * I * G * R * D // (2 * gpu.sms))))"
-                        ),
-                        (
-                            "1 if config.variant_1 == 'flat'"
-                            " else fit(D, min(gpu.tile, max(512, B * I * G * R * D // (2 * gpu.sms)), 64"
-                            " if 8 * D >= 448 * cdiv(D, 64) else 32 if 8 * D >= 224 * cdiv(D, 32) else 16)"
-                            " if 5 * D < 4 * fit(D, min(gpu.tile, max(512, B * I * G * R * D // (2 * gpu.sms)))) *"
-                            " cdiv(D, fit(D, min(gpu.tile, max(512, B * I * G * R * D // (2 * gpu.sms)))))"
-                            " else min(gpu.tile, max(512, B * I * G * R * D // (2 * gpu.sms))))"
-                        ),
-                    ),
-                    group="_1",
-                ),
-                runtime.Knob(
-                    "tile.h_1",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    (
-                        "1 if config.variant_1 == 'flat' else"
-                        " fit(G * R, min(gpu.tile, max(512, B * I * G * R * D // (2 * gpu.sms))) // tile.d_1)"
-                    ),
-                    group="_1",
-                ),
-                runtime.Knob(
-                    "tile.i_1",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    (
-                        "1 if config.variant_1 == 'flat' else"
-                        " fit(I, min(gpu.tile, max(512, B * I * G * R * D // (2 * gpu.sms))) // (tile.h_1 * tile.d_1))"
-                    ),
-                    group="_1",
-                ),
-                runtime.Knob(
-                    "warps_1",
-                    (1, 2, 4, 8, 16, 32),
-                    (
-                        "fit(16, max(launch.elements_flat_1 // 512, min(launch.elements_flat_1 // 128, 4)))"
-                        " if config.variant_1 == 'flat' else"
-                        " fit(16, max(launch.elements_tiled_1 // 512, min(launch.elements_tiled_1 // 128, 4)))"
-                    ),
-                    group="_1",
-                ),
-                runtime.Knob(
-                    "overlap_1",
-                    ("none", "late", "early", "prefetch"),
-                    (
-                        "(('late' if cdiv(B * I * G * R * D, tile.b_i_h_d_1) * tile.b_i_h_d_1 > 16384 * gpu.sms"
-                        " and cdiv(B * I * G * R * D, tile.b_i_h_d_1) * tile.b_i_h_d_1 <= 32768 * gpu.sms"
-                        " else 'prefetch') if gpu.pdl else 'none') if config.variant_1 == 'flat'"
-                        " else ('late' if B * cdiv(I, tile.i_1) * cdiv(G * R, tile.h_1) * cdiv(D, tile.d_1) * tile.i_1"
-                        " * tile.h_1 * tile.d_1 > 16384 * gpu.sms"
-                        " and B * cdiv(I, tile.i_1) * cdiv(G * R, tile.h_1) * cdiv(D, tile.d_1) * tile.i_1 * tile.h_1"
-                        " * tile.d_1 <= 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none'"
-                    ),
-                    group="_1",
-                ),
-                runtime.Knob(
-                    "operands",
-                    ("given", "aligned"),
-                    (
-                        "'given' if want_dq and want_dk and gpu.capability == 90 and (T == 'f16' or T == 'bf16')"
-                        " and max(D, E) <= 128 and R > 0 and aligned.k and stride1.k == 1 and D > 0"
-                        " and describable(256, stride3.k, bytes.k) and stride4.k * bytes.k % 16 == 0"
-                        " and stride2.k * bytes.k % 16 == 0 and (span.k + 256 * stride3.k) * bytes.k < 17179869184"
-                        " and (span.k * bytes.k >= 262144 or gpu.capability <= 90) and aligned.q"
-                        " and stride1.q == 1 and describable(256, stride3.q, bytes.q)"
-                        " and stride4.q * bytes.q % 16 == 0 and stride2.q * bytes.q % 16 == 0"
-                        " and (span.q + 256 * stride3.q) * bytes.q < 17179869184"
-                        " and (span.q * bytes.q >= 262144 or gpu.capability <= 90) and aligned.v"
-                        " and stride1.v == 1 and E > 0 and describable(256, stride3.v, bytes.v)"
-                        " and stride4.v * bytes.v % 16 == 0 and stride2.v * bytes.v % 16 == 0"
-                        " and (span.v + 256 * stride3.v) * bytes.v < 17179869184"
-                        " and (span.v * bytes.v >= 262144 or gpu.capability <= 90) and aligned.do"
-                        " and stride1.do == 1 and describable(256, stride3.do, bytes.do)"
-                        " and stride4.do * bytes.do % 16 == 0 and stride2.do * bytes.do % 16 == 0"
-                        " and (span.do + 256 * stride3.do) * bytes.do < 17179869184"
-                        " and (span.do * bytes.do >= 262144 or gpu.capability <= 90) and (1 if D > 1 else 0) == 1"
-                        " and describable(256, G * R * cdiv(D, 16) * 16 if I > 1 else 0, 4)"
-                        " and (I * G * R * cdiv(D, 16) * 16 if B > 1 else 0) * 4 % 16 == 0"
-                        " and (cdiv(D, 16) * 16 if G * R > 1 else 0) * 4 % 16 == 0"
-                        " and (B * I * G * R * cdiv(D, 16) * 16 + 256 * (G * R * cdiv(D, 16) * 16 if I > 1 else 0)) *"
-                        " 4 < 17179869184 and (B * I * G * R * cdiv(D, 16) * 16 * 4 >= 262144 or gpu.capability <= 90)"
-                        " else 'aligned'"
-                    ),
-                    alternatives=(
-                        (
-                            "'aligned' if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                            " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0)"
-                            " or not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                            " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0)"
-                            " or not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                            " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0)"
-                            " or not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                            " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0) else 'given'"
-                            " if want_dq and want_dk and gpu.capability == 90 and (T == 'f16' or T == 'bf16')"
-                            " and max(D, E) <= 128 and R > 0 and aligned.k and stride1.k == 1 and D > 0"
-                            " and describable(256, stride3.k, bytes.k) and stride4.k * bytes.k % 16 == 0"
-                            " and stride2.k * bytes.k % 16 == 0"
-                            " and (span.k + 256 * stride3.k) * bytes.k < 17179869184"
-                            " and (span.k * bytes.k >= 262144 or gpu.capability <= 90) and aligned.q"
-                            " and stride1.q == 1 and describable(256, stride3.q, bytes.q)"
-                            " and stride4.q * bytes.q % 16 == 0 and stride2.q * bytes.q % 16 == 0"
-                            " and (span.q + 256 * stride3.q) * bytes.q < 17179869184"
-                            " and (span.q * bytes.q >= 262144 or gpu.capability <= 90) and aligned.v"
-                            " and stride1.v == 1 and E > 0 and describable(256, stride3.v, bytes.v)"
-                            " and stride4.v * bytes.v % 16 == 0 and stride2.v * bytes.v % 16 == 0"
-                            " and (span.v + 256 * stride3.v) * bytes.v < 17179869184"
-                            " and (span.v * bytes.v >= 262144 or gpu.capability <= 90) and aligned.do"
-                            " and stride1.do == 1 and describable(256, stride3.do, bytes.do)"
-                            " and stride4.do * bytes.do % 16 == 0 and stride2.do * bytes.do % 16 == 0"
-                            " and (span.do + 256 * stride3.do) * bytes.do < 17179869184"
-                            " and (span.do * bytes.do >= 262144 or gpu.capability <= 90)"
-                            " and (1 if D > 1 else 0) == 1 and"
-                            " describable(256, G * R * cdiv(D, 16) * 16 if I > 1 else 0, 4)"
-                            " and (I * G * R * cdiv(D, 16) * 16 if B > 1 else 0) * 4 % 16 == 0"
-                            " and (cdiv(D, 16) * 16 if G * R > 1 else 0) * 4 % 16 == 0"
-                            " and (B * I * G * R * cdiv(D, 16) * 16 + 256 *"
-                            " (G * R * cdiv(D, 16) * 16 if I > 1 else 0)) * 4 < 17179869184"
-                            " and (B * I * G * R * cdiv(D, 16) * 16 * 4 >= 262144 or gpu.capability <= 90)"
-                            " else 'aligned'"
-                        ),
-                    ),
-                ),
-                runtime.Knob("group", (1, 8, 64, 512), "8 if tiles(B, 1) * tiles(G, 1) > 1 else 1"),
-                runtime.Knob(
-                    "split.i_r",
-                    (
-                        1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 18, 20, 22, 24, 26, 28, 30, 32, 36, 40,
-                        44, 48, 52, 56, 60, 64, 72, 80, 88, 96, 104, 112, 120, 128,
-                    ),
-                    (
-                        "max(min(0 // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, 128), 1),"
-                        " cdiv(stream.columns, 128 if stream.padded < 128 else 64)) //"
-                        " fit(128, min(0 // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, 128), 1),"
-                        " cdiv(stream.columns, 128 if stream.padded < 128 else 64)) // 8) *"
-                        " fit(128, min(0 // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, 128), 1),"
-                        " cdiv(stream.columns, 128 if stream.padded < 128 else 64)) // 8), 1)"
-                    ),
-                    alternatives=(
-                        (
-                            "max(min(gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, 128), 1),"
-                            " cdiv(stream.columns, 128 if stream.padded < 128 else 64)) //"
-                            " fit(128, min(gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, 128), 1),"
-                            " cdiv(stream.columns, 128 if stream.padded < 128 else 64)) // 8) *"
-                            " fit(128, min(gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, 128), 1),"
-                            " cdiv(stream.columns, 128 if stream.padded < 128 else 64)) // 8), 1)"
-                        ),
-                        (
-                            "max(min(2 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, 128), 1),"
-                            " cdiv(stream.columns, 128 if stream.padded < 128 else 64)) //"
-                            " fit(128, min(2 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, 128), 1),"
-                            " cdiv(stream.columns, 128 if stream.padded < 128 else 64)) // 8) *"
-                            " fit(128, min(2 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, 128), 1),"
-                            " cdiv(stream.columns, 128 if stream.padded < 128 else 64)) // 8), 1)"
-                        ),
-                    ),
-                ),
-                runtime.Knob("merge", (8, 16, 32, 64, 128, 256), "128"),
-                runtime.Knob("overlap", ("none", "within", "late", "early"), "'late' if gpu.pdl else 'none'"),
-            ),
-            estimate=(
-                "(0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps_1)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + float(estimate.part0_flat_1 * 4) *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes *"
-                " (fitted.nest_l2_bypassed if config.cache_1 == 'bypass' else 1.0) /"
-                " max(float(estimate.part0_flat_1 * 4), 1.0), 0.0) +"
-                " (0.0 + (float(estimate.part0_flat_1 * 2) if want_dq else 0.0))) / rate.memory,"
-                " estimate.part12_flat_1, estimate.part16_flat_1,"
-                " (estimate.part17_flat_1 * (estimate.part18_flat_1 * fitted.nest_memory_latency + 0.0 *"
-                " fitted.nest_shuffle_latency + estimate.part15_flat_1 *"
-                " max(float(config.warps_1) / 4.0, fitted.nest_instruction_latency) + estimate.part11_flat_1) +"
-                " max(estimate.part17_flat_1 * estimate.part18_flat_1 - 1.0, 0.0) * fitted.nest_queueing) /"
-                " rate.clock, estimate.part19_flat_1) + fitted.nest_not_overlapped *"
-                " (estimate.part12_flat_1 + estimate.part16_flat_1 + estimate.part19_flat_1) if want_dq else 0.0)"
-                " if config.variant_1 == 'flat' else 0.0 +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps_1)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + float(estimate.part0_tiled_1 * 4) *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes *"
-                " (fitted.nest_l2_bypassed if config.cache_1 == 'bypass' else 1.0) /"
-                " max(float(estimate.part0_tiled_1 * 4), 1.0), 0.0) +"
-                " (0.0 + (float(estimate.part0_tiled_1 * 2) if want_dq else 0.0))) / rate.memory,"
-                " estimate.part18_tiled_1, estimate.part25_tiled_1,"
-                " (estimate.part26_tiled_1 * (estimate.part27_tiled_1 * fitted.nest_memory_latency + 0.0 *"
-                " fitted.nest_shuffle_latency + estimate.part24_tiled_1 *"
-                " max(float(config.warps_1) / 4.0, fitted.nest_instruction_latency) + estimate.part17_tiled_1) +"
-                " max(estimate.part26_tiled_1 * estimate.part27_tiled_1 - 1.0, 0.0) * fitted.nest_queueing) /"
-                " rate.clock, estimate.part28_tiled_1) + fitted.nest_not_overlapped *"
-                " (estimate.part18_tiled_1 + estimate.part25_tiled_1 + estimate.part28_tiled_1) if want_dq else 0.0))"
-                " + (0.0 + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
-                " (estimate.part1 * float(D) if abs(estimate.part1 * float(D)) >= 4.611686018427388e+18"
-                " else float(estimate.part2)) * 2.0 / rate.memory if config.operands == 'aligned'"
-                " and estimate.part0 else 0.0) + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy"
-                " * (estimate.part1 * float(E) if abs(estimate.part1 * float(E)) >= 4.611686018427388e+18"
-                " else float(estimate.part4)) * 2.0 / rate.memory if config.operands == 'aligned'"
-                " and estimate.part3 else 0.0) + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy"
-                " * (estimate.part6 * float(D) if abs(estimate.part6 * float(D)) >= 4.611686018427388e+18"
-                " else float(estimate.part7 * D)) * 2.0 / rate.memory if config.operands == 'aligned'"
-                " and estimate.part5 else 0.0) + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy"
-                " * (estimate.part6 * float(E) if abs(estimate.part6 * float(E)) >= 4.611686018427388e+18"
-                " else float(estimate.part7 * E)) * 2.0 / rate.memory if config.operands == 'aligned'"
-                " and estimate.part8 else 0.0) + ((fitted.stream_hopper_launch +"
-                " (2.0 * fitted.stream_clear_counter +"
-                " (estimate.part9 if abs(estimate.part9) >= 4.611686018427388e+18 else float(4 * estimate.part7 * D))"
-                " / rate.memory * rate.clock) + estimate.part12 *"
-                " (fitted.stream_backward_tile + 0.0 * fitted.stream_search)) / rate.clock +"
-                " overlapped(0.0 + estimate.part17 *"
-                " (float(R) * (1.25 * (float(256 * (max(estimate.part13, 32 + estimate.part13 // 2) *"
-                " (stream.padded + stream.padded) + estimate.part13 * (stream.padded + stream.padded))) / rate.mma) *"
-                " fitted.stream_backward_wgmma)) / rate.clock + estimate.part17 *"
-                " (float(R) * (float(128 * estimate.part13) *"
-                " (float(14 + (7 + (9 if given.cap else 0) if given.slope else 9 if given.cap else 0) +"
-                " (17 if given.seed else 0) + (16 if given.cap else 4)) * fitted.stream_score +"
-                " float(3 + (1 if causal or given.ahead else 0) + 1) * fitted.stream_mask *"
-                " min((2.0 if stream.most_seen < stream.columns else 1.0) / estimate.part16, 1.0) + 2.0 + 0.0 *"
-                " fitted.stream_softmax) / rate.lanes * fitted.stream_backward_lanes)) / rate.clock + estimate.part17"
-                " * (float(R) * (float(128 * estimate.part13) * (0.0 * fitted.stream_unaligned_bias) / rate.lanes)) /"
-                " rate.clock, float(estimate.part10 *"
-                " (stream.rows * (estimate.part18 + stream.width * (4 * split.i_r if split.i_r > 1 else 2)) +"
-                " min(stream.most_seen + stream.rows, stream.columns) *"
-                " (estimate.part18 + 2 * min(D, stream.padded) + 2 * min(E, stream.padded)))) / rate.memory)) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * estimate.part23) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part25 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part25, 1.0), 0.0) +"
-                " (0.0 + (float(estimate.part2 * 2) if want_dk else 0.0))) / rate.memory, estimate.part46,"
-                " estimate.part53, (estimate.part54 *"
-                " (estimate.part55 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part41)) * 1.0)) * fitted.nest_shuffle_latency +"
-                " estimate.part52 * max(estimate.part23 / 4.0, fitted.nest_instruction_latency) + estimate.part45) +"
-                " max(estimate.part54 * estimate.part55 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part56) + fitted.nest_not_overlapped *"
-                " (estimate.part46 + estimate.part53 + estimate.part56) if split.i_r > 1 and want_dk else 0.0) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * estimate.part60) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part61 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part61, 1.0), 0.0) +"
-                " (0.0 + (float(estimate.part4 * 2) if want_dv else 0.0))) / rate.memory, estimate.part82,"
-                " estimate.part89, (estimate.part90 *"
-                " (estimate.part55 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part77)) * 1.0)) * fitted.nest_shuffle_latency +"
-                " estimate.part88 * max(estimate.part60 / 4.0, fitted.nest_instruction_latency) + estimate.part81) +"
-                " max(estimate.part90 * estimate.part55 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part91) + fitted.nest_not_overlapped *"
-                " (estimate.part82 + estimate.part89 + estimate.part91) if split.i_r > 1 and want_dv else 0.0) +"
-                " (fitted.stream_launch / rate.clock if want_dq else 0.0) +"
-                " (fitted.stream_launch / rate.clock if want_dk or want_dv else 0.0))"
-            ),
-            terms=(
-                ("launch.elements_flat_1", "tile.b_i_h_d_1"),
-                ("estimate.part0_flat_1", "B * I * G * R * D"),
-                (
-                    "estimate.part1_flat_1",
-                    (
-                        "8 if gcd(16, estimate.part0_flat_1) < 8 and tile.b_i_h_d_1 >= 512"
-                        " and estimate.part0_flat_1 > 0 and stride1.dq_sum == 1 and aligned.dq_sum > 0"
-                        " and (not want_dq or stride1.dq == 1 and aligned.dq > 0) else 1"
-                    ),
-                ),
-                ("estimate.part2_flat_1", "tiles(estimate.part0_flat_1 + (estimate.part1_flat_1 - 1), tile.b_i_h_d_1)"),
-                ("estimate.part3_flat_1", "max(float(B * I) * float(G * R) * float(D), 1.0)"),
-                (
-                    "estimate.part4_flat_1",
-                    (
-                        "(estimate.part3_flat_1 if abs(estimate.part3_flat_1) >= 4.611686018427388e+18"
-                        " else float(max(estimate.part0_flat_1, 1))) /"
-                        " float(cdiv(max(estimate.part0_flat_1, 1), tile.b_i_h_d_1))"
-                    ),
-                ),
-                (
-                    "estimate.part5_flat_1",
-                    (
-                        "min(max(1 if estimate.part1_flat_1 > 1 else 0 if stride1.dq_sum == 1"
-                        " and (not want_dq or stride1.dq == 1) and estimate.part0_flat_1 > 0"
-                        " and estimate.part0_flat_1 % 2 == 1 else gcd(16, estimate.part0_flat_1), 1)"
-                        " if gcd(16, estimate.part0_flat_1) < 16 else gcd(16, estimate.part0_flat_1), 16)"
-                    ),
-                ),
-                (
-                    "estimate.part6_flat_1",
-                    (
-                        "max(min(min(estimate.part5_flat_1, 4) if stride1.dq_sum == 1 else 1, tile.b_i_h_d_1),"
-                        " min(estimate.part1_flat_1, 4))"
-                    ),
-                ),
-                (
-                    "estimate.part7_flat_1",
-                    "max(min(estimate.part6_flat_1, tile.b_i_h_d_1 // (config.warps_1 * gpu.warp_size)), 1)",
-                ),
-                (
-                    "estimate.part8_flat_1",
-                    (
-                        "cdiv(tile.b_i_h_d_1, min(config.warps_1 * gpu.warp_size,"
-                        " cdiv(tile.b_i_h_d_1, estimate.part7_flat_1)))"
-                    ),
-                ),
-                (
-                    "estimate.part9_flat_1",
-                    (
-                        "16.0 + (0.0 + (1.0 if estimate.part6_flat_1 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part8_flat_1) + 0.0 + fitted.nest_registers * float(estimate.part8_flat_1)) +"
-                        " 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part10_flat_1",
-                    "min(min(estimate.part9_flat_1, 255.0), rate.registers / float(config.warps_1 * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part11_flat_1",
-                    (
-                        "(0.0 + 1.0 * (0.0 + 1.0 * estimate.part4_flat_1 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part4_flat_1 if stride1.dq_sum == 1"
-                        " else 1.0) * 4.0)) * 1.0 / 1.0 +"
-                        " (1.0 * estimate.part4_flat_1 * 2.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part4_flat_1 if stride1.dq == 1 else 1.0)"
-                        " * 2.0)) if want_dq else 0.0)) + fitted.nest_spill_bytes *"
-                        " ((estimate.part9_flat_1 - estimate.part10_flat_1) * float(config.warps_1 * gpu.warp_size) *"
-                        " 1.0)) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                (
-                    "estimate.part12_flat_1",
-                    "float(cdiv(estimate.part2_flat_1, gpu.sms)) * estimate.part11_flat_1 / rate.clock",
-                ),
-                (
-                    "estimate.part13_flat_1",
-                    "fitted.nest_peeled * float(estimate.part8_flat_1) if estimate.part1_flat_1 > 1 else 0.0",
-                ),
-                (
-                    "estimate.part14_flat_1",
-                    (
-                        "max(min(min(estimate.part5_flat_1, 8) if stride1.dq == 1 else 1, tile.b_i_h_d_1),"
-                        " min(estimate.part1_flat_1, 8))"
-                    ),
-                ),
-                (
-                    "estimate.part15_flat_1",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part8_flat_1 * 2) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part8_flat_1, estimate.part6_flat_1)) +"
-                        " estimate.part13_flat_1) / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part8_flat_1, estimate.part14_flat_1)) +"
-                        " estimate.part13_flat_1 + (0.0 if"
-                        " min(estimate.part14_flat_1, cdiv(tile.b_i_h_d_1, config.warps_1 * gpu.warp_size)) =="
-                        " estimate.part7_flat_1 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part8_flat_1))) / 1.0 if want_dq else 0.0)) + 0.0 + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part16_flat_1",
-                    (
-                        "float(cdiv(estimate.part2_flat_1, gpu.sms) * config.warps_1 * gpu.warp_size) *"
-                        " estimate.part15_flat_1 / rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part17_flat_1",
-                    (
-                        "max(float(cdiv(estimate.part2_flat_1, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part10_flat_1, rate.threads) /"
-                        " float(config.warps_1 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + 1.0 * estimate.part4_flat_1 * 4.0), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part18_flat_1", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part19_flat_1", "float(estimate.part2_flat_1) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.nest_warp_start", "4.06"),
-                ("fitted.nest_dram", "1.08"),
-                ("fitted.nest_l2_share", "0.305"),
-                ("fitted.nest_l2_bypassed", "1.85"),
-                ("fitted.nest_memory_latency", "169.0"),
-                ("fitted.nest_shuffle_latency", "9.58"),
-                ("fitted.nest_instruction_latency", "2.87"),
-                ("fitted.nest_queueing", "126.0"),
-                ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.nest_scalar_registers", "1.6"),
-                ("fitted.nest_registers", "1.03"),
-                ("fitted.nest_load_run", "52.6"),
-                ("fitted.nest_store_run", "143.0"),
-                ("fitted.nest_spill_bytes", "5.32"),
-                ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_peeled", "6.42"),
-                ("fitted.nest_prologue", "40.1"),
-                ("fitted.nest_issue", "0.414"),
-                ("fitted.nest_access", "7.56"),
-                ("fitted.nest_conversion", "8.58"),
-                ("fitted.nest_converted", "1.04"),
-                ("fitted.nest_pipelined", "0.837"),
-                ("fitted.nest_dispatch", "1.96"),
-                ("launch.elements_tiled_1", "tile.i_1 * tile.h_1 * tile.d_1"),
-                ("estimate.part0_tiled_1", "B * I * G * R * D"),
-                (
-                    "estimate.part1_tiled_1",
-                    (
-                        "8 if gcd(16, D, stride4.dq_sum, stride3.dq_sum, stride2.dq_sum) < 8 and tile.d_1 >= 512"
-                        " and D > 0 and stride1.dq_sum == 1 and aligned.dq_sum > 0 and stride4.dq_sum >= 0"
-                        " and stride3.dq_sum >= 0 and stride2.dq_sum >= 0"
-                        " and (not want_dq or stride1.dq == 1 and aligned.dq > 0"
-                        " and (stride4.dq if want_dq else 0) >= 0"
-                        " and (stride4.dq if want_dq else 0) % 8 == stride4.dq_sum % 8"
-                        " and (stride3.dq if want_dq else 0) >= 0"
-                        " and (stride3.dq if want_dq else 0) % 8 == stride3.dq_sum % 8"
-                        " and (stride2.dq if want_dq else 0) >= 0"
-                        " and (stride2.dq if want_dq else 0) % 8 == stride2.dq_sum % 8) else 1"
-                    ),
-                ),
-                (
-                    "estimate.part2_tiled_1",
-                    (
-                        "tiles(B, 1) * tiles(I, tile.i_1) * tiles(G * R, tile.h_1) *"
-                        " tiles(D + (estimate.part1_tiled_1 - 1), tile.d_1)"
-                    ),
-                ),
-                ("estimate.part3_tiled_1", "float(max(D, 1)) / float(cdiv(max(D, 1), tile.d_1))"),
-                ("estimate.part4_tiled_1", "float(max(G * R, 1)) / float(cdiv(max(G * R, 1), tile.h_1))"),
-                ("estimate.part5_tiled_1", "float(max(I, 1)) / float(cdiv(max(I, 1), tile.i_1))"),
-                (
-                    "estimate.part6_tiled_1",
-                    "1.0 * estimate.part3_tiled_1 * estimate.part4_tiled_1 * estimate.part5_tiled_1",
-                ),
-                ("estimate.part7_tiled_1", "gcd(16, stride4.dq_sum, stride2.dq_sum, stride1.dq_sum, I)"),
-                (
-                    "estimate.part8_tiled_1",
-                    (
-                        "gcd(16, D, stride4.dq_sum, stride3.dq_sum, stride2.dq_sum, stride4.dq if want_dq"
-                        " else 0, stride3.dq if want_dq else 0, stride2.dq if want_dq else 0)"
-                    ),
-                ),
-                (
-                    "estimate.part9_tiled_1",
-                    (
-                        "max(1 if estimate.part1_tiled_1 > 1 else 0 if stride1.dq_sum == 1"
-                        " and (not want_dq or stride1.dq == 1) and D > 0 and D % 2 == 1 else estimate.part8_tiled_1"
-                        " if estimate.part8_tiled_1 < 16 else 1, 1)"
-                    ),
-                ),
-                ("estimate.part10_tiled_1", "gcd(16, stride4.dq_sum, stride3.dq_sum, stride1.dq_sum, G * R)"),
-                ("estimate.part11_tiled_1", "gcd(16, stride4.dq_sum, stride3.dq_sum, stride2.dq_sum, D)"),
-                (
-                    "estimate.part12_tiled_1",
-                    (
-                        "max(min(min(estimate.part9_tiled_1 if estimate.part7_tiled_1 < 16"
-                        " else estimate.part7_tiled_1, 16, 4) if stride3.dq_sum == 1 else 1, tile.i_1),"
-                        " min(min(estimate.part9_tiled_1 if estimate.part10_tiled_1 < 16"
-                        " else estimate.part10_tiled_1, 16, 4) if stride2.dq_sum == 1 else 1, tile.h_1),"
-                        " min(min(estimate.part9_tiled_1 if estimate.part11_tiled_1 < 16"
-                        " else estimate.part11_tiled_1, 16, 4) if stride1.dq_sum == 1 else 1, tile.d_1),"
-                        " min(estimate.part1_tiled_1, 4))"
-                    ),
-                ),
-                (
-                    "estimate.part13_tiled_1",
-                    (
-                        "max(min(estimate.part12_tiled_1, tile.i_1 * tile.h_1 * tile.d_1 //"
-                        " (config.warps_1 * gpu.warp_size)), 1)"
-                    ),
-                ),
-                (
-                    "estimate.part14_tiled_1",
-                    (
-                        "cdiv(tile.d_1, min(config.warps_1 * gpu.warp_size, cdiv(tile.d_1, estimate.part13_tiled_1)))"
-                        " * cdiv(tile.h_1, min(tile.h_1, cdiv(config.warps_1 * gpu.warp_size *"
-                        " estimate.part13_tiled_1, tile.d_1))) *"
-                        " cdiv(tile.i_1, min(tile.i_1, cdiv(config.warps_1 * gpu.warp_size * estimate.part13_tiled_1,"
-                        " tile.h_1 * tile.d_1)))"
-                    ),
-                ),
-                (
-                    "estimate.part15_tiled_1",
-                    (
-                        "16.0 + (0.0 + (1.0 if estimate.part12_tiled_1 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part14_tiled_1) + 0.0 + fitted.nest_registers *"
-                        " float(estimate.part14_tiled_1)) + 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part16_tiled_1",
-                    "min(min(estimate.part15_tiled_1, 255.0), rate.registers / float(config.warps_1 * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part17_tiled_1",
-                    (
-                        "(0.0 + 1.0 * (0.0 + estimate.part6_tiled_1 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part5_tiled_1"
-                        " if stride3.dq_sum == 1 else 1.0), estimate.part4_tiled_1 *"
-                        " (estimate.part5_tiled_1 if estimate.part4_tiled_1 >= float(stride3.dq_sum) else 1.0)"
-                        " if stride2.dq_sum == 1 else 1.0), estimate.part3_tiled_1 *"
-                        " (estimate.part4_tiled_1 if estimate.part3_tiled_1 >= float(stride2.dq_sum) else 1.0)"
-                        " if stride1.dq_sum == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
-                        " (estimate.part6_tiled_1 * 2.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part5_tiled_1"
-                        " if stride3.dq == 1 else 1.0), estimate.part4_tiled_1 *"
-                        " (estimate.part5_tiled_1 if estimate.part4_tiled_1 >= float(stride3.dq) else 1.0)"
-                        " if stride2.dq == 1 else 1.0), estimate.part3_tiled_1 *"
-                        " (estimate.part4_tiled_1 if estimate.part3_tiled_1 >= float(stride2.dq) else 1.0)"
-                        " if stride1.dq == 1 else 1.0) * 2.0)) if want_dq else 0.0)) + fitted.nest_spill_bytes *"
-                        " ((estimate.part15_tiled_1 - estimate.part16_tiled_1) * float(config.warps_1 * gpu.warp_size)"
-                        " * 1.0)) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                (
-                    "estimate.part18_tiled_1",
-                    "float(cdiv(estimate.part2_tiled_1, gpu.sms)) * estimate.part17_tiled_1 / rate.clock",
-                ),
-                (
-                    "estimate.part19_tiled_1",
-                    "fitted.nest_peeled * float(estimate.part14_tiled_1) if estimate.part1_tiled_1 > 1 else 0.0",
-                ),
-                (
-                    "estimate.part20_tiled_1",
-                    (
-                        "gcd(16, stride4.dq if want_dq else 0, stride2.dq if want_dq else 0, stride1.dq"
-                        " if want_dq else 0, I)"
-                    ),
-                ),
-                (
-                    "estimate.part21_tiled_1",
-                    (
-                        "gcd(16, stride4.dq if want_dq else 0, stride3.dq if want_dq else 0, stride1.dq"
-                        " if want_dq else 0, G * R)"
-                    ),
-                ),
-                (
-                    "estimate.part22_tiled_1",
-                    (
-                        "gcd(16, stride4.dq if want_dq else 0, stride3.dq if want_dq else 0, stride2.dq"
-                        " if want_dq else 0, D)"
-                    ),
-                ),
-                (
-                    "estimate.part23_tiled_1",
-                    (
-                        "max(min(min(estimate.part9_tiled_1 if estimate.part20_tiled_1 < 16"
-                        " else estimate.part20_tiled_1, 16, 8) if stride3.dq == 1 else 1, tile.i_1),"
-                        " min(min(estimate.part9_tiled_1 if estimate.part21_tiled_1 < 16"
-                        " else estimate.part21_tiled_1, 16, 8) if stride2.dq == 1 else 1, tile.h_1),"
-                        " min(min(estimate.part9_tiled_1 if estimate.part22_tiled_1 < 16"
-                        " else estimate.part22_tiled_1, 16, 8) if stride1.dq == 1 else 1, tile.d_1),"
-                        " min(estimate.part1_tiled_1, 8))"
-                    ),
-                ),
-                (
-                    "estimate.part24_tiled_1",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part14_tiled_1 * 2) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part14_tiled_1, estimate.part12_tiled_1)) +"
-                        " estimate.part19_tiled_1) / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part14_tiled_1, estimate.part23_tiled_1)) +"
-                        " estimate.part19_tiled_1 + (0.0 if"
-                        " min(estimate.part23_tiled_1, cdiv(tile.d_1 * tile.h_1 * tile.i_1, config.warps_1 *"
-                        " gpu.warp_size)) == estimate.part13_tiled_1"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part14_tiled_1))) / 1.0"
-                        " if want_dq else 0.0)) + 0.0 + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part25_tiled_1",
-                    (
-                        "float(cdiv(estimate.part2_tiled_1, gpu.sms) * config.warps_1 * gpu.warp_size) *"
-                        " estimate.part24_tiled_1 / rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part26_tiled_1",
-                    (
-                        "max(float(cdiv(estimate.part2_tiled_1, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part16_tiled_1, rate.threads) /"
-                        " float(config.warps_1 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part6_tiled_1 * 4.0), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part27_tiled_1", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part28_tiled_1", "float(estimate.part2_tiled_1) * fitted.nest_dispatch / rate.clock"),
-                ("stride5.partial_sum", "B * J * G * D if split.i_r > 1 else 0"),
-                ("stride4.partial_sum", "J * G * D if B > 1 else 0"),
-                ("stride3.partial_sum", "G * D if J > 1 else 0"),
-                ("stride2.partial_sum", "D if G > 1 else 0"),
-                ("stride1.partial_sum", "1 if D > 1 else 0"),
-                ("stride5.partial_sum_2", "B * J * G * E if split.i_r > 1 else 0"),
-                ("stride4.partial_sum_2", "J * G * E if B > 1 else 0"),
-                ("stride3.partial_sum_2", "G * E if J > 1 else 0"),
-                ("stride2.partial_sum_2", "E if G > 1 else 0"),
-                ("stride1.partial_sum_2", "1 if E > 1 else 0"),
-                ("aligned.k_aligned", "True"),
-                ("bytes.k_aligned", "2"),
-                ("stride4.k_aligned", "J * G * cdiv(D, 16) * 16 if B > 1 else 0"),
-                ("stride3.k_aligned", "G * cdiv(D, 16) * 16 if J > 1 else 0"),
-                ("stride2.k_aligned", "cdiv(D, 16) * 16 if G > 1 else 0"),
-                ("stride1.k_aligned", "1 if cdiv(D, 16) * 16 > 1 else 0"),
-                ("aligned.v_aligned", "True"),
-                ("bytes.v_aligned", "2"),
-                ("stride4.v_aligned", "J * G * cdiv(E, 16) * 16 if B > 1 else 0"),
-                ("stride3.v_aligned", "G * cdiv(E, 16) * 16 if J > 1 else 0"),
-                ("stride2.v_aligned", "cdiv(E, 16) * 16 if G > 1 else 0"),
-                ("stride1.v_aligned", "1 if cdiv(E, 16) * 16 > 1 else 0"),
-                ("aligned.q_aligned", "True"),
-                ("bytes.q_aligned", "2"),
-                ("stride4.q_aligned", "I * G * R * cdiv(D, 16) * 16 if B > 1 else 0"),
-                ("stride3.q_aligned", "G * R * cdiv(D, 16) * 16 if I > 1 else 0"),
-                ("stride2.q_aligned", "cdiv(D, 16) * 16 if G * R > 1 else 0"),
-                ("stride1.q_aligned", "1 if cdiv(D, 16) * 16 > 1 else 0"),
-                ("aligned.do_aligned", "True"),
-                ("bytes.do_aligned", "2"),
-                ("stride4.do_aligned", "I * G * R * cdiv(E, 16) * 16 if B > 1 else 0"),
-                ("stride3.do_aligned", "G * R * cdiv(E, 16) * 16 if I > 1 else 0"),
-                ("stride2.do_aligned", "cdiv(E, 16) * 16 if G * R > 1 else 0"),
-                ("stride1.do_aligned", "1 if cdiv(E, 16) * 16 > 1 else 0"),
-                (
-                    "operands.aligned.k",
-                    (
-                        "1 if config.operands == 'aligned'"
-                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else aligned.k"
-                    ),
-                ),
-                (
-                    "operands.span.k",
-                    (
-                        "B * J * G * cdiv(D, 16) * 16 if config.operands == 'aligned'"
-                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else span.k"
-                    ),
-                ),
-                (
-                    "operands.stride4.k",
-                    (
-                        "(J * G * cdiv(D, 16) * 16 if B > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride4.k"
-                    ),
-                ),
-                (
-                    "operands.stride3.k",
-                    (
-                        "(G * cdiv(D, 16) * 16 if J > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride3.k"
-                    ),
-                ),
-                (
-                    "operands.stride2.k",
-                    (
-                        "(cdiv(D, 16) * 16 if G > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride2.k"
-                    ),
-                ),
-                (
-                    "operands.stride1.k",
-                    (
-                        "(1 if cdiv(D, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride1.k"
-                    ),
-                ),
-                (
-                    "operands.aligned.v",
-                    (
-                        "1 if config.operands == 'aligned'"
-                        " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else aligned.v"
-                    ),
-                ),
-                (
-                    "operands.span.v",
-                    (
-                        "B * J * G * cdiv(E, 16) * 16 if config.operands == 'aligned'"
-                        " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else span.v"
-                    ),
-                ),
-                (
-                    "operands.stride4.v",
-                    (
-                        "(J * G * cdiv(E, 16) * 16 if B > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride4.v"
-                    ),
-                ),
-                (
-                    "operands.stride3.v",
-                    (
-                        "(G * cdiv(E, 16) * 16 if J > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride3.v"
-                    ),
-                ),
-                (
-                    "operands.stride2.v",
-                    (
-                        "(cdiv(E, 16) * 16 if G > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride2.v"
-                    ),
-                ),
-                (
-                    "operands.stride1.v",
-                    (
-                        "(1 if cdiv(E, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride1.v"
-                    ),
-                ),
-                (
-                    "operands.aligned.q",
-                    (
-                        "1 if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else aligned.q"
-                    ),
-                ),
-                (
-                    "operands.span.q",
-                    (
-                        "B * I * G * R * cdiv(D, 16) * 16 if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else span.q"
-                    ),
-                ),
-                (
-                    "operands.stride4.q",
-                    (
-                        "(I * G * R * cdiv(D, 16) * 16 if B > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride4.q"
-                    ),
-                ),
-                (
-                    "operands.stride3.q",
-                    (
-                        "(G * R * cdiv(D, 16) * 16 if I > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride3.q"
-                    ),
-                ),
-                (
-                    "operands.stride2.q",
-                    (
-                        "(cdiv(D, 16) * 16 if G * R > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride2.q"
-                    ),
-                ),
-                (
-                    "operands.stride1.q",
-                    (
-                        "(1 if cdiv(D, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride1.q"
-                    ),
-                ),
-                (
-                    "operands.aligned.do",
-                    (
-                        "1 if config.operands == 'aligned'"
-                        " and not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                        " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0) else aligned.do"
-                    ),
-                ),
-                (
-                    "operands.span.do",
-                    (
-                        "B * I * G * R * cdiv(E, 16) * 16 if config.operands == 'aligned'"
-                        " and not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                        " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0) else span.do"
-                    ),
-                ),
-                (
-                    "operands.stride4.do",
-                    (
-                        "(I * G * R * cdiv(E, 16) * 16 if B > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                        " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0) else stride4.do"
-                    ),
-                ),
-                (
-                    "operands.stride3.do",
-                    (
-                        "(G * R * cdiv(E, 16) * 16 if I > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                        " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0) else stride3.do"
-                    ),
-                ),
-                (
-                    "operands.stride2.do",
-                    (
-                        "(cdiv(E, 16) * 16 if G * R > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                        " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0) else stride2.do"
-                    ),
-                ),
-                (
-                    "operands.stride1.do",
-                    (
-                        "(1 if cdiv(E, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                        " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0) else stride1.do"
-                    ),
-                ),
-                ("aligned.dq_sum", "True"),
-                ("bytes.dq_sum", "4"),
-                ("stride4.dq_sum", "I * G * R * cdiv(D, 16) * 16 if B > 1 else 0"),
-                ("stride3.dq_sum", "G * R * cdiv(D, 16) * 16 if I > 1 else 0"),
-                ("stride2.dq_sum", "cdiv(D, 16) * 16 if G * R > 1 else 0"),
-                ("stride1.dq_sum", "1 if D > 1 else 0"),
-                ("span.dq_sum", "B * I * G * R * cdiv(D, 16) * 16"),
-                ("stream.rows", "max(J, 1)"),
-                ("stream.columns", "max(I, 1)"),
-                (
-                    "stream.head_multiple",
-                    (
-                        "8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0"
-                        " and operands.stride4.k % 8 == 0 and operands.stride3.k % 8 == 0"
-                        " and operands.stride2.k % 8 == 0 and operands.stride4.q % 8 == 0"
-                        " and operands.stride3.q % 8 == 0 and operands.stride2.q % 8 == 0"
-                        " and operands.stride4.v % 8 == 0 and operands.stride3.v % 8 == 0"
-                        " and operands.stride2.v % 8 == 0 and operands.stride4.do % 8 == 0"
-                        " and operands.stride3.do % 8 == 0 and operands.stride2.do % 8 == 0 else 1"
-                    ),
-                ),
-                ("stream.width", "stream.padded + stream.padded"),
-                ("stream.query_bytes", "stream.padded * 2 + stream.padded * 2"),
-                ("stream.key_bytes", "stream.padded * 2 + stream.padded * 2 + stream.padded * 2 + stream.padded * 2"),
-                ("stream.padded", "128 if max(D, E) > 64 else 64"),
-                ("first_row.part0", "min(I, 1024 + I - J) if given.window else I"),
-                (
-                    "first_row.part1",
-                    "max(min(first_row.part0, -2147483647) if not (want_dk or want_dv) else first_row.part0, 0)",
-                ),
-                ("first_row.part2", "max(0, I - J) if causal else 0"),
-                (
-                    "stream.first_row_sees",
-                    (
-                        "max(min(first_row.part1 - min(max(first_row.part2, I - J - 1024) if given.ahead"
-                        " else first_row.part2, first_row.part1), stream.columns), 1)"
-                    ),
-                ),
-                ("middle_row.part0", "max(stream.rows - 1, 0) // 2"),
-                ("middle_row.part1", "min(I, 1024 + I + middle_row.part0 - J) if given.window else I"),
-                (
-                    "middle_row.part2",
-                    "max(min(middle_row.part1, -2147483647) if not (want_dk or want_dv) else middle_row.part1, 0)",
-                ),
-                ("middle_row.part3", "max(0, I + middle_row.part0 - J) if causal else 0"),
-                (
-                    "stream.middle_row_sees",
-                    (
-                        "max(min(middle_row.part2 - min(max(middle_row.part3, I + middle_row.part0 - J - 1024)"
-                        " if given.ahead else middle_row.part3, middle_row.part2), stream.columns), 1)"
-                    ),
-                ),
-                ("last_row.part0", "min(I, 1024 + I + max(stream.rows - 1, 0) - J) if given.window else I"),
-                (
-                    "last_row.part1",
-                    "max(min(last_row.part0, -2147483647) if not (want_dk or want_dv) else last_row.part0, 0)",
-                ),
-                ("last_row.part2", "I + max(stream.rows - 1, 0) - J"),
-                ("last_row.part3", "max(0, last_row.part2) if causal else 0"),
-                (
-                    "stream.last_row_sees",
-                    (
-                        "max(min(last_row.part1 - min(max(last_row.part3, last_row.part2 - 1024) if given.ahead"
-                        " else last_row.part3, last_row.part1), stream.columns), 1)"
-                    ),
-                ),
-                (
-                    "stream.mean_seen",
-                    (
-                        "(stream.first_row_sees + stream.middle_row_sees + stream.last_row_sees +"
-                        " stream.middle_row_sees) // 4"
-                    ),
-                ),
-                ("stream.most_seen", "max(stream.first_row_sees, stream.middle_row_sees, stream.last_row_sees)"),
-                (
-                    "estimate.part0",
-                    (
-                        "not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0)"
-                    ),
-                ),
-                ("estimate.part1", "float(B * J) * float(G)"),
-                ("estimate.part2", "B * J * G * D"),
-                (
-                    "estimate.part3",
-                    (
-                        "not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0)"
-                    ),
-                ),
-                ("estimate.part4", "B * J * G * E"),
-                (
-                    "estimate.part5",
-                    (
-                        "not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0)"
-                    ),
-                ),
-                ("estimate.part6", "float(B * I) * float(G * R)"),
-                ("estimate.part7", "B * I * G * R"),
-                (
-                    "estimate.part8",
-                    (
-                        "not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                        " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0)"
-                    ),
-                ),
-                ("estimate.part9", "4.0 * (estimate.part6 * float(D))"),
-                ("estimate.part10", "tiles(B, 1) * tiles(G, 1)"),
-                ("estimate.part11", "max(estimate.part10 * tiles(stream.rows, 128), 1) * split.i_r"),
-                (
-                    "estimate.part12",
-                    (
-                        "max(float(estimate.part11) / float(gpu.sms), 1.0)"
-                        " if stream.mean_seen + 64 < stream.most_seen else float(cdiv(estimate.part11, gpu.sms))"
-                    ),
-                ),
-                ("estimate.part13", "128 if stream.padded < 128 else 64"),
-                ("estimate.part14", "min(128, stream.rows) if stream.most_seen < stream.columns else 0"),
-                ("estimate.part15", "cdiv(min(stream.most_seen + estimate.part14, stream.columns), estimate.part13)"),
-                (
-                    "estimate.part16",
-                    (
-                        "max(min((float(stream.mean_seen) +"
-                        " float(max(min(128, stream.rows), estimate.part13) + estimate.part14) / 2.0) /"
-                        " (128.0 if stream.padded < 128 else 64.0), float(estimate.part15)) / float(split.i_r), 1.0)"
-                        " if stream.mean_seen + 64 < stream.most_seen else float(cdiv(estimate.part15, split.i_r))"
-                    ),
-                ),
-                (
-                    "estimate.part17",
-                    (
-                        "max((estimate.part12 + (fitted.stream_imbalance"
-                        " if stream.mean_seen + 64 < stream.most_seen else 0.0)) * estimate.part16,"
-                        " float(cdiv(estimate.part15, split.i_r)))"
-                    ),
-                ),
-                ("estimate.part18", "2 * min(D, stream.padded) + 2 * min(E, stream.padded)"),
-                ("estimate.part19", "min(4096 // next_power_of_2(split.i_r), config.merge)"),
-                ("estimate.part20", "fit(G, 4096 // (next_power_of_2(split.i_r) * fit(D, estimate.part19)))"),
-                (
-                    "estimate.part21",
-                    "fit(J, 4096 // (next_power_of_2(split.i_r) * estimate.part20 * fit(D, estimate.part19)))",
-                ),
-                (
-                    "estimate.part22",
-                    "next_power_of_2(split.i_r) * estimate.part21 * estimate.part20 * fit(D, estimate.part19)",
-                ),
-                ("estimate.part23", "float(fit(8, estimate.part22 // 512))"),
-                ("estimate.part24", "split.i_r * B * J * G"),
-                ("estimate.part25", "float(min(estimate.part2 * split.i_r, estimate.part24 * D) * 4)"),
-                (
-                    "estimate.part26",
-                    (
-                        "tiles(B, 1) * tiles(J, estimate.part21) * tiles(G, estimate.part20) *"
-                        " tiles(D, fit(D, estimate.part19))"
-                    ),
-                ),
-                ("estimate.part27", "float(max(D, 1)) / float(cdiv(max(D, 1), fit(D, estimate.part19)))"),
-                ("estimate.part28", "float(max(G, 1)) / float(cdiv(max(G, 1), estimate.part20))"),
-                ("estimate.part29", "float(max(J, 1)) / float(cdiv(max(J, 1), estimate.part21))"),
-                ("estimate.part30", "1.0 * estimate.part27 * estimate.part28 * estimate.part29"),
-                ("estimate.part31", "estimate.part30 * float(max(split.i_r, 1)) * 4.0"),
-                (
-                    "estimate.part32",
-                    (
-                        "gcd(16, stride4.partial_sum, stride3.partial_sum, stride2.partial_sum, stride1.partial_sum,"
-                        " split.i_r)"
-                    ),
-                ),
-                (
-                    "estimate.part33",
-                    "gcd(16, stride5.partial_sum, stride4.partial_sum, stride2.partial_sum, stride1.partial_sum, J)",
-                ),
-                (
-                    "estimate.part34",
-                    "gcd(16, stride5.partial_sum, stride4.partial_sum, stride3.partial_sum, stride1.partial_sum, G)",
-                ),
-                (
-                    "estimate.part35",
-                    "gcd(16, stride5.partial_sum, stride4.partial_sum, stride3.partial_sum, stride2.partial_sum, D)",
-                ),
-                (
-                    "estimate.part36",
-                    (
-                        "max(min(min(1 if estimate.part32 < 16 else estimate.part32, 16, 4)"
-                        " if stride5.partial_sum == 1 else 1, next_power_of_2(split.i_r)),"
-                        " min(min(1 if estimate.part33 < 16 else estimate.part33, 16, 4)"
-                        " if stride3.partial_sum == 1 else 1, estimate.part21),"
-                        " min(min(1 if estimate.part34 < 16 else estimate.part34, 16, 4)"
-                        " if stride2.partial_sum == 1 else 1, estimate.part20),"
-                        " min(min(1 if estimate.part35 < 16 else estimate.part35, 16, 4)"
-                        " if stride1.partial_sum == 1 else 1, fit(D, estimate.part19)))"
-                    ),
-                ),
-                ("estimate.part37", "fit(8, estimate.part22 // 512) * gpu.warp_size"),
-                ("estimate.part38", "max(min(estimate.part36, estimate.part22 // estimate.part37), 1)"),
-                (
-                    "estimate.part39",
-                    (
-                        "cdiv(fit(D, estimate.part19), min(estimate.part37,"
-                        " cdiv(fit(D, estimate.part19), estimate.part38))) *"
-                        " cdiv(estimate.part20, min(estimate.part20,"
-                        " cdiv(estimate.part37 * estimate.part38, fit(D, estimate.part19)))) *"
-                        " cdiv(estimate.part21, min(estimate.part21,"
-                        " cdiv(estimate.part37 * estimate.part38, estimate.part20 * fit(D, estimate.part19))))"
-                    ),
-                ),
-                ("estimate.part40", "estimate.part21 * estimate.part20 * fit(D, estimate.part19)"),
-                (
-                    "estimate.part41",
-                    "min(next_power_of_2(split.i_r), cdiv(estimate.part37 * estimate.part38, estimate.part40))",
-                ),
-                ("estimate.part42", "estimate.part39 * cdiv(next_power_of_2(split.i_r), estimate.part41)"),
-                (
-                    "estimate.part43",
-                    (
-                        "16.0 + (0.0 + (1.0 if estimate.part36 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part42) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part42, estimate.part39))) + 1.0"
-                    ),
-                ),
-                ("estimate.part44", "min(min(estimate.part43, 255.0), rate.registers / float(estimate.part37))"),
-                (
-                    "estimate.part45",
-                    (
-                        "(0.0 + 1.0 * (0.0 + estimate.part31 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.i_r, 1))"
-                        " if stride5.partial_sum == 1 else 1.0), estimate.part29 if stride3.partial_sum == 1"
-                        " else 1.0), estimate.part28 * (estimate.part29"
-                        " if estimate.part28 >= float(stride3.partial_sum) else 1.0) if stride2.partial_sum == 1"
-                        " else 1.0), estimate.part27 * (estimate.part28"
-                        " if estimate.part27 >= float(stride2.partial_sum) else 1.0) if stride1.partial_sum == 1"
-                        " else 1.0) * 4.0)) * 1.0 / 1.0 +"
-                        " (estimate.part30 * 2.0 * (1.0 + fitted.nest_store_run /"
-                        " (max(max(max(1.0, estimate.part29 if stride3.dk == 1 else 1.0), estimate.part28 *"
-                        " (estimate.part29 if estimate.part28 >= float(stride3.dk) else 1.0) if stride2.dk == 1"
-                        " else 1.0), estimate.part27 * (estimate.part28 if estimate.part27 >= float(stride2.dk)"
-                        " else 1.0) if stride1.dk == 1 else 1.0) * 2.0)) if want_dk else 0.0)) +"
-                        " fitted.nest_spill_bytes * ((estimate.part43 - estimate.part44) * float(estimate.part37) *"
-                        " 1.0)) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part46", "float(cdiv(estimate.part26, gpu.sms)) * estimate.part45 / rate.clock"),
-                (
-                    "estimate.part47",
-                    (
-                        "gcd(16, stride4.dk if want_dk else 0, stride2.dk if want_dk else 0, stride1.dk"
-                        " if want_dk else 0, J)"
-                    ),
-                ),
-                (
-                    "estimate.part48",
-                    (
-                        "gcd(16, stride4.dk if want_dk else 0, stride3.dk if want_dk else 0, stride1.dk"
-                        " if want_dk else 0, G)"
-                    ),
-                ),
-                (
-                    "estimate.part49",
-                    (
-                        "gcd(16, stride4.dk if want_dk else 0, stride3.dk if want_dk else 0, stride2.dk"
-                        " if want_dk else 0, D)"
-                    ),
-                ),
-                (
-                    "estimate.part50",
-                    (
-                        "max(min(min(1 if estimate.part47 < 16 else estimate.part47, 16, 8) if stride3.dk == 1"
-                        " else 1, estimate.part21), min(min(1 if estimate.part48 < 16 else estimate.part48, 16, 8)"
-                        " if stride2.dk == 1 else 1, estimate.part20),"
-                        " min(min(1 if estimate.part49 < 16 else estimate.part49, 16, 8) if stride1.dk == 1"
-                        " else 1, fit(D, estimate.part19)))"
-                    ),
-                ),
-                (
-                    "estimate.part51",
-                    "min(next_power_of_2(split.i_r), cdiv(gpu.warp_size * estimate.part38, estimate.part40))",
-                ),
-                (
-                    "estimate.part52",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part39 + estimate.part42 * 3) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part42, estimate.part36)) / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part39, estimate.part50)) +"
-                        " (0.0 if min(estimate.part50, cdiv(fit(D, estimate.part19) * estimate.part20 *"
-                        " estimate.part21, estimate.part37)) == estimate.part38"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part39))) / 1.0"
-                        " if want_dk else 0.0)) + (0.0 + float(estimate.part39) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part51)) +"
-                        " (fitted.nest_across_warps if estimate.part41 > estimate.part51 else 0.0)) * 1.0) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part53",
-                    (
-                        "float(cdiv(estimate.part26, gpu.sms) * estimate.part37) * estimate.part52 / rate.lanes /"
-                        " rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part54",
-                    (
-                        "max(float(cdiv(estimate.part26, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part44, rate.threads) / float(estimate.part37),"
-                        " float(gpu.shared_bytes) / max(0.0 * (0.0 + estimate.part31), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part55", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part56", "float(estimate.part26) * fitted.nest_dispatch / rate.clock"),
-                ("estimate.part57", "fit(G, 4096 // (next_power_of_2(split.i_r) * fit(E, estimate.part19)))"),
-                (
-                    "estimate.part58",
-                    "fit(J, 4096 // (next_power_of_2(split.i_r) * estimate.part57 * fit(E, estimate.part19)))",
-                ),
-                (
-                    "estimate.part59",
-                    "next_power_of_2(split.i_r) * estimate.part58 * estimate.part57 * fit(E, estimate.part19)",
-                ),
-                ("estimate.part60", "float(fit(8, estimate.part59 // 512))"),
-                ("estimate.part61", "float(min(estimate.part4 * split.i_r, estimate.part24 * E) * 4)"),
-                (
-                    "estimate.part62",
-                    (
-                        "tiles(B, 1) * tiles(J, estimate.part58) * tiles(G, estimate.part57) *"
-                        " tiles(E, fit(E, estimate.part19))"
-                    ),
-                ),
-                ("estimate.part63", "float(max(E, 1)) / float(cdiv(max(E, 1), fit(E, estimate.part19)))"),
-                ("estimate.part64", "float(max(G, 1)) / float(cdiv(max(G, 1), estimate.part57))"),
-                ("estimate.part65", "float(max(J, 1)) / float(cdiv(max(J, 1), estimate.part58))"),
-                ("estimate.part66", "1.0 * estimate.part63 * estimate.part64 * estimate.part65"),
-                ("estimate.part67", "estimate.part66 * float(max(split.i_r, 1)) * 4.0"),
-                (
-                    "estimate.part68",
-                    (
-                        "gcd(16, stride4.partial_sum_2, stride3.partial_sum_2, stride2.partial_sum_2,"
-                        " stride1.partial_sum_2, split.i_r)"
-                    ),
-                ),
-                (
-                    "estimate.part69",
-                    (
-                        "gcd(16, stride5.partial_sum_2, stride4.partial_sum_2, stride2.partial_sum_2,"
-                        " stride1.partial_sum_2, J)"
-                    ),
-                ),
-                (
-                    "estimate.part70",
-                    (
-                        "gcd(16, stride5.partial_sum_2, stride4.partial_sum_2, stride3.partial_sum_2,"
-                        " stride1.partial_sum_2, G)"
-                    ),
-                ),
-                (
-                    "estimate.part71",
-                    (
-                        "gcd(16, stride5.partial_sum_2, stride4.partial_sum_2, stride3.partial_sum_2,"
-                        " stride2.partial_sum_2, E)"
-                    ),
-                ),
-                (
-                    "estimate.part72",
-                    (
-                        "max(min(min(1 if estimate.part68 < 16 else estimate.part68, 16, 4)"
-                        " if stride5.partial_sum_2 == 1 else 1, next_power_of_2(split.i_r)),"
-                        " min(min(1 if estimate.part69 < 16 else estimate.part69, 16, 4)"
-                        " if stride3.partial_sum_2 == 1 else 1, estimate.part58),"
-                        " min(min(1 if estimate.part70 < 16 else estimate.part70, 16, 4)"
-                        " if stride2.partial_sum_2 == 1 else 1, estimate.part57),"
-                        " min(min(1 if estimate.part71 < 16 else estimate.part71, 16, 4)"
-                        " if stride1.partial_sum_2 == 1 else 1, fit(E, estimate.part19)))"
-                    ),
-                ),
-                ("estimate.part73", "fit(8, estimate.part59 // 512) * gpu.warp_size"),
-                ("estimate.part74", "max(min(estimate.part72, estimate.part59 // estimate.part73), 1)"),
-                (
-                    "estimate.part75",
-                    (
-                        "cdiv(fit(E, estimate.part19), min(estimate.part73,"
-                        " cdiv(fit(E, estimate.part19), estimate.part74))) *"
-                        " cdiv(estimate.part57, min(estimate.part57,"
-                        " cdiv(estimate.part73 * estimate.part74, fit(E, estimate.part19)))) *"
-                        " cdiv(estimate.part58, min(estimate.part58,"
-                        " cdiv(estimate.part73 * estimate.part74, estimate.part57 * fit(E, estimate.part19))))"
-                    ),
-                ),
-                ("estimate.part76", "estimate.part58 * estimate.part57 * fit(E, estimate.part19)"),
-                (
-                    "estimate.part77",
-                    "min(next_power_of_2(split.i_r), cdiv(estimate.part73 * estimate.part74, estimate.part76))",
-                ),
-                ("estimate.part78", "estimate.part75 * cdiv(next_power_of_2(split.i_r), estimate.part77)"),
-                (
-                    "estimate.part79",
-                    (
-                        "16.0 + (0.0 + (1.0 if estimate.part72 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part78) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part78, estimate.part75))) + 1.0"
-                    ),
-                ),
-                ("estimate.part80", "min(min(estimate.part79, 255.0), rate.registers / float(estimate.part73))"),
-                (
-                    "estimate.part81",
-                    (
-                        "(0.0 + 1.0 * (0.0 + estimate.part67 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.i_r, 1))"
-                        " if stride5.partial_sum_2 == 1 else 1.0), estimate.part65 if stride3.partial_sum_2 == 1"
-                        " else 1.0), estimate.part64 * (estimate.part65"
-                        " if estimate.part64 >= float(stride3.partial_sum_2) else 1.0)"
-                        " if stride2.partial_sum_2 == 1 else 1.0), estimate.part63 *"
-                        " (estimate.part64 if estimate.part63 >= float(stride2.partial_sum_2) else 1.0)"
-                        " if stride1.partial_sum_2 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
-                        " (estimate.part66 * 2.0 * (1.0 + fitted.nest_store_run /"
-                        " (max(max(max(1.0, estimate.part65 if stride3.dv == 1 else 1.0), estimate.part64 *"
-                        " (estimate.part65 if estimate.part64 >= float(stride3.dv) else 1.0) if stride2.dv == 1"
-                        " else 1.0), estimate.part63 * (estimate.part64 if estimate.part63 >= float(stride2.dv)"
-                        " else 1.0) if stride1.dv == 1 else 1.0) * 2.0)) if want_dv else 0.0)) +"
-                        " fitted.nest_spill_bytes * ((estimate.part79 - estimate.part80) * float(estimate.part73) *"
-                        " 1.0)) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part82", "float(cdiv(estimate.part62, gpu.sms)) * estimate.part81 / rate.clock"),
-                (
-                    "estimate.part83",
-                    (
-                        "gcd(16, stride4.dv if want_dv else 0, stride2.dv if want_dv else 0, stride1.dv"
-                        " if want_dv else 0, J)"
-                    ),
-                ),
-                (
-                    "estimate.part84",
-                    (
-                        "gcd(16, stride4.dv if want_dv else 0, stride3.dv if want_dv else 0, stride1.dv"
-                        " if want_dv else 0, G)"
-                    ),
-                ),
-                (
-                    "estimate.part85",
-                    (
-                        "gcd(16, stride4.dv if want_dv else 0, stride3.dv if want_dv else 0, stride2.dv"
-                        " if want_dv else 0, E)"
-                    ),
-                ),
-                (
-                    "estimate.part86",
-                    (
-                        "max(min(min(1 if estimate.part83 < 16 else estimate.part83, 16, 8) if stride3.dv == 1"
-                        " else 1, estimate.part58), min(min(1 if estimate.part84 < 16 else estimate.part84, 16, 8)"
-                        " if stride2.dv == 1 else 1, estimate.part57),"
-                        " min(min(1 if estimate.part85 < 16 else estimate.part85, 16, 8) if stride1.dv == 1"
-                        " else 1, fit(E, estimate.part19)))"
-                    ),
-                ),
-                (
-                    "estimate.part87",
-                    "min(next_power_of_2(split.i_r), cdiv(gpu.warp_size * estimate.part74, estimate.part76))",
-                ),
-                (
-                    "estimate.part88",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(1 + (8 if want_dv else 0) + estimate.part75 *"
-                        " (1 if want_dv else 0) + estimate.part78 * 3) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part78, estimate.part72)) / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part75, estimate.part86)) +"
-                        " (0.0 if min(estimate.part86, cdiv(fit(E, estimate.part19) * estimate.part57 *"
-                        " estimate.part58, estimate.part73)) == estimate.part74"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part75))) / 1.0"
-                        " if want_dv else 0.0)) + (0.0 + float(estimate.part75) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part87)) +"
-                        " (fitted.nest_across_warps if estimate.part77 > estimate.part87 else 0.0)) * 1.0) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part89",
-                    (
-                        "float(cdiv(estimate.part62, gpu.sms) * estimate.part73) * estimate.part88 / rate.lanes /"
-                        " rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part90",
-                    (
-                        "max(float(cdiv(estimate.part62, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part80, rate.threads) / float(estimate.part73),"
-                        " float(gpu.shared_bytes) / max(0.0 * (0.0 + estimate.part67), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part91", "float(estimate.part62) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.planner_copy_launch", "2500.0"),
-                ("fitted.planner_copy", "1.25"),
-                ("fitted.stream_hopper_launch", "6880.0"),
-                ("fitted.stream_clear_counter", "6300.0"),
-                ("fitted.stream_backward_tile", "5000.0"),
-                ("fitted.stream_search", "1030.0"),
-                ("fitted.stream_backward_wgmma", "1.2"),
-                ("fitted.stream_score", "0.421"),
-                ("fitted.stream_mask", "1.31"),
-                ("fitted.stream_softmax", "3.43"),
-                ("fitted.stream_backward_lanes", "0.85"),
-                ("fitted.stream_unaligned_bias", "62.0"),
-                ("fitted.stream_launch", "710.0"),
-                ("fitted.stream_imbalance", "0.13"),
-                ("fitted.nest_shuffle", "0.876"),
-                ("fitted.nest_across_warps", "25.9"),
-                ("invariance.batch", "B + J"),
-                ("invariance.is_requested", "False"),
-                ("invariance.columns", "G"),
-                ("invariance.has_atomics", "True"),
-            ),
-            legal=(
-                "gpu.pdl or config.overlap == 'none'",
-                (
-                    "want_dq and want_dk and gpu.capability == 90 and (T == 'f16' or T == 'bf16')"
-                    " and max(D, E) <= 128 and R > 0 and operands.aligned.k and operands.stride1.k == 1 and D > 0"
-                    " and describable(256, operands.stride3.k, bytes.k) and operands.stride4.k * bytes.k % 16 == 0"
-                    " and operands.stride2.k * bytes.k % 16 == 0"
-                    " and (operands.span.k + 256 * operands.stride3.k) * bytes.k < 17179869184"
-                    " and (operands.span.k * bytes.k >= 262144 or gpu.capability <= 90) and operands.aligned.q"
-                    " and operands.stride1.q == 1 and describable(256, operands.stride3.q, bytes.q)"
-                    " and operands.stride4.q * bytes.q % 16 == 0 and operands.stride2.q * bytes.q % 16 == 0"
-                    " and (operands.span.q + 256 * operands.stride3.q) * bytes.q < 17179869184"
-                    " and (operands.span.q * bytes.q >= 262144 or gpu.capability <= 90) and operands.aligned.v"
-                    " and operands.stride1.v == 1 and E > 0 and describable(256, operands.stride3.v, bytes.v)"
-                    " and operands.stride4.v * bytes.v % 16 == 0 and operands.stride2.v * bytes.v % 16 == 0"
-                    " and (operands.span.v + 256 * operands.stride3.v) * bytes.v < 17179869184"
-                    " and (operands.span.v * bytes.v >= 262144 or gpu.capability <= 90) and operands.aligned.do"
-                    " and operands.stride1.do == 1 and describable(256, operands.stride3.do, bytes.do)"
-                    " and operands.stride4.do * bytes.do % 16 == 0 and operands.stride2.do * bytes.do % 16 == 0"
-                    " and (operands.span.do + 256 * operands.stride3.do) * bytes.do < 17179869184"
-                    " and (operands.span.do * bytes.do >= 262144 or gpu.capability <= 90)"
-                    " and (1 if D > 1 else 0) == 1 and describable(256, G * R * cdiv(D, 16) * 16 if I > 1 else 0, 4)"
-                    " and (I * G * R * cdiv(D, 16) * 16 if B > 1 else 0) * 4 % 16 == 0"
-                    " and (cdiv(D, 16) * 16 if G * R > 1 else 0) * 4 % 16 == 0"
-                    " and (B * I * G * R * cdiv(D, 16) * 16 + 256 * (G * R * cdiv(D, 16) * 16 if I > 1 else 0)) * 4 <"
-                    " 17179869184 and (B * I * G * R * cdiv(D, 16) * 16 * 4 >= 262144 or gpu.capability <= 90)"
-                ),
-                (
-                    "config.variant_1 != 'flat' or (stride4.dq_sum == stride1.dq_sum * I * G * R * D or B == 1)"
-                    " and (stride3.dq_sum == stride1.dq_sum * G * R * D or I == 1)"
-                    " and (stride2.dq_sum == stride1.dq_sum * D or G * R == 1)"
-                    " and (not want_dq or (stride4.dq == stride1.dq * I * G * R * D or B == 1)"
-                    " and (stride3.dq == stride1.dq * G * R * D or I == 1)"
-                    " and (stride2.dq == stride1.dq * D or G * R == 1))"
-                ),
-                "config.variant_1 != 'flat' or max(launch.elements_flat_1, 1) <= 65536",
-                "config.variant_1 != 'flat' or config.warps_1 * gpu.warp_size <= 1024",
-                "config.variant_1 != 'flat' or gpu.pdl or config.overlap_1 == 'none'",
-                "config.variant_1 != 'tiled' or max(launch.elements_tiled_1, 1) <= 65536",
-                "config.variant_1 != 'tiled' or config.warps_1 * gpu.warp_size <= 1024",
-                "config.variant_1 != 'tiled' or gpu.pdl or config.overlap_1 == 'none'",
-            ),
-            sensible=(
-                "config.group == 1 or config.group < 8 * tiles(B, 1) * tiles(G, 1)",
-                "split.i_r == 1 or split.i_r * (128 if stream.padded < 128 else 64) <= stream.columns",
-                (
-                    "config.operands == 'given' or not"
-                    " (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                    " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0)"
-                    " or not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                    " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0)"
-                    " or not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                    " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0)"
-                    " or not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                    " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0)"
-                ),
-                "config.variant_1 != 'flat' or tile.b_i_h_d_1 <= next_power_of_2(B * I * G * R * D)",
-                "config.variant_1 != 'flat' or min(64, next_power_of_2(B * I * G * R * D)) <= launch.elements_flat_1",
-                (
-                    "config.variant_1 != 'flat' or config.warps_1 == 1"
-                    " or 2 * config.warps_1 * gpu.warp_size <= launch.elements_flat_1"
-                ),
-                "config.variant_1 != 'flat' or launch.elements_flat_1 <= 128 * config.warps_1 * gpu.warp_size",
-                "config.variant_1 != 'flat' or tile.d_1 == 1",
-                "config.variant_1 != 'flat' or tile.h_1 == 1",
-                "config.variant_1 != 'flat' or tile.i_1 == 1",
-                "config.variant_1 != 'tiled' or tile.d_1 <= next_power_of_2(D)",
-                "config.variant_1 != 'tiled' or tile.h_1 <= next_power_of_2(G * R)",
-                "config.variant_1 != 'tiled' or tile.i_1 <= next_power_of_2(I)",
-                (
-                    "config.variant_1 != 'tiled' or min(64, next_power_of_2(D) * next_power_of_2(G * R) *"
-                    " next_power_of_2(I)) <= launch.elements_tiled_1"
-                ),
-                (
-                    "config.variant_1 != 'tiled' or config.warps_1 == 1"
-                    " or 2 * config.warps_1 * gpu.warp_size <= launch.elements_tiled_1"
-                ),
-                "config.variant_1 != 'tiled' or launch.elements_tiled_1 <= 128 * config.warps_1 * gpu.warp_size",
-                "config.variant_1 != 'tiled' or tile.b_i_h_d_1 == 1",
-            ),
-            scratch=(
-                runtime.Tensor(
-                    "k_aligned",
-                    "T",
-                    ("B", "J", "G", "cdiv(D, 16) * 16"),
-                    role="scratch",
-                    exists=(
-                        "config.operands == 'aligned' and not"
-                        " (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0)"
-                    ),
-                    strides=("J * G * cdiv(D, 16) * 16", "G * cdiv(D, 16) * 16", "cdiv(D, 16) * 16", "1"),
-                    otherwise="k",
-                ),
-                runtime.Tensor(
-                    "v_aligned",
-                    "T",
-                    ("B", "J", "G", "cdiv(E, 16) * 16"),
-                    role="scratch",
-                    exists=(
-                        "config.operands == 'aligned' and not"
-                        " (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0)"
-                    ),
-                    strides=("J * G * cdiv(E, 16) * 16", "G * cdiv(E, 16) * 16", "cdiv(E, 16) * 16", "1"),
-                    otherwise="v",
-                ),
-                runtime.Tensor(
-                    "q_aligned",
-                    "T",
-                    ("B", "I", "G * R", "cdiv(D, 16) * 16"),
-                    role="scratch",
-                    exists=(
-                        "config.operands == 'aligned' and not"
-                        " (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0)"
-                    ),
-                    strides=("I * G * R * cdiv(D, 16) * 16", "G * R * cdiv(D, 16) * 16", "cdiv(D, 16) * 16", "1"),
-                    otherwise="q",
-                ),
-                runtime.Tensor(
-                    "do_aligned",
-                    "T",
-                    ("B", "I", "G * R", "cdiv(E, 16) * 16"),
-                    role="scratch",
-                    exists=(
-                        "config.operands == 'aligned' and not"
-                        " (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                        " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0)"
-                    ),
-                    strides=("I * G * R * cdiv(E, 16) * 16", "G * R * cdiv(E, 16) * 16", "cdiv(E, 16) * 16", "1"),
-                    otherwise="do",
-                ),
-                runtime.Tensor(
-                    "dq_sum",
-                    "f32",
-                    ("B", "I", "G * R", "D"),
-                    role="scratch",
-                    cleared="True",
-                    strides=("I * G * R * cdiv(D, 16) * 16", "G * R * cdiv(D, 16) * 16", "cdiv(D, 16) * 16", "1"),
-                ),
-                runtime.Tensor("progress", "i32", ("2",), role="scratch", cleared="True"),
-                runtime.Tensor(
-                    "partial_sum",
-                    "f32",
-                    ("split.i_r", "B", "J", "G", "D"),
-                    role="scratch",
-                    exists="split.i_r > 1",
-                ),
-                runtime.Tensor(
-                    "partial_sum_2",
-                    "f32",
-                    ("split.i_r", "B", "J", "G", "E"),
-                    role="scratch",
-                    exists="split.i_r > 1",
-                ),
-            ),
-            launches=(
-                runtime.Launch(
-                    "dropout_attention_backward_dq_dk_dv_dq_stream_align_3",
-                    programs=(
-                        "tiles(B, 1) * tiles(J, fit(J, 2048 //"
-                        " (fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64) *"
-                        " fit(G, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))))) *"
-                        " tiles(G, fit(G, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))) *"
-                        " tiles(cdiv(D, 16) * 16, fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))"
-                        " if config.operands == 'aligned'"
-                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else 0"
-                    ),
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("k", "k_aligned"),
-                    scalars=(),
-                    values=(
-                        "tiles(cdiv(D, 16) * 16, fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))",
-                        "tiles(G, fit(G, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64)))",
-                        (
-                            "tiles(J, fit(J, 2048 // (fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64) *"
-                            " fit(G, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64)))))"
-                        ),
-                        "G",
-                        "D",
-                        "J",
-                        "dtype(call.int)",
-                        (
-                            "fit(J, 2048 // (fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64) *"
-                            " fit(G, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))))"
-                        ),
-                        "fit(G, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))",
-                        "fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64)",
-                        (
-                            "0 if stride1.k == 1 and stride1.k_aligned == 1 and cdiv(D, 16) * 16 > 0"
-                            " and cdiv(D, 16) * 16 % 2 == 1"
-                            " else gcd(16, cdiv(D, 16) * 16, stride4.k, stride3.k, stride2.k, stride4.k_aligned,"
-                            " stride3.k_aligned, stride2.k_aligned)"
-                            " if gcd(16, cdiv(D, 16) * 16, stride4.k, stride3.k, stride2.k, stride4.k_aligned,"
-                            " stride3.k_aligned, stride2.k_aligned) < 16 else 1"
-                        ),
-                        "divides(fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64), cdiv(D, 16) * 16)",
-                        "config.overlap",
-                        "gpu.sms * 16",
-                        "cdiv(fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64), 16)",
-                    ),
-                ),
-                runtime.Launch(
-                    "dropout_attention_backward_dq_dk_dv_dq_stream_align_4",
-                    programs=(
-                        "tiles(B, 1) * tiles(J, fit(J, 2048 //"
-                        " (fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64) *"
-                        " fit(G, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64))))) *"
-                        " tiles(G, fit(G, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64))) *"
-                        " tiles(cdiv(E, 16) * 16, fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64))"
-                        " if config.operands == 'aligned'"
-                        " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else 0"
-                    ),
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("v", "v_aligned"),
-                    scalars=(),
-                    values=(
-                        "tiles(cdiv(E, 16) * 16, fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64))",
-                        "tiles(G, fit(G, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64)))",
-                        (
-                            "tiles(J, fit(J, 2048 // (fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64) *"
-                            " fit(G, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64)))))"
-                        ),
-                        "G",
-                        "E",
-                        "J",
-                        "dtype(call.int)",
-                        (
-                            "fit(J, 2048 // (fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64) *"
-                            " fit(G, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64))))"
-                        ),
-                        "fit(G, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64))",
-                        "fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64)",
-                        (
-                            "0 if stride1.v == 1 and stride1.v_aligned == 1 and cdiv(E, 16) * 16 > 0"
-                            " and cdiv(E, 16) * 16 % 2 == 1"
-                            " else gcd(16, cdiv(E, 16) * 16, stride4.v, stride3.v, stride2.v, stride4.v_aligned,"
-                            " stride3.v_aligned, stride2.v_aligned)"
-                            " if gcd(16, cdiv(E, 16) * 16, stride4.v, stride3.v, stride2.v, stride4.v_aligned,"
-                            " stride3.v_aligned, stride2.v_aligned) < 16 else 1"
-                        ),
-                        "divides(fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64), cdiv(E, 16) * 16)",
-                        "config.overlap",
-                        "gpu.sms * 16",
-                        "cdiv(fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64), 16)",
-                    ),
-                ),
-                runtime.Launch(
-                    "dropout_attention_backward_dq_dk_dv_dq_stream_align",
-                    programs=(
-                        "tiles(B, 1) * tiles(I, fit(I, 2048 //"
-                        " (fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64) *"
-                        " fit(G * R, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))))) *"
-                        " tiles(G * R, fit(G * R, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))) *"
-                        " tiles(cdiv(D, 16) * 16, fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))"
-                        " if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else 0"
-                    ),
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("q", "q_aligned"),
-                    scalars=(),
-                    values=(
-                        "tiles(cdiv(D, 16) * 16, fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))",
-                        "tiles(G * R, fit(G * R, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64)))",
-                        (
-                            "tiles(I, fit(I, 2048 // (fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64) *"
-                            " fit(G * R, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64)))))"
-                        ),
-                        "I",
-                        "G",
-                        "R",
-                        "D",
-                        "dtype(call.int)",
-                        (
-                            "fit(I, 2048 // (fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64) *"
-                            " fit(G * R, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))))"
-                        ),
-                        "fit(G * R, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))",
-                        "fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64)",
-                        (
-                            "0 if stride1.q == 1 and stride1.q_aligned == 1 and cdiv(D, 16) * 16 > 0"
-                            " and cdiv(D, 16) * 16 % 2 == 1"
-                            " else gcd(16, cdiv(D, 16) * 16, stride4.q, stride3.q, stride2.q, stride4.q_aligned,"
-                            " stride3.q_aligned, stride2.q_aligned)"
-                            " if gcd(16, cdiv(D, 16) * 16, stride4.q, stride3.q, stride2.q, stride4.q_aligned,"
-                            " stride3.q_aligned, stride2.q_aligned) < 16 else 1"
-                        ),
-                        "divides(fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64), cdiv(D, 16) * 16)",
-                        "config.overlap",
-                        "gpu.sms * 16",
-                        "cdiv(fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64), 16)",
-                    ),
-                ),
-                runtime.Launch(
-                    "dropout_attention_backward_dq_dk_dv_dq_stream_align_2",
-                    programs=(
-                        "tiles(B, 1) * tiles(I, fit(I, 2048 //"
-                        " (fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64) *"
-                        " fit(G * R, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64))))) *"
-                        " tiles(G * R, fit(G * R, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64))) *"
-                        " tiles(cdiv(E, 16) * 16, fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64))"
-                        " if config.operands == 'aligned'"
-                        " and not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                        " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0) else 0"
-                    ),
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("do", "do_aligned"),
-                    scalars=(),
-                    values=(
-                        "tiles(cdiv(E, 16) * 16, fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64))",
-                        "tiles(G * R, fit(G * R, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64)))",
-                        (
-                            "tiles(I, fit(I, 2048 // (fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64) *"
-                            " fit(G * R, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64)))))"
-                        ),
-                        "I",
-                        "G",
-                        "R",
-                        "E",
-                        "dtype(call.int)",
-                        (
-                            "fit(I, 2048 // (fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64) *"
-                            " fit(G * R, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64))))"
-                        ),
-                        "fit(G * R, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64))",
-                        "fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64)",
-                        (
-                            "0 if stride1.do == 1 and stride1.do_aligned == 1 and cdiv(E, 16) * 16 > 0"
-                            " and cdiv(E, 16) * 16 % 2 == 1"
-                            " else gcd(16, cdiv(E, 16) * 16, stride4.do, stride3.do, stride2.do, stride4.do_aligned,"
-                            " stride3.do_aligned, stride2.do_aligned)"
-                            " if gcd(16, cdiv(E, 16) * 16, stride4.do, stride3.do, stride2.do, stride4.do_aligned,"
-                            " stride3.do_aligned, stride2.do_aligned) < 16 else 1"
-                        ),
-                        "divides(fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64), cdiv(E, 16) * 16)",
-                        "config.overlap",
-                        "gpu.sms * 16",
-                        "cdiv(fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64), 16)",
-                    ),
-                ),
-                runtime.Launch(
-                    "dropout_attention_backward_dq_dk_dv_hopper",
-                    programs="min(tiles(J, 128) * tiles(B, 1) * tiles(G, 1) * split.i_r, gpu.sms)",
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=(
-                        "do_aligned", "lse", "delta", "q_aligned", "k_aligned", "v_aligned", "seed", "slope", "dk",
-                        "dv", "progress", "partial_sum", "partial_sum_2", "dq_sum",
-                    ),
-                    scalars=("ahead", "window", "p", "cap", "scale"),
-                    values=(
-                        "I",
-                        "R",
-                        "D",
-                        "E",
-                        "tiles(J, 128)",
-                        "tiles(B, 1) * tiles(G, 1)",
-                        "split.i_r",
-                        "config.group",
-                        "tiles(G, 1)",
-                        "J",
-                        "stream.head_multiple",
-                        "dtype(call.int)",
-                        "dtype(T)",
-                        "128",
-                        "stream.padded",
-                        "128 if stream.padded < 128 else 64",
-                        "64",
-                        "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
-                        "given.ahead",
-                        "causal",
-                        "given.window",
-                        "want_dk",
-                        "want_dv",
-                        "given.slope",
-                        "given.seed",
-                        "given.cap",
-                        "gpu.capability >= 75",
-                        "split.i_r > 1",
-                        "stream.padded <= D",
-                        "stream.padded",
-                        "stream.padded <= E",
-                        "want_dk",
-                        "want_dv",
-                    ),
-                    descriptors=(
-                        runtime.Descriptor(
-                            "q_aligned",
-                            when="True",
-                            shape=("1073741825", "2147483647", "128 if stream.padded < 128 else 64", "D"),
-                            strides=(
-                                "17179869168 // bytes.q", "16 // bytes.q", "operands.stride3.q", "operands.stride1.q",
-                            ),
-                            block=("1", "1", "128 if stream.padded < 128 else 64", "stream.padded"),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "do_aligned",
-                            when="True",
-                            shape=("1073741825", "2147483647", "128 if stream.padded < 128 else 64", "E"),
-                            strides=(
-                                "17179869168 // bytes.do", "16 // bytes.do", "operands.stride3.do",
-                                "operands.stride1.do",
-                            ),
-                            block=("1", "1", "128 if stream.padded < 128 else 64", "stream.padded"),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "k_aligned",
-                            when="True",
-                            shape=("1073741825", "2147483647", "128", "D"),
-                            strides=(
-                                "17179869168 // bytes.k", "16 // bytes.k", "operands.stride3.k", "operands.stride1.k",
-                            ),
-                            block=("1", "1", "128", "stream.padded"),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "v_aligned",
-                            when="True",
-                            shape=("1073741825", "2147483647", "128", "E"),
-                            strides=(
-                                "17179869168 // bytes.v", "16 // bytes.v", "operands.stride3.v", "operands.stride1.v",
-                            ),
-                            block=("1", "1", "128", "stream.padded"),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "dq_sum",
-                            when="True",
-                            shape=("1073741825", "2147483647", "64", "D"),
-                            strides=(
-                                "17179869168 // bytes.dq_sum", "16 // bytes.dq_sum", "stride3.dq_sum", "stride1.dq_sum",
-                            ),
-                            block=("1", "1", "64", "64"),
-                            offset="0",
-                        ),
-                    ),
-                    options=(
-                        ("maxnreg", "168"),
-                    ),
-                ),
-                runtime.Launch(
-                    "dropout_attention_backward_dq_dk_dv_hopper_merge",
-                    programs=(
-                        "tiles(B, 1) * tiles(J, fit(J, 4096 //"
-                        " (next_power_of_2(split.i_r) * fit(G, 4096 //"
-                        " (next_power_of_2(split.i_r) * fit(D,"
-                        " min(4096 // next_power_of_2(split.i_r), config.merge)))) *"
-                        " fit(D, min(4096 // next_power_of_2(split.i_r), config.merge))))) *"
-                        " tiles(G, fit(G, 4096 // (next_power_of_2(split.i_r) *"
-                        " fit(D, min(4096 // next_power_of_2(split.i_r), config.merge))))) *"
-                        " tiles(D, fit(D, min(4096 // next_power_of_2(split.i_r), config.merge))) if split.i_r > 1"
-                        " and want_dk else 0"
-                    ),
-                    warps="1",
-                    pdl="config.overlap != 'none'",
-                    tensors=("dk", "partial_sum"),
-                    scalars=("scale",),
-                    values=(
-                        "tiles(D, fit(D, min(4096 // next_power_of_2(split.i_r), config.merge)))",
-                        (
-                            "tiles(G, fit(G, 4096 // (next_power_of_2(split.i_r) *"
-                            " fit(D, min(4096 // next_power_of_2(split.i_r), config.merge)))))"
-                        ),
-                        (
-                            "tiles(J, fit(J, 4096 // (next_power_of_2(split.i_r) *"
-                            " fit(G, 4096 // (next_power_of_2(split.i_r) *"
-                            " fit(D, min(4096 // next_power_of_2(split.i_r), config.merge)))) *"
-                            " fit(D, min(4096 // next_power_of_2(split.i_r), config.merge)))))"
-                        ),
-                        "G",
-                        "D",
-                        "J",
-                        "split.i_r",
-                        "dtype(call.int)",
-                        (
-                            "fit(J, 4096 // (next_power_of_2(split.i_r) *"
-                            " fit(G, 4096 // (next_power_of_2(split.i_r) *"
-                            " fit(D, min(4096 // next_power_of_2(split.i_r), config.merge)))) *"
-                            " fit(D, min(4096 // next_power_of_2(split.i_r), config.merge))))"
-                        ),
-                        (
-                            "fit(G, 4096 // (next_power_of_2(split.i_r) *"
-                            " fit(D, min(4096 // next_power_of_2(split.i_r), config.merge))))"
-                        ),
-                        "fit(D, min(4096 // next_power_of_2(split.i_r), config.merge))",
-                        "divides(fit(D, min(4096 // next_power_of_2(split.i_r), config.merge)), D)",
-                        "next_power_of_2(split.i_r)",
-                        "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
-                        "want_dk",
-                        "dtype(T)",
-                    ),
-                ),
-                runtime.Launch(
-                    "dropout_attention_backward_dq_dk_dv_hopper_merge_2",
-                    programs=(
-                        "tiles(B, 1) * tiles(J, fit(J, 4096 //"
-                        " (next_power_of_2(split.i_r) * fit(G, 4096 //"
-                        " (next_power_of_2(split.i_r) * fit(E,"
-                        " min(4096 // next_power_of_2(split.i_r), config.merge)))) *"
-                        " fit(E, min(4096 // next_power_of_2(split.i_r), config.merge))))) *"
-                        " tiles(G, fit(G, 4096 // (next_power_of_2(split.i_r) *"
-                        " fit(E, min(4096 // next_power_of_2(split.i_r), config.merge))))) *"
-                        " tiles(E, fit(E, min(4096 // next_power_of_2(split.i_r), config.merge))) if split.i_r > 1"
-                        " and want_dv else 0"
-                    ),
-                    warps="1",
-                    pdl="config.overlap != 'none'",
-                    tensors=("dv", "partial_sum_2"),
-                    scalars=("p",),
-                    values=(
-                        "tiles(E, fit(E, min(4096 // next_power_of_2(split.i_r), config.merge)))",
-                        (
-                            "tiles(G, fit(G, 4096 // (next_power_of_2(split.i_r) *"
-                            " fit(E, min(4096 // next_power_of_2(split.i_r), config.merge)))))"
-                        ),
-                        (
-                            "tiles(J, fit(J, 4096 // (next_power_of_2(split.i_r) *"
-                            " fit(G, 4096 // (next_power_of_2(split.i_r) *"
-                            " fit(E, min(4096 // next_power_of_2(split.i_r), config.merge)))) *"
-                            " fit(E, min(4096 // next_power_of_2(split.i_r), config.merge)))))"
-                        ),
-                        "G",
-                        "E",
-                        "J",
-                        "split.i_r",
-                        "dtype(call.int)",
-                        (
-                            "fit(J, 4096 // (next_power_of_2(split.i_r) *"
-                            " fit(G, 4096 // (next_power_of_2(split.i_r) *"
-                            " fit(E, min(4096 // next_power_of_2(split.i_r), config.merge)))) *"
-                            " fit(E, min(4096 // next_power_of_2(split.i_r), config.merge))))"
-                        ),
-                        (
-                            "fit(G, 4096 // (next_power_of_2(split.i_r) *"
-                            " fit(E, min(4096 // next_power_of_2(split.i_r), config.merge))))"
-                        ),
-                        "fit(E, min(4096 // next_power_of_2(split.i_r), config.merge))",
-                        "divides(fit(E, min(4096 // next_power_of_2(split.i_r), config.merge)), E)",
-                        "next_power_of_2(split.i_r)",
-                        "config.overlap",
-                        "want_dv",
-                        "dtype(T)",
-                    ),
-                ),
-                runtime.Launch(
-                    "dropout_attention_backward_dq_dk_dv_dq_flat",
-                    programs=(
-                        "tiles(B * I * G * R * D + ((8 if gcd(16, B * I * G * R * D) < 8 and tile.b_i_h_d_1 >= 512"
-                        " and B * I * G * R * D > 0 and stride1.dq_sum == 1 and aligned.dq_sum > 0"
-                        " and (not want_dq or stride1.dq == 1 and aligned.dq > 0) else 1) - 1), tile.b_i_h_d_1)"
-                        " if config.variant_1 == 'flat' and want_dq else 0"
-                    ),
-                    warps="config.warps_1",
-                    pdl="config.overlap_1 != 'none' and config.overlap_1 != 'within'",
-                    tensors=("dq", "dq_sum"),
-                    scalars=("scale",),
-                    values=(
-                        "I",
-                        "G",
-                        "R",
-                        "D",
-                        "B",
-                        "dtype(call.int)",
-                        "tile.b_i_h_d_1",
-                        "config.overlap_1",
-                        (
-                            "1 if (8 if gcd(16, B * I * G * R * D) < 8 and tile.b_i_h_d_1 >= 512"
-                            " and B * I * G * R * D > 0 and stride1.dq_sum == 1 and aligned.dq_sum > 0"
-                            " and (not want_dq or stride1.dq == 1 and aligned.dq > 0) else 1) > 1 else 0"
-                            " if stride1.dq_sum == 1 and (not want_dq or stride1.dq == 1)"
-                            " and B * I * G * R * D > 0 and B * I * G * R * D % 2 == 1 else gcd(16, B * I * G * R * D)"
-                        ),
-                        "divides(tile.b_i_h_d_1, B * I * G * R * D)",
-                        (
-                            "8 if gcd(16, B * I * G * R * D) < 8 and tile.b_i_h_d_1 >= 512"
-                            " and B * I * G * R * D > 0 and stride1.dq_sum == 1 and aligned.dq_sum > 0"
-                            " and (not want_dq or stride1.dq == 1 and aligned.dq > 0) else 1"
-                        ),
-                        "want_dq",
-                        "dtype(T)",
-                        "'evict_first' if config.cache_1 == 'bypass' else ''",
-                    ),
-                ),
-                runtime.Launch(
-                    "dropout_attention_backward_dq_dk_dv_dq_tiled",
-                    programs=(
-                        "tiles(B, 1) * tiles(I, tile.i_1) * tiles(G * R, tile.h_1) *"
-                        " tiles(D + ((8 if gcd(16, D, stride4.dq_sum, stride3.dq_sum, stride2.dq_sum) < 8"
-                        " and tile.d_1 >= 512 and D > 0 and stride1.dq_sum == 1 and aligned.dq_sum > 0"
-                        " and stride4.dq_sum >= 0 and stride3.dq_sum >= 0 and stride2.dq_sum >= 0"
-                        " and (not want_dq or stride1.dq == 1 and aligned.dq > 0"
-                        " and (stride4.dq if want_dq else 0) >= 0"
-                        " and (stride4.dq if want_dq else 0) % 8 == stride4.dq_sum % 8"
-                        " and (stride3.dq if want_dq else 0) >= 0"
-                        " and (stride3.dq if want_dq else 0) % 8 == stride3.dq_sum % 8"
-                        " and (stride2.dq if want_dq else 0) >= 0"
-                        " and (stride2.dq if want_dq else 0) % 8 == stride2.dq_sum % 8) else 1) - 1), tile.d_1)"
-                        " if config.variant_1 == 'tiled' and want_dq else 0"
-                    ),
-                    warps="config.warps_1",
-                    pdl="config.overlap_1 != 'none' and config.overlap_1 != 'within'",
-                    tensors=("dq", "dq_sum"),
-                    scalars=("scale",),
-                    values=(
-                        (
-                            "tiles(D + ((8 if gcd(16, D, stride4.dq_sum, stride3.dq_sum, stride2.dq_sum) < 8"
-                            " and tile.d_1 >= 512 and D > 0 and stride1.dq_sum == 1 and aligned.dq_sum > 0"
-                            " and stride4.dq_sum >= 0 and stride3.dq_sum >= 0 and stride2.dq_sum >= 0"
-                            " and (not want_dq or stride1.dq == 1 and aligned.dq > 0"
-                            " and (stride4.dq if want_dq else 0) >= 0"
-                            " and (stride4.dq if want_dq else 0) % 8 == stride4.dq_sum % 8"
-                            " and (stride3.dq if want_dq else 0) >= 0"
-                            " and (stride3.dq if want_dq else 0) % 8 == stride3.dq_sum % 8"
-                            " and (stride2.dq if want_dq else 0) >= 0"
-                            " and (stride2.dq if want_dq else 0) % 8 == stride2.dq_sum % 8) else 1) - 1), tile.d_1)"
-                        ),
-                        "tiles(G * R, tile.h_1)",
-                        "tiles(I, tile.i_1)",
-                        "I",
-                        "G",
-                        "R",
-                        "D",
-                        "dtype(call.int)",
-                        "tile.i_1",
-                        "tile.h_1",
-                        "config.overlap_1",
-                        (
-                            "(8 if gcd(16, D, stride4.dq_sum, stride3.dq_sum, stride2.dq_sum) < 8"
-                            " and tile.d_1 >= 512 and D > 0 and stride1.dq_sum == 1 and aligned.dq_sum > 0"
-                            " and stride4.dq_sum >= 0 and stride3.dq_sum >= 0 and stride2.dq_sum >= 0"
-                            " and (not want_dq or stride1.dq == 1 and aligned.dq > 0"
-                            " and (stride4.dq if want_dq else 0) >= 0"
-                            " and (stride4.dq if want_dq else 0) % 8 == stride4.dq_sum % 8"
-                            " and (stride3.dq if want_dq else 0) >= 0"
-                            " and (stride3.dq if want_dq else 0) % 8 == stride3.dq_sum % 8"
-                            " and (stride2.dq if want_dq else 0) >= 0"
-                            " and (stride2.dq if want_dq else 0) % 8 == stride2.dq_sum % 8) else 1)"
-                            " if (8 if gcd(16, D, stride4.dq_sum, stride3.dq_sum, stride2.dq_sum) < 8"
-                            " and tile.d_1 >= 512 and D > 0 and stride1.dq_sum == 1 and aligned.dq_sum > 0"
-                            " and stride4.dq_sum >= 0 and stride3.dq_sum >= 0 and stride2.dq_sum >= 0"
-                            " and (not want_dq or stride1.dq == 1 and aligned.dq > 0"
-                            " and (stride4.dq if want_dq else 0) >= 0"
-                            " and (stride4.dq if want_dq else 0) % 8 == stride4.dq_sum % 8"
-                            " and (stride3.dq if want_dq else 0) >= 0"
-                            " and (stride3.dq if want_dq else 0) % 8 == stride3.dq_sum % 8"
-                            " and (stride2.dq if want_dq else 0) >= 0"
-                            " and (stride2.dq if want_dq else 0) % 8 == stride2.dq_sum % 8) else 1) > 1 else 1"
-                            " if (8 if gcd(16, D, stride4.dq_sum, stride3.dq_sum, stride2.dq_sum) < 8"
-                            " and tile.d_1 >= 512 and D > 0 and stride1.dq_sum == 1 and aligned.dq_sum > 0"
-                            " and stride4.dq_sum >= 0 and stride3.dq_sum >= 0 and stride2.dq_sum >= 0"
-                            " and (not want_dq or stride1.dq == 1 and aligned.dq > 0"
-                            " and (stride4.dq if want_dq else 0) >= 0"
-                            " and (stride4.dq if want_dq else 0) % 8 == stride4.dq_sum % 8"
-                            " and (stride3.dq if want_dq else 0) >= 0"
-                            " and (stride3.dq if want_dq else 0) % 8 == stride3.dq_sum % 8"
-                            " and (stride2.dq if want_dq else 0) >= 0"
-                            " and (stride2.dq if want_dq else 0) % 8 == stride2.dq_sum % 8) else 1) > 1 else 0"
-                            " if stride1.dq_sum == 1 and (not want_dq or stride1.dq == 1) and D > 0"
-                            " and D % 2 == 1 else gcd(16, D, stride4.dq_sum, stride3.dq_sum, stride2.dq_sum,"
-                            " stride4.dq if want_dq else 0, stride3.dq if want_dq else 0, stride2.dq if want_dq"
-                            " else 0) if gcd(16, D, stride4.dq_sum, stride3.dq_sum, stride2.dq_sum, stride4.dq"
-                            " if want_dq else 0, stride3.dq if want_dq else 0, stride2.dq if want_dq else 0) < 16"
-                            " else 1"
-                        ),
-                        "tile.d_1",
-                        (
-                            "1 if (8 if gcd(16, D, stride4.dq_sum, stride3.dq_sum, stride2.dq_sum) < 8"
-                            " and tile.d_1 >= 512 and D > 0 and stride1.dq_sum == 1 and aligned.dq_sum > 0"
-                            " and stride4.dq_sum >= 0 and stride3.dq_sum >= 0 and stride2.dq_sum >= 0"
-                            " and (not want_dq or stride1.dq == 1 and aligned.dq > 0"
-                            " and (stride4.dq if want_dq else 0) >= 0"
-                            " and (stride4.dq if want_dq else 0) % 8 == stride4.dq_sum % 8"
-                            " and (stride3.dq if want_dq else 0) >= 0"
-                            " and (stride3.dq if want_dq else 0) % 8 == stride3.dq_sum % 8"
-                            " and (stride2.dq if want_dq else 0) >= 0"
-                            " and (stride2.dq if want_dq else 0) % 8 == stride2.dq_sum % 8) else 1) > 1 else 0"
-                            " if stride1.dq_sum == 1 and (not want_dq or stride1.dq == 1) and D > 0"
-                            " and D % 2 == 1 else gcd(16, D, stride4.dq_sum, stride3.dq_sum, stride2.dq_sum,"
-                            " stride4.dq if want_dq else 0, stride3.dq if want_dq else 0, stride2.dq if want_dq"
-                            " else 0) if gcd(16, D, stride4.dq_sum, stride3.dq_sum, stride2.dq_sum, stride4.dq"
-                            " if want_dq else 0, stride3.dq if want_dq else 0, stride2.dq if want_dq else 0) < 16"
-                            " else 1"
-                        ),
-                        "divides(tile.d_1, D)",
-                        (
-                            "8 if gcd(16, D, stride4.dq_sum, stride3.dq_sum, stride2.dq_sum) < 8"
-                            " and tile.d_1 >= 512 and D > 0 and stride1.dq_sum == 1 and aligned.dq_sum > 0"
-                            " and stride4.dq_sum >= 0 and stride3.dq_sum >= 0 and stride2.dq_sum >= 0"
-                            " and (not want_dq or stride1.dq == 1 and aligned.dq > 0"
-                            " and (stride4.dq if want_dq else 0) >= 0"
-                            " and (stride4.dq if want_dq else 0) % 8 == stride4.dq_sum % 8"
-                            " and (stride3.dq if want_dq else 0) >= 0"
-                            " and (stride3.dq if want_dq else 0) % 8 == stride3.dq_sum % 8"
-                            " and (stride2.dq if want_dq else 0) >= 0"
-                            " and (stride2.dq if want_dq else 0) % 8 == stride2.dq_sum % 8) else 1"
-                        ),
-                        "want_dq",
-                        "dtype(T)",
-                        "'evict_first' if config.cache_1 == 'bypass' else ''",
-                    ),
-                ),
-                runtime.Launch(
-                    "dropout_attention_backward_dq_dk_dv_hopper_redo",
-                    programs="min(tiles(I * R, 64) * tiles(B, 1) * tiles(G, 1), 2 * gpu.sms) if want_dq else 0",
-                    is_rare=True,
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=(
-                        "do_aligned", "lse", "delta", "q_aligned", "k_aligned", "v_aligned", "seed", "slope", "dq",
-                        "progress",
-                    ),
-                    scalars=("window", "ahead", "cap", "scale", "p"),
-                    values=(
-                        "I",
-                        "D",
-                        "E",
-                        "tiles(I * R, 64)",
-                        "tiles(B, 1) * tiles(G, 1)",
-                        "config.group",
-                        "tiles(G, 1)",
-                        "J",
-                        (
-                            "8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0"
-                            " and operands.stride4.q % 8 == 0 and operands.stride3.q % 8 == 0"
-                            " and operands.stride2.q % 8 == 0 and operands.stride4.k % 8 == 0"
-                            " and operands.stride3.k % 8 == 0 and operands.stride2.k % 8 == 0"
-                            " and operands.stride4.do % 8 == 0 and operands.stride3.do % 8 == 0"
-                            " and operands.stride2.do % 8 == 0 and operands.stride4.v % 8 == 0"
-                            " and operands.stride3.v % 8 == 0 and operands.stride2.v % 8 == 0 else 1"
-                        ),
-                        "config.overlap",
-                        "dtype(call.int)",
-                        "64",
-                        "R",
-                        "main_tile(D, 16)",
-                        "main_tile(D, 16) <= D",
-                        "rest_tile(D, 16)",
-                        "main_tile(E, 16)",
-                        "main_tile(E, 16) <= E",
-                        "rest_tile(E, 16)",
-                        "given.window",
-                        "given.ahead",
-                        "causal",
-                        "want_dq",
-                        "32",
-                        "max(next_power_of_2(D), 16)",
-                        "given.cap",
-                        "given.slope",
-                        "given.seed",
-                        "False if given.window else True",
-                        "max(next_power_of_2(D), 16) == main_tile(D, 16) and D == min(D, main_tile(D, 16))",
-                        "max(next_power_of_2(D), 16) <= D",
-                        "dtype(T)",
-                        "want_dq",
-                    ),
-                ),
-                runtime.Launch(
-                    "dropout_attention_backward_dq_dk_dv_hopper_redo_2",
-                    programs="min(tiles(J, 64) * tiles(B, 1) * tiles(G, 1), 2 * gpu.sms) if want_dk or want_dv else 0",
-                    is_rare=True,
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=(
-                        "do_aligned", "lse", "delta", "q_aligned", "k_aligned", "v_aligned", "seed", "slope", "dk",
-                        "dv", "progress",
-                    ),
-                    scalars=("ahead", "window", "cap", "scale", "p"),
-                    values=(
-                        "D",
-                        "E",
-                        "I",
-                        "tiles(J, 64)",
-                        "tiles(B, 1) * tiles(G, 1)",
-                        "config.group",
-                        "tiles(G, 1)",
-                        "J",
-                        (
-                            "8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0"
-                            " and operands.stride4.k % 8 == 0 and operands.stride3.k % 8 == 0"
-                            " and operands.stride2.k % 8 == 0 and operands.stride4.q % 8 == 0"
-                            " and operands.stride3.q % 8 == 0 and operands.stride2.q % 8 == 0"
-                            " and operands.stride4.v % 8 == 0 and operands.stride3.v % 8 == 0"
-                            " and operands.stride2.v % 8 == 0 and operands.stride4.do % 8 == 0"
-                            " and operands.stride3.do % 8 == 0 and operands.stride2.do % 8 == 0 else 1"
-                        ),
-                        "config.overlap",
-                        "dtype(call.int)",
-                        "64",
-                        "main_tile(D, 16)",
-                        "main_tile(D, 16) <= D",
-                        "rest_tile(D, 16)",
-                        "main_tile(E, 16)",
-                        "main_tile(E, 16) <= E",
-                        "rest_tile(E, 16)",
-                        "given.ahead",
-                        "causal",
-                        "R",
-                        "given.window",
-                        "want_dk",
-                        "want_dv",
-                        "32",
-                        "max(next_power_of_2(D), 16)",
-                        "max(next_power_of_2(E), 16)",
-                        "given.cap",
-                        "given.slope",
-                        "given.seed",
-                        "max(next_power_of_2(D), 16) == main_tile(D, 16) and D == min(D, main_tile(D, 16))",
-                        "max(next_power_of_2(D), 16) <= D",
-                        "dtype(T)",
-                        "max(next_power_of_2(E), 16) == main_tile(E, 16) and E == min(E, main_tile(E, 16))",
-                        "max(next_power_of_2(E), 16) <= E",
-                        "want_dk",
-                        "want_dv",
-                    ),
-                ),
-            ),
-            is_portable=False,
-        ),
-    ),
+    variants=(STREAM, LOOPED, HOPPER),
 )

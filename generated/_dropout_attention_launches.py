@@ -3,6 +3,1817 @@
 
 from kdsl import runtime
 
+STREAM_WORKS = "tiles(I * R, tile.i) * tiles(B, 1) * tiles(G, 1) * split.j"
+MAX = "max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1)"
+PART = (
+    "(aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0 and stride4.q * bytes.q % 16 == 0"
+    " and stride3.q * bytes.q % 16 == 0)"
+)
+PART_2 = (
+    "(aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0 and stride4.k * bytes.k % 16 == 0"
+    " and stride3.k * bytes.k % 16 == 0)"
+)
+PART_3 = (
+    "(aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0 and stride4.v * bytes.v % 16 == 0"
+    " and stride3.v * bytes.v % 16 == 0)"
+)
+PART_4 = (
+    "(operands.stride4.q % 16 == 0 and operands.stride3.q % 16 == 0 and operands.stride2.q % 16 == 0"
+    " and D % 16 == 0 or stream.head_multiple > 1)"
+)
+PART_5 = "(fitted.stream_imbalance if stream.mean_seen + 64 < stream.most_seen else 0.0)"
+FLOAT = "float((17 if given.seed else 0) + (7 + (9 if given.cap else 0) if given.slope else 9 if given.cap else 0))"
+PART_6 = "(2.0 if stream.most_seen < stream.columns else 1.0)"
+PART_7 = (
+    "(operands.stride4.k % 16 == 0 and operands.stride3.k % 16 == 0 and operands.stride2.k % 16 == 0"
+    " and D % 16 == 0 or stream.head_multiple > 1)"
+)
+PART_8 = (
+    "(operands.stride4.v % 16 == 0 and operands.stride3.v % 16 == 0 and operands.stride2.v % 16 == 0"
+    " and E % 16 == 0 or stream.head_multiple > 1)"
+)
+MIN = "min(stream.most_seen + stream.rows, stream.columns)"
+ESTIMATE_PART34 = "8 if split.j <= 8 else 32 if split.j <= 32 else 128"
+CDIV = "cdiv(estimate.part34, min(estimate.part34, estimate.part66))"
+MIN_2 = "min(1 if estimate.part69 < 16 else estimate.part69, 16, 4)"
+MIN_3 = "min(1 if estimate.part71 < 16 else estimate.part71, 16, 4)"
+ESTIMATE_PART84 = "gcd(16, stride4.o, stride3.o, stride1.o, G * R)"
+CDIV_2 = "cdiv(estimate.part34, estimate.part36 * gpu.warp_size)"
+ESTIMATE_PART118 = "gcd(16, stride2.lse if with_lse else 0, stride1.lse if with_lse else 0, B)"
+ESTIMATE_PART119 = "gcd(16, stride3.lse if with_lse else 0, stride1.lse if with_lse else 0, G * R)"
+ESTIMATE_PART120 = "gcd(16, stride3.lse if with_lse else 0, stride2.lse if with_lse else 0, I)"
+STREAM_TERMS = {
+    "stride4.partial_max": "B * I * G * R if split.j > 1 else 0",
+    "stride3.partial_max": "I * G * R if B > 1 else 0",
+    "stride2.partial_max": "G * R if I > 1 else 0",
+    "stride1.partial_max": "1 if G * R > 1 else 0",
+    "stride4.partial_sum": "B * I * G * R if split.j > 1 else 0",
+    "stride3.partial_sum": "I * G * R if B > 1 else 0",
+    "stride2.partial_sum": "G * R if I > 1 else 0",
+    "stride1.partial_sum": "1 if G * R > 1 else 0",
+    "stride5.partial_acc": "B * I * G * R * E if split.j > 1 else 0",
+    "stride4.partial_acc": "I * G * R * E if B > 1 else 0",
+    "stride3.partial_acc": "G * R * E if I > 1 else 0",
+    "stride2.partial_acc": "E if G * R > 1 else 0",
+    "stride1.partial_acc": "1 if E > 1 else 0",
+    "stream.width": "max(next_power_of_2(E), 16)",
+    "stream.query_bytes": "main_tile(D, 16) * 2 + rest_tile(D, 16) * 2",
+    "stream.key_bytes": "main_tile(D, 16) * 2 + rest_tile(D, 16) * 2 + max(next_power_of_2(E), 16) * 2",
+    "stream.staged_bytes": "stream.key_bytes",
+    "stream.works": STREAM_WORKS,
+    "stream.redo_launch": (
+        "(causal or given.window or given.ahead) and I > 1 and given.window"
+        f" and {MAX} * split.j * config.warps > 8 * gpu.sms"
+    ),
+    "estimate.part0": f"not {PART}",
+    "estimate.part1": "float(B * I) * float(G * R) * float(D)",
+    "estimate.part2": "B * I * G * R",
+    "estimate.part3": f"not {PART_2}",
+    "estimate.part4": "float(B * J) * float(G)",
+    "estimate.part5": f"not {PART_3}",
+    "estimate.part6": f"0 if operands.aligned.q and operands.stride1.q == 1 and {PART_4} else 1",
+    "estimate.part7": (
+        "fitted.stream_program + float(tile.i) *"
+        " (float(main_tile(D, 16) * estimate.part6 + rest_tile(D, 16) * estimate.part6) * fitted.stream_narrow + 0.0 +"
+        " float(stream.width) * fitted.stream_store) / rate.lanes + 0.0 * fitted.stream_search"
+    ),
+    "estimate.part8": "tiles(B, 1) * tiles(G, 1)",
+    "estimate.part9": "max(estimate.part8 * tiles(stream.rows, tile.i), 1) * split.j",
+    "estimate.part10": "min(tile.i, stream.rows) // max(R, 1)",
+    "estimate.part11": "estimate.part10 if stream.most_seen < stream.columns else 0",
+    "estimate.part12": "cdiv(min(stream.most_seen + estimate.part11, stream.columns), tile.j)",
+    "estimate.part13": (
+        "max(min((float(stream.mean_seen) + float(max(estimate.part10, tile.j) + estimate.part11) / 2.0) /"
+        " float(tile.j), float(estimate.part12)) / float(split.j), 1.0)"
+        " if stream.mean_seen + 64 < stream.most_seen else float(cdiv(estimate.part12, split.j))"
+    ),
+    "estimate.part14": (
+        "max(((max(float(estimate.part9) / float(gpu.sms), 1.0) if stream.mean_seen + 64 < stream.most_seen"
+        f" else float(cdiv(estimate.part9, gpu.sms))) + {PART_5}) * estimate.part13,"
+        " float(cdiv(estimate.part12, split.j)))"
+    ),
+    "estimate.part15": "gpu.capability >= 90 and tile.i >= 64 and config.warps >= 4",
+    "estimate.part16": (
+        "float(2 * tile.i * (max(tile.j, 32 + tile.j // 2) * (main_tile(D, 16) + rest_tile(D, 16)) + tile.j *"
+        " max(next_power_of_2(E), 16))) / rate.mma *"
+        " (fitted.stream_wgmma if estimate.part15 else fitted.stream_mma_sync)"
+    ),
+    "estimate.part17": "2 * min(D, main_tile(D, 16)) + 2 * min(D, rest_tile(D, 16))",
+    "estimate.part18": "estimate.part17 + 2 * min(E, max(next_power_of_2(E), 16))",
+    "estimate.part19": (
+        f"(float(tile.i * tile.j) * ({FLOAT} * fitted.stream_score + float(3 + (1 if given.window else 0) + 1) *"
+        f" fitted.stream_mask * min({PART_6} / estimate.part13, 1.0) + 1.0 + 1.0 * fitted.stream_softmax) +"
+        " float(tile.i * stream.width) + float(config.warps * gpu.warp_size) *"
+        " (fitted.stream_step + fitted.stream_prologue / estimate.part13) +"
+        " (0.0 if config.loads == 'tma' else float(tile.j * estimate.part18) * fitted.stream_pointers)) / rate.lanes"
+    ),
+    "estimate.part20": f"0 if operands.aligned.k and operands.stride1.k == 1 and {PART_7} else 1",
+    "estimate.part21": (
+        "main_tile(D, 16) * estimate.part20 + rest_tile(D, 16) * estimate.part20 + max(next_power_of_2(E), 16) *"
+        f" (0 if operands.aligned.v and operands.stride1.v == 1 and {PART_8} else 1)"
+    ),
+    "estimate.part22": "estimate.part21 + -(estimate.part21 if config.loads == 'tma' else 0)",
+    "estimate.part23": (
+        "float(tile.j) * (float(estimate.part22) * fitted.stream_narrow + float(tile.i) * 0.0) / rate.lanes"
+    ),
+    "estimate.part24": (
+        "0.0 * (fitted.stream_computed_wgmma if estimate.part15 else fitted.stream_computed) / rate.lanes"
+    ),
+    "estimate.part25": "max(16 * config.warps // tile.i, 1)",
+    "estimate.part26": (
+        "float((tile.i * ((stream.width + tile.j) * (estimate.part25 if estimate.part15 else 1) +"
+        " (0 if estimate.part15 else min(stream.query_bytes * estimate.part25 // 4, 96 * config.warps * gpu.warp_size"
+        " // tile.i))) + tile.j * (2 * estimate.part22 + (0 if config.loads == 'tma' else stream.staged_bytes // 8)))"
+        " // (config.warps * gpu.warp_size) + (66 if estimate.part15 else 48))"
+    ),
+    "estimate.part27": "min(float(config.registers), rate.registers // float(config.warps * gpu.warp_size))",
+    "estimate.part28": (
+        "max(estimate.part26 - (estimate.part27 + (32.0 if config.registers <= 168 else 0.0)), 0.0) *"
+        " float(config.warps * gpu.warp_size) * fitted.stream_spill / rate.lanes"
+    ),
+    "estimate.part29": (
+        "max(min(min(float((gpu.shared_bytes + 1024) //"
+        " (tile.i * stream.query_bytes + tile.j *"
+        " ((max(config.stages - 1, 1) + (1 if estimate.part15 else 0)) * stream.staged_bytes + tile.i) + 1024)),"
+        " rate.registers // 4.0 // (float(gpu.warp_size) * min(estimate.part26, estimate.part27)) * 4.0 //"
+        " float(config.warps)), rate.threads // float(config.warps * gpu.warp_size)), 1.0)"
+    ),
+    "estimate.part30": (
+        "max(float(estimate.part9) / (estimate.part29 * float(gpu.sms)), 1.0)"
+        " if stream.mean_seen + 64 < stream.most_seen"
+        " else cdiv(float(estimate.part9), estimate.part29 * float(gpu.sms))"
+    ),
+    "estimate.part31": "float(tile.j * estimate.part18) * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2",
+    "estimate.part32": (
+        "overlapped((0.0 + estimate.part16 + estimate.part19 + estimate.part23 + estimate.part24 + estimate.part28) *"
+        " 4.0 / float(min(config.warps, 4)) * fitted.stream_alone + fitted.stream_step_latency,"
+        " fitted.stream_load_latency * 1.0 / float(1 if estimate.part22 > 0 else max(config.stages - 1, 1)) +"
+        " estimate.part31) + 0.0"
+    ),
+    "estimate.part33": (
+        "float(estimate.part8 * (stream.rows * (estimate.part17 + stream.width * (4 * split.j if split.j > 1 else 2))"
+        f" + {MIN} * estimate.part18)) / rate.memory"
+    ),
+    "estimate.part34": ESTIMATE_PART34,
+    "estimate.part35": "fit(E, min(config.merge, 16384 // estimate.part34))",
+    "estimate.part36": "fit(8, estimate.part34 * estimate.part35 // 1024)",
+    "estimate.part37": "split.j * B * I * G * R",
+    "estimate.part38": "float(min(estimate.part2 * split.j, estimate.part37) * 4)",
+    "estimate.part39": (
+        "estimate.part38 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part38, 1.0), 0.0)"
+    ),
+    "estimate.part40": "float(min(estimate.part2 * E * split.j, estimate.part37 * E) * 4)",
+    "estimate.part41": "tiles(B, 1) * tiles(I, 1) * tiles(G * R, 1) * tiles(E, estimate.part35)",
+    "estimate.part42": "float(max(G * R, 1))",
+    "estimate.part43": "float(max(I, 1)) / float(max(I, 1))",
+    "estimate.part44": "1.0 * (estimate.part42 / estimate.part42) * estimate.part43 * float(max(split.j, 1)) * 4.0",
+    "estimate.part45": "max(1.0, float(max(split.j, 1)) if stride4.partial_max == 1 else 1.0)",
+    "estimate.part46": "estimate.part42 / estimate.part42 >= float(stride2.partial_max)",
+    "estimate.part47": "fitted.nest_l1_hit if estimate.part38 <= float(gpu.shared_bytes // 2) else 1.0",
+    "estimate.part48": "max(1.0, float(max(split.j, 1)) if stride4.partial_sum == 1 else 1.0)",
+    "estimate.part49": "estimate.part42 / estimate.part42 >= float(stride2.partial_sum)",
+    "estimate.part50": "float(max(E, 1)) / float(cdiv(max(E, 1), estimate.part35))",
+    "estimate.part51": "1.0 * estimate.part50 * (estimate.part42 / estimate.part42) * estimate.part43",
+    "estimate.part52": "estimate.part51 * float(max(split.j, 1)) * 4.0",
+    "estimate.part53": "gcd(16, stride3.partial_max, stride2.partial_max, stride1.partial_max, split.j)",
+    "estimate.part54": (
+        "min(min(1 if estimate.part53 < 16 else estimate.part53, 16, 4) if stride4.partial_max == 1"
+        " else 1, estimate.part34)"
+    ),
+    "estimate.part55": "gcd(16, stride4.partial_max, stride3.partial_max, stride1.partial_max, I)",
+    "estimate.part56": "min(1 if estimate.part55 < 16 else estimate.part55, 16, 4) if stride2.partial_max == 1 else 1",
+    "estimate.part57": "gcd(16, stride4.partial_max, stride3.partial_max, stride2.partial_max, G * R)",
+    "estimate.part58": (
+        "min(min(1 if estimate.part57 < 16 else estimate.part57, 16, 4) if stride1.partial_max == 1 else 1, 1)"
+    ),
+    "estimate.part59": "max(estimate.part54, min(estimate.part56, 1), estimate.part58)",
+    "estimate.part60": (
+        "gcd(16, stride4.partial_acc, stride3.partial_acc, stride2.partial_acc, stride1.partial_acc, split.j)"
+    ),
+    "estimate.part61": "gcd(16, stride5.partial_acc, stride4.partial_acc, stride2.partial_acc, stride1.partial_acc, I)",
+    "estimate.part62": (
+        "gcd(16, stride5.partial_acc, stride4.partial_acc, stride3.partial_acc, stride1.partial_acc, G * R)"
+    ),
+    "estimate.part63": "gcd(16, stride5.partial_acc, stride4.partial_acc, stride3.partial_acc, stride2.partial_acc, E)",
+    "estimate.part64": (
+        "max(min(min(1 if estimate.part60 < 16 else estimate.part60, 16, 4) if stride5.partial_acc == 1"
+        " else 1, estimate.part34), min(min(1 if estimate.part61 < 16 else estimate.part61, 16, 4)"
+        " if stride3.partial_acc == 1 else 1, 1),"
+        " min(min(1 if estimate.part62 < 16 else estimate.part62, 16, 4) if stride2.partial_acc == 1 else 1, 1),"
+        " min(min(1 if estimate.part63 < 16 else estimate.part63, 16, 4) if stride1.partial_acc == 1"
+        " else 1, estimate.part35))"
+    ),
+    "estimate.part65": (
+        "max(min(estimate.part64, estimate.part34 * estimate.part35 // (estimate.part36 * gpu.warp_size)), 1)"
+    ),
+    "estimate.part66": "cdiv(estimate.part36 * gpu.warp_size * estimate.part65, estimate.part35)",
+    "estimate.part67": "cdiv(1, min(1, estimate.part66)) * cdiv(1, min(1, estimate.part66))",
+    "estimate.part68": f"estimate.part67 * {CDIV}",
+    "estimate.part69": "gcd(16, stride3.partial_sum, stride2.partial_sum, stride1.partial_sum, split.j)",
+    "estimate.part70": f"min({MIN_2} if stride4.partial_sum == 1 else 1, estimate.part34)",
+    "estimate.part71": "gcd(16, stride4.partial_sum, stride3.partial_sum, stride1.partial_sum, I)",
+    "estimate.part72": f"{MIN_3} if stride2.partial_sum == 1 else 1",
+    "estimate.part73": "gcd(16, stride4.partial_sum, stride3.partial_sum, stride2.partial_sum, G * R)",
+    "estimate.part74": (
+        "min(min(1 if estimate.part73 < 16 else estimate.part73, 16, 4) if stride1.partial_sum == 1 else 1, 1)"
+    ),
+    "estimate.part75": "max(estimate.part70, min(estimate.part72, 1), estimate.part74)",
+    "estimate.part76": (
+        "cdiv(estimate.part35, min(estimate.part36 * gpu.warp_size, cdiv(estimate.part35, estimate.part65))) *"
+        " cdiv(1, min(1, estimate.part66)) * cdiv(1, min(1, estimate.part66))"
+    ),
+    "estimate.part77": f"estimate.part76 * {CDIV}",
+    "estimate.part78": (
+        "16.0 + (0.0 + (1.0 if estimate.part59 > 1 else fitted.nest_scalar_registers) * float(estimate.part68) +"
+        " (1.0 if estimate.part75 > 1 else fitted.nest_scalar_registers) * float(estimate.part68) +"
+        " (1.0 if estimate.part64 > 1 else fitted.nest_scalar_registers) * float(estimate.part77) + 0.0 +"
+        " fitted.nest_registers * float(max(estimate.part68, estimate.part77, estimate.part76))) + 1.0"
+    ),
+    "estimate.part79": "min(min(estimate.part78, 255.0), rate.registers / float(estimate.part36 * gpu.warp_size))",
+    "estimate.part80": (
+        "(0.0 + 1.0 * (0.0 + estimate.part44 *"
+        " (1.0 + fitted.nest_load_run / (max(max(estimate.part45, estimate.part43 if stride2.partial_max == 1"
+        " else 1.0), estimate.part42 / estimate.part42 * (estimate.part43 if estimate.part46 else 1.0)"
+        " if stride1.partial_max == 1 else 1.0) * 4.0)) * estimate.part47 / 1.0 + estimate.part44 *"
+        " (1.0 + fitted.nest_load_run / (max(max(estimate.part48, estimate.part43 if stride2.partial_sum == 1"
+        " else 1.0), estimate.part42 / estimate.part42 * (estimate.part43 if estimate.part49 else 1.0)"
+        " if stride1.partial_sum == 1 else 1.0) * 4.0)) * estimate.part47 / 1.0 + estimate.part52 *"
+        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.j, 1)) if stride5.partial_acc == 1"
+        " else 1.0), estimate.part43 if stride3.partial_acc == 1 else 1.0), estimate.part42 / estimate.part42 *"
+        " (estimate.part43 if estimate.part42 / estimate.part42 >= float(stride3.partial_acc) else 1.0)"
+        " if stride2.partial_acc == 1 else 1.0), estimate.part50 *"
+        " (estimate.part42 / estimate.part42 if estimate.part50 >= float(stride2.partial_acc) else 1.0)"
+        " if stride1.partial_acc == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part51 * 2.0 *"
+        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part43 if stride3.o == 1 else 1.0),"
+        " estimate.part42 / estimate.part42 * (estimate.part43"
+        " if estimate.part42 / estimate.part42 >= float(stride3.o) else 1.0) if stride2.o == 1 else 1.0),"
+        " estimate.part50 * (estimate.part42 / estimate.part42 if estimate.part50 >= float(stride2.o) else 1.0)"
+        " if stride1.o == 1 else 1.0) * 2.0))) + fitted.nest_spill_bytes *"
+        " ((estimate.part78 - estimate.part79) * float(estimate.part36 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part81": "float(cdiv(estimate.part41, gpu.sms)) * estimate.part80 / rate.clock",
+    "estimate.part82": "fitted.nest_conversion + fitted.nest_converted * float(estimate.part68)",
+    "estimate.part83": "gcd(16, stride4.o, stride2.o, stride1.o, I)",
+    "estimate.part84": ESTIMATE_PART84,
+    "estimate.part85": "gcd(16, stride4.o, stride3.o, stride2.o, E)",
+    "estimate.part86": (
+        "max(min(min(1 if estimate.part83 < 16 else estimate.part83, 16, 8) if stride3.o == 1 else 1, 1),"
+        " min(min(1 if estimate.part84 < 16 else estimate.part84, 16, 8) if stride2.o == 1 else 1, 1),"
+        " min(min(1 if estimate.part85 < 16 else estimate.part85, 16, 8) if stride1.o == 1 else 1, estimate.part35))"
+    ),
+    "estimate.part87": "min(estimate.part34, cdiv(gpu.warp_size * estimate.part65, estimate.part35))",
+    "estimate.part88": (
+        "fitted.nest_shuffle * log2(float(estimate.part87)) +"
+        " (fitted.nest_across_warps if min(estimate.part34, estimate.part66) > estimate.part87 else 0.0)"
+    ),
+    "estimate.part89": "float(estimate.part67) * estimate.part88 * 1.0",
+    "estimate.part90": (
+        "fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue *"
+        " float(1 + estimate.part76 * 17 + estimate.part67 * 2 + estimate.part68 * 16 + estimate.part77 * 4) +"
+        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part68, estimate.part59)) +"
+        f" (0.0 if min(estimate.part59, {CDIV_2}) == 0 else estimate.part82)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part68, estimate.part75)) +"
+        f" (0.0 if min(estimate.part75, {CDIV_2}) == 0 else estimate.part82)) / 1.0 + fitted.nest_access *"
+        " float(cdiv(estimate.part77, estimate.part64)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part76, estimate.part86)) +"
+        " (0.0 if min(estimate.part86, cdiv(estimate.part35, estimate.part36 * gpu.warp_size)) == estimate.part65"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part76))) / 1.0) +"
+        " (0.0 + estimate.part89 + estimate.part89 + float(estimate.part76) * estimate.part88 * 1.0) + 0.0))"
+    ),
+    "estimate.part91": (
+        "float(cdiv(estimate.part41, gpu.sms) * estimate.part36 * gpu.warp_size) * estimate.part90 / rate.lanes /"
+        " rate.clock"
+    ),
+    "estimate.part92": (
+        "max(float(cdiv(estimate.part41, gpu.sms)) /"
+        " max(min(min(min(rate.registers / estimate.part79, rate.threads) / float(estimate.part36 * gpu.warp_size),"
+        " float(gpu.shared_bytes) / max(0.0 * (0.0 + estimate.part44 + estimate.part44 + estimate.part52), 1.0)),"
+        " 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part93": "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))",
+    "estimate.part94": "log2(float(min(estimate.part34, estimate.part66))) * 1.0",
+    "estimate.part95": "float(estimate.part41) * fitted.nest_dispatch / rate.clock",
+    "estimate.part96": "fit(I, min(config.merge, 16384 // estimate.part34))",
+    "estimate.part97": "fit(8, estimate.part34 * estimate.part96 // 1024)",
+    "estimate.part98": "B * G * R * I",
+    "estimate.part99": "float(min(estimate.part98 * split.j, estimate.part37) * 4)",
+    "estimate.part100": (
+        "estimate.part99 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part99, 1.0), 0.0)"
+    ),
+    "estimate.part101": "tiles(B, 1) * tiles(G * R, 1) * tiles(I, estimate.part96)",
+    "estimate.part102": "float(max(I, 1)) / float(cdiv(max(I, 1), estimate.part96))",
+    "estimate.part103": "float(max(B, 1)) / float(max(B, 1))",
+    "estimate.part104": "1.0 * estimate.part102 * (estimate.part42 / estimate.part42) * estimate.part103",
+    "estimate.part105": "estimate.part104 * float(max(split.j, 1)) * 4.0",
+    "estimate.part106": "gcd(16, stride4.partial_max, stride2.partial_max, stride1.partial_max, B)",
+    "estimate.part107": (
+        "max(estimate.part54, min(min(1 if estimate.part106 < 16 else estimate.part106, 16, 4)"
+        " if stride3.partial_max == 1 else 1, 1), min(estimate.part56, estimate.part96), estimate.part58)"
+    ),
+    "estimate.part108": (
+        "max(min(estimate.part107, estimate.part34 * estimate.part96 // (estimate.part97 * gpu.warp_size)), 1)"
+    ),
+    "estimate.part109": "cdiv(estimate.part97 * gpu.warp_size * estimate.part108, estimate.part96)",
+    "estimate.part110": (
+        "cdiv(estimate.part96, min(estimate.part97 * gpu.warp_size, cdiv(estimate.part96, estimate.part108))) *"
+        " cdiv(1, min(1, estimate.part109)) * cdiv(1, min(1, estimate.part109))"
+    ),
+    "estimate.part111": "estimate.part110 * cdiv(estimate.part34, min(estimate.part34, estimate.part109))",
+    "estimate.part112": "gcd(16, stride4.partial_sum, stride2.partial_sum, stride1.partial_sum, B)",
+    "estimate.part113": (
+        "max(estimate.part70, min(min(1 if estimate.part112 < 16 else estimate.part112, 16, 4)"
+        " if stride3.partial_sum == 1 else 1, 1), min(estimate.part72, estimate.part96), estimate.part74)"
+    ),
+    "estimate.part114": (
+        "16.0 + (0.0 + (1.0 if estimate.part107 > 1 else fitted.nest_scalar_registers) * float(estimate.part111) +"
+        " (1.0 if estimate.part113 > 1 else fitted.nest_scalar_registers) * float(estimate.part111) + 0.0 +"
+        " fitted.nest_registers * float(max(estimate.part111, estimate.part110))) + 1.0"
+    ),
+    "estimate.part115": "min(min(estimate.part114, 255.0), rate.registers / float(estimate.part97 * gpu.warp_size))",
+    "estimate.part116": (
+        "(0.0 + 1.0 * (0.0 + estimate.part105 *"
+        " (1.0 + fitted.nest_load_run / (max(max(max(estimate.part45, estimate.part103 *"
+        " (float(max(split.j, 1)) if estimate.part103 >= float(stride4.partial_max) else 1.0)"
+        " if stride3.partial_max == 1 else 1.0), estimate.part102 *"
+        " (estimate.part103 if estimate.part102 >= float(stride3.partial_max) else 1.0)"
+        " if stride2.partial_max == 1 else 1.0), estimate.part42 / estimate.part42 *"
+        " (estimate.part102 if estimate.part46 else 1.0) if stride1.partial_max == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
+        " estimate.part105 * (1.0 + fitted.nest_load_run /"
+        " (max(max(max(estimate.part48, estimate.part103 *"
+        " (float(max(split.j, 1)) if estimate.part103 >= float(stride4.partial_sum) else 1.0)"
+        " if stride3.partial_sum == 1 else 1.0), estimate.part102 *"
+        " (estimate.part103 if estimate.part102 >= float(stride3.partial_sum) else 1.0)"
+        " if stride2.partial_sum == 1 else 1.0), estimate.part42 / estimate.part42 *"
+        " (estimate.part102 if estimate.part49 else 1.0) if stride1.partial_sum == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
+        " (estimate.part104 * 4.0 * (1.0 + fitted.nest_store_run /"
+        " (max(max(max(1.0, estimate.part103 if stride3.lse == 1 else 1.0), estimate.part42 / estimate.part42 *"
+        " (estimate.part103 if estimate.part42 / estimate.part42 >= float(stride3.lse) else 1.0)"
+        " if stride2.lse == 1 else 1.0), estimate.part102 *"
+        " (estimate.part42 / estimate.part42 if estimate.part102 >= float(stride2.lse) else 1.0)"
+        " if stride1.lse == 1 else 1.0) * 4.0)) if with_lse else 0.0)) + fitted.nest_spill_bytes *"
+        " ((estimate.part114 - estimate.part115) * float(estimate.part97 * gpu.warp_size) * 1.0)) /"
+        " fitted.nest_sm_bytes"
+    ),
+    "estimate.part117": "float(cdiv(estimate.part101, gpu.sms)) * estimate.part116 / rate.clock",
+    "estimate.part118": ESTIMATE_PART118,
+    "estimate.part119": ESTIMATE_PART119,
+    "estimate.part120": ESTIMATE_PART120,
+    "estimate.part121": (
+        "max(min(min(1 if estimate.part118 < 16 else estimate.part118, 16, 4) if stride3.lse == 1 else 1, 1),"
+        " min(min(1 if estimate.part119 < 16 else estimate.part119, 16, 4) if stride2.lse == 1 else 1, 1),"
+        " min(min(1 if estimate.part120 < 16 else estimate.part120, 16, 4) if stride1.lse == 1"
+        " else 1, estimate.part96))"
+    ),
+    "estimate.part122": "min(estimate.part34, cdiv(gpu.warp_size * estimate.part108, estimate.part96))",
+    "estimate.part123": (
+        "float(estimate.part110) * (fitted.nest_shuffle * log2(float(estimate.part122)) +"
+        " (fitted.nest_across_warps if min(estimate.part34, estimate.part109) > estimate.part122 else 0.0)) * 1.0"
+    ),
+    "estimate.part124": (
+        "fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue *"
+        " float(estimate.part110 * ((21 if with_lse else 0) + 1) + estimate.part111 * (5 + (11 if with_lse else 0))) +"
+        " (0.0 + fitted.nest_access * float(cdiv(estimate.part111, estimate.part107)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part111, estimate.part113)) +"
+        " (0.0 if min(estimate.part113, cdiv(estimate.part96 * estimate.part34, estimate.part97 * gpu.warp_size)) == 0"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part111))) / 1.0 +"
+        " ((fitted.nest_access * float(cdiv(estimate.part110, estimate.part121)) +"
+        " (0.0 if min(estimate.part121, cdiv(estimate.part96, estimate.part97 * gpu.warp_size)) == estimate.part108"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part110))) / 1.0 if with_lse else 0.0))"
+        " + (0.0 + estimate.part123 + estimate.part123) + 0.0))"
+    ),
+    "estimate.part125": (
+        "float(cdiv(estimate.part101, gpu.sms) * estimate.part97 * gpu.warp_size) * estimate.part124 / rate.lanes /"
+        " rate.clock"
+    ),
+    "estimate.part126": (
+        "max(float(cdiv(estimate.part101, gpu.sms)) /"
+        " max(min(min(min(rate.registers / estimate.part115, rate.threads) / float(estimate.part97 * gpu.warp_size),"
+        " float(gpu.shared_bytes) / max(0.0 * (0.0 + estimate.part105 + estimate.part105), 1.0)), 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part127": "log2(float(min(estimate.part34, estimate.part109))) * 1.0",
+    "estimate.part128": "float(estimate.part101) * fitted.nest_dispatch / rate.clock",
+    "fitted.stream_launch": "710.0",
+    "fitted.stream_tail": "0.83",
+    "fitted.stream_program": "1800.0",
+    "fitted.stream_narrow": "123.0",
+    "fitted.stream_store": "65.1",
+    "fitted.stream_wgmma": "1.35",
+    "fitted.stream_mma_sync": "4.79",
+    "fitted.stream_step": "55.0",
+    "fitted.stream_prologue": "770.0",
+    "fitted.stream_pointers": "0.534",
+    "fitted.stream_computed_wgmma": "8.7",
+    "fitted.stream_computed": "4.37",
+    "fitted.stream_spill": "14.1",
+    "fitted.stream_alone": "0.523",
+    "fitted.stream_step_latency": "714.0",
+    "fitted.stream_load_latency": "1130.0",
+}
+SHARED_TERMS = {
+    "aligned.q_aligned": "True",
+    "bytes.q_aligned": "2",
+    "stride4.q_aligned": "I * G * R * cdiv(D, 16) * 16 if B > 1 else 0",
+    "stride3.q_aligned": "G * R * cdiv(D, 16) * 16 if I > 1 else 0",
+    "stride2.q_aligned": "cdiv(D, 16) * 16 if G * R > 1 else 0",
+    "stride1.q_aligned": "1 if cdiv(D, 16) * 16 > 1 else 0",
+    "aligned.k_aligned": "True",
+    "bytes.k_aligned": "2",
+    "stride4.k_aligned": "J * G * cdiv(D, 16) * 16 if B > 1 else 0",
+    "stride3.k_aligned": "G * cdiv(D, 16) * 16 if J > 1 else 0",
+    "stride2.k_aligned": "cdiv(D, 16) * 16 if G > 1 else 0",
+    "stride1.k_aligned": "1 if cdiv(D, 16) * 16 > 1 else 0",
+    "aligned.v_aligned": "True",
+    "bytes.v_aligned": "2",
+    "stride4.v_aligned": "J * G * cdiv(E, 16) * 16 if B > 1 else 0",
+    "stride3.v_aligned": "G * cdiv(E, 16) * 16 if J > 1 else 0",
+    "stride2.v_aligned": "cdiv(E, 16) * 16 if G > 1 else 0",
+    "stride1.v_aligned": "1 if cdiv(E, 16) * 16 > 1 else 0",
+    "operands.aligned.q": f"1 if config.operands == 'aligned' and not {PART} else aligned.q",
+    "operands.span.q": f"B * I * G * R * cdiv(D, 16) * 16 if config.operands == 'aligned' and not {PART} else span.q",
+    "operands.stride4.q": (
+        f"(I * G * R * cdiv(D, 16) * 16 if B > 1 else 0) if config.operands == 'aligned' and not {PART} else stride4.q"
+    ),
+    "operands.stride3.q": (
+        f"(G * R * cdiv(D, 16) * 16 if I > 1 else 0) if config.operands == 'aligned' and not {PART} else stride3.q"
+    ),
+    "operands.stride2.q": (
+        f"(cdiv(D, 16) * 16 if G * R > 1 else 0) if config.operands == 'aligned' and not {PART} else stride2.q"
+    ),
+    "operands.stride1.q": (
+        f"(1 if cdiv(D, 16) * 16 > 1 else 0) if config.operands == 'aligned' and not {PART} else stride1.q"
+    ),
+    "operands.aligned.k": f"1 if config.operands == 'aligned' and not {PART_2} else aligned.k",
+    "operands.span.k": f"B * J * G * cdiv(D, 16) * 16 if config.operands == 'aligned' and not {PART_2} else span.k",
+    "operands.stride4.k": (
+        f"(J * G * cdiv(D, 16) * 16 if B > 1 else 0) if config.operands == 'aligned' and not {PART_2} else stride4.k"
+    ),
+    "operands.stride3.k": (
+        f"(G * cdiv(D, 16) * 16 if J > 1 else 0) if config.operands == 'aligned' and not {PART_2} else stride3.k"
+    ),
+    "operands.stride2.k": (
+        f"(cdiv(D, 16) * 16 if G > 1 else 0) if config.operands == 'aligned' and not {PART_2} else stride2.k"
+    ),
+    "operands.stride1.k": (
+        f"(1 if cdiv(D, 16) * 16 > 1 else 0) if config.operands == 'aligned' and not {PART_2} else stride1.k"
+    ),
+    "operands.aligned.v": f"1 if config.operands == 'aligned' and not {PART_3} else aligned.v",
+    "operands.span.v": f"B * J * G * cdiv(E, 16) * 16 if config.operands == 'aligned' and not {PART_3} else span.v",
+    "operands.stride4.v": (
+        f"(J * G * cdiv(E, 16) * 16 if B > 1 else 0) if config.operands == 'aligned' and not {PART_3} else stride4.v"
+    ),
+    "operands.stride3.v": (
+        f"(G * cdiv(E, 16) * 16 if J > 1 else 0) if config.operands == 'aligned' and not {PART_3} else stride3.v"
+    ),
+    "operands.stride2.v": (
+        f"(cdiv(E, 16) * 16 if G > 1 else 0) if config.operands == 'aligned' and not {PART_3} else stride2.v"
+    ),
+    "operands.stride1.v": (
+        f"(1 if cdiv(E, 16) * 16 > 1 else 0) if config.operands == 'aligned' and not {PART_3} else stride1.v"
+    ),
+    "stream.rows": "max(I * R, 1)",
+    "stream.columns": "max(J, 1)",
+    "stream.head_multiple": (
+        "8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0 and operands.stride4.q % 8 == 0"
+        " and operands.stride3.q % 8 == 0 and operands.stride2.q % 8 == 0 and operands.stride4.k % 8 == 0"
+        " and operands.stride3.k % 8 == 0 and operands.stride2.k % 8 == 0 and operands.stride4.v % 8 == 0"
+        " and operands.stride3.v % 8 == 0 and operands.stride2.v % 8 == 0 and stride4.o % 8 == 0"
+        " and stride3.o % 8 == 0 and stride2.o % 8 == 0 else 1"
+    ),
+    "stream.allows_tma": (
+        "gpu.tma and operands.aligned.k and operands.stride1.k == 1 and D > 0"
+        " and describable(256, operands.stride3.k, bytes.k) and operands.stride4.k * bytes.k % 16 == 0"
+        " and operands.stride2.k * bytes.k % 16 == 0"
+        " and (operands.span.k + 256 * operands.stride3.k) * bytes.k < 17179869184"
+        " and (operands.span.k * bytes.k >= 262144 or gpu.capability <= 90) and operands.aligned.v"
+        " and operands.stride1.v == 1 and E > 0 and describable(256, operands.stride3.v, bytes.v)"
+        " and operands.stride4.v * bytes.v % 16 == 0 and operands.stride2.v * bytes.v % 16 == 0"
+        " and (operands.span.v + 256 * operands.stride3.v) * bytes.v < 17179869184"
+        " and (operands.span.v * bytes.v >= 262144 or gpu.capability <= 90)"
+    ),
+    "first_row.part0": "min(J, J + 1 - I) if causal else J",
+    "first_row.part1": "max(min(first_row.part0, 1024 + J + 1 - I) if given.ahead else first_row.part0, 0)",
+    "stream.first_row_sees": (
+        "max(min(first_row.part1 - min(max(0, J + 1 - I - 1024) if given.window else 0, first_row.part1),"
+        " stream.columns), 1)"
+    ),
+    "middle_row.part0": "max(stream.rows // max(R, 1) - 1, 0) // 2",
+    "middle_row.part1": "J + middle_row.part0 + 1 - I",
+    "middle_row.part2": "min(J, middle_row.part1) if causal else J",
+    "middle_row.part3": (
+        "max(min(middle_row.part2, 1024 + J + middle_row.part0 + 1 - I) if given.ahead else middle_row.part2, 0)"
+    ),
+    "stream.middle_row_sees": (
+        "max(min(middle_row.part3 - min(max(0, middle_row.part1 - 1024) if given.window else 0, middle_row.part3),"
+        " stream.columns), 1)"
+    ),
+    "last_row.part0": "max(stream.rows // max(R, 1) - 1, 0)",
+    "last_row.part1": "J + last_row.part0 + 1 - I",
+    "last_row.part2": "min(J, last_row.part1) if causal else J",
+    "last_row.part3": (
+        "max(min(last_row.part2, 1024 + J + last_row.part0 + 1 - I) if given.ahead else last_row.part2, 0)"
+    ),
+    "stream.last_row_sees": (
+        "max(min(last_row.part3 - min(max(0, last_row.part1 - 1024) if given.window else 0, last_row.part3),"
+        " stream.columns), 1)"
+    ),
+    "stream.mean_seen": (
+        "(stream.first_row_sees + stream.middle_row_sees + stream.last_row_sees + stream.middle_row_sees) // 4"
+    ),
+    "stream.most_seen": "max(stream.first_row_sees, stream.middle_row_sees, stream.last_row_sees)",
+    "fitted.planner_copy_launch": "2500.0",
+    "fitted.planner_copy": "1.25",
+    "fitted.stream_search": "1030.0",
+    "fitted.stream_imbalance": "0.13",
+    "fitted.stream_score": "0.421",
+    "fitted.stream_mask": "1.31",
+    "fitted.stream_softmax": "3.43",
+    "fitted.stream_l2": "0.514",
+    "invariance.columns": "I",
+}
+SHARED_TERMS_2 = {
+    "fitted.nest_launch": "964.0",
+    "fitted.nest_warp_start": "4.06",
+    "fitted.nest_dram": "1.08",
+    "fitted.nest_l2_share": "0.305",
+    "fitted.nest_memory_latency": "169.0",
+    "fitted.nest_shuffle_latency": "9.58",
+    "fitted.nest_instruction_latency": "2.87",
+    "fitted.nest_queueing": "126.0",
+    "fitted.nest_not_overlapped": "0.0927",
+    "fitted.nest_l1_hit": "0.235",
+    "fitted.nest_scalar_registers": "1.6",
+    "fitted.nest_registers": "1.03",
+    "fitted.nest_load_run": "52.6",
+    "fitted.nest_store_run": "143.0",
+    "fitted.nest_spill_bytes": "5.32",
+    "fitted.nest_sm_bytes": "48.1",
+    "fitted.nest_conversion": "8.58",
+    "fitted.nest_converted": "1.04",
+    "fitted.nest_shuffle": "0.876",
+    "fitted.nest_across_warps": "25.9",
+    "fitted.nest_prologue": "40.1",
+    "fitted.nest_issue": "0.414",
+    "fitted.nest_access": "7.56",
+    "fitted.nest_pipelined": "0.837",
+    "fitted.nest_dispatch": "1.96",
+}
+SHARED_TERMS_3 = {
+    "invariance.batch": "B + G + R + J",
+    "invariance.is_requested": "False",
+}
+APPLIES = "D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0"
+MIN_4 = "min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes))"
+TILE_I_DEFAULT = f"fit(16 if stream.rows <= 16 else 64, {MIN_4})"
+PART_9 = "(gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes)"
+PART_10 = f"(min({PART_9} // 2, 65536) if tile.i < 64 else {PART_9} // 2)"
+TILE_J_DEFAULT = (
+    f"max(fit(64 if tile.i > 32 or 4 * {MAX} > gpu.sms or stream.key_bytes > 256"
+    f" else 128, {PART_10} // stream.key_bytes), 16)"
+)
+STAGES_DEFAULT = f"max(min(3, {PART_9} // (tile.j * stream.key_bytes)), 1)"
+MAX_2 = f"max(min(2, {PART_9} // (tile.j * stream.key_bytes)), 1)"
+LOADS_KNOB = runtime.Knob("loads", ("pointers", "tma"), "'tma' if stream.allows_tma and tile.i >= 64 else 'pointers'")
+MIN_5 = f"min(2 * gpu.sms // {MAX}, cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1)"
+MIN_6 = f"min(0 // {MAX}, cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1)"
+MIN_7 = f"min(gpu.sms // {MAX}, cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1)"
+MIN_8 = f"min(4 * gpu.sms // {MAX}, cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1)"
+MIN_9 = f"min(6 * gpu.sms // {MAX}, cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1)"
+MIN_10 = f"min(8 * gpu.sms // {MAX}, cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1)"
+LEGAL = "config.loads == 'pointers' or stream.allows_tma"
+SENSIBLE = "config.group == 1 or config.group < 8 * tiles(B, 1) * tiles(G, 1)"
+SENSIBLE_2 = f"config.operands == 'given' or not {PART} or not {PART_2} or not {PART_3}"
+Q_ALIGNED_TENSOR = runtime.Tensor(
+    "q_aligned",
+    "T",
+    ("B", "I", "G * R", "cdiv(D, 16) * 16"),
+    role="scratch",
+    exists=f"config.operands == 'aligned' and not {PART}",
+    strides=("I * G * R * cdiv(D, 16) * 16", "G * R * cdiv(D, 16) * 16", "cdiv(D, 16) * 16", "1"),
+    otherwise="q",
+)
+K_ALIGNED_TENSOR = runtime.Tensor(
+    "k_aligned",
+    "T",
+    ("B", "J", "G", "cdiv(D, 16) * 16"),
+    role="scratch",
+    exists=f"config.operands == 'aligned' and not {PART_2}",
+    strides=("J * G * cdiv(D, 16) * 16", "G * cdiv(D, 16) * 16", "cdiv(D, 16) * 16", "1"),
+    otherwise="k",
+)
+V_ALIGNED_TENSOR = runtime.Tensor(
+    "v_aligned",
+    "T",
+    ("B", "J", "G", "cdiv(E, 16) * 16"),
+    role="scratch",
+    exists=f"config.operands == 'aligned' and not {PART_3}",
+    strides=("J * G * cdiv(E, 16) * 16", "G * cdiv(E, 16) * 16", "cdiv(E, 16) * 16", "1"),
+    otherwise="v",
+)
+FIT = "fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64)"
+FIT_2 = f"fit(I, 2048 // ({FIT} * fit(G * R, 2048 // {FIT})))"
+PDL = "config.overlap != 'none' and config.overlap != 'within'"
+GCD = (
+    "gcd(16, cdiv(D, 16) * 16, stride4.q, stride3.q, stride2.q, stride4.q_aligned, stride3.q_aligned,"
+    " stride2.q_aligned)"
+)
+DROPOUT_ATTENTION_STREAM_ALIGN_LAUNCH = runtime.Launch(
+    "dropout_attention_stream_align",
+    programs=(
+        f"tiles(B, 1) * tiles(I, {FIT_2}) * tiles(G * R, fit(G * R, 2048 // {FIT})) * tiles(cdiv(D, 16) * 16, {FIT})"
+        f" if config.operands == 'aligned' and not {PART} else 0"
+    ),
+    warps="4",
+    pdl=PDL,
+    tensors=("q", "q_aligned"),
+    scalars=(),
+    values=(
+        f"tiles(cdiv(D, 16) * 16, {FIT})",
+        f"tiles(G * R, fit(G * R, 2048 // {FIT}))",
+        f"tiles(I, {FIT_2})",
+        "G",
+        "R",
+        "D",
+        "I",
+        "dtype(call.int)",
+        FIT_2,
+        f"fit(G * R, 2048 // {FIT})",
+        FIT,
+        (
+            "0 if stride1.q == 1 and stride1.q_aligned == 1 and cdiv(D, 16) * 16 > 0"
+            f" and cdiv(D, 16) * 16 % 2 == 1 else {GCD} if {GCD} < 16 else 1"
+        ),
+        f"divides({FIT}, cdiv(D, 16) * 16)",
+        "config.overlap",
+        "gpu.sms * 16",
+        f"cdiv({FIT}, 16)",
+    ),
+)
+FIT_3 = "fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64)"
+FIT_4 = f"fit(J, 2048 // ({FIT_3} * fit(G, 2048 // {FIT_3})))"
+GCD_2 = (
+    "gcd(16, cdiv(D, 16) * 16, stride4.k, stride3.k, stride2.k, stride4.k_aligned, stride3.k_aligned,"
+    " stride2.k_aligned)"
+)
+DROPOUT_ATTENTION_STREAM_ALIGN_2_LAUNCH = runtime.Launch(
+    "dropout_attention_stream_align_2",
+    programs=(
+        f"tiles(B, 1) * tiles(J, {FIT_4}) * tiles(G, fit(G, 2048 // {FIT_3})) * tiles(cdiv(D, 16) * 16, {FIT_3})"
+        f" if config.operands == 'aligned' and not {PART_2} else 0"
+    ),
+    warps="4",
+    pdl=PDL,
+    tensors=("k", "k_aligned"),
+    scalars=(),
+    values=(
+        f"tiles(cdiv(D, 16) * 16, {FIT_3})",
+        f"tiles(G, fit(G, 2048 // {FIT_3}))",
+        f"tiles(J, {FIT_4})",
+        "G",
+        "D",
+        "J",
+        "dtype(call.int)",
+        FIT_4,
+        f"fit(G, 2048 // {FIT_3})",
+        FIT_3,
+        (
+            "0 if stride1.k == 1 and stride1.k_aligned == 1 and cdiv(D, 16) * 16 > 0"
+            f" and cdiv(D, 16) * 16 % 2 == 1 else {GCD_2} if {GCD_2} < 16 else 1"
+        ),
+        f"divides({FIT_3}, cdiv(D, 16) * 16)",
+        "config.overlap",
+        "gpu.sms * 16",
+        f"cdiv({FIT_3}, 16)",
+    ),
+)
+FIT_5 = "fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64)"
+FIT_6 = f"fit(J, 2048 // ({FIT_5} * fit(G, 2048 // {FIT_5})))"
+GCD_3 = (
+    "gcd(16, cdiv(E, 16) * 16, stride4.v, stride3.v, stride2.v, stride4.v_aligned, stride3.v_aligned,"
+    " stride2.v_aligned)"
+)
+DROPOUT_ATTENTION_STREAM_ALIGN_3_LAUNCH = runtime.Launch(
+    "dropout_attention_stream_align_3",
+    programs=(
+        f"tiles(B, 1) * tiles(J, {FIT_6}) * tiles(G, fit(G, 2048 // {FIT_5})) * tiles(cdiv(E, 16) * 16, {FIT_5})"
+        f" if config.operands == 'aligned' and not {PART_3} else 0"
+    ),
+    warps="4",
+    pdl=PDL,
+    tensors=("v", "v_aligned"),
+    scalars=(),
+    values=(
+        f"tiles(cdiv(E, 16) * 16, {FIT_5})",
+        f"tiles(G, fit(G, 2048 // {FIT_5}))",
+        f"tiles(J, {FIT_6})",
+        "G",
+        "E",
+        "J",
+        "dtype(call.int)",
+        FIT_6,
+        f"fit(G, 2048 // {FIT_5})",
+        FIT_5,
+        (
+            "0 if stride1.v == 1 and stride1.v_aligned == 1 and cdiv(E, 16) * 16 > 0"
+            f" and cdiv(E, 16) * 16 % 2 == 1 else {GCD_3} if {GCD_3} < 16 else 1"
+        ),
+        f"divides({FIT_5}, cdiv(E, 16) * 16)",
+        "config.overlap",
+        "gpu.sms * 16",
+        f"cdiv({FIT_5}, 16)",
+    ),
+)
+TENSORS = (
+    "q_aligned", "k_aligned", "v_aligned", "seed", "slope", "o", "lse", "redo_flags", "partial_max", "partial_sum",
+    "partial_acc",
+)
+VALUE = (
+    f"'late' if split.j == 1 and tile.i < 64 and {MAX} > gpu.sms and config.overlap == 'late' else 'early'"
+    " if config.overlap == 'late' or config.overlap == 'within' else config.overlap"
+)
+STRIDES = ("17179869168 // bytes.k", "16 // bytes.k", "operands.stride3.k", "operands.stride1.k")
+K_ALIGNED_DESCRIPTOR = runtime.Descriptor(
+    "k_aligned",
+    when="config.loads == 'tma' and main_tile(D, 16) > 0",
+    shape=("1073741825", "2147483647", "tile.j", "D"),
+    strides=STRIDES,
+    block=("1", "1", "tile.j", "main_tile(D, 16)"),
+    offset="0",
+)
+K_ALIGNED_DESCRIPTOR_2 = runtime.Descriptor(
+    "k_aligned",
+    when="config.loads == 'tma' and rest_tile(D, 16) > 0",
+    shape=("1073741825", "2147483647", "tile.j", "D"),
+    strides=STRIDES,
+    block=("1", "1", "tile.j", "rest_tile(D, 16)"),
+    offset="0",
+)
+STRIDES_2 = ("17179869168 // bytes.v", "16 // bytes.v", "operands.stride3.v", "operands.stride1.v")
+PART_11 = "(8 if split.j <= 8 else 32 if split.j <= 32 else 128)"
+FIT_7 = f"fit(E, min(config.merge, 16384 // {PART_11}))"
+FIT_8 = f"fit(I, min(config.merge, 16384 // {PART_11}))"
+STREAM = runtime.Variant(
+    name="stream",
+    digest="0d23ea075833",
+    applies=APPLIES,
+    preferred="True",
+    knobs=(
+        runtime.Knob(
+            "operands",
+            ("given", "aligned"),
+            "'given' if D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0 else 'aligned'",
+            alternatives=(
+                (
+                    f"'aligned' if not {PART} or not {PART_2} or not {PART_3} else 'given' if D <= 1024"
+                    " and E <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0 else 'aligned'"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "tile.i",
+            (16, 32, 64, 128, 256),
+            TILE_I_DEFAULT,
+            alternatives=(
+                (
+                    f"min({TILE_I_DEFAULT}, 16 if stream.width > 256"
+                    " and tiles(B, 1) * tiles(G, 1) * stream.rows <= 2 * gpu.sms else 32) if stream.rows <= 32"
+                    f" and tiles(B, 1) * tiles(G, 1) > gpu.sms or stream.width > 256 else fit(128, {MIN_4})"
+                    f" if stream.rows >= 512 and (stream.width > 128 or gpu.capability != 90) else {TILE_I_DEFAULT}"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "tile.j",
+            (16, 32, 64, 128, 256),
+            TILE_J_DEFAULT,
+            alternatives=(
+                (
+                    f"max(fit(32, {PART_10} // stream.key_bytes), 16) if tile.i > 16 and 4 * {MAX} > gpu.sms"
+                    " and (tile.i < 64 or stream.key_bytes > 512 or stream.columns <= 32"
+                    f" or stream.most_seen < stream.columns and {TILE_J_DEFAULT} < stream.columns)"
+                    f" else {TILE_J_DEFAULT}"
+                ),
+                (
+                    f"max(fit(128, {PART_10} // stream.key_bytes), 16) if tile.i > 16 and 4 * {MAX} > gpu.sms"
+                    f" else {TILE_J_DEFAULT}"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "warps",
+            (1, 2, 4, 8, 16),
+            "8 if tile.i * (stream.width + tile.j) > 16384 else 4",
+            alternatives=(
+                (
+                    f"2 if gpu.capability and tile.i == 16 and 4 * {MAX} > gpu.sms and tile.i > 16"
+                    " and tile.j * stream.key_bytes == 32768 and stream.staged_bytes == stream.key_bytes else 8"
+                    " if tile.i * (stream.width + tile.j) > 16384 else 4"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "stages",
+            (1, 2, 3, 4, 5),
+            STAGES_DEFAULT,
+            alternatives=(
+                f"{MAX_2} if tile.i > 16 and 4 * {MAX} > gpu.sms and tile.j > 32 else {STAGES_DEFAULT}",
+                f"3 if tile.i < 64 and {MAX_2} > 1 and {MAX} <= gpu.sms else {STAGES_DEFAULT}",
+            ),
+        ),
+        runtime.Knob(
+            "registers",
+            (128, 168, 255),
+            (
+                f"128 if gpu.capability and tile.i == 16 and 4 * {MAX} > gpu.sms"
+                " and max(config.stages - 1, 1) * tile.j * stream.staged_bytes <= 32768 and config.warps == 4 else 255"
+            ),
+            alternatives=(
+                (
+                    "168 if stream.key_bytes > stream.key_bytes and tile.i == 64"
+                    " and config.warps * gpu.warp_size == 128 and gpu.capability > 0"
+                    " and 3 * (tile.i * stream.query_bytes + tile.j *"
+                    " (stream.key_bytes + (config.stages - 1) * stream.key_bytes)) < gpu.shared_bytes else 128"
+                    f" if gpu.capability and tile.i == 16 and 4 * {MAX} > gpu.sms"
+                    " and max(config.stages - 1, 1) * tile.j * stream.staged_bytes <= 32768"
+                    " and config.warps == 4 else 255"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "group",
+            (1, 8, 64, 512),
+            (
+                "(64 if stream.mean_seen + 64 < stream.most_seen and tiles(B, 1) * tiles(G, 1) > 8"
+                " and float(min(tiles(B, 1) * tiles(G, 1), 64) *"
+                " (stream.columns * stream.key_bytes + stream.rows * (stream.query_bytes + 2 * stream.width))) <="
+                " rate.l2_bytes else 8) if tiles(B, 1) * tiles(G, 1) > 1 else 1"
+            ),
+        ),
+        LOADS_KNOB,
+        runtime.Knob(
+            "split.j",
+            (
+                1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 18, 20, 22, 24, 26, 28, 30, 32, 36, 40, 44, 48,
+                52, 56, 60, 64, 72, 80, 88, 96, 104, 112, 120, 128,
+            ),
+            f"max({MIN_5} // fit(128, {MIN_5} // 8) * fit(128, {MIN_5} // 8), 1)",
+            alternatives=(
+                f"max({MIN_6} // fit(128, {MIN_6} // 8) * fit(128, {MIN_6} // 8), 1)",
+                f"max({MIN_7} // fit(128, {MIN_7} // 8) * fit(128, {MIN_7} // 8), 1)",
+                f"max({MIN_8} // fit(128, {MIN_8} // 8) * fit(128, {MIN_8} // 8), 1)",
+                f"max({MIN_9} // fit(128, {MIN_9} // 8) * fit(128, {MIN_9} // 8), 1)",
+                f"max({MIN_10} // fit(128, {MIN_10} // 8) * fit(128, {MIN_10} // 8), 1)",
+            ),
+        ),
+        runtime.Knob("merge", (8, 16, 32, 64, 128, 256), "128"),
+        runtime.Knob("overlap", ("none", "within", "late", "early"), "'late' if gpu.pdl else 'none'"),
+    ),
+    estimate=(
+        "0.0 + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
+        " (estimate.part1 if abs(estimate.part1) >= 4.611686018427388e+18 else float(estimate.part2 * D)) * 2.0 /"
+        " rate.memory if config.operands == 'aligned' and estimate.part0 else 0.0) +"
+        " (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
+        " (estimate.part4 * float(D) if abs(estimate.part4 * float(D)) >= 4.611686018427388e+18"
+        " else float(B * J * G * D)) * 2.0 / rate.memory if config.operands == 'aligned' and estimate.part3 else 0.0)"
+        " + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
+        " (estimate.part4 * float(E) if abs(estimate.part4 * float(E)) >= 4.611686018427388e+18"
+        " else float(B * J * G * E)) * 2.0 / rate.memory if config.operands == 'aligned' and estimate.part5 else 0.0)"
+        " + ((fitted.stream_launch + estimate.part7) / rate.clock +"
+        " overlapped(0.0 + estimate.part14 * estimate.part16 / rate.clock + estimate.part14 * estimate.part19 /"
+        " rate.clock + estimate.part14 * estimate.part23 / rate.clock + estimate.part14 * estimate.part24 / rate.clock"
+        " + estimate.part14 * estimate.part28 / rate.clock,"
+        " max((estimate.part30 - 1.0) * estimate.part7 + estimate.part30 * estimate.part13 * estimate.part32,"
+        " float(cdiv(estimate.part12, split.j)) * estimate.part32) / rate.clock, estimate.part14 * estimate.part31 /"
+        " rate.clock, estimate.part33 if stream.mean_seen + 64 < stream.most_seen or estimate.part30 <= 1.0"
+        " else max(estimate.part33, estimate.part33 *"
+        " ((estimate.part30 - 1.0) * estimate.part29 * float(gpu.sms) / float(estimate.part9)) + estimate.part13 *"
+        " estimate.part32 * fitted.stream_tail / rate.clock))) +"
+        " (fitted.stream_launch / rate.clock if stream.redo_launch else 0.0) +"
+        " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part36)) / rate.clock +"
+        " overlapped(fitted.nest_dram * (0.0 + estimate.part39 + estimate.part39 + estimate.part40 *"
+        " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part40, 1.0), 0.0) +"
+        " (0.0 + float(estimate.part2 * E * 2))) / rate.memory, estimate.part81, estimate.part91,"
+        " (estimate.part92 * (estimate.part93 * fitted.nest_memory_latency +"
+        " (0.0 + 1.0 * (0.0 + estimate.part94 + estimate.part94 + estimate.part94)) * fitted.nest_shuffle_latency +"
+        " estimate.part90 * max(float(estimate.part36) / 4.0, fitted.nest_instruction_latency) + estimate.part80) +"
+        " max(estimate.part92 * estimate.part93 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part95) +"
+        " fitted.nest_not_overlapped * (estimate.part81 + estimate.part91 + estimate.part95) if split.j > 1 else 0.0)"
+        " + ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part97)) / rate.clock +"
+        " overlapped(fitted.nest_dram * (0.0 + estimate.part100 + estimate.part100 +"
+        " (0.0 + (float(estimate.part98 * 4) if with_lse else 0.0))) / rate.memory, estimate.part117,"
+        " estimate.part125, (estimate.part126 *"
+        " (estimate.part93 * fitted.nest_memory_latency + (0.0 + 1.0 * (0.0 + estimate.part127 + estimate.part127)) *"
+        " fitted.nest_shuffle_latency + estimate.part124 *"
+        " max(float(estimate.part97) / 4.0, fitted.nest_instruction_latency) + estimate.part116) +"
+        " max(estimate.part126 * estimate.part93 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part128) +"
+        " fitted.nest_not_overlapped * (estimate.part117 + estimate.part125 + estimate.part128) if split.j > 1"
+        " and with_lse else 0.0)"
+    ),
+    terms=(*STREAM_TERMS.items(), *SHARED_TERMS.items(), *SHARED_TERMS_2.items(), *SHARED_TERMS_3.items()),
+    legal=(
+        "tile.i * max(stream.width, tile.j) <= 65536",
+        "tile.j >= 16",
+        "config.warps * gpu.warp_size <= 1024",
+        "config.registers == 255 or gpu.capability > 0 and config.registers * config.warps * gpu.warp_size <= 65536",
+        "gpu.pdl or config.overlap == 'none'",
+        LEGAL,
+        APPLIES,
+    ),
+    sensible=(
+        "tile.i <= max(16, next_power_of_2(stream.rows))",
+        "tile.i >= min(64, stream.rows // 4, 8192 // stream.width)",
+        "tile.j <= max(32, next_power_of_2(stream.columns))",
+        "tile.j >= min(32, 32768 // stream.key_bytes)",
+        "tile.i * (stream.width + tile.j) <= min(208 * config.warps * gpu.warp_size, 53248)",
+        (
+            "config.registers == 255 or tile.i * (stream.width + tile.j) <= (config.registers - 64) * config.warps *"
+            " gpu.warp_size"
+        ),
+        "max(tile.i * 2, 128, tile.i * stream.width // 32) >= config.warps * gpu.warp_size",
+        "tile.i < 64 or config.warps >= 4",
+        "tile.i * stream.query_bytes + max(config.stages - 2, 1) * tile.j * stream.key_bytes <= gpu.shared_bytes",
+        SENSIBLE,
+        f"split.j == 1 or split.j * {MAX} <= 16 * gpu.sms and split.j * tile.j <= stream.columns",
+        "split.j > 1 or config.overlap != 'within' and config.merge == 128",
+        SENSIBLE_2,
+    ),
+    scratch=(
+        Q_ALIGNED_TENSOR,
+        K_ALIGNED_TENSOR,
+        V_ALIGNED_TENSOR,
+        runtime.Tensor("partial_max", "f32", ("split.j", "B", "I", "G * R"), role="scratch", exists="split.j > 1"),
+        runtime.Tensor("partial_sum", "f32", ("split.j", "B", "I", "G * R"), role="scratch", exists="split.j > 1"),
+        runtime.Tensor("partial_acc", "f32", ("split.j", "B", "I", "G * R", "E"), role="scratch", exists="split.j > 1"),
+        runtime.Tensor("redo_flags", "i32", ("stream.works",), role="scratch", exists="stream.redo_launch"),
+    ),
+    launches=(
+        DROPOUT_ATTENTION_STREAM_ALIGN_LAUNCH,
+        DROPOUT_ATTENTION_STREAM_ALIGN_2_LAUNCH,
+        DROPOUT_ATTENTION_STREAM_ALIGN_3_LAUNCH,
+        runtime.Launch(
+            "dropout_attention_stream",
+            programs=STREAM_WORKS,
+            warps="config.warps",
+            pdl=PDL,
+            tensors=TENSORS,
+            scalars=("window", "ahead", "cap", "scale", "p"),
+            values=(
+                "D",
+                "E",
+                "tiles(I * R, tile.i)",
+                "split.j",
+                "tiles(B, 1) * tiles(G, 1)",
+                "config.group",
+                "tiles(G, 1)",
+                "I",
+                "J",
+                "stream.head_multiple",
+                VALUE,
+                "dtype(call.int)",
+                "tile.i",
+                "R",
+                "main_tile(D, 16)",
+                "main_tile(D, 16) <= D",
+                "rest_tile(D, 16)",
+                "given.window",
+                "given.ahead",
+                "causal",
+                "tile.j",
+                "split.j > 1",
+                "given.slope",
+                "given.cap",
+                "max(next_power_of_2(E), 16)",
+                "config.stages",
+                "gpu.capability >= 75",
+                "max(next_power_of_2(E), 16) <= E",
+                "given.seed",
+                "False if given.window else True",
+                "dtype(T)",
+                "(causal or given.window or given.ahead) and I > 1 and given.window",
+                "stream.redo_launch",
+                "with_lse",
+                "(causal or given.window or given.ahead) and I > 1 and not given.window",
+            ),
+            descriptors=(
+                K_ALIGNED_DESCRIPTOR,
+                K_ALIGNED_DESCRIPTOR_2,
+                runtime.Descriptor(
+                    "v_aligned",
+                    when="config.loads == 'tma' and max(next_power_of_2(E), 16) > 0",
+                    shape=("1073741825", "2147483647", "tile.j", "E"),
+                    strides=STRIDES_2,
+                    block=("1", "1", "tile.j", "max(next_power_of_2(E), 16)"),
+                    offset="0",
+                ),
+            ),
+            options=(
+                ("maxnreg", "config.registers if config.registers < 255 else None"),
+            ),
+        ),
+        runtime.Launch(
+            "dropout_attention_stream_redo",
+            programs="min(stream.works, gpu.sms) if stream.redo_launch else 0",
+            is_rare=True,
+            warps="config.warps",
+            pdl=PDL,
+            tensors=TENSORS,
+            scalars=("window", "ahead", "cap", "scale", "p"),
+            values=(
+                "D", "E", "stream.works", "tiles(I * R, tile.i)", "split.j", "tiles(B, 1) * tiles(G, 1)",
+                "config.group", "tiles(G, 1)", "I", "J", "stream.head_multiple", VALUE, "dtype(call.int)", "tile.i",
+                "R", "main_tile(D, 16)", "main_tile(D, 16) <= D", "rest_tile(D, 16)", "given.window", "given.ahead",
+                "causal", "tile.j", "split.j > 1", "given.slope", "given.cap", "max(next_power_of_2(E), 16)",
+                "gpu.capability >= 75", "max(next_power_of_2(E), 16) <= E", "given.seed",
+                "False if given.window else True", "dtype(T)", "with_lse",
+            ),
+        ),
+        runtime.Launch(
+            "dropout_attention_stream_merge",
+            programs=f"tiles(B, 1) * tiles(I, 1) * tiles(G * R, 1) * tiles(E, {FIT_7}) if split.j > 1 else 0",
+            warps=f"fit(8, {PART_11} * {FIT_7} // 1024)",
+            pdl="config.overlap != 'none'",
+            tensors=("o", "partial_max", "partial_sum", "partial_acc"),
+            scalars=("p",),
+            values=(
+                f"tiles(E, {FIT_7})",
+                "tiles(G * R, 1)",
+                "tiles(I, 1)",
+                "G",
+                "R",
+                "E",
+                "I",
+                "split.j",
+                "dtype(call.int)",
+                "1",
+                "1",
+                FIT_7,
+                f"divides({FIT_7}, E)",
+                ESTIMATE_PART34,
+                "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
+                "dtype(T)",
+            ),
+        ),
+        runtime.Launch(
+            "dropout_attention_stream_merge_2",
+            programs=f"tiles(B, 1) * tiles(G * R, 1) * tiles(I, {FIT_8}) if split.j > 1 and with_lse else 0",
+            warps=f"fit(8, {PART_11} * {FIT_8} // 1024)",
+            pdl="config.overlap != 'none'",
+            tensors=("lse", "partial_max", "partial_sum"),
+            scalars=(),
+            values=(
+                f"tiles(I, {FIT_8})", "tiles(G * R, 1)", "G", "R", "B", "I", "split.j", "dtype(call.int)", "1", "1",
+                FIT_8, f"divides({FIT_8}, I)", ESTIMATE_PART34, "config.overlap", "with_lse",
+            ),
+        ),
+    ),
+)
+PART_12 = "(config.stages * stream.key_bytes + 2 * stream.widened)"
+HOPPER_TERMS = {
+    "stream.width": "main_tile(E, 16) + rest_tile(E, 16)",
+    "stream.query_bytes": "2 * (main_tile(D, 16) + rest_tile(D, 16))",
+    "stream.key_bytes": "2 * (main_tile(D, 16) + rest_tile(D, 16)) + 2 * (main_tile(E, 16) + rest_tile(E, 16))",
+    "stream.widened": "0",
+    "stream.query_slots": (
+        f"min(2, (gpu.shared_bytes - 2048 - tile.j * {PART_12} - tile.i * min(max(next_power_of_2(E), 16), 128)) //"
+        " (tile.i * stream.query_bytes))"
+    ),
+    "stream.tma_queries": (
+        "config.loads == 'tma' and operands.aligned.q and operands.stride1.q == 1 and D > 0"
+        " and describable(256, operands.stride3.q, bytes.q) and describable(R, operands.stride2.q, bytes.q)"
+        " and operands.stride4.q * bytes.q % 16 == 0 and operands.stride3.q * bytes.q % 16 == 0"
+        " and operands.stride2.q * bytes.q % 16 == 0"
+        " and (operands.span.q + 256 * operands.stride3.q) * bytes.q < 17179869184"
+        " and (operands.span.q * bytes.q >= 262144 or gpu.capability <= 90) and R > 0 and 64 % max(R, 1) == 0"
+        " and D * bytes.q % 16 == 0"
+    ),
+    "stream.tma_result": (
+        "config.loads == 'tma' and aligned.o and stride1.o == 1 and E > 0"
+        " and describable(256, stride3.o, bytes.o) and describable(R, stride2.o, bytes.o)"
+        " and stride4.o * bytes.o % 16 == 0 and stride3.o * bytes.o % 16 == 0 and stride2.o * bytes.o % 16 == 0"
+        " and (span.o + 256 * stride3.o) * bytes.o < 17179869184"
+        " and (span.o * bytes.o >= 262144 or gpu.capability <= 90) and R > 0 and 64 % max(R, 1) == 0"
+        " and E * bytes.o % 16 == 0 and tile.i *"
+        " (stream.query_slots * stream.query_bytes + max(next_power_of_2(E), 16) * 2) <= gpu.shared_bytes - 2048 -"
+        f" tile.j * {PART_12}"
+    ),
+    "stream.consumers": "tile.i // 64",
+    "stream.works": "tiles(I * R, tile.i) * tiles(B, 1) * tiles(G, 1)",
+    "estimate.part0": "float(B * I) * float(G * R) * float(D)",
+    "estimate.part1": "float(B * J) * float(G)",
+    "estimate.part2": "tiles(B, 1) * tiles(G, 1)",
+    "estimate.part3": "max(estimate.part2 * tiles(stream.rows, tile.i), 1)",
+    "estimate.part4": (
+        "max(float(estimate.part3) / float(gpu.sms), 1.0) if stream.mean_seen + 64 < stream.most_seen"
+        " else float(cdiv(estimate.part3, gpu.sms))"
+    ),
+    "estimate.part5": "min(tile.i, stream.rows) // max(R, 1)",
+    "estimate.part6": "estimate.part5 if stream.most_seen < stream.columns else 0",
+    "estimate.part7": "float(cdiv(min(stream.most_seen + estimate.part6, stream.columns), tile.j))",
+    "estimate.part8": (
+        "max(min((float(stream.mean_seen) + float(max(estimate.part5, tile.j) + estimate.part6) / 2.0) /"
+        " float(tile.j), estimate.part7) / 1.0, 1.0) if stream.mean_seen + 64 < stream.most_seen else estimate.part7"
+    ),
+    "estimate.part9": f"max((estimate.part4 + {PART_5}) * estimate.part8, estimate.part7)",
+    "estimate.part10": "main_tile(D, 16) + rest_tile(D, 16)",
+    "estimate.part11": "main_tile(E, 16) + rest_tile(E, 16)",
+    "estimate.part12": (
+        "float(2 * tile.i * (max(tile.j, 32 + tile.j // 2) * estimate.part10 + tile.j * estimate.part11)) / rate.mma *"
+        " float(stream.key_bytes) / float(2 * (estimate.part10 + main_tile(E, 16) + rest_tile(E, 16)))"
+    ),
+    "estimate.part13": (
+        f"(float(tile.i * tile.j) * ({FLOAT} * fitted.stream_score + float(3 + (1 if given.window else 0) + 1) *"
+        f" fitted.stream_mask * min({PART_6} / estimate.part8, 1.0) + 1.0 + 1.0 * fitted.stream_softmax) +"
+        " float(tile.i * tile.j) * (0.0 if config.softmax == 'speculative' else fitted.stream_hopper_maximum)) /"
+        " rate.lanes"
+    ),
+    "estimate.part14": "2 * min(D, estimate.part10) + 2 * min(E, estimate.part11)",
+    "fitted.stream_hopper_launch": "6880.0",
+    "fitted.stream_hopper_tile": "31.5",
+    "fitted.stream_hopper_tma_store": "13.4",
+    "fitted.stream_hopper_store": "17.5",
+    "fitted.stream_hopper_first_step": "0.336",
+    "fitted.stream_clear_counter": "6300.0",
+    "fitted.stream_hopper_wgmma": "0.888",
+    "fitted.stream_hopper_lanes": "2.44",
+    "fitted.stream_consumer_mma": "1.04",
+    "fitted.stream_consumer_lanes": "0.93",
+    "fitted.stream_consumer_step": "767.0",
+    "fitted.stream_hopper_pointers": "2.09",
+    "fitted.stream_hopper_widening": "15.4",
+    "fitted.stream_unaligned_bias": "62.0",
+    "fitted.stream_hopper_maximum": "1.05",
+}
+PART_13 = f"((I * G * R * cdiv(D, 16) * 16 if B > 1 else 0) if not {PART} else stride4.q)"
+PART_14 = f"((G * R * cdiv(D, 16) * 16 if I > 1 else 0) if not {PART} else stride3.q)"
+PART_15 = f"((cdiv(D, 16) * 16 if G * R > 1 else 0) if not {PART} else stride2.q)"
+PART_16 = f"((J * G * cdiv(D, 16) * 16 if B > 1 else 0) if not {PART_2} else stride4.k)"
+PART_17 = f"((G * cdiv(D, 16) * 16 if J > 1 else 0) if not {PART_2} else stride3.k)"
+PART_18 = f"((cdiv(D, 16) * 16 if G > 1 else 0) if not {PART_2} else stride2.k)"
+PART_19 = f"((J * G * cdiv(E, 16) * 16 if B > 1 else 0) if not {PART_3} else stride4.v)"
+PART_20 = f"((G * cdiv(E, 16) * 16 if J > 1 else 0) if not {PART_3} else stride3.v)"
+PART_21 = f"((cdiv(E, 16) * 16 if G > 1 else 0) if not {PART_3} else stride2.v)"
+PART_22 = (
+    f"(8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0 and {PART_13} % 8 == 0"
+    f" and {PART_14} % 8 == 0 and {PART_15} % 8 == 0 and {PART_16} % 8 == 0 and {PART_17} % 8 == 0"
+    f" and {PART_18} % 8 == 0 and {PART_19} % 8 == 0 and {PART_20} % 8 == 0 and {PART_21} % 8 == 0"
+    " and stride4.o % 8 == 0 and stride3.o % 8 == 0 and stride2.o % 8 == 0 else 1)"
+)
+PART_23 = (
+    "(8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0 and stride4.q % 8 == 0"
+    " and stride3.q % 8 == 0 and stride2.q % 8 == 0 and stride4.k % 8 == 0 and stride3.k % 8 == 0"
+    " and stride2.k % 8 == 0 and stride4.v % 8 == 0 and stride3.v % 8 == 0 and stride2.v % 8 == 0"
+    " and stride4.o % 8 == 0 and stride3.o % 8 == 0 and stride2.o % 8 == 0 else 1)"
+)
+PART_24 = f"(stride4.q % 16 == 0 and stride3.q % 16 == 0 and stride2.q % 16 == 0 and D % 16 == 0 or {PART_23} > 1)"
+PART_25 = f"(stride4.k % 16 == 0 and stride3.k % 16 == 0 and stride2.k % 16 == 0 and D % 16 == 0 or {PART_23} > 1)"
+PART_26 = f"(stride4.v % 16 == 0 and stride3.v % 16 == 0 and stride2.v % 16 == 0 and E % 16 == 0 or {PART_23} > 1)"
+EXISTS = "(causal or given.window or given.ahead) and I > 1"
+SHAPE = ("1073741825", "2147483647", "max(64 // max(R, 1), 1)", "R", "D")
+STRIDES_3 = (
+    "17179869168 // bytes.q", "16 // bytes.q", "operands.stride3.q", "operands.stride2.q", "operands.stride1.q",
+)
+HOPPER = runtime.Variant(
+    name="hopper",
+    digest="133191965db1",
+    applies=(
+        "gpu.capability == 90 and D >= 16 and D <= 256 and E >= 16 and E <= 256"
+        f" and (1 if not {PART} else aligned.q)"
+        f" and ((1 if cdiv(D, 16) * 16 > 1 else 0) if not {PART} else stride1.q) == 1"
+        f" and ({PART_13} % 16 == 0 and {PART_14} % 16 == 0 and {PART_15} % 16 == 0 and D % 16 == 0 or {PART_22} > 1)"
+        f" and (1 if not {PART_2} else aligned.k)"
+        f" and ((1 if cdiv(D, 16) * 16 > 1 else 0) if not {PART_2} else stride1.k) == 1"
+        f" and ({PART_16} % 16 == 0 and {PART_17} % 16 == 0 and {PART_18} % 16 == 0 and D % 16 == 0 or {PART_22} > 1)"
+        f" and (1 if not {PART_3} else aligned.v)"
+        f" and ((1 if cdiv(E, 16) * 16 > 1 else 0) if not {PART_3} else stride1.v) == 1"
+        f" and ({PART_19} % 16 == 0 and {PART_20} % 16 == 0 and {PART_21} % 16 == 0 and E % 16 == 0 or {PART_22} > 1)"
+        " and D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0"
+    ),
+    preferred="max(I * R, 1) > 64 and max(J, 1) > 32",
+    knobs=(
+        runtime.Knob(
+            "operands",
+            ("given", "aligned"),
+            (
+                "'given' if gpu.capability == 90 and D >= 16 and D <= 256 and E >= 16 and E <= 256 and aligned.q"
+                f" and stride1.q == 1 and {PART_24} and aligned.k and stride1.k == 1 and {PART_25} and aligned.v"
+                f" and stride1.v == 1 and {PART_26} and D <= 1024"
+                " and E <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0 else 'aligned'"
+            ),
+            alternatives=(
+                (
+                    f"'aligned' if not {PART} or not {PART_2} or not {PART_3} else 'given' if gpu.capability == 90"
+                    " and D >= 16 and D <= 256 and E >= 16 and E <= 256 and aligned.q and stride1.q == 1"
+                    f" and {PART_24} and aligned.k and stride1.k == 1 and {PART_25} and aligned.v"
+                    f" and stride1.v == 1 and {PART_26} and D <= 1024"
+                    " and E <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0 else 'aligned'"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "tile.i",
+            (128, 192),
+            "128",
+            alternatives=(
+                "192 if (17 if given.seed else 0) == 0 and stream.width <= 64 else 128",
+            ),
+        ),
+        runtime.Knob(
+            "tile.j",
+            (32, 64, 128, 256),
+            (
+                "128 if stream.key_bytes <= 640 and stream.width <= 128 and (17 if given.seed else 0) == 0"
+                " and stream.columns > 64 else 64"
+            ),
+        ),
+        runtime.Knob(
+            "stages",
+            (2, 3, 4),
+            "3 if stream.key_bytes <= 640 and stream.width <= 128 and tile.j <= 64 else 2",
+        ),
+        runtime.Knob(
+            "softmax",
+            ("speculative", "checked"),
+            "'speculative' if (6 if given.slope else 0) == 0 else 'checked'",
+        ),
+        runtime.Knob(
+            "weights",
+            ("under", "after"),
+            (
+                "'under' if config.softmax == 'speculative' and stream.consumers <= 2"
+                " and stream.width + 2 * tile.j <= 384 else 'after'"
+            ),
+        ),
+        runtime.Knob("pingpong", ("on", "off"), "'on' if stream.allows_tma else 'off'"),
+        runtime.Knob(
+            "grid",
+            ("static", "dynamic"),
+            (
+                "'dynamic' if tiles(I * R, tile.i) * tiles(B, 1) * tiles(G, 1) > 2 * gpu.sms"
+                " and stream.mean_seen + 64 < stream.most_seen else 'static'"
+            ),
+            is_fragile=True,
+        ),
+        runtime.Knob(
+            "group",
+            (1, 8, 64, 512),
+            (
+                "(64 if stream.mean_seen + 64 < stream.most_seen and tiles(B, 1) * tiles(G, 1) > 8"
+                " and tiles(B, 1) * tiles(G, 1) % 8 > 0"
+                " and float(tiles(B, 1) * tiles(G, 1) * stream.columns * stream.key_bytes) <= rate.l2_bytes else 8)"
+                " if tiles(B, 1) * tiles(G, 1) > 1 else 1"
+            ),
+        ),
+        LOADS_KNOB,
+        runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.pdl else 'none'"),
+    ),
+    estimate=(
+        "0.0 + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
+        " (estimate.part0 if abs(estimate.part0) >= 4.611686018427388e+18 else float(B * I * G * R * D)) * 2.0 /"
+        f" rate.memory if config.operands == 'aligned' and not {PART} else 0.0) +"
+        " (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
+        " (estimate.part1 * float(D) if abs(estimate.part1 * float(D)) >= 4.611686018427388e+18"
+        f" else float(B * J * G * D)) * 2.0 / rate.memory if config.operands == 'aligned' and not {PART_2} else 0.0) +"
+        " (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
+        " (estimate.part1 * float(E) if abs(estimate.part1 * float(E)) >= 4.611686018427388e+18"
+        f" else float(B * J * G * E)) * 2.0 / rate.memory if config.operands == 'aligned' and not {PART_3} else 0.0) +"
+        " ((fitted.stream_hopper_launch + estimate.part4 *"
+        " (fitted.stream_hopper_tile + float(tile.i) *"
+        " (float(stream.width) * (fitted.stream_hopper_tma_store if stream.tma_result"
+        " else fitted.stream_hopper_store) + float(tile.j) * fitted.stream_hopper_first_step) / rate.lanes) + 0.0 *"
+        " fitted.stream_search + (fitted.stream_clear_counter if config.grid == 'dynamic' else 0.0)) / rate.clock +"
+        " overlapped(0.0 + estimate.part9 * (estimate.part12 * fitted.stream_hopper_wgmma) / rate.clock,"
+        " estimate.part9 * (estimate.part13 * fitted.stream_hopper_lanes) / rate.clock, estimate.part9 *"
+        " ((estimate.part12 * fitted.stream_consumer_mma + estimate.part13 * fitted.stream_consumer_lanes) * 64.0 /"
+        " float(tile.i) + fitted.stream_consumer_step + 0.0) / rate.clock, estimate.part9 *"
+        " (float(tile.j * estimate.part14) * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2 *"
+        " (1.0 if config.loads == 'tma' else fitted.stream_hopper_pointers) + float(tile.j * stream.widened) *"
+        " fitted.stream_hopper_widening / rate.lanes) / rate.clock, estimate.part9 *"
+        " (float(tile.i * tile.j) * (0.0 * fitted.stream_unaligned_bias) / rate.lanes) / rate.clock,"
+        f" float(estimate.part2 * (stream.rows * (2 * min(D, estimate.part10) + stream.width * 2) + {MIN} *"
+        " estimate.part14)) / rate.memory))"
+    ),
+    terms=(*SHARED_TERMS.items(), *SHARED_TERMS_3.items(), *HOPPER_TERMS.items()),
+    legal=(
+        "1 <= stream.query_slots",
+        "2 * stream.width + 3 * tile.j <= (896 if stream.consumers == 2 else 544)",
+        LEGAL,
+        (
+            "gpu.capability == 90 and D >= 16 and D <= 256 and E >= 16 and E <= 256 and operands.aligned.q"
+            f" and operands.stride1.q == 1 and {PART_4} and operands.aligned.k and operands.stride1.k == 1"
+            f" and {PART_7} and operands.aligned.v and operands.stride1.v == 1 and {PART_8} and D <= 1024"
+            " and E <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0"
+        ),
+    ),
+    sensible=(
+        "stream.rows >= 32",
+        "tile.j >= 64 or stream.width > 128",
+        SENSIBLE,
+        SENSIBLE_2,
+    ),
+    scratch=(
+        Q_ALIGNED_TENSOR,
+        K_ALIGNED_TENSOR,
+        V_ALIGNED_TENSOR,
+        runtime.Tensor(
+            "tile_counter",
+            "i32",
+            ("1",),
+            role="scratch",
+            exists="config.grid == 'dynamic'",
+            cleared="True",
+            otherwise="redo_flags",
+        ),
+        runtime.Tensor("redo_flags", "i32", ("stream.works",), role="scratch", exists=EXISTS),
+    ),
+    launches=(
+        DROPOUT_ATTENTION_STREAM_ALIGN_LAUNCH,
+        DROPOUT_ATTENTION_STREAM_ALIGN_2_LAUNCH,
+        DROPOUT_ATTENTION_STREAM_ALIGN_3_LAUNCH,
+        runtime.Launch(
+            "dropout_attention_hopper",
+            programs="min(tiles(I * R, tile.i) * tiles(B, 1) * tiles(G, 1), gpu.sms)",
+            warps="4",
+            pdl=PDL,
+            tensors=("q_aligned", "k_aligned", "v_aligned", "seed", "slope", "o", "lse", "redo_flags", "tile_counter"),
+            scalars=("window", "ahead", "cap", "scale", "p"),
+            values=(
+                "operands.stride3.q", "D", "E", "stride3.o", "tiles(I * R, tile.i)", "tiles(B, 1) * tiles(G, 1)",
+                "config.group", "tiles(G, 1)", "I", "J", "1 if config.grid == 'dynamic' else 0", "stream.head_multiple",
+                "stream.consumers", "dtype(call.int)", "rest_tile(D, 16)", "dtype(T)", "stream.query_slots", "64",
+                "main_tile(D, 16)", "stream.tma_queries", "config.stages", "tile.j", "config.loads == 'tma'",
+                "rest_tile(E, 16)", "main_tile(E, 16)", "stream.tma_result", "max(next_power_of_2(E), 16)",
+                "config.overlap", EXISTS, "tile.i", "R", "given.window", "given.ahead", "causal",
+                "main_tile(D, 16) <= D", "main_tile(D, 16) + rest_tile(D, 16) <= D", "main_tile(E, 16) <= E",
+                "main_tile(E, 16) + rest_tile(E, 16) <= E", "config.pingpong == 'on'", "given.slope", "given.cap",
+                "gpu.capability >= 75", "given.seed", "False if given.window else True",
+                "min(main_tile(E, 16), 1) + min(rest_tile(E, 16), 1)", "config.softmax == 'speculative'",
+                "config.weights == 'under'", "min(main_tile(D, 16), 1) + min(rest_tile(D, 16), 1)",
+                "max(next_power_of_2(E), 16) <= E", "with_lse",
+            ),
+            descriptors=(
+                runtime.Descriptor(
+                    "q_aligned",
+                    when="stream.tma_queries and main_tile(D, 16) > 0",
+                    shape=SHAPE,
+                    strides=STRIDES_3,
+                    block=("1", "1", "max(64 // max(R, 1), 1)", "R", "main_tile(D, 16)"),
+                    offset="0",
+                ),
+                runtime.Descriptor(
+                    "q_aligned",
+                    when="stream.tma_queries and rest_tile(D, 16) > 0",
+                    shape=SHAPE,
+                    strides=STRIDES_3,
+                    block=("1", "1", "max(64 // max(R, 1), 1)", "R", "rest_tile(D, 16)"),
+                    offset="0",
+                ),
+                K_ALIGNED_DESCRIPTOR,
+                K_ALIGNED_DESCRIPTOR_2,
+                runtime.Descriptor(
+                    "v_aligned",
+                    when="config.loads == 'tma' and main_tile(E, 16) > 0",
+                    shape=("1073741825", "2147483647", "tile.j", "E"),
+                    strides=STRIDES_2,
+                    block=("1", "1", "tile.j", "main_tile(E, 16)"),
+                    offset="0",
+                ),
+                runtime.Descriptor(
+                    "v_aligned",
+                    when="config.loads == 'tma' and rest_tile(E, 16) > 0",
+                    shape=("1073741825", "2147483647", "tile.j", "E"),
+                    strides=STRIDES_2,
+                    block=("1", "1", "tile.j", "rest_tile(E, 16)"),
+                    offset="0",
+                ),
+                runtime.Descriptor(
+                    "o",
+                    when="stream.tma_result",
+                    shape=("1073741825", "2147483647", "max(64 // max(R, 1), 1)", "R", "E"),
+                    strides=("17179869168 // bytes.o", "16 // bytes.o", "stride3.o", "stride2.o", "stride1.o"),
+                    block=("1", "1", "max(64 // max(R, 1), 1)", "R", "max(next_power_of_2(E), 16)"),
+                    offset="0",
+                ),
+            ),
+            options=(
+                ("maxnreg", "168 if stream.consumers == 2 else 128"),
+            ),
+        ),
+    ),
+    is_portable=False,
+)
+LAUNCH_ELEMENTS = "max(tile.b * tile.i * tile.j * tile.h * tile.d, tile.b * tile.i * tile.j * tile.h * tile.e)"
+ESTIMATE_PART7 = (
+    "gcd(16, D, E, stride4.q, stride3.q, stride2.q, stride4.k, stride3.k, stride2.k, stride4.v, stride3.v, stride2.v,"
+    " stride4.o, stride3.o, stride2.o)"
+)
+ESTIMATE_PART47 = "tiles(B, tile.b) * tiles(I, tile.i) * tiles(G * R, tile.h)"
+MIN_11 = "min(gpu.warp_size, cdiv(tile.d, estimate.part14))"
+LOOPED_TERMS = {
+    "launch.elements": LAUNCH_ELEMENTS,
+    "estimate.part0": "B * I * G * R",
+    "estimate.part1": "float(estimate.part0 * D * 2)",
+    "estimate.part2": (
+        "fitted.nest_l2_share * rate.l2_bytes * (fitted.nest_l2_bypassed if config.cache == 'bypass' else 1.0)"
+    ),
+    "estimate.part3": "gcd(16, stride1.slope if given.slope else 0, B)",
+    "estimate.part4": "gcd(16, stride2.slope if given.slope else 0, G * R)",
+    "estimate.part5": (
+        "max(min(min(1 if estimate.part3 < 16 else estimate.part3, 16, 4) if stride2.slope == 1 else 1, tile.b),"
+        " min(min(1 if estimate.part4 < 16 else estimate.part4, 16, 4) if stride1.slope == 1 else 1, tile.h))"
+    ),
+    "estimate.part6": "gcd(16, stride3.q, stride2.q, stride1.q, B)",
+    "estimate.part7": ESTIMATE_PART7,
+    "estimate.part8": "max(estimate.part7 if estimate.part7 < 16 else 1, 1)",
+    "estimate.part9": "gcd(16, stride4.q, stride2.q, stride1.q, I)",
+    "estimate.part10": "gcd(16, stride4.q, stride3.q, stride1.q, G * R)",
+    "estimate.part11": "gcd(16, stride4.q, stride3.q, stride2.q, D)",
+    "estimate.part12": (
+        "max(min(min(estimate.part8 if estimate.part6 < 16 else estimate.part6, 16, 8) if stride4.q == 1"
+        " else 1, tile.b), min(min(estimate.part8 if estimate.part9 < 16 else estimate.part9, 16, 8)"
+        " if stride3.q == 1 else 1, tile.i), min(min(estimate.part8 if estimate.part10 < 16"
+        " else estimate.part10, 16, 8) if stride2.q == 1 else 1, tile.h),"
+        " min(min(estimate.part8 if estimate.part11 < 16 else estimate.part11, 16, 8) if stride1.q == 1"
+        " else 1, tile.d))"
+    ),
+    "estimate.part13": "tile.b * tile.i * tile.j * tile.h",
+    "estimate.part14": (
+        "max(min(estimate.part12, max(estimate.part13 * tile.d, estimate.part13 * tile.e) //"
+        " (config.warps * gpu.warp_size)), 1)"
+    ),
+    "estimate.part15": "cdiv(tile.h, min(tile.h, cdiv(config.warps * gpu.warp_size * estimate.part14, tile.d)))",
+    "estimate.part16": (
+        "cdiv(tile.b, min(tile.b, cdiv(config.warps * gpu.warp_size * estimate.part14, tile.i * tile.j * tile.h *"
+        " tile.d)))"
+    ),
+    "estimate.part17": (
+        "cdiv(tile.i, min(tile.i, cdiv(config.warps * gpu.warp_size * estimate.part14, tile.j * tile.h * tile.d)))"
+    ),
+    "estimate.part18": "min(config.warps * gpu.warp_size, cdiv(tile.d, estimate.part14))",
+    "estimate.part19": "cdiv(tile.d, estimate.part18) * estimate.part15 * estimate.part17 * estimate.part16",
+    "estimate.part20": "gcd(16, stride3.k, stride2.k, stride1.k, B)",
+    "estimate.part21": "gcd(16, stride4.k, stride2.k, stride1.k, J)",
+    "estimate.part22": "gcd(16, stride4.k, stride3.k, stride2.k, D)",
+    "estimate.part23": (
+        "max(min(min(estimate.part8 if estimate.part20 < 16 else estimate.part20, 16, 8) if stride4.k == 1"
+        " else 1, tile.b), min(min(estimate.part8 if estimate.part21 < 16 else estimate.part21, 16, 8)"
+        " if stride3.k == 1 else 1, tile.j), min(min(estimate.part8 if estimate.part22 < 16"
+        " else estimate.part22, 16, 8) if stride1.k == 1 else 1, tile.d))"
+    ),
+    "estimate.part24": "min(tile.j, cdiv(config.warps * gpu.warp_size * estimate.part14, tile.h * tile.d))",
+    "estimate.part25": "cdiv(tile.d, estimate.part18) * estimate.part15 * cdiv(tile.j, estimate.part24)",
+    "estimate.part26": "gcd(16, stride3.v, stride2.v, stride1.v, B)",
+    "estimate.part27": "gcd(16, stride4.v, stride2.v, stride1.v, J)",
+    "estimate.part28": "gcd(16, stride4.v, stride3.v, stride2.v, E)",
+    "estimate.part29": (
+        "max(min(min(estimate.part8 if estimate.part26 < 16 else estimate.part26, 16, 8) if stride4.v == 1"
+        " else 1, tile.b), min(min(estimate.part8 if estimate.part27 < 16 else estimate.part27, 16, 8)"
+        " if stride3.v == 1 else 1, tile.j), min(min(estimate.part8 if estimate.part28 < 16"
+        " else estimate.part28, 16, 8) if stride1.v == 1 else 1, tile.e))"
+    ),
+    "estimate.part30": (
+        "cdiv(tile.e, min(config.warps * gpu.warp_size, cdiv(tile.e, estimate.part14))) * estimate.part15"
+    ),
+    "estimate.part31": "estimate.part30 * cdiv(tile.j, estimate.part24) * estimate.part16",
+    "estimate.part32": "float(estimate.part30 * estimate.part17 * estimate.part16)",
+    "estimate.part33": (
+        "16.0 + (0.0 + ((1.0 if estimate.part5 > 1 else fitted.nest_scalar_registers) *"
+        " float(estimate.part15 * estimate.part16) if given.slope else 0.0) +"
+        " (fitted.nest_scalar_registers * 1.0 if given.seed else 0.0) + 0.0 + fitted.nest_registers *"
+        " float(max(estimate.part15 * estimate.part16, 1, estimate.part15 * estimate.part17 * estimate.part16))) +"
+        " max(max(max(0.0 + (0.5 if estimate.part12 > 1 else fitted.nest_scalar_registers) * float(estimate.part19) +"
+        " (0.5 if estimate.part23 > 1 else fitted.nest_scalar_registers) * float(estimate.part25 * estimate.part16) +"
+        " float(estimate.part25 * estimate.part17 * estimate.part16) + fitted.nest_registers *"
+        " float(max(estimate.part19, estimate.part25 * estimate.part16)), 0.0 + fitted.nest_registers * 1.0), 0.0 +"
+        " (0.5 if estimate.part29 > 1 else fitted.nest_scalar_registers) * float(estimate.part31) + 0.0 +"
+        " fitted.nest_registers * float(estimate.part31)), 0.0 + fitted.nest_registers * estimate.part32)"
+    ),
+    "estimate.part34": "min(min(estimate.part33, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+    "estimate.part35": "config.stages if estimate.part14 > 1 else 1",
+    "estimate.part36": "float(max(D, 1)) / float(cdiv(max(D, 1), tile.d))",
+    "estimate.part37": "float(max(G * R, 1)) / float(cdiv(max(G * R, 1), tile.h))",
+    "estimate.part38": "float(max(I, 1)) / float(cdiv(max(I, 1), tile.i))",
+    "estimate.part39": "float(max(B, 1)) / float(cdiv(max(B, 1), tile.b))",
+    "estimate.part40": "1.0 * estimate.part36 * estimate.part37 * estimate.part38 * estimate.part39 * 2.0",
+    "estimate.part41": "float(max(J, 1)) / float(cdiv(max(J, 1), tile.j))",
+    "estimate.part42": "1.0 * estimate.part36 * estimate.part37 * estimate.part41 * estimate.part39 * 2.0",
+    "estimate.part43": "float(max(E, 1)) / float(cdiv(max(E, 1), tile.e))",
+    "estimate.part44": "1.0 * estimate.part43 * estimate.part37 * estimate.part41 * estimate.part39 * 2.0",
+    "estimate.part45": "1.0 * estimate.part37 * estimate.part39 * 4.0",
+    "estimate.part46": (
+        "max(min(min(min(rate.registers / estimate.part34, rate.threads) / float(config.warps * gpu.warp_size),"
+        " float(gpu.shared_bytes) / max(max(max(max(float(estimate.part35 - 1) *"
+        " (0.0 + estimate.part40 + estimate.part42), 0.0), 0.0 * (0.0 + estimate.part44)), 0.0 *"
+        " (0.0 + (estimate.part45 if given.slope else 0.0) + (8.0 if given.seed else 0.0))), 1.0)), 32.0), 1.0)"
+    ),
+    "estimate.part47": ESTIMATE_PART47,
+    "estimate.part48": "min(estimate.part46 / float(cdiv(estimate.part47, gpu.sms)), 1.0)",
+    "estimate.part49": "float(min(B * G * R * J * D, B * J * G * D) * 2)",
+    "estimate.part50": "float(min(B * G * R * E * J, B * J * G * E) * 2)",
+    "estimate.part51": "float(B * G * R * 4)",
+    "estimate.part52": "cdiv(J, tile.j) * cdiv(D, tile.d)",
+    "estimate.part53": (
+        "0.0 + estimate.part40 * (1.0 + fitted.nest_load_run /"
+        " (max(max(max(max(1.0, estimate.part39 if stride4.q == 1 else 1.0), estimate.part38 *"
+        " (estimate.part39 if estimate.part38 >= float(stride4.q) else 1.0) if stride3.q == 1 else 1.0),"
+        " estimate.part37 * (estimate.part38 if estimate.part37 >= float(stride3.q) else 1.0) if stride2.q == 1"
+        " else 1.0), estimate.part36 * (estimate.part37 if estimate.part36 >= float(stride2.q) else 1.0)"
+        " if stride1.q == 1 else 1.0) * 2.0)) * 1.0 / 1.0 + estimate.part42 *"
+        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part39 if stride4.k == 1 else 1.0), estimate.part41"
+        " * (estimate.part39 if estimate.part41 >= float(stride4.k) else 1.0) if stride3.k == 1 else 1.0),"
+        " estimate.part36 if stride1.k == 1 else 1.0) * 2.0)) *"
+        " (fitted.nest_l1_hit if estimate.part49 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0"
+    ),
+    "estimate.part54": "cdiv(E, tile.e) * cdiv(J, tile.j)",
+    "estimate.part55": "float(estimate.part54 * cdiv(D, tile.d))",
+    "estimate.part56": (
+        "(0.0 + float(estimate.part52) * estimate.part53 + 0.0 + estimate.part55 * estimate.part53 +"
+        " float(estimate.part54) * (0.0 + estimate.part44 *"
+        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part39 if stride4.v == 1 else 1.0), estimate.part41"
+        " * (estimate.part39 if estimate.part41 >= float(stride4.v) else 1.0) if stride3.v == 1 else 1.0),"
+        " estimate.part43 if stride1.v == 1 else 1.0) * 2.0)) *"
+        " (fitted.nest_l1_hit if estimate.part50 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0) +"
+        " float(cdiv(E, tile.e)) * (0.0 + 1.0 * estimate.part43 * estimate.part37 * estimate.part38 * estimate.part39"
+        " * 2.0 * (1.0 + fitted.nest_store_run /"
+        " (max(max(max(max(1.0, estimate.part39 if stride4.o == 1 else 1.0), estimate.part38 *"
+        " (estimate.part39 if estimate.part38 >= float(stride4.o) else 1.0) if stride3.o == 1 else 1.0),"
+        " estimate.part37 * (estimate.part38 if estimate.part37 >= float(stride3.o) else 1.0) if stride2.o == 1"
+        " else 1.0), estimate.part43 * (estimate.part37 if estimate.part43 >= float(stride2.o) else 1.0)"
+        " if stride1.o == 1 else 1.0) * 2.0))) + 1.0 *"
+        " (0.0 + (estimate.part45 * (1.0 + fitted.nest_load_run /"
+        " (max(max(1.0, estimate.part39 if stride2.slope == 1 else 1.0), estimate.part37 *"
+        " (estimate.part39 if estimate.part37 >= float(stride2.slope) else 1.0) if stride1.slope == 1 else 1.0) *"
+        " 4.0)) if given.slope else 0.0) * (fitted.nest_l1_hit if estimate.part51 <= float(gpu.shared_bytes // 2)"
+        " else 1.0) / 1.0 + (8.0 * (1.0 + fitted.nest_load_run / 8.0) if given.seed else 0.0) *"
+        " (fitted.nest_l1_hit if float(8) <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
+        " (1.0 * estimate.part37 * estimate.part38 * estimate.part39 * 4.0 *"
+        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part39 if stride3.lse == 1 else 1.0),"
+        " estimate.part37 * (estimate.part39 if estimate.part37 >= float(stride3.lse) else 1.0)"
+        " if stride2.lse == 1 else 1.0), estimate.part38 *"
+        " (estimate.part37 if estimate.part38 >= float(stride2.lse) else 1.0) if stride1.lse == 1 else 1.0) * 4.0))"
+        " if with_lse else 0.0)) + fitted.nest_spill_bytes *"
+        " ((estimate.part33 - estimate.part34) * float(config.warps * gpu.warp_size) *"
+        " float(max(estimate.part52, cdiv(J, tile.j), estimate.part54 * cdiv(D, tile.d), estimate.part54,"
+        " cdiv(E, tile.e), 1)))) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part57": "float(cdiv(estimate.part47, gpu.sms)) * estimate.part56 / rate.clock",
+    "estimate.part58": (
+        "fitted.nest_issue * float(estimate.part25 * estimate.part17 * estimate.part16 * 3 + estimate.part19 +"
+        " estimate.part25 * estimate.part16) +"
+        " (0.0 + fitted.nest_access * float(cdiv(estimate.part19, estimate.part12)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part25 * estimate.part16, estimate.part23)) +"
+        " (0.0 if min(estimate.part23, cdiv(tile.d * tile.h * tile.j * tile.b, config.warps * gpu.warp_size)) =="
+        " estimate.part14 else fitted.nest_conversion + fitted.nest_converted *"
+        " float(estimate.part25 * estimate.part16))) / 1.0) + 0.0 +"
+        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part35 > 1 else 0.0))"
+    ),
+    "estimate.part59": "cdiv(tile.j, estimate.part24) * estimate.part17 * 11",
+    "estimate.part60": "estimate.part15 * cdiv(tile.j, estimate.part24) * estimate.part17 * estimate.part16",
+    "estimate.part61": (
+        f"0.0 + float(estimate.part60) * (fitted.nest_shuffle * log2(float({MIN_11})) +"
+        f" (fitted.nest_across_warps if estimate.part18 > {MIN_11} else 0.0)) * 1.0"
+    ),
+    "estimate.part62": "gcd(16, stride3.o, stride2.o, stride1.o, B)",
+    "estimate.part63": "gcd(16, stride4.o, stride2.o, stride1.o, I)",
+    "estimate.part64": ESTIMATE_PART84,
+    "estimate.part65": "gcd(16, stride4.o, stride3.o, stride2.o, E)",
+    "estimate.part66": (
+        "max(min(min(estimate.part8 if estimate.part62 < 16 else estimate.part62, 16, 8) if stride4.o == 1"
+        " else 1, tile.b), min(min(estimate.part8 if estimate.part63 < 16 else estimate.part63, 16, 8)"
+        " if stride3.o == 1 else 1, tile.i), min(min(estimate.part8 if estimate.part64 < 16"
+        " else estimate.part64, 16, 8) if stride2.o == 1 else 1, tile.h),"
+        " min(min(estimate.part8 if estimate.part65 < 16 else estimate.part65, 16, 8) if stride1.o == 1"
+        " else 1, tile.e))"
+    ),
+    "estimate.part67": "min(tile.j, cdiv(gpu.warp_size * estimate.part14, tile.h * tile.d))",
+    "estimate.part68": (
+        "fitted.nest_shuffle * log2(float(estimate.part67)) +"
+        " (fitted.nest_across_warps if estimate.part24 > estimate.part67 else 0.0)"
+    ),
+    "estimate.part69": ESTIMATE_PART118,
+    "estimate.part70": ESTIMATE_PART119,
+    "estimate.part71": ESTIMATE_PART120,
+    "estimate.part72": (
+        f"max(min({MIN_2} if stride3.lse == 1 else 1, tile.b),"
+        " min(min(1 if estimate.part70 < 16 else estimate.part70, 16, 4) if stride2.lse == 1 else 1, tile.h),"
+        f" min({MIN_3} if stride1.lse == 1 else 1, tile.i))"
+    ),
+    "estimate.part73": "float(estimate.part15 * estimate.part17 * estimate.part16)",
+    "estimate.part74": (
+        "fitted.nest_prologue + (0.0 + float(estimate.part52) * estimate.part58 + float(cdiv(J, tile.j)) *"
+        " (fitted.nest_issue * float(estimate.part59 + estimate.part60 *"
+        " (12 + (1 if given.slope else 0) + (29 if given.cap else 0) + (2 if with_lse else 0))) + 0.0 +"
+        " estimate.part61 + (fitted.nest_step / 1.0 + 0.0)) + estimate.part55 * estimate.part58 +"
+        " float(estimate.part54) * (fitted.nest_issue *"
+        " float(estimate.part59 + estimate.part60 *"
+        " (7 + (1 if given.slope else 0) + (29 if given.cap else 0) + (17 if given.seed else 0)) + estimate.part30 *"
+        " cdiv(tile.j, estimate.part24) * estimate.part17 * estimate.part16 * 9 + estimate.part31) +"
+        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part31, estimate.part29)) +"
+        " (0.0 if min(estimate.part29, cdiv(tile.e * tile.h * tile.j * tile.b, config.warps * gpu.warp_size)) =="
+        " estimate.part14 else fitted.nest_conversion + fitted.nest_converted * float(estimate.part31))) / 1.0) +"
+        " estimate.part61 + (fitted.nest_step / 1.0 + 0.0)) + float(cdiv(E, tile.e)) *"
+        " (fitted.nest_issue * float(estimate.part30 * estimate.part17 * estimate.part16 * 17) +"
+        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part30 * estimate.part17 * estimate.part16,"
+        " estimate.part66)) + (0.0 if min(estimate.part66,"
+        " cdiv(tile.e * tile.h * tile.i * tile.b, config.warps * gpu.warp_size)) == estimate.part14"
+        " else fitted.nest_conversion + fitted.nest_converted * estimate.part32)) / 1.0) +"
+        " (0.0 + estimate.part32 * estimate.part68 * 1.0) + (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
+        " (fitted.nest_issue * float(estimate.part15 * 20 + estimate.part17 * 4 + 4 + estimate.part15 *"
+        " estimate.part17 * estimate.part16 * ((22 if with_lse else 0) + 1) + estimate.part15 * estimate.part16) +"
+        " (0.0 + ((fitted.nest_access * float(cdiv(estimate.part15 * estimate.part16, estimate.part5)) +"
+        " (0.0 if min(estimate.part5, cdiv(tile.h * tile.b, config.warps * gpu.warp_size)) == 0"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part15 * estimate.part16))) / 1.0"
+        " if given.slope else 0.0) + (fitted.nest_access * 1.0 / 1.0 if given.seed else 0.0) +"
+        " ((fitted.nest_access * float(cdiv(estimate.part15 * estimate.part17 * estimate.part16, estimate.part72)) +"
+        " (0.0 if min(estimate.part72, cdiv(tile.h * tile.i * tile.b, config.warps * gpu.warp_size)) == 0"
+        " else fitted.nest_conversion + fitted.nest_converted * estimate.part73)) / 1.0 if with_lse else 0.0)) +"
+        " (0.0 + estimate.part73 * estimate.part68 * 1.0 + estimate.part73 * estimate.part68 * 1.0) + 0.0))"
+    ),
+    "estimate.part75": (
+        "float(cdiv(estimate.part47, gpu.sms) * config.warps * gpu.warp_size) * estimate.part74 / rate.lanes /"
+        " rate.clock"
+    ),
+    "estimate.part76": "max(float(cdiv(estimate.part47, gpu.sms)) / estimate.part46, 1.0)",
+    "estimate.part77": "1.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part35 - 1)))",
+    "estimate.part78": "1.0 * (1.0 + fitted.nest_pipelined * 0.0)",
+    "estimate.part79": (
+        "0.0 + float(estimate.part52) * estimate.part77 + float(cdiv(J, tile.j)) * (0.0 / estimate.part78) +"
+        " estimate.part55 * estimate.part77 + float(estimate.part54) * (1.0 / estimate.part78) +"
+        " float(cdiv(E, tile.e)) * (0.0 / estimate.part78) + 1.0 * (1.0 / estimate.part78)"
+    ),
+    "estimate.part80": "0.0 + log2(float(estimate.part18)) * 1.0",
+    "estimate.part81": "0.0 + log2(float(estimate.part24)) * 1.0",
+    "estimate.part82": "float(estimate.part47) * fitted.nest_dispatch / rate.clock",
+    "fitted.nest_l2_bypassed": "1.85",
+    "fitted.nest_step": "24.6",
+    "fitted.nest_staged": "21.1",
+    "invariance.columns": "I + E",
+}
+TILE_D_VALUES = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768)
+MIN_12 = "min(2 * gpu.tile // max(tile.d, tile.e), G * R * B * I // (2 * gpu.sms))"
+MAX_3 = "max(tile.j * tile.h * tile.d, tile.j * tile.h * tile.e)"
+MIN_13 = f"min(2 * gpu.tile // {MAX_3}, I * B * cdiv(G * R, tile.h) // (2 * gpu.sms))"
+MAX_4 = "max(tile.i * tile.j * tile.h * tile.d, tile.i * tile.j * tile.h * tile.e)"
+LOOPED = runtime.Variant(
+    name="looped",
+    digest="25a03ad81c58",
+    applies="not (D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0)",
+    preferred="True",
+    knobs=(
+        runtime.Knob(
+            "tile.d",
+            TILE_D_VALUES,
+            "fit(D, 2 * gpu.tile)",
+            alternatives=(
+                "fit(D, min(2 * gpu.tile, 256))",
+                "fit(D, min(2 * gpu.tile, 16))",
+                (
+                    "fit(D, min(2 * gpu.tile, 64 if 8 * D >= 448 * cdiv(D, 64) else 32"
+                    " if 8 * D >= 224 * cdiv(D, 32) else 16)"
+                    " if 5 * D < 4 * fit(D, 2 * gpu.tile) * cdiv(D, fit(D, 2 * gpu.tile)) else 2 * gpu.tile)"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "tile.e",
+            TILE_D_VALUES,
+            "fit(E, 2 * gpu.tile)",
+            alternatives=(
+                "fit(E, min(2 * gpu.tile, 256))",
+                "fit(E, min(2 * gpu.tile, 16))",
+                (
+                    "fit(E, min(2 * gpu.tile, 64 if 8 * E >= 448 * cdiv(E, 64) else 32"
+                    " if 8 * E >= 224 * cdiv(E, 32) else 16)"
+                    " if 5 * E < 4 * fit(E, 2 * gpu.tile) * cdiv(E, fit(E, 2 * gpu.tile)) else 2 * gpu.tile)"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "tile.h",
+            TILE_D_VALUES,
+            f"fit(G * R, {MIN_12})",
+            alternatives=(
+                (
+                    "fit(G * R, min(2 * gpu.tile // max(tile.d, tile.e), gpu.tile // 2 // max(tile.d, tile.e), G * R *"
+                    " B * I // (2 * gpu.sms)))"
+                ),
+                f"fit(G * R, {MIN_12} // 16)",
+            ),
+        ),
+        runtime.Knob(
+            "tile.j",
+            TILE_D_VALUES,
+            "fit(J, 2 * gpu.tile // max(tile.h * tile.d, tile.h * tile.e))",
+            alternatives=(
+                (
+                    "fit(J, min(2 * gpu.tile // max(tile.h * tile.d, tile.h * tile.e), gpu.tile // 2 //"
+                    " max(tile.h * tile.d, tile.h * tile.e)))"
+                ),
+                "fit(J, 2 * gpu.tile // max(tile.h * tile.d, tile.h * tile.e) // 16)",
+            ),
+        ),
+        runtime.Knob(
+            "tile.i",
+            TILE_D_VALUES,
+            f"fit(I, {MIN_13})",
+            alternatives=(
+                (
+                    f"fit(I, min(2 * gpu.tile // {MAX_3}, gpu.tile // 2 // {MAX_3}, I * B * cdiv(G * R, tile.h) //"
+                    " (2 * gpu.sms)))"
+                ),
+                f"fit(I, 4 * {MIN_13})",
+            ),
+        ),
+        runtime.Knob(
+            "tile.b",
+            TILE_D_VALUES,
+            f"fit(B, min(2 * gpu.tile // {MAX_4}, B * cdiv(I, tile.i) * cdiv(G * R, tile.h) // (2 * gpu.sms)))",
+            alternatives=(
+                (
+                    f"fit(B, min(2 * gpu.tile // {MAX_4}, gpu.tile // 2 // {MAX_4}, B * cdiv(I, tile.i) *"
+                    " cdiv(G * R, tile.h) // (2 * gpu.sms)))"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "warps",
+            (1, 2, 4, 8, 16, 32),
+            (
+                "fit(32, launch.elements // 1024) if gpu.tile < launch.elements"
+                " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
+            ),
+            alternatives=(
+                "fit(32, launch.elements // 1024)",
+            ),
+        ),
+        runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 2730 else 1"),
+        runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
+        runtime.Knob(
+            "overlap",
+            ("none", "late", "early", "prefetch"),
+            (
+                f"('late' if (cdiv(B, tile.b) * cdiv(I, tile.i) * cdiv(G * R, tile.h) * {LAUNCH_ELEMENTS} > 16384 *"
+                " gpu.sms or max(cdiv(J, tile.j), cdiv(E, tile.e)) > 2)"
+                f" and cdiv(B, tile.b) * cdiv(I, tile.i) * cdiv(G * R, tile.h) * {LAUNCH_ELEMENTS} <= 32768 * gpu.sms"
+                " else 'prefetch') if gpu.pdl else 'none'"
+            ),
+        ),
+    ),
+    estimate=(
+        "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
+        " overlapped(fitted.nest_dram * (0.0 +"
+        " (estimate.part1 + 1.0 * estimate.part1 *"
+        " max(1.0 - estimate.part2 / max(estimate.part1 * estimate.part48, 1.0), 0.0)) +"
+        " (estimate.part49 + 1.0 * estimate.part49 *"
+        " max(1.0 - estimate.part2 / max(estimate.part49 * estimate.part48, 1.0), 0.0)) + estimate.part50 +"
+        " (estimate.part51 if given.slope else 0.0) + (float(8) if given.seed else 0.0) +"
+        " (0.0 + float(estimate.part0 * E * 2) +"
+        " (float(min(estimate.part0, B * G * R * I) * 4) if with_lse else 0.0))) / rate.memory, estimate.part57,"
+        " estimate.part75, (estimate.part76 * (estimate.part79 * fitted.nest_memory_latency +"
+        " (0.0 + float(cdiv(J, tile.j)) * estimate.part80 + 0.0 + float(estimate.part54) * estimate.part80 +"
+        " float(cdiv(E, tile.e)) * estimate.part81 + 1.0 * (estimate.part81 + log2(float(estimate.part24)) * 1.0)) *"
+        " fitted.nest_shuffle_latency + estimate.part74 *"
+        " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part56) +"
+        " max(estimate.part76 * estimate.part79 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part82) +"
+        " fitted.nest_not_overlapped * (estimate.part57 + estimate.part75 + estimate.part82))"
+    ),
+    terms=(*SHARED_TERMS_2.items(), *SHARED_TERMS_3.items(), *LOOPED_TERMS.items()),
+    legal=(
+        "max(launch.elements, 1) <= 65536",
+        "config.warps * gpu.warp_size <= 1024",
+        "gpu.pdl or config.overlap == 'none'",
+    ),
+    sensible=(
+        "tile.d <= next_power_of_2(D)",
+        "tile.e <= next_power_of_2(E)",
+        "tile.h <= next_power_of_2(G * R)",
+        "tile.j <= next_power_of_2(J)",
+        "tile.i <= next_power_of_2(I)",
+        "tile.b <= next_power_of_2(B)",
+        (
+            "min(64, next_power_of_2(D) * next_power_of_2(E) * next_power_of_2(G * R) * next_power_of_2(J) *"
+            " next_power_of_2(I) * next_power_of_2(B)) <= launch.elements"
+        ),
+        "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
+        "launch.elements <= 128 * config.warps * gpu.warp_size",
+    ),
+    launches=(
+        runtime.Launch(
+            "dropout_attention_looped",
+            programs=ESTIMATE_PART47,
+            warps="config.warps",
+            pdl=PDL,
+            tensors=("q", "k", "v", "seed", "slope", "o", "lse"),
+            scalars=("window", "ahead", "cap", "scale", "p"),
+            values=(
+                "tiles(G * R, tile.h)", "tiles(I, tile.i)", "G", "D", "E", "B", "I", "J", "dtype(call.int)", "tile.b",
+                "tile.i", "tile.h", "R", "config.overlap", "tile.j", "given.slope", "tile.d",
+                f"{ESTIMATE_PART7} if {ESTIMATE_PART7} < 16 else 1", "config.stages", "divides(tile.d, D)", "causal",
+                "given.window", "given.ahead", "given.cap", "tile.e", "divides(tile.e, E)", "given.seed",
+                "'' if config.cache == 'default' else 'evict_first'", "dtype(T)",
+                "'evict_first' if config.cache == 'bypass' else ''", "with_lse",
+            ),
+        ),
+    ),
+)
 DESCRIPTION = runtime.Description(
     name="dropout_attention",
     digest="8fce9aea346d",
@@ -55,3229 +1866,5 @@ DESCRIPTION = runtime.Description(
             ),
         ),
     ),
-    variants=(
-        runtime.Variant(
-            name="stream",
-            digest="0d23ea075833",
-            applies="D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0",
-            preferred="True",
-            knobs=(
-                runtime.Knob(
-                    "operands",
-                    ("given", "aligned"),
-                    (
-                        "'given' if D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0"
-                        " else 'aligned'"
-                    ),
-                    alternatives=(
-                        (
-                            "'aligned' if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                            " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0)"
-                            " or not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                            " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0)"
-                            " or not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                            " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else 'given'"
-                            " if D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0"
-                            " else 'aligned'"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.i",
-                    (16, 32, 64, 128, 256),
-                    (
-                        "fit(16 if stream.rows <= 16 else 64,"
-                        " min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes)))"
-                    ),
-                    alternatives=(
-                        (
-                            "min(fit(16 if stream.rows <= 16"
-                            " else 64, min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes))), 16"
-                            " if stream.width > 256 and tiles(B, 1) * tiles(G, 1) * stream.rows <= 2 * gpu.sms"
-                            " else 32) if stream.rows <= 32 and tiles(B, 1) * tiles(G, 1) > gpu.sms"
-                            " or stream.width > 256 else fit(128,"
-                            " min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes)))"
-                            " if stream.rows >= 512 and (stream.width > 128 or gpu.capability != 90)"
-                            " else fit(16 if stream.rows <= 16"
-                            " else 64, min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes)))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.j",
-                    (16, 32, 64, 128, 256),
-                    (
-                        "max(fit(64 if tile.i > 32 or 4 *"
-                        " max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) > gpu.sms"
-                        " or stream.key_bytes > 256 else 128,"
-                        " (min((gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) // 2, 65536)"
-                        " if tile.i < 64 else (gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) // 2) //"
-                        " stream.key_bytes), 16)"
-                    ),
-                    alternatives=(
-                        (
-                            "max(fit(32, (min((gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) // 2, 65536)"
-                            " if tile.i < 64 else (gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) // 2) //"
-                            " stream.key_bytes), 16) if tile.i > 16"
-                            " and 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) > gpu.sms"
-                            " and (tile.i < 64 or stream.key_bytes > 512 or stream.columns <= 32"
-                            " or stream.most_seen < stream.columns"
-                            " and max(fit(64 if tile.i > 32"
-                            " or 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) > gpu.sms"
-                            " or stream.key_bytes > 256 else 128,"
-                            " (min((gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) // 2, 65536)"
-                            " if tile.i < 64 else (gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) // 2) //"
-                            " stream.key_bytes), 16) < stream.columns)"
-                            " else max(fit(64 if tile.i > 32"
-                            " or 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) > gpu.sms"
-                            " or stream.key_bytes > 256 else 128,"
-                            " (min((gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) // 2, 65536)"
-                            " if tile.i < 64 else (gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) // 2) //"
-                            " stream.key_bytes), 16)"
-                        ),
-                        (
-                            "max(fit(128, (min((gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) // 2, 65536)"
-                            " if tile.i < 64 else (gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) // 2) //"
-                            " stream.key_bytes), 16) if tile.i > 16"
-                            " and 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) > gpu.sms"
-                            " else max(fit(64 if tile.i > 32"
-                            " or 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) > gpu.sms"
-                            " or stream.key_bytes > 256 else 128,"
-                            " (min((gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) // 2, 65536)"
-                            " if tile.i < 64 else (gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) // 2) //"
-                            " stream.key_bytes), 16)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "warps",
-                    (1, 2, 4, 8, 16),
-                    "8 if tile.i * (stream.width + tile.j) > 16384 else 4",
-                    alternatives=(
-                        (
-                            "2 if gpu.capability and tile.i == 16"
-                            " and 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) > gpu.sms"
-                            " and tile.i > 16 and tile.j * stream.key_bytes == 32768"
-                            " and stream.staged_bytes == stream.key_bytes else 8"
-                            " if tile.i * (stream.width + tile.j) > 16384 else 4"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "stages",
-                    (1, 2, 3, 4, 5),
-                    (
-                        "max(min(3, (gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) //"
-                        " (tile.j * stream.key_bytes)), 1)"
-                    ),
-                    alternatives=(
-                        (
-                            "max(min(2, (gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) //"
-                            " (tile.j * stream.key_bytes)), 1) if tile.i > 16"
-                            " and 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) > gpu.sms"
-                            " and tile.j > 32 else max(min(3,"
-                            " (gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) //"
-                            " (tile.j * stream.key_bytes)), 1)"
-                        ),
-                        (
-                            "3 if tile.i < 64 and max(min(2, (gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes)"
-                            " // (tile.j * stream.key_bytes)), 1) > 1"
-                            " and max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) <= gpu.sms"
-                            " else max(min(3, (gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) //"
-                            " (tile.j * stream.key_bytes)), 1)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "registers",
-                    (128, 168, 255),
-                    (
-                        "128 if gpu.capability and tile.i == 16"
-                        " and 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) > gpu.sms"
-                        " and max(config.stages - 1, 1) * tile.j * stream.staged_bytes <= 32768"
-                        " and config.warps == 4 else 255"
-                    ),
-                    alternatives=(
-                        (
-                            "168 if stream.key_bytes > stream.key_bytes and tile.i == 64"
-                            " and config.warps * gpu.warp_size == 128 and gpu.capability > 0"
-                            " and 3 * (tile.i * stream.query_bytes + tile.j *"
-                            " (stream.key_bytes + (config.stages - 1) * stream.key_bytes)) < gpu.shared_bytes"
-                            " else 128 if gpu.capability and tile.i == 16"
-                            " and 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) > gpu.sms"
-                            " and max(config.stages - 1, 1) * tile.j * stream.staged_bytes <= 32768"
-                            " and config.warps == 4 else 255"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "group",
-                    (1, 8, 64, 512),
-                    (
-                        "(64 if stream.mean_seen + 64 < stream.most_seen and tiles(B, 1) * tiles(G, 1) > 8"
-                        " and float(min(tiles(B, 1) * tiles(G, 1), 64) *"
-                        " (stream.columns * stream.key_bytes + stream.rows * (stream.query_bytes + 2 * stream.width)))"
-                        " <= rate.l2_bytes else 8) if tiles(B, 1) * tiles(G, 1) > 1 else 1"
-                    ),
-                ),
-                runtime.Knob(
-                    "loads",
-                    ("pointers", "tma"),
-                    "'tma' if stream.allows_tma and tile.i >= 64 else 'pointers'",
-                ),
-                runtime.Knob(
-                    "split.j",
-                    (
-                        1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 18, 20, 22, 24, 26, 28, 30, 32, 36, 40,
-                        44, 48, 52, 56, 60, 64, 72, 80, 88, 96, 104, 112, 120, 128,
-                    ),
-                    (
-                        "max(min(2 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
-                        " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) //"
-                        " fit(128, min(2 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
-                        " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8) *"
-                        " fit(128, min(2 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
-                        " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8), 1)"
-                    ),
-                    alternatives=(
-                        (
-                            "max(min(0 // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) //"
-                            " fit(128, min(0 // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8) *"
-                            " fit(128, min(0 // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8), 1)"
-                        ),
-                        (
-                            "max(min(gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) //"
-                            " fit(128, min(gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8) *"
-                            " fit(128, min(gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8), 1)"
-                        ),
-                        (
-                            "max(min(4 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) //"
-                            " fit(128, min(4 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i),"
-                            " 1), cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8)"
-                            " * fit(128, min(4 * gpu.sms //"
-                            " max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8), 1)"
-                        ),
-                        (
-                            "max(min(6 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) //"
-                            " fit(128, min(6 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i),"
-                            " 1), cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8)"
-                            " * fit(128, min(6 * gpu.sms //"
-                            " max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8), 1)"
-                        ),
-                        (
-                            "max(min(8 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) //"
-                            " fit(128, min(8 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i),"
-                            " 1), cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8)"
-                            " * fit(128, min(8 * gpu.sms //"
-                            " max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8), 1)"
-                        ),
-                    ),
-                ),
-                runtime.Knob("merge", (8, 16, 32, 64, 128, 256), "128"),
-                runtime.Knob("overlap", ("none", "within", "late", "early"), "'late' if gpu.pdl else 'none'"),
-            ),
-            estimate=(
-                "0.0 + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
-                " (estimate.part1 if abs(estimate.part1) >= 4.611686018427388e+18 else float(estimate.part2 * D)) *"
-                " 2.0 / rate.memory if config.operands == 'aligned' and estimate.part0 else 0.0) +"
-                " (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
-                " (estimate.part4 * float(D) if abs(estimate.part4 * float(D)) >= 4.611686018427388e+18"
-                " else float(B * J * G * D)) * 2.0 / rate.memory if config.operands == 'aligned'"
-                " and estimate.part3 else 0.0) + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy"
-                " * (estimate.part4 * float(E) if abs(estimate.part4 * float(E)) >= 4.611686018427388e+18"
-                " else float(B * J * G * E)) * 2.0 / rate.memory if config.operands == 'aligned'"
-                " and estimate.part5 else 0.0) + ((fitted.stream_launch + estimate.part7) / rate.clock +"
-                " overlapped(0.0 + estimate.part14 * estimate.part16 / rate.clock + estimate.part14 * estimate.part19"
-                " / rate.clock + estimate.part14 * estimate.part23 / rate.clock + estimate.part14 *"
-                " (0.0 * fitted.stream_computed / rate.lanes) / rate.clock + estimate.part14 * estimate.part27 /"
-                " rate.clock, max((estimate.part29 - 1.0) * estimate.part7 + estimate.part29 * estimate.part13 *"
-                " estimate.part31, float(cdiv(estimate.part12, split.j)) * estimate.part31) / rate.clock,"
-                " estimate.part14 * estimate.part30 / rate.clock, estimate.part32"
-                " if stream.mean_seen + 64 < stream.most_seen or estimate.part29 <= 1.0"
-                " else max(estimate.part32, estimate.part32 *"
-                " ((estimate.part29 - 1.0) * estimate.part28 * float(gpu.sms) / float(estimate.part9)) +"
-                " estimate.part13 * estimate.part31 * fitted.stream_tail / rate.clock))) +"
-                " (fitted.stream_launch / rate.clock if stream.redo_launch else 0.0) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part35)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part38 + estimate.part38 + estimate.part39 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part39, 1.0), 0.0) +"
-                " (0.0 + float(estimate.part2 * E * 2))) / rate.memory, estimate.part80, estimate.part90,"
-                " (estimate.part91 * (estimate.part92 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + estimate.part93 + estimate.part93 + estimate.part93)) *"
-                " fitted.nest_shuffle_latency + estimate.part89 *"
-                " max(float(estimate.part35) / 4.0, fitted.nest_instruction_latency) + estimate.part79) +"
-                " max(estimate.part91 * estimate.part92 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part94) + fitted.nest_not_overlapped *"
-                " (estimate.part80 + estimate.part90 + estimate.part94) if split.j > 1 else 0.0) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part96)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part99 + estimate.part99 +"
-                " (0.0 + (float(estimate.part97 * 4) if with_lse else 0.0))) / rate.memory, estimate.part116,"
-                " estimate.part124, (estimate.part125 *"
-                " (estimate.part92 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + estimate.part126 + estimate.part126)) * fitted.nest_shuffle_latency +"
-                " estimate.part123 * max(float(estimate.part96) / 4.0, fitted.nest_instruction_latency) +"
-                " estimate.part115) + max(estimate.part125 * estimate.part92 - 1.0, 0.0) * fitted.nest_queueing) /"
-                " rate.clock, estimate.part127) + fitted.nest_not_overlapped *"
-                " (estimate.part116 + estimate.part124 + estimate.part127) if split.j > 1 and with_lse else 0.0)"
-            ),
-            terms=(
-                ("stride4.partial_max", "B * I * G * R if split.j > 1 else 0"),
-                ("stride3.partial_max", "I * G * R if B > 1 else 0"),
-                ("stride2.partial_max", "G * R if I > 1 else 0"),
-                ("stride1.partial_max", "1 if G * R > 1 else 0"),
-                ("stride4.partial_sum", "B * I * G * R if split.j > 1 else 0"),
-                ("stride3.partial_sum", "I * G * R if B > 1 else 0"),
-                ("stride2.partial_sum", "G * R if I > 1 else 0"),
-                ("stride1.partial_sum", "1 if G * R > 1 else 0"),
-                ("stride5.partial_acc", "B * I * G * R * E if split.j > 1 else 0"),
-                ("stride4.partial_acc", "I * G * R * E if B > 1 else 0"),
-                ("stride3.partial_acc", "G * R * E if I > 1 else 0"),
-                ("stride2.partial_acc", "E if G * R > 1 else 0"),
-                ("stride1.partial_acc", "1 if E > 1 else 0"),
-                ("aligned.q_aligned", "True"),
-                ("bytes.q_aligned", "2"),
-                ("stride4.q_aligned", "I * G * R * cdiv(D, 16) * 16 if B > 1 else 0"),
-                ("stride3.q_aligned", "G * R * cdiv(D, 16) * 16 if I > 1 else 0"),
-                ("stride2.q_aligned", "cdiv(D, 16) * 16 if G * R > 1 else 0"),
-                ("stride1.q_aligned", "1 if cdiv(D, 16) * 16 > 1 else 0"),
-                ("aligned.k_aligned", "True"),
-                ("bytes.k_aligned", "2"),
-                ("stride4.k_aligned", "J * G * cdiv(D, 16) * 16 if B > 1 else 0"),
-                ("stride3.k_aligned", "G * cdiv(D, 16) * 16 if J > 1 else 0"),
-                ("stride2.k_aligned", "cdiv(D, 16) * 16 if G > 1 else 0"),
-                ("stride1.k_aligned", "1 if cdiv(D, 16) * 16 > 1 else 0"),
-                ("aligned.v_aligned", "True"),
-                ("bytes.v_aligned", "2"),
-                ("stride4.v_aligned", "J * G * cdiv(E, 16) * 16 if B > 1 else 0"),
-                ("stride3.v_aligned", "G * cdiv(E, 16) * 16 if J > 1 else 0"),
-                ("stride2.v_aligned", "cdiv(E, 16) * 16 if G > 1 else 0"),
-                ("stride1.v_aligned", "1 if cdiv(E, 16) * 16 > 1 else 0"),
-                (
-                    "operands.aligned.q",
-                    (
-                        "1 if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else aligned.q"
-                    ),
-                ),
-                (
-                    "operands.span.q",
-                    (
-                        "B * I * G * R * cdiv(D, 16) * 16 if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else span.q"
-                    ),
-                ),
-                (
-                    "operands.stride4.q",
-                    (
-                        "(I * G * R * cdiv(D, 16) * 16 if B > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride4.q"
-                    ),
-                ),
-                (
-                    "operands.stride3.q",
-                    (
-                        "(G * R * cdiv(D, 16) * 16 if I > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride3.q"
-                    ),
-                ),
-                (
-                    "operands.stride2.q",
-                    (
-                        "(cdiv(D, 16) * 16 if G * R > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride2.q"
-                    ),
-                ),
-                (
-                    "operands.stride1.q",
-                    (
-                        "(1 if cdiv(D, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride1.q"
-                    ),
-                ),
-                (
-                    "operands.aligned.k",
-                    (
-                        "1 if config.operands == 'aligned'"
-                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else aligned.k"
-                    ),
-                ),
-                (
-                    "operands.span.k",
-                    (
-                        "B * J * G * cdiv(D, 16) * 16 if config.operands == 'aligned'"
-                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else span.k"
-                    ),
-                ),
-                (
-                    "operands.stride4.k",
-                    (
-                        "(J * G * cdiv(D, 16) * 16 if B > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride4.k"
-                    ),
-                ),
-                (
-                    "operands.stride3.k",
-                    (
-                        "(G * cdiv(D, 16) * 16 if J > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride3.k"
-                    ),
-                ),
-                (
-                    "operands.stride2.k",
-                    (
-                        "(cdiv(D, 16) * 16 if G > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride2.k"
-                    ),
-                ),
-                (
-                    "operands.stride1.k",
-                    (
-                        "(1 if cdiv(D, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride1.k"
-                    ),
-                ),
-                (
-                    "operands.aligned.v",
-                    (
-                        "1 if config.operands == 'aligned'"
-                        " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else aligned.v"
-                    ),
-                ),
-                (
-                    "operands.span.v",
-                    (
-                        "B * J * G * cdiv(E, 16) * 16 if config.operands == 'aligned'"
-                        " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else span.v"
-                    ),
-                ),
-                (
-                    "operands.stride4.v",
-                    (
-                        "(J * G * cdiv(E, 16) * 16 if B > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride4.v"
-                    ),
-                ),
-                (
-                    "operands.stride3.v",
-                    (
-                        "(G * cdiv(E, 16) * 16 if J > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride3.v"
-                    ),
-                ),
-                (
-                    "operands.stride2.v",
-                    (
-                        "(cdiv(E, 16) * 16 if G > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride2.v"
-                    ),
-                ),
-                (
-                    "operands.stride1.v",
-                    (
-                        "(1 if cdiv(E, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride1.v"
-                    ),
-                ),
-                ("stream.rows", "max(I * R, 1)"),
-                ("stream.columns", "max(J, 1)"),
-                (
-                    "stream.head_multiple",
-                    (
-                        "8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0"
-                        " and operands.stride4.q % 8 == 0 and operands.stride3.q % 8 == 0"
-                        " and operands.stride2.q % 8 == 0 and operands.stride4.k % 8 == 0"
-                        " and operands.stride3.k % 8 == 0 and operands.stride2.k % 8 == 0"
-                        " and operands.stride4.v % 8 == 0 and operands.stride3.v % 8 == 0"
-                        " and operands.stride2.v % 8 == 0 and stride4.o % 8 == 0 and stride3.o % 8 == 0"
-                        " and stride2.o % 8 == 0 else 1"
-                    ),
-                ),
-                ("stream.width", "max(next_power_of_2(E), 16)"),
-                ("stream.query_bytes", "main_tile(D, 16) * 2 + rest_tile(D, 16) * 2"),
-                ("stream.key_bytes", "main_tile(D, 16) * 2 + rest_tile(D, 16) * 2 + max(next_power_of_2(E), 16) * 2"),
-                (
-                    "stream.allows_tma",
-                    (
-                        "gpu.tma and operands.aligned.k and operands.stride1.k == 1 and D > 0"
-                        " and describable(256, operands.stride3.k, bytes.k)"
-                        " and operands.stride4.k * bytes.k % 16 == 0 and operands.stride2.k * bytes.k % 16 == 0"
-                        " and (operands.span.k + 256 * operands.stride3.k) * bytes.k < 17179869184"
-                        " and (operands.span.k * bytes.k >= 262144 or gpu.capability <= 90) and operands.aligned.v"
-                        " and operands.stride1.v == 1 and E > 0 and describable(256, operands.stride3.v, bytes.v)"
-                        " and operands.stride4.v * bytes.v % 16 == 0 and operands.stride2.v * bytes.v % 16 == 0"
-                        " and (operands.span.v + 256 * operands.stride3.v) * bytes.v < 17179869184"
-                        " and (operands.span.v * bytes.v >= 262144 or gpu.capability <= 90)"
-                    ),
-                ),
-                ("stream.staged_bytes", "stream.key_bytes"),
-                ("stream.works", "tiles(I * R, tile.i) * tiles(B, 1) * tiles(G, 1) * split.j"),
-                (
-                    "stream.redo_launch",
-                    (
-                        "(causal or given.window or given.ahead) and I > 1 and given.window"
-                        " and max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) * split.j * config.warps"
-                        " > 8 * gpu.sms"
-                    ),
-                ),
-                ("first_row.part0", "min(J, J + 1 - I) if causal else J"),
-                (
-                    "first_row.part1",
-                    "max(min(first_row.part0, 1024 + J + 1 - I) if given.ahead else first_row.part0, 0)",
-                ),
-                (
-                    "stream.first_row_sees",
-                    (
-                        "max(min(first_row.part1 - min(max(0, J + 1 - I - 1024) if given.window"
-                        " else 0, first_row.part1), stream.columns), 1)"
-                    ),
-                ),
-                ("middle_row.part0", "max(stream.rows // max(R, 1) - 1, 0) // 2"),
-                ("middle_row.part1", "J + middle_row.part0 + 1 - I"),
-                ("middle_row.part2", "min(J, middle_row.part1) if causal else J"),
-                (
-                    "middle_row.part3",
-                    (
-                        "max(min(middle_row.part2, 1024 + J + middle_row.part0 + 1 - I) if given.ahead"
-                        " else middle_row.part2, 0)"
-                    ),
-                ),
-                (
-                    "stream.middle_row_sees",
-                    (
-                        "max(min(middle_row.part3 - min(max(0, middle_row.part1 - 1024) if given.window"
-                        " else 0, middle_row.part3), stream.columns), 1)"
-                    ),
-                ),
-                ("last_row.part0", "max(stream.rows // max(R, 1) - 1, 0)"),
-                ("last_row.part1", "J + last_row.part0 + 1 - I"),
-                ("last_row.part2", "min(J, last_row.part1) if causal else J"),
-                (
-                    "last_row.part3",
-                    "max(min(last_row.part2, 1024 + J + last_row.part0 + 1 - I) if given.ahead else last_row.part2, 0)",
-                ),
-                (
-                    "stream.last_row_sees",
-                    (
-                        "max(min(last_row.part3 - min(max(0, last_row.part1 - 1024) if given.window"
-                        " else 0, last_row.part3), stream.columns), 1)"
-                    ),
-                ),
-                (
-                    "stream.mean_seen",
-                    (
-                        "(stream.first_row_sees + stream.middle_row_sees + stream.last_row_sees +"
-                        " stream.middle_row_sees) // 4"
-                    ),
-                ),
-                ("stream.most_seen", "max(stream.first_row_sees, stream.middle_row_sees, stream.last_row_sees)"),
-                (
-                    "estimate.part0",
-                    (
-                        "not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0)"
-                    ),
-                ),
-                ("estimate.part1", "float(B * I) * float(G * R) * float(D)"),
-                ("estimate.part2", "B * I * G * R"),
-                (
-                    "estimate.part3",
-                    (
-                        "not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0)"
-                    ),
-                ),
-                ("estimate.part4", "float(B * J) * float(G)"),
-                (
-                    "estimate.part5",
-                    (
-                        "not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0)"
-                    ),
-                ),
-                (
-                    "estimate.part6",
-                    (
-                        "0 if operands.aligned.q and operands.stride1.q == 1"
-                        " and (operands.stride4.q % 16 == 0 and operands.stride3.q % 16 == 0"
-                        " and operands.stride2.q % 16 == 0 and D % 16 == 0 or stream.head_multiple > 1) else 1"
-                    ),
-                ),
-                (
-                    "estimate.part7",
-                    (
-                        "fitted.stream_program + float(tile.i) *"
-                        " (float(main_tile(D, 16) * estimate.part6 + rest_tile(D, 16) * estimate.part6) *"
-                        " fitted.stream_narrow + 0.0 + float(stream.width) * fitted.stream_store) / rate.lanes + 0.0 *"
-                        " fitted.stream_search"
-                    ),
-                ),
-                ("estimate.part8", "tiles(B, 1) * tiles(G, 1)"),
-                ("estimate.part9", "max(estimate.part8 * tiles(stream.rows, tile.i), 1) * split.j"),
-                ("estimate.part10", "min(tile.i, stream.rows) // max(R, 1)"),
-                ("estimate.part11", "estimate.part10 if stream.most_seen < stream.columns else 0"),
-                ("estimate.part12", "cdiv(min(stream.most_seen + estimate.part11, stream.columns), tile.j)"),
-                (
-                    "estimate.part13",
-                    (
-                        "max(min((float(stream.mean_seen) + float(max(estimate.part10, tile.j) + estimate.part11) /"
-                        " 2.0) / float(tile.j), float(estimate.part12)) / float(split.j), 1.0)"
-                        " if stream.mean_seen + 64 < stream.most_seen else float(cdiv(estimate.part12, split.j))"
-                    ),
-                ),
-                (
-                    "estimate.part14",
-                    (
-                        "max(((max(float(estimate.part9) / float(gpu.sms), 1.0)"
-                        " if stream.mean_seen + 64 < stream.most_seen else float(cdiv(estimate.part9, gpu.sms))) +"
-                        " (fitted.stream_imbalance if stream.mean_seen + 64 < stream.most_seen else 0.0)) *"
-                        " estimate.part13, float(cdiv(estimate.part12, split.j)))"
-                    ),
-                ),
-                ("estimate.part15", "gpu.capability >= 90 and tile.i >= 64 and config.warps >= 4"),
-                (
-                    "estimate.part16",
-                    (
-                        "float(2 * tile.i * (max(tile.j, 32 + tile.j // 2) * (main_tile(D, 16) + rest_tile(D, 16)) +"
-                        " tile.j * max(next_power_of_2(E), 16))) / rate.mma *"
-                        " (fitted.stream_wgmma if estimate.part15 else fitted.stream_mma_sync)"
-                    ),
-                ),
-                ("estimate.part17", "2 * min(D, main_tile(D, 16)) + 2 * min(D, rest_tile(D, 16))"),
-                ("estimate.part18", "estimate.part17 + 2 * min(E, max(next_power_of_2(E), 16))"),
-                (
-                    "estimate.part19",
-                    (
-                        "(float(tile.i * tile.j) * (float((17 if given.seed else 0) +"
-                        " (7 + (9 if given.cap else 0) if given.slope else 9 if given.cap else 0)) *"
-                        " fitted.stream_score + float(3 + (1 if given.window else 0) + 1) * fitted.stream_mask *"
-                        " min((2.0 if stream.most_seen < stream.columns else 1.0) / estimate.part13, 1.0) + 1.0 + 1.0"
-                        " * fitted.stream_softmax) + float(tile.i * stream.width) +"
-                        " float(config.warps * gpu.warp_size) *"
-                        " (fitted.stream_step + fitted.stream_prologue / estimate.part13) +"
-                        " (0.0 if config.loads == 'tma' else float(tile.j * estimate.part18) *"
-                        " fitted.stream_pointers)) / rate.lanes"
-                    ),
-                ),
-                (
-                    "estimate.part20",
-                    (
-                        "0 if operands.aligned.k and operands.stride1.k == 1"
-                        " and (operands.stride4.k % 16 == 0 and operands.stride3.k % 16 == 0"
-                        " and operands.stride2.k % 16 == 0 and D % 16 == 0 or stream.head_multiple > 1) else 1"
-                    ),
-                ),
-                (
-                    "estimate.part21",
-                    (
-                        "main_tile(D, 16) * estimate.part20 + rest_tile(D, 16) * estimate.part20 +"
-                        " max(next_power_of_2(E), 16) * (0 if operands.aligned.v and operands.stride1.v == 1"
-                        " and (operands.stride4.v % 16 == 0 and operands.stride3.v % 16 == 0"
-                        " and operands.stride2.v % 16 == 0 and E % 16 == 0 or stream.head_multiple > 1) else 1)"
-                    ),
-                ),
-                ("estimate.part22", "estimate.part21 + -(estimate.part21 if config.loads == 'tma' else 0)"),
-                (
-                    "estimate.part23",
-                    (
-                        "float(tile.j) * (float(estimate.part22) * fitted.stream_narrow + float(tile.i) * 0.0) /"
-                        " rate.lanes"
-                    ),
-                ),
-                ("estimate.part24", "max(16 * config.warps // tile.i, 1)"),
-                (
-                    "estimate.part25",
-                    (
-                        "float((tile.i * ((stream.width + tile.j) * (estimate.part24 if estimate.part15 else 1) +"
-                        " (0 if estimate.part15 else min(stream.query_bytes * estimate.part24 // 4, 96 * config.warps"
-                        " * gpu.warp_size // tile.i))) + tile.j *"
-                        " (2 * estimate.part22 + (0 if config.loads == 'tma' else stream.staged_bytes // 8))) //"
-                        " (config.warps * gpu.warp_size) + (66 if estimate.part15 else 48))"
-                    ),
-                ),
-                (
-                    "estimate.part26",
-                    "min(float(config.registers), rate.registers // float(config.warps * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part27",
-                    (
-                        "max(estimate.part25 - (estimate.part26 + (32.0 if config.registers <= 168 else 0.0)), 0.0) *"
-                        " float(config.warps * gpu.warp_size) * fitted.stream_spill / rate.lanes"
-                    ),
-                ),
-                (
-                    "estimate.part28",
-                    (
-                        "max(min(min(float((gpu.shared_bytes + 1024) //"
-                        " (tile.i * stream.query_bytes + tile.j *"
-                        " ((max(config.stages - 1, 1) + (1 if estimate.part15 else 0)) * stream.staged_bytes + tile.i)"
-                        " + 1024)), rate.registers // 4.0 //"
-                        " (float(gpu.warp_size) * min(estimate.part25, estimate.part26)) * 4.0 //"
-                        " float(config.warps)), rate.threads // float(config.warps * gpu.warp_size)), 1.0)"
-                    ),
-                ),
-                (
-                    "estimate.part29",
-                    (
-                        "max(float(estimate.part9) / (estimate.part28 * float(gpu.sms)), 1.0)"
-                        " if stream.mean_seen + 64 < stream.most_seen"
-                        " else cdiv(float(estimate.part9), estimate.part28 * float(gpu.sms))"
-                    ),
-                ),
-                (
-                    "estimate.part30",
-                    "float(tile.j * estimate.part18) * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2",
-                ),
-                (
-                    "estimate.part31",
-                    (
-                        "overlapped((0.0 + estimate.part16 + estimate.part19 + estimate.part23 + 0.0 *"
-                        " fitted.stream_computed / rate.lanes + estimate.part27) * 4.0 / float(min(config.warps, 4)) *"
-                        " fitted.stream_alone + fitted.stream_step_latency, fitted.stream_load_latency * 1.0 /"
-                        " float(1 if estimate.part22 > 0 else max(config.stages - 1, 1)) + estimate.part30) + 0.0"
-                    ),
-                ),
-                (
-                    "estimate.part32",
-                    (
-                        "float(estimate.part8 * (stream.rows *"
-                        " (estimate.part17 + stream.width * (4 * split.j if split.j > 1 else 2)) +"
-                        " min(stream.most_seen + stream.rows, stream.columns) * estimate.part18)) / rate.memory"
-                    ),
-                ),
-                ("estimate.part33", "8 if split.j <= 8 else 32 if split.j <= 32 else 128"),
-                ("estimate.part34", "fit(E, min(config.merge, 16384 // estimate.part33))"),
-                ("estimate.part35", "fit(8, estimate.part33 * estimate.part34 // 1024)"),
-                ("estimate.part36", "split.j * B * I * G * R"),
-                ("estimate.part37", "float(min(estimate.part2 * split.j, estimate.part36) * 4)"),
-                (
-                    "estimate.part38",
-                    (
-                        "estimate.part37 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part37, 1.0),"
-                        " 0.0)"
-                    ),
-                ),
-                ("estimate.part39", "float(min(estimate.part2 * E * split.j, estimate.part36 * E) * 4)"),
-                ("estimate.part40", "tiles(B, 1) * tiles(I, 1) * tiles(G * R, 1) * tiles(E, estimate.part34)"),
-                ("estimate.part41", "float(max(G * R, 1))"),
-                ("estimate.part42", "float(max(I, 1)) / float(max(I, 1))"),
-                (
-                    "estimate.part43",
-                    "1.0 * (estimate.part41 / estimate.part41) * estimate.part42 * float(max(split.j, 1)) * 4.0",
-                ),
-                ("estimate.part44", "max(1.0, float(max(split.j, 1)) if stride4.partial_max == 1 else 1.0)"),
-                ("estimate.part45", "estimate.part41 / estimate.part41 >= float(stride2.partial_max)"),
-                ("estimate.part46", "fitted.nest_l1_hit if estimate.part37 <= float(gpu.shared_bytes // 2) else 1.0"),
-                ("estimate.part47", "max(1.0, float(max(split.j, 1)) if stride4.partial_sum == 1 else 1.0)"),
-                ("estimate.part48", "estimate.part41 / estimate.part41 >= float(stride2.partial_sum)"),
-                ("estimate.part49", "float(max(E, 1)) / float(cdiv(max(E, 1), estimate.part34))"),
-                ("estimate.part50", "1.0 * estimate.part49 * (estimate.part41 / estimate.part41) * estimate.part42"),
-                ("estimate.part51", "estimate.part50 * float(max(split.j, 1)) * 4.0"),
-                ("estimate.part52", "gcd(16, stride3.partial_max, stride2.partial_max, stride1.partial_max, split.j)"),
-                (
-                    "estimate.part53",
-                    (
-                        "min(min(1 if estimate.part52 < 16 else estimate.part52, 16, 4)"
-                        " if stride4.partial_max == 1 else 1, estimate.part33)"
-                    ),
-                ),
-                ("estimate.part54", "gcd(16, stride4.partial_max, stride3.partial_max, stride1.partial_max, I)"),
-                (
-                    "estimate.part55",
-                    "min(1 if estimate.part54 < 16 else estimate.part54, 16, 4) if stride2.partial_max == 1 else 1",
-                ),
-                ("estimate.part56", "gcd(16, stride4.partial_max, stride3.partial_max, stride2.partial_max, G * R)"),
-                (
-                    "estimate.part57",
-                    (
-                        "min(min(1 if estimate.part56 < 16 else estimate.part56, 16, 4)"
-                        " if stride1.partial_max == 1 else 1, 1)"
-                    ),
-                ),
-                ("estimate.part58", "max(estimate.part53, min(estimate.part55, 1), estimate.part57)"),
-                (
-                    "estimate.part59",
-                    (
-                        "gcd(16, stride4.partial_acc, stride3.partial_acc, stride2.partial_acc, stride1.partial_acc,"
-                        " split.j)"
-                    ),
-                ),
-                (
-                    "estimate.part60",
-                    "gcd(16, stride5.partial_acc, stride4.partial_acc, stride2.partial_acc, stride1.partial_acc, I)",
-                ),
-                (
-                    "estimate.part61",
-                    (
-                        "gcd(16, stride5.partial_acc, stride4.partial_acc, stride3.partial_acc, stride1.partial_acc, G"
-                        " * R)"
-                    ),
-                ),
-                (
-                    "estimate.part62",
-                    "gcd(16, stride5.partial_acc, stride4.partial_acc, stride3.partial_acc, stride2.partial_acc, E)",
-                ),
-                (
-                    "estimate.part63",
-                    (
-                        "max(min(min(1 if estimate.part59 < 16 else estimate.part59, 16, 4)"
-                        " if stride5.partial_acc == 1 else 1, estimate.part33),"
-                        " min(min(1 if estimate.part60 < 16 else estimate.part60, 16, 4)"
-                        " if stride3.partial_acc == 1 else 1, 1),"
-                        " min(min(1 if estimate.part61 < 16 else estimate.part61, 16, 4)"
-                        " if stride2.partial_acc == 1 else 1, 1),"
-                        " min(min(1 if estimate.part62 < 16 else estimate.part62, 16, 4)"
-                        " if stride1.partial_acc == 1 else 1, estimate.part34))"
-                    ),
-                ),
-                (
-                    "estimate.part64",
-                    (
-                        "max(min(estimate.part63, estimate.part33 * estimate.part34 //"
-                        " (estimate.part35 * gpu.warp_size)), 1)"
-                    ),
-                ),
-                ("estimate.part65", "cdiv(estimate.part35 * gpu.warp_size * estimate.part64, estimate.part34)"),
-                ("estimate.part66", "cdiv(1, min(1, estimate.part65)) * cdiv(1, min(1, estimate.part65))"),
-                ("estimate.part67", "estimate.part66 * cdiv(estimate.part33, min(estimate.part33, estimate.part65))"),
-                ("estimate.part68", "gcd(16, stride3.partial_sum, stride2.partial_sum, stride1.partial_sum, split.j)"),
-                (
-                    "estimate.part69",
-                    (
-                        "min(min(1 if estimate.part68 < 16 else estimate.part68, 16, 4)"
-                        " if stride4.partial_sum == 1 else 1, estimate.part33)"
-                    ),
-                ),
-                ("estimate.part70", "gcd(16, stride4.partial_sum, stride3.partial_sum, stride1.partial_sum, I)"),
-                (
-                    "estimate.part71",
-                    "min(1 if estimate.part70 < 16 else estimate.part70, 16, 4) if stride2.partial_sum == 1 else 1",
-                ),
-                ("estimate.part72", "gcd(16, stride4.partial_sum, stride3.partial_sum, stride2.partial_sum, G * R)"),
-                (
-                    "estimate.part73",
-                    (
-                        "min(min(1 if estimate.part72 < 16 else estimate.part72, 16, 4)"
-                        " if stride1.partial_sum == 1 else 1, 1)"
-                    ),
-                ),
-                ("estimate.part74", "max(estimate.part69, min(estimate.part71, 1), estimate.part73)"),
-                (
-                    "estimate.part75",
-                    (
-                        "cdiv(estimate.part34, min(estimate.part35 * gpu.warp_size,"
-                        " cdiv(estimate.part34, estimate.part64))) * cdiv(1, min(1, estimate.part65)) *"
-                        " cdiv(1, min(1, estimate.part65))"
-                    ),
-                ),
-                ("estimate.part76", "estimate.part75 * cdiv(estimate.part33, min(estimate.part33, estimate.part65))"),
-                (
-                    "estimate.part77",
-                    (
-                        "16.0 + (0.0 + (1.0 if estimate.part58 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part67) + (1.0 if estimate.part74 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part67) + (1.0 if estimate.part63 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part76) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part67, estimate.part76, estimate.part75))) + 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part78",
-                    "min(min(estimate.part77, 255.0), rate.registers / float(estimate.part35 * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part79",
-                    (
-                        "(0.0 + 1.0 * (0.0 + estimate.part43 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(estimate.part44, estimate.part42"
-                        " if stride2.partial_max == 1 else 1.0), estimate.part41 / estimate.part41 *"
-                        " (estimate.part42 if estimate.part45 else 1.0) if stride1.partial_max == 1 else 1.0) * 4.0))"
-                        " * estimate.part46 / 1.0 + estimate.part43 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(estimate.part47, estimate.part42"
-                        " if stride2.partial_sum == 1 else 1.0), estimate.part41 / estimate.part41 *"
-                        " (estimate.part42 if estimate.part48 else 1.0) if stride1.partial_sum == 1 else 1.0) * 4.0))"
-                        " * estimate.part46 / 1.0 + estimate.part51 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.j, 1))"
-                        " if stride5.partial_acc == 1 else 1.0), estimate.part42 if stride3.partial_acc == 1"
-                        " else 1.0), estimate.part41 / estimate.part41 *"
-                        " (estimate.part42 if estimate.part41 / estimate.part41 >= float(stride3.partial_acc)"
-                        " else 1.0) if stride2.partial_acc == 1 else 1.0), estimate.part49 *"
-                        " (estimate.part41 / estimate.part41 if estimate.part49 >= float(stride2.partial_acc)"
-                        " else 1.0) if stride1.partial_acc == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part50 * 2.0"
-                        " * (1.0 + fitted.nest_store_run /"
-                        " (max(max(max(1.0, estimate.part42 if stride3.o == 1 else 1.0), estimate.part41 /"
-                        " estimate.part41 * (estimate.part42"
-                        " if estimate.part41 / estimate.part41 >= float(stride3.o) else 1.0) if stride2.o == 1"
-                        " else 1.0), estimate.part49 * (estimate.part41 / estimate.part41"
-                        " if estimate.part49 >= float(stride2.o) else 1.0) if stride1.o == 1 else 1.0) * 2.0))) +"
-                        " fitted.nest_spill_bytes * ((estimate.part77 - estimate.part78) *"
-                        " float(estimate.part35 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part80", "float(cdiv(estimate.part40, gpu.sms)) * estimate.part79 / rate.clock"),
-                ("estimate.part81", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part67)"),
-                ("estimate.part82", "gcd(16, stride4.o, stride2.o, stride1.o, I)"),
-                ("estimate.part83", "gcd(16, stride4.o, stride3.o, stride1.o, G * R)"),
-                ("estimate.part84", "gcd(16, stride4.o, stride3.o, stride2.o, E)"),
-                (
-                    "estimate.part85",
-                    (
-                        "max(min(min(1 if estimate.part82 < 16 else estimate.part82, 16, 8) if stride3.o == 1"
-                        " else 1, 1), min(min(1 if estimate.part83 < 16 else estimate.part83, 16, 8)"
-                        " if stride2.o == 1 else 1, 1), min(min(1 if estimate.part84 < 16 else estimate.part84, 16, 8)"
-                        " if stride1.o == 1 else 1, estimate.part34))"
-                    ),
-                ),
-                ("estimate.part86", "min(estimate.part33, cdiv(gpu.warp_size * estimate.part64, estimate.part34))"),
-                (
-                    "estimate.part87",
-                    (
-                        "fitted.nest_shuffle * log2(float(estimate.part86)) +"
-                        " (fitted.nest_across_warps if min(estimate.part33, estimate.part65) > estimate.part86"
-                        " else 0.0)"
-                    ),
-                ),
-                ("estimate.part88", "float(estimate.part66) * estimate.part87 * 1.0"),
-                (
-                    "estimate.part89",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(1 + estimate.part75 * 17 + estimate.part66 * 2 + estimate.part67"
-                        " * 16 + estimate.part76 * 4) + (0.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part67, estimate.part58)) +"
-                        " (0.0 if min(estimate.part58, cdiv(estimate.part33, estimate.part35 * gpu.warp_size)) == 0"
-                        " else estimate.part81)) / 1.0 + (fitted.nest_access *"
-                        " float(cdiv(estimate.part67, estimate.part74)) +"
-                        " (0.0 if min(estimate.part74, cdiv(estimate.part33, estimate.part35 * gpu.warp_size)) == 0"
-                        " else estimate.part81)) / 1.0 + fitted.nest_access *"
-                        " float(cdiv(estimate.part76, estimate.part63)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part75, estimate.part85)) +"
-                        " (0.0 if min(estimate.part85, cdiv(estimate.part34, estimate.part35 * gpu.warp_size)) =="
-                        " estimate.part64 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part75))) / 1.0) +"
-                        " (0.0 + estimate.part88 + estimate.part88 + float(estimate.part75) * estimate.part87 * 1.0) +"
-                        " 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part90",
-                    (
-                        "float(cdiv(estimate.part40, gpu.sms) * estimate.part35 * gpu.warp_size) * estimate.part89 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part91",
-                    (
-                        "max(float(cdiv(estimate.part40, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part78, rate.threads) /"
-                        " float(estimate.part35 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part43 + estimate.part43 + estimate.part51), 1.0)), 32.0), 1.0),"
-                        " 1.0)"
-                    ),
-                ),
-                ("estimate.part92", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part93", "log2(float(min(estimate.part33, estimate.part65))) * 1.0"),
-                ("estimate.part94", "float(estimate.part40) * fitted.nest_dispatch / rate.clock"),
-                ("estimate.part95", "fit(I, min(config.merge, 16384 // estimate.part33))"),
-                ("estimate.part96", "fit(8, estimate.part33 * estimate.part95 // 1024)"),
-                ("estimate.part97", "B * G * R * I"),
-                ("estimate.part98", "float(min(estimate.part97 * split.j, estimate.part36) * 4)"),
-                (
-                    "estimate.part99",
-                    (
-                        "estimate.part98 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part98, 1.0),"
-                        " 0.0)"
-                    ),
-                ),
-                ("estimate.part100", "tiles(B, 1) * tiles(G * R, 1) * tiles(I, estimate.part95)"),
-                ("estimate.part101", "float(max(I, 1)) / float(cdiv(max(I, 1), estimate.part95))"),
-                ("estimate.part102", "float(max(B, 1)) / float(max(B, 1))"),
-                ("estimate.part103", "1.0 * estimate.part101 * (estimate.part41 / estimate.part41) * estimate.part102"),
-                ("estimate.part104", "estimate.part103 * float(max(split.j, 1)) * 4.0"),
-                ("estimate.part105", "gcd(16, stride4.partial_max, stride2.partial_max, stride1.partial_max, B)"),
-                (
-                    "estimate.part106",
-                    (
-                        "max(estimate.part53, min(min(1 if estimate.part105 < 16 else estimate.part105, 16, 4)"
-                        " if stride3.partial_max == 1 else 1, 1), min(estimate.part55, estimate.part95),"
-                        " estimate.part57)"
-                    ),
-                ),
-                (
-                    "estimate.part107",
-                    (
-                        "max(min(estimate.part106, estimate.part33 * estimate.part95 //"
-                        " (estimate.part96 * gpu.warp_size)), 1)"
-                    ),
-                ),
-                ("estimate.part108", "cdiv(estimate.part96 * gpu.warp_size * estimate.part107, estimate.part95)"),
-                (
-                    "estimate.part109",
-                    (
-                        "cdiv(estimate.part95, min(estimate.part96 * gpu.warp_size,"
-                        " cdiv(estimate.part95, estimate.part107))) * cdiv(1, min(1, estimate.part108)) *"
-                        " cdiv(1, min(1, estimate.part108))"
-                    ),
-                ),
-                (
-                    "estimate.part110",
-                    "estimate.part109 * cdiv(estimate.part33, min(estimate.part33, estimate.part108))",
-                ),
-                ("estimate.part111", "gcd(16, stride4.partial_sum, stride2.partial_sum, stride1.partial_sum, B)"),
-                (
-                    "estimate.part112",
-                    (
-                        "max(estimate.part69, min(min(1 if estimate.part111 < 16 else estimate.part111, 16, 4)"
-                        " if stride3.partial_sum == 1 else 1, 1), min(estimate.part71, estimate.part95),"
-                        " estimate.part73)"
-                    ),
-                ),
-                (
-                    "estimate.part113",
-                    (
-                        "16.0 + (0.0 + (1.0 if estimate.part106 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part110) + (1.0 if estimate.part112 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part110) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part110, estimate.part109))) + 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part114",
-                    "min(min(estimate.part113, 255.0), rate.registers / float(estimate.part96 * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part115",
-                    (
-                        "(0.0 + 1.0 * (0.0 + estimate.part104 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(estimate.part44, estimate.part102 *"
-                        " (float(max(split.j, 1)) if estimate.part102 >= float(stride4.partial_max) else 1.0)"
-                        " if stride3.partial_max == 1 else 1.0), estimate.part101 *"
-                        " (estimate.part102 if estimate.part101 >= float(stride3.partial_max) else 1.0)"
-                        " if stride2.partial_max == 1 else 1.0), estimate.part41 / estimate.part41 *"
-                        " (estimate.part101 if estimate.part45 else 1.0) if stride1.partial_max == 1 else 1.0) * 4.0))"
-                        " * 1.0 / 1.0 + estimate.part104 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(estimate.part47, estimate.part102 *"
-                        " (float(max(split.j, 1)) if estimate.part102 >= float(stride4.partial_sum) else 1.0)"
-                        " if stride3.partial_sum == 1 else 1.0), estimate.part101 *"
-                        " (estimate.part102 if estimate.part101 >= float(stride3.partial_sum) else 1.0)"
-                        " if stride2.partial_sum == 1 else 1.0), estimate.part41 / estimate.part41 *"
-                        " (estimate.part101 if estimate.part48 else 1.0) if stride1.partial_sum == 1 else 1.0) * 4.0))"
-                        " * 1.0 / 1.0 + (estimate.part103 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part102 if stride3.lse == 1"
-                        " else 1.0), estimate.part41 / estimate.part41 *"
-                        " (estimate.part102 if estimate.part41 / estimate.part41 >= float(stride3.lse) else 1.0)"
-                        " if stride2.lse == 1 else 1.0), estimate.part101 *"
-                        " (estimate.part41 / estimate.part41 if estimate.part101 >= float(stride2.lse) else 1.0)"
-                        " if stride1.lse == 1 else 1.0) * 4.0)) if with_lse else 0.0)) + fitted.nest_spill_bytes *"
-                        " ((estimate.part113 - estimate.part114) * float(estimate.part96 * gpu.warp_size) * 1.0)) /"
-                        " fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part116", "float(cdiv(estimate.part100, gpu.sms)) * estimate.part115 / rate.clock"),
-                ("estimate.part117", "gcd(16, stride2.lse if with_lse else 0, stride1.lse if with_lse else 0, B)"),
-                ("estimate.part118", "gcd(16, stride3.lse if with_lse else 0, stride1.lse if with_lse else 0, G * R)"),
-                ("estimate.part119", "gcd(16, stride3.lse if with_lse else 0, stride2.lse if with_lse else 0, I)"),
-                (
-                    "estimate.part120",
-                    (
-                        "max(min(min(1 if estimate.part117 < 16 else estimate.part117, 16, 4) if stride3.lse == 1"
-                        " else 1, 1), min(min(1 if estimate.part118 < 16 else estimate.part118, 16, 4)"
-                        " if stride2.lse == 1 else 1, 1),"
-                        " min(min(1 if estimate.part119 < 16 else estimate.part119, 16, 4) if stride1.lse == 1"
-                        " else 1, estimate.part95))"
-                    ),
-                ),
-                ("estimate.part121", "min(estimate.part33, cdiv(gpu.warp_size * estimate.part107, estimate.part95))"),
-                (
-                    "estimate.part122",
-                    (
-                        "float(estimate.part109) * (fitted.nest_shuffle * log2(float(estimate.part121)) +"
-                        " (fitted.nest_across_warps if min(estimate.part33, estimate.part108) > estimate.part121"
-                        " else 0.0)) * 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part123",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part109 * ((21 if with_lse else 0) + 1) +"
-                        " estimate.part110 * (5 + (11 if with_lse else 0))) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part110, estimate.part106)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part110, estimate.part112)) +"
-                        " (0.0 if min(estimate.part112, cdiv(estimate.part95 * estimate.part33, estimate.part96 *"
-                        " gpu.warp_size)) == 0 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part110))) / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part109, estimate.part120)) +"
-                        " (0.0 if min(estimate.part120, cdiv(estimate.part95, estimate.part96 * gpu.warp_size)) =="
-                        " estimate.part107 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part109))) / 1.0 if with_lse else 0.0)) +"
-                        " (0.0 + estimate.part122 + estimate.part122) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part124",
-                    (
-                        "float(cdiv(estimate.part100, gpu.sms) * estimate.part96 * gpu.warp_size) * estimate.part123 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part125",
-                    (
-                        "max(float(cdiv(estimate.part100, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part114, rate.threads) /"
-                        " float(estimate.part96 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part104 + estimate.part104), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part126", "log2(float(min(estimate.part33, estimate.part108))) * 1.0"),
-                ("estimate.part127", "float(estimate.part100) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.planner_copy_launch", "2500.0"),
-                ("fitted.planner_copy", "1.25"),
-                ("fitted.stream_launch", "710.0"),
-                ("fitted.stream_computed", "4.37"),
-                ("fitted.stream_tail", "0.83"),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.nest_warp_start", "4.06"),
-                ("fitted.nest_dram", "1.08"),
-                ("fitted.nest_l2_share", "0.305"),
-                ("fitted.nest_memory_latency", "169.0"),
-                ("fitted.nest_shuffle_latency", "9.58"),
-                ("fitted.nest_instruction_latency", "2.87"),
-                ("fitted.nest_queueing", "126.0"),
-                ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.stream_program", "1800.0"),
-                ("fitted.stream_narrow", "123.0"),
-                ("fitted.stream_store", "65.1"),
-                ("fitted.stream_search", "1030.0"),
-                ("fitted.stream_imbalance", "0.13"),
-                ("fitted.stream_wgmma", "1.35"),
-                ("fitted.stream_mma_sync", "4.79"),
-                ("fitted.stream_score", "0.421"),
-                ("fitted.stream_mask", "1.31"),
-                ("fitted.stream_softmax", "3.43"),
-                ("fitted.stream_step", "55.0"),
-                ("fitted.stream_prologue", "770.0"),
-                ("fitted.stream_pointers", "0.534"),
-                ("fitted.stream_spill", "14.1"),
-                ("fitted.stream_l2", "0.514"),
-                ("fitted.stream_alone", "0.523"),
-                ("fitted.stream_step_latency", "714.0"),
-                ("fitted.stream_load_latency", "1130.0"),
-                ("fitted.nest_l1_hit", "0.235"),
-                ("fitted.nest_scalar_registers", "1.6"),
-                ("fitted.nest_registers", "1.03"),
-                ("fitted.nest_load_run", "52.6"),
-                ("fitted.nest_store_run", "143.0"),
-                ("fitted.nest_spill_bytes", "5.32"),
-                ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_conversion", "8.58"),
-                ("fitted.nest_converted", "1.04"),
-                ("fitted.nest_shuffle", "0.876"),
-                ("fitted.nest_across_warps", "25.9"),
-                ("fitted.nest_prologue", "40.1"),
-                ("fitted.nest_issue", "0.414"),
-                ("fitted.nest_access", "7.56"),
-                ("fitted.nest_pipelined", "0.837"),
-                ("fitted.nest_dispatch", "1.96"),
-                ("invariance.batch", "B + G + R + J"),
-                ("invariance.is_requested", "False"),
-                ("invariance.columns", "I"),
-            ),
-            legal=(
-                "tile.i * max(stream.width, tile.j) <= 65536",
-                "tile.j >= 16",
-                "config.warps * gpu.warp_size <= 1024",
-                (
-                    "config.registers == 255 or gpu.capability > 0"
-                    " and config.registers * config.warps * gpu.warp_size <= 65536"
-                ),
-                "gpu.pdl or config.overlap == 'none'",
-                "config.loads == 'pointers' or stream.allows_tma",
-                "D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0",
-            ),
-            sensible=(
-                "tile.i <= max(16, next_power_of_2(stream.rows))",
-                "tile.i >= min(64, stream.rows // 4, 8192 // stream.width)",
-                "tile.j <= max(32, next_power_of_2(stream.columns))",
-                "tile.j >= min(32, 32768 // stream.key_bytes)",
-                "tile.i * (stream.width + tile.j) <= min(208 * config.warps * gpu.warp_size, 53248)",
-                (
-                    "config.registers == 255 or tile.i * (stream.width + tile.j) <= (config.registers - 64) *"
-                    " config.warps * gpu.warp_size"
-                ),
-                "max(tile.i * 2, 128, tile.i * stream.width // 32) >= config.warps * gpu.warp_size",
-                "tile.i < 64 or config.warps >= 4",
-                (
-                    "tile.i * stream.query_bytes + max(config.stages - 2, 1) * tile.j * stream.key_bytes <="
-                    " gpu.shared_bytes"
-                ),
-                "config.group == 1 or config.group < 8 * tiles(B, 1) * tiles(G, 1)",
-                (
-                    "split.j == 1 or split.j * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) <= 16 *"
-                    " gpu.sms and split.j * tile.j <= stream.columns"
-                ),
-                "split.j > 1 or config.overlap != 'within' and config.merge == 128",
-                (
-                    "config.operands == 'given' or not"
-                    " (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                    " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0)"
-                    " or not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                    " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0)"
-                    " or not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                    " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0)"
-                ),
-            ),
-            scratch=(
-                runtime.Tensor(
-                    "q_aligned",
-                    "T",
-                    ("B", "I", "G * R", "cdiv(D, 16) * 16"),
-                    role="scratch",
-                    exists=(
-                        "config.operands == 'aligned' and not"
-                        " (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0)"
-                    ),
-                    strides=("I * G * R * cdiv(D, 16) * 16", "G * R * cdiv(D, 16) * 16", "cdiv(D, 16) * 16", "1"),
-                    otherwise="q",
-                ),
-                runtime.Tensor(
-                    "k_aligned",
-                    "T",
-                    ("B", "J", "G", "cdiv(D, 16) * 16"),
-                    role="scratch",
-                    exists=(
-                        "config.operands == 'aligned' and not"
-                        " (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0)"
-                    ),
-                    strides=("J * G * cdiv(D, 16) * 16", "G * cdiv(D, 16) * 16", "cdiv(D, 16) * 16", "1"),
-                    otherwise="k",
-                ),
-                runtime.Tensor(
-                    "v_aligned",
-                    "T",
-                    ("B", "J", "G", "cdiv(E, 16) * 16"),
-                    role="scratch",
-                    exists=(
-                        "config.operands == 'aligned' and not"
-                        " (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0)"
-                    ),
-                    strides=("J * G * cdiv(E, 16) * 16", "G * cdiv(E, 16) * 16", "cdiv(E, 16) * 16", "1"),
-                    otherwise="v",
-                ),
-                runtime.Tensor(
-                    "partial_max",
-                    "f32",
-                    ("split.j", "B", "I", "G * R"),
-                    role="scratch",
-                    exists="split.j > 1",
-                ),
-                runtime.Tensor(
-                    "partial_sum",
-                    "f32",
-                    ("split.j", "B", "I", "G * R"),
-                    role="scratch",
-                    exists="split.j > 1",
-                ),
-                runtime.Tensor(
-                    "partial_acc",
-                    "f32",
-                    ("split.j", "B", "I", "G * R", "E"),
-                    role="scratch",
-                    exists="split.j > 1",
-                ),
-                runtime.Tensor("redo_flags", "i32", ("stream.works",), role="scratch", exists="stream.redo_launch"),
-            ),
-            launches=(
-                runtime.Launch(
-                    "dropout_attention_stream_align",
-                    programs=(
-                        "tiles(B, 1) * tiles(I, fit(I, 2048 //"
-                        " (fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64) *"
-                        " fit(G * R, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))))) *"
-                        " tiles(G * R, fit(G * R, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))) *"
-                        " tiles(cdiv(D, 16) * 16, fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))"
-                        " if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else 0"
-                    ),
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("q", "q_aligned"),
-                    scalars=(),
-                    values=(
-                        "tiles(cdiv(D, 16) * 16, fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))",
-                        "tiles(G * R, fit(G * R, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64)))",
-                        (
-                            "tiles(I, fit(I, 2048 // (fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64) *"
-                            " fit(G * R, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64)))))"
-                        ),
-                        "G",
-                        "R",
-                        "D",
-                        "I",
-                        "dtype(call.int)",
-                        (
-                            "fit(I, 2048 // (fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64) *"
-                            " fit(G * R, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))))"
-                        ),
-                        "fit(G * R, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))",
-                        "fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64)",
-                        (
-                            "0 if stride1.q == 1 and stride1.q_aligned == 1 and cdiv(D, 16) * 16 > 0"
-                            " and cdiv(D, 16) * 16 % 2 == 1"
-                            " else gcd(16, cdiv(D, 16) * 16, stride4.q, stride3.q, stride2.q, stride4.q_aligned,"
-                            " stride3.q_aligned, stride2.q_aligned)"
-                            " if gcd(16, cdiv(D, 16) * 16, stride4.q, stride3.q, stride2.q, stride4.q_aligned,"
-                            " stride3.q_aligned, stride2.q_aligned) < 16 else 1"
-                        ),
-                        "divides(fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64), cdiv(D, 16) * 16)",
-                        "config.overlap",
-                        "gpu.sms * 16",
-                        "cdiv(fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64), 16)",
-                    ),
-                ),
-                runtime.Launch(
-                    "dropout_attention_stream_align_2",
-                    programs=(
-                        "tiles(B, 1) * tiles(J, fit(J, 2048 //"
-                        " (fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64) *"
-                        " fit(G, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))))) *"
-                        " tiles(G, fit(G, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))) *"
-                        " tiles(cdiv(D, 16) * 16, fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))"
-                        " if config.operands == 'aligned'"
-                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else 0"
-                    ),
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("k", "k_aligned"),
-                    scalars=(),
-                    values=(
-                        "tiles(cdiv(D, 16) * 16, fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))",
-                        "tiles(G, fit(G, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64)))",
-                        (
-                            "tiles(J, fit(J, 2048 // (fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64) *"
-                            " fit(G, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64)))))"
-                        ),
-                        "G",
-                        "D",
-                        "J",
-                        "dtype(call.int)",
-                        (
-                            "fit(J, 2048 // (fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64) *"
-                            " fit(G, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))))"
-                        ),
-                        "fit(G, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))",
-                        "fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64)",
-                        (
-                            "0 if stride1.k == 1 and stride1.k_aligned == 1 and cdiv(D, 16) * 16 > 0"
-                            " and cdiv(D, 16) * 16 % 2 == 1"
-                            " else gcd(16, cdiv(D, 16) * 16, stride4.k, stride3.k, stride2.k, stride4.k_aligned,"
-                            " stride3.k_aligned, stride2.k_aligned)"
-                            " if gcd(16, cdiv(D, 16) * 16, stride4.k, stride3.k, stride2.k, stride4.k_aligned,"
-                            " stride3.k_aligned, stride2.k_aligned) < 16 else 1"
-                        ),
-                        "divides(fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64), cdiv(D, 16) * 16)",
-                        "config.overlap",
-                        "gpu.sms * 16",
-                        "cdiv(fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64), 16)",
-                    ),
-                ),
-                runtime.Launch(
-                    "dropout_attention_stream_align_3",
-                    programs=(
-                        "tiles(B, 1) * tiles(J, fit(J, 2048 //"
-                        " (fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64) *"
-                        " fit(G, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64))))) *"
-                        " tiles(G, fit(G, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64))) *"
-                        " tiles(cdiv(E, 16) * 16, fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64))"
-                        " if config.operands == 'aligned'"
-                        " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else 0"
-                    ),
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("v", "v_aligned"),
-                    scalars=(),
-                    values=(
-                        "tiles(cdiv(E, 16) * 16, fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64))",
-                        "tiles(G, fit(G, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64)))",
-                        (
-                            "tiles(J, fit(J, 2048 // (fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64) *"
-                            " fit(G, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64)))))"
-                        ),
-                        "G",
-                        "E",
-                        "J",
-                        "dtype(call.int)",
-                        (
-                            "fit(J, 2048 // (fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64) *"
-                            " fit(G, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64))))"
-                        ),
-                        "fit(G, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64))",
-                        "fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64)",
-                        (
-                            "0 if stride1.v == 1 and stride1.v_aligned == 1 and cdiv(E, 16) * 16 > 0"
-                            " and cdiv(E, 16) * 16 % 2 == 1"
-                            " else gcd(16, cdiv(E, 16) * 16, stride4.v, stride3.v, stride2.v, stride4.v_aligned,"
-                            " stride3.v_aligned, stride2.v_aligned)"
-                            " if gcd(16, cdiv(E, 16) * 16, stride4.v, stride3.v, stride2.v, stride4.v_aligned,"
-                            " stride3.v_aligned, stride2.v_aligned) < 16 else 1"
-                        ),
-                        "divides(fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64), cdiv(E, 16) * 16)",
-                        "config.overlap",
-                        "gpu.sms * 16",
-                        "cdiv(fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64), 16)",
-                    ),
-                ),
-                runtime.Launch(
-                    "dropout_attention_stream",
-                    programs="tiles(I * R, tile.i) * tiles(B, 1) * tiles(G, 1) * split.j",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=(
-                        "q_aligned", "k_aligned", "v_aligned", "seed", "slope", "o", "lse", "redo_flags", "partial_max",
-                        "partial_sum", "partial_acc",
-                    ),
-                    scalars=("window", "ahead", "cap", "scale", "p"),
-                    values=(
-                        "D",
-                        "E",
-                        "tiles(I * R, tile.i)",
-                        "split.j",
-                        "tiles(B, 1) * tiles(G, 1)",
-                        "config.group",
-                        "tiles(G, 1)",
-                        "I",
-                        "J",
-                        "stream.head_multiple",
-                        (
-                            "'late' if split.j == 1 and tile.i < 64"
-                            " and max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) > gpu.sms"
-                            " and config.overlap == 'late' else 'early' if config.overlap == 'late'"
-                            " or config.overlap == 'within' else config.overlap"
-                        ),
-                        "dtype(call.int)",
-                        "tile.i",
-                        "R",
-                        "main_tile(D, 16)",
-                        "main_tile(D, 16) <= D",
-                        "rest_tile(D, 16)",
-                        "given.window",
-                        "given.ahead",
-                        "causal",
-                        "tile.j",
-                        "split.j > 1",
-                        "given.slope",
-                        "given.cap",
-                        "max(next_power_of_2(E), 16)",
-                        "config.stages",
-                        "gpu.capability >= 75",
-                        "max(next_power_of_2(E), 16) <= E",
-                        "given.seed",
-                        "False if given.window else True",
-                        "dtype(T)",
-                        "(causal or given.window or given.ahead) and I > 1 and given.window",
-                        "stream.redo_launch",
-                        "with_lse",
-                        "(causal or given.window or given.ahead) and I > 1 and not given.window",
-                    ),
-                    descriptors=(
-                        runtime.Descriptor(
-                            "k_aligned",
-                            when="config.loads == 'tma' and main_tile(D, 16) > 0",
-                            shape=("1073741825", "2147483647", "tile.j", "D"),
-                            strides=(
-                                "17179869168 // bytes.k", "16 // bytes.k", "operands.stride3.k", "operands.stride1.k",
-                            ),
-                            block=("1", "1", "tile.j", "main_tile(D, 16)"),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "k_aligned",
-                            when="config.loads == 'tma' and rest_tile(D, 16) > 0",
-                            shape=("1073741825", "2147483647", "tile.j", "D"),
-                            strides=(
-                                "17179869168 // bytes.k", "16 // bytes.k", "operands.stride3.k", "operands.stride1.k",
-                            ),
-                            block=("1", "1", "tile.j", "rest_tile(D, 16)"),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "v_aligned",
-                            when="config.loads == 'tma' and max(next_power_of_2(E), 16) > 0",
-                            shape=("1073741825", "2147483647", "tile.j", "E"),
-                            strides=(
-                                "17179869168 // bytes.v", "16 // bytes.v", "operands.stride3.v", "operands.stride1.v",
-                            ),
-                            block=("1", "1", "tile.j", "max(next_power_of_2(E), 16)"),
-                            offset="0",
-                        ),
-                    ),
-                    options=(
-                        ("maxnreg", "config.registers if config.registers < 255 else None"),
-                    ),
-                ),
-                runtime.Launch(
-                    "dropout_attention_stream_redo",
-                    programs="min(stream.works, gpu.sms) if stream.redo_launch else 0",
-                    is_rare=True,
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=(
-                        "q_aligned", "k_aligned", "v_aligned", "seed", "slope", "o", "lse", "redo_flags", "partial_max",
-                        "partial_sum", "partial_acc",
-                    ),
-                    scalars=("window", "ahead", "cap", "scale", "p"),
-                    values=(
-                        "D",
-                        "E",
-                        "stream.works",
-                        "tiles(I * R, tile.i)",
-                        "split.j",
-                        "tiles(B, 1) * tiles(G, 1)",
-                        "config.group",
-                        "tiles(G, 1)",
-                        "I",
-                        "J",
-                        "stream.head_multiple",
-                        (
-                            "'late' if split.j == 1 and tile.i < 64"
-                            " and max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) > gpu.sms"
-                            " and config.overlap == 'late' else 'early' if config.overlap == 'late'"
-                            " or config.overlap == 'within' else config.overlap"
-                        ),
-                        "dtype(call.int)",
-                        "tile.i",
-                        "R",
-                        "main_tile(D, 16)",
-                        "main_tile(D, 16) <= D",
-                        "rest_tile(D, 16)",
-                        "given.window",
-                        "given.ahead",
-                        "causal",
-                        "tile.j",
-                        "split.j > 1",
-                        "given.slope",
-                        "given.cap",
-                        "max(next_power_of_2(E), 16)",
-                        "gpu.capability >= 75",
-                        "max(next_power_of_2(E), 16) <= E",
-                        "given.seed",
-                        "False if given.window else True",
-                        "dtype(T)",
-                        "with_lse",
-                    ),
-                ),
-                runtime.Launch(
-                    "dropout_attention_stream_merge",
-                    programs=(
-                        "tiles(B, 1) * tiles(I, 1) * tiles(G * R, 1) *"
-                        " tiles(E, fit(E, min(config.merge, 16384 //"
-                        " (8 if split.j <= 8 else 32 if split.j <= 32 else 128)))) if split.j > 1 else 0"
-                    ),
-                    warps=(
-                        "fit(8, (8 if split.j <= 8 else 32 if split.j <= 32 else 128) *"
-                        " fit(E, min(config.merge, 16384 // (8 if split.j <= 8 else 32 if split.j <= 32 else 128))) //"
-                        " 1024)"
-                    ),
-                    pdl="config.overlap != 'none'",
-                    tensors=("o", "partial_max", "partial_sum", "partial_acc"),
-                    scalars=("p",),
-                    values=(
-                        (
-                            "tiles(E, fit(E, min(config.merge, 16384 //"
-                            " (8 if split.j <= 8 else 32 if split.j <= 32 else 128))))"
-                        ),
-                        "tiles(G * R, 1)",
-                        "tiles(I, 1)",
-                        "G",
-                        "R",
-                        "E",
-                        "I",
-                        "split.j",
-                        "dtype(call.int)",
-                        "1",
-                        "1",
-                        "fit(E, min(config.merge, 16384 // (8 if split.j <= 8 else 32 if split.j <= 32 else 128)))",
-                        (
-                            "divides(fit(E, min(config.merge, 16384 //"
-                            " (8 if split.j <= 8 else 32 if split.j <= 32 else 128))), E)"
-                        ),
-                        "8 if split.j <= 8 else 32 if split.j <= 32 else 128",
-                        "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
-                        "dtype(T)",
-                    ),
-                ),
-                runtime.Launch(
-                    "dropout_attention_stream_merge_2",
-                    programs=(
-                        "tiles(B, 1) * tiles(G * R, 1) * tiles(I,"
-                        " fit(I, min(config.merge, 16384 // (8 if split.j <= 8 else 32 if split.j <= 32 else 128))))"
-                        " if split.j > 1 and with_lse else 0"
-                    ),
-                    warps=(
-                        "fit(8, (8 if split.j <= 8 else 32 if split.j <= 32 else 128) *"
-                        " fit(I, min(config.merge, 16384 // (8 if split.j <= 8 else 32 if split.j <= 32 else 128))) //"
-                        " 1024)"
-                    ),
-                    pdl="config.overlap != 'none'",
-                    tensors=("lse", "partial_max", "partial_sum"),
-                    scalars=(),
-                    values=(
-                        (
-                            "tiles(I, fit(I, min(config.merge, 16384 //"
-                            " (8 if split.j <= 8 else 32 if split.j <= 32 else 128))))"
-                        ),
-                        "tiles(G * R, 1)",
-                        "G",
-                        "R",
-                        "B",
-                        "I",
-                        "split.j",
-                        "dtype(call.int)",
-                        "1",
-                        "1",
-                        "fit(I, min(config.merge, 16384 // (8 if split.j <= 8 else 32 if split.j <= 32 else 128)))",
-                        (
-                            "divides(fit(I, min(config.merge, 16384 //"
-                            " (8 if split.j <= 8 else 32 if split.j <= 32 else 128))), I)"
-                        ),
-                        "8 if split.j <= 8 else 32 if split.j <= 32 else 128",
-                        "config.overlap",
-                        "with_lse",
-                    ),
-                ),
-            ),
-        ),
-        runtime.Variant(
-            name="hopper",
-            digest="133191965db1",
-            applies=(
-                "gpu.capability == 90 and D >= 16 and D <= 256 and E >= 16 and E <= 256"
-                " and (1 if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else aligned.q)"
-                " and ((1 if cdiv(D, 16) * 16 > 1 else 0)"
-                " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride1.q) == 1"
-                " and (((I * G * R * cdiv(D, 16) * 16 if B > 1 else 0)"
-                " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride4.q) % 16 == 0"
-                " and ((G * R * cdiv(D, 16) * 16 if I > 1 else 0)"
-                " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride3.q) % 16 == 0"
-                " and ((cdiv(D, 16) * 16 if G * R > 1 else 0)"
-                " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride2.q) % 16 == 0"
-                " and D % 16 == 0 or (8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0"
-                " and ((I * G * R * cdiv(D, 16) * 16 if B > 1 else 0)"
-                " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride4.q) % 8 == 0"
-                " and ((G * R * cdiv(D, 16) * 16 if I > 1 else 0)"
-                " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride3.q) % 8 == 0"
-                " and ((cdiv(D, 16) * 16 if G * R > 1 else 0)"
-                " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride2.q) % 8 == 0"
-                " and ((J * G * cdiv(D, 16) * 16 if B > 1 else 0)"
-                " if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride4.k) % 8 == 0"
-                " and ((G * cdiv(D, 16) * 16 if J > 1 else 0)"
-                " if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride3.k) % 8 == 0"
-                " and ((cdiv(D, 16) * 16 if G > 1 else 0)"
-                " if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride2.k) % 8 == 0"
-                " and ((J * G * cdiv(E, 16) * 16 if B > 1 else 0)"
-                " if not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride4.v) % 8 == 0"
-                " and ((G * cdiv(E, 16) * 16 if J > 1 else 0)"
-                " if not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride3.v) % 8 == 0"
-                " and ((cdiv(E, 16) * 16 if G > 1 else 0)"
-                " if not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride2.v) % 8 == 0"
-                " and stride4.o % 8 == 0 and stride3.o % 8 == 0 and stride2.o % 8 == 0 else 1) > 1)"
-                " and (1 if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else aligned.k)"
-                " and ((1 if cdiv(D, 16) * 16 > 1 else 0)"
-                " if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride1.k) == 1"
-                " and (((J * G * cdiv(D, 16) * 16 if B > 1 else 0)"
-                " if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride4.k) % 16 == 0"
-                " and ((G * cdiv(D, 16) * 16 if J > 1 else 0)"
-                " if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride3.k) % 16 == 0"
-                " and ((cdiv(D, 16) * 16 if G > 1 else 0)"
-                " if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride2.k) % 16 == 0"
-                " and D % 16 == 0 or (8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0"
-                " and ((I * G * R * cdiv(D, 16) * 16 if B > 1 else 0)"
-                " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride4.q) % 8 == 0"
-                " and ((G * R * cdiv(D, 16) * 16 if I > 1 else 0)"
-                " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride3.q) % 8 == 0"
-                " and ((cdiv(D, 16) * 16 if G * R > 1 else 0)"
-                " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride2.q) % 8 == 0"
-                " and ((J * G * cdiv(D, 16) * 16 if B > 1 else 0)"
-                " if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride4.k) % 8 == 0"
-                " and ((G * cdiv(D, 16) * 16 if J > 1 else 0)"
-                " if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride3.k) % 8 == 0"
-                " and ((cdiv(D, 16) * 16 if G > 1 else 0)"
-                " if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride2.k) % 8 == 0"
-                " and ((J * G * cdiv(E, 16) * 16 if B > 1 else 0)"
-                " if not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride4.v) % 8 == 0"
-                " and ((G * cdiv(E, 16) * 16 if J > 1 else 0)"
-                " if not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride3.v) % 8 == 0"
-                " and ((cdiv(E, 16) * 16 if G > 1 else 0)"
-                " if not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride2.v) % 8 == 0"
-                " and stride4.o % 8 == 0 and stride3.o % 8 == 0 and stride2.o % 8 == 0 else 1) > 1)"
-                " and (1 if not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else aligned.v)"
-                " and ((1 if cdiv(E, 16) * 16 > 1 else 0)"
-                " if not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride1.v) == 1"
-                " and (((J * G * cdiv(E, 16) * 16 if B > 1 else 0)"
-                " if not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride4.v) % 16 == 0"
-                " and ((G * cdiv(E, 16) * 16 if J > 1 else 0)"
-                " if not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride3.v) % 16 == 0"
-                " and ((cdiv(E, 16) * 16 if G > 1 else 0)"
-                " if not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride2.v) % 16 == 0"
-                " and E % 16 == 0 or (8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0"
-                " and ((I * G * R * cdiv(D, 16) * 16 if B > 1 else 0)"
-                " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride4.q) % 8 == 0"
-                " and ((G * R * cdiv(D, 16) * 16 if I > 1 else 0)"
-                " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride3.q) % 8 == 0"
-                " and ((cdiv(D, 16) * 16 if G * R > 1 else 0)"
-                " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride2.q) % 8 == 0"
-                " and ((J * G * cdiv(D, 16) * 16 if B > 1 else 0)"
-                " if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride4.k) % 8 == 0"
-                " and ((G * cdiv(D, 16) * 16 if J > 1 else 0)"
-                " if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride3.k) % 8 == 0"
-                " and ((cdiv(D, 16) * 16 if G > 1 else 0)"
-                " if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride2.k) % 8 == 0"
-                " and ((J * G * cdiv(E, 16) * 16 if B > 1 else 0)"
-                " if not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride4.v) % 8 == 0"
-                " and ((G * cdiv(E, 16) * 16 if J > 1 else 0)"
-                " if not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride3.v) % 8 == 0"
-                " and ((cdiv(E, 16) * 16 if G > 1 else 0)"
-                " if not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride2.v) % 8 == 0"
-                " and stride4.o % 8 == 0 and stride3.o % 8 == 0 and stride2.o % 8 == 0 else 1) > 1) and D <= 1024"
-                " and E <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0"
-            ),
-            preferred="max(I * R, 1) > 64 and max(J, 1) > 32",
-            knobs=(
-                runtime.Knob(
-                    "operands",
-                    ("given", "aligned"),
-                    (
-                        "'given' if gpu.capability == 90 and D >= 16 and D <= 256 and E >= 16 and E <= 256"
-                        " and aligned.q and stride1.q == 1"
-                        " and (stride4.q % 16 == 0 and stride3.q % 16 == 0 and stride2.q % 16 == 0 and D % 16 == 0"
-                        " or (8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0"
-                        " and stride4.q % 8 == 0 and stride3.q % 8 == 0 and stride2.q % 8 == 0"
-                        " and stride4.k % 8 == 0 and stride3.k % 8 == 0 and stride2.k % 8 == 0"
-                        " and stride4.v % 8 == 0 and stride3.v % 8 == 0 and stride2.v % 8 == 0"
-                        " and stride4.o % 8 == 0 and stride3.o % 8 == 0 and stride2.o % 8 == 0 else 1) > 1)"
-                        " and aligned.k and stride1.k == 1"
-                        " and (stride4.k % 16 == 0 and stride3.k % 16 == 0 and stride2.k % 16 == 0 and D % 16 == 0"
-                        " or (8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0"
-                        " and stride4.q % 8 == 0 and stride3.q % 8 == 0 and stride2.q % 8 == 0"
-                        " and stride4.k % 8 == 0 and stride3.k % 8 == 0 and stride2.k % 8 == 0"
-                        " and stride4.v % 8 == 0 and stride3.v % 8 == 0 and stride2.v % 8 == 0"
-                        " and stride4.o % 8 == 0 and stride3.o % 8 == 0 and stride2.o % 8 == 0 else 1) > 1)"
-                        " and aligned.v and stride1.v == 1"
-                        " and (stride4.v % 16 == 0 and stride3.v % 16 == 0 and stride2.v % 16 == 0 and E % 16 == 0"
-                        " or (8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0"
-                        " and stride4.q % 8 == 0 and stride3.q % 8 == 0 and stride2.q % 8 == 0"
-                        " and stride4.k % 8 == 0 and stride3.k % 8 == 0 and stride2.k % 8 == 0"
-                        " and stride4.v % 8 == 0 and stride3.v % 8 == 0 and stride2.v % 8 == 0"
-                        " and stride4.o % 8 == 0 and stride3.o % 8 == 0 and stride2.o % 8 == 0 else 1) > 1)"
-                        " and D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0 else 'aligned'"
-                    ),
-                    alternatives=(
-                        (
-                            "'aligned' if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                            " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0)"
-                            " or not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                            " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0)"
-                            " or not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                            " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else 'given'"
-                            " if gpu.capability == 90 and D >= 16 and D <= 256 and E >= 16 and E <= 256"
-                            " and aligned.q and stride1.q == 1"
-                            " and (stride4.q % 16 == 0 and stride3.q % 16 == 0 and stride2.q % 16 == 0"
-                            " and D % 16 == 0 or (8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0"
-                            " and E % 8 == 0 and stride4.q % 8 == 0 and stride3.q % 8 == 0 and stride2.q % 8 == 0"
-                            " and stride4.k % 8 == 0 and stride3.k % 8 == 0 and stride2.k % 8 == 0"
-                            " and stride4.v % 8 == 0 and stride3.v % 8 == 0 and stride2.v % 8 == 0"
-                            " and stride4.o % 8 == 0 and stride3.o % 8 == 0 and stride2.o % 8 == 0 else 1) > 1)"
-                            " and aligned.k and stride1.k == 1"
-                            " and (stride4.k % 16 == 0 and stride3.k % 16 == 0 and stride2.k % 16 == 0"
-                            " and D % 16 == 0 or (8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0"
-                            " and E % 8 == 0 and stride4.q % 8 == 0 and stride3.q % 8 == 0 and stride2.q % 8 == 0"
-                            " and stride4.k % 8 == 0 and stride3.k % 8 == 0 and stride2.k % 8 == 0"
-                            " and stride4.v % 8 == 0 and stride3.v % 8 == 0 and stride2.v % 8 == 0"
-                            " and stride4.o % 8 == 0 and stride3.o % 8 == 0 and stride2.o % 8 == 0 else 1) > 1)"
-                            " and aligned.v and stride1.v == 1"
-                            " and (stride4.v % 16 == 0 and stride3.v % 16 == 0 and stride2.v % 16 == 0"
-                            " and E % 16 == 0 or (8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0"
-                            " and E % 8 == 0 and stride4.q % 8 == 0 and stride3.q % 8 == 0 and stride2.q % 8 == 0"
-                            " and stride4.k % 8 == 0 and stride3.k % 8 == 0 and stride2.k % 8 == 0"
-                            " and stride4.v % 8 == 0 and stride3.v % 8 == 0 and stride2.v % 8 == 0"
-                            " and stride4.o % 8 == 0 and stride3.o % 8 == 0 and stride2.o % 8 == 0 else 1) > 1)"
-                            " and D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0"
-                            " else 'aligned'"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.i",
-                    (128, 192),
-                    "128",
-                    alternatives=(
-                        "192 if (17 if given.seed else 0) == 0 and stream.width <= 64 else 128",
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.j",
-                    (32, 64, 128, 256),
-                    (
-                        "128 if stream.key_bytes <= 640 and stream.width <= 128 and (17 if given.seed else 0) == 0"
-                        " and stream.columns > 64 else 64"
-                    ),
-                ),
-                runtime.Knob(
-                    "stages",
-                    (2, 3, 4),
-                    "3 if stream.key_bytes <= 640 and stream.width <= 128 and tile.j <= 64 else 2",
-                ),
-                runtime.Knob(
-                    "softmax",
-                    ("speculative", "checked"),
-                    "'speculative' if (6 if given.slope else 0) == 0 else 'checked'",
-                ),
-                runtime.Knob(
-                    "weights",
-                    ("under", "after"),
-                    (
-                        "'under' if config.softmax == 'speculative' and stream.consumers <= 2"
-                        " and stream.width + 2 * tile.j <= 384 else 'after'"
-                    ),
-                ),
-                runtime.Knob("pingpong", ("on", "off"), "'on' if stream.allows_tma else 'off'"),
-                runtime.Knob(
-                    "grid",
-                    ("static", "dynamic"),
-                    (
-                        "'dynamic' if tiles(I * R, tile.i) * tiles(B, 1) * tiles(G, 1) > 2 * gpu.sms"
-                        " and stream.mean_seen + 64 < stream.most_seen else 'static'"
-                    ),
-                    is_fragile=True,
-                ),
-                runtime.Knob(
-                    "group",
-                    (1, 8, 64, 512),
-                    (
-                        "(64 if stream.mean_seen + 64 < stream.most_seen and tiles(B, 1) * tiles(G, 1) > 8"
-                        " and tiles(B, 1) * tiles(G, 1) % 8 > 0"
-                        " and float(tiles(B, 1) * tiles(G, 1) * stream.columns * stream.key_bytes) <= rate.l2_bytes"
-                        " else 8) if tiles(B, 1) * tiles(G, 1) > 1 else 1"
-                    ),
-                ),
-                runtime.Knob(
-                    "loads",
-                    ("pointers", "tma"),
-                    "'tma' if stream.allows_tma and tile.i >= 64 else 'pointers'",
-                ),
-                runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.pdl else 'none'"),
-            ),
-            estimate=(
-                "0.0 + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
-                " (estimate.part0 if abs(estimate.part0) >= 4.611686018427388e+18 else float(B * I * G * R * D)) * 2.0"
-                " / rate.memory if config.operands == 'aligned'"
-                " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else 0.0) +"
-                " (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
-                " (estimate.part1 * float(D) if abs(estimate.part1 * float(D)) >= 4.611686018427388e+18"
-                " else float(B * J * G * D)) * 2.0 / rate.memory if config.operands == 'aligned'"
-                " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else 0.0) +"
-                " (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
-                " (estimate.part1 * float(E) if abs(estimate.part1 * float(E)) >= 4.611686018427388e+18"
-                " else float(B * J * G * E)) * 2.0 / rate.memory if config.operands == 'aligned'"
-                " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else 0.0) +"
-                " ((fitted.stream_hopper_launch + estimate.part4 *"
-                " (fitted.stream_hopper_tile + float(tile.i) *"
-                " (float(stream.width) * (fitted.stream_hopper_tma_store if stream.tma_result"
-                " else fitted.stream_hopper_store) + float(tile.j) * fitted.stream_hopper_first_step) / rate.lanes) +"
-                " 0.0 * fitted.stream_search + (fitted.stream_clear_counter if config.grid == 'dynamic' else 0.0)) /"
-                " rate.clock + overlapped(0.0 + estimate.part9 * (estimate.part12 * fitted.stream_hopper_wgmma) /"
-                " rate.clock, estimate.part9 * (estimate.part13 * fitted.stream_hopper_lanes) / rate.clock,"
-                " estimate.part9 * ((estimate.part12 * fitted.stream_consumer_mma + estimate.part13 *"
-                " fitted.stream_consumer_lanes) * 64.0 / float(tile.i) + fitted.stream_consumer_step + 0.0) /"
-                " rate.clock, estimate.part9 * (float(tile.j * estimate.part14) * fitted.stream_l2 * float(gpu.sms) *"
-                " rate.clock / rate.l2 * (1.0 if config.loads == 'tma' else fitted.stream_hopper_pointers) +"
-                " float(tile.j * stream.widened) * fitted.stream_hopper_widening / rate.lanes) / rate.clock,"
-                " estimate.part9 * (float(tile.i * tile.j) * (0.0 * fitted.stream_unaligned_bias) / rate.lanes) /"
-                " rate.clock, float(estimate.part2 *"
-                " (stream.rows * (2 * min(D, estimate.part10) + stream.width * 2) +"
-                " min(stream.most_seen + stream.rows, stream.columns) * estimate.part14)) / rate.memory))"
-            ),
-            terms=(
-                ("aligned.q_aligned", "True"),
-                ("bytes.q_aligned", "2"),
-                ("stride4.q_aligned", "I * G * R * cdiv(D, 16) * 16 if B > 1 else 0"),
-                ("stride3.q_aligned", "G * R * cdiv(D, 16) * 16 if I > 1 else 0"),
-                ("stride2.q_aligned", "cdiv(D, 16) * 16 if G * R > 1 else 0"),
-                ("stride1.q_aligned", "1 if cdiv(D, 16) * 16 > 1 else 0"),
-                ("aligned.k_aligned", "True"),
-                ("bytes.k_aligned", "2"),
-                ("stride4.k_aligned", "J * G * cdiv(D, 16) * 16 if B > 1 else 0"),
-                ("stride3.k_aligned", "G * cdiv(D, 16) * 16 if J > 1 else 0"),
-                ("stride2.k_aligned", "cdiv(D, 16) * 16 if G > 1 else 0"),
-                ("stride1.k_aligned", "1 if cdiv(D, 16) * 16 > 1 else 0"),
-                ("aligned.v_aligned", "True"),
-                ("bytes.v_aligned", "2"),
-                ("stride4.v_aligned", "J * G * cdiv(E, 16) * 16 if B > 1 else 0"),
-                ("stride3.v_aligned", "G * cdiv(E, 16) * 16 if J > 1 else 0"),
-                ("stride2.v_aligned", "cdiv(E, 16) * 16 if G > 1 else 0"),
-                ("stride1.v_aligned", "1 if cdiv(E, 16) * 16 > 1 else 0"),
-                (
-                    "operands.aligned.q",
-                    (
-                        "1 if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else aligned.q"
-                    ),
-                ),
-                (
-                    "operands.span.q",
-                    (
-                        "B * I * G * R * cdiv(D, 16) * 16 if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else span.q"
-                    ),
-                ),
-                (
-                    "operands.stride4.q",
-                    (
-                        "(I * G * R * cdiv(D, 16) * 16 if B > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride4.q"
-                    ),
-                ),
-                (
-                    "operands.stride3.q",
-                    (
-                        "(G * R * cdiv(D, 16) * 16 if I > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride3.q"
-                    ),
-                ),
-                (
-                    "operands.stride2.q",
-                    (
-                        "(cdiv(D, 16) * 16 if G * R > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride2.q"
-                    ),
-                ),
-                (
-                    "operands.stride1.q",
-                    (
-                        "(1 if cdiv(D, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride1.q"
-                    ),
-                ),
-                (
-                    "operands.aligned.k",
-                    (
-                        "1 if config.operands == 'aligned'"
-                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else aligned.k"
-                    ),
-                ),
-                (
-                    "operands.span.k",
-                    (
-                        "B * J * G * cdiv(D, 16) * 16 if config.operands == 'aligned'"
-                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else span.k"
-                    ),
-                ),
-                (
-                    "operands.stride4.k",
-                    (
-                        "(J * G * cdiv(D, 16) * 16 if B > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride4.k"
-                    ),
-                ),
-                (
-                    "operands.stride3.k",
-                    (
-                        "(G * cdiv(D, 16) * 16 if J > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride3.k"
-                    ),
-                ),
-                (
-                    "operands.stride2.k",
-                    (
-                        "(cdiv(D, 16) * 16 if G > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride2.k"
-                    ),
-                ),
-                (
-                    "operands.stride1.k",
-                    (
-                        "(1 if cdiv(D, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride1.k"
-                    ),
-                ),
-                (
-                    "operands.aligned.v",
-                    (
-                        "1 if config.operands == 'aligned'"
-                        " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else aligned.v"
-                    ),
-                ),
-                (
-                    "operands.span.v",
-                    (
-                        "B * J * G * cdiv(E, 16) * 16 if config.operands == 'aligned'"
-                        " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else span.v"
-                    ),
-                ),
-                (
-                    "operands.stride4.v",
-                    (
-                        "(J * G * cdiv(E, 16) * 16 if B > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride4.v"
-                    ),
-                ),
-                (
-                    "operands.stride3.v",
-                    (
-                        "(G * cdiv(E, 16) * 16 if J > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride3.v"
-                    ),
-                ),
-                (
-                    "operands.stride2.v",
-                    (
-                        "(cdiv(E, 16) * 16 if G > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride2.v"
-                    ),
-                ),
-                (
-                    "operands.stride1.v",
-                    (
-                        "(1 if cdiv(E, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride1.v"
-                    ),
-                ),
-                ("stream.rows", "max(I * R, 1)"),
-                ("stream.columns", "max(J, 1)"),
-                (
-                    "stream.head_multiple",
-                    (
-                        "8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0"
-                        " and operands.stride4.q % 8 == 0 and operands.stride3.q % 8 == 0"
-                        " and operands.stride2.q % 8 == 0 and operands.stride4.k % 8 == 0"
-                        " and operands.stride3.k % 8 == 0 and operands.stride2.k % 8 == 0"
-                        " and operands.stride4.v % 8 == 0 and operands.stride3.v % 8 == 0"
-                        " and operands.stride2.v % 8 == 0 and stride4.o % 8 == 0 and stride3.o % 8 == 0"
-                        " and stride2.o % 8 == 0 else 1"
-                    ),
-                ),
-                ("stream.width", "main_tile(E, 16) + rest_tile(E, 16)"),
-                ("stream.query_bytes", "2 * (main_tile(D, 16) + rest_tile(D, 16))"),
-                (
-                    "stream.key_bytes",
-                    "2 * (main_tile(D, 16) + rest_tile(D, 16)) + 2 * (main_tile(E, 16) + rest_tile(E, 16))",
-                ),
-                (
-                    "stream.allows_tma",
-                    (
-                        "gpu.tma and operands.aligned.k and operands.stride1.k == 1 and D > 0"
-                        " and describable(256, operands.stride3.k, bytes.k)"
-                        " and operands.stride4.k * bytes.k % 16 == 0 and operands.stride2.k * bytes.k % 16 == 0"
-                        " and (operands.span.k + 256 * operands.stride3.k) * bytes.k < 17179869184"
-                        " and (operands.span.k * bytes.k >= 262144 or gpu.capability <= 90) and operands.aligned.v"
-                        " and operands.stride1.v == 1 and E > 0 and describable(256, operands.stride3.v, bytes.v)"
-                        " and operands.stride4.v * bytes.v % 16 == 0 and operands.stride2.v * bytes.v % 16 == 0"
-                        " and (operands.span.v + 256 * operands.stride3.v) * bytes.v < 17179869184"
-                        " and (operands.span.v * bytes.v >= 262144 or gpu.capability <= 90)"
-                    ),
-                ),
-                ("stream.widened", "0"),
-                (
-                    "stream.query_slots",
-                    (
-                        "min(2, (gpu.shared_bytes - 2048 - tile.j *"
-                        " (config.stages * stream.key_bytes + 2 * stream.widened) - tile.i *"
-                        " min(max(next_power_of_2(E), 16), 128)) // (tile.i * stream.query_bytes))"
-                    ),
-                ),
-                (
-                    "stream.tma_queries",
-                    (
-                        "config.loads == 'tma' and operands.aligned.q and operands.stride1.q == 1 and D > 0"
-                        " and describable(256, operands.stride3.q, bytes.q)"
-                        " and describable(R, operands.stride2.q, bytes.q)"
-                        " and operands.stride4.q * bytes.q % 16 == 0 and operands.stride3.q * bytes.q % 16 == 0"
-                        " and operands.stride2.q * bytes.q % 16 == 0"
-                        " and (operands.span.q + 256 * operands.stride3.q) * bytes.q < 17179869184"
-                        " and (operands.span.q * bytes.q >= 262144 or gpu.capability <= 90) and R > 0"
-                        " and 64 % max(R, 1) == 0 and D * bytes.q % 16 == 0"
-                    ),
-                ),
-                (
-                    "stream.tma_result",
-                    (
-                        "config.loads == 'tma' and aligned.o and stride1.o == 1 and E > 0"
-                        " and describable(256, stride3.o, bytes.o) and describable(R, stride2.o, bytes.o)"
-                        " and stride4.o * bytes.o % 16 == 0 and stride3.o * bytes.o % 16 == 0"
-                        " and stride2.o * bytes.o % 16 == 0 and (span.o + 256 * stride3.o) * bytes.o < 17179869184"
-                        " and (span.o * bytes.o >= 262144 or gpu.capability <= 90) and R > 0"
-                        " and 64 % max(R, 1) == 0 and E * bytes.o % 16 == 0"
-                        " and tile.i * (stream.query_slots * stream.query_bytes + max(next_power_of_2(E), 16) * 2) <="
-                        " gpu.shared_bytes - 2048 - tile.j * (config.stages * stream.key_bytes + 2 * stream.widened)"
-                    ),
-                ),
-                ("stream.consumers", "tile.i // 64"),
-                ("stream.works", "tiles(I * R, tile.i) * tiles(B, 1) * tiles(G, 1)"),
-                ("first_row.part0", "min(J, J + 1 - I) if causal else J"),
-                (
-                    "first_row.part1",
-                    "max(min(first_row.part0, 1024 + J + 1 - I) if given.ahead else first_row.part0, 0)",
-                ),
-                (
-                    "stream.first_row_sees",
-                    (
-                        "max(min(first_row.part1 - min(max(0, J + 1 - I - 1024) if given.window"
-                        " else 0, first_row.part1), stream.columns), 1)"
-                    ),
-                ),
-                ("middle_row.part0", "max(stream.rows // max(R, 1) - 1, 0) // 2"),
-                ("middle_row.part1", "J + middle_row.part0 + 1 - I"),
-                ("middle_row.part2", "min(J, middle_row.part1) if causal else J"),
-                (
-                    "middle_row.part3",
-                    (
-                        "max(min(middle_row.part2, 1024 + J + middle_row.part0 + 1 - I) if given.ahead"
-                        " else middle_row.part2, 0)"
-                    ),
-                ),
-                (
-                    "stream.middle_row_sees",
-                    (
-                        "max(min(middle_row.part3 - min(max(0, middle_row.part1 - 1024) if given.window"
-                        " else 0, middle_row.part3), stream.columns), 1)"
-                    ),
-                ),
-                ("last_row.part0", "max(stream.rows // max(R, 1) - 1, 0)"),
-                ("last_row.part1", "J + last_row.part0 + 1 - I"),
-                ("last_row.part2", "min(J, last_row.part1) if causal else J"),
-                (
-                    "last_row.part3",
-                    "max(min(last_row.part2, 1024 + J + last_row.part0 + 1 - I) if given.ahead else last_row.part2, 0)",
-                ),
-                (
-                    "stream.last_row_sees",
-                    (
-                        "max(min(last_row.part3 - min(max(0, last_row.part1 - 1024) if given.window"
-                        " else 0, last_row.part3), stream.columns), 1)"
-                    ),
-                ),
-                (
-                    "stream.mean_seen",
-                    (
-                        "(stream.first_row_sees + stream.middle_row_sees + stream.last_row_sees +"
-                        " stream.middle_row_sees) // 4"
-                    ),
-                ),
-                ("stream.most_seen", "max(stream.first_row_sees, stream.middle_row_sees, stream.last_row_sees)"),
-                ("estimate.part0", "float(B * I) * float(G * R) * float(D)"),
-                ("estimate.part1", "float(B * J) * float(G)"),
-                ("estimate.part2", "tiles(B, 1) * tiles(G, 1)"),
-                ("estimate.part3", "max(estimate.part2 * tiles(stream.rows, tile.i), 1)"),
-                (
-                    "estimate.part4",
-                    (
-                        "max(float(estimate.part3) / float(gpu.sms), 1.0)"
-                        " if stream.mean_seen + 64 < stream.most_seen else float(cdiv(estimate.part3, gpu.sms))"
-                    ),
-                ),
-                ("estimate.part5", "min(tile.i, stream.rows) // max(R, 1)"),
-                ("estimate.part6", "estimate.part5 if stream.most_seen < stream.columns else 0"),
-                ("estimate.part7", "float(cdiv(min(stream.most_seen + estimate.part6, stream.columns), tile.j))"),
-                (
-                    "estimate.part8",
-                    (
-                        "max(min((float(stream.mean_seen) + float(max(estimate.part5, tile.j) + estimate.part6) / 2.0)"
-                        " / float(tile.j), estimate.part7) / 1.0, 1.0)"
-                        " if stream.mean_seen + 64 < stream.most_seen else estimate.part7"
-                    ),
-                ),
-                (
-                    "estimate.part9",
-                    (
-                        "max((estimate.part4 + (fitted.stream_imbalance"
-                        " if stream.mean_seen + 64 < stream.most_seen else 0.0)) * estimate.part8, estimate.part7)"
-                    ),
-                ),
-                ("estimate.part10", "main_tile(D, 16) + rest_tile(D, 16)"),
-                ("estimate.part11", "main_tile(E, 16) + rest_tile(E, 16)"),
-                (
-                    "estimate.part12",
-                    (
-                        "float(2 * tile.i * (max(tile.j, 32 + tile.j // 2) * estimate.part10 + tile.j *"
-                        " estimate.part11)) / rate.mma * float(stream.key_bytes) /"
-                        " float(2 * (estimate.part10 + main_tile(E, 16) + rest_tile(E, 16)))"
-                    ),
-                ),
-                (
-                    "estimate.part13",
-                    (
-                        "(float(tile.i * tile.j) * (float((17 if given.seed else 0) +"
-                        " (7 + (9 if given.cap else 0) if given.slope else 9 if given.cap else 0)) *"
-                        " fitted.stream_score + float(3 + (1 if given.window else 0) + 1) * fitted.stream_mask *"
-                        " min((2.0 if stream.most_seen < stream.columns else 1.0) / estimate.part8, 1.0) + 1.0 + 1.0 *"
-                        " fitted.stream_softmax) + float(tile.i * tile.j) *"
-                        " (0.0 if config.softmax == 'speculative' else fitted.stream_hopper_maximum)) / rate.lanes"
-                    ),
-                ),
-                ("estimate.part14", "2 * min(D, estimate.part10) + 2 * min(E, estimate.part11)"),
-                ("fitted.planner_copy_launch", "2500.0"),
-                ("fitted.planner_copy", "1.25"),
-                ("fitted.stream_hopper_launch", "6880.0"),
-                ("fitted.stream_hopper_tile", "31.5"),
-                ("fitted.stream_hopper_tma_store", "13.4"),
-                ("fitted.stream_hopper_store", "17.5"),
-                ("fitted.stream_hopper_first_step", "0.336"),
-                ("fitted.stream_search", "1030.0"),
-                ("fitted.stream_clear_counter", "6300.0"),
-                ("fitted.stream_hopper_wgmma", "0.888"),
-                ("fitted.stream_hopper_lanes", "2.44"),
-                ("fitted.stream_consumer_mma", "1.04"),
-                ("fitted.stream_consumer_lanes", "0.93"),
-                ("fitted.stream_consumer_step", "767.0"),
-                ("fitted.stream_l2", "0.514"),
-                ("fitted.stream_hopper_pointers", "2.09"),
-                ("fitted.stream_hopper_widening", "15.4"),
-                ("fitted.stream_unaligned_bias", "62.0"),
-                ("fitted.stream_imbalance", "0.13"),
-                ("fitted.stream_score", "0.421"),
-                ("fitted.stream_mask", "1.31"),
-                ("fitted.stream_softmax", "3.43"),
-                ("fitted.stream_hopper_maximum", "1.05"),
-                ("invariance.batch", "B + G + R + J"),
-                ("invariance.is_requested", "False"),
-                ("invariance.columns", "I"),
-            ),
-            legal=(
-                "1 <= stream.query_slots",
-                "2 * stream.width + 3 * tile.j <= (896 if stream.consumers == 2 else 544)",
-                "config.loads == 'pointers' or stream.allows_tma",
-                (
-                    "gpu.capability == 90 and D >= 16 and D <= 256 and E >= 16 and E <= 256 and operands.aligned.q"
-                    " and operands.stride1.q == 1 and (operands.stride4.q % 16 == 0"
-                    " and operands.stride3.q % 16 == 0 and operands.stride2.q % 16 == 0 and D % 16 == 0"
-                    " or stream.head_multiple > 1) and operands.aligned.k and operands.stride1.k == 1"
-                    " and (operands.stride4.k % 16 == 0 and operands.stride3.k % 16 == 0"
-                    " and operands.stride2.k % 16 == 0 and D % 16 == 0 or stream.head_multiple > 1)"
-                    " and operands.aligned.v and operands.stride1.v == 1"
-                    " and (operands.stride4.v % 16 == 0 and operands.stride3.v % 16 == 0"
-                    " and operands.stride2.v % 16 == 0 and E % 16 == 0 or stream.head_multiple > 1) and D <= 1024"
-                    " and E <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0"
-                ),
-            ),
-            sensible=(
-                "stream.rows >= 32",
-                "tile.j >= 64 or stream.width > 128",
-                "config.group == 1 or config.group < 8 * tiles(B, 1) * tiles(G, 1)",
-                (
-                    "config.operands == 'given' or not"
-                    " (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                    " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0)"
-                    " or not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                    " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0)"
-                    " or not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                    " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0)"
-                ),
-            ),
-            scratch=(
-                runtime.Tensor(
-                    "q_aligned",
-                    "T",
-                    ("B", "I", "G * R", "cdiv(D, 16) * 16"),
-                    role="scratch",
-                    exists=(
-                        "config.operands == 'aligned' and not"
-                        " (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0)"
-                    ),
-                    strides=("I * G * R * cdiv(D, 16) * 16", "G * R * cdiv(D, 16) * 16", "cdiv(D, 16) * 16", "1"),
-                    otherwise="q",
-                ),
-                runtime.Tensor(
-                    "k_aligned",
-                    "T",
-                    ("B", "J", "G", "cdiv(D, 16) * 16"),
-                    role="scratch",
-                    exists=(
-                        "config.operands == 'aligned' and not"
-                        " (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0)"
-                    ),
-                    strides=("J * G * cdiv(D, 16) * 16", "G * cdiv(D, 16) * 16", "cdiv(D, 16) * 16", "1"),
-                    otherwise="k",
-                ),
-                runtime.Tensor(
-                    "v_aligned",
-                    "T",
-                    ("B", "J", "G", "cdiv(E, 16) * 16"),
-                    role="scratch",
-                    exists=(
-                        "config.operands == 'aligned' and not"
-                        " (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0)"
-                    ),
-                    strides=("J * G * cdiv(E, 16) * 16", "G * cdiv(E, 16) * 16", "cdiv(E, 16) * 16", "1"),
-                    otherwise="v",
-                ),
-                runtime.Tensor(
-                    "tile_counter",
-                    "i32",
-                    ("1",),
-                    role="scratch",
-                    exists="config.grid == 'dynamic'",
-                    cleared="True",
-                    otherwise="redo_flags",
-                ),
-                runtime.Tensor(
-                    "redo_flags",
-                    "i32",
-                    ("stream.works",),
-                    role="scratch",
-                    exists="(causal or given.window or given.ahead) and I > 1",
-                ),
-            ),
-            launches=(
-                runtime.Launch(
-                    "dropout_attention_stream_align",
-                    programs=(
-                        "tiles(B, 1) * tiles(I, fit(I, 2048 //"
-                        " (fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64) *"
-                        " fit(G * R, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))))) *"
-                        " tiles(G * R, fit(G * R, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))) *"
-                        " tiles(cdiv(D, 16) * 16, fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))"
-                        " if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else 0"
-                    ),
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("q", "q_aligned"),
-                    scalars=(),
-                    values=(
-                        "tiles(cdiv(D, 16) * 16, fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))",
-                        "tiles(G * R, fit(G * R, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64)))",
-                        (
-                            "tiles(I, fit(I, 2048 // (fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64) *"
-                            " fit(G * R, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64)))))"
-                        ),
-                        "G",
-                        "R",
-                        "D",
-                        "I",
-                        "dtype(call.int)",
-                        (
-                            "fit(I, 2048 // (fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64) *"
-                            " fit(G * R, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))))"
-                        ),
-                        "fit(G * R, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))",
-                        "fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64)",
-                        (
-                            "0 if stride1.q == 1 and stride1.q_aligned == 1 and cdiv(D, 16) * 16 > 0"
-                            " and cdiv(D, 16) * 16 % 2 == 1"
-                            " else gcd(16, cdiv(D, 16) * 16, stride4.q, stride3.q, stride2.q, stride4.q_aligned,"
-                            " stride3.q_aligned, stride2.q_aligned)"
-                            " if gcd(16, cdiv(D, 16) * 16, stride4.q, stride3.q, stride2.q, stride4.q_aligned,"
-                            " stride3.q_aligned, stride2.q_aligned) < 16 else 1"
-                        ),
-                        "divides(fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64), cdiv(D, 16) * 16)",
-                        "config.overlap",
-                        "gpu.sms * 16",
-                        "cdiv(fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64), 16)",
-                    ),
-                ),
-                runtime.Launch(
-                    "dropout_attention_stream_align_2",
-                    programs=(
-                        "tiles(B, 1) * tiles(J, fit(J, 2048 //"
-                        " (fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64) *"
-                        " fit(G, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))))) *"
-                        " tiles(G, fit(G, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))) *"
-                        " tiles(cdiv(D, 16) * 16, fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))"
-                        " if config.operands == 'aligned'"
-                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else 0"
-                    ),
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("k", "k_aligned"),
-                    scalars=(),
-                    values=(
-                        "tiles(cdiv(D, 16) * 16, fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))",
-                        "tiles(G, fit(G, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64)))",
-                        (
-                            "tiles(J, fit(J, 2048 // (fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64) *"
-                            " fit(G, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64)))))"
-                        ),
-                        "G",
-                        "D",
-                        "J",
-                        "dtype(call.int)",
-                        (
-                            "fit(J, 2048 // (fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64) *"
-                            " fit(G, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))))"
-                        ),
-                        "fit(G, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))",
-                        "fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64)",
-                        (
-                            "0 if stride1.k == 1 and stride1.k_aligned == 1 and cdiv(D, 16) * 16 > 0"
-                            " and cdiv(D, 16) * 16 % 2 == 1"
-                            " else gcd(16, cdiv(D, 16) * 16, stride4.k, stride3.k, stride2.k, stride4.k_aligned,"
-                            " stride3.k_aligned, stride2.k_aligned)"
-                            " if gcd(16, cdiv(D, 16) * 16, stride4.k, stride3.k, stride2.k, stride4.k_aligned,"
-                            " stride3.k_aligned, stride2.k_aligned) < 16 else 1"
-                        ),
-                        "divides(fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64), cdiv(D, 16) * 16)",
-                        "config.overlap",
-                        "gpu.sms * 16",
-                        "cdiv(fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64), 16)",
-                    ),
-                ),
-                runtime.Launch(
-                    "dropout_attention_stream_align_3",
-                    programs=(
-                        "tiles(B, 1) * tiles(J, fit(J, 2048 //"
-                        " (fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64) *"
-                        " fit(G, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64))))) *"
-                        " tiles(G, fit(G, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64))) *"
-                        " tiles(cdiv(E, 16) * 16, fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64))"
-                        " if config.operands == 'aligned'"
-                        " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else 0"
-                    ),
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("v", "v_aligned"),
-                    scalars=(),
-                    values=(
-                        "tiles(cdiv(E, 16) * 16, fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64))",
-                        "tiles(G, fit(G, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64)))",
-                        (
-                            "tiles(J, fit(J, 2048 // (fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64) *"
-                            " fit(G, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64)))))"
-                        ),
-                        "G",
-                        "E",
-                        "J",
-                        "dtype(call.int)",
-                        (
-                            "fit(J, 2048 // (fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64) *"
-                            " fit(G, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64))))"
-                        ),
-                        "fit(G, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64))",
-                        "fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64)",
-                        (
-                            "0 if stride1.v == 1 and stride1.v_aligned == 1 and cdiv(E, 16) * 16 > 0"
-                            " and cdiv(E, 16) * 16 % 2 == 1"
-                            " else gcd(16, cdiv(E, 16) * 16, stride4.v, stride3.v, stride2.v, stride4.v_aligned,"
-                            " stride3.v_aligned, stride2.v_aligned)"
-                            " if gcd(16, cdiv(E, 16) * 16, stride4.v, stride3.v, stride2.v, stride4.v_aligned,"
-                            " stride3.v_aligned, stride2.v_aligned) < 16 else 1"
-                        ),
-                        "divides(fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64), cdiv(E, 16) * 16)",
-                        "config.overlap",
-                        "gpu.sms * 16",
-                        "cdiv(fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64), 16)",
-                    ),
-                ),
-                runtime.Launch(
-                    "dropout_attention_hopper",
-                    programs="min(tiles(I * R, tile.i) * tiles(B, 1) * tiles(G, 1), gpu.sms)",
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=(
-                        "q_aligned", "k_aligned", "v_aligned", "seed", "slope", "o", "lse", "redo_flags",
-                        "tile_counter",
-                    ),
-                    scalars=("window", "ahead", "cap", "scale", "p"),
-                    values=(
-                        "operands.stride3.q", "D", "E", "stride3.o", "tiles(I * R, tile.i)",
-                        "tiles(B, 1) * tiles(G, 1)", "config.group", "tiles(G, 1)", "I", "J",
-                        "1 if config.grid == 'dynamic' else 0", "stream.head_multiple", "stream.consumers",
-                        "dtype(call.int)", "rest_tile(D, 16)", "dtype(T)", "stream.query_slots", "64",
-                        "main_tile(D, 16)", "stream.tma_queries", "config.stages", "tile.j", "config.loads == 'tma'",
-                        "rest_tile(E, 16)", "main_tile(E, 16)", "stream.tma_result", "max(next_power_of_2(E), 16)",
-                        "config.overlap", "(causal or given.window or given.ahead) and I > 1", "tile.i", "R",
-                        "given.window", "given.ahead", "causal", "main_tile(D, 16) <= D",
-                        "main_tile(D, 16) + rest_tile(D, 16) <= D", "main_tile(E, 16) <= E",
-                        "main_tile(E, 16) + rest_tile(E, 16) <= E", "config.pingpong == 'on'", "given.slope",
-                        "given.cap", "gpu.capability >= 75", "given.seed", "False if given.window else True",
-                        "min(main_tile(E, 16), 1) + min(rest_tile(E, 16), 1)", "config.softmax == 'speculative'",
-                        "config.weights == 'under'", "min(main_tile(D, 16), 1) + min(rest_tile(D, 16), 1)",
-                        "max(next_power_of_2(E), 16) <= E", "with_lse",
-                    ),
-                    descriptors=(
-                        runtime.Descriptor(
-                            "q_aligned",
-                            when="stream.tma_queries and main_tile(D, 16) > 0",
-                            shape=("1073741825", "2147483647", "max(64 // max(R, 1), 1)", "R", "D"),
-                            strides=(
-                                "17179869168 // bytes.q", "16 // bytes.q", "operands.stride3.q", "operands.stride2.q",
-                                "operands.stride1.q",
-                            ),
-                            block=("1", "1", "max(64 // max(R, 1), 1)", "R", "main_tile(D, 16)"),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "q_aligned",
-                            when="stream.tma_queries and rest_tile(D, 16) > 0",
-                            shape=("1073741825", "2147483647", "max(64 // max(R, 1), 1)", "R", "D"),
-                            strides=(
-                                "17179869168 // bytes.q", "16 // bytes.q", "operands.stride3.q", "operands.stride2.q",
-                                "operands.stride1.q",
-                            ),
-                            block=("1", "1", "max(64 // max(R, 1), 1)", "R", "rest_tile(D, 16)"),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "k_aligned",
-                            when="config.loads == 'tma' and main_tile(D, 16) > 0",
-                            shape=("1073741825", "2147483647", "tile.j", "D"),
-                            strides=(
-                                "17179869168 // bytes.k", "16 // bytes.k", "operands.stride3.k", "operands.stride1.k",
-                            ),
-                            block=("1", "1", "tile.j", "main_tile(D, 16)"),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "k_aligned",
-                            when="config.loads == 'tma' and rest_tile(D, 16) > 0",
-                            shape=("1073741825", "2147483647", "tile.j", "D"),
-                            strides=(
-                                "17179869168 // bytes.k", "16 // bytes.k", "operands.stride3.k", "operands.stride1.k",
-                            ),
-                            block=("1", "1", "tile.j", "rest_tile(D, 16)"),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "v_aligned",
-                            when="config.loads == 'tma' and main_tile(E, 16) > 0",
-                            shape=("1073741825", "2147483647", "tile.j", "E"),
-                            strides=(
-                                "17179869168 // bytes.v", "16 // bytes.v", "operands.stride3.v", "operands.stride1.v",
-                            ),
-                            block=("1", "1", "tile.j", "main_tile(E, 16)"),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "v_aligned",
-                            when="config.loads == 'tma' and rest_tile(E, 16) > 0",
-                            shape=("1073741825", "2147483647", "tile.j", "E"),
-                            strides=(
-                                "17179869168 // bytes.v", "16 // bytes.v", "operands.stride3.v", "operands.stride1.v",
-                            ),
-                            block=("1", "1", "tile.j", "rest_tile(E, 16)"),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "o",
-                            when="stream.tma_result",
-                            shape=("1073741825", "2147483647", "max(64 // max(R, 1), 1)", "R", "E"),
-                            strides=("17179869168 // bytes.o", "16 // bytes.o", "stride3.o", "stride2.o", "stride1.o"),
-                            block=("1", "1", "max(64 // max(R, 1), 1)", "R", "max(next_power_of_2(E), 16)"),
-                            offset="0",
-                        ),
-                    ),
-                    options=(
-                        ("maxnreg", "168 if stream.consumers == 2 else 128"),
-                    ),
-                ),
-            ),
-            is_portable=False,
-        ),
-        runtime.Variant(
-            name="looped",
-            digest="25a03ad81c58",
-            applies="not (D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0)",
-            preferred="True",
-            knobs=(
-                runtime.Knob(
-                    "tile.d",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(D, 2 * gpu.tile)",
-                    alternatives=(
-                        "fit(D, min(2 * gpu.tile, 256))",
-                        "fit(D, min(2 * gpu.tile, 16))",
-                        (
-                            "fit(D, min(2 * gpu.tile, 64 if 8 * D >= 448 * cdiv(D, 64) else 32"
-                            " if 8 * D >= 224 * cdiv(D, 32) else 16)"
-                            " if 5 * D < 4 * fit(D, 2 * gpu.tile) * cdiv(D, fit(D, 2 * gpu.tile)) else 2 * gpu.tile)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.e",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(E, 2 * gpu.tile)",
-                    alternatives=(
-                        "fit(E, min(2 * gpu.tile, 256))",
-                        "fit(E, min(2 * gpu.tile, 16))",
-                        (
-                            "fit(E, min(2 * gpu.tile, 64 if 8 * E >= 448 * cdiv(E, 64) else 32"
-                            " if 8 * E >= 224 * cdiv(E, 32) else 16)"
-                            " if 5 * E < 4 * fit(E, 2 * gpu.tile) * cdiv(E, fit(E, 2 * gpu.tile)) else 2 * gpu.tile)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.h",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(G * R, min(2 * gpu.tile // max(tile.d, tile.e), G * R * B * I // (2 * gpu.sms)))",
-                    alternatives=(
-                        (
-                            "fit(G * R, min(2 * gpu.tile // max(tile.d, tile.e), gpu.tile // 2 // max(tile.d, tile.e),"
-                            " G * R * B * I // (2 * gpu.sms)))"
-                        ),
-                        "fit(G * R, min(2 * gpu.tile // max(tile.d, tile.e), G * R * B * I // (2 * gpu.sms)) // 16)",
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.j",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(J, 2 * gpu.tile // max(tile.h * tile.d, tile.h * tile.e))",
-                    alternatives=(
-                        (
-                            "fit(J, min(2 * gpu.tile // max(tile.h * tile.d, tile.h * tile.e), gpu.tile // 2 //"
-                            " max(tile.h * tile.d, tile.h * tile.e)))"
-                        ),
-                        "fit(J, 2 * gpu.tile // max(tile.h * tile.d, tile.h * tile.e) // 16)",
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.i",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    (
-                        "fit(I, min(2 * gpu.tile // max(tile.j * tile.h * tile.d, tile.j * tile.h * tile.e), I * B *"
-                        " cdiv(G * R, tile.h) // (2 * gpu.sms)))"
-                    ),
-                    alternatives=(
-                        (
-                            "fit(I, min(2 * gpu.tile // max(tile.j * tile.h * tile.d, tile.j * tile.h * tile.e),"
-                            " gpu.tile // 2 // max(tile.j * tile.h * tile.d, tile.j * tile.h * tile.e), I * B *"
-                            " cdiv(G * R, tile.h) // (2 * gpu.sms)))"
-                        ),
-                        (
-                            "fit(I, 4 * min(2 * gpu.tile // max(tile.j * tile.h * tile.d, tile.j * tile.h * tile.e), I"
-                            " * B * cdiv(G * R, tile.h) // (2 * gpu.sms)))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.b",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    (
-                        "fit(B, min(2 * gpu.tile // max(tile.i * tile.j * tile.h * tile.d, tile.i * tile.j * tile.h *"
-                        " tile.e), B * cdiv(I, tile.i) * cdiv(G * R, tile.h) // (2 * gpu.sms)))"
-                    ),
-                    alternatives=(
-                        (
-                            "fit(B, min(2 * gpu.tile // max(tile.i * tile.j * tile.h * tile.d, tile.i * tile.j *"
-                            " tile.h * tile.e), gpu.tile // 2 //"
-                            " max(tile.i * tile.j * tile.h * tile.d, tile.i * tile.j * tile.h * tile.e), B *"
-                            " cdiv(I, tile.i) * cdiv(G * R, tile.h) // (2 * gpu.sms)))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "warps",
-                    (1, 2, 4, 8, 16, 32),
-                    (
-                        "fit(32, launch.elements // 1024) if gpu.tile < launch.elements"
-                        " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
-                    ),
-                    alternatives=(
-                        "fit(32, launch.elements // 1024)",
-                    ),
-                ),
-                runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 2730 else 1"),
-                runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
-                runtime.Knob(
-                    "overlap",
-                    ("none", "late", "early", "prefetch"),
-                    (
-                        "('late' if (cdiv(B, tile.b) * cdiv(I, tile.i) * cdiv(G * R, tile.h) *"
-                        " max(tile.b * tile.i * tile.j * tile.h * tile.d, tile.b * tile.i * tile.j * tile.h * tile.e)"
-                        " > 16384 * gpu.sms or max(cdiv(J, tile.j), cdiv(E, tile.e)) > 2)"
-                        " and cdiv(B, tile.b) * cdiv(I, tile.i) * cdiv(G * R, tile.h) *"
-                        " max(tile.b * tile.i * tile.j * tile.h * tile.d, tile.b * tile.i * tile.j * tile.h * tile.e)"
-                        " <= 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none'"
-                    ),
-                ),
-            ),
-            estimate=(
-                "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 +"
-                " (estimate.part1 + 1.0 * estimate.part1 *"
-                " max(1.0 - estimate.part2 / max(estimate.part1 * estimate.part48, 1.0), 0.0)) +"
-                " (estimate.part49 + 1.0 * estimate.part49 *"
-                " max(1.0 - estimate.part2 / max(estimate.part49 * estimate.part48, 1.0), 0.0)) + estimate.part50 +"
-                " (estimate.part51 if given.slope else 0.0) + (float(8) if given.seed else 0.0) +"
-                " (0.0 + float(estimate.part0 * E * 2) +"
-                " (float(min(estimate.part0, B * G * R * I) * 4) if with_lse else 0.0))) / rate.memory,"
-                " estimate.part57, estimate.part75,"
-                " (estimate.part76 * (estimate.part79 * fitted.nest_memory_latency +"
-                " (0.0 + float(cdiv(J, tile.j)) * estimate.part80 + 0.0 + float(estimate.part54) * estimate.part80 +"
-                " float(cdiv(E, tile.e)) * estimate.part81 + 1.0 *"
-                " (estimate.part81 + log2(float(estimate.part24)) * 1.0)) * fitted.nest_shuffle_latency +"
-                " estimate.part74 * max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part56)"
-                " + max(estimate.part76 * estimate.part79 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part82) + fitted.nest_not_overlapped *"
-                " (estimate.part57 + estimate.part75 + estimate.part82))"
-            ),
-            terms=(
-                (
-                    "launch.elements",
-                    "max(tile.b * tile.i * tile.j * tile.h * tile.d, tile.b * tile.i * tile.j * tile.h * tile.e)",
-                ),
-                ("estimate.part0", "B * I * G * R"),
-                ("estimate.part1", "float(estimate.part0 * D * 2)"),
-                (
-                    "estimate.part2",
-                    (
-                        "fitted.nest_l2_share * rate.l2_bytes *"
-                        " (fitted.nest_l2_bypassed if config.cache == 'bypass' else 1.0)"
-                    ),
-                ),
-                ("estimate.part3", "gcd(16, stride1.slope if given.slope else 0, B)"),
-                ("estimate.part4", "gcd(16, stride2.slope if given.slope else 0, G * R)"),
-                (
-                    "estimate.part5",
-                    (
-                        "max(min(min(1 if estimate.part3 < 16 else estimate.part3, 16, 4) if stride2.slope == 1"
-                        " else 1, tile.b), min(min(1 if estimate.part4 < 16 else estimate.part4, 16, 4)"
-                        " if stride1.slope == 1 else 1, tile.h))"
-                    ),
-                ),
-                ("estimate.part6", "gcd(16, stride3.q, stride2.q, stride1.q, B)"),
-                (
-                    "estimate.part7",
-                    (
-                        "gcd(16, D, E, stride4.q, stride3.q, stride2.q, stride4.k, stride3.k, stride2.k, stride4.v,"
-                        " stride3.v, stride2.v, stride4.o, stride3.o, stride2.o)"
-                    ),
-                ),
-                ("estimate.part8", "max(estimate.part7 if estimate.part7 < 16 else 1, 1)"),
-                ("estimate.part9", "gcd(16, stride4.q, stride2.q, stride1.q, I)"),
-                ("estimate.part10", "gcd(16, stride4.q, stride3.q, stride1.q, G * R)"),
-                ("estimate.part11", "gcd(16, stride4.q, stride3.q, stride2.q, D)"),
-                (
-                    "estimate.part12",
-                    (
-                        "max(min(min(estimate.part8 if estimate.part6 < 16 else estimate.part6, 16, 8)"
-                        " if stride4.q == 1 else 1, tile.b),"
-                        " min(min(estimate.part8 if estimate.part9 < 16 else estimate.part9, 16, 8)"
-                        " if stride3.q == 1 else 1, tile.i),"
-                        " min(min(estimate.part8 if estimate.part10 < 16 else estimate.part10, 16, 8)"
-                        " if stride2.q == 1 else 1, tile.h),"
-                        " min(min(estimate.part8 if estimate.part11 < 16 else estimate.part11, 16, 8)"
-                        " if stride1.q == 1 else 1, tile.d))"
-                    ),
-                ),
-                ("estimate.part13", "tile.b * tile.i * tile.j * tile.h"),
-                (
-                    "estimate.part14",
-                    (
-                        "max(min(estimate.part12, max(estimate.part13 * tile.d, estimate.part13 * tile.e) //"
-                        " (config.warps * gpu.warp_size)), 1)"
-                    ),
-                ),
-                (
-                    "estimate.part15",
-                    "cdiv(tile.h, min(tile.h, cdiv(config.warps * gpu.warp_size * estimate.part14, tile.d)))",
-                ),
-                (
-                    "estimate.part16",
-                    (
-                        "cdiv(tile.b, min(tile.b, cdiv(config.warps * gpu.warp_size * estimate.part14, tile.i * tile.j"
-                        " * tile.h * tile.d)))"
-                    ),
-                ),
-                (
-                    "estimate.part17",
-                    (
-                        "cdiv(tile.i, min(tile.i, cdiv(config.warps * gpu.warp_size * estimate.part14, tile.j * tile.h"
-                        " * tile.d)))"
-                    ),
-                ),
-                ("estimate.part18", "min(config.warps * gpu.warp_size, cdiv(tile.d, estimate.part14))"),
-                (
-                    "estimate.part19",
-                    "cdiv(tile.d, estimate.part18) * estimate.part15 * estimate.part17 * estimate.part16",
-                ),
-                ("estimate.part20", "gcd(16, stride3.k, stride2.k, stride1.k, B)"),
-                ("estimate.part21", "gcd(16, stride4.k, stride2.k, stride1.k, J)"),
-                ("estimate.part22", "gcd(16, stride4.k, stride3.k, stride2.k, D)"),
-                (
-                    "estimate.part23",
-                    (
-                        "max(min(min(estimate.part8 if estimate.part20 < 16 else estimate.part20, 16, 8)"
-                        " if stride4.k == 1 else 1, tile.b),"
-                        " min(min(estimate.part8 if estimate.part21 < 16 else estimate.part21, 16, 8)"
-                        " if stride3.k == 1 else 1, tile.j),"
-                        " min(min(estimate.part8 if estimate.part22 < 16 else estimate.part22, 16, 8)"
-                        " if stride1.k == 1 else 1, tile.d))"
-                    ),
-                ),
-                (
-                    "estimate.part24",
-                    "min(tile.j, cdiv(config.warps * gpu.warp_size * estimate.part14, tile.h * tile.d))",
-                ),
-                ("estimate.part25", "cdiv(tile.d, estimate.part18) * estimate.part15 * cdiv(tile.j, estimate.part24)"),
-                ("estimate.part26", "gcd(16, stride3.v, stride2.v, stride1.v, B)"),
-                ("estimate.part27", "gcd(16, stride4.v, stride2.v, stride1.v, J)"),
-                ("estimate.part28", "gcd(16, stride4.v, stride3.v, stride2.v, E)"),
-                (
-                    "estimate.part29",
-                    (
-                        "max(min(min(estimate.part8 if estimate.part26 < 16 else estimate.part26, 16, 8)"
-                        " if stride4.v == 1 else 1, tile.b),"
-                        " min(min(estimate.part8 if estimate.part27 < 16 else estimate.part27, 16, 8)"
-                        " if stride3.v == 1 else 1, tile.j),"
-                        " min(min(estimate.part8 if estimate.part28 < 16 else estimate.part28, 16, 8)"
-                        " if stride1.v == 1 else 1, tile.e))"
-                    ),
-                ),
-                (
-                    "estimate.part30",
-                    "cdiv(tile.e, min(config.warps * gpu.warp_size, cdiv(tile.e, estimate.part14))) * estimate.part15",
-                ),
-                ("estimate.part31", "estimate.part30 * cdiv(tile.j, estimate.part24) * estimate.part16"),
-                ("estimate.part32", "float(estimate.part30 * estimate.part17 * estimate.part16)"),
-                (
-                    "estimate.part33",
-                    (
-                        "16.0 + (0.0 + ((1.0 if estimate.part5 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part15 * estimate.part16) if given.slope else 0.0) +"
-                        " (fitted.nest_scalar_registers * 1.0 if given.seed else 0.0) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part15 * estimate.part16, 1, estimate.part15 * estimate.part17 *"
-                        " estimate.part16))) + max(max(max(0.0 +"
-                        " (0.5 if estimate.part12 > 1 else fitted.nest_scalar_registers) * float(estimate.part19) +"
-                        " (0.5 if estimate.part23 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part25 * estimate.part16) +"
-                        " float(estimate.part25 * estimate.part17 * estimate.part16) + fitted.nest_registers *"
-                        " float(max(estimate.part19, estimate.part25 * estimate.part16)), 0.0 + fitted.nest_registers"
-                        " * 1.0), 0.0 + (0.5 if estimate.part29 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part31) + 0.0 + fitted.nest_registers * float(estimate.part31)), 0.0 +"
-                        " fitted.nest_registers * estimate.part32)"
-                    ),
-                ),
-                (
-                    "estimate.part34",
-                    "min(min(estimate.part33, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
-                ),
-                ("estimate.part35", "config.stages if estimate.part14 > 1 else 1"),
-                ("estimate.part36", "float(max(D, 1)) / float(cdiv(max(D, 1), tile.d))"),
-                ("estimate.part37", "float(max(G * R, 1)) / float(cdiv(max(G * R, 1), tile.h))"),
-                ("estimate.part38", "float(max(I, 1)) / float(cdiv(max(I, 1), tile.i))"),
-                ("estimate.part39", "float(max(B, 1)) / float(cdiv(max(B, 1), tile.b))"),
-                (
-                    "estimate.part40",
-                    "1.0 * estimate.part36 * estimate.part37 * estimate.part38 * estimate.part39 * 2.0",
-                ),
-                ("estimate.part41", "float(max(J, 1)) / float(cdiv(max(J, 1), tile.j))"),
-                (
-                    "estimate.part42",
-                    "1.0 * estimate.part36 * estimate.part37 * estimate.part41 * estimate.part39 * 2.0",
-                ),
-                ("estimate.part43", "float(max(E, 1)) / float(cdiv(max(E, 1), tile.e))"),
-                (
-                    "estimate.part44",
-                    "1.0 * estimate.part43 * estimate.part37 * estimate.part41 * estimate.part39 * 2.0",
-                ),
-                ("estimate.part45", "1.0 * estimate.part37 * estimate.part39 * 4.0"),
-                (
-                    "estimate.part46",
-                    (
-                        "max(min(min(min(rate.registers / estimate.part34, rate.threads) /"
-                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(max(max(float(estimate.part35 - 1) * (0.0 + estimate.part40 + estimate.part42),"
-                        " 0.0), 0.0 * (0.0 + estimate.part44)), 0.0 *"
-                        " (0.0 + (estimate.part45 if given.slope else 0.0) + (8.0 if given.seed else 0.0))), 1.0)),"
-                        " 32.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part47", "tiles(B, tile.b) * tiles(I, tile.i) * tiles(G * R, tile.h)"),
-                ("estimate.part48", "min(estimate.part46 / float(cdiv(estimate.part47, gpu.sms)), 1.0)"),
-                ("estimate.part49", "float(min(B * G * R * J * D, B * J * G * D) * 2)"),
-                ("estimate.part50", "float(min(B * G * R * E * J, B * J * G * E) * 2)"),
-                ("estimate.part51", "float(B * G * R * 4)"),
-                ("estimate.part52", "cdiv(J, tile.j) * cdiv(D, tile.d)"),
-                (
-                    "estimate.part53",
-                    (
-                        "0.0 + estimate.part40 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(max(max(1.0, estimate.part39 if stride4.q == 1 else 1.0), estimate.part38 *"
-                        " (estimate.part39 if estimate.part38 >= float(stride4.q) else 1.0) if stride3.q == 1"
-                        " else 1.0), estimate.part37 * (estimate.part38 if estimate.part37 >= float(stride3.q)"
-                        " else 1.0) if stride2.q == 1 else 1.0), estimate.part36 *"
-                        " (estimate.part37 if estimate.part36 >= float(stride2.q) else 1.0) if stride1.q == 1"
-                        " else 1.0) * 2.0)) * 1.0 / 1.0 + estimate.part42 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part39 if stride4.k == 1 else 1.0),"
-                        " estimate.part41 * (estimate.part39 if estimate.part41 >= float(stride4.k) else 1.0)"
-                        " if stride3.k == 1 else 1.0), estimate.part36 if stride1.k == 1 else 1.0) * 2.0)) *"
-                        " (fitted.nest_l1_hit if estimate.part49 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0"
-                    ),
-                ),
-                ("estimate.part54", "cdiv(E, tile.e) * cdiv(J, tile.j)"),
-                ("estimate.part55", "float(estimate.part54 * cdiv(D, tile.d))"),
-                (
-                    "estimate.part56",
-                    (
-                        "(0.0 + float(estimate.part52) * estimate.part53 + 0.0 + estimate.part55 * estimate.part53 +"
-                        " float(estimate.part54) * (0.0 + estimate.part44 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part39 if stride4.v == 1 else 1.0),"
-                        " estimate.part41 * (estimate.part39 if estimate.part41 >= float(stride4.v) else 1.0)"
-                        " if stride3.v == 1 else 1.0), estimate.part43 if stride1.v == 1 else 1.0) * 2.0)) *"
-                        " (fitted.nest_l1_hit if estimate.part50 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0) +"
-                        " float(cdiv(E, tile.e)) * (0.0 + 1.0 * estimate.part43 * estimate.part37 * estimate.part38 *"
-                        " estimate.part39 * 2.0 * (1.0 + fitted.nest_store_run /"
-                        " (max(max(max(max(1.0, estimate.part39 if stride4.o == 1 else 1.0), estimate.part38 *"
-                        " (estimate.part39 if estimate.part38 >= float(stride4.o) else 1.0) if stride3.o == 1"
-                        " else 1.0), estimate.part37 * (estimate.part38 if estimate.part37 >= float(stride3.o)"
-                        " else 1.0) if stride2.o == 1 else 1.0), estimate.part43 *"
-                        " (estimate.part37 if estimate.part43 >= float(stride2.o) else 1.0) if stride1.o == 1"
-                        " else 1.0) * 2.0))) + 1.0 * (0.0 +"
-                        " (estimate.part45 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part39 if stride2.slope == 1 else 1.0), estimate.part37 *"
-                        " (estimate.part39 if estimate.part37 >= float(stride2.slope) else 1.0)"
-                        " if stride1.slope == 1 else 1.0) * 4.0)) if given.slope else 0.0) *"
-                        " (fitted.nest_l1_hit if estimate.part51 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
-                        " (8.0 * (1.0 + fitted.nest_load_run / 8.0) if given.seed else 0.0) *"
-                        " (fitted.nest_l1_hit if float(8) <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
-                        " (1.0 * estimate.part37 * estimate.part38 * estimate.part39 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part39 if stride3.lse == 1"
-                        " else 1.0), estimate.part37 * (estimate.part39 if estimate.part37 >= float(stride3.lse)"
-                        " else 1.0) if stride2.lse == 1 else 1.0), estimate.part38 *"
-                        " (estimate.part37 if estimate.part38 >= float(stride2.lse) else 1.0) if stride1.lse == 1"
-                        " else 1.0) * 4.0)) if with_lse else 0.0)) + fitted.nest_spill_bytes *"
-                        " ((estimate.part33 - estimate.part34) * float(config.warps * gpu.warp_size) *"
-                        " float(max(estimate.part52, cdiv(J, tile.j), estimate.part54 * cdiv(D, tile.d),"
-                        " estimate.part54, cdiv(E, tile.e), 1)))) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part57", "float(cdiv(estimate.part47, gpu.sms)) * estimate.part56 / rate.clock"),
-                (
-                    "estimate.part58",
-                    (
-                        "fitted.nest_issue * float(estimate.part25 * estimate.part17 * estimate.part16 * 3 +"
-                        " estimate.part19 + estimate.part25 * estimate.part16) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part19, estimate.part12)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part25 * estimate.part16, estimate.part23)) +"
-                        " (0.0 if min(estimate.part23, cdiv(tile.d * tile.h * tile.j * tile.b, config.warps *"
-                        " gpu.warp_size)) == estimate.part14"
-                        " else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part25 * estimate.part16))) / 1.0) + 0.0 +"
-                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part35 > 1 else 0.0))"
-                    ),
-                ),
-                ("estimate.part59", "cdiv(tile.j, estimate.part24) * estimate.part17 * 11"),
-                (
-                    "estimate.part60",
-                    "estimate.part15 * cdiv(tile.j, estimate.part24) * estimate.part17 * estimate.part16",
-                ),
-                (
-                    "estimate.part61",
-                    (
-                        "0.0 + float(estimate.part60) * (fitted.nest_shuffle *"
-                        " log2(float(min(gpu.warp_size, cdiv(tile.d, estimate.part14)))) +"
-                        " (fitted.nest_across_warps if estimate.part18 >"
-                        " min(gpu.warp_size, cdiv(tile.d, estimate.part14)) else 0.0)) * 1.0"
-                    ),
-                ),
-                ("estimate.part62", "gcd(16, stride3.o, stride2.o, stride1.o, B)"),
-                ("estimate.part63", "gcd(16, stride4.o, stride2.o, stride1.o, I)"),
-                ("estimate.part64", "gcd(16, stride4.o, stride3.o, stride1.o, G * R)"),
-                ("estimate.part65", "gcd(16, stride4.o, stride3.o, stride2.o, E)"),
-                (
-                    "estimate.part66",
-                    (
-                        "max(min(min(estimate.part8 if estimate.part62 < 16 else estimate.part62, 16, 8)"
-                        " if stride4.o == 1 else 1, tile.b),"
-                        " min(min(estimate.part8 if estimate.part63 < 16 else estimate.part63, 16, 8)"
-                        " if stride3.o == 1 else 1, tile.i),"
-                        " min(min(estimate.part8 if estimate.part64 < 16 else estimate.part64, 16, 8)"
-                        " if stride2.o == 1 else 1, tile.h),"
-                        " min(min(estimate.part8 if estimate.part65 < 16 else estimate.part65, 16, 8)"
-                        " if stride1.o == 1 else 1, tile.e))"
-                    ),
-                ),
-                ("estimate.part67", "min(tile.j, cdiv(gpu.warp_size * estimate.part14, tile.h * tile.d))"),
-                (
-                    "estimate.part68",
-                    (
-                        "fitted.nest_shuffle * log2(float(estimate.part67)) +"
-                        " (fitted.nest_across_warps if estimate.part24 > estimate.part67 else 0.0)"
-                    ),
-                ),
-                ("estimate.part69", "gcd(16, stride2.lse if with_lse else 0, stride1.lse if with_lse else 0, B)"),
-                ("estimate.part70", "gcd(16, stride3.lse if with_lse else 0, stride1.lse if with_lse else 0, G * R)"),
-                ("estimate.part71", "gcd(16, stride3.lse if with_lse else 0, stride2.lse if with_lse else 0, I)"),
-                (
-                    "estimate.part72",
-                    (
-                        "max(min(min(1 if estimate.part69 < 16 else estimate.part69, 16, 4) if stride3.lse == 1"
-                        " else 1, tile.b), min(min(1 if estimate.part70 < 16 else estimate.part70, 16, 4)"
-                        " if stride2.lse == 1 else 1, tile.h),"
-                        " min(min(1 if estimate.part71 < 16 else estimate.part71, 16, 4) if stride1.lse == 1"
-                        " else 1, tile.i))"
-                    ),
-                ),
-                ("estimate.part73", "float(estimate.part15 * estimate.part17 * estimate.part16)"),
-                (
-                    "estimate.part74",
-                    (
-                        "fitted.nest_prologue + (0.0 + float(estimate.part52) * estimate.part58 +"
-                        " float(cdiv(J, tile.j)) * (fitted.nest_issue *"
-                        " float(estimate.part59 + estimate.part60 *"
-                        " (12 + (1 if given.slope else 0) + (29 if given.cap else 0) + (2 if with_lse else 0))) + 0.0"
-                        " + estimate.part61 + (fitted.nest_step / 1.0 + 0.0)) + estimate.part55 * estimate.part58 +"
-                        " float(estimate.part54) * (fitted.nest_issue *"
-                        " float(estimate.part59 + estimate.part60 *"
-                        " (7 + (1 if given.slope else 0) + (29 if given.cap else 0) + (17 if given.seed else 0)) +"
-                        " estimate.part30 * cdiv(tile.j, estimate.part24) * estimate.part17 * estimate.part16 * 9 +"
-                        " estimate.part31) + (0.0 + (fitted.nest_access *"
-                        " float(cdiv(estimate.part31, estimate.part29)) +"
-                        " (0.0 if min(estimate.part29, cdiv(tile.e * tile.h * tile.j * tile.b, config.warps *"
-                        " gpu.warp_size)) == estimate.part14"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part31))) / 1.0) +"
-                        " estimate.part61 + (fitted.nest_step / 1.0 + 0.0)) + float(cdiv(E, tile.e)) *"
-                        " (fitted.nest_issue * float(estimate.part30 * estimate.part17 * estimate.part16 * 17) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part30 * estimate.part17 * estimate.part16,"
-                        " estimate.part66)) + (0.0 if min(estimate.part66,"
-                        " cdiv(tile.e * tile.h * tile.i * tile.b, config.warps * gpu.warp_size)) == estimate.part14"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part32)) / 1.0) +"
-                        " (0.0 + estimate.part32 * estimate.part68 * 1.0) + (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part15 * 20 + estimate.part17 * 4 + 4 + estimate.part15"
-                        " * estimate.part17 * estimate.part16 * ((22 if with_lse else 0) + 1) + estimate.part15 *"
-                        " estimate.part16) + (0.0 + ((fitted.nest_access *"
-                        " float(cdiv(estimate.part15 * estimate.part16, estimate.part5)) +"
-                        " (0.0 if min(estimate.part5, cdiv(tile.h * tile.b, config.warps * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part15 * estimate.part16))) / 1.0 if given.slope else 0.0) +"
-                        " (fitted.nest_access * 1.0 / 1.0 if given.seed else 0.0) +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part15 * estimate.part17 * estimate.part16,"
-                        " estimate.part72)) + (0.0 if min(estimate.part72,"
-                        " cdiv(tile.h * tile.i * tile.b, config.warps * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part73)) / 1.0"
-                        " if with_lse else 0.0)) + (0.0 + estimate.part73 * estimate.part68 * 1.0 + estimate.part73 *"
-                        " estimate.part68 * 1.0) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part75",
-                    (
-                        "float(cdiv(estimate.part47, gpu.sms) * config.warps * gpu.warp_size) * estimate.part74 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                ("estimate.part76", "max(float(cdiv(estimate.part47, gpu.sms)) / estimate.part46, 1.0)"),
-                ("estimate.part77", "1.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part35 - 1)))"),
-                ("estimate.part78", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
-                (
-                    "estimate.part79",
-                    (
-                        "0.0 + float(estimate.part52) * estimate.part77 + float(cdiv(J, tile.j)) *"
-                        " (0.0 / estimate.part78) + estimate.part55 * estimate.part77 + float(estimate.part54) *"
-                        " (1.0 / estimate.part78) + float(cdiv(E, tile.e)) * (0.0 / estimate.part78) + 1.0 *"
-                        " (1.0 / estimate.part78)"
-                    ),
-                ),
-                ("estimate.part80", "0.0 + log2(float(estimate.part18)) * 1.0"),
-                ("estimate.part81", "0.0 + log2(float(estimate.part24)) * 1.0"),
-                ("estimate.part82", "float(estimate.part47) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.nest_warp_start", "4.06"),
-                ("fitted.nest_dram", "1.08"),
-                ("fitted.nest_memory_latency", "169.0"),
-                ("fitted.nest_shuffle_latency", "9.58"),
-                ("fitted.nest_instruction_latency", "2.87"),
-                ("fitted.nest_queueing", "126.0"),
-                ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.nest_l2_share", "0.305"),
-                ("fitted.nest_l2_bypassed", "1.85"),
-                ("fitted.nest_scalar_registers", "1.6"),
-                ("fitted.nest_registers", "1.03"),
-                ("fitted.nest_load_run", "52.6"),
-                ("fitted.nest_l1_hit", "0.235"),
-                ("fitted.nest_store_run", "143.0"),
-                ("fitted.nest_spill_bytes", "5.32"),
-                ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_issue", "0.414"),
-                ("fitted.nest_access", "7.56"),
-                ("fitted.nest_conversion", "8.58"),
-                ("fitted.nest_converted", "1.04"),
-                ("fitted.nest_step", "24.6"),
-                ("fitted.nest_staged", "21.1"),
-                ("fitted.nest_shuffle", "0.876"),
-                ("fitted.nest_across_warps", "25.9"),
-                ("fitted.nest_prologue", "40.1"),
-                ("fitted.nest_pipelined", "0.837"),
-                ("fitted.nest_dispatch", "1.96"),
-                ("invariance.batch", "B + G + R + J"),
-                ("invariance.is_requested", "False"),
-                ("invariance.columns", "I + E"),
-            ),
-            legal=(
-                "max(launch.elements, 1) <= 65536",
-                "config.warps * gpu.warp_size <= 1024",
-                "gpu.pdl or config.overlap == 'none'",
-            ),
-            sensible=(
-                "tile.d <= next_power_of_2(D)",
-                "tile.e <= next_power_of_2(E)",
-                "tile.h <= next_power_of_2(G * R)",
-                "tile.j <= next_power_of_2(J)",
-                "tile.i <= next_power_of_2(I)",
-                "tile.b <= next_power_of_2(B)",
-                (
-                    "min(64, next_power_of_2(D) * next_power_of_2(E) * next_power_of_2(G * R) * next_power_of_2(J) *"
-                    " next_power_of_2(I) * next_power_of_2(B)) <= launch.elements"
-                ),
-                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
-                "launch.elements <= 128 * config.warps * gpu.warp_size",
-            ),
-            launches=(
-                runtime.Launch(
-                    "dropout_attention_looped",
-                    programs="tiles(B, tile.b) * tiles(I, tile.i) * tiles(G * R, tile.h)",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("q", "k", "v", "seed", "slope", "o", "lse"),
-                    scalars=("window", "ahead", "cap", "scale", "p"),
-                    values=(
-                        "tiles(G * R, tile.h)",
-                        "tiles(I, tile.i)",
-                        "G",
-                        "D",
-                        "E",
-                        "B",
-                        "I",
-                        "J",
-                        "dtype(call.int)",
-                        "tile.b",
-                        "tile.i",
-                        "tile.h",
-                        "R",
-                        "config.overlap",
-                        "tile.j",
-                        "given.slope",
-                        "tile.d",
-                        (
-                            "gcd(16, D, E, stride4.q, stride3.q, stride2.q, stride4.k, stride3.k, stride2.k,"
-                            " stride4.v, stride3.v, stride2.v, stride4.o, stride3.o, stride2.o)"
-                            " if gcd(16, D, E, stride4.q, stride3.q, stride2.q, stride4.k, stride3.k, stride2.k,"
-                            " stride4.v, stride3.v, stride2.v, stride4.o, stride3.o, stride2.o) < 16 else 1"
-                        ),
-                        "config.stages",
-                        "divides(tile.d, D)",
-                        "causal",
-                        "given.window",
-                        "given.ahead",
-                        "given.cap",
-                        "tile.e",
-                        "divides(tile.e, E)",
-                        "given.seed",
-                        "'' if config.cache == 'default' else 'evict_first'",
-                        "dtype(T)",
-                        "'evict_first' if config.cache == 'bypass' else ''",
-                        "with_lse",
-                    ),
-                ),
-            ),
-        ),
-    ),
+    variants=(STREAM, HOPPER, LOOPED),
 )

@@ -3,6 +3,332 @@
 
 from kdsl import runtime
 
+ESTIMATE_PART1 = (
+    "16 // bytes_of(T) if gcd(16, M * N) < 16 // bytes_of(T) and tile.m_n >= 512 and M * N > 0 and stride1.x == 1"
+    " and aligned.x > 0 and stride1.y == 1 and aligned.y > 0 else 1"
+)
+PART = "(fitted.nest_l1_hit if float(8) <= float(gpu.shared_bytes // 2) else 1.0)"
+FLOAT = "float(cdiv(estimate.part2, gpu.sms) * config.warps * gpu.warp_size)"
+ESTIMATE_PART19 = "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"
+ESTIMATE_PART20 = "float(estimate.part2) * fitted.nest_dispatch / rate.clock"
+FLAT_TERMS = {
+    "launch.elements": "tile.m_n",
+    "estimate.part1": ESTIMATE_PART1,
+    "estimate.part2": "tiles(M * N + (estimate.part1 - 1), tile.m_n)",
+    "estimate.part3": "float(max(M * N, 1)) / float(cdiv(max(M * N, 1), tile.m_n))",
+    "estimate.part4": "1.0 * estimate.part3 * float(bytes_of(T))",
+    "estimate.part5": (
+        "min(max(1 if estimate.part1 > 1 else 0 if stride1.x == 1 and stride1.y == 1 and M * N > 0"
+        " and M * N % 2 == 1 else gcd(16, M * N), 1) if gcd(16, M * N) < 16 else gcd(16, M * N), 16, 16 // bytes_of(T))"
+    ),
+    "estimate.part6": "min(estimate.part1, 16 // bytes_of(T))",
+    "estimate.part7": "max(min(estimate.part5 if stride1.x == 1 else 1, tile.m_n), estimate.part6)",
+    "estimate.part8": "max(min(estimate.part7, tile.m_n // (config.warps * gpu.warp_size)), 1)",
+    "estimate.part9": "cdiv(tile.m_n, min(config.warps * gpu.warp_size, cdiv(tile.m_n, estimate.part8)))",
+    "estimate.part10": (
+        "16.0 + (0.0 + fitted.nest_scalar_registers * 1.0 +"
+        " (float(bytes_of(T)) / 4.0 if estimate.part7 > 1 else fitted.nest_scalar_registers) * float(estimate.part9) +"
+        " 0.0 + fitted.nest_registers * float(max(1, estimate.part9))) + 1.0"
+    ),
+    "estimate.part11": "min(min(estimate.part10, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+    "estimate.part12": (
+        f"(0.0 + 1.0 * (0.0 + 8.0 * (1.0 + fitted.nest_load_run / 8.0) * {PART} / 1.0 + estimate.part4 *"
+        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part3 if stride1.x == 1 else 1.0) * float(bytes_of(T)))) *"
+        " 1.0 / 1.0 + estimate.part4 * (1.0 + fitted.nest_store_run /"
+        " (max(1.0, estimate.part3 if stride1.y == 1 else 1.0) * float(bytes_of(T))))) + fitted.nest_spill_bytes *"
+        " ((estimate.part10 - estimate.part11) * float(config.warps * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part13": "float(cdiv(estimate.part2, gpu.sms)) * estimate.part12 / rate.clock",
+    "estimate.part14": "fitted.nest_peeled * float(estimate.part9) if estimate.part1 > 1 else 0.0",
+    "estimate.part15": "max(min(estimate.part5 if stride1.y == 1 else 1, tile.m_n), estimate.part6)",
+    "estimate.part16": (
+        "fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue * float(estimate.part9 * 60 + 10) +"
+        " (0.0 + fitted.nest_access * 1.0 / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part9, estimate.part7)) + estimate.part14) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part9, estimate.part15)) + estimate.part14 +"
+        " (0.0 if min(estimate.part15, cdiv(tile.m_n, config.warps * gpu.warp_size)) == estimate.part8"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part9))) / 1.0) + 0.0 + 0.0))"
+    ),
+    "estimate.part17": f"{FLOAT} * estimate.part16 / rate.lanes / rate.clock",
+    "estimate.part18": (
+        "max(float(cdiv(estimate.part2, gpu.sms)) /"
+        " max(min(min(min(rate.registers / estimate.part11, rate.threads) / float(config.warps * gpu.warp_size),"
+        " float(gpu.shared_bytes) / max(0.0 * (8.0 + estimate.part4), 1.0)), 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part19": ESTIMATE_PART19,
+    "estimate.part20": ESTIMATE_PART20,
+}
+SHARED_TERMS = {
+    "estimate.part0": "float(M * N * bytes_of(T))",
+    "fitted.nest_launch": "964.0",
+    "fitted.nest_warp_start": "4.06",
+    "fitted.nest_dram": "1.08",
+    "fitted.nest_memory_latency": "169.0",
+    "fitted.nest_shuffle_latency": "9.58",
+    "fitted.nest_instruction_latency": "2.87",
+    "fitted.nest_queueing": "126.0",
+    "fitted.nest_not_overlapped": "0.0927",
+    "fitted.nest_scalar_registers": "1.6",
+    "fitted.nest_registers": "1.03",
+    "fitted.nest_load_run": "52.6",
+    "fitted.nest_l1_hit": "0.235",
+    "fitted.nest_store_run": "143.0",
+    "fitted.nest_spill_bytes": "5.32",
+    "fitted.nest_sm_bytes": "48.1",
+    "fitted.nest_peeled": "6.42",
+    "fitted.nest_prologue": "40.1",
+    "fitted.nest_issue": "0.414",
+    "fitted.nest_access": "7.56",
+    "fitted.nest_conversion": "8.58",
+    "fitted.nest_converted": "1.04",
+    "fitted.nest_pipelined": "0.837",
+    "fitted.nest_dispatch": "1.96",
+    "invariance.batch": "M",
+    "invariance.is_requested": "False",
+    "invariance.columns": "N",
+}
+TILE_M_N_VALUES = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768)
+WARPS_KNOB = runtime.Knob(
+    "warps",
+    (1, 2, 4, 8, 16, 32),
+    "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))",
+)
+CACHE_KNOB = runtime.Knob(
+    "cache",
+    ("default", "stream", "bypass"),
+    "'stream' if 0.0 + float(M * N * bytes_of(T)) <= rate.l2_bytes else 'default'",
+)
+OVERLAP_KNOB = runtime.Knob("overlap", ("none", "late", "early", "prefetch"), "'late' if gpu.pdl else 'none'")
+PART_2 = "(fitted.nest_launch + fitted.nest_warp_start * float(config.warps))"
+PART_3 = "(0.0 + float(8) + estimate.part0 + (0.0 + estimate.part0))"
+MAX = "max(float(config.warps) / 4.0, fitted.nest_instruction_latency)"
+LEGAL = (
+    "max(launch.elements, 1) <= 65536",
+    "config.warps * gpu.warp_size <= 1024",
+    "gpu.pdl or config.overlap == 'none'",
+)
+SENSIBLE = "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements"
+SENSIBLE_2 = "launch.elements <= 128 * config.warps * gpu.warp_size"
+PART_4 = (
+    "(16 // bytes_of(T) if gcd(16, M * N) < 16 // bytes_of(T) and tile.m_n >= 512 and M * N > 0 and stride1.x == 1"
+    " and aligned.x > 0 and stride1.y == 1 and aligned.y > 0 else 1)"
+)
+PDL = "config.overlap != 'none' and config.overlap != 'within'"
+VALUE = "'' if config.cache == 'default' else 'evict_first'"
+VALUE_2 = "'evict_first' if config.cache == 'bypass' else ''"
+FLAT = runtime.Variant(
+    name="flat",
+    digest="e3c82bac8237",
+    applies="(folded2.x == stride1.x * N or M == 1) and (folded2.y == stride1.y * N or M == 1)",
+    preferred="not divides(fit(gpu.tile, max(16, 2 * N - 1)), N)",
+    knobs=(
+        runtime.Knob("tile.m_n", TILE_M_N_VALUES, "fit(M * N, min(gpu.tile, max(512, M * N // (2 * gpu.sms))))"),
+        WARPS_KNOB,
+        CACHE_KNOB,
+        OVERLAP_KNOB,
+    ),
+    estimate=(
+        f"0.0 + ({PART_2} / rate.clock + overlapped(fitted.nest_dram * {PART_3} / rate.memory, estimate.part13,"
+        " estimate.part17, (estimate.part18 * (estimate.part19 * fitted.nest_memory_latency + 0.0 *"
+        f" fitted.nest_shuffle_latency + estimate.part16 * {MAX} + estimate.part12) +"
+        " max(estimate.part18 * estimate.part19 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part20) +"
+        " fitted.nest_not_overlapped * (estimate.part13 + estimate.part17 + estimate.part20))"
+    ),
+    terms=(*FLAT_TERMS.items(), *SHARED_TERMS.items()),
+    legal=LEGAL,
+    sensible=(
+        "tile.m_n <= next_power_of_2(M * N)",
+        "min(64, next_power_of_2(M * N)) <= launch.elements",
+        SENSIBLE,
+        SENSIBLE_2,
+    ),
+    launches=(
+        runtime.Launch(
+            "dropout_flat",
+            programs=f"tiles(M * N + ({PART_4} - 1), tile.m_n)",
+            warps="config.warps",
+            pdl=PDL,
+            tensors=("x", "seed", "y"),
+            scalars=("p",),
+            values=(
+                "M",
+                "dtype(call.int)",
+                "tile.m_n",
+                "config.overlap",
+                "gpu.sms * (64 // config.warps)",
+                "cdiv(tile.m_n, 16)",
+                "N",
+                (
+                    f"1 if {PART_4} > 1 else 0 if stride1.x == 1 and stride1.y == 1 and M * N > 0"
+                    " and M * N % 2 == 1 else gcd(16, M * N)"
+                ),
+                "divides(tile.m_n, M * N)",
+                ESTIMATE_PART1,
+                VALUE,
+                f"{PART_4} == 1 and N % 4 == 0 and N > 0",
+                "dtype(T)",
+                VALUE_2,
+            ),
+        ),
+    ),
+)
+ESTIMATE_PART1_2 = (
+    "16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512 and N > 0 and stride1.x == 1"
+    " and aligned.x > 0 and folded2.x >= 0 and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0"
+    " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1"
+)
+TILED_TERMS = {
+    "launch.elements": "tile.m * tile.n",
+    "estimate.part1": ESTIMATE_PART1_2,
+    "estimate.part2": "tiles(M, tile.m) * tiles(N + (estimate.part1 - 1), tile.n)",
+    "estimate.part3": "float(max(N, 1)) / float(cdiv(max(N, 1), tile.n))",
+    "estimate.part4": "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))",
+    "estimate.part5": "1.0 * estimate.part3 * estimate.part4 * float(bytes_of(T))",
+    "estimate.part6": (
+        "max(1 if estimate.part1 > 1 else 0 if stride1.x == 1 and stride1.y == 1 and N > 0 and N % 2 == 1"
+        " else gcd(16, N, folded2.x, folded2.y) if gcd(16, N, folded2.x, folded2.y) < 16 else 1, 1)"
+    ),
+    "estimate.part7": "min(estimate.part1, 16 // bytes_of(T))",
+    "estimate.part8": (
+        "max(min(min(estimate.part6 if gcd(16, stride1.x, M) < 16 else gcd(16, stride1.x, M), 16, 16 // bytes_of(T))"
+        " if folded2.x == 1 else 1, tile.m), min(min(estimate.part6 if gcd(16, folded2.x, N) < 16"
+        " else gcd(16, folded2.x, N), 16, 16 // bytes_of(T)) if stride1.x == 1 else 1, tile.n), estimate.part7)"
+    ),
+    "estimate.part9": "max(min(estimate.part8, tile.m * tile.n // (config.warps * gpu.warp_size)), 1)",
+    "estimate.part10": (
+        "cdiv(tile.n, min(config.warps * gpu.warp_size, cdiv(tile.n, estimate.part9))) *"
+        " cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part9, tile.n)))"
+    ),
+    "estimate.part11": (
+        "16.0 + (0.0 + fitted.nest_scalar_registers * 1.0 +"
+        " (float(bytes_of(T)) / 4.0 if estimate.part8 > 1 else fitted.nest_scalar_registers) * float(estimate.part10)"
+        " + 0.0 + fitted.nest_registers * float(max(1, estimate.part10))) + 1.0"
+    ),
+    "estimate.part12": "min(min(estimate.part11, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+    "estimate.part13": (
+        f"(0.0 + 1.0 * (0.0 + 8.0 * (1.0 + fitted.nest_load_run / 8.0) * {PART} / 1.0 + estimate.part5 *"
+        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part4 if folded2.x == 1 else 1.0), estimate.part3 *"
+        " (estimate.part4 if estimate.part3 >= float(folded2.x) else 1.0) if stride1.x == 1 else 1.0) *"
+        " float(bytes_of(T)))) * 1.0 / 1.0 + estimate.part5 *"
+        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part4 if folded2.y == 1 else 1.0), estimate.part3 *"
+        " (estimate.part4 if estimate.part3 >= float(folded2.y) else 1.0) if stride1.y == 1 else 1.0) *"
+        " float(bytes_of(T))))) + fitted.nest_spill_bytes *"
+        " ((estimate.part11 - estimate.part12) * float(config.warps * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part14": "float(cdiv(estimate.part2, gpu.sms)) * estimate.part13 / rate.clock",
+    "estimate.part15": "fitted.nest_peeled * float(estimate.part10) if estimate.part1 > 1 else 0.0",
+    "estimate.part16": (
+        "max(min(min(estimate.part6 if gcd(16, stride1.y, M) < 16 else gcd(16, stride1.y, M), 16, 16 // bytes_of(T))"
+        " if folded2.y == 1 else 1, tile.m), min(min(estimate.part6 if gcd(16, folded2.y, N) < 16"
+        " else gcd(16, folded2.y, N), 16, 16 // bytes_of(T)) if stride1.y == 1 else 1, tile.n), estimate.part7)"
+    ),
+    "estimate.part17": (
+        "fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue * float(10 + estimate.part10 * 20) +"
+        " (0.0 + fitted.nest_access * 1.0 / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part10, estimate.part8)) + estimate.part15) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part10, estimate.part16)) + estimate.part15 +"
+        " (0.0 if min(estimate.part16, cdiv(tile.n * tile.m, config.warps * gpu.warp_size)) == estimate.part9"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part10))) / 1.0) + 0.0 + 0.0))"
+    ),
+    "estimate.part18": f"{FLOAT} * estimate.part17 / rate.lanes / rate.clock",
+    "estimate.part19": (
+        "max(float(cdiv(estimate.part2, gpu.sms)) /"
+        " max(min(min(min(rate.registers / estimate.part12, rate.threads) / float(config.warps * gpu.warp_size),"
+        " float(gpu.shared_bytes) / max(0.0 * (8.0 + estimate.part5), 1.0)), 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part20": ESTIMATE_PART19,
+    "estimate.part21": ESTIMATE_PART20,
+}
+TILE_N_DEFAULT = "fit(N, min(gpu.tile, max(512, M * N // (2 * gpu.sms))))"
+PART_5 = (
+    "(16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512 and N > 0"
+    " and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0 and stride1.y == 1 and aligned.y > 0"
+    " and folded2.y >= 0 and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1)"
+)
+TILED = runtime.Variant(
+    name="tiled",
+    digest="6148b9b2b185",
+    preferred=(
+        "not ((folded2.x == stride1.x * N or M == 1) and (folded2.y == stride1.y * N or M == 1)"
+        " and not divides(fit(gpu.tile, max(16, 2 * N - 1)), N))"
+    ),
+    knobs=(
+        runtime.Knob(
+            "tile.n",
+            TILE_M_N_VALUES,
+            TILE_N_DEFAULT,
+            alternatives=(
+                (
+                    "fit(N, min(gpu.tile, max(512, M * N // (2 * gpu.sms)), 64) if stride1.x > 1"
+                    f" or 5 * N < 4 * {TILE_N_DEFAULT} * cdiv(N, {TILE_N_DEFAULT})"
+                    " else min(gpu.tile, max(512, M * N // (2 * gpu.sms))))"
+                ),
+                (
+                    "fit(N, min(gpu.tile, max(512, M * N // (2 * gpu.sms)), 64 if 8 * N >= 448 * cdiv(N, 64)"
+                    " else 32 if 8 * N >= 224 * cdiv(N, 32) else 16)"
+                    f" if 5 * N < 4 * {TILE_N_DEFAULT} * cdiv(N, {TILE_N_DEFAULT})"
+                    " else min(gpu.tile, max(512, M * N // (2 * gpu.sms))))"
+                ),
+            ),
+        ),
+        runtime.Knob("tile.m", TILE_M_N_VALUES, "fit(M, min(gpu.tile, max(512, M * N // (2 * gpu.sms))) // tile.n)"),
+        WARPS_KNOB,
+        CACHE_KNOB,
+        OVERLAP_KNOB,
+    ),
+    estimate=(
+        f"0.0 + ({PART_2} / rate.clock + overlapped(fitted.nest_dram * {PART_3} / rate.memory, estimate.part14,"
+        " estimate.part18, (estimate.part19 * (estimate.part20 * fitted.nest_memory_latency + 0.0 *"
+        f" fitted.nest_shuffle_latency + estimate.part17 * {MAX} + estimate.part13) +"
+        " max(estimate.part19 * estimate.part20 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part21) +"
+        " fitted.nest_not_overlapped * (estimate.part14 + estimate.part18 + estimate.part21))"
+    ),
+    terms=(*SHARED_TERMS.items(), *TILED_TERMS.items()),
+    legal=LEGAL,
+    sensible=(
+        "tile.n <= next_power_of_2(N)",
+        "tile.m <= next_power_of_2(M)",
+        "min(64, next_power_of_2(N) * next_power_of_2(M)) <= launch.elements",
+        SENSIBLE,
+        SENSIBLE_2,
+    ),
+    launches=(
+        runtime.Launch(
+            "dropout_tiled",
+            programs=f"tiles(M, tile.m) * tiles(N + ({PART_5} - 1), tile.n)",
+            warps="config.warps",
+            pdl=PDL,
+            tensors=("x", "seed", "y"),
+            scalars=("p",),
+            values=(
+                f"tiles(N + ({PART_5} - 1), tile.n)",
+                "N",
+                "M",
+                "dtype(call.int)",
+                "tile.m",
+                ESTIMATE_PART1_2,
+                "tile.n",
+                "config.overlap",
+                "gpu.sms * (64 // config.warps)",
+                (
+                    f"1 if {PART_5} > 1 else 0 if stride1.x == 1 and stride1.y == 1 and N > 0 and N % 2 == 1"
+                    " else gcd(16, N, folded2.x, folded2.y) if gcd(16, N, folded2.x, folded2.y) < 16 else 1"
+                ),
+                "cdiv(tile.n, 16)",
+                (
+                    f"{PART_5} if {PART_5} > 1 else 1 if {PART_5} > 1 else 0 if stride1.x == 1 and stride1.y == 1"
+                    " and N > 0 and N % 2 == 1 else gcd(16, N, folded2.x, folded2.y)"
+                    " if gcd(16, N, folded2.x, folded2.y) < 16 else 1"
+                ),
+                "divides(tile.n, N)",
+                VALUE,
+                f"{PART_5} == 1",
+                "dtype(T)",
+                VALUE_2,
+            ),
+        ),
+    ),
+)
 DESCRIPTION = runtime.Description(
     name="dropout",
     digest="dcc5cc018eb1",
@@ -32,503 +358,5 @@ DESCRIPTION = runtime.Description(
             runtime.BackwardStep("dropout_backward", ("x",), ()),
         ),
     ),
-    variants=(
-        runtime.Variant(
-            name="flat",
-            digest="e3c82bac8237",
-            applies="(folded2.x == stride1.x * N or M == 1) and (folded2.y == stride1.y * N or M == 1)",
-            preferred="not divides(fit(gpu.tile, max(16, 2 * N - 1)), N)",
-            knobs=(
-                runtime.Knob(
-                    "tile.m_n",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(M * N, min(gpu.tile, max(512, M * N // (2 * gpu.sms))))",
-                ),
-                runtime.Knob(
-                    "warps",
-                    (1, 2, 4, 8, 16, 32),
-                    "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))",
-                ),
-                runtime.Knob(
-                    "cache",
-                    ("default", "stream", "bypass"),
-                    "'stream' if 0.0 + float(M * N * bytes_of(T)) <= rate.l2_bytes else 'default'",
-                ),
-                runtime.Knob(
-                    "overlap",
-                    ("none", "late", "early", "prefetch"),
-                    (
-                        "('late' if cdiv(M * N, tile.m_n) * tile.m_n > 16384 * gpu.sms"
-                        " and cdiv(M * N, tile.m_n) * tile.m_n <= 32768 * gpu.sms else 'prefetch') if gpu.pdl"
-                        " else 'none'"
-                    ),
-                ),
-            ),
-            estimate=(
-                "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + float(8) + estimate.part0 + (0.0 + estimate.part0)) /"
-                " rate.memory, estimate.part13, estimate.part17,"
-                " (estimate.part18 * (estimate.part19 * fitted.nest_memory_latency + 0.0 * fitted.nest_shuffle_latency"
-                " + estimate.part16 * max(float(config.warps) / 4.0, fitted.nest_instruction_latency) +"
-                " estimate.part12) + max(estimate.part18 * estimate.part19 - 1.0, 0.0) * fitted.nest_queueing) /"
-                " rate.clock, estimate.part20) + fitted.nest_not_overlapped *"
-                " (estimate.part13 + estimate.part17 + estimate.part20))"
-            ),
-            terms=(
-                ("launch.elements", "tile.m_n"),
-                ("estimate.part0", "float(M * N * bytes_of(T))"),
-                (
-                    "estimate.part1",
-                    (
-                        "16 // bytes_of(T) if gcd(16, M * N) < 16 // bytes_of(T) and tile.m_n >= 512 and M * N > 0"
-                        " and stride1.x == 1 and aligned.x > 0 and stride1.y == 1 and aligned.y > 0 else 1"
-                    ),
-                ),
-                ("estimate.part2", "tiles(M * N + (estimate.part1 - 1), tile.m_n)"),
-                ("estimate.part3", "float(max(M * N, 1)) / float(cdiv(max(M * N, 1), tile.m_n))"),
-                ("estimate.part4", "1.0 * estimate.part3 * float(bytes_of(T))"),
-                (
-                    "estimate.part5",
-                    (
-                        "min(max(1 if estimate.part1 > 1 else 0 if stride1.x == 1 and stride1.y == 1 and M * N > 0"
-                        " and M * N % 2 == 1 else gcd(16, M * N), 1) if gcd(16, M * N) < 16"
-                        " else gcd(16, M * N), 16, 16 // bytes_of(T))"
-                    ),
-                ),
-                ("estimate.part6", "min(estimate.part1, 16 // bytes_of(T))"),
-                ("estimate.part7", "max(min(estimate.part5 if stride1.x == 1 else 1, tile.m_n), estimate.part6)"),
-                ("estimate.part8", "max(min(estimate.part7, tile.m_n // (config.warps * gpu.warp_size)), 1)"),
-                ("estimate.part9", "cdiv(tile.m_n, min(config.warps * gpu.warp_size, cdiv(tile.m_n, estimate.part8)))"),
-                (
-                    "estimate.part10",
-                    (
-                        "16.0 + (0.0 + fitted.nest_scalar_registers * 1.0 +"
-                        " (float(bytes_of(T)) / 4.0 if estimate.part7 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part9) + 0.0 + fitted.nest_registers * float(max(1, estimate.part9))) + 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part11",
-                    "min(min(estimate.part10, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part12",
-                    (
-                        "(0.0 + 1.0 * (0.0 + 8.0 * (1.0 + fitted.nest_load_run / 8.0) *"
-                        " (fitted.nest_l1_hit if float(8) <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
-                        " estimate.part4 * (1.0 + fitted.nest_load_run /"
-                        " (max(1.0, estimate.part3 if stride1.x == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 +"
-                        " estimate.part4 * (1.0 + fitted.nest_store_run /"
-                        " (max(1.0, estimate.part3 if stride1.y == 1 else 1.0) * float(bytes_of(T))))) +"
-                        " fitted.nest_spill_bytes * ((estimate.part10 - estimate.part11) *"
-                        " float(config.warps * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part13", "float(cdiv(estimate.part2, gpu.sms)) * estimate.part12 / rate.clock"),
-                ("estimate.part14", "fitted.nest_peeled * float(estimate.part9) if estimate.part1 > 1 else 0.0"),
-                ("estimate.part15", "max(min(estimate.part5 if stride1.y == 1 else 1, tile.m_n), estimate.part6)"),
-                (
-                    "estimate.part16",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part9 * 60 + 10) +"
-                        " (0.0 + fitted.nest_access * 1.0 / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part9, estimate.part7)) + estimate.part14) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part9, estimate.part15)) + estimate.part14 +"
-                        " (0.0 if min(estimate.part15, cdiv(tile.m_n, config.warps * gpu.warp_size)) == estimate.part8"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part9))) / 1.0) + 0.0 +"
-                        " 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part17",
-                    (
-                        "float(cdiv(estimate.part2, gpu.sms) * config.warps * gpu.warp_size) * estimate.part16 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part18",
-                    (
-                        "max(float(cdiv(estimate.part2, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part11, rate.threads) /"
-                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (8.0 + estimate.part4), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part19", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part20", "float(estimate.part2) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.nest_warp_start", "4.06"),
-                ("fitted.nest_dram", "1.08"),
-                ("fitted.nest_memory_latency", "169.0"),
-                ("fitted.nest_shuffle_latency", "9.58"),
-                ("fitted.nest_instruction_latency", "2.87"),
-                ("fitted.nest_queueing", "126.0"),
-                ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.nest_scalar_registers", "1.6"),
-                ("fitted.nest_registers", "1.03"),
-                ("fitted.nest_load_run", "52.6"),
-                ("fitted.nest_l1_hit", "0.235"),
-                ("fitted.nest_store_run", "143.0"),
-                ("fitted.nest_spill_bytes", "5.32"),
-                ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_peeled", "6.42"),
-                ("fitted.nest_prologue", "40.1"),
-                ("fitted.nest_issue", "0.414"),
-                ("fitted.nest_access", "7.56"),
-                ("fitted.nest_conversion", "8.58"),
-                ("fitted.nest_converted", "1.04"),
-                ("fitted.nest_pipelined", "0.837"),
-                ("fitted.nest_dispatch", "1.96"),
-                ("invariance.batch", "M"),
-                ("invariance.is_requested", "False"),
-                ("invariance.columns", "N"),
-            ),
-            legal=(
-                "max(launch.elements, 1) <= 65536",
-                "config.warps * gpu.warp_size <= 1024",
-                "gpu.pdl or config.overlap == 'none'",
-            ),
-            sensible=(
-                "tile.m_n <= next_power_of_2(M * N)",
-                "min(64, next_power_of_2(M * N)) <= launch.elements",
-                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
-                "launch.elements <= 128 * config.warps * gpu.warp_size",
-            ),
-            launches=(
-                runtime.Launch(
-                    "dropout_flat",
-                    programs=(
-                        "tiles(M * N + ((16 // bytes_of(T) if gcd(16, M * N) < 16 // bytes_of(T)"
-                        " and tile.m_n >= 512 and M * N > 0 and stride1.x == 1 and aligned.x > 0"
-                        " and stride1.y == 1 and aligned.y > 0 else 1) - 1), tile.m_n)"
-                    ),
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("x", "seed", "y"),
-                    scalars=("p",),
-                    values=(
-                        "M",
-                        "dtype(call.int)",
-                        "tile.m_n",
-                        "config.overlap",
-                        "gpu.sms * (64 // config.warps)",
-                        "cdiv(tile.m_n, 16)",
-                        "N",
-                        (
-                            "1 if (16 // bytes_of(T) if gcd(16, M * N) < 16 // bytes_of(T) and tile.m_n >= 512"
-                            " and M * N > 0 and stride1.x == 1 and aligned.x > 0 and stride1.y == 1"
-                            " and aligned.y > 0 else 1) > 1 else 0 if stride1.x == 1 and stride1.y == 1"
-                            " and M * N > 0 and M * N % 2 == 1 else gcd(16, M * N)"
-                        ),
-                        "divides(tile.m_n, M * N)",
-                        (
-                            "16 // bytes_of(T) if gcd(16, M * N) < 16 // bytes_of(T) and tile.m_n >= 512"
-                            " and M * N > 0 and stride1.x == 1 and aligned.x > 0 and stride1.y == 1"
-                            " and aligned.y > 0 else 1"
-                        ),
-                        "'' if config.cache == 'default' else 'evict_first'",
-                        (
-                            "(16 // bytes_of(T) if gcd(16, M * N) < 16 // bytes_of(T) and tile.m_n >= 512"
-                            " and M * N > 0 and stride1.x == 1 and aligned.x > 0 and stride1.y == 1"
-                            " and aligned.y > 0 else 1) == 1 and N % 4 == 0 and N > 0"
-                        ),
-                        "dtype(T)",
-                        "'evict_first' if config.cache == 'bypass' else ''",
-                    ),
-                ),
-            ),
-        ),
-        runtime.Variant(
-            name="tiled",
-            digest="6148b9b2b185",
-            preferred=(
-                "not ((folded2.x == stride1.x * N or M == 1) and (folded2.y == stride1.y * N or M == 1)"
-                " and not divides(fit(gpu.tile, max(16, 2 * N - 1)), N))"
-            ),
-            knobs=(
-                runtime.Knob(
-                    "tile.n",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(N, min(gpu.tile, max(512, M * N // (2 * gpu.sms))))",
-                    alternatives=(
-                        (
-                            "fit(N, min(gpu.tile, max(512, M * N // (2 * gpu.sms)), 64) if stride1.x > 1"
-                            " or 5 * N < 4 * fit(N, min(gpu.tile, max(512, M * N // (2 * gpu.sms)))) *"
-                            " cdiv(N, fit(N, min(gpu.tile, max(512, M * N // (2 * gpu.sms)))))"
-                            " else min(gpu.tile, max(512, M * N // (2 * gpu.sms))))"
-                        ),
-                        (
-                            "fit(N, min(gpu.tile, max(512, M * N // (2 * gpu.sms)), 64"
-                            " if 8 * N >= 448 * cdiv(N, 64) else 32 if 8 * N >= 224 * cdiv(N, 32) else 16)"
-                            " if 5 * N < 4 * fit(N, min(gpu.tile, max(512, M * N // (2 * gpu.sms)))) *"
-                            " cdiv(N, fit(N, min(gpu.tile, max(512, M * N // (2 * gpu.sms)))))"
-                            " else min(gpu.tile, max(512, M * N // (2 * gpu.sms))))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.m",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(M, min(gpu.tile, max(512, M * N // (2 * gpu.sms))) // tile.n)",
-                ),
-                runtime.Knob(
-                    "warps",
-                    (1, 2, 4, 8, 16, 32),
-                    "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))",
-                ),
-                runtime.Knob(
-                    "cache",
-                    ("default", "stream", "bypass"),
-                    "'stream' if 0.0 + float(M * N * bytes_of(T)) <= rate.l2_bytes else 'default'",
-                ),
-                runtime.Knob(
-                    "overlap",
-                    ("none", "late", "early", "prefetch"),
-                    (
-                        "('late' if cdiv(M, tile.m) * cdiv(N, tile.n) * tile.m * tile.n > 16384 * gpu.sms"
-                        " and cdiv(M, tile.m) * cdiv(N, tile.n) * tile.m * tile.n <= 32768 * gpu.sms else 'prefetch')"
-                        " if gpu.pdl else 'none'"
-                    ),
-                ),
-            ),
-            estimate=(
-                "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + float(8) + estimate.part0 + (0.0 + estimate.part0)) /"
-                " rate.memory, estimate.part14, estimate.part18,"
-                " (estimate.part19 * (estimate.part20 * fitted.nest_memory_latency + 0.0 * fitted.nest_shuffle_latency"
-                " + estimate.part17 * max(float(config.warps) / 4.0, fitted.nest_instruction_latency) +"
-                " estimate.part13) + max(estimate.part19 * estimate.part20 - 1.0, 0.0) * fitted.nest_queueing) /"
-                " rate.clock, estimate.part21) + fitted.nest_not_overlapped *"
-                " (estimate.part14 + estimate.part18 + estimate.part21))"
-            ),
-            terms=(
-                ("launch.elements", "tile.m * tile.n"),
-                ("estimate.part0", "float(M * N * bytes_of(T))"),
-                (
-                    "estimate.part1",
-                    (
-                        "16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512"
-                        " and N > 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0 and stride1.y == 1"
-                        " and aligned.y > 0 and folded2.y >= 0"
-                        " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1"
-                    ),
-                ),
-                ("estimate.part2", "tiles(M, tile.m) * tiles(N + (estimate.part1 - 1), tile.n)"),
-                ("estimate.part3", "float(max(N, 1)) / float(cdiv(max(N, 1), tile.n))"),
-                ("estimate.part4", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"),
-                ("estimate.part5", "1.0 * estimate.part3 * estimate.part4 * float(bytes_of(T))"),
-                (
-                    "estimate.part6",
-                    (
-                        "max(1 if estimate.part1 > 1 else 0 if stride1.x == 1 and stride1.y == 1 and N > 0"
-                        " and N % 2 == 1 else gcd(16, N, folded2.x, folded2.y)"
-                        " if gcd(16, N, folded2.x, folded2.y) < 16 else 1, 1)"
-                    ),
-                ),
-                ("estimate.part7", "min(estimate.part1, 16 // bytes_of(T))"),
-                (
-                    "estimate.part8",
-                    (
-                        "max(min(min(estimate.part6 if gcd(16, stride1.x, M) < 16"
-                        " else gcd(16, stride1.x, M), 16, 16 // bytes_of(T)) if folded2.x == 1 else 1, tile.m),"
-                        " min(min(estimate.part6 if gcd(16, folded2.x, N) < 16"
-                        " else gcd(16, folded2.x, N), 16, 16 // bytes_of(T)) if stride1.x == 1 else 1, tile.n),"
-                        " estimate.part7)"
-                    ),
-                ),
-                ("estimate.part9", "max(min(estimate.part8, tile.m * tile.n // (config.warps * gpu.warp_size)), 1)"),
-                (
-                    "estimate.part10",
-                    (
-                        "cdiv(tile.n, min(config.warps * gpu.warp_size, cdiv(tile.n, estimate.part9))) *"
-                        " cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part9, tile.n)))"
-                    ),
-                ),
-                (
-                    "estimate.part11",
-                    (
-                        "16.0 + (0.0 + fitted.nest_scalar_registers * 1.0 +"
-                        " (float(bytes_of(T)) / 4.0 if estimate.part8 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part10) + 0.0 + fitted.nest_registers * float(max(1, estimate.part10))) + 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part12",
-                    "min(min(estimate.part11, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part13",
-                    (
-                        "(0.0 + 1.0 * (0.0 + 8.0 * (1.0 + fitted.nest_load_run / 8.0) *"
-                        " (fitted.nest_l1_hit if float(8) <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
-                        " estimate.part5 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part4 if folded2.x == 1 else 1.0), estimate.part3 *"
-                        " (estimate.part4 if estimate.part3 >= float(folded2.x) else 1.0) if stride1.x == 1 else 1.0)"
-                        " * float(bytes_of(T)))) * 1.0 / 1.0 + estimate.part5 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part4 if folded2.y == 1 else 1.0),"
-                        " estimate.part3 * (estimate.part4 if estimate.part3 >= float(folded2.y) else 1.0)"
-                        " if stride1.y == 1 else 1.0) * float(bytes_of(T))))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part11 - estimate.part12) * float(config.warps * gpu.warp_size) * 1.0)) /"
-                        " fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part14", "float(cdiv(estimate.part2, gpu.sms)) * estimate.part13 / rate.clock"),
-                ("estimate.part15", "fitted.nest_peeled * float(estimate.part10) if estimate.part1 > 1 else 0.0"),
-                (
-                    "estimate.part16",
-                    (
-                        "max(min(min(estimate.part6 if gcd(16, stride1.y, M) < 16"
-                        " else gcd(16, stride1.y, M), 16, 16 // bytes_of(T)) if folded2.y == 1 else 1, tile.m),"
-                        " min(min(estimate.part6 if gcd(16, folded2.y, N) < 16"
-                        " else gcd(16, folded2.y, N), 16, 16 // bytes_of(T)) if stride1.y == 1 else 1, tile.n),"
-                        " estimate.part7)"
-                    ),
-                ),
-                (
-                    "estimate.part17",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(10 + estimate.part10 * 20) +"
-                        " (0.0 + fitted.nest_access * 1.0 / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part10, estimate.part8)) + estimate.part15) / 1.0"
-                        " + (fitted.nest_access * float(cdiv(estimate.part10, estimate.part16)) + estimate.part15 +"
-                        " (0.0 if min(estimate.part16, cdiv(tile.n * tile.m, config.warps * gpu.warp_size)) =="
-                        " estimate.part9 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part10))) / 1.0) + 0.0 + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part18",
-                    (
-                        "float(cdiv(estimate.part2, gpu.sms) * config.warps * gpu.warp_size) * estimate.part17 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part19",
-                    (
-                        "max(float(cdiv(estimate.part2, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part12, rate.threads) /"
-                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (8.0 + estimate.part5), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part20", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part21", "float(estimate.part2) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.nest_warp_start", "4.06"),
-                ("fitted.nest_dram", "1.08"),
-                ("fitted.nest_memory_latency", "169.0"),
-                ("fitted.nest_shuffle_latency", "9.58"),
-                ("fitted.nest_instruction_latency", "2.87"),
-                ("fitted.nest_queueing", "126.0"),
-                ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.nest_scalar_registers", "1.6"),
-                ("fitted.nest_registers", "1.03"),
-                ("fitted.nest_load_run", "52.6"),
-                ("fitted.nest_l1_hit", "0.235"),
-                ("fitted.nest_store_run", "143.0"),
-                ("fitted.nest_spill_bytes", "5.32"),
-                ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_peeled", "6.42"),
-                ("fitted.nest_prologue", "40.1"),
-                ("fitted.nest_issue", "0.414"),
-                ("fitted.nest_access", "7.56"),
-                ("fitted.nest_conversion", "8.58"),
-                ("fitted.nest_converted", "1.04"),
-                ("fitted.nest_pipelined", "0.837"),
-                ("fitted.nest_dispatch", "1.96"),
-                ("invariance.batch", "M"),
-                ("invariance.is_requested", "False"),
-                ("invariance.columns", "N"),
-            ),
-            legal=(
-                "max(launch.elements, 1) <= 65536",
-                "config.warps * gpu.warp_size <= 1024",
-                "gpu.pdl or config.overlap == 'none'",
-            ),
-            sensible=(
-                "tile.n <= next_power_of_2(N)",
-                "tile.m <= next_power_of_2(M)",
-                "min(64, next_power_of_2(N) * next_power_of_2(M)) <= launch.elements",
-                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
-                "launch.elements <= 128 * config.warps * gpu.warp_size",
-            ),
-            launches=(
-                runtime.Launch(
-                    "dropout_tiled",
-                    programs=(
-                        "tiles(M, tile.m) * tiles(N + ((16 // bytes_of(T)"
-                        " if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512 and N > 0"
-                        " and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0 and stride1.y == 1"
-                        " and aligned.y > 0 and folded2.y >= 0"
-                        " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) - 1), tile.n)"
-                    ),
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("x", "seed", "y"),
-                    scalars=("p",),
-                    values=(
-                        (
-                            "tiles(N + ((16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
-                            " and tile.n >= 512 and N > 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
-                            " and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0"
-                            " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) - 1),"
-                            " tile.n)"
-                        ),
-                        "N",
-                        "M",
-                        "dtype(call.int)",
-                        "tile.m",
-                        (
-                            "16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512"
-                            " and N > 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0 and stride1.y == 1"
-                            " and aligned.y > 0 and folded2.y >= 0"
-                            " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1"
-                        ),
-                        "tile.n",
-                        "config.overlap",
-                        "gpu.sms * (64 // config.warps)",
-                        (
-                            "1 if (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
-                            " and tile.n >= 512 and N > 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
-                            " and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0"
-                            " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) > 1"
-                            " else 0 if stride1.x == 1 and stride1.y == 1 and N > 0 and N % 2 == 1"
-                            " else gcd(16, N, folded2.x, folded2.y) if gcd(16, N, folded2.x, folded2.y) < 16 else 1"
-                        ),
-                        "cdiv(tile.n, 16)",
-                        (
-                            "(16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512"
-                            " and N > 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0 and stride1.y == 1"
-                            " and aligned.y > 0 and folded2.y >= 0"
-                            " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1)"
-                            " if (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512"
-                            " and N > 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0 and stride1.y == 1"
-                            " and aligned.y > 0 and folded2.y >= 0"
-                            " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) > 1"
-                            " else 1 if (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
-                            " and tile.n >= 512 and N > 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
-                            " and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0"
-                            " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) > 1"
-                            " else 0 if stride1.x == 1 and stride1.y == 1 and N > 0 and N % 2 == 1"
-                            " else gcd(16, N, folded2.x, folded2.y) if gcd(16, N, folded2.x, folded2.y) < 16 else 1"
-                        ),
-                        "divides(tile.n, N)",
-                        "'' if config.cache == 'default' else 'evict_first'",
-                        (
-                            "(16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512"
-                            " and N > 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0 and stride1.y == 1"
-                            " and aligned.y > 0 and folded2.y >= 0"
-                            " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) == 1"
-                        ),
-                        "dtype(T)",
-                        "'evict_first' if config.cache == 'bypass' else ''",
-                    ),
-                ),
-            ),
-        ),
-    ),
+    variants=(FLAT, TILED),
 )

@@ -3,6 +3,962 @@
 
 from kdsl import runtime
 
+PART = (
+    "(aligned.dy and (stride1.dy == 1 and stride2.dy * bytes.dy % 16 == 0 or stride2.dy == 1"
+    " and stride1.dy * bytes.dy % 16 == 0))"
+)
+PART_2 = (
+    "(aligned.x and (stride1.x == 1 and stride2.x * bytes.x % 16 == 0 or stride2.x == 1"
+    " and stride1.x * bytes.x % 16 == 0))"
+)
+SHARED_TERMS = {
+    "aligned.dy_aligned": "True",
+    "bytes.dy_aligned": "2",
+    "stride2.dy_aligned": "cdiv(N, 16) * 16 if P > 1 else 0",
+    "stride1.dy_aligned": "1 if cdiv(N, 16) * 16 > 1 else 0",
+    "aligned.x_aligned": "True",
+    "bytes.x_aligned": "2",
+    "stride2.x_aligned": "cdiv(K, 16) * 16 if M > 1 else 0",
+    "stride1.x_aligned": "1 if cdiv(K, 16) * 16 > 1 else 0",
+    "operands.aligned.dy": f"1 if config.operands == 'aligned' and not {PART} else aligned.dy",
+    "operands.span.dy": f"P * cdiv(N, 16) * 16 if config.operands == 'aligned' and not {PART} else span.dy",
+    "operands.stride2.dy": (
+        f"(cdiv(N, 16) * 16 if P > 1 else 0) if config.operands == 'aligned' and not {PART} else stride2.dy"
+    ),
+    "operands.stride1.dy": (
+        f"(1 if cdiv(N, 16) * 16 > 1 else 0) if config.operands == 'aligned' and not {PART} else stride1.dy"
+    ),
+    "operands.aligned.x": f"1 if config.operands == 'aligned' and not {PART_2} else aligned.x",
+    "operands.span.x": f"M * cdiv(K, 16) * 16 if config.operands == 'aligned' and not {PART_2} else span.x",
+    "operands.stride2.x": (
+        f"(cdiv(K, 16) * 16 if M > 1 else 0) if config.operands == 'aligned' and not {PART_2} else stride2.x"
+    ),
+    "operands.stride1.x": (
+        f"(1 if cdiv(K, 16) * 16 > 1 else 0) if config.operands == 'aligned' and not {PART_2} else stride1.x"
+    ),
+    "launch.swap": "config.swap == 'yes'",
+    "launch.height": "N",
+    "launch.width": "K",
+    "launch.length": "cdiv(P, max(E, 1))",
+    "launch.batches": "E",
+    "launch.bytes": "2",
+    "launch.tiles": "E * tiles(N, tile.n) * tiles(K, tile.k)",
+    "launch.steps": "cdiv(launch.length, tile.p)",
+    "launch.column_tiles": "tiles(launch.width, tile.k)",
+    "estimate.gemm.tiles": "float(E * tiles(N, tile.n) * tiles(K, tile.k))",
+    "estimate.gemm.turns": "ceil(estimate.gemm.tiles * float(split.p) / float(gpu.sms))",
+    "estimate.gemm.steps": "cdiv(cdiv(cdiv(P, max(E, 1)), tile.p), split.p)",
+    "fitted.planner_copy_launch": "2500.0",
+    "fitted.planner_copy": "1.25",
+    "fitted.gemm_launch_cycles": "2640.0",
+    "fitted.gemm_merge_cycles": "1520.0",
+    "fitted.gemm_partial_traffic": "1.79",
+    "fitted.gemm_narrow_cycles": "0.0906",
+    "fitted.gemm_sector_cycles": "0.575",
+    "fitted.gemm_store": "0.0384",
+    "invariance.batch": "P + M + E",
+    "invariance.is_requested": "False",
+    "invariance.columns": "N + K",
+}
+FLOAT = "float(cdiv(cdiv(cdiv(P, max(E, 1)), tile.p), split.p))"
+MAX = "max(tile.n if launch.swap else tile.k, 32 + (tile.n if launch.swap else tile.k) // 2)"
+PART_3 = (
+    "(stride1.dw == 1 and K % 16 == 0 and stride3.dw % 16 == 0 and stride2.dw % 16 == 0 or stride2.dw == 1"
+    " and N % 16 == 0 and stride3.dw % 16 == 0 and stride1.dw % 16 == 0)"
+)
+FLOAT_2 = "float(min(K, 16) if stride1.dw == 1 else 16 if stride2.dw == 1 else 1)"
+PRODUCT_TERMS = {
+    "launch.tma": "config.loads == 'tma'",
+    "launch.resident": "0 if config.grid == 'tiles' else 1 if config.grid == 'persistent' else 2",
+    "launch.needs_work": "False",
+    "launch.is_narrow": (
+        "not (operands.aligned.dy and operands.stride1.dy == 1 and N % 8 == 0 and operands.stride2.dy % 8 == 0)"
+        " and cdiv(P, max(E, 1)) == launch.length"
+        " or not (operands.aligned.x and operands.stride1.x == 1 and K % 8 == 0 and operands.stride2.x % 8 == 0)"
+        " and cdiv(P, max(E, 1)) == launch.length"
+    ),
+    "launch.accumulators": "1",
+    "launch.registers": "launch.accumulators * tile.n * tile.k // (config.warps * gpu.warp_size)",
+    "launch.first_tile": "0",
+    "launch.stage_bytes": "max((tile.n * tile.p * 16 + tile.k * tile.p * 16) // 8, 1)",
+    "launch.result_bytes": "2 * tile.n * tile.k // config.pieces",
+    "launch.other_bytes": "2048 + (launch.result_bytes if launch.resident else 0)",
+    "launch.shared_bytes": "max(config.stages * launch.stage_bytes + launch.other_bytes, launch.result_bytes)",
+    "estimate.gemm.registers": (
+        "float(launch.registers + 56) + float(3 *"
+        " (tile.n * tile.p * (0 if operands.aligned.dy and operands.stride1.dy == 1 and N % 8 == 0"
+        " and operands.stride2.dy % 8 == 0 else 1) + tile.k * tile.p *"
+        " (0 if operands.aligned.x and operands.stride1.x == 1 and K % 8 == 0 and operands.stride2.x % 8 == 0"
+        " else 1))) / float(config.warps * gpu.warp_size)"
+    ),
+    "estimate.gemm.occupancy": (
+        "estimate.gemm.turns / ceil(estimate.gemm.turns /"
+        " (float(launch.resident) if launch.resident > 0"
+        " else floor(max(min(float(gpu.shared_bytes) / float(launch.shared_bytes), rate.registers /"
+        " (float(config.warps * gpu.warp_size) * min(estimate.gemm.registers, 255.0))), 1.0))))"
+    ),
+    "estimate.gemm.multiplying": (
+        f"0.0 + {FLOAT} * (0.0 + float(tile.k if launch.swap else tile.n) *"
+        f" ((float({MAX}) if (tile.k if launch.swap else tile.n) >= 64 and config.warps >= 4"
+        " else 1.5 * float(tile.n if launch.swap else tile.k)) if gpu.capability >= 90"
+        " else float(tile.n if launch.swap else tile.k)) * (float(tile.p * 2) / rate.mma))"
+    ),
+    "estimate.gemm.narrow": (
+        f"0.0 + {FLOAT} * (0.0 + float(tile.n * tile.p) *"
+        " (0.0 if operands.aligned.dy and operands.stride1.dy == 1 and N % 8 == 0"
+        " and operands.stride2.dy % 8 == 0 else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+        " float(16 if operands.stride2.dy == 1 else 16 if operands.stride1.dy == 1 else 1)) + float(tile.k * tile.p)"
+        " * (0.0 if operands.aligned.x and operands.stride1.x == 1 and K % 8 == 0"
+        " and operands.stride2.x % 8 == 0 else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+        " (16.0 if operands.stride1.x == 1 else 1.0)))"
+    ),
+    "estimate.gemm.loading": (
+        f"0.0 + {FLOAT} * (fitted.gemm_load * (float((tile.n * tile.p * 16 + tile.k * tile.p * 16) // 8) +"
+        " fitted.gemm_zero_fill * 0.0) / (rate.l2 / (rate.clock * float(gpu.sms)))) + estimate.gemm.narrow"
+    ),
+    "estimate.gemm.computing": (
+        f"(0.0 + {FLOAT} * (0.0 + float(tile.n * tile.p) * fitted.gemm_address + float(tile.k * tile.p) *"
+        " fitted.gemm_address + (0.0 + float(tile.n * tile.p) * 0.0 + float(tile.k * tile.p) * 0.0) +"
+        " float(tile.n * tile.k) * (float((launch.accumulators - 1) * tile.p) / 128.0)) + 0.0) / rate.lanes"
+    ),
+    "estimate.gemm.fetching": (
+        "estimate.gemm.steps * fitted.gemm_latency_cycles /"
+        " (estimate.gemm.occupancy * float(max(config.stages - 1, 1)))"
+    ),
+    "estimate.gemm.tile": (
+        "(overlapped(estimate.gemm.multiplying + estimate.gemm.computing, estimate.gemm.loading,"
+        " estimate.gemm.fetching) + (fitted.gemm_sum_wait_cycles *"
+        " float(cdiv(cdiv(cdiv(P, max(E, 1)), tile.p), split.p) * cdiv(tile.p, 128) if launch.accumulators > 1"
+        " else 0) + 0.0 * fitted.gemm_mask_wait_cycles + fitted.gemm_stalls *"
+        " (estimate.gemm.computing + estimate.gemm.narrow)) / estimate.gemm.occupancy) *"
+        " (1.0 + 0.01 * max(estimate.gemm.registers - 255.0, 0.0)) +"
+        " (1.0 * fitted.gemm_tile_cycles + (0.045 * float(tile.n) * float(tile.k) if launch.width * 2 % 32 == 16"
+        " and launch.tma and split.p == 1 else 0.0)) / estimate.gemm.occupancy + float(tile.n * tile.k) *"
+        " (4.0 * fitted.gemm_store * 1.0 if split.p > 1"
+        " else 0.0 / rate.lanes + (0.0 + (fitted.gemm_store * 2.0 +"
+        " (0.0 if launch.tma and K * bytes.dw % 16 == 0 and aligned.dw and stride1.dw == 1 and K > 0"
+        " and describable(E, stride3.dw, bytes.dw) and describable(N, stride2.dw, bytes.dw) or aligned.dw"
+        f" and {PART_3} else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles / {FLOAT_2}) / 2.0)))"
+    ),
+    "fitted.gemm_memory": "1.17",
+    "fitted.gemm_load": "0.337",
+    "fitted.gemm_zero_fill": "1.57",
+    "fitted.gemm_address": "0.188",
+    "fitted.gemm_latency_cycles": "1410.0",
+    "fitted.gemm_sum_wait_cycles": "133.0",
+    "fitted.gemm_mask_wait_cycles": "2000.0",
+    "fitted.gemm_stalls": "0.994",
+    "fitted.gemm_tile_cycles": "2410.0",
+}
+FIT = (
+    "fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma and not launch.is_narrow"
+    " and not launch.needs_work else 16384) // launch.accumulators // tile.n, 256 if tile.n > 32 else 64))"
+)
+MIN = f"min({FIT}, 128 if tile.n > 64 and not launch.needs_work and not launch.is_narrow else 64)"
+PART_4 = "(128 if tile.n * tile.k * max(launch.bytes // 2, 1) >= 8192 or gpu.shared_bytes <= 160000 else 256)"
+MIN_2 = "min(gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64)"
+MIN_3 = "min((2 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64)"
+MIN_4 = "min((4 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64)"
+MIN_5 = "min((8 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64)"
+GROUP_KNOB = runtime.Knob("group", (1, 4, 8, 16), "8")
+OVERLAP_KNOB = runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.pdl else 'none'")
+PART_5 = (
+    "(fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy * float(P * N) * 2.0 / rate.memory"
+    f" if config.operands == 'aligned' and not {PART} else 0.0)"
+)
+PART_6 = (
+    "(fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy * float(M * K) * 2.0 / rate.memory"
+    f" if config.operands == 'aligned' and not {PART_2} else 0.0)"
+)
+PART_7 = "(0.0 + 1.0 * float(min(N * P, P * N) * 2) + 1.0 * float(min(K * P, M * K) * 2) + 1.0 * float(E * N * K * 2))"
+PART_8 = (
+    "(fitted.gemm_merge_cycles / rate.clock + fitted.gemm_partial_traffic *"
+    " float(4 * split.p * launch.batches * launch.height * launch.width) / rate.l2 if split.p > 1 else 0.0)"
+)
+SENSIBLE = f"config.operands == 'given' or not {PART} or not {PART_2}"
+DY_ALIGNED_TENSOR = runtime.Tensor(
+    "dy_aligned",
+    "T",
+    ("P", "cdiv(N, 16) * 16"),
+    role="scratch",
+    exists=f"config.operands == 'aligned' and not {PART}",
+    strides=("cdiv(N, 16) * 16", "1"),
+    otherwise="dy",
+)
+X_ALIGNED_TENSOR = runtime.Tensor(
+    "x_aligned",
+    "T",
+    ("M", "cdiv(K, 16) * 16"),
+    role="scratch",
+    exists=f"config.operands == 'aligned' and not {PART_2}",
+    strides=("cdiv(K, 16) * 16", "1"),
+    otherwise="x",
+)
+PARTIAL_TENSOR = runtime.Tensor("partial", "f32", ("1", "split.p", "E", "N", "K"), role="scratch", exists="split.p > 1")
+FIT_2 = "fit(cdiv(N, 16) * 16, 2048 if stride1.dy == 1 else 64)"
+PDL = "config.overlap != 'none' and config.overlap != 'within'"
+GCD = "gcd(16, cdiv(N, 16) * 16, stride2.dy, stride2.dy_aligned)"
+EXPERT_LINEAR_BACKWARD_DW_PRODUCT_ALIGN_LAUNCH = runtime.Launch(
+    "expert_linear_backward_dw_product_align",
+    programs=(
+        f"tiles(P, fit(P, 2048 // {FIT_2})) * tiles(cdiv(N, 16) * 16, {FIT_2}) if config.operands == 'aligned'"
+        f" and not {PART} else 0"
+    ),
+    warps="4",
+    pdl=PDL,
+    tensors=("dy", "dy_aligned"),
+    scalars=(),
+    values=(
+        f"tiles(cdiv(N, 16) * 16, {FIT_2})",
+        "N",
+        "P",
+        "dtype(call.int)",
+        f"fit(P, 2048 // {FIT_2})",
+        FIT_2,
+        (
+            "0 if stride1.dy == 1 and stride1.dy_aligned == 1 and cdiv(N, 16) * 16 > 0"
+            f" and cdiv(N, 16) * 16 % 2 == 1 else {GCD} if {GCD} < 16 else 1"
+        ),
+        f"divides({FIT_2}, cdiv(N, 16) * 16)",
+        "config.overlap",
+        "gpu.sms * 16",
+        f"cdiv({FIT_2}, 16)",
+    ),
+)
+FIT_3 = "fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64)"
+GCD_2 = "gcd(16, cdiv(K, 16) * 16, stride2.x, stride2.x_aligned)"
+EXPERT_LINEAR_BACKWARD_DW_PRODUCT_ALIGN_2_LAUNCH = runtime.Launch(
+    "expert_linear_backward_dw_product_align_2",
+    programs=(
+        f"tiles(M, fit(M, 2048 // {FIT_3})) * tiles(cdiv(K, 16) * 16, {FIT_3}) if config.operands == 'aligned'"
+        f" and not {PART_2} else 0"
+    ),
+    warps="4",
+    pdl=PDL,
+    tensors=("x", "x_aligned"),
+    scalars=(),
+    values=(
+        f"tiles(cdiv(K, 16) * 16, {FIT_3})",
+        "K",
+        "M",
+        "dtype(call.int)",
+        f"fit(M, 2048 // {FIT_3})",
+        FIT_3,
+        (
+            "0 if stride1.x == 1 and stride1.x_aligned == 1 and cdiv(K, 16) * 16 > 0"
+            f" and cdiv(K, 16) * 16 % 2 == 1 else {GCD_2} if {GCD_2} < 16 else 1"
+        ),
+        f"divides({FIT_3}, cdiv(K, 16) * 16)",
+        "config.overlap",
+        "gpu.sms * 16",
+        f"cdiv({FIT_3}, 16)",
+    ),
+)
+PROGRAMS = (
+    "min(split.p * E * tiles(N, tile.n) * launch.column_tiles, launch.resident * gpu.sms) if launch.resident"
+    " else split.p * E * tiles(N, tile.n) * launch.column_tiles"
+)
+CHECKERS = (
+    "tiles(E + 1, 2 * config.warps * gpu.warp_size) +"
+    " (tiles(P, 2 * config.warps * gpu.warp_size) if 0 < N and 0 < K else 0)"
+)
+VALUE = "'early' if config.overlap == 'late' and split.p > 1 else config.overlap"
+GCD_3 = "gcd(16, N, K, operands.stride2.dy, operands.stride2.x)"
+PROGRAMS_2 = "E * tiles(N, 4) * tiles(K, fit(launch.width, 128)) if split.p > 1 else 0"
+VALUES = (
+    "N", "K", "tiles(N, 4)", "tiles(K, fit(launch.width, 128))", "split.p", "dtype(call.int)", "config.overlap", "4",
+    "fit(launch.width, 128)", "dtype(T)",
+)
+PRODUCT = runtime.Variant(
+    name="product",
+    digest="6c8ce2021317",
+    preferred="True",
+    knobs=(
+        runtime.Knob(
+            "operands",
+            ("given", "aligned"),
+            "'given'",
+            alternatives=(
+                f"'aligned' if not {PART} or not {PART_2} else 'given'",
+            ),
+        ),
+        runtime.Knob(
+            "tile.n",
+            (16, 32, 64, 128, 256),
+            "max(fit(launch.height, 128), 16)",
+            alternatives=(
+                "max(fit(launch.height, 64), 16)",
+                "max(fit(launch.height, min(256 if launch.width <= 128 or launch.needs_work else 128, 256)), 16)",
+                (
+                    "max(16 if gpu.tma and gpu.shared_bytes > 160000 and not launch.needs_work"
+                    " and not launch.is_narrow and launch.bytes == 2"
+                    " and launch.batches * launch.height >= 12 * gpu.sms and launch.height > 32"
+                    " and launch.length >= 2048 and launch.width <= 32 else fit(launch.height, 128), 16)"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "tile.k",
+            (16, 32, 64, 128, 256),
+            (
+                f"max(fit({FIT}, 3 * launch.batches * cdiv(launch.height, tile.n) * launch.width // (2 * gpu.sms)),"
+                f" {MIN}, 16)"
+            ),
+            alternatives=(
+                f"max(fit({FIT}, {FIT}), {MIN}, 16)",
+                f"max(fit({FIT}, {FIT} // 2), {MIN}, 16)",
+                f"max(fit({FIT}, {FIT} // 4), {MIN}, 16)",
+            ),
+        ),
+        runtime.Knob(
+            "tile.p",
+            (16, 32, 64, 128, 256, 512),
+            (
+                "max(fit(launch.length, min(min(256 if gpu.tma and gpu.shared_bytes > 160000"
+                " and not launch.needs_work and not launch.is_narrow and launch.bytes == 2"
+                " and launch.batches * launch.height >= 12 * gpu.sms and launch.height > 32"
+                " and launch.length >= 2048 and launch.width <= 32 and tile.n == 16"
+                f" else {PART_4} // launch.bytes, 32 if tile.n * tile.k >= 8192 else 64) if launch.is_narrow"
+                " else 256 if gpu.tma and gpu.shared_bytes > 160000 and not launch.needs_work"
+                " and not launch.is_narrow and launch.bytes == 2"
+                " and launch.batches * launch.height >= 12 * gpu.sms and launch.height > 32"
+                " and launch.length >= 2048 and launch.width <= 32 and tile.n == 16"
+                f" else {PART_4} // launch.bytes, (gpu.shared_bytes - 16384) //"
+                " (2 * (tile.n + tile.k) * launch.bytes))), 16)"
+            ),
+        ),
+        runtime.Knob(
+            "split.p",
+            (1, 2, 3, 4, 6, 8, 12, 16, 32, 64),
+            (
+                f"max(fit({MIN_2}, {MIN_2}), 3 * fit({MIN_2} // 3, {MIN_2} // 3) * int({MIN_2} >= 3)"
+                f" if {MIN_2} < 16 else 1)"
+            ),
+            alternatives=(
+                "1",
+                (
+                    f"max(fit({MIN_3}, {MIN_3}), 3 * fit({MIN_3} // 3, {MIN_3} // 3) * int({MIN_3} >= 3)"
+                    f" if {MIN_3} < 16 else 1)"
+                ),
+                (
+                    f"max(fit({MIN_4}, {MIN_4}), 3 * fit({MIN_4} // 3, {MIN_4} // 3) * int({MIN_4} >= 3)"
+                    f" if {MIN_4} < 16 else 1)"
+                ),
+                (
+                    f"max(fit({MIN_5}, {MIN_5}), 3 * fit({MIN_5} // 3, {MIN_5} // 3) * int({MIN_5} >= 3)"
+                    f" if {MIN_5} < 16 else 1)"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "warps",
+            (2, 4, 8),
+            (
+                "8 if tile.n * tile.k * max(launch.bytes // 2, 1) >"
+                " (16384 if gpu.shared_bytes > 160000 and gpu.tma else 8192)"
+                " or launch.accumulators * tile.n * tile.k > 16384 or launch.is_narrow and tile.n > 64 else 4"
+            ),
+        ),
+        runtime.Knob(
+            "loads",
+            ("pointers", "tma"),
+            (
+                "'tma' if gpu.tma and (tile.n > 32 or not"
+                " (operands.aligned.dy and operands.stride1.dy == 1 and N % 8 == 0"
+                " and operands.stride2.dy % 8 == 0 and operands.aligned.x and operands.stride1.x == 1"
+                " and K % 8 == 0 and operands.stride2.x % 8 == 0)) else 'pointers'"
+            ),
+        ),
+        runtime.Knob("swap", ("no", "yes"), "'yes' if gpu.capability == 90 and tile.k >= 64 and tile.n < 64 else 'no'"),
+        runtime.Knob("grid", ("tiles", "persistent", "paired"), "'tiles'"),
+        runtime.Knob(
+            "pieces",
+            (1, 2, 4),
+            (
+                "fit(tile.k // 16, min(launch.registers // 32, 4))"
+                " if not (launch.tma and K * bytes.dw % 16 == 0 and aligned.dw and stride1.dw == 1 and K > 0"
+                " and describable(E, stride3.dw, bytes.dw) and describable(N, stride2.dw, bytes.dw) or aligned.dw"
+                f" and {PART_3}) and split.p == 1 else 2 if launch.resident and tile.k > 128 else 1"
+            ),
+        ),
+        runtime.Knob(
+            "stages",
+            (1, 2, 3, 4, 5, 6, 7, 8),
+            (
+                "max(min((gpu.shared_bytes // (2 if 2 * (3 * launch.stage_bytes + launch.other_bytes) <="
+                " gpu.shared_bytes and split.p * launch.tiles > gpu.sms and config.warps < 8 and tile.n > 32 else 1) -"
+                " launch.other_bytes) // launch.stage_bytes, 6 if gpu.tma and gpu.shared_bytes > 160000"
+                " and not launch.needs_work and not launch.is_narrow and launch.bytes == 2"
+                " and launch.batches * launch.height >= 12 * gpu.sms and launch.height > 32"
+                " and launch.length >= 2048 and launch.width <= 32 and tile.n == 16 else 8 if tile.n > 32"
+                " and split.p * launch.tiles <= gpu.sms else 3 if tile.n <= 32"
+                " and cdiv(split.p * launch.tiles, gpu.sms) == 3 and launch.stage_bytes > 16384"
+                " else 4, launch.steps + 1), 1)"
+            ),
+        ),
+        GROUP_KNOB,
+        OVERLAP_KNOB,
+    ),
+    estimate=(
+        f"0.0 + {PART_5} + {PART_6} + (fitted.gemm_launch_cycles / rate.clock +"
+        f" overlapped(estimate.gemm.turns * estimate.gemm.tile / rate.clock, fitted.gemm_memory * {PART_7} /"
+        f" rate.memory)) + {PART_8}"
+    ),
+    terms=(*SHARED_TERMS.items(), *PRODUCT_TERMS.items()),
+    legal=(
+        "launch.shared_bytes <= gpu.shared_bytes",
+        "launch.registers <= 512",
+        "tile.p >= 16",
+        "gpu.tma or not launch.tma",
+        "tile.k >= 16 * config.pieces",
+        "gpu.pdl or config.overlap == 'none'",
+    ),
+    sensible=(
+        "tile.n <= max(next_power_of_2(launch.height), 16)",
+        "tile.n >= min(next_power_of_2(launch.height) // 2, 64)",
+        "tile.k <= max(next_power_of_2(launch.width), 16)",
+        "tile.k >= min(next_power_of_2(launch.width), 64) or launch.tiles <= 8 * gpu.sms",
+        "tile.p <= max(next_power_of_2(launch.length), 16)",
+        "tile.p * launch.bytes >= min(64, launch.length)",
+        "split.p == 1 or split.p <= launch.steps // 2 and split.p * launch.tiles <= 8 * gpu.sms",
+        "config.warps == 4 or launch.registers >= 4",
+        "launch.registers <= 128 * launch.accumulators",
+        "not launch.resident or launch.resident * gpu.sms < split.p * launch.tiles",
+        "config.pieces == 1 or split.p == 1 and tile.n * tile.k >= 8192 * config.pieces",
+        "launch.resident * launch.shared_bytes <= gpu.shared_bytes",
+        "config.stages >= min(launch.steps, 2)",
+        "config.group == 8 or tiles(N, tile.n) > max(config.group // 2, 4)",
+        SENSIBLE,
+    ),
+    scratch=(
+        DY_ALIGNED_TENSOR,
+        X_ALIGNED_TENSOR,
+        PARTIAL_TENSOR,
+    ),
+    launches=(
+        EXPERT_LINEAR_BACKWARD_DW_PRODUCT_ALIGN_LAUNCH,
+        EXPERT_LINEAR_BACKWARD_DW_PRODUCT_ALIGN_2_LAUNCH,
+        runtime.Launch(
+            "expert_linear_backward_dw_product",
+            programs=PROGRAMS,
+            checkers=CHECKERS,
+            warps="config.warps",
+            pdl=PDL,
+            tensors=("dy_aligned", "x_aligned", "starts", "token", "dw", "partial"),
+            scalars=(),
+            values=(
+                "N", "K", CHECKERS, "tiles(E + 1, 2 * config.warps * gpu.warp_size)", "E + 1", "P", "P", "E", "M", "E",
+                "split.p", "tiles(N, tile.n)", "tiles(K, tile.k)", "dtype(call.int)", VALUE,
+                "2 * config.warps * gpu.warp_size", "gpu.capability == 90", "launch.resident > 0", "split.p > 1",
+                "config.group", "tile.n", "tile.k", f"{GCD_3} if {GCD_3} < 16 else 1", "divides(tile.n, N)",
+                "divides(tile.k, K)", "launch.swap", "tile.p", "config.stages", "config.pieces", "dtype(T)",
+            ),
+            descriptors=(
+                runtime.Descriptor(
+                    "dw",
+                    when=(
+                        "launch.tma and K * bytes.dw % 16 == 0 and aligned.dw and stride1.dw == 1 and K > 0"
+                        " and describable(E, stride3.dw, bytes.dw) and describable(N, stride2.dw, bytes.dw)"
+                    ),
+                    shape=("E", "N", "K"),
+                    strides=("stride3.dw", "stride2.dw", "stride1.dw"),
+                    block=("1", "tile.n", "tile.k // config.pieces"),
+                    offset="0",
+                ),
+            ),
+            options=(
+                ("num_stages", "config.stages"),
+                ("debug", "True"),
+                ("sanitize_overflow", "False"),
+            ),
+        ),
+        runtime.Launch(
+            "expert_linear_backward_dw_product_merge",
+            programs=PROGRAMS_2,
+            warps="4",
+            pdl=PDL,
+            tensors=("dw", "partial"),
+            scalars=(),
+            values=VALUES,
+        ),
+    ),
+)
+MIN_6 = "min(estimate.gemm.tiles * float(split.p), float(gpu.sms))"
+OVERLAPPED = (
+    "overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying + fitted.gemm_hopper_load_power *"
+    " estimate.gemm.loading + fitted.gemm_hopper_contention * estimate.gemm.computing, estimate.gemm.loading,"
+    " estimate.gemm.computing, (0.0 + estimate.gemm.steps *"
+    " (fitted.gemm_hopper_step_cycles + fitted.gemm_hopper_wait_cycles * (0.0 / float(config.unroll)))) /"
+    " estimate.gemm.occupancy, estimate.gemm.steps * fitted.gemm_hopper_gather_cycles * 1.0, estimate.gemm.fetching)"
+)
+PART_9 = (
+    "(float(tile.n * tile.k) * (4.0 * fitted.gemm_store * 1.0 if split.p > 1"
+    " else 0.0 / rate.lanes + (0.0 + (fitted.gemm_store * 2.0 +"
+    " (0.0 if gpu.tma and K * bytes.dw % 16 == 0 and aligned.dw and stride1.dw == 1 and K > 0"
+    " and describable(E, stride3.dw, bytes.dw) and describable(N, stride2.dw, bytes.dw) or aligned.dw"
+    f" and {PART_3} else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles / {FLOAT_2}) / 2.0))))"
+)
+PART_10 = (
+    f"(fitted.gemm_hopper_partials * {PART_9} if split.p > 1"
+    " else float((tile.k if launch.swap else tile.n) *"
+    " (config.pieces + 1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) + min(hopper.rest_3, 1) - 1)) / 128.0 *"
+    f" fitted.gemm_hopper_piece_cycles + max(fitted.gemm_hopper_epilogue * {PART_9}, 0.0) +"
+    f" max(fitted.gemm_hopper_pointers * 0.0 * {MIN_6} * rate.clock / rate.memory - {OVERLAPPED}, 0.0))"
+)
+HOPPER_TERMS = {
+    "launch.resident": "2 if config.grid == 'paired' else 1",
+    "hopper.main": (
+        "fit(tile.n if launch.swap else tile.k, tile.n if launch.swap else tile.k)"
+        " if (tile.n if launch.swap else tile.k) > 0 else 0"
+    ),
+    "hopper.rest": (
+        "fit((tile.n if launch.swap else tile.k) - hopper.main, (tile.n if launch.swap else tile.k) - hopper.main)"
+        " if (tile.n if launch.swap else tile.k) - hopper.main > 0 else 0"
+    ),
+    "hopper.rest_2": (
+        "fit((tile.n if launch.swap else tile.k) - hopper.main - hopper.rest, (tile.n if launch.swap else tile.k) -"
+        " hopper.main - hopper.rest) if (tile.n if launch.swap else tile.k) - hopper.main - hopper.rest > 0 else 0"
+    ),
+    "hopper.rest_3": (
+        "fit((tile.n if launch.swap else tile.k) - hopper.main - hopper.rest - hopper.rest_2,"
+        " (tile.n if launch.swap else tile.k) - hopper.main - hopper.rest - hopper.rest_2)"
+        " if (tile.n if launch.swap else tile.k) - hopper.main - hopper.rest - hopper.rest_2 > 0 else 0"
+    ),
+    "hopper.is_joined": "False",
+    "hopper.is_eager": (
+        "(tile.k if launch.swap else tile.n) // ((1 if config.pingpong == 'yes' else 2) * 64) *"
+        " (tile.n if launch.swap else tile.k) // 2 + config.unroll *"
+        " ((tile.k if launch.swap else tile.n) // ((1 if config.pingpong == 'yes' else 2) * 64) *"
+        " (tile.n if launch.swap else tile.k) // 2) <= 192"
+    ),
+    "hopper.registers": (
+        "(tile.k if launch.swap else tile.n) // ((1 if config.pingpong == 'yes' else 2) * 64) *"
+        " (tile.n if launch.swap else tile.k) // 2"
+    ),
+    "launch.stage_bytes": "tile.n * tile.p * 2 + tile.k * tile.p * 2",
+    "hopper.room": "gpu.shared_bytes // launch.resident - (3072 + 1024 * (launch.resident - 1))",
+    "launch.result_bytes": (
+        "128 * (min(hopper.main, hopper.main // config.pieces) + min(hopper.rest, hopper.main // config.pieces)) * 2"
+    ),
+    "estimate.gemm.occupancy": "min(estimate.gemm.turns, float(launch.resident))",
+    "estimate.gemm.multiplying": (
+        f"0.0 + {FLOAT} * (float((tile.k if launch.swap else tile.n) *"
+        f" ({MAX} if hopper.is_joined > 0 else (max(hopper.main, 32 + hopper.main // 2) if hopper.main > 0 else 0) +"
+        " (max(hopper.rest, 32 + hopper.rest // 2) if hopper.rest > 0 else 0) +"
+        " (max(hopper.rest_2, 32 + hopper.rest_2 // 2) if hopper.rest_2 > 0 else 0) +"
+        " (max(hopper.rest_3, 32 + hopper.rest_3 // 2) if hopper.rest_3 > 0 else 0))) *"
+        " (0.0 + float(tile.p * 2) / rate.mma))"
+    ),
+    "estimate.gemm.narrow": "0",
+    "estimate.gemm.loading": (
+        f"0.0 + {FLOAT} * (fitted.gemm_hopper_word_row * 0.0 + fitted.gemm_hopper_zero_fill *"
+        " float(max(tile.n - N, 0)) * float(tile.p) * float(launch.bytes) +"
+        " (0.0 + fitted.gemm_hopper_gather * float(tile.n * tile.p) * float(launch.bytes) * 1.0 +"
+        " fitted.gemm_hopper_gather * float(tile.k * tile.p) * float(launch.bytes) * 1.0) + fitted.gemm_hopper_load *"
+        f" float(tile.n * tile.p * 2 + tile.k * tile.p * 2) * {MIN_6} * rate.clock / rate.l2)"
+    ),
+    "estimate.gemm.computing": "0.0",
+    "estimate.gemm.fetching": (
+        "estimate.gemm.steps * fitted.gemm_hopper_latency_cycles / (estimate.gemm.occupancy * float(config.stages - 1))"
+    ),
+    "estimate.gemm.tile": (
+        f"{OVERLAPPED} + ((2.0 * (fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy + {PART_10}) +"
+        f" (estimate.gemm.turns - 1.0) * max(fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy + {PART_10} -"
+        f" {OVERLAPPED} / 2.0, 0.0)) / estimate.gemm.turns if config.pingpong == 'yes'"
+        f" else fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy + {PART_10})"
+    ),
+    "hopper.promotes": "False",
+    "fitted.gemm_hopper_start_cycles": "2630.0",
+    "fitted.gemm_hopper_idle": "0.162",
+    "fitted.gemm_hopper_memory": "1.18",
+    "fitted.gemm_hopper_word_row": "2.52",
+    "fitted.gemm_hopper_zero_fill": "0.0511",
+    "fitted.gemm_hopper_gather": "0.0143",
+    "fitted.gemm_hopper_load": "0.301",
+    "fitted.gemm_hopper_latency_cycles": "1480.0",
+    "fitted.gemm_hopper_steps": "1.03",
+    "fitted.gemm_hopper_load_power": "0.043",
+    "fitted.gemm_hopper_contention": "0.0922",
+    "fitted.gemm_hopper_step_cycles": "61.9",
+    "fitted.gemm_hopper_wait_cycles": "165.0",
+    "fitted.gemm_hopper_gather_cycles": "674.0",
+    "fitted.gemm_hopper_tile_cycles": "208.0",
+    "fitted.gemm_hopper_partials": "5.4",
+    "fitted.gemm_hopper_piece_cycles": "172.0",
+    "fitted.gemm_hopper_epilogue": "0.623",
+    "fitted.gemm_hopper_pointers": "0.929",
+}
+TILE_N_VALUES = (8, 16, 32, 48, 64, 80, 96, 112, 128, 144, 160, 176, 192, 208, 224, 240, 256)
+NEXT_POWER_OF_2 = "next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+MIN_7 = (
+    "min(128, 128 if tile.n > 128 or tile.n > 64 and tile.n < 128 and launch.height > 256"
+    f" else 256, next_power_of_2(max(launch.width, 8)) // 2 + {NEXT_POWER_OF_2}"
+    " if next_power_of_2(max(launch.width, 8)) > 64 else next_power_of_2(max(launch.width, 8)), 256)"
+)
+MIN_8 = (
+    "min(256, 128 if tile.n > 128 or tile.n > 64 and tile.n < 128 and launch.height > 256"
+    f" else 256, next_power_of_2(max(launch.width, 8)) // 2 + {NEXT_POWER_OF_2}"
+    " if next_power_of_2(max(launch.width, 8)) > 64 else next_power_of_2(max(launch.width, 8)))"
+)
+MIN_9 = (
+    "min(192, 128 if tile.n > 128 or tile.n > 64 and tile.n < 128 and launch.height > 256"
+    f" else 256, next_power_of_2(max(launch.width, 8)) // 2 + {NEXT_POWER_OF_2}"
+    " if next_power_of_2(max(launch.width, 8)) > 64 else next_power_of_2(max(launch.width, 8)), 256)"
+)
+MAX_2 = "max(launch.batches * cdiv(launch.height, tile.n), 1)"
+CDIV = f"cdiv({MAX_2} * cdiv(launch.width, 256), gpu.sms)"
+MAX_3 = f"max(cdiv(launch.width, max({CDIV} * gpu.sms // {MAX_2}, 1)), 64)"
+NEXT_POWER_OF_2_2 = f"next_power_of_2(max(128 if {CDIV} > 3 else {MAX_3}, 128, 8))"
+MIN_10 = (
+    f"min({NEXT_POWER_OF_2_2} // 2 + next_power_of_2(max(max(128 if {CDIV} > 3 else {MAX_3}, 128) -"
+    f" {NEXT_POWER_OF_2_2} // 2, 16)) if {NEXT_POWER_OF_2_2} > 64 else {NEXT_POWER_OF_2_2}, 256, 128"
+    " if tile.n > 128 or tile.n > 64 and tile.n < 128 and launch.height > 256"
+    f" else 256, next_power_of_2(max(launch.width, 8)) // 2 + {NEXT_POWER_OF_2}"
+    " if next_power_of_2(max(launch.width, 8)) > 64 else next_power_of_2(max(launch.width, 8)))"
+)
+MAX_4 = f"max(cdiv(launch.width, max(({CDIV} + 1) * gpu.sms // {MAX_2}, 1)), 64)"
+NEXT_POWER_OF_2_3 = f"next_power_of_2(max(128 if {CDIV} > 3 else {MAX_4}, 128, 8))"
+MIN_11 = (
+    f"min({NEXT_POWER_OF_2_3} // 2 + next_power_of_2(max(max(128 if {CDIV} > 3 else {MAX_4}, 128) -"
+    f" {NEXT_POWER_OF_2_3} // 2, 16)) if {NEXT_POWER_OF_2_3} > 64 else {NEXT_POWER_OF_2_3}, 256, 128"
+    " if tile.n > 128 or tile.n > 64 and tile.n < 128 and launch.height > 256"
+    f" else 256, next_power_of_2(max(launch.width, 8)) // 2 + {NEXT_POWER_OF_2}"
+    " if next_power_of_2(max(launch.width, 8)) > 64 else next_power_of_2(max(launch.width, 8)))"
+)
+MIN_12 = "min(gpu.sms // max(launch.tiles, 1), launch.steps // 2, 64)"
+MIN_13 = (
+    "min((hopper.room - 128 * (min(hopper.main, hopper.main // 4) + min(hopper.rest, hopper.main // 4)) * 2) //"
+    " launch.stage_bytes, 5, launch.steps + 1)"
+)
+MIN_14 = "min((tile.n if launch.swap else tile.k) & -(tile.n if launch.swap else tile.k), hopper.main)"
+OPTIONS = (
+    ("debug", "True"),
+    ("sanitize_overflow", "False"),
+)
+VALUE_2 = "min(hopper.rest_2, hopper.main // config.pieces)"
+VALUE_3 = "min(hopper.rest_3, hopper.main // config.pieces)"
+HOPPER = runtime.Variant(
+    name="hopper",
+    digest="150c4f95d2d0",
+    applies=(
+        f"gpu.capability == 90 and (1 if not {PART} else aligned.dy)"
+        f" and ((1 if cdiv(N, 16) * 16 > 1 else 0) if not {PART} else stride1.dy) == 1 and N % 8 == 0"
+        f" and ((cdiv(N, 16) * 16 if P > 1 else 0) if not {PART} else stride2.dy) % 8 == 0"
+        f" and (1 if not {PART_2} else aligned.x)"
+        f" and ((1 if cdiv(K, 16) * 16 > 1 else 0) if not {PART_2} else stride1.x) == 1 and K % 8 == 0"
+        f" and ((cdiv(K, 16) * 16 if M > 1 else 0) if not {PART_2} else stride2.x) % 8 == 0"
+    ),
+    preferred="N > 64 and not (cdiv(P, max(E, 1)) * 2 <= 512 and (E * N * K <= 24576 * gpu.sms or K % 16 > 0))",
+    knobs=(
+        runtime.Knob(
+            "operands",
+            ("given", "aligned"),
+            (
+                "'given' if gpu.capability == 90 and aligned.dy and stride1.dy == 1 and N % 8 == 0"
+                " and stride2.dy % 8 == 0 and aligned.x and stride1.x == 1 and K % 8 == 0 and stride2.x % 8 == 0"
+                " else 'aligned'"
+            ),
+            alternatives=(
+                (
+                    f"'aligned' if not {PART} or not {PART_2} else 'given' if gpu.capability == 90 and aligned.dy"
+                    " and stride1.dy == 1 and N % 8 == 0 and stride2.dy % 8 == 0 and aligned.x and stride1.x == 1"
+                    " and K % 8 == 0 and stride2.x % 8 == 0 else 'aligned'"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "tile.n",
+            TILE_N_VALUES,
+            "fit(max(launch.height, 8), 128)",
+            alternatives=(
+                "fit(max(launch.height, 8), 128 if launch.height > 512 else 64)",
+                "fit(max(launch.height, 8), 256)",
+            ),
+        ),
+        runtime.Knob(
+            "tile.k",
+            TILE_N_VALUES,
+            f"max(next_power_of_2({MIN_7}), 128) if not (tile.n == 128 or tile.n == 256) else {MIN_7}",
+            alternatives=(
+                f"max(next_power_of_2({MIN_8}), 128) if not (tile.n == 128 or tile.n == 256) else {MIN_8}",
+                f"max(next_power_of_2({MIN_9}), 128) if not (tile.n == 128 or tile.n == 256) else {MIN_9}",
+                f"max(next_power_of_2({MIN_10}), 128) if not (tile.n == 128 or tile.n == 256) else {MIN_10}",
+                f"max(next_power_of_2({MIN_11}), 128) if not (tile.n == 128 or tile.n == 256) else {MIN_11}",
+            ),
+        ),
+        runtime.Knob("swap", ("no", "yes"), "'yes' if not (tile.n == 128 or tile.n == 256) else 'no'"),
+        runtime.Knob("pingpong", ("no", "yes"), "'yes' if (tile.k if launch.swap else tile.n) == 64 else 'no'"),
+        runtime.Knob(
+            "tile.p",
+            (32, 64, 128, 256),
+            (
+                "(2 if (tile.n if launch.swap else tile.k) *"
+                " ((tile.k if launch.swap else tile.n) // ((1 if config.pingpong == 'yes' else 2) * 64)) <= 32"
+                " and launch.length >= 512 else 1) * 128 // launch.bytes"
+            ),
+        ),
+        runtime.Knob(
+            "split.p",
+            (1, 2, 3, 4, 6, 8, 12, 16, 32, 64),
+            "1",
+            alternatives=(
+                (
+                    f"max(fit({MIN_12}, {MIN_12}), 3 * fit({MIN_12} // 3, {MIN_12} // 3) * int({MIN_12} >= 3)"
+                    f" if {MIN_12} < 16 else 1)"
+                ),
+            ),
+        ),
+        runtime.Knob("grid", ("persistent", "paired", "dynamic"), "'persistent'"),
+        runtime.Knob("unroll", (1, 2), "1"),
+        runtime.Knob(
+            "pieces",
+            (1, 2, 4),
+            (
+                "min(1 if (hopper.room - 128 * (hopper.main + min(hopper.rest, hopper.main)) * 2) //"
+                f" launch.stage_bytes >= {MIN_13} else 2"
+                " if (hopper.room - 128 * (min(hopper.main, hopper.main // 2) + min(hopper.rest, hopper.main // 2)) *"
+                f" 2) // launch.stage_bytes >= {MIN_13}"
+                " else 4, max(hopper.main // (32 if launch.width % 16 == 0 or launch.swap else 64), 1))"
+            ),
+        ),
+        runtime.Knob(
+            "stages",
+            (2, 3, 4, 5, 6, 7, 8),
+            "max((hopper.room - launch.result_bytes) // launch.stage_bytes, 2)",
+        ),
+        GROUP_KNOB,
+        OVERLAP_KNOB,
+    ),
+    estimate=(
+        f"0.0 + {PART_5} + {PART_6} + (fitted.gemm_launch_cycles / rate.clock +"
+        " overlapped((fitted.gemm_hopper_start_cycles * 1.0 +"
+        " (estimate.gemm.turns - fitted.gemm_hopper_idle *"
+        " (estimate.gemm.turns - estimate.gemm.tiles * float(split.p) / float(gpu.sms))) * estimate.gemm.tile) /"
+        f" rate.clock, fitted.gemm_hopper_memory * {PART_7} / rate.memory)) + {PART_8}"
+    ),
+    terms=(*SHARED_TERMS.items(), *HOPPER_TERMS.items()),
+    legal=(
+        "config.stages * launch.stage_bytes + launch.result_bytes <= hopper.room",
+        (
+            "(tile.k if launch.swap else tile.n) == 128 or (tile.k if launch.swap else tile.n) == 256"
+            " or config.pingpong == 'yes' and (tile.k if launch.swap else tile.n) == 64"
+        ),
+        "config.stages > config.unroll",
+        "hopper.is_joined > 0 or hopper.main + hopper.rest == (tile.n if launch.swap else tile.k)",
+        "launch.resident == 1 or hopper.main <= 64",
+        "hopper.registers <= (80 if launch.resident > 1 else 176)",
+        (
+            "(tile.k if launch.swap else tile.n) // ((1 if config.pingpong == 'yes' else 2) * 64) *"
+            " (tile.n if launch.swap else tile.k) // 2 <= 128"
+        ),
+        "tile.p * launch.bytes >= 128",
+        "hopper.main >= 32 * (config.pieces - 1)",
+        f"((tile.k if launch.swap else tile.n) if not launch.swap else {MIN_14}) * 2 >= 32",
+        f"((tile.k if launch.swap else tile.n) if launch.swap else {MIN_14}) * 2 >= 32",
+        (
+            "(64 if launch.swap else min((tile.n if launch.swap else tile.k) & -(tile.n if launch.swap else tile.k),"
+            " hopper.main, hopper.main // config.pieces)) * 2 >= 32"
+        ),
+        "(0 if not launch.swap else hopper.rest) == 0",
+        "(0 if launch.swap else hopper.rest) == 0",
+        (
+            "gpu.capability == 90 and operands.aligned.dy and operands.stride1.dy == 1 and N % 8 == 0"
+            " and operands.stride2.dy % 8 == 0 and operands.aligned.x and operands.stride1.x == 1 and K % 8 == 0"
+            " and operands.stride2.x % 8 == 0"
+        ),
+    ),
+    sensible=(
+        "tile.n < 2 * max(launch.height, 8 if launch.swap else 128)",
+        (
+            "(tile.n if launch.swap else tile.k) >= min(launch.height if launch.swap else launch.width, 64)"
+            " or launch.tiles <= 2 * gpu.sms"
+        ),
+        "split.p == 1 or split.p <= launch.steps // 2 and split.p * launch.tiles <= 4 * gpu.sms",
+        "config.pieces == 1 or hopper.main >= 32 * config.pieces",
+        SENSIBLE,
+    ),
+    scratch=(
+        DY_ALIGNED_TENSOR,
+        X_ALIGNED_TENSOR,
+        PARTIAL_TENSOR,
+        runtime.Tensor(
+            "tile_counter",
+            "i32",
+            ("1",),
+            role="scratch",
+            exists="config.grid == 'dynamic'",
+            cleared="True",
+        ),
+    ),
+    checks=(
+        runtime.Launch(
+            "expert_linear_backward_dw_check",
+            programs="tiles(E + 1, fit(E + 1, 4096))",
+            warps="fit(8, fit(E + 1, 4096) // 512)",
+            pdl="False",
+            tensors=("starts",),
+            scalars=(),
+            values=(
+                "E",
+                "P",
+                "dtype(call.int)",
+                "fit(E + 1, 4096)",
+                (
+                    "0 if stride1.starts == 1 and E + 1 > 0 and (E + 1) % 2 == 1 else gcd(16, E + 1)"
+                    " if gcd(16, E + 1) < 16 else 1"
+                ),
+                "divides(fit(E + 1, 4096), E + 1)",
+                "'none'",
+                "gpu.sms * (64 // fit(8, fit(E + 1, 4096) // 512))",
+                "cdiv(fit(E + 1, 4096), 16)",
+            ),
+            options=OPTIONS,
+        ),
+        runtime.Launch(
+            "expert_linear_backward_dw_check_2",
+            programs="tiles(P, fit(P, 4096)) if 0 < N and 0 < K else 0",
+            warps="fit(8, fit(P, 4096) // 512)",
+            pdl="False",
+            tensors=("starts", "token"),
+            scalars=(),
+            values=(
+                "N",
+                "K",
+                "P",
+                "E",
+                "M",
+                "dtype(call.int)",
+                "fit(P, 4096)",
+                "0 if stride1.token == 1 and P > 0 and P % 2 == 1 else gcd(16, P) if gcd(16, P) < 16 else 1",
+                "divides(fit(P, 4096), P)",
+                "'none'",
+                "gpu.sms * (64 // fit(8, fit(P, 4096) // 512))",
+                "cdiv(fit(P, 4096), 16)",
+                "0 < N and 0 < K",
+            ),
+            options=OPTIONS,
+        ),
+    ),
+    launches=(
+        EXPERT_LINEAR_BACKWARD_DW_PRODUCT_ALIGN_LAUNCH,
+        EXPERT_LINEAR_BACKWARD_DW_PRODUCT_ALIGN_2_LAUNCH,
+        runtime.Launch(
+            "expert_linear_backward_dw_hopper",
+            programs=PROGRAMS,
+            warps="4",
+            pdl=PDL,
+            tensors=("dy_aligned", "x_aligned", "starts", "token", "dw", "tile_counter", "partial"),
+            scalars=(),
+            values=(
+                "N",
+                "K",
+                "E",
+                "split.p",
+                "tiles(N, tile.n)",
+                "tiles(K, tile.k)",
+                "P",
+                "M",
+                "dtype(T)",
+                "config.stages",
+                "launch.swap",
+                "tile.n",
+                "hopper.main",
+                "hopper.rest",
+                "hopper.rest_2",
+                "hopper.rest_3",
+                "1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) + min(hopper.rest_3, 1)",
+                "tile.p",
+                "hopper.is_joined > 0",
+                "tile.k",
+                "config.pingpong == 'yes'",
+                "config.grid == 'dynamic'",
+                "dtype(call.int)",
+                VALUE,
+                "96 if launch.resident > 1 else 216",
+                "split.p > 1",
+                "config.group",
+                f"{GCD_3} if {GCD_3} < 16 else 1",
+                "min(hopper.main, hopper.main // config.pieces)",
+                "min(hopper.rest, hopper.main // config.pieces)",
+                VALUE_2,
+                VALUE_3,
+                "(tile.k if launch.swap else tile.n) // ((1 if config.pingpong == 'yes' else 2) * 64)",
+                "config.unroll",
+            ),
+            descriptors=(
+                runtime.Descriptor(
+                    "dw",
+                    when=(
+                        "split.p == 1 and min(hopper.main, hopper.main // config.pieces) > 0"
+                        " and K * bytes.dw % 16 == 0 and aligned.dw and stride1.dw == 1 and K > 0"
+                        " and describable(E, stride3.dw, bytes.dw) and describable(N, stride2.dw, bytes.dw)"
+                    ),
+                    shape=("E", "N", "K"),
+                    strides=("stride3.dw", "stride2.dw", "stride1.dw"),
+                    block=(
+                        "1",
+                        "min(hopper.main, hopper.main // config.pieces) if launch.swap else 64",
+                        "64 if launch.swap else min(hopper.main, hopper.main // config.pieces)",
+                    ),
+                    offset="0",
+                ),
+                runtime.Descriptor(
+                    "dw",
+                    when=(
+                        "split.p == 1 and min(hopper.rest, hopper.main // config.pieces) > 0"
+                        " and K * bytes.dw % 16 == 0 and aligned.dw and stride1.dw == 1 and K > 0"
+                        " and describable(E, stride3.dw, bytes.dw) and describable(N, stride2.dw, bytes.dw)"
+                    ),
+                    shape=("E", "N", "K"),
+                    strides=("stride3.dw", "stride2.dw", "stride1.dw"),
+                    block=(
+                        "1",
+                        "min(hopper.rest, hopper.main // config.pieces) if launch.swap else 64",
+                        "64 if launch.swap else min(hopper.rest, hopper.main // config.pieces)",
+                    ),
+                    offset="0",
+                ),
+                runtime.Descriptor(
+                    "dw",
+                    when=(
+                        f"split.p == 1 and {VALUE_2} > 0 and K * bytes.dw % 16 == 0 and aligned.dw"
+                        " and stride1.dw == 1 and K > 0 and describable(E, stride3.dw, bytes.dw)"
+                        " and describable(N, stride2.dw, bytes.dw)"
+                    ),
+                    shape=("E", "N", "K"),
+                    strides=("stride3.dw", "stride2.dw", "stride1.dw"),
+                    block=("1", f"{VALUE_2} if launch.swap else 64", f"64 if launch.swap else {VALUE_2}"),
+                    offset="0",
+                ),
+                runtime.Descriptor(
+                    "dw",
+                    when=(
+                        f"split.p == 1 and {VALUE_3} > 0 and K * bytes.dw % 16 == 0 and aligned.dw"
+                        " and stride1.dw == 1 and K > 0 and describable(E, stride3.dw, bytes.dw)"
+                        " and describable(N, stride2.dw, bytes.dw)"
+                    ),
+                    shape=("E", "N", "K"),
+                    strides=("stride3.dw", "stride2.dw", "stride1.dw"),
+                    block=("1", f"{VALUE_3} if launch.swap else 64", f"64 if launch.swap else {VALUE_3}"),
+                    offset="0",
+                ),
+            ),
+            options=(
+                ("maxnreg", "80 if launch.resident > 1 else 168"),
+            ),
+        ),
+        runtime.Launch(
+            "expert_linear_backward_dw_hopper_merge",
+            programs=PROGRAMS_2,
+            warps="4",
+            pdl=PDL,
+            tensors=("dw", "partial"),
+            scalars=(),
+            values=VALUES,
+        ),
+    ),
+    is_portable=False,
+)
 DESCRIPTION = runtime.Description(
     name="expert_linear_backward_dw",
     digest="3f7b914e4c86",
@@ -23,1611 +979,5 @@ DESCRIPTION = runtime.Description(
             "abs(E + 1)",
         ),
     ),
-    variants=(
-        runtime.Variant(
-            name="product",
-            digest="6c8ce2021317",
-            preferred="True",
-            knobs=(
-                runtime.Knob(
-                    "operands",
-                    ("given", "aligned"),
-                    "'given'",
-                    alternatives=(
-                        (
-                            "'aligned' if not (aligned.dy and"
-                            " (stride1.dy == 1 and stride2.dy * bytes.dy % 16 == 0 or stride2.dy == 1"
-                            " and stride1.dy * bytes.dy % 16 == 0))"
-                            " or not (aligned.x and (stride1.x == 1 and stride2.x * bytes.x % 16 == 0"
-                            " or stride2.x == 1 and stride1.x * bytes.x % 16 == 0)) else 'given'"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.n",
-                    (16, 32, 64, 128, 256),
-                    "max(fit(launch.height, 128), 16)",
-                    alternatives=(
-                        "max(fit(launch.height, 64), 16)",
-                        (
-                            "max(fit(launch.height, min(256 if launch.width <= 128 or launch.needs_work"
-                            " else 128, 256)), 16)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.k",
-                    (16, 32, 64, 128, 256),
-                    (
-                        "max(fit(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                        " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                        " tile.n, 256 if tile.n > 32 else 64)), 3 * launch.batches * cdiv(launch.height, tile.n) *"
-                        " launch.width // (2 * gpu.sms)),"
-                        " min(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                        " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                        " tile.n, 256 if tile.n > 32 else 64)), 128 if tile.n > 64 and not launch.needs_work"
-                        " and not launch.is_narrow else 64), 16)"
-                    ),
-                    alternatives=(
-                        (
-                            "max(fit(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                            " tile.n, 256 if tile.n > 32 else 64)),"
-                            " fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                            " tile.n, 256 if tile.n > 32 else 64))),"
-                            " min(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                            " tile.n, 256 if tile.n > 32 else 64)), 128 if tile.n > 64 and not launch.needs_work"
-                            " and not launch.is_narrow else 64), 16)"
-                        ),
-                        (
-                            "max(fit(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                            " tile.n, 256 if tile.n > 32 else 64)),"
-                            " fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                            " tile.n, 256 if tile.n > 32 else 64)) // 2),"
-                            " min(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                            " tile.n, 256 if tile.n > 32 else 64)), 128 if tile.n > 64 and not launch.needs_work"
-                            " and not launch.is_narrow else 64), 16)"
-                        ),
-                        (
-                            "max(fit(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                            " tile.n, 256 if tile.n > 32 else 64)),"
-                            " fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                            " tile.n, 256 if tile.n > 32 else 64)) // 4),"
-                            " min(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                            " tile.n, 256 if tile.n > 32 else 64)), 128 if tile.n > 64 and not launch.needs_work"
-                            " and not launch.is_narrow else 64), 16)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.p",
-                    (16, 32, 64, 128, 256, 512),
-                    (
-                        "max(fit(launch.length, min(min((128 if tile.n * tile.k * max(launch.bytes // 2, 1) >= 8192"
-                        " or gpu.shared_bytes <= 160000 else 256) // launch.bytes, 32 if tile.n * tile.k >= 8192"
-                        " else 64) if launch.is_narrow else"
-                        " (128 if tile.n * tile.k * max(launch.bytes // 2, 1) >= 8192"
-                        " or gpu.shared_bytes <= 160000 else 256) // launch.bytes, (gpu.shared_bytes - 16384) //"
-                        " (2 * (tile.n + tile.k) * launch.bytes))), 16)"
-                    ),
-                ),
-                runtime.Knob(
-                    "split.p",
-                    (1, 2, 3, 4, 6, 8, 12, 16, 32, 64),
-                    (
-                        "max(fit(min(gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64),"
-                        " min(gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64)), 3 *"
-                        " fit(min(gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64) // 3,"
-                        " min(gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64) // 3) *"
-                        " int(min(gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64) >= 3)"
-                        " if min(gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64) < 16 else 1)"
-                    ),
-                    alternatives=(
-                        "1",
-                        (
-                            "max(fit(min((2 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
-                            " launch.steps // 4, 64), min((2 if launch.stage_bytes <= 16384 else 1) * gpu.sms //"
-                            " max(launch.tiles, 1), launch.steps // 4, 64)), 3 *"
-                            " fit(min((2 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
-                            " launch.steps // 4, 64) // 3, min((2 if launch.stage_bytes <= 16384 else 1) * gpu.sms //"
-                            " max(launch.tiles, 1), launch.steps // 4, 64) // 3) *"
-                            " int(min((2 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
-                            " launch.steps // 4, 64) >= 3) if"
-                            " min((2 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
-                            " launch.steps // 4, 64) < 16 else 1)"
-                        ),
-                        (
-                            "max(fit(min((4 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
-                            " launch.steps // 4, 64), min((4 if launch.stage_bytes <= 16384 else 1) * gpu.sms //"
-                            " max(launch.tiles, 1), launch.steps // 4, 64)), 3 *"
-                            " fit(min((4 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
-                            " launch.steps // 4, 64) // 3, min((4 if launch.stage_bytes <= 16384 else 1) * gpu.sms //"
-                            " max(launch.tiles, 1), launch.steps // 4, 64) // 3) *"
-                            " int(min((4 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
-                            " launch.steps // 4, 64) >= 3) if"
-                            " min((4 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
-                            " launch.steps // 4, 64) < 16 else 1)"
-                        ),
-                        (
-                            "max(fit(min((8 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
-                            " launch.steps // 4, 64), min((8 if launch.stage_bytes <= 16384 else 1) * gpu.sms //"
-                            " max(launch.tiles, 1), launch.steps // 4, 64)), 3 *"
-                            " fit(min((8 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
-                            " launch.steps // 4, 64) // 3, min((8 if launch.stage_bytes <= 16384 else 1) * gpu.sms //"
-                            " max(launch.tiles, 1), launch.steps // 4, 64) // 3) *"
-                            " int(min((8 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
-                            " launch.steps // 4, 64) >= 3) if"
-                            " min((8 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
-                            " launch.steps // 4, 64) < 16 else 1)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "warps",
-                    (2, 4, 8),
-                    (
-                        "8 if tile.n * tile.k * max(launch.bytes // 2, 1) >"
-                        " (16384 if gpu.shared_bytes > 160000 and gpu.tma else 8192)"
-                        " or launch.accumulators * tile.n * tile.k > 16384 or launch.is_narrow and tile.n > 64 else 4"
-                    ),
-                ),
-                runtime.Knob(
-                    "loads",
-                    ("pointers", "tma"),
-                    (
-                        "'tma' if gpu.tma and (tile.n > 32"
-                        " or not (operands.aligned.dy and operands.stride1.dy == 1 and N % 8 == 0"
-                        " and operands.stride2.dy % 8 == 0 and operands.aligned.x and operands.stride1.x == 1"
-                        " and K % 8 == 0 and operands.stride2.x % 8 == 0)) else 'pointers'"
-                    ),
-                ),
-                runtime.Knob(
-                    "swap",
-                    ("no", "yes"),
-                    "'yes' if gpu.capability == 90 and tile.k >= 64 and tile.n < 64 else 'no'",
-                ),
-                runtime.Knob("grid", ("tiles", "persistent", "paired"), "'tiles'"),
-                runtime.Knob(
-                    "pieces",
-                    (1, 2, 4),
-                    (
-                        "fit(tile.k // 16, min(launch.registers // 32, 4))"
-                        " if not (launch.tma and K * bytes.dw % 16 == 0 and aligned.dw and stride1.dw == 1"
-                        " and K > 0 and describable(E, stride3.dw, bytes.dw)"
-                        " and describable(N, stride2.dw, bytes.dw) or aligned.dw"
-                        " and (stride1.dw == 1 and K % 16 == 0 and stride3.dw % 16 == 0 and stride2.dw % 16 == 0"
-                        " or stride2.dw == 1 and N % 16 == 0 and stride3.dw % 16 == 0 and stride1.dw % 16 == 0))"
-                        " and split.p == 1 else 2 if launch.resident and tile.k > 128 else 1"
-                    ),
-                ),
-                runtime.Knob(
-                    "stages",
-                    (1, 2, 3, 4, 5, 6, 7, 8),
-                    (
-                        "max(min((gpu.shared_bytes // (2 if 2 * (3 * launch.stage_bytes + launch.other_bytes) <="
-                        " gpu.shared_bytes and split.p * launch.tiles > gpu.sms and config.warps < 8"
-                        " and tile.n > 32 else 1) - launch.other_bytes) // launch.stage_bytes, 8 if tile.n > 32"
-                        " and split.p * launch.tiles <= gpu.sms else 3 if tile.n <= 32"
-                        " and cdiv(split.p * launch.tiles, gpu.sms) == 3 and launch.stage_bytes > 16384"
-                        " else 4, launch.steps + 1), 1)"
-                    ),
-                ),
-                runtime.Knob("group", (1, 4, 8, 16), "8"),
-                runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.pdl else 'none'"),
-            ),
-            estimate=(
-                "0.0 + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy * float(P * N) * 2.0 /"
-                " rate.memory if config.operands == 'aligned'"
-                " and not (aligned.dy and (stride1.dy == 1 and stride2.dy * bytes.dy % 16 == 0 or stride2.dy == 1"
-                " and stride1.dy * bytes.dy % 16 == 0)) else 0.0) +"
-                " (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy * float(M * K) * 2.0 /"
-                " rate.memory if config.operands == 'aligned'"
-                " and not (aligned.x and (stride1.x == 1 and stride2.x * bytes.x % 16 == 0 or stride2.x == 1"
-                " and stride1.x * bytes.x % 16 == 0)) else 0.0) +"
-                " (fitted.gemm_launch_cycles / rate.clock +"
-                " overlapped(estimate.gemm.turns * estimate.gemm.tile / rate.clock, fitted.gemm_memory *"
-                " (0.0 + 1.0 * float(min(N * P, P * N) * 2) + 1.0 * float(min(K * P, M * K) * 2) + 1.0 *"
-                " float(E * N * K * 2)) / rate.memory)) +"
-                " (fitted.gemm_merge_cycles / rate.clock + fitted.gemm_partial_traffic *"
-                " float(4 * split.p * launch.batches * launch.height * launch.width) / rate.l2 if split.p > 1 else 0.0)"
-            ),
-            terms=(
-                ("aligned.dy_aligned", "True"),
-                ("bytes.dy_aligned", "2"),
-                ("stride2.dy_aligned", "cdiv(N, 16) * 16 if P > 1 else 0"),
-                ("stride1.dy_aligned", "1 if cdiv(N, 16) * 16 > 1 else 0"),
-                ("aligned.x_aligned", "True"),
-                ("bytes.x_aligned", "2"),
-                ("stride2.x_aligned", "cdiv(K, 16) * 16 if M > 1 else 0"),
-                ("stride1.x_aligned", "1 if cdiv(K, 16) * 16 > 1 else 0"),
-                (
-                    "operands.aligned.dy",
-                    (
-                        "1 if config.operands == 'aligned'"
-                        " and not (aligned.dy and (stride1.dy == 1 and stride2.dy * bytes.dy % 16 == 0"
-                        " or stride2.dy == 1 and stride1.dy * bytes.dy % 16 == 0)) else aligned.dy"
-                    ),
-                ),
-                (
-                    "operands.span.dy",
-                    (
-                        "P * cdiv(N, 16) * 16 if config.operands == 'aligned'"
-                        " and not (aligned.dy and (stride1.dy == 1 and stride2.dy * bytes.dy % 16 == 0"
-                        " or stride2.dy == 1 and stride1.dy * bytes.dy % 16 == 0)) else span.dy"
-                    ),
-                ),
-                (
-                    "operands.stride2.dy",
-                    (
-                        "(cdiv(N, 16) * 16 if P > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.dy and (stride1.dy == 1 and stride2.dy * bytes.dy % 16 == 0"
-                        " or stride2.dy == 1 and stride1.dy * bytes.dy % 16 == 0)) else stride2.dy"
-                    ),
-                ),
-                (
-                    "operands.stride1.dy",
-                    (
-                        "(1 if cdiv(N, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.dy and (stride1.dy == 1 and stride2.dy * bytes.dy % 16 == 0"
-                        " or stride2.dy == 1 and stride1.dy * bytes.dy % 16 == 0)) else stride1.dy"
-                    ),
-                ),
-                (
-                    "operands.aligned.x",
-                    (
-                        "1 if config.operands == 'aligned'"
-                        " and not (aligned.x and (stride1.x == 1 and stride2.x * bytes.x % 16 == 0"
-                        " or stride2.x == 1 and stride1.x * bytes.x % 16 == 0)) else aligned.x"
-                    ),
-                ),
-                (
-                    "operands.span.x",
-                    (
-                        "M * cdiv(K, 16) * 16 if config.operands == 'aligned'"
-                        " and not (aligned.x and (stride1.x == 1 and stride2.x * bytes.x % 16 == 0"
-                        " or stride2.x == 1 and stride1.x * bytes.x % 16 == 0)) else span.x"
-                    ),
-                ),
-                (
-                    "operands.stride2.x",
-                    (
-                        "(cdiv(K, 16) * 16 if M > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.x and (stride1.x == 1 and stride2.x * bytes.x % 16 == 0"
-                        " or stride2.x == 1 and stride1.x * bytes.x % 16 == 0)) else stride2.x"
-                    ),
-                ),
-                (
-                    "operands.stride1.x",
-                    (
-                        "(1 if cdiv(K, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.x and (stride1.x == 1 and stride2.x * bytes.x % 16 == 0"
-                        " or stride2.x == 1 and stride1.x * bytes.x % 16 == 0)) else stride1.x"
-                    ),
-                ),
-                ("launch.tma", "config.loads == 'tma'"),
-                ("launch.swap", "config.swap == 'yes'"),
-                ("launch.resident", "0 if config.grid == 'tiles' else 1 if config.grid == 'persistent' else 2"),
-                ("launch.height", "N"),
-                ("launch.width", "K"),
-                ("launch.length", "cdiv(P, max(E, 1))"),
-                ("launch.batches", "E"),
-                ("launch.bytes", "2"),
-                ("launch.needs_work", "False"),
-                (
-                    "launch.is_narrow",
-                    (
-                        "not (operands.aligned.dy and operands.stride1.dy == 1 and N % 8 == 0"
-                        " and operands.stride2.dy % 8 == 0) and cdiv(P, max(E, 1)) == launch.length"
-                        " or not (operands.aligned.x and operands.stride1.x == 1 and K % 8 == 0"
-                        " and operands.stride2.x % 8 == 0) and cdiv(P, max(E, 1)) == launch.length"
-                    ),
-                ),
-                ("launch.accumulators", "1"),
-                ("launch.registers", "launch.accumulators * tile.n * tile.k // (config.warps * gpu.warp_size)"),
-                ("launch.tiles", "E * tiles(N, tile.n) * tiles(K, tile.k)"),
-                ("launch.steps", "cdiv(launch.length, tile.p)"),
-                ("launch.first_tile", "0"),
-                ("launch.column_tiles", "tiles(launch.width, tile.k)"),
-                ("launch.stage_bytes", "max((tile.n * tile.p * 16 + tile.k * tile.p * 16) // 8, 1)"),
-                ("launch.result_bytes", "2 * tile.n * tile.k // config.pieces"),
-                ("launch.other_bytes", "2048 + (launch.result_bytes if launch.resident else 0)"),
-                (
-                    "launch.shared_bytes",
-                    "max(config.stages * launch.stage_bytes + launch.other_bytes, launch.result_bytes)",
-                ),
-                ("estimate.gemm.tiles", "float(E * tiles(N, tile.n) * tiles(K, tile.k))"),
-                ("estimate.gemm.turns", "ceil(estimate.gemm.tiles * float(split.p) / float(gpu.sms))"),
-                (
-                    "estimate.gemm.registers",
-                    (
-                        "float(launch.registers + 56) + float(3 *"
-                        " (tile.n * tile.p * (0 if operands.aligned.dy and operands.stride1.dy == 1 and N % 8 == 0"
-                        " and operands.stride2.dy % 8 == 0 else 1) + tile.k * tile.p *"
-                        " (0 if operands.aligned.x and operands.stride1.x == 1 and K % 8 == 0"
-                        " and operands.stride2.x % 8 == 0 else 1))) / float(config.warps * gpu.warp_size)"
-                    ),
-                ),
-                (
-                    "estimate.gemm.occupancy",
-                    (
-                        "estimate.gemm.turns / ceil(estimate.gemm.turns /"
-                        " (float(launch.resident) if launch.resident > 0"
-                        " else floor(max(min(float(gpu.shared_bytes) / float(launch.shared_bytes), rate.registers /"
-                        " (float(config.warps * gpu.warp_size) * min(estimate.gemm.registers, 255.0))), 1.0))))"
-                    ),
-                ),
-                ("estimate.gemm.steps", "cdiv(cdiv(cdiv(P, max(E, 1)), tile.p), split.p)"),
-                (
-                    "estimate.gemm.multiplying",
-                    (
-                        "0.0 + float(cdiv(cdiv(cdiv(P, max(E, 1)), tile.p), split.p)) *"
-                        " (0.0 + float(tile.k if launch.swap else tile.n) *"
-                        " ((float(max(tile.n if launch.swap"
-                        " else tile.k, 32 + (tile.n if launch.swap else tile.k) // 2))"
-                        " if (tile.k if launch.swap else tile.n) >= 64 and config.warps >= 4"
-                        " else 1.5 * float(tile.n if launch.swap else tile.k)) if gpu.capability >= 90"
-                        " else float(tile.n if launch.swap else tile.k)) * (float(tile.p * 2) / rate.mma))"
-                    ),
-                ),
-                (
-                    "estimate.gemm.narrow",
-                    (
-                        "0.0 + float(cdiv(cdiv(cdiv(P, max(E, 1)), tile.p), split.p)) *"
-                        " (0.0 + float(tile.n * tile.p) *"
-                        " (0.0 if operands.aligned.dy and operands.stride1.dy == 1 and N % 8 == 0"
-                        " and operands.stride2.dy % 8 == 0"
-                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(16 if operands.stride2.dy == 1 else 16 if operands.stride1.dy == 1 else 1)) +"
-                        " float(tile.k * tile.p) * (0.0 if operands.aligned.x and operands.stride1.x == 1"
-                        " and K % 8 == 0 and operands.stride2.x % 8 == 0"
-                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " (16.0 if operands.stride1.x == 1 else 1.0)))"
-                    ),
-                ),
-                (
-                    "estimate.gemm.loading",
-                    (
-                        "0.0 + float(cdiv(cdiv(cdiv(P, max(E, 1)), tile.p), split.p)) *"
-                        " (fitted.gemm_load * (float((tile.n * tile.p * 16 + tile.k * tile.p * 16) // 8) +"
-                        " fitted.gemm_zero_fill * 0.0) / (rate.l2 / (rate.clock * float(gpu.sms)))) +"
-                        " estimate.gemm.narrow"
-                    ),
-                ),
-                (
-                    "estimate.gemm.computing",
-                    (
-                        "(0.0 + float(cdiv(cdiv(cdiv(P, max(E, 1)), tile.p), split.p)) *"
-                        " (0.0 + float(tile.n * tile.p) * fitted.gemm_address + float(tile.k * tile.p) *"
-                        " fitted.gemm_address + (0.0 + float(tile.n * tile.p) * 0.0 + float(tile.k * tile.p) * 0.0) +"
-                        " float(tile.n * tile.k) * (float((launch.accumulators - 1) * tile.p) / 128.0)) + 0.0) /"
-                        " rate.lanes"
-                    ),
-                ),
-                (
-                    "estimate.gemm.fetching",
-                    (
-                        "estimate.gemm.steps * fitted.gemm_latency_cycles /"
-                        " (estimate.gemm.occupancy * float(max(config.stages - 1, 1)))"
-                    ),
-                ),
-                (
-                    "estimate.gemm.tile",
-                    (
-                        "(overlapped(estimate.gemm.multiplying + estimate.gemm.computing, estimate.gemm.loading,"
-                        " estimate.gemm.fetching) + (fitted.gemm_sum_wait_cycles *"
-                        " float(cdiv(cdiv(cdiv(P, max(E, 1)), tile.p), split.p) * cdiv(tile.p, 128)"
-                        " if launch.accumulators > 1 else 0) + 0.0 * fitted.gemm_mask_wait_cycles + fitted.gemm_stalls"
-                        " * (estimate.gemm.computing + estimate.gemm.narrow)) / estimate.gemm.occupancy) *"
-                        " (1.0 + 0.01 * max(estimate.gemm.registers - 255.0, 0.0)) + fitted.gemm_tile_cycles /"
-                        " estimate.gemm.occupancy + float(tile.n * tile.k) *"
-                        " (4.0 * fitted.gemm_store * 1.0 if split.p > 1"
-                        " else 0.0 / rate.lanes + (0.0 + (fitted.gemm_store * 2.0 +"
-                        " (0.0 if launch.tma and K * bytes.dw % 16 == 0 and aligned.dw and stride1.dw == 1"
-                        " and K > 0 and describable(E, stride3.dw, bytes.dw)"
-                        " and describable(N, stride2.dw, bytes.dw) or aligned.dw"
-                        " and (stride1.dw == 1 and K % 16 == 0 and stride3.dw % 16 == 0 and stride2.dw % 16 == 0"
-                        " or stride2.dw == 1 and N % 16 == 0 and stride3.dw % 16 == 0 and stride1.dw % 16 == 0)"
-                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(K, 16) if stride1.dw == 1 else 16 if stride2.dw == 1 else 1)) / 2.0)))"
-                    ),
-                ),
-                ("fitted.planner_copy_launch", "2500.0"),
-                ("fitted.planner_copy", "1.25"),
-                ("fitted.gemm_launch_cycles", "2640.0"),
-                ("fitted.gemm_memory", "1.17"),
-                ("fitted.gemm_merge_cycles", "1520.0"),
-                ("fitted.gemm_partial_traffic", "1.79"),
-                ("fitted.gemm_narrow_cycles", "0.0906"),
-                ("fitted.gemm_sector_cycles", "0.575"),
-                ("fitted.gemm_load", "0.337"),
-                ("fitted.gemm_zero_fill", "1.57"),
-                ("fitted.gemm_address", "0.188"),
-                ("fitted.gemm_latency_cycles", "1410.0"),
-                ("fitted.gemm_sum_wait_cycles", "133.0"),
-                ("fitted.gemm_mask_wait_cycles", "2000.0"),
-                ("fitted.gemm_stalls", "0.994"),
-                ("fitted.gemm_tile_cycles", "2410.0"),
-                ("fitted.gemm_store", "0.0384"),
-                ("invariance.batch", "P + M + E"),
-                ("invariance.is_requested", "False"),
-                ("invariance.columns", "N + K"),
-            ),
-            legal=(
-                "launch.shared_bytes <= gpu.shared_bytes",
-                "launch.registers <= 512",
-                "tile.p >= 16",
-                "gpu.tma or not launch.tma",
-                "tile.k >= 16 * config.pieces",
-                "gpu.pdl or config.overlap == 'none'",
-            ),
-            sensible=(
-                "tile.n <= max(next_power_of_2(launch.height), 16)",
-                "tile.n >= min(next_power_of_2(launch.height) // 2, 64)",
-                "tile.k <= max(next_power_of_2(launch.width), 16)",
-                "tile.k >= min(next_power_of_2(launch.width), 64) or launch.tiles <= 8 * gpu.sms",
-                "tile.p <= max(next_power_of_2(launch.length), 16)",
-                "tile.p * launch.bytes >= min(64, launch.length)",
-                "split.p == 1 or split.p <= launch.steps // 2 and split.p * launch.tiles <= 8 * gpu.sms",
-                "config.warps == 4 or launch.registers >= 4",
-                "launch.registers <= 128 * launch.accumulators",
-                "not launch.resident or launch.resident * gpu.sms < split.p * launch.tiles",
-                "config.pieces == 1 or split.p == 1 and tile.n * tile.k >= 8192 * config.pieces",
-                "launch.resident * launch.shared_bytes <= gpu.shared_bytes",
-                "config.stages >= min(launch.steps, 2)",
-                "config.group == 8 or tiles(N, tile.n) > max(config.group // 2, 4)",
-                (
-                    "config.operands == 'given' or not"
-                    " (aligned.dy and (stride1.dy == 1 and stride2.dy * bytes.dy % 16 == 0 or stride2.dy == 1"
-                    " and stride1.dy * bytes.dy % 16 == 0))"
-                    " or not (aligned.x and (stride1.x == 1 and stride2.x * bytes.x % 16 == 0 or stride2.x == 1"
-                    " and stride1.x * bytes.x % 16 == 0))"
-                ),
-            ),
-            scratch=(
-                runtime.Tensor(
-                    "dy_aligned",
-                    "T",
-                    ("P", "cdiv(N, 16) * 16"),
-                    role="scratch",
-                    exists=(
-                        "config.operands == 'aligned' and not"
-                        " (aligned.dy and (stride1.dy == 1 and stride2.dy * bytes.dy % 16 == 0 or stride2.dy == 1"
-                        " and stride1.dy * bytes.dy % 16 == 0))"
-                    ),
-                    strides=("cdiv(N, 16) * 16", "1"),
-                    otherwise="dy",
-                ),
-                runtime.Tensor(
-                    "x_aligned",
-                    "T",
-                    ("M", "cdiv(K, 16) * 16"),
-                    role="scratch",
-                    exists=(
-                        "config.operands == 'aligned' and not"
-                        " (aligned.x and (stride1.x == 1 and stride2.x * bytes.x % 16 == 0 or stride2.x == 1"
-                        " and stride1.x * bytes.x % 16 == 0))"
-                    ),
-                    strides=("cdiv(K, 16) * 16", "1"),
-                    otherwise="x",
-                ),
-                runtime.Tensor("partial", "f32", ("1", "split.p", "E", "N", "K"), role="scratch", exists="split.p > 1"),
-            ),
-            launches=(
-                runtime.Launch(
-                    "expert_linear_backward_dw_product_align",
-                    programs=(
-                        "tiles(P, fit(P, 2048 // fit(cdiv(N, 16) * 16, 2048 if stride1.dy == 1 else 64))) *"
-                        " tiles(cdiv(N, 16) * 16, fit(cdiv(N, 16) * 16, 2048 if stride1.dy == 1 else 64))"
-                        " if config.operands == 'aligned'"
-                        " and not (aligned.dy and (stride1.dy == 1 and stride2.dy * bytes.dy % 16 == 0"
-                        " or stride2.dy == 1 and stride1.dy * bytes.dy % 16 == 0)) else 0"
-                    ),
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("dy", "dy_aligned"),
-                    scalars=(),
-                    values=(
-                        "tiles(cdiv(N, 16) * 16, fit(cdiv(N, 16) * 16, 2048 if stride1.dy == 1 else 64))",
-                        "N",
-                        "P",
-                        "dtype(call.int)",
-                        "fit(P, 2048 // fit(cdiv(N, 16) * 16, 2048 if stride1.dy == 1 else 64))",
-                        "fit(cdiv(N, 16) * 16, 2048 if stride1.dy == 1 else 64)",
-                        (
-                            "0 if stride1.dy == 1 and stride1.dy_aligned == 1 and cdiv(N, 16) * 16 > 0"
-                            " and cdiv(N, 16) * 16 % 2 == 1"
-                            " else gcd(16, cdiv(N, 16) * 16, stride2.dy, stride2.dy_aligned)"
-                            " if gcd(16, cdiv(N, 16) * 16, stride2.dy, stride2.dy_aligned) < 16 else 1"
-                        ),
-                        "divides(fit(cdiv(N, 16) * 16, 2048 if stride1.dy == 1 else 64), cdiv(N, 16) * 16)",
-                        "config.overlap",
-                        "gpu.sms * 16",
-                        "cdiv(fit(cdiv(N, 16) * 16, 2048 if stride1.dy == 1 else 64), 16)",
-                    ),
-                ),
-                runtime.Launch(
-                    "expert_linear_backward_dw_product_align_2",
-                    programs=(
-                        "tiles(M, fit(M, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64))) *"
-                        " tiles(cdiv(K, 16) * 16, fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64))"
-                        " if config.operands == 'aligned'"
-                        " and not (aligned.x and (stride1.x == 1 and stride2.x * bytes.x % 16 == 0"
-                        " or stride2.x == 1 and stride1.x * bytes.x % 16 == 0)) else 0"
-                    ),
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("x", "x_aligned"),
-                    scalars=(),
-                    values=(
-                        "tiles(cdiv(K, 16) * 16, fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64))",
-                        "K",
-                        "M",
-                        "dtype(call.int)",
-                        "fit(M, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64))",
-                        "fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64)",
-                        (
-                            "0 if stride1.x == 1 and stride1.x_aligned == 1 and cdiv(K, 16) * 16 > 0"
-                            " and cdiv(K, 16) * 16 % 2 == 1"
-                            " else gcd(16, cdiv(K, 16) * 16, stride2.x, stride2.x_aligned)"
-                            " if gcd(16, cdiv(K, 16) * 16, stride2.x, stride2.x_aligned) < 16 else 1"
-                        ),
-                        "divides(fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64), cdiv(K, 16) * 16)",
-                        "config.overlap",
-                        "gpu.sms * 16",
-                        "cdiv(fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64), 16)",
-                    ),
-                ),
-                runtime.Launch(
-                    "expert_linear_backward_dw_product",
-                    programs=(
-                        "min(split.p * E * tiles(N, tile.n) * launch.column_tiles, launch.resident * gpu.sms)"
-                        " if launch.resident else split.p * E * tiles(N, tile.n) * launch.column_tiles"
-                    ),
-                    checkers=(
-                        "tiles(E + 1, 2 * config.warps * gpu.warp_size) +"
-                        " (tiles(P, 2 * config.warps * gpu.warp_size) if 0 < N and 0 < K else 0)"
-                    ),
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("dy_aligned", "x_aligned", "starts", "token", "dw", "partial"),
-                    scalars=(),
-                    values=(
-                        "N",
-                        "K",
-                        (
-                            "tiles(E + 1, 2 * config.warps * gpu.warp_size) +"
-                            " (tiles(P, 2 * config.warps * gpu.warp_size) if 0 < N and 0 < K else 0)"
-                        ),
-                        "tiles(E + 1, 2 * config.warps * gpu.warp_size)",
-                        "E + 1",
-                        "P",
-                        "P",
-                        "E",
-                        "M",
-                        "E",
-                        "split.p",
-                        "tiles(N, tile.n)",
-                        "tiles(K, tile.k)",
-                        "dtype(call.int)",
-                        "'early' if config.overlap == 'late' and split.p > 1 else config.overlap",
-                        "2 * config.warps * gpu.warp_size",
-                        "gpu.capability == 90",
-                        "launch.resident > 0",
-                        "split.p > 1",
-                        "config.group",
-                        "tile.n",
-                        "tile.k",
-                        (
-                            "gcd(16, N, K, operands.stride2.dy, operands.stride2.x)"
-                            " if gcd(16, N, K, operands.stride2.dy, operands.stride2.x) < 16 else 1"
-                        ),
-                        "divides(tile.n, N)",
-                        "divides(tile.k, K)",
-                        "launch.swap",
-                        "tile.p",
-                        "config.stages",
-                        "config.pieces",
-                        "dtype(T)",
-                    ),
-                    descriptors=(
-                        runtime.Descriptor(
-                            "dw",
-                            when=(
-                                "launch.tma and K * bytes.dw % 16 == 0 and aligned.dw and stride1.dw == 1"
-                                " and K > 0 and describable(E, stride3.dw, bytes.dw)"
-                                " and describable(N, stride2.dw, bytes.dw)"
-                            ),
-                            shape=("E", "N", "K"),
-                            strides=("stride3.dw", "stride2.dw", "stride1.dw"),
-                            block=("1", "tile.n", "tile.k // config.pieces"),
-                            offset="0",
-                        ),
-                    ),
-                    options=(
-                        ("num_stages", "config.stages"),
-                        ("debug", "True"),
-                        ("sanitize_overflow", "False"),
-                    ),
-                ),
-                runtime.Launch(
-                    "expert_linear_backward_dw_product_merge",
-                    programs="E * tiles(N, 4) * tiles(K, fit(launch.width, 128)) if split.p > 1 else 0",
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("dw", "partial"),
-                    scalars=(),
-                    values=(
-                        "N", "K", "tiles(N, 4)", "tiles(K, fit(launch.width, 128))", "split.p", "dtype(call.int)",
-                        "config.overlap", "4", "fit(launch.width, 128)", "dtype(T)",
-                    ),
-                ),
-            ),
-        ),
-        runtime.Variant(
-            name="hopper",
-            digest="150c4f95d2d0",
-            applies=(
-                "gpu.capability == 90 and (1 if not"
-                " (aligned.dy and (stride1.dy == 1 and stride2.dy * bytes.dy % 16 == 0 or stride2.dy == 1"
-                " and stride1.dy * bytes.dy % 16 == 0)) else aligned.dy)"
-                " and ((1 if cdiv(N, 16) * 16 > 1 else 0)"
-                " if not (aligned.dy and (stride1.dy == 1 and stride2.dy * bytes.dy % 16 == 0 or stride2.dy == 1"
-                " and stride1.dy * bytes.dy % 16 == 0)) else stride1.dy) == 1 and N % 8 == 0"
-                " and ((cdiv(N, 16) * 16 if P > 1 else 0)"
-                " if not (aligned.dy and (stride1.dy == 1 and stride2.dy * bytes.dy % 16 == 0 or stride2.dy == 1"
-                " and stride1.dy * bytes.dy % 16 == 0)) else stride2.dy) % 8 == 0"
-                " and (1 if not (aligned.x and (stride1.x == 1 and stride2.x * bytes.x % 16 == 0 or stride2.x == 1"
-                " and stride1.x * bytes.x % 16 == 0)) else aligned.x)"
-                " and ((1 if cdiv(K, 16) * 16 > 1 else 0)"
-                " if not (aligned.x and (stride1.x == 1 and stride2.x * bytes.x % 16 == 0 or stride2.x == 1"
-                " and stride1.x * bytes.x % 16 == 0)) else stride1.x) == 1 and K % 8 == 0"
-                " and ((cdiv(K, 16) * 16 if M > 1 else 0)"
-                " if not (aligned.x and (stride1.x == 1 and stride2.x * bytes.x % 16 == 0 or stride2.x == 1"
-                " and stride1.x * bytes.x % 16 == 0)) else stride2.x) % 8 == 0"
-            ),
-            preferred="N > 64 and not (cdiv(P, max(E, 1)) * 2 <= 512 and (E * N * K <= 24576 * gpu.sms or K % 16 > 0))",
-            knobs=(
-                runtime.Knob(
-                    "operands",
-                    ("given", "aligned"),
-                    (
-                        "'given' if gpu.capability == 90 and aligned.dy and stride1.dy == 1 and N % 8 == 0"
-                        " and stride2.dy % 8 == 0 and aligned.x and stride1.x == 1 and K % 8 == 0"
-                        " and stride2.x % 8 == 0 else 'aligned'"
-                    ),
-                    alternatives=(
-                        (
-                            "'aligned' if not (aligned.dy and"
-                            " (stride1.dy == 1 and stride2.dy * bytes.dy % 16 == 0 or stride2.dy == 1"
-                            " and stride1.dy * bytes.dy % 16 == 0))"
-                            " or not (aligned.x and (stride1.x == 1 and stride2.x * bytes.x % 16 == 0"
-                            " or stride2.x == 1 and stride1.x * bytes.x % 16 == 0)) else 'given'"
-                            " if gpu.capability == 90 and aligned.dy and stride1.dy == 1 and N % 8 == 0"
-                            " and stride2.dy % 8 == 0 and aligned.x and stride1.x == 1 and K % 8 == 0"
-                            " and stride2.x % 8 == 0 else 'aligned'"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.n",
-                    (8, 16, 32, 48, 64, 80, 96, 112, 128, 144, 160, 176, 192, 208, 224, 240, 256),
-                    "fit(max(launch.height, 8), 128)",
-                    alternatives=(
-                        "fit(max(launch.height, 8), 128 if launch.height > 512 else 64)",
-                        "fit(max(launch.height, 8), 256)",
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.k",
-                    (8, 16, 32, 48, 64, 80, 96, 112, 128, 144, 160, 176, 192, 208, 224, 240, 256),
-                    (
-                        "max(next_power_of_2(min(128, 128 if tile.n > 128 or tile.n > 64 and tile.n < 128"
-                        " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                        " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                        " if next_power_of_2(max(launch.width, 8)) > 64"
-                        " else next_power_of_2(max(launch.width, 8)), 256)), 128)"
-                        " if not (tile.n == 128 or tile.n == 256)"
-                        " else min(128, 128 if tile.n > 128 or tile.n > 64 and tile.n < 128"
-                        " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                        " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                        " if next_power_of_2(max(launch.width, 8)) > 64"
-                        " else next_power_of_2(max(launch.width, 8)), 256)"
-                    ),
-                    alternatives=(
-                        (
-                            "max(next_power_of_2(min(256, 128 if tile.n > 128 or tile.n > 64 and tile.n < 128"
-                            " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width, 8)) > 64"
-                            " else next_power_of_2(max(launch.width, 8)))), 128)"
-                            " if not (tile.n == 128 or tile.n == 256)"
-                            " else min(256, 128 if tile.n > 128 or tile.n > 64 and tile.n < 128"
-                            " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width, 8)) > 64 else next_power_of_2(max(launch.width, 8)))"
-                        ),
-                        (
-                            "max(next_power_of_2(min(192, 128 if tile.n > 128 or tile.n > 64 and tile.n < 128"
-                            " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width, 8)) > 64"
-                            " else next_power_of_2(max(launch.width, 8)), 256)), 128)"
-                            " if not (tile.n == 128 or tile.n == 256)"
-                            " else min(192, 128 if tile.n > 128 or tile.n > 64 and tile.n < 128"
-                            " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width, 8)) > 64"
-                            " else next_power_of_2(max(launch.width, 8)), 256)"
-                        ),
-                        (
-                            "max(next_power_of_2(min(next_power_of_2(max(128"
-                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.n), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.n), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.n), 1), 1)), 64),"
-                            " 128, 8)) // 2 + next_power_of_2(max(max(128"
-                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.n), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.n), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.n), 1), 1)), 64),"
-                            " 128) - next_power_of_2(max(128"
-                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.n), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.n), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.n), 1), 1)), 64),"
-                            " 128, 8)) // 2, 16)) if next_power_of_2(max(128"
-                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.n), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.n), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.n), 1), 1)), 64),"
-                            " 128, 8)) > 64 else next_power_of_2(max(128"
-                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.n), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.n), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.n), 1), 1)), 64),"
-                            " 128, 8)), 256, 128 if tile.n > 128 or tile.n > 64 and tile.n < 128"
-                            " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width, 8)) > 64"
-                            " else next_power_of_2(max(launch.width, 8)))), 128)"
-                            " if not (tile.n == 128 or tile.n == 256)"
-                            " else min(next_power_of_2(max(128"
-                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.n), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.n), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.n), 1), 1)), 64),"
-                            " 128, 8)) // 2 + next_power_of_2(max(max(128"
-                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.n), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.n), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.n), 1), 1)), 64),"
-                            " 128) - next_power_of_2(max(128"
-                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.n), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.n), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.n), 1), 1)), 64),"
-                            " 128, 8)) // 2, 16)) if next_power_of_2(max(128"
-                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.n), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.n), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.n), 1), 1)), 64),"
-                            " 128, 8)) > 64 else next_power_of_2(max(128"
-                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.n), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.n), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.n), 1), 1)), 64),"
-                            " 128, 8)), 256, 128 if tile.n > 128 or tile.n > 64 and tile.n < 128"
-                            " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width, 8)) > 64 else next_power_of_2(max(launch.width, 8)))"
-                        ),
-                        (
-                            "max(next_power_of_2(min(next_power_of_2(max(128"
-                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.n), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.n), 1) *"
-                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
-                            " max(launch.batches * cdiv(launch.height, tile.n), 1), 1)), 64), 128, 8)) // 2 +"
-                            " next_power_of_2(max(max(128 if"
-                            " cdiv(max(launch.batches * cdiv(launch.height, tile.n), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.n), 1) *"
-                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
-                            " max(launch.batches * cdiv(launch.height, tile.n), 1), 1)), 64), 128) -"
-                            " next_power_of_2(max(128 if cdiv(max(launch.batches * cdiv(launch.height, tile.n), 1) *"
-                            " cdiv(launch.width, 256), gpu.sms) > 3"
-                            " else max(cdiv(launch.width, max((cdiv(max(launch.batches * cdiv(launch.height, tile.n),"
-                            " 1) * cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
-                            " max(launch.batches * cdiv(launch.height, tile.n), 1), 1)), 64), 128, 8)) // 2, 16))"
-                            " if next_power_of_2(max(128 if"
-                            " cdiv(max(launch.batches * cdiv(launch.height, tile.n), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.n), 1) *"
-                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
-                            " max(launch.batches * cdiv(launch.height, tile.n), 1), 1)), 64), 128, 8)) > 64"
-                            " else next_power_of_2(max(128 if"
-                            " cdiv(max(launch.batches * cdiv(launch.height, tile.n), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.n), 1) *"
-                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
-                            " max(launch.batches * cdiv(launch.height, tile.n), 1), 1)), 64), 128, 8)), 256, 128"
-                            " if tile.n > 128 or tile.n > 64 and tile.n < 128 and launch.height > 256"
-                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width, 8)) > 64"
-                            " else next_power_of_2(max(launch.width, 8)))), 128)"
-                            " if not (tile.n == 128 or tile.n == 256)"
-                            " else min(next_power_of_2(max(128"
-                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.n), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.n), 1) *"
-                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
-                            " max(launch.batches * cdiv(launch.height, tile.n), 1), 1)), 64), 128, 8)) // 2 +"
-                            " next_power_of_2(max(max(128 if"
-                            " cdiv(max(launch.batches * cdiv(launch.height, tile.n), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.n), 1) *"
-                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
-                            " max(launch.batches * cdiv(launch.height, tile.n), 1), 1)), 64), 128) -"
-                            " next_power_of_2(max(128 if cdiv(max(launch.batches * cdiv(launch.height, tile.n), 1) *"
-                            " cdiv(launch.width, 256), gpu.sms) > 3"
-                            " else max(cdiv(launch.width, max((cdiv(max(launch.batches * cdiv(launch.height, tile.n),"
-                            " 1) * cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
-                            " max(launch.batches * cdiv(launch.height, tile.n), 1), 1)), 64), 128, 8)) // 2, 16))"
-                            " if next_power_of_2(max(128 if"
-                            " cdiv(max(launch.batches * cdiv(launch.height, tile.n), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.n), 1) *"
-                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
-                            " max(launch.batches * cdiv(launch.height, tile.n), 1), 1)), 64), 128, 8)) > 64"
-                            " else next_power_of_2(max(128 if"
-                            " cdiv(max(launch.batches * cdiv(launch.height, tile.n), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.n), 1) *"
-                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
-                            " max(launch.batches * cdiv(launch.height, tile.n), 1), 1)), 64), 128, 8)), 256, 128"
-                            " if tile.n > 128 or tile.n > 64 and tile.n < 128 and launch.height > 256"
-                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width, 8)) > 64 else next_power_of_2(max(launch.width, 8)))"
-                        ),
-                    ),
-                ),
-                runtime.Knob("swap", ("no", "yes"), "'yes' if not (tile.n == 128 or tile.n == 256) else 'no'"),
-                runtime.Knob("pingpong", ("no", "yes"), "'yes' if (tile.k if launch.swap else tile.n) == 64 else 'no'"),
-                runtime.Knob(
-                    "tile.p",
-                    (32, 64, 128, 256),
-                    (
-                        "(2 if (tile.n if launch.swap else tile.k) *"
-                        " ((tile.k if launch.swap else tile.n) // ((1 if config.pingpong == 'yes' else 2) * 64)) <= 32"
-                        " and launch.length >= 512 else 1) * 128 // launch.bytes"
-                    ),
-                ),
-                runtime.Knob(
-                    "split.p",
-                    (1, 2, 3, 4, 6, 8, 12, 16, 32, 64),
-                    "1",
-                    alternatives=(
-                        (
-                            "max(fit(min(gpu.sms // max(launch.tiles, 1), launch.steps // 2, 64),"
-                            " min(gpu.sms // max(launch.tiles, 1), launch.steps // 2, 64)), 3 *"
-                            " fit(min(gpu.sms // max(launch.tiles, 1), launch.steps // 2, 64) // 3,"
-                            " min(gpu.sms // max(launch.tiles, 1), launch.steps // 2, 64) // 3) *"
-                            " int(min(gpu.sms // max(launch.tiles, 1), launch.steps // 2, 64) >= 3)"
-                            " if min(gpu.sms // max(launch.tiles, 1), launch.steps // 2, 64) < 16 else 1)"
-                        ),
-                    ),
-                ),
-                runtime.Knob("grid", ("persistent", "paired", "dynamic"), "'persistent'"),
-                runtime.Knob("unroll", (1, 2), "1"),
-                runtime.Knob(
-                    "pieces",
-                    (1, 2, 4),
-                    (
-                        "min(1 if (hopper.room - 128 * (hopper.main + min(hopper.rest, hopper.main)) * 2) //"
-                        " launch.stage_bytes >= min((hopper.room - 128 *"
-                        " (min(hopper.main, hopper.main // 4) + min(hopper.rest, hopper.main // 4)) * 2) //"
-                        " launch.stage_bytes, 5, launch.steps + 1) else 2"
-                        " if (hopper.room - 128 * (min(hopper.main, hopper.main // 2) +"
-                        " min(hopper.rest, hopper.main // 2)) * 2) // launch.stage_bytes >="
-                        " min((hopper.room - 128 * (min(hopper.main, hopper.main // 4) +"
-                        " min(hopper.rest, hopper.main // 4)) * 2) // launch.stage_bytes, 5, launch.steps + 1)"
-                        " else 4, max(hopper.main // (32 if launch.width % 16 == 0 or launch.swap else 64), 1))"
-                    ),
-                ),
-                runtime.Knob(
-                    "stages",
-                    (2, 3, 4, 5, 6, 7, 8),
-                    "max((hopper.room - launch.result_bytes) // launch.stage_bytes, 2)",
-                ),
-                runtime.Knob("group", (1, 4, 8, 16), "8"),
-                runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.pdl else 'none'"),
-            ),
-            estimate=(
-                "0.0 + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy * float(P * N) * 2.0 /"
-                " rate.memory if config.operands == 'aligned'"
-                " and not (aligned.dy and (stride1.dy == 1 and stride2.dy * bytes.dy % 16 == 0 or stride2.dy == 1"
-                " and stride1.dy * bytes.dy % 16 == 0)) else 0.0) +"
-                " (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy * float(M * K) * 2.0 /"
-                " rate.memory if config.operands == 'aligned'"
-                " and not (aligned.x and (stride1.x == 1 and stride2.x * bytes.x % 16 == 0 or stride2.x == 1"
-                " and stride1.x * bytes.x % 16 == 0)) else 0.0) +"
-                " (fitted.gemm_launch_cycles / rate.clock +"
-                " overlapped((fitted.gemm_hopper_start_cycles +"
-                " (estimate.gemm.turns - fitted.gemm_hopper_idle *"
-                " (estimate.gemm.turns - estimate.gemm.tiles * float(split.p) / float(gpu.sms))) * estimate.gemm.tile)"
-                " / rate.clock, fitted.gemm_hopper_memory *"
-                " (0.0 + 1.0 * float(min(N * P, P * N) * 2) + 1.0 * float(min(K * P, M * K) * 2) + 1.0 *"
-                " float(E * N * K * 2)) / rate.memory)) +"
-                " (fitted.gemm_merge_cycles / rate.clock + fitted.gemm_partial_traffic *"
-                " float(4 * split.p * launch.batches * launch.height * launch.width) / rate.l2 if split.p > 1 else 0.0)"
-            ),
-            terms=(
-                ("aligned.dy_aligned", "True"),
-                ("bytes.dy_aligned", "2"),
-                ("stride2.dy_aligned", "cdiv(N, 16) * 16 if P > 1 else 0"),
-                ("stride1.dy_aligned", "1 if cdiv(N, 16) * 16 > 1 else 0"),
-                ("aligned.x_aligned", "True"),
-                ("bytes.x_aligned", "2"),
-                ("stride2.x_aligned", "cdiv(K, 16) * 16 if M > 1 else 0"),
-                ("stride1.x_aligned", "1 if cdiv(K, 16) * 16 > 1 else 0"),
-                (
-                    "operands.aligned.dy",
-                    (
-                        "1 if config.operands == 'aligned'"
-                        " and not (aligned.dy and (stride1.dy == 1 and stride2.dy * bytes.dy % 16 == 0"
-                        " or stride2.dy == 1 and stride1.dy * bytes.dy % 16 == 0)) else aligned.dy"
-                    ),
-                ),
-                (
-                    "operands.span.dy",
-                    (
-                        "P * cdiv(N, 16) * 16 if config.operands == 'aligned'"
-                        " and not (aligned.dy and (stride1.dy == 1 and stride2.dy * bytes.dy % 16 == 0"
-                        " or stride2.dy == 1 and stride1.dy * bytes.dy % 16 == 0)) else span.dy"
-                    ),
-                ),
-                (
-                    "operands.stride2.dy",
-                    (
-                        "(cdiv(N, 16) * 16 if P > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.dy and (stride1.dy == 1 and stride2.dy * bytes.dy % 16 == 0"
-                        " or stride2.dy == 1 and stride1.dy * bytes.dy % 16 == 0)) else stride2.dy"
-                    ),
-                ),
-                (
-                    "operands.stride1.dy",
-                    (
-                        "(1 if cdiv(N, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.dy and (stride1.dy == 1 and stride2.dy * bytes.dy % 16 == 0"
-                        " or stride2.dy == 1 and stride1.dy * bytes.dy % 16 == 0)) else stride1.dy"
-                    ),
-                ),
-                (
-                    "operands.aligned.x",
-                    (
-                        "1 if config.operands == 'aligned'"
-                        " and not (aligned.x and (stride1.x == 1 and stride2.x * bytes.x % 16 == 0"
-                        " or stride2.x == 1 and stride1.x * bytes.x % 16 == 0)) else aligned.x"
-                    ),
-                ),
-                (
-                    "operands.span.x",
-                    (
-                        "M * cdiv(K, 16) * 16 if config.operands == 'aligned'"
-                        " and not (aligned.x and (stride1.x == 1 and stride2.x * bytes.x % 16 == 0"
-                        " or stride2.x == 1 and stride1.x * bytes.x % 16 == 0)) else span.x"
-                    ),
-                ),
-                (
-                    "operands.stride2.x",
-                    (
-                        "(cdiv(K, 16) * 16 if M > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.x and (stride1.x == 1 and stride2.x * bytes.x % 16 == 0"
-                        " or stride2.x == 1 and stride1.x * bytes.x % 16 == 0)) else stride2.x"
-                    ),
-                ),
-                (
-                    "operands.stride1.x",
-                    (
-                        "(1 if cdiv(K, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.x and (stride1.x == 1 and stride2.x * bytes.x % 16 == 0"
-                        " or stride2.x == 1 and stride1.x * bytes.x % 16 == 0)) else stride1.x"
-                    ),
-                ),
-                ("launch.swap", "config.swap == 'yes'"),
-                ("launch.resident", "2 if config.grid == 'paired' else 1"),
-                ("launch.height", "N"),
-                ("launch.width", "K"),
-                ("launch.length", "cdiv(P, max(E, 1))"),
-                ("launch.batches", "E"),
-                ("launch.bytes", "2"),
-                ("launch.tiles", "E * tiles(N, tile.n) * tiles(K, tile.k)"),
-                ("launch.steps", "cdiv(launch.length, tile.p)"),
-                ("launch.column_tiles", "tiles(launch.width, tile.k)"),
-                (
-                    "hopper.main",
-                    (
-                        "fit(tile.n if launch.swap else tile.k, tile.n if launch.swap else tile.k)"
-                        " if (tile.n if launch.swap else tile.k) > 0 else 0"
-                    ),
-                ),
-                (
-                    "hopper.rest",
-                    (
-                        "fit((tile.n if launch.swap else tile.k) - hopper.main, (tile.n if launch.swap else tile.k) -"
-                        " hopper.main) if (tile.n if launch.swap else tile.k) - hopper.main > 0 else 0"
-                    ),
-                ),
-                (
-                    "hopper.rest_2",
-                    (
-                        "fit((tile.n if launch.swap else tile.k) - hopper.main - hopper.rest,"
-                        " (tile.n if launch.swap else tile.k) - hopper.main - hopper.rest)"
-                        " if (tile.n if launch.swap else tile.k) - hopper.main - hopper.rest > 0 else 0"
-                    ),
-                ),
-                (
-                    "hopper.rest_3",
-                    (
-                        "fit((tile.n if launch.swap else tile.k) - hopper.main - hopper.rest - hopper.rest_2,"
-                        " (tile.n if launch.swap else tile.k) - hopper.main - hopper.rest - hopper.rest_2)"
-                        " if (tile.n if launch.swap else tile.k) - hopper.main - hopper.rest - hopper.rest_2 > 0 else 0"
-                    ),
-                ),
-                ("hopper.is_joined", "False"),
-                (
-                    "hopper.is_eager",
-                    (
-                        "(tile.k if launch.swap else tile.n) // ((1 if config.pingpong == 'yes' else 2) * 64) *"
-                        " (tile.n if launch.swap else tile.k) // 2 + config.unroll *"
-                        " ((tile.k if launch.swap else tile.n) // ((1 if config.pingpong == 'yes' else 2) * 64) *"
-                        " (tile.n if launch.swap else tile.k) // 2) <= 192"
-                    ),
-                ),
-                (
-                    "hopper.registers",
-                    (
-                        "(tile.k if launch.swap else tile.n) // ((1 if config.pingpong == 'yes' else 2) * 64) *"
-                        " (tile.n if launch.swap else tile.k) // 2"
-                    ),
-                ),
-                ("launch.stage_bytes", "tile.n * tile.p * 2 + tile.k * tile.p * 2"),
-                ("hopper.room", "gpu.shared_bytes // launch.resident - (3072 + 1024 * (launch.resident - 1))"),
-                (
-                    "launch.result_bytes",
-                    (
-                        "128 * (min(hopper.main, hopper.main // config.pieces) +"
-                        " min(hopper.rest, hopper.main // config.pieces)) * 2"
-                    ),
-                ),
-                ("estimate.gemm.tiles", "float(E * tiles(N, tile.n) * tiles(K, tile.k))"),
-                ("estimate.gemm.turns", "ceil(estimate.gemm.tiles * float(split.p) / float(gpu.sms))"),
-                ("estimate.gemm.occupancy", "min(estimate.gemm.turns, float(launch.resident))"),
-                ("estimate.gemm.steps", "cdiv(cdiv(cdiv(P, max(E, 1)), tile.p), split.p)"),
-                (
-                    "estimate.gemm.multiplying",
-                    (
-                        "estimate.gemm.steps * float((tile.k if launch.swap else tile.n) *"
-                        " (max(tile.n if launch.swap else tile.k, 32 + (tile.n if launch.swap else tile.k) // 2)"
-                        " if hopper.is_joined > 0 else (max(hopper.main, 32 + hopper.main // 2)"
-                        " if hopper.main > 0 else 0) + (max(hopper.rest, 32 + hopper.rest // 2)"
-                        " if hopper.rest > 0 else 0) + (max(hopper.rest_2, 32 + hopper.rest_2 // 2)"
-                        " if hopper.rest_2 > 0 else 0) + (max(hopper.rest_3, 32 + hopper.rest_3 // 2)"
-                        " if hopper.rest_3 > 0 else 0))) * (0.0 + float(tile.p * 2) / rate.mma)"
-                    ),
-                ),
-                ("estimate.gemm.narrow", "0"),
-                (
-                    "estimate.gemm.loading",
-                    (
-                        "estimate.gemm.steps * (fitted.gemm_hopper_word_row * 0.0 + fitted.gemm_hopper_zero_fill *"
-                        " float(max(tile.n - N, 0)) * float(tile.p) * float(launch.bytes) + fitted.gemm_hopper_load *"
-                        " float(launch.stage_bytes) * min(estimate.gemm.tiles * float(split.p), float(gpu.sms)) *"
-                        " rate.clock / rate.l2 + (0.0 + fitted.gemm_hopper_gather * float(tile.n * tile.p) *"
-                        " float(launch.bytes) * 1.0 + fitted.gemm_hopper_gather * float(tile.k * tile.p) *"
-                        " float(launch.bytes) * 1.0))"
-                    ),
-                ),
-                ("estimate.gemm.computing", "estimate.gemm.steps * 0.0 + 0.0"),
-                (
-                    "estimate.gemm.fetching",
-                    (
-                        "estimate.gemm.steps * fitted.gemm_hopper_latency_cycles /"
-                        " (estimate.gemm.occupancy * float(config.stages - 1))"
-                    ),
-                ),
-                (
-                    "estimate.gemm.tile",
-                    (
-                        "overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying +"
-                        " fitted.gemm_hopper_load_power * estimate.gemm.loading + fitted.gemm_hopper_contention *"
-                        " estimate.gemm.computing, estimate.gemm.loading, estimate.gemm.computing,"
-                        " (0.0 + estimate.gemm.steps * (fitted.gemm_hopper_step_cycles +"
-                        " fitted.gemm_hopper_wait_cycles * (0.0 / float(config.unroll)))) / estimate.gemm.occupancy,"
-                        " estimate.gemm.steps * fitted.gemm_hopper_gather_cycles * 1.0, estimate.gemm.fetching) +"
-                        " ((2.0 * (fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy +"
-                        " (fitted.gemm_hopper_partials * (float(tile.n * tile.k) *"
-                        " (4.0 * fitted.gemm_store * 1.0 if split.p > 1"
-                        " else 0.0 / rate.lanes + (0.0 + (fitted.gemm_store * 2.0 +"
-                        " (0.0 if gpu.tma and K * bytes.dw % 16 == 0 and aligned.dw and stride1.dw == 1 and K > 0"
-                        " and describable(E, stride3.dw, bytes.dw) and describable(N, stride2.dw, bytes.dw)"
-                        " or aligned.dw and (stride1.dw == 1 and K % 16 == 0 and stride3.dw % 16 == 0"
-                        " and stride2.dw % 16 == 0 or stride2.dw == 1 and N % 16 == 0 and stride3.dw % 16 == 0"
-                        " and stride1.dw % 16 == 0) else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(K, 16) if stride1.dw == 1 else 16 if stride2.dw == 1 else 1)) / 2.0))))"
-                        " if split.p > 1 else float((tile.k if launch.swap else tile.n) *"
-                        " (config.pieces + 1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) + min(hopper.rest_3, 1) -"
-                        " 1)) / 128.0 * fitted.gemm_hopper_piece_cycles + fitted.gemm_hopper_epilogue *"
-                        " (float(tile.n * tile.k) * (4.0 * fitted.gemm_store * 1.0 if split.p > 1"
-                        " else 0.0 / rate.lanes + (0.0 + (fitted.gemm_store * 2.0 +"
-                        " (0.0 if gpu.tma and K * bytes.dw % 16 == 0 and aligned.dw and stride1.dw == 1 and K > 0"
-                        " and describable(E, stride3.dw, bytes.dw) and describable(N, stride2.dw, bytes.dw)"
-                        " or aligned.dw and (stride1.dw == 1 and K % 16 == 0 and stride3.dw % 16 == 0"
-                        " and stride2.dw % 16 == 0 or stride2.dw == 1 and N % 16 == 0 and stride3.dw % 16 == 0"
-                        " and stride1.dw % 16 == 0) else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(K, 16) if stride1.dw == 1 else 16 if stride2.dw == 1 else 1)) / 2.0)))) +"
-                        " max(fitted.gemm_hopper_pointers * 0.0 *"
-                        " min(estimate.gemm.tiles * float(split.p), float(gpu.sms)) * rate.clock / rate.memory -"
-                        " overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying +"
-                        " fitted.gemm_hopper_load_power * estimate.gemm.loading + fitted.gemm_hopper_contention *"
-                        " estimate.gemm.computing, estimate.gemm.loading, estimate.gemm.computing,"
-                        " (0.0 + estimate.gemm.steps * (fitted.gemm_hopper_step_cycles +"
-                        " fitted.gemm_hopper_wait_cycles * (0.0 / float(config.unroll)))) / estimate.gemm.occupancy,"
-                        " estimate.gemm.steps * fitted.gemm_hopper_gather_cycles * 1.0, estimate.gemm.fetching),"
-                        " 0.0))) + (estimate.gemm.turns - 1.0) *"
-                        " max(fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy +"
-                        " (fitted.gemm_hopper_partials * (float(tile.n * tile.k) *"
-                        " (4.0 * fitted.gemm_store * 1.0 if split.p > 1"
-                        " else 0.0 / rate.lanes + (0.0 + (fitted.gemm_store * 2.0 +"
-                        " (0.0 if gpu.tma and K * bytes.dw % 16 == 0 and aligned.dw and stride1.dw == 1 and K > 0"
-                        " and describable(E, stride3.dw, bytes.dw) and describable(N, stride2.dw, bytes.dw)"
-                        " or aligned.dw and (stride1.dw == 1 and K % 16 == 0 and stride3.dw % 16 == 0"
-                        " and stride2.dw % 16 == 0 or stride2.dw == 1 and N % 16 == 0 and stride3.dw % 16 == 0"
-                        " and stride1.dw % 16 == 0) else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(K, 16) if stride1.dw == 1 else 16 if stride2.dw == 1 else 1)) / 2.0))))"
-                        " if split.p > 1 else float((tile.k if launch.swap else tile.n) *"
-                        " (config.pieces + 1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) + min(hopper.rest_3, 1) -"
-                        " 1)) / 128.0 * fitted.gemm_hopper_piece_cycles + fitted.gemm_hopper_epilogue *"
-                        " (float(tile.n * tile.k) * (4.0 * fitted.gemm_store * 1.0 if split.p > 1"
-                        " else 0.0 / rate.lanes + (0.0 + (fitted.gemm_store * 2.0 +"
-                        " (0.0 if gpu.tma and K * bytes.dw % 16 == 0 and aligned.dw and stride1.dw == 1 and K > 0"
-                        " and describable(E, stride3.dw, bytes.dw) and describable(N, stride2.dw, bytes.dw)"
-                        " or aligned.dw and (stride1.dw == 1 and K % 16 == 0 and stride3.dw % 16 == 0"
-                        " and stride2.dw % 16 == 0 or stride2.dw == 1 and N % 16 == 0 and stride3.dw % 16 == 0"
-                        " and stride1.dw % 16 == 0) else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(K, 16) if stride1.dw == 1 else 16 if stride2.dw == 1 else 1)) / 2.0)))) +"
-                        " max(fitted.gemm_hopper_pointers * 0.0 *"
-                        " min(estimate.gemm.tiles * float(split.p), float(gpu.sms)) * rate.clock / rate.memory -"
-                        " overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying +"
-                        " fitted.gemm_hopper_load_power * estimate.gemm.loading + fitted.gemm_hopper_contention *"
-                        " estimate.gemm.computing, estimate.gemm.loading, estimate.gemm.computing,"
-                        " (0.0 + estimate.gemm.steps * (fitted.gemm_hopper_step_cycles +"
-                        " fitted.gemm_hopper_wait_cycles * (0.0 / float(config.unroll)))) / estimate.gemm.occupancy,"
-                        " estimate.gemm.steps * fitted.gemm_hopper_gather_cycles * 1.0, estimate.gemm.fetching), 0.0))"
-                        " - overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying +"
-                        " fitted.gemm_hopper_load_power * estimate.gemm.loading + fitted.gemm_hopper_contention *"
-                        " estimate.gemm.computing, estimate.gemm.loading, estimate.gemm.computing,"
-                        " (0.0 + estimate.gemm.steps * (fitted.gemm_hopper_step_cycles +"
-                        " fitted.gemm_hopper_wait_cycles * (0.0 / float(config.unroll)))) / estimate.gemm.occupancy,"
-                        " estimate.gemm.steps * fitted.gemm_hopper_gather_cycles * 1.0, estimate.gemm.fetching) / 2.0,"
-                        " 0.0)) / estimate.gemm.turns if config.pingpong == 'yes'"
-                        " else fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy +"
-                        " (fitted.gemm_hopper_partials * (float(tile.n * tile.k) *"
-                        " (4.0 * fitted.gemm_store * 1.0 if split.p > 1"
-                        " else 0.0 / rate.lanes + (0.0 + (fitted.gemm_store * 2.0 +"
-                        " (0.0 if gpu.tma and K * bytes.dw % 16 == 0 and aligned.dw and stride1.dw == 1 and K > 0"
-                        " and describable(E, stride3.dw, bytes.dw) and describable(N, stride2.dw, bytes.dw)"
-                        " or aligned.dw and (stride1.dw == 1 and K % 16 == 0 and stride3.dw % 16 == 0"
-                        " and stride2.dw % 16 == 0 or stride2.dw == 1 and N % 16 == 0 and stride3.dw % 16 == 0"
-                        " and stride1.dw % 16 == 0) else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(K, 16) if stride1.dw == 1 else 16 if stride2.dw == 1 else 1)) / 2.0))))"
-                        " if split.p > 1 else float((tile.k if launch.swap else tile.n) *"
-                        " (config.pieces + 1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) + min(hopper.rest_3, 1) -"
-                        " 1)) / 128.0 * fitted.gemm_hopper_piece_cycles + fitted.gemm_hopper_epilogue *"
-                        " (float(tile.n * tile.k) * (4.0 * fitted.gemm_store * 1.0 if split.p > 1"
-                        " else 0.0 / rate.lanes + (0.0 + (fitted.gemm_store * 2.0 +"
-                        " (0.0 if gpu.tma and K * bytes.dw % 16 == 0 and aligned.dw and stride1.dw == 1 and K > 0"
-                        " and describable(E, stride3.dw, bytes.dw) and describable(N, stride2.dw, bytes.dw)"
-                        " or aligned.dw and (stride1.dw == 1 and K % 16 == 0 and stride3.dw % 16 == 0"
-                        " and stride2.dw % 16 == 0 or stride2.dw == 1 and N % 16 == 0 and stride3.dw % 16 == 0"
-                        " and stride1.dw % 16 == 0) else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(K, 16) if stride1.dw == 1 else 16 if stride2.dw == 1 else 1)) / 2.0)))) +"
-                        " max(fitted.gemm_hopper_pointers * 0.0 *"
-                        " min(estimate.gemm.tiles * float(split.p), float(gpu.sms)) * rate.clock / rate.memory -"
-                        " overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying +"
-                        " fitted.gemm_hopper_load_power * estimate.gemm.loading + fitted.gemm_hopper_contention *"
-                        " estimate.gemm.computing, estimate.gemm.loading, estimate.gemm.computing,"
-                        " (0.0 + estimate.gemm.steps * (fitted.gemm_hopper_step_cycles +"
-                        " fitted.gemm_hopper_wait_cycles * (0.0 / float(config.unroll)))) / estimate.gemm.occupancy,"
-                        " estimate.gemm.steps * fitted.gemm_hopper_gather_cycles * 1.0, estimate.gemm.fetching), 0.0)))"
-                    ),
-                ),
-                ("hopper.promotes", "False"),
-                ("fitted.planner_copy_launch", "2500.0"),
-                ("fitted.planner_copy", "1.25"),
-                ("fitted.gemm_launch_cycles", "2640.0"),
-                ("fitted.gemm_hopper_start_cycles", "2630.0"),
-                ("fitted.gemm_hopper_idle", "0.162"),
-                ("fitted.gemm_hopper_memory", "1.18"),
-                ("fitted.gemm_merge_cycles", "1520.0"),
-                ("fitted.gemm_partial_traffic", "1.79"),
-                ("fitted.gemm_hopper_word_row", "2.52"),
-                ("fitted.gemm_hopper_zero_fill", "0.0511"),
-                ("fitted.gemm_hopper_load", "0.301"),
-                ("fitted.gemm_hopper_gather", "0.0143"),
-                ("fitted.gemm_hopper_latency_cycles", "1480.0"),
-                ("fitted.gemm_hopper_steps", "1.03"),
-                ("fitted.gemm_hopper_load_power", "0.043"),
-                ("fitted.gemm_hopper_contention", "0.0922"),
-                ("fitted.gemm_hopper_step_cycles", "61.9"),
-                ("fitted.gemm_hopper_wait_cycles", "165.0"),
-                ("fitted.gemm_hopper_gather_cycles", "674.0"),
-                ("fitted.gemm_hopper_tile_cycles", "208.0"),
-                ("fitted.gemm_hopper_partials", "5.4"),
-                ("fitted.gemm_store", "0.0384"),
-                ("fitted.gemm_narrow_cycles", "0.0906"),
-                ("fitted.gemm_sector_cycles", "0.575"),
-                ("fitted.gemm_hopper_piece_cycles", "172.0"),
-                ("fitted.gemm_hopper_epilogue", "0.623"),
-                ("fitted.gemm_hopper_pointers", "0.929"),
-                ("invariance.batch", "P + M + E"),
-                ("invariance.is_requested", "False"),
-                ("invariance.columns", "N + K"),
-            ),
-            legal=(
-                "config.stages * launch.stage_bytes + launch.result_bytes <= hopper.room",
-                (
-                    "(tile.k if launch.swap else tile.n) == 128 or (tile.k if launch.swap else tile.n) == 256"
-                    " or config.pingpong == 'yes' and (tile.k if launch.swap else tile.n) == 64"
-                ),
-                "config.stages > config.unroll",
-                "hopper.is_joined > 0 or hopper.main + hopper.rest == (tile.n if launch.swap else tile.k)",
-                "launch.resident == 1 or hopper.main <= 64",
-                "hopper.registers <= (80 if launch.resident > 1 else 176)",
-                (
-                    "(tile.k if launch.swap else tile.n) // ((1 if config.pingpong == 'yes' else 2) * 64) *"
-                    " (tile.n if launch.swap else tile.k) // 2 <= 128"
-                ),
-                "tile.p * launch.bytes >= 128",
-                "hopper.main >= 32 * (config.pieces - 1)",
-                (
-                    "((tile.k if launch.swap else tile.n) if not launch.swap"
-                    " else min((tile.n if launch.swap else tile.k) & -(tile.n if launch.swap else tile.k),"
-                    " hopper.main)) * 2 >= 32"
-                ),
-                (
-                    "((tile.k if launch.swap else tile.n) if launch.swap"
-                    " else min((tile.n if launch.swap else tile.k) & -(tile.n if launch.swap else tile.k),"
-                    " hopper.main)) * 2 >= 32"
-                ),
-                (
-                    "(64 if launch.swap else min((tile.n if launch.swap else tile.k) &"
-                    " -(tile.n if launch.swap else tile.k), hopper.main, hopper.main // config.pieces)) * 2 >= 32"
-                ),
-                "(0 if not launch.swap else hopper.rest) == 0",
-                "(0 if launch.swap else hopper.rest) == 0",
-                (
-                    "gpu.capability == 90 and operands.aligned.dy and operands.stride1.dy == 1 and N % 8 == 0"
-                    " and operands.stride2.dy % 8 == 0 and operands.aligned.x and operands.stride1.x == 1"
-                    " and K % 8 == 0 and operands.stride2.x % 8 == 0"
-                ),
-            ),
-            sensible=(
-                "tile.n < 2 * max(launch.height, 8 if launch.swap else 128)",
-                (
-                    "(tile.n if launch.swap else tile.k) >= min(launch.height if launch.swap else launch.width, 64)"
-                    " or launch.tiles <= 2 * gpu.sms"
-                ),
-                "split.p == 1 or split.p <= launch.steps // 2 and split.p * launch.tiles <= 4 * gpu.sms",
-                "config.pieces == 1 or hopper.main >= 32 * config.pieces",
-                (
-                    "config.operands == 'given' or not"
-                    " (aligned.dy and (stride1.dy == 1 and stride2.dy * bytes.dy % 16 == 0 or stride2.dy == 1"
-                    " and stride1.dy * bytes.dy % 16 == 0))"
-                    " or not (aligned.x and (stride1.x == 1 and stride2.x * bytes.x % 16 == 0 or stride2.x == 1"
-                    " and stride1.x * bytes.x % 16 == 0))"
-                ),
-            ),
-            scratch=(
-                runtime.Tensor(
-                    "dy_aligned",
-                    "T",
-                    ("P", "cdiv(N, 16) * 16"),
-                    role="scratch",
-                    exists=(
-                        "config.operands == 'aligned' and not"
-                        " (aligned.dy and (stride1.dy == 1 and stride2.dy * bytes.dy % 16 == 0 or stride2.dy == 1"
-                        " and stride1.dy * bytes.dy % 16 == 0))"
-                    ),
-                    strides=("cdiv(N, 16) * 16", "1"),
-                    otherwise="dy",
-                ),
-                runtime.Tensor(
-                    "x_aligned",
-                    "T",
-                    ("M", "cdiv(K, 16) * 16"),
-                    role="scratch",
-                    exists=(
-                        "config.operands == 'aligned' and not"
-                        " (aligned.x and (stride1.x == 1 and stride2.x * bytes.x % 16 == 0 or stride2.x == 1"
-                        " and stride1.x * bytes.x % 16 == 0))"
-                    ),
-                    strides=("cdiv(K, 16) * 16", "1"),
-                    otherwise="x",
-                ),
-                runtime.Tensor("partial", "f32", ("1", "split.p", "E", "N", "K"), role="scratch", exists="split.p > 1"),
-                runtime.Tensor(
-                    "tile_counter",
-                    "i32",
-                    ("1",),
-                    role="scratch",
-                    exists="config.grid == 'dynamic'",
-                    cleared="True",
-                ),
-            ),
-            checks=(
-                runtime.Launch(
-                    "expert_linear_backward_dw_check",
-                    programs="tiles(E + 1, fit(E + 1, 4096))",
-                    warps="fit(8, fit(E + 1, 4096) // 512)",
-                    pdl="False",
-                    tensors=("starts",),
-                    scalars=(),
-                    values=(
-                        "E",
-                        "P",
-                        "dtype(call.int)",
-                        "fit(E + 1, 4096)",
-                        (
-                            "0 if stride1.starts == 1 and E + 1 > 0 and (E + 1) % 2 == 1 else gcd(16, E + 1)"
-                            " if gcd(16, E + 1) < 16 else 1"
-                        ),
-                        "divides(fit(E + 1, 4096), E + 1)",
-                        "'none'",
-                        "gpu.sms * (64 // fit(8, fit(E + 1, 4096) // 512))",
-                        "cdiv(fit(E + 1, 4096), 16)",
-                    ),
-                    options=(
-                        ("debug", "True"),
-                        ("sanitize_overflow", "False"),
-                    ),
-                ),
-                runtime.Launch(
-                    "expert_linear_backward_dw_check_2",
-                    programs="tiles(P, fit(P, 4096)) if 0 < N and 0 < K else 0",
-                    warps="fit(8, fit(P, 4096) // 512)",
-                    pdl="False",
-                    tensors=("starts", "token"),
-                    scalars=(),
-                    values=(
-                        "N",
-                        "K",
-                        "P",
-                        "E",
-                        "M",
-                        "dtype(call.int)",
-                        "fit(P, 4096)",
-                        "0 if stride1.token == 1 and P > 0 and P % 2 == 1 else gcd(16, P) if gcd(16, P) < 16 else 1",
-                        "divides(fit(P, 4096), P)",
-                        "'none'",
-                        "gpu.sms * (64 // fit(8, fit(P, 4096) // 512))",
-                        "cdiv(fit(P, 4096), 16)",
-                        "0 < N and 0 < K",
-                    ),
-                    options=(
-                        ("debug", "True"),
-                        ("sanitize_overflow", "False"),
-                    ),
-                ),
-            ),
-            launches=(
-                runtime.Launch(
-                    "expert_linear_backward_dw_product_align",
-                    programs=(
-                        "tiles(P, fit(P, 2048 // fit(cdiv(N, 16) * 16, 2048 if stride1.dy == 1 else 64))) *"
-                        " tiles(cdiv(N, 16) * 16, fit(cdiv(N, 16) * 16, 2048 if stride1.dy == 1 else 64))"
-                        " if config.operands == 'aligned'"
-                        " and not (aligned.dy and (stride1.dy == 1 and stride2.dy * bytes.dy % 16 == 0"
-                        " or stride2.dy == 1 and stride1.dy * bytes.dy % 16 == 0)) else 0"
-                    ),
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("dy", "dy_aligned"),
-                    scalars=(),
-                    values=(
-                        "tiles(cdiv(N, 16) * 16, fit(cdiv(N, 16) * 16, 2048 if stride1.dy == 1 else 64))",
-                        "N",
-                        "P",
-                        "dtype(call.int)",
-                        "fit(P, 2048 // fit(cdiv(N, 16) * 16, 2048 if stride1.dy == 1 else 64))",
-                        "fit(cdiv(N, 16) * 16, 2048 if stride1.dy == 1 else 64)",
-                        (
-                            "0 if stride1.dy == 1 and stride1.dy_aligned == 1 and cdiv(N, 16) * 16 > 0"
-                            " and cdiv(N, 16) * 16 % 2 == 1"
-                            " else gcd(16, cdiv(N, 16) * 16, stride2.dy, stride2.dy_aligned)"
-                            " if gcd(16, cdiv(N, 16) * 16, stride2.dy, stride2.dy_aligned) < 16 else 1"
-                        ),
-                        "divides(fit(cdiv(N, 16) * 16, 2048 if stride1.dy == 1 else 64), cdiv(N, 16) * 16)",
-                        "config.overlap",
-                        "gpu.sms * 16",
-                        "cdiv(fit(cdiv(N, 16) * 16, 2048 if stride1.dy == 1 else 64), 16)",
-                    ),
-                ),
-                runtime.Launch(
-                    "expert_linear_backward_dw_product_align_2",
-                    programs=(
-                        "tiles(M, fit(M, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64))) *"
-                        " tiles(cdiv(K, 16) * 16, fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64))"
-                        " if config.operands == 'aligned'"
-                        " and not (aligned.x and (stride1.x == 1 and stride2.x * bytes.x % 16 == 0"
-                        " or stride2.x == 1 and stride1.x * bytes.x % 16 == 0)) else 0"
-                    ),
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("x", "x_aligned"),
-                    scalars=(),
-                    values=(
-                        "tiles(cdiv(K, 16) * 16, fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64))",
-                        "K",
-                        "M",
-                        "dtype(call.int)",
-                        "fit(M, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64))",
-                        "fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64)",
-                        (
-                            "0 if stride1.x == 1 and stride1.x_aligned == 1 and cdiv(K, 16) * 16 > 0"
-                            " and cdiv(K, 16) * 16 % 2 == 1"
-                            " else gcd(16, cdiv(K, 16) * 16, stride2.x, stride2.x_aligned)"
-                            " if gcd(16, cdiv(K, 16) * 16, stride2.x, stride2.x_aligned) < 16 else 1"
-                        ),
-                        "divides(fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64), cdiv(K, 16) * 16)",
-                        "config.overlap",
-                        "gpu.sms * 16",
-                        "cdiv(fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64), 16)",
-                    ),
-                ),
-                runtime.Launch(
-                    "expert_linear_backward_dw_hopper",
-                    programs=(
-                        "min(split.p * E * tiles(N, tile.n) * launch.column_tiles, launch.resident * gpu.sms)"
-                        " if launch.resident else split.p * E * tiles(N, tile.n) * launch.column_tiles"
-                    ),
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("dy_aligned", "x_aligned", "starts", "token", "dw", "tile_counter", "partial"),
-                    scalars=(),
-                    values=(
-                        "N",
-                        "K",
-                        "E",
-                        "split.p",
-                        "tiles(N, tile.n)",
-                        "tiles(K, tile.k)",
-                        "P",
-                        "M",
-                        "dtype(T)",
-                        "config.stages",
-                        "launch.swap",
-                        "tile.n",
-                        "hopper.main",
-                        "hopper.rest",
-                        "hopper.rest_2",
-                        "hopper.rest_3",
-                        "1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) + min(hopper.rest_3, 1)",
-                        "tile.p",
-                        "hopper.is_joined > 0",
-                        "tile.k",
-                        "config.pingpong == 'yes'",
-                        "config.grid == 'dynamic'",
-                        "dtype(call.int)",
-                        "'early' if config.overlap == 'late' and split.p > 1 else config.overlap",
-                        "96 if launch.resident > 1 else 216",
-                        "split.p > 1",
-                        "config.group",
-                        (
-                            "gcd(16, N, K, operands.stride2.dy, operands.stride2.x)"
-                            " if gcd(16, N, K, operands.stride2.dy, operands.stride2.x) < 16 else 1"
-                        ),
-                        "min(hopper.main, hopper.main // config.pieces)",
-                        "min(hopper.rest, hopper.main // config.pieces)",
-                        "min(hopper.rest_2, hopper.main // config.pieces)",
-                        "min(hopper.rest_3, hopper.main // config.pieces)",
-                        "(tile.k if launch.swap else tile.n) // ((1 if config.pingpong == 'yes' else 2) * 64)",
-                        "config.unroll",
-                    ),
-                    descriptors=(
-                        runtime.Descriptor(
-                            "dw",
-                            when=(
-                                "split.p == 1 and min(hopper.main, hopper.main // config.pieces) > 0"
-                                " and K * bytes.dw % 16 == 0 and aligned.dw and stride1.dw == 1 and K > 0"
-                                " and describable(E, stride3.dw, bytes.dw) and describable(N, stride2.dw, bytes.dw)"
-                            ),
-                            shape=("E", "N", "K"),
-                            strides=("stride3.dw", "stride2.dw", "stride1.dw"),
-                            block=(
-                                "1",
-                                "min(hopper.main, hopper.main // config.pieces) if launch.swap else 64",
-                                "64 if launch.swap else min(hopper.main, hopper.main // config.pieces)",
-                            ),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "dw",
-                            when=(
-                                "split.p == 1 and min(hopper.rest, hopper.main // config.pieces) > 0"
-                                " and K * bytes.dw % 16 == 0 and aligned.dw and stride1.dw == 1 and K > 0"
-                                " and describable(E, stride3.dw, bytes.dw) and describable(N, stride2.dw, bytes.dw)"
-                            ),
-                            shape=("E", "N", "K"),
-                            strides=("stride3.dw", "stride2.dw", "stride1.dw"),
-                            block=(
-                                "1",
-                                "min(hopper.rest, hopper.main // config.pieces) if launch.swap else 64",
-                                "64 if launch.swap else min(hopper.rest, hopper.main // config.pieces)",
-                            ),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "dw",
-                            when=(
-                                "split.p == 1 and min(hopper.rest_2, hopper.main // config.pieces) > 0"
-                                " and K * bytes.dw % 16 == 0 and aligned.dw and stride1.dw == 1 and K > 0"
-                                " and describable(E, stride3.dw, bytes.dw) and describable(N, stride2.dw, bytes.dw)"
-                            ),
-                            shape=("E", "N", "K"),
-                            strides=("stride3.dw", "stride2.dw", "stride1.dw"),
-                            block=(
-                                "1",
-                                "min(hopper.rest_2, hopper.main // config.pieces) if launch.swap else 64",
-                                "64 if launch.swap else min(hopper.rest_2, hopper.main // config.pieces)",
-                            ),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "dw",
-                            when=(
-                                "split.p == 1 and min(hopper.rest_3, hopper.main // config.pieces) > 0"
-                                " and K * bytes.dw % 16 == 0 and aligned.dw and stride1.dw == 1 and K > 0"
-                                " and describable(E, stride3.dw, bytes.dw) and describable(N, stride2.dw, bytes.dw)"
-                            ),
-                            shape=("E", "N", "K"),
-                            strides=("stride3.dw", "stride2.dw", "stride1.dw"),
-                            block=(
-                                "1",
-                                "min(hopper.rest_3, hopper.main // config.pieces) if launch.swap else 64",
-                                "64 if launch.swap else min(hopper.rest_3, hopper.main // config.pieces)",
-                            ),
-                            offset="0",
-                        ),
-                    ),
-                    options=(
-                        ("maxnreg", "80 if launch.resident > 1 else 168"),
-                    ),
-                ),
-                runtime.Launch(
-                    "expert_linear_backward_dw_hopper_merge",
-                    programs="E * tiles(N, 4) * tiles(K, fit(launch.width, 128)) if split.p > 1 else 0",
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("dw", "partial"),
-                    scalars=(),
-                    values=(
-                        "N", "K", "tiles(N, 4)", "tiles(K, fit(launch.width, 128))", "split.p", "dtype(call.int)",
-                        "config.overlap", "4", "fit(launch.width, 128)", "dtype(T)",
-                    ),
-                ),
-            ),
-            is_portable=False,
-        ),
-    ),
+    variants=(PRODUCT, HOPPER),
 )

@@ -3,6 +3,991 @@
 
 from kdsl import runtime
 
+ESTIMATE_PART2 = "tiles(B, tile.b) * tiles(G * R, tile.h) * tiles(I, tile.i) * tiles(split.e, 1)"
+ESTIMATE_PART9 = "float(max(B, 1)) / float(cdiv(max(B, 1), tile.b))"
+ESTIMATE_PART11 = "gcd(16, stride3.do, stride2.do, stride1.do, B)"
+ESTIMATE_PART12 = (
+    "gcd(16, E, stride4.do, stride3.do, stride2.do, stride4.saved_attended, stride3.saved_attended,"
+    " stride2.saved_attended)"
+)
+ESTIMATE_PART14 = "gcd(16, stride4.do, stride2.do, stride1.do, G * R)"
+ESTIMATE_PART15 = "gcd(16, stride4.do, stride3.do, stride1.do, I)"
+ESTIMATE_PART16 = "gcd(16, stride4.do, stride3.do, stride2.do, E)"
+ESTIMATE_PART25 = "gcd(16, stride3.saved_attended, stride2.saved_attended, stride1.saved_attended, B)"
+ESTIMATE_PART26 = "gcd(16, stride4.saved_attended, stride2.saved_attended, stride1.saved_attended, G * R)"
+ESTIMATE_PART27 = "gcd(16, stride4.saved_attended, stride3.saved_attended, stride1.saved_attended, I)"
+ESTIMATE_PART28 = "gcd(16, stride4.saved_attended, stride3.saved_attended, stride2.saved_attended, E)"
+PART = "(estimate.part6 if estimate.part5 >= float(stride2.do) else 1.0)"
+PART_2 = "(estimate.part6 if estimate.part5 >= float(stride2.saved_attended) else 1.0)"
+MIN = "min(1 if estimate.part38 < 16 else estimate.part38, 16, 4)"
+CDIV = "cdiv(tile.e * tile.i * tile.h * tile.b, config.warps * gpu.warp_size)"
+CDIV_2 = "cdiv(tile.i * tile.h * tile.b, config.warps * gpu.warp_size)"
+MIN_2 = "min(gpu.warp_size, cdiv(tile.e, estimate.part18))"
+FLOAT = "float(cdiv(estimate.part2, gpu.sms) * config.warps * gpu.warp_size)"
+ESTIMATE_PART48 = "float(estimate.part2) * fitted.nest_dispatch / rate.clock"
+ESTIMATE_PART49 = "fit(I, min(4096 // next_power_of_2(split.e), config.merge))"
+ESTIMATE_PART72 = "gcd(16, stride1.v_scale if given.v_scale else 0, B)"
+MIN_3 = "min(1 if gcd(16, stride2.delta, stride1.delta, B) < 16 else gcd(16, stride2.delta, stride1.delta, B), 16, 4)"
+MIN_4 = "min(1 if gcd(16, stride3.delta, stride2.delta, I) < 16 else gcd(16, stride3.delta, stride2.delta, I), 16, 4)"
+SPLIT_TERMS = {
+    "stride4.partial_sum": "B * G * R * I if split.e > 1 else 0",
+    "stride3.partial_sum": "G * R * I if B > 1 else 0",
+    "stride2.partial_sum": "I if G * R > 1 else 0",
+    "stride1.partial_sum": "1 if I > 1 else 0",
+    "estimate.part1": "split.e * B * G * R * I",
+    "estimate.part2": ESTIMATE_PART2,
+    "estimate.part4": "cdiv(cdiv(E + (estimate.part3 - 1), tile.e), split.e)",
+    "estimate.part7": "float(max(G * R, 1))",
+    "estimate.part8": "estimate.part7 / float(cdiv(max(G * R, 1), tile.h))",
+    "estimate.part9": ESTIMATE_PART9,
+    "estimate.part10": "1.0 * estimate.part5 * estimate.part6 * estimate.part8 * estimate.part9",
+    "estimate.part11": ESTIMATE_PART11,
+    "estimate.part12": ESTIMATE_PART12,
+    "estimate.part13": (
+        "max(1 if estimate.part3 > 1 else 0 if stride1.do == 1 and stride1.saved_attended == 1 and E > 0"
+        " and E % 2 == 1 else estimate.part12 if estimate.part12 < 16 else 1, 1)"
+    ),
+    "estimate.part14": ESTIMATE_PART14,
+    "estimate.part15": ESTIMATE_PART15,
+    "estimate.part16": ESTIMATE_PART16,
+    "estimate.part17": (
+        "max(min(min(estimate.part13 if estimate.part11 < 16 else estimate.part11, 16, 8) if stride4.do == 1"
+        " else 1, tile.b), min(min(estimate.part13 if estimate.part14 < 16 else estimate.part14, 16, 8)"
+        " if stride3.do == 1 else 1, tile.h), min(min(estimate.part13 if estimate.part15 < 16"
+        " else estimate.part15, 16, 8) if stride2.do == 1 else 1, tile.i),"
+        " min(min(estimate.part13 if estimate.part16 < 16 else estimate.part16, 16, 8) if stride1.do == 1"
+        " else 1, tile.e), min(estimate.part3, 8))"
+    ),
+    "estimate.part18": (
+        "max(min(estimate.part17, tile.b * tile.h * tile.i * tile.e // (config.warps * gpu.warp_size)), 1)"
+    ),
+    "estimate.part19": "cdiv(tile.i, min(tile.i, cdiv(config.warps * gpu.warp_size * estimate.part18, tile.e)))",
+    "estimate.part20": (
+        "cdiv(tile.h, min(tile.h, cdiv(config.warps * gpu.warp_size * estimate.part18, tile.i * tile.e)))"
+    ),
+    "estimate.part21": (
+        "cdiv(tile.b, min(tile.b, cdiv(config.warps * gpu.warp_size * estimate.part18, tile.h * tile.i * tile.e)))"
+    ),
+    "estimate.part22": "float(estimate.part19 * estimate.part20 * estimate.part21)",
+    "estimate.part23": "min(config.warps * gpu.warp_size, cdiv(tile.e, estimate.part18))",
+    "estimate.part24": "cdiv(tile.e, estimate.part23) * estimate.part19 * estimate.part20 * estimate.part21",
+    "estimate.part25": ESTIMATE_PART25,
+    "estimate.part26": ESTIMATE_PART26,
+    "estimate.part27": ESTIMATE_PART27,
+    "estimate.part28": ESTIMATE_PART28,
+    "estimate.part29": (
+        "max(min(min(estimate.part13 if estimate.part25 < 16 else estimate.part25, 16, 4)"
+        " if stride4.saved_attended == 1 else 1, tile.b),"
+        " min(min(estimate.part13 if estimate.part26 < 16 else estimate.part26, 16, 4)"
+        " if stride3.saved_attended == 1 else 1, tile.h),"
+        " min(min(estimate.part13 if estimate.part27 < 16 else estimate.part27, 16, 4)"
+        " if stride2.saved_attended == 1 else 1, tile.i),"
+        " min(min(estimate.part13 if estimate.part28 < 16 else estimate.part28, 16, 4)"
+        " if stride1.saved_attended == 1 else 1, tile.e), min(estimate.part3, 4))"
+    ),
+    "estimate.part30": (
+        "16.0 + (0.0 + fitted.nest_registers * estimate.part22) +"
+        " (0.0 + (0.5 if estimate.part17 > 1 else fitted.nest_scalar_registers) * float(estimate.part24) +"
+        " (1.0 if estimate.part29 > 1 else fitted.nest_scalar_registers) * float(estimate.part24) +"
+        " float(estimate.part24) + fitted.nest_registers * float(estimate.part24))"
+    ),
+    "estimate.part31": "min(min(estimate.part30, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+    "estimate.part32": (
+        "(0.0 + float(estimate.part4) * (0.0 + estimate.part10 * 2.0 *"
+        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, estimate.part9 if stride4.do == 1 else 1.0),"
+        " estimate.part8 * (estimate.part9 if estimate.part8 >= float(stride4.do) else 1.0) if stride3.do == 1"
+        " else 1.0), estimate.part6 * (estimate.part8 if estimate.part6 >= float(stride3.do) else 1.0)"
+        f" if stride2.do == 1 else 1.0), estimate.part5 * {PART} if stride1.do == 1 else 1.0) * 2.0)) * 1.0 / 1.0 +"
+        " estimate.part10 * 4.0 * (1.0 + fitted.nest_load_run /"
+        " (max(max(max(max(1.0, estimate.part9 if stride4.saved_attended == 1 else 1.0), estimate.part8 *"
+        " (estimate.part9 if estimate.part8 >= float(stride4.saved_attended) else 1.0)"
+        " if stride3.saved_attended == 1 else 1.0), estimate.part6 *"
+        " (estimate.part8 if estimate.part6 >= float(stride3.saved_attended) else 1.0)"
+        f" if stride2.saved_attended == 1 else 1.0), estimate.part5 * {PART_2} if stride1.saved_attended == 1"
+        " else 1.0) * 4.0)) * 1.0 / 1.0) + 1.0 *"
+        " (0.0 + 1.0 * estimate.part6 * estimate.part8 * estimate.part9 * 4.0 *"
+        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part9 if stride3.partial_sum == 1 else 1.0),"
+        " estimate.part8 * (estimate.part9 if estimate.part8 >= float(stride3.partial_sum) else 1.0)"
+        " if stride2.partial_sum == 1 else 1.0), estimate.part6 *"
+        " (estimate.part8 if estimate.part6 >= float(stride2.partial_sum) else 1.0) if stride1.partial_sum == 1"
+        " else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
+        " ((estimate.part30 - estimate.part31) * float(config.warps * gpu.warp_size) *"
+        " float(max(estimate.part4, 1)))) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part33": "float(cdiv(estimate.part2, gpu.sms)) * estimate.part32 / rate.clock",
+    "estimate.part34": "fitted.nest_peeled * float(estimate.part24) if estimate.part3 > 1 else 0.0",
+    "estimate.part35": "config.stages if estimate.part18 > 1 else 1",
+    "estimate.part36": "gcd(16, stride4.partial_sum, stride2.partial_sum, stride1.partial_sum, B)",
+    "estimate.part37": "min(1 if estimate.part36 < 16 else estimate.part36, 16, 4) if stride3.partial_sum == 1 else 1",
+    "estimate.part38": "gcd(16, stride4.partial_sum, stride3.partial_sum, stride1.partial_sum, G * R)",
+    "estimate.part39": f"{MIN} if stride2.partial_sum == 1 else 1",
+    "estimate.part40": "gcd(16, stride4.partial_sum, stride3.partial_sum, stride2.partial_sum, I)",
+    "estimate.part41": "min(1 if estimate.part40 < 16 else estimate.part40, 16, 4) if stride1.partial_sum == 1 else 1",
+    "estimate.part42": "max(min(estimate.part37, tile.b), min(estimate.part39, tile.h), min(estimate.part41, tile.i))",
+    "estimate.part43": (
+        "fitted.nest_prologue + (0.0 + float(estimate.part4) *"
+        " (fitted.nest_issue * float(estimate.part24 * 5) +"
+        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part24, estimate.part17)) + estimate.part34) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part24, estimate.part29)) + estimate.part34 +"
+        f" (0.0 if min(estimate.part29, {CDIV}) == estimate.part18"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part24))) / 1.0) + 0.0 +"
+        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part35 > 1 else 0.0))) + 1.0 *"
+        " (fitted.nest_issue * 0.0 + (0.0 + (fitted.nest_access *"
+        " float(cdiv(estimate.part19 * estimate.part20 * estimate.part21, estimate.part42)) +"
+        f" (0.0 if min(estimate.part42, {CDIV_2}) == 0"
+        " else fitted.nest_conversion + fitted.nest_converted * estimate.part22)) / 1.0) +"
+        f" (0.0 + estimate.part22 * (fitted.nest_shuffle * log2(float({MIN_2})) +"
+        f" (fitted.nest_across_warps if estimate.part23 > {MIN_2} else 0.0)) * 1.0) + 0.0))"
+    ),
+    "estimate.part44": f"{FLOAT} * estimate.part43 / rate.lanes / rate.clock",
+    "estimate.part45": (
+        "max(float(cdiv(estimate.part2, gpu.sms)) /"
+        " max(min(min(min(rate.registers / estimate.part31, rate.threads) / float(config.warps * gpu.warp_size),"
+        " float(gpu.shared_bytes) / max(max(float(estimate.part35 - 1) *"
+        " (0.0 + estimate.part10 * 2.0 + estimate.part10 * 4.0), 0.0), 1.0)), 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part46": "1.0 * (1.0 + fitted.nest_pipelined * 0.0)",
+    "estimate.part47": (
+        "0.0 + float(estimate.part4) * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part35 - 1)))) +"
+        " 1.0 * (0.0 / estimate.part46)"
+    ),
+    "estimate.part48": ESTIMATE_PART48,
+    "estimate.part49": ESTIMATE_PART49,
+    "estimate.part50": "fit(G * R, 4096 // (next_power_of_2(split.e) * estimate.part49))",
+    "estimate.part51": "fit(B, 4096 // (next_power_of_2(split.e) * estimate.part50 * estimate.part49))",
+    "estimate.part52": "next_power_of_2(split.e) * estimate.part51 * estimate.part50 * estimate.part49",
+    "estimate.part53": "float(fit(8, estimate.part52 // 512))",
+    "estimate.part54": "float(min(estimate.part0 * split.e, estimate.part1) * 4)",
+    "estimate.part55": "float(min(B * G * R, B * G) * 4)",
+    "estimate.part56": "tiles(B, estimate.part51) * tiles(G * R, estimate.part50) * tiles(I, estimate.part49)",
+    "estimate.part57": "float(max(I, 1)) / float(cdiv(max(I, 1), estimate.part49))",
+    "estimate.part58": "estimate.part7 / float(cdiv(max(G * R, 1), estimate.part50))",
+    "estimate.part59": "float(max(B, 1)) / float(cdiv(max(B, 1), estimate.part51))",
+    "estimate.part60": "1.0 * estimate.part57 * estimate.part58 * estimate.part59",
+    "estimate.part61": "estimate.part60 * float(max(split.e, 1)) * 4.0",
+    "estimate.part62": "1.0 * estimate.part58 * estimate.part59 * 4.0",
+    "estimate.part63": "gcd(16, stride3.partial_sum, stride2.partial_sum, stride1.partial_sum, split.e)",
+    "estimate.part64": (
+        "max(min(min(1 if estimate.part63 < 16 else estimate.part63, 16, 4) if stride4.partial_sum == 1"
+        " else 1, next_power_of_2(split.e)), min(estimate.part37, estimate.part51),"
+        " min(estimate.part39, estimate.part50), min(estimate.part41, estimate.part49))"
+    ),
+    "estimate.part65": "fit(8, estimate.part52 // 512) * gpu.warp_size",
+    "estimate.part66": "max(min(estimate.part64, estimate.part52 // estimate.part65), 1)",
+    "estimate.part67": (
+        "cdiv(estimate.part50, min(estimate.part50, cdiv(estimate.part65 * estimate.part66, estimate.part49)))"
+    ),
+    "estimate.part68": (
+        "cdiv(estimate.part51, min(estimate.part51,"
+        " cdiv(estimate.part65 * estimate.part66, estimate.part50 * estimate.part49)))"
+    ),
+    "estimate.part69": (
+        "cdiv(estimate.part49, min(estimate.part65, cdiv(estimate.part49, estimate.part66))) * estimate.part67 *"
+        " estimate.part68"
+    ),
+    "estimate.part70": (
+        "min(next_power_of_2(split.e), cdiv(estimate.part65 * estimate.part66, estimate.part51 * estimate.part50 *"
+        " estimate.part49))"
+    ),
+    "estimate.part71": "estimate.part69 * cdiv(next_power_of_2(split.e), estimate.part70)",
+    "estimate.part72": ESTIMATE_PART72,
+    "estimate.part73": (
+        "min(min(1 if estimate.part72 < 16 else estimate.part72, 16, 4) if stride2.v_scale == 1"
+        " else 1, estimate.part51)"
+    ),
+    "estimate.part74": (
+        "16.0 + (0.0 + (1.0 if estimate.part64 > 1 else fitted.nest_scalar_registers) * float(estimate.part71) +"
+        " ((1.0 if estimate.part73 > 1 else fitted.nest_scalar_registers) * float(estimate.part67 * estimate.part68)"
+        " if given.v_scale else 0.0) + 0.0 + fitted.nest_registers *"
+        " float(max(estimate.part71, estimate.part67 * estimate.part68, estimate.part69))) + 1.0"
+    ),
+    "estimate.part75": "min(min(estimate.part74, 255.0), rate.registers / float(estimate.part65))",
+    "estimate.part76": (
+        "(0.0 + 1.0 * (0.0 + estimate.part61 *"
+        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.e, 1)) if stride4.partial_sum == 1"
+        " else 1.0), estimate.part59 * (float(max(split.e, 1)) if estimate.part59 >= float(stride4.partial_sum)"
+        " else 1.0) if stride3.partial_sum == 1 else 1.0), estimate.part58 *"
+        " (estimate.part59 if estimate.part58 >= float(stride3.partial_sum) else 1.0) if stride2.partial_sum == 1"
+        " else 1.0), estimate.part57 * (estimate.part58 if estimate.part57 >= float(stride2.partial_sum) else 1.0)"
+        " if stride1.partial_sum == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
+        " (estimate.part62 * (1.0 + fitted.nest_load_run /"
+        " (max(max(1.0, estimate.part59 if stride2.v_scale == 1 else 1.0), estimate.part58 / 4.0) * 4.0))"
+        " if given.v_scale else 0.0) * (fitted.nest_l1_hit if estimate.part55 <= float(gpu.shared_bytes // 2)"
+        " else 1.0) / 1.0 + estimate.part60 * 4.0 *"
+        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part59 if stride3.delta == 1 else 1.0),"
+        " estimate.part58 * (estimate.part59 if estimate.part58 >= float(stride3.delta) else 1.0)"
+        " if stride2.delta == 1 else 1.0), estimate.part57 *"
+        " (estimate.part58 if estimate.part57 >= float(stride2.delta) else 1.0) if stride1.delta == 1 else 1.0) *"
+        " 4.0))) + fitted.nest_spill_bytes * ((estimate.part74 - estimate.part75) * float(estimate.part65) * 1.0)) /"
+        " fitted.nest_sm_bytes"
+    ),
+    "estimate.part77": "float(cdiv(estimate.part56, gpu.sms)) * estimate.part76 / rate.clock",
+    "estimate.part78": "1 if E > 0 and given.v_scale else 0",
+    "estimate.part79": "gcd(16, stride3.delta, stride1.delta, G * R)",
+    "estimate.part80": (
+        f"max(min({MIN_3} if stride3.delta == 1 else 1, estimate.part51),"
+        " min(min(1 if estimate.part79 < 16 else estimate.part79, 16, 4) if stride2.delta == 1"
+        f" else 1, estimate.part50), min({MIN_4} if stride1.delta == 1 else 1, estimate.part49))"
+    ),
+    "estimate.part81": (
+        "min(next_power_of_2(split.e), cdiv(gpu.warp_size * estimate.part66, estimate.part51 * estimate.part50 *"
+        " estimate.part49))"
+    ),
+    "estimate.part82": (
+        "fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue *"
+        " float(estimate.part67 * (20 if E > 0 and given.v_scale else 0) + estimate.part69 *"
+        " (1 + (1 if E > 0 else 0) + estimate.part78) + estimate.part71 * 3 + estimate.part67 * estimate.part68 *"
+        " estimate.part78) + (0.0 + fitted.nest_access * float(cdiv(estimate.part71, estimate.part64)) / 1.0 +"
+        " ((fitted.nest_access * float(cdiv(estimate.part67 * estimate.part68, estimate.part73)) +"
+        " (0.0 if min(estimate.part73, cdiv(estimate.part50 * estimate.part51, estimate.part65)) == 0"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part67 * estimate.part68))) / 1.0"
+        " if given.v_scale else 0.0) + (fitted.nest_access * float(cdiv(estimate.part69, estimate.part80)) +"
+        " (0.0 if min(estimate.part80, cdiv(estimate.part49 * estimate.part50 * estimate.part51, estimate.part65)) =="
+        " estimate.part66 else fitted.nest_conversion + fitted.nest_converted * float(estimate.part69))) / 1.0) +"
+        " (0.0 + float(estimate.part69) * (fitted.nest_shuffle * log2(float(estimate.part81)) +"
+        " (fitted.nest_across_warps if estimate.part70 > estimate.part81 else 0.0)) * 1.0) + 0.0))"
+    ),
+    "estimate.part83": (
+        "float(cdiv(estimate.part56, gpu.sms) * estimate.part65) * estimate.part82 / rate.lanes / rate.clock"
+    ),
+    "estimate.part84": (
+        "max(float(cdiv(estimate.part56, gpu.sms)) /"
+        " max(min(min(min(rate.registers / estimate.part75, rate.threads) / float(estimate.part65),"
+        " float(gpu.shared_bytes) / max(0.0 * (0.0 + estimate.part61 + (estimate.part62 if given.v_scale else 0.0)),"
+        " 1.0)), 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part85": "0.0 + 1.0 * (1.0 / estimate.part46)",
+    "estimate.part86": "float(estimate.part56) * fitted.nest_dispatch / rate.clock",
+    "fitted.nest_l2_share": "0.305",
+    "fitted.nest_l2_bypassed": "1.85",
+}
+ESTIMATE_PART3 = (
+    "8 if gcd(16, E, stride4.do, stride3.do, stride2.do) < 8 and tile.e >= 512 and E > 0"
+    " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0 and stride4.do >= 0"
+    " and stride3.do >= 0 and stride2.do >= 0 and stride1.saved_attended == 1 and aligned.saved_attended > 0"
+    " and stride4.saved_attended >= 0 and stride4.saved_attended % 8 == stride4.do % 8"
+    " and stride3.saved_attended >= 0 and stride3.saved_attended % 8 == stride3.do % 8"
+    " and stride2.saved_attended >= 0 and stride2.saved_attended % 8 == stride2.do % 8 else 1"
+)
+ESTIMATE_PART6 = "float(max(I, 1)) / float(cdiv(max(I, 1), tile.i))"
+SHARED_TERMS = {
+    "launch.elements": "tile.b * tile.h * tile.i * tile.e",
+    "estimate.part3": ESTIMATE_PART3,
+    "estimate.part5": "float(max(E, 1)) / float(cdiv(max(E, 1), tile.e))",
+    "estimate.part6": ESTIMATE_PART6,
+    "fitted.nest_peeled": "6.42",
+    "fitted.nest_step": "24.6",
+    "fitted.nest_staged": "21.1",
+}
+SHARED_TERMS_2 = {
+    "estimate.part0": "B * G * R * I",
+    "fitted.nest_launch": "964.0",
+    "fitted.nest_warp_start": "4.06",
+    "fitted.nest_dram": "1.08",
+    "fitted.nest_memory_latency": "169.0",
+    "fitted.nest_shuffle_latency": "9.58",
+    "fitted.nest_instruction_latency": "2.87",
+    "fitted.nest_queueing": "126.0",
+    "fitted.nest_not_overlapped": "0.0927",
+    "fitted.nest_registers": "1.03",
+    "fitted.nest_scalar_registers": "1.6",
+    "fitted.nest_load_run": "52.6",
+    "fitted.nest_store_run": "143.0",
+    "fitted.nest_spill_bytes": "5.32",
+    "fitted.nest_sm_bytes": "48.1",
+    "fitted.nest_prologue": "40.1",
+    "fitted.nest_issue": "0.414",
+    "fitted.nest_access": "7.56",
+    "fitted.nest_conversion": "8.58",
+    "fitted.nest_converted": "1.04",
+    "fitted.nest_shuffle": "0.876",
+    "fitted.nest_across_warps": "25.9",
+    "fitted.nest_pipelined": "0.837",
+    "fitted.nest_dispatch": "1.96",
+    "fitted.nest_l1_hit": "0.235",
+    "invariance.batch": "B + G + R + J",
+    "invariance.is_requested": "False",
+    "invariance.columns": "I + D",
+}
+TILE_E_VALUES = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768)
+TILE_E_KNOB = runtime.Knob(
+    "tile.e",
+    TILE_E_VALUES,
+    "fit(E, 2 * gpu.tile)",
+    alternatives=(
+        "fit(E, 8192 if E > 8192 else 2 * gpu.tile)",
+        (
+            "fit(E, min(2 * gpu.tile, 64 if 8 * E >= 448 * cdiv(E, 64) else 32 if 8 * E >= 224 * cdiv(E, 32) else 16)"
+            " if 5 * E < 4 * fit(E, 2 * gpu.tile) * cdiv(E, fit(E, 2 * gpu.tile)) else 2 * gpu.tile)"
+        ),
+    ),
+)
+TILE_B_KNOB = runtime.Knob(
+    "tile.b",
+    TILE_E_VALUES,
+    (
+        "fit(B, min(2 * gpu.tile // (tile.h * tile.i * tile.e), B * cdiv(G * R, tile.h) * cdiv(I, tile.i) //"
+        " (2 * gpu.sms)))"
+    ),
+    alternatives=(
+        (
+            "fit(B, min(2 * gpu.tile // (tile.h * tile.i * tile.e), gpu.tile // 2 // (tile.h * tile.i * tile.e), B *"
+            " cdiv(G * R, tile.h) * cdiv(I, tile.i) // (2 * gpu.sms)))"
+        ),
+    ),
+)
+MAX = "max(4 * gpu.sms // max(cdiv(B, tile.b) * cdiv(G * R, tile.h) * cdiv(I, tile.i), 1), 1)"
+FIT = "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
+WARPS_KNOB = runtime.Knob(
+    "warps",
+    (1, 2, 4, 8, 16, 32),
+    f"fit(32, launch.elements // 1024) if gpu.tile < launch.elements else {FIT}",
+    alternatives=(
+        "fit(32, launch.elements // 1024)",
+    ),
+)
+PART_3 = (
+    "(8 if gcd(16, E, stride4.do, stride3.do, stride2.do) < 8 and tile.e >= 512 and E > 0"
+    " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0 and stride4.do >= 0"
+    " and stride3.do >= 0 and stride2.do >= 0 and stride1.saved_attended == 1 and aligned.saved_attended > 0"
+    " and stride4.saved_attended >= 0 and stride4.saved_attended % 8 == stride4.do % 8"
+    " and stride3.saved_attended >= 0 and stride3.saved_attended % 8 == stride3.do % 8"
+    " and stride2.saved_attended >= 0 and stride2.saved_attended % 8 == stride2.do % 8 else 1)"
+)
+STAGES_KNOB = runtime.Knob("stages", (1, 2, 3, 4), f"1 if {PART_3} > 1 else 3 if launch.elements <= 4096 else 1")
+CACHE_KNOB = runtime.Knob("cache", ("default", "stream", "bypass"), "'default'")
+PART_4 = "(fitted.nest_launch + fitted.nest_warp_start * float(config.warps))"
+MAX_2 = "max(float(config.warps) / 4.0, fitted.nest_instruction_latency)"
+SENSIBLE = (
+    "min(64, next_power_of_2(E) * next_power_of_2(I) * next_power_of_2(G * R) * next_power_of_2(B)) <= launch.elements"
+)
+SENSIBLE_2 = "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements"
+SENSIBLE_3 = "launch.elements <= 128 * config.warps * gpu.warp_size"
+PDL = "config.overlap != 'none' and config.overlap != 'within'"
+VALUE = (
+    f"1 if {PART_3} > 1 else 0 if stride1.do == 1 and stride1.saved_attended == 1 and E > 0 and E % 2 == 1"
+    f" else {ESTIMATE_PART12} if {ESTIMATE_PART12} < 16 else 1"
+)
+VALUE_2 = (
+    f"{PART_3} if {PART_3} > 1 else 1 if {PART_3} > 1 else 0 if stride1.do == 1 and stride1.saved_attended == 1"
+    f" and E > 0 and E % 2 == 1 else {ESTIMATE_PART12} if {ESTIMATE_PART12} < 16 else 1"
+)
+VALUE_3 = "'' if config.cache == 'default' else 'evict_first'"
+FIT_2 = f"fit(G * R, 4096 // (next_power_of_2(split.e) * {ESTIMATE_PART49}))"
+FIT_3 = f"fit(B, 4096 // (next_power_of_2(split.e) * {FIT_2} * {ESTIMATE_PART49}))"
+SPLIT = runtime.Variant(
+    name="split",
+    digest="dbf2d08cb662",
+    preferred="B * G * R * I < 4 * gpu.sms and E > 8192",
+    knobs=(
+        TILE_E_KNOB,
+        runtime.Knob(
+            "tile.i",
+            TILE_E_VALUES,
+            "fit(I, 2 * gpu.tile // tile.e)",
+            alternatives=(
+                "fit(I, min(2 * gpu.tile // tile.e, gpu.tile // 2 // tile.e))",
+            ),
+        ),
+        runtime.Knob(
+            "tile.h",
+            TILE_E_VALUES,
+            "fit(G * R, 2 * gpu.tile // (tile.i * tile.e))",
+            alternatives=(
+                "fit(G * R, min(2 * gpu.tile // (tile.i * tile.e), gpu.tile // 2 // (tile.i * tile.e)))",
+            ),
+        ),
+        TILE_B_KNOB,
+        runtime.Knob(
+            "split.e",
+            (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
+            f"fit(cdiv(E, tile.e), {MAX})",
+            alternatives=(
+                f"fit(cdiv(E, tile.e), 4 * {MAX})",
+            ),
+        ),
+        runtime.Knob("merge", (8, 16, 32, 64, 128, 256), "32"),
+        WARPS_KNOB,
+        STAGES_KNOB,
+        CACHE_KNOB,
+        runtime.Knob(
+            "overlap",
+            ("none", "within", "late", "early", "prefetch"),
+            (
+                "('late' if (cdiv(B, tile.b) * cdiv(G * R, tile.h) * cdiv(I, tile.i) * split.e * tile.b * tile.h *"
+                f" tile.i * tile.e > 16384 * gpu.sms or cdiv(cdiv(E + ({PART_3} - 1), tile.e), split.e) > 2)"
+                " and cdiv(B, tile.b) * cdiv(G * R, tile.h) * cdiv(I, tile.i) * split.e * tile.b * tile.h * tile.i *"
+                " tile.e <= 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none'"
+            ),
+        ),
+    ),
+    estimate=(
+        f"0.0 + ({PART_4} / rate.clock + overlapped(fitted.nest_dram *"
+        " (0.0 + float(estimate.part0 * E * 2) + float(estimate.part0 * E * 4) +"
+        " (0.0 + float(estimate.part1 * 4) * max(1.0 - fitted.nest_l2_share * rate.l2_bytes *"
+        " (fitted.nest_l2_bypassed if config.cache == 'bypass' else 1.0) / max(float(estimate.part1 * 4), 1.0),"
+        " 0.0))) / rate.memory, estimate.part33, estimate.part44,"
+        " (estimate.part45 * (estimate.part47 * fitted.nest_memory_latency +"
+        " (0.0 + 1.0 * (0.0 + log2(float(estimate.part23)) * 1.0)) * fitted.nest_shuffle_latency + estimate.part43 *"
+        f" {MAX_2} + estimate.part32) + max(estimate.part45 * estimate.part47 - 1.0, 0.0) * fitted.nest_queueing) /"
+        " rate.clock, estimate.part48) + fitted.nest_not_overlapped *"
+        " (estimate.part33 + estimate.part44 + estimate.part48)) +"
+        " ((fitted.nest_launch + fitted.nest_warp_start * estimate.part53) / rate.clock +"
+        " overlapped(fitted.nest_dram * (0.0 + estimate.part54 *"
+        " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part54, 1.0), 0.0) +"
+        " (estimate.part55 if given.v_scale else 0.0) + (0.0 + float(estimate.part0 * 4))) / rate.memory,"
+        " estimate.part77, estimate.part83, (estimate.part84 *"
+        " (estimate.part85 * fitted.nest_memory_latency + (0.0 + 1.0 * (0.0 + log2(float(estimate.part70)) * 1.0)) *"
+        " fitted.nest_shuffle_latency + estimate.part82 * max(estimate.part53 / 4.0, fitted.nest_instruction_latency)"
+        " + estimate.part76) + max(estimate.part84 * estimate.part85 - 1.0, 0.0) * fitted.nest_queueing) /"
+        " rate.clock, estimate.part86) + fitted.nest_not_overlapped *"
+        " (estimate.part77 + estimate.part83 + estimate.part86))"
+    ),
+    terms=(*SPLIT_TERMS.items(), *SHARED_TERMS.items(), *SHARED_TERMS_2.items()),
+    legal=(
+        "max(launch.elements, next_power_of_2(split.e)) <= 65536",
+        "config.warps * gpu.warp_size <= 1024",
+        "gpu.pdl or config.overlap == 'none'",
+    ),
+    sensible=(
+        "tile.e <= next_power_of_2(E)",
+        "tile.i <= next_power_of_2(I)",
+        "tile.h <= next_power_of_2(G * R)",
+        "tile.b <= next_power_of_2(B)",
+        SENSIBLE,
+        "split.e <= next_power_of_2(cdiv(E, tile.e))",
+        SENSIBLE_2,
+        SENSIBLE_3,
+    ),
+    scratch=(
+        runtime.Tensor("partial_sum", "f32", ("split.e", "B", "G * R", "I"), role="scratch"),
+    ),
+    launches=(
+        runtime.Launch(
+            "fp8_attention_backward_delta_split_partials",
+            programs=ESTIMATE_PART2,
+            warps="config.warps",
+            pdl=PDL,
+            tensors=("do", "saved_attended", "partial_sum"),
+            scalars=(),
+            values=(
+                "tiles(split.e, 1)",
+                "tiles(I, tile.i)",
+                "tiles(G * R, tile.h)",
+                "G",
+                "E",
+                "B",
+                "R",
+                "I",
+                "split.e",
+                "dtype(call.int)",
+                "tile.b",
+                "tile.h",
+                "tile.i",
+                "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
+                VALUE,
+                "tile.e",
+                "cdiv(tile.e, 16)",
+                f"tiles(E + ({PART_3} - 1), tile.e) == split.e",
+                ESTIMATE_PART3,
+                "config.stages",
+                "divides(tile.e, E)",
+                VALUE_2,
+                VALUE_3,
+            ),
+        ),
+        runtime.Launch(
+            "fp8_attention_backward_delta_split_merge",
+            programs=f"tiles(B, {FIT_3}) * tiles(G * R, {FIT_2}) * tiles(I, {ESTIMATE_PART49})",
+            warps=f"fit(8, next_power_of_2(split.e) * {FIT_3} * {FIT_2} * {ESTIMATE_PART49} // 512)",
+            pdl="config.overlap != 'none'",
+            tensors=("v_scale", "delta", "partial_sum"),
+            scalars=(),
+            values=(
+                f"tiles(I, {ESTIMATE_PART49})", f"tiles(G * R, {FIT_2})", "G", "E", "B", "I", "split.e",
+                "dtype(call.int)", FIT_3, FIT_2, "R", ESTIMATE_PART49, f"divides({ESTIMATE_PART49}, I)",
+                "next_power_of_2(split.e)", "config.overlap", "given.v_scale",
+            ),
+        ),
+    ),
+)
+ESTIMATE_PART4 = "float(max(G * R, 1)) / float(cdiv(max(G * R, 1), tile.h))"
+CDIV_3 = "cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
+PART_5 = "(fitted.nest_l1_hit if estimate.part1 <= float(gpu.shared_bytes // 2) else 1.0)"
+MIN_5 = f"min({MIN_3} if stride3.delta == 1 else 1, tile.b)"
+MIN_6 = f"min({MIN_4} if stride1.delta == 1 else 1, tile.i)"
+CDIV_4 = "cdiv(tile.h * tile.b, config.warps * gpu.warp_size)"
+PART_6 = "(1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"
+ROW_TERMS = {
+    "launch.elements": "tile.b * tile.h * tile.i * next_power_of_2(E)",
+    "estimate.part3": ESTIMATE_PART6,
+    "estimate.part4": ESTIMATE_PART4,
+    "estimate.part5": ESTIMATE_PART9,
+    "estimate.part6": "1.0 * float(max(E, 1)) * estimate.part3 * estimate.part4 * estimate.part5",
+    "estimate.part7": "1.0 * estimate.part4 * estimate.part5 * 4.0",
+    "estimate.part8": ESTIMATE_PART11,
+    "estimate.part9": ESTIMATE_PART12,
+    "estimate.part10": (
+        "max(0 if stride1.do == 1 and stride1.saved_attended == 1 and E > 0 and E % 2 == 1 else estimate.part9"
+        " if estimate.part9 < 16 else 1, 1)"
+    ),
+    "estimate.part11": ESTIMATE_PART14,
+    "estimate.part12": ESTIMATE_PART15,
+    "estimate.part13": ESTIMATE_PART16,
+    "estimate.part14": (
+        "max(min(min(estimate.part10 if estimate.part8 < 16 else estimate.part8, 16, 8) if stride4.do == 1"
+        " else 1, tile.b), min(min(estimate.part10 if estimate.part11 < 16 else estimate.part11, 16, 8)"
+        " if stride3.do == 1 else 1, tile.h), min(min(estimate.part10 if estimate.part12 < 16"
+        " else estimate.part12, 16, 8) if stride2.do == 1 else 1, tile.i),"
+        " min(min(estimate.part10 if estimate.part13 < 16 else estimate.part13, 16, 8) if stride1.do == 1"
+        " else 1, next_power_of_2(E)))"
+    ),
+    "estimate.part15": f"{CDIV_3} if next_power_of_2(E) >= 128 else next_power_of_2(E)",
+    "estimate.part16": (
+        "max(min(estimate.part14, tile.b * tile.h * tile.i * next_power_of_2(E) // (config.warps * gpu.warp_size)), 1)"
+    ),
+    "estimate.part17": "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(E), estimate.part16))",
+    "estimate.part18": (
+        "cdiv(tile.i, min(tile.i, cdiv(config.warps * gpu.warp_size * estimate.part16, next_power_of_2(E))))"
+    ),
+    "estimate.part19": (
+        "cdiv(tile.h, min(tile.h, cdiv(config.warps * gpu.warp_size * estimate.part16, tile.i * next_power_of_2(E))))"
+    ),
+    "estimate.part20": (
+        "cdiv(tile.b, min(tile.b, cdiv(config.warps * gpu.warp_size * estimate.part16, tile.h * tile.i *"
+        " next_power_of_2(E))))"
+    ),
+    "estimate.part21": (
+        "cdiv(cdiv(max(E, 1), estimate.part15) * estimate.part15, estimate.part17) * estimate.part18 * estimate.part19"
+        " * estimate.part20"
+    ),
+    "estimate.part22": ESTIMATE_PART25,
+    "estimate.part23": ESTIMATE_PART26,
+    "estimate.part24": ESTIMATE_PART27,
+    "estimate.part25": ESTIMATE_PART28,
+    "estimate.part26": (
+        "max(min(min(estimate.part10 if estimate.part22 < 16 else estimate.part22, 16, 4)"
+        " if stride4.saved_attended == 1 else 1, tile.b),"
+        " min(min(estimate.part10 if estimate.part23 < 16 else estimate.part23, 16, 4)"
+        " if stride3.saved_attended == 1 else 1, tile.h),"
+        " min(min(estimate.part10 if estimate.part24 < 16 else estimate.part24, 16, 4)"
+        " if stride2.saved_attended == 1 else 1, tile.i),"
+        " min(min(estimate.part10 if estimate.part25 < 16 else estimate.part25, 16, 4)"
+        " if stride1.saved_attended == 1 else 1, next_power_of_2(E)))"
+    ),
+    "estimate.part27": ESTIMATE_PART72,
+    "estimate.part28": (
+        "min(min(1 if estimate.part27 < 16 else estimate.part27, 16, 4) if stride2.v_scale == 1 else 1, tile.b)"
+    ),
+    "estimate.part29": (
+        "16.0 + (0.0 + (0.5 if estimate.part14 > 1 else fitted.nest_scalar_registers) * float(estimate.part21) +"
+        " (1.0 if estimate.part26 > 1 else fitted.nest_scalar_registers) * float(estimate.part21) +"
+        " ((1.0 if estimate.part28 > 1 else fitted.nest_scalar_registers) * float(estimate.part19 * estimate.part20)"
+        " if given.v_scale else 0.0) + 0.0 + fitted.nest_registers *"
+        " float(max(estimate.part21, estimate.part19 * estimate.part20, estimate.part18 * estimate.part19 *"
+        " estimate.part20))) + 1.0"
+    ),
+    "estimate.part30": "min(min(estimate.part29, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+    "estimate.part31": (
+        "(0.0 + 1.0 * (0.0 + estimate.part6 * 2.0 *"
+        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, estimate.part5 if stride4.do == 1 else 1.0),"
+        " estimate.part4 * (estimate.part5 if estimate.part4 >= float(stride4.do) else 1.0) if stride3.do == 1"
+        " else 1.0), estimate.part3 * (estimate.part4 if estimate.part3 >= float(stride3.do) else 1.0)"
+        " if stride2.do == 1 else 1.0), float(max(E, 1)) *"
+        " (estimate.part3 if float(max(E, 1)) >= float(stride2.do) else 1.0) if stride1.do == 1 else 1.0) * 2.0)) *"
+        " 1.0 / 1.0 + estimate.part6 * 4.0 * (1.0 + fitted.nest_load_run /"
+        " (max(max(max(max(1.0, estimate.part5 if stride4.saved_attended == 1 else 1.0), estimate.part4 *"
+        " (estimate.part5 if estimate.part4 >= float(stride4.saved_attended) else 1.0)"
+        " if stride3.saved_attended == 1 else 1.0), estimate.part3 *"
+        " (estimate.part4 if estimate.part3 >= float(stride3.saved_attended) else 1.0)"
+        " if stride2.saved_attended == 1 else 1.0), float(max(E, 1)) *"
+        " (estimate.part3 if float(max(E, 1)) >= float(stride2.saved_attended) else 1.0)"
+        " if stride1.saved_attended == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
+        " (estimate.part7 * (1.0 + fitted.nest_load_run /"
+        " (max(max(1.0, estimate.part5 if stride2.v_scale == 1 else 1.0), estimate.part4 / 4.0) * 4.0))"
+        f" if given.v_scale else 0.0) * {PART_5} / 1.0 + 1.0 * estimate.part3 * estimate.part4 * estimate.part5 * 4.0"
+        " * (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part5 if stride3.delta == 1 else 1.0),"
+        " estimate.part4 * (estimate.part5 if estimate.part4 >= float(stride3.delta) else 1.0)"
+        " if stride2.delta == 1 else 1.0), estimate.part3 *"
+        " (estimate.part4 if estimate.part3 >= float(stride2.delta) else 1.0) if stride1.delta == 1 else 1.0) *"
+        " 4.0))) + fitted.nest_spill_bytes * ((estimate.part29 - estimate.part30) *"
+        " float(config.warps * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part32": "float(cdiv(estimate.part2, gpu.sms)) * estimate.part31 / rate.clock",
+    "estimate.part33": "1 if E > 0 and given.v_scale else 0",
+    "estimate.part34": "gcd(16, stride3.delta, stride1.delta, G * R)",
+    "estimate.part35": (
+        f"max({MIN_5}, min(min(1 if estimate.part34 < 16 else estimate.part34, 16, 4) if stride2.delta == 1"
+        f" else 1, tile.h), {MIN_6})"
+    ),
+    "estimate.part36": "float(estimate.part18 * estimate.part19 * estimate.part20)",
+    "estimate.part37": "min(gpu.warp_size, cdiv(next_power_of_2(E), estimate.part16))",
+    "estimate.part38": (
+        "fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue *"
+        " float(estimate.part19 * (20 if E > 0 and given.v_scale else 0) + estimate.part18 * estimate.part19 *"
+        " estimate.part20 * (1 + (1 if E > 0 else 0) + estimate.part33) + estimate.part21 * 5 + estimate.part19 *"
+        " estimate.part20 * estimate.part33) +"
+        " (0.0 + fitted.nest_access * float(cdiv(estimate.part21, estimate.part14)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part21, estimate.part26)) +"
+        " (0.0 if min(estimate.part26, cdiv(next_power_of_2(E) * tile.i * tile.h * tile.b, config.warps *"
+        " gpu.warp_size)) == estimate.part16 else fitted.nest_conversion + fitted.nest_converted *"
+        " float(estimate.part21))) / 1.0 + ((fitted.nest_access *"
+        " float(cdiv(estimate.part19 * estimate.part20, estimate.part28)) +"
+        f" (0.0 if min(estimate.part28, {CDIV_4}) == 0"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part19 * estimate.part20))) / 1.0"
+        " if given.v_scale else 0.0) + (fitted.nest_access *"
+        " float(cdiv(estimate.part18 * estimate.part19 * estimate.part20, estimate.part35)) +"
+        f" (0.0 if min(estimate.part35, {CDIV_2}) == 0"
+        " else fitted.nest_conversion + fitted.nest_converted * estimate.part36)) / 1.0) +"
+        " (0.0 + estimate.part36 * (fitted.nest_shuffle * log2(float(estimate.part37)) +"
+        " (fitted.nest_across_warps if estimate.part17 > estimate.part37 else 0.0)) * 1.0) + 0.0))"
+    ),
+    "estimate.part39": f"{FLOAT} * estimate.part38 / rate.lanes / rate.clock",
+    "estimate.part40": (
+        "max(float(cdiv(estimate.part2, gpu.sms)) /"
+        " max(min(min(min(rate.registers / estimate.part30, rate.threads) / float(config.warps * gpu.warp_size),"
+        " float(gpu.shared_bytes) / max(0.0 * (0.0 + estimate.part6 * 2.0 + estimate.part6 * 4.0 +"
+        " (estimate.part7 if given.v_scale else 0.0)), 1.0)), 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part41": f"0.0 + 1.0 * {PART_6}",
+    "estimate.part42": ESTIMATE_PART48,
+}
+ESTIMATE_PART2_2 = "tiles(B, tile.b) * tiles(G * R, tile.h) * tiles(I, tile.i)"
+SHARED_TERMS_3 = {
+    "estimate.part1": "float(min(B * G * R, B * G) * 4)",
+    "estimate.part2": ESTIMATE_PART2_2,
+}
+MIN_7 = "min(gpu.tile, max(512, B * G * R * I * E // (2 * gpu.sms)))"
+CDIV_5 = f"cdiv(max(E, 1), {CDIV_3} if next_power_of_2(E) >= 128 else next_power_of_2(E))"
+PART_7 = f"({CDIV_3} if next_power_of_2(E) >= 128 else next_power_of_2(E))"
+PART_8 = (
+    "(0.0 + float(estimate.part0 * E * 2) + float(estimate.part0 * E * 4) + (estimate.part1 if given.v_scale else 0.0)"
+    " + (0.0 + float(estimate.part0 * 4)))"
+)
+LEGAL = (
+    "max(launch.elements, 1) <= 65536",
+    "config.warps * gpu.warp_size <= 1024",
+    "gpu.pdl or config.overlap == 'none'",
+)
+VALUE_4 = "'evict_first' if config.cache == 'bypass' else ''"
+ROW = runtime.Variant(
+    name="row",
+    digest="8c0c1ce20b88",
+    preferred="next_power_of_2(E) <= 16384",
+    knobs=(
+        runtime.Knob(
+            "tile.i",
+            TILE_E_VALUES,
+            f"fit(I, {MIN_7} // next_power_of_2(E))",
+            alternatives=(
+                f"fit(I, min({MIN_7} // next_power_of_2(E), gpu.tile // 2 // next_power_of_2(E)))",
+            ),
+        ),
+        runtime.Knob(
+            "tile.h",
+            TILE_E_VALUES,
+            f"fit(G * R, {MIN_7} // (tile.i * next_power_of_2(E)))",
+            alternatives=(
+                (
+                    f"fit(G * R, min({MIN_7} // (tile.i * next_power_of_2(E)), gpu.tile // 2 //"
+                    " (tile.i * next_power_of_2(E))))"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "tile.b",
+            TILE_E_VALUES,
+            f"fit(B, {MIN_7} // (tile.h * tile.i * next_power_of_2(E)))",
+            alternatives=(
+                (
+                    f"fit(B, min({MIN_7} // (tile.h * tile.i * next_power_of_2(E)), gpu.tile // 2 //"
+                    " (tile.h * tile.i * next_power_of_2(E))))"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "warps",
+            (1, 2, 4, 8, 16, 32),
+            FIT,
+            alternatives=(
+                "fit(32, launch.elements // 1024)",
+                f"fit(32, launch.elements // 2048) if launch.elements >= 8192 else {FIT}",
+            ),
+        ),
+        runtime.Knob(
+            "cache",
+            ("default", "stream", "bypass"),
+            "'stream' if 0.0 + float(B * G * R * I * 4) <= rate.l2_bytes else 'default'",
+        ),
+        runtime.Knob(
+            "overlap",
+            ("none", "late", "early", "prefetch"),
+            (
+                "('late' if cdiv(B, tile.b) * cdiv(G * R, tile.h) * cdiv(I, tile.i) * tile.b * tile.h * tile.i *"
+                f" {CDIV_5} * {PART_7} > 16384 * gpu.sms"
+                f" and cdiv(B, tile.b) * cdiv(G * R, tile.h) * cdiv(I, tile.i) * tile.b * tile.h * tile.i * {CDIV_5} *"
+                f" {PART_7} <= 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none'"
+            ),
+        ),
+    ),
+    estimate=(
+        f"0.0 + ({PART_4} / rate.clock + overlapped(fitted.nest_dram * {PART_8} / rate.memory, estimate.part32,"
+        " estimate.part39, (estimate.part40 * (estimate.part41 * fitted.nest_memory_latency +"
+        " (0.0 + 1.0 * (0.0 + log2(float(estimate.part17)) * 1.0)) * fitted.nest_shuffle_latency + estimate.part38 *"
+        f" {MAX_2} + estimate.part31) + max(estimate.part40 * estimate.part41 - 1.0, 0.0) * fitted.nest_queueing) /"
+        " rate.clock, estimate.part42) + fitted.nest_not_overlapped *"
+        " (estimate.part32 + estimate.part39 + estimate.part42))"
+    ),
+    terms=(*SHARED_TERMS_2.items(), *ROW_TERMS.items(), *SHARED_TERMS_3.items()),
+    legal=LEGAL,
+    sensible=(
+        "tile.i <= next_power_of_2(I)",
+        "tile.h <= next_power_of_2(G * R)",
+        "tile.b <= next_power_of_2(B)",
+        "min(64, next_power_of_2(I) * next_power_of_2(G * R) * next_power_of_2(B)) <= launch.elements",
+        SENSIBLE_2,
+        SENSIBLE_3,
+    ),
+    launches=(
+        runtime.Launch(
+            "fp8_attention_backward_delta_row",
+            programs=ESTIMATE_PART2_2,
+            warps="config.warps",
+            pdl=PDL,
+            tensors=("do", "saved_attended", "v_scale", "delta"),
+            scalars=(),
+            values=(
+                "tiles(I, tile.i)",
+                "tiles(G * R, tile.h)",
+                "G",
+                "E",
+                "B",
+                "I",
+                "dtype(call.int)",
+                "tile.b",
+                "tile.h",
+                "R",
+                "tile.i",
+                "next_power_of_2(E)",
+                (
+                    "0 if stride1.do == 1 and stride1.saved_attended == 1 and E > 0 and E % 2 == 1"
+                    f" else {ESTIMATE_PART12} if {ESTIMATE_PART12} < 16 else 1"
+                ),
+                f"divides({CDIV_5} * {PART_7}, E)",
+                f"{CDIV_5} * {PART_7} - {PART_7}",
+                f"{CDIV_5} * {PART_7}",
+                "config.overlap",
+                "cdiv(next_power_of_2(E), 16)",
+                "given.v_scale",
+                VALUE_3,
+                VALUE_4,
+            ),
+        ),
+    ),
+)
+MIN_8 = "min(gpu.warp_size, cdiv(tile.e, estimate.part20))"
+LOOPED_TERMS = {
+    "estimate.part4": "cdiv(E + (estimate.part3 - 1), tile.e)",
+    "estimate.part7": ESTIMATE_PART4,
+    "estimate.part8": ESTIMATE_PART9,
+    "estimate.part9": "1.0 * estimate.part5 * estimate.part6 * estimate.part7 * estimate.part8",
+    "estimate.part10": "1.0 * estimate.part7 * estimate.part8 * 4.0",
+    "estimate.part11": ESTIMATE_PART72,
+    "estimate.part12": (
+        "min(min(1 if estimate.part11 < 16 else estimate.part11, 16, 4) if stride2.v_scale == 1 else 1, tile.b)"
+    ),
+    "estimate.part13": ESTIMATE_PART11,
+    "estimate.part14": ESTIMATE_PART12,
+    "estimate.part15": (
+        "max(1 if estimate.part3 > 1 else 0 if stride1.do == 1 and stride1.saved_attended == 1 and E > 0"
+        " and E % 2 == 1 else estimate.part14 if estimate.part14 < 16 else 1, 1)"
+    ),
+    "estimate.part16": ESTIMATE_PART14,
+    "estimate.part17": ESTIMATE_PART15,
+    "estimate.part18": ESTIMATE_PART16,
+    "estimate.part19": (
+        "max(min(min(estimate.part15 if estimate.part13 < 16 else estimate.part13, 16, 8) if stride4.do == 1"
+        " else 1, tile.b), min(min(estimate.part15 if estimate.part16 < 16 else estimate.part16, 16, 8)"
+        " if stride3.do == 1 else 1, tile.h), min(min(estimate.part15 if estimate.part17 < 16"
+        " else estimate.part17, 16, 8) if stride2.do == 1 else 1, tile.i),"
+        " min(min(estimate.part15 if estimate.part18 < 16 else estimate.part18, 16, 8) if stride1.do == 1"
+        " else 1, tile.e), min(estimate.part3, 8))"
+    ),
+    "estimate.part20": (
+        "max(min(estimate.part19, tile.b * tile.h * tile.i * tile.e // (config.warps * gpu.warp_size)), 1)"
+    ),
+    "estimate.part21": (
+        "cdiv(tile.h, min(tile.h, cdiv(config.warps * gpu.warp_size * estimate.part20, tile.i * tile.e)))"
+    ),
+    "estimate.part22": (
+        "cdiv(tile.b, min(tile.b, cdiv(config.warps * gpu.warp_size * estimate.part20, tile.h * tile.i * tile.e)))"
+    ),
+    "estimate.part23": "cdiv(tile.i, min(tile.i, cdiv(config.warps * gpu.warp_size * estimate.part20, tile.e)))",
+    "estimate.part24": "min(config.warps * gpu.warp_size, cdiv(tile.e, estimate.part20))",
+    "estimate.part25": "cdiv(tile.e, estimate.part24) * estimate.part23 * estimate.part21 * estimate.part22",
+    "estimate.part26": ESTIMATE_PART25,
+    "estimate.part27": ESTIMATE_PART26,
+    "estimate.part28": ESTIMATE_PART27,
+    "estimate.part29": ESTIMATE_PART28,
+    "estimate.part30": (
+        "max(min(min(estimate.part15 if estimate.part26 < 16 else estimate.part26, 16, 4)"
+        " if stride4.saved_attended == 1 else 1, tile.b),"
+        " min(min(estimate.part15 if estimate.part27 < 16 else estimate.part27, 16, 4)"
+        " if stride3.saved_attended == 1 else 1, tile.h),"
+        " min(min(estimate.part15 if estimate.part28 < 16 else estimate.part28, 16, 4)"
+        " if stride2.saved_attended == 1 else 1, tile.i),"
+        " min(min(estimate.part15 if estimate.part29 < 16 else estimate.part29, 16, 4)"
+        " if stride1.saved_attended == 1 else 1, tile.e), min(estimate.part3, 4))"
+    ),
+    "estimate.part31": (
+        "16.0 + (0.0 + ((1.0 if estimate.part12 > 1 else fitted.nest_scalar_registers) *"
+        " float(estimate.part21 * estimate.part22) if given.v_scale else 0.0) + 0.0 + fitted.nest_registers *"
+        " float(max(estimate.part21 * estimate.part22, estimate.part23 * estimate.part21 * estimate.part22))) +"
+        " (0.0 + (0.5 if estimate.part19 > 1 else fitted.nest_scalar_registers) * float(estimate.part25) +"
+        " (1.0 if estimate.part30 > 1 else fitted.nest_scalar_registers) * float(estimate.part25) +"
+        " float(estimate.part25) + fitted.nest_registers * float(estimate.part25))"
+    ),
+    "estimate.part32": "min(min(estimate.part31, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+    "estimate.part33": (
+        "(0.0 + float(estimate.part4) * (0.0 + estimate.part9 * 2.0 *"
+        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, estimate.part8 if stride4.do == 1 else 1.0),"
+        " estimate.part7 * (estimate.part8 if estimate.part7 >= float(stride4.do) else 1.0) if stride3.do == 1"
+        " else 1.0), estimate.part6 * (estimate.part7 if estimate.part6 >= float(stride3.do) else 1.0)"
+        f" if stride2.do == 1 else 1.0), estimate.part5 * {PART} if stride1.do == 1 else 1.0) * 2.0)) * 1.0 / 1.0 +"
+        " estimate.part9 * 4.0 * (1.0 + fitted.nest_load_run /"
+        " (max(max(max(max(1.0, estimate.part8 if stride4.saved_attended == 1 else 1.0), estimate.part7 *"
+        " (estimate.part8 if estimate.part7 >= float(stride4.saved_attended) else 1.0)"
+        " if stride3.saved_attended == 1 else 1.0), estimate.part6 *"
+        " (estimate.part7 if estimate.part6 >= float(stride3.saved_attended) else 1.0)"
+        f" if stride2.saved_attended == 1 else 1.0), estimate.part5 * {PART_2} if stride1.saved_attended == 1"
+        " else 1.0) * 4.0)) * 1.0 / 1.0) + 1.0 *"
+        " (0.0 + (estimate.part10 * (1.0 + fitted.nest_load_run /"
+        " (max(max(1.0, estimate.part8 if stride2.v_scale == 1 else 1.0), estimate.part7 / 4.0) * 4.0))"
+        f" if given.v_scale else 0.0) * {PART_5} / 1.0 + 1.0 * estimate.part6 * estimate.part7 * estimate.part8 * 4.0"
+        " * (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part8 if stride3.delta == 1 else 1.0),"
+        " estimate.part7 * (estimate.part8 if estimate.part7 >= float(stride3.delta) else 1.0)"
+        " if stride2.delta == 1 else 1.0), estimate.part6 *"
+        " (estimate.part7 if estimate.part6 >= float(stride2.delta) else 1.0) if stride1.delta == 1 else 1.0) *"
+        " 4.0))) + fitted.nest_spill_bytes * ((estimate.part31 - estimate.part32) *"
+        " float(config.warps * gpu.warp_size) * float(max(estimate.part4, 1)))) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part34": "float(cdiv(estimate.part2, gpu.sms)) * estimate.part33 / rate.clock",
+    "estimate.part35": "fitted.nest_peeled * float(estimate.part25) if estimate.part3 > 1 else 0.0",
+    "estimate.part36": "config.stages if estimate.part20 > 1 else 1",
+    "estimate.part37": "1 if E > 0 and given.v_scale else 0",
+    "estimate.part38": "gcd(16, stride3.delta, stride1.delta, G * R)",
+    "estimate.part39": f"max({MIN_5}, min({MIN} if stride2.delta == 1 else 1, tile.h), {MIN_6})",
+    "estimate.part40": "float(estimate.part23 * estimate.part21 * estimate.part22)",
+    "estimate.part41": (
+        "fitted.nest_prologue + (0.0 + float(estimate.part4) *"
+        " (fitted.nest_issue * float(estimate.part25 * 5) +"
+        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part25, estimate.part19)) + estimate.part35) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part25, estimate.part30)) + estimate.part35 +"
+        f" (0.0 if min(estimate.part30, {CDIV}) == estimate.part20"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part25))) / 1.0) + 0.0 +"
+        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part36 > 1 else 0.0))) + 1.0 *"
+        " (fitted.nest_issue * float(estimate.part21 * (20 if E > 0 and given.v_scale else 0) + estimate.part23 *"
+        " estimate.part21 * estimate.part22 * (1 + (1 if E > 0 else 0) + estimate.part37) + estimate.part21 *"
+        " estimate.part22 * estimate.part37) +"
+        " (0.0 + ((fitted.nest_access * float(cdiv(estimate.part21 * estimate.part22, estimate.part12)) +"
+        f" (0.0 if min(estimate.part12, {CDIV_4}) == 0"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part21 * estimate.part22))) / 1.0"
+        " if given.v_scale else 0.0) + (fitted.nest_access *"
+        " float(cdiv(estimate.part23 * estimate.part21 * estimate.part22, estimate.part39)) +"
+        f" (0.0 if min(estimate.part39, {CDIV_2}) == 0"
+        " else fitted.nest_conversion + fitted.nest_converted * estimate.part40)) / 1.0) +"
+        f" (0.0 + estimate.part40 * (fitted.nest_shuffle * log2(float({MIN_8})) +"
+        f" (fitted.nest_across_warps if estimate.part24 > {MIN_8} else 0.0)) * 1.0) + 0.0))"
+    ),
+    "estimate.part42": f"{FLOAT} * estimate.part41 / rate.lanes / rate.clock",
+    "estimate.part43": (
+        "max(float(cdiv(estimate.part2, gpu.sms)) /"
+        " max(min(min(min(rate.registers / estimate.part32, rate.threads) / float(config.warps * gpu.warp_size),"
+        " float(gpu.shared_bytes) / max(max(float(estimate.part36 - 1) *"
+        " (0.0 + estimate.part9 * 2.0 + estimate.part9 * 4.0), 0.0 *"
+        " (0.0 + (estimate.part10 if given.v_scale else 0.0))), 1.0)), 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part44": (
+        "0.0 + float(estimate.part4) * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part36 - 1)))) +"
+        f" 1.0 * {PART_6}"
+    ),
+    "estimate.part45": ESTIMATE_PART48,
+}
+LOOPED = runtime.Variant(
+    name="looped",
+    digest="85a348ef4b06",
+    preferred="E > 8192",
+    knobs=(
+        TILE_E_KNOB,
+        runtime.Knob(
+            "tile.i",
+            TILE_E_VALUES,
+            "fit(I, min(2 * gpu.tile // tile.e, I * B * G * R // (2 * gpu.sms)))",
+            alternatives=(
+                "fit(I, min(2 * gpu.tile // tile.e, gpu.tile // 2 // tile.e, I * B * G * R // (2 * gpu.sms)))",
+            ),
+        ),
+        runtime.Knob(
+            "tile.h",
+            TILE_E_VALUES,
+            "fit(G * R, min(2 * gpu.tile // (tile.i * tile.e), G * R * B * cdiv(I, tile.i) // (2 * gpu.sms)))",
+            alternatives=(
+                (
+                    "fit(G * R, min(2 * gpu.tile // (tile.i * tile.e), gpu.tile // 2 // (tile.i * tile.e), G * R * B *"
+                    " cdiv(I, tile.i) // (2 * gpu.sms)))"
+                ),
+            ),
+        ),
+        TILE_B_KNOB,
+        WARPS_KNOB,
+        STAGES_KNOB,
+        CACHE_KNOB,
+        runtime.Knob(
+            "overlap",
+            ("none", "late", "early", "prefetch"),
+            (
+                "('late' if (cdiv(B, tile.b) * cdiv(G * R, tile.h) * cdiv(I, tile.i) * tile.b * tile.h * tile.i *"
+                f" tile.e > 16384 * gpu.sms or cdiv(E + ({PART_3} - 1), tile.e) > 2)"
+                " and cdiv(B, tile.b) * cdiv(G * R, tile.h) * cdiv(I, tile.i) * tile.b * tile.h * tile.i * tile.e <="
+                " 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none'"
+            ),
+        ),
+    ),
+    estimate=(
+        f"0.0 + ({PART_4} / rate.clock + overlapped(fitted.nest_dram * {PART_8} / rate.memory, estimate.part34,"
+        " estimate.part42, (estimate.part43 * (estimate.part44 * fitted.nest_memory_latency +"
+        " (0.0 + 1.0 * (0.0 + log2(float(estimate.part24)) * 1.0)) * fitted.nest_shuffle_latency + estimate.part41 *"
+        f" {MAX_2} + estimate.part33) + max(estimate.part43 * estimate.part44 - 1.0, 0.0) * fitted.nest_queueing) /"
+        " rate.clock, estimate.part45) + fitted.nest_not_overlapped *"
+        " (estimate.part34 + estimate.part42 + estimate.part45))"
+    ),
+    terms=(*SHARED_TERMS.items(), *SHARED_TERMS_2.items(), *SHARED_TERMS_3.items(), *LOOPED_TERMS.items()),
+    legal=LEGAL,
+    sensible=(
+        "tile.e <= next_power_of_2(E)",
+        "tile.i <= next_power_of_2(I)",
+        "tile.h <= next_power_of_2(G * R)",
+        "tile.b <= next_power_of_2(B)",
+        SENSIBLE,
+        SENSIBLE_2,
+        SENSIBLE_3,
+    ),
+    launches=(
+        runtime.Launch(
+            "fp8_attention_backward_delta_looped",
+            programs=ESTIMATE_PART2_2,
+            warps="config.warps",
+            pdl=PDL,
+            tensors=("do", "saved_attended", "v_scale", "delta"),
+            scalars=(),
+            values=(
+                "tiles(I, tile.i)", "tiles(G * R, tile.h)", "G", "E", "B", "I", "dtype(call.int)", "tile.b", "tile.h",
+                "R", "tile.i", "config.overlap", "given.v_scale", VALUE, "cdiv(tile.e, 16)", "tile.e", ESTIMATE_PART3,
+                "config.stages", "divides(tile.e, E)", VALUE_2, VALUE_3, VALUE_4,
+            ),
+        ),
+    ),
+)
 DESCRIPTION = runtime.Description(
     name="fp8_attention_backward_delta",
     digest="77675f50f90f",
@@ -30,1623 +1015,5 @@ DESCRIPTION = runtime.Description(
             "abs(G * R)",
         ),
     ),
-    variants=(
-        runtime.Variant(
-            name="split",
-            digest="dbf2d08cb662",
-            preferred="B * G * R * I < 4 * gpu.sms and E > 8192",
-            knobs=(
-                runtime.Knob(
-                    "tile.e",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(E, 2 * gpu.tile)",
-                    alternatives=(
-                        "fit(E, 8192 if E > 8192 else 2 * gpu.tile)",
-                        (
-                            "fit(E, min(2 * gpu.tile, 64 if 8 * E >= 448 * cdiv(E, 64) else 32"
-                            " if 8 * E >= 224 * cdiv(E, 32) else 16)"
-                            " if 5 * E < 4 * fit(E, 2 * gpu.tile) * cdiv(E, fit(E, 2 * gpu.tile)) else 2 * gpu.tile)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.i",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(I, 2 * gpu.tile // tile.e)",
-                    alternatives=(
-                        "fit(I, min(2 * gpu.tile // tile.e, gpu.tile // 2 // tile.e))",
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.h",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(G * R, 2 * gpu.tile // (tile.i * tile.e))",
-                    alternatives=(
-                        "fit(G * R, min(2 * gpu.tile // (tile.i * tile.e), gpu.tile // 2 // (tile.i * tile.e)))",
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.b",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    (
-                        "fit(B, min(2 * gpu.tile // (tile.h * tile.i * tile.e), B * cdiv(G * R, tile.h) *"
-                        " cdiv(I, tile.i) // (2 * gpu.sms)))"
-                    ),
-                    alternatives=(
-                        (
-                            "fit(B, min(2 * gpu.tile // (tile.h * tile.i * tile.e), gpu.tile // 2 //"
-                            " (tile.h * tile.i * tile.e), B * cdiv(G * R, tile.h) * cdiv(I, tile.i) // (2 * gpu.sms)))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "split.e",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
-                    (
-                        "fit(cdiv(E, tile.e), max(4 * gpu.sms //"
-                        " max(cdiv(B, tile.b) * cdiv(G * R, tile.h) * cdiv(I, tile.i), 1), 1))"
-                    ),
-                    alternatives=(
-                        (
-                            "fit(cdiv(E, tile.e), 4 * max(4 * gpu.sms //"
-                            " max(cdiv(B, tile.b) * cdiv(G * R, tile.h) * cdiv(I, tile.i), 1), 1))"
-                        ),
-                    ),
-                ),
-                runtime.Knob("merge", (8, 16, 32, 64, 128, 256), "32"),
-                runtime.Knob(
-                    "warps",
-                    (1, 2, 4, 8, 16, 32),
-                    (
-                        "fit(32, launch.elements // 1024) if gpu.tile < launch.elements"
-                        " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
-                    ),
-                    alternatives=(
-                        "fit(32, launch.elements // 1024)",
-                    ),
-                ),
-                runtime.Knob(
-                    "stages",
-                    (1, 2, 3, 4),
-                    (
-                        "1 if (8 if gcd(16, E, stride4.do, stride3.do, stride2.do) < 8 and tile.e >= 512 and E > 0"
-                        " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
-                        " and stride4.do >= 0 and stride3.do >= 0 and stride2.do >= 0"
-                        " and stride1.saved_attended == 1 and aligned.saved_attended > 0"
-                        " and stride4.saved_attended >= 0 and stride4.saved_attended % 8 == stride4.do % 8"
-                        " and stride3.saved_attended >= 0 and stride3.saved_attended % 8 == stride3.do % 8"
-                        " and stride2.saved_attended >= 0 and stride2.saved_attended % 8 == stride2.do % 8 else 1) > 1"
-                        " else 3 if launch.elements <= 4096 else 1"
-                    ),
-                ),
-                runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
-                runtime.Knob(
-                    "overlap",
-                    ("none", "within", "late", "early", "prefetch"),
-                    (
-                        "('late' if (cdiv(B, tile.b) * cdiv(G * R, tile.h) * cdiv(I, tile.i) * split.e * tile.b *"
-                        " tile.h * tile.i * tile.e > 16384 * gpu.sms"
-                        " or cdiv(cdiv(E + ((8 if gcd(16, E, stride4.do, stride3.do, stride2.do) < 8"
-                        " and tile.e >= 512 and E > 0 and invariance.is_requested == 0 and stride1.do == 1"
-                        " and aligned.do > 0 and stride4.do >= 0 and stride3.do >= 0 and stride2.do >= 0"
-                        " and stride1.saved_attended == 1 and aligned.saved_attended > 0"
-                        " and stride4.saved_attended >= 0 and stride4.saved_attended % 8 == stride4.do % 8"
-                        " and stride3.saved_attended >= 0 and stride3.saved_attended % 8 == stride3.do % 8"
-                        " and stride2.saved_attended >= 0 and stride2.saved_attended % 8 == stride2.do % 8 else 1) -"
-                        " 1), tile.e), split.e) > 2) and cdiv(B, tile.b) * cdiv(G * R, tile.h) * cdiv(I, tile.i) *"
-                        " split.e * tile.b * tile.h * tile.i * tile.e <= 32768 * gpu.sms else 'prefetch')"
-                        " if gpu.pdl else 'none'"
-                    ),
-                ),
-            ),
-            estimate=(
-                "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + float(estimate.part0 * E * 2) + float(estimate.part0 * E * 4) +"
-                " (0.0 + float(estimate.part1 * 4) *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes *"
-                " (fitted.nest_l2_bypassed if config.cache == 'bypass' else 1.0) /"
-                " max(float(estimate.part1 * 4), 1.0), 0.0))) / rate.memory, estimate.part33, estimate.part44,"
-                " (estimate.part45 * (estimate.part47 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part23)) * 1.0)) * fitted.nest_shuffle_latency +"
-                " estimate.part43 * max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part32)"
-                " + max(estimate.part45 * estimate.part47 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part48) + fitted.nest_not_overlapped *"
-                " (estimate.part33 + estimate.part44 + estimate.part48)) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * estimate.part53) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part54 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part54, 1.0), 0.0) +"
-                " (estimate.part55 if given.v_scale else 0.0) + (0.0 + float(estimate.part0 * 4))) / rate.memory,"
-                " estimate.part77, estimate.part83,"
-                " (estimate.part84 * (estimate.part85 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part70)) * 1.0)) * fitted.nest_shuffle_latency +"
-                " estimate.part82 * max(estimate.part53 / 4.0, fitted.nest_instruction_latency) + estimate.part76) +"
-                " max(estimate.part84 * estimate.part85 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part86) + fitted.nest_not_overlapped *"
-                " (estimate.part77 + estimate.part83 + estimate.part86))"
-            ),
-            terms=(
-                ("stride4.partial_sum", "B * G * R * I if split.e > 1 else 0"),
-                ("stride3.partial_sum", "G * R * I if B > 1 else 0"),
-                ("stride2.partial_sum", "I if G * R > 1 else 0"),
-                ("stride1.partial_sum", "1 if I > 1 else 0"),
-                ("launch.elements", "tile.b * tile.h * tile.i * tile.e"),
-                ("estimate.part0", "B * G * R * I"),
-                ("estimate.part1", "split.e * B * G * R * I"),
-                ("estimate.part2", "tiles(B, tile.b) * tiles(G * R, tile.h) * tiles(I, tile.i) * tiles(split.e, 1)"),
-                (
-                    "estimate.part3",
-                    (
-                        "8 if gcd(16, E, stride4.do, stride3.do, stride2.do) < 8 and tile.e >= 512 and E > 0"
-                        " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
-                        " and stride4.do >= 0 and stride3.do >= 0 and stride2.do >= 0"
-                        " and stride1.saved_attended == 1 and aligned.saved_attended > 0"
-                        " and stride4.saved_attended >= 0 and stride4.saved_attended % 8 == stride4.do % 8"
-                        " and stride3.saved_attended >= 0 and stride3.saved_attended % 8 == stride3.do % 8"
-                        " and stride2.saved_attended >= 0 and stride2.saved_attended % 8 == stride2.do % 8 else 1"
-                    ),
-                ),
-                ("estimate.part4", "cdiv(cdiv(E + (estimate.part3 - 1), tile.e), split.e)"),
-                ("estimate.part5", "float(max(E, 1)) / float(cdiv(max(E, 1), tile.e))"),
-                ("estimate.part6", "float(max(I, 1)) / float(cdiv(max(I, 1), tile.i))"),
-                ("estimate.part7", "float(max(G * R, 1))"),
-                ("estimate.part8", "estimate.part7 / float(cdiv(max(G * R, 1), tile.h))"),
-                ("estimate.part9", "float(max(B, 1)) / float(cdiv(max(B, 1), tile.b))"),
-                ("estimate.part10", "1.0 * estimate.part5 * estimate.part6 * estimate.part8 * estimate.part9"),
-                ("estimate.part11", "gcd(16, stride3.do, stride2.do, stride1.do, B)"),
-                (
-                    "estimate.part12",
-                    (
-                        "gcd(16, E, stride4.do, stride3.do, stride2.do, stride4.saved_attended,"
-                        " stride3.saved_attended, stride2.saved_attended)"
-                    ),
-                ),
-                (
-                    "estimate.part13",
-                    (
-                        "max(1 if estimate.part3 > 1 else 0 if stride1.do == 1 and stride1.saved_attended == 1"
-                        " and E > 0 and E % 2 == 1 else estimate.part12 if estimate.part12 < 16 else 1, 1)"
-                    ),
-                ),
-                ("estimate.part14", "gcd(16, stride4.do, stride2.do, stride1.do, G * R)"),
-                ("estimate.part15", "gcd(16, stride4.do, stride3.do, stride1.do, I)"),
-                ("estimate.part16", "gcd(16, stride4.do, stride3.do, stride2.do, E)"),
-                (
-                    "estimate.part17",
-                    (
-                        "max(min(min(estimate.part13 if estimate.part11 < 16 else estimate.part11, 16, 8)"
-                        " if stride4.do == 1 else 1, tile.b),"
-                        " min(min(estimate.part13 if estimate.part14 < 16 else estimate.part14, 16, 8)"
-                        " if stride3.do == 1 else 1, tile.h),"
-                        " min(min(estimate.part13 if estimate.part15 < 16 else estimate.part15, 16, 8)"
-                        " if stride2.do == 1 else 1, tile.i),"
-                        " min(min(estimate.part13 if estimate.part16 < 16 else estimate.part16, 16, 8)"
-                        " if stride1.do == 1 else 1, tile.e), min(estimate.part3, 8))"
-                    ),
-                ),
-                (
-                    "estimate.part18",
-                    "max(min(estimate.part17, tile.b * tile.h * tile.i * tile.e // (config.warps * gpu.warp_size)), 1)",
-                ),
-                (
-                    "estimate.part19",
-                    "cdiv(tile.i, min(tile.i, cdiv(config.warps * gpu.warp_size * estimate.part18, tile.e)))",
-                ),
-                (
-                    "estimate.part20",
-                    "cdiv(tile.h, min(tile.h, cdiv(config.warps * gpu.warp_size * estimate.part18, tile.i * tile.e)))",
-                ),
-                (
-                    "estimate.part21",
-                    (
-                        "cdiv(tile.b, min(tile.b, cdiv(config.warps * gpu.warp_size * estimate.part18, tile.h * tile.i"
-                        " * tile.e)))"
-                    ),
-                ),
-                ("estimate.part22", "float(estimate.part19 * estimate.part20 * estimate.part21)"),
-                ("estimate.part23", "min(config.warps * gpu.warp_size, cdiv(tile.e, estimate.part18))"),
-                (
-                    "estimate.part24",
-                    "cdiv(tile.e, estimate.part23) * estimate.part19 * estimate.part20 * estimate.part21",
-                ),
-                (
-                    "estimate.part25",
-                    "gcd(16, stride3.saved_attended, stride2.saved_attended, stride1.saved_attended, B)",
-                ),
-                (
-                    "estimate.part26",
-                    "gcd(16, stride4.saved_attended, stride2.saved_attended, stride1.saved_attended, G * R)",
-                ),
-                (
-                    "estimate.part27",
-                    "gcd(16, stride4.saved_attended, stride3.saved_attended, stride1.saved_attended, I)",
-                ),
-                (
-                    "estimate.part28",
-                    "gcd(16, stride4.saved_attended, stride3.saved_attended, stride2.saved_attended, E)",
-                ),
-                (
-                    "estimate.part29",
-                    (
-                        "max(min(min(estimate.part13 if estimate.part25 < 16 else estimate.part25, 16, 4)"
-                        " if stride4.saved_attended == 1 else 1, tile.b),"
-                        " min(min(estimate.part13 if estimate.part26 < 16 else estimate.part26, 16, 4)"
-                        " if stride3.saved_attended == 1 else 1, tile.h),"
-                        " min(min(estimate.part13 if estimate.part27 < 16 else estimate.part27, 16, 4)"
-                        " if stride2.saved_attended == 1 else 1, tile.i),"
-                        " min(min(estimate.part13 if estimate.part28 < 16 else estimate.part28, 16, 4)"
-                        " if stride1.saved_attended == 1 else 1, tile.e), min(estimate.part3, 4))"
-                    ),
-                ),
-                (
-                    "estimate.part30",
-                    (
-                        "16.0 + (0.0 + fitted.nest_registers * estimate.part22) +"
-                        " (0.0 + (0.5 if estimate.part17 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part24) + (1.0 if estimate.part29 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part24) + float(estimate.part24) + fitted.nest_registers *"
-                        " float(estimate.part24))"
-                    ),
-                ),
-                (
-                    "estimate.part31",
-                    "min(min(estimate.part30, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part32",
-                    (
-                        "(0.0 + float(estimate.part4) * (0.0 + estimate.part10 * 2.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, estimate.part9 if stride4.do == 1"
-                        " else 1.0), estimate.part8 * (estimate.part9 if estimate.part8 >= float(stride4.do) else 1.0)"
-                        " if stride3.do == 1 else 1.0), estimate.part6 *"
-                        " (estimate.part8 if estimate.part6 >= float(stride3.do) else 1.0) if stride2.do == 1"
-                        " else 1.0), estimate.part5 * (estimate.part6 if estimate.part5 >= float(stride2.do) else 1.0)"
-                        " if stride1.do == 1 else 1.0) * 2.0)) * 1.0 / 1.0 + estimate.part10 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, estimate.part9"
-                        " if stride4.saved_attended == 1 else 1.0), estimate.part8 *"
-                        " (estimate.part9 if estimate.part8 >= float(stride4.saved_attended) else 1.0)"
-                        " if stride3.saved_attended == 1 else 1.0), estimate.part6 *"
-                        " (estimate.part8 if estimate.part6 >= float(stride3.saved_attended) else 1.0)"
-                        " if stride2.saved_attended == 1 else 1.0), estimate.part5 *"
-                        " (estimate.part6 if estimate.part5 >= float(stride2.saved_attended) else 1.0)"
-                        " if stride1.saved_attended == 1 else 1.0) * 4.0)) * 1.0 / 1.0) + 1.0 *"
-                        " (0.0 + 1.0 * estimate.part6 * estimate.part8 * estimate.part9 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part9"
-                        " if stride3.partial_sum == 1 else 1.0), estimate.part8 *"
-                        " (estimate.part9 if estimate.part8 >= float(stride3.partial_sum) else 1.0)"
-                        " if stride2.partial_sum == 1 else 1.0), estimate.part6 *"
-                        " (estimate.part8 if estimate.part6 >= float(stride2.partial_sum) else 1.0)"
-                        " if stride1.partial_sum == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part30 - estimate.part31) * float(config.warps * gpu.warp_size) *"
-                        " float(max(estimate.part4, 1)))) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part33", "float(cdiv(estimate.part2, gpu.sms)) * estimate.part32 / rate.clock"),
-                ("estimate.part34", "fitted.nest_peeled * float(estimate.part24) if estimate.part3 > 1 else 0.0"),
-                ("estimate.part35", "config.stages if estimate.part18 > 1 else 1"),
-                ("estimate.part36", "gcd(16, stride4.partial_sum, stride2.partial_sum, stride1.partial_sum, B)"),
-                (
-                    "estimate.part37",
-                    "min(1 if estimate.part36 < 16 else estimate.part36, 16, 4) if stride3.partial_sum == 1 else 1",
-                ),
-                ("estimate.part38", "gcd(16, stride4.partial_sum, stride3.partial_sum, stride1.partial_sum, G * R)"),
-                (
-                    "estimate.part39",
-                    "min(1 if estimate.part38 < 16 else estimate.part38, 16, 4) if stride2.partial_sum == 1 else 1",
-                ),
-                ("estimate.part40", "gcd(16, stride4.partial_sum, stride3.partial_sum, stride2.partial_sum, I)"),
-                (
-                    "estimate.part41",
-                    "min(1 if estimate.part40 < 16 else estimate.part40, 16, 4) if stride1.partial_sum == 1 else 1",
-                ),
-                (
-                    "estimate.part42",
-                    "max(min(estimate.part37, tile.b), min(estimate.part39, tile.h), min(estimate.part41, tile.i))",
-                ),
-                (
-                    "estimate.part43",
-                    (
-                        "fitted.nest_prologue + (0.0 + float(estimate.part4) *"
-                        " (fitted.nest_issue * float(estimate.part24 * 5) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part24, estimate.part17)) +"
-                        " estimate.part34) / 1.0 + (fitted.nest_access * float(cdiv(estimate.part24, estimate.part29))"
-                        " + estimate.part34 + (0.0 if min(estimate.part29,"
-                        " cdiv(tile.e * tile.i * tile.h * tile.b, config.warps * gpu.warp_size)) == estimate.part18"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part24))) / 1.0) + 0.0"
-                        " + (fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part35 > 1 else 0.0))) +"
-                        " 1.0 * (fitted.nest_issue * 0.0 +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part19 * estimate.part20 * estimate.part21,"
-                        " estimate.part42)) + (0.0 if min(estimate.part42,"
-                        " cdiv(tile.i * tile.h * tile.b, config.warps * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part22)) / 1.0) +"
-                        " (0.0 + estimate.part22 * (fitted.nest_shuffle *"
-                        " log2(float(min(gpu.warp_size, cdiv(tile.e, estimate.part18)))) +"
-                        " (fitted.nest_across_warps if estimate.part23 >"
-                        " min(gpu.warp_size, cdiv(tile.e, estimate.part18)) else 0.0)) * 1.0) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part44",
-                    (
-                        "float(cdiv(estimate.part2, gpu.sms) * config.warps * gpu.warp_size) * estimate.part43 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part45",
-                    (
-                        "max(float(cdiv(estimate.part2, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part31, rate.threads) /"
-                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(float(estimate.part35 - 1) * (0.0 + estimate.part10 * 2.0 + estimate.part10 * 4.0),"
-                        " 0.0), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part46", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
-                (
-                    "estimate.part47",
-                    (
-                        "0.0 + float(estimate.part4) * (1.0 /"
-                        " (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part35 - 1)))) + 1.0 *"
-                        " (0.0 / estimate.part46)"
-                    ),
-                ),
-                ("estimate.part48", "float(estimate.part2) * fitted.nest_dispatch / rate.clock"),
-                ("estimate.part49", "fit(I, min(4096 // next_power_of_2(split.e), config.merge))"),
-                ("estimate.part50", "fit(G * R, 4096 // (next_power_of_2(split.e) * estimate.part49))"),
-                ("estimate.part51", "fit(B, 4096 // (next_power_of_2(split.e) * estimate.part50 * estimate.part49))"),
-                ("estimate.part52", "next_power_of_2(split.e) * estimate.part51 * estimate.part50 * estimate.part49"),
-                ("estimate.part53", "float(fit(8, estimate.part52 // 512))"),
-                ("estimate.part54", "float(min(estimate.part0 * split.e, estimate.part1) * 4)"),
-                ("estimate.part55", "float(min(B * G * R, B * G) * 4)"),
-                (
-                    "estimate.part56",
-                    "tiles(B, estimate.part51) * tiles(G * R, estimate.part50) * tiles(I, estimate.part49)",
-                ),
-                ("estimate.part57", "float(max(I, 1)) / float(cdiv(max(I, 1), estimate.part49))"),
-                ("estimate.part58", "estimate.part7 / float(cdiv(max(G * R, 1), estimate.part50))"),
-                ("estimate.part59", "float(max(B, 1)) / float(cdiv(max(B, 1), estimate.part51))"),
-                ("estimate.part60", "1.0 * estimate.part57 * estimate.part58 * estimate.part59"),
-                ("estimate.part61", "estimate.part60 * float(max(split.e, 1)) * 4.0"),
-                ("estimate.part62", "1.0 * estimate.part58 * estimate.part59 * 4.0"),
-                ("estimate.part63", "gcd(16, stride3.partial_sum, stride2.partial_sum, stride1.partial_sum, split.e)"),
-                (
-                    "estimate.part64",
-                    (
-                        "max(min(min(1 if estimate.part63 < 16 else estimate.part63, 16, 4)"
-                        " if stride4.partial_sum == 1 else 1, next_power_of_2(split.e)),"
-                        " min(estimate.part37, estimate.part51), min(estimate.part39, estimate.part50),"
-                        " min(estimate.part41, estimate.part49))"
-                    ),
-                ),
-                ("estimate.part65", "fit(8, estimate.part52 // 512) * gpu.warp_size"),
-                ("estimate.part66", "max(min(estimate.part64, estimate.part52 // estimate.part65), 1)"),
-                (
-                    "estimate.part67",
-                    (
-                        "cdiv(estimate.part50, min(estimate.part50,"
-                        " cdiv(estimate.part65 * estimate.part66, estimate.part49)))"
-                    ),
-                ),
-                (
-                    "estimate.part68",
-                    (
-                        "cdiv(estimate.part51, min(estimate.part51,"
-                        " cdiv(estimate.part65 * estimate.part66, estimate.part50 * estimate.part49)))"
-                    ),
-                ),
-                (
-                    "estimate.part69",
-                    (
-                        "cdiv(estimate.part49, min(estimate.part65, cdiv(estimate.part49, estimate.part66))) *"
-                        " estimate.part67 * estimate.part68"
-                    ),
-                ),
-                (
-                    "estimate.part70",
-                    (
-                        "min(next_power_of_2(split.e), cdiv(estimate.part65 * estimate.part66, estimate.part51 *"
-                        " estimate.part50 * estimate.part49))"
-                    ),
-                ),
-                ("estimate.part71", "estimate.part69 * cdiv(next_power_of_2(split.e), estimate.part70)"),
-                ("estimate.part72", "gcd(16, stride1.v_scale if given.v_scale else 0, B)"),
-                (
-                    "estimate.part73",
-                    (
-                        "min(min(1 if estimate.part72 < 16 else estimate.part72, 16, 4) if stride2.v_scale == 1"
-                        " else 1, estimate.part51)"
-                    ),
-                ),
-                (
-                    "estimate.part74",
-                    (
-                        "16.0 + (0.0 + (1.0 if estimate.part64 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part71) + ((1.0 if estimate.part73 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part67 * estimate.part68) if given.v_scale else 0.0) + 0.0 +"
-                        " fitted.nest_registers * float(max(estimate.part71, estimate.part67 * estimate.part68,"
-                        " estimate.part69))) + 1.0"
-                    ),
-                ),
-                ("estimate.part75", "min(min(estimate.part74, 255.0), rate.registers / float(estimate.part65))"),
-                (
-                    "estimate.part76",
-                    (
-                        "(0.0 + 1.0 * (0.0 + estimate.part61 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.e, 1))"
-                        " if stride4.partial_sum == 1 else 1.0), estimate.part59 *"
-                        " (float(max(split.e, 1)) if estimate.part59 >= float(stride4.partial_sum) else 1.0)"
-                        " if stride3.partial_sum == 1 else 1.0), estimate.part58 *"
-                        " (estimate.part59 if estimate.part58 >= float(stride3.partial_sum) else 1.0)"
-                        " if stride2.partial_sum == 1 else 1.0), estimate.part57 *"
-                        " (estimate.part58 if estimate.part57 >= float(stride2.partial_sum) else 1.0)"
-                        " if stride1.partial_sum == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
-                        " (estimate.part62 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part59 if stride2.v_scale == 1 else 1.0), estimate.part58 / 4.0) *"
-                        " 4.0)) if given.v_scale else 0.0) *"
-                        " (fitted.nest_l1_hit if estimate.part55 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
-                        " estimate.part60 * 4.0 * (1.0 + fitted.nest_store_run /"
-                        " (max(max(max(1.0, estimate.part59 if stride3.delta == 1 else 1.0), estimate.part58 *"
-                        " (estimate.part59 if estimate.part58 >= float(stride3.delta) else 1.0)"
-                        " if stride2.delta == 1 else 1.0), estimate.part57 *"
-                        " (estimate.part58 if estimate.part57 >= float(stride2.delta) else 1.0)"
-                        " if stride1.delta == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part74 - estimate.part75) * float(estimate.part65) * 1.0)) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part77", "float(cdiv(estimate.part56, gpu.sms)) * estimate.part76 / rate.clock"),
-                ("estimate.part78", "1 if E > 0 and given.v_scale else 0"),
-                ("estimate.part79", "gcd(16, stride3.delta, stride1.delta, G * R)"),
-                (
-                    "estimate.part80",
-                    (
-                        "max(min(min(1 if gcd(16, stride2.delta, stride1.delta, B) < 16"
-                        " else gcd(16, stride2.delta, stride1.delta, B), 16, 4) if stride3.delta == 1"
-                        " else 1, estimate.part51), min(min(1 if estimate.part79 < 16 else estimate.part79, 16, 4)"
-                        " if stride2.delta == 1 else 1, estimate.part50),"
-                        " min(min(1 if gcd(16, stride3.delta, stride2.delta, I) < 16"
-                        " else gcd(16, stride3.delta, stride2.delta, I), 16, 4) if stride1.delta == 1"
-                        " else 1, estimate.part49))"
-                    ),
-                ),
-                (
-                    "estimate.part81",
-                    (
-                        "min(next_power_of_2(split.e), cdiv(gpu.warp_size * estimate.part66, estimate.part51 *"
-                        " estimate.part50 * estimate.part49))"
-                    ),
-                ),
-                (
-                    "estimate.part82",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part67 * (20 if E > 0 and given.v_scale else 0) +"
-                        " estimate.part69 * (1 + (1 if E > 0 else 0) + estimate.part78) + estimate.part71 * 3 +"
-                        " estimate.part67 * estimate.part68 * estimate.part78) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part71, estimate.part64)) / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part67 * estimate.part68, estimate.part73)) +"
-                        " (0.0 if min(estimate.part73, cdiv(estimate.part50 * estimate.part51, estimate.part65)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part67 * estimate.part68))) / 1.0 if given.v_scale else 0.0) +"
-                        " (fitted.nest_access * float(cdiv(estimate.part69, estimate.part80)) +"
-                        " (0.0 if min(estimate.part80, cdiv(estimate.part49 * estimate.part50 * estimate.part51,"
-                        " estimate.part65)) == estimate.part66"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part69))) / 1.0) +"
-                        " (0.0 + float(estimate.part69) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part81)) +"
-                        " (fitted.nest_across_warps if estimate.part70 > estimate.part81 else 0.0)) * 1.0) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part83",
-                    (
-                        "float(cdiv(estimate.part56, gpu.sms) * estimate.part65) * estimate.part82 / rate.lanes /"
-                        " rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part84",
-                    (
-                        "max(float(cdiv(estimate.part56, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part75, rate.threads) / float(estimate.part65),"
-                        " float(gpu.shared_bytes) / max(0.0 *"
-                        " (0.0 + estimate.part61 + (estimate.part62 if given.v_scale else 0.0)), 1.0)), 32.0), 1.0),"
-                        " 1.0)"
-                    ),
-                ),
-                ("estimate.part85", "0.0 + 1.0 * (1.0 / estimate.part46)"),
-                ("estimate.part86", "float(estimate.part56) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.nest_warp_start", "4.06"),
-                ("fitted.nest_dram", "1.08"),
-                ("fitted.nest_l2_share", "0.305"),
-                ("fitted.nest_l2_bypassed", "1.85"),
-                ("fitted.nest_memory_latency", "169.0"),
-                ("fitted.nest_shuffle_latency", "9.58"),
-                ("fitted.nest_instruction_latency", "2.87"),
-                ("fitted.nest_queueing", "126.0"),
-                ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.nest_registers", "1.03"),
-                ("fitted.nest_scalar_registers", "1.6"),
-                ("fitted.nest_load_run", "52.6"),
-                ("fitted.nest_store_run", "143.0"),
-                ("fitted.nest_spill_bytes", "5.32"),
-                ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_peeled", "6.42"),
-                ("fitted.nest_prologue", "40.1"),
-                ("fitted.nest_issue", "0.414"),
-                ("fitted.nest_access", "7.56"),
-                ("fitted.nest_conversion", "8.58"),
-                ("fitted.nest_converted", "1.04"),
-                ("fitted.nest_step", "24.6"),
-                ("fitted.nest_staged", "21.1"),
-                ("fitted.nest_shuffle", "0.876"),
-                ("fitted.nest_across_warps", "25.9"),
-                ("fitted.nest_pipelined", "0.837"),
-                ("fitted.nest_dispatch", "1.96"),
-                ("fitted.nest_l1_hit", "0.235"),
-                ("invariance.batch", "B + G + R + J"),
-                ("invariance.is_requested", "False"),
-                ("invariance.columns", "I + D"),
-            ),
-            legal=(
-                "max(launch.elements, next_power_of_2(split.e)) <= 65536",
-                "config.warps * gpu.warp_size <= 1024",
-                "gpu.pdl or config.overlap == 'none'",
-            ),
-            sensible=(
-                "tile.e <= next_power_of_2(E)",
-                "tile.i <= next_power_of_2(I)",
-                "tile.h <= next_power_of_2(G * R)",
-                "tile.b <= next_power_of_2(B)",
-                (
-                    "min(64, next_power_of_2(E) * next_power_of_2(I) * next_power_of_2(G * R) * next_power_of_2(B)) <="
-                    " launch.elements"
-                ),
-                "split.e <= next_power_of_2(cdiv(E, tile.e))",
-                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
-                "launch.elements <= 128 * config.warps * gpu.warp_size",
-            ),
-            scratch=(
-                runtime.Tensor("partial_sum", "f32", ("split.e", "B", "G * R", "I"), role="scratch"),
-            ),
-            launches=(
-                runtime.Launch(
-                    "fp8_attention_backward_delta_split_partials",
-                    programs="tiles(B, tile.b) * tiles(G * R, tile.h) * tiles(I, tile.i) * tiles(split.e, 1)",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("do", "saved_attended", "partial_sum"),
-                    scalars=(),
-                    values=(
-                        "tiles(split.e, 1)",
-                        "tiles(I, tile.i)",
-                        "tiles(G * R, tile.h)",
-                        "G",
-                        "E",
-                        "B",
-                        "R",
-                        "I",
-                        "split.e",
-                        "dtype(call.int)",
-                        "tile.b",
-                        "tile.h",
-                        "tile.i",
-                        "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
-                        (
-                            "1 if (8 if gcd(16, E, stride4.do, stride3.do, stride2.do) < 8 and tile.e >= 512"
-                            " and E > 0 and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
-                            " and stride4.do >= 0 and stride3.do >= 0 and stride2.do >= 0"
-                            " and stride1.saved_attended == 1 and aligned.saved_attended > 0"
-                            " and stride4.saved_attended >= 0 and stride4.saved_attended % 8 == stride4.do % 8"
-                            " and stride3.saved_attended >= 0 and stride3.saved_attended % 8 == stride3.do % 8"
-                            " and stride2.saved_attended >= 0 and stride2.saved_attended % 8 == stride2.do % 8 else 1)"
-                            " > 1 else 0 if stride1.do == 1 and stride1.saved_attended == 1 and E > 0"
-                            " and E % 2 == 1 else gcd(16, E, stride4.do, stride3.do, stride2.do,"
-                            " stride4.saved_attended, stride3.saved_attended, stride2.saved_attended)"
-                            " if gcd(16, E, stride4.do, stride3.do, stride2.do, stride4.saved_attended,"
-                            " stride3.saved_attended, stride2.saved_attended) < 16 else 1"
-                        ),
-                        "tile.e",
-                        "cdiv(tile.e, 16)",
-                        (
-                            "tiles(E + ((8 if gcd(16, E, stride4.do, stride3.do, stride2.do) < 8 and tile.e >= 512"
-                            " and E > 0 and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
-                            " and stride4.do >= 0 and stride3.do >= 0 and stride2.do >= 0"
-                            " and stride1.saved_attended == 1 and aligned.saved_attended > 0"
-                            " and stride4.saved_attended >= 0 and stride4.saved_attended % 8 == stride4.do % 8"
-                            " and stride3.saved_attended >= 0 and stride3.saved_attended % 8 == stride3.do % 8"
-                            " and stride2.saved_attended >= 0 and stride2.saved_attended % 8 == stride2.do % 8 else 1)"
-                            " - 1), tile.e) == split.e"
-                        ),
-                        (
-                            "8 if gcd(16, E, stride4.do, stride3.do, stride2.do) < 8 and tile.e >= 512 and E > 0"
-                            " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
-                            " and stride4.do >= 0 and stride3.do >= 0 and stride2.do >= 0"
-                            " and stride1.saved_attended == 1 and aligned.saved_attended > 0"
-                            " and stride4.saved_attended >= 0 and stride4.saved_attended % 8 == stride4.do % 8"
-                            " and stride3.saved_attended >= 0 and stride3.saved_attended % 8 == stride3.do % 8"
-                            " and stride2.saved_attended >= 0 and stride2.saved_attended % 8 == stride2.do % 8 else 1"
-                        ),
-                        "config.stages",
-                        "divides(tile.e, E)",
-                        (
-                            "(8 if gcd(16, E, stride4.do, stride3.do, stride2.do) < 8 and tile.e >= 512 and E > 0"
-                            " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
-                            " and stride4.do >= 0 and stride3.do >= 0 and stride2.do >= 0"
-                            " and stride1.saved_attended == 1 and aligned.saved_attended > 0"
-                            " and stride4.saved_attended >= 0 and stride4.saved_attended % 8 == stride4.do % 8"
-                            " and stride3.saved_attended >= 0 and stride3.saved_attended % 8 == stride3.do % 8"
-                            " and stride2.saved_attended >= 0 and stride2.saved_attended % 8 == stride2.do % 8 else 1)"
-                            " if (8 if gcd(16, E, stride4.do, stride3.do, stride2.do) < 8 and tile.e >= 512"
-                            " and E > 0 and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
-                            " and stride4.do >= 0 and stride3.do >= 0 and stride2.do >= 0"
-                            " and stride1.saved_attended == 1 and aligned.saved_attended > 0"
-                            " and stride4.saved_attended >= 0 and stride4.saved_attended % 8 == stride4.do % 8"
-                            " and stride3.saved_attended >= 0 and stride3.saved_attended % 8 == stride3.do % 8"
-                            " and stride2.saved_attended >= 0 and stride2.saved_attended % 8 == stride2.do % 8 else 1)"
-                            " > 1 else 1 if (8 if gcd(16, E, stride4.do, stride3.do, stride2.do) < 8"
-                            " and tile.e >= 512 and E > 0 and invariance.is_requested == 0 and stride1.do == 1"
-                            " and aligned.do > 0 and stride4.do >= 0 and stride3.do >= 0 and stride2.do >= 0"
-                            " and stride1.saved_attended == 1 and aligned.saved_attended > 0"
-                            " and stride4.saved_attended >= 0 and stride4.saved_attended % 8 == stride4.do % 8"
-                            " and stride3.saved_attended >= 0 and stride3.saved_attended % 8 == stride3.do % 8"
-                            " and stride2.saved_attended >= 0 and stride2.saved_attended % 8 == stride2.do % 8 else 1)"
-                            " > 1 else 0 if stride1.do == 1 and stride1.saved_attended == 1 and E > 0"
-                            " and E % 2 == 1 else gcd(16, E, stride4.do, stride3.do, stride2.do,"
-                            " stride4.saved_attended, stride3.saved_attended, stride2.saved_attended)"
-                            " if gcd(16, E, stride4.do, stride3.do, stride2.do, stride4.saved_attended,"
-                            " stride3.saved_attended, stride2.saved_attended) < 16 else 1"
-                        ),
-                        "'' if config.cache == 'default' else 'evict_first'",
-                    ),
-                ),
-                runtime.Launch(
-                    "fp8_attention_backward_delta_split_merge",
-                    programs=(
-                        "tiles(B, fit(B, 4096 // (next_power_of_2(split.e) *"
-                        " fit(G * R, 4096 // (next_power_of_2(split.e) *"
-                        " fit(I, min(4096 // next_power_of_2(split.e), config.merge)))) *"
-                        " fit(I, min(4096 // next_power_of_2(split.e), config.merge))))) *"
-                        " tiles(G * R, fit(G * R, 4096 //"
-                        " (next_power_of_2(split.e) * fit(I, min(4096 // next_power_of_2(split.e), config.merge))))) *"
-                        " tiles(I, fit(I, min(4096 // next_power_of_2(split.e), config.merge)))"
-                    ),
-                    warps=(
-                        "fit(8, next_power_of_2(split.e) *"
-                        " fit(B, 4096 // (next_power_of_2(split.e) *"
-                        " fit(G * R, 4096 // (next_power_of_2(split.e) *"
-                        " fit(I, min(4096 // next_power_of_2(split.e), config.merge)))) *"
-                        " fit(I, min(4096 // next_power_of_2(split.e), config.merge)))) *"
-                        " fit(G * R, 4096 // (next_power_of_2(split.e) *"
-                        " fit(I, min(4096 // next_power_of_2(split.e), config.merge)))) *"
-                        " fit(I, min(4096 // next_power_of_2(split.e), config.merge)) // 512)"
-                    ),
-                    pdl="config.overlap != 'none'",
-                    tensors=("v_scale", "delta", "partial_sum"),
-                    scalars=(),
-                    values=(
-                        "tiles(I, fit(I, min(4096 // next_power_of_2(split.e), config.merge)))",
-                        (
-                            "tiles(G * R, fit(G * R, 4096 //"
-                            " (next_power_of_2(split.e) * fit(I,"
-                            " min(4096 // next_power_of_2(split.e), config.merge)))))"
-                        ),
-                        "G",
-                        "E",
-                        "B",
-                        "I",
-                        "split.e",
-                        "dtype(call.int)",
-                        (
-                            "fit(B, 4096 // (next_power_of_2(split.e) *"
-                            " fit(G * R, 4096 // (next_power_of_2(split.e) *"
-                            " fit(I, min(4096 // next_power_of_2(split.e), config.merge)))) *"
-                            " fit(I, min(4096 // next_power_of_2(split.e), config.merge))))"
-                        ),
-                        (
-                            "fit(G * R, 4096 // (next_power_of_2(split.e) *"
-                            " fit(I, min(4096 // next_power_of_2(split.e), config.merge))))"
-                        ),
-                        "R",
-                        "fit(I, min(4096 // next_power_of_2(split.e), config.merge))",
-                        "divides(fit(I, min(4096 // next_power_of_2(split.e), config.merge)), I)",
-                        "next_power_of_2(split.e)",
-                        "config.overlap",
-                        "given.v_scale",
-                    ),
-                ),
-            ),
-        ),
-        runtime.Variant(
-            name="row",
-            digest="8c0c1ce20b88",
-            preferred="next_power_of_2(E) <= 16384",
-            knobs=(
-                runtime.Knob(
-                    "tile.i",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(I, min(gpu.tile, max(512, B * G * R * I * E // (2 * gpu.sms))) // next_power_of_2(E))",
-                    alternatives=(
-                        (
-                            "fit(I, min(min(gpu.tile, max(512, B * G * R * I * E // (2 * gpu.sms))) //"
-                            " next_power_of_2(E), gpu.tile // 2 // next_power_of_2(E)))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.h",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    (
-                        "fit(G * R, min(gpu.tile, max(512, B * G * R * I * E // (2 * gpu.sms))) //"
-                        " (tile.i * next_power_of_2(E)))"
-                    ),
-                    alternatives=(
-                        (
-                            "fit(G * R, min(min(gpu.tile, max(512, B * G * R * I * E // (2 * gpu.sms))) //"
-                            " (tile.i * next_power_of_2(E)), gpu.tile // 2 // (tile.i * next_power_of_2(E))))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.b",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    (
-                        "fit(B, min(gpu.tile, max(512, B * G * R * I * E // (2 * gpu.sms))) //"
-                        " (tile.h * tile.i * next_power_of_2(E)))"
-                    ),
-                    alternatives=(
-                        (
-                            "fit(B, min(min(gpu.tile, max(512, B * G * R * I * E // (2 * gpu.sms))) //"
-                            " (tile.h * tile.i * next_power_of_2(E)), gpu.tile // 2 //"
-                            " (tile.h * tile.i * next_power_of_2(E))))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "warps",
-                    (1, 2, 4, 8, 16, 32),
-                    "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))",
-                    alternatives=(
-                        "fit(32, launch.elements // 1024)",
-                        (
-                            "fit(32, launch.elements // 2048) if launch.elements >= 8192"
-                            " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "cache",
-                    ("default", "stream", "bypass"),
-                    "'stream' if 0.0 + float(B * G * R * I * 4) <= rate.l2_bytes else 'default'",
-                ),
-                runtime.Knob(
-                    "overlap",
-                    ("none", "late", "early", "prefetch"),
-                    (
-                        "('late' if cdiv(B, tile.b) * cdiv(G * R, tile.h) * cdiv(I, tile.i) * tile.b * tile.h * tile.i"
-                        " * cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
-                        " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
-                        " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
-                        " if next_power_of_2(E) >= 128 else next_power_of_2(E)) > 16384 * gpu.sms"
-                        " and cdiv(B, tile.b) * cdiv(G * R, tile.h) * cdiv(I, tile.i) * tile.b * tile.h * tile.i *"
-                        " cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
-                        " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
-                        " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
-                        " if next_power_of_2(E) >= 128 else next_power_of_2(E)) <= 32768 * gpu.sms else 'prefetch')"
-                        " if gpu.pdl else 'none'"
-                    ),
-                ),
-            ),
-            estimate=(
-                "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + float(estimate.part0 * E * 2) + float(estimate.part0 * E * 4) +"
-                " (estimate.part1 if given.v_scale else 0.0) + (0.0 + float(estimate.part0 * 4))) / rate.memory,"
-                " estimate.part32, estimate.part39,"
-                " (estimate.part40 * (estimate.part41 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part17)) * 1.0)) * fitted.nest_shuffle_latency +"
-                " estimate.part38 * max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part31)"
-                " + max(estimate.part40 * estimate.part41 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part42) + fitted.nest_not_overlapped *"
-                " (estimate.part32 + estimate.part39 + estimate.part42))"
-            ),
-            terms=(
-                ("launch.elements", "tile.b * tile.h * tile.i * next_power_of_2(E)"),
-                ("estimate.part0", "B * G * R * I"),
-                ("estimate.part1", "float(min(B * G * R, B * G) * 4)"),
-                ("estimate.part2", "tiles(B, tile.b) * tiles(G * R, tile.h) * tiles(I, tile.i)"),
-                ("estimate.part3", "float(max(I, 1)) / float(cdiv(max(I, 1), tile.i))"),
-                ("estimate.part4", "float(max(G * R, 1)) / float(cdiv(max(G * R, 1), tile.h))"),
-                ("estimate.part5", "float(max(B, 1)) / float(cdiv(max(B, 1), tile.b))"),
-                ("estimate.part6", "1.0 * float(max(E, 1)) * estimate.part3 * estimate.part4 * estimate.part5"),
-                ("estimate.part7", "1.0 * estimate.part4 * estimate.part5 * 4.0"),
-                ("estimate.part8", "gcd(16, stride3.do, stride2.do, stride1.do, B)"),
-                (
-                    "estimate.part9",
-                    (
-                        "gcd(16, E, stride4.do, stride3.do, stride2.do, stride4.saved_attended,"
-                        " stride3.saved_attended, stride2.saved_attended)"
-                    ),
-                ),
-                (
-                    "estimate.part10",
-                    (
-                        "max(0 if stride1.do == 1 and stride1.saved_attended == 1 and E > 0 and E % 2 == 1"
-                        " else estimate.part9 if estimate.part9 < 16 else 1, 1)"
-                    ),
-                ),
-                ("estimate.part11", "gcd(16, stride4.do, stride2.do, stride1.do, G * R)"),
-                ("estimate.part12", "gcd(16, stride4.do, stride3.do, stride1.do, I)"),
-                ("estimate.part13", "gcd(16, stride4.do, stride3.do, stride2.do, E)"),
-                (
-                    "estimate.part14",
-                    (
-                        "max(min(min(estimate.part10 if estimate.part8 < 16 else estimate.part8, 16, 8)"
-                        " if stride4.do == 1 else 1, tile.b),"
-                        " min(min(estimate.part10 if estimate.part11 < 16 else estimate.part11, 16, 8)"
-                        " if stride3.do == 1 else 1, tile.h),"
-                        " min(min(estimate.part10 if estimate.part12 < 16 else estimate.part12, 16, 8)"
-                        " if stride2.do == 1 else 1, tile.i),"
-                        " min(min(estimate.part10 if estimate.part13 < 16 else estimate.part13, 16, 8)"
-                        " if stride1.do == 1 else 1, next_power_of_2(E)))"
-                    ),
-                ),
-                (
-                    "estimate.part15",
-                    (
-                        "cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
-                        " if next_power_of_2(E) >= 128 else next_power_of_2(E)"
-                    ),
-                ),
-                (
-                    "estimate.part16",
-                    (
-                        "max(min(estimate.part14, tile.b * tile.h * tile.i * next_power_of_2(E) //"
-                        " (config.warps * gpu.warp_size)), 1)"
-                    ),
-                ),
-                ("estimate.part17", "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(E), estimate.part16))"),
-                (
-                    "estimate.part18",
-                    (
-                        "cdiv(tile.i, min(tile.i, cdiv(config.warps * gpu.warp_size * estimate.part16,"
-                        " next_power_of_2(E))))"
-                    ),
-                ),
-                (
-                    "estimate.part19",
-                    (
-                        "cdiv(tile.h, min(tile.h, cdiv(config.warps * gpu.warp_size * estimate.part16, tile.i *"
-                        " next_power_of_2(E))))"
-                    ),
-                ),
-                (
-                    "estimate.part20",
-                    (
-                        "cdiv(tile.b, min(tile.b, cdiv(config.warps * gpu.warp_size * estimate.part16, tile.h * tile.i"
-                        " * next_power_of_2(E))))"
-                    ),
-                ),
-                (
-                    "estimate.part21",
-                    (
-                        "cdiv(cdiv(max(E, 1), estimate.part15) * estimate.part15, estimate.part17) * estimate.part18 *"
-                        " estimate.part19 * estimate.part20"
-                    ),
-                ),
-                (
-                    "estimate.part22",
-                    "gcd(16, stride3.saved_attended, stride2.saved_attended, stride1.saved_attended, B)",
-                ),
-                (
-                    "estimate.part23",
-                    "gcd(16, stride4.saved_attended, stride2.saved_attended, stride1.saved_attended, G * R)",
-                ),
-                (
-                    "estimate.part24",
-                    "gcd(16, stride4.saved_attended, stride3.saved_attended, stride1.saved_attended, I)",
-                ),
-                (
-                    "estimate.part25",
-                    "gcd(16, stride4.saved_attended, stride3.saved_attended, stride2.saved_attended, E)",
-                ),
-                (
-                    "estimate.part26",
-                    (
-                        "max(min(min(estimate.part10 if estimate.part22 < 16 else estimate.part22, 16, 4)"
-                        " if stride4.saved_attended == 1 else 1, tile.b),"
-                        " min(min(estimate.part10 if estimate.part23 < 16 else estimate.part23, 16, 4)"
-                        " if stride3.saved_attended == 1 else 1, tile.h),"
-                        " min(min(estimate.part10 if estimate.part24 < 16 else estimate.part24, 16, 4)"
-                        " if stride2.saved_attended == 1 else 1, tile.i),"
-                        " min(min(estimate.part10 if estimate.part25 < 16 else estimate.part25, 16, 4)"
-                        " if stride1.saved_attended == 1 else 1, next_power_of_2(E)))"
-                    ),
-                ),
-                ("estimate.part27", "gcd(16, stride1.v_scale if given.v_scale else 0, B)"),
-                (
-                    "estimate.part28",
-                    (
-                        "min(min(1 if estimate.part27 < 16 else estimate.part27, 16, 4) if stride2.v_scale == 1"
-                        " else 1, tile.b)"
-                    ),
-                ),
-                (
-                    "estimate.part29",
-                    (
-                        "16.0 + (0.0 + (0.5 if estimate.part14 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part21) + (1.0 if estimate.part26 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part21) + ((1.0 if estimate.part28 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part19 * estimate.part20) if given.v_scale else 0.0) + 0.0 +"
-                        " fitted.nest_registers * float(max(estimate.part21, estimate.part19 * estimate.part20,"
-                        " estimate.part18 * estimate.part19 * estimate.part20))) + 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part30",
-                    "min(min(estimate.part29, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part31",
-                    (
-                        "(0.0 + 1.0 * (0.0 + estimate.part6 * 2.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, estimate.part5 if stride4.do == 1"
-                        " else 1.0), estimate.part4 * (estimate.part5 if estimate.part4 >= float(stride4.do) else 1.0)"
-                        " if stride3.do == 1 else 1.0), estimate.part3 *"
-                        " (estimate.part4 if estimate.part3 >= float(stride3.do) else 1.0) if stride2.do == 1"
-                        " else 1.0), float(max(E, 1)) * (estimate.part3 if float(max(E, 1)) >= float(stride2.do)"
-                        " else 1.0) if stride1.do == 1 else 1.0) * 2.0)) * 1.0 / 1.0 + estimate.part6 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, estimate.part5"
-                        " if stride4.saved_attended == 1 else 1.0), estimate.part4 *"
-                        " (estimate.part5 if estimate.part4 >= float(stride4.saved_attended) else 1.0)"
-                        " if stride3.saved_attended == 1 else 1.0), estimate.part3 *"
-                        " (estimate.part4 if estimate.part3 >= float(stride3.saved_attended) else 1.0)"
-                        " if stride2.saved_attended == 1 else 1.0), float(max(E, 1)) *"
-                        " (estimate.part3 if float(max(E, 1)) >= float(stride2.saved_attended) else 1.0)"
-                        " if stride1.saved_attended == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
-                        " (estimate.part7 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part5 if stride2.v_scale == 1 else 1.0), estimate.part4 / 4.0) *"
-                        " 4.0)) if given.v_scale else 0.0) *"
-                        " (fitted.nest_l1_hit if estimate.part1 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 + 1.0"
-                        " * estimate.part3 * estimate.part4 * estimate.part5 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part5 if stride3.delta == 1"
-                        " else 1.0), estimate.part4 * (estimate.part5 if estimate.part4 >= float(stride3.delta)"
-                        " else 1.0) if stride2.delta == 1 else 1.0), estimate.part3 *"
-                        " (estimate.part4 if estimate.part3 >= float(stride2.delta) else 1.0)"
-                        " if stride1.delta == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part29 - estimate.part30) * float(config.warps * gpu.warp_size) * 1.0)) /"
-                        " fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part32", "float(cdiv(estimate.part2, gpu.sms)) * estimate.part31 / rate.clock"),
-                ("estimate.part33", "1 if E > 0 and given.v_scale else 0"),
-                ("estimate.part34", "gcd(16, stride3.delta, stride1.delta, G * R)"),
-                (
-                    "estimate.part35",
-                    (
-                        "max(min(min(1 if gcd(16, stride2.delta, stride1.delta, B) < 16"
-                        " else gcd(16, stride2.delta, stride1.delta, B), 16, 4) if stride3.delta == 1 else 1, tile.b),"
-                        " min(min(1 if estimate.part34 < 16 else estimate.part34, 16, 4) if stride2.delta == 1"
-                        " else 1, tile.h), min(min(1 if gcd(16, stride3.delta, stride2.delta, I) < 16"
-                        " else gcd(16, stride3.delta, stride2.delta, I), 16, 4) if stride1.delta == 1 else 1, tile.i))"
-                    ),
-                ),
-                ("estimate.part36", "float(estimate.part18 * estimate.part19 * estimate.part20)"),
-                ("estimate.part37", "min(gpu.warp_size, cdiv(next_power_of_2(E), estimate.part16))"),
-                (
-                    "estimate.part38",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part19 * (20 if E > 0 and given.v_scale else 0) +"
-                        " estimate.part18 * estimate.part19 * estimate.part20 *"
-                        " (1 + (1 if E > 0 else 0) + estimate.part33) + estimate.part21 * 5 + estimate.part19 *"
-                        " estimate.part20 * estimate.part33) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part21, estimate.part14)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part21, estimate.part26)) +"
-                        " (0.0 if min(estimate.part26, cdiv(next_power_of_2(E) * tile.i * tile.h * tile.b,"
-                        " config.warps * gpu.warp_size)) == estimate.part16"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part21))) / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part19 * estimate.part20, estimate.part28)) +"
-                        " (0.0 if min(estimate.part28, cdiv(tile.h * tile.b, config.warps * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part19 * estimate.part20))) / 1.0 if given.v_scale else 0.0) +"
-                        " (fitted.nest_access * float(cdiv(estimate.part18 * estimate.part19 * estimate.part20,"
-                        " estimate.part35)) + (0.0 if min(estimate.part35,"
-                        " cdiv(tile.i * tile.h * tile.b, config.warps * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part36)) / 1.0) +"
-                        " (0.0 + estimate.part36 * (fitted.nest_shuffle * log2(float(estimate.part37)) +"
-                        " (fitted.nest_across_warps if estimate.part17 > estimate.part37 else 0.0)) * 1.0) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part39",
-                    (
-                        "float(cdiv(estimate.part2, gpu.sms) * config.warps * gpu.warp_size) * estimate.part38 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part40",
-                    (
-                        "max(float(cdiv(estimate.part2, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part30, rate.threads) /"
-                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part6 * 2.0 + estimate.part6 * 4.0 +"
-                        " (estimate.part7 if given.v_scale else 0.0)), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part41", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part42", "float(estimate.part2) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.nest_warp_start", "4.06"),
-                ("fitted.nest_dram", "1.08"),
-                ("fitted.nest_memory_latency", "169.0"),
-                ("fitted.nest_shuffle_latency", "9.58"),
-                ("fitted.nest_instruction_latency", "2.87"),
-                ("fitted.nest_queueing", "126.0"),
-                ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.nest_scalar_registers", "1.6"),
-                ("fitted.nest_registers", "1.03"),
-                ("fitted.nest_load_run", "52.6"),
-                ("fitted.nest_l1_hit", "0.235"),
-                ("fitted.nest_store_run", "143.0"),
-                ("fitted.nest_spill_bytes", "5.32"),
-                ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_prologue", "40.1"),
-                ("fitted.nest_issue", "0.414"),
-                ("fitted.nest_access", "7.56"),
-                ("fitted.nest_conversion", "8.58"),
-                ("fitted.nest_converted", "1.04"),
-                ("fitted.nest_shuffle", "0.876"),
-                ("fitted.nest_across_warps", "25.9"),
-                ("fitted.nest_pipelined", "0.837"),
-                ("fitted.nest_dispatch", "1.96"),
-                ("invariance.batch", "B + G + R + J"),
-                ("invariance.is_requested", "False"),
-                ("invariance.columns", "I + D"),
-            ),
-            legal=(
-                "max(launch.elements, 1) <= 65536",
-                "config.warps * gpu.warp_size <= 1024",
-                "gpu.pdl or config.overlap == 'none'",
-            ),
-            sensible=(
-                "tile.i <= next_power_of_2(I)",
-                "tile.h <= next_power_of_2(G * R)",
-                "tile.b <= next_power_of_2(B)",
-                "min(64, next_power_of_2(I) * next_power_of_2(G * R) * next_power_of_2(B)) <= launch.elements",
-                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
-                "launch.elements <= 128 * config.warps * gpu.warp_size",
-            ),
-            launches=(
-                runtime.Launch(
-                    "fp8_attention_backward_delta_row",
-                    programs="tiles(B, tile.b) * tiles(G * R, tile.h) * tiles(I, tile.i)",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("do", "saved_attended", "v_scale", "delta"),
-                    scalars=(),
-                    values=(
-                        "tiles(I, tile.i)",
-                        "tiles(G * R, tile.h)",
-                        "G",
-                        "E",
-                        "B",
-                        "I",
-                        "dtype(call.int)",
-                        "tile.b",
-                        "tile.h",
-                        "R",
-                        "tile.i",
-                        "next_power_of_2(E)",
-                        (
-                            "0 if stride1.do == 1 and stride1.saved_attended == 1 and E > 0 and E % 2 == 1"
-                            " else gcd(16, E, stride4.do, stride3.do, stride2.do, stride4.saved_attended,"
-                            " stride3.saved_attended, stride2.saved_attended)"
-                            " if gcd(16, E, stride4.do, stride3.do, stride2.do, stride4.saved_attended,"
-                            " stride3.saved_attended, stride2.saved_attended) < 16 else 1"
-                        ),
-                        (
-                            "divides(cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
-                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
-                            " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
-                            " if next_power_of_2(E) >= 128 else next_power_of_2(E)), E)"
-                        ),
-                        (
-                            "cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
-                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
-                            " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
-                            " if next_power_of_2(E) >= 128 else next_power_of_2(E)) -"
-                            " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
-                            " if next_power_of_2(E) >= 128 else next_power_of_2(E))"
-                        ),
-                        (
-                            "cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
-                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
-                            " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
-                            " if next_power_of_2(E) >= 128 else next_power_of_2(E))"
-                        ),
-                        "config.overlap",
-                        "cdiv(next_power_of_2(E), 16)",
-                        "given.v_scale",
-                        "'' if config.cache == 'default' else 'evict_first'",
-                        "'evict_first' if config.cache == 'bypass' else ''",
-                    ),
-                ),
-            ),
-        ),
-        runtime.Variant(
-            name="looped",
-            digest="85a348ef4b06",
-            preferred="E > 8192",
-            knobs=(
-                runtime.Knob(
-                    "tile.e",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(E, 2 * gpu.tile)",
-                    alternatives=(
-                        "fit(E, 8192 if E > 8192 else 2 * gpu.tile)",
-                        (
-                            "fit(E, min(2 * gpu.tile, 64 if 8 * E >= 448 * cdiv(E, 64) else 32"
-                            " if 8 * E >= 224 * cdiv(E, 32) else 16)"
-                            " if 5 * E < 4 * fit(E, 2 * gpu.tile) * cdiv(E, fit(E, 2 * gpu.tile)) else 2 * gpu.tile)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.i",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(I, min(2 * gpu.tile // tile.e, I * B * G * R // (2 * gpu.sms)))",
-                    alternatives=(
-                        "fit(I, min(2 * gpu.tile // tile.e, gpu.tile // 2 // tile.e, I * B * G * R // (2 * gpu.sms)))",
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.h",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(G * R, min(2 * gpu.tile // (tile.i * tile.e), G * R * B * cdiv(I, tile.i) // (2 * gpu.sms)))",
-                    alternatives=(
-                        (
-                            "fit(G * R, min(2 * gpu.tile // (tile.i * tile.e), gpu.tile // 2 // (tile.i * tile.e), G *"
-                            " R * B * cdiv(I, tile.i) // (2 * gpu.sms)))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.b",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    (
-                        "fit(B, min(2 * gpu.tile // (tile.h * tile.i * tile.e), B * cdiv(G * R, tile.h) *"
-                        " cdiv(I, tile.i) // (2 * gpu.sms)))"
-                    ),
-                    alternatives=(
-                        (
-                            "fit(B, min(2 * gpu.tile // (tile.h * tile.i * tile.e), gpu.tile // 2 //"
-                            " (tile.h * tile.i * tile.e), B * cdiv(G * R, tile.h) * cdiv(I, tile.i) // (2 * gpu.sms)))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "warps",
-                    (1, 2, 4, 8, 16, 32),
-                    (
-                        "fit(32, launch.elements // 1024) if gpu.tile < launch.elements"
-                        " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
-                    ),
-                    alternatives=(
-                        "fit(32, launch.elements // 1024)",
-                    ),
-                ),
-                runtime.Knob(
-                    "stages",
-                    (1, 2, 3, 4),
-                    (
-                        "1 if (8 if gcd(16, E, stride4.do, stride3.do, stride2.do) < 8 and tile.e >= 512 and E > 0"
-                        " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
-                        " and stride4.do >= 0 and stride3.do >= 0 and stride2.do >= 0"
-                        " and stride1.saved_attended == 1 and aligned.saved_attended > 0"
-                        " and stride4.saved_attended >= 0 and stride4.saved_attended % 8 == stride4.do % 8"
-                        " and stride3.saved_attended >= 0 and stride3.saved_attended % 8 == stride3.do % 8"
-                        " and stride2.saved_attended >= 0 and stride2.saved_attended % 8 == stride2.do % 8 else 1) > 1"
-                        " else 3 if launch.elements <= 4096 else 1"
-                    ),
-                ),
-                runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
-                runtime.Knob(
-                    "overlap",
-                    ("none", "late", "early", "prefetch"),
-                    (
-                        "('late' if (cdiv(B, tile.b) * cdiv(G * R, tile.h) * cdiv(I, tile.i) * tile.b * tile.h *"
-                        " tile.i * tile.e > 16384 * gpu.sms"
-                        " or cdiv(E + ((8 if gcd(16, E, stride4.do, stride3.do, stride2.do) < 8 and tile.e >= 512"
-                        " and E > 0 and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
-                        " and stride4.do >= 0 and stride3.do >= 0 and stride2.do >= 0"
-                        " and stride1.saved_attended == 1 and aligned.saved_attended > 0"
-                        " and stride4.saved_attended >= 0 and stride4.saved_attended % 8 == stride4.do % 8"
-                        " and stride3.saved_attended >= 0 and stride3.saved_attended % 8 == stride3.do % 8"
-                        " and stride2.saved_attended >= 0 and stride2.saved_attended % 8 == stride2.do % 8 else 1) -"
-                        " 1), tile.e) > 2) and cdiv(B, tile.b) * cdiv(G * R, tile.h) * cdiv(I, tile.i) * tile.b *"
-                        " tile.h * tile.i * tile.e <= 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none'"
-                    ),
-                ),
-            ),
-            estimate=(
-                "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + float(estimate.part0 * E * 2) + float(estimate.part0 * E * 4) +"
-                " (estimate.part1 if given.v_scale else 0.0) + (0.0 + float(estimate.part0 * 4))) / rate.memory,"
-                " estimate.part34, estimate.part42,"
-                " (estimate.part43 * (estimate.part44 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part24)) * 1.0)) * fitted.nest_shuffle_latency +"
-                " estimate.part41 * max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part33)"
-                " + max(estimate.part43 * estimate.part44 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part45) + fitted.nest_not_overlapped *"
-                " (estimate.part34 + estimate.part42 + estimate.part45))"
-            ),
-            terms=(
-                ("launch.elements", "tile.b * tile.h * tile.i * tile.e"),
-                ("estimate.part0", "B * G * R * I"),
-                ("estimate.part1", "float(min(B * G * R, B * G) * 4)"),
-                ("estimate.part2", "tiles(B, tile.b) * tiles(G * R, tile.h) * tiles(I, tile.i)"),
-                (
-                    "estimate.part3",
-                    (
-                        "8 if gcd(16, E, stride4.do, stride3.do, stride2.do) < 8 and tile.e >= 512 and E > 0"
-                        " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
-                        " and stride4.do >= 0 and stride3.do >= 0 and stride2.do >= 0"
-                        " and stride1.saved_attended == 1 and aligned.saved_attended > 0"
-                        " and stride4.saved_attended >= 0 and stride4.saved_attended % 8 == stride4.do % 8"
-                        " and stride3.saved_attended >= 0 and stride3.saved_attended % 8 == stride3.do % 8"
-                        " and stride2.saved_attended >= 0 and stride2.saved_attended % 8 == stride2.do % 8 else 1"
-                    ),
-                ),
-                ("estimate.part4", "cdiv(E + (estimate.part3 - 1), tile.e)"),
-                ("estimate.part5", "float(max(E, 1)) / float(cdiv(max(E, 1), tile.e))"),
-                ("estimate.part6", "float(max(I, 1)) / float(cdiv(max(I, 1), tile.i))"),
-                ("estimate.part7", "float(max(G * R, 1)) / float(cdiv(max(G * R, 1), tile.h))"),
-                ("estimate.part8", "float(max(B, 1)) / float(cdiv(max(B, 1), tile.b))"),
-                ("estimate.part9", "1.0 * estimate.part5 * estimate.part6 * estimate.part7 * estimate.part8"),
-                ("estimate.part10", "1.0 * estimate.part7 * estimate.part8 * 4.0"),
-                ("estimate.part11", "gcd(16, stride1.v_scale if given.v_scale else 0, B)"),
-                (
-                    "estimate.part12",
-                    (
-                        "min(min(1 if estimate.part11 < 16 else estimate.part11, 16, 4) if stride2.v_scale == 1"
-                        " else 1, tile.b)"
-                    ),
-                ),
-                ("estimate.part13", "gcd(16, stride3.do, stride2.do, stride1.do, B)"),
-                (
-                    "estimate.part14",
-                    (
-                        "gcd(16, E, stride4.do, stride3.do, stride2.do, stride4.saved_attended,"
-                        " stride3.saved_attended, stride2.saved_attended)"
-                    ),
-                ),
-                (
-                    "estimate.part15",
-                    (
-                        "max(1 if estimate.part3 > 1 else 0 if stride1.do == 1 and stride1.saved_attended == 1"
-                        " and E > 0 and E % 2 == 1 else estimate.part14 if estimate.part14 < 16 else 1, 1)"
-                    ),
-                ),
-                ("estimate.part16", "gcd(16, stride4.do, stride2.do, stride1.do, G * R)"),
-                ("estimate.part17", "gcd(16, stride4.do, stride3.do, stride1.do, I)"),
-                ("estimate.part18", "gcd(16, stride4.do, stride3.do, stride2.do, E)"),
-                (
-                    "estimate.part19",
-                    (
-                        "max(min(min(estimate.part15 if estimate.part13 < 16 else estimate.part13, 16, 8)"
-                        " if stride4.do == 1 else 1, tile.b),"
-                        " min(min(estimate.part15 if estimate.part16 < 16 else estimate.part16, 16, 8)"
-                        " if stride3.do == 1 else 1, tile.h),"
-                        " min(min(estimate.part15 if estimate.part17 < 16 else estimate.part17, 16, 8)"
-                        " if stride2.do == 1 else 1, tile.i),"
-                        " min(min(estimate.part15 if estimate.part18 < 16 else estimate.part18, 16, 8)"
-                        " if stride1.do == 1 else 1, tile.e), min(estimate.part3, 8))"
-                    ),
-                ),
-                (
-                    "estimate.part20",
-                    "max(min(estimate.part19, tile.b * tile.h * tile.i * tile.e // (config.warps * gpu.warp_size)), 1)",
-                ),
-                (
-                    "estimate.part21",
-                    "cdiv(tile.h, min(tile.h, cdiv(config.warps * gpu.warp_size * estimate.part20, tile.i * tile.e)))",
-                ),
-                (
-                    "estimate.part22",
-                    (
-                        "cdiv(tile.b, min(tile.b, cdiv(config.warps * gpu.warp_size * estimate.part20, tile.h * tile.i"
-                        " * tile.e)))"
-                    ),
-                ),
-                (
-                    "estimate.part23",
-                    "cdiv(tile.i, min(tile.i, cdiv(config.warps * gpu.warp_size * estimate.part20, tile.e)))",
-                ),
-                ("estimate.part24", "min(config.warps * gpu.warp_size, cdiv(tile.e, estimate.part20))"),
-                (
-                    "estimate.part25",
-                    "cdiv(tile.e, estimate.part24) * estimate.part23 * estimate.part21 * estimate.part22",
-                ),
-                (
-                    "estimate.part26",
-                    "gcd(16, stride3.saved_attended, stride2.saved_attended, stride1.saved_attended, B)",
-                ),
-                (
-                    "estimate.part27",
-                    "gcd(16, stride4.saved_attended, stride2.saved_attended, stride1.saved_attended, G * R)",
-                ),
-                (
-                    "estimate.part28",
-                    "gcd(16, stride4.saved_attended, stride3.saved_attended, stride1.saved_attended, I)",
-                ),
-                (
-                    "estimate.part29",
-                    "gcd(16, stride4.saved_attended, stride3.saved_attended, stride2.saved_attended, E)",
-                ),
-                (
-                    "estimate.part30",
-                    (
-                        "max(min(min(estimate.part15 if estimate.part26 < 16 else estimate.part26, 16, 4)"
-                        " if stride4.saved_attended == 1 else 1, tile.b),"
-                        " min(min(estimate.part15 if estimate.part27 < 16 else estimate.part27, 16, 4)"
-                        " if stride3.saved_attended == 1 else 1, tile.h),"
-                        " min(min(estimate.part15 if estimate.part28 < 16 else estimate.part28, 16, 4)"
-                        " if stride2.saved_attended == 1 else 1, tile.i),"
-                        " min(min(estimate.part15 if estimate.part29 < 16 else estimate.part29, 16, 4)"
-                        " if stride1.saved_attended == 1 else 1, tile.e), min(estimate.part3, 4))"
-                    ),
-                ),
-                (
-                    "estimate.part31",
-                    (
-                        "16.0 + (0.0 + ((1.0 if estimate.part12 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part21 * estimate.part22) if given.v_scale else 0.0) + 0.0 +"
-                        " fitted.nest_registers * float(max(estimate.part21 * estimate.part22, estimate.part23 *"
-                        " estimate.part21 * estimate.part22))) +"
-                        " (0.0 + (0.5 if estimate.part19 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part25) + (1.0 if estimate.part30 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part25) + float(estimate.part25) + fitted.nest_registers *"
-                        " float(estimate.part25))"
-                    ),
-                ),
-                (
-                    "estimate.part32",
-                    "min(min(estimate.part31, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part33",
-                    (
-                        "(0.0 + float(estimate.part4) * (0.0 + estimate.part9 * 2.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, estimate.part8 if stride4.do == 1"
-                        " else 1.0), estimate.part7 * (estimate.part8 if estimate.part7 >= float(stride4.do) else 1.0)"
-                        " if stride3.do == 1 else 1.0), estimate.part6 *"
-                        " (estimate.part7 if estimate.part6 >= float(stride3.do) else 1.0) if stride2.do == 1"
-                        " else 1.0), estimate.part5 * (estimate.part6 if estimate.part5 >= float(stride2.do) else 1.0)"
-                        " if stride1.do == 1 else 1.0) * 2.0)) * 1.0 / 1.0 + estimate.part9 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, estimate.part8"
-                        " if stride4.saved_attended == 1 else 1.0), estimate.part7 *"
-                        " (estimate.part8 if estimate.part7 >= float(stride4.saved_attended) else 1.0)"
-                        " if stride3.saved_attended == 1 else 1.0), estimate.part6 *"
-                        " (estimate.part7 if estimate.part6 >= float(stride3.saved_attended) else 1.0)"
-                        " if stride2.saved_attended == 1 else 1.0), estimate.part5 *"
-                        " (estimate.part6 if estimate.part5 >= float(stride2.saved_attended) else 1.0)"
-                        " if stride1.saved_attended == 1 else 1.0) * 4.0)) * 1.0 / 1.0) + 1.0 *"
-                        " (0.0 + (estimate.part10 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part8 if stride2.v_scale == 1 else 1.0), estimate.part7 / 4.0) *"
-                        " 4.0)) if given.v_scale else 0.0) *"
-                        " (fitted.nest_l1_hit if estimate.part1 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 + 1.0"
-                        " * estimate.part6 * estimate.part7 * estimate.part8 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part8 if stride3.delta == 1"
-                        " else 1.0), estimate.part7 * (estimate.part8 if estimate.part7 >= float(stride3.delta)"
-                        " else 1.0) if stride2.delta == 1 else 1.0), estimate.part6 *"
-                        " (estimate.part7 if estimate.part6 >= float(stride2.delta) else 1.0)"
-                        " if stride1.delta == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part31 - estimate.part32) * float(config.warps * gpu.warp_size) *"
-                        " float(max(estimate.part4, 1)))) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part34", "float(cdiv(estimate.part2, gpu.sms)) * estimate.part33 / rate.clock"),
-                ("estimate.part35", "fitted.nest_peeled * float(estimate.part25) if estimate.part3 > 1 else 0.0"),
-                ("estimate.part36", "config.stages if estimate.part20 > 1 else 1"),
-                ("estimate.part37", "1 if E > 0 and given.v_scale else 0"),
-                ("estimate.part38", "gcd(16, stride3.delta, stride1.delta, G * R)"),
-                (
-                    "estimate.part39",
-                    (
-                        "max(min(min(1 if gcd(16, stride2.delta, stride1.delta, B) < 16"
-                        " else gcd(16, stride2.delta, stride1.delta, B), 16, 4) if stride3.delta == 1 else 1, tile.b),"
-                        " min(min(1 if estimate.part38 < 16 else estimate.part38, 16, 4) if stride2.delta == 1"
-                        " else 1, tile.h), min(min(1 if gcd(16, stride3.delta, stride2.delta, I) < 16"
-                        " else gcd(16, stride3.delta, stride2.delta, I), 16, 4) if stride1.delta == 1 else 1, tile.i))"
-                    ),
-                ),
-                ("estimate.part40", "float(estimate.part23 * estimate.part21 * estimate.part22)"),
-                (
-                    "estimate.part41",
-                    (
-                        "fitted.nest_prologue + (0.0 + float(estimate.part4) *"
-                        " (fitted.nest_issue * float(estimate.part25 * 5) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part25, estimate.part19)) +"
-                        " estimate.part35) / 1.0 + (fitted.nest_access * float(cdiv(estimate.part25, estimate.part30))"
-                        " + estimate.part35 + (0.0 if min(estimate.part30,"
-                        " cdiv(tile.e * tile.i * tile.h * tile.b, config.warps * gpu.warp_size)) == estimate.part20"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part25))) / 1.0) + 0.0"
-                        " + (fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part36 > 1 else 0.0))) +"
-                        " 1.0 * (fitted.nest_issue * float(estimate.part21 * (20 if E > 0 and given.v_scale else 0) +"
-                        " estimate.part23 * estimate.part21 * estimate.part22 *"
-                        " (1 + (1 if E > 0 else 0) + estimate.part37) + estimate.part21 * estimate.part22 *"
-                        " estimate.part37) + (0.0 + ((fitted.nest_access *"
-                        " float(cdiv(estimate.part21 * estimate.part22, estimate.part12)) +"
-                        " (0.0 if min(estimate.part12, cdiv(tile.h * tile.b, config.warps * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part21 * estimate.part22))) / 1.0 if given.v_scale else 0.0) +"
-                        " (fitted.nest_access * float(cdiv(estimate.part23 * estimate.part21 * estimate.part22,"
-                        " estimate.part39)) + (0.0 if min(estimate.part39,"
-                        " cdiv(tile.i * tile.h * tile.b, config.warps * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part40)) / 1.0) +"
-                        " (0.0 + estimate.part40 * (fitted.nest_shuffle *"
-                        " log2(float(min(gpu.warp_size, cdiv(tile.e, estimate.part20)))) +"
-                        " (fitted.nest_across_warps if estimate.part24 >"
-                        " min(gpu.warp_size, cdiv(tile.e, estimate.part20)) else 0.0)) * 1.0) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part42",
-                    (
-                        "float(cdiv(estimate.part2, gpu.sms) * config.warps * gpu.warp_size) * estimate.part41 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part43",
-                    (
-                        "max(float(cdiv(estimate.part2, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part32, rate.threads) /"
-                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(float(estimate.part36 - 1) * (0.0 + estimate.part9 * 2.0 + estimate.part9 * 4.0),"
-                        " 0.0 * (0.0 + (estimate.part10 if given.v_scale else 0.0))), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                (
-                    "estimate.part44",
-                    (
-                        "0.0 + float(estimate.part4) * (1.0 /"
-                        " (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part36 - 1)))) + 1.0 *"
-                        " (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"
-                    ),
-                ),
-                ("estimate.part45", "float(estimate.part2) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.nest_warp_start", "4.06"),
-                ("fitted.nest_dram", "1.08"),
-                ("fitted.nest_memory_latency", "169.0"),
-                ("fitted.nest_shuffle_latency", "9.58"),
-                ("fitted.nest_instruction_latency", "2.87"),
-                ("fitted.nest_queueing", "126.0"),
-                ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.nest_scalar_registers", "1.6"),
-                ("fitted.nest_registers", "1.03"),
-                ("fitted.nest_load_run", "52.6"),
-                ("fitted.nest_l1_hit", "0.235"),
-                ("fitted.nest_store_run", "143.0"),
-                ("fitted.nest_spill_bytes", "5.32"),
-                ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_peeled", "6.42"),
-                ("fitted.nest_prologue", "40.1"),
-                ("fitted.nest_issue", "0.414"),
-                ("fitted.nest_access", "7.56"),
-                ("fitted.nest_conversion", "8.58"),
-                ("fitted.nest_converted", "1.04"),
-                ("fitted.nest_step", "24.6"),
-                ("fitted.nest_staged", "21.1"),
-                ("fitted.nest_shuffle", "0.876"),
-                ("fitted.nest_across_warps", "25.9"),
-                ("fitted.nest_pipelined", "0.837"),
-                ("fitted.nest_dispatch", "1.96"),
-                ("invariance.batch", "B + G + R + J"),
-                ("invariance.is_requested", "False"),
-                ("invariance.columns", "I + D"),
-            ),
-            legal=(
-                "max(launch.elements, 1) <= 65536",
-                "config.warps * gpu.warp_size <= 1024",
-                "gpu.pdl or config.overlap == 'none'",
-            ),
-            sensible=(
-                "tile.e <= next_power_of_2(E)",
-                "tile.i <= next_power_of_2(I)",
-                "tile.h <= next_power_of_2(G * R)",
-                "tile.b <= next_power_of_2(B)",
-                (
-                    "min(64, next_power_of_2(E) * next_power_of_2(I) * next_power_of_2(G * R) * next_power_of_2(B)) <="
-                    " launch.elements"
-                ),
-                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
-                "launch.elements <= 128 * config.warps * gpu.warp_size",
-            ),
-            launches=(
-                runtime.Launch(
-                    "fp8_attention_backward_delta_looped",
-                    programs="tiles(B, tile.b) * tiles(G * R, tile.h) * tiles(I, tile.i)",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("do", "saved_attended", "v_scale", "delta"),
-                    scalars=(),
-                    values=(
-                        "tiles(I, tile.i)",
-                        "tiles(G * R, tile.h)",
-                        "G",
-                        "E",
-                        "B",
-                        "I",
-                        "dtype(call.int)",
-                        "tile.b",
-                        "tile.h",
-                        "R",
-                        "tile.i",
-                        "config.overlap",
-                        "given.v_scale",
-                        (
-                            "1 if (8 if gcd(16, E, stride4.do, stride3.do, stride2.do) < 8 and tile.e >= 512"
-                            " and E > 0 and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
-                            " and stride4.do >= 0 and stride3.do >= 0 and stride2.do >= 0"
-                            " and stride1.saved_attended == 1 and aligned.saved_attended > 0"
-                            " and stride4.saved_attended >= 0 and stride4.saved_attended % 8 == stride4.do % 8"
-                            " and stride3.saved_attended >= 0 and stride3.saved_attended % 8 == stride3.do % 8"
-                            " and stride2.saved_attended >= 0 and stride2.saved_attended % 8 == stride2.do % 8 else 1)"
-                            " > 1 else 0 if stride1.do == 1 and stride1.saved_attended == 1 and E > 0"
-                            " and E % 2 == 1 else gcd(16, E, stride4.do, stride3.do, stride2.do,"
-                            " stride4.saved_attended, stride3.saved_attended, stride2.saved_attended)"
-                            " if gcd(16, E, stride4.do, stride3.do, stride2.do, stride4.saved_attended,"
-                            " stride3.saved_attended, stride2.saved_attended) < 16 else 1"
-                        ),
-                        "cdiv(tile.e, 16)",
-                        "tile.e",
-                        (
-                            "8 if gcd(16, E, stride4.do, stride3.do, stride2.do) < 8 and tile.e >= 512 and E > 0"
-                            " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
-                            " and stride4.do >= 0 and stride3.do >= 0 and stride2.do >= 0"
-                            " and stride1.saved_attended == 1 and aligned.saved_attended > 0"
-                            " and stride4.saved_attended >= 0 and stride4.saved_attended % 8 == stride4.do % 8"
-                            " and stride3.saved_attended >= 0 and stride3.saved_attended % 8 == stride3.do % 8"
-                            " and stride2.saved_attended >= 0 and stride2.saved_attended % 8 == stride2.do % 8 else 1"
-                        ),
-                        "config.stages",
-                        "divides(tile.e, E)",
-                        (
-                            "(8 if gcd(16, E, stride4.do, stride3.do, stride2.do) < 8 and tile.e >= 512 and E > 0"
-                            " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
-                            " and stride4.do >= 0 and stride3.do >= 0 and stride2.do >= 0"
-                            " and stride1.saved_attended == 1 and aligned.saved_attended > 0"
-                            " and stride4.saved_attended >= 0 and stride4.saved_attended % 8 == stride4.do % 8"
-                            " and stride3.saved_attended >= 0 and stride3.saved_attended % 8 == stride3.do % 8"
-                            " and stride2.saved_attended >= 0 and stride2.saved_attended % 8 == stride2.do % 8 else 1)"
-                            " if (8 if gcd(16, E, stride4.do, stride3.do, stride2.do) < 8 and tile.e >= 512"
-                            " and E > 0 and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
-                            " and stride4.do >= 0 and stride3.do >= 0 and stride2.do >= 0"
-                            " and stride1.saved_attended == 1 and aligned.saved_attended > 0"
-                            " and stride4.saved_attended >= 0 and stride4.saved_attended % 8 == stride4.do % 8"
-                            " and stride3.saved_attended >= 0 and stride3.saved_attended % 8 == stride3.do % 8"
-                            " and stride2.saved_attended >= 0 and stride2.saved_attended % 8 == stride2.do % 8 else 1)"
-                            " > 1 else 1 if (8 if gcd(16, E, stride4.do, stride3.do, stride2.do) < 8"
-                            " and tile.e >= 512 and E > 0 and invariance.is_requested == 0 and stride1.do == 1"
-                            " and aligned.do > 0 and stride4.do >= 0 and stride3.do >= 0 and stride2.do >= 0"
-                            " and stride1.saved_attended == 1 and aligned.saved_attended > 0"
-                            " and stride4.saved_attended >= 0 and stride4.saved_attended % 8 == stride4.do % 8"
-                            " and stride3.saved_attended >= 0 and stride3.saved_attended % 8 == stride3.do % 8"
-                            " and stride2.saved_attended >= 0 and stride2.saved_attended % 8 == stride2.do % 8 else 1)"
-                            " > 1 else 0 if stride1.do == 1 and stride1.saved_attended == 1 and E > 0"
-                            " and E % 2 == 1 else gcd(16, E, stride4.do, stride3.do, stride2.do,"
-                            " stride4.saved_attended, stride3.saved_attended, stride2.saved_attended)"
-                            " if gcd(16, E, stride4.do, stride3.do, stride2.do, stride4.saved_attended,"
-                            " stride3.saved_attended, stride2.saved_attended) < 16 else 1"
-                        ),
-                        "'' if config.cache == 'default' else 'evict_first'",
-                        "'evict_first' if config.cache == 'bypass' else ''",
-                    ),
-                ),
-            ),
-        ),
-    ),
+    variants=(SPLIT, ROW, LOOPED),
 )

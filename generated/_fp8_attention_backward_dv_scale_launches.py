@@ -3,6 +3,1698 @@
 
 from kdsl import runtime
 
+ESTIMATE_PART2 = "tiles(B, tile.b) * tiles(G, tile.g) * tiles(split.r, 1) * tiles(split.i_e, 1)"
+ESTIMATE_PART4 = "float(max(I * E, 1)) / float(cdiv(max(I * E, 1), tile.i_e))"
+ESTIMATE_PART5 = "float(max(R, 1)) / float(cdiv(max(R, 1), tile.r))"
+ESTIMATE_PART6 = "float(max(G, 1)) / float(cdiv(max(G, 1), tile.g))"
+ESTIMATE_PART7 = "float(max(B, 1)) / float(cdiv(max(B, 1), tile.b))"
+GCD = "gcd(16, I * E, stride4.do, stride3.do, stride4.saved_attended, stride3.saved_attended)"
+ESTIMATE_PART10 = (
+    f"max(0 if stride1.do == 1 and stride1.saved_attended == 1 and I * E > 0 and I * E % 2 == 1 else {GCD}, 1)"
+)
+ESTIMATE_PART19 = "gcd(16, stride4.saved_attended, stride3.saved_attended, I * E)"
+GCD_2 = "gcd(16, stride3.saved_attended, stride1.saved_attended, B)"
+GCD_3 = "gcd(16, stride4.saved_attended, stride1.saved_attended, R)"
+PART = "(0.5 if estimate.part12 > 1 else fitted.nest_scalar_registers)"
+CDIV = "cdiv(tile.i_e * tile.r * tile.g * tile.b, config.warps * gpu.warp_size)"
+CDIV_2 = "cdiv(tile.g * tile.b, config.warps * gpu.warp_size)"
+FLOAT = "float(cdiv(estimate.part2, gpu.sms) * config.warps * gpu.warp_size)"
+ESTIMATE_PART38 = "float(estimate.part2) * fitted.nest_dispatch / rate.clock"
+ESTIMATE_PART39 = "fit(G, min(4096 // (next_power_of_2(split.r) * next_power_of_2(split.i_e)), config.merge))"
+ESTIMATE_PART62 = "gcd(16, stride1.dv_scale if given.v_scale else 0, B)"
+ESTIMATE_PART63 = "gcd(16, stride2.dv_scale if given.v_scale else 0, G)"
+SPLIT_FLAT_TERMS = {
+    "stride4.partial_sum": "split.i_e * B * G if split.r > 1 else 0",
+    "stride3.partial_sum": "B * G if split.i_e > 1 else 0",
+    "estimate.part1": "split.r * split.i_e * B * G",
+    "estimate.part2": ESTIMATE_PART2,
+    "estimate.part3": "cdiv(cdiv(R, tile.r), split.r) * cdiv(cdiv(I * E, tile.i_e), split.i_e)",
+    "estimate.part4": ESTIMATE_PART4,
+    "estimate.part5": ESTIMATE_PART5,
+    "estimate.part6": ESTIMATE_PART6,
+    "estimate.part7": ESTIMATE_PART7,
+    "estimate.part8": "1.0 * estimate.part4 * estimate.part5 * estimate.part6 * estimate.part7",
+    "estimate.part9": "estimate.part5 * (estimate.part6 if estimate.part5 >= float(R) else 1.0)",
+    "estimate.part10": ESTIMATE_PART10,
+    "estimate.part11": "gcd(16, stride4.do, stride3.do, I * E)",
+    "estimate.part12": (
+        "max(min(min(estimate.part10 if gcd(16, stride3.do, stride1.do, B) < 16"
+        " else gcd(16, stride3.do, stride1.do, B), 16, 8) if stride4.do == 1 else 1, tile.b),"
+        " min(min(estimate.part10 if gcd(16, stride4.do, stride1.do, R) < 16"
+        " else gcd(16, stride4.do, stride1.do, R), gcd(16, R), 8) if stride3.do == 1 else 1, tile.r),"
+        " min(min(estimate.part10 if estimate.part11 < 16 else estimate.part11, 16, 8) if stride1.do == 1"
+        " else 1, tile.i_e))"
+    ),
+    "estimate.part13": (
+        "max(min(estimate.part12, tile.b * tile.g * tile.r * tile.i_e // (config.warps * gpu.warp_size)), 1)"
+    ),
+    "estimate.part14": (
+        "cdiv(tile.g, min(tile.g, cdiv(config.warps * gpu.warp_size * estimate.part13, tile.r * tile.i_e)))"
+    ),
+    "estimate.part15": (
+        "cdiv(tile.b, min(tile.b, cdiv(config.warps * gpu.warp_size * estimate.part13, tile.g * tile.r * tile.i_e)))"
+    ),
+    "estimate.part16": "min(config.warps * gpu.warp_size, cdiv(tile.i_e, estimate.part13))",
+    "estimate.part17": "min(tile.r, cdiv(config.warps * gpu.warp_size * estimate.part13, tile.i_e))",
+    "estimate.part18": (
+        "cdiv(tile.i_e, estimate.part16) * cdiv(tile.r, estimate.part17) * estimate.part14 * estimate.part15"
+    ),
+    "estimate.part19": ESTIMATE_PART19,
+    "estimate.part20": (
+        f"max(min(min(estimate.part10 if {GCD_2} < 16 else {GCD_2}, 16, 4) if stride4.saved_attended == 1"
+        f" else 1, tile.b), min(min(estimate.part10 if {GCD_3} < 16 else {GCD_3}, gcd(16, R), 4)"
+        " if stride3.saved_attended == 1 else 1, tile.r),"
+        " min(min(estimate.part10 if estimate.part19 < 16 else estimate.part19, 16, 4)"
+        " if stride1.saved_attended == 1 else 1, tile.i_e))"
+    ),
+    "estimate.part21": (
+        "16.0 + (0.0 + fitted.nest_registers * float(estimate.part14 * estimate.part15)) +"
+        f" max(0.0 + {PART} * float(estimate.part18) + (1.0 if estimate.part20 > 1 else fitted.nest_scalar_registers)"
+        " * float(estimate.part18) + float(estimate.part18) + fitted.nest_registers * float(estimate.part18), 0.0 +"
+        " fitted.nest_registers * 1.0)"
+    ),
+    "estimate.part22": "min(min(estimate.part21, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+    "estimate.part23": (
+        "(0.0 + float(estimate.part3) * (0.0 + estimate.part8 * 2.0 *"
+        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part7 if stride4.do == 1 else 1.0), estimate.part9"
+        " * (estimate.part7 if estimate.part9 >= float(stride4.do) else 1.0) if stride3.do == 1 else 1.0),"
+        " estimate.part4 if stride1.do == 1 else 1.0) * 2.0)) * 1.0 / 1.0 + estimate.part8 * 4.0 *"
+        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part7 if stride4.saved_attended == 1 else 1.0),"
+        " estimate.part9 * (estimate.part7 if estimate.part9 >= float(stride4.saved_attended) else 1.0)"
+        " if stride3.saved_attended == 1 else 1.0), estimate.part4 if stride1.saved_attended == 1 else 1.0) * 4.0)) *"
+        " 1.0 / 1.0) + 0.0 + 1.0 * (0.0 + 1.0 * estimate.part6 * estimate.part7 * 4.0 *"
+        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part7 if stride2.partial_sum == 1 else 1.0),"
+        " estimate.part6 * (estimate.part7 if estimate.part6 >= float(stride2.partial_sum) else 1.0)"
+        " if stride1.partial_sum == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
+        " ((estimate.part21 - estimate.part22) * float(config.warps * gpu.warp_size) *"
+        " float(max(estimate.part3, cdiv(cdiv(R, tile.r), split.r), 1)))) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part24": "float(cdiv(estimate.part2, gpu.sms)) * estimate.part23 / rate.clock",
+    "estimate.part25": "config.stages if estimate.part13 > 1 else 1",
+    "estimate.part26": "float(cdiv(cdiv(R, tile.r), split.r))",
+    "estimate.part27": "gcd(16, stride4.partial_sum, stride3.partial_sum, stride1.partial_sum, B)",
+    "estimate.part28": "min(1 if estimate.part27 < 16 else estimate.part27, 16, 4) if stride2.partial_sum == 1 else 1",
+    "estimate.part29": "gcd(16, stride4.partial_sum, stride3.partial_sum, stride2.partial_sum, G)",
+    "estimate.part30": "min(1 if estimate.part29 < 16 else estimate.part29, 16, 4) if stride1.partial_sum == 1 else 1",
+    "estimate.part31": "max(min(estimate.part28, tile.b), min(estimate.part30, tile.g))",
+    "estimate.part32": (
+        "min(gpu.warp_size, cdiv(tile.i_e, estimate.part13)) *"
+        " min(tile.r, cdiv(gpu.warp_size * estimate.part13, tile.i_e))"
+    ),
+    "estimate.part33": (
+        "fitted.nest_prologue + (0.0 + float(estimate.part3) *"
+        " (fitted.nest_issue * float(estimate.part18 * 5) +"
+        " (0.0 + fitted.nest_access * float(cdiv(estimate.part18, estimate.part12)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part18, estimate.part20)) +"
+        f" (0.0 if min(estimate.part20, {CDIV}) == estimate.part13"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part18))) / 1.0) + 0.0 +"
+        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part25 > 1 else 0.0))) + estimate.part26 *"
+        " (fitted.nest_issue * float(cdiv(tile.r, estimate.part17) * estimate.part14) + 0.0 + 0.0 +"
+        " (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
+        " (fitted.nest_issue * float(estimate.part14) +"
+        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part14 * estimate.part15, estimate.part31)) +"
+        f" (0.0 if min(estimate.part31, {CDIV_2}) == 0"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part14 * estimate.part15))) / 1.0) +"
+        " (0.0 + float(estimate.part14 * estimate.part15) *"
+        " (fitted.nest_shuffle * log2(float(estimate.part32)) +"
+        " (fitted.nest_across_warps if estimate.part16 * estimate.part17 > estimate.part32 else 0.0)) * 1.0) + 0.0))"
+    ),
+    "estimate.part34": f"{FLOAT} * estimate.part33 / rate.lanes / rate.clock",
+    "estimate.part35": (
+        "max(float(cdiv(estimate.part2, gpu.sms)) /"
+        " max(min(min(min(rate.registers / estimate.part22, rate.threads) / float(config.warps * gpu.warp_size),"
+        " float(gpu.shared_bytes) / max(max(float(estimate.part25 - 1) *"
+        " (0.0 + estimate.part8 * 2.0 + estimate.part8 * 4.0), 0.0), 1.0)), 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part36": "1.0 * (1.0 + fitted.nest_pipelined * 0.0)",
+    "estimate.part37": (
+        "0.0 + float(estimate.part3) * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part25 - 1)))) +"
+        " estimate.part26 * (0.0 / estimate.part36) + 1.0 * (0.0 / estimate.part36)"
+    ),
+    "estimate.part38": ESTIMATE_PART38,
+    "estimate.part39": ESTIMATE_PART39,
+    "estimate.part40": "fit(B, 4096 // (next_power_of_2(split.r) * next_power_of_2(split.i_e) * estimate.part39))",
+    "estimate.part41": "next_power_of_2(split.r) * next_power_of_2(split.i_e) * estimate.part40 * estimate.part39",
+    "estimate.part42": "float(fit(8, estimate.part41 // 512))",
+    "estimate.part43": "float(min(B * G * split.r * split.i_e, estimate.part1) * 4)",
+    "estimate.part44": "tiles(B, estimate.part40) * tiles(G, estimate.part39)",
+    "estimate.part45": "float(max(G, 1)) / float(cdiv(max(G, 1), estimate.part39))",
+    "estimate.part46": "float(max(B, 1)) / float(cdiv(max(B, 1), estimate.part40))",
+    "estimate.part47": (
+        "1.0 * estimate.part45 * estimate.part46 * float(max(split.i_e, 1)) * float(max(split.r, 1)) * 4.0"
+    ),
+    "estimate.part48": "gcd(16, stride3.partial_sum, stride2.partial_sum, stride1.partial_sum, split.r)",
+    "estimate.part49": "gcd(16, stride4.partial_sum, stride2.partial_sum, stride1.partial_sum, split.i_e)",
+    "estimate.part50": (
+        "max(min(min(1 if estimate.part48 < 16 else estimate.part48, 16, 4) if stride4.partial_sum == 1"
+        " else 1, next_power_of_2(split.r)), min(min(1 if estimate.part49 < 16 else estimate.part49, 16, 4)"
+        " if stride3.partial_sum == 1 else 1, next_power_of_2(split.i_e)), min(estimate.part28, estimate.part40),"
+        " min(estimate.part30, estimate.part39))"
+    ),
+    "estimate.part51": "fit(8, estimate.part41 // 512) * gpu.warp_size",
+    "estimate.part52": "max(min(estimate.part50, estimate.part41 // estimate.part51), 1)",
+    "estimate.part53": (
+        "cdiv(estimate.part39, min(estimate.part51, cdiv(estimate.part39, estimate.part52))) *"
+        " cdiv(estimate.part40, min(estimate.part40, cdiv(estimate.part51 * estimate.part52, estimate.part39)))"
+    ),
+    "estimate.part54": (
+        "min(next_power_of_2(split.i_e), cdiv(estimate.part51 * estimate.part52, estimate.part40 * estimate.part39))"
+    ),
+    "estimate.part55": "next_power_of_2(split.i_e) * estimate.part40 * estimate.part39",
+    "estimate.part56": "min(next_power_of_2(split.r), cdiv(estimate.part51 * estimate.part52, estimate.part55))",
+    "estimate.part57": (
+        "estimate.part53 * cdiv(next_power_of_2(split.i_e), estimate.part54) *"
+        " cdiv(next_power_of_2(split.r), estimate.part56)"
+    ),
+    "estimate.part58": (
+        "16.0 + (0.0 + (1.0 if estimate.part50 > 1 else fitted.nest_scalar_registers) * float(estimate.part57) + 0.0 +"
+        " fitted.nest_registers * float(max(estimate.part57, estimate.part53))) + 1.0"
+    ),
+    "estimate.part59": "min(min(estimate.part58, 255.0), rate.registers / float(estimate.part51))",
+    "estimate.part60": (
+        "(0.0 + 1.0 * (0.0 + estimate.part47 *"
+        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.r, 1)) if stride4.partial_sum == 1"
+        " else 1.0), float(max(split.i_e, 1)) *"
+        " (float(max(split.r, 1)) if float(max(split.i_e, 1)) >= float(stride4.partial_sum) else 1.0)"
+        " if stride3.partial_sum == 1 else 1.0), estimate.part46 *"
+        " (float(max(split.i_e, 1)) if estimate.part46 >= float(stride3.partial_sum) else 1.0)"
+        " if stride2.partial_sum == 1 else 1.0), estimate.part45 *"
+        " (estimate.part46 if estimate.part45 >= float(stride2.partial_sum) else 1.0) if stride1.partial_sum == 1"
+        " else 1.0) * 4.0)) * 1.0 / 1.0 + (1.0 * estimate.part45 * estimate.part46 * 4.0 *"
+        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part46 if stride2.dv_scale == 1 else 1.0),"
+        " estimate.part45 * (estimate.part46 if estimate.part45 >= float(stride2.dv_scale) else 1.0)"
+        " if stride1.dv_scale == 1 else 1.0) * 4.0)) if given.v_scale else 0.0)) + fitted.nest_spill_bytes *"
+        " ((estimate.part58 - estimate.part59) * float(estimate.part51) * 1.0)) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part61": "float(cdiv(estimate.part44, gpu.sms)) * estimate.part60 / rate.clock",
+    "estimate.part62": ESTIMATE_PART62,
+    "estimate.part63": ESTIMATE_PART63,
+    "estimate.part64": (
+        "max(min(min(1 if estimate.part62 < 16 else estimate.part62, 16, 4) if stride2.dv_scale == 1"
+        " else 1, estimate.part40), min(min(1 if estimate.part63 < 16 else estimate.part63, 16, 4)"
+        " if stride1.dv_scale == 1 else 1, estimate.part39))"
+    ),
+    "estimate.part65": (
+        "min(next_power_of_2(split.i_e), cdiv(gpu.warp_size * estimate.part52, estimate.part40 * estimate.part39)) *"
+        " min(next_power_of_2(split.r), cdiv(gpu.warp_size * estimate.part52, estimate.part55))"
+    ),
+    "estimate.part66": (
+        "fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue * float(estimate.part57 * 3) +"
+        " (0.0 + fitted.nest_access * float(cdiv(estimate.part57, estimate.part50)) / 1.0 +"
+        " ((fitted.nest_access * float(cdiv(estimate.part53, estimate.part64)) +"
+        " (0.0 if min(estimate.part64, cdiv(estimate.part39 * estimate.part40, estimate.part51)) == estimate.part52"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part53))) / 1.0 if given.v_scale"
+        " else 0.0)) + (0.0 + float(estimate.part53) *"
+        " (fitted.nest_shuffle * log2(float(estimate.part65)) +"
+        " (fitted.nest_across_warps if estimate.part54 * estimate.part56 > estimate.part65 else 0.0)) * 1.0) + 0.0))"
+    ),
+    "estimate.part67": (
+        "float(cdiv(estimate.part44, gpu.sms) * estimate.part51) * estimate.part66 / rate.lanes / rate.clock"
+    ),
+    "estimate.part68": (
+        "max(float(cdiv(estimate.part44, gpu.sms)) /"
+        " max(min(min(min(rate.registers / estimate.part59, rate.threads) / float(estimate.part51),"
+        " float(gpu.shared_bytes) / max(0.0 * (0.0 + estimate.part47), 1.0)), 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part69": "0.0 + 1.0 * (1.0 / estimate.part36)",
+    "estimate.part70": "float(estimate.part44) * fitted.nest_dispatch / rate.clock",
+}
+SHARED_TERMS = {
+    "stride2.partial_sum": "G if B > 1 else 0",
+    "stride1.partial_sum": "1 if G > 1 else 0",
+    "fitted.nest_l2_share": "0.305",
+    "fitted.nest_l2_bypassed": "1.85",
+}
+SHARED_TERMS_2 = {
+    "launch.elements": "tile.b * tile.g * tile.r * tile.i_e",
+}
+SHARED_TERMS_3 = {
+    "estimate.part0": "min(B * G * R * I * E, B * G * R * I * E)",
+    "fitted.nest_launch": "964.0",
+    "fitted.nest_warp_start": "4.06",
+    "fitted.nest_dram": "1.08",
+    "fitted.nest_memory_latency": "169.0",
+    "fitted.nest_shuffle_latency": "9.58",
+    "fitted.nest_instruction_latency": "2.87",
+    "fitted.nest_queueing": "126.0",
+    "fitted.nest_not_overlapped": "0.0927",
+    "fitted.nest_registers": "1.03",
+    "fitted.nest_scalar_registers": "1.6",
+    "fitted.nest_load_run": "52.6",
+    "fitted.nest_store_run": "143.0",
+    "fitted.nest_spill_bytes": "5.32",
+    "fitted.nest_sm_bytes": "48.1",
+    "fitted.nest_prologue": "40.1",
+    "fitted.nest_issue": "0.414",
+    "fitted.nest_access": "7.56",
+    "fitted.nest_conversion": "8.58",
+    "fitted.nest_converted": "1.04",
+    "fitted.nest_shuffle": "0.876",
+    "fitted.nest_across_warps": "25.9",
+    "fitted.nest_pipelined": "0.837",
+    "fitted.nest_dispatch": "1.96",
+    "invariance.batch": "B + R + I + J",
+    "invariance.is_requested": "False",
+    "invariance.columns": "G + D",
+}
+SHARED_TERMS_4 = {
+    "fitted.nest_step": "24.6",
+    "fitted.nest_staged": "21.1",
+}
+PART_2 = "(stride2.saved_attended == stride1.saved_attended * E or I == 1)"
+APPLIES = f"(stride2.do == stride1.do * E or I == 1) and {PART_2}"
+TILE_I_E_VALUES = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768)
+TILE_I_E_KNOB = runtime.Knob(
+    "tile.i_e",
+    TILE_I_E_VALUES,
+    "fit(I * E, 2 * gpu.tile)",
+    alternatives=(
+        "fit(I * E, 8192 if I * E > 8192 else 2 * gpu.tile)",
+        (
+            "fit(I * E, min(2 * gpu.tile, 64 if 8 * I * E >= 448 * cdiv(I * E, 64) else 32"
+            " if 8 * I * E >= 224 * cdiv(I * E, 32) else 16)"
+            " if 5 * I * E < 4 * fit(I * E, 2 * gpu.tile) * cdiv(I * E, fit(I * E, 2 * gpu.tile)) else 2 * gpu.tile)"
+        ),
+    ),
+)
+TILE_R_KNOB = runtime.Knob(
+    "tile.r",
+    TILE_I_E_VALUES,
+    "fit(R, 2 * gpu.tile // tile.i_e)",
+    alternatives=(
+        "fit(R, min(2 * gpu.tile // tile.i_e, gpu.tile // 2 // tile.i_e))",
+    ),
+)
+TILE_B_KNOB = runtime.Knob(
+    "tile.b",
+    TILE_I_E_VALUES,
+    "fit(B, min(2 * gpu.tile // (tile.g * tile.r * tile.i_e), B * cdiv(G, tile.g) // (2 * gpu.sms)))",
+    alternatives=(
+        (
+            "fit(B, min(2 * gpu.tile // (tile.g * tile.r * tile.i_e), gpu.tile // 2 // (tile.g * tile.r * tile.i_e), B"
+            " * cdiv(G, tile.g) // (2 * gpu.sms)))"
+        ),
+    ),
+)
+PART_3 = "(cdiv(I * E, tile.i_e) if cdiv(I * E, tile.i_e) == 2 or cdiv(I * E, tile.i_e) == 4 else 1)"
+MAX = "max(cdiv(B, tile.b) * cdiv(G, tile.g) * split.r, 1)"
+MERGE_KNOB = runtime.Knob("merge", (8, 16, 32, 64, 128, 256), "32")
+FIT = "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
+WARPS_KNOB = runtime.Knob(
+    "warps",
+    (1, 2, 4, 8, 16, 32),
+    f"fit(32, launch.elements // 1024) if gpu.tile < launch.elements else {FIT}",
+    alternatives=(
+        "fit(32, launch.elements // 1024)",
+    ),
+)
+STAGES_KNOB = runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 4096 else 1")
+CACHE_KNOB = runtime.Knob("cache", ("default", "stream", "bypass"), "'default'")
+PART_4 = "(fitted.nest_launch + fitted.nest_warp_start * float(config.warps))"
+PART_5 = (
+    "(0.0 + float(estimate.part0 * 2) + float(estimate.part0 * 4) +"
+    " (0.0 + float(estimate.part1 * 4) * max(1.0 - fitted.nest_l2_share * rate.l2_bytes *"
+    " (fitted.nest_l2_bypassed if config.cache == 'bypass' else 1.0) / max(float(estimate.part1 * 4), 1.0), 0.0)))"
+)
+MAX_2 = "max(float(config.warps) / 4.0, fitted.nest_instruction_latency)"
+PART_6 = "(0.0 + (float(B * G * 4) if given.v_scale else 0.0))"
+SENSIBLE = (
+    "min(64, next_power_of_2(I * E) * next_power_of_2(R) * next_power_of_2(G) * next_power_of_2(B)) <= launch.elements"
+)
+SENSIBLE_2 = "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements"
+SENSIBLE_3 = "launch.elements <= 128 * config.warps * gpu.warp_size"
+PDL = "config.overlap != 'none' and config.overlap != 'within'"
+VALUE = "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap"
+VALUE_2 = f"0 if stride1.do == 1 and stride1.saved_attended == 1 and I * E > 0 and I * E % 2 == 1 else {GCD}"
+VALUE_3 = "'' if config.cache == 'default' else 'evict_first'"
+FIT_2 = f"fit(B, 4096 // (next_power_of_2(split.r) * next_power_of_2(split.i_e) * {ESTIMATE_PART39}))"
+SPLIT_FLAT = runtime.Variant(
+    name="split_flat",
+    digest="6138da4afbc8",
+    applies=APPLIES,
+    preferred="not divides(fit(64, max(16, 2 * E - 1)), E)",
+    knobs=(
+        TILE_I_E_KNOB,
+        TILE_R_KNOB,
+        runtime.Knob(
+            "tile.g",
+            TILE_I_E_VALUES,
+            "fit(G, 2 * gpu.tile // (tile.r * tile.i_e))",
+            alternatives=(
+                "fit(G, min(2 * gpu.tile // (tile.r * tile.i_e), gpu.tile // 2 // (tile.r * tile.i_e)))",
+            ),
+        ),
+        TILE_B_KNOB,
+        runtime.Knob(
+            "split.r",
+            (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
+            f"fit(cdiv(R, tile.r), 4 * gpu.sms // max(cdiv(B, tile.b) * cdiv(G, tile.g), 1) // {PART_3})",
+            alternatives=(
+                f"fit(cdiv(R, tile.r), 4 * (4 * gpu.sms // max(cdiv(B, tile.b) * cdiv(G, tile.g), 1) // {PART_3}))",
+            ),
+        ),
+        runtime.Knob(
+            "split.i_e",
+            (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
+            (
+                f"fit(cdiv(I * E, tile.i_e), max(4 * gpu.sms // {MAX}, cdiv(I * E, tile.i_e)"
+                " if cdiv(I * E, tile.i_e) == 2 or cdiv(I * E, tile.i_e) == 4 else 1))"
+            ),
+        ),
+        MERGE_KNOB,
+        WARPS_KNOB,
+        STAGES_KNOB,
+        CACHE_KNOB,
+        runtime.Knob(
+            "overlap",
+            ("none", "within", "late", "early", "prefetch"),
+            (
+                "('late' if (cdiv(B, tile.b) * cdiv(G, tile.g) * split.r * split.i_e * tile.b * tile.g * tile.r *"
+                " tile.i_e > 16384 * gpu.sms or cdiv(cdiv(R, tile.r), split.r) > 2)"
+                " and cdiv(B, tile.b) * cdiv(G, tile.g) * split.r * split.i_e * tile.b * tile.g * tile.r * tile.i_e <="
+                " 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none'"
+            ),
+        ),
+    ),
+    estimate=(
+        f"0.0 + ({PART_4} / rate.clock + overlapped(fitted.nest_dram * {PART_5} / rate.memory, estimate.part24,"
+        " estimate.part34, (estimate.part35 * (estimate.part37 * fitted.nest_memory_latency +"
+        " (0.0 + 1.0 * (0.0 + log2(float(estimate.part16 * estimate.part17)) * 1.0)) * fitted.nest_shuffle_latency +"
+        f" estimate.part33 * {MAX_2} + estimate.part23) + max(estimate.part35 * estimate.part37 - 1.0, 0.0) *"
+        " fitted.nest_queueing) / rate.clock, estimate.part38) + fitted.nest_not_overlapped *"
+        " (estimate.part24 + estimate.part34 + estimate.part38)) +"
+        " ((fitted.nest_launch + fitted.nest_warp_start * estimate.part42) / rate.clock +"
+        " overlapped(fitted.nest_dram * (0.0 + estimate.part43 *"
+        f" max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part43, 1.0), 0.0) + {PART_6}) / rate.memory,"
+        " estimate.part61, estimate.part67, (estimate.part68 *"
+        " (estimate.part69 * fitted.nest_memory_latency +"
+        " (0.0 + 1.0 * (0.0 + log2(float(estimate.part54 * estimate.part56)) * 1.0)) * fitted.nest_shuffle_latency +"
+        " estimate.part66 * max(estimate.part42 / 4.0, fitted.nest_instruction_latency) + estimate.part60) +"
+        " max(estimate.part68 * estimate.part69 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part70) +"
+        " fitted.nest_not_overlapped * (estimate.part61 + estimate.part67 + estimate.part70) if given.v_scale"
+        " else 0.0)"
+    ),
+    terms=(
+        *SPLIT_FLAT_TERMS.items(), *SHARED_TERMS.items(), *SHARED_TERMS_2.items(), *SHARED_TERMS_3.items(),
+        *SHARED_TERMS_4.items(),
+    ),
+    legal=(
+        "max(launch.elements, next_power_of_2(split.r) * next_power_of_2(split.i_e)) <= 65536",
+        "config.warps * gpu.warp_size <= 1024",
+        "gpu.pdl or config.overlap == 'none'",
+    ),
+    sensible=(
+        "tile.i_e <= next_power_of_2(I * E)",
+        "tile.r <= next_power_of_2(R)",
+        "tile.g <= next_power_of_2(G)",
+        "tile.b <= next_power_of_2(B)",
+        SENSIBLE,
+        "split.r <= next_power_of_2(cdiv(R, tile.r))",
+        "split.i_e <= next_power_of_2(cdiv(I * E, tile.i_e))",
+        SENSIBLE_2,
+        SENSIBLE_3,
+    ),
+    scratch=(
+        runtime.Tensor("partial_sum", "f32", ("split.r", "split.i_e", "B", "G"), role="scratch"),
+    ),
+    launches=(
+        runtime.Launch(
+            "fp8_attention_backward_dv_scale_split_flat_partials",
+            programs=ESTIMATE_PART2,
+            warps="config.warps",
+            pdl=PDL,
+            tensors=("do", "saved_attended", "partial_sum"),
+            scalars=(),
+            values=(
+                "tiles(split.i_e, 1)", "tiles(split.r, 1)", "tiles(G, tile.g)", "G", "E", "B", "R", "split.r", "I",
+                "split.i_e", "dtype(call.int)", "tile.b", "tile.g", VALUE, "tile.r", "tiles(R, tile.r) == split.r",
+                "tile.i_e", "config.stages", "tiles(I * E, tile.i_e) == split.i_e", VALUE_2, "divides(tile.i_e, I * E)",
+                VALUE_3,
+            ),
+        ),
+        runtime.Launch(
+            "fp8_attention_backward_dv_scale_split_flat_merge",
+            programs=f"tiles(B, {FIT_2}) * tiles(G, {ESTIMATE_PART39}) if given.v_scale else 0",
+            warps=f"fit(8, next_power_of_2(split.r) * next_power_of_2(split.i_e) * {FIT_2} * {ESTIMATE_PART39} // 512)",
+            pdl="config.overlap != 'none'",
+            tensors=("dv_scale", "partial_sum"),
+            scalars=(),
+            values=(
+                f"tiles(G, {ESTIMATE_PART39})", "G", "B", "split.r", "split.i_e", "dtype(call.int)", FIT_2,
+                ESTIMATE_PART39, f"divides({ESTIMATE_PART39}, G)", "next_power_of_2(split.r)",
+                "next_power_of_2(split.i_e)", "config.overlap", "given.v_scale",
+            ),
+        ),
+    ),
+)
+CDIV_3 = "cdiv(next_power_of_2(I * E), 8 if next_power_of_2(I * E) >= 1024 and divides(64, I * E) else 4)"
+MIN = "min(config.warps * gpu.warp_size, estimate.part12)"
+FLOAT_2 = "float(cdiv(estimate.part1, gpu.sms) * config.warps * gpu.warp_size)"
+ESTIMATE_PART31 = "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"
+ESTIMATE_PART32 = "float(estimate.part1) * fitted.nest_dispatch / rate.clock"
+ROW_FLAT_TERMS = {
+    "launch.elements": "tile.b * tile.g * next_power_of_2(R) * next_power_of_2(I * E)",
+    "estimate.part2": "float(max(I * E, 1))",
+    "estimate.part3": ESTIMATE_PART6,
+    "estimate.part4": ESTIMATE_PART7,
+    "estimate.part5": "1.0 * estimate.part2 * float(max(R, 1)) * estimate.part3 * estimate.part4",
+    "estimate.part6": "float(max(R, 1)) * (estimate.part3 if float(max(R, 1)) >= float(R) else 1.0)",
+    "estimate.part7": ESTIMATE_PART10,
+    "estimate.part8": "gcd(16, stride4.do, stride3.do, I * E)",
+    "estimate.part9": (
+        "max(min(min(estimate.part7 if gcd(16, stride3.do, stride1.do, B) < 16"
+        " else gcd(16, stride3.do, stride1.do, B), 16, 8) if stride4.do == 1 else 1, tile.b),"
+        " min(min(estimate.part7 if gcd(16, stride4.do, stride1.do, R) < 16"
+        " else gcd(16, stride4.do, stride1.do, R), gcd(16, R), 8) if stride3.do == 1 else 1, next_power_of_2(R)),"
+        " min(min(estimate.part7 if estimate.part8 < 16 else estimate.part8, 16, 8) if stride1.do == 1"
+        " else 1, next_power_of_2(I * E)))"
+    ),
+    "estimate.part10": f"{CDIV_3} if next_power_of_2(I * E) >= 128 else next_power_of_2(I * E)",
+    "estimate.part11": (
+        "max(min(estimate.part9, tile.b * tile.g * next_power_of_2(R) * next_power_of_2(I * E) //"
+        " (config.warps * gpu.warp_size)), 1)"
+    ),
+    "estimate.part12": "cdiv(next_power_of_2(I * E), estimate.part11)",
+    "estimate.part13": (
+        "min(next_power_of_2(R), cdiv(config.warps * gpu.warp_size * estimate.part11, next_power_of_2(I * E)))"
+    ),
+    "estimate.part14": (
+        "cdiv(tile.g, min(tile.g, cdiv(config.warps * gpu.warp_size * estimate.part11, next_power_of_2(R) *"
+        " next_power_of_2(I * E))))"
+    ),
+    "estimate.part15": (
+        "cdiv(tile.b, min(tile.b, cdiv(config.warps * gpu.warp_size * estimate.part11, tile.g * next_power_of_2(R) *"
+        " next_power_of_2(I * E))))"
+    ),
+    "estimate.part16": (
+        f"cdiv(cdiv(max(I * E, 1), estimate.part10) * estimate.part10, {MIN}) *"
+        " cdiv(next_power_of_2(R), estimate.part13) * estimate.part14 * estimate.part15"
+    ),
+    "estimate.part17": ESTIMATE_PART19,
+    "estimate.part18": (
+        f"max(min(min(estimate.part7 if {GCD_2} < 16 else {GCD_2}, 16, 4) if stride4.saved_attended == 1"
+        f" else 1, tile.b), min(min(estimate.part7 if {GCD_3} < 16 else {GCD_3}, gcd(16, R), 4)"
+        " if stride3.saved_attended == 1 else 1, next_power_of_2(R)),"
+        " min(min(estimate.part7 if estimate.part17 < 16 else estimate.part17, 16, 4)"
+        " if stride1.saved_attended == 1 else 1, next_power_of_2(I * E)))"
+    ),
+    "estimate.part19": (
+        "16.0 + (0.0 + (0.5 if estimate.part9 > 1 else fitted.nest_scalar_registers) * float(estimate.part16) +"
+        " (1.0 if estimate.part18 > 1 else fitted.nest_scalar_registers) * float(estimate.part16) + 0.0 +"
+        " fitted.nest_registers * float(max(estimate.part16, estimate.part14 * estimate.part15))) + 1.0"
+    ),
+    "estimate.part20": "min(min(estimate.part19, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+    "estimate.part21": (
+        "(0.0 + 1.0 * (0.0 + estimate.part5 * 2.0 *"
+        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part4 if stride4.do == 1 else 1.0), estimate.part6"
+        " * (estimate.part4 if estimate.part6 >= float(stride4.do) else 1.0) if stride3.do == 1 else 1.0),"
+        " estimate.part2 if stride1.do == 1 else 1.0) * 2.0)) * 1.0 / 1.0 + estimate.part5 * 4.0 *"
+        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part4 if stride4.saved_attended == 1 else 1.0),"
+        " estimate.part6 * (estimate.part4 if estimate.part6 >= float(stride4.saved_attended) else 1.0)"
+        " if stride3.saved_attended == 1 else 1.0), estimate.part2 if stride1.saved_attended == 1 else 1.0) * 4.0)) *"
+        " 1.0 / 1.0 + (1.0 * estimate.part3 * estimate.part4 * 4.0 *"
+        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part4 if stride2.dv_scale == 1 else 1.0),"
+        " estimate.part3 * (estimate.part4 if estimate.part3 >= float(stride2.dv_scale) else 1.0)"
+        " if stride1.dv_scale == 1 else 1.0) * 4.0)) if given.v_scale else 0.0)) + fitted.nest_spill_bytes *"
+        " ((estimate.part19 - estimate.part20) * float(config.warps * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part22": "float(cdiv(estimate.part1, gpu.sms)) * estimate.part21 / rate.clock",
+    "estimate.part23": ESTIMATE_PART62,
+    "estimate.part24": ESTIMATE_PART63,
+    "estimate.part25": (
+        "max(min(min(1 if estimate.part23 < 16 else estimate.part23, 16, 4) if stride2.dv_scale == 1 else 1, tile.b),"
+        " min(min(1 if estimate.part24 < 16 else estimate.part24, 16, 4) if stride1.dv_scale == 1 else 1, tile.g))"
+    ),
+    "estimate.part26": (
+        "min(gpu.warp_size, estimate.part12) *"
+        " min(next_power_of_2(R), cdiv(gpu.warp_size * estimate.part11, next_power_of_2(I * E)))"
+    ),
+    "estimate.part27": f"{MIN} * estimate.part13",
+    "estimate.part28": (
+        "fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue *"
+        " float(estimate.part14 + estimate.part16 * 5 + cdiv(next_power_of_2(R), estimate.part13) * estimate.part14)"
+        " + (0.0 + fitted.nest_access * float(cdiv(estimate.part16, estimate.part9)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part16, estimate.part18)) +"
+        " (0.0 if min(estimate.part18, cdiv(next_power_of_2(I * E) * next_power_of_2(R) * tile.g * tile.b,"
+        " config.warps * gpu.warp_size)) == estimate.part11"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part16))) / 1.0 +"
+        " ((fitted.nest_access * float(cdiv(estimate.part14 * estimate.part15, estimate.part25)) +"
+        f" (0.0 if min(estimate.part25, {CDIV_2}) == 0"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part14 * estimate.part15))) / 1.0"
+        " if given.v_scale else 0.0)) + (0.0 + float(estimate.part14 * estimate.part15) *"
+        " (fitted.nest_shuffle * log2(float(estimate.part26)) +"
+        " (fitted.nest_across_warps if estimate.part27 > estimate.part26 else 0.0)) * 1.0) + 0.0))"
+    ),
+    "estimate.part29": f"{FLOAT_2} * estimate.part28 / rate.lanes / rate.clock",
+    "estimate.part30": (
+        "max(float(cdiv(estimate.part1, gpu.sms)) /"
+        " max(min(min(min(rate.registers / estimate.part20, rate.threads) / float(config.warps * gpu.warp_size),"
+        " float(gpu.shared_bytes) / max(0.0 * (0.0 + estimate.part5 * 2.0 + estimate.part5 * 4.0), 1.0)), 32.0), 1.0),"
+        " 1.0)"
+    ),
+    "estimate.part31": ESTIMATE_PART31,
+    "estimate.part32": ESTIMATE_PART32,
+}
+SHARED_TERMS_5 = {
+    "estimate.part1": "tiles(B, tile.b) * tiles(G, tile.g)",
+}
+MIN_2 = "min(gpu.tile, max(512, B * G * R * I * E // (2 * gpu.sms)))"
+PART_7 = "(tile.g * next_power_of_2(R) * next_power_of_2(I * E))"
+WARPS_KNOB_2 = runtime.Knob(
+    "warps",
+    (1, 2, 4, 8, 16, 32),
+    FIT,
+    alternatives=(
+        "fit(32, launch.elements // 1024)",
+        f"fit(32, launch.elements // 2048) if launch.elements >= 8192 else {FIT}",
+    ),
+)
+CACHE_KNOB_2 = runtime.Knob(
+    "cache",
+    ("default", "stream", "bypass"),
+    "'stream' if 0.0 + float(B * G * 4) <= rate.l2_bytes else 'default'",
+)
+CDIV_4 = f"cdiv(max(I * E, 1), {CDIV_3} if next_power_of_2(I * E) >= 128 else next_power_of_2(I * E))"
+PART_8 = f"({CDIV_3} if next_power_of_2(I * E) >= 128 else next_power_of_2(I * E))"
+PART_9 = f"(0.0 + float(estimate.part0 * 2) + float(estimate.part0 * 4) + {PART_6})"
+LEGAL = (
+    "max(launch.elements, 1) <= 65536",
+    "config.warps * gpu.warp_size <= 1024",
+    "gpu.pdl or config.overlap == 'none'",
+)
+SENSIBLE_4 = (
+    "tile.g <= next_power_of_2(G)",
+    "tile.b <= next_power_of_2(B)",
+    "min(64, next_power_of_2(G) * next_power_of_2(B)) <= launch.elements",
+    SENSIBLE_2,
+    SENSIBLE_3,
+)
+PROGRAMS = "tiles(B, tile.b) * tiles(G, tile.g) if given.v_scale else 0"
+VALUE_4 = "'evict_first' if config.cache == 'bypass' else ''"
+ROW_FLAT = runtime.Variant(
+    name="row_flat",
+    digest="2c978d88658e",
+    applies=APPLIES,
+    preferred="next_power_of_2(R) * next_power_of_2(I * E) <= 32768 and not divides(fit(64, max(16, 2 * E - 1)), E)",
+    knobs=(
+        runtime.Knob(
+            "tile.g",
+            TILE_I_E_VALUES,
+            f"fit(G, {MIN_2} // (next_power_of_2(R) * next_power_of_2(I * E)))",
+            alternatives=(
+                (
+                    f"fit(G, min({MIN_2} // (next_power_of_2(R) * next_power_of_2(I * E)), gpu.tile // 2 //"
+                    " (next_power_of_2(R) * next_power_of_2(I * E))))"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "tile.b",
+            TILE_I_E_VALUES,
+            f"fit(B, {MIN_2} // {PART_7})",
+            alternatives=(
+                f"fit(B, min({MIN_2} // {PART_7}, gpu.tile // 2 // {PART_7}))",
+            ),
+        ),
+        WARPS_KNOB_2,
+        CACHE_KNOB_2,
+        runtime.Knob(
+            "overlap",
+            ("none", "late", "early", "prefetch"),
+            (
+                f"('late' if cdiv(B, tile.b) * cdiv(G, tile.g) * tile.b * tile.g * next_power_of_2(R) * {CDIV_4} *"
+                f" {PART_8} > 16384 * gpu.sms and cdiv(B, tile.b) * cdiv(G, tile.g) * tile.b * tile.g *"
+                f" next_power_of_2(R) * {CDIV_4} * {PART_8} <= 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none'"
+            ),
+        ),
+    ),
+    estimate=(
+        f"0.0 + ({PART_4} / rate.clock + overlapped(fitted.nest_dram * {PART_9} / rate.memory, estimate.part22,"
+        " estimate.part29, (estimate.part30 * (estimate.part31 * fitted.nest_memory_latency +"
+        " (0.0 + 1.0 * (0.0 + log2(float(estimate.part27)) * 1.0)) * fitted.nest_shuffle_latency + estimate.part28 *"
+        f" {MAX_2} + estimate.part21) + max(estimate.part30 * estimate.part31 - 1.0, 0.0) * fitted.nest_queueing) /"
+        " rate.clock, estimate.part32) + fitted.nest_not_overlapped *"
+        " (estimate.part22 + estimate.part29 + estimate.part32) if given.v_scale else 0.0)"
+    ),
+    terms=(*SHARED_TERMS_3.items(), *ROW_FLAT_TERMS.items(), *SHARED_TERMS_5.items()),
+    legal=LEGAL,
+    sensible=SENSIBLE_4,
+    launches=(
+        runtime.Launch(
+            "fp8_attention_backward_dv_scale_row_flat",
+            programs=PROGRAMS,
+            warps="config.warps",
+            pdl=PDL,
+            tensors=("do", "saved_attended", "dv_scale"),
+            scalars=(),
+            values=(
+                "tiles(G, tile.g)", "G", "E", "B", "R", "I", "dtype(call.int)", "tile.b", "tile.g",
+                "next_power_of_2(R)", "divides(next_power_of_2(R), R)", "next_power_of_2(I * E)", VALUE_2,
+                f"divides({CDIV_4} * {PART_8}, I * E)", f"{CDIV_4} * {PART_8} - {PART_8}", f"{CDIV_4} * {PART_8}",
+                "config.overlap", "given.v_scale", "cdiv(next_power_of_2(I * E), 16)", VALUE_3, "given.v_scale",
+                VALUE_4,
+            ),
+        ),
+    ),
+)
+ESTIMATE_PART32_2 = "0.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0))"
+LOOPED_FLAT_TERMS = {
+    "estimate.part2": "cdiv(R, tile.r) * cdiv(I * E, tile.i_e)",
+    "estimate.part3": ESTIMATE_PART4,
+    "estimate.part4": ESTIMATE_PART5,
+    "estimate.part5": ESTIMATE_PART6,
+    "estimate.part6": ESTIMATE_PART7,
+    "estimate.part7": "1.0 * estimate.part3 * estimate.part4 * estimate.part5 * estimate.part6",
+    "estimate.part8": "estimate.part4 * (estimate.part5 if estimate.part4 >= float(R) else 1.0)",
+    "estimate.part9": ESTIMATE_PART10,
+    "estimate.part10": "gcd(16, stride4.do, stride3.do, I * E)",
+    "estimate.part11": (
+        "max(min(min(estimate.part9 if gcd(16, stride3.do, stride1.do, B) < 16"
+        " else gcd(16, stride3.do, stride1.do, B), 16, 8) if stride4.do == 1 else 1, tile.b),"
+        " min(min(estimate.part9 if gcd(16, stride4.do, stride1.do, R) < 16"
+        " else gcd(16, stride4.do, stride1.do, R), gcd(16, R), 8) if stride3.do == 1 else 1, tile.r),"
+        " min(min(estimate.part9 if estimate.part10 < 16 else estimate.part10, 16, 8) if stride1.do == 1"
+        " else 1, tile.i_e))"
+    ),
+    "estimate.part12": (
+        "max(min(estimate.part11, tile.b * tile.g * tile.r * tile.i_e // (config.warps * gpu.warp_size)), 1)"
+    ),
+    "estimate.part13": (
+        "cdiv(tile.g, min(tile.g, cdiv(config.warps * gpu.warp_size * estimate.part12, tile.r * tile.i_e)))"
+    ),
+    "estimate.part14": (
+        "cdiv(tile.b, min(tile.b, cdiv(config.warps * gpu.warp_size * estimate.part12, tile.g * tile.r * tile.i_e)))"
+    ),
+    "estimate.part15": "min(config.warps * gpu.warp_size, cdiv(tile.i_e, estimate.part12))",
+    "estimate.part16": "min(tile.r, cdiv(config.warps * gpu.warp_size * estimate.part12, tile.i_e))",
+    "estimate.part17": (
+        "cdiv(tile.i_e, estimate.part15) * cdiv(tile.r, estimate.part16) * estimate.part13 * estimate.part14"
+    ),
+    "estimate.part18": ESTIMATE_PART19,
+    "estimate.part19": (
+        f"max(min(min(estimate.part9 if {GCD_2} < 16 else {GCD_2}, 16, 4) if stride4.saved_attended == 1"
+        f" else 1, tile.b), min(min(estimate.part9 if {GCD_3} < 16 else {GCD_3}, gcd(16, R), 4)"
+        " if stride3.saved_attended == 1 else 1, tile.r),"
+        " min(min(estimate.part9 if estimate.part18 < 16 else estimate.part18, 16, 4)"
+        " if stride1.saved_attended == 1 else 1, tile.i_e))"
+    ),
+    "estimate.part20": (
+        "16.0 + (0.0 + fitted.nest_registers * float(estimate.part13 * estimate.part14)) +"
+        " max(0.0 + (0.5 if estimate.part11 > 1 else fitted.nest_scalar_registers) * float(estimate.part17) +"
+        " (1.0 if estimate.part19 > 1 else fitted.nest_scalar_registers) * float(estimate.part17) +"
+        " float(estimate.part17) + fitted.nest_registers * float(estimate.part17), 0.0 + fitted.nest_registers * 1.0)"
+    ),
+    "estimate.part21": "min(min(estimate.part20, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+    "estimate.part22": (
+        "(0.0 + float(estimate.part2) * (0.0 + estimate.part7 * 2.0 *"
+        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part6 if stride4.do == 1 else 1.0), estimate.part8"
+        " * (estimate.part6 if estimate.part8 >= float(stride4.do) else 1.0) if stride3.do == 1 else 1.0),"
+        " estimate.part3 if stride1.do == 1 else 1.0) * 2.0)) * 1.0 / 1.0 + estimate.part7 * 4.0 *"
+        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part6 if stride4.saved_attended == 1 else 1.0),"
+        " estimate.part8 * (estimate.part6 if estimate.part8 >= float(stride4.saved_attended) else 1.0)"
+        " if stride3.saved_attended == 1 else 1.0), estimate.part3 if stride1.saved_attended == 1 else 1.0) * 4.0)) *"
+        " 1.0 / 1.0) + 0.0 + 1.0 * (0.0 + (1.0 * estimate.part5 * estimate.part6 * 4.0 *"
+        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part6 if stride2.dv_scale == 1 else 1.0),"
+        " estimate.part5 * (estimate.part6 if estimate.part5 >= float(stride2.dv_scale) else 1.0)"
+        " if stride1.dv_scale == 1 else 1.0) * 4.0)) if given.v_scale else 0.0)) + fitted.nest_spill_bytes *"
+        " ((estimate.part20 - estimate.part21) * float(config.warps * gpu.warp_size) *"
+        " float(max(estimate.part2, cdiv(R, tile.r), 1)))) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part23": "float(cdiv(estimate.part1, gpu.sms)) * estimate.part22 / rate.clock",
+    "estimate.part24": "config.stages if estimate.part12 > 1 else 1",
+    "estimate.part25": ESTIMATE_PART62,
+    "estimate.part26": ESTIMATE_PART63,
+    "estimate.part27": (
+        "max(min(min(1 if estimate.part25 < 16 else estimate.part25, 16, 4) if stride2.dv_scale == 1 else 1, tile.b),"
+        " min(min(1 if estimate.part26 < 16 else estimate.part26, 16, 4) if stride1.dv_scale == 1 else 1, tile.g))"
+    ),
+    "estimate.part28": (
+        "min(gpu.warp_size, cdiv(tile.i_e, estimate.part12)) *"
+        " min(tile.r, cdiv(gpu.warp_size * estimate.part12, tile.i_e))"
+    ),
+    "estimate.part29": (
+        "fitted.nest_prologue + (0.0 + float(estimate.part2) *"
+        " (fitted.nest_issue * float(estimate.part17 * 5) +"
+        " (0.0 + fitted.nest_access * float(cdiv(estimate.part17, estimate.part11)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part17, estimate.part19)) +"
+        f" (0.0 if min(estimate.part19, {CDIV}) == estimate.part12"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part17))) / 1.0) + 0.0 +"
+        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part24 > 1 else 0.0))) +"
+        " float(cdiv(R, tile.r)) * (fitted.nest_issue * float(cdiv(tile.r, estimate.part16) * estimate.part13) + 0.0"
+        " + 0.0 + (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
+        " (fitted.nest_issue * float(estimate.part13) +"
+        " (0.0 + ((fitted.nest_access * float(cdiv(estimate.part13 * estimate.part14, estimate.part27)) +"
+        f" (0.0 if min(estimate.part27, {CDIV_2}) == 0"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part13 * estimate.part14))) / 1.0"
+        " if given.v_scale else 0.0)) + (0.0 + float(estimate.part13 * estimate.part14) *"
+        " (fitted.nest_shuffle * log2(float(estimate.part28)) +"
+        " (fitted.nest_across_warps if estimate.part15 * estimate.part16 > estimate.part28 else 0.0)) * 1.0) + 0.0))"
+    ),
+    "estimate.part30": f"{FLOAT_2} * estimate.part29 / rate.lanes / rate.clock",
+    "estimate.part31": (
+        "max(float(cdiv(estimate.part1, gpu.sms)) /"
+        " max(min(min(min(rate.registers / estimate.part21, rate.threads) / float(config.warps * gpu.warp_size),"
+        " float(gpu.shared_bytes) / max(max(float(estimate.part24 - 1) *"
+        " (0.0 + estimate.part7 * 2.0 + estimate.part7 * 4.0), 0.0), 1.0)), 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part32": ESTIMATE_PART32_2,
+    "estimate.part33": (
+        "0.0 + float(estimate.part2) * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part24 - 1)))) +"
+        " float(cdiv(R, tile.r)) * estimate.part32 + 1.0 * estimate.part32"
+    ),
+    "estimate.part34": ESTIMATE_PART32,
+}
+LOOPED_FLAT = runtime.Variant(
+    name="looped_flat",
+    digest="fbb28e639ca5",
+    applies=APPLIES,
+    preferred="R * I * E > 8192 and not divides(fit(64, max(16, 2 * E - 1)), E)",
+    knobs=(
+        TILE_I_E_KNOB,
+        TILE_R_KNOB,
+        runtime.Knob(
+            "tile.g",
+            TILE_I_E_VALUES,
+            "fit(G, min(2 * gpu.tile // (tile.r * tile.i_e), G * B // (2 * gpu.sms)))",
+            alternatives=(
+                (
+                    "fit(G, min(2 * gpu.tile // (tile.r * tile.i_e), gpu.tile // 2 // (tile.r * tile.i_e), G * B //"
+                    " (2 * gpu.sms)))"
+                ),
+            ),
+        ),
+        TILE_B_KNOB,
+        WARPS_KNOB,
+        STAGES_KNOB,
+        CACHE_KNOB,
+        runtime.Knob(
+            "overlap",
+            ("none", "late", "early", "prefetch"),
+            (
+                "('late' if (cdiv(B, tile.b) * cdiv(G, tile.g) * tile.b * tile.g * tile.r * tile.i_e > 16384 * gpu.sms"
+                " or cdiv(R, tile.r) > 2) and cdiv(B, tile.b) * cdiv(G, tile.g) * tile.b * tile.g * tile.r * tile.i_e"
+                " <= 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none'"
+            ),
+        ),
+    ),
+    estimate=(
+        f"0.0 + ({PART_4} / rate.clock + overlapped(fitted.nest_dram * {PART_9} / rate.memory, estimate.part23,"
+        " estimate.part30, (estimate.part31 * (estimate.part33 * fitted.nest_memory_latency +"
+        " (0.0 + 1.0 * (0.0 + log2(float(estimate.part15 * estimate.part16)) * 1.0)) * fitted.nest_shuffle_latency +"
+        f" estimate.part29 * {MAX_2} + estimate.part22) + max(estimate.part31 * estimate.part33 - 1.0, 0.0) *"
+        " fitted.nest_queueing) / rate.clock, estimate.part34) + fitted.nest_not_overlapped *"
+        " (estimate.part23 + estimate.part30 + estimate.part34) if given.v_scale else 0.0)"
+    ),
+    terms=(
+        *SHARED_TERMS_2.items(), *SHARED_TERMS_3.items(), *SHARED_TERMS_4.items(), *SHARED_TERMS_5.items(),
+        *LOOPED_FLAT_TERMS.items(),
+    ),
+    legal=LEGAL,
+    sensible=(
+        "tile.i_e <= next_power_of_2(I * E)",
+        "tile.r <= next_power_of_2(R)",
+        "tile.g <= next_power_of_2(G)",
+        "tile.b <= next_power_of_2(B)",
+        SENSIBLE,
+        SENSIBLE_2,
+        SENSIBLE_3,
+    ),
+    launches=(
+        runtime.Launch(
+            "fp8_attention_backward_dv_scale_looped_flat",
+            programs=PROGRAMS,
+            warps="config.warps",
+            pdl=PDL,
+            tensors=("do", "saved_attended", "dv_scale"),
+            scalars=(),
+            values=(
+                "tiles(G, tile.g)", "G", "E", "B", "R", "I", "dtype(call.int)", "tile.b", "tile.g", "config.overlap",
+                "tile.r", "tile.i_e", VALUE_2, "config.stages", "divides(tile.i_e, I * E)", VALUE_3, "given.v_scale",
+                VALUE_4,
+            ),
+        ),
+    ),
+)
+ESTIMATE_PART2_2 = "tiles(B, tile.b) * tiles(G, tile.g) * tiles(split.r, 1) * tiles(split.i, 1) * tiles(split.e, 1)"
+ESTIMATE_PART5_2 = "float(max(E, 1)) / float(cdiv(max(E, 1), tile.e))"
+ESTIMATE_PART6_2 = "float(max(I, 1)) / float(cdiv(max(I, 1), tile.i))"
+ESTIMATE_PART12 = "gcd(16, stride3.do, stride2.do, stride1.do, B)"
+ESTIMATE_PART13 = (
+    "gcd(16, E, stride4.do, stride3.do, stride2.do, stride4.saved_attended, stride3.saved_attended,"
+    " stride2.saved_attended)"
+)
+ESTIMATE_PART15 = "gcd(16, stride4.do, stride2.do, stride1.do, R)"
+ESTIMATE_PART16 = "gcd(16, stride4.do, stride3.do, stride1.do, I)"
+ESTIMATE_PART17 = "gcd(16, stride4.do, stride3.do, stride2.do, E)"
+ESTIMATE_PART26 = "gcd(16, stride3.saved_attended, stride2.saved_attended, stride1.saved_attended, B)"
+ESTIMATE_PART27 = "gcd(16, stride4.saved_attended, stride2.saved_attended, stride1.saved_attended, R)"
+ESTIMATE_PART28 = "gcd(16, stride4.saved_attended, stride3.saved_attended, stride1.saved_attended, I)"
+ESTIMATE_PART29 = "gcd(16, stride4.saved_attended, stride3.saved_attended, stride2.saved_attended, E)"
+CDIV_5 = "cdiv(tile.e * tile.i * tile.r * tile.g * tile.b, config.warps * gpu.warp_size)"
+PART_10 = "(fitted.nest_issue * 0.0 + 0.0 + 0.0 + (fitted.nest_step / 1.0 + 0.0))"
+SPLIT_TERMS = {
+    "stride5.partial_sum": "split.i * split.e * B * G if split.r > 1 else 0",
+    "stride4.partial_sum": "split.e * B * G if split.i > 1 else 0",
+    "stride3.partial_sum": "B * G if split.e > 1 else 0",
+    "estimate.part1": "split.r * split.i * split.e * B * G",
+    "estimate.part2": ESTIMATE_PART2_2,
+    "estimate.part3": "cdiv(cdiv(R, tile.r), split.r) * cdiv(cdiv(I, tile.i), split.i)",
+    "estimate.part4": "estimate.part3 * cdiv(cdiv(E, tile.e), split.e)",
+    "estimate.part5": ESTIMATE_PART5_2,
+    "estimate.part6": ESTIMATE_PART6_2,
+    "estimate.part7": ESTIMATE_PART5,
+    "estimate.part8": ESTIMATE_PART6,
+    "estimate.part9": ESTIMATE_PART7,
+    "estimate.part10": "1.0 * estimate.part5 * estimate.part6 * estimate.part7 * estimate.part8 * estimate.part9",
+    "estimate.part11": "estimate.part7 * (estimate.part8 if estimate.part7 >= float(R) else 1.0)",
+    "estimate.part12": ESTIMATE_PART12,
+    "estimate.part13": ESTIMATE_PART13,
+    "estimate.part14": (
+        "max(0 if stride1.do == 1 and stride1.saved_attended == 1 and E > 0 and E % 2 == 1 else estimate.part13"
+        " if estimate.part13 < 16 else 1, 1)"
+    ),
+    "estimate.part15": ESTIMATE_PART15,
+    "estimate.part16": ESTIMATE_PART16,
+    "estimate.part17": ESTIMATE_PART17,
+    "estimate.part18": (
+        "max(min(min(estimate.part14 if estimate.part12 < 16 else estimate.part12, 16, 8) if stride4.do == 1"
+        " else 1, tile.b), min(min(estimate.part14 if estimate.part15 < 16 else estimate.part15, gcd(16, R), 8)"
+        " if stride3.do == 1 else 1, tile.r), min(min(estimate.part14 if estimate.part16 < 16"
+        " else estimate.part16, 16, 8) if stride2.do == 1 else 1, tile.i),"
+        " min(min(estimate.part14 if estimate.part17 < 16 else estimate.part17, 16, 8) if stride1.do == 1"
+        " else 1, tile.e))"
+    ),
+    "estimate.part19": (
+        "max(min(estimate.part18, tile.b * tile.g * tile.r * tile.i * tile.e // (config.warps * gpu.warp_size)), 1)"
+    ),
+    "estimate.part20": (
+        "cdiv(tile.g, min(tile.g, cdiv(config.warps * gpu.warp_size * estimate.part19, tile.r * tile.i * tile.e)))"
+    ),
+    "estimate.part21": (
+        "cdiv(tile.b, min(tile.b, cdiv(config.warps * gpu.warp_size * estimate.part19, tile.g * tile.r * tile.i *"
+        " tile.e)))"
+    ),
+    "estimate.part22": "min(config.warps * gpu.warp_size, cdiv(tile.e, estimate.part19))",
+    "estimate.part23": "min(tile.i, cdiv(config.warps * gpu.warp_size * estimate.part19, tile.e))",
+    "estimate.part24": "min(tile.r, cdiv(config.warps * gpu.warp_size * estimate.part19, tile.i * tile.e))",
+    "estimate.part25": (
+        "cdiv(tile.e, estimate.part22) * cdiv(tile.i, estimate.part23) * cdiv(tile.r, estimate.part24) *"
+        " estimate.part20 * estimate.part21"
+    ),
+    "estimate.part26": ESTIMATE_PART26,
+    "estimate.part27": ESTIMATE_PART27,
+    "estimate.part28": ESTIMATE_PART28,
+    "estimate.part29": ESTIMATE_PART29,
+    "estimate.part30": (
+        "max(min(min(estimate.part14 if estimate.part26 < 16 else estimate.part26, 16, 4)"
+        " if stride4.saved_attended == 1 else 1, tile.b),"
+        " min(min(estimate.part14 if estimate.part27 < 16 else estimate.part27, gcd(16, R), 4)"
+        " if stride3.saved_attended == 1 else 1, tile.r),"
+        " min(min(estimate.part14 if estimate.part28 < 16 else estimate.part28, 16, 4)"
+        " if stride2.saved_attended == 1 else 1, tile.i),"
+        " min(min(estimate.part14 if estimate.part29 < 16 else estimate.part29, 16, 4)"
+        " if stride1.saved_attended == 1 else 1, tile.e))"
+    ),
+    "estimate.part31": (
+        "16.0 + (0.0 + fitted.nest_registers * float(estimate.part20 * estimate.part21)) +"
+        " max(0.0 + (0.5 if estimate.part18 > 1 else fitted.nest_scalar_registers) * float(estimate.part25) +"
+        " (1.0 if estimate.part30 > 1 else fitted.nest_scalar_registers) * float(estimate.part25) +"
+        " float(estimate.part25) + fitted.nest_registers * float(estimate.part25), 0.0 + fitted.nest_registers * 1.0)"
+    ),
+    "estimate.part32": "min(min(estimate.part31, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+    "estimate.part33": (
+        "(0.0 + float(estimate.part4) * (0.0 + estimate.part10 * 2.0 *"
+        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, estimate.part9 if stride4.do == 1 else 1.0),"
+        " estimate.part11 * (estimate.part9 if estimate.part11 >= float(stride4.do) else 1.0) if stride3.do == 1"
+        " else 1.0), estimate.part6 * (estimate.part7 if estimate.part6 >= float(stride3.do) else 1.0)"
+        " if stride2.do == 1 else 1.0), estimate.part5 *"
+        " (estimate.part6 if estimate.part5 >= float(stride2.do) else 1.0) if stride1.do == 1 else 1.0) * 2.0)) * 1.0"
+        " / 1.0 + estimate.part10 * 4.0 * (1.0 + fitted.nest_load_run /"
+        " (max(max(max(max(1.0, estimate.part9 if stride4.saved_attended == 1 else 1.0), estimate.part11 *"
+        " (estimate.part9 if estimate.part11 >= float(stride4.saved_attended) else 1.0)"
+        " if stride3.saved_attended == 1 else 1.0), estimate.part6 *"
+        " (estimate.part7 if estimate.part6 >= float(stride3.saved_attended) else 1.0)"
+        " if stride2.saved_attended == 1 else 1.0), estimate.part5 *"
+        " (estimate.part6 if estimate.part5 >= float(stride2.saved_attended) else 1.0)"
+        " if stride1.saved_attended == 1 else 1.0) * 4.0)) * 1.0 / 1.0) + 0.0 + 0.0 + 1.0 *"
+        " (0.0 + 1.0 * estimate.part8 * estimate.part9 * 4.0 *"
+        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part9 if stride2.partial_sum == 1 else 1.0),"
+        " estimate.part8 * (estimate.part9 if estimate.part8 >= float(stride2.partial_sum) else 1.0)"
+        " if stride1.partial_sum == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
+        " ((estimate.part31 - estimate.part32) * float(config.warps * gpu.warp_size) *"
+        " float(max(estimate.part4, estimate.part3, cdiv(cdiv(R, tile.r), split.r), 1)))) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part34": "float(cdiv(estimate.part2, gpu.sms)) * estimate.part33 / rate.clock",
+    "estimate.part35": "config.stages if estimate.part19 > 1 else 1",
+    "estimate.part36": "float(cdiv(cdiv(R, tile.r), split.r))",
+    "estimate.part37": "gcd(16, stride5.partial_sum, stride4.partial_sum, stride3.partial_sum, stride1.partial_sum, B)",
+    "estimate.part38": "min(1 if estimate.part37 < 16 else estimate.part37, 16, 4) if stride2.partial_sum == 1 else 1",
+    "estimate.part39": "gcd(16, stride5.partial_sum, stride4.partial_sum, stride3.partial_sum, stride2.partial_sum, G)",
+    "estimate.part40": "min(1 if estimate.part39 < 16 else estimate.part39, 16, 4) if stride1.partial_sum == 1 else 1",
+    "estimate.part41": "max(min(estimate.part38, tile.b), min(estimate.part40, tile.g))",
+    "estimate.part42": (
+        "min(gpu.warp_size, cdiv(tile.e, estimate.part19)) *"
+        " min(tile.i, cdiv(gpu.warp_size * estimate.part19, tile.e)) *"
+        " min(tile.r, cdiv(gpu.warp_size * estimate.part19, tile.i * tile.e))"
+    ),
+    "estimate.part43": (
+        "fitted.nest_prologue + (0.0 + float(estimate.part4) *"
+        " (fitted.nest_issue * float(estimate.part25 * 5) +"
+        " (0.0 + fitted.nest_access * float(cdiv(estimate.part25, estimate.part18)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part25, estimate.part30)) +"
+        f" (0.0 if min(estimate.part30, {CDIV_5}) == estimate.part19"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part25))) / 1.0) + 0.0 +"
+        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part35 > 1 else 0.0))) +"
+        f" float(estimate.part3) * {PART_10} + estimate.part36 *"
+        " (fitted.nest_issue * float(cdiv(tile.r, estimate.part24) * estimate.part20) + 0.0 + 0.0 +"
+        " (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
+        " (fitted.nest_issue * float(estimate.part20) +"
+        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part20 * estimate.part21, estimate.part41)) +"
+        f" (0.0 if min(estimate.part41, {CDIV_2}) == 0"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part20 * estimate.part21))) / 1.0) +"
+        " (0.0 + float(estimate.part20 * estimate.part21) *"
+        " (fitted.nest_shuffle * log2(float(estimate.part42)) +"
+        " (fitted.nest_across_warps if estimate.part22 * estimate.part23 * estimate.part24 > estimate.part42"
+        " else 0.0)) * 1.0) + 0.0))"
+    ),
+    "estimate.part44": f"{FLOAT} * estimate.part43 / rate.lanes / rate.clock",
+    "estimate.part45": (
+        "max(float(cdiv(estimate.part2, gpu.sms)) /"
+        " max(min(min(min(rate.registers / estimate.part32, rate.threads) / float(config.warps * gpu.warp_size),"
+        " float(gpu.shared_bytes) / max(max(float(estimate.part35 - 1) *"
+        " (0.0 + estimate.part10 * 2.0 + estimate.part10 * 4.0), 0.0), 1.0)), 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part46": "1.0 * (1.0 + fitted.nest_pipelined * 0.0)",
+    "estimate.part47": (
+        "0.0 + float(estimate.part4) * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part35 - 1)))) +"
+        " float(estimate.part3) * (0.0 / estimate.part46) + estimate.part36 * (0.0 / estimate.part46) + 1.0 *"
+        " (0.0 / estimate.part46)"
+    ),
+    "estimate.part48": ESTIMATE_PART38,
+    "estimate.part49": "next_power_of_2(split.r) * next_power_of_2(split.i) * next_power_of_2(split.e)",
+    "estimate.part50": "fit(G, min(4096 // estimate.part49, config.merge))",
+    "estimate.part51": "fit(B, 4096 // (estimate.part49 * estimate.part50))",
+    "estimate.part52": "fit(8, estimate.part49 * estimate.part51 * estimate.part50 // 512)",
+    "estimate.part53": "float(min(B * G * split.r * split.i * split.e, estimate.part1) * 4)",
+    "estimate.part54": "tiles(B, estimate.part51) * tiles(G, estimate.part50)",
+    "estimate.part55": "float(max(G, 1)) / float(cdiv(max(G, 1), estimate.part50))",
+    "estimate.part56": "float(max(B, 1)) / float(cdiv(max(B, 1), estimate.part51))",
+    "estimate.part57": (
+        "1.0 * estimate.part55 * estimate.part56 * float(max(split.e, 1)) * float(max(split.i, 1)) *"
+        " float(max(split.r, 1)) * 4.0"
+    ),
+    "estimate.part58": (
+        "gcd(16, stride4.partial_sum, stride3.partial_sum, stride2.partial_sum, stride1.partial_sum, split.r)"
+    ),
+    "estimate.part59": (
+        "gcd(16, stride5.partial_sum, stride3.partial_sum, stride2.partial_sum, stride1.partial_sum, split.i)"
+    ),
+    "estimate.part60": (
+        "gcd(16, stride5.partial_sum, stride4.partial_sum, stride2.partial_sum, stride1.partial_sum, split.e)"
+    ),
+    "estimate.part61": (
+        "max(min(min(1 if estimate.part58 < 16 else estimate.part58, 16, 4) if stride5.partial_sum == 1"
+        " else 1, next_power_of_2(split.r)), min(min(1 if estimate.part59 < 16 else estimate.part59, 16, 4)"
+        " if stride4.partial_sum == 1 else 1, next_power_of_2(split.i)),"
+        " min(min(1 if estimate.part60 < 16 else estimate.part60, 16, 4) if stride3.partial_sum == 1"
+        " else 1, next_power_of_2(split.e)), min(estimate.part38, estimate.part51),"
+        " min(estimate.part40, estimate.part50))"
+    ),
+    "estimate.part62": (
+        "max(min(estimate.part61, estimate.part49 * estimate.part51 * estimate.part50 //"
+        " (estimate.part52 * gpu.warp_size)), 1)"
+    ),
+    "estimate.part63": (
+        "cdiv(estimate.part50, min(estimate.part52 * gpu.warp_size, cdiv(estimate.part50, estimate.part62))) *"
+        " cdiv(estimate.part51, min(estimate.part51,"
+        " cdiv(estimate.part52 * gpu.warp_size * estimate.part62, estimate.part50)))"
+    ),
+    "estimate.part64": (
+        "min(next_power_of_2(split.e), cdiv(estimate.part52 * gpu.warp_size * estimate.part62, estimate.part51 *"
+        " estimate.part50))"
+    ),
+    "estimate.part65": "next_power_of_2(split.e) * estimate.part51 * estimate.part50",
+    "estimate.part66": (
+        "min(next_power_of_2(split.i), cdiv(estimate.part52 * gpu.warp_size * estimate.part62, estimate.part65))"
+    ),
+    "estimate.part67": "next_power_of_2(split.i) * next_power_of_2(split.e) * estimate.part51 * estimate.part50",
+    "estimate.part68": (
+        "min(next_power_of_2(split.r), cdiv(estimate.part52 * gpu.warp_size * estimate.part62, estimate.part67))"
+    ),
+    "estimate.part69": (
+        "estimate.part63 * cdiv(next_power_of_2(split.e), estimate.part64) *"
+        " cdiv(next_power_of_2(split.i), estimate.part66) * cdiv(next_power_of_2(split.r), estimate.part68)"
+    ),
+    "estimate.part70": (
+        "16.0 + (0.0 + (1.0 if estimate.part61 > 1 else fitted.nest_scalar_registers) * float(estimate.part69) + 0.0 +"
+        " fitted.nest_registers * float(max(estimate.part69, estimate.part63))) + 1.0"
+    ),
+    "estimate.part71": "min(min(estimate.part70, 255.0), rate.registers / float(estimate.part52 * gpu.warp_size))",
+    "estimate.part72": (
+        "(0.0 + 1.0 * (0.0 + estimate.part57 *"
+        " (1.0 + fitted.nest_load_run / (max(max(max(max(max(1.0, float(max(split.r, 1))"
+        " if stride5.partial_sum == 1 else 1.0), float(max(split.i, 1)) *"
+        " (float(max(split.r, 1)) if float(max(split.i, 1)) >= float(stride5.partial_sum) else 1.0)"
+        " if stride4.partial_sum == 1 else 1.0), float(max(split.e, 1)) *"
+        " (float(max(split.i, 1)) if float(max(split.e, 1)) >= float(stride4.partial_sum) else 1.0)"
+        " if stride3.partial_sum == 1 else 1.0), estimate.part56 *"
+        " (float(max(split.e, 1)) if estimate.part56 >= float(stride3.partial_sum) else 1.0)"
+        " if stride2.partial_sum == 1 else 1.0), estimate.part55 *"
+        " (estimate.part56 if estimate.part55 >= float(stride2.partial_sum) else 1.0) if stride1.partial_sum == 1"
+        " else 1.0) * 4.0)) * 1.0 / 1.0 + (1.0 * estimate.part55 * estimate.part56 * 4.0 *"
+        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part56 if stride2.dv_scale == 1 else 1.0),"
+        " estimate.part55 * (estimate.part56 if estimate.part55 >= float(stride2.dv_scale) else 1.0)"
+        " if stride1.dv_scale == 1 else 1.0) * 4.0)) if given.v_scale else 0.0)) + fitted.nest_spill_bytes *"
+        " ((estimate.part70 - estimate.part71) * float(estimate.part52 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part73": "float(cdiv(estimate.part54, gpu.sms)) * estimate.part72 / rate.clock",
+    "estimate.part74": ESTIMATE_PART62,
+    "estimate.part75": ESTIMATE_PART63,
+    "estimate.part76": (
+        "max(min(min(1 if estimate.part74 < 16 else estimate.part74, 16, 4) if stride2.dv_scale == 1"
+        " else 1, estimate.part51), min(min(1 if estimate.part75 < 16 else estimate.part75, 16, 4)"
+        " if stride1.dv_scale == 1 else 1, estimate.part50))"
+    ),
+    "estimate.part77": (
+        "min(next_power_of_2(split.e), cdiv(gpu.warp_size * estimate.part62, estimate.part51 * estimate.part50)) *"
+        " min(next_power_of_2(split.i), cdiv(gpu.warp_size * estimate.part62, estimate.part65)) *"
+        " min(next_power_of_2(split.r), cdiv(gpu.warp_size * estimate.part62, estimate.part67))"
+    ),
+    "estimate.part78": (
+        "fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue * float(estimate.part69 * 3) +"
+        " (0.0 + fitted.nest_access * float(cdiv(estimate.part69, estimate.part61)) / 1.0 +"
+        " ((fitted.nest_access * float(cdiv(estimate.part63, estimate.part76)) +"
+        " (0.0 if min(estimate.part76, cdiv(estimate.part50 * estimate.part51, estimate.part52 * gpu.warp_size)) =="
+        " estimate.part62 else fitted.nest_conversion + fitted.nest_converted * float(estimate.part63))) / 1.0"
+        " if given.v_scale else 0.0)) + (0.0 + float(estimate.part63) *"
+        " (fitted.nest_shuffle * log2(float(estimate.part77)) +"
+        " (fitted.nest_across_warps if estimate.part64 * estimate.part66 * estimate.part68 > estimate.part77"
+        " else 0.0)) * 1.0) + 0.0))"
+    ),
+    "estimate.part79": (
+        "float(cdiv(estimate.part54, gpu.sms) * estimate.part52 * gpu.warp_size) * estimate.part78 / rate.lanes /"
+        " rate.clock"
+    ),
+    "estimate.part80": (
+        "max(float(cdiv(estimate.part54, gpu.sms)) /"
+        " max(min(min(min(rate.registers / estimate.part71, rate.threads) / float(estimate.part52 * gpu.warp_size),"
+        " float(gpu.shared_bytes) / max(0.0 * (0.0 + estimate.part57), 1.0)), 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part81": "0.0 + 1.0 * (1.0 / estimate.part46)",
+    "estimate.part82": "float(estimate.part54) * fitted.nest_dispatch / rate.clock",
+}
+SHARED_TERMS_6 = {
+    "launch.elements": "tile.b * tile.g * tile.r * tile.i * tile.e",
+}
+PART_11 = f"((stride2.do == stride1.do * E or I == 1) and {PART_2} and not divides(fit(64, max(16, 2 * E - 1)), E))"
+TILE_E_KNOB = runtime.Knob(
+    "tile.e",
+    TILE_I_E_VALUES,
+    "fit(E, 2 * gpu.tile)",
+    alternatives=(
+        "fit(E, 8192 if E > 8192 else 2 * gpu.tile)",
+        (
+            "fit(E, min(2 * gpu.tile, 64 if 8 * E >= 448 * cdiv(E, 64) else 32 if 8 * E >= 224 * cdiv(E, 32) else 16)"
+            " if 5 * E < 4 * fit(E, 2 * gpu.tile) * cdiv(E, fit(E, 2 * gpu.tile)) else 2 * gpu.tile)"
+        ),
+    ),
+)
+TILE_I_KNOB = runtime.Knob(
+    "tile.i",
+    TILE_I_E_VALUES,
+    "fit(I, 2 * gpu.tile // tile.e)",
+    alternatives=(
+        "fit(I, min(2 * gpu.tile // tile.e, gpu.tile // 2 // tile.e))",
+    ),
+)
+TILE_R_KNOB_2 = runtime.Knob(
+    "tile.r",
+    TILE_I_E_VALUES,
+    "fit(R, 2 * gpu.tile // (tile.i * tile.e))",
+    alternatives=(
+        "fit(R, min(2 * gpu.tile // (tile.i * tile.e), gpu.tile // 2 // (tile.i * tile.e)))",
+    ),
+)
+TILE_B_KNOB_2 = runtime.Knob(
+    "tile.b",
+    TILE_I_E_VALUES,
+    "fit(B, min(2 * gpu.tile // (tile.g * tile.r * tile.i * tile.e), B * cdiv(G, tile.g) // (2 * gpu.sms)))",
+    alternatives=(
+        (
+            "fit(B, min(2 * gpu.tile // (tile.g * tile.r * tile.i * tile.e), gpu.tile // 2 //"
+            " (tile.g * tile.r * tile.i * tile.e), B * cdiv(G, tile.g) // (2 * gpu.sms)))"
+        ),
+    ),
+)
+PART_12 = "(cdiv(E, tile.e) if cdiv(E, tile.e) == 2 or cdiv(E, tile.e) == 4 else 1)"
+SENSIBLE_5 = (
+    "min(64, next_power_of_2(E) * next_power_of_2(I) * next_power_of_2(R) * next_power_of_2(G) * next_power_of_2(B))"
+    " <= launch.elements"
+)
+VALUE_5 = (
+    f"0 if stride1.do == 1 and stride1.saved_attended == 1 and E > 0 and E % 2 == 1 else {ESTIMATE_PART13}"
+    f" if {ESTIMATE_PART13} < 16 else 1"
+)
+FIT_3 = (
+    "fit(G, min(4096 // (next_power_of_2(split.r) * next_power_of_2(split.i) * next_power_of_2(split.e)),"
+    " config.merge))"
+)
+FIT_4 = f"fit(B, 4096 // (next_power_of_2(split.r) * next_power_of_2(split.i) * next_power_of_2(split.e) * {FIT_3}))"
+SPLIT = runtime.Variant(
+    name="split",
+    digest="c8eb8c90a5dd",
+    preferred=f"not {PART_11}",
+    knobs=(
+        TILE_E_KNOB,
+        TILE_I_KNOB,
+        TILE_R_KNOB_2,
+        runtime.Knob(
+            "tile.g",
+            TILE_I_E_VALUES,
+            "fit(G, 2 * gpu.tile // (tile.r * tile.i * tile.e))",
+            alternatives=(
+                "fit(G, min(2 * gpu.tile // (tile.r * tile.i * tile.e), gpu.tile // 2 // (tile.r * tile.i * tile.e)))",
+            ),
+        ),
+        TILE_B_KNOB_2,
+        runtime.Knob(
+            "split.r",
+            (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
+            f"fit(cdiv(R, tile.r), 4 * gpu.sms // max(cdiv(B, tile.b) * cdiv(G, tile.g), 1) // {PART_12})",
+            alternatives=(
+                f"fit(cdiv(R, tile.r), 4 * (4 * gpu.sms // max(cdiv(B, tile.b) * cdiv(G, tile.g), 1) // {PART_12}))",
+            ),
+        ),
+        runtime.Knob(
+            "split.i",
+            (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
+            f"fit(cdiv(I, tile.i), 4 * gpu.sms // {MAX} // {PART_12})",
+        ),
+        runtime.Knob(
+            "split.e",
+            (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
+            (
+                "fit(cdiv(E, tile.e), max(4 * gpu.sms //"
+                " max(cdiv(B, tile.b) * cdiv(G, tile.g) * split.r * split.i, 1), cdiv(E, tile.e)"
+                " if cdiv(E, tile.e) == 2 or cdiv(E, tile.e) == 4 else 1))"
+            ),
+        ),
+        MERGE_KNOB,
+        WARPS_KNOB,
+        STAGES_KNOB,
+        CACHE_KNOB,
+        runtime.Knob(
+            "overlap",
+            ("none", "within", "late", "early", "prefetch"),
+            (
+                "('late' if (cdiv(B, tile.b) * cdiv(G, tile.g) * split.r * split.i * split.e * tile.b * tile.g *"
+                " tile.r * tile.i * tile.e > 16384 * gpu.sms or cdiv(cdiv(R, tile.r), split.r) > 2)"
+                " and cdiv(B, tile.b) * cdiv(G, tile.g) * split.r * split.i * split.e * tile.b * tile.g * tile.r *"
+                " tile.i * tile.e <= 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none'"
+            ),
+        ),
+    ),
+    estimate=(
+        f"0.0 + ({PART_4} / rate.clock + overlapped(fitted.nest_dram * {PART_5} / rate.memory, estimate.part34,"
+        " estimate.part44, (estimate.part45 * (estimate.part47 * fitted.nest_memory_latency +"
+        " (0.0 + 1.0 * (0.0 + log2(float(estimate.part22 * estimate.part23 * estimate.part24)) * 1.0)) *"
+        f" fitted.nest_shuffle_latency + estimate.part43 * {MAX_2} + estimate.part33) +"
+        " max(estimate.part45 * estimate.part47 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part48) +"
+        " fitted.nest_not_overlapped * (estimate.part34 + estimate.part44 + estimate.part48)) +"
+        " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part52)) / rate.clock +"
+        " overlapped(fitted.nest_dram * (0.0 + estimate.part53 *"
+        f" max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part53, 1.0), 0.0) + {PART_6}) / rate.memory,"
+        " estimate.part73, estimate.part79, (estimate.part80 *"
+        " (estimate.part81 * fitted.nest_memory_latency +"
+        " (0.0 + 1.0 * (0.0 + log2(float(estimate.part64 * estimate.part66 * estimate.part68)) * 1.0)) *"
+        " fitted.nest_shuffle_latency + estimate.part78 *"
+        " max(float(estimate.part52) / 4.0, fitted.nest_instruction_latency) + estimate.part72) +"
+        " max(estimate.part80 * estimate.part81 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part82) +"
+        " fitted.nest_not_overlapped * (estimate.part73 + estimate.part79 + estimate.part82) if given.v_scale"
+        " else 0.0)"
+    ),
+    terms=(
+        *SHARED_TERMS.items(), *SHARED_TERMS_3.items(), *SHARED_TERMS_4.items(), *SPLIT_TERMS.items(),
+        *SHARED_TERMS_6.items(),
+    ),
+    legal=(
+        "max(launch.elements, next_power_of_2(split.r) * next_power_of_2(split.i) * next_power_of_2(split.e)) <= 65536",
+        "config.warps * gpu.warp_size <= 1024",
+        "gpu.pdl or config.overlap == 'none'",
+    ),
+    sensible=(
+        "tile.e <= next_power_of_2(E)",
+        "tile.i <= next_power_of_2(I)",
+        "tile.r <= next_power_of_2(R)",
+        "tile.g <= next_power_of_2(G)",
+        "tile.b <= next_power_of_2(B)",
+        SENSIBLE_5,
+        "split.r <= next_power_of_2(cdiv(R, tile.r))",
+        "split.i <= next_power_of_2(cdiv(I, tile.i))",
+        "split.e <= next_power_of_2(cdiv(E, tile.e))",
+        SENSIBLE_2,
+        SENSIBLE_3,
+    ),
+    scratch=(
+        runtime.Tensor("partial_sum", "f32", ("split.r", "split.i", "split.e", "B", "G"), role="scratch"),
+    ),
+    launches=(
+        runtime.Launch(
+            "fp8_attention_backward_dv_scale_split_partials",
+            programs=ESTIMATE_PART2_2,
+            warps="config.warps",
+            pdl=PDL,
+            tensors=("do", "saved_attended", "partial_sum"),
+            scalars=(),
+            values=(
+                "tiles(split.e, 1)", "tiles(split.i, 1)", "tiles(split.r, 1)", "tiles(G, tile.g)", "G", "E", "B", "R",
+                "split.r", "I", "split.i", "split.e", "dtype(call.int)", "tile.b", "tile.g", VALUE, "tile.r",
+                "tiles(R, tile.r) == split.r", "tile.i", "tile.e", "config.stages", "tiles(I, tile.i) == split.i",
+                "tiles(E, tile.e) == split.e", VALUE_5, "divides(tile.e, E)", VALUE_3,
+            ),
+        ),
+        runtime.Launch(
+            "fp8_attention_backward_dv_scale_split_merge",
+            programs=f"tiles(B, {FIT_4}) * tiles(G, {FIT_3}) if given.v_scale else 0",
+            warps=(
+                f"fit(8, next_power_of_2(split.r) * next_power_of_2(split.i) * next_power_of_2(split.e) * {FIT_4} *"
+                f" {FIT_3} // 512)"
+            ),
+            pdl="config.overlap != 'none'",
+            tensors=("dv_scale", "partial_sum"),
+            scalars=(),
+            values=(
+                f"tiles(G, {FIT_3})", "G", "B", "split.r", "split.i", "split.e", "dtype(call.int)", FIT_4, FIT_3,
+                f"divides({FIT_3}, G)", "next_power_of_2(split.r)", "next_power_of_2(split.i)",
+                "next_power_of_2(split.e)", "config.overlap", "given.v_scale",
+            ),
+        ),
+    ),
+)
+CDIV_6 = "cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
+ROW_TERMS = {
+    "launch.elements": "tile.b * tile.g * next_power_of_2(R) * next_power_of_2(I) * next_power_of_2(E)",
+    "estimate.part2": ESTIMATE_PART6,
+    "estimate.part3": ESTIMATE_PART7,
+    "estimate.part4": "1.0 * float(max(E, 1)) * float(max(I, 1)) * float(max(R, 1)) * estimate.part2 * estimate.part3",
+    "estimate.part5": "float(max(R, 1)) * (estimate.part2 if float(max(R, 1)) >= float(R) else 1.0)",
+    "estimate.part6": ESTIMATE_PART12,
+    "estimate.part7": ESTIMATE_PART13,
+    "estimate.part8": (
+        "max(0 if stride1.do == 1 and stride1.saved_attended == 1 and E > 0 and E % 2 == 1 else estimate.part7"
+        " if estimate.part7 < 16 else 1, 1)"
+    ),
+    "estimate.part9": ESTIMATE_PART15,
+    "estimate.part10": ESTIMATE_PART16,
+    "estimate.part11": ESTIMATE_PART17,
+    "estimate.part12": (
+        "max(min(min(estimate.part8 if estimate.part6 < 16 else estimate.part6, 16, 8) if stride4.do == 1"
+        " else 1, tile.b), min(min(estimate.part8 if estimate.part9 < 16 else estimate.part9, gcd(16, R), 8)"
+        " if stride3.do == 1 else 1, next_power_of_2(R)),"
+        " min(min(estimate.part8 if estimate.part10 < 16 else estimate.part10, 16, 8) if stride2.do == 1"
+        " else 1, next_power_of_2(I)), min(min(estimate.part8 if estimate.part11 < 16 else estimate.part11, 16, 8)"
+        " if stride1.do == 1 else 1, next_power_of_2(E)))"
+    ),
+    "estimate.part13": f"{CDIV_6} if next_power_of_2(E) >= 128 else next_power_of_2(E)",
+    "estimate.part14": (
+        "max(min(estimate.part12, tile.b * tile.g * next_power_of_2(R) * next_power_of_2(I) * next_power_of_2(E) //"
+        " (config.warps * gpu.warp_size)), 1)"
+    ),
+    "estimate.part15": "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(E), estimate.part14))",
+    "estimate.part16": (
+        "min(next_power_of_2(I), cdiv(config.warps * gpu.warp_size * estimate.part14, next_power_of_2(E)))"
+    ),
+    "estimate.part17": (
+        "min(next_power_of_2(R), cdiv(config.warps * gpu.warp_size * estimate.part14, next_power_of_2(I) *"
+        " next_power_of_2(E)))"
+    ),
+    "estimate.part18": (
+        "cdiv(tile.g, min(tile.g, cdiv(config.warps * gpu.warp_size * estimate.part14, next_power_of_2(R) *"
+        " next_power_of_2(I) * next_power_of_2(E))))"
+    ),
+    "estimate.part19": (
+        "cdiv(tile.b, min(tile.b, cdiv(config.warps * gpu.warp_size * estimate.part14, tile.g * next_power_of_2(R) *"
+        " next_power_of_2(I) * next_power_of_2(E))))"
+    ),
+    "estimate.part20": (
+        "cdiv(cdiv(max(E, 1), estimate.part13) * estimate.part13, estimate.part15) *"
+        " cdiv(next_power_of_2(I), estimate.part16) * cdiv(next_power_of_2(R), estimate.part17) * estimate.part18 *"
+        " estimate.part19"
+    ),
+    "estimate.part21": ESTIMATE_PART26,
+    "estimate.part22": ESTIMATE_PART27,
+    "estimate.part23": ESTIMATE_PART28,
+    "estimate.part24": ESTIMATE_PART29,
+    "estimate.part25": (
+        "max(min(min(estimate.part8 if estimate.part21 < 16 else estimate.part21, 16, 4)"
+        " if stride4.saved_attended == 1 else 1, tile.b),"
+        " min(min(estimate.part8 if estimate.part22 < 16 else estimate.part22, gcd(16, R), 4)"
+        " if stride3.saved_attended == 1 else 1, next_power_of_2(R)),"
+        " min(min(estimate.part8 if estimate.part23 < 16 else estimate.part23, 16, 4)"
+        " if stride2.saved_attended == 1 else 1, next_power_of_2(I)),"
+        " min(min(estimate.part8 if estimate.part24 < 16 else estimate.part24, 16, 4)"
+        " if stride1.saved_attended == 1 else 1, next_power_of_2(E)))"
+    ),
+    "estimate.part26": (
+        f"16.0 + (0.0 + {PART} * float(estimate.part20) +"
+        " (1.0 if estimate.part25 > 1 else fitted.nest_scalar_registers) * float(estimate.part20) + 0.0 +"
+        " fitted.nest_registers * float(max(estimate.part20, estimate.part18 * estimate.part19))) + 1.0"
+    ),
+    "estimate.part27": "min(min(estimate.part26, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+    "estimate.part28": (
+        "(0.0 + 1.0 * (0.0 + estimate.part4 * 2.0 *"
+        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, estimate.part3 if stride4.do == 1 else 1.0),"
+        " estimate.part5 * (estimate.part3 if estimate.part5 >= float(stride4.do) else 1.0) if stride3.do == 1"
+        " else 1.0), float(max(I, 1)) * (float(max(R, 1)) if float(max(I, 1)) >= float(stride3.do) else 1.0)"
+        " if stride2.do == 1 else 1.0), float(max(E, 1)) *"
+        " (float(max(I, 1)) if float(max(E, 1)) >= float(stride2.do) else 1.0) if stride1.do == 1 else 1.0) * 2.0)) *"
+        " 1.0 / 1.0 + estimate.part4 * 4.0 * (1.0 + fitted.nest_load_run /"
+        " (max(max(max(max(1.0, estimate.part3 if stride4.saved_attended == 1 else 1.0), estimate.part5 *"
+        " (estimate.part3 if estimate.part5 >= float(stride4.saved_attended) else 1.0)"
+        " if stride3.saved_attended == 1 else 1.0), float(max(I, 1)) *"
+        " (float(max(R, 1)) if float(max(I, 1)) >= float(stride3.saved_attended) else 1.0)"
+        " if stride2.saved_attended == 1 else 1.0), float(max(E, 1)) *"
+        " (float(max(I, 1)) if float(max(E, 1)) >= float(stride2.saved_attended) else 1.0)"
+        " if stride1.saved_attended == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
+        " (1.0 * estimate.part2 * estimate.part3 * 4.0 *"
+        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part3 if stride2.dv_scale == 1 else 1.0),"
+        " estimate.part2 * (estimate.part3 if estimate.part2 >= float(stride2.dv_scale) else 1.0)"
+        " if stride1.dv_scale == 1 else 1.0) * 4.0)) if given.v_scale else 0.0)) + fitted.nest_spill_bytes *"
+        " ((estimate.part26 - estimate.part27) * float(config.warps * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part29": "float(cdiv(estimate.part1, gpu.sms)) * estimate.part28 / rate.clock",
+    "estimate.part30": ESTIMATE_PART62,
+    "estimate.part31": ESTIMATE_PART63,
+    "estimate.part32": (
+        "max(min(min(1 if estimate.part30 < 16 else estimate.part30, 16, 4) if stride2.dv_scale == 1 else 1, tile.b),"
+        " min(min(1 if estimate.part31 < 16 else estimate.part31, 16, 4) if stride1.dv_scale == 1 else 1, tile.g))"
+    ),
+    "estimate.part33": (
+        "min(gpu.warp_size, cdiv(next_power_of_2(E), estimate.part14)) *"
+        " min(next_power_of_2(I), cdiv(gpu.warp_size * estimate.part14, next_power_of_2(E))) *"
+        " min(next_power_of_2(R), cdiv(gpu.warp_size * estimate.part14, next_power_of_2(I) * next_power_of_2(E)))"
+    ),
+    "estimate.part34": (
+        "fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue *"
+        " float(estimate.part18 + estimate.part20 * 5 + cdiv(next_power_of_2(R), estimate.part17) * estimate.part18)"
+        " + (0.0 + fitted.nest_access * float(cdiv(estimate.part20, estimate.part12)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part20, estimate.part25)) +"
+        " (0.0 if min(estimate.part25, cdiv(next_power_of_2(E) * next_power_of_2(I) * next_power_of_2(R) * tile.g *"
+        " tile.b, config.warps * gpu.warp_size)) == estimate.part14"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part20))) / 1.0 +"
+        " ((fitted.nest_access * float(cdiv(estimate.part18 * estimate.part19, estimate.part32)) +"
+        f" (0.0 if min(estimate.part32, {CDIV_2}) == 0"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part18 * estimate.part19))) / 1.0"
+        " if given.v_scale else 0.0)) + (0.0 + float(estimate.part18 * estimate.part19) *"
+        " (fitted.nest_shuffle * log2(float(estimate.part33)) +"
+        " (fitted.nest_across_warps if estimate.part15 * estimate.part16 * estimate.part17 > estimate.part33"
+        " else 0.0)) * 1.0) + 0.0))"
+    ),
+    "estimate.part35": f"{FLOAT_2} * estimate.part34 / rate.lanes / rate.clock",
+    "estimate.part36": (
+        "max(float(cdiv(estimate.part1, gpu.sms)) /"
+        " max(min(min(min(rate.registers / estimate.part27, rate.threads) / float(config.warps * gpu.warp_size),"
+        " float(gpu.shared_bytes) / max(0.0 * (0.0 + estimate.part4 * 2.0 + estimate.part4 * 4.0), 1.0)), 32.0), 1.0),"
+        " 1.0)"
+    ),
+    "estimate.part37": ESTIMATE_PART31,
+    "estimate.part38": ESTIMATE_PART32,
+}
+PART_13 = "(next_power_of_2(R) * next_power_of_2(I) * next_power_of_2(E))"
+PART_14 = "(tile.g * next_power_of_2(R) * next_power_of_2(I) * next_power_of_2(E))"
+CDIV_7 = f"cdiv(max(E, 1), {CDIV_6} if next_power_of_2(E) >= 128 else next_power_of_2(E))"
+PART_15 = f"({CDIV_6} if next_power_of_2(E) >= 128 else next_power_of_2(E))"
+ROW = runtime.Variant(
+    name="row",
+    digest="4e6c7765d68e",
+    preferred=f"next_power_of_2(R) * next_power_of_2(I) * next_power_of_2(E) <= 32768 and not {PART_11}",
+    knobs=(
+        runtime.Knob(
+            "tile.g",
+            TILE_I_E_VALUES,
+            f"fit(G, {MIN_2} // {PART_13})",
+            alternatives=(
+                f"fit(G, min({MIN_2} // {PART_13}, gpu.tile // 2 // {PART_13}))",
+            ),
+        ),
+        runtime.Knob(
+            "tile.b",
+            TILE_I_E_VALUES,
+            f"fit(B, {MIN_2} // {PART_14})",
+            alternatives=(
+                f"fit(B, min({MIN_2} // {PART_14}, gpu.tile // 2 // {PART_14}))",
+            ),
+        ),
+        WARPS_KNOB_2,
+        CACHE_KNOB_2,
+        runtime.Knob(
+            "overlap",
+            ("none", "late", "early", "prefetch"),
+            (
+                "('late' if cdiv(B, tile.b) * cdiv(G, tile.g) * tile.b * tile.g * next_power_of_2(R) *"
+                f" next_power_of_2(I) * {CDIV_7} * {PART_15} > 16384 * gpu.sms"
+                " and cdiv(B, tile.b) * cdiv(G, tile.g) * tile.b * tile.g * next_power_of_2(R) * next_power_of_2(I) *"
+                f" {CDIV_7} * {PART_15} <= 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none'"
+            ),
+        ),
+    ),
+    estimate=(
+        f"0.0 + ({PART_4} / rate.clock + overlapped(fitted.nest_dram * {PART_9} / rate.memory, estimate.part29,"
+        " estimate.part35, (estimate.part36 * (estimate.part37 * fitted.nest_memory_latency +"
+        " (0.0 + 1.0 * (0.0 + log2(float(estimate.part15 * estimate.part16 * estimate.part17)) * 1.0)) *"
+        f" fitted.nest_shuffle_latency + estimate.part34 * {MAX_2} + estimate.part28) +"
+        " max(estimate.part36 * estimate.part37 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part38) +"
+        " fitted.nest_not_overlapped * (estimate.part29 + estimate.part35 + estimate.part38) if given.v_scale"
+        " else 0.0)"
+    ),
+    terms=(*SHARED_TERMS_3.items(), *SHARED_TERMS_5.items(), *ROW_TERMS.items()),
+    legal=LEGAL,
+    sensible=SENSIBLE_4,
+    launches=(
+        runtime.Launch(
+            "fp8_attention_backward_dv_scale_row",
+            programs=PROGRAMS,
+            warps="config.warps",
+            pdl=PDL,
+            tensors=("do", "saved_attended", "dv_scale"),
+            scalars=(),
+            values=(
+                "tiles(G, tile.g)", "G", "E", "B", "R", "I", "dtype(call.int)", "tile.b", "tile.g",
+                "next_power_of_2(R)", "divides(next_power_of_2(R), R)", "next_power_of_2(I)",
+                "divides(next_power_of_2(I), I)", "next_power_of_2(E)", VALUE_5, f"divides({CDIV_7} * {PART_15}, E)",
+                f"{CDIV_7} * {PART_15} - {PART_15}", f"{CDIV_7} * {PART_15}", "config.overlap", "given.v_scale",
+                "cdiv(next_power_of_2(E), 16)", VALUE_3, "given.v_scale", VALUE_4,
+            ),
+        ),
+    ),
+)
+LOOPED_TERMS = {
+    "estimate.part2": "cdiv(R, tile.r) * cdiv(I, tile.i)",
+    "estimate.part3": "float(estimate.part2 * cdiv(E, tile.e))",
+    "estimate.part4": ESTIMATE_PART5_2,
+    "estimate.part5": ESTIMATE_PART6_2,
+    "estimate.part6": ESTIMATE_PART5,
+    "estimate.part7": ESTIMATE_PART6,
+    "estimate.part8": ESTIMATE_PART7,
+    "estimate.part9": "1.0 * estimate.part4 * estimate.part5 * estimate.part6 * estimate.part7 * estimate.part8",
+    "estimate.part10": "estimate.part6 * (estimate.part7 if estimate.part6 >= float(R) else 1.0)",
+    "estimate.part11": ESTIMATE_PART12,
+    "estimate.part12": ESTIMATE_PART13,
+    "estimate.part13": (
+        "max(0 if stride1.do == 1 and stride1.saved_attended == 1 and E > 0 and E % 2 == 1 else estimate.part12"
+        " if estimate.part12 < 16 else 1, 1)"
+    ),
+    "estimate.part14": ESTIMATE_PART15,
+    "estimate.part15": ESTIMATE_PART16,
+    "estimate.part16": ESTIMATE_PART17,
+    "estimate.part17": (
+        "max(min(min(estimate.part13 if estimate.part11 < 16 else estimate.part11, 16, 8) if stride4.do == 1"
+        " else 1, tile.b), min(min(estimate.part13 if estimate.part14 < 16 else estimate.part14, gcd(16, R), 8)"
+        " if stride3.do == 1 else 1, tile.r), min(min(estimate.part13 if estimate.part15 < 16"
+        " else estimate.part15, 16, 8) if stride2.do == 1 else 1, tile.i),"
+        " min(min(estimate.part13 if estimate.part16 < 16 else estimate.part16, 16, 8) if stride1.do == 1"
+        " else 1, tile.e))"
+    ),
+    "estimate.part18": (
+        "max(min(estimate.part17, tile.b * tile.g * tile.r * tile.i * tile.e // (config.warps * gpu.warp_size)), 1)"
+    ),
+    "estimate.part19": (
+        "cdiv(tile.g, min(tile.g, cdiv(config.warps * gpu.warp_size * estimate.part18, tile.r * tile.i * tile.e)))"
+    ),
+    "estimate.part20": (
+        "cdiv(tile.b, min(tile.b, cdiv(config.warps * gpu.warp_size * estimate.part18, tile.g * tile.r * tile.i *"
+        " tile.e)))"
+    ),
+    "estimate.part21": "min(config.warps * gpu.warp_size, cdiv(tile.e, estimate.part18))",
+    "estimate.part22": "min(tile.i, cdiv(config.warps * gpu.warp_size * estimate.part18, tile.e))",
+    "estimate.part23": "min(tile.r, cdiv(config.warps * gpu.warp_size * estimate.part18, tile.i * tile.e))",
+    "estimate.part24": (
+        "cdiv(tile.e, estimate.part21) * cdiv(tile.i, estimate.part22) * cdiv(tile.r, estimate.part23) *"
+        " estimate.part19 * estimate.part20"
+    ),
+    "estimate.part25": ESTIMATE_PART26,
+    "estimate.part26": ESTIMATE_PART27,
+    "estimate.part27": ESTIMATE_PART28,
+    "estimate.part28": ESTIMATE_PART29,
+    "estimate.part29": (
+        "max(min(min(estimate.part13 if estimate.part25 < 16 else estimate.part25, 16, 4)"
+        " if stride4.saved_attended == 1 else 1, tile.b),"
+        " min(min(estimate.part13 if estimate.part26 < 16 else estimate.part26, gcd(16, R), 4)"
+        " if stride3.saved_attended == 1 else 1, tile.r),"
+        " min(min(estimate.part13 if estimate.part27 < 16 else estimate.part27, 16, 4)"
+        " if stride2.saved_attended == 1 else 1, tile.i),"
+        " min(min(estimate.part13 if estimate.part28 < 16 else estimate.part28, 16, 4)"
+        " if stride1.saved_attended == 1 else 1, tile.e))"
+    ),
+    "estimate.part30": (
+        "16.0 + (0.0 + fitted.nest_registers * float(estimate.part19 * estimate.part20)) +"
+        " max(0.0 + (0.5 if estimate.part17 > 1 else fitted.nest_scalar_registers) * float(estimate.part24) +"
+        " (1.0 if estimate.part29 > 1 else fitted.nest_scalar_registers) * float(estimate.part24) +"
+        " float(estimate.part24) + fitted.nest_registers * float(estimate.part24), 0.0 + fitted.nest_registers * 1.0)"
+    ),
+    "estimate.part31": "min(min(estimate.part30, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+    "estimate.part32": (
+        "(0.0 + estimate.part3 * (0.0 + estimate.part9 * 2.0 *"
+        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, estimate.part8 if stride4.do == 1 else 1.0),"
+        " estimate.part10 * (estimate.part8 if estimate.part10 >= float(stride4.do) else 1.0) if stride3.do == 1"
+        " else 1.0), estimate.part5 * (estimate.part6 if estimate.part5 >= float(stride3.do) else 1.0)"
+        " if stride2.do == 1 else 1.0), estimate.part4 *"
+        " (estimate.part5 if estimate.part4 >= float(stride2.do) else 1.0) if stride1.do == 1 else 1.0) * 2.0)) * 1.0"
+        " / 1.0 + estimate.part9 * 4.0 * (1.0 + fitted.nest_load_run /"
+        " (max(max(max(max(1.0, estimate.part8 if stride4.saved_attended == 1 else 1.0), estimate.part10 *"
+        " (estimate.part8 if estimate.part10 >= float(stride4.saved_attended) else 1.0)"
+        " if stride3.saved_attended == 1 else 1.0), estimate.part5 *"
+        " (estimate.part6 if estimate.part5 >= float(stride3.saved_attended) else 1.0)"
+        " if stride2.saved_attended == 1 else 1.0), estimate.part4 *"
+        " (estimate.part5 if estimate.part4 >= float(stride2.saved_attended) else 1.0)"
+        " if stride1.saved_attended == 1 else 1.0) * 4.0)) * 1.0 / 1.0) + 0.0 + 0.0 + 1.0 *"
+        " (0.0 + (1.0 * estimate.part7 * estimate.part8 * 4.0 *"
+        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part8 if stride2.dv_scale == 1 else 1.0),"
+        " estimate.part7 * (estimate.part8 if estimate.part7 >= float(stride2.dv_scale) else 1.0)"
+        " if stride1.dv_scale == 1 else 1.0) * 4.0)) if given.v_scale else 0.0)) + fitted.nest_spill_bytes *"
+        " ((estimate.part30 - estimate.part31) * float(config.warps * gpu.warp_size) *"
+        " float(max(estimate.part2 * cdiv(E, tile.e), estimate.part2, cdiv(R, tile.r), 1)))) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part33": "float(cdiv(estimate.part1, gpu.sms)) * estimate.part32 / rate.clock",
+    "estimate.part34": "config.stages if estimate.part18 > 1 else 1",
+    "estimate.part35": ESTIMATE_PART62,
+    "estimate.part36": ESTIMATE_PART63,
+    "estimate.part37": (
+        "max(min(min(1 if estimate.part35 < 16 else estimate.part35, 16, 4) if stride2.dv_scale == 1 else 1, tile.b),"
+        " min(min(1 if estimate.part36 < 16 else estimate.part36, 16, 4) if stride1.dv_scale == 1 else 1, tile.g))"
+    ),
+    "estimate.part38": (
+        "min(gpu.warp_size, cdiv(tile.e, estimate.part18)) *"
+        " min(tile.i, cdiv(gpu.warp_size * estimate.part18, tile.e)) *"
+        " min(tile.r, cdiv(gpu.warp_size * estimate.part18, tile.i * tile.e))"
+    ),
+    "estimate.part39": (
+        "fitted.nest_prologue + (0.0 + estimate.part3 *"
+        " (fitted.nest_issue * float(estimate.part24 * 5) +"
+        " (0.0 + fitted.nest_access * float(cdiv(estimate.part24, estimate.part17)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part24, estimate.part29)) +"
+        f" (0.0 if min(estimate.part29, {CDIV_5}) == estimate.part18"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part24))) / 1.0) + 0.0 +"
+        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part34 > 1 else 0.0))) +"
+        f" float(estimate.part2) * {PART_10} + float(cdiv(R, tile.r)) *"
+        " (fitted.nest_issue * float(cdiv(tile.r, estimate.part23) * estimate.part19) + 0.0 + 0.0 +"
+        " (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
+        " (fitted.nest_issue * float(estimate.part19) +"
+        " (0.0 + ((fitted.nest_access * float(cdiv(estimate.part19 * estimate.part20, estimate.part37)) +"
+        f" (0.0 if min(estimate.part37, {CDIV_2}) == 0"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part19 * estimate.part20))) / 1.0"
+        " if given.v_scale else 0.0)) + (0.0 + float(estimate.part19 * estimate.part20) *"
+        " (fitted.nest_shuffle * log2(float(estimate.part38)) +"
+        " (fitted.nest_across_warps if estimate.part21 * estimate.part22 * estimate.part23 > estimate.part38"
+        " else 0.0)) * 1.0) + 0.0))"
+    ),
+    "estimate.part40": f"{FLOAT_2} * estimate.part39 / rate.lanes / rate.clock",
+    "estimate.part41": (
+        "max(float(cdiv(estimate.part1, gpu.sms)) /"
+        " max(min(min(min(rate.registers / estimate.part31, rate.threads) / float(config.warps * gpu.warp_size),"
+        " float(gpu.shared_bytes) / max(max(float(estimate.part34 - 1) *"
+        " (0.0 + estimate.part9 * 2.0 + estimate.part9 * 4.0), 0.0), 1.0)), 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part42": ESTIMATE_PART32_2,
+    "estimate.part43": (
+        "0.0 + estimate.part3 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part34 - 1)))) +"
+        " float(estimate.part2) * estimate.part42 + float(cdiv(R, tile.r)) * estimate.part42 + 1.0 * estimate.part42"
+    ),
+    "estimate.part44": ESTIMATE_PART32,
+}
+LOOPED = runtime.Variant(
+    name="looped",
+    digest="8e6469af8147",
+    preferred=f"R * I * E > 8192 and not {PART_11}",
+    knobs=(
+        TILE_E_KNOB,
+        TILE_I_KNOB,
+        TILE_R_KNOB_2,
+        runtime.Knob(
+            "tile.g",
+            TILE_I_E_VALUES,
+            "fit(G, min(2 * gpu.tile // (tile.r * tile.i * tile.e), G * B // (2 * gpu.sms)))",
+            alternatives=(
+                (
+                    "fit(G, min(2 * gpu.tile // (tile.r * tile.i * tile.e), gpu.tile // 2 //"
+                    " (tile.r * tile.i * tile.e), G * B // (2 * gpu.sms)))"
+                ),
+            ),
+        ),
+        TILE_B_KNOB_2,
+        WARPS_KNOB,
+        STAGES_KNOB,
+        CACHE_KNOB,
+        runtime.Knob(
+            "overlap",
+            ("none", "late", "early", "prefetch"),
+            (
+                "('late' if (cdiv(B, tile.b) * cdiv(G, tile.g) * tile.b * tile.g * tile.r * tile.i * tile.e > 16384 *"
+                " gpu.sms or cdiv(R, tile.r) > 2) and cdiv(B, tile.b) * cdiv(G, tile.g) * tile.b * tile.g * tile.r *"
+                " tile.i * tile.e <= 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none'"
+            ),
+        ),
+    ),
+    estimate=(
+        f"0.0 + ({PART_4} / rate.clock + overlapped(fitted.nest_dram * {PART_9} / rate.memory, estimate.part33,"
+        " estimate.part40, (estimate.part41 * (estimate.part43 * fitted.nest_memory_latency +"
+        " (0.0 + 1.0 * (0.0 + log2(float(estimate.part21 * estimate.part22 * estimate.part23)) * 1.0)) *"
+        f" fitted.nest_shuffle_latency + estimate.part39 * {MAX_2} + estimate.part32) +"
+        " max(estimate.part41 * estimate.part43 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part44) +"
+        " fitted.nest_not_overlapped * (estimate.part33 + estimate.part40 + estimate.part44) if given.v_scale"
+        " else 0.0)"
+    ),
+    terms=(
+        *SHARED_TERMS_3.items(), *SHARED_TERMS_4.items(), *SHARED_TERMS_5.items(), *SHARED_TERMS_6.items(),
+        *LOOPED_TERMS.items(),
+    ),
+    legal=LEGAL,
+    sensible=(
+        "tile.e <= next_power_of_2(E)",
+        "tile.i <= next_power_of_2(I)",
+        "tile.r <= next_power_of_2(R)",
+        "tile.g <= next_power_of_2(G)",
+        "tile.b <= next_power_of_2(B)",
+        SENSIBLE_5,
+        SENSIBLE_2,
+        SENSIBLE_3,
+    ),
+    launches=(
+        runtime.Launch(
+            "fp8_attention_backward_dv_scale_looped",
+            programs=PROGRAMS,
+            warps="config.warps",
+            pdl=PDL,
+            tensors=("do", "saved_attended", "dv_scale"),
+            scalars=(),
+            values=(
+                "tiles(G, tile.g)", "G", "E", "B", "R", "I", "dtype(call.int)", "tile.b", "tile.g", "config.overlap",
+                "tile.r", "tile.i", "tile.e", VALUE_5, "config.stages", "divides(tile.e, E)", VALUE_3, "given.v_scale",
+                VALUE_4,
+            ),
+        ),
+    ),
+)
 DESCRIPTION = runtime.Description(
     name="fp8_attention_backward_dv_scale",
     digest="e0d4773c9936",
@@ -27,2886 +1719,5 @@ DESCRIPTION = runtime.Description(
             runtime.Option("T", "bf16", choices=("bf16", "f16"), is_type=True),
         ),
     ),
-    variants=(
-        runtime.Variant(
-            name="split_flat",
-            digest="6138da4afbc8",
-            applies=(
-                "(stride2.do == stride1.do * E or I == 1)"
-                " and (stride2.saved_attended == stride1.saved_attended * E or I == 1)"
-            ),
-            preferred="not divides(fit(64, max(16, 2 * E - 1)), E)",
-            knobs=(
-                runtime.Knob(
-                    "tile.i_e",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(I * E, 2 * gpu.tile)",
-                    alternatives=(
-                        "fit(I * E, 8192 if I * E > 8192 else 2 * gpu.tile)",
-                        (
-                            "fit(I * E, min(2 * gpu.tile, 64 if 8 * I * E >= 448 * cdiv(I * E, 64) else 32"
-                            " if 8 * I * E >= 224 * cdiv(I * E, 32) else 16)"
-                            " if 5 * I * E < 4 * fit(I * E, 2 * gpu.tile) * cdiv(I * E, fit(I * E, 2 * gpu.tile))"
-                            " else 2 * gpu.tile)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.r",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(R, 2 * gpu.tile // tile.i_e)",
-                    alternatives=(
-                        "fit(R, min(2 * gpu.tile // tile.i_e, gpu.tile // 2 // tile.i_e))",
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.g",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(G, 2 * gpu.tile // (tile.r * tile.i_e))",
-                    alternatives=(
-                        "fit(G, min(2 * gpu.tile // (tile.r * tile.i_e), gpu.tile // 2 // (tile.r * tile.i_e)))",
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.b",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(B, min(2 * gpu.tile // (tile.g * tile.r * tile.i_e), B * cdiv(G, tile.g) // (2 * gpu.sms)))",
-                    alternatives=(
-                        (
-                            "fit(B, min(2 * gpu.tile // (tile.g * tile.r * tile.i_e), gpu.tile // 2 //"
-                            " (tile.g * tile.r * tile.i_e), B * cdiv(G, tile.g) // (2 * gpu.sms)))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "split.r",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
-                    (
-                        "fit(cdiv(R, tile.r), 4 * gpu.sms // max(cdiv(B, tile.b) * cdiv(G, tile.g), 1) //"
-                        " (cdiv(I * E, tile.i_e) if cdiv(I * E, tile.i_e) == 2 or cdiv(I * E, tile.i_e) == 4 else 1))"
-                    ),
-                    alternatives=(
-                        (
-                            "fit(cdiv(R, tile.r), 4 * (4 * gpu.sms // max(cdiv(B, tile.b) * cdiv(G, tile.g), 1) //"
-                            " (cdiv(I * E, tile.i_e) if cdiv(I * E, tile.i_e) == 2 or cdiv(I * E, tile.i_e) == 4"
-                            " else 1)))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "split.i_e",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
-                    (
-                        "fit(cdiv(I * E, tile.i_e), max(4 * gpu.sms //"
-                        " max(cdiv(B, tile.b) * cdiv(G, tile.g) * split.r, 1), cdiv(I * E, tile.i_e)"
-                        " if cdiv(I * E, tile.i_e) == 2 or cdiv(I * E, tile.i_e) == 4 else 1))"
-                    ),
-                ),
-                runtime.Knob("merge", (8, 16, 32, 64, 128, 256), "32"),
-                runtime.Knob(
-                    "warps",
-                    (1, 2, 4, 8, 16, 32),
-                    (
-                        "fit(32, launch.elements // 1024) if gpu.tile < launch.elements"
-                        " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
-                    ),
-                    alternatives=(
-                        "fit(32, launch.elements // 1024)",
-                    ),
-                ),
-                runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 4096 else 1"),
-                runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
-                runtime.Knob(
-                    "overlap",
-                    ("none", "within", "late", "early", "prefetch"),
-                    (
-                        "('late' if (cdiv(B, tile.b) * cdiv(G, tile.g) * split.r * split.i_e * tile.b * tile.g *"
-                        " tile.r * tile.i_e > 16384 * gpu.sms or cdiv(cdiv(R, tile.r), split.r) > 2)"
-                        " and cdiv(B, tile.b) * cdiv(G, tile.g) * split.r * split.i_e * tile.b * tile.g * tile.r *"
-                        " tile.i_e <= 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none'"
-                    ),
-                ),
-            ),
-            estimate=(
-                "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + float(estimate.part0 * 2) + float(estimate.part0 * 4) +"
-                " (0.0 + float(estimate.part1 * 4) *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes *"
-                " (fitted.nest_l2_bypassed if config.cache == 'bypass' else 1.0) /"
-                " max(float(estimate.part1 * 4), 1.0), 0.0))) / rate.memory, estimate.part24, estimate.part34,"
-                " (estimate.part35 * (estimate.part37 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part16 * estimate.part17)) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part33 *"
-                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part23) +"
-                " max(estimate.part35 * estimate.part37 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part38) + fitted.nest_not_overlapped *"
-                " (estimate.part24 + estimate.part34 + estimate.part38)) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * estimate.part42) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part43 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part43, 1.0), 0.0) +"
-                " (0.0 + (float(B * G * 4) if given.v_scale else 0.0))) / rate.memory, estimate.part61,"
-                " estimate.part67, (estimate.part68 *"
-                " (estimate.part69 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part54 * estimate.part56)) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part66 *"
-                " max(estimate.part42 / 4.0, fitted.nest_instruction_latency) + estimate.part60) +"
-                " max(estimate.part68 * estimate.part69 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part70) + fitted.nest_not_overlapped *"
-                " (estimate.part61 + estimate.part67 + estimate.part70) if given.v_scale else 0.0)"
-            ),
-            terms=(
-                ("stride4.partial_sum", "split.i_e * B * G if split.r > 1 else 0"),
-                ("stride3.partial_sum", "B * G if split.i_e > 1 else 0"),
-                ("stride2.partial_sum", "G if B > 1 else 0"),
-                ("stride1.partial_sum", "1 if G > 1 else 0"),
-                ("launch.elements", "tile.b * tile.g * tile.r * tile.i_e"),
-                ("estimate.part0", "min(B * G * R * I * E, B * G * R * I * E)"),
-                ("estimate.part1", "split.r * split.i_e * B * G"),
-                ("estimate.part2", "tiles(B, tile.b) * tiles(G, tile.g) * tiles(split.r, 1) * tiles(split.i_e, 1)"),
-                ("estimate.part3", "cdiv(cdiv(R, tile.r), split.r) * cdiv(cdiv(I * E, tile.i_e), split.i_e)"),
-                ("estimate.part4", "float(max(I * E, 1)) / float(cdiv(max(I * E, 1), tile.i_e))"),
-                ("estimate.part5", "float(max(R, 1)) / float(cdiv(max(R, 1), tile.r))"),
-                ("estimate.part6", "float(max(G, 1)) / float(cdiv(max(G, 1), tile.g))"),
-                ("estimate.part7", "float(max(B, 1)) / float(cdiv(max(B, 1), tile.b))"),
-                ("estimate.part8", "1.0 * estimate.part4 * estimate.part5 * estimate.part6 * estimate.part7"),
-                ("estimate.part9", "estimate.part5 * (estimate.part6 if estimate.part5 >= float(R) else 1.0)"),
-                (
-                    "estimate.part10",
-                    (
-                        "max(0 if stride1.do == 1 and stride1.saved_attended == 1 and I * E > 0"
-                        " and I * E % 2 == 1 else gcd(16, I * E, stride4.do, stride3.do, stride4.saved_attended,"
-                        " stride3.saved_attended), 1)"
-                    ),
-                ),
-                ("estimate.part11", "gcd(16, stride4.do, stride3.do, I * E)"),
-                (
-                    "estimate.part12",
-                    (
-                        "max(min(min(estimate.part10 if gcd(16, stride3.do, stride1.do, B) < 16"
-                        " else gcd(16, stride3.do, stride1.do, B), 16, 8) if stride4.do == 1 else 1, tile.b),"
-                        " min(min(estimate.part10 if gcd(16, stride4.do, stride1.do, R) < 16"
-                        " else gcd(16, stride4.do, stride1.do, R), gcd(16, R), 8) if stride3.do == 1 else 1, tile.r),"
-                        " min(min(estimate.part10 if estimate.part11 < 16 else estimate.part11, 16, 8)"
-                        " if stride1.do == 1 else 1, tile.i_e))"
-                    ),
-                ),
-                (
-                    "estimate.part13",
-                    (
-                        "max(min(estimate.part12, tile.b * tile.g * tile.r * tile.i_e //"
-                        " (config.warps * gpu.warp_size)), 1)"
-                    ),
-                ),
-                (
-                    "estimate.part14",
-                    (
-                        "cdiv(tile.g, min(tile.g, cdiv(config.warps * gpu.warp_size * estimate.part13, tile.r *"
-                        " tile.i_e)))"
-                    ),
-                ),
-                (
-                    "estimate.part15",
-                    (
-                        "cdiv(tile.b, min(tile.b, cdiv(config.warps * gpu.warp_size * estimate.part13, tile.g * tile.r"
-                        " * tile.i_e)))"
-                    ),
-                ),
-                ("estimate.part16", "min(config.warps * gpu.warp_size, cdiv(tile.i_e, estimate.part13))"),
-                ("estimate.part17", "min(tile.r, cdiv(config.warps * gpu.warp_size * estimate.part13, tile.i_e))"),
-                (
-                    "estimate.part18",
-                    (
-                        "cdiv(tile.i_e, estimate.part16) * cdiv(tile.r, estimate.part17) * estimate.part14 *"
-                        " estimate.part15"
-                    ),
-                ),
-                ("estimate.part19", "gcd(16, stride4.saved_attended, stride3.saved_attended, I * E)"),
-                (
-                    "estimate.part20",
-                    (
-                        "max(min(min(estimate.part10 if gcd(16, stride3.saved_attended, stride1.saved_attended, B) <"
-                        " 16 else gcd(16, stride3.saved_attended, stride1.saved_attended, B), 16, 4)"
-                        " if stride4.saved_attended == 1 else 1, tile.b),"
-                        " min(min(estimate.part10 if gcd(16, stride4.saved_attended, stride1.saved_attended, R) < 16"
-                        " else gcd(16, stride4.saved_attended, stride1.saved_attended, R), gcd(16, R), 4)"
-                        " if stride3.saved_attended == 1 else 1, tile.r),"
-                        " min(min(estimate.part10 if estimate.part19 < 16 else estimate.part19, 16, 4)"
-                        " if stride1.saved_attended == 1 else 1, tile.i_e))"
-                    ),
-                ),
-                (
-                    "estimate.part21",
-                    (
-                        "16.0 + (0.0 + fitted.nest_registers * float(estimate.part14 * estimate.part15)) +"
-                        " max(0.0 + (0.5 if estimate.part12 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part18) + (1.0 if estimate.part20 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part18) + float(estimate.part18) + fitted.nest_registers *"
-                        " float(estimate.part18), 0.0 + fitted.nest_registers * 1.0)"
-                    ),
-                ),
-                (
-                    "estimate.part22",
-                    "min(min(estimate.part21, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part23",
-                    (
-                        "(0.0 + float(estimate.part3) * (0.0 + estimate.part8 * 2.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part7 if stride4.do == 1 else 1.0),"
-                        " estimate.part9 * (estimate.part7 if estimate.part9 >= float(stride4.do) else 1.0)"
-                        " if stride3.do == 1 else 1.0), estimate.part4 if stride1.do == 1 else 1.0) * 2.0)) * 1.0 /"
-                        " 1.0 + estimate.part8 * 4.0 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(max(1.0, estimate.part7 if stride4.saved_attended == 1 else 1.0), estimate.part9 *"
-                        " (estimate.part7 if estimate.part9 >= float(stride4.saved_attended) else 1.0)"
-                        " if stride3.saved_attended == 1 else 1.0), estimate.part4 if stride1.saved_attended == 1"
-                        " else 1.0) * 4.0)) * 1.0 / 1.0) + 0.0 + 1.0 *"
-                        " (0.0 + 1.0 * estimate.part6 * estimate.part7 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part7 if stride2.partial_sum == 1"
-                        " else 1.0), estimate.part6 * (estimate.part7"
-                        " if estimate.part6 >= float(stride2.partial_sum) else 1.0) if stride1.partial_sum == 1"
-                        " else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part21 - estimate.part22) * float(config.warps * gpu.warp_size) *"
-                        " float(max(estimate.part3, cdiv(cdiv(R, tile.r), split.r), 1)))) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part24", "float(cdiv(estimate.part2, gpu.sms)) * estimate.part23 / rate.clock"),
-                ("estimate.part25", "config.stages if estimate.part13 > 1 else 1"),
-                ("estimate.part26", "float(cdiv(cdiv(R, tile.r), split.r))"),
-                ("estimate.part27", "gcd(16, stride4.partial_sum, stride3.partial_sum, stride1.partial_sum, B)"),
-                (
-                    "estimate.part28",
-                    "min(1 if estimate.part27 < 16 else estimate.part27, 16, 4) if stride2.partial_sum == 1 else 1",
-                ),
-                ("estimate.part29", "gcd(16, stride4.partial_sum, stride3.partial_sum, stride2.partial_sum, G)"),
-                (
-                    "estimate.part30",
-                    "min(1 if estimate.part29 < 16 else estimate.part29, 16, 4) if stride1.partial_sum == 1 else 1",
-                ),
-                ("estimate.part31", "max(min(estimate.part28, tile.b), min(estimate.part30, tile.g))"),
-                (
-                    "estimate.part32",
-                    (
-                        "min(gpu.warp_size, cdiv(tile.i_e, estimate.part13)) *"
-                        " min(tile.r, cdiv(gpu.warp_size * estimate.part13, tile.i_e))"
-                    ),
-                ),
-                (
-                    "estimate.part33",
-                    (
-                        "fitted.nest_prologue + (0.0 + float(estimate.part3) *"
-                        " (fitted.nest_issue * float(estimate.part18 * 5) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part18, estimate.part12)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part18, estimate.part20)) +"
-                        " (0.0 if min(estimate.part20, cdiv(tile.i_e * tile.r * tile.g * tile.b, config.warps *"
-                        " gpu.warp_size)) == estimate.part13"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part18))) / 1.0) + 0.0"
-                        " + (fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part25 > 1 else 0.0))) +"
-                        " estimate.part26 * (fitted.nest_issue *"
-                        " float(cdiv(tile.r, estimate.part17) * estimate.part14) + 0.0 + 0.0 +"
-                        " (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part14) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part14 * estimate.part15, estimate.part31))"
-                        " + (0.0 if min(estimate.part31, cdiv(tile.g * tile.b, config.warps * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part14 * estimate.part15))) / 1.0) +"
-                        " (0.0 + float(estimate.part14 * estimate.part15) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part32)) +"
-                        " (fitted.nest_across_warps if estimate.part16 * estimate.part17 > estimate.part32 else 0.0))"
-                        " * 1.0) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part34",
-                    (
-                        "float(cdiv(estimate.part2, gpu.sms) * config.warps * gpu.warp_size) * estimate.part33 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part35",
-                    (
-                        "max(float(cdiv(estimate.part2, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part22, rate.threads) /"
-                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(float(estimate.part25 - 1) * (0.0 + estimate.part8 * 2.0 + estimate.part8 * 4.0),"
-                        " 0.0), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part36", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
-                (
-                    "estimate.part37",
-                    (
-                        "0.0 + float(estimate.part3) * (1.0 /"
-                        " (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part25 - 1)))) + estimate.part26 *"
-                        " (0.0 / estimate.part36) + 1.0 * (0.0 / estimate.part36)"
-                    ),
-                ),
-                ("estimate.part38", "float(estimate.part2) * fitted.nest_dispatch / rate.clock"),
-                (
-                    "estimate.part39",
-                    "fit(G, min(4096 // (next_power_of_2(split.r) * next_power_of_2(split.i_e)), config.merge))",
-                ),
-                (
-                    "estimate.part40",
-                    "fit(B, 4096 // (next_power_of_2(split.r) * next_power_of_2(split.i_e) * estimate.part39))",
-                ),
-                (
-                    "estimate.part41",
-                    "next_power_of_2(split.r) * next_power_of_2(split.i_e) * estimate.part40 * estimate.part39",
-                ),
-                ("estimate.part42", "float(fit(8, estimate.part41 // 512))"),
-                ("estimate.part43", "float(min(B * G * split.r * split.i_e, estimate.part1) * 4)"),
-                ("estimate.part44", "tiles(B, estimate.part40) * tiles(G, estimate.part39)"),
-                ("estimate.part45", "float(max(G, 1)) / float(cdiv(max(G, 1), estimate.part39))"),
-                ("estimate.part46", "float(max(B, 1)) / float(cdiv(max(B, 1), estimate.part40))"),
-                (
-                    "estimate.part47",
-                    "1.0 * estimate.part45 * estimate.part46 * float(max(split.i_e, 1)) * float(max(split.r, 1)) * 4.0",
-                ),
-                ("estimate.part48", "gcd(16, stride3.partial_sum, stride2.partial_sum, stride1.partial_sum, split.r)"),
-                (
-                    "estimate.part49",
-                    "gcd(16, stride4.partial_sum, stride2.partial_sum, stride1.partial_sum, split.i_e)",
-                ),
-                (
-                    "estimate.part50",
-                    (
-                        "max(min(min(1 if estimate.part48 < 16 else estimate.part48, 16, 4)"
-                        " if stride4.partial_sum == 1 else 1, next_power_of_2(split.r)),"
-                        " min(min(1 if estimate.part49 < 16 else estimate.part49, 16, 4)"
-                        " if stride3.partial_sum == 1 else 1, next_power_of_2(split.i_e)),"
-                        " min(estimate.part28, estimate.part40), min(estimate.part30, estimate.part39))"
-                    ),
-                ),
-                ("estimate.part51", "fit(8, estimate.part41 // 512) * gpu.warp_size"),
-                ("estimate.part52", "max(min(estimate.part50, estimate.part41 // estimate.part51), 1)"),
-                (
-                    "estimate.part53",
-                    (
-                        "cdiv(estimate.part39, min(estimate.part51, cdiv(estimate.part39, estimate.part52))) *"
-                        " cdiv(estimate.part40, min(estimate.part40,"
-                        " cdiv(estimate.part51 * estimate.part52, estimate.part39)))"
-                    ),
-                ),
-                (
-                    "estimate.part54",
-                    (
-                        "min(next_power_of_2(split.i_e), cdiv(estimate.part51 * estimate.part52, estimate.part40 *"
-                        " estimate.part39))"
-                    ),
-                ),
-                ("estimate.part55", "next_power_of_2(split.i_e) * estimate.part40 * estimate.part39"),
-                (
-                    "estimate.part56",
-                    "min(next_power_of_2(split.r), cdiv(estimate.part51 * estimate.part52, estimate.part55))",
-                ),
-                (
-                    "estimate.part57",
-                    (
-                        "estimate.part53 * cdiv(next_power_of_2(split.i_e), estimate.part54) *"
-                        " cdiv(next_power_of_2(split.r), estimate.part56)"
-                    ),
-                ),
-                (
-                    "estimate.part58",
-                    (
-                        "16.0 + (0.0 + (1.0 if estimate.part50 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part57) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part57, estimate.part53))) + 1.0"
-                    ),
-                ),
-                ("estimate.part59", "min(min(estimate.part58, 255.0), rate.registers / float(estimate.part51))"),
-                (
-                    "estimate.part60",
-                    (
-                        "(0.0 + 1.0 * (0.0 + estimate.part47 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.r, 1))"
-                        " if stride4.partial_sum == 1 else 1.0), float(max(split.i_e, 1)) *"
-                        " (float(max(split.r, 1)) if float(max(split.i_e, 1)) >= float(stride4.partial_sum) else 1.0)"
-                        " if stride3.partial_sum == 1 else 1.0), estimate.part46 *"
-                        " (float(max(split.i_e, 1)) if estimate.part46 >= float(stride3.partial_sum) else 1.0)"
-                        " if stride2.partial_sum == 1 else 1.0), estimate.part45 *"
-                        " (estimate.part46 if estimate.part45 >= float(stride2.partial_sum) else 1.0)"
-                        " if stride1.partial_sum == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
-                        " (1.0 * estimate.part45 * estimate.part46 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part46 if stride2.dv_scale == 1"
-                        " else 1.0), estimate.part45 * (estimate.part46"
-                        " if estimate.part45 >= float(stride2.dv_scale) else 1.0) if stride1.dv_scale == 1 else 1.0) *"
-                        " 4.0)) if given.v_scale else 0.0)) + fitted.nest_spill_bytes *"
-                        " ((estimate.part58 - estimate.part59) * float(estimate.part51) * 1.0)) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part61", "float(cdiv(estimate.part44, gpu.sms)) * estimate.part60 / rate.clock"),
-                ("estimate.part62", "gcd(16, stride1.dv_scale if given.v_scale else 0, B)"),
-                ("estimate.part63", "gcd(16, stride2.dv_scale if given.v_scale else 0, G)"),
-                (
-                    "estimate.part64",
-                    (
-                        "max(min(min(1 if estimate.part62 < 16 else estimate.part62, 16, 4)"
-                        " if stride2.dv_scale == 1 else 1, estimate.part40),"
-                        " min(min(1 if estimate.part63 < 16 else estimate.part63, 16, 4) if stride1.dv_scale == 1"
-                        " else 1, estimate.part39))"
-                    ),
-                ),
-                (
-                    "estimate.part65",
-                    (
-                        "min(next_power_of_2(split.i_e), cdiv(gpu.warp_size * estimate.part52, estimate.part40 *"
-                        " estimate.part39)) * min(next_power_of_2(split.r),"
-                        " cdiv(gpu.warp_size * estimate.part52, estimate.part55))"
-                    ),
-                ),
-                (
-                    "estimate.part66",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part57 * 3) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part57, estimate.part50)) / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part53, estimate.part64)) +"
-                        " (0.0 if min(estimate.part64, cdiv(estimate.part39 * estimate.part40, estimate.part51)) =="
-                        " estimate.part52 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part53))) / 1.0 if given.v_scale else 0.0)) +"
-                        " (0.0 + float(estimate.part53) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part65)) +"
-                        " (fitted.nest_across_warps if estimate.part54 * estimate.part56 > estimate.part65 else 0.0))"
-                        " * 1.0) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part67",
-                    (
-                        "float(cdiv(estimate.part44, gpu.sms) * estimate.part51) * estimate.part66 / rate.lanes /"
-                        " rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part68",
-                    (
-                        "max(float(cdiv(estimate.part44, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part59, rate.threads) / float(estimate.part51),"
-                        " float(gpu.shared_bytes) / max(0.0 * (0.0 + estimate.part47), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part69", "0.0 + 1.0 * (1.0 / estimate.part36)"),
-                ("estimate.part70", "float(estimate.part44) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.nest_warp_start", "4.06"),
-                ("fitted.nest_dram", "1.08"),
-                ("fitted.nest_l2_share", "0.305"),
-                ("fitted.nest_l2_bypassed", "1.85"),
-                ("fitted.nest_memory_latency", "169.0"),
-                ("fitted.nest_shuffle_latency", "9.58"),
-                ("fitted.nest_instruction_latency", "2.87"),
-                ("fitted.nest_queueing", "126.0"),
-                ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.nest_registers", "1.03"),
-                ("fitted.nest_scalar_registers", "1.6"),
-                ("fitted.nest_load_run", "52.6"),
-                ("fitted.nest_store_run", "143.0"),
-                ("fitted.nest_spill_bytes", "5.32"),
-                ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_prologue", "40.1"),
-                ("fitted.nest_issue", "0.414"),
-                ("fitted.nest_access", "7.56"),
-                ("fitted.nest_conversion", "8.58"),
-                ("fitted.nest_converted", "1.04"),
-                ("fitted.nest_step", "24.6"),
-                ("fitted.nest_staged", "21.1"),
-                ("fitted.nest_shuffle", "0.876"),
-                ("fitted.nest_across_warps", "25.9"),
-                ("fitted.nest_pipelined", "0.837"),
-                ("fitted.nest_dispatch", "1.96"),
-                ("invariance.batch", "B + R + I + J"),
-                ("invariance.is_requested", "False"),
-                ("invariance.columns", "G + D"),
-            ),
-            legal=(
-                "max(launch.elements, next_power_of_2(split.r) * next_power_of_2(split.i_e)) <= 65536",
-                "config.warps * gpu.warp_size <= 1024",
-                "gpu.pdl or config.overlap == 'none'",
-            ),
-            sensible=(
-                "tile.i_e <= next_power_of_2(I * E)",
-                "tile.r <= next_power_of_2(R)",
-                "tile.g <= next_power_of_2(G)",
-                "tile.b <= next_power_of_2(B)",
-                (
-                    "min(64, next_power_of_2(I * E) * next_power_of_2(R) * next_power_of_2(G) * next_power_of_2(B)) <="
-                    " launch.elements"
-                ),
-                "split.r <= next_power_of_2(cdiv(R, tile.r))",
-                "split.i_e <= next_power_of_2(cdiv(I * E, tile.i_e))",
-                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
-                "launch.elements <= 128 * config.warps * gpu.warp_size",
-            ),
-            scratch=(
-                runtime.Tensor("partial_sum", "f32", ("split.r", "split.i_e", "B", "G"), role="scratch"),
-            ),
-            launches=(
-                runtime.Launch(
-                    "fp8_attention_backward_dv_scale_split_flat_partials",
-                    programs="tiles(B, tile.b) * tiles(G, tile.g) * tiles(split.r, 1) * tiles(split.i_e, 1)",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("do", "saved_attended", "partial_sum"),
-                    scalars=(),
-                    values=(
-                        "tiles(split.i_e, 1)",
-                        "tiles(split.r, 1)",
-                        "tiles(G, tile.g)",
-                        "G",
-                        "E",
-                        "B",
-                        "R",
-                        "split.r",
-                        "I",
-                        "split.i_e",
-                        "dtype(call.int)",
-                        "tile.b",
-                        "tile.g",
-                        "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
-                        "tile.r",
-                        "tiles(R, tile.r) == split.r",
-                        "tile.i_e",
-                        "config.stages",
-                        "tiles(I * E, tile.i_e) == split.i_e",
-                        (
-                            "0 if stride1.do == 1 and stride1.saved_attended == 1 and I * E > 0"
-                            " and I * E % 2 == 1 else gcd(16, I * E, stride4.do, stride3.do, stride4.saved_attended,"
-                            " stride3.saved_attended)"
-                        ),
-                        "divides(tile.i_e, I * E)",
-                        "'' if config.cache == 'default' else 'evict_first'",
-                    ),
-                ),
-                runtime.Launch(
-                    "fp8_attention_backward_dv_scale_split_flat_merge",
-                    programs=(
-                        "tiles(B, fit(B, 4096 // (next_power_of_2(split.r) * next_power_of_2(split.i_e) *"
-                        " fit(G, min(4096 // (next_power_of_2(split.r) * next_power_of_2(split.i_e)),"
-                        " config.merge))))) * tiles(G, fit(G,"
-                        " min(4096 // (next_power_of_2(split.r) * next_power_of_2(split.i_e)), config.merge)))"
-                        " if given.v_scale else 0"
-                    ),
-                    warps=(
-                        "fit(8, next_power_of_2(split.r) * next_power_of_2(split.i_e) *"
-                        " fit(B, 4096 // (next_power_of_2(split.r) * next_power_of_2(split.i_e) *"
-                        " fit(G, min(4096 // (next_power_of_2(split.r) * next_power_of_2(split.i_e)), config.merge))))"
-                        " * fit(G, min(4096 // (next_power_of_2(split.r) * next_power_of_2(split.i_e)), config.merge))"
-                        " // 512)"
-                    ),
-                    pdl="config.overlap != 'none'",
-                    tensors=("dv_scale", "partial_sum"),
-                    scalars=(),
-                    values=(
-                        (
-                            "tiles(G, fit(G, min(4096 // (next_power_of_2(split.r) * next_power_of_2(split.i_e)),"
-                            " config.merge)))"
-                        ),
-                        "G",
-                        "B",
-                        "split.r",
-                        "split.i_e",
-                        "dtype(call.int)",
-                        (
-                            "fit(B, 4096 // (next_power_of_2(split.r) * next_power_of_2(split.i_e) *"
-                            " fit(G, min(4096 // (next_power_of_2(split.r) * next_power_of_2(split.i_e)),"
-                            " config.merge))))"
-                        ),
-                        "fit(G, min(4096 // (next_power_of_2(split.r) * next_power_of_2(split.i_e)), config.merge))",
-                        (
-                            "divides(fit(G, min(4096 // (next_power_of_2(split.r) * next_power_of_2(split.i_e)),"
-                            " config.merge)), G)"
-                        ),
-                        "next_power_of_2(split.r)",
-                        "next_power_of_2(split.i_e)",
-                        "config.overlap",
-                        "given.v_scale",
-                    ),
-                ),
-            ),
-        ),
-        runtime.Variant(
-            name="row_flat",
-            digest="2c978d88658e",
-            applies=(
-                "(stride2.do == stride1.do * E or I == 1)"
-                " and (stride2.saved_attended == stride1.saved_attended * E or I == 1)"
-            ),
-            preferred=(
-                "next_power_of_2(R) * next_power_of_2(I * E) <= 32768 and not divides(fit(64, max(16, 2 * E - 1)), E)"
-            ),
-            knobs=(
-                runtime.Knob(
-                    "tile.g",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    (
-                        "fit(G, min(gpu.tile, max(512, B * G * R * I * E // (2 * gpu.sms))) //"
-                        " (next_power_of_2(R) * next_power_of_2(I * E)))"
-                    ),
-                    alternatives=(
-                        (
-                            "fit(G, min(min(gpu.tile, max(512, B * G * R * I * E // (2 * gpu.sms))) //"
-                            " (next_power_of_2(R) * next_power_of_2(I * E)), gpu.tile // 2 //"
-                            " (next_power_of_2(R) * next_power_of_2(I * E))))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.b",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    (
-                        "fit(B, min(gpu.tile, max(512, B * G * R * I * E // (2 * gpu.sms))) //"
-                        " (tile.g * next_power_of_2(R) * next_power_of_2(I * E)))"
-                    ),
-                    alternatives=(
-                        (
-                            "fit(B, min(min(gpu.tile, max(512, B * G * R * I * E // (2 * gpu.sms))) //"
-                            " (tile.g * next_power_of_2(R) * next_power_of_2(I * E)), gpu.tile // 2 //"
-                            " (tile.g * next_power_of_2(R) * next_power_of_2(I * E))))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "warps",
-                    (1, 2, 4, 8, 16, 32),
-                    "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))",
-                    alternatives=(
-                        "fit(32, launch.elements // 1024)",
-                        (
-                            "fit(32, launch.elements // 2048) if launch.elements >= 8192"
-                            " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "cache",
-                    ("default", "stream", "bypass"),
-                    "'stream' if 0.0 + float(B * G * 4) <= rate.l2_bytes else 'default'",
-                ),
-                runtime.Knob(
-                    "overlap",
-                    ("none", "late", "early", "prefetch"),
-                    (
-                        "('late' if cdiv(B, tile.b) * cdiv(G, tile.g) * tile.b * tile.g * next_power_of_2(R) *"
-                        " cdiv(max(I * E, 1), cdiv(next_power_of_2(I * E), 8 if next_power_of_2(I * E) >= 1024"
-                        " and divides(64, I * E) else 4) if next_power_of_2(I * E) >= 128 else next_power_of_2(I * E))"
-                        " * (cdiv(next_power_of_2(I * E), 8 if next_power_of_2(I * E) >= 1024"
-                        " and divides(64, I * E) else 4) if next_power_of_2(I * E) >= 128 else next_power_of_2(I * E))"
-                        " > 16384 * gpu.sms and cdiv(B, tile.b) * cdiv(G, tile.g) * tile.b * tile.g *"
-                        " next_power_of_2(R) * cdiv(max(I * E, 1),"
-                        " cdiv(next_power_of_2(I * E), 8 if next_power_of_2(I * E) >= 1024 and divides(64, I * E)"
-                        " else 4) if next_power_of_2(I * E) >= 128 else next_power_of_2(I * E)) *"
-                        " (cdiv(next_power_of_2(I * E), 8 if next_power_of_2(I * E) >= 1024"
-                        " and divides(64, I * E) else 4) if next_power_of_2(I * E) >= 128 else next_power_of_2(I * E))"
-                        " <= 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none'"
-                    ),
-                ),
-            ),
-            estimate=(
-                "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + float(estimate.part0 * 2) + float(estimate.part0 * 4) +"
-                " (0.0 + (float(B * G * 4) if given.v_scale else 0.0))) / rate.memory, estimate.part22,"
-                " estimate.part29, (estimate.part30 *"
-                " (estimate.part31 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part27)) * 1.0)) * fitted.nest_shuffle_latency +"
-                " estimate.part28 * max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part21)"
-                " + max(estimate.part30 * estimate.part31 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part32) + fitted.nest_not_overlapped *"
-                " (estimate.part22 + estimate.part29 + estimate.part32) if given.v_scale else 0.0)"
-            ),
-            terms=(
-                ("launch.elements", "tile.b * tile.g * next_power_of_2(R) * next_power_of_2(I * E)"),
-                ("estimate.part0", "min(B * G * R * I * E, B * G * R * I * E)"),
-                ("estimate.part1", "tiles(B, tile.b) * tiles(G, tile.g)"),
-                ("estimate.part2", "float(max(I * E, 1))"),
-                ("estimate.part3", "float(max(G, 1)) / float(cdiv(max(G, 1), tile.g))"),
-                ("estimate.part4", "float(max(B, 1)) / float(cdiv(max(B, 1), tile.b))"),
-                ("estimate.part5", "1.0 * estimate.part2 * float(max(R, 1)) * estimate.part3 * estimate.part4"),
-                ("estimate.part6", "float(max(R, 1)) * (estimate.part3 if float(max(R, 1)) >= float(R) else 1.0)"),
-                (
-                    "estimate.part7",
-                    (
-                        "max(0 if stride1.do == 1 and stride1.saved_attended == 1 and I * E > 0"
-                        " and I * E % 2 == 1 else gcd(16, I * E, stride4.do, stride3.do, stride4.saved_attended,"
-                        " stride3.saved_attended), 1)"
-                    ),
-                ),
-                ("estimate.part8", "gcd(16, stride4.do, stride3.do, I * E)"),
-                (
-                    "estimate.part9",
-                    (
-                        "max(min(min(estimate.part7 if gcd(16, stride3.do, stride1.do, B) < 16"
-                        " else gcd(16, stride3.do, stride1.do, B), 16, 8) if stride4.do == 1 else 1, tile.b),"
-                        " min(min(estimate.part7 if gcd(16, stride4.do, stride1.do, R) < 16"
-                        " else gcd(16, stride4.do, stride1.do, R), gcd(16, R), 8) if stride3.do == 1"
-                        " else 1, next_power_of_2(R)), min(min(estimate.part7 if estimate.part8 < 16"
-                        " else estimate.part8, 16, 8) if stride1.do == 1 else 1, next_power_of_2(I * E)))"
-                    ),
-                ),
-                (
-                    "estimate.part10",
-                    (
-                        "cdiv(next_power_of_2(I * E), 8 if next_power_of_2(I * E) >= 1024 and divides(64, I * E)"
-                        " else 4) if next_power_of_2(I * E) >= 128 else next_power_of_2(I * E)"
-                    ),
-                ),
-                (
-                    "estimate.part11",
-                    (
-                        "max(min(estimate.part9, tile.b * tile.g * next_power_of_2(R) * next_power_of_2(I * E) //"
-                        " (config.warps * gpu.warp_size)), 1)"
-                    ),
-                ),
-                ("estimate.part12", "cdiv(next_power_of_2(I * E), estimate.part11)"),
-                (
-                    "estimate.part13",
-                    (
-                        "min(next_power_of_2(R), cdiv(config.warps * gpu.warp_size * estimate.part11,"
-                        " next_power_of_2(I * E)))"
-                    ),
-                ),
-                (
-                    "estimate.part14",
-                    (
-                        "cdiv(tile.g, min(tile.g, cdiv(config.warps * gpu.warp_size * estimate.part11,"
-                        " next_power_of_2(R) * next_power_of_2(I * E))))"
-                    ),
-                ),
-                (
-                    "estimate.part15",
-                    (
-                        "cdiv(tile.b, min(tile.b, cdiv(config.warps * gpu.warp_size * estimate.part11, tile.g *"
-                        " next_power_of_2(R) * next_power_of_2(I * E))))"
-                    ),
-                ),
-                (
-                    "estimate.part16",
-                    (
-                        "cdiv(cdiv(max(I * E, 1), estimate.part10) * estimate.part10,"
-                        " min(config.warps * gpu.warp_size, estimate.part12)) *"
-                        " cdiv(next_power_of_2(R), estimate.part13) * estimate.part14 * estimate.part15"
-                    ),
-                ),
-                ("estimate.part17", "gcd(16, stride4.saved_attended, stride3.saved_attended, I * E)"),
-                (
-                    "estimate.part18",
-                    (
-                        "max(min(min(estimate.part7 if gcd(16, stride3.saved_attended, stride1.saved_attended, B) < 16"
-                        " else gcd(16, stride3.saved_attended, stride1.saved_attended, B), 16, 4)"
-                        " if stride4.saved_attended == 1 else 1, tile.b),"
-                        " min(min(estimate.part7 if gcd(16, stride4.saved_attended, stride1.saved_attended, R) < 16"
-                        " else gcd(16, stride4.saved_attended, stride1.saved_attended, R), gcd(16, R), 4)"
-                        " if stride3.saved_attended == 1 else 1, next_power_of_2(R)),"
-                        " min(min(estimate.part7 if estimate.part17 < 16 else estimate.part17, 16, 4)"
-                        " if stride1.saved_attended == 1 else 1, next_power_of_2(I * E)))"
-                    ),
-                ),
-                (
-                    "estimate.part19",
-                    (
-                        "16.0 + (0.0 + (0.5 if estimate.part9 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part16) + (1.0 if estimate.part18 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part16) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part16, estimate.part14 * estimate.part15))) + 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part20",
-                    "min(min(estimate.part19, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part21",
-                    (
-                        "(0.0 + 1.0 * (0.0 + estimate.part5 * 2.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part4 if stride4.do == 1 else 1.0),"
-                        " estimate.part6 * (estimate.part4 if estimate.part6 >= float(stride4.do) else 1.0)"
-                        " if stride3.do == 1 else 1.0), estimate.part2 if stride1.do == 1 else 1.0) * 2.0)) * 1.0 /"
-                        " 1.0 + estimate.part5 * 4.0 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(max(1.0, estimate.part4 if stride4.saved_attended == 1 else 1.0), estimate.part6 *"
-                        " (estimate.part4 if estimate.part6 >= float(stride4.saved_attended) else 1.0)"
-                        " if stride3.saved_attended == 1 else 1.0), estimate.part2 if stride1.saved_attended == 1"
-                        " else 1.0) * 4.0)) * 1.0 / 1.0 +"
-                        " (1.0 * estimate.part3 * estimate.part4 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part4 if stride2.dv_scale == 1"
-                        " else 1.0), estimate.part3 * (estimate.part4"
-                        " if estimate.part3 >= float(stride2.dv_scale) else 1.0) if stride1.dv_scale == 1 else 1.0) *"
-                        " 4.0)) if given.v_scale else 0.0)) + fitted.nest_spill_bytes *"
-                        " ((estimate.part19 - estimate.part20) * float(config.warps * gpu.warp_size) * 1.0)) /"
-                        " fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part22", "float(cdiv(estimate.part1, gpu.sms)) * estimate.part21 / rate.clock"),
-                ("estimate.part23", "gcd(16, stride1.dv_scale if given.v_scale else 0, B)"),
-                ("estimate.part24", "gcd(16, stride2.dv_scale if given.v_scale else 0, G)"),
-                (
-                    "estimate.part25",
-                    (
-                        "max(min(min(1 if estimate.part23 < 16 else estimate.part23, 16, 4)"
-                        " if stride2.dv_scale == 1 else 1, tile.b),"
-                        " min(min(1 if estimate.part24 < 16 else estimate.part24, 16, 4) if stride1.dv_scale == 1"
-                        " else 1, tile.g))"
-                    ),
-                ),
-                (
-                    "estimate.part26",
-                    (
-                        "min(gpu.warp_size, estimate.part12) *"
-                        " min(next_power_of_2(R), cdiv(gpu.warp_size * estimate.part11, next_power_of_2(I * E)))"
-                    ),
-                ),
-                ("estimate.part27", "min(config.warps * gpu.warp_size, estimate.part12) * estimate.part13"),
-                (
-                    "estimate.part28",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part14 + estimate.part16 * 5 +"
-                        " cdiv(next_power_of_2(R), estimate.part13) * estimate.part14) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part16, estimate.part9)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part16, estimate.part18)) +"
-                        " (0.0 if min(estimate.part18, cdiv(next_power_of_2(I * E) * next_power_of_2(R) * tile.g *"
-                        " tile.b, config.warps * gpu.warp_size)) == estimate.part11"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part16))) / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part14 * estimate.part15, estimate.part25)) +"
-                        " (0.0 if min(estimate.part25, cdiv(tile.g * tile.b, config.warps * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part14 * estimate.part15))) / 1.0 if given.v_scale else 0.0)) +"
-                        " (0.0 + float(estimate.part14 * estimate.part15) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part26)) +"
-                        " (fitted.nest_across_warps if estimate.part27 > estimate.part26 else 0.0)) * 1.0) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part29",
-                    (
-                        "float(cdiv(estimate.part1, gpu.sms) * config.warps * gpu.warp_size) * estimate.part28 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part30",
-                    (
-                        "max(float(cdiv(estimate.part1, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part20, rate.threads) /"
-                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part5 * 2.0 + estimate.part5 * 4.0), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part31", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part32", "float(estimate.part1) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.nest_warp_start", "4.06"),
-                ("fitted.nest_dram", "1.08"),
-                ("fitted.nest_memory_latency", "169.0"),
-                ("fitted.nest_shuffle_latency", "9.58"),
-                ("fitted.nest_instruction_latency", "2.87"),
-                ("fitted.nest_queueing", "126.0"),
-                ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.nest_scalar_registers", "1.6"),
-                ("fitted.nest_registers", "1.03"),
-                ("fitted.nest_load_run", "52.6"),
-                ("fitted.nest_store_run", "143.0"),
-                ("fitted.nest_spill_bytes", "5.32"),
-                ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_prologue", "40.1"),
-                ("fitted.nest_issue", "0.414"),
-                ("fitted.nest_access", "7.56"),
-                ("fitted.nest_conversion", "8.58"),
-                ("fitted.nest_converted", "1.04"),
-                ("fitted.nest_shuffle", "0.876"),
-                ("fitted.nest_across_warps", "25.9"),
-                ("fitted.nest_pipelined", "0.837"),
-                ("fitted.nest_dispatch", "1.96"),
-                ("invariance.batch", "B + R + I + J"),
-                ("invariance.is_requested", "False"),
-                ("invariance.columns", "G + D"),
-            ),
-            legal=(
-                "max(launch.elements, 1) <= 65536",
-                "config.warps * gpu.warp_size <= 1024",
-                "gpu.pdl or config.overlap == 'none'",
-            ),
-            sensible=(
-                "tile.g <= next_power_of_2(G)",
-                "tile.b <= next_power_of_2(B)",
-                "min(64, next_power_of_2(G) * next_power_of_2(B)) <= launch.elements",
-                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
-                "launch.elements <= 128 * config.warps * gpu.warp_size",
-            ),
-            launches=(
-                runtime.Launch(
-                    "fp8_attention_backward_dv_scale_row_flat",
-                    programs="tiles(B, tile.b) * tiles(G, tile.g) if given.v_scale else 0",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("do", "saved_attended", "dv_scale"),
-                    scalars=(),
-                    values=(
-                        "tiles(G, tile.g)",
-                        "G",
-                        "E",
-                        "B",
-                        "R",
-                        "I",
-                        "dtype(call.int)",
-                        "tile.b",
-                        "tile.g",
-                        "next_power_of_2(R)",
-                        "divides(next_power_of_2(R), R)",
-                        "next_power_of_2(I * E)",
-                        (
-                            "0 if stride1.do == 1 and stride1.saved_attended == 1 and I * E > 0"
-                            " and I * E % 2 == 1 else gcd(16, I * E, stride4.do, stride3.do, stride4.saved_attended,"
-                            " stride3.saved_attended)"
-                        ),
-                        (
-                            "divides(cdiv(max(I * E, 1), cdiv(next_power_of_2(I * E), 8"
-                            " if next_power_of_2(I * E) >= 1024 and divides(64, I * E) else 4)"
-                            " if next_power_of_2(I * E) >= 128 else next_power_of_2(I * E)) *"
-                            " (cdiv(next_power_of_2(I * E), 8 if next_power_of_2(I * E) >= 1024"
-                            " and divides(64, I * E) else 4) if next_power_of_2(I * E) >= 128"
-                            " else next_power_of_2(I * E)), I * E)"
-                        ),
-                        (
-                            "cdiv(max(I * E, 1), cdiv(next_power_of_2(I * E), 8 if next_power_of_2(I * E) >= 1024"
-                            " and divides(64, I * E) else 4) if next_power_of_2(I * E) >= 128"
-                            " else next_power_of_2(I * E)) *"
-                            " (cdiv(next_power_of_2(I * E), 8 if next_power_of_2(I * E) >= 1024"
-                            " and divides(64, I * E) else 4) if next_power_of_2(I * E) >= 128"
-                            " else next_power_of_2(I * E)) -"
-                            " (cdiv(next_power_of_2(I * E), 8 if next_power_of_2(I * E) >= 1024"
-                            " and divides(64, I * E) else 4) if next_power_of_2(I * E) >= 128"
-                            " else next_power_of_2(I * E))"
-                        ),
-                        (
-                            "cdiv(max(I * E, 1), cdiv(next_power_of_2(I * E), 8 if next_power_of_2(I * E) >= 1024"
-                            " and divides(64, I * E) else 4) if next_power_of_2(I * E) >= 128"
-                            " else next_power_of_2(I * E)) *"
-                            " (cdiv(next_power_of_2(I * E), 8 if next_power_of_2(I * E) >= 1024"
-                            " and divides(64, I * E) else 4) if next_power_of_2(I * E) >= 128"
-                            " else next_power_of_2(I * E))"
-                        ),
-                        "config.overlap",
-                        "given.v_scale",
-                        "cdiv(next_power_of_2(I * E), 16)",
-                        "'' if config.cache == 'default' else 'evict_first'",
-                        "given.v_scale",
-                        "'evict_first' if config.cache == 'bypass' else ''",
-                    ),
-                ),
-            ),
-        ),
-        runtime.Variant(
-            name="looped_flat",
-            digest="fbb28e639ca5",
-            applies=(
-                "(stride2.do == stride1.do * E or I == 1)"
-                " and (stride2.saved_attended == stride1.saved_attended * E or I == 1)"
-            ),
-            preferred="R * I * E > 8192 and not divides(fit(64, max(16, 2 * E - 1)), E)",
-            knobs=(
-                runtime.Knob(
-                    "tile.i_e",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(I * E, 2 * gpu.tile)",
-                    alternatives=(
-                        "fit(I * E, 8192 if I * E > 8192 else 2 * gpu.tile)",
-                        (
-                            "fit(I * E, min(2 * gpu.tile, 64 if 8 * I * E >= 448 * cdiv(I * E, 64) else 32"
-                            " if 8 * I * E >= 224 * cdiv(I * E, 32) else 16)"
-                            " if 5 * I * E < 4 * fit(I * E, 2 * gpu.tile) * cdiv(I * E, fit(I * E, 2 * gpu.tile))"
-                            " else 2 * gpu.tile)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.r",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(R, 2 * gpu.tile // tile.i_e)",
-                    alternatives=(
-                        "fit(R, min(2 * gpu.tile // tile.i_e, gpu.tile // 2 // tile.i_e))",
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.g",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(G, min(2 * gpu.tile // (tile.r * tile.i_e), G * B // (2 * gpu.sms)))",
-                    alternatives=(
-                        (
-                            "fit(G, min(2 * gpu.tile // (tile.r * tile.i_e), gpu.tile // 2 // (tile.r * tile.i_e), G *"
-                            " B // (2 * gpu.sms)))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.b",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(B, min(2 * gpu.tile // (tile.g * tile.r * tile.i_e), B * cdiv(G, tile.g) // (2 * gpu.sms)))",
-                    alternatives=(
-                        (
-                            "fit(B, min(2 * gpu.tile // (tile.g * tile.r * tile.i_e), gpu.tile // 2 //"
-                            " (tile.g * tile.r * tile.i_e), B * cdiv(G, tile.g) // (2 * gpu.sms)))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "warps",
-                    (1, 2, 4, 8, 16, 32),
-                    (
-                        "fit(32, launch.elements // 1024) if gpu.tile < launch.elements"
-                        " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
-                    ),
-                    alternatives=(
-                        "fit(32, launch.elements // 1024)",
-                    ),
-                ),
-                runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 4096 else 1"),
-                runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
-                runtime.Knob(
-                    "overlap",
-                    ("none", "late", "early", "prefetch"),
-                    (
-                        "('late' if (cdiv(B, tile.b) * cdiv(G, tile.g) * tile.b * tile.g * tile.r * tile.i_e > 16384 *"
-                        " gpu.sms or cdiv(R, tile.r) > 2)"
-                        " and cdiv(B, tile.b) * cdiv(G, tile.g) * tile.b * tile.g * tile.r * tile.i_e <= 32768 *"
-                        " gpu.sms else 'prefetch') if gpu.pdl else 'none'"
-                    ),
-                ),
-            ),
-            estimate=(
-                "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + float(estimate.part0 * 2) + float(estimate.part0 * 4) +"
-                " (0.0 + (float(B * G * 4) if given.v_scale else 0.0))) / rate.memory, estimate.part23,"
-                " estimate.part30, (estimate.part31 *"
-                " (estimate.part33 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part15 * estimate.part16)) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part29 *"
-                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part22) +"
-                " max(estimate.part31 * estimate.part33 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part34) + fitted.nest_not_overlapped *"
-                " (estimate.part23 + estimate.part30 + estimate.part34) if given.v_scale else 0.0)"
-            ),
-            terms=(
-                ("launch.elements", "tile.b * tile.g * tile.r * tile.i_e"),
-                ("estimate.part0", "min(B * G * R * I * E, B * G * R * I * E)"),
-                ("estimate.part1", "tiles(B, tile.b) * tiles(G, tile.g)"),
-                ("estimate.part2", "cdiv(R, tile.r) * cdiv(I * E, tile.i_e)"),
-                ("estimate.part3", "float(max(I * E, 1)) / float(cdiv(max(I * E, 1), tile.i_e))"),
-                ("estimate.part4", "float(max(R, 1)) / float(cdiv(max(R, 1), tile.r))"),
-                ("estimate.part5", "float(max(G, 1)) / float(cdiv(max(G, 1), tile.g))"),
-                ("estimate.part6", "float(max(B, 1)) / float(cdiv(max(B, 1), tile.b))"),
-                ("estimate.part7", "1.0 * estimate.part3 * estimate.part4 * estimate.part5 * estimate.part6"),
-                ("estimate.part8", "estimate.part4 * (estimate.part5 if estimate.part4 >= float(R) else 1.0)"),
-                (
-                    "estimate.part9",
-                    (
-                        "max(0 if stride1.do == 1 and stride1.saved_attended == 1 and I * E > 0"
-                        " and I * E % 2 == 1 else gcd(16, I * E, stride4.do, stride3.do, stride4.saved_attended,"
-                        " stride3.saved_attended), 1)"
-                    ),
-                ),
-                ("estimate.part10", "gcd(16, stride4.do, stride3.do, I * E)"),
-                (
-                    "estimate.part11",
-                    (
-                        "max(min(min(estimate.part9 if gcd(16, stride3.do, stride1.do, B) < 16"
-                        " else gcd(16, stride3.do, stride1.do, B), 16, 8) if stride4.do == 1 else 1, tile.b),"
-                        " min(min(estimate.part9 if gcd(16, stride4.do, stride1.do, R) < 16"
-                        " else gcd(16, stride4.do, stride1.do, R), gcd(16, R), 8) if stride3.do == 1 else 1, tile.r),"
-                        " min(min(estimate.part9 if estimate.part10 < 16 else estimate.part10, 16, 8)"
-                        " if stride1.do == 1 else 1, tile.i_e))"
-                    ),
-                ),
-                (
-                    "estimate.part12",
-                    (
-                        "max(min(estimate.part11, tile.b * tile.g * tile.r * tile.i_e //"
-                        " (config.warps * gpu.warp_size)), 1)"
-                    ),
-                ),
-                (
-                    "estimate.part13",
-                    (
-                        "cdiv(tile.g, min(tile.g, cdiv(config.warps * gpu.warp_size * estimate.part12, tile.r *"
-                        " tile.i_e)))"
-                    ),
-                ),
-                (
-                    "estimate.part14",
-                    (
-                        "cdiv(tile.b, min(tile.b, cdiv(config.warps * gpu.warp_size * estimate.part12, tile.g * tile.r"
-                        " * tile.i_e)))"
-                    ),
-                ),
-                ("estimate.part15", "min(config.warps * gpu.warp_size, cdiv(tile.i_e, estimate.part12))"),
-                ("estimate.part16", "min(tile.r, cdiv(config.warps * gpu.warp_size * estimate.part12, tile.i_e))"),
-                (
-                    "estimate.part17",
-                    (
-                        "cdiv(tile.i_e, estimate.part15) * cdiv(tile.r, estimate.part16) * estimate.part13 *"
-                        " estimate.part14"
-                    ),
-                ),
-                ("estimate.part18", "gcd(16, stride4.saved_attended, stride3.saved_attended, I * E)"),
-                (
-                    "estimate.part19",
-                    (
-                        "max(min(min(estimate.part9 if gcd(16, stride3.saved_attended, stride1.saved_attended, B) < 16"
-                        " else gcd(16, stride3.saved_attended, stride1.saved_attended, B), 16, 4)"
-                        " if stride4.saved_attended == 1 else 1, tile.b),"
-                        " min(min(estimate.part9 if gcd(16, stride4.saved_attended, stride1.saved_attended, R) < 16"
-                        " else gcd(16, stride4.saved_attended, stride1.saved_attended, R), gcd(16, R), 4)"
-                        " if stride3.saved_attended == 1 else 1, tile.r),"
-                        " min(min(estimate.part9 if estimate.part18 < 16 else estimate.part18, 16, 4)"
-                        " if stride1.saved_attended == 1 else 1, tile.i_e))"
-                    ),
-                ),
-                (
-                    "estimate.part20",
-                    (
-                        "16.0 + (0.0 + fitted.nest_registers * float(estimate.part13 * estimate.part14)) +"
-                        " max(0.0 + (0.5 if estimate.part11 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part17) + (1.0 if estimate.part19 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part17) + float(estimate.part17) + fitted.nest_registers *"
-                        " float(estimate.part17), 0.0 + fitted.nest_registers * 1.0)"
-                    ),
-                ),
-                (
-                    "estimate.part21",
-                    "min(min(estimate.part20, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part22",
-                    (
-                        "(0.0 + float(estimate.part2) * (0.0 + estimate.part7 * 2.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part6 if stride4.do == 1 else 1.0),"
-                        " estimate.part8 * (estimate.part6 if estimate.part8 >= float(stride4.do) else 1.0)"
-                        " if stride3.do == 1 else 1.0), estimate.part3 if stride1.do == 1 else 1.0) * 2.0)) * 1.0 /"
-                        " 1.0 + estimate.part7 * 4.0 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(max(1.0, estimate.part6 if stride4.saved_attended == 1 else 1.0), estimate.part8 *"
-                        " (estimate.part6 if estimate.part8 >= float(stride4.saved_attended) else 1.0)"
-                        " if stride3.saved_attended == 1 else 1.0), estimate.part3 if stride1.saved_attended == 1"
-                        " else 1.0) * 4.0)) * 1.0 / 1.0) + 0.0 + 1.0 *"
-                        " (0.0 + (1.0 * estimate.part5 * estimate.part6 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part6 if stride2.dv_scale == 1"
-                        " else 1.0), estimate.part5 * (estimate.part6"
-                        " if estimate.part5 >= float(stride2.dv_scale) else 1.0) if stride1.dv_scale == 1 else 1.0) *"
-                        " 4.0)) if given.v_scale else 0.0)) + fitted.nest_spill_bytes *"
-                        " ((estimate.part20 - estimate.part21) * float(config.warps * gpu.warp_size) *"
-                        " float(max(estimate.part2, cdiv(R, tile.r), 1)))) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part23", "float(cdiv(estimate.part1, gpu.sms)) * estimate.part22 / rate.clock"),
-                ("estimate.part24", "config.stages if estimate.part12 > 1 else 1"),
-                ("estimate.part25", "gcd(16, stride1.dv_scale if given.v_scale else 0, B)"),
-                ("estimate.part26", "gcd(16, stride2.dv_scale if given.v_scale else 0, G)"),
-                (
-                    "estimate.part27",
-                    (
-                        "max(min(min(1 if estimate.part25 < 16 else estimate.part25, 16, 4)"
-                        " if stride2.dv_scale == 1 else 1, tile.b),"
-                        " min(min(1 if estimate.part26 < 16 else estimate.part26, 16, 4) if stride1.dv_scale == 1"
-                        " else 1, tile.g))"
-                    ),
-                ),
-                (
-                    "estimate.part28",
-                    (
-                        "min(gpu.warp_size, cdiv(tile.i_e, estimate.part12)) *"
-                        " min(tile.r, cdiv(gpu.warp_size * estimate.part12, tile.i_e))"
-                    ),
-                ),
-                (
-                    "estimate.part29",
-                    (
-                        "fitted.nest_prologue + (0.0 + float(estimate.part2) *"
-                        " (fitted.nest_issue * float(estimate.part17 * 5) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part17, estimate.part11)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part17, estimate.part19)) +"
-                        " (0.0 if min(estimate.part19, cdiv(tile.i_e * tile.r * tile.g * tile.b, config.warps *"
-                        " gpu.warp_size)) == estimate.part12"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part17))) / 1.0) + 0.0"
-                        " + (fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part24 > 1 else 0.0))) +"
-                        " float(cdiv(R, tile.r)) * (fitted.nest_issue *"
-                        " float(cdiv(tile.r, estimate.part16) * estimate.part13) + 0.0 + 0.0 +"
-                        " (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part13) +"
-                        " (0.0 + ((fitted.nest_access * float(cdiv(estimate.part13 * estimate.part14,"
-                        " estimate.part27)) + (0.0 if min(estimate.part27,"
-                        " cdiv(tile.g * tile.b, config.warps * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part13 * estimate.part14))) / 1.0 if given.v_scale else 0.0)) +"
-                        " (0.0 + float(estimate.part13 * estimate.part14) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part28)) +"
-                        " (fitted.nest_across_warps if estimate.part15 * estimate.part16 > estimate.part28 else 0.0))"
-                        " * 1.0) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part30",
-                    (
-                        "float(cdiv(estimate.part1, gpu.sms) * config.warps * gpu.warp_size) * estimate.part29 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part31",
-                    (
-                        "max(float(cdiv(estimate.part1, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part21, rate.threads) /"
-                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(float(estimate.part24 - 1) * (0.0 + estimate.part7 * 2.0 + estimate.part7 * 4.0),"
-                        " 0.0), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part32", "0.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0))"),
-                (
-                    "estimate.part33",
-                    (
-                        "0.0 + float(estimate.part2) * (1.0 /"
-                        " (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part24 - 1)))) + float(cdiv(R, tile.r))"
-                        " * estimate.part32 + 1.0 * estimate.part32"
-                    ),
-                ),
-                ("estimate.part34", "float(estimate.part1) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.nest_warp_start", "4.06"),
-                ("fitted.nest_dram", "1.08"),
-                ("fitted.nest_memory_latency", "169.0"),
-                ("fitted.nest_shuffle_latency", "9.58"),
-                ("fitted.nest_instruction_latency", "2.87"),
-                ("fitted.nest_queueing", "126.0"),
-                ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.nest_registers", "1.03"),
-                ("fitted.nest_scalar_registers", "1.6"),
-                ("fitted.nest_load_run", "52.6"),
-                ("fitted.nest_store_run", "143.0"),
-                ("fitted.nest_spill_bytes", "5.32"),
-                ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_prologue", "40.1"),
-                ("fitted.nest_issue", "0.414"),
-                ("fitted.nest_access", "7.56"),
-                ("fitted.nest_conversion", "8.58"),
-                ("fitted.nest_converted", "1.04"),
-                ("fitted.nest_step", "24.6"),
-                ("fitted.nest_staged", "21.1"),
-                ("fitted.nest_shuffle", "0.876"),
-                ("fitted.nest_across_warps", "25.9"),
-                ("fitted.nest_pipelined", "0.837"),
-                ("fitted.nest_dispatch", "1.96"),
-                ("invariance.batch", "B + R + I + J"),
-                ("invariance.is_requested", "False"),
-                ("invariance.columns", "G + D"),
-            ),
-            legal=(
-                "max(launch.elements, 1) <= 65536",
-                "config.warps * gpu.warp_size <= 1024",
-                "gpu.pdl or config.overlap == 'none'",
-            ),
-            sensible=(
-                "tile.i_e <= next_power_of_2(I * E)",
-                "tile.r <= next_power_of_2(R)",
-                "tile.g <= next_power_of_2(G)",
-                "tile.b <= next_power_of_2(B)",
-                (
-                    "min(64, next_power_of_2(I * E) * next_power_of_2(R) * next_power_of_2(G) * next_power_of_2(B)) <="
-                    " launch.elements"
-                ),
-                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
-                "launch.elements <= 128 * config.warps * gpu.warp_size",
-            ),
-            launches=(
-                runtime.Launch(
-                    "fp8_attention_backward_dv_scale_looped_flat",
-                    programs="tiles(B, tile.b) * tiles(G, tile.g) if given.v_scale else 0",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("do", "saved_attended", "dv_scale"),
-                    scalars=(),
-                    values=(
-                        "tiles(G, tile.g)",
-                        "G",
-                        "E",
-                        "B",
-                        "R",
-                        "I",
-                        "dtype(call.int)",
-                        "tile.b",
-                        "tile.g",
-                        "config.overlap",
-                        "tile.r",
-                        "tile.i_e",
-                        (
-                            "0 if stride1.do == 1 and stride1.saved_attended == 1 and I * E > 0"
-                            " and I * E % 2 == 1 else gcd(16, I * E, stride4.do, stride3.do, stride4.saved_attended,"
-                            " stride3.saved_attended)"
-                        ),
-                        "config.stages",
-                        "divides(tile.i_e, I * E)",
-                        "'' if config.cache == 'default' else 'evict_first'",
-                        "given.v_scale",
-                        "'evict_first' if config.cache == 'bypass' else ''",
-                    ),
-                ),
-            ),
-        ),
-        runtime.Variant(
-            name="split",
-            digest="c8eb8c90a5dd",
-            preferred=(
-                "not ((stride2.do == stride1.do * E or I == 1)"
-                " and (stride2.saved_attended == stride1.saved_attended * E or I == 1)"
-                " and not divides(fit(64, max(16, 2 * E - 1)), E))"
-            ),
-            knobs=(
-                runtime.Knob(
-                    "tile.e",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(E, 2 * gpu.tile)",
-                    alternatives=(
-                        "fit(E, 8192 if E > 8192 else 2 * gpu.tile)",
-                        (
-                            "fit(E, min(2 * gpu.tile, 64 if 8 * E >= 448 * cdiv(E, 64) else 32"
-                            " if 8 * E >= 224 * cdiv(E, 32) else 16)"
-                            " if 5 * E < 4 * fit(E, 2 * gpu.tile) * cdiv(E, fit(E, 2 * gpu.tile)) else 2 * gpu.tile)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.i",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(I, 2 * gpu.tile // tile.e)",
-                    alternatives=(
-                        "fit(I, min(2 * gpu.tile // tile.e, gpu.tile // 2 // tile.e))",
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.r",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(R, 2 * gpu.tile // (tile.i * tile.e))",
-                    alternatives=(
-                        "fit(R, min(2 * gpu.tile // (tile.i * tile.e), gpu.tile // 2 // (tile.i * tile.e)))",
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.g",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(G, 2 * gpu.tile // (tile.r * tile.i * tile.e))",
-                    alternatives=(
-                        (
-                            "fit(G, min(2 * gpu.tile // (tile.r * tile.i * tile.e), gpu.tile // 2 //"
-                            " (tile.r * tile.i * tile.e)))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.b",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    (
-                        "fit(B, min(2 * gpu.tile // (tile.g * tile.r * tile.i * tile.e), B * cdiv(G, tile.g) //"
-                        " (2 * gpu.sms)))"
-                    ),
-                    alternatives=(
-                        (
-                            "fit(B, min(2 * gpu.tile // (tile.g * tile.r * tile.i * tile.e), gpu.tile // 2 //"
-                            " (tile.g * tile.r * tile.i * tile.e), B * cdiv(G, tile.g) // (2 * gpu.sms)))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "split.r",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
-                    (
-                        "fit(cdiv(R, tile.r), 4 * gpu.sms // max(cdiv(B, tile.b) * cdiv(G, tile.g), 1) //"
-                        " (cdiv(E, tile.e) if cdiv(E, tile.e) == 2 or cdiv(E, tile.e) == 4 else 1))"
-                    ),
-                    alternatives=(
-                        (
-                            "fit(cdiv(R, tile.r), 4 * (4 * gpu.sms // max(cdiv(B, tile.b) * cdiv(G, tile.g), 1) //"
-                            " (cdiv(E, tile.e) if cdiv(E, tile.e) == 2 or cdiv(E, tile.e) == 4 else 1)))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "split.i",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
-                    (
-                        "fit(cdiv(I, tile.i), 4 * gpu.sms // max(cdiv(B, tile.b) * cdiv(G, tile.g) * split.r, 1) //"
-                        " (cdiv(E, tile.e) if cdiv(E, tile.e) == 2 or cdiv(E, tile.e) == 4 else 1))"
-                    ),
-                ),
-                runtime.Knob(
-                    "split.e",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
-                    (
-                        "fit(cdiv(E, tile.e), max(4 * gpu.sms //"
-                        " max(cdiv(B, tile.b) * cdiv(G, tile.g) * split.r * split.i, 1), cdiv(E, tile.e)"
-                        " if cdiv(E, tile.e) == 2 or cdiv(E, tile.e) == 4 else 1))"
-                    ),
-                ),
-                runtime.Knob("merge", (8, 16, 32, 64, 128, 256), "32"),
-                runtime.Knob(
-                    "warps",
-                    (1, 2, 4, 8, 16, 32),
-                    (
-                        "fit(32, launch.elements // 1024) if gpu.tile < launch.elements"
-                        " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
-                    ),
-                    alternatives=(
-                        "fit(32, launch.elements // 1024)",
-                    ),
-                ),
-                runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 4096 else 1"),
-                runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
-                runtime.Knob(
-                    "overlap",
-                    ("none", "within", "late", "early", "prefetch"),
-                    (
-                        "('late' if (cdiv(B, tile.b) * cdiv(G, tile.g) * split.r * split.i * split.e * tile.b * tile.g"
-                        " * tile.r * tile.i * tile.e > 16384 * gpu.sms or cdiv(cdiv(R, tile.r), split.r) > 2)"
-                        " and cdiv(B, tile.b) * cdiv(G, tile.g) * split.r * split.i * split.e * tile.b * tile.g *"
-                        " tile.r * tile.i * tile.e <= 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none'"
-                    ),
-                ),
-            ),
-            estimate=(
-                "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + float(estimate.part0 * 2) + float(estimate.part0 * 4) +"
-                " (0.0 + float(estimate.part1 * 4) *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes *"
-                " (fitted.nest_l2_bypassed if config.cache == 'bypass' else 1.0) /"
-                " max(float(estimate.part1 * 4), 1.0), 0.0))) / rate.memory, estimate.part34, estimate.part44,"
-                " (estimate.part45 * (estimate.part47 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part22 * estimate.part23 * estimate.part24)) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part43 *"
-                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part33) +"
-                " max(estimate.part45 * estimate.part47 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part48) + fitted.nest_not_overlapped *"
-                " (estimate.part34 + estimate.part44 + estimate.part48)) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part52)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part53 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part53, 1.0), 0.0) +"
-                " (0.0 + (float(B * G * 4) if given.v_scale else 0.0))) / rate.memory, estimate.part73,"
-                " estimate.part79, (estimate.part80 *"
-                " (estimate.part81 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part64 * estimate.part66 * estimate.part68)) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part78 *"
-                " max(float(estimate.part52) / 4.0, fitted.nest_instruction_latency) + estimate.part72) +"
-                " max(estimate.part80 * estimate.part81 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part82) + fitted.nest_not_overlapped *"
-                " (estimate.part73 + estimate.part79 + estimate.part82) if given.v_scale else 0.0)"
-            ),
-            terms=(
-                ("stride5.partial_sum", "split.i * split.e * B * G if split.r > 1 else 0"),
-                ("stride4.partial_sum", "split.e * B * G if split.i > 1 else 0"),
-                ("stride3.partial_sum", "B * G if split.e > 1 else 0"),
-                ("stride2.partial_sum", "G if B > 1 else 0"),
-                ("stride1.partial_sum", "1 if G > 1 else 0"),
-                ("launch.elements", "tile.b * tile.g * tile.r * tile.i * tile.e"),
-                ("estimate.part0", "min(B * G * R * I * E, B * G * R * I * E)"),
-                ("estimate.part1", "split.r * split.i * split.e * B * G"),
-                (
-                    "estimate.part2",
-                    "tiles(B, tile.b) * tiles(G, tile.g) * tiles(split.r, 1) * tiles(split.i, 1) * tiles(split.e, 1)",
-                ),
-                ("estimate.part3", "cdiv(cdiv(R, tile.r), split.r) * cdiv(cdiv(I, tile.i), split.i)"),
-                ("estimate.part4", "estimate.part3 * cdiv(cdiv(E, tile.e), split.e)"),
-                ("estimate.part5", "float(max(E, 1)) / float(cdiv(max(E, 1), tile.e))"),
-                ("estimate.part6", "float(max(I, 1)) / float(cdiv(max(I, 1), tile.i))"),
-                ("estimate.part7", "float(max(R, 1)) / float(cdiv(max(R, 1), tile.r))"),
-                ("estimate.part8", "float(max(G, 1)) / float(cdiv(max(G, 1), tile.g))"),
-                ("estimate.part9", "float(max(B, 1)) / float(cdiv(max(B, 1), tile.b))"),
-                (
-                    "estimate.part10",
-                    "1.0 * estimate.part5 * estimate.part6 * estimate.part7 * estimate.part8 * estimate.part9",
-                ),
-                ("estimate.part11", "estimate.part7 * (estimate.part8 if estimate.part7 >= float(R) else 1.0)"),
-                ("estimate.part12", "gcd(16, stride3.do, stride2.do, stride1.do, B)"),
-                (
-                    "estimate.part13",
-                    (
-                        "gcd(16, E, stride4.do, stride3.do, stride2.do, stride4.saved_attended,"
-                        " stride3.saved_attended, stride2.saved_attended)"
-                    ),
-                ),
-                (
-                    "estimate.part14",
-                    (
-                        "max(0 if stride1.do == 1 and stride1.saved_attended == 1 and E > 0 and E % 2 == 1"
-                        " else estimate.part13 if estimate.part13 < 16 else 1, 1)"
-                    ),
-                ),
-                ("estimate.part15", "gcd(16, stride4.do, stride2.do, stride1.do, R)"),
-                ("estimate.part16", "gcd(16, stride4.do, stride3.do, stride1.do, I)"),
-                ("estimate.part17", "gcd(16, stride4.do, stride3.do, stride2.do, E)"),
-                (
-                    "estimate.part18",
-                    (
-                        "max(min(min(estimate.part14 if estimate.part12 < 16 else estimate.part12, 16, 8)"
-                        " if stride4.do == 1 else 1, tile.b),"
-                        " min(min(estimate.part14 if estimate.part15 < 16 else estimate.part15, gcd(16, R), 8)"
-                        " if stride3.do == 1 else 1, tile.r),"
-                        " min(min(estimate.part14 if estimate.part16 < 16 else estimate.part16, 16, 8)"
-                        " if stride2.do == 1 else 1, tile.i),"
-                        " min(min(estimate.part14 if estimate.part17 < 16 else estimate.part17, 16, 8)"
-                        " if stride1.do == 1 else 1, tile.e))"
-                    ),
-                ),
-                (
-                    "estimate.part19",
-                    (
-                        "max(min(estimate.part18, tile.b * tile.g * tile.r * tile.i * tile.e //"
-                        " (config.warps * gpu.warp_size)), 1)"
-                    ),
-                ),
-                (
-                    "estimate.part20",
-                    (
-                        "cdiv(tile.g, min(tile.g, cdiv(config.warps * gpu.warp_size * estimate.part19, tile.r * tile.i"
-                        " * tile.e)))"
-                    ),
-                ),
-                (
-                    "estimate.part21",
-                    (
-                        "cdiv(tile.b, min(tile.b, cdiv(config.warps * gpu.warp_size * estimate.part19, tile.g * tile.r"
-                        " * tile.i * tile.e)))"
-                    ),
-                ),
-                ("estimate.part22", "min(config.warps * gpu.warp_size, cdiv(tile.e, estimate.part19))"),
-                ("estimate.part23", "min(tile.i, cdiv(config.warps * gpu.warp_size * estimate.part19, tile.e))"),
-                (
-                    "estimate.part24",
-                    "min(tile.r, cdiv(config.warps * gpu.warp_size * estimate.part19, tile.i * tile.e))",
-                ),
-                (
-                    "estimate.part25",
-                    (
-                        "cdiv(tile.e, estimate.part22) * cdiv(tile.i, estimate.part23) * cdiv(tile.r, estimate.part24)"
-                        " * estimate.part20 * estimate.part21"
-                    ),
-                ),
-                (
-                    "estimate.part26",
-                    "gcd(16, stride3.saved_attended, stride2.saved_attended, stride1.saved_attended, B)",
-                ),
-                (
-                    "estimate.part27",
-                    "gcd(16, stride4.saved_attended, stride2.saved_attended, stride1.saved_attended, R)",
-                ),
-                (
-                    "estimate.part28",
-                    "gcd(16, stride4.saved_attended, stride3.saved_attended, stride1.saved_attended, I)",
-                ),
-                (
-                    "estimate.part29",
-                    "gcd(16, stride4.saved_attended, stride3.saved_attended, stride2.saved_attended, E)",
-                ),
-                (
-                    "estimate.part30",
-                    (
-                        "max(min(min(estimate.part14 if estimate.part26 < 16 else estimate.part26, 16, 4)"
-                        " if stride4.saved_attended == 1 else 1, tile.b),"
-                        " min(min(estimate.part14 if estimate.part27 < 16 else estimate.part27, gcd(16, R), 4)"
-                        " if stride3.saved_attended == 1 else 1, tile.r),"
-                        " min(min(estimate.part14 if estimate.part28 < 16 else estimate.part28, 16, 4)"
-                        " if stride2.saved_attended == 1 else 1, tile.i),"
-                        " min(min(estimate.part14 if estimate.part29 < 16 else estimate.part29, 16, 4)"
-                        " if stride1.saved_attended == 1 else 1, tile.e))"
-                    ),
-                ),
-                (
-                    "estimate.part31",
-                    (
-                        "16.0 + (0.0 + fitted.nest_registers * float(estimate.part20 * estimate.part21)) +"
-                        " max(0.0 + (0.5 if estimate.part18 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part25) + (1.0 if estimate.part30 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part25) + float(estimate.part25) + fitted.nest_registers *"
-                        " float(estimate.part25), 0.0 + fitted.nest_registers * 1.0)"
-                    ),
-                ),
-                (
-                    "estimate.part32",
-                    "min(min(estimate.part31, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part33",
-                    (
-                        "(0.0 + float(estimate.part4) * (0.0 + estimate.part10 * 2.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, estimate.part9 if stride4.do == 1"
-                        " else 1.0), estimate.part11 * (estimate.part9 if estimate.part11 >= float(stride4.do)"
-                        " else 1.0) if stride3.do == 1 else 1.0), estimate.part6 *"
-                        " (estimate.part7 if estimate.part6 >= float(stride3.do) else 1.0) if stride2.do == 1"
-                        " else 1.0), estimate.part5 * (estimate.part6 if estimate.part5 >= float(stride2.do) else 1.0)"
-                        " if stride1.do == 1 else 1.0) * 2.0)) * 1.0 / 1.0 + estimate.part10 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, estimate.part9"
-                        " if stride4.saved_attended == 1 else 1.0), estimate.part11 *"
-                        " (estimate.part9 if estimate.part11 >= float(stride4.saved_attended) else 1.0)"
-                        " if stride3.saved_attended == 1 else 1.0), estimate.part6 *"
-                        " (estimate.part7 if estimate.part6 >= float(stride3.saved_attended) else 1.0)"
-                        " if stride2.saved_attended == 1 else 1.0), estimate.part5 *"
-                        " (estimate.part6 if estimate.part5 >= float(stride2.saved_attended) else 1.0)"
-                        " if stride1.saved_attended == 1 else 1.0) * 4.0)) * 1.0 / 1.0) + 0.0 + 0.0 + 1.0 *"
-                        " (0.0 + 1.0 * estimate.part8 * estimate.part9 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part9 if stride2.partial_sum == 1"
-                        " else 1.0), estimate.part8 * (estimate.part9"
-                        " if estimate.part8 >= float(stride2.partial_sum) else 1.0) if stride1.partial_sum == 1"
-                        " else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part31 - estimate.part32) * float(config.warps * gpu.warp_size) *"
-                        " float(max(estimate.part4, estimate.part3, cdiv(cdiv(R, tile.r), split.r), 1)))) /"
-                        " fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part34", "float(cdiv(estimate.part2, gpu.sms)) * estimate.part33 / rate.clock"),
-                ("estimate.part35", "config.stages if estimate.part19 > 1 else 1"),
-                ("estimate.part36", "float(cdiv(cdiv(R, tile.r), split.r))"),
-                (
-                    "estimate.part37",
-                    "gcd(16, stride5.partial_sum, stride4.partial_sum, stride3.partial_sum, stride1.partial_sum, B)",
-                ),
-                (
-                    "estimate.part38",
-                    "min(1 if estimate.part37 < 16 else estimate.part37, 16, 4) if stride2.partial_sum == 1 else 1",
-                ),
-                (
-                    "estimate.part39",
-                    "gcd(16, stride5.partial_sum, stride4.partial_sum, stride3.partial_sum, stride2.partial_sum, G)",
-                ),
-                (
-                    "estimate.part40",
-                    "min(1 if estimate.part39 < 16 else estimate.part39, 16, 4) if stride1.partial_sum == 1 else 1",
-                ),
-                ("estimate.part41", "max(min(estimate.part38, tile.b), min(estimate.part40, tile.g))"),
-                (
-                    "estimate.part42",
-                    (
-                        "min(gpu.warp_size, cdiv(tile.e, estimate.part19)) *"
-                        " min(tile.i, cdiv(gpu.warp_size * estimate.part19, tile.e)) *"
-                        " min(tile.r, cdiv(gpu.warp_size * estimate.part19, tile.i * tile.e))"
-                    ),
-                ),
-                (
-                    "estimate.part43",
-                    (
-                        "fitted.nest_prologue + (0.0 + float(estimate.part4) *"
-                        " (fitted.nest_issue * float(estimate.part25 * 5) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part25, estimate.part18)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part25, estimate.part30)) +"
-                        " (0.0 if min(estimate.part30, cdiv(tile.e * tile.i * tile.r * tile.g * tile.b, config.warps *"
-                        " gpu.warp_size)) == estimate.part19"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part25))) / 1.0) + 0.0"
-                        " + (fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part35 > 1 else 0.0))) +"
-                        " float(estimate.part3) * (fitted.nest_issue * 0.0 + 0.0 + 0.0 +"
-                        " (fitted.nest_step / 1.0 + 0.0)) + estimate.part36 *"
-                        " (fitted.nest_issue * float(cdiv(tile.r, estimate.part24) * estimate.part20) + 0.0 + 0.0 +"
-                        " (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part20) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part20 * estimate.part21, estimate.part41))"
-                        " + (0.0 if min(estimate.part41, cdiv(tile.g * tile.b, config.warps * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part20 * estimate.part21))) / 1.0) +"
-                        " (0.0 + float(estimate.part20 * estimate.part21) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part42)) +"
-                        " (fitted.nest_across_warps if estimate.part22 * estimate.part23 * estimate.part24 >"
-                        " estimate.part42 else 0.0)) * 1.0) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part44",
-                    (
-                        "float(cdiv(estimate.part2, gpu.sms) * config.warps * gpu.warp_size) * estimate.part43 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part45",
-                    (
-                        "max(float(cdiv(estimate.part2, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part32, rate.threads) /"
-                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(float(estimate.part35 - 1) * (0.0 + estimate.part10 * 2.0 + estimate.part10 * 4.0),"
-                        " 0.0), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part46", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
-                (
-                    "estimate.part47",
-                    (
-                        "0.0 + float(estimate.part4) * (1.0 /"
-                        " (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part35 - 1)))) + float(estimate.part3)"
-                        " * (0.0 / estimate.part46) + estimate.part36 * (0.0 / estimate.part46) + 1.0 *"
-                        " (0.0 / estimate.part46)"
-                    ),
-                ),
-                ("estimate.part48", "float(estimate.part2) * fitted.nest_dispatch / rate.clock"),
-                ("estimate.part49", "next_power_of_2(split.r) * next_power_of_2(split.i) * next_power_of_2(split.e)"),
-                ("estimate.part50", "fit(G, min(4096 // estimate.part49, config.merge))"),
-                ("estimate.part51", "fit(B, 4096 // (estimate.part49 * estimate.part50))"),
-                ("estimate.part52", "fit(8, estimate.part49 * estimate.part51 * estimate.part50 // 512)"),
-                ("estimate.part53", "float(min(B * G * split.r * split.i * split.e, estimate.part1) * 4)"),
-                ("estimate.part54", "tiles(B, estimate.part51) * tiles(G, estimate.part50)"),
-                ("estimate.part55", "float(max(G, 1)) / float(cdiv(max(G, 1), estimate.part50))"),
-                ("estimate.part56", "float(max(B, 1)) / float(cdiv(max(B, 1), estimate.part51))"),
-                (
-                    "estimate.part57",
-                    (
-                        "1.0 * estimate.part55 * estimate.part56 * float(max(split.e, 1)) * float(max(split.i, 1)) *"
-                        " float(max(split.r, 1)) * 4.0"
-                    ),
-                ),
-                (
-                    "estimate.part58",
-                    (
-                        "gcd(16, stride4.partial_sum, stride3.partial_sum, stride2.partial_sum, stride1.partial_sum,"
-                        " split.r)"
-                    ),
-                ),
-                (
-                    "estimate.part59",
-                    (
-                        "gcd(16, stride5.partial_sum, stride3.partial_sum, stride2.partial_sum, stride1.partial_sum,"
-                        " split.i)"
-                    ),
-                ),
-                (
-                    "estimate.part60",
-                    (
-                        "gcd(16, stride5.partial_sum, stride4.partial_sum, stride2.partial_sum, stride1.partial_sum,"
-                        " split.e)"
-                    ),
-                ),
-                (
-                    "estimate.part61",
-                    (
-                        "max(min(min(1 if estimate.part58 < 16 else estimate.part58, 16, 4)"
-                        " if stride5.partial_sum == 1 else 1, next_power_of_2(split.r)),"
-                        " min(min(1 if estimate.part59 < 16 else estimate.part59, 16, 4)"
-                        " if stride4.partial_sum == 1 else 1, next_power_of_2(split.i)),"
-                        " min(min(1 if estimate.part60 < 16 else estimate.part60, 16, 4)"
-                        " if stride3.partial_sum == 1 else 1, next_power_of_2(split.e)),"
-                        " min(estimate.part38, estimate.part51), min(estimate.part40, estimate.part50))"
-                    ),
-                ),
-                (
-                    "estimate.part62",
-                    (
-                        "max(min(estimate.part61, estimate.part49 * estimate.part51 * estimate.part50 //"
-                        " (estimate.part52 * gpu.warp_size)), 1)"
-                    ),
-                ),
-                (
-                    "estimate.part63",
-                    (
-                        "cdiv(estimate.part50, min(estimate.part52 * gpu.warp_size,"
-                        " cdiv(estimate.part50, estimate.part62))) *"
-                        " cdiv(estimate.part51, min(estimate.part51,"
-                        " cdiv(estimate.part52 * gpu.warp_size * estimate.part62, estimate.part50)))"
-                    ),
-                ),
-                (
-                    "estimate.part64",
-                    (
-                        "min(next_power_of_2(split.e), cdiv(estimate.part52 * gpu.warp_size * estimate.part62,"
-                        " estimate.part51 * estimate.part50))"
-                    ),
-                ),
-                ("estimate.part65", "next_power_of_2(split.e) * estimate.part51 * estimate.part50"),
-                (
-                    "estimate.part66",
-                    (
-                        "min(next_power_of_2(split.i), cdiv(estimate.part52 * gpu.warp_size * estimate.part62,"
-                        " estimate.part65))"
-                    ),
-                ),
-                (
-                    "estimate.part67",
-                    "next_power_of_2(split.i) * next_power_of_2(split.e) * estimate.part51 * estimate.part50",
-                ),
-                (
-                    "estimate.part68",
-                    (
-                        "min(next_power_of_2(split.r), cdiv(estimate.part52 * gpu.warp_size * estimate.part62,"
-                        " estimate.part67))"
-                    ),
-                ),
-                (
-                    "estimate.part69",
-                    (
-                        "estimate.part63 * cdiv(next_power_of_2(split.e), estimate.part64) *"
-                        " cdiv(next_power_of_2(split.i), estimate.part66) *"
-                        " cdiv(next_power_of_2(split.r), estimate.part68)"
-                    ),
-                ),
-                (
-                    "estimate.part70",
-                    (
-                        "16.0 + (0.0 + (1.0 if estimate.part61 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part69) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part69, estimate.part63))) + 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part71",
-                    "min(min(estimate.part70, 255.0), rate.registers / float(estimate.part52 * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part72",
-                    (
-                        "(0.0 + 1.0 * (0.0 + estimate.part57 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(max(max(1.0, float(max(split.r, 1))"
-                        " if stride5.partial_sum == 1 else 1.0), float(max(split.i, 1)) *"
-                        " (float(max(split.r, 1)) if float(max(split.i, 1)) >= float(stride5.partial_sum) else 1.0)"
-                        " if stride4.partial_sum == 1 else 1.0), float(max(split.e, 1)) *"
-                        " (float(max(split.i, 1)) if float(max(split.e, 1)) >= float(stride4.partial_sum) else 1.0)"
-                        " if stride3.partial_sum == 1 else 1.0), estimate.part56 *"
-                        " (float(max(split.e, 1)) if estimate.part56 >= float(stride3.partial_sum) else 1.0)"
-                        " if stride2.partial_sum == 1 else 1.0), estimate.part55 *"
-                        " (estimate.part56 if estimate.part55 >= float(stride2.partial_sum) else 1.0)"
-                        " if stride1.partial_sum == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
-                        " (1.0 * estimate.part55 * estimate.part56 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part56 if stride2.dv_scale == 1"
-                        " else 1.0), estimate.part55 * (estimate.part56"
-                        " if estimate.part55 >= float(stride2.dv_scale) else 1.0) if stride1.dv_scale == 1 else 1.0) *"
-                        " 4.0)) if given.v_scale else 0.0)) + fitted.nest_spill_bytes *"
-                        " ((estimate.part70 - estimate.part71) * float(estimate.part52 * gpu.warp_size) * 1.0)) /"
-                        " fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part73", "float(cdiv(estimate.part54, gpu.sms)) * estimate.part72 / rate.clock"),
-                ("estimate.part74", "gcd(16, stride1.dv_scale if given.v_scale else 0, B)"),
-                ("estimate.part75", "gcd(16, stride2.dv_scale if given.v_scale else 0, G)"),
-                (
-                    "estimate.part76",
-                    (
-                        "max(min(min(1 if estimate.part74 < 16 else estimate.part74, 16, 4)"
-                        " if stride2.dv_scale == 1 else 1, estimate.part51),"
-                        " min(min(1 if estimate.part75 < 16 else estimate.part75, 16, 4) if stride1.dv_scale == 1"
-                        " else 1, estimate.part50))"
-                    ),
-                ),
-                (
-                    "estimate.part77",
-                    (
-                        "min(next_power_of_2(split.e), cdiv(gpu.warp_size * estimate.part62, estimate.part51 *"
-                        " estimate.part50)) * min(next_power_of_2(split.i),"
-                        " cdiv(gpu.warp_size * estimate.part62, estimate.part65)) *"
-                        " min(next_power_of_2(split.r), cdiv(gpu.warp_size * estimate.part62, estimate.part67))"
-                    ),
-                ),
-                (
-                    "estimate.part78",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part69 * 3) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part69, estimate.part61)) / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part63, estimate.part76)) +"
-                        " (0.0 if min(estimate.part76, cdiv(estimate.part50 * estimate.part51, estimate.part52 *"
-                        " gpu.warp_size)) == estimate.part62"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part63))) / 1.0"
-                        " if given.v_scale else 0.0)) + (0.0 + float(estimate.part63) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part77)) +"
-                        " (fitted.nest_across_warps if estimate.part64 * estimate.part66 * estimate.part68 >"
-                        " estimate.part77 else 0.0)) * 1.0) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part79",
-                    (
-                        "float(cdiv(estimate.part54, gpu.sms) * estimate.part52 * gpu.warp_size) * estimate.part78 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part80",
-                    (
-                        "max(float(cdiv(estimate.part54, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part71, rate.threads) /"
-                        " float(estimate.part52 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part57), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part81", "0.0 + 1.0 * (1.0 / estimate.part46)"),
-                ("estimate.part82", "float(estimate.part54) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.nest_warp_start", "4.06"),
-                ("fitted.nest_dram", "1.08"),
-                ("fitted.nest_l2_share", "0.305"),
-                ("fitted.nest_l2_bypassed", "1.85"),
-                ("fitted.nest_memory_latency", "169.0"),
-                ("fitted.nest_shuffle_latency", "9.58"),
-                ("fitted.nest_instruction_latency", "2.87"),
-                ("fitted.nest_queueing", "126.0"),
-                ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.nest_registers", "1.03"),
-                ("fitted.nest_scalar_registers", "1.6"),
-                ("fitted.nest_load_run", "52.6"),
-                ("fitted.nest_store_run", "143.0"),
-                ("fitted.nest_spill_bytes", "5.32"),
-                ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_prologue", "40.1"),
-                ("fitted.nest_issue", "0.414"),
-                ("fitted.nest_access", "7.56"),
-                ("fitted.nest_conversion", "8.58"),
-                ("fitted.nest_converted", "1.04"),
-                ("fitted.nest_step", "24.6"),
-                ("fitted.nest_staged", "21.1"),
-                ("fitted.nest_shuffle", "0.876"),
-                ("fitted.nest_across_warps", "25.9"),
-                ("fitted.nest_pipelined", "0.837"),
-                ("fitted.nest_dispatch", "1.96"),
-                ("invariance.batch", "B + R + I + J"),
-                ("invariance.is_requested", "False"),
-                ("invariance.columns", "G + D"),
-            ),
-            legal=(
-                (
-                    "max(launch.elements, next_power_of_2(split.r) * next_power_of_2(split.i) *"
-                    " next_power_of_2(split.e)) <= 65536"
-                ),
-                "config.warps * gpu.warp_size <= 1024",
-                "gpu.pdl or config.overlap == 'none'",
-            ),
-            sensible=(
-                "tile.e <= next_power_of_2(E)",
-                "tile.i <= next_power_of_2(I)",
-                "tile.r <= next_power_of_2(R)",
-                "tile.g <= next_power_of_2(G)",
-                "tile.b <= next_power_of_2(B)",
-                (
-                    "min(64, next_power_of_2(E) * next_power_of_2(I) * next_power_of_2(R) * next_power_of_2(G) *"
-                    " next_power_of_2(B)) <= launch.elements"
-                ),
-                "split.r <= next_power_of_2(cdiv(R, tile.r))",
-                "split.i <= next_power_of_2(cdiv(I, tile.i))",
-                "split.e <= next_power_of_2(cdiv(E, tile.e))",
-                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
-                "launch.elements <= 128 * config.warps * gpu.warp_size",
-            ),
-            scratch=(
-                runtime.Tensor("partial_sum", "f32", ("split.r", "split.i", "split.e", "B", "G"), role="scratch"),
-            ),
-            launches=(
-                runtime.Launch(
-                    "fp8_attention_backward_dv_scale_split_partials",
-                    programs=(
-                        "tiles(B, tile.b) * tiles(G, tile.g) * tiles(split.r, 1) * tiles(split.i, 1) *"
-                        " tiles(split.e, 1)"
-                    ),
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("do", "saved_attended", "partial_sum"),
-                    scalars=(),
-                    values=(
-                        "tiles(split.e, 1)",
-                        "tiles(split.i, 1)",
-                        "tiles(split.r, 1)",
-                        "tiles(G, tile.g)",
-                        "G",
-                        "E",
-                        "B",
-                        "R",
-                        "split.r",
-                        "I",
-                        "split.i",
-                        "split.e",
-                        "dtype(call.int)",
-                        "tile.b",
-                        "tile.g",
-                        "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
-                        "tile.r",
-                        "tiles(R, tile.r) == split.r",
-                        "tile.i",
-                        "tile.e",
-                        "config.stages",
-                        "tiles(I, tile.i) == split.i",
-                        "tiles(E, tile.e) == split.e",
-                        (
-                            "0 if stride1.do == 1 and stride1.saved_attended == 1 and E > 0 and E % 2 == 1"
-                            " else gcd(16, E, stride4.do, stride3.do, stride2.do, stride4.saved_attended,"
-                            " stride3.saved_attended, stride2.saved_attended)"
-                            " if gcd(16, E, stride4.do, stride3.do, stride2.do, stride4.saved_attended,"
-                            " stride3.saved_attended, stride2.saved_attended) < 16 else 1"
-                        ),
-                        "divides(tile.e, E)",
-                        "'' if config.cache == 'default' else 'evict_first'",
-                    ),
-                ),
-                runtime.Launch(
-                    "fp8_attention_backward_dv_scale_split_merge",
-                    programs=(
-                        "tiles(B, fit(B, 4096 // (next_power_of_2(split.r) * next_power_of_2(split.i) *"
-                        " next_power_of_2(split.e) * fit(G,"
-                        " min(4096 // (next_power_of_2(split.r) * next_power_of_2(split.i) *"
-                        " next_power_of_2(split.e)), config.merge))))) *"
-                        " tiles(G, fit(G, min(4096 // (next_power_of_2(split.r) * next_power_of_2(split.i) *"
-                        " next_power_of_2(split.e)), config.merge))) if given.v_scale else 0"
-                    ),
-                    warps=(
-                        "fit(8, next_power_of_2(split.r) * next_power_of_2(split.i) * next_power_of_2(split.e) *"
-                        " fit(B, 4096 // (next_power_of_2(split.r) * next_power_of_2(split.i) *"
-                        " next_power_of_2(split.e) * fit(G,"
-                        " min(4096 // (next_power_of_2(split.r) * next_power_of_2(split.i) *"
-                        " next_power_of_2(split.e)), config.merge)))) *"
-                        " fit(G, min(4096 // (next_power_of_2(split.r) * next_power_of_2(split.i) *"
-                        " next_power_of_2(split.e)), config.merge)) // 512)"
-                    ),
-                    pdl="config.overlap != 'none'",
-                    tensors=("dv_scale", "partial_sum"),
-                    scalars=(),
-                    values=(
-                        (
-                            "tiles(G, fit(G, min(4096 // (next_power_of_2(split.r) * next_power_of_2(split.i) *"
-                            " next_power_of_2(split.e)), config.merge)))"
-                        ),
-                        "G",
-                        "B",
-                        "split.r",
-                        "split.i",
-                        "split.e",
-                        "dtype(call.int)",
-                        (
-                            "fit(B, 4096 // (next_power_of_2(split.r) * next_power_of_2(split.i) *"
-                            " next_power_of_2(split.e) * fit(G,"
-                            " min(4096 // (next_power_of_2(split.r) * next_power_of_2(split.i) *"
-                            " next_power_of_2(split.e)), config.merge))))"
-                        ),
-                        (
-                            "fit(G, min(4096 // (next_power_of_2(split.r) * next_power_of_2(split.i) *"
-                            " next_power_of_2(split.e)), config.merge))"
-                        ),
-                        (
-                            "divides(fit(G, min(4096 // (next_power_of_2(split.r) * next_power_of_2(split.i) *"
-                            " next_power_of_2(split.e)), config.merge)), G)"
-                        ),
-                        "next_power_of_2(split.r)",
-                        "next_power_of_2(split.i)",
-                        "next_power_of_2(split.e)",
-                        "config.overlap",
-                        "given.v_scale",
-                    ),
-                ),
-            ),
-        ),
-        runtime.Variant(
-            name="row",
-            digest="4e6c7765d68e",
-            preferred=(
-                "next_power_of_2(R) * next_power_of_2(I) * next_power_of_2(E) <= 32768"
-                " and not ((stride2.do == stride1.do * E or I == 1)"
-                " and (stride2.saved_attended == stride1.saved_attended * E or I == 1)"
-                " and not divides(fit(64, max(16, 2 * E - 1)), E))"
-            ),
-            knobs=(
-                runtime.Knob(
-                    "tile.g",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    (
-                        "fit(G, min(gpu.tile, max(512, B * G * R * I * E // (2 * gpu.sms))) //"
-                        " (next_power_of_2(R) * next_power_of_2(I) * next_power_of_2(E)))"
-                    ),
-                    alternatives=(
-                        (
-                            "fit(G, min(min(gpu.tile, max(512, B * G * R * I * E // (2 * gpu.sms))) //"
-                            " (next_power_of_2(R) * next_power_of_2(I) * next_power_of_2(E)), gpu.tile // 2 //"
-                            " (next_power_of_2(R) * next_power_of_2(I) * next_power_of_2(E))))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.b",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    (
-                        "fit(B, min(gpu.tile, max(512, B * G * R * I * E // (2 * gpu.sms))) //"
-                        " (tile.g * next_power_of_2(R) * next_power_of_2(I) * next_power_of_2(E)))"
-                    ),
-                    alternatives=(
-                        (
-                            "fit(B, min(min(gpu.tile, max(512, B * G * R * I * E // (2 * gpu.sms))) //"
-                            " (tile.g * next_power_of_2(R) * next_power_of_2(I) * next_power_of_2(E)), gpu.tile // 2"
-                            " // (tile.g * next_power_of_2(R) * next_power_of_2(I) * next_power_of_2(E))))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "warps",
-                    (1, 2, 4, 8, 16, 32),
-                    "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))",
-                    alternatives=(
-                        "fit(32, launch.elements // 1024)",
-                        (
-                            "fit(32, launch.elements // 2048) if launch.elements >= 8192"
-                            " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "cache",
-                    ("default", "stream", "bypass"),
-                    "'stream' if 0.0 + float(B * G * 4) <= rate.l2_bytes else 'default'",
-                ),
-                runtime.Knob(
-                    "overlap",
-                    ("none", "late", "early", "prefetch"),
-                    (
-                        "('late' if cdiv(B, tile.b) * cdiv(G, tile.g) * tile.b * tile.g * next_power_of_2(R) *"
-                        " next_power_of_2(I) * cdiv(max(E, 1),"
-                        " cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
-                        " if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
-                        " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
-                        " if next_power_of_2(E) >= 128 else next_power_of_2(E)) > 16384 * gpu.sms"
-                        " and cdiv(B, tile.b) * cdiv(G, tile.g) * tile.b * tile.g * next_power_of_2(R) *"
-                        " next_power_of_2(I) * cdiv(max(E, 1),"
-                        " cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
-                        " if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
-                        " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
-                        " if next_power_of_2(E) >= 128 else next_power_of_2(E)) <= 32768 * gpu.sms else 'prefetch')"
-                        " if gpu.pdl else 'none'"
-                    ),
-                ),
-            ),
-            estimate=(
-                "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + float(estimate.part0 * 2) + float(estimate.part0 * 4) +"
-                " (0.0 + (float(B * G * 4) if given.v_scale else 0.0))) / rate.memory, estimate.part29,"
-                " estimate.part35, (estimate.part36 *"
-                " (estimate.part37 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part15 * estimate.part16 * estimate.part17)) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part34 *"
-                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part28) +"
-                " max(estimate.part36 * estimate.part37 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part38) + fitted.nest_not_overlapped *"
-                " (estimate.part29 + estimate.part35 + estimate.part38) if given.v_scale else 0.0)"
-            ),
-            terms=(
-                ("launch.elements", "tile.b * tile.g * next_power_of_2(R) * next_power_of_2(I) * next_power_of_2(E)"),
-                ("estimate.part0", "min(B * G * R * I * E, B * G * R * I * E)"),
-                ("estimate.part1", "tiles(B, tile.b) * tiles(G, tile.g)"),
-                ("estimate.part2", "float(max(G, 1)) / float(cdiv(max(G, 1), tile.g))"),
-                ("estimate.part3", "float(max(B, 1)) / float(cdiv(max(B, 1), tile.b))"),
-                (
-                    "estimate.part4",
-                    "1.0 * float(max(E, 1)) * float(max(I, 1)) * float(max(R, 1)) * estimate.part2 * estimate.part3",
-                ),
-                ("estimate.part5", "float(max(R, 1)) * (estimate.part2 if float(max(R, 1)) >= float(R) else 1.0)"),
-                ("estimate.part6", "gcd(16, stride3.do, stride2.do, stride1.do, B)"),
-                (
-                    "estimate.part7",
-                    (
-                        "gcd(16, E, stride4.do, stride3.do, stride2.do, stride4.saved_attended,"
-                        " stride3.saved_attended, stride2.saved_attended)"
-                    ),
-                ),
-                (
-                    "estimate.part8",
-                    (
-                        "max(0 if stride1.do == 1 and stride1.saved_attended == 1 and E > 0 and E % 2 == 1"
-                        " else estimate.part7 if estimate.part7 < 16 else 1, 1)"
-                    ),
-                ),
-                ("estimate.part9", "gcd(16, stride4.do, stride2.do, stride1.do, R)"),
-                ("estimate.part10", "gcd(16, stride4.do, stride3.do, stride1.do, I)"),
-                ("estimate.part11", "gcd(16, stride4.do, stride3.do, stride2.do, E)"),
-                (
-                    "estimate.part12",
-                    (
-                        "max(min(min(estimate.part8 if estimate.part6 < 16 else estimate.part6, 16, 8)"
-                        " if stride4.do == 1 else 1, tile.b),"
-                        " min(min(estimate.part8 if estimate.part9 < 16 else estimate.part9, gcd(16, R), 8)"
-                        " if stride3.do == 1 else 1, next_power_of_2(R)),"
-                        " min(min(estimate.part8 if estimate.part10 < 16 else estimate.part10, 16, 8)"
-                        " if stride2.do == 1 else 1, next_power_of_2(I)),"
-                        " min(min(estimate.part8 if estimate.part11 < 16 else estimate.part11, 16, 8)"
-                        " if stride1.do == 1 else 1, next_power_of_2(E)))"
-                    ),
-                ),
-                (
-                    "estimate.part13",
-                    (
-                        "cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
-                        " if next_power_of_2(E) >= 128 else next_power_of_2(E)"
-                    ),
-                ),
-                (
-                    "estimate.part14",
-                    (
-                        "max(min(estimate.part12, tile.b * tile.g * next_power_of_2(R) * next_power_of_2(I) *"
-                        " next_power_of_2(E) // (config.warps * gpu.warp_size)), 1)"
-                    ),
-                ),
-                ("estimate.part15", "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(E), estimate.part14))"),
-                (
-                    "estimate.part16",
-                    "min(next_power_of_2(I), cdiv(config.warps * gpu.warp_size * estimate.part14, next_power_of_2(E)))",
-                ),
-                (
-                    "estimate.part17",
-                    (
-                        "min(next_power_of_2(R), cdiv(config.warps * gpu.warp_size * estimate.part14,"
-                        " next_power_of_2(I) * next_power_of_2(E)))"
-                    ),
-                ),
-                (
-                    "estimate.part18",
-                    (
-                        "cdiv(tile.g, min(tile.g, cdiv(config.warps * gpu.warp_size * estimate.part14,"
-                        " next_power_of_2(R) * next_power_of_2(I) * next_power_of_2(E))))"
-                    ),
-                ),
-                (
-                    "estimate.part19",
-                    (
-                        "cdiv(tile.b, min(tile.b, cdiv(config.warps * gpu.warp_size * estimate.part14, tile.g *"
-                        " next_power_of_2(R) * next_power_of_2(I) * next_power_of_2(E))))"
-                    ),
-                ),
-                (
-                    "estimate.part20",
-                    (
-                        "cdiv(cdiv(max(E, 1), estimate.part13) * estimate.part13, estimate.part15) *"
-                        " cdiv(next_power_of_2(I), estimate.part16) * cdiv(next_power_of_2(R), estimate.part17) *"
-                        " estimate.part18 * estimate.part19"
-                    ),
-                ),
-                (
-                    "estimate.part21",
-                    "gcd(16, stride3.saved_attended, stride2.saved_attended, stride1.saved_attended, B)",
-                ),
-                (
-                    "estimate.part22",
-                    "gcd(16, stride4.saved_attended, stride2.saved_attended, stride1.saved_attended, R)",
-                ),
-                (
-                    "estimate.part23",
-                    "gcd(16, stride4.saved_attended, stride3.saved_attended, stride1.saved_attended, I)",
-                ),
-                (
-                    "estimate.part24",
-                    "gcd(16, stride4.saved_attended, stride3.saved_attended, stride2.saved_attended, E)",
-                ),
-                (
-                    "estimate.part25",
-                    (
-                        "max(min(min(estimate.part8 if estimate.part21 < 16 else estimate.part21, 16, 4)"
-                        " if stride4.saved_attended == 1 else 1, tile.b),"
-                        " min(min(estimate.part8 if estimate.part22 < 16 else estimate.part22, gcd(16, R), 4)"
-                        " if stride3.saved_attended == 1 else 1, next_power_of_2(R)),"
-                        " min(min(estimate.part8 if estimate.part23 < 16 else estimate.part23, 16, 4)"
-                        " if stride2.saved_attended == 1 else 1, next_power_of_2(I)),"
-                        " min(min(estimate.part8 if estimate.part24 < 16 else estimate.part24, 16, 4)"
-                        " if stride1.saved_attended == 1 else 1, next_power_of_2(E)))"
-                    ),
-                ),
-                (
-                    "estimate.part26",
-                    (
-                        "16.0 + (0.0 + (0.5 if estimate.part12 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part20) + (1.0 if estimate.part25 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part20) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part20, estimate.part18 * estimate.part19))) + 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part27",
-                    "min(min(estimate.part26, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part28",
-                    (
-                        "(0.0 + 1.0 * (0.0 + estimate.part4 * 2.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, estimate.part3 if stride4.do == 1"
-                        " else 1.0), estimate.part5 * (estimate.part3 if estimate.part5 >= float(stride4.do) else 1.0)"
-                        " if stride3.do == 1 else 1.0), float(max(I, 1)) *"
-                        " (float(max(R, 1)) if float(max(I, 1)) >= float(stride3.do) else 1.0) if stride2.do == 1"
-                        " else 1.0), float(max(E, 1)) * (float(max(I, 1))"
-                        " if float(max(E, 1)) >= float(stride2.do) else 1.0) if stride1.do == 1 else 1.0) * 2.0)) *"
-                        " 1.0 / 1.0 + estimate.part4 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, estimate.part3"
-                        " if stride4.saved_attended == 1 else 1.0), estimate.part5 *"
-                        " (estimate.part3 if estimate.part5 >= float(stride4.saved_attended) else 1.0)"
-                        " if stride3.saved_attended == 1 else 1.0), float(max(I, 1)) *"
-                        " (float(max(R, 1)) if float(max(I, 1)) >= float(stride3.saved_attended) else 1.0)"
-                        " if stride2.saved_attended == 1 else 1.0), float(max(E, 1)) *"
-                        " (float(max(I, 1)) if float(max(E, 1)) >= float(stride2.saved_attended) else 1.0)"
-                        " if stride1.saved_attended == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
-                        " (1.0 * estimate.part2 * estimate.part3 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part3 if stride2.dv_scale == 1"
-                        " else 1.0), estimate.part2 * (estimate.part3"
-                        " if estimate.part2 >= float(stride2.dv_scale) else 1.0) if stride1.dv_scale == 1 else 1.0) *"
-                        " 4.0)) if given.v_scale else 0.0)) + fitted.nest_spill_bytes *"
-                        " ((estimate.part26 - estimate.part27) * float(config.warps * gpu.warp_size) * 1.0)) /"
-                        " fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part29", "float(cdiv(estimate.part1, gpu.sms)) * estimate.part28 / rate.clock"),
-                ("estimate.part30", "gcd(16, stride1.dv_scale if given.v_scale else 0, B)"),
-                ("estimate.part31", "gcd(16, stride2.dv_scale if given.v_scale else 0, G)"),
-                (
-                    "estimate.part32",
-                    (
-                        "max(min(min(1 if estimate.part30 < 16 else estimate.part30, 16, 4)"
-                        " if stride2.dv_scale == 1 else 1, tile.b),"
-                        " min(min(1 if estimate.part31 < 16 else estimate.part31, 16, 4) if stride1.dv_scale == 1"
-                        " else 1, tile.g))"
-                    ),
-                ),
-                (
-                    "estimate.part33",
-                    (
-                        "min(gpu.warp_size, cdiv(next_power_of_2(E), estimate.part14)) *"
-                        " min(next_power_of_2(I), cdiv(gpu.warp_size * estimate.part14, next_power_of_2(E))) *"
-                        " min(next_power_of_2(R), cdiv(gpu.warp_size * estimate.part14, next_power_of_2(I) *"
-                        " next_power_of_2(E)))"
-                    ),
-                ),
-                (
-                    "estimate.part34",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part18 + estimate.part20 * 5 +"
-                        " cdiv(next_power_of_2(R), estimate.part17) * estimate.part18) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part20, estimate.part12)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part20, estimate.part25)) +"
-                        " (0.0 if min(estimate.part25, cdiv(next_power_of_2(E) * next_power_of_2(I) *"
-                        " next_power_of_2(R) * tile.g * tile.b, config.warps * gpu.warp_size)) == estimate.part14"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part20))) / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part18 * estimate.part19, estimate.part32)) +"
-                        " (0.0 if min(estimate.part32, cdiv(tile.g * tile.b, config.warps * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part18 * estimate.part19))) / 1.0 if given.v_scale else 0.0)) +"
-                        " (0.0 + float(estimate.part18 * estimate.part19) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part33)) +"
-                        " (fitted.nest_across_warps if estimate.part15 * estimate.part16 * estimate.part17 >"
-                        " estimate.part33 else 0.0)) * 1.0) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part35",
-                    (
-                        "float(cdiv(estimate.part1, gpu.sms) * config.warps * gpu.warp_size) * estimate.part34 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part36",
-                    (
-                        "max(float(cdiv(estimate.part1, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part27, rate.threads) /"
-                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part4 * 2.0 + estimate.part4 * 4.0), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part37", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part38", "float(estimate.part1) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.nest_warp_start", "4.06"),
-                ("fitted.nest_dram", "1.08"),
-                ("fitted.nest_memory_latency", "169.0"),
-                ("fitted.nest_shuffle_latency", "9.58"),
-                ("fitted.nest_instruction_latency", "2.87"),
-                ("fitted.nest_queueing", "126.0"),
-                ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.nest_scalar_registers", "1.6"),
-                ("fitted.nest_registers", "1.03"),
-                ("fitted.nest_load_run", "52.6"),
-                ("fitted.nest_store_run", "143.0"),
-                ("fitted.nest_spill_bytes", "5.32"),
-                ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_prologue", "40.1"),
-                ("fitted.nest_issue", "0.414"),
-                ("fitted.nest_access", "7.56"),
-                ("fitted.nest_conversion", "8.58"),
-                ("fitted.nest_converted", "1.04"),
-                ("fitted.nest_shuffle", "0.876"),
-                ("fitted.nest_across_warps", "25.9"),
-                ("fitted.nest_pipelined", "0.837"),
-                ("fitted.nest_dispatch", "1.96"),
-                ("invariance.batch", "B + R + I + J"),
-                ("invariance.is_requested", "False"),
-                ("invariance.columns", "G + D"),
-            ),
-            legal=(
-                "max(launch.elements, 1) <= 65536",
-                "config.warps * gpu.warp_size <= 1024",
-                "gpu.pdl or config.overlap == 'none'",
-            ),
-            sensible=(
-                "tile.g <= next_power_of_2(G)",
-                "tile.b <= next_power_of_2(B)",
-                "min(64, next_power_of_2(G) * next_power_of_2(B)) <= launch.elements",
-                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
-                "launch.elements <= 128 * config.warps * gpu.warp_size",
-            ),
-            launches=(
-                runtime.Launch(
-                    "fp8_attention_backward_dv_scale_row",
-                    programs="tiles(B, tile.b) * tiles(G, tile.g) if given.v_scale else 0",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("do", "saved_attended", "dv_scale"),
-                    scalars=(),
-                    values=(
-                        "tiles(G, tile.g)",
-                        "G",
-                        "E",
-                        "B",
-                        "R",
-                        "I",
-                        "dtype(call.int)",
-                        "tile.b",
-                        "tile.g",
-                        "next_power_of_2(R)",
-                        "divides(next_power_of_2(R), R)",
-                        "next_power_of_2(I)",
-                        "divides(next_power_of_2(I), I)",
-                        "next_power_of_2(E)",
-                        (
-                            "0 if stride1.do == 1 and stride1.saved_attended == 1 and E > 0 and E % 2 == 1"
-                            " else gcd(16, E, stride4.do, stride3.do, stride2.do, stride4.saved_attended,"
-                            " stride3.saved_attended, stride2.saved_attended)"
-                            " if gcd(16, E, stride4.do, stride3.do, stride2.do, stride4.saved_attended,"
-                            " stride3.saved_attended, stride2.saved_attended) < 16 else 1"
-                        ),
-                        (
-                            "divides(cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
-                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
-                            " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
-                            " if next_power_of_2(E) >= 128 else next_power_of_2(E)), E)"
-                        ),
-                        (
-                            "cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
-                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
-                            " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
-                            " if next_power_of_2(E) >= 128 else next_power_of_2(E)) -"
-                            " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
-                            " if next_power_of_2(E) >= 128 else next_power_of_2(E))"
-                        ),
-                        (
-                            "cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
-                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
-                            " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
-                            " if next_power_of_2(E) >= 128 else next_power_of_2(E))"
-                        ),
-                        "config.overlap",
-                        "given.v_scale",
-                        "cdiv(next_power_of_2(E), 16)",
-                        "'' if config.cache == 'default' else 'evict_first'",
-                        "given.v_scale",
-                        "'evict_first' if config.cache == 'bypass' else ''",
-                    ),
-                ),
-            ),
-        ),
-        runtime.Variant(
-            name="looped",
-            digest="8e6469af8147",
-            preferred=(
-                "R * I * E > 8192 and not ((stride2.do == stride1.do * E or I == 1)"
-                " and (stride2.saved_attended == stride1.saved_attended * E or I == 1)"
-                " and not divides(fit(64, max(16, 2 * E - 1)), E))"
-            ),
-            knobs=(
-                runtime.Knob(
-                    "tile.e",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(E, 2 * gpu.tile)",
-                    alternatives=(
-                        "fit(E, 8192 if E > 8192 else 2 * gpu.tile)",
-                        (
-                            "fit(E, min(2 * gpu.tile, 64 if 8 * E >= 448 * cdiv(E, 64) else 32"
-                            " if 8 * E >= 224 * cdiv(E, 32) else 16)"
-                            " if 5 * E < 4 * fit(E, 2 * gpu.tile) * cdiv(E, fit(E, 2 * gpu.tile)) else 2 * gpu.tile)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.i",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(I, 2 * gpu.tile // tile.e)",
-                    alternatives=(
-                        "fit(I, min(2 * gpu.tile // tile.e, gpu.tile // 2 // tile.e))",
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.r",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(R, 2 * gpu.tile // (tile.i * tile.e))",
-                    alternatives=(
-                        "fit(R, min(2 * gpu.tile // (tile.i * tile.e), gpu.tile // 2 // (tile.i * tile.e)))",
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.g",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(G, min(2 * gpu.tile // (tile.r * tile.i * tile.e), G * B // (2 * gpu.sms)))",
-                    alternatives=(
-                        (
-                            "fit(G, min(2 * gpu.tile // (tile.r * tile.i * tile.e), gpu.tile // 2 //"
-                            " (tile.r * tile.i * tile.e), G * B // (2 * gpu.sms)))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.b",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    (
-                        "fit(B, min(2 * gpu.tile // (tile.g * tile.r * tile.i * tile.e), B * cdiv(G, tile.g) //"
-                        " (2 * gpu.sms)))"
-                    ),
-                    alternatives=(
-                        (
-                            "fit(B, min(2 * gpu.tile // (tile.g * tile.r * tile.i * tile.e), gpu.tile // 2 //"
-                            " (tile.g * tile.r * tile.i * tile.e), B * cdiv(G, tile.g) // (2 * gpu.sms)))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "warps",
-                    (1, 2, 4, 8, 16, 32),
-                    (
-                        "fit(32, launch.elements // 1024) if gpu.tile < launch.elements"
-                        " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
-                    ),
-                    alternatives=(
-                        "fit(32, launch.elements // 1024)",
-                    ),
-                ),
-                runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 4096 else 1"),
-                runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
-                runtime.Knob(
-                    "overlap",
-                    ("none", "late", "early", "prefetch"),
-                    (
-                        "('late' if (cdiv(B, tile.b) * cdiv(G, tile.g) * tile.b * tile.g * tile.r * tile.i * tile.e >"
-                        " 16384 * gpu.sms or cdiv(R, tile.r) > 2)"
-                        " and cdiv(B, tile.b) * cdiv(G, tile.g) * tile.b * tile.g * tile.r * tile.i * tile.e <= 32768"
-                        " * gpu.sms else 'prefetch') if gpu.pdl else 'none'"
-                    ),
-                ),
-            ),
-            estimate=(
-                "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + float(estimate.part0 * 2) + float(estimate.part0 * 4) +"
-                " (0.0 + (float(B * G * 4) if given.v_scale else 0.0))) / rate.memory, estimate.part33,"
-                " estimate.part40, (estimate.part41 *"
-                " (estimate.part43 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part21 * estimate.part22 * estimate.part23)) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part39 *"
-                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part32) +"
-                " max(estimate.part41 * estimate.part43 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part44) + fitted.nest_not_overlapped *"
-                " (estimate.part33 + estimate.part40 + estimate.part44) if given.v_scale else 0.0)"
-            ),
-            terms=(
-                ("launch.elements", "tile.b * tile.g * tile.r * tile.i * tile.e"),
-                ("estimate.part0", "min(B * G * R * I * E, B * G * R * I * E)"),
-                ("estimate.part1", "tiles(B, tile.b) * tiles(G, tile.g)"),
-                ("estimate.part2", "cdiv(R, tile.r) * cdiv(I, tile.i)"),
-                ("estimate.part3", "float(estimate.part2 * cdiv(E, tile.e))"),
-                ("estimate.part4", "float(max(E, 1)) / float(cdiv(max(E, 1), tile.e))"),
-                ("estimate.part5", "float(max(I, 1)) / float(cdiv(max(I, 1), tile.i))"),
-                ("estimate.part6", "float(max(R, 1)) / float(cdiv(max(R, 1), tile.r))"),
-                ("estimate.part7", "float(max(G, 1)) / float(cdiv(max(G, 1), tile.g))"),
-                ("estimate.part8", "float(max(B, 1)) / float(cdiv(max(B, 1), tile.b))"),
-                (
-                    "estimate.part9",
-                    "1.0 * estimate.part4 * estimate.part5 * estimate.part6 * estimate.part7 * estimate.part8",
-                ),
-                ("estimate.part10", "estimate.part6 * (estimate.part7 if estimate.part6 >= float(R) else 1.0)"),
-                ("estimate.part11", "gcd(16, stride3.do, stride2.do, stride1.do, B)"),
-                (
-                    "estimate.part12",
-                    (
-                        "gcd(16, E, stride4.do, stride3.do, stride2.do, stride4.saved_attended,"
-                        " stride3.saved_attended, stride2.saved_attended)"
-                    ),
-                ),
-                (
-                    "estimate.part13",
-                    (
-                        "max(0 if stride1.do == 1 and stride1.saved_attended == 1 and E > 0 and E % 2 == 1"
-                        " else estimate.part12 if estimate.part12 < 16 else 1, 1)"
-                    ),
-                ),
-                ("estimate.part14", "gcd(16, stride4.do, stride2.do, stride1.do, R)"),
-                ("estimate.part15", "gcd(16, stride4.do, stride3.do, stride1.do, I)"),
-                ("estimate.part16", "gcd(16, stride4.do, stride3.do, stride2.do, E)"),
-                (
-                    "estimate.part17",
-                    (
-                        "max(min(min(estimate.part13 if estimate.part11 < 16 else estimate.part11, 16, 8)"
-                        " if stride4.do == 1 else 1, tile.b),"
-                        " min(min(estimate.part13 if estimate.part14 < 16 else estimate.part14, gcd(16, R), 8)"
-                        " if stride3.do == 1 else 1, tile.r),"
-                        " min(min(estimate.part13 if estimate.part15 < 16 else estimate.part15, 16, 8)"
-                        " if stride2.do == 1 else 1, tile.i),"
-                        " min(min(estimate.part13 if estimate.part16 < 16 else estimate.part16, 16, 8)"
-                        " if stride1.do == 1 else 1, tile.e))"
-                    ),
-                ),
-                (
-                    "estimate.part18",
-                    (
-                        "max(min(estimate.part17, tile.b * tile.g * tile.r * tile.i * tile.e //"
-                        " (config.warps * gpu.warp_size)), 1)"
-                    ),
-                ),
-                (
-                    "estimate.part19",
-                    (
-                        "cdiv(tile.g, min(tile.g, cdiv(config.warps * gpu.warp_size * estimate.part18, tile.r * tile.i"
-                        " * tile.e)))"
-                    ),
-                ),
-                (
-                    "estimate.part20",
-                    (
-                        "cdiv(tile.b, min(tile.b, cdiv(config.warps * gpu.warp_size * estimate.part18, tile.g * tile.r"
-                        " * tile.i * tile.e)))"
-                    ),
-                ),
-                ("estimate.part21", "min(config.warps * gpu.warp_size, cdiv(tile.e, estimate.part18))"),
-                ("estimate.part22", "min(tile.i, cdiv(config.warps * gpu.warp_size * estimate.part18, tile.e))"),
-                (
-                    "estimate.part23",
-                    "min(tile.r, cdiv(config.warps * gpu.warp_size * estimate.part18, tile.i * tile.e))",
-                ),
-                (
-                    "estimate.part24",
-                    (
-                        "cdiv(tile.e, estimate.part21) * cdiv(tile.i, estimate.part22) * cdiv(tile.r, estimate.part23)"
-                        " * estimate.part19 * estimate.part20"
-                    ),
-                ),
-                (
-                    "estimate.part25",
-                    "gcd(16, stride3.saved_attended, stride2.saved_attended, stride1.saved_attended, B)",
-                ),
-                (
-                    "estimate.part26",
-                    "gcd(16, stride4.saved_attended, stride2.saved_attended, stride1.saved_attended, R)",
-                ),
-                (
-                    "estimate.part27",
-                    "gcd(16, stride4.saved_attended, stride3.saved_attended, stride1.saved_attended, I)",
-                ),
-                (
-                    "estimate.part28",
-                    "gcd(16, stride4.saved_attended, stride3.saved_attended, stride2.saved_attended, E)",
-                ),
-                (
-                    "estimate.part29",
-                    (
-                        "max(min(min(estimate.part13 if estimate.part25 < 16 else estimate.part25, 16, 4)"
-                        " if stride4.saved_attended == 1 else 1, tile.b),"
-                        " min(min(estimate.part13 if estimate.part26 < 16 else estimate.part26, gcd(16, R), 4)"
-                        " if stride3.saved_attended == 1 else 1, tile.r),"
-                        " min(min(estimate.part13 if estimate.part27 < 16 else estimate.part27, 16, 4)"
-                        " if stride2.saved_attended == 1 else 1, tile.i),"
-                        " min(min(estimate.part13 if estimate.part28 < 16 else estimate.part28, 16, 4)"
-                        " if stride1.saved_attended == 1 else 1, tile.e))"
-                    ),
-                ),
-                (
-                    "estimate.part30",
-                    (
-                        "16.0 + (0.0 + fitted.nest_registers * float(estimate.part19 * estimate.part20)) +"
-                        " max(0.0 + (0.5 if estimate.part17 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part24) + (1.0 if estimate.part29 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part24) + float(estimate.part24) + fitted.nest_registers *"
-                        " float(estimate.part24), 0.0 + fitted.nest_registers * 1.0)"
-                    ),
-                ),
-                (
-                    "estimate.part31",
-                    "min(min(estimate.part30, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part32",
-                    (
-                        "(0.0 + estimate.part3 * (0.0 + estimate.part9 * 2.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, estimate.part8 if stride4.do == 1"
-                        " else 1.0), estimate.part10 * (estimate.part8 if estimate.part10 >= float(stride4.do)"
-                        " else 1.0) if stride3.do == 1 else 1.0), estimate.part5 *"
-                        " (estimate.part6 if estimate.part5 >= float(stride3.do) else 1.0) if stride2.do == 1"
-                        " else 1.0), estimate.part4 * (estimate.part5 if estimate.part4 >= float(stride2.do) else 1.0)"
-                        " if stride1.do == 1 else 1.0) * 2.0)) * 1.0 / 1.0 + estimate.part9 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, estimate.part8"
-                        " if stride4.saved_attended == 1 else 1.0), estimate.part10 *"
-                        " (estimate.part8 if estimate.part10 >= float(stride4.saved_attended) else 1.0)"
-                        " if stride3.saved_attended == 1 else 1.0), estimate.part5 *"
-                        " (estimate.part6 if estimate.part5 >= float(stride3.saved_attended) else 1.0)"
-                        " if stride2.saved_attended == 1 else 1.0), estimate.part4 *"
-                        " (estimate.part5 if estimate.part4 >= float(stride2.saved_attended) else 1.0)"
-                        " if stride1.saved_attended == 1 else 1.0) * 4.0)) * 1.0 / 1.0) + 0.0 + 0.0 + 1.0 *"
-                        " (0.0 + (1.0 * estimate.part7 * estimate.part8 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part8 if stride2.dv_scale == 1"
-                        " else 1.0), estimate.part7 * (estimate.part8"
-                        " if estimate.part7 >= float(stride2.dv_scale) else 1.0) if stride1.dv_scale == 1 else 1.0) *"
-                        " 4.0)) if given.v_scale else 0.0)) + fitted.nest_spill_bytes *"
-                        " ((estimate.part30 - estimate.part31) * float(config.warps * gpu.warp_size) *"
-                        " float(max(estimate.part2 * cdiv(E, tile.e), estimate.part2, cdiv(R, tile.r), 1)))) /"
-                        " fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part33", "float(cdiv(estimate.part1, gpu.sms)) * estimate.part32 / rate.clock"),
-                ("estimate.part34", "config.stages if estimate.part18 > 1 else 1"),
-                ("estimate.part35", "gcd(16, stride1.dv_scale if given.v_scale else 0, B)"),
-                ("estimate.part36", "gcd(16, stride2.dv_scale if given.v_scale else 0, G)"),
-                (
-                    "estimate.part37",
-                    (
-                        "max(min(min(1 if estimate.part35 < 16 else estimate.part35, 16, 4)"
-                        " if stride2.dv_scale == 1 else 1, tile.b),"
-                        " min(min(1 if estimate.part36 < 16 else estimate.part36, 16, 4) if stride1.dv_scale == 1"
-                        " else 1, tile.g))"
-                    ),
-                ),
-                (
-                    "estimate.part38",
-                    (
-                        "min(gpu.warp_size, cdiv(tile.e, estimate.part18)) *"
-                        " min(tile.i, cdiv(gpu.warp_size * estimate.part18, tile.e)) *"
-                        " min(tile.r, cdiv(gpu.warp_size * estimate.part18, tile.i * tile.e))"
-                    ),
-                ),
-                (
-                    "estimate.part39",
-                    (
-                        "fitted.nest_prologue + (0.0 + estimate.part3 *"
-                        " (fitted.nest_issue * float(estimate.part24 * 5) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part24, estimate.part17)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part24, estimate.part29)) +"
-                        " (0.0 if min(estimate.part29, cdiv(tile.e * tile.i * tile.r * tile.g * tile.b, config.warps *"
-                        " gpu.warp_size)) == estimate.part18"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part24))) / 1.0) + 0.0"
-                        " + (fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part34 > 1 else 0.0))) +"
-                        " float(estimate.part2) * (fitted.nest_issue * 0.0 + 0.0 + 0.0 +"
-                        " (fitted.nest_step / 1.0 + 0.0)) + float(cdiv(R, tile.r)) *"
-                        " (fitted.nest_issue * float(cdiv(tile.r, estimate.part23) * estimate.part19) + 0.0 + 0.0 +"
-                        " (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part19) +"
-                        " (0.0 + ((fitted.nest_access * float(cdiv(estimate.part19 * estimate.part20,"
-                        " estimate.part37)) + (0.0 if min(estimate.part37,"
-                        " cdiv(tile.g * tile.b, config.warps * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part19 * estimate.part20))) / 1.0 if given.v_scale else 0.0)) +"
-                        " (0.0 + float(estimate.part19 * estimate.part20) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part38)) +"
-                        " (fitted.nest_across_warps if estimate.part21 * estimate.part22 * estimate.part23 >"
-                        " estimate.part38 else 0.0)) * 1.0) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part40",
-                    (
-                        "float(cdiv(estimate.part1, gpu.sms) * config.warps * gpu.warp_size) * estimate.part39 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part41",
-                    (
-                        "max(float(cdiv(estimate.part1, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part31, rate.threads) /"
-                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(float(estimate.part34 - 1) * (0.0 + estimate.part9 * 2.0 + estimate.part9 * 4.0),"
-                        " 0.0), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part42", "0.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0))"),
-                (
-                    "estimate.part43",
-                    (
-                        "0.0 + estimate.part3 * (1.0 / (1.0 *"
-                        " (1.0 + fitted.nest_pipelined * float(estimate.part34 - 1)))) + float(estimate.part2) *"
-                        " estimate.part42 + float(cdiv(R, tile.r)) * estimate.part42 + 1.0 * estimate.part42"
-                    ),
-                ),
-                ("estimate.part44", "float(estimate.part1) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.nest_warp_start", "4.06"),
-                ("fitted.nest_dram", "1.08"),
-                ("fitted.nest_memory_latency", "169.0"),
-                ("fitted.nest_shuffle_latency", "9.58"),
-                ("fitted.nest_instruction_latency", "2.87"),
-                ("fitted.nest_queueing", "126.0"),
-                ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.nest_registers", "1.03"),
-                ("fitted.nest_scalar_registers", "1.6"),
-                ("fitted.nest_load_run", "52.6"),
-                ("fitted.nest_store_run", "143.0"),
-                ("fitted.nest_spill_bytes", "5.32"),
-                ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_prologue", "40.1"),
-                ("fitted.nest_issue", "0.414"),
-                ("fitted.nest_access", "7.56"),
-                ("fitted.nest_conversion", "8.58"),
-                ("fitted.nest_converted", "1.04"),
-                ("fitted.nest_step", "24.6"),
-                ("fitted.nest_staged", "21.1"),
-                ("fitted.nest_shuffle", "0.876"),
-                ("fitted.nest_across_warps", "25.9"),
-                ("fitted.nest_pipelined", "0.837"),
-                ("fitted.nest_dispatch", "1.96"),
-                ("invariance.batch", "B + R + I + J"),
-                ("invariance.is_requested", "False"),
-                ("invariance.columns", "G + D"),
-            ),
-            legal=(
-                "max(launch.elements, 1) <= 65536",
-                "config.warps * gpu.warp_size <= 1024",
-                "gpu.pdl or config.overlap == 'none'",
-            ),
-            sensible=(
-                "tile.e <= next_power_of_2(E)",
-                "tile.i <= next_power_of_2(I)",
-                "tile.r <= next_power_of_2(R)",
-                "tile.g <= next_power_of_2(G)",
-                "tile.b <= next_power_of_2(B)",
-                (
-                    "min(64, next_power_of_2(E) * next_power_of_2(I) * next_power_of_2(R) * next_power_of_2(G) *"
-                    " next_power_of_2(B)) <= launch.elements"
-                ),
-                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
-                "launch.elements <= 128 * config.warps * gpu.warp_size",
-            ),
-            launches=(
-                runtime.Launch(
-                    "fp8_attention_backward_dv_scale_looped",
-                    programs="tiles(B, tile.b) * tiles(G, tile.g) if given.v_scale else 0",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("do", "saved_attended", "dv_scale"),
-                    scalars=(),
-                    values=(
-                        "tiles(G, tile.g)",
-                        "G",
-                        "E",
-                        "B",
-                        "R",
-                        "I",
-                        "dtype(call.int)",
-                        "tile.b",
-                        "tile.g",
-                        "config.overlap",
-                        "tile.r",
-                        "tile.i",
-                        "tile.e",
-                        (
-                            "0 if stride1.do == 1 and stride1.saved_attended == 1 and E > 0 and E % 2 == 1"
-                            " else gcd(16, E, stride4.do, stride3.do, stride2.do, stride4.saved_attended,"
-                            " stride3.saved_attended, stride2.saved_attended)"
-                            " if gcd(16, E, stride4.do, stride3.do, stride2.do, stride4.saved_attended,"
-                            " stride3.saved_attended, stride2.saved_attended) < 16 else 1"
-                        ),
-                        "config.stages",
-                        "divides(tile.e, E)",
-                        "'' if config.cache == 'default' else 'evict_first'",
-                        "given.v_scale",
-                        "'evict_first' if config.cache == 'bypass' else ''",
-                    ),
-                ),
-            ),
-        ),
-    ),
+    variants=(SPLIT_FLAT, ROW_FLAT, LOOPED_FLAT, SPLIT, ROW, LOOPED),
 )

@@ -865,12 +865,12 @@ def fp8_attention_backward_partial_product(
     partial_sum_2_stride_0, partial_sum_2_stride_1, partial_sum_2_stride_2, partial_sum_2_stride_3,
     partial_sum_3_stride_0, partial_sum_3_stride_1, partial_sum_3_stride_2, partial_sum_3_stride_3,
     h_length, I, D, E, batches, i_tiles, j_tiles, J, splits,
-    INT: tl.constexpr, OVERLAP: tl.constexpr, PERSISTENT: tl.constexpr, GROUP: tl.constexpr, BLOCK_I: tl.constexpr,
-    BLOCK_J: tl.constexpr, EVEN_J: tl.constexpr, SWAP: tl.constexpr, causal: tl.constexpr, BLOCK_D: tl.constexpr,
-    STAGES: tl.constexpr, EVEN_D: tl.constexpr, Q_TRANSPOSED: tl.constexpr, R: tl.constexpr, K_TRANSPOSED: tl.constexpr,
-    BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr, DO_TRANSPOSED: tl.constexpr, V_TRANSPOSED: tl.constexpr,
-    PRECISION: tl.constexpr, WAIT: tl.constexpr, PIECES: tl.constexpr, HAS_K_SCALE: tl.constexpr,
-    HAS_Q_SCALE: tl.constexpr, HAS_V_SCALE: tl.constexpr,
+    INT: tl.constexpr, OVERLAP: tl.constexpr, PERSISTENT: tl.constexpr, GROUP: tl.constexpr, BACKS_UP: tl.constexpr,
+    BLOCK_I: tl.constexpr, BLOCK_J: tl.constexpr, EVEN_J: tl.constexpr, SWAP: tl.constexpr, causal: tl.constexpr,
+    BLOCK_D: tl.constexpr, STAGES: tl.constexpr, EVEN_D: tl.constexpr, Q_TRANSPOSED: tl.constexpr, R: tl.constexpr,
+    K_TRANSPOSED: tl.constexpr, BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr, DO_TRANSPOSED: tl.constexpr,
+    V_TRANSPOSED: tl.constexpr, PRECISION: tl.constexpr, WAIT: tl.constexpr, PIECES: tl.constexpr,
+    HAS_K_SCALE: tl.constexpr, HAS_Q_SCALE: tl.constexpr, HAS_V_SCALE: tl.constexpr,
     q_desc, k_desc, do_desc, v_desc,
 ):
     """Each program multiplies tiles on the tensor cores. Writes partial_sum, partial_sum_2, partial_sum_3."""
@@ -882,7 +882,7 @@ def fp8_attention_backward_partial_product(
         batch, i_tile, j_tile = kl.grouped_order(tile, i_tiles, j_tiles, GROUP)
         b = batch // h_length
         h = batch % h_length
-        i_start = i_tile * BLOCK_I
+        i_start = tl.maximum(tl.minimum(i_tile * BLOCK_I, I - BLOCK_I), 0) if BACKS_UP else i_tile * BLOCK_I
         j_start = j_tile * BLOCK_J
         i = i_start + tl.arange(0, BLOCK_I).to(INT)[:, None]
         i_mask = i < I
@@ -1791,12 +1791,12 @@ def fp8_attention_backward_partial_staged_operands_product(
     partial_sum_2_stride_0, partial_sum_2_stride_1, partial_sum_2_stride_2, partial_sum_2_stride_3,
     partial_sum_3_stride_0, partial_sum_3_stride_1, partial_sum_3_stride_2, partial_sum_3_stride_3,
     h_length, I, D, E, batches, i_tiles, j_tiles, J, splits,
-    INT: tl.constexpr, OVERLAP: tl.constexpr, PERSISTENT: tl.constexpr, GROUP: tl.constexpr, BLOCK_I: tl.constexpr,
-    BLOCK_J: tl.constexpr, EVEN_J: tl.constexpr, SWAP: tl.constexpr, causal: tl.constexpr, BLOCK_D: tl.constexpr,
-    STAGES: tl.constexpr, EVEN_D: tl.constexpr, Q_TRANSPOSED: tl.constexpr, R: tl.constexpr, K_TRANSPOSED: tl.constexpr,
-    BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr, DO_STAGED_TRANSPOSED: tl.constexpr, V_TRANSPOSED: tl.constexpr,
-    PRECISION: tl.constexpr, WAIT: tl.constexpr, PIECES: tl.constexpr, HAS_K_SCALE: tl.constexpr,
-    HAS_Q_SCALE: tl.constexpr,
+    INT: tl.constexpr, OVERLAP: tl.constexpr, PERSISTENT: tl.constexpr, GROUP: tl.constexpr, BACKS_UP: tl.constexpr,
+    BLOCK_I: tl.constexpr, BLOCK_J: tl.constexpr, EVEN_J: tl.constexpr, SWAP: tl.constexpr, causal: tl.constexpr,
+    BLOCK_D: tl.constexpr, STAGES: tl.constexpr, EVEN_D: tl.constexpr, Q_TRANSPOSED: tl.constexpr, R: tl.constexpr,
+    K_TRANSPOSED: tl.constexpr, BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr, DO_STAGED_TRANSPOSED: tl.constexpr,
+    V_TRANSPOSED: tl.constexpr, PRECISION: tl.constexpr, WAIT: tl.constexpr, PIECES: tl.constexpr,
+    HAS_K_SCALE: tl.constexpr, HAS_Q_SCALE: tl.constexpr,
     q_desc, k_desc, do_staged_desc, v_desc,
 ):
     """With do_staged in scratch from earlier launches, each program multiplies tiles on the tensor cores. Writes
@@ -1809,7 +1809,7 @@ def fp8_attention_backward_partial_staged_operands_product(
         batch, i_tile, j_tile = kl.grouped_order(tile, i_tiles, j_tiles, GROUP)
         b = batch // h_length
         h = batch % h_length
-        i_start = i_tile * BLOCK_I
+        i_start = tl.maximum(tl.minimum(i_tile * BLOCK_I, I - BLOCK_I), 0) if BACKS_UP else i_tile * BLOCK_I
         j_start = j_tile * BLOCK_J
         i = i_start + tl.arange(0, BLOCK_I).to(INT)[:, None]
         i_mask = i < I
@@ -1927,4 +1927,4 @@ def fp8_attention_backward_partial_staged_operands_product(
             tl.store(partial_sum_3_ptrs, total_3, (piece_start < J) & i_out_mask)
 
 
-KERNEL = runtime.Kernel(fp8_attention_backward_partial, DESCRIPTION, digest="522be336346f")
+KERNEL = runtime.Kernel(fp8_attention_backward_partial, DESCRIPTION, digest="c75087a49e1e")

@@ -3,9 +3,3399 @@
 
 from kdsl import runtime
 
+SHARED_TERMS = {
+    "stride4.partial_sum": "B * G * R * I if split.j > 1 else 0",
+    "stride4.partial_sum_2": "B * G * R * I if split.j > 1 else 0",
+    "stride4.partial_sum_3": "B * G * R * I if split.j > 1 else 0",
+    "stream.rows": "max(I * R, 1)",
+    "stream.columns": "max(J, 1)",
+    "stream.first_row_sees": (
+        "max(min(max(min(min(J, J + 1 - I) if causal else J, J"
+        " if (J if not causal else max(J + 0 // R + 1 - I, 0)) > 0 else -2147483647), 0), stream.columns), 1)"
+    ),
+    "middle_row.part0": "max(stream.rows // max(R, 1) - 1, 0) // 2",
+    "stream.middle_row_sees": (
+        "max(min(max(min(min(J, J + middle_row.part0 + 1 - I) if causal else J, J"
+        " if (J if not causal else max(J + middle_row.part0 * R // R + 1 - I, 0)) > 0 else -2147483647), 0),"
+        " stream.columns), 1)"
+    ),
+    "last_row.part0": "max(stream.rows // max(R, 1) - 1, 0)",
+    "stream.last_row_sees": (
+        "max(min(max(min(min(J, J + last_row.part0 + 1 - I) if causal else J, J"
+        " if (J if not causal else max(J + last_row.part0 * R // R + 1 - I, 0)) > 0 else -2147483647), 0),"
+        " stream.columns), 1)"
+    ),
+    "stream.mean_seen": (
+        "(stream.first_row_sees + stream.middle_row_sees + stream.last_row_sees + stream.middle_row_sees) // 4"
+    ),
+    "stream.most_seen": "max(stream.first_row_sees, stream.middle_row_sees, stream.last_row_sees)",
+    "fitted.stream_launch": "710.0",
+    "fitted.stream_narrow": "123.0",
+    "fitted.stream_imbalance": "0.13",
+    "fitted.stream_mma_sync": "4.79",
+    "fitted.stream_score": "0.421",
+    "fitted.stream_mask": "1.31",
+    "fitted.stream_softmax": "3.43",
+    "fitted.stream_l2": "0.514",
+}
+PART = (
+    "(aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0 and stride4.q * bytes.q % 16 == 0"
+    " and stride3.q * bytes.q % 16 == 0)"
+)
+PART_2 = (
+    "(aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0 and stride4.k * bytes.k % 16 == 0"
+    " and stride3.k * bytes.k % 16 == 0)"
+)
+PART_3 = (
+    "(aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0 and stride4.v * bytes.v % 16 == 0"
+    " and stride3.v * bytes.v % 16 == 0)"
+)
+SHARED_TERMS_2 = {
+    "stride3.partial_sum": "G * R * I if B > 1 else 0",
+    "stride2.partial_sum": "I if G * R > 1 else 0",
+    "stride1.partial_sum": "1 if I > 1 else 0",
+    "stride3.partial_sum_2": "G * R * I if B > 1 else 0",
+    "stride2.partial_sum_2": "I if G * R > 1 else 0",
+    "stride1.partial_sum_2": "1 if I > 1 else 0",
+    "stride3.partial_sum_3": "G * R * I if B > 1 else 0",
+    "stride2.partial_sum_3": "I if G * R > 1 else 0",
+    "stride1.partial_sum_3": "1 if I > 1 else 0",
+    "aligned.q_aligned": "True",
+    "bytes.q_aligned": "1",
+    "stride4.q_aligned": "G * R * I * cdiv(D, 16) * 16 if B > 1 else 0",
+    "stride3.q_aligned": "I * cdiv(D, 16) * 16 if G * R > 1 else 0",
+    "stride2.q_aligned": "cdiv(D, 16) * 16 if I > 1 else 0",
+    "stride1.q_aligned": "1 if cdiv(D, 16) * 16 > 1 else 0",
+    "aligned.k_aligned": "True",
+    "bytes.k_aligned": "1",
+    "stride4.k_aligned": "G * J * cdiv(D, 16) * 16 if B > 1 else 0",
+    "stride3.k_aligned": "J * cdiv(D, 16) * 16 if G > 1 else 0",
+    "stride2.k_aligned": "cdiv(D, 16) * 16 if J > 1 else 0",
+    "stride1.k_aligned": "1 if cdiv(D, 16) * 16 > 1 else 0",
+    "aligned.v_aligned": "True",
+    "bytes.v_aligned": "1",
+    "stride4.v_aligned": "G * J * cdiv(E, 16) * 16 if B > 1 else 0",
+    "stride3.v_aligned": "J * cdiv(E, 16) * 16 if G > 1 else 0",
+    "stride2.v_aligned": "cdiv(E, 16) * 16 if J > 1 else 0",
+    "stride1.v_aligned": "1 if cdiv(E, 16) * 16 > 1 else 0",
+    "operands.aligned.q": f"1 if config.operands == 'aligned' and not {PART} else aligned.q",
+    "operands.span.q": f"B * G * R * I * cdiv(D, 16) * 16 if config.operands == 'aligned' and not {PART} else span.q",
+    "operands.stride4.q": (
+        f"(G * R * I * cdiv(D, 16) * 16 if B > 1 else 0) if config.operands == 'aligned' and not {PART} else stride4.q"
+    ),
+    "operands.stride3.q": (
+        f"(I * cdiv(D, 16) * 16 if G * R > 1 else 0) if config.operands == 'aligned' and not {PART} else stride3.q"
+    ),
+    "operands.stride2.q": (
+        f"(cdiv(D, 16) * 16 if I > 1 else 0) if config.operands == 'aligned' and not {PART} else stride2.q"
+    ),
+    "operands.stride1.q": (
+        f"(1 if cdiv(D, 16) * 16 > 1 else 0) if config.operands == 'aligned' and not {PART} else stride1.q"
+    ),
+    "operands.aligned.k": f"1 if config.operands == 'aligned' and not {PART_2} else aligned.k",
+    "operands.span.k": f"B * G * J * cdiv(D, 16) * 16 if config.operands == 'aligned' and not {PART_2} else span.k",
+    "operands.stride4.k": (
+        f"(G * J * cdiv(D, 16) * 16 if B > 1 else 0) if config.operands == 'aligned' and not {PART_2} else stride4.k"
+    ),
+    "operands.stride3.k": (
+        f"(J * cdiv(D, 16) * 16 if G > 1 else 0) if config.operands == 'aligned' and not {PART_2} else stride3.k"
+    ),
+    "operands.stride2.k": (
+        f"(cdiv(D, 16) * 16 if J > 1 else 0) if config.operands == 'aligned' and not {PART_2} else stride2.k"
+    ),
+    "operands.stride1.k": (
+        f"(1 if cdiv(D, 16) * 16 > 1 else 0) if config.operands == 'aligned' and not {PART_2} else stride1.k"
+    ),
+    "operands.aligned.v": f"1 if config.operands == 'aligned' and not {PART_3} else aligned.v",
+    "operands.span.v": f"B * G * J * cdiv(E, 16) * 16 if config.operands == 'aligned' and not {PART_3} else span.v",
+    "operands.stride4.v": (
+        f"(G * J * cdiv(E, 16) * 16 if B > 1 else 0) if config.operands == 'aligned' and not {PART_3} else stride4.v"
+    ),
+    "operands.stride3.v": (
+        f"(J * cdiv(E, 16) * 16 if G > 1 else 0) if config.operands == 'aligned' and not {PART_3} else stride3.v"
+    ),
+    "operands.stride2.v": (
+        f"(cdiv(E, 16) * 16 if J > 1 else 0) if config.operands == 'aligned' and not {PART_3} else stride2.v"
+    ),
+    "operands.stride1.v": (
+        f"(1 if cdiv(E, 16) * 16 > 1 else 0) if config.operands == 'aligned' and not {PART_3} else stride1.v"
+    ),
+    "estimate.part1": "B * G * R * I",
+    "estimate.part2": "float(B * G) * float(J)",
+    "fitted.planner_copy_launch": "2500.0",
+    "fitted.planner_copy": "1.25",
+    "fitted.nest_launch": "964.0",
+    "fitted.nest_warp_start": "4.06",
+    "fitted.nest_dram": "1.08",
+    "fitted.nest_memory_latency": "169.0",
+    "fitted.nest_shuffle_latency": "9.58",
+    "fitted.nest_instruction_latency": "2.87",
+    "fitted.nest_queueing": "126.0",
+    "fitted.nest_not_overlapped": "0.0927",
+    "fitted.nest_l2_share": "0.305",
+    "fitted.nest_scalar_registers": "1.6",
+    "fitted.nest_registers": "1.03",
+    "fitted.nest_load_run": "52.6",
+    "fitted.nest_store_run": "143.0",
+    "fitted.nest_spill_bytes": "5.32",
+    "fitted.nest_sm_bytes": "48.1",
+    "fitted.nest_conversion": "8.58",
+    "fitted.nest_converted": "1.04",
+    "fitted.nest_shuffle": "0.876",
+    "fitted.nest_across_warps": "25.9",
+    "fitted.nest_prologue": "40.1",
+    "fitted.nest_issue": "0.414",
+    "fitted.nest_access": "7.56",
+    "fitted.nest_pipelined": "0.837",
+    "fitted.nest_dispatch": "1.96",
+    "invariance.batch": "B + G + R + J",
+    "invariance.is_requested": "False",
+    "invariance.columns": "I",
+}
+SHARED_TERMS_3 = {
+    "aligned.do_aligned": "True",
+    "bytes.do_aligned": "2",
+    "stride4.do_aligned": "G * R * I * cdiv(E, 16) * 16 if B > 1 else 0",
+    "stride3.do_aligned": "I * cdiv(E, 16) * 16 if G * R > 1 else 0",
+    "stride2.do_aligned": "cdiv(E, 16) * 16 if I > 1 else 0",
+    "stride1.do_aligned": "1 if cdiv(E, 16) * 16 > 1 else 0",
+    "estimate.part0": "float(B) * float(G * R) * float(I)",
+}
+PART_4 = (
+    "(aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0 and stride4.do * bytes.do % 16 == 0"
+    " and stride3.do * bytes.do % 16 == 0)"
+)
+SHARED_TERMS_4 = {
+    "operands.aligned.do": f"1 if config.operands == 'aligned' and not {PART_4} else aligned.do",
+    "operands.span.do": (
+        f"B * G * R * I * cdiv(E, 16) * 16 if config.operands == 'aligned' and not {PART_4} else span.do"
+    ),
+    "operands.stride4.do": (
+        f"(G * R * I * cdiv(E, 16) * 16 if B > 1 else 0) if config.operands == 'aligned' and not {PART_4}"
+        " else stride4.do"
+    ),
+    "operands.stride3.do": (
+        f"(I * cdiv(E, 16) * 16 if G * R > 1 else 0) if config.operands == 'aligned' and not {PART_4} else stride3.do"
+    ),
+    "operands.stride2.do": (
+        f"(cdiv(E, 16) * 16 if I > 1 else 0) if config.operands == 'aligned' and not {PART_4} else stride2.do"
+    ),
+    "operands.stride1.do": (
+        f"(1 if cdiv(E, 16) * 16 > 1 else 0) if config.operands == 'aligned' and not {PART_4} else stride1.do"
+    ),
+    "stream.head_multiple": (
+        "8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0 and operands.stride4.q % 8 == 0"
+        " and operands.stride3.q % 8 == 0 and operands.stride2.q % 8 == 0 and operands.stride4.k % 8 == 0"
+        " and operands.stride3.k % 8 == 0 and operands.stride2.k % 8 == 0 and operands.stride4.do % 8 == 0"
+        " and operands.stride3.do % 8 == 0 and operands.stride2.do % 8 == 0 and operands.stride4.v % 8 == 0"
+        " and operands.stride3.v % 8 == 0 and operands.stride2.v % 8 == 0 else 1"
+    ),
+}
+STREAM_KEY_BYTES = "main_tile(D, 32) * 2 + rest_tile(D, 32) * 2 + main_tile(E, 16) * 2 + rest_tile(E, 16) * 2"
+PART_5 = (
+    "(operands.stride4.q % 16 == 0 and operands.stride3.q % 16 == 0 and operands.stride2.q % 16 == 0"
+    " and D % 16 == 0 or stream.head_multiple > 1)"
+)
+PART_6 = "(fitted.stream_imbalance if stream.mean_seen + 64 < stream.most_seen else 0.0)"
+PART_7 = (
+    "(operands.stride4.k % 16 == 0 and operands.stride3.k % 16 == 0 and operands.stride2.k % 16 == 0"
+    " and D % 16 == 0 or stream.head_multiple > 1)"
+)
+PART_8 = (
+    "(operands.stride4.v % 16 == 0 and operands.stride3.v % 16 == 0 and operands.stride2.v % 16 == 0"
+    " and E % 16 == 0 or stream.head_multiple > 1)"
+)
+ESTIMATE_PART33 = "8 if split.j <= 8 else 32 if split.j <= 32 else 128"
+ESTIMATE_PART36 = "float(min(estimate.part1 * split.j, split.j * B * G * R * I) * 4)"
+ESTIMATE_PART44 = "gcd(16, stride3.partial_sum, stride2.partial_sum, stride1.partial_sum, split.j)"
+ESTIMATE_PART45 = "gcd(16, stride4.partial_sum, stride2.partial_sum, stride1.partial_sum, B)"
+ESTIMATE_PART46 = "gcd(16, stride4.partial_sum, stride3.partial_sum, stride1.partial_sum, G * R)"
+ESTIMATE_PART47 = "gcd(16, stride4.partial_sum, stride3.partial_sum, stride2.partial_sum, I)"
+ESTIMATE_PART54 = "gcd(16, stride3.partial_sum_2, stride2.partial_sum_2, stride1.partial_sum_2, split.j)"
+ESTIMATE_PART55 = "gcd(16, stride4.partial_sum_2, stride2.partial_sum_2, stride1.partial_sum_2, B)"
+ESTIMATE_PART56 = "gcd(16, stride4.partial_sum_2, stride3.partial_sum_2, stride1.partial_sum_2, G * R)"
+ESTIMATE_PART57 = "gcd(16, stride4.partial_sum_2, stride3.partial_sum_2, stride2.partial_sum_2, I)"
+ESTIMATE_PART59 = "gcd(16, stride3.partial_sum_3, stride2.partial_sum_3, stride1.partial_sum_3, split.j)"
+ESTIMATE_PART60 = "gcd(16, stride4.partial_sum_3, stride2.partial_sum_3, stride1.partial_sum_3, B)"
+ESTIMATE_PART61 = "gcd(16, stride4.partial_sum_3, stride3.partial_sum_3, stride1.partial_sum_3, G * R)"
+ESTIMATE_PART62 = "gcd(16, stride4.partial_sum_3, stride3.partial_sum_3, stride2.partial_sum_3, I)"
+PART_9 = "(1.0 if estimate.part48 > 1 else fitted.nest_scalar_registers)"
+MAX = "max(1.0, float(max(split.j, 1)) if stride4.partial_sum == 1 else 1.0)"
+MAX_2 = "max(1.0, float(max(split.j, 1)) if stride4.partial_sum_2 == 1 else 1.0)"
+MAX_3 = "max(1.0, float(max(split.j, 1)) if stride4.partial_sum_3 == 1 else 1.0)"
+ESTIMATE_PART70 = "gcd(16, stride3.partial, stride1.partial, G * R)"
+MIN = (
+    "min(min(1 if gcd(16, stride2.partial, stride1.partial, B) < 16"
+    " else gcd(16, stride2.partial, stride1.partial, B), 16, 4) if stride3.partial == 1 else 1, 1)"
+)
+MIN_2 = (
+    "min(1 if gcd(16, stride3.partial, stride2.partial, I) < 16"
+    " else gcd(16, stride3.partial, stride2.partial, I), 16, 4)"
+)
+ESTIMATE_PART77 = "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"
+SHARED_TERMS_5 = {
+    "stream.width": "16",
+    "stream.key_bytes": STREAM_KEY_BYTES,
+    "stream.allows_tma": (
+        "gpu.tma and operands.aligned.k and operands.stride1.k == 1 and D > 0"
+        " and describable(256, operands.stride2.k, bytes.k) and operands.stride4.k * bytes.k % 16 == 0"
+        " and operands.stride3.k * bytes.k % 16 == 0"
+        " and (operands.span.k + 256 * operands.stride2.k) * bytes.k < 17179869184"
+        " and (operands.span.k * bytes.k >= 262144 or gpu.capability <= 90) and operands.aligned.v"
+        " and operands.stride1.v == 1 and E > 0 and describable(256, operands.stride2.v, bytes.v)"
+        " and operands.stride4.v * bytes.v % 16 == 0 and operands.stride3.v * bytes.v % 16 == 0"
+        " and (operands.span.v + 256 * operands.stride2.v) * bytes.v < 17179869184"
+        " and (operands.span.v * bytes.v >= 262144 or gpu.capability <= 90)"
+    ),
+    "stream.staged_bytes": "stream.key_bytes",
+    "estimate.part3": f"0 if operands.aligned.q and operands.stride1.q == 1 and {PART_5} else 1",
+    "estimate.part5": (
+        "fitted.stream_program + float(tile.i) *"
+        " (float(main_tile(D, 32) * estimate.part3 + rest_tile(D, 32) * estimate.part3 + main_tile(E, 16) *"
+        " estimate.part4 + rest_tile(E, 16) * estimate.part4) * fitted.stream_narrow + 0.0 + float(stream.width) *"
+        " fitted.stream_store) / rate.lanes + 0.0 * fitted.stream_search"
+    ),
+    "estimate.part6": "tiles(B, 1) * tiles(G, 1)",
+    "estimate.part7": "max(estimate.part6 * tiles(stream.rows, tile.i), 1) * split.j",
+    "estimate.part8": "min(tile.i, stream.rows) // max(R, 1)",
+    "estimate.part9": "estimate.part8 if stream.most_seen < stream.columns else 0",
+    "estimate.part10": "cdiv(min(stream.most_seen + estimate.part9, stream.columns), tile.j)",
+    "estimate.part11": (
+        "max(min((float(stream.mean_seen) + float(max(estimate.part8, tile.j) + estimate.part9) / 2.0) /"
+        " float(tile.j), float(estimate.part10)) / float(split.j), 1.0)"
+        " if stream.mean_seen + 64 < stream.most_seen else float(cdiv(estimate.part10, split.j))"
+    ),
+    "estimate.part12": (
+        "max(((max(float(estimate.part7) / float(gpu.sms), 1.0) if stream.mean_seen + 64 < stream.most_seen"
+        f" else float(cdiv(estimate.part7, gpu.sms))) + {PART_6}) * estimate.part11,"
+        " float(cdiv(estimate.part10, split.j)))"
+    ),
+    "estimate.part13": "gpu.capability >= 90 and tile.i >= 64 and config.warps >= 4",
+    "estimate.part14": (
+        "float(2 * tile.i * max(tile.j, 32 + tile.j // 2) *"
+        " (main_tile(D, 32) + rest_tile(D, 32) + main_tile(E, 16) + rest_tile(E, 16))) / rate.mma *"
+        " (fitted.stream_wgmma if estimate.part13 else fitted.stream_mma_sync)"
+    ),
+    "estimate.part15": "min(D, main_tile(D, 32)) + min(D, rest_tile(D, 32))",
+    "estimate.part16": "estimate.part15 + min(E, main_tile(E, 16)) + min(E, rest_tile(E, 16))",
+    "estimate.part18": f"0 if operands.aligned.k and operands.stride1.k == 1 and {PART_7} else 1",
+    "estimate.part19": f"0 if operands.aligned.v and operands.stride1.v == 1 and {PART_8} else 1",
+    "estimate.part20": (
+        "main_tile(D, 32) * estimate.part18 + rest_tile(D, 32) * estimate.part18 + main_tile(E, 16) * estimate.part19"
+        " + rest_tile(E, 16) * estimate.part19"
+    ),
+    "estimate.part21": "estimate.part20 + -(estimate.part20 if config.loads == 'tma' else 0)",
+    "estimate.part22": (
+        "float(tile.j) * (float(estimate.part21) * fitted.stream_narrow + float(tile.i) * 0.0) / rate.lanes"
+    ),
+    "estimate.part23": (
+        "0.0 * (fitted.stream_computed_wgmma if estimate.part13 else fitted.stream_computed) / rate.lanes"
+    ),
+    "estimate.part24": "max(16 * config.warps // tile.i, 1)",
+    "estimate.part25": (
+        "float((tile.i * ((stream.width + tile.j + tile.j // 2) * (estimate.part24 if estimate.part13 else 1) +"
+        " (0 if estimate.part13 else min(stream.query_bytes * estimate.part24 // 4, 96 * config.warps * gpu.warp_size"
+        " // tile.i))) + tile.j * (2 * estimate.part21 + (0 if config.loads == 'tma' else stream.staged_bytes // 8)))"
+        " // (config.warps * gpu.warp_size) + (66 if estimate.part13 else 48))"
+    ),
+    "estimate.part26": "min(float(config.registers), rate.registers // float(config.warps * gpu.warp_size))",
+    "estimate.part27": (
+        "max(estimate.part25 - (estimate.part26 + (32.0 if config.registers <= 168 else 0.0)), 0.0) *"
+        " float(config.warps * gpu.warp_size) * fitted.stream_spill / rate.lanes"
+    ),
+    "estimate.part28": (
+        "max(min(min(float((gpu.shared_bytes + 1024) //"
+        " (tile.i * stream.query_bytes + tile.j * (max(config.stages - 1, 1) + (1 if estimate.part13 else 0)) *"
+        " stream.staged_bytes + 1024)), rate.registers // 4.0 //"
+        " (float(gpu.warp_size) * min(estimate.part25, estimate.part26)) * 4.0 // float(config.warps)), rate.threads"
+        " // float(config.warps * gpu.warp_size)), 1.0)"
+    ),
+    "estimate.part29": (
+        "max(float(estimate.part7) / (estimate.part28 * float(gpu.sms)), 1.0)"
+        " if stream.mean_seen + 64 < stream.most_seen"
+        " else cdiv(float(estimate.part7), estimate.part28 * float(gpu.sms))"
+    ),
+    "estimate.part30": "float(tile.j * estimate.part16) * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2",
+    "estimate.part31": (
+        "overlapped((0.0 + estimate.part14 + estimate.part17 + estimate.part22 + estimate.part23 + estimate.part27) *"
+        " 4.0 / float(min(config.warps, 4)) * fitted.stream_alone + fitted.stream_step_latency,"
+        " fitted.stream_load_latency * 1.0 / float(1 if estimate.part21 > 0 else max(config.stages - 1, 1)) +"
+        " estimate.part30) + 0.0"
+    ),
+    "estimate.part33": ESTIMATE_PART33,
+    "estimate.part34": "fit(I, min(config.merge, 16384 // estimate.part33))",
+    "estimate.part35": "fit(8, estimate.part33 * estimate.part34 // 1024)",
+    "estimate.part36": ESTIMATE_PART36,
+    "estimate.part37": (
+        "estimate.part36 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part36, 1.0), 0.0)"
+    ),
+    "estimate.part38": "tiles(B, 1) * tiles(G * R, 1) * tiles(I, estimate.part34)",
+    "estimate.part39": "float(max(I, 1)) / float(cdiv(max(I, 1), estimate.part34))",
+    "estimate.part40": "float(max(G * R, 1))",
+    "estimate.part41": "float(max(B, 1)) / float(max(B, 1))",
+    "estimate.part42": "1.0 * estimate.part39 * (estimate.part40 / estimate.part40) * estimate.part41",
+    "estimate.part43": "estimate.part42 * float(max(split.j, 1)) * 4.0",
+    "estimate.part44": ESTIMATE_PART44,
+    "estimate.part45": ESTIMATE_PART45,
+    "estimate.part46": ESTIMATE_PART46,
+    "estimate.part47": ESTIMATE_PART47,
+    "estimate.part48": (
+        "max(min(min(1 if estimate.part44 < 16 else estimate.part44, 16, 4) if stride4.partial_sum == 1"
+        " else 1, estimate.part33), min(min(1 if estimate.part45 < 16 else estimate.part45, 16, 4)"
+        " if stride3.partial_sum == 1 else 1, 1),"
+        " min(min(1 if estimate.part46 < 16 else estimate.part46, 16, 4) if stride2.partial_sum == 1 else 1, 1),"
+        " min(min(1 if estimate.part47 < 16 else estimate.part47, 16, 4) if stride1.partial_sum == 1"
+        " else 1, estimate.part34))"
+    ),
+    "estimate.part49": (
+        "max(min(estimate.part48, estimate.part33 * estimate.part34 // (estimate.part35 * gpu.warp_size)), 1)"
+    ),
+    "estimate.part50": (
+        "cdiv(estimate.part34, min(estimate.part35 * gpu.warp_size, cdiv(estimate.part34, estimate.part49)))"
+    ),
+    "estimate.part51": "cdiv(estimate.part35 * gpu.warp_size * estimate.part49, estimate.part34)",
+    "estimate.part52": "estimate.part50 * cdiv(1, min(1, estimate.part51)) * cdiv(1, min(1, estimate.part51))",
+    "estimate.part53": "estimate.part52 * cdiv(estimate.part33, min(estimate.part33, estimate.part51))",
+    "estimate.part54": ESTIMATE_PART54,
+    "estimate.part55": ESTIMATE_PART55,
+    "estimate.part56": ESTIMATE_PART56,
+    "estimate.part57": ESTIMATE_PART57,
+    "estimate.part58": (
+        "max(min(min(1 if estimate.part54 < 16 else estimate.part54, 16, 4) if stride4.partial_sum_2 == 1"
+        " else 1, estimate.part33), min(min(1 if estimate.part55 < 16 else estimate.part55, 16, 4)"
+        " if stride3.partial_sum_2 == 1 else 1, 1),"
+        " min(min(1 if estimate.part56 < 16 else estimate.part56, 16, 4) if stride2.partial_sum_2 == 1 else 1, 1),"
+        " min(min(1 if estimate.part57 < 16 else estimate.part57, 16, 4) if stride1.partial_sum_2 == 1"
+        " else 1, estimate.part34))"
+    ),
+    "estimate.part59": ESTIMATE_PART59,
+    "estimate.part60": ESTIMATE_PART60,
+    "estimate.part61": ESTIMATE_PART61,
+    "estimate.part62": ESTIMATE_PART62,
+    "estimate.part63": (
+        "max(min(min(1 if estimate.part59 < 16 else estimate.part59, 16, 4) if stride4.partial_sum_3 == 1"
+        " else 1, estimate.part33), min(min(1 if estimate.part60 < 16 else estimate.part60, 16, 4)"
+        " if stride3.partial_sum_3 == 1 else 1, 1),"
+        " min(min(1 if estimate.part61 < 16 else estimate.part61, 16, 4) if stride2.partial_sum_3 == 1 else 1, 1),"
+        " min(min(1 if estimate.part62 < 16 else estimate.part62, 16, 4) if stride1.partial_sum_3 == 1"
+        " else 1, estimate.part34))"
+    ),
+    "estimate.part64": (
+        f"16.0 + (0.0 + {PART_9} * float(estimate.part53) +"
+        " (1.0 if estimate.part58 > 1 else fitted.nest_scalar_registers) * float(estimate.part53) +"
+        " (1.0 if estimate.part63 > 1 else fitted.nest_scalar_registers) * float(estimate.part53) + 0.0 +"
+        " fitted.nest_registers * float(max(estimate.part53, estimate.part52))) + 1.0"
+    ),
+    "estimate.part65": "min(min(estimate.part64, 255.0), rate.registers / float(estimate.part35 * gpu.warp_size))",
+    "estimate.part66": (
+        "(0.0 + 1.0 * (0.0 + estimate.part43 *"
+        f" (1.0 + fitted.nest_load_run / (max(max(max({MAX}, estimate.part41 *"
+        " (float(max(split.j, 1)) if estimate.part41 >= float(stride4.partial_sum) else 1.0)"
+        " if stride3.partial_sum == 1 else 1.0), estimate.part40 / estimate.part40 *"
+        " (estimate.part41 if estimate.part40 / estimate.part40 >= float(stride3.partial_sum) else 1.0)"
+        " if stride2.partial_sum == 1 else 1.0), estimate.part39 *"
+        " (estimate.part40 / estimate.part40 if estimate.part39 >= float(stride2.partial_sum) else 1.0)"
+        " if stride1.partial_sum == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part43 *"
+        f" (1.0 + fitted.nest_load_run / (max(max(max({MAX_2}, estimate.part41 *"
+        " (float(max(split.j, 1)) if estimate.part41 >= float(stride4.partial_sum_2) else 1.0)"
+        " if stride3.partial_sum_2 == 1 else 1.0), estimate.part40 / estimate.part40 *"
+        " (estimate.part41 if estimate.part40 / estimate.part40 >= float(stride3.partial_sum_2) else 1.0)"
+        " if stride2.partial_sum_2 == 1 else 1.0), estimate.part39 *"
+        " (estimate.part40 / estimate.part40 if estimate.part39 >= float(stride2.partial_sum_2) else 1.0)"
+        " if stride1.partial_sum_2 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part43 *"
+        f" (1.0 + fitted.nest_load_run / (max(max(max({MAX_3}, estimate.part41 *"
+        " (float(max(split.j, 1)) if estimate.part41 >= float(stride4.partial_sum_3) else 1.0)"
+        " if stride3.partial_sum_3 == 1 else 1.0), estimate.part40 / estimate.part40 *"
+        " (estimate.part41 if estimate.part40 / estimate.part40 >= float(stride3.partial_sum_3) else 1.0)"
+        " if stride2.partial_sum_3 == 1 else 1.0), estimate.part39 *"
+        " (estimate.part40 / estimate.part40 if estimate.part39 >= float(stride2.partial_sum_3) else 1.0)"
+        " if stride1.partial_sum_3 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part42 * 4.0 *"
+        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part41 if stride3.partial == 1 else 1.0),"
+        " estimate.part40 / estimate.part40 * (estimate.part41"
+        " if estimate.part40 / estimate.part40 >= float(stride3.partial) else 1.0) if stride2.partial == 1 else 1.0),"
+        " estimate.part39 * (estimate.part40 / estimate.part40 if estimate.part39 >= float(stride2.partial) else 1.0)"
+        " if stride1.partial == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
+        " ((estimate.part64 - estimate.part65) * float(estimate.part35 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part67": "float(cdiv(estimate.part38, gpu.sms)) * estimate.part66 / rate.clock",
+    "estimate.part68": "cdiv(estimate.part34 * estimate.part33, estimate.part35 * gpu.warp_size)",
+    "estimate.part69": "fitted.nest_conversion + fitted.nest_converted * float(estimate.part53)",
+    "estimate.part70": ESTIMATE_PART70,
+    "estimate.part71": (
+        f"max({MIN}, min(min(1 if estimate.part70 < 16 else estimate.part70, 16, 4) if stride2.partial == 1"
+        f" else 1, 1), min({MIN_2} if stride1.partial == 1 else 1, estimate.part34))"
+    ),
+    "estimate.part72": "min(estimate.part33, cdiv(gpu.warp_size * estimate.part49, estimate.part34))",
+    "estimate.part73": (
+        "float(estimate.part52) * (fitted.nest_shuffle * log2(float(estimate.part72)) +"
+        " (fitted.nest_across_warps if min(estimate.part33, estimate.part51) > estimate.part72 else 0.0)) * 1.0"
+    ),
+    "estimate.part74": (
+        "fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue *"
+        " float(estimate.part50 * 6 + estimate.part52 * 3 + estimate.part53 * 9) +"
+        " (0.0 + fitted.nest_access * float(cdiv(estimate.part53, estimate.part48)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part53, estimate.part58)) +"
+        " (0.0 if min(estimate.part58, estimate.part68) == estimate.part49 else estimate.part69)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part53, estimate.part63)) +"
+        " (0.0 if min(estimate.part63, estimate.part68) == estimate.part49 else estimate.part69)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part52, estimate.part71)) +"
+        " (0.0 if min(estimate.part71, cdiv(estimate.part34, estimate.part35 * gpu.warp_size)) == estimate.part49"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part52))) / 1.0) +"
+        " (0.0 + estimate.part73 + estimate.part73 + estimate.part73) + 0.0))"
+    ),
+    "estimate.part75": (
+        "float(cdiv(estimate.part38, gpu.sms) * estimate.part35 * gpu.warp_size) * estimate.part74 / rate.lanes /"
+        " rate.clock"
+    ),
+    "estimate.part76": (
+        "max(float(cdiv(estimate.part38, gpu.sms)) /"
+        " max(min(min(min(rate.registers / estimate.part65, rate.threads) / float(estimate.part35 * gpu.warp_size),"
+        " float(gpu.shared_bytes) / max(0.0 * (0.0 + estimate.part43 + estimate.part43 + estimate.part43), 1.0)),"
+        " 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part77": ESTIMATE_PART77,
+    "estimate.part78": "log2(float(min(estimate.part33, estimate.part51))) * 1.0",
+    "estimate.part79": "float(estimate.part38) * fitted.nest_dispatch / rate.clock",
+    "fitted.stream_tail": "0.83",
+    "fitted.stream_program": "1800.0",
+    "fitted.stream_store": "65.1",
+    "fitted.stream_search": "1030.0",
+    "fitted.stream_wgmma": "1.35",
+    "fitted.stream_step": "55.0",
+    "fitted.stream_prologue": "770.0",
+    "fitted.stream_pointers": "0.534",
+    "fitted.stream_computed_wgmma": "8.7",
+    "fitted.stream_computed": "4.37",
+    "fitted.stream_spill": "14.1",
+    "fitted.stream_alone": "0.523",
+    "fitted.stream_step_latency": "714.0",
+    "fitted.stream_load_latency": "1130.0",
+}
+PART_10 = (
+    "(operands.stride4.do % 16 == 0 and operands.stride3.do % 16 == 0 and operands.stride2.do % 16 == 0"
+    " and E % 16 == 0 or stream.head_multiple > 1)"
+)
+PART_11 = "(2.0 if stream.most_seen < stream.columns else 1.0)"
+PART_12 = "(fitted.stream_step + fitted.stream_prologue / estimate.part11)"
+PART_13 = "(0.0 if config.loads == 'tma' else float(tile.j * estimate.part16) * fitted.stream_pointers)"
+MIN_3 = "min(stream.most_seen + stream.rows, stream.columns)"
+STREAM_TERMS = {
+    "stream.query_bytes": STREAM_KEY_BYTES,
+    "estimate.part4": f"0 if operands.aligned.do and operands.stride1.do == 1 and {PART_10} else 1",
+    "estimate.part17": (
+        "(float(tile.i * tile.j) * (16.0 * fitted.stream_score + 3.0 * fitted.stream_mask *"
+        f" min({PART_11} / estimate.part11, 1.0) + 3.0 + 0.0 * fitted.stream_softmax) + float(tile.i * stream.width) +"
+        f" float(config.warps * gpu.warp_size) * {PART_12} + {PART_13}) / rate.lanes"
+    ),
+    "estimate.part32": (
+        "float(estimate.part6 * (stream.rows *"
+        " (estimate.part15 + 2 * min(E, main_tile(E, 16)) + 2 * min(E, rest_tile(E, 16)) + stream.width *"
+        f" (4 * split.j if split.j > 1 else 2)) + {MIN_3} * estimate.part16)) / rate.memory"
+    ),
+}
+MIN_4 = "min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes))"
+TILE_I_DEFAULT = f"fit(16 if stream.rows <= 16 else 64, {MIN_4})"
+TILE_I_KNOB = runtime.Knob(
+    "tile.i",
+    (16, 32, 64, 128, 256),
+    TILE_I_DEFAULT,
+    alternatives=(
+        (
+            f"min({TILE_I_DEFAULT}, 16 if stream.width > 256"
+            " and tiles(B, 1) * tiles(G, 1) * stream.rows <= 2 * gpu.sms else 32) if stream.rows <= 32"
+            f" and tiles(B, 1) * tiles(G, 1) > gpu.sms or stream.width > 256 else fit(128, {MIN_4})"
+            f" if stream.rows >= 512 and (stream.width > 128 or gpu.capability != 90) else {TILE_I_DEFAULT}"
+        ),
+    ),
+)
+MAX_4 = "max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1)"
+PART_14 = "(gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes)"
+PART_15 = f"(min({PART_14} // 2, 65536) if tile.i < 64 else {PART_14} // 2)"
+TILE_J_DEFAULT = (
+    f"max(fit(64 if tile.i > 32 or 4 * {MAX_4} > gpu.sms or stream.key_bytes > 256"
+    f" else 128, {PART_15} // stream.key_bytes), 16)"
+)
+TILE_J_KNOB = runtime.Knob(
+    "tile.j",
+    (16, 32, 64, 128, 256),
+    TILE_J_DEFAULT,
+    alternatives=(
+        (
+            f"max(fit(32, {PART_15} // stream.key_bytes), 16) if tile.i > 16 and 4 * {MAX_4} > gpu.sms"
+            f" else {TILE_J_DEFAULT}"
+        ),
+        (
+            f"max(fit(128, {PART_15} // stream.key_bytes), 16) if tile.i > 16 and 4 * {MAX_4} > gpu.sms"
+            f" else {TILE_J_DEFAULT}"
+        ),
+    ),
+)
+WARPS_KNOB = runtime.Knob(
+    "warps",
+    (1, 2, 4, 8, 16),
+    "8 if tile.i * (stream.width + tile.j) > 16384 else 4",
+    alternatives=(
+        (
+            f"2 if gpu.capability and tile.i == 16 and 4 * {MAX_4} > gpu.sms and tile.i > 16"
+            " and tile.j * stream.key_bytes == 32768 and stream.staged_bytes == stream.key_bytes else 8"
+            " if tile.i * (stream.width + tile.j) > 16384 else 4"
+        ),
+    ),
+)
+STAGES_DEFAULT = f"max(min(3, {PART_14} // (tile.j * stream.key_bytes)), 1)"
+MAX_5 = f"max(min(2, {PART_14} // (tile.j * stream.key_bytes)), 1)"
+STAGES_KNOB = runtime.Knob(
+    "stages",
+    (1, 2, 3, 4, 5),
+    STAGES_DEFAULT,
+    alternatives=(
+        f"{MAX_5} if tile.i > 16 and 4 * {MAX_4} > gpu.sms and tile.j > 32 else {STAGES_DEFAULT}",
+        f"3 if tile.i < 64 and {MAX_5} > 1 and {MAX_4} <= gpu.sms else {STAGES_DEFAULT}",
+    ),
+)
+REGISTERS_KNOB = runtime.Knob(
+    "registers",
+    (128, 168, 255),
+    (
+        f"128 if gpu.capability and tile.i == 16 and 4 * {MAX_4} > gpu.sms"
+        " and max(config.stages - 1, 1) * tile.j * stream.staged_bytes <= 32768 and config.warps == 4 else 255"
+    ),
+    alternatives=(
+        (
+            "168 if stream.key_bytes > stream.key_bytes and tile.i == 64 and config.warps * gpu.warp_size == 128"
+            " and gpu.capability > 0 and 3 * (tile.i * stream.query_bytes + tile.j *"
+            " (stream.key_bytes + (config.stages - 1) * stream.key_bytes)) < gpu.shared_bytes else 128"
+            f" if gpu.capability and tile.i == 16 and 4 * {MAX_4} > gpu.sms"
+            " and max(config.stages - 1, 1) * tile.j * stream.staged_bytes <= 32768 and config.warps == 4 else 255"
+        ),
+    ),
+)
+GROUP_KNOB = runtime.Knob(
+    "group",
+    (1, 8, 64, 512),
+    (
+        "(64 if stream.mean_seen + 64 < stream.most_seen and tiles(B, 1) * tiles(G, 1) > 8"
+        " and float(min(tiles(B, 1) * tiles(G, 1), 64) *"
+        " (stream.columns * stream.key_bytes + stream.rows * (stream.query_bytes + 2 * stream.width))) <="
+        " rate.l2_bytes else 8) if tiles(B, 1) * tiles(G, 1) > 1 else 1"
+    ),
+)
+LOADS_KNOB = runtime.Knob("loads", ("pointers", "tma"), "'tma' if stream.allows_tma and tile.i >= 64 else 'pointers'")
+EMPTY_KNOB = runtime.Knob("empty", ("skip", "compute"), "'compute'")
+SPLIT_J_VALUES = (
+    1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 18, 20, 22, 24, 26, 28, 30, 32, 36, 40, 44, 48, 52, 56, 60,
+    64, 72, 80, 88, 96, 104, 112, 120, 128,
+)
+MIN_5 = f"min(2 * gpu.sms // {MAX_4}, cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1)"
+MIN_6 = f"min(0 // {MAX_4}, cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1)"
+MIN_7 = f"min(gpu.sms // {MAX_4}, cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1)"
+MIN_8 = f"min(4 * gpu.sms // {MAX_4}, cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1)"
+MIN_9 = f"min(6 * gpu.sms // {MAX_4}, cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1)"
+MIN_10 = f"min(8 * gpu.sms // {MAX_4}, cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1)"
+SPLIT_J_KNOB = runtime.Knob(
+    "split.j",
+    SPLIT_J_VALUES,
+    f"max({MIN_5} // fit(128, {MIN_5} // 8) * fit(128, {MIN_5} // 8), 1)",
+    alternatives=(
+        f"max({MIN_6} // fit(128, {MIN_6} // 8) * fit(128, {MIN_6} // 8), 1)",
+        f"max({MIN_7} // fit(128, {MIN_7} // 8) * fit(128, {MIN_7} // 8), 1)",
+        f"max({MIN_8} // fit(128, {MIN_8} // 8) * fit(128, {MIN_8} // 8), 1)",
+        f"max({MIN_9} // fit(128, {MIN_9} // 8) * fit(128, {MIN_9} // 8), 1)",
+        f"max({MIN_10} // fit(128, {MIN_10} // 8) * fit(128, {MIN_10} // 8), 1)",
+    ),
+)
+MERGE_KNOB = runtime.Knob("merge", (8, 16, 32, 64, 128, 256), "128")
+OVERLAP_KNOB = runtime.Knob("overlap", ("none", "within", "late", "early"), "'late' if gpu.pdl else 'none'")
+PART_16 = (
+    "(fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
+    " (estimate.part0 * float(D) if abs(estimate.part0 * float(D)) >= 4.611686018427388e+18"
+    f" else float(estimate.part1 * D)) * 1.0 / rate.memory if config.operands == 'aligned' and not {PART} else 0.0)"
+)
+PART_17 = (
+    "(estimate.part0 * float(E) if abs(estimate.part0 * float(E)) >= 4.611686018427388e+18"
+    " else float(estimate.part1 * E))"
+)
+PART_18 = (
+    f"(fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy * {PART_17} * 2.0 / rate.memory"
+    f" if config.operands == 'aligned' and not {PART_4} else 0.0)"
+)
+PART_19 = (
+    "(fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
+    " (estimate.part2 * float(D) if abs(estimate.part2 * float(D)) >= 4.611686018427388e+18"
+    f" else float(B * G * J * D)) * 1.0 / rate.memory if config.operands == 'aligned' and not {PART_2} else 0.0)"
+)
+PART_20 = (
+    "(fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
+    " (estimate.part2 * float(E) if abs(estimate.part2 * float(E)) >= 4.611686018427388e+18"
+    f" else float(B * G * J * E)) * 1.0 / rate.memory if config.operands == 'aligned' and not {PART_3} else 0.0)"
+)
+PART_21 = (
+    "((fitted.stream_launch + estimate.part5) / rate.clock +"
+    " overlapped(0.0 + estimate.part12 * estimate.part14 / rate.clock + estimate.part12 * estimate.part17 / rate.clock"
+    " + estimate.part12 * estimate.part22 / rate.clock + estimate.part12 * estimate.part23 / rate.clock +"
+    " estimate.part12 * estimate.part27 / rate.clock,"
+    " max((estimate.part29 - 1.0) * estimate.part5 + estimate.part29 * estimate.part11 * estimate.part31,"
+    " float(cdiv(estimate.part10, split.j)) * estimate.part31) / rate.clock, estimate.part12 * estimate.part30 /"
+    " rate.clock, estimate.part32 if stream.mean_seen + 64 < stream.most_seen or estimate.part29 <= 1.0"
+    " else max(estimate.part32, estimate.part32 *"
+    " ((estimate.part29 - 1.0) * estimate.part28 * float(gpu.sms) / float(estimate.part7)) + estimate.part11 *"
+    " estimate.part31 * fitted.stream_tail / rate.clock)))"
+)
+PART_22 = (
+    "((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part35)) / rate.clock +"
+    " overlapped(fitted.nest_dram * (0.0 + estimate.part37 + estimate.part37 + estimate.part37 +"
+    " (0.0 + float(estimate.part1 * 4))) / rate.memory, estimate.part67, estimate.part75,"
+    " (estimate.part76 * (estimate.part77 * fitted.nest_memory_latency +"
+    " (0.0 + 1.0 * (0.0 + estimate.part78 + estimate.part78 + estimate.part78)) * fitted.nest_shuffle_latency +"
+    " estimate.part74 * max(float(estimate.part35) / 4.0, fitted.nest_instruction_latency) + estimate.part66) +"
+    " max(estimate.part76 * estimate.part77 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part79) +"
+    " fitted.nest_not_overlapped * (estimate.part67 + estimate.part75 + estimate.part79) if split.j > 1 else 0.0)"
+)
+LEGAL = "config.registers == 255 or gpu.capability > 0 and config.registers * config.warps * gpu.warp_size <= 65536"
+LEGAL_2 = "config.loads == 'pointers' or stream.allows_tma"
+SENSIBLE = "tile.i <= max(16, next_power_of_2(stream.rows))"
+SENSIBLE_2 = "tile.i >= min(64, stream.rows // 4, 8192 // stream.width)"
+SENSIBLE_3 = "tile.j <= max(32, next_power_of_2(stream.columns))"
+SENSIBLE_4 = "tile.i * (stream.width + tile.j) <= min(208 * config.warps * gpu.warp_size, 53248)"
+SENSIBLE_5 = (
+    "config.registers == 255 or tile.i * (stream.width + tile.j) <= (config.registers - 64) * config.warps *"
+    " gpu.warp_size"
+)
+SENSIBLE_6 = "max(tile.i * 2, 128, tile.i * stream.width // 32) >= config.warps * gpu.warp_size"
+SENSIBLE_7 = "tile.i * stream.query_bytes + max(config.stages - 2, 1) * tile.j * stream.key_bytes <= gpu.shared_bytes"
+SENSIBLE_8 = "config.group == 1 or config.group < 8 * tiles(B, 1) * tiles(G, 1)"
+SENSIBLE_9 = "config.empty == 'compute' or config.loads == 'pointers'"
+SENSIBLE_10 = f"split.j == 1 or split.j * {MAX_4} <= 16 * gpu.sms and split.j * tile.j <= stream.columns"
+SENSIBLE_11 = "split.j > 1 or config.overlap != 'within' and config.merge == 128"
+SENSIBLE_12 = f"config.operands == 'given' or not {PART} or not {PART_4} or not {PART_2} or not {PART_3}"
+Q_ALIGNED_TENSOR = runtime.Tensor(
+    "q_aligned",
+    "e4m3",
+    ("B", "G * R", "I", "cdiv(D, 16) * 16"),
+    role="scratch",
+    exists=f"config.operands == 'aligned' and not {PART}",
+    strides=("G * R * I * cdiv(D, 16) * 16", "I * cdiv(D, 16) * 16", "cdiv(D, 16) * 16", "1"),
+    otherwise="q",
+)
+STRIDES = ("G * R * I * cdiv(E, 16) * 16", "I * cdiv(E, 16) * 16", "cdiv(E, 16) * 16", "1")
+DO_ALIGNED_TENSOR = runtime.Tensor(
+    "do_aligned",
+    "T",
+    ("B", "G * R", "I", "cdiv(E, 16) * 16"),
+    role="scratch",
+    exists=f"config.operands == 'aligned' and not {PART_4}",
+    strides=STRIDES,
+    otherwise="do",
+)
+K_ALIGNED_TENSOR = runtime.Tensor(
+    "k_aligned",
+    "e4m3",
+    ("B", "G", "J", "cdiv(D, 16) * 16"),
+    role="scratch",
+    exists=f"config.operands == 'aligned' and not {PART_2}",
+    strides=("G * J * cdiv(D, 16) * 16", "J * cdiv(D, 16) * 16", "cdiv(D, 16) * 16", "1"),
+    otherwise="k",
+)
+V_ALIGNED_TENSOR = runtime.Tensor(
+    "v_aligned",
+    "e4m3",
+    ("B", "G", "J", "cdiv(E, 16) * 16"),
+    role="scratch",
+    exists=f"config.operands == 'aligned' and not {PART_3}",
+    strides=("G * J * cdiv(E, 16) * 16", "J * cdiv(E, 16) * 16", "cdiv(E, 16) * 16", "1"),
+    otherwise="v",
+)
+PARTIAL_SUM_TENSOR = runtime.Tensor(
+    "partial_sum",
+    "f32",
+    ("split.j", "B", "G * R", "I"),
+    role="scratch",
+    exists="split.j > 1",
+)
+PARTIAL_SUM_2_TENSOR = runtime.Tensor(
+    "partial_sum_2",
+    "f32",
+    ("split.j", "B", "G * R", "I"),
+    role="scratch",
+    exists="split.j > 1",
+)
+PARTIAL_SUM_3_TENSOR = runtime.Tensor(
+    "partial_sum_3",
+    "f32",
+    ("split.j", "B", "G * R", "I"),
+    role="scratch",
+    exists="split.j > 1",
+)
+FIT = "fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64)"
+FIT_2 = f"fit(G * R, 2048 // ({FIT} * fit(I, 2048 // {FIT})))"
+PDL = "config.overlap != 'none' and config.overlap != 'within'"
+GCD = (
+    "gcd(16, cdiv(D, 16) * 16, stride4.q, stride3.q, stride2.q, stride4.q_aligned, stride3.q_aligned,"
+    " stride2.q_aligned)"
+)
+FP8_ATTENTION_BACKWARD_PARTIAL_STREAM_ALIGN_LAUNCH = runtime.Launch(
+    "fp8_attention_backward_partial_stream_align",
+    programs=(
+        f"tiles(B, 1) * tiles(G * R, {FIT_2}) * tiles(I, fit(I, 2048 // {FIT})) * tiles(cdiv(D, 16) * 16, {FIT})"
+        f" if config.operands == 'aligned' and not {PART} else 0"
+    ),
+    warps="4",
+    pdl=PDL,
+    tensors=("q", "q_aligned"),
+    scalars=(),
+    values=(
+        f"tiles(cdiv(D, 16) * 16, {FIT})",
+        f"tiles(I, fit(I, 2048 // {FIT}))",
+        f"tiles(G * R, {FIT_2})",
+        "G",
+        "I",
+        "D",
+        "R",
+        "dtype(call.int)",
+        FIT_2,
+        f"fit(I, 2048 // {FIT})",
+        FIT,
+        (
+            "0 if stride1.q == 1 and stride1.q_aligned == 1 and cdiv(D, 16) * 16 > 0"
+            f" and cdiv(D, 16) * 16 % 2 == 1 else {GCD} if {GCD} < 16 else 1"
+        ),
+        f"divides({FIT}, cdiv(D, 16) * 16)",
+        "config.overlap",
+        "gpu.sms * 16",
+        f"cdiv({FIT}, 16)",
+    ),
+)
+FIT_3 = "fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64)"
+FIT_4 = f"fit(G * R, 2048 // ({FIT_3} * fit(I, 2048 // {FIT_3})))"
+GCD_2 = (
+    "gcd(16, cdiv(E, 16) * 16, stride4.do, stride3.do, stride2.do, stride4.do_aligned, stride3.do_aligned,"
+    " stride2.do_aligned)"
+)
+VALUES = (
+    f"tiles(cdiv(E, 16) * 16, {FIT_3})",
+    f"tiles(I, fit(I, 2048 // {FIT_3}))",
+    f"tiles(G * R, {FIT_4})",
+    "G",
+    "I",
+    "E",
+    "R",
+    "dtype(call.int)",
+    FIT_4,
+    f"fit(I, 2048 // {FIT_3})",
+    FIT_3,
+    (
+        "0 if stride1.do == 1 and stride1.do_aligned == 1 and cdiv(E, 16) * 16 > 0 and cdiv(E, 16) * 16 % 2 == 1"
+        f" else {GCD_2} if {GCD_2} < 16 else 1"
+    ),
+    f"divides({FIT_3}, cdiv(E, 16) * 16)",
+    "config.overlap",
+    "gpu.sms * 16",
+    f"cdiv({FIT_3}, 16)",
+)
+FP8_ATTENTION_BACKWARD_PARTIAL_STREAM_ALIGN_2_LAUNCH = runtime.Launch(
+    "fp8_attention_backward_partial_stream_align_2",
+    programs=(
+        f"tiles(B, 1) * tiles(G * R, {FIT_4}) * tiles(I, fit(I, 2048 // {FIT_3})) * tiles(cdiv(E, 16) * 16, {FIT_3})"
+        f" if config.operands == 'aligned' and not {PART_4} else 0"
+    ),
+    warps="4",
+    pdl=PDL,
+    tensors=("do", "do_aligned"),
+    scalars=(),
+    values=VALUES,
+)
+FIT_5 = "fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64)"
+FIT_6 = f"fit(G, 2048 // ({FIT_5} * fit(J, 2048 // {FIT_5})))"
+GCD_3 = (
+    "gcd(16, cdiv(D, 16) * 16, stride4.k, stride3.k, stride2.k, stride4.k_aligned, stride3.k_aligned,"
+    " stride2.k_aligned)"
+)
+FP8_ATTENTION_BACKWARD_PARTIAL_STREAM_ALIGN_3_LAUNCH = runtime.Launch(
+    "fp8_attention_backward_partial_stream_align_3",
+    programs=(
+        f"tiles(B, 1) * tiles(G, {FIT_6}) * tiles(J, fit(J, 2048 // {FIT_5})) * tiles(cdiv(D, 16) * 16, {FIT_5})"
+        f" if config.operands == 'aligned' and not {PART_2} else 0"
+    ),
+    warps="4",
+    pdl=PDL,
+    tensors=("k", "k_aligned"),
+    scalars=(),
+    values=(
+        f"tiles(cdiv(D, 16) * 16, {FIT_5})",
+        f"tiles(J, fit(J, 2048 // {FIT_5}))",
+        f"tiles(G, {FIT_6})",
+        "G",
+        "D",
+        "J",
+        "dtype(call.int)",
+        FIT_6,
+        f"fit(J, 2048 // {FIT_5})",
+        FIT_5,
+        (
+            "0 if stride1.k == 1 and stride1.k_aligned == 1 and cdiv(D, 16) * 16 > 0"
+            f" and cdiv(D, 16) * 16 % 2 == 1 else {GCD_3} if {GCD_3} < 16 else 1"
+        ),
+        f"divides({FIT_5}, cdiv(D, 16) * 16)",
+        "config.overlap",
+        "gpu.sms * 16",
+        f"cdiv({FIT_5}, 16)",
+    ),
+)
+FIT_7 = "fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64)"
+FIT_8 = f"fit(G, 2048 // ({FIT_7} * fit(J, 2048 // {FIT_7})))"
+GCD_4 = (
+    "gcd(16, cdiv(E, 16) * 16, stride4.v, stride3.v, stride2.v, stride4.v_aligned, stride3.v_aligned,"
+    " stride2.v_aligned)"
+)
+FP8_ATTENTION_BACKWARD_PARTIAL_STREAM_ALIGN_4_LAUNCH = runtime.Launch(
+    "fp8_attention_backward_partial_stream_align_4",
+    programs=(
+        f"tiles(B, 1) * tiles(G, {FIT_8}) * tiles(J, fit(J, 2048 // {FIT_7})) * tiles(cdiv(E, 16) * 16, {FIT_7})"
+        f" if config.operands == 'aligned' and not {PART_3} else 0"
+    ),
+    warps="4",
+    pdl=PDL,
+    tensors=("v", "v_aligned"),
+    scalars=(),
+    values=(
+        f"tiles(cdiv(E, 16) * 16, {FIT_7})",
+        f"tiles(J, fit(J, 2048 // {FIT_7}))",
+        f"tiles(G, {FIT_8})",
+        "G",
+        "E",
+        "J",
+        "dtype(call.int)",
+        FIT_8,
+        f"fit(J, 2048 // {FIT_7})",
+        FIT_7,
+        (
+            "0 if stride1.v == 1 and stride1.v_aligned == 1 and cdiv(E, 16) * 16 > 0"
+            f" and cdiv(E, 16) * 16 % 2 == 1 else {GCD_4} if {GCD_4} < 16 else 1"
+        ),
+        f"divides({FIT_7}, cdiv(E, 16) * 16)",
+        "config.overlap",
+        "gpu.sms * 16",
+        f"cdiv({FIT_7}, 16)",
+    ),
+)
+PROGRAMS = "tiles(I * R, tile.i) * tiles(B, 1) * tiles(G, 1) * split.j"
+VALUE = (
+    f"'late' if split.j == 1 and tile.i < 64 and {MAX_4} > gpu.sms and config.overlap == 'late' else 'early'"
+    " if config.overlap == 'late' or config.overlap == 'within' else config.overlap"
+)
+STRIDES_2 = ("17179869168 // bytes.k", "16 // bytes.k", "operands.stride2.k", "operands.stride1.k")
+STRIDES_3 = ("17179869168 // bytes.v", "16 // bytes.v", "operands.stride2.v", "operands.stride1.v")
+DESCRIPTORS = (
+    runtime.Descriptor(
+        "k_aligned",
+        when="config.loads == 'tma' and main_tile(D, 32) > 0",
+        shape=("1073741825", "2147483647", "tile.j", "D"),
+        strides=STRIDES_2,
+        block=("1", "1", "tile.j", "main_tile(D, 32)"),
+        offset="0",
+    ),
+    runtime.Descriptor(
+        "k_aligned",
+        when="config.loads == 'tma' and rest_tile(D, 32) > 0",
+        shape=("1073741825", "2147483647", "tile.j", "D"),
+        strides=STRIDES_2,
+        block=("1", "1", "tile.j", "rest_tile(D, 32)"),
+        offset="0",
+    ),
+    runtime.Descriptor(
+        "v_aligned",
+        when="config.loads == 'tma' and main_tile(E, 16) > 0",
+        shape=("1073741825", "2147483647", "tile.j", "E"),
+        strides=STRIDES_3,
+        block=("1", "1", "tile.j", "main_tile(E, 16)"),
+        offset="0",
+    ),
+    runtime.Descriptor(
+        "v_aligned",
+        when="config.loads == 'tma' and rest_tile(E, 16) > 0",
+        shape=("1073741825", "2147483647", "tile.j", "E"),
+        strides=STRIDES_3,
+        block=("1", "1", "tile.j", "rest_tile(E, 16)"),
+        offset="0",
+    ),
+)
+OPTIONS = (
+    ("maxnreg", "config.registers if config.registers < 255 else None"),
+)
+PART_23 = "(8 if split.j <= 8 else 32 if split.j <= 32 else 128)"
+FIT_9 = f"fit(I, min(config.merge, 16384 // {PART_23}))"
+TENSORS = ("partial", "partial_sum", "partial_sum_2", "partial_sum_3")
+VALUES_2 = (
+    f"tiles(I, {FIT_9})", "tiles(G * R, 1)", "G", "I", "B", "R", "split.j", "J", "dtype(call.int)", "1", "1", FIT_9,
+    f"divides({FIT_9}, I)", ESTIMATE_PART33, "config.overlap", "causal",
+)
+FP8_ATTENTION_BACKWARD_PARTIAL_STREAM_MERGE_LAUNCH = runtime.Launch(
+    "fp8_attention_backward_partial_stream_merge",
+    programs=f"tiles(B, 1) * tiles(G * R, 1) * tiles(I, {FIT_9}) if split.j > 1 else 0",
+    warps=f"fit(8, {PART_23} * {FIT_9} // 1024)",
+    pdl="config.overlap != 'none'",
+    tensors=TENSORS,
+    scalars=(),
+    values=VALUES_2,
+)
+STREAM = runtime.Variant(
+    name="stream",
+    digest="cc0941612532",
+    applies="max(D, E) <= 1024 and R > 0 and E > 0",
+    preferred="True",
+    knobs=(
+        runtime.Knob(
+            "operands",
+            ("given", "aligned"),
+            "'given' if max(D, E) <= 1024 and R > 0 and E > 0 else 'aligned'",
+            alternatives=(
+                (
+                    f"'aligned' if not {PART} or not {PART_4} or not {PART_2} or not {PART_3} else 'given'"
+                    " if max(D, E) <= 1024 and R > 0 and E > 0 else 'aligned'"
+                ),
+            ),
+        ),
+        TILE_I_KNOB,
+        TILE_J_KNOB,
+        WARPS_KNOB,
+        STAGES_KNOB,
+        REGISTERS_KNOB,
+        GROUP_KNOB,
+        LOADS_KNOB,
+        EMPTY_KNOB,
+        SPLIT_J_KNOB,
+        MERGE_KNOB,
+        OVERLAP_KNOB,
+    ),
+    estimate=f"0.0 + {PART_16} + {PART_18} + {PART_19} + {PART_20} + {PART_21} + {PART_22}",
+    terms=(
+        *SHARED_TERMS.items(), *SHARED_TERMS_2.items(), *SHARED_TERMS_3.items(), *SHARED_TERMS_4.items(),
+        *SHARED_TERMS_5.items(), *STREAM_TERMS.items(),
+    ),
+    legal=(
+        "tile.i * max(stream.width, tile.j) <= 65536",
+        "tile.j >= 16",
+        "config.warps * gpu.warp_size <= 1024",
+        LEGAL,
+        "gpu.pdl or config.overlap == 'none'",
+        LEGAL_2,
+        "max(D, E) <= 1024 and R > 0 and E > 0",
+    ),
+    sensible=(
+        SENSIBLE,
+        SENSIBLE_2,
+        SENSIBLE_3,
+        "tile.j >= min(32, 32768 // stream.key_bytes)",
+        SENSIBLE_4,
+        SENSIBLE_5,
+        SENSIBLE_6,
+        "tile.i < 64 or config.warps >= 4",
+        SENSIBLE_7,
+        SENSIBLE_8,
+        SENSIBLE_9,
+        SENSIBLE_10,
+        SENSIBLE_11,
+        SENSIBLE_12,
+    ),
+    scratch=(
+        Q_ALIGNED_TENSOR,
+        DO_ALIGNED_TENSOR,
+        K_ALIGNED_TENSOR,
+        V_ALIGNED_TENSOR,
+        PARTIAL_SUM_TENSOR,
+        PARTIAL_SUM_2_TENSOR,
+        PARTIAL_SUM_3_TENSOR,
+    ),
+    launches=(
+        FP8_ATTENTION_BACKWARD_PARTIAL_STREAM_ALIGN_LAUNCH,
+        FP8_ATTENTION_BACKWARD_PARTIAL_STREAM_ALIGN_2_LAUNCH,
+        FP8_ATTENTION_BACKWARD_PARTIAL_STREAM_ALIGN_3_LAUNCH,
+        FP8_ATTENTION_BACKWARD_PARTIAL_STREAM_ALIGN_4_LAUNCH,
+        runtime.Launch(
+            "fp8_attention_backward_partial_stream",
+            programs=PROGRAMS,
+            warps="config.warps",
+            pdl=PDL,
+            tensors=(
+                "do_aligned", "saved_lse", "delta", "q_aligned", "k_aligned", "v_aligned", "q_scale", "k_scale",
+                "v_scale", "partial", "partial_sum", "partial_sum_2", "partial_sum_3",
+            ),
+            scalars=("scale",),
+            values=(
+                "I", "D", "E", "tiles(I * R, tile.i)", "split.j", "tiles(B, 1) * tiles(G, 1)", "config.group",
+                "tiles(G, 1)", "J", "stream.head_multiple", VALUE, "dtype(call.int)", "tile.i", "R", "main_tile(D, 32)",
+                "main_tile(D, 32) <= D", "rest_tile(D, 32)", "main_tile(E, 16)", "main_tile(E, 16) <= E",
+                "rest_tile(E, 16)", "causal", "tile.j", "split.j > 1", "config.empty == 'skip'", "config.stages",
+                "'tf32x3' if gpu.capability > 0 else 'ieee'", "given.k_scale", "given.q_scale", "given.v_scale",
+            ),
+            descriptors=DESCRIPTORS,
+            options=OPTIONS,
+        ),
+        FP8_ATTENTION_BACKWARD_PARTIAL_STREAM_MERGE_LAUNCH,
+    ),
+)
+PART_24 = "(1.0 if estimate.part38 > 1 else fitted.nest_scalar_registers)"
+SHARED_TERMS_6 = {
+    "stream.width": "1",
+    "estimate.part3": "tiles(B, 1) * tiles(G, 1)",
+    "estimate.part4": "max(estimate.part3 * tiles(stream.rows, tile.i), 1) * split.j",
+    "estimate.part5": (
+        "max(float(estimate.part4) / float(gpu.sms), 1.0) if stream.mean_seen + 64 < stream.most_seen"
+        " else float(cdiv(estimate.part4, gpu.sms))"
+    ),
+    "estimate.part6": "min(tile.i, stream.rows) // max(R, 1)",
+    "estimate.part7": "estimate.part6 if stream.most_seen < stream.columns else 0",
+    "estimate.part8": "cdiv(min(stream.most_seen + estimate.part7, stream.columns), tile.j)",
+    "estimate.part9": (
+        "max(min((float(stream.mean_seen) + float(max(estimate.part6, tile.j) + estimate.part7) / 2.0) /"
+        " float(tile.j), float(estimate.part8)) / float(split.j), 1.0)"
+        " if stream.mean_seen + 64 < stream.most_seen else float(cdiv(estimate.part8, split.j))"
+    ),
+    "estimate.part10": f"max((estimate.part5 + {PART_6}) * estimate.part9, float(cdiv(estimate.part8, split.j)))",
+    "estimate.part11": "min(D, cdiv(D, tile.d) * tile.d)",
+    "estimate.part12": "min(E, cdiv(E, tile.d) * tile.d)",
+    "estimate.part13": ESTIMATE_PART33,
+    "estimate.part14": "fit(I, min(config.merge, 16384 // estimate.part13))",
+    "estimate.part15": "fit(8, estimate.part13 * estimate.part14 // 1024)",
+    "estimate.part16": ESTIMATE_PART36,
+    "estimate.part17": (
+        "estimate.part16 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part16, 1.0), 0.0)"
+    ),
+    "estimate.part18": "tiles(B, 1) * tiles(G * R, 1) * tiles(I, estimate.part14)",
+    "estimate.part19": "float(max(I, 1)) / float(cdiv(max(I, 1), estimate.part14))",
+    "estimate.part20": "float(max(G * R, 1))",
+    "estimate.part21": "float(max(B, 1)) / float(max(B, 1))",
+    "estimate.part22": "1.0 * estimate.part19 * (estimate.part20 / estimate.part20) * estimate.part21",
+    "estimate.part23": "estimate.part22 * float(max(split.j, 1)) * 4.0",
+    "estimate.part24": ESTIMATE_PART44,
+    "estimate.part25": ESTIMATE_PART45,
+    "estimate.part26": ESTIMATE_PART46,
+    "estimate.part27": ESTIMATE_PART47,
+    "estimate.part28": (
+        "max(min(min(1 if estimate.part24 < 16 else estimate.part24, 16, 4) if stride4.partial_sum == 1"
+        " else 1, estimate.part13), min(min(1 if estimate.part25 < 16 else estimate.part25, 16, 4)"
+        " if stride3.partial_sum == 1 else 1, 1),"
+        " min(min(1 if estimate.part26 < 16 else estimate.part26, 16, 4) if stride2.partial_sum == 1 else 1, 1),"
+        " min(min(1 if estimate.part27 < 16 else estimate.part27, 16, 4) if stride1.partial_sum == 1"
+        " else 1, estimate.part14))"
+    ),
+    "estimate.part29": (
+        "max(min(estimate.part28, estimate.part13 * estimate.part14 // (estimate.part15 * gpu.warp_size)), 1)"
+    ),
+    "estimate.part30": (
+        "cdiv(estimate.part14, min(estimate.part15 * gpu.warp_size, cdiv(estimate.part14, estimate.part29)))"
+    ),
+    "estimate.part31": "cdiv(estimate.part15 * gpu.warp_size * estimate.part29, estimate.part14)",
+    "estimate.part32": "estimate.part30 * cdiv(1, min(1, estimate.part31)) * cdiv(1, min(1, estimate.part31))",
+    "estimate.part33": "estimate.part32 * cdiv(estimate.part13, min(estimate.part13, estimate.part31))",
+    "estimate.part34": ESTIMATE_PART54,
+    "estimate.part35": ESTIMATE_PART55,
+    "estimate.part36": ESTIMATE_PART56,
+    "estimate.part37": ESTIMATE_PART57,
+    "estimate.part38": (
+        "max(min(min(1 if estimate.part34 < 16 else estimate.part34, 16, 4) if stride4.partial_sum_2 == 1"
+        " else 1, estimate.part13), min(min(1 if estimate.part35 < 16 else estimate.part35, 16, 4)"
+        " if stride3.partial_sum_2 == 1 else 1, 1),"
+        " min(min(1 if estimate.part36 < 16 else estimate.part36, 16, 4) if stride2.partial_sum_2 == 1 else 1, 1),"
+        " min(min(1 if estimate.part37 < 16 else estimate.part37, 16, 4) if stride1.partial_sum_2 == 1"
+        " else 1, estimate.part14))"
+    ),
+    "estimate.part39": ESTIMATE_PART59,
+    "estimate.part40": ESTIMATE_PART60,
+    "estimate.part41": ESTIMATE_PART61,
+    "estimate.part42": ESTIMATE_PART62,
+    "estimate.part43": (
+        "max(min(min(1 if estimate.part39 < 16 else estimate.part39, 16, 4) if stride4.partial_sum_3 == 1"
+        " else 1, estimate.part13), min(min(1 if estimate.part40 < 16 else estimate.part40, 16, 4)"
+        " if stride3.partial_sum_3 == 1 else 1, 1),"
+        " min(min(1 if estimate.part41 < 16 else estimate.part41, 16, 4) if stride2.partial_sum_3 == 1 else 1, 1),"
+        " min(min(1 if estimate.part42 < 16 else estimate.part42, 16, 4) if stride1.partial_sum_3 == 1"
+        " else 1, estimate.part14))"
+    ),
+    "estimate.part44": (
+        "16.0 + (0.0 + (1.0 if estimate.part28 > 1 else fitted.nest_scalar_registers) * float(estimate.part33) +"
+        f" {PART_24} * float(estimate.part33) + (1.0 if estimate.part43 > 1 else fitted.nest_scalar_registers) *"
+        " float(estimate.part33) + 0.0 + fitted.nest_registers * float(max(estimate.part33, estimate.part32))) + 1.0"
+    ),
+    "estimate.part45": "min(min(estimate.part44, 255.0), rate.registers / float(estimate.part15 * gpu.warp_size))",
+    "estimate.part46": (
+        "(0.0 + 1.0 * (0.0 + estimate.part23 *"
+        f" (1.0 + fitted.nest_load_run / (max(max(max({MAX}, estimate.part21 *"
+        " (float(max(split.j, 1)) if estimate.part21 >= float(stride4.partial_sum) else 1.0)"
+        " if stride3.partial_sum == 1 else 1.0), estimate.part20 / estimate.part20 *"
+        " (estimate.part21 if estimate.part20 / estimate.part20 >= float(stride3.partial_sum) else 1.0)"
+        " if stride2.partial_sum == 1 else 1.0), estimate.part19 *"
+        " (estimate.part20 / estimate.part20 if estimate.part19 >= float(stride2.partial_sum) else 1.0)"
+        " if stride1.partial_sum == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part23 *"
+        f" (1.0 + fitted.nest_load_run / (max(max(max({MAX_2}, estimate.part21 *"
+        " (float(max(split.j, 1)) if estimate.part21 >= float(stride4.partial_sum_2) else 1.0)"
+        " if stride3.partial_sum_2 == 1 else 1.0), estimate.part20 / estimate.part20 *"
+        " (estimate.part21 if estimate.part20 / estimate.part20 >= float(stride3.partial_sum_2) else 1.0)"
+        " if stride2.partial_sum_2 == 1 else 1.0), estimate.part19 *"
+        " (estimate.part20 / estimate.part20 if estimate.part19 >= float(stride2.partial_sum_2) else 1.0)"
+        " if stride1.partial_sum_2 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part23 *"
+        f" (1.0 + fitted.nest_load_run / (max(max(max({MAX_3}, estimate.part21 *"
+        " (float(max(split.j, 1)) if estimate.part21 >= float(stride4.partial_sum_3) else 1.0)"
+        " if stride3.partial_sum_3 == 1 else 1.0), estimate.part20 / estimate.part20 *"
+        " (estimate.part21 if estimate.part20 / estimate.part20 >= float(stride3.partial_sum_3) else 1.0)"
+        " if stride2.partial_sum_3 == 1 else 1.0), estimate.part19 *"
+        " (estimate.part20 / estimate.part20 if estimate.part19 >= float(stride2.partial_sum_3) else 1.0)"
+        " if stride1.partial_sum_3 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part22 * 4.0 *"
+        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part21 if stride3.partial == 1 else 1.0),"
+        " estimate.part20 / estimate.part20 * (estimate.part21"
+        " if estimate.part20 / estimate.part20 >= float(stride3.partial) else 1.0) if stride2.partial == 1 else 1.0),"
+        " estimate.part19 * (estimate.part20 / estimate.part20 if estimate.part19 >= float(stride2.partial) else 1.0)"
+        " if stride1.partial == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
+        " ((estimate.part44 - estimate.part45) * float(estimate.part15 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part47": "float(cdiv(estimate.part18, gpu.sms)) * estimate.part46 / rate.clock",
+    "estimate.part48": "cdiv(estimate.part14 * estimate.part13, estimate.part15 * gpu.warp_size)",
+    "estimate.part49": "fitted.nest_conversion + fitted.nest_converted * float(estimate.part33)",
+    "estimate.part50": ESTIMATE_PART70,
+    "estimate.part51": (
+        f"max({MIN}, min(min(1 if estimate.part50 < 16 else estimate.part50, 16, 4) if stride2.partial == 1"
+        f" else 1, 1), min({MIN_2} if stride1.partial == 1 else 1, estimate.part14))"
+    ),
+    "estimate.part52": "min(estimate.part13, cdiv(gpu.warp_size * estimate.part29, estimate.part14))",
+    "estimate.part53": (
+        "float(estimate.part32) * (fitted.nest_shuffle * log2(float(estimate.part52)) +"
+        " (fitted.nest_across_warps if min(estimate.part13, estimate.part31) > estimate.part52 else 0.0)) * 1.0"
+    ),
+    "estimate.part54": (
+        "fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue *"
+        " float(estimate.part30 * 6 + estimate.part32 * 3 + estimate.part33 * 9) +"
+        " (0.0 + fitted.nest_access * float(cdiv(estimate.part33, estimate.part28)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part33, estimate.part38)) +"
+        " (0.0 if min(estimate.part38, estimate.part48) == estimate.part29 else estimate.part49)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part33, estimate.part43)) +"
+        " (0.0 if min(estimate.part43, estimate.part48) == estimate.part29 else estimate.part49)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part32, estimate.part51)) +"
+        " (0.0 if min(estimate.part51, cdiv(estimate.part14, estimate.part15 * gpu.warp_size)) == estimate.part29"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part32))) / 1.0) +"
+        " (0.0 + estimate.part53 + estimate.part53 + estimate.part53) + 0.0))"
+    ),
+    "estimate.part55": (
+        "float(cdiv(estimate.part18, gpu.sms) * estimate.part15 * gpu.warp_size) * estimate.part54 / rate.lanes /"
+        " rate.clock"
+    ),
+    "estimate.part56": (
+        "max(float(cdiv(estimate.part18, gpu.sms)) /"
+        " max(min(min(min(rate.registers / estimate.part45, rate.threads) / float(estimate.part15 * gpu.warp_size),"
+        " float(gpu.shared_bytes) / max(0.0 * (0.0 + estimate.part23 + estimate.part23 + estimate.part23), 1.0)),"
+        " 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part57": ESTIMATE_PART77,
+    "estimate.part58": "log2(float(min(estimate.part13, estimate.part31))) * 1.0",
+    "estimate.part59": "float(estimate.part18) * fitted.nest_dispatch / rate.clock",
+    "fitted.stream_deep_program": "19600.0",
+    "fitted.stream_deep_step": "787.0",
+    "fitted.stream_deep_l2": "1.46",
+}
+TILE_I_KNOB_2 = runtime.Knob("tile.i", (16, 32, 64, 128, 256), "fit(stream.rows, 128)")
+TILE_J_KNOB_2 = runtime.Knob(
+    "tile.j",
+    (16, 32, 64, 128, 256),
+    "fit(stream.columns, 128)",
+    alternatives=(
+        "fit(stream.columns, 256 if gpu.shared_bytes > 200000 and tile.i == 128 else 128)",
+    ),
+)
+WARPS_KNOB_2 = runtime.Knob("warps", (2, 4, 8), "8 if tile.i * tile.j > 16384 else 4")
+GROUP_KNOB_2 = runtime.Knob("group", (1, 8, 64, 512), "1")
+MIN_11 = f"min(4 * gpu.sms // {MAX_4}, cdiv(stream.columns, tile.j))"
+MIN_12 = f"min(gpu.sms // {MAX_4}, cdiv(stream.columns, tile.j))"
+MIN_13 = f"min(2 * gpu.sms // {MAX_4}, cdiv(stream.columns, tile.j))"
+SPLIT_J_KNOB_2 = runtime.Knob(
+    "split.j",
+    SPLIT_J_VALUES,
+    f"max({MIN_11} // fit(128, {MIN_11} // 8) * fit(128, {MIN_11} // 8), min(8, cdiv(stream.columns, tile.j)))",
+    alternatives=(
+        f"max({MIN_12} // fit(128, {MIN_12} // 8) * fit(128, {MIN_12} // 8), min(8, cdiv(stream.columns, tile.j)))",
+        f"max({MIN_13} // fit(128, {MIN_13} // 8) * fit(128, {MIN_13} // 8), min(8, cdiv(stream.columns, tile.j)))",
+    ),
+)
+MERGE_KNOB_2 = runtime.Knob("merge", (8, 16, 32, 64, 128, 256), "32")
+PART_25 = "(fitted.stream_launch + estimate.part5 * fitted.stream_deep_program)"
+PART_26 = (
+    "(float(2 * tile.i * max(tile.j, 32 + tile.j // 2) * (cdiv(D, tile.d) * tile.d + cdiv(E, tile.d) * tile.d)) /"
+    " rate.mma * (1.0 if gpu.capability >= 90 and tile.i >= 64 and config.warps >= 4 else fitted.stream_mma_sync))"
+)
+PART_27 = f"(0 if operands.aligned.q and operands.stride1.q == 1 and {PART_5} else 1)"
+PART_28 = (
+    f"(cdiv(D, tile.d) * tile.d * (0 if operands.aligned.k and operands.stride1.k == 1 and {PART_7} else 1) +"
+    f" cdiv(E, tile.d) * tile.d * (0 if operands.aligned.v and operands.stride1.v == 1 and {PART_8} else 1))"
+)
+PART_29 = (
+    "((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part15)) / rate.clock +"
+    " overlapped(fitted.nest_dram * (0.0 + estimate.part17 + estimate.part17 + estimate.part17 +"
+    " (0.0 + float(estimate.part1 * 4))) / rate.memory, estimate.part47, estimate.part55,"
+    " (estimate.part56 * (estimate.part57 * fitted.nest_memory_latency +"
+    " (0.0 + 1.0 * (0.0 + estimate.part58 + estimate.part58 + estimate.part58)) * fitted.nest_shuffle_latency +"
+    " estimate.part54 * max(float(estimate.part15) / 4.0, fitted.nest_instruction_latency) + estimate.part46) +"
+    " max(estimate.part56 * estimate.part57 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part59) +"
+    " fitted.nest_not_overlapped * (estimate.part47 + estimate.part55 + estimate.part59))"
+)
+SENSIBLE_13 = "tile.i * tile.j <= 128 * config.warps * gpu.warp_size"
+PARTIAL_SUM_TENSOR_2 = runtime.Tensor("partial_sum", "f32", ("split.j", "B", "G * R", "I"), role="scratch")
+PARTIAL_SUM_2_TENSOR_2 = runtime.Tensor("partial_sum_2", "f32", ("split.j", "B", "G * R", "I"), role="scratch")
+PARTIAL_SUM_3_TENSOR_2 = runtime.Tensor("partial_sum_3", "f32", ("split.j", "B", "G * R", "I"), role="scratch")
+TENSORS_2 = (
+    "do_aligned", "saved_lse", "delta", "q_aligned", "k_aligned", "v_aligned", "q_scale", "k_scale", "v_scale",
+    "partial_sum", "partial_sum_2", "partial_sum_3",
+)
+VALUE_2 = "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap"
+FP8_ATTENTION_BACKWARD_PARTIAL_STREAM_MERGE_LAUNCH_2 = runtime.Launch(
+    "fp8_attention_backward_partial_stream_merge",
+    programs=f"tiles(B, 1) * tiles(G * R, 1) * tiles(I, {FIT_9})",
+    warps=f"fit(8, {PART_23} * {FIT_9} // 1024)",
+    pdl="config.overlap != 'none'",
+    tensors=TENSORS,
+    scalars=(),
+    values=VALUES_2,
+)
+DEEP = runtime.Variant(
+    name="deep",
+    digest="1989b2c7e3d0",
+    applies="R > 0 and E > 0",
+    preferred="True",
+    knobs=(
+        runtime.Knob(
+            "operands",
+            ("given", "aligned"),
+            "'given' if R > 0 and E > 0 else 'aligned'",
+            alternatives=(
+                (
+                    f"'aligned' if not {PART} or not {PART_4} or not {PART_2} or not {PART_3} else 'given'"
+                    " if R > 0 and E > 0 else 'aligned'"
+                ),
+            ),
+        ),
+        TILE_I_KNOB_2,
+        TILE_J_KNOB_2,
+        runtime.Knob("tile.d", (32, 64, 128, 256), "64"),
+        WARPS_KNOB_2,
+        runtime.Knob(
+            "stages",
+            (1, 2, 3, 4, 5),
+            "max(min(4, gpu.shared_bytes * 7 // 8 // ((tile.i + tile.j) * tile.d * 2 * 2 // 2)), 1)",
+        ),
+        GROUP_KNOB_2,
+        EMPTY_KNOB,
+        SPLIT_J_KNOB_2,
+        MERGE_KNOB_2,
+        OVERLAP_KNOB,
+    ),
+    estimate=(
+        f"0.0 + {PART_16} + {PART_18} + {PART_19} + {PART_20} +"
+        f" ({PART_25} / rate.clock + overlapped(0.0 + estimate.part10 * {PART_26} / rate.clock + estimate.part10 *"
+        " (float(tile.i * tile.j) * (16.0 * fitted.stream_score + 3.0 * fitted.stream_mask *"
+        f" min({PART_11} / estimate.part9, 1.0) + 3.0 + 0.0 * fitted.stream_softmax) / rate.lanes +"
+        " fitted.stream_deep_step) / rate.clock + estimate.part10 *"
+        f" (float(tile.i * (cdiv(D, tile.d) * tile.d * {PART_27} + cdiv(E, tile.d) * tile.d *"
+        f" (0 if operands.aligned.do and operands.stride1.do == 1 and {PART_10} else 1)) + tile.j * {PART_28}) *"
+        " fitted.stream_narrow / rate.lanes) / rate.clock + estimate.part10 * (0.0 / rate.lanes) / rate.clock,"
+        " estimate.part10 * (float(tile.i * (estimate.part11 + 2 * estimate.part12) + tile.j *"
+        " (estimate.part11 + estimate.part12)) * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2) *"
+        " fitted.stream_deep_l2 / rate.clock, float(estimate.part3 *"
+        " (stream.rows * (estimate.part11 + 2 * estimate.part12 + stream.width * (4 * split.j if split.j > 1 else 2))"
+        f" + {MIN_3} * (estimate.part11 + estimate.part12))) / rate.memory)) + {PART_29}"
+    ),
+    terms=(
+        *SHARED_TERMS.items(), *SHARED_TERMS_2.items(), *SHARED_TERMS_3.items(), *SHARED_TERMS_4.items(),
+        *SHARED_TERMS_6.items(),
+    ),
+    legal=(
+        "tile.i * tile.j <= 65536",
+        "config.warps * gpu.warp_size <= 1024",
+        "gpu.pdl or config.overlap == 'none'",
+        "R > 0 and E > 0",
+    ),
+    sensible=(
+        SENSIBLE,
+        "tile.i >= min(64, stream.rows)",
+        "tile.j >= min(64, stream.columns)",
+        SENSIBLE_13,
+        "config.stages * (tile.i + tile.j) * tile.d * 2 <= gpu.shared_bytes",
+        "split.j <= cdiv(stream.columns, tile.j)",
+        SENSIBLE_8,
+        SENSIBLE_12,
+    ),
+    scratch=(
+        Q_ALIGNED_TENSOR,
+        DO_ALIGNED_TENSOR,
+        K_ALIGNED_TENSOR,
+        V_ALIGNED_TENSOR,
+        PARTIAL_SUM_TENSOR_2,
+        PARTIAL_SUM_2_TENSOR_2,
+        PARTIAL_SUM_3_TENSOR_2,
+    ),
+    launches=(
+        FP8_ATTENTION_BACKWARD_PARTIAL_STREAM_ALIGN_LAUNCH,
+        FP8_ATTENTION_BACKWARD_PARTIAL_STREAM_ALIGN_2_LAUNCH,
+        FP8_ATTENTION_BACKWARD_PARTIAL_STREAM_ALIGN_3_LAUNCH,
+        FP8_ATTENTION_BACKWARD_PARTIAL_STREAM_ALIGN_4_LAUNCH,
+        runtime.Launch(
+            "fp8_attention_backward_partial_deep",
+            programs=PROGRAMS,
+            warps="config.warps",
+            pdl=PDL,
+            tensors=TENSORS_2,
+            scalars=("scale",),
+            values=(
+                "I", "D", "E", "tiles(I * R, tile.i)", "split.j", "tiles(B, 1) * tiles(G, 1)", "config.group",
+                "tiles(G, 1)", "J", "stream.head_multiple", VALUE_2, "dtype(call.int)", "tile.i", "R", "causal",
+                "tile.j", "config.empty == 'skip'", "config.stages", "tile.d",
+                "'tf32x3' if gpu.capability > 0 else 'ieee'", "gpu.reuses_registers", "given.k_scale", "given.q_scale",
+                "given.v_scale",
+            ),
+        ),
+        FP8_ATTENTION_BACKWARD_PARTIAL_STREAM_MERGE_LAUNCH_2,
+    ),
+)
+CDIV = "cdiv(cdiv(J, epilogue0.columns), estimate.part14)"
+CDIV_2 = "cdiv(cdiv(J, epilogue1.columns), estimate.part15)"
+CDIV_3 = "cdiv(cdiv(J, epilogue2.columns), estimate.part16)"
+ESTIMATE_PART33_2 = (
+    "gcd(16, I, stride4.partial_sum, stride3.partial_sum, stride2.partial_sum, stride4.partial_sum_2,"
+    " stride3.partial_sum_2, stride2.partial_sum_2, stride4.partial_sum_3, stride3.partial_sum_3,"
+    " stride2.partial_sum_3, stride3.partial, stride2.partial)"
+)
+CDIV_4 = "cdiv(estimate.part31 * estimate.part39, estimate.part13)"
+CDIV_5 = "cdiv(gpu.warp_size * estimate.part39, estimate.part13)"
+SHARED_TERMS_7 = {
+    "stride4.partial_sum": "B * G * R * I if cdiv(J, epilogue0.columns) > 1 else 0",
+    "stride4.partial_sum_2": "B * G * R * I if cdiv(J, epilogue1.columns) > 1 else 0",
+    "stride4.partial_sum_3": "B * G * R * I if cdiv(J, epilogue2.columns) > 1 else 0",
+    "aligned.partial_sum": "True",
+    "bytes.partial_sum": "4",
+    "aligned.partial_sum_2": "True",
+    "bytes.partial_sum_2": "4",
+    "aligned.partial_sum_3": "True",
+    "bytes.partial_sum_3": "4",
+    "invariance.follows_sizes": "True",
+    "launch.tma": "config.loads == 'tma'",
+    "launch.swap": "config.swap == 'yes'",
+    "launch.resident": "0 if config.grid == 'tiles' else 1 if config.grid == 'persistent' else 2",
+    "launch.height": "I",
+    "launch.width": "J",
+    "launch.length": "max(D, E)",
+    "launch.batches": "B * G * R",
+    "launch.needs_work": "True",
+    "launch.accumulators": "3",
+    "launch.registers": "launch.accumulators * tile.i * tile.j // (config.warps * gpu.warp_size)",
+    "launch.tiles": "B * G * R * tiles(I, tile.i) * tiles(J, tile.j)",
+    "launch.steps": "cdiv(launch.length, tile.d)",
+    "launch.first_tile": "0",
+    "launch.column_tiles": "tiles(launch.width, tile.j)",
+    "launch.result_bytes": "0 // config.pieces",
+    "launch.shared_bytes": "max(config.stages * launch.stage_bytes + launch.other_bytes, launch.result_bytes)",
+    "epilogue0.columns": "tile.j",
+    "epilogue1.columns": "tile.j",
+    "epilogue2.columns": "tile.j",
+    "estimate.gemm.tiles": "float(B * G * R * tiles(I, tile.i) * tiles(J, tile.j))",
+    "estimate.gemm.turns": "ceil(estimate.gemm.tiles * float(split.d) / float(gpu.sms))",
+    "estimate.gemm.occupancy": (
+        "estimate.gemm.turns / ceil(estimate.gemm.turns /"
+        " (float(launch.resident) if launch.resident > 0"
+        " else floor(max(min(float(gpu.shared_bytes) / float(launch.shared_bytes), rate.registers /"
+        " (float(config.warps * gpu.warp_size) * min(estimate.gemm.registers, 255.0))), 1.0))))"
+    ),
+    "estimate.gemm.fetching": (
+        "estimate.gemm.steps * fitted.gemm_latency_cycles /"
+        " (estimate.gemm.occupancy * float(max(config.stages - 1, 1)))"
+    ),
+    "estimate.part3": "B * G * J * D",
+    "estimate.part4": "B * G * J * E",
+    "estimate.part5": "1.0 * float(min(B * G * R, B * G) * 4)",
+    "estimate.part6": "B * G * R * J",
+    "estimate.part7": "1.0 * float(estimate.part1 * 4)",
+    "estimate.part8": "cdiv(J, epilogue0.columns) * B * G * R * I",
+    "estimate.part9": (
+        "float(min(estimate.part1 * cdiv(J, epilogue1.columns), cdiv(J, epilogue1.columns) * B * G * R * I) * 4)"
+    ),
+    "estimate.part10": (
+        "float(min(estimate.part1 * cdiv(J, epilogue2.columns), cdiv(J, epilogue2.columns) * B * G * R * I) * 4)"
+    ),
+    "estimate.part11": "fit(G * R, 4096 // fit(I, 32))",
+    "estimate.part12": "fit(B, 4096 // (estimate.part11 * fit(I, 32)))",
+    "estimate.part13": "estimate.part12 * estimate.part11 * fit(I, 32)",
+    "estimate.part14": "fit(cdiv(J, epilogue0.columns), 4096 // estimate.part13)",
+    "estimate.part15": "fit(cdiv(J, epilogue1.columns), 4096 // estimate.part13)",
+    "estimate.part16": "fit(cdiv(J, epilogue2.columns), 4096 // estimate.part13)",
+    "estimate.part17": (
+        "max(estimate.part14 * estimate.part12 * estimate.part11 * fit(I, 32), estimate.part15 * estimate.part12 *"
+        " estimate.part11 * fit(I, 32), estimate.part16 * estimate.part12 * estimate.part11 * fit(I, 32))"
+    ),
+    "estimate.part18": "float(fit(8, estimate.part17 // 512))",
+    "estimate.part19": "float(min(estimate.part1 * cdiv(J, epilogue0.columns), estimate.part8) * 4)",
+    "estimate.part20": "tiles(B, estimate.part12) * tiles(G * R, estimate.part11) * tiles(I, fit(I, 32))",
+    "estimate.part21": f"float({CDIV})",
+    "estimate.part22": "float(max(I, 1)) / float(cdiv(max(I, 1), fit(I, 32)))",
+    "estimate.part23": "float(max(G * R, 1)) / float(cdiv(max(G * R, 1), estimate.part11))",
+    "estimate.part24": "float(max(B, 1)) / float(cdiv(max(B, 1), estimate.part12))",
+    "estimate.part25": "1.0 * estimate.part22 * estimate.part23 * estimate.part24",
+    "estimate.part26": (
+        "float(max(cdiv(J, epilogue0.columns), 1)) / float(cdiv(max(cdiv(J, epilogue0.columns), 1), estimate.part14))"
+    ),
+    "estimate.part27": f"float({CDIV_2})",
+    "estimate.part28": (
+        "float(max(cdiv(J, epilogue1.columns), 1)) / float(cdiv(max(cdiv(J, epilogue1.columns), 1), estimate.part15))"
+    ),
+    "estimate.part29": f"float({CDIV_3})",
+    "estimate.part30": (
+        "float(max(cdiv(J, epilogue2.columns), 1)) / float(cdiv(max(cdiv(J, epilogue2.columns), 1), estimate.part16))"
+    ),
+    "estimate.part31": "fit(8, estimate.part17 // 512) * gpu.warp_size",
+    "estimate.part32": (
+        "gcd(16, stride3.partial_sum, stride2.partial_sum, stride1.partial_sum, cdiv(J, epilogue0.columns))"
+    ),
+    "estimate.part33": ESTIMATE_PART33_2,
+    "estimate.part34": (
+        "max(0 if stride1.partial_sum == 1 and stride1.partial_sum_2 == 1 and stride1.partial_sum_3 == 1"
+        " and stride1.partial == 1 and I > 0 and I % 2 == 1 else estimate.part33 if estimate.part33 < 16 else 1, 1)"
+    ),
+    "estimate.part35": ESTIMATE_PART45,
+    "estimate.part36": ESTIMATE_PART46,
+    "estimate.part37": ESTIMATE_PART47,
+    "estimate.part38": (
+        "max(min(min(estimate.part34 if estimate.part32 < 16 else estimate.part32, 16, 4)"
+        " if stride4.partial_sum == 1 else 1, estimate.part14),"
+        " min(min(estimate.part34 if estimate.part35 < 16 else estimate.part35, 16, 4)"
+        " if stride3.partial_sum == 1 else 1, estimate.part12),"
+        " min(min(estimate.part34 if estimate.part36 < 16 else estimate.part36, 16, 4)"
+        " if stride2.partial_sum == 1 else 1, estimate.part11),"
+        " min(min(estimate.part34 if estimate.part37 < 16 else estimate.part37, 16, 4)"
+        " if stride1.partial_sum == 1 else 1, fit(I, 32)))"
+    ),
+    "estimate.part39": "max(min(estimate.part38, estimate.part17 // estimate.part31), 1)",
+    "estimate.part40": "cdiv(fit(I, 32), min(estimate.part31, cdiv(fit(I, 32), estimate.part39)))",
+    "estimate.part41": (
+        "estimate.part40 * cdiv(estimate.part11,"
+        " min(estimate.part11, cdiv(estimate.part31 * estimate.part39, fit(I, 32)))) *"
+        " cdiv(estimate.part12, min(estimate.part12,"
+        " cdiv(estimate.part31 * estimate.part39, estimate.part11 * fit(I, 32))))"
+    ),
+    "estimate.part42": f"min(estimate.part14, {CDIV_4})",
+    "estimate.part43": "float(estimate.part41 * cdiv(estimate.part14, estimate.part42))",
+    "estimate.part44": (
+        "gcd(16, stride3.partial_sum_2, stride2.partial_sum_2, stride1.partial_sum_2, cdiv(J, epilogue1.columns))"
+    ),
+    "estimate.part45": ESTIMATE_PART55,
+    "estimate.part46": ESTIMATE_PART56,
+    "estimate.part47": ESTIMATE_PART57,
+    "estimate.part48": (
+        "max(min(min(estimate.part34 if estimate.part44 < 16 else estimate.part44, 16, 4)"
+        " if stride4.partial_sum_2 == 1 else 1, estimate.part15),"
+        " min(min(estimate.part34 if estimate.part45 < 16 else estimate.part45, 16, 4)"
+        " if stride3.partial_sum_2 == 1 else 1, estimate.part12),"
+        " min(min(estimate.part34 if estimate.part46 < 16 else estimate.part46, 16, 4)"
+        " if stride2.partial_sum_2 == 1 else 1, estimate.part11),"
+        " min(min(estimate.part34 if estimate.part47 < 16 else estimate.part47, 16, 4)"
+        " if stride1.partial_sum_2 == 1 else 1, fit(I, 32)))"
+    ),
+    "estimate.part49": f"min(estimate.part15, {CDIV_4})",
+    "estimate.part50": "float(estimate.part41 * cdiv(estimate.part15, estimate.part49))",
+    "estimate.part51": (
+        "gcd(16, stride3.partial_sum_3, stride2.partial_sum_3, stride1.partial_sum_3, cdiv(J, epilogue2.columns))"
+    ),
+    "estimate.part52": ESTIMATE_PART60,
+    "estimate.part53": ESTIMATE_PART61,
+    "estimate.part54": ESTIMATE_PART62,
+    "estimate.part55": (
+        "max(min(min(estimate.part34 if estimate.part51 < 16 else estimate.part51, 16, 4)"
+        " if stride4.partial_sum_3 == 1 else 1, estimate.part16),"
+        " min(min(estimate.part34 if estimate.part52 < 16 else estimate.part52, 16, 4)"
+        " if stride3.partial_sum_3 == 1 else 1, estimate.part12),"
+        " min(min(estimate.part34 if estimate.part53 < 16 else estimate.part53, 16, 4)"
+        " if stride2.partial_sum_3 == 1 else 1, estimate.part11),"
+        " min(min(estimate.part34 if estimate.part54 < 16 else estimate.part54, 16, 4)"
+        " if stride1.partial_sum_3 == 1 else 1, fit(I, 32)))"
+    ),
+    "estimate.part56": f"min(estimate.part16, {CDIV_4})",
+    "estimate.part57": "float(estimate.part41 * cdiv(estimate.part16, estimate.part56))",
+    "estimate.part58": (
+        "16.0 + (0.0 + fitted.nest_registers * float(estimate.part41)) +"
+        f" max(max(0.0 + {PART_24} * estimate.part43 + estimate.part43 + fitted.nest_registers * estimate.part43, 0.0"
+        f" + {PART_9} * estimate.part50 + estimate.part50 + fitted.nest_registers * estimate.part50), 0.0 +"
+        " (1.0 if estimate.part55 > 1 else fitted.nest_scalar_registers) * estimate.part57 + estimate.part57 +"
+        " fitted.nest_registers * estimate.part57)"
+    ),
+    "estimate.part59": "min(min(estimate.part58, 255.0), rate.registers / float(estimate.part31))",
+    "estimate.part60": (
+        "(0.0 + estimate.part21 * (0.0 + estimate.part25 * estimate.part26 * 4.0 *"
+        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, estimate.part26 if stride4.partial_sum == 1 else 1.0),"
+        " estimate.part24 * (estimate.part26 if estimate.part24 >= float(stride4.partial_sum) else 1.0)"
+        " if stride3.partial_sum == 1 else 1.0), estimate.part23 *"
+        " (estimate.part24 if estimate.part23 >= float(stride3.partial_sum) else 1.0)"
+        " if stride2.partial_sum == 1 else 1.0), estimate.part22 *"
+        " (estimate.part23 if estimate.part22 >= float(stride2.partial_sum) else 1.0)"
+        " if stride1.partial_sum == 1 else 1.0) * 4.0)) * 1.0 / 1.0) + estimate.part27 *"
+        " (0.0 + estimate.part25 * estimate.part28 * 4.0 *"
+        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, estimate.part28 if stride4.partial_sum_2 == 1"
+        " else 1.0), estimate.part24 * (estimate.part28 if estimate.part24 >= float(stride4.partial_sum_2) else 1.0)"
+        " if stride3.partial_sum_2 == 1 else 1.0), estimate.part23 *"
+        " (estimate.part24 if estimate.part23 >= float(stride3.partial_sum_2) else 1.0)"
+        " if stride2.partial_sum_2 == 1 else 1.0), estimate.part22 *"
+        " (estimate.part23 if estimate.part22 >= float(stride2.partial_sum_2) else 1.0)"
+        " if stride1.partial_sum_2 == 1 else 1.0) * 4.0)) * 1.0 / 1.0) + estimate.part29 *"
+        " (0.0 + estimate.part25 * estimate.part30 * 4.0 *"
+        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, estimate.part30 if stride4.partial_sum_3 == 1"
+        " else 1.0), estimate.part24 * (estimate.part30 if estimate.part24 >= float(stride4.partial_sum_3) else 1.0)"
+        " if stride3.partial_sum_3 == 1 else 1.0), estimate.part23 *"
+        " (estimate.part24 if estimate.part23 >= float(stride3.partial_sum_3) else 1.0)"
+        " if stride2.partial_sum_3 == 1 else 1.0), estimate.part22 *"
+        " (estimate.part23 if estimate.part22 >= float(stride2.partial_sum_3) else 1.0)"
+        " if stride1.partial_sum_3 == 1 else 1.0) * 4.0)) * 1.0 / 1.0) + 1.0 *"
+        " (0.0 + estimate.part25 * 4.0 * (1.0 + fitted.nest_store_run /"
+        " (max(max(max(1.0, estimate.part24 if stride3.partial == 1 else 1.0), estimate.part23 *"
+        " (estimate.part24 if estimate.part23 >= float(stride3.partial) else 1.0) if stride2.partial == 1 else 1.0),"
+        " estimate.part22 * (estimate.part23 if estimate.part22 >= float(stride2.partial) else 1.0)"
+        " if stride1.partial == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
+        f" ((estimate.part58 - estimate.part59) * float(estimate.part31) * float(max({CDIV}, {CDIV_2}, {CDIV_3}, 1))))"
+        " / fitted.nest_sm_bytes"
+    ),
+    "estimate.part61": "float(cdiv(estimate.part20, gpu.sms)) * estimate.part60 / rate.clock",
+    "estimate.part62": "fit(I, 32) * estimate.part11 * estimate.part12",
+    "estimate.part63": ESTIMATE_PART70,
+    "estimate.part64": (
+        "max(min(min(estimate.part34 if gcd(16, stride2.partial, stride1.partial, B) < 16"
+        " else gcd(16, stride2.partial, stride1.partial, B), 16, 4) if stride3.partial == 1 else 1, estimate.part12),"
+        " min(min(estimate.part34 if estimate.part63 < 16 else estimate.part63, 16, 4) if stride2.partial == 1"
+        " else 1, estimate.part11), min(min(estimate.part34 if gcd(16, stride3.partial, stride2.partial, I) < 16"
+        " else gcd(16, stride3.partial, stride2.partial, I), 16, 4) if stride1.partial == 1 else 1, fit(I, 32)))"
+    ),
+    "estimate.part65": f"min(estimate.part14, {CDIV_5})",
+    "estimate.part66": f"min(estimate.part15, {CDIV_5})",
+    "estimate.part67": f"min(estimate.part16, {CDIV_5})",
+    "estimate.part68": (
+        "fitted.nest_prologue + (0.0 + estimate.part21 *"
+        " (fitted.nest_issue * float(estimate.part41 * cdiv(estimate.part14, estimate.part42) * 3) +"
+        " (0.0 + fitted.nest_access * float(cdiv(estimate.part41 * cdiv(estimate.part14, estimate.part42),"
+        " estimate.part38)) / 1.0) + 0.0 + (fitted.nest_step / 1.0 + 0.0)) + estimate.part27 *"
+        " (fitted.nest_issue * float(estimate.part41 * cdiv(estimate.part15, estimate.part49) * 3) +"
+        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part41 * cdiv(estimate.part15, estimate.part49),"
+        " estimate.part48)) + (0.0 if min(estimate.part48, cdiv(estimate.part62 * estimate.part15, estimate.part31))"
+        " == estimate.part39 else fitted.nest_conversion + fitted.nest_converted * estimate.part50)) / 1.0) + 0.0 +"
+        " (fitted.nest_step / 1.0 + 0.0)) + estimate.part29 *"
+        " (fitted.nest_issue * float(estimate.part41 * cdiv(estimate.part16, estimate.part56) * 3) +"
+        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part41 * cdiv(estimate.part16, estimate.part56),"
+        " estimate.part55)) + (0.0 if min(estimate.part55, cdiv(estimate.part62 * estimate.part16, estimate.part31))"
+        " == estimate.part39 else fitted.nest_conversion + fitted.nest_converted * estimate.part57)) / 1.0) + 0.0 +"
+        " (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
+        " (fitted.nest_issue * float(estimate.part40 * 6 + estimate.part41 * 3) +"
+        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part41, estimate.part64)) +"
+        " (0.0 if min(estimate.part64, cdiv(estimate.part62, estimate.part31)) == estimate.part39"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part41))) / 1.0) +"
+        " (0.0 + float(estimate.part41) * (fitted.nest_shuffle * log2(float(estimate.part65)) +"
+        " (fitted.nest_across_warps if estimate.part42 > estimate.part65 else 0.0)) * 1.0 + float(estimate.part41) *"
+        " (fitted.nest_shuffle * log2(float(estimate.part66)) +"
+        " (fitted.nest_across_warps if estimate.part49 > estimate.part66 else 0.0)) * 1.0 + float(estimate.part41) *"
+        " (fitted.nest_shuffle * log2(float(estimate.part67)) +"
+        " (fitted.nest_across_warps if estimate.part56 > estimate.part67 else 0.0)) * 1.0) + 0.0))"
+    ),
+    "estimate.part69": (
+        "float(cdiv(estimate.part20, gpu.sms) * estimate.part31) * estimate.part68 / rate.lanes / rate.clock"
+    ),
+    "estimate.part70": (
+        "max(float(cdiv(estimate.part20, gpu.sms)) /"
+        " max(min(min(min(rate.registers / estimate.part59, rate.threads) / float(estimate.part31),"
+        " float(gpu.shared_bytes) / max(max(max(max(0.0 * (0.0 + estimate.part25 * estimate.part26 * 4.0), 0.0 *"
+        " (0.0 + estimate.part25 * estimate.part28 * 4.0)), 0.0 * (0.0 + estimate.part25 * estimate.part30 * 4.0)),"
+        " 0.0), 1.0)), 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part71": "1.0 * (1.0 + fitted.nest_pipelined * 0.0)",
+    "estimate.part72": (
+        "0.0 + estimate.part21 * (1.0 / estimate.part71) + estimate.part27 * (1.0 / estimate.part71) + estimate.part29"
+        " * (1.0 / estimate.part71) + 1.0 * (0.0 / estimate.part71)"
+    ),
+    "estimate.part73": "float(estimate.part20) * fitted.nest_dispatch / rate.clock",
+    "fitted.gemm_launch_cycles": "2640.0",
+    "fitted.gemm_memory": "1.17",
+    "fitted.gemm_narrow_cycles": "0.0906",
+    "fitted.gemm_sector_cycles": "0.575",
+    "fitted.gemm_load": "0.337",
+    "fitted.gemm_zero_fill": "1.57",
+    "fitted.gemm_address": "0.188",
+    "fitted.gemm_latency_cycles": "1410.0",
+    "fitted.gemm_sum_wait_cycles": "133.0",
+    "fitted.gemm_mask_wait_cycles": "2000.0",
+    "fitted.gemm_stalls": "0.994",
+    "fitted.gemm_tile_cycles": "2410.0",
+    "fitted.gemm_store": "0.0384",
+    "fitted.nest_step": "24.6",
+}
+PART_30 = (
+    "(aligned.do and (stride1.do == 1 and stride2.do * bytes.do % 16 == 0 or stride2.do == 1"
+    " and stride1.do * bytes.do % 16 == 0) and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0)"
+)
+PART_31 = "(operands.stride2.q if operands.stride2.q == 1 else operands.stride1.q)"
+DESCRIBABLE = (
+    "describable(D if operands.stride2.q == 1 else I, operands.stride1.q if operands.stride2.q == 1"
+    " else operands.stride2.q, bytes.q)"
+)
+PART_32 = (
+    "(operands.stride1.q == 1 and D % 16 == 0 and operands.stride4.q % 16 == 0 and operands.stride3.q % 16 == 0"
+    " and operands.stride2.q % 16 == 0 or operands.stride2.q == 1 and I % 16 == 0 and operands.stride4.q % 16 == 0"
+    " and operands.stride3.q % 16 == 0 and operands.stride1.q % 16 == 0)"
+)
+PART_33 = (
+    f"(gpu.tma and operands.aligned.q and {PART_31} == 1 and (I if operands.stride2.q == 1 else D) > 0"
+    " and describable(B, operands.stride4.q, bytes.q) and describable(G * R, operands.stride3.q, bytes.q)"
+    f" and {DESCRIBABLE} or operands.aligned.q and {PART_32})"
+)
+PART_34 = "(operands.stride2.k if operands.stride2.k == 1 else operands.stride1.k)"
+DESCRIBABLE_2 = (
+    "describable(D if operands.stride2.k == 1 else J, operands.stride1.k if operands.stride2.k == 1"
+    " else operands.stride2.k, bytes.k)"
+)
+PART_35 = (
+    "(operands.stride1.k == 1 and D % 16 == 0 and operands.stride4.k % 16 == 0 and operands.stride3.k % 16 == 0"
+    " and operands.stride2.k % 16 == 0 or operands.stride2.k == 1 and J % 16 == 0 and operands.stride4.k % 16 == 0"
+    " and operands.stride3.k % 16 == 0 and operands.stride1.k % 16 == 0)"
+)
+PART_36 = (
+    f"(gpu.tma and operands.aligned.k and {PART_34} == 1 and (J if operands.stride2.k == 1 else D) > 0"
+    " and describable(B, operands.stride4.k, bytes.k) and describable(G, operands.stride3.k, bytes.k)"
+    f" and {DESCRIBABLE_2} or operands.aligned.k and {PART_35})"
+)
+PART_37 = "(operands.stride2.do if operands.stride2.do == 1 else operands.stride1.do)"
+DESCRIBABLE_3 = "describable(G * R, operands.stride3.do, bytes.do)"
+DESCRIBABLE_4 = (
+    "describable(E if operands.stride2.do == 1 else I, operands.stride1.do if operands.stride2.do == 1"
+    " else operands.stride2.do, bytes.do)"
+)
+PART_38 = (
+    "(operands.stride1.do == 1 and E % 16 == 0 and operands.stride4.do % 16 == 0 and operands.stride3.do % 16 == 0"
+    " and operands.stride2.do % 16 == 0 or operands.stride2.do == 1 and I % 16 == 0"
+    " and operands.stride4.do % 16 == 0 and operands.stride3.do % 16 == 0 and operands.stride1.do % 16 == 0)"
+)
+PART_39 = "(operands.stride2.v if operands.stride2.v == 1 else operands.stride1.v)"
+DESCRIBABLE_5 = (
+    "describable(E if operands.stride2.v == 1 else J, operands.stride1.v if operands.stride2.v == 1"
+    " else operands.stride2.v, bytes.v)"
+)
+PART_40 = (
+    "(operands.stride1.v == 1 and E % 16 == 0 and operands.stride4.v % 16 == 0 and operands.stride3.v % 16 == 0"
+    " and operands.stride2.v % 16 == 0 or operands.stride2.v == 1 and J % 16 == 0 and operands.stride4.v % 16 == 0"
+    " and operands.stride3.v % 16 == 0 and operands.stride1.v % 16 == 0)"
+)
+PART_41 = (
+    f"(gpu.tma and operands.aligned.v and {PART_39} == 1 and (J if operands.stride2.v == 1 else E) > 0"
+    " and describable(B, operands.stride4.v, bytes.v) and describable(G, operands.stride3.v, bytes.v)"
+    f" and {DESCRIBABLE_5} or operands.aligned.v and {PART_40})"
+)
+PART_42 = "(tile.i * max(fit(D, tile.d), 32) * 8 + tile.j * max(fit(D, tile.d), 32) * 8)"
+PART_43 = "(tile.i * max(fit(E, tile.d), 32) * 16 + tile.j * max(fit(E, tile.d), 32) * 8)"
+PART_44 = (
+    f"(0 if launch.tma and operands.aligned.q and {PART_31} == 1 and (I if operands.stride2.q == 1 else D) > 0"
+    " and describable(B, operands.stride4.q, bytes.q) and describable(G * R, operands.stride3.q, bytes.q)"
+    f" and {DESCRIBABLE} or operands.aligned.q and {PART_32} else 1)"
+)
+PART_45 = (
+    f"(0 if launch.tma and operands.aligned.k and {PART_34} == 1 and (J if operands.stride2.k == 1 else D) > 0"
+    " and describable(B, operands.stride4.k, bytes.k) and describable(G, operands.stride3.k, bytes.k)"
+    f" and {DESCRIBABLE_2} or operands.aligned.k and {PART_35} else 1)"
+)
+PART_46 = (
+    f"(0 if launch.tma and operands.aligned.v and {PART_39} == 1 and (J if operands.stride2.v == 1 else E) > 0"
+    " and describable(B, operands.stride4.v, bytes.v) and describable(G, operands.stride3.v, bytes.v)"
+    f" and {DESCRIBABLE_5} or operands.aligned.v and {PART_40} else 1)"
+)
+FLOAT = "float(cdiv(cdiv(D, max(fit(D, tile.d), 32)), split.d))"
+PART_47 = (
+    "((float(max(tile.i if launch.swap else tile.j, 32 + (tile.i if launch.swap else tile.j) // 2))"
+    " if (tile.j if launch.swap else tile.i) >= 64 and config.warps >= 4"
+    " else 1.5 * float(tile.i if launch.swap else tile.j)) if gpu.capability >= 90"
+    " else float(tile.i if launch.swap else tile.j))"
+)
+PART_48 = f"(0.0 + float(tile.j if launch.swap else tile.i) * {PART_47} * (float(max(fit(D, tile.d), 32)) / rate.mma))"
+FLOAT_2 = "float(cdiv(cdiv(E, max(fit(E, tile.d), 32)), split.d))"
+PART_49 = (
+    "(0.0 + float(tile.i * max(fit(D, tile.d), 32)) *"
+    f" (0.0 if launch.tma and operands.aligned.q and {PART_31} == 1 and (I if operands.stride2.q == 1 else D) > 0"
+    " and describable(B, operands.stride4.q, bytes.q) and describable(G * R, operands.stride3.q, bytes.q)"
+    f" and {DESCRIBABLE} or operands.aligned.q and {PART_32}"
+    " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+    " float(min(D, 16) if operands.stride1.q == 1 else 16 if operands.stride2.q == 1 else 1)) +"
+    " float(tile.j * max(fit(D, tile.d), 32)) *"
+    f" (0.0 if launch.tma and operands.aligned.k and {PART_34} == 1 and (J if operands.stride2.k == 1 else D) > 0"
+    " and describable(B, operands.stride4.k, bytes.k) and describable(G, operands.stride3.k, bytes.k)"
+    f" and {DESCRIBABLE_2} or operands.aligned.k and {PART_35}"
+    " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+    " float(min(D, 16) if operands.stride1.k == 1 else 16 if operands.stride2.k == 1 else 1)))"
+)
+PART_50 = (
+    f"(0.0 if launch.tma and operands.aligned.v and {PART_39} == 1 and (J if operands.stride2.v == 1 else E) > 0"
+    " and describable(B, operands.stride4.v, bytes.v) and describable(G, operands.stride3.v, bytes.v)"
+    f" and {DESCRIBABLE_5} or operands.aligned.v and {PART_40}"
+    " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+    " float(min(E, 16) if operands.stride1.v == 1 else 16 if operands.stride2.v == 1 else 1))"
+)
+PART_51 = (
+    f"(fitted.gemm_load * (float({PART_42} // 8) + fitted.gemm_zero_fill *"
+    " float(max(tile.i - I, 0) * max(fit(D, tile.d), 32) if launch.tma else 0)) /"
+    " (rate.l2 / (rate.clock * float(gpu.sms))))"
+)
+PART_52 = (
+    "(0.0 + float(tile.i * max(fit(D, tile.d), 32)) *"
+    f" (0.0 if launch.tma and operands.aligned.q and {PART_31} == 1 and (I if operands.stride2.q == 1 else D) > 0"
+    " and describable(B, operands.stride4.q, bytes.q) and describable(G * R, operands.stride3.q, bytes.q)"
+    f" and {DESCRIBABLE} else fitted.gemm_address) + float(tile.j * max(fit(D, tile.d), 32)) *"
+    f" (0.0 if launch.tma and operands.aligned.k and {PART_34} == 1 and (J if operands.stride2.k == 1 else D) > 0"
+    " and describable(B, operands.stride4.k, bytes.k) and describable(G, operands.stride3.k, bytes.k)"
+    f" and {DESCRIBABLE_2} else fitted.gemm_address) +"
+    " (0.0 + float(tile.i * max(fit(D, tile.d), 32)) * 0.0 + float(tile.j * max(fit(D, tile.d), 32)) * 0.0) +"
+    " float(tile.i * tile.j) * (float((launch.accumulators - 2) * max(fit(D, tile.d), 32)) / 128.0))"
+)
+PART_53 = (
+    f"(0.0 if launch.tma and operands.aligned.v and {PART_39} == 1 and (J if operands.stride2.v == 1 else E) > 0"
+    " and describable(B, operands.stride4.v, bytes.v) and describable(G, operands.stride3.v, bytes.v)"
+    f" and {DESCRIBABLE_5} else fitted.gemm_address)"
+)
+PART_54 = "(float((launch.accumulators - 2) * max(fit(E, tile.d), 32)) / 128.0)"
+OVERLAPPED = (
+    "overlapped(estimate.gemm.multiplying + estimate.gemm.computing, estimate.gemm.loading, estimate.gemm.fetching)"
+)
+PART_55 = "(estimate.gemm.computing + estimate.gemm.narrow)"
+PART_56 = "(1.0 + 0.01 * max(estimate.gemm.registers - 255.0, 0.0))"
+PRODUCT_TERMS = {
+    "operands.aligned.do": f"1 if config.operands == 'aligned' and not {PART_30} else aligned.do",
+    "operands.span.do": (
+        f"B * G * R * I * cdiv(E, 16) * 16 if config.operands == 'aligned' and not {PART_30} else span.do"
+    ),
+    "operands.stride4.do": (
+        f"(G * R * I * cdiv(E, 16) * 16 if B > 1 else 0) if config.operands == 'aligned' and not {PART_30}"
+        " else stride4.do"
+    ),
+    "operands.stride3.do": (
+        f"(I * cdiv(E, 16) * 16 if G * R > 1 else 0) if config.operands == 'aligned' and not {PART_30} else stride3.do"
+    ),
+    "operands.stride2.do": (
+        f"(cdiv(E, 16) * 16 if I > 1 else 0) if config.operands == 'aligned' and not {PART_30} else stride2.do"
+    ),
+    "operands.stride1.do": (
+        f"(1 if cdiv(E, 16) * 16 > 1 else 0) if config.operands == 'aligned' and not {PART_30} else stride1.do"
+    ),
+    "launch.bytes": "2",
+    "launch.is_narrow": (
+        f"not {PART_33} and D == launch.length or not {PART_36} and D == launch.length"
+        f" or not (gpu.tma and operands.aligned.do and {PART_37} == 1"
+        " and (I if operands.stride2.do == 1 else E) > 0 and describable(B, operands.stride4.do, bytes.do)"
+        f" and {DESCRIBABLE_3} and {DESCRIBABLE_4} or operands.aligned.do and {PART_38}) and E == launch.length"
+        f" or not {PART_41} and E == launch.length"
+    ),
+    "launch.stage_bytes": f"max({PART_42} // 8, {PART_43} // 8, 1)",
+    "launch.other_bytes": (
+        "max(0, tile.j * max(fit(E, tile.d), 32) * 16 // 8) + 2048 + (launch.result_bytes if launch.resident else 0)"
+    ),
+    "estimate.gemm.registers": (
+        "float(launch.registers + 56) + float(3 *"
+        f" max(tile.i * max(fit(D, tile.d), 32) * {PART_44} + tile.j * max(fit(D, tile.d), 32) * {PART_45},"
+        f" (tile.i * max(fit(E, tile.d), 32) * (0 if launch.tma and operands.aligned.do and {PART_37} == 1"
+        " and (I if operands.stride2.do == 1 else E) > 0 and describable(B, operands.stride4.do, bytes.do)"
+        f" and {DESCRIBABLE_3} and {DESCRIBABLE_4} or operands.aligned.do and {PART_38} else 1) if 0 < E else 0) +"
+        f" tile.j * max(fit(E, tile.d), 32) * {PART_46})) / float(config.warps * gpu.warp_size)"
+    ),
+    "estimate.gemm.steps": (
+        "cdiv(cdiv(D, max(fit(D, tile.d), 32)), split.d) +"
+        " (cdiv(cdiv(E, max(fit(E, tile.d), 32)), split.d) if 0 < E else 0)"
+    ),
+    "estimate.gemm.multiplying": (
+        f"0.0 + {FLOAT} * {PART_48} + ({FLOAT_2} *"
+        f" (0.0 + float(tile.j if launch.swap else tile.i) * {PART_47} *"
+        " (float(max(fit(E, tile.d), 32) * 2) / rate.mma)) if 0 < E else 0.0)"
+    ),
+    "estimate.gemm.narrow": (
+        f"0.0 + {FLOAT} * {PART_49} + ({FLOAT_2} *"
+        " (0.0 + (float(tile.i * max(fit(E, tile.d), 32)) *"
+        f" (0.0 if launch.tma and operands.aligned.do and {PART_37} == 1"
+        " and (I if operands.stride2.do == 1 else E) > 0 and describable(B, operands.stride4.do, bytes.do)"
+        f" and {DESCRIBABLE_3} and {DESCRIBABLE_4} or operands.aligned.do and {PART_38}"
+        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+        " float(min(E, 16) if operands.stride1.do == 1 else 16 if operands.stride2.do == 1 else 1)) if 0 < E"
+        f" else 0.0) + float(tile.j * max(fit(E, tile.d), 32)) * {PART_50}) if 0 < E else 0.0)"
+    ),
+    "estimate.gemm.loading": (
+        f"0.0 + {FLOAT} * {PART_51} + ({FLOAT_2} *"
+        f" (fitted.gemm_load * (float({PART_43} // 8) + fitted.gemm_zero_fill *"
+        " float(max(tile.i - I, 0) * max(fit(E, tile.d), 32) * 2 if launch.tma else 0)) /"
+        " (rate.l2 / (rate.clock * float(gpu.sms)))) if 0 < E else 0.0) + estimate.gemm.narrow"
+    ),
+    "estimate.gemm.computing": (
+        f"(0.0 + {FLOAT} * {PART_52} + ({FLOAT_2} *"
+        " (0.0 + (float(tile.i * max(fit(E, tile.d), 32)) *"
+        f" (0.0 if launch.tma and operands.aligned.do and {PART_37} == 1"
+        " and (I if operands.stride2.do == 1 else E) > 0 and describable(B, operands.stride4.do, bytes.do)"
+        f" and {DESCRIBABLE_3} and {DESCRIBABLE_4} else fitted.gemm_address) if 0 < E else 0.0) +"
+        f" float(tile.j * max(fit(E, tile.d), 32)) * {PART_53} +"
+        " (0.0 + float(tile.i * max(fit(E, tile.d), 32)) * 0.0 + float(tile.j * max(fit(E, tile.d), 32)) *"
+        f" (fitted.gemm_staging + 0.0)) + float(tile.i * tile.j) * {PART_54}) if 0 < E else 0.0) + 0.0) / rate.lanes"
+    ),
+    "estimate.gemm.tile": (
+        f"({OVERLAPPED} + (fitted.gemm_sum_wait_cycles *"
+        " float(cdiv(cdiv(D, max(fit(D, tile.d), 32)), split.d) * cdiv(max(fit(D, tile.d), 32), 128) +"
+        " (cdiv(cdiv(E, max(fit(E, tile.d), 32)), split.d) * cdiv(max(fit(E, tile.d), 32), 128) if 0 < E else 0)"
+        f" if launch.accumulators > 2 else 0) + 0.0 * fitted.gemm_mask_wait_cycles + fitted.gemm_stalls * {PART_55}) /"
+        f" estimate.gemm.occupancy) * {PART_56} +"
+        " (float(max(1 + (1 if 0 < E else 0), 1)) * fitted.gemm_tile_cycles + 0.0) / estimate.gemm.occupancy +"
+        " float(tile.i * tile.j) * (4.0 * fitted.gemm_store * 2.0 if split.d > 1"
+        " else float(17 + (1 if 0 < E else 0)) / rate.lanes + 0.0)"
+    ),
+    "fitted.gemm_staging": "0.141",
+}
+TILE_I_KNOB_3 = runtime.Knob(
+    "tile.i",
+    (16, 32, 64, 128, 256),
+    "max(fit(launch.height, 128), 16)",
+    alternatives=(
+        "max(fit(launch.height, 64), 16)",
+        "max(fit(launch.height, min(256 if launch.width <= 128 or launch.needs_work else 128, 256)), 16)",
+        (
+            "max(16 if gpu.tma and gpu.shared_bytes > 160000 and not launch.needs_work and not launch.is_narrow"
+            " and launch.bytes == 2 and launch.batches * launch.height >= 12 * gpu.sms and launch.height > 32"
+            " and launch.length >= 2048 and launch.width <= 32 else fit(launch.height, 128), 16)"
+        ),
+    ),
+)
+FIT_10 = (
+    "fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma and not launch.is_narrow"
+    " and not launch.needs_work else 16384) // launch.accumulators // tile.i, 256 if tile.i > 32 else 64))"
+)
+MIN_14 = f"min({FIT_10}, 128 if tile.i > 64 and not launch.needs_work and not launch.is_narrow else 64)"
+TILE_J_KNOB_3 = runtime.Knob(
+    "tile.j",
+    (16, 32, 64, 128, 256),
+    (
+        f"max(fit({FIT_10}, 3 * launch.batches * cdiv(launch.height, tile.i) * launch.width // (2 * gpu.sms)),"
+        f" {MIN_14}, 16)"
+    ),
+    alternatives=(
+        f"max(fit({FIT_10}, {FIT_10}), {MIN_14}, 16)",
+        f"max(fit({FIT_10}, {FIT_10} // 2), {MIN_14}, 16)",
+        f"max(fit({FIT_10}, {FIT_10} // 4), {MIN_14}, 16)",
+    ),
+)
+PART_57 = (
+    "(128 if tile.i * tile.j * max(launch.bytes // 2, 1) >= (16384 if gpu.tma and operands.stride2.q == 1 else 8192)"
+    " or gpu.shared_bytes <= 160000 else 256)"
+)
+TILE_D_KNOB = runtime.Knob(
+    "tile.d",
+    (16, 32, 64, 128, 256, 512),
+    (
+        "max(fit(launch.length, min(min(256 if gpu.tma and gpu.shared_bytes > 160000 and not launch.needs_work"
+        " and not launch.is_narrow and launch.bytes == 2 and launch.batches * launch.height >= 12 * gpu.sms"
+        " and launch.height > 32 and launch.length >= 2048 and launch.width <= 32 and tile.i == 16"
+        f" else {PART_57} // launch.bytes, 32 if tile.i * tile.j >= 8192 else 64) if launch.is_narrow else 256"
+        " if gpu.tma and gpu.shared_bytes > 160000 and not launch.needs_work and not launch.is_narrow"
+        " and launch.bytes == 2 and launch.batches * launch.height >= 12 * gpu.sms and launch.height > 32"
+        " and launch.length >= 2048 and launch.width <= 32 and tile.i == 16"
+        f" else {PART_57} // launch.bytes, (gpu.shared_bytes - 16384) // (2 * (tile.i + tile.j) * launch.bytes))), 16)"
+    ),
+)
+SPLIT_D_KNOB = runtime.Knob("split.d", (1,), "1")
+WARPS_KNOB_3 = runtime.Knob(
+    "warps",
+    (2, 4, 8),
+    (
+        "8 if 2 * tile.i * tile.j * max(launch.bytes // 2, 1) >"
+        " (16384 if gpu.shared_bytes > 160000 and gpu.tma else 8192)"
+        " or launch.accumulators * tile.i * tile.j > 16384 or launch.is_narrow and tile.i > 64 else 4"
+    ),
+)
+SWAP_KNOB = runtime.Knob(
+    "swap",
+    ("no", "yes"),
+    "'yes' if gpu.capability == 90 and tile.j >= 64 and tile.i < 64 else 'no'",
+)
+GRID_KNOB = runtime.Knob("grid", ("tiles", "persistent", "paired"), "'tiles'")
+PIECES_KNOB = runtime.Knob("pieces", (1,), "1")
+STAGES_KNOB_2 = runtime.Knob(
+    "stages",
+    (1, 2, 3, 4, 5, 6, 7, 8),
+    (
+        "max(min((gpu.shared_bytes // (2 if 2 * (3 * launch.stage_bytes + launch.other_bytes) <= gpu.shared_bytes"
+        " and split.d * launch.tiles > gpu.sms and config.warps < 8 and tile.i > 32 else 1) - launch.other_bytes -"
+        " (16384 if launch.resident else 0)) // launch.stage_bytes, 6 if gpu.tma and gpu.shared_bytes > 160000"
+        " and not launch.needs_work and not launch.is_narrow and launch.bytes == 2"
+        " and launch.batches * launch.height >= 12 * gpu.sms and launch.height > 32 and launch.length >= 2048"
+        " and launch.width <= 32 and tile.i == 16 else 8 if tile.i > 32 and split.d * launch.tiles <= gpu.sms"
+        " else 3 if tile.i <= 32 and cdiv(split.d * launch.tiles, gpu.sms) == 3 and launch.stage_bytes > 16384"
+        " else 4, launch.steps + 1), 1)"
+    ),
+)
+GROUP_KNOB_3 = runtime.Knob("group", (1, 4, 8, 16), "8")
+OVERLAP_KNOB_2 = runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.pdl else 'none'")
+PART_58 = (
+    "(fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
+    " (estimate.part2 * float(D) if abs(estimate.part2 * float(D)) >= 4.611686018427388e+18"
+    f" else float(estimate.part3)) * 1.0 / rate.memory if config.operands == 'aligned' and not {PART_2} else 0.0)"
+)
+PART_59 = (
+    "(fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
+    " (estimate.part2 * float(E) if abs(estimate.part2 * float(E)) >= 4.611686018427388e+18"
+    f" else float(estimate.part4)) * 1.0 / rate.memory if config.operands == 'aligned' and not {PART_3} else 0.0)"
+)
+PART_60 = (
+    "((fitted.nest_launch + fitted.nest_warp_start * estimate.part18) / rate.clock +"
+    " overlapped(fitted.nest_dram * (0.0 + estimate.part19 *"
+    " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part19, 1.0), 0.0) + estimate.part9 *"
+    " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part9, 1.0), 0.0) + estimate.part10 *"
+    " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part10, 1.0), 0.0) +"
+    " (0.0 + float(estimate.part1 * 4))) / rate.memory, estimate.part61, estimate.part69,"
+    " (estimate.part70 * (estimate.part72 * fitted.nest_memory_latency +"
+    " (0.0 + 1.0 * (0.0 + log2(float(estimate.part42)) * 1.0 + log2(float(estimate.part49)) * 1.0 +"
+    " log2(float(estimate.part56)) * 1.0)) * fitted.nest_shuffle_latency + estimate.part68 *"
+    " max(estimate.part18 / 4.0, fitted.nest_instruction_latency) + estimate.part60) +"
+    " max(estimate.part70 * estimate.part72 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part73) +"
+    " fitted.nest_not_overlapped * (estimate.part61 + estimate.part69 + estimate.part73))"
+)
+SENSIBLE_14 = "tile.i <= max(next_power_of_2(launch.height), 16)"
+SENSIBLE_15 = "tile.i >= min(next_power_of_2(launch.height) // 2, 64)"
+SENSIBLE_16 = "tile.j <= max(next_power_of_2(launch.width), 16)"
+SENSIBLE_17 = "tile.j >= min(next_power_of_2(launch.width), 64) or launch.tiles <= 8 * gpu.sms"
+SENSIBLE_18 = "tile.d <= max(next_power_of_2(launch.length), 16)"
+SENSIBLE_19 = "tile.d * launch.bytes >= min(64, launch.length)"
+SENSIBLE_20 = "split.d == 1 or split.d <= launch.steps // 2 and split.d * launch.tiles <= 8 * gpu.sms"
+SENSIBLE_21 = "2 * launch.registers <= 128 * launch.accumulators"
+SENSIBLE_22 = "not launch.resident or launch.resident * gpu.sms < split.d * launch.tiles"
+SENSIBLE_23 = "config.pieces == 1 or split.d == 1 and tile.i * tile.j >= 8192 * config.pieces"
+SENSIBLE_24 = "launch.resident * launch.shared_bytes <= gpu.shared_bytes"
+SENSIBLE_25 = "config.group == 8 or tiles(I, tile.i) > max(config.group // 2, 4)"
+PARTIAL_SUM_TENSOR_3 = runtime.Tensor(
+    "partial_sum",
+    "f32",
+    ("cdiv(J, epilogue0.columns)", "B", "G * R", "I"),
+    role="scratch",
+)
+PARTIAL_SUM_2_TENSOR_3 = runtime.Tensor(
+    "partial_sum_2",
+    "f32",
+    ("cdiv(J, epilogue1.columns)", "B", "G * R", "I"),
+    role="scratch",
+)
+PARTIAL_SUM_3_TENSOR_3 = runtime.Tensor(
+    "partial_sum_3",
+    "f32",
+    ("cdiv(J, epilogue2.columns)", "B", "G * R", "I"),
+    role="scratch",
+)
+PROGRAMS_2 = (
+    "min(split.d * B * G * R * tiles(I, tile.i) * launch.column_tiles, launch.resident * gpu.sms)"
+    " if launch.resident else split.d * B * G * R * tiles(I, tile.i) * launch.column_tiles"
+)
+VALUE_3 = "(True if launch.swap else False) and gpu.reuses_registers"
+Q_ALIGNED_DESCRIPTOR = runtime.Descriptor(
+    "q_aligned",
+    when=(
+        f"launch.tma and operands.aligned.q and {PART_31} == 1 and (I if operands.stride2.q == 1 else D) > 0"
+        " and describable(B, operands.stride4.q, bytes.q) and describable(G * R, operands.stride3.q, bytes.q)"
+        f" and {DESCRIBABLE}"
+    ),
+    shape=("B", "G * R", "D if operands.stride2.q == 1 else I", "I if operands.stride2.q == 1 else D"),
+    strides=(
+        "operands.stride4.q",
+        "operands.stride3.q",
+        "operands.stride1.q if operands.stride2.q == 1 else operands.stride2.q",
+        "operands.stride2.q if operands.stride2.q == 1 else operands.stride1.q",
+    ),
+    block=(
+        "1",
+        "1",
+        "max(fit(D, tile.d), 32) if operands.stride2.q == 1 else tile.i",
+        "tile.i if operands.stride2.q == 1 else max(fit(D, tile.d), 32)",
+    ),
+    offset="0",
+)
+K_ALIGNED_DESCRIPTOR = runtime.Descriptor(
+    "k_aligned",
+    when=(
+        f"launch.tma and operands.aligned.k and {PART_34} == 1 and (J if operands.stride2.k == 1 else D) > 0"
+        " and describable(B, operands.stride4.k, bytes.k) and describable(G, operands.stride3.k, bytes.k)"
+        f" and {DESCRIBABLE_2}"
+    ),
+    shape=("B", "G", "D if operands.stride2.k == 1 else J", "J if operands.stride2.k == 1 else D"),
+    strides=(
+        "operands.stride4.k",
+        "operands.stride3.k",
+        "operands.stride1.k if operands.stride2.k == 1 else operands.stride2.k",
+        "operands.stride2.k if operands.stride2.k == 1 else operands.stride1.k",
+    ),
+    block=(
+        "1",
+        "1",
+        "max(fit(D, tile.d), 32) if operands.stride2.k == 1 else tile.j",
+        "tile.j if operands.stride2.k == 1 else max(fit(D, tile.d), 32)",
+    ),
+    offset="0",
+)
+V_ALIGNED_DESCRIPTOR = runtime.Descriptor(
+    "v_aligned",
+    when=(
+        f"launch.tma and operands.aligned.v and {PART_39} == 1 and (J if operands.stride2.v == 1 else E) > 0"
+        " and describable(B, operands.stride4.v, bytes.v) and describable(G, operands.stride3.v, bytes.v)"
+        f" and {DESCRIBABLE_5}"
+    ),
+    shape=("B", "G", "E if operands.stride2.v == 1 else J", "J if operands.stride2.v == 1 else E"),
+    strides=(
+        "operands.stride4.v",
+        "operands.stride3.v",
+        "operands.stride1.v if operands.stride2.v == 1 else operands.stride2.v",
+        "operands.stride2.v if operands.stride2.v == 1 else operands.stride1.v",
+    ),
+    block=(
+        "1",
+        "1",
+        "max(fit(E, tile.d), 32) if operands.stride2.v == 1 else tile.j",
+        "tile.j if operands.stride2.v == 1 else max(fit(E, tile.d), 32)",
+    ),
+    offset="0",
+)
+FIT_11 = "fit(B, 4096 // (fit(G * R, 4096 // fit(I, 32)) * fit(I, 32)))"
+PART_61 = f"({FIT_11} * fit(G * R, 4096 // fit(I, 32)) * fit(I, 32))"
+FIT_12 = f"fit(cdiv(J, epilogue0.columns), 4096 // {PART_61})"
+FIT_13 = f"fit(cdiv(J, epilogue1.columns), 4096 // {PART_61})"
+FIT_14 = f"fit(cdiv(J, epilogue2.columns), 4096 // {PART_61})"
+FP8_ATTENTION_BACKWARD_PARTIAL_PRODUCT_2_LAUNCH = runtime.Launch(
+    "fp8_attention_backward_partial_product_2",
+    programs=f"tiles(B, {FIT_11}) * tiles(G * R, fit(G * R, 4096 // fit(I, 32))) * tiles(I, fit(I, 32))",
+    warps=(
+        f"fit(8, max({FIT_12} * {FIT_11} * fit(G * R, 4096 // fit(I, 32)) * fit(I, 32), {FIT_13} * {FIT_11} *"
+        f" fit(G * R, 4096 // fit(I, 32)) * fit(I, 32), {FIT_14} * {FIT_11} * fit(G * R, 4096 // fit(I, 32)) *"
+        " fit(I, 32)) // 512)"
+    ),
+    pdl=PDL,
+    tensors=TENSORS,
+    scalars=(),
+    values=(
+        "tiles(I, fit(I, 32))",
+        "tiles(G * R, fit(G * R, 4096 // fit(I, 32)))",
+        "G",
+        "I",
+        "epilogue0.columns",
+        "epilogue1.columns",
+        "epilogue2.columns",
+        "B",
+        "R",
+        "J",
+        "dtype(call.int)",
+        FIT_11,
+        "fit(G * R, 4096 // fit(I, 32))",
+        "fit(I, 32)",
+        (
+            "0 if stride1.partial_sum == 1 and stride1.partial_sum_2 == 1 and stride1.partial_sum_3 == 1"
+            f" and stride1.partial == 1 and I > 0 and I % 2 == 1 else {ESTIMATE_PART33_2}"
+            f" if {ESTIMATE_PART33_2} < 16 else 1"
+        ),
+        "divides(fit(I, 32), I)",
+        "config.overlap",
+        "causal",
+        (
+            "0 if stride1.partial == 1 and I > 0 and I % 2 == 1 else gcd(16, I, stride3.partial, stride2.partial)"
+            " if gcd(16, I, stride3.partial, stride2.partial) < 16 else 1"
+        ),
+        FIT_12,
+        FIT_13,
+        FIT_14,
+    ),
+)
+PRODUCT = runtime.Variant(
+    name="product",
+    digest="edb3168b6cbb",
+    preferred="True",
+    knobs=(
+        runtime.Knob(
+            "operands",
+            ("given", "aligned"),
+            "'given'",
+            alternatives=(
+                f"'aligned' if not {PART} or not {PART_2} or not {PART_30} or not {PART_3} else 'given'",
+            ),
+        ),
+        TILE_I_KNOB_3,
+        TILE_J_KNOB_3,
+        TILE_D_KNOB,
+        SPLIT_D_KNOB,
+        WARPS_KNOB_3,
+        runtime.Knob(
+            "loads",
+            ("pointers", "tma"),
+            (
+                "'tma' if gpu.tma and (tile.i > 32 and launch.height > 48"
+                f" or not (operands.aligned.q and {PART_32} and operands.aligned.k and {PART_35}"
+                f" and operands.aligned.do and {PART_38} and operands.aligned.v and {PART_40})) else 'pointers'"
+            ),
+        ),
+        SWAP_KNOB,
+        GRID_KNOB,
+        PIECES_KNOB,
+        STAGES_KNOB_2,
+        GROUP_KNOB_3,
+        OVERLAP_KNOB_2,
+    ),
+    estimate=(
+        f"0.0 + {PART_16} + {PART_58} + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
+        f" {PART_17} * 2.0 / rate.memory if config.operands == 'aligned' and not {PART_30} else 0.0) + {PART_59} +"
+        " (fitted.gemm_launch_cycles / rate.clock +"
+        " overlapped(estimate.gemm.turns * estimate.gemm.tile / rate.clock, fitted.gemm_memory *"
+        " (0.0 + (estimate.part5 if given.q_scale else 0.0) + (estimate.part5 if given.k_scale else 0.0) + 1.0 *"
+        " float(estimate.part1 * D) + 1.0 * float(min(estimate.part6 * D, estimate.part3)) + estimate.part7 + 1.0 *"
+        " float(estimate.part1 * E * 2) + 1.0 * float(min(estimate.part6 * E, estimate.part4)) +"
+        " (estimate.part5 if given.v_scale else 0.0) + estimate.part7 + 1.0 * float(estimate.part8 * 4) + 1.0 *"
+        f" estimate.part9 + 1.0 * estimate.part10) / rate.memory)) + {PART_60}"
+    ),
+    terms=(*SHARED_TERMS_2.items(), *SHARED_TERMS_3.items(), *SHARED_TERMS_7.items(), *PRODUCT_TERMS.items()),
+    legal=(
+        "launch.shared_bytes <= gpu.shared_bytes",
+        "launch.registers <= 512",
+        "tile.d >= 16",
+        "gpu.tma or not launch.tma",
+        "tile.j >= 16 * config.pieces",
+        "gpu.pdl or config.overlap == 'none'",
+    ),
+    sensible=(
+        SENSIBLE_14,
+        SENSIBLE_15,
+        SENSIBLE_16,
+        SENSIBLE_17,
+        SENSIBLE_18,
+        SENSIBLE_19,
+        SENSIBLE_20,
+        "config.warps == 4 or launch.registers >= 4",
+        SENSIBLE_21,
+        SENSIBLE_22,
+        SENSIBLE_23,
+        SENSIBLE_24,
+        "config.stages >= min(launch.steps, 2)",
+        SENSIBLE_25,
+        f"config.operands == 'given' or not {PART} or not {PART_2} or not {PART_30} or not {PART_3}",
+    ),
+    scratch=(
+        Q_ALIGNED_TENSOR,
+        K_ALIGNED_TENSOR,
+        runtime.Tensor(
+            "do_aligned",
+            "T",
+            ("B", "G * R", "I", "cdiv(E, 16) * 16"),
+            role="scratch",
+            exists=f"config.operands == 'aligned' and not {PART_30}",
+            strides=STRIDES,
+            otherwise="do",
+        ),
+        V_ALIGNED_TENSOR,
+        PARTIAL_SUM_TENSOR_3,
+        PARTIAL_SUM_2_TENSOR_3,
+        PARTIAL_SUM_3_TENSOR_3,
+    ),
+    launches=(
+        FP8_ATTENTION_BACKWARD_PARTIAL_STREAM_ALIGN_LAUNCH,
+        FP8_ATTENTION_BACKWARD_PARTIAL_STREAM_ALIGN_3_LAUNCH,
+        runtime.Launch(
+            "fp8_attention_backward_partial_stream_align_2",
+            programs=(
+                f"tiles(B, 1) * tiles(G * R, {FIT_4}) * tiles(I, fit(I, 2048 // {FIT_3})) *"
+                f" tiles(cdiv(E, 16) * 16, {FIT_3}) if config.operands == 'aligned' and not {PART_30} else 0"
+            ),
+            warps="4",
+            pdl=PDL,
+            tensors=("do", "do_aligned"),
+            scalars=(),
+            values=VALUES,
+        ),
+        FP8_ATTENTION_BACKWARD_PARTIAL_STREAM_ALIGN_4_LAUNCH,
+        runtime.Launch(
+            "fp8_attention_backward_partial_product",
+            programs=PROGRAMS_2,
+            warps="config.warps",
+            pdl=PDL,
+            tensors=TENSORS_2,
+            scalars=("scale",),
+            values=(
+                "max(G * R, 1)",
+                "I",
+                "D",
+                "E",
+                "B * G * R",
+                "tiles(I, tile.i)",
+                "tiles(J, tile.j)",
+                "J",
+                "split.d",
+                "dtype(call.int)",
+                "config.overlap",
+                "launch.resident > 0",
+                "config.group",
+                (
+                    "launch.tma and not (launch.tma and operands.stride2.q == 1 or launch.tma"
+                    " and operands.stride2.do == 1) and I % tile.i > 0"
+                ),
+                "tile.i",
+                "tile.j",
+                "divides(tile.j, J)",
+                "launch.swap",
+                "causal",
+                "max(fit(D, tile.d), 32)",
+                "config.stages",
+                "divides(max(fit(D, tile.d), 32), D)",
+                "launch.tma and operands.stride2.q == 1",
+                "R",
+                "launch.tma and operands.stride2.k == 1",
+                "max(fit(E, tile.d), 32)",
+                "divides(max(fit(E, tile.d), 32), E)",
+                "launch.tma and operands.stride2.do == 1",
+                "launch.tma and operands.stride2.v == 1",
+                "'tf32x3' if gpu.capability > 0 else 'ieee'",
+                VALUE_3,
+                "config.pieces",
+                "given.k_scale",
+                "given.q_scale",
+                "given.v_scale",
+            ),
+            descriptors=(
+                Q_ALIGNED_DESCRIPTOR,
+                K_ALIGNED_DESCRIPTOR,
+                runtime.Descriptor(
+                    "do_aligned",
+                    when=(
+                        f"launch.tma and operands.aligned.do and {PART_37} == 1"
+                        " and (I if operands.stride2.do == 1 else E) > 0"
+                        f" and describable(B, operands.stride4.do, bytes.do) and {DESCRIBABLE_3} and {DESCRIBABLE_4}"
+                    ),
+                    shape=(
+                        "B", "G * R", "E if operands.stride2.do == 1 else I", "I if operands.stride2.do == 1 else E",
+                    ),
+                    strides=(
+                        "operands.stride4.do",
+                        "operands.stride3.do",
+                        "operands.stride1.do if operands.stride2.do == 1 else operands.stride2.do",
+                        "operands.stride2.do if operands.stride2.do == 1 else operands.stride1.do",
+                    ),
+                    block=(
+                        "1",
+                        "1",
+                        "max(fit(E, tile.d), 32) if operands.stride2.do == 1 else tile.i",
+                        "tile.i if operands.stride2.do == 1 else max(fit(E, tile.d), 32)",
+                    ),
+                    offset="0",
+                ),
+                V_ALIGNED_DESCRIPTOR,
+            ),
+            options=(
+                ("num_stages", "config.stages"),
+            ),
+        ),
+        FP8_ATTENTION_BACKWARD_PARTIAL_PRODUCT_2_LAUNCH,
+    ),
+)
+ESTIMATE_PART2_FLAT_1 = (
+    "8 if gcd(16, I * E, stride4.do, stride3.do) < 8 and tile.i_e_1 >= 512 and I * E > 0 and stride1.do == 1"
+    " and aligned.do > 0 and stride4.do >= 0 and stride3.do >= 0 and stride1.do_staged == 1"
+    " and aligned.do_staged > 0 and stride4.do_staged >= 0 and stride4.do_staged % 8 == stride4.do % 8"
+    " and stride3.do_staged >= 0 and stride3.do_staged % 8 == stride3.do % 8 else 1"
+)
+ESTIMATE_PART5_FLAT_1 = "float(max(G * R, 1)) / float(cdiv(max(G * R, 1), tile.h_1))"
+GCD_5 = "gcd(16, I * E, stride4.do, stride3.do, stride4.do_staged, stride3.do_staged)"
+FLOAT_3 = "float(estimate.part14_flat_1 * estimate.part15_flat_1)"
+GCD_6 = "gcd(16, stride3.do_staged, stride1.do_staged, B)"
+ESTIMATE_PART2_TILED_1 = (
+    "8 if gcd(16, E, stride4.do, stride3.do, stride2.do) < 8 and tile.e_1 >= 512 and E > 0 and stride1.do == 1"
+    " and aligned.do > 0 and stride4.do >= 0 and stride3.do >= 0 and stride2.do >= 0 and stride1.do_staged == 1"
+    " and aligned.do_staged > 0 and stride4.do_staged >= 0 and stride4.do_staged % 8 == stride4.do % 8"
+    " and stride3.do_staged >= 0 and stride3.do_staged % 8 == stride3.do % 8 and stride2.do_staged >= 0"
+    " and stride2.do_staged % 8 == stride2.do % 8 else 1"
+)
+ESTIMATE_PART9_TILED_1 = (
+    "gcd(16, E, stride4.do, stride3.do, stride2.do, stride4.do_staged, stride3.do_staged, stride2.do_staged)"
+)
+SHARED_TERMS_8 = {
+    "aligned.do_staged": "True",
+    "bytes.do_staged": "4",
+    "stride4.do_staged": "G * R * I * cdiv(E, 16) * 16 if B > 1 else 0",
+    "stride3.do_staged": "I * cdiv(E, 16) * 16 if G * R > 1 else 0",
+    "stride2.do_staged": "cdiv(E, 16) * 16 if I > 1 else 0",
+    "stride1.do_staged": "1 if E > 1 else 0",
+    "span.do_staged": "B * G * R * I * cdiv(E, 16) * 16",
+    "launch.elements_flat_1": "tile.b_1 * tile.h_1 * tile.i_e_1",
+    "estimate.part0_flat_1": "min(B * G * R * I * E, B * G * R * I * E)",
+    "estimate.part1_flat_1": "float(min(B * G * R, B * G) * 4)",
+    "estimate.part2_flat_1": ESTIMATE_PART2_FLAT_1,
+    "estimate.part3_flat_1": (
+        "tiles(B, tile.b_1) * tiles(G * R, tile.h_1) * tiles(I * E + (estimate.part2_flat_1 - 1), tile.i_e_1)"
+    ),
+    "estimate.part4_flat_1": "float(max(I * E, 1)) / float(cdiv(max(I * E, 1), tile.i_e_1))",
+    "estimate.part5_flat_1": ESTIMATE_PART5_FLAT_1,
+    "estimate.part6_flat_1": "float(max(B, 1)) / float(cdiv(max(B, 1), tile.b_1))",
+    "estimate.part7_flat_1": "1.0 * estimate.part4_flat_1 * estimate.part5_flat_1 * estimate.part6_flat_1",
+    "estimate.part8_flat_1": "1.0 * estimate.part5_flat_1 * estimate.part6_flat_1 * 4.0",
+    "estimate.part9_flat_1": (
+        "max(1 if estimate.part2_flat_1 > 1 else 0 if stride1.do == 1 and stride1.do_staged == 1 and I * E > 0"
+        f" and I * E % 2 == 1 else {GCD_5}, 1)"
+    ),
+    "estimate.part10_flat_1": "gcd(16, stride4.do, stride1.do, G * R)",
+    "estimate.part11_flat_1": "gcd(16, stride4.do, stride3.do, I * E)",
+    "estimate.part12_flat_1": (
+        "max(min(min(estimate.part9_flat_1 if gcd(16, stride3.do, stride1.do, B) < 16"
+        " else gcd(16, stride3.do, stride1.do, B), 16, 8) if stride4.do == 1 else 1, tile.b_1),"
+        " min(min(estimate.part9_flat_1 if estimate.part10_flat_1 < 16 else estimate.part10_flat_1, 16, 8)"
+        " if stride3.do == 1 else 1, tile.h_1),"
+        " min(min(estimate.part9_flat_1 if estimate.part11_flat_1 < 16 else estimate.part11_flat_1, 16, 8)"
+        " if stride1.do == 1 else 1, tile.i_e_1), min(estimate.part2_flat_1, 8))"
+    ),
+    "estimate.part13_flat_1": (
+        "max(min(estimate.part12_flat_1, tile.b_1 * tile.h_1 * tile.i_e_1 // (config.warps_1 * gpu.warp_size)), 1)"
+    ),
+    "estimate.part14_flat_1": (
+        "cdiv(tile.h_1, min(tile.h_1, cdiv(config.warps_1 * gpu.warp_size * estimate.part13_flat_1, tile.i_e_1)))"
+    ),
+    "estimate.part15_flat_1": (
+        "cdiv(tile.b_1, min(tile.b_1, cdiv(config.warps_1 * gpu.warp_size * estimate.part13_flat_1, tile.h_1 *"
+        " tile.i_e_1)))"
+    ),
+    "estimate.part16_flat_1": (
+        "cdiv(tile.i_e_1, min(config.warps_1 * gpu.warp_size, cdiv(tile.i_e_1, estimate.part13_flat_1))) *"
+        " estimate.part14_flat_1 * estimate.part15_flat_1"
+    ),
+    "estimate.part17_flat_1": "gcd(16, stride1.v_scale if given.v_scale else 0, B)",
+    "estimate.part18_flat_1": (
+        "min(min(1 if estimate.part17_flat_1 < 16 else estimate.part17_flat_1, 16, 4) if stride2.v_scale == 1"
+        " else 1, tile.b_1)"
+    ),
+    "estimate.part19_flat_1": (
+        "16.0 + (0.0 + (0.5 if estimate.part12_flat_1 > 1 else fitted.nest_scalar_registers) *"
+        " float(estimate.part16_flat_1) + ((1.0 if estimate.part18_flat_1 > 1 else fitted.nest_scalar_registers) *"
+        f" {FLOAT_3} if given.v_scale else 0.0) + 0.0 + fitted.nest_registers *"
+        " float(max(estimate.part16_flat_1, estimate.part14_flat_1 * estimate.part15_flat_1))) + 1.0"
+    ),
+    "estimate.part20_flat_1": (
+        "min(min(estimate.part19_flat_1, 255.0), rate.registers / float(config.warps_1 * gpu.warp_size))"
+    ),
+    "estimate.part21_flat_1": (
+        "(0.0 + 1.0 * (0.0 + estimate.part7_flat_1 * 2.0 *"
+        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part6_flat_1 if stride4.do == 1 else 1.0),"
+        " estimate.part5_flat_1 * (estimate.part6_flat_1 if estimate.part5_flat_1 >= float(stride4.do) else 1.0)"
+        " if stride3.do == 1 else 1.0), estimate.part4_flat_1 if stride1.do == 1 else 1.0) * 2.0)) * 1.0 / 1.0 +"
+        " (estimate.part8_flat_1 * (1.0 + fitted.nest_load_run /"
+        " (max(max(1.0, estimate.part6_flat_1 if stride2.v_scale == 1 else 1.0), estimate.part5_flat_1 / 4.0) * 4.0))"
+        " if given.v_scale else 0.0) * (fitted.nest_l1_hit"
+        " if estimate.part1_flat_1 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 + estimate.part7_flat_1 * 4.0 *"
+        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part6_flat_1 if stride4.do_staged == 1 else 1.0),"
+        " estimate.part5_flat_1 * (estimate.part6_flat_1 if estimate.part5_flat_1 >= float(stride4.do_staged)"
+        " else 1.0) if stride3.do_staged == 1 else 1.0), estimate.part4_flat_1 if stride1.do_staged == 1 else 1.0) *"
+        " 4.0))) + fitted.nest_spill_bytes * ((estimate.part19_flat_1 - estimate.part20_flat_1) *"
+        " float(config.warps_1 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part22_flat_1": "float(cdiv(estimate.part3_flat_1, gpu.sms)) * estimate.part21_flat_1 / rate.clock",
+    "estimate.part23_flat_1": (
+        "fitted.nest_peeled * float(estimate.part16_flat_1) if estimate.part2_flat_1 > 1 else 0.0"
+    ),
+    "estimate.part24_flat_1": "gcd(16, stride4.do_staged, stride1.do_staged, G * R)",
+    "estimate.part25_flat_1": "gcd(16, stride4.do_staged, stride3.do_staged, I * E)",
+    "estimate.part26_flat_1": (
+        f"max(min(min(estimate.part9_flat_1 if {GCD_6} < 16 else {GCD_6}, 16, 4) if stride4.do_staged == 1"
+        " else 1, tile.b_1), min(min(estimate.part9_flat_1 if estimate.part24_flat_1 < 16"
+        " else estimate.part24_flat_1, 16, 4) if stride3.do_staged == 1 else 1, tile.h_1),"
+        " min(min(estimate.part9_flat_1 if estimate.part25_flat_1 < 16 else estimate.part25_flat_1, 16, 4)"
+        " if stride1.do_staged == 1 else 1, tile.i_e_1), min(estimate.part2_flat_1, 4))"
+    ),
+    "estimate.part27_flat_1": (
+        "fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue *"
+        " float(estimate.part14_flat_1 * (20 if given.v_scale else 0) + estimate.part16_flat_1 *"
+        " (2 + (1 if given.v_scale else 0)) + estimate.part14_flat_1 * estimate.part15_flat_1 *"
+        " (1 if given.v_scale else 0)) + (0.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part16_flat_1, estimate.part12_flat_1)) + estimate.part23_flat_1)"
+        " / 1.0 + ((fitted.nest_access * float(cdiv(estimate.part14_flat_1 * estimate.part15_flat_1,"
+        " estimate.part18_flat_1)) + (0.0 if min(estimate.part18_flat_1,"
+        " cdiv(tile.h_1 * tile.b_1, config.warps_1 * gpu.warp_size)) == 0"
+        f" else fitted.nest_conversion + fitted.nest_converted * {FLOAT_3})) / 1.0 if given.v_scale else 0.0) +"
+        " (fitted.nest_access * float(cdiv(estimate.part16_flat_1, estimate.part26_flat_1)) + estimate.part23_flat_1"
+        " + (0.0 if min(estimate.part26_flat_1,"
+        " cdiv(tile.i_e_1 * tile.h_1 * tile.b_1, config.warps_1 * gpu.warp_size)) == estimate.part13_flat_1"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part16_flat_1))) / 1.0) + 0.0 + 0.0))"
+    ),
+    "estimate.part28_flat_1": (
+        "float(cdiv(estimate.part3_flat_1, gpu.sms) * config.warps_1 * gpu.warp_size) * estimate.part27_flat_1 /"
+        " rate.lanes / rate.clock"
+    ),
+    "estimate.part29_flat_1": (
+        "max(float(cdiv(estimate.part3_flat_1, gpu.sms)) /"
+        " max(min(min(min(rate.registers / estimate.part20_flat_1, rate.threads) /"
+        " float(config.warps_1 * gpu.warp_size), float(gpu.shared_bytes) /"
+        " max(0.0 * (0.0 + estimate.part7_flat_1 * 2.0 + (estimate.part8_flat_1 if given.v_scale else 0.0)), 1.0)),"
+        " 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part30_flat_1": ESTIMATE_PART77,
+    "estimate.part31_flat_1": "float(estimate.part3_flat_1) * fitted.nest_dispatch / rate.clock",
+    "fitted.nest_l2_bypassed": "1.85",
+    "fitted.nest_l1_hit": "0.235",
+    "fitted.nest_peeled": "6.42",
+    "launch.elements_tiled_1": "tile.h_1 * tile.i_1 * tile.e_1",
+    "estimate.part0_tiled_1": "B * G * R * I * E",
+    "estimate.part1_tiled_1": "float(min(B * G * R, B * G) * 4)",
+    "estimate.part2_tiled_1": ESTIMATE_PART2_TILED_1,
+    "estimate.part3_tiled_1": (
+        "tiles(B, 1) * tiles(G * R, tile.h_1) * tiles(I, tile.i_1) * tiles(E + (estimate.part2_tiled_1 - 1), tile.e_1)"
+    ),
+    "estimate.part4_tiled_1": "float(max(E, 1)) / float(cdiv(max(E, 1), tile.e_1))",
+    "estimate.part5_tiled_1": "float(max(I, 1)) / float(cdiv(max(I, 1), tile.i_1))",
+    "estimate.part6_tiled_1": ESTIMATE_PART5_FLAT_1,
+    "estimate.part7_tiled_1": "1.0 * estimate.part4_tiled_1 * estimate.part5_tiled_1 * estimate.part6_tiled_1",
+    "estimate.part8_tiled_1": "gcd(16, stride4.do, stride2.do, stride1.do, G * R)",
+    "estimate.part9_tiled_1": ESTIMATE_PART9_TILED_1,
+    "estimate.part10_tiled_1": (
+        "max(1 if estimate.part2_tiled_1 > 1 else 0 if stride1.do == 1 and stride1.do_staged == 1 and E > 0"
+        " and E % 2 == 1 else estimate.part9_tiled_1 if estimate.part9_tiled_1 < 16 else 1, 1)"
+    ),
+    "estimate.part11_tiled_1": "gcd(16, stride4.do, stride3.do, stride1.do, I)",
+    "estimate.part12_tiled_1": "gcd(16, stride4.do, stride3.do, stride2.do, E)",
+    "estimate.part13_tiled_1": (
+        "max(min(min(estimate.part10_tiled_1 if estimate.part8_tiled_1 < 16 else estimate.part8_tiled_1, 16, 8)"
+        " if stride3.do == 1 else 1, tile.h_1),"
+        " min(min(estimate.part10_tiled_1 if estimate.part11_tiled_1 < 16 else estimate.part11_tiled_1, 16, 8)"
+        " if stride2.do == 1 else 1, tile.i_1),"
+        " min(min(estimate.part10_tiled_1 if estimate.part12_tiled_1 < 16 else estimate.part12_tiled_1, 16, 8)"
+        " if stride1.do == 1 else 1, tile.e_1), min(estimate.part2_tiled_1, 8))"
+    ),
+    "estimate.part14_tiled_1": (
+        "max(min(estimate.part13_tiled_1, tile.h_1 * tile.i_1 * tile.e_1 // (config.warps_1 * gpu.warp_size)), 1)"
+    ),
+    "estimate.part15_tiled_1": (
+        "cdiv(tile.h_1, min(tile.h_1, cdiv(config.warps_1 * gpu.warp_size * estimate.part14_tiled_1, tile.i_1 *"
+        " tile.e_1)))"
+    ),
+    "estimate.part16_tiled_1": (
+        "cdiv(tile.e_1, min(config.warps_1 * gpu.warp_size, cdiv(tile.e_1, estimate.part14_tiled_1))) *"
+        " cdiv(tile.i_1, min(tile.i_1, cdiv(config.warps_1 * gpu.warp_size * estimate.part14_tiled_1, tile.e_1))) *"
+        " estimate.part15_tiled_1"
+    ),
+    "estimate.part17_tiled_1": (
+        "16.0 + (0.0 + (0.5 if estimate.part13_tiled_1 > 1 else fitted.nest_scalar_registers) *"
+        " float(estimate.part16_tiled_1) + (fitted.nest_scalar_registers * float(estimate.part15_tiled_1)"
+        " if given.v_scale else 0.0) + 0.0 + fitted.nest_registers *"
+        " float(max(estimate.part16_tiled_1, estimate.part15_tiled_1))) + 1.0"
+    ),
+    "estimate.part18_tiled_1": (
+        "min(min(estimate.part17_tiled_1, 255.0), rate.registers / float(config.warps_1 * gpu.warp_size))"
+    ),
+    "estimate.part19_tiled_1": (
+        "(0.0 + 1.0 * (0.0 + estimate.part7_tiled_1 * 2.0 *"
+        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part6_tiled_1 if stride3.do == 1 else 1.0),"
+        " estimate.part5_tiled_1 * (estimate.part6_tiled_1 if estimate.part5_tiled_1 >= float(stride3.do) else 1.0)"
+        " if stride2.do == 1 else 1.0), estimate.part4_tiled_1 *"
+        " (estimate.part5_tiled_1 if estimate.part4_tiled_1 >= float(stride2.do) else 1.0) if stride1.do == 1"
+        " else 1.0) * 2.0)) * 1.0 / 1.0 + (1.0 * estimate.part6_tiled_1 * 4.0 *"
+        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part6_tiled_1 / 4.0) * 4.0)) if given.v_scale else 0.0) *"
+        " (fitted.nest_l1_hit if estimate.part1_tiled_1 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
+        " estimate.part7_tiled_1 * 4.0 * (1.0 + fitted.nest_store_run /"
+        " (max(max(max(1.0, estimate.part6_tiled_1 if stride3.do_staged == 1 else 1.0), estimate.part5_tiled_1 *"
+        " (estimate.part6_tiled_1 if estimate.part5_tiled_1 >= float(stride3.do_staged) else 1.0)"
+        " if stride2.do_staged == 1 else 1.0), estimate.part4_tiled_1 *"
+        " (estimate.part5_tiled_1 if estimate.part4_tiled_1 >= float(stride2.do_staged) else 1.0)"
+        " if stride1.do_staged == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
+        " ((estimate.part17_tiled_1 - estimate.part18_tiled_1) * float(config.warps_1 * gpu.warp_size) * 1.0)) /"
+        " fitted.nest_sm_bytes"
+    ),
+    "estimate.part20_tiled_1": "float(cdiv(estimate.part3_tiled_1, gpu.sms)) * estimate.part19_tiled_1 / rate.clock",
+    "estimate.part21_tiled_1": (
+        "fitted.nest_peeled * float(estimate.part16_tiled_1) if estimate.part2_tiled_1 > 1 else 0.0"
+    ),
+    "estimate.part22_tiled_1": "gcd(16, stride4.do_staged, stride2.do_staged, stride1.do_staged, G * R)",
+    "estimate.part23_tiled_1": "gcd(16, stride4.do_staged, stride3.do_staged, stride1.do_staged, I)",
+    "estimate.part24_tiled_1": "gcd(16, stride4.do_staged, stride3.do_staged, stride2.do_staged, E)",
+    "estimate.part25_tiled_1": (
+        "max(min(min(estimate.part10_tiled_1 if estimate.part22_tiled_1 < 16 else estimate.part22_tiled_1, 16, 4)"
+        " if stride3.do_staged == 1 else 1, tile.h_1),"
+        " min(min(estimate.part10_tiled_1 if estimate.part23_tiled_1 < 16 else estimate.part23_tiled_1, 16, 4)"
+        " if stride2.do_staged == 1 else 1, tile.i_1),"
+        " min(min(estimate.part10_tiled_1 if estimate.part24_tiled_1 < 16 else estimate.part24_tiled_1, 16, 4)"
+        " if stride1.do_staged == 1 else 1, tile.e_1), min(estimate.part2_tiled_1, 4))"
+    ),
+    "estimate.part26_tiled_1": (
+        "fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue *"
+        " float(estimate.part15_tiled_1 * (21 if given.v_scale else 0) + estimate.part16_tiled_1 *"
+        " (2 + (1 if given.v_scale else 0))) +"
+        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part16_tiled_1, estimate.part13_tiled_1)) +"
+        " estimate.part21_tiled_1) / 1.0 + ((fitted.nest_access * float(estimate.part15_tiled_1) +"
+        " (0.0 if min(1, cdiv(tile.h_1, config.warps_1 * gpu.warp_size)) == 0"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part15_tiled_1))) / 1.0"
+        " if given.v_scale else 0.0) + (fitted.nest_access *"
+        " float(cdiv(estimate.part16_tiled_1, estimate.part25_tiled_1)) + estimate.part21_tiled_1 +"
+        " (0.0 if min(estimate.part25_tiled_1, cdiv(tile.e_1 * tile.i_1 * tile.h_1, config.warps_1 * gpu.warp_size))"
+        " == estimate.part14_tiled_1 else fitted.nest_conversion + fitted.nest_converted *"
+        " float(estimate.part16_tiled_1))) / 1.0) + 0.0 + 0.0))"
+    ),
+    "estimate.part27_tiled_1": (
+        "float(cdiv(estimate.part3_tiled_1, gpu.sms) * config.warps_1 * gpu.warp_size) * estimate.part26_tiled_1 /"
+        " rate.lanes / rate.clock"
+    ),
+    "estimate.part28_tiled_1": (
+        "max(float(cdiv(estimate.part3_tiled_1, gpu.sms)) /"
+        " max(min(min(min(rate.registers / estimate.part18_tiled_1, rate.threads) /"
+        " float(config.warps_1 * gpu.warp_size), float(gpu.shared_bytes) /"
+        " max(0.0 * (0.0 + estimate.part7_tiled_1 * 2.0 +"
+        " (1.0 * estimate.part6_tiled_1 * 4.0 if given.v_scale else 0.0)), 1.0)), 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part29_tiled_1": ESTIMATE_PART77,
+    "estimate.part30_tiled_1": "float(estimate.part3_tiled_1) * fitted.nest_dispatch / rate.clock",
+    "estimate.part0": "float(B) * float(G * R) * float(I) * float(D)",
+}
+SHARED_TERMS_9 = {
+    "stream.head_multiple": (
+        "8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0 and operands.stride4.q % 8 == 0"
+        " and operands.stride3.q % 8 == 0 and operands.stride2.q % 8 == 0 and operands.stride4.k % 8 == 0"
+        " and operands.stride3.k % 8 == 0 and operands.stride2.k % 8 == 0 and stride4.do_staged % 8 == 0"
+        " and stride3.do_staged % 8 == 0 and stride2.do_staged % 8 == 0 and operands.stride4.v % 8 == 0"
+        " and operands.stride3.v % 8 == 0 and operands.stride2.v % 8 == 0 else 1"
+    ),
+}
+PART_62 = (
+    "(stride4.do_staged % 16 == 0 and stride3.do_staged % 16 == 0 and stride2.do_staged % 16 == 0 and E % 16 == 0"
+    " or stream.head_multiple > 1)"
+)
+STAGED_OPERANDS_STREAM_TERMS = {
+    "stream.query_bytes": "main_tile(D, 32) * 2 + rest_tile(D, 32) * 2 + main_tile(E, 16) * 8 + rest_tile(E, 16) * 8",
+    "estimate.part4": f"0 if aligned.do_staged and stride1.do_staged == 1 and {PART_62} else 1",
+    "estimate.part17": (
+        "(float(tile.i * tile.j) * (15.0 * fitted.stream_score + 3.0 * fitted.stream_mask *"
+        f" min({PART_11} / estimate.part11, 1.0) + 3.0 + 0.0 * fitted.stream_softmax) + float(tile.i * stream.width) +"
+        f" float(config.warps * gpu.warp_size) * {PART_12} + {PART_13}) / rate.lanes"
+    ),
+    "estimate.part32": (
+        "float(estimate.part6 * (stream.rows *"
+        " (estimate.part15 + 4 * min(E, main_tile(E, 16)) + 4 * min(E, rest_tile(E, 16)) + stream.width *"
+        f" (4 * split.j if split.j > 1 else 2)) + {MIN_3} * estimate.part16)) / rate.memory"
+    ),
+}
+PART_63 = "(stride2.do_staged == stride1.do_staged * E or I == 1)"
+PART_64 = f"((stride2.do == stride1.do * E or I == 1) and {PART_63} and not divides(fit(64, max(16, 2 * E - 1)), E))"
+VARIANT_1_KNOB = runtime.Knob(
+    "variant_1",
+    ("flat", "tiled"),
+    (
+        f"'flat' if (stride2.do == stride1.do * E or I == 1) and {PART_63}"
+        f" and not divides(fit(64, max(16, 2 * E - 1)), E) else 'tiled' if not {PART_64} else 'flat'"
+        f" if (stride2.do == stride1.do * E or I == 1) and {PART_63} else 'tiled'"
+    ),
+    alternatives=(
+        (
+            f"'flat' if (stride2.do == stride1.do * E or I == 1) and {PART_63}"
+            " and not divides(fit(64, max(16, 2 * E - 1)), E) else 'flat'"
+            f" if (stride2.do == stride1.do * E or I == 1) and {PART_63}"
+            f" and not divides(fit(64, max(16, 2 * E - 1)), E) else 'tiled' if not {PART_64} else 'flat'"
+            f" if (stride2.do == stride1.do * E or I == 1) and {PART_63} else 'tiled'"
+        ),
+        (
+            f"'tiled' if not {PART_64} else 'flat' if (stride2.do == stride1.do * E or I == 1) and {PART_63}"
+            f" and not divides(fit(64, max(16, 2 * E - 1)), E) else 'tiled' if not {PART_64} else 'flat'"
+            f" if (stride2.do == stride1.do * E or I == 1) and {PART_63} else 'tiled'"
+        ),
+    ),
+    group="_1",
+)
+TILE_I_E_1_VALUES = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768)
+MIN_15 = "min(gpu.tile, max(512, B * G * R * I * E // (2 * gpu.sms)))"
+MIN_16 = "min(gpu.tile, max(512, B * G * R * I * E // (2 * gpu.sms)), 64)"
+TILE_I_E_1_KNOB = runtime.Knob(
+    "tile.i_e_1",
+    TILE_I_E_1_VALUES,
+    f"fit(I * E, {MIN_15}) if config.variant_1 == 'flat' else 1",
+    alternatives=(
+        (
+            f"fit(I * E, {MIN_16} if stride1.do > 1"
+            f" or 5 * I * E < 4 * fit(I * E, {MIN_15}) * cdiv(I * E, fit(I * E, {MIN_15})) else {MIN_15})"
+            " if config.variant_1 == 'flat' else 1"
+        ),
+        (
+            "fit(I * E, min(gpu.tile, max(512, B * G * R * I * E // (2 * gpu.sms)), 64"
+            " if 8 * I * E >= 448 * cdiv(I * E, 64) else 32 if 8 * I * E >= 224 * cdiv(I * E, 32) else 16)"
+            f" if 5 * I * E < 4 * fit(I * E, {MIN_15}) * cdiv(I * E, fit(I * E, {MIN_15})) else {MIN_15})"
+            " if config.variant_1 == 'flat' else 1"
+        ),
+    ),
+    group="_1",
+)
+CACHE_1_KNOB = runtime.Knob(
+    "cache_1",
+    ("default", "stream", "bypass"),
+    (
+        "('stream' if 0.0 + float(min(B * G * R * I * E, B * G * R * I * E) * 4) <= rate.l2_bytes else 'default')"
+        " if config.variant_1 == 'flat' else 'stream' if 0.0 + float(B * G * R * I * E * 4) <= rate.l2_bytes"
+        " else 'default'"
+    ),
+    group="_1",
+)
+TILE_E_1_KNOB = runtime.Knob(
+    "tile.e_1",
+    TILE_I_E_1_VALUES,
+    f"1 if config.variant_1 == 'flat' else fit(E, {MIN_15})",
+    alternatives=(
+        (
+            "1 if config.variant_1 == 'flat' else"
+            f" fit(E, {MIN_16} if stride1.do > 1 or 5 * E < 4 * fit(E, {MIN_15}) * cdiv(E, fit(E, {MIN_15}))"
+            f" else {MIN_15})"
+        ),
+        (
+            "1 if config.variant_1 == 'flat' else"
+            " fit(E, min(gpu.tile, max(512, B * G * R * I * E // (2 * gpu.sms)), 64"
+            " if 8 * E >= 448 * cdiv(E, 64) else 32 if 8 * E >= 224 * cdiv(E, 32) else 16)"
+            f" if 5 * E < 4 * fit(E, {MIN_15}) * cdiv(E, fit(E, {MIN_15})) else {MIN_15})"
+        ),
+    ),
+    group="_1",
+)
+TILE_I_1_KNOB = runtime.Knob(
+    "tile.i_1",
+    TILE_I_E_1_VALUES,
+    f"1 if config.variant_1 == 'flat' else fit(I, {MIN_15} // tile.e_1)",
+    group="_1",
+)
+TILE_H_1_KNOB = runtime.Knob(
+    "tile.h_1",
+    TILE_I_E_1_VALUES,
+    (
+        f"fit(G * R, {MIN_15} // tile.i_e_1) if config.variant_1 == 'flat'"
+        f" else fit(G * R, {MIN_15} // (tile.i_1 * tile.e_1))"
+    ),
+    group="_1",
+)
+TILE_B_1_KNOB = runtime.Knob(
+    "tile.b_1",
+    TILE_I_E_1_VALUES,
+    f"fit(B, {MIN_15} // (tile.h_1 * tile.i_e_1)) if config.variant_1 == 'flat' else 1",
+    group="_1",
+)
+FIT_15 = "fit(16, max(launch.elements_flat_1 // 512, min(launch.elements_flat_1 // 128, 4)))"
+FIT_16 = "fit(16, max(launch.elements_tiled_1 // 512, min(launch.elements_tiled_1 // 128, 4)))"
+WARPS_1_KNOB = runtime.Knob(
+    "warps_1",
+    (1, 2, 4, 8, 16, 32),
+    f"{FIT_15} if config.variant_1 == 'flat' else {FIT_16}",
+    alternatives=(
+        (
+            "fit(32, launch.elements_flat_1 // 1024) if config.variant_1 == 'flat'"
+            " else fit(32, launch.elements_tiled_1 // 1024)"
+        ),
+        (
+            f"(fit(32, launch.elements_flat_1 // 2048) if launch.elements_flat_1 >= 8192 else {FIT_15})"
+            " if config.variant_1 == 'flat' else fit(32, launch.elements_tiled_1 // 2048)"
+            f" if launch.elements_tiled_1 >= 8192 else {FIT_16}"
+        ),
+    ),
+    group="_1",
+)
+OVERLAP_1_KNOB = runtime.Knob(
+    "overlap_1",
+    ("none", "late", "early", "prefetch"),
+    (
+        "(('late' if cdiv(B, tile.b_1) * cdiv(G * R, tile.h_1) * cdiv(I * E, tile.i_e_1) * tile.b_1 * tile.h_1 *"
+        " tile.i_e_1 > 16384 * gpu.sms and cdiv(B, tile.b_1) * cdiv(G * R, tile.h_1) * cdiv(I * E, tile.i_e_1) *"
+        " tile.b_1 * tile.h_1 * tile.i_e_1 <= 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none')"
+        " if config.variant_1 == 'flat' else ('late'"
+        " if B * cdiv(G * R, tile.h_1) * cdiv(I, tile.i_1) * cdiv(E, tile.e_1) * tile.h_1 * tile.i_1 * tile.e_1 >"
+        " 16384 * gpu.sms and B * cdiv(G * R, tile.h_1) * cdiv(I, tile.i_1) * cdiv(E, tile.e_1) * tile.h_1 * tile.i_1"
+        " * tile.e_1 <= 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none'"
+    ),
+    group="_1",
+)
+PART_65 = "(fitted.nest_launch + fitted.nest_warp_start * float(config.warps_1))"
+PART_66 = "(fitted.nest_l2_bypassed if config.cache_1 == 'bypass' else 1.0)"
+MAX_6 = "max(float(config.warps_1) / 4.0, fitted.nest_instruction_latency)"
+PART_67 = (
+    f"(0.0 + ({PART_65} / rate.clock + overlapped(fitted.nest_dram *"
+    " (0.0 + float(estimate.part0_flat_1 * 2) + (estimate.part1_flat_1 if given.v_scale else 0.0) +"
+    " (0.0 + float(estimate.part0_flat_1 * 4) *"
+    f" max(1.0 - fitted.nest_l2_share * rate.l2_bytes * {PART_66} / max(float(estimate.part0_flat_1 * 4), 1.0), 0.0)))"
+    " / rate.memory, estimate.part22_flat_1, estimate.part28_flat_1,"
+    " (estimate.part29_flat_1 * (estimate.part30_flat_1 * fitted.nest_memory_latency + 0.0 *"
+    f" fitted.nest_shuffle_latency + estimate.part27_flat_1 * {MAX_6} + estimate.part21_flat_1) +"
+    " max(estimate.part29_flat_1 * estimate.part30_flat_1 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+    " estimate.part31_flat_1) + fitted.nest_not_overlapped *"
+    " (estimate.part22_flat_1 + estimate.part28_flat_1 + estimate.part31_flat_1)) if config.variant_1 == 'flat'"
+    f" else 0.0 + ({PART_65} / rate.clock + overlapped(fitted.nest_dram *"
+    " (0.0 + float(estimate.part0_tiled_1 * 2) + (estimate.part1_tiled_1 if given.v_scale else 0.0) +"
+    " (0.0 + float(estimate.part0_tiled_1 * 4) *"
+    f" max(1.0 - fitted.nest_l2_share * rate.l2_bytes * {PART_66} / max(float(estimate.part0_tiled_1 * 4), 1.0),"
+    " 0.0))) / rate.memory, estimate.part20_tiled_1, estimate.part27_tiled_1,"
+    " (estimate.part28_tiled_1 * (estimate.part29_tiled_1 * fitted.nest_memory_latency + 0.0 *"
+    f" fitted.nest_shuffle_latency + estimate.part26_tiled_1 * {MAX_6} + estimate.part19_tiled_1) +"
+    " max(estimate.part28_tiled_1 * estimate.part29_tiled_1 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+    " estimate.part30_tiled_1) + fitted.nest_not_overlapped *"
+    " (estimate.part20_tiled_1 + estimate.part27_tiled_1 + estimate.part30_tiled_1)))"
+)
+PART_68 = (
+    "(fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
+    " (estimate.part0 if abs(estimate.part0) >= 4.611686018427388e+18 else float(estimate.part1 * D)) * 1.0 /"
+    f" rate.memory if config.operands == 'aligned' and not {PART} else 0.0)"
+)
+LEGAL_3 = f"config.variant_1 != 'flat' or (stride2.do == stride1.do * E or I == 1) and {PART_63}"
+LEGAL_4 = "config.variant_1 != 'flat' or max(launch.elements_flat_1, 1) <= 65536"
+LEGAL_5 = "config.variant_1 != 'flat' or config.warps_1 * gpu.warp_size <= 1024"
+LEGAL_6 = "config.variant_1 != 'flat' or gpu.pdl or config.overlap_1 == 'none'"
+LEGAL_7 = "config.variant_1 != 'tiled' or max(launch.elements_tiled_1, 1) <= 65536"
+LEGAL_8 = "config.variant_1 != 'tiled' or config.warps_1 * gpu.warp_size <= 1024"
+LEGAL_9 = "config.variant_1 != 'tiled' or gpu.pdl or config.overlap_1 == 'none'"
+SENSIBLE_26 = f"config.operands == 'given' or not {PART} or not {PART_2} or not {PART_3}"
+SENSIBLE_27 = "config.variant_1 != 'flat' or tile.i_e_1 <= next_power_of_2(I * E)"
+SENSIBLE_28 = "config.variant_1 != 'flat' or tile.h_1 <= next_power_of_2(G * R)"
+SENSIBLE_29 = "config.variant_1 != 'flat' or tile.b_1 <= next_power_of_2(B)"
+SENSIBLE_30 = (
+    "config.variant_1 != 'flat' or min(64, next_power_of_2(I * E) * next_power_of_2(G * R) * next_power_of_2(B)) <="
+    " launch.elements_flat_1"
+)
+SENSIBLE_31 = (
+    "config.variant_1 != 'flat' or config.warps_1 == 1 or 2 * config.warps_1 * gpu.warp_size <= launch.elements_flat_1"
+)
+SENSIBLE_32 = "config.variant_1 != 'flat' or launch.elements_flat_1 <= 128 * config.warps_1 * gpu.warp_size"
+SENSIBLE_33 = "config.variant_1 != 'tiled' or tile.e_1 <= next_power_of_2(E)"
+SENSIBLE_34 = "config.variant_1 != 'tiled' or tile.i_1 <= next_power_of_2(I)"
+SENSIBLE_35 = "config.variant_1 != 'tiled' or tile.h_1 <= next_power_of_2(G * R)"
+SENSIBLE_36 = (
+    "config.variant_1 != 'tiled' or min(64, next_power_of_2(E) * next_power_of_2(I) * next_power_of_2(G * R)) <="
+    " launch.elements_tiled_1"
+)
+SENSIBLE_37 = (
+    "config.variant_1 != 'tiled' or config.warps_1 == 1"
+    " or 2 * config.warps_1 * gpu.warp_size <= launch.elements_tiled_1"
+)
+SENSIBLE_38 = "config.variant_1 != 'tiled' or launch.elements_tiled_1 <= 128 * config.warps_1 * gpu.warp_size"
+SENSIBLE_39 = "config.variant_1 != 'tiled' or tile.i_e_1 == 1"
+DO_STAGED_TENSOR = runtime.Tensor("do_staged", "f32", ("B", "G * R", "I", "E"), role="scratch", strides=STRIDES)
+PART_69 = (
+    "(8 if gcd(16, I * E, stride4.do, stride3.do) < 8 and tile.i_e_1 >= 512 and I * E > 0 and stride1.do == 1"
+    " and aligned.do > 0 and stride4.do >= 0 and stride3.do >= 0 and stride1.do_staged == 1"
+    " and aligned.do_staged > 0 and stride4.do_staged >= 0 and stride4.do_staged % 8 == stride4.do % 8"
+    " and stride3.do_staged >= 0 and stride3.do_staged % 8 == stride3.do % 8 else 1)"
+)
+PDL_2 = "config.overlap_1 != 'none' and config.overlap_1 != 'within'"
+VALUE_4 = "'' if config.cache_1 == 'default' else 'evict_first'"
+FP8_ATTENTION_BACKWARD_PARTIAL_DO_STAGED_FLAT_LAUNCH = runtime.Launch(
+    "fp8_attention_backward_partial_do_staged_flat",
+    programs=(
+        f"tiles(B, tile.b_1) * tiles(G * R, tile.h_1) * tiles(I * E + ({PART_69} - 1), tile.i_e_1)"
+        " if config.variant_1 == 'flat' else 0"
+    ),
+    warps="config.warps_1",
+    pdl=PDL_2,
+    tensors=("do", "v_scale", "do_staged"),
+    scalars=(),
+    values=(
+        f"tiles(I * E + ({PART_69} - 1), tile.i_e_1)",
+        "tiles(G * R, tile.h_1)",
+        "G",
+        "I",
+        "E",
+        "B",
+        "dtype(call.int)",
+        "tile.b_1",
+        "tile.h_1",
+        "R",
+        "config.overlap_1",
+        "gpu.sms * (64 // config.warps_1)",
+        (
+            f"1 if {PART_69} > 1 else 0 if stride1.do == 1 and stride1.do_staged == 1 and I * E > 0"
+            f" and I * E % 2 == 1 else {GCD_5}"
+        ),
+        "tile.i_e_1",
+        "cdiv(tile.i_e_1, 16)",
+        "given.v_scale",
+        (
+            f"{PART_69} if {PART_69} > 1 else 1 if {PART_69} > 1 else 0 if stride1.do == 1"
+            f" and stride1.do_staged == 1 and I * E > 0 and I * E % 2 == 1 else {GCD_5}"
+        ),
+        "divides(tile.i_e_1, I * E)",
+        ESTIMATE_PART2_FLAT_1,
+        VALUE_4,
+    ),
+)
+PART_70 = (
+    "(8 if gcd(16, E, stride4.do, stride3.do, stride2.do) < 8 and tile.e_1 >= 512 and E > 0 and stride1.do == 1"
+    " and aligned.do > 0 and stride4.do >= 0 and stride3.do >= 0 and stride2.do >= 0 and stride1.do_staged == 1"
+    " and aligned.do_staged > 0 and stride4.do_staged >= 0 and stride4.do_staged % 8 == stride4.do % 8"
+    " and stride3.do_staged >= 0 and stride3.do_staged % 8 == stride3.do % 8 and stride2.do_staged >= 0"
+    " and stride2.do_staged % 8 == stride2.do % 8 else 1)"
+)
+FP8_ATTENTION_BACKWARD_PARTIAL_DO_STAGED_TILED_LAUNCH = runtime.Launch(
+    "fp8_attention_backward_partial_do_staged_tiled",
+    programs=(
+        f"tiles(B, 1) * tiles(G * R, tile.h_1) * tiles(I, tile.i_1) * tiles(E + ({PART_70} - 1), tile.e_1)"
+        " if config.variant_1 == 'tiled' else 0"
+    ),
+    warps="config.warps_1",
+    pdl=PDL_2,
+    tensors=("do", "v_scale", "do_staged"),
+    scalars=(),
+    values=(
+        f"tiles(E + ({PART_70} - 1), tile.e_1)",
+        "tiles(I, tile.i_1)",
+        "tiles(G * R, tile.h_1)",
+        "G",
+        "I",
+        "E",
+        "dtype(call.int)",
+        "tile.h_1",
+        "R",
+        "tile.i_1",
+        "config.overlap_1",
+        "gpu.sms * (64 // config.warps_1)",
+        (
+            f"1 if {PART_70} > 1 else 0 if stride1.do == 1 and stride1.do_staged == 1 and E > 0 and E % 2 == 1"
+            f" else {ESTIMATE_PART9_TILED_1} if {ESTIMATE_PART9_TILED_1} < 16 else 1"
+        ),
+        "tile.e_1",
+        "cdiv(tile.e_1, 16)",
+        "given.v_scale",
+        (
+            f"{PART_70} if {PART_70} > 1 else 1 if {PART_70} > 1 else 0 if stride1.do == 1"
+            f" and stride1.do_staged == 1 and E > 0 and E % 2 == 1 else {ESTIMATE_PART9_TILED_1}"
+            f" if {ESTIMATE_PART9_TILED_1} < 16 else 1"
+        ),
+        "divides(tile.e_1, E)",
+        ESTIMATE_PART2_TILED_1,
+        VALUE_4,
+    ),
+)
+STAGED_OPERANDS_STREAM = runtime.Variant(
+    name="staged_operands_stream",
+    digest="ac94ae1de668",
+    applies="max(D, E) <= 1024 and R > 0",
+    preferred="True",
+    knobs=(
+        VARIANT_1_KNOB,
+        TILE_I_E_1_KNOB,
+        CACHE_1_KNOB,
+        TILE_E_1_KNOB,
+        TILE_I_1_KNOB,
+        TILE_H_1_KNOB,
+        TILE_B_1_KNOB,
+        WARPS_1_KNOB,
+        OVERLAP_1_KNOB,
+        runtime.Knob(
+            "operands",
+            ("given", "aligned"),
+            "'given' if max(D, E) <= 1024 and R > 0 else 'aligned'",
+            alternatives=(
+                (
+                    f"'aligned' if not {PART} or not {PART_2} or not {PART_3} else 'given' if max(D, E) <= 1024"
+                    " and R > 0 else 'aligned'"
+                ),
+            ),
+        ),
+        TILE_I_KNOB,
+        TILE_J_KNOB,
+        WARPS_KNOB,
+        STAGES_KNOB,
+        REGISTERS_KNOB,
+        GROUP_KNOB,
+        LOADS_KNOB,
+        EMPTY_KNOB,
+        SPLIT_J_KNOB,
+        MERGE_KNOB,
+        OVERLAP_KNOB,
+    ),
+    estimate=f"{PART_67} + (0.0 + {PART_68} + {PART_19} + {PART_20} + {PART_21} + {PART_22})",
+    terms=(
+        *SHARED_TERMS.items(), *SHARED_TERMS_2.items(), *SHARED_TERMS_5.items(), *SHARED_TERMS_8.items(),
+        *SHARED_TERMS_9.items(), *STAGED_OPERANDS_STREAM_TERMS.items(),
+    ),
+    legal=(
+        "tile.i * max(stream.width, tile.j) <= 65536",
+        "tile.j >= 16",
+        "config.warps * gpu.warp_size <= 1024",
+        LEGAL,
+        "gpu.pdl or config.overlap == 'none'",
+        LEGAL_2,
+        "max(D, E) <= 1024 and R > 0",
+        LEGAL_3,
+        LEGAL_4,
+        LEGAL_5,
+        LEGAL_6,
+        LEGAL_7,
+        LEGAL_8,
+        LEGAL_9,
+    ),
+    sensible=(
+        SENSIBLE,
+        SENSIBLE_2,
+        SENSIBLE_3,
+        "tile.j >= min(32, 32768 // stream.key_bytes)",
+        SENSIBLE_4,
+        SENSIBLE_5,
+        SENSIBLE_6,
+        "tile.i < 64 or config.warps >= 4",
+        SENSIBLE_7,
+        SENSIBLE_8,
+        SENSIBLE_9,
+        SENSIBLE_10,
+        SENSIBLE_11,
+        SENSIBLE_26,
+        SENSIBLE_27,
+        SENSIBLE_28,
+        SENSIBLE_29,
+        SENSIBLE_30,
+        SENSIBLE_31,
+        SENSIBLE_32,
+        "config.variant_1 != 'flat' or tile.e_1 == 1",
+        "config.variant_1 != 'flat' or tile.i_1 == 1",
+        SENSIBLE_33,
+        SENSIBLE_34,
+        SENSIBLE_35,
+        SENSIBLE_36,
+        SENSIBLE_37,
+        SENSIBLE_38,
+        SENSIBLE_39,
+        "config.variant_1 != 'tiled' or tile.b_1 == 1",
+    ),
+    scratch=(
+        DO_STAGED_TENSOR,
+        Q_ALIGNED_TENSOR,
+        K_ALIGNED_TENSOR,
+        V_ALIGNED_TENSOR,
+        PARTIAL_SUM_TENSOR,
+        PARTIAL_SUM_2_TENSOR,
+        PARTIAL_SUM_3_TENSOR,
+    ),
+    launches=(
+        FP8_ATTENTION_BACKWARD_PARTIAL_DO_STAGED_FLAT_LAUNCH,
+        FP8_ATTENTION_BACKWARD_PARTIAL_DO_STAGED_TILED_LAUNCH,
+        FP8_ATTENTION_BACKWARD_PARTIAL_STREAM_ALIGN_LAUNCH,
+        FP8_ATTENTION_BACKWARD_PARTIAL_STREAM_ALIGN_3_LAUNCH,
+        FP8_ATTENTION_BACKWARD_PARTIAL_STREAM_ALIGN_4_LAUNCH,
+        runtime.Launch(
+            "fp8_attention_backward_partial_staged_operands_stream",
+            programs=PROGRAMS,
+            warps="config.warps",
+            pdl=PDL,
+            tensors=(
+                "saved_lse", "delta", "q_aligned", "k_aligned", "v_aligned", "q_scale", "k_scale", "partial",
+                "do_staged", "partial_sum", "partial_sum_2", "partial_sum_3",
+            ),
+            scalars=("scale",),
+            values=(
+                "I", "D", "E", "tiles(I * R, tile.i)", "split.j", "tiles(B, 1) * tiles(G, 1)", "config.group",
+                "tiles(G, 1)", "J", "stream.head_multiple", VALUE, "dtype(call.int)", "tile.i", "R", "main_tile(D, 32)",
+                "main_tile(D, 32) <= D", "rest_tile(D, 32)", "main_tile(E, 16)", "main_tile(E, 16) <= E",
+                "rest_tile(E, 16)", "causal", "tile.j", "split.j > 1", "config.empty == 'skip'", "config.stages",
+                "'tf32x3' if gpu.capability > 0 else 'ieee'", "given.k_scale", "given.q_scale",
+            ),
+            descriptors=DESCRIPTORS,
+            options=OPTIONS,
+        ),
+        FP8_ATTENTION_BACKWARD_PARTIAL_STREAM_MERGE_LAUNCH,
+    ),
+)
+TENSORS_3 = (
+    "saved_lse", "delta", "q_aligned", "k_aligned", "v_aligned", "q_scale", "k_scale", "do_staged", "partial_sum",
+    "partial_sum_2", "partial_sum_3",
+)
+STAGED_OPERANDS_DEEP = runtime.Variant(
+    name="staged_operands_deep",
+    digest="9ec55e244d1a",
+    applies="R > 0",
+    preferred="True",
+    knobs=(
+        VARIANT_1_KNOB,
+        TILE_I_E_1_KNOB,
+        CACHE_1_KNOB,
+        TILE_E_1_KNOB,
+        TILE_I_1_KNOB,
+        TILE_H_1_KNOB,
+        TILE_B_1_KNOB,
+        WARPS_1_KNOB,
+        OVERLAP_1_KNOB,
+        runtime.Knob(
+            "operands",
+            ("given", "aligned"),
+            "'given' if R > 0 else 'aligned'",
+            alternatives=(
+                f"'aligned' if not {PART} or not {PART_2} or not {PART_3} else 'given' if R > 0 else 'aligned'",
+            ),
+        ),
+        TILE_I_KNOB_2,
+        TILE_J_KNOB_2,
+        runtime.Knob("tile.d", (32, 64, 128, 256), "32"),
+        WARPS_KNOB_2,
+        runtime.Knob(
+            "stages",
+            (1, 2, 3, 4, 5),
+            "max(min(4, gpu.shared_bytes * 7 // 8 // ((tile.i + tile.j) * tile.d * 4 * 4 // 2)), 1)",
+        ),
+        GROUP_KNOB_2,
+        EMPTY_KNOB,
+        SPLIT_J_KNOB_2,
+        MERGE_KNOB_2,
+        OVERLAP_KNOB,
+    ),
+    estimate=(
+        f"{PART_67} + (0.0 + {PART_68} + {PART_19} + {PART_20} +"
+        f" ({PART_25} / rate.clock + overlapped(0.0 + estimate.part10 * {PART_26} / rate.clock + estimate.part10 *"
+        " (float(tile.i * tile.j) * (15.0 * fitted.stream_score + 3.0 * fitted.stream_mask *"
+        f" min({PART_11} / estimate.part9, 1.0) + 3.0 + 0.0 * fitted.stream_softmax) / rate.lanes +"
+        " fitted.stream_deep_step) / rate.clock + estimate.part10 *"
+        f" (float(tile.i * (cdiv(D, tile.d) * tile.d * {PART_27} + cdiv(E, tile.d) * tile.d *"
+        f" (0 if aligned.do_staged and stride1.do_staged == 1 and {PART_62} else 1)) + tile.j * {PART_28}) *"
+        " fitted.stream_narrow / rate.lanes) / rate.clock + estimate.part10 * (0.0 / rate.lanes) / rate.clock,"
+        " estimate.part10 * (float(tile.i * (estimate.part11 + 4 * estimate.part12) + tile.j *"
+        " (estimate.part11 + estimate.part12)) * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2) *"
+        " fitted.stream_deep_l2 / rate.clock, float(estimate.part3 *"
+        " (stream.rows * (estimate.part11 + 4 * estimate.part12 + stream.width * (4 * split.j if split.j > 1 else 2))"
+        f" + {MIN_3} * (estimate.part11 + estimate.part12))) / rate.memory)) + {PART_29})"
+    ),
+    terms=(
+        *SHARED_TERMS.items(), *SHARED_TERMS_2.items(), *SHARED_TERMS_6.items(), *SHARED_TERMS_8.items(),
+        *SHARED_TERMS_9.items(),
+    ),
+    legal=(
+        "tile.i * tile.j <= 65536",
+        "config.warps * gpu.warp_size <= 1024",
+        "gpu.pdl or config.overlap == 'none'",
+        "R > 0",
+        LEGAL_3,
+        LEGAL_4,
+        LEGAL_5,
+        LEGAL_6,
+        LEGAL_7,
+        LEGAL_8,
+        LEGAL_9,
+    ),
+    sensible=(
+        SENSIBLE,
+        "tile.i >= min(64, stream.rows)",
+        "tile.j >= min(64, stream.columns)",
+        SENSIBLE_13,
+        "config.stages * (tile.i + tile.j) * tile.d * 4 <= gpu.shared_bytes",
+        "split.j <= cdiv(stream.columns, tile.j)",
+        SENSIBLE_8,
+        SENSIBLE_26,
+        SENSIBLE_27,
+        SENSIBLE_28,
+        SENSIBLE_29,
+        SENSIBLE_30,
+        SENSIBLE_31,
+        SENSIBLE_32,
+        "config.variant_1 != 'flat' or tile.e_1 == 1",
+        "config.variant_1 != 'flat' or tile.i_1 == 1",
+        SENSIBLE_33,
+        SENSIBLE_34,
+        SENSIBLE_35,
+        SENSIBLE_36,
+        SENSIBLE_37,
+        SENSIBLE_38,
+        SENSIBLE_39,
+        "config.variant_1 != 'tiled' or tile.b_1 == 1",
+    ),
+    scratch=(
+        DO_STAGED_TENSOR,
+        Q_ALIGNED_TENSOR,
+        K_ALIGNED_TENSOR,
+        V_ALIGNED_TENSOR,
+        PARTIAL_SUM_TENSOR_2,
+        PARTIAL_SUM_2_TENSOR_2,
+        PARTIAL_SUM_3_TENSOR_2,
+    ),
+    launches=(
+        FP8_ATTENTION_BACKWARD_PARTIAL_DO_STAGED_FLAT_LAUNCH,
+        FP8_ATTENTION_BACKWARD_PARTIAL_DO_STAGED_TILED_LAUNCH,
+        FP8_ATTENTION_BACKWARD_PARTIAL_STREAM_ALIGN_LAUNCH,
+        FP8_ATTENTION_BACKWARD_PARTIAL_STREAM_ALIGN_3_LAUNCH,
+        FP8_ATTENTION_BACKWARD_PARTIAL_STREAM_ALIGN_4_LAUNCH,
+        runtime.Launch(
+            "fp8_attention_backward_partial_staged_operands_deep",
+            programs=PROGRAMS,
+            warps="config.warps",
+            pdl=PDL,
+            tensors=TENSORS_3,
+            scalars=("scale",),
+            values=(
+                "I", "D", "E", "tiles(I * R, tile.i)", "split.j", "tiles(B, 1) * tiles(G, 1)", "config.group",
+                "tiles(G, 1)", "J", "stream.head_multiple", VALUE_2, "dtype(call.int)", "tile.i", "R", "causal",
+                "tile.j", "config.empty == 'skip'", "config.stages", "tile.d",
+                "'tf32x3' if gpu.capability > 0 else 'ieee'", "gpu.reuses_registers", "given.k_scale", "given.q_scale",
+            ),
+        ),
+        FP8_ATTENTION_BACKWARD_PARTIAL_STREAM_MERGE_LAUNCH_2,
+    ),
+)
+PART_71 = "(stride2.do_staged if stride2.do_staged == 1 else stride1.do_staged)"
+DESCRIBABLE_6 = "describable(B, stride4.do_staged, bytes.do_staged)"
+DESCRIBABLE_7 = "describable(G * R, stride3.do_staged, bytes.do_staged)"
+DESCRIBABLE_8 = (
+    "describable(E if stride2.do_staged == 1 else I, stride1.do_staged if stride2.do_staged == 1"
+    " else stride2.do_staged, bytes.do_staged)"
+)
+PART_72 = (
+    "(stride1.do_staged == 1 and E % 16 == 0 and stride4.do_staged % 16 == 0 and stride3.do_staged % 16 == 0"
+    " and stride2.do_staged % 16 == 0 or stride2.do_staged == 1 and I % 16 == 0 and stride4.do_staged % 16 == 0"
+    " and stride3.do_staged % 16 == 0 and stride1.do_staged % 16 == 0)"
+)
+PART_73 = "(tile.i * max(fit(E, tile.d), 32) * 32 + tile.j * max(fit(E, tile.d), 32) * 8)"
+PART_74 = (
+    "((fitted.gemm_split_f32 if (tile.j if launch.swap else tile.i) >= 64 and config.warps >= 4"
+    " else fitted.gemm_split_f32_by_warps) + 0.0)"
+)
+STAGED_OPERANDS_PRODUCT_TERMS = {
+    "launch.bytes": "4",
+    "launch.is_narrow": (
+        f"not {PART_33} and D == launch.length or not {PART_36} and D == launch.length"
+        f" or not (gpu.tma and aligned.do_staged and {PART_71} == 1 and (I if stride2.do_staged == 1 else E) > 0"
+        f" and {DESCRIBABLE_6} and {DESCRIBABLE_7} and {DESCRIBABLE_8} or aligned.do_staged and {PART_72})"
+        f" and E == launch.length or not {PART_41} and E == launch.length"
+    ),
+    "launch.stage_bytes": f"max({PART_42} // 8, {PART_73} // 8, 1)",
+    "launch.other_bytes": (
+        "max(0, (tile.i * max(fit(E, tile.d), 32) * 64 + tile.j * max(fit(E, tile.d), 32) * 64) // 8) + 2048 +"
+        " (launch.result_bytes if launch.resident else 0)"
+    ),
+    "estimate.gemm.registers": (
+        "float(launch.registers + 56) + float(3 *"
+        f" max(tile.i * max(fit(D, tile.d), 32) * {PART_44} + tile.j * max(fit(D, tile.d), 32) * {PART_45}, tile.i *"
+        f" max(fit(E, tile.d), 32) * (0 if launch.tma and aligned.do_staged and {PART_71} == 1"
+        f" and (I if stride2.do_staged == 1 else E) > 0 and {DESCRIBABLE_6} and {DESCRIBABLE_7} and {DESCRIBABLE_8}"
+        f" or aligned.do_staged and {PART_72} else 1) + tile.j * max(fit(E, tile.d), 32) * {PART_46})) /"
+        " float(config.warps * gpu.warp_size)"
+    ),
+    "estimate.gemm.steps": (
+        "cdiv(cdiv(D, max(fit(D, tile.d), 32)), split.d) + cdiv(cdiv(E, max(fit(E, tile.d), 32)), split.d)"
+    ),
+    "estimate.gemm.multiplying": (
+        f"0.0 + {FLOAT} * {PART_48} + {FLOAT_2} *"
+        f" (0.0 + float(tile.j if launch.swap else tile.i) * {PART_47} *"
+        " (float(max(fit(E, tile.d), 32) * 4 * 3) / rate.mma))"
+    ),
+    "estimate.gemm.narrow": (
+        f"0.0 + {FLOAT} * {PART_49} + {FLOAT_2} *"
+        " (0.0 + float(tile.i * max(fit(E, tile.d), 32)) *"
+        f" (0.0 if launch.tma and aligned.do_staged and {PART_71} == 1"
+        f" and (I if stride2.do_staged == 1 else E) > 0 and {DESCRIBABLE_6} and {DESCRIBABLE_7} and {DESCRIBABLE_8}"
+        f" or aligned.do_staged and {PART_72} else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+        " float(min(E, 16) if stride1.do_staged == 1 else 16 if stride2.do_staged == 1 else 1)) +"
+        f" float(tile.j * max(fit(E, tile.d), 32)) * {PART_50})"
+    ),
+    "estimate.gemm.loading": (
+        f"0.0 + {FLOAT} * {PART_51} + {FLOAT_2} *"
+        f" (fitted.gemm_load * (float({PART_73} // 8) + fitted.gemm_zero_fill *"
+        " float(max(tile.i - I, 0) * max(fit(E, tile.d), 32) * 4 if launch.tma else 0)) /"
+        " (rate.l2 / (rate.clock * float(gpu.sms)))) + estimate.gemm.narrow"
+    ),
+    "estimate.gemm.computing": (
+        f"(0.0 + {FLOAT} * {PART_52} + {FLOAT_2} *"
+        " (0.0 + float(tile.i * max(fit(E, tile.d), 32)) *"
+        f" (0.0 if launch.tma and aligned.do_staged and {PART_71} == 1"
+        f" and (I if stride2.do_staged == 1 else E) > 0 and {DESCRIBABLE_6} and {DESCRIBABLE_7}"
+        f" and {DESCRIBABLE_8} else fitted.gemm_address) + float(tile.j * max(fit(E, tile.d), 32)) * {PART_53} +"
+        f" (0.0 + float(tile.i * max(fit(E, tile.d), 32)) * {PART_74} + float(tile.j * max(fit(E, tile.d), 32)) *"
+        f" {PART_74}) + float(tile.i * tile.j) * {PART_54}) + 0.0) / rate.lanes"
+    ),
+    "estimate.gemm.tile": (
+        f"({OVERLAPPED} + (fitted.gemm_sum_wait_cycles *"
+        " float(cdiv(cdiv(D, max(fit(D, tile.d), 32)), split.d) * cdiv(max(fit(D, tile.d), 32), 128) +"
+        " cdiv(cdiv(E, max(fit(E, tile.d), 32)), split.d) * cdiv(max(fit(E, tile.d), 32), 128)"
+        f" if launch.accumulators > 2 else 0) + 0.0 * fitted.gemm_mask_wait_cycles + fitted.gemm_stalls * {PART_55}) /"
+        f" estimate.gemm.occupancy) * {PART_56} + (2.0 * fitted.gemm_tile_cycles + 0.0) / estimate.gemm.occupancy +"
+        " float(tile.i * tile.j) * (4.0 * fitted.gemm_store * 2.0 if split.d > 1 else 16.0 / rate.lanes + 0.0)"
+    ),
+    "fitted.gemm_split_f32": "6.14",
+    "fitted.gemm_split_f32_by_warps": "43.9",
+}
+STAGED_OPERANDS_PRODUCT = runtime.Variant(
+    name="staged_operands_product",
+    digest="9df658f50f94",
+    preferred="True",
+    knobs=(
+        VARIANT_1_KNOB,
+        TILE_I_E_1_KNOB,
+        CACHE_1_KNOB,
+        TILE_E_1_KNOB,
+        TILE_I_1_KNOB,
+        TILE_H_1_KNOB,
+        TILE_B_1_KNOB,
+        WARPS_1_KNOB,
+        OVERLAP_1_KNOB,
+        runtime.Knob(
+            "operands",
+            ("given", "aligned"),
+            "'given'",
+            alternatives=(
+                f"'aligned' if not {PART} or not {PART_2} or not {PART_3} else 'given'",
+            ),
+        ),
+        TILE_I_KNOB_3,
+        TILE_J_KNOB_3,
+        TILE_D_KNOB,
+        SPLIT_D_KNOB,
+        WARPS_KNOB_3,
+        runtime.Knob(
+            "loads",
+            ("pointers", "tma"),
+            (
+                "'tma' if gpu.tma and (tile.i > 32 and launch.height > 48"
+                f" or not (operands.aligned.q and {PART_32} and operands.aligned.k and {PART_35}"
+                f" and aligned.do_staged and {PART_72} and operands.aligned.v and {PART_40})) else 'pointers'"
+            ),
+        ),
+        SWAP_KNOB,
+        GRID_KNOB,
+        PIECES_KNOB,
+        STAGES_KNOB_2,
+        GROUP_KNOB_3,
+        OVERLAP_KNOB_2,
+    ),
+    estimate=(
+        f"{PART_67} + (0.0 + {PART_68} + {PART_58} + {PART_59} +"
+        " (fitted.gemm_launch_cycles / rate.clock +"
+        " overlapped(estimate.gemm.turns * estimate.gemm.tile / rate.clock, fitted.gemm_memory *"
+        " (0.0 + (estimate.part5 if given.q_scale else 0.0) + (estimate.part5 if given.k_scale else 0.0) + 1.0 *"
+        " float(estimate.part1 * D) + 1.0 * float(min(estimate.part6 * D, estimate.part3)) + estimate.part7 + 1.0 *"
+        " float(estimate.part1 * E * 4) + 1.0 * float(min(estimate.part6 * E, estimate.part4)) + estimate.part7 + 1.0"
+        f" * float(estimate.part8 * 4) + 1.0 * estimate.part9 + 1.0 * estimate.part10) / rate.memory)) + {PART_60})"
+    ),
+    terms=(
+        *SHARED_TERMS_2.items(), *SHARED_TERMS_7.items(), *SHARED_TERMS_8.items(),
+        *STAGED_OPERANDS_PRODUCT_TERMS.items(),
+    ),
+    legal=(
+        "launch.shared_bytes <= gpu.shared_bytes",
+        "launch.registers <= 512",
+        "tile.d >= 16",
+        "gpu.tma or not launch.tma",
+        "tile.j >= 16 * config.pieces",
+        "gpu.pdl or config.overlap == 'none'",
+        LEGAL_3,
+        LEGAL_4,
+        LEGAL_5,
+        LEGAL_6,
+        LEGAL_7,
+        LEGAL_8,
+        LEGAL_9,
+    ),
+    sensible=(
+        SENSIBLE_14,
+        SENSIBLE_15,
+        SENSIBLE_16,
+        SENSIBLE_17,
+        SENSIBLE_18,
+        SENSIBLE_19,
+        SENSIBLE_20,
+        "config.warps == 4 or launch.registers >= 4",
+        SENSIBLE_21,
+        SENSIBLE_22,
+        SENSIBLE_23,
+        SENSIBLE_24,
+        "config.stages >= min(launch.steps, 2)",
+        SENSIBLE_25,
+        SENSIBLE_26,
+        SENSIBLE_27,
+        SENSIBLE_28,
+        SENSIBLE_29,
+        SENSIBLE_30,
+        SENSIBLE_31,
+        SENSIBLE_32,
+        "config.variant_1 != 'flat' or tile.e_1 == 1",
+        "config.variant_1 != 'flat' or tile.i_1 == 1",
+        SENSIBLE_33,
+        SENSIBLE_34,
+        SENSIBLE_35,
+        SENSIBLE_36,
+        SENSIBLE_37,
+        SENSIBLE_38,
+        SENSIBLE_39,
+        "config.variant_1 != 'tiled' or tile.b_1 == 1",
+    ),
+    scratch=(
+        DO_STAGED_TENSOR,
+        Q_ALIGNED_TENSOR,
+        K_ALIGNED_TENSOR,
+        V_ALIGNED_TENSOR,
+        PARTIAL_SUM_TENSOR_3,
+        PARTIAL_SUM_2_TENSOR_3,
+        PARTIAL_SUM_3_TENSOR_3,
+    ),
+    launches=(
+        FP8_ATTENTION_BACKWARD_PARTIAL_DO_STAGED_FLAT_LAUNCH,
+        FP8_ATTENTION_BACKWARD_PARTIAL_DO_STAGED_TILED_LAUNCH,
+        FP8_ATTENTION_BACKWARD_PARTIAL_STREAM_ALIGN_LAUNCH,
+        FP8_ATTENTION_BACKWARD_PARTIAL_STREAM_ALIGN_3_LAUNCH,
+        FP8_ATTENTION_BACKWARD_PARTIAL_STREAM_ALIGN_4_LAUNCH,
+        runtime.Launch(
+            "fp8_attention_backward_partial_staged_operands_product",
+            programs=PROGRAMS_2,
+            warps="config.warps",
+            pdl=PDL,
+            tensors=TENSORS_3,
+            scalars=("scale",),
+            values=(
+                "max(G * R, 1)",
+                "I",
+                "D",
+                "E",
+                "B * G * R",
+                "tiles(I, tile.i)",
+                "tiles(J, tile.j)",
+                "J",
+                "split.d",
+                "dtype(call.int)",
+                "config.overlap",
+                "launch.resident > 0",
+                "config.group",
+                (
+                    "launch.tma and not (launch.tma and operands.stride2.q == 1 or launch.tma"
+                    " and stride2.do_staged == 1) and I % tile.i > 0"
+                ),
+                "tile.i",
+                "tile.j",
+                "divides(tile.j, J)",
+                "launch.swap",
+                "causal",
+                "max(fit(D, tile.d), 32)",
+                "config.stages",
+                "divides(max(fit(D, tile.d), 32), D)",
+                "launch.tma and operands.stride2.q == 1",
+                "R",
+                "launch.tma and operands.stride2.k == 1",
+                "max(fit(E, tile.d), 32)",
+                "divides(max(fit(E, tile.d), 32), E)",
+                "launch.tma and stride2.do_staged == 1",
+                "launch.tma and operands.stride2.v == 1",
+                "'tf32x3' if gpu.capability > 0 else 'ieee'",
+                VALUE_3,
+                "config.pieces",
+                "given.k_scale",
+                "given.q_scale",
+            ),
+            descriptors=(
+                Q_ALIGNED_DESCRIPTOR,
+                K_ALIGNED_DESCRIPTOR,
+                runtime.Descriptor(
+                    "do_staged",
+                    when=(
+                        f"launch.tma and aligned.do_staged and {PART_71} == 1"
+                        f" and (I if stride2.do_staged == 1 else E) > 0 and {DESCRIBABLE_6} and {DESCRIBABLE_7}"
+                        f" and {DESCRIBABLE_8}"
+                    ),
+                    shape=("B", "G * R", "E if stride2.do_staged == 1 else I", "I if stride2.do_staged == 1 else E"),
+                    strides=(
+                        "stride4.do_staged",
+                        "stride3.do_staged",
+                        "stride1.do_staged if stride2.do_staged == 1 else stride2.do_staged",
+                        "stride2.do_staged if stride2.do_staged == 1 else stride1.do_staged",
+                    ),
+                    block=(
+                        "1",
+                        "1",
+                        "max(fit(E, tile.d), 32) if stride2.do_staged == 1 else tile.i",
+                        "tile.i if stride2.do_staged == 1 else max(fit(E, tile.d), 32)",
+                    ),
+                    offset="0",
+                ),
+                V_ALIGNED_DESCRIPTOR,
+            ),
+            options=(
+                ("num_stages", "config.stages"),
+            ),
+        ),
+        FP8_ATTENTION_BACKWARD_PARTIAL_PRODUCT_2_LAUNCH,
+    ),
+)
 DESCRIPTION = runtime.Description(
     name="fp8_attention_backward_partial",
-    digest="522be336346f",
+    digest="c75087a49e1e",
     signature=runtime.Signature(
         sizes=("B", "G", "R", "I", "E", "D", "J"),
         tensors=(
@@ -33,10322 +3423,5 @@ DESCRIPTION = runtime.Description(
             "I + J + I",
         ),
     ),
-    variants=(
-        runtime.Variant(
-            name="stream",
-            digest="cc0941612532",
-            applies="max(D, E) <= 1024 and R > 0 and E > 0",
-            preferred="True",
-            knobs=(
-                runtime.Knob(
-                    "operands",
-                    ("given", "aligned"),
-                    "'given' if max(D, E) <= 1024 and R > 0 and E > 0 else 'aligned'",
-                    alternatives=(
-                        (
-                            "'aligned' if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                            " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0)"
-                            " or not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                            " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0)"
-                            " or not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                            " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0)"
-                            " or not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                            " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else 'given'"
-                            " if max(D, E) <= 1024 and R > 0 and E > 0 else 'aligned'"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.i",
-                    (16, 32, 64, 128, 256),
-                    (
-                        "fit(16 if stream.rows <= 16 else 64,"
-                        " min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes)))"
-                    ),
-                    alternatives=(
-                        (
-                            "min(fit(16 if stream.rows <= 16"
-                            " else 64, min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes))), 16"
-                            " if stream.width > 256 and tiles(B, 1) * tiles(G, 1) * stream.rows <= 2 * gpu.sms"
-                            " else 32) if stream.rows <= 32 and tiles(B, 1) * tiles(G, 1) > gpu.sms"
-                            " or stream.width > 256 else fit(128,"
-                            " min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes)))"
-                            " if stream.rows >= 512 and (stream.width > 128 or gpu.capability != 90)"
-                            " else fit(16 if stream.rows <= 16"
-                            " else 64, min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes)))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.j",
-                    (16, 32, 64, 128, 256),
-                    (
-                        "max(fit(64 if tile.i > 32 or 4 *"
-                        " max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) > gpu.sms"
-                        " or stream.key_bytes > 256 else 128,"
-                        " (min((gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) // 2, 65536)"
-                        " if tile.i < 64 else (gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) // 2) //"
-                        " stream.key_bytes), 16)"
-                    ),
-                    alternatives=(
-                        (
-                            "max(fit(32, (min((gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) // 2, 65536)"
-                            " if tile.i < 64 else (gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) // 2) //"
-                            " stream.key_bytes), 16) if tile.i > 16"
-                            " and 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) > gpu.sms"
-                            " else max(fit(64 if tile.i > 32"
-                            " or 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) > gpu.sms"
-                            " or stream.key_bytes > 256 else 128,"
-                            " (min((gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) // 2, 65536)"
-                            " if tile.i < 64 else (gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) // 2) //"
-                            " stream.key_bytes), 16)"
-                        ),
-                        (
-                            "max(fit(128, (min((gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) // 2, 65536)"
-                            " if tile.i < 64 else (gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) // 2) //"
-                            " stream.key_bytes), 16) if tile.i > 16"
-                            " and 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) > gpu.sms"
-                            " else max(fit(64 if tile.i > 32"
-                            " or 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) > gpu.sms"
-                            " or stream.key_bytes > 256 else 128,"
-                            " (min((gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) // 2, 65536)"
-                            " if tile.i < 64 else (gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) // 2) //"
-                            " stream.key_bytes), 16)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "warps",
-                    (1, 2, 4, 8, 16),
-                    "8 if tile.i * (stream.width + tile.j) > 16384 else 4",
-                    alternatives=(
-                        (
-                            "2 if gpu.capability and tile.i == 16"
-                            " and 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) > gpu.sms"
-                            " and tile.i > 16 and tile.j * stream.key_bytes == 32768"
-                            " and stream.staged_bytes == stream.key_bytes else 8"
-                            " if tile.i * (stream.width + tile.j) > 16384 else 4"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "stages",
-                    (1, 2, 3, 4, 5),
-                    (
-                        "max(min(3, (gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) //"
-                        " (tile.j * stream.key_bytes)), 1)"
-                    ),
-                    alternatives=(
-                        (
-                            "max(min(2, (gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) //"
-                            " (tile.j * stream.key_bytes)), 1) if tile.i > 16"
-                            " and 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) > gpu.sms"
-                            " and tile.j > 32 else max(min(3,"
-                            " (gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) //"
-                            " (tile.j * stream.key_bytes)), 1)"
-                        ),
-                        (
-                            "3 if tile.i < 64 and max(min(2, (gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes)"
-                            " // (tile.j * stream.key_bytes)), 1) > 1"
-                            " and max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) <= gpu.sms"
-                            " else max(min(3, (gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) //"
-                            " (tile.j * stream.key_bytes)), 1)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "registers",
-                    (128, 168, 255),
-                    (
-                        "128 if gpu.capability and tile.i == 16"
-                        " and 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) > gpu.sms"
-                        " and max(config.stages - 1, 1) * tile.j * stream.staged_bytes <= 32768"
-                        " and config.warps == 4 else 255"
-                    ),
-                    alternatives=(
-                        (
-                            "168 if stream.key_bytes > stream.key_bytes and tile.i == 64"
-                            " and config.warps * gpu.warp_size == 128 and gpu.capability > 0"
-                            " and 3 * (tile.i * stream.query_bytes + tile.j *"
-                            " (stream.key_bytes + (config.stages - 1) * stream.key_bytes)) < gpu.shared_bytes"
-                            " else 128 if gpu.capability and tile.i == 16"
-                            " and 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) > gpu.sms"
-                            " and max(config.stages - 1, 1) * tile.j * stream.staged_bytes <= 32768"
-                            " and config.warps == 4 else 255"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "group",
-                    (1, 8, 64, 512),
-                    (
-                        "(64 if stream.mean_seen + 64 < stream.most_seen and tiles(B, 1) * tiles(G, 1) > 8"
-                        " and float(min(tiles(B, 1) * tiles(G, 1), 64) *"
-                        " (stream.columns * stream.key_bytes + stream.rows * (stream.query_bytes + 2 * stream.width)))"
-                        " <= rate.l2_bytes else 8) if tiles(B, 1) * tiles(G, 1) > 1 else 1"
-                    ),
-                ),
-                runtime.Knob(
-                    "loads",
-                    ("pointers", "tma"),
-                    "'tma' if stream.allows_tma and tile.i >= 64 else 'pointers'",
-                ),
-                runtime.Knob("empty", ("skip", "compute"), "'compute'"),
-                runtime.Knob(
-                    "split.j",
-                    (
-                        1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 18, 20, 22, 24, 26, 28, 30, 32, 36, 40,
-                        44, 48, 52, 56, 60, 64, 72, 80, 88, 96, 104, 112, 120, 128,
-                    ),
-                    (
-                        "max(min(2 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
-                        " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) //"
-                        " fit(128, min(2 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
-                        " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8) *"
-                        " fit(128, min(2 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
-                        " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8), 1)"
-                    ),
-                    alternatives=(
-                        (
-                            "max(min(0 // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) //"
-                            " fit(128, min(0 // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8) *"
-                            " fit(128, min(0 // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8), 1)"
-                        ),
-                        (
-                            "max(min(gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) //"
-                            " fit(128, min(gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8) *"
-                            " fit(128, min(gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8), 1)"
-                        ),
-                        (
-                            "max(min(4 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) //"
-                            " fit(128, min(4 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i),"
-                            " 1), cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8)"
-                            " * fit(128, min(4 * gpu.sms //"
-                            " max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8), 1)"
-                        ),
-                        (
-                            "max(min(6 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) //"
-                            " fit(128, min(6 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i),"
-                            " 1), cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8)"
-                            " * fit(128, min(6 * gpu.sms //"
-                            " max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8), 1)"
-                        ),
-                        (
-                            "max(min(8 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) //"
-                            " fit(128, min(8 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i),"
-                            " 1), cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8)"
-                            " * fit(128, min(8 * gpu.sms //"
-                            " max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8), 1)"
-                        ),
-                    ),
-                ),
-                runtime.Knob("merge", (8, 16, 32, 64, 128, 256), "128"),
-                runtime.Knob("overlap", ("none", "within", "late", "early"), "'late' if gpu.pdl else 'none'"),
-            ),
-            estimate=(
-                "0.0 + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
-                " (estimate.part0 * float(D) if abs(estimate.part0 * float(D)) >= 4.611686018427388e+18"
-                " else float(estimate.part1 * D)) * 1.0 / rate.memory if config.operands == 'aligned'"
-                " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else 0.0) +"
-                " (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
-                " (estimate.part0 * float(E) if abs(estimate.part0 * float(E)) >= 4.611686018427388e+18"
-                " else float(estimate.part1 * E)) * 2.0 / rate.memory if config.operands == 'aligned'"
-                " and not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0) else 0.0) +"
-                " (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
-                " (estimate.part2 * float(D) if abs(estimate.part2 * float(D)) >= 4.611686018427388e+18"
-                " else float(B * G * J * D)) * 1.0 / rate.memory if config.operands == 'aligned'"
-                " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else 0.0) +"
-                " (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
-                " (estimate.part2 * float(E) if abs(estimate.part2 * float(E)) >= 4.611686018427388e+18"
-                " else float(B * G * J * E)) * 1.0 / rate.memory if config.operands == 'aligned'"
-                " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else 0.0) +"
-                " ((fitted.stream_launch + estimate.part5) / rate.clock +"
-                " overlapped(0.0 + estimate.part12 * estimate.part14 / rate.clock + estimate.part12 * estimate.part17"
-                " / rate.clock + estimate.part12 * estimate.part22 / rate.clock + estimate.part12 *"
-                " (0.0 * fitted.stream_computed / rate.lanes) / rate.clock + estimate.part12 * estimate.part26 /"
-                " rate.clock, max((estimate.part28 - 1.0) * estimate.part5 + estimate.part28 * estimate.part11 *"
-                " estimate.part30, float(cdiv(estimate.part10, split.j)) * estimate.part30) / rate.clock,"
-                " estimate.part12 * estimate.part29 / rate.clock, estimate.part31"
-                " if stream.mean_seen + 64 < stream.most_seen or estimate.part28 <= 1.0"
-                " else max(estimate.part31, estimate.part31 *"
-                " ((estimate.part28 - 1.0) * estimate.part27 * float(gpu.sms) / float(estimate.part7)) +"
-                " estimate.part11 * estimate.part30 * fitted.stream_tail / rate.clock))) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part34)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part36 + estimate.part36 + estimate.part36 +"
-                " (0.0 + float(estimate.part1 * 4))) / rate.memory, estimate.part66, estimate.part74,"
-                " (estimate.part75 * (estimate.part76 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + estimate.part77 + estimate.part77 + estimate.part77)) *"
-                " fitted.nest_shuffle_latency + estimate.part73 *"
-                " max(float(estimate.part34) / 4.0, fitted.nest_instruction_latency) + estimate.part65) +"
-                " max(estimate.part75 * estimate.part76 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part78) + fitted.nest_not_overlapped *"
-                " (estimate.part66 + estimate.part74 + estimate.part78) if split.j > 1 else 0.0)"
-            ),
-            terms=(
-                ("stride4.partial_sum", "B * G * R * I if split.j > 1 else 0"),
-                ("stride3.partial_sum", "G * R * I if B > 1 else 0"),
-                ("stride2.partial_sum", "I if G * R > 1 else 0"),
-                ("stride1.partial_sum", "1 if I > 1 else 0"),
-                ("stride4.partial_sum_2", "B * G * R * I if split.j > 1 else 0"),
-                ("stride3.partial_sum_2", "G * R * I if B > 1 else 0"),
-                ("stride2.partial_sum_2", "I if G * R > 1 else 0"),
-                ("stride1.partial_sum_2", "1 if I > 1 else 0"),
-                ("stride4.partial_sum_3", "B * G * R * I if split.j > 1 else 0"),
-                ("stride3.partial_sum_3", "G * R * I if B > 1 else 0"),
-                ("stride2.partial_sum_3", "I if G * R > 1 else 0"),
-                ("stride1.partial_sum_3", "1 if I > 1 else 0"),
-                ("aligned.q_aligned", "True"),
-                ("bytes.q_aligned", "1"),
-                ("stride4.q_aligned", "G * R * I * cdiv(D, 16) * 16 if B > 1 else 0"),
-                ("stride3.q_aligned", "I * cdiv(D, 16) * 16 if G * R > 1 else 0"),
-                ("stride2.q_aligned", "cdiv(D, 16) * 16 if I > 1 else 0"),
-                ("stride1.q_aligned", "1 if cdiv(D, 16) * 16 > 1 else 0"),
-                ("aligned.do_aligned", "True"),
-                ("bytes.do_aligned", "2"),
-                ("stride4.do_aligned", "G * R * I * cdiv(E, 16) * 16 if B > 1 else 0"),
-                ("stride3.do_aligned", "I * cdiv(E, 16) * 16 if G * R > 1 else 0"),
-                ("stride2.do_aligned", "cdiv(E, 16) * 16 if I > 1 else 0"),
-                ("stride1.do_aligned", "1 if cdiv(E, 16) * 16 > 1 else 0"),
-                ("aligned.k_aligned", "True"),
-                ("bytes.k_aligned", "1"),
-                ("stride4.k_aligned", "G * J * cdiv(D, 16) * 16 if B > 1 else 0"),
-                ("stride3.k_aligned", "J * cdiv(D, 16) * 16 if G > 1 else 0"),
-                ("stride2.k_aligned", "cdiv(D, 16) * 16 if J > 1 else 0"),
-                ("stride1.k_aligned", "1 if cdiv(D, 16) * 16 > 1 else 0"),
-                ("aligned.v_aligned", "True"),
-                ("bytes.v_aligned", "1"),
-                ("stride4.v_aligned", "G * J * cdiv(E, 16) * 16 if B > 1 else 0"),
-                ("stride3.v_aligned", "J * cdiv(E, 16) * 16 if G > 1 else 0"),
-                ("stride2.v_aligned", "cdiv(E, 16) * 16 if J > 1 else 0"),
-                ("stride1.v_aligned", "1 if cdiv(E, 16) * 16 > 1 else 0"),
-                (
-                    "operands.aligned.q",
-                    (
-                        "1 if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else aligned.q"
-                    ),
-                ),
-                (
-                    "operands.span.q",
-                    (
-                        "B * G * R * I * cdiv(D, 16) * 16 if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else span.q"
-                    ),
-                ),
-                (
-                    "operands.stride4.q",
-                    (
-                        "(G * R * I * cdiv(D, 16) * 16 if B > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride4.q"
-                    ),
-                ),
-                (
-                    "operands.stride3.q",
-                    (
-                        "(I * cdiv(D, 16) * 16 if G * R > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride3.q"
-                    ),
-                ),
-                (
-                    "operands.stride2.q",
-                    (
-                        "(cdiv(D, 16) * 16 if I > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride2.q"
-                    ),
-                ),
-                (
-                    "operands.stride1.q",
-                    (
-                        "(1 if cdiv(D, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride1.q"
-                    ),
-                ),
-                (
-                    "operands.aligned.do",
-                    (
-                        "1 if config.operands == 'aligned'"
-                        " and not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                        " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0) else aligned.do"
-                    ),
-                ),
-                (
-                    "operands.span.do",
-                    (
-                        "B * G * R * I * cdiv(E, 16) * 16 if config.operands == 'aligned'"
-                        " and not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                        " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0) else span.do"
-                    ),
-                ),
-                (
-                    "operands.stride4.do",
-                    (
-                        "(G * R * I * cdiv(E, 16) * 16 if B > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                        " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0) else stride4.do"
-                    ),
-                ),
-                (
-                    "operands.stride3.do",
-                    (
-                        "(I * cdiv(E, 16) * 16 if G * R > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                        " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0) else stride3.do"
-                    ),
-                ),
-                (
-                    "operands.stride2.do",
-                    (
-                        "(cdiv(E, 16) * 16 if I > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                        " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0) else stride2.do"
-                    ),
-                ),
-                (
-                    "operands.stride1.do",
-                    (
-                        "(1 if cdiv(E, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                        " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0) else stride1.do"
-                    ),
-                ),
-                (
-                    "operands.aligned.k",
-                    (
-                        "1 if config.operands == 'aligned'"
-                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else aligned.k"
-                    ),
-                ),
-                (
-                    "operands.span.k",
-                    (
-                        "B * G * J * cdiv(D, 16) * 16 if config.operands == 'aligned'"
-                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else span.k"
-                    ),
-                ),
-                (
-                    "operands.stride4.k",
-                    (
-                        "(G * J * cdiv(D, 16) * 16 if B > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride4.k"
-                    ),
-                ),
-                (
-                    "operands.stride3.k",
-                    (
-                        "(J * cdiv(D, 16) * 16 if G > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride3.k"
-                    ),
-                ),
-                (
-                    "operands.stride2.k",
-                    (
-                        "(cdiv(D, 16) * 16 if J > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride2.k"
-                    ),
-                ),
-                (
-                    "operands.stride1.k",
-                    (
-                        "(1 if cdiv(D, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride1.k"
-                    ),
-                ),
-                (
-                    "operands.aligned.v",
-                    (
-                        "1 if config.operands == 'aligned'"
-                        " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else aligned.v"
-                    ),
-                ),
-                (
-                    "operands.span.v",
-                    (
-                        "B * G * J * cdiv(E, 16) * 16 if config.operands == 'aligned'"
-                        " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else span.v"
-                    ),
-                ),
-                (
-                    "operands.stride4.v",
-                    (
-                        "(G * J * cdiv(E, 16) * 16 if B > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride4.v"
-                    ),
-                ),
-                (
-                    "operands.stride3.v",
-                    (
-                        "(J * cdiv(E, 16) * 16 if G > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride3.v"
-                    ),
-                ),
-                (
-                    "operands.stride2.v",
-                    (
-                        "(cdiv(E, 16) * 16 if J > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride2.v"
-                    ),
-                ),
-                (
-                    "operands.stride1.v",
-                    (
-                        "(1 if cdiv(E, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride1.v"
-                    ),
-                ),
-                ("stream.rows", "max(I * R, 1)"),
-                ("stream.columns", "max(J, 1)"),
-                (
-                    "stream.head_multiple",
-                    (
-                        "8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0"
-                        " and operands.stride4.q % 8 == 0 and operands.stride3.q % 8 == 0"
-                        " and operands.stride2.q % 8 == 0 and operands.stride4.k % 8 == 0"
-                        " and operands.stride3.k % 8 == 0 and operands.stride2.k % 8 == 0"
-                        " and operands.stride4.do % 8 == 0 and operands.stride3.do % 8 == 0"
-                        " and operands.stride2.do % 8 == 0 and operands.stride4.v % 8 == 0"
-                        " and operands.stride3.v % 8 == 0 and operands.stride2.v % 8 == 0 else 1"
-                    ),
-                ),
-                ("stream.width", "16"),
-                (
-                    "stream.query_bytes",
-                    "main_tile(D, 32) * 2 + rest_tile(D, 32) * 2 + main_tile(E, 16) * 2 + rest_tile(E, 16) * 2",
-                ),
-                (
-                    "stream.key_bytes",
-                    "main_tile(D, 32) * 2 + rest_tile(D, 32) * 2 + main_tile(E, 16) * 2 + rest_tile(E, 16) * 2",
-                ),
-                (
-                    "stream.allows_tma",
-                    (
-                        "gpu.tma and operands.aligned.k and operands.stride1.k == 1 and D > 0"
-                        " and describable(256, operands.stride2.k, bytes.k)"
-                        " and operands.stride4.k * bytes.k % 16 == 0 and operands.stride3.k * bytes.k % 16 == 0"
-                        " and (operands.span.k + 256 * operands.stride2.k) * bytes.k < 17179869184"
-                        " and (operands.span.k * bytes.k >= 262144 or gpu.capability <= 90) and operands.aligned.v"
-                        " and operands.stride1.v == 1 and E > 0 and describable(256, operands.stride2.v, bytes.v)"
-                        " and operands.stride4.v * bytes.v % 16 == 0 and operands.stride3.v * bytes.v % 16 == 0"
-                        " and (operands.span.v + 256 * operands.stride2.v) * bytes.v < 17179869184"
-                        " and (operands.span.v * bytes.v >= 262144 or gpu.capability <= 90)"
-                    ),
-                ),
-                ("stream.staged_bytes", "stream.key_bytes"),
-                (
-                    "stream.first_row_sees",
-                    (
-                        "max(min(max(min(min(J, J + 1 - I) if causal else J, J"
-                        " if (J if not causal else max(J + 0 // R + 1 - I, 0)) > 0 else -2147483647), 0),"
-                        " stream.columns), 1)"
-                    ),
-                ),
-                ("middle_row.part0", "max(stream.rows // max(R, 1) - 1, 0) // 2"),
-                (
-                    "stream.middle_row_sees",
-                    (
-                        "max(min(max(min(min(J, J + middle_row.part0 + 1 - I) if causal else J, J"
-                        " if (J if not causal else max(J + middle_row.part0 * R // R + 1 - I, 0)) > 0"
-                        " else -2147483647), 0), stream.columns), 1)"
-                    ),
-                ),
-                ("last_row.part0", "max(stream.rows // max(R, 1) - 1, 0)"),
-                (
-                    "stream.last_row_sees",
-                    (
-                        "max(min(max(min(min(J, J + last_row.part0 + 1 - I) if causal else J, J"
-                        " if (J if not causal else max(J + last_row.part0 * R // R + 1 - I, 0)) > 0 else -2147483647),"
-                        " 0), stream.columns), 1)"
-                    ),
-                ),
-                (
-                    "stream.mean_seen",
-                    (
-                        "(stream.first_row_sees + stream.middle_row_sees + stream.last_row_sees +"
-                        " stream.middle_row_sees) // 4"
-                    ),
-                ),
-                ("stream.most_seen", "max(stream.first_row_sees, stream.middle_row_sees, stream.last_row_sees)"),
-                ("estimate.part0", "float(B) * float(G * R) * float(I)"),
-                ("estimate.part1", "B * G * R * I"),
-                ("estimate.part2", "float(B * G) * float(J)"),
-                (
-                    "estimate.part3",
-                    (
-                        "0 if operands.aligned.q and operands.stride1.q == 1"
-                        " and (operands.stride4.q % 16 == 0 and operands.stride3.q % 16 == 0"
-                        " and operands.stride2.q % 16 == 0 and D % 16 == 0 or stream.head_multiple > 1) else 1"
-                    ),
-                ),
-                (
-                    "estimate.part4",
-                    (
-                        "0 if operands.aligned.do and operands.stride1.do == 1"
-                        " and (operands.stride4.do % 16 == 0 and operands.stride3.do % 16 == 0"
-                        " and operands.stride2.do % 16 == 0 and E % 16 == 0 or stream.head_multiple > 1) else 1"
-                    ),
-                ),
-                (
-                    "estimate.part5",
-                    (
-                        "fitted.stream_program + float(tile.i) *"
-                        " (float(main_tile(D, 32) * estimate.part3 + rest_tile(D, 32) * estimate.part3 +"
-                        " main_tile(E, 16) * estimate.part4 + rest_tile(E, 16) * estimate.part4) *"
-                        " fitted.stream_narrow + 0.0 + float(stream.width) * fitted.stream_store) / rate.lanes + 0.0 *"
-                        " fitted.stream_search"
-                    ),
-                ),
-                ("estimate.part6", "tiles(B, 1) * tiles(G, 1)"),
-                ("estimate.part7", "max(estimate.part6 * tiles(stream.rows, tile.i), 1) * split.j"),
-                ("estimate.part8", "min(tile.i, stream.rows) // max(R, 1)"),
-                ("estimate.part9", "estimate.part8 if stream.most_seen < stream.columns else 0"),
-                ("estimate.part10", "cdiv(min(stream.most_seen + estimate.part9, stream.columns), tile.j)"),
-                (
-                    "estimate.part11",
-                    (
-                        "max(min((float(stream.mean_seen) + float(max(estimate.part8, tile.j) + estimate.part9) / 2.0)"
-                        " / float(tile.j), float(estimate.part10)) / float(split.j), 1.0)"
-                        " if stream.mean_seen + 64 < stream.most_seen else float(cdiv(estimate.part10, split.j))"
-                    ),
-                ),
-                (
-                    "estimate.part12",
-                    (
-                        "max(((max(float(estimate.part7) / float(gpu.sms), 1.0)"
-                        " if stream.mean_seen + 64 < stream.most_seen else float(cdiv(estimate.part7, gpu.sms))) +"
-                        " (fitted.stream_imbalance if stream.mean_seen + 64 < stream.most_seen else 0.0)) *"
-                        " estimate.part11, float(cdiv(estimate.part10, split.j)))"
-                    ),
-                ),
-                ("estimate.part13", "gpu.capability >= 90 and tile.i >= 64 and config.warps >= 4"),
-                (
-                    "estimate.part14",
-                    (
-                        "float(2 * tile.i * max(tile.j, 32 + tile.j // 2) *"
-                        " (main_tile(D, 32) + rest_tile(D, 32) + main_tile(E, 16) + rest_tile(E, 16))) / rate.mma *"
-                        " (fitted.stream_wgmma if estimate.part13 else fitted.stream_mma_sync)"
-                    ),
-                ),
-                ("estimate.part15", "min(D, main_tile(D, 32)) + min(D, rest_tile(D, 32))"),
-                ("estimate.part16", "estimate.part15 + min(E, main_tile(E, 16)) + min(E, rest_tile(E, 16))"),
-                (
-                    "estimate.part17",
-                    (
-                        "(float(tile.i * tile.j) * (16.0 * fitted.stream_score + 3.0 * fitted.stream_mask *"
-                        " min((2.0 if stream.most_seen < stream.columns else 1.0) / estimate.part11, 1.0) + 3.0 + 0.0"
-                        " * fitted.stream_softmax) + float(tile.i * stream.width) +"
-                        " float(config.warps * gpu.warp_size) *"
-                        " (fitted.stream_step + fitted.stream_prologue / estimate.part11) +"
-                        " (0.0 if config.loads == 'tma' else float(tile.j * estimate.part16) *"
-                        " fitted.stream_pointers)) / rate.lanes"
-                    ),
-                ),
-                (
-                    "estimate.part18",
-                    (
-                        "0 if operands.aligned.k and operands.stride1.k == 1"
-                        " and (operands.stride4.k % 16 == 0 and operands.stride3.k % 16 == 0"
-                        " and operands.stride2.k % 16 == 0 and D % 16 == 0 or stream.head_multiple > 1) else 1"
-                    ),
-                ),
-                (
-                    "estimate.part19",
-                    (
-                        "0 if operands.aligned.v and operands.stride1.v == 1"
-                        " and (operands.stride4.v % 16 == 0 and operands.stride3.v % 16 == 0"
-                        " and operands.stride2.v % 16 == 0 and E % 16 == 0 or stream.head_multiple > 1) else 1"
-                    ),
-                ),
-                (
-                    "estimate.part20",
-                    (
-                        "main_tile(D, 32) * estimate.part18 + rest_tile(D, 32) * estimate.part18 + main_tile(E, 16) *"
-                        " estimate.part19 + rest_tile(E, 16) * estimate.part19"
-                    ),
-                ),
-                ("estimate.part21", "estimate.part20 + -(estimate.part20 if config.loads == 'tma' else 0)"),
-                (
-                    "estimate.part22",
-                    (
-                        "float(tile.j) * (float(estimate.part21) * fitted.stream_narrow + float(tile.i) * 0.0) /"
-                        " rate.lanes"
-                    ),
-                ),
-                ("estimate.part23", "max(16 * config.warps // tile.i, 1)"),
-                (
-                    "estimate.part24",
-                    (
-                        "float((tile.i * ((stream.width + tile.j + tile.j // 2) *"
-                        " (estimate.part23 if estimate.part13 else 1) +"
-                        " (0 if estimate.part13 else min(stream.query_bytes * estimate.part23 // 4, 96 * config.warps"
-                        " * gpu.warp_size // tile.i))) + tile.j *"
-                        " (2 * estimate.part21 + (0 if config.loads == 'tma' else stream.staged_bytes // 8))) //"
-                        " (config.warps * gpu.warp_size) + (66 if estimate.part13 else 48))"
-                    ),
-                ),
-                (
-                    "estimate.part25",
-                    "min(float(config.registers), rate.registers // float(config.warps * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part26",
-                    (
-                        "max(estimate.part24 - (estimate.part25 + (32.0 if config.registers <= 168 else 0.0)), 0.0) *"
-                        " float(config.warps * gpu.warp_size) * fitted.stream_spill / rate.lanes"
-                    ),
-                ),
-                (
-                    "estimate.part27",
-                    (
-                        "max(min(min(float((gpu.shared_bytes + 1024) //"
-                        " (tile.i * stream.query_bytes + tile.j *"
-                        " (max(config.stages - 1, 1) + (1 if estimate.part13 else 0)) * stream.staged_bytes + 1024)),"
-                        " rate.registers // 4.0 // (float(gpu.warp_size) * min(estimate.part24, estimate.part25)) *"
-                        " 4.0 // float(config.warps)), rate.threads // float(config.warps * gpu.warp_size)), 1.0)"
-                    ),
-                ),
-                (
-                    "estimate.part28",
-                    (
-                        "max(float(estimate.part7) / (estimate.part27 * float(gpu.sms)), 1.0)"
-                        " if stream.mean_seen + 64 < stream.most_seen"
-                        " else cdiv(float(estimate.part7), estimate.part27 * float(gpu.sms))"
-                    ),
-                ),
-                (
-                    "estimate.part29",
-                    "float(tile.j * estimate.part16) * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2",
-                ),
-                (
-                    "estimate.part30",
-                    (
-                        "overlapped((0.0 + estimate.part14 + estimate.part17 + estimate.part22 + 0.0 *"
-                        " fitted.stream_computed / rate.lanes + estimate.part26) * 4.0 / float(min(config.warps, 4)) *"
-                        " fitted.stream_alone + fitted.stream_step_latency, fitted.stream_load_latency * 1.0 /"
-                        " float(1 if estimate.part21 > 0 else max(config.stages - 1, 1)) + estimate.part29) + 0.0"
-                    ),
-                ),
-                (
-                    "estimate.part31",
-                    (
-                        "float(estimate.part6 * (stream.rows *"
-                        " (estimate.part15 + 2 * min(E, main_tile(E, 16)) + 2 * min(E, rest_tile(E, 16)) +"
-                        " stream.width * (4 * split.j if split.j > 1 else 2)) +"
-                        " min(stream.most_seen + stream.rows, stream.columns) * estimate.part16)) / rate.memory"
-                    ),
-                ),
-                ("estimate.part32", "8 if split.j <= 8 else 32 if split.j <= 32 else 128"),
-                ("estimate.part33", "fit(I, min(config.merge, 16384 // estimate.part32))"),
-                ("estimate.part34", "fit(8, estimate.part32 * estimate.part33 // 1024)"),
-                ("estimate.part35", "float(min(estimate.part1 * split.j, split.j * B * G * R * I) * 4)"),
-                (
-                    "estimate.part36",
-                    (
-                        "estimate.part35 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part35, 1.0),"
-                        " 0.0)"
-                    ),
-                ),
-                ("estimate.part37", "tiles(B, 1) * tiles(G * R, 1) * tiles(I, estimate.part33)"),
-                ("estimate.part38", "float(max(I, 1)) / float(cdiv(max(I, 1), estimate.part33))"),
-                ("estimate.part39", "float(max(G * R, 1))"),
-                ("estimate.part40", "float(max(B, 1)) / float(max(B, 1))"),
-                ("estimate.part41", "1.0 * estimate.part38 * (estimate.part39 / estimate.part39) * estimate.part40"),
-                ("estimate.part42", "estimate.part41 * float(max(split.j, 1)) * 4.0"),
-                ("estimate.part43", "gcd(16, stride3.partial_sum, stride2.partial_sum, stride1.partial_sum, split.j)"),
-                ("estimate.part44", "gcd(16, stride4.partial_sum, stride2.partial_sum, stride1.partial_sum, B)"),
-                ("estimate.part45", "gcd(16, stride4.partial_sum, stride3.partial_sum, stride1.partial_sum, G * R)"),
-                ("estimate.part46", "gcd(16, stride4.partial_sum, stride3.partial_sum, stride2.partial_sum, I)"),
-                (
-                    "estimate.part47",
-                    (
-                        "max(min(min(1 if estimate.part43 < 16 else estimate.part43, 16, 4)"
-                        " if stride4.partial_sum == 1 else 1, estimate.part32),"
-                        " min(min(1 if estimate.part44 < 16 else estimate.part44, 16, 4)"
-                        " if stride3.partial_sum == 1 else 1, 1),"
-                        " min(min(1 if estimate.part45 < 16 else estimate.part45, 16, 4)"
-                        " if stride2.partial_sum == 1 else 1, 1),"
-                        " min(min(1 if estimate.part46 < 16 else estimate.part46, 16, 4)"
-                        " if stride1.partial_sum == 1 else 1, estimate.part33))"
-                    ),
-                ),
-                (
-                    "estimate.part48",
-                    (
-                        "max(min(estimate.part47, estimate.part32 * estimate.part33 //"
-                        " (estimate.part34 * gpu.warp_size)), 1)"
-                    ),
-                ),
-                (
-                    "estimate.part49",
-                    (
-                        "cdiv(estimate.part33, min(estimate.part34 * gpu.warp_size,"
-                        " cdiv(estimate.part33, estimate.part48)))"
-                    ),
-                ),
-                ("estimate.part50", "cdiv(estimate.part34 * gpu.warp_size * estimate.part48, estimate.part33)"),
-                (
-                    "estimate.part51",
-                    "estimate.part49 * cdiv(1, min(1, estimate.part50)) * cdiv(1, min(1, estimate.part50))",
-                ),
-                ("estimate.part52", "estimate.part51 * cdiv(estimate.part32, min(estimate.part32, estimate.part50))"),
-                (
-                    "estimate.part53",
-                    "gcd(16, stride3.partial_sum_2, stride2.partial_sum_2, stride1.partial_sum_2, split.j)",
-                ),
-                ("estimate.part54", "gcd(16, stride4.partial_sum_2, stride2.partial_sum_2, stride1.partial_sum_2, B)"),
-                (
-                    "estimate.part55",
-                    "gcd(16, stride4.partial_sum_2, stride3.partial_sum_2, stride1.partial_sum_2, G * R)",
-                ),
-                ("estimate.part56", "gcd(16, stride4.partial_sum_2, stride3.partial_sum_2, stride2.partial_sum_2, I)"),
-                (
-                    "estimate.part57",
-                    (
-                        "max(min(min(1 if estimate.part53 < 16 else estimate.part53, 16, 4)"
-                        " if stride4.partial_sum_2 == 1 else 1, estimate.part32),"
-                        " min(min(1 if estimate.part54 < 16 else estimate.part54, 16, 4)"
-                        " if stride3.partial_sum_2 == 1 else 1, 1),"
-                        " min(min(1 if estimate.part55 < 16 else estimate.part55, 16, 4)"
-                        " if stride2.partial_sum_2 == 1 else 1, 1),"
-                        " min(min(1 if estimate.part56 < 16 else estimate.part56, 16, 4)"
-                        " if stride1.partial_sum_2 == 1 else 1, estimate.part33))"
-                    ),
-                ),
-                (
-                    "estimate.part58",
-                    "gcd(16, stride3.partial_sum_3, stride2.partial_sum_3, stride1.partial_sum_3, split.j)",
-                ),
-                ("estimate.part59", "gcd(16, stride4.partial_sum_3, stride2.partial_sum_3, stride1.partial_sum_3, B)"),
-                (
-                    "estimate.part60",
-                    "gcd(16, stride4.partial_sum_3, stride3.partial_sum_3, stride1.partial_sum_3, G * R)",
-                ),
-                ("estimate.part61", "gcd(16, stride4.partial_sum_3, stride3.partial_sum_3, stride2.partial_sum_3, I)"),
-                (
-                    "estimate.part62",
-                    (
-                        "max(min(min(1 if estimate.part58 < 16 else estimate.part58, 16, 4)"
-                        " if stride4.partial_sum_3 == 1 else 1, estimate.part32),"
-                        " min(min(1 if estimate.part59 < 16 else estimate.part59, 16, 4)"
-                        " if stride3.partial_sum_3 == 1 else 1, 1),"
-                        " min(min(1 if estimate.part60 < 16 else estimate.part60, 16, 4)"
-                        " if stride2.partial_sum_3 == 1 else 1, 1),"
-                        " min(min(1 if estimate.part61 < 16 else estimate.part61, 16, 4)"
-                        " if stride1.partial_sum_3 == 1 else 1, estimate.part33))"
-                    ),
-                ),
-                (
-                    "estimate.part63",
-                    (
-                        "16.0 + (0.0 + (1.0 if estimate.part47 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part52) + (1.0 if estimate.part57 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part52) + (1.0 if estimate.part62 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part52) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part52, estimate.part51))) + 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part64",
-                    "min(min(estimate.part63, 255.0), rate.registers / float(estimate.part34 * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part65",
-                    (
-                        "(0.0 + 1.0 * (0.0 + estimate.part42 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.j, 1))"
-                        " if stride4.partial_sum == 1 else 1.0), estimate.part40 *"
-                        " (float(max(split.j, 1)) if estimate.part40 >= float(stride4.partial_sum) else 1.0)"
-                        " if stride3.partial_sum == 1 else 1.0), estimate.part39 / estimate.part39 *"
-                        " (estimate.part40 if estimate.part39 / estimate.part39 >= float(stride3.partial_sum)"
-                        " else 1.0) if stride2.partial_sum == 1 else 1.0), estimate.part38 *"
-                        " (estimate.part39 / estimate.part39 if estimate.part38 >= float(stride2.partial_sum)"
-                        " else 1.0) if stride1.partial_sum == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part42 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.j, 1))"
-                        " if stride4.partial_sum_2 == 1 else 1.0), estimate.part40 *"
-                        " (float(max(split.j, 1)) if estimate.part40 >= float(stride4.partial_sum_2) else 1.0)"
-                        " if stride3.partial_sum_2 == 1 else 1.0), estimate.part39 / estimate.part39 *"
-                        " (estimate.part40 if estimate.part39 / estimate.part39 >= float(stride3.partial_sum_2)"
-                        " else 1.0) if stride2.partial_sum_2 == 1 else 1.0), estimate.part38 *"
-                        " (estimate.part39 / estimate.part39 if estimate.part38 >= float(stride2.partial_sum_2)"
-                        " else 1.0) if stride1.partial_sum_2 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part42 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.j, 1))"
-                        " if stride4.partial_sum_3 == 1 else 1.0), estimate.part40 *"
-                        " (float(max(split.j, 1)) if estimate.part40 >= float(stride4.partial_sum_3) else 1.0)"
-                        " if stride3.partial_sum_3 == 1 else 1.0), estimate.part39 / estimate.part39 *"
-                        " (estimate.part40 if estimate.part39 / estimate.part39 >= float(stride3.partial_sum_3)"
-                        " else 1.0) if stride2.partial_sum_3 == 1 else 1.0), estimate.part38 *"
-                        " (estimate.part39 / estimate.part39 if estimate.part38 >= float(stride2.partial_sum_3)"
-                        " else 1.0) if stride1.partial_sum_3 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part41 *"
-                        " 4.0 * (1.0 + fitted.nest_store_run /"
-                        " (max(max(max(1.0, estimate.part40 if stride3.partial == 1 else 1.0), estimate.part39 /"
-                        " estimate.part39 * (estimate.part40"
-                        " if estimate.part39 / estimate.part39 >= float(stride3.partial) else 1.0)"
-                        " if stride2.partial == 1 else 1.0), estimate.part38 *"
-                        " (estimate.part39 / estimate.part39 if estimate.part38 >= float(stride2.partial) else 1.0)"
-                        " if stride1.partial == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part63 - estimate.part64) * float(estimate.part34 * gpu.warp_size) * 1.0)) /"
-                        " fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part66", "float(cdiv(estimate.part37, gpu.sms)) * estimate.part65 / rate.clock"),
-                ("estimate.part67", "cdiv(estimate.part33 * estimate.part32, estimate.part34 * gpu.warp_size)"),
-                ("estimate.part68", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part52)"),
-                ("estimate.part69", "gcd(16, stride3.partial, stride1.partial, G * R)"),
-                (
-                    "estimate.part70",
-                    (
-                        "max(min(min(1 if gcd(16, stride2.partial, stride1.partial, B) < 16"
-                        " else gcd(16, stride2.partial, stride1.partial, B), 16, 4) if stride3.partial == 1"
-                        " else 1, 1), min(min(1 if estimate.part69 < 16 else estimate.part69, 16, 4)"
-                        " if stride2.partial == 1 else 1, 1),"
-                        " min(min(1 if gcd(16, stride3.partial, stride2.partial, I) < 16"
-                        " else gcd(16, stride3.partial, stride2.partial, I), 16, 4) if stride1.partial == 1"
-                        " else 1, estimate.part33))"
-                    ),
-                ),
-                ("estimate.part71", "min(estimate.part32, cdiv(gpu.warp_size * estimate.part48, estimate.part33))"),
-                (
-                    "estimate.part72",
-                    (
-                        "float(estimate.part51) * (fitted.nest_shuffle * log2(float(estimate.part71)) +"
-                        " (fitted.nest_across_warps if min(estimate.part32, estimate.part50) > estimate.part71"
-                        " else 0.0)) * 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part73",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part49 * 6 + estimate.part51 * 3 + estimate.part52 * 9)"
-                        " + (0.0 + fitted.nest_access * float(cdiv(estimate.part52, estimate.part47)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part52, estimate.part57)) +"
-                        " (0.0 if min(estimate.part57, estimate.part67) == estimate.part48 else estimate.part68)) /"
-                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part52, estimate.part62)) +"
-                        " (0.0 if min(estimate.part62, estimate.part67) == estimate.part48 else estimate.part68)) /"
-                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part51, estimate.part70)) +"
-                        " (0.0 if min(estimate.part70, cdiv(estimate.part33, estimate.part34 * gpu.warp_size)) =="
-                        " estimate.part48 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part51))) / 1.0) +"
-                        " (0.0 + estimate.part72 + estimate.part72 + estimate.part72) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part74",
-                    (
-                        "float(cdiv(estimate.part37, gpu.sms) * estimate.part34 * gpu.warp_size) * estimate.part73 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part75",
-                    (
-                        "max(float(cdiv(estimate.part37, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part64, rate.threads) /"
-                        " float(estimate.part34 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part42 + estimate.part42 + estimate.part42), 1.0)), 32.0), 1.0),"
-                        " 1.0)"
-                    ),
-                ),
-                ("estimate.part76", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part77", "log2(float(min(estimate.part32, estimate.part50))) * 1.0"),
-                ("estimate.part78", "float(estimate.part37) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.planner_copy_launch", "2500.0"),
-                ("fitted.planner_copy", "1.25"),
-                ("fitted.stream_launch", "710.0"),
-                ("fitted.stream_computed", "4.37"),
-                ("fitted.stream_tail", "0.83"),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.nest_warp_start", "4.06"),
-                ("fitted.nest_dram", "1.08"),
-                ("fitted.nest_memory_latency", "169.0"),
-                ("fitted.nest_shuffle_latency", "9.58"),
-                ("fitted.nest_instruction_latency", "2.87"),
-                ("fitted.nest_queueing", "126.0"),
-                ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.stream_program", "1800.0"),
-                ("fitted.stream_narrow", "123.0"),
-                ("fitted.stream_store", "65.1"),
-                ("fitted.stream_search", "1030.0"),
-                ("fitted.stream_imbalance", "0.13"),
-                ("fitted.stream_wgmma", "1.35"),
-                ("fitted.stream_mma_sync", "4.79"),
-                ("fitted.stream_score", "0.421"),
-                ("fitted.stream_mask", "1.31"),
-                ("fitted.stream_softmax", "3.43"),
-                ("fitted.stream_step", "55.0"),
-                ("fitted.stream_prologue", "770.0"),
-                ("fitted.stream_pointers", "0.534"),
-                ("fitted.stream_spill", "14.1"),
-                ("fitted.stream_l2", "0.514"),
-                ("fitted.stream_alone", "0.523"),
-                ("fitted.stream_step_latency", "714.0"),
-                ("fitted.stream_load_latency", "1130.0"),
-                ("fitted.nest_l2_share", "0.305"),
-                ("fitted.nest_scalar_registers", "1.6"),
-                ("fitted.nest_registers", "1.03"),
-                ("fitted.nest_load_run", "52.6"),
-                ("fitted.nest_store_run", "143.0"),
-                ("fitted.nest_spill_bytes", "5.32"),
-                ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_conversion", "8.58"),
-                ("fitted.nest_converted", "1.04"),
-                ("fitted.nest_shuffle", "0.876"),
-                ("fitted.nest_across_warps", "25.9"),
-                ("fitted.nest_prologue", "40.1"),
-                ("fitted.nest_issue", "0.414"),
-                ("fitted.nest_access", "7.56"),
-                ("fitted.nest_pipelined", "0.837"),
-                ("fitted.nest_dispatch", "1.96"),
-                ("invariance.batch", "B + G + R + J"),
-                ("invariance.is_requested", "False"),
-                ("invariance.columns", "I"),
-            ),
-            legal=(
-                "tile.i * max(stream.width, tile.j) <= 65536",
-                "tile.j >= 16",
-                "config.warps * gpu.warp_size <= 1024",
-                (
-                    "config.registers == 255 or gpu.capability > 0"
-                    " and config.registers * config.warps * gpu.warp_size <= 65536"
-                ),
-                "gpu.pdl or config.overlap == 'none'",
-                "config.loads == 'pointers' or stream.allows_tma",
-                "max(D, E) <= 1024 and R > 0 and E > 0",
-            ),
-            sensible=(
-                "tile.i <= max(16, next_power_of_2(stream.rows))",
-                "tile.i >= min(64, stream.rows // 4, 8192 // stream.width)",
-                "tile.j <= max(32, next_power_of_2(stream.columns))",
-                "tile.j >= min(32, 32768 // stream.key_bytes)",
-                "tile.i * (stream.width + tile.j) <= min(208 * config.warps * gpu.warp_size, 53248)",
-                (
-                    "config.registers == 255 or tile.i * (stream.width + tile.j) <= (config.registers - 64) *"
-                    " config.warps * gpu.warp_size"
-                ),
-                "max(tile.i * 2, 128, tile.i * stream.width // 32) >= config.warps * gpu.warp_size",
-                "tile.i < 64 or config.warps >= 4",
-                (
-                    "tile.i * stream.query_bytes + max(config.stages - 2, 1) * tile.j * stream.key_bytes <="
-                    " gpu.shared_bytes"
-                ),
-                "config.group == 1 or config.group < 8 * tiles(B, 1) * tiles(G, 1)",
-                "config.empty == 'compute' or config.loads == 'pointers'",
-                (
-                    "split.j == 1 or split.j * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) <= 16 *"
-                    " gpu.sms and split.j * tile.j <= stream.columns"
-                ),
-                "split.j > 1 or config.overlap != 'within' and config.merge == 128",
-                (
-                    "config.operands == 'given' or not"
-                    " (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                    " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0)"
-                    " or not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                    " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0)"
-                    " or not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                    " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0)"
-                    " or not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                    " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0)"
-                ),
-            ),
-            scratch=(
-                runtime.Tensor(
-                    "q_aligned",
-                    "e4m3",
-                    ("B", "G * R", "I", "cdiv(D, 16) * 16"),
-                    role="scratch",
-                    exists=(
-                        "config.operands == 'aligned' and not"
-                        " (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0)"
-                    ),
-                    strides=("G * R * I * cdiv(D, 16) * 16", "I * cdiv(D, 16) * 16", "cdiv(D, 16) * 16", "1"),
-                    otherwise="q",
-                ),
-                runtime.Tensor(
-                    "do_aligned",
-                    "T",
-                    ("B", "G * R", "I", "cdiv(E, 16) * 16"),
-                    role="scratch",
-                    exists=(
-                        "config.operands == 'aligned' and not"
-                        " (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                        " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0)"
-                    ),
-                    strides=("G * R * I * cdiv(E, 16) * 16", "I * cdiv(E, 16) * 16", "cdiv(E, 16) * 16", "1"),
-                    otherwise="do",
-                ),
-                runtime.Tensor(
-                    "k_aligned",
-                    "e4m3",
-                    ("B", "G", "J", "cdiv(D, 16) * 16"),
-                    role="scratch",
-                    exists=(
-                        "config.operands == 'aligned' and not"
-                        " (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0)"
-                    ),
-                    strides=("G * J * cdiv(D, 16) * 16", "J * cdiv(D, 16) * 16", "cdiv(D, 16) * 16", "1"),
-                    otherwise="k",
-                ),
-                runtime.Tensor(
-                    "v_aligned",
-                    "e4m3",
-                    ("B", "G", "J", "cdiv(E, 16) * 16"),
-                    role="scratch",
-                    exists=(
-                        "config.operands == 'aligned' and not"
-                        " (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0)"
-                    ),
-                    strides=("G * J * cdiv(E, 16) * 16", "J * cdiv(E, 16) * 16", "cdiv(E, 16) * 16", "1"),
-                    otherwise="v",
-                ),
-                runtime.Tensor(
-                    "partial_sum",
-                    "f32",
-                    ("split.j", "B", "G * R", "I"),
-                    role="scratch",
-                    exists="split.j > 1",
-                ),
-                runtime.Tensor(
-                    "partial_sum_2",
-                    "f32",
-                    ("split.j", "B", "G * R", "I"),
-                    role="scratch",
-                    exists="split.j > 1",
-                ),
-                runtime.Tensor(
-                    "partial_sum_3",
-                    "f32",
-                    ("split.j", "B", "G * R", "I"),
-                    role="scratch",
-                    exists="split.j > 1",
-                ),
-            ),
-            launches=(
-                runtime.Launch(
-                    "fp8_attention_backward_partial_stream_align",
-                    programs=(
-                        "tiles(B, 1) * tiles(G * R, fit(G * R, 2048 //"
-                        " (fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64) *"
-                        " fit(I, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))))) *"
-                        " tiles(I, fit(I, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))) *"
-                        " tiles(cdiv(D, 16) * 16, fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))"
-                        " if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else 0"
-                    ),
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("q", "q_aligned"),
-                    scalars=(),
-                    values=(
-                        "tiles(cdiv(D, 16) * 16, fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))",
-                        "tiles(I, fit(I, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64)))",
-                        (
-                            "tiles(G * R, fit(G * R, 2048 //"
-                            " (fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64) *"
-                            " fit(I, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64)))))"
-                        ),
-                        "G",
-                        "I",
-                        "D",
-                        "R",
-                        "dtype(call.int)",
-                        (
-                            "fit(G * R, 2048 // (fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64) *"
-                            " fit(I, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))))"
-                        ),
-                        "fit(I, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))",
-                        "fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64)",
-                        (
-                            "0 if stride1.q == 1 and stride1.q_aligned == 1 and cdiv(D, 16) * 16 > 0"
-                            " and cdiv(D, 16) * 16 % 2 == 1"
-                            " else gcd(16, cdiv(D, 16) * 16, stride4.q, stride3.q, stride2.q, stride4.q_aligned,"
-                            " stride3.q_aligned, stride2.q_aligned)"
-                            " if gcd(16, cdiv(D, 16) * 16, stride4.q, stride3.q, stride2.q, stride4.q_aligned,"
-                            " stride3.q_aligned, stride2.q_aligned) < 16 else 1"
-                        ),
-                        "divides(fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64), cdiv(D, 16) * 16)",
-                        "config.overlap",
-                        "gpu.sms * 16",
-                        "cdiv(fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64), 16)",
-                    ),
-                ),
-                runtime.Launch(
-                    "fp8_attention_backward_partial_stream_align_2",
-                    programs=(
-                        "tiles(B, 1) * tiles(G * R, fit(G * R, 2048 //"
-                        " (fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64) *"
-                        " fit(I, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64))))) *"
-                        " tiles(I, fit(I, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64))) *"
-                        " tiles(cdiv(E, 16) * 16, fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64))"
-                        " if config.operands == 'aligned'"
-                        " and not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                        " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0) else 0"
-                    ),
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("do", "do_aligned"),
-                    scalars=(),
-                    values=(
-                        "tiles(cdiv(E, 16) * 16, fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64))",
-                        "tiles(I, fit(I, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64)))",
-                        (
-                            "tiles(G * R, fit(G * R, 2048 //"
-                            " (fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64) *"
-                            " fit(I, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64)))))"
-                        ),
-                        "G",
-                        "I",
-                        "E",
-                        "R",
-                        "dtype(call.int)",
-                        (
-                            "fit(G * R, 2048 // (fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64) *"
-                            " fit(I, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64))))"
-                        ),
-                        "fit(I, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64))",
-                        "fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64)",
-                        (
-                            "0 if stride1.do == 1 and stride1.do_aligned == 1 and cdiv(E, 16) * 16 > 0"
-                            " and cdiv(E, 16) * 16 % 2 == 1"
-                            " else gcd(16, cdiv(E, 16) * 16, stride4.do, stride3.do, stride2.do, stride4.do_aligned,"
-                            " stride3.do_aligned, stride2.do_aligned)"
-                            " if gcd(16, cdiv(E, 16) * 16, stride4.do, stride3.do, stride2.do, stride4.do_aligned,"
-                            " stride3.do_aligned, stride2.do_aligned) < 16 else 1"
-                        ),
-                        "divides(fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64), cdiv(E, 16) * 16)",
-                        "config.overlap",
-                        "gpu.sms * 16",
-                        "cdiv(fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64), 16)",
-                    ),
-                ),
-                runtime.Launch(
-                    "fp8_attention_backward_partial_stream_align_3",
-                    programs=(
-                        "tiles(B, 1) * tiles(G, fit(G, 2048 //"
-                        " (fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64) *"
-                        " fit(J, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))))) *"
-                        " tiles(J, fit(J, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))) *"
-                        " tiles(cdiv(D, 16) * 16, fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))"
-                        " if config.operands == 'aligned'"
-                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else 0"
-                    ),
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("k", "k_aligned"),
-                    scalars=(),
-                    values=(
-                        "tiles(cdiv(D, 16) * 16, fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))",
-                        "tiles(J, fit(J, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64)))",
-                        (
-                            "tiles(G, fit(G, 2048 // (fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64) *"
-                            " fit(J, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64)))))"
-                        ),
-                        "G",
-                        "D",
-                        "J",
-                        "dtype(call.int)",
-                        (
-                            "fit(G, 2048 // (fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64) *"
-                            " fit(J, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))))"
-                        ),
-                        "fit(J, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))",
-                        "fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64)",
-                        (
-                            "0 if stride1.k == 1 and stride1.k_aligned == 1 and cdiv(D, 16) * 16 > 0"
-                            " and cdiv(D, 16) * 16 % 2 == 1"
-                            " else gcd(16, cdiv(D, 16) * 16, stride4.k, stride3.k, stride2.k, stride4.k_aligned,"
-                            " stride3.k_aligned, stride2.k_aligned)"
-                            " if gcd(16, cdiv(D, 16) * 16, stride4.k, stride3.k, stride2.k, stride4.k_aligned,"
-                            " stride3.k_aligned, stride2.k_aligned) < 16 else 1"
-                        ),
-                        "divides(fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64), cdiv(D, 16) * 16)",
-                        "config.overlap",
-                        "gpu.sms * 16",
-                        "cdiv(fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64), 16)",
-                    ),
-                ),
-                runtime.Launch(
-                    "fp8_attention_backward_partial_stream_align_4",
-                    programs=(
-                        "tiles(B, 1) * tiles(G, fit(G, 2048 //"
-                        " (fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64) *"
-                        " fit(J, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64))))) *"
-                        " tiles(J, fit(J, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64))) *"
-                        " tiles(cdiv(E, 16) * 16, fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64))"
-                        " if config.operands == 'aligned'"
-                        " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else 0"
-                    ),
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("v", "v_aligned"),
-                    scalars=(),
-                    values=(
-                        "tiles(cdiv(E, 16) * 16, fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64))",
-                        "tiles(J, fit(J, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64)))",
-                        (
-                            "tiles(G, fit(G, 2048 // (fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64) *"
-                            " fit(J, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64)))))"
-                        ),
-                        "G",
-                        "E",
-                        "J",
-                        "dtype(call.int)",
-                        (
-                            "fit(G, 2048 // (fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64) *"
-                            " fit(J, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64))))"
-                        ),
-                        "fit(J, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64))",
-                        "fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64)",
-                        (
-                            "0 if stride1.v == 1 and stride1.v_aligned == 1 and cdiv(E, 16) * 16 > 0"
-                            " and cdiv(E, 16) * 16 % 2 == 1"
-                            " else gcd(16, cdiv(E, 16) * 16, stride4.v, stride3.v, stride2.v, stride4.v_aligned,"
-                            " stride3.v_aligned, stride2.v_aligned)"
-                            " if gcd(16, cdiv(E, 16) * 16, stride4.v, stride3.v, stride2.v, stride4.v_aligned,"
-                            " stride3.v_aligned, stride2.v_aligned) < 16 else 1"
-                        ),
-                        "divides(fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64), cdiv(E, 16) * 16)",
-                        "config.overlap",
-                        "gpu.sms * 16",
-                        "cdiv(fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64), 16)",
-                    ),
-                ),
-                runtime.Launch(
-                    "fp8_attention_backward_partial_stream",
-                    programs="tiles(I * R, tile.i) * tiles(B, 1) * tiles(G, 1) * split.j",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=(
-                        "do_aligned", "saved_lse", "delta", "q_aligned", "k_aligned", "v_aligned", "q_scale", "k_scale",
-                        "v_scale", "partial", "partial_sum", "partial_sum_2", "partial_sum_3",
-                    ),
-                    scalars=("scale",),
-                    values=(
-                        "I",
-                        "D",
-                        "E",
-                        "tiles(I * R, tile.i)",
-                        "split.j",
-                        "tiles(B, 1) * tiles(G, 1)",
-                        "config.group",
-                        "tiles(G, 1)",
-                        "J",
-                        "stream.head_multiple",
-                        (
-                            "'late' if split.j == 1 and tile.i < 64"
-                            " and max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) > gpu.sms"
-                            " and config.overlap == 'late' else 'early' if config.overlap == 'late'"
-                            " or config.overlap == 'within' else config.overlap"
-                        ),
-                        "dtype(call.int)",
-                        "tile.i",
-                        "R",
-                        "main_tile(D, 32)",
-                        "main_tile(D, 32) <= D",
-                        "rest_tile(D, 32)",
-                        "main_tile(E, 16)",
-                        "main_tile(E, 16) <= E",
-                        "rest_tile(E, 16)",
-                        "causal",
-                        "tile.j",
-                        "split.j > 1",
-                        "config.empty == 'skip'",
-                        "config.stages",
-                        "'tf32x3' if gpu.capability > 0 else 'ieee'",
-                        "given.k_scale",
-                        "given.q_scale",
-                        "given.v_scale",
-                    ),
-                    descriptors=(
-                        runtime.Descriptor(
-                            "k_aligned",
-                            when="config.loads == 'tma' and main_tile(D, 32) > 0",
-                            shape=("1073741825", "2147483647", "tile.j", "D"),
-                            strides=(
-                                "17179869168 // bytes.k", "16 // bytes.k", "operands.stride2.k", "operands.stride1.k",
-                            ),
-                            block=("1", "1", "tile.j", "main_tile(D, 32)"),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "k_aligned",
-                            when="config.loads == 'tma' and rest_tile(D, 32) > 0",
-                            shape=("1073741825", "2147483647", "tile.j", "D"),
-                            strides=(
-                                "17179869168 // bytes.k", "16 // bytes.k", "operands.stride2.k", "operands.stride1.k",
-                            ),
-                            block=("1", "1", "tile.j", "rest_tile(D, 32)"),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "v_aligned",
-                            when="config.loads == 'tma' and main_tile(E, 16) > 0",
-                            shape=("1073741825", "2147483647", "tile.j", "E"),
-                            strides=(
-                                "17179869168 // bytes.v", "16 // bytes.v", "operands.stride2.v", "operands.stride1.v",
-                            ),
-                            block=("1", "1", "tile.j", "main_tile(E, 16)"),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "v_aligned",
-                            when="config.loads == 'tma' and rest_tile(E, 16) > 0",
-                            shape=("1073741825", "2147483647", "tile.j", "E"),
-                            strides=(
-                                "17179869168 // bytes.v", "16 // bytes.v", "operands.stride2.v", "operands.stride1.v",
-                            ),
-                            block=("1", "1", "tile.j", "rest_tile(E, 16)"),
-                            offset="0",
-                        ),
-                    ),
-                    options=(
-                        ("maxnreg", "config.registers if config.registers < 255 else None"),
-                    ),
-                ),
-                runtime.Launch(
-                    "fp8_attention_backward_partial_stream_merge",
-                    programs=(
-                        "tiles(B, 1) * tiles(G * R, 1) * tiles(I,"
-                        " fit(I, min(config.merge, 16384 // (8 if split.j <= 8 else 32 if split.j <= 32 else 128))))"
-                        " if split.j > 1 else 0"
-                    ),
-                    warps=(
-                        "fit(8, (8 if split.j <= 8 else 32 if split.j <= 32 else 128) *"
-                        " fit(I, min(config.merge, 16384 // (8 if split.j <= 8 else 32 if split.j <= 32 else 128))) //"
-                        " 1024)"
-                    ),
-                    pdl="config.overlap != 'none'",
-                    tensors=("partial", "partial_sum", "partial_sum_2", "partial_sum_3"),
-                    scalars=(),
-                    values=(
-                        (
-                            "tiles(I, fit(I, min(config.merge, 16384 //"
-                            " (8 if split.j <= 8 else 32 if split.j <= 32 else 128))))"
-                        ),
-                        "tiles(G * R, 1)",
-                        "G",
-                        "I",
-                        "B",
-                        "R",
-                        "split.j",
-                        "J",
-                        "dtype(call.int)",
-                        "1",
-                        "1",
-                        "fit(I, min(config.merge, 16384 // (8 if split.j <= 8 else 32 if split.j <= 32 else 128)))",
-                        (
-                            "divides(fit(I, min(config.merge, 16384 //"
-                            " (8 if split.j <= 8 else 32 if split.j <= 32 else 128))), I)"
-                        ),
-                        "8 if split.j <= 8 else 32 if split.j <= 32 else 128",
-                        "config.overlap",
-                        "causal",
-                    ),
-                ),
-            ),
-        ),
-        runtime.Variant(
-            name="deep",
-            digest="1989b2c7e3d0",
-            applies="R > 0 and E > 0",
-            preferred="True",
-            knobs=(
-                runtime.Knob(
-                    "operands",
-                    ("given", "aligned"),
-                    "'given' if R > 0 and E > 0 else 'aligned'",
-                    alternatives=(
-                        (
-                            "'aligned' if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                            " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0)"
-                            " or not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                            " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0)"
-                            " or not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                            " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0)"
-                            " or not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                            " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else 'given'"
-                            " if R > 0 and E > 0 else 'aligned'"
-                        ),
-                    ),
-                ),
-                runtime.Knob("tile.i", (16, 32, 64, 128, 256), "fit(stream.rows, 128)"),
-                runtime.Knob(
-                    "tile.j",
-                    (16, 32, 64, 128, 256),
-                    "fit(stream.columns, 128)",
-                    alternatives=(
-                        "fit(stream.columns, 256 if gpu.shared_bytes > 200000 and tile.i == 128 else 128)",
-                    ),
-                ),
-                runtime.Knob("tile.d", (32, 64, 128, 256), "64"),
-                runtime.Knob("warps", (2, 4, 8), "8 if tile.i * tile.j > 16384 else 4"),
-                runtime.Knob(
-                    "stages",
-                    (1, 2, 3, 4, 5),
-                    "max(min(4, gpu.shared_bytes * 7 // 8 // ((tile.i + tile.j) * tile.d * 2 * 2 // 2)), 1)",
-                ),
-                runtime.Knob("group", (1, 8, 64, 512), "1"),
-                runtime.Knob("empty", ("skip", "compute"), "'compute'"),
-                runtime.Knob(
-                    "split.j",
-                    (
-                        1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 18, 20, 22, 24, 26, 28, 30, 32, 36, 40,
-                        44, 48, 52, 56, 60, 64, 72, 80, 88, 96, 104, 112, 120, 128,
-                    ),
-                    (
-                        "max(min(4 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
-                        " cdiv(stream.columns, tile.j)) //"
-                        " fit(128, min(4 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
-                        " cdiv(stream.columns, tile.j)) // 8) *"
-                        " fit(128, min(4 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
-                        " cdiv(stream.columns, tile.j)) // 8), min(8, cdiv(stream.columns, tile.j)))"
-                    ),
-                    alternatives=(
-                        (
-                            "max(min(gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
-                            " cdiv(stream.columns, tile.j)) //"
-                            " fit(128, min(gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
-                            " cdiv(stream.columns, tile.j)) // 8) *"
-                            " fit(128, min(gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
-                            " cdiv(stream.columns, tile.j)) // 8), min(8, cdiv(stream.columns, tile.j)))"
-                        ),
-                        (
-                            "max(min(2 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
-                            " cdiv(stream.columns, tile.j)) //"
-                            " fit(128, min(2 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i),"
-                            " 1), cdiv(stream.columns, tile.j)) // 8) *"
-                            " fit(128, min(2 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i),"
-                            " 1), cdiv(stream.columns, tile.j)) // 8), min(8, cdiv(stream.columns, tile.j)))"
-                        ),
-                    ),
-                ),
-                runtime.Knob("merge", (8, 16, 32, 64, 128, 256), "32"),
-                runtime.Knob("overlap", ("none", "within", "late", "early"), "'late' if gpu.pdl else 'none'"),
-            ),
-            estimate=(
-                "0.0 + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
-                " (estimate.part0 * float(D) if abs(estimate.part0 * float(D)) >= 4.611686018427388e+18"
-                " else float(estimate.part1 * D)) * 1.0 / rate.memory if config.operands == 'aligned'"
-                " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else 0.0) +"
-                " (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
-                " (estimate.part0 * float(E) if abs(estimate.part0 * float(E)) >= 4.611686018427388e+18"
-                " else float(estimate.part1 * E)) * 2.0 / rate.memory if config.operands == 'aligned'"
-                " and not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0) else 0.0) +"
-                " (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
-                " (estimate.part2 * float(D) if abs(estimate.part2 * float(D)) >= 4.611686018427388e+18"
-                " else float(B * G * J * D)) * 1.0 / rate.memory if config.operands == 'aligned'"
-                " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else 0.0) +"
-                " (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
-                " (estimate.part2 * float(E) if abs(estimate.part2 * float(E)) >= 4.611686018427388e+18"
-                " else float(B * G * J * E)) * 1.0 / rate.memory if config.operands == 'aligned'"
-                " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else 0.0) +"
-                " ((fitted.stream_launch + estimate.part5 * fitted.stream_deep_program) / rate.clock +"
-                " overlapped(0.0 + estimate.part10 *"
-                " (float(2 * tile.i * max(tile.j, 32 + tile.j // 2) *"
-                " (cdiv(D, tile.d) * tile.d + cdiv(E, tile.d) * tile.d)) / rate.mma *"
-                " (1.0 if gpu.capability >= 90 and tile.i >= 64 and config.warps >= 4 else fitted.stream_mma_sync)) /"
-                " rate.clock + estimate.part10 * (float(tile.i * tile.j) *"
-                " (16.0 * fitted.stream_score + 3.0 * fitted.stream_mask *"
-                " min((2.0 if stream.most_seen < stream.columns else 1.0) / estimate.part9, 1.0) + 3.0 + 0.0 *"
-                " fitted.stream_softmax) / rate.lanes + fitted.stream_deep_step) / rate.clock + estimate.part10 *"
-                " (float(tile.i * (cdiv(D, tile.d) * tile.d *"
-                " (0 if operands.aligned.q and operands.stride1.q == 1"
-                " and (operands.stride4.q % 16 == 0 and operands.stride3.q % 16 == 0"
-                " and operands.stride2.q % 16 == 0 and D % 16 == 0 or stream.head_multiple > 1) else 1) +"
-                " cdiv(E, tile.d) * tile.d * (0 if operands.aligned.do and operands.stride1.do == 1"
-                " and (operands.stride4.do % 16 == 0 and operands.stride3.do % 16 == 0"
-                " and operands.stride2.do % 16 == 0 and E % 16 == 0 or stream.head_multiple > 1) else 1)) + tile.j *"
-                " (cdiv(D, tile.d) * tile.d * (0 if operands.aligned.k and operands.stride1.k == 1"
-                " and (operands.stride4.k % 16 == 0 and operands.stride3.k % 16 == 0"
-                " and operands.stride2.k % 16 == 0 and D % 16 == 0 or stream.head_multiple > 1) else 1) +"
-                " cdiv(E, tile.d) * tile.d * (0 if operands.aligned.v and operands.stride1.v == 1"
-                " and (operands.stride4.v % 16 == 0 and operands.stride3.v % 16 == 0"
-                " and operands.stride2.v % 16 == 0 and E % 16 == 0 or stream.head_multiple > 1) else 1))) *"
-                " fitted.stream_narrow / rate.lanes) / rate.clock + estimate.part10 * (0.0 / rate.lanes) / rate.clock,"
-                " estimate.part10 * (float(tile.i * (estimate.part11 + 2 * estimate.part12) + tile.j *"
-                " (estimate.part11 + estimate.part12)) * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2) *"
-                " fitted.stream_deep_l2 / rate.clock,"
-                " float(estimate.part3 * (stream.rows *"
-                " (estimate.part11 + 2 * estimate.part12 + stream.width * (4 * split.j if split.j > 1 else 2)) +"
-                " min(stream.most_seen + stream.rows, stream.columns) * (estimate.part11 + estimate.part12))) /"
-                " rate.memory)) + ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part15)) / rate.clock"
-                " + overlapped(fitted.nest_dram * (0.0 + estimate.part17 + estimate.part17 + estimate.part17 +"
-                " (0.0 + float(estimate.part1 * 4))) / rate.memory, estimate.part47, estimate.part55,"
-                " (estimate.part56 * (estimate.part57 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + estimate.part58 + estimate.part58 + estimate.part58)) *"
-                " fitted.nest_shuffle_latency + estimate.part54 *"
-                " max(float(estimate.part15) / 4.0, fitted.nest_instruction_latency) + estimate.part46) +"
-                " max(estimate.part56 * estimate.part57 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part59) + fitted.nest_not_overlapped *"
-                " (estimate.part47 + estimate.part55 + estimate.part59))"
-            ),
-            terms=(
-                ("stride4.partial_sum", "B * G * R * I if split.j > 1 else 0"),
-                ("stride3.partial_sum", "G * R * I if B > 1 else 0"),
-                ("stride2.partial_sum", "I if G * R > 1 else 0"),
-                ("stride1.partial_sum", "1 if I > 1 else 0"),
-                ("stride4.partial_sum_2", "B * G * R * I if split.j > 1 else 0"),
-                ("stride3.partial_sum_2", "G * R * I if B > 1 else 0"),
-                ("stride2.partial_sum_2", "I if G * R > 1 else 0"),
-                ("stride1.partial_sum_2", "1 if I > 1 else 0"),
-                ("stride4.partial_sum_3", "B * G * R * I if split.j > 1 else 0"),
-                ("stride3.partial_sum_3", "G * R * I if B > 1 else 0"),
-                ("stride2.partial_sum_3", "I if G * R > 1 else 0"),
-                ("stride1.partial_sum_3", "1 if I > 1 else 0"),
-                ("aligned.q_aligned", "True"),
-                ("bytes.q_aligned", "1"),
-                ("stride4.q_aligned", "G * R * I * cdiv(D, 16) * 16 if B > 1 else 0"),
-                ("stride3.q_aligned", "I * cdiv(D, 16) * 16 if G * R > 1 else 0"),
-                ("stride2.q_aligned", "cdiv(D, 16) * 16 if I > 1 else 0"),
-                ("stride1.q_aligned", "1 if cdiv(D, 16) * 16 > 1 else 0"),
-                ("aligned.do_aligned", "True"),
-                ("bytes.do_aligned", "2"),
-                ("stride4.do_aligned", "G * R * I * cdiv(E, 16) * 16 if B > 1 else 0"),
-                ("stride3.do_aligned", "I * cdiv(E, 16) * 16 if G * R > 1 else 0"),
-                ("stride2.do_aligned", "cdiv(E, 16) * 16 if I > 1 else 0"),
-                ("stride1.do_aligned", "1 if cdiv(E, 16) * 16 > 1 else 0"),
-                ("aligned.k_aligned", "True"),
-                ("bytes.k_aligned", "1"),
-                ("stride4.k_aligned", "G * J * cdiv(D, 16) * 16 if B > 1 else 0"),
-                ("stride3.k_aligned", "J * cdiv(D, 16) * 16 if G > 1 else 0"),
-                ("stride2.k_aligned", "cdiv(D, 16) * 16 if J > 1 else 0"),
-                ("stride1.k_aligned", "1 if cdiv(D, 16) * 16 > 1 else 0"),
-                ("aligned.v_aligned", "True"),
-                ("bytes.v_aligned", "1"),
-                ("stride4.v_aligned", "G * J * cdiv(E, 16) * 16 if B > 1 else 0"),
-                ("stride3.v_aligned", "J * cdiv(E, 16) * 16 if G > 1 else 0"),
-                ("stride2.v_aligned", "cdiv(E, 16) * 16 if J > 1 else 0"),
-                ("stride1.v_aligned", "1 if cdiv(E, 16) * 16 > 1 else 0"),
-                (
-                    "operands.aligned.q",
-                    (
-                        "1 if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else aligned.q"
-                    ),
-                ),
-                (
-                    "operands.span.q",
-                    (
-                        "B * G * R * I * cdiv(D, 16) * 16 if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else span.q"
-                    ),
-                ),
-                (
-                    "operands.stride4.q",
-                    (
-                        "(G * R * I * cdiv(D, 16) * 16 if B > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride4.q"
-                    ),
-                ),
-                (
-                    "operands.stride3.q",
-                    (
-                        "(I * cdiv(D, 16) * 16 if G * R > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride3.q"
-                    ),
-                ),
-                (
-                    "operands.stride2.q",
-                    (
-                        "(cdiv(D, 16) * 16 if I > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride2.q"
-                    ),
-                ),
-                (
-                    "operands.stride1.q",
-                    (
-                        "(1 if cdiv(D, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride1.q"
-                    ),
-                ),
-                (
-                    "operands.aligned.do",
-                    (
-                        "1 if config.operands == 'aligned'"
-                        " and not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                        " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0) else aligned.do"
-                    ),
-                ),
-                (
-                    "operands.span.do",
-                    (
-                        "B * G * R * I * cdiv(E, 16) * 16 if config.operands == 'aligned'"
-                        " and not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                        " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0) else span.do"
-                    ),
-                ),
-                (
-                    "operands.stride4.do",
-                    (
-                        "(G * R * I * cdiv(E, 16) * 16 if B > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                        " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0) else stride4.do"
-                    ),
-                ),
-                (
-                    "operands.stride3.do",
-                    (
-                        "(I * cdiv(E, 16) * 16 if G * R > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                        " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0) else stride3.do"
-                    ),
-                ),
-                (
-                    "operands.stride2.do",
-                    (
-                        "(cdiv(E, 16) * 16 if I > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                        " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0) else stride2.do"
-                    ),
-                ),
-                (
-                    "operands.stride1.do",
-                    (
-                        "(1 if cdiv(E, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                        " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0) else stride1.do"
-                    ),
-                ),
-                (
-                    "operands.aligned.k",
-                    (
-                        "1 if config.operands == 'aligned'"
-                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else aligned.k"
-                    ),
-                ),
-                (
-                    "operands.span.k",
-                    (
-                        "B * G * J * cdiv(D, 16) * 16 if config.operands == 'aligned'"
-                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else span.k"
-                    ),
-                ),
-                (
-                    "operands.stride4.k",
-                    (
-                        "(G * J * cdiv(D, 16) * 16 if B > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride4.k"
-                    ),
-                ),
-                (
-                    "operands.stride3.k",
-                    (
-                        "(J * cdiv(D, 16) * 16 if G > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride3.k"
-                    ),
-                ),
-                (
-                    "operands.stride2.k",
-                    (
-                        "(cdiv(D, 16) * 16 if J > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride2.k"
-                    ),
-                ),
-                (
-                    "operands.stride1.k",
-                    (
-                        "(1 if cdiv(D, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride1.k"
-                    ),
-                ),
-                (
-                    "operands.aligned.v",
-                    (
-                        "1 if config.operands == 'aligned'"
-                        " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else aligned.v"
-                    ),
-                ),
-                (
-                    "operands.span.v",
-                    (
-                        "B * G * J * cdiv(E, 16) * 16 if config.operands == 'aligned'"
-                        " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else span.v"
-                    ),
-                ),
-                (
-                    "operands.stride4.v",
-                    (
-                        "(G * J * cdiv(E, 16) * 16 if B > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride4.v"
-                    ),
-                ),
-                (
-                    "operands.stride3.v",
-                    (
-                        "(J * cdiv(E, 16) * 16 if G > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride3.v"
-                    ),
-                ),
-                (
-                    "operands.stride2.v",
-                    (
-                        "(cdiv(E, 16) * 16 if J > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride2.v"
-                    ),
-                ),
-                (
-                    "operands.stride1.v",
-                    (
-                        "(1 if cdiv(E, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride1.v"
-                    ),
-                ),
-                ("stream.rows", "max(I * R, 1)"),
-                ("stream.columns", "max(J, 1)"),
-                (
-                    "stream.head_multiple",
-                    (
-                        "8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0"
-                        " and operands.stride4.q % 8 == 0 and operands.stride3.q % 8 == 0"
-                        " and operands.stride2.q % 8 == 0 and operands.stride4.k % 8 == 0"
-                        " and operands.stride3.k % 8 == 0 and operands.stride2.k % 8 == 0"
-                        " and operands.stride4.do % 8 == 0 and operands.stride3.do % 8 == 0"
-                        " and operands.stride2.do % 8 == 0 and operands.stride4.v % 8 == 0"
-                        " and operands.stride3.v % 8 == 0 and operands.stride2.v % 8 == 0 else 1"
-                    ),
-                ),
-                (
-                    "stream.first_row_sees",
-                    (
-                        "max(min(max(min(min(J, J + 1 - I) if causal else J, J"
-                        " if (J if not causal else max(J + 0 // R + 1 - I, 0)) > 0 else -2147483647), 0),"
-                        " stream.columns), 1)"
-                    ),
-                ),
-                ("middle_row.part0", "max(stream.rows // max(R, 1) - 1, 0) // 2"),
-                (
-                    "stream.middle_row_sees",
-                    (
-                        "max(min(max(min(min(J, J + middle_row.part0 + 1 - I) if causal else J, J"
-                        " if (J if not causal else max(J + middle_row.part0 * R // R + 1 - I, 0)) > 0"
-                        " else -2147483647), 0), stream.columns), 1)"
-                    ),
-                ),
-                ("last_row.part0", "max(stream.rows // max(R, 1) - 1, 0)"),
-                (
-                    "stream.last_row_sees",
-                    (
-                        "max(min(max(min(min(J, J + last_row.part0 + 1 - I) if causal else J, J"
-                        " if (J if not causal else max(J + last_row.part0 * R // R + 1 - I, 0)) > 0 else -2147483647),"
-                        " 0), stream.columns), 1)"
-                    ),
-                ),
-                (
-                    "stream.mean_seen",
-                    (
-                        "(stream.first_row_sees + stream.middle_row_sees + stream.last_row_sees +"
-                        " stream.middle_row_sees) // 4"
-                    ),
-                ),
-                ("stream.most_seen", "max(stream.first_row_sees, stream.middle_row_sees, stream.last_row_sees)"),
-                ("stream.width", "1"),
-                ("estimate.part0", "float(B) * float(G * R) * float(I)"),
-                ("estimate.part1", "B * G * R * I"),
-                ("estimate.part2", "float(B * G) * float(J)"),
-                ("estimate.part3", "tiles(B, 1) * tiles(G, 1)"),
-                ("estimate.part4", "max(estimate.part3 * tiles(stream.rows, tile.i), 1) * split.j"),
-                (
-                    "estimate.part5",
-                    (
-                        "max(float(estimate.part4) / float(gpu.sms), 1.0)"
-                        " if stream.mean_seen + 64 < stream.most_seen else float(cdiv(estimate.part4, gpu.sms))"
-                    ),
-                ),
-                ("estimate.part6", "min(tile.i, stream.rows) // max(R, 1)"),
-                ("estimate.part7", "estimate.part6 if stream.most_seen < stream.columns else 0"),
-                ("estimate.part8", "cdiv(min(stream.most_seen + estimate.part7, stream.columns), tile.j)"),
-                (
-                    "estimate.part9",
-                    (
-                        "max(min((float(stream.mean_seen) + float(max(estimate.part6, tile.j) + estimate.part7) / 2.0)"
-                        " / float(tile.j), float(estimate.part8)) / float(split.j), 1.0)"
-                        " if stream.mean_seen + 64 < stream.most_seen else float(cdiv(estimate.part8, split.j))"
-                    ),
-                ),
-                (
-                    "estimate.part10",
-                    (
-                        "max((estimate.part5 + (fitted.stream_imbalance"
-                        " if stream.mean_seen + 64 < stream.most_seen else 0.0)) * estimate.part9,"
-                        " float(cdiv(estimate.part8, split.j)))"
-                    ),
-                ),
-                ("estimate.part11", "min(D, cdiv(D, tile.d) * tile.d)"),
-                ("estimate.part12", "min(E, cdiv(E, tile.d) * tile.d)"),
-                ("estimate.part13", "8 if split.j <= 8 else 32 if split.j <= 32 else 128"),
-                ("estimate.part14", "fit(I, min(config.merge, 16384 // estimate.part13))"),
-                ("estimate.part15", "fit(8, estimate.part13 * estimate.part14 // 1024)"),
-                ("estimate.part16", "float(min(estimate.part1 * split.j, split.j * B * G * R * I) * 4)"),
-                (
-                    "estimate.part17",
-                    (
-                        "estimate.part16 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part16, 1.0),"
-                        " 0.0)"
-                    ),
-                ),
-                ("estimate.part18", "tiles(B, 1) * tiles(G * R, 1) * tiles(I, estimate.part14)"),
-                ("estimate.part19", "float(max(I, 1)) / float(cdiv(max(I, 1), estimate.part14))"),
-                ("estimate.part20", "float(max(G * R, 1))"),
-                ("estimate.part21", "float(max(B, 1)) / float(max(B, 1))"),
-                ("estimate.part22", "1.0 * estimate.part19 * (estimate.part20 / estimate.part20) * estimate.part21"),
-                ("estimate.part23", "estimate.part22 * float(max(split.j, 1)) * 4.0"),
-                ("estimate.part24", "gcd(16, stride3.partial_sum, stride2.partial_sum, stride1.partial_sum, split.j)"),
-                ("estimate.part25", "gcd(16, stride4.partial_sum, stride2.partial_sum, stride1.partial_sum, B)"),
-                ("estimate.part26", "gcd(16, stride4.partial_sum, stride3.partial_sum, stride1.partial_sum, G * R)"),
-                ("estimate.part27", "gcd(16, stride4.partial_sum, stride3.partial_sum, stride2.partial_sum, I)"),
-                (
-                    "estimate.part28",
-                    (
-                        "max(min(min(1 if estimate.part24 < 16 else estimate.part24, 16, 4)"
-                        " if stride4.partial_sum == 1 else 1, estimate.part13),"
-                        " min(min(1 if estimate.part25 < 16 else estimate.part25, 16, 4)"
-                        " if stride3.partial_sum == 1 else 1, 1),"
-                        " min(min(1 if estimate.part26 < 16 else estimate.part26, 16, 4)"
-                        " if stride2.partial_sum == 1 else 1, 1),"
-                        " min(min(1 if estimate.part27 < 16 else estimate.part27, 16, 4)"
-                        " if stride1.partial_sum == 1 else 1, estimate.part14))"
-                    ),
-                ),
-                (
-                    "estimate.part29",
-                    (
-                        "max(min(estimate.part28, estimate.part13 * estimate.part14 //"
-                        " (estimate.part15 * gpu.warp_size)), 1)"
-                    ),
-                ),
-                (
-                    "estimate.part30",
-                    (
-                        "cdiv(estimate.part14, min(estimate.part15 * gpu.warp_size,"
-                        " cdiv(estimate.part14, estimate.part29)))"
-                    ),
-                ),
-                ("estimate.part31", "cdiv(estimate.part15 * gpu.warp_size * estimate.part29, estimate.part14)"),
-                (
-                    "estimate.part32",
-                    "estimate.part30 * cdiv(1, min(1, estimate.part31)) * cdiv(1, min(1, estimate.part31))",
-                ),
-                ("estimate.part33", "estimate.part32 * cdiv(estimate.part13, min(estimate.part13, estimate.part31))"),
-                (
-                    "estimate.part34",
-                    "gcd(16, stride3.partial_sum_2, stride2.partial_sum_2, stride1.partial_sum_2, split.j)",
-                ),
-                ("estimate.part35", "gcd(16, stride4.partial_sum_2, stride2.partial_sum_2, stride1.partial_sum_2, B)"),
-                (
-                    "estimate.part36",
-                    "gcd(16, stride4.partial_sum_2, stride3.partial_sum_2, stride1.partial_sum_2, G * R)",
-                ),
-                ("estimate.part37", "gcd(16, stride4.partial_sum_2, stride3.partial_sum_2, stride2.partial_sum_2, I)"),
-                (
-                    "estimate.part38",
-                    (
-                        "max(min(min(1 if estimate.part34 < 16 else estimate.part34, 16, 4)"
-                        " if stride4.partial_sum_2 == 1 else 1, estimate.part13),"
-                        " min(min(1 if estimate.part35 < 16 else estimate.part35, 16, 4)"
-                        " if stride3.partial_sum_2 == 1 else 1, 1),"
-                        " min(min(1 if estimate.part36 < 16 else estimate.part36, 16, 4)"
-                        " if stride2.partial_sum_2 == 1 else 1, 1),"
-                        " min(min(1 if estimate.part37 < 16 else estimate.part37, 16, 4)"
-                        " if stride1.partial_sum_2 == 1 else 1, estimate.part14))"
-                    ),
-                ),
-                (
-                    "estimate.part39",
-                    "gcd(16, stride3.partial_sum_3, stride2.partial_sum_3, stride1.partial_sum_3, split.j)",
-                ),
-                ("estimate.part40", "gcd(16, stride4.partial_sum_3, stride2.partial_sum_3, stride1.partial_sum_3, B)"),
-                (
-                    "estimate.part41",
-                    "gcd(16, stride4.partial_sum_3, stride3.partial_sum_3, stride1.partial_sum_3, G * R)",
-                ),
-                ("estimate.part42", "gcd(16, stride4.partial_sum_3, stride3.partial_sum_3, stride2.partial_sum_3, I)"),
-                (
-                    "estimate.part43",
-                    (
-                        "max(min(min(1 if estimate.part39 < 16 else estimate.part39, 16, 4)"
-                        " if stride4.partial_sum_3 == 1 else 1, estimate.part13),"
-                        " min(min(1 if estimate.part40 < 16 else estimate.part40, 16, 4)"
-                        " if stride3.partial_sum_3 == 1 else 1, 1),"
-                        " min(min(1 if estimate.part41 < 16 else estimate.part41, 16, 4)"
-                        " if stride2.partial_sum_3 == 1 else 1, 1),"
-                        " min(min(1 if estimate.part42 < 16 else estimate.part42, 16, 4)"
-                        " if stride1.partial_sum_3 == 1 else 1, estimate.part14))"
-                    ),
-                ),
-                (
-                    "estimate.part44",
-                    (
-                        "16.0 + (0.0 + (1.0 if estimate.part28 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part33) + (1.0 if estimate.part38 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part33) + (1.0 if estimate.part43 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part33) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part33, estimate.part32))) + 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part45",
-                    "min(min(estimate.part44, 255.0), rate.registers / float(estimate.part15 * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part46",
-                    (
-                        "(0.0 + 1.0 * (0.0 + estimate.part23 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.j, 1))"
-                        " if stride4.partial_sum == 1 else 1.0), estimate.part21 *"
-                        " (float(max(split.j, 1)) if estimate.part21 >= float(stride4.partial_sum) else 1.0)"
-                        " if stride3.partial_sum == 1 else 1.0), estimate.part20 / estimate.part20 *"
-                        " (estimate.part21 if estimate.part20 / estimate.part20 >= float(stride3.partial_sum)"
-                        " else 1.0) if stride2.partial_sum == 1 else 1.0), estimate.part19 *"
-                        " (estimate.part20 / estimate.part20 if estimate.part19 >= float(stride2.partial_sum)"
-                        " else 1.0) if stride1.partial_sum == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part23 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.j, 1))"
-                        " if stride4.partial_sum_2 == 1 else 1.0), estimate.part21 *"
-                        " (float(max(split.j, 1)) if estimate.part21 >= float(stride4.partial_sum_2) else 1.0)"
-                        " if stride3.partial_sum_2 == 1 else 1.0), estimate.part20 / estimate.part20 *"
-                        " (estimate.part21 if estimate.part20 / estimate.part20 >= float(stride3.partial_sum_2)"
-                        " else 1.0) if stride2.partial_sum_2 == 1 else 1.0), estimate.part19 *"
-                        " (estimate.part20 / estimate.part20 if estimate.part19 >= float(stride2.partial_sum_2)"
-                        " else 1.0) if stride1.partial_sum_2 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part23 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.j, 1))"
-                        " if stride4.partial_sum_3 == 1 else 1.0), estimate.part21 *"
-                        " (float(max(split.j, 1)) if estimate.part21 >= float(stride4.partial_sum_3) else 1.0)"
-                        " if stride3.partial_sum_3 == 1 else 1.0), estimate.part20 / estimate.part20 *"
-                        " (estimate.part21 if estimate.part20 / estimate.part20 >= float(stride3.partial_sum_3)"
-                        " else 1.0) if stride2.partial_sum_3 == 1 else 1.0), estimate.part19 *"
-                        " (estimate.part20 / estimate.part20 if estimate.part19 >= float(stride2.partial_sum_3)"
-                        " else 1.0) if stride1.partial_sum_3 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part22 *"
-                        " 4.0 * (1.0 + fitted.nest_store_run /"
-                        " (max(max(max(1.0, estimate.part21 if stride3.partial == 1 else 1.0), estimate.part20 /"
-                        " estimate.part20 * (estimate.part21"
-                        " if estimate.part20 / estimate.part20 >= float(stride3.partial) else 1.0)"
-                        " if stride2.partial == 1 else 1.0), estimate.part19 *"
-                        " (estimate.part20 / estimate.part20 if estimate.part19 >= float(stride2.partial) else 1.0)"
-                        " if stride1.partial == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part44 - estimate.part45) * float(estimate.part15 * gpu.warp_size) * 1.0)) /"
-                        " fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part47", "float(cdiv(estimate.part18, gpu.sms)) * estimate.part46 / rate.clock"),
-                ("estimate.part48", "cdiv(estimate.part14 * estimate.part13, estimate.part15 * gpu.warp_size)"),
-                ("estimate.part49", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part33)"),
-                ("estimate.part50", "gcd(16, stride3.partial, stride1.partial, G * R)"),
-                (
-                    "estimate.part51",
-                    (
-                        "max(min(min(1 if gcd(16, stride2.partial, stride1.partial, B) < 16"
-                        " else gcd(16, stride2.partial, stride1.partial, B), 16, 4) if stride3.partial == 1"
-                        " else 1, 1), min(min(1 if estimate.part50 < 16 else estimate.part50, 16, 4)"
-                        " if stride2.partial == 1 else 1, 1),"
-                        " min(min(1 if gcd(16, stride3.partial, stride2.partial, I) < 16"
-                        " else gcd(16, stride3.partial, stride2.partial, I), 16, 4) if stride1.partial == 1"
-                        " else 1, estimate.part14))"
-                    ),
-                ),
-                ("estimate.part52", "min(estimate.part13, cdiv(gpu.warp_size * estimate.part29, estimate.part14))"),
-                (
-                    "estimate.part53",
-                    (
-                        "float(estimate.part32) * (fitted.nest_shuffle * log2(float(estimate.part52)) +"
-                        " (fitted.nest_across_warps if min(estimate.part13, estimate.part31) > estimate.part52"
-                        " else 0.0)) * 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part54",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part30 * 6 + estimate.part32 * 3 + estimate.part33 * 9)"
-                        " + (0.0 + fitted.nest_access * float(cdiv(estimate.part33, estimate.part28)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part33, estimate.part38)) +"
-                        " (0.0 if min(estimate.part38, estimate.part48) == estimate.part29 else estimate.part49)) /"
-                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part33, estimate.part43)) +"
-                        " (0.0 if min(estimate.part43, estimate.part48) == estimate.part29 else estimate.part49)) /"
-                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part32, estimate.part51)) +"
-                        " (0.0 if min(estimate.part51, cdiv(estimate.part14, estimate.part15 * gpu.warp_size)) =="
-                        " estimate.part29 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part32))) / 1.0) +"
-                        " (0.0 + estimate.part53 + estimate.part53 + estimate.part53) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part55",
-                    (
-                        "float(cdiv(estimate.part18, gpu.sms) * estimate.part15 * gpu.warp_size) * estimate.part54 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part56",
-                    (
-                        "max(float(cdiv(estimate.part18, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part45, rate.threads) /"
-                        " float(estimate.part15 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part23 + estimate.part23 + estimate.part23), 1.0)), 32.0), 1.0),"
-                        " 1.0)"
-                    ),
-                ),
-                ("estimate.part57", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part58", "log2(float(min(estimate.part13, estimate.part31))) * 1.0"),
-                ("estimate.part59", "float(estimate.part18) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.planner_copy_launch", "2500.0"),
-                ("fitted.planner_copy", "1.25"),
-                ("fitted.stream_launch", "710.0"),
-                ("fitted.stream_deep_program", "19600.0"),
-                ("fitted.stream_mma_sync", "4.79"),
-                ("fitted.stream_score", "0.421"),
-                ("fitted.stream_mask", "1.31"),
-                ("fitted.stream_softmax", "3.43"),
-                ("fitted.stream_deep_step", "787.0"),
-                ("fitted.stream_narrow", "123.0"),
-                ("fitted.stream_l2", "0.514"),
-                ("fitted.stream_deep_l2", "1.46"),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.nest_warp_start", "4.06"),
-                ("fitted.nest_dram", "1.08"),
-                ("fitted.nest_memory_latency", "169.0"),
-                ("fitted.nest_shuffle_latency", "9.58"),
-                ("fitted.nest_instruction_latency", "2.87"),
-                ("fitted.nest_queueing", "126.0"),
-                ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.stream_imbalance", "0.13"),
-                ("fitted.nest_l2_share", "0.305"),
-                ("fitted.nest_scalar_registers", "1.6"),
-                ("fitted.nest_registers", "1.03"),
-                ("fitted.nest_load_run", "52.6"),
-                ("fitted.nest_store_run", "143.0"),
-                ("fitted.nest_spill_bytes", "5.32"),
-                ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_conversion", "8.58"),
-                ("fitted.nest_converted", "1.04"),
-                ("fitted.nest_shuffle", "0.876"),
-                ("fitted.nest_across_warps", "25.9"),
-                ("fitted.nest_prologue", "40.1"),
-                ("fitted.nest_issue", "0.414"),
-                ("fitted.nest_access", "7.56"),
-                ("fitted.nest_pipelined", "0.837"),
-                ("fitted.nest_dispatch", "1.96"),
-                ("invariance.batch", "B + G + R + J"),
-                ("invariance.is_requested", "False"),
-                ("invariance.columns", "I"),
-            ),
-            legal=(
-                "tile.i * tile.j <= 65536",
-                "config.warps * gpu.warp_size <= 1024",
-                "gpu.pdl or config.overlap == 'none'",
-                "R > 0 and E > 0",
-            ),
-            sensible=(
-                "tile.i <= max(16, next_power_of_2(stream.rows))",
-                "tile.i >= min(64, stream.rows)",
-                "tile.j >= min(64, stream.columns)",
-                "tile.i * tile.j <= 128 * config.warps * gpu.warp_size",
-                "config.stages * (tile.i + tile.j) * tile.d * 2 <= gpu.shared_bytes",
-                "split.j <= cdiv(stream.columns, tile.j)",
-                "config.group == 1 or config.group < 8 * tiles(B, 1) * tiles(G, 1)",
-                (
-                    "config.operands == 'given' or not"
-                    " (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                    " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0)"
-                    " or not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                    " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0)"
-                    " or not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                    " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0)"
-                    " or not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                    " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0)"
-                ),
-            ),
-            scratch=(
-                runtime.Tensor(
-                    "q_aligned",
-                    "e4m3",
-                    ("B", "G * R", "I", "cdiv(D, 16) * 16"),
-                    role="scratch",
-                    exists=(
-                        "config.operands == 'aligned' and not"
-                        " (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0)"
-                    ),
-                    strides=("G * R * I * cdiv(D, 16) * 16", "I * cdiv(D, 16) * 16", "cdiv(D, 16) * 16", "1"),
-                    otherwise="q",
-                ),
-                runtime.Tensor(
-                    "do_aligned",
-                    "T",
-                    ("B", "G * R", "I", "cdiv(E, 16) * 16"),
-                    role="scratch",
-                    exists=(
-                        "config.operands == 'aligned' and not"
-                        " (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                        " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0)"
-                    ),
-                    strides=("G * R * I * cdiv(E, 16) * 16", "I * cdiv(E, 16) * 16", "cdiv(E, 16) * 16", "1"),
-                    otherwise="do",
-                ),
-                runtime.Tensor(
-                    "k_aligned",
-                    "e4m3",
-                    ("B", "G", "J", "cdiv(D, 16) * 16"),
-                    role="scratch",
-                    exists=(
-                        "config.operands == 'aligned' and not"
-                        " (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0)"
-                    ),
-                    strides=("G * J * cdiv(D, 16) * 16", "J * cdiv(D, 16) * 16", "cdiv(D, 16) * 16", "1"),
-                    otherwise="k",
-                ),
-                runtime.Tensor(
-                    "v_aligned",
-                    "e4m3",
-                    ("B", "G", "J", "cdiv(E, 16) * 16"),
-                    role="scratch",
-                    exists=(
-                        "config.operands == 'aligned' and not"
-                        " (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0)"
-                    ),
-                    strides=("G * J * cdiv(E, 16) * 16", "J * cdiv(E, 16) * 16", "cdiv(E, 16) * 16", "1"),
-                    otherwise="v",
-                ),
-                runtime.Tensor("partial_sum", "f32", ("split.j", "B", "G * R", "I"), role="scratch"),
-                runtime.Tensor("partial_sum_2", "f32", ("split.j", "B", "G * R", "I"), role="scratch"),
-                runtime.Tensor("partial_sum_3", "f32", ("split.j", "B", "G * R", "I"), role="scratch"),
-            ),
-            launches=(
-                runtime.Launch(
-                    "fp8_attention_backward_partial_stream_align",
-                    programs=(
-                        "tiles(B, 1) * tiles(G * R, fit(G * R, 2048 //"
-                        " (fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64) *"
-                        " fit(I, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))))) *"
-                        " tiles(I, fit(I, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))) *"
-                        " tiles(cdiv(D, 16) * 16, fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))"
-                        " if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else 0"
-                    ),
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("q", "q_aligned"),
-                    scalars=(),
-                    values=(
-                        "tiles(cdiv(D, 16) * 16, fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))",
-                        "tiles(I, fit(I, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64)))",
-                        (
-                            "tiles(G * R, fit(G * R, 2048 //"
-                            " (fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64) *"
-                            " fit(I, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64)))))"
-                        ),
-                        "G",
-                        "I",
-                        "D",
-                        "R",
-                        "dtype(call.int)",
-                        (
-                            "fit(G * R, 2048 // (fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64) *"
-                            " fit(I, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))))"
-                        ),
-                        "fit(I, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))",
-                        "fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64)",
-                        (
-                            "0 if stride1.q == 1 and stride1.q_aligned == 1 and cdiv(D, 16) * 16 > 0"
-                            " and cdiv(D, 16) * 16 % 2 == 1"
-                            " else gcd(16, cdiv(D, 16) * 16, stride4.q, stride3.q, stride2.q, stride4.q_aligned,"
-                            " stride3.q_aligned, stride2.q_aligned)"
-                            " if gcd(16, cdiv(D, 16) * 16, stride4.q, stride3.q, stride2.q, stride4.q_aligned,"
-                            " stride3.q_aligned, stride2.q_aligned) < 16 else 1"
-                        ),
-                        "divides(fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64), cdiv(D, 16) * 16)",
-                        "config.overlap",
-                        "gpu.sms * 16",
-                        "cdiv(fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64), 16)",
-                    ),
-                ),
-                runtime.Launch(
-                    "fp8_attention_backward_partial_stream_align_2",
-                    programs=(
-                        "tiles(B, 1) * tiles(G * R, fit(G * R, 2048 //"
-                        " (fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64) *"
-                        " fit(I, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64))))) *"
-                        " tiles(I, fit(I, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64))) *"
-                        " tiles(cdiv(E, 16) * 16, fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64))"
-                        " if config.operands == 'aligned'"
-                        " and not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                        " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0) else 0"
-                    ),
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("do", "do_aligned"),
-                    scalars=(),
-                    values=(
-                        "tiles(cdiv(E, 16) * 16, fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64))",
-                        "tiles(I, fit(I, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64)))",
-                        (
-                            "tiles(G * R, fit(G * R, 2048 //"
-                            " (fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64) *"
-                            " fit(I, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64)))))"
-                        ),
-                        "G",
-                        "I",
-                        "E",
-                        "R",
-                        "dtype(call.int)",
-                        (
-                            "fit(G * R, 2048 // (fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64) *"
-                            " fit(I, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64))))"
-                        ),
-                        "fit(I, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64))",
-                        "fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64)",
-                        (
-                            "0 if stride1.do == 1 and stride1.do_aligned == 1 and cdiv(E, 16) * 16 > 0"
-                            " and cdiv(E, 16) * 16 % 2 == 1"
-                            " else gcd(16, cdiv(E, 16) * 16, stride4.do, stride3.do, stride2.do, stride4.do_aligned,"
-                            " stride3.do_aligned, stride2.do_aligned)"
-                            " if gcd(16, cdiv(E, 16) * 16, stride4.do, stride3.do, stride2.do, stride4.do_aligned,"
-                            " stride3.do_aligned, stride2.do_aligned) < 16 else 1"
-                        ),
-                        "divides(fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64), cdiv(E, 16) * 16)",
-                        "config.overlap",
-                        "gpu.sms * 16",
-                        "cdiv(fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64), 16)",
-                    ),
-                ),
-                runtime.Launch(
-                    "fp8_attention_backward_partial_stream_align_3",
-                    programs=(
-                        "tiles(B, 1) * tiles(G, fit(G, 2048 //"
-                        " (fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64) *"
-                        " fit(J, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))))) *"
-                        " tiles(J, fit(J, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))) *"
-                        " tiles(cdiv(D, 16) * 16, fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))"
-                        " if config.operands == 'aligned'"
-                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else 0"
-                    ),
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("k", "k_aligned"),
-                    scalars=(),
-                    values=(
-                        "tiles(cdiv(D, 16) * 16, fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))",
-                        "tiles(J, fit(J, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64)))",
-                        (
-                            "tiles(G, fit(G, 2048 // (fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64) *"
-                            " fit(J, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64)))))"
-                        ),
-                        "G",
-                        "D",
-                        "J",
-                        "dtype(call.int)",
-                        (
-                            "fit(G, 2048 // (fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64) *"
-                            " fit(J, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))))"
-                        ),
-                        "fit(J, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))",
-                        "fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64)",
-                        (
-                            "0 if stride1.k == 1 and stride1.k_aligned == 1 and cdiv(D, 16) * 16 > 0"
-                            " and cdiv(D, 16) * 16 % 2 == 1"
-                            " else gcd(16, cdiv(D, 16) * 16, stride4.k, stride3.k, stride2.k, stride4.k_aligned,"
-                            " stride3.k_aligned, stride2.k_aligned)"
-                            " if gcd(16, cdiv(D, 16) * 16, stride4.k, stride3.k, stride2.k, stride4.k_aligned,"
-                            " stride3.k_aligned, stride2.k_aligned) < 16 else 1"
-                        ),
-                        "divides(fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64), cdiv(D, 16) * 16)",
-                        "config.overlap",
-                        "gpu.sms * 16",
-                        "cdiv(fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64), 16)",
-                    ),
-                ),
-                runtime.Launch(
-                    "fp8_attention_backward_partial_stream_align_4",
-                    programs=(
-                        "tiles(B, 1) * tiles(G, fit(G, 2048 //"
-                        " (fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64) *"
-                        " fit(J, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64))))) *"
-                        " tiles(J, fit(J, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64))) *"
-                        " tiles(cdiv(E, 16) * 16, fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64))"
-                        " if config.operands == 'aligned'"
-                        " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else 0"
-                    ),
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("v", "v_aligned"),
-                    scalars=(),
-                    values=(
-                        "tiles(cdiv(E, 16) * 16, fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64))",
-                        "tiles(J, fit(J, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64)))",
-                        (
-                            "tiles(G, fit(G, 2048 // (fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64) *"
-                            " fit(J, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64)))))"
-                        ),
-                        "G",
-                        "E",
-                        "J",
-                        "dtype(call.int)",
-                        (
-                            "fit(G, 2048 // (fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64) *"
-                            " fit(J, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64))))"
-                        ),
-                        "fit(J, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64))",
-                        "fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64)",
-                        (
-                            "0 if stride1.v == 1 and stride1.v_aligned == 1 and cdiv(E, 16) * 16 > 0"
-                            " and cdiv(E, 16) * 16 % 2 == 1"
-                            " else gcd(16, cdiv(E, 16) * 16, stride4.v, stride3.v, stride2.v, stride4.v_aligned,"
-                            " stride3.v_aligned, stride2.v_aligned)"
-                            " if gcd(16, cdiv(E, 16) * 16, stride4.v, stride3.v, stride2.v, stride4.v_aligned,"
-                            " stride3.v_aligned, stride2.v_aligned) < 16 else 1"
-                        ),
-                        "divides(fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64), cdiv(E, 16) * 16)",
-                        "config.overlap",
-                        "gpu.sms * 16",
-                        "cdiv(fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64), 16)",
-                    ),
-                ),
-                runtime.Launch(
-                    "fp8_attention_backward_partial_deep",
-                    programs="tiles(I * R, tile.i) * tiles(B, 1) * tiles(G, 1) * split.j",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=(
-                        "do_aligned", "saved_lse", "delta", "q_aligned", "k_aligned", "v_aligned", "q_scale", "k_scale",
-                        "v_scale", "partial_sum", "partial_sum_2", "partial_sum_3",
-                    ),
-                    scalars=("scale",),
-                    values=(
-                        "I",
-                        "D",
-                        "E",
-                        "tiles(I * R, tile.i)",
-                        "split.j",
-                        "tiles(B, 1) * tiles(G, 1)",
-                        "config.group",
-                        "tiles(G, 1)",
-                        "J",
-                        "stream.head_multiple",
-                        "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
-                        "dtype(call.int)",
-                        "tile.i",
-                        "R",
-                        "causal",
-                        "tile.j",
-                        "config.empty == 'skip'",
-                        "config.stages",
-                        "tile.d",
-                        "'tf32x3' if gpu.capability > 0 else 'ieee'",
-                        "gpu.reuses_registers",
-                        "given.k_scale",
-                        "given.q_scale",
-                        "given.v_scale",
-                    ),
-                ),
-                runtime.Launch(
-                    "fp8_attention_backward_partial_stream_merge",
-                    programs=(
-                        "tiles(B, 1) * tiles(G * R, 1) * tiles(I,"
-                        " fit(I, min(config.merge, 16384 // (8 if split.j <= 8 else 32 if split.j <= 32 else 128))))"
-                    ),
-                    warps=(
-                        "fit(8, (8 if split.j <= 8 else 32 if split.j <= 32 else 128) *"
-                        " fit(I, min(config.merge, 16384 // (8 if split.j <= 8 else 32 if split.j <= 32 else 128))) //"
-                        " 1024)"
-                    ),
-                    pdl="config.overlap != 'none'",
-                    tensors=("partial", "partial_sum", "partial_sum_2", "partial_sum_3"),
-                    scalars=(),
-                    values=(
-                        (
-                            "tiles(I, fit(I, min(config.merge, 16384 //"
-                            " (8 if split.j <= 8 else 32 if split.j <= 32 else 128))))"
-                        ),
-                        "tiles(G * R, 1)",
-                        "G",
-                        "I",
-                        "B",
-                        "R",
-                        "split.j",
-                        "J",
-                        "dtype(call.int)",
-                        "1",
-                        "1",
-                        "fit(I, min(config.merge, 16384 // (8 if split.j <= 8 else 32 if split.j <= 32 else 128)))",
-                        (
-                            "divides(fit(I, min(config.merge, 16384 //"
-                            " (8 if split.j <= 8 else 32 if split.j <= 32 else 128))), I)"
-                        ),
-                        "8 if split.j <= 8 else 32 if split.j <= 32 else 128",
-                        "config.overlap",
-                        "causal",
-                    ),
-                ),
-            ),
-        ),
-        runtime.Variant(
-            name="product",
-            digest="b01e3750f1a5",
-            preferred="True",
-            knobs=(
-                runtime.Knob(
-                    "operands",
-                    ("given", "aligned"),
-                    "'given'",
-                    alternatives=(
-                        (
-                            "'aligned' if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                            " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0)"
-                            " or not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                            " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0)"
-                            " or not (aligned.do and (stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                            " or stride2.do == 1 and stride1.do * bytes.do % 16 == 0)"
-                            " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0)"
-                            " or not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                            " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else 'given'"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.i",
-                    (16, 32, 64, 128, 256),
-                    "max(fit(launch.height, 128), 16)",
-                    alternatives=(
-                        "max(fit(launch.height, 64), 16)",
-                        (
-                            "max(fit(launch.height, min(256 if launch.width <= 128 or launch.needs_work"
-                            " else 128, 256)), 16)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.j",
-                    (16, 32, 64, 128, 256),
-                    (
-                        "max(fit(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                        " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                        " tile.i, 256 if tile.i > 32 else 64)), 3 * launch.batches * cdiv(launch.height, tile.i) *"
-                        " launch.width // (2 * gpu.sms)),"
-                        " min(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                        " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                        " tile.i, 256 if tile.i > 32 else 64)), 128 if tile.i > 64 and not launch.needs_work"
-                        " and not launch.is_narrow else 64), 16)"
-                    ),
-                    alternatives=(
-                        (
-                            "max(fit(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                            " tile.i, 256 if tile.i > 32 else 64)),"
-                            " fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                            " tile.i, 256 if tile.i > 32 else 64))),"
-                            " min(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                            " tile.i, 256 if tile.i > 32 else 64)), 128 if tile.i > 64 and not launch.needs_work"
-                            " and not launch.is_narrow else 64), 16)"
-                        ),
-                        (
-                            "max(fit(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                            " tile.i, 256 if tile.i > 32 else 64)),"
-                            " fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                            " tile.i, 256 if tile.i > 32 else 64)) // 2),"
-                            " min(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                            " tile.i, 256 if tile.i > 32 else 64)), 128 if tile.i > 64 and not launch.needs_work"
-                            " and not launch.is_narrow else 64), 16)"
-                        ),
-                        (
-                            "max(fit(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                            " tile.i, 256 if tile.i > 32 else 64)),"
-                            " fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                            " tile.i, 256 if tile.i > 32 else 64)) // 4),"
-                            " min(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                            " tile.i, 256 if tile.i > 32 else 64)), 128 if tile.i > 64 and not launch.needs_work"
-                            " and not launch.is_narrow else 64), 16)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.d",
-                    (16, 32, 64, 128, 256, 512),
-                    (
-                        "max(fit(launch.length, min(min((128"
-                        " if tile.i * tile.j * max(launch.bytes // 2, 1) >="
-                        " (16384 if gpu.tma and operands.stride2.q == 1 else 8192) or gpu.shared_bytes <= 160000"
-                        " else 256) // launch.bytes, 32 if tile.i * tile.j >= 8192 else 64) if launch.is_narrow"
-                        " else (128 if tile.i * tile.j * max(launch.bytes // 2, 1) >="
-                        " (16384 if gpu.tma and operands.stride2.q == 1 else 8192) or gpu.shared_bytes <= 160000"
-                        " else 256) // launch.bytes, (gpu.shared_bytes - 16384) //"
-                        " (2 * (tile.i + tile.j) * launch.bytes))), 16)"
-                    ),
-                ),
-                runtime.Knob("split.d", (1,), "1"),
-                runtime.Knob(
-                    "warps",
-                    (2, 4, 8),
-                    (
-                        "8 if 2 * tile.i * tile.j * max(launch.bytes // 2, 1) >"
-                        " (16384 if gpu.shared_bytes > 160000 and gpu.tma else 8192)"
-                        " or launch.accumulators * tile.i * tile.j > 16384 or launch.is_narrow and tile.i > 64 else 4"
-                    ),
-                ),
-                runtime.Knob(
-                    "loads",
-                    ("pointers", "tma"),
-                    (
-                        "'tma' if gpu.tma and (tile.i > 32 and launch.height > 48"
-                        " or not (operands.aligned.q and (operands.stride1.q == 1 and D % 16 == 0"
-                        " and operands.stride4.q % 16 == 0 and operands.stride3.q % 16 == 0"
-                        " and operands.stride2.q % 16 == 0 or operands.stride2.q == 1 and I % 16 == 0"
-                        " and operands.stride4.q % 16 == 0 and operands.stride3.q % 16 == 0"
-                        " and operands.stride1.q % 16 == 0) and operands.aligned.k"
-                        " and (operands.stride1.k == 1 and D % 16 == 0 and operands.stride4.k % 16 == 0"
-                        " and operands.stride3.k % 16 == 0 and operands.stride2.k % 16 == 0"
-                        " or operands.stride2.k == 1 and J % 16 == 0 and operands.stride4.k % 16 == 0"
-                        " and operands.stride3.k % 16 == 0 and operands.stride1.k % 16 == 0)"
-                        " and operands.aligned.do and (operands.stride1.do == 1 and E % 16 == 0"
-                        " and operands.stride4.do % 16 == 0 and operands.stride3.do % 16 == 0"
-                        " and operands.stride2.do % 16 == 0 or operands.stride2.do == 1 and I % 16 == 0"
-                        " and operands.stride4.do % 16 == 0 and operands.stride3.do % 16 == 0"
-                        " and operands.stride1.do % 16 == 0) and operands.aligned.v"
-                        " and (operands.stride1.v == 1 and E % 16 == 0 and operands.stride4.v % 16 == 0"
-                        " and operands.stride3.v % 16 == 0 and operands.stride2.v % 16 == 0"
-                        " or operands.stride2.v == 1 and J % 16 == 0 and operands.stride4.v % 16 == 0"
-                        " and operands.stride3.v % 16 == 0 and operands.stride1.v % 16 == 0))) else 'pointers'"
-                    ),
-                ),
-                runtime.Knob(
-                    "swap",
-                    ("no", "yes"),
-                    "'yes' if gpu.capability == 90 and tile.j >= 64 and tile.i < 64 else 'no'",
-                ),
-                runtime.Knob("grid", ("tiles", "persistent", "paired"), "'tiles'"),
-                runtime.Knob("pieces", (1,), "1"),
-                runtime.Knob(
-                    "stages",
-                    (1, 2, 3, 4, 5, 6, 7, 8),
-                    (
-                        "max(min((gpu.shared_bytes // (2 if 2 * (3 * launch.stage_bytes + launch.other_bytes) <="
-                        " gpu.shared_bytes and split.d * launch.tiles > gpu.sms and config.warps < 8"
-                        " and tile.i > 32 else 1) - launch.other_bytes - (16384 if launch.resident else 0)) //"
-                        " launch.stage_bytes, 8 if tile.i > 32 and split.d * launch.tiles <= gpu.sms else 3"
-                        " if tile.i <= 32 and cdiv(split.d * launch.tiles, gpu.sms) == 3"
-                        " and launch.stage_bytes > 16384 else 4, launch.steps + 1), 1)"
-                    ),
-                ),
-                runtime.Knob("group", (1, 4, 8, 16), "8"),
-                runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.pdl else 'none'"),
-            ),
-            estimate=(
-                "0.0 + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
-                " (estimate.part0 * float(D) if abs(estimate.part0 * float(D)) >= 4.611686018427388e+18"
-                " else float(estimate.part1 * D)) * 1.0 / rate.memory if config.operands == 'aligned'"
-                " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else 0.0) +"
-                " (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
-                " (estimate.part2 * float(D) if abs(estimate.part2 * float(D)) >= 4.611686018427388e+18"
-                " else float(estimate.part3)) * 1.0 / rate.memory if config.operands == 'aligned'"
-                " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else 0.0) +"
-                " (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
-                " (estimate.part0 * float(E) if abs(estimate.part0 * float(E)) >= 4.611686018427388e+18"
-                " else float(estimate.part1 * E)) * 2.0 / rate.memory if config.operands == 'aligned'"
-                " and not (aligned.do and (stride1.do == 1 and stride2.do * bytes.do % 16 == 0 or stride2.do == 1"
-                " and stride1.do * bytes.do % 16 == 0) and stride4.do * bytes.do % 16 == 0"
-                " and stride3.do * bytes.do % 16 == 0) else 0.0) +"
-                " (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
-                " (estimate.part2 * float(E) if abs(estimate.part2 * float(E)) >= 4.611686018427388e+18"
-                " else float(estimate.part4)) * 1.0 / rate.memory if config.operands == 'aligned'"
-                " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else 0.0) +"
-                " (fitted.gemm_launch_cycles / rate.clock +"
-                " overlapped(estimate.gemm.turns * estimate.gemm.tile / rate.clock, fitted.gemm_memory *"
-                " (0.0 + (estimate.part5 if given.q_scale else 0.0) + (estimate.part5 if given.k_scale else 0.0) + 1.0"
-                " * float(estimate.part1 * D) + 1.0 * float(min(estimate.part6 * D, estimate.part3)) + estimate.part7"
-                " + 1.0 * float(estimate.part1 * E * 2) + 1.0 * float(min(estimate.part6 * E, estimate.part4)) +"
-                " (estimate.part5 if given.v_scale else 0.0) + estimate.part7 + 1.0 * float(estimate.part8 * 4) + 1.0"
-                " * estimate.part9 + 1.0 * estimate.part10) / rate.memory)) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * estimate.part18) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part19 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part19, 1.0), 0.0) + estimate.part9 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part9, 1.0), 0.0) + estimate.part10 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part10, 1.0), 0.0) +"
-                " (0.0 + float(estimate.part1 * 4))) / rate.memory, estimate.part61, estimate.part69,"
-                " (estimate.part70 * (estimate.part72 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part42)) * 1.0 + log2(float(estimate.part49)) * 1.0 +"
-                " log2(float(estimate.part56)) * 1.0)) * fitted.nest_shuffle_latency + estimate.part68 *"
-                " max(estimate.part18 / 4.0, fitted.nest_instruction_latency) + estimate.part60) +"
-                " max(estimate.part70 * estimate.part72 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part73) + fitted.nest_not_overlapped *"
-                " (estimate.part61 + estimate.part69 + estimate.part73))"
-            ),
-            terms=(
-                ("stride4.partial_sum", "B * G * R * I if cdiv(J, epilogue0.columns) > 1 else 0"),
-                ("stride3.partial_sum", "G * R * I if B > 1 else 0"),
-                ("stride2.partial_sum", "I if G * R > 1 else 0"),
-                ("stride1.partial_sum", "1 if I > 1 else 0"),
-                ("stride4.partial_sum_2", "B * G * R * I if cdiv(J, epilogue1.columns) > 1 else 0"),
-                ("stride3.partial_sum_2", "G * R * I if B > 1 else 0"),
-                ("stride2.partial_sum_2", "I if G * R > 1 else 0"),
-                ("stride1.partial_sum_2", "1 if I > 1 else 0"),
-                ("stride4.partial_sum_3", "B * G * R * I if cdiv(J, epilogue2.columns) > 1 else 0"),
-                ("stride3.partial_sum_3", "G * R * I if B > 1 else 0"),
-                ("stride2.partial_sum_3", "I if G * R > 1 else 0"),
-                ("stride1.partial_sum_3", "1 if I > 1 else 0"),
-                ("aligned.q_aligned", "True"),
-                ("bytes.q_aligned", "1"),
-                ("stride4.q_aligned", "G * R * I * cdiv(D, 16) * 16 if B > 1 else 0"),
-                ("stride3.q_aligned", "I * cdiv(D, 16) * 16 if G * R > 1 else 0"),
-                ("stride2.q_aligned", "cdiv(D, 16) * 16 if I > 1 else 0"),
-                ("stride1.q_aligned", "1 if cdiv(D, 16) * 16 > 1 else 0"),
-                ("aligned.k_aligned", "True"),
-                ("bytes.k_aligned", "1"),
-                ("stride4.k_aligned", "G * J * cdiv(D, 16) * 16 if B > 1 else 0"),
-                ("stride3.k_aligned", "J * cdiv(D, 16) * 16 if G > 1 else 0"),
-                ("stride2.k_aligned", "cdiv(D, 16) * 16 if J > 1 else 0"),
-                ("stride1.k_aligned", "1 if cdiv(D, 16) * 16 > 1 else 0"),
-                ("aligned.do_aligned", "True"),
-                ("bytes.do_aligned", "2"),
-                ("stride4.do_aligned", "G * R * I * cdiv(E, 16) * 16 if B > 1 else 0"),
-                ("stride3.do_aligned", "I * cdiv(E, 16) * 16 if G * R > 1 else 0"),
-                ("stride2.do_aligned", "cdiv(E, 16) * 16 if I > 1 else 0"),
-                ("stride1.do_aligned", "1 if cdiv(E, 16) * 16 > 1 else 0"),
-                ("aligned.v_aligned", "True"),
-                ("bytes.v_aligned", "1"),
-                ("stride4.v_aligned", "G * J * cdiv(E, 16) * 16 if B > 1 else 0"),
-                ("stride3.v_aligned", "J * cdiv(E, 16) * 16 if G > 1 else 0"),
-                ("stride2.v_aligned", "cdiv(E, 16) * 16 if J > 1 else 0"),
-                ("stride1.v_aligned", "1 if cdiv(E, 16) * 16 > 1 else 0"),
-                (
-                    "operands.aligned.q",
-                    (
-                        "1 if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else aligned.q"
-                    ),
-                ),
-                (
-                    "operands.span.q",
-                    (
-                        "B * G * R * I * cdiv(D, 16) * 16 if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else span.q"
-                    ),
-                ),
-                (
-                    "operands.stride4.q",
-                    (
-                        "(G * R * I * cdiv(D, 16) * 16 if B > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride4.q"
-                    ),
-                ),
-                (
-                    "operands.stride3.q",
-                    (
-                        "(I * cdiv(D, 16) * 16 if G * R > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride3.q"
-                    ),
-                ),
-                (
-                    "operands.stride2.q",
-                    (
-                        "(cdiv(D, 16) * 16 if I > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride2.q"
-                    ),
-                ),
-                (
-                    "operands.stride1.q",
-                    (
-                        "(1 if cdiv(D, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride1.q"
-                    ),
-                ),
-                (
-                    "operands.aligned.k",
-                    (
-                        "1 if config.operands == 'aligned'"
-                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else aligned.k"
-                    ),
-                ),
-                (
-                    "operands.span.k",
-                    (
-                        "B * G * J * cdiv(D, 16) * 16 if config.operands == 'aligned'"
-                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else span.k"
-                    ),
-                ),
-                (
-                    "operands.stride4.k",
-                    (
-                        "(G * J * cdiv(D, 16) * 16 if B > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride4.k"
-                    ),
-                ),
-                (
-                    "operands.stride3.k",
-                    (
-                        "(J * cdiv(D, 16) * 16 if G > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride3.k"
-                    ),
-                ),
-                (
-                    "operands.stride2.k",
-                    (
-                        "(cdiv(D, 16) * 16 if J > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride2.k"
-                    ),
-                ),
-                (
-                    "operands.stride1.k",
-                    (
-                        "(1 if cdiv(D, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride1.k"
-                    ),
-                ),
-                (
-                    "operands.aligned.do",
-                    (
-                        "1 if config.operands == 'aligned'"
-                        " and not (aligned.do and (stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                        " or stride2.do == 1 and stride1.do * bytes.do % 16 == 0)"
-                        " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0) else aligned.do"
-                    ),
-                ),
-                (
-                    "operands.span.do",
-                    (
-                        "B * G * R * I * cdiv(E, 16) * 16 if config.operands == 'aligned'"
-                        " and not (aligned.do and (stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                        " or stride2.do == 1 and stride1.do * bytes.do % 16 == 0)"
-                        " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0) else span.do"
-                    ),
-                ),
-                (
-                    "operands.stride4.do",
-                    (
-                        "(G * R * I * cdiv(E, 16) * 16 if B > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.do and (stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                        " or stride2.do == 1 and stride1.do * bytes.do % 16 == 0)"
-                        " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0) else stride4.do"
-                    ),
-                ),
-                (
-                    "operands.stride3.do",
-                    (
-                        "(I * cdiv(E, 16) * 16 if G * R > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.do and (stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                        " or stride2.do == 1 and stride1.do * bytes.do % 16 == 0)"
-                        " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0) else stride3.do"
-                    ),
-                ),
-                (
-                    "operands.stride2.do",
-                    (
-                        "(cdiv(E, 16) * 16 if I > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.do and (stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                        " or stride2.do == 1 and stride1.do * bytes.do % 16 == 0)"
-                        " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0) else stride2.do"
-                    ),
-                ),
-                (
-                    "operands.stride1.do",
-                    (
-                        "(1 if cdiv(E, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.do and (stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                        " or stride2.do == 1 and stride1.do * bytes.do % 16 == 0)"
-                        " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0) else stride1.do"
-                    ),
-                ),
-                (
-                    "operands.aligned.v",
-                    (
-                        "1 if config.operands == 'aligned'"
-                        " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else aligned.v"
-                    ),
-                ),
-                (
-                    "operands.span.v",
-                    (
-                        "B * G * J * cdiv(E, 16) * 16 if config.operands == 'aligned'"
-                        " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else span.v"
-                    ),
-                ),
-                (
-                    "operands.stride4.v",
-                    (
-                        "(G * J * cdiv(E, 16) * 16 if B > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride4.v"
-                    ),
-                ),
-                (
-                    "operands.stride3.v",
-                    (
-                        "(J * cdiv(E, 16) * 16 if G > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride3.v"
-                    ),
-                ),
-                (
-                    "operands.stride2.v",
-                    (
-                        "(cdiv(E, 16) * 16 if J > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride2.v"
-                    ),
-                ),
-                (
-                    "operands.stride1.v",
-                    (
-                        "(1 if cdiv(E, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride1.v"
-                    ),
-                ),
-                ("aligned.partial_sum", "True"),
-                ("bytes.partial_sum", "4"),
-                ("aligned.partial_sum_2", "True"),
-                ("bytes.partial_sum_2", "4"),
-                ("aligned.partial_sum_3", "True"),
-                ("bytes.partial_sum_3", "4"),
-                ("invariance.follows_sizes", "True"),
-                ("launch.tma", "config.loads == 'tma'"),
-                ("launch.swap", "config.swap == 'yes'"),
-                ("launch.resident", "0 if config.grid == 'tiles' else 1 if config.grid == 'persistent' else 2"),
-                ("launch.height", "I"),
-                ("launch.width", "J"),
-                ("launch.length", "max(D, E)"),
-                ("launch.batches", "B * G * R"),
-                ("launch.bytes", "2"),
-                ("launch.needs_work", "True"),
-                (
-                    "launch.is_narrow",
-                    (
-                        "not (gpu.tma and operands.aligned.q"
-                        " and (operands.stride2.q if operands.stride2.q == 1 else operands.stride1.q) == 1"
-                        " and (I if operands.stride2.q == 1 else D) > 0"
-                        " and describable(B, operands.stride4.q, bytes.q)"
-                        " and describable(G * R, operands.stride3.q, bytes.q)"
-                        " and describable(D if operands.stride2.q == 1 else I, operands.stride1.q"
-                        " if operands.stride2.q == 1 else operands.stride2.q, bytes.q) or operands.aligned.q"
-                        " and (operands.stride1.q == 1 and D % 16 == 0 and operands.stride4.q % 16 == 0"
-                        " and operands.stride3.q % 16 == 0 and operands.stride2.q % 16 == 0"
-                        " or operands.stride2.q == 1 and I % 16 == 0 and operands.stride4.q % 16 == 0"
-                        " and operands.stride3.q % 16 == 0 and operands.stride1.q % 16 == 0))"
-                        " and D == launch.length or not (gpu.tma and operands.aligned.k"
-                        " and (operands.stride2.k if operands.stride2.k == 1 else operands.stride1.k) == 1"
-                        " and (J if operands.stride2.k == 1 else D) > 0"
-                        " and describable(B, operands.stride4.k, bytes.k)"
-                        " and describable(G, operands.stride3.k, bytes.k)"
-                        " and describable(D if operands.stride2.k == 1 else J, operands.stride1.k"
-                        " if operands.stride2.k == 1 else operands.stride2.k, bytes.k) or operands.aligned.k"
-                        " and (operands.stride1.k == 1 and D % 16 == 0 and operands.stride4.k % 16 == 0"
-                        " and operands.stride3.k % 16 == 0 and operands.stride2.k % 16 == 0"
-                        " or operands.stride2.k == 1 and J % 16 == 0 and operands.stride4.k % 16 == 0"
-                        " and operands.stride3.k % 16 == 0 and operands.stride1.k % 16 == 0))"
-                        " and D == launch.length or not (gpu.tma and operands.aligned.do"
-                        " and (operands.stride2.do if operands.stride2.do == 1 else operands.stride1.do) == 1"
-                        " and (I if operands.stride2.do == 1 else E) > 0"
-                        " and describable(B, operands.stride4.do, bytes.do)"
-                        " and describable(G * R, operands.stride3.do, bytes.do)"
-                        " and describable(E if operands.stride2.do == 1 else I, operands.stride1.do"
-                        " if operands.stride2.do == 1 else operands.stride2.do, bytes.do) or operands.aligned.do"
-                        " and (operands.stride1.do == 1 and E % 16 == 0 and operands.stride4.do % 16 == 0"
-                        " and operands.stride3.do % 16 == 0 and operands.stride2.do % 16 == 0"
-                        " or operands.stride2.do == 1 and I % 16 == 0 and operands.stride4.do % 16 == 0"
-                        " and operands.stride3.do % 16 == 0 and operands.stride1.do % 16 == 0))"
-                        " and E == launch.length or not (gpu.tma and operands.aligned.v"
-                        " and (operands.stride2.v if operands.stride2.v == 1 else operands.stride1.v) == 1"
-                        " and (J if operands.stride2.v == 1 else E) > 0"
-                        " and describable(B, operands.stride4.v, bytes.v)"
-                        " and describable(G, operands.stride3.v, bytes.v)"
-                        " and describable(E if operands.stride2.v == 1 else J, operands.stride1.v"
-                        " if operands.stride2.v == 1 else operands.stride2.v, bytes.v) or operands.aligned.v"
-                        " and (operands.stride1.v == 1 and E % 16 == 0 and operands.stride4.v % 16 == 0"
-                        " and operands.stride3.v % 16 == 0 and operands.stride2.v % 16 == 0"
-                        " or operands.stride2.v == 1 and J % 16 == 0 and operands.stride4.v % 16 == 0"
-                        " and operands.stride3.v % 16 == 0 and operands.stride1.v % 16 == 0)) and E == launch.length"
-                    ),
-                ),
-                ("launch.accumulators", "3"),
-                ("launch.registers", "launch.accumulators * tile.i * tile.j // (config.warps * gpu.warp_size)"),
-                ("launch.tiles", "B * G * R * tiles(I, tile.i) * tiles(J, tile.j)"),
-                ("launch.steps", "cdiv(launch.length, tile.d)"),
-                ("launch.first_tile", "0"),
-                ("launch.column_tiles", "tiles(launch.width, tile.j)"),
-                (
-                    "launch.stage_bytes",
-                    (
-                        "max((tile.i * max(fit(D, tile.d), 32) * 8 + tile.j * max(fit(D, tile.d), 32) * 8) // 8,"
-                        " (tile.i * max(fit(E, tile.d), 32) * 16 + tile.j * max(fit(E, tile.d), 32) * 8) // 8, 1)"
-                    ),
-                ),
-                ("launch.result_bytes", "0 // config.pieces"),
-                (
-                    "launch.other_bytes",
-                    (
-                        "max(0, tile.j * max(fit(E, tile.d), 32) * 16 // 8) + 2048 +"
-                        " (launch.result_bytes if launch.resident else 0)"
-                    ),
-                ),
-                (
-                    "launch.shared_bytes",
-                    "max(config.stages * launch.stage_bytes + launch.other_bytes, launch.result_bytes)",
-                ),
-                ("epilogue0.columns", "tile.j"),
-                ("epilogue1.columns", "tile.j"),
-                ("epilogue2.columns", "tile.j"),
-                ("estimate.gemm.tiles", "float(B * G * R * tiles(I, tile.i) * tiles(J, tile.j))"),
-                ("estimate.gemm.turns", "ceil(estimate.gemm.tiles * float(split.d) / float(gpu.sms))"),
-                (
-                    "estimate.gemm.registers",
-                    (
-                        "float(launch.registers + 56) + float(3 *"
-                        " max(tile.i * max(fit(D, tile.d), 32) *"
-                        " (0 if launch.tma and operands.aligned.q"
-                        " and (operands.stride2.q if operands.stride2.q == 1 else operands.stride1.q) == 1"
-                        " and (I if operands.stride2.q == 1 else D) > 0"
-                        " and describable(B, operands.stride4.q, bytes.q)"
-                        " and describable(G * R, operands.stride3.q, bytes.q)"
-                        " and describable(D if operands.stride2.q == 1 else I, operands.stride1.q"
-                        " if operands.stride2.q == 1 else operands.stride2.q, bytes.q) or operands.aligned.q"
-                        " and (operands.stride1.q == 1 and D % 16 == 0 and operands.stride4.q % 16 == 0"
-                        " and operands.stride3.q % 16 == 0 and operands.stride2.q % 16 == 0"
-                        " or operands.stride2.q == 1 and I % 16 == 0 and operands.stride4.q % 16 == 0"
-                        " and operands.stride3.q % 16 == 0 and operands.stride1.q % 16 == 0) else 1) + tile.j *"
-                        " max(fit(D, tile.d), 32) * (0 if launch.tma and operands.aligned.k"
-                        " and (operands.stride2.k if operands.stride2.k == 1 else operands.stride1.k) == 1"
-                        " and (J if operands.stride2.k == 1 else D) > 0"
-                        " and describable(B, operands.stride4.k, bytes.k)"
-                        " and describable(G, operands.stride3.k, bytes.k)"
-                        " and describable(D if operands.stride2.k == 1 else J, operands.stride1.k"
-                        " if operands.stride2.k == 1 else operands.stride2.k, bytes.k) or operands.aligned.k"
-                        " and (operands.stride1.k == 1 and D % 16 == 0 and operands.stride4.k % 16 == 0"
-                        " and operands.stride3.k % 16 == 0 and operands.stride2.k % 16 == 0"
-                        " or operands.stride2.k == 1 and J % 16 == 0 and operands.stride4.k % 16 == 0"
-                        " and operands.stride3.k % 16 == 0 and operands.stride1.k % 16 == 0) else 1),"
-                        " (tile.i * max(fit(E, tile.d), 32) *"
-                        " (0 if launch.tma and operands.aligned.do"
-                        " and (operands.stride2.do if operands.stride2.do == 1 else operands.stride1.do) == 1"
-                        " and (I if operands.stride2.do == 1 else E) > 0"
-                        " and describable(B, operands.stride4.do, bytes.do)"
-                        " and describable(G * R, operands.stride3.do, bytes.do)"
-                        " and describable(E if operands.stride2.do == 1 else I, operands.stride1.do"
-                        " if operands.stride2.do == 1 else operands.stride2.do, bytes.do) or operands.aligned.do"
-                        " and (operands.stride1.do == 1 and E % 16 == 0 and operands.stride4.do % 16 == 0"
-                        " and operands.stride3.do % 16 == 0 and operands.stride2.do % 16 == 0"
-                        " or operands.stride2.do == 1 and I % 16 == 0 and operands.stride4.do % 16 == 0"
-                        " and operands.stride3.do % 16 == 0 and operands.stride1.do % 16 == 0) else 1) if 0 < E"
-                        " else 0) + tile.j * max(fit(E, tile.d), 32) *"
-                        " (0 if launch.tma and operands.aligned.v"
-                        " and (operands.stride2.v if operands.stride2.v == 1 else operands.stride1.v) == 1"
-                        " and (J if operands.stride2.v == 1 else E) > 0"
-                        " and describable(B, operands.stride4.v, bytes.v)"
-                        " and describable(G, operands.stride3.v, bytes.v)"
-                        " and describable(E if operands.stride2.v == 1 else J, operands.stride1.v"
-                        " if operands.stride2.v == 1 else operands.stride2.v, bytes.v) or operands.aligned.v"
-                        " and (operands.stride1.v == 1 and E % 16 == 0 and operands.stride4.v % 16 == 0"
-                        " and operands.stride3.v % 16 == 0 and operands.stride2.v % 16 == 0"
-                        " or operands.stride2.v == 1 and J % 16 == 0 and operands.stride4.v % 16 == 0"
-                        " and operands.stride3.v % 16 == 0 and operands.stride1.v % 16 == 0) else 1))) /"
-                        " float(config.warps * gpu.warp_size)"
-                    ),
-                ),
-                (
-                    "estimate.gemm.occupancy",
-                    (
-                        "estimate.gemm.turns / ceil(estimate.gemm.turns /"
-                        " (float(launch.resident) if launch.resident > 0"
-                        " else floor(max(min(float(gpu.shared_bytes) / float(launch.shared_bytes), rate.registers /"
-                        " (float(config.warps * gpu.warp_size) * min(estimate.gemm.registers, 255.0))), 1.0))))"
-                    ),
-                ),
-                (
-                    "estimate.gemm.steps",
-                    (
-                        "cdiv(cdiv(D, max(fit(D, tile.d), 32)), split.d) +"
-                        " (cdiv(cdiv(E, max(fit(E, tile.d), 32)), split.d) if 0 < E else 0)"
-                    ),
-                ),
-                (
-                    "estimate.gemm.multiplying",
-                    (
-                        "0.0 + float(cdiv(cdiv(D, max(fit(D, tile.d), 32)), split.d)) *"
-                        " (0.0 + float(tile.j if launch.swap else tile.i) *"
-                        " ((float(max(tile.i if launch.swap"
-                        " else tile.j, 32 + (tile.i if launch.swap else tile.j) // 2))"
-                        " if (tile.j if launch.swap else tile.i) >= 64 and config.warps >= 4"
-                        " else 1.5 * float(tile.i if launch.swap else tile.j)) if gpu.capability >= 90"
-                        " else float(tile.i if launch.swap else tile.j)) *"
-                        " (float(max(fit(D, tile.d), 32)) / rate.mma)) +"
-                        " (float(cdiv(cdiv(E, max(fit(E, tile.d), 32)), split.d)) *"
-                        " (0.0 + float(tile.j if launch.swap else tile.i) *"
-                        " ((float(max(tile.i if launch.swap"
-                        " else tile.j, 32 + (tile.i if launch.swap else tile.j) // 2))"
-                        " if (tile.j if launch.swap else tile.i) >= 64 and config.warps >= 4"
-                        " else 1.5 * float(tile.i if launch.swap else tile.j)) if gpu.capability >= 90"
-                        " else float(tile.i if launch.swap else tile.j)) *"
-                        " (float(max(fit(E, tile.d), 32) * 2) / rate.mma)) if 0 < E else 0.0)"
-                    ),
-                ),
-                (
-                    "estimate.gemm.narrow",
-                    (
-                        "0.0 + float(cdiv(cdiv(D, max(fit(D, tile.d), 32)), split.d)) *"
-                        " (0.0 + float(tile.i * max(fit(D, tile.d), 32)) *"
-                        " (0.0 if launch.tma and operands.aligned.q"
-                        " and (operands.stride2.q if operands.stride2.q == 1 else operands.stride1.q) == 1"
-                        " and (I if operands.stride2.q == 1 else D) > 0"
-                        " and describable(B, operands.stride4.q, bytes.q)"
-                        " and describable(G * R, operands.stride3.q, bytes.q)"
-                        " and describable(D if operands.stride2.q == 1 else I, operands.stride1.q"
-                        " if operands.stride2.q == 1 else operands.stride2.q, bytes.q) or operands.aligned.q"
-                        " and (operands.stride1.q == 1 and D % 16 == 0 and operands.stride4.q % 16 == 0"
-                        " and operands.stride3.q % 16 == 0 and operands.stride2.q % 16 == 0"
-                        " or operands.stride2.q == 1 and I % 16 == 0 and operands.stride4.q % 16 == 0"
-                        " and operands.stride3.q % 16 == 0 and operands.stride1.q % 16 == 0)"
-                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(D, 16) if operands.stride1.q == 1 else 16 if operands.stride2.q == 1 else 1)) +"
-                        " float(tile.j * max(fit(D, tile.d), 32)) *"
-                        " (0.0 if launch.tma and operands.aligned.k"
-                        " and (operands.stride2.k if operands.stride2.k == 1 else operands.stride1.k) == 1"
-                        " and (J if operands.stride2.k == 1 else D) > 0"
-                        " and describable(B, operands.stride4.k, bytes.k)"
-                        " and describable(G, operands.stride3.k, bytes.k)"
-                        " and describable(D if operands.stride2.k == 1 else J, operands.stride1.k"
-                        " if operands.stride2.k == 1 else operands.stride2.k, bytes.k) or operands.aligned.k"
-                        " and (operands.stride1.k == 1 and D % 16 == 0 and operands.stride4.k % 16 == 0"
-                        " and operands.stride3.k % 16 == 0 and operands.stride2.k % 16 == 0"
-                        " or operands.stride2.k == 1 and J % 16 == 0 and operands.stride4.k % 16 == 0"
-                        " and operands.stride3.k % 16 == 0 and operands.stride1.k % 16 == 0)"
-                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(D, 16) if operands.stride1.k == 1 else 16 if operands.stride2.k == 1 else 1))) +"
-                        " (float(cdiv(cdiv(E, max(fit(E, tile.d), 32)), split.d)) *"
-                        " (0.0 + (float(tile.i * max(fit(E, tile.d), 32)) *"
-                        " (0.0 if launch.tma and operands.aligned.do"
-                        " and (operands.stride2.do if operands.stride2.do == 1 else operands.stride1.do) == 1"
-                        " and (I if operands.stride2.do == 1 else E) > 0"
-                        " and describable(B, operands.stride4.do, bytes.do)"
-                        " and describable(G * R, operands.stride3.do, bytes.do)"
-                        " and describable(E if operands.stride2.do == 1 else I, operands.stride1.do"
-                        " if operands.stride2.do == 1 else operands.stride2.do, bytes.do) or operands.aligned.do"
-                        " and (operands.stride1.do == 1 and E % 16 == 0 and operands.stride4.do % 16 == 0"
-                        " and operands.stride3.do % 16 == 0 and operands.stride2.do % 16 == 0"
-                        " or operands.stride2.do == 1 and I % 16 == 0 and operands.stride4.do % 16 == 0"
-                        " and operands.stride3.do % 16 == 0 and operands.stride1.do % 16 == 0)"
-                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(E, 16) if operands.stride1.do == 1 else 16 if operands.stride2.do == 1 else 1))"
-                        " if 0 < E else 0.0) + float(tile.j * max(fit(E, tile.d), 32)) *"
-                        " (0.0 if launch.tma and operands.aligned.v"
-                        " and (operands.stride2.v if operands.stride2.v == 1 else operands.stride1.v) == 1"
-                        " and (J if operands.stride2.v == 1 else E) > 0"
-                        " and describable(B, operands.stride4.v, bytes.v)"
-                        " and describable(G, operands.stride3.v, bytes.v)"
-                        " and describable(E if operands.stride2.v == 1 else J, operands.stride1.v"
-                        " if operands.stride2.v == 1 else operands.stride2.v, bytes.v) or operands.aligned.v"
-                        " and (operands.stride1.v == 1 and E % 16 == 0 and operands.stride4.v % 16 == 0"
-                        " and operands.stride3.v % 16 == 0 and operands.stride2.v % 16 == 0"
-                        " or operands.stride2.v == 1 and J % 16 == 0 and operands.stride4.v % 16 == 0"
-                        " and operands.stride3.v % 16 == 0 and operands.stride1.v % 16 == 0)"
-                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(E, 16) if operands.stride1.v == 1 else 16 if operands.stride2.v == 1 else 1)))"
-                        " if 0 < E else 0.0)"
-                    ),
-                ),
-                (
-                    "estimate.gemm.loading",
-                    (
-                        "0.0 + float(cdiv(cdiv(D, max(fit(D, tile.d), 32)), split.d)) *"
-                        " (fitted.gemm_load * (float((tile.i * max(fit(D, tile.d), 32) * 8 + tile.j *"
-                        " max(fit(D, tile.d), 32) * 8) // 8) + fitted.gemm_zero_fill *"
-                        " float(max(tile.i - I, 0) * max(fit(D, tile.d), 32) if launch.tma else 0)) /"
-                        " (rate.l2 / (rate.clock * float(gpu.sms)))) +"
-                        " (float(cdiv(cdiv(E, max(fit(E, tile.d), 32)), split.d)) *"
-                        " (fitted.gemm_load * (float((tile.i * max(fit(E, tile.d), 32) * 16 + tile.j *"
-                        " max(fit(E, tile.d), 32) * 8) // 8) + fitted.gemm_zero_fill *"
-                        " float(max(tile.i - I, 0) * max(fit(E, tile.d), 32) * 2 if launch.tma else 0)) /"
-                        " (rate.l2 / (rate.clock * float(gpu.sms)))) if 0 < E else 0.0) + estimate.gemm.narrow"
-                    ),
-                ),
-                (
-                    "estimate.gemm.computing",
-                    (
-                        "(0.0 + float(cdiv(cdiv(D, max(fit(D, tile.d), 32)), split.d)) *"
-                        " (0.0 + float(tile.i * max(fit(D, tile.d), 32)) *"
-                        " (0.0 if launch.tma and operands.aligned.q"
-                        " and (operands.stride2.q if operands.stride2.q == 1 else operands.stride1.q) == 1"
-                        " and (I if operands.stride2.q == 1 else D) > 0"
-                        " and describable(B, operands.stride4.q, bytes.q)"
-                        " and describable(G * R, operands.stride3.q, bytes.q)"
-                        " and describable(D if operands.stride2.q == 1 else I, operands.stride1.q"
-                        " if operands.stride2.q == 1 else operands.stride2.q, bytes.q) else fitted.gemm_address) +"
-                        " float(tile.j * max(fit(D, tile.d), 32)) *"
-                        " (0.0 if launch.tma and operands.aligned.k"
-                        " and (operands.stride2.k if operands.stride2.k == 1 else operands.stride1.k) == 1"
-                        " and (J if operands.stride2.k == 1 else D) > 0"
-                        " and describable(B, operands.stride4.k, bytes.k)"
-                        " and describable(G, operands.stride3.k, bytes.k)"
-                        " and describable(D if operands.stride2.k == 1 else J, operands.stride1.k"
-                        " if operands.stride2.k == 1 else operands.stride2.k, bytes.k) else fitted.gemm_address) +"
-                        " (0.0 + float(tile.i * max(fit(D, tile.d), 32)) * 0.0 +"
-                        " float(tile.j * max(fit(D, tile.d), 32)) * 0.0) + float(tile.i * tile.j) *"
-                        " (float((launch.accumulators - 2) * max(fit(D, tile.d), 32)) / 128.0)) +"
-                        " (float(cdiv(cdiv(E, max(fit(E, tile.d), 32)), split.d)) *"
-                        " (0.0 + (float(tile.i * max(fit(E, tile.d), 32)) *"
-                        " (0.0 if launch.tma and operands.aligned.do"
-                        " and (operands.stride2.do if operands.stride2.do == 1 else operands.stride1.do) == 1"
-                        " and (I if operands.stride2.do == 1 else E) > 0"
-                        " and describable(B, operands.stride4.do, bytes.do)"
-                        " and describable(G * R, operands.stride3.do, bytes.do)"
-                        " and describable(E if operands.stride2.do == 1 else I, operands.stride1.do"
-                        " if operands.stride2.do == 1 else operands.stride2.do, bytes.do) else fitted.gemm_address)"
-                        " if 0 < E else 0.0) + float(tile.j * max(fit(E, tile.d), 32)) *"
-                        " (0.0 if launch.tma and operands.aligned.v"
-                        " and (operands.stride2.v if operands.stride2.v == 1 else operands.stride1.v) == 1"
-                        " and (J if operands.stride2.v == 1 else E) > 0"
-                        " and describable(B, operands.stride4.v, bytes.v)"
-                        " and describable(G, operands.stride3.v, bytes.v)"
-                        " and describable(E if operands.stride2.v == 1 else J, operands.stride1.v"
-                        " if operands.stride2.v == 1 else operands.stride2.v, bytes.v) else fitted.gemm_address) +"
-                        " (0.0 + float(tile.i * max(fit(E, tile.d), 32)) * 0.0 +"
-                        " float(tile.j * max(fit(E, tile.d), 32)) * (fitted.gemm_staging + 0.0)) +"
-                        " float(tile.i * tile.j) * (float((launch.accumulators - 2) * max(fit(E, tile.d), 32)) /"
-                        " 128.0)) if 0 < E else 0.0) + 0.0) / rate.lanes"
-                    ),
-                ),
-                (
-                    "estimate.gemm.fetching",
-                    (
-                        "estimate.gemm.steps * fitted.gemm_latency_cycles /"
-                        " (estimate.gemm.occupancy * float(max(config.stages - 1, 1)))"
-                    ),
-                ),
-                (
-                    "estimate.gemm.tile",
-                    (
-                        "(overlapped(estimate.gemm.multiplying + estimate.gemm.computing, estimate.gemm.loading,"
-                        " estimate.gemm.fetching) + (fitted.gemm_sum_wait_cycles *"
-                        " float(cdiv(cdiv(D, max(fit(D, tile.d), 32)), split.d) * cdiv(max(fit(D, tile.d), 32), 128) +"
-                        " (cdiv(cdiv(E, max(fit(E, tile.d), 32)), split.d) * cdiv(max(fit(E, tile.d), 32), 128)"
-                        " if 0 < E else 0) if launch.accumulators > 2 else 0) + 0.0 * fitted.gemm_mask_wait_cycles +"
-                        " fitted.gemm_stalls * (estimate.gemm.computing + estimate.gemm.narrow)) /"
-                        " estimate.gemm.occupancy) * (1.0 + 0.01 * max(estimate.gemm.registers - 255.0, 0.0)) +"
-                        " fitted.gemm_tile_cycles / estimate.gemm.occupancy + float(tile.i * tile.j) *"
-                        " (4.0 * fitted.gemm_store * 2.0 if split.d > 1"
-                        " else float(17 + (1 if 0 < E else 0)) / rate.lanes + 0.0)"
-                    ),
-                ),
-                ("estimate.part0", "float(B) * float(G * R) * float(I)"),
-                ("estimate.part1", "B * G * R * I"),
-                ("estimate.part2", "float(B * G) * float(J)"),
-                ("estimate.part3", "B * G * J * D"),
-                ("estimate.part4", "B * G * J * E"),
-                ("estimate.part5", "1.0 * float(min(B * G * R, B * G) * 4)"),
-                ("estimate.part6", "B * G * R * J"),
-                ("estimate.part7", "1.0 * float(estimate.part1 * 4)"),
-                ("estimate.part8", "cdiv(J, epilogue0.columns) * B * G * R * I"),
-                (
-                    "estimate.part9",
-                    (
-                        "float(min(estimate.part1 * cdiv(J, epilogue1.columns), cdiv(J, epilogue1.columns) * B * G * R"
-                        " * I) * 4)"
-                    ),
-                ),
-                (
-                    "estimate.part10",
-                    (
-                        "float(min(estimate.part1 * cdiv(J, epilogue2.columns), cdiv(J, epilogue2.columns) * B * G * R"
-                        " * I) * 4)"
-                    ),
-                ),
-                ("estimate.part11", "fit(G * R, 4096 // fit(I, 32))"),
-                ("estimate.part12", "fit(B, 4096 // (estimate.part11 * fit(I, 32)))"),
-                ("estimate.part13", "estimate.part12 * estimate.part11 * fit(I, 32)"),
-                ("estimate.part14", "fit(cdiv(J, epilogue0.columns), 4096 // estimate.part13)"),
-                ("estimate.part15", "fit(cdiv(J, epilogue1.columns), 4096 // estimate.part13)"),
-                ("estimate.part16", "fit(cdiv(J, epilogue2.columns), 4096 // estimate.part13)"),
-                (
-                    "estimate.part17",
-                    (
-                        "max(estimate.part14 * estimate.part12 * estimate.part11 * fit(I, 32), estimate.part15 *"
-                        " estimate.part12 * estimate.part11 * fit(I, 32), estimate.part16 * estimate.part12 *"
-                        " estimate.part11 * fit(I, 32))"
-                    ),
-                ),
-                ("estimate.part18", "float(fit(8, estimate.part17 // 512))"),
-                ("estimate.part19", "float(min(estimate.part1 * cdiv(J, epilogue0.columns), estimate.part8) * 4)"),
-                ("estimate.part20", "tiles(B, estimate.part12) * tiles(G * R, estimate.part11) * tiles(I, fit(I, 32))"),
-                ("estimate.part21", "float(cdiv(cdiv(J, epilogue0.columns), estimate.part14))"),
-                ("estimate.part22", "float(max(I, 1)) / float(cdiv(max(I, 1), fit(I, 32)))"),
-                ("estimate.part23", "float(max(G * R, 1)) / float(cdiv(max(G * R, 1), estimate.part11))"),
-                ("estimate.part24", "float(max(B, 1)) / float(cdiv(max(B, 1), estimate.part12))"),
-                ("estimate.part25", "1.0 * estimate.part22 * estimate.part23 * estimate.part24"),
-                (
-                    "estimate.part26",
-                    (
-                        "float(max(cdiv(J, epilogue0.columns), 1)) /"
-                        " float(cdiv(max(cdiv(J, epilogue0.columns), 1), estimate.part14))"
-                    ),
-                ),
-                ("estimate.part27", "float(cdiv(cdiv(J, epilogue1.columns), estimate.part15))"),
-                (
-                    "estimate.part28",
-                    (
-                        "float(max(cdiv(J, epilogue1.columns), 1)) /"
-                        " float(cdiv(max(cdiv(J, epilogue1.columns), 1), estimate.part15))"
-                    ),
-                ),
-                ("estimate.part29", "float(cdiv(cdiv(J, epilogue2.columns), estimate.part16))"),
-                (
-                    "estimate.part30",
-                    (
-                        "float(max(cdiv(J, epilogue2.columns), 1)) /"
-                        " float(cdiv(max(cdiv(J, epilogue2.columns), 1), estimate.part16))"
-                    ),
-                ),
-                ("estimate.part31", "fit(8, estimate.part17 // 512) * gpu.warp_size"),
-                (
-                    "estimate.part32",
-                    (
-                        "gcd(16, stride3.partial_sum, stride2.partial_sum, stride1.partial_sum,"
-                        " cdiv(J, epilogue0.columns))"
-                    ),
-                ),
-                (
-                    "estimate.part33",
-                    (
-                        "gcd(16, I, stride4.partial_sum, stride3.partial_sum, stride2.partial_sum,"
-                        " stride4.partial_sum_2, stride3.partial_sum_2, stride2.partial_sum_2, stride4.partial_sum_3,"
-                        " stride3.partial_sum_3, stride2.partial_sum_3, stride3.partial, stride2.partial)"
-                    ),
-                ),
-                (
-                    "estimate.part34",
-                    (
-                        "max(0 if stride1.partial_sum == 1 and stride1.partial_sum_2 == 1"
-                        " and stride1.partial_sum_3 == 1 and stride1.partial == 1 and I > 0 and I % 2 == 1"
-                        " else estimate.part33 if estimate.part33 < 16 else 1, 1)"
-                    ),
-                ),
-                ("estimate.part35", "gcd(16, stride4.partial_sum, stride2.partial_sum, stride1.partial_sum, B)"),
-                ("estimate.part36", "gcd(16, stride4.partial_sum, stride3.partial_sum, stride1.partial_sum, G * R)"),
-                ("estimate.part37", "gcd(16, stride4.partial_sum, stride3.partial_sum, stride2.partial_sum, I)"),
-                (
-                    "estimate.part38",
-                    (
-                        "max(min(min(estimate.part34 if estimate.part32 < 16 else estimate.part32, 16, 4)"
-                        " if stride4.partial_sum == 1 else 1, estimate.part14),"
-                        " min(min(estimate.part34 if estimate.part35 < 16 else estimate.part35, 16, 4)"
-                        " if stride3.partial_sum == 1 else 1, estimate.part12),"
-                        " min(min(estimate.part34 if estimate.part36 < 16 else estimate.part36, 16, 4)"
-                        " if stride2.partial_sum == 1 else 1, estimate.part11),"
-                        " min(min(estimate.part34 if estimate.part37 < 16 else estimate.part37, 16, 4)"
-                        " if stride1.partial_sum == 1 else 1, fit(I, 32)))"
-                    ),
-                ),
-                ("estimate.part39", "max(min(estimate.part38, estimate.part17 // estimate.part31), 1)"),
-                ("estimate.part40", "cdiv(fit(I, 32), min(estimate.part31, cdiv(fit(I, 32), estimate.part39)))"),
-                (
-                    "estimate.part41",
-                    (
-                        "estimate.part40 * cdiv(estimate.part11,"
-                        " min(estimate.part11, cdiv(estimate.part31 * estimate.part39, fit(I, 32)))) *"
-                        " cdiv(estimate.part12, min(estimate.part12,"
-                        " cdiv(estimate.part31 * estimate.part39, estimate.part11 * fit(I, 32))))"
-                    ),
-                ),
-                ("estimate.part42", "min(estimate.part14, cdiv(estimate.part31 * estimate.part39, estimate.part13))"),
-                ("estimate.part43", "float(estimate.part41 * cdiv(estimate.part14, estimate.part42))"),
-                (
-                    "estimate.part44",
-                    (
-                        "gcd(16, stride3.partial_sum_2, stride2.partial_sum_2, stride1.partial_sum_2,"
-                        " cdiv(J, epilogue1.columns))"
-                    ),
-                ),
-                ("estimate.part45", "gcd(16, stride4.partial_sum_2, stride2.partial_sum_2, stride1.partial_sum_2, B)"),
-                (
-                    "estimate.part46",
-                    "gcd(16, stride4.partial_sum_2, stride3.partial_sum_2, stride1.partial_sum_2, G * R)",
-                ),
-                ("estimate.part47", "gcd(16, stride4.partial_sum_2, stride3.partial_sum_2, stride2.partial_sum_2, I)"),
-                (
-                    "estimate.part48",
-                    (
-                        "max(min(min(estimate.part34 if estimate.part44 < 16 else estimate.part44, 16, 4)"
-                        " if stride4.partial_sum_2 == 1 else 1, estimate.part15),"
-                        " min(min(estimate.part34 if estimate.part45 < 16 else estimate.part45, 16, 4)"
-                        " if stride3.partial_sum_2 == 1 else 1, estimate.part12),"
-                        " min(min(estimate.part34 if estimate.part46 < 16 else estimate.part46, 16, 4)"
-                        " if stride2.partial_sum_2 == 1 else 1, estimate.part11),"
-                        " min(min(estimate.part34 if estimate.part47 < 16 else estimate.part47, 16, 4)"
-                        " if stride1.partial_sum_2 == 1 else 1, fit(I, 32)))"
-                    ),
-                ),
-                ("estimate.part49", "min(estimate.part15, cdiv(estimate.part31 * estimate.part39, estimate.part13))"),
-                ("estimate.part50", "float(estimate.part41 * cdiv(estimate.part15, estimate.part49))"),
-                (
-                    "estimate.part51",
-                    (
-                        "gcd(16, stride3.partial_sum_3, stride2.partial_sum_3, stride1.partial_sum_3,"
-                        " cdiv(J, epilogue2.columns))"
-                    ),
-                ),
-                ("estimate.part52", "gcd(16, stride4.partial_sum_3, stride2.partial_sum_3, stride1.partial_sum_3, B)"),
-                (
-                    "estimate.part53",
-                    "gcd(16, stride4.partial_sum_3, stride3.partial_sum_3, stride1.partial_sum_3, G * R)",
-                ),
-                ("estimate.part54", "gcd(16, stride4.partial_sum_3, stride3.partial_sum_3, stride2.partial_sum_3, I)"),
-                (
-                    "estimate.part55",
-                    (
-                        "max(min(min(estimate.part34 if estimate.part51 < 16 else estimate.part51, 16, 4)"
-                        " if stride4.partial_sum_3 == 1 else 1, estimate.part16),"
-                        " min(min(estimate.part34 if estimate.part52 < 16 else estimate.part52, 16, 4)"
-                        " if stride3.partial_sum_3 == 1 else 1, estimate.part12),"
-                        " min(min(estimate.part34 if estimate.part53 < 16 else estimate.part53, 16, 4)"
-                        " if stride2.partial_sum_3 == 1 else 1, estimate.part11),"
-                        " min(min(estimate.part34 if estimate.part54 < 16 else estimate.part54, 16, 4)"
-                        " if stride1.partial_sum_3 == 1 else 1, fit(I, 32)))"
-                    ),
-                ),
-                ("estimate.part56", "min(estimate.part16, cdiv(estimate.part31 * estimate.part39, estimate.part13))"),
-                ("estimate.part57", "float(estimate.part41 * cdiv(estimate.part16, estimate.part56))"),
-                (
-                    "estimate.part58",
-                    (
-                        "16.0 + (0.0 + fitted.nest_registers * float(estimate.part41)) +"
-                        " max(max(0.0 + (1.0 if estimate.part38 > 1 else fitted.nest_scalar_registers) *"
-                        " estimate.part43 + estimate.part43 + fitted.nest_registers * estimate.part43, 0.0 +"
-                        " (1.0 if estimate.part48 > 1 else fitted.nest_scalar_registers) * estimate.part50 +"
-                        " estimate.part50 + fitted.nest_registers * estimate.part50), 0.0 +"
-                        " (1.0 if estimate.part55 > 1 else fitted.nest_scalar_registers) * estimate.part57 +"
-                        " estimate.part57 + fitted.nest_registers * estimate.part57)"
-                    ),
-                ),
-                ("estimate.part59", "min(min(estimate.part58, 255.0), rate.registers / float(estimate.part31))"),
-                (
-                    "estimate.part60",
-                    (
-                        "(0.0 + estimate.part21 * (0.0 + estimate.part25 * estimate.part26 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, estimate.part26"
-                        " if stride4.partial_sum == 1 else 1.0), estimate.part24 *"
-                        " (estimate.part26 if estimate.part24 >= float(stride4.partial_sum) else 1.0)"
-                        " if stride3.partial_sum == 1 else 1.0), estimate.part23 *"
-                        " (estimate.part24 if estimate.part23 >= float(stride3.partial_sum) else 1.0)"
-                        " if stride2.partial_sum == 1 else 1.0), estimate.part22 *"
-                        " (estimate.part23 if estimate.part22 >= float(stride2.partial_sum) else 1.0)"
-                        " if stride1.partial_sum == 1 else 1.0) * 4.0)) * 1.0 / 1.0) + estimate.part27 *"
-                        " (0.0 + estimate.part25 * estimate.part28 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, estimate.part28"
-                        " if stride4.partial_sum_2 == 1 else 1.0), estimate.part24 *"
-                        " (estimate.part28 if estimate.part24 >= float(stride4.partial_sum_2) else 1.0)"
-                        " if stride3.partial_sum_2 == 1 else 1.0), estimate.part23 *"
-                        " (estimate.part24 if estimate.part23 >= float(stride3.partial_sum_2) else 1.0)"
-                        " if stride2.partial_sum_2 == 1 else 1.0), estimate.part22 *"
-                        " (estimate.part23 if estimate.part22 >= float(stride2.partial_sum_2) else 1.0)"
-                        " if stride1.partial_sum_2 == 1 else 1.0) * 4.0)) * 1.0 / 1.0) + estimate.part29 *"
-                        " (0.0 + estimate.part25 * estimate.part30 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, estimate.part30"
-                        " if stride4.partial_sum_3 == 1 else 1.0), estimate.part24 *"
-                        " (estimate.part30 if estimate.part24 >= float(stride4.partial_sum_3) else 1.0)"
-                        " if stride3.partial_sum_3 == 1 else 1.0), estimate.part23 *"
-                        " (estimate.part24 if estimate.part23 >= float(stride3.partial_sum_3) else 1.0)"
-                        " if stride2.partial_sum_3 == 1 else 1.0), estimate.part22 *"
-                        " (estimate.part23 if estimate.part22 >= float(stride2.partial_sum_3) else 1.0)"
-                        " if stride1.partial_sum_3 == 1 else 1.0) * 4.0)) * 1.0 / 1.0) + 1.0 *"
-                        " (0.0 + estimate.part25 * 4.0 * (1.0 + fitted.nest_store_run /"
-                        " (max(max(max(1.0, estimate.part24 if stride3.partial == 1 else 1.0), estimate.part23 *"
-                        " (estimate.part24 if estimate.part23 >= float(stride3.partial) else 1.0)"
-                        " if stride2.partial == 1 else 1.0), estimate.part22 *"
-                        " (estimate.part23 if estimate.part22 >= float(stride2.partial) else 1.0)"
-                        " if stride1.partial == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part58 - estimate.part59) * float(estimate.part31) *"
-                        " float(max(cdiv(cdiv(J, epilogue0.columns), estimate.part14),"
-                        " cdiv(cdiv(J, epilogue1.columns), estimate.part15),"
-                        " cdiv(cdiv(J, epilogue2.columns), estimate.part16), 1)))) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part61", "float(cdiv(estimate.part20, gpu.sms)) * estimate.part60 / rate.clock"),
-                ("estimate.part62", "fit(I, 32) * estimate.part11 * estimate.part12"),
-                ("estimate.part63", "gcd(16, stride3.partial, stride1.partial, G * R)"),
-                (
-                    "estimate.part64",
-                    (
-                        "max(min(min(estimate.part34 if gcd(16, stride2.partial, stride1.partial, B) < 16"
-                        " else gcd(16, stride2.partial, stride1.partial, B), 16, 4) if stride3.partial == 1"
-                        " else 1, estimate.part12), min(min(estimate.part34 if estimate.part63 < 16"
-                        " else estimate.part63, 16, 4) if stride2.partial == 1 else 1, estimate.part11),"
-                        " min(min(estimate.part34 if gcd(16, stride3.partial, stride2.partial, I) < 16"
-                        " else gcd(16, stride3.partial, stride2.partial, I), 16, 4) if stride1.partial == 1"
-                        " else 1, fit(I, 32)))"
-                    ),
-                ),
-                ("estimate.part65", "min(estimate.part14, cdiv(gpu.warp_size * estimate.part39, estimate.part13))"),
-                ("estimate.part66", "min(estimate.part15, cdiv(gpu.warp_size * estimate.part39, estimate.part13))"),
-                ("estimate.part67", "min(estimate.part16, cdiv(gpu.warp_size * estimate.part39, estimate.part13))"),
-                (
-                    "estimate.part68",
-                    (
-                        "fitted.nest_prologue + (0.0 + estimate.part21 *"
-                        " (fitted.nest_issue * float(estimate.part41 * cdiv(estimate.part14, estimate.part42) * 3) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part41 *"
-                        " cdiv(estimate.part14, estimate.part42), estimate.part38)) / 1.0) + 0.0 +"
-                        " (fitted.nest_step / 1.0 + 0.0)) + estimate.part27 *"
-                        " (fitted.nest_issue * float(estimate.part41 * cdiv(estimate.part15, estimate.part49) * 3) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part41 *"
-                        " cdiv(estimate.part15, estimate.part49), estimate.part48)) +"
-                        " (0.0 if min(estimate.part48, cdiv(estimate.part62 * estimate.part15, estimate.part31)) =="
-                        " estimate.part39 else fitted.nest_conversion + fitted.nest_converted * estimate.part50)) /"
-                        " 1.0) + 0.0 + (fitted.nest_step / 1.0 + 0.0)) + estimate.part29 *"
-                        " (fitted.nest_issue * float(estimate.part41 * cdiv(estimate.part16, estimate.part56) * 3) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part41 *"
-                        " cdiv(estimate.part16, estimate.part56), estimate.part55)) +"
-                        " (0.0 if min(estimate.part55, cdiv(estimate.part62 * estimate.part16, estimate.part31)) =="
-                        " estimate.part39 else fitted.nest_conversion + fitted.nest_converted * estimate.part57)) /"
-                        " 1.0) + 0.0 + (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part40 * 6 + estimate.part41 * 3) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part41, estimate.part64)) +"
-                        " (0.0 if min(estimate.part64, cdiv(estimate.part62, estimate.part31)) == estimate.part39"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part41))) / 1.0) +"
-                        " (0.0 + float(estimate.part41) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part65)) +"
-                        " (fitted.nest_across_warps if estimate.part42 > estimate.part65 else 0.0)) * 1.0 +"
-                        " float(estimate.part41) * (fitted.nest_shuffle * log2(float(estimate.part66)) +"
-                        " (fitted.nest_across_warps if estimate.part49 > estimate.part66 else 0.0)) * 1.0 +"
-                        " float(estimate.part41) * (fitted.nest_shuffle * log2(float(estimate.part67)) +"
-                        " (fitted.nest_across_warps if estimate.part56 > estimate.part67 else 0.0)) * 1.0) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part69",
-                    (
-                        "float(cdiv(estimate.part20, gpu.sms) * estimate.part31) * estimate.part68 / rate.lanes /"
-                        " rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part70",
-                    (
-                        "max(float(cdiv(estimate.part20, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part59, rate.threads) / float(estimate.part31),"
-                        " float(gpu.shared_bytes) / max(max(max(max(0.0 *"
-                        " (0.0 + estimate.part25 * estimate.part26 * 4.0), 0.0 *"
-                        " (0.0 + estimate.part25 * estimate.part28 * 4.0)), 0.0 *"
-                        " (0.0 + estimate.part25 * estimate.part30 * 4.0)), 0.0), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part71", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
-                (
-                    "estimate.part72",
-                    (
-                        "0.0 + estimate.part21 * (1.0 / estimate.part71) + estimate.part27 * (1.0 / estimate.part71) +"
-                        " estimate.part29 * (1.0 / estimate.part71) + 1.0 * (0.0 / estimate.part71)"
-                    ),
-                ),
-                ("estimate.part73", "float(estimate.part20) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.planner_copy_launch", "2500.0"),
-                ("fitted.planner_copy", "1.25"),
-                ("fitted.gemm_launch_cycles", "2640.0"),
-                ("fitted.gemm_memory", "1.17"),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.nest_warp_start", "4.06"),
-                ("fitted.nest_dram", "1.08"),
-                ("fitted.nest_l2_share", "0.305"),
-                ("fitted.nest_memory_latency", "169.0"),
-                ("fitted.nest_shuffle_latency", "9.58"),
-                ("fitted.nest_instruction_latency", "2.87"),
-                ("fitted.nest_queueing", "126.0"),
-                ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.gemm_narrow_cycles", "0.0906"),
-                ("fitted.gemm_sector_cycles", "0.575"),
-                ("fitted.gemm_load", "0.337"),
-                ("fitted.gemm_zero_fill", "1.57"),
-                ("fitted.gemm_address", "0.188"),
-                ("fitted.gemm_staging", "0.141"),
-                ("fitted.gemm_latency_cycles", "1410.0"),
-                ("fitted.gemm_sum_wait_cycles", "133.0"),
-                ("fitted.gemm_mask_wait_cycles", "2000.0"),
-                ("fitted.gemm_stalls", "0.994"),
-                ("fitted.gemm_tile_cycles", "2410.0"),
-                ("fitted.gemm_store", "0.0384"),
-                ("fitted.nest_registers", "1.03"),
-                ("fitted.nest_scalar_registers", "1.6"),
-                ("fitted.nest_load_run", "52.6"),
-                ("fitted.nest_store_run", "143.0"),
-                ("fitted.nest_spill_bytes", "5.32"),
-                ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_prologue", "40.1"),
-                ("fitted.nest_issue", "0.414"),
-                ("fitted.nest_access", "7.56"),
-                ("fitted.nest_step", "24.6"),
-                ("fitted.nest_conversion", "8.58"),
-                ("fitted.nest_converted", "1.04"),
-                ("fitted.nest_shuffle", "0.876"),
-                ("fitted.nest_across_warps", "25.9"),
-                ("fitted.nest_pipelined", "0.837"),
-                ("fitted.nest_dispatch", "1.96"),
-                ("invariance.batch", "B + G + R + J"),
-                ("invariance.is_requested", "False"),
-                ("invariance.columns", "I"),
-            ),
-            legal=(
-                "launch.shared_bytes <= gpu.shared_bytes",
-                "launch.registers <= 512",
-                "tile.d >= 16",
-                "gpu.tma or not launch.tma",
-                "tile.j >= 16 * config.pieces",
-                "gpu.pdl or config.overlap == 'none'",
-            ),
-            sensible=(
-                "tile.i <= max(next_power_of_2(launch.height), 16)",
-                "tile.i >= min(next_power_of_2(launch.height) // 2, 64)",
-                "tile.j <= max(next_power_of_2(launch.width), 16)",
-                "tile.j >= min(next_power_of_2(launch.width), 64) or launch.tiles <= 8 * gpu.sms",
-                "tile.d <= max(next_power_of_2(launch.length), 16)",
-                "tile.d * launch.bytes >= min(64, launch.length)",
-                "split.d == 1 or split.d <= launch.steps // 2 and split.d * launch.tiles <= 8 * gpu.sms",
-                "config.warps == 4 or launch.registers >= 4",
-                "2 * launch.registers <= 128 * launch.accumulators",
-                "not launch.resident or launch.resident * gpu.sms < split.d * launch.tiles",
-                "config.pieces == 1 or split.d == 1 and tile.i * tile.j >= 8192 * config.pieces",
-                "launch.resident * launch.shared_bytes <= gpu.shared_bytes",
-                "config.stages >= min(launch.steps, 2)",
-                "config.group == 8 or tiles(I, tile.i) > max(config.group // 2, 4)",
-                (
-                    "config.operands == 'given' or not"
-                    " (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                    " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0)"
-                    " or not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                    " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0)"
-                    " or not (aligned.do and (stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                    " or stride2.do == 1 and stride1.do * bytes.do % 16 == 0) and stride4.do * bytes.do % 16 == 0"
-                    " and stride3.do * bytes.do % 16 == 0)"
-                    " or not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                    " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0)"
-                ),
-            ),
-            scratch=(
-                runtime.Tensor(
-                    "q_aligned",
-                    "e4m3",
-                    ("B", "G * R", "I", "cdiv(D, 16) * 16"),
-                    role="scratch",
-                    exists=(
-                        "config.operands == 'aligned' and not"
-                        " (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0)"
-                    ),
-                    strides=("G * R * I * cdiv(D, 16) * 16", "I * cdiv(D, 16) * 16", "cdiv(D, 16) * 16", "1"),
-                    otherwise="q",
-                ),
-                runtime.Tensor(
-                    "k_aligned",
-                    "e4m3",
-                    ("B", "G", "J", "cdiv(D, 16) * 16"),
-                    role="scratch",
-                    exists=(
-                        "config.operands == 'aligned' and not"
-                        " (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0)"
-                    ),
-                    strides=("G * J * cdiv(D, 16) * 16", "J * cdiv(D, 16) * 16", "cdiv(D, 16) * 16", "1"),
-                    otherwise="k",
-                ),
-                runtime.Tensor(
-                    "do_aligned",
-                    "T",
-                    ("B", "G * R", "I", "cdiv(E, 16) * 16"),
-                    role="scratch",
-                    exists=(
-                        "config.operands == 'aligned' and not"
-                        " (aligned.do and (stride1.do == 1 and stride2.do * bytes.do % 16 == 0 or stride2.do == 1"
-                        " and stride1.do * bytes.do % 16 == 0) and stride4.do * bytes.do % 16 == 0"
-                        " and stride3.do * bytes.do % 16 == 0)"
-                    ),
-                    strides=("G * R * I * cdiv(E, 16) * 16", "I * cdiv(E, 16) * 16", "cdiv(E, 16) * 16", "1"),
-                    otherwise="do",
-                ),
-                runtime.Tensor(
-                    "v_aligned",
-                    "e4m3",
-                    ("B", "G", "J", "cdiv(E, 16) * 16"),
-                    role="scratch",
-                    exists=(
-                        "config.operands == 'aligned' and not"
-                        " (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0)"
-                    ),
-                    strides=("G * J * cdiv(E, 16) * 16", "J * cdiv(E, 16) * 16", "cdiv(E, 16) * 16", "1"),
-                    otherwise="v",
-                ),
-                runtime.Tensor("partial_sum", "f32", ("cdiv(J, epilogue0.columns)", "B", "G * R", "I"), role="scratch"),
-                runtime.Tensor(
-                    "partial_sum_2",
-                    "f32",
-                    ("cdiv(J, epilogue1.columns)", "B", "G * R", "I"),
-                    role="scratch",
-                ),
-                runtime.Tensor(
-                    "partial_sum_3",
-                    "f32",
-                    ("cdiv(J, epilogue2.columns)", "B", "G * R", "I"),
-                    role="scratch",
-                ),
-            ),
-            launches=(
-                runtime.Launch(
-                    "fp8_attention_backward_partial_stream_align",
-                    programs=(
-                        "tiles(B, 1) * tiles(G * R, fit(G * R, 2048 //"
-                        " (fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64) *"
-                        " fit(I, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))))) *"
-                        " tiles(I, fit(I, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))) *"
-                        " tiles(cdiv(D, 16) * 16, fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))"
-                        " if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else 0"
-                    ),
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("q", "q_aligned"),
-                    scalars=(),
-                    values=(
-                        "tiles(cdiv(D, 16) * 16, fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))",
-                        "tiles(I, fit(I, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64)))",
-                        (
-                            "tiles(G * R, fit(G * R, 2048 //"
-                            " (fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64) *"
-                            " fit(I, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64)))))"
-                        ),
-                        "G",
-                        "I",
-                        "D",
-                        "R",
-                        "dtype(call.int)",
-                        (
-                            "fit(G * R, 2048 // (fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64) *"
-                            " fit(I, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))))"
-                        ),
-                        "fit(I, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))",
-                        "fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64)",
-                        (
-                            "0 if stride1.q == 1 and stride1.q_aligned == 1 and cdiv(D, 16) * 16 > 0"
-                            " and cdiv(D, 16) * 16 % 2 == 1"
-                            " else gcd(16, cdiv(D, 16) * 16, stride4.q, stride3.q, stride2.q, stride4.q_aligned,"
-                            " stride3.q_aligned, stride2.q_aligned)"
-                            " if gcd(16, cdiv(D, 16) * 16, stride4.q, stride3.q, stride2.q, stride4.q_aligned,"
-                            " stride3.q_aligned, stride2.q_aligned) < 16 else 1"
-                        ),
-                        "divides(fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64), cdiv(D, 16) * 16)",
-                        "config.overlap",
-                        "gpu.sms * 16",
-                        "cdiv(fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64), 16)",
-                    ),
-                ),
-                runtime.Launch(
-                    "fp8_attention_backward_partial_stream_align_3",
-                    programs=(
-                        "tiles(B, 1) * tiles(G, fit(G, 2048 //"
-                        " (fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64) *"
-                        " fit(J, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))))) *"
-                        " tiles(J, fit(J, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))) *"
-                        " tiles(cdiv(D, 16) * 16, fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))"
-                        " if config.operands == 'aligned'"
-                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else 0"
-                    ),
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("k", "k_aligned"),
-                    scalars=(),
-                    values=(
-                        "tiles(cdiv(D, 16) * 16, fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))",
-                        "tiles(J, fit(J, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64)))",
-                        (
-                            "tiles(G, fit(G, 2048 // (fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64) *"
-                            " fit(J, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64)))))"
-                        ),
-                        "G",
-                        "D",
-                        "J",
-                        "dtype(call.int)",
-                        (
-                            "fit(G, 2048 // (fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64) *"
-                            " fit(J, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))))"
-                        ),
-                        "fit(J, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))",
-                        "fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64)",
-                        (
-                            "0 if stride1.k == 1 and stride1.k_aligned == 1 and cdiv(D, 16) * 16 > 0"
-                            " and cdiv(D, 16) * 16 % 2 == 1"
-                            " else gcd(16, cdiv(D, 16) * 16, stride4.k, stride3.k, stride2.k, stride4.k_aligned,"
-                            " stride3.k_aligned, stride2.k_aligned)"
-                            " if gcd(16, cdiv(D, 16) * 16, stride4.k, stride3.k, stride2.k, stride4.k_aligned,"
-                            " stride3.k_aligned, stride2.k_aligned) < 16 else 1"
-                        ),
-                        "divides(fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64), cdiv(D, 16) * 16)",
-                        "config.overlap",
-                        "gpu.sms * 16",
-                        "cdiv(fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64), 16)",
-                    ),
-                ),
-                runtime.Launch(
-                    "fp8_attention_backward_partial_stream_align_2",
-                    programs=(
-                        "tiles(B, 1) * tiles(G * R, fit(G * R, 2048 //"
-                        " (fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64) *"
-                        " fit(I, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64))))) *"
-                        " tiles(I, fit(I, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64))) *"
-                        " tiles(cdiv(E, 16) * 16, fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64))"
-                        " if config.operands == 'aligned'"
-                        " and not (aligned.do and (stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                        " or stride2.do == 1 and stride1.do * bytes.do % 16 == 0)"
-                        " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0) else 0"
-                    ),
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("do", "do_aligned"),
-                    scalars=(),
-                    values=(
-                        "tiles(cdiv(E, 16) * 16, fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64))",
-                        "tiles(I, fit(I, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64)))",
-                        (
-                            "tiles(G * R, fit(G * R, 2048 //"
-                            " (fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64) *"
-                            " fit(I, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64)))))"
-                        ),
-                        "G",
-                        "I",
-                        "E",
-                        "R",
-                        "dtype(call.int)",
-                        (
-                            "fit(G * R, 2048 // (fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64) *"
-                            " fit(I, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64))))"
-                        ),
-                        "fit(I, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64))",
-                        "fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64)",
-                        (
-                            "0 if stride1.do == 1 and stride1.do_aligned == 1 and cdiv(E, 16) * 16 > 0"
-                            " and cdiv(E, 16) * 16 % 2 == 1"
-                            " else gcd(16, cdiv(E, 16) * 16, stride4.do, stride3.do, stride2.do, stride4.do_aligned,"
-                            " stride3.do_aligned, stride2.do_aligned)"
-                            " if gcd(16, cdiv(E, 16) * 16, stride4.do, stride3.do, stride2.do, stride4.do_aligned,"
-                            " stride3.do_aligned, stride2.do_aligned) < 16 else 1"
-                        ),
-                        "divides(fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64), cdiv(E, 16) * 16)",
-                        "config.overlap",
-                        "gpu.sms * 16",
-                        "cdiv(fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64), 16)",
-                    ),
-                ),
-                runtime.Launch(
-                    "fp8_attention_backward_partial_stream_align_4",
-                    programs=(
-                        "tiles(B, 1) * tiles(G, fit(G, 2048 //"
-                        " (fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64) *"
-                        " fit(J, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64))))) *"
-                        " tiles(J, fit(J, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64))) *"
-                        " tiles(cdiv(E, 16) * 16, fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64))"
-                        " if config.operands == 'aligned'"
-                        " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else 0"
-                    ),
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("v", "v_aligned"),
-                    scalars=(),
-                    values=(
-                        "tiles(cdiv(E, 16) * 16, fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64))",
-                        "tiles(J, fit(J, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64)))",
-                        (
-                            "tiles(G, fit(G, 2048 // (fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64) *"
-                            " fit(J, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64)))))"
-                        ),
-                        "G",
-                        "E",
-                        "J",
-                        "dtype(call.int)",
-                        (
-                            "fit(G, 2048 // (fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64) *"
-                            " fit(J, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64))))"
-                        ),
-                        "fit(J, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64))",
-                        "fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64)",
-                        (
-                            "0 if stride1.v == 1 and stride1.v_aligned == 1 and cdiv(E, 16) * 16 > 0"
-                            " and cdiv(E, 16) * 16 % 2 == 1"
-                            " else gcd(16, cdiv(E, 16) * 16, stride4.v, stride3.v, stride2.v, stride4.v_aligned,"
-                            " stride3.v_aligned, stride2.v_aligned)"
-                            " if gcd(16, cdiv(E, 16) * 16, stride4.v, stride3.v, stride2.v, stride4.v_aligned,"
-                            " stride3.v_aligned, stride2.v_aligned) < 16 else 1"
-                        ),
-                        "divides(fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64), cdiv(E, 16) * 16)",
-                        "config.overlap",
-                        "gpu.sms * 16",
-                        "cdiv(fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64), 16)",
-                    ),
-                ),
-                runtime.Launch(
-                    "fp8_attention_backward_partial_product",
-                    programs=(
-                        "min(split.d * B * G * R * tiles(I, tile.i) * launch.column_tiles, launch.resident * gpu.sms)"
-                        " if launch.resident else split.d * B * G * R * tiles(I, tile.i) * launch.column_tiles"
-                    ),
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=(
-                        "do_aligned", "saved_lse", "delta", "q_aligned", "k_aligned", "v_aligned", "q_scale", "k_scale",
-                        "v_scale", "partial_sum", "partial_sum_2", "partial_sum_3",
-                    ),
-                    scalars=("scale",),
-                    values=(
-                        "max(G * R, 1)", "I", "D", "E", "B * G * R", "tiles(I, tile.i)", "tiles(J, tile.j)", "J",
-                        "split.d", "dtype(call.int)", "config.overlap", "launch.resident > 0", "config.group", "tile.i",
-                        "tile.j", "divides(tile.j, J)", "launch.swap", "causal", "max(fit(D, tile.d), 32)",
-                        "config.stages", "divides(max(fit(D, tile.d), 32), D)",
-                        "launch.tma and operands.stride2.q == 1", "R", "launch.tma and operands.stride2.k == 1",
-                        "max(fit(E, tile.d), 32)", "divides(max(fit(E, tile.d), 32), E)",
-                        "launch.tma and operands.stride2.do == 1", "launch.tma and operands.stride2.v == 1",
-                        "'tf32x3' if gpu.capability > 0 else 'ieee'",
-                        "(True if launch.swap else False) and gpu.reuses_registers", "config.pieces", "given.k_scale",
-                        "given.q_scale", "given.v_scale",
-                    ),
-                    descriptors=(
-                        runtime.Descriptor(
-                            "q_aligned",
-                            when=(
-                                "launch.tma and operands.aligned.q"
-                                " and (operands.stride2.q if operands.stride2.q == 1 else operands.stride1.q) == 1"
-                                " and (I if operands.stride2.q == 1 else D) > 0"
-                                " and describable(B, operands.stride4.q, bytes.q)"
-                                " and describable(G * R, operands.stride3.q, bytes.q)"
-                                " and describable(D if operands.stride2.q == 1 else I, operands.stride1.q"
-                                " if operands.stride2.q == 1 else operands.stride2.q, bytes.q)"
-                            ),
-                            shape=(
-                                "B", "G * R", "D if operands.stride2.q == 1 else I",
-                                "I if operands.stride2.q == 1 else D",
-                            ),
-                            strides=(
-                                "operands.stride4.q",
-                                "operands.stride3.q",
-                                "operands.stride1.q if operands.stride2.q == 1 else operands.stride2.q",
-                                "operands.stride2.q if operands.stride2.q == 1 else operands.stride1.q",
-                            ),
-                            block=(
-                                "1",
-                                "1",
-                                "max(fit(D, tile.d), 32) if operands.stride2.q == 1 else tile.i",
-                                "tile.i if operands.stride2.q == 1 else max(fit(D, tile.d), 32)",
-                            ),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "k_aligned",
-                            when=(
-                                "launch.tma and operands.aligned.k"
-                                " and (operands.stride2.k if operands.stride2.k == 1 else operands.stride1.k) == 1"
-                                " and (J if operands.stride2.k == 1 else D) > 0"
-                                " and describable(B, operands.stride4.k, bytes.k)"
-                                " and describable(G, operands.stride3.k, bytes.k)"
-                                " and describable(D if operands.stride2.k == 1 else J, operands.stride1.k"
-                                " if operands.stride2.k == 1 else operands.stride2.k, bytes.k)"
-                            ),
-                            shape=(
-                                "B", "G", "D if operands.stride2.k == 1 else J", "J if operands.stride2.k == 1 else D",
-                            ),
-                            strides=(
-                                "operands.stride4.k",
-                                "operands.stride3.k",
-                                "operands.stride1.k if operands.stride2.k == 1 else operands.stride2.k",
-                                "operands.stride2.k if operands.stride2.k == 1 else operands.stride1.k",
-                            ),
-                            block=(
-                                "1",
-                                "1",
-                                "max(fit(D, tile.d), 32) if operands.stride2.k == 1 else tile.j",
-                                "tile.j if operands.stride2.k == 1 else max(fit(D, tile.d), 32)",
-                            ),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "do_aligned",
-                            when=(
-                                "launch.tma and operands.aligned.do"
-                                " and (operands.stride2.do if operands.stride2.do == 1 else operands.stride1.do) == 1"
-                                " and (I if operands.stride2.do == 1 else E) > 0"
-                                " and describable(B, operands.stride4.do, bytes.do)"
-                                " and describable(G * R, operands.stride3.do, bytes.do)"
-                                " and describable(E if operands.stride2.do == 1 else I, operands.stride1.do"
-                                " if operands.stride2.do == 1 else operands.stride2.do, bytes.do)"
-                            ),
-                            shape=(
-                                "B", "G * R", "E if operands.stride2.do == 1 else I",
-                                "I if operands.stride2.do == 1 else E",
-                            ),
-                            strides=(
-                                "operands.stride4.do",
-                                "operands.stride3.do",
-                                "operands.stride1.do if operands.stride2.do == 1 else operands.stride2.do",
-                                "operands.stride2.do if operands.stride2.do == 1 else operands.stride1.do",
-                            ),
-                            block=(
-                                "1",
-                                "1",
-                                "max(fit(E, tile.d), 32) if operands.stride2.do == 1 else tile.i",
-                                "tile.i if operands.stride2.do == 1 else max(fit(E, tile.d), 32)",
-                            ),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "v_aligned",
-                            when=(
-                                "launch.tma and operands.aligned.v"
-                                " and (operands.stride2.v if operands.stride2.v == 1 else operands.stride1.v) == 1"
-                                " and (J if operands.stride2.v == 1 else E) > 0"
-                                " and describable(B, operands.stride4.v, bytes.v)"
-                                " and describable(G, operands.stride3.v, bytes.v)"
-                                " and describable(E if operands.stride2.v == 1 else J, operands.stride1.v"
-                                " if operands.stride2.v == 1 else operands.stride2.v, bytes.v)"
-                            ),
-                            shape=(
-                                "B", "G", "E if operands.stride2.v == 1 else J", "J if operands.stride2.v == 1 else E",
-                            ),
-                            strides=(
-                                "operands.stride4.v",
-                                "operands.stride3.v",
-                                "operands.stride1.v if operands.stride2.v == 1 else operands.stride2.v",
-                                "operands.stride2.v if operands.stride2.v == 1 else operands.stride1.v",
-                            ),
-                            block=(
-                                "1",
-                                "1",
-                                "max(fit(E, tile.d), 32) if operands.stride2.v == 1 else tile.j",
-                                "tile.j if operands.stride2.v == 1 else max(fit(E, tile.d), 32)",
-                            ),
-                            offset="0",
-                        ),
-                    ),
-                    options=(
-                        ("num_stages", "config.stages"),
-                    ),
-                ),
-                runtime.Launch(
-                    "fp8_attention_backward_partial_product_2",
-                    programs=(
-                        "tiles(B, fit(B, 4096 // (fit(G * R, 4096 // fit(I, 32)) * fit(I, 32)))) *"
-                        " tiles(G * R, fit(G * R, 4096 // fit(I, 32))) * tiles(I, fit(I, 32))"
-                    ),
-                    warps=(
-                        "fit(8, max(fit(cdiv(J, epilogue0.columns), 4096 //"
-                        " (fit(B, 4096 // (fit(G * R, 4096 // fit(I, 32)) * fit(I, 32))) *"
-                        " fit(G * R, 4096 // fit(I, 32)) * fit(I, 32))) *"
-                        " fit(B, 4096 // (fit(G * R, 4096 // fit(I, 32)) * fit(I, 32))) *"
-                        " fit(G * R, 4096 // fit(I, 32)) * fit(I, 32),"
-                        " fit(cdiv(J, epilogue1.columns), 4096 //"
-                        " (fit(B, 4096 // (fit(G * R, 4096 // fit(I, 32)) * fit(I, 32))) *"
-                        " fit(G * R, 4096 // fit(I, 32)) * fit(I, 32))) *"
-                        " fit(B, 4096 // (fit(G * R, 4096 // fit(I, 32)) * fit(I, 32))) *"
-                        " fit(G * R, 4096 // fit(I, 32)) * fit(I, 32),"
-                        " fit(cdiv(J, epilogue2.columns), 4096 //"
-                        " (fit(B, 4096 // (fit(G * R, 4096 // fit(I, 32)) * fit(I, 32))) *"
-                        " fit(G * R, 4096 // fit(I, 32)) * fit(I, 32))) *"
-                        " fit(B, 4096 // (fit(G * R, 4096 // fit(I, 32)) * fit(I, 32))) *"
-                        " fit(G * R, 4096 // fit(I, 32)) * fit(I, 32)) // 512)"
-                    ),
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("partial", "partial_sum", "partial_sum_2", "partial_sum_3"),
-                    scalars=(),
-                    values=(
-                        "tiles(I, fit(I, 32))",
-                        "tiles(G * R, fit(G * R, 4096 // fit(I, 32)))",
-                        "G",
-                        "I",
-                        "epilogue0.columns",
-                        "epilogue1.columns",
-                        "epilogue2.columns",
-                        "B",
-                        "R",
-                        "J",
-                        "dtype(call.int)",
-                        "fit(B, 4096 // (fit(G * R, 4096 // fit(I, 32)) * fit(I, 32)))",
-                        "fit(G * R, 4096 // fit(I, 32))",
-                        "fit(I, 32)",
-                        (
-                            "0 if stride1.partial_sum == 1 and stride1.partial_sum_2 == 1"
-                            " and stride1.partial_sum_3 == 1 and stride1.partial == 1 and I > 0 and I % 2 == 1"
-                            " else gcd(16, I, stride4.partial_sum, stride3.partial_sum, stride2.partial_sum,"
-                            " stride4.partial_sum_2, stride3.partial_sum_2, stride2.partial_sum_2,"
-                            " stride4.partial_sum_3, stride3.partial_sum_3, stride2.partial_sum_3, stride3.partial,"
-                            " stride2.partial) if gcd(16, I, stride4.partial_sum, stride3.partial_sum,"
-                            " stride2.partial_sum, stride4.partial_sum_2, stride3.partial_sum_2,"
-                            " stride2.partial_sum_2, stride4.partial_sum_3, stride3.partial_sum_3,"
-                            " stride2.partial_sum_3, stride3.partial, stride2.partial) < 16 else 1"
-                        ),
-                        "divides(fit(I, 32), I)",
-                        "config.overlap",
-                        "causal",
-                        (
-                            "0 if stride1.partial == 1 and I > 0 and I % 2 == 1"
-                            " else gcd(16, I, stride3.partial, stride2.partial)"
-                            " if gcd(16, I, stride3.partial, stride2.partial) < 16 else 1"
-                        ),
-                        (
-                            "fit(cdiv(J, epilogue0.columns), 4096 //"
-                            " (fit(B, 4096 // (fit(G * R, 4096 // fit(I, 32)) * fit(I, 32))) *"
-                            " fit(G * R, 4096 // fit(I, 32)) * fit(I, 32)))"
-                        ),
-                        (
-                            "fit(cdiv(J, epilogue1.columns), 4096 //"
-                            " (fit(B, 4096 // (fit(G * R, 4096 // fit(I, 32)) * fit(I, 32))) *"
-                            " fit(G * R, 4096 // fit(I, 32)) * fit(I, 32)))"
-                        ),
-                        (
-                            "fit(cdiv(J, epilogue2.columns), 4096 //"
-                            " (fit(B, 4096 // (fit(G * R, 4096 // fit(I, 32)) * fit(I, 32))) *"
-                            " fit(G * R, 4096 // fit(I, 32)) * fit(I, 32)))"
-                        ),
-                    ),
-                ),
-            ),
-        ),
-        runtime.Variant(
-            name="staged_operands_stream",
-            digest="ac94ae1de668",
-            applies="max(D, E) <= 1024 and R > 0",
-            preferred="True",
-            knobs=(
-                runtime.Knob(
-                    "variant_1",
-                    ("flat", "tiled"),
-                    (
-                        "'flat' if (stride2.do == stride1.do * E or I == 1)"
-                        " and (stride2.do_staged == stride1.do_staged * E or I == 1)"
-                        " and not divides(fit(64, max(16, 2 * E - 1)), E) else 'tiled'"
-                        " if not ((stride2.do == stride1.do * E or I == 1)"
-                        " and (stride2.do_staged == stride1.do_staged * E or I == 1)"
-                        " and not divides(fit(64, max(16, 2 * E - 1)), E)) else 'flat'"
-                        " if (stride2.do == stride1.do * E or I == 1)"
-                        " and (stride2.do_staged == stride1.do_staged * E or I == 1) else 'tiled'"
-                    ),
-                    alternatives=(
-                        (
-                            "'flat' if (stride2.do == stride1.do * E or I == 1)"
-                            " and (stride2.do_staged == stride1.do_staged * E or I == 1)"
-                            " and not divides(fit(64, max(16, 2 * E - 1)), E) else 'flat'"
-                            " if (stride2.do == stride1.do * E or I == 1)"
-                            " and (stride2.do_staged == stride1.do_staged * E or I == 1)"
-                            " and not divides(fit(64, max(16, 2 * E - 1)), E) else 'tiled'"
-                            " if not ((stride2.do == stride1.do * E or I == 1)"
-                            " and (stride2.do_staged == stride1.do_staged * E or I == 1)"
-                            " and not divides(fit(64, max(16, 2 * E - 1)), E)) else 'flat'"
-                            " if (stride2.do == stride1.do * E or I == 1)"
-                            " and (stride2.do_staged == stride1.do_staged * E or I == 1) else 'tiled'"
-                        ),
-                        (
-                            "'tiled' if not ((stride2.do == stride1.do * E or I == 1)"
-                            " and (stride2.do_staged == stride1.do_staged * E or I == 1)"
-                            " and not divides(fit(64, max(16, 2 * E - 1)), E)) else 'flat'"
-                            " if (stride2.do == stride1.do * E or I == 1)"
-                            " and (stride2.do_staged == stride1.do_staged * E or I == 1)"
-                            " and not divides(fit(64, max(16, 2 * E - 1)), E) else 'tiled'"
-                            " if not ((stride2.do == stride1.do * E or I == 1)"
-                            " and (stride2.do_staged == stride1.do_staged * E or I == 1)"
-                            " and not divides(fit(64, max(16, 2 * E - 1)), E)) else 'flat'"
-                            " if (stride2.do == stride1.do * E or I == 1)"
-                            " and (stride2.do_staged == stride1.do_staged * E or I == 1) else 'tiled'"
-                        ),
-                    ),
-                    group="_1",
-                ),
-                runtime.Knob(
-                    "tile.i_e_1",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    (
-                        "fit(I * E, min(gpu.tile, max(512, B * G * R * I * E // (2 * gpu.sms))))"
-                        " if config.variant_1 == 'flat' else 1"
-                    ),
-                    alternatives=(
-                        (
-                            "fit(I * E, min(gpu.tile, max(512, B * G * R * I * E // (2 * gpu.sms)), 64)"
-                            " if stride1.do > 1 or 5 * I * E < 4 *"
-                            " fit(I * E, min(gpu.tile, max(512, B * G * R * I * E // (2 * gpu.sms)))) *"
-                            " cdiv(I * E, fit(I * E, min(gpu.tile, max(512, B * G * R * I * E // (2 * gpu.sms)))))"
-                            " else min(gpu.tile, max(512, B * G * R * I * E // (2 * gpu.sms))))"
-                            " if config.variant_1 == 'flat' else 1"
-                        ),
-                        (
-                            "fit(I * E, min(gpu.tile, max(512, B * G * R * I * E // (2 * gpu.sms)), 64"
-                            " if 8 * I * E >= 448 * cdiv(I * E, 64) else 32 if 8 * I * E >= 224 * cdiv(I * E, 32)"
-                            " else 16) if 5 * I * E < 4 * fit(I * E,"
-                            " min(gpu.tile, max(512, B * G * R * I * E // (2 * gpu.sms)))) *"
-                            " cdiv(I * E, fit(I * E, min(gpu.tile, max(512, B * G * R * I * E // (2 * gpu.sms)))))"
-                            " else min(gpu.tile, max(512, B * G * R * I * E // (2 * gpu.sms))))"
-                            " if config.variant_1 == 'flat' else 1"
-                        ),
-                    ),
-                    group="_1",
-                ),
-                runtime.Knob(
-                    "cache_1",
-                    ("default", "stream", "bypass"),
-                    (
-                        "('stream' if 0.0 + float(min(B * G * R * I * E, B * G * R * I * E) * 4) <= rate.l2_bytes"
-                        " else 'default') if config.variant_1 == 'flat' else 'stream'"
-                        " if 0.0 + float(B * G * R * I * E * 4) <= rate.l2_bytes else 'default'"
-                    ),
-                    group="_1",
-                ),
-                runtime.Knob(
-                    "tile.e_1",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    (
-                        "1 if config.variant_1 == 'flat' else"
-                        " fit(E, min(gpu.tile, max(512, B * G * R * I * E // (2 * gpu.sms))))"
-                    ),
-                    alternatives=(
-                        (
-                            "1 if config.variant_1 == 'flat'"
-                            " else fit(E, min(gpu.tile, max(512, B * G * R * I * E // (2 * gpu.sms)), 64)"
-                            " if stride1.do > 1 or 5 * E < 4 *"
-                            " fit(E, min(gpu.tile, max(512, B * G * R * I * E // (2 * gpu.sms)))) *"
-                            " cdiv(E, fit(E, min(gpu.tile, max(512, B * G * R * I * E // (2 * gpu.sms)))))"
-                            " else min(gpu.tile, max(512, B * G * R * I * E // (2 * gpu.sms))))"
-                        ),
-                        (
-                            "1 if config.variant_1 == 'flat'"
-                            " else fit(E, min(gpu.tile, max(512, B * G * R * I * E // (2 * gpu.sms)), 64"
-                            " if 8 * E >= 448 * cdiv(E, 64) else 32 if 8 * E >= 224 * cdiv(E, 32) else 16)"
-                            " if 5 * E < 4 * fit(E, min(gpu.tile, max(512, B * G * R * I * E // (2 * gpu.sms)))) *"
-                            " cdiv(E, fit(E, min(gpu.tile, max(512, B * G * R * I * E // (2 * gpu.sms)))))"
-                            " else min(gpu.tile, max(512, B * G * R * I * E // (2 * gpu.sms))))"
-                        ),
-                    ),
-                    group="_1",
-                ),
-                runtime.Knob(
-                    "tile.i_1",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    (
-                        "1 if config.variant_1 == 'flat' else"
-                        " fit(I, min(gpu.tile, max(512, B * G * R * I * E // (2 * gpu.sms))) // tile.e_1)"
-                    ),
-                    group="_1",
-                ),
-                runtime.Knob(
-                    "tile.h_1",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    (
-                        "fit(G * R, min(gpu.tile, max(512, B * G * R * I * E // (2 * gpu.sms))) // tile.i_e_1)"
-                        " if config.variant_1 == 'flat' else"
-                        " fit(G * R, min(gpu.tile, max(512, B * G * R * I * E // (2 * gpu.sms))) //"
-                        " (tile.i_1 * tile.e_1))"
-                    ),
-                    group="_1",
-                ),
-                runtime.Knob(
-                    "tile.b_1",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    (
-                        "fit(B, min(gpu.tile, max(512, B * G * R * I * E // (2 * gpu.sms))) //"
-                        " (tile.h_1 * tile.i_e_1)) if config.variant_1 == 'flat' else 1"
-                    ),
-                    group="_1",
-                ),
-                runtime.Knob(
-                    "warps_1",
-                    (1, 2, 4, 8, 16, 32),
-                    (
-                        "fit(16, max(launch.elements_flat_1 // 512, min(launch.elements_flat_1 // 128, 4)))"
-                        " if config.variant_1 == 'flat' else"
-                        " fit(16, max(launch.elements_tiled_1 // 512, min(launch.elements_tiled_1 // 128, 4)))"
-                    ),
-                    alternatives=(
-                        (
-                            "fit(32, launch.elements_flat_1 // 1024) if config.variant_1 == 'flat'"
-                            " else fit(32, launch.elements_tiled_1 // 1024)"
-                        ),
-                        (
-                            "(fit(32, launch.elements_flat_1 // 2048) if launch.elements_flat_1 >= 8192"
-                            " else fit(16, max(launch.elements_flat_1 // 512, min(launch.elements_flat_1 // 128, 4))))"
-                            " if config.variant_1 == 'flat' else fit(32, launch.elements_tiled_1 // 2048)"
-                            " if launch.elements_tiled_1 >= 8192"
-                            " else fit(16, max(launch.elements_tiled_1 // 512, min(launch.elements_tiled_1 // 128, 4)))"
-                        ),
-                    ),
-                    group="_1",
-                ),
-                runtime.Knob(
-                    "overlap_1",
-                    ("none", "late", "early", "prefetch"),
-                    (
-                        "(('late' if cdiv(B, tile.b_1) * cdiv(G * R, tile.h_1) * cdiv(I * E, tile.i_e_1) * tile.b_1 *"
-                        " tile.h_1 * tile.i_e_1 > 16384 * gpu.sms"
-                        " and cdiv(B, tile.b_1) * cdiv(G * R, tile.h_1) * cdiv(I * E, tile.i_e_1) * tile.b_1 *"
-                        " tile.h_1 * tile.i_e_1 <= 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none')"
-                        " if config.variant_1 == 'flat' else"
-                        " ('late' if B * cdiv(G * R, tile.h_1) * cdiv(I, tile.i_1) * cdiv(E, tile.e_1) * tile.h_1 *"
-                        " tile.i_1 * tile.e_1 > 16384 * gpu.sms"
-                        " and B * cdiv(G * R, tile.h_1) * cdiv(I, tile.i_1) * cdiv(E, tile.e_1) * tile.h_1 * tile.i_1"
-                        " * tile.e_1 <= 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none'"
-                    ),
-                    group="_1",
-                ),
-                runtime.Knob(
-                    "operands",
-                    ("given", "aligned"),
-                    "'given' if max(D, E) <= 1024 and R > 0 else 'aligned'",
-                    alternatives=(
-                        (
-                            "'aligned' if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                            " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0)"
-                            " or not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                            " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0)"
-                            " or not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                            " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else 'given'"
-                            " if max(D, E) <= 1024 and R > 0 else 'aligned'"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.i",
-                    (16, 32, 64, 128, 256),
-                    (
-                        "fit(16 if stream.rows <= 16 else 64,"
-                        " min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes)))"
-                    ),
-                    alternatives=(
-                        (
-                            "min(fit(16 if stream.rows <= 16"
-                            " else 64, min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes))), 16"
-                            " if stream.width > 256 and tiles(B, 1) * tiles(G, 1) * stream.rows <= 2 * gpu.sms"
-                            " else 32) if stream.rows <= 32 and tiles(B, 1) * tiles(G, 1) > gpu.sms"
-                            " or stream.width > 256 else fit(128,"
-                            " min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes)))"
-                            " if stream.rows >= 512 and (stream.width > 128 or gpu.capability != 90)"
-                            " else fit(16 if stream.rows <= 16"
-                            " else 64, min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes)))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.j",
-                    (16, 32, 64, 128, 256),
-                    (
-                        "max(fit(64 if tile.i > 32 or 4 *"
-                        " max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) > gpu.sms"
-                        " or stream.key_bytes > 256 else 128,"
-                        " (min((gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) // 2, 65536)"
-                        " if tile.i < 64 else (gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) // 2) //"
-                        " stream.key_bytes), 16)"
-                    ),
-                    alternatives=(
-                        (
-                            "max(fit(32, (min((gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) // 2, 65536)"
-                            " if tile.i < 64 else (gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) // 2) //"
-                            " stream.key_bytes), 16) if tile.i > 16"
-                            " and 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) > gpu.sms"
-                            " else max(fit(64 if tile.i > 32"
-                            " or 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) > gpu.sms"
-                            " or stream.key_bytes > 256 else 128,"
-                            " (min((gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) // 2, 65536)"
-                            " if tile.i < 64 else (gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) // 2) //"
-                            " stream.key_bytes), 16)"
-                        ),
-                        (
-                            "max(fit(128, (min((gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) // 2, 65536)"
-                            " if tile.i < 64 else (gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) // 2) //"
-                            " stream.key_bytes), 16) if tile.i > 16"
-                            " and 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) > gpu.sms"
-                            " else max(fit(64 if tile.i > 32"
-                            " or 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) > gpu.sms"
-                            " or stream.key_bytes > 256 else 128,"
-                            " (min((gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) // 2, 65536)"
-                            " if tile.i < 64 else (gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) // 2) //"
-                            " stream.key_bytes), 16)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "warps",
-                    (1, 2, 4, 8, 16),
-                    "8 if tile.i * (stream.width + tile.j) > 16384 else 4",
-                    alternatives=(
-                        (
-                            "2 if gpu.capability and tile.i == 16"
-                            " and 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) > gpu.sms"
-                            " and tile.i > 16 and tile.j * stream.key_bytes == 32768"
-                            " and stream.staged_bytes == stream.key_bytes else 8"
-                            " if tile.i * (stream.width + tile.j) > 16384 else 4"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "stages",
-                    (1, 2, 3, 4, 5),
-                    (
-                        "max(min(3, (gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) //"
-                        " (tile.j * stream.key_bytes)), 1)"
-                    ),
-                    alternatives=(
-                        (
-                            "max(min(2, (gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) //"
-                            " (tile.j * stream.key_bytes)), 1) if tile.i > 16"
-                            " and 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) > gpu.sms"
-                            " and tile.j > 32 else max(min(3,"
-                            " (gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) //"
-                            " (tile.j * stream.key_bytes)), 1)"
-                        ),
-                        (
-                            "3 if tile.i < 64 and max(min(2, (gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes)"
-                            " // (tile.j * stream.key_bytes)), 1) > 1"
-                            " and max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) <= gpu.sms"
-                            " else max(min(3, (gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) //"
-                            " (tile.j * stream.key_bytes)), 1)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "registers",
-                    (128, 168, 255),
-                    (
-                        "128 if gpu.capability and tile.i == 16"
-                        " and 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) > gpu.sms"
-                        " and max(config.stages - 1, 1) * tile.j * stream.staged_bytes <= 32768"
-                        " and config.warps == 4 else 255"
-                    ),
-                    alternatives=(
-                        (
-                            "168 if stream.key_bytes > stream.key_bytes and tile.i == 64"
-                            " and config.warps * gpu.warp_size == 128 and gpu.capability > 0"
-                            " and 3 * (tile.i * stream.query_bytes + tile.j *"
-                            " (stream.key_bytes + (config.stages - 1) * stream.key_bytes)) < gpu.shared_bytes"
-                            " else 128 if gpu.capability and tile.i == 16"
-                            " and 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) > gpu.sms"
-                            " and max(config.stages - 1, 1) * tile.j * stream.staged_bytes <= 32768"
-                            " and config.warps == 4 else 255"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "group",
-                    (1, 8, 64, 512),
-                    (
-                        "(64 if stream.mean_seen + 64 < stream.most_seen and tiles(B, 1) * tiles(G, 1) > 8"
-                        " and float(min(tiles(B, 1) * tiles(G, 1), 64) *"
-                        " (stream.columns * stream.key_bytes + stream.rows * (stream.query_bytes + 2 * stream.width)))"
-                        " <= rate.l2_bytes else 8) if tiles(B, 1) * tiles(G, 1) > 1 else 1"
-                    ),
-                ),
-                runtime.Knob(
-                    "loads",
-                    ("pointers", "tma"),
-                    "'tma' if stream.allows_tma and tile.i >= 64 else 'pointers'",
-                ),
-                runtime.Knob("empty", ("skip", "compute"), "'compute'"),
-                runtime.Knob(
-                    "split.j",
-                    (
-                        1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 18, 20, 22, 24, 26, 28, 30, 32, 36, 40,
-                        44, 48, 52, 56, 60, 64, 72, 80, 88, 96, 104, 112, 120, 128,
-                    ),
-                    (
-                        "max(min(2 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
-                        " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) //"
-                        " fit(128, min(2 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
-                        " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8) *"
-                        " fit(128, min(2 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
-                        " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8), 1)"
-                    ),
-                    alternatives=(
-                        (
-                            "max(min(0 // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) //"
-                            " fit(128, min(0 // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8) *"
-                            " fit(128, min(0 // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8), 1)"
-                        ),
-                        (
-                            "max(min(gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) //"
-                            " fit(128, min(gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8) *"
-                            " fit(128, min(gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8), 1)"
-                        ),
-                        (
-                            "max(min(4 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) //"
-                            " fit(128, min(4 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i),"
-                            " 1), cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8)"
-                            " * fit(128, min(4 * gpu.sms //"
-                            " max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8), 1)"
-                        ),
-                        (
-                            "max(min(6 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) //"
-                            " fit(128, min(6 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i),"
-                            " 1), cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8)"
-                            " * fit(128, min(6 * gpu.sms //"
-                            " max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8), 1)"
-                        ),
-                        (
-                            "max(min(8 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) //"
-                            " fit(128, min(8 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i),"
-                            " 1), cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8)"
-                            " * fit(128, min(8 * gpu.sms //"
-                            " max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8), 1)"
-                        ),
-                    ),
-                ),
-                runtime.Knob("merge", (8, 16, 32, 64, 128, 256), "128"),
-                runtime.Knob("overlap", ("none", "within", "late", "early"), "'late' if gpu.pdl else 'none'"),
-            ),
-            estimate=(
-                "(0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps_1)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + float(estimate.part0_flat_1 * 2) +"
-                " (estimate.part1_flat_1 if given.v_scale else 0.0) +"
-                " (0.0 + float(estimate.part0_flat_1 * 4) *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes *"
-                " (fitted.nest_l2_bypassed if config.cache_1 == 'bypass' else 1.0) /"
-                " max(float(estimate.part0_flat_1 * 4), 1.0), 0.0))) / rate.memory, estimate.part22_flat_1,"
-                " estimate.part28_flat_1, (estimate.part29_flat_1 *"
-                " (estimate.part30_flat_1 * fitted.nest_memory_latency + 0.0 * fitted.nest_shuffle_latency +"
-                " estimate.part27_flat_1 * max(float(config.warps_1) / 4.0, fitted.nest_instruction_latency) +"
-                " estimate.part21_flat_1) + max(estimate.part29_flat_1 * estimate.part30_flat_1 - 1.0, 0.0) *"
-                " fitted.nest_queueing) / rate.clock, estimate.part31_flat_1) + fitted.nest_not_overlapped *"
-                " (estimate.part22_flat_1 + estimate.part28_flat_1 + estimate.part31_flat_1))"
-                " if config.variant_1 == 'flat' else 0.0 +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps_1)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + float(estimate.part0_tiled_1 * 2) +"
-                " (estimate.part1_tiled_1 if given.v_scale else 0.0) +"
-                " (0.0 + float(estimate.part0_tiled_1 * 4) *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes *"
-                " (fitted.nest_l2_bypassed if config.cache_1 == 'bypass' else 1.0) /"
-                " max(float(estimate.part0_tiled_1 * 4), 1.0), 0.0))) / rate.memory, estimate.part20_tiled_1,"
-                " estimate.part27_tiled_1, (estimate.part28_tiled_1 *"
-                " (estimate.part29_tiled_1 * fitted.nest_memory_latency + 0.0 * fitted.nest_shuffle_latency +"
-                " estimate.part26_tiled_1 * max(float(config.warps_1) / 4.0, fitted.nest_instruction_latency) +"
-                " estimate.part19_tiled_1) + max(estimate.part28_tiled_1 * estimate.part29_tiled_1 - 1.0, 0.0) *"
-                " fitted.nest_queueing) / rate.clock, estimate.part30_tiled_1) + fitted.nest_not_overlapped *"
-                " (estimate.part20_tiled_1 + estimate.part27_tiled_1 + estimate.part30_tiled_1))) +"
-                " (0.0 + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
-                " (estimate.part0 if abs(estimate.part0) >= 4.611686018427388e+18 else float(estimate.part1 * D)) *"
-                " 1.0 / rate.memory if config.operands == 'aligned'"
-                " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else 0.0) +"
-                " (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
-                " (estimate.part2 * float(D) if abs(estimate.part2 * float(D)) >= 4.611686018427388e+18"
-                " else float(B * G * J * D)) * 1.0 / rate.memory if config.operands == 'aligned'"
-                " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else 0.0) +"
-                " (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
-                " (estimate.part2 * float(E) if abs(estimate.part2 * float(E)) >= 4.611686018427388e+18"
-                " else float(B * G * J * E)) * 1.0 / rate.memory if config.operands == 'aligned'"
-                " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else 0.0) +"
-                " ((fitted.stream_launch + estimate.part5) / rate.clock +"
-                " overlapped(0.0 + estimate.part12 * estimate.part14 / rate.clock + estimate.part12 * estimate.part17"
-                " / rate.clock + estimate.part12 * estimate.part22 / rate.clock + estimate.part12 *"
-                " (0.0 * fitted.stream_computed / rate.lanes) / rate.clock + estimate.part12 * estimate.part26 /"
-                " rate.clock, max((estimate.part28 - 1.0) * estimate.part5 + estimate.part28 * estimate.part11 *"
-                " estimate.part30, float(cdiv(estimate.part10, split.j)) * estimate.part30) / rate.clock,"
-                " estimate.part12 * estimate.part29 / rate.clock, estimate.part31"
-                " if stream.mean_seen + 64 < stream.most_seen or estimate.part28 <= 1.0"
-                " else max(estimate.part31, estimate.part31 *"
-                " ((estimate.part28 - 1.0) * estimate.part27 * float(gpu.sms) / float(estimate.part7)) +"
-                " estimate.part11 * estimate.part30 * fitted.stream_tail / rate.clock))) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part34)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part36 + estimate.part36 + estimate.part36 +"
-                " (0.0 + float(estimate.part1 * 4))) / rate.memory, estimate.part66, estimate.part74,"
-                " (estimate.part75 * (estimate.part76 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + estimate.part77 + estimate.part77 + estimate.part77)) *"
-                " fitted.nest_shuffle_latency + estimate.part73 *"
-                " max(float(estimate.part34) / 4.0, fitted.nest_instruction_latency) + estimate.part65) +"
-                " max(estimate.part75 * estimate.part76 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part78) + fitted.nest_not_overlapped *"
-                " (estimate.part66 + estimate.part74 + estimate.part78) if split.j > 1 else 0.0))"
-            ),
-            terms=(
-                ("aligned.do_staged", "True"),
-                ("bytes.do_staged", "4"),
-                ("stride4.do_staged", "G * R * I * cdiv(E, 16) * 16 if B > 1 else 0"),
-                ("stride3.do_staged", "I * cdiv(E, 16) * 16 if G * R > 1 else 0"),
-                ("stride2.do_staged", "cdiv(E, 16) * 16 if I > 1 else 0"),
-                ("stride1.do_staged", "1 if E > 1 else 0"),
-                ("span.do_staged", "B * G * R * I * cdiv(E, 16) * 16"),
-                ("launch.elements_flat_1", "tile.b_1 * tile.h_1 * tile.i_e_1"),
-                ("estimate.part0_flat_1", "min(B * G * R * I * E, B * G * R * I * E)"),
-                ("estimate.part1_flat_1", "float(min(B * G * R, B * G) * 4)"),
-                (
-                    "estimate.part2_flat_1",
-                    (
-                        "8 if gcd(16, I * E, stride4.do, stride3.do) < 8 and tile.i_e_1 >= 512 and I * E > 0"
-                        " and stride1.do == 1 and aligned.do > 0 and stride4.do >= 0 and stride3.do >= 0"
-                        " and stride1.do_staged == 1 and aligned.do_staged > 0 and stride4.do_staged >= 0"
-                        " and stride4.do_staged % 8 == stride4.do % 8 and stride3.do_staged >= 0"
-                        " and stride3.do_staged % 8 == stride3.do % 8 else 1"
-                    ),
-                ),
-                (
-                    "estimate.part3_flat_1",
-                    (
-                        "tiles(B, tile.b_1) * tiles(G * R, tile.h_1) *"
-                        " tiles(I * E + (estimate.part2_flat_1 - 1), tile.i_e_1)"
-                    ),
-                ),
-                ("estimate.part4_flat_1", "float(max(I * E, 1)) / float(cdiv(max(I * E, 1), tile.i_e_1))"),
-                ("estimate.part5_flat_1", "float(max(G * R, 1)) / float(cdiv(max(G * R, 1), tile.h_1))"),
-                ("estimate.part6_flat_1", "float(max(B, 1)) / float(cdiv(max(B, 1), tile.b_1))"),
-                (
-                    "estimate.part7_flat_1",
-                    "1.0 * estimate.part4_flat_1 * estimate.part5_flat_1 * estimate.part6_flat_1",
-                ),
-                ("estimate.part8_flat_1", "1.0 * estimate.part5_flat_1 * estimate.part6_flat_1 * 4.0"),
-                (
-                    "estimate.part9_flat_1",
-                    (
-                        "max(1 if estimate.part2_flat_1 > 1 else 0 if stride1.do == 1 and stride1.do_staged == 1"
-                        " and I * E > 0 and I * E % 2 == 1"
-                        " else gcd(16, I * E, stride4.do, stride3.do, stride4.do_staged, stride3.do_staged), 1)"
-                    ),
-                ),
-                ("estimate.part10_flat_1", "gcd(16, stride4.do, stride1.do, G * R)"),
-                ("estimate.part11_flat_1", "gcd(16, stride4.do, stride3.do, I * E)"),
-                (
-                    "estimate.part12_flat_1",
-                    (
-                        "max(min(min(estimate.part9_flat_1 if gcd(16, stride3.do, stride1.do, B) < 16"
-                        " else gcd(16, stride3.do, stride1.do, B), 16, 8) if stride4.do == 1 else 1, tile.b_1),"
-                        " min(min(estimate.part9_flat_1 if estimate.part10_flat_1 < 16"
-                        " else estimate.part10_flat_1, 16, 8) if stride3.do == 1 else 1, tile.h_1),"
-                        " min(min(estimate.part9_flat_1 if estimate.part11_flat_1 < 16"
-                        " else estimate.part11_flat_1, 16, 8) if stride1.do == 1 else 1, tile.i_e_1),"
-                        " min(estimate.part2_flat_1, 8))"
-                    ),
-                ),
-                (
-                    "estimate.part13_flat_1",
-                    (
-                        "max(min(estimate.part12_flat_1, tile.b_1 * tile.h_1 * tile.i_e_1 //"
-                        " (config.warps_1 * gpu.warp_size)), 1)"
-                    ),
-                ),
-                (
-                    "estimate.part14_flat_1",
-                    (
-                        "cdiv(tile.h_1, min(tile.h_1, cdiv(config.warps_1 * gpu.warp_size * estimate.part13_flat_1,"
-                        " tile.i_e_1)))"
-                    ),
-                ),
-                (
-                    "estimate.part15_flat_1",
-                    (
-                        "cdiv(tile.b_1, min(tile.b_1, cdiv(config.warps_1 * gpu.warp_size * estimate.part13_flat_1,"
-                        " tile.h_1 * tile.i_e_1)))"
-                    ),
-                ),
-                (
-                    "estimate.part16_flat_1",
-                    (
-                        "cdiv(tile.i_e_1, min(config.warps_1 * gpu.warp_size,"
-                        " cdiv(tile.i_e_1, estimate.part13_flat_1))) * estimate.part14_flat_1 * estimate.part15_flat_1"
-                    ),
-                ),
-                ("estimate.part17_flat_1", "gcd(16, stride1.v_scale if given.v_scale else 0, B)"),
-                (
-                    "estimate.part18_flat_1",
-                    (
-                        "min(min(1 if estimate.part17_flat_1 < 16 else estimate.part17_flat_1, 16, 4)"
-                        " if stride2.v_scale == 1 else 1, tile.b_1)"
-                    ),
-                ),
-                (
-                    "estimate.part19_flat_1",
-                    (
-                        "16.0 + (0.0 + (0.5 if estimate.part12_flat_1 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part16_flat_1) +"
-                        " ((1.0 if estimate.part18_flat_1 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part14_flat_1 * estimate.part15_flat_1) if given.v_scale else 0.0) + 0.0 +"
-                        " fitted.nest_registers * float(max(estimate.part16_flat_1, estimate.part14_flat_1 *"
-                        " estimate.part15_flat_1))) + 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part20_flat_1",
-                    "min(min(estimate.part19_flat_1, 255.0), rate.registers / float(config.warps_1 * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part21_flat_1",
-                    (
-                        "(0.0 + 1.0 * (0.0 + estimate.part7_flat_1 * 2.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part6_flat_1"
-                        " if stride4.do == 1 else 1.0), estimate.part5_flat_1 *"
-                        " (estimate.part6_flat_1 if estimate.part5_flat_1 >= float(stride4.do) else 1.0)"
-                        " if stride3.do == 1 else 1.0), estimate.part4_flat_1 if stride1.do == 1 else 1.0) * 2.0)) *"
-                        " 1.0 / 1.0 + (estimate.part8_flat_1 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part6_flat_1"
-                        " if stride2.v_scale == 1 else 1.0), estimate.part5_flat_1 / 4.0) * 4.0))"
-                        " if given.v_scale else 0.0) * (fitted.nest_l1_hit"
-                        " if estimate.part1_flat_1 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
-                        " estimate.part7_flat_1 * 4.0 * (1.0 + fitted.nest_store_run /"
-                        " (max(max(max(1.0, estimate.part6_flat_1 if stride4.do_staged == 1 else 1.0),"
-                        " estimate.part5_flat_1 * (estimate.part6_flat_1"
-                        " if estimate.part5_flat_1 >= float(stride4.do_staged) else 1.0)"
-                        " if stride3.do_staged == 1 else 1.0), estimate.part4_flat_1 if stride1.do_staged == 1"
-                        " else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part19_flat_1 - estimate.part20_flat_1) * float(config.warps_1 * gpu.warp_size) *"
-                        " 1.0)) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                (
-                    "estimate.part22_flat_1",
-                    "float(cdiv(estimate.part3_flat_1, gpu.sms)) * estimate.part21_flat_1 / rate.clock",
-                ),
-                (
-                    "estimate.part23_flat_1",
-                    "fitted.nest_peeled * float(estimate.part16_flat_1) if estimate.part2_flat_1 > 1 else 0.0",
-                ),
-                ("estimate.part24_flat_1", "gcd(16, stride4.do_staged, stride1.do_staged, G * R)"),
-                ("estimate.part25_flat_1", "gcd(16, stride4.do_staged, stride3.do_staged, I * E)"),
-                (
-                    "estimate.part26_flat_1",
-                    (
-                        "max(min(min(estimate.part9_flat_1"
-                        " if gcd(16, stride3.do_staged, stride1.do_staged, B) < 16"
-                        " else gcd(16, stride3.do_staged, stride1.do_staged, B), 16, 4) if stride4.do_staged == 1"
-                        " else 1, tile.b_1), min(min(estimate.part9_flat_1 if estimate.part24_flat_1 < 16"
-                        " else estimate.part24_flat_1, 16, 4) if stride3.do_staged == 1 else 1, tile.h_1),"
-                        " min(min(estimate.part9_flat_1 if estimate.part25_flat_1 < 16"
-                        " else estimate.part25_flat_1, 16, 4) if stride1.do_staged == 1 else 1, tile.i_e_1),"
-                        " min(estimate.part2_flat_1, 4))"
-                    ),
-                ),
-                (
-                    "estimate.part27_flat_1",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part14_flat_1 * (20 if given.v_scale else 0) +"
-                        " estimate.part16_flat_1 * (2 + (1 if given.v_scale else 0)) + estimate.part14_flat_1 *"
-                        " estimate.part15_flat_1 * (1 if given.v_scale else 0)) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part16_flat_1, estimate.part12_flat_1)) +"
-                        " estimate.part23_flat_1) / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part14_flat_1 * estimate.part15_flat_1,"
-                        " estimate.part18_flat_1)) + (0.0"
-                        " if min(estimate.part18_flat_1, cdiv(tile.h_1 * tile.b_1, config.warps_1 * gpu.warp_size)) =="
-                        " 0 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part14_flat_1 * estimate.part15_flat_1))) / 1.0 if given.v_scale else 0.0) +"
-                        " (fitted.nest_access * float(cdiv(estimate.part16_flat_1, estimate.part26_flat_1)) +"
-                        " estimate.part23_flat_1 + (0.0 if"
-                        " min(estimate.part26_flat_1, cdiv(tile.i_e_1 * tile.h_1 * tile.b_1, config.warps_1 *"
-                        " gpu.warp_size)) == estimate.part13_flat_1"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part16_flat_1))) / 1.0)"
-                        " + 0.0 + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part28_flat_1",
-                    (
-                        "float(cdiv(estimate.part3_flat_1, gpu.sms) * config.warps_1 * gpu.warp_size) *"
-                        " estimate.part27_flat_1 / rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part29_flat_1",
-                    (
-                        "max(float(cdiv(estimate.part3_flat_1, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part20_flat_1, rate.threads) /"
-                        " float(config.warps_1 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part7_flat_1 * 2.0 +"
-                        " (estimate.part8_flat_1 if given.v_scale else 0.0)), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part30_flat_1", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part31_flat_1", "float(estimate.part3_flat_1) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.nest_warp_start", "4.06"),
-                ("fitted.nest_dram", "1.08"),
-                ("fitted.nest_l2_share", "0.305"),
-                ("fitted.nest_l2_bypassed", "1.85"),
-                ("fitted.nest_memory_latency", "169.0"),
-                ("fitted.nest_shuffle_latency", "9.58"),
-                ("fitted.nest_instruction_latency", "2.87"),
-                ("fitted.nest_queueing", "126.0"),
-                ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.nest_scalar_registers", "1.6"),
-                ("fitted.nest_registers", "1.03"),
-                ("fitted.nest_load_run", "52.6"),
-                ("fitted.nest_l1_hit", "0.235"),
-                ("fitted.nest_store_run", "143.0"),
-                ("fitted.nest_spill_bytes", "5.32"),
-                ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_peeled", "6.42"),
-                ("fitted.nest_prologue", "40.1"),
-                ("fitted.nest_issue", "0.414"),
-                ("fitted.nest_access", "7.56"),
-                ("fitted.nest_conversion", "8.58"),
-                ("fitted.nest_converted", "1.04"),
-                ("fitted.nest_pipelined", "0.837"),
-                ("fitted.nest_dispatch", "1.96"),
-                ("launch.elements_tiled_1", "tile.h_1 * tile.i_1 * tile.e_1"),
-                ("estimate.part0_tiled_1", "B * G * R * I * E"),
-                ("estimate.part1_tiled_1", "float(min(B * G * R, B * G) * 4)"),
-                (
-                    "estimate.part2_tiled_1",
-                    (
-                        "8 if gcd(16, E, stride4.do, stride3.do, stride2.do) < 8 and tile.e_1 >= 512 and E > 0"
-                        " and stride1.do == 1 and aligned.do > 0 and stride4.do >= 0 and stride3.do >= 0"
-                        " and stride2.do >= 0 and stride1.do_staged == 1 and aligned.do_staged > 0"
-                        " and stride4.do_staged >= 0 and stride4.do_staged % 8 == stride4.do % 8"
-                        " and stride3.do_staged >= 0 and stride3.do_staged % 8 == stride3.do % 8"
-                        " and stride2.do_staged >= 0 and stride2.do_staged % 8 == stride2.do % 8 else 1"
-                    ),
-                ),
-                (
-                    "estimate.part3_tiled_1",
-                    (
-                        "tiles(B, 1) * tiles(G * R, tile.h_1) * tiles(I, tile.i_1) *"
-                        " tiles(E + (estimate.part2_tiled_1 - 1), tile.e_1)"
-                    ),
-                ),
-                ("estimate.part4_tiled_1", "float(max(E, 1)) / float(cdiv(max(E, 1), tile.e_1))"),
-                ("estimate.part5_tiled_1", "float(max(I, 1)) / float(cdiv(max(I, 1), tile.i_1))"),
-                ("estimate.part6_tiled_1", "float(max(G * R, 1)) / float(cdiv(max(G * R, 1), tile.h_1))"),
-                (
-                    "estimate.part7_tiled_1",
-                    "1.0 * estimate.part4_tiled_1 * estimate.part5_tiled_1 * estimate.part6_tiled_1",
-                ),
-                ("estimate.part8_tiled_1", "gcd(16, stride4.do, stride2.do, stride1.do, G * R)"),
-                (
-                    "estimate.part9_tiled_1",
-                    (
-                        "gcd(16, E, stride4.do, stride3.do, stride2.do, stride4.do_staged, stride3.do_staged,"
-                        " stride2.do_staged)"
-                    ),
-                ),
-                (
-                    "estimate.part10_tiled_1",
-                    (
-                        "max(1 if estimate.part2_tiled_1 > 1 else 0 if stride1.do == 1 and stride1.do_staged == 1"
-                        " and E > 0 and E % 2 == 1 else estimate.part9_tiled_1 if estimate.part9_tiled_1 < 16"
-                        " else 1, 1)"
-                    ),
-                ),
-                ("estimate.part11_tiled_1", "gcd(16, stride4.do, stride3.do, stride1.do, I)"),
-                ("estimate.part12_tiled_1", "gcd(16, stride4.do, stride3.do, stride2.do, E)"),
-                (
-                    "estimate.part13_tiled_1",
-                    (
-                        "max(min(min(estimate.part10_tiled_1 if estimate.part8_tiled_1 < 16"
-                        " else estimate.part8_tiled_1, 16, 8) if stride3.do == 1 else 1, tile.h_1),"
-                        " min(min(estimate.part10_tiled_1 if estimate.part11_tiled_1 < 16"
-                        " else estimate.part11_tiled_1, 16, 8) if stride2.do == 1 else 1, tile.i_1),"
-                        " min(min(estimate.part10_tiled_1 if estimate.part12_tiled_1 < 16"
-                        " else estimate.part12_tiled_1, 16, 8) if stride1.do == 1 else 1, tile.e_1),"
-                        " min(estimate.part2_tiled_1, 8))"
-                    ),
-                ),
-                (
-                    "estimate.part14_tiled_1",
-                    (
-                        "max(min(estimate.part13_tiled_1, tile.h_1 * tile.i_1 * tile.e_1 //"
-                        " (config.warps_1 * gpu.warp_size)), 1)"
-                    ),
-                ),
-                (
-                    "estimate.part15_tiled_1",
-                    (
-                        "cdiv(tile.h_1, min(tile.h_1, cdiv(config.warps_1 * gpu.warp_size * estimate.part14_tiled_1,"
-                        " tile.i_1 * tile.e_1)))"
-                    ),
-                ),
-                (
-                    "estimate.part16_tiled_1",
-                    (
-                        "cdiv(tile.e_1, min(config.warps_1 * gpu.warp_size, cdiv(tile.e_1, estimate.part14_tiled_1)))"
-                        " * cdiv(tile.i_1, min(tile.i_1, cdiv(config.warps_1 * gpu.warp_size *"
-                        " estimate.part14_tiled_1, tile.e_1))) * estimate.part15_tiled_1"
-                    ),
-                ),
-                (
-                    "estimate.part17_tiled_1",
-                    (
-                        "16.0 + (0.0 + (0.5 if estimate.part13_tiled_1 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part16_tiled_1) +"
-                        " (fitted.nest_scalar_registers * float(estimate.part15_tiled_1) if given.v_scale else 0.0) +"
-                        " 0.0 + fitted.nest_registers * float(max(estimate.part16_tiled_1, estimate.part15_tiled_1)))"
-                        " + 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part18_tiled_1",
-                    "min(min(estimate.part17_tiled_1, 255.0), rate.registers / float(config.warps_1 * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part19_tiled_1",
-                    (
-                        "(0.0 + 1.0 * (0.0 + estimate.part7_tiled_1 * 2.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part6_tiled_1"
-                        " if stride3.do == 1 else 1.0), estimate.part5_tiled_1 *"
-                        " (estimate.part6_tiled_1 if estimate.part5_tiled_1 >= float(stride3.do) else 1.0)"
-                        " if stride2.do == 1 else 1.0), estimate.part4_tiled_1 *"
-                        " (estimate.part5_tiled_1 if estimate.part4_tiled_1 >= float(stride2.do) else 1.0)"
-                        " if stride1.do == 1 else 1.0) * 2.0)) * 1.0 / 1.0 +"
-                        " (1.0 * estimate.part6_tiled_1 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part6_tiled_1 / 4.0) * 4.0))"
-                        " if given.v_scale else 0.0) * (fitted.nest_l1_hit"
-                        " if estimate.part1_tiled_1 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
-                        " estimate.part7_tiled_1 * 4.0 * (1.0 + fitted.nest_store_run /"
-                        " (max(max(max(1.0, estimate.part6_tiled_1 if stride3.do_staged == 1 else 1.0),"
-                        " estimate.part5_tiled_1 * (estimate.part6_tiled_1"
-                        " if estimate.part5_tiled_1 >= float(stride3.do_staged) else 1.0)"
-                        " if stride2.do_staged == 1 else 1.0), estimate.part4_tiled_1 *"
-                        " (estimate.part5_tiled_1 if estimate.part4_tiled_1 >= float(stride2.do_staged) else 1.0)"
-                        " if stride1.do_staged == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part17_tiled_1 - estimate.part18_tiled_1) * float(config.warps_1 * gpu.warp_size)"
-                        " * 1.0)) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                (
-                    "estimate.part20_tiled_1",
-                    "float(cdiv(estimate.part3_tiled_1, gpu.sms)) * estimate.part19_tiled_1 / rate.clock",
-                ),
-                (
-                    "estimate.part21_tiled_1",
-                    "fitted.nest_peeled * float(estimate.part16_tiled_1) if estimate.part2_tiled_1 > 1 else 0.0",
-                ),
-                ("estimate.part22_tiled_1", "gcd(16, stride4.do_staged, stride2.do_staged, stride1.do_staged, G * R)"),
-                ("estimate.part23_tiled_1", "gcd(16, stride4.do_staged, stride3.do_staged, stride1.do_staged, I)"),
-                ("estimate.part24_tiled_1", "gcd(16, stride4.do_staged, stride3.do_staged, stride2.do_staged, E)"),
-                (
-                    "estimate.part25_tiled_1",
-                    (
-                        "max(min(min(estimate.part10_tiled_1 if estimate.part22_tiled_1 < 16"
-                        " else estimate.part22_tiled_1, 16, 4) if stride3.do_staged == 1 else 1, tile.h_1),"
-                        " min(min(estimate.part10_tiled_1 if estimate.part23_tiled_1 < 16"
-                        " else estimate.part23_tiled_1, 16, 4) if stride2.do_staged == 1 else 1, tile.i_1),"
-                        " min(min(estimate.part10_tiled_1 if estimate.part24_tiled_1 < 16"
-                        " else estimate.part24_tiled_1, 16, 4) if stride1.do_staged == 1 else 1, tile.e_1),"
-                        " min(estimate.part2_tiled_1, 4))"
-                    ),
-                ),
-                (
-                    "estimate.part26_tiled_1",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part15_tiled_1 * (21 if given.v_scale else 0) +"
-                        " estimate.part16_tiled_1 * (2 + (1 if given.v_scale else 0))) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part16_tiled_1, estimate.part13_tiled_1)) +"
-                        " estimate.part21_tiled_1) / 1.0 +"
-                        " ((fitted.nest_access * float(estimate.part15_tiled_1) +"
-                        " (0.0 if min(1, cdiv(tile.h_1, config.warps_1 * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part15_tiled_1))) / 1.0"
-                        " if given.v_scale else 0.0) + (fitted.nest_access *"
-                        " float(cdiv(estimate.part16_tiled_1, estimate.part25_tiled_1)) + estimate.part21_tiled_1 +"
-                        " (0.0 if min(estimate.part25_tiled_1,"
-                        " cdiv(tile.e_1 * tile.i_1 * tile.h_1, config.warps_1 * gpu.warp_size)) =="
-                        " estimate.part14_tiled_1 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part16_tiled_1))) / 1.0) + 0.0 + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part27_tiled_1",
-                    (
-                        "float(cdiv(estimate.part3_tiled_1, gpu.sms) * config.warps_1 * gpu.warp_size) *"
-                        " estimate.part26_tiled_1 / rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part28_tiled_1",
-                    (
-                        "max(float(cdiv(estimate.part3_tiled_1, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part18_tiled_1, rate.threads) /"
-                        " float(config.warps_1 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part7_tiled_1 * 2.0 +"
-                        " (1.0 * estimate.part6_tiled_1 * 4.0 if given.v_scale else 0.0)), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part29_tiled_1", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part30_tiled_1", "float(estimate.part3_tiled_1) * fitted.nest_dispatch / rate.clock"),
-                ("stride4.partial_sum", "B * G * R * I if split.j > 1 else 0"),
-                ("stride3.partial_sum", "G * R * I if B > 1 else 0"),
-                ("stride2.partial_sum", "I if G * R > 1 else 0"),
-                ("stride1.partial_sum", "1 if I > 1 else 0"),
-                ("stride4.partial_sum_2", "B * G * R * I if split.j > 1 else 0"),
-                ("stride3.partial_sum_2", "G * R * I if B > 1 else 0"),
-                ("stride2.partial_sum_2", "I if G * R > 1 else 0"),
-                ("stride1.partial_sum_2", "1 if I > 1 else 0"),
-                ("stride4.partial_sum_3", "B * G * R * I if split.j > 1 else 0"),
-                ("stride3.partial_sum_3", "G * R * I if B > 1 else 0"),
-                ("stride2.partial_sum_3", "I if G * R > 1 else 0"),
-                ("stride1.partial_sum_3", "1 if I > 1 else 0"),
-                ("aligned.q_aligned", "True"),
-                ("bytes.q_aligned", "1"),
-                ("stride4.q_aligned", "G * R * I * cdiv(D, 16) * 16 if B > 1 else 0"),
-                ("stride3.q_aligned", "I * cdiv(D, 16) * 16 if G * R > 1 else 0"),
-                ("stride2.q_aligned", "cdiv(D, 16) * 16 if I > 1 else 0"),
-                ("stride1.q_aligned", "1 if cdiv(D, 16) * 16 > 1 else 0"),
-                ("aligned.k_aligned", "True"),
-                ("bytes.k_aligned", "1"),
-                ("stride4.k_aligned", "G * J * cdiv(D, 16) * 16 if B > 1 else 0"),
-                ("stride3.k_aligned", "J * cdiv(D, 16) * 16 if G > 1 else 0"),
-                ("stride2.k_aligned", "cdiv(D, 16) * 16 if J > 1 else 0"),
-                ("stride1.k_aligned", "1 if cdiv(D, 16) * 16 > 1 else 0"),
-                ("aligned.v_aligned", "True"),
-                ("bytes.v_aligned", "1"),
-                ("stride4.v_aligned", "G * J * cdiv(E, 16) * 16 if B > 1 else 0"),
-                ("stride3.v_aligned", "J * cdiv(E, 16) * 16 if G > 1 else 0"),
-                ("stride2.v_aligned", "cdiv(E, 16) * 16 if J > 1 else 0"),
-                ("stride1.v_aligned", "1 if cdiv(E, 16) * 16 > 1 else 0"),
-                (
-                    "operands.aligned.q",
-                    (
-                        "1 if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else aligned.q"
-                    ),
-                ),
-                (
-                    "operands.span.q",
-                    (
-                        "B * G * R * I * cdiv(D, 16) * 16 if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else span.q"
-                    ),
-                ),
-                (
-                    "operands.stride4.q",
-                    (
-                        "(G * R * I * cdiv(D, 16) * 16 if B > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride4.q"
-                    ),
-                ),
-                (
-                    "operands.stride3.q",
-                    (
-                        "(I * cdiv(D, 16) * 16 if G * R > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride3.q"
-                    ),
-                ),
-                (
-                    "operands.stride2.q",
-                    (
-                        "(cdiv(D, 16) * 16 if I > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride2.q"
-                    ),
-                ),
-                (
-                    "operands.stride1.q",
-                    (
-                        "(1 if cdiv(D, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride1.q"
-                    ),
-                ),
-                (
-                    "operands.aligned.k",
-                    (
-                        "1 if config.operands == 'aligned'"
-                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else aligned.k"
-                    ),
-                ),
-                (
-                    "operands.span.k",
-                    (
-                        "B * G * J * cdiv(D, 16) * 16 if config.operands == 'aligned'"
-                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else span.k"
-                    ),
-                ),
-                (
-                    "operands.stride4.k",
-                    (
-                        "(G * J * cdiv(D, 16) * 16 if B > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride4.k"
-                    ),
-                ),
-                (
-                    "operands.stride3.k",
-                    (
-                        "(J * cdiv(D, 16) * 16 if G > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride3.k"
-                    ),
-                ),
-                (
-                    "operands.stride2.k",
-                    (
-                        "(cdiv(D, 16) * 16 if J > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride2.k"
-                    ),
-                ),
-                (
-                    "operands.stride1.k",
-                    (
-                        "(1 if cdiv(D, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride1.k"
-                    ),
-                ),
-                (
-                    "operands.aligned.v",
-                    (
-                        "1 if config.operands == 'aligned'"
-                        " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else aligned.v"
-                    ),
-                ),
-                (
-                    "operands.span.v",
-                    (
-                        "B * G * J * cdiv(E, 16) * 16 if config.operands == 'aligned'"
-                        " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else span.v"
-                    ),
-                ),
-                (
-                    "operands.stride4.v",
-                    (
-                        "(G * J * cdiv(E, 16) * 16 if B > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride4.v"
-                    ),
-                ),
-                (
-                    "operands.stride3.v",
-                    (
-                        "(J * cdiv(E, 16) * 16 if G > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride3.v"
-                    ),
-                ),
-                (
-                    "operands.stride2.v",
-                    (
-                        "(cdiv(E, 16) * 16 if J > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride2.v"
-                    ),
-                ),
-                (
-                    "operands.stride1.v",
-                    (
-                        "(1 if cdiv(E, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride1.v"
-                    ),
-                ),
-                ("stream.rows", "max(I * R, 1)"),
-                ("stream.columns", "max(J, 1)"),
-                (
-                    "stream.head_multiple",
-                    (
-                        "8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0"
-                        " and operands.stride4.q % 8 == 0 and operands.stride3.q % 8 == 0"
-                        " and operands.stride2.q % 8 == 0 and operands.stride4.k % 8 == 0"
-                        " and operands.stride3.k % 8 == 0 and operands.stride2.k % 8 == 0"
-                        " and stride4.do_staged % 8 == 0 and stride3.do_staged % 8 == 0"
-                        " and stride2.do_staged % 8 == 0 and operands.stride4.v % 8 == 0"
-                        " and operands.stride3.v % 8 == 0 and operands.stride2.v % 8 == 0 else 1"
-                    ),
-                ),
-                ("stream.width", "16"),
-                (
-                    "stream.query_bytes",
-                    "main_tile(D, 32) * 2 + rest_tile(D, 32) * 2 + main_tile(E, 16) * 8 + rest_tile(E, 16) * 8",
-                ),
-                (
-                    "stream.key_bytes",
-                    "main_tile(D, 32) * 2 + rest_tile(D, 32) * 2 + main_tile(E, 16) * 2 + rest_tile(E, 16) * 2",
-                ),
-                (
-                    "stream.allows_tma",
-                    (
-                        "gpu.tma and operands.aligned.k and operands.stride1.k == 1 and D > 0"
-                        " and describable(256, operands.stride2.k, bytes.k)"
-                        " and operands.stride4.k * bytes.k % 16 == 0 and operands.stride3.k * bytes.k % 16 == 0"
-                        " and (operands.span.k + 256 * operands.stride2.k) * bytes.k < 17179869184"
-                        " and (operands.span.k * bytes.k >= 262144 or gpu.capability <= 90) and operands.aligned.v"
-                        " and operands.stride1.v == 1 and E > 0 and describable(256, operands.stride2.v, bytes.v)"
-                        " and operands.stride4.v * bytes.v % 16 == 0 and operands.stride3.v * bytes.v % 16 == 0"
-                        " and (operands.span.v + 256 * operands.stride2.v) * bytes.v < 17179869184"
-                        " and (operands.span.v * bytes.v >= 262144 or gpu.capability <= 90)"
-                    ),
-                ),
-                ("stream.staged_bytes", "stream.key_bytes"),
-                (
-                    "stream.first_row_sees",
-                    (
-                        "max(min(max(min(min(J, J + 1 - I) if causal else J, J"
-                        " if (J if not causal else max(J + 0 // R + 1 - I, 0)) > 0 else -2147483647), 0),"
-                        " stream.columns), 1)"
-                    ),
-                ),
-                ("middle_row.part0", "max(stream.rows // max(R, 1) - 1, 0) // 2"),
-                (
-                    "stream.middle_row_sees",
-                    (
-                        "max(min(max(min(min(J, J + middle_row.part0 + 1 - I) if causal else J, J"
-                        " if (J if not causal else max(J + middle_row.part0 * R // R + 1 - I, 0)) > 0"
-                        " else -2147483647), 0), stream.columns), 1)"
-                    ),
-                ),
-                ("last_row.part0", "max(stream.rows // max(R, 1) - 1, 0)"),
-                (
-                    "stream.last_row_sees",
-                    (
-                        "max(min(max(min(min(J, J + last_row.part0 + 1 - I) if causal else J, J"
-                        " if (J if not causal else max(J + last_row.part0 * R // R + 1 - I, 0)) > 0 else -2147483647),"
-                        " 0), stream.columns), 1)"
-                    ),
-                ),
-                (
-                    "stream.mean_seen",
-                    (
-                        "(stream.first_row_sees + stream.middle_row_sees + stream.last_row_sees +"
-                        " stream.middle_row_sees) // 4"
-                    ),
-                ),
-                ("stream.most_seen", "max(stream.first_row_sees, stream.middle_row_sees, stream.last_row_sees)"),
-                ("estimate.part0", "float(B) * float(G * R) * float(I) * float(D)"),
-                ("estimate.part1", "B * G * R * I"),
-                ("estimate.part2", "float(B * G) * float(J)"),
-                (
-                    "estimate.part3",
-                    (
-                        "0 if operands.aligned.q and operands.stride1.q == 1"
-                        " and (operands.stride4.q % 16 == 0 and operands.stride3.q % 16 == 0"
-                        " and operands.stride2.q % 16 == 0 and D % 16 == 0 or stream.head_multiple > 1) else 1"
-                    ),
-                ),
-                (
-                    "estimate.part4",
-                    (
-                        "0 if aligned.do_staged and stride1.do_staged == 1"
-                        " and (stride4.do_staged % 16 == 0 and stride3.do_staged % 16 == 0"
-                        " and stride2.do_staged % 16 == 0 and E % 16 == 0 or stream.head_multiple > 1) else 1"
-                    ),
-                ),
-                (
-                    "estimate.part5",
-                    (
-                        "fitted.stream_program + float(tile.i) *"
-                        " (float(main_tile(D, 32) * estimate.part3 + rest_tile(D, 32) * estimate.part3 +"
-                        " main_tile(E, 16) * estimate.part4 + rest_tile(E, 16) * estimate.part4) *"
-                        " fitted.stream_narrow + 0.0 + float(stream.width) * fitted.stream_store) / rate.lanes + 0.0 *"
-                        " fitted.stream_search"
-                    ),
-                ),
-                ("estimate.part6", "tiles(B, 1) * tiles(G, 1)"),
-                ("estimate.part7", "max(estimate.part6 * tiles(stream.rows, tile.i), 1) * split.j"),
-                ("estimate.part8", "min(tile.i, stream.rows) // max(R, 1)"),
-                ("estimate.part9", "estimate.part8 if stream.most_seen < stream.columns else 0"),
-                ("estimate.part10", "cdiv(min(stream.most_seen + estimate.part9, stream.columns), tile.j)"),
-                (
-                    "estimate.part11",
-                    (
-                        "max(min((float(stream.mean_seen) + float(max(estimate.part8, tile.j) + estimate.part9) / 2.0)"
-                        " / float(tile.j), float(estimate.part10)) / float(split.j), 1.0)"
-                        " if stream.mean_seen + 64 < stream.most_seen else float(cdiv(estimate.part10, split.j))"
-                    ),
-                ),
-                (
-                    "estimate.part12",
-                    (
-                        "max(((max(float(estimate.part7) / float(gpu.sms), 1.0)"
-                        " if stream.mean_seen + 64 < stream.most_seen else float(cdiv(estimate.part7, gpu.sms))) +"
-                        " (fitted.stream_imbalance if stream.mean_seen + 64 < stream.most_seen else 0.0)) *"
-                        " estimate.part11, float(cdiv(estimate.part10, split.j)))"
-                    ),
-                ),
-                ("estimate.part13", "gpu.capability >= 90 and tile.i >= 64 and config.warps >= 4"),
-                (
-                    "estimate.part14",
-                    (
-                        "float(2 * tile.i * max(tile.j, 32 + tile.j // 2) *"
-                        " (main_tile(D, 32) + rest_tile(D, 32) + main_tile(E, 16) + rest_tile(E, 16))) / rate.mma *"
-                        " (fitted.stream_wgmma if estimate.part13 else fitted.stream_mma_sync)"
-                    ),
-                ),
-                ("estimate.part15", "min(D, main_tile(D, 32)) + min(D, rest_tile(D, 32))"),
-                ("estimate.part16", "estimate.part15 + min(E, main_tile(E, 16)) + min(E, rest_tile(E, 16))"),
-                (
-                    "estimate.part17",
-                    (
-                        "(float(tile.i * tile.j) * (15.0 * fitted.stream_score + 3.0 * fitted.stream_mask *"
-                        " min((2.0 if stream.most_seen < stream.columns else 1.0) / estimate.part11, 1.0) + 3.0 + 0.0"
-                        " * fitted.stream_softmax) + float(tile.i * stream.width) +"
-                        " float(config.warps * gpu.warp_size) *"
-                        " (fitted.stream_step + fitted.stream_prologue / estimate.part11) +"
-                        " (0.0 if config.loads == 'tma' else float(tile.j * estimate.part16) *"
-                        " fitted.stream_pointers)) / rate.lanes"
-                    ),
-                ),
-                (
-                    "estimate.part18",
-                    (
-                        "0 if operands.aligned.k and operands.stride1.k == 1"
-                        " and (operands.stride4.k % 16 == 0 and operands.stride3.k % 16 == 0"
-                        " and operands.stride2.k % 16 == 0 and D % 16 == 0 or stream.head_multiple > 1) else 1"
-                    ),
-                ),
-                (
-                    "estimate.part19",
-                    (
-                        "0 if operands.aligned.v and operands.stride1.v == 1"
-                        " and (operands.stride4.v % 16 == 0 and operands.stride3.v % 16 == 0"
-                        " and operands.stride2.v % 16 == 0 and E % 16 == 0 or stream.head_multiple > 1) else 1"
-                    ),
-                ),
-                (
-                    "estimate.part20",
-                    (
-                        "main_tile(D, 32) * estimate.part18 + rest_tile(D, 32) * estimate.part18 + main_tile(E, 16) *"
-                        " estimate.part19 + rest_tile(E, 16) * estimate.part19"
-                    ),
-                ),
-                ("estimate.part21", "estimate.part20 + -(estimate.part20 if config.loads == 'tma' else 0)"),
-                (
-                    "estimate.part22",
-                    (
-                        "float(tile.j) * (float(estimate.part21) * fitted.stream_narrow + float(tile.i) * 0.0) /"
-                        " rate.lanes"
-                    ),
-                ),
-                ("estimate.part23", "max(16 * config.warps // tile.i, 1)"),
-                (
-                    "estimate.part24",
-                    (
-                        "float((tile.i * ((stream.width + tile.j + tile.j // 2) *"
-                        " (estimate.part23 if estimate.part13 else 1) +"
-                        " (0 if estimate.part13 else min(stream.query_bytes * estimate.part23 // 4, 96 * config.warps"
-                        " * gpu.warp_size // tile.i))) + tile.j *"
-                        " (2 * estimate.part21 + (0 if config.loads == 'tma' else stream.staged_bytes // 8))) //"
-                        " (config.warps * gpu.warp_size) + (66 if estimate.part13 else 48))"
-                    ),
-                ),
-                (
-                    "estimate.part25",
-                    "min(float(config.registers), rate.registers // float(config.warps * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part26",
-                    (
-                        "max(estimate.part24 - (estimate.part25 + (32.0 if config.registers <= 168 else 0.0)), 0.0) *"
-                        " float(config.warps * gpu.warp_size) * fitted.stream_spill / rate.lanes"
-                    ),
-                ),
-                (
-                    "estimate.part27",
-                    (
-                        "max(min(min(float((gpu.shared_bytes + 1024) //"
-                        " (tile.i * stream.query_bytes + tile.j *"
-                        " (max(config.stages - 1, 1) + (1 if estimate.part13 else 0)) * stream.staged_bytes + 1024)),"
-                        " rate.registers // 4.0 // (float(gpu.warp_size) * min(estimate.part24, estimate.part25)) *"
-                        " 4.0 // float(config.warps)), rate.threads // float(config.warps * gpu.warp_size)), 1.0)"
-                    ),
-                ),
-                (
-                    "estimate.part28",
-                    (
-                        "max(float(estimate.part7) / (estimate.part27 * float(gpu.sms)), 1.0)"
-                        " if stream.mean_seen + 64 < stream.most_seen"
-                        " else cdiv(float(estimate.part7), estimate.part27 * float(gpu.sms))"
-                    ),
-                ),
-                (
-                    "estimate.part29",
-                    "float(tile.j * estimate.part16) * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2",
-                ),
-                (
-                    "estimate.part30",
-                    (
-                        "overlapped((0.0 + estimate.part14 + estimate.part17 + estimate.part22 + 0.0 *"
-                        " fitted.stream_computed / rate.lanes + estimate.part26) * 4.0 / float(min(config.warps, 4)) *"
-                        " fitted.stream_alone + fitted.stream_step_latency, fitted.stream_load_latency * 1.0 /"
-                        " float(1 if estimate.part21 > 0 else max(config.stages - 1, 1)) + estimate.part29) + 0.0"
-                    ),
-                ),
-                (
-                    "estimate.part31",
-                    (
-                        "float(estimate.part6 * (stream.rows *"
-                        " (estimate.part15 + 4 * min(E, main_tile(E, 16)) + 4 * min(E, rest_tile(E, 16)) +"
-                        " stream.width * (4 * split.j if split.j > 1 else 2)) +"
-                        " min(stream.most_seen + stream.rows, stream.columns) * estimate.part16)) / rate.memory"
-                    ),
-                ),
-                ("estimate.part32", "8 if split.j <= 8 else 32 if split.j <= 32 else 128"),
-                ("estimate.part33", "fit(I, min(config.merge, 16384 // estimate.part32))"),
-                ("estimate.part34", "fit(8, estimate.part32 * estimate.part33 // 1024)"),
-                ("estimate.part35", "float(min(estimate.part1 * split.j, split.j * B * G * R * I) * 4)"),
-                (
-                    "estimate.part36",
-                    (
-                        "estimate.part35 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part35, 1.0),"
-                        " 0.0)"
-                    ),
-                ),
-                ("estimate.part37", "tiles(B, 1) * tiles(G * R, 1) * tiles(I, estimate.part33)"),
-                ("estimate.part38", "float(max(I, 1)) / float(cdiv(max(I, 1), estimate.part33))"),
-                ("estimate.part39", "float(max(G * R, 1))"),
-                ("estimate.part40", "float(max(B, 1)) / float(max(B, 1))"),
-                ("estimate.part41", "1.0 * estimate.part38 * (estimate.part39 / estimate.part39) * estimate.part40"),
-                ("estimate.part42", "estimate.part41 * float(max(split.j, 1)) * 4.0"),
-                ("estimate.part43", "gcd(16, stride3.partial_sum, stride2.partial_sum, stride1.partial_sum, split.j)"),
-                ("estimate.part44", "gcd(16, stride4.partial_sum, stride2.partial_sum, stride1.partial_sum, B)"),
-                ("estimate.part45", "gcd(16, stride4.partial_sum, stride3.partial_sum, stride1.partial_sum, G * R)"),
-                ("estimate.part46", "gcd(16, stride4.partial_sum, stride3.partial_sum, stride2.partial_sum, I)"),
-                (
-                    "estimate.part47",
-                    (
-                        "max(min(min(1 if estimate.part43 < 16 else estimate.part43, 16, 4)"
-                        " if stride4.partial_sum == 1 else 1, estimate.part32),"
-                        " min(min(1 if estimate.part44 < 16 else estimate.part44, 16, 4)"
-                        " if stride3.partial_sum == 1 else 1, 1),"
-                        " min(min(1 if estimate.part45 < 16 else estimate.part45, 16, 4)"
-                        " if stride2.partial_sum == 1 else 1, 1),"
-                        " min(min(1 if estimate.part46 < 16 else estimate.part46, 16, 4)"
-                        " if stride1.partial_sum == 1 else 1, estimate.part33))"
-                    ),
-                ),
-                (
-                    "estimate.part48",
-                    (
-                        "max(min(estimate.part47, estimate.part32 * estimate.part33 //"
-                        " (estimate.part34 * gpu.warp_size)), 1)"
-                    ),
-                ),
-                (
-                    "estimate.part49",
-                    (
-                        "cdiv(estimate.part33, min(estimate.part34 * gpu.warp_size,"
-                        " cdiv(estimate.part33, estimate.part48)))"
-                    ),
-                ),
-                ("estimate.part50", "cdiv(estimate.part34 * gpu.warp_size * estimate.part48, estimate.part33)"),
-                (
-                    "estimate.part51",
-                    "estimate.part49 * cdiv(1, min(1, estimate.part50)) * cdiv(1, min(1, estimate.part50))",
-                ),
-                ("estimate.part52", "estimate.part51 * cdiv(estimate.part32, min(estimate.part32, estimate.part50))"),
-                (
-                    "estimate.part53",
-                    "gcd(16, stride3.partial_sum_2, stride2.partial_sum_2, stride1.partial_sum_2, split.j)",
-                ),
-                ("estimate.part54", "gcd(16, stride4.partial_sum_2, stride2.partial_sum_2, stride1.partial_sum_2, B)"),
-                (
-                    "estimate.part55",
-                    "gcd(16, stride4.partial_sum_2, stride3.partial_sum_2, stride1.partial_sum_2, G * R)",
-                ),
-                ("estimate.part56", "gcd(16, stride4.partial_sum_2, stride3.partial_sum_2, stride2.partial_sum_2, I)"),
-                (
-                    "estimate.part57",
-                    (
-                        "max(min(min(1 if estimate.part53 < 16 else estimate.part53, 16, 4)"
-                        " if stride4.partial_sum_2 == 1 else 1, estimate.part32),"
-                        " min(min(1 if estimate.part54 < 16 else estimate.part54, 16, 4)"
-                        " if stride3.partial_sum_2 == 1 else 1, 1),"
-                        " min(min(1 if estimate.part55 < 16 else estimate.part55, 16, 4)"
-                        " if stride2.partial_sum_2 == 1 else 1, 1),"
-                        " min(min(1 if estimate.part56 < 16 else estimate.part56, 16, 4)"
-                        " if stride1.partial_sum_2 == 1 else 1, estimate.part33))"
-                    ),
-                ),
-                (
-                    "estimate.part58",
-                    "gcd(16, stride3.partial_sum_3, stride2.partial_sum_3, stride1.partial_sum_3, split.j)",
-                ),
-                ("estimate.part59", "gcd(16, stride4.partial_sum_3, stride2.partial_sum_3, stride1.partial_sum_3, B)"),
-                (
-                    "estimate.part60",
-                    "gcd(16, stride4.partial_sum_3, stride3.partial_sum_3, stride1.partial_sum_3, G * R)",
-                ),
-                ("estimate.part61", "gcd(16, stride4.partial_sum_3, stride3.partial_sum_3, stride2.partial_sum_3, I)"),
-                (
-                    "estimate.part62",
-                    (
-                        "max(min(min(1 if estimate.part58 < 16 else estimate.part58, 16, 4)"
-                        " if stride4.partial_sum_3 == 1 else 1, estimate.part32),"
-                        " min(min(1 if estimate.part59 < 16 else estimate.part59, 16, 4)"
-                        " if stride3.partial_sum_3 == 1 else 1, 1),"
-                        " min(min(1 if estimate.part60 < 16 else estimate.part60, 16, 4)"
-                        " if stride2.partial_sum_3 == 1 else 1, 1),"
-                        " min(min(1 if estimate.part61 < 16 else estimate.part61, 16, 4)"
-                        " if stride1.partial_sum_3 == 1 else 1, estimate.part33))"
-                    ),
-                ),
-                (
-                    "estimate.part63",
-                    (
-                        "16.0 + (0.0 + (1.0 if estimate.part47 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part52) + (1.0 if estimate.part57 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part52) + (1.0 if estimate.part62 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part52) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part52, estimate.part51))) + 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part64",
-                    "min(min(estimate.part63, 255.0), rate.registers / float(estimate.part34 * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part65",
-                    (
-                        "(0.0 + 1.0 * (0.0 + estimate.part42 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.j, 1))"
-                        " if stride4.partial_sum == 1 else 1.0), estimate.part40 *"
-                        " (float(max(split.j, 1)) if estimate.part40 >= float(stride4.partial_sum) else 1.0)"
-                        " if stride3.partial_sum == 1 else 1.0), estimate.part39 / estimate.part39 *"
-                        " (estimate.part40 if estimate.part39 / estimate.part39 >= float(stride3.partial_sum)"
-                        " else 1.0) if stride2.partial_sum == 1 else 1.0), estimate.part38 *"
-                        " (estimate.part39 / estimate.part39 if estimate.part38 >= float(stride2.partial_sum)"
-                        " else 1.0) if stride1.partial_sum == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part42 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.j, 1))"
-                        " if stride4.partial_sum_2 == 1 else 1.0), estimate.part40 *"
-                        " (float(max(split.j, 1)) if estimate.part40 >= float(stride4.partial_sum_2) else 1.0)"
-                        " if stride3.partial_sum_2 == 1 else 1.0), estimate.part39 / estimate.part39 *"
-                        " (estimate.part40 if estimate.part39 / estimate.part39 >= float(stride3.partial_sum_2)"
-                        " else 1.0) if stride2.partial_sum_2 == 1 else 1.0), estimate.part38 *"
-                        " (estimate.part39 / estimate.part39 if estimate.part38 >= float(stride2.partial_sum_2)"
-                        " else 1.0) if stride1.partial_sum_2 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part42 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.j, 1))"
-                        " if stride4.partial_sum_3 == 1 else 1.0), estimate.part40 *"
-                        " (float(max(split.j, 1)) if estimate.part40 >= float(stride4.partial_sum_3) else 1.0)"
-                        " if stride3.partial_sum_3 == 1 else 1.0), estimate.part39 / estimate.part39 *"
-                        " (estimate.part40 if estimate.part39 / estimate.part39 >= float(stride3.partial_sum_3)"
-                        " else 1.0) if stride2.partial_sum_3 == 1 else 1.0), estimate.part38 *"
-                        " (estimate.part39 / estimate.part39 if estimate.part38 >= float(stride2.partial_sum_3)"
-                        " else 1.0) if stride1.partial_sum_3 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part41 *"
-                        " 4.0 * (1.0 + fitted.nest_store_run /"
-                        " (max(max(max(1.0, estimate.part40 if stride3.partial == 1 else 1.0), estimate.part39 /"
-                        " estimate.part39 * (estimate.part40"
-                        " if estimate.part39 / estimate.part39 >= float(stride3.partial) else 1.0)"
-                        " if stride2.partial == 1 else 1.0), estimate.part38 *"
-                        " (estimate.part39 / estimate.part39 if estimate.part38 >= float(stride2.partial) else 1.0)"
-                        " if stride1.partial == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part63 - estimate.part64) * float(estimate.part34 * gpu.warp_size) * 1.0)) /"
-                        " fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part66", "float(cdiv(estimate.part37, gpu.sms)) * estimate.part65 / rate.clock"),
-                ("estimate.part67", "cdiv(estimate.part33 * estimate.part32, estimate.part34 * gpu.warp_size)"),
-                ("estimate.part68", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part52)"),
-                ("estimate.part69", "gcd(16, stride3.partial, stride1.partial, G * R)"),
-                (
-                    "estimate.part70",
-                    (
-                        "max(min(min(1 if gcd(16, stride2.partial, stride1.partial, B) < 16"
-                        " else gcd(16, stride2.partial, stride1.partial, B), 16, 4) if stride3.partial == 1"
-                        " else 1, 1), min(min(1 if estimate.part69 < 16 else estimate.part69, 16, 4)"
-                        " if stride2.partial == 1 else 1, 1),"
-                        " min(min(1 if gcd(16, stride3.partial, stride2.partial, I) < 16"
-                        " else gcd(16, stride3.partial, stride2.partial, I), 16, 4) if stride1.partial == 1"
-                        " else 1, estimate.part33))"
-                    ),
-                ),
-                ("estimate.part71", "min(estimate.part32, cdiv(gpu.warp_size * estimate.part48, estimate.part33))"),
-                (
-                    "estimate.part72",
-                    (
-                        "float(estimate.part51) * (fitted.nest_shuffle * log2(float(estimate.part71)) +"
-                        " (fitted.nest_across_warps if min(estimate.part32, estimate.part50) > estimate.part71"
-                        " else 0.0)) * 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part73",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part49 * 6 + estimate.part51 * 3 + estimate.part52 * 9)"
-                        " + (0.0 + fitted.nest_access * float(cdiv(estimate.part52, estimate.part47)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part52, estimate.part57)) +"
-                        " (0.0 if min(estimate.part57, estimate.part67) == estimate.part48 else estimate.part68)) /"
-                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part52, estimate.part62)) +"
-                        " (0.0 if min(estimate.part62, estimate.part67) == estimate.part48 else estimate.part68)) /"
-                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part51, estimate.part70)) +"
-                        " (0.0 if min(estimate.part70, cdiv(estimate.part33, estimate.part34 * gpu.warp_size)) =="
-                        " estimate.part48 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part51))) / 1.0) +"
-                        " (0.0 + estimate.part72 + estimate.part72 + estimate.part72) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part74",
-                    (
-                        "float(cdiv(estimate.part37, gpu.sms) * estimate.part34 * gpu.warp_size) * estimate.part73 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part75",
-                    (
-                        "max(float(cdiv(estimate.part37, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part64, rate.threads) /"
-                        " float(estimate.part34 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part42 + estimate.part42 + estimate.part42), 1.0)), 32.0), 1.0),"
-                        " 1.0)"
-                    ),
-                ),
-                ("estimate.part76", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part77", "log2(float(min(estimate.part32, estimate.part50))) * 1.0"),
-                ("estimate.part78", "float(estimate.part37) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.planner_copy_launch", "2500.0"),
-                ("fitted.planner_copy", "1.25"),
-                ("fitted.stream_launch", "710.0"),
-                ("fitted.stream_computed", "4.37"),
-                ("fitted.stream_tail", "0.83"),
-                ("fitted.stream_program", "1800.0"),
-                ("fitted.stream_narrow", "123.0"),
-                ("fitted.stream_store", "65.1"),
-                ("fitted.stream_search", "1030.0"),
-                ("fitted.stream_imbalance", "0.13"),
-                ("fitted.stream_wgmma", "1.35"),
-                ("fitted.stream_mma_sync", "4.79"),
-                ("fitted.stream_score", "0.421"),
-                ("fitted.stream_mask", "1.31"),
-                ("fitted.stream_softmax", "3.43"),
-                ("fitted.stream_step", "55.0"),
-                ("fitted.stream_prologue", "770.0"),
-                ("fitted.stream_pointers", "0.534"),
-                ("fitted.stream_spill", "14.1"),
-                ("fitted.stream_l2", "0.514"),
-                ("fitted.stream_alone", "0.523"),
-                ("fitted.stream_step_latency", "714.0"),
-                ("fitted.stream_load_latency", "1130.0"),
-                ("fitted.nest_shuffle", "0.876"),
-                ("fitted.nest_across_warps", "25.9"),
-                ("invariance.batch", "B + G + R + J"),
-                ("invariance.is_requested", "False"),
-                ("invariance.columns", "I"),
-            ),
-            legal=(
-                "tile.i * max(stream.width, tile.j) <= 65536",
-                "tile.j >= 16",
-                "config.warps * gpu.warp_size <= 1024",
-                (
-                    "config.registers == 255 or gpu.capability > 0"
-                    " and config.registers * config.warps * gpu.warp_size <= 65536"
-                ),
-                "gpu.pdl or config.overlap == 'none'",
-                "config.loads == 'pointers' or stream.allows_tma",
-                "max(D, E) <= 1024 and R > 0",
-                (
-                    "config.variant_1 != 'flat' or (stride2.do == stride1.do * E or I == 1)"
-                    " and (stride2.do_staged == stride1.do_staged * E or I == 1)"
-                ),
-                "config.variant_1 != 'flat' or max(launch.elements_flat_1, 1) <= 65536",
-                "config.variant_1 != 'flat' or config.warps_1 * gpu.warp_size <= 1024",
-                "config.variant_1 != 'flat' or gpu.pdl or config.overlap_1 == 'none'",
-                "config.variant_1 != 'tiled' or max(launch.elements_tiled_1, 1) <= 65536",
-                "config.variant_1 != 'tiled' or config.warps_1 * gpu.warp_size <= 1024",
-                "config.variant_1 != 'tiled' or gpu.pdl or config.overlap_1 == 'none'",
-            ),
-            sensible=(
-                "tile.i <= max(16, next_power_of_2(stream.rows))",
-                "tile.i >= min(64, stream.rows // 4, 8192 // stream.width)",
-                "tile.j <= max(32, next_power_of_2(stream.columns))",
-                "tile.j >= min(32, 32768 // stream.key_bytes)",
-                "tile.i * (stream.width + tile.j) <= min(208 * config.warps * gpu.warp_size, 53248)",
-                (
-                    "config.registers == 255 or tile.i * (stream.width + tile.j) <= (config.registers - 64) *"
-                    " config.warps * gpu.warp_size"
-                ),
-                "max(tile.i * 2, 128, tile.i * stream.width // 32) >= config.warps * gpu.warp_size",
-                "tile.i < 64 or config.warps >= 4",
-                (
-                    "tile.i * stream.query_bytes + max(config.stages - 2, 1) * tile.j * stream.key_bytes <="
-                    " gpu.shared_bytes"
-                ),
-                "config.group == 1 or config.group < 8 * tiles(B, 1) * tiles(G, 1)",
-                "config.empty == 'compute' or config.loads == 'pointers'",
-                (
-                    "split.j == 1 or split.j * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) <= 16 *"
-                    " gpu.sms and split.j * tile.j <= stream.columns"
-                ),
-                "split.j > 1 or config.overlap != 'within' and config.merge == 128",
-                (
-                    "config.operands == 'given' or not"
-                    " (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                    " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0)"
-                    " or not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                    " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0)"
-                    " or not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                    " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0)"
-                ),
-                "config.variant_1 != 'flat' or tile.i_e_1 <= next_power_of_2(I * E)",
-                "config.variant_1 != 'flat' or tile.h_1 <= next_power_of_2(G * R)",
-                "config.variant_1 != 'flat' or tile.b_1 <= next_power_of_2(B)",
-                (
-                    "config.variant_1 != 'flat' or min(64, next_power_of_2(I * E) * next_power_of_2(G * R) *"
-                    " next_power_of_2(B)) <= launch.elements_flat_1"
-                ),
-                (
-                    "config.variant_1 != 'flat' or config.warps_1 == 1"
-                    " or 2 * config.warps_1 * gpu.warp_size <= launch.elements_flat_1"
-                ),
-                "config.variant_1 != 'flat' or launch.elements_flat_1 <= 128 * config.warps_1 * gpu.warp_size",
-                "config.variant_1 != 'flat' or tile.e_1 == 1",
-                "config.variant_1 != 'flat' or tile.i_1 == 1",
-                "config.variant_1 != 'tiled' or tile.e_1 <= next_power_of_2(E)",
-                "config.variant_1 != 'tiled' or tile.i_1 <= next_power_of_2(I)",
-                "config.variant_1 != 'tiled' or tile.h_1 <= next_power_of_2(G * R)",
-                (
-                    "config.variant_1 != 'tiled' or min(64, next_power_of_2(E) * next_power_of_2(I) *"
-                    " next_power_of_2(G * R)) <= launch.elements_tiled_1"
-                ),
-                (
-                    "config.variant_1 != 'tiled' or config.warps_1 == 1"
-                    " or 2 * config.warps_1 * gpu.warp_size <= launch.elements_tiled_1"
-                ),
-                "config.variant_1 != 'tiled' or launch.elements_tiled_1 <= 128 * config.warps_1 * gpu.warp_size",
-                "config.variant_1 != 'tiled' or tile.i_e_1 == 1",
-                "config.variant_1 != 'tiled' or tile.b_1 == 1",
-            ),
-            scratch=(
-                runtime.Tensor(
-                    "do_staged",
-                    "f32",
-                    ("B", "G * R", "I", "E"),
-                    role="scratch",
-                    strides=("G * R * I * cdiv(E, 16) * 16", "I * cdiv(E, 16) * 16", "cdiv(E, 16) * 16", "1"),
-                ),
-                runtime.Tensor(
-                    "q_aligned",
-                    "e4m3",
-                    ("B", "G * R", "I", "cdiv(D, 16) * 16"),
-                    role="scratch",
-                    exists=(
-                        "config.operands == 'aligned' and not"
-                        " (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0)"
-                    ),
-                    strides=("G * R * I * cdiv(D, 16) * 16", "I * cdiv(D, 16) * 16", "cdiv(D, 16) * 16", "1"),
-                    otherwise="q",
-                ),
-                runtime.Tensor(
-                    "k_aligned",
-                    "e4m3",
-                    ("B", "G", "J", "cdiv(D, 16) * 16"),
-                    role="scratch",
-                    exists=(
-                        "config.operands == 'aligned' and not"
-                        " (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0)"
-                    ),
-                    strides=("G * J * cdiv(D, 16) * 16", "J * cdiv(D, 16) * 16", "cdiv(D, 16) * 16", "1"),
-                    otherwise="k",
-                ),
-                runtime.Tensor(
-                    "v_aligned",
-                    "e4m3",
-                    ("B", "G", "J", "cdiv(E, 16) * 16"),
-                    role="scratch",
-                    exists=(
-                        "config.operands == 'aligned' and not"
-                        " (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0)"
-                    ),
-                    strides=("G * J * cdiv(E, 16) * 16", "J * cdiv(E, 16) * 16", "cdiv(E, 16) * 16", "1"),
-                    otherwise="v",
-                ),
-                runtime.Tensor(
-                    "partial_sum",
-                    "f32",
-                    ("split.j", "B", "G * R", "I"),
-                    role="scratch",
-                    exists="split.j > 1",
-                ),
-                runtime.Tensor(
-                    "partial_sum_2",
-                    "f32",
-                    ("split.j", "B", "G * R", "I"),
-                    role="scratch",
-                    exists="split.j > 1",
-                ),
-                runtime.Tensor(
-                    "partial_sum_3",
-                    "f32",
-                    ("split.j", "B", "G * R", "I"),
-                    role="scratch",
-                    exists="split.j > 1",
-                ),
-            ),
-            launches=(
-                runtime.Launch(
-                    "fp8_attention_backward_partial_do_staged_flat",
-                    programs=(
-                        "tiles(B, tile.b_1) * tiles(G * R, tile.h_1) *"
-                        " tiles(I * E + ((8 if gcd(16, I * E, stride4.do, stride3.do) < 8 and tile.i_e_1 >= 512"
-                        " and I * E > 0 and stride1.do == 1 and aligned.do > 0 and stride4.do >= 0"
-                        " and stride3.do >= 0 and stride1.do_staged == 1 and aligned.do_staged > 0"
-                        " and stride4.do_staged >= 0 and stride4.do_staged % 8 == stride4.do % 8"
-                        " and stride3.do_staged >= 0 and stride3.do_staged % 8 == stride3.do % 8 else 1) - 1),"
-                        " tile.i_e_1) if config.variant_1 == 'flat' else 0"
-                    ),
-                    warps="config.warps_1",
-                    pdl="config.overlap_1 != 'none' and config.overlap_1 != 'within'",
-                    tensors=("do", "v_scale", "do_staged"),
-                    scalars=(),
-                    values=(
-                        (
-                            "tiles(I * E + ((8 if gcd(16, I * E, stride4.do, stride3.do) < 8 and tile.i_e_1 >= 512"
-                            " and I * E > 0 and stride1.do == 1 and aligned.do > 0 and stride4.do >= 0"
-                            " and stride3.do >= 0 and stride1.do_staged == 1 and aligned.do_staged > 0"
-                            " and stride4.do_staged >= 0 and stride4.do_staged % 8 == stride4.do % 8"
-                            " and stride3.do_staged >= 0 and stride3.do_staged % 8 == stride3.do % 8 else 1) - 1),"
-                            " tile.i_e_1)"
-                        ),
-                        "tiles(G * R, tile.h_1)",
-                        "G",
-                        "I",
-                        "E",
-                        "B",
-                        "dtype(call.int)",
-                        "tile.b_1",
-                        "tile.h_1",
-                        "R",
-                        "config.overlap_1",
-                        "gpu.sms * (64 // config.warps_1)",
-                        (
-                            "1 if (8 if gcd(16, I * E, stride4.do, stride3.do) < 8 and tile.i_e_1 >= 512"
-                            " and I * E > 0 and stride1.do == 1 and aligned.do > 0 and stride4.do >= 0"
-                            " and stride3.do >= 0 and stride1.do_staged == 1 and aligned.do_staged > 0"
-                            " and stride4.do_staged >= 0 and stride4.do_staged % 8 == stride4.do % 8"
-                            " and stride3.do_staged >= 0 and stride3.do_staged % 8 == stride3.do % 8 else 1) > 1"
-                            " else 0 if stride1.do == 1 and stride1.do_staged == 1 and I * E > 0"
-                            " and I * E % 2 == 1 else gcd(16, I * E, stride4.do, stride3.do, stride4.do_staged,"
-                            " stride3.do_staged)"
-                        ),
-                        "tile.i_e_1",
-                        "cdiv(tile.i_e_1, 16)",
-                        "given.v_scale",
-                        (
-                            "(8 if gcd(16, I * E, stride4.do, stride3.do) < 8 and tile.i_e_1 >= 512 and I * E > 0"
-                            " and stride1.do == 1 and aligned.do > 0 and stride4.do >= 0 and stride3.do >= 0"
-                            " and stride1.do_staged == 1 and aligned.do_staged > 0 and stride4.do_staged >= 0"
-                            " and stride4.do_staged % 8 == stride4.do % 8 and stride3.do_staged >= 0"
-                            " and stride3.do_staged % 8 == stride3.do % 8 else 1)"
-                            " if (8 if gcd(16, I * E, stride4.do, stride3.do) < 8 and tile.i_e_1 >= 512"
-                            " and I * E > 0 and stride1.do == 1 and aligned.do > 0 and stride4.do >= 0"
-                            " and stride3.do >= 0 and stride1.do_staged == 1 and aligned.do_staged > 0"
-                            " and stride4.do_staged >= 0 and stride4.do_staged % 8 == stride4.do % 8"
-                            " and stride3.do_staged >= 0 and stride3.do_staged % 8 == stride3.do % 8 else 1) > 1"
-                            " else 1 if (8 if gcd(16, I * E, stride4.do, stride3.do) < 8 and tile.i_e_1 >= 512"
-                            " and I * E > 0 and stride1.do == 1 and aligned.do > 0 and stride4.do >= 0"
-                            " and stride3.do >= 0 and stride1.do_staged == 1 and aligned.do_staged > 0"
-                            " and stride4.do_staged >= 0 and stride4.do_staged % 8 == stride4.do % 8"
-                            " and stride3.do_staged >= 0 and stride3.do_staged % 8 == stride3.do % 8 else 1) > 1"
-                            " else 0 if stride1.do == 1 and stride1.do_staged == 1 and I * E > 0"
-                            " and I * E % 2 == 1 else gcd(16, I * E, stride4.do, stride3.do, stride4.do_staged,"
-                            " stride3.do_staged)"
-                        ),
-                        "divides(tile.i_e_1, I * E)",
-                        (
-                            "8 if gcd(16, I * E, stride4.do, stride3.do) < 8 and tile.i_e_1 >= 512 and I * E > 0"
-                            " and stride1.do == 1 and aligned.do > 0 and stride4.do >= 0 and stride3.do >= 0"
-                            " and stride1.do_staged == 1 and aligned.do_staged > 0 and stride4.do_staged >= 0"
-                            " and stride4.do_staged % 8 == stride4.do % 8 and stride3.do_staged >= 0"
-                            " and stride3.do_staged % 8 == stride3.do % 8 else 1"
-                        ),
-                        "'' if config.cache_1 == 'default' else 'evict_first'",
-                    ),
-                ),
-                runtime.Launch(
-                    "fp8_attention_backward_partial_do_staged_tiled",
-                    programs=(
-                        "tiles(B, 1) * tiles(G * R, tile.h_1) * tiles(I, tile.i_1) *"
-                        " tiles(E + ((8 if gcd(16, E, stride4.do, stride3.do, stride2.do) < 8 and tile.e_1 >= 512"
-                        " and E > 0 and stride1.do == 1 and aligned.do > 0 and stride4.do >= 0 and stride3.do >= 0"
-                        " and stride2.do >= 0 and stride1.do_staged == 1 and aligned.do_staged > 0"
-                        " and stride4.do_staged >= 0 and stride4.do_staged % 8 == stride4.do % 8"
-                        " and stride3.do_staged >= 0 and stride3.do_staged % 8 == stride3.do % 8"
-                        " and stride2.do_staged >= 0 and stride2.do_staged % 8 == stride2.do % 8 else 1) - 1),"
-                        " tile.e_1) if config.variant_1 == 'tiled' else 0"
-                    ),
-                    warps="config.warps_1",
-                    pdl="config.overlap_1 != 'none' and config.overlap_1 != 'within'",
-                    tensors=("do", "v_scale", "do_staged"),
-                    scalars=(),
-                    values=(
-                        (
-                            "tiles(E + ((8 if gcd(16, E, stride4.do, stride3.do, stride2.do) < 8"
-                            " and tile.e_1 >= 512 and E > 0 and stride1.do == 1 and aligned.do > 0"
-                            " and stride4.do >= 0 and stride3.do >= 0 and stride2.do >= 0"
-                            " and stride1.do_staged == 1 and aligned.do_staged > 0 and stride4.do_staged >= 0"
-                            " and stride4.do_staged % 8 == stride4.do % 8 and stride3.do_staged >= 0"
-                            " and stride3.do_staged % 8 == stride3.do % 8 and stride2.do_staged >= 0"
-                            " and stride2.do_staged % 8 == stride2.do % 8 else 1) - 1), tile.e_1)"
-                        ),
-                        "tiles(I, tile.i_1)",
-                        "tiles(G * R, tile.h_1)",
-                        "G",
-                        "I",
-                        "E",
-                        "dtype(call.int)",
-                        "tile.h_1",
-                        "R",
-                        "tile.i_1",
-                        "config.overlap_1",
-                        "gpu.sms * (64 // config.warps_1)",
-                        (
-                            "1 if (8 if gcd(16, E, stride4.do, stride3.do, stride2.do) < 8 and tile.e_1 >= 512"
-                            " and E > 0 and stride1.do == 1 and aligned.do > 0 and stride4.do >= 0"
-                            " and stride3.do >= 0 and stride2.do >= 0 and stride1.do_staged == 1"
-                            " and aligned.do_staged > 0 and stride4.do_staged >= 0"
-                            " and stride4.do_staged % 8 == stride4.do % 8 and stride3.do_staged >= 0"
-                            " and stride3.do_staged % 8 == stride3.do % 8 and stride2.do_staged >= 0"
-                            " and stride2.do_staged % 8 == stride2.do % 8 else 1) > 1 else 0 if stride1.do == 1"
-                            " and stride1.do_staged == 1 and E > 0 and E % 2 == 1"
-                            " else gcd(16, E, stride4.do, stride3.do, stride2.do, stride4.do_staged,"
-                            " stride3.do_staged, stride2.do_staged)"
-                            " if gcd(16, E, stride4.do, stride3.do, stride2.do, stride4.do_staged, stride3.do_staged,"
-                            " stride2.do_staged) < 16 else 1"
-                        ),
-                        "tile.e_1",
-                        "cdiv(tile.e_1, 16)",
-                        "given.v_scale",
-                        (
-                            "(8 if gcd(16, E, stride4.do, stride3.do, stride2.do) < 8 and tile.e_1 >= 512"
-                            " and E > 0 and stride1.do == 1 and aligned.do > 0 and stride4.do >= 0"
-                            " and stride3.do >= 0 and stride2.do >= 0 and stride1.do_staged == 1"
-                            " and aligned.do_staged > 0 and stride4.do_staged >= 0"
-                            " and stride4.do_staged % 8 == stride4.do % 8 and stride3.do_staged >= 0"
-                            " and stride3.do_staged % 8 == stride3.do % 8 and stride2.do_staged >= 0"
-                            " and stride2.do_staged % 8 == stride2.do % 8 else 1)"
-                            " if (8 if gcd(16, E, stride4.do, stride3.do, stride2.do) < 8 and tile.e_1 >= 512"
-                            " and E > 0 and stride1.do == 1 and aligned.do > 0 and stride4.do >= 0"
-                            " and stride3.do >= 0 and stride2.do >= 0 and stride1.do_staged == 1"
-                            " and aligned.do_staged > 0 and stride4.do_staged >= 0"
-                            " and stride4.do_staged % 8 == stride4.do % 8 and stride3.do_staged >= 0"
-                            " and stride3.do_staged % 8 == stride3.do % 8 and stride2.do_staged >= 0"
-                            " and stride2.do_staged % 8 == stride2.do % 8 else 1) > 1 else 1"
-                            " if (8 if gcd(16, E, stride4.do, stride3.do, stride2.do) < 8 and tile.e_1 >= 512"
-                            " and E > 0 and stride1.do == 1 and aligned.do > 0 and stride4.do >= 0"
-                            " and stride3.do >= 0 and stride2.do >= 0 and stride1.do_staged == 1"
-                            " and aligned.do_staged > 0 and stride4.do_staged >= 0"
-                            " and stride4.do_staged % 8 == stride4.do % 8 and stride3.do_staged >= 0"
-                            " and stride3.do_staged % 8 == stride3.do % 8 and stride2.do_staged >= 0"
-                            " and stride2.do_staged % 8 == stride2.do % 8 else 1) > 1 else 0 if stride1.do == 1"
-                            " and stride1.do_staged == 1 and E > 0 and E % 2 == 1"
-                            " else gcd(16, E, stride4.do, stride3.do, stride2.do, stride4.do_staged,"
-                            " stride3.do_staged, stride2.do_staged)"
-                            " if gcd(16, E, stride4.do, stride3.do, stride2.do, stride4.do_staged, stride3.do_staged,"
-                            " stride2.do_staged) < 16 else 1"
-                        ),
-                        "divides(tile.e_1, E)",
-                        (
-                            "8 if gcd(16, E, stride4.do, stride3.do, stride2.do) < 8 and tile.e_1 >= 512 and E > 0"
-                            " and stride1.do == 1 and aligned.do > 0 and stride4.do >= 0 and stride3.do >= 0"
-                            " and stride2.do >= 0 and stride1.do_staged == 1 and aligned.do_staged > 0"
-                            " and stride4.do_staged >= 0 and stride4.do_staged % 8 == stride4.do % 8"
-                            " and stride3.do_staged >= 0 and stride3.do_staged % 8 == stride3.do % 8"
-                            " and stride2.do_staged >= 0 and stride2.do_staged % 8 == stride2.do % 8 else 1"
-                        ),
-                        "'' if config.cache_1 == 'default' else 'evict_first'",
-                    ),
-                ),
-                runtime.Launch(
-                    "fp8_attention_backward_partial_stream_align",
-                    programs=(
-                        "tiles(B, 1) * tiles(G * R, fit(G * R, 2048 //"
-                        " (fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64) *"
-                        " fit(I, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))))) *"
-                        " tiles(I, fit(I, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))) *"
-                        " tiles(cdiv(D, 16) * 16, fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))"
-                        " if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else 0"
-                    ),
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("q", "q_aligned"),
-                    scalars=(),
-                    values=(
-                        "tiles(cdiv(D, 16) * 16, fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))",
-                        "tiles(I, fit(I, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64)))",
-                        (
-                            "tiles(G * R, fit(G * R, 2048 //"
-                            " (fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64) *"
-                            " fit(I, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64)))))"
-                        ),
-                        "G",
-                        "I",
-                        "D",
-                        "R",
-                        "dtype(call.int)",
-                        (
-                            "fit(G * R, 2048 // (fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64) *"
-                            " fit(I, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))))"
-                        ),
-                        "fit(I, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))",
-                        "fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64)",
-                        (
-                            "0 if stride1.q == 1 and stride1.q_aligned == 1 and cdiv(D, 16) * 16 > 0"
-                            " and cdiv(D, 16) * 16 % 2 == 1"
-                            " else gcd(16, cdiv(D, 16) * 16, stride4.q, stride3.q, stride2.q, stride4.q_aligned,"
-                            " stride3.q_aligned, stride2.q_aligned)"
-                            " if gcd(16, cdiv(D, 16) * 16, stride4.q, stride3.q, stride2.q, stride4.q_aligned,"
-                            " stride3.q_aligned, stride2.q_aligned) < 16 else 1"
-                        ),
-                        "divides(fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64), cdiv(D, 16) * 16)",
-                        "config.overlap",
-                        "gpu.sms * 16",
-                        "cdiv(fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64), 16)",
-                    ),
-                ),
-                runtime.Launch(
-                    "fp8_attention_backward_partial_stream_align_3",
-                    programs=(
-                        "tiles(B, 1) * tiles(G, fit(G, 2048 //"
-                        " (fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64) *"
-                        " fit(J, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))))) *"
-                        " tiles(J, fit(J, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))) *"
-                        " tiles(cdiv(D, 16) * 16, fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))"
-                        " if config.operands == 'aligned'"
-                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else 0"
-                    ),
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("k", "k_aligned"),
-                    scalars=(),
-                    values=(
-                        "tiles(cdiv(D, 16) * 16, fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))",
-                        "tiles(J, fit(J, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64)))",
-                        (
-                            "tiles(G, fit(G, 2048 // (fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64) *"
-                            " fit(J, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64)))))"
-                        ),
-                        "G",
-                        "D",
-                        "J",
-                        "dtype(call.int)",
-                        (
-                            "fit(G, 2048 // (fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64) *"
-                            " fit(J, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))))"
-                        ),
-                        "fit(J, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))",
-                        "fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64)",
-                        (
-                            "0 if stride1.k == 1 and stride1.k_aligned == 1 and cdiv(D, 16) * 16 > 0"
-                            " and cdiv(D, 16) * 16 % 2 == 1"
-                            " else gcd(16, cdiv(D, 16) * 16, stride4.k, stride3.k, stride2.k, stride4.k_aligned,"
-                            " stride3.k_aligned, stride2.k_aligned)"
-                            " if gcd(16, cdiv(D, 16) * 16, stride4.k, stride3.k, stride2.k, stride4.k_aligned,"
-                            " stride3.k_aligned, stride2.k_aligned) < 16 else 1"
-                        ),
-                        "divides(fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64), cdiv(D, 16) * 16)",
-                        "config.overlap",
-                        "gpu.sms * 16",
-                        "cdiv(fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64), 16)",
-                    ),
-                ),
-                runtime.Launch(
-                    "fp8_attention_backward_partial_stream_align_4",
-                    programs=(
-                        "tiles(B, 1) * tiles(G, fit(G, 2048 //"
-                        " (fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64) *"
-                        " fit(J, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64))))) *"
-                        " tiles(J, fit(J, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64))) *"
-                        " tiles(cdiv(E, 16) * 16, fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64))"
-                        " if config.operands == 'aligned'"
-                        " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else 0"
-                    ),
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("v", "v_aligned"),
-                    scalars=(),
-                    values=(
-                        "tiles(cdiv(E, 16) * 16, fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64))",
-                        "tiles(J, fit(J, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64)))",
-                        (
-                            "tiles(G, fit(G, 2048 // (fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64) *"
-                            " fit(J, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64)))))"
-                        ),
-                        "G",
-                        "E",
-                        "J",
-                        "dtype(call.int)",
-                        (
-                            "fit(G, 2048 // (fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64) *"
-                            " fit(J, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64))))"
-                        ),
-                        "fit(J, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64))",
-                        "fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64)",
-                        (
-                            "0 if stride1.v == 1 and stride1.v_aligned == 1 and cdiv(E, 16) * 16 > 0"
-                            " and cdiv(E, 16) * 16 % 2 == 1"
-                            " else gcd(16, cdiv(E, 16) * 16, stride4.v, stride3.v, stride2.v, stride4.v_aligned,"
-                            " stride3.v_aligned, stride2.v_aligned)"
-                            " if gcd(16, cdiv(E, 16) * 16, stride4.v, stride3.v, stride2.v, stride4.v_aligned,"
-                            " stride3.v_aligned, stride2.v_aligned) < 16 else 1"
-                        ),
-                        "divides(fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64), cdiv(E, 16) * 16)",
-                        "config.overlap",
-                        "gpu.sms * 16",
-                        "cdiv(fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64), 16)",
-                    ),
-                ),
-                runtime.Launch(
-                    "fp8_attention_backward_partial_staged_operands_stream",
-                    programs="tiles(I * R, tile.i) * tiles(B, 1) * tiles(G, 1) * split.j",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=(
-                        "saved_lse", "delta", "q_aligned", "k_aligned", "v_aligned", "q_scale", "k_scale", "partial",
-                        "do_staged", "partial_sum", "partial_sum_2", "partial_sum_3",
-                    ),
-                    scalars=("scale",),
-                    values=(
-                        "I",
-                        "D",
-                        "E",
-                        "tiles(I * R, tile.i)",
-                        "split.j",
-                        "tiles(B, 1) * tiles(G, 1)",
-                        "config.group",
-                        "tiles(G, 1)",
-                        "J",
-                        "stream.head_multiple",
-                        (
-                            "'late' if split.j == 1 and tile.i < 64"
-                            " and max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) > gpu.sms"
-                            " and config.overlap == 'late' else 'early' if config.overlap == 'late'"
-                            " or config.overlap == 'within' else config.overlap"
-                        ),
-                        "dtype(call.int)",
-                        "tile.i",
-                        "R",
-                        "main_tile(D, 32)",
-                        "main_tile(D, 32) <= D",
-                        "rest_tile(D, 32)",
-                        "main_tile(E, 16)",
-                        "main_tile(E, 16) <= E",
-                        "rest_tile(E, 16)",
-                        "causal",
-                        "tile.j",
-                        "split.j > 1",
-                        "config.empty == 'skip'",
-                        "config.stages",
-                        "'tf32x3' if gpu.capability > 0 else 'ieee'",
-                        "given.k_scale",
-                        "given.q_scale",
-                    ),
-                    descriptors=(
-                        runtime.Descriptor(
-                            "k_aligned",
-                            when="config.loads == 'tma' and main_tile(D, 32) > 0",
-                            shape=("1073741825", "2147483647", "tile.j", "D"),
-                            strides=(
-                                "17179869168 // bytes.k", "16 // bytes.k", "operands.stride2.k", "operands.stride1.k",
-                            ),
-                            block=("1", "1", "tile.j", "main_tile(D, 32)"),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "k_aligned",
-                            when="config.loads == 'tma' and rest_tile(D, 32) > 0",
-                            shape=("1073741825", "2147483647", "tile.j", "D"),
-                            strides=(
-                                "17179869168 // bytes.k", "16 // bytes.k", "operands.stride2.k", "operands.stride1.k",
-                            ),
-                            block=("1", "1", "tile.j", "rest_tile(D, 32)"),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "v_aligned",
-                            when="config.loads == 'tma' and main_tile(E, 16) > 0",
-                            shape=("1073741825", "2147483647", "tile.j", "E"),
-                            strides=(
-                                "17179869168 // bytes.v", "16 // bytes.v", "operands.stride2.v", "operands.stride1.v",
-                            ),
-                            block=("1", "1", "tile.j", "main_tile(E, 16)"),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "v_aligned",
-                            when="config.loads == 'tma' and rest_tile(E, 16) > 0",
-                            shape=("1073741825", "2147483647", "tile.j", "E"),
-                            strides=(
-                                "17179869168 // bytes.v", "16 // bytes.v", "operands.stride2.v", "operands.stride1.v",
-                            ),
-                            block=("1", "1", "tile.j", "rest_tile(E, 16)"),
-                            offset="0",
-                        ),
-                    ),
-                    options=(
-                        ("maxnreg", "config.registers if config.registers < 255 else None"),
-                    ),
-                ),
-                runtime.Launch(
-                    "fp8_attention_backward_partial_stream_merge",
-                    programs=(
-                        "tiles(B, 1) * tiles(G * R, 1) * tiles(I,"
-                        " fit(I, min(config.merge, 16384 // (8 if split.j <= 8 else 32 if split.j <= 32 else 128))))"
-                        " if split.j > 1 else 0"
-                    ),
-                    warps=(
-                        "fit(8, (8 if split.j <= 8 else 32 if split.j <= 32 else 128) *"
-                        " fit(I, min(config.merge, 16384 // (8 if split.j <= 8 else 32 if split.j <= 32 else 128))) //"
-                        " 1024)"
-                    ),
-                    pdl="config.overlap != 'none'",
-                    tensors=("partial", "partial_sum", "partial_sum_2", "partial_sum_3"),
-                    scalars=(),
-                    values=(
-                        (
-                            "tiles(I, fit(I, min(config.merge, 16384 //"
-                            " (8 if split.j <= 8 else 32 if split.j <= 32 else 128))))"
-                        ),
-                        "tiles(G * R, 1)",
-                        "G",
-                        "I",
-                        "B",
-                        "R",
-                        "split.j",
-                        "J",
-                        "dtype(call.int)",
-                        "1",
-                        "1",
-                        "fit(I, min(config.merge, 16384 // (8 if split.j <= 8 else 32 if split.j <= 32 else 128)))",
-                        (
-                            "divides(fit(I, min(config.merge, 16384 //"
-                            " (8 if split.j <= 8 else 32 if split.j <= 32 else 128))), I)"
-                        ),
-                        "8 if split.j <= 8 else 32 if split.j <= 32 else 128",
-                        "config.overlap",
-                        "causal",
-                    ),
-                ),
-            ),
-        ),
-        runtime.Variant(
-            name="staged_operands_deep",
-            digest="9ec55e244d1a",
-            applies="R > 0",
-            preferred="True",
-            knobs=(
-                runtime.Knob(
-                    "variant_1",
-                    ("flat", "tiled"),
-                    (
-                        "'flat' if (stride2.do == stride1.do * E or I == 1)"
-                        " and (stride2.do_staged == stride1.do_staged * E or I == 1)"
-                        " and not divides(fit(64, max(16, 2 * E - 1)), E) else 'tiled'"
-                        " if not ((stride2.do == stride1.do * E or I == 1)"
-                        " and (stride2.do_staged == stride1.do_staged * E or I == 1)"
-                        " and not divides(fit(64, max(16, 2 * E - 1)), E)) else 'flat'"
-                        " if (stride2.do == stride1.do * E or I == 1)"
-                        " and (stride2.do_staged == stride1.do_staged * E or I == 1) else 'tiled'"
-                    ),
-                    alternatives=(
-                        (
-                            "'flat' if (stride2.do == stride1.do * E or I == 1)"
-                            " and (stride2.do_staged == stride1.do_staged * E or I == 1)"
-                            " and not divides(fit(64, max(16, 2 * E - 1)), E) else 'flat'"
-                            " if (stride2.do == stride1.do * E or I == 1)"
-                            " and (stride2.do_staged == stride1.do_staged * E or I == 1)"
-                            " and not divides(fit(64, max(16, 2 * E - 1)), E) else 'tiled'"
-                            " if not ((stride2.do == stride1.do * E or I == 1)"
-                            " and (stride2.do_staged == stride1.do_staged * E or I == 1)"
-                            " and not divides(fit(64, max(16, 2 * E - 1)), E)) else 'flat'"
-                            " if (stride2.do == stride1.do * E or I == 1)"
-                            " and (stride2.do_staged == stride1.do_staged * E or I == 1) else 'tiled'"
-                        ),
-                        (
-                            "'tiled' if not ((stride2.do == stride1.do * E or I == 1)"
-                            " and (stride2.do_staged == stride1.do_staged * E or I == 1)"
-                            " and not divides(fit(64, max(16, 2 * E - 1)), E)) else 'flat'"
-                            " if (stride2.do == stride1.do * E or I == 1)"
-                            " and (stride2.do_staged == stride1.do_staged * E or I == 1)"
-                            " and not divides(fit(64, max(16, 2 * E - 1)), E) else 'tiled'"
-                            " if not ((stride2.do == stride1.do * E or I == 1)"
-                            " and (stride2.do_staged == stride1.do_staged * E or I == 1)"
-                            " and not divides(fit(64, max(16, 2 * E - 1)), E)) else 'flat'"
-                            " if (stride2.do == stride1.do * E or I == 1)"
-                            " and (stride2.do_staged == stride1.do_staged * E or I == 1) else 'tiled'"
-                        ),
-                    ),
-                    group="_1",
-                ),
-                runtime.Knob(
-                    "tile.i_e_1",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    (
-                        "fit(I * E, min(gpu.tile, max(512, B * G * R * I * E // (2 * gpu.sms))))"
-                        " if config.variant_1 == 'flat' else 1"
-                    ),
-                    alternatives=(
-                        (
-                            "fit(I * E, min(gpu.tile, max(512, B * G * R * I * E // (2 * gpu.sms)), 64)"
-                            " if stride1.do > 1 or 5 * I * E < 4 *"
-                            " fit(I * E, min(gpu.tile, max(512, B * G * R * I * E // (2 * gpu.sms)))) *"
-                            " cdiv(I * E, fit(I * E, min(gpu.tile, max(512, B * G * R * I * E // (2 * gpu.sms)))))"
-                            " else min(gpu.tile, max(512, B * G * R * I * E // (2 * gpu.sms))))"
-                            " if config.variant_1 == 'flat' else 1"
-                        ),
-                        (
-                            "fit(I * E, min(gpu.tile, max(512, B * G * R * I * E // (2 * gpu.sms)), 64"
-                            " if 8 * I * E >= 448 * cdiv(I * E, 64) else 32 if 8 * I * E >= 224 * cdiv(I * E, 32)"
-                            " else 16) if 5 * I * E < 4 * fit(I * E,"
-                            " min(gpu.tile, max(512, B * G * R * I * E // (2 * gpu.sms)))) *"
-                            " cdiv(I * E, fit(I * E, min(gpu.tile, max(512, B * G * R * I * E // (2 * gpu.sms)))))"
-                            " else min(gpu.tile, max(512, B * G * R * I * E // (2 * gpu.sms))))"
-                            " if config.variant_1 == 'flat' else 1"
-                        ),
-                    ),
-                    group="_1",
-                ),
-                runtime.Knob(
-                    "cache_1",
-                    ("default", "stream", "bypass"),
-                    (
-                        "('stream' if 0.0 + float(min(B * G * R * I * E, B * G * R * I * E) * 4) <= rate.l2_bytes"
-                        " else 'default') if config.variant_1 == 'flat' else 'stream'"
-                        " if 0.0 + float(B * G * R * I * E * 4) <= rate.l2_bytes else 'default'"
-                    ),
-                    group="_1",
-                ),
-                runtime.Knob(
-                    "tile.e_1",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    (
-                        "1 if config.variant_1 == 'flat' else"
-                        " fit(E, min(gpu.tile, max(512, B * G * R * I * E // (2 * gpu.sms))))"
-                    ),
-                    alternatives=(
-                        (
-                            "1 if config.variant_1 == 'flat'"
-                            " else fit(E, min(gpu.tile, max(512, B * G * R * I * E // (2 * gpu.sms)), 64)"
-                            " if stride1.do > 1 or 5 * E < 4 *"
-                            " fit(E, min(gpu.tile, max(512, B * G * R * I * E // (2 * gpu.sms)))) *"
-                            " cdiv(E, fit(E, min(gpu.tile, max(512, B * G * R * I * E // (2 * gpu.sms)))))"
-                            " else min(gpu.tile, max(512, B * G * R * I * E // (2 * gpu.sms))))"
-                        ),
-                        (
-                            "1 if config.variant_1 == 'flat'"
-                            " else fit(E, min(gpu.tile, max(512, B * G * R * I * E // (2 * gpu.sms)), 64"
-                            " if 8 * E >= 448 * cdiv(E, 64) else 32 if 8 * E >= 224 * cdiv(E, 32) else 16)"
-                            " if 5 * E < 4 * fit(E, min(gpu.tile, max(512, B * G * R * I * E // (2 * gpu.sms)))) *"
-                            " cdiv(E, fit(E, min(gpu.tile, max(512, B * G * R * I * E // (2 * gpu.sms)))))"
-                            " else min(gpu.tile, max(512, B * G * R * I * E // (2 * gpu.sms))))"
-                        ),
-                    ),
-                    group="_1",
-                ),
-                runtime.Knob(
-                    "tile.i_1",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    (
-                        "1 if config.variant_1 == 'flat' else"
-                        " fit(I, min(gpu.tile, max(512, B * G * R * I * E // (2 * gpu.sms))) // tile.e_1)"
-                    ),
-                    group="_1",
-                ),
-                runtime.Knob(
-                    "tile.h_1",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    (
-                        "fit(G * R, min(gpu.tile, max(512, B * G * R * I * E // (2 * gpu.sms))) // tile.i_e_1)"
-                        " if config.variant_1 == 'flat' else"
-                        " fit(G * R, min(gpu.tile, max(512, B * G * R * I * E // (2 * gpu.sms))) //"
-                        " (tile.i_1 * tile.e_1))"
-                    ),
-                    group="_1",
-                ),
-                runtime.Knob(
-                    "tile.b_1",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    (
-                        "fit(B, min(gpu.tile, max(512, B * G * R * I * E // (2 * gpu.sms))) //"
-                        " (tile.h_1 * tile.i_e_1)) if config.variant_1 == 'flat' else 1"
-                    ),
-                    group="_1",
-                ),
-                runtime.Knob(
-                    "warps_1",
-                    (1, 2, 4, 8, 16, 32),
-                    (
-                        "fit(16, max(launch.elements_flat_1 // 512, min(launch.elements_flat_1 // 128, 4)))"
-                        " if config.variant_1 == 'flat' else"
-                        " fit(16, max(launch.elements_tiled_1 // 512, min(launch.elements_tiled_1 // 128, 4)))"
-                    ),
-                    alternatives=(
-                        (
-                            "fit(32, launch.elements_flat_1 // 1024) if config.variant_1 == 'flat'"
-                            " else fit(32, launch.elements_tiled_1 // 1024)"
-                        ),
-                        (
-                            "(fit(32, launch.elements_flat_1 // 2048) if launch.elements_flat_1 >= 8192"
-                            " else fit(16, max(launch.elements_flat_1 // 512, min(launch.elements_flat_1 // 128, 4))))"
-                            " if config.variant_1 == 'flat' else fit(32, launch.elements_tiled_1 // 2048)"
-                            " if launch.elements_tiled_1 >= 8192"
-                            " else fit(16, max(launch.elements_tiled_1 // 512, min(launch.elements_tiled_1 // 128, 4)))"
-                        ),
-                    ),
-                    group="_1",
-                ),
-                runtime.Knob(
-                    "overlap_1",
-                    ("none", "late", "early", "prefetch"),
-                    (
-                        "(('late' if cdiv(B, tile.b_1) * cdiv(G * R, tile.h_1) * cdiv(I * E, tile.i_e_1) * tile.b_1 *"
-                        " tile.h_1 * tile.i_e_1 > 16384 * gpu.sms"
-                        " and cdiv(B, tile.b_1) * cdiv(G * R, tile.h_1) * cdiv(I * E, tile.i_e_1) * tile.b_1 *"
-                        " tile.h_1 * tile.i_e_1 <= 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none')"
-                        " if config.variant_1 == 'flat' else"
-                        " ('late' if B * cdiv(G * R, tile.h_1) * cdiv(I, tile.i_1) * cdiv(E, tile.e_1) * tile.h_1 *"
-                        " tile.i_1 * tile.e_1 > 16384 * gpu.sms"
-                        " and B * cdiv(G * R, tile.h_1) * cdiv(I, tile.i_1) * cdiv(E, tile.e_1) * tile.h_1 * tile.i_1"
-                        " * tile.e_1 <= 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none'"
-                    ),
-                    group="_1",
-                ),
-                runtime.Knob(
-                    "operands",
-                    ("given", "aligned"),
-                    "'given' if R > 0 else 'aligned'",
-                    alternatives=(
-                        (
-                            "'aligned' if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                            " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0)"
-                            " or not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                            " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0)"
-                            " or not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                            " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else 'given'"
-                            " if R > 0 else 'aligned'"
-                        ),
-                    ),
-                ),
-                runtime.Knob("tile.i", (16, 32, 64, 128, 256), "fit(stream.rows, 128)"),
-                runtime.Knob(
-                    "tile.j",
-                    (16, 32, 64, 128, 256),
-                    "fit(stream.columns, 128)",
-                    alternatives=(
-                        "fit(stream.columns, 256 if gpu.shared_bytes > 200000 and tile.i == 128 else 128)",
-                    ),
-                ),
-                runtime.Knob("tile.d", (32, 64, 128, 256), "32"),
-                runtime.Knob("warps", (2, 4, 8), "8 if tile.i * tile.j > 16384 else 4"),
-                runtime.Knob(
-                    "stages",
-                    (1, 2, 3, 4, 5),
-                    "max(min(4, gpu.shared_bytes * 7 // 8 // ((tile.i + tile.j) * tile.d * 4 * 4 // 2)), 1)",
-                ),
-                runtime.Knob("group", (1, 8, 64, 512), "1"),
-                runtime.Knob("empty", ("skip", "compute"), "'compute'"),
-                runtime.Knob(
-                    "split.j",
-                    (
-                        1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 18, 20, 22, 24, 26, 28, 30, 32, 36, 40,
-                        44, 48, 52, 56, 60, 64, 72, 80, 88, 96, 104, 112, 120, 128,
-                    ),
-                    (
-                        "max(min(4 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
-                        " cdiv(stream.columns, tile.j)) //"
-                        " fit(128, min(4 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
-                        " cdiv(stream.columns, tile.j)) // 8) *"
-                        " fit(128, min(4 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
-                        " cdiv(stream.columns, tile.j)) // 8), min(8, cdiv(stream.columns, tile.j)))"
-                    ),
-                    alternatives=(
-                        (
-                            "max(min(gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
-                            " cdiv(stream.columns, tile.j)) //"
-                            " fit(128, min(gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
-                            " cdiv(stream.columns, tile.j)) // 8) *"
-                            " fit(128, min(gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
-                            " cdiv(stream.columns, tile.j)) // 8), min(8, cdiv(stream.columns, tile.j)))"
-                        ),
-                        (
-                            "max(min(2 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
-                            " cdiv(stream.columns, tile.j)) //"
-                            " fit(128, min(2 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i),"
-                            " 1), cdiv(stream.columns, tile.j)) // 8) *"
-                            " fit(128, min(2 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i),"
-                            " 1), cdiv(stream.columns, tile.j)) // 8), min(8, cdiv(stream.columns, tile.j)))"
-                        ),
-                    ),
-                ),
-                runtime.Knob("merge", (8, 16, 32, 64, 128, 256), "32"),
-                runtime.Knob("overlap", ("none", "within", "late", "early"), "'late' if gpu.pdl else 'none'"),
-            ),
-            estimate=(
-                "(0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps_1)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + float(estimate.part0_flat_1 * 2) +"
-                " (estimate.part1_flat_1 if given.v_scale else 0.0) +"
-                " (0.0 + float(estimate.part0_flat_1 * 4) *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes *"
-                " (fitted.nest_l2_bypassed if config.cache_1 == 'bypass' else 1.0) /"
-                " max(float(estimate.part0_flat_1 * 4), 1.0), 0.0))) / rate.memory, estimate.part22_flat_1,"
-                " estimate.part28_flat_1, (estimate.part29_flat_1 *"
-                " (estimate.part30_flat_1 * fitted.nest_memory_latency + 0.0 * fitted.nest_shuffle_latency +"
-                " estimate.part27_flat_1 * max(float(config.warps_1) / 4.0, fitted.nest_instruction_latency) +"
-                " estimate.part21_flat_1) + max(estimate.part29_flat_1 * estimate.part30_flat_1 - 1.0, 0.0) *"
-                " fitted.nest_queueing) / rate.clock, estimate.part31_flat_1) + fitted.nest_not_overlapped *"
-                " (estimate.part22_flat_1 + estimate.part28_flat_1 + estimate.part31_flat_1))"
-                " if config.variant_1 == 'flat' else 0.0 +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps_1)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + float(estimate.part0_tiled_1 * 2) +"
-                " (estimate.part1_tiled_1 if given.v_scale else 0.0) +"
-                " (0.0 + float(estimate.part0_tiled_1 * 4) *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes *"
-                " (fitted.nest_l2_bypassed if config.cache_1 == 'bypass' else 1.0) /"
-                " max(float(estimate.part0_tiled_1 * 4), 1.0), 0.0))) / rate.memory, estimate.part20_tiled_1,"
-                " estimate.part27_tiled_1, (estimate.part28_tiled_1 *"
-                " (estimate.part29_tiled_1 * fitted.nest_memory_latency + 0.0 * fitted.nest_shuffle_latency +"
-                " estimate.part26_tiled_1 * max(float(config.warps_1) / 4.0, fitted.nest_instruction_latency) +"
-                " estimate.part19_tiled_1) + max(estimate.part28_tiled_1 * estimate.part29_tiled_1 - 1.0, 0.0) *"
-                " fitted.nest_queueing) / rate.clock, estimate.part30_tiled_1) + fitted.nest_not_overlapped *"
-                " (estimate.part20_tiled_1 + estimate.part27_tiled_1 + estimate.part30_tiled_1))) +"
-                " (0.0 + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
-                " (estimate.part0 if abs(estimate.part0) >= 4.611686018427388e+18 else float(estimate.part1 * D)) *"
-                " 1.0 / rate.memory if config.operands == 'aligned'"
-                " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else 0.0) +"
-                " (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
-                " (estimate.part2 * float(D) if abs(estimate.part2 * float(D)) >= 4.611686018427388e+18"
-                " else float(B * G * J * D)) * 1.0 / rate.memory if config.operands == 'aligned'"
-                " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else 0.0) +"
-                " (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
-                " (estimate.part2 * float(E) if abs(estimate.part2 * float(E)) >= 4.611686018427388e+18"
-                " else float(B * G * J * E)) * 1.0 / rate.memory if config.operands == 'aligned'"
-                " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else 0.0) +"
-                " ((fitted.stream_launch + estimate.part5 * fitted.stream_deep_program) / rate.clock +"
-                " overlapped(0.0 + estimate.part10 *"
-                " (float(2 * tile.i * max(tile.j, 32 + tile.j // 2) *"
-                " (cdiv(D, tile.d) * tile.d + cdiv(E, tile.d) * tile.d)) / rate.mma *"
-                " (1.0 if gpu.capability >= 90 and tile.i >= 64 and config.warps >= 4 else fitted.stream_mma_sync)) /"
-                " rate.clock + estimate.part10 * (float(tile.i * tile.j) *"
-                " (15.0 * fitted.stream_score + 3.0 * fitted.stream_mask *"
-                " min((2.0 if stream.most_seen < stream.columns else 1.0) / estimate.part9, 1.0) + 3.0 + 0.0 *"
-                " fitted.stream_softmax) / rate.lanes + fitted.stream_deep_step) / rate.clock + estimate.part10 *"
-                " (float(tile.i * (cdiv(D, tile.d) * tile.d *"
-                " (0 if operands.aligned.q and operands.stride1.q == 1"
-                " and (operands.stride4.q % 16 == 0 and operands.stride3.q % 16 == 0"
-                " and operands.stride2.q % 16 == 0 and D % 16 == 0 or stream.head_multiple > 1) else 1) +"
-                " cdiv(E, tile.d) * tile.d * (0 if aligned.do_staged and stride1.do_staged == 1"
-                " and (stride4.do_staged % 16 == 0 and stride3.do_staged % 16 == 0 and stride2.do_staged % 16 == 0"
-                " and E % 16 == 0 or stream.head_multiple > 1) else 1)) + tile.j *"
-                " (cdiv(D, tile.d) * tile.d * (0 if operands.aligned.k and operands.stride1.k == 1"
-                " and (operands.stride4.k % 16 == 0 and operands.stride3.k % 16 == 0"
-                " and operands.stride2.k % 16 == 0 and D % 16 == 0 or stream.head_multiple > 1) else 1) +"
-                " cdiv(E, tile.d) * tile.d * (0 if operands.aligned.v and operands.stride1.v == 1"
-                " and (operands.stride4.v % 16 == 0 and operands.stride3.v % 16 == 0"
-                " and operands.stride2.v % 16 == 0 and E % 16 == 0 or stream.head_multiple > 1) else 1))) *"
-                " fitted.stream_narrow / rate.lanes) / rate.clock + estimate.part10 * (0.0 / rate.lanes) / rate.clock,"
-                " estimate.part10 * (float(tile.i * (estimate.part11 + 4 * estimate.part12) + tile.j *"
-                " (estimate.part11 + estimate.part12)) * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2) *"
-                " fitted.stream_deep_l2 / rate.clock,"
-                " float(estimate.part3 * (stream.rows *"
-                " (estimate.part11 + 4 * estimate.part12 + stream.width * (4 * split.j if split.j > 1 else 2)) +"
-                " min(stream.most_seen + stream.rows, stream.columns) * (estimate.part11 + estimate.part12))) /"
-                " rate.memory)) + ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part15)) / rate.clock"
-                " + overlapped(fitted.nest_dram * (0.0 + estimate.part17 + estimate.part17 + estimate.part17 +"
-                " (0.0 + float(estimate.part1 * 4))) / rate.memory, estimate.part47, estimate.part55,"
-                " (estimate.part56 * (estimate.part57 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + estimate.part58 + estimate.part58 + estimate.part58)) *"
-                " fitted.nest_shuffle_latency + estimate.part54 *"
-                " max(float(estimate.part15) / 4.0, fitted.nest_instruction_latency) + estimate.part46) +"
-                " max(estimate.part56 * estimate.part57 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part59) + fitted.nest_not_overlapped *"
-                " (estimate.part47 + estimate.part55 + estimate.part59)))"
-            ),
-            terms=(
-                ("aligned.do_staged", "True"),
-                ("bytes.do_staged", "4"),
-                ("stride4.do_staged", "G * R * I * cdiv(E, 16) * 16 if B > 1 else 0"),
-                ("stride3.do_staged", "I * cdiv(E, 16) * 16 if G * R > 1 else 0"),
-                ("stride2.do_staged", "cdiv(E, 16) * 16 if I > 1 else 0"),
-                ("stride1.do_staged", "1 if E > 1 else 0"),
-                ("span.do_staged", "B * G * R * I * cdiv(E, 16) * 16"),
-                ("launch.elements_flat_1", "tile.b_1 * tile.h_1 * tile.i_e_1"),
-                ("estimate.part0_flat_1", "min(B * G * R * I * E, B * G * R * I * E)"),
-                ("estimate.part1_flat_1", "float(min(B * G * R, B * G) * 4)"),
-                (
-                    "estimate.part2_flat_1",
-                    (
-                        "8 if gcd(16, I * E, stride4.do, stride3.do) < 8 and tile.i_e_1 >= 512 and I * E > 0"
-                        " and stride1.do == 1 and aligned.do > 0 and stride4.do >= 0 and stride3.do >= 0"
-                        " and stride1.do_staged == 1 and aligned.do_staged > 0 and stride4.do_staged >= 0"
-                        " and stride4.do_staged % 8 == stride4.do % 8 and stride3.do_staged >= 0"
-                        " and stride3.do_staged % 8 == stride3.do % 8 else 1"
-                    ),
-                ),
-                (
-                    "estimate.part3_flat_1",
-                    (
-                        "tiles(B, tile.b_1) * tiles(G * R, tile.h_1) *"
-                        " tiles(I * E + (estimate.part2_flat_1 - 1), tile.i_e_1)"
-                    ),
-                ),
-                ("estimate.part4_flat_1", "float(max(I * E, 1)) / float(cdiv(max(I * E, 1), tile.i_e_1))"),
-                ("estimate.part5_flat_1", "float(max(G * R, 1)) / float(cdiv(max(G * R, 1), tile.h_1))"),
-                ("estimate.part6_flat_1", "float(max(B, 1)) / float(cdiv(max(B, 1), tile.b_1))"),
-                (
-                    "estimate.part7_flat_1",
-                    "1.0 * estimate.part4_flat_1 * estimate.part5_flat_1 * estimate.part6_flat_1",
-                ),
-                ("estimate.part8_flat_1", "1.0 * estimate.part5_flat_1 * estimate.part6_flat_1 * 4.0"),
-                (
-                    "estimate.part9_flat_1",
-                    (
-                        "max(1 if estimate.part2_flat_1 > 1 else 0 if stride1.do == 1 and stride1.do_staged == 1"
-                        " and I * E > 0 and I * E % 2 == 1"
-                        " else gcd(16, I * E, stride4.do, stride3.do, stride4.do_staged, stride3.do_staged), 1)"
-                    ),
-                ),
-                ("estimate.part10_flat_1", "gcd(16, stride4.do, stride1.do, G * R)"),
-                ("estimate.part11_flat_1", "gcd(16, stride4.do, stride3.do, I * E)"),
-                (
-                    "estimate.part12_flat_1",
-                    (
-                        "max(min(min(estimate.part9_flat_1 if gcd(16, stride3.do, stride1.do, B) < 16"
-                        " else gcd(16, stride3.do, stride1.do, B), 16, 8) if stride4.do == 1 else 1, tile.b_1),"
-                        " min(min(estimate.part9_flat_1 if estimate.part10_flat_1 < 16"
-                        " else estimate.part10_flat_1, 16, 8) if stride3.do == 1 else 1, tile.h_1),"
-                        " min(min(estimate.part9_flat_1 if estimate.part11_flat_1 < 16"
-                        " else estimate.part11_flat_1, 16, 8) if stride1.do == 1 else 1, tile.i_e_1),"
-                        " min(estimate.part2_flat_1, 8))"
-                    ),
-                ),
-                (
-                    "estimate.part13_flat_1",
-                    (
-                        "max(min(estimate.part12_flat_1, tile.b_1 * tile.h_1 * tile.i_e_1 //"
-                        " (config.warps_1 * gpu.warp_size)), 1)"
-                    ),
-                ),
-                (
-                    "estimate.part14_flat_1",
-                    (
-                        "cdiv(tile.h_1, min(tile.h_1, cdiv(config.warps_1 * gpu.warp_size * estimate.part13_flat_1,"
-                        " tile.i_e_1)))"
-                    ),
-                ),
-                (
-                    "estimate.part15_flat_1",
-                    (
-                        "cdiv(tile.b_1, min(tile.b_1, cdiv(config.warps_1 * gpu.warp_size * estimate.part13_flat_1,"
-                        " tile.h_1 * tile.i_e_1)))"
-                    ),
-                ),
-                (
-                    "estimate.part16_flat_1",
-                    (
-                        "cdiv(tile.i_e_1, min(config.warps_1 * gpu.warp_size,"
-                        " cdiv(tile.i_e_1, estimate.part13_flat_1))) * estimate.part14_flat_1 * estimate.part15_flat_1"
-                    ),
-                ),
-                ("estimate.part17_flat_1", "gcd(16, stride1.v_scale if given.v_scale else 0, B)"),
-                (
-                    "estimate.part18_flat_1",
-                    (
-                        "min(min(1 if estimate.part17_flat_1 < 16 else estimate.part17_flat_1, 16, 4)"
-                        " if stride2.v_scale == 1 else 1, tile.b_1)"
-                    ),
-                ),
-                (
-                    "estimate.part19_flat_1",
-                    (
-                        "16.0 + (0.0 + (0.5 if estimate.part12_flat_1 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part16_flat_1) +"
-                        " ((1.0 if estimate.part18_flat_1 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part14_flat_1 * estimate.part15_flat_1) if given.v_scale else 0.0) + 0.0 +"
-                        " fitted.nest_registers * float(max(estimate.part16_flat_1, estimate.part14_flat_1 *"
-                        " estimate.part15_flat_1))) + 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part20_flat_1",
-                    "min(min(estimate.part19_flat_1, 255.0), rate.registers / float(config.warps_1 * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part21_flat_1",
-                    (
-                        "(0.0 + 1.0 * (0.0 + estimate.part7_flat_1 * 2.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part6_flat_1"
-                        " if stride4.do == 1 else 1.0), estimate.part5_flat_1 *"
-                        " (estimate.part6_flat_1 if estimate.part5_flat_1 >= float(stride4.do) else 1.0)"
-                        " if stride3.do == 1 else 1.0), estimate.part4_flat_1 if stride1.do == 1 else 1.0) * 2.0)) *"
-                        " 1.0 / 1.0 + (estimate.part8_flat_1 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part6_flat_1"
-                        " if stride2.v_scale == 1 else 1.0), estimate.part5_flat_1 / 4.0) * 4.0))"
-                        " if given.v_scale else 0.0) * (fitted.nest_l1_hit"
-                        " if estimate.part1_flat_1 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
-                        " estimate.part7_flat_1 * 4.0 * (1.0 + fitted.nest_store_run /"
-                        " (max(max(max(1.0, estimate.part6_flat_1 if stride4.do_staged == 1 else 1.0),"
-                        " estimate.part5_flat_1 * (estimate.part6_flat_1"
-                        " if estimate.part5_flat_1 >= float(stride4.do_staged) else 1.0)"
-                        " if stride3.do_staged == 1 else 1.0), estimate.part4_flat_1 if stride1.do_staged == 1"
-                        " else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part19_flat_1 - estimate.part20_flat_1) * float(config.warps_1 * gpu.warp_size) *"
-                        " 1.0)) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                (
-                    "estimate.part22_flat_1",
-                    "float(cdiv(estimate.part3_flat_1, gpu.sms)) * estimate.part21_flat_1 / rate.clock",
-                ),
-                (
-                    "estimate.part23_flat_1",
-                    "fitted.nest_peeled * float(estimate.part16_flat_1) if estimate.part2_flat_1 > 1 else 0.0",
-                ),
-                ("estimate.part24_flat_1", "gcd(16, stride4.do_staged, stride1.do_staged, G * R)"),
-                ("estimate.part25_flat_1", "gcd(16, stride4.do_staged, stride3.do_staged, I * E)"),
-                (
-                    "estimate.part26_flat_1",
-                    (
-                        "max(min(min(estimate.part9_flat_1"
-                        " if gcd(16, stride3.do_staged, stride1.do_staged, B) < 16"
-                        " else gcd(16, stride3.do_staged, stride1.do_staged, B), 16, 4) if stride4.do_staged == 1"
-                        " else 1, tile.b_1), min(min(estimate.part9_flat_1 if estimate.part24_flat_1 < 16"
-                        " else estimate.part24_flat_1, 16, 4) if stride3.do_staged == 1 else 1, tile.h_1),"
-                        " min(min(estimate.part9_flat_1 if estimate.part25_flat_1 < 16"
-                        " else estimate.part25_flat_1, 16, 4) if stride1.do_staged == 1 else 1, tile.i_e_1),"
-                        " min(estimate.part2_flat_1, 4))"
-                    ),
-                ),
-                (
-                    "estimate.part27_flat_1",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part14_flat_1 * (20 if given.v_scale else 0) +"
-                        " estimate.part16_flat_1 * (2 + (1 if given.v_scale else 0)) + estimate.part14_flat_1 *"
-                        " estimate.part15_flat_1 * (1 if given.v_scale else 0)) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part16_flat_1, estimate.part12_flat_1)) +"
-                        " estimate.part23_flat_1) / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part14_flat_1 * estimate.part15_flat_1,"
-                        " estimate.part18_flat_1)) + (0.0"
-                        " if min(estimate.part18_flat_1, cdiv(tile.h_1 * tile.b_1, config.warps_1 * gpu.warp_size)) =="
-                        " 0 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part14_flat_1 * estimate.part15_flat_1))) / 1.0 if given.v_scale else 0.0) +"
-                        " (fitted.nest_access * float(cdiv(estimate.part16_flat_1, estimate.part26_flat_1)) +"
-                        " estimate.part23_flat_1 + (0.0 if"
-                        " min(estimate.part26_flat_1, cdiv(tile.i_e_1 * tile.h_1 * tile.b_1, config.warps_1 *"
-                        " gpu.warp_size)) == estimate.part13_flat_1"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part16_flat_1))) / 1.0)"
-                        " + 0.0 + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part28_flat_1",
-                    (
-                        "float(cdiv(estimate.part3_flat_1, gpu.sms) * config.warps_1 * gpu.warp_size) *"
-                        " estimate.part27_flat_1 / rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part29_flat_1",
-                    (
-                        "max(float(cdiv(estimate.part3_flat_1, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part20_flat_1, rate.threads) /"
-                        " float(config.warps_1 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part7_flat_1 * 2.0 +"
-                        " (estimate.part8_flat_1 if given.v_scale else 0.0)), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part30_flat_1", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part31_flat_1", "float(estimate.part3_flat_1) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.nest_warp_start", "4.06"),
-                ("fitted.nest_dram", "1.08"),
-                ("fitted.nest_l2_share", "0.305"),
-                ("fitted.nest_l2_bypassed", "1.85"),
-                ("fitted.nest_memory_latency", "169.0"),
-                ("fitted.nest_shuffle_latency", "9.58"),
-                ("fitted.nest_instruction_latency", "2.87"),
-                ("fitted.nest_queueing", "126.0"),
-                ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.nest_scalar_registers", "1.6"),
-                ("fitted.nest_registers", "1.03"),
-                ("fitted.nest_load_run", "52.6"),
-                ("fitted.nest_l1_hit", "0.235"),
-                ("fitted.nest_store_run", "143.0"),
-                ("fitted.nest_spill_bytes", "5.32"),
-                ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_peeled", "6.42"),
-                ("fitted.nest_prologue", "40.1"),
-                ("fitted.nest_issue", "0.414"),
-                ("fitted.nest_access", "7.56"),
-                ("fitted.nest_conversion", "8.58"),
-                ("fitted.nest_converted", "1.04"),
-                ("fitted.nest_pipelined", "0.837"),
-                ("fitted.nest_dispatch", "1.96"),
-                ("launch.elements_tiled_1", "tile.h_1 * tile.i_1 * tile.e_1"),
-                ("estimate.part0_tiled_1", "B * G * R * I * E"),
-                ("estimate.part1_tiled_1", "float(min(B * G * R, B * G) * 4)"),
-                (
-                    "estimate.part2_tiled_1",
-                    (
-                        "8 if gcd(16, E, stride4.do, stride3.do, stride2.do) < 8 and tile.e_1 >= 512 and E > 0"
-                        " and stride1.do == 1 and aligned.do > 0 and stride4.do >= 0 and stride3.do >= 0"
-                        " and stride2.do >= 0 and stride1.do_staged == 1 and aligned.do_staged > 0"
-                        " and stride4.do_staged >= 0 and stride4.do_staged % 8 == stride4.do % 8"
-                        " and stride3.do_staged >= 0 and stride3.do_staged % 8 == stride3.do % 8"
-                        " and stride2.do_staged >= 0 and stride2.do_staged % 8 == stride2.do % 8 else 1"
-                    ),
-                ),
-                (
-                    "estimate.part3_tiled_1",
-                    (
-                        "tiles(B, 1) * tiles(G * R, tile.h_1) * tiles(I, tile.i_1) *"
-                        " tiles(E + (estimate.part2_tiled_1 - 1), tile.e_1)"
-                    ),
-                ),
-                ("estimate.part4_tiled_1", "float(max(E, 1)) / float(cdiv(max(E, 1), tile.e_1))"),
-                ("estimate.part5_tiled_1", "float(max(I, 1)) / float(cdiv(max(I, 1), tile.i_1))"),
-                ("estimate.part6_tiled_1", "float(max(G * R, 1)) / float(cdiv(max(G * R, 1), tile.h_1))"),
-                (
-                    "estimate.part7_tiled_1",
-                    "1.0 * estimate.part4_tiled_1 * estimate.part5_tiled_1 * estimate.part6_tiled_1",
-                ),
-                ("estimate.part8_tiled_1", "gcd(16, stride4.do, stride2.do, stride1.do, G * R)"),
-                (
-                    "estimate.part9_tiled_1",
-                    (
-                        "gcd(16, E, stride4.do, stride3.do, stride2.do, stride4.do_staged, stride3.do_staged,"
-                        " stride2.do_staged)"
-                    ),
-                ),
-                (
-                    "estimate.part10_tiled_1",
-                    (
-                        "max(1 if estimate.part2_tiled_1 > 1 else 0 if stride1.do == 1 and stride1.do_staged == 1"
-                        " and E > 0 and E % 2 == 1 else estimate.part9_tiled_1 if estimate.part9_tiled_1 < 16"
-                        " else 1, 1)"
-                    ),
-                ),
-                ("estimate.part11_tiled_1", "gcd(16, stride4.do, stride3.do, stride1.do, I)"),
-                ("estimate.part12_tiled_1", "gcd(16, stride4.do, stride3.do, stride2.do, E)"),
-                (
-                    "estimate.part13_tiled_1",
-                    (
-                        "max(min(min(estimate.part10_tiled_1 if estimate.part8_tiled_1 < 16"
-                        " else estimate.part8_tiled_1, 16, 8) if stride3.do == 1 else 1, tile.h_1),"
-                        " min(min(estimate.part10_tiled_1 if estimate.part11_tiled_1 < 16"
-                        " else estimate.part11_tiled_1, 16, 8) if stride2.do == 1 else 1, tile.i_1),"
-                        " min(min(estimate.part10_tiled_1 if estimate.part12_tiled_1 < 16"
-                        " else estimate.part12_tiled_1, 16, 8) if stride1.do == 1 else 1, tile.e_1),"
-                        " min(estimate.part2_tiled_1, 8))"
-                    ),
-                ),
-                (
-                    "estimate.part14_tiled_1",
-                    (
-                        "max(min(estimate.part13_tiled_1, tile.h_1 * tile.i_1 * tile.e_1 //"
-                        " (config.warps_1 * gpu.warp_size)), 1)"
-                    ),
-                ),
-                (
-                    "estimate.part15_tiled_1",
-                    (
-                        "cdiv(tile.h_1, min(tile.h_1, cdiv(config.warps_1 * gpu.warp_size * estimate.part14_tiled_1,"
-                        " tile.i_1 * tile.e_1)))"
-                    ),
-                ),
-                (
-                    "estimate.part16_tiled_1",
-                    (
-                        "cdiv(tile.e_1, min(config.warps_1 * gpu.warp_size, cdiv(tile.e_1, estimate.part14_tiled_1)))"
-                        " * cdiv(tile.i_1, min(tile.i_1, cdiv(config.warps_1 * gpu.warp_size *"
-                        " estimate.part14_tiled_1, tile.e_1))) * estimate.part15_tiled_1"
-                    ),
-                ),
-                (
-                    "estimate.part17_tiled_1",
-                    (
-                        "16.0 + (0.0 + (0.5 if estimate.part13_tiled_1 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part16_tiled_1) +"
-                        " (fitted.nest_scalar_registers * float(estimate.part15_tiled_1) if given.v_scale else 0.0) +"
-                        " 0.0 + fitted.nest_registers * float(max(estimate.part16_tiled_1, estimate.part15_tiled_1)))"
-                        " + 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part18_tiled_1",
-                    "min(min(estimate.part17_tiled_1, 255.0), rate.registers / float(config.warps_1 * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part19_tiled_1",
-                    (
-                        "(0.0 + 1.0 * (0.0 + estimate.part7_tiled_1 * 2.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part6_tiled_1"
-                        " if stride3.do == 1 else 1.0), estimate.part5_tiled_1 *"
-                        " (estimate.part6_tiled_1 if estimate.part5_tiled_1 >= float(stride3.do) else 1.0)"
-                        " if stride2.do == 1 else 1.0), estimate.part4_tiled_1 *"
-                        " (estimate.part5_tiled_1 if estimate.part4_tiled_1 >= float(stride2.do) else 1.0)"
-                        " if stride1.do == 1 else 1.0) * 2.0)) * 1.0 / 1.0 +"
-                        " (1.0 * estimate.part6_tiled_1 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part6_tiled_1 / 4.0) * 4.0))"
-                        " if given.v_scale else 0.0) * (fitted.nest_l1_hit"
-                        " if estimate.part1_tiled_1 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
-                        " estimate.part7_tiled_1 * 4.0 * (1.0 + fitted.nest_store_run /"
-                        " (max(max(max(1.0, estimate.part6_tiled_1 if stride3.do_staged == 1 else 1.0),"
-                        " estimate.part5_tiled_1 * (estimate.part6_tiled_1"
-                        " if estimate.part5_tiled_1 >= float(stride3.do_staged) else 1.0)"
-                        " if stride2.do_staged == 1 else 1.0), estimate.part4_tiled_1 *"
-                        " (estimate.part5_tiled_1 if estimate.part4_tiled_1 >= float(stride2.do_staged) else 1.0)"
-                        " if stride1.do_staged == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part17_tiled_1 - estimate.part18_tiled_1) * float(config.warps_1 * gpu.warp_size)"
-                        " * 1.0)) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                (
-                    "estimate.part20_tiled_1",
-                    "float(cdiv(estimate.part3_tiled_1, gpu.sms)) * estimate.part19_tiled_1 / rate.clock",
-                ),
-                (
-                    "estimate.part21_tiled_1",
-                    "fitted.nest_peeled * float(estimate.part16_tiled_1) if estimate.part2_tiled_1 > 1 else 0.0",
-                ),
-                ("estimate.part22_tiled_1", "gcd(16, stride4.do_staged, stride2.do_staged, stride1.do_staged, G * R)"),
-                ("estimate.part23_tiled_1", "gcd(16, stride4.do_staged, stride3.do_staged, stride1.do_staged, I)"),
-                ("estimate.part24_tiled_1", "gcd(16, stride4.do_staged, stride3.do_staged, stride2.do_staged, E)"),
-                (
-                    "estimate.part25_tiled_1",
-                    (
-                        "max(min(min(estimate.part10_tiled_1 if estimate.part22_tiled_1 < 16"
-                        " else estimate.part22_tiled_1, 16, 4) if stride3.do_staged == 1 else 1, tile.h_1),"
-                        " min(min(estimate.part10_tiled_1 if estimate.part23_tiled_1 < 16"
-                        " else estimate.part23_tiled_1, 16, 4) if stride2.do_staged == 1 else 1, tile.i_1),"
-                        " min(min(estimate.part10_tiled_1 if estimate.part24_tiled_1 < 16"
-                        " else estimate.part24_tiled_1, 16, 4) if stride1.do_staged == 1 else 1, tile.e_1),"
-                        " min(estimate.part2_tiled_1, 4))"
-                    ),
-                ),
-                (
-                    "estimate.part26_tiled_1",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part15_tiled_1 * (21 if given.v_scale else 0) +"
-                        " estimate.part16_tiled_1 * (2 + (1 if given.v_scale else 0))) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part16_tiled_1, estimate.part13_tiled_1)) +"
-                        " estimate.part21_tiled_1) / 1.0 +"
-                        " ((fitted.nest_access * float(estimate.part15_tiled_1) +"
-                        " (0.0 if min(1, cdiv(tile.h_1, config.warps_1 * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part15_tiled_1))) / 1.0"
-                        " if given.v_scale else 0.0) + (fitted.nest_access *"
-                        " float(cdiv(estimate.part16_tiled_1, estimate.part25_tiled_1)) + estimate.part21_tiled_1 +"
-                        " (0.0 if min(estimate.part25_tiled_1,"
-                        " cdiv(tile.e_1 * tile.i_1 * tile.h_1, config.warps_1 * gpu.warp_size)) =="
-                        " estimate.part14_tiled_1 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part16_tiled_1))) / 1.0) + 0.0 + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part27_tiled_1",
-                    (
-                        "float(cdiv(estimate.part3_tiled_1, gpu.sms) * config.warps_1 * gpu.warp_size) *"
-                        " estimate.part26_tiled_1 / rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part28_tiled_1",
-                    (
-                        "max(float(cdiv(estimate.part3_tiled_1, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part18_tiled_1, rate.threads) /"
-                        " float(config.warps_1 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part7_tiled_1 * 2.0 +"
-                        " (1.0 * estimate.part6_tiled_1 * 4.0 if given.v_scale else 0.0)), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part29_tiled_1", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part30_tiled_1", "float(estimate.part3_tiled_1) * fitted.nest_dispatch / rate.clock"),
-                ("stride4.partial_sum", "B * G * R * I if split.j > 1 else 0"),
-                ("stride3.partial_sum", "G * R * I if B > 1 else 0"),
-                ("stride2.partial_sum", "I if G * R > 1 else 0"),
-                ("stride1.partial_sum", "1 if I > 1 else 0"),
-                ("stride4.partial_sum_2", "B * G * R * I if split.j > 1 else 0"),
-                ("stride3.partial_sum_2", "G * R * I if B > 1 else 0"),
-                ("stride2.partial_sum_2", "I if G * R > 1 else 0"),
-                ("stride1.partial_sum_2", "1 if I > 1 else 0"),
-                ("stride4.partial_sum_3", "B * G * R * I if split.j > 1 else 0"),
-                ("stride3.partial_sum_3", "G * R * I if B > 1 else 0"),
-                ("stride2.partial_sum_3", "I if G * R > 1 else 0"),
-                ("stride1.partial_sum_3", "1 if I > 1 else 0"),
-                ("aligned.q_aligned", "True"),
-                ("bytes.q_aligned", "1"),
-                ("stride4.q_aligned", "G * R * I * cdiv(D, 16) * 16 if B > 1 else 0"),
-                ("stride3.q_aligned", "I * cdiv(D, 16) * 16 if G * R > 1 else 0"),
-                ("stride2.q_aligned", "cdiv(D, 16) * 16 if I > 1 else 0"),
-                ("stride1.q_aligned", "1 if cdiv(D, 16) * 16 > 1 else 0"),
-                ("aligned.k_aligned", "True"),
-                ("bytes.k_aligned", "1"),
-                ("stride4.k_aligned", "G * J * cdiv(D, 16) * 16 if B > 1 else 0"),
-                ("stride3.k_aligned", "J * cdiv(D, 16) * 16 if G > 1 else 0"),
-                ("stride2.k_aligned", "cdiv(D, 16) * 16 if J > 1 else 0"),
-                ("stride1.k_aligned", "1 if cdiv(D, 16) * 16 > 1 else 0"),
-                ("aligned.v_aligned", "True"),
-                ("bytes.v_aligned", "1"),
-                ("stride4.v_aligned", "G * J * cdiv(E, 16) * 16 if B > 1 else 0"),
-                ("stride3.v_aligned", "J * cdiv(E, 16) * 16 if G > 1 else 0"),
-                ("stride2.v_aligned", "cdiv(E, 16) * 16 if J > 1 else 0"),
-                ("stride1.v_aligned", "1 if cdiv(E, 16) * 16 > 1 else 0"),
-                (
-                    "operands.aligned.q",
-                    (
-                        "1 if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else aligned.q"
-                    ),
-                ),
-                (
-                    "operands.span.q",
-                    (
-                        "B * G * R * I * cdiv(D, 16) * 16 if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else span.q"
-                    ),
-                ),
-                (
-                    "operands.stride4.q",
-                    (
-                        "(G * R * I * cdiv(D, 16) * 16 if B > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride4.q"
-                    ),
-                ),
-                (
-                    "operands.stride3.q",
-                    (
-                        "(I * cdiv(D, 16) * 16 if G * R > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride3.q"
-                    ),
-                ),
-                (
-                    "operands.stride2.q",
-                    (
-                        "(cdiv(D, 16) * 16 if I > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride2.q"
-                    ),
-                ),
-                (
-                    "operands.stride1.q",
-                    (
-                        "(1 if cdiv(D, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride1.q"
-                    ),
-                ),
-                (
-                    "operands.aligned.k",
-                    (
-                        "1 if config.operands == 'aligned'"
-                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else aligned.k"
-                    ),
-                ),
-                (
-                    "operands.span.k",
-                    (
-                        "B * G * J * cdiv(D, 16) * 16 if config.operands == 'aligned'"
-                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else span.k"
-                    ),
-                ),
-                (
-                    "operands.stride4.k",
-                    (
-                        "(G * J * cdiv(D, 16) * 16 if B > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride4.k"
-                    ),
-                ),
-                (
-                    "operands.stride3.k",
-                    (
-                        "(J * cdiv(D, 16) * 16 if G > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride3.k"
-                    ),
-                ),
-                (
-                    "operands.stride2.k",
-                    (
-                        "(cdiv(D, 16) * 16 if J > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride2.k"
-                    ),
-                ),
-                (
-                    "operands.stride1.k",
-                    (
-                        "(1 if cdiv(D, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride1.k"
-                    ),
-                ),
-                (
-                    "operands.aligned.v",
-                    (
-                        "1 if config.operands == 'aligned'"
-                        " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else aligned.v"
-                    ),
-                ),
-                (
-                    "operands.span.v",
-                    (
-                        "B * G * J * cdiv(E, 16) * 16 if config.operands == 'aligned'"
-                        " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else span.v"
-                    ),
-                ),
-                (
-                    "operands.stride4.v",
-                    (
-                        "(G * J * cdiv(E, 16) * 16 if B > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride4.v"
-                    ),
-                ),
-                (
-                    "operands.stride3.v",
-                    (
-                        "(J * cdiv(E, 16) * 16 if G > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride3.v"
-                    ),
-                ),
-                (
-                    "operands.stride2.v",
-                    (
-                        "(cdiv(E, 16) * 16 if J > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride2.v"
-                    ),
-                ),
-                (
-                    "operands.stride1.v",
-                    (
-                        "(1 if cdiv(E, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride1.v"
-                    ),
-                ),
-                ("stream.rows", "max(I * R, 1)"),
-                ("stream.columns", "max(J, 1)"),
-                (
-                    "stream.head_multiple",
-                    (
-                        "8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0"
-                        " and operands.stride4.q % 8 == 0 and operands.stride3.q % 8 == 0"
-                        " and operands.stride2.q % 8 == 0 and operands.stride4.k % 8 == 0"
-                        " and operands.stride3.k % 8 == 0 and operands.stride2.k % 8 == 0"
-                        " and stride4.do_staged % 8 == 0 and stride3.do_staged % 8 == 0"
-                        " and stride2.do_staged % 8 == 0 and operands.stride4.v % 8 == 0"
-                        " and operands.stride3.v % 8 == 0 and operands.stride2.v % 8 == 0 else 1"
-                    ),
-                ),
-                (
-                    "stream.first_row_sees",
-                    (
-                        "max(min(max(min(min(J, J + 1 - I) if causal else J, J"
-                        " if (J if not causal else max(J + 0 // R + 1 - I, 0)) > 0 else -2147483647), 0),"
-                        " stream.columns), 1)"
-                    ),
-                ),
-                ("middle_row.part0", "max(stream.rows // max(R, 1) - 1, 0) // 2"),
-                (
-                    "stream.middle_row_sees",
-                    (
-                        "max(min(max(min(min(J, J + middle_row.part0 + 1 - I) if causal else J, J"
-                        " if (J if not causal else max(J + middle_row.part0 * R // R + 1 - I, 0)) > 0"
-                        " else -2147483647), 0), stream.columns), 1)"
-                    ),
-                ),
-                ("last_row.part0", "max(stream.rows // max(R, 1) - 1, 0)"),
-                (
-                    "stream.last_row_sees",
-                    (
-                        "max(min(max(min(min(J, J + last_row.part0 + 1 - I) if causal else J, J"
-                        " if (J if not causal else max(J + last_row.part0 * R // R + 1 - I, 0)) > 0 else -2147483647),"
-                        " 0), stream.columns), 1)"
-                    ),
-                ),
-                (
-                    "stream.mean_seen",
-                    (
-                        "(stream.first_row_sees + stream.middle_row_sees + stream.last_row_sees +"
-                        " stream.middle_row_sees) // 4"
-                    ),
-                ),
-                ("stream.most_seen", "max(stream.first_row_sees, stream.middle_row_sees, stream.last_row_sees)"),
-                ("stream.width", "1"),
-                ("estimate.part0", "float(B) * float(G * R) * float(I) * float(D)"),
-                ("estimate.part1", "B * G * R * I"),
-                ("estimate.part2", "float(B * G) * float(J)"),
-                ("estimate.part3", "tiles(B, 1) * tiles(G, 1)"),
-                ("estimate.part4", "max(estimate.part3 * tiles(stream.rows, tile.i), 1) * split.j"),
-                (
-                    "estimate.part5",
-                    (
-                        "max(float(estimate.part4) / float(gpu.sms), 1.0)"
-                        " if stream.mean_seen + 64 < stream.most_seen else float(cdiv(estimate.part4, gpu.sms))"
-                    ),
-                ),
-                ("estimate.part6", "min(tile.i, stream.rows) // max(R, 1)"),
-                ("estimate.part7", "estimate.part6 if stream.most_seen < stream.columns else 0"),
-                ("estimate.part8", "cdiv(min(stream.most_seen + estimate.part7, stream.columns), tile.j)"),
-                (
-                    "estimate.part9",
-                    (
-                        "max(min((float(stream.mean_seen) + float(max(estimate.part6, tile.j) + estimate.part7) / 2.0)"
-                        " / float(tile.j), float(estimate.part8)) / float(split.j), 1.0)"
-                        " if stream.mean_seen + 64 < stream.most_seen else float(cdiv(estimate.part8, split.j))"
-                    ),
-                ),
-                (
-                    "estimate.part10",
-                    (
-                        "max((estimate.part5 + (fitted.stream_imbalance"
-                        " if stream.mean_seen + 64 < stream.most_seen else 0.0)) * estimate.part9,"
-                        " float(cdiv(estimate.part8, split.j)))"
-                    ),
-                ),
-                ("estimate.part11", "min(D, cdiv(D, tile.d) * tile.d)"),
-                ("estimate.part12", "min(E, cdiv(E, tile.d) * tile.d)"),
-                ("estimate.part13", "8 if split.j <= 8 else 32 if split.j <= 32 else 128"),
-                ("estimate.part14", "fit(I, min(config.merge, 16384 // estimate.part13))"),
-                ("estimate.part15", "fit(8, estimate.part13 * estimate.part14 // 1024)"),
-                ("estimate.part16", "float(min(estimate.part1 * split.j, split.j * B * G * R * I) * 4)"),
-                (
-                    "estimate.part17",
-                    (
-                        "estimate.part16 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part16, 1.0),"
-                        " 0.0)"
-                    ),
-                ),
-                ("estimate.part18", "tiles(B, 1) * tiles(G * R, 1) * tiles(I, estimate.part14)"),
-                ("estimate.part19", "float(max(I, 1)) / float(cdiv(max(I, 1), estimate.part14))"),
-                ("estimate.part20", "float(max(G * R, 1))"),
-                ("estimate.part21", "float(max(B, 1)) / float(max(B, 1))"),
-                ("estimate.part22", "1.0 * estimate.part19 * (estimate.part20 / estimate.part20) * estimate.part21"),
-                ("estimate.part23", "estimate.part22 * float(max(split.j, 1)) * 4.0"),
-                ("estimate.part24", "gcd(16, stride3.partial_sum, stride2.partial_sum, stride1.partial_sum, split.j)"),
-                ("estimate.part25", "gcd(16, stride4.partial_sum, stride2.partial_sum, stride1.partial_sum, B)"),
-                ("estimate.part26", "gcd(16, stride4.partial_sum, stride3.partial_sum, stride1.partial_sum, G * R)"),
-                ("estimate.part27", "gcd(16, stride4.partial_sum, stride3.partial_sum, stride2.partial_sum, I)"),
-                (
-                    "estimate.part28",
-                    (
-                        "max(min(min(1 if estimate.part24 < 16 else estimate.part24, 16, 4)"
-                        " if stride4.partial_sum == 1 else 1, estimate.part13),"
-                        " min(min(1 if estimate.part25 < 16 else estimate.part25, 16, 4)"
-                        " if stride3.partial_sum == 1 else 1, 1),"
-                        " min(min(1 if estimate.part26 < 16 else estimate.part26, 16, 4)"
-                        " if stride2.partial_sum == 1 else 1, 1),"
-                        " min(min(1 if estimate.part27 < 16 else estimate.part27, 16, 4)"
-                        " if stride1.partial_sum == 1 else 1, estimate.part14))"
-                    ),
-                ),
-                (
-                    "estimate.part29",
-                    (
-                        "max(min(estimate.part28, estimate.part13 * estimate.part14 //"
-                        " (estimate.part15 * gpu.warp_size)), 1)"
-                    ),
-                ),
-                (
-                    "estimate.part30",
-                    (
-                        "cdiv(estimate.part14, min(estimate.part15 * gpu.warp_size,"
-                        " cdiv(estimate.part14, estimate.part29)))"
-                    ),
-                ),
-                ("estimate.part31", "cdiv(estimate.part15 * gpu.warp_size * estimate.part29, estimate.part14)"),
-                (
-                    "estimate.part32",
-                    "estimate.part30 * cdiv(1, min(1, estimate.part31)) * cdiv(1, min(1, estimate.part31))",
-                ),
-                ("estimate.part33", "estimate.part32 * cdiv(estimate.part13, min(estimate.part13, estimate.part31))"),
-                (
-                    "estimate.part34",
-                    "gcd(16, stride3.partial_sum_2, stride2.partial_sum_2, stride1.partial_sum_2, split.j)",
-                ),
-                ("estimate.part35", "gcd(16, stride4.partial_sum_2, stride2.partial_sum_2, stride1.partial_sum_2, B)"),
-                (
-                    "estimate.part36",
-                    "gcd(16, stride4.partial_sum_2, stride3.partial_sum_2, stride1.partial_sum_2, G * R)",
-                ),
-                ("estimate.part37", "gcd(16, stride4.partial_sum_2, stride3.partial_sum_2, stride2.partial_sum_2, I)"),
-                (
-                    "estimate.part38",
-                    (
-                        "max(min(min(1 if estimate.part34 < 16 else estimate.part34, 16, 4)"
-                        " if stride4.partial_sum_2 == 1 else 1, estimate.part13),"
-                        " min(min(1 if estimate.part35 < 16 else estimate.part35, 16, 4)"
-                        " if stride3.partial_sum_2 == 1 else 1, 1),"
-                        " min(min(1 if estimate.part36 < 16 else estimate.part36, 16, 4)"
-                        " if stride2.partial_sum_2 == 1 else 1, 1),"
-                        " min(min(1 if estimate.part37 < 16 else estimate.part37, 16, 4)"
-                        " if stride1.partial_sum_2 == 1 else 1, estimate.part14))"
-                    ),
-                ),
-                (
-                    "estimate.part39",
-                    "gcd(16, stride3.partial_sum_3, stride2.partial_sum_3, stride1.partial_sum_3, split.j)",
-                ),
-                ("estimate.part40", "gcd(16, stride4.partial_sum_3, stride2.partial_sum_3, stride1.partial_sum_3, B)"),
-                (
-                    "estimate.part41",
-                    "gcd(16, stride4.partial_sum_3, stride3.partial_sum_3, stride1.partial_sum_3, G * R)",
-                ),
-                ("estimate.part42", "gcd(16, stride4.partial_sum_3, stride3.partial_sum_3, stride2.partial_sum_3, I)"),
-                (
-                    "estimate.part43",
-                    (
-                        "max(min(min(1 if estimate.part39 < 16 else estimate.part39, 16, 4)"
-                        " if stride4.partial_sum_3 == 1 else 1, estimate.part13),"
-                        " min(min(1 if estimate.part40 < 16 else estimate.part40, 16, 4)"
-                        " if stride3.partial_sum_3 == 1 else 1, 1),"
-                        " min(min(1 if estimate.part41 < 16 else estimate.part41, 16, 4)"
-                        " if stride2.partial_sum_3 == 1 else 1, 1),"
-                        " min(min(1 if estimate.part42 < 16 else estimate.part42, 16, 4)"
-                        " if stride1.partial_sum_3 == 1 else 1, estimate.part14))"
-                    ),
-                ),
-                (
-                    "estimate.part44",
-                    (
-                        "16.0 + (0.0 + (1.0 if estimate.part28 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part33) + (1.0 if estimate.part38 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part33) + (1.0 if estimate.part43 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part33) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part33, estimate.part32))) + 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part45",
-                    "min(min(estimate.part44, 255.0), rate.registers / float(estimate.part15 * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part46",
-                    (
-                        "(0.0 + 1.0 * (0.0 + estimate.part23 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.j, 1))"
-                        " if stride4.partial_sum == 1 else 1.0), estimate.part21 *"
-                        " (float(max(split.j, 1)) if estimate.part21 >= float(stride4.partial_sum) else 1.0)"
-                        " if stride3.partial_sum == 1 else 1.0), estimate.part20 / estimate.part20 *"
-                        " (estimate.part21 if estimate.part20 / estimate.part20 >= float(stride3.partial_sum)"
-                        " else 1.0) if stride2.partial_sum == 1 else 1.0), estimate.part19 *"
-                        " (estimate.part20 / estimate.part20 if estimate.part19 >= float(stride2.partial_sum)"
-                        " else 1.0) if stride1.partial_sum == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part23 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.j, 1))"
-                        " if stride4.partial_sum_2 == 1 else 1.0), estimate.part21 *"
-                        " (float(max(split.j, 1)) if estimate.part21 >= float(stride4.partial_sum_2) else 1.0)"
-                        " if stride3.partial_sum_2 == 1 else 1.0), estimate.part20 / estimate.part20 *"
-                        " (estimate.part21 if estimate.part20 / estimate.part20 >= float(stride3.partial_sum_2)"
-                        " else 1.0) if stride2.partial_sum_2 == 1 else 1.0), estimate.part19 *"
-                        " (estimate.part20 / estimate.part20 if estimate.part19 >= float(stride2.partial_sum_2)"
-                        " else 1.0) if stride1.partial_sum_2 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part23 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.j, 1))"
-                        " if stride4.partial_sum_3 == 1 else 1.0), estimate.part21 *"
-                        " (float(max(split.j, 1)) if estimate.part21 >= float(stride4.partial_sum_3) else 1.0)"
-                        " if stride3.partial_sum_3 == 1 else 1.0), estimate.part20 / estimate.part20 *"
-                        " (estimate.part21 if estimate.part20 / estimate.part20 >= float(stride3.partial_sum_3)"
-                        " else 1.0) if stride2.partial_sum_3 == 1 else 1.0), estimate.part19 *"
-                        " (estimate.part20 / estimate.part20 if estimate.part19 >= float(stride2.partial_sum_3)"
-                        " else 1.0) if stride1.partial_sum_3 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part22 *"
-                        " 4.0 * (1.0 + fitted.nest_store_run /"
-                        " (max(max(max(1.0, estimate.part21 if stride3.partial == 1 else 1.0), estimate.part20 /"
-                        " estimate.part20 * (estimate.part21"
-                        " if estimate.part20 / estimate.part20 >= float(stride3.partial) else 1.0)"
-                        " if stride2.partial == 1 else 1.0), estimate.part19 *"
-                        " (estimate.part20 / estimate.part20 if estimate.part19 >= float(stride2.partial) else 1.0)"
-                        " if stride1.partial == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part44 - estimate.part45) * float(estimate.part15 * gpu.warp_size) * 1.0)) /"
-                        " fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part47", "float(cdiv(estimate.part18, gpu.sms)) * estimate.part46 / rate.clock"),
-                ("estimate.part48", "cdiv(estimate.part14 * estimate.part13, estimate.part15 * gpu.warp_size)"),
-                ("estimate.part49", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part33)"),
-                ("estimate.part50", "gcd(16, stride3.partial, stride1.partial, G * R)"),
-                (
-                    "estimate.part51",
-                    (
-                        "max(min(min(1 if gcd(16, stride2.partial, stride1.partial, B) < 16"
-                        " else gcd(16, stride2.partial, stride1.partial, B), 16, 4) if stride3.partial == 1"
-                        " else 1, 1), min(min(1 if estimate.part50 < 16 else estimate.part50, 16, 4)"
-                        " if stride2.partial == 1 else 1, 1),"
-                        " min(min(1 if gcd(16, stride3.partial, stride2.partial, I) < 16"
-                        " else gcd(16, stride3.partial, stride2.partial, I), 16, 4) if stride1.partial == 1"
-                        " else 1, estimate.part14))"
-                    ),
-                ),
-                ("estimate.part52", "min(estimate.part13, cdiv(gpu.warp_size * estimate.part29, estimate.part14))"),
-                (
-                    "estimate.part53",
-                    (
-                        "float(estimate.part32) * (fitted.nest_shuffle * log2(float(estimate.part52)) +"
-                        " (fitted.nest_across_warps if min(estimate.part13, estimate.part31) > estimate.part52"
-                        " else 0.0)) * 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part54",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part30 * 6 + estimate.part32 * 3 + estimate.part33 * 9)"
-                        " + (0.0 + fitted.nest_access * float(cdiv(estimate.part33, estimate.part28)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part33, estimate.part38)) +"
-                        " (0.0 if min(estimate.part38, estimate.part48) == estimate.part29 else estimate.part49)) /"
-                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part33, estimate.part43)) +"
-                        " (0.0 if min(estimate.part43, estimate.part48) == estimate.part29 else estimate.part49)) /"
-                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part32, estimate.part51)) +"
-                        " (0.0 if min(estimate.part51, cdiv(estimate.part14, estimate.part15 * gpu.warp_size)) =="
-                        " estimate.part29 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part32))) / 1.0) +"
-                        " (0.0 + estimate.part53 + estimate.part53 + estimate.part53) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part55",
-                    (
-                        "float(cdiv(estimate.part18, gpu.sms) * estimate.part15 * gpu.warp_size) * estimate.part54 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part56",
-                    (
-                        "max(float(cdiv(estimate.part18, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part45, rate.threads) /"
-                        " float(estimate.part15 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part23 + estimate.part23 + estimate.part23), 1.0)), 32.0), 1.0),"
-                        " 1.0)"
-                    ),
-                ),
-                ("estimate.part57", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part58", "log2(float(min(estimate.part13, estimate.part31))) * 1.0"),
-                ("estimate.part59", "float(estimate.part18) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.planner_copy_launch", "2500.0"),
-                ("fitted.planner_copy", "1.25"),
-                ("fitted.stream_launch", "710.0"),
-                ("fitted.stream_deep_program", "19600.0"),
-                ("fitted.stream_mma_sync", "4.79"),
-                ("fitted.stream_score", "0.421"),
-                ("fitted.stream_mask", "1.31"),
-                ("fitted.stream_softmax", "3.43"),
-                ("fitted.stream_deep_step", "787.0"),
-                ("fitted.stream_narrow", "123.0"),
-                ("fitted.stream_l2", "0.514"),
-                ("fitted.stream_deep_l2", "1.46"),
-                ("fitted.stream_imbalance", "0.13"),
-                ("fitted.nest_shuffle", "0.876"),
-                ("fitted.nest_across_warps", "25.9"),
-                ("invariance.batch", "B + G + R + J"),
-                ("invariance.is_requested", "False"),
-                ("invariance.columns", "I"),
-            ),
-            legal=(
-                "tile.i * tile.j <= 65536",
-                "config.warps * gpu.warp_size <= 1024",
-                "gpu.pdl or config.overlap == 'none'",
-                "R > 0",
-                (
-                    "config.variant_1 != 'flat' or (stride2.do == stride1.do * E or I == 1)"
-                    " and (stride2.do_staged == stride1.do_staged * E or I == 1)"
-                ),
-                "config.variant_1 != 'flat' or max(launch.elements_flat_1, 1) <= 65536",
-                "config.variant_1 != 'flat' or config.warps_1 * gpu.warp_size <= 1024",
-                "config.variant_1 != 'flat' or gpu.pdl or config.overlap_1 == 'none'",
-                "config.variant_1 != 'tiled' or max(launch.elements_tiled_1, 1) <= 65536",
-                "config.variant_1 != 'tiled' or config.warps_1 * gpu.warp_size <= 1024",
-                "config.variant_1 != 'tiled' or gpu.pdl or config.overlap_1 == 'none'",
-            ),
-            sensible=(
-                "tile.i <= max(16, next_power_of_2(stream.rows))",
-                "tile.i >= min(64, stream.rows)",
-                "tile.j >= min(64, stream.columns)",
-                "tile.i * tile.j <= 128 * config.warps * gpu.warp_size",
-                "config.stages * (tile.i + tile.j) * tile.d * 4 <= gpu.shared_bytes",
-                "split.j <= cdiv(stream.columns, tile.j)",
-                "config.group == 1 or config.group < 8 * tiles(B, 1) * tiles(G, 1)",
-                (
-                    "config.operands == 'given' or not"
-                    " (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                    " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0)"
-                    " or not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                    " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0)"
-                    " or not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                    " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0)"
-                ),
-                "config.variant_1 != 'flat' or tile.i_e_1 <= next_power_of_2(I * E)",
-                "config.variant_1 != 'flat' or tile.h_1 <= next_power_of_2(G * R)",
-                "config.variant_1 != 'flat' or tile.b_1 <= next_power_of_2(B)",
-                (
-                    "config.variant_1 != 'flat' or min(64, next_power_of_2(I * E) * next_power_of_2(G * R) *"
-                    " next_power_of_2(B)) <= launch.elements_flat_1"
-                ),
-                (
-                    "config.variant_1 != 'flat' or config.warps_1 == 1"
-                    " or 2 * config.warps_1 * gpu.warp_size <= launch.elements_flat_1"
-                ),
-                "config.variant_1 != 'flat' or launch.elements_flat_1 <= 128 * config.warps_1 * gpu.warp_size",
-                "config.variant_1 != 'flat' or tile.e_1 == 1",
-                "config.variant_1 != 'flat' or tile.i_1 == 1",
-                "config.variant_1 != 'tiled' or tile.e_1 <= next_power_of_2(E)",
-                "config.variant_1 != 'tiled' or tile.i_1 <= next_power_of_2(I)",
-                "config.variant_1 != 'tiled' or tile.h_1 <= next_power_of_2(G * R)",
-                (
-                    "config.variant_1 != 'tiled' or min(64, next_power_of_2(E) * next_power_of_2(I) *"
-                    " next_power_of_2(G * R)) <= launch.elements_tiled_1"
-                ),
-                (
-                    "config.variant_1 != 'tiled' or config.warps_1 == 1"
-                    " or 2 * config.warps_1 * gpu.warp_size <= launch.elements_tiled_1"
-                ),
-                "config.variant_1 != 'tiled' or launch.elements_tiled_1 <= 128 * config.warps_1 * gpu.warp_size",
-                "config.variant_1 != 'tiled' or tile.i_e_1 == 1",
-                "config.variant_1 != 'tiled' or tile.b_1 == 1",
-            ),
-            scratch=(
-                runtime.Tensor(
-                    "do_staged",
-                    "f32",
-                    ("B", "G * R", "I", "E"),
-                    role="scratch",
-                    strides=("G * R * I * cdiv(E, 16) * 16", "I * cdiv(E, 16) * 16", "cdiv(E, 16) * 16", "1"),
-                ),
-                runtime.Tensor(
-                    "q_aligned",
-                    "e4m3",
-                    ("B", "G * R", "I", "cdiv(D, 16) * 16"),
-                    role="scratch",
-                    exists=(
-                        "config.operands == 'aligned' and not"
-                        " (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0)"
-                    ),
-                    strides=("G * R * I * cdiv(D, 16) * 16", "I * cdiv(D, 16) * 16", "cdiv(D, 16) * 16", "1"),
-                    otherwise="q",
-                ),
-                runtime.Tensor(
-                    "k_aligned",
-                    "e4m3",
-                    ("B", "G", "J", "cdiv(D, 16) * 16"),
-                    role="scratch",
-                    exists=(
-                        "config.operands == 'aligned' and not"
-                        " (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0)"
-                    ),
-                    strides=("G * J * cdiv(D, 16) * 16", "J * cdiv(D, 16) * 16", "cdiv(D, 16) * 16", "1"),
-                    otherwise="k",
-                ),
-                runtime.Tensor(
-                    "v_aligned",
-                    "e4m3",
-                    ("B", "G", "J", "cdiv(E, 16) * 16"),
-                    role="scratch",
-                    exists=(
-                        "config.operands == 'aligned' and not"
-                        " (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0)"
-                    ),
-                    strides=("G * J * cdiv(E, 16) * 16", "J * cdiv(E, 16) * 16", "cdiv(E, 16) * 16", "1"),
-                    otherwise="v",
-                ),
-                runtime.Tensor("partial_sum", "f32", ("split.j", "B", "G * R", "I"), role="scratch"),
-                runtime.Tensor("partial_sum_2", "f32", ("split.j", "B", "G * R", "I"), role="scratch"),
-                runtime.Tensor("partial_sum_3", "f32", ("split.j", "B", "G * R", "I"), role="scratch"),
-            ),
-            launches=(
-                runtime.Launch(
-                    "fp8_attention_backward_partial_do_staged_flat",
-                    programs=(
-                        "tiles(B, tile.b_1) * tiles(G * R, tile.h_1) *"
-                        " tiles(I * E + ((8 if gcd(16, I * E, stride4.do, stride3.do) < 8 and tile.i_e_1 >= 512"
-                        " and I * E > 0 and stride1.do == 1 and aligned.do > 0 and stride4.do >= 0"
-                        " and stride3.do >= 0 and stride1.do_staged == 1 and aligned.do_staged > 0"
-                        " and stride4.do_staged >= 0 and stride4.do_staged % 8 == stride4.do % 8"
-                        " and stride3.do_staged >= 0 and stride3.do_staged % 8 == stride3.do % 8 else 1) - 1),"
-                        " tile.i_e_1) if config.variant_1 == 'flat' else 0"
-                    ),
-                    warps="config.warps_1",
-                    pdl="config.overlap_1 != 'none' and config.overlap_1 != 'within'",
-                    tensors=("do", "v_scale", "do_staged"),
-                    scalars=(),
-                    values=(
-                        (
-                            "tiles(I * E + ((8 if gcd(16, I * E, stride4.do, stride3.do) < 8 and tile.i_e_1 >= 512"
-                            " and I * E > 0 and stride1.do == 1 and aligned.do > 0 and stride4.do >= 0"
-                            " and stride3.do >= 0 and stride1.do_staged == 1 and aligned.do_staged > 0"
-                            " and stride4.do_staged >= 0 and stride4.do_staged % 8 == stride4.do % 8"
-                            " and stride3.do_staged >= 0 and stride3.do_staged % 8 == stride3.do % 8 else 1) - 1),"
-                            " tile.i_e_1)"
-                        ),
-                        "tiles(G * R, tile.h_1)",
-                        "G",
-                        "I",
-                        "E",
-                        "B",
-                        "dtype(call.int)",
-                        "tile.b_1",
-                        "tile.h_1",
-                        "R",
-                        "config.overlap_1",
-                        "gpu.sms * (64 // config.warps_1)",
-                        (
-                            "1 if (8 if gcd(16, I * E, stride4.do, stride3.do) < 8 and tile.i_e_1 >= 512"
-                            " and I * E > 0 and stride1.do == 1 and aligned.do > 0 and stride4.do >= 0"
-                            " and stride3.do >= 0 and stride1.do_staged == 1 and aligned.do_staged > 0"
-                            " and stride4.do_staged >= 0 and stride4.do_staged % 8 == stride4.do % 8"
-                            " and stride3.do_staged >= 0 and stride3.do_staged % 8 == stride3.do % 8 else 1) > 1"
-                            " else 0 if stride1.do == 1 and stride1.do_staged == 1 and I * E > 0"
-                            " and I * E % 2 == 1 else gcd(16, I * E, stride4.do, stride3.do, stride4.do_staged,"
-                            " stride3.do_staged)"
-                        ),
-                        "tile.i_e_1",
-                        "cdiv(tile.i_e_1, 16)",
-                        "given.v_scale",
-                        (
-                            "(8 if gcd(16, I * E, stride4.do, stride3.do) < 8 and tile.i_e_1 >= 512 and I * E > 0"
-                            " and stride1.do == 1 and aligned.do > 0 and stride4.do >= 0 and stride3.do >= 0"
-                            " and stride1.do_staged == 1 and aligned.do_staged > 0 and stride4.do_staged >= 0"
-                            " and stride4.do_staged % 8 == stride4.do % 8 and stride3.do_staged >= 0"
-                            " and stride3.do_staged % 8 == stride3.do % 8 else 1)"
-                            " if (8 if gcd(16, I * E, stride4.do, stride3.do) < 8 and tile.i_e_1 >= 512"
-                            " and I * E > 0 and stride1.do == 1 and aligned.do > 0 and stride4.do >= 0"
-                            " and stride3.do >= 0 and stride1.do_staged == 1 and aligned.do_staged > 0"
-                            " and stride4.do_staged >= 0 and stride4.do_staged % 8 == stride4.do % 8"
-                            " and stride3.do_staged >= 0 and stride3.do_staged % 8 == stride3.do % 8 else 1) > 1"
-                            " else 1 if (8 if gcd(16, I * E, stride4.do, stride3.do) < 8 and tile.i_e_1 >= 512"
-                            " and I * E > 0 and stride1.do == 1 and aligned.do > 0 and stride4.do >= 0"
-                            " and stride3.do >= 0 and stride1.do_staged == 1 and aligned.do_staged > 0"
-                            " and stride4.do_staged >= 0 and stride4.do_staged % 8 == stride4.do % 8"
-                            " and stride3.do_staged >= 0 and stride3.do_staged % 8 == stride3.do % 8 else 1) > 1"
-                            " else 0 if stride1.do == 1 and stride1.do_staged == 1 and I * E > 0"
-                            " and I * E % 2 == 1 else gcd(16, I * E, stride4.do, stride3.do, stride4.do_staged,"
-                            " stride3.do_staged)"
-                        ),
-                        "divides(tile.i_e_1, I * E)",
-                        (
-                            "8 if gcd(16, I * E, stride4.do, stride3.do) < 8 and tile.i_e_1 >= 512 and I * E > 0"
-                            " and stride1.do == 1 and aligned.do > 0 and stride4.do >= 0 and stride3.do >= 0"
-                            " and stride1.do_staged == 1 and aligned.do_staged > 0 and stride4.do_staged >= 0"
-                            " and stride4.do_staged % 8 == stride4.do % 8 and stride3.do_staged >= 0"
-                            " and stride3.do_staged % 8 == stride3.do % 8 else 1"
-                        ),
-                        "'' if config.cache_1 == 'default' else 'evict_first'",
-                    ),
-                ),
-                runtime.Launch(
-                    "fp8_attention_backward_partial_do_staged_tiled",
-                    programs=(
-                        "tiles(B, 1) * tiles(G * R, tile.h_1) * tiles(I, tile.i_1) *"
-                        " tiles(E + ((8 if gcd(16, E, stride4.do, stride3.do, stride2.do) < 8 and tile.e_1 >= 512"
-                        " and E > 0 and stride1.do == 1 and aligned.do > 0 and stride4.do >= 0 and stride3.do >= 0"
-                        " and stride2.do >= 0 and stride1.do_staged == 1 and aligned.do_staged > 0"
-                        " and stride4.do_staged >= 0 and stride4.do_staged % 8 == stride4.do % 8"
-                        " and stride3.do_staged >= 0 and stride3.do_staged % 8 == stride3.do % 8"
-                        " and stride2.do_staged >= 0 and stride2.do_staged % 8 == stride2.do % 8 else 1) - 1),"
-                        " tile.e_1) if config.variant_1 == 'tiled' else 0"
-                    ),
-                    warps="config.warps_1",
-                    pdl="config.overlap_1 != 'none' and config.overlap_1 != 'within'",
-                    tensors=("do", "v_scale", "do_staged"),
-                    scalars=(),
-                    values=(
-                        (
-                            "tiles(E + ((8 if gcd(16, E, stride4.do, stride3.do, stride2.do) < 8"
-                            " and tile.e_1 >= 512 and E > 0 and stride1.do == 1 and aligned.do > 0"
-                            " and stride4.do >= 0 and stride3.do >= 0 and stride2.do >= 0"
-                            " and stride1.do_staged == 1 and aligned.do_staged > 0 and stride4.do_staged >= 0"
-                            " and stride4.do_staged % 8 == stride4.do % 8 and stride3.do_staged >= 0"
-                            " and stride3.do_staged % 8 == stride3.do % 8 and stride2.do_staged >= 0"
-                            " and stride2.do_staged % 8 == stride2.do % 8 else 1) - 1), tile.e_1)"
-                        ),
-                        "tiles(I, tile.i_1)",
-                        "tiles(G * R, tile.h_1)",
-                        "G",
-                        "I",
-                        "E",
-                        "dtype(call.int)",
-                        "tile.h_1",
-                        "R",
-                        "tile.i_1",
-                        "config.overlap_1",
-                        "gpu.sms * (64 // config.warps_1)",
-                        (
-                            "1 if (8 if gcd(16, E, stride4.do, stride3.do, stride2.do) < 8 and tile.e_1 >= 512"
-                            " and E > 0 and stride1.do == 1 and aligned.do > 0 and stride4.do >= 0"
-                            " and stride3.do >= 0 and stride2.do >= 0 and stride1.do_staged == 1"
-                            " and aligned.do_staged > 0 and stride4.do_staged >= 0"
-                            " and stride4.do_staged % 8 == stride4.do % 8 and stride3.do_staged >= 0"
-                            " and stride3.do_staged % 8 == stride3.do % 8 and stride2.do_staged >= 0"
-                            " and stride2.do_staged % 8 == stride2.do % 8 else 1) > 1 else 0 if stride1.do == 1"
-                            " and stride1.do_staged == 1 and E > 0 and E % 2 == 1"
-                            " else gcd(16, E, stride4.do, stride3.do, stride2.do, stride4.do_staged,"
-                            " stride3.do_staged, stride2.do_staged)"
-                            " if gcd(16, E, stride4.do, stride3.do, stride2.do, stride4.do_staged, stride3.do_staged,"
-                            " stride2.do_staged) < 16 else 1"
-                        ),
-                        "tile.e_1",
-                        "cdiv(tile.e_1, 16)",
-                        "given.v_scale",
-                        (
-                            "(8 if gcd(16, E, stride4.do, stride3.do, stride2.do) < 8 and tile.e_1 >= 512"
-                            " and E > 0 and stride1.do == 1 and aligned.do > 0 and stride4.do >= 0"
-                            " and stride3.do >= 0 and stride2.do >= 0 and stride1.do_staged == 1"
-                            " and aligned.do_staged > 0 and stride4.do_staged >= 0"
-                            " and stride4.do_staged % 8 == stride4.do % 8 and stride3.do_staged >= 0"
-                            " and stride3.do_staged % 8 == stride3.do % 8 and stride2.do_staged >= 0"
-                            " and stride2.do_staged % 8 == stride2.do % 8 else 1)"
-                            " if (8 if gcd(16, E, stride4.do, stride3.do, stride2.do) < 8 and tile.e_1 >= 512"
-                            " and E > 0 and stride1.do == 1 and aligned.do > 0 and stride4.do >= 0"
-                            " and stride3.do >= 0 and stride2.do >= 0 and stride1.do_staged == 1"
-                            " and aligned.do_staged > 0 and stride4.do_staged >= 0"
-                            " and stride4.do_staged % 8 == stride4.do % 8 and stride3.do_staged >= 0"
-                            " and stride3.do_staged % 8 == stride3.do % 8 and stride2.do_staged >= 0"
-                            " and stride2.do_staged % 8 == stride2.do % 8 else 1) > 1 else 1"
-                            " if (8 if gcd(16, E, stride4.do, stride3.do, stride2.do) < 8 and tile.e_1 >= 512"
-                            " and E > 0 and stride1.do == 1 and aligned.do > 0 and stride4.do >= 0"
-                            " and stride3.do >= 0 and stride2.do >= 0 and stride1.do_staged == 1"
-                            " and aligned.do_staged > 0 and stride4.do_staged >= 0"
-                            " and stride4.do_staged % 8 == stride4.do % 8 and stride3.do_staged >= 0"
-                            " and stride3.do_staged % 8 == stride3.do % 8 and stride2.do_staged >= 0"
-                            " and stride2.do_staged % 8 == stride2.do % 8 else 1) > 1 else 0 if stride1.do == 1"
-                            " and stride1.do_staged == 1 and E > 0 and E % 2 == 1"
-                            " else gcd(16, E, stride4.do, stride3.do, stride2.do, stride4.do_staged,"
-                            " stride3.do_staged, stride2.do_staged)"
-                            " if gcd(16, E, stride4.do, stride3.do, stride2.do, stride4.do_staged, stride3.do_staged,"
-                            " stride2.do_staged) < 16 else 1"
-                        ),
-                        "divides(tile.e_1, E)",
-                        (
-                            "8 if gcd(16, E, stride4.do, stride3.do, stride2.do) < 8 and tile.e_1 >= 512 and E > 0"
-                            " and stride1.do == 1 and aligned.do > 0 and stride4.do >= 0 and stride3.do >= 0"
-                            " and stride2.do >= 0 and stride1.do_staged == 1 and aligned.do_staged > 0"
-                            " and stride4.do_staged >= 0 and stride4.do_staged % 8 == stride4.do % 8"
-                            " and stride3.do_staged >= 0 and stride3.do_staged % 8 == stride3.do % 8"
-                            " and stride2.do_staged >= 0 and stride2.do_staged % 8 == stride2.do % 8 else 1"
-                        ),
-                        "'' if config.cache_1 == 'default' else 'evict_first'",
-                    ),
-                ),
-                runtime.Launch(
-                    "fp8_attention_backward_partial_stream_align",
-                    programs=(
-                        "tiles(B, 1) * tiles(G * R, fit(G * R, 2048 //"
-                        " (fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64) *"
-                        " fit(I, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))))) *"
-                        " tiles(I, fit(I, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))) *"
-                        " tiles(cdiv(D, 16) * 16, fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))"
-                        " if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else 0"
-                    ),
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("q", "q_aligned"),
-                    scalars=(),
-                    values=(
-                        "tiles(cdiv(D, 16) * 16, fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))",
-                        "tiles(I, fit(I, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64)))",
-                        (
-                            "tiles(G * R, fit(G * R, 2048 //"
-                            " (fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64) *"
-                            " fit(I, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64)))))"
-                        ),
-                        "G",
-                        "I",
-                        "D",
-                        "R",
-                        "dtype(call.int)",
-                        (
-                            "fit(G * R, 2048 // (fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64) *"
-                            " fit(I, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))))"
-                        ),
-                        "fit(I, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))",
-                        "fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64)",
-                        (
-                            "0 if stride1.q == 1 and stride1.q_aligned == 1 and cdiv(D, 16) * 16 > 0"
-                            " and cdiv(D, 16) * 16 % 2 == 1"
-                            " else gcd(16, cdiv(D, 16) * 16, stride4.q, stride3.q, stride2.q, stride4.q_aligned,"
-                            " stride3.q_aligned, stride2.q_aligned)"
-                            " if gcd(16, cdiv(D, 16) * 16, stride4.q, stride3.q, stride2.q, stride4.q_aligned,"
-                            " stride3.q_aligned, stride2.q_aligned) < 16 else 1"
-                        ),
-                        "divides(fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64), cdiv(D, 16) * 16)",
-                        "config.overlap",
-                        "gpu.sms * 16",
-                        "cdiv(fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64), 16)",
-                    ),
-                ),
-                runtime.Launch(
-                    "fp8_attention_backward_partial_stream_align_3",
-                    programs=(
-                        "tiles(B, 1) * tiles(G, fit(G, 2048 //"
-                        " (fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64) *"
-                        " fit(J, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))))) *"
-                        " tiles(J, fit(J, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))) *"
-                        " tiles(cdiv(D, 16) * 16, fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))"
-                        " if config.operands == 'aligned'"
-                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else 0"
-                    ),
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("k", "k_aligned"),
-                    scalars=(),
-                    values=(
-                        "tiles(cdiv(D, 16) * 16, fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))",
-                        "tiles(J, fit(J, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64)))",
-                        (
-                            "tiles(G, fit(G, 2048 // (fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64) *"
-                            " fit(J, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64)))))"
-                        ),
-                        "G",
-                        "D",
-                        "J",
-                        "dtype(call.int)",
-                        (
-                            "fit(G, 2048 // (fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64) *"
-                            " fit(J, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))))"
-                        ),
-                        "fit(J, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))",
-                        "fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64)",
-                        (
-                            "0 if stride1.k == 1 and stride1.k_aligned == 1 and cdiv(D, 16) * 16 > 0"
-                            " and cdiv(D, 16) * 16 % 2 == 1"
-                            " else gcd(16, cdiv(D, 16) * 16, stride4.k, stride3.k, stride2.k, stride4.k_aligned,"
-                            " stride3.k_aligned, stride2.k_aligned)"
-                            " if gcd(16, cdiv(D, 16) * 16, stride4.k, stride3.k, stride2.k, stride4.k_aligned,"
-                            " stride3.k_aligned, stride2.k_aligned) < 16 else 1"
-                        ),
-                        "divides(fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64), cdiv(D, 16) * 16)",
-                        "config.overlap",
-                        "gpu.sms * 16",
-                        "cdiv(fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64), 16)",
-                    ),
-                ),
-                runtime.Launch(
-                    "fp8_attention_backward_partial_stream_align_4",
-                    programs=(
-                        "tiles(B, 1) * tiles(G, fit(G, 2048 //"
-                        " (fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64) *"
-                        " fit(J, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64))))) *"
-                        " tiles(J, fit(J, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64))) *"
-                        " tiles(cdiv(E, 16) * 16, fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64))"
-                        " if config.operands == 'aligned'"
-                        " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else 0"
-                    ),
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("v", "v_aligned"),
-                    scalars=(),
-                    values=(
-                        "tiles(cdiv(E, 16) * 16, fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64))",
-                        "tiles(J, fit(J, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64)))",
-                        (
-                            "tiles(G, fit(G, 2048 // (fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64) *"
-                            " fit(J, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64)))))"
-                        ),
-                        "G",
-                        "E",
-                        "J",
-                        "dtype(call.int)",
-                        (
-                            "fit(G, 2048 // (fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64) *"
-                            " fit(J, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64))))"
-                        ),
-                        "fit(J, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64))",
-                        "fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64)",
-                        (
-                            "0 if stride1.v == 1 and stride1.v_aligned == 1 and cdiv(E, 16) * 16 > 0"
-                            " and cdiv(E, 16) * 16 % 2 == 1"
-                            " else gcd(16, cdiv(E, 16) * 16, stride4.v, stride3.v, stride2.v, stride4.v_aligned,"
-                            " stride3.v_aligned, stride2.v_aligned)"
-                            " if gcd(16, cdiv(E, 16) * 16, stride4.v, stride3.v, stride2.v, stride4.v_aligned,"
-                            " stride3.v_aligned, stride2.v_aligned) < 16 else 1"
-                        ),
-                        "divides(fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64), cdiv(E, 16) * 16)",
-                        "config.overlap",
-                        "gpu.sms * 16",
-                        "cdiv(fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64), 16)",
-                    ),
-                ),
-                runtime.Launch(
-                    "fp8_attention_backward_partial_staged_operands_deep",
-                    programs="tiles(I * R, tile.i) * tiles(B, 1) * tiles(G, 1) * split.j",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=(
-                        "saved_lse", "delta", "q_aligned", "k_aligned", "v_aligned", "q_scale", "k_scale", "do_staged",
-                        "partial_sum", "partial_sum_2", "partial_sum_3",
-                    ),
-                    scalars=("scale",),
-                    values=(
-                        "I",
-                        "D",
-                        "E",
-                        "tiles(I * R, tile.i)",
-                        "split.j",
-                        "tiles(B, 1) * tiles(G, 1)",
-                        "config.group",
-                        "tiles(G, 1)",
-                        "J",
-                        "stream.head_multiple",
-                        "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
-                        "dtype(call.int)",
-                        "tile.i",
-                        "R",
-                        "causal",
-                        "tile.j",
-                        "config.empty == 'skip'",
-                        "config.stages",
-                        "tile.d",
-                        "'tf32x3' if gpu.capability > 0 else 'ieee'",
-                        "gpu.reuses_registers",
-                        "given.k_scale",
-                        "given.q_scale",
-                    ),
-                ),
-                runtime.Launch(
-                    "fp8_attention_backward_partial_stream_merge",
-                    programs=(
-                        "tiles(B, 1) * tiles(G * R, 1) * tiles(I,"
-                        " fit(I, min(config.merge, 16384 // (8 if split.j <= 8 else 32 if split.j <= 32 else 128))))"
-                    ),
-                    warps=(
-                        "fit(8, (8 if split.j <= 8 else 32 if split.j <= 32 else 128) *"
-                        " fit(I, min(config.merge, 16384 // (8 if split.j <= 8 else 32 if split.j <= 32 else 128))) //"
-                        " 1024)"
-                    ),
-                    pdl="config.overlap != 'none'",
-                    tensors=("partial", "partial_sum", "partial_sum_2", "partial_sum_3"),
-                    scalars=(),
-                    values=(
-                        (
-                            "tiles(I, fit(I, min(config.merge, 16384 //"
-                            " (8 if split.j <= 8 else 32 if split.j <= 32 else 128))))"
-                        ),
-                        "tiles(G * R, 1)",
-                        "G",
-                        "I",
-                        "B",
-                        "R",
-                        "split.j",
-                        "J",
-                        "dtype(call.int)",
-                        "1",
-                        "1",
-                        "fit(I, min(config.merge, 16384 // (8 if split.j <= 8 else 32 if split.j <= 32 else 128)))",
-                        (
-                            "divides(fit(I, min(config.merge, 16384 //"
-                            " (8 if split.j <= 8 else 32 if split.j <= 32 else 128))), I)"
-                        ),
-                        "8 if split.j <= 8 else 32 if split.j <= 32 else 128",
-                        "config.overlap",
-                        "causal",
-                    ),
-                ),
-            ),
-        ),
-        runtime.Variant(
-            name="staged_operands_product",
-            digest="23ba140fa222",
-            preferred="True",
-            knobs=(
-                runtime.Knob(
-                    "variant_1",
-                    ("flat", "tiled"),
-                    (
-                        "'flat' if (stride2.do == stride1.do * E or I == 1)"
-                        " and (stride2.do_staged == stride1.do_staged * E or I == 1)"
-                        " and not divides(fit(64, max(16, 2 * E - 1)), E) else 'tiled'"
-                        " if not ((stride2.do == stride1.do * E or I == 1)"
-                        " and (stride2.do_staged == stride1.do_staged * E or I == 1)"
-                        " and not divides(fit(64, max(16, 2 * E - 1)), E)) else 'flat'"
-                        " if (stride2.do == stride1.do * E or I == 1)"
-                        " and (stride2.do_staged == stride1.do_staged * E or I == 1) else 'tiled'"
-                    ),
-                    alternatives=(
-                        (
-                            "'flat' if (stride2.do == stride1.do * E or I == 1)"
-                            " and (stride2.do_staged == stride1.do_staged * E or I == 1)"
-                            " and not divides(fit(64, max(16, 2 * E - 1)), E) else 'flat'"
-                            " if (stride2.do == stride1.do * E or I == 1)"
-                            " and (stride2.do_staged == stride1.do_staged * E or I == 1)"
-                            " and not divides(fit(64, max(16, 2 * E - 1)), E) else 'tiled'"
-                            " if not ((stride2.do == stride1.do * E or I == 1)"
-                            " and (stride2.do_staged == stride1.do_staged * E or I == 1)"
-                            " and not divides(fit(64, max(16, 2 * E - 1)), E)) else 'flat'"
-                            " if (stride2.do == stride1.do * E or I == 1)"
-                            " and (stride2.do_staged == stride1.do_staged * E or I == 1) else 'tiled'"
-                        ),
-                        (
-                            "'tiled' if not ((stride2.do == stride1.do * E or I == 1)"
-                            " and (stride2.do_staged == stride1.do_staged * E or I == 1)"
-                            " and not divides(fit(64, max(16, 2 * E - 1)), E)) else 'flat'"
-                            " if (stride2.do == stride1.do * E or I == 1)"
-                            " and (stride2.do_staged == stride1.do_staged * E or I == 1)"
-                            " and not divides(fit(64, max(16, 2 * E - 1)), E) else 'tiled'"
-                            " if not ((stride2.do == stride1.do * E or I == 1)"
-                            " and (stride2.do_staged == stride1.do_staged * E or I == 1)"
-                            " and not divides(fit(64, max(16, 2 * E - 1)), E)) else 'flat'"
-                            " if (stride2.do == stride1.do * E or I == 1)"
-                            " and (stride2.do_staged == stride1.do_staged * E or I == 1) else 'tiled'"
-                        ),
-                    ),
-                    group="_1",
-                ),
-                runtime.Knob(
-                    "tile.i_e_1",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    (
-                        "fit(I * E, min(gpu.tile, max(512, B * G * R * I * E // (2 * gpu.sms))))"
-                        " if config.variant_1 == 'flat' else 1"
-                    ),
-                    alternatives=(
-                        (
-                            "fit(I * E, min(gpu.tile, max(512, B * G * R * I * E // (2 * gpu.sms)), 64)"
-                            " if stride1.do > 1 or 5 * I * E < 4 *"
-                            " fit(I * E, min(gpu.tile, max(512, B * G * R * I * E // (2 * gpu.sms)))) *"
-                            " cdiv(I * E, fit(I * E, min(gpu.tile, max(512, B * G * R * I * E // (2 * gpu.sms)))))"
-                            " else min(gpu.tile, max(512, B * G * R * I * E // (2 * gpu.sms))))"
-                            " if config.variant_1 == 'flat' else 1"
-                        ),
-                        (
-                            "fit(I * E, min(gpu.tile, max(512, B * G * R * I * E // (2 * gpu.sms)), 64"
-                            " if 8 * I * E >= 448 * cdiv(I * E, 64) else 32 if 8 * I * E >= 224 * cdiv(I * E, 32)"
-                            " else 16) if 5 * I * E < 4 * fit(I * E,"
-                            " min(gpu.tile, max(512, B * G * R * I * E // (2 * gpu.sms)))) *"
-                            " cdiv(I * E, fit(I * E, min(gpu.tile, max(512, B * G * R * I * E // (2 * gpu.sms)))))"
-                            " else min(gpu.tile, max(512, B * G * R * I * E // (2 * gpu.sms))))"
-                            " if config.variant_1 == 'flat' else 1"
-                        ),
-                    ),
-                    group="_1",
-                ),
-                runtime.Knob(
-                    "cache_1",
-                    ("default", "stream", "bypass"),
-                    (
-                        "('stream' if 0.0 + float(min(B * G * R * I * E, B * G * R * I * E) * 4) <= rate.l2_bytes"
-                        " else 'default') if config.variant_1 == 'flat' else 'stream'"
-                        " if 0.0 + float(B * G * R * I * E * 4) <= rate.l2_bytes else 'default'"
-                    ),
-                    group="_1",
-                ),
-                runtime.Knob(
-                    "tile.e_1",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    (
-                        "1 if config.variant_1 == 'flat' else"
-                        " fit(E, min(gpu.tile, max(512, B * G * R * I * E // (2 * gpu.sms))))"
-                    ),
-                    alternatives=(
-                        (
-                            "1 if config.variant_1 == 'flat'"
-                            " else fit(E, min(gpu.tile, max(512, B * G * R * I * E // (2 * gpu.sms)), 64)"
-                            " if stride1.do > 1 or 5 * E < 4 *"
-                            " fit(E, min(gpu.tile, max(512, B * G * R * I * E // (2 * gpu.sms)))) *"
-                            " cdiv(E, fit(E, min(gpu.tile, max(512, B * G * R * I * E // (2 * gpu.sms)))))"
-                            " else min(gpu.tile, max(512, B * G * R * I * E // (2 * gpu.sms))))"
-                        ),
-                        (
-                            "1 if config.variant_1 == 'flat'"
-                            " else fit(E, min(gpu.tile, max(512, B * G * R * I * E // (2 * gpu.sms)), 64"
-                            " if 8 * E >= 448 * cdiv(E, 64) else 32 if 8 * E >= 224 * cdiv(E, 32) else 16)"
-                            " if 5 * E < 4 * fit(E, min(gpu.tile, max(512, B * G * R * I * E // (2 * gpu.sms)))) *"
-                            " cdiv(E, fit(E, min(gpu.tile, max(512, B * G * R * I * E // (2 * gpu.sms)))))"
-                            " else min(gpu.tile, max(512, B * G * R * I * E // (2 * gpu.sms))))"
-                        ),
-                    ),
-                    group="_1",
-                ),
-                runtime.Knob(
-                    "tile.i_1",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    (
-                        "1 if config.variant_1 == 'flat' else"
-                        " fit(I, min(gpu.tile, max(512, B * G * R * I * E // (2 * gpu.sms))) // tile.e_1)"
-                    ),
-                    group="_1",
-                ),
-                runtime.Knob(
-                    "tile.h_1",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    (
-                        "fit(G * R, min(gpu.tile, max(512, B * G * R * I * E // (2 * gpu.sms))) // tile.i_e_1)"
-                        " if config.variant_1 == 'flat' else"
-                        " fit(G * R, min(gpu.tile, max(512, B * G * R * I * E // (2 * gpu.sms))) //"
-                        " (tile.i_1 * tile.e_1))"
-                    ),
-                    group="_1",
-                ),
-                runtime.Knob(
-                    "tile.b_1",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    (
-                        "fit(B, min(gpu.tile, max(512, B * G * R * I * E // (2 * gpu.sms))) //"
-                        " (tile.h_1 * tile.i_e_1)) if config.variant_1 == 'flat' else 1"
-                    ),
-                    group="_1",
-                ),
-                runtime.Knob(
-                    "warps_1",
-                    (1, 2, 4, 8, 16, 32),
-                    (
-                        "fit(16, max(launch.elements_flat_1 // 512, min(launch.elements_flat_1 // 128, 4)))"
-                        " if config.variant_1 == 'flat' else"
-                        " fit(16, max(launch.elements_tiled_1 // 512, min(launch.elements_tiled_1 // 128, 4)))"
-                    ),
-                    alternatives=(
-                        (
-                            "fit(32, launch.elements_flat_1 // 1024) if config.variant_1 == 'flat'"
-                            " else fit(32, launch.elements_tiled_1 // 1024)"
-                        ),
-                        (
-                            "(fit(32, launch.elements_flat_1 // 2048) if launch.elements_flat_1 >= 8192"
-                            " else fit(16, max(launch.elements_flat_1 // 512, min(launch.elements_flat_1 // 128, 4))))"
-                            " if config.variant_1 == 'flat' else fit(32, launch.elements_tiled_1 // 2048)"
-                            " if launch.elements_tiled_1 >= 8192"
-                            " else fit(16, max(launch.elements_tiled_1 // 512, min(launch.elements_tiled_1 // 128, 4)))"
-                        ),
-                    ),
-                    group="_1",
-                ),
-                runtime.Knob(
-                    "overlap_1",
-                    ("none", "late", "early", "prefetch"),
-                    (
-                        "(('late' if cdiv(B, tile.b_1) * cdiv(G * R, tile.h_1) * cdiv(I * E, tile.i_e_1) * tile.b_1 *"
-                        " tile.h_1 * tile.i_e_1 > 16384 * gpu.sms"
-                        " and cdiv(B, tile.b_1) * cdiv(G * R, tile.h_1) * cdiv(I * E, tile.i_e_1) * tile.b_1 *"
-                        " tile.h_1 * tile.i_e_1 <= 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none')"
-                        " if config.variant_1 == 'flat' else"
-                        " ('late' if B * cdiv(G * R, tile.h_1) * cdiv(I, tile.i_1) * cdiv(E, tile.e_1) * tile.h_1 *"
-                        " tile.i_1 * tile.e_1 > 16384 * gpu.sms"
-                        " and B * cdiv(G * R, tile.h_1) * cdiv(I, tile.i_1) * cdiv(E, tile.e_1) * tile.h_1 * tile.i_1"
-                        " * tile.e_1 <= 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none'"
-                    ),
-                    group="_1",
-                ),
-                runtime.Knob(
-                    "operands",
-                    ("given", "aligned"),
-                    "'given'",
-                    alternatives=(
-                        (
-                            "'aligned' if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                            " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0)"
-                            " or not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                            " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0)"
-                            " or not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                            " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else 'given'"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.i",
-                    (16, 32, 64, 128, 256),
-                    "max(fit(launch.height, 128), 16)",
-                    alternatives=(
-                        "max(fit(launch.height, 64), 16)",
-                        (
-                            "max(fit(launch.height, min(256 if launch.width <= 128 or launch.needs_work"
-                            " else 128, 256)), 16)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.j",
-                    (16, 32, 64, 128, 256),
-                    (
-                        "max(fit(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                        " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                        " tile.i, 256 if tile.i > 32 else 64)), 3 * launch.batches * cdiv(launch.height, tile.i) *"
-                        " launch.width // (2 * gpu.sms)),"
-                        " min(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                        " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                        " tile.i, 256 if tile.i > 32 else 64)), 128 if tile.i > 64 and not launch.needs_work"
-                        " and not launch.is_narrow else 64), 16)"
-                    ),
-                    alternatives=(
-                        (
-                            "max(fit(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                            " tile.i, 256 if tile.i > 32 else 64)),"
-                            " fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                            " tile.i, 256 if tile.i > 32 else 64))),"
-                            " min(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                            " tile.i, 256 if tile.i > 32 else 64)), 128 if tile.i > 64 and not launch.needs_work"
-                            " and not launch.is_narrow else 64), 16)"
-                        ),
-                        (
-                            "max(fit(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                            " tile.i, 256 if tile.i > 32 else 64)),"
-                            " fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                            " tile.i, 256 if tile.i > 32 else 64)) // 2),"
-                            " min(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                            " tile.i, 256 if tile.i > 32 else 64)), 128 if tile.i > 64 and not launch.needs_work"
-                            " and not launch.is_narrow else 64), 16)"
-                        ),
-                        (
-                            "max(fit(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                            " tile.i, 256 if tile.i > 32 else 64)),"
-                            " fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                            " tile.i, 256 if tile.i > 32 else 64)) // 4),"
-                            " min(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                            " tile.i, 256 if tile.i > 32 else 64)), 128 if tile.i > 64 and not launch.needs_work"
-                            " and not launch.is_narrow else 64), 16)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.d",
-                    (16, 32, 64, 128, 256, 512),
-                    (
-                        "max(fit(launch.length, min(min((128"
-                        " if tile.i * tile.j * max(launch.bytes // 2, 1) >="
-                        " (16384 if gpu.tma and operands.stride2.q == 1 else 8192) or gpu.shared_bytes <= 160000"
-                        " else 256) // launch.bytes, 32 if tile.i * tile.j >= 8192 else 64) if launch.is_narrow"
-                        " else (128 if tile.i * tile.j * max(launch.bytes // 2, 1) >="
-                        " (16384 if gpu.tma and operands.stride2.q == 1 else 8192) or gpu.shared_bytes <= 160000"
-                        " else 256) // launch.bytes, (gpu.shared_bytes - 16384) //"
-                        " (2 * (tile.i + tile.j) * launch.bytes))), 16)"
-                    ),
-                ),
-                runtime.Knob("split.d", (1,), "1"),
-                runtime.Knob(
-                    "warps",
-                    (2, 4, 8),
-                    (
-                        "8 if 2 * tile.i * tile.j * max(launch.bytes // 2, 1) >"
-                        " (16384 if gpu.shared_bytes > 160000 and gpu.tma else 8192)"
-                        " or launch.accumulators * tile.i * tile.j > 16384 or launch.is_narrow and tile.i > 64 else 4"
-                    ),
-                ),
-                runtime.Knob(
-                    "loads",
-                    ("pointers", "tma"),
-                    (
-                        "'tma' if gpu.tma and (tile.i > 32 and launch.height > 48"
-                        " or not (operands.aligned.q and (operands.stride1.q == 1 and D % 16 == 0"
-                        " and operands.stride4.q % 16 == 0 and operands.stride3.q % 16 == 0"
-                        " and operands.stride2.q % 16 == 0 or operands.stride2.q == 1 and I % 16 == 0"
-                        " and operands.stride4.q % 16 == 0 and operands.stride3.q % 16 == 0"
-                        " and operands.stride1.q % 16 == 0) and operands.aligned.k"
-                        " and (operands.stride1.k == 1 and D % 16 == 0 and operands.stride4.k % 16 == 0"
-                        " and operands.stride3.k % 16 == 0 and operands.stride2.k % 16 == 0"
-                        " or operands.stride2.k == 1 and J % 16 == 0 and operands.stride4.k % 16 == 0"
-                        " and operands.stride3.k % 16 == 0 and operands.stride1.k % 16 == 0) and aligned.do_staged"
-                        " and (stride1.do_staged == 1 and E % 16 == 0 and stride4.do_staged % 16 == 0"
-                        " and stride3.do_staged % 16 == 0 and stride2.do_staged % 16 == 0"
-                        " or stride2.do_staged == 1 and I % 16 == 0 and stride4.do_staged % 16 == 0"
-                        " and stride3.do_staged % 16 == 0 and stride1.do_staged % 16 == 0) and operands.aligned.v"
-                        " and (operands.stride1.v == 1 and E % 16 == 0 and operands.stride4.v % 16 == 0"
-                        " and operands.stride3.v % 16 == 0 and operands.stride2.v % 16 == 0"
-                        " or operands.stride2.v == 1 and J % 16 == 0 and operands.stride4.v % 16 == 0"
-                        " and operands.stride3.v % 16 == 0 and operands.stride1.v % 16 == 0))) else 'pointers'"
-                    ),
-                ),
-                runtime.Knob(
-                    "swap",
-                    ("no", "yes"),
-                    "'yes' if gpu.capability == 90 and tile.j >= 64 and tile.i < 64 else 'no'",
-                ),
-                runtime.Knob("grid", ("tiles", "persistent", "paired"), "'tiles'"),
-                runtime.Knob("pieces", (1,), "1"),
-                runtime.Knob(
-                    "stages",
-                    (1, 2, 3, 4, 5, 6, 7, 8),
-                    (
-                        "max(min((gpu.shared_bytes // (2 if 2 * (3 * launch.stage_bytes + launch.other_bytes) <="
-                        " gpu.shared_bytes and split.d * launch.tiles > gpu.sms and config.warps < 8"
-                        " and tile.i > 32 else 1) - launch.other_bytes - (16384 if launch.resident else 0)) //"
-                        " launch.stage_bytes, 8 if tile.i > 32 and split.d * launch.tiles <= gpu.sms else 3"
-                        " if tile.i <= 32 and cdiv(split.d * launch.tiles, gpu.sms) == 3"
-                        " and launch.stage_bytes > 16384 else 4, launch.steps + 1), 1)"
-                    ),
-                ),
-                runtime.Knob("group", (1, 4, 8, 16), "8"),
-                runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.pdl else 'none'"),
-            ),
-            estimate=(
-                "(0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps_1)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + float(estimate.part0_flat_1 * 2) +"
-                " (estimate.part1_flat_1 if given.v_scale else 0.0) +"
-                " (0.0 + float(estimate.part0_flat_1 * 4) *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes *"
-                " (fitted.nest_l2_bypassed if config.cache_1 == 'bypass' else 1.0) /"
-                " max(float(estimate.part0_flat_1 * 4), 1.0), 0.0))) / rate.memory, estimate.part22_flat_1,"
-                " estimate.part28_flat_1, (estimate.part29_flat_1 *"
-                " (estimate.part30_flat_1 * fitted.nest_memory_latency + 0.0 * fitted.nest_shuffle_latency +"
-                " estimate.part27_flat_1 * max(float(config.warps_1) / 4.0, fitted.nest_instruction_latency) +"
-                " estimate.part21_flat_1) + max(estimate.part29_flat_1 * estimate.part30_flat_1 - 1.0, 0.0) *"
-                " fitted.nest_queueing) / rate.clock, estimate.part31_flat_1) + fitted.nest_not_overlapped *"
-                " (estimate.part22_flat_1 + estimate.part28_flat_1 + estimate.part31_flat_1))"
-                " if config.variant_1 == 'flat' else 0.0 +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps_1)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + float(estimate.part0_tiled_1 * 2) +"
-                " (estimate.part1_tiled_1 if given.v_scale else 0.0) +"
-                " (0.0 + float(estimate.part0_tiled_1 * 4) *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes *"
-                " (fitted.nest_l2_bypassed if config.cache_1 == 'bypass' else 1.0) /"
-                " max(float(estimate.part0_tiled_1 * 4), 1.0), 0.0))) / rate.memory, estimate.part20_tiled_1,"
-                " estimate.part27_tiled_1, (estimate.part28_tiled_1 *"
-                " (estimate.part29_tiled_1 * fitted.nest_memory_latency + 0.0 * fitted.nest_shuffle_latency +"
-                " estimate.part26_tiled_1 * max(float(config.warps_1) / 4.0, fitted.nest_instruction_latency) +"
-                " estimate.part19_tiled_1) + max(estimate.part28_tiled_1 * estimate.part29_tiled_1 - 1.0, 0.0) *"
-                " fitted.nest_queueing) / rate.clock, estimate.part30_tiled_1) + fitted.nest_not_overlapped *"
-                " (estimate.part20_tiled_1 + estimate.part27_tiled_1 + estimate.part30_tiled_1))) +"
-                " (0.0 + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
-                " (estimate.part0 if abs(estimate.part0) >= 4.611686018427388e+18 else float(estimate.part1 * D)) *"
-                " 1.0 / rate.memory if config.operands == 'aligned'"
-                " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else 0.0) +"
-                " (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
-                " (estimate.part2 * float(D) if abs(estimate.part2 * float(D)) >= 4.611686018427388e+18"
-                " else float(estimate.part3)) * 1.0 / rate.memory if config.operands == 'aligned'"
-                " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else 0.0) +"
-                " (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
-                " (estimate.part2 * float(E) if abs(estimate.part2 * float(E)) >= 4.611686018427388e+18"
-                " else float(estimate.part4)) * 1.0 / rate.memory if config.operands == 'aligned'"
-                " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else 0.0) +"
-                " (fitted.gemm_launch_cycles / rate.clock +"
-                " overlapped(estimate.gemm.turns * estimate.gemm.tile / rate.clock, fitted.gemm_memory *"
-                " (0.0 + (estimate.part5 if given.q_scale else 0.0) + (estimate.part5 if given.k_scale else 0.0) + 1.0"
-                " * float(estimate.part1 * D) + 1.0 * float(min(estimate.part6 * D, estimate.part3)) + estimate.part7"
-                " + 1.0 * float(estimate.part1 * E * 4) + 1.0 * float(min(estimate.part6 * E, estimate.part4)) +"
-                " estimate.part7 + 1.0 * float(estimate.part8 * 4) + 1.0 * estimate.part9 + 1.0 * estimate.part10) /"
-                " rate.memory)) + ((fitted.nest_launch + fitted.nest_warp_start * estimate.part18) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part19 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part19, 1.0), 0.0) + estimate.part9 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part9, 1.0), 0.0) + estimate.part10 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part10, 1.0), 0.0) +"
-                " (0.0 + float(estimate.part1 * 4))) / rate.memory, estimate.part61, estimate.part69,"
-                " (estimate.part70 * (estimate.part72 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part42)) * 1.0 + log2(float(estimate.part49)) * 1.0 +"
-                " log2(float(estimate.part56)) * 1.0)) * fitted.nest_shuffle_latency + estimate.part68 *"
-                " max(estimate.part18 / 4.0, fitted.nest_instruction_latency) + estimate.part60) +"
-                " max(estimate.part70 * estimate.part72 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part73) + fitted.nest_not_overlapped *"
-                " (estimate.part61 + estimate.part69 + estimate.part73)))"
-            ),
-            terms=(
-                ("aligned.do_staged", "True"),
-                ("bytes.do_staged", "4"),
-                ("stride4.do_staged", "G * R * I * cdiv(E, 16) * 16 if B > 1 else 0"),
-                ("stride3.do_staged", "I * cdiv(E, 16) * 16 if G * R > 1 else 0"),
-                ("stride2.do_staged", "cdiv(E, 16) * 16 if I > 1 else 0"),
-                ("stride1.do_staged", "1 if E > 1 else 0"),
-                ("span.do_staged", "B * G * R * I * cdiv(E, 16) * 16"),
-                ("launch.elements_flat_1", "tile.b_1 * tile.h_1 * tile.i_e_1"),
-                ("estimate.part0_flat_1", "min(B * G * R * I * E, B * G * R * I * E)"),
-                ("estimate.part1_flat_1", "float(min(B * G * R, B * G) * 4)"),
-                (
-                    "estimate.part2_flat_1",
-                    (
-                        "8 if gcd(16, I * E, stride4.do, stride3.do) < 8 and tile.i_e_1 >= 512 and I * E > 0"
-                        " and stride1.do == 1 and aligned.do > 0 and stride4.do >= 0 and stride3.do >= 0"
-                        " and stride1.do_staged == 1 and aligned.do_staged > 0 and stride4.do_staged >= 0"
-                        " and stride4.do_staged % 8 == stride4.do % 8 and stride3.do_staged >= 0"
-                        " and stride3.do_staged % 8 == stride3.do % 8 else 1"
-                    ),
-                ),
-                (
-                    "estimate.part3_flat_1",
-                    (
-                        "tiles(B, tile.b_1) * tiles(G * R, tile.h_1) *"
-                        " tiles(I * E + (estimate.part2_flat_1 - 1), tile.i_e_1)"
-                    ),
-                ),
-                ("estimate.part4_flat_1", "float(max(I * E, 1)) / float(cdiv(max(I * E, 1), tile.i_e_1))"),
-                ("estimate.part5_flat_1", "float(max(G * R, 1)) / float(cdiv(max(G * R, 1), tile.h_1))"),
-                ("estimate.part6_flat_1", "float(max(B, 1)) / float(cdiv(max(B, 1), tile.b_1))"),
-                (
-                    "estimate.part7_flat_1",
-                    "1.0 * estimate.part4_flat_1 * estimate.part5_flat_1 * estimate.part6_flat_1",
-                ),
-                ("estimate.part8_flat_1", "1.0 * estimate.part5_flat_1 * estimate.part6_flat_1 * 4.0"),
-                (
-                    "estimate.part9_flat_1",
-                    (
-                        "max(1 if estimate.part2_flat_1 > 1 else 0 if stride1.do == 1 and stride1.do_staged == 1"
-                        " and I * E > 0 and I * E % 2 == 1"
-                        " else gcd(16, I * E, stride4.do, stride3.do, stride4.do_staged, stride3.do_staged), 1)"
-                    ),
-                ),
-                ("estimate.part10_flat_1", "gcd(16, stride4.do, stride1.do, G * R)"),
-                ("estimate.part11_flat_1", "gcd(16, stride4.do, stride3.do, I * E)"),
-                (
-                    "estimate.part12_flat_1",
-                    (
-                        "max(min(min(estimate.part9_flat_1 if gcd(16, stride3.do, stride1.do, B) < 16"
-                        " else gcd(16, stride3.do, stride1.do, B), 16, 8) if stride4.do == 1 else 1, tile.b_1),"
-                        " min(min(estimate.part9_flat_1 if estimate.part10_flat_1 < 16"
-                        " else estimate.part10_flat_1, 16, 8) if stride3.do == 1 else 1, tile.h_1),"
-                        " min(min(estimate.part9_flat_1 if estimate.part11_flat_1 < 16"
-                        " else estimate.part11_flat_1, 16, 8) if stride1.do == 1 else 1, tile.i_e_1),"
-                        " min(estimate.part2_flat_1, 8))"
-                    ),
-                ),
-                (
-                    "estimate.part13_flat_1",
-                    (
-                        "max(min(estimate.part12_flat_1, tile.b_1 * tile.h_1 * tile.i_e_1 //"
-                        " (config.warps_1 * gpu.warp_size)), 1)"
-                    ),
-                ),
-                (
-                    "estimate.part14_flat_1",
-                    (
-                        "cdiv(tile.h_1, min(tile.h_1, cdiv(config.warps_1 * gpu.warp_size * estimate.part13_flat_1,"
-                        " tile.i_e_1)))"
-                    ),
-                ),
-                (
-                    "estimate.part15_flat_1",
-                    (
-                        "cdiv(tile.b_1, min(tile.b_1, cdiv(config.warps_1 * gpu.warp_size * estimate.part13_flat_1,"
-                        " tile.h_1 * tile.i_e_1)))"
-                    ),
-                ),
-                (
-                    "estimate.part16_flat_1",
-                    (
-                        "cdiv(tile.i_e_1, min(config.warps_1 * gpu.warp_size,"
-                        " cdiv(tile.i_e_1, estimate.part13_flat_1))) * estimate.part14_flat_1 * estimate.part15_flat_1"
-                    ),
-                ),
-                ("estimate.part17_flat_1", "gcd(16, stride1.v_scale if given.v_scale else 0, B)"),
-                (
-                    "estimate.part18_flat_1",
-                    (
-                        "min(min(1 if estimate.part17_flat_1 < 16 else estimate.part17_flat_1, 16, 4)"
-                        " if stride2.v_scale == 1 else 1, tile.b_1)"
-                    ),
-                ),
-                (
-                    "estimate.part19_flat_1",
-                    (
-                        "16.0 + (0.0 + (0.5 if estimate.part12_flat_1 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part16_flat_1) +"
-                        " ((1.0 if estimate.part18_flat_1 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part14_flat_1 * estimate.part15_flat_1) if given.v_scale else 0.0) + 0.0 +"
-                        " fitted.nest_registers * float(max(estimate.part16_flat_1, estimate.part14_flat_1 *"
-                        " estimate.part15_flat_1))) + 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part20_flat_1",
-                    "min(min(estimate.part19_flat_1, 255.0), rate.registers / float(config.warps_1 * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part21_flat_1",
-                    (
-                        "(0.0 + 1.0 * (0.0 + estimate.part7_flat_1 * 2.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part6_flat_1"
-                        " if stride4.do == 1 else 1.0), estimate.part5_flat_1 *"
-                        " (estimate.part6_flat_1 if estimate.part5_flat_1 >= float(stride4.do) else 1.0)"
-                        " if stride3.do == 1 else 1.0), estimate.part4_flat_1 if stride1.do == 1 else 1.0) * 2.0)) *"
-                        " 1.0 / 1.0 + (estimate.part8_flat_1 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part6_flat_1"
-                        " if stride2.v_scale == 1 else 1.0), estimate.part5_flat_1 / 4.0) * 4.0))"
-                        " if given.v_scale else 0.0) * (fitted.nest_l1_hit"
-                        " if estimate.part1_flat_1 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
-                        " estimate.part7_flat_1 * 4.0 * (1.0 + fitted.nest_store_run /"
-                        " (max(max(max(1.0, estimate.part6_flat_1 if stride4.do_staged == 1 else 1.0),"
-                        " estimate.part5_flat_1 * (estimate.part6_flat_1"
-                        " if estimate.part5_flat_1 >= float(stride4.do_staged) else 1.0)"
-                        " if stride3.do_staged == 1 else 1.0), estimate.part4_flat_1 if stride1.do_staged == 1"
-                        " else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part19_flat_1 - estimate.part20_flat_1) * float(config.warps_1 * gpu.warp_size) *"
-                        " 1.0)) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                (
-                    "estimate.part22_flat_1",
-                    "float(cdiv(estimate.part3_flat_1, gpu.sms)) * estimate.part21_flat_1 / rate.clock",
-                ),
-                (
-                    "estimate.part23_flat_1",
-                    "fitted.nest_peeled * float(estimate.part16_flat_1) if estimate.part2_flat_1 > 1 else 0.0",
-                ),
-                ("estimate.part24_flat_1", "gcd(16, stride4.do_staged, stride1.do_staged, G * R)"),
-                ("estimate.part25_flat_1", "gcd(16, stride4.do_staged, stride3.do_staged, I * E)"),
-                (
-                    "estimate.part26_flat_1",
-                    (
-                        "max(min(min(estimate.part9_flat_1"
-                        " if gcd(16, stride3.do_staged, stride1.do_staged, B) < 16"
-                        " else gcd(16, stride3.do_staged, stride1.do_staged, B), 16, 4) if stride4.do_staged == 1"
-                        " else 1, tile.b_1), min(min(estimate.part9_flat_1 if estimate.part24_flat_1 < 16"
-                        " else estimate.part24_flat_1, 16, 4) if stride3.do_staged == 1 else 1, tile.h_1),"
-                        " min(min(estimate.part9_flat_1 if estimate.part25_flat_1 < 16"
-                        " else estimate.part25_flat_1, 16, 4) if stride1.do_staged == 1 else 1, tile.i_e_1),"
-                        " min(estimate.part2_flat_1, 4))"
-                    ),
-                ),
-                (
-                    "estimate.part27_flat_1",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part14_flat_1 * (20 if given.v_scale else 0) +"
-                        " estimate.part16_flat_1 * (2 + (1 if given.v_scale else 0)) + estimate.part14_flat_1 *"
-                        " estimate.part15_flat_1 * (1 if given.v_scale else 0)) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part16_flat_1, estimate.part12_flat_1)) +"
-                        " estimate.part23_flat_1) / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part14_flat_1 * estimate.part15_flat_1,"
-                        " estimate.part18_flat_1)) + (0.0"
-                        " if min(estimate.part18_flat_1, cdiv(tile.h_1 * tile.b_1, config.warps_1 * gpu.warp_size)) =="
-                        " 0 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part14_flat_1 * estimate.part15_flat_1))) / 1.0 if given.v_scale else 0.0) +"
-                        " (fitted.nest_access * float(cdiv(estimate.part16_flat_1, estimate.part26_flat_1)) +"
-                        " estimate.part23_flat_1 + (0.0 if"
-                        " min(estimate.part26_flat_1, cdiv(tile.i_e_1 * tile.h_1 * tile.b_1, config.warps_1 *"
-                        " gpu.warp_size)) == estimate.part13_flat_1"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part16_flat_1))) / 1.0)"
-                        " + 0.0 + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part28_flat_1",
-                    (
-                        "float(cdiv(estimate.part3_flat_1, gpu.sms) * config.warps_1 * gpu.warp_size) *"
-                        " estimate.part27_flat_1 / rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part29_flat_1",
-                    (
-                        "max(float(cdiv(estimate.part3_flat_1, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part20_flat_1, rate.threads) /"
-                        " float(config.warps_1 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part7_flat_1 * 2.0 +"
-                        " (estimate.part8_flat_1 if given.v_scale else 0.0)), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part30_flat_1", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part31_flat_1", "float(estimate.part3_flat_1) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.nest_warp_start", "4.06"),
-                ("fitted.nest_dram", "1.08"),
-                ("fitted.nest_l2_share", "0.305"),
-                ("fitted.nest_l2_bypassed", "1.85"),
-                ("fitted.nest_memory_latency", "169.0"),
-                ("fitted.nest_shuffle_latency", "9.58"),
-                ("fitted.nest_instruction_latency", "2.87"),
-                ("fitted.nest_queueing", "126.0"),
-                ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.nest_scalar_registers", "1.6"),
-                ("fitted.nest_registers", "1.03"),
-                ("fitted.nest_load_run", "52.6"),
-                ("fitted.nest_l1_hit", "0.235"),
-                ("fitted.nest_store_run", "143.0"),
-                ("fitted.nest_spill_bytes", "5.32"),
-                ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_peeled", "6.42"),
-                ("fitted.nest_prologue", "40.1"),
-                ("fitted.nest_issue", "0.414"),
-                ("fitted.nest_access", "7.56"),
-                ("fitted.nest_conversion", "8.58"),
-                ("fitted.nest_converted", "1.04"),
-                ("fitted.nest_pipelined", "0.837"),
-                ("fitted.nest_dispatch", "1.96"),
-                ("launch.elements_tiled_1", "tile.h_1 * tile.i_1 * tile.e_1"),
-                ("estimate.part0_tiled_1", "B * G * R * I * E"),
-                ("estimate.part1_tiled_1", "float(min(B * G * R, B * G) * 4)"),
-                (
-                    "estimate.part2_tiled_1",
-                    (
-                        "8 if gcd(16, E, stride4.do, stride3.do, stride2.do) < 8 and tile.e_1 >= 512 and E > 0"
-                        " and stride1.do == 1 and aligned.do > 0 and stride4.do >= 0 and stride3.do >= 0"
-                        " and stride2.do >= 0 and stride1.do_staged == 1 and aligned.do_staged > 0"
-                        " and stride4.do_staged >= 0 and stride4.do_staged % 8 == stride4.do % 8"
-                        " and stride3.do_staged >= 0 and stride3.do_staged % 8 == stride3.do % 8"
-                        " and stride2.do_staged >= 0 and stride2.do_staged % 8 == stride2.do % 8 else 1"
-                    ),
-                ),
-                (
-                    "estimate.part3_tiled_1",
-                    (
-                        "tiles(B, 1) * tiles(G * R, tile.h_1) * tiles(I, tile.i_1) *"
-                        " tiles(E + (estimate.part2_tiled_1 - 1), tile.e_1)"
-                    ),
-                ),
-                ("estimate.part4_tiled_1", "float(max(E, 1)) / float(cdiv(max(E, 1), tile.e_1))"),
-                ("estimate.part5_tiled_1", "float(max(I, 1)) / float(cdiv(max(I, 1), tile.i_1))"),
-                ("estimate.part6_tiled_1", "float(max(G * R, 1)) / float(cdiv(max(G * R, 1), tile.h_1))"),
-                (
-                    "estimate.part7_tiled_1",
-                    "1.0 * estimate.part4_tiled_1 * estimate.part5_tiled_1 * estimate.part6_tiled_1",
-                ),
-                ("estimate.part8_tiled_1", "gcd(16, stride4.do, stride2.do, stride1.do, G * R)"),
-                (
-                    "estimate.part9_tiled_1",
-                    (
-                        "gcd(16, E, stride4.do, stride3.do, stride2.do, stride4.do_staged, stride3.do_staged,"
-                        " stride2.do_staged)"
-                    ),
-                ),
-                (
-                    "estimate.part10_tiled_1",
-                    (
-                        "max(1 if estimate.part2_tiled_1 > 1 else 0 if stride1.do == 1 and stride1.do_staged == 1"
-                        " and E > 0 and E % 2 == 1 else estimate.part9_tiled_1 if estimate.part9_tiled_1 < 16"
-                        " else 1, 1)"
-                    ),
-                ),
-                ("estimate.part11_tiled_1", "gcd(16, stride4.do, stride3.do, stride1.do, I)"),
-                ("estimate.part12_tiled_1", "gcd(16, stride4.do, stride3.do, stride2.do, E)"),
-                (
-                    "estimate.part13_tiled_1",
-                    (
-                        "max(min(min(estimate.part10_tiled_1 if estimate.part8_tiled_1 < 16"
-                        " else estimate.part8_tiled_1, 16, 8) if stride3.do == 1 else 1, tile.h_1),"
-                        " min(min(estimate.part10_tiled_1 if estimate.part11_tiled_1 < 16"
-                        " else estimate.part11_tiled_1, 16, 8) if stride2.do == 1 else 1, tile.i_1),"
-                        " min(min(estimate.part10_tiled_1 if estimate.part12_tiled_1 < 16"
-                        " else estimate.part12_tiled_1, 16, 8) if stride1.do == 1 else 1, tile.e_1),"
-                        " min(estimate.part2_tiled_1, 8))"
-                    ),
-                ),
-                (
-                    "estimate.part14_tiled_1",
-                    (
-                        "max(min(estimate.part13_tiled_1, tile.h_1 * tile.i_1 * tile.e_1 //"
-                        " (config.warps_1 * gpu.warp_size)), 1)"
-                    ),
-                ),
-                (
-                    "estimate.part15_tiled_1",
-                    (
-                        "cdiv(tile.h_1, min(tile.h_1, cdiv(config.warps_1 * gpu.warp_size * estimate.part14_tiled_1,"
-                        " tile.i_1 * tile.e_1)))"
-                    ),
-                ),
-                (
-                    "estimate.part16_tiled_1",
-                    (
-                        "cdiv(tile.e_1, min(config.warps_1 * gpu.warp_size, cdiv(tile.e_1, estimate.part14_tiled_1)))"
-                        " * cdiv(tile.i_1, min(tile.i_1, cdiv(config.warps_1 * gpu.warp_size *"
-                        " estimate.part14_tiled_1, tile.e_1))) * estimate.part15_tiled_1"
-                    ),
-                ),
-                (
-                    "estimate.part17_tiled_1",
-                    (
-                        "16.0 + (0.0 + (0.5 if estimate.part13_tiled_1 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part16_tiled_1) +"
-                        " (fitted.nest_scalar_registers * float(estimate.part15_tiled_1) if given.v_scale else 0.0) +"
-                        " 0.0 + fitted.nest_registers * float(max(estimate.part16_tiled_1, estimate.part15_tiled_1)))"
-                        " + 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part18_tiled_1",
-                    "min(min(estimate.part17_tiled_1, 255.0), rate.registers / float(config.warps_1 * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part19_tiled_1",
-                    (
-                        "(0.0 + 1.0 * (0.0 + estimate.part7_tiled_1 * 2.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part6_tiled_1"
-                        " if stride3.do == 1 else 1.0), estimate.part5_tiled_1 *"
-                        " (estimate.part6_tiled_1 if estimate.part5_tiled_1 >= float(stride3.do) else 1.0)"
-                        " if stride2.do == 1 else 1.0), estimate.part4_tiled_1 *"
-                        " (estimate.part5_tiled_1 if estimate.part4_tiled_1 >= float(stride2.do) else 1.0)"
-                        " if stride1.do == 1 else 1.0) * 2.0)) * 1.0 / 1.0 +"
-                        " (1.0 * estimate.part6_tiled_1 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part6_tiled_1 / 4.0) * 4.0))"
-                        " if given.v_scale else 0.0) * (fitted.nest_l1_hit"
-                        " if estimate.part1_tiled_1 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
-                        " estimate.part7_tiled_1 * 4.0 * (1.0 + fitted.nest_store_run /"
-                        " (max(max(max(1.0, estimate.part6_tiled_1 if stride3.do_staged == 1 else 1.0),"
-                        " estimate.part5_tiled_1 * (estimate.part6_tiled_1"
-                        " if estimate.part5_tiled_1 >= float(stride3.do_staged) else 1.0)"
-                        " if stride2.do_staged == 1 else 1.0), estimate.part4_tiled_1 *"
-                        " (estimate.part5_tiled_1 if estimate.part4_tiled_1 >= float(stride2.do_staged) else 1.0)"
-                        " if stride1.do_staged == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part17_tiled_1 - estimate.part18_tiled_1) * float(config.warps_1 * gpu.warp_size)"
-                        " * 1.0)) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                (
-                    "estimate.part20_tiled_1",
-                    "float(cdiv(estimate.part3_tiled_1, gpu.sms)) * estimate.part19_tiled_1 / rate.clock",
-                ),
-                (
-                    "estimate.part21_tiled_1",
-                    "fitted.nest_peeled * float(estimate.part16_tiled_1) if estimate.part2_tiled_1 > 1 else 0.0",
-                ),
-                ("estimate.part22_tiled_1", "gcd(16, stride4.do_staged, stride2.do_staged, stride1.do_staged, G * R)"),
-                ("estimate.part23_tiled_1", "gcd(16, stride4.do_staged, stride3.do_staged, stride1.do_staged, I)"),
-                ("estimate.part24_tiled_1", "gcd(16, stride4.do_staged, stride3.do_staged, stride2.do_staged, E)"),
-                (
-                    "estimate.part25_tiled_1",
-                    (
-                        "max(min(min(estimate.part10_tiled_1 if estimate.part22_tiled_1 < 16"
-                        " else estimate.part22_tiled_1, 16, 4) if stride3.do_staged == 1 else 1, tile.h_1),"
-                        " min(min(estimate.part10_tiled_1 if estimate.part23_tiled_1 < 16"
-                        " else estimate.part23_tiled_1, 16, 4) if stride2.do_staged == 1 else 1, tile.i_1),"
-                        " min(min(estimate.part10_tiled_1 if estimate.part24_tiled_1 < 16"
-                        " else estimate.part24_tiled_1, 16, 4) if stride1.do_staged == 1 else 1, tile.e_1),"
-                        " min(estimate.part2_tiled_1, 4))"
-                    ),
-                ),
-                (
-                    "estimate.part26_tiled_1",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part15_tiled_1 * (21 if given.v_scale else 0) +"
-                        " estimate.part16_tiled_1 * (2 + (1 if given.v_scale else 0))) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part16_tiled_1, estimate.part13_tiled_1)) +"
-                        " estimate.part21_tiled_1) / 1.0 +"
-                        " ((fitted.nest_access * float(estimate.part15_tiled_1) +"
-                        " (0.0 if min(1, cdiv(tile.h_1, config.warps_1 * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part15_tiled_1))) / 1.0"
-                        " if given.v_scale else 0.0) + (fitted.nest_access *"
-                        " float(cdiv(estimate.part16_tiled_1, estimate.part25_tiled_1)) + estimate.part21_tiled_1 +"
-                        " (0.0 if min(estimate.part25_tiled_1,"
-                        " cdiv(tile.e_1 * tile.i_1 * tile.h_1, config.warps_1 * gpu.warp_size)) =="
-                        " estimate.part14_tiled_1 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part16_tiled_1))) / 1.0) + 0.0 + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part27_tiled_1",
-                    (
-                        "float(cdiv(estimate.part3_tiled_1, gpu.sms) * config.warps_1 * gpu.warp_size) *"
-                        " estimate.part26_tiled_1 / rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part28_tiled_1",
-                    (
-                        "max(float(cdiv(estimate.part3_tiled_1, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part18_tiled_1, rate.threads) /"
-                        " float(config.warps_1 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part7_tiled_1 * 2.0 +"
-                        " (1.0 * estimate.part6_tiled_1 * 4.0 if given.v_scale else 0.0)), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part29_tiled_1", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part30_tiled_1", "float(estimate.part3_tiled_1) * fitted.nest_dispatch / rate.clock"),
-                ("stride4.partial_sum", "B * G * R * I if cdiv(J, epilogue0.columns) > 1 else 0"),
-                ("stride3.partial_sum", "G * R * I if B > 1 else 0"),
-                ("stride2.partial_sum", "I if G * R > 1 else 0"),
-                ("stride1.partial_sum", "1 if I > 1 else 0"),
-                ("stride4.partial_sum_2", "B * G * R * I if cdiv(J, epilogue1.columns) > 1 else 0"),
-                ("stride3.partial_sum_2", "G * R * I if B > 1 else 0"),
-                ("stride2.partial_sum_2", "I if G * R > 1 else 0"),
-                ("stride1.partial_sum_2", "1 if I > 1 else 0"),
-                ("stride4.partial_sum_3", "B * G * R * I if cdiv(J, epilogue2.columns) > 1 else 0"),
-                ("stride3.partial_sum_3", "G * R * I if B > 1 else 0"),
-                ("stride2.partial_sum_3", "I if G * R > 1 else 0"),
-                ("stride1.partial_sum_3", "1 if I > 1 else 0"),
-                ("aligned.q_aligned", "True"),
-                ("bytes.q_aligned", "1"),
-                ("stride4.q_aligned", "G * R * I * cdiv(D, 16) * 16 if B > 1 else 0"),
-                ("stride3.q_aligned", "I * cdiv(D, 16) * 16 if G * R > 1 else 0"),
-                ("stride2.q_aligned", "cdiv(D, 16) * 16 if I > 1 else 0"),
-                ("stride1.q_aligned", "1 if cdiv(D, 16) * 16 > 1 else 0"),
-                ("aligned.k_aligned", "True"),
-                ("bytes.k_aligned", "1"),
-                ("stride4.k_aligned", "G * J * cdiv(D, 16) * 16 if B > 1 else 0"),
-                ("stride3.k_aligned", "J * cdiv(D, 16) * 16 if G > 1 else 0"),
-                ("stride2.k_aligned", "cdiv(D, 16) * 16 if J > 1 else 0"),
-                ("stride1.k_aligned", "1 if cdiv(D, 16) * 16 > 1 else 0"),
-                ("aligned.v_aligned", "True"),
-                ("bytes.v_aligned", "1"),
-                ("stride4.v_aligned", "G * J * cdiv(E, 16) * 16 if B > 1 else 0"),
-                ("stride3.v_aligned", "J * cdiv(E, 16) * 16 if G > 1 else 0"),
-                ("stride2.v_aligned", "cdiv(E, 16) * 16 if J > 1 else 0"),
-                ("stride1.v_aligned", "1 if cdiv(E, 16) * 16 > 1 else 0"),
-                (
-                    "operands.aligned.q",
-                    (
-                        "1 if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else aligned.q"
-                    ),
-                ),
-                (
-                    "operands.span.q",
-                    (
-                        "B * G * R * I * cdiv(D, 16) * 16 if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else span.q"
-                    ),
-                ),
-                (
-                    "operands.stride4.q",
-                    (
-                        "(G * R * I * cdiv(D, 16) * 16 if B > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride4.q"
-                    ),
-                ),
-                (
-                    "operands.stride3.q",
-                    (
-                        "(I * cdiv(D, 16) * 16 if G * R > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride3.q"
-                    ),
-                ),
-                (
-                    "operands.stride2.q",
-                    (
-                        "(cdiv(D, 16) * 16 if I > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride2.q"
-                    ),
-                ),
-                (
-                    "operands.stride1.q",
-                    (
-                        "(1 if cdiv(D, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride1.q"
-                    ),
-                ),
-                (
-                    "operands.aligned.k",
-                    (
-                        "1 if config.operands == 'aligned'"
-                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else aligned.k"
-                    ),
-                ),
-                (
-                    "operands.span.k",
-                    (
-                        "B * G * J * cdiv(D, 16) * 16 if config.operands == 'aligned'"
-                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else span.k"
-                    ),
-                ),
-                (
-                    "operands.stride4.k",
-                    (
-                        "(G * J * cdiv(D, 16) * 16 if B > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride4.k"
-                    ),
-                ),
-                (
-                    "operands.stride3.k",
-                    (
-                        "(J * cdiv(D, 16) * 16 if G > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride3.k"
-                    ),
-                ),
-                (
-                    "operands.stride2.k",
-                    (
-                        "(cdiv(D, 16) * 16 if J > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride2.k"
-                    ),
-                ),
-                (
-                    "operands.stride1.k",
-                    (
-                        "(1 if cdiv(D, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride1.k"
-                    ),
-                ),
-                (
-                    "operands.aligned.v",
-                    (
-                        "1 if config.operands == 'aligned'"
-                        " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else aligned.v"
-                    ),
-                ),
-                (
-                    "operands.span.v",
-                    (
-                        "B * G * J * cdiv(E, 16) * 16 if config.operands == 'aligned'"
-                        " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else span.v"
-                    ),
-                ),
-                (
-                    "operands.stride4.v",
-                    (
-                        "(G * J * cdiv(E, 16) * 16 if B > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride4.v"
-                    ),
-                ),
-                (
-                    "operands.stride3.v",
-                    (
-                        "(J * cdiv(E, 16) * 16 if G > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride3.v"
-                    ),
-                ),
-                (
-                    "operands.stride2.v",
-                    (
-                        "(cdiv(E, 16) * 16 if J > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride2.v"
-                    ),
-                ),
-                (
-                    "operands.stride1.v",
-                    (
-                        "(1 if cdiv(E, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride1.v"
-                    ),
-                ),
-                ("aligned.partial_sum", "True"),
-                ("bytes.partial_sum", "4"),
-                ("aligned.partial_sum_2", "True"),
-                ("bytes.partial_sum_2", "4"),
-                ("aligned.partial_sum_3", "True"),
-                ("bytes.partial_sum_3", "4"),
-                ("invariance.follows_sizes", "True"),
-                ("launch.tma", "config.loads == 'tma'"),
-                ("launch.swap", "config.swap == 'yes'"),
-                ("launch.resident", "0 if config.grid == 'tiles' else 1 if config.grid == 'persistent' else 2"),
-                ("launch.height", "I"),
-                ("launch.width", "J"),
-                ("launch.length", "max(D, E)"),
-                ("launch.batches", "B * G * R"),
-                ("launch.bytes", "4"),
-                ("launch.needs_work", "True"),
-                (
-                    "launch.is_narrow",
-                    (
-                        "not (gpu.tma and operands.aligned.q"
-                        " and (operands.stride2.q if operands.stride2.q == 1 else operands.stride1.q) == 1"
-                        " and (I if operands.stride2.q == 1 else D) > 0"
-                        " and describable(B, operands.stride4.q, bytes.q)"
-                        " and describable(G * R, operands.stride3.q, bytes.q)"
-                        " and describable(D if operands.stride2.q == 1 else I, operands.stride1.q"
-                        " if operands.stride2.q == 1 else operands.stride2.q, bytes.q) or operands.aligned.q"
-                        " and (operands.stride1.q == 1 and D % 16 == 0 and operands.stride4.q % 16 == 0"
-                        " and operands.stride3.q % 16 == 0 and operands.stride2.q % 16 == 0"
-                        " or operands.stride2.q == 1 and I % 16 == 0 and operands.stride4.q % 16 == 0"
-                        " and operands.stride3.q % 16 == 0 and operands.stride1.q % 16 == 0))"
-                        " and D == launch.length or not (gpu.tma and operands.aligned.k"
-                        " and (operands.stride2.k if operands.stride2.k == 1 else operands.stride1.k) == 1"
-                        " and (J if operands.stride2.k == 1 else D) > 0"
-                        " and describable(B, operands.stride4.k, bytes.k)"
-                        " and describable(G, operands.stride3.k, bytes.k)"
-                        " and describable(D if operands.stride2.k == 1 else J, operands.stride1.k"
-                        " if operands.stride2.k == 1 else operands.stride2.k, bytes.k) or operands.aligned.k"
-                        " and (operands.stride1.k == 1 and D % 16 == 0 and operands.stride4.k % 16 == 0"
-                        " and operands.stride3.k % 16 == 0 and operands.stride2.k % 16 == 0"
-                        " or operands.stride2.k == 1 and J % 16 == 0 and operands.stride4.k % 16 == 0"
-                        " and operands.stride3.k % 16 == 0 and operands.stride1.k % 16 == 0))"
-                        " and D == launch.length or not (gpu.tma and aligned.do_staged"
-                        " and (stride2.do_staged if stride2.do_staged == 1 else stride1.do_staged) == 1"
-                        " and (I if stride2.do_staged == 1 else E) > 0"
-                        " and describable(B, stride4.do_staged, bytes.do_staged)"
-                        " and describable(G * R, stride3.do_staged, bytes.do_staged)"
-                        " and describable(E if stride2.do_staged == 1 else I, stride1.do_staged"
-                        " if stride2.do_staged == 1 else stride2.do_staged, bytes.do_staged) or aligned.do_staged"
-                        " and (stride1.do_staged == 1 and E % 16 == 0 and stride4.do_staged % 16 == 0"
-                        " and stride3.do_staged % 16 == 0 and stride2.do_staged % 16 == 0"
-                        " or stride2.do_staged == 1 and I % 16 == 0 and stride4.do_staged % 16 == 0"
-                        " and stride3.do_staged % 16 == 0 and stride1.do_staged % 16 == 0)) and E == launch.length"
-                        " or not (gpu.tma and operands.aligned.v"
-                        " and (operands.stride2.v if operands.stride2.v == 1 else operands.stride1.v) == 1"
-                        " and (J if operands.stride2.v == 1 else E) > 0"
-                        " and describable(B, operands.stride4.v, bytes.v)"
-                        " and describable(G, operands.stride3.v, bytes.v)"
-                        " and describable(E if operands.stride2.v == 1 else J, operands.stride1.v"
-                        " if operands.stride2.v == 1 else operands.stride2.v, bytes.v) or operands.aligned.v"
-                        " and (operands.stride1.v == 1 and E % 16 == 0 and operands.stride4.v % 16 == 0"
-                        " and operands.stride3.v % 16 == 0 and operands.stride2.v % 16 == 0"
-                        " or operands.stride2.v == 1 and J % 16 == 0 and operands.stride4.v % 16 == 0"
-                        " and operands.stride3.v % 16 == 0 and operands.stride1.v % 16 == 0)) and E == launch.length"
-                    ),
-                ),
-                ("launch.accumulators", "3"),
-                ("launch.registers", "launch.accumulators * tile.i * tile.j // (config.warps * gpu.warp_size)"),
-                ("launch.tiles", "B * G * R * tiles(I, tile.i) * tiles(J, tile.j)"),
-                ("launch.steps", "cdiv(launch.length, tile.d)"),
-                ("launch.first_tile", "0"),
-                ("launch.column_tiles", "tiles(launch.width, tile.j)"),
-                (
-                    "launch.stage_bytes",
-                    (
-                        "max((tile.i * max(fit(D, tile.d), 32) * 8 + tile.j * max(fit(D, tile.d), 32) * 8) // 8,"
-                        " (tile.i * max(fit(E, tile.d), 32) * 32 + tile.j * max(fit(E, tile.d), 32) * 8) // 8, 1)"
-                    ),
-                ),
-                ("launch.result_bytes", "0 // config.pieces"),
-                (
-                    "launch.other_bytes",
-                    (
-                        "max(0, (tile.i * max(fit(E, tile.d), 32) * 64 + tile.j * max(fit(E, tile.d), 32) * 64) // 8)"
-                        " + 2048 + (launch.result_bytes if launch.resident else 0)"
-                    ),
-                ),
-                (
-                    "launch.shared_bytes",
-                    "max(config.stages * launch.stage_bytes + launch.other_bytes, launch.result_bytes)",
-                ),
-                ("epilogue0.columns", "tile.j"),
-                ("epilogue1.columns", "tile.j"),
-                ("epilogue2.columns", "tile.j"),
-                ("estimate.gemm.tiles", "float(B * G * R * tiles(I, tile.i) * tiles(J, tile.j))"),
-                ("estimate.gemm.turns", "ceil(estimate.gemm.tiles * float(split.d) / float(gpu.sms))"),
-                (
-                    "estimate.gemm.registers",
-                    (
-                        "float(launch.registers + 56) + float(3 *"
-                        " max(tile.i * max(fit(D, tile.d), 32) *"
-                        " (0 if launch.tma and operands.aligned.q"
-                        " and (operands.stride2.q if operands.stride2.q == 1 else operands.stride1.q) == 1"
-                        " and (I if operands.stride2.q == 1 else D) > 0"
-                        " and describable(B, operands.stride4.q, bytes.q)"
-                        " and describable(G * R, operands.stride3.q, bytes.q)"
-                        " and describable(D if operands.stride2.q == 1 else I, operands.stride1.q"
-                        " if operands.stride2.q == 1 else operands.stride2.q, bytes.q) or operands.aligned.q"
-                        " and (operands.stride1.q == 1 and D % 16 == 0 and operands.stride4.q % 16 == 0"
-                        " and operands.stride3.q % 16 == 0 and operands.stride2.q % 16 == 0"
-                        " or operands.stride2.q == 1 and I % 16 == 0 and operands.stride4.q % 16 == 0"
-                        " and operands.stride3.q % 16 == 0 and operands.stride1.q % 16 == 0) else 1) + tile.j *"
-                        " max(fit(D, tile.d), 32) * (0 if launch.tma and operands.aligned.k"
-                        " and (operands.stride2.k if operands.stride2.k == 1 else operands.stride1.k) == 1"
-                        " and (J if operands.stride2.k == 1 else D) > 0"
-                        " and describable(B, operands.stride4.k, bytes.k)"
-                        " and describable(G, operands.stride3.k, bytes.k)"
-                        " and describable(D if operands.stride2.k == 1 else J, operands.stride1.k"
-                        " if operands.stride2.k == 1 else operands.stride2.k, bytes.k) or operands.aligned.k"
-                        " and (operands.stride1.k == 1 and D % 16 == 0 and operands.stride4.k % 16 == 0"
-                        " and operands.stride3.k % 16 == 0 and operands.stride2.k % 16 == 0"
-                        " or operands.stride2.k == 1 and J % 16 == 0 and operands.stride4.k % 16 == 0"
-                        " and operands.stride3.k % 16 == 0 and operands.stride1.k % 16 == 0) else 1), tile.i *"
-                        " max(fit(E, tile.d), 32) * (0 if launch.tma and aligned.do_staged"
-                        " and (stride2.do_staged if stride2.do_staged == 1 else stride1.do_staged) == 1"
-                        " and (I if stride2.do_staged == 1 else E) > 0"
-                        " and describable(B, stride4.do_staged, bytes.do_staged)"
-                        " and describable(G * R, stride3.do_staged, bytes.do_staged)"
-                        " and describable(E if stride2.do_staged == 1 else I, stride1.do_staged"
-                        " if stride2.do_staged == 1 else stride2.do_staged, bytes.do_staged) or aligned.do_staged"
-                        " and (stride1.do_staged == 1 and E % 16 == 0 and stride4.do_staged % 16 == 0"
-                        " and stride3.do_staged % 16 == 0 and stride2.do_staged % 16 == 0"
-                        " or stride2.do_staged == 1 and I % 16 == 0 and stride4.do_staged % 16 == 0"
-                        " and stride3.do_staged % 16 == 0 and stride1.do_staged % 16 == 0) else 1) + tile.j *"
-                        " max(fit(E, tile.d), 32) * (0 if launch.tma and operands.aligned.v"
-                        " and (operands.stride2.v if operands.stride2.v == 1 else operands.stride1.v) == 1"
-                        " and (J if operands.stride2.v == 1 else E) > 0"
-                        " and describable(B, operands.stride4.v, bytes.v)"
-                        " and describable(G, operands.stride3.v, bytes.v)"
-                        " and describable(E if operands.stride2.v == 1 else J, operands.stride1.v"
-                        " if operands.stride2.v == 1 else operands.stride2.v, bytes.v) or operands.aligned.v"
-                        " and (operands.stride1.v == 1 and E % 16 == 0 and operands.stride4.v % 16 == 0"
-                        " and operands.stride3.v % 16 == 0 and operands.stride2.v % 16 == 0"
-                        " or operands.stride2.v == 1 and J % 16 == 0 and operands.stride4.v % 16 == 0"
-                        " and operands.stride3.v % 16 == 0 and operands.stride1.v % 16 == 0) else 1))) /"
-                        " float(config.warps * gpu.warp_size)"
-                    ),
-                ),
-                (
-                    "estimate.gemm.occupancy",
-                    (
-                        "estimate.gemm.turns / ceil(estimate.gemm.turns /"
-                        " (float(launch.resident) if launch.resident > 0"
-                        " else floor(max(min(float(gpu.shared_bytes) / float(launch.shared_bytes), rate.registers /"
-                        " (float(config.warps * gpu.warp_size) * min(estimate.gemm.registers, 255.0))), 1.0))))"
-                    ),
-                ),
-                (
-                    "estimate.gemm.steps",
-                    "cdiv(cdiv(D, max(fit(D, tile.d), 32)), split.d) + cdiv(cdiv(E, max(fit(E, tile.d), 32)), split.d)",
-                ),
-                (
-                    "estimate.gemm.multiplying",
-                    (
-                        "0.0 + float(cdiv(cdiv(D, max(fit(D, tile.d), 32)), split.d)) *"
-                        " (0.0 + float(tile.j if launch.swap else tile.i) *"
-                        " ((float(max(tile.i if launch.swap"
-                        " else tile.j, 32 + (tile.i if launch.swap else tile.j) // 2))"
-                        " if (tile.j if launch.swap else tile.i) >= 64 and config.warps >= 4"
-                        " else 1.5 * float(tile.i if launch.swap else tile.j)) if gpu.capability >= 90"
-                        " else float(tile.i if launch.swap else tile.j)) *"
-                        " (float(max(fit(D, tile.d), 32)) / rate.mma)) +"
-                        " float(cdiv(cdiv(E, max(fit(E, tile.d), 32)), split.d)) *"
-                        " (0.0 + float(tile.j if launch.swap else tile.i) *"
-                        " ((float(max(tile.i if launch.swap"
-                        " else tile.j, 32 + (tile.i if launch.swap else tile.j) // 2))"
-                        " if (tile.j if launch.swap else tile.i) >= 64 and config.warps >= 4"
-                        " else 1.5 * float(tile.i if launch.swap else tile.j)) if gpu.capability >= 90"
-                        " else float(tile.i if launch.swap else tile.j)) *"
-                        " (float(max(fit(E, tile.d), 32) * 4 * 3) / rate.mma))"
-                    ),
-                ),
-                (
-                    "estimate.gemm.narrow",
-                    (
-                        "0.0 + float(cdiv(cdiv(D, max(fit(D, tile.d), 32)), split.d)) *"
-                        " (0.0 + float(tile.i * max(fit(D, tile.d), 32)) *"
-                        " (0.0 if launch.tma and operands.aligned.q"
-                        " and (operands.stride2.q if operands.stride2.q == 1 else operands.stride1.q) == 1"
-                        " and (I if operands.stride2.q == 1 else D) > 0"
-                        " and describable(B, operands.stride4.q, bytes.q)"
-                        " and describable(G * R, operands.stride3.q, bytes.q)"
-                        " and describable(D if operands.stride2.q == 1 else I, operands.stride1.q"
-                        " if operands.stride2.q == 1 else operands.stride2.q, bytes.q) or operands.aligned.q"
-                        " and (operands.stride1.q == 1 and D % 16 == 0 and operands.stride4.q % 16 == 0"
-                        " and operands.stride3.q % 16 == 0 and operands.stride2.q % 16 == 0"
-                        " or operands.stride2.q == 1 and I % 16 == 0 and operands.stride4.q % 16 == 0"
-                        " and operands.stride3.q % 16 == 0 and operands.stride1.q % 16 == 0)"
-                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(D, 16) if operands.stride1.q == 1 else 16 if operands.stride2.q == 1 else 1)) +"
-                        " float(tile.j * max(fit(D, tile.d), 32)) *"
-                        " (0.0 if launch.tma and operands.aligned.k"
-                        " and (operands.stride2.k if operands.stride2.k == 1 else operands.stride1.k) == 1"
-                        " and (J if operands.stride2.k == 1 else D) > 0"
-                        " and describable(B, operands.stride4.k, bytes.k)"
-                        " and describable(G, operands.stride3.k, bytes.k)"
-                        " and describable(D if operands.stride2.k == 1 else J, operands.stride1.k"
-                        " if operands.stride2.k == 1 else operands.stride2.k, bytes.k) or operands.aligned.k"
-                        " and (operands.stride1.k == 1 and D % 16 == 0 and operands.stride4.k % 16 == 0"
-                        " and operands.stride3.k % 16 == 0 and operands.stride2.k % 16 == 0"
-                        " or operands.stride2.k == 1 and J % 16 == 0 and operands.stride4.k % 16 == 0"
-                        " and operands.stride3.k % 16 == 0 and operands.stride1.k % 16 == 0)"
-                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(D, 16) if operands.stride1.k == 1 else 16 if operands.stride2.k == 1 else 1))) +"
-                        " float(cdiv(cdiv(E, max(fit(E, tile.d), 32)), split.d)) *"
-                        " (0.0 + float(tile.i * max(fit(E, tile.d), 32)) *"
-                        " (0.0 if launch.tma and aligned.do_staged"
-                        " and (stride2.do_staged if stride2.do_staged == 1 else stride1.do_staged) == 1"
-                        " and (I if stride2.do_staged == 1 else E) > 0"
-                        " and describable(B, stride4.do_staged, bytes.do_staged)"
-                        " and describable(G * R, stride3.do_staged, bytes.do_staged)"
-                        " and describable(E if stride2.do_staged == 1 else I, stride1.do_staged"
-                        " if stride2.do_staged == 1 else stride2.do_staged, bytes.do_staged) or aligned.do_staged"
-                        " and (stride1.do_staged == 1 and E % 16 == 0 and stride4.do_staged % 16 == 0"
-                        " and stride3.do_staged % 16 == 0 and stride2.do_staged % 16 == 0"
-                        " or stride2.do_staged == 1 and I % 16 == 0 and stride4.do_staged % 16 == 0"
-                        " and stride3.do_staged % 16 == 0 and stride1.do_staged % 16 == 0)"
-                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(E, 16) if stride1.do_staged == 1 else 16 if stride2.do_staged == 1 else 1)) +"
-                        " float(tile.j * max(fit(E, tile.d), 32)) *"
-                        " (0.0 if launch.tma and operands.aligned.v"
-                        " and (operands.stride2.v if operands.stride2.v == 1 else operands.stride1.v) == 1"
-                        " and (J if operands.stride2.v == 1 else E) > 0"
-                        " and describable(B, operands.stride4.v, bytes.v)"
-                        " and describable(G, operands.stride3.v, bytes.v)"
-                        " and describable(E if operands.stride2.v == 1 else J, operands.stride1.v"
-                        " if operands.stride2.v == 1 else operands.stride2.v, bytes.v) or operands.aligned.v"
-                        " and (operands.stride1.v == 1 and E % 16 == 0 and operands.stride4.v % 16 == 0"
-                        " and operands.stride3.v % 16 == 0 and operands.stride2.v % 16 == 0"
-                        " or operands.stride2.v == 1 and J % 16 == 0 and operands.stride4.v % 16 == 0"
-                        " and operands.stride3.v % 16 == 0 and operands.stride1.v % 16 == 0)"
-                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(E, 16) if operands.stride1.v == 1 else 16 if operands.stride2.v == 1 else 1)))"
-                    ),
-                ),
-                (
-                    "estimate.gemm.loading",
-                    (
-                        "0.0 + float(cdiv(cdiv(D, max(fit(D, tile.d), 32)), split.d)) *"
-                        " (fitted.gemm_load * (float((tile.i * max(fit(D, tile.d), 32) * 8 + tile.j *"
-                        " max(fit(D, tile.d), 32) * 8) // 8) + fitted.gemm_zero_fill *"
-                        " float(max(tile.i - I, 0) * max(fit(D, tile.d), 32) if launch.tma else 0)) /"
-                        " (rate.l2 / (rate.clock * float(gpu.sms)))) +"
-                        " float(cdiv(cdiv(E, max(fit(E, tile.d), 32)), split.d)) *"
-                        " (fitted.gemm_load * (float((tile.i * max(fit(E, tile.d), 32) * 32 + tile.j *"
-                        " max(fit(E, tile.d), 32) * 8) // 8) + fitted.gemm_zero_fill *"
-                        " float(max(tile.i - I, 0) * max(fit(E, tile.d), 32) * 4 if launch.tma else 0)) /"
-                        " (rate.l2 / (rate.clock * float(gpu.sms)))) + estimate.gemm.narrow"
-                    ),
-                ),
-                (
-                    "estimate.gemm.computing",
-                    (
-                        "(0.0 + float(cdiv(cdiv(D, max(fit(D, tile.d), 32)), split.d)) *"
-                        " (0.0 + float(tile.i * max(fit(D, tile.d), 32)) *"
-                        " (0.0 if launch.tma and operands.aligned.q"
-                        " and (operands.stride2.q if operands.stride2.q == 1 else operands.stride1.q) == 1"
-                        " and (I if operands.stride2.q == 1 else D) > 0"
-                        " and describable(B, operands.stride4.q, bytes.q)"
-                        " and describable(G * R, operands.stride3.q, bytes.q)"
-                        " and describable(D if operands.stride2.q == 1 else I, operands.stride1.q"
-                        " if operands.stride2.q == 1 else operands.stride2.q, bytes.q) else fitted.gemm_address) +"
-                        " float(tile.j * max(fit(D, tile.d), 32)) *"
-                        " (0.0 if launch.tma and operands.aligned.k"
-                        " and (operands.stride2.k if operands.stride2.k == 1 else operands.stride1.k) == 1"
-                        " and (J if operands.stride2.k == 1 else D) > 0"
-                        " and describable(B, operands.stride4.k, bytes.k)"
-                        " and describable(G, operands.stride3.k, bytes.k)"
-                        " and describable(D if operands.stride2.k == 1 else J, operands.stride1.k"
-                        " if operands.stride2.k == 1 else operands.stride2.k, bytes.k) else fitted.gemm_address) +"
-                        " (0.0 + float(tile.i * max(fit(D, tile.d), 32)) * 0.0 +"
-                        " float(tile.j * max(fit(D, tile.d), 32)) * 0.0) + float(tile.i * tile.j) *"
-                        " (float((launch.accumulators - 2) * max(fit(D, tile.d), 32)) / 128.0)) +"
-                        " float(cdiv(cdiv(E, max(fit(E, tile.d), 32)), split.d)) *"
-                        " (0.0 + float(tile.i * max(fit(E, tile.d), 32)) *"
-                        " (0.0 if launch.tma and aligned.do_staged"
-                        " and (stride2.do_staged if stride2.do_staged == 1 else stride1.do_staged) == 1"
-                        " and (I if stride2.do_staged == 1 else E) > 0"
-                        " and describable(B, stride4.do_staged, bytes.do_staged)"
-                        " and describable(G * R, stride3.do_staged, bytes.do_staged)"
-                        " and describable(E if stride2.do_staged == 1 else I, stride1.do_staged"
-                        " if stride2.do_staged == 1 else stride2.do_staged, bytes.do_staged) else fitted.gemm_address)"
-                        " + float(tile.j * max(fit(E, tile.d), 32)) *"
-                        " (0.0 if launch.tma and operands.aligned.v"
-                        " and (operands.stride2.v if operands.stride2.v == 1 else operands.stride1.v) == 1"
-                        " and (J if operands.stride2.v == 1 else E) > 0"
-                        " and describable(B, operands.stride4.v, bytes.v)"
-                        " and describable(G, operands.stride3.v, bytes.v)"
-                        " and describable(E if operands.stride2.v == 1 else J, operands.stride1.v"
-                        " if operands.stride2.v == 1 else operands.stride2.v, bytes.v) else fitted.gemm_address) +"
-                        " (0.0 + float(tile.i * max(fit(E, tile.d), 32)) *"
-                        " ((fitted.gemm_split_f32 if (tile.j if launch.swap else tile.i) >= 64"
-                        " and config.warps >= 4 else fitted.gemm_split_f32_by_warps) + 0.0) +"
-                        " float(tile.j * max(fit(E, tile.d), 32)) *"
-                        " ((fitted.gemm_split_f32 if (tile.j if launch.swap else tile.i) >= 64"
-                        " and config.warps >= 4 else fitted.gemm_split_f32_by_warps) + 0.0)) + float(tile.i * tile.j)"
-                        " * (float((launch.accumulators - 2) * max(fit(E, tile.d), 32)) / 128.0)) + 0.0) / rate.lanes"
-                    ),
-                ),
-                (
-                    "estimate.gemm.fetching",
-                    (
-                        "estimate.gemm.steps * fitted.gemm_latency_cycles /"
-                        " (estimate.gemm.occupancy * float(max(config.stages - 1, 1)))"
-                    ),
-                ),
-                (
-                    "estimate.gemm.tile",
-                    (
-                        "(overlapped(estimate.gemm.multiplying + estimate.gemm.computing, estimate.gemm.loading,"
-                        " estimate.gemm.fetching) + (fitted.gemm_sum_wait_cycles *"
-                        " float(cdiv(cdiv(D, max(fit(D, tile.d), 32)), split.d) * cdiv(max(fit(D, tile.d), 32), 128) +"
-                        " cdiv(cdiv(E, max(fit(E, tile.d), 32)), split.d) * cdiv(max(fit(E, tile.d), 32), 128)"
-                        " if launch.accumulators > 2 else 0) + 0.0 * fitted.gemm_mask_wait_cycles + fitted.gemm_stalls"
-                        " * (estimate.gemm.computing + estimate.gemm.narrow)) / estimate.gemm.occupancy) *"
-                        " (1.0 + 0.01 * max(estimate.gemm.registers - 255.0, 0.0)) + fitted.gemm_tile_cycles /"
-                        " estimate.gemm.occupancy + float(tile.i * tile.j) *"
-                        " (4.0 * fitted.gemm_store * 2.0 if split.d > 1 else 16.0 / rate.lanes + 0.0)"
-                    ),
-                ),
-                ("estimate.part0", "float(B) * float(G * R) * float(I) * float(D)"),
-                ("estimate.part1", "B * G * R * I"),
-                ("estimate.part2", "float(B * G) * float(J)"),
-                ("estimate.part3", "B * G * J * D"),
-                ("estimate.part4", "B * G * J * E"),
-                ("estimate.part5", "1.0 * float(min(B * G * R, B * G) * 4)"),
-                ("estimate.part6", "B * G * R * J"),
-                ("estimate.part7", "1.0 * float(estimate.part1 * 4)"),
-                ("estimate.part8", "cdiv(J, epilogue0.columns) * B * G * R * I"),
-                (
-                    "estimate.part9",
-                    (
-                        "float(min(estimate.part1 * cdiv(J, epilogue1.columns), cdiv(J, epilogue1.columns) * B * G * R"
-                        " * I) * 4)"
-                    ),
-                ),
-                (
-                    "estimate.part10",
-                    (
-                        "float(min(estimate.part1 * cdiv(J, epilogue2.columns), cdiv(J, epilogue2.columns) * B * G * R"
-                        " * I) * 4)"
-                    ),
-                ),
-                ("estimate.part11", "fit(G * R, 4096 // fit(I, 32))"),
-                ("estimate.part12", "fit(B, 4096 // (estimate.part11 * fit(I, 32)))"),
-                ("estimate.part13", "estimate.part12 * estimate.part11 * fit(I, 32)"),
-                ("estimate.part14", "fit(cdiv(J, epilogue0.columns), 4096 // estimate.part13)"),
-                ("estimate.part15", "fit(cdiv(J, epilogue1.columns), 4096 // estimate.part13)"),
-                ("estimate.part16", "fit(cdiv(J, epilogue2.columns), 4096 // estimate.part13)"),
-                (
-                    "estimate.part17",
-                    (
-                        "max(estimate.part14 * estimate.part12 * estimate.part11 * fit(I, 32), estimate.part15 *"
-                        " estimate.part12 * estimate.part11 * fit(I, 32), estimate.part16 * estimate.part12 *"
-                        " estimate.part11 * fit(I, 32))"
-                    ),
-                ),
-                ("estimate.part18", "float(fit(8, estimate.part17 // 512))"),
-                ("estimate.part19", "float(min(estimate.part1 * cdiv(J, epilogue0.columns), estimate.part8) * 4)"),
-                ("estimate.part20", "tiles(B, estimate.part12) * tiles(G * R, estimate.part11) * tiles(I, fit(I, 32))"),
-                ("estimate.part21", "float(cdiv(cdiv(J, epilogue0.columns), estimate.part14))"),
-                ("estimate.part22", "float(max(I, 1)) / float(cdiv(max(I, 1), fit(I, 32)))"),
-                ("estimate.part23", "float(max(G * R, 1)) / float(cdiv(max(G * R, 1), estimate.part11))"),
-                ("estimate.part24", "float(max(B, 1)) / float(cdiv(max(B, 1), estimate.part12))"),
-                ("estimate.part25", "1.0 * estimate.part22 * estimate.part23 * estimate.part24"),
-                (
-                    "estimate.part26",
-                    (
-                        "float(max(cdiv(J, epilogue0.columns), 1)) /"
-                        " float(cdiv(max(cdiv(J, epilogue0.columns), 1), estimate.part14))"
-                    ),
-                ),
-                ("estimate.part27", "float(cdiv(cdiv(J, epilogue1.columns), estimate.part15))"),
-                (
-                    "estimate.part28",
-                    (
-                        "float(max(cdiv(J, epilogue1.columns), 1)) /"
-                        " float(cdiv(max(cdiv(J, epilogue1.columns), 1), estimate.part15))"
-                    ),
-                ),
-                ("estimate.part29", "float(cdiv(cdiv(J, epilogue2.columns), estimate.part16))"),
-                (
-                    "estimate.part30",
-                    (
-                        "float(max(cdiv(J, epilogue2.columns), 1)) /"
-                        " float(cdiv(max(cdiv(J, epilogue2.columns), 1), estimate.part16))"
-                    ),
-                ),
-                ("estimate.part31", "fit(8, estimate.part17 // 512) * gpu.warp_size"),
-                (
-                    "estimate.part32",
-                    (
-                        "gcd(16, stride3.partial_sum, stride2.partial_sum, stride1.partial_sum,"
-                        " cdiv(J, epilogue0.columns))"
-                    ),
-                ),
-                (
-                    "estimate.part33",
-                    (
-                        "gcd(16, I, stride4.partial_sum, stride3.partial_sum, stride2.partial_sum,"
-                        " stride4.partial_sum_2, stride3.partial_sum_2, stride2.partial_sum_2, stride4.partial_sum_3,"
-                        " stride3.partial_sum_3, stride2.partial_sum_3, stride3.partial, stride2.partial)"
-                    ),
-                ),
-                (
-                    "estimate.part34",
-                    (
-                        "max(0 if stride1.partial_sum == 1 and stride1.partial_sum_2 == 1"
-                        " and stride1.partial_sum_3 == 1 and stride1.partial == 1 and I > 0 and I % 2 == 1"
-                        " else estimate.part33 if estimate.part33 < 16 else 1, 1)"
-                    ),
-                ),
-                ("estimate.part35", "gcd(16, stride4.partial_sum, stride2.partial_sum, stride1.partial_sum, B)"),
-                ("estimate.part36", "gcd(16, stride4.partial_sum, stride3.partial_sum, stride1.partial_sum, G * R)"),
-                ("estimate.part37", "gcd(16, stride4.partial_sum, stride3.partial_sum, stride2.partial_sum, I)"),
-                (
-                    "estimate.part38",
-                    (
-                        "max(min(min(estimate.part34 if estimate.part32 < 16 else estimate.part32, 16, 4)"
-                        " if stride4.partial_sum == 1 else 1, estimate.part14),"
-                        " min(min(estimate.part34 if estimate.part35 < 16 else estimate.part35, 16, 4)"
-                        " if stride3.partial_sum == 1 else 1, estimate.part12),"
-                        " min(min(estimate.part34 if estimate.part36 < 16 else estimate.part36, 16, 4)"
-                        " if stride2.partial_sum == 1 else 1, estimate.part11),"
-                        " min(min(estimate.part34 if estimate.part37 < 16 else estimate.part37, 16, 4)"
-                        " if stride1.partial_sum == 1 else 1, fit(I, 32)))"
-                    ),
-                ),
-                ("estimate.part39", "max(min(estimate.part38, estimate.part17 // estimate.part31), 1)"),
-                ("estimate.part40", "cdiv(fit(I, 32), min(estimate.part31, cdiv(fit(I, 32), estimate.part39)))"),
-                (
-                    "estimate.part41",
-                    (
-                        "estimate.part40 * cdiv(estimate.part11,"
-                        " min(estimate.part11, cdiv(estimate.part31 * estimate.part39, fit(I, 32)))) *"
-                        " cdiv(estimate.part12, min(estimate.part12,"
-                        " cdiv(estimate.part31 * estimate.part39, estimate.part11 * fit(I, 32))))"
-                    ),
-                ),
-                ("estimate.part42", "min(estimate.part14, cdiv(estimate.part31 * estimate.part39, estimate.part13))"),
-                ("estimate.part43", "float(estimate.part41 * cdiv(estimate.part14, estimate.part42))"),
-                (
-                    "estimate.part44",
-                    (
-                        "gcd(16, stride3.partial_sum_2, stride2.partial_sum_2, stride1.partial_sum_2,"
-                        " cdiv(J, epilogue1.columns))"
-                    ),
-                ),
-                ("estimate.part45", "gcd(16, stride4.partial_sum_2, stride2.partial_sum_2, stride1.partial_sum_2, B)"),
-                (
-                    "estimate.part46",
-                    "gcd(16, stride4.partial_sum_2, stride3.partial_sum_2, stride1.partial_sum_2, G * R)",
-                ),
-                ("estimate.part47", "gcd(16, stride4.partial_sum_2, stride3.partial_sum_2, stride2.partial_sum_2, I)"),
-                (
-                    "estimate.part48",
-                    (
-                        "max(min(min(estimate.part34 if estimate.part44 < 16 else estimate.part44, 16, 4)"
-                        " if stride4.partial_sum_2 == 1 else 1, estimate.part15),"
-                        " min(min(estimate.part34 if estimate.part45 < 16 else estimate.part45, 16, 4)"
-                        " if stride3.partial_sum_2 == 1 else 1, estimate.part12),"
-                        " min(min(estimate.part34 if estimate.part46 < 16 else estimate.part46, 16, 4)"
-                        " if stride2.partial_sum_2 == 1 else 1, estimate.part11),"
-                        " min(min(estimate.part34 if estimate.part47 < 16 else estimate.part47, 16, 4)"
-                        " if stride1.partial_sum_2 == 1 else 1, fit(I, 32)))"
-                    ),
-                ),
-                ("estimate.part49", "min(estimate.part15, cdiv(estimate.part31 * estimate.part39, estimate.part13))"),
-                ("estimate.part50", "float(estimate.part41 * cdiv(estimate.part15, estimate.part49))"),
-                (
-                    "estimate.part51",
-                    (
-                        "gcd(16, stride3.partial_sum_3, stride2.partial_sum_3, stride1.partial_sum_3,"
-                        " cdiv(J, epilogue2.columns))"
-                    ),
-                ),
-                ("estimate.part52", "gcd(16, stride4.partial_sum_3, stride2.partial_sum_3, stride1.partial_sum_3, B)"),
-                (
-                    "estimate.part53",
-                    "gcd(16, stride4.partial_sum_3, stride3.partial_sum_3, stride1.partial_sum_3, G * R)",
-                ),
-                ("estimate.part54", "gcd(16, stride4.partial_sum_3, stride3.partial_sum_3, stride2.partial_sum_3, I)"),
-                (
-                    "estimate.part55",
-                    (
-                        "max(min(min(estimate.part34 if estimate.part51 < 16 else estimate.part51, 16, 4)"
-                        " if stride4.partial_sum_3 == 1 else 1, estimate.part16),"
-                        " min(min(estimate.part34 if estimate.part52 < 16 else estimate.part52, 16, 4)"
-                        " if stride3.partial_sum_3 == 1 else 1, estimate.part12),"
-                        " min(min(estimate.part34 if estimate.part53 < 16 else estimate.part53, 16, 4)"
-                        " if stride2.partial_sum_3 == 1 else 1, estimate.part11),"
-                        " min(min(estimate.part34 if estimate.part54 < 16 else estimate.part54, 16, 4)"
-                        " if stride1.partial_sum_3 == 1 else 1, fit(I, 32)))"
-                    ),
-                ),
-                ("estimate.part56", "min(estimate.part16, cdiv(estimate.part31 * estimate.part39, estimate.part13))"),
-                ("estimate.part57", "float(estimate.part41 * cdiv(estimate.part16, estimate.part56))"),
-                (
-                    "estimate.part58",
-                    (
-                        "16.0 + (0.0 + fitted.nest_registers * float(estimate.part41)) +"
-                        " max(max(0.0 + (1.0 if estimate.part38 > 1 else fitted.nest_scalar_registers) *"
-                        " estimate.part43 + estimate.part43 + fitted.nest_registers * estimate.part43, 0.0 +"
-                        " (1.0 if estimate.part48 > 1 else fitted.nest_scalar_registers) * estimate.part50 +"
-                        " estimate.part50 + fitted.nest_registers * estimate.part50), 0.0 +"
-                        " (1.0 if estimate.part55 > 1 else fitted.nest_scalar_registers) * estimate.part57 +"
-                        " estimate.part57 + fitted.nest_registers * estimate.part57)"
-                    ),
-                ),
-                ("estimate.part59", "min(min(estimate.part58, 255.0), rate.registers / float(estimate.part31))"),
-                (
-                    "estimate.part60",
-                    (
-                        "(0.0 + estimate.part21 * (0.0 + estimate.part25 * estimate.part26 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, estimate.part26"
-                        " if stride4.partial_sum == 1 else 1.0), estimate.part24 *"
-                        " (estimate.part26 if estimate.part24 >= float(stride4.partial_sum) else 1.0)"
-                        " if stride3.partial_sum == 1 else 1.0), estimate.part23 *"
-                        " (estimate.part24 if estimate.part23 >= float(stride3.partial_sum) else 1.0)"
-                        " if stride2.partial_sum == 1 else 1.0), estimate.part22 *"
-                        " (estimate.part23 if estimate.part22 >= float(stride2.partial_sum) else 1.0)"
-                        " if stride1.partial_sum == 1 else 1.0) * 4.0)) * 1.0 / 1.0) + estimate.part27 *"
-                        " (0.0 + estimate.part25 * estimate.part28 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, estimate.part28"
-                        " if stride4.partial_sum_2 == 1 else 1.0), estimate.part24 *"
-                        " (estimate.part28 if estimate.part24 >= float(stride4.partial_sum_2) else 1.0)"
-                        " if stride3.partial_sum_2 == 1 else 1.0), estimate.part23 *"
-                        " (estimate.part24 if estimate.part23 >= float(stride3.partial_sum_2) else 1.0)"
-                        " if stride2.partial_sum_2 == 1 else 1.0), estimate.part22 *"
-                        " (estimate.part23 if estimate.part22 >= float(stride2.partial_sum_2) else 1.0)"
-                        " if stride1.partial_sum_2 == 1 else 1.0) * 4.0)) * 1.0 / 1.0) + estimate.part29 *"
-                        " (0.0 + estimate.part25 * estimate.part30 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, estimate.part30"
-                        " if stride4.partial_sum_3 == 1 else 1.0), estimate.part24 *"
-                        " (estimate.part30 if estimate.part24 >= float(stride4.partial_sum_3) else 1.0)"
-                        " if stride3.partial_sum_3 == 1 else 1.0), estimate.part23 *"
-                        " (estimate.part24 if estimate.part23 >= float(stride3.partial_sum_3) else 1.0)"
-                        " if stride2.partial_sum_3 == 1 else 1.0), estimate.part22 *"
-                        " (estimate.part23 if estimate.part22 >= float(stride2.partial_sum_3) else 1.0)"
-                        " if stride1.partial_sum_3 == 1 else 1.0) * 4.0)) * 1.0 / 1.0) + 1.0 *"
-                        " (0.0 + estimate.part25 * 4.0 * (1.0 + fitted.nest_store_run /"
-                        " (max(max(max(1.0, estimate.part24 if stride3.partial == 1 else 1.0), estimate.part23 *"
-                        " (estimate.part24 if estimate.part23 >= float(stride3.partial) else 1.0)"
-                        " if stride2.partial == 1 else 1.0), estimate.part22 *"
-                        " (estimate.part23 if estimate.part22 >= float(stride2.partial) else 1.0)"
-                        " if stride1.partial == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part58 - estimate.part59) * float(estimate.part31) *"
-                        " float(max(cdiv(cdiv(J, epilogue0.columns), estimate.part14),"
-                        " cdiv(cdiv(J, epilogue1.columns), estimate.part15),"
-                        " cdiv(cdiv(J, epilogue2.columns), estimate.part16), 1)))) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part61", "float(cdiv(estimate.part20, gpu.sms)) * estimate.part60 / rate.clock"),
-                ("estimate.part62", "fit(I, 32) * estimate.part11 * estimate.part12"),
-                ("estimate.part63", "gcd(16, stride3.partial, stride1.partial, G * R)"),
-                (
-                    "estimate.part64",
-                    (
-                        "max(min(min(estimate.part34 if gcd(16, stride2.partial, stride1.partial, B) < 16"
-                        " else gcd(16, stride2.partial, stride1.partial, B), 16, 4) if stride3.partial == 1"
-                        " else 1, estimate.part12), min(min(estimate.part34 if estimate.part63 < 16"
-                        " else estimate.part63, 16, 4) if stride2.partial == 1 else 1, estimate.part11),"
-                        " min(min(estimate.part34 if gcd(16, stride3.partial, stride2.partial, I) < 16"
-                        " else gcd(16, stride3.partial, stride2.partial, I), 16, 4) if stride1.partial == 1"
-                        " else 1, fit(I, 32)))"
-                    ),
-                ),
-                ("estimate.part65", "min(estimate.part14, cdiv(gpu.warp_size * estimate.part39, estimate.part13))"),
-                ("estimate.part66", "min(estimate.part15, cdiv(gpu.warp_size * estimate.part39, estimate.part13))"),
-                ("estimate.part67", "min(estimate.part16, cdiv(gpu.warp_size * estimate.part39, estimate.part13))"),
-                (
-                    "estimate.part68",
-                    (
-                        "fitted.nest_prologue + (0.0 + estimate.part21 *"
-                        " (fitted.nest_issue * float(estimate.part41 * cdiv(estimate.part14, estimate.part42) * 3) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part41 *"
-                        " cdiv(estimate.part14, estimate.part42), estimate.part38)) / 1.0) + 0.0 +"
-                        " (fitted.nest_step / 1.0 + 0.0)) + estimate.part27 *"
-                        " (fitted.nest_issue * float(estimate.part41 * cdiv(estimate.part15, estimate.part49) * 3) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part41 *"
-                        " cdiv(estimate.part15, estimate.part49), estimate.part48)) +"
-                        " (0.0 if min(estimate.part48, cdiv(estimate.part62 * estimate.part15, estimate.part31)) =="
-                        " estimate.part39 else fitted.nest_conversion + fitted.nest_converted * estimate.part50)) /"
-                        " 1.0) + 0.0 + (fitted.nest_step / 1.0 + 0.0)) + estimate.part29 *"
-                        " (fitted.nest_issue * float(estimate.part41 * cdiv(estimate.part16, estimate.part56) * 3) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part41 *"
-                        " cdiv(estimate.part16, estimate.part56), estimate.part55)) +"
-                        " (0.0 if min(estimate.part55, cdiv(estimate.part62 * estimate.part16, estimate.part31)) =="
-                        " estimate.part39 else fitted.nest_conversion + fitted.nest_converted * estimate.part57)) /"
-                        " 1.0) + 0.0 + (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part40 * 6 + estimate.part41 * 3) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part41, estimate.part64)) +"
-                        " (0.0 if min(estimate.part64, cdiv(estimate.part62, estimate.part31)) == estimate.part39"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part41))) / 1.0) +"
-                        " (0.0 + float(estimate.part41) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part65)) +"
-                        " (fitted.nest_across_warps if estimate.part42 > estimate.part65 else 0.0)) * 1.0 +"
-                        " float(estimate.part41) * (fitted.nest_shuffle * log2(float(estimate.part66)) +"
-                        " (fitted.nest_across_warps if estimate.part49 > estimate.part66 else 0.0)) * 1.0 +"
-                        " float(estimate.part41) * (fitted.nest_shuffle * log2(float(estimate.part67)) +"
-                        " (fitted.nest_across_warps if estimate.part56 > estimate.part67 else 0.0)) * 1.0) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part69",
-                    (
-                        "float(cdiv(estimate.part20, gpu.sms) * estimate.part31) * estimate.part68 / rate.lanes /"
-                        " rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part70",
-                    (
-                        "max(float(cdiv(estimate.part20, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part59, rate.threads) / float(estimate.part31),"
-                        " float(gpu.shared_bytes) / max(max(max(max(0.0 *"
-                        " (0.0 + estimate.part25 * estimate.part26 * 4.0), 0.0 *"
-                        " (0.0 + estimate.part25 * estimate.part28 * 4.0)), 0.0 *"
-                        " (0.0 + estimate.part25 * estimate.part30 * 4.0)), 0.0), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part71", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
-                (
-                    "estimate.part72",
-                    (
-                        "0.0 + estimate.part21 * (1.0 / estimate.part71) + estimate.part27 * (1.0 / estimate.part71) +"
-                        " estimate.part29 * (1.0 / estimate.part71) + 1.0 * (0.0 / estimate.part71)"
-                    ),
-                ),
-                ("estimate.part73", "float(estimate.part20) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.planner_copy_launch", "2500.0"),
-                ("fitted.planner_copy", "1.25"),
-                ("fitted.gemm_launch_cycles", "2640.0"),
-                ("fitted.gemm_memory", "1.17"),
-                ("fitted.gemm_narrow_cycles", "0.0906"),
-                ("fitted.gemm_sector_cycles", "0.575"),
-                ("fitted.gemm_load", "0.337"),
-                ("fitted.gemm_zero_fill", "1.57"),
-                ("fitted.gemm_address", "0.188"),
-                ("fitted.gemm_split_f32", "6.14"),
-                ("fitted.gemm_split_f32_by_warps", "43.9"),
-                ("fitted.gemm_latency_cycles", "1410.0"),
-                ("fitted.gemm_sum_wait_cycles", "133.0"),
-                ("fitted.gemm_mask_wait_cycles", "2000.0"),
-                ("fitted.gemm_stalls", "0.994"),
-                ("fitted.gemm_tile_cycles", "2410.0"),
-                ("fitted.gemm_store", "0.0384"),
-                ("fitted.nest_step", "24.6"),
-                ("fitted.nest_shuffle", "0.876"),
-                ("fitted.nest_across_warps", "25.9"),
-                ("invariance.batch", "B + G + R + J"),
-                ("invariance.is_requested", "False"),
-                ("invariance.columns", "I"),
-            ),
-            legal=(
-                "launch.shared_bytes <= gpu.shared_bytes",
-                "launch.registers <= 512",
-                "tile.d >= 16",
-                "gpu.tma or not launch.tma",
-                "tile.j >= 16 * config.pieces",
-                "gpu.pdl or config.overlap == 'none'",
-                (
-                    "config.variant_1 != 'flat' or (stride2.do == stride1.do * E or I == 1)"
-                    " and (stride2.do_staged == stride1.do_staged * E or I == 1)"
-                ),
-                "config.variant_1 != 'flat' or max(launch.elements_flat_1, 1) <= 65536",
-                "config.variant_1 != 'flat' or config.warps_1 * gpu.warp_size <= 1024",
-                "config.variant_1 != 'flat' or gpu.pdl or config.overlap_1 == 'none'",
-                "config.variant_1 != 'tiled' or max(launch.elements_tiled_1, 1) <= 65536",
-                "config.variant_1 != 'tiled' or config.warps_1 * gpu.warp_size <= 1024",
-                "config.variant_1 != 'tiled' or gpu.pdl or config.overlap_1 == 'none'",
-            ),
-            sensible=(
-                "tile.i <= max(next_power_of_2(launch.height), 16)",
-                "tile.i >= min(next_power_of_2(launch.height) // 2, 64)",
-                "tile.j <= max(next_power_of_2(launch.width), 16)",
-                "tile.j >= min(next_power_of_2(launch.width), 64) or launch.tiles <= 8 * gpu.sms",
-                "tile.d <= max(next_power_of_2(launch.length), 16)",
-                "tile.d * launch.bytes >= min(64, launch.length)",
-                "split.d == 1 or split.d <= launch.steps // 2 and split.d * launch.tiles <= 8 * gpu.sms",
-                "config.warps == 4 or launch.registers >= 4",
-                "2 * launch.registers <= 128 * launch.accumulators",
-                "not launch.resident or launch.resident * gpu.sms < split.d * launch.tiles",
-                "config.pieces == 1 or split.d == 1 and tile.i * tile.j >= 8192 * config.pieces",
-                "launch.resident * launch.shared_bytes <= gpu.shared_bytes",
-                "config.stages >= min(launch.steps, 2)",
-                "config.group == 8 or tiles(I, tile.i) > max(config.group // 2, 4)",
-                (
-                    "config.operands == 'given' or not"
-                    " (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                    " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0)"
-                    " or not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                    " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0)"
-                    " or not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                    " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0)"
-                ),
-                "config.variant_1 != 'flat' or tile.i_e_1 <= next_power_of_2(I * E)",
-                "config.variant_1 != 'flat' or tile.h_1 <= next_power_of_2(G * R)",
-                "config.variant_1 != 'flat' or tile.b_1 <= next_power_of_2(B)",
-                (
-                    "config.variant_1 != 'flat' or min(64, next_power_of_2(I * E) * next_power_of_2(G * R) *"
-                    " next_power_of_2(B)) <= launch.elements_flat_1"
-                ),
-                (
-                    "config.variant_1 != 'flat' or config.warps_1 == 1"
-                    " or 2 * config.warps_1 * gpu.warp_size <= launch.elements_flat_1"
-                ),
-                "config.variant_1 != 'flat' or launch.elements_flat_1 <= 128 * config.warps_1 * gpu.warp_size",
-                "config.variant_1 != 'flat' or tile.e_1 == 1",
-                "config.variant_1 != 'flat' or tile.i_1 == 1",
-                "config.variant_1 != 'tiled' or tile.e_1 <= next_power_of_2(E)",
-                "config.variant_1 != 'tiled' or tile.i_1 <= next_power_of_2(I)",
-                "config.variant_1 != 'tiled' or tile.h_1 <= next_power_of_2(G * R)",
-                (
-                    "config.variant_1 != 'tiled' or min(64, next_power_of_2(E) * next_power_of_2(I) *"
-                    " next_power_of_2(G * R)) <= launch.elements_tiled_1"
-                ),
-                (
-                    "config.variant_1 != 'tiled' or config.warps_1 == 1"
-                    " or 2 * config.warps_1 * gpu.warp_size <= launch.elements_tiled_1"
-                ),
-                "config.variant_1 != 'tiled' or launch.elements_tiled_1 <= 128 * config.warps_1 * gpu.warp_size",
-                "config.variant_1 != 'tiled' or tile.i_e_1 == 1",
-                "config.variant_1 != 'tiled' or tile.b_1 == 1",
-            ),
-            scratch=(
-                runtime.Tensor(
-                    "do_staged",
-                    "f32",
-                    ("B", "G * R", "I", "E"),
-                    role="scratch",
-                    strides=("G * R * I * cdiv(E, 16) * 16", "I * cdiv(E, 16) * 16", "cdiv(E, 16) * 16", "1"),
-                ),
-                runtime.Tensor(
-                    "q_aligned",
-                    "e4m3",
-                    ("B", "G * R", "I", "cdiv(D, 16) * 16"),
-                    role="scratch",
-                    exists=(
-                        "config.operands == 'aligned' and not"
-                        " (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0)"
-                    ),
-                    strides=("G * R * I * cdiv(D, 16) * 16", "I * cdiv(D, 16) * 16", "cdiv(D, 16) * 16", "1"),
-                    otherwise="q",
-                ),
-                runtime.Tensor(
-                    "k_aligned",
-                    "e4m3",
-                    ("B", "G", "J", "cdiv(D, 16) * 16"),
-                    role="scratch",
-                    exists=(
-                        "config.operands == 'aligned' and not"
-                        " (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0)"
-                    ),
-                    strides=("G * J * cdiv(D, 16) * 16", "J * cdiv(D, 16) * 16", "cdiv(D, 16) * 16", "1"),
-                    otherwise="k",
-                ),
-                runtime.Tensor(
-                    "v_aligned",
-                    "e4m3",
-                    ("B", "G", "J", "cdiv(E, 16) * 16"),
-                    role="scratch",
-                    exists=(
-                        "config.operands == 'aligned' and not"
-                        " (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0)"
-                    ),
-                    strides=("G * J * cdiv(E, 16) * 16", "J * cdiv(E, 16) * 16", "cdiv(E, 16) * 16", "1"),
-                    otherwise="v",
-                ),
-                runtime.Tensor("partial_sum", "f32", ("cdiv(J, epilogue0.columns)", "B", "G * R", "I"), role="scratch"),
-                runtime.Tensor(
-                    "partial_sum_2",
-                    "f32",
-                    ("cdiv(J, epilogue1.columns)", "B", "G * R", "I"),
-                    role="scratch",
-                ),
-                runtime.Tensor(
-                    "partial_sum_3",
-                    "f32",
-                    ("cdiv(J, epilogue2.columns)", "B", "G * R", "I"),
-                    role="scratch",
-                ),
-            ),
-            launches=(
-                runtime.Launch(
-                    "fp8_attention_backward_partial_do_staged_flat",
-                    programs=(
-                        "tiles(B, tile.b_1) * tiles(G * R, tile.h_1) *"
-                        " tiles(I * E + ((8 if gcd(16, I * E, stride4.do, stride3.do) < 8 and tile.i_e_1 >= 512"
-                        " and I * E > 0 and stride1.do == 1 and aligned.do > 0 and stride4.do >= 0"
-                        " and stride3.do >= 0 and stride1.do_staged == 1 and aligned.do_staged > 0"
-                        " and stride4.do_staged >= 0 and stride4.do_staged % 8 == stride4.do % 8"
-                        " and stride3.do_staged >= 0 and stride3.do_staged % 8 == stride3.do % 8 else 1) - 1),"
-                        " tile.i_e_1) if config.variant_1 == 'flat' else 0"
-                    ),
-                    warps="config.warps_1",
-                    pdl="config.overlap_1 != 'none' and config.overlap_1 != 'within'",
-                    tensors=("do", "v_scale", "do_staged"),
-                    scalars=(),
-                    values=(
-                        (
-                            "tiles(I * E + ((8 if gcd(16, I * E, stride4.do, stride3.do) < 8 and tile.i_e_1 >= 512"
-                            " and I * E > 0 and stride1.do == 1 and aligned.do > 0 and stride4.do >= 0"
-                            " and stride3.do >= 0 and stride1.do_staged == 1 and aligned.do_staged > 0"
-                            " and stride4.do_staged >= 0 and stride4.do_staged % 8 == stride4.do % 8"
-                            " and stride3.do_staged >= 0 and stride3.do_staged % 8 == stride3.do % 8 else 1) - 1),"
-                            " tile.i_e_1)"
-                        ),
-                        "tiles(G * R, tile.h_1)",
-                        "G",
-                        "I",
-                        "E",
-                        "B",
-                        "dtype(call.int)",
-                        "tile.b_1",
-                        "tile.h_1",
-                        "R",
-                        "config.overlap_1",
-                        "gpu.sms * (64 // config.warps_1)",
-                        (
-                            "1 if (8 if gcd(16, I * E, stride4.do, stride3.do) < 8 and tile.i_e_1 >= 512"
-                            " and I * E > 0 and stride1.do == 1 and aligned.do > 0 and stride4.do >= 0"
-                            " and stride3.do >= 0 and stride1.do_staged == 1 and aligned.do_staged > 0"
-                            " and stride4.do_staged >= 0 and stride4.do_staged % 8 == stride4.do % 8"
-                            " and stride3.do_staged >= 0 and stride3.do_staged % 8 == stride3.do % 8 else 1) > 1"
-                            " else 0 if stride1.do == 1 and stride1.do_staged == 1 and I * E > 0"
-                            " and I * E % 2 == 1 else gcd(16, I * E, stride4.do, stride3.do, stride4.do_staged,"
-                            " stride3.do_staged)"
-                        ),
-                        "tile.i_e_1",
-                        "cdiv(tile.i_e_1, 16)",
-                        "given.v_scale",
-                        (
-                            "(8 if gcd(16, I * E, stride4.do, stride3.do) < 8 and tile.i_e_1 >= 512 and I * E > 0"
-                            " and stride1.do == 1 and aligned.do > 0 and stride4.do >= 0 and stride3.do >= 0"
-                            " and stride1.do_staged == 1 and aligned.do_staged > 0 and stride4.do_staged >= 0"
-                            " and stride4.do_staged % 8 == stride4.do % 8 and stride3.do_staged >= 0"
-                            " and stride3.do_staged % 8 == stride3.do % 8 else 1)"
-                            " if (8 if gcd(16, I * E, stride4.do, stride3.do) < 8 and tile.i_e_1 >= 512"
-                            " and I * E > 0 and stride1.do == 1 and aligned.do > 0 and stride4.do >= 0"
-                            " and stride3.do >= 0 and stride1.do_staged == 1 and aligned.do_staged > 0"
-                            " and stride4.do_staged >= 0 and stride4.do_staged % 8 == stride4.do % 8"
-                            " and stride3.do_staged >= 0 and stride3.do_staged % 8 == stride3.do % 8 else 1) > 1"
-                            " else 1 if (8 if gcd(16, I * E, stride4.do, stride3.do) < 8 and tile.i_e_1 >= 512"
-                            " and I * E > 0 and stride1.do == 1 and aligned.do > 0 and stride4.do >= 0"
-                            " and stride3.do >= 0 and stride1.do_staged == 1 and aligned.do_staged > 0"
-                            " and stride4.do_staged >= 0 and stride4.do_staged % 8 == stride4.do % 8"
-                            " and stride3.do_staged >= 0 and stride3.do_staged % 8 == stride3.do % 8 else 1) > 1"
-                            " else 0 if stride1.do == 1 and stride1.do_staged == 1 and I * E > 0"
-                            " and I * E % 2 == 1 else gcd(16, I * E, stride4.do, stride3.do, stride4.do_staged,"
-                            " stride3.do_staged)"
-                        ),
-                        "divides(tile.i_e_1, I * E)",
-                        (
-                            "8 if gcd(16, I * E, stride4.do, stride3.do) < 8 and tile.i_e_1 >= 512 and I * E > 0"
-                            " and stride1.do == 1 and aligned.do > 0 and stride4.do >= 0 and stride3.do >= 0"
-                            " and stride1.do_staged == 1 and aligned.do_staged > 0 and stride4.do_staged >= 0"
-                            " and stride4.do_staged % 8 == stride4.do % 8 and stride3.do_staged >= 0"
-                            " and stride3.do_staged % 8 == stride3.do % 8 else 1"
-                        ),
-                        "'' if config.cache_1 == 'default' else 'evict_first'",
-                    ),
-                ),
-                runtime.Launch(
-                    "fp8_attention_backward_partial_do_staged_tiled",
-                    programs=(
-                        "tiles(B, 1) * tiles(G * R, tile.h_1) * tiles(I, tile.i_1) *"
-                        " tiles(E + ((8 if gcd(16, E, stride4.do, stride3.do, stride2.do) < 8 and tile.e_1 >= 512"
-                        " and E > 0 and stride1.do == 1 and aligned.do > 0 and stride4.do >= 0 and stride3.do >= 0"
-                        " and stride2.do >= 0 and stride1.do_staged == 1 and aligned.do_staged > 0"
-                        " and stride4.do_staged >= 0 and stride4.do_staged % 8 == stride4.do % 8"
-                        " and stride3.do_staged >= 0 and stride3.do_staged % 8 == stride3.do % 8"
-                        " and stride2.do_staged >= 0 and stride2.do_staged % 8 == stride2.do % 8 else 1) - 1),"
-                        " tile.e_1) if config.variant_1 == 'tiled' else 0"
-                    ),
-                    warps="config.warps_1",
-                    pdl="config.overlap_1 != 'none' and config.overlap_1 != 'within'",
-                    tensors=("do", "v_scale", "do_staged"),
-                    scalars=(),
-                    values=(
-                        (
-                            "tiles(E + ((8 if gcd(16, E, stride4.do, stride3.do, stride2.do) < 8"
-                            " and tile.e_1 >= 512 and E > 0 and stride1.do == 1 and aligned.do > 0"
-                            " and stride4.do >= 0 and stride3.do >= 0 and stride2.do >= 0"
-                            " and stride1.do_staged == 1 and aligned.do_staged > 0 and stride4.do_staged >= 0"
-                            " and stride4.do_staged % 8 == stride4.do % 8 and stride3.do_staged >= 0"
-                            " and stride3.do_staged % 8 == stride3.do % 8 and stride2.do_staged >= 0"
-                            " and stride2.do_staged % 8 == stride2.do % 8 else 1) - 1), tile.e_1)"
-                        ),
-                        "tiles(I, tile.i_1)",
-                        "tiles(G * R, tile.h_1)",
-                        "G",
-                        "I",
-                        "E",
-                        "dtype(call.int)",
-                        "tile.h_1",
-                        "R",
-                        "tile.i_1",
-                        "config.overlap_1",
-                        "gpu.sms * (64 // config.warps_1)",
-                        (
-                            "1 if (8 if gcd(16, E, stride4.do, stride3.do, stride2.do) < 8 and tile.e_1 >= 512"
-                            " and E > 0 and stride1.do == 1 and aligned.do > 0 and stride4.do >= 0"
-                            " and stride3.do >= 0 and stride2.do >= 0 and stride1.do_staged == 1"
-                            " and aligned.do_staged > 0 and stride4.do_staged >= 0"
-                            " and stride4.do_staged % 8 == stride4.do % 8 and stride3.do_staged >= 0"
-                            " and stride3.do_staged % 8 == stride3.do % 8 and stride2.do_staged >= 0"
-                            " and stride2.do_staged % 8 == stride2.do % 8 else 1) > 1 else 0 if stride1.do == 1"
-                            " and stride1.do_staged == 1 and E > 0 and E % 2 == 1"
-                            " else gcd(16, E, stride4.do, stride3.do, stride2.do, stride4.do_staged,"
-                            " stride3.do_staged, stride2.do_staged)"
-                            " if gcd(16, E, stride4.do, stride3.do, stride2.do, stride4.do_staged, stride3.do_staged,"
-                            " stride2.do_staged) < 16 else 1"
-                        ),
-                        "tile.e_1",
-                        "cdiv(tile.e_1, 16)",
-                        "given.v_scale",
-                        (
-                            "(8 if gcd(16, E, stride4.do, stride3.do, stride2.do) < 8 and tile.e_1 >= 512"
-                            " and E > 0 and stride1.do == 1 and aligned.do > 0 and stride4.do >= 0"
-                            " and stride3.do >= 0 and stride2.do >= 0 and stride1.do_staged == 1"
-                            " and aligned.do_staged > 0 and stride4.do_staged >= 0"
-                            " and stride4.do_staged % 8 == stride4.do % 8 and stride3.do_staged >= 0"
-                            " and stride3.do_staged % 8 == stride3.do % 8 and stride2.do_staged >= 0"
-                            " and stride2.do_staged % 8 == stride2.do % 8 else 1)"
-                            " if (8 if gcd(16, E, stride4.do, stride3.do, stride2.do) < 8 and tile.e_1 >= 512"
-                            " and E > 0 and stride1.do == 1 and aligned.do > 0 and stride4.do >= 0"
-                            " and stride3.do >= 0 and stride2.do >= 0 and stride1.do_staged == 1"
-                            " and aligned.do_staged > 0 and stride4.do_staged >= 0"
-                            " and stride4.do_staged % 8 == stride4.do % 8 and stride3.do_staged >= 0"
-                            " and stride3.do_staged % 8 == stride3.do % 8 and stride2.do_staged >= 0"
-                            " and stride2.do_staged % 8 == stride2.do % 8 else 1) > 1 else 1"
-                            " if (8 if gcd(16, E, stride4.do, stride3.do, stride2.do) < 8 and tile.e_1 >= 512"
-                            " and E > 0 and stride1.do == 1 and aligned.do > 0 and stride4.do >= 0"
-                            " and stride3.do >= 0 and stride2.do >= 0 and stride1.do_staged == 1"
-                            " and aligned.do_staged > 0 and stride4.do_staged >= 0"
-                            " and stride4.do_staged % 8 == stride4.do % 8 and stride3.do_staged >= 0"
-                            " and stride3.do_staged % 8 == stride3.do % 8 and stride2.do_staged >= 0"
-                            " and stride2.do_staged % 8 == stride2.do % 8 else 1) > 1 else 0 if stride1.do == 1"
-                            " and stride1.do_staged == 1 and E > 0 and E % 2 == 1"
-                            " else gcd(16, E, stride4.do, stride3.do, stride2.do, stride4.do_staged,"
-                            " stride3.do_staged, stride2.do_staged)"
-                            " if gcd(16, E, stride4.do, stride3.do, stride2.do, stride4.do_staged, stride3.do_staged,"
-                            " stride2.do_staged) < 16 else 1"
-                        ),
-                        "divides(tile.e_1, E)",
-                        (
-                            "8 if gcd(16, E, stride4.do, stride3.do, stride2.do) < 8 and tile.e_1 >= 512 and E > 0"
-                            " and stride1.do == 1 and aligned.do > 0 and stride4.do >= 0 and stride3.do >= 0"
-                            " and stride2.do >= 0 and stride1.do_staged == 1 and aligned.do_staged > 0"
-                            " and stride4.do_staged >= 0 and stride4.do_staged % 8 == stride4.do % 8"
-                            " and stride3.do_staged >= 0 and stride3.do_staged % 8 == stride3.do % 8"
-                            " and stride2.do_staged >= 0 and stride2.do_staged % 8 == stride2.do % 8 else 1"
-                        ),
-                        "'' if config.cache_1 == 'default' else 'evict_first'",
-                    ),
-                ),
-                runtime.Launch(
-                    "fp8_attention_backward_partial_stream_align",
-                    programs=(
-                        "tiles(B, 1) * tiles(G * R, fit(G * R, 2048 //"
-                        " (fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64) *"
-                        " fit(I, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))))) *"
-                        " tiles(I, fit(I, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))) *"
-                        " tiles(cdiv(D, 16) * 16, fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))"
-                        " if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else 0"
-                    ),
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("q", "q_aligned"),
-                    scalars=(),
-                    values=(
-                        "tiles(cdiv(D, 16) * 16, fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))",
-                        "tiles(I, fit(I, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64)))",
-                        (
-                            "tiles(G * R, fit(G * R, 2048 //"
-                            " (fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64) *"
-                            " fit(I, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64)))))"
-                        ),
-                        "G",
-                        "I",
-                        "D",
-                        "R",
-                        "dtype(call.int)",
-                        (
-                            "fit(G * R, 2048 // (fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64) *"
-                            " fit(I, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))))"
-                        ),
-                        "fit(I, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))",
-                        "fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64)",
-                        (
-                            "0 if stride1.q == 1 and stride1.q_aligned == 1 and cdiv(D, 16) * 16 > 0"
-                            " and cdiv(D, 16) * 16 % 2 == 1"
-                            " else gcd(16, cdiv(D, 16) * 16, stride4.q, stride3.q, stride2.q, stride4.q_aligned,"
-                            " stride3.q_aligned, stride2.q_aligned)"
-                            " if gcd(16, cdiv(D, 16) * 16, stride4.q, stride3.q, stride2.q, stride4.q_aligned,"
-                            " stride3.q_aligned, stride2.q_aligned) < 16 else 1"
-                        ),
-                        "divides(fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64), cdiv(D, 16) * 16)",
-                        "config.overlap",
-                        "gpu.sms * 16",
-                        "cdiv(fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64), 16)",
-                    ),
-                ),
-                runtime.Launch(
-                    "fp8_attention_backward_partial_stream_align_3",
-                    programs=(
-                        "tiles(B, 1) * tiles(G, fit(G, 2048 //"
-                        " (fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64) *"
-                        " fit(J, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))))) *"
-                        " tiles(J, fit(J, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))) *"
-                        " tiles(cdiv(D, 16) * 16, fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))"
-                        " if config.operands == 'aligned'"
-                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else 0"
-                    ),
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("k", "k_aligned"),
-                    scalars=(),
-                    values=(
-                        "tiles(cdiv(D, 16) * 16, fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))",
-                        "tiles(J, fit(J, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64)))",
-                        (
-                            "tiles(G, fit(G, 2048 // (fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64) *"
-                            " fit(J, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64)))))"
-                        ),
-                        "G",
-                        "D",
-                        "J",
-                        "dtype(call.int)",
-                        (
-                            "fit(G, 2048 // (fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64) *"
-                            " fit(J, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))))"
-                        ),
-                        "fit(J, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))",
-                        "fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64)",
-                        (
-                            "0 if stride1.k == 1 and stride1.k_aligned == 1 and cdiv(D, 16) * 16 > 0"
-                            " and cdiv(D, 16) * 16 % 2 == 1"
-                            " else gcd(16, cdiv(D, 16) * 16, stride4.k, stride3.k, stride2.k, stride4.k_aligned,"
-                            " stride3.k_aligned, stride2.k_aligned)"
-                            " if gcd(16, cdiv(D, 16) * 16, stride4.k, stride3.k, stride2.k, stride4.k_aligned,"
-                            " stride3.k_aligned, stride2.k_aligned) < 16 else 1"
-                        ),
-                        "divides(fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64), cdiv(D, 16) * 16)",
-                        "config.overlap",
-                        "gpu.sms * 16",
-                        "cdiv(fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64), 16)",
-                    ),
-                ),
-                runtime.Launch(
-                    "fp8_attention_backward_partial_stream_align_4",
-                    programs=(
-                        "tiles(B, 1) * tiles(G, fit(G, 2048 //"
-                        " (fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64) *"
-                        " fit(J, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64))))) *"
-                        " tiles(J, fit(J, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64))) *"
-                        " tiles(cdiv(E, 16) * 16, fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64))"
-                        " if config.operands == 'aligned'"
-                        " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else 0"
-                    ),
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("v", "v_aligned"),
-                    scalars=(),
-                    values=(
-                        "tiles(cdiv(E, 16) * 16, fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64))",
-                        "tiles(J, fit(J, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64)))",
-                        (
-                            "tiles(G, fit(G, 2048 // (fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64) *"
-                            " fit(J, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64)))))"
-                        ),
-                        "G",
-                        "E",
-                        "J",
-                        "dtype(call.int)",
-                        (
-                            "fit(G, 2048 // (fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64) *"
-                            " fit(J, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64))))"
-                        ),
-                        "fit(J, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64))",
-                        "fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64)",
-                        (
-                            "0 if stride1.v == 1 and stride1.v_aligned == 1 and cdiv(E, 16) * 16 > 0"
-                            " and cdiv(E, 16) * 16 % 2 == 1"
-                            " else gcd(16, cdiv(E, 16) * 16, stride4.v, stride3.v, stride2.v, stride4.v_aligned,"
-                            " stride3.v_aligned, stride2.v_aligned)"
-                            " if gcd(16, cdiv(E, 16) * 16, stride4.v, stride3.v, stride2.v, stride4.v_aligned,"
-                            " stride3.v_aligned, stride2.v_aligned) < 16 else 1"
-                        ),
-                        "divides(fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64), cdiv(E, 16) * 16)",
-                        "config.overlap",
-                        "gpu.sms * 16",
-                        "cdiv(fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64), 16)",
-                    ),
-                ),
-                runtime.Launch(
-                    "fp8_attention_backward_partial_staged_operands_product",
-                    programs=(
-                        "min(split.d * B * G * R * tiles(I, tile.i) * launch.column_tiles, launch.resident * gpu.sms)"
-                        " if launch.resident else split.d * B * G * R * tiles(I, tile.i) * launch.column_tiles"
-                    ),
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=(
-                        "saved_lse", "delta", "q_aligned", "k_aligned", "v_aligned", "q_scale", "k_scale", "do_staged",
-                        "partial_sum", "partial_sum_2", "partial_sum_3",
-                    ),
-                    scalars=("scale",),
-                    values=(
-                        "max(G * R, 1)", "I", "D", "E", "B * G * R", "tiles(I, tile.i)", "tiles(J, tile.j)", "J",
-                        "split.d", "dtype(call.int)", "config.overlap", "launch.resident > 0", "config.group", "tile.i",
-                        "tile.j", "divides(tile.j, J)", "launch.swap", "causal", "max(fit(D, tile.d), 32)",
-                        "config.stages", "divides(max(fit(D, tile.d), 32), D)",
-                        "launch.tma and operands.stride2.q == 1", "R", "launch.tma and operands.stride2.k == 1",
-                        "max(fit(E, tile.d), 32)", "divides(max(fit(E, tile.d), 32), E)",
-                        "launch.tma and stride2.do_staged == 1", "launch.tma and operands.stride2.v == 1",
-                        "'tf32x3' if gpu.capability > 0 else 'ieee'",
-                        "(True if launch.swap else False) and gpu.reuses_registers", "config.pieces", "given.k_scale",
-                        "given.q_scale",
-                    ),
-                    descriptors=(
-                        runtime.Descriptor(
-                            "q_aligned",
-                            when=(
-                                "launch.tma and operands.aligned.q"
-                                " and (operands.stride2.q if operands.stride2.q == 1 else operands.stride1.q) == 1"
-                                " and (I if operands.stride2.q == 1 else D) > 0"
-                                " and describable(B, operands.stride4.q, bytes.q)"
-                                " and describable(G * R, operands.stride3.q, bytes.q)"
-                                " and describable(D if operands.stride2.q == 1 else I, operands.stride1.q"
-                                " if operands.stride2.q == 1 else operands.stride2.q, bytes.q)"
-                            ),
-                            shape=(
-                                "B", "G * R", "D if operands.stride2.q == 1 else I",
-                                "I if operands.stride2.q == 1 else D",
-                            ),
-                            strides=(
-                                "operands.stride4.q",
-                                "operands.stride3.q",
-                                "operands.stride1.q if operands.stride2.q == 1 else operands.stride2.q",
-                                "operands.stride2.q if operands.stride2.q == 1 else operands.stride1.q",
-                            ),
-                            block=(
-                                "1",
-                                "1",
-                                "max(fit(D, tile.d), 32) if operands.stride2.q == 1 else tile.i",
-                                "tile.i if operands.stride2.q == 1 else max(fit(D, tile.d), 32)",
-                            ),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "k_aligned",
-                            when=(
-                                "launch.tma and operands.aligned.k"
-                                " and (operands.stride2.k if operands.stride2.k == 1 else operands.stride1.k) == 1"
-                                " and (J if operands.stride2.k == 1 else D) > 0"
-                                " and describable(B, operands.stride4.k, bytes.k)"
-                                " and describable(G, operands.stride3.k, bytes.k)"
-                                " and describable(D if operands.stride2.k == 1 else J, operands.stride1.k"
-                                " if operands.stride2.k == 1 else operands.stride2.k, bytes.k)"
-                            ),
-                            shape=(
-                                "B", "G", "D if operands.stride2.k == 1 else J", "J if operands.stride2.k == 1 else D",
-                            ),
-                            strides=(
-                                "operands.stride4.k",
-                                "operands.stride3.k",
-                                "operands.stride1.k if operands.stride2.k == 1 else operands.stride2.k",
-                                "operands.stride2.k if operands.stride2.k == 1 else operands.stride1.k",
-                            ),
-                            block=(
-                                "1",
-                                "1",
-                                "max(fit(D, tile.d), 32) if operands.stride2.k == 1 else tile.j",
-                                "tile.j if operands.stride2.k == 1 else max(fit(D, tile.d), 32)",
-                            ),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "do_staged",
-                            when=(
-                                "launch.tma and aligned.do_staged"
-                                " and (stride2.do_staged if stride2.do_staged == 1 else stride1.do_staged) == 1"
-                                " and (I if stride2.do_staged == 1 else E) > 0"
-                                " and describable(B, stride4.do_staged, bytes.do_staged)"
-                                " and describable(G * R, stride3.do_staged, bytes.do_staged)"
-                                " and describable(E if stride2.do_staged == 1 else I, stride1.do_staged"
-                                " if stride2.do_staged == 1 else stride2.do_staged, bytes.do_staged)"
-                            ),
-                            shape=(
-                                "B", "G * R", "E if stride2.do_staged == 1 else I",
-                                "I if stride2.do_staged == 1 else E",
-                            ),
-                            strides=(
-                                "stride4.do_staged",
-                                "stride3.do_staged",
-                                "stride1.do_staged if stride2.do_staged == 1 else stride2.do_staged",
-                                "stride2.do_staged if stride2.do_staged == 1 else stride1.do_staged",
-                            ),
-                            block=(
-                                "1",
-                                "1",
-                                "max(fit(E, tile.d), 32) if stride2.do_staged == 1 else tile.i",
-                                "tile.i if stride2.do_staged == 1 else max(fit(E, tile.d), 32)",
-                            ),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "v_aligned",
-                            when=(
-                                "launch.tma and operands.aligned.v"
-                                " and (operands.stride2.v if operands.stride2.v == 1 else operands.stride1.v) == 1"
-                                " and (J if operands.stride2.v == 1 else E) > 0"
-                                " and describable(B, operands.stride4.v, bytes.v)"
-                                " and describable(G, operands.stride3.v, bytes.v)"
-                                " and describable(E if operands.stride2.v == 1 else J, operands.stride1.v"
-                                " if operands.stride2.v == 1 else operands.stride2.v, bytes.v)"
-                            ),
-                            shape=(
-                                "B", "G", "E if operands.stride2.v == 1 else J", "J if operands.stride2.v == 1 else E",
-                            ),
-                            strides=(
-                                "operands.stride4.v",
-                                "operands.stride3.v",
-                                "operands.stride1.v if operands.stride2.v == 1 else operands.stride2.v",
-                                "operands.stride2.v if operands.stride2.v == 1 else operands.stride1.v",
-                            ),
-                            block=(
-                                "1",
-                                "1",
-                                "max(fit(E, tile.d), 32) if operands.stride2.v == 1 else tile.j",
-                                "tile.j if operands.stride2.v == 1 else max(fit(E, tile.d), 32)",
-                            ),
-                            offset="0",
-                        ),
-                    ),
-                    options=(
-                        ("num_stages", "config.stages"),
-                    ),
-                ),
-                runtime.Launch(
-                    "fp8_attention_backward_partial_product_2",
-                    programs=(
-                        "tiles(B, fit(B, 4096 // (fit(G * R, 4096 // fit(I, 32)) * fit(I, 32)))) *"
-                        " tiles(G * R, fit(G * R, 4096 // fit(I, 32))) * tiles(I, fit(I, 32))"
-                    ),
-                    warps=(
-                        "fit(8, max(fit(cdiv(J, epilogue0.columns), 4096 //"
-                        " (fit(B, 4096 // (fit(G * R, 4096 // fit(I, 32)) * fit(I, 32))) *"
-                        " fit(G * R, 4096 // fit(I, 32)) * fit(I, 32))) *"
-                        " fit(B, 4096 // (fit(G * R, 4096 // fit(I, 32)) * fit(I, 32))) *"
-                        " fit(G * R, 4096 // fit(I, 32)) * fit(I, 32),"
-                        " fit(cdiv(J, epilogue1.columns), 4096 //"
-                        " (fit(B, 4096 // (fit(G * R, 4096 // fit(I, 32)) * fit(I, 32))) *"
-                        " fit(G * R, 4096 // fit(I, 32)) * fit(I, 32))) *"
-                        " fit(B, 4096 // (fit(G * R, 4096 // fit(I, 32)) * fit(I, 32))) *"
-                        " fit(G * R, 4096 // fit(I, 32)) * fit(I, 32),"
-                        " fit(cdiv(J, epilogue2.columns), 4096 //"
-                        " (fit(B, 4096 // (fit(G * R, 4096 // fit(I, 32)) * fit(I, 32))) *"
-                        " fit(G * R, 4096 // fit(I, 32)) * fit(I, 32))) *"
-                        " fit(B, 4096 // (fit(G * R, 4096 // fit(I, 32)) * fit(I, 32))) *"
-                        " fit(G * R, 4096 // fit(I, 32)) * fit(I, 32)) // 512)"
-                    ),
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("partial", "partial_sum", "partial_sum_2", "partial_sum_3"),
-                    scalars=(),
-                    values=(
-                        "tiles(I, fit(I, 32))",
-                        "tiles(G * R, fit(G * R, 4096 // fit(I, 32)))",
-                        "G",
-                        "I",
-                        "epilogue0.columns",
-                        "epilogue1.columns",
-                        "epilogue2.columns",
-                        "B",
-                        "R",
-                        "J",
-                        "dtype(call.int)",
-                        "fit(B, 4096 // (fit(G * R, 4096 // fit(I, 32)) * fit(I, 32)))",
-                        "fit(G * R, 4096 // fit(I, 32))",
-                        "fit(I, 32)",
-                        (
-                            "0 if stride1.partial_sum == 1 and stride1.partial_sum_2 == 1"
-                            " and stride1.partial_sum_3 == 1 and stride1.partial == 1 and I > 0 and I % 2 == 1"
-                            " else gcd(16, I, stride4.partial_sum, stride3.partial_sum, stride2.partial_sum,"
-                            " stride4.partial_sum_2, stride3.partial_sum_2, stride2.partial_sum_2,"
-                            " stride4.partial_sum_3, stride3.partial_sum_3, stride2.partial_sum_3, stride3.partial,"
-                            " stride2.partial) if gcd(16, I, stride4.partial_sum, stride3.partial_sum,"
-                            " stride2.partial_sum, stride4.partial_sum_2, stride3.partial_sum_2,"
-                            " stride2.partial_sum_2, stride4.partial_sum_3, stride3.partial_sum_3,"
-                            " stride2.partial_sum_3, stride3.partial, stride2.partial) < 16 else 1"
-                        ),
-                        "divides(fit(I, 32), I)",
-                        "config.overlap",
-                        "causal",
-                        (
-                            "0 if stride1.partial == 1 and I > 0 and I % 2 == 1"
-                            " else gcd(16, I, stride3.partial, stride2.partial)"
-                            " if gcd(16, I, stride3.partial, stride2.partial) < 16 else 1"
-                        ),
-                        (
-                            "fit(cdiv(J, epilogue0.columns), 4096 //"
-                            " (fit(B, 4096 // (fit(G * R, 4096 // fit(I, 32)) * fit(I, 32))) *"
-                            " fit(G * R, 4096 // fit(I, 32)) * fit(I, 32)))"
-                        ),
-                        (
-                            "fit(cdiv(J, epilogue1.columns), 4096 //"
-                            " (fit(B, 4096 // (fit(G * R, 4096 // fit(I, 32)) * fit(I, 32))) *"
-                            " fit(G * R, 4096 // fit(I, 32)) * fit(I, 32)))"
-                        ),
-                        (
-                            "fit(cdiv(J, epilogue2.columns), 4096 //"
-                            " (fit(B, 4096 // (fit(G * R, 4096 // fit(I, 32)) * fit(I, 32))) *"
-                            " fit(G * R, 4096 // fit(I, 32)) * fit(I, 32)))"
-                        ),
-                    ),
-                ),
-            ),
-        ),
-    ),
+    variants=(STREAM, DEEP, PRODUCT, STAGED_OPERANDS_STREAM, STAGED_OPERANDS_DEEP, STAGED_OPERANDS_PRODUCT),
 )

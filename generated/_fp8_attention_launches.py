@@ -3,6 +3,2623 @@
 
 from kdsl import runtime
 
+PART = (
+    "(operands.stride4.q % 16 == 0 and operands.stride3.q % 16 == 0 and operands.stride2.q % 16 == 0"
+    " and D % 16 == 0 or stream.head_multiple > 1)"
+)
+PART_2 = "(fitted.stream_imbalance if stream.mean_seen + 64 < stream.most_seen else 0.0)"
+PART_3 = "(2.0 if stream.most_seen < stream.columns else 1.0)"
+PART_4 = (
+    "(operands.stride4.k % 16 == 0 and operands.stride3.k % 16 == 0 and operands.stride2.k % 16 == 0"
+    " and D % 16 == 0 or stream.head_multiple > 1)"
+)
+SHARED_TERMS = {
+    "stride4.partial_max": "B * G * R * I if split.j > 1 else 0",
+    "stride3.partial_max": "G * R * I if B > 1 else 0",
+    "stride2.partial_max": "I if G * R > 1 else 0",
+    "stride1.partial_max": "1 if I > 1 else 0",
+    "stride4.partial_sum": "B * G * R * I if split.j > 1 else 0",
+    "stride3.partial_sum": "G * R * I if B > 1 else 0",
+    "stride2.partial_sum": "I if G * R > 1 else 0",
+    "stride1.partial_sum": "1 if I > 1 else 0",
+    "stride5.partial_acc": "B * G * R * I * E if split.j > 1 else 0",
+    "stride4.partial_acc": "G * R * I * E if B > 1 else 0",
+    "stride3.partial_acc": "I * E if G * R > 1 else 0",
+    "stride2.partial_acc": "E if I > 1 else 0",
+    "stride1.partial_acc": "1 if E > 1 else 0",
+    "stream.width": "max(next_power_of_2(E), 16)",
+    "stream.query_bytes": "main_tile(D, 32) * 2 + rest_tile(D, 32) * 2",
+    "stream.key_bytes": "main_tile(D, 32) * 2 + rest_tile(D, 32) * 2 + max(next_power_of_2(E), 16) * 2",
+    "estimate.part1": "B * G * R * I",
+    "estimate.part3": f"0 if operands.aligned.q and operands.stride1.q == 1 and {PART} else 1",
+    "estimate.part4": (
+        "fitted.stream_program + float(tile.i) *"
+        " (float(main_tile(D, 32) * estimate.part3 + rest_tile(D, 32) * estimate.part3) * fitted.stream_narrow + 0.0 +"
+        " float(stream.width) * fitted.stream_store) / rate.lanes + 0.0 * fitted.stream_search"
+    ),
+    "estimate.part5": "tiles(B, 1) * tiles(G, 1)",
+    "estimate.part6": "max(estimate.part5 * tiles(stream.rows, tile.i), 1) * split.j",
+    "estimate.part7": "min(tile.i, stream.rows) // max(R, 1)",
+    "estimate.part8": "estimate.part7 if stream.most_seen < stream.columns else 0",
+    "estimate.part9": "cdiv(min(stream.most_seen + estimate.part8, stream.columns), tile.j)",
+    "estimate.part10": (
+        "max(min((float(stream.mean_seen) + float(max(estimate.part7, tile.j) + estimate.part8) / 2.0) /"
+        " float(tile.j), float(estimate.part9)) / float(split.j), 1.0)"
+        " if stream.mean_seen + 64 < stream.most_seen else float(cdiv(estimate.part9, split.j))"
+    ),
+    "estimate.part11": (
+        "max(((max(float(estimate.part6) / float(gpu.sms), 1.0) if stream.mean_seen + 64 < stream.most_seen"
+        f" else float(cdiv(estimate.part6, gpu.sms))) + {PART_2}) * estimate.part10,"
+        " float(cdiv(estimate.part9, split.j)))"
+    ),
+    "estimate.part12": "gpu.capability >= 90 and tile.i >= 64 and config.warps >= 4",
+    "estimate.part13": (
+        "float(2 * tile.i * (max(tile.j, 32 + tile.j // 2) * (main_tile(D, 32) + rest_tile(D, 32)) + tile.j *"
+        " max(next_power_of_2(E), 16))) / rate.mma *"
+        " (fitted.stream_wgmma if estimate.part12 else fitted.stream_mma_sync)"
+    ),
+    "estimate.part14": "min(D, main_tile(D, 32)) + min(D, rest_tile(D, 32))",
+    "estimate.part16": (
+        "(float(tile.i * tile.j) * (0.0 * fitted.stream_score + 3.0 * fitted.stream_mask *"
+        f" min({PART_3} / estimate.part10, 1.0) + 1.0 + 1.0 * fitted.stream_softmax) + float(tile.i * stream.width) +"
+        " float(config.warps * gpu.warp_size) * (fitted.stream_step + fitted.stream_prologue / estimate.part10) +"
+        " (0.0 if config.loads == 'tma' else float(tile.j * estimate.part15) * fitted.stream_pointers)) / rate.lanes"
+    ),
+    "estimate.part17": f"0 if operands.aligned.k and operands.stride1.k == 1 and {PART_4} else 1",
+    "fitted.stream_launch": "710.0",
+    "fitted.stream_tail": "0.83",
+    "fitted.stream_program": "1800.0",
+    "fitted.stream_narrow": "123.0",
+    "fitted.stream_store": "65.1",
+    "fitted.stream_wgmma": "1.35",
+    "fitted.stream_mma_sync": "4.79",
+    "fitted.stream_step": "55.0",
+    "fitted.stream_prologue": "770.0",
+    "fitted.stream_pointers": "0.534",
+    "fitted.stream_computed_wgmma": "8.7",
+    "fitted.stream_computed": "4.37",
+    "fitted.stream_spill": "14.1",
+    "fitted.stream_alone": "0.523",
+    "fitted.stream_step_latency": "714.0",
+    "fitted.stream_load_latency": "1130.0",
+}
+PART_5 = (
+    "(aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0 and stride4.q * bytes.q % 16 == 0"
+    " and stride3.q * bytes.q % 16 == 0)"
+)
+PART_6 = (
+    "(aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0 and stride4.k * bytes.k % 16 == 0"
+    " and stride3.k * bytes.k % 16 == 0)"
+)
+SHARED_TERMS_2 = {
+    "aligned.q_aligned": "True",
+    "bytes.q_aligned": "1",
+    "stride4.q_aligned": "G * R * I * cdiv(D, 16) * 16 if B > 1 else 0",
+    "stride3.q_aligned": "I * cdiv(D, 16) * 16 if G * R > 1 else 0",
+    "stride2.q_aligned": "cdiv(D, 16) * 16 if I > 1 else 0",
+    "stride1.q_aligned": "1 if cdiv(D, 16) * 16 > 1 else 0",
+    "aligned.k_aligned": "True",
+    "bytes.k_aligned": "1",
+    "stride4.k_aligned": "G * J * cdiv(D, 16) * 16 if B > 1 else 0",
+    "stride3.k_aligned": "J * cdiv(D, 16) * 16 if G > 1 else 0",
+    "stride2.k_aligned": "cdiv(D, 16) * 16 if J > 1 else 0",
+    "stride1.k_aligned": "1 if cdiv(D, 16) * 16 > 1 else 0",
+    "operands.aligned.q": f"1 if config.operands == 'aligned' and not {PART_5} else aligned.q",
+    "operands.span.q": f"B * G * R * I * cdiv(D, 16) * 16 if config.operands == 'aligned' and not {PART_5} else span.q",
+    "operands.stride4.q": (
+        f"(G * R * I * cdiv(D, 16) * 16 if B > 1 else 0) if config.operands == 'aligned' and not {PART_5}"
+        " else stride4.q"
+    ),
+    "operands.stride3.q": (
+        f"(I * cdiv(D, 16) * 16 if G * R > 1 else 0) if config.operands == 'aligned' and not {PART_5} else stride3.q"
+    ),
+    "operands.stride2.q": (
+        f"(cdiv(D, 16) * 16 if I > 1 else 0) if config.operands == 'aligned' and not {PART_5} else stride2.q"
+    ),
+    "operands.stride1.q": (
+        f"(1 if cdiv(D, 16) * 16 > 1 else 0) if config.operands == 'aligned' and not {PART_5} else stride1.q"
+    ),
+    "operands.aligned.k": f"1 if config.operands == 'aligned' and not {PART_6} else aligned.k",
+    "operands.span.k": f"B * G * J * cdiv(D, 16) * 16 if config.operands == 'aligned' and not {PART_6} else span.k",
+    "operands.stride4.k": (
+        f"(G * J * cdiv(D, 16) * 16 if B > 1 else 0) if config.operands == 'aligned' and not {PART_6} else stride4.k"
+    ),
+    "operands.stride3.k": (
+        f"(J * cdiv(D, 16) * 16 if G > 1 else 0) if config.operands == 'aligned' and not {PART_6} else stride3.k"
+    ),
+    "operands.stride2.k": (
+        f"(cdiv(D, 16) * 16 if J > 1 else 0) if config.operands == 'aligned' and not {PART_6} else stride2.k"
+    ),
+    "operands.stride1.k": (
+        f"(1 if cdiv(D, 16) * 16 > 1 else 0) if config.operands == 'aligned' and not {PART_6} else stride1.k"
+    ),
+    "stream.rows": "max(I * R, 1)",
+    "stream.columns": "max(J, 1)",
+    "stream.first_row_sees": "max(min(max(min(J, J + 1 - I) if causal else J, 0), stream.columns), 1)",
+    "stream.middle_row_sees": (
+        "max(min(max(min(J, J + max(stream.rows // max(R, 1) - 1, 0) // 2 + 1 - I) if causal else J, 0),"
+        " stream.columns), 1)"
+    ),
+    "stream.last_row_sees": (
+        "max(min(max(min(J, J + max(stream.rows // max(R, 1) - 1, 0) + 1 - I) if causal else J, 0), stream.columns), 1)"
+    ),
+    "stream.mean_seen": (
+        "(stream.first_row_sees + stream.middle_row_sees + stream.last_row_sees + stream.middle_row_sees) // 4"
+    ),
+    "stream.most_seen": "max(stream.first_row_sees, stream.middle_row_sees, stream.last_row_sees)",
+    "estimate.part0": "float(B) * float(G * R) * float(I) * float(D)",
+    "fitted.planner_copy_launch": "2500.0",
+    "fitted.planner_copy": "1.25",
+    "fitted.stream_search": "1030.0",
+    "fitted.stream_imbalance": "0.13",
+    "fitted.stream_score": "0.421",
+    "fitted.stream_mask": "1.31",
+    "fitted.stream_softmax": "3.43",
+    "fitted.stream_l2": "0.514",
+}
+PART_7 = (
+    "(aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0 and stride4.v * bytes.v % 16 == 0"
+    " and stride3.v * bytes.v % 16 == 0)"
+)
+PART_8 = "(operands.span.k * bytes.k >= 262144 or gpu.capability <= 90)"
+SHARED_TERMS_3 = {
+    "aligned.v_aligned": "True",
+    "bytes.v_aligned": "1",
+    "stride4.v_aligned": "G * J * cdiv(E, 16) * 16 if B > 1 else 0",
+    "stride3.v_aligned": "J * cdiv(E, 16) * 16 if G > 1 else 0",
+    "stride2.v_aligned": "cdiv(E, 16) * 16 if J > 1 else 0",
+    "stride1.v_aligned": "1 if cdiv(E, 16) * 16 > 1 else 0",
+    "operands.aligned.v": f"1 if config.operands == 'aligned' and not {PART_7} else aligned.v",
+    "operands.span.v": f"B * G * J * cdiv(E, 16) * 16 if config.operands == 'aligned' and not {PART_7} else span.v",
+    "operands.stride4.v": (
+        f"(G * J * cdiv(E, 16) * 16 if B > 1 else 0) if config.operands == 'aligned' and not {PART_7} else stride4.v"
+    ),
+    "operands.stride3.v": (
+        f"(J * cdiv(E, 16) * 16 if G > 1 else 0) if config.operands == 'aligned' and not {PART_7} else stride3.v"
+    ),
+    "operands.stride2.v": (
+        f"(cdiv(E, 16) * 16 if J > 1 else 0) if config.operands == 'aligned' and not {PART_7} else stride2.v"
+    ),
+    "operands.stride1.v": (
+        f"(1 if cdiv(E, 16) * 16 > 1 else 0) if config.operands == 'aligned' and not {PART_7} else stride1.v"
+    ),
+    "stream.head_multiple": (
+        "8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0 and operands.stride4.q % 8 == 0"
+        " and operands.stride3.q % 8 == 0 and operands.stride2.q % 8 == 0 and operands.stride4.k % 8 == 0"
+        " and operands.stride3.k % 8 == 0 and operands.stride2.k % 8 == 0 and operands.stride4.v % 8 == 0"
+        " and operands.stride3.v % 8 == 0 and operands.stride2.v % 8 == 0 and stride4.o % 8 == 0"
+        " and stride3.o % 8 == 0 and stride2.o % 8 == 0 else 1"
+    ),
+    "stream.allows_tma": (
+        "gpu.tma and operands.aligned.k and operands.stride1.k == 1 and D > 0"
+        " and describable(256, operands.stride2.k, bytes.k) and operands.stride4.k * bytes.k % 16 == 0"
+        " and operands.stride3.k * bytes.k % 16 == 0"
+        f" and (operands.span.k + 256 * operands.stride2.k) * bytes.k < 17179869184 and {PART_8}"
+        " and operands.aligned.v and operands.stride1.v == 1 and E > 0"
+        " and describable(256, operands.stride2.v, bytes.v) and operands.stride4.v * bytes.v % 16 == 0"
+        " and operands.stride3.v * bytes.v % 16 == 0"
+        " and (operands.span.v + 256 * operands.stride2.v) * bytes.v < 17179869184"
+        " and (operands.span.v * bytes.v >= 262144 or gpu.capability <= 90)"
+    ),
+}
+PART_9 = (
+    "(operands.stride4.v % 16 == 0 and operands.stride3.v % 16 == 0 and operands.stride2.v % 16 == 0"
+    " and E % 16 == 0 or stream.head_multiple > 1)"
+)
+PART_10 = "(0 if config.loads == 'tma' else stream.staged_bytes // 8)"
+ESTIMATE_PART25 = "min(float(config.registers), rate.registers // float(config.warps * gpu.warp_size))"
+FLOAT = (
+    "float((gpu.shared_bytes + 1024) // (tile.i * stream.query_bytes + tile.j *"
+    " (max(config.stages - 1, 1) + (1 if estimate.part12 else 0)) * stream.staged_bytes + 1024))"
+)
+ESTIMATE_PART29 = "float(tile.j * estimate.part15) * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2"
+MIN = "min(stream.most_seen + stream.rows, stream.columns)"
+ESTIMATE_PART31 = (
+    "float(estimate.part5 * (stream.rows * (estimate.part14 + stream.width * (4 * split.j if split.j > 1 else 2)) +"
+    f" {MIN} * estimate.part15)) / rate.memory"
+)
+ESTIMATE_PART32 = "8 if split.j <= 8 else 32 if split.j <= 32 else 128"
+ESTIMATE_PART49 = "gcd(16, stride3.partial_max, stride2.partial_max, stride1.partial_max, split.j)"
+ESTIMATE_PART50 = "gcd(16, stride4.partial_max, stride3.partial_max, stride1.partial_max, G * R)"
+ESTIMATE_PART51 = "gcd(16, stride4.partial_max, stride3.partial_max, stride2.partial_max, I)"
+MIN_2 = "min(1 if estimate.part49 < 16 else estimate.part49, 16, 4)"
+MIN_3 = "min(1 if estimate.part50 < 16 else estimate.part50, 16, 4)"
+ESTIMATE_PART53 = "gcd(16, stride4.partial_acc, stride3.partial_acc, stride2.partial_acc, stride1.partial_acc, split.j)"
+ESTIMATE_PART54 = "gcd(16, stride5.partial_acc, stride4.partial_acc, stride2.partial_acc, stride1.partial_acc, G * R)"
+ESTIMATE_PART55 = "gcd(16, stride5.partial_acc, stride4.partial_acc, stride3.partial_acc, stride1.partial_acc, I)"
+ESTIMATE_PART56 = "gcd(16, stride5.partial_acc, stride4.partial_acc, stride3.partial_acc, stride2.partial_acc, E)"
+MIN_4 = "min(1 if estimate.part53 < 16 else estimate.part53, 16, 4)"
+MIN_5 = "min(1 if estimate.part54 < 16 else estimate.part54, 16, 4)"
+MIN_6 = "min(1 if estimate.part55 < 16 else estimate.part55, 16, 4)"
+CDIV = "cdiv(estimate.part32, min(estimate.part32, estimate.part59))"
+ESTIMATE_PART62 = "gcd(16, stride3.partial_sum, stride2.partial_sum, stride1.partial_sum, split.j)"
+ESTIMATE_PART63 = "gcd(16, stride4.partial_sum, stride3.partial_sum, stride1.partial_sum, G * R)"
+ESTIMATE_PART64 = "gcd(16, stride4.partial_sum, stride3.partial_sum, stride2.partial_sum, I)"
+MIN_7 = "min(1 if estimate.part62 < 16 else estimate.part62, 16, 4)"
+MIN_8 = "min(1 if estimate.part63 < 16 else estimate.part63, 16, 4)"
+MAX = "max(1.0, float(max(split.j, 1)) if stride4.partial_max == 1 else 1.0)"
+MAX_2 = "max(1.0, float(max(split.j, 1)) if stride4.partial_sum == 1 else 1.0)"
+MAX_3 = "max(1.0, float(max(split.j, 1)) if stride5.partial_acc == 1 else 1.0)"
+ESTIMATE_PART74 = "gcd(16, stride4.o, stride2.o, stride1.o, G * R)"
+MIN_9 = "min(1 if estimate.part74 < 16 else estimate.part74, 16, 8)"
+MIN_10 = "min(1 if estimate.part75 < 16 else estimate.part75, 16, 8)"
+CDIV_2 = "cdiv(estimate.part32, estimate.part34 * gpu.warp_size)"
+ESTIMATE_PART84 = "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"
+STREAM_TERMS = {
+    "stream.staged_bytes": (
+        "min(D, main_tile(D, 32)) + min(D, rest_tile(D, 32)) + min(E, max(next_power_of_2(E), 16))"
+        f" if gpu.capability > 0 and operands.aligned.v and operands.stride1.v == 1 and {PART_9} and E % 16 == 0"
+        " and max(next_power_of_2(E), 16) >= 32 and tile.i < 64 and config.loads != 'tma' else stream.key_bytes"
+    ),
+    "estimate.part2": "float(B * G) * float(J)",
+    "estimate.part15": "estimate.part14 + min(E, max(next_power_of_2(E), 16))",
+    "estimate.part18": f"operands.aligned.v and operands.stride1.v == 1 and {PART_9}",
+    "estimate.part19": (
+        "main_tile(D, 32) * estimate.part17 + rest_tile(D, 32) * estimate.part17 + max(next_power_of_2(E), 16) *"
+        " (0 if estimate.part18 else 1)"
+    ),
+    "estimate.part20": "estimate.part19 + -(estimate.part19 if config.loads == 'tma' else 0)",
+    "estimate.part21": (
+        "float(tile.j) * (float(estimate.part20) * fitted.stream_narrow + float(tile.i) * 0.0) / rate.lanes"
+    ),
+    "estimate.part22": (
+        "0.0 * (fitted.stream_paired if gpu.capability > 0 and estimate.part18 and E % 16 == 0"
+        " and max(next_power_of_2(E), 16) >= 32 and tile.i < 64 and config.loads != 'tma'"
+        " else fitted.stream_computed_wgmma if estimate.part12 else fitted.stream_computed) / rate.lanes"
+    ),
+    "estimate.part23": "max(16 * config.warps // tile.i, 1)",
+    "estimate.part24": (
+        "float((tile.i * ((stream.width + tile.j) * (estimate.part23 if estimate.part12 else 1) +"
+        " (0 if estimate.part12 else min(stream.query_bytes * estimate.part23 // 4, 96 * config.warps * gpu.warp_size"
+        f" // tile.i))) + tile.j * (2 * estimate.part20 + {PART_10})) // (config.warps * gpu.warp_size) +"
+        " (66 if estimate.part12 else 48))"
+    ),
+    "estimate.part25": ESTIMATE_PART25,
+    "estimate.part26": (
+        "max(estimate.part24 - (estimate.part25 + (32.0 if config.registers <= 168 else 0.0)), 0.0) *"
+        " float(config.warps * gpu.warp_size) * fitted.stream_spill / rate.lanes"
+    ),
+    "estimate.part27": (
+        f"max(min(min({FLOAT}, rate.registers // 4.0 // (float(gpu.warp_size) * min(estimate.part24, estimate.part25))"
+        " * 4.0 // float(config.warps)), rate.threads // float(config.warps * gpu.warp_size)), 1.0)"
+    ),
+    "estimate.part28": (
+        "max(float(estimate.part6) / (estimate.part27 * float(gpu.sms)), 1.0)"
+        " if stream.mean_seen + 64 < stream.most_seen"
+        " else cdiv(float(estimate.part6), estimate.part27 * float(gpu.sms))"
+    ),
+    "estimate.part29": ESTIMATE_PART29,
+    "estimate.part30": (
+        "overlapped((0.0 + estimate.part13 + estimate.part16 + estimate.part21 + estimate.part22 + estimate.part26) *"
+        " 4.0 / float(min(config.warps, 4)) * fitted.stream_alone + fitted.stream_step_latency,"
+        " fitted.stream_load_latency * 1.0 / float(1 if estimate.part20 > 0 else max(config.stages - 1, 1)) +"
+        " estimate.part29) + 0.0"
+    ),
+    "estimate.part31": ESTIMATE_PART31,
+    "estimate.part32": ESTIMATE_PART32,
+    "estimate.part33": "fit(E, min(config.merge, 16384 // estimate.part32))",
+    "estimate.part34": "fit(8, estimate.part32 * estimate.part33 // 1024)",
+    "estimate.part35": "split.j * B * G * R * I",
+    "estimate.part36": "float(min(estimate.part1 * split.j, estimate.part35) * 4)",
+    "estimate.part37": (
+        "estimate.part36 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part36, 1.0), 0.0)"
+    ),
+    "estimate.part38": "float(min(estimate.part1 * E * split.j, estimate.part35 * E) * 4)",
+    "estimate.part39": "float(min(B * G * R, B * G) * 4)",
+    "estimate.part40": "tiles(B, 1) * tiles(G * R, 1) * tiles(I, 1) * tiles(E, estimate.part33)",
+    "estimate.part41": "float(max(I, 1)) / float(max(I, 1))",
+    "estimate.part42": "float(max(G * R, 1))",
+    "estimate.part43": "1.0 * estimate.part41 * (estimate.part42 / estimate.part42) * float(max(split.j, 1)) * 4.0",
+    "estimate.part44": "fitted.nest_l1_hit if estimate.part36 <= float(gpu.shared_bytes // 2) else 1.0",
+    "estimate.part45": "float(max(E, 1)) / float(cdiv(max(E, 1), estimate.part33))",
+    "estimate.part46": "1.0 * estimate.part45 * estimate.part41 * (estimate.part42 / estimate.part42)",
+    "estimate.part47": "estimate.part46 * float(max(split.j, 1)) * 4.0",
+    "estimate.part48": "1.0 * (estimate.part42 / estimate.part42) * 4.0",
+    "estimate.part49": ESTIMATE_PART49,
+    "estimate.part50": ESTIMATE_PART50,
+    "estimate.part51": ESTIMATE_PART51,
+    "estimate.part52": (
+        f"max(min({MIN_2} if stride4.partial_max == 1 else 1, estimate.part32),"
+        f" min({MIN_3} if stride2.partial_max == 1 else 1, 1),"
+        " min(min(1 if estimate.part51 < 16 else estimate.part51, 16, 4) if stride1.partial_max == 1 else 1, 1))"
+    ),
+    "estimate.part53": ESTIMATE_PART53,
+    "estimate.part54": ESTIMATE_PART54,
+    "estimate.part55": ESTIMATE_PART55,
+    "estimate.part56": ESTIMATE_PART56,
+    "estimate.part57": (
+        f"max(min({MIN_4} if stride5.partial_acc == 1 else 1, estimate.part32),"
+        f" min({MIN_5} if stride3.partial_acc == 1 else 1, 1), min({MIN_6} if stride2.partial_acc == 1 else 1, 1),"
+        " min(min(1 if estimate.part56 < 16 else estimate.part56, 16, 4) if stride1.partial_acc == 1"
+        " else 1, estimate.part33))"
+    ),
+    "estimate.part58": (
+        "max(min(estimate.part57, estimate.part32 * estimate.part33 // (estimate.part34 * gpu.warp_size)), 1)"
+    ),
+    "estimate.part59": "cdiv(estimate.part34 * gpu.warp_size * estimate.part58, estimate.part33)",
+    "estimate.part60": "cdiv(1, min(1, estimate.part59)) * cdiv(1, min(1, estimate.part59))",
+    "estimate.part61": f"estimate.part60 * {CDIV}",
+    "estimate.part62": ESTIMATE_PART62,
+    "estimate.part63": ESTIMATE_PART63,
+    "estimate.part64": ESTIMATE_PART64,
+    "estimate.part65": (
+        f"max(min({MIN_7} if stride4.partial_sum == 1 else 1, estimate.part32),"
+        f" min({MIN_8} if stride2.partial_sum == 1 else 1, 1),"
+        " min(min(1 if estimate.part64 < 16 else estimate.part64, 16, 4) if stride1.partial_sum == 1 else 1, 1))"
+    ),
+    "estimate.part66": (
+        "cdiv(estimate.part33, min(estimate.part34 * gpu.warp_size, cdiv(estimate.part33, estimate.part58))) *"
+        " cdiv(1, min(1, estimate.part59)) * cdiv(1, min(1, estimate.part59))"
+    ),
+    "estimate.part67": f"estimate.part66 * {CDIV}",
+    "estimate.part68": "float(cdiv(1, min(1, estimate.part59)))",
+    "estimate.part69": (
+        "16.0 + (0.0 + (1.0 if estimate.part52 > 1 else fitted.nest_scalar_registers) * float(estimate.part61) +"
+        " (1.0 if estimate.part65 > 1 else fitted.nest_scalar_registers) * float(estimate.part61) +"
+        " (1.0 if estimate.part57 > 1 else fitted.nest_scalar_registers) * float(estimate.part67) +"
+        " (fitted.nest_scalar_registers * estimate.part68 if given.v_scale else 0.0) + 0.0 + fitted.nest_registers *"
+        " float(max(estimate.part61, estimate.part67, cdiv(1, min(1, estimate.part59)), estimate.part66))) + 1.0"
+    ),
+    "estimate.part70": "min(min(estimate.part69, 255.0), rate.registers / float(estimate.part34 * gpu.warp_size))",
+    "estimate.part71": (
+        "(0.0 + 1.0 * (0.0 + estimate.part43 *"
+        f" (1.0 + fitted.nest_load_run / (max(max({MAX}, estimate.part42 / estimate.part42"
+        " if stride2.partial_max == 1 else 1.0), estimate.part41 *"
+        " (estimate.part42 / estimate.part42 if estimate.part41 >= float(stride2.partial_max) else 1.0)"
+        " if stride1.partial_max == 1 else 1.0) * 4.0)) * estimate.part44 / 1.0 + estimate.part43 *"
+        f" (1.0 + fitted.nest_load_run / (max(max({MAX_2}, estimate.part42 / estimate.part42"
+        " if stride2.partial_sum == 1 else 1.0), estimate.part41 *"
+        " (estimate.part42 / estimate.part42 if estimate.part41 >= float(stride2.partial_sum) else 1.0)"
+        " if stride1.partial_sum == 1 else 1.0) * 4.0)) * estimate.part44 / 1.0 + estimate.part47 *"
+        f" (1.0 + fitted.nest_load_run / (max(max(max({MAX_3}, estimate.part42 / estimate.part42"
+        " if stride3.partial_acc == 1 else 1.0), estimate.part41 *"
+        " (estimate.part42 / estimate.part42 if estimate.part41 >= float(stride3.partial_acc) else 1.0)"
+        " if stride2.partial_acc == 1 else 1.0), estimate.part45 *"
+        " (estimate.part41 if estimate.part45 >= float(stride2.partial_acc) else 1.0)"
+        " if stride1.partial_acc == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
+        " (estimate.part48 * (1.0 + fitted.nest_load_run / (max(1.0, estimate.part42 / estimate.part42 / 4.0) * 4.0))"
+        " if given.v_scale else 0.0) * (fitted.nest_l1_hit if estimate.part39 <= float(gpu.shared_bytes // 2)"
+        " else 1.0) / 1.0 + estimate.part46 * 2.0 *"
+        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part42 / estimate.part42 if stride3.o == 1"
+        " else 1.0), estimate.part41 * (estimate.part42 / estimate.part42 if estimate.part41 >= float(stride3.o)"
+        " else 1.0) if stride2.o == 1 else 1.0), estimate.part45 *"
+        " (estimate.part41 if estimate.part45 >= float(stride2.o) else 1.0) if stride1.o == 1 else 1.0) * 2.0))) +"
+        " fitted.nest_spill_bytes * ((estimate.part69 - estimate.part70) * float(estimate.part34 * gpu.warp_size) *"
+        " 1.0)) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part72": "float(cdiv(estimate.part40, gpu.sms)) * estimate.part71 / rate.clock",
+    "estimate.part73": "fitted.nest_conversion + fitted.nest_converted * float(estimate.part61)",
+    "estimate.part74": ESTIMATE_PART74,
+    "estimate.part75": "gcd(16, stride4.o, stride3.o, stride1.o, I)",
+    "estimate.part76": "gcd(16, stride4.o, stride3.o, stride2.o, E)",
+    "estimate.part77": (
+        f"max(min({MIN_9} if stride3.o == 1 else 1, 1), min({MIN_10} if stride2.o == 1 else 1, 1),"
+        " min(min(1 if estimate.part76 < 16 else estimate.part76, 16, 8) if stride1.o == 1 else 1, estimate.part33))"
+    ),
+    "estimate.part78": "min(estimate.part32, cdiv(gpu.warp_size * estimate.part58, estimate.part33))",
+    "estimate.part79": (
+        "fitted.nest_shuffle * log2(float(estimate.part78)) +"
+        " (fitted.nest_across_warps if min(estimate.part32, estimate.part59) > estimate.part78 else 0.0)"
+    ),
+    "estimate.part80": "float(estimate.part60) * estimate.part79 * 1.0",
+    "estimate.part81": (
+        "fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue *"
+        " float(cdiv(1, min(1, estimate.part59)) * (21 if given.v_scale else 0) + estimate.part66 *"
+        " (10 + (1 if given.v_scale else 0)) + estimate.part60 * 2 + estimate.part61 * 16 + estimate.part67 * 4) +"
+        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part61, estimate.part52)) +"
+        f" (0.0 if min(estimate.part52, {CDIV_2}) == 0 else estimate.part73)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part61, estimate.part65)) +"
+        f" (0.0 if min(estimate.part65, {CDIV_2}) == 0 else estimate.part73)) / 1.0 + fitted.nest_access *"
+        " float(cdiv(estimate.part67, estimate.part57)) / 1.0 +"
+        " ((fitted.nest_access * estimate.part68 +"
+        " (0.0 if min(1, cdiv(1, estimate.part34 * gpu.warp_size)) == 0"
+        " else fitted.nest_conversion + fitted.nest_converted * estimate.part68)) / 1.0 if given.v_scale else 0.0) +"
+        " (fitted.nest_access * float(cdiv(estimate.part66, estimate.part77)) +"
+        " (0.0 if min(estimate.part77, cdiv(estimate.part33, estimate.part34 * gpu.warp_size)) == estimate.part58"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part66))) / 1.0) +"
+        " (0.0 + estimate.part80 + estimate.part80 + float(estimate.part66) * estimate.part79 * 1.0) + 0.0))"
+    ),
+    "estimate.part82": (
+        "float(cdiv(estimate.part40, gpu.sms) * estimate.part34 * gpu.warp_size) * estimate.part81 / rate.lanes /"
+        " rate.clock"
+    ),
+    "estimate.part83": (
+        "max(float(cdiv(estimate.part40, gpu.sms)) /"
+        " max(min(min(min(rate.registers / estimate.part70, rate.threads) / float(estimate.part34 * gpu.warp_size),"
+        " float(gpu.shared_bytes) / max(0.0 * (0.0 + estimate.part43 + estimate.part43 + estimate.part47 +"
+        " (estimate.part48 if given.v_scale else 0.0)), 1.0)), 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part84": ESTIMATE_PART84,
+    "estimate.part85": "log2(float(min(estimate.part32, estimate.part59))) * 1.0",
+    "estimate.part86": "float(estimate.part40) * fitted.nest_dispatch / rate.clock",
+    "fitted.stream_paired": "0.226",
+}
+SHARED_TERMS_4 = {
+    "fitted.nest_launch": "964.0",
+    "fitted.nest_warp_start": "4.06",
+    "fitted.nest_dram": "1.08",
+    "fitted.nest_memory_latency": "169.0",
+    "fitted.nest_shuffle_latency": "9.58",
+    "fitted.nest_instruction_latency": "2.87",
+    "fitted.nest_queueing": "126.0",
+    "fitted.nest_not_overlapped": "0.0927",
+    "fitted.nest_scalar_registers": "1.6",
+    "fitted.nest_registers": "1.03",
+    "fitted.nest_load_run": "52.6",
+    "fitted.nest_store_run": "143.0",
+    "fitted.nest_spill_bytes": "5.32",
+    "fitted.nest_sm_bytes": "48.1",
+    "fitted.nest_conversion": "8.58",
+    "fitted.nest_converted": "1.04",
+    "fitted.nest_prologue": "40.1",
+    "fitted.nest_issue": "0.414",
+    "fitted.nest_access": "7.56",
+    "fitted.nest_pipelined": "0.837",
+    "fitted.nest_dispatch": "1.96",
+}
+SHARED_TERMS_5 = {
+    "fitted.nest_l2_share": "0.305",
+}
+SHARED_TERMS_6 = {
+    "fitted.nest_l1_hit": "0.235",
+    "fitted.nest_shuffle": "0.876",
+    "fitted.nest_across_warps": "25.9",
+}
+SHARED_TERMS_7 = {
+    "invariance.batch": "B + G + R + I + J",
+    "invariance.is_requested": "False",
+}
+APPLIES = "D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0"
+OPERANDS_DEFAULT = "'given' if D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0 else 'aligned'"
+MIN_11 = "min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes))"
+TILE_I_DEFAULT = f"fit(16 if stream.rows <= 16 else 64, {MIN_11})"
+TILE_I_KNOB = runtime.Knob(
+    "tile.i",
+    (16, 32, 64, 128, 256),
+    TILE_I_DEFAULT,
+    alternatives=(
+        (
+            f"min({TILE_I_DEFAULT}, 16 if stream.width > 256"
+            " and tiles(B, 1) * tiles(G, 1) * stream.rows <= 2 * gpu.sms else 32) if stream.rows <= 32"
+            f" and tiles(B, 1) * tiles(G, 1) > gpu.sms or stream.width > 256 else fit(128, {MIN_11})"
+            f" if stream.rows >= 512 and (stream.width > 128 or gpu.capability != 90) else {TILE_I_DEFAULT}"
+        ),
+    ),
+)
+MAX_4 = "max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1)"
+PART_11 = "(gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes)"
+PART_12 = f"(min({PART_11} // 2, 65536) if tile.i < 64 else {PART_11} // 2)"
+TILE_J_DEFAULT = (
+    f"max(fit(64 if tile.i > 32 or 4 * {MAX_4} > gpu.sms or stream.key_bytes > 256"
+    f" else 128, {PART_12} // stream.key_bytes), 16)"
+)
+TILE_J_KNOB = runtime.Knob(
+    "tile.j",
+    (16, 32, 64, 128, 256),
+    TILE_J_DEFAULT,
+    alternatives=(
+        (
+            f"max(fit(32, {PART_12} // stream.key_bytes), 16) if tile.i > 16 and 4 * {MAX_4} > gpu.sms"
+            " and (tile.i < 64 or stream.key_bytes > 512 or stream.columns <= 32"
+            f" or stream.most_seen < stream.columns and {TILE_J_DEFAULT} < stream.columns) else {TILE_J_DEFAULT}"
+        ),
+        (
+            f"max(fit(128, {PART_12} // stream.key_bytes), 16) if tile.i > 16 and 4 * {MAX_4} > gpu.sms"
+            f" else {TILE_J_DEFAULT}"
+        ),
+    ),
+)
+WARPS_KNOB = runtime.Knob(
+    "warps",
+    (1, 2, 4, 8, 16),
+    "8 if tile.i * (stream.width + tile.j) > 16384 else 4",
+    alternatives=(
+        (
+            f"2 if gpu.capability and tile.i == 16 and 4 * {MAX_4} > gpu.sms and tile.i > 16"
+            " and tile.j * stream.key_bytes == 32768 and stream.staged_bytes == stream.key_bytes else 8"
+            " if tile.i * (stream.width + tile.j) > 16384 else 4"
+        ),
+    ),
+)
+STAGES_DEFAULT = f"max(min(3, {PART_11} // (tile.j * stream.key_bytes)), 1)"
+MAX_5 = f"max(min(2, {PART_11} // (tile.j * stream.key_bytes)), 1)"
+STAGES_KNOB = runtime.Knob(
+    "stages",
+    (1, 2, 3, 4, 5),
+    STAGES_DEFAULT,
+    alternatives=(
+        f"{MAX_5} if tile.i > 16 and 4 * {MAX_4} > gpu.sms and tile.j > 32 else {STAGES_DEFAULT}",
+        f"3 if tile.i < 64 and {MAX_5} > 1 and {MAX_4} <= gpu.sms else {STAGES_DEFAULT}",
+    ),
+)
+REGISTERS_KNOB = runtime.Knob(
+    "registers",
+    (128, 168, 255),
+    (
+        f"128 if gpu.capability and tile.i == 16 and 4 * {MAX_4} > gpu.sms"
+        " and max(config.stages - 1, 1) * tile.j * stream.staged_bytes <= 32768 and config.warps == 4 else 255"
+    ),
+    alternatives=(
+        (
+            "168 if stream.key_bytes > stream.key_bytes and tile.i == 64 and config.warps * gpu.warp_size == 128"
+            " and gpu.capability > 0 and 3 * (tile.i * stream.query_bytes + tile.j *"
+            " (stream.key_bytes + (config.stages - 1) * stream.key_bytes)) < gpu.shared_bytes else 128"
+            f" if gpu.capability and tile.i == 16 and 4 * {MAX_4} > gpu.sms"
+            " and max(config.stages - 1, 1) * tile.j * stream.staged_bytes <= 32768 and config.warps == 4 else 255"
+        ),
+    ),
+)
+GROUP_KNOB = runtime.Knob(
+    "group",
+    (1, 8, 64, 512),
+    (
+        "(64 if stream.mean_seen + 64 < stream.most_seen and tiles(B, 1) * tiles(G, 1) > 8"
+        " and float(min(tiles(B, 1) * tiles(G, 1), 64) *"
+        " (stream.columns * stream.key_bytes + stream.rows * (stream.query_bytes + 2 * stream.width))) <="
+        " rate.l2_bytes else 8) if tiles(B, 1) * tiles(G, 1) > 1 else 1"
+    ),
+)
+LOADS_KNOB = runtime.Knob("loads", ("pointers", "tma"), "'tma' if stream.allows_tma and tile.i >= 64 else 'pointers'")
+MIN_12 = f"min(2 * gpu.sms // {MAX_4}, cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1)"
+MIN_13 = f"min(0 // {MAX_4}, cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1)"
+MIN_14 = f"min(gpu.sms // {MAX_4}, cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1)"
+MIN_15 = f"min(4 * gpu.sms // {MAX_4}, cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1)"
+MIN_16 = f"min(6 * gpu.sms // {MAX_4}, cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1)"
+MIN_17 = f"min(8 * gpu.sms // {MAX_4}, cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1)"
+SPLIT_J_KNOB = runtime.Knob(
+    "split.j",
+    (
+        1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 18, 20, 22, 24, 26, 28, 30, 32, 36, 40, 44, 48, 52, 56,
+        60, 64, 72, 80, 88, 96, 104, 112, 120, 128,
+    ),
+    f"max({MIN_12} // fit(128, {MIN_12} // 8) * fit(128, {MIN_12} // 8), 1)",
+    alternatives=(
+        f"max({MIN_13} // fit(128, {MIN_13} // 8) * fit(128, {MIN_13} // 8), 1)",
+        f"max({MIN_14} // fit(128, {MIN_14} // 8) * fit(128, {MIN_14} // 8), 1)",
+        f"max({MIN_15} // fit(128, {MIN_15} // 8) * fit(128, {MIN_15} // 8), 1)",
+        f"max({MIN_16} // fit(128, {MIN_16} // 8) * fit(128, {MIN_16} // 8), 1)",
+        f"max({MIN_17} // fit(128, {MIN_17} // 8) * fit(128, {MIN_17} // 8), 1)",
+    ),
+)
+MERGE_KNOB = runtime.Knob("merge", (8, 16, 32, 64, 128, 256), "128")
+OVERLAP_KNOB = runtime.Knob("overlap", ("none", "within", "late", "early"), "'late' if gpu.pdl else 'none'")
+PART_13 = (
+    "(fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
+    " (estimate.part0 if abs(estimate.part0) >= 4.611686018427388e+18 else float(estimate.part1 * D)) * 1.0 /"
+    f" rate.memory if config.operands == 'aligned' and not {PART_5} else 0.0)"
+)
+LEGAL = "config.registers == 255 or gpu.capability > 0 and config.registers * config.warps * gpu.warp_size <= 65536"
+LEGAL_2 = "config.loads == 'pointers' or stream.allows_tma"
+SENSIBLE = "tile.i <= max(16, next_power_of_2(stream.rows))"
+SENSIBLE_2 = "tile.i >= min(64, stream.rows // 4, 8192 // stream.width)"
+SENSIBLE_3 = "tile.j <= max(32, next_power_of_2(stream.columns))"
+SENSIBLE_4 = "tile.i * (stream.width + tile.j) <= min(208 * config.warps * gpu.warp_size, 53248)"
+SENSIBLE_5 = (
+    "config.registers == 255 or tile.i * (stream.width + tile.j) <= (config.registers - 64) * config.warps *"
+    " gpu.warp_size"
+)
+SENSIBLE_6 = "max(tile.i * 2, 128, tile.i * stream.width // 32) >= config.warps * gpu.warp_size"
+SENSIBLE_7 = "tile.i * stream.query_bytes + max(config.stages - 2, 1) * tile.j * stream.key_bytes <= gpu.shared_bytes"
+SENSIBLE_8 = "config.group == 1 or config.group < 8 * tiles(B, 1) * tiles(G, 1)"
+SENSIBLE_9 = f"split.j == 1 or split.j * {MAX_4} <= 16 * gpu.sms and split.j * tile.j <= stream.columns"
+SENSIBLE_10 = "split.j > 1 or config.overlap != 'within' and config.merge == 128"
+SENSIBLE_11 = f"config.operands == 'given' or not {PART_5} or not {PART_6} or not {PART_7}"
+Q_ALIGNED_TENSOR = runtime.Tensor(
+    "q_aligned",
+    "e4m3",
+    ("B", "G * R", "I", "cdiv(D, 16) * 16"),
+    role="scratch",
+    exists=f"config.operands == 'aligned' and not {PART_5}",
+    strides=("G * R * I * cdiv(D, 16) * 16", "I * cdiv(D, 16) * 16", "cdiv(D, 16) * 16", "1"),
+    otherwise="q",
+)
+K_ALIGNED_TENSOR = runtime.Tensor(
+    "k_aligned",
+    "e4m3",
+    ("B", "G", "J", "cdiv(D, 16) * 16"),
+    role="scratch",
+    exists=f"config.operands == 'aligned' and not {PART_6}",
+    strides=("G * J * cdiv(D, 16) * 16", "J * cdiv(D, 16) * 16", "cdiv(D, 16) * 16", "1"),
+    otherwise="k",
+)
+STRIDES = ("G * J * cdiv(E, 16) * 16", "J * cdiv(E, 16) * 16", "cdiv(E, 16) * 16", "1")
+V_ALIGNED_TENSOR = runtime.Tensor(
+    "v_aligned",
+    "e4m3",
+    ("B", "G", "J", "cdiv(E, 16) * 16"),
+    role="scratch",
+    exists=f"config.operands == 'aligned' and not {PART_7}",
+    strides=STRIDES,
+    otherwise="v",
+)
+PARTIAL_MAX_TENSOR = runtime.Tensor(
+    "partial_max",
+    "f32",
+    ("split.j", "B", "G * R", "I"),
+    role="scratch",
+    exists="split.j > 1",
+)
+PARTIAL_SUM_TENSOR = runtime.Tensor(
+    "partial_sum",
+    "f32",
+    ("split.j", "B", "G * R", "I"),
+    role="scratch",
+    exists="split.j > 1",
+)
+PARTIAL_ACC_TENSOR = runtime.Tensor(
+    "partial_acc",
+    "f32",
+    ("split.j", "B", "G * R", "I", "E"),
+    role="scratch",
+    exists="split.j > 1",
+)
+FIT = "fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64)"
+FIT_2 = f"fit(G * R, 2048 // ({FIT} * fit(I, 2048 // {FIT})))"
+PDL = "config.overlap != 'none' and config.overlap != 'within'"
+GCD = (
+    "gcd(16, cdiv(D, 16) * 16, stride4.q, stride3.q, stride2.q, stride4.q_aligned, stride3.q_aligned,"
+    " stride2.q_aligned)"
+)
+FP8_ATTENTION_STREAM_ALIGN_LAUNCH = runtime.Launch(
+    "fp8_attention_stream_align",
+    programs=(
+        f"tiles(B, 1) * tiles(G * R, {FIT_2}) * tiles(I, fit(I, 2048 // {FIT})) * tiles(cdiv(D, 16) * 16, {FIT})"
+        f" if config.operands == 'aligned' and not {PART_5} else 0"
+    ),
+    warps="4",
+    pdl=PDL,
+    tensors=("q", "q_aligned"),
+    scalars=(),
+    values=(
+        f"tiles(cdiv(D, 16) * 16, {FIT})",
+        f"tiles(I, fit(I, 2048 // {FIT}))",
+        f"tiles(G * R, {FIT_2})",
+        "G",
+        "D",
+        "R",
+        "I",
+        "dtype(call.int)",
+        FIT_2,
+        f"fit(I, 2048 // {FIT})",
+        FIT,
+        (
+            "0 if stride1.q == 1 and stride1.q_aligned == 1 and cdiv(D, 16) * 16 > 0"
+            f" and cdiv(D, 16) * 16 % 2 == 1 else {GCD} if {GCD} < 16 else 1"
+        ),
+        f"divides({FIT}, cdiv(D, 16) * 16)",
+        "config.overlap",
+        "gpu.sms * 16",
+        f"cdiv({FIT}, 16)",
+    ),
+)
+FIT_3 = "fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64)"
+FIT_4 = f"fit(G, 2048 // ({FIT_3} * fit(J, 2048 // {FIT_3})))"
+GCD_2 = (
+    "gcd(16, cdiv(D, 16) * 16, stride4.k, stride3.k, stride2.k, stride4.k_aligned, stride3.k_aligned,"
+    " stride2.k_aligned)"
+)
+FP8_ATTENTION_STREAM_ALIGN_2_LAUNCH = runtime.Launch(
+    "fp8_attention_stream_align_2",
+    programs=(
+        f"tiles(B, 1) * tiles(G, {FIT_4}) * tiles(J, fit(J, 2048 // {FIT_3})) * tiles(cdiv(D, 16) * 16, {FIT_3})"
+        f" if config.operands == 'aligned' and not {PART_6} else 0"
+    ),
+    warps="4",
+    pdl=PDL,
+    tensors=("k", "k_aligned"),
+    scalars=(),
+    values=(
+        f"tiles(cdiv(D, 16) * 16, {FIT_3})",
+        f"tiles(J, fit(J, 2048 // {FIT_3}))",
+        f"tiles(G, {FIT_4})",
+        "G",
+        "D",
+        "J",
+        "dtype(call.int)",
+        FIT_4,
+        f"fit(J, 2048 // {FIT_3})",
+        FIT_3,
+        (
+            "0 if stride1.k == 1 and stride1.k_aligned == 1 and cdiv(D, 16) * 16 > 0"
+            f" and cdiv(D, 16) * 16 % 2 == 1 else {GCD_2} if {GCD_2} < 16 else 1"
+        ),
+        f"divides({FIT_3}, cdiv(D, 16) * 16)",
+        "config.overlap",
+        "gpu.sms * 16",
+        f"cdiv({FIT_3}, 16)",
+    ),
+)
+FIT_5 = "fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64)"
+FIT_6 = f"fit(G, 2048 // ({FIT_5} * fit(J, 2048 // {FIT_5})))"
+GCD_3 = (
+    "gcd(16, cdiv(E, 16) * 16, stride4.v, stride3.v, stride2.v, stride4.v_aligned, stride3.v_aligned,"
+    " stride2.v_aligned)"
+)
+FP8_ATTENTION_STREAM_ALIGN_3_LAUNCH = runtime.Launch(
+    "fp8_attention_stream_align_3",
+    programs=(
+        f"tiles(B, 1) * tiles(G, {FIT_6}) * tiles(J, fit(J, 2048 // {FIT_5})) * tiles(cdiv(E, 16) * 16, {FIT_5})"
+        f" if config.operands == 'aligned' and not {PART_7} else 0"
+    ),
+    warps="4",
+    pdl=PDL,
+    tensors=("v", "v_aligned"),
+    scalars=(),
+    values=(
+        f"tiles(cdiv(E, 16) * 16, {FIT_5})",
+        f"tiles(J, fit(J, 2048 // {FIT_5}))",
+        f"tiles(G, {FIT_6})",
+        "G",
+        "E",
+        "J",
+        "dtype(call.int)",
+        FIT_6,
+        f"fit(J, 2048 // {FIT_5})",
+        FIT_5,
+        (
+            "0 if stride1.v == 1 and stride1.v_aligned == 1 and cdiv(E, 16) * 16 > 0"
+            f" and cdiv(E, 16) * 16 % 2 == 1 else {GCD_3} if {GCD_3} < 16 else 1"
+        ),
+        f"divides({FIT_5}, cdiv(E, 16) * 16)",
+        "config.overlap",
+        "gpu.sms * 16",
+        f"cdiv({FIT_5}, 16)",
+    ),
+)
+PROGRAMS = "tiles(I * R, tile.i) * tiles(B, 1) * tiles(G, 1) * split.j"
+VALUE = (
+    f"'late' if split.j == 1 and tile.i < 64 and {MAX_4} > gpu.sms and config.overlap == 'late' else 'early'"
+    " if config.overlap == 'late' or config.overlap == 'within' else config.overlap"
+)
+STRIDES_2 = ("17179869168 // bytes.k", "16 // bytes.k", "operands.stride2.k", "operands.stride1.k")
+K_ALIGNED_DESCRIPTOR = runtime.Descriptor(
+    "k_aligned",
+    when="config.loads == 'tma' and main_tile(D, 32) > 0",
+    shape=("1073741825", "2147483647", "tile.j", "D"),
+    strides=STRIDES_2,
+    block=("1", "1", "tile.j", "main_tile(D, 32)"),
+    offset="0",
+)
+K_ALIGNED_DESCRIPTOR_2 = runtime.Descriptor(
+    "k_aligned",
+    when="config.loads == 'tma' and rest_tile(D, 32) > 0",
+    shape=("1073741825", "2147483647", "tile.j", "D"),
+    strides=STRIDES_2,
+    block=("1", "1", "tile.j", "rest_tile(D, 32)"),
+    offset="0",
+)
+WHEN = "config.loads == 'tma' and max(next_power_of_2(E), 16) > 0"
+STRIDES_3 = ("17179869168 // bytes.v", "16 // bytes.v", "operands.stride2.v", "operands.stride1.v")
+BLOCK = ("1", "1", "tile.j", "max(next_power_of_2(E), 16)")
+OPTIONS = (
+    ("maxnreg", "config.registers if config.registers < 255 else None"),
+)
+PART_14 = "(8 if split.j <= 8 else 32 if split.j <= 32 else 128)"
+FIT_7 = f"fit(E, min(config.merge, 16384 // {PART_14}))"
+FP8_ATTENTION_STREAM_MERGE_LAUNCH = runtime.Launch(
+    "fp8_attention_stream_merge",
+    programs=f"tiles(B, 1) * tiles(G * R, 1) * tiles(I, 1) * tiles(E, {FIT_7}) if split.j > 1 else 0",
+    warps=f"fit(8, {PART_14} * {FIT_7} // 1024)",
+    pdl="config.overlap != 'none'",
+    tensors=("v_scale", "o", "partial_max", "partial_sum", "partial_acc"),
+    scalars=(),
+    values=(
+        f"tiles(E, {FIT_7})", "tiles(I, 1)", "tiles(G * R, 1)", "G", "E", "I", "split.j", "dtype(call.int)", "1", "R",
+        "1", FIT_7, f"divides({FIT_7}, E)", ESTIMATE_PART32, "config.overlap", "given.v_scale", "dtype(T)",
+    ),
+)
+STREAM = runtime.Variant(
+    name="stream",
+    digest="c2791dbf2a5b",
+    applies=APPLIES,
+    preferred="True",
+    knobs=(
+        runtime.Knob(
+            "operands",
+            ("given", "aligned"),
+            OPERANDS_DEFAULT,
+            alternatives=(
+                (
+                    f"'aligned' if not {PART_5} or not {PART_6} or not {PART_7} else 'given' if D <= 1024"
+                    " and E <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0 else 'aligned'"
+                ),
+            ),
+        ),
+        TILE_I_KNOB,
+        TILE_J_KNOB,
+        WARPS_KNOB,
+        STAGES_KNOB,
+        REGISTERS_KNOB,
+        GROUP_KNOB,
+        LOADS_KNOB,
+        SPLIT_J_KNOB,
+        MERGE_KNOB,
+        OVERLAP_KNOB,
+    ),
+    estimate=(
+        f"0.0 + {PART_13} + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
+        " (estimate.part2 * float(D) if abs(estimate.part2 * float(D)) >= 4.611686018427388e+18"
+        f" else float(B * G * J * D)) * 1.0 / rate.memory if config.operands == 'aligned' and not {PART_6} else 0.0) +"
+        " (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
+        " (estimate.part2 * float(E) if abs(estimate.part2 * float(E)) >= 4.611686018427388e+18"
+        f" else float(B * G * J * E)) * 1.0 / rate.memory if config.operands == 'aligned' and not {PART_7} else 0.0) +"
+        " ((fitted.stream_launch + estimate.part4) / rate.clock +"
+        " overlapped(0.0 + estimate.part11 * estimate.part13 / rate.clock + estimate.part11 * estimate.part16 /"
+        " rate.clock + estimate.part11 * estimate.part21 / rate.clock + estimate.part11 * estimate.part22 /"
+        " rate.clock + estimate.part11 * estimate.part26 / rate.clock,"
+        " max((estimate.part28 - 1.0) * estimate.part4 + estimate.part28 * estimate.part10 * estimate.part30,"
+        " float(cdiv(estimate.part9, split.j)) * estimate.part30) / rate.clock, estimate.part11 * estimate.part29 /"
+        " rate.clock, estimate.part31 if stream.mean_seen + 64 < stream.most_seen or estimate.part28 <= 1.0"
+        " else max(estimate.part31, estimate.part31 *"
+        " ((estimate.part28 - 1.0) * estimate.part27 * float(gpu.sms) / float(estimate.part6)) + estimate.part10 *"
+        " estimate.part30 * fitted.stream_tail / rate.clock))) +"
+        " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part34)) / rate.clock +"
+        " overlapped(fitted.nest_dram * (0.0 + estimate.part37 + estimate.part37 + estimate.part38 *"
+        " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part38, 1.0), 0.0) +"
+        " (estimate.part39 if given.v_scale else 0.0) + (0.0 + float(estimate.part1 * E * 2))) / rate.memory,"
+        " estimate.part72, estimate.part82, (estimate.part83 *"
+        " (estimate.part84 * fitted.nest_memory_latency +"
+        " (0.0 + 1.0 * (0.0 + estimate.part85 + estimate.part85 + estimate.part85)) * fitted.nest_shuffle_latency +"
+        " estimate.part81 * max(float(estimate.part34) / 4.0, fitted.nest_instruction_latency) + estimate.part71) +"
+        " max(estimate.part83 * estimate.part84 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part86) +"
+        " fitted.nest_not_overlapped * (estimate.part72 + estimate.part82 + estimate.part86) if split.j > 1 else 0.0)"
+    ),
+    terms=(
+        *SHARED_TERMS.items(), *SHARED_TERMS_2.items(), *SHARED_TERMS_3.items(), *STREAM_TERMS.items(),
+        *SHARED_TERMS_4.items(), *SHARED_TERMS_5.items(), *SHARED_TERMS_6.items(), *SHARED_TERMS_7.items(),
+    ),
+    legal=(
+        "tile.i * max(stream.width, tile.j) <= 65536",
+        "tile.j >= 16",
+        "config.warps * gpu.warp_size <= 1024",
+        LEGAL,
+        "gpu.pdl or config.overlap == 'none'",
+        LEGAL_2,
+        APPLIES,
+    ),
+    sensible=(
+        SENSIBLE,
+        SENSIBLE_2,
+        SENSIBLE_3,
+        "tile.j >= min(32, 32768 // stream.key_bytes)",
+        SENSIBLE_4,
+        SENSIBLE_5,
+        SENSIBLE_6,
+        "tile.i < 64 or config.warps >= 4",
+        SENSIBLE_7,
+        SENSIBLE_8,
+        SENSIBLE_9,
+        SENSIBLE_10,
+        SENSIBLE_11,
+    ),
+    scratch=(
+        Q_ALIGNED_TENSOR,
+        K_ALIGNED_TENSOR,
+        V_ALIGNED_TENSOR,
+        PARTIAL_MAX_TENSOR,
+        PARTIAL_SUM_TENSOR,
+        PARTIAL_ACC_TENSOR,
+    ),
+    launches=(
+        FP8_ATTENTION_STREAM_ALIGN_LAUNCH,
+        FP8_ATTENTION_STREAM_ALIGN_2_LAUNCH,
+        FP8_ATTENTION_STREAM_ALIGN_3_LAUNCH,
+        runtime.Launch(
+            "fp8_attention_stream",
+            programs=PROGRAMS,
+            warps="config.warps",
+            pdl=PDL,
+            tensors=(
+                "q_aligned", "k_aligned", "v_aligned", "q_scale", "k_scale", "v_scale", "o", "partial_max",
+                "partial_sum", "partial_acc",
+            ),
+            scalars=("scale",),
+            values=(
+                "D",
+                "E",
+                "tiles(I * R, tile.i)",
+                "split.j",
+                "tiles(B, 1) * tiles(G, 1)",
+                "config.group",
+                "tiles(G, 1)",
+                "I",
+                "J",
+                "stream.head_multiple",
+                VALUE,
+                "dtype(call.int)",
+                "tile.i",
+                "R",
+                "main_tile(D, 32)",
+                "main_tile(D, 32) <= D",
+                "rest_tile(D, 32)",
+                "causal",
+                "tile.j",
+                "split.j > 1",
+                "given.k_scale",
+                "given.q_scale",
+                "max(next_power_of_2(E), 16)",
+                "config.stages",
+                "max(next_power_of_2(E), 16) <= E",
+                (
+                    f"gpu.capability > 0 and operands.aligned.v and operands.stride1.v == 1 and {PART_9}"
+                    " and E % 16 == 0 and max(next_power_of_2(E), 16) >= 32 and tile.i < 64 and config.loads != 'tma'"
+                ),
+                "'tf32x3' if gpu.capability > 0 else 'ieee'",
+                "given.v_scale",
+                "dtype(T)",
+                "causal and I > 1",
+            ),
+            descriptors=(
+                K_ALIGNED_DESCRIPTOR,
+                K_ALIGNED_DESCRIPTOR_2,
+                runtime.Descriptor(
+                    "v_aligned",
+                    when=WHEN,
+                    shape=("1073741825", "2147483647", "tile.j", "E"),
+                    strides=STRIDES_3,
+                    block=BLOCK,
+                    offset="0",
+                ),
+            ),
+            options=OPTIONS,
+        ),
+        FP8_ATTENTION_STREAM_MERGE_LAUNCH,
+    ),
+)
+FLOAT_2 = "float(2 * tile.i * (max(tile.j, 32 + tile.j // 2) * estimate.part10 + tile.j * estimate.part11))"
+HOPPER_TERMS = {
+    "stream.width": "main_tile(E, 32) + rest_tile(E, 32)",
+    "stream.key_bytes": "main_tile(D, 32) + rest_tile(D, 32) + 2 * (main_tile(E, 32) + rest_tile(E, 32))",
+    "stream.widened": "main_tile(E, 32) + rest_tile(E, 32)",
+    "estimate.part1": "float(B * G) * float(J)",
+    "estimate.part11": "main_tile(E, 32) + rest_tile(E, 32)",
+    "estimate.part12": (
+        f"{FLOAT_2} / rate.mma * float(stream.key_bytes) /"
+        " float(2 * (estimate.part10 + main_tile(E, 32) + rest_tile(E, 32)))"
+    ),
+    "estimate.part14": "min(D, estimate.part10) + min(E, estimate.part11)",
+}
+PART_15 = "(config.stages * stream.key_bytes + 2 * stream.widened)"
+SHARED_TERMS_8 = {
+    "stream.query_bytes": "main_tile(D, 32) + rest_tile(D, 32)",
+    "stream.query_slots": (
+        f"min(2, (gpu.shared_bytes - 2048 - tile.j * {PART_15} - tile.i * min(max(next_power_of_2(E), 16), 128)) //"
+        " (tile.i * stream.query_bytes))"
+    ),
+    "stream.tma_queries": (
+        "config.loads == 'tma' and operands.aligned.q and operands.stride1.q == 1 and D > 0"
+        " and describable(256, operands.stride2.q, bytes.q) and describable(R, operands.stride3.q, bytes.q)"
+        " and operands.stride4.q * bytes.q % 16 == 0 and operands.stride3.q * bytes.q % 16 == 0"
+        " and operands.stride2.q * bytes.q % 16 == 0"
+        " and (operands.span.q + 256 * operands.stride2.q) * bytes.q < 17179869184"
+        " and (operands.span.q * bytes.q >= 262144 or gpu.capability <= 90) and R > 0 and 64 % max(R, 1) == 0"
+        " and D * bytes.q % 16 == 0"
+    ),
+    "stream.tma_result": (
+        "config.loads == 'tma' and aligned.o and stride1.o == 1 and E > 0"
+        " and describable(256, stride2.o, bytes.o) and describable(R, stride3.o, bytes.o)"
+        " and stride4.o * bytes.o % 16 == 0 and stride3.o * bytes.o % 16 == 0 and stride2.o * bytes.o % 16 == 0"
+        " and (span.o + 256 * stride2.o) * bytes.o < 17179869184"
+        " and (span.o * bytes.o >= 262144 or gpu.capability <= 90) and R > 0 and 64 % max(R, 1) == 0"
+        " and E * bytes.o % 16 == 0 and tile.i *"
+        " (stream.query_slots * stream.query_bytes + max(next_power_of_2(E), 16) * 2) <= gpu.shared_bytes - 2048 -"
+        f" tile.j * {PART_15}"
+    ),
+    "stream.consumers": "tile.i // 64",
+    "stream.works": "tiles(I * R, tile.i) * tiles(B, 1) * tiles(G, 1)",
+    "estimate.part2": "tiles(B, 1) * tiles(G, 1)",
+    "estimate.part3": "max(estimate.part2 * tiles(stream.rows, tile.i), 1)",
+    "estimate.part4": (
+        "max(float(estimate.part3) / float(gpu.sms), 1.0) if stream.mean_seen + 64 < stream.most_seen"
+        " else float(cdiv(estimate.part3, gpu.sms))"
+    ),
+    "estimate.part5": "min(tile.i, stream.rows) // max(R, 1)",
+    "estimate.part6": "estimate.part5 if stream.most_seen < stream.columns else 0",
+    "estimate.part7": "float(cdiv(min(stream.most_seen + estimate.part6, stream.columns), tile.j))",
+    "estimate.part8": (
+        "max(min((float(stream.mean_seen) + float(max(estimate.part5, tile.j) + estimate.part6) / 2.0) /"
+        " float(tile.j), estimate.part7) / 1.0, 1.0) if stream.mean_seen + 64 < stream.most_seen else estimate.part7"
+    ),
+    "estimate.part9": f"max((estimate.part4 + {PART_2}) * estimate.part8, estimate.part7)",
+    "estimate.part10": "main_tile(D, 32) + rest_tile(D, 32)",
+    "estimate.part13": (
+        "(float(tile.i * tile.j) * (0.0 * fitted.stream_score + 3.0 * fitted.stream_mask *"
+        f" min({PART_3} / estimate.part8, 1.0) + 1.0 + 1.0 * fitted.stream_softmax) + float(tile.i * tile.j) *"
+        " (0.0 if config.softmax == 'speculative' else fitted.stream_hopper_maximum)) / rate.lanes"
+    ),
+    "fitted.stream_hopper_launch": "6880.0",
+    "fitted.stream_hopper_tile": "31.5",
+    "fitted.stream_hopper_tma_store": "13.4",
+    "fitted.stream_hopper_store": "17.5",
+    "fitted.stream_hopper_first_step": "0.336",
+    "fitted.stream_clear_counter": "6300.0",
+    "fitted.stream_hopper_wgmma": "0.888",
+    "fitted.stream_hopper_lanes": "2.44",
+    "fitted.stream_consumer_mma": "1.04",
+    "fitted.stream_consumer_lanes": "0.93",
+    "fitted.stream_consumer_step": "767.0",
+    "fitted.stream_hopper_pointers": "2.09",
+    "fitted.stream_hopper_widening": "15.4",
+    "fitted.stream_unaligned_bias": "62.0",
+    "fitted.stream_hopper_maximum": "1.05",
+}
+PART_16 = f"((1 if cdiv(D, 16) * 16 > 1 else 0) if not {PART_5} else stride1.q)"
+PART_17 = f"((G * R * I * cdiv(D, 16) * 16 if B > 1 else 0) if not {PART_5} else stride4.q)"
+PART_18 = f"((I * cdiv(D, 16) * 16 if G * R > 1 else 0) if not {PART_5} else stride3.q)"
+PART_19 = f"((cdiv(D, 16) * 16 if I > 1 else 0) if not {PART_5} else stride2.q)"
+PART_20 = f"((G * J * cdiv(D, 16) * 16 if B > 1 else 0) if not {PART_6} else stride4.k)"
+PART_21 = f"((J * cdiv(D, 16) * 16 if G > 1 else 0) if not {PART_6} else stride3.k)"
+PART_22 = f"((cdiv(D, 16) * 16 if J > 1 else 0) if not {PART_6} else stride2.k)"
+PART_23 = f"((G * J * cdiv(E, 16) * 16 if B > 1 else 0) if not {PART_7} else stride4.v)"
+PART_24 = f"((J * cdiv(E, 16) * 16 if G > 1 else 0) if not {PART_7} else stride3.v)"
+PART_25 = f"((cdiv(E, 16) * 16 if J > 1 else 0) if not {PART_7} else stride2.v)"
+PART_26 = (
+    f"(8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0 and {PART_17} % 8 == 0"
+    f" and {PART_18} % 8 == 0 and {PART_19} % 8 == 0 and {PART_20} % 8 == 0 and {PART_21} % 8 == 0"
+    f" and {PART_22} % 8 == 0 and {PART_23} % 8 == 0 and {PART_24} % 8 == 0 and {PART_25} % 8 == 0"
+    " and stride4.o % 8 == 0 and stride3.o % 8 == 0 and stride2.o % 8 == 0 else 1)"
+)
+PART_27 = f"((1 if cdiv(D, 16) * 16 > 1 else 0) if not {PART_6} else stride1.k)"
+PART_28 = (
+    "(8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0 and stride4.q % 8 == 0"
+    " and stride3.q % 8 == 0 and stride2.q % 8 == 0 and stride4.k % 8 == 0 and stride3.k % 8 == 0"
+    " and stride2.k % 8 == 0 and stride4.v % 8 == 0 and stride3.v % 8 == 0 and stride2.v % 8 == 0"
+    " and stride4.o % 8 == 0 and stride3.o % 8 == 0 and stride2.o % 8 == 0 else 1)"
+)
+PART_29 = f"(stride4.q % 16 == 0 and stride3.q % 16 == 0 and stride2.q % 16 == 0 and D % 16 == 0 or {PART_28} > 1)"
+PART_30 = f"(stride4.k % 16 == 0 and stride3.k % 16 == 0 and stride2.k % 16 == 0 and D % 16 == 0 or {PART_28} > 1)"
+PART_31 = f"(stride4.v % 16 == 0 and stride3.v % 16 == 0 and stride2.v % 16 == 0 and E % 16 == 0 or {PART_28} > 1)"
+TILE_I_KNOB_2 = runtime.Knob(
+    "tile.i",
+    (128, 192),
+    "128",
+    alternatives=(
+        "192 if stream.width <= 64 else 128",
+    ),
+)
+TILE_J_KNOB_2 = runtime.Knob(
+    "tile.j",
+    (32, 64, 128, 256),
+    "128 if stream.key_bytes <= 640 and stream.width <= 128 and stream.columns > 64 else 64",
+)
+STAGES_KNOB_2 = runtime.Knob(
+    "stages",
+    (2, 3, 4),
+    "3 if stream.key_bytes <= 640 and stream.width <= 128 and tile.j <= 64 else 2",
+)
+SOFTMAX_KNOB = runtime.Knob("softmax", ("speculative", "checked"), "'speculative'")
+WEIGHTS_KNOB = runtime.Knob(
+    "weights",
+    ("under", "after"),
+    (
+        "'under' if config.softmax == 'speculative' and stream.consumers <= 2"
+        " and stream.width + 2 * tile.j <= 384 else 'after'"
+    ),
+)
+PINGPONG_KNOB = runtime.Knob("pingpong", ("on", "off"), "'on' if stream.allows_tma else 'off'")
+GRID_KNOB = runtime.Knob(
+    "grid",
+    ("static", "dynamic"),
+    (
+        "'dynamic' if tiles(I * R, tile.i) * tiles(B, 1) * tiles(G, 1) > 2 * gpu.sms"
+        " and stream.mean_seen + 64 < stream.most_seen else 'static'"
+    ),
+    is_fragile=True,
+)
+GROUP_KNOB_2 = runtime.Knob(
+    "group",
+    (1, 8, 64, 512),
+    (
+        "(64 if stream.mean_seen + 64 < stream.most_seen and tiles(B, 1) * tiles(G, 1) > 8"
+        " and tiles(B, 1) * tiles(G, 1) % 8 > 0"
+        " and float(tiles(B, 1) * tiles(G, 1) * stream.columns * stream.key_bytes) <= rate.l2_bytes else 8)"
+        " if tiles(B, 1) * tiles(G, 1) > 1 else 1"
+    ),
+)
+OVERLAP_KNOB_2 = runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.pdl else 'none'")
+PART_32 = (
+    "(fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
+    " (estimate.part0 if abs(estimate.part0) >= 4.611686018427388e+18 else float(B * G * R * I * D)) * 1.0 /"
+    f" rate.memory if config.operands == 'aligned' and not {PART_5} else 0.0)"
+)
+PART_33 = (
+    "((fitted.stream_hopper_launch + estimate.part4 *"
+    " (fitted.stream_hopper_tile + float(tile.i) *"
+    " (float(stream.width) * (fitted.stream_hopper_tma_store if stream.tma_result else fitted.stream_hopper_store) +"
+    " float(tile.j) * fitted.stream_hopper_first_step) / rate.lanes) + 0.0 * fitted.stream_search +"
+    " (fitted.stream_clear_counter if config.grid == 'dynamic' else 0.0)) / rate.clock +"
+    " overlapped(0.0 + estimate.part9 * (estimate.part12 * fitted.stream_hopper_wgmma) / rate.clock, estimate.part9 *"
+    " (estimate.part13 * fitted.stream_hopper_lanes) / rate.clock, estimate.part9 *"
+    " ((estimate.part12 * fitted.stream_consumer_mma + estimate.part13 * fitted.stream_consumer_lanes) * 64.0 /"
+    " float(tile.i) + fitted.stream_consumer_step + 0.0) / rate.clock, estimate.part9 *"
+    " (float(tile.j * estimate.part14) * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2 *"
+    " (1.0 if config.loads == 'tma' else fitted.stream_hopper_pointers) + float(tile.j * stream.widened) *"
+    " fitted.stream_hopper_widening / rate.lanes) / rate.clock, estimate.part9 *"
+    " (float(tile.i * tile.j) * (0.0 * fitted.stream_unaligned_bias) / rate.lanes) / rate.clock,"
+    f" float(estimate.part2 * (stream.rows * (min(D, estimate.part10) + stream.width * 2) + {MIN} * estimate.part14))"
+    " / rate.memory))"
+)
+LEGAL_3 = "2 * stream.width + 3 * tile.j <= (896 if stream.consumers == 2 else 544)"
+TILE_COUNTER_TENSOR = runtime.Tensor(
+    "tile_counter",
+    "i32",
+    ("1",),
+    role="scratch",
+    exists="config.grid == 'dynamic'",
+    cleared="True",
+    otherwise="redo_flags",
+)
+REDO_FLAGS_TENSOR = runtime.Tensor("redo_flags", "i32", ("stream.works",), role="scratch", exists="causal and I > 1")
+PROGRAMS_2 = "min(tiles(I * R, tile.i) * tiles(B, 1) * tiles(G, 1), gpu.sms)"
+VALUE_2 = "min(main_tile(D, 32), 1) + min(rest_tile(D, 32), 1)"
+SHAPE = ("1073741825", "2147483647", "max(64 // max(R, 1), 1)", "R", "D")
+STRIDES_4 = (
+    "17179869168 // bytes.q", "16 // bytes.q", "operands.stride2.q", "operands.stride3.q", "operands.stride1.q",
+)
+Q_ALIGNED_DESCRIPTOR = runtime.Descriptor(
+    "q_aligned",
+    when="stream.tma_queries and main_tile(D, 32) > 0",
+    shape=SHAPE,
+    strides=STRIDES_4,
+    block=("1", "1", "max(64 // max(R, 1), 1)", "R", "main_tile(D, 32)"),
+    offset="0",
+)
+Q_ALIGNED_DESCRIPTOR_2 = runtime.Descriptor(
+    "q_aligned",
+    when="stream.tma_queries and rest_tile(D, 32) > 0",
+    shape=SHAPE,
+    strides=STRIDES_4,
+    block=("1", "1", "max(64 // max(R, 1), 1)", "R", "rest_tile(D, 32)"),
+    offset="0",
+)
+O_DESCRIPTOR = runtime.Descriptor(
+    "o",
+    when="stream.tma_result",
+    shape=("1073741825", "2147483647", "max(64 // max(R, 1), 1)", "R", "E"),
+    strides=("17179869168 // bytes.o", "16 // bytes.o", "stride2.o", "stride3.o", "stride1.o"),
+    block=("1", "1", "max(64 // max(R, 1), 1)", "R", "max(next_power_of_2(E), 16)"),
+    offset="0",
+)
+OPTIONS_2 = (
+    ("maxnreg", "168 if stream.consumers == 2 else 128"),
+)
+HOPPER = runtime.Variant(
+    name="hopper",
+    digest="d6a1960257b4",
+    applies=(
+        "gpu.capability == 90 and D <= 128 and D >= 16 and D <= 256 and E >= 16 and E <= 256"
+        f" and (1 if not {PART_5} else aligned.q) and {PART_16} == 1"
+        f" and ({PART_17} % 16 == 0 and {PART_18} % 16 == 0 and {PART_19} % 16 == 0 and D % 16 == 0 or {PART_26} > 1)"
+        f" and (1 if not {PART_6} else aligned.k) and {PART_27} == 1"
+        f" and ({PART_20} % 16 == 0 and {PART_21} % 16 == 0 and {PART_22} % 16 == 0 and D % 16 == 0 or {PART_26} > 1)"
+        f" and (1 if not {PART_7} else aligned.v)"
+        f" and ((1 if cdiv(E, 16) * 16 > 1 else 0) if not {PART_7} else stride1.v) == 1"
+        f" and ({PART_23} % 16 == 0 and {PART_24} % 16 == 0 and {PART_25} % 16 == 0 and E % 16 == 0 or {PART_26} > 1)"
+        " and D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0"
+    ),
+    preferred="max(I * R, 1) > 64 and max(J, 1) > 32",
+    knobs=(
+        runtime.Knob(
+            "operands",
+            ("given", "aligned"),
+            (
+                "'given' if gpu.capability == 90 and D <= 128 and D >= 16 and D <= 256 and E >= 16 and E <= 256"
+                f" and aligned.q and stride1.q == 1 and {PART_29} and aligned.k and stride1.k == 1 and {PART_30}"
+                f" and aligned.v and stride1.v == 1 and {PART_31} and D <= 1024"
+                " and E <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0 else 'aligned'"
+            ),
+            alternatives=(
+                (
+                    f"'aligned' if not {PART_5} or not {PART_6} or not {PART_7} else 'given'"
+                    " if gpu.capability == 90 and D <= 128 and D >= 16 and D <= 256 and E >= 16 and E <= 256"
+                    f" and aligned.q and stride1.q == 1 and {PART_29} and aligned.k and stride1.k == 1"
+                    f" and {PART_30} and aligned.v and stride1.v == 1 and {PART_31} and D <= 1024"
+                    " and E <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0 else 'aligned'"
+                ),
+            ),
+        ),
+        TILE_I_KNOB_2,
+        TILE_J_KNOB_2,
+        STAGES_KNOB_2,
+        SOFTMAX_KNOB,
+        WEIGHTS_KNOB,
+        PINGPONG_KNOB,
+        GRID_KNOB,
+        GROUP_KNOB_2,
+        LOADS_KNOB,
+        OVERLAP_KNOB_2,
+    ),
+    estimate=(
+        f"0.0 + {PART_32} + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
+        " (estimate.part1 * float(D) if abs(estimate.part1 * float(D)) >= 4.611686018427388e+18"
+        f" else float(B * G * J * D)) * 1.0 / rate.memory if config.operands == 'aligned' and not {PART_6} else 0.0) +"
+        " (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
+        " (estimate.part1 * float(E) if abs(estimate.part1 * float(E)) >= 4.611686018427388e+18"
+        f" else float(B * G * J * E)) * 1.0 / rate.memory if config.operands == 'aligned' and not {PART_7} else 0.0) +"
+        f" {PART_33}"
+    ),
+    terms=(
+        *SHARED_TERMS_2.items(), *SHARED_TERMS_3.items(), *SHARED_TERMS_7.items(), *HOPPER_TERMS.items(),
+        *SHARED_TERMS_8.items(),
+    ),
+    legal=(
+        "1 <= stream.query_slots",
+        LEGAL_3,
+        LEGAL_2,
+        (
+            "gpu.capability == 90 and D <= 128 and D >= 16 and D <= 256 and E >= 16 and E <= 256"
+            f" and operands.aligned.q and operands.stride1.q == 1 and {PART} and operands.aligned.k"
+            f" and operands.stride1.k == 1 and {PART_4} and operands.aligned.v and operands.stride1.v == 1"
+            f" and {PART_9} and D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0"
+        ),
+    ),
+    sensible=(
+        "stream.rows >= 32",
+        "tile.j >= 64 or stream.width > 128",
+        SENSIBLE_8,
+        SENSIBLE_11,
+    ),
+    scratch=(
+        Q_ALIGNED_TENSOR,
+        K_ALIGNED_TENSOR,
+        V_ALIGNED_TENSOR,
+        TILE_COUNTER_TENSOR,
+        REDO_FLAGS_TENSOR,
+    ),
+    launches=(
+        FP8_ATTENTION_STREAM_ALIGN_LAUNCH,
+        FP8_ATTENTION_STREAM_ALIGN_2_LAUNCH,
+        FP8_ATTENTION_STREAM_ALIGN_3_LAUNCH,
+        runtime.Launch(
+            "fp8_attention_hopper",
+            programs=PROGRAMS_2,
+            warps="4",
+            pdl=PDL,
+            tensors=(
+                "q_aligned", "k_aligned", "v_aligned", "q_scale", "k_scale", "v_scale", "o", "redo_flags",
+                "tile_counter",
+            ),
+            scalars=("scale",),
+            values=(
+                "operands.stride2.q", "D", "E", "stride2.o", "tiles(I * R, tile.i)", "tiles(B, 1) * tiles(G, 1)",
+                "config.group", "tiles(G, 1)", "I", "J", "1 if config.grid == 'dynamic' else 0", "stream.head_multiple",
+                "stream.consumers", "dtype(call.int)", "rest_tile(D, 32)", "stream.query_slots", "64",
+                "main_tile(D, 32)", "stream.tma_queries", "config.stages", "tile.j", "config.loads == 'tma'",
+                "rest_tile(E, 32)", "main_tile(E, 32)", "dtype('f16')", "stream.tma_result", "dtype(T)",
+                "max(next_power_of_2(E), 16)", "config.overlap", "causal and I > 1", "tile.i", "R", "causal",
+                "main_tile(D, 32) <= D", "main_tile(D, 32) + rest_tile(D, 32) <= D", "main_tile(E, 32) <= E",
+                "main_tile(E, 32) + rest_tile(E, 32) <= E", "config.pingpong == 'on'", "given.k_scale", "given.q_scale",
+                "min(main_tile(E, 32), 1) + min(rest_tile(E, 32), 1)", "config.softmax == 'speculative'",
+                "config.weights == 'under'", VALUE_2, "given.v_scale", "max(next_power_of_2(E), 16) <= E",
+            ),
+            descriptors=(
+                Q_ALIGNED_DESCRIPTOR,
+                Q_ALIGNED_DESCRIPTOR_2,
+                K_ALIGNED_DESCRIPTOR,
+                K_ALIGNED_DESCRIPTOR_2,
+                runtime.Descriptor(
+                    "v_aligned",
+                    when="config.loads == 'tma' and main_tile(E, 32) > 0",
+                    shape=("1073741825", "2147483647", "tile.j", "E"),
+                    strides=STRIDES_3,
+                    block=("1", "1", "tile.j", "main_tile(E, 32)"),
+                    offset="0",
+                ),
+                runtime.Descriptor(
+                    "v_aligned",
+                    when="config.loads == 'tma' and rest_tile(E, 32) > 0",
+                    shape=("1073741825", "2147483647", "tile.j", "E"),
+                    strides=STRIDES_3,
+                    block=("1", "1", "tile.j", "rest_tile(E, 32)"),
+                    offset="0",
+                ),
+                O_DESCRIPTOR,
+            ),
+            options=OPTIONS_2,
+        ),
+    ),
+    is_portable=False,
+)
+ESTIMATE_PART1_TILED_1 = (
+    "16 if gcd(16, E, stride4.v, stride3.v, stride2.v) < 16 and tile.e_1 >= 512 and E > 0 and stride1.v == 1"
+    " and aligned.v > 0 and stride4.v >= 0 and stride3.v >= 0 and stride2.v >= 0 and stride1.v_copy == 1"
+    " and aligned.v_copy > 0 and stride4.v_copy >= 0 and stride4.v_copy % 16 == stride4.v % 16"
+    " and stride3.v_copy >= 0 and stride3.v_copy % 16 == stride3.v % 16 and stride2.v_copy >= 0"
+    " and stride2.v_copy % 16 == stride2.v % 16 else 1"
+)
+ESTIMATE_PART8_TILED_1 = "gcd(16, E, stride4.v, stride3.v, stride2.v, stride4.v_copy, stride3.v_copy, stride2.v_copy)"
+SHARED_TERMS_9 = {
+    "aligned.v_copy": "True",
+    "bytes.v_copy": "2",
+    "stride4.v_copy": "G * J * cdiv(E, 16) * 16 if B > 1 else 0",
+    "stride3.v_copy": "J * cdiv(E, 16) * 16 if G > 1 else 0",
+    "stride2.v_copy": "cdiv(E, 16) * 16 if J > 1 else 0",
+    "stride1.v_copy": "1 if E > 1 else 0",
+    "span.v_copy": "B * G * J * cdiv(E, 16) * 16",
+    "launch.elements_flat_1": "tile.b_h_j_e_1",
+    "estimate.part0_flat_1": "B * G * J * E",
+    "estimate.part1_flat_1": (
+        "16 if gcd(16, estimate.part0_flat_1) < 16 and tile.b_h_j_e_1 >= 512 and estimate.part0_flat_1 > 0"
+        " and stride1.v == 1 and aligned.v > 0 and stride1.v_copy == 1 and aligned.v_copy > 0 else 1"
+    ),
+    "estimate.part2_flat_1": "tiles(estimate.part0_flat_1 + (estimate.part1_flat_1 - 1), tile.b_h_j_e_1)",
+    "estimate.part3_flat_1": "max(float(B * G) * float(J) * float(E), 1.0)",
+    "estimate.part4_flat_1": (
+        "(estimate.part3_flat_1 if abs(estimate.part3_flat_1) >= 4.611686018427388e+18"
+        " else float(max(estimate.part0_flat_1, 1))) / float(cdiv(max(estimate.part0_flat_1, 1), tile.b_h_j_e_1))"
+    ),
+    "estimate.part5_flat_1": (
+        "min(max(1 if estimate.part1_flat_1 > 1 else 0 if stride1.v == 1 and stride1.v_copy == 1"
+        " and estimate.part0_flat_1 > 0 and estimate.part0_flat_1 % 2 == 1 else gcd(16, estimate.part0_flat_1), 1)"
+        " if gcd(16, estimate.part0_flat_1) < 16 else gcd(16, estimate.part0_flat_1), 16)"
+    ),
+    "estimate.part6_flat_1": (
+        "max(min(min(estimate.part5_flat_1, 16) if stride1.v == 1 else 1, tile.b_h_j_e_1),"
+        " min(estimate.part1_flat_1, 16))"
+    ),
+    "estimate.part7_flat_1": "max(min(estimate.part6_flat_1, tile.b_h_j_e_1 // (config.warps_1 * gpu.warp_size)), 1)",
+    "estimate.part8_flat_1": (
+        "cdiv(tile.b_h_j_e_1, min(config.warps_1 * gpu.warp_size, cdiv(tile.b_h_j_e_1, estimate.part7_flat_1)))"
+    ),
+    "estimate.part9_flat_1": (
+        "16.0 + (0.0 + (0.25 if estimate.part6_flat_1 > 1 else fitted.nest_scalar_registers) *"
+        " float(estimate.part8_flat_1) + 0.0 + fitted.nest_registers * float(estimate.part8_flat_1)) + 1.0"
+    ),
+    "estimate.part10_flat_1": (
+        "min(min(estimate.part9_flat_1, 255.0), rate.registers / float(config.warps_1 * gpu.warp_size))"
+    ),
+    "estimate.part11_flat_1": (
+        "(0.0 + 1.0 * (0.0 + 1.0 * estimate.part4_flat_1 * 1.0 *"
+        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part4_flat_1 if stride1.v == 1 else 1.0) * 1.0)) * 1.0 /"
+        " 1.0 + 1.0 * estimate.part4_flat_1 * 2.0 *"
+        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part4_flat_1 if stride1.v_copy == 1 else 1.0) * 2.0))) +"
+        " fitted.nest_spill_bytes * ((estimate.part9_flat_1 - estimate.part10_flat_1) *"
+        " float(config.warps_1 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part12_flat_1": "float(cdiv(estimate.part2_flat_1, gpu.sms)) * estimate.part11_flat_1 / rate.clock",
+    "estimate.part13_flat_1": "fitted.nest_peeled * float(estimate.part8_flat_1) if estimate.part1_flat_1 > 1 else 0.0",
+    "estimate.part14_flat_1": (
+        "max(min(min(estimate.part5_flat_1, 8) if stride1.v_copy == 1 else 1, tile.b_h_j_e_1),"
+        " min(estimate.part1_flat_1, 8))"
+    ),
+    "estimate.part15_flat_1": (
+        "fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue * float(estimate.part8_flat_1) +"
+        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part8_flat_1, estimate.part6_flat_1)) +"
+        " estimate.part13_flat_1) / 1.0 + (fitted.nest_access *"
+        " float(cdiv(estimate.part8_flat_1, estimate.part14_flat_1)) + estimate.part13_flat_1 +"
+        " (0.0 if min(estimate.part14_flat_1, cdiv(tile.b_h_j_e_1, config.warps_1 * gpu.warp_size)) =="
+        " estimate.part7_flat_1 else fitted.nest_conversion + fitted.nest_converted * float(estimate.part8_flat_1))) /"
+        " 1.0) + 0.0 + 0.0))"
+    ),
+    "estimate.part16_flat_1": (
+        "float(cdiv(estimate.part2_flat_1, gpu.sms) * config.warps_1 * gpu.warp_size) * estimate.part15_flat_1 /"
+        " rate.lanes / rate.clock"
+    ),
+    "estimate.part17_flat_1": (
+        "max(float(cdiv(estimate.part2_flat_1, gpu.sms)) /"
+        " max(min(min(min(rate.registers / estimate.part10_flat_1, rate.threads) /"
+        " float(config.warps_1 * gpu.warp_size), float(gpu.shared_bytes) /"
+        " max(0.0 * (0.0 + 1.0 * estimate.part4_flat_1 * 1.0), 1.0)), 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part18_flat_1": ESTIMATE_PART84,
+    "estimate.part19_flat_1": "float(estimate.part2_flat_1) * fitted.nest_dispatch / rate.clock",
+    "fitted.nest_l2_bypassed": "1.85",
+    "fitted.nest_peeled": "6.42",
+    "launch.elements_tiled_1": "tile.h_1 * tile.j_1 * tile.e_1",
+    "estimate.part0_tiled_1": "B * G * J * E",
+    "estimate.part1_tiled_1": ESTIMATE_PART1_TILED_1,
+    "estimate.part2_tiled_1": (
+        "tiles(B, 1) * tiles(G, tile.h_1) * tiles(J, tile.j_1) * tiles(E + (estimate.part1_tiled_1 - 1), tile.e_1)"
+    ),
+    "estimate.part3_tiled_1": "float(max(E, 1)) / float(cdiv(max(E, 1), tile.e_1))",
+    "estimate.part4_tiled_1": "float(max(J, 1)) / float(cdiv(max(J, 1), tile.j_1))",
+    "estimate.part5_tiled_1": "float(max(G, 1)) / float(cdiv(max(G, 1), tile.h_1))",
+    "estimate.part6_tiled_1": "1.0 * estimate.part3_tiled_1 * estimate.part4_tiled_1 * estimate.part5_tiled_1",
+    "estimate.part7_tiled_1": "gcd(16, stride4.v, stride2.v, stride1.v, G)",
+    "estimate.part8_tiled_1": ESTIMATE_PART8_TILED_1,
+    "estimate.part9_tiled_1": (
+        "max(1 if estimate.part1_tiled_1 > 1 else 0 if stride1.v == 1 and stride1.v_copy == 1 and E > 0"
+        " and E % 2 == 1 else estimate.part8_tiled_1 if estimate.part8_tiled_1 < 16 else 1, 1)"
+    ),
+    "estimate.part10_tiled_1": "gcd(16, stride4.v, stride3.v, stride1.v, J)",
+    "estimate.part11_tiled_1": "gcd(16, stride4.v, stride3.v, stride2.v, E)",
+    "estimate.part12_tiled_1": (
+        "max(min(min(estimate.part9_tiled_1 if estimate.part7_tiled_1 < 16 else estimate.part7_tiled_1, 16)"
+        " if stride3.v == 1 else 1, tile.h_1),"
+        " min(min(estimate.part9_tiled_1 if estimate.part10_tiled_1 < 16 else estimate.part10_tiled_1, 16)"
+        " if stride2.v == 1 else 1, tile.j_1),"
+        " min(min(estimate.part9_tiled_1 if estimate.part11_tiled_1 < 16 else estimate.part11_tiled_1, 16)"
+        " if stride1.v == 1 else 1, tile.e_1), min(estimate.part1_tiled_1, 16))"
+    ),
+    "estimate.part13_tiled_1": (
+        "max(min(estimate.part12_tiled_1, tile.h_1 * tile.j_1 * tile.e_1 // (config.warps_1 * gpu.warp_size)), 1)"
+    ),
+    "estimate.part14_tiled_1": (
+        "cdiv(tile.e_1, min(config.warps_1 * gpu.warp_size, cdiv(tile.e_1, estimate.part13_tiled_1))) *"
+        " cdiv(tile.j_1, min(tile.j_1, cdiv(config.warps_1 * gpu.warp_size * estimate.part13_tiled_1, tile.e_1))) *"
+        " cdiv(tile.h_1, min(tile.h_1, cdiv(config.warps_1 * gpu.warp_size * estimate.part13_tiled_1, tile.j_1 *"
+        " tile.e_1)))"
+    ),
+    "estimate.part15_tiled_1": (
+        "16.0 + (0.0 + (0.25 if estimate.part12_tiled_1 > 1 else fitted.nest_scalar_registers) *"
+        " float(estimate.part14_tiled_1) + 0.0 + fitted.nest_registers * float(estimate.part14_tiled_1)) + 1.0"
+    ),
+    "estimate.part16_tiled_1": (
+        "min(min(estimate.part15_tiled_1, 255.0), rate.registers / float(config.warps_1 * gpu.warp_size))"
+    ),
+    "estimate.part17_tiled_1": (
+        "(0.0 + 1.0 * (0.0 + estimate.part6_tiled_1 * 1.0 *"
+        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part5_tiled_1 if stride3.v == 1 else 1.0),"
+        " estimate.part4_tiled_1 * (estimate.part5_tiled_1 if estimate.part4_tiled_1 >= float(stride3.v) else 1.0)"
+        " if stride2.v == 1 else 1.0), estimate.part3_tiled_1 *"
+        " (estimate.part4_tiled_1 if estimate.part3_tiled_1 >= float(stride2.v) else 1.0) if stride1.v == 1 else 1.0)"
+        " * 1.0)) * 1.0 / 1.0 + estimate.part6_tiled_1 * 2.0 *"
+        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part5_tiled_1 if stride3.v_copy == 1 else 1.0),"
+        " estimate.part4_tiled_1 * (estimate.part5_tiled_1 if estimate.part4_tiled_1 >= float(stride3.v_copy)"
+        " else 1.0) if stride2.v_copy == 1 else 1.0), estimate.part3_tiled_1 *"
+        " (estimate.part4_tiled_1 if estimate.part3_tiled_1 >= float(stride2.v_copy) else 1.0)"
+        " if stride1.v_copy == 1 else 1.0) * 2.0))) + fitted.nest_spill_bytes *"
+        " ((estimate.part15_tiled_1 - estimate.part16_tiled_1) * float(config.warps_1 * gpu.warp_size) * 1.0)) /"
+        " fitted.nest_sm_bytes"
+    ),
+    "estimate.part18_tiled_1": "float(cdiv(estimate.part2_tiled_1, gpu.sms)) * estimate.part17_tiled_1 / rate.clock",
+    "estimate.part19_tiled_1": (
+        "fitted.nest_peeled * float(estimate.part14_tiled_1) if estimate.part1_tiled_1 > 1 else 0.0"
+    ),
+    "estimate.part20_tiled_1": "gcd(16, stride4.v_copy, stride2.v_copy, stride1.v_copy, G)",
+    "estimate.part21_tiled_1": "gcd(16, stride4.v_copy, stride3.v_copy, stride1.v_copy, J)",
+    "estimate.part22_tiled_1": "gcd(16, stride4.v_copy, stride3.v_copy, stride2.v_copy, E)",
+    "estimate.part23_tiled_1": (
+        "max(min(min(estimate.part9_tiled_1 if estimate.part20_tiled_1 < 16 else estimate.part20_tiled_1, 16, 8)"
+        " if stride3.v_copy == 1 else 1, tile.h_1),"
+        " min(min(estimate.part9_tiled_1 if estimate.part21_tiled_1 < 16 else estimate.part21_tiled_1, 16, 8)"
+        " if stride2.v_copy == 1 else 1, tile.j_1),"
+        " min(min(estimate.part9_tiled_1 if estimate.part22_tiled_1 < 16 else estimate.part22_tiled_1, 16, 8)"
+        " if stride1.v_copy == 1 else 1, tile.e_1), min(estimate.part1_tiled_1, 8))"
+    ),
+    "estimate.part24_tiled_1": (
+        "fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue * float(estimate.part14_tiled_1) +"
+        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part14_tiled_1, estimate.part12_tiled_1)) +"
+        " estimate.part19_tiled_1) / 1.0 + (fitted.nest_access *"
+        " float(cdiv(estimate.part14_tiled_1, estimate.part23_tiled_1)) + estimate.part19_tiled_1 +"
+        " (0.0 if min(estimate.part23_tiled_1, cdiv(tile.e_1 * tile.j_1 * tile.h_1, config.warps_1 * gpu.warp_size))"
+        " == estimate.part13_tiled_1 else fitted.nest_conversion + fitted.nest_converted *"
+        " float(estimate.part14_tiled_1))) / 1.0) + 0.0 + 0.0))"
+    ),
+    "estimate.part25_tiled_1": (
+        "float(cdiv(estimate.part2_tiled_1, gpu.sms) * config.warps_1 * gpu.warp_size) * estimate.part24_tiled_1 /"
+        " rate.lanes / rate.clock"
+    ),
+    "estimate.part26_tiled_1": (
+        "max(float(cdiv(estimate.part2_tiled_1, gpu.sms)) /"
+        " max(min(min(min(rate.registers / estimate.part16_tiled_1, rate.threads) /"
+        " float(config.warps_1 * gpu.warp_size), float(gpu.shared_bytes) /"
+        " max(0.0 * (0.0 + estimate.part6_tiled_1 * 1.0), 1.0)), 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part27_tiled_1": ESTIMATE_PART84,
+    "estimate.part28_tiled_1": "float(estimate.part2_tiled_1) * fitted.nest_dispatch / rate.clock",
+    "stream.head_multiple": (
+        "8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0 and operands.stride4.q % 8 == 0"
+        " and operands.stride3.q % 8 == 0 and operands.stride2.q % 8 == 0 and operands.stride4.k % 8 == 0"
+        " and operands.stride3.k % 8 == 0 and operands.stride2.k % 8 == 0 and stride4.v_copy % 8 == 0"
+        " and stride3.v_copy % 8 == 0 and stride2.v_copy % 8 == 0 and stride4.o % 8 == 0 and stride3.o % 8 == 0"
+        " and stride2.o % 8 == 0 else 1"
+    ),
+    "stream.allows_tma": (
+        "gpu.tma and operands.aligned.k and operands.stride1.k == 1 and D > 0"
+        " and describable(256, operands.stride2.k, bytes.k) and operands.stride4.k * bytes.k % 16 == 0"
+        " and operands.stride3.k * bytes.k % 16 == 0"
+        f" and (operands.span.k + 256 * operands.stride2.k) * bytes.k < 17179869184 and {PART_8}"
+        " and aligned.v_copy and stride1.v_copy == 1 and E > 0 and describable(256, stride2.v_copy, bytes.v_copy)"
+        " and stride4.v_copy * bytes.v_copy % 16 == 0 and stride3.v_copy * bytes.v_copy % 16 == 0"
+        " and (span.v_copy + 256 * stride2.v_copy) * bytes.v_copy < 17179869184"
+        " and (span.v_copy * bytes.v_copy >= 262144 or gpu.capability <= 90)"
+    ),
+}
+PART_34 = (
+    "(stride4.v_copy % 16 == 0 and stride3.v_copy % 16 == 0 and stride2.v_copy % 16 == 0 and E % 16 == 0"
+    " or stream.head_multiple > 1)"
+)
+CDIV_3 = "cdiv(estimate.part31, min(estimate.part31, estimate.part58))"
+CDIV_4 = "cdiv(estimate.part31, estimate.part33 * gpu.warp_size)"
+STAGED_OPERANDS_STREAM_TERMS = {
+    "stream.staged_bytes": "stream.key_bytes",
+    "estimate.part2": "float(B * G) * float(J) * float(D)",
+    "estimate.part15": "estimate.part14 + 2 * min(E, max(next_power_of_2(E), 16))",
+    "estimate.part18": (
+        "main_tile(D, 32) * estimate.part17 + rest_tile(D, 32) * estimate.part17 + max(next_power_of_2(E), 16) *"
+        f" (0 if aligned.v_copy and stride1.v_copy == 1 and {PART_34} else 1)"
+    ),
+    "estimate.part19": "estimate.part18 + -(estimate.part18 if config.loads == 'tma' else 0)",
+    "estimate.part20": (
+        "float(tile.j) * (float(estimate.part19) * fitted.stream_narrow + float(tile.i) * 0.0) / rate.lanes"
+    ),
+    "estimate.part21": (
+        "0.0 * (fitted.stream_computed_wgmma if estimate.part12 else fitted.stream_computed) / rate.lanes"
+    ),
+    "estimate.part22": "max(16 * config.warps // tile.i, 1)",
+    "estimate.part23": (
+        "float((tile.i * ((stream.width + tile.j) * (estimate.part22 if estimate.part12 else 1) +"
+        " (0 if estimate.part12 else min(stream.query_bytes * estimate.part22 // 4, 96 * config.warps * gpu.warp_size"
+        f" // tile.i))) + tile.j * (2 * estimate.part19 + {PART_10})) // (config.warps * gpu.warp_size) +"
+        " (66 if estimate.part12 else 48))"
+    ),
+    "estimate.part24": ESTIMATE_PART25,
+    "estimate.part25": (
+        "max(estimate.part23 - (estimate.part24 + (32.0 if config.registers <= 168 else 0.0)), 0.0) *"
+        " float(config.warps * gpu.warp_size) * fitted.stream_spill / rate.lanes"
+    ),
+    "estimate.part26": (
+        f"max(min(min({FLOAT}, rate.registers // 4.0 // (float(gpu.warp_size) * min(estimate.part23, estimate.part24))"
+        " * 4.0 // float(config.warps)), rate.threads // float(config.warps * gpu.warp_size)), 1.0)"
+    ),
+    "estimate.part27": (
+        "max(float(estimate.part6) / (estimate.part26 * float(gpu.sms)), 1.0)"
+        " if stream.mean_seen + 64 < stream.most_seen"
+        " else cdiv(float(estimate.part6), estimate.part26 * float(gpu.sms))"
+    ),
+    "estimate.part28": ESTIMATE_PART29,
+    "estimate.part29": (
+        "overlapped((0.0 + estimate.part13 + estimate.part16 + estimate.part20 + estimate.part21 + estimate.part25) *"
+        " 4.0 / float(min(config.warps, 4)) * fitted.stream_alone + fitted.stream_step_latency,"
+        " fitted.stream_load_latency * 1.0 / float(1 if estimate.part19 > 0 else max(config.stages - 1, 1)) +"
+        " estimate.part28) + 0.0"
+    ),
+    "estimate.part30": ESTIMATE_PART31,
+    "estimate.part31": ESTIMATE_PART32,
+    "estimate.part32": "fit(E, min(config.merge, 16384 // estimate.part31))",
+    "estimate.part33": "fit(8, estimate.part31 * estimate.part32 // 1024)",
+    "estimate.part34": "split.j * B * G * R * I",
+    "estimate.part35": "float(min(estimate.part1 * split.j, estimate.part34) * 4)",
+    "estimate.part36": (
+        "estimate.part35 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part35, 1.0), 0.0)"
+    ),
+    "estimate.part37": "float(min(estimate.part1 * E * split.j, estimate.part34 * E) * 4)",
+    "estimate.part38": "float(min(B * G * R, B * G) * 4)",
+    "estimate.part39": "tiles(B, 1) * tiles(G * R, 1) * tiles(I, 1) * tiles(E, estimate.part32)",
+    "estimate.part40": "float(max(I, 1)) / float(max(I, 1))",
+    "estimate.part41": "float(max(G * R, 1))",
+    "estimate.part42": "1.0 * estimate.part40 * (estimate.part41 / estimate.part41) * float(max(split.j, 1)) * 4.0",
+    "estimate.part43": "fitted.nest_l1_hit if estimate.part35 <= float(gpu.shared_bytes // 2) else 1.0",
+    "estimate.part44": "float(max(E, 1)) / float(cdiv(max(E, 1), estimate.part32))",
+    "estimate.part45": "1.0 * estimate.part44 * estimate.part40 * (estimate.part41 / estimate.part41)",
+    "estimate.part46": "estimate.part45 * float(max(split.j, 1)) * 4.0",
+    "estimate.part47": "1.0 * (estimate.part41 / estimate.part41) * 4.0",
+    "estimate.part48": ESTIMATE_PART49,
+    "estimate.part49": ESTIMATE_PART50,
+    "estimate.part50": ESTIMATE_PART51,
+    "estimate.part51": (
+        "max(min(min(1 if estimate.part48 < 16 else estimate.part48, 16, 4) if stride4.partial_max == 1"
+        f" else 1, estimate.part31), min({MIN_2} if stride2.partial_max == 1 else 1, 1),"
+        f" min({MIN_3} if stride1.partial_max == 1 else 1, 1))"
+    ),
+    "estimate.part52": ESTIMATE_PART53,
+    "estimate.part53": ESTIMATE_PART54,
+    "estimate.part54": ESTIMATE_PART55,
+    "estimate.part55": ESTIMATE_PART56,
+    "estimate.part56": (
+        "max(min(min(1 if estimate.part52 < 16 else estimate.part52, 16, 4) if stride5.partial_acc == 1"
+        f" else 1, estimate.part31), min({MIN_4} if stride3.partial_acc == 1 else 1, 1),"
+        f" min({MIN_5} if stride2.partial_acc == 1 else 1, 1),"
+        f" min({MIN_6} if stride1.partial_acc == 1 else 1, estimate.part32))"
+    ),
+    "estimate.part57": (
+        "max(min(estimate.part56, estimate.part31 * estimate.part32 // (estimate.part33 * gpu.warp_size)), 1)"
+    ),
+    "estimate.part58": "cdiv(estimate.part33 * gpu.warp_size * estimate.part57, estimate.part32)",
+    "estimate.part59": "cdiv(1, min(1, estimate.part58)) * cdiv(1, min(1, estimate.part58))",
+    "estimate.part60": f"estimate.part59 * {CDIV_3}",
+    "estimate.part61": ESTIMATE_PART62,
+    "estimate.part62": ESTIMATE_PART63,
+    "estimate.part63": ESTIMATE_PART64,
+    "estimate.part64": (
+        "max(min(min(1 if estimate.part61 < 16 else estimate.part61, 16, 4) if stride4.partial_sum == 1"
+        f" else 1, estimate.part31), min({MIN_7} if stride2.partial_sum == 1 else 1, 1),"
+        f" min({MIN_8} if stride1.partial_sum == 1 else 1, 1))"
+    ),
+    "estimate.part65": (
+        "cdiv(estimate.part32, min(estimate.part33 * gpu.warp_size, cdiv(estimate.part32, estimate.part57))) *"
+        " cdiv(1, min(1, estimate.part58)) * cdiv(1, min(1, estimate.part58))"
+    ),
+    "estimate.part66": f"estimate.part65 * {CDIV_3}",
+    "estimate.part67": "float(cdiv(1, min(1, estimate.part58)))",
+    "estimate.part68": (
+        "16.0 + (0.0 + (1.0 if estimate.part51 > 1 else fitted.nest_scalar_registers) * float(estimate.part60) +"
+        " (1.0 if estimate.part64 > 1 else fitted.nest_scalar_registers) * float(estimate.part60) +"
+        " (1.0 if estimate.part56 > 1 else fitted.nest_scalar_registers) * float(estimate.part66) +"
+        " (fitted.nest_scalar_registers * estimate.part67 if given.v_scale else 0.0) + 0.0 + fitted.nest_registers *"
+        " float(max(estimate.part60, estimate.part66, cdiv(1, min(1, estimate.part58)), estimate.part65))) + 1.0"
+    ),
+    "estimate.part69": "min(min(estimate.part68, 255.0), rate.registers / float(estimate.part33 * gpu.warp_size))",
+    "estimate.part70": (
+        "(0.0 + 1.0 * (0.0 + estimate.part42 *"
+        f" (1.0 + fitted.nest_load_run / (max(max({MAX}, estimate.part41 / estimate.part41"
+        " if stride2.partial_max == 1 else 1.0), estimate.part40 *"
+        " (estimate.part41 / estimate.part41 if estimate.part40 >= float(stride2.partial_max) else 1.0)"
+        " if stride1.partial_max == 1 else 1.0) * 4.0)) * estimate.part43 / 1.0 + estimate.part42 *"
+        f" (1.0 + fitted.nest_load_run / (max(max({MAX_2}, estimate.part41 / estimate.part41"
+        " if stride2.partial_sum == 1 else 1.0), estimate.part40 *"
+        " (estimate.part41 / estimate.part41 if estimate.part40 >= float(stride2.partial_sum) else 1.0)"
+        " if stride1.partial_sum == 1 else 1.0) * 4.0)) * estimate.part43 / 1.0 + estimate.part46 *"
+        f" (1.0 + fitted.nest_load_run / (max(max(max({MAX_3}, estimate.part41 / estimate.part41"
+        " if stride3.partial_acc == 1 else 1.0), estimate.part40 *"
+        " (estimate.part41 / estimate.part41 if estimate.part40 >= float(stride3.partial_acc) else 1.0)"
+        " if stride2.partial_acc == 1 else 1.0), estimate.part44 *"
+        " (estimate.part40 if estimate.part44 >= float(stride2.partial_acc) else 1.0)"
+        " if stride1.partial_acc == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
+        " (estimate.part47 * (1.0 + fitted.nest_load_run / (max(1.0, estimate.part41 / estimate.part41 / 4.0) * 4.0))"
+        " if given.v_scale else 0.0) * (fitted.nest_l1_hit if estimate.part38 <= float(gpu.shared_bytes // 2)"
+        " else 1.0) / 1.0 + estimate.part45 * 2.0 *"
+        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part41 / estimate.part41 if stride3.o == 1"
+        " else 1.0), estimate.part40 * (estimate.part41 / estimate.part41 if estimate.part40 >= float(stride3.o)"
+        " else 1.0) if stride2.o == 1 else 1.0), estimate.part44 *"
+        " (estimate.part40 if estimate.part44 >= float(stride2.o) else 1.0) if stride1.o == 1 else 1.0) * 2.0))) +"
+        " fitted.nest_spill_bytes * ((estimate.part68 - estimate.part69) * float(estimate.part33 * gpu.warp_size) *"
+        " 1.0)) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part71": "float(cdiv(estimate.part39, gpu.sms)) * estimate.part70 / rate.clock",
+    "estimate.part72": "fitted.nest_conversion + fitted.nest_converted * float(estimate.part60)",
+    "estimate.part73": ESTIMATE_PART74,
+    "estimate.part74": "gcd(16, stride4.o, stride3.o, stride1.o, I)",
+    "estimate.part75": "gcd(16, stride4.o, stride3.o, stride2.o, E)",
+    "estimate.part76": (
+        "max(min(min(1 if estimate.part73 < 16 else estimate.part73, 16, 8) if stride3.o == 1 else 1, 1),"
+        f" min({MIN_9} if stride2.o == 1 else 1, 1), min({MIN_10} if stride1.o == 1 else 1, estimate.part32))"
+    ),
+    "estimate.part77": "min(estimate.part31, cdiv(gpu.warp_size * estimate.part57, estimate.part32))",
+    "estimate.part78": (
+        "fitted.nest_shuffle * log2(float(estimate.part77)) +"
+        " (fitted.nest_across_warps if min(estimate.part31, estimate.part58) > estimate.part77 else 0.0)"
+    ),
+    "estimate.part79": "float(estimate.part59) * estimate.part78 * 1.0",
+    "estimate.part80": (
+        "fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue *"
+        " float(cdiv(1, min(1, estimate.part58)) * (21 if given.v_scale else 0) + estimate.part65 *"
+        " (10 + (1 if given.v_scale else 0)) + estimate.part59 * 2 + estimate.part60 * 16 + estimate.part66 * 4) +"
+        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part60, estimate.part51)) +"
+        f" (0.0 if min(estimate.part51, {CDIV_4}) == 0 else estimate.part72)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part60, estimate.part64)) +"
+        f" (0.0 if min(estimate.part64, {CDIV_4}) == 0 else estimate.part72)) / 1.0 + fitted.nest_access *"
+        " float(cdiv(estimate.part66, estimate.part56)) / 1.0 +"
+        " ((fitted.nest_access * estimate.part67 +"
+        " (0.0 if min(1, cdiv(1, estimate.part33 * gpu.warp_size)) == 0"
+        " else fitted.nest_conversion + fitted.nest_converted * estimate.part67)) / 1.0 if given.v_scale else 0.0) +"
+        " (fitted.nest_access * float(cdiv(estimate.part65, estimate.part76)) +"
+        " (0.0 if min(estimate.part76, cdiv(estimate.part32, estimate.part33 * gpu.warp_size)) == estimate.part57"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part65))) / 1.0) +"
+        " (0.0 + estimate.part79 + estimate.part79 + float(estimate.part65) * estimate.part78 * 1.0) + 0.0))"
+    ),
+    "estimate.part81": (
+        "float(cdiv(estimate.part39, gpu.sms) * estimate.part33 * gpu.warp_size) * estimate.part80 / rate.lanes /"
+        " rate.clock"
+    ),
+    "estimate.part82": (
+        "max(float(cdiv(estimate.part39, gpu.sms)) /"
+        " max(min(min(min(rate.registers / estimate.part69, rate.threads) / float(estimate.part33 * gpu.warp_size),"
+        " float(gpu.shared_bytes) / max(0.0 * (0.0 + estimate.part42 + estimate.part42 + estimate.part46 +"
+        " (estimate.part47 if given.v_scale else 0.0)), 1.0)), 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part83": ESTIMATE_PART84,
+    "estimate.part84": "log2(float(min(estimate.part31, estimate.part58))) * 1.0",
+    "estimate.part85": "float(estimate.part39) * fitted.nest_dispatch / rate.clock",
+}
+PART_35 = "(stride4.v_copy == stride1.v_copy * G * J * E or B == 1)"
+PART_36 = "(stride3.v_copy == stride1.v_copy * J * E or G == 1)"
+PART_37 = "(stride2.v_copy == stride1.v_copy * E or J == 1)"
+PART_38 = (
+    "((stride4.v == stride1.v * G * J * E or B == 1) and (stride3.v == stride1.v * J * E or G == 1)"
+    f" and (stride2.v == stride1.v * E or J == 1) and {PART_35} and {PART_36} and {PART_37}"
+    " and not divides(fit(gpu.tile, max(16, 2 * E - 1)), E))"
+)
+VARIANT_1_KNOB = runtime.Knob(
+    "variant_1",
+    ("flat", "tiled"),
+    (
+        "'flat' if (stride4.v == stride1.v * G * J * E or B == 1) and (stride3.v == stride1.v * J * E or G == 1)"
+        f" and (stride2.v == stride1.v * E or J == 1) and {PART_35} and {PART_36} and {PART_37}"
+        f" and not divides(fit(gpu.tile, max(16, 2 * E - 1)), E) else 'tiled' if not {PART_38} else 'flat'"
+        " if (stride4.v == stride1.v * G * J * E or B == 1) and (stride3.v == stride1.v * J * E or G == 1)"
+        f" and (stride2.v == stride1.v * E or J == 1) and {PART_35} and {PART_36} and {PART_37} else 'tiled'"
+    ),
+    alternatives=(
+        (
+            "'flat' if (stride4.v == stride1.v * G * J * E or B == 1)"
+            " and (stride3.v == stride1.v * J * E or G == 1) and (stride2.v == stride1.v * E or J == 1)"
+            f" and {PART_35} and {PART_36} and {PART_37} and not divides(fit(gpu.tile, max(16, 2 * E - 1)), E)"
+            " else 'flat' if (stride4.v == stride1.v * G * J * E or B == 1)"
+            " and (stride3.v == stride1.v * J * E or G == 1) and (stride2.v == stride1.v * E or J == 1)"
+            f" and {PART_35} and {PART_36} and {PART_37} and not divides(fit(gpu.tile, max(16, 2 * E - 1)), E)"
+            f" else 'tiled' if not {PART_38} else 'flat' if (stride4.v == stride1.v * G * J * E or B == 1)"
+            " and (stride3.v == stride1.v * J * E or G == 1) and (stride2.v == stride1.v * E or J == 1)"
+            f" and {PART_35} and {PART_36} and {PART_37} else 'tiled'"
+        ),
+        (
+            f"'tiled' if not {PART_38} else 'flat' if (stride4.v == stride1.v * G * J * E or B == 1)"
+            " and (stride3.v == stride1.v * J * E or G == 1) and (stride2.v == stride1.v * E or J == 1)"
+            f" and {PART_35} and {PART_36} and {PART_37} and not divides(fit(gpu.tile, max(16, 2 * E - 1)), E)"
+            f" else 'tiled' if not {PART_38} else 'flat' if (stride4.v == stride1.v * G * J * E or B == 1)"
+            " and (stride3.v == stride1.v * J * E or G == 1) and (stride2.v == stride1.v * E or J == 1)"
+            f" and {PART_35} and {PART_36} and {PART_37} else 'tiled'"
+        ),
+    ),
+    group="_1",
+)
+TILE_B_H_J_E_1_VALUES = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768)
+MIN_18 = "min(gpu.tile, max(512, B * G * J * E // (2 * gpu.sms)))"
+TILE_B_H_J_E_1_KNOB = runtime.Knob(
+    "tile.b_h_j_e_1",
+    TILE_B_H_J_E_1_VALUES,
+    f"fit(B * G * J * E, {MIN_18}) if config.variant_1 == 'flat' else 1",
+    group="_1",
+)
+CACHE_1_KNOB = runtime.Knob(
+    "cache_1",
+    ("default", "stream", "bypass"),
+    "'stream' if 0.0 + float(B * G * J * E * 2) <= rate.l2_bytes else 'default'",
+    group="_1",
+)
+TILE_E_1_KNOB = runtime.Knob(
+    "tile.e_1",
+    TILE_B_H_J_E_1_VALUES,
+    f"1 if config.variant_1 == 'flat' else fit(E, {MIN_18})",
+    alternatives=(
+        (
+            "1 if config.variant_1 == 'flat' else"
+            " fit(E, min(gpu.tile, max(512, B * G * J * E // (2 * gpu.sms)), 64) if stride1.v > 1"
+            f" or 5 * E < 4 * fit(E, {MIN_18}) * cdiv(E, fit(E, {MIN_18})) else {MIN_18})"
+        ),
+        (
+            "1 if config.variant_1 == 'flat' else"
+            " fit(E, min(gpu.tile, max(512, B * G * J * E // (2 * gpu.sms)), 64 if 8 * E >= 448 * cdiv(E, 64)"
+            " else 32 if 8 * E >= 224 * cdiv(E, 32) else 16)"
+            f" if 5 * E < 4 * fit(E, {MIN_18}) * cdiv(E, fit(E, {MIN_18})) else {MIN_18})"
+        ),
+    ),
+    group="_1",
+)
+TILE_J_1_KNOB = runtime.Knob(
+    "tile.j_1",
+    TILE_B_H_J_E_1_VALUES,
+    f"1 if config.variant_1 == 'flat' else fit(J, {MIN_18} // tile.e_1)",
+    group="_1",
+)
+TILE_H_1_KNOB = runtime.Knob(
+    "tile.h_1",
+    TILE_B_H_J_E_1_VALUES,
+    f"1 if config.variant_1 == 'flat' else fit(G, {MIN_18} // (tile.j_1 * tile.e_1))",
+    group="_1",
+)
+WARPS_1_KNOB = runtime.Knob(
+    "warps_1",
+    (1, 2, 4, 8, 16, 32),
+    (
+        "fit(16, max(launch.elements_flat_1 // 512, min(launch.elements_flat_1 // 128, 4)))"
+        " if config.variant_1 == 'flat' else fit(16,"
+        " max(launch.elements_tiled_1 // 512, min(launch.elements_tiled_1 // 128, 4)))"
+    ),
+    group="_1",
+)
+OVERLAP_1_KNOB = runtime.Knob(
+    "overlap_1",
+    ("none", "late", "early", "prefetch"),
+    (
+        "(('late' if cdiv(B * G * J * E, tile.b_h_j_e_1) * tile.b_h_j_e_1 > 16384 * gpu.sms"
+        " and cdiv(B * G * J * E, tile.b_h_j_e_1) * tile.b_h_j_e_1 <= 32768 * gpu.sms else 'prefetch') if gpu.pdl"
+        " else 'none') if config.variant_1 == 'flat'"
+        " else ('late' if B * cdiv(G, tile.h_1) * cdiv(J, tile.j_1) * cdiv(E, tile.e_1) * tile.h_1 * tile.j_1 *"
+        " tile.e_1 > 16384 * gpu.sms and B * cdiv(G, tile.h_1) * cdiv(J, tile.j_1) * cdiv(E, tile.e_1) * tile.h_1 *"
+        " tile.j_1 * tile.e_1 <= 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none'"
+    ),
+    group="_1",
+)
+PART_39 = "(fitted.nest_launch + fitted.nest_warp_start * float(config.warps_1))"
+PART_40 = "(fitted.nest_l2_bypassed if config.cache_1 == 'bypass' else 1.0)"
+MAX_6 = "max(float(config.warps_1) / 4.0, fitted.nest_instruction_latency)"
+PART_41 = (
+    f"(0.0 + ({PART_39} / rate.clock + overlapped(fitted.nest_dram *"
+    " (0.0 + float(estimate.part0_flat_1) +"
+    " (0.0 + float(estimate.part0_flat_1 * 2) *"
+    f" max(1.0 - fitted.nest_l2_share * rate.l2_bytes * {PART_40} / max(float(estimate.part0_flat_1 * 2), 1.0), 0.0)))"
+    " / rate.memory, estimate.part12_flat_1, estimate.part16_flat_1,"
+    " (estimate.part17_flat_1 * (estimate.part18_flat_1 * fitted.nest_memory_latency + 0.0 *"
+    f" fitted.nest_shuffle_latency + estimate.part15_flat_1 * {MAX_6} + estimate.part11_flat_1) +"
+    " max(estimate.part17_flat_1 * estimate.part18_flat_1 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+    " estimate.part19_flat_1) + fitted.nest_not_overlapped *"
+    " (estimate.part12_flat_1 + estimate.part16_flat_1 + estimate.part19_flat_1)) if config.variant_1 == 'flat'"
+    f" else 0.0 + ({PART_39} / rate.clock + overlapped(fitted.nest_dram *"
+    " (0.0 + float(estimate.part0_tiled_1) +"
+    " (0.0 + float(estimate.part0_tiled_1 * 2) *"
+    f" max(1.0 - fitted.nest_l2_share * rate.l2_bytes * {PART_40} / max(float(estimate.part0_tiled_1 * 2), 1.0),"
+    " 0.0))) / rate.memory, estimate.part18_tiled_1, estimate.part25_tiled_1,"
+    " (estimate.part26_tiled_1 * (estimate.part27_tiled_1 * fitted.nest_memory_latency + 0.0 *"
+    f" fitted.nest_shuffle_latency + estimate.part24_tiled_1 * {MAX_6} + estimate.part17_tiled_1) +"
+    " max(estimate.part26_tiled_1 * estimate.part27_tiled_1 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+    " estimate.part28_tiled_1) + fitted.nest_not_overlapped *"
+    " (estimate.part18_tiled_1 + estimate.part25_tiled_1 + estimate.part28_tiled_1)))"
+)
+LEGAL_4 = (
+    "config.variant_1 != 'flat' or (stride4.v == stride1.v * G * J * E or B == 1)"
+    f" and (stride3.v == stride1.v * J * E or G == 1) and (stride2.v == stride1.v * E or J == 1) and {PART_35}"
+    f" and {PART_36} and {PART_37}"
+)
+LEGAL_5 = "config.variant_1 != 'flat' or max(launch.elements_flat_1, 1) <= 65536"
+LEGAL_6 = "config.variant_1 != 'flat' or config.warps_1 * gpu.warp_size <= 1024"
+LEGAL_7 = "config.variant_1 != 'flat' or gpu.pdl or config.overlap_1 == 'none'"
+LEGAL_8 = "config.variant_1 != 'tiled' or max(launch.elements_tiled_1, 1) <= 65536"
+LEGAL_9 = "config.variant_1 != 'tiled' or config.warps_1 * gpu.warp_size <= 1024"
+LEGAL_10 = "config.variant_1 != 'tiled' or gpu.pdl or config.overlap_1 == 'none'"
+SENSIBLE_12 = f"config.operands == 'given' or not {PART_5} or not {PART_6}"
+SENSIBLE_13 = "config.variant_1 != 'flat' or tile.b_h_j_e_1 <= next_power_of_2(B * G * J * E)"
+SENSIBLE_14 = "config.variant_1 != 'flat' or min(64, next_power_of_2(B * G * J * E)) <= launch.elements_flat_1"
+SENSIBLE_15 = (
+    "config.variant_1 != 'flat' or config.warps_1 == 1 or 2 * config.warps_1 * gpu.warp_size <= launch.elements_flat_1"
+)
+SENSIBLE_16 = "config.variant_1 != 'flat' or launch.elements_flat_1 <= 128 * config.warps_1 * gpu.warp_size"
+SENSIBLE_17 = "config.variant_1 != 'tiled' or tile.e_1 <= next_power_of_2(E)"
+SENSIBLE_18 = "config.variant_1 != 'tiled' or tile.j_1 <= next_power_of_2(J)"
+SENSIBLE_19 = "config.variant_1 != 'tiled' or tile.h_1 <= next_power_of_2(G)"
+SENSIBLE_20 = (
+    "config.variant_1 != 'tiled' or min(64, next_power_of_2(E) * next_power_of_2(J) * next_power_of_2(G)) <="
+    " launch.elements_tiled_1"
+)
+SENSIBLE_21 = (
+    "config.variant_1 != 'tiled' or config.warps_1 == 1"
+    " or 2 * config.warps_1 * gpu.warp_size <= launch.elements_tiled_1"
+)
+SENSIBLE_22 = "config.variant_1 != 'tiled' or launch.elements_tiled_1 <= 128 * config.warps_1 * gpu.warp_size"
+SENSIBLE_23 = "config.variant_1 != 'tiled' or tile.b_h_j_e_1 == 1"
+V_COPY_TENSOR = runtime.Tensor("v_copy", "f16", ("B", "G", "J", "E"), role="scratch", strides=STRIDES)
+PART_42 = (
+    "(16 if gcd(16, B * G * J * E) < 16 and tile.b_h_j_e_1 >= 512 and B * G * J * E > 0 and stride1.v == 1"
+    " and aligned.v > 0 and stride1.v_copy == 1 and aligned.v_copy > 0 else 1)"
+)
+PDL_2 = "config.overlap_1 != 'none' and config.overlap_1 != 'within'"
+VALUE_3 = "'' if config.cache_1 == 'default' else 'evict_first'"
+FP8_ATTENTION_V_COPY_FLAT_LAUNCH = runtime.Launch(
+    "fp8_attention_v_copy_flat",
+    programs=f"tiles(B * G * J * E + ({PART_42} - 1), tile.b_h_j_e_1) if config.variant_1 == 'flat' else 0",
+    warps="config.warps_1",
+    pdl=PDL_2,
+    tensors=("v", "v_copy"),
+    scalars=(),
+    values=(
+        "G",
+        "E",
+        "B",
+        "J",
+        "dtype(call.int)",
+        "tile.b_h_j_e_1",
+        "config.overlap_1",
+        "gpu.sms * (64 // config.warps_1)",
+        "cdiv(tile.b_h_j_e_1, 16)",
+        (
+            f"1 if {PART_42} > 1 else 0 if stride1.v == 1 and stride1.v_copy == 1 and B * G * J * E > 0"
+            " and B * G * J * E % 2 == 1 else gcd(16, B * G * J * E)"
+        ),
+        "divides(tile.b_h_j_e_1, B * G * J * E)",
+        (
+            "16 if gcd(16, B * G * J * E) < 16 and tile.b_h_j_e_1 >= 512 and B * G * J * E > 0 and stride1.v == 1"
+            " and aligned.v > 0 and stride1.v_copy == 1 and aligned.v_copy > 0 else 1"
+        ),
+        VALUE_3,
+    ),
+)
+PART_43 = (
+    "(16 if gcd(16, E, stride4.v, stride3.v, stride2.v) < 16 and tile.e_1 >= 512 and E > 0 and stride1.v == 1"
+    " and aligned.v > 0 and stride4.v >= 0 and stride3.v >= 0 and stride2.v >= 0 and stride1.v_copy == 1"
+    " and aligned.v_copy > 0 and stride4.v_copy >= 0 and stride4.v_copy % 16 == stride4.v % 16"
+    " and stride3.v_copy >= 0 and stride3.v_copy % 16 == stride3.v % 16 and stride2.v_copy >= 0"
+    " and stride2.v_copy % 16 == stride2.v % 16 else 1)"
+)
+FP8_ATTENTION_V_COPY_TILED_LAUNCH = runtime.Launch(
+    "fp8_attention_v_copy_tiled",
+    programs=(
+        f"tiles(B, 1) * tiles(G, tile.h_1) * tiles(J, tile.j_1) * tiles(E + ({PART_43} - 1), tile.e_1)"
+        " if config.variant_1 == 'tiled' else 0"
+    ),
+    warps="config.warps_1",
+    pdl=PDL_2,
+    tensors=("v", "v_copy"),
+    scalars=(),
+    values=(
+        f"tiles(E + ({PART_43} - 1), tile.e_1)",
+        "tiles(J, tile.j_1)",
+        "tiles(G, tile.h_1)",
+        "G",
+        "E",
+        "J",
+        "dtype(call.int)",
+        "tile.h_1",
+        "tile.j_1",
+        "config.overlap_1",
+        "gpu.sms * (64 // config.warps_1)",
+        (
+            f"1 if {PART_43} > 1 else 0 if stride1.v == 1 and stride1.v_copy == 1 and E > 0 and E % 2 == 1"
+            f" else {ESTIMATE_PART8_TILED_1} if {ESTIMATE_PART8_TILED_1} < 16 else 1"
+        ),
+        "tile.e_1",
+        "cdiv(tile.e_1, 16)",
+        (
+            f"{PART_43} if {PART_43} > 1 else 1 if {PART_43} > 1 else 0 if stride1.v == 1 and stride1.v_copy == 1"
+            f" and E > 0 and E % 2 == 1 else {ESTIMATE_PART8_TILED_1} if {ESTIMATE_PART8_TILED_1} < 16 else 1"
+        ),
+        "divides(tile.e_1, E)",
+        ESTIMATE_PART1_TILED_1,
+        VALUE_3,
+    ),
+)
+STRIDES_5 = ("17179869168 // bytes.v_copy", "16 // bytes.v_copy", "stride2.v_copy", "stride1.v_copy")
+STAGED_OPERANDS_STREAM = runtime.Variant(
+    name="staged_operands_stream",
+    digest="2acdcf189e5a",
+    applies=APPLIES,
+    preferred="True",
+    knobs=(
+        VARIANT_1_KNOB,
+        TILE_B_H_J_E_1_KNOB,
+        CACHE_1_KNOB,
+        TILE_E_1_KNOB,
+        TILE_J_1_KNOB,
+        TILE_H_1_KNOB,
+        WARPS_1_KNOB,
+        OVERLAP_1_KNOB,
+        runtime.Knob(
+            "operands",
+            ("given", "aligned"),
+            OPERANDS_DEFAULT,
+            alternatives=(
+                (
+                    f"'aligned' if not {PART_5} or not {PART_6} else 'given' if D <= 1024"
+                    " and E <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0 else 'aligned'"
+                ),
+            ),
+        ),
+        TILE_I_KNOB,
+        TILE_J_KNOB,
+        WARPS_KNOB,
+        STAGES_KNOB,
+        REGISTERS_KNOB,
+        GROUP_KNOB,
+        LOADS_KNOB,
+        SPLIT_J_KNOB,
+        MERGE_KNOB,
+        OVERLAP_KNOB,
+    ),
+    estimate=(
+        f"{PART_41} + (0.0 + {PART_13} + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
+        " (estimate.part2 if abs(estimate.part2) >= 4.611686018427388e+18 else float(B * G * J * D)) * 1.0 /"
+        f" rate.memory if config.operands == 'aligned' and not {PART_6} else 0.0) +"
+        " ((fitted.stream_launch + estimate.part4) / rate.clock +"
+        " overlapped(0.0 + estimate.part11 * estimate.part13 / rate.clock + estimate.part11 * estimate.part16 /"
+        " rate.clock + estimate.part11 * estimate.part20 / rate.clock + estimate.part11 * estimate.part21 /"
+        " rate.clock + estimate.part11 * estimate.part25 / rate.clock,"
+        " max((estimate.part27 - 1.0) * estimate.part4 + estimate.part27 * estimate.part10 * estimate.part29,"
+        " float(cdiv(estimate.part9, split.j)) * estimate.part29) / rate.clock, estimate.part11 * estimate.part28 /"
+        " rate.clock, estimate.part30 if stream.mean_seen + 64 < stream.most_seen or estimate.part27 <= 1.0"
+        " else max(estimate.part30, estimate.part30 *"
+        " ((estimate.part27 - 1.0) * estimate.part26 * float(gpu.sms) / float(estimate.part6)) + estimate.part10 *"
+        " estimate.part29 * fitted.stream_tail / rate.clock))) +"
+        " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part33)) / rate.clock +"
+        " overlapped(fitted.nest_dram * (0.0 + estimate.part36 + estimate.part36 + estimate.part37 *"
+        " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part37, 1.0), 0.0) +"
+        " (estimate.part38 if given.v_scale else 0.0) + (0.0 + float(estimate.part1 * E * 2))) / rate.memory,"
+        " estimate.part71, estimate.part81, (estimate.part82 *"
+        " (estimate.part83 * fitted.nest_memory_latency +"
+        " (0.0 + 1.0 * (0.0 + estimate.part84 + estimate.part84 + estimate.part84)) * fitted.nest_shuffle_latency +"
+        " estimate.part80 * max(float(estimate.part33) / 4.0, fitted.nest_instruction_latency) + estimate.part70) +"
+        " max(estimate.part82 * estimate.part83 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part85) +"
+        " fitted.nest_not_overlapped * (estimate.part71 + estimate.part81 + estimate.part85) if split.j > 1 else 0.0))"
+    ),
+    terms=(
+        *SHARED_TERMS.items(), *SHARED_TERMS_2.items(), *SHARED_TERMS_4.items(), *SHARED_TERMS_5.items(),
+        *SHARED_TERMS_6.items(), *SHARED_TERMS_7.items(), *SHARED_TERMS_9.items(),
+        *STAGED_OPERANDS_STREAM_TERMS.items(),
+    ),
+    legal=(
+        "tile.i * max(stream.width, tile.j) <= 65536",
+        "tile.j >= 16",
+        "config.warps * gpu.warp_size <= 1024",
+        LEGAL,
+        "gpu.pdl or config.overlap == 'none'",
+        LEGAL_2,
+        APPLIES,
+        LEGAL_4,
+        LEGAL_5,
+        LEGAL_6,
+        LEGAL_7,
+        LEGAL_8,
+        LEGAL_9,
+        LEGAL_10,
+    ),
+    sensible=(
+        SENSIBLE,
+        SENSIBLE_2,
+        SENSIBLE_3,
+        "tile.j >= min(32, 32768 // stream.key_bytes)",
+        SENSIBLE_4,
+        SENSIBLE_5,
+        SENSIBLE_6,
+        "tile.i < 64 or config.warps >= 4",
+        SENSIBLE_7,
+        SENSIBLE_8,
+        SENSIBLE_9,
+        SENSIBLE_10,
+        SENSIBLE_12,
+        SENSIBLE_13,
+        SENSIBLE_14,
+        SENSIBLE_15,
+        SENSIBLE_16,
+        "config.variant_1 != 'flat' or tile.e_1 == 1",
+        "config.variant_1 != 'flat' or tile.j_1 == 1",
+        "config.variant_1 != 'flat' or tile.h_1 == 1",
+        SENSIBLE_17,
+        SENSIBLE_18,
+        SENSIBLE_19,
+        SENSIBLE_20,
+        SENSIBLE_21,
+        SENSIBLE_22,
+        SENSIBLE_23,
+    ),
+    scratch=(
+        V_COPY_TENSOR,
+        Q_ALIGNED_TENSOR,
+        K_ALIGNED_TENSOR,
+        PARTIAL_MAX_TENSOR,
+        PARTIAL_SUM_TENSOR,
+        PARTIAL_ACC_TENSOR,
+    ),
+    launches=(
+        FP8_ATTENTION_V_COPY_FLAT_LAUNCH,
+        FP8_ATTENTION_V_COPY_TILED_LAUNCH,
+        FP8_ATTENTION_STREAM_ALIGN_LAUNCH,
+        FP8_ATTENTION_STREAM_ALIGN_2_LAUNCH,
+        runtime.Launch(
+            "fp8_attention_staged_operands_stream",
+            programs=PROGRAMS,
+            warps="config.warps",
+            pdl=PDL,
+            tensors=(
+                "q_aligned", "k_aligned", "q_scale", "k_scale", "v_scale", "o", "v_copy", "partial_max", "partial_sum",
+                "partial_acc",
+            ),
+            scalars=("scale",),
+            values=(
+                "D", "E", "tiles(I * R, tile.i)", "split.j", "tiles(B, 1) * tiles(G, 1)", "config.group", "tiles(G, 1)",
+                "I", "J", "stream.head_multiple", VALUE, "dtype(call.int)", "tile.i", "R", "main_tile(D, 32)",
+                "main_tile(D, 32) <= D", "rest_tile(D, 32)", "causal", "tile.j", "split.j > 1", "given.k_scale",
+                "given.q_scale", "max(next_power_of_2(E), 16)", "config.stages", "max(next_power_of_2(E), 16) <= E",
+                "given.v_scale", "dtype(T)", "causal and I > 1",
+            ),
+            descriptors=(
+                K_ALIGNED_DESCRIPTOR,
+                K_ALIGNED_DESCRIPTOR_2,
+                runtime.Descriptor(
+                    "v_copy",
+                    when=WHEN,
+                    shape=("1073741825", "2147483647", "tile.j", "E"),
+                    strides=STRIDES_5,
+                    block=BLOCK,
+                    offset="0",
+                ),
+            ),
+            options=OPTIONS,
+        ),
+        FP8_ATTENTION_STREAM_MERGE_LAUNCH,
+    ),
+)
+STAGED_OPERANDS_HOPPER_TERMS = {
+    "stream.width": "main_tile(E, 16) + rest_tile(E, 16)",
+    "stream.key_bytes": "main_tile(D, 32) + rest_tile(D, 32) + 2 * (main_tile(E, 16) + rest_tile(E, 16))",
+    "stream.widened": "0",
+    "estimate.part1": "float(B * G) * float(J) * float(D)",
+    "estimate.part11": "main_tile(E, 16) + rest_tile(E, 16)",
+    "estimate.part12": (
+        f"{FLOAT_2} / rate.mma * float(stream.key_bytes) /"
+        " float(2 * (estimate.part10 + main_tile(E, 16) + rest_tile(E, 16)))"
+    ),
+    "estimate.part14": "min(D, estimate.part10) + 2 * min(E, estimate.part11)",
+}
+PART_44 = (
+    f"(8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0 and {PART_17} % 8 == 0"
+    f" and {PART_18} % 8 == 0 and {PART_19} % 8 == 0 and {PART_20} % 8 == 0 and {PART_21} % 8 == 0"
+    f" and {PART_22} % 8 == 0 and stride4.v_copy % 8 == 0 and stride3.v_copy % 8 == 0 and stride2.v_copy % 8 == 0"
+    " and stride4.o % 8 == 0 and stride3.o % 8 == 0 and stride2.o % 8 == 0 else 1)"
+)
+PART_45 = (
+    "(8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0 and stride4.q % 8 == 0"
+    " and stride3.q % 8 == 0 and stride2.q % 8 == 0 and stride4.k % 8 == 0 and stride3.k % 8 == 0"
+    " and stride2.k % 8 == 0 and stride4.v_copy % 8 == 0 and stride3.v_copy % 8 == 0 and stride2.v_copy % 8 == 0"
+    " and stride4.o % 8 == 0 and stride3.o % 8 == 0 and stride2.o % 8 == 0 else 1)"
+)
+PART_46 = f"(stride4.q % 16 == 0 and stride3.q % 16 == 0 and stride2.q % 16 == 0 and D % 16 == 0 or {PART_45} > 1)"
+PART_47 = f"(stride4.k % 16 == 0 and stride3.k % 16 == 0 and stride2.k % 16 == 0 and D % 16 == 0 or {PART_45} > 1)"
+PART_48 = (
+    "(stride4.v_copy % 16 == 0 and stride3.v_copy % 16 == 0 and stride2.v_copy % 16 == 0 and E % 16 == 0"
+    f" or {PART_45} > 1)"
+)
+STAGED_OPERANDS_HOPPER = runtime.Variant(
+    name="staged_operands_hopper",
+    digest="78b77d548d42",
+    applies=(
+        "gpu.capability == 90 and D <= 128 and D >= 16 and D <= 256 and E >= 16 and E <= 256"
+        f" and (1 if not {PART_5} else aligned.q) and {PART_16} == 1"
+        f" and ({PART_17} % 16 == 0 and {PART_18} % 16 == 0 and {PART_19} % 16 == 0 and D % 16 == 0 or {PART_44} > 1)"
+        f" and (1 if not {PART_6} else aligned.k) and {PART_27} == 1"
+        f" and ({PART_20} % 16 == 0 and {PART_21} % 16 == 0 and {PART_22} % 16 == 0 and D % 16 == 0 or {PART_44} > 1)"
+        " and aligned.v_copy and stride1.v_copy == 1"
+        " and (stride4.v_copy % 16 == 0 and stride3.v_copy % 16 == 0 and stride2.v_copy % 16 == 0 and E % 16 == 0"
+        f" or {PART_44} > 1) and D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0"
+    ),
+    preferred="max(I * R, 1) > 64 and max(J, 1) > 32",
+    knobs=(
+        VARIANT_1_KNOB,
+        TILE_B_H_J_E_1_KNOB,
+        CACHE_1_KNOB,
+        TILE_E_1_KNOB,
+        TILE_J_1_KNOB,
+        TILE_H_1_KNOB,
+        WARPS_1_KNOB,
+        OVERLAP_1_KNOB,
+        runtime.Knob(
+            "operands",
+            ("given", "aligned"),
+            (
+                "'given' if gpu.capability == 90 and D <= 128 and D >= 16 and D <= 256 and E >= 16 and E <= 256"
+                f" and aligned.q and stride1.q == 1 and {PART_46} and aligned.k and stride1.k == 1 and {PART_47}"
+                f" and aligned.v_copy and stride1.v_copy == 1 and {PART_48} and D <= 1024"
+                " and E <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0 else 'aligned'"
+            ),
+            alternatives=(
+                (
+                    f"'aligned' if not {PART_5} or not {PART_6} else 'given' if gpu.capability == 90 and D <= 128"
+                    " and D >= 16 and D <= 256 and E >= 16 and E <= 256 and aligned.q and stride1.q == 1"
+                    f" and {PART_46} and aligned.k and stride1.k == 1 and {PART_47} and aligned.v_copy"
+                    f" and stride1.v_copy == 1 and {PART_48} and D <= 1024"
+                    " and E <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0 else 'aligned'"
+                ),
+            ),
+        ),
+        TILE_I_KNOB_2,
+        TILE_J_KNOB_2,
+        STAGES_KNOB_2,
+        SOFTMAX_KNOB,
+        WEIGHTS_KNOB,
+        PINGPONG_KNOB,
+        GRID_KNOB,
+        GROUP_KNOB_2,
+        LOADS_KNOB,
+        OVERLAP_KNOB_2,
+    ),
+    estimate=(
+        f"{PART_41} + (0.0 + {PART_32} + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
+        " (estimate.part1 if abs(estimate.part1) >= 4.611686018427388e+18 else float(B * G * J * D)) * 1.0 /"
+        f" rate.memory if config.operands == 'aligned' and not {PART_6} else 0.0) + {PART_33})"
+    ),
+    terms=(
+        *SHARED_TERMS_2.items(), *SHARED_TERMS_4.items(), *SHARED_TERMS_5.items(), *SHARED_TERMS_7.items(),
+        *SHARED_TERMS_8.items(), *SHARED_TERMS_9.items(), *STAGED_OPERANDS_HOPPER_TERMS.items(),
+    ),
+    legal=(
+        "1 <= stream.query_slots",
+        LEGAL_3,
+        LEGAL_2,
+        (
+            "gpu.capability == 90 and D <= 128 and D >= 16 and D <= 256 and E >= 16 and E <= 256"
+            f" and operands.aligned.q and operands.stride1.q == 1 and {PART} and operands.aligned.k"
+            f" and operands.stride1.k == 1 and {PART_4} and aligned.v_copy and stride1.v_copy == 1 and {PART_34}"
+            " and D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0"
+        ),
+        LEGAL_4,
+        LEGAL_5,
+        LEGAL_6,
+        LEGAL_7,
+        LEGAL_8,
+        LEGAL_9,
+        LEGAL_10,
+    ),
+    sensible=(
+        "stream.rows >= 32",
+        "tile.j >= 64 or stream.width > 128",
+        SENSIBLE_8,
+        SENSIBLE_12,
+        SENSIBLE_13,
+        SENSIBLE_14,
+        SENSIBLE_15,
+        SENSIBLE_16,
+        "config.variant_1 != 'flat' or tile.e_1 == 1",
+        "config.variant_1 != 'flat' or tile.j_1 == 1",
+        "config.variant_1 != 'flat' or tile.h_1 == 1",
+        SENSIBLE_17,
+        SENSIBLE_18,
+        SENSIBLE_19,
+        SENSIBLE_20,
+        SENSIBLE_21,
+        SENSIBLE_22,
+        SENSIBLE_23,
+    ),
+    scratch=(
+        V_COPY_TENSOR,
+        Q_ALIGNED_TENSOR,
+        K_ALIGNED_TENSOR,
+        TILE_COUNTER_TENSOR,
+        REDO_FLAGS_TENSOR,
+    ),
+    launches=(
+        FP8_ATTENTION_V_COPY_FLAT_LAUNCH,
+        FP8_ATTENTION_V_COPY_TILED_LAUNCH,
+        FP8_ATTENTION_STREAM_ALIGN_LAUNCH,
+        FP8_ATTENTION_STREAM_ALIGN_2_LAUNCH,
+        runtime.Launch(
+            "fp8_attention_staged_operands_hopper",
+            programs=PROGRAMS_2,
+            warps="4",
+            pdl=PDL,
+            tensors=(
+                "q_aligned", "k_aligned", "q_scale", "k_scale", "v_scale", "o", "v_copy", "redo_flags", "tile_counter",
+            ),
+            scalars=("scale",),
+            values=(
+                "operands.stride2.q", "D", "E", "stride2.o", "tiles(I * R, tile.i)", "tiles(B, 1) * tiles(G, 1)",
+                "config.group", "tiles(G, 1)", "I", "J", "1 if config.grid == 'dynamic' else 0", "stream.head_multiple",
+                "stream.consumers", "dtype(call.int)", "rest_tile(D, 32)", "stream.query_slots", "64",
+                "main_tile(D, 32)", "stream.tma_queries", "config.stages", "tile.j", "config.loads == 'tma'",
+                "rest_tile(E, 16)", "main_tile(E, 16)", "stream.tma_result", "dtype(T)", "max(next_power_of_2(E), 16)",
+                "config.overlap", "causal and I > 1", "tile.i", "R", "causal", "main_tile(D, 32) <= D",
+                "main_tile(D, 32) + rest_tile(D, 32) <= D", "main_tile(E, 16) <= E",
+                "main_tile(E, 16) + rest_tile(E, 16) <= E", "config.pingpong == 'on'", "given.k_scale", "given.q_scale",
+                "min(main_tile(E, 16), 1) + min(rest_tile(E, 16), 1)", "config.softmax == 'speculative'",
+                "config.weights == 'under'", VALUE_2, "given.v_scale", "max(next_power_of_2(E), 16) <= E",
+            ),
+            descriptors=(
+                Q_ALIGNED_DESCRIPTOR,
+                Q_ALIGNED_DESCRIPTOR_2,
+                K_ALIGNED_DESCRIPTOR,
+                K_ALIGNED_DESCRIPTOR_2,
+                runtime.Descriptor(
+                    "v_copy",
+                    when="config.loads == 'tma' and main_tile(E, 16) > 0",
+                    shape=("1073741825", "2147483647", "tile.j", "E"),
+                    strides=STRIDES_5,
+                    block=("1", "1", "tile.j", "main_tile(E, 16)"),
+                    offset="0",
+                ),
+                runtime.Descriptor(
+                    "v_copy",
+                    when="config.loads == 'tma' and rest_tile(E, 16) > 0",
+                    shape=("1073741825", "2147483647", "tile.j", "E"),
+                    strides=STRIDES_5,
+                    block=("1", "1", "tile.j", "rest_tile(E, 16)"),
+                    offset="0",
+                ),
+                O_DESCRIPTOR,
+            ),
+            options=OPTIONS_2,
+        ),
+    ),
+    is_portable=False,
+)
+LAUNCH_ELEMENTS = "max(tile.h * tile.i * tile.j * tile.d, tile.h * tile.i * tile.j * tile.e)"
+ESTIMATE_PART4 = "tiles(B, 1) * tiles(G * R, tile.h) * tiles(I, tile.i) * tiles(E, tile.e)"
+ESTIMATE_PART17 = (
+    "gcd(16, D, E, stride4.q, stride3.q, stride2.q, stride4.k, stride3.k, stride2.k, stride4.v, stride3.v, stride2.v,"
+    " stride4.o, stride3.o, stride2.o)"
+)
+MIN_19 = "min(gpu.warp_size, cdiv(tile.d, estimate.part22))"
+LOOPED_TERMS = {
+    "launch.elements": LAUNCH_ELEMENTS,
+    "estimate.part0": "B * G * R * I",
+    "estimate.part1": "float(min(B * G * R * J * D, B * G * J * D))",
+    "estimate.part2": "float(min(B * G * R * E * J, B * G * J * E))",
+    "estimate.part3": "float(min(B * G * R, B * G) * 4)",
+    "estimate.part4": ESTIMATE_PART4,
+    "estimate.part5": "cdiv(J, tile.j) * cdiv(D, tile.d)",
+    "estimate.part6": "float(max(D, 1)) / float(cdiv(max(D, 1), tile.d))",
+    "estimate.part7": "float(max(I, 1)) / float(cdiv(max(I, 1), tile.i))",
+    "estimate.part8": "float(max(G * R, 1)) / float(cdiv(max(G * R, 1), tile.h))",
+    "estimate.part9": "1.0 * estimate.part6 * estimate.part7 * estimate.part8 * 1.0",
+    "estimate.part10": "float(max(J, 1)) / float(cdiv(max(J, 1), tile.j))",
+    "estimate.part11": "1.0 * estimate.part6 * estimate.part10 * estimate.part8 * 1.0",
+    "estimate.part12": "float(max(E, 1)) / float(cdiv(max(E, 1), tile.e))",
+    "estimate.part13": "1.0 * estimate.part12 * estimate.part10 * estimate.part8 * 1.0",
+    "estimate.part14": (
+        "1.0 * estimate.part8 * 4.0 * (1.0 + fitted.nest_load_run / (max(1.0, estimate.part8 / 4.0) * 4.0))"
+    ),
+    "estimate.part15": "fitted.nest_l1_hit if estimate.part3 <= float(gpu.shared_bytes // 2) else 1.0",
+    "estimate.part16": "gcd(16, stride4.q, stride2.q, stride1.q, G * R)",
+    "estimate.part17": ESTIMATE_PART17,
+    "estimate.part18": "max(estimate.part17 if estimate.part17 < 16 else 1, 1)",
+    "estimate.part19": "gcd(16, stride4.q, stride3.q, stride1.q, I)",
+    "estimate.part20": "gcd(16, stride4.q, stride3.q, stride2.q, D)",
+    "estimate.part21": (
+        "max(min(min(estimate.part18 if estimate.part16 < 16 else estimate.part16, 16) if stride3.q == 1"
+        " else 1, tile.h), min(min(estimate.part18 if estimate.part19 < 16 else estimate.part19, 16)"
+        " if stride2.q == 1 else 1, tile.i), min(min(estimate.part18 if estimate.part20 < 16 else estimate.part20, 16)"
+        " if stride1.q == 1 else 1, tile.d))"
+    ),
+    "estimate.part22": f"max(min(estimate.part21, {LAUNCH_ELEMENTS} // (config.warps * gpu.warp_size)), 1)",
+    "estimate.part23": (
+        "cdiv(tile.h, min(tile.h, cdiv(config.warps * gpu.warp_size * estimate.part22, tile.i * tile.j * tile.d)))"
+    ),
+    "estimate.part24": "cdiv(tile.e, min(config.warps * gpu.warp_size, cdiv(tile.e, estimate.part22)))",
+    "estimate.part25": (
+        "cdiv(tile.i, min(tile.i, cdiv(config.warps * gpu.warp_size * estimate.part22, tile.j * tile.d)))"
+    ),
+    "estimate.part26": "min(config.warps * gpu.warp_size, cdiv(tile.d, estimate.part22))",
+    "estimate.part27": "cdiv(tile.d, estimate.part26) * estimate.part25 * estimate.part23",
+    "estimate.part28": "gcd(16, stride4.k, stride3.k, stride1.k, J)",
+    "estimate.part29": "gcd(16, stride4.k, stride3.k, stride2.k, D)",
+    "estimate.part30": (
+        "max(min(min(estimate.part18 if estimate.part28 < 16 else estimate.part28, 16) if stride2.k == 1"
+        " else 1, tile.j), min(min(estimate.part18 if estimate.part29 < 16 else estimate.part29, 16)"
+        " if stride1.k == 1 else 1, tile.d))"
+    ),
+    "estimate.part31": "min(tile.j, cdiv(config.warps * gpu.warp_size * estimate.part22, tile.d))",
+    "estimate.part32": "cdiv(tile.d, estimate.part26) * cdiv(tile.j, estimate.part31)",
+    "estimate.part33": "gcd(16, stride4.v, stride3.v, stride1.v, J)",
+    "estimate.part34": "gcd(16, stride4.v, stride3.v, stride2.v, E)",
+    "estimate.part35": (
+        "max(min(min(estimate.part18 if estimate.part33 < 16 else estimate.part33, 16) if stride2.v == 1"
+        " else 1, tile.j), min(min(estimate.part18 if estimate.part34 < 16 else estimate.part34, 16)"
+        " if stride1.v == 1 else 1, tile.e))"
+    ),
+    "estimate.part36": "estimate.part24 * cdiv(tile.j, estimate.part31) * estimate.part23",
+    "estimate.part37": (
+        "16.0 + (0.0 + (fitted.nest_scalar_registers * float(estimate.part23) if given.v_scale else 0.0) +"
+        " (fitted.nest_scalar_registers * float(estimate.part23) if given.q_scale else 0.0) +"
+        " (fitted.nest_scalar_registers * float(estimate.part23) if given.k_scale else 0.0) + 0.0 +"
+        " fitted.nest_registers * float(max(estimate.part23, estimate.part24 * estimate.part25 * estimate.part23))) +"
+        " max(0.0 + (0.25 if estimate.part21 > 1 else fitted.nest_scalar_registers) * float(estimate.part27) +"
+        " (0.25 if estimate.part30 > 1 else fitted.nest_scalar_registers) * float(estimate.part32 * estimate.part23) +"
+        " float(estimate.part32 * estimate.part25 * estimate.part23) + fitted.nest_registers *"
+        " float(max(estimate.part27, estimate.part32 * estimate.part23)), 0.0 +"
+        " (0.25 if estimate.part35 > 1 else fitted.nest_scalar_registers) * float(estimate.part36) + 0.0 +"
+        " fitted.nest_registers * float(estimate.part36))"
+    ),
+    "estimate.part38": "min(min(estimate.part37, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+    "estimate.part39": (
+        "(0.0 + float(estimate.part5) * (0.0 + estimate.part9 *"
+        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part8 if stride3.q == 1 else 1.0), estimate.part7 *"
+        " (estimate.part8 if estimate.part7 >= float(stride3.q) else 1.0) if stride2.q == 1 else 1.0), estimate.part6"
+        " * (estimate.part7 if estimate.part6 >= float(stride2.q) else 1.0) if stride1.q == 1 else 1.0) * 1.0)) *"
+        " (fitted.nest_l1_hit if float(estimate.part0 * D) <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
+        " estimate.part11 * (1.0 + fitted.nest_load_run /"
+        " (max(max(1.0, estimate.part10 if stride2.k == 1 else 1.0), estimate.part6 *"
+        " (estimate.part10 if estimate.part6 >= float(stride2.k) else 1.0) if stride1.k == 1 else 1.0) * 1.0)) *"
+        " (fitted.nest_l1_hit if estimate.part1 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0) +"
+        " float(cdiv(J, tile.j)) * (0.0 + estimate.part13 *"
+        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part10 if stride2.v == 1 else 1.0), estimate.part12 *"
+        " (estimate.part10 if estimate.part12 >= float(stride2.v) else 1.0) if stride1.v == 1 else 1.0) * 1.0)) *"
+        " (fitted.nest_l1_hit if estimate.part2 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0) + 1.0 *"
+        " (0.0 + (estimate.part14 if given.v_scale else 0.0) * estimate.part15 / 1.0 +"
+        " (estimate.part14 if given.q_scale else 0.0) * estimate.part15 / 1.0 +"
+        " (estimate.part14 if given.k_scale else 0.0) * estimate.part15 / 1.0 + 1.0 * estimate.part12 * estimate.part7"
+        " * estimate.part8 * 2.0 * (1.0 + fitted.nest_store_run /"
+        " (max(max(max(1.0, estimate.part8 if stride3.o == 1 else 1.0), estimate.part7 *"
+        " (estimate.part8 if estimate.part7 >= float(stride3.o) else 1.0) if stride2.o == 1 else 1.0), estimate.part12"
+        " * (estimate.part7 if estimate.part12 >= float(stride2.o) else 1.0) if stride1.o == 1 else 1.0) * 2.0))) +"
+        " fitted.nest_spill_bytes * ((estimate.part37 - estimate.part38) * float(config.warps * gpu.warp_size) *"
+        " float(max(estimate.part5, cdiv(J, tile.j), 1)))) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part40": "float(cdiv(estimate.part4, gpu.sms)) * estimate.part39 / rate.clock",
+    "estimate.part41": "config.stages if estimate.part22 > 1 else 1",
+    "estimate.part42": "cdiv(tile.j, estimate.part31) * estimate.part25 * estimate.part23",
+    "estimate.part43": (
+        "(fitted.nest_access * float(estimate.part23) +"
+        " (0.0 if min(1, cdiv(tile.h, config.warps * gpu.warp_size)) == 0"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part23))) / 1.0"
+    ),
+    "estimate.part44": ESTIMATE_PART74,
+    "estimate.part45": "gcd(16, stride4.o, stride3.o, stride1.o, I)",
+    "estimate.part46": "gcd(16, stride4.o, stride3.o, stride2.o, E)",
+    "estimate.part47": (
+        "max(min(min(estimate.part18 if estimate.part44 < 16 else estimate.part44, 16, 8) if stride3.o == 1"
+        " else 1, tile.h), min(min(estimate.part18 if estimate.part45 < 16 else estimate.part45, 16, 8)"
+        " if stride2.o == 1 else 1, tile.i), min(min(estimate.part18 if estimate.part46 < 16"
+        " else estimate.part46, 16, 8) if stride1.o == 1 else 1, tile.e))"
+    ),
+    "estimate.part48": "float(estimate.part24 * estimate.part25 * estimate.part23)",
+    "estimate.part49": "min(tile.j, cdiv(gpu.warp_size * estimate.part22, tile.d))",
+    "estimate.part50": (
+        "fitted.nest_shuffle * log2(float(estimate.part49)) +"
+        " (fitted.nest_across_warps if estimate.part31 > estimate.part49 else 0.0)"
+    ),
+    "estimate.part51": (
+        "fitted.nest_prologue + (0.0 + float(estimate.part5) *"
+        " (fitted.nest_issue * float(estimate.part32 * estimate.part25 * estimate.part23 * 3 + estimate.part27 +"
+        " estimate.part32 * estimate.part23) +"
+        " (0.0 + fitted.nest_access * float(cdiv(estimate.part27, estimate.part21)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part32 * estimate.part23, estimate.part30)) +"
+        " (0.0 if min(estimate.part30, cdiv(tile.d * tile.j * tile.h, config.warps * gpu.warp_size)) =="
+        " estimate.part22 else fitted.nest_conversion + fitted.nest_converted *"
+        " float(estimate.part32 * estimate.part23))) / 1.0) + 0.0 +"
+        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part41 > 1 else 0.0))) +"
+        " float(cdiv(J, tile.j)) * (fitted.nest_issue *"
+        " float(cdiv(tile.j, estimate.part31) * estimate.part25 * 2 + estimate.part42 * 9 + estimate.part36 +"
+        " estimate.part24 * cdiv(tile.j, estimate.part31) * estimate.part25 * estimate.part23 * 8) +"
+        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part36, estimate.part35)) +"
+        " (0.0 if min(estimate.part35, cdiv(tile.e * tile.j * tile.h, config.warps * gpu.warp_size)) =="
+        " estimate.part22 else fitted.nest_conversion + fitted.nest_converted * float(estimate.part36))) / 1.0) +"
+        f" (0.0 + float(estimate.part42) * (fitted.nest_shuffle * log2(float({MIN_19})) +"
+        f" (fitted.nest_across_warps if estimate.part26 > {MIN_19} else 0.0)) * 1.0) + (fitted.nest_step / 1.0 + 0.0))"
+        " + 1.0 * (fitted.nest_issue * float(estimate.part23 *"
+        " (22 + (1 if given.v_scale else 0) + (2 if given.k_scale else 0) + (2 if given.q_scale else 0)) +"
+        " estimate.part25 * 2 + estimate.part24 * estimate.part25 * estimate.part23 *"
+        " (10 + (1 if given.v_scale else 0)) + estimate.part25 * estimate.part23) +"
+        " (0.0 + (estimate.part43 if given.v_scale else 0.0) + (estimate.part43 if given.q_scale else 0.0) +"
+        " (estimate.part43 if given.k_scale else 0.0) +"
+        " (fitted.nest_access * float(cdiv(estimate.part24 * estimate.part25 * estimate.part23, estimate.part47)) +"
+        " (0.0 if min(estimate.part47, cdiv(tile.e * tile.i * tile.h, config.warps * gpu.warp_size)) =="
+        " estimate.part22 else fitted.nest_conversion + fitted.nest_converted * estimate.part48)) / 1.0) +"
+        " (0.0 + float(estimate.part25 * estimate.part23) * estimate.part50 * 1.0 + estimate.part48 * estimate.part50"
+        " * 1.0) + 0.0))"
+    ),
+    "estimate.part52": (
+        "float(cdiv(estimate.part4, gpu.sms) * config.warps * gpu.warp_size) * estimate.part51 / rate.lanes /"
+        " rate.clock"
+    ),
+    "estimate.part53": (
+        "max(float(cdiv(estimate.part4, gpu.sms)) /"
+        " max(min(min(min(rate.registers / estimate.part38, rate.threads) / float(config.warps * gpu.warp_size),"
+        " float(gpu.shared_bytes) / max(max(max(float(estimate.part41 - 1) * (0.0 + estimate.part9 + estimate.part11),"
+        " 0.0 * (0.0 + estimate.part13)), 0.0 *"
+        " (0.0 + (1.0 * estimate.part8 * 4.0 if given.v_scale else 0.0) +"
+        " (1.0 * estimate.part8 * 4.0 if given.q_scale else 0.0) +"
+        " (1.0 * estimate.part8 * 4.0 if given.k_scale else 0.0))), 1.0)), 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part54": "1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0))",
+    "estimate.part55": (
+        "0.0 + float(estimate.part5) * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part41 - 1)))) +"
+        " float(cdiv(J, tile.j)) * estimate.part54 + 1.0 * estimate.part54"
+    ),
+    "estimate.part56": "float(estimate.part4) * fitted.nest_dispatch / rate.clock",
+    "fitted.nest_step": "24.6",
+    "fitted.nest_staged": "21.1",
+    "invariance.columns": "E",
+}
+MIN_20 = "min(2 * gpu.tile // max(tile.j * tile.d, tile.j * tile.e), I * B * G * R * cdiv(E, tile.e) // (2 * gpu.sms))"
+MAX_7 = "max(tile.i * tile.j * tile.d, tile.i * tile.j * tile.e)"
+LOOPED = runtime.Variant(
+    name="looped",
+    digest="6f831f05f7fe",
+    applies="not (D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0)",
+    preferred="True",
+    knobs=(
+        runtime.Knob(
+            "tile.d",
+            TILE_B_H_J_E_1_VALUES,
+            "fit(D, 2 * gpu.tile)",
+            alternatives=(
+                "fit(D, min(2 * gpu.tile, 256))",
+                "fit(D, min(2 * gpu.tile, 16))",
+                (
+                    "fit(D, min(2 * gpu.tile, 64 if 8 * D >= 448 * cdiv(D, 64) else 32"
+                    " if 8 * D >= 224 * cdiv(D, 32) else 16)"
+                    " if 5 * D < 4 * fit(D, 2 * gpu.tile) * cdiv(D, fit(D, 2 * gpu.tile)) else 2 * gpu.tile)"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "tile.e",
+            TILE_B_H_J_E_1_VALUES,
+            "fit(E, 2 * gpu.tile)",
+            alternatives=(
+                "fit(E, min(2 * gpu.tile, 256))",
+                "fit(E, min(2 * gpu.tile, 64))",
+                (
+                    "fit(E, min(2 * gpu.tile, 64 if 8 * E >= 448 * cdiv(E, 64) else 32"
+                    " if 8 * E >= 224 * cdiv(E, 32) else 16)"
+                    " if 5 * E < 4 * fit(E, 2 * gpu.tile) * cdiv(E, fit(E, 2 * gpu.tile)) else 2 * gpu.tile)"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "tile.j",
+            TILE_B_H_J_E_1_VALUES,
+            "fit(J, 2 * gpu.tile // max(tile.d, tile.e))",
+            alternatives=(
+                "fit(J, min(2 * gpu.tile // max(tile.d, tile.e), gpu.tile // 2 // max(tile.d, tile.e)))",
+                "fit(J, 2 * gpu.tile // max(tile.d, tile.e) // 16)",
+            ),
+        ),
+        runtime.Knob(
+            "tile.i",
+            TILE_B_H_J_E_1_VALUES,
+            f"fit(I, {MIN_20})",
+            alternatives=(
+                (
+                    "fit(I, min(2 * gpu.tile // max(tile.j * tile.d, tile.j * tile.e), gpu.tile // 2 //"
+                    " max(tile.j * tile.d, tile.j * tile.e), I * B * G * R * cdiv(E, tile.e) // (2 * gpu.sms)))"
+                ),
+                f"fit(I, 4 * {MIN_20})",
+            ),
+        ),
+        runtime.Knob(
+            "tile.h",
+            TILE_B_H_J_E_1_VALUES,
+            f"fit(G * R, min(2 * gpu.tile // {MAX_7}, G * R * B * cdiv(I, tile.i) * cdiv(E, tile.e) // (2 * gpu.sms)))",
+            alternatives=(
+                (
+                    f"fit(G * R, min(2 * gpu.tile // {MAX_7}, gpu.tile // 2 // {MAX_7}, G * R * B * cdiv(I, tile.i) *"
+                    " cdiv(E, tile.e) // (2 * gpu.sms)))"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "warps",
+            (1, 2, 4, 8, 16, 32),
+            (
+                "fit(32, launch.elements // 1024) if gpu.tile < launch.elements"
+                " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
+            ),
+            alternatives=(
+                "fit(32, launch.elements // 1024)",
+            ),
+        ),
+        runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 2730 else 1"),
+        runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
+        runtime.Knob(
+            "overlap",
+            ("none", "late", "early", "prefetch"),
+            (
+                f"('late' if (B * cdiv(G * R, tile.h) * cdiv(I, tile.i) * cdiv(E, tile.e) * {LAUNCH_ELEMENTS} > 16384"
+                " * gpu.sms or cdiv(J, tile.j) > 2)"
+                f" and B * cdiv(G * R, tile.h) * cdiv(I, tile.i) * cdiv(E, tile.e) * {LAUNCH_ELEMENTS} <= 32768 *"
+                " gpu.sms else 'prefetch') if gpu.pdl else 'none'"
+            ),
+        ),
+    ),
+    estimate=(
+        "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
+        " overlapped(fitted.nest_dram * (0.0 + float(estimate.part0 * D) + estimate.part1 + estimate.part2 +"
+        " (estimate.part3 if given.v_scale else 0.0) + (estimate.part3 if given.q_scale else 0.0) +"
+        " (estimate.part3 if given.k_scale else 0.0) + (0.0 + float(estimate.part0 * E * 2))) / rate.memory,"
+        " estimate.part40, estimate.part52, (estimate.part53 *"
+        " (estimate.part55 * fitted.nest_memory_latency +"
+        " (0.0 + float(cdiv(J, tile.j)) * (0.0 + log2(float(estimate.part26)) * 1.0) + 1.0 *"
+        " (0.0 + log2(float(estimate.part31)) * 1.0 + log2(float(estimate.part31)) * 1.0)) *"
+        " fitted.nest_shuffle_latency + estimate.part51 *"
+        " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part39) +"
+        " max(estimate.part53 * estimate.part55 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part56) +"
+        " fitted.nest_not_overlapped * (estimate.part40 + estimate.part52 + estimate.part56))"
+    ),
+    terms=(*SHARED_TERMS_4.items(), *SHARED_TERMS_6.items(), *SHARED_TERMS_7.items(), *LOOPED_TERMS.items()),
+    legal=(
+        "max(launch.elements, 1) <= 65536",
+        "config.warps * gpu.warp_size <= 1024",
+        "gpu.pdl or config.overlap == 'none'",
+    ),
+    sensible=(
+        "tile.d <= next_power_of_2(D)",
+        "tile.e <= next_power_of_2(E)",
+        "tile.j <= next_power_of_2(J)",
+        "tile.i <= next_power_of_2(I)",
+        "tile.h <= next_power_of_2(G * R)",
+        (
+            "min(64, next_power_of_2(D) * next_power_of_2(E) * next_power_of_2(J) * next_power_of_2(I) *"
+            " next_power_of_2(G * R)) <= launch.elements"
+        ),
+        "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
+        "launch.elements <= 128 * config.warps * gpu.warp_size",
+    ),
+    launches=(
+        runtime.Launch(
+            "fp8_attention_looped",
+            programs=ESTIMATE_PART4,
+            warps="config.warps",
+            pdl=PDL,
+            tensors=("q", "k", "v", "q_scale", "k_scale", "v_scale", "o"),
+            scalars=("scale",),
+            values=(
+                "tiles(E, tile.e)", "tiles(I, tile.i)", "tiles(G * R, tile.h)", "G", "E", "D", "I", "J",
+                "dtype(call.int)", "tile.h", "R", "tile.i", "tile.e",
+                f"{ESTIMATE_PART17} if {ESTIMATE_PART17} < 16 else 1", "divides(tile.e, E)", "config.overlap",
+                "given.v_scale", "tile.j", "given.q_scale", "given.k_scale", "cdiv(tile.e, 16)", "tile.d",
+                "config.stages", "divides(tile.d, D)", "causal", "dtype(T)",
+                "'evict_first' if config.cache == 'bypass' else ''",
+            ),
+        ),
+    ),
+)
 DESCRIPTION = runtime.Description(
     name="fp8_attention",
     digest="25f4588650e0",
@@ -53,6040 +2670,5 @@ DESCRIPTION = runtime.Description(
             ),
         ),
     ),
-    variants=(
-        runtime.Variant(
-            name="stream",
-            digest="c2791dbf2a5b",
-            applies="D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0",
-            preferred="True",
-            knobs=(
-                runtime.Knob(
-                    "operands",
-                    ("given", "aligned"),
-                    (
-                        "'given' if D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0"
-                        " else 'aligned'"
-                    ),
-                    alternatives=(
-                        (
-                            "'aligned' if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                            " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0)"
-                            " or not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                            " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0)"
-                            " or not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                            " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else 'given'"
-                            " if D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0"
-                            " else 'aligned'"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.i",
-                    (16, 32, 64, 128, 256),
-                    (
-                        "fit(16 if stream.rows <= 16 else 64,"
-                        " min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes)))"
-                    ),
-                    alternatives=(
-                        (
-                            "min(fit(16 if stream.rows <= 16"
-                            " else 64, min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes))), 16"
-                            " if stream.width > 256 and tiles(B, 1) * tiles(G, 1) * stream.rows <= 2 * gpu.sms"
-                            " else 32) if stream.rows <= 32 and tiles(B, 1) * tiles(G, 1) > gpu.sms"
-                            " or stream.width > 256 else fit(128,"
-                            " min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes)))"
-                            " if stream.rows >= 512 and (stream.width > 128 or gpu.capability != 90)"
-                            " else fit(16 if stream.rows <= 16"
-                            " else 64, min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes)))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.j",
-                    (16, 32, 64, 128, 256),
-                    (
-                        "max(fit(64 if tile.i > 32 or 4 *"
-                        " max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) > gpu.sms"
-                        " or stream.key_bytes > 256 else 128,"
-                        " (min((gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) // 2, 65536)"
-                        " if tile.i < 64 else (gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) // 2) //"
-                        " stream.key_bytes), 16)"
-                    ),
-                    alternatives=(
-                        (
-                            "max(fit(32, (min((gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) // 2, 65536)"
-                            " if tile.i < 64 else (gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) // 2) //"
-                            " stream.key_bytes), 16) if tile.i > 16"
-                            " and 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) > gpu.sms"
-                            " and (tile.i < 64 or stream.key_bytes > 512 or stream.columns <= 32"
-                            " or stream.most_seen < stream.columns"
-                            " and max(fit(64 if tile.i > 32"
-                            " or 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) > gpu.sms"
-                            " or stream.key_bytes > 256 else 128,"
-                            " (min((gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) // 2, 65536)"
-                            " if tile.i < 64 else (gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) // 2) //"
-                            " stream.key_bytes), 16) < stream.columns)"
-                            " else max(fit(64 if tile.i > 32"
-                            " or 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) > gpu.sms"
-                            " or stream.key_bytes > 256 else 128,"
-                            " (min((gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) // 2, 65536)"
-                            " if tile.i < 64 else (gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) // 2) //"
-                            " stream.key_bytes), 16)"
-                        ),
-                        (
-                            "max(fit(128, (min((gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) // 2, 65536)"
-                            " if tile.i < 64 else (gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) // 2) //"
-                            " stream.key_bytes), 16) if tile.i > 16"
-                            " and 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) > gpu.sms"
-                            " else max(fit(64 if tile.i > 32"
-                            " or 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) > gpu.sms"
-                            " or stream.key_bytes > 256 else 128,"
-                            " (min((gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) // 2, 65536)"
-                            " if tile.i < 64 else (gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) // 2) //"
-                            " stream.key_bytes), 16)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "warps",
-                    (1, 2, 4, 8, 16),
-                    "8 if tile.i * (stream.width + tile.j) > 16384 else 4",
-                    alternatives=(
-                        (
-                            "2 if gpu.capability and tile.i == 16"
-                            " and 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) > gpu.sms"
-                            " and tile.i > 16 and tile.j * stream.key_bytes == 32768"
-                            " and stream.staged_bytes == stream.key_bytes else 8"
-                            " if tile.i * (stream.width + tile.j) > 16384 else 4"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "stages",
-                    (1, 2, 3, 4, 5),
-                    (
-                        "max(min(3, (gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) //"
-                        " (tile.j * stream.key_bytes)), 1)"
-                    ),
-                    alternatives=(
-                        (
-                            "max(min(2, (gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) //"
-                            " (tile.j * stream.key_bytes)), 1) if tile.i > 16"
-                            " and 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) > gpu.sms"
-                            " and tile.j > 32 else max(min(3,"
-                            " (gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) //"
-                            " (tile.j * stream.key_bytes)), 1)"
-                        ),
-                        (
-                            "3 if tile.i < 64 and max(min(2, (gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes)"
-                            " // (tile.j * stream.key_bytes)), 1) > 1"
-                            " and max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) <= gpu.sms"
-                            " else max(min(3, (gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) //"
-                            " (tile.j * stream.key_bytes)), 1)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "registers",
-                    (128, 168, 255),
-                    (
-                        "128 if gpu.capability and tile.i == 16"
-                        " and 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) > gpu.sms"
-                        " and max(config.stages - 1, 1) * tile.j * stream.staged_bytes <= 32768"
-                        " and config.warps == 4 else 255"
-                    ),
-                    alternatives=(
-                        (
-                            "168 if stream.key_bytes > stream.key_bytes and tile.i == 64"
-                            " and config.warps * gpu.warp_size == 128 and gpu.capability > 0"
-                            " and 3 * (tile.i * stream.query_bytes + tile.j *"
-                            " (stream.key_bytes + (config.stages - 1) * stream.key_bytes)) < gpu.shared_bytes"
-                            " else 128 if gpu.capability and tile.i == 16"
-                            " and 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) > gpu.sms"
-                            " and max(config.stages - 1, 1) * tile.j * stream.staged_bytes <= 32768"
-                            " and config.warps == 4 else 255"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "group",
-                    (1, 8, 64, 512),
-                    (
-                        "(64 if stream.mean_seen + 64 < stream.most_seen and tiles(B, 1) * tiles(G, 1) > 8"
-                        " and float(min(tiles(B, 1) * tiles(G, 1), 64) *"
-                        " (stream.columns * stream.key_bytes + stream.rows * (stream.query_bytes + 2 * stream.width)))"
-                        " <= rate.l2_bytes else 8) if tiles(B, 1) * tiles(G, 1) > 1 else 1"
-                    ),
-                ),
-                runtime.Knob(
-                    "loads",
-                    ("pointers", "tma"),
-                    "'tma' if stream.allows_tma and tile.i >= 64 else 'pointers'",
-                ),
-                runtime.Knob(
-                    "split.j",
-                    (
-                        1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 18, 20, 22, 24, 26, 28, 30, 32, 36, 40,
-                        44, 48, 52, 56, 60, 64, 72, 80, 88, 96, 104, 112, 120, 128,
-                    ),
-                    (
-                        "max(min(2 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
-                        " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) //"
-                        " fit(128, min(2 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
-                        " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8) *"
-                        " fit(128, min(2 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
-                        " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8), 1)"
-                    ),
-                    alternatives=(
-                        (
-                            "max(min(0 // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) //"
-                            " fit(128, min(0 // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8) *"
-                            " fit(128, min(0 // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8), 1)"
-                        ),
-                        (
-                            "max(min(gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) //"
-                            " fit(128, min(gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8) *"
-                            " fit(128, min(gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8), 1)"
-                        ),
-                        (
-                            "max(min(4 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) //"
-                            " fit(128, min(4 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i),"
-                            " 1), cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8)"
-                            " * fit(128, min(4 * gpu.sms //"
-                            " max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8), 1)"
-                        ),
-                        (
-                            "max(min(6 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) //"
-                            " fit(128, min(6 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i),"
-                            " 1), cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8)"
-                            " * fit(128, min(6 * gpu.sms //"
-                            " max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8), 1)"
-                        ),
-                        (
-                            "max(min(8 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) //"
-                            " fit(128, min(8 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i),"
-                            " 1), cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8)"
-                            " * fit(128, min(8 * gpu.sms //"
-                            " max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8), 1)"
-                        ),
-                    ),
-                ),
-                runtime.Knob("merge", (8, 16, 32, 64, 128, 256), "128"),
-                runtime.Knob("overlap", ("none", "within", "late", "early"), "'late' if gpu.pdl else 'none'"),
-            ),
-            estimate=(
-                "0.0 + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
-                " (estimate.part0 if abs(estimate.part0) >= 4.611686018427388e+18 else float(estimate.part1 * D)) *"
-                " 1.0 / rate.memory if config.operands == 'aligned'"
-                " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else 0.0) +"
-                " (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
-                " (estimate.part2 * float(D) if abs(estimate.part2 * float(D)) >= 4.611686018427388e+18"
-                " else float(B * G * J * D)) * 1.0 / rate.memory if config.operands == 'aligned'"
-                " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else 0.0) +"
-                " (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
-                " (estimate.part2 * float(E) if abs(estimate.part2 * float(E)) >= 4.611686018427388e+18"
-                " else float(B * G * J * E)) * 1.0 / rate.memory if config.operands == 'aligned'"
-                " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else 0.0) +"
-                " ((fitted.stream_launch + estimate.part4) / rate.clock +"
-                " overlapped(0.0 + estimate.part11 * estimate.part13 / rate.clock + estimate.part11 * estimate.part16"
-                " / rate.clock + estimate.part11 * estimate.part21 / rate.clock + estimate.part11 * estimate.part22 /"
-                " rate.clock + estimate.part11 * estimate.part26 / rate.clock,"
-                " max((estimate.part28 - 1.0) * estimate.part4 + estimate.part28 * estimate.part10 * estimate.part30,"
-                " float(cdiv(estimate.part9, split.j)) * estimate.part30) / rate.clock, estimate.part11 *"
-                " estimate.part29 / rate.clock, estimate.part31 if stream.mean_seen + 64 < stream.most_seen"
-                " or estimate.part28 <= 1.0 else max(estimate.part31, estimate.part31 *"
-                " ((estimate.part28 - 1.0) * estimate.part27 * float(gpu.sms) / float(estimate.part6)) +"
-                " estimate.part10 * estimate.part30 * fitted.stream_tail / rate.clock))) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part34)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part37 + estimate.part37 + estimate.part38 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part38, 1.0), 0.0) +"
-                " (estimate.part39 if given.v_scale else 0.0) + (0.0 + float(estimate.part1 * E * 2))) / rate.memory,"
-                " estimate.part72, estimate.part82,"
-                " (estimate.part83 * (estimate.part84 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + estimate.part85 + estimate.part85 + estimate.part85)) *"
-                " fitted.nest_shuffle_latency + estimate.part81 *"
-                " max(float(estimate.part34) / 4.0, fitted.nest_instruction_latency) + estimate.part71) +"
-                " max(estimate.part83 * estimate.part84 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part86) + fitted.nest_not_overlapped *"
-                " (estimate.part72 + estimate.part82 + estimate.part86) if split.j > 1 else 0.0)"
-            ),
-            terms=(
-                ("stride4.partial_max", "B * G * R * I if split.j > 1 else 0"),
-                ("stride3.partial_max", "G * R * I if B > 1 else 0"),
-                ("stride2.partial_max", "I if G * R > 1 else 0"),
-                ("stride1.partial_max", "1 if I > 1 else 0"),
-                ("stride4.partial_sum", "B * G * R * I if split.j > 1 else 0"),
-                ("stride3.partial_sum", "G * R * I if B > 1 else 0"),
-                ("stride2.partial_sum", "I if G * R > 1 else 0"),
-                ("stride1.partial_sum", "1 if I > 1 else 0"),
-                ("stride5.partial_acc", "B * G * R * I * E if split.j > 1 else 0"),
-                ("stride4.partial_acc", "G * R * I * E if B > 1 else 0"),
-                ("stride3.partial_acc", "I * E if G * R > 1 else 0"),
-                ("stride2.partial_acc", "E if I > 1 else 0"),
-                ("stride1.partial_acc", "1 if E > 1 else 0"),
-                ("aligned.q_aligned", "True"),
-                ("bytes.q_aligned", "1"),
-                ("stride4.q_aligned", "G * R * I * cdiv(D, 16) * 16 if B > 1 else 0"),
-                ("stride3.q_aligned", "I * cdiv(D, 16) * 16 if G * R > 1 else 0"),
-                ("stride2.q_aligned", "cdiv(D, 16) * 16 if I > 1 else 0"),
-                ("stride1.q_aligned", "1 if cdiv(D, 16) * 16 > 1 else 0"),
-                ("aligned.k_aligned", "True"),
-                ("bytes.k_aligned", "1"),
-                ("stride4.k_aligned", "G * J * cdiv(D, 16) * 16 if B > 1 else 0"),
-                ("stride3.k_aligned", "J * cdiv(D, 16) * 16 if G > 1 else 0"),
-                ("stride2.k_aligned", "cdiv(D, 16) * 16 if J > 1 else 0"),
-                ("stride1.k_aligned", "1 if cdiv(D, 16) * 16 > 1 else 0"),
-                ("aligned.v_aligned", "True"),
-                ("bytes.v_aligned", "1"),
-                ("stride4.v_aligned", "G * J * cdiv(E, 16) * 16 if B > 1 else 0"),
-                ("stride3.v_aligned", "J * cdiv(E, 16) * 16 if G > 1 else 0"),
-                ("stride2.v_aligned", "cdiv(E, 16) * 16 if J > 1 else 0"),
-                ("stride1.v_aligned", "1 if cdiv(E, 16) * 16 > 1 else 0"),
-                (
-                    "operands.aligned.q",
-                    (
-                        "1 if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else aligned.q"
-                    ),
-                ),
-                (
-                    "operands.span.q",
-                    (
-                        "B * G * R * I * cdiv(D, 16) * 16 if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else span.q"
-                    ),
-                ),
-                (
-                    "operands.stride4.q",
-                    (
-                        "(G * R * I * cdiv(D, 16) * 16 if B > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride4.q"
-                    ),
-                ),
-                (
-                    "operands.stride3.q",
-                    (
-                        "(I * cdiv(D, 16) * 16 if G * R > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride3.q"
-                    ),
-                ),
-                (
-                    "operands.stride2.q",
-                    (
-                        "(cdiv(D, 16) * 16 if I > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride2.q"
-                    ),
-                ),
-                (
-                    "operands.stride1.q",
-                    (
-                        "(1 if cdiv(D, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride1.q"
-                    ),
-                ),
-                (
-                    "operands.aligned.k",
-                    (
-                        "1 if config.operands == 'aligned'"
-                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else aligned.k"
-                    ),
-                ),
-                (
-                    "operands.span.k",
-                    (
-                        "B * G * J * cdiv(D, 16) * 16 if config.operands == 'aligned'"
-                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else span.k"
-                    ),
-                ),
-                (
-                    "operands.stride4.k",
-                    (
-                        "(G * J * cdiv(D, 16) * 16 if B > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride4.k"
-                    ),
-                ),
-                (
-                    "operands.stride3.k",
-                    (
-                        "(J * cdiv(D, 16) * 16 if G > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride3.k"
-                    ),
-                ),
-                (
-                    "operands.stride2.k",
-                    (
-                        "(cdiv(D, 16) * 16 if J > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride2.k"
-                    ),
-                ),
-                (
-                    "operands.stride1.k",
-                    (
-                        "(1 if cdiv(D, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride1.k"
-                    ),
-                ),
-                (
-                    "operands.aligned.v",
-                    (
-                        "1 if config.operands == 'aligned'"
-                        " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else aligned.v"
-                    ),
-                ),
-                (
-                    "operands.span.v",
-                    (
-                        "B * G * J * cdiv(E, 16) * 16 if config.operands == 'aligned'"
-                        " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else span.v"
-                    ),
-                ),
-                (
-                    "operands.stride4.v",
-                    (
-                        "(G * J * cdiv(E, 16) * 16 if B > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride4.v"
-                    ),
-                ),
-                (
-                    "operands.stride3.v",
-                    (
-                        "(J * cdiv(E, 16) * 16 if G > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride3.v"
-                    ),
-                ),
-                (
-                    "operands.stride2.v",
-                    (
-                        "(cdiv(E, 16) * 16 if J > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride2.v"
-                    ),
-                ),
-                (
-                    "operands.stride1.v",
-                    (
-                        "(1 if cdiv(E, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride1.v"
-                    ),
-                ),
-                ("stream.rows", "max(I * R, 1)"),
-                ("stream.columns", "max(J, 1)"),
-                (
-                    "stream.head_multiple",
-                    (
-                        "8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0"
-                        " and operands.stride4.q % 8 == 0 and operands.stride3.q % 8 == 0"
-                        " and operands.stride2.q % 8 == 0 and operands.stride4.k % 8 == 0"
-                        " and operands.stride3.k % 8 == 0 and operands.stride2.k % 8 == 0"
-                        " and operands.stride4.v % 8 == 0 and operands.stride3.v % 8 == 0"
-                        " and operands.stride2.v % 8 == 0 and stride4.o % 8 == 0 and stride3.o % 8 == 0"
-                        " and stride2.o % 8 == 0 else 1"
-                    ),
-                ),
-                ("stream.width", "max(next_power_of_2(E), 16)"),
-                ("stream.query_bytes", "main_tile(D, 32) * 2 + rest_tile(D, 32) * 2"),
-                ("stream.key_bytes", "main_tile(D, 32) * 2 + rest_tile(D, 32) * 2 + max(next_power_of_2(E), 16) * 2"),
-                (
-                    "stream.allows_tma",
-                    (
-                        "gpu.tma and operands.aligned.k and operands.stride1.k == 1 and D > 0"
-                        " and describable(256, operands.stride2.k, bytes.k)"
-                        " and operands.stride4.k * bytes.k % 16 == 0 and operands.stride3.k * bytes.k % 16 == 0"
-                        " and (operands.span.k + 256 * operands.stride2.k) * bytes.k < 17179869184"
-                        " and (operands.span.k * bytes.k >= 262144 or gpu.capability <= 90) and operands.aligned.v"
-                        " and operands.stride1.v == 1 and E > 0 and describable(256, operands.stride2.v, bytes.v)"
-                        " and operands.stride4.v * bytes.v % 16 == 0 and operands.stride3.v * bytes.v % 16 == 0"
-                        " and (operands.span.v + 256 * operands.stride2.v) * bytes.v < 17179869184"
-                        " and (operands.span.v * bytes.v >= 262144 or gpu.capability <= 90)"
-                    ),
-                ),
-                (
-                    "stream.staged_bytes",
-                    (
-                        "min(D, main_tile(D, 32)) + min(D, rest_tile(D, 32)) + min(E, max(next_power_of_2(E), 16))"
-                        " if gpu.capability > 0 and operands.aligned.v and operands.stride1.v == 1"
-                        " and (operands.stride4.v % 16 == 0 and operands.stride3.v % 16 == 0"
-                        " and operands.stride2.v % 16 == 0 and E % 16 == 0 or stream.head_multiple > 1)"
-                        " and E % 16 == 0 and max(next_power_of_2(E), 16) >= 32 and tile.i < 64"
-                        " and config.loads != 'tma' else stream.key_bytes"
-                    ),
-                ),
-                ("stream.first_row_sees", "max(min(max(min(J, J + 1 - I) if causal else J, 0), stream.columns), 1)"),
-                (
-                    "stream.middle_row_sees",
-                    (
-                        "max(min(max(min(J, J + max(stream.rows // max(R, 1) - 1, 0) // 2 + 1 - I) if causal"
-                        " else J, 0), stream.columns), 1)"
-                    ),
-                ),
-                (
-                    "stream.last_row_sees",
-                    (
-                        "max(min(max(min(J, J + max(stream.rows // max(R, 1) - 1, 0) + 1 - I) if causal else J, 0),"
-                        " stream.columns), 1)"
-                    ),
-                ),
-                (
-                    "stream.mean_seen",
-                    (
-                        "(stream.first_row_sees + stream.middle_row_sees + stream.last_row_sees +"
-                        " stream.middle_row_sees) // 4"
-                    ),
-                ),
-                ("stream.most_seen", "max(stream.first_row_sees, stream.middle_row_sees, stream.last_row_sees)"),
-                ("estimate.part0", "float(B) * float(G * R) * float(I) * float(D)"),
-                ("estimate.part1", "B * G * R * I"),
-                ("estimate.part2", "float(B * G) * float(J)"),
-                (
-                    "estimate.part3",
-                    (
-                        "0 if operands.aligned.q and operands.stride1.q == 1"
-                        " and (operands.stride4.q % 16 == 0 and operands.stride3.q % 16 == 0"
-                        " and operands.stride2.q % 16 == 0 and D % 16 == 0 or stream.head_multiple > 1) else 1"
-                    ),
-                ),
-                (
-                    "estimate.part4",
-                    (
-                        "fitted.stream_program + float(tile.i) *"
-                        " (float(main_tile(D, 32) * estimate.part3 + rest_tile(D, 32) * estimate.part3) *"
-                        " fitted.stream_narrow + 0.0 + float(stream.width) * fitted.stream_store) / rate.lanes + 0.0 *"
-                        " fitted.stream_search"
-                    ),
-                ),
-                ("estimate.part5", "tiles(B, 1) * tiles(G, 1)"),
-                ("estimate.part6", "max(estimate.part5 * tiles(stream.rows, tile.i), 1) * split.j"),
-                ("estimate.part7", "min(tile.i, stream.rows) // max(R, 1)"),
-                ("estimate.part8", "estimate.part7 if stream.most_seen < stream.columns else 0"),
-                ("estimate.part9", "cdiv(min(stream.most_seen + estimate.part8, stream.columns), tile.j)"),
-                (
-                    "estimate.part10",
-                    (
-                        "max(min((float(stream.mean_seen) + float(max(estimate.part7, tile.j) + estimate.part8) / 2.0)"
-                        " / float(tile.j), float(estimate.part9)) / float(split.j), 1.0)"
-                        " if stream.mean_seen + 64 < stream.most_seen else float(cdiv(estimate.part9, split.j))"
-                    ),
-                ),
-                (
-                    "estimate.part11",
-                    (
-                        "max(((max(float(estimate.part6) / float(gpu.sms), 1.0)"
-                        " if stream.mean_seen + 64 < stream.most_seen else float(cdiv(estimate.part6, gpu.sms))) +"
-                        " (fitted.stream_imbalance if stream.mean_seen + 64 < stream.most_seen else 0.0)) *"
-                        " estimate.part10, float(cdiv(estimate.part9, split.j)))"
-                    ),
-                ),
-                ("estimate.part12", "gpu.capability >= 90 and tile.i >= 64 and config.warps >= 4"),
-                (
-                    "estimate.part13",
-                    (
-                        "float(2 * tile.i * (max(tile.j, 32 + tile.j // 2) * (main_tile(D, 32) + rest_tile(D, 32)) +"
-                        " tile.j * max(next_power_of_2(E), 16))) / rate.mma *"
-                        " (fitted.stream_wgmma if estimate.part12 else fitted.stream_mma_sync)"
-                    ),
-                ),
-                ("estimate.part14", "min(D, main_tile(D, 32)) + min(D, rest_tile(D, 32))"),
-                ("estimate.part15", "estimate.part14 + min(E, max(next_power_of_2(E), 16))"),
-                (
-                    "estimate.part16",
-                    (
-                        "(float(tile.i * tile.j) * (0.0 * fitted.stream_score + 3.0 * fitted.stream_mask *"
-                        " min((2.0 if stream.most_seen < stream.columns else 1.0) / estimate.part10, 1.0) + 1.0 + 1.0"
-                        " * fitted.stream_softmax) + float(tile.i * stream.width) +"
-                        " float(config.warps * gpu.warp_size) *"
-                        " (fitted.stream_step + fitted.stream_prologue / estimate.part10) +"
-                        " (0.0 if config.loads == 'tma' else float(tile.j * estimate.part15) *"
-                        " fitted.stream_pointers)) / rate.lanes"
-                    ),
-                ),
-                (
-                    "estimate.part17",
-                    (
-                        "0 if operands.aligned.k and operands.stride1.k == 1"
-                        " and (operands.stride4.k % 16 == 0 and operands.stride3.k % 16 == 0"
-                        " and operands.stride2.k % 16 == 0 and D % 16 == 0 or stream.head_multiple > 1) else 1"
-                    ),
-                ),
-                (
-                    "estimate.part18",
-                    (
-                        "operands.aligned.v and operands.stride1.v == 1"
-                        " and (operands.stride4.v % 16 == 0 and operands.stride3.v % 16 == 0"
-                        " and operands.stride2.v % 16 == 0 and E % 16 == 0 or stream.head_multiple > 1)"
-                    ),
-                ),
-                (
-                    "estimate.part19",
-                    (
-                        "main_tile(D, 32) * estimate.part17 + rest_tile(D, 32) * estimate.part17 +"
-                        " max(next_power_of_2(E), 16) * (0 if estimate.part18 else 1)"
-                    ),
-                ),
-                ("estimate.part20", "estimate.part19 + -(estimate.part19 if config.loads == 'tma' else 0)"),
-                (
-                    "estimate.part21",
-                    (
-                        "float(tile.j) * (float(estimate.part20) * fitted.stream_narrow + float(tile.i) * 0.0) /"
-                        " rate.lanes"
-                    ),
-                ),
-                (
-                    "estimate.part22",
-                    (
-                        "0.0 * (fitted.stream_paired if gpu.capability > 0 and estimate.part18 and E % 16 == 0"
-                        " and max(next_power_of_2(E), 16) >= 32 and tile.i < 64 and config.loads != 'tma'"
-                        " else fitted.stream_computed) / rate.lanes"
-                    ),
-                ),
-                ("estimate.part23", "max(16 * config.warps // tile.i, 1)"),
-                (
-                    "estimate.part24",
-                    (
-                        "float((tile.i * ((stream.width + tile.j) * (estimate.part23 if estimate.part12 else 1) +"
-                        " (0 if estimate.part12 else min(stream.query_bytes * estimate.part23 // 4, 96 * config.warps"
-                        " * gpu.warp_size // tile.i))) + tile.j *"
-                        " (2 * estimate.part20 + (0 if config.loads == 'tma' else stream.staged_bytes // 8))) //"
-                        " (config.warps * gpu.warp_size) + (66 if estimate.part12 else 48))"
-                    ),
-                ),
-                (
-                    "estimate.part25",
-                    "min(float(config.registers), rate.registers // float(config.warps * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part26",
-                    (
-                        "max(estimate.part24 - (estimate.part25 + (32.0 if config.registers <= 168 else 0.0)), 0.0) *"
-                        " float(config.warps * gpu.warp_size) * fitted.stream_spill / rate.lanes"
-                    ),
-                ),
-                (
-                    "estimate.part27",
-                    (
-                        "max(min(min(float((gpu.shared_bytes + 1024) //"
-                        " (tile.i * stream.query_bytes + tile.j *"
-                        " (max(config.stages - 1, 1) + (1 if estimate.part12 else 0)) * stream.staged_bytes + 1024)),"
-                        " rate.registers // 4.0 // (float(gpu.warp_size) * min(estimate.part24, estimate.part25)) *"
-                        " 4.0 // float(config.warps)), rate.threads // float(config.warps * gpu.warp_size)), 1.0)"
-                    ),
-                ),
-                (
-                    "estimate.part28",
-                    (
-                        "max(float(estimate.part6) / (estimate.part27 * float(gpu.sms)), 1.0)"
-                        " if stream.mean_seen + 64 < stream.most_seen"
-                        " else cdiv(float(estimate.part6), estimate.part27 * float(gpu.sms))"
-                    ),
-                ),
-                (
-                    "estimate.part29",
-                    "float(tile.j * estimate.part15) * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2",
-                ),
-                (
-                    "estimate.part30",
-                    (
-                        "overlapped((0.0 + estimate.part13 + estimate.part16 + estimate.part21 + estimate.part22 +"
-                        " estimate.part26) * 4.0 / float(min(config.warps, 4)) * fitted.stream_alone +"
-                        " fitted.stream_step_latency, fitted.stream_load_latency * 1.0 /"
-                        " float(1 if estimate.part20 > 0 else max(config.stages - 1, 1)) + estimate.part29) + 0.0"
-                    ),
-                ),
-                (
-                    "estimate.part31",
-                    (
-                        "float(estimate.part5 * (stream.rows *"
-                        " (estimate.part14 + stream.width * (4 * split.j if split.j > 1 else 2)) +"
-                        " min(stream.most_seen + stream.rows, stream.columns) * estimate.part15)) / rate.memory"
-                    ),
-                ),
-                ("estimate.part32", "8 if split.j <= 8 else 32 if split.j <= 32 else 128"),
-                ("estimate.part33", "fit(E, min(config.merge, 16384 // estimate.part32))"),
-                ("estimate.part34", "fit(8, estimate.part32 * estimate.part33 // 1024)"),
-                ("estimate.part35", "split.j * B * G * R * I"),
-                ("estimate.part36", "float(min(estimate.part1 * split.j, estimate.part35) * 4)"),
-                (
-                    "estimate.part37",
-                    (
-                        "estimate.part36 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part36, 1.0),"
-                        " 0.0)"
-                    ),
-                ),
-                ("estimate.part38", "float(min(estimate.part1 * E * split.j, estimate.part35 * E) * 4)"),
-                ("estimate.part39", "float(min(B * G * R, B * G) * 4)"),
-                ("estimate.part40", "tiles(B, 1) * tiles(G * R, 1) * tiles(I, 1) * tiles(E, estimate.part33)"),
-                ("estimate.part41", "float(max(I, 1)) / float(max(I, 1))"),
-                ("estimate.part42", "float(max(G * R, 1))"),
-                (
-                    "estimate.part43",
-                    "1.0 * estimate.part41 * (estimate.part42 / estimate.part42) * float(max(split.j, 1)) * 4.0",
-                ),
-                ("estimate.part44", "fitted.nest_l1_hit if estimate.part36 <= float(gpu.shared_bytes // 2) else 1.0"),
-                ("estimate.part45", "float(max(E, 1)) / float(cdiv(max(E, 1), estimate.part33))"),
-                ("estimate.part46", "1.0 * estimate.part45 * estimate.part41 * (estimate.part42 / estimate.part42)"),
-                ("estimate.part47", "estimate.part46 * float(max(split.j, 1)) * 4.0"),
-                ("estimate.part48", "1.0 * (estimate.part42 / estimate.part42) * 4.0"),
-                ("estimate.part49", "gcd(16, stride3.partial_max, stride2.partial_max, stride1.partial_max, split.j)"),
-                ("estimate.part50", "gcd(16, stride4.partial_max, stride3.partial_max, stride1.partial_max, G * R)"),
-                ("estimate.part51", "gcd(16, stride4.partial_max, stride3.partial_max, stride2.partial_max, I)"),
-                (
-                    "estimate.part52",
-                    (
-                        "max(min(min(1 if estimate.part49 < 16 else estimate.part49, 16, 4)"
-                        " if stride4.partial_max == 1 else 1, estimate.part32),"
-                        " min(min(1 if estimate.part50 < 16 else estimate.part50, 16, 4)"
-                        " if stride2.partial_max == 1 else 1, 1),"
-                        " min(min(1 if estimate.part51 < 16 else estimate.part51, 16, 4)"
-                        " if stride1.partial_max == 1 else 1, 1))"
-                    ),
-                ),
-                (
-                    "estimate.part53",
-                    (
-                        "gcd(16, stride4.partial_acc, stride3.partial_acc, stride2.partial_acc, stride1.partial_acc,"
-                        " split.j)"
-                    ),
-                ),
-                (
-                    "estimate.part54",
-                    (
-                        "gcd(16, stride5.partial_acc, stride4.partial_acc, stride2.partial_acc, stride1.partial_acc, G"
-                        " * R)"
-                    ),
-                ),
-                (
-                    "estimate.part55",
-                    "gcd(16, stride5.partial_acc, stride4.partial_acc, stride3.partial_acc, stride1.partial_acc, I)",
-                ),
-                (
-                    "estimate.part56",
-                    "gcd(16, stride5.partial_acc, stride4.partial_acc, stride3.partial_acc, stride2.partial_acc, E)",
-                ),
-                (
-                    "estimate.part57",
-                    (
-                        "max(min(min(1 if estimate.part53 < 16 else estimate.part53, 16, 4)"
-                        " if stride5.partial_acc == 1 else 1, estimate.part32),"
-                        " min(min(1 if estimate.part54 < 16 else estimate.part54, 16, 4)"
-                        " if stride3.partial_acc == 1 else 1, 1),"
-                        " min(min(1 if estimate.part55 < 16 else estimate.part55, 16, 4)"
-                        " if stride2.partial_acc == 1 else 1, 1),"
-                        " min(min(1 if estimate.part56 < 16 else estimate.part56, 16, 4)"
-                        " if stride1.partial_acc == 1 else 1, estimate.part33))"
-                    ),
-                ),
-                (
-                    "estimate.part58",
-                    (
-                        "max(min(estimate.part57, estimate.part32 * estimate.part33 //"
-                        " (estimate.part34 * gpu.warp_size)), 1)"
-                    ),
-                ),
-                ("estimate.part59", "cdiv(estimate.part34 * gpu.warp_size * estimate.part58, estimate.part33)"),
-                ("estimate.part60", "cdiv(1, min(1, estimate.part59)) * cdiv(1, min(1, estimate.part59))"),
-                ("estimate.part61", "estimate.part60 * cdiv(estimate.part32, min(estimate.part32, estimate.part59))"),
-                ("estimate.part62", "gcd(16, stride3.partial_sum, stride2.partial_sum, stride1.partial_sum, split.j)"),
-                ("estimate.part63", "gcd(16, stride4.partial_sum, stride3.partial_sum, stride1.partial_sum, G * R)"),
-                ("estimate.part64", "gcd(16, stride4.partial_sum, stride3.partial_sum, stride2.partial_sum, I)"),
-                (
-                    "estimate.part65",
-                    (
-                        "max(min(min(1 if estimate.part62 < 16 else estimate.part62, 16, 4)"
-                        " if stride4.partial_sum == 1 else 1, estimate.part32),"
-                        " min(min(1 if estimate.part63 < 16 else estimate.part63, 16, 4)"
-                        " if stride2.partial_sum == 1 else 1, 1),"
-                        " min(min(1 if estimate.part64 < 16 else estimate.part64, 16, 4)"
-                        " if stride1.partial_sum == 1 else 1, 1))"
-                    ),
-                ),
-                (
-                    "estimate.part66",
-                    (
-                        "cdiv(estimate.part33, min(estimate.part34 * gpu.warp_size,"
-                        " cdiv(estimate.part33, estimate.part58))) * cdiv(1, min(1, estimate.part59)) *"
-                        " cdiv(1, min(1, estimate.part59))"
-                    ),
-                ),
-                ("estimate.part67", "estimate.part66 * cdiv(estimate.part32, min(estimate.part32, estimate.part59))"),
-                ("estimate.part68", "float(cdiv(1, min(1, estimate.part59)))"),
-                (
-                    "estimate.part69",
-                    (
-                        "16.0 + (0.0 + (1.0 if estimate.part52 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part61) + (1.0 if estimate.part65 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part61) + (1.0 if estimate.part57 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part67) + (fitted.nest_scalar_registers * estimate.part68"
-                        " if given.v_scale else 0.0) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part61, estimate.part67, cdiv(1, min(1, estimate.part59)),"
-                        " estimate.part66))) + 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part70",
-                    "min(min(estimate.part69, 255.0), rate.registers / float(estimate.part34 * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part71",
-                    (
-                        "(0.0 + 1.0 * (0.0 + estimate.part43 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, float(max(split.j, 1))"
-                        " if stride4.partial_max == 1 else 1.0), estimate.part42 / estimate.part42"
-                        " if stride2.partial_max == 1 else 1.0), estimate.part41 *"
-                        " (estimate.part42 / estimate.part42 if estimate.part41 >= float(stride2.partial_max)"
-                        " else 1.0) if stride1.partial_max == 1 else 1.0) * 4.0)) * estimate.part44 / 1.0 +"
-                        " estimate.part43 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(max(1.0, float(max(split.j, 1)) if stride4.partial_sum == 1 else 1.0),"
-                        " estimate.part42 / estimate.part42 if stride2.partial_sum == 1 else 1.0), estimate.part41 *"
-                        " (estimate.part42 / estimate.part42 if estimate.part41 >= float(stride2.partial_sum)"
-                        " else 1.0) if stride1.partial_sum == 1 else 1.0) * 4.0)) * estimate.part44 / 1.0 +"
-                        " estimate.part47 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(max(max(1.0, float(max(split.j, 1)) if stride5.partial_acc == 1 else 1.0),"
-                        " estimate.part42 / estimate.part42 if stride3.partial_acc == 1 else 1.0), estimate.part41 *"
-                        " (estimate.part42 / estimate.part42 if estimate.part41 >= float(stride3.partial_acc)"
-                        " else 1.0) if stride2.partial_acc == 1 else 1.0), estimate.part45 *"
-                        " (estimate.part41 if estimate.part45 >= float(stride2.partial_acc) else 1.0)"
-                        " if stride1.partial_acc == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
-                        " (estimate.part48 * (1.0 + fitted.nest_load_run /"
-                        " (max(1.0, estimate.part42 / estimate.part42 / 4.0) * 4.0)) if given.v_scale else 0.0) *"
-                        " (fitted.nest_l1_hit if estimate.part39 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
-                        " estimate.part46 * 2.0 * (1.0 + fitted.nest_store_run /"
-                        " (max(max(max(1.0, estimate.part42 / estimate.part42 if stride3.o == 1 else 1.0),"
-                        " estimate.part41 * (estimate.part42 / estimate.part42"
-                        " if estimate.part41 >= float(stride3.o) else 1.0) if stride2.o == 1 else 1.0),"
-                        " estimate.part45 * (estimate.part41 if estimate.part45 >= float(stride2.o) else 1.0)"
-                        " if stride1.o == 1 else 1.0) * 2.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part69 - estimate.part70) * float(estimate.part34 * gpu.warp_size) * 1.0)) /"
-                        " fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part72", "float(cdiv(estimate.part40, gpu.sms)) * estimate.part71 / rate.clock"),
-                ("estimate.part73", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part61)"),
-                ("estimate.part74", "gcd(16, stride4.o, stride2.o, stride1.o, G * R)"),
-                ("estimate.part75", "gcd(16, stride4.o, stride3.o, stride1.o, I)"),
-                ("estimate.part76", "gcd(16, stride4.o, stride3.o, stride2.o, E)"),
-                (
-                    "estimate.part77",
-                    (
-                        "max(min(min(1 if estimate.part74 < 16 else estimate.part74, 16, 8) if stride3.o == 1"
-                        " else 1, 1), min(min(1 if estimate.part75 < 16 else estimate.part75, 16, 8)"
-                        " if stride2.o == 1 else 1, 1), min(min(1 if estimate.part76 < 16 else estimate.part76, 16, 8)"
-                        " if stride1.o == 1 else 1, estimate.part33))"
-                    ),
-                ),
-                ("estimate.part78", "min(estimate.part32, cdiv(gpu.warp_size * estimate.part58, estimate.part33))"),
-                (
-                    "estimate.part79",
-                    (
-                        "fitted.nest_shuffle * log2(float(estimate.part78)) +"
-                        " (fitted.nest_across_warps if min(estimate.part32, estimate.part59) > estimate.part78"
-                        " else 0.0)"
-                    ),
-                ),
-                ("estimate.part80", "float(estimate.part60) * estimate.part79 * 1.0"),
-                (
-                    "estimate.part81",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(cdiv(1, min(1, estimate.part59)) * (21 if given.v_scale else 0) +"
-                        " estimate.part66 * (10 + (1 if given.v_scale else 0)) + estimate.part60 * 2 + estimate.part61"
-                        " * 16 + estimate.part67 * 4) + (0.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part61, estimate.part52)) +"
-                        " (0.0 if min(estimate.part52, cdiv(estimate.part32, estimate.part34 * gpu.warp_size)) == 0"
-                        " else estimate.part73)) / 1.0 + (fitted.nest_access *"
-                        " float(cdiv(estimate.part61, estimate.part65)) +"
-                        " (0.0 if min(estimate.part65, cdiv(estimate.part32, estimate.part34 * gpu.warp_size)) == 0"
-                        " else estimate.part73)) / 1.0 + fitted.nest_access *"
-                        " float(cdiv(estimate.part67, estimate.part57)) / 1.0 +"
-                        " ((fitted.nest_access * estimate.part68 +"
-                        " (0.0 if min(1, cdiv(1, estimate.part34 * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part68)) / 1.0"
-                        " if given.v_scale else 0.0) + (fitted.nest_access *"
-                        " float(cdiv(estimate.part66, estimate.part77)) +"
-                        " (0.0 if min(estimate.part77, cdiv(estimate.part33, estimate.part34 * gpu.warp_size)) =="
-                        " estimate.part58 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part66))) / 1.0) +"
-                        " (0.0 + estimate.part80 + estimate.part80 + float(estimate.part66) * estimate.part79 * 1.0) +"
-                        " 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part82",
-                    (
-                        "float(cdiv(estimate.part40, gpu.sms) * estimate.part34 * gpu.warp_size) * estimate.part81 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part83",
-                    (
-                        "max(float(cdiv(estimate.part40, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part70, rate.threads) /"
-                        " float(estimate.part34 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part43 + estimate.part43 + estimate.part47 +"
-                        " (estimate.part48 if given.v_scale else 0.0)), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part84", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part85", "log2(float(min(estimate.part32, estimate.part59))) * 1.0"),
-                ("estimate.part86", "float(estimate.part40) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.planner_copy_launch", "2500.0"),
-                ("fitted.planner_copy", "1.25"),
-                ("fitted.stream_launch", "710.0"),
-                ("fitted.stream_tail", "0.83"),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.nest_warp_start", "4.06"),
-                ("fitted.nest_dram", "1.08"),
-                ("fitted.nest_l2_share", "0.305"),
-                ("fitted.nest_memory_latency", "169.0"),
-                ("fitted.nest_shuffle_latency", "9.58"),
-                ("fitted.nest_instruction_latency", "2.87"),
-                ("fitted.nest_queueing", "126.0"),
-                ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.stream_program", "1800.0"),
-                ("fitted.stream_narrow", "123.0"),
-                ("fitted.stream_store", "65.1"),
-                ("fitted.stream_search", "1030.0"),
-                ("fitted.stream_imbalance", "0.13"),
-                ("fitted.stream_wgmma", "1.35"),
-                ("fitted.stream_mma_sync", "4.79"),
-                ("fitted.stream_score", "0.421"),
-                ("fitted.stream_mask", "1.31"),
-                ("fitted.stream_softmax", "3.43"),
-                ("fitted.stream_step", "55.0"),
-                ("fitted.stream_prologue", "770.0"),
-                ("fitted.stream_pointers", "0.534"),
-                ("fitted.stream_paired", "0.226"),
-                ("fitted.stream_computed", "4.37"),
-                ("fitted.stream_spill", "14.1"),
-                ("fitted.stream_l2", "0.514"),
-                ("fitted.stream_alone", "0.523"),
-                ("fitted.stream_step_latency", "714.0"),
-                ("fitted.stream_load_latency", "1130.0"),
-                ("fitted.nest_l1_hit", "0.235"),
-                ("fitted.nest_scalar_registers", "1.6"),
-                ("fitted.nest_registers", "1.03"),
-                ("fitted.nest_load_run", "52.6"),
-                ("fitted.nest_store_run", "143.0"),
-                ("fitted.nest_spill_bytes", "5.32"),
-                ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_conversion", "8.58"),
-                ("fitted.nest_converted", "1.04"),
-                ("fitted.nest_shuffle", "0.876"),
-                ("fitted.nest_across_warps", "25.9"),
-                ("fitted.nest_prologue", "40.1"),
-                ("fitted.nest_issue", "0.414"),
-                ("fitted.nest_access", "7.56"),
-                ("fitted.nest_pipelined", "0.837"),
-                ("fitted.nest_dispatch", "1.96"),
-                ("invariance.batch", "B + G + R + I + J"),
-                ("invariance.is_requested", "False"),
-            ),
-            legal=(
-                "tile.i * max(stream.width, tile.j) <= 65536",
-                "tile.j >= 16",
-                "config.warps * gpu.warp_size <= 1024",
-                (
-                    "config.registers == 255 or gpu.capability > 0"
-                    " and config.registers * config.warps * gpu.warp_size <= 65536"
-                ),
-                "gpu.pdl or config.overlap == 'none'",
-                "config.loads == 'pointers' or stream.allows_tma",
-                "D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0",
-            ),
-            sensible=(
-                "tile.i <= max(16, next_power_of_2(stream.rows))",
-                "tile.i >= min(64, stream.rows // 4, 8192 // stream.width)",
-                "tile.j <= max(32, next_power_of_2(stream.columns))",
-                "tile.j >= min(32, 32768 // stream.key_bytes)",
-                "tile.i * (stream.width + tile.j) <= min(208 * config.warps * gpu.warp_size, 53248)",
-                (
-                    "config.registers == 255 or tile.i * (stream.width + tile.j) <= (config.registers - 64) *"
-                    " config.warps * gpu.warp_size"
-                ),
-                "max(tile.i * 2, 128, tile.i * stream.width // 32) >= config.warps * gpu.warp_size",
-                "tile.i < 64 or config.warps >= 4",
-                (
-                    "tile.i * stream.query_bytes + max(config.stages - 2, 1) * tile.j * stream.key_bytes <="
-                    " gpu.shared_bytes"
-                ),
-                "config.group == 1 or config.group < 8 * tiles(B, 1) * tiles(G, 1)",
-                (
-                    "split.j == 1 or split.j * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) <= 16 *"
-                    " gpu.sms and split.j * tile.j <= stream.columns"
-                ),
-                "split.j > 1 or config.overlap != 'within' and config.merge == 128",
-                (
-                    "config.operands == 'given' or not"
-                    " (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                    " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0)"
-                    " or not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                    " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0)"
-                    " or not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                    " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0)"
-                ),
-            ),
-            scratch=(
-                runtime.Tensor(
-                    "q_aligned",
-                    "e4m3",
-                    ("B", "G * R", "I", "cdiv(D, 16) * 16"),
-                    role="scratch",
-                    exists=(
-                        "config.operands == 'aligned' and not"
-                        " (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0)"
-                    ),
-                    strides=("G * R * I * cdiv(D, 16) * 16", "I * cdiv(D, 16) * 16", "cdiv(D, 16) * 16", "1"),
-                    otherwise="q",
-                ),
-                runtime.Tensor(
-                    "k_aligned",
-                    "e4m3",
-                    ("B", "G", "J", "cdiv(D, 16) * 16"),
-                    role="scratch",
-                    exists=(
-                        "config.operands == 'aligned' and not"
-                        " (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0)"
-                    ),
-                    strides=("G * J * cdiv(D, 16) * 16", "J * cdiv(D, 16) * 16", "cdiv(D, 16) * 16", "1"),
-                    otherwise="k",
-                ),
-                runtime.Tensor(
-                    "v_aligned",
-                    "e4m3",
-                    ("B", "G", "J", "cdiv(E, 16) * 16"),
-                    role="scratch",
-                    exists=(
-                        "config.operands == 'aligned' and not"
-                        " (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0)"
-                    ),
-                    strides=("G * J * cdiv(E, 16) * 16", "J * cdiv(E, 16) * 16", "cdiv(E, 16) * 16", "1"),
-                    otherwise="v",
-                ),
-                runtime.Tensor(
-                    "partial_max",
-                    "f32",
-                    ("split.j", "B", "G * R", "I"),
-                    role="scratch",
-                    exists="split.j > 1",
-                ),
-                runtime.Tensor(
-                    "partial_sum",
-                    "f32",
-                    ("split.j", "B", "G * R", "I"),
-                    role="scratch",
-                    exists="split.j > 1",
-                ),
-                runtime.Tensor(
-                    "partial_acc",
-                    "f32",
-                    ("split.j", "B", "G * R", "I", "E"),
-                    role="scratch",
-                    exists="split.j > 1",
-                ),
-            ),
-            launches=(
-                runtime.Launch(
-                    "fp8_attention_stream_align",
-                    programs=(
-                        "tiles(B, 1) * tiles(G * R, fit(G * R, 2048 //"
-                        " (fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64) *"
-                        " fit(I, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))))) *"
-                        " tiles(I, fit(I, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))) *"
-                        " tiles(cdiv(D, 16) * 16, fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))"
-                        " if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else 0"
-                    ),
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("q", "q_aligned"),
-                    scalars=(),
-                    values=(
-                        "tiles(cdiv(D, 16) * 16, fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))",
-                        "tiles(I, fit(I, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64)))",
-                        (
-                            "tiles(G * R, fit(G * R, 2048 //"
-                            " (fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64) *"
-                            " fit(I, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64)))))"
-                        ),
-                        "G",
-                        "D",
-                        "R",
-                        "I",
-                        "dtype(call.int)",
-                        (
-                            "fit(G * R, 2048 // (fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64) *"
-                            " fit(I, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))))"
-                        ),
-                        "fit(I, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))",
-                        "fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64)",
-                        (
-                            "0 if stride1.q == 1 and stride1.q_aligned == 1 and cdiv(D, 16) * 16 > 0"
-                            " and cdiv(D, 16) * 16 % 2 == 1"
-                            " else gcd(16, cdiv(D, 16) * 16, stride4.q, stride3.q, stride2.q, stride4.q_aligned,"
-                            " stride3.q_aligned, stride2.q_aligned)"
-                            " if gcd(16, cdiv(D, 16) * 16, stride4.q, stride3.q, stride2.q, stride4.q_aligned,"
-                            " stride3.q_aligned, stride2.q_aligned) < 16 else 1"
-                        ),
-                        "divides(fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64), cdiv(D, 16) * 16)",
-                        "config.overlap",
-                        "gpu.sms * 16",
-                        "cdiv(fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64), 16)",
-                    ),
-                ),
-                runtime.Launch(
-                    "fp8_attention_stream_align_2",
-                    programs=(
-                        "tiles(B, 1) * tiles(G, fit(G, 2048 //"
-                        " (fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64) *"
-                        " fit(J, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))))) *"
-                        " tiles(J, fit(J, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))) *"
-                        " tiles(cdiv(D, 16) * 16, fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))"
-                        " if config.operands == 'aligned'"
-                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else 0"
-                    ),
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("k", "k_aligned"),
-                    scalars=(),
-                    values=(
-                        "tiles(cdiv(D, 16) * 16, fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))",
-                        "tiles(J, fit(J, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64)))",
-                        (
-                            "tiles(G, fit(G, 2048 // (fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64) *"
-                            " fit(J, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64)))))"
-                        ),
-                        "G",
-                        "D",
-                        "J",
-                        "dtype(call.int)",
-                        (
-                            "fit(G, 2048 // (fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64) *"
-                            " fit(J, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))))"
-                        ),
-                        "fit(J, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))",
-                        "fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64)",
-                        (
-                            "0 if stride1.k == 1 and stride1.k_aligned == 1 and cdiv(D, 16) * 16 > 0"
-                            " and cdiv(D, 16) * 16 % 2 == 1"
-                            " else gcd(16, cdiv(D, 16) * 16, stride4.k, stride3.k, stride2.k, stride4.k_aligned,"
-                            " stride3.k_aligned, stride2.k_aligned)"
-                            " if gcd(16, cdiv(D, 16) * 16, stride4.k, stride3.k, stride2.k, stride4.k_aligned,"
-                            " stride3.k_aligned, stride2.k_aligned) < 16 else 1"
-                        ),
-                        "divides(fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64), cdiv(D, 16) * 16)",
-                        "config.overlap",
-                        "gpu.sms * 16",
-                        "cdiv(fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64), 16)",
-                    ),
-                ),
-                runtime.Launch(
-                    "fp8_attention_stream_align_3",
-                    programs=(
-                        "tiles(B, 1) * tiles(G, fit(G, 2048 //"
-                        " (fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64) *"
-                        " fit(J, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64))))) *"
-                        " tiles(J, fit(J, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64))) *"
-                        " tiles(cdiv(E, 16) * 16, fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64))"
-                        " if config.operands == 'aligned'"
-                        " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else 0"
-                    ),
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("v", "v_aligned"),
-                    scalars=(),
-                    values=(
-                        "tiles(cdiv(E, 16) * 16, fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64))",
-                        "tiles(J, fit(J, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64)))",
-                        (
-                            "tiles(G, fit(G, 2048 // (fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64) *"
-                            " fit(J, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64)))))"
-                        ),
-                        "G",
-                        "E",
-                        "J",
-                        "dtype(call.int)",
-                        (
-                            "fit(G, 2048 // (fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64) *"
-                            " fit(J, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64))))"
-                        ),
-                        "fit(J, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64))",
-                        "fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64)",
-                        (
-                            "0 if stride1.v == 1 and stride1.v_aligned == 1 and cdiv(E, 16) * 16 > 0"
-                            " and cdiv(E, 16) * 16 % 2 == 1"
-                            " else gcd(16, cdiv(E, 16) * 16, stride4.v, stride3.v, stride2.v, stride4.v_aligned,"
-                            " stride3.v_aligned, stride2.v_aligned)"
-                            " if gcd(16, cdiv(E, 16) * 16, stride4.v, stride3.v, stride2.v, stride4.v_aligned,"
-                            " stride3.v_aligned, stride2.v_aligned) < 16 else 1"
-                        ),
-                        "divides(fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64), cdiv(E, 16) * 16)",
-                        "config.overlap",
-                        "gpu.sms * 16",
-                        "cdiv(fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64), 16)",
-                    ),
-                ),
-                runtime.Launch(
-                    "fp8_attention_stream",
-                    programs="tiles(I * R, tile.i) * tiles(B, 1) * tiles(G, 1) * split.j",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=(
-                        "q_aligned", "k_aligned", "v_aligned", "q_scale", "k_scale", "v_scale", "o", "partial_max",
-                        "partial_sum", "partial_acc",
-                    ),
-                    scalars=("scale",),
-                    values=(
-                        "D",
-                        "E",
-                        "tiles(I * R, tile.i)",
-                        "split.j",
-                        "tiles(B, 1) * tiles(G, 1)",
-                        "config.group",
-                        "tiles(G, 1)",
-                        "I",
-                        "J",
-                        "stream.head_multiple",
-                        (
-                            "'late' if split.j == 1 and tile.i < 64"
-                            " and max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) > gpu.sms"
-                            " and config.overlap == 'late' else 'early' if config.overlap == 'late'"
-                            " or config.overlap == 'within' else config.overlap"
-                        ),
-                        "dtype(call.int)",
-                        "tile.i",
-                        "R",
-                        "main_tile(D, 32)",
-                        "main_tile(D, 32) <= D",
-                        "rest_tile(D, 32)",
-                        "causal",
-                        "tile.j",
-                        "split.j > 1",
-                        "given.k_scale",
-                        "given.q_scale",
-                        "max(next_power_of_2(E), 16)",
-                        "config.stages",
-                        "max(next_power_of_2(E), 16) <= E",
-                        (
-                            "gpu.capability > 0 and operands.aligned.v and operands.stride1.v == 1"
-                            " and (operands.stride4.v % 16 == 0 and operands.stride3.v % 16 == 0"
-                            " and operands.stride2.v % 16 == 0 and E % 16 == 0 or stream.head_multiple > 1)"
-                            " and E % 16 == 0 and max(next_power_of_2(E), 16) >= 32 and tile.i < 64"
-                            " and config.loads != 'tma'"
-                        ),
-                        "'tf32x3' if gpu.capability > 0 else 'ieee'",
-                        "given.v_scale",
-                        "dtype(T)",
-                        "causal and I > 1",
-                    ),
-                    descriptors=(
-                        runtime.Descriptor(
-                            "k_aligned",
-                            when="config.loads == 'tma' and main_tile(D, 32) > 0",
-                            shape=("1073741825", "2147483647", "tile.j", "D"),
-                            strides=(
-                                "17179869168 // bytes.k", "16 // bytes.k", "operands.stride2.k", "operands.stride1.k",
-                            ),
-                            block=("1", "1", "tile.j", "main_tile(D, 32)"),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "k_aligned",
-                            when="config.loads == 'tma' and rest_tile(D, 32) > 0",
-                            shape=("1073741825", "2147483647", "tile.j", "D"),
-                            strides=(
-                                "17179869168 // bytes.k", "16 // bytes.k", "operands.stride2.k", "operands.stride1.k",
-                            ),
-                            block=("1", "1", "tile.j", "rest_tile(D, 32)"),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "v_aligned",
-                            when="config.loads == 'tma' and max(next_power_of_2(E), 16) > 0",
-                            shape=("1073741825", "2147483647", "tile.j", "E"),
-                            strides=(
-                                "17179869168 // bytes.v", "16 // bytes.v", "operands.stride2.v", "operands.stride1.v",
-                            ),
-                            block=("1", "1", "tile.j", "max(next_power_of_2(E), 16)"),
-                            offset="0",
-                        ),
-                    ),
-                    options=(
-                        ("maxnreg", "config.registers if config.registers < 255 else None"),
-                    ),
-                ),
-                runtime.Launch(
-                    "fp8_attention_stream_merge",
-                    programs=(
-                        "tiles(B, 1) * tiles(G * R, 1) * tiles(I, 1) *"
-                        " tiles(E, fit(E, min(config.merge, 16384 //"
-                        " (8 if split.j <= 8 else 32 if split.j <= 32 else 128)))) if split.j > 1 else 0"
-                    ),
-                    warps=(
-                        "fit(8, (8 if split.j <= 8 else 32 if split.j <= 32 else 128) *"
-                        " fit(E, min(config.merge, 16384 // (8 if split.j <= 8 else 32 if split.j <= 32 else 128))) //"
-                        " 1024)"
-                    ),
-                    pdl="config.overlap != 'none'",
-                    tensors=("v_scale", "o", "partial_max", "partial_sum", "partial_acc"),
-                    scalars=(),
-                    values=(
-                        (
-                            "tiles(E, fit(E, min(config.merge, 16384 //"
-                            " (8 if split.j <= 8 else 32 if split.j <= 32 else 128))))"
-                        ),
-                        "tiles(I, 1)",
-                        "tiles(G * R, 1)",
-                        "G",
-                        "E",
-                        "I",
-                        "split.j",
-                        "dtype(call.int)",
-                        "1",
-                        "R",
-                        "1",
-                        "fit(E, min(config.merge, 16384 // (8 if split.j <= 8 else 32 if split.j <= 32 else 128)))",
-                        (
-                            "divides(fit(E, min(config.merge, 16384 //"
-                            " (8 if split.j <= 8 else 32 if split.j <= 32 else 128))), E)"
-                        ),
-                        "8 if split.j <= 8 else 32 if split.j <= 32 else 128",
-                        "config.overlap",
-                        "given.v_scale",
-                        "dtype(T)",
-                    ),
-                ),
-            ),
-        ),
-        runtime.Variant(
-            name="hopper",
-            digest="d6a1960257b4",
-            applies=(
-                "gpu.capability == 90 and D <= 128 and D >= 16 and D <= 256 and E >= 16 and E <= 256"
-                " and (1 if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else aligned.q)"
-                " and ((1 if cdiv(D, 16) * 16 > 1 else 0)"
-                " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride1.q) == 1"
-                " and (((G * R * I * cdiv(D, 16) * 16 if B > 1 else 0)"
-                " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride4.q) % 16 == 0"
-                " and ((I * cdiv(D, 16) * 16 if G * R > 1 else 0)"
-                " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride3.q) % 16 == 0"
-                " and ((cdiv(D, 16) * 16 if I > 1 else 0)"
-                " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride2.q) % 16 == 0"
-                " and D % 16 == 0 or (8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0"
-                " and ((G * R * I * cdiv(D, 16) * 16 if B > 1 else 0)"
-                " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride4.q) % 8 == 0"
-                " and ((I * cdiv(D, 16) * 16 if G * R > 1 else 0)"
-                " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride3.q) % 8 == 0"
-                " and ((cdiv(D, 16) * 16 if I > 1 else 0)"
-                " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride2.q) % 8 == 0"
-                " and ((G * J * cdiv(D, 16) * 16 if B > 1 else 0)"
-                " if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride4.k) % 8 == 0"
-                " and ((J * cdiv(D, 16) * 16 if G > 1 else 0)"
-                " if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride3.k) % 8 == 0"
-                " and ((cdiv(D, 16) * 16 if J > 1 else 0)"
-                " if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride2.k) % 8 == 0"
-                " and ((G * J * cdiv(E, 16) * 16 if B > 1 else 0)"
-                " if not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride4.v) % 8 == 0"
-                " and ((J * cdiv(E, 16) * 16 if G > 1 else 0)"
-                " if not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride3.v) % 8 == 0"
-                " and ((cdiv(E, 16) * 16 if J > 1 else 0)"
-                " if not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride2.v) % 8 == 0"
-                " and stride4.o % 8 == 0 and stride3.o % 8 == 0 and stride2.o % 8 == 0 else 1) > 1)"
-                " and (1 if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else aligned.k)"
-                " and ((1 if cdiv(D, 16) * 16 > 1 else 0)"
-                " if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride1.k) == 1"
-                " and (((G * J * cdiv(D, 16) * 16 if B > 1 else 0)"
-                " if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride4.k) % 16 == 0"
-                " and ((J * cdiv(D, 16) * 16 if G > 1 else 0)"
-                " if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride3.k) % 16 == 0"
-                " and ((cdiv(D, 16) * 16 if J > 1 else 0)"
-                " if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride2.k) % 16 == 0"
-                " and D % 16 == 0 or (8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0"
-                " and ((G * R * I * cdiv(D, 16) * 16 if B > 1 else 0)"
-                " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride4.q) % 8 == 0"
-                " and ((I * cdiv(D, 16) * 16 if G * R > 1 else 0)"
-                " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride3.q) % 8 == 0"
-                " and ((cdiv(D, 16) * 16 if I > 1 else 0)"
-                " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride2.q) % 8 == 0"
-                " and ((G * J * cdiv(D, 16) * 16 if B > 1 else 0)"
-                " if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride4.k) % 8 == 0"
-                " and ((J * cdiv(D, 16) * 16 if G > 1 else 0)"
-                " if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride3.k) % 8 == 0"
-                " and ((cdiv(D, 16) * 16 if J > 1 else 0)"
-                " if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride2.k) % 8 == 0"
-                " and ((G * J * cdiv(E, 16) * 16 if B > 1 else 0)"
-                " if not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride4.v) % 8 == 0"
-                " and ((J * cdiv(E, 16) * 16 if G > 1 else 0)"
-                " if not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride3.v) % 8 == 0"
-                " and ((cdiv(E, 16) * 16 if J > 1 else 0)"
-                " if not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride2.v) % 8 == 0"
-                " and stride4.o % 8 == 0 and stride3.o % 8 == 0 and stride2.o % 8 == 0 else 1) > 1)"
-                " and (1 if not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else aligned.v)"
-                " and ((1 if cdiv(E, 16) * 16 > 1 else 0)"
-                " if not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride1.v) == 1"
-                " and (((G * J * cdiv(E, 16) * 16 if B > 1 else 0)"
-                " if not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride4.v) % 16 == 0"
-                " and ((J * cdiv(E, 16) * 16 if G > 1 else 0)"
-                " if not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride3.v) % 16 == 0"
-                " and ((cdiv(E, 16) * 16 if J > 1 else 0)"
-                " if not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride2.v) % 16 == 0"
-                " and E % 16 == 0 or (8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0"
-                " and ((G * R * I * cdiv(D, 16) * 16 if B > 1 else 0)"
-                " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride4.q) % 8 == 0"
-                " and ((I * cdiv(D, 16) * 16 if G * R > 1 else 0)"
-                " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride3.q) % 8 == 0"
-                " and ((cdiv(D, 16) * 16 if I > 1 else 0)"
-                " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride2.q) % 8 == 0"
-                " and ((G * J * cdiv(D, 16) * 16 if B > 1 else 0)"
-                " if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride4.k) % 8 == 0"
-                " and ((J * cdiv(D, 16) * 16 if G > 1 else 0)"
-                " if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride3.k) % 8 == 0"
-                " and ((cdiv(D, 16) * 16 if J > 1 else 0)"
-                " if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride2.k) % 8 == 0"
-                " and ((G * J * cdiv(E, 16) * 16 if B > 1 else 0)"
-                " if not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride4.v) % 8 == 0"
-                " and ((J * cdiv(E, 16) * 16 if G > 1 else 0)"
-                " if not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride3.v) % 8 == 0"
-                " and ((cdiv(E, 16) * 16 if J > 1 else 0)"
-                " if not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride2.v) % 8 == 0"
-                " and stride4.o % 8 == 0 and stride3.o % 8 == 0 and stride2.o % 8 == 0 else 1) > 1) and D <= 1024"
-                " and E <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0"
-            ),
-            preferred="max(I * R, 1) > 64 and max(J, 1) > 32",
-            knobs=(
-                runtime.Knob(
-                    "operands",
-                    ("given", "aligned"),
-                    (
-                        "'given' if gpu.capability == 90 and D <= 128 and D >= 16 and D <= 256 and E >= 16"
-                        " and E <= 256 and aligned.q and stride1.q == 1"
-                        " and (stride4.q % 16 == 0 and stride3.q % 16 == 0 and stride2.q % 16 == 0 and D % 16 == 0"
-                        " or (8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0"
-                        " and stride4.q % 8 == 0 and stride3.q % 8 == 0 and stride2.q % 8 == 0"
-                        " and stride4.k % 8 == 0 and stride3.k % 8 == 0 and stride2.k % 8 == 0"
-                        " and stride4.v % 8 == 0 and stride3.v % 8 == 0 and stride2.v % 8 == 0"
-                        " and stride4.o % 8 == 0 and stride3.o % 8 == 0 and stride2.o % 8 == 0 else 1) > 1)"
-                        " and aligned.k and stride1.k == 1"
-                        " and (stride4.k % 16 == 0 and stride3.k % 16 == 0 and stride2.k % 16 == 0 and D % 16 == 0"
-                        " or (8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0"
-                        " and stride4.q % 8 == 0 and stride3.q % 8 == 0 and stride2.q % 8 == 0"
-                        " and stride4.k % 8 == 0 and stride3.k % 8 == 0 and stride2.k % 8 == 0"
-                        " and stride4.v % 8 == 0 and stride3.v % 8 == 0 and stride2.v % 8 == 0"
-                        " and stride4.o % 8 == 0 and stride3.o % 8 == 0 and stride2.o % 8 == 0 else 1) > 1)"
-                        " and aligned.v and stride1.v == 1"
-                        " and (stride4.v % 16 == 0 and stride3.v % 16 == 0 and stride2.v % 16 == 0 and E % 16 == 0"
-                        " or (8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0"
-                        " and stride4.q % 8 == 0 and stride3.q % 8 == 0 and stride2.q % 8 == 0"
-                        " and stride4.k % 8 == 0 and stride3.k % 8 == 0 and stride2.k % 8 == 0"
-                        " and stride4.v % 8 == 0 and stride3.v % 8 == 0 and stride2.v % 8 == 0"
-                        " and stride4.o % 8 == 0 and stride3.o % 8 == 0 and stride2.o % 8 == 0 else 1) > 1)"
-                        " and D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0 else 'aligned'"
-                    ),
-                    alternatives=(
-                        (
-                            "'aligned' if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                            " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0)"
-                            " or not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                            " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0)"
-                            " or not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                            " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else 'given'"
-                            " if gpu.capability == 90 and D <= 128 and D >= 16 and D <= 256 and E >= 16"
-                            " and E <= 256 and aligned.q and stride1.q == 1"
-                            " and (stride4.q % 16 == 0 and stride3.q % 16 == 0 and stride2.q % 16 == 0"
-                            " and D % 16 == 0 or (8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0"
-                            " and E % 8 == 0 and stride4.q % 8 == 0 and stride3.q % 8 == 0 and stride2.q % 8 == 0"
-                            " and stride4.k % 8 == 0 and stride3.k % 8 == 0 and stride2.k % 8 == 0"
-                            " and stride4.v % 8 == 0 and stride3.v % 8 == 0 and stride2.v % 8 == 0"
-                            " and stride4.o % 8 == 0 and stride3.o % 8 == 0 and stride2.o % 8 == 0 else 1) > 1)"
-                            " and aligned.k and stride1.k == 1"
-                            " and (stride4.k % 16 == 0 and stride3.k % 16 == 0 and stride2.k % 16 == 0"
-                            " and D % 16 == 0 or (8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0"
-                            " and E % 8 == 0 and stride4.q % 8 == 0 and stride3.q % 8 == 0 and stride2.q % 8 == 0"
-                            " and stride4.k % 8 == 0 and stride3.k % 8 == 0 and stride2.k % 8 == 0"
-                            " and stride4.v % 8 == 0 and stride3.v % 8 == 0 and stride2.v % 8 == 0"
-                            " and stride4.o % 8 == 0 and stride3.o % 8 == 0 and stride2.o % 8 == 0 else 1) > 1)"
-                            " and aligned.v and stride1.v == 1"
-                            " and (stride4.v % 16 == 0 and stride3.v % 16 == 0 and stride2.v % 16 == 0"
-                            " and E % 16 == 0 or (8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0"
-                            " and E % 8 == 0 and stride4.q % 8 == 0 and stride3.q % 8 == 0 and stride2.q % 8 == 0"
-                            " and stride4.k % 8 == 0 and stride3.k % 8 == 0 and stride2.k % 8 == 0"
-                            " and stride4.v % 8 == 0 and stride3.v % 8 == 0 and stride2.v % 8 == 0"
-                            " and stride4.o % 8 == 0 and stride3.o % 8 == 0 and stride2.o % 8 == 0 else 1) > 1)"
-                            " and D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0"
-                            " else 'aligned'"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.i",
-                    (128, 192),
-                    "128",
-                    alternatives=(
-                        "192 if stream.width <= 64 else 128",
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.j",
-                    (32, 64, 128, 256),
-                    "128 if stream.key_bytes <= 640 and stream.width <= 128 and stream.columns > 64 else 64",
-                ),
-                runtime.Knob(
-                    "stages",
-                    (2, 3, 4),
-                    "3 if stream.key_bytes <= 640 and stream.width <= 128 and tile.j <= 64 else 2",
-                ),
-                runtime.Knob("softmax", ("speculative", "checked"), "'speculative'"),
-                runtime.Knob(
-                    "weights",
-                    ("under", "after"),
-                    (
-                        "'under' if config.softmax == 'speculative' and stream.consumers <= 2"
-                        " and stream.width + 2 * tile.j <= 384 else 'after'"
-                    ),
-                ),
-                runtime.Knob("pingpong", ("on", "off"), "'on' if stream.allows_tma else 'off'"),
-                runtime.Knob(
-                    "grid",
-                    ("static", "dynamic"),
-                    (
-                        "'dynamic' if tiles(I * R, tile.i) * tiles(B, 1) * tiles(G, 1) > 2 * gpu.sms"
-                        " and stream.mean_seen + 64 < stream.most_seen else 'static'"
-                    ),
-                    is_fragile=True,
-                ),
-                runtime.Knob(
-                    "group",
-                    (1, 8, 64, 512),
-                    (
-                        "(64 if stream.mean_seen + 64 < stream.most_seen and tiles(B, 1) * tiles(G, 1) > 8"
-                        " and tiles(B, 1) * tiles(G, 1) % 8 > 0"
-                        " and float(tiles(B, 1) * tiles(G, 1) * stream.columns * stream.key_bytes) <= rate.l2_bytes"
-                        " else 8) if tiles(B, 1) * tiles(G, 1) > 1 else 1"
-                    ),
-                ),
-                runtime.Knob(
-                    "loads",
-                    ("pointers", "tma"),
-                    "'tma' if stream.allows_tma and tile.i >= 64 else 'pointers'",
-                ),
-                runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.pdl else 'none'"),
-            ),
-            estimate=(
-                "0.0 + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
-                " (estimate.part0 if abs(estimate.part0) >= 4.611686018427388e+18 else float(B * G * R * I * D)) * 1.0"
-                " / rate.memory if config.operands == 'aligned'"
-                " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else 0.0) +"
-                " (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
-                " (estimate.part1 * float(D) if abs(estimate.part1 * float(D)) >= 4.611686018427388e+18"
-                " else float(B * G * J * D)) * 1.0 / rate.memory if config.operands == 'aligned'"
-                " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else 0.0) +"
-                " (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
-                " (estimate.part1 * float(E) if abs(estimate.part1 * float(E)) >= 4.611686018427388e+18"
-                " else float(B * G * J * E)) * 1.0 / rate.memory if config.operands == 'aligned'"
-                " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else 0.0) +"
-                " ((fitted.stream_hopper_launch + estimate.part4 *"
-                " (fitted.stream_hopper_tile + float(tile.i) *"
-                " (float(stream.width) * (fitted.stream_hopper_tma_store if stream.tma_result"
-                " else fitted.stream_hopper_store) + float(tile.j) * fitted.stream_hopper_first_step) / rate.lanes) +"
-                " 0.0 * fitted.stream_search + (fitted.stream_clear_counter if config.grid == 'dynamic' else 0.0)) /"
-                " rate.clock + overlapped(0.0 + estimate.part9 * (estimate.part12 * fitted.stream_hopper_wgmma) /"
-                " rate.clock, estimate.part9 * (estimate.part13 * fitted.stream_hopper_lanes) / rate.clock,"
-                " estimate.part9 * ((estimate.part12 * fitted.stream_consumer_mma + estimate.part13 *"
-                " fitted.stream_consumer_lanes) * 64.0 / float(tile.i) + fitted.stream_consumer_step + 0.0) /"
-                " rate.clock, estimate.part9 * (float(tile.j * estimate.part14) * fitted.stream_l2 * float(gpu.sms) *"
-                " rate.clock / rate.l2 * (1.0 if config.loads == 'tma' else fitted.stream_hopper_pointers) +"
-                " float(tile.j * stream.widened) * fitted.stream_hopper_widening / rate.lanes) / rate.clock,"
-                " estimate.part9 * (float(tile.i * tile.j) * (0.0 * fitted.stream_unaligned_bias) / rate.lanes) /"
-                " rate.clock, float(estimate.part2 *"
-                " (stream.rows * (min(D, estimate.part10) + stream.width * 2) +"
-                " min(stream.most_seen + stream.rows, stream.columns) * estimate.part14)) / rate.memory))"
-            ),
-            terms=(
-                ("aligned.q_aligned", "True"),
-                ("bytes.q_aligned", "1"),
-                ("stride4.q_aligned", "G * R * I * cdiv(D, 16) * 16 if B > 1 else 0"),
-                ("stride3.q_aligned", "I * cdiv(D, 16) * 16 if G * R > 1 else 0"),
-                ("stride2.q_aligned", "cdiv(D, 16) * 16 if I > 1 else 0"),
-                ("stride1.q_aligned", "1 if cdiv(D, 16) * 16 > 1 else 0"),
-                ("aligned.k_aligned", "True"),
-                ("bytes.k_aligned", "1"),
-                ("stride4.k_aligned", "G * J * cdiv(D, 16) * 16 if B > 1 else 0"),
-                ("stride3.k_aligned", "J * cdiv(D, 16) * 16 if G > 1 else 0"),
-                ("stride2.k_aligned", "cdiv(D, 16) * 16 if J > 1 else 0"),
-                ("stride1.k_aligned", "1 if cdiv(D, 16) * 16 > 1 else 0"),
-                ("aligned.v_aligned", "True"),
-                ("bytes.v_aligned", "1"),
-                ("stride4.v_aligned", "G * J * cdiv(E, 16) * 16 if B > 1 else 0"),
-                ("stride3.v_aligned", "J * cdiv(E, 16) * 16 if G > 1 else 0"),
-                ("stride2.v_aligned", "cdiv(E, 16) * 16 if J > 1 else 0"),
-                ("stride1.v_aligned", "1 if cdiv(E, 16) * 16 > 1 else 0"),
-                (
-                    "operands.aligned.q",
-                    (
-                        "1 if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else aligned.q"
-                    ),
-                ),
-                (
-                    "operands.span.q",
-                    (
-                        "B * G * R * I * cdiv(D, 16) * 16 if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else span.q"
-                    ),
-                ),
-                (
-                    "operands.stride4.q",
-                    (
-                        "(G * R * I * cdiv(D, 16) * 16 if B > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride4.q"
-                    ),
-                ),
-                (
-                    "operands.stride3.q",
-                    (
-                        "(I * cdiv(D, 16) * 16 if G * R > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride3.q"
-                    ),
-                ),
-                (
-                    "operands.stride2.q",
-                    (
-                        "(cdiv(D, 16) * 16 if I > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride2.q"
-                    ),
-                ),
-                (
-                    "operands.stride1.q",
-                    (
-                        "(1 if cdiv(D, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride1.q"
-                    ),
-                ),
-                (
-                    "operands.aligned.k",
-                    (
-                        "1 if config.operands == 'aligned'"
-                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else aligned.k"
-                    ),
-                ),
-                (
-                    "operands.span.k",
-                    (
-                        "B * G * J * cdiv(D, 16) * 16 if config.operands == 'aligned'"
-                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else span.k"
-                    ),
-                ),
-                (
-                    "operands.stride4.k",
-                    (
-                        "(G * J * cdiv(D, 16) * 16 if B > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride4.k"
-                    ),
-                ),
-                (
-                    "operands.stride3.k",
-                    (
-                        "(J * cdiv(D, 16) * 16 if G > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride3.k"
-                    ),
-                ),
-                (
-                    "operands.stride2.k",
-                    (
-                        "(cdiv(D, 16) * 16 if J > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride2.k"
-                    ),
-                ),
-                (
-                    "operands.stride1.k",
-                    (
-                        "(1 if cdiv(D, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride1.k"
-                    ),
-                ),
-                (
-                    "operands.aligned.v",
-                    (
-                        "1 if config.operands == 'aligned'"
-                        " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else aligned.v"
-                    ),
-                ),
-                (
-                    "operands.span.v",
-                    (
-                        "B * G * J * cdiv(E, 16) * 16 if config.operands == 'aligned'"
-                        " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else span.v"
-                    ),
-                ),
-                (
-                    "operands.stride4.v",
-                    (
-                        "(G * J * cdiv(E, 16) * 16 if B > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride4.v"
-                    ),
-                ),
-                (
-                    "operands.stride3.v",
-                    (
-                        "(J * cdiv(E, 16) * 16 if G > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride3.v"
-                    ),
-                ),
-                (
-                    "operands.stride2.v",
-                    (
-                        "(cdiv(E, 16) * 16 if J > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride2.v"
-                    ),
-                ),
-                (
-                    "operands.stride1.v",
-                    (
-                        "(1 if cdiv(E, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride1.v"
-                    ),
-                ),
-                ("stream.rows", "max(I * R, 1)"),
-                ("stream.columns", "max(J, 1)"),
-                (
-                    "stream.head_multiple",
-                    (
-                        "8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0"
-                        " and operands.stride4.q % 8 == 0 and operands.stride3.q % 8 == 0"
-                        " and operands.stride2.q % 8 == 0 and operands.stride4.k % 8 == 0"
-                        " and operands.stride3.k % 8 == 0 and operands.stride2.k % 8 == 0"
-                        " and operands.stride4.v % 8 == 0 and operands.stride3.v % 8 == 0"
-                        " and operands.stride2.v % 8 == 0 and stride4.o % 8 == 0 and stride3.o % 8 == 0"
-                        " and stride2.o % 8 == 0 else 1"
-                    ),
-                ),
-                ("stream.width", "main_tile(E, 32) + rest_tile(E, 32)"),
-                ("stream.query_bytes", "main_tile(D, 32) + rest_tile(D, 32)"),
-                ("stream.key_bytes", "main_tile(D, 32) + rest_tile(D, 32) + 2 * (main_tile(E, 32) + rest_tile(E, 32))"),
-                (
-                    "stream.allows_tma",
-                    (
-                        "gpu.tma and operands.aligned.k and operands.stride1.k == 1 and D > 0"
-                        " and describable(256, operands.stride2.k, bytes.k)"
-                        " and operands.stride4.k * bytes.k % 16 == 0 and operands.stride3.k * bytes.k % 16 == 0"
-                        " and (operands.span.k + 256 * operands.stride2.k) * bytes.k < 17179869184"
-                        " and (operands.span.k * bytes.k >= 262144 or gpu.capability <= 90) and operands.aligned.v"
-                        " and operands.stride1.v == 1 and E > 0 and describable(256, operands.stride2.v, bytes.v)"
-                        " and operands.stride4.v * bytes.v % 16 == 0 and operands.stride3.v * bytes.v % 16 == 0"
-                        " and (operands.span.v + 256 * operands.stride2.v) * bytes.v < 17179869184"
-                        " and (operands.span.v * bytes.v >= 262144 or gpu.capability <= 90)"
-                    ),
-                ),
-                ("stream.widened", "main_tile(E, 32) + rest_tile(E, 32)"),
-                (
-                    "stream.query_slots",
-                    (
-                        "min(2, (gpu.shared_bytes - 2048 - tile.j *"
-                        " (config.stages * stream.key_bytes + 2 * stream.widened) - tile.i *"
-                        " min(max(next_power_of_2(E), 16), 128)) // (tile.i * stream.query_bytes))"
-                    ),
-                ),
-                (
-                    "stream.tma_queries",
-                    (
-                        "config.loads == 'tma' and operands.aligned.q and operands.stride1.q == 1 and D > 0"
-                        " and describable(256, operands.stride2.q, bytes.q)"
-                        " and describable(R, operands.stride3.q, bytes.q)"
-                        " and operands.stride4.q * bytes.q % 16 == 0 and operands.stride3.q * bytes.q % 16 == 0"
-                        " and operands.stride2.q * bytes.q % 16 == 0"
-                        " and (operands.span.q + 256 * operands.stride2.q) * bytes.q < 17179869184"
-                        " and (operands.span.q * bytes.q >= 262144 or gpu.capability <= 90) and R > 0"
-                        " and 64 % max(R, 1) == 0 and D * bytes.q % 16 == 0"
-                    ),
-                ),
-                (
-                    "stream.tma_result",
-                    (
-                        "config.loads == 'tma' and aligned.o and stride1.o == 1 and E > 0"
-                        " and describable(256, stride2.o, bytes.o) and describable(R, stride3.o, bytes.o)"
-                        " and stride4.o * bytes.o % 16 == 0 and stride3.o * bytes.o % 16 == 0"
-                        " and stride2.o * bytes.o % 16 == 0 and (span.o + 256 * stride2.o) * bytes.o < 17179869184"
-                        " and (span.o * bytes.o >= 262144 or gpu.capability <= 90) and R > 0"
-                        " and 64 % max(R, 1) == 0 and E * bytes.o % 16 == 0"
-                        " and tile.i * (stream.query_slots * stream.query_bytes + max(next_power_of_2(E), 16) * 2) <="
-                        " gpu.shared_bytes - 2048 - tile.j * (config.stages * stream.key_bytes + 2 * stream.widened)"
-                    ),
-                ),
-                ("stream.consumers", "tile.i // 64"),
-                ("stream.works", "tiles(I * R, tile.i) * tiles(B, 1) * tiles(G, 1)"),
-                ("stream.first_row_sees", "max(min(max(min(J, J + 1 - I) if causal else J, 0), stream.columns), 1)"),
-                (
-                    "stream.middle_row_sees",
-                    (
-                        "max(min(max(min(J, J + max(stream.rows // max(R, 1) - 1, 0) // 2 + 1 - I) if causal"
-                        " else J, 0), stream.columns), 1)"
-                    ),
-                ),
-                (
-                    "stream.last_row_sees",
-                    (
-                        "max(min(max(min(J, J + max(stream.rows // max(R, 1) - 1, 0) + 1 - I) if causal else J, 0),"
-                        " stream.columns), 1)"
-                    ),
-                ),
-                (
-                    "stream.mean_seen",
-                    (
-                        "(stream.first_row_sees + stream.middle_row_sees + stream.last_row_sees +"
-                        " stream.middle_row_sees) // 4"
-                    ),
-                ),
-                ("stream.most_seen", "max(stream.first_row_sees, stream.middle_row_sees, stream.last_row_sees)"),
-                ("estimate.part0", "float(B) * float(G * R) * float(I) * float(D)"),
-                ("estimate.part1", "float(B * G) * float(J)"),
-                ("estimate.part2", "tiles(B, 1) * tiles(G, 1)"),
-                ("estimate.part3", "max(estimate.part2 * tiles(stream.rows, tile.i), 1)"),
-                (
-                    "estimate.part4",
-                    (
-                        "max(float(estimate.part3) / float(gpu.sms), 1.0)"
-                        " if stream.mean_seen + 64 < stream.most_seen else float(cdiv(estimate.part3, gpu.sms))"
-                    ),
-                ),
-                ("estimate.part5", "min(tile.i, stream.rows) // max(R, 1)"),
-                ("estimate.part6", "estimate.part5 if stream.most_seen < stream.columns else 0"),
-                ("estimate.part7", "float(cdiv(min(stream.most_seen + estimate.part6, stream.columns), tile.j))"),
-                (
-                    "estimate.part8",
-                    (
-                        "max(min((float(stream.mean_seen) + float(max(estimate.part5, tile.j) + estimate.part6) / 2.0)"
-                        " / float(tile.j), estimate.part7) / 1.0, 1.0)"
-                        " if stream.mean_seen + 64 < stream.most_seen else estimate.part7"
-                    ),
-                ),
-                (
-                    "estimate.part9",
-                    (
-                        "max((estimate.part4 + (fitted.stream_imbalance"
-                        " if stream.mean_seen + 64 < stream.most_seen else 0.0)) * estimate.part8, estimate.part7)"
-                    ),
-                ),
-                ("estimate.part10", "main_tile(D, 32) + rest_tile(D, 32)"),
-                ("estimate.part11", "main_tile(E, 32) + rest_tile(E, 32)"),
-                (
-                    "estimate.part12",
-                    (
-                        "float(2 * tile.i * (max(tile.j, 32 + tile.j // 2) * estimate.part10 + tile.j *"
-                        " estimate.part11)) / rate.mma * float(stream.key_bytes) /"
-                        " float(2 * (estimate.part10 + main_tile(E, 32) + rest_tile(E, 32)))"
-                    ),
-                ),
-                (
-                    "estimate.part13",
-                    (
-                        "(float(tile.i * tile.j) * (0.0 * fitted.stream_score + 3.0 * fitted.stream_mask *"
-                        " min((2.0 if stream.most_seen < stream.columns else 1.0) / estimate.part8, 1.0) + 1.0 + 1.0 *"
-                        " fitted.stream_softmax) + float(tile.i * tile.j) *"
-                        " (0.0 if config.softmax == 'speculative' else fitted.stream_hopper_maximum)) / rate.lanes"
-                    ),
-                ),
-                ("estimate.part14", "min(D, estimate.part10) + min(E, estimate.part11)"),
-                ("fitted.planner_copy_launch", "2500.0"),
-                ("fitted.planner_copy", "1.25"),
-                ("fitted.stream_hopper_launch", "6880.0"),
-                ("fitted.stream_hopper_tile", "31.5"),
-                ("fitted.stream_hopper_tma_store", "13.4"),
-                ("fitted.stream_hopper_store", "17.5"),
-                ("fitted.stream_hopper_first_step", "0.336"),
-                ("fitted.stream_search", "1030.0"),
-                ("fitted.stream_clear_counter", "6300.0"),
-                ("fitted.stream_hopper_wgmma", "0.888"),
-                ("fitted.stream_hopper_lanes", "2.44"),
-                ("fitted.stream_consumer_mma", "1.04"),
-                ("fitted.stream_consumer_lanes", "0.93"),
-                ("fitted.stream_consumer_step", "767.0"),
-                ("fitted.stream_l2", "0.514"),
-                ("fitted.stream_hopper_pointers", "2.09"),
-                ("fitted.stream_hopper_widening", "15.4"),
-                ("fitted.stream_unaligned_bias", "62.0"),
-                ("fitted.stream_imbalance", "0.13"),
-                ("fitted.stream_score", "0.421"),
-                ("fitted.stream_mask", "1.31"),
-                ("fitted.stream_softmax", "3.43"),
-                ("fitted.stream_hopper_maximum", "1.05"),
-                ("invariance.batch", "B + G + R + I + J"),
-                ("invariance.is_requested", "False"),
-            ),
-            legal=(
-                "1 <= stream.query_slots",
-                "2 * stream.width + 3 * tile.j <= (896 if stream.consumers == 2 else 544)",
-                "config.loads == 'pointers' or stream.allows_tma",
-                (
-                    "gpu.capability == 90 and D <= 128 and D >= 16 and D <= 256 and E >= 16 and E <= 256"
-                    " and operands.aligned.q and operands.stride1.q == 1"
-                    " and (operands.stride4.q % 16 == 0 and operands.stride3.q % 16 == 0"
-                    " and operands.stride2.q % 16 == 0 and D % 16 == 0 or stream.head_multiple > 1)"
-                    " and operands.aligned.k and operands.stride1.k == 1"
-                    " and (operands.stride4.k % 16 == 0 and operands.stride3.k % 16 == 0"
-                    " and operands.stride2.k % 16 == 0 and D % 16 == 0 or stream.head_multiple > 1)"
-                    " and operands.aligned.v and operands.stride1.v == 1"
-                    " and (operands.stride4.v % 16 == 0 and operands.stride3.v % 16 == 0"
-                    " and operands.stride2.v % 16 == 0 and E % 16 == 0 or stream.head_multiple > 1) and D <= 1024"
-                    " and E <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0"
-                ),
-            ),
-            sensible=(
-                "stream.rows >= 32",
-                "tile.j >= 64 or stream.width > 128",
-                "config.group == 1 or config.group < 8 * tiles(B, 1) * tiles(G, 1)",
-                (
-                    "config.operands == 'given' or not"
-                    " (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                    " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0)"
-                    " or not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                    " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0)"
-                    " or not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                    " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0)"
-                ),
-            ),
-            scratch=(
-                runtime.Tensor(
-                    "q_aligned",
-                    "e4m3",
-                    ("B", "G * R", "I", "cdiv(D, 16) * 16"),
-                    role="scratch",
-                    exists=(
-                        "config.operands == 'aligned' and not"
-                        " (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0)"
-                    ),
-                    strides=("G * R * I * cdiv(D, 16) * 16", "I * cdiv(D, 16) * 16", "cdiv(D, 16) * 16", "1"),
-                    otherwise="q",
-                ),
-                runtime.Tensor(
-                    "k_aligned",
-                    "e4m3",
-                    ("B", "G", "J", "cdiv(D, 16) * 16"),
-                    role="scratch",
-                    exists=(
-                        "config.operands == 'aligned' and not"
-                        " (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0)"
-                    ),
-                    strides=("G * J * cdiv(D, 16) * 16", "J * cdiv(D, 16) * 16", "cdiv(D, 16) * 16", "1"),
-                    otherwise="k",
-                ),
-                runtime.Tensor(
-                    "v_aligned",
-                    "e4m3",
-                    ("B", "G", "J", "cdiv(E, 16) * 16"),
-                    role="scratch",
-                    exists=(
-                        "config.operands == 'aligned' and not"
-                        " (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0)"
-                    ),
-                    strides=("G * J * cdiv(E, 16) * 16", "J * cdiv(E, 16) * 16", "cdiv(E, 16) * 16", "1"),
-                    otherwise="v",
-                ),
-                runtime.Tensor(
-                    "tile_counter",
-                    "i32",
-                    ("1",),
-                    role="scratch",
-                    exists="config.grid == 'dynamic'",
-                    cleared="True",
-                    otherwise="redo_flags",
-                ),
-                runtime.Tensor("redo_flags", "i32", ("stream.works",), role="scratch", exists="causal and I > 1"),
-            ),
-            launches=(
-                runtime.Launch(
-                    "fp8_attention_stream_align",
-                    programs=(
-                        "tiles(B, 1) * tiles(G * R, fit(G * R, 2048 //"
-                        " (fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64) *"
-                        " fit(I, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))))) *"
-                        " tiles(I, fit(I, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))) *"
-                        " tiles(cdiv(D, 16) * 16, fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))"
-                        " if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else 0"
-                    ),
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("q", "q_aligned"),
-                    scalars=(),
-                    values=(
-                        "tiles(cdiv(D, 16) * 16, fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))",
-                        "tiles(I, fit(I, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64)))",
-                        (
-                            "tiles(G * R, fit(G * R, 2048 //"
-                            " (fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64) *"
-                            " fit(I, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64)))))"
-                        ),
-                        "G",
-                        "D",
-                        "R",
-                        "I",
-                        "dtype(call.int)",
-                        (
-                            "fit(G * R, 2048 // (fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64) *"
-                            " fit(I, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))))"
-                        ),
-                        "fit(I, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))",
-                        "fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64)",
-                        (
-                            "0 if stride1.q == 1 and stride1.q_aligned == 1 and cdiv(D, 16) * 16 > 0"
-                            " and cdiv(D, 16) * 16 % 2 == 1"
-                            " else gcd(16, cdiv(D, 16) * 16, stride4.q, stride3.q, stride2.q, stride4.q_aligned,"
-                            " stride3.q_aligned, stride2.q_aligned)"
-                            " if gcd(16, cdiv(D, 16) * 16, stride4.q, stride3.q, stride2.q, stride4.q_aligned,"
-                            " stride3.q_aligned, stride2.q_aligned) < 16 else 1"
-                        ),
-                        "divides(fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64), cdiv(D, 16) * 16)",
-                        "config.overlap",
-                        "gpu.sms * 16",
-                        "cdiv(fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64), 16)",
-                    ),
-                ),
-                runtime.Launch(
-                    "fp8_attention_stream_align_2",
-                    programs=(
-                        "tiles(B, 1) * tiles(G, fit(G, 2048 //"
-                        " (fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64) *"
-                        " fit(J, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))))) *"
-                        " tiles(J, fit(J, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))) *"
-                        " tiles(cdiv(D, 16) * 16, fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))"
-                        " if config.operands == 'aligned'"
-                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else 0"
-                    ),
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("k", "k_aligned"),
-                    scalars=(),
-                    values=(
-                        "tiles(cdiv(D, 16) * 16, fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))",
-                        "tiles(J, fit(J, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64)))",
-                        (
-                            "tiles(G, fit(G, 2048 // (fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64) *"
-                            " fit(J, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64)))))"
-                        ),
-                        "G",
-                        "D",
-                        "J",
-                        "dtype(call.int)",
-                        (
-                            "fit(G, 2048 // (fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64) *"
-                            " fit(J, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))))"
-                        ),
-                        "fit(J, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))",
-                        "fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64)",
-                        (
-                            "0 if stride1.k == 1 and stride1.k_aligned == 1 and cdiv(D, 16) * 16 > 0"
-                            " and cdiv(D, 16) * 16 % 2 == 1"
-                            " else gcd(16, cdiv(D, 16) * 16, stride4.k, stride3.k, stride2.k, stride4.k_aligned,"
-                            " stride3.k_aligned, stride2.k_aligned)"
-                            " if gcd(16, cdiv(D, 16) * 16, stride4.k, stride3.k, stride2.k, stride4.k_aligned,"
-                            " stride3.k_aligned, stride2.k_aligned) < 16 else 1"
-                        ),
-                        "divides(fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64), cdiv(D, 16) * 16)",
-                        "config.overlap",
-                        "gpu.sms * 16",
-                        "cdiv(fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64), 16)",
-                    ),
-                ),
-                runtime.Launch(
-                    "fp8_attention_stream_align_3",
-                    programs=(
-                        "tiles(B, 1) * tiles(G, fit(G, 2048 //"
-                        " (fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64) *"
-                        " fit(J, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64))))) *"
-                        " tiles(J, fit(J, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64))) *"
-                        " tiles(cdiv(E, 16) * 16, fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64))"
-                        " if config.operands == 'aligned'"
-                        " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else 0"
-                    ),
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("v", "v_aligned"),
-                    scalars=(),
-                    values=(
-                        "tiles(cdiv(E, 16) * 16, fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64))",
-                        "tiles(J, fit(J, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64)))",
-                        (
-                            "tiles(G, fit(G, 2048 // (fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64) *"
-                            " fit(J, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64)))))"
-                        ),
-                        "G",
-                        "E",
-                        "J",
-                        "dtype(call.int)",
-                        (
-                            "fit(G, 2048 // (fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64) *"
-                            " fit(J, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64))))"
-                        ),
-                        "fit(J, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64))",
-                        "fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64)",
-                        (
-                            "0 if stride1.v == 1 and stride1.v_aligned == 1 and cdiv(E, 16) * 16 > 0"
-                            " and cdiv(E, 16) * 16 % 2 == 1"
-                            " else gcd(16, cdiv(E, 16) * 16, stride4.v, stride3.v, stride2.v, stride4.v_aligned,"
-                            " stride3.v_aligned, stride2.v_aligned)"
-                            " if gcd(16, cdiv(E, 16) * 16, stride4.v, stride3.v, stride2.v, stride4.v_aligned,"
-                            " stride3.v_aligned, stride2.v_aligned) < 16 else 1"
-                        ),
-                        "divides(fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64), cdiv(E, 16) * 16)",
-                        "config.overlap",
-                        "gpu.sms * 16",
-                        "cdiv(fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64), 16)",
-                    ),
-                ),
-                runtime.Launch(
-                    "fp8_attention_hopper",
-                    programs="min(tiles(I * R, tile.i) * tiles(B, 1) * tiles(G, 1), gpu.sms)",
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=(
-                        "q_aligned", "k_aligned", "v_aligned", "q_scale", "k_scale", "v_scale", "o", "redo_flags",
-                        "tile_counter",
-                    ),
-                    scalars=("scale",),
-                    values=(
-                        "operands.stride2.q", "D", "E", "stride2.o", "tiles(I * R, tile.i)",
-                        "tiles(B, 1) * tiles(G, 1)", "config.group", "tiles(G, 1)", "I", "J",
-                        "1 if config.grid == 'dynamic' else 0", "stream.head_multiple", "stream.consumers",
-                        "dtype(call.int)", "rest_tile(D, 32)", "stream.query_slots", "64", "main_tile(D, 32)",
-                        "stream.tma_queries", "config.stages", "tile.j", "config.loads == 'tma'", "rest_tile(E, 32)",
-                        "main_tile(E, 32)", "dtype('f16')", "stream.tma_result", "dtype(T)",
-                        "max(next_power_of_2(E), 16)", "config.overlap", "causal and I > 1", "tile.i", "R", "causal",
-                        "main_tile(D, 32) <= D", "main_tile(D, 32) + rest_tile(D, 32) <= D", "main_tile(E, 32) <= E",
-                        "main_tile(E, 32) + rest_tile(E, 32) <= E", "config.pingpong == 'on'", "given.k_scale",
-                        "given.q_scale", "min(main_tile(E, 32), 1) + min(rest_tile(E, 32), 1)",
-                        "config.softmax == 'speculative'", "config.weights == 'under'",
-                        "min(main_tile(D, 32), 1) + min(rest_tile(D, 32), 1)", "given.v_scale",
-                        "max(next_power_of_2(E), 16) <= E",
-                    ),
-                    descriptors=(
-                        runtime.Descriptor(
-                            "q_aligned",
-                            when="stream.tma_queries and main_tile(D, 32) > 0",
-                            shape=("1073741825", "2147483647", "max(64 // max(R, 1), 1)", "R", "D"),
-                            strides=(
-                                "17179869168 // bytes.q", "16 // bytes.q", "operands.stride2.q", "operands.stride3.q",
-                                "operands.stride1.q",
-                            ),
-                            block=("1", "1", "max(64 // max(R, 1), 1)", "R", "main_tile(D, 32)"),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "q_aligned",
-                            when="stream.tma_queries and rest_tile(D, 32) > 0",
-                            shape=("1073741825", "2147483647", "max(64 // max(R, 1), 1)", "R", "D"),
-                            strides=(
-                                "17179869168 // bytes.q", "16 // bytes.q", "operands.stride2.q", "operands.stride3.q",
-                                "operands.stride1.q",
-                            ),
-                            block=("1", "1", "max(64 // max(R, 1), 1)", "R", "rest_tile(D, 32)"),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "k_aligned",
-                            when="config.loads == 'tma' and main_tile(D, 32) > 0",
-                            shape=("1073741825", "2147483647", "tile.j", "D"),
-                            strides=(
-                                "17179869168 // bytes.k", "16 // bytes.k", "operands.stride2.k", "operands.stride1.k",
-                            ),
-                            block=("1", "1", "tile.j", "main_tile(D, 32)"),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "k_aligned",
-                            when="config.loads == 'tma' and rest_tile(D, 32) > 0",
-                            shape=("1073741825", "2147483647", "tile.j", "D"),
-                            strides=(
-                                "17179869168 // bytes.k", "16 // bytes.k", "operands.stride2.k", "operands.stride1.k",
-                            ),
-                            block=("1", "1", "tile.j", "rest_tile(D, 32)"),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "v_aligned",
-                            when="config.loads == 'tma' and main_tile(E, 32) > 0",
-                            shape=("1073741825", "2147483647", "tile.j", "E"),
-                            strides=(
-                                "17179869168 // bytes.v", "16 // bytes.v", "operands.stride2.v", "operands.stride1.v",
-                            ),
-                            block=("1", "1", "tile.j", "main_tile(E, 32)"),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "v_aligned",
-                            when="config.loads == 'tma' and rest_tile(E, 32) > 0",
-                            shape=("1073741825", "2147483647", "tile.j", "E"),
-                            strides=(
-                                "17179869168 // bytes.v", "16 // bytes.v", "operands.stride2.v", "operands.stride1.v",
-                            ),
-                            block=("1", "1", "tile.j", "rest_tile(E, 32)"),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "o",
-                            when="stream.tma_result",
-                            shape=("1073741825", "2147483647", "max(64 // max(R, 1), 1)", "R", "E"),
-                            strides=("17179869168 // bytes.o", "16 // bytes.o", "stride2.o", "stride3.o", "stride1.o"),
-                            block=("1", "1", "max(64 // max(R, 1), 1)", "R", "max(next_power_of_2(E), 16)"),
-                            offset="0",
-                        ),
-                    ),
-                    options=(
-                        ("maxnreg", "168 if stream.consumers == 2 else 128"),
-                    ),
-                ),
-            ),
-            is_portable=False,
-        ),
-        runtime.Variant(
-            name="staged_operands_stream",
-            digest="2acdcf189e5a",
-            applies="D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0",
-            preferred="True",
-            knobs=(
-                runtime.Knob(
-                    "variant_1",
-                    ("flat", "tiled"),
-                    (
-                        "'flat' if (stride4.v == stride1.v * G * J * E or B == 1)"
-                        " and (stride3.v == stride1.v * J * E or G == 1)"
-                        " and (stride2.v == stride1.v * E or J == 1)"
-                        " and (stride4.v_copy == stride1.v_copy * G * J * E or B == 1)"
-                        " and (stride3.v_copy == stride1.v_copy * J * E or G == 1)"
-                        " and (stride2.v_copy == stride1.v_copy * E or J == 1)"
-                        " and not divides(fit(gpu.tile, max(16, 2 * E - 1)), E) else 'tiled'"
-                        " if not ((stride4.v == stride1.v * G * J * E or B == 1)"
-                        " and (stride3.v == stride1.v * J * E or G == 1)"
-                        " and (stride2.v == stride1.v * E or J == 1)"
-                        " and (stride4.v_copy == stride1.v_copy * G * J * E or B == 1)"
-                        " and (stride3.v_copy == stride1.v_copy * J * E or G == 1)"
-                        " and (stride2.v_copy == stride1.v_copy * E or J == 1)"
-                        " and not divides(fit(gpu.tile, max(16, 2 * E - 1)), E)) else 'flat'"
-                        " if (stride4.v == stride1.v * G * J * E or B == 1)"
-                        " and (stride3.v == stride1.v * J * E or G == 1)"
-                        " and (stride2.v == stride1.v * E or J == 1)"
-                        " and (stride4.v_copy == stride1.v_copy * G * J * E or B == 1)"
-                        " and (stride3.v_copy == stride1.v_copy * J * E or G == 1)"
-                        " and (stride2.v_copy == stride1.v_copy * E or J == 1) else 'tiled'"
-                    ),
-                    alternatives=(
-                        (
-                            "'flat' if (stride4.v == stride1.v * G * J * E or B == 1)"
-                            " and (stride3.v == stride1.v * J * E or G == 1)"
-                            " and (stride2.v == stride1.v * E or J == 1)"
-                            " and (stride4.v_copy == stride1.v_copy * G * J * E or B == 1)"
-                            " and (stride3.v_copy == stride1.v_copy * J * E or G == 1)"
-                            " and (stride2.v_copy == stride1.v_copy * E or J == 1)"
-                            " and not divides(fit(gpu.tile, max(16, 2 * E - 1)), E) else 'flat'"
-                            " if (stride4.v == stride1.v * G * J * E or B == 1)"
-                            " and (stride3.v == stride1.v * J * E or G == 1)"
-                            " and (stride2.v == stride1.v * E or J == 1)"
-                            " and (stride4.v_copy == stride1.v_copy * G * J * E or B == 1)"
-                            " and (stride3.v_copy == stride1.v_copy * J * E or G == 1)"
-                            " and (stride2.v_copy == stride1.v_copy * E or J == 1)"
-                            " and not divides(fit(gpu.tile, max(16, 2 * E - 1)), E) else 'tiled'"
-                            " if not ((stride4.v == stride1.v * G * J * E or B == 1)"
-                            " and (stride3.v == stride1.v * J * E or G == 1)"
-                            " and (stride2.v == stride1.v * E or J == 1)"
-                            " and (stride4.v_copy == stride1.v_copy * G * J * E or B == 1)"
-                            " and (stride3.v_copy == stride1.v_copy * J * E or G == 1)"
-                            " and (stride2.v_copy == stride1.v_copy * E or J == 1)"
-                            " and not divides(fit(gpu.tile, max(16, 2 * E - 1)), E)) else 'flat'"
-                            " if (stride4.v == stride1.v * G * J * E or B == 1)"
-                            " and (stride3.v == stride1.v * J * E or G == 1)"
-                            " and (stride2.v == stride1.v * E or J == 1)"
-                            " and (stride4.v_copy == stride1.v_copy * G * J * E or B == 1)"
-                            " and (stride3.v_copy == stride1.v_copy * J * E or G == 1)"
-                            " and (stride2.v_copy == stride1.v_copy * E or J == 1) else 'tiled'"
-                        ),
-                        (
-                            "'tiled' if not ((stride4.v == stride1.v * G * J * E or B == 1)"
-                            " and (stride3.v == stride1.v * J * E or G == 1)"
-                            " and (stride2.v == stride1.v * E or J == 1)"
-                            " and (stride4.v_copy == stride1.v_copy * G * J * E or B == 1)"
-                            " and (stride3.v_copy == stride1.v_copy * J * E or G == 1)"
-                            " and (stride2.v_copy == stride1.v_copy * E or J == 1)"
-                            " and not divides(fit(gpu.tile, max(16, 2 * E - 1)), E)) else 'flat'"
-                            " if (stride4.v == stride1.v * G * J * E or B == 1)"
-                            " and (stride3.v == stride1.v * J * E or G == 1)"
-                            " and (stride2.v == stride1.v * E or J == 1)"
-                            " and (stride4.v_copy == stride1.v_copy * G * J * E or B == 1)"
-                            " and (stride3.v_copy == stride1.v_copy * J * E or G == 1)"
-                            " and (stride2.v_copy == stride1.v_copy * E or J == 1)"
-                            " and not divides(fit(gpu.tile, max(16, 2 * E - 1)), E) else 'tiled'"
-                            " if not ((stride4.v == stride1.v * G * J * E or B == 1)"
-                            " and (stride3.v == stride1.v * J * E or G == 1)"
-                            " and (stride2.v == stride1.v * E or J == 1)"
-                            " and (stride4.v_copy == stride1.v_copy * G * J * E or B == 1)"
-                            " and (stride3.v_copy == stride1.v_copy * J * E or G == 1)"
-                            " and (stride2.v_copy == stride1.v_copy * E or J == 1)"
-                            " and not divides(fit(gpu.tile, max(16, 2 * E - 1)), E)) else 'flat'"
-                            " if (stride4.v == stride1.v * G * J * E or B == 1)"
-                            " and (stride3.v == stride1.v * J * E or G == 1)"
-                            " and (stride2.v == stride1.v * E or J == 1)"
-                            " and (stride4.v_copy == stride1.v_copy * G * J * E or B == 1)"
-                            " and (stride3.v_copy == stride1.v_copy * J * E or G == 1)"
-                            " and (stride2.v_copy == stride1.v_copy * E or J == 1) else 'tiled'"
-                        ),
-                    ),
-                    group="_1",
-                ),
-                runtime.Knob(
-                    "tile.b_h_j_e_1",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    (
-                        "fit(B * G * J * E, min(gpu.tile, max(512, B * G * J * E // (2 * gpu.sms))))"
-                        " if config.variant_1 == 'flat' else 1"
-                    ),
-                    group="_1",
-                ),
-                runtime.Knob(
-                    "cache_1",
-                    ("default", "stream", "bypass"),
-                    "'stream' if 0.0 + float(B * G * J * E * 2) <= rate.l2_bytes else 'default'",
-                    group="_1",
-                ),
-                runtime.Knob(
-                    "tile.e_1",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    (
-                        "1 if config.variant_1 == 'flat' else"
-                        " fit(E, min(gpu.tile, max(512, B * G * J * E // (2 * gpu.sms))))"
-                    ),
-                    alternatives=(
-                        (
-                            "1 if config.variant_1 == 'flat'"
-                            " else fit(E, min(gpu.tile, max(512, B * G * J * E // (2 * gpu.sms)), 64)"
-                            " if stride1.v > 1 or 5 * E < 4 *"
-                            " fit(E, min(gpu.tile, max(512, B * G * J * E // (2 * gpu.sms)))) *"
-                            " cdiv(E, fit(E, min(gpu.tile, max(512, B * G * J * E // (2 * gpu.sms)))))"
-                            " else min(gpu.tile, max(512, B * G * J * E // (2 * gpu.sms))))"
-                        ),
-                        (
-                            "1 if config.variant_1 == 'flat'"
-                            " else fit(E, min(gpu.tile, max(512, B * G * J * E // (2 * gpu.sms)), 64"
-                            " if 8 * E >= 448 * cdiv(E, 64) else 32 if 8 * E >= 224 * cdiv(E, 32) else 16)"
-                            " if 5 * E < 4 * fit(E, min(gpu.tile, max(512, B * G * J * E // (2 * gpu.sms)))) *"
-                            " cdiv(E, fit(E, min(gpu.tile, max(512, B * G * J * E // (2 * gpu.sms)))))"
-                            " else min(gpu.tile, max(512, B * G * J * E // (2 * gpu.sms))))"
-                        ),
-                    ),
-                    group="_1",
-                ),
-                runtime.Knob(
-                    "tile.j_1",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    (
-                        "1 if config.variant_1 == 'flat' else"
-                        " fit(J, min(gpu.tile, max(512, B * G * J * E // (2 * gpu.sms))) // tile.e_1)"
-                    ),
-                    group="_1",
-                ),
-                runtime.Knob(
-                    "tile.h_1",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    (
-                        "1 if config.variant_1 == 'flat' else"
-                        " fit(G, min(gpu.tile, max(512, B * G * J * E // (2 * gpu.sms))) // (tile.j_1 * tile.e_1))"
-                    ),
-                    group="_1",
-                ),
-                runtime.Knob(
-                    "warps_1",
-                    (1, 2, 4, 8, 16, 32),
-                    (
-                        "fit(16, max(launch.elements_flat_1 // 512, min(launch.elements_flat_1 // 128, 4)))"
-                        " if config.variant_1 == 'flat' else"
-                        " fit(16, max(launch.elements_tiled_1 // 512, min(launch.elements_tiled_1 // 128, 4)))"
-                    ),
-                    group="_1",
-                ),
-                runtime.Knob(
-                    "overlap_1",
-                    ("none", "late", "early", "prefetch"),
-                    (
-                        "(('late' if cdiv(B * G * J * E, tile.b_h_j_e_1) * tile.b_h_j_e_1 > 16384 * gpu.sms"
-                        " and cdiv(B * G * J * E, tile.b_h_j_e_1) * tile.b_h_j_e_1 <= 32768 * gpu.sms else 'prefetch')"
-                        " if gpu.pdl else 'none') if config.variant_1 == 'flat'"
-                        " else ('late' if B * cdiv(G, tile.h_1) * cdiv(J, tile.j_1) * cdiv(E, tile.e_1) * tile.h_1 *"
-                        " tile.j_1 * tile.e_1 > 16384 * gpu.sms"
-                        " and B * cdiv(G, tile.h_1) * cdiv(J, tile.j_1) * cdiv(E, tile.e_1) * tile.h_1 * tile.j_1 *"
-                        " tile.e_1 <= 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none'"
-                    ),
-                    group="_1",
-                ),
-                runtime.Knob(
-                    "operands",
-                    ("given", "aligned"),
-                    (
-                        "'given' if D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0"
-                        " else 'aligned'"
-                    ),
-                    alternatives=(
-                        (
-                            "'aligned' if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                            " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0)"
-                            " or not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                            " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else 'given'"
-                            " if D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0"
-                            " else 'aligned'"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.i",
-                    (16, 32, 64, 128, 256),
-                    (
-                        "fit(16 if stream.rows <= 16 else 64,"
-                        " min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes)))"
-                    ),
-                    alternatives=(
-                        (
-                            "min(fit(16 if stream.rows <= 16"
-                            " else 64, min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes))), 16"
-                            " if stream.width > 256 and tiles(B, 1) * tiles(G, 1) * stream.rows <= 2 * gpu.sms"
-                            " else 32) if stream.rows <= 32 and tiles(B, 1) * tiles(G, 1) > gpu.sms"
-                            " or stream.width > 256 else fit(128,"
-                            " min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes)))"
-                            " if stream.rows >= 512 and (stream.width > 128 or gpu.capability != 90)"
-                            " else fit(16 if stream.rows <= 16"
-                            " else 64, min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes)))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.j",
-                    (16, 32, 64, 128, 256),
-                    (
-                        "max(fit(64 if tile.i > 32 or 4 *"
-                        " max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) > gpu.sms"
-                        " or stream.key_bytes > 256 else 128,"
-                        " (min((gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) // 2, 65536)"
-                        " if tile.i < 64 else (gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) // 2) //"
-                        " stream.key_bytes), 16)"
-                    ),
-                    alternatives=(
-                        (
-                            "max(fit(32, (min((gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) // 2, 65536)"
-                            " if tile.i < 64 else (gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) // 2) //"
-                            " stream.key_bytes), 16) if tile.i > 16"
-                            " and 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) > gpu.sms"
-                            " and (tile.i < 64 or stream.key_bytes > 512 or stream.columns <= 32"
-                            " or stream.most_seen < stream.columns"
-                            " and max(fit(64 if tile.i > 32"
-                            " or 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) > gpu.sms"
-                            " or stream.key_bytes > 256 else 128,"
-                            " (min((gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) // 2, 65536)"
-                            " if tile.i < 64 else (gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) // 2) //"
-                            " stream.key_bytes), 16) < stream.columns)"
-                            " else max(fit(64 if tile.i > 32"
-                            " or 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) > gpu.sms"
-                            " or stream.key_bytes > 256 else 128,"
-                            " (min((gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) // 2, 65536)"
-                            " if tile.i < 64 else (gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) // 2) //"
-                            " stream.key_bytes), 16)"
-                        ),
-                        (
-                            "max(fit(128, (min((gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) // 2, 65536)"
-                            " if tile.i < 64 else (gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) // 2) //"
-                            " stream.key_bytes), 16) if tile.i > 16"
-                            " and 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) > gpu.sms"
-                            " else max(fit(64 if tile.i > 32"
-                            " or 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) > gpu.sms"
-                            " or stream.key_bytes > 256 else 128,"
-                            " (min((gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) // 2, 65536)"
-                            " if tile.i < 64 else (gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) // 2) //"
-                            " stream.key_bytes), 16)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "warps",
-                    (1, 2, 4, 8, 16),
-                    "8 if tile.i * (stream.width + tile.j) > 16384 else 4",
-                    alternatives=(
-                        (
-                            "2 if gpu.capability and tile.i == 16"
-                            " and 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) > gpu.sms"
-                            " and tile.i > 16 and tile.j * stream.key_bytes == 32768"
-                            " and stream.staged_bytes == stream.key_bytes else 8"
-                            " if tile.i * (stream.width + tile.j) > 16384 else 4"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "stages",
-                    (1, 2, 3, 4, 5),
-                    (
-                        "max(min(3, (gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) //"
-                        " (tile.j * stream.key_bytes)), 1)"
-                    ),
-                    alternatives=(
-                        (
-                            "max(min(2, (gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) //"
-                            " (tile.j * stream.key_bytes)), 1) if tile.i > 16"
-                            " and 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) > gpu.sms"
-                            " and tile.j > 32 else max(min(3,"
-                            " (gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) //"
-                            " (tile.j * stream.key_bytes)), 1)"
-                        ),
-                        (
-                            "3 if tile.i < 64 and max(min(2, (gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes)"
-                            " // (tile.j * stream.key_bytes)), 1) > 1"
-                            " and max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) <= gpu.sms"
-                            " else max(min(3, (gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) //"
-                            " (tile.j * stream.key_bytes)), 1)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "registers",
-                    (128, 168, 255),
-                    (
-                        "128 if gpu.capability and tile.i == 16"
-                        " and 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) > gpu.sms"
-                        " and max(config.stages - 1, 1) * tile.j * stream.staged_bytes <= 32768"
-                        " and config.warps == 4 else 255"
-                    ),
-                    alternatives=(
-                        (
-                            "168 if stream.key_bytes > stream.key_bytes and tile.i == 64"
-                            " and config.warps * gpu.warp_size == 128 and gpu.capability > 0"
-                            " and 3 * (tile.i * stream.query_bytes + tile.j *"
-                            " (stream.key_bytes + (config.stages - 1) * stream.key_bytes)) < gpu.shared_bytes"
-                            " else 128 if gpu.capability and tile.i == 16"
-                            " and 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) > gpu.sms"
-                            " and max(config.stages - 1, 1) * tile.j * stream.staged_bytes <= 32768"
-                            " and config.warps == 4 else 255"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "group",
-                    (1, 8, 64, 512),
-                    (
-                        "(64 if stream.mean_seen + 64 < stream.most_seen and tiles(B, 1) * tiles(G, 1) > 8"
-                        " and float(min(tiles(B, 1) * tiles(G, 1), 64) *"
-                        " (stream.columns * stream.key_bytes + stream.rows * (stream.query_bytes + 2 * stream.width)))"
-                        " <= rate.l2_bytes else 8) if tiles(B, 1) * tiles(G, 1) > 1 else 1"
-                    ),
-                ),
-                runtime.Knob(
-                    "loads",
-                    ("pointers", "tma"),
-                    "'tma' if stream.allows_tma and tile.i >= 64 else 'pointers'",
-                ),
-                runtime.Knob(
-                    "split.j",
-                    (
-                        1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 18, 20, 22, 24, 26, 28, 30, 32, 36, 40,
-                        44, 48, 52, 56, 60, 64, 72, 80, 88, 96, 104, 112, 120, 128,
-                    ),
-                    (
-                        "max(min(2 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
-                        " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) //"
-                        " fit(128, min(2 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
-                        " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8) *"
-                        " fit(128, min(2 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
-                        " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8), 1)"
-                    ),
-                    alternatives=(
-                        (
-                            "max(min(0 // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) //"
-                            " fit(128, min(0 // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8) *"
-                            " fit(128, min(0 // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8), 1)"
-                        ),
-                        (
-                            "max(min(gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) //"
-                            " fit(128, min(gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8) *"
-                            " fit(128, min(gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8), 1)"
-                        ),
-                        (
-                            "max(min(4 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) //"
-                            " fit(128, min(4 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i),"
-                            " 1), cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8)"
-                            " * fit(128, min(4 * gpu.sms //"
-                            " max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8), 1)"
-                        ),
-                        (
-                            "max(min(6 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) //"
-                            " fit(128, min(6 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i),"
-                            " 1), cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8)"
-                            " * fit(128, min(6 * gpu.sms //"
-                            " max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8), 1)"
-                        ),
-                        (
-                            "max(min(8 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) //"
-                            " fit(128, min(8 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i),"
-                            " 1), cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8)"
-                            " * fit(128, min(8 * gpu.sms //"
-                            " max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8), 1)"
-                        ),
-                    ),
-                ),
-                runtime.Knob("merge", (8, 16, 32, 64, 128, 256), "128"),
-                runtime.Knob("overlap", ("none", "within", "late", "early"), "'late' if gpu.pdl else 'none'"),
-            ),
-            estimate=(
-                "(0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps_1)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + float(estimate.part0_flat_1) +"
-                " (0.0 + float(estimate.part0_flat_1 * 2) *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes *"
-                " (fitted.nest_l2_bypassed if config.cache_1 == 'bypass' else 1.0) /"
-                " max(float(estimate.part0_flat_1 * 2), 1.0), 0.0))) / rate.memory, estimate.part12_flat_1,"
-                " estimate.part16_flat_1, (estimate.part17_flat_1 *"
-                " (estimate.part18_flat_1 * fitted.nest_memory_latency + 0.0 * fitted.nest_shuffle_latency +"
-                " estimate.part15_flat_1 * max(float(config.warps_1) / 4.0, fitted.nest_instruction_latency) +"
-                " estimate.part11_flat_1) + max(estimate.part17_flat_1 * estimate.part18_flat_1 - 1.0, 0.0) *"
-                " fitted.nest_queueing) / rate.clock, estimate.part19_flat_1) + fitted.nest_not_overlapped *"
-                " (estimate.part12_flat_1 + estimate.part16_flat_1 + estimate.part19_flat_1))"
-                " if config.variant_1 == 'flat' else 0.0 +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps_1)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + float(estimate.part0_tiled_1) +"
-                " (0.0 + float(estimate.part0_tiled_1 * 2) *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes *"
-                " (fitted.nest_l2_bypassed if config.cache_1 == 'bypass' else 1.0) /"
-                " max(float(estimate.part0_tiled_1 * 2), 1.0), 0.0))) / rate.memory, estimate.part18_tiled_1,"
-                " estimate.part25_tiled_1, (estimate.part26_tiled_1 *"
-                " (estimate.part27_tiled_1 * fitted.nest_memory_latency + 0.0 * fitted.nest_shuffle_latency +"
-                " estimate.part24_tiled_1 * max(float(config.warps_1) / 4.0, fitted.nest_instruction_latency) +"
-                " estimate.part17_tiled_1) + max(estimate.part26_tiled_1 * estimate.part27_tiled_1 - 1.0, 0.0) *"
-                " fitted.nest_queueing) / rate.clock, estimate.part28_tiled_1) + fitted.nest_not_overlapped *"
-                " (estimate.part18_tiled_1 + estimate.part25_tiled_1 + estimate.part28_tiled_1))) +"
-                " (0.0 + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
-                " (estimate.part0 if abs(estimate.part0) >= 4.611686018427388e+18 else float(estimate.part1 * D)) *"
-                " 1.0 / rate.memory if config.operands == 'aligned'"
-                " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else 0.0) +"
-                " (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
-                " (estimate.part2 if abs(estimate.part2) >= 4.611686018427388e+18 else float(B * G * J * D)) * 1.0 /"
-                " rate.memory if config.operands == 'aligned'"
-                " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else 0.0) +"
-                " ((fitted.stream_launch + estimate.part4) / rate.clock +"
-                " overlapped(0.0 + estimate.part11 * estimate.part13 / rate.clock + estimate.part11 * estimate.part16"
-                " / rate.clock + estimate.part11 * estimate.part20 / rate.clock + estimate.part11 *"
-                " (0.0 * fitted.stream_computed / rate.lanes) / rate.clock + estimate.part11 * estimate.part24 /"
-                " rate.clock, max((estimate.part26 - 1.0) * estimate.part4 + estimate.part26 * estimate.part10 *"
-                " estimate.part28, float(cdiv(estimate.part9, split.j)) * estimate.part28) / rate.clock,"
-                " estimate.part11 * estimate.part27 / rate.clock, estimate.part29"
-                " if stream.mean_seen + 64 < stream.most_seen or estimate.part26 <= 1.0"
-                " else max(estimate.part29, estimate.part29 *"
-                " ((estimate.part26 - 1.0) * estimate.part25 * float(gpu.sms) / float(estimate.part6)) +"
-                " estimate.part10 * estimate.part28 * fitted.stream_tail / rate.clock))) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part32)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part35 + estimate.part35 + estimate.part36 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part36, 1.0), 0.0) +"
-                " (estimate.part37 if given.v_scale else 0.0) + (0.0 + float(estimate.part1 * E * 2))) / rate.memory,"
-                " estimate.part70, estimate.part80,"
-                " (estimate.part81 * (estimate.part82 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + estimate.part83 + estimate.part83 + estimate.part83)) *"
-                " fitted.nest_shuffle_latency + estimate.part79 *"
-                " max(float(estimate.part32) / 4.0, fitted.nest_instruction_latency) + estimate.part69) +"
-                " max(estimate.part81 * estimate.part82 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part84) + fitted.nest_not_overlapped *"
-                " (estimate.part70 + estimate.part80 + estimate.part84) if split.j > 1 else 0.0))"
-            ),
-            terms=(
-                ("aligned.v_copy", "True"),
-                ("bytes.v_copy", "2"),
-                ("stride4.v_copy", "G * J * cdiv(E, 16) * 16 if B > 1 else 0"),
-                ("stride3.v_copy", "J * cdiv(E, 16) * 16 if G > 1 else 0"),
-                ("stride2.v_copy", "cdiv(E, 16) * 16 if J > 1 else 0"),
-                ("stride1.v_copy", "1 if E > 1 else 0"),
-                ("span.v_copy", "B * G * J * cdiv(E, 16) * 16"),
-                ("launch.elements_flat_1", "tile.b_h_j_e_1"),
-                ("estimate.part0_flat_1", "B * G * J * E"),
-                (
-                    "estimate.part1_flat_1",
-                    (
-                        "16 if gcd(16, estimate.part0_flat_1) < 16 and tile.b_h_j_e_1 >= 512"
-                        " and estimate.part0_flat_1 > 0 and stride1.v == 1 and aligned.v > 0"
-                        " and stride1.v_copy == 1 and aligned.v_copy > 0 else 1"
-                    ),
-                ),
-                ("estimate.part2_flat_1", "tiles(estimate.part0_flat_1 + (estimate.part1_flat_1 - 1), tile.b_h_j_e_1)"),
-                ("estimate.part3_flat_1", "max(float(B * G) * float(J) * float(E), 1.0)"),
-                (
-                    "estimate.part4_flat_1",
-                    (
-                        "(estimate.part3_flat_1 if abs(estimate.part3_flat_1) >= 4.611686018427388e+18"
-                        " else float(max(estimate.part0_flat_1, 1))) /"
-                        " float(cdiv(max(estimate.part0_flat_1, 1), tile.b_h_j_e_1))"
-                    ),
-                ),
-                (
-                    "estimate.part5_flat_1",
-                    (
-                        "min(max(1 if estimate.part1_flat_1 > 1 else 0 if stride1.v == 1 and stride1.v_copy == 1"
-                        " and estimate.part0_flat_1 > 0 and estimate.part0_flat_1 % 2 == 1"
-                        " else gcd(16, estimate.part0_flat_1), 1) if gcd(16, estimate.part0_flat_1) < 16"
-                        " else gcd(16, estimate.part0_flat_1), 16)"
-                    ),
-                ),
-                (
-                    "estimate.part6_flat_1",
-                    (
-                        "max(min(min(estimate.part5_flat_1, 16) if stride1.v == 1 else 1, tile.b_h_j_e_1),"
-                        " min(estimate.part1_flat_1, 16))"
-                    ),
-                ),
-                (
-                    "estimate.part7_flat_1",
-                    "max(min(estimate.part6_flat_1, tile.b_h_j_e_1 // (config.warps_1 * gpu.warp_size)), 1)",
-                ),
-                (
-                    "estimate.part8_flat_1",
-                    (
-                        "cdiv(tile.b_h_j_e_1, min(config.warps_1 * gpu.warp_size,"
-                        " cdiv(tile.b_h_j_e_1, estimate.part7_flat_1)))"
-                    ),
-                ),
-                (
-                    "estimate.part9_flat_1",
-                    (
-                        "16.0 + (0.0 + (0.25 if estimate.part6_flat_1 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part8_flat_1) + 0.0 + fitted.nest_registers * float(estimate.part8_flat_1)) +"
-                        " 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part10_flat_1",
-                    "min(min(estimate.part9_flat_1, 255.0), rate.registers / float(config.warps_1 * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part11_flat_1",
-                    (
-                        "(0.0 + 1.0 * (0.0 + 1.0 * estimate.part4_flat_1 * 1.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part4_flat_1 if stride1.v == 1 else 1.0) *"
-                        " 1.0)) * 1.0 / 1.0 + 1.0 * estimate.part4_flat_1 * 2.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part4_flat_1 if stride1.v_copy == 1"
-                        " else 1.0) * 2.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part9_flat_1 - estimate.part10_flat_1) * float(config.warps_1 * gpu.warp_size) *"
-                        " 1.0)) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                (
-                    "estimate.part12_flat_1",
-                    "float(cdiv(estimate.part2_flat_1, gpu.sms)) * estimate.part11_flat_1 / rate.clock",
-                ),
-                (
-                    "estimate.part13_flat_1",
-                    "fitted.nest_peeled * float(estimate.part8_flat_1) if estimate.part1_flat_1 > 1 else 0.0",
-                ),
-                (
-                    "estimate.part14_flat_1",
-                    (
-                        "max(min(min(estimate.part5_flat_1, 8) if stride1.v_copy == 1 else 1, tile.b_h_j_e_1),"
-                        " min(estimate.part1_flat_1, 8))"
-                    ),
-                ),
-                (
-                    "estimate.part15_flat_1",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part8_flat_1) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part8_flat_1, estimate.part6_flat_1)) +"
-                        " estimate.part13_flat_1) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part8_flat_1, estimate.part14_flat_1)) +"
-                        " estimate.part13_flat_1 + (0.0 if"
-                        " min(estimate.part14_flat_1, cdiv(tile.b_h_j_e_1, config.warps_1 * gpu.warp_size)) =="
-                        " estimate.part7_flat_1 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part8_flat_1))) / 1.0) + 0.0 + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part16_flat_1",
-                    (
-                        "float(cdiv(estimate.part2_flat_1, gpu.sms) * config.warps_1 * gpu.warp_size) *"
-                        " estimate.part15_flat_1 / rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part17_flat_1",
-                    (
-                        "max(float(cdiv(estimate.part2_flat_1, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part10_flat_1, rate.threads) /"
-                        " float(config.warps_1 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + 1.0 * estimate.part4_flat_1 * 1.0), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part18_flat_1", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part19_flat_1", "float(estimate.part2_flat_1) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.nest_warp_start", "4.06"),
-                ("fitted.nest_dram", "1.08"),
-                ("fitted.nest_l2_share", "0.305"),
-                ("fitted.nest_l2_bypassed", "1.85"),
-                ("fitted.nest_memory_latency", "169.0"),
-                ("fitted.nest_shuffle_latency", "9.58"),
-                ("fitted.nest_instruction_latency", "2.87"),
-                ("fitted.nest_queueing", "126.0"),
-                ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.nest_scalar_registers", "1.6"),
-                ("fitted.nest_registers", "1.03"),
-                ("fitted.nest_load_run", "52.6"),
-                ("fitted.nest_store_run", "143.0"),
-                ("fitted.nest_spill_bytes", "5.32"),
-                ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_peeled", "6.42"),
-                ("fitted.nest_prologue", "40.1"),
-                ("fitted.nest_issue", "0.414"),
-                ("fitted.nest_access", "7.56"),
-                ("fitted.nest_conversion", "8.58"),
-                ("fitted.nest_converted", "1.04"),
-                ("fitted.nest_pipelined", "0.837"),
-                ("fitted.nest_dispatch", "1.96"),
-                ("launch.elements_tiled_1", "tile.h_1 * tile.j_1 * tile.e_1"),
-                ("estimate.part0_tiled_1", "B * G * J * E"),
-                (
-                    "estimate.part1_tiled_1",
-                    (
-                        "16 if gcd(16, E, stride4.v, stride3.v, stride2.v) < 16 and tile.e_1 >= 512 and E > 0"
-                        " and stride1.v == 1 and aligned.v > 0 and stride4.v >= 0 and stride3.v >= 0"
-                        " and stride2.v >= 0 and stride1.v_copy == 1 and aligned.v_copy > 0"
-                        " and stride4.v_copy >= 0 and stride4.v_copy % 16 == stride4.v % 16"
-                        " and stride3.v_copy >= 0 and stride3.v_copy % 16 == stride3.v % 16"
-                        " and stride2.v_copy >= 0 and stride2.v_copy % 16 == stride2.v % 16 else 1"
-                    ),
-                ),
-                (
-                    "estimate.part2_tiled_1",
-                    (
-                        "tiles(B, 1) * tiles(G, tile.h_1) * tiles(J, tile.j_1) *"
-                        " tiles(E + (estimate.part1_tiled_1 - 1), tile.e_1)"
-                    ),
-                ),
-                ("estimate.part3_tiled_1", "float(max(E, 1)) / float(cdiv(max(E, 1), tile.e_1))"),
-                ("estimate.part4_tiled_1", "float(max(J, 1)) / float(cdiv(max(J, 1), tile.j_1))"),
-                ("estimate.part5_tiled_1", "float(max(G, 1)) / float(cdiv(max(G, 1), tile.h_1))"),
-                (
-                    "estimate.part6_tiled_1",
-                    "1.0 * estimate.part3_tiled_1 * estimate.part4_tiled_1 * estimate.part5_tiled_1",
-                ),
-                ("estimate.part7_tiled_1", "gcd(16, stride4.v, stride2.v, stride1.v, G)"),
-                (
-                    "estimate.part8_tiled_1",
-                    "gcd(16, E, stride4.v, stride3.v, stride2.v, stride4.v_copy, stride3.v_copy, stride2.v_copy)",
-                ),
-                (
-                    "estimate.part9_tiled_1",
-                    (
-                        "max(1 if estimate.part1_tiled_1 > 1 else 0 if stride1.v == 1 and stride1.v_copy == 1"
-                        " and E > 0 and E % 2 == 1 else estimate.part8_tiled_1 if estimate.part8_tiled_1 < 16"
-                        " else 1, 1)"
-                    ),
-                ),
-                ("estimate.part10_tiled_1", "gcd(16, stride4.v, stride3.v, stride1.v, J)"),
-                ("estimate.part11_tiled_1", "gcd(16, stride4.v, stride3.v, stride2.v, E)"),
-                (
-                    "estimate.part12_tiled_1",
-                    (
-                        "max(min(min(estimate.part9_tiled_1 if estimate.part7_tiled_1 < 16"
-                        " else estimate.part7_tiled_1, 16) if stride3.v == 1 else 1, tile.h_1),"
-                        " min(min(estimate.part9_tiled_1 if estimate.part10_tiled_1 < 16"
-                        " else estimate.part10_tiled_1, 16) if stride2.v == 1 else 1, tile.j_1),"
-                        " min(min(estimate.part9_tiled_1 if estimate.part11_tiled_1 < 16"
-                        " else estimate.part11_tiled_1, 16) if stride1.v == 1 else 1, tile.e_1),"
-                        " min(estimate.part1_tiled_1, 16))"
-                    ),
-                ),
-                (
-                    "estimate.part13_tiled_1",
-                    (
-                        "max(min(estimate.part12_tiled_1, tile.h_1 * tile.j_1 * tile.e_1 //"
-                        " (config.warps_1 * gpu.warp_size)), 1)"
-                    ),
-                ),
-                (
-                    "estimate.part14_tiled_1",
-                    (
-                        "cdiv(tile.e_1, min(config.warps_1 * gpu.warp_size, cdiv(tile.e_1, estimate.part13_tiled_1)))"
-                        " * cdiv(tile.j_1, min(tile.j_1, cdiv(config.warps_1 * gpu.warp_size *"
-                        " estimate.part13_tiled_1, tile.e_1))) *"
-                        " cdiv(tile.h_1, min(tile.h_1, cdiv(config.warps_1 * gpu.warp_size * estimate.part13_tiled_1,"
-                        " tile.j_1 * tile.e_1)))"
-                    ),
-                ),
-                (
-                    "estimate.part15_tiled_1",
-                    (
-                        "16.0 + (0.0 + (0.25 if estimate.part12_tiled_1 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part14_tiled_1) + 0.0 + fitted.nest_registers *"
-                        " float(estimate.part14_tiled_1)) + 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part16_tiled_1",
-                    "min(min(estimate.part15_tiled_1, 255.0), rate.registers / float(config.warps_1 * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part17_tiled_1",
-                    (
-                        "(0.0 + 1.0 * (0.0 + estimate.part6_tiled_1 * 1.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part5_tiled_1"
-                        " if stride3.v == 1 else 1.0), estimate.part4_tiled_1 *"
-                        " (estimate.part5_tiled_1 if estimate.part4_tiled_1 >= float(stride3.v) else 1.0)"
-                        " if stride2.v == 1 else 1.0), estimate.part3_tiled_1 *"
-                        " (estimate.part4_tiled_1 if estimate.part3_tiled_1 >= float(stride2.v) else 1.0)"
-                        " if stride1.v == 1 else 1.0) * 1.0)) * 1.0 / 1.0 + estimate.part6_tiled_1 * 2.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part5_tiled_1"
-                        " if stride3.v_copy == 1 else 1.0), estimate.part4_tiled_1 *"
-                        " (estimate.part5_tiled_1 if estimate.part4_tiled_1 >= float(stride3.v_copy) else 1.0)"
-                        " if stride2.v_copy == 1 else 1.0), estimate.part3_tiled_1 *"
-                        " (estimate.part4_tiled_1 if estimate.part3_tiled_1 >= float(stride2.v_copy) else 1.0)"
-                        " if stride1.v_copy == 1 else 1.0) * 2.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part15_tiled_1 - estimate.part16_tiled_1) * float(config.warps_1 * gpu.warp_size)"
-                        " * 1.0)) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                (
-                    "estimate.part18_tiled_1",
-                    "float(cdiv(estimate.part2_tiled_1, gpu.sms)) * estimate.part17_tiled_1 / rate.clock",
-                ),
-                (
-                    "estimate.part19_tiled_1",
-                    "fitted.nest_peeled * float(estimate.part14_tiled_1) if estimate.part1_tiled_1 > 1 else 0.0",
-                ),
-                ("estimate.part20_tiled_1", "gcd(16, stride4.v_copy, stride2.v_copy, stride1.v_copy, G)"),
-                ("estimate.part21_tiled_1", "gcd(16, stride4.v_copy, stride3.v_copy, stride1.v_copy, J)"),
-                ("estimate.part22_tiled_1", "gcd(16, stride4.v_copy, stride3.v_copy, stride2.v_copy, E)"),
-                (
-                    "estimate.part23_tiled_1",
-                    (
-                        "max(min(min(estimate.part9_tiled_1 if estimate.part20_tiled_1 < 16"
-                        " else estimate.part20_tiled_1, 16, 8) if stride3.v_copy == 1 else 1, tile.h_1),"
-                        " min(min(estimate.part9_tiled_1 if estimate.part21_tiled_1 < 16"
-                        " else estimate.part21_tiled_1, 16, 8) if stride2.v_copy == 1 else 1, tile.j_1),"
-                        " min(min(estimate.part9_tiled_1 if estimate.part22_tiled_1 < 16"
-                        " else estimate.part22_tiled_1, 16, 8) if stride1.v_copy == 1 else 1, tile.e_1),"
-                        " min(estimate.part1_tiled_1, 8))"
-                    ),
-                ),
-                (
-                    "estimate.part24_tiled_1",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part14_tiled_1) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part14_tiled_1, estimate.part12_tiled_1)) +"
-                        " estimate.part19_tiled_1) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part14_tiled_1, estimate.part23_tiled_1)) +"
-                        " estimate.part19_tiled_1 + (0.0 if"
-                        " min(estimate.part23_tiled_1, cdiv(tile.e_1 * tile.j_1 * tile.h_1, config.warps_1 *"
-                        " gpu.warp_size)) == estimate.part13_tiled_1"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part14_tiled_1))) /"
-                        " 1.0) + 0.0 + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part25_tiled_1",
-                    (
-                        "float(cdiv(estimate.part2_tiled_1, gpu.sms) * config.warps_1 * gpu.warp_size) *"
-                        " estimate.part24_tiled_1 / rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part26_tiled_1",
-                    (
-                        "max(float(cdiv(estimate.part2_tiled_1, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part16_tiled_1, rate.threads) /"
-                        " float(config.warps_1 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part6_tiled_1 * 1.0), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part27_tiled_1", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part28_tiled_1", "float(estimate.part2_tiled_1) * fitted.nest_dispatch / rate.clock"),
-                ("stride4.partial_max", "B * G * R * I if split.j > 1 else 0"),
-                ("stride3.partial_max", "G * R * I if B > 1 else 0"),
-                ("stride2.partial_max", "I if G * R > 1 else 0"),
-                ("stride1.partial_max", "1 if I > 1 else 0"),
-                ("stride4.partial_sum", "B * G * R * I if split.j > 1 else 0"),
-                ("stride3.partial_sum", "G * R * I if B > 1 else 0"),
-                ("stride2.partial_sum", "I if G * R > 1 else 0"),
-                ("stride1.partial_sum", "1 if I > 1 else 0"),
-                ("stride5.partial_acc", "B * G * R * I * E if split.j > 1 else 0"),
-                ("stride4.partial_acc", "G * R * I * E if B > 1 else 0"),
-                ("stride3.partial_acc", "I * E if G * R > 1 else 0"),
-                ("stride2.partial_acc", "E if I > 1 else 0"),
-                ("stride1.partial_acc", "1 if E > 1 else 0"),
-                ("aligned.q_aligned", "True"),
-                ("bytes.q_aligned", "1"),
-                ("stride4.q_aligned", "G * R * I * cdiv(D, 16) * 16 if B > 1 else 0"),
-                ("stride3.q_aligned", "I * cdiv(D, 16) * 16 if G * R > 1 else 0"),
-                ("stride2.q_aligned", "cdiv(D, 16) * 16 if I > 1 else 0"),
-                ("stride1.q_aligned", "1 if cdiv(D, 16) * 16 > 1 else 0"),
-                ("aligned.k_aligned", "True"),
-                ("bytes.k_aligned", "1"),
-                ("stride4.k_aligned", "G * J * cdiv(D, 16) * 16 if B > 1 else 0"),
-                ("stride3.k_aligned", "J * cdiv(D, 16) * 16 if G > 1 else 0"),
-                ("stride2.k_aligned", "cdiv(D, 16) * 16 if J > 1 else 0"),
-                ("stride1.k_aligned", "1 if cdiv(D, 16) * 16 > 1 else 0"),
-                (
-                    "operands.aligned.q",
-                    (
-                        "1 if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else aligned.q"
-                    ),
-                ),
-                (
-                    "operands.span.q",
-                    (
-                        "B * G * R * I * cdiv(D, 16) * 16 if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else span.q"
-                    ),
-                ),
-                (
-                    "operands.stride4.q",
-                    (
-                        "(G * R * I * cdiv(D, 16) * 16 if B > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride4.q"
-                    ),
-                ),
-                (
-                    "operands.stride3.q",
-                    (
-                        "(I * cdiv(D, 16) * 16 if G * R > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride3.q"
-                    ),
-                ),
-                (
-                    "operands.stride2.q",
-                    (
-                        "(cdiv(D, 16) * 16 if I > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride2.q"
-                    ),
-                ),
-                (
-                    "operands.stride1.q",
-                    (
-                        "(1 if cdiv(D, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride1.q"
-                    ),
-                ),
-                (
-                    "operands.aligned.k",
-                    (
-                        "1 if config.operands == 'aligned'"
-                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else aligned.k"
-                    ),
-                ),
-                (
-                    "operands.span.k",
-                    (
-                        "B * G * J * cdiv(D, 16) * 16 if config.operands == 'aligned'"
-                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else span.k"
-                    ),
-                ),
-                (
-                    "operands.stride4.k",
-                    (
-                        "(G * J * cdiv(D, 16) * 16 if B > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride4.k"
-                    ),
-                ),
-                (
-                    "operands.stride3.k",
-                    (
-                        "(J * cdiv(D, 16) * 16 if G > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride3.k"
-                    ),
-                ),
-                (
-                    "operands.stride2.k",
-                    (
-                        "(cdiv(D, 16) * 16 if J > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride2.k"
-                    ),
-                ),
-                (
-                    "operands.stride1.k",
-                    (
-                        "(1 if cdiv(D, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride1.k"
-                    ),
-                ),
-                ("stream.rows", "max(I * R, 1)"),
-                ("stream.columns", "max(J, 1)"),
-                (
-                    "stream.head_multiple",
-                    (
-                        "8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0"
-                        " and operands.stride4.q % 8 == 0 and operands.stride3.q % 8 == 0"
-                        " and operands.stride2.q % 8 == 0 and operands.stride4.k % 8 == 0"
-                        " and operands.stride3.k % 8 == 0 and operands.stride2.k % 8 == 0"
-                        " and stride4.v_copy % 8 == 0 and stride3.v_copy % 8 == 0 and stride2.v_copy % 8 == 0"
-                        " and stride4.o % 8 == 0 and stride3.o % 8 == 0 and stride2.o % 8 == 0 else 1"
-                    ),
-                ),
-                ("stream.width", "max(next_power_of_2(E), 16)"),
-                ("stream.query_bytes", "main_tile(D, 32) * 2 + rest_tile(D, 32) * 2"),
-                ("stream.key_bytes", "main_tile(D, 32) * 2 + rest_tile(D, 32) * 2 + max(next_power_of_2(E), 16) * 2"),
-                (
-                    "stream.allows_tma",
-                    (
-                        "gpu.tma and operands.aligned.k and operands.stride1.k == 1 and D > 0"
-                        " and describable(256, operands.stride2.k, bytes.k)"
-                        " and operands.stride4.k * bytes.k % 16 == 0 and operands.stride3.k * bytes.k % 16 == 0"
-                        " and (operands.span.k + 256 * operands.stride2.k) * bytes.k < 17179869184"
-                        " and (operands.span.k * bytes.k >= 262144 or gpu.capability <= 90) and aligned.v_copy"
-                        " and stride1.v_copy == 1 and E > 0 and describable(256, stride2.v_copy, bytes.v_copy)"
-                        " and stride4.v_copy * bytes.v_copy % 16 == 0 and stride3.v_copy * bytes.v_copy % 16 == 0"
-                        " and (span.v_copy + 256 * stride2.v_copy) * bytes.v_copy < 17179869184"
-                        " and (span.v_copy * bytes.v_copy >= 262144 or gpu.capability <= 90)"
-                    ),
-                ),
-                ("stream.staged_bytes", "stream.key_bytes"),
-                ("stream.first_row_sees", "max(min(max(min(J, J + 1 - I) if causal else J, 0), stream.columns), 1)"),
-                (
-                    "stream.middle_row_sees",
-                    (
-                        "max(min(max(min(J, J + max(stream.rows // max(R, 1) - 1, 0) // 2 + 1 - I) if causal"
-                        " else J, 0), stream.columns), 1)"
-                    ),
-                ),
-                (
-                    "stream.last_row_sees",
-                    (
-                        "max(min(max(min(J, J + max(stream.rows // max(R, 1) - 1, 0) + 1 - I) if causal else J, 0),"
-                        " stream.columns), 1)"
-                    ),
-                ),
-                (
-                    "stream.mean_seen",
-                    (
-                        "(stream.first_row_sees + stream.middle_row_sees + stream.last_row_sees +"
-                        " stream.middle_row_sees) // 4"
-                    ),
-                ),
-                ("stream.most_seen", "max(stream.first_row_sees, stream.middle_row_sees, stream.last_row_sees)"),
-                ("estimate.part0", "float(B) * float(G * R) * float(I) * float(D)"),
-                ("estimate.part1", "B * G * R * I"),
-                ("estimate.part2", "float(B * G) * float(J) * float(D)"),
-                (
-                    "estimate.part3",
-                    (
-                        "0 if operands.aligned.q and operands.stride1.q == 1"
-                        " and (operands.stride4.q % 16 == 0 and operands.stride3.q % 16 == 0"
-                        " and operands.stride2.q % 16 == 0 and D % 16 == 0 or stream.head_multiple > 1) else 1"
-                    ),
-                ),
-                (
-                    "estimate.part4",
-                    (
-                        "fitted.stream_program + float(tile.i) *"
-                        " (float(main_tile(D, 32) * estimate.part3 + rest_tile(D, 32) * estimate.part3) *"
-                        " fitted.stream_narrow + 0.0 + float(stream.width) * fitted.stream_store) / rate.lanes + 0.0 *"
-                        " fitted.stream_search"
-                    ),
-                ),
-                ("estimate.part5", "tiles(B, 1) * tiles(G, 1)"),
-                ("estimate.part6", "max(estimate.part5 * tiles(stream.rows, tile.i), 1) * split.j"),
-                ("estimate.part7", "min(tile.i, stream.rows) // max(R, 1)"),
-                ("estimate.part8", "estimate.part7 if stream.most_seen < stream.columns else 0"),
-                ("estimate.part9", "cdiv(min(stream.most_seen + estimate.part8, stream.columns), tile.j)"),
-                (
-                    "estimate.part10",
-                    (
-                        "max(min((float(stream.mean_seen) + float(max(estimate.part7, tile.j) + estimate.part8) / 2.0)"
-                        " / float(tile.j), float(estimate.part9)) / float(split.j), 1.0)"
-                        " if stream.mean_seen + 64 < stream.most_seen else float(cdiv(estimate.part9, split.j))"
-                    ),
-                ),
-                (
-                    "estimate.part11",
-                    (
-                        "max(((max(float(estimate.part6) / float(gpu.sms), 1.0)"
-                        " if stream.mean_seen + 64 < stream.most_seen else float(cdiv(estimate.part6, gpu.sms))) +"
-                        " (fitted.stream_imbalance if stream.mean_seen + 64 < stream.most_seen else 0.0)) *"
-                        " estimate.part10, float(cdiv(estimate.part9, split.j)))"
-                    ),
-                ),
-                ("estimate.part12", "gpu.capability >= 90 and tile.i >= 64 and config.warps >= 4"),
-                (
-                    "estimate.part13",
-                    (
-                        "float(2 * tile.i * (max(tile.j, 32 + tile.j // 2) * (main_tile(D, 32) + rest_tile(D, 32)) +"
-                        " tile.j * max(next_power_of_2(E), 16))) / rate.mma *"
-                        " (fitted.stream_wgmma if estimate.part12 else fitted.stream_mma_sync)"
-                    ),
-                ),
-                ("estimate.part14", "min(D, main_tile(D, 32)) + min(D, rest_tile(D, 32))"),
-                ("estimate.part15", "estimate.part14 + 2 * min(E, max(next_power_of_2(E), 16))"),
-                (
-                    "estimate.part16",
-                    (
-                        "(float(tile.i * tile.j) * (0.0 * fitted.stream_score + 3.0 * fitted.stream_mask *"
-                        " min((2.0 if stream.most_seen < stream.columns else 1.0) / estimate.part10, 1.0) + 1.0 + 1.0"
-                        " * fitted.stream_softmax) + float(tile.i * stream.width) +"
-                        " float(config.warps * gpu.warp_size) *"
-                        " (fitted.stream_step + fitted.stream_prologue / estimate.part10) +"
-                        " (0.0 if config.loads == 'tma' else float(tile.j * estimate.part15) *"
-                        " fitted.stream_pointers)) / rate.lanes"
-                    ),
-                ),
-                (
-                    "estimate.part17",
-                    (
-                        "0 if operands.aligned.k and operands.stride1.k == 1"
-                        " and (operands.stride4.k % 16 == 0 and operands.stride3.k % 16 == 0"
-                        " and operands.stride2.k % 16 == 0 and D % 16 == 0 or stream.head_multiple > 1) else 1"
-                    ),
-                ),
-                (
-                    "estimate.part18",
-                    (
-                        "main_tile(D, 32) * estimate.part17 + rest_tile(D, 32) * estimate.part17 +"
-                        " max(next_power_of_2(E), 16) * (0 if aligned.v_copy and stride1.v_copy == 1"
-                        " and (stride4.v_copy % 16 == 0 and stride3.v_copy % 16 == 0 and stride2.v_copy % 16 == 0"
-                        " and E % 16 == 0 or stream.head_multiple > 1) else 1)"
-                    ),
-                ),
-                ("estimate.part19", "estimate.part18 + -(estimate.part18 if config.loads == 'tma' else 0)"),
-                (
-                    "estimate.part20",
-                    (
-                        "float(tile.j) * (float(estimate.part19) * fitted.stream_narrow + float(tile.i) * 0.0) /"
-                        " rate.lanes"
-                    ),
-                ),
-                ("estimate.part21", "max(16 * config.warps // tile.i, 1)"),
-                (
-                    "estimate.part22",
-                    (
-                        "float((tile.i * ((stream.width + tile.j) * (estimate.part21 if estimate.part12 else 1) +"
-                        " (0 if estimate.part12 else min(stream.query_bytes * estimate.part21 // 4, 96 * config.warps"
-                        " * gpu.warp_size // tile.i))) + tile.j *"
-                        " (2 * estimate.part19 + (0 if config.loads == 'tma' else stream.staged_bytes // 8))) //"
-                        " (config.warps * gpu.warp_size) + (66 if estimate.part12 else 48))"
-                    ),
-                ),
-                (
-                    "estimate.part23",
-                    "min(float(config.registers), rate.registers // float(config.warps * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part24",
-                    (
-                        "max(estimate.part22 - (estimate.part23 + (32.0 if config.registers <= 168 else 0.0)), 0.0) *"
-                        " float(config.warps * gpu.warp_size) * fitted.stream_spill / rate.lanes"
-                    ),
-                ),
-                (
-                    "estimate.part25",
-                    (
-                        "max(min(min(float((gpu.shared_bytes + 1024) //"
-                        " (tile.i * stream.query_bytes + tile.j *"
-                        " (max(config.stages - 1, 1) + (1 if estimate.part12 else 0)) * stream.staged_bytes + 1024)),"
-                        " rate.registers // 4.0 // (float(gpu.warp_size) * min(estimate.part22, estimate.part23)) *"
-                        " 4.0 // float(config.warps)), rate.threads // float(config.warps * gpu.warp_size)), 1.0)"
-                    ),
-                ),
-                (
-                    "estimate.part26",
-                    (
-                        "max(float(estimate.part6) / (estimate.part25 * float(gpu.sms)), 1.0)"
-                        " if stream.mean_seen + 64 < stream.most_seen"
-                        " else cdiv(float(estimate.part6), estimate.part25 * float(gpu.sms))"
-                    ),
-                ),
-                (
-                    "estimate.part27",
-                    "float(tile.j * estimate.part15) * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2",
-                ),
-                (
-                    "estimate.part28",
-                    (
-                        "overlapped((0.0 + estimate.part13 + estimate.part16 + estimate.part20 + 0.0 *"
-                        " fitted.stream_computed / rate.lanes + estimate.part24) * 4.0 / float(min(config.warps, 4)) *"
-                        " fitted.stream_alone + fitted.stream_step_latency, fitted.stream_load_latency * 1.0 /"
-                        " float(1 if estimate.part19 > 0 else max(config.stages - 1, 1)) + estimate.part27) + 0.0"
-                    ),
-                ),
-                (
-                    "estimate.part29",
-                    (
-                        "float(estimate.part5 * (stream.rows *"
-                        " (estimate.part14 + stream.width * (4 * split.j if split.j > 1 else 2)) +"
-                        " min(stream.most_seen + stream.rows, stream.columns) * estimate.part15)) / rate.memory"
-                    ),
-                ),
-                ("estimate.part30", "8 if split.j <= 8 else 32 if split.j <= 32 else 128"),
-                ("estimate.part31", "fit(E, min(config.merge, 16384 // estimate.part30))"),
-                ("estimate.part32", "fit(8, estimate.part30 * estimate.part31 // 1024)"),
-                ("estimate.part33", "split.j * B * G * R * I"),
-                ("estimate.part34", "float(min(estimate.part1 * split.j, estimate.part33) * 4)"),
-                (
-                    "estimate.part35",
-                    (
-                        "estimate.part34 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part34, 1.0),"
-                        " 0.0)"
-                    ),
-                ),
-                ("estimate.part36", "float(min(estimate.part1 * E * split.j, estimate.part33 * E) * 4)"),
-                ("estimate.part37", "float(min(B * G * R, B * G) * 4)"),
-                ("estimate.part38", "tiles(B, 1) * tiles(G * R, 1) * tiles(I, 1) * tiles(E, estimate.part31)"),
-                ("estimate.part39", "float(max(I, 1)) / float(max(I, 1))"),
-                ("estimate.part40", "float(max(G * R, 1))"),
-                (
-                    "estimate.part41",
-                    "1.0 * estimate.part39 * (estimate.part40 / estimate.part40) * float(max(split.j, 1)) * 4.0",
-                ),
-                ("estimate.part42", "fitted.nest_l1_hit if estimate.part34 <= float(gpu.shared_bytes // 2) else 1.0"),
-                ("estimate.part43", "float(max(E, 1)) / float(cdiv(max(E, 1), estimate.part31))"),
-                ("estimate.part44", "1.0 * estimate.part43 * estimate.part39 * (estimate.part40 / estimate.part40)"),
-                ("estimate.part45", "estimate.part44 * float(max(split.j, 1)) * 4.0"),
-                ("estimate.part46", "1.0 * (estimate.part40 / estimate.part40) * 4.0"),
-                ("estimate.part47", "gcd(16, stride3.partial_max, stride2.partial_max, stride1.partial_max, split.j)"),
-                ("estimate.part48", "gcd(16, stride4.partial_max, stride3.partial_max, stride1.partial_max, G * R)"),
-                ("estimate.part49", "gcd(16, stride4.partial_max, stride3.partial_max, stride2.partial_max, I)"),
-                (
-                    "estimate.part50",
-                    (
-                        "max(min(min(1 if estimate.part47 < 16 else estimate.part47, 16, 4)"
-                        " if stride4.partial_max == 1 else 1, estimate.part30),"
-                        " min(min(1 if estimate.part48 < 16 else estimate.part48, 16, 4)"
-                        " if stride2.partial_max == 1 else 1, 1),"
-                        " min(min(1 if estimate.part49 < 16 else estimate.part49, 16, 4)"
-                        " if stride1.partial_max == 1 else 1, 1))"
-                    ),
-                ),
-                (
-                    "estimate.part51",
-                    (
-                        "gcd(16, stride4.partial_acc, stride3.partial_acc, stride2.partial_acc, stride1.partial_acc,"
-                        " split.j)"
-                    ),
-                ),
-                (
-                    "estimate.part52",
-                    (
-                        "gcd(16, stride5.partial_acc, stride4.partial_acc, stride2.partial_acc, stride1.partial_acc, G"
-                        " * R)"
-                    ),
-                ),
-                (
-                    "estimate.part53",
-                    "gcd(16, stride5.partial_acc, stride4.partial_acc, stride3.partial_acc, stride1.partial_acc, I)",
-                ),
-                (
-                    "estimate.part54",
-                    "gcd(16, stride5.partial_acc, stride4.partial_acc, stride3.partial_acc, stride2.partial_acc, E)",
-                ),
-                (
-                    "estimate.part55",
-                    (
-                        "max(min(min(1 if estimate.part51 < 16 else estimate.part51, 16, 4)"
-                        " if stride5.partial_acc == 1 else 1, estimate.part30),"
-                        " min(min(1 if estimate.part52 < 16 else estimate.part52, 16, 4)"
-                        " if stride3.partial_acc == 1 else 1, 1),"
-                        " min(min(1 if estimate.part53 < 16 else estimate.part53, 16, 4)"
-                        " if stride2.partial_acc == 1 else 1, 1),"
-                        " min(min(1 if estimate.part54 < 16 else estimate.part54, 16, 4)"
-                        " if stride1.partial_acc == 1 else 1, estimate.part31))"
-                    ),
-                ),
-                (
-                    "estimate.part56",
-                    (
-                        "max(min(estimate.part55, estimate.part30 * estimate.part31 //"
-                        " (estimate.part32 * gpu.warp_size)), 1)"
-                    ),
-                ),
-                ("estimate.part57", "cdiv(estimate.part32 * gpu.warp_size * estimate.part56, estimate.part31)"),
-                ("estimate.part58", "cdiv(1, min(1, estimate.part57)) * cdiv(1, min(1, estimate.part57))"),
-                ("estimate.part59", "estimate.part58 * cdiv(estimate.part30, min(estimate.part30, estimate.part57))"),
-                ("estimate.part60", "gcd(16, stride3.partial_sum, stride2.partial_sum, stride1.partial_sum, split.j)"),
-                ("estimate.part61", "gcd(16, stride4.partial_sum, stride3.partial_sum, stride1.partial_sum, G * R)"),
-                ("estimate.part62", "gcd(16, stride4.partial_sum, stride3.partial_sum, stride2.partial_sum, I)"),
-                (
-                    "estimate.part63",
-                    (
-                        "max(min(min(1 if estimate.part60 < 16 else estimate.part60, 16, 4)"
-                        " if stride4.partial_sum == 1 else 1, estimate.part30),"
-                        " min(min(1 if estimate.part61 < 16 else estimate.part61, 16, 4)"
-                        " if stride2.partial_sum == 1 else 1, 1),"
-                        " min(min(1 if estimate.part62 < 16 else estimate.part62, 16, 4)"
-                        " if stride1.partial_sum == 1 else 1, 1))"
-                    ),
-                ),
-                (
-                    "estimate.part64",
-                    (
-                        "cdiv(estimate.part31, min(estimate.part32 * gpu.warp_size,"
-                        " cdiv(estimate.part31, estimate.part56))) * cdiv(1, min(1, estimate.part57)) *"
-                        " cdiv(1, min(1, estimate.part57))"
-                    ),
-                ),
-                ("estimate.part65", "estimate.part64 * cdiv(estimate.part30, min(estimate.part30, estimate.part57))"),
-                ("estimate.part66", "float(cdiv(1, min(1, estimate.part57)))"),
-                (
-                    "estimate.part67",
-                    (
-                        "16.0 + (0.0 + (1.0 if estimate.part50 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part59) + (1.0 if estimate.part63 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part59) + (1.0 if estimate.part55 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part65) + (fitted.nest_scalar_registers * estimate.part66"
-                        " if given.v_scale else 0.0) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part59, estimate.part65, cdiv(1, min(1, estimate.part57)),"
-                        " estimate.part64))) + 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part68",
-                    "min(min(estimate.part67, 255.0), rate.registers / float(estimate.part32 * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part69",
-                    (
-                        "(0.0 + 1.0 * (0.0 + estimate.part41 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, float(max(split.j, 1))"
-                        " if stride4.partial_max == 1 else 1.0), estimate.part40 / estimate.part40"
-                        " if stride2.partial_max == 1 else 1.0), estimate.part39 *"
-                        " (estimate.part40 / estimate.part40 if estimate.part39 >= float(stride2.partial_max)"
-                        " else 1.0) if stride1.partial_max == 1 else 1.0) * 4.0)) * estimate.part42 / 1.0 +"
-                        " estimate.part41 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(max(1.0, float(max(split.j, 1)) if stride4.partial_sum == 1 else 1.0),"
-                        " estimate.part40 / estimate.part40 if stride2.partial_sum == 1 else 1.0), estimate.part39 *"
-                        " (estimate.part40 / estimate.part40 if estimate.part39 >= float(stride2.partial_sum)"
-                        " else 1.0) if stride1.partial_sum == 1 else 1.0) * 4.0)) * estimate.part42 / 1.0 +"
-                        " estimate.part45 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(max(max(1.0, float(max(split.j, 1)) if stride5.partial_acc == 1 else 1.0),"
-                        " estimate.part40 / estimate.part40 if stride3.partial_acc == 1 else 1.0), estimate.part39 *"
-                        " (estimate.part40 / estimate.part40 if estimate.part39 >= float(stride3.partial_acc)"
-                        " else 1.0) if stride2.partial_acc == 1 else 1.0), estimate.part43 *"
-                        " (estimate.part39 if estimate.part43 >= float(stride2.partial_acc) else 1.0)"
-                        " if stride1.partial_acc == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
-                        " (estimate.part46 * (1.0 + fitted.nest_load_run /"
-                        " (max(1.0, estimate.part40 / estimate.part40 / 4.0) * 4.0)) if given.v_scale else 0.0) *"
-                        " (fitted.nest_l1_hit if estimate.part37 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
-                        " estimate.part44 * 2.0 * (1.0 + fitted.nest_store_run /"
-                        " (max(max(max(1.0, estimate.part40 / estimate.part40 if stride3.o == 1 else 1.0),"
-                        " estimate.part39 * (estimate.part40 / estimate.part40"
-                        " if estimate.part39 >= float(stride3.o) else 1.0) if stride2.o == 1 else 1.0),"
-                        " estimate.part43 * (estimate.part39 if estimate.part43 >= float(stride2.o) else 1.0)"
-                        " if stride1.o == 1 else 1.0) * 2.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part67 - estimate.part68) * float(estimate.part32 * gpu.warp_size) * 1.0)) /"
-                        " fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part70", "float(cdiv(estimate.part38, gpu.sms)) * estimate.part69 / rate.clock"),
-                ("estimate.part71", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part59)"),
-                ("estimate.part72", "gcd(16, stride4.o, stride2.o, stride1.o, G * R)"),
-                ("estimate.part73", "gcd(16, stride4.o, stride3.o, stride1.o, I)"),
-                ("estimate.part74", "gcd(16, stride4.o, stride3.o, stride2.o, E)"),
-                (
-                    "estimate.part75",
-                    (
-                        "max(min(min(1 if estimate.part72 < 16 else estimate.part72, 16, 8) if stride3.o == 1"
-                        " else 1, 1), min(min(1 if estimate.part73 < 16 else estimate.part73, 16, 8)"
-                        " if stride2.o == 1 else 1, 1), min(min(1 if estimate.part74 < 16 else estimate.part74, 16, 8)"
-                        " if stride1.o == 1 else 1, estimate.part31))"
-                    ),
-                ),
-                ("estimate.part76", "min(estimate.part30, cdiv(gpu.warp_size * estimate.part56, estimate.part31))"),
-                (
-                    "estimate.part77",
-                    (
-                        "fitted.nest_shuffle * log2(float(estimate.part76)) +"
-                        " (fitted.nest_across_warps if min(estimate.part30, estimate.part57) > estimate.part76"
-                        " else 0.0)"
-                    ),
-                ),
-                ("estimate.part78", "float(estimate.part58) * estimate.part77 * 1.0"),
-                (
-                    "estimate.part79",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(cdiv(1, min(1, estimate.part57)) * (21 if given.v_scale else 0) +"
-                        " estimate.part64 * (10 + (1 if given.v_scale else 0)) + estimate.part58 * 2 + estimate.part59"
-                        " * 16 + estimate.part65 * 4) + (0.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part59, estimate.part50)) +"
-                        " (0.0 if min(estimate.part50, cdiv(estimate.part30, estimate.part32 * gpu.warp_size)) == 0"
-                        " else estimate.part71)) / 1.0 + (fitted.nest_access *"
-                        " float(cdiv(estimate.part59, estimate.part63)) +"
-                        " (0.0 if min(estimate.part63, cdiv(estimate.part30, estimate.part32 * gpu.warp_size)) == 0"
-                        " else estimate.part71)) / 1.0 + fitted.nest_access *"
-                        " float(cdiv(estimate.part65, estimate.part55)) / 1.0 +"
-                        " ((fitted.nest_access * estimate.part66 +"
-                        " (0.0 if min(1, cdiv(1, estimate.part32 * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part66)) / 1.0"
-                        " if given.v_scale else 0.0) + (fitted.nest_access *"
-                        " float(cdiv(estimate.part64, estimate.part75)) +"
-                        " (0.0 if min(estimate.part75, cdiv(estimate.part31, estimate.part32 * gpu.warp_size)) =="
-                        " estimate.part56 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part64))) / 1.0) +"
-                        " (0.0 + estimate.part78 + estimate.part78 + float(estimate.part64) * estimate.part77 * 1.0) +"
-                        " 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part80",
-                    (
-                        "float(cdiv(estimate.part38, gpu.sms) * estimate.part32 * gpu.warp_size) * estimate.part79 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part81",
-                    (
-                        "max(float(cdiv(estimate.part38, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part68, rate.threads) /"
-                        " float(estimate.part32 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part41 + estimate.part41 + estimate.part45 +"
-                        " (estimate.part46 if given.v_scale else 0.0)), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part82", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part83", "log2(float(min(estimate.part30, estimate.part57))) * 1.0"),
-                ("estimate.part84", "float(estimate.part38) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.planner_copy_launch", "2500.0"),
-                ("fitted.planner_copy", "1.25"),
-                ("fitted.stream_launch", "710.0"),
-                ("fitted.stream_computed", "4.37"),
-                ("fitted.stream_tail", "0.83"),
-                ("fitted.stream_program", "1800.0"),
-                ("fitted.stream_narrow", "123.0"),
-                ("fitted.stream_store", "65.1"),
-                ("fitted.stream_search", "1030.0"),
-                ("fitted.stream_imbalance", "0.13"),
-                ("fitted.stream_wgmma", "1.35"),
-                ("fitted.stream_mma_sync", "4.79"),
-                ("fitted.stream_score", "0.421"),
-                ("fitted.stream_mask", "1.31"),
-                ("fitted.stream_softmax", "3.43"),
-                ("fitted.stream_step", "55.0"),
-                ("fitted.stream_prologue", "770.0"),
-                ("fitted.stream_pointers", "0.534"),
-                ("fitted.stream_spill", "14.1"),
-                ("fitted.stream_l2", "0.514"),
-                ("fitted.stream_alone", "0.523"),
-                ("fitted.stream_step_latency", "714.0"),
-                ("fitted.stream_load_latency", "1130.0"),
-                ("fitted.nest_l1_hit", "0.235"),
-                ("fitted.nest_shuffle", "0.876"),
-                ("fitted.nest_across_warps", "25.9"),
-                ("invariance.batch", "B + G + R + I + J"),
-                ("invariance.is_requested", "False"),
-            ),
-            legal=(
-                "tile.i * max(stream.width, tile.j) <= 65536",
-                "tile.j >= 16",
-                "config.warps * gpu.warp_size <= 1024",
-                (
-                    "config.registers == 255 or gpu.capability > 0"
-                    " and config.registers * config.warps * gpu.warp_size <= 65536"
-                ),
-                "gpu.pdl or config.overlap == 'none'",
-                "config.loads == 'pointers' or stream.allows_tma",
-                "D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0",
-                (
-                    "config.variant_1 != 'flat' or (stride4.v == stride1.v * G * J * E or B == 1)"
-                    " and (stride3.v == stride1.v * J * E or G == 1) and (stride2.v == stride1.v * E or J == 1)"
-                    " and (stride4.v_copy == stride1.v_copy * G * J * E or B == 1)"
-                    " and (stride3.v_copy == stride1.v_copy * J * E or G == 1)"
-                    " and (stride2.v_copy == stride1.v_copy * E or J == 1)"
-                ),
-                "config.variant_1 != 'flat' or max(launch.elements_flat_1, 1) <= 65536",
-                "config.variant_1 != 'flat' or config.warps_1 * gpu.warp_size <= 1024",
-                "config.variant_1 != 'flat' or gpu.pdl or config.overlap_1 == 'none'",
-                "config.variant_1 != 'tiled' or max(launch.elements_tiled_1, 1) <= 65536",
-                "config.variant_1 != 'tiled' or config.warps_1 * gpu.warp_size <= 1024",
-                "config.variant_1 != 'tiled' or gpu.pdl or config.overlap_1 == 'none'",
-            ),
-            sensible=(
-                "tile.i <= max(16, next_power_of_2(stream.rows))",
-                "tile.i >= min(64, stream.rows // 4, 8192 // stream.width)",
-                "tile.j <= max(32, next_power_of_2(stream.columns))",
-                "tile.j >= min(32, 32768 // stream.key_bytes)",
-                "tile.i * (stream.width + tile.j) <= min(208 * config.warps * gpu.warp_size, 53248)",
-                (
-                    "config.registers == 255 or tile.i * (stream.width + tile.j) <= (config.registers - 64) *"
-                    " config.warps * gpu.warp_size"
-                ),
-                "max(tile.i * 2, 128, tile.i * stream.width // 32) >= config.warps * gpu.warp_size",
-                "tile.i < 64 or config.warps >= 4",
-                (
-                    "tile.i * stream.query_bytes + max(config.stages - 2, 1) * tile.j * stream.key_bytes <="
-                    " gpu.shared_bytes"
-                ),
-                "config.group == 1 or config.group < 8 * tiles(B, 1) * tiles(G, 1)",
-                (
-                    "split.j == 1 or split.j * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) <= 16 *"
-                    " gpu.sms and split.j * tile.j <= stream.columns"
-                ),
-                "split.j > 1 or config.overlap != 'within' and config.merge == 128",
-                (
-                    "config.operands == 'given' or not"
-                    " (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                    " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0)"
-                    " or not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                    " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0)"
-                ),
-                "config.variant_1 != 'flat' or tile.b_h_j_e_1 <= next_power_of_2(B * G * J * E)",
-                "config.variant_1 != 'flat' or min(64, next_power_of_2(B * G * J * E)) <= launch.elements_flat_1",
-                (
-                    "config.variant_1 != 'flat' or config.warps_1 == 1"
-                    " or 2 * config.warps_1 * gpu.warp_size <= launch.elements_flat_1"
-                ),
-                "config.variant_1 != 'flat' or launch.elements_flat_1 <= 128 * config.warps_1 * gpu.warp_size",
-                "config.variant_1 != 'flat' or tile.e_1 == 1",
-                "config.variant_1 != 'flat' or tile.j_1 == 1",
-                "config.variant_1 != 'flat' or tile.h_1 == 1",
-                "config.variant_1 != 'tiled' or tile.e_1 <= next_power_of_2(E)",
-                "config.variant_1 != 'tiled' or tile.j_1 <= next_power_of_2(J)",
-                "config.variant_1 != 'tiled' or tile.h_1 <= next_power_of_2(G)",
-                (
-                    "config.variant_1 != 'tiled' or min(64, next_power_of_2(E) * next_power_of_2(J) *"
-                    " next_power_of_2(G)) <= launch.elements_tiled_1"
-                ),
-                (
-                    "config.variant_1 != 'tiled' or config.warps_1 == 1"
-                    " or 2 * config.warps_1 * gpu.warp_size <= launch.elements_tiled_1"
-                ),
-                "config.variant_1 != 'tiled' or launch.elements_tiled_1 <= 128 * config.warps_1 * gpu.warp_size",
-                "config.variant_1 != 'tiled' or tile.b_h_j_e_1 == 1",
-            ),
-            scratch=(
-                runtime.Tensor(
-                    "v_copy",
-                    "f16",
-                    ("B", "G", "J", "E"),
-                    role="scratch",
-                    strides=("G * J * cdiv(E, 16) * 16", "J * cdiv(E, 16) * 16", "cdiv(E, 16) * 16", "1"),
-                ),
-                runtime.Tensor(
-                    "q_aligned",
-                    "e4m3",
-                    ("B", "G * R", "I", "cdiv(D, 16) * 16"),
-                    role="scratch",
-                    exists=(
-                        "config.operands == 'aligned' and not"
-                        " (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0)"
-                    ),
-                    strides=("G * R * I * cdiv(D, 16) * 16", "I * cdiv(D, 16) * 16", "cdiv(D, 16) * 16", "1"),
-                    otherwise="q",
-                ),
-                runtime.Tensor(
-                    "k_aligned",
-                    "e4m3",
-                    ("B", "G", "J", "cdiv(D, 16) * 16"),
-                    role="scratch",
-                    exists=(
-                        "config.operands == 'aligned' and not"
-                        " (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0)"
-                    ),
-                    strides=("G * J * cdiv(D, 16) * 16", "J * cdiv(D, 16) * 16", "cdiv(D, 16) * 16", "1"),
-                    otherwise="k",
-                ),
-                runtime.Tensor(
-                    "partial_max",
-                    "f32",
-                    ("split.j", "B", "G * R", "I"),
-                    role="scratch",
-                    exists="split.j > 1",
-                ),
-                runtime.Tensor(
-                    "partial_sum",
-                    "f32",
-                    ("split.j", "B", "G * R", "I"),
-                    role="scratch",
-                    exists="split.j > 1",
-                ),
-                runtime.Tensor(
-                    "partial_acc",
-                    "f32",
-                    ("split.j", "B", "G * R", "I", "E"),
-                    role="scratch",
-                    exists="split.j > 1",
-                ),
-            ),
-            launches=(
-                runtime.Launch(
-                    "fp8_attention_v_copy_flat",
-                    programs=(
-                        "tiles(B * G * J * E + ((16 if gcd(16, B * G * J * E) < 16 and tile.b_h_j_e_1 >= 512"
-                        " and B * G * J * E > 0 and stride1.v == 1 and aligned.v > 0 and stride1.v_copy == 1"
-                        " and aligned.v_copy > 0 else 1) - 1), tile.b_h_j_e_1) if config.variant_1 == 'flat' else 0"
-                    ),
-                    warps="config.warps_1",
-                    pdl="config.overlap_1 != 'none' and config.overlap_1 != 'within'",
-                    tensors=("v", "v_copy"),
-                    scalars=(),
-                    values=(
-                        "G",
-                        "E",
-                        "B",
-                        "J",
-                        "dtype(call.int)",
-                        "tile.b_h_j_e_1",
-                        "config.overlap_1",
-                        "gpu.sms * (64 // config.warps_1)",
-                        "cdiv(tile.b_h_j_e_1, 16)",
-                        (
-                            "1 if (16 if gcd(16, B * G * J * E) < 16 and tile.b_h_j_e_1 >= 512"
-                            " and B * G * J * E > 0 and stride1.v == 1 and aligned.v > 0 and stride1.v_copy == 1"
-                            " and aligned.v_copy > 0 else 1) > 1 else 0 if stride1.v == 1 and stride1.v_copy == 1"
-                            " and B * G * J * E > 0 and B * G * J * E % 2 == 1 else gcd(16, B * G * J * E)"
-                        ),
-                        "divides(tile.b_h_j_e_1, B * G * J * E)",
-                        (
-                            "16 if gcd(16, B * G * J * E) < 16 and tile.b_h_j_e_1 >= 512 and B * G * J * E > 0"
-                            " and stride1.v == 1 and aligned.v > 0 and stride1.v_copy == 1 and aligned.v_copy > 0"
-                            " else 1"
-                        ),
-                        "'' if config.cache_1 == 'default' else 'evict_first'",
-                    ),
-                ),
-                runtime.Launch(
-                    "fp8_attention_v_copy_tiled",
-                    programs=(
-                        "tiles(B, 1) * tiles(G, tile.h_1) * tiles(J, tile.j_1) *"
-                        " tiles(E + ((16 if gcd(16, E, stride4.v, stride3.v, stride2.v) < 16 and tile.e_1 >= 512"
-                        " and E > 0 and stride1.v == 1 and aligned.v > 0 and stride4.v >= 0 and stride3.v >= 0"
-                        " and stride2.v >= 0 and stride1.v_copy == 1 and aligned.v_copy > 0"
-                        " and stride4.v_copy >= 0 and stride4.v_copy % 16 == stride4.v % 16"
-                        " and stride3.v_copy >= 0 and stride3.v_copy % 16 == stride3.v % 16"
-                        " and stride2.v_copy >= 0 and stride2.v_copy % 16 == stride2.v % 16 else 1) - 1), tile.e_1)"
-                        " if config.variant_1 == 'tiled' else 0"
-                    ),
-                    warps="config.warps_1",
-                    pdl="config.overlap_1 != 'none' and config.overlap_1 != 'within'",
-                    tensors=("v", "v_copy"),
-                    scalars=(),
-                    values=(
-                        (
-                            "tiles(E + ((16 if gcd(16, E, stride4.v, stride3.v, stride2.v) < 16"
-                            " and tile.e_1 >= 512 and E > 0 and stride1.v == 1 and aligned.v > 0"
-                            " and stride4.v >= 0 and stride3.v >= 0 and stride2.v >= 0 and stride1.v_copy == 1"
-                            " and aligned.v_copy > 0 and stride4.v_copy >= 0"
-                            " and stride4.v_copy % 16 == stride4.v % 16 and stride3.v_copy >= 0"
-                            " and stride3.v_copy % 16 == stride3.v % 16 and stride2.v_copy >= 0"
-                            " and stride2.v_copy % 16 == stride2.v % 16 else 1) - 1), tile.e_1)"
-                        ),
-                        "tiles(J, tile.j_1)",
-                        "tiles(G, tile.h_1)",
-                        "G",
-                        "E",
-                        "J",
-                        "dtype(call.int)",
-                        "tile.h_1",
-                        "tile.j_1",
-                        "config.overlap_1",
-                        "gpu.sms * (64 // config.warps_1)",
-                        (
-                            "1 if (16 if gcd(16, E, stride4.v, stride3.v, stride2.v) < 16 and tile.e_1 >= 512"
-                            " and E > 0 and stride1.v == 1 and aligned.v > 0 and stride4.v >= 0 and stride3.v >= 0"
-                            " and stride2.v >= 0 and stride1.v_copy == 1 and aligned.v_copy > 0"
-                            " and stride4.v_copy >= 0 and stride4.v_copy % 16 == stride4.v % 16"
-                            " and stride3.v_copy >= 0 and stride3.v_copy % 16 == stride3.v % 16"
-                            " and stride2.v_copy >= 0 and stride2.v_copy % 16 == stride2.v % 16 else 1) > 1 else 0"
-                            " if stride1.v == 1 and stride1.v_copy == 1 and E > 0 and E % 2 == 1"
-                            " else gcd(16, E, stride4.v, stride3.v, stride2.v, stride4.v_copy, stride3.v_copy,"
-                            " stride2.v_copy) if gcd(16, E, stride4.v, stride3.v, stride2.v, stride4.v_copy,"
-                            " stride3.v_copy, stride2.v_copy) < 16 else 1"
-                        ),
-                        "tile.e_1",
-                        "cdiv(tile.e_1, 16)",
-                        (
-                            "(16 if gcd(16, E, stride4.v, stride3.v, stride2.v) < 16 and tile.e_1 >= 512 and E > 0"
-                            " and stride1.v == 1 and aligned.v > 0 and stride4.v >= 0 and stride3.v >= 0"
-                            " and stride2.v >= 0 and stride1.v_copy == 1 and aligned.v_copy > 0"
-                            " and stride4.v_copy >= 0 and stride4.v_copy % 16 == stride4.v % 16"
-                            " and stride3.v_copy >= 0 and stride3.v_copy % 16 == stride3.v % 16"
-                            " and stride2.v_copy >= 0 and stride2.v_copy % 16 == stride2.v % 16 else 1)"
-                            " if (16 if gcd(16, E, stride4.v, stride3.v, stride2.v) < 16 and tile.e_1 >= 512"
-                            " and E > 0 and stride1.v == 1 and aligned.v > 0 and stride4.v >= 0 and stride3.v >= 0"
-                            " and stride2.v >= 0 and stride1.v_copy == 1 and aligned.v_copy > 0"
-                            " and stride4.v_copy >= 0 and stride4.v_copy % 16 == stride4.v % 16"
-                            " and stride3.v_copy >= 0 and stride3.v_copy % 16 == stride3.v % 16"
-                            " and stride2.v_copy >= 0 and stride2.v_copy % 16 == stride2.v % 16 else 1) > 1 else 1"
-                            " if (16 if gcd(16, E, stride4.v, stride3.v, stride2.v) < 16 and tile.e_1 >= 512"
-                            " and E > 0 and stride1.v == 1 and aligned.v > 0 and stride4.v >= 0 and stride3.v >= 0"
-                            " and stride2.v >= 0 and stride1.v_copy == 1 and aligned.v_copy > 0"
-                            " and stride4.v_copy >= 0 and stride4.v_copy % 16 == stride4.v % 16"
-                            " and stride3.v_copy >= 0 and stride3.v_copy % 16 == stride3.v % 16"
-                            " and stride2.v_copy >= 0 and stride2.v_copy % 16 == stride2.v % 16 else 1) > 1 else 0"
-                            " if stride1.v == 1 and stride1.v_copy == 1 and E > 0 and E % 2 == 1"
-                            " else gcd(16, E, stride4.v, stride3.v, stride2.v, stride4.v_copy, stride3.v_copy,"
-                            " stride2.v_copy) if gcd(16, E, stride4.v, stride3.v, stride2.v, stride4.v_copy,"
-                            " stride3.v_copy, stride2.v_copy) < 16 else 1"
-                        ),
-                        "divides(tile.e_1, E)",
-                        (
-                            "16 if gcd(16, E, stride4.v, stride3.v, stride2.v) < 16 and tile.e_1 >= 512 and E > 0"
-                            " and stride1.v == 1 and aligned.v > 0 and stride4.v >= 0 and stride3.v >= 0"
-                            " and stride2.v >= 0 and stride1.v_copy == 1 and aligned.v_copy > 0"
-                            " and stride4.v_copy >= 0 and stride4.v_copy % 16 == stride4.v % 16"
-                            " and stride3.v_copy >= 0 and stride3.v_copy % 16 == stride3.v % 16"
-                            " and stride2.v_copy >= 0 and stride2.v_copy % 16 == stride2.v % 16 else 1"
-                        ),
-                        "'' if config.cache_1 == 'default' else 'evict_first'",
-                    ),
-                ),
-                runtime.Launch(
-                    "fp8_attention_stream_align",
-                    programs=(
-                        "tiles(B, 1) * tiles(G * R, fit(G * R, 2048 //"
-                        " (fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64) *"
-                        " fit(I, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))))) *"
-                        " tiles(I, fit(I, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))) *"
-                        " tiles(cdiv(D, 16) * 16, fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))"
-                        " if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else 0"
-                    ),
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("q", "q_aligned"),
-                    scalars=(),
-                    values=(
-                        "tiles(cdiv(D, 16) * 16, fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))",
-                        "tiles(I, fit(I, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64)))",
-                        (
-                            "tiles(G * R, fit(G * R, 2048 //"
-                            " (fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64) *"
-                            " fit(I, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64)))))"
-                        ),
-                        "G",
-                        "D",
-                        "R",
-                        "I",
-                        "dtype(call.int)",
-                        (
-                            "fit(G * R, 2048 // (fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64) *"
-                            " fit(I, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))))"
-                        ),
-                        "fit(I, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))",
-                        "fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64)",
-                        (
-                            "0 if stride1.q == 1 and stride1.q_aligned == 1 and cdiv(D, 16) * 16 > 0"
-                            " and cdiv(D, 16) * 16 % 2 == 1"
-                            " else gcd(16, cdiv(D, 16) * 16, stride4.q, stride3.q, stride2.q, stride4.q_aligned,"
-                            " stride3.q_aligned, stride2.q_aligned)"
-                            " if gcd(16, cdiv(D, 16) * 16, stride4.q, stride3.q, stride2.q, stride4.q_aligned,"
-                            " stride3.q_aligned, stride2.q_aligned) < 16 else 1"
-                        ),
-                        "divides(fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64), cdiv(D, 16) * 16)",
-                        "config.overlap",
-                        "gpu.sms * 16",
-                        "cdiv(fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64), 16)",
-                    ),
-                ),
-                runtime.Launch(
-                    "fp8_attention_stream_align_2",
-                    programs=(
-                        "tiles(B, 1) * tiles(G, fit(G, 2048 //"
-                        " (fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64) *"
-                        " fit(J, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))))) *"
-                        " tiles(J, fit(J, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))) *"
-                        " tiles(cdiv(D, 16) * 16, fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))"
-                        " if config.operands == 'aligned'"
-                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else 0"
-                    ),
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("k", "k_aligned"),
-                    scalars=(),
-                    values=(
-                        "tiles(cdiv(D, 16) * 16, fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))",
-                        "tiles(J, fit(J, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64)))",
-                        (
-                            "tiles(G, fit(G, 2048 // (fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64) *"
-                            " fit(J, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64)))))"
-                        ),
-                        "G",
-                        "D",
-                        "J",
-                        "dtype(call.int)",
-                        (
-                            "fit(G, 2048 // (fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64) *"
-                            " fit(J, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))))"
-                        ),
-                        "fit(J, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))",
-                        "fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64)",
-                        (
-                            "0 if stride1.k == 1 and stride1.k_aligned == 1 and cdiv(D, 16) * 16 > 0"
-                            " and cdiv(D, 16) * 16 % 2 == 1"
-                            " else gcd(16, cdiv(D, 16) * 16, stride4.k, stride3.k, stride2.k, stride4.k_aligned,"
-                            " stride3.k_aligned, stride2.k_aligned)"
-                            " if gcd(16, cdiv(D, 16) * 16, stride4.k, stride3.k, stride2.k, stride4.k_aligned,"
-                            " stride3.k_aligned, stride2.k_aligned) < 16 else 1"
-                        ),
-                        "divides(fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64), cdiv(D, 16) * 16)",
-                        "config.overlap",
-                        "gpu.sms * 16",
-                        "cdiv(fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64), 16)",
-                    ),
-                ),
-                runtime.Launch(
-                    "fp8_attention_staged_operands_stream",
-                    programs="tiles(I * R, tile.i) * tiles(B, 1) * tiles(G, 1) * split.j",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=(
-                        "q_aligned", "k_aligned", "q_scale", "k_scale", "v_scale", "o", "v_copy", "partial_max",
-                        "partial_sum", "partial_acc",
-                    ),
-                    scalars=("scale",),
-                    values=(
-                        "D",
-                        "E",
-                        "tiles(I * R, tile.i)",
-                        "split.j",
-                        "tiles(B, 1) * tiles(G, 1)",
-                        "config.group",
-                        "tiles(G, 1)",
-                        "I",
-                        "J",
-                        "stream.head_multiple",
-                        (
-                            "'late' if split.j == 1 and tile.i < 64"
-                            " and max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) > gpu.sms"
-                            " and config.overlap == 'late' else 'early' if config.overlap == 'late'"
-                            " or config.overlap == 'within' else config.overlap"
-                        ),
-                        "dtype(call.int)",
-                        "tile.i",
-                        "R",
-                        "main_tile(D, 32)",
-                        "main_tile(D, 32) <= D",
-                        "rest_tile(D, 32)",
-                        "causal",
-                        "tile.j",
-                        "split.j > 1",
-                        "given.k_scale",
-                        "given.q_scale",
-                        "max(next_power_of_2(E), 16)",
-                        "config.stages",
-                        "max(next_power_of_2(E), 16) <= E",
-                        "given.v_scale",
-                        "dtype(T)",
-                        "causal and I > 1",
-                    ),
-                    descriptors=(
-                        runtime.Descriptor(
-                            "k_aligned",
-                            when="config.loads == 'tma' and main_tile(D, 32) > 0",
-                            shape=("1073741825", "2147483647", "tile.j", "D"),
-                            strides=(
-                                "17179869168 // bytes.k", "16 // bytes.k", "operands.stride2.k", "operands.stride1.k",
-                            ),
-                            block=("1", "1", "tile.j", "main_tile(D, 32)"),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "k_aligned",
-                            when="config.loads == 'tma' and rest_tile(D, 32) > 0",
-                            shape=("1073741825", "2147483647", "tile.j", "D"),
-                            strides=(
-                                "17179869168 // bytes.k", "16 // bytes.k", "operands.stride2.k", "operands.stride1.k",
-                            ),
-                            block=("1", "1", "tile.j", "rest_tile(D, 32)"),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "v_copy",
-                            when="config.loads == 'tma' and max(next_power_of_2(E), 16) > 0",
-                            shape=("1073741825", "2147483647", "tile.j", "E"),
-                            strides=(
-                                "17179869168 // bytes.v_copy", "16 // bytes.v_copy", "stride2.v_copy", "stride1.v_copy",
-                            ),
-                            block=("1", "1", "tile.j", "max(next_power_of_2(E), 16)"),
-                            offset="0",
-                        ),
-                    ),
-                    options=(
-                        ("maxnreg", "config.registers if config.registers < 255 else None"),
-                    ),
-                ),
-                runtime.Launch(
-                    "fp8_attention_stream_merge",
-                    programs=(
-                        "tiles(B, 1) * tiles(G * R, 1) * tiles(I, 1) *"
-                        " tiles(E, fit(E, min(config.merge, 16384 //"
-                        " (8 if split.j <= 8 else 32 if split.j <= 32 else 128)))) if split.j > 1 else 0"
-                    ),
-                    warps=(
-                        "fit(8, (8 if split.j <= 8 else 32 if split.j <= 32 else 128) *"
-                        " fit(E, min(config.merge, 16384 // (8 if split.j <= 8 else 32 if split.j <= 32 else 128))) //"
-                        " 1024)"
-                    ),
-                    pdl="config.overlap != 'none'",
-                    tensors=("v_scale", "o", "partial_max", "partial_sum", "partial_acc"),
-                    scalars=(),
-                    values=(
-                        (
-                            "tiles(E, fit(E, min(config.merge, 16384 //"
-                            " (8 if split.j <= 8 else 32 if split.j <= 32 else 128))))"
-                        ),
-                        "tiles(I, 1)",
-                        "tiles(G * R, 1)",
-                        "G",
-                        "E",
-                        "I",
-                        "split.j",
-                        "dtype(call.int)",
-                        "1",
-                        "R",
-                        "1",
-                        "fit(E, min(config.merge, 16384 // (8 if split.j <= 8 else 32 if split.j <= 32 else 128)))",
-                        (
-                            "divides(fit(E, min(config.merge, 16384 //"
-                            " (8 if split.j <= 8 else 32 if split.j <= 32 else 128))), E)"
-                        ),
-                        "8 if split.j <= 8 else 32 if split.j <= 32 else 128",
-                        "config.overlap",
-                        "given.v_scale",
-                        "dtype(T)",
-                    ),
-                ),
-            ),
-        ),
-        runtime.Variant(
-            name="staged_operands_hopper",
-            digest="78b77d548d42",
-            applies=(
-                "gpu.capability == 90 and D <= 128 and D >= 16 and D <= 256 and E >= 16 and E <= 256"
-                " and (1 if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else aligned.q)"
-                " and ((1 if cdiv(D, 16) * 16 > 1 else 0)"
-                " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride1.q) == 1"
-                " and (((G * R * I * cdiv(D, 16) * 16 if B > 1 else 0)"
-                " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride4.q) % 16 == 0"
-                " and ((I * cdiv(D, 16) * 16 if G * R > 1 else 0)"
-                " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride3.q) % 16 == 0"
-                " and ((cdiv(D, 16) * 16 if I > 1 else 0)"
-                " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride2.q) % 16 == 0"
-                " and D % 16 == 0 or (8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0"
-                " and ((G * R * I * cdiv(D, 16) * 16 if B > 1 else 0)"
-                " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride4.q) % 8 == 0"
-                " and ((I * cdiv(D, 16) * 16 if G * R > 1 else 0)"
-                " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride3.q) % 8 == 0"
-                " and ((cdiv(D, 16) * 16 if I > 1 else 0)"
-                " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride2.q) % 8 == 0"
-                " and ((G * J * cdiv(D, 16) * 16 if B > 1 else 0)"
-                " if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride4.k) % 8 == 0"
-                " and ((J * cdiv(D, 16) * 16 if G > 1 else 0)"
-                " if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride3.k) % 8 == 0"
-                " and ((cdiv(D, 16) * 16 if J > 1 else 0)"
-                " if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride2.k) % 8 == 0"
-                " and stride4.v_copy % 8 == 0 and stride3.v_copy % 8 == 0 and stride2.v_copy % 8 == 0"
-                " and stride4.o % 8 == 0 and stride3.o % 8 == 0 and stride2.o % 8 == 0 else 1) > 1)"
-                " and (1 if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else aligned.k)"
-                " and ((1 if cdiv(D, 16) * 16 > 1 else 0)"
-                " if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride1.k) == 1"
-                " and (((G * J * cdiv(D, 16) * 16 if B > 1 else 0)"
-                " if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride4.k) % 16 == 0"
-                " and ((J * cdiv(D, 16) * 16 if G > 1 else 0)"
-                " if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride3.k) % 16 == 0"
-                " and ((cdiv(D, 16) * 16 if J > 1 else 0)"
-                " if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride2.k) % 16 == 0"
-                " and D % 16 == 0 or (8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0"
-                " and ((G * R * I * cdiv(D, 16) * 16 if B > 1 else 0)"
-                " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride4.q) % 8 == 0"
-                " and ((I * cdiv(D, 16) * 16 if G * R > 1 else 0)"
-                " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride3.q) % 8 == 0"
-                " and ((cdiv(D, 16) * 16 if I > 1 else 0)"
-                " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride2.q) % 8 == 0"
-                " and ((G * J * cdiv(D, 16) * 16 if B > 1 else 0)"
-                " if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride4.k) % 8 == 0"
-                " and ((J * cdiv(D, 16) * 16 if G > 1 else 0)"
-                " if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride3.k) % 8 == 0"
-                " and ((cdiv(D, 16) * 16 if J > 1 else 0)"
-                " if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride2.k) % 8 == 0"
-                " and stride4.v_copy % 8 == 0 and stride3.v_copy % 8 == 0 and stride2.v_copy % 8 == 0"
-                " and stride4.o % 8 == 0 and stride3.o % 8 == 0 and stride2.o % 8 == 0 else 1) > 1)"
-                " and aligned.v_copy and stride1.v_copy == 1"
-                " and (stride4.v_copy % 16 == 0 and stride3.v_copy % 16 == 0 and stride2.v_copy % 16 == 0"
-                " and E % 16 == 0 or (8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0"
-                " and ((G * R * I * cdiv(D, 16) * 16 if B > 1 else 0)"
-                " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride4.q) % 8 == 0"
-                " and ((I * cdiv(D, 16) * 16 if G * R > 1 else 0)"
-                " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride3.q) % 8 == 0"
-                " and ((cdiv(D, 16) * 16 if I > 1 else 0)"
-                " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride2.q) % 8 == 0"
-                " and ((G * J * cdiv(D, 16) * 16 if B > 1 else 0)"
-                " if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride4.k) % 8 == 0"
-                " and ((J * cdiv(D, 16) * 16 if G > 1 else 0)"
-                " if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride3.k) % 8 == 0"
-                " and ((cdiv(D, 16) * 16 if J > 1 else 0)"
-                " if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride2.k) % 8 == 0"
-                " and stride4.v_copy % 8 == 0 and stride3.v_copy % 8 == 0 and stride2.v_copy % 8 == 0"
-                " and stride4.o % 8 == 0 and stride3.o % 8 == 0 and stride2.o % 8 == 0 else 1) > 1) and D <= 1024"
-                " and E <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0"
-            ),
-            preferred="max(I * R, 1) > 64 and max(J, 1) > 32",
-            knobs=(
-                runtime.Knob(
-                    "variant_1",
-                    ("flat", "tiled"),
-                    (
-                        "'flat' if (stride4.v == stride1.v * G * J * E or B == 1)"
-                        " and (stride3.v == stride1.v * J * E or G == 1)"
-                        " and (stride2.v == stride1.v * E or J == 1)"
-                        " and (stride4.v_copy == stride1.v_copy * G * J * E or B == 1)"
-                        " and (stride3.v_copy == stride1.v_copy * J * E or G == 1)"
-                        " and (stride2.v_copy == stride1.v_copy * E or J == 1)"
-                        " and not divides(fit(gpu.tile, max(16, 2 * E - 1)), E) else 'tiled'"
-                        " if not ((stride4.v == stride1.v * G * J * E or B == 1)"
-                        " and (stride3.v == stride1.v * J * E or G == 1)"
-                        " and (stride2.v == stride1.v * E or J == 1)"
-                        " and (stride4.v_copy == stride1.v_copy * G * J * E or B == 1)"
-                        " and (stride3.v_copy == stride1.v_copy * J * E or G == 1)"
-                        " and (stride2.v_copy == stride1.v_copy * E or J == 1)"
-                        " and not divides(fit(gpu.tile, max(16, 2 * E - 1)), E)) else 'flat'"
-                        " if (stride4.v == stride1.v * G * J * E or B == 1)"
-                        " and (stride3.v == stride1.v * J * E or G == 1)"
-                        " and (stride2.v == stride1.v * E or J == 1)"
-                        " and (stride4.v_copy == stride1.v_copy * G * J * E or B == 1)"
-                        " and (stride3.v_copy == stride1.v_copy * J * E or G == 1)"
-                        " and (stride2.v_copy == stride1.v_copy * E or J == 1) else 'tiled'"
-                    ),
-                    alternatives=(
-                        (
-                            "'flat' if (stride4.v == stride1.v * G * J * E or B == 1)"
-                            " and (stride3.v == stride1.v * J * E or G == 1)"
-                            " and (stride2.v == stride1.v * E or J == 1)"
-                            " and (stride4.v_copy == stride1.v_copy * G * J * E or B == 1)"
-                            " and (stride3.v_copy == stride1.v_copy * J * E or G == 1)"
-                            " and (stride2.v_copy == stride1.v_copy * E or J == 1)"
-                            " and not divides(fit(gpu.tile, max(16, 2 * E - 1)), E) else 'flat'"
-                            " if (stride4.v == stride1.v * G * J * E or B == 1)"
-                            " and (stride3.v == stride1.v * J * E or G == 1)"
-                            " and (stride2.v == stride1.v * E or J == 1)"
-                            " and (stride4.v_copy == stride1.v_copy * G * J * E or B == 1)"
-                            " and (stride3.v_copy == stride1.v_copy * J * E or G == 1)"
-                            " and (stride2.v_copy == stride1.v_copy * E or J == 1)"
-                            " and not divides(fit(gpu.tile, max(16, 2 * E - 1)), E) else 'tiled'"
-                            " if not ((stride4.v == stride1.v * G * J * E or B == 1)"
-                            " and (stride3.v == stride1.v * J * E or G == 1)"
-                            " and (stride2.v == stride1.v * E or J == 1)"
-                            " and (stride4.v_copy == stride1.v_copy * G * J * E or B == 1)"
-                            " and (stride3.v_copy == stride1.v_copy * J * E or G == 1)"
-                            " and (stride2.v_copy == stride1.v_copy * E or J == 1)"
-                            " and not divides(fit(gpu.tile, max(16, 2 * E - 1)), E)) else 'flat'"
-                            " if (stride4.v == stride1.v * G * J * E or B == 1)"
-                            " and (stride3.v == stride1.v * J * E or G == 1)"
-                            " and (stride2.v == stride1.v * E or J == 1)"
-                            " and (stride4.v_copy == stride1.v_copy * G * J * E or B == 1)"
-                            " and (stride3.v_copy == stride1.v_copy * J * E or G == 1)"
-                            " and (stride2.v_copy == stride1.v_copy * E or J == 1) else 'tiled'"
-                        ),
-                        (
-                            "'tiled' if not ((stride4.v == stride1.v * G * J * E or B == 1)"
-                            " and (stride3.v == stride1.v * J * E or G == 1)"
-                            " and (stride2.v == stride1.v * E or J == 1)"
-                            " and (stride4.v_copy == stride1.v_copy * G * J * E or B == 1)"
-                            " and (stride3.v_copy == stride1.v_copy * J * E or G == 1)"
-                            " and (stride2.v_copy == stride1.v_copy * E or J == 1)"
-                            " and not divides(fit(gpu.tile, max(16, 2 * E - 1)), E)) else 'flat'"
-                            " if (stride4.v == stride1.v * G * J * E or B == 1)"
-                            " and (stride3.v == stride1.v * J * E or G == 1)"
-                            " and (stride2.v == stride1.v * E or J == 1)"
-                            " and (stride4.v_copy == stride1.v_copy * G * J * E or B == 1)"
-                            " and (stride3.v_copy == stride1.v_copy * J * E or G == 1)"
-                            " and (stride2.v_copy == stride1.v_copy * E or J == 1)"
-                            " and not divides(fit(gpu.tile, max(16, 2 * E - 1)), E) else 'tiled'"
-                            " if not ((stride4.v == stride1.v * G * J * E or B == 1)"
-                            " and (stride3.v == stride1.v * J * E or G == 1)"
-                            " and (stride2.v == stride1.v * E or J == 1)"
-                            " and (stride4.v_copy == stride1.v_copy * G * J * E or B == 1)"
-                            " and (stride3.v_copy == stride1.v_copy * J * E or G == 1)"
-                            " and (stride2.v_copy == stride1.v_copy * E or J == 1)"
-                            " and not divides(fit(gpu.tile, max(16, 2 * E - 1)), E)) else 'flat'"
-                            " if (stride4.v == stride1.v * G * J * E or B == 1)"
-                            " and (stride3.v == stride1.v * J * E or G == 1)"
-                            " and (stride2.v == stride1.v * E or J == 1)"
-                            " and (stride4.v_copy == stride1.v_copy * G * J * E or B == 1)"
-                            " and (stride3.v_copy == stride1.v_copy * J * E or G == 1)"
-                            " and (stride2.v_copy == stride1.v_copy * E or J == 1) else 'tiled'"
-                        ),
-                    ),
-                    group="_1",
-                ),
-                runtime.Knob(
-                    "tile.b_h_j_e_1",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    (
-                        "fit(B * G * J * E, min(gpu.tile, max(512, B * G * J * E // (2 * gpu.sms))))"
-                        " if config.variant_1 == 'flat' else 1"
-                    ),
-                    group="_1",
-                ),
-                runtime.Knob(
-                    "cache_1",
-                    ("default", "stream", "bypass"),
-                    "'stream' if 0.0 + float(B * G * J * E * 2) <= rate.l2_bytes else 'default'",
-                    group="_1",
-                ),
-                runtime.Knob(
-                    "tile.e_1",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    (
-                        "1 if config.variant_1 == 'flat' else"
-                        " fit(E, min(gpu.tile, max(512, B * G * J * E // (2 * gpu.sms))))"
-                    ),
-                    alternatives=(
-                        (
-                            "1 if config.variant_1 == 'flat'"
-                            " else fit(E, min(gpu.tile, max(512, B * G * J * E // (2 * gpu.sms)), 64)"
-                            " if stride1.v > 1 or 5 * E < 4 *"
-                            " fit(E, min(gpu.tile, max(512, B * G * J * E // (2 * gpu.sms)))) *"
-                            " cdiv(E, fit(E, min(gpu.tile, max(512, B * G * J * E // (2 * gpu.sms)))))"
-                            " else min(gpu.tile, max(512, B * G * J * E // (2 * gpu.sms))))"
-                        ),
-                        (
-                            "1 if config.variant_1 == 'flat'"
-                            " else fit(E, min(gpu.tile, max(512, B * G * J * E // (2 * gpu.sms)), 64"
-                            " if 8 * E >= 448 * cdiv(E, 64) else 32 if 8 * E >= 224 * cdiv(E, 32) else 16)"
-                            " if 5 * E < 4 * fit(E, min(gpu.tile, max(512, B * G * J * E // (2 * gpu.sms)))) *"
-                            " cdiv(E, fit(E, min(gpu.tile, max(512, B * G * J * E // (2 * gpu.sms)))))"
-                            " else min(gpu.tile, max(512, B * G * J * E // (2 * gpu.sms))))"
-                        ),
-                    ),
-                    group="_1",
-                ),
-                runtime.Knob(
-                    "tile.j_1",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    (
-                        "1 if config.variant_1 == 'flat' else"
-                        " fit(J, min(gpu.tile, max(512, B * G * J * E // (2 * gpu.sms))) // tile.e_1)"
-                    ),
-                    group="_1",
-                ),
-                runtime.Knob(
-                    "tile.h_1",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    (
-                        "1 if config.variant_1 == 'flat' else"
-                        " fit(G, min(gpu.tile, max(512, B * G * J * E // (2 * gpu.sms))) // (tile.j_1 * tile.e_1))"
-                    ),
-                    group="_1",
-                ),
-                runtime.Knob(
-                    "warps_1",
-                    (1, 2, 4, 8, 16, 32),
-                    (
-                        "fit(16, max(launch.elements_flat_1 // 512, min(launch.elements_flat_1 // 128, 4)))"
-                        " if config.variant_1 == 'flat' else"
-                        " fit(16, max(launch.elements_tiled_1 // 512, min(launch.elements_tiled_1 // 128, 4)))"
-                    ),
-                    group="_1",
-                ),
-                runtime.Knob(
-                    "overlap_1",
-                    ("none", "late", "early", "prefetch"),
-                    (
-                        "(('late' if cdiv(B * G * J * E, tile.b_h_j_e_1) * tile.b_h_j_e_1 > 16384 * gpu.sms"
-                        " and cdiv(B * G * J * E, tile.b_h_j_e_1) * tile.b_h_j_e_1 <= 32768 * gpu.sms else 'prefetch')"
-                        " if gpu.pdl else 'none') if config.variant_1 == 'flat'"
-                        " else ('late' if B * cdiv(G, tile.h_1) * cdiv(J, tile.j_1) * cdiv(E, tile.e_1) * tile.h_1 *"
-                        " tile.j_1 * tile.e_1 > 16384 * gpu.sms"
-                        " and B * cdiv(G, tile.h_1) * cdiv(J, tile.j_1) * cdiv(E, tile.e_1) * tile.h_1 * tile.j_1 *"
-                        " tile.e_1 <= 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none'"
-                    ),
-                    group="_1",
-                ),
-                runtime.Knob(
-                    "operands",
-                    ("given", "aligned"),
-                    (
-                        "'given' if gpu.capability == 90 and D <= 128 and D >= 16 and D <= 256 and E >= 16"
-                        " and E <= 256 and aligned.q and stride1.q == 1"
-                        " and (stride4.q % 16 == 0 and stride3.q % 16 == 0 and stride2.q % 16 == 0 and D % 16 == 0"
-                        " or (8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0"
-                        " and stride4.q % 8 == 0 and stride3.q % 8 == 0 and stride2.q % 8 == 0"
-                        " and stride4.k % 8 == 0 and stride3.k % 8 == 0 and stride2.k % 8 == 0"
-                        " and stride4.v_copy % 8 == 0 and stride3.v_copy % 8 == 0 and stride2.v_copy % 8 == 0"
-                        " and stride4.o % 8 == 0 and stride3.o % 8 == 0 and stride2.o % 8 == 0 else 1) > 1)"
-                        " and aligned.k and stride1.k == 1"
-                        " and (stride4.k % 16 == 0 and stride3.k % 16 == 0 and stride2.k % 16 == 0 and D % 16 == 0"
-                        " or (8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0"
-                        " and stride4.q % 8 == 0 and stride3.q % 8 == 0 and stride2.q % 8 == 0"
-                        " and stride4.k % 8 == 0 and stride3.k % 8 == 0 and stride2.k % 8 == 0"
-                        " and stride4.v_copy % 8 == 0 and stride3.v_copy % 8 == 0 and stride2.v_copy % 8 == 0"
-                        " and stride4.o % 8 == 0 and stride3.o % 8 == 0 and stride2.o % 8 == 0 else 1) > 1)"
-                        " and aligned.v_copy and stride1.v_copy == 1"
-                        " and (stride4.v_copy % 16 == 0 and stride3.v_copy % 16 == 0 and stride2.v_copy % 16 == 0"
-                        " and E % 16 == 0 or (8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0"
-                        " and stride4.q % 8 == 0 and stride3.q % 8 == 0 and stride2.q % 8 == 0"
-                        " and stride4.k % 8 == 0 and stride3.k % 8 == 0 and stride2.k % 8 == 0"
-                        " and stride4.v_copy % 8 == 0 and stride3.v_copy % 8 == 0 and stride2.v_copy % 8 == 0"
-                        " and stride4.o % 8 == 0 and stride3.o % 8 == 0 and stride2.o % 8 == 0 else 1) > 1)"
-                        " and D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0 else 'aligned'"
-                    ),
-                    alternatives=(
-                        (
-                            "'aligned' if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                            " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0)"
-                            " or not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                            " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else 'given'"
-                            " if gpu.capability == 90 and D <= 128 and D >= 16 and D <= 256 and E >= 16"
-                            " and E <= 256 and aligned.q and stride1.q == 1"
-                            " and (stride4.q % 16 == 0 and stride3.q % 16 == 0 and stride2.q % 16 == 0"
-                            " and D % 16 == 0 or (8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0"
-                            " and E % 8 == 0 and stride4.q % 8 == 0 and stride3.q % 8 == 0 and stride2.q % 8 == 0"
-                            " and stride4.k % 8 == 0 and stride3.k % 8 == 0 and stride2.k % 8 == 0"
-                            " and stride4.v_copy % 8 == 0 and stride3.v_copy % 8 == 0 and stride2.v_copy % 8 == 0"
-                            " and stride4.o % 8 == 0 and stride3.o % 8 == 0 and stride2.o % 8 == 0 else 1) > 1)"
-                            " and aligned.k and stride1.k == 1"
-                            " and (stride4.k % 16 == 0 and stride3.k % 16 == 0 and stride2.k % 16 == 0"
-                            " and D % 16 == 0 or (8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0"
-                            " and E % 8 == 0 and stride4.q % 8 == 0 and stride3.q % 8 == 0 and stride2.q % 8 == 0"
-                            " and stride4.k % 8 == 0 and stride3.k % 8 == 0 and stride2.k % 8 == 0"
-                            " and stride4.v_copy % 8 == 0 and stride3.v_copy % 8 == 0 and stride2.v_copy % 8 == 0"
-                            " and stride4.o % 8 == 0 and stride3.o % 8 == 0 and stride2.o % 8 == 0 else 1) > 1)"
-                            " and aligned.v_copy and stride1.v_copy == 1"
-                            " and (stride4.v_copy % 16 == 0 and stride3.v_copy % 16 == 0"
-                            " and stride2.v_copy % 16 == 0 and E % 16 == 0"
-                            " or (8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0"
-                            " and stride4.q % 8 == 0 and stride3.q % 8 == 0 and stride2.q % 8 == 0"
-                            " and stride4.k % 8 == 0 and stride3.k % 8 == 0 and stride2.k % 8 == 0"
-                            " and stride4.v_copy % 8 == 0 and stride3.v_copy % 8 == 0 and stride2.v_copy % 8 == 0"
-                            " and stride4.o % 8 == 0 and stride3.o % 8 == 0 and stride2.o % 8 == 0 else 1) > 1)"
-                            " and D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0"
-                            " else 'aligned'"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.i",
-                    (128, 192),
-                    "128",
-                    alternatives=(
-                        "192 if stream.width <= 64 else 128",
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.j",
-                    (32, 64, 128, 256),
-                    "128 if stream.key_bytes <= 640 and stream.width <= 128 and stream.columns > 64 else 64",
-                ),
-                runtime.Knob(
-                    "stages",
-                    (2, 3, 4),
-                    "3 if stream.key_bytes <= 640 and stream.width <= 128 and tile.j <= 64 else 2",
-                ),
-                runtime.Knob("softmax", ("speculative", "checked"), "'speculative'"),
-                runtime.Knob(
-                    "weights",
-                    ("under", "after"),
-                    (
-                        "'under' if config.softmax == 'speculative' and stream.consumers <= 2"
-                        " and stream.width + 2 * tile.j <= 384 else 'after'"
-                    ),
-                ),
-                runtime.Knob("pingpong", ("on", "off"), "'on' if stream.allows_tma else 'off'"),
-                runtime.Knob(
-                    "grid",
-                    ("static", "dynamic"),
-                    (
-                        "'dynamic' if tiles(I * R, tile.i) * tiles(B, 1) * tiles(G, 1) > 2 * gpu.sms"
-                        " and stream.mean_seen + 64 < stream.most_seen else 'static'"
-                    ),
-                    is_fragile=True,
-                ),
-                runtime.Knob(
-                    "group",
-                    (1, 8, 64, 512),
-                    (
-                        "(64 if stream.mean_seen + 64 < stream.most_seen and tiles(B, 1) * tiles(G, 1) > 8"
-                        " and tiles(B, 1) * tiles(G, 1) % 8 > 0"
-                        " and float(tiles(B, 1) * tiles(G, 1) * stream.columns * stream.key_bytes) <= rate.l2_bytes"
-                        " else 8) if tiles(B, 1) * tiles(G, 1) > 1 else 1"
-                    ),
-                ),
-                runtime.Knob(
-                    "loads",
-                    ("pointers", "tma"),
-                    "'tma' if stream.allows_tma and tile.i >= 64 else 'pointers'",
-                ),
-                runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.pdl else 'none'"),
-            ),
-            estimate=(
-                "(0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps_1)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + float(estimate.part0_flat_1) +"
-                " (0.0 + float(estimate.part0_flat_1 * 2) *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes *"
-                " (fitted.nest_l2_bypassed if config.cache_1 == 'bypass' else 1.0) /"
-                " max(float(estimate.part0_flat_1 * 2), 1.0), 0.0))) / rate.memory, estimate.part12_flat_1,"
-                " estimate.part16_flat_1, (estimate.part17_flat_1 *"
-                " (estimate.part18_flat_1 * fitted.nest_memory_latency + 0.0 * fitted.nest_shuffle_latency +"
-                " estimate.part15_flat_1 * max(float(config.warps_1) / 4.0, fitted.nest_instruction_latency) +"
-                " estimate.part11_flat_1) + max(estimate.part17_flat_1 * estimate.part18_flat_1 - 1.0, 0.0) *"
-                " fitted.nest_queueing) / rate.clock, estimate.part19_flat_1) + fitted.nest_not_overlapped *"
-                " (estimate.part12_flat_1 + estimate.part16_flat_1 + estimate.part19_flat_1))"
-                " if config.variant_1 == 'flat' else 0.0 +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps_1)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + float(estimate.part0_tiled_1) +"
-                " (0.0 + float(estimate.part0_tiled_1 * 2) *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes *"
-                " (fitted.nest_l2_bypassed if config.cache_1 == 'bypass' else 1.0) /"
-                " max(float(estimate.part0_tiled_1 * 2), 1.0), 0.0))) / rate.memory, estimate.part18_tiled_1,"
-                " estimate.part25_tiled_1, (estimate.part26_tiled_1 *"
-                " (estimate.part27_tiled_1 * fitted.nest_memory_latency + 0.0 * fitted.nest_shuffle_latency +"
-                " estimate.part24_tiled_1 * max(float(config.warps_1) / 4.0, fitted.nest_instruction_latency) +"
-                " estimate.part17_tiled_1) + max(estimate.part26_tiled_1 * estimate.part27_tiled_1 - 1.0, 0.0) *"
-                " fitted.nest_queueing) / rate.clock, estimate.part28_tiled_1) + fitted.nest_not_overlapped *"
-                " (estimate.part18_tiled_1 + estimate.part25_tiled_1 + estimate.part28_tiled_1))) +"
-                " (0.0 + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
-                " (estimate.part0 if abs(estimate.part0) >= 4.611686018427388e+18 else float(B * G * R * I * D)) * 1.0"
-                " / rate.memory if config.operands == 'aligned'"
-                " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else 0.0) +"
-                " (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
-                " (estimate.part1 if abs(estimate.part1) >= 4.611686018427388e+18 else float(B * G * J * D)) * 1.0 /"
-                " rate.memory if config.operands == 'aligned'"
-                " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else 0.0) +"
-                " ((fitted.stream_hopper_launch + estimate.part4 *"
-                " (fitted.stream_hopper_tile + float(tile.i) *"
-                " (float(stream.width) * (fitted.stream_hopper_tma_store if stream.tma_result"
-                " else fitted.stream_hopper_store) + float(tile.j) * fitted.stream_hopper_first_step) / rate.lanes) +"
-                " 0.0 * fitted.stream_search + (fitted.stream_clear_counter if config.grid == 'dynamic' else 0.0)) /"
-                " rate.clock + overlapped(0.0 + estimate.part9 * (estimate.part12 * fitted.stream_hopper_wgmma) /"
-                " rate.clock, estimate.part9 * (estimate.part13 * fitted.stream_hopper_lanes) / rate.clock,"
-                " estimate.part9 * ((estimate.part12 * fitted.stream_consumer_mma + estimate.part13 *"
-                " fitted.stream_consumer_lanes) * 64.0 / float(tile.i) + fitted.stream_consumer_step + 0.0) /"
-                " rate.clock, estimate.part9 * (float(tile.j * estimate.part14) * fitted.stream_l2 * float(gpu.sms) *"
-                " rate.clock / rate.l2 * (1.0 if config.loads == 'tma' else fitted.stream_hopper_pointers) +"
-                " float(tile.j * stream.widened) * fitted.stream_hopper_widening / rate.lanes) / rate.clock,"
-                " estimate.part9 * (float(tile.i * tile.j) * (0.0 * fitted.stream_unaligned_bias) / rate.lanes) /"
-                " rate.clock, float(estimate.part2 *"
-                " (stream.rows * (min(D, estimate.part10) + stream.width * 2) +"
-                " min(stream.most_seen + stream.rows, stream.columns) * estimate.part14)) / rate.memory)))"
-            ),
-            terms=(
-                ("aligned.v_copy", "True"),
-                ("bytes.v_copy", "2"),
-                ("stride4.v_copy", "G * J * cdiv(E, 16) * 16 if B > 1 else 0"),
-                ("stride3.v_copy", "J * cdiv(E, 16) * 16 if G > 1 else 0"),
-                ("stride2.v_copy", "cdiv(E, 16) * 16 if J > 1 else 0"),
-                ("stride1.v_copy", "1 if E > 1 else 0"),
-                ("span.v_copy", "B * G * J * cdiv(E, 16) * 16"),
-                ("launch.elements_flat_1", "tile.b_h_j_e_1"),
-                ("estimate.part0_flat_1", "B * G * J * E"),
-                (
-                    "estimate.part1_flat_1",
-                    (
-                        "16 if gcd(16, estimate.part0_flat_1) < 16 and tile.b_h_j_e_1 >= 512"
-                        " and estimate.part0_flat_1 > 0 and stride1.v == 1 and aligned.v > 0"
-                        " and stride1.v_copy == 1 and aligned.v_copy > 0 else 1"
-                    ),
-                ),
-                ("estimate.part2_flat_1", "tiles(estimate.part0_flat_1 + (estimate.part1_flat_1 - 1), tile.b_h_j_e_1)"),
-                ("estimate.part3_flat_1", "max(float(B * G) * float(J) * float(E), 1.0)"),
-                (
-                    "estimate.part4_flat_1",
-                    (
-                        "(estimate.part3_flat_1 if abs(estimate.part3_flat_1) >= 4.611686018427388e+18"
-                        " else float(max(estimate.part0_flat_1, 1))) /"
-                        " float(cdiv(max(estimate.part0_flat_1, 1), tile.b_h_j_e_1))"
-                    ),
-                ),
-                (
-                    "estimate.part5_flat_1",
-                    (
-                        "min(max(1 if estimate.part1_flat_1 > 1 else 0 if stride1.v == 1 and stride1.v_copy == 1"
-                        " and estimate.part0_flat_1 > 0 and estimate.part0_flat_1 % 2 == 1"
-                        " else gcd(16, estimate.part0_flat_1), 1) if gcd(16, estimate.part0_flat_1) < 16"
-                        " else gcd(16, estimate.part0_flat_1), 16)"
-                    ),
-                ),
-                (
-                    "estimate.part6_flat_1",
-                    (
-                        "max(min(min(estimate.part5_flat_1, 16) if stride1.v == 1 else 1, tile.b_h_j_e_1),"
-                        " min(estimate.part1_flat_1, 16))"
-                    ),
-                ),
-                (
-                    "estimate.part7_flat_1",
-                    "max(min(estimate.part6_flat_1, tile.b_h_j_e_1 // (config.warps_1 * gpu.warp_size)), 1)",
-                ),
-                (
-                    "estimate.part8_flat_1",
-                    (
-                        "cdiv(tile.b_h_j_e_1, min(config.warps_1 * gpu.warp_size,"
-                        " cdiv(tile.b_h_j_e_1, estimate.part7_flat_1)))"
-                    ),
-                ),
-                (
-                    "estimate.part9_flat_1",
-                    (
-                        "16.0 + (0.0 + (0.25 if estimate.part6_flat_1 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part8_flat_1) + 0.0 + fitted.nest_registers * float(estimate.part8_flat_1)) +"
-                        " 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part10_flat_1",
-                    "min(min(estimate.part9_flat_1, 255.0), rate.registers / float(config.warps_1 * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part11_flat_1",
-                    (
-                        "(0.0 + 1.0 * (0.0 + 1.0 * estimate.part4_flat_1 * 1.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part4_flat_1 if stride1.v == 1 else 1.0) *"
-                        " 1.0)) * 1.0 / 1.0 + 1.0 * estimate.part4_flat_1 * 2.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part4_flat_1 if stride1.v_copy == 1"
-                        " else 1.0) * 2.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part9_flat_1 - estimate.part10_flat_1) * float(config.warps_1 * gpu.warp_size) *"
-                        " 1.0)) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                (
-                    "estimate.part12_flat_1",
-                    "float(cdiv(estimate.part2_flat_1, gpu.sms)) * estimate.part11_flat_1 / rate.clock",
-                ),
-                (
-                    "estimate.part13_flat_1",
-                    "fitted.nest_peeled * float(estimate.part8_flat_1) if estimate.part1_flat_1 > 1 else 0.0",
-                ),
-                (
-                    "estimate.part14_flat_1",
-                    (
-                        "max(min(min(estimate.part5_flat_1, 8) if stride1.v_copy == 1 else 1, tile.b_h_j_e_1),"
-                        " min(estimate.part1_flat_1, 8))"
-                    ),
-                ),
-                (
-                    "estimate.part15_flat_1",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part8_flat_1) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part8_flat_1, estimate.part6_flat_1)) +"
-                        " estimate.part13_flat_1) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part8_flat_1, estimate.part14_flat_1)) +"
-                        " estimate.part13_flat_1 + (0.0 if"
-                        " min(estimate.part14_flat_1, cdiv(tile.b_h_j_e_1, config.warps_1 * gpu.warp_size)) =="
-                        " estimate.part7_flat_1 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part8_flat_1))) / 1.0) + 0.0 + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part16_flat_1",
-                    (
-                        "float(cdiv(estimate.part2_flat_1, gpu.sms) * config.warps_1 * gpu.warp_size) *"
-                        " estimate.part15_flat_1 / rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part17_flat_1",
-                    (
-                        "max(float(cdiv(estimate.part2_flat_1, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part10_flat_1, rate.threads) /"
-                        " float(config.warps_1 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + 1.0 * estimate.part4_flat_1 * 1.0), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part18_flat_1", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part19_flat_1", "float(estimate.part2_flat_1) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.nest_warp_start", "4.06"),
-                ("fitted.nest_dram", "1.08"),
-                ("fitted.nest_l2_share", "0.305"),
-                ("fitted.nest_l2_bypassed", "1.85"),
-                ("fitted.nest_memory_latency", "169.0"),
-                ("fitted.nest_shuffle_latency", "9.58"),
-                ("fitted.nest_instruction_latency", "2.87"),
-                ("fitted.nest_queueing", "126.0"),
-                ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.nest_scalar_registers", "1.6"),
-                ("fitted.nest_registers", "1.03"),
-                ("fitted.nest_load_run", "52.6"),
-                ("fitted.nest_store_run", "143.0"),
-                ("fitted.nest_spill_bytes", "5.32"),
-                ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_peeled", "6.42"),
-                ("fitted.nest_prologue", "40.1"),
-                ("fitted.nest_issue", "0.414"),
-                ("fitted.nest_access", "7.56"),
-                ("fitted.nest_conversion", "8.58"),
-                ("fitted.nest_converted", "1.04"),
-                ("fitted.nest_pipelined", "0.837"),
-                ("fitted.nest_dispatch", "1.96"),
-                ("launch.elements_tiled_1", "tile.h_1 * tile.j_1 * tile.e_1"),
-                ("estimate.part0_tiled_1", "B * G * J * E"),
-                (
-                    "estimate.part1_tiled_1",
-                    (
-                        "16 if gcd(16, E, stride4.v, stride3.v, stride2.v) < 16 and tile.e_1 >= 512 and E > 0"
-                        " and stride1.v == 1 and aligned.v > 0 and stride4.v >= 0 and stride3.v >= 0"
-                        " and stride2.v >= 0 and stride1.v_copy == 1 and aligned.v_copy > 0"
-                        " and stride4.v_copy >= 0 and stride4.v_copy % 16 == stride4.v % 16"
-                        " and stride3.v_copy >= 0 and stride3.v_copy % 16 == stride3.v % 16"
-                        " and stride2.v_copy >= 0 and stride2.v_copy % 16 == stride2.v % 16 else 1"
-                    ),
-                ),
-                (
-                    "estimate.part2_tiled_1",
-                    (
-                        "tiles(B, 1) * tiles(G, tile.h_1) * tiles(J, tile.j_1) *"
-                        " tiles(E + (estimate.part1_tiled_1 - 1), tile.e_1)"
-                    ),
-                ),
-                ("estimate.part3_tiled_1", "float(max(E, 1)) / float(cdiv(max(E, 1), tile.e_1))"),
-                ("estimate.part4_tiled_1", "float(max(J, 1)) / float(cdiv(max(J, 1), tile.j_1))"),
-                ("estimate.part5_tiled_1", "float(max(G, 1)) / float(cdiv(max(G, 1), tile.h_1))"),
-                (
-                    "estimate.part6_tiled_1",
-                    "1.0 * estimate.part3_tiled_1 * estimate.part4_tiled_1 * estimate.part5_tiled_1",
-                ),
-                ("estimate.part7_tiled_1", "gcd(16, stride4.v, stride2.v, stride1.v, G)"),
-                (
-                    "estimate.part8_tiled_1",
-                    "gcd(16, E, stride4.v, stride3.v, stride2.v, stride4.v_copy, stride3.v_copy, stride2.v_copy)",
-                ),
-                (
-                    "estimate.part9_tiled_1",
-                    (
-                        "max(1 if estimate.part1_tiled_1 > 1 else 0 if stride1.v == 1 and stride1.v_copy == 1"
-                        " and E > 0 and E % 2 == 1 else estimate.part8_tiled_1 if estimate.part8_tiled_1 < 16"
-                        " else 1, 1)"
-                    ),
-                ),
-                ("estimate.part10_tiled_1", "gcd(16, stride4.v, stride3.v, stride1.v, J)"),
-                ("estimate.part11_tiled_1", "gcd(16, stride4.v, stride3.v, stride2.v, E)"),
-                (
-                    "estimate.part12_tiled_1",
-                    (
-                        "max(min(min(estimate.part9_tiled_1 if estimate.part7_tiled_1 < 16"
-                        " else estimate.part7_tiled_1, 16) if stride3.v == 1 else 1, tile.h_1),"
-                        " min(min(estimate.part9_tiled_1 if estimate.part10_tiled_1 < 16"
-                        " else estimate.part10_tiled_1, 16) if stride2.v == 1 else 1, tile.j_1),"
-                        " min(min(estimate.part9_tiled_1 if estimate.part11_tiled_1 < 16"
-                        " else estimate.part11_tiled_1, 16) if stride1.v == 1 else 1, tile.e_1),"
-                        " min(estimate.part1_tiled_1, 16))"
-                    ),
-                ),
-                (
-                    "estimate.part13_tiled_1",
-                    (
-                        "max(min(estimate.part12_tiled_1, tile.h_1 * tile.j_1 * tile.e_1 //"
-                        " (config.warps_1 * gpu.warp_size)), 1)"
-                    ),
-                ),
-                (
-                    "estimate.part14_tiled_1",
-                    (
-                        "cdiv(tile.e_1, min(config.warps_1 * gpu.warp_size, cdiv(tile.e_1, estimate.part13_tiled_1)))"
-                        " * cdiv(tile.j_1, min(tile.j_1, cdiv(config.warps_1 * gpu.warp_size *"
-                        " estimate.part13_tiled_1, tile.e_1))) *"
-                        " cdiv(tile.h_1, min(tile.h_1, cdiv(config.warps_1 * gpu.warp_size * estimate.part13_tiled_1,"
-                        " tile.j_1 * tile.e_1)))"
-                    ),
-                ),
-                (
-                    "estimate.part15_tiled_1",
-                    (
-                        "16.0 + (0.0 + (0.25 if estimate.part12_tiled_1 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part14_tiled_1) + 0.0 + fitted.nest_registers *"
-                        " float(estimate.part14_tiled_1)) + 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part16_tiled_1",
-                    "min(min(estimate.part15_tiled_1, 255.0), rate.registers / float(config.warps_1 * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part17_tiled_1",
-                    (
-                        "(0.0 + 1.0 * (0.0 + estimate.part6_tiled_1 * 1.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part5_tiled_1"
-                        " if stride3.v == 1 else 1.0), estimate.part4_tiled_1 *"
-                        " (estimate.part5_tiled_1 if estimate.part4_tiled_1 >= float(stride3.v) else 1.0)"
-                        " if stride2.v == 1 else 1.0), estimate.part3_tiled_1 *"
-                        " (estimate.part4_tiled_1 if estimate.part3_tiled_1 >= float(stride2.v) else 1.0)"
-                        " if stride1.v == 1 else 1.0) * 1.0)) * 1.0 / 1.0 + estimate.part6_tiled_1 * 2.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part5_tiled_1"
-                        " if stride3.v_copy == 1 else 1.0), estimate.part4_tiled_1 *"
-                        " (estimate.part5_tiled_1 if estimate.part4_tiled_1 >= float(stride3.v_copy) else 1.0)"
-                        " if stride2.v_copy == 1 else 1.0), estimate.part3_tiled_1 *"
-                        " (estimate.part4_tiled_1 if estimate.part3_tiled_1 >= float(stride2.v_copy) else 1.0)"
-                        " if stride1.v_copy == 1 else 1.0) * 2.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part15_tiled_1 - estimate.part16_tiled_1) * float(config.warps_1 * gpu.warp_size)"
-                        " * 1.0)) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                (
-                    "estimate.part18_tiled_1",
-                    "float(cdiv(estimate.part2_tiled_1, gpu.sms)) * estimate.part17_tiled_1 / rate.clock",
-                ),
-                (
-                    "estimate.part19_tiled_1",
-                    "fitted.nest_peeled * float(estimate.part14_tiled_1) if estimate.part1_tiled_1 > 1 else 0.0",
-                ),
-                ("estimate.part20_tiled_1", "gcd(16, stride4.v_copy, stride2.v_copy, stride1.v_copy, G)"),
-                ("estimate.part21_tiled_1", "gcd(16, stride4.v_copy, stride3.v_copy, stride1.v_copy, J)"),
-                ("estimate.part22_tiled_1", "gcd(16, stride4.v_copy, stride3.v_copy, stride2.v_copy, E)"),
-                (
-                    "estimate.part23_tiled_1",
-                    (
-                        "max(min(min(estimate.part9_tiled_1 if estimate.part20_tiled_1 < 16"
-                        " else estimate.part20_tiled_1, 16, 8) if stride3.v_copy == 1 else 1, tile.h_1),"
-                        " min(min(estimate.part9_tiled_1 if estimate.part21_tiled_1 < 16"
-                        " else estimate.part21_tiled_1, 16, 8) if stride2.v_copy == 1 else 1, tile.j_1),"
-                        " min(min(estimate.part9_tiled_1 if estimate.part22_tiled_1 < 16"
-                        " else estimate.part22_tiled_1, 16, 8) if stride1.v_copy == 1 else 1, tile.e_1),"
-                        " min(estimate.part1_tiled_1, 8))"
-                    ),
-                ),
-                (
-                    "estimate.part24_tiled_1",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part14_tiled_1) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part14_tiled_1, estimate.part12_tiled_1)) +"
-                        " estimate.part19_tiled_1) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part14_tiled_1, estimate.part23_tiled_1)) +"
-                        " estimate.part19_tiled_1 + (0.0 if"
-                        " min(estimate.part23_tiled_1, cdiv(tile.e_1 * tile.j_1 * tile.h_1, config.warps_1 *"
-                        " gpu.warp_size)) == estimate.part13_tiled_1"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part14_tiled_1))) /"
-                        " 1.0) + 0.0 + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part25_tiled_1",
-                    (
-                        "float(cdiv(estimate.part2_tiled_1, gpu.sms) * config.warps_1 * gpu.warp_size) *"
-                        " estimate.part24_tiled_1 / rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part26_tiled_1",
-                    (
-                        "max(float(cdiv(estimate.part2_tiled_1, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part16_tiled_1, rate.threads) /"
-                        " float(config.warps_1 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part6_tiled_1 * 1.0), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part27_tiled_1", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part28_tiled_1", "float(estimate.part2_tiled_1) * fitted.nest_dispatch / rate.clock"),
-                ("aligned.q_aligned", "True"),
-                ("bytes.q_aligned", "1"),
-                ("stride4.q_aligned", "G * R * I * cdiv(D, 16) * 16 if B > 1 else 0"),
-                ("stride3.q_aligned", "I * cdiv(D, 16) * 16 if G * R > 1 else 0"),
-                ("stride2.q_aligned", "cdiv(D, 16) * 16 if I > 1 else 0"),
-                ("stride1.q_aligned", "1 if cdiv(D, 16) * 16 > 1 else 0"),
-                ("aligned.k_aligned", "True"),
-                ("bytes.k_aligned", "1"),
-                ("stride4.k_aligned", "G * J * cdiv(D, 16) * 16 if B > 1 else 0"),
-                ("stride3.k_aligned", "J * cdiv(D, 16) * 16 if G > 1 else 0"),
-                ("stride2.k_aligned", "cdiv(D, 16) * 16 if J > 1 else 0"),
-                ("stride1.k_aligned", "1 if cdiv(D, 16) * 16 > 1 else 0"),
-                (
-                    "operands.aligned.q",
-                    (
-                        "1 if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else aligned.q"
-                    ),
-                ),
-                (
-                    "operands.span.q",
-                    (
-                        "B * G * R * I * cdiv(D, 16) * 16 if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else span.q"
-                    ),
-                ),
-                (
-                    "operands.stride4.q",
-                    (
-                        "(G * R * I * cdiv(D, 16) * 16 if B > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride4.q"
-                    ),
-                ),
-                (
-                    "operands.stride3.q",
-                    (
-                        "(I * cdiv(D, 16) * 16 if G * R > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride3.q"
-                    ),
-                ),
-                (
-                    "operands.stride2.q",
-                    (
-                        "(cdiv(D, 16) * 16 if I > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride2.q"
-                    ),
-                ),
-                (
-                    "operands.stride1.q",
-                    (
-                        "(1 if cdiv(D, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride1.q"
-                    ),
-                ),
-                (
-                    "operands.aligned.k",
-                    (
-                        "1 if config.operands == 'aligned'"
-                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else aligned.k"
-                    ),
-                ),
-                (
-                    "operands.span.k",
-                    (
-                        "B * G * J * cdiv(D, 16) * 16 if config.operands == 'aligned'"
-                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else span.k"
-                    ),
-                ),
-                (
-                    "operands.stride4.k",
-                    (
-                        "(G * J * cdiv(D, 16) * 16 if B > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride4.k"
-                    ),
-                ),
-                (
-                    "operands.stride3.k",
-                    (
-                        "(J * cdiv(D, 16) * 16 if G > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride3.k"
-                    ),
-                ),
-                (
-                    "operands.stride2.k",
-                    (
-                        "(cdiv(D, 16) * 16 if J > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride2.k"
-                    ),
-                ),
-                (
-                    "operands.stride1.k",
-                    (
-                        "(1 if cdiv(D, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride1.k"
-                    ),
-                ),
-                ("stream.rows", "max(I * R, 1)"),
-                ("stream.columns", "max(J, 1)"),
-                (
-                    "stream.head_multiple",
-                    (
-                        "8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0"
-                        " and operands.stride4.q % 8 == 0 and operands.stride3.q % 8 == 0"
-                        " and operands.stride2.q % 8 == 0 and operands.stride4.k % 8 == 0"
-                        " and operands.stride3.k % 8 == 0 and operands.stride2.k % 8 == 0"
-                        " and stride4.v_copy % 8 == 0 and stride3.v_copy % 8 == 0 and stride2.v_copy % 8 == 0"
-                        " and stride4.o % 8 == 0 and stride3.o % 8 == 0 and stride2.o % 8 == 0 else 1"
-                    ),
-                ),
-                ("stream.width", "main_tile(E, 16) + rest_tile(E, 16)"),
-                ("stream.query_bytes", "main_tile(D, 32) + rest_tile(D, 32)"),
-                ("stream.key_bytes", "main_tile(D, 32) + rest_tile(D, 32) + 2 * (main_tile(E, 16) + rest_tile(E, 16))"),
-                (
-                    "stream.allows_tma",
-                    (
-                        "gpu.tma and operands.aligned.k and operands.stride1.k == 1 and D > 0"
-                        " and describable(256, operands.stride2.k, bytes.k)"
-                        " and operands.stride4.k * bytes.k % 16 == 0 and operands.stride3.k * bytes.k % 16 == 0"
-                        " and (operands.span.k + 256 * operands.stride2.k) * bytes.k < 17179869184"
-                        " and (operands.span.k * bytes.k >= 262144 or gpu.capability <= 90) and aligned.v_copy"
-                        " and stride1.v_copy == 1 and E > 0 and describable(256, stride2.v_copy, bytes.v_copy)"
-                        " and stride4.v_copy * bytes.v_copy % 16 == 0 and stride3.v_copy * bytes.v_copy % 16 == 0"
-                        " and (span.v_copy + 256 * stride2.v_copy) * bytes.v_copy < 17179869184"
-                        " and (span.v_copy * bytes.v_copy >= 262144 or gpu.capability <= 90)"
-                    ),
-                ),
-                ("stream.widened", "0"),
-                (
-                    "stream.query_slots",
-                    (
-                        "min(2, (gpu.shared_bytes - 2048 - tile.j *"
-                        " (config.stages * stream.key_bytes + 2 * stream.widened) - tile.i *"
-                        " min(max(next_power_of_2(E), 16), 128)) // (tile.i * stream.query_bytes))"
-                    ),
-                ),
-                (
-                    "stream.tma_queries",
-                    (
-                        "config.loads == 'tma' and operands.aligned.q and operands.stride1.q == 1 and D > 0"
-                        " and describable(256, operands.stride2.q, bytes.q)"
-                        " and describable(R, operands.stride3.q, bytes.q)"
-                        " and operands.stride4.q * bytes.q % 16 == 0 and operands.stride3.q * bytes.q % 16 == 0"
-                        " and operands.stride2.q * bytes.q % 16 == 0"
-                        " and (operands.span.q + 256 * operands.stride2.q) * bytes.q < 17179869184"
-                        " and (operands.span.q * bytes.q >= 262144 or gpu.capability <= 90) and R > 0"
-                        " and 64 % max(R, 1) == 0 and D * bytes.q % 16 == 0"
-                    ),
-                ),
-                (
-                    "stream.tma_result",
-                    (
-                        "config.loads == 'tma' and aligned.o and stride1.o == 1 and E > 0"
-                        " and describable(256, stride2.o, bytes.o) and describable(R, stride3.o, bytes.o)"
-                        " and stride4.o * bytes.o % 16 == 0 and stride3.o * bytes.o % 16 == 0"
-                        " and stride2.o * bytes.o % 16 == 0 and (span.o + 256 * stride2.o) * bytes.o < 17179869184"
-                        " and (span.o * bytes.o >= 262144 or gpu.capability <= 90) and R > 0"
-                        " and 64 % max(R, 1) == 0 and E * bytes.o % 16 == 0"
-                        " and tile.i * (stream.query_slots * stream.query_bytes + max(next_power_of_2(E), 16) * 2) <="
-                        " gpu.shared_bytes - 2048 - tile.j * (config.stages * stream.key_bytes + 2 * stream.widened)"
-                    ),
-                ),
-                ("stream.consumers", "tile.i // 64"),
-                ("stream.works", "tiles(I * R, tile.i) * tiles(B, 1) * tiles(G, 1)"),
-                ("stream.first_row_sees", "max(min(max(min(J, J + 1 - I) if causal else J, 0), stream.columns), 1)"),
-                (
-                    "stream.middle_row_sees",
-                    (
-                        "max(min(max(min(J, J + max(stream.rows // max(R, 1) - 1, 0) // 2 + 1 - I) if causal"
-                        " else J, 0), stream.columns), 1)"
-                    ),
-                ),
-                (
-                    "stream.last_row_sees",
-                    (
-                        "max(min(max(min(J, J + max(stream.rows // max(R, 1) - 1, 0) + 1 - I) if causal else J, 0),"
-                        " stream.columns), 1)"
-                    ),
-                ),
-                (
-                    "stream.mean_seen",
-                    (
-                        "(stream.first_row_sees + stream.middle_row_sees + stream.last_row_sees +"
-                        " stream.middle_row_sees) // 4"
-                    ),
-                ),
-                ("stream.most_seen", "max(stream.first_row_sees, stream.middle_row_sees, stream.last_row_sees)"),
-                ("estimate.part0", "float(B) * float(G * R) * float(I) * float(D)"),
-                ("estimate.part1", "float(B * G) * float(J) * float(D)"),
-                ("estimate.part2", "tiles(B, 1) * tiles(G, 1)"),
-                ("estimate.part3", "max(estimate.part2 * tiles(stream.rows, tile.i), 1)"),
-                (
-                    "estimate.part4",
-                    (
-                        "max(float(estimate.part3) / float(gpu.sms), 1.0)"
-                        " if stream.mean_seen + 64 < stream.most_seen else float(cdiv(estimate.part3, gpu.sms))"
-                    ),
-                ),
-                ("estimate.part5", "min(tile.i, stream.rows) // max(R, 1)"),
-                ("estimate.part6", "estimate.part5 if stream.most_seen < stream.columns else 0"),
-                ("estimate.part7", "float(cdiv(min(stream.most_seen + estimate.part6, stream.columns), tile.j))"),
-                (
-                    "estimate.part8",
-                    (
-                        "max(min((float(stream.mean_seen) + float(max(estimate.part5, tile.j) + estimate.part6) / 2.0)"
-                        " / float(tile.j), estimate.part7) / 1.0, 1.0)"
-                        " if stream.mean_seen + 64 < stream.most_seen else estimate.part7"
-                    ),
-                ),
-                (
-                    "estimate.part9",
-                    (
-                        "max((estimate.part4 + (fitted.stream_imbalance"
-                        " if stream.mean_seen + 64 < stream.most_seen else 0.0)) * estimate.part8, estimate.part7)"
-                    ),
-                ),
-                ("estimate.part10", "main_tile(D, 32) + rest_tile(D, 32)"),
-                ("estimate.part11", "main_tile(E, 16) + rest_tile(E, 16)"),
-                (
-                    "estimate.part12",
-                    (
-                        "float(2 * tile.i * (max(tile.j, 32 + tile.j // 2) * estimate.part10 + tile.j *"
-                        " estimate.part11)) / rate.mma * float(stream.key_bytes) /"
-                        " float(2 * (estimate.part10 + main_tile(E, 16) + rest_tile(E, 16)))"
-                    ),
-                ),
-                (
-                    "estimate.part13",
-                    (
-                        "(float(tile.i * tile.j) * (0.0 * fitted.stream_score + 3.0 * fitted.stream_mask *"
-                        " min((2.0 if stream.most_seen < stream.columns else 1.0) / estimate.part8, 1.0) + 1.0 + 1.0 *"
-                        " fitted.stream_softmax) + float(tile.i * tile.j) *"
-                        " (0.0 if config.softmax == 'speculative' else fitted.stream_hopper_maximum)) / rate.lanes"
-                    ),
-                ),
-                ("estimate.part14", "min(D, estimate.part10) + 2 * min(E, estimate.part11)"),
-                ("fitted.planner_copy_launch", "2500.0"),
-                ("fitted.planner_copy", "1.25"),
-                ("fitted.stream_hopper_launch", "6880.0"),
-                ("fitted.stream_hopper_tile", "31.5"),
-                ("fitted.stream_hopper_tma_store", "13.4"),
-                ("fitted.stream_hopper_store", "17.5"),
-                ("fitted.stream_hopper_first_step", "0.336"),
-                ("fitted.stream_search", "1030.0"),
-                ("fitted.stream_clear_counter", "6300.0"),
-                ("fitted.stream_hopper_wgmma", "0.888"),
-                ("fitted.stream_hopper_lanes", "2.44"),
-                ("fitted.stream_consumer_mma", "1.04"),
-                ("fitted.stream_consumer_lanes", "0.93"),
-                ("fitted.stream_consumer_step", "767.0"),
-                ("fitted.stream_l2", "0.514"),
-                ("fitted.stream_hopper_pointers", "2.09"),
-                ("fitted.stream_hopper_widening", "15.4"),
-                ("fitted.stream_unaligned_bias", "62.0"),
-                ("fitted.stream_imbalance", "0.13"),
-                ("fitted.stream_score", "0.421"),
-                ("fitted.stream_mask", "1.31"),
-                ("fitted.stream_softmax", "3.43"),
-                ("fitted.stream_hopper_maximum", "1.05"),
-                ("invariance.batch", "B + G + R + I + J"),
-                ("invariance.is_requested", "False"),
-            ),
-            legal=(
-                "1 <= stream.query_slots",
-                "2 * stream.width + 3 * tile.j <= (896 if stream.consumers == 2 else 544)",
-                "config.loads == 'pointers' or stream.allows_tma",
-                (
-                    "gpu.capability == 90 and D <= 128 and D >= 16 and D <= 256 and E >= 16 and E <= 256"
-                    " and operands.aligned.q and operands.stride1.q == 1"
-                    " and (operands.stride4.q % 16 == 0 and operands.stride3.q % 16 == 0"
-                    " and operands.stride2.q % 16 == 0 and D % 16 == 0 or stream.head_multiple > 1)"
-                    " and operands.aligned.k and operands.stride1.k == 1"
-                    " and (operands.stride4.k % 16 == 0 and operands.stride3.k % 16 == 0"
-                    " and operands.stride2.k % 16 == 0 and D % 16 == 0 or stream.head_multiple > 1)"
-                    " and aligned.v_copy and stride1.v_copy == 1"
-                    " and (stride4.v_copy % 16 == 0 and stride3.v_copy % 16 == 0 and stride2.v_copy % 16 == 0"
-                    " and E % 16 == 0 or stream.head_multiple > 1) and D <= 1024"
-                    " and E <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0"
-                ),
-                (
-                    "config.variant_1 != 'flat' or (stride4.v == stride1.v * G * J * E or B == 1)"
-                    " and (stride3.v == stride1.v * J * E or G == 1) and (stride2.v == stride1.v * E or J == 1)"
-                    " and (stride4.v_copy == stride1.v_copy * G * J * E or B == 1)"
-                    " and (stride3.v_copy == stride1.v_copy * J * E or G == 1)"
-                    " and (stride2.v_copy == stride1.v_copy * E or J == 1)"
-                ),
-                "config.variant_1 != 'flat' or max(launch.elements_flat_1, 1) <= 65536",
-                "config.variant_1 != 'flat' or config.warps_1 * gpu.warp_size <= 1024",
-                "config.variant_1 != 'flat' or gpu.pdl or config.overlap_1 == 'none'",
-                "config.variant_1 != 'tiled' or max(launch.elements_tiled_1, 1) <= 65536",
-                "config.variant_1 != 'tiled' or config.warps_1 * gpu.warp_size <= 1024",
-                "config.variant_1 != 'tiled' or gpu.pdl or config.overlap_1 == 'none'",
-            ),
-            sensible=(
-                "stream.rows >= 32",
-                "tile.j >= 64 or stream.width > 128",
-                "config.group == 1 or config.group < 8 * tiles(B, 1) * tiles(G, 1)",
-                (
-                    "config.operands == 'given' or not"
-                    " (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                    " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0)"
-                    " or not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                    " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0)"
-                ),
-                "config.variant_1 != 'flat' or tile.b_h_j_e_1 <= next_power_of_2(B * G * J * E)",
-                "config.variant_1 != 'flat' or min(64, next_power_of_2(B * G * J * E)) <= launch.elements_flat_1",
-                (
-                    "config.variant_1 != 'flat' or config.warps_1 == 1"
-                    " or 2 * config.warps_1 * gpu.warp_size <= launch.elements_flat_1"
-                ),
-                "config.variant_1 != 'flat' or launch.elements_flat_1 <= 128 * config.warps_1 * gpu.warp_size",
-                "config.variant_1 != 'flat' or tile.e_1 == 1",
-                "config.variant_1 != 'flat' or tile.j_1 == 1",
-                "config.variant_1 != 'flat' or tile.h_1 == 1",
-                "config.variant_1 != 'tiled' or tile.e_1 <= next_power_of_2(E)",
-                "config.variant_1 != 'tiled' or tile.j_1 <= next_power_of_2(J)",
-                "config.variant_1 != 'tiled' or tile.h_1 <= next_power_of_2(G)",
-                (
-                    "config.variant_1 != 'tiled' or min(64, next_power_of_2(E) * next_power_of_2(J) *"
-                    " next_power_of_2(G)) <= launch.elements_tiled_1"
-                ),
-                (
-                    "config.variant_1 != 'tiled' or config.warps_1 == 1"
-                    " or 2 * config.warps_1 * gpu.warp_size <= launch.elements_tiled_1"
-                ),
-                "config.variant_1 != 'tiled' or launch.elements_tiled_1 <= 128 * config.warps_1 * gpu.warp_size",
-                "config.variant_1 != 'tiled' or tile.b_h_j_e_1 == 1",
-            ),
-            scratch=(
-                runtime.Tensor(
-                    "v_copy",
-                    "f16",
-                    ("B", "G", "J", "E"),
-                    role="scratch",
-                    strides=("G * J * cdiv(E, 16) * 16", "J * cdiv(E, 16) * 16", "cdiv(E, 16) * 16", "1"),
-                ),
-                runtime.Tensor(
-                    "q_aligned",
-                    "e4m3",
-                    ("B", "G * R", "I", "cdiv(D, 16) * 16"),
-                    role="scratch",
-                    exists=(
-                        "config.operands == 'aligned' and not"
-                        " (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0)"
-                    ),
-                    strides=("G * R * I * cdiv(D, 16) * 16", "I * cdiv(D, 16) * 16", "cdiv(D, 16) * 16", "1"),
-                    otherwise="q",
-                ),
-                runtime.Tensor(
-                    "k_aligned",
-                    "e4m3",
-                    ("B", "G", "J", "cdiv(D, 16) * 16"),
-                    role="scratch",
-                    exists=(
-                        "config.operands == 'aligned' and not"
-                        " (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0)"
-                    ),
-                    strides=("G * J * cdiv(D, 16) * 16", "J * cdiv(D, 16) * 16", "cdiv(D, 16) * 16", "1"),
-                    otherwise="k",
-                ),
-                runtime.Tensor(
-                    "tile_counter",
-                    "i32",
-                    ("1",),
-                    role="scratch",
-                    exists="config.grid == 'dynamic'",
-                    cleared="True",
-                    otherwise="redo_flags",
-                ),
-                runtime.Tensor("redo_flags", "i32", ("stream.works",), role="scratch", exists="causal and I > 1"),
-            ),
-            launches=(
-                runtime.Launch(
-                    "fp8_attention_v_copy_flat",
-                    programs=(
-                        "tiles(B * G * J * E + ((16 if gcd(16, B * G * J * E) < 16 and tile.b_h_j_e_1 >= 512"
-                        " and B * G * J * E > 0 and stride1.v == 1 and aligned.v > 0 and stride1.v_copy == 1"
-                        " and aligned.v_copy > 0 else 1) - 1), tile.b_h_j_e_1) if config.variant_1 == 'flat' else 0"
-                    ),
-                    warps="config.warps_1",
-                    pdl="config.overlap_1 != 'none' and config.overlap_1 != 'within'",
-                    tensors=("v", "v_copy"),
-                    scalars=(),
-                    values=(
-                        "G",
-                        "E",
-                        "B",
-                        "J",
-                        "dtype(call.int)",
-                        "tile.b_h_j_e_1",
-                        "config.overlap_1",
-                        "gpu.sms * (64 // config.warps_1)",
-                        "cdiv(tile.b_h_j_e_1, 16)",
-                        (
-                            "1 if (16 if gcd(16, B * G * J * E) < 16 and tile.b_h_j_e_1 >= 512"
-                            " and B * G * J * E > 0 and stride1.v == 1 and aligned.v > 0 and stride1.v_copy == 1"
-                            " and aligned.v_copy > 0 else 1) > 1 else 0 if stride1.v == 1 and stride1.v_copy == 1"
-                            " and B * G * J * E > 0 and B * G * J * E % 2 == 1 else gcd(16, B * G * J * E)"
-                        ),
-                        "divides(tile.b_h_j_e_1, B * G * J * E)",
-                        (
-                            "16 if gcd(16, B * G * J * E) < 16 and tile.b_h_j_e_1 >= 512 and B * G * J * E > 0"
-                            " and stride1.v == 1 and aligned.v > 0 and stride1.v_copy == 1 and aligned.v_copy > 0"
-                            " else 1"
-                        ),
-                        "'' if config.cache_1 == 'default' else 'evict_first'",
-                    ),
-                ),
-                runtime.Launch(
-                    "fp8_attention_v_copy_tiled",
-                    programs=(
-                        "tiles(B, 1) * tiles(G, tile.h_1) * tiles(J, tile.j_1) *"
-                        " tiles(E + ((16 if gcd(16, E, stride4.v, stride3.v, stride2.v) < 16 and tile.e_1 >= 512"
-                        " and E > 0 and stride1.v == 1 and aligned.v > 0 and stride4.v >= 0 and stride3.v >= 0"
-                        " and stride2.v >= 0 and stride1.v_copy == 1 and aligned.v_copy > 0"
-                        " and stride4.v_copy >= 0 and stride4.v_copy % 16 == stride4.v % 16"
-                        " and stride3.v_copy >= 0 and stride3.v_copy % 16 == stride3.v % 16"
-                        " and stride2.v_copy >= 0 and stride2.v_copy % 16 == stride2.v % 16 else 1) - 1), tile.e_1)"
-                        " if config.variant_1 == 'tiled' else 0"
-                    ),
-                    warps="config.warps_1",
-                    pdl="config.overlap_1 != 'none' and config.overlap_1 != 'within'",
-                    tensors=("v", "v_copy"),
-                    scalars=(),
-                    values=(
-                        (
-                            "tiles(E + ((16 if gcd(16, E, stride4.v, stride3.v, stride2.v) < 16"
-                            " and tile.e_1 >= 512 and E > 0 and stride1.v == 1 and aligned.v > 0"
-                            " and stride4.v >= 0 and stride3.v >= 0 and stride2.v >= 0 and stride1.v_copy == 1"
-                            " and aligned.v_copy > 0 and stride4.v_copy >= 0"
-                            " and stride4.v_copy % 16 == stride4.v % 16 and stride3.v_copy >= 0"
-                            " and stride3.v_copy % 16 == stride3.v % 16 and stride2.v_copy >= 0"
-                            " and stride2.v_copy % 16 == stride2.v % 16 else 1) - 1), tile.e_1)"
-                        ),
-                        "tiles(J, tile.j_1)",
-                        "tiles(G, tile.h_1)",
-                        "G",
-                        "E",
-                        "J",
-                        "dtype(call.int)",
-                        "tile.h_1",
-                        "tile.j_1",
-                        "config.overlap_1",
-                        "gpu.sms * (64 // config.warps_1)",
-                        (
-                            "1 if (16 if gcd(16, E, stride4.v, stride3.v, stride2.v) < 16 and tile.e_1 >= 512"
-                            " and E > 0 and stride1.v == 1 and aligned.v > 0 and stride4.v >= 0 and stride3.v >= 0"
-                            " and stride2.v >= 0 and stride1.v_copy == 1 and aligned.v_copy > 0"
-                            " and stride4.v_copy >= 0 and stride4.v_copy % 16 == stride4.v % 16"
-                            " and stride3.v_copy >= 0 and stride3.v_copy % 16 == stride3.v % 16"
-                            " and stride2.v_copy >= 0 and stride2.v_copy % 16 == stride2.v % 16 else 1) > 1 else 0"
-                            " if stride1.v == 1 and stride1.v_copy == 1 and E > 0 and E % 2 == 1"
-                            " else gcd(16, E, stride4.v, stride3.v, stride2.v, stride4.v_copy, stride3.v_copy,"
-                            " stride2.v_copy) if gcd(16, E, stride4.v, stride3.v, stride2.v, stride4.v_copy,"
-                            " stride3.v_copy, stride2.v_copy) < 16 else 1"
-                        ),
-                        "tile.e_1",
-                        "cdiv(tile.e_1, 16)",
-                        (
-                            "(16 if gcd(16, E, stride4.v, stride3.v, stride2.v) < 16 and tile.e_1 >= 512 and E > 0"
-                            " and stride1.v == 1 and aligned.v > 0 and stride4.v >= 0 and stride3.v >= 0"
-                            " and stride2.v >= 0 and stride1.v_copy == 1 and aligned.v_copy > 0"
-                            " and stride4.v_copy >= 0 and stride4.v_copy % 16 == stride4.v % 16"
-                            " and stride3.v_copy >= 0 and stride3.v_copy % 16 == stride3.v % 16"
-                            " and stride2.v_copy >= 0 and stride2.v_copy % 16 == stride2.v % 16 else 1)"
-                            " if (16 if gcd(16, E, stride4.v, stride3.v, stride2.v) < 16 and tile.e_1 >= 512"
-                            " and E > 0 and stride1.v == 1 and aligned.v > 0 and stride4.v >= 0 and stride3.v >= 0"
-                            " and stride2.v >= 0 and stride1.v_copy == 1 and aligned.v_copy > 0"
-                            " and stride4.v_copy >= 0 and stride4.v_copy % 16 == stride4.v % 16"
-                            " and stride3.v_copy >= 0 and stride3.v_copy % 16 == stride3.v % 16"
-                            " and stride2.v_copy >= 0 and stride2.v_copy % 16 == stride2.v % 16 else 1) > 1 else 1"
-                            " if (16 if gcd(16, E, stride4.v, stride3.v, stride2.v) < 16 and tile.e_1 >= 512"
-                            " and E > 0 and stride1.v == 1 and aligned.v > 0 and stride4.v >= 0 and stride3.v >= 0"
-                            " and stride2.v >= 0 and stride1.v_copy == 1 and aligned.v_copy > 0"
-                            " and stride4.v_copy >= 0 and stride4.v_copy % 16 == stride4.v % 16"
-                            " and stride3.v_copy >= 0 and stride3.v_copy % 16 == stride3.v % 16"
-                            " and stride2.v_copy >= 0 and stride2.v_copy % 16 == stride2.v % 16 else 1) > 1 else 0"
-                            " if stride1.v == 1 and stride1.v_copy == 1 and E > 0 and E % 2 == 1"
-                            " else gcd(16, E, stride4.v, stride3.v, stride2.v, stride4.v_copy, stride3.v_copy,"
-                            " stride2.v_copy) if gcd(16, E, stride4.v, stride3.v, stride2.v, stride4.v_copy,"
-                            " stride3.v_copy, stride2.v_copy) < 16 else 1"
-                        ),
-                        "divides(tile.e_1, E)",
-                        (
-                            "16 if gcd(16, E, stride4.v, stride3.v, stride2.v) < 16 and tile.e_1 >= 512 and E > 0"
-                            " and stride1.v == 1 and aligned.v > 0 and stride4.v >= 0 and stride3.v >= 0"
-                            " and stride2.v >= 0 and stride1.v_copy == 1 and aligned.v_copy > 0"
-                            " and stride4.v_copy >= 0 and stride4.v_copy % 16 == stride4.v % 16"
-                            " and stride3.v_copy >= 0 and stride3.v_copy % 16 == stride3.v % 16"
-                            " and stride2.v_copy >= 0 and stride2.v_copy % 16 == stride2.v % 16 else 1"
-                        ),
-                        "'' if config.cache_1 == 'default' else 'evict_first'",
-                    ),
-                ),
-                runtime.Launch(
-                    "fp8_attention_stream_align",
-                    programs=(
-                        "tiles(B, 1) * tiles(G * R, fit(G * R, 2048 //"
-                        " (fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64) *"
-                        " fit(I, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))))) *"
-                        " tiles(I, fit(I, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))) *"
-                        " tiles(cdiv(D, 16) * 16, fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))"
-                        " if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else 0"
-                    ),
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("q", "q_aligned"),
-                    scalars=(),
-                    values=(
-                        "tiles(cdiv(D, 16) * 16, fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))",
-                        "tiles(I, fit(I, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64)))",
-                        (
-                            "tiles(G * R, fit(G * R, 2048 //"
-                            " (fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64) *"
-                            " fit(I, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64)))))"
-                        ),
-                        "G",
-                        "D",
-                        "R",
-                        "I",
-                        "dtype(call.int)",
-                        (
-                            "fit(G * R, 2048 // (fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64) *"
-                            " fit(I, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))))"
-                        ),
-                        "fit(I, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))",
-                        "fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64)",
-                        (
-                            "0 if stride1.q == 1 and stride1.q_aligned == 1 and cdiv(D, 16) * 16 > 0"
-                            " and cdiv(D, 16) * 16 % 2 == 1"
-                            " else gcd(16, cdiv(D, 16) * 16, stride4.q, stride3.q, stride2.q, stride4.q_aligned,"
-                            " stride3.q_aligned, stride2.q_aligned)"
-                            " if gcd(16, cdiv(D, 16) * 16, stride4.q, stride3.q, stride2.q, stride4.q_aligned,"
-                            " stride3.q_aligned, stride2.q_aligned) < 16 else 1"
-                        ),
-                        "divides(fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64), cdiv(D, 16) * 16)",
-                        "config.overlap",
-                        "gpu.sms * 16",
-                        "cdiv(fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64), 16)",
-                    ),
-                ),
-                runtime.Launch(
-                    "fp8_attention_stream_align_2",
-                    programs=(
-                        "tiles(B, 1) * tiles(G, fit(G, 2048 //"
-                        " (fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64) *"
-                        " fit(J, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))))) *"
-                        " tiles(J, fit(J, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))) *"
-                        " tiles(cdiv(D, 16) * 16, fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))"
-                        " if config.operands == 'aligned'"
-                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else 0"
-                    ),
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("k", "k_aligned"),
-                    scalars=(),
-                    values=(
-                        "tiles(cdiv(D, 16) * 16, fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))",
-                        "tiles(J, fit(J, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64)))",
-                        (
-                            "tiles(G, fit(G, 2048 // (fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64) *"
-                            " fit(J, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64)))))"
-                        ),
-                        "G",
-                        "D",
-                        "J",
-                        "dtype(call.int)",
-                        (
-                            "fit(G, 2048 // (fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64) *"
-                            " fit(J, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))))"
-                        ),
-                        "fit(J, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))",
-                        "fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64)",
-                        (
-                            "0 if stride1.k == 1 and stride1.k_aligned == 1 and cdiv(D, 16) * 16 > 0"
-                            " and cdiv(D, 16) * 16 % 2 == 1"
-                            " else gcd(16, cdiv(D, 16) * 16, stride4.k, stride3.k, stride2.k, stride4.k_aligned,"
-                            " stride3.k_aligned, stride2.k_aligned)"
-                            " if gcd(16, cdiv(D, 16) * 16, stride4.k, stride3.k, stride2.k, stride4.k_aligned,"
-                            " stride3.k_aligned, stride2.k_aligned) < 16 else 1"
-                        ),
-                        "divides(fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64), cdiv(D, 16) * 16)",
-                        "config.overlap",
-                        "gpu.sms * 16",
-                        "cdiv(fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64), 16)",
-                    ),
-                ),
-                runtime.Launch(
-                    "fp8_attention_staged_operands_hopper",
-                    programs="min(tiles(I * R, tile.i) * tiles(B, 1) * tiles(G, 1), gpu.sms)",
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=(
-                        "q_aligned", "k_aligned", "q_scale", "k_scale", "v_scale", "o", "v_copy", "redo_flags",
-                        "tile_counter",
-                    ),
-                    scalars=("scale",),
-                    values=(
-                        "operands.stride2.q", "D", "E", "stride2.o", "tiles(I * R, tile.i)",
-                        "tiles(B, 1) * tiles(G, 1)", "config.group", "tiles(G, 1)", "I", "J",
-                        "1 if config.grid == 'dynamic' else 0", "stream.head_multiple", "stream.consumers",
-                        "dtype(call.int)", "rest_tile(D, 32)", "stream.query_slots", "64", "main_tile(D, 32)",
-                        "stream.tma_queries", "config.stages", "tile.j", "config.loads == 'tma'", "rest_tile(E, 16)",
-                        "main_tile(E, 16)", "stream.tma_result", "dtype(T)", "max(next_power_of_2(E), 16)",
-                        "config.overlap", "causal and I > 1", "tile.i", "R", "causal", "main_tile(D, 32) <= D",
-                        "main_tile(D, 32) + rest_tile(D, 32) <= D", "main_tile(E, 16) <= E",
-                        "main_tile(E, 16) + rest_tile(E, 16) <= E", "config.pingpong == 'on'", "given.k_scale",
-                        "given.q_scale", "min(main_tile(E, 16), 1) + min(rest_tile(E, 16), 1)",
-                        "config.softmax == 'speculative'", "config.weights == 'under'",
-                        "min(main_tile(D, 32), 1) + min(rest_tile(D, 32), 1)", "given.v_scale",
-                        "max(next_power_of_2(E), 16) <= E",
-                    ),
-                    descriptors=(
-                        runtime.Descriptor(
-                            "q_aligned",
-                            when="stream.tma_queries and main_tile(D, 32) > 0",
-                            shape=("1073741825", "2147483647", "max(64 // max(R, 1), 1)", "R", "D"),
-                            strides=(
-                                "17179869168 // bytes.q", "16 // bytes.q", "operands.stride2.q", "operands.stride3.q",
-                                "operands.stride1.q",
-                            ),
-                            block=("1", "1", "max(64 // max(R, 1), 1)", "R", "main_tile(D, 32)"),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "q_aligned",
-                            when="stream.tma_queries and rest_tile(D, 32) > 0",
-                            shape=("1073741825", "2147483647", "max(64 // max(R, 1), 1)", "R", "D"),
-                            strides=(
-                                "17179869168 // bytes.q", "16 // bytes.q", "operands.stride2.q", "operands.stride3.q",
-                                "operands.stride1.q",
-                            ),
-                            block=("1", "1", "max(64 // max(R, 1), 1)", "R", "rest_tile(D, 32)"),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "k_aligned",
-                            when="config.loads == 'tma' and main_tile(D, 32) > 0",
-                            shape=("1073741825", "2147483647", "tile.j", "D"),
-                            strides=(
-                                "17179869168 // bytes.k", "16 // bytes.k", "operands.stride2.k", "operands.stride1.k",
-                            ),
-                            block=("1", "1", "tile.j", "main_tile(D, 32)"),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "k_aligned",
-                            when="config.loads == 'tma' and rest_tile(D, 32) > 0",
-                            shape=("1073741825", "2147483647", "tile.j", "D"),
-                            strides=(
-                                "17179869168 // bytes.k", "16 // bytes.k", "operands.stride2.k", "operands.stride1.k",
-                            ),
-                            block=("1", "1", "tile.j", "rest_tile(D, 32)"),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "v_copy",
-                            when="config.loads == 'tma' and main_tile(E, 16) > 0",
-                            shape=("1073741825", "2147483647", "tile.j", "E"),
-                            strides=(
-                                "17179869168 // bytes.v_copy", "16 // bytes.v_copy", "stride2.v_copy", "stride1.v_copy",
-                            ),
-                            block=("1", "1", "tile.j", "main_tile(E, 16)"),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "v_copy",
-                            when="config.loads == 'tma' and rest_tile(E, 16) > 0",
-                            shape=("1073741825", "2147483647", "tile.j", "E"),
-                            strides=(
-                                "17179869168 // bytes.v_copy", "16 // bytes.v_copy", "stride2.v_copy", "stride1.v_copy",
-                            ),
-                            block=("1", "1", "tile.j", "rest_tile(E, 16)"),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "o",
-                            when="stream.tma_result",
-                            shape=("1073741825", "2147483647", "max(64 // max(R, 1), 1)", "R", "E"),
-                            strides=("17179869168 // bytes.o", "16 // bytes.o", "stride2.o", "stride3.o", "stride1.o"),
-                            block=("1", "1", "max(64 // max(R, 1), 1)", "R", "max(next_power_of_2(E), 16)"),
-                            offset="0",
-                        ),
-                    ),
-                    options=(
-                        ("maxnreg", "168 if stream.consumers == 2 else 128"),
-                    ),
-                ),
-            ),
-            is_portable=False,
-        ),
-        runtime.Variant(
-            name="looped",
-            digest="6f831f05f7fe",
-            applies="not (D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0)",
-            preferred="True",
-            knobs=(
-                runtime.Knob(
-                    "tile.d",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(D, 2 * gpu.tile)",
-                    alternatives=(
-                        "fit(D, min(2 * gpu.tile, 256))",
-                        "fit(D, min(2 * gpu.tile, 16))",
-                        (
-                            "fit(D, min(2 * gpu.tile, 64 if 8 * D >= 448 * cdiv(D, 64) else 32"
-                            " if 8 * D >= 224 * cdiv(D, 32) else 16)"
-                            " if 5 * D < 4 * fit(D, 2 * gpu.tile) * cdiv(D, fit(D, 2 * gpu.tile)) else 2 * gpu.tile)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.e",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(E, 2 * gpu.tile)",
-                    alternatives=(
-                        "fit(E, min(2 * gpu.tile, 256))",
-                        "fit(E, min(2 * gpu.tile, 64))",
-                        (
-                            "fit(E, min(2 * gpu.tile, 64 if 8 * E >= 448 * cdiv(E, 64) else 32"
-                            " if 8 * E >= 224 * cdiv(E, 32) else 16)"
-                            " if 5 * E < 4 * fit(E, 2 * gpu.tile) * cdiv(E, fit(E, 2 * gpu.tile)) else 2 * gpu.tile)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.j",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(J, 2 * gpu.tile // max(tile.d, tile.e))",
-                    alternatives=(
-                        "fit(J, min(2 * gpu.tile // max(tile.d, tile.e), gpu.tile // 2 // max(tile.d, tile.e)))",
-                        "fit(J, 2 * gpu.tile // max(tile.d, tile.e) // 16)",
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.i",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    (
-                        "fit(I, min(2 * gpu.tile // max(tile.j * tile.d, tile.j * tile.e), I * B * G * R *"
-                        " cdiv(E, tile.e) // (2 * gpu.sms)))"
-                    ),
-                    alternatives=(
-                        (
-                            "fit(I, min(2 * gpu.tile // max(tile.j * tile.d, tile.j * tile.e), gpu.tile // 2 //"
-                            " max(tile.j * tile.d, tile.j * tile.e), I * B * G * R * cdiv(E, tile.e) // (2 * gpu.sms)))"
-                        ),
-                        (
-                            "fit(I, 4 * min(2 * gpu.tile // max(tile.j * tile.d, tile.j * tile.e), I * B * G * R *"
-                            " cdiv(E, tile.e) // (2 * gpu.sms)))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.h",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    (
-                        "fit(G * R, min(2 * gpu.tile // max(tile.i * tile.j * tile.d, tile.i * tile.j * tile.e), G * R"
-                        " * B * cdiv(I, tile.i) * cdiv(E, tile.e) // (2 * gpu.sms)))"
-                    ),
-                    alternatives=(
-                        (
-                            "fit(G * R, min(2 * gpu.tile // max(tile.i * tile.j * tile.d, tile.i * tile.j * tile.e),"
-                            " gpu.tile // 2 // max(tile.i * tile.j * tile.d, tile.i * tile.j * tile.e), G * R * B *"
-                            " cdiv(I, tile.i) * cdiv(E, tile.e) // (2 * gpu.sms)))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "warps",
-                    (1, 2, 4, 8, 16, 32),
-                    (
-                        "fit(32, launch.elements // 1024) if gpu.tile < launch.elements"
-                        " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
-                    ),
-                    alternatives=(
-                        "fit(32, launch.elements // 1024)",
-                    ),
-                ),
-                runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 2730 else 1"),
-                runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
-                runtime.Knob(
-                    "overlap",
-                    ("none", "late", "early", "prefetch"),
-                    (
-                        "('late' if (B * cdiv(G * R, tile.h) * cdiv(I, tile.i) * cdiv(E, tile.e) *"
-                        " max(tile.h * tile.i * tile.j * tile.d, tile.h * tile.i * tile.j * tile.e) > 16384 * gpu.sms"
-                        " or cdiv(J, tile.j) > 2) and B * cdiv(G * R, tile.h) * cdiv(I, tile.i) * cdiv(E, tile.e) *"
-                        " max(tile.h * tile.i * tile.j * tile.d, tile.h * tile.i * tile.j * tile.e) <= 32768 * gpu.sms"
-                        " else 'prefetch') if gpu.pdl else 'none'"
-                    ),
-                ),
-            ),
-            estimate=(
-                "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + float(estimate.part0 * D) + estimate.part1 + estimate.part2 +"
-                " (estimate.part3 if given.v_scale else 0.0) + (estimate.part3 if given.q_scale else 0.0) +"
-                " (estimate.part3 if given.k_scale else 0.0) + (0.0 + float(estimate.part0 * E * 2))) / rate.memory,"
-                " estimate.part40, estimate.part52,"
-                " (estimate.part53 * (estimate.part55 * fitted.nest_memory_latency +"
-                " (0.0 + float(cdiv(J, tile.j)) * (0.0 + log2(float(estimate.part26)) * 1.0) + 1.0 *"
-                " (0.0 + log2(float(estimate.part31)) * 1.0 + log2(float(estimate.part31)) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part51 *"
-                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part39) +"
-                " max(estimate.part53 * estimate.part55 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part56) + fitted.nest_not_overlapped *"
-                " (estimate.part40 + estimate.part52 + estimate.part56))"
-            ),
-            terms=(
-                ("launch.elements", "max(tile.h * tile.i * tile.j * tile.d, tile.h * tile.i * tile.j * tile.e)"),
-                ("estimate.part0", "B * G * R * I"),
-                ("estimate.part1", "float(min(B * G * R * J * D, B * G * J * D))"),
-                ("estimate.part2", "float(min(B * G * R * E * J, B * G * J * E))"),
-                ("estimate.part3", "float(min(B * G * R, B * G) * 4)"),
-                ("estimate.part4", "tiles(B, 1) * tiles(G * R, tile.h) * tiles(I, tile.i) * tiles(E, tile.e)"),
-                ("estimate.part5", "cdiv(J, tile.j) * cdiv(D, tile.d)"),
-                ("estimate.part6", "float(max(D, 1)) / float(cdiv(max(D, 1), tile.d))"),
-                ("estimate.part7", "float(max(I, 1)) / float(cdiv(max(I, 1), tile.i))"),
-                ("estimate.part8", "float(max(G * R, 1)) / float(cdiv(max(G * R, 1), tile.h))"),
-                ("estimate.part9", "1.0 * estimate.part6 * estimate.part7 * estimate.part8 * 1.0"),
-                ("estimate.part10", "float(max(J, 1)) / float(cdiv(max(J, 1), tile.j))"),
-                ("estimate.part11", "1.0 * estimate.part6 * estimate.part10 * estimate.part8 * 1.0"),
-                ("estimate.part12", "float(max(E, 1)) / float(cdiv(max(E, 1), tile.e))"),
-                ("estimate.part13", "1.0 * estimate.part12 * estimate.part10 * estimate.part8 * 1.0"),
-                (
-                    "estimate.part14",
-                    (
-                        "1.0 * estimate.part8 * 4.0 * (1.0 + fitted.nest_load_run /"
-                        " (max(1.0, estimate.part8 / 4.0) * 4.0))"
-                    ),
-                ),
-                ("estimate.part15", "fitted.nest_l1_hit if estimate.part3 <= float(gpu.shared_bytes // 2) else 1.0"),
-                ("estimate.part16", "gcd(16, stride4.q, stride2.q, stride1.q, G * R)"),
-                (
-                    "estimate.part17",
-                    (
-                        "gcd(16, D, E, stride4.q, stride3.q, stride2.q, stride4.k, stride3.k, stride2.k, stride4.v,"
-                        " stride3.v, stride2.v, stride4.o, stride3.o, stride2.o)"
-                    ),
-                ),
-                ("estimate.part18", "max(estimate.part17 if estimate.part17 < 16 else 1, 1)"),
-                ("estimate.part19", "gcd(16, stride4.q, stride3.q, stride1.q, I)"),
-                ("estimate.part20", "gcd(16, stride4.q, stride3.q, stride2.q, D)"),
-                (
-                    "estimate.part21",
-                    (
-                        "max(min(min(estimate.part18 if estimate.part16 < 16 else estimate.part16, 16)"
-                        " if stride3.q == 1 else 1, tile.h),"
-                        " min(min(estimate.part18 if estimate.part19 < 16 else estimate.part19, 16)"
-                        " if stride2.q == 1 else 1, tile.i),"
-                        " min(min(estimate.part18 if estimate.part20 < 16 else estimate.part20, 16)"
-                        " if stride1.q == 1 else 1, tile.d))"
-                    ),
-                ),
-                (
-                    "estimate.part22",
-                    (
-                        "max(min(estimate.part21, max(tile.h * tile.i * tile.j * tile.d, tile.h * tile.i * tile.j *"
-                        " tile.e) // (config.warps * gpu.warp_size)), 1)"
-                    ),
-                ),
-                (
-                    "estimate.part23",
-                    (
-                        "cdiv(tile.h, min(tile.h, cdiv(config.warps * gpu.warp_size * estimate.part22, tile.i * tile.j"
-                        " * tile.d)))"
-                    ),
-                ),
-                ("estimate.part24", "cdiv(tile.e, min(config.warps * gpu.warp_size, cdiv(tile.e, estimate.part22)))"),
-                (
-                    "estimate.part25",
-                    "cdiv(tile.i, min(tile.i, cdiv(config.warps * gpu.warp_size * estimate.part22, tile.j * tile.d)))",
-                ),
-                ("estimate.part26", "min(config.warps * gpu.warp_size, cdiv(tile.d, estimate.part22))"),
-                ("estimate.part27", "cdiv(tile.d, estimate.part26) * estimate.part25 * estimate.part23"),
-                ("estimate.part28", "gcd(16, stride4.k, stride3.k, stride1.k, J)"),
-                ("estimate.part29", "gcd(16, stride4.k, stride3.k, stride2.k, D)"),
-                (
-                    "estimate.part30",
-                    (
-                        "max(min(min(estimate.part18 if estimate.part28 < 16 else estimate.part28, 16)"
-                        " if stride2.k == 1 else 1, tile.j),"
-                        " min(min(estimate.part18 if estimate.part29 < 16 else estimate.part29, 16)"
-                        " if stride1.k == 1 else 1, tile.d))"
-                    ),
-                ),
-                ("estimate.part31", "min(tile.j, cdiv(config.warps * gpu.warp_size * estimate.part22, tile.d))"),
-                ("estimate.part32", "cdiv(tile.d, estimate.part26) * cdiv(tile.j, estimate.part31)"),
-                ("estimate.part33", "gcd(16, stride4.v, stride3.v, stride1.v, J)"),
-                ("estimate.part34", "gcd(16, stride4.v, stride3.v, stride2.v, E)"),
-                (
-                    "estimate.part35",
-                    (
-                        "max(min(min(estimate.part18 if estimate.part33 < 16 else estimate.part33, 16)"
-                        " if stride2.v == 1 else 1, tile.j),"
-                        " min(min(estimate.part18 if estimate.part34 < 16 else estimate.part34, 16)"
-                        " if stride1.v == 1 else 1, tile.e))"
-                    ),
-                ),
-                ("estimate.part36", "estimate.part24 * cdiv(tile.j, estimate.part31) * estimate.part23"),
-                (
-                    "estimate.part37",
-                    (
-                        "16.0 + (0.0 + (fitted.nest_scalar_registers * float(estimate.part23) if given.v_scale"
-                        " else 0.0) + (fitted.nest_scalar_registers * float(estimate.part23) if given.q_scale"
-                        " else 0.0) + (fitted.nest_scalar_registers * float(estimate.part23) if given.k_scale"
-                        " else 0.0) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part23, estimate.part24 * estimate.part25 * estimate.part23))) +"
-                        " max(0.0 + (0.25 if estimate.part21 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part27) + (0.25 if estimate.part30 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part32 * estimate.part23) +"
-                        " float(estimate.part32 * estimate.part25 * estimate.part23) + fitted.nest_registers *"
-                        " float(max(estimate.part27, estimate.part32 * estimate.part23)), 0.0 +"
-                        " (0.25 if estimate.part35 > 1 else fitted.nest_scalar_registers) * float(estimate.part36) +"
-                        " 0.0 + fitted.nest_registers * float(estimate.part36))"
-                    ),
-                ),
-                (
-                    "estimate.part38",
-                    "min(min(estimate.part37, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part39",
-                    (
-                        "(0.0 + float(estimate.part5) * (0.0 + estimate.part9 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part8 if stride3.q == 1 else 1.0),"
-                        " estimate.part7 * (estimate.part8 if estimate.part7 >= float(stride3.q) else 1.0)"
-                        " if stride2.q == 1 else 1.0), estimate.part6 *"
-                        " (estimate.part7 if estimate.part6 >= float(stride2.q) else 1.0) if stride1.q == 1 else 1.0)"
-                        " * 1.0)) * (fitted.nest_l1_hit if float(estimate.part0 * D) <= float(gpu.shared_bytes // 2)"
-                        " else 1.0) / 1.0 + estimate.part11 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part10 if stride2.k == 1 else 1.0),"
-                        " estimate.part6 * (estimate.part10 if estimate.part6 >= float(stride2.k) else 1.0)"
-                        " if stride1.k == 1 else 1.0) * 1.0)) *"
-                        " (fitted.nest_l1_hit if estimate.part1 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0) +"
-                        " float(cdiv(J, tile.j)) * (0.0 + estimate.part13 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part10 if stride2.v == 1 else 1.0),"
-                        " estimate.part12 * (estimate.part10 if estimate.part12 >= float(stride2.v) else 1.0)"
-                        " if stride1.v == 1 else 1.0) * 1.0)) *"
-                        " (fitted.nest_l1_hit if estimate.part2 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0) + 1.0"
-                        " * (0.0 + (estimate.part14 if given.v_scale else 0.0) * estimate.part15 / 1.0 +"
-                        " (estimate.part14 if given.q_scale else 0.0) * estimate.part15 / 1.0 +"
-                        " (estimate.part14 if given.k_scale else 0.0) * estimate.part15 / 1.0 + 1.0 * estimate.part12"
-                        " * estimate.part7 * estimate.part8 * 2.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part8 if stride3.o == 1 else 1.0),"
-                        " estimate.part7 * (estimate.part8 if estimate.part7 >= float(stride3.o) else 1.0)"
-                        " if stride2.o == 1 else 1.0), estimate.part12 *"
-                        " (estimate.part7 if estimate.part12 >= float(stride2.o) else 1.0) if stride1.o == 1 else 1.0)"
-                        " * 2.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part37 - estimate.part38) * float(config.warps * gpu.warp_size) *"
-                        " float(max(estimate.part5, cdiv(J, tile.j), 1)))) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part40", "float(cdiv(estimate.part4, gpu.sms)) * estimate.part39 / rate.clock"),
-                ("estimate.part41", "config.stages if estimate.part22 > 1 else 1"),
-                ("estimate.part42", "cdiv(tile.j, estimate.part31) * estimate.part25 * estimate.part23"),
-                (
-                    "estimate.part43",
-                    (
-                        "(fitted.nest_access * float(estimate.part23) +"
-                        " (0.0 if min(1, cdiv(tile.h, config.warps * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part23))) / 1.0"
-                    ),
-                ),
-                ("estimate.part44", "gcd(16, stride4.o, stride2.o, stride1.o, G * R)"),
-                ("estimate.part45", "gcd(16, stride4.o, stride3.o, stride1.o, I)"),
-                ("estimate.part46", "gcd(16, stride4.o, stride3.o, stride2.o, E)"),
-                (
-                    "estimate.part47",
-                    (
-                        "max(min(min(estimate.part18 if estimate.part44 < 16 else estimate.part44, 16, 8)"
-                        " if stride3.o == 1 else 1, tile.h),"
-                        " min(min(estimate.part18 if estimate.part45 < 16 else estimate.part45, 16, 8)"
-                        " if stride2.o == 1 else 1, tile.i),"
-                        " min(min(estimate.part18 if estimate.part46 < 16 else estimate.part46, 16, 8)"
-                        " if stride1.o == 1 else 1, tile.e))"
-                    ),
-                ),
-                ("estimate.part48", "float(estimate.part24 * estimate.part25 * estimate.part23)"),
-                ("estimate.part49", "min(tile.j, cdiv(gpu.warp_size * estimate.part22, tile.d))"),
-                (
-                    "estimate.part50",
-                    (
-                        "fitted.nest_shuffle * log2(float(estimate.part49)) +"
-                        " (fitted.nest_across_warps if estimate.part31 > estimate.part49 else 0.0)"
-                    ),
-                ),
-                (
-                    "estimate.part51",
-                    (
-                        "fitted.nest_prologue + (0.0 + float(estimate.part5) *"
-                        " (fitted.nest_issue * float(estimate.part32 * estimate.part25 * estimate.part23 * 3 +"
-                        " estimate.part27 + estimate.part32 * estimate.part23) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part27, estimate.part21)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part32 * estimate.part23, estimate.part30)) +"
-                        " (0.0 if min(estimate.part30, cdiv(tile.d * tile.j * tile.h, config.warps * gpu.warp_size))"
-                        " == estimate.part22 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part32 * estimate.part23))) / 1.0) + 0.0 +"
-                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part41 > 1 else 0.0))) +"
-                        " float(cdiv(J, tile.j)) * (fitted.nest_issue *"
-                        " float(cdiv(tile.j, estimate.part31) * estimate.part25 * 2 + estimate.part42 * 9 +"
-                        " estimate.part36 + estimate.part24 * cdiv(tile.j, estimate.part31) * estimate.part25 *"
-                        " estimate.part23 * 8) + (0.0 + (fitted.nest_access *"
-                        " float(cdiv(estimate.part36, estimate.part35)) +"
-                        " (0.0 if min(estimate.part35, cdiv(tile.e * tile.j * tile.h, config.warps * gpu.warp_size))"
-                        " == estimate.part22 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part36))) / 1.0) +"
-                        " (0.0 + float(estimate.part42) *"
-                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, cdiv(tile.d, estimate.part22)))) +"
-                        " (fitted.nest_across_warps if estimate.part26 >"
-                        " min(gpu.warp_size, cdiv(tile.d, estimate.part22)) else 0.0)) * 1.0) +"
-                        " (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part23 *"
-                        " (22 + (1 if given.v_scale else 0) + (2 if given.k_scale else 0) +"
-                        " (2 if given.q_scale else 0)) + estimate.part25 * 2 + estimate.part24 * estimate.part25 *"
-                        " estimate.part23 * (10 + (1 if given.v_scale else 0)) + estimate.part25 * estimate.part23) +"
-                        " (0.0 + (estimate.part43 if given.v_scale else 0.0) +"
-                        " (estimate.part43 if given.q_scale else 0.0) + (estimate.part43 if given.k_scale else 0.0) +"
-                        " (fitted.nest_access * float(cdiv(estimate.part24 * estimate.part25 * estimate.part23,"
-                        " estimate.part47)) + (0.0 if min(estimate.part47,"
-                        " cdiv(tile.e * tile.i * tile.h, config.warps * gpu.warp_size)) == estimate.part22"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part48)) / 1.0) +"
-                        " (0.0 + float(estimate.part25 * estimate.part23) * estimate.part50 * 1.0 + estimate.part48 *"
-                        " estimate.part50 * 1.0) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part52",
-                    (
-                        "float(cdiv(estimate.part4, gpu.sms) * config.warps * gpu.warp_size) * estimate.part51 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part53",
-                    (
-                        "max(float(cdiv(estimate.part4, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part38, rate.threads) /"
-                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(max(float(estimate.part41 - 1) * (0.0 + estimate.part9 + estimate.part11), 0.0 *"
-                        " (0.0 + estimate.part13)), 0.0 *"
-                        " (0.0 + (1.0 * estimate.part8 * 4.0 if given.v_scale else 0.0) +"
-                        " (1.0 * estimate.part8 * 4.0 if given.q_scale else 0.0) +"
-                        " (1.0 * estimate.part8 * 4.0 if given.k_scale else 0.0))), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part54", "1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0))"),
-                (
-                    "estimate.part55",
-                    (
-                        "0.0 + float(estimate.part5) * (1.0 /"
-                        " (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part41 - 1)))) + float(cdiv(J, tile.j))"
-                        " * estimate.part54 + 1.0 * estimate.part54"
-                    ),
-                ),
-                ("estimate.part56", "float(estimate.part4) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.nest_warp_start", "4.06"),
-                ("fitted.nest_dram", "1.08"),
-                ("fitted.nest_memory_latency", "169.0"),
-                ("fitted.nest_shuffle_latency", "9.58"),
-                ("fitted.nest_instruction_latency", "2.87"),
-                ("fitted.nest_queueing", "126.0"),
-                ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.nest_load_run", "52.6"),
-                ("fitted.nest_l1_hit", "0.235"),
-                ("fitted.nest_scalar_registers", "1.6"),
-                ("fitted.nest_registers", "1.03"),
-                ("fitted.nest_store_run", "143.0"),
-                ("fitted.nest_spill_bytes", "5.32"),
-                ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_access", "7.56"),
-                ("fitted.nest_conversion", "8.58"),
-                ("fitted.nest_converted", "1.04"),
-                ("fitted.nest_shuffle", "0.876"),
-                ("fitted.nest_across_warps", "25.9"),
-                ("fitted.nest_prologue", "40.1"),
-                ("fitted.nest_issue", "0.414"),
-                ("fitted.nest_step", "24.6"),
-                ("fitted.nest_staged", "21.1"),
-                ("fitted.nest_pipelined", "0.837"),
-                ("fitted.nest_dispatch", "1.96"),
-                ("invariance.batch", "B + G + R + I + J"),
-                ("invariance.is_requested", "False"),
-                ("invariance.columns", "E"),
-            ),
-            legal=(
-                "max(launch.elements, 1) <= 65536",
-                "config.warps * gpu.warp_size <= 1024",
-                "gpu.pdl or config.overlap == 'none'",
-            ),
-            sensible=(
-                "tile.d <= next_power_of_2(D)",
-                "tile.e <= next_power_of_2(E)",
-                "tile.j <= next_power_of_2(J)",
-                "tile.i <= next_power_of_2(I)",
-                "tile.h <= next_power_of_2(G * R)",
-                (
-                    "min(64, next_power_of_2(D) * next_power_of_2(E) * next_power_of_2(J) * next_power_of_2(I) *"
-                    " next_power_of_2(G * R)) <= launch.elements"
-                ),
-                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
-                "launch.elements <= 128 * config.warps * gpu.warp_size",
-            ),
-            launches=(
-                runtime.Launch(
-                    "fp8_attention_looped",
-                    programs="tiles(B, 1) * tiles(G * R, tile.h) * tiles(I, tile.i) * tiles(E, tile.e)",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("q", "k", "v", "q_scale", "k_scale", "v_scale", "o"),
-                    scalars=("scale",),
-                    values=(
-                        "tiles(E, tile.e)",
-                        "tiles(I, tile.i)",
-                        "tiles(G * R, tile.h)",
-                        "G",
-                        "E",
-                        "D",
-                        "I",
-                        "J",
-                        "dtype(call.int)",
-                        "tile.h",
-                        "R",
-                        "tile.i",
-                        "tile.e",
-                        (
-                            "gcd(16, D, E, stride4.q, stride3.q, stride2.q, stride4.k, stride3.k, stride2.k,"
-                            " stride4.v, stride3.v, stride2.v, stride4.o, stride3.o, stride2.o)"
-                            " if gcd(16, D, E, stride4.q, stride3.q, stride2.q, stride4.k, stride3.k, stride2.k,"
-                            " stride4.v, stride3.v, stride2.v, stride4.o, stride3.o, stride2.o) < 16 else 1"
-                        ),
-                        "divides(tile.e, E)",
-                        "config.overlap",
-                        "given.v_scale",
-                        "tile.j",
-                        "given.q_scale",
-                        "given.k_scale",
-                        "cdiv(tile.e, 16)",
-                        "tile.d",
-                        "config.stages",
-                        "divides(tile.d, D)",
-                        "causal",
-                        "dtype(T)",
-                        "'evict_first' if config.cache == 'bypass' else ''",
-                    ),
-                ),
-            ),
-        ),
-    ),
+    variants=(STREAM, HOPPER, STAGED_OPERANDS_STREAM, STAGED_OPERANDS_HOPPER, LOOPED),
 )

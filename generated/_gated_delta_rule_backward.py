@@ -8589,6 +8589,271 @@ def gated_delta_rule_backward_dq_row_2(
 
 
 @triton.jit(do_not_specialize=["N", "split_t"])
+def gated_delta_rule_backward_dq_row_apart(
+    do_ptr, q_ptr, k_ptr, v_ptr, g_ptr, beta_ptr, cu_ptr, dq_ptr, dk_ptr, readout_7_ptr, ds_steps_ptr, readout_8_ptr,
+    dchange_2_ptr, s_steps_ptr,
+    scale: tl.float32,
+    do_stride_0, do_stride_1, do_stride_2,
+    q_stride_0, q_stride_1, q_stride_2,
+    k_stride_0, k_stride_1, k_stride_2,
+    v_stride_0, v_stride_1, v_stride_2,
+    g_stride_0, g_stride_1, beta_stride_0, beta_stride_1, cu_stride_0,
+    dq_stride_0, dq_stride_1, dq_stride_2,
+    dk_stride_0, dk_stride_1, dk_stride_2,
+    readout_7_stride_0, readout_7_stride_1, readout_7_stride_2,
+    ds_steps_stride_0, ds_steps_stride_1, ds_steps_stride_2, ds_steps_stride_3,
+    readout_8_stride_0, readout_8_stride_1, readout_8_stride_2,
+    dchange_2_stride_0, dchange_2_stride_1, dchange_2_stride_2,
+    s_steps_stride_0, s_steps_stride_1, s_steps_stride_2, s_steps_stride_3,
+    t_part_tiles, b_tiles, G, D, R, E, N, split_t,
+    INT: tl.constexpr, BLOCK_G2: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr, BLOCK_R: tl.constexpr,
+    EVEN_R: tl.constexpr, BLOCK_E: tl.constexpr, ALIGN: tl.constexpr, EVEN_E: tl.constexpr, FULL_E: tl.constexpr,
+    USED_E: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_T: tl.constexpr, STAGES: tl.constexpr, EVICT: tl.constexpr,
+    normalise: tl.constexpr, HAS_DQ: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr, HAS_DK: tl.constexpr,
+):
+    """Each kind of row has a launch of its own, and is held in registers. Writes dq, dk."""
+    pid = tl.program_id(0).to(INT)
+    pid_g2 = pid // t_part_tiles // b_tiles
+    g2 = pid_g2 * BLOCK_G2 + tl.arange(0, BLOCK_G2).to(INT)[None, :, None, None, None]
+    g2_mask = g2 < G
+    b = pid // t_part_tiles % b_tiles
+    t_part = pid % t_part_tiles
+    d = tl.arange(0, BLOCK_D).to(INT)[None, None, None, :, None]
+    d_mask = (d < D) | EVEN_D
+    r = tl.arange(0, BLOCK_R).to(INT)[None, None, :, None, None]
+    r_mask = (r < R) | EVEN_R
+    e = tl.arange(0, BLOCK_E).to(INT)[None, None, None, None, :]
+    e_mask = ((e < kl.multiple_of(E, ALIGN)) | EVEN_E | (e < FULL_E)) & (e < USED_E)
+    kl.pdl_wait(OVERLAP)
+
+    # for b < B, t in cu[b]..cu[b + 1]:
+    cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0).to(INT), N)
+    cu_next = kl.clamp_offset(tl.load(cu_ptr + (b + 1) * cu_stride_0).to(INT), N)
+    t_first = cu + t_part * BLOCK_T
+
+    # let h2 = g2 * R + r
+    h2 = g2 * R + r
+    for t_start in tl.range(t_first, cu_next, split_t * BLOCK_T, num_stages=STAGES):
+        t = t_start + tl.arange(0, BLOCK_T).to(INT)[:, None, None, None, None]
+        t_mask = t < cu_next
+        readout_7_ptrs = readout_7_ptr + t * readout_7_stride_0 + h2 * readout_7_stride_1 + d * readout_7_stride_2
+        readout_7 = tl.load(readout_7_ptrs, t_mask & g2_mask & r_mask & d_mask)
+
+        # let t6 = rsqrt(sum(d: q[t, g2, d] ** 2) + 1e-06)
+        q_ptrs = q_ptr + t * q_stride_0 + g2 * q_stride_1 + d * q_stride_2
+        q = tl.load(q_ptrs, t_mask & g2_mask & d_mask, eviction_policy=EVICT).to(tl.float32)
+
+        # let dkey = sum(e, r < R: beta[t, h2] * t12)
+        beta_ptrs = beta_ptr + t * beta_stride_0 + h2 * beta_stride_1
+        beta = tl.load(beta_ptrs, t_mask & g2_mask & r_mask, eviction_policy=EVICT).to(tl.float32)
+        ds_steps_offset = t * ds_steps_stride_0 + h2 * ds_steps_stride_1
+        ds_steps_ptrs = (
+            ds_steps_ptr + kl.multiple_of(ds_steps_offset + d * ds_steps_stride_2, ALIGN) + e * ds_steps_stride_3
+        )
+        ds_steps = tl.load(ds_steps_ptrs, t_mask & g2_mask & r_mask & d_mask & e_mask)
+
+        # let t5 = sum(e, r < R: do[t, h2, e] * s[b, t, h2, d, e])
+        do_ptrs = do_ptr + kl.multiple_of(t * do_stride_0 + h2 * do_stride_1, ALIGN) + e * do_stride_2
+        do_mask = t_mask & g2_mask & r_mask & e_mask
+        do = tl.load(do_ptrs, do_mask, eviction_policy=EVICT).to(tl.float32)
+
+        # let t12 = t9 * (v[t, h2, e] - sum(d: key2 * old2)) - dchange2 * exp(g[t, h2]) * s[b, t - 1, h2, d, e]
+        v_ptrs = v_ptr + kl.multiple_of(t * v_stride_0 + h2 * v_stride_1, ALIGN) + e * v_stride_2
+        v_mask = t_mask & g2_mask & r_mask & e_mask
+        v = tl.load(v_ptrs, v_mask, eviction_policy=EVICT).to(tl.float32)
+        readout_8_ptrs = (
+            readout_8_ptr + kl.multiple_of(t * readout_8_stride_0 + h2 * readout_8_stride_1, ALIGN)
+            + e * readout_8_stride_2
+        )
+        readout_8 = tl.load(readout_8_ptrs, t_mask & g2_mask & r_mask & e_mask)
+        dchange_2_ptrs = (
+            dchange_2_ptr + kl.multiple_of(t * dchange_2_stride_0 + h2 * dchange_2_stride_1, ALIGN)
+            + e * dchange_2_stride_2
+        )
+        dchange_2 = tl.load(dchange_2_ptrs, t_mask & g2_mask & r_mask & e_mask)
+
+        # let old2 = exp(g[t, h2]) * s[b, t - 1, h2, d, e]
+        g_ptrs = g_ptr + t * g_stride_0 + h2 * g_stride_1
+        g = tl.load(g_ptrs, t_mask & g2_mask & r_mask, eviction_policy=EVICT)
+        s_steps_offset = t * s_steps_stride_0 + h2 * s_steps_stride_1
+        s_steps_ptrs = s_steps_ptr + kl.multiple_of(s_steps_offset + d * s_steps_stride_2, ALIGN) + e * s_steps_stride_3
+        s_steps = tl.load(s_steps_ptrs, t_mask & g2_mask & r_mask & d_mask & e_mask)
+
+        # let key2 = k[t, g2, d] * t11
+        k_ptrs = k_ptr + t * k_stride_0 + g2 * k_stride_1 + d * k_stride_2
+        k = tl.load(k_ptrs, t_mask & g2_mask & d_mask, eviction_policy=EVICT).to(tl.float32)
+
+        # let t6 = rsqrt(sum(d: q[t, g2, d] ** 2) + 1e-06)
+        total, total_2 = kl.sum_both(tl.where(d_mask, q * q, 0.0), tl.where(d_mask, k * k, 0.0), 3)
+
+        # let t5 = sum(e, r < R: do[t, h2, e] * s[b, t, h2, d, e])
+        t5 = tl.sum(tl.where(r_mask, readout_7, 0.0), 2, keep_dims=True)
+
+        # let dquery = t5 * scale
+        dquery = t5 * scale
+
+        # let t6 = rsqrt(sum(d: q[t, g2, d] ** 2) + 1e-06)
+        t6 = tl.rsqrt(total + 1e-06)
+
+        # let t8 = 0.5 * (sum(d: t5 * q[t, g2, d]) * scale) * t6 * t6 * t6 * (2.0 * q[t, g2, d])
+        total = tl.sum(tl.where(d_mask, t5 * q, 0.0), 3, keep_dims=True)
+        t8 = 0.5 * (total * scale) * t6 * t6 * t6 * (2.0 * q)
+
+        # let query2 = q[t, g2, d] * t7
+        query2 = q * t6 if normalise else q
+
+        # let t9 = ds[b, t + 1, h2, d, e] + do[t, h2, e] * scale * query2
+        t9 = ds_steps + do * scale * query2
+
+        # let t12 = t9 * (v[t, h2, e] - sum(d: key2 * old2)) - dchange2 * exp(g[t, h2]) * s[b, t - 1, h2, d, e]
+        t12 = t9 * (v - readout_8) - dchange_2 * tl.exp(g) * s_steps
+
+        # let dkey = sum(e, r < R: beta[t, h2] * t12)
+        beta_term = tl.where(r_mask & e_mask, beta * t12, 0.0)
+        dkey = tl.sum(tl.sum(beta_term, 4, keep_dims=True), 2, keep_dims=True)
+        dkey = kl.at_once(dkey, beta_term, tl.sum)
+
+        # let t10 = rsqrt(sum(d: k[t, g2, d] ** 2) + 1e-06)
+        t10 = tl.rsqrt(total_2 + 1e-06)
+
+        # let t13 = -(0.5 * sum(d: dkey * k[t, g2, d]) * t10 * t10 * t10 * (2.0 * k[t, g2, d]))
+        total = tl.sum(tl.where(d_mask, dkey * k, 0.0), 3, keep_dims=True)
+        t13 = -(0.5 * total * t10 * t10 * t10 * (2.0 * k))
+        if HAS_DQ:
+            # dq[t, g2, d] = dquery * t7 + (-t8 if normalise else 0.0)
+            dq_ptrs = dq_ptr + t * dq_stride_0 + g2 * dq_stride_1 + d * dq_stride_2
+            dq_out = ((dquery * t6 if normalise else dquery) + -t8 if normalise else dquery).to(T)
+            tl.store(dq_ptrs, dq_out, t_mask & g2_mask & d_mask, eviction_policy=EVICT_STORES)
+        if HAS_DK:
+            # dk[t, g2, d] = dkey * t11 + (t13 if normalise else 0.0)
+            dk_ptrs = dk_ptr + t * dk_stride_0 + g2 * dk_stride_1 + d * dk_stride_2
+            dk_out = ((dkey * t10 if normalise else dkey) + t13 if normalise else dkey).to(T)
+            tl.store(dk_ptrs, dk_out, t_mask & g2_mask & d_mask, eviction_policy=EVICT_STORES)
+
+
+@triton.jit(do_not_specialize=["N", "split_t"])
+def gated_delta_rule_backward_dq_row_apart_2(
+    do_ptr, q_ptr, k_ptr, v_ptr, g_ptr, beta_ptr, cu_ptr, dg_ptr, dbeta_ptr, ds_steps_ptr, dchange_2_ptr, s_steps_ptr,
+    readout_8_ptr,
+    scale: tl.float32,
+    do_stride_0, do_stride_1, do_stride_2,
+    q_stride_0, q_stride_1, q_stride_2,
+    k_stride_0, k_stride_1, k_stride_2,
+    v_stride_0, v_stride_1, v_stride_2,
+    g_stride_0, g_stride_1, beta_stride_0, beta_stride_1, cu_stride_0, dg_stride_0, dg_stride_1, dbeta_stride_0,
+    dbeta_stride_1,
+    ds_steps_stride_0, ds_steps_stride_1, ds_steps_stride_2, ds_steps_stride_3,
+    dchange_2_stride_0, dchange_2_stride_1, dchange_2_stride_2,
+    s_steps_stride_0, s_steps_stride_1, s_steps_stride_2, s_steps_stride_3,
+    readout_8_stride_0, readout_8_stride_1, readout_8_stride_2,
+    t_part_tiles, b_tiles, h_tiles, G, R, D, E, N, split_t,
+    INT: tl.constexpr, BLOCK_G2: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr,
+    BLOCK_E: tl.constexpr, ALIGN: tl.constexpr, EVEN_E: tl.constexpr, FULL_E: tl.constexpr, USED_E: tl.constexpr,
+    OVERLAP: tl.constexpr, BLOCK_T: tl.constexpr, STAGES: tl.constexpr, EVICT: tl.constexpr, normalise: tl.constexpr,
+    HAS_DG: tl.constexpr, EVICT_STORES: tl.constexpr, HAS_DBETA: tl.constexpr, U: tl.constexpr,
+):
+    """Each kind of row has a launch of its own, and is held in registers. Writes dg, dbeta."""
+    pid = tl.program_id(0).to(INT)
+    pid_h = pid // t_part_tiles // b_tiles
+    pid_g2 = pid_h // h_tiles
+    g2 = pid_g2 * BLOCK_G2 + tl.arange(0, BLOCK_G2).to(INT)[None, :, None, None, None]
+    g2_mask = g2 < G
+    pid_h = pid_h % h_tiles
+    h = pid_h * BLOCK_H + tl.arange(0, BLOCK_H).to(INT)[None, None, :, None, None]
+    h_mask = h < R
+    b = pid // t_part_tiles % b_tiles
+    t_part = pid % t_part_tiles
+    d = tl.arange(0, BLOCK_D).to(INT)[None, None, None, :, None]
+    d_mask = (d < D) | EVEN_D
+    e = tl.arange(0, BLOCK_E).to(INT)[None, None, None, None, :]
+    e_mask = ((e < kl.multiple_of(E, ALIGN)) | EVEN_E | (e < FULL_E)) & (e < USED_E)
+    kl.pdl_wait(OVERLAP)
+
+    # for b < B, t in cu[b]..cu[b + 1]:
+    cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0).to(INT), N)
+    cu_next = kl.clamp_offset(tl.load(cu_ptr + (b + 1) * cu_stride_0).to(INT), N)
+    t_first = cu + t_part * BLOCK_T
+    for t_start in tl.range(t_first, cu_next, split_t * BLOCK_T, num_stages=STAGES):
+        t = t_start + tl.arange(0, BLOCK_T).to(INT)[:, None, None, None, None]
+        t_mask = t < cu_next
+        ds_steps_offset = t * ds_steps_stride_0 + (g2 * R + h) * ds_steps_stride_1
+        ds_steps_ptrs = (
+            ds_steps_ptr + kl.multiple_of(ds_steps_offset + d * ds_steps_stride_2, ALIGN) + e * ds_steps_stride_3
+        )
+        ds_steps = tl.load(ds_steps_ptrs, t_mask & g2_mask & h_mask & d_mask & e_mask)
+
+        # let t3 = ds[b, t + 1, h, d, e] + do[t, h, e] * scale * query
+        do_ptrs = do_ptr + kl.multiple_of(t * do_stride_0 + (g2 * R + h) * do_stride_1, ALIGN) + e * do_stride_2
+        do_mask = t_mask & g2_mask & h_mask & e_mask
+        do = tl.load(do_ptrs, do_mask, eviction_policy=EVICT).to(tl.float32)
+
+        # let t6 = rsqrt(sum(d: q[t, g2, d] ** 2) + 1e-06)
+        q_ptrs = q_ptr + t * q_stride_0 + g2 * q_stride_1 + d * q_stride_2
+        q = tl.load(q_ptrs, t_mask & g2_mask & d_mask).to(tl.float32)
+        dchange_2_ptrs = (
+            dchange_2_ptr + kl.multiple_of(t * dchange_2_stride_0 + (g2 * R + h) * dchange_2_stride_1, ALIGN)
+            + e * dchange_2_stride_2
+        )
+        dchange_2 = tl.load(dchange_2_ptrs, t_mask & g2_mask & h_mask & e_mask)
+
+        # let change = beta[t, h] * t2
+        beta_ptrs = beta_ptr + t * beta_stride_0 + (g2 * R + h) * beta_stride_1
+        beta = tl.load(beta_ptrs, t_mask & g2_mask & h_mask, eviction_policy=EVICT).to(tl.float32)
+
+        # let key2 = k[t, g2, d] * t11
+        k_ptrs = k_ptr + t * k_stride_0 + g2 * k_stride_1 + d * k_stride_2
+        k = tl.load(k_ptrs, t_mask & g2_mask & d_mask).to(tl.float32)
+        s_steps_offset = t * s_steps_stride_0 + (g2 * R + h) * s_steps_stride_1
+        s_steps_ptrs = s_steps_ptr + kl.multiple_of(s_steps_offset + d * s_steps_stride_2, ALIGN) + e * s_steps_stride_3
+        s_steps = tl.load(s_steps_ptrs, t_mask & g2_mask & h_mask & d_mask & e_mask)
+
+        # let old = exp(g[t, h]) * s[b, t - 1, h, d, e]
+        g_ptrs = g_ptr + t * g_stride_0 + (g2 * R + h) * g_stride_1
+        g = tl.load(g_ptrs, t_mask & g2_mask & h_mask, eviction_policy=EVICT)
+
+        # let t2 = v[t, h, e] - sum(d: key * old)
+        v_ptrs = v_ptr + kl.multiple_of(t * v_stride_0 + (g2 * R + h) * v_stride_1, ALIGN) + e * v_stride_2
+        v_mask = t_mask & g2_mask & h_mask & e_mask
+        v = tl.load(v_ptrs, v_mask, eviction_policy=EVICT).to(tl.float32)
+        readout_8_ptrs = (
+            readout_8_ptr + kl.multiple_of(t * readout_8_stride_0 + (g2 * R + h) * readout_8_stride_1, ALIGN)
+            + e * readout_8_stride_2
+        )
+        readout_8 = tl.load(readout_8_ptrs, t_mask & g2_mask & h_mask & e_mask)
+
+        # let t6 = rsqrt(sum(d: q[t, g2, d] ** 2) + 1e-06)
+        total, total_2 = kl.sum_both(tl.where(d_mask, q * q, 0.0), tl.where(d_mask, k * k, 0.0), 3)
+        t6 = tl.rsqrt(total + 1e-06)
+
+        # let query2 = q[t, g2, d] * t7
+        query2 = q * t6 if normalise else q
+
+        # let t4 = dchange * beta[t, h]
+        t4 = dchange_2 * beta
+
+        # let t10 = rsqrt(sum(d: k[t, g2, d] ** 2) + 1e-06)
+        t10 = tl.rsqrt(total_2 + 1e-06)
+        ds_steps_times_s_steps = (ds_steps + do * scale * query2 - t4 * (k * t10 if normalise else k)) * s_steps
+        s_steps_term = tl.where(d_mask & e_mask, ds_steps_times_s_steps, 0.0)
+        total = tl.sum(tl.sum(s_steps_term, 4, keep_dims=True), 3, keep_dims=True)
+        total = kl.at_once(total, s_steps_term, tl.sum)
+
+        # let t2 = v[t, h, e] - sum(d: key * old)
+        t2 = v - readout_8
+
+        # dbeta[t, h] = sum(e: dchange * t2)
+        total_2 = tl.sum(tl.where(e_mask, dchange_2 * t2, 0.0), 4, keep_dims=True)
+        if HAS_DG:
+            # dg[t, h] = sum(d, e: dold * s[b, t - 1, h, d, e]) * exp(g[t, h])
+            dg_ptrs = dg_ptr + t * dg_stride_0 + (g2 * R + h) * dg_stride_1
+            tl.store(dg_ptrs, total * tl.exp(g), t_mask & g2_mask & h_mask, eviction_policy=EVICT_STORES)
+        if HAS_DBETA:
+            # dbeta[t, h] = sum(e: dchange * t2)
+            dbeta_ptrs = dbeta_ptr + t * dbeta_stride_0 + (g2 * R + h) * dbeta_stride_1
+            tl.store(dbeta_ptrs, total_2.to(U), t_mask & g2_mask & h_mask, eviction_policy=EVICT_STORES)
+
+
+@triton.jit(do_not_specialize=["N", "split_t"])
 def gated_delta_rule_backward_dq_looped_2(
     do_ptr, q_ptr, k_ptr, v_ptr, g_ptr, beta_ptr, cu_ptr, dq_ptr, dk_ptr, dg_ptr, dbeta_ptr, readout_7_ptr,
     ds_steps_ptr, readout_8_ptr, dchange_2_ptr, s_steps_ptr,
@@ -8990,4 +9255,4 @@ def gated_delta_rule_backward_dq_looped_2(
                 tl.store(dbeta_ptrs, total_2.to(U), t_mask & g2_mask & h_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(gated_delta_rule_backward, DESCRIPTION, digest="6fe5af3613bb")
+KERNEL = runtime.Kernel(gated_delta_rule_backward, DESCRIPTION, digest="1cb663f7b7c6")

@@ -693,10 +693,11 @@ def gated_experts_backward_dw_staged_operands_hopper(
     N, K, batches, splits, n_tiles, k_tiles, P, M,
     T: tl.constexpr, STAGES: tl.constexpr, SWAP: tl.constexpr, BLOCK_N: tl.constexpr, MAIN: tl.constexpr,
     REST: tl.constexpr, REST_2: tl.constexpr, REST_3: tl.constexpr, PARTS: tl.constexpr, BLOCK_P: tl.constexpr,
-    JOINED: tl.constexpr, BLOCK_K: tl.constexpr, PINGPONG: tl.constexpr, HAS_TILE_COUNTER: tl.constexpr,
-    INT: tl.constexpr, OVERLAP: tl.constexpr, REGISTERS: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr,
-    ALIGN: tl.constexpr, choices: tl.constexpr, MAIN_PIECE: tl.constexpr, REST_PIECE: tl.constexpr,
-    REST_2_PIECE: tl.constexpr, REST_3_PIECE: tl.constexpr, STACKED: tl.constexpr, UNROLL: tl.constexpr,
+    JOINED: tl.constexpr, BLOCK_K: tl.constexpr, PINGPONG: tl.constexpr, SPLITS_F32: tl.constexpr,
+    HAS_TILE_COUNTER: tl.constexpr, INT: tl.constexpr, OVERLAP: tl.constexpr, REGISTERS: tl.constexpr,
+    SPLIT: tl.constexpr, GROUP: tl.constexpr, ALIGN: tl.constexpr, choices: tl.constexpr, MAIN_PIECE: tl.constexpr,
+    REST_PIECE: tl.constexpr, REST_2_PIECE: tl.constexpr, REST_3_PIECE: tl.constexpr, STACKED: tl.constexpr,
+    UNROLL: tl.constexpr,
     dw_desc, dw_rest_desc, dw_desc_2, dw_rest_desc_2, dw_rest_2_desc, dw_rest_3_desc, dw_rest_2_desc_2,
     dw_rest_3_desc_2,
 ):
@@ -717,6 +718,10 @@ def gated_experts_backward_dw_staged_operands_hopper(
     ring = hopper.make_operand_ring(
         dy_staged_tiles + x_tiles + dy_staged_2_tiles + x_tiles_2, STAGES, False, True, 1 if PINGPONG else 2
     )
+    if SPLITS_F32:
+        errors = hopper.make_error_ring(dy_staged_tiles + dy_staged_2_tiles if SWAP else x_tiles + x_tiles_2)
+    else:
+        errors = ()
     queue = hopper.make_tile_queue(INT, 2) if HAS_TILE_COUNTER else ()
     kl.pdl_wait(OVERLAP)
     gl.warp_specialize(
@@ -724,35 +729,35 @@ def gated_experts_backward_dw_staged_operands_hopper(
             (
                 gated_experts_backward_dw_staged_operands_hopper_producer,
                 (
-                    ring, dy_staged_tiles, x_tiles, dy_staged_2_tiles, x_tiles_2, queue, x_ptr, starts_ptr, pair_ptr,
-                    dy_staged_ptr, dy_staged_2_ptr, tile_counter_ptr, x_stride_0, x_stride_1, starts_stride_0,
+                    ring, dy_staged_tiles, x_tiles, dy_staged_2_tiles, x_tiles_2, errors, queue, x_ptr, starts_ptr,
+                    pair_ptr, dy_staged_ptr, dy_staged_2_ptr, tile_counter_ptr, x_stride_0, x_stride_1, starts_stride_0,
                     pair_stride_0, dy_staged_stride_0, dy_staged_stride_1, dy_staged_2_stride_0, dy_staged_2_stride_1,
                     N, K, batches, splits, n_tiles, k_tiles, P, M, SPLIT, INT, GROUP, BLOCK_N, BLOCK_K, BLOCK_P, T,
-                    ALIGN, choices
+                    ALIGN, choices, SPLITS_F32, SWAP
                 )
             ),
             (
                 gated_experts_backward_dw_staged_operands_hopper_consumer,
                 (
-                    0, ring, x_tiles, dy_staged_tiles, x_tiles_2, dy_staged_2_tiles, queue, starts_ptr, dw_ptr,
+                    0, ring, errors, x_tiles, dy_staged_tiles, x_tiles_2, dy_staged_2_tiles, queue, starts_ptr, dw_ptr,
                     partial_ptr, starts_stride_0, dw_stride_0, dw_stride_1, dw_stride_2, partial_stride_0,
                     partial_stride_1, partial_stride_2, partial_stride_3, partial_stride_4, N, K, batches, splits,
                     n_tiles, k_tiles, P, PINGPONG, MAIN, REST, REST_2, SWAP, MAIN_PIECE, PARTS, REST_PIECE,
                     REST_2_PIECE, REST_3_PIECE, REST_3, SPLIT, INT, GROUP, BLOCK_N, BLOCK_K, BLOCK_P, STACKED, UNROLL,
-                    JOINED, ALIGN, T, dw_desc, dw_rest_desc, dw_desc_2, dw_rest_desc_2, dw_rest_2_desc, dw_rest_3_desc,
-                    dw_rest_2_desc_2, dw_rest_3_desc_2
+                    SPLITS_F32, JOINED, ALIGN, T, dw_desc, dw_rest_desc, dw_desc_2, dw_rest_desc_2, dw_rest_2_desc,
+                    dw_rest_3_desc, dw_rest_2_desc_2, dw_rest_3_desc_2
                 )
             ),
             (
                 gated_experts_backward_dw_staged_operands_hopper_consumer,
                 (
-                    1, ring, x_tiles, dy_staged_tiles, x_tiles_2, dy_staged_2_tiles, queue, starts_ptr, dw_ptr,
+                    1, ring, errors, x_tiles, dy_staged_tiles, x_tiles_2, dy_staged_2_tiles, queue, starts_ptr, dw_ptr,
                     partial_ptr, starts_stride_0, dw_stride_0, dw_stride_1, dw_stride_2, partial_stride_0,
                     partial_stride_1, partial_stride_2, partial_stride_3, partial_stride_4, N, K, batches, splits,
                     n_tiles, k_tiles, P, PINGPONG, MAIN, REST, REST_2, SWAP, MAIN_PIECE, PARTS, REST_PIECE,
                     REST_2_PIECE, REST_3_PIECE, REST_3, SPLIT, INT, GROUP, BLOCK_N, BLOCK_K, BLOCK_P, STACKED, UNROLL,
-                    JOINED, ALIGN, T, dw_desc, dw_rest_desc, dw_desc_2, dw_rest_desc_2, dw_rest_2_desc, dw_rest_3_desc,
-                    dw_rest_2_desc_2, dw_rest_3_desc_2
+                    SPLITS_F32, JOINED, ALIGN, T, dw_desc, dw_rest_desc, dw_desc_2, dw_rest_desc_2, dw_rest_2_desc,
+                    dw_rest_3_desc, dw_rest_2_desc_2, dw_rest_3_desc_2
                 )
             ),
         ],
@@ -763,13 +768,14 @@ def gated_experts_backward_dw_staged_operands_hopper(
 
 @gluon.jit
 def gated_experts_backward_dw_staged_operands_hopper_producer(
-    ring, dy_staged_tiles, x_tiles, dy_staged_2_tiles, x_tiles_2, queue,
+    ring, dy_staged_tiles, x_tiles, dy_staged_2_tiles, x_tiles_2, errors, queue,
     x_ptr, starts_ptr, pair_ptr, dy_staged_ptr, dy_staged_2_ptr, tile_counter_ptr,
     x_stride_0, x_stride_1, starts_stride_0, pair_stride_0, dy_staged_stride_0, dy_staged_stride_1,
     dy_staged_2_stride_0, dy_staged_2_stride_1,
     N, K, batches, splits, n_tiles, k_tiles, P, M,
     SPLIT: tl.constexpr, INT: tl.constexpr, GROUP: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
-    BLOCK_P: tl.constexpr, T: tl.constexpr, ALIGN: tl.constexpr, choices: tl.constexpr,
+    BLOCK_P: tl.constexpr, T: tl.constexpr, ALIGN: tl.constexpr, choices: tl.constexpr, SPLITS_F32: tl.constexpr,
+    SWAP: tl.constexpr,
 ):
     """Keeps the ring full."""
     step = 0
@@ -815,14 +821,24 @@ def gated_experts_backward_dw_staged_operands_hopper_producer(
             hopper.gather(hopper.in_slot(ring, step, dy_staged_2_tiles), dy_staged_2_ptrs, n_mask & p_mask)
             hopper.gather(hopper.in_slot(ring, step, x_tiles_2), x_ptrs, x_mask)
             hopper.commit_gathers(ring, step)
+            if SPLITS_F32:
+                if k_tile > k_lo:
+                    hopper.store_errors(
+                        ring, step - 1, dy_staged_tiles + dy_staged_2_tiles if SWAP else x_tiles + x_tiles_2, errors
+                    )
             step += 1
+        if SPLITS_F32:
+            if k_hi > k_lo:
+                hopper.store_errors(
+                    ring, step - 1, dy_staged_tiles + dy_staged_2_tiles if SWAP else x_tiles + x_tiles_2, errors
+                )
         tile = hopper.take_tile(queue, taken, tile, tile_counter_ptr)
         taken += 1
 
 
 @gluon.jit
 def gated_experts_backward_dw_staged_operands_hopper_consumer(
-    CONSUMER: tl.constexpr, ring, x_tiles, dy_staged_tiles, x_tiles_2, dy_staged_2_tiles, queue,
+    CONSUMER: tl.constexpr, ring, errors, x_tiles, dy_staged_tiles, x_tiles_2, dy_staged_2_tiles, queue,
     starts_ptr, dw_ptr, partial_ptr,
     starts_stride_0, dw_stride_0, dw_stride_1, dw_stride_2, partial_stride_0, partial_stride_1, partial_stride_2,
     partial_stride_3, partial_stride_4,
@@ -831,7 +847,7 @@ def gated_experts_backward_dw_staged_operands_hopper_consumer(
     MAIN_PIECE: tl.constexpr, PARTS: tl.constexpr, REST_PIECE: tl.constexpr, REST_2_PIECE: tl.constexpr,
     REST_3_PIECE: tl.constexpr, REST_3: tl.constexpr, SPLIT: tl.constexpr, INT: tl.constexpr, GROUP: tl.constexpr,
     BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK_P: tl.constexpr, STACKED: tl.constexpr, UNROLL: tl.constexpr,
-    JOINED: tl.constexpr, ALIGN: tl.constexpr, T: tl.constexpr,
+    SPLITS_F32: tl.constexpr, JOINED: tl.constexpr, ALIGN: tl.constexpr, T: tl.constexpr,
     dw_desc, dw_rest_desc, dw_desc_2, dw_rest_desc_2, dw_rest_2_desc, dw_rest_3_desc, dw_rest_2_desc_2,
     dw_rest_3_desc_2,
 ):
@@ -894,68 +910,124 @@ def gated_experts_backward_dw_staged_operands_hopper_consumer(
             # dw[e, N + n, k] = sum(p in starts[e]..starts[e + 1]: T(dy[p, n] * t4) * x[pair[p] // choices, k])
             total_acc_2 = hopper.zero_totals(tl.float32, STACKED, (MAIN, REST, REST_2, REST_3)[:PARTS], SWAP)
             for COUNT in tl.static_range(UNROLL, 0, -1):
-                first, end = hopper.steps_in_groups(k_lo, k_hi, BLOCK_P, COUNT, UNROLL)
-                for k_tile_2 in range(first, end, COUNT * BLOCK_P):
-                    hopper.wait_full(ring, step, False)
-                    for chunk in tl.static_range(COUNT):
-                        number = step + chunk
-                        if chunk > 0:
-                            hopper.wait_full(ring, number, False)
-                        for stack in tl.static_range(STACKED):
-                            if SWAP:
-                                a = hopper.first_operand(ring, number, x_tiles, (HALF * STACKED + stack) * 64, True)
-                            else:
-                                a = hopper.first_operand(
-                                    ring, number, dy_staged_tiles, (HALF * STACKED + stack) * 64, True
+                if SPLITS_F32:
+                    first, end = hopper.steps_in_groups(k_lo, k_hi, BLOCK_P, COUNT, UNROLL)
+                    for k_tile_2 in range(first, end, COUNT * BLOCK_P):
+                        hopper.wait_full(ring, step, False)
+                        hopper.wait_full(errors, step, True)
+                        if SWAP:
+                            a = hopper.first_operand(ring, step, x_tiles, HALF * STACKED * 64, True)
+                        else:
+                            a = hopper.first_operand(ring, step, dy_staged_tiles, HALF * STACKED * 64, True)
+                        if SWAP:
+                            b = hopper.second_operands(
+                                hopper.parts_in_slot(
+                                    ring, step, dy_staged_tiles,
+                                    (BLOCK_N,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+                                ),
+                                True
+                            )
+                        else:
+                            b = hopper.second_operands(
+                                hopper.parts_in_slot(
+                                    ring, step, x_tiles, (BLOCK_K,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+                                ),
+                                True
+                            )
+                        b_error = hopper.slot(errors, step, 0)
+                        total_acc = hopper.add_3xtf32(total_acc, a, b, b_error, SWAP)
+                        if SWAP:
+                            a = hopper.first_operand(ring, step, x_tiles_2, HALF * STACKED * 64, True)
+                        else:
+                            a = hopper.first_operand(ring, step, dy_staged_2_tiles, HALF * STACKED * 64, True)
+                        if SWAP:
+                            b = hopper.second_operands(
+                                hopper.parts_in_slot(
+                                    ring, step, dy_staged_2_tiles,
+                                    (BLOCK_N,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+                                ),
+                                True
+                            )
+                        else:
+                            b = hopper.second_operands(
+                                hopper.parts_in_slot(
+                                    ring, step, x_tiles_2, (BLOCK_K,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+                                ),
+                                True
+                            )
+                        b_error = hopper.slot(errors, step, 1)
+                        total_acc_2 = hopper.add_3xtf32(total_acc_2, a, b, b_error, SWAP)
+                        hopper.release(ring, step)
+                        step += COUNT
+                    if PINGPONG and COUNT == 1:
+                        hopper.give_turn(1 - CONSUMER)
+                else:
+                    first, end = hopper.steps_in_groups(k_lo, k_hi, BLOCK_P, COUNT, UNROLL)
+                    for k_tile_2 in range(first, end, COUNT * BLOCK_P):
+                        hopper.wait_full(ring, step, False)
+                        for chunk in tl.static_range(COUNT):
+                            number = step + chunk
+                            if chunk > 0:
+                                hopper.wait_full(ring, number, False)
+                            for stack in tl.static_range(STACKED):
+                                if SWAP:
+                                    a = hopper.first_operand(ring, number, x_tiles, (HALF * STACKED + stack) * 64, True)
+                                else:
+                                    a = hopper.first_operand(
+                                        ring, number, dy_staged_tiles, (HALF * STACKED + stack) * 64, True
+                                    )
+                                if SWAP:
+                                    b = hopper.second_operands(
+                                        hopper.parts_in_slot(
+                                            ring, number, dy_staged_tiles,
+                                            (BLOCK_N,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+                                        ),
+                                        True
+                                    )
+                                else:
+                                    b = hopper.second_operands(
+                                        hopper.parts_in_slot(
+                                            ring, number, x_tiles,
+                                            (BLOCK_K,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+                                        ),
+                                        True
+                                    )
+                                total_acc = hopper.multiply_into(total_acc, stack, a, b, SWAP, stack * 2 + 1, JOINED)
+                                if stack == 0:
+                                    hopper.release_if(ring, number - 1, k_tile_2 + chunk > first)
+                                if SWAP:
+                                    a = hopper.first_operand(
+                                        ring, number, x_tiles_2, (HALF * STACKED + stack) * 64, True
+                                    )
+                                else:
+                                    a = hopper.first_operand(
+                                        ring, number, dy_staged_2_tiles, (HALF * STACKED + stack) * 64, True
+                                    )
+                                if SWAP:
+                                    b = hopper.second_operands(
+                                        hopper.parts_in_slot(
+                                            ring, number, dy_staged_2_tiles,
+                                            (BLOCK_N,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+                                        ),
+                                        True
+                                    )
+                                else:
+                                    b = hopper.second_operands(
+                                        hopper.parts_in_slot(
+                                            ring, number, x_tiles_2,
+                                            (BLOCK_K,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+                                        ),
+                                        True
+                                    )
+                                total_acc_2 = hopper.multiply_into(
+                                    total_acc_2, stack, a, b, SWAP, stack * 2 + 2, JOINED
                                 )
-                            if SWAP:
-                                b = hopper.second_operands(
-                                    hopper.parts_in_slot(
-                                        ring, number, dy_staged_tiles,
-                                        (BLOCK_N,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
-                                    ),
-                                    True
-                                )
-                            else:
-                                b = hopper.second_operands(
-                                    hopper.parts_in_slot(
-                                        ring, number, x_tiles,
-                                        (BLOCK_K,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
-                                    ),
-                                    True
-                                )
-                            total_acc = hopper.multiply_into(total_acc, stack, a, b, SWAP, stack * 2 + 1, JOINED)
-                            if stack == 0:
-                                hopper.release_if(ring, number - 1, k_tile_2 + chunk > first)
-                            if SWAP:
-                                a = hopper.first_operand(ring, number, x_tiles_2, (HALF * STACKED + stack) * 64, True)
-                            else:
-                                a = hopper.first_operand(
-                                    ring, number, dy_staged_2_tiles, (HALF * STACKED + stack) * 64, True
-                                )
-                            if SWAP:
-                                b = hopper.second_operands(
-                                    hopper.parts_in_slot(
-                                        ring, number, dy_staged_2_tiles,
-                                        (BLOCK_N,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
-                                    ),
-                                    True
-                                )
-                            else:
-                                b = hopper.second_operands(
-                                    hopper.parts_in_slot(
-                                        ring, number, x_tiles_2,
-                                        (BLOCK_K,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
-                                    ),
-                                    True
-                                )
-                            total_acc_2 = hopper.multiply_into(total_acc_2, stack, a, b, SWAP, stack * 2 + 2, JOINED)
-                    step += COUNT
-                if PINGPONG and COUNT == 1:
-                    hopper.give_turn(1 - CONSUMER)
-                total_acc = hopper.finished(total_acc, SWAP)
-                total_acc_2 = hopper.finished(total_acc_2, SWAP)
-                hopper.release_if(ring, step - 1, end > first)
+                        step += COUNT
+                    if PINGPONG and COUNT == 1:
+                        hopper.give_turn(1 - CONSUMER)
+                    total_acc = hopper.finished(total_acc, SWAP)
+                    total_acc_2 = hopper.finished(total_acc_2, SWAP)
+                    hopper.release_if(ring, step - 1, end > first)
             for subtile in tl.static_range(STACKED * PARTS - 1, -1, -1):
                 for piece in tl.static_range(PIECE_COUNTS[subtile % PARTS]):
                     if SPLIT:
@@ -1314,4 +1386,4 @@ def gated_experts_backward_dw_check_2(
         )
 
 
-KERNEL = runtime.Kernel(gated_experts_backward_dw, DESCRIPTION, digest="9009df391fd7")
+KERNEL = runtime.Kernel(gated_experts_backward_dw, DESCRIPTION, digest="d2299c8b5e19")

@@ -3,9 +3,2178 @@
 
 from kdsl import runtime
 
+PART = (
+    "(aligned.x and (stride1.x == 1 and stride2.x * bytes.x % 16 == 0 or stride2.x == 1"
+    " and stride1.x * bytes.x % 16 == 0))"
+)
+SHARED_TERMS = {
+    "aligned.x_aligned": "True",
+    "bytes.x_aligned": "bytes_of(T)",
+    "stride2.x_aligned": "cdiv(K, 16) * 16 if M > 1 else 0",
+    "stride1.x_aligned": "1 if cdiv(K, 16) * 16 > 1 else 0",
+    "operands.aligned.x": f"1 if config.operands == 'aligned' and not {PART} else aligned.x",
+    "operands.span.x": f"M * cdiv(K, 16) * 16 if config.operands == 'aligned' and not {PART} else span.x",
+    "operands.stride2.x": (
+        f"(cdiv(K, 16) * 16 if M > 1 else 0) if config.operands == 'aligned' and not {PART} else stride2.x"
+    ),
+    "operands.stride1.x": (
+        f"(1 if cdiv(K, 16) * 16 > 1 else 0) if config.operands == 'aligned' and not {PART} else stride1.x"
+    ),
+    "launch.swap": "config.swap == 'yes'",
+    "launch.height": "N",
+    "launch.width": "K",
+    "launch.length": "cdiv(P, max(E, 1))",
+    "launch.batches": "E",
+    "launch.bytes": "bytes_of(T)",
+    "launch.tiles": "E * tiles(N, tile.n) * tiles(K, tile.k)",
+    "launch.steps": "cdiv(launch.length, tile.p)",
+    "launch.column_tiles": "tiles(launch.width, tile.k)",
+    "estimate.gemm.tiles": "float(E * tiles(N, tile.n) * tiles(K, tile.k))",
+    "estimate.gemm.turns": "ceil(estimate.gemm.tiles * float(split.p) / float(gpu.sms))",
+    "estimate.gemm.steps": "cdiv(cdiv(cdiv(P, max(E, 1)), tile.p), split.p)",
+    "estimate.part0": f"not {PART}",
+    "fitted.planner_copy_launch": "2500.0",
+    "fitted.planner_copy": "1.25",
+    "fitted.gemm_launch_cycles": "2640.0",
+    "fitted.gemm_merge_cycles": "1520.0",
+    "fitted.gemm_partial_traffic": "1.79",
+    "fitted.gemm_narrow_cycles": "0.0906",
+    "fitted.gemm_sector_cycles": "0.575",
+    "fitted.gemm_store": "0.0384",
+}
+FLOAT = "float(cdiv(cdiv(cdiv(P, max(E, 1)), tile.p), split.p))"
+MAX = "max(tile.n if launch.swap else tile.k, 32 + (tile.n if launch.swap else tile.k) // 2)"
+PART_2 = (
+    f"((float({MAX}) if (tile.k if launch.swap else tile.n) >= 64 and config.warps >= 4"
+    " else 1.5 * float(tile.n if launch.swap else tile.k)) if gpu.capability >= 90"
+    " else float(tile.n if launch.swap else tile.k))"
+)
+FLOAT_2 = "float(tile.p * bytes_of(T) * (3 if bytes_of(T) > 2 else 1))"
+PART_3 = (
+    "(stride1.dw == 1 and K % 16 == 0 and stride3.dw % 16 == 0 and stride2.dw % 16 == 0 or stride2.dw == 1"
+    " and N % 16 == 0 and stride3.dw % 16 == 0 and stride1.dw % 16 == 0)"
+)
+FLOAT_3 = "float(min(K, 16) if stride1.dw == 1 else 16 if stride2.dw == 1 else 1)"
+SHARED_TERMS_2 = {
+    "launch.tma": "config.loads == 'tma'",
+    "launch.resident": "0 if config.grid == 'tiles' else 1 if config.grid == 'persistent' else 2",
+    "launch.needs_work": "False",
+    "launch.accumulators": "2 if bytes_of(T) == 2 else 3",
+    "launch.registers": "launch.accumulators * tile.n * tile.k // (config.warps * gpu.warp_size)",
+    "launch.first_tile": "0",
+    "launch.result_bytes": "(bytes_of(T) + bytes_of(T)) * tile.n * tile.k // config.pieces",
+    "launch.shared_bytes": "max(config.stages * launch.stage_bytes + launch.other_bytes, launch.result_bytes)",
+    "estimate.gemm.occupancy": (
+        "estimate.gemm.turns / ceil(estimate.gemm.turns /"
+        " (float(launch.resident) if launch.resident > 0"
+        " else floor(max(min(float(gpu.shared_bytes) / float(launch.shared_bytes), rate.registers /"
+        " (float(config.warps * gpu.warp_size) * min(estimate.gemm.registers, 255.0))), 1.0))))"
+    ),
+    "estimate.gemm.multiplying": (
+        f"0.0 + {FLOAT} * (0.0 + float(tile.k if launch.swap else tile.n) * {PART_2} * ({FLOAT_2} / rate.mma) +"
+        f" float(tile.k if launch.swap else tile.n) * {PART_2} * ({FLOAT_2} / rate.mma))"
+    ),
+    "estimate.gemm.fetching": (
+        "estimate.gemm.steps * fitted.gemm_latency_cycles /"
+        " (estimate.gemm.occupancy * float(max(config.stages - 1, 1)))"
+    ),
+    "estimate.gemm.tile": (
+        "(overlapped(estimate.gemm.multiplying + estimate.gemm.computing, estimate.gemm.loading,"
+        " estimate.gemm.fetching) + (fitted.gemm_sum_wait_cycles *"
+        " float(cdiv(cdiv(cdiv(P, max(E, 1)), tile.p), split.p) * cdiv(tile.p, 128) if launch.accumulators > 2"
+        " else 0) + 0.0 * fitted.gemm_mask_wait_cycles + fitted.gemm_stalls *"
+        " (estimate.gemm.computing + estimate.gemm.narrow)) / estimate.gemm.occupancy) *"
+        " (1.0 + 0.01 * max(estimate.gemm.registers - 255.0, 0.0)) +"
+        " (1.0 * fitted.gemm_tile_cycles + (0.045 * float(tile.n) * float(tile.k)"
+        " if launch.width * bytes_of(T) % 32 == 16 and launch.tma and split.p == 1 else 0.0)) /"
+        " estimate.gemm.occupancy + float(tile.n * tile.k) *"
+        " (4.0 * fitted.gemm_store * 2.0 if split.p > 1"
+        " else 0.0 / rate.lanes + (0.0 + (fitted.gemm_store * float(bytes_of(T)) +"
+        " (0.0 if launch.tma and K * bytes.dw % 16 == 0 and aligned.dw and stride1.dw == 1 and K > 0"
+        " and describable(E, stride3.dw, bytes.dw) and describable(N, stride2.dw, bytes.dw) or aligned.dw"
+        f" and {PART_3} else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles / {FLOAT_3}) / 2.0) +"
+        " (fitted.gemm_store * float(bytes_of(T)) +"
+        " (0.0 if launch.tma and K * bytes.dw % 16 == 0 and aligned.dw and stride1.dw == 1 and K > 0"
+        " and N * stride2.dw * bytes.dw % 16 == 0 and describable(E, stride3.dw, bytes.dw)"
+        f" and describable(N, stride2.dw, bytes.dw) or aligned.dw and {PART_3}"
+        f" else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles / {FLOAT_3}) / 2.0)))"
+    ),
+    "fitted.gemm_memory": "1.17",
+    "fitted.gemm_load": "0.337",
+    "fitted.gemm_zero_fill": "1.57",
+    "fitted.gemm_address": "0.188",
+    "fitted.gemm_split_f32": "6.14",
+    "fitted.gemm_split_f32_by_warps": "43.9",
+    "fitted.gemm_staging": "0.141",
+    "fitted.gemm_latency_cycles": "1410.0",
+    "fitted.gemm_sum_wait_cycles": "133.0",
+    "fitted.gemm_mask_wait_cycles": "2000.0",
+    "fitted.gemm_stalls": "0.994",
+    "fitted.gemm_tile_cycles": "2410.0",
+}
+PART_4 = (
+    "(operands.aligned.x and operands.stride1.x == 1 and 0 % (16 // bytes_of(T)) == 0"
+    " and K % (16 // bytes_of(T)) == 0 and operands.stride2.x % (16 // bytes_of(T)) == 0)"
+)
+PART_5 = (
+    "(tile.n * tile.p * (64 + 8 * bytes_of(T)) + tile.k * tile.p * 8 * bytes_of(T) + tile.n * tile.p *"
+    " (32 + 8 * bytes_of(T)) + tile.k * tile.p * 8 * bytes_of(T))"
+)
+PART_6 = (
+    "(0 if aligned.dy and stride1.dy == 1 and 0 % (16 // bytes_of(T)) == 0 and N % (16 // bytes_of(T)) == 0"
+    " and stride2.dy % (16 // bytes_of(T)) == 0 else 1)"
+)
+PART_7 = "(0 if aligned.saved_z and stride1.saved_z == 1 and N % 4 == 0 and stride2.saved_z % 4 == 0 else 1)"
+PART_8 = (
+    "(0 if operands.aligned.x and operands.stride1.x == 1 and 0 % (16 // bytes_of(T)) == 0"
+    " and K % (16 // bytes_of(T)) == 0 and operands.stride2.x % (16 // bytes_of(T)) == 0 else 1)"
+)
+PART_9 = (
+    "(0.0 if aligned.dy and stride1.dy == 1 and 0 % (16 // bytes_of(T)) == 0 and N % (16 // bytes_of(T)) == 0"
+    " and stride2.dy % (16 // bytes_of(T)) == 0"
+    " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+    " float(16 if stride2.dy == 1 else 16 if stride1.dy == 1 else 1))"
+)
+PART_10 = (
+    "(0.0 if aligned.saved_z and stride1.saved_z == 1 and N % 4 == 0 and stride2.saved_z % 4 == 0"
+    " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+    " float(16 if stride2.saved_z == 1 else 16 if stride1.saved_z == 1 else 1))"
+)
+PART_11 = (
+    "(0.0 if operands.aligned.x and operands.stride1.x == 1 and 0 % (16 // bytes_of(T)) == 0"
+    " and K % (16 // bytes_of(T)) == 0 and operands.stride2.x % (16 // bytes_of(T)) == 0"
+    " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles / (16.0 if operands.stride1.x == 1 else 1.0))"
+)
+PART_12 = (
+    "(fitted.gemm_split_f32 if (tile.k if launch.swap else tile.n) >= 64 and config.warps >= 4"
+    " else fitted.gemm_split_f32_by_warps)"
+)
+PART_13 = f"({PART_12} if bytes_of(T) > 2 else fitted.gemm_staging)"
+PART_14 = f"(({PART_12} if bytes_of(T) > 2 else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0) + 0.0)"
+PART_15 = "(float((launch.accumulators - 2) * tile.p) / 128.0)"
+PRODUCT_TERMS = {
+    "launch.is_narrow": (
+        "not (aligned.dy and stride1.dy == 1 and 0 % (16 // bytes_of(T)) == 0 and N % (16 // bytes_of(T)) == 0"
+        " and stride2.dy % (16 // bytes_of(T)) == 0) and cdiv(P, max(E, 1)) == launch.length"
+        " or not (aligned.saved_z_2 and stride1.saved_z_2 == 1 and N % 4 == 0 and stride2.saved_z_2 % 4 == 0)"
+        " and cdiv(P, max(E, 1)) == launch.length"
+        " or not (aligned.saved_z and stride1.saved_z == 1 and N % 4 == 0 and stride2.saved_z % 4 == 0)"
+        f" and cdiv(P, max(E, 1)) == launch.length or not {PART_4} and cdiv(P, max(E, 1)) == launch.length"
+    ),
+    "launch.stage_bytes": f"max({PART_5} // 8, 1)",
+    "launch.other_bytes": (
+        "(tile.n * tile.p * (64 if bytes_of(T) > 2 else 8 * bytes_of(T)) + tile.k * tile.p *"
+        " (64 if bytes_of(T) > 2 else 0) + tile.n * tile.p * (64 if bytes_of(T) > 2 else 8 * bytes_of(T)) + tile.k *"
+        " tile.p * (64 if bytes_of(T) > 2 else 0)) // 8 + 2048 + (launch.result_bytes if launch.resident else 0)"
+    ),
+    "estimate.gemm.registers": (
+        "float(launch.registers + 56) + float(3 *"
+        f" (tile.n * tile.p * {PART_6} + tile.n * tile.p *"
+        " (0 if aligned.saved_z_2 and stride1.saved_z_2 == 1 and N % 4 == 0 and stride2.saved_z_2 % 4 == 0 else 1) +"
+        f" tile.n * tile.p * {PART_7} + tile.k * tile.p * {PART_8} + tile.n * tile.p * {PART_6} + tile.n * tile.p *"
+        f" {PART_7} + tile.k * tile.p * {PART_8})) / float(config.warps * gpu.warp_size)"
+    ),
+    "estimate.gemm.narrow": (
+        f"0.0 + {FLOAT} * (0.0 + float(tile.n * tile.p) * {PART_9} + float(tile.n * tile.p) *"
+        " (0.0 if aligned.saved_z_2 and stride1.saved_z_2 == 1 and N % 4 == 0 and stride2.saved_z_2 % 4 == 0"
+        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+        " float(16 if stride2.saved_z_2 == 1 else 16 if stride1.saved_z_2 == 1 else 1)) + float(tile.n * tile.p) *"
+        f" {PART_10} + float(tile.k * tile.p) * {PART_11} + float(tile.n * tile.p) * {PART_9} + float(tile.n * tile.p)"
+        f" * {PART_10} + float(tile.k * tile.p) * {PART_11})"
+    ),
+    "estimate.gemm.loading": (
+        f"0.0 + {FLOAT} * (fitted.gemm_load * (float({PART_5} // 8) + fitted.gemm_zero_fill * 0.0) /"
+        " (rate.l2 / (rate.clock * float(gpu.sms)))) + estimate.gemm.narrow"
+    ),
+    "estimate.gemm.computing": (
+        f"(0.0 + {FLOAT} * (0.0 + float(tile.n * tile.p) * fitted.gemm_address + float(tile.n * tile.p) *"
+        " fitted.gemm_address + float(tile.n * tile.p) * fitted.gemm_address + float(tile.k * tile.p) *"
+        " fitted.gemm_address + float(tile.n * tile.p) * fitted.gemm_address + float(tile.n * tile.p) *"
+        " fitted.gemm_address + float(tile.k * tile.p) * fitted.gemm_address +"
+        f" (0.0 + float(tile.n * tile.p) * ({PART_13} + 0.0 +"
+        " float(6 + (21 if act == 'silu' else 0) + (42 if act != 'silu' and act == 'gelu' else 0) +"
+        " (35 if act != 'silu' and act != 'gelu' else 0) + (5 if act != 'silu' else 0))) + float(tile.k * tile.p) *"
+        f" {PART_14} + float(tile.n * tile.p) *"
+        f" ({PART_13} + 0.0 + float(5 + (17 if act == 'silu' else 0) + (2 if act != 'silu' else 0) +"
+        " (28 if act != 'silu' and act == 'gelu' else 0) + (27 if act != 'silu' and act != 'gelu' else 0))) +"
+        f" float(tile.k * tile.p) * {PART_14}) + float(tile.n * tile.k) * {PART_15}) + 0.0) / rate.lanes"
+    ),
+    "estimate.part1": "min(N * P, P * N)",
+    "estimate.part2": "1.0 * float(estimate.part1 * 4)",
+}
+SHARED_TERMS_3 = {
+    "invariance.batch": "P + M + E",
+    "invariance.is_requested": "False",
+    "invariance.columns": "N + K",
+}
+OPERANDS_KNOB = runtime.Knob(
+    "operands",
+    ("given", "aligned"),
+    "'given' if choices >= 0 else 'aligned'",
+    alternatives=(
+        f"'aligned' if not {PART} else 'given' if choices >= 0 else 'aligned'",
+    ),
+)
+TILE_N_KNOB = runtime.Knob(
+    "tile.n",
+    (16, 32, 64, 128, 256),
+    "max(fit(launch.height, 128), 16)",
+    alternatives=(
+        "max(fit(launch.height, 64), 16)",
+        "max(fit(launch.height, min(256 if launch.width <= 128 or launch.needs_work else 128, 256)), 16)",
+        (
+            "max(16 if gpu.tma and gpu.shared_bytes > 160000 and not launch.needs_work and not launch.is_narrow"
+            " and launch.bytes == 2 and launch.batches * launch.height >= 12 * gpu.sms and launch.height > 32"
+            " and launch.length >= 2048 and launch.width <= 32 else fit(launch.height, 128), 16)"
+        ),
+    ),
+)
+FIT = (
+    "fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma and not launch.is_narrow"
+    " and not launch.needs_work else 16384) // launch.accumulators // tile.n, 256 if tile.n > 32 else 64))"
+)
+MIN = f"min({FIT}, 128 if tile.n > 64 and not launch.needs_work and not launch.is_narrow else 64)"
+TILE_K_KNOB = runtime.Knob(
+    "tile.k",
+    (16, 32, 64, 128, 256),
+    f"max(fit({FIT}, 3 * launch.batches * cdiv(launch.height, tile.n) * launch.width // (2 * gpu.sms)), {MIN}, 16)",
+    alternatives=(
+        f"max(fit({FIT}, {FIT}), {MIN}, 16)",
+        f"max(fit({FIT}, {FIT} // 2), {MIN}, 16)",
+        f"max(fit({FIT}, {FIT} // 4), {MIN}, 16)",
+    ),
+)
+PART_16 = (
+    "(128 if tile.n * tile.k * max(launch.bytes // 2, 1) >= 8192 or gpu.shared_bytes <= 160000 else 256"
+    " if tile.n > 32 else 512)"
+)
+MIN_2 = "min(gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64)"
+MIN_3 = "min((2 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64)"
+MIN_4 = "min((4 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64)"
+MIN_5 = "min((8 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64)"
+SPLIT_P_KNOB = runtime.Knob(
+    "split.p",
+    (1, 2, 3, 4, 6, 8, 12, 16, 32, 64),
+    f"max(fit({MIN_2}, {MIN_2}), 3 * fit({MIN_2} // 3, {MIN_2} // 3) * int({MIN_2} >= 3) if {MIN_2} < 16 else 1)",
+    alternatives=(
+        "1",
+        f"max(fit({MIN_3}, {MIN_3}), 3 * fit({MIN_3} // 3, {MIN_3} // 3) * int({MIN_3} >= 3) if {MIN_3} < 16 else 1)",
+        f"max(fit({MIN_4}, {MIN_4}), 3 * fit({MIN_4} // 3, {MIN_4} // 3) * int({MIN_4} >= 3) if {MIN_4} < 16 else 1)",
+        f"max(fit({MIN_5}, {MIN_5}), 3 * fit({MIN_5} // 3, {MIN_5} // 3) * int({MIN_5} >= 3) if {MIN_5} < 16 else 1)",
+    ),
+)
+WARPS_KNOB = runtime.Knob(
+    "warps",
+    (2, 4, 8),
+    (
+        "8 if 2 * tile.n * tile.k * max(launch.bytes // 2, 1) >"
+        " (16384 if gpu.shared_bytes > 160000 and gpu.tma else 8192)"
+        " or launch.accumulators * tile.n * tile.k > 16384 or launch.is_narrow and tile.n > 64 else 4"
+    ),
+)
+SWAP_KNOB = runtime.Knob(
+    "swap",
+    ("no", "yes"),
+    "'yes' if gpu.capability == 90 and tile.k >= 64 and tile.n < 64 else 'no'",
+)
+GRID_KNOB = runtime.Knob("grid", ("tiles", "persistent", "paired"), "'tiles'")
+PIECES_KNOB = runtime.Knob(
+    "pieces",
+    (1, 2, 4),
+    (
+        "fit(tile.k // 16, min(launch.registers // 32, 4))"
+        " if (not (launch.tma and K * bytes.dw % 16 == 0 and aligned.dw and stride1.dw == 1 and K > 0"
+        " and describable(E, stride3.dw, bytes.dw) and describable(N, stride2.dw, bytes.dw) or aligned.dw"
+        f" and {PART_3}) or not (launch.tma and K * bytes.dw % 16 == 0 and aligned.dw and stride1.dw == 1"
+        " and K > 0 and N * stride2.dw * bytes.dw % 16 == 0 and describable(E, stride3.dw, bytes.dw)"
+        f" and describable(N, stride2.dw, bytes.dw) or aligned.dw and {PART_3})) and split.p == 1 else 2"
+        " if launch.resident and tile.k > 128 else 1"
+    ),
+)
+STAGES_KNOB = runtime.Knob(
+    "stages",
+    (1, 2, 3, 4, 5, 6, 7, 8),
+    (
+        "max(min((gpu.shared_bytes // (2 if 2 * (3 * launch.stage_bytes + launch.other_bytes) <= gpu.shared_bytes"
+        " and split.p * launch.tiles > gpu.sms and config.warps < 8 and tile.n > 32 else 1) - launch.other_bytes) //"
+        " launch.stage_bytes, 6 if gpu.tma and gpu.shared_bytes > 160000 and not launch.needs_work"
+        " and not launch.is_narrow and launch.bytes == 2 and launch.batches * launch.height >= 12 * gpu.sms"
+        " and launch.height > 32 and launch.length >= 2048 and launch.width <= 32 and tile.n == 16 else 8"
+        " if tile.n > 32 and split.p * launch.tiles <= gpu.sms else 3 if tile.n <= 32"
+        " and cdiv(split.p * launch.tiles, gpu.sms) == 3 and launch.stage_bytes > 16384 else 4, launch.steps + 1), 1)"
+    ),
+)
+GROUP_KNOB = runtime.Knob("group", (1, 4, 8, 16), "8")
+OVERLAP_KNOB = runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.pdl else 'none'")
+PART_17 = (
+    "(fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy * float(M * K) * float(bytes_of(T)) /"
+    " rate.memory if config.operands == 'aligned' and estimate.part0 else 0.0)"
+)
+FLOAT_4 = "float(min(E * N * K + E * N * K, E * 2 * N * K) * bytes_of(T))"
+PART_18 = (
+    "(fitted.gemm_merge_cycles / rate.clock + fitted.gemm_partial_traffic *"
+    " float(4 * split.p * launch.batches * launch.height * launch.width * 2) / rate.l2 if split.p > 1 else 0.0)"
+)
+SENSIBLE = "tile.n <= max(next_power_of_2(launch.height), 16)"
+SENSIBLE_2 = "tile.n >= min(next_power_of_2(launch.height) // 2, 64)"
+SENSIBLE_3 = "tile.k <= max(next_power_of_2(launch.width), 16)"
+SENSIBLE_4 = "tile.k >= min(next_power_of_2(launch.width), 64) or launch.tiles <= 8 * gpu.sms"
+SENSIBLE_5 = "tile.p <= max(next_power_of_2(launch.length), 16, 32 // bytes_of(T))"
+SENSIBLE_6 = "tile.p * launch.bytes >= min(64, launch.length)"
+SENSIBLE_7 = "split.p == 1 or split.p <= launch.steps // 2 and split.p * launch.tiles <= 8 * gpu.sms"
+SENSIBLE_8 = "2 * launch.registers <= 128 * launch.accumulators"
+SENSIBLE_9 = "not launch.resident or launch.resident * gpu.sms < split.p * launch.tiles"
+SENSIBLE_10 = "config.pieces == 1 or split.p == 1 and tile.n * tile.k >= 8192 * config.pieces"
+SENSIBLE_11 = "launch.resident * launch.shared_bytes <= gpu.shared_bytes"
+SENSIBLE_12 = "config.group == 8 or tiles(N, tile.n) > max(config.group // 2, 4)"
+X_ALIGNED_TENSOR = runtime.Tensor(
+    "x_aligned",
+    "T",
+    ("M", "cdiv(K, 16) * 16"),
+    role="scratch",
+    exists=f"config.operands == 'aligned' and not {PART}",
+    strides=("cdiv(K, 16) * 16", "1"),
+    otherwise="x",
+)
+PARTIAL_TENSOR = runtime.Tensor("partial", "f32", ("2", "split.p", "E", "N", "K"), role="scratch", exists="split.p > 1")
+FIT_2 = "fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64)"
+PDL = "config.overlap != 'none' and config.overlap != 'within'"
+GCD = "gcd(16, cdiv(K, 16) * 16, stride2.x, stride2.x_aligned)"
+GATED_EXPERTS_BACKWARD_DW_PRODUCT_ALIGN_LAUNCH = runtime.Launch(
+    "gated_experts_backward_dw_product_align",
+    programs=(
+        f"tiles(M, fit(M, 2048 // {FIT_2})) * tiles(cdiv(K, 16) * 16, {FIT_2}) if config.operands == 'aligned'"
+        f" and not {PART} else 0"
+    ),
+    warps="4",
+    pdl=PDL,
+    tensors=("x", "x_aligned"),
+    scalars=(),
+    values=(
+        f"tiles(cdiv(K, 16) * 16, {FIT_2})",
+        "K",
+        "M",
+        "dtype(call.int)",
+        f"fit(M, 2048 // {FIT_2})",
+        FIT_2,
+        (
+            "0 if stride1.x == 1 and stride1.x_aligned == 1 and cdiv(K, 16) * 16 > 0"
+            f" and cdiv(K, 16) * 16 % 2 == 1 else {GCD} if {GCD} < 16 else 1"
+        ),
+        f"divides({FIT_2}, cdiv(K, 16) * 16)",
+        "config.overlap",
+        "gpu.sms * 16",
+        f"cdiv({FIT_2}, 16)",
+    ),
+)
+PROGRAMS = (
+    "min(split.p * E * tiles(N, tile.n) * launch.column_tiles, launch.resident * gpu.sms) if launch.resident"
+    " else split.p * E * tiles(N, tile.n) * launch.column_tiles"
+)
+CHECKERS = (
+    "tiles(E + 1, 2 * config.warps * gpu.warp_size) +"
+    " (tiles(P, 2 * config.warps * gpu.warp_size) if 0 < N and 0 < K else 0)"
+)
+VALUE = "tiles(E + 1, 2 * config.warps * gpu.warp_size)"
+VALUE_2 = "'early' if config.overlap == 'late' and split.p > 1 else config.overlap"
+GCD_2 = "gcd(16, N, K, stride2.dy, stride2.saved_z_2, stride2.saved_z, operands.stride2.x)"
+DESCRIPTORS = (
+    runtime.Descriptor(
+        "dw",
+        when=(
+            "launch.tma and K * bytes.dw % 16 == 0 and aligned.dw and stride1.dw == 1 and K > 0"
+            " and describable(E, stride3.dw, bytes.dw) and describable(N, stride2.dw, bytes.dw)"
+        ),
+        shape=("E", "N", "K"),
+        strides=("stride3.dw", "stride2.dw", "stride1.dw"),
+        block=("1", "tile.n", "tile.k // config.pieces"),
+        offset="0",
+    ),
+    runtime.Descriptor(
+        "dw",
+        when=(
+            "launch.tma and K * bytes.dw % 16 == 0 and aligned.dw and stride1.dw == 1 and K > 0"
+            " and N * stride2.dw * bytes.dw % 16 == 0 and describable(E, stride3.dw, bytes.dw)"
+            " and describable(N, stride2.dw, bytes.dw)"
+        ),
+        shape=("E", "N", "K"),
+        strides=("stride3.dw", "stride2.dw", "stride1.dw"),
+        block=("1", "tile.n", "tile.k // config.pieces"),
+        offset="N * stride2.dw",
+    ),
+)
+OPTIONS = (
+    ("num_stages", "config.stages"),
+    ("debug", "True"),
+    ("sanitize_overflow", "False"),
+)
+PROGRAMS_2 = "E * tiles(N, 4) * tiles(K, fit(launch.width, 128)) if split.p > 1 else 0"
+VALUES = (
+    "N", "K", "tiles(N, 4)", "tiles(K, fit(launch.width, 128))", "split.p", "dtype(call.int)", "config.overlap", "4",
+    "fit(launch.width, 128)", "dtype(T)",
+)
+PRODUCT = runtime.Variant(
+    name="product",
+    digest="d178436e9489",
+    applies="choices >= 0",
+    preferred="True",
+    knobs=(
+        OPERANDS_KNOB,
+        TILE_N_KNOB,
+        TILE_K_KNOB,
+        runtime.Knob(
+            "tile.p",
+            (16, 32, 64, 128, 256, 512),
+            (
+                "max(fit(launch.length, min(min(256 if gpu.tma and gpu.shared_bytes > 160000"
+                " and not launch.needs_work and not launch.is_narrow and launch.bytes == 2"
+                " and launch.batches * launch.height >= 12 * gpu.sms and launch.height > 32"
+                " and launch.length >= 2048 and launch.width <= 32 and tile.n == 16"
+                f" else {PART_16} // launch.bytes, 32 if tile.n * tile.k >= 8192 else 64) if launch.is_narrow"
+                " else 256 if gpu.tma and gpu.shared_bytes > 160000 and not launch.needs_work"
+                " and not launch.is_narrow and launch.bytes == 2"
+                " and launch.batches * launch.height >= 12 * gpu.sms and launch.height > 32"
+                " and launch.length >= 2048 and launch.width <= 32 and tile.n == 16"
+                f" else {PART_16} // launch.bytes, (gpu.shared_bytes - 16384) //"
+                " (2 * (tile.n + tile.k) * launch.bytes))), 16, 32 // bytes_of(T))"
+            ),
+        ),
+        SPLIT_P_KNOB,
+        WARPS_KNOB,
+        runtime.Knob(
+            "loads",
+            ("pointers", "tma"),
+            (
+                "'tma' if gpu.tma and (tile.n > 32 or not"
+                " (aligned.dy and stride1.dy == 1 and 0 % (16 // bytes_of(T)) == 0"
+                " and N % (16 // bytes_of(T)) == 0 and stride2.dy % (16 // bytes_of(T)) == 0 and aligned.saved_z_2"
+                " and stride1.saved_z_2 == 1 and N % 4 == 0 and stride2.saved_z_2 % 4 == 0 and aligned.saved_z"
+                " and stride1.saved_z == 1 and stride2.saved_z % 4 == 0 and operands.aligned.x"
+                " and operands.stride1.x == 1 and K % (16 // bytes_of(T)) == 0"
+                " and operands.stride2.x % (16 // bytes_of(T)) == 0)) else 'pointers'"
+            ),
+        ),
+        SWAP_KNOB,
+        GRID_KNOB,
+        PIECES_KNOB,
+        STAGES_KNOB,
+        GROUP_KNOB,
+        OVERLAP_KNOB,
+    ),
+    estimate=(
+        f"0.0 + {PART_17} + (fitted.gemm_launch_cycles / rate.clock +"
+        " overlapped(estimate.gemm.turns * estimate.gemm.tile / rate.clock, fitted.gemm_memory *"
+        " (0.0 + 1.0 * float(estimate.part1 * bytes_of(T)) + estimate.part2 + estimate.part2 + 1.0 *"
+        f" float(min(K * P, M * K) * bytes_of(T)) + 1.0 * {FLOAT_4}) / rate.memory)) + {PART_18}"
+    ),
+    terms=(*SHARED_TERMS.items(), *SHARED_TERMS_2.items(), *PRODUCT_TERMS.items(), *SHARED_TERMS_3.items()),
+    legal=(
+        "launch.shared_bytes <= gpu.shared_bytes",
+        "launch.registers <= 512",
+        "tile.p >= max(16, 32 // bytes_of(T))",
+        "gpu.tma or not launch.tma",
+        "tile.k >= 16 * config.pieces",
+        "gpu.pdl or config.overlap == 'none'",
+        "choices >= 0",
+    ),
+    sensible=(
+        SENSIBLE,
+        SENSIBLE_2,
+        SENSIBLE_3,
+        SENSIBLE_4,
+        SENSIBLE_5,
+        SENSIBLE_6,
+        SENSIBLE_7,
+        "config.warps == 4 or launch.registers >= 4",
+        SENSIBLE_8,
+        SENSIBLE_9,
+        SENSIBLE_10,
+        SENSIBLE_11,
+        "config.stages >= min(launch.steps, 2)",
+        SENSIBLE_12,
+        f"config.operands == 'given' or not {PART}",
+    ),
+    scratch=(
+        X_ALIGNED_TENSOR,
+        PARTIAL_TENSOR,
+    ),
+    launches=(
+        GATED_EXPERTS_BACKWARD_DW_PRODUCT_ALIGN_LAUNCH,
+        runtime.Launch(
+            "gated_experts_backward_dw_product",
+            programs=PROGRAMS,
+            checkers=CHECKERS,
+            warps="config.warps",
+            pdl=PDL,
+            tensors=("dy", "saved_z", "saved_z_2", "x_aligned", "starts", "pair", "dw", "partial"),
+            scalars=(),
+            values=(
+                "N", "K", CHECKERS, VALUE, "E + 1", "P", "P", "E", "M", "E", "split.p", "tiles(N, tile.n)",
+                "tiles(K, tile.k)", "dtype(call.int)", VALUE_2, "2 * config.warps * gpu.warp_size",
+                "gpu.capability == 90", "choices", "launch.resident > 0", "split.p > 1", "config.group", "tile.n",
+                "tile.k", f"{GCD_2} if {GCD_2} < 16 else 1", "divides(tile.n, N)", "divides(tile.k, K)", "launch.swap",
+                "tile.p", "config.stages", "act", "dtype(T)", "'tf32x3' if gpu.capability > 0 else 'ieee'",
+                "(False if launch.swap else True) and gpu.reuses_registers", "config.pieces",
+            ),
+            descriptors=DESCRIPTORS,
+            options=OPTIONS,
+        ),
+        runtime.Launch(
+            "gated_experts_backward_dw_product_merge",
+            programs=PROGRAMS_2,
+            warps="4",
+            pdl=PDL,
+            tensors=("dw", "partial"),
+            scalars=(),
+            values=VALUES,
+        ),
+    ),
+)
+PART_19 = "(fitted.nest_l2_bypassed if config.cache_1 == 'bypass' else 1.0)"
+PART_20 = (
+    "(17 + (22 if act == 'silu' else 0) + (5 if act != 'silu' else 0) + (38 if act != 'silu' and act == 'gelu' else 0)"
+    " + (32 if act != 'silu' and act != 'gelu' else 0))"
+)
+CDIV = "cdiv(tile.p_n_1, config.warps_1 * gpu.warp_size)"
+ESTIMATE_PART27_FLAT_1 = "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"
+ESTIMATE_PART10_TILED_1 = (
+    "gcd(16, N, stride2.dy, stride2.saved_z_2, stride2.saved_z, stride2.dy_staged, stride2.dy_staged_2)"
+)
+SHARED_TERMS_4 = {
+    "aligned.dy_staged": "True",
+    "bytes.dy_staged": "bytes_of(T)",
+    "stride2.dy_staged": "cdiv(N, 16) * 16 if P > 1 else 0",
+    "stride1.dy_staged": "1 if N > 1 else 0",
+    "span.dy_staged": "P * cdiv(N, 16) * 16",
+    "aligned.dy_staged_2": "True",
+    "bytes.dy_staged_2": "bytes_of(T)",
+    "stride2.dy_staged_2": "cdiv(N, 16) * 16 if P > 1 else 0",
+    "stride1.dy_staged_2": "1 if N > 1 else 0",
+    "span.dy_staged_2": "P * cdiv(N, 16) * 16",
+    "launch.elements_flat_1": "tile.p_n_1",
+    "estimate.part0_flat_1": "float(P * N * bytes_of(T))",
+    "estimate.part1_flat_1": "float(P * N * 4)",
+    "estimate.part2_flat_1": (
+        f"estimate.part0_flat_1 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes * {PART_19} /"
+        " max(estimate.part0_flat_1, 1.0), 0.0)"
+    ),
+    "estimate.part3_flat_1": "16 // min(bytes_of(T), 4)",
+    "estimate.part4_flat_1": (
+        "estimate.part3_flat_1 if gcd(16, P * N) < estimate.part3_flat_1 and tile.p_n_1 >= 512 and P * N > 0"
+        " and stride1.dy == 1 and aligned.dy > 0 and stride1.saved_z_2 == 1 and aligned.saved_z_2 > 0"
+        " and stride1.saved_z == 1 and aligned.saved_z > 0 and stride1.dy_staged == 1 and aligned.dy_staged > 0"
+        " and stride1.dy_staged_2 == 1 and aligned.dy_staged_2 > 0 else 1"
+    ),
+    "estimate.part5_flat_1": "tiles(P * N + (estimate.part4_flat_1 - 1), tile.p_n_1)",
+    "estimate.part6_flat_1": "float(max(P * N, 1)) / float(cdiv(max(P * N, 1), tile.p_n_1))",
+    "estimate.part7_flat_1": "1.0 * estimate.part6_flat_1 * float(bytes_of(T))",
+    "estimate.part8_flat_1": (
+        "min(max(1 if estimate.part4_flat_1 > 1 else 0 if stride1.dy == 1 and stride1.saved_z_2 == 1"
+        " and stride1.saved_z == 1 and stride1.dy_staged == 1 and stride1.dy_staged_2 == 1 and P * N > 0"
+        " and P * N % 2 == 1 else gcd(16, P * N), 1) if gcd(16, P * N) < 16 else gcd(16, P * N), 16)"
+    ),
+    "estimate.part9_flat_1": "min(estimate.part8_flat_1, 16 // bytes_of(T))",
+    "estimate.part10_flat_1": "min(estimate.part4_flat_1, 16 // bytes_of(T))",
+    "estimate.part11_flat_1": (
+        "max(min(estimate.part9_flat_1 if stride1.dy == 1 else 1, tile.p_n_1), estimate.part10_flat_1)"
+    ),
+    "estimate.part12_flat_1": "max(min(estimate.part11_flat_1, tile.p_n_1 // (config.warps_1 * gpu.warp_size)), 1)",
+    "estimate.part13_flat_1": (
+        "cdiv(tile.p_n_1, min(config.warps_1 * gpu.warp_size, cdiv(tile.p_n_1, estimate.part12_flat_1)))"
+    ),
+    "estimate.part14_flat_1": (
+        "max(min(min(estimate.part8_flat_1, 4) if stride1.saved_z_2 == 1 else 1, tile.p_n_1),"
+        " min(estimate.part4_flat_1, 4))"
+    ),
+    "estimate.part15_flat_1": (
+        "max(min(min(estimate.part8_flat_1, 4) if stride1.saved_z == 1 else 1, tile.p_n_1),"
+        " min(estimate.part4_flat_1, 4))"
+    ),
+    "estimate.part16_flat_1": (
+        "16.0 + (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part11_flat_1 > 1 else fitted.nest_scalar_registers) *"
+        " float(estimate.part13_flat_1) + (1.0 if estimate.part14_flat_1 > 1 else fitted.nest_scalar_registers) *"
+        " float(estimate.part13_flat_1) + (1.0 if estimate.part15_flat_1 > 1 else fitted.nest_scalar_registers) *"
+        " float(estimate.part13_flat_1) + 0.0 + fitted.nest_registers * float(estimate.part13_flat_1)) + 1.0"
+    ),
+    "estimate.part17_flat_1": (
+        "min(min(estimate.part16_flat_1, 255.0), rate.registers / float(config.warps_1 * gpu.warp_size))"
+    ),
+    "estimate.part18_flat_1": (
+        "(0.0 + 1.0 * (0.0 + estimate.part7_flat_1 *"
+        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part6_flat_1 if stride1.dy == 1 else 1.0) *"
+        " float(bytes_of(T)))) * 1.0 / 1.0 + 1.0 * estimate.part6_flat_1 * 4.0 *"
+        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part6_flat_1 if stride1.saved_z_2 == 1 else 1.0) * 4.0)) *"
+        " 1.0 / 1.0 + 1.0 * estimate.part6_flat_1 * 4.0 *"
+        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part6_flat_1 if stride1.saved_z == 1 else 1.0) * 4.0)) *"
+        " 1.0 / 1.0 + estimate.part7_flat_1 * (1.0 + fitted.nest_store_run /"
+        " (max(1.0, estimate.part6_flat_1 if stride1.dy_staged == 1 else 1.0) * float(bytes_of(T)))) +"
+        " estimate.part7_flat_1 * (1.0 + fitted.nest_store_run /"
+        " (max(1.0, estimate.part6_flat_1 if stride1.dy_staged_2 == 1 else 1.0) * float(bytes_of(T))))) +"
+        " fitted.nest_spill_bytes * ((estimate.part16_flat_1 - estimate.part17_flat_1) *"
+        " float(config.warps_1 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part19_flat_1": "float(cdiv(estimate.part5_flat_1, gpu.sms)) * estimate.part18_flat_1 / rate.clock",
+    "estimate.part20_flat_1": (
+        "fitted.nest_peeled * float(estimate.part13_flat_1) if estimate.part4_flat_1 > 1 else 0.0"
+    ),
+    "estimate.part21_flat_1": "fitted.nest_conversion + fitted.nest_converted * float(estimate.part13_flat_1)",
+    "estimate.part22_flat_1": (
+        "max(min(estimate.part9_flat_1 if stride1.dy_staged == 1 else 1, tile.p_n_1), estimate.part10_flat_1)"
+    ),
+    "estimate.part23_flat_1": (
+        "max(min(estimate.part9_flat_1 if stride1.dy_staged_2 == 1 else 1, tile.p_n_1), estimate.part10_flat_1)"
+    ),
+    "estimate.part24_flat_1": (
+        f"fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue * float(estimate.part13_flat_1 * {PART_20}) +"
+        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part13_flat_1, estimate.part11_flat_1)) +"
+        " estimate.part20_flat_1) / 1.0 + (fitted.nest_access *"
+        " float(cdiv(estimate.part13_flat_1, estimate.part14_flat_1)) + estimate.part20_flat_1 +"
+        f" (0.0 if min(estimate.part14_flat_1, {CDIV}) == estimate.part12_flat_1 else estimate.part21_flat_1)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part13_flat_1, estimate.part15_flat_1)) + estimate.part20_flat_1"
+        f" + (0.0 if min(estimate.part15_flat_1, {CDIV}) == estimate.part12_flat_1 else estimate.part21_flat_1)) / 1.0"
+        " + (fitted.nest_access * float(cdiv(estimate.part13_flat_1, estimate.part22_flat_1)) +"
+        f" estimate.part20_flat_1 + (0.0 if min(estimate.part22_flat_1, {CDIV}) == estimate.part12_flat_1"
+        " else estimate.part21_flat_1)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part13_flat_1, estimate.part23_flat_1)) + estimate.part20_flat_1"
+        f" + (0.0 if min(estimate.part23_flat_1, {CDIV}) == estimate.part12_flat_1 else estimate.part21_flat_1)) /"
+        " 1.0) + 0.0 + 0.0))"
+    ),
+    "estimate.part25_flat_1": (
+        "float(cdiv(estimate.part5_flat_1, gpu.sms) * config.warps_1 * gpu.warp_size) * estimate.part24_flat_1 /"
+        " rate.lanes / rate.clock"
+    ),
+    "estimate.part26_flat_1": (
+        "max(float(cdiv(estimate.part5_flat_1, gpu.sms)) /"
+        " max(min(min(min(rate.registers / estimate.part17_flat_1, rate.threads) /"
+        " float(config.warps_1 * gpu.warp_size), float(gpu.shared_bytes) /"
+        " max(0.0 * (0.0 + estimate.part7_flat_1 + 1.0 * estimate.part6_flat_1 * 4.0 + 1.0 * estimate.part6_flat_1 *"
+        " 4.0), 1.0)), 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part27_flat_1": ESTIMATE_PART27_FLAT_1,
+    "estimate.part28_flat_1": "float(estimate.part5_flat_1) * fitted.nest_dispatch / rate.clock",
+    "fitted.nest_l2_share": "0.305",
+    "fitted.nest_l2_bypassed": "1.85",
+    "fitted.nest_peeled": "6.42",
+    "launch.elements_tiled_1": "tile.p_1 * tile.n_1",
+    "estimate.part0_tiled_1": "float(P * N * bytes_of(T))",
+    "estimate.part1_tiled_1": "float(P * N * 4)",
+    "estimate.part2_tiled_1": (
+        f"estimate.part0_tiled_1 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes * {PART_19} /"
+        " max(estimate.part0_tiled_1, 1.0), 0.0)"
+    ),
+    "estimate.part3_tiled_1": "16 // min(bytes_of(T), 4)",
+    "estimate.part4_tiled_1": (
+        "estimate.part3_tiled_1 if gcd(16, N, stride2.dy) < estimate.part3_tiled_1 and tile.n_1 >= 512 and N > 0"
+        " and stride1.dy == 1 and aligned.dy > 0 and stride2.dy >= 0 and stride1.saved_z_2 == 1"
+        " and aligned.saved_z_2 > 0 and stride2.saved_z_2 >= 0"
+        " and stride2.saved_z_2 % estimate.part3_tiled_1 == stride2.dy % estimate.part3_tiled_1"
+        " and stride1.saved_z == 1 and aligned.saved_z > 0 and stride2.saved_z >= 0"
+        " and stride2.saved_z % estimate.part3_tiled_1 == stride2.dy % estimate.part3_tiled_1"
+        " and stride1.dy_staged == 1 and aligned.dy_staged > 0 and stride2.dy_staged >= 0"
+        " and stride2.dy_staged % estimate.part3_tiled_1 == stride2.dy % estimate.part3_tiled_1"
+        " and stride1.dy_staged_2 == 1 and aligned.dy_staged_2 > 0 and stride2.dy_staged_2 >= 0"
+        " and stride2.dy_staged_2 % estimate.part3_tiled_1 == stride2.dy % estimate.part3_tiled_1 else 1"
+    ),
+    "estimate.part5_tiled_1": "tiles(P, tile.p_1) * tiles(N + (estimate.part4_tiled_1 - 1), tile.n_1)",
+    "estimate.part6_tiled_1": "float(max(N, 1)) / float(cdiv(max(N, 1), tile.n_1))",
+    "estimate.part7_tiled_1": "float(max(P, 1)) / float(cdiv(max(P, 1), tile.p_1))",
+    "estimate.part8_tiled_1": "1.0 * estimate.part6_tiled_1 * estimate.part7_tiled_1 * float(bytes_of(T))",
+    "estimate.part9_tiled_1": "1.0 * estimate.part6_tiled_1 * estimate.part7_tiled_1 * 4.0",
+    "estimate.part10_tiled_1": ESTIMATE_PART10_TILED_1,
+    "estimate.part11_tiled_1": (
+        "max(1 if estimate.part4_tiled_1 > 1 else 0 if stride1.dy == 1 and stride1.saved_z_2 == 1"
+        " and stride1.saved_z == 1 and stride1.dy_staged == 1 and stride1.dy_staged_2 == 1 and N > 0"
+        " and N % 2 == 1 else estimate.part10_tiled_1 if estimate.part10_tiled_1 < 16 else 1, 1)"
+    ),
+    "estimate.part12_tiled_1": "min(estimate.part4_tiled_1, 16 // bytes_of(T))",
+    "estimate.part13_tiled_1": (
+        "max(min(min(estimate.part11_tiled_1 if gcd(16, stride1.dy, P) < 16"
+        " else gcd(16, stride1.dy, P), 16, 16 // bytes_of(T)) if stride2.dy == 1 else 1, tile.p_1),"
+        " min(min(estimate.part11_tiled_1 if gcd(16, stride2.dy, N) < 16"
+        " else gcd(16, stride2.dy, N), 16, 16 // bytes_of(T)) if stride1.dy == 1 else 1, tile.n_1),"
+        " estimate.part12_tiled_1)"
+    ),
+    "estimate.part14_tiled_1": (
+        "max(min(estimate.part13_tiled_1, tile.p_1 * tile.n_1 // (config.warps_1 * gpu.warp_size)), 1)"
+    ),
+    "estimate.part15_tiled_1": (
+        "cdiv(tile.n_1, min(config.warps_1 * gpu.warp_size, cdiv(tile.n_1, estimate.part14_tiled_1))) *"
+        " cdiv(tile.p_1, min(tile.p_1, cdiv(config.warps_1 * gpu.warp_size * estimate.part14_tiled_1, tile.n_1)))"
+    ),
+    "estimate.part16_tiled_1": (
+        "max(min(min(estimate.part11_tiled_1 if gcd(16, stride1.saved_z_2, P) < 16"
+        " else gcd(16, stride1.saved_z_2, P), 16, 4) if stride2.saved_z_2 == 1 else 1, tile.p_1),"
+        " min(min(estimate.part11_tiled_1 if gcd(16, stride2.saved_z_2, N) < 16"
+        " else gcd(16, stride2.saved_z_2, N), 16, 4) if stride1.saved_z_2 == 1 else 1, tile.n_1),"
+        " min(estimate.part4_tiled_1, 4))"
+    ),
+    "estimate.part17_tiled_1": (
+        "max(min(min(estimate.part11_tiled_1 if gcd(16, stride1.saved_z, P) < 16"
+        " else gcd(16, stride1.saved_z, P), 16, 4) if stride2.saved_z == 1 else 1, tile.p_1),"
+        " min(min(estimate.part11_tiled_1 if gcd(16, stride2.saved_z, N) < 16 else gcd(16, stride2.saved_z, N), 16, 4)"
+        " if stride1.saved_z == 1 else 1, tile.n_1), min(estimate.part4_tiled_1, 4))"
+    ),
+    "estimate.part18_tiled_1": (
+        "16.0 + (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part13_tiled_1 > 1 else fitted.nest_scalar_registers) *"
+        " float(estimate.part15_tiled_1) + (1.0 if estimate.part16_tiled_1 > 1 else fitted.nest_scalar_registers) *"
+        " float(estimate.part15_tiled_1) + (1.0 if estimate.part17_tiled_1 > 1 else fitted.nest_scalar_registers) *"
+        " float(estimate.part15_tiled_1) + 0.0 + fitted.nest_registers * float(estimate.part15_tiled_1)) + 1.0"
+    ),
+    "estimate.part19_tiled_1": (
+        "min(min(estimate.part18_tiled_1, 255.0), rate.registers / float(config.warps_1 * gpu.warp_size))"
+    ),
+    "estimate.part20_tiled_1": (
+        "(0.0 + 1.0 * (0.0 + estimate.part8_tiled_1 *"
+        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part7_tiled_1 if stride2.dy == 1 else 1.0),"
+        " estimate.part6_tiled_1 * (estimate.part7_tiled_1 if estimate.part6_tiled_1 >= float(stride2.dy) else 1.0)"
+        " if stride1.dy == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 + estimate.part9_tiled_1 *"
+        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part7_tiled_1 if stride2.saved_z_2 == 1 else 1.0),"
+        " estimate.part6_tiled_1 * (estimate.part7_tiled_1 if estimate.part6_tiled_1 >= float(stride2.saved_z_2)"
+        " else 1.0) if stride1.saved_z_2 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part9_tiled_1 *"
+        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part7_tiled_1 if stride2.saved_z == 1 else 1.0),"
+        " estimate.part6_tiled_1 * (estimate.part7_tiled_1 if estimate.part6_tiled_1 >= float(stride2.saved_z)"
+        " else 1.0) if stride1.saved_z == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part8_tiled_1 *"
+        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part7_tiled_1 if stride2.dy_staged == 1 else 1.0),"
+        " estimate.part6_tiled_1 * (estimate.part7_tiled_1 if estimate.part6_tiled_1 >= float(stride2.dy_staged)"
+        " else 1.0) if stride1.dy_staged == 1 else 1.0) * float(bytes_of(T)))) + estimate.part8_tiled_1 *"
+        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part7_tiled_1 if stride2.dy_staged_2 == 1 else 1.0),"
+        " estimate.part6_tiled_1 * (estimate.part7_tiled_1"
+        " if estimate.part6_tiled_1 >= float(stride2.dy_staged_2) else 1.0) if stride1.dy_staged_2 == 1 else 1.0) *"
+        " float(bytes_of(T))))) + fitted.nest_spill_bytes *"
+        " ((estimate.part18_tiled_1 - estimate.part19_tiled_1) * float(config.warps_1 * gpu.warp_size) * 1.0)) /"
+        " fitted.nest_sm_bytes"
+    ),
+    "estimate.part21_tiled_1": "float(cdiv(estimate.part5_tiled_1, gpu.sms)) * estimate.part20_tiled_1 / rate.clock",
+    "estimate.part22_tiled_1": (
+        "fitted.nest_peeled * float(estimate.part15_tiled_1) if estimate.part4_tiled_1 > 1 else 0.0"
+    ),
+    "estimate.part23_tiled_1": "cdiv(tile.n_1 * tile.p_1, config.warps_1 * gpu.warp_size)",
+    "estimate.part24_tiled_1": "fitted.nest_conversion + fitted.nest_converted * float(estimate.part15_tiled_1)",
+    "estimate.part25_tiled_1": (
+        "max(min(min(estimate.part11_tiled_1 if gcd(16, stride1.dy_staged, P) < 16"
+        " else gcd(16, stride1.dy_staged, P), 16, 16 // bytes_of(T)) if stride2.dy_staged == 1 else 1, tile.p_1),"
+        " min(min(estimate.part11_tiled_1 if gcd(16, stride2.dy_staged, N) < 16"
+        " else gcd(16, stride2.dy_staged, N), 16, 16 // bytes_of(T)) if stride1.dy_staged == 1 else 1, tile.n_1),"
+        " estimate.part12_tiled_1)"
+    ),
+    "estimate.part26_tiled_1": (
+        "max(min(min(estimate.part11_tiled_1 if gcd(16, stride1.dy_staged_2, P) < 16"
+        " else gcd(16, stride1.dy_staged_2, P), 16, 16 // bytes_of(T)) if stride2.dy_staged_2 == 1 else 1, tile.p_1),"
+        " min(min(estimate.part11_tiled_1 if gcd(16, stride2.dy_staged_2, N) < 16"
+        " else gcd(16, stride2.dy_staged_2, N), 16, 16 // bytes_of(T)) if stride1.dy_staged_2 == 1 else 1, tile.n_1),"
+        " estimate.part12_tiled_1)"
+    ),
+    "estimate.part27_tiled_1": (
+        f"fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue * float(estimate.part15_tiled_1 * {PART_20}) +"
+        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part15_tiled_1, estimate.part13_tiled_1)) +"
+        " estimate.part22_tiled_1) / 1.0 + (fitted.nest_access *"
+        " float(cdiv(estimate.part15_tiled_1, estimate.part16_tiled_1)) + estimate.part22_tiled_1 +"
+        " (0.0 if min(estimate.part16_tiled_1, estimate.part23_tiled_1) == estimate.part14_tiled_1"
+        " else estimate.part24_tiled_1)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part15_tiled_1, estimate.part17_tiled_1)) +"
+        " estimate.part22_tiled_1 + (0.0 if min(estimate.part17_tiled_1, estimate.part23_tiled_1) =="
+        " estimate.part14_tiled_1 else estimate.part24_tiled_1)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part15_tiled_1, estimate.part25_tiled_1)) +"
+        " estimate.part22_tiled_1 + (0.0 if min(estimate.part25_tiled_1, estimate.part23_tiled_1) =="
+        " estimate.part14_tiled_1 else estimate.part24_tiled_1)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part15_tiled_1, estimate.part26_tiled_1)) +"
+        " estimate.part22_tiled_1 + (0.0 if min(estimate.part26_tiled_1, estimate.part23_tiled_1) =="
+        " estimate.part14_tiled_1 else estimate.part24_tiled_1)) / 1.0) + 0.0 + 0.0))"
+    ),
+    "estimate.part28_tiled_1": (
+        "float(cdiv(estimate.part5_tiled_1, gpu.sms) * config.warps_1 * gpu.warp_size) * estimate.part27_tiled_1 /"
+        " rate.lanes / rate.clock"
+    ),
+    "estimate.part29_tiled_1": (
+        "max(float(cdiv(estimate.part5_tiled_1, gpu.sms)) /"
+        " max(min(min(min(rate.registers / estimate.part19_tiled_1, rate.threads) /"
+        " float(config.warps_1 * gpu.warp_size), float(gpu.shared_bytes) /"
+        " max(0.0 * (0.0 + estimate.part8_tiled_1 + estimate.part9_tiled_1 + estimate.part9_tiled_1), 1.0)), 32.0),"
+        " 1.0), 1.0)"
+    ),
+    "estimate.part30_tiled_1": ESTIMATE_PART27_FLAT_1,
+    "estimate.part31_tiled_1": "float(estimate.part5_tiled_1) * fitted.nest_dispatch / rate.clock",
+    "estimate.part1": "1.0 * float(min(N * P, P * N) * bytes_of(T))",
+}
+SHARED_TERMS_5 = {
+    "fitted.nest_launch": "964.0",
+    "fitted.nest_warp_start": "4.06",
+    "fitted.nest_dram": "1.08",
+    "fitted.nest_memory_latency": "169.0",
+    "fitted.nest_shuffle_latency": "9.58",
+    "fitted.nest_instruction_latency": "2.87",
+    "fitted.nest_queueing": "126.0",
+    "fitted.nest_not_overlapped": "0.0927",
+    "fitted.nest_scalar_registers": "1.6",
+    "fitted.nest_registers": "1.03",
+    "fitted.nest_load_run": "52.6",
+    "fitted.nest_store_run": "143.0",
+    "fitted.nest_spill_bytes": "5.32",
+    "fitted.nest_sm_bytes": "48.1",
+    "fitted.nest_conversion": "8.58",
+    "fitted.nest_converted": "1.04",
+    "fitted.nest_prologue": "40.1",
+    "fitted.nest_issue": "0.414",
+    "fitted.nest_access": "7.56",
+    "fitted.nest_pipelined": "0.837",
+    "fitted.nest_dispatch": "1.96",
+}
+PART_21 = (
+    "(tile.n * tile.p * 8 * bytes_of(T) + tile.k * tile.p * 8 * bytes_of(T) + tile.n * tile.p * 8 * bytes_of(T) +"
+    " tile.k * tile.p * 8 * bytes_of(T))"
+)
+STAGED_OPERANDS_PRODUCT_TERMS = {
+    "launch.is_narrow": (
+        "not (aligned.dy_staged and stride1.dy_staged == 1 and 0 % (16 // bytes_of(T)) == 0"
+        " and N % (16 // bytes_of(T)) == 0 and stride2.dy_staged % (16 // bytes_of(T)) == 0)"
+        f" and cdiv(P, max(E, 1)) == launch.length or not {PART_4} and cdiv(P, max(E, 1)) == launch.length"
+        " or not (aligned.dy_staged_2 and stride1.dy_staged_2 == 1 and 0 % (16 // bytes_of(T)) == 0"
+        " and N % (16 // bytes_of(T)) == 0 and stride2.dy_staged_2 % (16 // bytes_of(T)) == 0)"
+        " and cdiv(P, max(E, 1)) == launch.length"
+    ),
+    "launch.stage_bytes": f"max({PART_21} // 8, 1)",
+    "launch.other_bytes": (
+        "(tile.n * tile.p * (64 if bytes_of(T) > 2 else 0) + tile.k * tile.p * (64 if bytes_of(T) > 2 else 0) + tile.n"
+        " * tile.p * (64 if bytes_of(T) > 2 else 0) + tile.k * tile.p * (64 if bytes_of(T) > 2 else 0)) // 8 + 2048 +"
+        " (launch.result_bytes if launch.resident else 0)"
+    ),
+    "estimate.gemm.registers": (
+        "float(launch.registers + 56) + float(3 *"
+        " (tile.n * tile.p * (0 if aligned.dy_staged and stride1.dy_staged == 1 and 0 % (16 // bytes_of(T)) == 0"
+        " and N % (16 // bytes_of(T)) == 0 and stride2.dy_staged % (16 // bytes_of(T)) == 0 else 1) + tile.k * tile.p"
+        f" * {PART_8} + tile.n * tile.p * (0 if aligned.dy_staged_2 and stride1.dy_staged_2 == 1"
+        " and 0 % (16 // bytes_of(T)) == 0 and N % (16 // bytes_of(T)) == 0"
+        f" and stride2.dy_staged_2 % (16 // bytes_of(T)) == 0 else 1) + tile.k * tile.p * {PART_8})) /"
+        " float(config.warps * gpu.warp_size)"
+    ),
+    "estimate.gemm.narrow": (
+        f"0.0 + {FLOAT} * (0.0 + float(tile.n * tile.p) *"
+        " (0.0 if aligned.dy_staged and stride1.dy_staged == 1 and 0 % (16 // bytes_of(T)) == 0"
+        " and N % (16 // bytes_of(T)) == 0 and stride2.dy_staged % (16 // bytes_of(T)) == 0"
+        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+        " float(16 if stride2.dy_staged == 1 else 16 if stride1.dy_staged == 1 else 1)) + float(tile.k * tile.p) *"
+        f" {PART_11} + float(tile.n * tile.p) *"
+        " (0.0 if aligned.dy_staged_2 and stride1.dy_staged_2 == 1 and 0 % (16 // bytes_of(T)) == 0"
+        " and N % (16 // bytes_of(T)) == 0 and stride2.dy_staged_2 % (16 // bytes_of(T)) == 0"
+        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+        " float(16 if stride2.dy_staged_2 == 1 else 16 if stride1.dy_staged_2 == 1 else 1)) + float(tile.k * tile.p)"
+        f" * {PART_11})"
+    ),
+    "estimate.gemm.loading": (
+        f"0.0 + {FLOAT} * (fitted.gemm_load * (float({PART_21} // 8) + fitted.gemm_zero_fill * 0.0) /"
+        " (rate.l2 / (rate.clock * float(gpu.sms)))) + estimate.gemm.narrow"
+    ),
+    "estimate.gemm.computing": (
+        f"(0.0 + {FLOAT} * (0.0 + float(tile.n * tile.p) * fitted.gemm_address + float(tile.k * tile.p) *"
+        " fitted.gemm_address + float(tile.n * tile.p) * fitted.gemm_address + float(tile.k * tile.p) *"
+        f" fitted.gemm_address + (0.0 + float(tile.n * tile.p) * {PART_14} + float(tile.k * tile.p) * {PART_14} +"
+        f" float(tile.n * tile.p) * {PART_14} + float(tile.k * tile.p) * {PART_14}) + float(tile.n * tile.k) *"
+        f" {PART_15}) + 0.0) / rate.lanes"
+    ),
+}
+PART_22 = "(stride2.saved_z_2 == stride1.saved_z_2 * N or P == 1)"
+PART_23 = "(stride2.saved_z == stride1.saved_z * N or P == 1)"
+PART_24 = "(stride2.dy_staged == stride1.dy_staged * N or P == 1)"
+PART_25 = "(stride2.dy_staged_2 == stride1.dy_staged_2 * N or P == 1)"
+PART_26 = (
+    f"((stride2.dy == stride1.dy * N or P == 1) and {PART_22} and {PART_23} and {PART_24} and {PART_25}"
+    " and not divides(fit(gpu.tile, max(16, 2 * N - 1)), N))"
+)
+VARIANT_1_KNOB = runtime.Knob(
+    "variant_1",
+    ("flat", "tiled"),
+    (
+        f"'flat' if (stride2.dy == stride1.dy * N or P == 1) and {PART_22} and {PART_23} and {PART_24}"
+        f" and {PART_25} and not divides(fit(gpu.tile, max(16, 2 * N - 1)), N) else 'tiled' if not {PART_26}"
+        f" else 'flat' if (stride2.dy == stride1.dy * N or P == 1) and {PART_22} and {PART_23} and {PART_24}"
+        f" and {PART_25} else 'tiled'"
+    ),
+    alternatives=(
+        (
+            f"'flat' if (stride2.dy == stride1.dy * N or P == 1) and {PART_22} and {PART_23} and {PART_24}"
+            f" and {PART_25} and not divides(fit(gpu.tile, max(16, 2 * N - 1)), N) else 'flat'"
+            f" if (stride2.dy == stride1.dy * N or P == 1) and {PART_22} and {PART_23} and {PART_24} and {PART_25}"
+            f" and not divides(fit(gpu.tile, max(16, 2 * N - 1)), N) else 'tiled' if not {PART_26} else 'flat'"
+            f" if (stride2.dy == stride1.dy * N or P == 1) and {PART_22} and {PART_23} and {PART_24}"
+            f" and {PART_25} else 'tiled'"
+        ),
+        (
+            f"'tiled' if not {PART_26} else 'flat' if (stride2.dy == stride1.dy * N or P == 1) and {PART_22}"
+            f" and {PART_23} and {PART_24} and {PART_25} and not divides(fit(gpu.tile, max(16, 2 * N - 1)), N)"
+            f" else 'tiled' if not {PART_26} else 'flat' if (stride2.dy == stride1.dy * N or P == 1) and {PART_22}"
+            f" and {PART_23} and {PART_24} and {PART_25} else 'tiled'"
+        ),
+    ),
+    group="_1",
+)
+TILE_P_N_1_VALUES = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768)
+TILE_P_N_1_KNOB = runtime.Knob(
+    "tile.p_n_1",
+    TILE_P_N_1_VALUES,
+    "fit(P * N, min(gpu.tile, max(512, P * N // (2 * gpu.sms)))) if config.variant_1 == 'flat' else 1",
+    group="_1",
+)
+CACHE_1_KNOB = runtime.Knob(
+    "cache_1",
+    ("default", "stream", "bypass"),
+    "'stream' if 0.0 + float(P * N * bytes_of(T)) + float(P * N * bytes_of(T)) <= rate.l2_bytes else 'default'",
+    group="_1",
+)
+FIT_3 = "fit(N, min(gpu.tile, max(512, P * N // (2 * gpu.sms))))"
+TILE_N_1_KNOB = runtime.Knob(
+    "tile.n_1",
+    TILE_P_N_1_VALUES,
+    f"1 if config.variant_1 == 'flat' else {FIT_3}",
+    alternatives=(
+        (
+            "1 if config.variant_1 == 'flat' else"
+            " fit(N, min(gpu.tile, max(512, P * N // (2 * gpu.sms)), 64) if stride1.dy > 1"
+            f" or stride1.saved_z_2 > 1 or stride1.saved_z > 1 or 5 * N < 4 * {FIT_3} * cdiv(N, {FIT_3})"
+            " else min(gpu.tile, max(512, P * N // (2 * gpu.sms))))"
+        ),
+        (
+            "1 if config.variant_1 == 'flat' else"
+            " fit(N, min(gpu.tile, max(512, P * N // (2 * gpu.sms)), 64 if 8 * N >= 448 * cdiv(N, 64) else 32"
+            f" if 8 * N >= 224 * cdiv(N, 32) else 16) if 5 * N < 4 * {FIT_3} * cdiv(N, {FIT_3})"
+            " else min(gpu.tile, max(512, P * N // (2 * gpu.sms))))"
+        ),
+    ),
+    group="_1",
+)
+TILE_P_1_KNOB = runtime.Knob(
+    "tile.p_1",
+    TILE_P_N_1_VALUES,
+    "1 if config.variant_1 == 'flat' else fit(P, min(gpu.tile, max(512, P * N // (2 * gpu.sms))) // tile.n_1)",
+    group="_1",
+)
+WARPS_1_KNOB = runtime.Knob(
+    "warps_1",
+    (1, 2, 4, 8, 16, 32),
+    (
+        "fit(16, max(launch.elements_flat_1 // 512, min(launch.elements_flat_1 // 128, 4)))"
+        " if config.variant_1 == 'flat' else fit(16,"
+        " max(launch.elements_tiled_1 // 512, min(launch.elements_tiled_1 // 128, 4)))"
+    ),
+    group="_1",
+)
+OVERLAP_1_KNOB = runtime.Knob(
+    "overlap_1",
+    ("none", "late", "early", "prefetch"),
+    (
+        "(('late' if cdiv(P * N, tile.p_n_1) * tile.p_n_1 > 16384 * gpu.sms"
+        " and cdiv(P * N, tile.p_n_1) * tile.p_n_1 <= 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none')"
+        " if config.variant_1 == 'flat' else ('late'"
+        " if cdiv(P, tile.p_1) * cdiv(N, tile.n_1) * tile.p_1 * tile.n_1 > 16384 * gpu.sms"
+        " and cdiv(P, tile.p_1) * cdiv(N, tile.n_1) * tile.p_1 * tile.n_1 <= 32768 * gpu.sms else 'prefetch')"
+        " if gpu.pdl else 'none'"
+    ),
+    group="_1",
+)
+PART_27 = "(128 if tile.n * tile.k * max(launch.bytes // 2, 1) >= 8192 or gpu.shared_bytes <= 160000 else 256)"
+PART_28 = "(fitted.nest_launch + fitted.nest_warp_start * float(config.warps_1))"
+MAX_2 = "max(float(config.warps_1) / 4.0, fitted.nest_instruction_latency)"
+PART_29 = (
+    f"(0.0 + ({PART_28} / rate.clock + overlapped(fitted.nest_dram *"
+    " (0.0 + estimate.part0_flat_1 + estimate.part1_flat_1 + estimate.part1_flat_1 +"
+    " (0.0 + estimate.part2_flat_1 + estimate.part2_flat_1)) / rate.memory, estimate.part19_flat_1,"
+    " estimate.part25_flat_1, (estimate.part26_flat_1 *"
+    " (estimate.part27_flat_1 * fitted.nest_memory_latency + 0.0 * fitted.nest_shuffle_latency +"
+    f" estimate.part24_flat_1 * {MAX_2} + estimate.part18_flat_1) +"
+    " max(estimate.part26_flat_1 * estimate.part27_flat_1 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+    " estimate.part28_flat_1) + fitted.nest_not_overlapped *"
+    " (estimate.part19_flat_1 + estimate.part25_flat_1 + estimate.part28_flat_1)) if config.variant_1 == 'flat'"
+    f" else 0.0 + ({PART_28} / rate.clock + overlapped(fitted.nest_dram *"
+    " (0.0 + estimate.part0_tiled_1 + estimate.part1_tiled_1 + estimate.part1_tiled_1 +"
+    " (0.0 + estimate.part2_tiled_1 + estimate.part2_tiled_1)) / rate.memory, estimate.part21_tiled_1,"
+    " estimate.part28_tiled_1, (estimate.part29_tiled_1 *"
+    " (estimate.part30_tiled_1 * fitted.nest_memory_latency + 0.0 * fitted.nest_shuffle_latency +"
+    f" estimate.part27_tiled_1 * {MAX_2} + estimate.part20_tiled_1) +"
+    " max(estimate.part29_tiled_1 * estimate.part30_tiled_1 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+    " estimate.part31_tiled_1) + fitted.nest_not_overlapped *"
+    " (estimate.part21_tiled_1 + estimate.part28_tiled_1 + estimate.part31_tiled_1)))"
+)
+PART_30 = f"(0.0 + estimate.part1 + 1.0 * float(min(K * P, M * K) * bytes_of(T)) + estimate.part1 + 1.0 * {FLOAT_4})"
+LEGAL = (
+    f"config.variant_1 != 'flat' or (stride2.dy == stride1.dy * N or P == 1) and {PART_22} and {PART_23}"
+    f" and {PART_24} and {PART_25}"
+)
+LEGAL_2 = "config.variant_1 != 'flat' or max(launch.elements_flat_1, 1) <= 65536"
+LEGAL_3 = "config.variant_1 != 'flat' or config.warps_1 * gpu.warp_size <= 1024"
+LEGAL_4 = "config.variant_1 != 'flat' or gpu.pdl or config.overlap_1 == 'none'"
+LEGAL_5 = "config.variant_1 != 'tiled' or max(launch.elements_tiled_1, 1) <= 65536"
+LEGAL_6 = "config.variant_1 != 'tiled' or config.warps_1 * gpu.warp_size <= 1024"
+LEGAL_7 = "config.variant_1 != 'tiled' or gpu.pdl or config.overlap_1 == 'none'"
+SENSIBLE_13 = "config.variant_1 != 'flat' or tile.p_n_1 <= next_power_of_2(P * N)"
+SENSIBLE_14 = "config.variant_1 != 'flat' or min(64, next_power_of_2(P * N)) <= launch.elements_flat_1"
+SENSIBLE_15 = (
+    "config.variant_1 != 'flat' or config.warps_1 == 1 or 2 * config.warps_1 * gpu.warp_size <= launch.elements_flat_1"
+)
+SENSIBLE_16 = "config.variant_1 != 'flat' or launch.elements_flat_1 <= 128 * config.warps_1 * gpu.warp_size"
+SENSIBLE_17 = "config.variant_1 != 'tiled' or tile.n_1 <= next_power_of_2(N)"
+SENSIBLE_18 = "config.variant_1 != 'tiled' or tile.p_1 <= next_power_of_2(P)"
+SENSIBLE_19 = (
+    "config.variant_1 != 'tiled' or min(64, next_power_of_2(N) * next_power_of_2(P)) <= launch.elements_tiled_1"
+)
+SENSIBLE_20 = (
+    "config.variant_1 != 'tiled' or config.warps_1 == 1"
+    " or 2 * config.warps_1 * gpu.warp_size <= launch.elements_tiled_1"
+)
+SENSIBLE_21 = "config.variant_1 != 'tiled' or launch.elements_tiled_1 <= 128 * config.warps_1 * gpu.warp_size"
+SENSIBLE_22 = "config.variant_1 != 'tiled' or tile.p_n_1 == 1"
+DY_STAGED_TENSOR = runtime.Tensor("dy_staged", "T", ("P", "N"), role="scratch", strides=("cdiv(N, 16) * 16", "1"))
+DY_STAGED_2_TENSOR = runtime.Tensor("dy_staged_2", "T", ("P", "N"), role="scratch", strides=("cdiv(N, 16) * 16", "1"))
+PART_31 = (
+    "(16 // min(bytes_of(T), 4) if gcd(16, P * N) < 16 // min(bytes_of(T), 4) and tile.p_n_1 >= 512 and P * N > 0"
+    " and stride1.dy == 1 and aligned.dy > 0 and stride1.saved_z_2 == 1 and aligned.saved_z_2 > 0"
+    " and stride1.saved_z == 1 and aligned.saved_z > 0 and stride1.dy_staged == 1 and aligned.dy_staged > 0"
+    " and stride1.dy_staged_2 == 1 and aligned.dy_staged_2 > 0 else 1)"
+)
+PDL_2 = "config.overlap_1 != 'none' and config.overlap_1 != 'within'"
+TENSORS = ("dy", "saved_z", "saved_z_2", "dy_staged", "dy_staged_2")
+VALUE_3 = "'' if config.cache_1 == 'default' else 'evict_first'"
+GATED_EXPERTS_BACKWARD_DW_DY_STAGED_FLAT_LAUNCH = runtime.Launch(
+    "gated_experts_backward_dw_dy_staged_flat",
+    programs=f"tiles(P * N + ({PART_31} - 1), tile.p_n_1) if config.variant_1 == 'flat' else 0",
+    warps="config.warps_1",
+    pdl=PDL_2,
+    tensors=TENSORS,
+    scalars=(),
+    values=(
+        "N",
+        "P",
+        "dtype(call.int)",
+        "tile.p_n_1",
+        "config.overlap_1",
+        "gpu.sms * (64 // config.warps_1)",
+        "cdiv(tile.p_n_1, 16)",
+        (
+            f"1 if {PART_31} > 1 else 0 if stride1.dy == 1 and stride1.saved_z_2 == 1 and stride1.saved_z == 1"
+            " and stride1.dy_staged == 1 and stride1.dy_staged_2 == 1 and P * N > 0 and P * N % 2 == 1"
+            " else gcd(16, P * N)"
+        ),
+        "divides(tile.p_n_1, P * N)",
+        (
+            "16 // min(bytes_of(T), 4) if gcd(16, P * N) < 16 // min(bytes_of(T), 4) and tile.p_n_1 >= 512"
+            " and P * N > 0 and stride1.dy == 1 and aligned.dy > 0 and stride1.saved_z_2 == 1"
+            " and aligned.saved_z_2 > 0 and stride1.saved_z == 1 and aligned.saved_z > 0"
+            " and stride1.dy_staged == 1 and aligned.dy_staged > 0 and stride1.dy_staged_2 == 1"
+            " and aligned.dy_staged_2 > 0 else 1"
+        ),
+        VALUE_3,
+        "act",
+        "dtype(T)",
+    ),
+)
+PART_32 = (
+    "(16 // min(bytes_of(T), 4) if gcd(16, N, stride2.dy) < 16 // min(bytes_of(T), 4) and tile.n_1 >= 512"
+    " and N > 0 and stride1.dy == 1 and aligned.dy > 0 and stride2.dy >= 0 and stride1.saved_z_2 == 1"
+    " and aligned.saved_z_2 > 0 and stride2.saved_z_2 >= 0"
+    " and stride2.saved_z_2 % (16 // min(bytes_of(T), 4)) == stride2.dy % (16 // min(bytes_of(T), 4))"
+    " and stride1.saved_z == 1 and aligned.saved_z > 0 and stride2.saved_z >= 0"
+    " and stride2.saved_z % (16 // min(bytes_of(T), 4)) == stride2.dy % (16 // min(bytes_of(T), 4))"
+    " and stride1.dy_staged == 1 and aligned.dy_staged > 0 and stride2.dy_staged >= 0"
+    " and stride2.dy_staged % (16 // min(bytes_of(T), 4)) == stride2.dy % (16 // min(bytes_of(T), 4))"
+    " and stride1.dy_staged_2 == 1 and aligned.dy_staged_2 > 0 and stride2.dy_staged_2 >= 0"
+    " and stride2.dy_staged_2 % (16 // min(bytes_of(T), 4)) == stride2.dy % (16 // min(bytes_of(T), 4)) else 1)"
+)
+GATED_EXPERTS_BACKWARD_DW_DY_STAGED_TILED_LAUNCH = runtime.Launch(
+    "gated_experts_backward_dw_dy_staged_tiled",
+    programs=f"tiles(P, tile.p_1) * tiles(N + ({PART_32} - 1), tile.n_1) if config.variant_1 == 'tiled' else 0",
+    warps="config.warps_1",
+    pdl=PDL_2,
+    tensors=TENSORS,
+    scalars=(),
+    values=(
+        f"tiles(N + ({PART_32} - 1), tile.n_1)",
+        "N",
+        "P",
+        "dtype(call.int)",
+        "tile.p_1",
+        "config.overlap_1",
+        "gpu.sms * (64 // config.warps_1)",
+        (
+            f"1 if {PART_32} > 1 else 0 if stride1.dy == 1 and stride1.saved_z_2 == 1 and stride1.saved_z == 1"
+            " and stride1.dy_staged == 1 and stride1.dy_staged_2 == 1 and N > 0 and N % 2 == 1"
+            f" else {ESTIMATE_PART10_TILED_1} if {ESTIMATE_PART10_TILED_1} < 16 else 1"
+        ),
+        "tile.n_1",
+        "cdiv(tile.n_1, 16)",
+        (
+            f"{PART_32} if {PART_32} > 1 else 1 if {PART_32} > 1 else 0 if stride1.dy == 1"
+            " and stride1.saved_z_2 == 1 and stride1.saved_z == 1 and stride1.dy_staged == 1"
+            f" and stride1.dy_staged_2 == 1 and N > 0 and N % 2 == 1 else {ESTIMATE_PART10_TILED_1}"
+            f" if {ESTIMATE_PART10_TILED_1} < 16 else 1"
+        ),
+        "divides(tile.n_1, N)",
+        (
+            "16 // min(bytes_of(T), 4) if gcd(16, N, stride2.dy) < 16 // min(bytes_of(T), 4) and tile.n_1 >= 512"
+            " and N > 0 and stride1.dy == 1 and aligned.dy > 0 and stride2.dy >= 0 and stride1.saved_z_2 == 1"
+            " and aligned.saved_z_2 > 0 and stride2.saved_z_2 >= 0"
+            " and stride2.saved_z_2 % (16 // min(bytes_of(T), 4)) == stride2.dy % (16 // min(bytes_of(T), 4))"
+            " and stride1.saved_z == 1 and aligned.saved_z > 0 and stride2.saved_z >= 0"
+            " and stride2.saved_z % (16 // min(bytes_of(T), 4)) == stride2.dy % (16 // min(bytes_of(T), 4))"
+            " and stride1.dy_staged == 1 and aligned.dy_staged > 0 and stride2.dy_staged >= 0"
+            " and stride2.dy_staged % (16 // min(bytes_of(T), 4)) == stride2.dy % (16 // min(bytes_of(T), 4))"
+            " and stride1.dy_staged_2 == 1 and aligned.dy_staged_2 > 0 and stride2.dy_staged_2 >= 0"
+            " and stride2.dy_staged_2 % (16 // min(bytes_of(T), 4)) == stride2.dy % (16 // min(bytes_of(T), 4)) else 1"
+        ),
+        VALUE_3,
+        "act",
+        "dtype(T)",
+    ),
+)
+GCD_3 = "gcd(16, N, K, stride2.dy_staged, stride2.dy_staged_2, operands.stride2.x)"
+STAGED_OPERANDS_PRODUCT = runtime.Variant(
+    name="staged_operands_product",
+    digest="1e71ae485396",
+    applies="choices >= 0",
+    preferred="True",
+    knobs=(
+        VARIANT_1_KNOB,
+        TILE_P_N_1_KNOB,
+        CACHE_1_KNOB,
+        TILE_N_1_KNOB,
+        TILE_P_1_KNOB,
+        WARPS_1_KNOB,
+        OVERLAP_1_KNOB,
+        OPERANDS_KNOB,
+        TILE_N_KNOB,
+        TILE_K_KNOB,
+        runtime.Knob(
+            "tile.p",
+            (16, 32, 64, 128, 256, 512),
+            (
+                "max(fit(launch.length, min(min(256 if gpu.tma and gpu.shared_bytes > 160000"
+                " and not launch.needs_work and not launch.is_narrow and launch.bytes == 2"
+                " and launch.batches * launch.height >= 12 * gpu.sms and launch.height > 32"
+                " and launch.length >= 2048 and launch.width <= 32 and tile.n == 16"
+                f" else {PART_27} // launch.bytes, 32 if tile.n * tile.k >= 8192 else 64) if launch.is_narrow"
+                " else 256 if gpu.tma and gpu.shared_bytes > 160000 and not launch.needs_work"
+                " and not launch.is_narrow and launch.bytes == 2"
+                " and launch.batches * launch.height >= 12 * gpu.sms and launch.height > 32"
+                " and launch.length >= 2048 and launch.width <= 32 and tile.n == 16"
+                f" else {PART_27} // launch.bytes, (gpu.shared_bytes - 16384) //"
+                " (2 * (tile.n + tile.k) * launch.bytes))), 16, 32 // bytes_of(T))"
+            ),
+        ),
+        SPLIT_P_KNOB,
+        WARPS_KNOB,
+        runtime.Knob(
+            "loads",
+            ("pointers", "tma"),
+            (
+                "'tma' if gpu.tma and (tile.n > 32 or not"
+                " (aligned.dy_staged and stride1.dy_staged == 1 and 0 % (16 // bytes_of(T)) == 0"
+                " and N % (16 // bytes_of(T)) == 0 and stride2.dy_staged % (16 // bytes_of(T)) == 0"
+                " and operands.aligned.x and operands.stride1.x == 1 and K % (16 // bytes_of(T)) == 0"
+                " and operands.stride2.x % (16 // bytes_of(T)) == 0 and aligned.dy_staged_2"
+                " and stride1.dy_staged_2 == 1 and stride2.dy_staged_2 % (16 // bytes_of(T)) == 0)) else 'pointers'"
+            ),
+        ),
+        SWAP_KNOB,
+        GRID_KNOB,
+        PIECES_KNOB,
+        STAGES_KNOB,
+        GROUP_KNOB,
+        OVERLAP_KNOB,
+    ),
+    estimate=(
+        f"{PART_29} + (0.0 + {PART_17} + (fitted.gemm_launch_cycles / rate.clock +"
+        f" overlapped(estimate.gemm.turns * estimate.gemm.tile / rate.clock, fitted.gemm_memory * {PART_30} /"
+        f" rate.memory)) + {PART_18})"
+    ),
+    terms=(
+        *SHARED_TERMS.items(), *SHARED_TERMS_2.items(), *SHARED_TERMS_3.items(), *SHARED_TERMS_4.items(),
+        *SHARED_TERMS_5.items(), *STAGED_OPERANDS_PRODUCT_TERMS.items(),
+    ),
+    legal=(
+        "launch.shared_bytes <= gpu.shared_bytes",
+        "launch.registers <= 512",
+        "tile.p >= max(16, 32 // bytes_of(T))",
+        "gpu.tma or not launch.tma",
+        "tile.k >= 16 * config.pieces",
+        "gpu.pdl or config.overlap == 'none'",
+        "choices >= 0",
+        LEGAL,
+        LEGAL_2,
+        LEGAL_3,
+        LEGAL_4,
+        LEGAL_5,
+        LEGAL_6,
+        LEGAL_7,
+    ),
+    sensible=(
+        SENSIBLE,
+        SENSIBLE_2,
+        SENSIBLE_3,
+        SENSIBLE_4,
+        SENSIBLE_5,
+        SENSIBLE_6,
+        SENSIBLE_7,
+        "config.warps == 4 or launch.registers >= 4",
+        SENSIBLE_8,
+        SENSIBLE_9,
+        SENSIBLE_10,
+        SENSIBLE_11,
+        "config.stages >= min(launch.steps, 2)",
+        SENSIBLE_12,
+        f"config.operands == 'given' or not {PART}",
+        SENSIBLE_13,
+        SENSIBLE_14,
+        SENSIBLE_15,
+        SENSIBLE_16,
+        "config.variant_1 != 'flat' or tile.n_1 == 1",
+        "config.variant_1 != 'flat' or tile.p_1 == 1",
+        SENSIBLE_17,
+        SENSIBLE_18,
+        SENSIBLE_19,
+        SENSIBLE_20,
+        SENSIBLE_21,
+        SENSIBLE_22,
+    ),
+    scratch=(
+        DY_STAGED_TENSOR,
+        DY_STAGED_2_TENSOR,
+        X_ALIGNED_TENSOR,
+        PARTIAL_TENSOR,
+    ),
+    launches=(
+        GATED_EXPERTS_BACKWARD_DW_DY_STAGED_FLAT_LAUNCH,
+        GATED_EXPERTS_BACKWARD_DW_DY_STAGED_TILED_LAUNCH,
+        GATED_EXPERTS_BACKWARD_DW_PRODUCT_ALIGN_LAUNCH,
+        runtime.Launch(
+            "gated_experts_backward_dw_staged_operands_product",
+            programs=PROGRAMS,
+            checkers=CHECKERS,
+            warps="config.warps",
+            pdl=PDL,
+            tensors=("x_aligned", "starts", "pair", "dw", "dy_staged", "dy_staged_2", "partial"),
+            scalars=(),
+            values=(
+                "N", "K", CHECKERS, VALUE, "E + 1", "P", "P", "E", "M", "E", "split.p", "tiles(N, tile.n)",
+                "tiles(K, tile.k)", "dtype(call.int)", VALUE_2, "2 * config.warps * gpu.warp_size",
+                "gpu.capability == 90", "choices", "launch.resident > 0", "split.p > 1", "config.group", "tile.n",
+                "tile.k", f"{GCD_3} if {GCD_3} < 16 else 1", "divides(tile.n, N)", "divides(tile.k, K)", "launch.swap",
+                "tile.p", "config.stages", "'tf32x3' if gpu.capability > 0 else 'ieee'", "config.pieces", "dtype(T)",
+            ),
+            descriptors=DESCRIPTORS,
+            options=OPTIONS,
+        ),
+        runtime.Launch(
+            "gated_experts_backward_dw_staged_operands_product_merge",
+            programs=PROGRAMS_2,
+            warps="4",
+            pdl=PDL,
+            tensors=("dw", "partial"),
+            scalars=(),
+            values=VALUES,
+        ),
+    ),
+)
+PART_33 = "((tile.k if launch.swap else tile.n) // ((1 if config.pingpong == 'yes' else 2) * 64))"
+PART_34 = "(2 if bytes_of(T) == 4 and not launch.swap else 1)"
+MIN_6 = "min(estimate.gemm.tiles * float(split.p), float(gpu.sms))"
+OVERLAPPED = (
+    "overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying + fitted.gemm_hopper_load_power *"
+    " estimate.gemm.loading + fitted.gemm_hopper_contention * estimate.gemm.computing, estimate.gemm.loading,"
+    " estimate.gemm.computing, (((estimate.gemm.multiplying + estimate.gemm.computing) /"
+    " (1.0 if config.pingpong == 'yes' else 2.0) if bytes_of(T) == 4 else 0.0) + estimate.gemm.steps *"
+    " (fitted.gemm_hopper_step_cycles + fitted.gemm_hopper_wait_cycles *"
+    " (4.0 if bytes_of(T) == 4 else 0.0 / float(config.unroll)))) / estimate.gemm.occupancy, estimate.gemm.steps *"
+    " fitted.gemm_hopper_gather_cycles * 1.0, estimate.gemm.fetching)"
+)
+PART_35 = (
+    "(float(tile.n * tile.k) * (4.0 * fitted.gemm_store * 2.0 if split.p > 1"
+    " else 0.0 / rate.lanes + (0.0 + (fitted.gemm_store * float(bytes_of(T)) +"
+    " (0.0 if gpu.tma and K * bytes.dw % 16 == 0 and aligned.dw and stride1.dw == 1 and K > 0"
+    " and describable(E, stride3.dw, bytes.dw) and describable(N, stride2.dw, bytes.dw) or aligned.dw"
+    f" and {PART_3} else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles / {FLOAT_3}) / 2.0) +"
+    " (fitted.gemm_store * float(bytes_of(T)) +"
+    " (0.0 if gpu.tma and K * bytes.dw % 16 == 0 and aligned.dw and stride1.dw == 1 and K > 0"
+    " and N * stride2.dw * bytes.dw % 16 == 0 and describable(E, stride3.dw, bytes.dw)"
+    f" and describable(N, stride2.dw, bytes.dw) or aligned.dw and {PART_3}"
+    f" else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles / {FLOAT_3}) / 2.0))))"
+)
+PART_36 = (
+    f"(fitted.gemm_hopper_partials * {PART_35} if split.p > 1"
+    " else float((tile.k if launch.swap else tile.n) *"
+    " (config.pieces + 1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) + min(hopper.rest_3, 1) - 1)) / 128.0 *"
+    f" fitted.gemm_hopper_piece_cycles + max(fitted.gemm_hopper_epilogue * {PART_35}, 0.0) +"
+    f" max(fitted.gemm_hopper_pointers * float((bytes_of(T) + bytes_of(T)) * 0 * tile.n * tile.k) * {MIN_6} *"
+    f" rate.clock / rate.memory - {OVERLAPPED}, 0.0))"
+)
+STAGED_OPERANDS_HOPPER_TERMS = {
+    "launch.resident": "2 if config.grid == 'paired' else 1",
+    "hopper.main": (
+        "fit(tile.n if launch.swap else tile.k, tile.n if launch.swap else tile.k)"
+        " if (tile.n if launch.swap else tile.k) > 0 else 0"
+    ),
+    "hopper.rest": (
+        "fit((tile.n if launch.swap else tile.k) - hopper.main, (tile.n if launch.swap else tile.k) - hopper.main)"
+        " if (tile.n if launch.swap else tile.k) - hopper.main > 0 else 0"
+    ),
+    "hopper.rest_2": (
+        "fit((tile.n if launch.swap else tile.k) - hopper.main - hopper.rest, (tile.n if launch.swap else tile.k) -"
+        " hopper.main - hopper.rest) if (tile.n if launch.swap else tile.k) - hopper.main - hopper.rest > 0 else 0"
+    ),
+    "hopper.rest_3": (
+        "fit((tile.n if launch.swap else tile.k) - hopper.main - hopper.rest - hopper.rest_2,"
+        " (tile.n if launch.swap else tile.k) - hopper.main - hopper.rest - hopper.rest_2)"
+        " if (tile.n if launch.swap else tile.k) - hopper.main - hopper.rest - hopper.rest_2 > 0 else 0"
+    ),
+    "hopper.is_joined": "False",
+    "hopper.is_eager": (
+        f"2 * {PART_33} * (tile.n if launch.swap else tile.k) // 2 + config.unroll *"
+        f" (2 * {PART_33} * (tile.n if launch.swap else tile.k) // 2) <= 192"
+    ),
+    "hopper.registers": (
+        f"2 * {PART_33} * (tile.n if launch.swap else tile.k) // 2 +"
+        " (hopper.main // 2 + tile.p if bytes_of(T) == 4 else 0)"
+    ),
+    "launch.stage_bytes": (
+        "tile.n * tile.p * bytes_of(T) * (2 if bytes_of(T) == 4 and launch.swap else 1) + tile.k * tile.p *"
+        f" bytes_of(T) * {PART_34} + tile.n * tile.p * bytes_of(T) * (2 if bytes_of(T) == 4 and launch.swap else 1) +"
+        f" tile.k * tile.p * bytes_of(T) * {PART_34}"
+    ),
+    "hopper.room": "gpu.shared_bytes // launch.resident - (3072 + 1024 * (launch.resident - 1))",
+    "launch.result_bytes": (
+        "128 * (min(hopper.main, hopper.main // config.pieces) + min(hopper.rest, hopper.main // config.pieces)) *"
+        " (bytes_of(T) + bytes_of(T))"
+    ),
+    "estimate.gemm.occupancy": "min(estimate.gemm.turns, float(launch.resident))",
+    "estimate.gemm.multiplying": (
+        f"0.0 + {FLOAT} * (float((tile.k if launch.swap else tile.n) *"
+        f" ({MAX} if hopper.is_joined > 0 else (max(hopper.main, 32 + hopper.main // 2) if hopper.main > 0 else 0) +"
+        " (max(hopper.rest, 32 + hopper.rest // 2) if hopper.rest > 0 else 0) +"
+        " (max(hopper.rest_2, 32 + hopper.rest_2 // 2) if hopper.rest_2 > 0 else 0) +"
+        " (max(hopper.rest_3, 32 + hopper.rest_3 // 2) if hopper.rest_3 > 0 else 0))) *"
+        f" (0.0 + {FLOAT_2} / rate.mma + {FLOAT_2} / rate.mma))"
+    ),
+    "estimate.gemm.narrow": "0",
+    "estimate.gemm.loading": (
+        f"0.0 + {FLOAT} * (fitted.gemm_hopper_word_row * 0.0 + fitted.gemm_hopper_zero_fill *"
+        " float(max(tile.n - N, 0)) * float(tile.p) * float(launch.bytes) +"
+        " (0.0 + fitted.gemm_hopper_gather * float(tile.n * tile.p) * float(launch.bytes) * 1.0 +"
+        " fitted.gemm_hopper_gather * float(tile.k * tile.p) * float(launch.bytes) * 1.0 + fitted.gemm_hopper_gather"
+        " * float(tile.n * tile.p) * float(launch.bytes) * 1.0 + fitted.gemm_hopper_gather * float(tile.k * tile.p) *"
+        " float(launch.bytes) * 1.0) + fitted.gemm_hopper_load *"
+        " float(tile.n * tile.p * bytes_of(T) + tile.k * tile.p * bytes_of(T) + tile.n * tile.p * bytes_of(T) +"
+        f" tile.k * tile.p * bytes_of(T)) * {MIN_6} * rate.clock / rate.l2)"
+    ),
+    "estimate.gemm.computing": (
+        "0.0 + ((5.0 if bytes_of(T) == 4 else fitted.gemm_hopper_promotes) *"
+        " (estimate.gemm.steps * 2.0 * float(tile.n) * float(tile.k)) / rate.lanes if bytes_of(T) == 4 else 0.0)"
+    ),
+    "estimate.gemm.fetching": (
+        "estimate.gemm.steps * fitted.gemm_hopper_latency_cycles / (estimate.gemm.occupancy * float(config.stages - 1))"
+    ),
+    "estimate.gemm.tile": (
+        f"{OVERLAPPED} + ((2.0 * (fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy + {PART_36}) +"
+        f" (estimate.gemm.turns - 1.0) * max(fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy + {PART_36} -"
+        f" {OVERLAPPED} / 2.0, 0.0)) / estimate.gemm.turns if config.pingpong == 'yes'"
+        f" else fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy + {PART_36})"
+    ),
+    "hopper.promotes": "False",
+    "fitted.gemm_hopper_start_cycles": "2630.0",
+    "fitted.gemm_hopper_idle": "0.162",
+    "fitted.gemm_hopper_memory": "1.18",
+    "fitted.gemm_hopper_word_row": "2.52",
+    "fitted.gemm_hopper_zero_fill": "0.0511",
+    "fitted.gemm_hopper_gather": "0.0143",
+    "fitted.gemm_hopper_load": "0.301",
+    "fitted.gemm_hopper_promotes": "1.59",
+    "fitted.gemm_hopper_latency_cycles": "1480.0",
+    "fitted.gemm_hopper_steps": "1.03",
+    "fitted.gemm_hopper_load_power": "0.043",
+    "fitted.gemm_hopper_contention": "0.0922",
+    "fitted.gemm_hopper_step_cycles": "61.9",
+    "fitted.gemm_hopper_wait_cycles": "165.0",
+    "fitted.gemm_hopper_gather_cycles": "674.0",
+    "fitted.gemm_hopper_tile_cycles": "208.0",
+    "fitted.gemm_hopper_partials": "5.4",
+    "fitted.gemm_hopper_piece_cycles": "172.0",
+    "fitted.gemm_hopper_epilogue": "0.623",
+    "fitted.gemm_hopper_pointers": "0.929",
+}
+PART_37 = "(bytes_of(T) == 1 or bytes_of(T) == 2 or bytes_of(T) == 4)"
+TILE_N_VALUES = (8, 16, 32, 48, 64, 80, 96, 112, 128, 144, 160, 176, 192, 208, 224, 240, 256)
+NEXT_POWER_OF_2 = "next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+MIN_7 = (
+    "min(128, 128 if tile.n > 128 or tile.n > 64 and tile.n < 128 and launch.height > 256"
+    f" else 256, next_power_of_2(max(launch.width, 8)) // 2 + {NEXT_POWER_OF_2}"
+    " if next_power_of_2(max(launch.width, 8)) > 64 else next_power_of_2(max(launch.width, 8)), 256)"
+)
+MIN_8 = (
+    "min(256, 128 if tile.n > 128 or tile.n > 64 and tile.n < 128 and launch.height > 256"
+    f" else 256, next_power_of_2(max(launch.width, 8)) // 2 + {NEXT_POWER_OF_2}"
+    " if next_power_of_2(max(launch.width, 8)) > 64 else next_power_of_2(max(launch.width, 8)))"
+)
+MIN_9 = (
+    "min(192, 128 if tile.n > 128 or tile.n > 64 and tile.n < 128 and launch.height > 256"
+    f" else 256, next_power_of_2(max(launch.width, 8)) // 2 + {NEXT_POWER_OF_2}"
+    " if next_power_of_2(max(launch.width, 8)) > 64 else next_power_of_2(max(launch.width, 8)), 256)"
+)
+MAX_3 = "max(launch.batches * cdiv(launch.height, tile.n), 1)"
+CDIV_2 = f"cdiv({MAX_3} * cdiv(launch.width, 256), gpu.sms)"
+MAX_4 = f"max(cdiv(launch.width, max({CDIV_2} * gpu.sms // {MAX_3}, 1)), 64)"
+NEXT_POWER_OF_2_2 = f"next_power_of_2(max(128 if {CDIV_2} > 3 else {MAX_4}, 128, 8))"
+MIN_10 = (
+    f"min({NEXT_POWER_OF_2_2} // 2 + next_power_of_2(max(max(128 if {CDIV_2} > 3 else {MAX_4}, 128) -"
+    f" {NEXT_POWER_OF_2_2} // 2, 16)) if {NEXT_POWER_OF_2_2} > 64 else {NEXT_POWER_OF_2_2}, 256, 128"
+    " if tile.n > 128 or tile.n > 64 and tile.n < 128 and launch.height > 256"
+    f" else 256, next_power_of_2(max(launch.width, 8)) // 2 + {NEXT_POWER_OF_2}"
+    " if next_power_of_2(max(launch.width, 8)) > 64 else next_power_of_2(max(launch.width, 8)))"
+)
+MAX_5 = f"max(cdiv(launch.width, max(({CDIV_2} + 1) * gpu.sms // {MAX_3}, 1)), 64)"
+NEXT_POWER_OF_2_3 = f"next_power_of_2(max(128 if {CDIV_2} > 3 else {MAX_5}, 128, 8))"
+MIN_11 = (
+    f"min({NEXT_POWER_OF_2_3} // 2 + next_power_of_2(max(max(128 if {CDIV_2} > 3 else {MAX_5}, 128) -"
+    f" {NEXT_POWER_OF_2_3} // 2, 16)) if {NEXT_POWER_OF_2_3} > 64 else {NEXT_POWER_OF_2_3}, 256, 128"
+    " if tile.n > 128 or tile.n > 64 and tile.n < 128 and launch.height > 256"
+    f" else 256, next_power_of_2(max(launch.width, 8)) // 2 + {NEXT_POWER_OF_2}"
+    " if next_power_of_2(max(launch.width, 8)) > 64 else next_power_of_2(max(launch.width, 8)))"
+)
+MIN_12 = (
+    "min(64 if bytes_of(T) == 4 else 128, 128 if tile.n > 128 or tile.n > 64 and tile.n < 128"
+    f" and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 + {NEXT_POWER_OF_2}"
+    " if next_power_of_2(max(launch.width, 8)) > 64 else next_power_of_2(max(launch.width, 8)), 256)"
+)
+MIN_13 = (
+    "min(32 if bytes_of(T) == 4 else 128, 128 if tile.n > 128 or tile.n > 64 and tile.n < 128"
+    f" and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 + {NEXT_POWER_OF_2}"
+    " if next_power_of_2(max(launch.width, 8)) > 64 else next_power_of_2(max(launch.width, 8)), 256)"
+)
+MIN_14 = "min(gpu.sms // max(launch.tiles, 1), launch.steps // 2, 64)"
+MIN_15 = (
+    "min((hopper.room - 128 * (min(hopper.main, hopper.main // 4) + min(hopper.rest, hopper.main // 4)) *"
+    " (bytes_of(T) + bytes_of(T))) // launch.stage_bytes, 5, launch.steps + 1)"
+)
+MIN_16 = "min((tile.n if launch.swap else tile.k) & -(tile.n if launch.swap else tile.k), hopper.main)"
+OPTIONS_2 = (
+    ("debug", "True"),
+    ("sanitize_overflow", "False"),
+)
+VALUE_4 = "min(hopper.rest_2, hopper.main // config.pieces)"
+VALUE_5 = "min(hopper.rest_3, hopper.main // config.pieces)"
+BLOCK = (
+    "1",
+    "min(hopper.main, hopper.main // config.pieces) if launch.swap else 64",
+    "64 if launch.swap else min(hopper.main, hopper.main // config.pieces)",
+)
+BLOCK_2 = (
+    "1",
+    "min(hopper.rest, hopper.main // config.pieces) if launch.swap else 64",
+    "64 if launch.swap else min(hopper.rest, hopper.main // config.pieces)",
+)
+BLOCK_3 = ("1", f"{VALUE_4} if launch.swap else 64", f"64 if launch.swap else {VALUE_4}")
+BLOCK_4 = ("1", f"{VALUE_5} if launch.swap else 64", f"64 if launch.swap else {VALUE_5}")
+STAGED_OPERANDS_HOPPER = runtime.Variant(
+    name="staged_operands_hopper",
+    digest="a9dd61e78fcb",
+    applies=(
+        f"choices >= 0 and gpu.capability == 90 and {PART_37} and bytes_of(T) == 2 and aligned.dy_staged"
+        " and stride1.dy_staged == 1 and 0 % (16 // bytes_of(T)) == 0 and N % (16 // bytes_of(T)) == 0"
+        f" and stride2.dy_staged % (16 // bytes_of(T)) == 0 and (1 if not {PART} else aligned.x)"
+        f" and ((1 if cdiv(K, 16) * 16 > 1 else 0) if not {PART} else stride1.x) == 1"
+        f" and K % (16 // bytes_of(T)) == 0 and ((cdiv(K, 16) * 16 if M > 1 else 0) if not {PART} else stride2.x) %"
+        " (16 // bytes_of(T)) == 0 and aligned.dy_staged_2 and stride1.dy_staged_2 == 1"
+        " and stride2.dy_staged_2 % (16 // bytes_of(T)) == 0"
+    ),
+    preferred=(
+        "N > 64 and not (cdiv(P, max(E, 1)) * bytes_of(T) <= 512 and (E * N * K <= 24576 * gpu.sms or K % 16 > 0))"
+    ),
+    knobs=(
+        VARIANT_1_KNOB,
+        TILE_P_N_1_KNOB,
+        CACHE_1_KNOB,
+        TILE_N_1_KNOB,
+        TILE_P_1_KNOB,
+        WARPS_1_KNOB,
+        OVERLAP_1_KNOB,
+        runtime.Knob(
+            "operands",
+            ("given", "aligned"),
+            (
+                f"'given' if choices >= 0 and gpu.capability == 90 and {PART_37} and bytes_of(T) == 2"
+                " and aligned.dy_staged and stride1.dy_staged == 1 and 0 % (16 // bytes_of(T)) == 0"
+                " and N % (16 // bytes_of(T)) == 0 and stride2.dy_staged % (16 // bytes_of(T)) == 0 and aligned.x"
+                " and stride1.x == 1 and K % (16 // bytes_of(T)) == 0 and stride2.x % (16 // bytes_of(T)) == 0"
+                " and aligned.dy_staged_2 and stride1.dy_staged_2 == 1"
+                " and stride2.dy_staged_2 % (16 // bytes_of(T)) == 0 else 'aligned'"
+            ),
+            alternatives=(
+                (
+                    f"'aligned' if not {PART} else 'given' if choices >= 0 and gpu.capability == 90 and {PART_37}"
+                    " and bytes_of(T) == 2 and aligned.dy_staged and stride1.dy_staged == 1"
+                    " and 0 % (16 // bytes_of(T)) == 0 and N % (16 // bytes_of(T)) == 0"
+                    " and stride2.dy_staged % (16 // bytes_of(T)) == 0 and aligned.x and stride1.x == 1"
+                    " and K % (16 // bytes_of(T)) == 0 and stride2.x % (16 // bytes_of(T)) == 0"
+                    " and aligned.dy_staged_2 and stride1.dy_staged_2 == 1"
+                    " and stride2.dy_staged_2 % (16 // bytes_of(T)) == 0 else 'aligned'"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "tile.n",
+            TILE_N_VALUES,
+            "fit(max(launch.height, 8), 128)",
+            alternatives=(
+                "fit(max(launch.height, 8), 128 if launch.height > 512 else 64)",
+                "fit(max(launch.height, 8), 256)",
+            ),
+        ),
+        runtime.Knob(
+            "tile.k",
+            TILE_N_VALUES,
+            (
+                f"max(next_power_of_2({MIN_7}), 128) if not (tile.n == 128 or tile.n == 256) or bytes_of(T) == 4"
+                f" else {MIN_7}"
+            ),
+            alternatives=(
+                (
+                    f"max(next_power_of_2({MIN_8}), 128) if not (tile.n == 128 or tile.n == 256)"
+                    f" or bytes_of(T) == 4 else {MIN_8}"
+                ),
+                (
+                    f"max(next_power_of_2({MIN_9}), 128) if not (tile.n == 128 or tile.n == 256)"
+                    f" or bytes_of(T) == 4 else {MIN_9}"
+                ),
+                (
+                    f"max(next_power_of_2({MIN_10}), 128) if not (tile.n == 128 or tile.n == 256)"
+                    f" or bytes_of(T) == 4 else {MIN_10}"
+                ),
+                (
+                    f"max(next_power_of_2({MIN_11}), 128) if not (tile.n == 128 or tile.n == 256)"
+                    f" or bytes_of(T) == 4 else {MIN_11}"
+                ),
+                (
+                    f"max(next_power_of_2({MIN_12}), 128) if not (tile.n == 128 or tile.n == 256)"
+                    f" or bytes_of(T) == 4 else {MIN_12}"
+                ),
+                (
+                    f"max(next_power_of_2({MIN_13}), 128) if not (tile.n == 128 or tile.n == 256)"
+                    f" or bytes_of(T) == 4 else {MIN_13}"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "swap",
+            ("no", "yes"),
+            "'yes' if not (tile.n == 128 or tile.n == 256) or bytes_of(T) == 4 else 'no'",
+        ),
+        runtime.Knob("pingpong", ("no", "yes"), "'yes' if (tile.k if launch.swap else tile.n) == 64 else 'no'"),
+        runtime.Knob(
+            "tile.p",
+            (32, 64, 128, 256),
+            (
+                f"(2 if 2 * (tile.n if launch.swap else tile.k) * {PART_33} <= 32 and launch.length >= 512"
+                " and bytes_of(T) != 4 else 1) * 128 // launch.bytes"
+            ),
+        ),
+        runtime.Knob(
+            "split.p",
+            (1, 2, 3, 4, 6, 8, 12, 16, 32, 64),
+            "1",
+            alternatives=(
+                (
+                    f"max(fit({MIN_14}, {MIN_14}), 3 * fit({MIN_14} // 3, {MIN_14} // 3) * int({MIN_14} >= 3)"
+                    f" if {MIN_14} < 16 else 1)"
+                ),
+            ),
+        ),
+        runtime.Knob("grid", ("persistent", "paired", "dynamic"), "'persistent'"),
+        runtime.Knob("unroll", (1, 2), "1"),
+        runtime.Knob(
+            "pieces",
+            (1, 2, 4),
+            (
+                "min(1 if (hopper.room - 128 * (hopper.main + min(hopper.rest, hopper.main)) *"
+                f" (bytes_of(T) + bytes_of(T))) // launch.stage_bytes >= {MIN_15} else 2"
+                " if (hopper.room - 128 * (min(hopper.main, hopper.main // 2) + min(hopper.rest, hopper.main // 2)) *"
+                f" (bytes_of(T) + bytes_of(T))) // launch.stage_bytes >= {MIN_15}"
+                " else 4, max(hopper.main // (32 if launch.width % 16 == 0 or launch.swap else 64), 1))"
+            ),
+        ),
+        runtime.Knob(
+            "stages",
+            (2, 3, 4, 5, 6, 7, 8),
+            "max((hopper.room - launch.result_bytes) // launch.stage_bytes, 2)",
+        ),
+        GROUP_KNOB,
+        OVERLAP_KNOB,
+    ),
+    estimate=(
+        f"{PART_29} + (0.0 + {PART_17} + (fitted.gemm_launch_cycles / rate.clock +"
+        " overlapped((fitted.gemm_hopper_start_cycles * 1.0 +"
+        " (estimate.gemm.turns - fitted.gemm_hopper_idle *"
+        " (estimate.gemm.turns - estimate.gemm.tiles * float(split.p) / float(gpu.sms))) * estimate.gemm.tile) /"
+        f" rate.clock, fitted.gemm_hopper_memory * {PART_30} / rate.memory)) + {PART_18})"
+    ),
+    terms=(
+        *SHARED_TERMS.items(), *SHARED_TERMS_3.items(), *SHARED_TERMS_4.items(), *SHARED_TERMS_5.items(),
+        *STAGED_OPERANDS_HOPPER_TERMS.items(),
+    ),
+    legal=(
+        "config.stages * launch.stage_bytes + launch.result_bytes <= hopper.room",
+        (
+            "(tile.k if launch.swap else tile.n) == 128 or (tile.k if launch.swap else tile.n) == 256"
+            " or config.pingpong == 'yes' and (tile.k if launch.swap else tile.n) == 64"
+        ),
+        "config.pingpong == 'no' or bytes_of(T) != 4",
+        "config.stages > config.unroll",
+        "hopper.is_joined > 0 or hopper.main + hopper.rest == (tile.n if launch.swap else tile.k)",
+        "launch.resident == 1 or hopper.main <= 64",
+        "hopper.registers <= (80 if launch.resident > 1 else 176)",
+        f"2 * {PART_33} * (tile.n if launch.swap else tile.k) // 2 <= 128",
+        "tile.p * launch.bytes >= 128",
+        "hopper.main >= 32 * (config.pieces - 1)",
+        f"((tile.k if launch.swap else tile.n) if not launch.swap else {MIN_16}) * bytes_of(T) >= 32",
+        f"((tile.k if launch.swap else tile.n) if launch.swap else {MIN_16}) * bytes_of(T) >= 32",
+        (
+            "(64 if launch.swap else min((tile.n if launch.swap else tile.k) & -(tile.n if launch.swap else tile.k),"
+            " hopper.main, hopper.main // config.pieces)) * bytes_of(T) >= 32"
+        ),
+        "(0 if not launch.swap else hopper.rest) == 0",
+        "(0 if launch.swap else hopper.rest) == 0",
+        "bytes_of(T) != 4",
+        (
+            f"choices >= 0 and gpu.capability == 90 and {PART_37} and bytes_of(T) == 2 and aligned.dy_staged"
+            " and stride1.dy_staged == 1 and 0 % (16 // bytes_of(T)) == 0 and N % (16 // bytes_of(T)) == 0"
+            " and stride2.dy_staged % (16 // bytes_of(T)) == 0 and operands.aligned.x and operands.stride1.x == 1"
+            " and K % (16 // bytes_of(T)) == 0 and operands.stride2.x % (16 // bytes_of(T)) == 0"
+            " and aligned.dy_staged_2 and stride1.dy_staged_2 == 1 and stride2.dy_staged_2 % (16 // bytes_of(T)) == 0"
+        ),
+        LEGAL,
+        LEGAL_2,
+        LEGAL_3,
+        LEGAL_4,
+        LEGAL_5,
+        LEGAL_6,
+        LEGAL_7,
+    ),
+    sensible=(
+        "tile.n < 2 * max(launch.height, 8 if launch.swap else 128)",
+        (
+            "(tile.n if launch.swap else tile.k) >= min(launch.height if launch.swap else launch.width, 64)"
+            " or launch.tiles <= 2 * gpu.sms"
+        ),
+        "split.p == 1 or split.p <= launch.steps // 2 and split.p * launch.tiles <= 4 * gpu.sms",
+        "config.pieces == 1 or hopper.main >= 32 * config.pieces",
+        f"config.operands == 'given' or not {PART}",
+        SENSIBLE_13,
+        SENSIBLE_14,
+        SENSIBLE_15,
+        SENSIBLE_16,
+        "config.variant_1 != 'flat' or tile.n_1 == 1",
+        "config.variant_1 != 'flat' or tile.p_1 == 1",
+        SENSIBLE_17,
+        SENSIBLE_18,
+        SENSIBLE_19,
+        SENSIBLE_20,
+        SENSIBLE_21,
+        SENSIBLE_22,
+    ),
+    scratch=(
+        DY_STAGED_TENSOR,
+        DY_STAGED_2_TENSOR,
+        X_ALIGNED_TENSOR,
+        PARTIAL_TENSOR,
+        runtime.Tensor(
+            "tile_counter",
+            "i32",
+            ("1",),
+            role="scratch",
+            exists="config.grid == 'dynamic'",
+            cleared="True",
+        ),
+    ),
+    checks=(
+        runtime.Launch(
+            "gated_experts_backward_dw_check",
+            programs="tiles(E + 1, fit(E + 1, 4096))",
+            warps="fit(8, fit(E + 1, 4096) // 512)",
+            pdl="False",
+            tensors=("starts",),
+            scalars=(),
+            values=(
+                "E",
+                "P",
+                "dtype(call.int)",
+                "fit(E + 1, 4096)",
+                (
+                    "0 if stride1.starts == 1 and E + 1 > 0 and (E + 1) % 2 == 1 else gcd(16, E + 1)"
+                    " if gcd(16, E + 1) < 16 else 1"
+                ),
+                "divides(fit(E + 1, 4096), E + 1)",
+                "'none'",
+                "gpu.sms * (64 // fit(8, fit(E + 1, 4096) // 512))",
+                "cdiv(fit(E + 1, 4096), 16)",
+            ),
+            options=OPTIONS_2,
+        ),
+        runtime.Launch(
+            "gated_experts_backward_dw_check_2",
+            programs="tiles(P, fit(P, 4096)) if 0 < N and 0 < K else 0",
+            warps="fit(8, fit(P, 4096) // 512)",
+            pdl="False",
+            tensors=("starts", "pair"),
+            scalars=(),
+            values=(
+                "N",
+                "K",
+                "P",
+                "E",
+                "M",
+                "dtype(call.int)",
+                "fit(P, 4096)",
+                "0 if stride1.pair == 1 and P > 0 and P % 2 == 1 else gcd(16, P) if gcd(16, P) < 16 else 1",
+                "divides(fit(P, 4096), P)",
+                "'none'",
+                "gpu.sms * (64 // fit(8, fit(P, 4096) // 512))",
+                "cdiv(fit(P, 4096), 16)",
+                "0 < N and 0 < K",
+                "choices",
+            ),
+            options=OPTIONS_2,
+        ),
+    ),
+    launches=(
+        GATED_EXPERTS_BACKWARD_DW_DY_STAGED_FLAT_LAUNCH,
+        GATED_EXPERTS_BACKWARD_DW_DY_STAGED_TILED_LAUNCH,
+        GATED_EXPERTS_BACKWARD_DW_PRODUCT_ALIGN_LAUNCH,
+        runtime.Launch(
+            "gated_experts_backward_dw_staged_operands_hopper",
+            programs=PROGRAMS,
+            warps="4",
+            pdl=PDL,
+            tensors=("x_aligned", "starts", "pair", "dw", "dy_staged", "dy_staged_2", "tile_counter", "partial"),
+            scalars=(),
+            values=(
+                "N",
+                "K",
+                "E",
+                "split.p",
+                "tiles(N, tile.n)",
+                "tiles(K, tile.k)",
+                "P",
+                "M",
+                "dtype(T)",
+                "config.stages",
+                "launch.swap",
+                "tile.n",
+                "hopper.main",
+                "hopper.rest",
+                "hopper.rest_2",
+                "hopper.rest_3",
+                "1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) + min(hopper.rest_3, 1)",
+                "tile.p",
+                "hopper.is_joined > 0",
+                "tile.k",
+                "config.pingpong == 'yes'",
+                "bytes_of(T) == 4",
+                "config.grid == 'dynamic'",
+                "dtype(call.int)",
+                VALUE_2,
+                "96 if launch.resident > 1 else 216",
+                "split.p > 1",
+                "config.group",
+                f"{GCD_3} if {GCD_3} < 16 else 1",
+                "choices",
+                "min(hopper.main, hopper.main // config.pieces)",
+                "min(hopper.rest, hopper.main // config.pieces)",
+                VALUE_4,
+                VALUE_5,
+                "(tile.k if launch.swap else tile.n) // ((1 if config.pingpong == 'yes' else 2) * 64)",
+                "config.unroll",
+            ),
+            descriptors=(
+                runtime.Descriptor(
+                    "dw",
+                    when=(
+                        "split.p == 1 and min(hopper.main, hopper.main // config.pieces) > 0"
+                        " and K * bytes.dw % 16 == 0 and aligned.dw and stride1.dw == 1 and K > 0"
+                        " and describable(E, stride3.dw, bytes.dw) and describable(N, stride2.dw, bytes.dw)"
+                    ),
+                    shape=("E", "N", "K"),
+                    strides=("stride3.dw", "stride2.dw", "stride1.dw"),
+                    block=BLOCK,
+                    offset="0",
+                ),
+                runtime.Descriptor(
+                    "dw",
+                    when=(
+                        "split.p == 1 and min(hopper.rest, hopper.main // config.pieces) > 0"
+                        " and K * bytes.dw % 16 == 0 and aligned.dw and stride1.dw == 1 and K > 0"
+                        " and describable(E, stride3.dw, bytes.dw) and describable(N, stride2.dw, bytes.dw)"
+                    ),
+                    shape=("E", "N", "K"),
+                    strides=("stride3.dw", "stride2.dw", "stride1.dw"),
+                    block=BLOCK_2,
+                    offset="0",
+                ),
+                runtime.Descriptor(
+                    "dw",
+                    when=(
+                        "split.p == 1 and min(hopper.main, hopper.main // config.pieces) > 0"
+                        " and K * bytes.dw % 16 == 0 and aligned.dw and stride1.dw == 1 and K > 0"
+                        " and N * stride2.dw * bytes.dw % 16 == 0 and describable(E, stride3.dw, bytes.dw)"
+                        " and describable(N, stride2.dw, bytes.dw)"
+                    ),
+                    shape=("E", "N", "K"),
+                    strides=("stride3.dw", "stride2.dw", "stride1.dw"),
+                    block=BLOCK,
+                    offset="N * stride2.dw",
+                ),
+                runtime.Descriptor(
+                    "dw",
+                    when=(
+                        "split.p == 1 and min(hopper.rest, hopper.main // config.pieces) > 0"
+                        " and K * bytes.dw % 16 == 0 and aligned.dw and stride1.dw == 1 and K > 0"
+                        " and N * stride2.dw * bytes.dw % 16 == 0 and describable(E, stride3.dw, bytes.dw)"
+                        " and describable(N, stride2.dw, bytes.dw)"
+                    ),
+                    shape=("E", "N", "K"),
+                    strides=("stride3.dw", "stride2.dw", "stride1.dw"),
+                    block=BLOCK_2,
+                    offset="N * stride2.dw",
+                ),
+                runtime.Descriptor(
+                    "dw",
+                    when=(
+                        f"split.p == 1 and {VALUE_4} > 0 and K * bytes.dw % 16 == 0 and aligned.dw"
+                        " and stride1.dw == 1 and K > 0 and describable(E, stride3.dw, bytes.dw)"
+                        " and describable(N, stride2.dw, bytes.dw)"
+                    ),
+                    shape=("E", "N", "K"),
+                    strides=("stride3.dw", "stride2.dw", "stride1.dw"),
+                    block=BLOCK_3,
+                    offset="0",
+                ),
+                runtime.Descriptor(
+                    "dw",
+                    when=(
+                        f"split.p == 1 and {VALUE_5} > 0 and K * bytes.dw % 16 == 0 and aligned.dw"
+                        " and stride1.dw == 1 and K > 0 and describable(E, stride3.dw, bytes.dw)"
+                        " and describable(N, stride2.dw, bytes.dw)"
+                    ),
+                    shape=("E", "N", "K"),
+                    strides=("stride3.dw", "stride2.dw", "stride1.dw"),
+                    block=BLOCK_4,
+                    offset="0",
+                ),
+                runtime.Descriptor(
+                    "dw",
+                    when=(
+                        f"split.p == 1 and {VALUE_4} > 0 and K * bytes.dw % 16 == 0 and aligned.dw"
+                        " and stride1.dw == 1 and K > 0 and N * stride2.dw * bytes.dw % 16 == 0"
+                        " and describable(E, stride3.dw, bytes.dw) and describable(N, stride2.dw, bytes.dw)"
+                    ),
+                    shape=("E", "N", "K"),
+                    strides=("stride3.dw", "stride2.dw", "stride1.dw"),
+                    block=BLOCK_3,
+                    offset="N * stride2.dw",
+                ),
+                runtime.Descriptor(
+                    "dw",
+                    when=(
+                        f"split.p == 1 and {VALUE_5} > 0 and K * bytes.dw % 16 == 0 and aligned.dw"
+                        " and stride1.dw == 1 and K > 0 and N * stride2.dw * bytes.dw % 16 == 0"
+                        " and describable(E, stride3.dw, bytes.dw) and describable(N, stride2.dw, bytes.dw)"
+                    ),
+                    shape=("E", "N", "K"),
+                    strides=("stride3.dw", "stride2.dw", "stride1.dw"),
+                    block=BLOCK_4,
+                    offset="N * stride2.dw",
+                ),
+            ),
+            options=(
+                ("maxnreg", "80 if launch.resident > 1 else 168"),
+            ),
+        ),
+        runtime.Launch(
+            "gated_experts_backward_dw_staged_operands_hopper_merge",
+            programs=PROGRAMS_2,
+            warps="4",
+            pdl=PDL,
+            tensors=("dw", "partial"),
+            scalars=(),
+            values=VALUES,
+        ),
+    ),
+    is_portable=False,
+)
+ESTIMATE_PART2 = "tiles(E, 1) * tiles(N, tile.n) * tiles(K, tile.k)"
+ESTIMATE_PART12 = "gcd(16, N, K, stride2.dy, stride2.saved_z_2, stride2.saved_z, stride2.x, stride3.dw, stride2.dw)"
+LOOPED_TERMS = {
+    "launch.elements": "tile.p * tile.n * tile.k",
+    "estimate.part0": "min(N * P, P * N)",
+    "estimate.part1": "float(min(K * P, M * K) * bytes_of(T))",
+    "estimate.part2": ESTIMATE_PART2,
+    "estimate.part3": "cdiv(P, max(E + 1 - 1, 1))",
+    "estimate.part4": "float(max(N, 1)) / float(cdiv(max(N, 1), tile.n))",
+    "estimate.part5": "float(max(estimate.part3, 1)) / float(cdiv(max(estimate.part3, 1), tile.p))",
+    "estimate.part6": "1.0 * estimate.part4 * estimate.part5 * float(bytes_of(T))",
+    "estimate.part7": "1.0 * estimate.part4 * estimate.part5 * 4.0",
+    "estimate.part8": "fitted.nest_l1_hit if float(estimate.part0 * 4) <= float(gpu.shared_bytes // 2) else 1.0",
+    "estimate.part9": "float(max(K, 1)) / float(cdiv(max(K, 1), tile.k))",
+    "estimate.part10": "1.0 * estimate.part9 * estimate.part5 * float(bytes_of(T))",
+    "estimate.part11": (
+        "1.0 * estimate.part9 * estimate.part4 * float(bytes_of(T)) *"
+        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part4 if stride2.dw == 1 else 1.0), estimate.part9 *"
+        " (estimate.part4 if estimate.part9 >= float(stride2.dw) else 1.0) if stride1.dw == 1 else 1.0) *"
+        " float(bytes_of(T))))"
+    ),
+    "estimate.part12": ESTIMATE_PART12,
+    "estimate.part13": "max(estimate.part12 if estimate.part12 < 16 else 1, 1)",
+    "estimate.part14": (
+        "max(min(min(estimate.part13 if gcd(16, stride1.dy) < 16 else gcd(16, stride1.dy), 16, 16 // bytes_of(T))"
+        " if stride2.dy == 1 else 1, tile.p), min(min(estimate.part13 if gcd(16, stride2.dy, N) < 16"
+        " else gcd(16, stride2.dy, N), 16, 16 // bytes_of(T)) if stride1.dy == 1 else 1, tile.n))"
+    ),
+    "estimate.part15": "max(min(estimate.part14, tile.p * tile.n * tile.k // (config.warps * gpu.warp_size)), 1)",
+    "estimate.part16": "cdiv(tile.k, min(config.warps * gpu.warp_size, cdiv(tile.k, estimate.part15)))",
+    "estimate.part17": "cdiv(tile.n, min(tile.n, cdiv(config.warps * gpu.warp_size * estimate.part15, tile.k)))",
+    "estimate.part18": "min(tile.p, cdiv(config.warps * gpu.warp_size * estimate.part15, tile.n * tile.k))",
+    "estimate.part19": "float(estimate.part17 * cdiv(tile.p, estimate.part18))",
+    "estimate.part20": (
+        "max(min(min(estimate.part13 if gcd(16, stride1.saved_z_2) < 16 else gcd(16, stride1.saved_z_2), 16, 4)"
+        " if stride2.saved_z_2 == 1 else 1, tile.p),"
+        " min(min(estimate.part13 if gcd(16, stride2.saved_z_2, N) < 16 else gcd(16, stride2.saved_z_2, N), 16, 4)"
+        " if stride1.saved_z_2 == 1 else 1, tile.n))"
+    ),
+    "estimate.part21": (
+        "max(min(min(estimate.part13 if gcd(16, stride1.saved_z) < 16 else gcd(16, stride1.saved_z), 16, 4)"
+        " if stride2.saved_z == 1 else 1, tile.p),"
+        " min(min(estimate.part13 if gcd(16, stride2.saved_z, N) < 16 else gcd(16, stride2.saved_z, N), 16, 4)"
+        " if stride1.saved_z == 1 else 1, tile.n))"
+    ),
+    "estimate.part22": (
+        "min(min(estimate.part13 if gcd(16, stride2.x, K) < 16 else gcd(16, stride2.x, K), 16, 16 // bytes_of(T))"
+        " if stride1.x == 1 else 1, tile.k)"
+    ),
+    "estimate.part23": "float(estimate.part16 * cdiv(tile.p, estimate.part18))",
+    "estimate.part24": "min(4 if stride1.pair == 1 else 1, tile.p)",
+    "estimate.part25": "estimate.part16 * estimate.part17 * cdiv(tile.p, estimate.part18)",
+    "estimate.part26": (
+        "16.0 + (0.0 + fitted.nest_registers * float(estimate.part16 * estimate.part17)) +"
+        " (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part14 > 1 else fitted.nest_scalar_registers) * estimate.part19"
+        " + (1.0 if estimate.part20 > 1 else fitted.nest_scalar_registers) * estimate.part19 +"
+        " (1.0 if estimate.part21 > 1 else fitted.nest_scalar_registers) * estimate.part19 +"
+        " (float(bytes_of(T)) / 4.0 if estimate.part22 > 1 else fitted.nest_scalar_registers) * estimate.part23 +"
+        " (1.0 if estimate.part24 > 1 else fitted.nest_scalar_registers) * float(cdiv(tile.p, estimate.part18)) +"
+        " float(estimate.part25 + estimate.part25) + fitted.nest_registers *"
+        " float(max(estimate.part17 * cdiv(tile.p, estimate.part18), estimate.part16 * cdiv(tile.p, estimate.part18),"
+        " cdiv(tile.p, estimate.part18))))"
+    ),
+    "estimate.part27": "min(min(estimate.part26, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+    "estimate.part28": (
+        "(0.0 + float(cdiv(estimate.part3, tile.p)) *"
+        " (0.0 + estimate.part6 * (1.0 + fitted.nest_load_run /"
+        " (max(max(1.0, estimate.part5 if stride2.dy == 1 else 1.0), estimate.part4 *"
+        " (estimate.part5 if estimate.part4 >= float(stride2.dy) else 1.0) if stride1.dy == 1 else 1.0) *"
+        " float(bytes_of(T)))) * (fitted.nest_l1_hit"
+        " if float(estimate.part0 * bytes_of(T)) <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 + estimate.part7 *"
+        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part5 if stride2.saved_z_2 == 1 else 1.0),"
+        " estimate.part4 * (estimate.part5 if estimate.part4 >= float(stride2.saved_z_2) else 1.0)"
+        " if stride1.saved_z_2 == 1 else 1.0) * 4.0)) * estimate.part8 / 1.0 + estimate.part7 *"
+        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part5 if stride2.saved_z == 1 else 1.0), estimate.part4"
+        " * (estimate.part5 if estimate.part4 >= float(stride2.saved_z) else 1.0) if stride1.saved_z == 1 else 1.0) *"
+        " 4.0)) * estimate.part8 / 1.0 + estimate.part10 *"
+        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part9 if stride1.x == 1 else 1.0) * float(bytes_of(T)))) *"
+        " (fitted.nest_l1_hit if estimate.part1 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 + 1.0 * estimate.part5"
+        " * 4.0 * (1.0 + fitted.nest_load_run / (max(1.0, estimate.part5 if stride1.pair == 1 else 1.0) * 4.0)) *"
+        " (fitted.nest_l1_hit if float(P * 4) <= float(gpu.shared_bytes // 2) else 1.0) / 1.0) + 1.0 *"
+        " (0.0 + estimate.part11 + estimate.part11) + fitted.nest_spill_bytes *"
+        " ((estimate.part26 - estimate.part27) * float(config.warps * gpu.warp_size) *"
+        " float(max(cdiv(estimate.part3, tile.p), 1)))) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part29": "float(cdiv(estimate.part2, gpu.sms)) * estimate.part28 / rate.clock",
+    "estimate.part30": "cdiv(tile.n * tile.p, config.warps * gpu.warp_size)",
+    "estimate.part31": "config.stages if estimate.part15 > 1 else 1",
+    "estimate.part32": (
+        "estimate.part13 if gcd(16, stride3.dw, stride1.dw, N) < 16 else gcd(16, stride3.dw, stride1.dw, N)"
+    ),
+    "estimate.part33": (
+        "min(min(estimate.part13 if gcd(16, stride3.dw, stride2.dw, K) < 16"
+        " else gcd(16, stride3.dw, stride2.dw, K), 16, 16 // bytes_of(T)) if stride1.dw == 1 else 1, tile.k)"
+    ),
+    "estimate.part34": (
+        "max(min(min(estimate.part32, 16, 16 // bytes_of(T)) if stride2.dw == 1 else 1, tile.n), estimate.part33)"
+    ),
+    "estimate.part35": "cdiv(tile.k * tile.n, config.warps * gpu.warp_size)",
+    "estimate.part36": "fitted.nest_conversion + fitted.nest_converted * float(estimate.part16 * estimate.part17)",
+    "estimate.part37": (
+        "max(min(min(estimate.part32, gcd(16, N), 16 // bytes_of(T)) if stride2.dw == 1 else 1, tile.n),"
+        " estimate.part33)"
+    ),
+    "estimate.part38": "min(tile.p, cdiv(gpu.warp_size * estimate.part15, tile.n * tile.k))",
+    "estimate.part39": (
+        "float(estimate.part16 * estimate.part17) *"
+        " (fitted.nest_shuffle * log2(float(estimate.part38)) +"
+        " (fitted.nest_across_warps if estimate.part18 > estimate.part38 else 0.0)) * 1.0"
+    ),
+    "estimate.part40": (
+        "fitted.nest_prologue + (0.0 + float(cdiv(estimate.part3, tile.p)) *"
+        " (fitted.nest_issue * float(cdiv(tile.p, estimate.part18) * 21 + estimate.part25 * 6 + estimate.part17 *"
+        " cdiv(tile.p, estimate.part18) * (19 + (22 if act == 'silu' else 0) + (5 if act != 'silu' else 0) +"
+        " (38 if act != 'silu' and act == 'gelu' else 0) + (32 if act != 'silu' and act != 'gelu' else 0)) +"
+        " estimate.part16 * cdiv(tile.p, estimate.part18)) +"
+        " (0.0 + fitted.nest_access * float(cdiv(estimate.part17 * cdiv(tile.p, estimate.part18), estimate.part14)) /"
+        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part17 * cdiv(tile.p, estimate.part18), estimate.part20)) +"
+        " (0.0 if min(estimate.part20, estimate.part30) == 0"
+        " else fitted.nest_conversion + fitted.nest_converted * estimate.part19)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part17 * cdiv(tile.p, estimate.part18), estimate.part21)) +"
+        " (0.0 if min(estimate.part21, estimate.part30) == 0"
+        " else fitted.nest_conversion + fitted.nest_converted * estimate.part19)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part16 * cdiv(tile.p, estimate.part18), estimate.part22)) +"
+        " (0.0 if min(estimate.part22, cdiv(tile.k * tile.p, config.warps * gpu.warp_size)) == estimate.part15"
+        " else fitted.nest_conversion + fitted.nest_converted * estimate.part23)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(cdiv(tile.p, estimate.part18), estimate.part24)) +"
+        " (0.0 if min(estimate.part24, cdiv(tile.p, config.warps * gpu.warp_size)) == 0"
+        " else fitted.nest_conversion + fitted.nest_converted * float(cdiv(tile.p, estimate.part18)))) / 1.0) + 0.0 +"
+        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 5.0 if estimate.part31 > 1 else 0.0))) + 1.0 *"
+        " (fitted.nest_issue * float(estimate.part17) +"
+        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part16 * estimate.part17, estimate.part34)) +"
+        " (0.0 if min(estimate.part34, estimate.part35) == estimate.part15 else estimate.part36)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part16 * estimate.part17, estimate.part37)) +"
+        " (0.0 if min(estimate.part37, estimate.part35) == estimate.part15 else estimate.part36)) / 1.0) +"
+        " (0.0 + estimate.part39 + estimate.part39) + 0.0))"
+    ),
+    "estimate.part41": (
+        "float(cdiv(estimate.part2, gpu.sms) * config.warps * gpu.warp_size) * estimate.part40 / rate.lanes /"
+        " rate.clock"
+    ),
+    "estimate.part42": (
+        "max(float(cdiv(estimate.part2, gpu.sms)) /"
+        " max(min(min(min(rate.registers / estimate.part27, rate.threads) / float(config.warps * gpu.warp_size),"
+        " float(gpu.shared_bytes) / max(max(float(estimate.part31 - 1) *"
+        " (0.0 + estimate.part6 + estimate.part7 + estimate.part7 + estimate.part10 + 1.0 * estimate.part5 * 4.0),"
+        " 0.0), 1.0)), 32.0), 1.0), 1.0 + log(float(max(E, 1))) / 2.0)"
+    ),
+    "estimate.part43": (
+        "0.0 + float(cdiv(estimate.part3, tile.p)) *"
+        " (3.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part31 - 1)))) + 1.0 *"
+        " (0.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"
+    ),
+    "estimate.part44": "float(estimate.part2) * fitted.nest_dispatch / rate.clock",
+    "fitted.nest_l1_hit": "0.235",
+    "fitted.nest_shuffle": "0.876",
+    "fitted.nest_across_warps": "25.9",
+    "fitted.nest_step": "24.6",
+    "fitted.nest_staged": "21.1",
+}
+LOOPED = runtime.Variant(
+    name="looped",
+    digest="2cd3d68879e6",
+    applies="choices < 0",
+    preferred="True",
+    knobs=(
+        runtime.Knob(
+            "tile.k",
+            TILE_P_N_1_VALUES,
+            "fit(K, min(2 * gpu.tile, 64))",
+            alternatives=(
+                (
+                    "fit(K, min(2 * gpu.tile, 64 if 8 * K >= 448 * cdiv(K, 64) else 32"
+                    " if 8 * K >= 224 * cdiv(K, 32) else 16)"
+                    " if 5 * K < 4 * fit(K, min(2 * gpu.tile, 64)) * cdiv(K, fit(K, min(2 * gpu.tile, 64)))"
+                    " else min(2 * gpu.tile, 64))"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "tile.n",
+            TILE_P_N_1_VALUES,
+            "fit(N, min(2 * gpu.tile // tile.k, 256) if P > 16 else min(2 * gpu.tile // tile.k, gpu.tile // 2))",
+            alternatives=(
+                "fit(N, min(2 * gpu.tile // tile.k, 64))",
+                "fit(N, min(2 * gpu.tile // tile.k, gpu.tile))",
+            ),
+        ),
+        runtime.Knob(
+            "tile.p",
+            TILE_P_N_1_VALUES,
+            "fit(cdiv(P, max(E + 1 - 1, 1)), 2 * gpu.tile // (tile.n * tile.k))",
+            alternatives=(
+                (
+                    "fit(cdiv(P, max(E + 1 - 1, 1)), min(2 * gpu.tile // (tile.n * tile.k), gpu.tile // 2 //"
+                    " (tile.n * tile.k)))"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "warps",
+            (1, 2, 4, 8, 16, 32),
+            (
+                "fit(32, launch.elements // 1024) if gpu.tile < launch.elements"
+                " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
+            ),
+            alternatives=(
+                "fit(32, launch.elements // 1024)",
+            ),
+        ),
+        runtime.Knob("stages", (1, 2, 3, 4), "1"),
+        runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
+        runtime.Knob(
+            "overlap",
+            ("none", "late", "early", "prefetch"),
+            (
+                "('late' if (E * cdiv(N, tile.n) * cdiv(K, tile.k) * tile.p * tile.n * tile.k > 16384 * gpu.sms"
+                " or cdiv(cdiv(P, max(E + 1 - 1, 1)), tile.p) > 2)"
+                " and E * cdiv(N, tile.n) * cdiv(K, tile.k) * tile.p * tile.n * tile.k <= 32768 * gpu.sms"
+                " else 'prefetch') if gpu.pdl else 'none'"
+            ),
+        ),
+    ),
+    estimate=(
+        "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
+        " overlapped(fitted.nest_dram * (0.0 + float(estimate.part0 * bytes_of(T)) + float(estimate.part0 * 4) +"
+        f" float(estimate.part0 * 4) + estimate.part1 + float(P * 4) + (0.0 + {FLOAT_4})) / rate.memory,"
+        " estimate.part29, estimate.part41, (estimate.part42 *"
+        " (estimate.part43 * fitted.nest_memory_latency +"
+        " (0.0 + 1.0 * (0.0 + log2(float(estimate.part18)) * 1.0 + log2(float(estimate.part18)) * 1.0)) *"
+        " fitted.nest_shuffle_latency + estimate.part40 *"
+        " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part28) +"
+        " max(estimate.part42 * estimate.part43 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part44) +"
+        " fitted.nest_not_overlapped * (estimate.part29 + estimate.part41 + estimate.part44))"
+    ),
+    terms=(*SHARED_TERMS_3.items(), *SHARED_TERMS_5.items(), *LOOPED_TERMS.items()),
+    legal=(
+        "max(launch.elements, 1) <= 65536",
+        "config.warps * gpu.warp_size <= 1024",
+        "gpu.pdl or config.overlap == 'none'",
+    ),
+    sensible=(
+        "tile.k <= next_power_of_2(K)",
+        "tile.n <= next_power_of_2(N)",
+        "tile.p <= next_power_of_2(P)",
+        "min(64, next_power_of_2(K) * next_power_of_2(N) * next_power_of_2(P)) <= launch.elements",
+        "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
+        "launch.elements <= 128 * config.warps * gpu.warp_size",
+    ),
+    launches=(
+        runtime.Launch(
+            "gated_experts_backward_dw_looped",
+            programs=ESTIMATE_PART2,
+            checkers=VALUE,
+            warps="config.warps",
+            pdl=PDL,
+            tensors=("dy", "saved_z", "saved_z_2", "x", "starts", "pair", "dw"),
+            scalars=(),
+            values=(
+                "tiles(K, tile.k)", "tiles(N, tile.n)", "N", "K", VALUE, "E + 1", "P", "M", "dtype(call.int)",
+                "config.overlap", "2 * config.warps * gpu.warp_size", "tile.n",
+                f"{ESTIMATE_PART12} if {ESTIMATE_PART12} < 16 else 1", "divides(tile.n, N)", "tile.k",
+                "divides(tile.k, K)", "tile.p", "config.stages if gpu.capability > 0 else 1", "choices", "act",
+                "dtype(T)", "0 < N and 0 < K", "'evict_first' if config.cache == 'bypass' else ''",
+            ),
+            options=OPTIONS_2,
+        ),
+    ),
+)
 DESCRIPTION = runtime.Description(
     name="gated_experts_backward_dw",
-    digest="9009df391fd7",
+    digest="d2299c8b5e19",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -30,4383 +2199,5 @@ DESCRIPTION = runtime.Description(
         ),
     ),
     multiplied=("T",),
-    variants=(
-        runtime.Variant(
-            name="product",
-            digest="d178436e9489",
-            applies="choices >= 0",
-            preferred="True",
-            knobs=(
-                runtime.Knob(
-                    "operands",
-                    ("given", "aligned"),
-                    "'given' if choices >= 0 else 'aligned'",
-                    alternatives=(
-                        (
-                            "'aligned' if not (aligned.x and"
-                            " (stride1.x == 1 and stride2.x * bytes.x % 16 == 0 or stride2.x == 1"
-                            " and stride1.x * bytes.x % 16 == 0)) else 'given' if choices >= 0 else 'aligned'"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.n",
-                    (16, 32, 64, 128, 256),
-                    "max(fit(launch.height, 128), 16)",
-                    alternatives=(
-                        "max(fit(launch.height, 64), 16)",
-                        (
-                            "max(fit(launch.height, min(256 if launch.width <= 128 or launch.needs_work"
-                            " else 128, 256)), 16)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.k",
-                    (16, 32, 64, 128, 256),
-                    (
-                        "max(fit(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                        " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                        " tile.n, 256 if tile.n > 32 else 64)), 3 * launch.batches * cdiv(launch.height, tile.n) *"
-                        " launch.width // (2 * gpu.sms)),"
-                        " min(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                        " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                        " tile.n, 256 if tile.n > 32 else 64)), 128 if tile.n > 64 and not launch.needs_work"
-                        " and not launch.is_narrow else 64), 16)"
-                    ),
-                    alternatives=(
-                        (
-                            "max(fit(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                            " tile.n, 256 if tile.n > 32 else 64)),"
-                            " fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                            " tile.n, 256 if tile.n > 32 else 64))),"
-                            " min(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                            " tile.n, 256 if tile.n > 32 else 64)), 128 if tile.n > 64 and not launch.needs_work"
-                            " and not launch.is_narrow else 64), 16)"
-                        ),
-                        (
-                            "max(fit(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                            " tile.n, 256 if tile.n > 32 else 64)),"
-                            " fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                            " tile.n, 256 if tile.n > 32 else 64)) // 2),"
-                            " min(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                            " tile.n, 256 if tile.n > 32 else 64)), 128 if tile.n > 64 and not launch.needs_work"
-                            " and not launch.is_narrow else 64), 16)"
-                        ),
-                        (
-                            "max(fit(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                            " tile.n, 256 if tile.n > 32 else 64)),"
-                            " fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                            " tile.n, 256 if tile.n > 32 else 64)) // 4),"
-                            " min(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                            " tile.n, 256 if tile.n > 32 else 64)), 128 if tile.n > 64 and not launch.needs_work"
-                            " and not launch.is_narrow else 64), 16)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.p",
-                    (16, 32, 64, 128, 256, 512),
-                    (
-                        "max(fit(launch.length, min(min((128 if tile.n * tile.k * max(launch.bytes // 2, 1) >= 8192"
-                        " or gpu.shared_bytes <= 160000 else 256 if tile.n > 32 else 512) // launch.bytes, 32"
-                        " if tile.n * tile.k >= 8192 else 64) if launch.is_narrow"
-                        " else (128 if tile.n * tile.k * max(launch.bytes // 2, 1) >= 8192"
-                        " or gpu.shared_bytes <= 160000 else 256 if tile.n > 32 else 512) // launch.bytes,"
-                        " (gpu.shared_bytes - 16384) // (2 * (tile.n + tile.k) * launch.bytes))), 16, 32 //"
-                        " bytes_of(T))"
-                    ),
-                ),
-                runtime.Knob(
-                    "split.p",
-                    (1, 2, 3, 4, 6, 8, 12, 16, 32, 64),
-                    (
-                        "max(fit(min(gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64),"
-                        " min(gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64)), 3 *"
-                        " fit(min(gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64) // 3,"
-                        " min(gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64) // 3) *"
-                        " int(min(gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64) >= 3)"
-                        " if min(gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64) < 16 else 1)"
-                    ),
-                    alternatives=(
-                        "1",
-                        (
-                            "max(fit(min((2 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
-                            " launch.steps // 4, 64), min((2 if launch.stage_bytes <= 16384 else 1) * gpu.sms //"
-                            " max(launch.tiles, 1), launch.steps // 4, 64)), 3 *"
-                            " fit(min((2 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
-                            " launch.steps // 4, 64) // 3, min((2 if launch.stage_bytes <= 16384 else 1) * gpu.sms //"
-                            " max(launch.tiles, 1), launch.steps // 4, 64) // 3) *"
-                            " int(min((2 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
-                            " launch.steps // 4, 64) >= 3) if"
-                            " min((2 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
-                            " launch.steps // 4, 64) < 16 else 1)"
-                        ),
-                        (
-                            "max(fit(min((4 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
-                            " launch.steps // 4, 64), min((4 if launch.stage_bytes <= 16384 else 1) * gpu.sms //"
-                            " max(launch.tiles, 1), launch.steps // 4, 64)), 3 *"
-                            " fit(min((4 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
-                            " launch.steps // 4, 64) // 3, min((4 if launch.stage_bytes <= 16384 else 1) * gpu.sms //"
-                            " max(launch.tiles, 1), launch.steps // 4, 64) // 3) *"
-                            " int(min((4 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
-                            " launch.steps // 4, 64) >= 3) if"
-                            " min((4 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
-                            " launch.steps // 4, 64) < 16 else 1)"
-                        ),
-                        (
-                            "max(fit(min((8 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
-                            " launch.steps // 4, 64), min((8 if launch.stage_bytes <= 16384 else 1) * gpu.sms //"
-                            " max(launch.tiles, 1), launch.steps // 4, 64)), 3 *"
-                            " fit(min((8 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
-                            " launch.steps // 4, 64) // 3, min((8 if launch.stage_bytes <= 16384 else 1) * gpu.sms //"
-                            " max(launch.tiles, 1), launch.steps // 4, 64) // 3) *"
-                            " int(min((8 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
-                            " launch.steps // 4, 64) >= 3) if"
-                            " min((8 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
-                            " launch.steps // 4, 64) < 16 else 1)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "warps",
-                    (2, 4, 8),
-                    (
-                        "8 if 2 * tile.n * tile.k * max(launch.bytes // 2, 1) >"
-                        " (16384 if gpu.shared_bytes > 160000 and gpu.tma else 8192)"
-                        " or launch.accumulators * tile.n * tile.k > 16384 or launch.is_narrow and tile.n > 64 else 4"
-                    ),
-                ),
-                runtime.Knob(
-                    "loads",
-                    ("pointers", "tma"),
-                    (
-                        "'tma' if gpu.tma and (tile.n > 32"
-                        " or not (aligned.dy and stride1.dy == 1 and 0 % (16 // bytes_of(T)) == 0"
-                        " and N % (16 // bytes_of(T)) == 0 and stride2.dy % (16 // bytes_of(T)) == 0"
-                        " and aligned.saved_z_2 and stride1.saved_z_2 == 1 and N % 4 == 0"
-                        " and stride2.saved_z_2 % 4 == 0 and aligned.saved_z and stride1.saved_z == 1"
-                        " and stride2.saved_z % 4 == 0 and operands.aligned.x and operands.stride1.x == 1"
-                        " and K % (16 // bytes_of(T)) == 0 and operands.stride2.x % (16 // bytes_of(T)) == 0))"
-                        " else 'pointers'"
-                    ),
-                ),
-                runtime.Knob(
-                    "swap",
-                    ("no", "yes"),
-                    "'yes' if gpu.capability == 90 and tile.k >= 64 and tile.n < 64 else 'no'",
-                ),
-                runtime.Knob("grid", ("tiles", "persistent", "paired"), "'tiles'"),
-                runtime.Knob(
-                    "pieces",
-                    (1, 2, 4),
-                    (
-                        "fit(tile.k // 16, min(launch.registers // 32, 4))"
-                        " if (not (launch.tma and K * bytes.dw % 16 == 0 and aligned.dw and stride1.dw == 1"
-                        " and K > 0 and describable(E, stride3.dw, bytes.dw)"
-                        " and describable(N, stride2.dw, bytes.dw) or aligned.dw"
-                        " and (stride1.dw == 1 and K % 16 == 0 and stride3.dw % 16 == 0 and stride2.dw % 16 == 0"
-                        " or stride2.dw == 1 and N % 16 == 0 and stride3.dw % 16 == 0 and stride1.dw % 16 == 0))"
-                        " or not (launch.tma and K * bytes.dw % 16 == 0 and aligned.dw and stride1.dw == 1"
-                        " and K > 0 and N * stride2.dw * bytes.dw % 16 == 0"
-                        " and describable(E, stride3.dw, bytes.dw) and describable(N, stride2.dw, bytes.dw)"
-                        " or aligned.dw and (stride1.dw == 1 and K % 16 == 0 and stride3.dw % 16 == 0"
-                        " and stride2.dw % 16 == 0 or stride2.dw == 1 and N % 16 == 0 and stride3.dw % 16 == 0"
-                        " and stride1.dw % 16 == 0))) and split.p == 1 else 2 if launch.resident and tile.k > 128"
-                        " else 1"
-                    ),
-                ),
-                runtime.Knob(
-                    "stages",
-                    (1, 2, 3, 4, 5, 6, 7, 8),
-                    (
-                        "max(min((gpu.shared_bytes // (2 if 2 * (3 * launch.stage_bytes + launch.other_bytes) <="
-                        " gpu.shared_bytes and split.p * launch.tiles > gpu.sms and config.warps < 8"
-                        " and tile.n > 32 else 1) - launch.other_bytes) // launch.stage_bytes, 8 if tile.n > 32"
-                        " and split.p * launch.tiles <= gpu.sms else 3 if tile.n <= 32"
-                        " and cdiv(split.p * launch.tiles, gpu.sms) == 3 and launch.stage_bytes > 16384"
-                        " else 4, launch.steps + 1), 1)"
-                    ),
-                ),
-                runtime.Knob("group", (1, 4, 8, 16), "8"),
-                runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.pdl else 'none'"),
-            ),
-            estimate=(
-                "0.0 + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy * float(M * K) *"
-                " float(bytes_of(T)) / rate.memory if config.operands == 'aligned' and estimate.part0 else 0.0) +"
-                " (fitted.gemm_launch_cycles / rate.clock +"
-                " overlapped(estimate.gemm.turns * estimate.gemm.tile / rate.clock, fitted.gemm_memory *"
-                " (0.0 + 1.0 * float(estimate.part1 * bytes_of(T)) + estimate.part2 + estimate.part2 + 1.0 *"
-                " float(min(K * P, M * K) * bytes_of(T)) + 1.0 *"
-                " float(min(E * N * K + E * N * K, E * 2 * N * K) * bytes_of(T))) / rate.memory)) +"
-                " (fitted.gemm_merge_cycles / rate.clock + fitted.gemm_partial_traffic *"
-                " float(4 * split.p * launch.batches * launch.height * launch.width * 2) / rate.l2 if split.p > 1"
-                " else 0.0)"
-            ),
-            terms=(
-                ("aligned.x_aligned", "True"),
-                ("bytes.x_aligned", "bytes_of(T)"),
-                ("stride2.x_aligned", "cdiv(K, 16) * 16 if M > 1 else 0"),
-                ("stride1.x_aligned", "1 if cdiv(K, 16) * 16 > 1 else 0"),
-                (
-                    "operands.aligned.x",
-                    (
-                        "1 if config.operands == 'aligned'"
-                        " and not (aligned.x and (stride1.x == 1 and stride2.x * bytes.x % 16 == 0"
-                        " or stride2.x == 1 and stride1.x * bytes.x % 16 == 0)) else aligned.x"
-                    ),
-                ),
-                (
-                    "operands.span.x",
-                    (
-                        "M * cdiv(K, 16) * 16 if config.operands == 'aligned'"
-                        " and not (aligned.x and (stride1.x == 1 and stride2.x * bytes.x % 16 == 0"
-                        " or stride2.x == 1 and stride1.x * bytes.x % 16 == 0)) else span.x"
-                    ),
-                ),
-                (
-                    "operands.stride2.x",
-                    (
-                        "(cdiv(K, 16) * 16 if M > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.x and (stride1.x == 1 and stride2.x * bytes.x % 16 == 0"
-                        " or stride2.x == 1 and stride1.x * bytes.x % 16 == 0)) else stride2.x"
-                    ),
-                ),
-                (
-                    "operands.stride1.x",
-                    (
-                        "(1 if cdiv(K, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.x and (stride1.x == 1 and stride2.x * bytes.x % 16 == 0"
-                        " or stride2.x == 1 and stride1.x * bytes.x % 16 == 0)) else stride1.x"
-                    ),
-                ),
-                ("launch.tma", "config.loads == 'tma'"),
-                ("launch.swap", "config.swap == 'yes'"),
-                ("launch.resident", "0 if config.grid == 'tiles' else 1 if config.grid == 'persistent' else 2"),
-                ("launch.height", "N"),
-                ("launch.width", "K"),
-                ("launch.length", "cdiv(P, max(E, 1))"),
-                ("launch.batches", "E"),
-                ("launch.bytes", "bytes_of(T)"),
-                ("launch.needs_work", "False"),
-                (
-                    "launch.is_narrow",
-                    (
-                        "not (aligned.dy and stride1.dy == 1 and 0 % (16 // bytes_of(T)) == 0"
-                        " and N % (16 // bytes_of(T)) == 0 and stride2.dy % (16 // bytes_of(T)) == 0)"
-                        " and cdiv(P, max(E, 1)) == launch.length"
-                        " or not (aligned.saved_z_2 and stride1.saved_z_2 == 1 and N % 4 == 0"
-                        " and stride2.saved_z_2 % 4 == 0) and cdiv(P, max(E, 1)) == launch.length"
-                        " or not (aligned.saved_z and stride1.saved_z == 1 and N % 4 == 0"
-                        " and stride2.saved_z % 4 == 0) and cdiv(P, max(E, 1)) == launch.length"
-                        " or not (operands.aligned.x and operands.stride1.x == 1 and 0 % (16 // bytes_of(T)) == 0"
-                        " and K % (16 // bytes_of(T)) == 0 and operands.stride2.x % (16 // bytes_of(T)) == 0)"
-                        " and cdiv(P, max(E, 1)) == launch.length"
-                    ),
-                ),
-                ("launch.accumulators", "2 if bytes_of(T) == 2 else 3"),
-                ("launch.registers", "launch.accumulators * tile.n * tile.k // (config.warps * gpu.warp_size)"),
-                ("launch.tiles", "E * tiles(N, tile.n) * tiles(K, tile.k)"),
-                ("launch.steps", "cdiv(launch.length, tile.p)"),
-                ("launch.first_tile", "0"),
-                ("launch.column_tiles", "tiles(launch.width, tile.k)"),
-                (
-                    "launch.stage_bytes",
-                    (
-                        "max((tile.n * tile.p * (64 + 8 * bytes_of(T)) + tile.k * tile.p * 8 * bytes_of(T) + tile.n *"
-                        " tile.p * (32 + 8 * bytes_of(T)) + tile.k * tile.p * 8 * bytes_of(T)) // 8, 1)"
-                    ),
-                ),
-                ("launch.result_bytes", "(bytes_of(T) + bytes_of(T)) * tile.n * tile.k // config.pieces"),
-                (
-                    "launch.other_bytes",
-                    (
-                        "(tile.n * tile.p * (64 if bytes_of(T) > 2 else 8 * bytes_of(T)) + tile.k * tile.p *"
-                        " (64 if bytes_of(T) > 2 else 0) + tile.n * tile.p *"
-                        " (64 if bytes_of(T) > 2 else 8 * bytes_of(T)) + tile.k * tile.p *"
-                        " (64 if bytes_of(T) > 2 else 0)) // 8 + 2048 + (launch.result_bytes if launch.resident else 0)"
-                    ),
-                ),
-                (
-                    "launch.shared_bytes",
-                    "max(config.stages * launch.stage_bytes + launch.other_bytes, launch.result_bytes)",
-                ),
-                ("estimate.gemm.tiles", "float(E * tiles(N, tile.n) * tiles(K, tile.k))"),
-                ("estimate.gemm.turns", "ceil(estimate.gemm.tiles * float(split.p) / float(gpu.sms))"),
-                (
-                    "estimate.gemm.registers",
-                    (
-                        "float(launch.registers + 56) + float(3 *"
-                        " (tile.n * tile.p * (0 if aligned.dy and stride1.dy == 1 and 0 % (16 // bytes_of(T)) == 0"
-                        " and N % (16 // bytes_of(T)) == 0 and stride2.dy % (16 // bytes_of(T)) == 0 else 1) + tile.n"
-                        " * tile.p * (0 if aligned.saved_z_2 and stride1.saved_z_2 == 1 and N % 4 == 0"
-                        " and stride2.saved_z_2 % 4 == 0 else 1) + tile.n * tile.p *"
-                        " (0 if aligned.saved_z and stride1.saved_z == 1 and N % 4 == 0"
-                        " and stride2.saved_z % 4 == 0 else 1) + tile.k * tile.p *"
-                        " (0 if operands.aligned.x and operands.stride1.x == 1 and 0 % (16 // bytes_of(T)) == 0"
-                        " and K % (16 // bytes_of(T)) == 0 and operands.stride2.x % (16 // bytes_of(T)) == 0 else 1) +"
-                        " tile.n * tile.p * (0 if aligned.dy and stride1.dy == 1 and 0 % (16 // bytes_of(T)) == 0"
-                        " and N % (16 // bytes_of(T)) == 0 and stride2.dy % (16 // bytes_of(T)) == 0 else 1) + tile.n"
-                        " * tile.p * (0 if aligned.saved_z and stride1.saved_z == 1 and N % 4 == 0"
-                        " and stride2.saved_z % 4 == 0 else 1) + tile.k * tile.p *"
-                        " (0 if operands.aligned.x and operands.stride1.x == 1 and 0 % (16 // bytes_of(T)) == 0"
-                        " and K % (16 // bytes_of(T)) == 0 and operands.stride2.x % (16 // bytes_of(T)) == 0 else 1)))"
-                        " / float(config.warps * gpu.warp_size)"
-                    ),
-                ),
-                (
-                    "estimate.gemm.occupancy",
-                    (
-                        "estimate.gemm.turns / ceil(estimate.gemm.turns /"
-                        " (float(launch.resident) if launch.resident > 0"
-                        " else floor(max(min(float(gpu.shared_bytes) / float(launch.shared_bytes), rate.registers /"
-                        " (float(config.warps * gpu.warp_size) * min(estimate.gemm.registers, 255.0))), 1.0))))"
-                    ),
-                ),
-                ("estimate.gemm.steps", "cdiv(cdiv(cdiv(P, max(E, 1)), tile.p), split.p)"),
-                (
-                    "estimate.gemm.multiplying",
-                    (
-                        "0.0 + float(cdiv(cdiv(cdiv(P, max(E, 1)), tile.p), split.p)) *"
-                        " (0.0 + float(tile.k if launch.swap else tile.n) *"
-                        " ((float(max(tile.n if launch.swap"
-                        " else tile.k, 32 + (tile.n if launch.swap else tile.k) // 2))"
-                        " if (tile.k if launch.swap else tile.n) >= 64 and config.warps >= 4"
-                        " else 1.5 * float(tile.n if launch.swap else tile.k)) if gpu.capability >= 90"
-                        " else float(tile.n if launch.swap else tile.k)) *"
-                        " (float(tile.p * bytes_of(T) * (3 if bytes_of(T) > 2 else 1)) / rate.mma) +"
-                        " float(tile.k if launch.swap else tile.n) *"
-                        " ((float(max(tile.n if launch.swap"
-                        " else tile.k, 32 + (tile.n if launch.swap else tile.k) // 2))"
-                        " if (tile.k if launch.swap else tile.n) >= 64 and config.warps >= 4"
-                        " else 1.5 * float(tile.n if launch.swap else tile.k)) if gpu.capability >= 90"
-                        " else float(tile.n if launch.swap else tile.k)) *"
-                        " (float(tile.p * bytes_of(T) * (3 if bytes_of(T) > 2 else 1)) / rate.mma))"
-                    ),
-                ),
-                (
-                    "estimate.gemm.narrow",
-                    (
-                        "0.0 + float(cdiv(cdiv(cdiv(P, max(E, 1)), tile.p), split.p)) *"
-                        " (0.0 + float(tile.n * tile.p) *"
-                        " (0.0 if aligned.dy and stride1.dy == 1 and 0 % (16 // bytes_of(T)) == 0"
-                        " and N % (16 // bytes_of(T)) == 0 and stride2.dy % (16 // bytes_of(T)) == 0"
-                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(16 if stride2.dy == 1 else 16 if stride1.dy == 1 else 1)) + float(tile.n * tile.p) *"
-                        " (0.0 if aligned.saved_z_2 and stride1.saved_z_2 == 1 and N % 4 == 0"
-                        " and stride2.saved_z_2 % 4 == 0 else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(16 if stride2.saved_z_2 == 1 else 16 if stride1.saved_z_2 == 1 else 1)) +"
-                        " float(tile.n * tile.p) * (0.0 if aligned.saved_z and stride1.saved_z == 1 and N % 4 == 0"
-                        " and stride2.saved_z % 4 == 0 else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(16 if stride2.saved_z == 1 else 16 if stride1.saved_z == 1 else 1)) +"
-                        " float(tile.k * tile.p) * (0.0 if operands.aligned.x and operands.stride1.x == 1"
-                        " and 0 % (16 // bytes_of(T)) == 0 and K % (16 // bytes_of(T)) == 0"
-                        " and operands.stride2.x % (16 // bytes_of(T)) == 0"
-                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " (16.0 if operands.stride1.x == 1 else 1.0)) + float(tile.n * tile.p) *"
-                        " (0.0 if aligned.dy and stride1.dy == 1 and 0 % (16 // bytes_of(T)) == 0"
-                        " and N % (16 // bytes_of(T)) == 0 and stride2.dy % (16 // bytes_of(T)) == 0"
-                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(16 if stride2.dy == 1 else 16 if stride1.dy == 1 else 1)) + float(tile.n * tile.p) *"
-                        " (0.0 if aligned.saved_z and stride1.saved_z == 1 and N % 4 == 0"
-                        " and stride2.saved_z % 4 == 0 else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(16 if stride2.saved_z == 1 else 16 if stride1.saved_z == 1 else 1)) +"
-                        " float(tile.k * tile.p) * (0.0 if operands.aligned.x and operands.stride1.x == 1"
-                        " and 0 % (16 // bytes_of(T)) == 0 and K % (16 // bytes_of(T)) == 0"
-                        " and operands.stride2.x % (16 // bytes_of(T)) == 0"
-                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " (16.0 if operands.stride1.x == 1 else 1.0)))"
-                    ),
-                ),
-                (
-                    "estimate.gemm.loading",
-                    (
-                        "0.0 + float(cdiv(cdiv(cdiv(P, max(E, 1)), tile.p), split.p)) *"
-                        " (fitted.gemm_load * (float((tile.n * tile.p * (64 + 8 * bytes_of(T)) + tile.k * tile.p * 8 *"
-                        " bytes_of(T) + tile.n * tile.p * (32 + 8 * bytes_of(T)) + tile.k * tile.p * 8 * bytes_of(T))"
-                        " // 8) + fitted.gemm_zero_fill * 0.0) / (rate.l2 / (rate.clock * float(gpu.sms)))) +"
-                        " estimate.gemm.narrow"
-                    ),
-                ),
-                (
-                    "estimate.gemm.computing",
-                    (
-                        "(0.0 + float(cdiv(cdiv(cdiv(P, max(E, 1)), tile.p), split.p)) *"
-                        " (0.0 + float(tile.n * tile.p) * fitted.gemm_address + float(tile.n * tile.p) *"
-                        " fitted.gemm_address + float(tile.n * tile.p) * fitted.gemm_address + float(tile.k * tile.p)"
-                        " * fitted.gemm_address + float(tile.n * tile.p) * fitted.gemm_address +"
-                        " float(tile.n * tile.p) * fitted.gemm_address + float(tile.k * tile.p) * fitted.gemm_address"
-                        " + (0.0 + float(tile.n * tile.p) *"
-                        " (((fitted.gemm_split_f32 if (tile.k if launch.swap else tile.n) >= 64"
-                        " and config.warps >= 4 else fitted.gemm_split_f32_by_warps) if bytes_of(T) > 2"
-                        " else fitted.gemm_staging) + 0.0 +"
-                        " float(6 + (21 if act == 'silu' else 0) + (42 if act != 'silu' and act == 'gelu' else 0) +"
-                        " (35 if act != 'silu' and act != 'gelu' else 0) + (5 if act != 'silu' else 0))) +"
-                        " float(tile.k * tile.p) * (((fitted.gemm_split_f32"
-                        " if (tile.k if launch.swap else tile.n) >= 64 and config.warps >= 4"
-                        " else fitted.gemm_split_f32_by_warps) if bytes_of(T) > 2 else fitted.gemm_staging"
-                        " if bytes_of(T) < bytes_of(T) else 0.0) + 0.0) + float(tile.n * tile.p) *"
-                        " (((fitted.gemm_split_f32 if (tile.k if launch.swap else tile.n) >= 64"
-                        " and config.warps >= 4 else fitted.gemm_split_f32_by_warps) if bytes_of(T) > 2"
-                        " else fitted.gemm_staging) + 0.0 +"
-                        " float(5 + (17 if act == 'silu' else 0) + (2 if act != 'silu' else 0) +"
-                        " (28 if act != 'silu' and act == 'gelu' else 0) +"
-                        " (27 if act != 'silu' and act != 'gelu' else 0))) + float(tile.k * tile.p) *"
-                        " (((fitted.gemm_split_f32 if (tile.k if launch.swap else tile.n) >= 64"
-                        " and config.warps >= 4 else fitted.gemm_split_f32_by_warps) if bytes_of(T) > 2"
-                        " else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0) + 0.0)) +"
-                        " float(tile.n * tile.k) * (float((launch.accumulators - 2) * tile.p) / 128.0)) + 0.0) /"
-                        " rate.lanes"
-                    ),
-                ),
-                (
-                    "estimate.gemm.fetching",
-                    (
-                        "estimate.gemm.steps * fitted.gemm_latency_cycles /"
-                        " (estimate.gemm.occupancy * float(max(config.stages - 1, 1)))"
-                    ),
-                ),
-                (
-                    "estimate.gemm.tile",
-                    (
-                        "(overlapped(estimate.gemm.multiplying + estimate.gemm.computing, estimate.gemm.loading,"
-                        " estimate.gemm.fetching) + (fitted.gemm_sum_wait_cycles *"
-                        " float(cdiv(cdiv(cdiv(P, max(E, 1)), tile.p), split.p) * cdiv(tile.p, 128)"
-                        " if launch.accumulators > 2 else 0) + 0.0 * fitted.gemm_mask_wait_cycles + fitted.gemm_stalls"
-                        " * (estimate.gemm.computing + estimate.gemm.narrow)) / estimate.gemm.occupancy) *"
-                        " (1.0 + 0.01 * max(estimate.gemm.registers - 255.0, 0.0)) + fitted.gemm_tile_cycles /"
-                        " estimate.gemm.occupancy + float(tile.n * tile.k) *"
-                        " (4.0 * fitted.gemm_store * 2.0 if split.p > 1"
-                        " else 0.0 / rate.lanes + (0.0 + (fitted.gemm_store * float(bytes_of(T)) +"
-                        " (0.0 if launch.tma and K * bytes.dw % 16 == 0 and aligned.dw and stride1.dw == 1"
-                        " and K > 0 and describable(E, stride3.dw, bytes.dw)"
-                        " and describable(N, stride2.dw, bytes.dw) or aligned.dw"
-                        " and (stride1.dw == 1 and K % 16 == 0 and stride3.dw % 16 == 0 and stride2.dw % 16 == 0"
-                        " or stride2.dw == 1 and N % 16 == 0 and stride3.dw % 16 == 0 and stride1.dw % 16 == 0)"
-                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(K, 16) if stride1.dw == 1 else 16 if stride2.dw == 1 else 1)) / 2.0) +"
-                        " (fitted.gemm_store * float(bytes_of(T)) +"
-                        " (0.0 if launch.tma and K * bytes.dw % 16 == 0 and aligned.dw and stride1.dw == 1"
-                        " and K > 0 and N * stride2.dw * bytes.dw % 16 == 0"
-                        " and describable(E, stride3.dw, bytes.dw) and describable(N, stride2.dw, bytes.dw)"
-                        " or aligned.dw and (stride1.dw == 1 and K % 16 == 0 and stride3.dw % 16 == 0"
-                        " and stride2.dw % 16 == 0 or stride2.dw == 1 and N % 16 == 0 and stride3.dw % 16 == 0"
-                        " and stride1.dw % 16 == 0) else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(K, 16) if stride1.dw == 1 else 16 if stride2.dw == 1 else 1)) / 2.0)))"
-                    ),
-                ),
-                (
-                    "estimate.part0",
-                    (
-                        "not (aligned.x and (stride1.x == 1 and stride2.x * bytes.x % 16 == 0 or stride2.x == 1"
-                        " and stride1.x * bytes.x % 16 == 0))"
-                    ),
-                ),
-                ("estimate.part1", "min(N * P, P * N)"),
-                ("estimate.part2", "1.0 * float(estimate.part1 * 4)"),
-                ("fitted.planner_copy_launch", "2500.0"),
-                ("fitted.planner_copy", "1.25"),
-                ("fitted.gemm_launch_cycles", "2640.0"),
-                ("fitted.gemm_memory", "1.17"),
-                ("fitted.gemm_merge_cycles", "1520.0"),
-                ("fitted.gemm_partial_traffic", "1.79"),
-                ("fitted.gemm_narrow_cycles", "0.0906"),
-                ("fitted.gemm_sector_cycles", "0.575"),
-                ("fitted.gemm_load", "0.337"),
-                ("fitted.gemm_zero_fill", "1.57"),
-                ("fitted.gemm_address", "0.188"),
-                ("fitted.gemm_split_f32", "6.14"),
-                ("fitted.gemm_split_f32_by_warps", "43.9"),
-                ("fitted.gemm_staging", "0.141"),
-                ("fitted.gemm_latency_cycles", "1410.0"),
-                ("fitted.gemm_sum_wait_cycles", "133.0"),
-                ("fitted.gemm_mask_wait_cycles", "2000.0"),
-                ("fitted.gemm_stalls", "0.994"),
-                ("fitted.gemm_tile_cycles", "2410.0"),
-                ("fitted.gemm_store", "0.0384"),
-                ("invariance.batch", "P + M + E"),
-                ("invariance.is_requested", "False"),
-                ("invariance.columns", "N + K"),
-            ),
-            legal=(
-                "launch.shared_bytes <= gpu.shared_bytes",
-                "launch.registers <= 512",
-                "tile.p >= max(16, 32 // bytes_of(T))",
-                "gpu.tma or not launch.tma",
-                "tile.k >= 16 * config.pieces",
-                "gpu.pdl or config.overlap == 'none'",
-                "choices >= 0",
-            ),
-            sensible=(
-                "tile.n <= max(next_power_of_2(launch.height), 16)",
-                "tile.n >= min(next_power_of_2(launch.height) // 2, 64)",
-                "tile.k <= max(next_power_of_2(launch.width), 16)",
-                "tile.k >= min(next_power_of_2(launch.width), 64) or launch.tiles <= 8 * gpu.sms",
-                "tile.p <= max(next_power_of_2(launch.length), 16, 32 // bytes_of(T))",
-                "tile.p * launch.bytes >= min(64, launch.length)",
-                "split.p == 1 or split.p <= launch.steps // 2 and split.p * launch.tiles <= 8 * gpu.sms",
-                "config.warps == 4 or launch.registers >= 4",
-                "2 * launch.registers <= 128 * launch.accumulators",
-                "not launch.resident or launch.resident * gpu.sms < split.p * launch.tiles",
-                "config.pieces == 1 or split.p == 1 and tile.n * tile.k >= 8192 * config.pieces",
-                "launch.resident * launch.shared_bytes <= gpu.shared_bytes",
-                "config.stages >= min(launch.steps, 2)",
-                "config.group == 8 or tiles(N, tile.n) > max(config.group // 2, 4)",
-                (
-                    "config.operands == 'given' or not"
-                    " (aligned.x and (stride1.x == 1 and stride2.x * bytes.x % 16 == 0 or stride2.x == 1"
-                    " and stride1.x * bytes.x % 16 == 0))"
-                ),
-            ),
-            scratch=(
-                runtime.Tensor(
-                    "x_aligned",
-                    "T",
-                    ("M", "cdiv(K, 16) * 16"),
-                    role="scratch",
-                    exists=(
-                        "config.operands == 'aligned' and not"
-                        " (aligned.x and (stride1.x == 1 and stride2.x * bytes.x % 16 == 0 or stride2.x == 1"
-                        " and stride1.x * bytes.x % 16 == 0))"
-                    ),
-                    strides=("cdiv(K, 16) * 16", "1"),
-                    otherwise="x",
-                ),
-                runtime.Tensor("partial", "f32", ("2", "split.p", "E", "N", "K"), role="scratch", exists="split.p > 1"),
-            ),
-            launches=(
-                runtime.Launch(
-                    "gated_experts_backward_dw_product_align",
-                    programs=(
-                        "tiles(M, fit(M, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64))) *"
-                        " tiles(cdiv(K, 16) * 16, fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64))"
-                        " if config.operands == 'aligned'"
-                        " and not (aligned.x and (stride1.x == 1 and stride2.x * bytes.x % 16 == 0"
-                        " or stride2.x == 1 and stride1.x * bytes.x % 16 == 0)) else 0"
-                    ),
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("x", "x_aligned"),
-                    scalars=(),
-                    values=(
-                        "tiles(cdiv(K, 16) * 16, fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64))",
-                        "K",
-                        "M",
-                        "dtype(call.int)",
-                        "fit(M, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64))",
-                        "fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64)",
-                        (
-                            "0 if stride1.x == 1 and stride1.x_aligned == 1 and cdiv(K, 16) * 16 > 0"
-                            " and cdiv(K, 16) * 16 % 2 == 1"
-                            " else gcd(16, cdiv(K, 16) * 16, stride2.x, stride2.x_aligned)"
-                            " if gcd(16, cdiv(K, 16) * 16, stride2.x, stride2.x_aligned) < 16 else 1"
-                        ),
-                        "divides(fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64), cdiv(K, 16) * 16)",
-                        "config.overlap",
-                        "gpu.sms * 16",
-                        "cdiv(fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64), 16)",
-                    ),
-                ),
-                runtime.Launch(
-                    "gated_experts_backward_dw_product",
-                    programs=(
-                        "min(split.p * E * tiles(N, tile.n) * launch.column_tiles, launch.resident * gpu.sms)"
-                        " if launch.resident else split.p * E * tiles(N, tile.n) * launch.column_tiles"
-                    ),
-                    checkers=(
-                        "tiles(E + 1, 2 * config.warps * gpu.warp_size) +"
-                        " (tiles(P, 2 * config.warps * gpu.warp_size) if 0 < N and 0 < K else 0)"
-                    ),
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("dy", "saved_z", "saved_z_2", "x_aligned", "starts", "pair", "dw", "partial"),
-                    scalars=(),
-                    values=(
-                        "N",
-                        "K",
-                        (
-                            "tiles(E + 1, 2 * config.warps * gpu.warp_size) +"
-                            " (tiles(P, 2 * config.warps * gpu.warp_size) if 0 < N and 0 < K else 0)"
-                        ),
-                        "tiles(E + 1, 2 * config.warps * gpu.warp_size)",
-                        "E + 1",
-                        "P",
-                        "P",
-                        "E",
-                        "M",
-                        "E",
-                        "split.p",
-                        "tiles(N, tile.n)",
-                        "tiles(K, tile.k)",
-                        "dtype(call.int)",
-                        "'early' if config.overlap == 'late' and split.p > 1 else config.overlap",
-                        "2 * config.warps * gpu.warp_size",
-                        "gpu.capability == 90",
-                        "choices",
-                        "launch.resident > 0",
-                        "split.p > 1",
-                        "config.group",
-                        "tile.n",
-                        "tile.k",
-                        (
-                            "gcd(16, N, K, stride2.dy, stride2.saved_z_2, stride2.saved_z, operands.stride2.x)"
-                            " if gcd(16, N, K, stride2.dy, stride2.saved_z_2, stride2.saved_z, operands.stride2.x) <"
-                            " 16 else 1"
-                        ),
-                        "divides(tile.n, N)",
-                        "divides(tile.k, K)",
-                        "launch.swap",
-                        "tile.p",
-                        "config.stages",
-                        "act",
-                        "dtype(T)",
-                        "'tf32x3' if gpu.capability > 0 else 'ieee'",
-                        "(False if launch.swap else True) and gpu.reuses_registers",
-                        "config.pieces",
-                    ),
-                    descriptors=(
-                        runtime.Descriptor(
-                            "dw",
-                            when=(
-                                "launch.tma and K * bytes.dw % 16 == 0 and aligned.dw and stride1.dw == 1"
-                                " and K > 0 and describable(E, stride3.dw, bytes.dw)"
-                                " and describable(N, stride2.dw, bytes.dw)"
-                            ),
-                            shape=("E", "N", "K"),
-                            strides=("stride3.dw", "stride2.dw", "stride1.dw"),
-                            block=("1", "tile.n", "tile.k // config.pieces"),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "dw",
-                            when=(
-                                "launch.tma and K * bytes.dw % 16 == 0 and aligned.dw and stride1.dw == 1"
-                                " and K > 0 and N * stride2.dw * bytes.dw % 16 == 0"
-                                " and describable(E, stride3.dw, bytes.dw) and describable(N, stride2.dw, bytes.dw)"
-                            ),
-                            shape=("E", "N", "K"),
-                            strides=("stride3.dw", "stride2.dw", "stride1.dw"),
-                            block=("1", "tile.n", "tile.k // config.pieces"),
-                            offset="N * stride2.dw",
-                        ),
-                    ),
-                    options=(
-                        ("num_stages", "config.stages"),
-                        ("debug", "True"),
-                        ("sanitize_overflow", "False"),
-                    ),
-                ),
-                runtime.Launch(
-                    "gated_experts_backward_dw_product_merge",
-                    programs="E * tiles(N, 4) * tiles(K, fit(launch.width, 128)) if split.p > 1 else 0",
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("dw", "partial"),
-                    scalars=(),
-                    values=(
-                        "N", "K", "tiles(N, 4)", "tiles(K, fit(launch.width, 128))", "split.p", "dtype(call.int)",
-                        "config.overlap", "4", "fit(launch.width, 128)", "dtype(T)",
-                    ),
-                ),
-            ),
-        ),
-        runtime.Variant(
-            name="staged_operands_product",
-            digest="1e71ae485396",
-            applies="choices >= 0",
-            preferred="True",
-            knobs=(
-                runtime.Knob(
-                    "variant_1",
-                    ("flat", "tiled"),
-                    (
-                        "'flat' if (stride2.dy == stride1.dy * N or P == 1)"
-                        " and (stride2.saved_z_2 == stride1.saved_z_2 * N or P == 1)"
-                        " and (stride2.saved_z == stride1.saved_z * N or P == 1)"
-                        " and (stride2.dy_staged == stride1.dy_staged * N or P == 1)"
-                        " and (stride2.dy_staged_2 == stride1.dy_staged_2 * N or P == 1)"
-                        " and not divides(fit(gpu.tile, max(16, 2 * N - 1)), N) else 'tiled'"
-                        " if not ((stride2.dy == stride1.dy * N or P == 1)"
-                        " and (stride2.saved_z_2 == stride1.saved_z_2 * N or P == 1)"
-                        " and (stride2.saved_z == stride1.saved_z * N or P == 1)"
-                        " and (stride2.dy_staged == stride1.dy_staged * N or P == 1)"
-                        " and (stride2.dy_staged_2 == stride1.dy_staged_2 * N or P == 1)"
-                        " and not divides(fit(gpu.tile, max(16, 2 * N - 1)), N)) else 'flat'"
-                        " if (stride2.dy == stride1.dy * N or P == 1)"
-                        " and (stride2.saved_z_2 == stride1.saved_z_2 * N or P == 1)"
-                        " and (stride2.saved_z == stride1.saved_z * N or P == 1)"
-                        " and (stride2.dy_staged == stride1.dy_staged * N or P == 1)"
-                        " and (stride2.dy_staged_2 == stride1.dy_staged_2 * N or P == 1) else 'tiled'"
-                    ),
-                    alternatives=(
-                        (
-                            "'flat' if (stride2.dy == stride1.dy * N or P == 1)"
-                            " and (stride2.saved_z_2 == stride1.saved_z_2 * N or P == 1)"
-                            " and (stride2.saved_z == stride1.saved_z * N or P == 1)"
-                            " and (stride2.dy_staged == stride1.dy_staged * N or P == 1)"
-                            " and (stride2.dy_staged_2 == stride1.dy_staged_2 * N or P == 1)"
-                            " and not divides(fit(gpu.tile, max(16, 2 * N - 1)), N) else 'flat'"
-                            " if (stride2.dy == stride1.dy * N or P == 1)"
-                            " and (stride2.saved_z_2 == stride1.saved_z_2 * N or P == 1)"
-                            " and (stride2.saved_z == stride1.saved_z * N or P == 1)"
-                            " and (stride2.dy_staged == stride1.dy_staged * N or P == 1)"
-                            " and (stride2.dy_staged_2 == stride1.dy_staged_2 * N or P == 1)"
-                            " and not divides(fit(gpu.tile, max(16, 2 * N - 1)), N) else 'tiled'"
-                            " if not ((stride2.dy == stride1.dy * N or P == 1)"
-                            " and (stride2.saved_z_2 == stride1.saved_z_2 * N or P == 1)"
-                            " and (stride2.saved_z == stride1.saved_z * N or P == 1)"
-                            " and (stride2.dy_staged == stride1.dy_staged * N or P == 1)"
-                            " and (stride2.dy_staged_2 == stride1.dy_staged_2 * N or P == 1)"
-                            " and not divides(fit(gpu.tile, max(16, 2 * N - 1)), N)) else 'flat'"
-                            " if (stride2.dy == stride1.dy * N or P == 1)"
-                            " and (stride2.saved_z_2 == stride1.saved_z_2 * N or P == 1)"
-                            " and (stride2.saved_z == stride1.saved_z * N or P == 1)"
-                            " and (stride2.dy_staged == stride1.dy_staged * N or P == 1)"
-                            " and (stride2.dy_staged_2 == stride1.dy_staged_2 * N or P == 1) else 'tiled'"
-                        ),
-                        (
-                            "'tiled' if not ((stride2.dy == stride1.dy * N or P == 1)"
-                            " and (stride2.saved_z_2 == stride1.saved_z_2 * N or P == 1)"
-                            " and (stride2.saved_z == stride1.saved_z * N or P == 1)"
-                            " and (stride2.dy_staged == stride1.dy_staged * N or P == 1)"
-                            " and (stride2.dy_staged_2 == stride1.dy_staged_2 * N or P == 1)"
-                            " and not divides(fit(gpu.tile, max(16, 2 * N - 1)), N)) else 'flat'"
-                            " if (stride2.dy == stride1.dy * N or P == 1)"
-                            " and (stride2.saved_z_2 == stride1.saved_z_2 * N or P == 1)"
-                            " and (stride2.saved_z == stride1.saved_z * N or P == 1)"
-                            " and (stride2.dy_staged == stride1.dy_staged * N or P == 1)"
-                            " and (stride2.dy_staged_2 == stride1.dy_staged_2 * N or P == 1)"
-                            " and not divides(fit(gpu.tile, max(16, 2 * N - 1)), N) else 'tiled'"
-                            " if not ((stride2.dy == stride1.dy * N or P == 1)"
-                            " and (stride2.saved_z_2 == stride1.saved_z_2 * N or P == 1)"
-                            " and (stride2.saved_z == stride1.saved_z * N or P == 1)"
-                            " and (stride2.dy_staged == stride1.dy_staged * N or P == 1)"
-                            " and (stride2.dy_staged_2 == stride1.dy_staged_2 * N or P == 1)"
-                            " and not divides(fit(gpu.tile, max(16, 2 * N - 1)), N)) else 'flat'"
-                            " if (stride2.dy == stride1.dy * N or P == 1)"
-                            " and (stride2.saved_z_2 == stride1.saved_z_2 * N or P == 1)"
-                            " and (stride2.saved_z == stride1.saved_z * N or P == 1)"
-                            " and (stride2.dy_staged == stride1.dy_staged * N or P == 1)"
-                            " and (stride2.dy_staged_2 == stride1.dy_staged_2 * N or P == 1) else 'tiled'"
-                        ),
-                    ),
-                    group="_1",
-                ),
-                runtime.Knob(
-                    "tile.p_n_1",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(P * N, min(gpu.tile, max(512, P * N // (2 * gpu.sms)))) if config.variant_1 == 'flat' else 1",
-                    group="_1",
-                ),
-                runtime.Knob(
-                    "cache_1",
-                    ("default", "stream", "bypass"),
-                    (
-                        "'stream' if 0.0 + float(P * N * bytes_of(T)) + float(P * N * bytes_of(T)) <= rate.l2_bytes"
-                        " else 'default'"
-                    ),
-                    group="_1",
-                ),
-                runtime.Knob(
-                    "tile.n_1",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "1 if config.variant_1 == 'flat' else fit(N, min(gpu.tile, max(512, P * N // (2 * gpu.sms))))",
-                    alternatives=(
-                        (
-                            "1 if config.variant_1 == 'flat'"
-                            " else fit(N, min(gpu.tile, max(512, P * N // (2 * gpu.sms)), 64) if stride1.dy > 1"
-                            " or stride1.saved_z_2 > 1 or stride1.saved_z > 1"
-                            " or 5 * N < 4 * fit(N, min(gpu.tile, max(512, P * N // (2 * gpu.sms)))) *"
-                            " cdiv(N, fit(N, min(gpu.tile, max(512, P * N // (2 * gpu.sms)))))"
-                            " else min(gpu.tile, max(512, P * N // (2 * gpu.sms))))"
-                        ),
-                        (
-                            "1 if config.variant_1 == 'flat'"
-                            " else fit(N, min(gpu.tile, max(512, P * N // (2 * gpu.sms)), 64"
-                            " if 8 * N >= 448 * cdiv(N, 64) else 32 if 8 * N >= 224 * cdiv(N, 32) else 16)"
-                            " if 5 * N < 4 * fit(N, min(gpu.tile, max(512, P * N // (2 * gpu.sms)))) *"
-                            " cdiv(N, fit(N, min(gpu.tile, max(512, P * N // (2 * gpu.sms)))))"
-                            " else min(gpu.tile, max(512, P * N // (2 * gpu.sms))))"
-                        ),
-                    ),
-                    group="_1",
-                ),
-                runtime.Knob(
-                    "tile.p_1",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    (
-                        "1 if config.variant_1 == 'flat' else"
-                        " fit(P, min(gpu.tile, max(512, P * N // (2 * gpu.sms))) // tile.n_1)"
-                    ),
-                    group="_1",
-                ),
-                runtime.Knob(
-                    "warps_1",
-                    (1, 2, 4, 8, 16, 32),
-                    (
-                        "fit(16, max(launch.elements_flat_1 // 512, min(launch.elements_flat_1 // 128, 4)))"
-                        " if config.variant_1 == 'flat' else"
-                        " fit(16, max(launch.elements_tiled_1 // 512, min(launch.elements_tiled_1 // 128, 4)))"
-                    ),
-                    group="_1",
-                ),
-                runtime.Knob(
-                    "overlap_1",
-                    ("none", "late", "early", "prefetch"),
-                    (
-                        "(('late' if cdiv(P * N, tile.p_n_1) * tile.p_n_1 > 16384 * gpu.sms"
-                        " and cdiv(P * N, tile.p_n_1) * tile.p_n_1 <= 32768 * gpu.sms else 'prefetch') if gpu.pdl"
-                        " else 'none') if config.variant_1 == 'flat'"
-                        " else ('late' if cdiv(P, tile.p_1) * cdiv(N, tile.n_1) * tile.p_1 * tile.n_1 > 16384 *"
-                        " gpu.sms and cdiv(P, tile.p_1) * cdiv(N, tile.n_1) * tile.p_1 * tile.n_1 <= 32768 * gpu.sms"
-                        " else 'prefetch') if gpu.pdl else 'none'"
-                    ),
-                    group="_1",
-                ),
-                runtime.Knob(
-                    "operands",
-                    ("given", "aligned"),
-                    "'given' if choices >= 0 else 'aligned'",
-                    alternatives=(
-                        (
-                            "'aligned' if not (aligned.x and"
-                            " (stride1.x == 1 and stride2.x * bytes.x % 16 == 0 or stride2.x == 1"
-                            " and stride1.x * bytes.x % 16 == 0)) else 'given' if choices >= 0 else 'aligned'"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.n",
-                    (16, 32, 64, 128, 256),
-                    "max(fit(launch.height, 128), 16)",
-                    alternatives=(
-                        "max(fit(launch.height, 64), 16)",
-                        (
-                            "max(fit(launch.height, min(256 if launch.width <= 128 or launch.needs_work"
-                            " else 128, 256)), 16)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.k",
-                    (16, 32, 64, 128, 256),
-                    (
-                        "max(fit(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                        " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                        " tile.n, 256 if tile.n > 32 else 64)), 3 * launch.batches * cdiv(launch.height, tile.n) *"
-                        " launch.width // (2 * gpu.sms)),"
-                        " min(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                        " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                        " tile.n, 256 if tile.n > 32 else 64)), 128 if tile.n > 64 and not launch.needs_work"
-                        " and not launch.is_narrow else 64), 16)"
-                    ),
-                    alternatives=(
-                        (
-                            "max(fit(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                            " tile.n, 256 if tile.n > 32 else 64)),"
-                            " fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                            " tile.n, 256 if tile.n > 32 else 64))),"
-                            " min(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                            " tile.n, 256 if tile.n > 32 else 64)), 128 if tile.n > 64 and not launch.needs_work"
-                            " and not launch.is_narrow else 64), 16)"
-                        ),
-                        (
-                            "max(fit(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                            " tile.n, 256 if tile.n > 32 else 64)),"
-                            " fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                            " tile.n, 256 if tile.n > 32 else 64)) // 2),"
-                            " min(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                            " tile.n, 256 if tile.n > 32 else 64)), 128 if tile.n > 64 and not launch.needs_work"
-                            " and not launch.is_narrow else 64), 16)"
-                        ),
-                        (
-                            "max(fit(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                            " tile.n, 256 if tile.n > 32 else 64)),"
-                            " fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                            " tile.n, 256 if tile.n > 32 else 64)) // 4),"
-                            " min(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                            " tile.n, 256 if tile.n > 32 else 64)), 128 if tile.n > 64 and not launch.needs_work"
-                            " and not launch.is_narrow else 64), 16)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.p",
-                    (16, 32, 64, 128, 256, 512),
-                    (
-                        "max(fit(launch.length, min(min((128 if tile.n * tile.k * max(launch.bytes // 2, 1) >= 8192"
-                        " or gpu.shared_bytes <= 160000 else 256) // launch.bytes, 32 if tile.n * tile.k >= 8192"
-                        " else 64) if launch.is_narrow else"
-                        " (128 if tile.n * tile.k * max(launch.bytes // 2, 1) >= 8192"
-                        " or gpu.shared_bytes <= 160000 else 256) // launch.bytes, (gpu.shared_bytes - 16384) //"
-                        " (2 * (tile.n + tile.k) * launch.bytes))), 16, 32 // bytes_of(T))"
-                    ),
-                ),
-                runtime.Knob(
-                    "split.p",
-                    (1, 2, 3, 4, 6, 8, 12, 16, 32, 64),
-                    (
-                        "max(fit(min(gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64),"
-                        " min(gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64)), 3 *"
-                        " fit(min(gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64) // 3,"
-                        " min(gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64) // 3) *"
-                        " int(min(gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64) >= 3)"
-                        " if min(gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64) < 16 else 1)"
-                    ),
-                    alternatives=(
-                        "1",
-                        (
-                            "max(fit(min((2 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
-                            " launch.steps // 4, 64), min((2 if launch.stage_bytes <= 16384 else 1) * gpu.sms //"
-                            " max(launch.tiles, 1), launch.steps // 4, 64)), 3 *"
-                            " fit(min((2 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
-                            " launch.steps // 4, 64) // 3, min((2 if launch.stage_bytes <= 16384 else 1) * gpu.sms //"
-                            " max(launch.tiles, 1), launch.steps // 4, 64) // 3) *"
-                            " int(min((2 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
-                            " launch.steps // 4, 64) >= 3) if"
-                            " min((2 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
-                            " launch.steps // 4, 64) < 16 else 1)"
-                        ),
-                        (
-                            "max(fit(min((4 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
-                            " launch.steps // 4, 64), min((4 if launch.stage_bytes <= 16384 else 1) * gpu.sms //"
-                            " max(launch.tiles, 1), launch.steps // 4, 64)), 3 *"
-                            " fit(min((4 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
-                            " launch.steps // 4, 64) // 3, min((4 if launch.stage_bytes <= 16384 else 1) * gpu.sms //"
-                            " max(launch.tiles, 1), launch.steps // 4, 64) // 3) *"
-                            " int(min((4 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
-                            " launch.steps // 4, 64) >= 3) if"
-                            " min((4 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
-                            " launch.steps // 4, 64) < 16 else 1)"
-                        ),
-                        (
-                            "max(fit(min((8 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
-                            " launch.steps // 4, 64), min((8 if launch.stage_bytes <= 16384 else 1) * gpu.sms //"
-                            " max(launch.tiles, 1), launch.steps // 4, 64)), 3 *"
-                            " fit(min((8 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
-                            " launch.steps // 4, 64) // 3, min((8 if launch.stage_bytes <= 16384 else 1) * gpu.sms //"
-                            " max(launch.tiles, 1), launch.steps // 4, 64) // 3) *"
-                            " int(min((8 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
-                            " launch.steps // 4, 64) >= 3) if"
-                            " min((8 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
-                            " launch.steps // 4, 64) < 16 else 1)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "warps",
-                    (2, 4, 8),
-                    (
-                        "8 if 2 * tile.n * tile.k * max(launch.bytes // 2, 1) >"
-                        " (16384 if gpu.shared_bytes > 160000 and gpu.tma else 8192)"
-                        " or launch.accumulators * tile.n * tile.k > 16384 or launch.is_narrow and tile.n > 64 else 4"
-                    ),
-                ),
-                runtime.Knob(
-                    "loads",
-                    ("pointers", "tma"),
-                    (
-                        "'tma' if gpu.tma and (tile.n > 32"
-                        " or not (aligned.dy_staged and stride1.dy_staged == 1 and 0 % (16 // bytes_of(T)) == 0"
-                        " and N % (16 // bytes_of(T)) == 0 and stride2.dy_staged % (16 // bytes_of(T)) == 0"
-                        " and operands.aligned.x and operands.stride1.x == 1 and K % (16 // bytes_of(T)) == 0"
-                        " and operands.stride2.x % (16 // bytes_of(T)) == 0 and aligned.dy_staged_2"
-                        " and stride1.dy_staged_2 == 1 and stride2.dy_staged_2 % (16 // bytes_of(T)) == 0))"
-                        " else 'pointers'"
-                    ),
-                ),
-                runtime.Knob(
-                    "swap",
-                    ("no", "yes"),
-                    "'yes' if gpu.capability == 90 and tile.k >= 64 and tile.n < 64 else 'no'",
-                ),
-                runtime.Knob("grid", ("tiles", "persistent", "paired"), "'tiles'"),
-                runtime.Knob(
-                    "pieces",
-                    (1, 2, 4),
-                    (
-                        "fit(tile.k // 16, min(launch.registers // 32, 4))"
-                        " if (not (launch.tma and K * bytes.dw % 16 == 0 and aligned.dw and stride1.dw == 1"
-                        " and K > 0 and describable(E, stride3.dw, bytes.dw)"
-                        " and describable(N, stride2.dw, bytes.dw) or aligned.dw"
-                        " and (stride1.dw == 1 and K % 16 == 0 and stride3.dw % 16 == 0 and stride2.dw % 16 == 0"
-                        " or stride2.dw == 1 and N % 16 == 0 and stride3.dw % 16 == 0 and stride1.dw % 16 == 0))"
-                        " or not (launch.tma and K * bytes.dw % 16 == 0 and aligned.dw and stride1.dw == 1"
-                        " and K > 0 and N * stride2.dw * bytes.dw % 16 == 0"
-                        " and describable(E, stride3.dw, bytes.dw) and describable(N, stride2.dw, bytes.dw)"
-                        " or aligned.dw and (stride1.dw == 1 and K % 16 == 0 and stride3.dw % 16 == 0"
-                        " and stride2.dw % 16 == 0 or stride2.dw == 1 and N % 16 == 0 and stride3.dw % 16 == 0"
-                        " and stride1.dw % 16 == 0))) and split.p == 1 else 2 if launch.resident and tile.k > 128"
-                        " else 1"
-                    ),
-                ),
-                runtime.Knob(
-                    "stages",
-                    (1, 2, 3, 4, 5, 6, 7, 8),
-                    (
-                        "max(min((gpu.shared_bytes // (2 if 2 * (3 * launch.stage_bytes + launch.other_bytes) <="
-                        " gpu.shared_bytes and split.p * launch.tiles > gpu.sms and config.warps < 8"
-                        " and tile.n > 32 else 1) - launch.other_bytes) // launch.stage_bytes, 8 if tile.n > 32"
-                        " and split.p * launch.tiles <= gpu.sms else 3 if tile.n <= 32"
-                        " and cdiv(split.p * launch.tiles, gpu.sms) == 3 and launch.stage_bytes > 16384"
-                        " else 4, launch.steps + 1), 1)"
-                    ),
-                ),
-                runtime.Knob("group", (1, 4, 8, 16), "8"),
-                runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.pdl else 'none'"),
-            ),
-            estimate=(
-                "(0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps_1)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part0_flat_1 + estimate.part1_flat_1 +"
-                " estimate.part1_flat_1 + (0.0 + estimate.part2_flat_1 + estimate.part2_flat_1)) / rate.memory,"
-                " estimate.part19_flat_1, estimate.part25_flat_1,"
-                " (estimate.part26_flat_1 * (estimate.part27_flat_1 * fitted.nest_memory_latency + 0.0 *"
-                " fitted.nest_shuffle_latency + estimate.part24_flat_1 *"
-                " max(float(config.warps_1) / 4.0, fitted.nest_instruction_latency) + estimate.part18_flat_1) +"
-                " max(estimate.part26_flat_1 * estimate.part27_flat_1 - 1.0, 0.0) * fitted.nest_queueing) /"
-                " rate.clock, estimate.part28_flat_1) + fitted.nest_not_overlapped *"
-                " (estimate.part19_flat_1 + estimate.part25_flat_1 + estimate.part28_flat_1))"
-                " if config.variant_1 == 'flat' else 0.0 +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps_1)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part0_tiled_1 + estimate.part1_tiled_1 +"
-                " estimate.part1_tiled_1 + (0.0 + estimate.part2_tiled_1 + estimate.part2_tiled_1)) / rate.memory,"
-                " estimate.part21_tiled_1, estimate.part28_tiled_1,"
-                " (estimate.part29_tiled_1 * (estimate.part30_tiled_1 * fitted.nest_memory_latency + 0.0 *"
-                " fitted.nest_shuffle_latency + estimate.part27_tiled_1 *"
-                " max(float(config.warps_1) / 4.0, fitted.nest_instruction_latency) + estimate.part20_tiled_1) +"
-                " max(estimate.part29_tiled_1 * estimate.part30_tiled_1 - 1.0, 0.0) * fitted.nest_queueing) /"
-                " rate.clock, estimate.part31_tiled_1) + fitted.nest_not_overlapped *"
-                " (estimate.part21_tiled_1 + estimate.part28_tiled_1 + estimate.part31_tiled_1))) +"
-                " (0.0 + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy * float(M * K) *"
-                " float(bytes_of(T)) / rate.memory if config.operands == 'aligned' and estimate.part0 else 0.0) +"
-                " (fitted.gemm_launch_cycles / rate.clock +"
-                " overlapped(estimate.gemm.turns * estimate.gemm.tile / rate.clock, fitted.gemm_memory *"
-                " (0.0 + estimate.part1 + 1.0 * float(min(K * P, M * K) * bytes_of(T)) + estimate.part1 + 1.0 *"
-                " float(min(E * N * K + E * N * K, E * 2 * N * K) * bytes_of(T))) / rate.memory)) +"
-                " (fitted.gemm_merge_cycles / rate.clock + fitted.gemm_partial_traffic *"
-                " float(4 * split.p * launch.batches * launch.height * launch.width * 2) / rate.l2 if split.p > 1"
-                " else 0.0))"
-            ),
-            terms=(
-                ("aligned.dy_staged", "True"),
-                ("bytes.dy_staged", "bytes_of(T)"),
-                ("stride2.dy_staged", "cdiv(N, 16) * 16 if P > 1 else 0"),
-                ("stride1.dy_staged", "1 if N > 1 else 0"),
-                ("span.dy_staged", "P * cdiv(N, 16) * 16"),
-                ("aligned.dy_staged_2", "True"),
-                ("bytes.dy_staged_2", "bytes_of(T)"),
-                ("stride2.dy_staged_2", "cdiv(N, 16) * 16 if P > 1 else 0"),
-                ("stride1.dy_staged_2", "1 if N > 1 else 0"),
-                ("span.dy_staged_2", "P * cdiv(N, 16) * 16"),
-                ("launch.elements_flat_1", "tile.p_n_1"),
-                ("estimate.part0_flat_1", "float(P * N * bytes_of(T))"),
-                ("estimate.part1_flat_1", "float(P * N * 4)"),
-                (
-                    "estimate.part2_flat_1",
-                    (
-                        "estimate.part0_flat_1 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes *"
-                        " (fitted.nest_l2_bypassed if config.cache_1 == 'bypass' else 1.0) /"
-                        " max(estimate.part0_flat_1, 1.0), 0.0)"
-                    ),
-                ),
-                ("estimate.part3_flat_1", "16 // min(bytes_of(T), 4)"),
-                (
-                    "estimate.part4_flat_1",
-                    (
-                        "estimate.part3_flat_1 if gcd(16, P * N) < estimate.part3_flat_1 and tile.p_n_1 >= 512"
-                        " and P * N > 0 and stride1.dy == 1 and aligned.dy > 0 and stride1.saved_z_2 == 1"
-                        " and aligned.saved_z_2 > 0 and stride1.saved_z == 1 and aligned.saved_z > 0"
-                        " and stride1.dy_staged == 1 and aligned.dy_staged > 0 and stride1.dy_staged_2 == 1"
-                        " and aligned.dy_staged_2 > 0 else 1"
-                    ),
-                ),
-                ("estimate.part5_flat_1", "tiles(P * N + (estimate.part4_flat_1 - 1), tile.p_n_1)"),
-                ("estimate.part6_flat_1", "float(max(P * N, 1)) / float(cdiv(max(P * N, 1), tile.p_n_1))"),
-                ("estimate.part7_flat_1", "1.0 * estimate.part6_flat_1 * float(bytes_of(T))"),
-                (
-                    "estimate.part8_flat_1",
-                    (
-                        "min(max(1 if estimate.part4_flat_1 > 1 else 0 if stride1.dy == 1"
-                        " and stride1.saved_z_2 == 1 and stride1.saved_z == 1 and stride1.dy_staged == 1"
-                        " and stride1.dy_staged_2 == 1 and P * N > 0 and P * N % 2 == 1 else gcd(16, P * N), 1)"
-                        " if gcd(16, P * N) < 16 else gcd(16, P * N), 16)"
-                    ),
-                ),
-                ("estimate.part9_flat_1", "min(estimate.part8_flat_1, 16 // bytes_of(T))"),
-                ("estimate.part10_flat_1", "min(estimate.part4_flat_1, 16 // bytes_of(T))"),
-                (
-                    "estimate.part11_flat_1",
-                    "max(min(estimate.part9_flat_1 if stride1.dy == 1 else 1, tile.p_n_1), estimate.part10_flat_1)",
-                ),
-                (
-                    "estimate.part12_flat_1",
-                    "max(min(estimate.part11_flat_1, tile.p_n_1 // (config.warps_1 * gpu.warp_size)), 1)",
-                ),
-                (
-                    "estimate.part13_flat_1",
-                    "cdiv(tile.p_n_1, min(config.warps_1 * gpu.warp_size, cdiv(tile.p_n_1, estimate.part12_flat_1)))",
-                ),
-                (
-                    "estimate.part14_flat_1",
-                    (
-                        "max(min(min(estimate.part8_flat_1, 4) if stride1.saved_z_2 == 1 else 1, tile.p_n_1),"
-                        " min(estimate.part4_flat_1, 4))"
-                    ),
-                ),
-                (
-                    "estimate.part15_flat_1",
-                    (
-                        "max(min(min(estimate.part8_flat_1, 4) if stride1.saved_z == 1 else 1, tile.p_n_1),"
-                        " min(estimate.part4_flat_1, 4))"
-                    ),
-                ),
-                (
-                    "estimate.part16_flat_1",
-                    (
-                        "16.0 + (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part11_flat_1 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part13_flat_1) +"
-                        " (1.0 if estimate.part14_flat_1 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part13_flat_1) +"
-                        " (1.0 if estimate.part15_flat_1 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part13_flat_1) + 0.0 + fitted.nest_registers * float(estimate.part13_flat_1))"
-                        " + 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part17_flat_1",
-                    "min(min(estimate.part16_flat_1, 255.0), rate.registers / float(config.warps_1 * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part18_flat_1",
-                    (
-                        "(0.0 + 1.0 * (0.0 + estimate.part7_flat_1 *"
-                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part6_flat_1 if stride1.dy == 1 else 1.0) *"
-                        " float(bytes_of(T)))) * 1.0 / 1.0 + 1.0 * estimate.part6_flat_1 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part6_flat_1 if stride1.saved_z_2 == 1"
-                        " else 1.0) * 4.0)) * 1.0 / 1.0 + 1.0 * estimate.part6_flat_1 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part6_flat_1 if stride1.saved_z == 1"
-                        " else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part7_flat_1 *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part6_flat_1"
-                        " if stride1.dy_staged == 1 else 1.0) * float(bytes_of(T)))) + estimate.part7_flat_1 *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part6_flat_1"
-                        " if stride1.dy_staged_2 == 1 else 1.0) * float(bytes_of(T))))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part16_flat_1 - estimate.part17_flat_1) * float(config.warps_1 * gpu.warp_size) *"
-                        " 1.0)) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                (
-                    "estimate.part19_flat_1",
-                    "float(cdiv(estimate.part5_flat_1, gpu.sms)) * estimate.part18_flat_1 / rate.clock",
-                ),
-                (
-                    "estimate.part20_flat_1",
-                    "fitted.nest_peeled * float(estimate.part13_flat_1) if estimate.part4_flat_1 > 1 else 0.0",
-                ),
-                (
-                    "estimate.part21_flat_1",
-                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part13_flat_1)",
-                ),
-                (
-                    "estimate.part22_flat_1",
-                    (
-                        "max(min(estimate.part9_flat_1 if stride1.dy_staged == 1 else 1, tile.p_n_1),"
-                        " estimate.part10_flat_1)"
-                    ),
-                ),
-                (
-                    "estimate.part23_flat_1",
-                    (
-                        "max(min(estimate.part9_flat_1 if stride1.dy_staged_2 == 1 else 1, tile.p_n_1),"
-                        " estimate.part10_flat_1)"
-                    ),
-                ),
-                (
-                    "estimate.part24_flat_1",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part13_flat_1 *"
-                        " (17 + (22 if act == 'silu' else 0) + (5 if act != 'silu' else 0) +"
-                        " (38 if act != 'silu' and act == 'gelu' else 0) +"
-                        " (32 if act != 'silu' and act != 'gelu' else 0))) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part13_flat_1, estimate.part11_flat_1)) +"
-                        " estimate.part20_flat_1) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part13_flat_1, estimate.part14_flat_1)) +"
-                        " estimate.part20_flat_1 + (0.0 if"
-                        " min(estimate.part14_flat_1, cdiv(tile.p_n_1, config.warps_1 * gpu.warp_size)) =="
-                        " estimate.part12_flat_1 else estimate.part21_flat_1)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part13_flat_1, estimate.part15_flat_1)) +"
-                        " estimate.part20_flat_1 + (0.0 if"
-                        " min(estimate.part15_flat_1, cdiv(tile.p_n_1, config.warps_1 * gpu.warp_size)) =="
-                        " estimate.part12_flat_1 else estimate.part21_flat_1)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part13_flat_1, estimate.part22_flat_1)) +"
-                        " estimate.part20_flat_1 + (0.0 if"
-                        " min(estimate.part22_flat_1, cdiv(tile.p_n_1, config.warps_1 * gpu.warp_size)) =="
-                        " estimate.part12_flat_1 else estimate.part21_flat_1)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part13_flat_1, estimate.part23_flat_1)) +"
-                        " estimate.part20_flat_1 + (0.0 if"
-                        " min(estimate.part23_flat_1, cdiv(tile.p_n_1, config.warps_1 * gpu.warp_size)) =="
-                        " estimate.part12_flat_1 else estimate.part21_flat_1)) / 1.0) + 0.0 + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part25_flat_1",
-                    (
-                        "float(cdiv(estimate.part5_flat_1, gpu.sms) * config.warps_1 * gpu.warp_size) *"
-                        " estimate.part24_flat_1 / rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part26_flat_1",
-                    (
-                        "max(float(cdiv(estimate.part5_flat_1, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part17_flat_1, rate.threads) /"
-                        " float(config.warps_1 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part7_flat_1 + 1.0 * estimate.part6_flat_1 * 4.0 + 1.0 *"
-                        " estimate.part6_flat_1 * 4.0), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part27_flat_1", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part28_flat_1", "float(estimate.part5_flat_1) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.nest_warp_start", "4.06"),
-                ("fitted.nest_dram", "1.08"),
-                ("fitted.nest_memory_latency", "169.0"),
-                ("fitted.nest_shuffle_latency", "9.58"),
-                ("fitted.nest_instruction_latency", "2.87"),
-                ("fitted.nest_queueing", "126.0"),
-                ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.nest_l2_share", "0.305"),
-                ("fitted.nest_l2_bypassed", "1.85"),
-                ("fitted.nest_scalar_registers", "1.6"),
-                ("fitted.nest_registers", "1.03"),
-                ("fitted.nest_load_run", "52.6"),
-                ("fitted.nest_store_run", "143.0"),
-                ("fitted.nest_spill_bytes", "5.32"),
-                ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_peeled", "6.42"),
-                ("fitted.nest_conversion", "8.58"),
-                ("fitted.nest_converted", "1.04"),
-                ("fitted.nest_prologue", "40.1"),
-                ("fitted.nest_issue", "0.414"),
-                ("fitted.nest_access", "7.56"),
-                ("fitted.nest_pipelined", "0.837"),
-                ("fitted.nest_dispatch", "1.96"),
-                ("launch.elements_tiled_1", "tile.p_1 * tile.n_1"),
-                ("estimate.part0_tiled_1", "float(P * N * bytes_of(T))"),
-                ("estimate.part1_tiled_1", "float(P * N * 4)"),
-                (
-                    "estimate.part2_tiled_1",
-                    (
-                        "estimate.part0_tiled_1 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes *"
-                        " (fitted.nest_l2_bypassed if config.cache_1 == 'bypass' else 1.0) /"
-                        " max(estimate.part0_tiled_1, 1.0), 0.0)"
-                    ),
-                ),
-                ("estimate.part3_tiled_1", "16 // min(bytes_of(T), 4)"),
-                (
-                    "estimate.part4_tiled_1",
-                    (
-                        "estimate.part3_tiled_1 if gcd(16, N, stride2.dy) < estimate.part3_tiled_1"
-                        " and tile.n_1 >= 512 and N > 0 and stride1.dy == 1 and aligned.dy > 0 and stride2.dy >= 0"
-                        " and stride1.saved_z_2 == 1 and aligned.saved_z_2 > 0 and stride2.saved_z_2 >= 0"
-                        " and stride2.saved_z_2 % estimate.part3_tiled_1 == stride2.dy % estimate.part3_tiled_1"
-                        " and stride1.saved_z == 1 and aligned.saved_z > 0 and stride2.saved_z >= 0"
-                        " and stride2.saved_z % estimate.part3_tiled_1 == stride2.dy % estimate.part3_tiled_1"
-                        " and stride1.dy_staged == 1 and aligned.dy_staged > 0 and stride2.dy_staged >= 0"
-                        " and stride2.dy_staged % estimate.part3_tiled_1 == stride2.dy % estimate.part3_tiled_1"
-                        " and stride1.dy_staged_2 == 1 and aligned.dy_staged_2 > 0 and stride2.dy_staged_2 >= 0"
-                        " and stride2.dy_staged_2 % estimate.part3_tiled_1 == stride2.dy % estimate.part3_tiled_1"
-                        " else 1"
-                    ),
-                ),
-                ("estimate.part5_tiled_1", "tiles(P, tile.p_1) * tiles(N + (estimate.part4_tiled_1 - 1), tile.n_1)"),
-                ("estimate.part6_tiled_1", "float(max(N, 1)) / float(cdiv(max(N, 1), tile.n_1))"),
-                ("estimate.part7_tiled_1", "float(max(P, 1)) / float(cdiv(max(P, 1), tile.p_1))"),
-                (
-                    "estimate.part8_tiled_1",
-                    "1.0 * estimate.part6_tiled_1 * estimate.part7_tiled_1 * float(bytes_of(T))",
-                ),
-                ("estimate.part9_tiled_1", "1.0 * estimate.part6_tiled_1 * estimate.part7_tiled_1 * 4.0"),
-                (
-                    "estimate.part10_tiled_1",
-                    (
-                        "gcd(16, N, stride2.dy, stride2.saved_z_2, stride2.saved_z, stride2.dy_staged,"
-                        " stride2.dy_staged_2)"
-                    ),
-                ),
-                (
-                    "estimate.part11_tiled_1",
-                    (
-                        "max(1 if estimate.part4_tiled_1 > 1 else 0 if stride1.dy == 1 and stride1.saved_z_2 == 1"
-                        " and stride1.saved_z == 1 and stride1.dy_staged == 1 and stride1.dy_staged_2 == 1"
-                        " and N > 0 and N % 2 == 1 else estimate.part10_tiled_1 if estimate.part10_tiled_1 < 16"
-                        " else 1, 1)"
-                    ),
-                ),
-                ("estimate.part12_tiled_1", "min(estimate.part4_tiled_1, 16 // bytes_of(T))"),
-                (
-                    "estimate.part13_tiled_1",
-                    (
-                        "max(min(min(estimate.part11_tiled_1 if gcd(16, stride1.dy, P) < 16"
-                        " else gcd(16, stride1.dy, P), 16, 16 // bytes_of(T)) if stride2.dy == 1 else 1, tile.p_1),"
-                        " min(min(estimate.part11_tiled_1 if gcd(16, stride2.dy, N) < 16"
-                        " else gcd(16, stride2.dy, N), 16, 16 // bytes_of(T)) if stride1.dy == 1 else 1, tile.n_1),"
-                        " estimate.part12_tiled_1)"
-                    ),
-                ),
-                (
-                    "estimate.part14_tiled_1",
-                    "max(min(estimate.part13_tiled_1, tile.p_1 * tile.n_1 // (config.warps_1 * gpu.warp_size)), 1)",
-                ),
-                (
-                    "estimate.part15_tiled_1",
-                    (
-                        "cdiv(tile.n_1, min(config.warps_1 * gpu.warp_size, cdiv(tile.n_1, estimate.part14_tiled_1)))"
-                        " * cdiv(tile.p_1, min(tile.p_1, cdiv(config.warps_1 * gpu.warp_size *"
-                        " estimate.part14_tiled_1, tile.n_1)))"
-                    ),
-                ),
-                (
-                    "estimate.part16_tiled_1",
-                    (
-                        "max(min(min(estimate.part11_tiled_1 if gcd(16, stride1.saved_z_2, P) < 16"
-                        " else gcd(16, stride1.saved_z_2, P), 16, 4) if stride2.saved_z_2 == 1 else 1, tile.p_1),"
-                        " min(min(estimate.part11_tiled_1 if gcd(16, stride2.saved_z_2, N) < 16"
-                        " else gcd(16, stride2.saved_z_2, N), 16, 4) if stride1.saved_z_2 == 1 else 1, tile.n_1),"
-                        " min(estimate.part4_tiled_1, 4))"
-                    ),
-                ),
-                (
-                    "estimate.part17_tiled_1",
-                    (
-                        "max(min(min(estimate.part11_tiled_1 if gcd(16, stride1.saved_z, P) < 16"
-                        " else gcd(16, stride1.saved_z, P), 16, 4) if stride2.saved_z == 1 else 1, tile.p_1),"
-                        " min(min(estimate.part11_tiled_1 if gcd(16, stride2.saved_z, N) < 16"
-                        " else gcd(16, stride2.saved_z, N), 16, 4) if stride1.saved_z == 1 else 1, tile.n_1),"
-                        " min(estimate.part4_tiled_1, 4))"
-                    ),
-                ),
-                (
-                    "estimate.part18_tiled_1",
-                    (
-                        "16.0 + (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part13_tiled_1 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part15_tiled_1) +"
-                        " (1.0 if estimate.part16_tiled_1 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part15_tiled_1) +"
-                        " (1.0 if estimate.part17_tiled_1 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part15_tiled_1) + 0.0 + fitted.nest_registers *"
-                        " float(estimate.part15_tiled_1)) + 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part19_tiled_1",
-                    "min(min(estimate.part18_tiled_1, 255.0), rate.registers / float(config.warps_1 * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part20_tiled_1",
-                    (
-                        "(0.0 + 1.0 * (0.0 + estimate.part8_tiled_1 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part7_tiled_1 if stride2.dy == 1"
-                        " else 1.0), estimate.part6_tiled_1 *"
-                        " (estimate.part7_tiled_1 if estimate.part6_tiled_1 >= float(stride2.dy) else 1.0)"
-                        " if stride1.dy == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 + estimate.part9_tiled_1 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part7_tiled_1"
-                        " if stride2.saved_z_2 == 1 else 1.0), estimate.part6_tiled_1 *"
-                        " (estimate.part7_tiled_1 if estimate.part6_tiled_1 >= float(stride2.saved_z_2) else 1.0)"
-                        " if stride1.saved_z_2 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part9_tiled_1 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part7_tiled_1"
-                        " if stride2.saved_z == 1 else 1.0), estimate.part6_tiled_1 *"
-                        " (estimate.part7_tiled_1 if estimate.part6_tiled_1 >= float(stride2.saved_z) else 1.0)"
-                        " if stride1.saved_z == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part8_tiled_1 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part7_tiled_1"
-                        " if stride2.dy_staged == 1 else 1.0), estimate.part6_tiled_1 *"
-                        " (estimate.part7_tiled_1 if estimate.part6_tiled_1 >= float(stride2.dy_staged) else 1.0)"
-                        " if stride1.dy_staged == 1 else 1.0) * float(bytes_of(T)))) + estimate.part8_tiled_1 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part7_tiled_1"
-                        " if stride2.dy_staged_2 == 1 else 1.0), estimate.part6_tiled_1 *"
-                        " (estimate.part7_tiled_1 if estimate.part6_tiled_1 >= float(stride2.dy_staged_2) else 1.0)"
-                        " if stride1.dy_staged_2 == 1 else 1.0) * float(bytes_of(T))))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part18_tiled_1 - estimate.part19_tiled_1) * float(config.warps_1 * gpu.warp_size)"
-                        " * 1.0)) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                (
-                    "estimate.part21_tiled_1",
-                    "float(cdiv(estimate.part5_tiled_1, gpu.sms)) * estimate.part20_tiled_1 / rate.clock",
-                ),
-                (
-                    "estimate.part22_tiled_1",
-                    "fitted.nest_peeled * float(estimate.part15_tiled_1) if estimate.part4_tiled_1 > 1 else 0.0",
-                ),
-                ("estimate.part23_tiled_1", "cdiv(tile.n_1 * tile.p_1, config.warps_1 * gpu.warp_size)"),
-                (
-                    "estimate.part24_tiled_1",
-                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part15_tiled_1)",
-                ),
-                (
-                    "estimate.part25_tiled_1",
-                    (
-                        "max(min(min(estimate.part11_tiled_1 if gcd(16, stride1.dy_staged, P) < 16"
-                        " else gcd(16, stride1.dy_staged, P), 16, 16 // bytes_of(T)) if stride2.dy_staged == 1"
-                        " else 1, tile.p_1), min(min(estimate.part11_tiled_1"
-                        " if gcd(16, stride2.dy_staged, N) < 16"
-                        " else gcd(16, stride2.dy_staged, N), 16, 16 // bytes_of(T)) if stride1.dy_staged == 1"
-                        " else 1, tile.n_1), estimate.part12_tiled_1)"
-                    ),
-                ),
-                (
-                    "estimate.part26_tiled_1",
-                    (
-                        "max(min(min(estimate.part11_tiled_1 if gcd(16, stride1.dy_staged_2, P) < 16"
-                        " else gcd(16, stride1.dy_staged_2, P), 16, 16 // bytes_of(T))"
-                        " if stride2.dy_staged_2 == 1 else 1, tile.p_1),"
-                        " min(min(estimate.part11_tiled_1 if gcd(16, stride2.dy_staged_2, N) < 16"
-                        " else gcd(16, stride2.dy_staged_2, N), 16, 16 // bytes_of(T))"
-                        " if stride1.dy_staged_2 == 1 else 1, tile.n_1), estimate.part12_tiled_1)"
-                    ),
-                ),
-                (
-                    "estimate.part27_tiled_1",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part15_tiled_1 *"
-                        " (17 + (22 if act == 'silu' else 0) + (5 if act != 'silu' else 0) +"
-                        " (38 if act != 'silu' and act == 'gelu' else 0) +"
-                        " (32 if act != 'silu' and act != 'gelu' else 0))) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part15_tiled_1, estimate.part13_tiled_1)) +"
-                        " estimate.part22_tiled_1) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part15_tiled_1, estimate.part16_tiled_1)) +"
-                        " estimate.part22_tiled_1 + (0.0 if min(estimate.part16_tiled_1, estimate.part23_tiled_1) =="
-                        " estimate.part14_tiled_1 else estimate.part24_tiled_1)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part15_tiled_1, estimate.part17_tiled_1)) +"
-                        " estimate.part22_tiled_1 + (0.0 if min(estimate.part17_tiled_1, estimate.part23_tiled_1) =="
-                        " estimate.part14_tiled_1 else estimate.part24_tiled_1)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part15_tiled_1, estimate.part25_tiled_1)) +"
-                        " estimate.part22_tiled_1 + (0.0 if min(estimate.part25_tiled_1, estimate.part23_tiled_1) =="
-                        " estimate.part14_tiled_1 else estimate.part24_tiled_1)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part15_tiled_1, estimate.part26_tiled_1)) +"
-                        " estimate.part22_tiled_1 + (0.0 if min(estimate.part26_tiled_1, estimate.part23_tiled_1) =="
-                        " estimate.part14_tiled_1 else estimate.part24_tiled_1)) / 1.0) + 0.0 + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part28_tiled_1",
-                    (
-                        "float(cdiv(estimate.part5_tiled_1, gpu.sms) * config.warps_1 * gpu.warp_size) *"
-                        " estimate.part27_tiled_1 / rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part29_tiled_1",
-                    (
-                        "max(float(cdiv(estimate.part5_tiled_1, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part19_tiled_1, rate.threads) /"
-                        " float(config.warps_1 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part8_tiled_1 + estimate.part9_tiled_1 + estimate.part9_tiled_1),"
-                        " 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part30_tiled_1", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part31_tiled_1", "float(estimate.part5_tiled_1) * fitted.nest_dispatch / rate.clock"),
-                ("aligned.x_aligned", "True"),
-                ("bytes.x_aligned", "bytes_of(T)"),
-                ("stride2.x_aligned", "cdiv(K, 16) * 16 if M > 1 else 0"),
-                ("stride1.x_aligned", "1 if cdiv(K, 16) * 16 > 1 else 0"),
-                (
-                    "operands.aligned.x",
-                    (
-                        "1 if config.operands == 'aligned'"
-                        " and not (aligned.x and (stride1.x == 1 and stride2.x * bytes.x % 16 == 0"
-                        " or stride2.x == 1 and stride1.x * bytes.x % 16 == 0)) else aligned.x"
-                    ),
-                ),
-                (
-                    "operands.span.x",
-                    (
-                        "M * cdiv(K, 16) * 16 if config.operands == 'aligned'"
-                        " and not (aligned.x and (stride1.x == 1 and stride2.x * bytes.x % 16 == 0"
-                        " or stride2.x == 1 and stride1.x * bytes.x % 16 == 0)) else span.x"
-                    ),
-                ),
-                (
-                    "operands.stride2.x",
-                    (
-                        "(cdiv(K, 16) * 16 if M > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.x and (stride1.x == 1 and stride2.x * bytes.x % 16 == 0"
-                        " or stride2.x == 1 and stride1.x * bytes.x % 16 == 0)) else stride2.x"
-                    ),
-                ),
-                (
-                    "operands.stride1.x",
-                    (
-                        "(1 if cdiv(K, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.x and (stride1.x == 1 and stride2.x * bytes.x % 16 == 0"
-                        " or stride2.x == 1 and stride1.x * bytes.x % 16 == 0)) else stride1.x"
-                    ),
-                ),
-                ("launch.tma", "config.loads == 'tma'"),
-                ("launch.swap", "config.swap == 'yes'"),
-                ("launch.resident", "0 if config.grid == 'tiles' else 1 if config.grid == 'persistent' else 2"),
-                ("launch.height", "N"),
-                ("launch.width", "K"),
-                ("launch.length", "cdiv(P, max(E, 1))"),
-                ("launch.batches", "E"),
-                ("launch.bytes", "bytes_of(T)"),
-                ("launch.needs_work", "False"),
-                (
-                    "launch.is_narrow",
-                    (
-                        "not (aligned.dy_staged and stride1.dy_staged == 1 and 0 % (16 // bytes_of(T)) == 0"
-                        " and N % (16 // bytes_of(T)) == 0 and stride2.dy_staged % (16 // bytes_of(T)) == 0)"
-                        " and cdiv(P, max(E, 1)) == launch.length"
-                        " or not (operands.aligned.x and operands.stride1.x == 1 and 0 % (16 // bytes_of(T)) == 0"
-                        " and K % (16 // bytes_of(T)) == 0 and operands.stride2.x % (16 // bytes_of(T)) == 0)"
-                        " and cdiv(P, max(E, 1)) == launch.length"
-                        " or not (aligned.dy_staged_2 and stride1.dy_staged_2 == 1"
-                        " and 0 % (16 // bytes_of(T)) == 0 and N % (16 // bytes_of(T)) == 0"
-                        " and stride2.dy_staged_2 % (16 // bytes_of(T)) == 0) and cdiv(P, max(E, 1)) == launch.length"
-                    ),
-                ),
-                ("launch.accumulators", "2 if bytes_of(T) == 2 else 3"),
-                ("launch.registers", "launch.accumulators * tile.n * tile.k // (config.warps * gpu.warp_size)"),
-                ("launch.tiles", "E * tiles(N, tile.n) * tiles(K, tile.k)"),
-                ("launch.steps", "cdiv(launch.length, tile.p)"),
-                ("launch.first_tile", "0"),
-                ("launch.column_tiles", "tiles(launch.width, tile.k)"),
-                (
-                    "launch.stage_bytes",
-                    (
-                        "max((tile.n * tile.p * 8 * bytes_of(T) + tile.k * tile.p * 8 * bytes_of(T) + tile.n * tile.p"
-                        " * 8 * bytes_of(T) + tile.k * tile.p * 8 * bytes_of(T)) // 8, 1)"
-                    ),
-                ),
-                ("launch.result_bytes", "(bytes_of(T) + bytes_of(T)) * tile.n * tile.k // config.pieces"),
-                (
-                    "launch.other_bytes",
-                    (
-                        "(tile.n * tile.p * (64 if bytes_of(T) > 2 else 0) + tile.k * tile.p *"
-                        " (64 if bytes_of(T) > 2 else 0) + tile.n * tile.p * (64 if bytes_of(T) > 2 else 0) + tile.k *"
-                        " tile.p * (64 if bytes_of(T) > 2 else 0)) // 8 + 2048 +"
-                        " (launch.result_bytes if launch.resident else 0)"
-                    ),
-                ),
-                (
-                    "launch.shared_bytes",
-                    "max(config.stages * launch.stage_bytes + launch.other_bytes, launch.result_bytes)",
-                ),
-                ("estimate.gemm.tiles", "float(E * tiles(N, tile.n) * tiles(K, tile.k))"),
-                ("estimate.gemm.turns", "ceil(estimate.gemm.tiles * float(split.p) / float(gpu.sms))"),
-                (
-                    "estimate.gemm.registers",
-                    (
-                        "float(launch.registers + 56) + float(3 *"
-                        " (tile.n * tile.p * (0 if aligned.dy_staged and stride1.dy_staged == 1"
-                        " and 0 % (16 // bytes_of(T)) == 0 and N % (16 // bytes_of(T)) == 0"
-                        " and stride2.dy_staged % (16 // bytes_of(T)) == 0 else 1) + tile.k * tile.p *"
-                        " (0 if operands.aligned.x and operands.stride1.x == 1 and 0 % (16 // bytes_of(T)) == 0"
-                        " and K % (16 // bytes_of(T)) == 0 and operands.stride2.x % (16 // bytes_of(T)) == 0 else 1) +"
-                        " tile.n * tile.p * (0 if aligned.dy_staged_2 and stride1.dy_staged_2 == 1"
-                        " and 0 % (16 // bytes_of(T)) == 0 and N % (16 // bytes_of(T)) == 0"
-                        " and stride2.dy_staged_2 % (16 // bytes_of(T)) == 0 else 1) + tile.k * tile.p *"
-                        " (0 if operands.aligned.x and operands.stride1.x == 1 and 0 % (16 // bytes_of(T)) == 0"
-                        " and K % (16 // bytes_of(T)) == 0 and operands.stride2.x % (16 // bytes_of(T)) == 0 else 1)))"
-                        " / float(config.warps * gpu.warp_size)"
-                    ),
-                ),
-                (
-                    "estimate.gemm.occupancy",
-                    (
-                        "estimate.gemm.turns / ceil(estimate.gemm.turns /"
-                        " (float(launch.resident) if launch.resident > 0"
-                        " else floor(max(min(float(gpu.shared_bytes) / float(launch.shared_bytes), rate.registers /"
-                        " (float(config.warps * gpu.warp_size) * min(estimate.gemm.registers, 255.0))), 1.0))))"
-                    ),
-                ),
-                ("estimate.gemm.steps", "cdiv(cdiv(cdiv(P, max(E, 1)), tile.p), split.p)"),
-                (
-                    "estimate.gemm.multiplying",
-                    (
-                        "0.0 + float(cdiv(cdiv(cdiv(P, max(E, 1)), tile.p), split.p)) *"
-                        " (0.0 + float(tile.k if launch.swap else tile.n) *"
-                        " ((float(max(tile.n if launch.swap"
-                        " else tile.k, 32 + (tile.n if launch.swap else tile.k) // 2))"
-                        " if (tile.k if launch.swap else tile.n) >= 64 and config.warps >= 4"
-                        " else 1.5 * float(tile.n if launch.swap else tile.k)) if gpu.capability >= 90"
-                        " else float(tile.n if launch.swap else tile.k)) *"
-                        " (float(tile.p * bytes_of(T) * (3 if bytes_of(T) > 2 else 1)) / rate.mma) +"
-                        " float(tile.k if launch.swap else tile.n) *"
-                        " ((float(max(tile.n if launch.swap"
-                        " else tile.k, 32 + (tile.n if launch.swap else tile.k) // 2))"
-                        " if (tile.k if launch.swap else tile.n) >= 64 and config.warps >= 4"
-                        " else 1.5 * float(tile.n if launch.swap else tile.k)) if gpu.capability >= 90"
-                        " else float(tile.n if launch.swap else tile.k)) *"
-                        " (float(tile.p * bytes_of(T) * (3 if bytes_of(T) > 2 else 1)) / rate.mma))"
-                    ),
-                ),
-                (
-                    "estimate.gemm.narrow",
-                    (
-                        "0.0 + float(cdiv(cdiv(cdiv(P, max(E, 1)), tile.p), split.p)) *"
-                        " (0.0 + float(tile.n * tile.p) *"
-                        " (0.0 if aligned.dy_staged and stride1.dy_staged == 1 and 0 % (16 // bytes_of(T)) == 0"
-                        " and N % (16 // bytes_of(T)) == 0 and stride2.dy_staged % (16 // bytes_of(T)) == 0"
-                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(16 if stride2.dy_staged == 1 else 16 if stride1.dy_staged == 1 else 1)) +"
-                        " float(tile.k * tile.p) * (0.0 if operands.aligned.x and operands.stride1.x == 1"
-                        " and 0 % (16 // bytes_of(T)) == 0 and K % (16 // bytes_of(T)) == 0"
-                        " and operands.stride2.x % (16 // bytes_of(T)) == 0"
-                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " (16.0 if operands.stride1.x == 1 else 1.0)) + float(tile.n * tile.p) *"
-                        " (0.0 if aligned.dy_staged_2 and stride1.dy_staged_2 == 1"
-                        " and 0 % (16 // bytes_of(T)) == 0 and N % (16 // bytes_of(T)) == 0"
-                        " and stride2.dy_staged_2 % (16 // bytes_of(T)) == 0"
-                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(16 if stride2.dy_staged_2 == 1 else 16 if stride1.dy_staged_2 == 1 else 1)) +"
-                        " float(tile.k * tile.p) * (0.0 if operands.aligned.x and operands.stride1.x == 1"
-                        " and 0 % (16 // bytes_of(T)) == 0 and K % (16 // bytes_of(T)) == 0"
-                        " and operands.stride2.x % (16 // bytes_of(T)) == 0"
-                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " (16.0 if operands.stride1.x == 1 else 1.0)))"
-                    ),
-                ),
-                (
-                    "estimate.gemm.loading",
-                    (
-                        "0.0 + float(cdiv(cdiv(cdiv(P, max(E, 1)), tile.p), split.p)) *"
-                        " (fitted.gemm_load * (float((tile.n * tile.p * 8 * bytes_of(T) + tile.k * tile.p * 8 *"
-                        " bytes_of(T) + tile.n * tile.p * 8 * bytes_of(T) + tile.k * tile.p * 8 * bytes_of(T)) // 8) +"
-                        " fitted.gemm_zero_fill * 0.0) / (rate.l2 / (rate.clock * float(gpu.sms)))) +"
-                        " estimate.gemm.narrow"
-                    ),
-                ),
-                (
-                    "estimate.gemm.computing",
-                    (
-                        "(0.0 + float(cdiv(cdiv(cdiv(P, max(E, 1)), tile.p), split.p)) *"
-                        " (0.0 + float(tile.n * tile.p) * fitted.gemm_address + float(tile.k * tile.p) *"
-                        " fitted.gemm_address + float(tile.n * tile.p) * fitted.gemm_address + float(tile.k * tile.p)"
-                        " * fitted.gemm_address + (0.0 + float(tile.n * tile.p) *"
-                        " (((fitted.gemm_split_f32 if (tile.k if launch.swap else tile.n) >= 64"
-                        " and config.warps >= 4 else fitted.gemm_split_f32_by_warps) if bytes_of(T) > 2"
-                        " else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0) + 0.0) +"
-                        " float(tile.k * tile.p) * (((fitted.gemm_split_f32"
-                        " if (tile.k if launch.swap else tile.n) >= 64 and config.warps >= 4"
-                        " else fitted.gemm_split_f32_by_warps) if bytes_of(T) > 2 else fitted.gemm_staging"
-                        " if bytes_of(T) < bytes_of(T) else 0.0) + 0.0) + float(tile.n * tile.p) *"
-                        " (((fitted.gemm_split_f32 if (tile.k if launch.swap else tile.n) >= 64"
-                        " and config.warps >= 4 else fitted.gemm_split_f32_by_warps) if bytes_of(T) > 2"
-                        " else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0) + 0.0) +"
-                        " float(tile.k * tile.p) * (((fitted.gemm_split_f32"
-                        " if (tile.k if launch.swap else tile.n) >= 64 and config.warps >= 4"
-                        " else fitted.gemm_split_f32_by_warps) if bytes_of(T) > 2 else fitted.gemm_staging"
-                        " if bytes_of(T) < bytes_of(T) else 0.0) + 0.0)) + float(tile.n * tile.k) *"
-                        " (float((launch.accumulators - 2) * tile.p) / 128.0)) + 0.0) / rate.lanes"
-                    ),
-                ),
-                (
-                    "estimate.gemm.fetching",
-                    (
-                        "estimate.gemm.steps * fitted.gemm_latency_cycles /"
-                        " (estimate.gemm.occupancy * float(max(config.stages - 1, 1)))"
-                    ),
-                ),
-                (
-                    "estimate.gemm.tile",
-                    (
-                        "(overlapped(estimate.gemm.multiplying + estimate.gemm.computing, estimate.gemm.loading,"
-                        " estimate.gemm.fetching) + (fitted.gemm_sum_wait_cycles *"
-                        " float(cdiv(cdiv(cdiv(P, max(E, 1)), tile.p), split.p) * cdiv(tile.p, 128)"
-                        " if launch.accumulators > 2 else 0) + 0.0 * fitted.gemm_mask_wait_cycles + fitted.gemm_stalls"
-                        " * (estimate.gemm.computing + estimate.gemm.narrow)) / estimate.gemm.occupancy) *"
-                        " (1.0 + 0.01 * max(estimate.gemm.registers - 255.0, 0.0)) + fitted.gemm_tile_cycles /"
-                        " estimate.gemm.occupancy + float(tile.n * tile.k) *"
-                        " (4.0 * fitted.gemm_store * 2.0 if split.p > 1"
-                        " else 0.0 / rate.lanes + (0.0 + (fitted.gemm_store * float(bytes_of(T)) +"
-                        " (0.0 if launch.tma and K * bytes.dw % 16 == 0 and aligned.dw and stride1.dw == 1"
-                        " and K > 0 and describable(E, stride3.dw, bytes.dw)"
-                        " and describable(N, stride2.dw, bytes.dw) or aligned.dw"
-                        " and (stride1.dw == 1 and K % 16 == 0 and stride3.dw % 16 == 0 and stride2.dw % 16 == 0"
-                        " or stride2.dw == 1 and N % 16 == 0 and stride3.dw % 16 == 0 and stride1.dw % 16 == 0)"
-                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(K, 16) if stride1.dw == 1 else 16 if stride2.dw == 1 else 1)) / 2.0) +"
-                        " (fitted.gemm_store * float(bytes_of(T)) +"
-                        " (0.0 if launch.tma and K * bytes.dw % 16 == 0 and aligned.dw and stride1.dw == 1"
-                        " and K > 0 and N * stride2.dw * bytes.dw % 16 == 0"
-                        " and describable(E, stride3.dw, bytes.dw) and describable(N, stride2.dw, bytes.dw)"
-                        " or aligned.dw and (stride1.dw == 1 and K % 16 == 0 and stride3.dw % 16 == 0"
-                        " and stride2.dw % 16 == 0 or stride2.dw == 1 and N % 16 == 0 and stride3.dw % 16 == 0"
-                        " and stride1.dw % 16 == 0) else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(K, 16) if stride1.dw == 1 else 16 if stride2.dw == 1 else 1)) / 2.0)))"
-                    ),
-                ),
-                (
-                    "estimate.part0",
-                    (
-                        "not (aligned.x and (stride1.x == 1 and stride2.x * bytes.x % 16 == 0 or stride2.x == 1"
-                        " and stride1.x * bytes.x % 16 == 0))"
-                    ),
-                ),
-                ("estimate.part1", "1.0 * float(min(N * P, P * N) * bytes_of(T))"),
-                ("fitted.planner_copy_launch", "2500.0"),
-                ("fitted.planner_copy", "1.25"),
-                ("fitted.gemm_launch_cycles", "2640.0"),
-                ("fitted.gemm_memory", "1.17"),
-                ("fitted.gemm_merge_cycles", "1520.0"),
-                ("fitted.gemm_partial_traffic", "1.79"),
-                ("fitted.gemm_narrow_cycles", "0.0906"),
-                ("fitted.gemm_sector_cycles", "0.575"),
-                ("fitted.gemm_load", "0.337"),
-                ("fitted.gemm_zero_fill", "1.57"),
-                ("fitted.gemm_address", "0.188"),
-                ("fitted.gemm_split_f32", "6.14"),
-                ("fitted.gemm_split_f32_by_warps", "43.9"),
-                ("fitted.gemm_staging", "0.141"),
-                ("fitted.gemm_latency_cycles", "1410.0"),
-                ("fitted.gemm_sum_wait_cycles", "133.0"),
-                ("fitted.gemm_mask_wait_cycles", "2000.0"),
-                ("fitted.gemm_stalls", "0.994"),
-                ("fitted.gemm_tile_cycles", "2410.0"),
-                ("fitted.gemm_store", "0.0384"),
-                ("invariance.batch", "P + M + E"),
-                ("invariance.is_requested", "False"),
-                ("invariance.columns", "N + K"),
-            ),
-            legal=(
-                "launch.shared_bytes <= gpu.shared_bytes",
-                "launch.registers <= 512",
-                "tile.p >= max(16, 32 // bytes_of(T))",
-                "gpu.tma or not launch.tma",
-                "tile.k >= 16 * config.pieces",
-                "gpu.pdl or config.overlap == 'none'",
-                "choices >= 0",
-                (
-                    "config.variant_1 != 'flat' or (stride2.dy == stride1.dy * N or P == 1)"
-                    " and (stride2.saved_z_2 == stride1.saved_z_2 * N or P == 1)"
-                    " and (stride2.saved_z == stride1.saved_z * N or P == 1)"
-                    " and (stride2.dy_staged == stride1.dy_staged * N or P == 1)"
-                    " and (stride2.dy_staged_2 == stride1.dy_staged_2 * N or P == 1)"
-                ),
-                "config.variant_1 != 'flat' or max(launch.elements_flat_1, 1) <= 65536",
-                "config.variant_1 != 'flat' or config.warps_1 * gpu.warp_size <= 1024",
-                "config.variant_1 != 'flat' or gpu.pdl or config.overlap_1 == 'none'",
-                "config.variant_1 != 'tiled' or max(launch.elements_tiled_1, 1) <= 65536",
-                "config.variant_1 != 'tiled' or config.warps_1 * gpu.warp_size <= 1024",
-                "config.variant_1 != 'tiled' or gpu.pdl or config.overlap_1 == 'none'",
-            ),
-            sensible=(
-                "tile.n <= max(next_power_of_2(launch.height), 16)",
-                "tile.n >= min(next_power_of_2(launch.height) // 2, 64)",
-                "tile.k <= max(next_power_of_2(launch.width), 16)",
-                "tile.k >= min(next_power_of_2(launch.width), 64) or launch.tiles <= 8 * gpu.sms",
-                "tile.p <= max(next_power_of_2(launch.length), 16, 32 // bytes_of(T))",
-                "tile.p * launch.bytes >= min(64, launch.length)",
-                "split.p == 1 or split.p <= launch.steps // 2 and split.p * launch.tiles <= 8 * gpu.sms",
-                "config.warps == 4 or launch.registers >= 4",
-                "2 * launch.registers <= 128 * launch.accumulators",
-                "not launch.resident or launch.resident * gpu.sms < split.p * launch.tiles",
-                "config.pieces == 1 or split.p == 1 and tile.n * tile.k >= 8192 * config.pieces",
-                "launch.resident * launch.shared_bytes <= gpu.shared_bytes",
-                "config.stages >= min(launch.steps, 2)",
-                "config.group == 8 or tiles(N, tile.n) > max(config.group // 2, 4)",
-                (
-                    "config.operands == 'given' or not"
-                    " (aligned.x and (stride1.x == 1 and stride2.x * bytes.x % 16 == 0 or stride2.x == 1"
-                    " and stride1.x * bytes.x % 16 == 0))"
-                ),
-                "config.variant_1 != 'flat' or tile.p_n_1 <= next_power_of_2(P * N)",
-                "config.variant_1 != 'flat' or min(64, next_power_of_2(P * N)) <= launch.elements_flat_1",
-                (
-                    "config.variant_1 != 'flat' or config.warps_1 == 1"
-                    " or 2 * config.warps_1 * gpu.warp_size <= launch.elements_flat_1"
-                ),
-                "config.variant_1 != 'flat' or launch.elements_flat_1 <= 128 * config.warps_1 * gpu.warp_size",
-                "config.variant_1 != 'flat' or tile.n_1 == 1",
-                "config.variant_1 != 'flat' or tile.p_1 == 1",
-                "config.variant_1 != 'tiled' or tile.n_1 <= next_power_of_2(N)",
-                "config.variant_1 != 'tiled' or tile.p_1 <= next_power_of_2(P)",
-                (
-                    "config.variant_1 != 'tiled' or min(64, next_power_of_2(N) * next_power_of_2(P)) <="
-                    " launch.elements_tiled_1"
-                ),
-                (
-                    "config.variant_1 != 'tiled' or config.warps_1 == 1"
-                    " or 2 * config.warps_1 * gpu.warp_size <= launch.elements_tiled_1"
-                ),
-                "config.variant_1 != 'tiled' or launch.elements_tiled_1 <= 128 * config.warps_1 * gpu.warp_size",
-                "config.variant_1 != 'tiled' or tile.p_n_1 == 1",
-            ),
-            scratch=(
-                runtime.Tensor("dy_staged", "T", ("P", "N"), role="scratch", strides=("cdiv(N, 16) * 16", "1")),
-                runtime.Tensor("dy_staged_2", "T", ("P", "N"), role="scratch", strides=("cdiv(N, 16) * 16", "1")),
-                runtime.Tensor(
-                    "x_aligned",
-                    "T",
-                    ("M", "cdiv(K, 16) * 16"),
-                    role="scratch",
-                    exists=(
-                        "config.operands == 'aligned' and not"
-                        " (aligned.x and (stride1.x == 1 and stride2.x * bytes.x % 16 == 0 or stride2.x == 1"
-                        " and stride1.x * bytes.x % 16 == 0))"
-                    ),
-                    strides=("cdiv(K, 16) * 16", "1"),
-                    otherwise="x",
-                ),
-                runtime.Tensor("partial", "f32", ("2", "split.p", "E", "N", "K"), role="scratch", exists="split.p > 1"),
-            ),
-            launches=(
-                runtime.Launch(
-                    "gated_experts_backward_dw_dy_staged_flat",
-                    programs=(
-                        "tiles(P * N + ((16 // min(bytes_of(T), 4) if gcd(16, P * N) < 16 // min(bytes_of(T), 4)"
-                        " and tile.p_n_1 >= 512 and P * N > 0 and stride1.dy == 1 and aligned.dy > 0"
-                        " and stride1.saved_z_2 == 1 and aligned.saved_z_2 > 0 and stride1.saved_z == 1"
-                        " and aligned.saved_z > 0 and stride1.dy_staged == 1 and aligned.dy_staged > 0"
-                        " and stride1.dy_staged_2 == 1 and aligned.dy_staged_2 > 0 else 1) - 1), tile.p_n_1)"
-                        " if config.variant_1 == 'flat' else 0"
-                    ),
-                    warps="config.warps_1",
-                    pdl="config.overlap_1 != 'none' and config.overlap_1 != 'within'",
-                    tensors=("dy", "saved_z", "saved_z_2", "dy_staged", "dy_staged_2"),
-                    scalars=(),
-                    values=(
-                        "N",
-                        "P",
-                        "dtype(call.int)",
-                        "tile.p_n_1",
-                        "config.overlap_1",
-                        "gpu.sms * (64 // config.warps_1)",
-                        "cdiv(tile.p_n_1, 16)",
-                        (
-                            "1 if (16 // min(bytes_of(T), 4) if gcd(16, P * N) < 16 // min(bytes_of(T), 4)"
-                            " and tile.p_n_1 >= 512 and P * N > 0 and stride1.dy == 1 and aligned.dy > 0"
-                            " and stride1.saved_z_2 == 1 and aligned.saved_z_2 > 0 and stride1.saved_z == 1"
-                            " and aligned.saved_z > 0 and stride1.dy_staged == 1 and aligned.dy_staged > 0"
-                            " and stride1.dy_staged_2 == 1 and aligned.dy_staged_2 > 0 else 1) > 1 else 0"
-                            " if stride1.dy == 1 and stride1.saved_z_2 == 1 and stride1.saved_z == 1"
-                            " and stride1.dy_staged == 1 and stride1.dy_staged_2 == 1 and P * N > 0"
-                            " and P * N % 2 == 1 else gcd(16, P * N)"
-                        ),
-                        "divides(tile.p_n_1, P * N)",
-                        (
-                            "16 // min(bytes_of(T), 4) if gcd(16, P * N) < 16 // min(bytes_of(T), 4)"
-                            " and tile.p_n_1 >= 512 and P * N > 0 and stride1.dy == 1 and aligned.dy > 0"
-                            " and stride1.saved_z_2 == 1 and aligned.saved_z_2 > 0 and stride1.saved_z == 1"
-                            " and aligned.saved_z > 0 and stride1.dy_staged == 1 and aligned.dy_staged > 0"
-                            " and stride1.dy_staged_2 == 1 and aligned.dy_staged_2 > 0 else 1"
-                        ),
-                        "'' if config.cache_1 == 'default' else 'evict_first'",
-                        "act",
-                        "dtype(T)",
-                    ),
-                ),
-                runtime.Launch(
-                    "gated_experts_backward_dw_dy_staged_tiled",
-                    programs=(
-                        "tiles(P, tile.p_1) * tiles(N + ((16 // min(bytes_of(T), 4)"
-                        " if gcd(16, N, stride2.dy) < 16 // min(bytes_of(T), 4) and tile.n_1 >= 512 and N > 0"
-                        " and stride1.dy == 1 and aligned.dy > 0 and stride2.dy >= 0 and stride1.saved_z_2 == 1"
-                        " and aligned.saved_z_2 > 0 and stride2.saved_z_2 >= 0"
-                        " and stride2.saved_z_2 % (16 // min(bytes_of(T), 4)) == stride2.dy %"
-                        " (16 // min(bytes_of(T), 4)) and stride1.saved_z == 1 and aligned.saved_z > 0"
-                        " and stride2.saved_z >= 0 and stride2.saved_z % (16 // min(bytes_of(T), 4)) == stride2.dy %"
-                        " (16 // min(bytes_of(T), 4)) and stride1.dy_staged == 1 and aligned.dy_staged > 0"
-                        " and stride2.dy_staged >= 0 and stride2.dy_staged % (16 // min(bytes_of(T), 4)) == stride2.dy"
-                        " % (16 // min(bytes_of(T), 4)) and stride1.dy_staged_2 == 1 and aligned.dy_staged_2 > 0"
-                        " and stride2.dy_staged_2 >= 0 and stride2.dy_staged_2 % (16 // min(bytes_of(T), 4)) =="
-                        " stride2.dy % (16 // min(bytes_of(T), 4)) else 1) - 1), tile.n_1)"
-                        " if config.variant_1 == 'tiled' else 0"
-                    ),
-                    warps="config.warps_1",
-                    pdl="config.overlap_1 != 'none' and config.overlap_1 != 'within'",
-                    tensors=("dy", "saved_z", "saved_z_2", "dy_staged", "dy_staged_2"),
-                    scalars=(),
-                    values=(
-                        (
-                            "tiles(N + ((16 // min(bytes_of(T), 4)"
-                            " if gcd(16, N, stride2.dy) < 16 // min(bytes_of(T), 4) and tile.n_1 >= 512 and N > 0"
-                            " and stride1.dy == 1 and aligned.dy > 0 and stride2.dy >= 0"
-                            " and stride1.saved_z_2 == 1 and aligned.saved_z_2 > 0 and stride2.saved_z_2 >= 0"
-                            " and stride2.saved_z_2 % (16 // min(bytes_of(T), 4)) == stride2.dy %"
-                            " (16 // min(bytes_of(T), 4)) and stride1.saved_z == 1 and aligned.saved_z > 0"
-                            " and stride2.saved_z >= 0 and stride2.saved_z % (16 // min(bytes_of(T), 4)) == stride2.dy"
-                            " % (16 // min(bytes_of(T), 4)) and stride1.dy_staged == 1 and aligned.dy_staged > 0"
-                            " and stride2.dy_staged >= 0 and stride2.dy_staged % (16 // min(bytes_of(T), 4)) =="
-                            " stride2.dy % (16 // min(bytes_of(T), 4)) and stride1.dy_staged_2 == 1"
-                            " and aligned.dy_staged_2 > 0 and stride2.dy_staged_2 >= 0"
-                            " and stride2.dy_staged_2 % (16 // min(bytes_of(T), 4)) == stride2.dy %"
-                            " (16 // min(bytes_of(T), 4)) else 1) - 1), tile.n_1)"
-                        ),
-                        "N",
-                        "P",
-                        "dtype(call.int)",
-                        "tile.p_1",
-                        "config.overlap_1",
-                        "gpu.sms * (64 // config.warps_1)",
-                        (
-                            "1 if (16 // min(bytes_of(T), 4) if gcd(16, N, stride2.dy) < 16 // min(bytes_of(T), 4)"
-                            " and tile.n_1 >= 512 and N > 0 and stride1.dy == 1 and aligned.dy > 0"
-                            " and stride2.dy >= 0 and stride1.saved_z_2 == 1 and aligned.saved_z_2 > 0"
-                            " and stride2.saved_z_2 >= 0 and stride2.saved_z_2 % (16 // min(bytes_of(T), 4)) =="
-                            " stride2.dy % (16 // min(bytes_of(T), 4)) and stride1.saved_z == 1"
-                            " and aligned.saved_z > 0 and stride2.saved_z >= 0"
-                            " and stride2.saved_z % (16 // min(bytes_of(T), 4)) == stride2.dy %"
-                            " (16 // min(bytes_of(T), 4)) and stride1.dy_staged == 1 and aligned.dy_staged > 0"
-                            " and stride2.dy_staged >= 0 and stride2.dy_staged % (16 // min(bytes_of(T), 4)) =="
-                            " stride2.dy % (16 // min(bytes_of(T), 4)) and stride1.dy_staged_2 == 1"
-                            " and aligned.dy_staged_2 > 0 and stride2.dy_staged_2 >= 0"
-                            " and stride2.dy_staged_2 % (16 // min(bytes_of(T), 4)) == stride2.dy %"
-                            " (16 // min(bytes_of(T), 4)) else 1) > 1 else 0 if stride1.dy == 1"
-                            " and stride1.saved_z_2 == 1 and stride1.saved_z == 1 and stride1.dy_staged == 1"
-                            " and stride1.dy_staged_2 == 1 and N > 0 and N % 2 == 1"
-                            " else gcd(16, N, stride2.dy, stride2.saved_z_2, stride2.saved_z, stride2.dy_staged,"
-                            " stride2.dy_staged_2) if gcd(16, N, stride2.dy, stride2.saved_z_2, stride2.saved_z,"
-                            " stride2.dy_staged, stride2.dy_staged_2) < 16 else 1"
-                        ),
-                        "tile.n_1",
-                        "cdiv(tile.n_1, 16)",
-                        (
-                            "(16 // min(bytes_of(T), 4) if gcd(16, N, stride2.dy) < 16 // min(bytes_of(T), 4)"
-                            " and tile.n_1 >= 512 and N > 0 and stride1.dy == 1 and aligned.dy > 0"
-                            " and stride2.dy >= 0 and stride1.saved_z_2 == 1 and aligned.saved_z_2 > 0"
-                            " and stride2.saved_z_2 >= 0 and stride2.saved_z_2 % (16 // min(bytes_of(T), 4)) =="
-                            " stride2.dy % (16 // min(bytes_of(T), 4)) and stride1.saved_z == 1"
-                            " and aligned.saved_z > 0 and stride2.saved_z >= 0"
-                            " and stride2.saved_z % (16 // min(bytes_of(T), 4)) == stride2.dy %"
-                            " (16 // min(bytes_of(T), 4)) and stride1.dy_staged == 1 and aligned.dy_staged > 0"
-                            " and stride2.dy_staged >= 0 and stride2.dy_staged % (16 // min(bytes_of(T), 4)) =="
-                            " stride2.dy % (16 // min(bytes_of(T), 4)) and stride1.dy_staged_2 == 1"
-                            " and aligned.dy_staged_2 > 0 and stride2.dy_staged_2 >= 0"
-                            " and stride2.dy_staged_2 % (16 // min(bytes_of(T), 4)) == stride2.dy %"
-                            " (16 // min(bytes_of(T), 4)) else 1)"
-                            " if (16 // min(bytes_of(T), 4) if gcd(16, N, stride2.dy) < 16 // min(bytes_of(T), 4)"
-                            " and tile.n_1 >= 512 and N > 0 and stride1.dy == 1 and aligned.dy > 0"
-                            " and stride2.dy >= 0 and stride1.saved_z_2 == 1 and aligned.saved_z_2 > 0"
-                            " and stride2.saved_z_2 >= 0 and stride2.saved_z_2 % (16 // min(bytes_of(T), 4)) =="
-                            " stride2.dy % (16 // min(bytes_of(T), 4)) and stride1.saved_z == 1"
-                            " and aligned.saved_z > 0 and stride2.saved_z >= 0"
-                            " and stride2.saved_z % (16 // min(bytes_of(T), 4)) == stride2.dy %"
-                            " (16 // min(bytes_of(T), 4)) and stride1.dy_staged == 1 and aligned.dy_staged > 0"
-                            " and stride2.dy_staged >= 0 and stride2.dy_staged % (16 // min(bytes_of(T), 4)) =="
-                            " stride2.dy % (16 // min(bytes_of(T), 4)) and stride1.dy_staged_2 == 1"
-                            " and aligned.dy_staged_2 > 0 and stride2.dy_staged_2 >= 0"
-                            " and stride2.dy_staged_2 % (16 // min(bytes_of(T), 4)) == stride2.dy %"
-                            " (16 // min(bytes_of(T), 4)) else 1) > 1 else 1"
-                            " if (16 // min(bytes_of(T), 4) if gcd(16, N, stride2.dy) < 16 // min(bytes_of(T), 4)"
-                            " and tile.n_1 >= 512 and N > 0 and stride1.dy == 1 and aligned.dy > 0"
-                            " and stride2.dy >= 0 and stride1.saved_z_2 == 1 and aligned.saved_z_2 > 0"
-                            " and stride2.saved_z_2 >= 0 and stride2.saved_z_2 % (16 // min(bytes_of(T), 4)) =="
-                            " stride2.dy % (16 // min(bytes_of(T), 4)) and stride1.saved_z == 1"
-                            " and aligned.saved_z > 0 and stride2.saved_z >= 0"
-                            " and stride2.saved_z % (16 // min(bytes_of(T), 4)) == stride2.dy %"
-                            " (16 // min(bytes_of(T), 4)) and stride1.dy_staged == 1 and aligned.dy_staged > 0"
-                            " and stride2.dy_staged >= 0 and stride2.dy_staged % (16 // min(bytes_of(T), 4)) =="
-                            " stride2.dy % (16 // min(bytes_of(T), 4)) and stride1.dy_staged_2 == 1"
-                            " and aligned.dy_staged_2 > 0 and stride2.dy_staged_2 >= 0"
-                            " and stride2.dy_staged_2 % (16 // min(bytes_of(T), 4)) == stride2.dy %"
-                            " (16 // min(bytes_of(T), 4)) else 1) > 1 else 0 if stride1.dy == 1"
-                            " and stride1.saved_z_2 == 1 and stride1.saved_z == 1 and stride1.dy_staged == 1"
-                            " and stride1.dy_staged_2 == 1 and N > 0 and N % 2 == 1"
-                            " else gcd(16, N, stride2.dy, stride2.saved_z_2, stride2.saved_z, stride2.dy_staged,"
-                            " stride2.dy_staged_2) if gcd(16, N, stride2.dy, stride2.saved_z_2, stride2.saved_z,"
-                            " stride2.dy_staged, stride2.dy_staged_2) < 16 else 1"
-                        ),
-                        "divides(tile.n_1, N)",
-                        (
-                            "16 // min(bytes_of(T), 4) if gcd(16, N, stride2.dy) < 16 // min(bytes_of(T), 4)"
-                            " and tile.n_1 >= 512 and N > 0 and stride1.dy == 1 and aligned.dy > 0"
-                            " and stride2.dy >= 0 and stride1.saved_z_2 == 1 and aligned.saved_z_2 > 0"
-                            " and stride2.saved_z_2 >= 0 and stride2.saved_z_2 % (16 // min(bytes_of(T), 4)) =="
-                            " stride2.dy % (16 // min(bytes_of(T), 4)) and stride1.saved_z == 1"
-                            " and aligned.saved_z > 0 and stride2.saved_z >= 0"
-                            " and stride2.saved_z % (16 // min(bytes_of(T), 4)) == stride2.dy %"
-                            " (16 // min(bytes_of(T), 4)) and stride1.dy_staged == 1 and aligned.dy_staged > 0"
-                            " and stride2.dy_staged >= 0 and stride2.dy_staged % (16 // min(bytes_of(T), 4)) =="
-                            " stride2.dy % (16 // min(bytes_of(T), 4)) and stride1.dy_staged_2 == 1"
-                            " and aligned.dy_staged_2 > 0 and stride2.dy_staged_2 >= 0"
-                            " and stride2.dy_staged_2 % (16 // min(bytes_of(T), 4)) == stride2.dy %"
-                            " (16 // min(bytes_of(T), 4)) else 1"
-                        ),
-                        "'' if config.cache_1 == 'default' else 'evict_first'",
-                        "act",
-                        "dtype(T)",
-                    ),
-                ),
-                runtime.Launch(
-                    "gated_experts_backward_dw_product_align",
-                    programs=(
-                        "tiles(M, fit(M, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64))) *"
-                        " tiles(cdiv(K, 16) * 16, fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64))"
-                        " if config.operands == 'aligned'"
-                        " and not (aligned.x and (stride1.x == 1 and stride2.x * bytes.x % 16 == 0"
-                        " or stride2.x == 1 and stride1.x * bytes.x % 16 == 0)) else 0"
-                    ),
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("x", "x_aligned"),
-                    scalars=(),
-                    values=(
-                        "tiles(cdiv(K, 16) * 16, fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64))",
-                        "K",
-                        "M",
-                        "dtype(call.int)",
-                        "fit(M, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64))",
-                        "fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64)",
-                        (
-                            "0 if stride1.x == 1 and stride1.x_aligned == 1 and cdiv(K, 16) * 16 > 0"
-                            " and cdiv(K, 16) * 16 % 2 == 1"
-                            " else gcd(16, cdiv(K, 16) * 16, stride2.x, stride2.x_aligned)"
-                            " if gcd(16, cdiv(K, 16) * 16, stride2.x, stride2.x_aligned) < 16 else 1"
-                        ),
-                        "divides(fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64), cdiv(K, 16) * 16)",
-                        "config.overlap",
-                        "gpu.sms * 16",
-                        "cdiv(fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64), 16)",
-                    ),
-                ),
-                runtime.Launch(
-                    "gated_experts_backward_dw_staged_operands_product",
-                    programs=(
-                        "min(split.p * E * tiles(N, tile.n) * launch.column_tiles, launch.resident * gpu.sms)"
-                        " if launch.resident else split.p * E * tiles(N, tile.n) * launch.column_tiles"
-                    ),
-                    checkers=(
-                        "tiles(E + 1, 2 * config.warps * gpu.warp_size) +"
-                        " (tiles(P, 2 * config.warps * gpu.warp_size) if 0 < N and 0 < K else 0)"
-                    ),
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("x_aligned", "starts", "pair", "dw", "dy_staged", "dy_staged_2", "partial"),
-                    scalars=(),
-                    values=(
-                        "N",
-                        "K",
-                        (
-                            "tiles(E + 1, 2 * config.warps * gpu.warp_size) +"
-                            " (tiles(P, 2 * config.warps * gpu.warp_size) if 0 < N and 0 < K else 0)"
-                        ),
-                        "tiles(E + 1, 2 * config.warps * gpu.warp_size)",
-                        "E + 1",
-                        "P",
-                        "P",
-                        "E",
-                        "M",
-                        "E",
-                        "split.p",
-                        "tiles(N, tile.n)",
-                        "tiles(K, tile.k)",
-                        "dtype(call.int)",
-                        "'early' if config.overlap == 'late' and split.p > 1 else config.overlap",
-                        "2 * config.warps * gpu.warp_size",
-                        "gpu.capability == 90",
-                        "choices",
-                        "launch.resident > 0",
-                        "split.p > 1",
-                        "config.group",
-                        "tile.n",
-                        "tile.k",
-                        (
-                            "gcd(16, N, K, stride2.dy_staged, stride2.dy_staged_2, operands.stride2.x)"
-                            " if gcd(16, N, K, stride2.dy_staged, stride2.dy_staged_2, operands.stride2.x) < 16 else 1"
-                        ),
-                        "divides(tile.n, N)",
-                        "divides(tile.k, K)",
-                        "launch.swap",
-                        "tile.p",
-                        "config.stages",
-                        "'tf32x3' if gpu.capability > 0 else 'ieee'",
-                        "config.pieces",
-                        "dtype(T)",
-                    ),
-                    descriptors=(
-                        runtime.Descriptor(
-                            "dw",
-                            when=(
-                                "launch.tma and K * bytes.dw % 16 == 0 and aligned.dw and stride1.dw == 1"
-                                " and K > 0 and describable(E, stride3.dw, bytes.dw)"
-                                " and describable(N, stride2.dw, bytes.dw)"
-                            ),
-                            shape=("E", "N", "K"),
-                            strides=("stride3.dw", "stride2.dw", "stride1.dw"),
-                            block=("1", "tile.n", "tile.k // config.pieces"),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "dw",
-                            when=(
-                                "launch.tma and K * bytes.dw % 16 == 0 and aligned.dw and stride1.dw == 1"
-                                " and K > 0 and N * stride2.dw * bytes.dw % 16 == 0"
-                                " and describable(E, stride3.dw, bytes.dw) and describable(N, stride2.dw, bytes.dw)"
-                            ),
-                            shape=("E", "N", "K"),
-                            strides=("stride3.dw", "stride2.dw", "stride1.dw"),
-                            block=("1", "tile.n", "tile.k // config.pieces"),
-                            offset="N * stride2.dw",
-                        ),
-                    ),
-                    options=(
-                        ("num_stages", "config.stages"),
-                        ("debug", "True"),
-                        ("sanitize_overflow", "False"),
-                    ),
-                ),
-                runtime.Launch(
-                    "gated_experts_backward_dw_staged_operands_product_merge",
-                    programs="E * tiles(N, 4) * tiles(K, fit(launch.width, 128)) if split.p > 1 else 0",
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("dw", "partial"),
-                    scalars=(),
-                    values=(
-                        "N", "K", "tiles(N, 4)", "tiles(K, fit(launch.width, 128))", "split.p", "dtype(call.int)",
-                        "config.overlap", "4", "fit(launch.width, 128)", "dtype(T)",
-                    ),
-                ),
-            ),
-        ),
-        runtime.Variant(
-            name="staged_operands_hopper",
-            digest="3f8a00334756",
-            applies=(
-                "choices >= 0 and gpu.capability == 90 and (bytes_of(T) == 1 or bytes_of(T) == 2)"
-                " and bytes_of(T) == 2 and aligned.dy_staged and stride1.dy_staged == 1"
-                " and 0 % (16 // bytes_of(T)) == 0 and N % (16 // bytes_of(T)) == 0"
-                " and stride2.dy_staged % (16 // bytes_of(T)) == 0"
-                " and (1 if not (aligned.x and (stride1.x == 1 and stride2.x * bytes.x % 16 == 0 or stride2.x == 1"
-                " and stride1.x * bytes.x % 16 == 0)) else aligned.x)"
-                " and ((1 if cdiv(K, 16) * 16 > 1 else 0)"
-                " if not (aligned.x and (stride1.x == 1 and stride2.x * bytes.x % 16 == 0 or stride2.x == 1"
-                " and stride1.x * bytes.x % 16 == 0)) else stride1.x) == 1 and K % (16 // bytes_of(T)) == 0"
-                " and ((cdiv(K, 16) * 16 if M > 1 else 0)"
-                " if not (aligned.x and (stride1.x == 1 and stride2.x * bytes.x % 16 == 0 or stride2.x == 1"
-                " and stride1.x * bytes.x % 16 == 0)) else stride2.x) % (16 // bytes_of(T)) == 0"
-                " and aligned.dy_staged_2 and stride1.dy_staged_2 == 1"
-                " and stride2.dy_staged_2 % (16 // bytes_of(T)) == 0"
-            ),
-            preferred=(
-                "N > 64 and not (cdiv(P, max(E, 1)) * bytes_of(T) <= 512"
-                " and (E * N * K <= 24576 * gpu.sms or K % 16 > 0))"
-            ),
-            knobs=(
-                runtime.Knob(
-                    "variant_1",
-                    ("flat", "tiled"),
-                    (
-                        "'flat' if (stride2.dy == stride1.dy * N or P == 1)"
-                        " and (stride2.saved_z_2 == stride1.saved_z_2 * N or P == 1)"
-                        " and (stride2.saved_z == stride1.saved_z * N or P == 1)"
-                        " and (stride2.dy_staged == stride1.dy_staged * N or P == 1)"
-                        " and (stride2.dy_staged_2 == stride1.dy_staged_2 * N or P == 1)"
-                        " and not divides(fit(gpu.tile, max(16, 2 * N - 1)), N) else 'tiled'"
-                        " if not ((stride2.dy == stride1.dy * N or P == 1)"
-                        " and (stride2.saved_z_2 == stride1.saved_z_2 * N or P == 1)"
-                        " and (stride2.saved_z == stride1.saved_z * N or P == 1)"
-                        " and (stride2.dy_staged == stride1.dy_staged * N or P == 1)"
-                        " and (stride2.dy_staged_2 == stride1.dy_staged_2 * N or P == 1)"
-                        " and not divides(fit(gpu.tile, max(16, 2 * N - 1)), N)) else 'flat'"
-                        " if (stride2.dy == stride1.dy * N or P == 1)"
-                        " and (stride2.saved_z_2 == stride1.saved_z_2 * N or P == 1)"
-                        " and (stride2.saved_z == stride1.saved_z * N or P == 1)"
-                        " and (stride2.dy_staged == stride1.dy_staged * N or P == 1)"
-                        " and (stride2.dy_staged_2 == stride1.dy_staged_2 * N or P == 1) else 'tiled'"
-                    ),
-                    alternatives=(
-                        (
-                            "'flat' if (stride2.dy == stride1.dy * N or P == 1)"
-                            " and (stride2.saved_z_2 == stride1.saved_z_2 * N or P == 1)"
-                            " and (stride2.saved_z == stride1.saved_z * N or P == 1)"
-                            " and (stride2.dy_staged == stride1.dy_staged * N or P == 1)"
-                            " and (stride2.dy_staged_2 == stride1.dy_staged_2 * N or P == 1)"
-                            " and not divides(fit(gpu.tile, max(16, 2 * N - 1)), N) else 'flat'"
-                            " if (stride2.dy == stride1.dy * N or P == 1)"
-                            " and (stride2.saved_z_2 == stride1.saved_z_2 * N or P == 1)"
-                            " and (stride2.saved_z == stride1.saved_z * N or P == 1)"
-                            " and (stride2.dy_staged == stride1.dy_staged * N or P == 1)"
-                            " and (stride2.dy_staged_2 == stride1.dy_staged_2 * N or P == 1)"
-                            " and not divides(fit(gpu.tile, max(16, 2 * N - 1)), N) else 'tiled'"
-                            " if not ((stride2.dy == stride1.dy * N or P == 1)"
-                            " and (stride2.saved_z_2 == stride1.saved_z_2 * N or P == 1)"
-                            " and (stride2.saved_z == stride1.saved_z * N or P == 1)"
-                            " and (stride2.dy_staged == stride1.dy_staged * N or P == 1)"
-                            " and (stride2.dy_staged_2 == stride1.dy_staged_2 * N or P == 1)"
-                            " and not divides(fit(gpu.tile, max(16, 2 * N - 1)), N)) else 'flat'"
-                            " if (stride2.dy == stride1.dy * N or P == 1)"
-                            " and (stride2.saved_z_2 == stride1.saved_z_2 * N or P == 1)"
-                            " and (stride2.saved_z == stride1.saved_z * N or P == 1)"
-                            " and (stride2.dy_staged == stride1.dy_staged * N or P == 1)"
-                            " and (stride2.dy_staged_2 == stride1.dy_staged_2 * N or P == 1) else 'tiled'"
-                        ),
-                        (
-                            "'tiled' if not ((stride2.dy == stride1.dy * N or P == 1)"
-                            " and (stride2.saved_z_2 == stride1.saved_z_2 * N or P == 1)"
-                            " and (stride2.saved_z == stride1.saved_z * N or P == 1)"
-                            " and (stride2.dy_staged == stride1.dy_staged * N or P == 1)"
-                            " and (stride2.dy_staged_2 == stride1.dy_staged_2 * N or P == 1)"
-                            " and not divides(fit(gpu.tile, max(16, 2 * N - 1)), N)) else 'flat'"
-                            " if (stride2.dy == stride1.dy * N or P == 1)"
-                            " and (stride2.saved_z_2 == stride1.saved_z_2 * N or P == 1)"
-                            " and (stride2.saved_z == stride1.saved_z * N or P == 1)"
-                            " and (stride2.dy_staged == stride1.dy_staged * N or P == 1)"
-                            " and (stride2.dy_staged_2 == stride1.dy_staged_2 * N or P == 1)"
-                            " and not divides(fit(gpu.tile, max(16, 2 * N - 1)), N) else 'tiled'"
-                            " if not ((stride2.dy == stride1.dy * N or P == 1)"
-                            " and (stride2.saved_z_2 == stride1.saved_z_2 * N or P == 1)"
-                            " and (stride2.saved_z == stride1.saved_z * N or P == 1)"
-                            " and (stride2.dy_staged == stride1.dy_staged * N or P == 1)"
-                            " and (stride2.dy_staged_2 == stride1.dy_staged_2 * N or P == 1)"
-                            " and not divides(fit(gpu.tile, max(16, 2 * N - 1)), N)) else 'flat'"
-                            " if (stride2.dy == stride1.dy * N or P == 1)"
-                            " and (stride2.saved_z_2 == stride1.saved_z_2 * N or P == 1)"
-                            " and (stride2.saved_z == stride1.saved_z * N or P == 1)"
-                            " and (stride2.dy_staged == stride1.dy_staged * N or P == 1)"
-                            " and (stride2.dy_staged_2 == stride1.dy_staged_2 * N or P == 1) else 'tiled'"
-                        ),
-                    ),
-                    group="_1",
-                ),
-                runtime.Knob(
-                    "tile.p_n_1",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(P * N, min(gpu.tile, max(512, P * N // (2 * gpu.sms)))) if config.variant_1 == 'flat' else 1",
-                    group="_1",
-                ),
-                runtime.Knob(
-                    "cache_1",
-                    ("default", "stream", "bypass"),
-                    (
-                        "'stream' if 0.0 + float(P * N * bytes_of(T)) + float(P * N * bytes_of(T)) <= rate.l2_bytes"
-                        " else 'default'"
-                    ),
-                    group="_1",
-                ),
-                runtime.Knob(
-                    "tile.n_1",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "1 if config.variant_1 == 'flat' else fit(N, min(gpu.tile, max(512, P * N // (2 * gpu.sms))))",
-                    alternatives=(
-                        (
-                            "1 if config.variant_1 == 'flat'"
-                            " else fit(N, min(gpu.tile, max(512, P * N // (2 * gpu.sms)), 64) if stride1.dy > 1"
-                            " or stride1.saved_z_2 > 1 or stride1.saved_z > 1"
-                            " or 5 * N < 4 * fit(N, min(gpu.tile, max(512, P * N // (2 * gpu.sms)))) *"
-                            " cdiv(N, fit(N, min(gpu.tile, max(512, P * N // (2 * gpu.sms)))))"
-                            " else min(gpu.tile, max(512, P * N // (2 * gpu.sms))))"
-                        ),
-                        (
-                            "1 if config.variant_1 == 'flat'"
-                            " else fit(N, min(gpu.tile, max(512, P * N // (2 * gpu.sms)), 64"
-                            " if 8 * N >= 448 * cdiv(N, 64) else 32 if 8 * N >= 224 * cdiv(N, 32) else 16)"
-                            " if 5 * N < 4 * fit(N, min(gpu.tile, max(512, P * N // (2 * gpu.sms)))) *"
-                            " cdiv(N, fit(N, min(gpu.tile, max(512, P * N // (2 * gpu.sms)))))"
-                            " else min(gpu.tile, max(512, P * N // (2 * gpu.sms))))"
-                        ),
-                    ),
-                    group="_1",
-                ),
-                runtime.Knob(
-                    "tile.p_1",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    (
-                        "1 if config.variant_1 == 'flat' else"
-                        " fit(P, min(gpu.tile, max(512, P * N // (2 * gpu.sms))) // tile.n_1)"
-                    ),
-                    group="_1",
-                ),
-                runtime.Knob(
-                    "warps_1",
-                    (1, 2, 4, 8, 16, 32),
-                    (
-                        "fit(16, max(launch.elements_flat_1 // 512, min(launch.elements_flat_1 // 128, 4)))"
-                        " if config.variant_1 == 'flat' else"
-                        " fit(16, max(launch.elements_tiled_1 // 512, min(launch.elements_tiled_1 // 128, 4)))"
-                    ),
-                    group="_1",
-                ),
-                runtime.Knob(
-                    "overlap_1",
-                    ("none", "late", "early", "prefetch"),
-                    (
-                        "(('late' if cdiv(P * N, tile.p_n_1) * tile.p_n_1 > 16384 * gpu.sms"
-                        " and cdiv(P * N, tile.p_n_1) * tile.p_n_1 <= 32768 * gpu.sms else 'prefetch') if gpu.pdl"
-                        " else 'none') if config.variant_1 == 'flat'"
-                        " else ('late' if cdiv(P, tile.p_1) * cdiv(N, tile.n_1) * tile.p_1 * tile.n_1 > 16384 *"
-                        " gpu.sms and cdiv(P, tile.p_1) * cdiv(N, tile.n_1) * tile.p_1 * tile.n_1 <= 32768 * gpu.sms"
-                        " else 'prefetch') if gpu.pdl else 'none'"
-                    ),
-                    group="_1",
-                ),
-                runtime.Knob(
-                    "operands",
-                    ("given", "aligned"),
-                    (
-                        "'given' if choices >= 0 and gpu.capability == 90"
-                        " and (bytes_of(T) == 1 or bytes_of(T) == 2) and bytes_of(T) == 2 and aligned.dy_staged"
-                        " and stride1.dy_staged == 1 and 0 % (16 // bytes_of(T)) == 0"
-                        " and N % (16 // bytes_of(T)) == 0 and stride2.dy_staged % (16 // bytes_of(T)) == 0"
-                        " and aligned.x and stride1.x == 1 and K % (16 // bytes_of(T)) == 0"
-                        " and stride2.x % (16 // bytes_of(T)) == 0 and aligned.dy_staged_2"
-                        " and stride1.dy_staged_2 == 1 and stride2.dy_staged_2 % (16 // bytes_of(T)) == 0"
-                        " else 'aligned'"
-                    ),
-                    alternatives=(
-                        (
-                            "'aligned' if not (aligned.x and"
-                            " (stride1.x == 1 and stride2.x * bytes.x % 16 == 0 or stride2.x == 1"
-                            " and stride1.x * bytes.x % 16 == 0)) else 'given' if choices >= 0"
-                            " and gpu.capability == 90 and (bytes_of(T) == 1 or bytes_of(T) == 2)"
-                            " and bytes_of(T) == 2 and aligned.dy_staged and stride1.dy_staged == 1"
-                            " and 0 % (16 // bytes_of(T)) == 0 and N % (16 // bytes_of(T)) == 0"
-                            " and stride2.dy_staged % (16 // bytes_of(T)) == 0 and aligned.x and stride1.x == 1"
-                            " and K % (16 // bytes_of(T)) == 0 and stride2.x % (16 // bytes_of(T)) == 0"
-                            " and aligned.dy_staged_2 and stride1.dy_staged_2 == 1"
-                            " and stride2.dy_staged_2 % (16 // bytes_of(T)) == 0 else 'aligned'"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.n",
-                    (8, 16, 32, 48, 64, 80, 96, 112, 128, 144, 160, 176, 192, 208, 224, 240, 256),
-                    "fit(max(launch.height, 8), 128)",
-                    alternatives=(
-                        "fit(max(launch.height, 8), 128 if launch.height > 512 else 64)",
-                        "fit(max(launch.height, 8), 256)",
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.k",
-                    (8, 16, 32, 48, 64, 80, 96, 112, 128, 144, 160, 176, 192, 208, 224, 240, 256),
-                    (
-                        "max(next_power_of_2(min(128, 128 if tile.n > 128 or tile.n > 64 and tile.n < 128"
-                        " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                        " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                        " if next_power_of_2(max(launch.width, 8)) > 64"
-                        " else next_power_of_2(max(launch.width, 8)), 256)), 128)"
-                        " if not (tile.n == 128 or tile.n == 256)"
-                        " else min(128, 128 if tile.n > 128 or tile.n > 64 and tile.n < 128"
-                        " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                        " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                        " if next_power_of_2(max(launch.width, 8)) > 64"
-                        " else next_power_of_2(max(launch.width, 8)), 256)"
-                    ),
-                    alternatives=(
-                        (
-                            "max(next_power_of_2(min(256, 128 if tile.n > 128 or tile.n > 64 and tile.n < 128"
-                            " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width, 8)) > 64"
-                            " else next_power_of_2(max(launch.width, 8)))), 128)"
-                            " if not (tile.n == 128 or tile.n == 256)"
-                            " else min(256, 128 if tile.n > 128 or tile.n > 64 and tile.n < 128"
-                            " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width, 8)) > 64 else next_power_of_2(max(launch.width, 8)))"
-                        ),
-                        (
-                            "max(next_power_of_2(min(192, 128 if tile.n > 128 or tile.n > 64 and tile.n < 128"
-                            " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width, 8)) > 64"
-                            " else next_power_of_2(max(launch.width, 8)), 256)), 128)"
-                            " if not (tile.n == 128 or tile.n == 256)"
-                            " else min(192, 128 if tile.n > 128 or tile.n > 64 and tile.n < 128"
-                            " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width, 8)) > 64"
-                            " else next_power_of_2(max(launch.width, 8)), 256)"
-                        ),
-                        (
-                            "max(next_power_of_2(min(next_power_of_2(max(128"
-                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.n), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.n), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.n), 1), 1)), 64),"
-                            " 128, 8)) // 2 + next_power_of_2(max(max(128"
-                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.n), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.n), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.n), 1), 1)), 64),"
-                            " 128) - next_power_of_2(max(128"
-                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.n), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.n), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.n), 1), 1)), 64),"
-                            " 128, 8)) // 2, 16)) if next_power_of_2(max(128"
-                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.n), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.n), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.n), 1), 1)), 64),"
-                            " 128, 8)) > 64 else next_power_of_2(max(128"
-                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.n), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.n), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.n), 1), 1)), 64),"
-                            " 128, 8)), 256, 128 if tile.n > 128 or tile.n > 64 and tile.n < 128"
-                            " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width, 8)) > 64"
-                            " else next_power_of_2(max(launch.width, 8)))), 128)"
-                            " if not (tile.n == 128 or tile.n == 256)"
-                            " else min(next_power_of_2(max(128"
-                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.n), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.n), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.n), 1), 1)), 64),"
-                            " 128, 8)) // 2 + next_power_of_2(max(max(128"
-                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.n), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.n), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.n), 1), 1)), 64),"
-                            " 128) - next_power_of_2(max(128"
-                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.n), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.n), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.n), 1), 1)), 64),"
-                            " 128, 8)) // 2, 16)) if next_power_of_2(max(128"
-                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.n), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.n), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.n), 1), 1)), 64),"
-                            " 128, 8)) > 64 else next_power_of_2(max(128"
-                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.n), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.n), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.n), 1), 1)), 64),"
-                            " 128, 8)), 256, 128 if tile.n > 128 or tile.n > 64 and tile.n < 128"
-                            " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width, 8)) > 64 else next_power_of_2(max(launch.width, 8)))"
-                        ),
-                        (
-                            "max(next_power_of_2(min(next_power_of_2(max(128"
-                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.n), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.n), 1) *"
-                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
-                            " max(launch.batches * cdiv(launch.height, tile.n), 1), 1)), 64), 128, 8)) // 2 +"
-                            " next_power_of_2(max(max(128 if"
-                            " cdiv(max(launch.batches * cdiv(launch.height, tile.n), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.n), 1) *"
-                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
-                            " max(launch.batches * cdiv(launch.height, tile.n), 1), 1)), 64), 128) -"
-                            " next_power_of_2(max(128 if cdiv(max(launch.batches * cdiv(launch.height, tile.n), 1) *"
-                            " cdiv(launch.width, 256), gpu.sms) > 3"
-                            " else max(cdiv(launch.width, max((cdiv(max(launch.batches * cdiv(launch.height, tile.n),"
-                            " 1) * cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
-                            " max(launch.batches * cdiv(launch.height, tile.n), 1), 1)), 64), 128, 8)) // 2, 16))"
-                            " if next_power_of_2(max(128 if"
-                            " cdiv(max(launch.batches * cdiv(launch.height, tile.n), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.n), 1) *"
-                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
-                            " max(launch.batches * cdiv(launch.height, tile.n), 1), 1)), 64), 128, 8)) > 64"
-                            " else next_power_of_2(max(128 if"
-                            " cdiv(max(launch.batches * cdiv(launch.height, tile.n), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.n), 1) *"
-                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
-                            " max(launch.batches * cdiv(launch.height, tile.n), 1), 1)), 64), 128, 8)), 256, 128"
-                            " if tile.n > 128 or tile.n > 64 and tile.n < 128 and launch.height > 256"
-                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width, 8)) > 64"
-                            " else next_power_of_2(max(launch.width, 8)))), 128)"
-                            " if not (tile.n == 128 or tile.n == 256)"
-                            " else min(next_power_of_2(max(128"
-                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.n), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.n), 1) *"
-                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
-                            " max(launch.batches * cdiv(launch.height, tile.n), 1), 1)), 64), 128, 8)) // 2 +"
-                            " next_power_of_2(max(max(128 if"
-                            " cdiv(max(launch.batches * cdiv(launch.height, tile.n), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.n), 1) *"
-                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
-                            " max(launch.batches * cdiv(launch.height, tile.n), 1), 1)), 64), 128) -"
-                            " next_power_of_2(max(128 if cdiv(max(launch.batches * cdiv(launch.height, tile.n), 1) *"
-                            " cdiv(launch.width, 256), gpu.sms) > 3"
-                            " else max(cdiv(launch.width, max((cdiv(max(launch.batches * cdiv(launch.height, tile.n),"
-                            " 1) * cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
-                            " max(launch.batches * cdiv(launch.height, tile.n), 1), 1)), 64), 128, 8)) // 2, 16))"
-                            " if next_power_of_2(max(128 if"
-                            " cdiv(max(launch.batches * cdiv(launch.height, tile.n), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.n), 1) *"
-                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
-                            " max(launch.batches * cdiv(launch.height, tile.n), 1), 1)), 64), 128, 8)) > 64"
-                            " else next_power_of_2(max(128 if"
-                            " cdiv(max(launch.batches * cdiv(launch.height, tile.n), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.n), 1) *"
-                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
-                            " max(launch.batches * cdiv(launch.height, tile.n), 1), 1)), 64), 128, 8)), 256, 128"
-                            " if tile.n > 128 or tile.n > 64 and tile.n < 128 and launch.height > 256"
-                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width, 8)) > 64 else next_power_of_2(max(launch.width, 8)))"
-                        ),
-                    ),
-                ),
-                runtime.Knob("swap", ("no", "yes"), "'yes' if not (tile.n == 128 or tile.n == 256) else 'no'"),
-                runtime.Knob("pingpong", ("no", "yes"), "'yes' if (tile.k if launch.swap else tile.n) == 64 else 'no'"),
-                runtime.Knob(
-                    "tile.p",
-                    (32, 64, 128, 256),
-                    (
-                        "(2 if 2 * (tile.n if launch.swap else tile.k) *"
-                        " ((tile.k if launch.swap else tile.n) // ((1 if config.pingpong == 'yes' else 2) * 64)) <= 32"
-                        " and launch.length >= 512 else 1) * 128 // launch.bytes"
-                    ),
-                ),
-                runtime.Knob(
-                    "split.p",
-                    (1, 2, 3, 4, 6, 8, 12, 16, 32, 64),
-                    "1",
-                    alternatives=(
-                        (
-                            "max(fit(min(gpu.sms // max(launch.tiles, 1), launch.steps // 2, 64),"
-                            " min(gpu.sms // max(launch.tiles, 1), launch.steps // 2, 64)), 3 *"
-                            " fit(min(gpu.sms // max(launch.tiles, 1), launch.steps // 2, 64) // 3,"
-                            " min(gpu.sms // max(launch.tiles, 1), launch.steps // 2, 64) // 3) *"
-                            " int(min(gpu.sms // max(launch.tiles, 1), launch.steps // 2, 64) >= 3)"
-                            " if min(gpu.sms // max(launch.tiles, 1), launch.steps // 2, 64) < 16 else 1)"
-                        ),
-                    ),
-                ),
-                runtime.Knob("grid", ("persistent", "paired", "dynamic"), "'persistent'"),
-                runtime.Knob("unroll", (1, 2), "1"),
-                runtime.Knob(
-                    "pieces",
-                    (1, 2, 4),
-                    (
-                        "min(1 if (hopper.room - 128 * (hopper.main + min(hopper.rest, hopper.main)) *"
-                        " (bytes_of(T) + bytes_of(T))) // launch.stage_bytes >="
-                        " min((hopper.room - 128 * (min(hopper.main, hopper.main // 4) +"
-                        " min(hopper.rest, hopper.main // 4)) * (bytes_of(T) + bytes_of(T))) // launch.stage_bytes, 5,"
-                        " launch.steps + 1) else 2 if (hopper.room - 128 *"
-                        " (min(hopper.main, hopper.main // 2) + min(hopper.rest, hopper.main // 2)) *"
-                        " (bytes_of(T) + bytes_of(T))) // launch.stage_bytes >="
-                        " min((hopper.room - 128 * (min(hopper.main, hopper.main // 4) +"
-                        " min(hopper.rest, hopper.main // 4)) * (bytes_of(T) + bytes_of(T))) // launch.stage_bytes, 5,"
-                        " launch.steps + 1) else 4, max(hopper.main //"
-                        " (32 if launch.width % 16 == 0 or launch.swap else 64), 1))"
-                    ),
-                ),
-                runtime.Knob(
-                    "stages",
-                    (2, 3, 4, 5, 6, 7, 8),
-                    "max((hopper.room - launch.result_bytes) // launch.stage_bytes, 2)",
-                ),
-                runtime.Knob("group", (1, 4, 8, 16), "8"),
-                runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.pdl else 'none'"),
-            ),
-            estimate=(
-                "(0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps_1)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part0_flat_1 + estimate.part1_flat_1 +"
-                " estimate.part1_flat_1 + (0.0 + estimate.part2_flat_1 + estimate.part2_flat_1)) / rate.memory,"
-                " estimate.part19_flat_1, estimate.part25_flat_1,"
-                " (estimate.part26_flat_1 * (estimate.part27_flat_1 * fitted.nest_memory_latency + 0.0 *"
-                " fitted.nest_shuffle_latency + estimate.part24_flat_1 *"
-                " max(float(config.warps_1) / 4.0, fitted.nest_instruction_latency) + estimate.part18_flat_1) +"
-                " max(estimate.part26_flat_1 * estimate.part27_flat_1 - 1.0, 0.0) * fitted.nest_queueing) /"
-                " rate.clock, estimate.part28_flat_1) + fitted.nest_not_overlapped *"
-                " (estimate.part19_flat_1 + estimate.part25_flat_1 + estimate.part28_flat_1))"
-                " if config.variant_1 == 'flat' else 0.0 +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps_1)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part0_tiled_1 + estimate.part1_tiled_1 +"
-                " estimate.part1_tiled_1 + (0.0 + estimate.part2_tiled_1 + estimate.part2_tiled_1)) / rate.memory,"
-                " estimate.part21_tiled_1, estimate.part28_tiled_1,"
-                " (estimate.part29_tiled_1 * (estimate.part30_tiled_1 * fitted.nest_memory_latency + 0.0 *"
-                " fitted.nest_shuffle_latency + estimate.part27_tiled_1 *"
-                " max(float(config.warps_1) / 4.0, fitted.nest_instruction_latency) + estimate.part20_tiled_1) +"
-                " max(estimate.part29_tiled_1 * estimate.part30_tiled_1 - 1.0, 0.0) * fitted.nest_queueing) /"
-                " rate.clock, estimate.part31_tiled_1) + fitted.nest_not_overlapped *"
-                " (estimate.part21_tiled_1 + estimate.part28_tiled_1 + estimate.part31_tiled_1))) +"
-                " (0.0 + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy * float(M * K) *"
-                " float(bytes_of(T)) / rate.memory if config.operands == 'aligned' and estimate.part0 else 0.0) +"
-                " (fitted.gemm_launch_cycles / rate.clock +"
-                " overlapped((fitted.gemm_hopper_start_cycles +"
-                " (estimate.gemm.turns - fitted.gemm_hopper_idle *"
-                " (estimate.gemm.turns - estimate.gemm.tiles * float(split.p) / float(gpu.sms))) * estimate.gemm.tile)"
-                " / rate.clock, fitted.gemm_hopper_memory *"
-                " (0.0 + estimate.part1 + 1.0 * float(min(K * P, M * K) * bytes_of(T)) + estimate.part1 + 1.0 *"
-                " float(min(E * N * K + E * N * K, E * 2 * N * K) * bytes_of(T))) / rate.memory)) +"
-                " (fitted.gemm_merge_cycles / rate.clock + fitted.gemm_partial_traffic *"
-                " float(4 * split.p * launch.batches * launch.height * launch.width * 2) / rate.l2 if split.p > 1"
-                " else 0.0))"
-            ),
-            terms=(
-                ("aligned.dy_staged", "True"),
-                ("bytes.dy_staged", "bytes_of(T)"),
-                ("stride2.dy_staged", "cdiv(N, 16) * 16 if P > 1 else 0"),
-                ("stride1.dy_staged", "1 if N > 1 else 0"),
-                ("span.dy_staged", "P * cdiv(N, 16) * 16"),
-                ("aligned.dy_staged_2", "True"),
-                ("bytes.dy_staged_2", "bytes_of(T)"),
-                ("stride2.dy_staged_2", "cdiv(N, 16) * 16 if P > 1 else 0"),
-                ("stride1.dy_staged_2", "1 if N > 1 else 0"),
-                ("span.dy_staged_2", "P * cdiv(N, 16) * 16"),
-                ("launch.elements_flat_1", "tile.p_n_1"),
-                ("estimate.part0_flat_1", "float(P * N * bytes_of(T))"),
-                ("estimate.part1_flat_1", "float(P * N * 4)"),
-                (
-                    "estimate.part2_flat_1",
-                    (
-                        "estimate.part0_flat_1 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes *"
-                        " (fitted.nest_l2_bypassed if config.cache_1 == 'bypass' else 1.0) /"
-                        " max(estimate.part0_flat_1, 1.0), 0.0)"
-                    ),
-                ),
-                ("estimate.part3_flat_1", "16 // min(bytes_of(T), 4)"),
-                (
-                    "estimate.part4_flat_1",
-                    (
-                        "estimate.part3_flat_1 if gcd(16, P * N) < estimate.part3_flat_1 and tile.p_n_1 >= 512"
-                        " and P * N > 0 and stride1.dy == 1 and aligned.dy > 0 and stride1.saved_z_2 == 1"
-                        " and aligned.saved_z_2 > 0 and stride1.saved_z == 1 and aligned.saved_z > 0"
-                        " and stride1.dy_staged == 1 and aligned.dy_staged > 0 and stride1.dy_staged_2 == 1"
-                        " and aligned.dy_staged_2 > 0 else 1"
-                    ),
-                ),
-                ("estimate.part5_flat_1", "tiles(P * N + (estimate.part4_flat_1 - 1), tile.p_n_1)"),
-                ("estimate.part6_flat_1", "float(max(P * N, 1)) / float(cdiv(max(P * N, 1), tile.p_n_1))"),
-                ("estimate.part7_flat_1", "1.0 * estimate.part6_flat_1 * float(bytes_of(T))"),
-                (
-                    "estimate.part8_flat_1",
-                    (
-                        "min(max(1 if estimate.part4_flat_1 > 1 else 0 if stride1.dy == 1"
-                        " and stride1.saved_z_2 == 1 and stride1.saved_z == 1 and stride1.dy_staged == 1"
-                        " and stride1.dy_staged_2 == 1 and P * N > 0 and P * N % 2 == 1 else gcd(16, P * N), 1)"
-                        " if gcd(16, P * N) < 16 else gcd(16, P * N), 16)"
-                    ),
-                ),
-                ("estimate.part9_flat_1", "min(estimate.part8_flat_1, 16 // bytes_of(T))"),
-                ("estimate.part10_flat_1", "min(estimate.part4_flat_1, 16 // bytes_of(T))"),
-                (
-                    "estimate.part11_flat_1",
-                    "max(min(estimate.part9_flat_1 if stride1.dy == 1 else 1, tile.p_n_1), estimate.part10_flat_1)",
-                ),
-                (
-                    "estimate.part12_flat_1",
-                    "max(min(estimate.part11_flat_1, tile.p_n_1 // (config.warps_1 * gpu.warp_size)), 1)",
-                ),
-                (
-                    "estimate.part13_flat_1",
-                    "cdiv(tile.p_n_1, min(config.warps_1 * gpu.warp_size, cdiv(tile.p_n_1, estimate.part12_flat_1)))",
-                ),
-                (
-                    "estimate.part14_flat_1",
-                    (
-                        "max(min(min(estimate.part8_flat_1, 4) if stride1.saved_z_2 == 1 else 1, tile.p_n_1),"
-                        " min(estimate.part4_flat_1, 4))"
-                    ),
-                ),
-                (
-                    "estimate.part15_flat_1",
-                    (
-                        "max(min(min(estimate.part8_flat_1, 4) if stride1.saved_z == 1 else 1, tile.p_n_1),"
-                        " min(estimate.part4_flat_1, 4))"
-                    ),
-                ),
-                (
-                    "estimate.part16_flat_1",
-                    (
-                        "16.0 + (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part11_flat_1 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part13_flat_1) +"
-                        " (1.0 if estimate.part14_flat_1 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part13_flat_1) +"
-                        " (1.0 if estimate.part15_flat_1 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part13_flat_1) + 0.0 + fitted.nest_registers * float(estimate.part13_flat_1))"
-                        " + 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part17_flat_1",
-                    "min(min(estimate.part16_flat_1, 255.0), rate.registers / float(config.warps_1 * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part18_flat_1",
-                    (
-                        "(0.0 + 1.0 * (0.0 + estimate.part7_flat_1 *"
-                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part6_flat_1 if stride1.dy == 1 else 1.0) *"
-                        " float(bytes_of(T)))) * 1.0 / 1.0 + 1.0 * estimate.part6_flat_1 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part6_flat_1 if stride1.saved_z_2 == 1"
-                        " else 1.0) * 4.0)) * 1.0 / 1.0 + 1.0 * estimate.part6_flat_1 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part6_flat_1 if stride1.saved_z == 1"
-                        " else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part7_flat_1 *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part6_flat_1"
-                        " if stride1.dy_staged == 1 else 1.0) * float(bytes_of(T)))) + estimate.part7_flat_1 *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part6_flat_1"
-                        " if stride1.dy_staged_2 == 1 else 1.0) * float(bytes_of(T))))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part16_flat_1 - estimate.part17_flat_1) * float(config.warps_1 * gpu.warp_size) *"
-                        " 1.0)) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                (
-                    "estimate.part19_flat_1",
-                    "float(cdiv(estimate.part5_flat_1, gpu.sms)) * estimate.part18_flat_1 / rate.clock",
-                ),
-                (
-                    "estimate.part20_flat_1",
-                    "fitted.nest_peeled * float(estimate.part13_flat_1) if estimate.part4_flat_1 > 1 else 0.0",
-                ),
-                (
-                    "estimate.part21_flat_1",
-                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part13_flat_1)",
-                ),
-                (
-                    "estimate.part22_flat_1",
-                    (
-                        "max(min(estimate.part9_flat_1 if stride1.dy_staged == 1 else 1, tile.p_n_1),"
-                        " estimate.part10_flat_1)"
-                    ),
-                ),
-                (
-                    "estimate.part23_flat_1",
-                    (
-                        "max(min(estimate.part9_flat_1 if stride1.dy_staged_2 == 1 else 1, tile.p_n_1),"
-                        " estimate.part10_flat_1)"
-                    ),
-                ),
-                (
-                    "estimate.part24_flat_1",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part13_flat_1 *"
-                        " (17 + (22 if act == 'silu' else 0) + (5 if act != 'silu' else 0) +"
-                        " (38 if act != 'silu' and act == 'gelu' else 0) +"
-                        " (32 if act != 'silu' and act != 'gelu' else 0))) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part13_flat_1, estimate.part11_flat_1)) +"
-                        " estimate.part20_flat_1) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part13_flat_1, estimate.part14_flat_1)) +"
-                        " estimate.part20_flat_1 + (0.0 if"
-                        " min(estimate.part14_flat_1, cdiv(tile.p_n_1, config.warps_1 * gpu.warp_size)) =="
-                        " estimate.part12_flat_1 else estimate.part21_flat_1)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part13_flat_1, estimate.part15_flat_1)) +"
-                        " estimate.part20_flat_1 + (0.0 if"
-                        " min(estimate.part15_flat_1, cdiv(tile.p_n_1, config.warps_1 * gpu.warp_size)) =="
-                        " estimate.part12_flat_1 else estimate.part21_flat_1)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part13_flat_1, estimate.part22_flat_1)) +"
-                        " estimate.part20_flat_1 + (0.0 if"
-                        " min(estimate.part22_flat_1, cdiv(tile.p_n_1, config.warps_1 * gpu.warp_size)) =="
-                        " estimate.part12_flat_1 else estimate.part21_flat_1)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part13_flat_1, estimate.part23_flat_1)) +"
-                        " estimate.part20_flat_1 + (0.0 if"
-                        " min(estimate.part23_flat_1, cdiv(tile.p_n_1, config.warps_1 * gpu.warp_size)) =="
-                        " estimate.part12_flat_1 else estimate.part21_flat_1)) / 1.0) + 0.0 + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part25_flat_1",
-                    (
-                        "float(cdiv(estimate.part5_flat_1, gpu.sms) * config.warps_1 * gpu.warp_size) *"
-                        " estimate.part24_flat_1 / rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part26_flat_1",
-                    (
-                        "max(float(cdiv(estimate.part5_flat_1, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part17_flat_1, rate.threads) /"
-                        " float(config.warps_1 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part7_flat_1 + 1.0 * estimate.part6_flat_1 * 4.0 + 1.0 *"
-                        " estimate.part6_flat_1 * 4.0), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part27_flat_1", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part28_flat_1", "float(estimate.part5_flat_1) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.nest_warp_start", "4.06"),
-                ("fitted.nest_dram", "1.08"),
-                ("fitted.nest_memory_latency", "169.0"),
-                ("fitted.nest_shuffle_latency", "9.58"),
-                ("fitted.nest_instruction_latency", "2.87"),
-                ("fitted.nest_queueing", "126.0"),
-                ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.nest_l2_share", "0.305"),
-                ("fitted.nest_l2_bypassed", "1.85"),
-                ("fitted.nest_scalar_registers", "1.6"),
-                ("fitted.nest_registers", "1.03"),
-                ("fitted.nest_load_run", "52.6"),
-                ("fitted.nest_store_run", "143.0"),
-                ("fitted.nest_spill_bytes", "5.32"),
-                ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_peeled", "6.42"),
-                ("fitted.nest_conversion", "8.58"),
-                ("fitted.nest_converted", "1.04"),
-                ("fitted.nest_prologue", "40.1"),
-                ("fitted.nest_issue", "0.414"),
-                ("fitted.nest_access", "7.56"),
-                ("fitted.nest_pipelined", "0.837"),
-                ("fitted.nest_dispatch", "1.96"),
-                ("launch.elements_tiled_1", "tile.p_1 * tile.n_1"),
-                ("estimate.part0_tiled_1", "float(P * N * bytes_of(T))"),
-                ("estimate.part1_tiled_1", "float(P * N * 4)"),
-                (
-                    "estimate.part2_tiled_1",
-                    (
-                        "estimate.part0_tiled_1 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes *"
-                        " (fitted.nest_l2_bypassed if config.cache_1 == 'bypass' else 1.0) /"
-                        " max(estimate.part0_tiled_1, 1.0), 0.0)"
-                    ),
-                ),
-                ("estimate.part3_tiled_1", "16 // min(bytes_of(T), 4)"),
-                (
-                    "estimate.part4_tiled_1",
-                    (
-                        "estimate.part3_tiled_1 if gcd(16, N, stride2.dy) < estimate.part3_tiled_1"
-                        " and tile.n_1 >= 512 and N > 0 and stride1.dy == 1 and aligned.dy > 0 and stride2.dy >= 0"
-                        " and stride1.saved_z_2 == 1 and aligned.saved_z_2 > 0 and stride2.saved_z_2 >= 0"
-                        " and stride2.saved_z_2 % estimate.part3_tiled_1 == stride2.dy % estimate.part3_tiled_1"
-                        " and stride1.saved_z == 1 and aligned.saved_z > 0 and stride2.saved_z >= 0"
-                        " and stride2.saved_z % estimate.part3_tiled_1 == stride2.dy % estimate.part3_tiled_1"
-                        " and stride1.dy_staged == 1 and aligned.dy_staged > 0 and stride2.dy_staged >= 0"
-                        " and stride2.dy_staged % estimate.part3_tiled_1 == stride2.dy % estimate.part3_tiled_1"
-                        " and stride1.dy_staged_2 == 1 and aligned.dy_staged_2 > 0 and stride2.dy_staged_2 >= 0"
-                        " and stride2.dy_staged_2 % estimate.part3_tiled_1 == stride2.dy % estimate.part3_tiled_1"
-                        " else 1"
-                    ),
-                ),
-                ("estimate.part5_tiled_1", "tiles(P, tile.p_1) * tiles(N + (estimate.part4_tiled_1 - 1), tile.n_1)"),
-                ("estimate.part6_tiled_1", "float(max(N, 1)) / float(cdiv(max(N, 1), tile.n_1))"),
-                ("estimate.part7_tiled_1", "float(max(P, 1)) / float(cdiv(max(P, 1), tile.p_1))"),
-                (
-                    "estimate.part8_tiled_1",
-                    "1.0 * estimate.part6_tiled_1 * estimate.part7_tiled_1 * float(bytes_of(T))",
-                ),
-                ("estimate.part9_tiled_1", "1.0 * estimate.part6_tiled_1 * estimate.part7_tiled_1 * 4.0"),
-                (
-                    "estimate.part10_tiled_1",
-                    (
-                        "gcd(16, N, stride2.dy, stride2.saved_z_2, stride2.saved_z, stride2.dy_staged,"
-                        " stride2.dy_staged_2)"
-                    ),
-                ),
-                (
-                    "estimate.part11_tiled_1",
-                    (
-                        "max(1 if estimate.part4_tiled_1 > 1 else 0 if stride1.dy == 1 and stride1.saved_z_2 == 1"
-                        " and stride1.saved_z == 1 and stride1.dy_staged == 1 and stride1.dy_staged_2 == 1"
-                        " and N > 0 and N % 2 == 1 else estimate.part10_tiled_1 if estimate.part10_tiled_1 < 16"
-                        " else 1, 1)"
-                    ),
-                ),
-                ("estimate.part12_tiled_1", "min(estimate.part4_tiled_1, 16 // bytes_of(T))"),
-                (
-                    "estimate.part13_tiled_1",
-                    (
-                        "max(min(min(estimate.part11_tiled_1 if gcd(16, stride1.dy, P) < 16"
-                        " else gcd(16, stride1.dy, P), 16, 16 // bytes_of(T)) if stride2.dy == 1 else 1, tile.p_1),"
-                        " min(min(estimate.part11_tiled_1 if gcd(16, stride2.dy, N) < 16"
-                        " else gcd(16, stride2.dy, N), 16, 16 // bytes_of(T)) if stride1.dy == 1 else 1, tile.n_1),"
-                        " estimate.part12_tiled_1)"
-                    ),
-                ),
-                (
-                    "estimate.part14_tiled_1",
-                    "max(min(estimate.part13_tiled_1, tile.p_1 * tile.n_1 // (config.warps_1 * gpu.warp_size)), 1)",
-                ),
-                (
-                    "estimate.part15_tiled_1",
-                    (
-                        "cdiv(tile.n_1, min(config.warps_1 * gpu.warp_size, cdiv(tile.n_1, estimate.part14_tiled_1)))"
-                        " * cdiv(tile.p_1, min(tile.p_1, cdiv(config.warps_1 * gpu.warp_size *"
-                        " estimate.part14_tiled_1, tile.n_1)))"
-                    ),
-                ),
-                (
-                    "estimate.part16_tiled_1",
-                    (
-                        "max(min(min(estimate.part11_tiled_1 if gcd(16, stride1.saved_z_2, P) < 16"
-                        " else gcd(16, stride1.saved_z_2, P), 16, 4) if stride2.saved_z_2 == 1 else 1, tile.p_1),"
-                        " min(min(estimate.part11_tiled_1 if gcd(16, stride2.saved_z_2, N) < 16"
-                        " else gcd(16, stride2.saved_z_2, N), 16, 4) if stride1.saved_z_2 == 1 else 1, tile.n_1),"
-                        " min(estimate.part4_tiled_1, 4))"
-                    ),
-                ),
-                (
-                    "estimate.part17_tiled_1",
-                    (
-                        "max(min(min(estimate.part11_tiled_1 if gcd(16, stride1.saved_z, P) < 16"
-                        " else gcd(16, stride1.saved_z, P), 16, 4) if stride2.saved_z == 1 else 1, tile.p_1),"
-                        " min(min(estimate.part11_tiled_1 if gcd(16, stride2.saved_z, N) < 16"
-                        " else gcd(16, stride2.saved_z, N), 16, 4) if stride1.saved_z == 1 else 1, tile.n_1),"
-                        " min(estimate.part4_tiled_1, 4))"
-                    ),
-                ),
-                (
-                    "estimate.part18_tiled_1",
-                    (
-                        "16.0 + (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part13_tiled_1 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part15_tiled_1) +"
-                        " (1.0 if estimate.part16_tiled_1 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part15_tiled_1) +"
-                        " (1.0 if estimate.part17_tiled_1 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part15_tiled_1) + 0.0 + fitted.nest_registers *"
-                        " float(estimate.part15_tiled_1)) + 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part19_tiled_1",
-                    "min(min(estimate.part18_tiled_1, 255.0), rate.registers / float(config.warps_1 * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part20_tiled_1",
-                    (
-                        "(0.0 + 1.0 * (0.0 + estimate.part8_tiled_1 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part7_tiled_1 if stride2.dy == 1"
-                        " else 1.0), estimate.part6_tiled_1 *"
-                        " (estimate.part7_tiled_1 if estimate.part6_tiled_1 >= float(stride2.dy) else 1.0)"
-                        " if stride1.dy == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 + estimate.part9_tiled_1 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part7_tiled_1"
-                        " if stride2.saved_z_2 == 1 else 1.0), estimate.part6_tiled_1 *"
-                        " (estimate.part7_tiled_1 if estimate.part6_tiled_1 >= float(stride2.saved_z_2) else 1.0)"
-                        " if stride1.saved_z_2 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part9_tiled_1 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part7_tiled_1"
-                        " if stride2.saved_z == 1 else 1.0), estimate.part6_tiled_1 *"
-                        " (estimate.part7_tiled_1 if estimate.part6_tiled_1 >= float(stride2.saved_z) else 1.0)"
-                        " if stride1.saved_z == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part8_tiled_1 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part7_tiled_1"
-                        " if stride2.dy_staged == 1 else 1.0), estimate.part6_tiled_1 *"
-                        " (estimate.part7_tiled_1 if estimate.part6_tiled_1 >= float(stride2.dy_staged) else 1.0)"
-                        " if stride1.dy_staged == 1 else 1.0) * float(bytes_of(T)))) + estimate.part8_tiled_1 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part7_tiled_1"
-                        " if stride2.dy_staged_2 == 1 else 1.0), estimate.part6_tiled_1 *"
-                        " (estimate.part7_tiled_1 if estimate.part6_tiled_1 >= float(stride2.dy_staged_2) else 1.0)"
-                        " if stride1.dy_staged_2 == 1 else 1.0) * float(bytes_of(T))))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part18_tiled_1 - estimate.part19_tiled_1) * float(config.warps_1 * gpu.warp_size)"
-                        " * 1.0)) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                (
-                    "estimate.part21_tiled_1",
-                    "float(cdiv(estimate.part5_tiled_1, gpu.sms)) * estimate.part20_tiled_1 / rate.clock",
-                ),
-                (
-                    "estimate.part22_tiled_1",
-                    "fitted.nest_peeled * float(estimate.part15_tiled_1) if estimate.part4_tiled_1 > 1 else 0.0",
-                ),
-                ("estimate.part23_tiled_1", "cdiv(tile.n_1 * tile.p_1, config.warps_1 * gpu.warp_size)"),
-                (
-                    "estimate.part24_tiled_1",
-                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part15_tiled_1)",
-                ),
-                (
-                    "estimate.part25_tiled_1",
-                    (
-                        "max(min(min(estimate.part11_tiled_1 if gcd(16, stride1.dy_staged, P) < 16"
-                        " else gcd(16, stride1.dy_staged, P), 16, 16 // bytes_of(T)) if stride2.dy_staged == 1"
-                        " else 1, tile.p_1), min(min(estimate.part11_tiled_1"
-                        " if gcd(16, stride2.dy_staged, N) < 16"
-                        " else gcd(16, stride2.dy_staged, N), 16, 16 // bytes_of(T)) if stride1.dy_staged == 1"
-                        " else 1, tile.n_1), estimate.part12_tiled_1)"
-                    ),
-                ),
-                (
-                    "estimate.part26_tiled_1",
-                    (
-                        "max(min(min(estimate.part11_tiled_1 if gcd(16, stride1.dy_staged_2, P) < 16"
-                        " else gcd(16, stride1.dy_staged_2, P), 16, 16 // bytes_of(T))"
-                        " if stride2.dy_staged_2 == 1 else 1, tile.p_1),"
-                        " min(min(estimate.part11_tiled_1 if gcd(16, stride2.dy_staged_2, N) < 16"
-                        " else gcd(16, stride2.dy_staged_2, N), 16, 16 // bytes_of(T))"
-                        " if stride1.dy_staged_2 == 1 else 1, tile.n_1), estimate.part12_tiled_1)"
-                    ),
-                ),
-                (
-                    "estimate.part27_tiled_1",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part15_tiled_1 *"
-                        " (17 + (22 if act == 'silu' else 0) + (5 if act != 'silu' else 0) +"
-                        " (38 if act != 'silu' and act == 'gelu' else 0) +"
-                        " (32 if act != 'silu' and act != 'gelu' else 0))) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part15_tiled_1, estimate.part13_tiled_1)) +"
-                        " estimate.part22_tiled_1) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part15_tiled_1, estimate.part16_tiled_1)) +"
-                        " estimate.part22_tiled_1 + (0.0 if min(estimate.part16_tiled_1, estimate.part23_tiled_1) =="
-                        " estimate.part14_tiled_1 else estimate.part24_tiled_1)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part15_tiled_1, estimate.part17_tiled_1)) +"
-                        " estimate.part22_tiled_1 + (0.0 if min(estimate.part17_tiled_1, estimate.part23_tiled_1) =="
-                        " estimate.part14_tiled_1 else estimate.part24_tiled_1)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part15_tiled_1, estimate.part25_tiled_1)) +"
-                        " estimate.part22_tiled_1 + (0.0 if min(estimate.part25_tiled_1, estimate.part23_tiled_1) =="
-                        " estimate.part14_tiled_1 else estimate.part24_tiled_1)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part15_tiled_1, estimate.part26_tiled_1)) +"
-                        " estimate.part22_tiled_1 + (0.0 if min(estimate.part26_tiled_1, estimate.part23_tiled_1) =="
-                        " estimate.part14_tiled_1 else estimate.part24_tiled_1)) / 1.0) + 0.0 + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part28_tiled_1",
-                    (
-                        "float(cdiv(estimate.part5_tiled_1, gpu.sms) * config.warps_1 * gpu.warp_size) *"
-                        " estimate.part27_tiled_1 / rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part29_tiled_1",
-                    (
-                        "max(float(cdiv(estimate.part5_tiled_1, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part19_tiled_1, rate.threads) /"
-                        " float(config.warps_1 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part8_tiled_1 + estimate.part9_tiled_1 + estimate.part9_tiled_1),"
-                        " 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part30_tiled_1", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part31_tiled_1", "float(estimate.part5_tiled_1) * fitted.nest_dispatch / rate.clock"),
-                ("aligned.x_aligned", "True"),
-                ("bytes.x_aligned", "bytes_of(T)"),
-                ("stride2.x_aligned", "cdiv(K, 16) * 16 if M > 1 else 0"),
-                ("stride1.x_aligned", "1 if cdiv(K, 16) * 16 > 1 else 0"),
-                (
-                    "operands.aligned.x",
-                    (
-                        "1 if config.operands == 'aligned'"
-                        " and not (aligned.x and (stride1.x == 1 and stride2.x * bytes.x % 16 == 0"
-                        " or stride2.x == 1 and stride1.x * bytes.x % 16 == 0)) else aligned.x"
-                    ),
-                ),
-                (
-                    "operands.span.x",
-                    (
-                        "M * cdiv(K, 16) * 16 if config.operands == 'aligned'"
-                        " and not (aligned.x and (stride1.x == 1 and stride2.x * bytes.x % 16 == 0"
-                        " or stride2.x == 1 and stride1.x * bytes.x % 16 == 0)) else span.x"
-                    ),
-                ),
-                (
-                    "operands.stride2.x",
-                    (
-                        "(cdiv(K, 16) * 16 if M > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.x and (stride1.x == 1 and stride2.x * bytes.x % 16 == 0"
-                        " or stride2.x == 1 and stride1.x * bytes.x % 16 == 0)) else stride2.x"
-                    ),
-                ),
-                (
-                    "operands.stride1.x",
-                    (
-                        "(1 if cdiv(K, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.x and (stride1.x == 1 and stride2.x * bytes.x % 16 == 0"
-                        " or stride2.x == 1 and stride1.x * bytes.x % 16 == 0)) else stride1.x"
-                    ),
-                ),
-                ("launch.swap", "config.swap == 'yes'"),
-                ("launch.resident", "2 if config.grid == 'paired' else 1"),
-                ("launch.height", "N"),
-                ("launch.width", "K"),
-                ("launch.length", "cdiv(P, max(E, 1))"),
-                ("launch.batches", "E"),
-                ("launch.bytes", "bytes_of(T)"),
-                ("launch.tiles", "E * tiles(N, tile.n) * tiles(K, tile.k)"),
-                ("launch.steps", "cdiv(launch.length, tile.p)"),
-                ("launch.column_tiles", "tiles(launch.width, tile.k)"),
-                (
-                    "hopper.main",
-                    (
-                        "fit(tile.n if launch.swap else tile.k, tile.n if launch.swap else tile.k)"
-                        " if (tile.n if launch.swap else tile.k) > 0 else 0"
-                    ),
-                ),
-                (
-                    "hopper.rest",
-                    (
-                        "fit((tile.n if launch.swap else tile.k) - hopper.main, (tile.n if launch.swap else tile.k) -"
-                        " hopper.main) if (tile.n if launch.swap else tile.k) - hopper.main > 0 else 0"
-                    ),
-                ),
-                (
-                    "hopper.rest_2",
-                    (
-                        "fit((tile.n if launch.swap else tile.k) - hopper.main - hopper.rest,"
-                        " (tile.n if launch.swap else tile.k) - hopper.main - hopper.rest)"
-                        " if (tile.n if launch.swap else tile.k) - hopper.main - hopper.rest > 0 else 0"
-                    ),
-                ),
-                (
-                    "hopper.rest_3",
-                    (
-                        "fit((tile.n if launch.swap else tile.k) - hopper.main - hopper.rest - hopper.rest_2,"
-                        " (tile.n if launch.swap else tile.k) - hopper.main - hopper.rest - hopper.rest_2)"
-                        " if (tile.n if launch.swap else tile.k) - hopper.main - hopper.rest - hopper.rest_2 > 0 else 0"
-                    ),
-                ),
-                ("hopper.is_joined", "False"),
-                (
-                    "hopper.is_eager",
-                    (
-                        "2 * ((tile.k if launch.swap else tile.n) // ((1 if config.pingpong == 'yes' else 2) * 64)) *"
-                        " (tile.n if launch.swap else tile.k) // 2 + config.unroll *"
-                        " (2 * ((tile.k if launch.swap else tile.n) // ((1 if config.pingpong == 'yes' else 2) * 64))"
-                        " * (tile.n if launch.swap else tile.k) // 2) <= 192"
-                    ),
-                ),
-                (
-                    "hopper.registers",
-                    (
-                        "2 * ((tile.k if launch.swap else tile.n) // ((1 if config.pingpong == 'yes' else 2) * 64)) *"
-                        " (tile.n if launch.swap else tile.k) // 2"
-                    ),
-                ),
-                (
-                    "launch.stage_bytes",
-                    (
-                        "tile.n * tile.p * bytes_of(T) + tile.k * tile.p * bytes_of(T) + tile.n * tile.p * bytes_of(T)"
-                        " + tile.k * tile.p * bytes_of(T)"
-                    ),
-                ),
-                ("hopper.room", "gpu.shared_bytes // launch.resident - (3072 + 1024 * (launch.resident - 1))"),
-                (
-                    "launch.result_bytes",
-                    (
-                        "128 * (min(hopper.main, hopper.main // config.pieces) +"
-                        " min(hopper.rest, hopper.main // config.pieces)) * (bytes_of(T) + bytes_of(T))"
-                    ),
-                ),
-                ("estimate.gemm.tiles", "float(E * tiles(N, tile.n) * tiles(K, tile.k))"),
-                ("estimate.gemm.turns", "ceil(estimate.gemm.tiles * float(split.p) / float(gpu.sms))"),
-                ("estimate.gemm.occupancy", "min(estimate.gemm.turns, float(launch.resident))"),
-                ("estimate.gemm.steps", "cdiv(cdiv(cdiv(P, max(E, 1)), tile.p), split.p)"),
-                (
-                    "estimate.gemm.multiplying",
-                    (
-                        "estimate.gemm.steps * float((tile.k if launch.swap else tile.n) *"
-                        " (max(tile.n if launch.swap else tile.k, 32 + (tile.n if launch.swap else tile.k) // 2)"
-                        " if hopper.is_joined > 0 else (max(hopper.main, 32 + hopper.main // 2)"
-                        " if hopper.main > 0 else 0) + (max(hopper.rest, 32 + hopper.rest // 2)"
-                        " if hopper.rest > 0 else 0) + (max(hopper.rest_2, 32 + hopper.rest_2 // 2)"
-                        " if hopper.rest_2 > 0 else 0) + (max(hopper.rest_3, 32 + hopper.rest_3 // 2)"
-                        " if hopper.rest_3 > 0 else 0))) *"
-                        " (0.0 + float(tile.p * bytes_of(T) * (3 if bytes_of(T) > 2 else 1)) / rate.mma +"
-                        " float(tile.p * bytes_of(T) * (3 if bytes_of(T) > 2 else 1)) / rate.mma)"
-                    ),
-                ),
-                ("estimate.gemm.narrow", "0"),
-                (
-                    "estimate.gemm.loading",
-                    (
-                        "estimate.gemm.steps * (fitted.gemm_hopper_word_row * 0.0 + fitted.gemm_hopper_zero_fill *"
-                        " float(max(tile.n - N, 0)) * float(tile.p) * float(launch.bytes) + fitted.gemm_hopper_load *"
-                        " float(launch.stage_bytes) * min(estimate.gemm.tiles * float(split.p), float(gpu.sms)) *"
-                        " rate.clock / rate.l2 + (0.0 + fitted.gemm_hopper_gather * float(tile.n * tile.p) *"
-                        " float(launch.bytes) * 1.0 + fitted.gemm_hopper_gather * float(tile.k * tile.p) *"
-                        " float(launch.bytes) * 1.0 + fitted.gemm_hopper_gather * float(tile.n * tile.p) *"
-                        " float(launch.bytes) * 1.0 + fitted.gemm_hopper_gather * float(tile.k * tile.p) *"
-                        " float(launch.bytes) * 1.0))"
-                    ),
-                ),
-                ("estimate.gemm.computing", "estimate.gemm.steps * 0.0 + 0.0"),
-                (
-                    "estimate.gemm.fetching",
-                    (
-                        "estimate.gemm.steps * fitted.gemm_hopper_latency_cycles /"
-                        " (estimate.gemm.occupancy * float(config.stages - 1))"
-                    ),
-                ),
-                (
-                    "estimate.gemm.tile",
-                    (
-                        "overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying +"
-                        " fitted.gemm_hopper_load_power * estimate.gemm.loading + fitted.gemm_hopper_contention *"
-                        " estimate.gemm.computing, estimate.gemm.loading, estimate.gemm.computing,"
-                        " (0.0 + estimate.gemm.steps * (fitted.gemm_hopper_step_cycles +"
-                        " fitted.gemm_hopper_wait_cycles * (0.0 / float(config.unroll)))) / estimate.gemm.occupancy,"
-                        " estimate.gemm.steps * fitted.gemm_hopper_gather_cycles * 1.0, estimate.gemm.fetching) +"
-                        " ((2.0 * (fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy +"
-                        " (fitted.gemm_hopper_partials * (float(tile.n * tile.k) *"
-                        " (4.0 * fitted.gemm_store * 2.0 if split.p > 1"
-                        " else 0.0 / rate.lanes + (0.0 + (fitted.gemm_store * float(bytes_of(T)) +"
-                        " (0.0 if gpu.tma and K * bytes.dw % 16 == 0 and aligned.dw and stride1.dw == 1 and K > 0"
-                        " and describable(E, stride3.dw, bytes.dw) and describable(N, stride2.dw, bytes.dw)"
-                        " or aligned.dw and (stride1.dw == 1 and K % 16 == 0 and stride3.dw % 16 == 0"
-                        " and stride2.dw % 16 == 0 or stride2.dw == 1 and N % 16 == 0 and stride3.dw % 16 == 0"
-                        " and stride1.dw % 16 == 0) else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(K, 16) if stride1.dw == 1 else 16 if stride2.dw == 1 else 1)) / 2.0) +"
-                        " (fitted.gemm_store * float(bytes_of(T)) +"
-                        " (0.0 if gpu.tma and K * bytes.dw % 16 == 0 and aligned.dw and stride1.dw == 1 and K > 0"
-                        " and N * stride2.dw * bytes.dw % 16 == 0 and describable(E, stride3.dw, bytes.dw)"
-                        " and describable(N, stride2.dw, bytes.dw) or aligned.dw"
-                        " and (stride1.dw == 1 and K % 16 == 0 and stride3.dw % 16 == 0 and stride2.dw % 16 == 0"
-                        " or stride2.dw == 1 and N % 16 == 0 and stride3.dw % 16 == 0 and stride1.dw % 16 == 0)"
-                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(K, 16) if stride1.dw == 1 else 16 if stride2.dw == 1 else 1)) / 2.0))))"
-                        " if split.p > 1 else float((tile.k if launch.swap else tile.n) *"
-                        " (config.pieces + 1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) + min(hopper.rest_3, 1) -"
-                        " 1)) / 128.0 * fitted.gemm_hopper_piece_cycles + fitted.gemm_hopper_epilogue *"
-                        " (float(tile.n * tile.k) * (4.0 * fitted.gemm_store * 2.0 if split.p > 1"
-                        " else 0.0 / rate.lanes + (0.0 + (fitted.gemm_store * float(bytes_of(T)) +"
-                        " (0.0 if gpu.tma and K * bytes.dw % 16 == 0 and aligned.dw and stride1.dw == 1 and K > 0"
-                        " and describable(E, stride3.dw, bytes.dw) and describable(N, stride2.dw, bytes.dw)"
-                        " or aligned.dw and (stride1.dw == 1 and K % 16 == 0 and stride3.dw % 16 == 0"
-                        " and stride2.dw % 16 == 0 or stride2.dw == 1 and N % 16 == 0 and stride3.dw % 16 == 0"
-                        " and stride1.dw % 16 == 0) else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(K, 16) if stride1.dw == 1 else 16 if stride2.dw == 1 else 1)) / 2.0) +"
-                        " (fitted.gemm_store * float(bytes_of(T)) +"
-                        " (0.0 if gpu.tma and K * bytes.dw % 16 == 0 and aligned.dw and stride1.dw == 1 and K > 0"
-                        " and N * stride2.dw * bytes.dw % 16 == 0 and describable(E, stride3.dw, bytes.dw)"
-                        " and describable(N, stride2.dw, bytes.dw) or aligned.dw"
-                        " and (stride1.dw == 1 and K % 16 == 0 and stride3.dw % 16 == 0 and stride2.dw % 16 == 0"
-                        " or stride2.dw == 1 and N % 16 == 0 and stride3.dw % 16 == 0 and stride1.dw % 16 == 0)"
-                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(K, 16) if stride1.dw == 1 else 16 if stride2.dw == 1 else 1)) / 2.0)))) +"
-                        " max(fitted.gemm_hopper_pointers * float((bytes_of(T) + bytes_of(T)) * 0 * tile.n * tile.k) *"
-                        " min(estimate.gemm.tiles * float(split.p), float(gpu.sms)) * rate.clock / rate.memory -"
-                        " overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying +"
-                        " fitted.gemm_hopper_load_power * estimate.gemm.loading + fitted.gemm_hopper_contention *"
-                        " estimate.gemm.computing, estimate.gemm.loading, estimate.gemm.computing,"
-                        " (0.0 + estimate.gemm.steps * (fitted.gemm_hopper_step_cycles +"
-                        " fitted.gemm_hopper_wait_cycles * (0.0 / float(config.unroll)))) / estimate.gemm.occupancy,"
-                        " estimate.gemm.steps * fitted.gemm_hopper_gather_cycles * 1.0, estimate.gemm.fetching),"
-                        " 0.0))) + (estimate.gemm.turns - 1.0) *"
-                        " max(fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy +"
-                        " (fitted.gemm_hopper_partials * (float(tile.n * tile.k) *"
-                        " (4.0 * fitted.gemm_store * 2.0 if split.p > 1"
-                        " else 0.0 / rate.lanes + (0.0 + (fitted.gemm_store * float(bytes_of(T)) +"
-                        " (0.0 if gpu.tma and K * bytes.dw % 16 == 0 and aligned.dw and stride1.dw == 1 and K > 0"
-                        " and describable(E, stride3.dw, bytes.dw) and describable(N, stride2.dw, bytes.dw)"
-                        " or aligned.dw and (stride1.dw == 1 and K % 16 == 0 and stride3.dw % 16 == 0"
-                        " and stride2.dw % 16 == 0 or stride2.dw == 1 and N % 16 == 0 and stride3.dw % 16 == 0"
-                        " and stride1.dw % 16 == 0) else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(K, 16) if stride1.dw == 1 else 16 if stride2.dw == 1 else 1)) / 2.0) +"
-                        " (fitted.gemm_store * float(bytes_of(T)) +"
-                        " (0.0 if gpu.tma and K * bytes.dw % 16 == 0 and aligned.dw and stride1.dw == 1 and K > 0"
-                        " and N * stride2.dw * bytes.dw % 16 == 0 and describable(E, stride3.dw, bytes.dw)"
-                        " and describable(N, stride2.dw, bytes.dw) or aligned.dw"
-                        " and (stride1.dw == 1 and K % 16 == 0 and stride3.dw % 16 == 0 and stride2.dw % 16 == 0"
-                        " or stride2.dw == 1 and N % 16 == 0 and stride3.dw % 16 == 0 and stride1.dw % 16 == 0)"
-                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(K, 16) if stride1.dw == 1 else 16 if stride2.dw == 1 else 1)) / 2.0))))"
-                        " if split.p > 1 else float((tile.k if launch.swap else tile.n) *"
-                        " (config.pieces + 1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) + min(hopper.rest_3, 1) -"
-                        " 1)) / 128.0 * fitted.gemm_hopper_piece_cycles + fitted.gemm_hopper_epilogue *"
-                        " (float(tile.n * tile.k) * (4.0 * fitted.gemm_store * 2.0 if split.p > 1"
-                        " else 0.0 / rate.lanes + (0.0 + (fitted.gemm_store * float(bytes_of(T)) +"
-                        " (0.0 if gpu.tma and K * bytes.dw % 16 == 0 and aligned.dw and stride1.dw == 1 and K > 0"
-                        " and describable(E, stride3.dw, bytes.dw) and describable(N, stride2.dw, bytes.dw)"
-                        " or aligned.dw and (stride1.dw == 1 and K % 16 == 0 and stride3.dw % 16 == 0"
-                        " and stride2.dw % 16 == 0 or stride2.dw == 1 and N % 16 == 0 and stride3.dw % 16 == 0"
-                        " and stride1.dw % 16 == 0) else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(K, 16) if stride1.dw == 1 else 16 if stride2.dw == 1 else 1)) / 2.0) +"
-                        " (fitted.gemm_store * float(bytes_of(T)) +"
-                        " (0.0 if gpu.tma and K * bytes.dw % 16 == 0 and aligned.dw and stride1.dw == 1 and K > 0"
-                        " and N * stride2.dw * bytes.dw % 16 == 0 and describable(E, stride3.dw, bytes.dw)"
-                        " and describable(N, stride2.dw, bytes.dw) or aligned.dw"
-                        " and (stride1.dw == 1 and K % 16 == 0 and stride3.dw % 16 == 0 and stride2.dw % 16 == 0"
-                        " or stride2.dw == 1 and N % 16 == 0 and stride3.dw % 16 == 0 and stride1.dw % 16 == 0)"
-                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(K, 16) if stride1.dw == 1 else 16 if stride2.dw == 1 else 1)) / 2.0)))) +"
-                        " max(fitted.gemm_hopper_pointers * float((bytes_of(T) + bytes_of(T)) * 0 * tile.n * tile.k) *"
-                        " min(estimate.gemm.tiles * float(split.p), float(gpu.sms)) * rate.clock / rate.memory -"
-                        " overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying +"
-                        " fitted.gemm_hopper_load_power * estimate.gemm.loading + fitted.gemm_hopper_contention *"
-                        " estimate.gemm.computing, estimate.gemm.loading, estimate.gemm.computing,"
-                        " (0.0 + estimate.gemm.steps * (fitted.gemm_hopper_step_cycles +"
-                        " fitted.gemm_hopper_wait_cycles * (0.0 / float(config.unroll)))) / estimate.gemm.occupancy,"
-                        " estimate.gemm.steps * fitted.gemm_hopper_gather_cycles * 1.0, estimate.gemm.fetching), 0.0))"
-                        " - overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying +"
-                        " fitted.gemm_hopper_load_power * estimate.gemm.loading + fitted.gemm_hopper_contention *"
-                        " estimate.gemm.computing, estimate.gemm.loading, estimate.gemm.computing,"
-                        " (0.0 + estimate.gemm.steps * (fitted.gemm_hopper_step_cycles +"
-                        " fitted.gemm_hopper_wait_cycles * (0.0 / float(config.unroll)))) / estimate.gemm.occupancy,"
-                        " estimate.gemm.steps * fitted.gemm_hopper_gather_cycles * 1.0, estimate.gemm.fetching) / 2.0,"
-                        " 0.0)) / estimate.gemm.turns if config.pingpong == 'yes'"
-                        " else fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy +"
-                        " (fitted.gemm_hopper_partials * (float(tile.n * tile.k) *"
-                        " (4.0 * fitted.gemm_store * 2.0 if split.p > 1"
-                        " else 0.0 / rate.lanes + (0.0 + (fitted.gemm_store * float(bytes_of(T)) +"
-                        " (0.0 if gpu.tma and K * bytes.dw % 16 == 0 and aligned.dw and stride1.dw == 1 and K > 0"
-                        " and describable(E, stride3.dw, bytes.dw) and describable(N, stride2.dw, bytes.dw)"
-                        " or aligned.dw and (stride1.dw == 1 and K % 16 == 0 and stride3.dw % 16 == 0"
-                        " and stride2.dw % 16 == 0 or stride2.dw == 1 and N % 16 == 0 and stride3.dw % 16 == 0"
-                        " and stride1.dw % 16 == 0) else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(K, 16) if stride1.dw == 1 else 16 if stride2.dw == 1 else 1)) / 2.0) +"
-                        " (fitted.gemm_store * float(bytes_of(T)) +"
-                        " (0.0 if gpu.tma and K * bytes.dw % 16 == 0 and aligned.dw and stride1.dw == 1 and K > 0"
-                        " and N * stride2.dw * bytes.dw % 16 == 0 and describable(E, stride3.dw, bytes.dw)"
-                        " and describable(N, stride2.dw, bytes.dw) or aligned.dw"
-                        " and (stride1.dw == 1 and K % 16 == 0 and stride3.dw % 16 == 0 and stride2.dw % 16 == 0"
-                        " or stride2.dw == 1 and N % 16 == 0 and stride3.dw % 16 == 0 and stride1.dw % 16 == 0)"
-                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(K, 16) if stride1.dw == 1 else 16 if stride2.dw == 1 else 1)) / 2.0))))"
-                        " if split.p > 1 else float((tile.k if launch.swap else tile.n) *"
-                        " (config.pieces + 1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) + min(hopper.rest_3, 1) -"
-                        " 1)) / 128.0 * fitted.gemm_hopper_piece_cycles + fitted.gemm_hopper_epilogue *"
-                        " (float(tile.n * tile.k) * (4.0 * fitted.gemm_store * 2.0 if split.p > 1"
-                        " else 0.0 / rate.lanes + (0.0 + (fitted.gemm_store * float(bytes_of(T)) +"
-                        " (0.0 if gpu.tma and K * bytes.dw % 16 == 0 and aligned.dw and stride1.dw == 1 and K > 0"
-                        " and describable(E, stride3.dw, bytes.dw) and describable(N, stride2.dw, bytes.dw)"
-                        " or aligned.dw and (stride1.dw == 1 and K % 16 == 0 and stride3.dw % 16 == 0"
-                        " and stride2.dw % 16 == 0 or stride2.dw == 1 and N % 16 == 0 and stride3.dw % 16 == 0"
-                        " and stride1.dw % 16 == 0) else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(K, 16) if stride1.dw == 1 else 16 if stride2.dw == 1 else 1)) / 2.0) +"
-                        " (fitted.gemm_store * float(bytes_of(T)) +"
-                        " (0.0 if gpu.tma and K * bytes.dw % 16 == 0 and aligned.dw and stride1.dw == 1 and K > 0"
-                        " and N * stride2.dw * bytes.dw % 16 == 0 and describable(E, stride3.dw, bytes.dw)"
-                        " and describable(N, stride2.dw, bytes.dw) or aligned.dw"
-                        " and (stride1.dw == 1 and K % 16 == 0 and stride3.dw % 16 == 0 and stride2.dw % 16 == 0"
-                        " or stride2.dw == 1 and N % 16 == 0 and stride3.dw % 16 == 0 and stride1.dw % 16 == 0)"
-                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(K, 16) if stride1.dw == 1 else 16 if stride2.dw == 1 else 1)) / 2.0)))) +"
-                        " max(fitted.gemm_hopper_pointers * float((bytes_of(T) + bytes_of(T)) * 0 * tile.n * tile.k) *"
-                        " min(estimate.gemm.tiles * float(split.p), float(gpu.sms)) * rate.clock / rate.memory -"
-                        " overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying +"
-                        " fitted.gemm_hopper_load_power * estimate.gemm.loading + fitted.gemm_hopper_contention *"
-                        " estimate.gemm.computing, estimate.gemm.loading, estimate.gemm.computing,"
-                        " (0.0 + estimate.gemm.steps * (fitted.gemm_hopper_step_cycles +"
-                        " fitted.gemm_hopper_wait_cycles * (0.0 / float(config.unroll)))) / estimate.gemm.occupancy,"
-                        " estimate.gemm.steps * fitted.gemm_hopper_gather_cycles * 1.0, estimate.gemm.fetching), 0.0)))"
-                    ),
-                ),
-                ("hopper.promotes", "False"),
-                (
-                    "estimate.part0",
-                    (
-                        "not (aligned.x and (stride1.x == 1 and stride2.x * bytes.x % 16 == 0 or stride2.x == 1"
-                        " and stride1.x * bytes.x % 16 == 0))"
-                    ),
-                ),
-                ("estimate.part1", "1.0 * float(min(N * P, P * N) * bytes_of(T))"),
-                ("fitted.planner_copy_launch", "2500.0"),
-                ("fitted.planner_copy", "1.25"),
-                ("fitted.gemm_launch_cycles", "2640.0"),
-                ("fitted.gemm_hopper_start_cycles", "2630.0"),
-                ("fitted.gemm_hopper_idle", "0.162"),
-                ("fitted.gemm_hopper_memory", "1.18"),
-                ("fitted.gemm_merge_cycles", "1520.0"),
-                ("fitted.gemm_partial_traffic", "1.79"),
-                ("fitted.gemm_hopper_word_row", "2.52"),
-                ("fitted.gemm_hopper_zero_fill", "0.0511"),
-                ("fitted.gemm_hopper_load", "0.301"),
-                ("fitted.gemm_hopper_gather", "0.0143"),
-                ("fitted.gemm_hopper_latency_cycles", "1480.0"),
-                ("fitted.gemm_hopper_steps", "1.03"),
-                ("fitted.gemm_hopper_load_power", "0.043"),
-                ("fitted.gemm_hopper_contention", "0.0922"),
-                ("fitted.gemm_hopper_step_cycles", "61.9"),
-                ("fitted.gemm_hopper_wait_cycles", "165.0"),
-                ("fitted.gemm_hopper_gather_cycles", "674.0"),
-                ("fitted.gemm_hopper_tile_cycles", "208.0"),
-                ("fitted.gemm_hopper_partials", "5.4"),
-                ("fitted.gemm_store", "0.0384"),
-                ("fitted.gemm_narrow_cycles", "0.0906"),
-                ("fitted.gemm_sector_cycles", "0.575"),
-                ("fitted.gemm_hopper_piece_cycles", "172.0"),
-                ("fitted.gemm_hopper_epilogue", "0.623"),
-                ("fitted.gemm_hopper_pointers", "0.929"),
-                ("invariance.batch", "P + M + E"),
-                ("invariance.is_requested", "False"),
-                ("invariance.columns", "N + K"),
-            ),
-            legal=(
-                "config.stages * launch.stage_bytes + launch.result_bytes <= hopper.room",
-                (
-                    "(tile.k if launch.swap else tile.n) == 128 or (tile.k if launch.swap else tile.n) == 256"
-                    " or config.pingpong == 'yes' and (tile.k if launch.swap else tile.n) == 64"
-                ),
-                "config.stages > config.unroll",
-                "hopper.is_joined > 0 or hopper.main + hopper.rest == (tile.n if launch.swap else tile.k)",
-                "launch.resident == 1 or hopper.main <= 64",
-                "hopper.registers <= (80 if launch.resident > 1 else 176)",
-                (
-                    "2 * ((tile.k if launch.swap else tile.n) // ((1 if config.pingpong == 'yes' else 2) * 64)) *"
-                    " (tile.n if launch.swap else tile.k) // 2 <= 128"
-                ),
-                "tile.p * launch.bytes >= 128",
-                "hopper.main >= 32 * (config.pieces - 1)",
-                (
-                    "((tile.k if launch.swap else tile.n) if not launch.swap"
-                    " else min((tile.n if launch.swap else tile.k) & -(tile.n if launch.swap else tile.k),"
-                    " hopper.main)) * bytes_of(T) >= 32"
-                ),
-                (
-                    "((tile.k if launch.swap else tile.n) if launch.swap"
-                    " else min((tile.n if launch.swap else tile.k) & -(tile.n if launch.swap else tile.k),"
-                    " hopper.main)) * bytes_of(T) >= 32"
-                ),
-                (
-                    "(64 if launch.swap else min((tile.n if launch.swap else tile.k) &"
-                    " -(tile.n if launch.swap else tile.k), hopper.main, hopper.main // config.pieces)) * bytes_of(T)"
-                    " >= 32"
-                ),
-                "(0 if not launch.swap else hopper.rest) == 0",
-                "(0 if launch.swap else hopper.rest) == 0",
-                (
-                    "choices >= 0 and gpu.capability == 90 and (bytes_of(T) == 1 or bytes_of(T) == 2)"
-                    " and bytes_of(T) == 2 and aligned.dy_staged and stride1.dy_staged == 1"
-                    " and 0 % (16 // bytes_of(T)) == 0 and N % (16 // bytes_of(T)) == 0"
-                    " and stride2.dy_staged % (16 // bytes_of(T)) == 0 and operands.aligned.x"
-                    " and operands.stride1.x == 1 and K % (16 // bytes_of(T)) == 0"
-                    " and operands.stride2.x % (16 // bytes_of(T)) == 0 and aligned.dy_staged_2"
-                    " and stride1.dy_staged_2 == 1 and stride2.dy_staged_2 % (16 // bytes_of(T)) == 0"
-                ),
-                (
-                    "config.variant_1 != 'flat' or (stride2.dy == stride1.dy * N or P == 1)"
-                    " and (stride2.saved_z_2 == stride1.saved_z_2 * N or P == 1)"
-                    " and (stride2.saved_z == stride1.saved_z * N or P == 1)"
-                    " and (stride2.dy_staged == stride1.dy_staged * N or P == 1)"
-                    " and (stride2.dy_staged_2 == stride1.dy_staged_2 * N or P == 1)"
-                ),
-                "config.variant_1 != 'flat' or max(launch.elements_flat_1, 1) <= 65536",
-                "config.variant_1 != 'flat' or config.warps_1 * gpu.warp_size <= 1024",
-                "config.variant_1 != 'flat' or gpu.pdl or config.overlap_1 == 'none'",
-                "config.variant_1 != 'tiled' or max(launch.elements_tiled_1, 1) <= 65536",
-                "config.variant_1 != 'tiled' or config.warps_1 * gpu.warp_size <= 1024",
-                "config.variant_1 != 'tiled' or gpu.pdl or config.overlap_1 == 'none'",
-            ),
-            sensible=(
-                "tile.n < 2 * max(launch.height, 8 if launch.swap else 128)",
-                (
-                    "(tile.n if launch.swap else tile.k) >= min(launch.height if launch.swap else launch.width, 64)"
-                    " or launch.tiles <= 2 * gpu.sms"
-                ),
-                "split.p == 1 or split.p <= launch.steps // 2 and split.p * launch.tiles <= 4 * gpu.sms",
-                "config.pieces == 1 or hopper.main >= 32 * config.pieces",
-                (
-                    "config.operands == 'given' or not"
-                    " (aligned.x and (stride1.x == 1 and stride2.x * bytes.x % 16 == 0 or stride2.x == 1"
-                    " and stride1.x * bytes.x % 16 == 0))"
-                ),
-                "config.variant_1 != 'flat' or tile.p_n_1 <= next_power_of_2(P * N)",
-                "config.variant_1 != 'flat' or min(64, next_power_of_2(P * N)) <= launch.elements_flat_1",
-                (
-                    "config.variant_1 != 'flat' or config.warps_1 == 1"
-                    " or 2 * config.warps_1 * gpu.warp_size <= launch.elements_flat_1"
-                ),
-                "config.variant_1 != 'flat' or launch.elements_flat_1 <= 128 * config.warps_1 * gpu.warp_size",
-                "config.variant_1 != 'flat' or tile.n_1 == 1",
-                "config.variant_1 != 'flat' or tile.p_1 == 1",
-                "config.variant_1 != 'tiled' or tile.n_1 <= next_power_of_2(N)",
-                "config.variant_1 != 'tiled' or tile.p_1 <= next_power_of_2(P)",
-                (
-                    "config.variant_1 != 'tiled' or min(64, next_power_of_2(N) * next_power_of_2(P)) <="
-                    " launch.elements_tiled_1"
-                ),
-                (
-                    "config.variant_1 != 'tiled' or config.warps_1 == 1"
-                    " or 2 * config.warps_1 * gpu.warp_size <= launch.elements_tiled_1"
-                ),
-                "config.variant_1 != 'tiled' or launch.elements_tiled_1 <= 128 * config.warps_1 * gpu.warp_size",
-                "config.variant_1 != 'tiled' or tile.p_n_1 == 1",
-            ),
-            scratch=(
-                runtime.Tensor("dy_staged", "T", ("P", "N"), role="scratch", strides=("cdiv(N, 16) * 16", "1")),
-                runtime.Tensor("dy_staged_2", "T", ("P", "N"), role="scratch", strides=("cdiv(N, 16) * 16", "1")),
-                runtime.Tensor(
-                    "x_aligned",
-                    "T",
-                    ("M", "cdiv(K, 16) * 16"),
-                    role="scratch",
-                    exists=(
-                        "config.operands == 'aligned' and not"
-                        " (aligned.x and (stride1.x == 1 and stride2.x * bytes.x % 16 == 0 or stride2.x == 1"
-                        " and stride1.x * bytes.x % 16 == 0))"
-                    ),
-                    strides=("cdiv(K, 16) * 16", "1"),
-                    otherwise="x",
-                ),
-                runtime.Tensor("partial", "f32", ("2", "split.p", "E", "N", "K"), role="scratch", exists="split.p > 1"),
-                runtime.Tensor(
-                    "tile_counter",
-                    "i32",
-                    ("1",),
-                    role="scratch",
-                    exists="config.grid == 'dynamic'",
-                    cleared="True",
-                ),
-            ),
-            checks=(
-                runtime.Launch(
-                    "gated_experts_backward_dw_check",
-                    programs="tiles(E + 1, fit(E + 1, 4096))",
-                    warps="fit(8, fit(E + 1, 4096) // 512)",
-                    pdl="False",
-                    tensors=("starts",),
-                    scalars=(),
-                    values=(
-                        "E",
-                        "P",
-                        "dtype(call.int)",
-                        "fit(E + 1, 4096)",
-                        (
-                            "0 if stride1.starts == 1 and E + 1 > 0 and (E + 1) % 2 == 1 else gcd(16, E + 1)"
-                            " if gcd(16, E + 1) < 16 else 1"
-                        ),
-                        "divides(fit(E + 1, 4096), E + 1)",
-                        "'none'",
-                        "gpu.sms * (64 // fit(8, fit(E + 1, 4096) // 512))",
-                        "cdiv(fit(E + 1, 4096), 16)",
-                    ),
-                    options=(
-                        ("debug", "True"),
-                        ("sanitize_overflow", "False"),
-                    ),
-                ),
-                runtime.Launch(
-                    "gated_experts_backward_dw_check_2",
-                    programs="tiles(P, fit(P, 4096)) if 0 < N and 0 < K else 0",
-                    warps="fit(8, fit(P, 4096) // 512)",
-                    pdl="False",
-                    tensors=("starts", "pair"),
-                    scalars=(),
-                    values=(
-                        "N",
-                        "K",
-                        "P",
-                        "E",
-                        "M",
-                        "dtype(call.int)",
-                        "fit(P, 4096)",
-                        "0 if stride1.pair == 1 and P > 0 and P % 2 == 1 else gcd(16, P) if gcd(16, P) < 16 else 1",
-                        "divides(fit(P, 4096), P)",
-                        "'none'",
-                        "gpu.sms * (64 // fit(8, fit(P, 4096) // 512))",
-                        "cdiv(fit(P, 4096), 16)",
-                        "0 < N and 0 < K",
-                        "choices",
-                    ),
-                    options=(
-                        ("debug", "True"),
-                        ("sanitize_overflow", "False"),
-                    ),
-                ),
-            ),
-            launches=(
-                runtime.Launch(
-                    "gated_experts_backward_dw_dy_staged_flat",
-                    programs=(
-                        "tiles(P * N + ((16 // min(bytes_of(T), 4) if gcd(16, P * N) < 16 // min(bytes_of(T), 4)"
-                        " and tile.p_n_1 >= 512 and P * N > 0 and stride1.dy == 1 and aligned.dy > 0"
-                        " and stride1.saved_z_2 == 1 and aligned.saved_z_2 > 0 and stride1.saved_z == 1"
-                        " and aligned.saved_z > 0 and stride1.dy_staged == 1 and aligned.dy_staged > 0"
-                        " and stride1.dy_staged_2 == 1 and aligned.dy_staged_2 > 0 else 1) - 1), tile.p_n_1)"
-                        " if config.variant_1 == 'flat' else 0"
-                    ),
-                    warps="config.warps_1",
-                    pdl="config.overlap_1 != 'none' and config.overlap_1 != 'within'",
-                    tensors=("dy", "saved_z", "saved_z_2", "dy_staged", "dy_staged_2"),
-                    scalars=(),
-                    values=(
-                        "N",
-                        "P",
-                        "dtype(call.int)",
-                        "tile.p_n_1",
-                        "config.overlap_1",
-                        "gpu.sms * (64 // config.warps_1)",
-                        "cdiv(tile.p_n_1, 16)",
-                        (
-                            "1 if (16 // min(bytes_of(T), 4) if gcd(16, P * N) < 16 // min(bytes_of(T), 4)"
-                            " and tile.p_n_1 >= 512 and P * N > 0 and stride1.dy == 1 and aligned.dy > 0"
-                            " and stride1.saved_z_2 == 1 and aligned.saved_z_2 > 0 and stride1.saved_z == 1"
-                            " and aligned.saved_z > 0 and stride1.dy_staged == 1 and aligned.dy_staged > 0"
-                            " and stride1.dy_staged_2 == 1 and aligned.dy_staged_2 > 0 else 1) > 1 else 0"
-                            " if stride1.dy == 1 and stride1.saved_z_2 == 1 and stride1.saved_z == 1"
-                            " and stride1.dy_staged == 1 and stride1.dy_staged_2 == 1 and P * N > 0"
-                            " and P * N % 2 == 1 else gcd(16, P * N)"
-                        ),
-                        "divides(tile.p_n_1, P * N)",
-                        (
-                            "16 // min(bytes_of(T), 4) if gcd(16, P * N) < 16 // min(bytes_of(T), 4)"
-                            " and tile.p_n_1 >= 512 and P * N > 0 and stride1.dy == 1 and aligned.dy > 0"
-                            " and stride1.saved_z_2 == 1 and aligned.saved_z_2 > 0 and stride1.saved_z == 1"
-                            " and aligned.saved_z > 0 and stride1.dy_staged == 1 and aligned.dy_staged > 0"
-                            " and stride1.dy_staged_2 == 1 and aligned.dy_staged_2 > 0 else 1"
-                        ),
-                        "'' if config.cache_1 == 'default' else 'evict_first'",
-                        "act",
-                        "dtype(T)",
-                    ),
-                ),
-                runtime.Launch(
-                    "gated_experts_backward_dw_dy_staged_tiled",
-                    programs=(
-                        "tiles(P, tile.p_1) * tiles(N + ((16 // min(bytes_of(T), 4)"
-                        " if gcd(16, N, stride2.dy) < 16 // min(bytes_of(T), 4) and tile.n_1 >= 512 and N > 0"
-                        " and stride1.dy == 1 and aligned.dy > 0 and stride2.dy >= 0 and stride1.saved_z_2 == 1"
-                        " and aligned.saved_z_2 > 0 and stride2.saved_z_2 >= 0"
-                        " and stride2.saved_z_2 % (16 // min(bytes_of(T), 4)) == stride2.dy %"
-                        " (16 // min(bytes_of(T), 4)) and stride1.saved_z == 1 and aligned.saved_z > 0"
-                        " and stride2.saved_z >= 0 and stride2.saved_z % (16 // min(bytes_of(T), 4)) == stride2.dy %"
-                        " (16 // min(bytes_of(T), 4)) and stride1.dy_staged == 1 and aligned.dy_staged > 0"
-                        " and stride2.dy_staged >= 0 and stride2.dy_staged % (16 // min(bytes_of(T), 4)) == stride2.dy"
-                        " % (16 // min(bytes_of(T), 4)) and stride1.dy_staged_2 == 1 and aligned.dy_staged_2 > 0"
-                        " and stride2.dy_staged_2 >= 0 and stride2.dy_staged_2 % (16 // min(bytes_of(T), 4)) =="
-                        " stride2.dy % (16 // min(bytes_of(T), 4)) else 1) - 1), tile.n_1)"
-                        " if config.variant_1 == 'tiled' else 0"
-                    ),
-                    warps="config.warps_1",
-                    pdl="config.overlap_1 != 'none' and config.overlap_1 != 'within'",
-                    tensors=("dy", "saved_z", "saved_z_2", "dy_staged", "dy_staged_2"),
-                    scalars=(),
-                    values=(
-                        (
-                            "tiles(N + ((16 // min(bytes_of(T), 4)"
-                            " if gcd(16, N, stride2.dy) < 16 // min(bytes_of(T), 4) and tile.n_1 >= 512 and N > 0"
-                            " and stride1.dy == 1 and aligned.dy > 0 and stride2.dy >= 0"
-                            " and stride1.saved_z_2 == 1 and aligned.saved_z_2 > 0 and stride2.saved_z_2 >= 0"
-                            " and stride2.saved_z_2 % (16 // min(bytes_of(T), 4)) == stride2.dy %"
-                            " (16 // min(bytes_of(T), 4)) and stride1.saved_z == 1 and aligned.saved_z > 0"
-                            " and stride2.saved_z >= 0 and stride2.saved_z % (16 // min(bytes_of(T), 4)) == stride2.dy"
-                            " % (16 // min(bytes_of(T), 4)) and stride1.dy_staged == 1 and aligned.dy_staged > 0"
-                            " and stride2.dy_staged >= 0 and stride2.dy_staged % (16 // min(bytes_of(T), 4)) =="
-                            " stride2.dy % (16 // min(bytes_of(T), 4)) and stride1.dy_staged_2 == 1"
-                            " and aligned.dy_staged_2 > 0 and stride2.dy_staged_2 >= 0"
-                            " and stride2.dy_staged_2 % (16 // min(bytes_of(T), 4)) == stride2.dy %"
-                            " (16 // min(bytes_of(T), 4)) else 1) - 1), tile.n_1)"
-                        ),
-                        "N",
-                        "P",
-                        "dtype(call.int)",
-                        "tile.p_1",
-                        "config.overlap_1",
-                        "gpu.sms * (64 // config.warps_1)",
-                        (
-                            "1 if (16 // min(bytes_of(T), 4) if gcd(16, N, stride2.dy) < 16 // min(bytes_of(T), 4)"
-                            " and tile.n_1 >= 512 and N > 0 and stride1.dy == 1 and aligned.dy > 0"
-                            " and stride2.dy >= 0 and stride1.saved_z_2 == 1 and aligned.saved_z_2 > 0"
-                            " and stride2.saved_z_2 >= 0 and stride2.saved_z_2 % (16 // min(bytes_of(T), 4)) =="
-                            " stride2.dy % (16 // min(bytes_of(T), 4)) and stride1.saved_z == 1"
-                            " and aligned.saved_z > 0 and stride2.saved_z >= 0"
-                            " and stride2.saved_z % (16 // min(bytes_of(T), 4)) == stride2.dy %"
-                            " (16 // min(bytes_of(T), 4)) and stride1.dy_staged == 1 and aligned.dy_staged > 0"
-                            " and stride2.dy_staged >= 0 and stride2.dy_staged % (16 // min(bytes_of(T), 4)) =="
-                            " stride2.dy % (16 // min(bytes_of(T), 4)) and stride1.dy_staged_2 == 1"
-                            " and aligned.dy_staged_2 > 0 and stride2.dy_staged_2 >= 0"
-                            " and stride2.dy_staged_2 % (16 // min(bytes_of(T), 4)) == stride2.dy %"
-                            " (16 // min(bytes_of(T), 4)) else 1) > 1 else 0 if stride1.dy == 1"
-                            " and stride1.saved_z_2 == 1 and stride1.saved_z == 1 and stride1.dy_staged == 1"
-                            " and stride1.dy_staged_2 == 1 and N > 0 and N % 2 == 1"
-                            " else gcd(16, N, stride2.dy, stride2.saved_z_2, stride2.saved_z, stride2.dy_staged,"
-                            " stride2.dy_staged_2) if gcd(16, N, stride2.dy, stride2.saved_z_2, stride2.saved_z,"
-                            " stride2.dy_staged, stride2.dy_staged_2) < 16 else 1"
-                        ),
-                        "tile.n_1",
-                        "cdiv(tile.n_1, 16)",
-                        (
-                            "(16 // min(bytes_of(T), 4) if gcd(16, N, stride2.dy) < 16 // min(bytes_of(T), 4)"
-                            " and tile.n_1 >= 512 and N > 0 and stride1.dy == 1 and aligned.dy > 0"
-                            " and stride2.dy >= 0 and stride1.saved_z_2 == 1 and aligned.saved_z_2 > 0"
-                            " and stride2.saved_z_2 >= 0 and stride2.saved_z_2 % (16 // min(bytes_of(T), 4)) =="
-                            " stride2.dy % (16 // min(bytes_of(T), 4)) and stride1.saved_z == 1"
-                            " and aligned.saved_z > 0 and stride2.saved_z >= 0"
-                            " and stride2.saved_z % (16 // min(bytes_of(T), 4)) == stride2.dy %"
-                            " (16 // min(bytes_of(T), 4)) and stride1.dy_staged == 1 and aligned.dy_staged > 0"
-                            " and stride2.dy_staged >= 0 and stride2.dy_staged % (16 // min(bytes_of(T), 4)) =="
-                            " stride2.dy % (16 // min(bytes_of(T), 4)) and stride1.dy_staged_2 == 1"
-                            " and aligned.dy_staged_2 > 0 and stride2.dy_staged_2 >= 0"
-                            " and stride2.dy_staged_2 % (16 // min(bytes_of(T), 4)) == stride2.dy %"
-                            " (16 // min(bytes_of(T), 4)) else 1)"
-                            " if (16 // min(bytes_of(T), 4) if gcd(16, N, stride2.dy) < 16 // min(bytes_of(T), 4)"
-                            " and tile.n_1 >= 512 and N > 0 and stride1.dy == 1 and aligned.dy > 0"
-                            " and stride2.dy >= 0 and stride1.saved_z_2 == 1 and aligned.saved_z_2 > 0"
-                            " and stride2.saved_z_2 >= 0 and stride2.saved_z_2 % (16 // min(bytes_of(T), 4)) =="
-                            " stride2.dy % (16 // min(bytes_of(T), 4)) and stride1.saved_z == 1"
-                            " and aligned.saved_z > 0 and stride2.saved_z >= 0"
-                            " and stride2.saved_z % (16 // min(bytes_of(T), 4)) == stride2.dy %"
-                            " (16 // min(bytes_of(T), 4)) and stride1.dy_staged == 1 and aligned.dy_staged > 0"
-                            " and stride2.dy_staged >= 0 and stride2.dy_staged % (16 // min(bytes_of(T), 4)) =="
-                            " stride2.dy % (16 // min(bytes_of(T), 4)) and stride1.dy_staged_2 == 1"
-                            " and aligned.dy_staged_2 > 0 and stride2.dy_staged_2 >= 0"
-                            " and stride2.dy_staged_2 % (16 // min(bytes_of(T), 4)) == stride2.dy %"
-                            " (16 // min(bytes_of(T), 4)) else 1) > 1 else 1"
-                            " if (16 // min(bytes_of(T), 4) if gcd(16, N, stride2.dy) < 16 // min(bytes_of(T), 4)"
-                            " and tile.n_1 >= 512 and N > 0 and stride1.dy == 1 and aligned.dy > 0"
-                            " and stride2.dy >= 0 and stride1.saved_z_2 == 1 and aligned.saved_z_2 > 0"
-                            " and stride2.saved_z_2 >= 0 and stride2.saved_z_2 % (16 // min(bytes_of(T), 4)) =="
-                            " stride2.dy % (16 // min(bytes_of(T), 4)) and stride1.saved_z == 1"
-                            " and aligned.saved_z > 0 and stride2.saved_z >= 0"
-                            " and stride2.saved_z % (16 // min(bytes_of(T), 4)) == stride2.dy %"
-                            " (16 // min(bytes_of(T), 4)) and stride1.dy_staged == 1 and aligned.dy_staged > 0"
-                            " and stride2.dy_staged >= 0 and stride2.dy_staged % (16 // min(bytes_of(T), 4)) =="
-                            " stride2.dy % (16 // min(bytes_of(T), 4)) and stride1.dy_staged_2 == 1"
-                            " and aligned.dy_staged_2 > 0 and stride2.dy_staged_2 >= 0"
-                            " and stride2.dy_staged_2 % (16 // min(bytes_of(T), 4)) == stride2.dy %"
-                            " (16 // min(bytes_of(T), 4)) else 1) > 1 else 0 if stride1.dy == 1"
-                            " and stride1.saved_z_2 == 1 and stride1.saved_z == 1 and stride1.dy_staged == 1"
-                            " and stride1.dy_staged_2 == 1 and N > 0 and N % 2 == 1"
-                            " else gcd(16, N, stride2.dy, stride2.saved_z_2, stride2.saved_z, stride2.dy_staged,"
-                            " stride2.dy_staged_2) if gcd(16, N, stride2.dy, stride2.saved_z_2, stride2.saved_z,"
-                            " stride2.dy_staged, stride2.dy_staged_2) < 16 else 1"
-                        ),
-                        "divides(tile.n_1, N)",
-                        (
-                            "16 // min(bytes_of(T), 4) if gcd(16, N, stride2.dy) < 16 // min(bytes_of(T), 4)"
-                            " and tile.n_1 >= 512 and N > 0 and stride1.dy == 1 and aligned.dy > 0"
-                            " and stride2.dy >= 0 and stride1.saved_z_2 == 1 and aligned.saved_z_2 > 0"
-                            " and stride2.saved_z_2 >= 0 and stride2.saved_z_2 % (16 // min(bytes_of(T), 4)) =="
-                            " stride2.dy % (16 // min(bytes_of(T), 4)) and stride1.saved_z == 1"
-                            " and aligned.saved_z > 0 and stride2.saved_z >= 0"
-                            " and stride2.saved_z % (16 // min(bytes_of(T), 4)) == stride2.dy %"
-                            " (16 // min(bytes_of(T), 4)) and stride1.dy_staged == 1 and aligned.dy_staged > 0"
-                            " and stride2.dy_staged >= 0 and stride2.dy_staged % (16 // min(bytes_of(T), 4)) =="
-                            " stride2.dy % (16 // min(bytes_of(T), 4)) and stride1.dy_staged_2 == 1"
-                            " and aligned.dy_staged_2 > 0 and stride2.dy_staged_2 >= 0"
-                            " and stride2.dy_staged_2 % (16 // min(bytes_of(T), 4)) == stride2.dy %"
-                            " (16 // min(bytes_of(T), 4)) else 1"
-                        ),
-                        "'' if config.cache_1 == 'default' else 'evict_first'",
-                        "act",
-                        "dtype(T)",
-                    ),
-                ),
-                runtime.Launch(
-                    "gated_experts_backward_dw_product_align",
-                    programs=(
-                        "tiles(M, fit(M, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64))) *"
-                        " tiles(cdiv(K, 16) * 16, fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64))"
-                        " if config.operands == 'aligned'"
-                        " and not (aligned.x and (stride1.x == 1 and stride2.x * bytes.x % 16 == 0"
-                        " or stride2.x == 1 and stride1.x * bytes.x % 16 == 0)) else 0"
-                    ),
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("x", "x_aligned"),
-                    scalars=(),
-                    values=(
-                        "tiles(cdiv(K, 16) * 16, fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64))",
-                        "K",
-                        "M",
-                        "dtype(call.int)",
-                        "fit(M, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64))",
-                        "fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64)",
-                        (
-                            "0 if stride1.x == 1 and stride1.x_aligned == 1 and cdiv(K, 16) * 16 > 0"
-                            " and cdiv(K, 16) * 16 % 2 == 1"
-                            " else gcd(16, cdiv(K, 16) * 16, stride2.x, stride2.x_aligned)"
-                            " if gcd(16, cdiv(K, 16) * 16, stride2.x, stride2.x_aligned) < 16 else 1"
-                        ),
-                        "divides(fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64), cdiv(K, 16) * 16)",
-                        "config.overlap",
-                        "gpu.sms * 16",
-                        "cdiv(fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64), 16)",
-                    ),
-                ),
-                runtime.Launch(
-                    "gated_experts_backward_dw_staged_operands_hopper",
-                    programs=(
-                        "min(split.p * E * tiles(N, tile.n) * launch.column_tiles, launch.resident * gpu.sms)"
-                        " if launch.resident else split.p * E * tiles(N, tile.n) * launch.column_tiles"
-                    ),
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=(
-                        "x_aligned", "starts", "pair", "dw", "dy_staged", "dy_staged_2", "tile_counter", "partial",
-                    ),
-                    scalars=(),
-                    values=(
-                        "N",
-                        "K",
-                        "E",
-                        "split.p",
-                        "tiles(N, tile.n)",
-                        "tiles(K, tile.k)",
-                        "P",
-                        "M",
-                        "dtype(T)",
-                        "config.stages",
-                        "launch.swap",
-                        "tile.n",
-                        "hopper.main",
-                        "hopper.rest",
-                        "hopper.rest_2",
-                        "hopper.rest_3",
-                        "1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) + min(hopper.rest_3, 1)",
-                        "tile.p",
-                        "hopper.is_joined > 0",
-                        "tile.k",
-                        "config.pingpong == 'yes'",
-                        "config.grid == 'dynamic'",
-                        "dtype(call.int)",
-                        "'early' if config.overlap == 'late' and split.p > 1 else config.overlap",
-                        "96 if launch.resident > 1 else 216",
-                        "split.p > 1",
-                        "config.group",
-                        (
-                            "gcd(16, N, K, stride2.dy_staged, stride2.dy_staged_2, operands.stride2.x)"
-                            " if gcd(16, N, K, stride2.dy_staged, stride2.dy_staged_2, operands.stride2.x) < 16 else 1"
-                        ),
-                        "choices",
-                        "min(hopper.main, hopper.main // config.pieces)",
-                        "min(hopper.rest, hopper.main // config.pieces)",
-                        "min(hopper.rest_2, hopper.main // config.pieces)",
-                        "min(hopper.rest_3, hopper.main // config.pieces)",
-                        "(tile.k if launch.swap else tile.n) // ((1 if config.pingpong == 'yes' else 2) * 64)",
-                        "config.unroll",
-                    ),
-                    descriptors=(
-                        runtime.Descriptor(
-                            "dw",
-                            when=(
-                                "split.p == 1 and min(hopper.main, hopper.main // config.pieces) > 0"
-                                " and K * bytes.dw % 16 == 0 and aligned.dw and stride1.dw == 1 and K > 0"
-                                " and describable(E, stride3.dw, bytes.dw) and describable(N, stride2.dw, bytes.dw)"
-                            ),
-                            shape=("E", "N", "K"),
-                            strides=("stride3.dw", "stride2.dw", "stride1.dw"),
-                            block=(
-                                "1",
-                                "min(hopper.main, hopper.main // config.pieces) if launch.swap else 64",
-                                "64 if launch.swap else min(hopper.main, hopper.main // config.pieces)",
-                            ),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "dw",
-                            when=(
-                                "split.p == 1 and min(hopper.rest, hopper.main // config.pieces) > 0"
-                                " and K * bytes.dw % 16 == 0 and aligned.dw and stride1.dw == 1 and K > 0"
-                                " and describable(E, stride3.dw, bytes.dw) and describable(N, stride2.dw, bytes.dw)"
-                            ),
-                            shape=("E", "N", "K"),
-                            strides=("stride3.dw", "stride2.dw", "stride1.dw"),
-                            block=(
-                                "1",
-                                "min(hopper.rest, hopper.main // config.pieces) if launch.swap else 64",
-                                "64 if launch.swap else min(hopper.rest, hopper.main // config.pieces)",
-                            ),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "dw",
-                            when=(
-                                "split.p == 1 and min(hopper.main, hopper.main // config.pieces) > 0"
-                                " and K * bytes.dw % 16 == 0 and aligned.dw and stride1.dw == 1 and K > 0"
-                                " and N * stride2.dw * bytes.dw % 16 == 0 and describable(E, stride3.dw, bytes.dw)"
-                                " and describable(N, stride2.dw, bytes.dw)"
-                            ),
-                            shape=("E", "N", "K"),
-                            strides=("stride3.dw", "stride2.dw", "stride1.dw"),
-                            block=(
-                                "1",
-                                "min(hopper.main, hopper.main // config.pieces) if launch.swap else 64",
-                                "64 if launch.swap else min(hopper.main, hopper.main // config.pieces)",
-                            ),
-                            offset="N * stride2.dw",
-                        ),
-                        runtime.Descriptor(
-                            "dw",
-                            when=(
-                                "split.p == 1 and min(hopper.rest, hopper.main // config.pieces) > 0"
-                                " and K * bytes.dw % 16 == 0 and aligned.dw and stride1.dw == 1 and K > 0"
-                                " and N * stride2.dw * bytes.dw % 16 == 0 and describable(E, stride3.dw, bytes.dw)"
-                                " and describable(N, stride2.dw, bytes.dw)"
-                            ),
-                            shape=("E", "N", "K"),
-                            strides=("stride3.dw", "stride2.dw", "stride1.dw"),
-                            block=(
-                                "1",
-                                "min(hopper.rest, hopper.main // config.pieces) if launch.swap else 64",
-                                "64 if launch.swap else min(hopper.rest, hopper.main // config.pieces)",
-                            ),
-                            offset="N * stride2.dw",
-                        ),
-                        runtime.Descriptor(
-                            "dw",
-                            when=(
-                                "split.p == 1 and min(hopper.rest_2, hopper.main // config.pieces) > 0"
-                                " and K * bytes.dw % 16 == 0 and aligned.dw and stride1.dw == 1 and K > 0"
-                                " and describable(E, stride3.dw, bytes.dw) and describable(N, stride2.dw, bytes.dw)"
-                            ),
-                            shape=("E", "N", "K"),
-                            strides=("stride3.dw", "stride2.dw", "stride1.dw"),
-                            block=(
-                                "1",
-                                "min(hopper.rest_2, hopper.main // config.pieces) if launch.swap else 64",
-                                "64 if launch.swap else min(hopper.rest_2, hopper.main // config.pieces)",
-                            ),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "dw",
-                            when=(
-                                "split.p == 1 and min(hopper.rest_3, hopper.main // config.pieces) > 0"
-                                " and K * bytes.dw % 16 == 0 and aligned.dw and stride1.dw == 1 and K > 0"
-                                " and describable(E, stride3.dw, bytes.dw) and describable(N, stride2.dw, bytes.dw)"
-                            ),
-                            shape=("E", "N", "K"),
-                            strides=("stride3.dw", "stride2.dw", "stride1.dw"),
-                            block=(
-                                "1",
-                                "min(hopper.rest_3, hopper.main // config.pieces) if launch.swap else 64",
-                                "64 if launch.swap else min(hopper.rest_3, hopper.main // config.pieces)",
-                            ),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "dw",
-                            when=(
-                                "split.p == 1 and min(hopper.rest_2, hopper.main // config.pieces) > 0"
-                                " and K * bytes.dw % 16 == 0 and aligned.dw and stride1.dw == 1 and K > 0"
-                                " and N * stride2.dw * bytes.dw % 16 == 0 and describable(E, stride3.dw, bytes.dw)"
-                                " and describable(N, stride2.dw, bytes.dw)"
-                            ),
-                            shape=("E", "N", "K"),
-                            strides=("stride3.dw", "stride2.dw", "stride1.dw"),
-                            block=(
-                                "1",
-                                "min(hopper.rest_2, hopper.main // config.pieces) if launch.swap else 64",
-                                "64 if launch.swap else min(hopper.rest_2, hopper.main // config.pieces)",
-                            ),
-                            offset="N * stride2.dw",
-                        ),
-                        runtime.Descriptor(
-                            "dw",
-                            when=(
-                                "split.p == 1 and min(hopper.rest_3, hopper.main // config.pieces) > 0"
-                                " and K * bytes.dw % 16 == 0 and aligned.dw and stride1.dw == 1 and K > 0"
-                                " and N * stride2.dw * bytes.dw % 16 == 0 and describable(E, stride3.dw, bytes.dw)"
-                                " and describable(N, stride2.dw, bytes.dw)"
-                            ),
-                            shape=("E", "N", "K"),
-                            strides=("stride3.dw", "stride2.dw", "stride1.dw"),
-                            block=(
-                                "1",
-                                "min(hopper.rest_3, hopper.main // config.pieces) if launch.swap else 64",
-                                "64 if launch.swap else min(hopper.rest_3, hopper.main // config.pieces)",
-                            ),
-                            offset="N * stride2.dw",
-                        ),
-                    ),
-                    options=(
-                        ("maxnreg", "80 if launch.resident > 1 else 168"),
-                    ),
-                ),
-                runtime.Launch(
-                    "gated_experts_backward_dw_staged_operands_hopper_merge",
-                    programs="E * tiles(N, 4) * tiles(K, fit(launch.width, 128)) if split.p > 1 else 0",
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("dw", "partial"),
-                    scalars=(),
-                    values=(
-                        "N", "K", "tiles(N, 4)", "tiles(K, fit(launch.width, 128))", "split.p", "dtype(call.int)",
-                        "config.overlap", "4", "fit(launch.width, 128)", "dtype(T)",
-                    ),
-                ),
-            ),
-            is_portable=False,
-        ),
-        runtime.Variant(
-            name="looped",
-            digest="2cd3d68879e6",
-            applies="choices < 0",
-            preferred="True",
-            knobs=(
-                runtime.Knob(
-                    "tile.k",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(K, min(2 * gpu.tile, 64))",
-                    alternatives=(
-                        (
-                            "fit(K, min(2 * gpu.tile, 64 if 8 * K >= 448 * cdiv(K, 64) else 32"
-                            " if 8 * K >= 224 * cdiv(K, 32) else 16)"
-                            " if 5 * K < 4 * fit(K, min(2 * gpu.tile, 64)) * cdiv(K, fit(K, min(2 * gpu.tile, 64)))"
-                            " else min(2 * gpu.tile, 64))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.n",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    (
-                        "fit(N, min(2 * gpu.tile // tile.k, 256) if P > 16"
-                        " else min(2 * gpu.tile // tile.k, gpu.tile // 2))"
-                    ),
-                    alternatives=(
-                        "fit(N, min(2 * gpu.tile // tile.k, 64))",
-                        "fit(N, min(2 * gpu.tile // tile.k, gpu.tile))",
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.p",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(cdiv(P, max(E + 1 - 1, 1)), 2 * gpu.tile // (tile.n * tile.k))",
-                    alternatives=(
-                        (
-                            "fit(cdiv(P, max(E + 1 - 1, 1)),"
-                            " min(2 * gpu.tile // (tile.n * tile.k), gpu.tile // 2 // (tile.n * tile.k)))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "warps",
-                    (1, 2, 4, 8, 16, 32),
-                    (
-                        "fit(32, launch.elements // 1024) if gpu.tile < launch.elements"
-                        " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
-                    ),
-                    alternatives=(
-                        "fit(32, launch.elements // 1024)",
-                    ),
-                ),
-                runtime.Knob("stages", (1, 2, 3, 4), "1"),
-                runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
-                runtime.Knob(
-                    "overlap",
-                    ("none", "late", "early", "prefetch"),
-                    (
-                        "('late' if (E * cdiv(N, tile.n) * cdiv(K, tile.k) * tile.p * tile.n * tile.k > 16384 *"
-                        " gpu.sms or cdiv(cdiv(P, max(E + 1 - 1, 1)), tile.p) > 2)"
-                        " and E * cdiv(N, tile.n) * cdiv(K, tile.k) * tile.p * tile.n * tile.k <= 32768 * gpu.sms"
-                        " else 'prefetch') if gpu.pdl else 'none'"
-                    ),
-                ),
-            ),
-            estimate=(
-                "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + float(estimate.part0 * bytes_of(T)) + float(estimate.part0 * 4)"
-                " + float(estimate.part0 * 4) + estimate.part1 + float(P * 4) +"
-                " (0.0 + float(min(E * N * K + E * N * K, E * 2 * N * K) * bytes_of(T)))) / rate.memory,"
-                " estimate.part29, estimate.part41,"
-                " (estimate.part42 * (estimate.part43 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part18)) * 1.0 + log2(float(estimate.part18)) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part40 *"
-                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part28) +"
-                " max(estimate.part42 * estimate.part43 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part44) + fitted.nest_not_overlapped *"
-                " (estimate.part29 + estimate.part41 + estimate.part44))"
-            ),
-            terms=(
-                ("launch.elements", "tile.p * tile.n * tile.k"),
-                ("estimate.part0", "min(N * P, P * N)"),
-                ("estimate.part1", "float(min(K * P, M * K) * bytes_of(T))"),
-                ("estimate.part2", "tiles(E, 1) * tiles(N, tile.n) * tiles(K, tile.k)"),
-                ("estimate.part3", "cdiv(P, max(E + 1 - 1, 1))"),
-                ("estimate.part4", "float(max(N, 1)) / float(cdiv(max(N, 1), tile.n))"),
-                ("estimate.part5", "float(max(estimate.part3, 1)) / float(cdiv(max(estimate.part3, 1), tile.p))"),
-                ("estimate.part6", "1.0 * estimate.part4 * estimate.part5 * float(bytes_of(T))"),
-                ("estimate.part7", "1.0 * estimate.part4 * estimate.part5 * 4.0"),
-                (
-                    "estimate.part8",
-                    "fitted.nest_l1_hit if float(estimate.part0 * 4) <= float(gpu.shared_bytes // 2) else 1.0",
-                ),
-                ("estimate.part9", "float(max(K, 1)) / float(cdiv(max(K, 1), tile.k))"),
-                ("estimate.part10", "1.0 * estimate.part9 * estimate.part5 * float(bytes_of(T))"),
-                (
-                    "estimate.part11",
-                    (
-                        "1.0 * estimate.part9 * estimate.part4 * float(bytes_of(T)) *"
-                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part4 if stride2.dw == 1 else 1.0),"
-                        " estimate.part9 * (estimate.part4 if estimate.part9 >= float(stride2.dw) else 1.0)"
-                        " if stride1.dw == 1 else 1.0) * float(bytes_of(T))))"
-                    ),
-                ),
-                (
-                    "estimate.part12",
-                    "gcd(16, N, K, stride2.dy, stride2.saved_z_2, stride2.saved_z, stride2.x, stride3.dw, stride2.dw)",
-                ),
-                ("estimate.part13", "max(estimate.part12 if estimate.part12 < 16 else 1, 1)"),
-                (
-                    "estimate.part14",
-                    (
-                        "max(min(min(estimate.part13 if gcd(16, stride1.dy) < 16"
-                        " else gcd(16, stride1.dy), 16, 16 // bytes_of(T)) if stride2.dy == 1 else 1, tile.p),"
-                        " min(min(estimate.part13 if gcd(16, stride2.dy, N) < 16"
-                        " else gcd(16, stride2.dy, N), 16, 16 // bytes_of(T)) if stride1.dy == 1 else 1, tile.n))"
-                    ),
-                ),
-                (
-                    "estimate.part15",
-                    "max(min(estimate.part14, tile.p * tile.n * tile.k // (config.warps * gpu.warp_size)), 1)",
-                ),
-                ("estimate.part16", "cdiv(tile.k, min(config.warps * gpu.warp_size, cdiv(tile.k, estimate.part15)))"),
-                (
-                    "estimate.part17",
-                    "cdiv(tile.n, min(tile.n, cdiv(config.warps * gpu.warp_size * estimate.part15, tile.k)))",
-                ),
-                (
-                    "estimate.part18",
-                    "min(tile.p, cdiv(config.warps * gpu.warp_size * estimate.part15, tile.n * tile.k))",
-                ),
-                ("estimate.part19", "float(estimate.part17 * cdiv(tile.p, estimate.part18))"),
-                (
-                    "estimate.part20",
-                    (
-                        "max(min(min(estimate.part13 if gcd(16, stride1.saved_z_2) < 16"
-                        " else gcd(16, stride1.saved_z_2), 16, 4) if stride2.saved_z_2 == 1 else 1, tile.p),"
-                        " min(min(estimate.part13 if gcd(16, stride2.saved_z_2, N) < 16"
-                        " else gcd(16, stride2.saved_z_2, N), 16, 4) if stride1.saved_z_2 == 1 else 1, tile.n))"
-                    ),
-                ),
-                (
-                    "estimate.part21",
-                    (
-                        "max(min(min(estimate.part13 if gcd(16, stride1.saved_z) < 16"
-                        " else gcd(16, stride1.saved_z), 16, 4) if stride2.saved_z == 1 else 1, tile.p),"
-                        " min(min(estimate.part13 if gcd(16, stride2.saved_z, N) < 16"
-                        " else gcd(16, stride2.saved_z, N), 16, 4) if stride1.saved_z == 1 else 1, tile.n))"
-                    ),
-                ),
-                (
-                    "estimate.part22",
-                    (
-                        "min(min(estimate.part13 if gcd(16, stride2.x, K) < 16"
-                        " else gcd(16, stride2.x, K), 16, 16 // bytes_of(T)) if stride1.x == 1 else 1, tile.k)"
-                    ),
-                ),
-                ("estimate.part23", "float(estimate.part16 * cdiv(tile.p, estimate.part18))"),
-                ("estimate.part24", "min(4 if stride1.pair == 1 else 1, tile.p)"),
-                ("estimate.part25", "estimate.part16 * estimate.part17 * cdiv(tile.p, estimate.part18)"),
-                (
-                    "estimate.part26",
-                    (
-                        "16.0 + (0.0 + fitted.nest_registers * float(estimate.part16 * estimate.part17)) +"
-                        " (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part14 > 1 else fitted.nest_scalar_registers) *"
-                        " estimate.part19 + (1.0 if estimate.part20 > 1 else fitted.nest_scalar_registers) *"
-                        " estimate.part19 + (1.0 if estimate.part21 > 1 else fitted.nest_scalar_registers) *"
-                        " estimate.part19 + (float(bytes_of(T)) / 4.0 if estimate.part22 > 1"
-                        " else fitted.nest_scalar_registers) * estimate.part23 +"
-                        " (1.0 if estimate.part24 > 1 else fitted.nest_scalar_registers) *"
-                        " float(cdiv(tile.p, estimate.part18)) + float(estimate.part25 + estimate.part25) +"
-                        " fitted.nest_registers * float(max(estimate.part17 * cdiv(tile.p, estimate.part18),"
-                        " estimate.part16 * cdiv(tile.p, estimate.part18), cdiv(tile.p, estimate.part18))))"
-                    ),
-                ),
-                (
-                    "estimate.part27",
-                    "min(min(estimate.part26, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part28",
-                    (
-                        "(0.0 + float(cdiv(estimate.part3, tile.p)) *"
-                        " (0.0 + estimate.part6 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part5 if stride2.dy == 1 else 1.0), estimate.part4 *"
-                        " (estimate.part5 if estimate.part4 >= float(stride2.dy) else 1.0) if stride1.dy == 1"
-                        " else 1.0) * float(bytes_of(T)))) *"
-                        " (fitted.nest_l1_hit if float(estimate.part0 * bytes_of(T)) <= float(gpu.shared_bytes // 2)"
-                        " else 1.0) / 1.0 + estimate.part7 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part5 if stride2.saved_z_2 == 1"
-                        " else 1.0), estimate.part4 * (estimate.part5"
-                        " if estimate.part4 >= float(stride2.saved_z_2) else 1.0) if stride1.saved_z_2 == 1 else 1.0)"
-                        " * 4.0)) * estimate.part8 / 1.0 + estimate.part7 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part5 if stride2.saved_z == 1"
-                        " else 1.0), estimate.part4 * (estimate.part5 if estimate.part4 >= float(stride2.saved_z)"
-                        " else 1.0) if stride1.saved_z == 1 else 1.0) * 4.0)) * estimate.part8 / 1.0 + estimate.part10"
-                        " * (1.0 + fitted.nest_load_run /"
-                        " (max(1.0, estimate.part9 if stride1.x == 1 else 1.0) * float(bytes_of(T)))) *"
-                        " (fitted.nest_l1_hit if estimate.part1 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 + 1.0"
-                        " * estimate.part5 * 4.0 * (1.0 + fitted.nest_load_run /"
-                        " (max(1.0, estimate.part5 if stride1.pair == 1 else 1.0) * 4.0)) *"
-                        " (fitted.nest_l1_hit if float(P * 4) <= float(gpu.shared_bytes // 2) else 1.0) / 1.0) + 1.0 *"
-                        " (0.0 + estimate.part11 + estimate.part11) + fitted.nest_spill_bytes *"
-                        " ((estimate.part26 - estimate.part27) * float(config.warps * gpu.warp_size) *"
-                        " float(max(cdiv(estimate.part3, tile.p), 1)))) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part29", "float(cdiv(estimate.part2, gpu.sms)) * estimate.part28 / rate.clock"),
-                ("estimate.part30", "cdiv(tile.n * tile.p, config.warps * gpu.warp_size)"),
-                ("estimate.part31", "config.stages if estimate.part15 > 1 else 1"),
-                (
-                    "estimate.part32",
-                    (
-                        "estimate.part13 if gcd(16, stride3.dw, stride1.dw, N) < 16"
-                        " else gcd(16, stride3.dw, stride1.dw, N)"
-                    ),
-                ),
-                (
-                    "estimate.part33",
-                    (
-                        "min(min(estimate.part13 if gcd(16, stride3.dw, stride2.dw, K) < 16"
-                        " else gcd(16, stride3.dw, stride2.dw, K), 16, 16 // bytes_of(T)) if stride1.dw == 1"
-                        " else 1, tile.k)"
-                    ),
-                ),
-                (
-                    "estimate.part34",
-                    (
-                        "max(min(min(estimate.part32, 16, 16 // bytes_of(T)) if stride2.dw == 1 else 1, tile.n),"
-                        " estimate.part33)"
-                    ),
-                ),
-                ("estimate.part35", "cdiv(tile.k * tile.n, config.warps * gpu.warp_size)"),
-                (
-                    "estimate.part36",
-                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part16 * estimate.part17)",
-                ),
-                (
-                    "estimate.part37",
-                    (
-                        "max(min(min(estimate.part32, gcd(16, N), 16 // bytes_of(T)) if stride2.dw == 1"
-                        " else 1, tile.n), estimate.part33)"
-                    ),
-                ),
-                ("estimate.part38", "min(tile.p, cdiv(gpu.warp_size * estimate.part15, tile.n * tile.k))"),
-                (
-                    "estimate.part39",
-                    (
-                        "float(estimate.part16 * estimate.part17) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part38)) +"
-                        " (fitted.nest_across_warps if estimate.part18 > estimate.part38 else 0.0)) * 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part40",
-                    (
-                        "fitted.nest_prologue + (0.0 + float(cdiv(estimate.part3, tile.p)) *"
-                        " (fitted.nest_issue * float(cdiv(tile.p, estimate.part18) * 21 + estimate.part25 * 6 +"
-                        " estimate.part17 * cdiv(tile.p, estimate.part18) *"
-                        " (19 + (22 if act == 'silu' else 0) + (5 if act != 'silu' else 0) +"
-                        " (38 if act != 'silu' and act == 'gelu' else 0) +"
-                        " (32 if act != 'silu' and act != 'gelu' else 0)) + estimate.part16 *"
-                        " cdiv(tile.p, estimate.part18)) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part17 * cdiv(tile.p, estimate.part18),"
-                        " estimate.part14)) / 1.0 + (fitted.nest_access *"
-                        " float(cdiv(estimate.part17 * cdiv(tile.p, estimate.part18), estimate.part20)) +"
-                        " (0.0 if min(estimate.part20, estimate.part30) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part19)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part17 * cdiv(tile.p, estimate.part18),"
-                        " estimate.part21)) + (0.0 if min(estimate.part21, estimate.part30) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part19)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part16 * cdiv(tile.p, estimate.part18),"
-                        " estimate.part22)) + (0.0 if min(estimate.part22,"
-                        " cdiv(tile.k * tile.p, config.warps * gpu.warp_size)) == estimate.part15"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part23)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(cdiv(tile.p, estimate.part18), estimate.part24)) +"
-                        " (0.0 if min(estimate.part24, cdiv(tile.p, config.warps * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(cdiv(tile.p, estimate.part18))))"
-                        " / 1.0) + 0.0 + (fitted.nest_step / 1.0 +"
-                        " (fitted.nest_staged * 5.0 if estimate.part31 > 1 else 0.0))) + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part17) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part16 * estimate.part17, estimate.part34))"
-                        " + (0.0 if min(estimate.part34, estimate.part35) == estimate.part15 else estimate.part36)) /"
-                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part16 * estimate.part17, estimate.part37))"
-                        " + (0.0 if min(estimate.part37, estimate.part35) == estimate.part15 else estimate.part36)) /"
-                        " 1.0) + (0.0 + estimate.part39 + estimate.part39) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part41",
-                    (
-                        "float(cdiv(estimate.part2, gpu.sms) * config.warps * gpu.warp_size) * estimate.part40 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part42",
-                    (
-                        "max(float(cdiv(estimate.part2, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part27, rate.threads) /"
-                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(float(estimate.part31 - 1) *"
-                        " (0.0 + estimate.part6 + estimate.part7 + estimate.part7 + estimate.part10 + 1.0 *"
-                        " estimate.part5 * 4.0), 0.0), 1.0)), 32.0), 1.0), 1.0 + log(float(max(E, 1))) / 2.0)"
-                    ),
-                ),
-                (
-                    "estimate.part43",
-                    (
-                        "0.0 + float(cdiv(estimate.part3, tile.p)) *"
-                        " (3.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part31 - 1)))) + 1.0 *"
-                        " (0.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"
-                    ),
-                ),
-                ("estimate.part44", "float(estimate.part2) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.nest_warp_start", "4.06"),
-                ("fitted.nest_dram", "1.08"),
-                ("fitted.nest_memory_latency", "169.0"),
-                ("fitted.nest_shuffle_latency", "9.58"),
-                ("fitted.nest_instruction_latency", "2.87"),
-                ("fitted.nest_queueing", "126.0"),
-                ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.nest_l1_hit", "0.235"),
-                ("fitted.nest_store_run", "143.0"),
-                ("fitted.nest_registers", "1.03"),
-                ("fitted.nest_scalar_registers", "1.6"),
-                ("fitted.nest_load_run", "52.6"),
-                ("fitted.nest_spill_bytes", "5.32"),
-                ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_conversion", "8.58"),
-                ("fitted.nest_converted", "1.04"),
-                ("fitted.nest_shuffle", "0.876"),
-                ("fitted.nest_across_warps", "25.9"),
-                ("fitted.nest_prologue", "40.1"),
-                ("fitted.nest_issue", "0.414"),
-                ("fitted.nest_access", "7.56"),
-                ("fitted.nest_step", "24.6"),
-                ("fitted.nest_staged", "21.1"),
-                ("fitted.nest_pipelined", "0.837"),
-                ("fitted.nest_dispatch", "1.96"),
-                ("invariance.batch", "P + M + E"),
-                ("invariance.is_requested", "False"),
-                ("invariance.columns", "N + K"),
-            ),
-            legal=(
-                "max(launch.elements, 1) <= 65536",
-                "config.warps * gpu.warp_size <= 1024",
-                "gpu.pdl or config.overlap == 'none'",
-            ),
-            sensible=(
-                "tile.k <= next_power_of_2(K)",
-                "tile.n <= next_power_of_2(N)",
-                "tile.p <= next_power_of_2(P)",
-                "min(64, next_power_of_2(K) * next_power_of_2(N) * next_power_of_2(P)) <= launch.elements",
-                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
-                "launch.elements <= 128 * config.warps * gpu.warp_size",
-            ),
-            launches=(
-                runtime.Launch(
-                    "gated_experts_backward_dw_looped",
-                    programs="tiles(E, 1) * tiles(N, tile.n) * tiles(K, tile.k)",
-                    checkers="tiles(E + 1, 2 * config.warps * gpu.warp_size)",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("dy", "saved_z", "saved_z_2", "x", "starts", "pair", "dw"),
-                    scalars=(),
-                    values=(
-                        "tiles(K, tile.k)",
-                        "tiles(N, tile.n)",
-                        "N",
-                        "K",
-                        "tiles(E + 1, 2 * config.warps * gpu.warp_size)",
-                        "E + 1",
-                        "P",
-                        "M",
-                        "dtype(call.int)",
-                        "config.overlap",
-                        "2 * config.warps * gpu.warp_size",
-                        "tile.n",
-                        (
-                            "gcd(16, N, K, stride2.dy, stride2.saved_z_2, stride2.saved_z, stride2.x, stride3.dw,"
-                            " stride2.dw) if gcd(16, N, K, stride2.dy, stride2.saved_z_2, stride2.saved_z, stride2.x,"
-                            " stride3.dw, stride2.dw) < 16 else 1"
-                        ),
-                        "divides(tile.n, N)",
-                        "tile.k",
-                        "divides(tile.k, K)",
-                        "tile.p",
-                        "config.stages if gpu.capability > 0 else 1",
-                        "choices",
-                        "act",
-                        "dtype(T)",
-                        "0 < N and 0 < K",
-                        "'evict_first' if config.cache == 'bypass' else ''",
-                    ),
-                    options=(
-                        ("debug", "True"),
-                        ("sanitize_overflow", "False"),
-                    ),
-                ),
-            ),
-        ),
-    ),
+    variants=(PRODUCT, STAGED_OPERANDS_PRODUCT, STAGED_OPERANDS_HOPPER, LOOPED),
 )

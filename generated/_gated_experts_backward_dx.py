@@ -95,9 +95,9 @@ def gated_experts_backward_dx_product(
     K, N, checkers, checks_end, points, P, points_2, E, M, splits, k_tiles,
     INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_CHECK: tl.constexpr, TRAPS: tl.constexpr, choices: tl.constexpr,
     E_LANES: tl.constexpr, BLOCK_P: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr, BLOCK_K: tl.constexpr,
-    HALVED_TAIL: tl.constexpr, ALIGN: tl.constexpr, EVEN_K: tl.constexpr, SWAP: tl.constexpr, BLOCK_N: tl.constexpr,
-    STAGES: tl.constexpr, EVEN_N: tl.constexpr, act: tl.constexpr, T: tl.constexpr, W_TRANSPOSED: tl.constexpr,
-    PRECISION: tl.constexpr, WAIT: tl.constexpr, PIECES: tl.constexpr,
+    HALVED_TAIL: tl.constexpr, EVEN_K: tl.constexpr, SWAP: tl.constexpr, BLOCK_N_2: tl.constexpr, STAGES: tl.constexpr,
+    EVEN_N_2: tl.constexpr, act: tl.constexpr, T: tl.constexpr, W_TRANSPOSED: tl.constexpr, PRECISION: tl.constexpr,
+    WAIT: tl.constexpr, BLOCK_N: tl.constexpr, EVEN_N: tl.constexpr, PIECES: tl.constexpr,
     w_desc, w_desc_2,
 ):
     """Each program multiplies tiles on the tensor cores. Writes dx_total."""
@@ -165,43 +165,85 @@ def gated_experts_backward_dx_product(
                 p = p_start + tl.arange(0, HEIGHT).to(INT)[:, None]
                 p_mask = p < starts_next
                 k = k_start + tl.arange(0, BLOCK_K).to(INT)[:, None]
-                k_mask = (k < kl.multiple_of(kl.multiple_of(K, ALIGN), ALIGN)) | EVEN_K
+                k_mask = (k < K) | EVEN_K
 
                 # dx[pair[p] // choices, k] += sum(n < N: T(dy[p, n] * t4) * w[e, N + n, k]) + sum(n < N: T(t10) * w[e,
                 # n, k])
-                if SWAP:
-                    height_term = tl.zeros((BLOCK_K, HEIGHT), tl.float32)
-                else:
-                    height_term = tl.zeros((HEIGHT, BLOCK_K), tl.float32)
-                acc = height_term
-                acc_2 = height_term
-                n_first, n_end = kl.split_k_range(0, kl.multiple_of(N, ALIGN), split, splits, BLOCK_N, SPLIT)
-                if n_first < n_end:
-                    for n_start in tl.range(n_first, n_end, BLOCK_N, num_stages=STAGES):
-                        n = n_start + tl.arange(0, BLOCK_N).to(INT)[None, :]
-                        n_mask = (n < kl.multiple_of(N, ALIGN)) | EVEN_N
+                height_zeros = tl.zeros((HEIGHT, BLOCK_K), tl.float32)
+                acc = tl.zeros((BLOCK_K, HEIGHT), tl.float32) if SWAP else height_zeros
+                n_2_first, n_2_end = kl.split_k_range(0, N, split, splits, BLOCK_N_2, SPLIT)
+                if n_2_first < n_2_end:
+                    for n_2_start in tl.range(n_2_first, n_2_end, BLOCK_N_2, num_stages=STAGES):
+                        n_2 = n_2_start + tl.arange(0, BLOCK_N_2).to(INT)[None, :]
+                        n_2_mask = (n_2 < N) | EVEN_N_2
 
                         # dx[pair[p] // choices, k] += sum(n < N: T(dy[p, n] * t4) * w[e, N + n, k]) + sum(n < N: T(t10)
                         # * w[e, n, k])
-                        dy_ptrs = dy_ptr + kl.multiple_of(p * dy_stride_0, ALIGN) + n * dy_stride_1
-                        dy = tl.load(dy_ptrs, p_mask & n_mask).to(tl.float32)
+                        dy_ptrs = dy_ptr + p * dy_stride_0 + n_2 * dy_stride_1
+                        dy = tl.load(dy_ptrs, p_mask & n_2_mask).to(tl.float32)
+
+                        # let t4 = saved_z[p, n] * sigmoid(saved_z[p, n]) if act == silu else 0.5 * saved_z[p, n] * t if
+                        # act == gelu else 0.5 * saved_z[p, n] * t3
+                        saved_z_ptrs = saved_z_ptr + p * saved_z_stride_0 + n_2 * saved_z_stride_1
+                        saved_z = tl.load(saved_z_ptrs, p_mask & n_2_mask)
+
+                        # let t = 1.0 + erf(saved_z[p, n] * 0.7071067811865476)
+                        t = 1.0 + tl.erf(saved_z * 0.7071067811865476)
+
+                        # let t2 = tanh(0.7978845608028654 * (saved_z[p, n] + 0.044715 * saved_z[p, n] ** 3))
+                        t2 = saved_z + 0.044715 * (saved_z * saved_z * saved_z)
+                        t2 = libdevice.tanh(0.7978845608028654 * t2)
+
+                        # let t3 = 1.0 + t2
+                        t3 = 1.0 + t2
+
+                        # let t4 = saved_z[p, n] * sigmoid(saved_z[p, n]) if act == silu else 0.5 * saved_z[p, n] * t if
+                        # act == gelu else 0.5 * saved_z[p, n] * t3
+                        if act == "silu":
+                            t4 = saved_z * kl.fast_sigmoid(saved_z)
+                        elif act == "gelu":
+                            t4 = 0.5 * saved_z * t
+                        else:
+                            t4 = 0.5 * saved_z * t3
+                        dy = tl.where(n_2_mask, dy * t4, 0).to(T)
+                        w_ptrs = w_ptr + e * w_stride_0 + (N + n_2) * w_stride_1 + k * w_stride_2
+                        if w_desc is not None:
+                            w = kl.tma_load(w_desc, (e, k_start, n_2_start), W_TRANSPOSED)
+                        else:
+                            w = tl.load(w_ptrs, k_mask & n_2_mask, other=0.0)
+                        if SWAP:
+                            acc = tl.dot(w, dy.T, acc, input_precision=PRECISION)
+                        else:
+                            acc = tl.dot(dy, w.T, acc, input_precision=PRECISION)
+                        acc = kl.wait_for_dot(acc, WAIT)
+                if SWAP:
+                    acc = acc.T
+                acc = height_zeros + acc
+                if SWAP:
+                    acc = acc.T
+                n_first, n_end = kl.split_k_range(0, N, split, splits, BLOCK_N, SPLIT)
+                if n_first < n_end:
+                    for n_start in tl.range(n_first, n_end, BLOCK_N, num_stages=STAGES):
+                        n = n_start + tl.arange(0, BLOCK_N).to(INT)[None, :]
+                        n_mask = (n < N) | EVEN_N
+
+                        # dx[pair[p] // choices, k] += sum(n < N: T(dy[p, n] * t4) * w[e, N + n, k]) + sum(n < N: T(t10)
+                        # * w[e, n, k])
+                        dy = tl.load(dy_ptr + p * dy_stride_0 + n * dy_stride_1, p_mask & n_mask).to(tl.float32)
 
                         # let t5 = dy[p, n] * saved_z_2[p, n] * sigmoid(saved_z[p, n]) * (1.0 + saved_z[p, n] * (1.0 -
                         # sigmoid(saved_z[p, n])))
-                        saved_z_2_ptrs = (
-                            saved_z_2_ptr + kl.multiple_of(p * saved_z_2_stride_0, ALIGN) + n * saved_z_2_stride_1
-                        )
+                        saved_z_2_ptrs = saved_z_2_ptr + p * saved_z_2_stride_0 + n * saved_z_2_stride_1
                         saved_z_2 = tl.load(saved_z_2_ptrs, p_mask & n_mask)
 
                         # let t4 = saved_z[p, n] * sigmoid(saved_z[p, n]) if act == silu else 0.5 * saved_z[p, n] * t if
                         # act == gelu else 0.5 * saved_z[p, n] * t3
-                        saved_z_ptrs = saved_z_ptr + kl.multiple_of(p * saved_z_stride_0, ALIGN) + n * saved_z_stride_1
-                        saved_z = tl.load(saved_z_ptrs, p_mask & n_mask)
+                        saved_z = tl.load(saved_z_ptr + p * saved_z_stride_0 + n * saved_z_stride_1, p_mask & n_mask)
 
                         # let t5 = dy[p, n] * saved_z_2[p, n] * sigmoid(saved_z[p, n]) * (1.0 + saved_z[p, n] * (1.0 -
                         # sigmoid(saved_z[p, n])))
-                        t4 = kl.fast_sigmoid(saved_z)
-                        t5 = dy * saved_z_2 * t4 * (1.0 + saved_z * (1.0 - t4))
+                        t5 = kl.fast_sigmoid(saved_z)
+                        t5 = dy * saved_z_2 * t5 * (1.0 + saved_z * (1.0 - t5))
 
                         # let t = 1.0 + erf(saved_z[p, n] * 0.7071067811865476)
                         t8 = saved_z * 0.7071067811865476
@@ -234,73 +276,42 @@ def gated_experts_backward_dx_product(
                             t10 = t5
                         else:
                             t10 = t6 * 0.5 + (t7 * tl.exp(-t8) * 0.7071067811865476 if act == "gelu" else t9)
-                        dy_2 = tl.where(n_mask, t10, 0).to(T)
-                        w_ptrs = w_ptr + kl.multiple_of(e * w_stride_0 + n * w_stride_1, ALIGN) + k * w_stride_2
-                        if w_desc is not None:
-                            w = kl.tma_load(w_desc, (e, k_start, n_start), W_TRANSPOSED)
-                        else:
-                            w = tl.load(w_ptrs, k_mask & n_mask, other=0.0)
-                        if SWAP:
-                            acc = tl.dot(w, dy_2.T, acc, input_precision=PRECISION)
-                        else:
-                            acc = tl.dot(dy_2, w.T, acc, input_precision=PRECISION)
-                        acc = kl.wait_for_dot(acc, WAIT)
-
-                        # let t4 = saved_z[p, n] * sigmoid(saved_z[p, n]) if act == silu else 0.5 * saved_z[p, n] * t if
-                        # act == gelu else 0.5 * saved_z[p, n] * t3
-                        if act == "silu":
-                            t4 = saved_z * t4
-                        elif act == "gelu":
-                            t4 = 0.5 * saved_z * t
-                        else:
-                            t4 = 0.5 * saved_z * t3
-                        dy = tl.where(n_mask, dy * t4, 0).to(T)
-                        w_ptrs = (
-                            w_ptr + kl.multiple_of(e * w_stride_0 + (kl.multiple_of(N, ALIGN) + n) * w_stride_1, ALIGN)
-                            + k * w_stride_2
-                        )
+                        dy = tl.where(n_mask, t10, 0).to(T)
+                        w_ptrs = w_ptr + e * w_stride_0 + n * w_stride_1 + k * w_stride_2
                         if w_desc_2 is not None:
                             w = kl.tma_load(w_desc_2, (e, k_start, n_start), W_TRANSPOSED)
                         else:
                             w = tl.load(w_ptrs, k_mask & n_mask, other=0.0)
                         if SWAP:
-                            acc_2 = tl.dot(w, dy.T, acc_2, input_precision=PRECISION)
+                            acc = tl.dot(w, dy.T, acc, input_precision=PRECISION)
                         else:
-                            acc_2 = tl.dot(dy, w.T, acc_2, input_precision=PRECISION)
-                        acc_2 = kl.wait_for_dot(acc_2, WAIT)
+                            acc = tl.dot(dy, w.T, acc, input_precision=PRECISION)
+                        acc = kl.wait_for_dot(acc, WAIT)
                 if SWAP:
                     acc = acc.T
-                if SWAP:
-                    acc_2 = acc_2.T
                 if SPLIT:
                     p_out = p_start + tl.arange(0, HEIGHT).to(INT)[:, None]
                     p_out_mask = p_out < starts_next
                     k_out = k_start + tl.arange(0, BLOCK_K).to(INT)[None, :]
-                    k_out_mask = (k_out < kl.multiple_of(kl.multiple_of(K, ALIGN), ALIGN)) | EVEN_K
-                    partial_offset = p_out * partial_stride_2
-                    partial_offset_2 = k_out * partial_stride_3
-                    partial_ptrs = partial_ptr + split * partial_stride_1 + partial_offset + partial_offset_2
-                    partial_mask = p_out_mask & k_out_mask
-                    tl.store(partial_ptrs, acc, partial_mask)
+                    k_out_mask = (k_out < K) | EVEN_K
                     partial_ptrs = (
-                        partial_ptr + partial_stride_0 + split * partial_stride_1 + partial_offset + partial_offset_2
+                        partial_ptr + split * partial_stride_1 + p_out * partial_stride_2 + k_out * partial_stride_3
                     )
-                    tl.store(partial_ptrs, acc_2, partial_mask)
+                    tl.store(partial_ptrs, acc, p_out_mask & k_out_mask)
                 else:
                     for piece in tl.static_range(PIECES):
                         piece_start = k_start + piece * (BLOCK_K // PIECES)
                         p_out = p_start + tl.arange(0, HEIGHT).to(INT)[:, None]
                         p_out_mask = p_out < starts_next
                         k_out = piece_start + tl.arange(0, BLOCK_K // PIECES).to(INT)[None, :]
-                        k_out_mask = (k_out < kl.multiple_of(kl.multiple_of(K, ALIGN), ALIGN)) | EVEN_K
+                        k_out_mask = (k_out < K) | EVEN_K
 
                         # dx[pair[p] // choices, k] += sum(n < N: T(dy[p, n] * t4) * w[e, N + n, k]) + sum(n < N: T(t10)
                         # * w[e, n, k])
                         pair = tl.load(pair_ptr + p_out * pair_stride_0, p_out_mask, other=0).to(INT)
                         dx_total_index = kl.floor_div(pair, choices)
                         total = kl.subtile(acc, piece, PIECES)
-                        total_2 = kl.subtile(acc_2, piece, PIECES)
-                        dx_total = total + total_2
+                        dx_total = 0.0 + total
                         dx_total_ptrs = dx_total_ptr + dx_total_index * dx_total_stride_0 + k_out * dx_total_stride_1
                         dx_total_mask = p_out_mask & k_out_mask & (dx_total_index >= 0) & (dx_total_index < M)
                         tl.atomic_add(dx_total_ptrs, dx_total, dx_total_mask, sem="relaxed")
@@ -347,13 +358,9 @@ def gated_experts_backward_dx_product_merge(
         # dx[pair[p] // choices, k] += sum(n < N: T(dy[p, n] * t4) * w[e, N + n, k]) + sum(n < N: T(t10) * w[e, n, k])
         pair = tl.load(pair_ptr + p * pair_stride_0, p_mask, other=0).to(INT)
         dx_total_index = kl.floor_div(pair, choices)
-        partial_offset = p * partial_stride_2
-        partial_offset_2 = k * partial_stride_3
-        partial_ptrs = partial_ptr + partial_offset + partial_offset_2
+        partial_ptrs = partial_ptr + p * partial_stride_2 + k * partial_stride_3
         total = kl.sum_partials(partial_ptrs, partial_stride_1, p_mask & k_mask, splits, tl.float32)
-        partial_ptrs = partial_ptr + partial_stride_0 + partial_offset + partial_offset_2
-        total_2 = kl.sum_partials(partial_ptrs, partial_stride_1, p_mask & k_mask, splits, tl.float32)
-        dx_total = total + total_2
+        dx_total = 0.0 + total
         dx_total_ptrs = dx_total_ptr + dx_total_index * dx_total_stride_0 + k * dx_total_stride_1
         dx_total_mask = p_mask & k_mask & (dx_total_index >= 0) & (dx_total_index < M)
         tl.atomic_add(dx_total_ptrs, dx_total, dx_total_mask, sem="relaxed")
@@ -394,24 +401,27 @@ def gated_experts_backward_dx_hopper(
     dx_total_stride_0, dx_total_stride_1,
     N, K, E, P, splits, k_tiles, M,
     T: tl.constexpr, STAGES: tl.constexpr, BLOCK_P: tl.constexpr, BLOCK_N: tl.constexpr, DY_TRANSPOSED: tl.constexpr,
-    SAVED_Z_2_TRANSPOSED: tl.constexpr, SAVED_Z_TRANSPOSED: tl.constexpr, MAIN: tl.constexpr, REST: tl.constexpr,
-    REST_2: tl.constexpr, REST_3: tl.constexpr, PARTS: tl.constexpr, W_TRANSPOSED: tl.constexpr, JOINED: tl.constexpr,
-    PINGPONG: tl.constexpr, HAS_TILE_COUNTER: tl.constexpr, INT: tl.constexpr, OVERLAP: tl.constexpr,
+    SAVED_Z_TRANSPOSED: tl.constexpr, MAIN: tl.constexpr, REST: tl.constexpr, REST_2: tl.constexpr,
+    REST_3: tl.constexpr, PARTS: tl.constexpr, W_TRANSPOSED: tl.constexpr, JOINED: tl.constexpr, PINGPONG: tl.constexpr,
+    SAVED_Z_2_TRANSPOSED: tl.constexpr, HAS_TILE_COUNTER: tl.constexpr, INT: tl.constexpr, OVERLAP: tl.constexpr,
     REGISTERS: tl.constexpr, E_LANES: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr, BLOCK_K: tl.constexpr,
     MAIN_PIECE: tl.constexpr, REST_PIECE: tl.constexpr, REST_2_PIECE: tl.constexpr, REST_3_PIECE: tl.constexpr,
-    STACKED: tl.constexpr, UNROLL: tl.constexpr, EVEN_N: tl.constexpr, act: tl.constexpr, choices: tl.constexpr,
-    dy_desc, saved_z_2_desc, saved_z_desc, w_desc, w_rest_desc, w_rest_2_desc, w_rest_3_desc, w_desc_2, w_rest_desc_2,
+    STACKED: tl.constexpr, UNROLL: tl.constexpr, EVEN_N_2: tl.constexpr, act: tl.constexpr, EVEN_N: tl.constexpr,
+    choices: tl.constexpr,
+    dy_desc, saved_z_desc, w_desc, w_rest_desc, w_rest_2_desc, w_rest_3_desc, saved_z_2_desc, w_desc_2, w_rest_desc_2,
     w_rest_2_desc_2, w_rest_3_desc_2,
 ):
     """One warp group loads, and two multiply. Writes dx_total."""
     dy_tiles = hopper.allocate_parts(T, STAGES, (BLOCK_P,), BLOCK_N, DY_TRANSPOSED, False)
-    saved_z_2_tiles = hopper.allocate_parts(tl.float32, STAGES, (BLOCK_P,), BLOCK_N, SAVED_Z_2_TRANSPOSED, False)
     saved_z_tiles = hopper.allocate_parts(tl.float32, STAGES, (BLOCK_P,), BLOCK_N, SAVED_Z_TRANSPOSED, False)
     w_tiles = hopper.allocate_parts(T, STAGES, (MAIN, REST, REST_2, REST_3)[:PARTS], BLOCK_N, W_TRANSPOSED, JOINED)
-    w_tiles_2 = hopper.allocate_parts(T, STAGES, (MAIN, REST, REST_2, REST_3)[:PARTS], BLOCK_N, W_TRANSPOSED, JOINED)
+    saved_z_tiles_2 = hopper.allocate_parts(tl.float32, STAGES, (BLOCK_P,), BLOCK_N, SAVED_Z_TRANSPOSED, False)
     ring = hopper.make_operand_ring(
-        dy_tiles + saved_z_2_tiles + saved_z_tiles + w_tiles + w_tiles_2, STAGES, True, False, 1 if PINGPONG else 2
+        dy_tiles + saved_z_tiles + w_tiles + saved_z_tiles_2, STAGES, True, False, 1 if PINGPONG else 2
     )
+    dy_tiles_2 = hopper.take_over(dy_tiles, DY_TRANSPOSED != DY_TRANSPOSED)
+    saved_z_2_tiles = hopper.take_over(saved_z_tiles, SAVED_Z_2_TRANSPOSED != SAVED_Z_TRANSPOSED)
+    w_tiles_2 = hopper.take_over(w_tiles, W_TRANSPOSED != W_TRANSPOSED)
     queue = hopper.make_tile_queue(INT, 2) if HAS_TILE_COUNTER else ()
     kl.pdl_wait(OVERLAP)
     gl.warp_specialize(
@@ -419,33 +429,36 @@ def gated_experts_backward_dx_hopper(
             (
                 gated_experts_backward_dx_hopper_producer,
                 (
-                    ring, dy_tiles, saved_z_2_tiles, saved_z_tiles, w_tiles, w_tiles_2, queue, starts_ptr,
-                    tile_counter_ptr, starts_stride_0, N, E, P, splits, k_tiles, E_LANES, INT, BLOCK_P, SPLIT, GROUP,
-                    BLOCK_K, BLOCK_N, PARTS, DY_TRANSPOSED, SAVED_Z_2_TRANSPOSED, SAVED_Z_TRANSPOSED, MAIN, REST,
-                    REST_2, REST_3, W_TRANSPOSED, dy_desc, saved_z_2_desc, saved_z_desc, w_desc, w_rest_desc,
-                    w_rest_2_desc, w_rest_3_desc, w_desc_2, w_rest_desc_2, w_rest_2_desc_2, w_rest_3_desc_2
+                    ring, dy_tiles, saved_z_tiles, w_tiles, dy_tiles_2, saved_z_2_tiles, saved_z_tiles_2, w_tiles_2,
+                    queue, starts_ptr, tile_counter_ptr, starts_stride_0, N, E, P, splits, k_tiles, E_LANES, INT,
+                    BLOCK_P, SPLIT, GROUP, BLOCK_K, BLOCK_N, PARTS, DY_TRANSPOSED, SAVED_Z_TRANSPOSED, MAIN, REST,
+                    REST_2, REST_3, W_TRANSPOSED, SAVED_Z_2_TRANSPOSED, dy_desc, saved_z_desc, w_desc, w_rest_desc,
+                    w_rest_2_desc, w_rest_3_desc, saved_z_2_desc, w_desc_2, w_rest_desc_2, w_rest_2_desc_2,
+                    w_rest_3_desc_2
                 )
             ),
             (
                 gated_experts_backward_dx_hopper_consumer,
                 (
-                    0, ring, dy_tiles, saved_z_2_tiles, saved_z_tiles, w_tiles, w_tiles_2, queue, starts_ptr, pair_ptr,
-                    partial_ptr, dx_total_ptr, starts_stride_0, pair_stride_0, partial_stride_0, partial_stride_1,
-                    partial_stride_2, partial_stride_3, dx_total_stride_0, dx_total_stride_1, N, K, E, P, splits,
-                    k_tiles, M, PINGPONG, MAIN, REST, REST_2, MAIN_PIECE, PARTS, REST_PIECE, REST_2_PIECE, REST_3_PIECE,
-                    REST_3, E_LANES, INT, BLOCK_P, SPLIT, GROUP, BLOCK_K, BLOCK_N, STACKED, UNROLL, DY_TRANSPOSED,
-                    SAVED_Z_2_TRANSPOSED, SAVED_Z_TRANSPOSED, EVEN_N, act, T, W_TRANSPOSED, JOINED, choices
+                    0, ring, dy_tiles, saved_z_tiles, w_tiles, dy_tiles_2, saved_z_2_tiles, saved_z_tiles_2, w_tiles_2,
+                    queue, starts_ptr, pair_ptr, partial_ptr, dx_total_ptr, starts_stride_0, pair_stride_0,
+                    partial_stride_1, partial_stride_2, partial_stride_3, dx_total_stride_0, dx_total_stride_1, N, K, E,
+                    P, splits, k_tiles, M, PINGPONG, MAIN, REST, REST_2, MAIN_PIECE, PARTS, REST_PIECE, REST_2_PIECE,
+                    REST_3_PIECE, REST_3, E_LANES, INT, BLOCK_P, SPLIT, GROUP, BLOCK_K, BLOCK_N, STACKED, UNROLL,
+                    DY_TRANSPOSED, SAVED_Z_TRANSPOSED, EVEN_N_2, act, T, W_TRANSPOSED, JOINED, SAVED_Z_2_TRANSPOSED,
+                    EVEN_N, choices
                 )
             ),
             (
                 gated_experts_backward_dx_hopper_consumer,
                 (
-                    1, ring, dy_tiles, saved_z_2_tiles, saved_z_tiles, w_tiles, w_tiles_2, queue, starts_ptr, pair_ptr,
-                    partial_ptr, dx_total_ptr, starts_stride_0, pair_stride_0, partial_stride_0, partial_stride_1,
-                    partial_stride_2, partial_stride_3, dx_total_stride_0, dx_total_stride_1, N, K, E, P, splits,
-                    k_tiles, M, PINGPONG, MAIN, REST, REST_2, MAIN_PIECE, PARTS, REST_PIECE, REST_2_PIECE, REST_3_PIECE,
-                    REST_3, E_LANES, INT, BLOCK_P, SPLIT, GROUP, BLOCK_K, BLOCK_N, STACKED, UNROLL, DY_TRANSPOSED,
-                    SAVED_Z_2_TRANSPOSED, SAVED_Z_TRANSPOSED, EVEN_N, act, T, W_TRANSPOSED, JOINED, choices
+                    1, ring, dy_tiles, saved_z_tiles, w_tiles, dy_tiles_2, saved_z_2_tiles, saved_z_tiles_2, w_tiles_2,
+                    queue, starts_ptr, pair_ptr, partial_ptr, dx_total_ptr, starts_stride_0, pair_stride_0,
+                    partial_stride_1, partial_stride_2, partial_stride_3, dx_total_stride_0, dx_total_stride_1, N, K, E,
+                    P, splits, k_tiles, M, PINGPONG, MAIN, REST, REST_2, MAIN_PIECE, PARTS, REST_PIECE, REST_2_PIECE,
+                    REST_3_PIECE, REST_3, E_LANES, INT, BLOCK_P, SPLIT, GROUP, BLOCK_K, BLOCK_N, STACKED, UNROLL,
+                    DY_TRANSPOSED, SAVED_Z_TRANSPOSED, EVEN_N_2, act, T, W_TRANSPOSED, JOINED, SAVED_Z_2_TRANSPOSED,
+                    EVEN_N, choices
                 )
             ),
         ],
@@ -456,15 +469,15 @@ def gated_experts_backward_dx_hopper(
 
 @gluon.jit
 def gated_experts_backward_dx_hopper_producer(
-    ring, dy_tiles, saved_z_2_tiles, saved_z_tiles, w_tiles, w_tiles_2, queue,
+    ring, dy_tiles, saved_z_tiles, w_tiles, dy_tiles_2, saved_z_2_tiles, saved_z_tiles_2, w_tiles_2, queue,
     starts_ptr, tile_counter_ptr,
     starts_stride_0,
     N, E, P, splits, k_tiles,
     E_LANES: tl.constexpr, INT: tl.constexpr, BLOCK_P: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr,
     BLOCK_K: tl.constexpr, BLOCK_N: tl.constexpr, PARTS: tl.constexpr, DY_TRANSPOSED: tl.constexpr,
-    SAVED_Z_2_TRANSPOSED: tl.constexpr, SAVED_Z_TRANSPOSED: tl.constexpr, MAIN: tl.constexpr, REST: tl.constexpr,
-    REST_2: tl.constexpr, REST_3: tl.constexpr, W_TRANSPOSED: tl.constexpr,
-    dy_desc, saved_z_2_desc, saved_z_desc, w_desc, w_rest_desc, w_rest_2_desc, w_rest_3_desc, w_desc_2, w_rest_desc_2,
+    SAVED_Z_TRANSPOSED: tl.constexpr, MAIN: tl.constexpr, REST: tl.constexpr, REST_2: tl.constexpr,
+    REST_3: tl.constexpr, W_TRANSPOSED: tl.constexpr, SAVED_Z_2_TRANSPOSED: tl.constexpr,
+    dy_desc, saved_z_desc, w_desc, w_rest_desc, w_rest_2_desc, w_rest_3_desc, saved_z_2_desc, w_desc_2, w_rest_desc_2,
     w_rest_2_desc_2, w_rest_3_desc_2,
 ):
     """Keeps the ring full."""
@@ -493,25 +506,36 @@ def gated_experts_backward_dx_hopper_producer(
         starts = kl.clamp_offset(tl.load(starts_ptr + e * starts_stride_0).to(INT), P)
         p_start = starts + p_tile * BLOCK_P
         k_start = k_tile * BLOCK_K
-        k_first, k_end = kl.split_k_range(0, N, split, splits, BLOCK_N, SPLIT)
-        k_hi = hopper.uniform(k_end)
-        for k_tile in range(k_first, k_hi, BLOCK_N):
+        n_2_first, n_2_end = kl.split_k_range(0, N, split, splits, BLOCK_N, SPLIT)
+        n_2_hi = hopper.uniform(n_2_end)
+        n_first, n_end = kl.split_k_range(0, N, split, splits, BLOCK_N, SPLIT)
+        n_hi = hopper.uniform(n_end)
+        for k_tile in range(n_2_first, n_2_hi, BLOCK_N):
+            dy_at = hopper.part_coordinates((), p_start, k_tile, (BLOCK_P,), DY_TRANSPOSED)
+            saved_z_at = hopper.part_coordinates((), p_start, k_tile, (BLOCK_P,), SAVED_Z_TRANSPOSED)
+            w_at = hopper.part_coordinates((e,), k_start, k_tile, (MAIN, REST, REST_2, REST_3)[:PARTS], W_TRANSPOSED)
+            dy_parts = hopper.parts_in_slot(ring, step, dy_tiles, (BLOCK_P,))
+            saved_z_parts = hopper.parts_in_slot(ring, step, saved_z_tiles, (BLOCK_P,))
+            w_parts = hopper.parts_in_slot(ring, step, w_tiles, (MAIN, REST, REST_2, REST_3)[:PARTS])
+            hopper.load_parts(
+                ring, step, (dy_desc,) + (saved_z_desc,) + (w_desc, w_rest_desc, w_rest_2_desc, w_rest_3_desc)[:PARTS],
+                dy_at + saved_z_at + w_at, dy_parts + saved_z_parts + w_parts
+            )
+            step += 1
+        for k_tile in range(n_first, n_hi, BLOCK_N):
             dy_at = hopper.part_coordinates((), p_start, k_tile, (BLOCK_P,), DY_TRANSPOSED)
             saved_z_2_at = hopper.part_coordinates((), p_start, k_tile, (BLOCK_P,), SAVED_Z_2_TRANSPOSED)
             saved_z_at = hopper.part_coordinates((), p_start, k_tile, (BLOCK_P,), SAVED_Z_TRANSPOSED)
             w_at = hopper.part_coordinates((e,), k_start, k_tile, (MAIN, REST, REST_2, REST_3)[:PARTS], W_TRANSPOSED)
-            dy_parts = hopper.parts_in_slot(ring, step, dy_tiles, (BLOCK_P,))
+            dy_parts = hopper.parts_in_slot(ring, step, dy_tiles_2, (BLOCK_P,))
             saved_z_2_parts = hopper.parts_in_slot(ring, step, saved_z_2_tiles, (BLOCK_P,))
-            saved_z_parts = hopper.parts_in_slot(ring, step, saved_z_tiles, (BLOCK_P,))
-            w_parts = hopper.parts_in_slot(ring, step, w_tiles, (MAIN, REST, REST_2, REST_3)[:PARTS])
-            w_parts_2 = hopper.parts_in_slot(ring, step, w_tiles_2, (MAIN, REST, REST_2, REST_3)[:PARTS])
+            saved_z_parts = hopper.parts_in_slot(ring, step, saved_z_tiles_2, (BLOCK_P,))
+            w_parts = hopper.parts_in_slot(ring, step, w_tiles_2, (MAIN, REST, REST_2, REST_3)[:PARTS])
             hopper.load_parts(
                 ring, step,
                 (dy_desc,) + (saved_z_2_desc,) + (saved_z_desc,)
-                + (w_desc, w_rest_desc, w_rest_2_desc, w_rest_3_desc)[:PARTS]
                 + (w_desc_2, w_rest_desc_2, w_rest_2_desc_2, w_rest_3_desc_2)[:PARTS],
-                dy_at + saved_z_2_at + saved_z_at + w_at + w_at,
-                dy_parts + saved_z_2_parts + saved_z_parts + w_parts + w_parts_2
+                dy_at + saved_z_2_at + saved_z_at + w_at, dy_parts + saved_z_2_parts + saved_z_parts + w_parts
             )
             step += 1
         tile = hopper.take_tile(queue, taken, tile, tile_counter_ptr)
@@ -520,18 +544,19 @@ def gated_experts_backward_dx_hopper_producer(
 
 @gluon.jit
 def gated_experts_backward_dx_hopper_consumer(
-    CONSUMER: tl.constexpr, ring, dy_tiles, saved_z_2_tiles, saved_z_tiles, w_tiles, w_tiles_2, queue,
+    CONSUMER: tl.constexpr, ring, dy_tiles, saved_z_tiles, w_tiles, dy_tiles_2, saved_z_2_tiles, saved_z_tiles_2,
+    w_tiles_2, queue,
     starts_ptr, pair_ptr, partial_ptr, dx_total_ptr,
-    starts_stride_0, pair_stride_0, partial_stride_0, partial_stride_1, partial_stride_2, partial_stride_3,
-    dx_total_stride_0, dx_total_stride_1,
+    starts_stride_0, pair_stride_0, partial_stride_1, partial_stride_2, partial_stride_3, dx_total_stride_0,
+    dx_total_stride_1,
     N, K, E, P, splits, k_tiles, M,
     PINGPONG: tl.constexpr, MAIN: tl.constexpr, REST: tl.constexpr, REST_2: tl.constexpr, MAIN_PIECE: tl.constexpr,
     PARTS: tl.constexpr, REST_PIECE: tl.constexpr, REST_2_PIECE: tl.constexpr, REST_3_PIECE: tl.constexpr,
     REST_3: tl.constexpr, E_LANES: tl.constexpr, INT: tl.constexpr, BLOCK_P: tl.constexpr, SPLIT: tl.constexpr,
     GROUP: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK_N: tl.constexpr, STACKED: tl.constexpr, UNROLL: tl.constexpr,
-    DY_TRANSPOSED: tl.constexpr, SAVED_Z_2_TRANSPOSED: tl.constexpr, SAVED_Z_TRANSPOSED: tl.constexpr,
-    EVEN_N: tl.constexpr, act: tl.constexpr, T: tl.constexpr, W_TRANSPOSED: tl.constexpr, JOINED: tl.constexpr,
-    choices: tl.constexpr,
+    DY_TRANSPOSED: tl.constexpr, SAVED_Z_TRANSPOSED: tl.constexpr, EVEN_N_2: tl.constexpr, act: tl.constexpr,
+    T: tl.constexpr, W_TRANSPOSED: tl.constexpr, JOINED: tl.constexpr, SAVED_Z_2_TRANSPOSED: tl.constexpr,
+    EVEN_N: tl.constexpr, choices: tl.constexpr,
 ):
     """Works out half of each tile, or every second tile."""
     HALF: tl.constexpr = 0 if PINGPONG else CONSUMER
@@ -578,8 +603,10 @@ def gated_experts_backward_dx_hopper_consumer(
         starts = kl.clamp_offset(tl.load(starts_ptr + e * starts_stride_0).to(INT), P)
         p_start = starts + p_tile * BLOCK_P
         k_start = k_tile * BLOCK_K
-        k_first, k_end = kl.split_k_range(0, N, split, splits, BLOCK_N, SPLIT)
-        k_hi = hopper.uniform(k_end)
+        n_2_first, n_2_end = kl.split_k_range(0, N, split, splits, BLOCK_N, SPLIT)
+        n_2_hi = hopper.uniform(n_2_end)
+        n_first, n_end = kl.split_k_range(0, N, split, splits, BLOCK_N, SPLIT)
+        n_hi = hopper.uniform(n_end)
         starts_next = kl.clamp_offset(tl.load(starts_ptr + (e + 1) * starts_stride_0).to(INT), P)
         rows_left = hopper.uniform(starts_next - p_start)
         if turn % 2 == CONSUMER if PINGPONG else HALF * STACKED * 64 < rows_left:
@@ -589,9 +616,8 @@ def gated_experts_backward_dx_hopper_consumer(
             # dx[pair[p] // choices, k] += sum(n < N: T(dy[p, n] * t4) * w[e, N + n, k]) + sum(n < N: T(t10) * w[e, n,
             # k])
             total_acc = hopper.zero_totals(tl.float32, STACKED, (MAIN, REST, REST_2, REST_3)[:PARTS], False)
-            total_acc_2 = hopper.zero_totals(tl.float32, STACKED, (MAIN, REST, REST_2, REST_3)[:PARTS], False)
             for COUNT in tl.static_range(UNROLL, 0, -1):
-                first, end = hopper.steps_in_groups(k_first, k_hi, BLOCK_N, COUNT, UNROLL)
+                first, end = hopper.steps_in_groups(n_2_first, n_2_hi, BLOCK_N, COUNT, UNROLL)
                 for k_tile_2 in range(first, end, COUNT * BLOCK_N):
                     hopper.wait_full(ring, step, True)
                     for chunk in tl.static_range(COUNT):
@@ -602,11 +628,67 @@ def gated_experts_backward_dx_hopper_consumer(
                             dy = hopper.first_operand(
                                 ring, number, dy_tiles, (HALF * STACKED + stack) * 64, DY_TRANSPOSED
                             ).load(hopper.operand_layout(BLOCK_N, BLOCK_N))
+                            saved_z = hopper.first_operand(
+                                ring, number, saved_z_tiles, (HALF * STACKED + stack) * 64, SAVED_Z_TRANSPOSED
+                            ).load(hopper.operand_layout(BLOCK_N, BLOCK_N))
+                            n_2 = (
+                                k_tile_2 + chunk * BLOCK_N
+                                + hopper.lanes(BLOCK_N, 1, hopper.operand_layout(BLOCK_N, BLOCK_N), INT)
+                            )
+                            n_2_mask = (n_2 < N) | EVEN_N_2
+
+                            # let t = 1.0 + erf(saved_z[p, n] * 0.7071067811865476)
+                            t = 1.0 + tl.erf(saved_z * 0.7071067811865476)
+
+                            # let t2 = tanh(0.7978845608028654 * (saved_z[p, n] + 0.044715 * saved_z[p, n] ** 3))
+                            t2 = saved_z + 0.044715 * (saved_z * saved_z * saved_z)
+                            t2 = libdevice.tanh(0.7978845608028654 * t2)
+
+                            # let t3 = 1.0 + t2
+                            t3 = 1.0 + t2
+
+                            # let t4 = saved_z[p, n] * sigmoid(saved_z[p, n]) if act == silu else 0.5 * saved_z[p, n] *
+                            # t if act == gelu else 0.5 * saved_z[p, n] * t3
+                            if act == "silu":
+                                t4 = saved_z * kl.fast_sigmoid(saved_z)
+                            elif act == "gelu":
+                                t4 = 0.5 * saved_z * t
+                            else:
+                                t4 = 0.5 * saved_z * t3
+                            dy = tl.where(n_2_mask, dy.to(tl.float32) * t4, 0).to(T)
+                            b = hopper.second_operands(
+                                hopper.parts_in_slot(ring, number, w_tiles, (MAIN, REST, REST_2, REST_3)[:PARTS]),
+                                W_TRANSPOSED
+                            )
+                            total_acc = hopper.multiply_into(
+                                total_acc, stack, dy, b, False,
+                                0 if chunk * STACKED + stack == COUNT * STACKED - 1 else 1, JOINED
+                            )
+                            if stack == 0 and chunk > 0:
+                                hopper.release(ring, number - 1)
+                    hopper.release(ring, step + (COUNT - 1))
+                    step += COUNT
+            total_acc_2 = hopper.zero_totals(tl.float32, STACKED, (MAIN, REST, REST_2, REST_3)[:PARTS], False)
+            for subtile in tl.static_range(STACKED * PARTS):
+                first_total = total_acc[subtile]
+                total_acc_2 = hopper.add_to(total_acc_2, subtile, first_total)
+            for COUNT in tl.static_range(UNROLL, 0, -1):
+                first, end = hopper.steps_in_groups(n_first, n_hi, BLOCK_N, COUNT, UNROLL)
+                for k_tile_2 in range(first, end, COUNT * BLOCK_N):
+                    hopper.wait_full(ring, step, True)
+                    for chunk in tl.static_range(COUNT):
+                        number = step + chunk
+                        if chunk > 0:
+                            hopper.wait_full(ring, number, True)
+                        for stack in tl.static_range(STACKED):
+                            dy = hopper.first_operand(
+                                ring, number, dy_tiles_2, (HALF * STACKED + stack) * 64, DY_TRANSPOSED
+                            ).load(hopper.operand_layout(BLOCK_N, BLOCK_N))
                             saved_z_2 = hopper.first_operand(
                                 ring, number, saved_z_2_tiles, (HALF * STACKED + stack) * 64, SAVED_Z_2_TRANSPOSED
                             ).load(hopper.operand_layout(BLOCK_N, BLOCK_N))
                             saved_z = hopper.first_operand(
-                                ring, number, saved_z_tiles, (HALF * STACKED + stack) * 64, SAVED_Z_TRANSPOSED
+                                ring, number, saved_z_tiles_2, (HALF * STACKED + stack) * 64, SAVED_Z_TRANSPOSED
                             ).load(hopper.operand_layout(BLOCK_N, BLOCK_N))
                             n = (
                                 k_tile_2 + chunk * BLOCK_N
@@ -654,39 +736,6 @@ def gated_experts_backward_dx_hopper_consumer(
                                 t10 = t6 * 0.5 + (t7 * tl.exp(-t8) * 0.7071067811865476 if act == "gelu" else t9)
                             dy = tl.where(n_mask, t10, 0).to(T)
                             b = hopper.second_operands(
-                                hopper.parts_in_slot(ring, number, w_tiles, (MAIN, REST, REST_2, REST_3)[:PARTS]),
-                                W_TRANSPOSED
-                            )
-                            total_acc = hopper.multiply_into(total_acc, stack, dy, b, False, 1, JOINED)
-                            if stack == 0 and chunk > 0:
-                                hopper.release(ring, number - 1)
-                            dy = hopper.first_operand(
-                                ring, number, dy_tiles, (HALF * STACKED + stack) * 64, DY_TRANSPOSED
-                            ).load(hopper.operand_layout(BLOCK_N, BLOCK_N))
-                            saved_z = hopper.first_operand(
-                                ring, number, saved_z_tiles, (HALF * STACKED + stack) * 64, SAVED_Z_TRANSPOSED
-                            ).load(hopper.operand_layout(BLOCK_N, BLOCK_N))
-
-                            # let t = 1.0 + erf(saved_z[p, n] * 0.7071067811865476)
-                            t = 1.0 + tl.erf(saved_z * 0.7071067811865476)
-
-                            # let t2 = tanh(0.7978845608028654 * (saved_z[p, n] + 0.044715 * saved_z[p, n] ** 3))
-                            t2 = saved_z + 0.044715 * (saved_z * saved_z * saved_z)
-                            t2 = libdevice.tanh(0.7978845608028654 * t2)
-
-                            # let t3 = 1.0 + t2
-                            t3 = 1.0 + t2
-
-                            # let t4 = saved_z[p, n] * sigmoid(saved_z[p, n]) if act == silu else 0.5 * saved_z[p, n] *
-                            # t if act == gelu else 0.5 * saved_z[p, n] * t3
-                            if act == "silu":
-                                t4 = saved_z * kl.fast_sigmoid(saved_z)
-                            elif act == "gelu":
-                                t4 = 0.5 * saved_z * t
-                            else:
-                                t4 = 0.5 * saved_z * t3
-                            dy = tl.where(n_mask, dy.to(tl.float32) * t4, 0).to(T)
-                            b = hopper.second_operands(
                                 hopper.parts_in_slot(ring, number, w_tiles_2, (MAIN, REST, REST_2, REST_3)[:PARTS]),
                                 W_TRANSPOSED
                             )
@@ -694,6 +743,8 @@ def gated_experts_backward_dx_hopper_consumer(
                                 total_acc_2, stack, dy, b, False,
                                 0 if chunk * STACKED + stack == COUNT * STACKED - 1 else 1, JOINED
                             )
+                            if stack == 0 and chunk > 0:
+                                hopper.release(ring, number - 1)
                     hopper.release(ring, step + (COUNT - 1))
                     step += COUNT
                 if PINGPONG and COUNT == 1:
@@ -711,23 +762,13 @@ def gated_experts_backward_dx_hopper_consumer(
                         k_out = hopper.lanes(PIECE_WIDTHS[subtile % PARTS], 1, PIECE_LAYOUTS[subtile % PARTS], INT)
                         k_out = first_column + k_out
                         k_out_mask = k_out < K
-                        partial_offset = p_out * partial_stride_2
-                        partial_offset_2 = k_out * partial_stride_3
-                        partial_ptrs = partial_ptr + split * partial_stride_1 + partial_offset + partial_offset_2
-                        partial_mask = p_out_mask & k_out_mask
-                        tl.store(
-                            partial_ptrs,
-                            hopper.piece_of(total_acc[subtile], piece, PIECE_COUNTS[subtile % PARTS], False),
-                            partial_mask
-                        )
                         partial_ptrs = (
-                            partial_ptr + partial_stride_0 + split * partial_stride_1 + partial_offset
-                            + partial_offset_2
+                            partial_ptr + split * partial_stride_1 + p_out * partial_stride_2 + k_out * partial_stride_3
                         )
                         tl.store(
                             partial_ptrs,
                             hopper.piece_of(total_acc_2[subtile], piece, PIECE_COUNTS[subtile % PARTS], False),
-                            partial_mask
+                            p_out_mask & k_out_mask
                         )
                     else:
                         first_row = p_start + (HALF * STACKED + subtile // PARTS) * 64
@@ -750,9 +791,8 @@ def gated_experts_backward_dx_hopper_consumer(
                             hopper.vector_layout(PIECE_WIDTHS[subtile % PARTS], tl.float32), INT
                         )
                         k_moved = first_column + k_moved
-                        total = hopper.piece_of(total_acc[subtile], piece, PIECE_COUNTS[subtile % PARTS], False)
-                        total_2 = hopper.piece_of(total_acc_2[subtile], piece, PIECE_COUNTS[subtile % PARTS], False)
-                        dx_total = total + total_2
+                        total = hopper.piece_of(total_acc_2[subtile], piece, PIECE_COUNTS[subtile % PARTS], False)
+                        dx_total = 0.0 + total
                         k_moved_mask = k_moved < K
                         dx_total_ptrs = dx_total_ptr + dx_total_index * dx_total_stride_0 + k_moved * dx_total_stride_1
                         dx_total_mask = p_moved_mask & k_moved_mask & (dx_total_index >= 0) & (dx_total_index < M)
@@ -764,9 +804,13 @@ def gated_experts_backward_dx_hopper_consumer(
                             dx_total_mask, sem="relaxed"
                         )
         elif PINGPONG:
-            step += hopper.count_steps(k_first, k_hi, BLOCK_N)
+            step += hopper.count_steps(n_2_first, n_2_hi, BLOCK_N) + hopper.count_steps(n_first, n_hi, BLOCK_N)
         else:
-            for k_tile_3 in range(k_first, k_hi, BLOCK_N):
+            for k_tile_3 in range(n_2_first, n_2_hi, BLOCK_N):
+                hopper.wait_full(ring, step, True)
+                hopper.release(ring, step)
+                step += 1
+            for k_tile_3 in range(n_first, n_hi, BLOCK_N):
                 hopper.wait_full(ring, step, True)
                 hopper.release(ring, step)
                 step += 1
@@ -817,13 +861,9 @@ def gated_experts_backward_dx_hopper_merge(
         # dx[pair[p] // choices, k] += sum(n < N: T(dy[p, n] * t4) * w[e, N + n, k]) + sum(n < N: T(t10) * w[e, n, k])
         pair = tl.load(pair_ptr + p * pair_stride_0, p_mask, other=0).to(INT)
         dx_total_index = kl.floor_div(pair, choices)
-        partial_offset = p * partial_stride_2
-        partial_offset_2 = k * partial_stride_3
-        partial_ptrs = partial_ptr + partial_offset + partial_offset_2
+        partial_ptrs = partial_ptr + p * partial_stride_2 + k * partial_stride_3
         total = kl.sum_partials(partial_ptrs, partial_stride_1, p_mask & k_mask, splits, tl.float32)
-        partial_ptrs = partial_ptr + partial_stride_0 + partial_offset + partial_offset_2
-        total_2 = kl.sum_partials(partial_ptrs, partial_stride_1, p_mask & k_mask, splits, tl.float32)
-        dx_total = total + total_2
+        dx_total = 0.0 + total
         dx_total_ptrs = dx_total_ptr + dx_total_index * dx_total_stride_0 + k * dx_total_stride_1
         dx_total_mask = p_mask & k_mask & (dx_total_index >= 0) & (dx_total_index < M)
         tl.atomic_add(dx_total_ptrs, dx_total, dx_total_mask, sem="relaxed")
@@ -1063,21 +1103,21 @@ def gated_experts_backward_dx_w_copy_tiled(
 
 @triton.jit(do_not_specialize=["checkers", "checks_end", "points", "P", "points_2", "E", "M", "splits", "k_tiles"])
 def gated_experts_backward_dx_staged_operands_product(
-    starts_ptr, pair_ptr, dy_staged_ptr, w_copy_ptr, dy_staged_2_ptr, w_copy_2_ptr, partial_ptr, dx_total_ptr,
-    starts_stride_0, pair_stride_0, dy_staged_stride_0, dy_staged_stride_1,
-    w_copy_stride_0, w_copy_stride_1, w_copy_stride_2,
-    dy_staged_2_stride_0, dy_staged_2_stride_1,
+    starts_ptr, pair_ptr, dy_staged_2_ptr, w_copy_2_ptr, dy_staged_ptr, w_copy_ptr, partial_ptr, dx_total_ptr,
+    starts_stride_0, pair_stride_0, dy_staged_2_stride_0, dy_staged_2_stride_1,
     w_copy_2_stride_0, w_copy_2_stride_1, w_copy_2_stride_2,
+    dy_staged_stride_0, dy_staged_stride_1,
+    w_copy_stride_0, w_copy_stride_1, w_copy_stride_2,
     partial_stride_0, partial_stride_1, partial_stride_2, partial_stride_3,
     dx_total_stride_0, dx_total_stride_1,
     K, N, checkers, checks_end, points, P, points_2, E, M, splits, k_tiles,
     INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_CHECK: tl.constexpr, TRAPS: tl.constexpr, choices: tl.constexpr,
     E_LANES: tl.constexpr, BLOCK_P: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr, BLOCK_K: tl.constexpr,
-    HALVED_TAIL: tl.constexpr, EVEN_K: tl.constexpr, SWAP: tl.constexpr, ALIGN: tl.constexpr, BLOCK_N: tl.constexpr,
-    STAGES: tl.constexpr, EVEN_N: tl.constexpr, DY_STAGED_TRANSPOSED: tl.constexpr, W_COPY_TRANSPOSED: tl.constexpr,
-    PRECISION: tl.constexpr, DY_STAGED_2_TRANSPOSED: tl.constexpr, W_COPY_2_TRANSPOSED: tl.constexpr,
-    PIECES: tl.constexpr,
-    dy_staged_desc, w_copy_desc, dy_staged_2_desc, w_copy_2_desc,
+    HALVED_TAIL: tl.constexpr, EVEN_K: tl.constexpr, SWAP: tl.constexpr, BLOCK_N_2: tl.constexpr, STAGES: tl.constexpr,
+    EVEN_N_2: tl.constexpr, DY_STAGED_2_TRANSPOSED: tl.constexpr, W_COPY_2_TRANSPOSED: tl.constexpr,
+    PRECISION: tl.constexpr, BLOCK_N: tl.constexpr, EVEN_N: tl.constexpr, DY_STAGED_TRANSPOSED: tl.constexpr,
+    W_COPY_TRANSPOSED: tl.constexpr, PIECES: tl.constexpr,
+    dy_staged_2_desc, w_copy_2_desc, dy_staged_desc, w_copy_desc,
 ):
     """With dy_staged, dy_staged_2, w_copy and w_copy_2 in scratch from earlier launches, each program multiplies tiles
     on the tensor cores. Writes dx_total."""
@@ -1149,28 +1189,45 @@ def gated_experts_backward_dx_staged_operands_product(
 
                 # dx[pair[p] // choices, k] += sum(n < N: T(dy[p, n] * t4) * w[e, N + n, k]) + sum(n < N: T(t10) * w[e,
                 # n, k])
+                height_zeros = tl.zeros((HEIGHT, BLOCK_K), tl.float32)
+                acc = tl.zeros((BLOCK_K, HEIGHT), tl.float32) if SWAP else height_zeros
+                n_2_first, n_2_end = kl.split_k_range(0, N, split, splits, BLOCK_N_2, SPLIT)
+                if n_2_first < n_2_end:
+                    for n_2_start in tl.range(n_2_first, n_2_end, BLOCK_N_2, num_stages=STAGES):
+                        n_2 = n_2_start + tl.arange(0, BLOCK_N_2).to(INT)[None, :]
+                        n_2_mask = (n_2 < N) | EVEN_N_2
+                        dy_staged_2_ptrs = dy_staged_2_ptr + p * dy_staged_2_stride_0 + n_2 * dy_staged_2_stride_1
+                        if dy_staged_2_desc is not None and not IS_SHORT:
+                            dy_staged_2 = kl.tma_load(dy_staged_2_desc, (p_start, n_2_start), DY_STAGED_2_TRANSPOSED)
+                        else:
+                            dy_staged_2 = tl.load(dy_staged_2_ptrs, p_mask & n_2_mask, other=0.0)
+                        w_copy_2_ptrs = (
+                            w_copy_2_ptr + e * w_copy_2_stride_0 + k * w_copy_2_stride_1 + n_2 * w_copy_2_stride_2
+                        )
+                        if w_copy_2_desc is not None:
+                            w_copy_2 = kl.tma_load(w_copy_2_desc, (e, k_start, n_2_start), W_COPY_2_TRANSPOSED)
+                        else:
+                            w_copy_2 = tl.load(w_copy_2_ptrs, k_mask & n_2_mask, other=0.0)
+                        if SWAP:
+                            acc = tl.dot(w_copy_2, dy_staged_2.T, acc, input_precision=PRECISION)
+                        else:
+                            acc = tl.dot(dy_staged_2, w_copy_2.T, acc, input_precision=PRECISION)
                 if SWAP:
-                    height_term = tl.zeros((BLOCK_K, HEIGHT), tl.float32)
-                else:
-                    height_term = tl.zeros((HEIGHT, BLOCK_K), tl.float32)
-                acc = height_term
-                acc_2 = height_term
-                n_first, n_end = kl.split_k_range(0, kl.multiple_of(N, ALIGN), split, splits, BLOCK_N, SPLIT)
+                    acc = acc.T
+                acc = height_zeros + acc
+                if SWAP:
+                    acc = acc.T
+                n_first, n_end = kl.split_k_range(0, N, split, splits, BLOCK_N, SPLIT)
                 if n_first < n_end:
                     for n_start in tl.range(n_first, n_end, BLOCK_N, num_stages=STAGES):
                         n = n_start + tl.arange(0, BLOCK_N).to(INT)[None, :]
-                        n_mask = (n < kl.multiple_of(N, ALIGN)) | EVEN_N
-                        dy_staged_ptrs = (
-                            dy_staged_ptr + kl.multiple_of(p * dy_staged_stride_0, ALIGN) + n * dy_staged_stride_1
-                        )
+                        n_mask = (n < N) | EVEN_N
+                        dy_staged_ptrs = dy_staged_ptr + p * dy_staged_stride_0 + n * dy_staged_stride_1
                         if dy_staged_desc is not None and not IS_SHORT:
                             dy_staged = kl.tma_load(dy_staged_desc, (p_start, n_start), DY_STAGED_TRANSPOSED)
                         else:
                             dy_staged = tl.load(dy_staged_ptrs, p_mask & n_mask, other=0.0)
-                        w_copy_ptrs = (
-                            w_copy_ptr + kl.multiple_of(e * w_copy_stride_0 + k * w_copy_stride_1, ALIGN)
-                            + n * w_copy_stride_2
-                        )
+                        w_copy_ptrs = w_copy_ptr + e * w_copy_stride_0 + k * w_copy_stride_1 + n * w_copy_stride_2
                         if w_copy_desc is not None:
                             w_copy = kl.tma_load(w_copy_desc, (e, k_start, n_start), W_COPY_TRANSPOSED)
                         else:
@@ -1179,43 +1236,17 @@ def gated_experts_backward_dx_staged_operands_product(
                             acc = tl.dot(w_copy, dy_staged.T, acc, input_precision=PRECISION)
                         else:
                             acc = tl.dot(dy_staged, w_copy.T, acc, input_precision=PRECISION)
-                        dy_staged_2_ptrs = (
-                            dy_staged_2_ptr + kl.multiple_of(p * dy_staged_2_stride_0, ALIGN) + n * dy_staged_2_stride_1
-                        )
-                        if dy_staged_2_desc is not None and not IS_SHORT:
-                            dy_staged_2 = kl.tma_load(dy_staged_2_desc, (p_start, n_start), DY_STAGED_2_TRANSPOSED)
-                        else:
-                            dy_staged_2 = tl.load(dy_staged_2_ptrs, p_mask & n_mask, other=0.0)
-                        w_copy_2_ptrs = (
-                            w_copy_2_ptr + kl.multiple_of(e * w_copy_2_stride_0 + k * w_copy_2_stride_1, ALIGN)
-                            + n * w_copy_2_stride_2
-                        )
-                        if w_copy_2_desc is not None:
-                            w_copy_2 = kl.tma_load(w_copy_2_desc, (e, k_start, n_start), W_COPY_2_TRANSPOSED)
-                        else:
-                            w_copy_2 = tl.load(w_copy_2_ptrs, k_mask & n_mask, other=0.0)
-                        if SWAP:
-                            acc_2 = tl.dot(w_copy_2, dy_staged_2.T, acc_2, input_precision=PRECISION)
-                        else:
-                            acc_2 = tl.dot(dy_staged_2, w_copy_2.T, acc_2, input_precision=PRECISION)
                 if SWAP:
                     acc = acc.T
-                if SWAP:
-                    acc_2 = acc_2.T
                 if SPLIT:
                     p_out = p_start + tl.arange(0, HEIGHT).to(INT)[:, None]
                     p_out_mask = p_out < starts_next
                     k_out = k_start + tl.arange(0, BLOCK_K).to(INT)[None, :]
                     k_out_mask = (k_out < K) | EVEN_K
-                    partial_offset = p_out * partial_stride_2
-                    partial_offset_2 = k_out * partial_stride_3
-                    partial_ptrs = partial_ptr + split * partial_stride_1 + partial_offset + partial_offset_2
-                    partial_mask = p_out_mask & k_out_mask
-                    tl.store(partial_ptrs, acc, partial_mask)
                     partial_ptrs = (
-                        partial_ptr + partial_stride_0 + split * partial_stride_1 + partial_offset + partial_offset_2
+                        partial_ptr + split * partial_stride_1 + p_out * partial_stride_2 + k_out * partial_stride_3
                     )
-                    tl.store(partial_ptrs, acc_2, partial_mask)
+                    tl.store(partial_ptrs, acc, p_out_mask & k_out_mask)
                 else:
                     for piece in tl.static_range(PIECES):
                         piece_start = k_start + piece * (BLOCK_K // PIECES)
@@ -1229,8 +1260,7 @@ def gated_experts_backward_dx_staged_operands_product(
                         pair = tl.load(pair_ptr + p_out * pair_stride_0, p_out_mask, other=0).to(INT)
                         dx_total_index = kl.floor_div(pair, choices)
                         total = kl.subtile(acc, piece, PIECES)
-                        total_2 = kl.subtile(acc_2, piece, PIECES)
-                        dx_total = total + total_2
+                        dx_total = 0.0 + total
                         dx_total_ptrs = dx_total_ptr + dx_total_index * dx_total_stride_0 + k_out * dx_total_stride_1
                         dx_total_mask = p_out_mask & k_out_mask & (dx_total_index >= 0) & (dx_total_index < M)
                         tl.atomic_add(dx_total_ptrs, dx_total, dx_total_mask, sem="relaxed")
@@ -1277,13 +1307,9 @@ def gated_experts_backward_dx_staged_operands_product_merge(
         # dx[pair[p] // choices, k] += sum(n < N: T(dy[p, n] * t4) * w[e, N + n, k]) + sum(n < N: T(t10) * w[e, n, k])
         pair = tl.load(pair_ptr + p * pair_stride_0, p_mask, other=0).to(INT)
         dx_total_index = kl.floor_div(pair, choices)
-        partial_offset = p * partial_stride_2
-        partial_offset_2 = k * partial_stride_3
-        partial_ptrs = partial_ptr + partial_offset + partial_offset_2
+        partial_ptrs = partial_ptr + p * partial_stride_2 + k * partial_stride_3
         total = kl.sum_partials(partial_ptrs, partial_stride_1, p_mask & k_mask, splits, tl.float32)
-        partial_ptrs = partial_ptr + partial_stride_0 + partial_offset + partial_offset_2
-        total_2 = kl.sum_partials(partial_ptrs, partial_stride_1, p_mask & k_mask, splits, tl.float32)
-        dx_total = total + total_2
+        dx_total = 0.0 + total
         dx_total_ptrs = dx_total_ptr + dx_total_index * dx_total_stride_0 + k * dx_total_stride_1
         dx_total_mask = p_mask & k_mask & (dx_total_index >= 0) & (dx_total_index < M)
         tl.atomic_add(dx_total_ptrs, dx_total, dx_total_mask, sem="relaxed")
@@ -1291,37 +1317,29 @@ def gated_experts_backward_dx_staged_operands_product_merge(
 
 @gluon.jit(do_not_specialize=["E", "P", "splits", "k_tiles", "M"])
 def gated_experts_backward_dx_staged_operands_hopper(
-    starts_ptr, pair_ptr, tile_counter_ptr, partial_ptr, dx_total_ptr, dy_staged_ptr, w_copy_ptr, dy_staged_2_ptr,
-    w_copy_2_ptr,
+    starts_ptr, pair_ptr, tile_counter_ptr, partial_ptr, dx_total_ptr, dy_staged_2_ptr, w_copy_2_ptr, dy_staged_ptr,
+    w_copy_ptr,
     starts_stride_0, pair_stride_0, tile_counter_stride_0,
     partial_stride_0, partial_stride_1, partial_stride_2, partial_stride_3,
-    dx_total_stride_0, dx_total_stride_1, dy_staged_stride_0, dy_staged_stride_1,
-    w_copy_stride_0, w_copy_stride_1, w_copy_stride_2,
-    dy_staged_2_stride_0, dy_staged_2_stride_1,
+    dx_total_stride_0, dx_total_stride_1, dy_staged_2_stride_0, dy_staged_2_stride_1,
     w_copy_2_stride_0, w_copy_2_stride_1, w_copy_2_stride_2,
+    dy_staged_stride_0, dy_staged_stride_1,
+    w_copy_stride_0, w_copy_stride_1, w_copy_stride_2,
     N, K, E, P, splits, k_tiles, M,
     T: tl.constexpr, STAGES: tl.constexpr, SWAP: tl.constexpr, BLOCK_P: tl.constexpr, MAIN: tl.constexpr,
     REST: tl.constexpr, REST_2: tl.constexpr, REST_3: tl.constexpr, PARTS: tl.constexpr, BLOCK_N: tl.constexpr,
-    DY_STAGED_TRANSPOSED: tl.constexpr, JOINED: tl.constexpr, BLOCK_K: tl.constexpr, W_COPY_TRANSPOSED: tl.constexpr,
-    DY_STAGED_2_TRANSPOSED: tl.constexpr, W_COPY_2_TRANSPOSED: tl.constexpr, PINGPONG: tl.constexpr,
-    HAS_TILE_COUNTER: tl.constexpr, INT: tl.constexpr, OVERLAP: tl.constexpr, REGISTERS: tl.constexpr,
-    E_LANES: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr, MAIN_PIECE: tl.constexpr, REST_PIECE: tl.constexpr,
-    REST_2_PIECE: tl.constexpr, REST_3_PIECE: tl.constexpr, STACKED: tl.constexpr, UNROLL: tl.constexpr,
-    choices: tl.constexpr,
-    dy_staged_desc, dy_staged_rest_desc, dy_staged_rest_2_desc, dy_staged_rest_3_desc, w_copy_desc, w_copy_rest_desc,
-    w_copy_rest_2_desc, w_copy_rest_3_desc, dy_staged_2_desc, dy_staged_2_rest_desc, dy_staged_2_rest_2_desc,
-    dy_staged_2_rest_3_desc, w_copy_2_desc, w_copy_2_rest_desc, w_copy_2_rest_2_desc, w_copy_2_rest_3_desc,
+    DY_STAGED_2_TRANSPOSED: tl.constexpr, JOINED: tl.constexpr, BLOCK_K: tl.constexpr,
+    W_COPY_2_TRANSPOSED: tl.constexpr, PINGPONG: tl.constexpr, DY_STAGED_TRANSPOSED: tl.constexpr,
+    W_COPY_TRANSPOSED: tl.constexpr, SPLITS_F32: tl.constexpr, HAS_TILE_COUNTER: tl.constexpr, INT: tl.constexpr,
+    OVERLAP: tl.constexpr, REGISTERS: tl.constexpr, E_LANES: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr,
+    MAIN_PIECE: tl.constexpr, REST_PIECE: tl.constexpr, REST_2_PIECE: tl.constexpr, REST_3_PIECE: tl.constexpr,
+    STACKED: tl.constexpr, UNROLL: tl.constexpr, choices: tl.constexpr,
+    dy_staged_2_desc, dy_staged_2_rest_desc, dy_staged_2_rest_2_desc, dy_staged_2_rest_3_desc, w_copy_2_desc,
+    w_copy_2_rest_desc, w_copy_2_rest_2_desc, w_copy_2_rest_3_desc, dy_staged_desc, dy_staged_rest_desc,
+    dy_staged_rest_2_desc, dy_staged_rest_3_desc, w_copy_desc, w_copy_rest_desc, w_copy_rest_2_desc, w_copy_rest_3_desc,
 ):
     """With dy_staged, dy_staged_2, w_copy and w_copy_2 in scratch from earlier launches, one warp group loads, and two
     multiply. Writes dx_total."""
-    dy_staged_tiles = hopper.allocate_parts(
-        T, STAGES, (BLOCK_P,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS], BLOCK_N, DY_STAGED_TRANSPOSED,
-        JOINED and SWAP
-    )
-    w_copy_tiles = hopper.allocate_parts(
-        T, STAGES, (BLOCK_K,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS], BLOCK_N, W_COPY_TRANSPOSED,
-        JOINED and not SWAP
-    )
     dy_staged_2_tiles = hopper.allocate_parts(
         T, STAGES, (BLOCK_P,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS], BLOCK_N, DY_STAGED_2_TRANSPOSED,
         JOINED and SWAP
@@ -1330,9 +1348,10 @@ def gated_experts_backward_dx_staged_operands_hopper(
         T, STAGES, (BLOCK_K,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS], BLOCK_N, W_COPY_2_TRANSPOSED,
         JOINED and not SWAP
     )
-    ring = hopper.make_operand_ring(
-        dy_staged_tiles + w_copy_tiles + dy_staged_2_tiles + w_copy_2_tiles, STAGES, True, False, 1 if PINGPONG else 2
-    )
+    ring = hopper.make_operand_ring(dy_staged_2_tiles + w_copy_2_tiles, STAGES, True, False, 1 if PINGPONG else 2)
+    dy_staged_tiles = hopper.take_over(dy_staged_2_tiles, DY_STAGED_TRANSPOSED != DY_STAGED_2_TRANSPOSED)
+    w_copy_tiles = hopper.take_over(w_copy_2_tiles, W_COPY_TRANSPOSED != W_COPY_2_TRANSPOSED)
+    errors = hopper.make_error_ring(dy_staged_2_tiles if SWAP else w_copy_2_tiles) if SPLITS_F32 else ()
     queue = hopper.make_tile_queue(INT, 2) if HAS_TILE_COUNTER else ()
     kl.pdl_wait(OVERLAP)
     gl.warp_specialize(
@@ -1340,38 +1359,38 @@ def gated_experts_backward_dx_staged_operands_hopper(
             (
                 gated_experts_backward_dx_staged_operands_hopper_producer,
                 (
-                    ring, dy_staged_tiles, w_copy_tiles, dy_staged_2_tiles, w_copy_2_tiles, queue, starts_ptr,
+                    ring, dy_staged_2_tiles, w_copy_2_tiles, errors, dy_staged_tiles, w_copy_tiles, queue, starts_ptr,
                     tile_counter_ptr, starts_stride_0, N, E, P, splits, k_tiles, E_LANES, INT, BLOCK_P, SPLIT, GROUP,
-                    BLOCK_K, BLOCK_N, SWAP, PARTS, MAIN, REST, REST_2, REST_3, DY_STAGED_TRANSPOSED, W_COPY_TRANSPOSED,
-                    DY_STAGED_2_TRANSPOSED, W_COPY_2_TRANSPOSED, dy_staged_desc, dy_staged_rest_desc,
+                    BLOCK_K, BLOCK_N, SWAP, PARTS, MAIN, REST, REST_2, REST_3, DY_STAGED_2_TRANSPOSED,
+                    W_COPY_2_TRANSPOSED, SPLITS_F32, DY_STAGED_TRANSPOSED, W_COPY_TRANSPOSED, dy_staged_2_desc,
+                    dy_staged_2_rest_desc, dy_staged_2_rest_2_desc, dy_staged_2_rest_3_desc, w_copy_2_desc,
+                    w_copy_2_rest_desc, w_copy_2_rest_2_desc, w_copy_2_rest_3_desc, dy_staged_desc, dy_staged_rest_desc,
                     dy_staged_rest_2_desc, dy_staged_rest_3_desc, w_copy_desc, w_copy_rest_desc, w_copy_rest_2_desc,
-                    w_copy_rest_3_desc, dy_staged_2_desc, dy_staged_2_rest_desc, dy_staged_2_rest_2_desc,
-                    dy_staged_2_rest_3_desc, w_copy_2_desc, w_copy_2_rest_desc, w_copy_2_rest_2_desc,
-                    w_copy_2_rest_3_desc
+                    w_copy_rest_3_desc
                 )
             ),
             (
                 gated_experts_backward_dx_staged_operands_hopper_consumer,
                 (
-                    0, ring, w_copy_tiles, dy_staged_tiles, w_copy_2_tiles, dy_staged_2_tiles, queue, starts_ptr,
-                    pair_ptr, partial_ptr, dx_total_ptr, starts_stride_0, pair_stride_0, partial_stride_0,
-                    partial_stride_1, partial_stride_2, partial_stride_3, dx_total_stride_0, dx_total_stride_1, N, K, E,
-                    P, splits, k_tiles, M, PINGPONG, MAIN, REST, REST_2, SWAP, MAIN_PIECE, PARTS, REST_PIECE,
-                    REST_2_PIECE, REST_3_PIECE, REST_3, E_LANES, INT, BLOCK_P, SPLIT, GROUP, BLOCK_K, BLOCK_N, STACKED,
-                    UNROLL, W_COPY_TRANSPOSED, DY_STAGED_TRANSPOSED, JOINED, W_COPY_2_TRANSPOSED,
-                    DY_STAGED_2_TRANSPOSED, choices
+                    0, ring, errors, w_copy_2_tiles, dy_staged_2_tiles, w_copy_tiles, dy_staged_tiles, queue,
+                    starts_ptr, pair_ptr, partial_ptr, dx_total_ptr, starts_stride_0, pair_stride_0, partial_stride_1,
+                    partial_stride_2, partial_stride_3, dx_total_stride_0, dx_total_stride_1, N, K, E, P, splits,
+                    k_tiles, M, PINGPONG, MAIN, REST, REST_2, SWAP, MAIN_PIECE, PARTS, REST_PIECE, REST_2_PIECE,
+                    REST_3_PIECE, REST_3, E_LANES, INT, BLOCK_P, SPLIT, GROUP, BLOCK_K, BLOCK_N, STACKED, UNROLL,
+                    SPLITS_F32, W_COPY_2_TRANSPOSED, DY_STAGED_2_TRANSPOSED, JOINED, W_COPY_TRANSPOSED,
+                    DY_STAGED_TRANSPOSED, choices
                 )
             ),
             (
                 gated_experts_backward_dx_staged_operands_hopper_consumer,
                 (
-                    1, ring, w_copy_tiles, dy_staged_tiles, w_copy_2_tiles, dy_staged_2_tiles, queue, starts_ptr,
-                    pair_ptr, partial_ptr, dx_total_ptr, starts_stride_0, pair_stride_0, partial_stride_0,
-                    partial_stride_1, partial_stride_2, partial_stride_3, dx_total_stride_0, dx_total_stride_1, N, K, E,
-                    P, splits, k_tiles, M, PINGPONG, MAIN, REST, REST_2, SWAP, MAIN_PIECE, PARTS, REST_PIECE,
-                    REST_2_PIECE, REST_3_PIECE, REST_3, E_LANES, INT, BLOCK_P, SPLIT, GROUP, BLOCK_K, BLOCK_N, STACKED,
-                    UNROLL, W_COPY_TRANSPOSED, DY_STAGED_TRANSPOSED, JOINED, W_COPY_2_TRANSPOSED,
-                    DY_STAGED_2_TRANSPOSED, choices
+                    1, ring, errors, w_copy_2_tiles, dy_staged_2_tiles, w_copy_tiles, dy_staged_tiles, queue,
+                    starts_ptr, pair_ptr, partial_ptr, dx_total_ptr, starts_stride_0, pair_stride_0, partial_stride_1,
+                    partial_stride_2, partial_stride_3, dx_total_stride_0, dx_total_stride_1, N, K, E, P, splits,
+                    k_tiles, M, PINGPONG, MAIN, REST, REST_2, SWAP, MAIN_PIECE, PARTS, REST_PIECE, REST_2_PIECE,
+                    REST_3_PIECE, REST_3, E_LANES, INT, BLOCK_P, SPLIT, GROUP, BLOCK_K, BLOCK_N, STACKED, UNROLL,
+                    SPLITS_F32, W_COPY_2_TRANSPOSED, DY_STAGED_2_TRANSPOSED, JOINED, W_COPY_TRANSPOSED,
+                    DY_STAGED_TRANSPOSED, choices
                 )
             ),
         ],
@@ -1382,17 +1401,18 @@ def gated_experts_backward_dx_staged_operands_hopper(
 
 @gluon.jit
 def gated_experts_backward_dx_staged_operands_hopper_producer(
-    ring, dy_staged_tiles, w_copy_tiles, dy_staged_2_tiles, w_copy_2_tiles, queue,
+    ring, dy_staged_2_tiles, w_copy_2_tiles, errors, dy_staged_tiles, w_copy_tiles, queue,
     starts_ptr, tile_counter_ptr,
     starts_stride_0,
     N, E, P, splits, k_tiles,
     E_LANES: tl.constexpr, INT: tl.constexpr, BLOCK_P: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr,
     BLOCK_K: tl.constexpr, BLOCK_N: tl.constexpr, SWAP: tl.constexpr, PARTS: tl.constexpr, MAIN: tl.constexpr,
-    REST: tl.constexpr, REST_2: tl.constexpr, REST_3: tl.constexpr, DY_STAGED_TRANSPOSED: tl.constexpr,
-    W_COPY_TRANSPOSED: tl.constexpr, DY_STAGED_2_TRANSPOSED: tl.constexpr, W_COPY_2_TRANSPOSED: tl.constexpr,
-    dy_staged_desc, dy_staged_rest_desc, dy_staged_rest_2_desc, dy_staged_rest_3_desc, w_copy_desc, w_copy_rest_desc,
-    w_copy_rest_2_desc, w_copy_rest_3_desc, dy_staged_2_desc, dy_staged_2_rest_desc, dy_staged_2_rest_2_desc,
-    dy_staged_2_rest_3_desc, w_copy_2_desc, w_copy_2_rest_desc, w_copy_2_rest_2_desc, w_copy_2_rest_3_desc,
+    REST: tl.constexpr, REST_2: tl.constexpr, REST_3: tl.constexpr, DY_STAGED_2_TRANSPOSED: tl.constexpr,
+    W_COPY_2_TRANSPOSED: tl.constexpr, SPLITS_F32: tl.constexpr, DY_STAGED_TRANSPOSED: tl.constexpr,
+    W_COPY_TRANSPOSED: tl.constexpr,
+    dy_staged_2_desc, dy_staged_2_rest_desc, dy_staged_2_rest_2_desc, dy_staged_2_rest_3_desc, w_copy_2_desc,
+    w_copy_2_rest_desc, w_copy_2_rest_2_desc, w_copy_2_rest_3_desc, dy_staged_desc, dy_staged_rest_desc,
+    dy_staged_rest_2_desc, dy_staged_rest_3_desc, w_copy_desc, w_copy_rest_desc, w_copy_rest_2_desc, w_copy_rest_3_desc,
 ):
     """Keeps the ring full."""
     every_e = gl.arange(0, E_LANES, hopper.FLAT_LAYOUT).to(INT)
@@ -1420,28 +1440,17 @@ def gated_experts_backward_dx_staged_operands_hopper_producer(
         starts = kl.clamp_offset(tl.load(starts_ptr + e * starts_stride_0).to(INT), P)
         p_start = starts + p_tile * BLOCK_P
         k_start = k_tile * BLOCK_K
-        k_first, k_end = kl.split_k_range(0, N, split, splits, BLOCK_N, SPLIT)
-        k_hi = hopper.uniform(k_end)
-        for k_tile in range(k_first, k_hi, BLOCK_N):
-            dy_staged_at = hopper.part_coordinates(
-                (), p_start, k_tile, (BLOCK_P,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS],
-                DY_STAGED_TRANSPOSED
-            )
-            w_copy_at = hopper.part_coordinates(
-                (e,), k_start, k_tile, (BLOCK_K,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS], W_COPY_TRANSPOSED
-            )
+        n_2_first, n_2_end = kl.split_k_range(0, N, split, splits, BLOCK_N, SPLIT)
+        n_2_hi = hopper.uniform(n_2_end)
+        n_first, n_end = kl.split_k_range(0, N, split, splits, BLOCK_N, SPLIT)
+        n_hi = hopper.uniform(n_end)
+        for k_tile in range(n_2_first, n_2_hi, BLOCK_N):
             dy_staged_2_at = hopper.part_coordinates(
                 (), p_start, k_tile, (BLOCK_P,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS],
                 DY_STAGED_2_TRANSPOSED
             )
             w_copy_2_at = hopper.part_coordinates(
                 (e,), k_start, k_tile, (BLOCK_K,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS], W_COPY_2_TRANSPOSED
-            )
-            dy_staged_parts = hopper.parts_in_slot(
-                ring, step, dy_staged_tiles, (BLOCK_P,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
-            )
-            w_copy_parts = hopper.parts_in_slot(
-                ring, step, w_copy_tiles, (BLOCK_K,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
             )
             dy_staged_2_parts = hopper.parts_in_slot(
                 ring, step, dy_staged_2_tiles, (BLOCK_P,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
@@ -1452,36 +1461,67 @@ def gated_experts_backward_dx_staged_operands_hopper_producer(
             hopper.load_parts(
                 ring, step,
                 (
-                    dy_staged_desc, dy_staged_rest_desc, dy_staged_rest_2_desc, dy_staged_rest_3_desc
-                )[:1 if not SWAP else PARTS]
-                + (w_copy_desc, w_copy_rest_desc, w_copy_rest_2_desc, w_copy_rest_3_desc)[:1 if SWAP else PARTS]
-                + (
                     dy_staged_2_desc, dy_staged_2_rest_desc, dy_staged_2_rest_2_desc, dy_staged_2_rest_3_desc
                 )[:1 if not SWAP else PARTS]
                 + (
                     w_copy_2_desc, w_copy_2_rest_desc, w_copy_2_rest_2_desc, w_copy_2_rest_3_desc
                 )[:1 if SWAP else PARTS],
-                dy_staged_at + w_copy_at + dy_staged_2_at + w_copy_2_at,
-                dy_staged_parts + w_copy_parts + dy_staged_2_parts + w_copy_2_parts
+                dy_staged_2_at + w_copy_2_at, dy_staged_2_parts + w_copy_2_parts
             )
+            if SPLITS_F32:
+                if k_tile > n_2_first:
+                    hopper.store_errors(ring, step - 1, dy_staged_2_tiles if SWAP else w_copy_2_tiles, errors)
             step += 1
+        if SPLITS_F32:
+            if n_2_hi > n_2_first:
+                hopper.store_errors(ring, step - 1, dy_staged_2_tiles if SWAP else w_copy_2_tiles, errors)
+        for k_tile in range(n_first, n_hi, BLOCK_N):
+            dy_staged_at = hopper.part_coordinates(
+                (), p_start, k_tile, (BLOCK_P,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS],
+                DY_STAGED_TRANSPOSED
+            )
+            w_copy_at = hopper.part_coordinates(
+                (e,), k_start, k_tile, (BLOCK_K,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS], W_COPY_TRANSPOSED
+            )
+            dy_staged_parts = hopper.parts_in_slot(
+                ring, step, dy_staged_tiles, (BLOCK_P,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+            )
+            w_copy_parts = hopper.parts_in_slot(
+                ring, step, w_copy_tiles, (BLOCK_K,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+            )
+            hopper.load_parts(
+                ring, step,
+                (
+                    dy_staged_desc, dy_staged_rest_desc, dy_staged_rest_2_desc, dy_staged_rest_3_desc
+                )[:1 if not SWAP else PARTS]
+                + (w_copy_desc, w_copy_rest_desc, w_copy_rest_2_desc, w_copy_rest_3_desc)[:1 if SWAP else PARTS],
+                dy_staged_at + w_copy_at, dy_staged_parts + w_copy_parts
+            )
+            if SPLITS_F32:
+                if k_tile > n_first:
+                    hopper.store_errors(ring, step - 1, dy_staged_2_tiles if SWAP else w_copy_2_tiles, errors)
+            step += 1
+        if SPLITS_F32:
+            if n_hi > n_first:
+                hopper.store_errors(ring, step - 1, dy_staged_2_tiles if SWAP else w_copy_2_tiles, errors)
         tile = hopper.take_tile(queue, taken, tile, tile_counter_ptr)
         taken += 1
 
 
 @gluon.jit
 def gated_experts_backward_dx_staged_operands_hopper_consumer(
-    CONSUMER: tl.constexpr, ring, w_copy_tiles, dy_staged_tiles, w_copy_2_tiles, dy_staged_2_tiles, queue,
+    CONSUMER: tl.constexpr, ring, errors, w_copy_2_tiles, dy_staged_2_tiles, w_copy_tiles, dy_staged_tiles, queue,
     starts_ptr, pair_ptr, partial_ptr, dx_total_ptr,
-    starts_stride_0, pair_stride_0, partial_stride_0, partial_stride_1, partial_stride_2, partial_stride_3,
-    dx_total_stride_0, dx_total_stride_1,
+    starts_stride_0, pair_stride_0, partial_stride_1, partial_stride_2, partial_stride_3, dx_total_stride_0,
+    dx_total_stride_1,
     N, K, E, P, splits, k_tiles, M,
     PINGPONG: tl.constexpr, MAIN: tl.constexpr, REST: tl.constexpr, REST_2: tl.constexpr, SWAP: tl.constexpr,
     MAIN_PIECE: tl.constexpr, PARTS: tl.constexpr, REST_PIECE: tl.constexpr, REST_2_PIECE: tl.constexpr,
     REST_3_PIECE: tl.constexpr, REST_3: tl.constexpr, E_LANES: tl.constexpr, INT: tl.constexpr, BLOCK_P: tl.constexpr,
     SPLIT: tl.constexpr, GROUP: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK_N: tl.constexpr, STACKED: tl.constexpr,
-    UNROLL: tl.constexpr, W_COPY_TRANSPOSED: tl.constexpr, DY_STAGED_TRANSPOSED: tl.constexpr, JOINED: tl.constexpr,
-    W_COPY_2_TRANSPOSED: tl.constexpr, DY_STAGED_2_TRANSPOSED: tl.constexpr, choices: tl.constexpr,
+    UNROLL: tl.constexpr, SPLITS_F32: tl.constexpr, W_COPY_2_TRANSPOSED: tl.constexpr,
+    DY_STAGED_2_TRANSPOSED: tl.constexpr, JOINED: tl.constexpr, W_COPY_TRANSPOSED: tl.constexpr,
+    DY_STAGED_TRANSPOSED: tl.constexpr, choices: tl.constexpr,
 ):
     """Works out half of each tile, or every second tile."""
     HALF: tl.constexpr = 0 if PINGPONG else CONSUMER
@@ -1537,8 +1577,10 @@ def gated_experts_backward_dx_staged_operands_hopper_consumer(
         starts = kl.clamp_offset(tl.load(starts_ptr + e * starts_stride_0).to(INT), P)
         p_start = starts + p_tile * BLOCK_P
         k_start = k_tile * BLOCK_K
-        k_first, k_end = kl.split_k_range(0, N, split, splits, BLOCK_N, SPLIT)
-        k_hi = hopper.uniform(k_end)
+        n_2_first, n_2_end = kl.split_k_range(0, N, split, splits, BLOCK_N, SPLIT)
+        n_2_hi = hopper.uniform(n_2_end)
+        n_first, n_end = kl.split_k_range(0, N, split, splits, BLOCK_N, SPLIT)
+        n_hi = hopper.uniform(n_end)
         starts_next = kl.clamp_offset(tl.load(starts_ptr + (e + 1) * starts_stride_0).to(INT), P)
         rows_left = hopper.uniform(starts_next - p_start)
         if turn % 2 == CONSUMER if PINGPONG else (0 if SWAP else HALF * STACKED * 64) < rows_left:
@@ -1548,75 +1590,160 @@ def gated_experts_backward_dx_staged_operands_hopper_consumer(
             # dx[pair[p] // choices, k] += sum(n < N: T(dy[p, n] * t4) * w[e, N + n, k]) + sum(n < N: T(t10) * w[e, n,
             # k])
             total_acc = hopper.zero_totals(tl.float32, STACKED, (MAIN, REST, REST_2, REST_3)[:PARTS], SWAP)
-            total_acc_2 = hopper.zero_totals(tl.float32, STACKED, (MAIN, REST, REST_2, REST_3)[:PARTS], SWAP)
             for COUNT in tl.static_range(UNROLL, 0, -1):
-                first, end = hopper.steps_in_groups(k_first, k_hi, BLOCK_N, COUNT, UNROLL)
-                for k_tile_2 in range(first, end, COUNT * BLOCK_N):
-                    hopper.wait_full(ring, step, True)
-                    for chunk in tl.static_range(COUNT):
-                        number = step + chunk
-                        if chunk > 0:
-                            hopper.wait_full(ring, number, True)
-                        for stack in tl.static_range(STACKED):
-                            if SWAP:
-                                a = hopper.first_operand(
-                                    ring, number, w_copy_tiles, (HALF * STACKED + stack) * 64, W_COPY_TRANSPOSED
-                                )
-                            else:
-                                a = hopper.first_operand(
-                                    ring, number, dy_staged_tiles, (HALF * STACKED + stack) * 64, DY_STAGED_TRANSPOSED
-                                )
-                            if SWAP:
-                                b = hopper.second_operands(
-                                    hopper.parts_in_slot(
-                                        ring, number, dy_staged_tiles,
-                                        (BLOCK_P,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
-                                    ),
-                                    DY_STAGED_TRANSPOSED
-                                )
-                            else:
-                                b = hopper.second_operands(
-                                    hopper.parts_in_slot(
-                                        ring, number, w_copy_tiles,
-                                        (BLOCK_K,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
-                                    ),
-                                    W_COPY_TRANSPOSED
-                                )
-                            total_acc = hopper.multiply_into(total_acc, stack, a, b, SWAP, stack * 2 + 1, JOINED)
-                            if stack == 0:
-                                hopper.release_if(ring, number - 1, k_tile_2 + chunk > first)
-                            if SWAP:
-                                a = hopper.first_operand(
-                                    ring, number, w_copy_2_tiles, (HALF * STACKED + stack) * 64, W_COPY_2_TRANSPOSED
-                                )
-                            else:
-                                a = hopper.first_operand(
-                                    ring, number, dy_staged_2_tiles, (HALF * STACKED + stack) * 64,
-                                    DY_STAGED_2_TRANSPOSED
-                                )
-                            if SWAP:
-                                b = hopper.second_operands(
-                                    hopper.parts_in_slot(
-                                        ring, number, dy_staged_2_tiles,
-                                        (BLOCK_P,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
-                                    ),
-                                    DY_STAGED_2_TRANSPOSED
-                                )
-                            else:
-                                b = hopper.second_operands(
-                                    hopper.parts_in_slot(
-                                        ring, number, w_copy_2_tiles,
-                                        (BLOCK_K,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
-                                    ),
-                                    W_COPY_2_TRANSPOSED
-                                )
-                            total_acc_2 = hopper.multiply_into(total_acc_2, stack, a, b, SWAP, stack * 2 + 2, JOINED)
-                    step += COUNT
-                if PINGPONG and COUNT == 1:
-                    hopper.give_turn(1 - CONSUMER)
-                total_acc = hopper.finished(total_acc, SWAP)
-                total_acc_2 = hopper.finished(total_acc_2, SWAP)
-                hopper.release_if(ring, step - 1, end > first)
+                if SPLITS_F32:
+                    first, end = hopper.steps_in_groups(n_2_first, n_2_hi, BLOCK_N, COUNT, UNROLL)
+                    for k_tile_2 in range(first, end, COUNT * BLOCK_N):
+                        hopper.wait_full(ring, step, True)
+                        hopper.wait_full(errors, step, True)
+                        if SWAP:
+                            a = hopper.first_operand(
+                                ring, step, w_copy_2_tiles, HALF * STACKED * 64, W_COPY_2_TRANSPOSED
+                            )
+                        else:
+                            a = hopper.first_operand(
+                                ring, step, dy_staged_2_tiles, HALF * STACKED * 64, DY_STAGED_2_TRANSPOSED
+                            )
+                        if SWAP:
+                            b = hopper.second_operands(
+                                hopper.parts_in_slot(
+                                    ring, step, dy_staged_2_tiles,
+                                    (BLOCK_P,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+                                ),
+                                DY_STAGED_2_TRANSPOSED
+                            )
+                        else:
+                            b = hopper.second_operands(
+                                hopper.parts_in_slot(
+                                    ring, step, w_copy_2_tiles,
+                                    (BLOCK_K,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+                                ),
+                                W_COPY_2_TRANSPOSED
+                            )
+                        b_error = hopper.slot(errors, step, 0)
+                        total_acc = hopper.add_3xtf32(total_acc, a, b, b_error, SWAP)
+                        hopper.release(ring, step)
+                        step += COUNT
+                else:
+                    first, end = hopper.steps_in_groups(n_2_first, n_2_hi, BLOCK_N, COUNT, UNROLL)
+                    for k_tile_2 in range(first, end, COUNT * BLOCK_N):
+                        hopper.wait_full(ring, step, True)
+                        for chunk in tl.static_range(COUNT):
+                            number = step + chunk
+                            if chunk > 0:
+                                hopper.wait_full(ring, number, True)
+                            for stack in tl.static_range(STACKED):
+                                if SWAP:
+                                    a = hopper.first_operand(
+                                        ring, number, w_copy_2_tiles, (HALF * STACKED + stack) * 64, W_COPY_2_TRANSPOSED
+                                    )
+                                else:
+                                    a = hopper.first_operand(
+                                        ring, number, dy_staged_2_tiles, (HALF * STACKED + stack) * 64,
+                                        DY_STAGED_2_TRANSPOSED
+                                    )
+                                if SWAP:
+                                    b = hopper.second_operands(
+                                        hopper.parts_in_slot(
+                                            ring, number, dy_staged_2_tiles,
+                                            (BLOCK_P,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+                                        ),
+                                        DY_STAGED_2_TRANSPOSED
+                                    )
+                                else:
+                                    b = hopper.second_operands(
+                                        hopper.parts_in_slot(
+                                            ring, number, w_copy_2_tiles,
+                                            (BLOCK_K,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+                                        ),
+                                        W_COPY_2_TRANSPOSED
+                                    )
+                                total_acc = hopper.multiply_into(total_acc, stack, a, b, SWAP, stack + 1, JOINED)
+                                if stack == 0:
+                                    hopper.release_if(ring, number - 1, k_tile_2 + chunk > first)
+                        step += COUNT
+                    total_acc = hopper.finished(total_acc, SWAP)
+                    hopper.release_if(ring, step - 1, end > first)
+            total_acc_2 = hopper.zero_totals(tl.float32, STACKED, (MAIN, REST, REST_2, REST_3)[:PARTS], SWAP)
+            for subtile in tl.static_range(STACKED * PARTS):
+                first_total = total_acc[subtile]
+                total_acc_2 = hopper.add_to(total_acc_2, subtile, first_total)
+            for COUNT in tl.static_range(UNROLL, 0, -1):
+                if SPLITS_F32:
+                    first, end = hopper.steps_in_groups(n_first, n_hi, BLOCK_N, COUNT, UNROLL)
+                    for k_tile_2 in range(first, end, COUNT * BLOCK_N):
+                        hopper.wait_full(ring, step, True)
+                        hopper.wait_full(errors, step, True)
+                        if SWAP:
+                            a = hopper.first_operand(ring, step, w_copy_tiles, HALF * STACKED * 64, W_COPY_TRANSPOSED)
+                        else:
+                            a = hopper.first_operand(
+                                ring, step, dy_staged_tiles, HALF * STACKED * 64, DY_STAGED_TRANSPOSED
+                            )
+                        if SWAP:
+                            b = hopper.second_operands(
+                                hopper.parts_in_slot(
+                                    ring, step, dy_staged_tiles,
+                                    (BLOCK_P,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+                                ),
+                                DY_STAGED_TRANSPOSED
+                            )
+                        else:
+                            b = hopper.second_operands(
+                                hopper.parts_in_slot(
+                                    ring, step, w_copy_tiles,
+                                    (BLOCK_K,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+                                ),
+                                W_COPY_TRANSPOSED
+                            )
+                        b_error = hopper.slot(errors, step, 0)
+                        total_acc_2 = hopper.add_3xtf32(total_acc_2, a, b, b_error, SWAP)
+                        hopper.release(ring, step)
+                        step += COUNT
+                    if PINGPONG and COUNT == 1:
+                        hopper.give_turn(1 - CONSUMER)
+                else:
+                    first, end = hopper.steps_in_groups(n_first, n_hi, BLOCK_N, COUNT, UNROLL)
+                    for k_tile_2 in range(first, end, COUNT * BLOCK_N):
+                        hopper.wait_full(ring, step, True)
+                        for chunk in tl.static_range(COUNT):
+                            number = step + chunk
+                            if chunk > 0:
+                                hopper.wait_full(ring, number, True)
+                            for stack in tl.static_range(STACKED):
+                                if SWAP:
+                                    a = hopper.first_operand(
+                                        ring, number, w_copy_tiles, (HALF * STACKED + stack) * 64, W_COPY_TRANSPOSED
+                                    )
+                                else:
+                                    a = hopper.first_operand(
+                                        ring, number, dy_staged_tiles, (HALF * STACKED + stack) * 64,
+                                        DY_STAGED_TRANSPOSED
+                                    )
+                                if SWAP:
+                                    b = hopper.second_operands(
+                                        hopper.parts_in_slot(
+                                            ring, number, dy_staged_tiles,
+                                            (BLOCK_P,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+                                        ),
+                                        DY_STAGED_TRANSPOSED
+                                    )
+                                else:
+                                    b = hopper.second_operands(
+                                        hopper.parts_in_slot(
+                                            ring, number, w_copy_tiles,
+                                            (BLOCK_K,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+                                        ),
+                                        W_COPY_TRANSPOSED
+                                    )
+                                total_acc_2 = hopper.multiply_into(total_acc_2, stack, a, b, SWAP, stack + 1, JOINED)
+                                if stack == 0:
+                                    hopper.release_if(ring, number - 1, k_tile_2 + chunk > first)
+                        step += COUNT
+                    if PINGPONG and COUNT == 1:
+                        hopper.give_turn(1 - CONSUMER)
+                    total_acc_2 = hopper.finished(total_acc_2, SWAP)
+                    hopper.release_if(ring, step - 1, end > first)
             for subtile in tl.static_range(STACKED * PARTS - 1, -1, -1):
                 for piece in tl.static_range(PIECE_COUNTS[subtile % PARTS]):
                     if SPLIT:
@@ -1642,23 +1769,13 @@ def gated_experts_backward_dx_staged_operands_hopper_consumer(
                         k_out = hopper.lanes(PIECE_WIDTHS[subtile % PARTS], 1, PIECE_LAYOUTS[subtile % PARTS], INT)
                         k_out = first_column + k_out
                         k_out_mask = k_out < K
-                        partial_offset = p_out * partial_stride_2
-                        partial_offset_2 = k_out * partial_stride_3
-                        partial_ptrs = partial_ptr + split * partial_stride_1 + partial_offset + partial_offset_2
-                        partial_mask = p_out_mask & k_out_mask
-                        tl.store(
-                            partial_ptrs,
-                            hopper.piece_of(total_acc[subtile], piece, PIECE_COUNTS[subtile % PARTS], SWAP),
-                            partial_mask
-                        )
                         partial_ptrs = (
-                            partial_ptr + partial_stride_0 + split * partial_stride_1 + partial_offset
-                            + partial_offset_2
+                            partial_ptr + split * partial_stride_1 + p_out * partial_stride_2 + k_out * partial_stride_3
                         )
                         tl.store(
                             partial_ptrs,
                             hopper.piece_of(total_acc_2[subtile], piece, PIECE_COUNTS[subtile % PARTS], SWAP),
-                            partial_mask
+                            p_out_mask & k_out_mask
                         )
                     else:
                         first_row = (
@@ -1693,9 +1810,8 @@ def gated_experts_backward_dx_staged_operands_hopper_consumer(
                             hopper.vector_layout(PIECE_WIDTHS[subtile % PARTS], tl.float32), INT
                         )
                         k_moved = first_column + k_moved
-                        total = hopper.piece_of(total_acc[subtile], piece, PIECE_COUNTS[subtile % PARTS], SWAP)
-                        total_2 = hopper.piece_of(total_acc_2[subtile], piece, PIECE_COUNTS[subtile % PARTS], SWAP)
-                        dx_total = total + total_2
+                        total = hopper.piece_of(total_acc_2[subtile], piece, PIECE_COUNTS[subtile % PARTS], SWAP)
+                        dx_total = 0.0 + total
                         k_moved_mask = k_moved < K
                         dx_total_ptrs = dx_total_ptr + dx_total_index * dx_total_stride_0 + k_moved * dx_total_stride_1
                         dx_total_mask = p_moved_mask & k_moved_mask & (dx_total_index >= 0) & (dx_total_index < M)
@@ -1707,9 +1823,13 @@ def gated_experts_backward_dx_staged_operands_hopper_consumer(
                             dx_total_mask, sem="relaxed"
                         )
         elif PINGPONG:
-            step += hopper.count_steps(k_first, k_hi, BLOCK_N)
+            step += hopper.count_steps(n_2_first, n_2_hi, BLOCK_N) + hopper.count_steps(n_first, n_hi, BLOCK_N)
         else:
-            for k_tile_3 in range(k_first, k_hi, BLOCK_N):
+            for k_tile_3 in range(n_2_first, n_2_hi, BLOCK_N):
+                hopper.wait_full(ring, step, True)
+                hopper.release(ring, step)
+                step += 1
+            for k_tile_3 in range(n_first, n_hi, BLOCK_N):
                 hopper.wait_full(ring, step, True)
                 hopper.release(ring, step)
                 step += 1
@@ -1760,13 +1880,9 @@ def gated_experts_backward_dx_staged_operands_hopper_merge(
         # dx[pair[p] // choices, k] += sum(n < N: T(dy[p, n] * t4) * w[e, N + n, k]) + sum(n < N: T(t10) * w[e, n, k])
         pair = tl.load(pair_ptr + p * pair_stride_0, p_mask, other=0).to(INT)
         dx_total_index = kl.floor_div(pair, choices)
-        partial_offset = p * partial_stride_2
-        partial_offset_2 = k * partial_stride_3
-        partial_ptrs = partial_ptr + partial_offset + partial_offset_2
+        partial_ptrs = partial_ptr + p * partial_stride_2 + k * partial_stride_3
         total = kl.sum_partials(partial_ptrs, partial_stride_1, p_mask & k_mask, splits, tl.float32)
-        partial_ptrs = partial_ptr + partial_stride_0 + partial_offset + partial_offset_2
-        total_2 = kl.sum_partials(partial_ptrs, partial_stride_1, p_mask & k_mask, splits, tl.float32)
-        dx_total = total + total_2
+        dx_total = 0.0 + total
         dx_total_ptrs = dx_total_ptr + dx_total_index * dx_total_stride_0 + k * dx_total_stride_1
         dx_total_mask = p_mask & k_mask & (dx_total_index >= 0) & (dx_total_index < M)
         tl.atomic_add(dx_total_ptrs, dx_total, dx_total_mask, sem="relaxed")
@@ -2008,4 +2124,4 @@ def gated_experts_backward_dx_check_2(
         )
 
 
-KERNEL = runtime.Kernel(gated_experts_backward_dx, DESCRIPTION, digest="996e409b3219")
+KERNEL = runtime.Kernel(gated_experts_backward_dx, DESCRIPTION, digest="fbc4107e2c56")

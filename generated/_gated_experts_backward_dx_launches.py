@@ -3,9 +3,3516 @@
 
 from kdsl import runtime
 
+SHARED_TERMS = {
+    "stride2.dx_total": "K if M > 1 else 0",
+    "stride1.dx_total": "1 if K > 1 else 0",
+    "aligned.dx_total": "True",
+    "bytes.dx_total": "4",
+    "fitted.nest_launch": "964.0",
+    "fitted.nest_warp_start": "4.06",
+    "fitted.nest_dram": "1.08",
+    "fitted.nest_l2_share": "0.305",
+    "fitted.nest_memory_latency": "169.0",
+    "fitted.nest_shuffle_latency": "9.58",
+    "fitted.nest_instruction_latency": "2.87",
+    "fitted.nest_queueing": "126.0",
+    "fitted.nest_not_overlapped": "0.0927",
+    "fitted.nest_scalar_registers": "1.6",
+    "fitted.nest_registers": "1.03",
+    "fitted.nest_load_run": "52.6",
+    "fitted.nest_store_run": "143.0",
+    "fitted.nest_spill_bytes": "5.32",
+    "fitted.nest_sm_bytes": "48.1",
+    "fitted.nest_prologue": "40.1",
+    "fitted.nest_issue": "0.414",
+    "fitted.nest_access": "7.56",
+    "fitted.nest_conversion": "8.58",
+    "fitted.nest_converted": "1.04",
+    "fitted.nest_pipelined": "0.837",
+    "fitted.nest_dispatch": "1.96",
+    "invariance.batch": "P + M + E",
+    "invariance.is_requested": "False",
+    "invariance.columns": "K",
+    "invariance.has_atomics": "True",
+}
+PART = (
+    "(aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or stride2.w == 1"
+    " and stride1.w * bytes.w % 16 == 0) and stride3.w * bytes.w % 16 == 0)"
+)
+ESTIMATE_PART8 = "float(max(K, 1)) / float(cdiv(max(K, 1), fit(K, 4096)))"
+ESTIMATE_PART11 = (
+    "max(0 if stride1.dx_total == 1 and stride1.dx == 1 and K > 0 and K % 2 == 1"
+    " else gcd(16, K, stride2.dx_total, stride2.dx) if gcd(16, K, stride2.dx_total, stride2.dx) < 16 else 1, 1)"
+)
+ESTIMATE_PART23 = "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"
+SHARED_TERMS_2 = {
+    "aligned.w_aligned": "True",
+    "bytes.w_aligned": "bytes_of(T)",
+    "stride3.w_aligned": "2 * N * cdiv(K, 16) * 16 if E > 1 else 0",
+    "stride2.w_aligned": "cdiv(K, 16) * 16 if 2 * N > 1 else 0",
+    "stride1.w_aligned": "1 if cdiv(K, 16) * 16 > 1 else 0",
+    "operands.aligned.w": f"1 if config.operands == 'aligned' and not {PART} else aligned.w",
+    "operands.span.w": f"E * 2 * N * cdiv(K, 16) * 16 if config.operands == 'aligned' and not {PART} else span.w",
+    "operands.stride3.w": (
+        f"(2 * N * cdiv(K, 16) * 16 if E > 1 else 0) if config.operands == 'aligned' and not {PART} else stride3.w"
+    ),
+    "operands.stride2.w": (
+        f"(cdiv(K, 16) * 16 if 2 * N > 1 else 0) if config.operands == 'aligned' and not {PART} else stride2.w"
+    ),
+    "operands.stride1.w": (
+        f"(1 if cdiv(K, 16) * 16 > 1 else 0) if config.operands == 'aligned' and not {PART} else stride1.w"
+    ),
+    "estimate.part0": f"not {PART}",
+    "estimate.part1": "float(E * 2 * N) * float(K)",
+    "estimate.part2": "E * 2 * N * K",
+    "estimate.part3": "1.0 * float(P * N * 4)",
+    "estimate.part4": "fit(M, 4096 // fit(K, 4096))",
+    "estimate.part5": "fit(8, estimate.part4 * fit(K, 4096) // 512)",
+    "estimate.part6": "float(M * K * 4)",
+    "estimate.part7": "tiles(M, estimate.part4) * tiles(K, fit(K, 4096))",
+    "estimate.part8": ESTIMATE_PART8,
+    "estimate.part9": "float(max(M, 1)) / float(cdiv(max(M, 1), estimate.part4))",
+    "estimate.part10": "1.0 * estimate.part8 * estimate.part9 * 4.0",
+    "estimate.part11": ESTIMATE_PART11,
+    "estimate.part12": (
+        "max(min(min(estimate.part11 if gcd(16, stride1.dx_total, M) < 16 else gcd(16, stride1.dx_total, M), 16, 4)"
+        " if stride2.dx_total == 1 else 1, estimate.part4),"
+        " min(min(estimate.part11 if gcd(16, stride2.dx_total, K) < 16 else gcd(16, stride2.dx_total, K), 16, 4)"
+        " if stride1.dx_total == 1 else 1, fit(K, 4096)))"
+    ),
+    "estimate.part13": (
+        "max(min(estimate.part12, estimate.part4 * fit(K, 4096) // (estimate.part5 * gpu.warp_size)), 1)"
+    ),
+    "estimate.part14": (
+        "cdiv(fit(K, 4096), min(estimate.part5 * gpu.warp_size, cdiv(fit(K, 4096), estimate.part13))) *"
+        " cdiv(estimate.part4, min(estimate.part4,"
+        " cdiv(estimate.part5 * gpu.warp_size * estimate.part13, fit(K, 4096))))"
+    ),
+    "estimate.part15": (
+        "16.0 + (0.0 + (1.0 if estimate.part12 > 1 else fitted.nest_scalar_registers) * float(estimate.part14) + 0.0 +"
+        " fitted.nest_registers * float(estimate.part14)) + 1.0"
+    ),
+    "estimate.part16": "min(min(estimate.part15, 255.0), rate.registers / float(estimate.part5 * gpu.warp_size))",
+    "estimate.part17": (
+        "(0.0 + 1.0 * (0.0 + estimate.part10 *"
+        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part9 if stride2.dx_total == 1 else 1.0),"
+        " estimate.part8 * (estimate.part9 if estimate.part8 >= float(stride2.dx_total) else 1.0)"
+        " if stride1.dx_total == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + 1.0 * estimate.part8 * estimate.part9 *"
+        " float(bytes_of(T)) * (1.0 + fitted.nest_store_run /"
+        " (max(max(1.0, estimate.part9 if stride2.dx == 1 else 1.0), estimate.part8 *"
+        " (estimate.part9 if estimate.part8 >= float(stride2.dx) else 1.0) if stride1.dx == 1 else 1.0) *"
+        " float(bytes_of(T))))) + fitted.nest_spill_bytes *"
+        " ((estimate.part15 - estimate.part16) * float(estimate.part5 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part18": "float(cdiv(estimate.part7, gpu.sms)) * estimate.part17 / rate.clock",
+    "estimate.part19": (
+        "max(min(min(estimate.part11 if gcd(16, stride1.dx, M) < 16"
+        " else gcd(16, stride1.dx, M), 16, 16 // bytes_of(T)) if stride2.dx == 1 else 1, estimate.part4),"
+        " min(min(estimate.part11 if gcd(16, stride2.dx, K) < 16 else gcd(16, stride2.dx, K), 16, 16 // bytes_of(T))"
+        " if stride1.dx == 1 else 1, fit(K, 4096)))"
+    ),
+    "estimate.part20": (
+        "fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue * float(estimate.part14) +"
+        " (0.0 + fitted.nest_access * float(cdiv(estimate.part14, estimate.part12)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part14, estimate.part19)) +"
+        " (0.0 if min(estimate.part19, cdiv(fit(K, 4096) * estimate.part4, estimate.part5 * gpu.warp_size)) =="
+        " estimate.part13 else fitted.nest_conversion + fitted.nest_converted * float(estimate.part14))) / 1.0) + 0.0"
+        " + 0.0))"
+    ),
+    "estimate.part21": (
+        "float(cdiv(estimate.part7, gpu.sms) * estimate.part5 * gpu.warp_size) * estimate.part20 / rate.lanes /"
+        " rate.clock"
+    ),
+    "estimate.part22": (
+        "max(float(cdiv(estimate.part7, gpu.sms)) /"
+        " max(min(min(min(rate.registers / estimate.part16, rate.threads) / float(estimate.part5 * gpu.warp_size),"
+        " float(gpu.shared_bytes) / max(0.0 * (0.0 + estimate.part10), 1.0)), 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part23": ESTIMATE_PART23,
+    "estimate.part24": "float(estimate.part7) * fitted.nest_dispatch / rate.clock",
+    "fitted.planner_copy_launch": "2500.0",
+    "fitted.planner_copy": "1.25",
+}
+FLOAT = "float(cdiv(cdiv(N, max(fit(N, tile.n), 32)), split.n))"
+MAX = "max(tile.p if launch.swap else tile.k, 32 + (tile.p if launch.swap else tile.k) // 2)"
+PART_2 = (
+    "(0.0 + float(tile.k if launch.swap else tile.p) *"
+    f" ((float({MAX}) if (tile.k if launch.swap else tile.p) >= 64 and config.warps >= 4"
+    " else 1.5 * float(tile.p if launch.swap else tile.k)) if gpu.capability >= 90"
+    " else float(tile.p if launch.swap else tile.k)) *"
+    " (float(max(fit(N, tile.n), 32) * bytes_of(T) * (3 if bytes_of(T) > 2 else 1)) / rate.mma))"
+)
+PART_3 = (
+    "(4.0 * fitted.gemm_store * 1.0 if split.n > 1"
+    " else 1.0 / rate.lanes + (0.0 + (fitted.gemm_store * 4.0 +"
+    " (0.0 if aligned.dx_total and stride1.dx_total == 1 and K % 16 == 0 and stride2.dx_total % 16 == 0"
+    " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles / float(min(K, 16) if stride1.dx_total == 1 else 1))"
+    " / 2.0)))"
+)
+SHARED_TERMS_3 = {
+    "launch.tma": "config.loads == 'tma'",
+    "launch.resident": "0 if config.grid == 'tiles' else 1 if config.grid == 'persistent' else 2",
+    "launch.needs_work": "False",
+    "launch.accumulators": "1 if bytes_of(T) == 2 else 2",
+    "launch.registers": "launch.accumulators * tile.p * tile.k // (config.warps * gpu.warp_size)",
+    "launch.first_tile": "0",
+    "launch.result_bytes": "4 * tile.p * tile.k // config.pieces",
+    "launch.shared_bytes": "max(config.stages * launch.stage_bytes + launch.other_bytes, launch.result_bytes)",
+    "estimate.gemm.tiles": (
+        "max((1.0 - exp(float(-P) / float(max(E, 1)))) * float(E), float(P) / float(tile.p) +"
+        " (1.0 - exp(float(-P) / float(max(E, 1)))) * float(E) * 0.5) * float(cdiv(K, tile.k))"
+    ),
+    "estimate.gemm.occupancy": (
+        "estimate.gemm.turns / ceil(estimate.gemm.turns /"
+        " (float(launch.resident) if launch.resident > 0"
+        " else floor(max(min(float(gpu.shared_bytes) / float(launch.shared_bytes), rate.registers /"
+        " (float(config.warps * gpu.warp_size) * min(estimate.gemm.registers, 255.0))), 1.0))))"
+    ),
+    "estimate.gemm.steps": (
+        "cdiv(cdiv(N, max(fit(N, tile.n), 32)), split.n) + cdiv(cdiv(N, max(fit(N, tile.n), 32)), split.n)"
+    ),
+    "estimate.gemm.multiplying": f"0.0 + {FLOAT} * {PART_2} + {FLOAT} * {PART_2}",
+    "estimate.gemm.fetching": (
+        "estimate.gemm.steps * fitted.gemm_latency_cycles /"
+        " (estimate.gemm.occupancy * float(max(config.stages - 1, 1)))"
+    ),
+    "estimate.gemm.tile": (
+        "(overlapped(estimate.gemm.multiplying + estimate.gemm.computing, estimate.gemm.loading,"
+        " estimate.gemm.fetching) + (fitted.gemm_sum_wait_cycles *"
+        " float(cdiv(cdiv(N, max(fit(N, tile.n), 32)), split.n) * cdiv(max(fit(N, tile.n), 32), 128) +"
+        " cdiv(cdiv(N, max(fit(N, tile.n), 32)), split.n) * cdiv(max(fit(N, tile.n), 32), 128)"
+        " if launch.accumulators > 1 else 0) + 0.0 * fitted.gemm_mask_wait_cycles + fitted.gemm_stalls *"
+        " (estimate.gemm.computing + estimate.gemm.narrow)) / estimate.gemm.occupancy) *"
+        " (1.0 + 0.01 * max(estimate.gemm.registers - 255.0, 0.0)) + (3.0 * fitted.gemm_tile_cycles + 0.0) /"
+        f" estimate.gemm.occupancy + float(tile.p * tile.k) * {PART_3}"
+    ),
+    "fitted.gemm_memory": "1.17",
+    "fitted.gemm_load": "0.337",
+    "fitted.gemm_zero_fill": "1.57",
+    "fitted.gemm_address": "0.188",
+    "fitted.gemm_split_f32": "6.14",
+    "fitted.gemm_split_f32_by_warps": "43.9",
+    "fitted.gemm_staging": "0.141",
+    "fitted.gemm_latency_cycles": "1410.0",
+    "fitted.gemm_sum_wait_cycles": "133.0",
+    "fitted.gemm_mask_wait_cycles": "2000.0",
+    "fitted.gemm_stalls": "0.994",
+    "fitted.gemm_tile_cycles": "2410.0",
+}
+SHARED_TERMS_4 = {
+    "launch.swap": "config.swap == 'yes'",
+    "launch.height": "cdiv(P, max(E, 1))",
+    "launch.width": "K",
+    "launch.length": "N",
+    "launch.batches": "E",
+    "launch.bytes": "bytes_of(T)",
+    "launch.tiles": "min(P // tile.p + E, P) * tiles(K, tile.k)",
+    "launch.steps": "cdiv(launch.length, tile.n)",
+    "launch.column_tiles": "tiles(launch.width, tile.k)",
+    "estimate.gemm.turns": "ceil(estimate.gemm.tiles * float(split.n) / float(gpu.sms))",
+    "fitted.gemm_launch_cycles": "2640.0",
+    "fitted.gemm_merge_cycles": "1520.0",
+    "fitted.gemm_partial_traffic": "1.79",
+    "fitted.gemm_narrow_cycles": "0.0906",
+    "fitted.gemm_sector_cycles": "0.575",
+    "fitted.gemm_store": "0.0384",
+}
+PART_4 = "(operands.stride1.w if operands.stride1.w == 1 else operands.stride2.w)"
+DESCRIBABLE = (
+    "describable(N if operands.stride1.w == 1 else K, operands.stride2.w if operands.stride1.w == 1"
+    " else operands.stride1.w, bytes.w)"
+)
+PART_5 = (
+    "(operands.stride2.w == 1 and N % 16 == 0 and operands.stride3.w % 16 == 0 and operands.stride1.w % 16 == 0"
+    " or operands.stride1.w == 1 and K % 16 == 0 and operands.stride3.w % 16 == 0 and operands.stride2.w % 16 == 0)"
+)
+PART_6 = (
+    "(tile.p * max(fit(N, tile.n), 32) * (32 + 8 * bytes_of(T)) + tile.k * max(fit(N, tile.n), 32) * 8 * bytes_of(T))"
+)
+PART_7 = (
+    "(tile.p * max(fit(N, tile.n), 32) * (64 + 8 * bytes_of(T)) + tile.k * max(fit(N, tile.n), 32) * 8 * bytes_of(T))"
+)
+PART_8 = "(0 if aligned.dy and stride1.dy == 1 and N % 16 == 0 and stride2.dy % 16 == 0 else 1)"
+PART_9 = "(0 if aligned.saved_z and stride1.saved_z == 1 and N % 16 == 0 and stride2.saved_z % 16 == 0 else 1)"
+PART_10 = (
+    "(0.0 if aligned.dy and stride1.dy == 1 and N % 16 == 0 and stride2.dy % 16 == 0"
+    " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+    " float(min(N, 16) if stride1.dy == 1 else 16 if stride2.dy == 1 else 1))"
+)
+PART_11 = (
+    "(0.0 if aligned.saved_z and stride1.saved_z == 1 and N % 16 == 0 and stride2.saved_z % 16 == 0"
+    " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+    " float(min(N, 16) if stride1.saved_z == 1 else 16 if stride2.saved_z == 1 else 1))"
+)
+FLOAT_2 = "float(min(N, 16) if operands.stride2.w == 1 else 16 if operands.stride1.w == 1 else 1)"
+PART_12 = (
+    "(fitted.gemm_split_f32 if (tile.k if launch.swap else tile.p) >= 64 and config.warps >= 4"
+    " else fitted.gemm_split_f32_by_warps)"
+)
+PART_13 = f"({PART_12} if bytes_of(T) > 2 else fitted.gemm_staging)"
+PART_14 = f"(({PART_12} if bytes_of(T) > 2 else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0) + 0.0)"
+PART_15 = "(float((launch.accumulators - 1) * max(fit(N, tile.n), 32)) / 128.0)"
+FLOAT_3 = (
+    "float(6 + (21 if act == 'silu' else 0) + (43 if act != 'silu' and act == 'gelu' else 0) +"
+    " (35 if act != 'silu' and act != 'gelu' else 0) + (4 if act != 'silu' else 0))"
+)
+PRODUCT_TERMS = {
+    "launch.is_narrow": (
+        "not (aligned.dy and stride1.dy == 1 and N % 16 == 0 and stride2.dy % 16 == 0) and N == launch.length"
+        " or not (aligned.saved_z and stride1.saved_z == 1 and N % 16 == 0 and stride2.saved_z % 16 == 0)"
+        f" and N == launch.length or not (gpu.tma and operands.aligned.w and {PART_4} == 1"
+        " and (K if operands.stride1.w == 1 else N) > 0 and N * operands.stride2.w * bytes.w % 16 == 0"
+        f" and describable(E, operands.stride3.w, bytes.w) and {DESCRIBABLE} or operands.aligned.w and {PART_5})"
+        " and N == launch.length or not (aligned.saved_z_2 and stride1.saved_z_2 == 1 and N % 16 == 0"
+        " and stride2.saved_z_2 % 16 == 0) and N == launch.length"
+        f" or not (gpu.tma and operands.aligned.w and {PART_4} == 1 and (K if operands.stride1.w == 1 else N) > 0"
+        f" and describable(E, operands.stride3.w, bytes.w) and {DESCRIBABLE} or operands.aligned.w and {PART_5})"
+        " and N == launch.length"
+    ),
+    "launch.stage_bytes": f"max({PART_6} // 8, {PART_7} // 8, 1)",
+    "launch.other_bytes": (
+        "(tile.p * max(fit(N, tile.n), 32) * (64 if bytes_of(T) > 2 else 8 * bytes_of(T)) + tile.k *"
+        " max(fit(N, tile.n), 32) * (64 if bytes_of(T) > 2 else 0)) // 8 + 2048 +"
+        " (launch.result_bytes if launch.resident else 0)"
+    ),
+    "estimate.gemm.registers": (
+        "float(launch.registers + 56) + float(3 *"
+        f" max(tile.p * max(fit(N, tile.n), 32) * {PART_8} + tile.p * max(fit(N, tile.n), 32) * {PART_9} + tile.k *"
+        f" max(fit(N, tile.n), 32) * (0 if launch.tma and operands.aligned.w and {PART_4} == 1"
+        " and (K if operands.stride1.w == 1 else N) > 0 and N * operands.stride2.w * bytes.w % 16 == 0"
+        f" and describable(E, operands.stride3.w, bytes.w) and {DESCRIBABLE} or operands.aligned.w and {PART_5}"
+        f" else 1), tile.p * max(fit(N, tile.n), 32) * {PART_8} + tile.p * max(fit(N, tile.n), 32) *"
+        " (0 if aligned.saved_z_2 and stride1.saved_z_2 == 1 and N % 16 == 0 and stride2.saved_z_2 % 16 == 0 else 1)"
+        f" + tile.p * max(fit(N, tile.n), 32) * {PART_9} + tile.k * max(fit(N, tile.n), 32) *"
+        f" (0 if launch.tma and operands.aligned.w and {PART_4} == 1 and (K if operands.stride1.w == 1 else N) > 0"
+        f" and describable(E, operands.stride3.w, bytes.w) and {DESCRIBABLE} or operands.aligned.w and {PART_5}"
+        " else 1))) / float(config.warps * gpu.warp_size)"
+    ),
+    "estimate.gemm.narrow": (
+        f"0.0 + {FLOAT} * (0.0 + float(tile.p * max(fit(N, tile.n), 32)) * {PART_10} +"
+        f" float(tile.p * max(fit(N, tile.n), 32)) * {PART_11} + float(tile.k * max(fit(N, tile.n), 32)) *"
+        f" (0.0 if launch.tma and operands.aligned.w and {PART_4} == 1"
+        " and (K if operands.stride1.w == 1 else N) > 0 and N * operands.stride2.w * bytes.w % 16 == 0"
+        f" and describable(E, operands.stride3.w, bytes.w) and {DESCRIBABLE} or operands.aligned.w and {PART_5}"
+        f" else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles / {FLOAT_2})) + {FLOAT} *"
+        f" (0.0 + float(tile.p * max(fit(N, tile.n), 32)) * {PART_10} + float(tile.p * max(fit(N, tile.n), 32)) *"
+        " (0.0 if aligned.saved_z_2 and stride1.saved_z_2 == 1 and N % 16 == 0 and stride2.saved_z_2 % 16 == 0"
+        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+        " float(min(N, 16) if stride1.saved_z_2 == 1 else 16 if stride2.saved_z_2 == 1 else 1)) +"
+        f" float(tile.p * max(fit(N, tile.n), 32)) * {PART_11} + float(tile.k * max(fit(N, tile.n), 32)) *"
+        f" (0.0 if launch.tma and operands.aligned.w and {PART_4} == 1"
+        " and (K if operands.stride1.w == 1 else N) > 0 and describable(E, operands.stride3.w, bytes.w)"
+        f" and {DESCRIBABLE} or operands.aligned.w and {PART_5}"
+        f" else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles / {FLOAT_2}))"
+    ),
+    "estimate.gemm.loading": (
+        f"0.0 + {FLOAT} * (fitted.gemm_load * (float({PART_6} // 8) + fitted.gemm_zero_fill * 0.0) /"
+        f" (rate.l2 / (rate.clock * float(gpu.sms)))) + {FLOAT} *"
+        f" (fitted.gemm_load * (float({PART_7} // 8) + fitted.gemm_zero_fill * 0.0) /"
+        " (rate.l2 / (rate.clock * float(gpu.sms)))) + estimate.gemm.narrow"
+    ),
+    "estimate.gemm.computing": (
+        f"(0.0 + {FLOAT} * (0.0 + float(tile.p * max(fit(N, tile.n), 32)) * fitted.gemm_address +"
+        " float(tile.p * max(fit(N, tile.n), 32)) * fitted.gemm_address + float(tile.k * max(fit(N, tile.n), 32)) *"
+        f" (0.0 if launch.tma and operands.aligned.w and {PART_4} == 1"
+        " and (K if operands.stride1.w == 1 else N) > 0 and N * operands.stride2.w * bytes.w % 16 == 0"
+        f" and describable(E, operands.stride3.w, bytes.w) and {DESCRIBABLE} else fitted.gemm_address) +"
+        f" (0.0 + float(tile.p * max(fit(N, tile.n), 32)) * ({PART_13} + 0.0 + 79.0) +"
+        f" float(tile.k * max(fit(N, tile.n), 32)) * {PART_14}) + float(tile.p * tile.k) * {PART_15}) + {FLOAT} *"
+        " (0.0 + float(tile.p * max(fit(N, tile.n), 32)) * fitted.gemm_address +"
+        " float(tile.p * max(fit(N, tile.n), 32)) * fitted.gemm_address + float(tile.p * max(fit(N, tile.n), 32)) *"
+        " fitted.gemm_address + float(tile.k * max(fit(N, tile.n), 32)) *"
+        f" (0.0 if launch.tma and operands.aligned.w and {PART_4} == 1"
+        " and (K if operands.stride1.w == 1 else N) > 0 and describable(E, operands.stride3.w, bytes.w)"
+        f" and {DESCRIBABLE} else fitted.gemm_address) +"
+        f" (0.0 + float(tile.p * max(fit(N, tile.n), 32)) * ({PART_13} + 0.0 + {FLOAT_3}) +"
+        f" float(tile.k * max(fit(N, tile.n), 32)) * {PART_14}) + float(tile.p * tile.k) * {PART_15}) + 0.0) /"
+        " rate.lanes"
+    ),
+}
+TILE_P_KNOB = runtime.Knob(
+    "tile.p",
+    (16, 32, 64, 128, 256),
+    "max(fit(launch.height, 128), 16)",
+    alternatives=(
+        "max(fit(launch.height, 64), 16)",
+        "max(fit(launch.height, min(256 if launch.width <= 128 or launch.needs_work else 128, 256)), 16)",
+        "max(fit(2 * launch.height, 128), 16)",
+        (
+            "max(16 if gpu.tma and gpu.shared_bytes > 160000 and not launch.needs_work and not launch.is_narrow"
+            " and launch.bytes == 2 and launch.batches * launch.height >= 12 * gpu.sms and launch.height > 32"
+            " and launch.length >= 2048 and launch.width <= 32 else fit(launch.height, 128), 16)"
+        ),
+    ),
+)
+FIT = (
+    "fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma and not launch.is_narrow"
+    " and not launch.needs_work else 16384) // launch.accumulators // tile.p, 256 if tile.p > 32 else 64))"
+)
+MIN = f"min({FIT}, 128 if tile.p > 64 and not launch.needs_work and not launch.is_narrow else 64)"
+TILE_K_KNOB = runtime.Knob(
+    "tile.k",
+    (16, 32, 64, 128, 256),
+    f"max(fit({FIT}, 3 * launch.batches * cdiv(launch.height, tile.p) * launch.width // (2 * gpu.sms)), {MIN}, 16)",
+    alternatives=(
+        f"max(fit({FIT}, {FIT}), {MIN}, 16)",
+        f"max(fit({FIT}, {FIT} // 2), {MIN}, 16)",
+        f"max(fit({FIT}, {FIT} // 4), {MIN}, 16)",
+    ),
+)
+PART_16 = (
+    "(128 if tile.p * tile.k * max(launch.bytes // 2, 1) >= 8192 or gpu.shared_bytes <= 160000 else 256"
+    " if tile.p > 32 else 512)"
+)
+MIN_2 = "min(gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64)"
+MIN_3 = "min((2 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64)"
+MIN_4 = "min((4 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64)"
+MIN_5 = "min((8 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64)"
+SPLIT_N_KNOB = runtime.Knob(
+    "split.n",
+    (1, 2, 3, 4, 6, 8, 12, 16, 32, 64),
+    f"max(fit({MIN_2}, {MIN_2}), 3 * fit({MIN_2} // 3, {MIN_2} // 3) * int({MIN_2} >= 3) if {MIN_2} < 16 else 1)",
+    alternatives=(
+        "1",
+        f"max(fit({MIN_3}, {MIN_3}), 3 * fit({MIN_3} // 3, {MIN_3} // 3) * int({MIN_3} >= 3) if {MIN_3} < 16 else 1)",
+        f"max(fit({MIN_4}, {MIN_4}), 3 * fit({MIN_4} // 3, {MIN_4} // 3) * int({MIN_4} >= 3) if {MIN_4} < 16 else 1)",
+        f"max(fit({MIN_5}, {MIN_5}), 3 * fit({MIN_5} // 3, {MIN_5} // 3) * int({MIN_5} >= 3) if {MIN_5} < 16 else 1)",
+    ),
+)
+WARPS_KNOB = runtime.Knob(
+    "warps",
+    (2, 4, 8),
+    (
+        "8 if tile.p * tile.k * max(launch.bytes // 2, 1) > (16384 if gpu.shared_bytes > 160000 and gpu.tma else 8192)"
+        " or launch.accumulators * tile.p * tile.k > 16384 or launch.is_narrow and tile.p > 64 else 4"
+    ),
+)
+GRID_KNOB = runtime.Knob("grid", ("tiles", "persistent", "paired"), "'tiles'")
+PIECES_KNOB = runtime.Knob("pieces", (1,), "1")
+STAGES_KNOB = runtime.Knob(
+    "stages",
+    (1, 2, 3, 4, 5, 6, 7, 8),
+    (
+        "max(min((gpu.shared_bytes // (2 if 2 * (3 * launch.stage_bytes + launch.other_bytes) <= gpu.shared_bytes"
+        " and split.n * launch.tiles > gpu.sms and config.warps < 8 and tile.p > 32 else 1) - launch.other_bytes -"
+        " (16384 if launch.resident else 0)) // launch.stage_bytes, 6 if gpu.tma and gpu.shared_bytes > 160000"
+        " and not launch.needs_work and not launch.is_narrow and launch.bytes == 2"
+        " and launch.batches * launch.height >= 12 * gpu.sms and launch.height > 32 and launch.length >= 2048"
+        " and launch.width <= 32 and tile.p == 16 else 8 if tile.p > 32 and split.n * launch.tiles <= gpu.sms"
+        " else 3 if tile.p <= 32 and cdiv(split.n * launch.tiles, gpu.sms) == 3 and launch.stage_bytes > 16384"
+        " else 4, launch.steps + 1), 1)"
+    ),
+)
+GROUP_KNOB = runtime.Knob("group", (1, 4, 8, 16), "8")
+TAIL_KNOB = runtime.Knob(
+    "tail",
+    ("whole", "halved"),
+    "'halved' if tile.p >= 128 and launch.height <= 256 and not launch.needs_work else 'whole'",
+)
+OVERLAP_KNOB = runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.pdl else 'none'")
+PART_17 = (
+    "(fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
+    " (estimate.part1 if abs(estimate.part1) >= 4.611686018427388e+18 else float(estimate.part2)) * float(bytes_of(T))"
+    " / rate.memory if config.operands == 'aligned' and estimate.part0 else 0.0)"
+)
+PART_18 = (
+    "(0.0 + 1.0 * float(P * N * bytes_of(T)) + estimate.part3 + estimate.part3 +"
+    " (1.0 - exp(float(-P) / float(max(E, 1)))) * float(min(K * E * N + K * E * N, estimate.part2) * bytes_of(T)) +"
+    " 1.0 * float(min(K * P, M * K) * 4))"
+)
+PART_19 = (
+    "(fitted.gemm_merge_cycles / rate.clock + fitted.gemm_partial_traffic *"
+    " float(4 * split.n * launch.batches * launch.height * launch.width) / rate.l2 if split.n > 1 else 0.0)"
+)
+PART_20 = (
+    "((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part5)) / rate.clock +"
+    " overlapped(fitted.nest_dram * (0.0 + estimate.part6 *"
+    " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part6, 1.0), 0.0) +"
+    " (0.0 + float(M * K * bytes_of(T)))) / rate.memory, estimate.part18, estimate.part21,"
+    " (estimate.part22 * (estimate.part23 * fitted.nest_memory_latency + 0.0 * fitted.nest_shuffle_latency +"
+    " estimate.part20 * max(float(estimate.part5) / 4.0, fitted.nest_instruction_latency) + estimate.part17) +"
+    " max(estimate.part22 * estimate.part23 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part24) +"
+    " fitted.nest_not_overlapped * (estimate.part18 + estimate.part21 + estimate.part24))"
+)
+SENSIBLE = "tile.p <= max(next_power_of_2(2 * launch.height), 16)"
+SENSIBLE_2 = "tile.p >= min(next_power_of_2(launch.height) // 2, 64)"
+SENSIBLE_3 = "tile.k <= max(next_power_of_2(launch.width), 16)"
+SENSIBLE_4 = "tile.k >= min(next_power_of_2(launch.width), 64) or launch.tiles <= 8 * gpu.sms"
+SENSIBLE_5 = "tile.n <= max(next_power_of_2(launch.length), 16, 32 // bytes_of(T))"
+SENSIBLE_6 = "tile.n * launch.bytes >= min(64, launch.length)"
+SENSIBLE_7 = "split.n == 1 or split.n <= launch.steps // 2 and split.n * launch.tiles <= 8 * gpu.sms"
+SENSIBLE_8 = "not launch.resident or launch.resident * gpu.sms < split.n * launch.tiles"
+SENSIBLE_9 = "config.pieces == 1 or split.n == 1 and tile.p * tile.k >= 8192 * config.pieces"
+SENSIBLE_10 = "launch.resident * launch.shared_bytes <= gpu.shared_bytes"
+SENSIBLE_11 = "config.tail != 'halved' or tile.p >= (64 if launch.swap else 128)"
+SENSIBLE_12 = "config.group == 8 or min(P // tile.p + E, P) > max(config.group // 2, 4)"
+DX_TOTAL_TENSOR = runtime.Tensor("dx_total", "f32", ("M", "K"), role="scratch", cleared="True")
+W_ALIGNED_TENSOR = runtime.Tensor(
+    "w_aligned",
+    "T",
+    ("E", "2 * N", "cdiv(K, 16) * 16"),
+    role="scratch",
+    exists=f"config.operands == 'aligned' and not {PART}",
+    strides=("2 * N * cdiv(K, 16) * 16", "cdiv(K, 16) * 16", "1"),
+    otherwise="w",
+)
+PARTIAL_TENSOR = runtime.Tensor("partial", "f32", ("1", "split.n", "P", "K"), role="scratch", exists="split.n > 1")
+FIT_2 = "fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64)"
+FIT_3 = f"fit(E, 2048 // ({FIT_2} * fit(2 * N, 2048 // {FIT_2})))"
+PDL = "config.overlap != 'none' and config.overlap != 'within'"
+GCD = "gcd(16, cdiv(K, 16) * 16, stride3.w, stride2.w, stride3.w_aligned, stride2.w_aligned)"
+GATED_EXPERTS_BACKWARD_DX_PRODUCT_ALIGN_LAUNCH = runtime.Launch(
+    "gated_experts_backward_dx_product_align",
+    programs=(
+        f"tiles(E, {FIT_3}) * tiles(2 * N, fit(2 * N, 2048 // {FIT_2})) * tiles(cdiv(K, 16) * 16, {FIT_2})"
+        f" if config.operands == 'aligned' and not {PART} else 0"
+    ),
+    warps="4",
+    pdl=PDL,
+    tensors=("w", "w_aligned"),
+    scalars=(),
+    values=(
+        f"tiles(cdiv(K, 16) * 16, {FIT_2})",
+        f"tiles(2 * N, fit(2 * N, 2048 // {FIT_2}))",
+        "N",
+        "K",
+        "E",
+        "dtype(call.int)",
+        FIT_3,
+        f"fit(2 * N, 2048 // {FIT_2})",
+        FIT_2,
+        (
+            "0 if stride1.w == 1 and stride1.w_aligned == 1 and cdiv(K, 16) * 16 > 0"
+            f" and cdiv(K, 16) * 16 % 2 == 1 else {GCD} if {GCD} < 16 else 1"
+        ),
+        f"divides({FIT_2}, cdiv(K, 16) * 16)",
+        "config.overlap",
+        "gpu.sms * 16",
+        f"cdiv({FIT_2}, 16)",
+    ),
+)
+PROGRAMS = (
+    "min(split.n * min(P // tile.p + E, P) * launch.column_tiles, launch.resident * gpu.sms) if launch.resident"
+    " else split.n * min(P // tile.p + E, P) * launch.column_tiles"
+)
+CHECKERS = (
+    "tiles(E + 1, 2 * config.warps * gpu.warp_size) + (tiles(P, 2 * config.warps * gpu.warp_size) if 0 < K else 0)"
+)
+VALUE = "tiles(E + 1, 2 * config.warps * gpu.warp_size)"
+VALUE_2 = "'early' if config.overlap == 'late' and split.n > 1 else config.overlap"
+SHAPE = ("E", "N if operands.stride1.w == 1 else K", "K if operands.stride1.w == 1 else N")
+STRIDES = (
+    "operands.stride3.w",
+    "operands.stride2.w if operands.stride1.w == 1 else operands.stride1.w",
+    "operands.stride1.w if operands.stride1.w == 1 else operands.stride2.w",
+)
+BLOCK = (
+    "1",
+    "max(fit(N, tile.n), 32) if operands.stride1.w == 1 else tile.k",
+    "tile.k if operands.stride1.w == 1 else max(fit(N, tile.n), 32)",
+)
+OPTIONS = (
+    ("num_stages", "config.stages"),
+    ("debug", "True"),
+    ("sanitize_overflow", "False"),
+)
+PROGRAMS_2 = "min(P // 4 + E, P) * tiles(K, fit(launch.width, 128)) if split.n > 1 else 0"
+VALUES = (
+    "K", "E", "P", "tiles(K, fit(launch.width, 128))", "split.n", "M", "dtype(call.int)", "config.overlap",
+    "next_power_of_2(E)", "4", "fit(launch.width, 128)", "choices",
+)
+GATED_EXPERTS_BACKWARD_DX_PRODUCT_2_LAUNCH = runtime.Launch(
+    "gated_experts_backward_dx_product_2",
+    programs="tiles(M, fit(M, 4096 // fit(K, 4096))) * tiles(K, fit(K, 4096))",
+    warps="fit(8, fit(M, 4096 // fit(K, 4096)) * fit(K, 4096) // 512)",
+    pdl=PDL,
+    tensors=("dx", "dx_total"),
+    scalars=(),
+    values=(
+        "tiles(K, fit(K, 4096))",
+        "K",
+        "M",
+        "dtype(call.int)",
+        "fit(M, 4096 // fit(K, 4096))",
+        "fit(K, 4096)",
+        (
+            "0 if stride1.dx_total == 1 and stride1.dx == 1 and K > 0 and K % 2 == 1"
+            " else gcd(16, K, stride2.dx_total, stride2.dx) if gcd(16, K, stride2.dx_total, stride2.dx) < 16 else 1"
+        ),
+        "divides(fit(K, 4096), K)",
+        "config.overlap",
+        "dtype(T)",
+    ),
+)
+PRODUCT = runtime.Variant(
+    name="product",
+    digest="173f733b5b32",
+    applies="choices >= 0 and E <= 16384",
+    preferred="True",
+    knobs=(
+        runtime.Knob(
+            "operands",
+            ("given", "aligned"),
+            "'given' if choices >= 0 and E <= 16384 else 'aligned'",
+            alternatives=(
+                f"'aligned' if not {PART} else 'given' if choices >= 0 and E <= 16384 else 'aligned'",
+            ),
+        ),
+        TILE_P_KNOB,
+        TILE_K_KNOB,
+        runtime.Knob(
+            "tile.n",
+            (16, 32, 64, 128, 256, 512),
+            (
+                "max(fit(launch.length, min(min(256 if gpu.tma and gpu.shared_bytes > 160000"
+                " and not launch.needs_work and not launch.is_narrow and launch.bytes == 2"
+                " and launch.batches * launch.height >= 12 * gpu.sms and launch.height > 32"
+                " and launch.length >= 2048 and launch.width <= 32 and tile.p == 16"
+                f" else {PART_16} // launch.bytes, 32 if tile.p * tile.k >= 8192 else 64) if launch.is_narrow"
+                " else 256 if gpu.tma and gpu.shared_bytes > 160000 and not launch.needs_work"
+                " and not launch.is_narrow and launch.bytes == 2"
+                " and launch.batches * launch.height >= 12 * gpu.sms and launch.height > 32"
+                " and launch.length >= 2048 and launch.width <= 32 and tile.p == 16"
+                f" else {PART_16} // launch.bytes, (gpu.shared_bytes - 16384) //"
+                " (2 * (tile.p + tile.k) * launch.bytes))), 16, 32 // bytes_of(T))"
+            ),
+        ),
+        SPLIT_N_KNOB,
+        WARPS_KNOB,
+        runtime.Knob(
+            "loads",
+            ("pointers", "tma"),
+            (
+                "'tma' if gpu.tma and (tile.p > 32 or not"
+                " (aligned.dy and stride1.dy == 1 and N % 16 == 0 and stride2.dy % 16 == 0 and aligned.saved_z"
+                f" and stride1.saved_z == 1 and stride2.saved_z % 16 == 0 and operands.aligned.w and {PART_5}"
+                " and aligned.saved_z_2 and stride1.saved_z_2 == 1 and stride2.saved_z_2 % 16 == 0)) else 'pointers'"
+            ),
+        ),
+        runtime.Knob(
+            "swap",
+            ("no", "yes"),
+            (
+                "'yes' if gpu.capability == 90 and tile.k >= 64"
+                " and (tile.p < 64 or bytes_of(T) == 4 and launch.tma and operands.stride1.w == 1) else 'no'"
+            ),
+        ),
+        GRID_KNOB,
+        PIECES_KNOB,
+        STAGES_KNOB,
+        GROUP_KNOB,
+        TAIL_KNOB,
+        OVERLAP_KNOB,
+    ),
+    estimate=(
+        f"0.0 + {PART_17} + (fitted.gemm_launch_cycles / rate.clock +"
+        f" overlapped(estimate.gemm.turns * estimate.gemm.tile / rate.clock, fitted.gemm_memory * {PART_18} /"
+        f" rate.memory)) + {PART_19} + {PART_20}"
+    ),
+    terms=(
+        *SHARED_TERMS.items(), *SHARED_TERMS_2.items(), *SHARED_TERMS_3.items(), *SHARED_TERMS_4.items(),
+        *PRODUCT_TERMS.items(),
+    ),
+    legal=(
+        "launch.shared_bytes <= gpu.shared_bytes",
+        "launch.registers <= 512",
+        "tile.n >= max(16, 32 // bytes_of(T))",
+        "gpu.tma or not launch.tma",
+        "tile.k >= 16 * config.pieces",
+        "config.tail != 'halved' or tile.p >= 32",
+        "gpu.pdl or config.overlap == 'none'",
+        "choices >= 0 and E <= 16384",
+    ),
+    sensible=(
+        SENSIBLE,
+        SENSIBLE_2,
+        SENSIBLE_3,
+        SENSIBLE_4,
+        SENSIBLE_5,
+        SENSIBLE_6,
+        SENSIBLE_7,
+        "config.warps == 4 or launch.registers >= 4",
+        "launch.registers <= 128 * launch.accumulators",
+        SENSIBLE_8,
+        SENSIBLE_9,
+        SENSIBLE_10,
+        "config.stages >= min(launch.steps, 2)",
+        SENSIBLE_11,
+        SENSIBLE_12,
+        f"config.operands == 'given' or not {PART}",
+    ),
+    scratch=(
+        DX_TOTAL_TENSOR,
+        W_ALIGNED_TENSOR,
+        PARTIAL_TENSOR,
+    ),
+    launches=(
+        GATED_EXPERTS_BACKWARD_DX_PRODUCT_ALIGN_LAUNCH,
+        runtime.Launch(
+            "gated_experts_backward_dx_product",
+            programs=PROGRAMS,
+            checkers=CHECKERS,
+            warps="config.warps",
+            pdl=PDL,
+            tensors=("dy", "saved_z", "saved_z_2", "w_aligned", "starts", "pair", "partial", "dx_total"),
+            scalars=(),
+            values=(
+                "K", "N", CHECKERS, VALUE, "E + 1", "P", "P", "E", "M", "split.n", "tiles(K, tile.k)",
+                "dtype(call.int)", VALUE_2, "2 * config.warps * gpu.warp_size", "gpu.capability == 90", "choices",
+                "next_power_of_2(E)", "tile.p", "split.n > 1", "config.group", "tile.k", "config.tail == 'halved'",
+                "divides(tile.k, K)", "launch.swap", "max(fit(N, tile.n), 32)", "config.stages",
+                "divides(max(fit(N, tile.n), 32), N)", "act", "dtype(T)", "launch.tma and operands.stride1.w == 1",
+                "'tf32x3' if gpu.capability > 0 else 'ieee'",
+                "(False if launch.swap else True) and gpu.reuses_registers", "max(fit(N, tile.n), 32)",
+                "divides(max(fit(N, tile.n), 32), N)", "config.pieces",
+            ),
+            descriptors=(
+                runtime.Descriptor(
+                    "w_aligned",
+                    when=(
+                        f"launch.tma and operands.aligned.w and {PART_4} == 1"
+                        " and (K if operands.stride1.w == 1 else N) > 0"
+                        " and N * operands.stride2.w * bytes.w % 16 == 0"
+                        f" and describable(E, operands.stride3.w, bytes.w) and {DESCRIBABLE}"
+                    ),
+                    shape=SHAPE,
+                    strides=STRIDES,
+                    block=BLOCK,
+                    offset="N * operands.stride2.w",
+                ),
+                runtime.Descriptor(
+                    "w_aligned",
+                    when=(
+                        f"launch.tma and operands.aligned.w and {PART_4} == 1"
+                        " and (K if operands.stride1.w == 1 else N) > 0"
+                        f" and describable(E, operands.stride3.w, bytes.w) and {DESCRIBABLE}"
+                    ),
+                    shape=SHAPE,
+                    strides=STRIDES,
+                    block=BLOCK,
+                    offset="0",
+                ),
+            ),
+            options=OPTIONS,
+        ),
+        runtime.Launch(
+            "gated_experts_backward_dx_product_merge",
+            programs=PROGRAMS_2,
+            warps="4",
+            pdl=PDL,
+            tensors=("starts", "pair", "partial", "dx_total"),
+            scalars=(),
+            values=VALUES,
+        ),
+        GATED_EXPERTS_BACKWARD_DX_PRODUCT_2_LAUNCH,
+    ),
+)
+PART_21 = (
+    "(float((tile.k if launch.swap else tile.p) *"
+    f" ({MAX} if hopper.is_joined > 0 else (max(hopper.main, 32 + hopper.main // 2) if hopper.main > 0 else 0) +"
+    " (max(hopper.rest, 32 + hopper.rest // 2) if hopper.rest > 0 else 0) +"
+    " (max(hopper.rest_2, 32 + hopper.rest_2 // 2) if hopper.rest_2 > 0 else 0) +"
+    " (max(hopper.rest_3, 32 + hopper.rest_3 // 2) if hopper.rest_3 > 0 else 0))) *"
+    " (0.0 + float(tile.n * bytes_of(T) * (3 if bytes_of(T) > 2 else 1)) / rate.mma))"
+)
+SHARED_TERMS_5 = {
+    "launch.resident": "2 if config.grid == 'paired' else 1",
+    "hopper.main": (
+        "fit(tile.p if launch.swap else tile.k, tile.p if launch.swap else tile.k)"
+        " if (tile.p if launch.swap else tile.k) > 0 else 0"
+    ),
+    "hopper.rest": (
+        "fit((tile.p if launch.swap else tile.k) - hopper.main, (tile.p if launch.swap else tile.k) - hopper.main)"
+        " if (tile.p if launch.swap else tile.k) - hopper.main > 0 else 0"
+    ),
+    "hopper.rest_2": (
+        "fit((tile.p if launch.swap else tile.k) - hopper.main - hopper.rest, (tile.p if launch.swap else tile.k) -"
+        " hopper.main - hopper.rest) if (tile.p if launch.swap else tile.k) - hopper.main - hopper.rest > 0 else 0"
+    ),
+    "hopper.rest_3": (
+        "fit((tile.p if launch.swap else tile.k) - hopper.main - hopper.rest - hopper.rest_2,"
+        " (tile.p if launch.swap else tile.k) - hopper.main - hopper.rest - hopper.rest_2)"
+        " if (tile.p if launch.swap else tile.k) - hopper.main - hopper.rest - hopper.rest_2 > 0 else 0"
+    ),
+    "hopper.is_eager": (
+        "(tile.k if launch.swap else tile.p) // ((1 if config.pingpong == 'yes' else 2) * 64) *"
+        " (tile.p if launch.swap else tile.k) // 2 + config.unroll *"
+        " ((tile.k if launch.swap else tile.p) // ((1 if config.pingpong == 'yes' else 2) * 64) *"
+        " (tile.p if launch.swap else tile.k) // 2) <= 192"
+    ),
+    "hopper.room": "gpu.shared_bytes // launch.resident - (3072 + 1024 * (launch.resident - 1))",
+    "launch.result_bytes": (
+        "128 * (min(hopper.main, hopper.main // config.pieces) + min(hopper.rest, hopper.main // config.pieces)) * 4"
+    ),
+    "estimate.gemm.tiles": (
+        "max((1.0 - exp(float(-P) / float(max(E, 1)))) * float(E), float(P) / float(tile.p) +"
+        " (1.0 - exp(float(-P) / float(max(E, 1)))) * float(E) *"
+        " (0.5 if launch.swap or config.pingpong == 'yes' else 0.3)) * float(cdiv(K, tile.k))"
+    ),
+    "estimate.gemm.occupancy": "min(estimate.gemm.turns, float(launch.resident))",
+    "estimate.gemm.steps": "cdiv(cdiv(N, tile.n), split.n) + cdiv(cdiv(N, tile.n), split.n)",
+    "estimate.gemm.multiplying": (
+        f"0.0 + float(cdiv(cdiv(N, tile.n), split.n)) * {PART_21} + float(cdiv(cdiv(N, tile.n), split.n)) * {PART_21}"
+    ),
+    "estimate.gemm.narrow": "0",
+    "estimate.gemm.fetching": (
+        "estimate.gemm.steps * fitted.gemm_hopper_latency_cycles / (estimate.gemm.occupancy * float(config.stages - 1))"
+    ),
+    "hopper.promotes": "False",
+    "fitted.gemm_hopper_start_cycles": "2630.0",
+    "fitted.gemm_hopper_idle": "0.162",
+    "fitted.gemm_hopper_memory": "1.18",
+    "fitted.gemm_hopper_word_row": "2.52",
+    "fitted.gemm_hopper_zero_fill": "0.0511",
+    "fitted.gemm_hopper_gather": "0.0143",
+    "fitted.gemm_hopper_load": "0.301",
+    "fitted.gemm_hopper_latency_cycles": "1480.0",
+    "fitted.gemm_hopper_steps": "1.03",
+    "fitted.gemm_hopper_load_power": "0.043",
+    "fitted.gemm_hopper_contention": "0.0922",
+    "fitted.gemm_hopper_step_cycles": "61.9",
+    "fitted.gemm_hopper_wait_cycles": "165.0",
+    "fitted.gemm_hopper_gather_cycles": "674.0",
+    "fitted.gemm_hopper_tile_cycles": "208.0",
+    "fitted.gemm_hopper_partials": "5.4",
+    "fitted.gemm_hopper_piece_cycles": "172.0",
+    "fitted.gemm_hopper_epilogue": "0.623",
+    "fitted.gemm_hopper_pointers": "0.929",
+}
+PART_22 = "((tile.k if launch.swap else tile.p) // ((1 if config.pingpong == 'yes' else 2) * 64))"
+PART_23 = (
+    "(0.0 + fitted.gemm_hopper_gather * float(tile.p * tile.n) * float(launch.bytes) * 0.0 + fitted.gemm_hopper_gather"
+    " * float(tile.k * tile.n) * float(launch.bytes) * 0.0)"
+)
+MIN_6 = "min(estimate.gemm.tiles * float(split.n), float(gpu.sms))"
+PART_24 = "(estimate.gemm.multiplying + estimate.gemm.computing)"
+OVERLAPPED = (
+    "overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying + fitted.gemm_hopper_load_power *"
+    " estimate.gemm.loading + fitted.gemm_hopper_contention * estimate.gemm.computing, estimate.gemm.loading,"
+    f" estimate.gemm.computing, ({PART_24} / (1.0 if config.pingpong == 'yes' else 2.0) + estimate.gemm.steps *"
+    " (fitted.gemm_hopper_step_cycles + fitted.gemm_hopper_wait_cycles * (1.0 / float(config.unroll)))) /"
+    " estimate.gemm.occupancy, estimate.gemm.steps * fitted.gemm_hopper_gather_cycles * 0.0, estimate.gemm.fetching)"
+)
+FLOAT_4 = (
+    "float((tile.k if launch.swap else tile.p) *"
+    " (config.pieces + 1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) + min(hopper.rest_3, 1) - 1))"
+)
+PART_25 = (
+    "(float((tile.k if launch.swap else tile.p) // ((1 if config.pingpong == 'yes' else 2) * 64) *"
+    " (tile.p if launch.swap else tile.k)) / 2.0)"
+)
+MAX_2 = (
+    f"max(fitted.gemm_hopper_epilogue * (float(tile.p * tile.k) * {PART_3}), 4.0 * {PART_25} *"
+    f" (1.0 if config.pingpong == 'yes' else 2.0) if 2.0 * {PART_25} > 5000.0 else 0.0)"
+)
+PART_26 = (
+    f"(fitted.gemm_hopper_partials * (float(tile.p * tile.k) * {PART_3}) if split.n > 1"
+    f" else {FLOAT_4} / 128.0 * fitted.gemm_hopper_piece_cycles + {MAX_2} +"
+    f" max(fitted.gemm_hopper_pointers * float(4 * tile.p * tile.k) * {MIN_6} * rate.clock / rate.memory -"
+    f" {OVERLAPPED}, 0.0))"
+)
+HOPPER_TERMS = {
+    "hopper.is_joined": (
+        "gpu.joins_tiles and 1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) + min(hopper.rest_3, 1) > 1"
+        " and tile.n * launch.bytes == 128 and not"
+        " (launch.swap and gpu.tma and stride2.dy == 1 or launch.swap and gpu.tma and stride2.saved_z == 1"
+        " or not launch.swap and gpu.tma and operands.stride1.w == 1 or launch.swap and gpu.tma"
+        " and stride2.saved_z_2 == 1)"
+    ),
+    "hopper.registers": (
+        "(tile.k if launch.swap else tile.p) // ((1 if config.pingpong == 'yes' else 2) * 64) *"
+        f" (tile.p if launch.swap else tile.k) // 2 + min(2 * {PART_22} * config.unroll, 2) * tile.n // 4"
+    ),
+    "launch.stage_bytes": (
+        "tile.p * tile.n * bytes_of(T) + tile.p * tile.n * 4 + tile.k * tile.n * bytes_of(T) + tile.p * tile.n * 4"
+    ),
+    "estimate.gemm.loading": (
+        "0.0 + float(cdiv(cdiv(N, tile.n), split.n)) *"
+        " (fitted.gemm_hopper_word_row * 0.0 + fitted.gemm_hopper_zero_fill *"
+        f" float(max(tile.p - cdiv(P, max(E, 1)), 0) * 0) * float(tile.n) * float(launch.bytes) + {PART_23} +"
+        " fitted.gemm_hopper_load * float(tile.p * tile.n * bytes_of(T) + tile.p * tile.n * 4 + tile.k * tile.n *"
+        f" bytes_of(T)) * {MIN_6} * rate.clock / rate.l2) + float(cdiv(cdiv(N, tile.n), split.n)) *"
+        " (fitted.gemm_hopper_word_row * 0.0 + fitted.gemm_hopper_zero_fill *"
+        f" float(max(tile.p - cdiv(P, max(E, 1)), 0) * 0) * float(tile.n) * float(launch.bytes) + {PART_23} +"
+        " fitted.gemm_hopper_load * float(tile.p * tile.n * bytes_of(T) + tile.p * tile.n * 4 + tile.p * tile.n * 4 +"
+        f" tile.k * tile.n * bytes_of(T)) * {MIN_6} * rate.clock / rate.l2)"
+    ),
+    "estimate.gemm.computing": (
+        "0.0 + float(cdiv(cdiv(N, tile.n), split.n)) *"
+        " (0.0 + float(tile.p * tile.n) * (fitted.gemm_hopper_unpack * 1.0 + 79.0) / rate.lanes) +"
+        " float(cdiv(cdiv(N, tile.n), split.n)) *"
+        f" (0.0 + float(tile.p * tile.n) * (fitted.gemm_hopper_unpack * 1.0 + {FLOAT_3}) / rate.lanes) + 0.0"
+    ),
+    "estimate.gemm.tile": (
+        f"{OVERLAPPED} + ((2.0 * (fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy + {PART_26}) +"
+        f" (estimate.gemm.turns - 1.0) * max(fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy + {PART_26} -"
+        f" {OVERLAPPED} / 2.0, 0.0)) / estimate.gemm.turns if config.pingpong == 'yes'"
+        f" else fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy + {PART_26})"
+    ),
+    "fitted.gemm_hopper_unpack": "5.25",
+}
+PART_27 = "(bytes_of(T) == 2 or bytes_of(T) == 2 and bytes_of(T) == 1)"
+DESCRIBABLE_2 = "describable(N if stride2.dy == 1 else P, stride1.dy if stride2.dy == 1 else stride2.dy, bytes.dy)"
+PART_28 = "(stride2.saved_z if stride2.saved_z == 1 else stride1.saved_z)"
+DESCRIBABLE_3 = (
+    "describable(N if stride2.saved_z == 1 else P, stride1.saved_z if stride2.saved_z == 1"
+    " else stride2.saved_z, bytes.saved_z)"
+)
+PART_29 = f"((1 if cdiv(K, 16) * 16 > 1 else 0) if not {PART} else stride1.w)"
+PART_30 = f"((cdiv(K, 16) * 16 if 2 * N > 1 else 0) if not {PART} else stride2.w)"
+PART_31 = "(stride2.saved_z_2 if stride2.saved_z_2 == 1 else stride1.saved_z_2)"
+DESCRIBABLE_4 = (
+    "describable(N if stride2.saved_z_2 == 1 else P, stride1.saved_z_2 if stride2.saved_z_2 == 1"
+    " else stride2.saved_z_2, bytes.saved_z_2)"
+)
+DESCRIBABLE_5 = "describable(N if stride1.w == 1 else K, stride2.w if stride1.w == 1 else stride1.w, bytes.w)"
+TILE_P_VALUES = (8, 16, 32, 48, 64, 80, 96, 112, 128, 144, 160, 176, 192, 208, 224, 240, 256)
+FIT_4 = "fit(max(launch.height, 8), 128 if launch.height > 512 else 64)"
+NEXT_POWER_OF_2 = "next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+TILE_K_DEFAULT = (
+    "min(128, 128 if tile.p > 128 or tile.p > 64 and tile.p < 128 and launch.height > 256"
+    f" else 256, next_power_of_2(max(launch.width, 8)) // 2 + {NEXT_POWER_OF_2}"
+    " if next_power_of_2(max(launch.width, 8)) > 64 else next_power_of_2(max(launch.width, 8)), 256)"
+)
+ALTERNATIVE = (
+    "min(256, 128 if tile.p > 128 or tile.p > 64 and tile.p < 128 and launch.height > 256"
+    f" else 256, next_power_of_2(max(launch.width, 8)) // 2 + {NEXT_POWER_OF_2}"
+    " if next_power_of_2(max(launch.width, 8)) > 64 else next_power_of_2(max(launch.width, 8)))"
+)
+ALTERNATIVE_2 = (
+    "min(192, 128 if tile.p > 128 or tile.p > 64 and tile.p < 128 and launch.height > 256"
+    f" else 256, next_power_of_2(max(launch.width, 8)) // 2 + {NEXT_POWER_OF_2}"
+    " if next_power_of_2(max(launch.width, 8)) > 64 else next_power_of_2(max(launch.width, 8)), 256)"
+)
+MAX_3 = "max(launch.batches * cdiv(launch.height, tile.p), 1)"
+CDIV = f"cdiv({MAX_3} * cdiv(launch.width, 256), gpu.sms)"
+MAX_4 = f"max(cdiv(launch.width, max({CDIV} * gpu.sms // {MAX_3}, 1)), 64)"
+NEXT_POWER_OF_2_2 = f"next_power_of_2(max(128 if {CDIV} > 3 else {MAX_4}, 128, 8))"
+ALTERNATIVE_3 = (
+    f"min({NEXT_POWER_OF_2_2} // 2 + next_power_of_2(max(max(128 if {CDIV} > 3 else {MAX_4}, 128) -"
+    f" {NEXT_POWER_OF_2_2} // 2, 16)) if {NEXT_POWER_OF_2_2} > 64 else {NEXT_POWER_OF_2_2}, 256, 128"
+    " if tile.p > 128 or tile.p > 64 and tile.p < 128 and launch.height > 256"
+    f" else 256, next_power_of_2(max(launch.width, 8)) // 2 + {NEXT_POWER_OF_2}"
+    " if next_power_of_2(max(launch.width, 8)) > 64 else next_power_of_2(max(launch.width, 8)))"
+)
+MAX_5 = f"max(cdiv(launch.width, max(({CDIV} + 1) * gpu.sms // {MAX_3}, 1)), 64)"
+NEXT_POWER_OF_2_3 = f"next_power_of_2(max(128 if {CDIV} > 3 else {MAX_5}, 128, 8))"
+ALTERNATIVE_4 = (
+    f"min({NEXT_POWER_OF_2_3} // 2 + next_power_of_2(max(max(128 if {CDIV} > 3 else {MAX_5}, 128) -"
+    f" {NEXT_POWER_OF_2_3} // 2, 16)) if {NEXT_POWER_OF_2_3} > 64 else {NEXT_POWER_OF_2_3}, 256, 128"
+    " if tile.p > 128 or tile.p > 64 and tile.p < 128 and launch.height > 256"
+    f" else 256, next_power_of_2(max(launch.width, 8)) // 2 + {NEXT_POWER_OF_2}"
+    " if next_power_of_2(max(launch.width, 8)) > 64 else next_power_of_2(max(launch.width, 8)))"
+)
+MIN_7 = "min(gpu.sms // max(launch.tiles, 1), launch.steps // 2, 64)"
+SPLIT_N_KNOB_2 = runtime.Knob(
+    "split.n",
+    (1, 2, 3, 4, 6, 8, 12, 16, 32, 64),
+    "1",
+    alternatives=(
+        f"max(fit({MIN_7}, {MIN_7}), 3 * fit({MIN_7} // 3, {MIN_7} // 3) * int({MIN_7} >= 3) if {MIN_7} < 16 else 1)",
+    ),
+)
+GRID_KNOB_2 = runtime.Knob(
+    "grid",
+    ("persistent", "paired", "dynamic"),
+    "'dynamic' if split.n * launch.tiles > gpu.sms and launch.steps >= 32 else 'persistent'",
+)
+MIN_8 = (
+    "min((hopper.room - 128 * (min(hopper.main, hopper.main // 4) + min(hopper.rest, hopper.main // 4)) * 4) //"
+    " launch.stage_bytes, 5, launch.steps + 1)"
+)
+PIECES_KNOB_2 = runtime.Knob(
+    "pieces",
+    (1, 2, 4),
+    (
+        "min(1 if (hopper.room - 128 * (hopper.main + min(hopper.rest, hopper.main)) * 4) // launch.stage_bytes >="
+        f" {MIN_8} else 2 if (hopper.room - 128 *"
+        " (min(hopper.main, hopper.main // 2) + min(hopper.rest, hopper.main // 2)) * 4) // launch.stage_bytes >="
+        f" {MIN_8} else 4, max(hopper.main // (32 if launch.width % 16 == 0 or launch.swap else 64), 1))"
+    ),
+)
+STAGES_KNOB_2 = runtime.Knob(
+    "stages",
+    (2, 3, 4, 5, 6, 7, 8),
+    "max((hopper.room - launch.result_bytes) // launch.stage_bytes, 2)",
+)
+PART_32 = (
+    "(fitted.gemm_hopper_start_cycles * 2.0 +"
+    " (estimate.gemm.turns - fitted.gemm_hopper_idle *"
+    " (estimate.gemm.turns - estimate.gemm.tiles * float(split.n) / float(gpu.sms))) * estimate.gemm.tile)"
+)
+LEGAL = "config.stages * launch.stage_bytes + launch.result_bytes <= hopper.room"
+LEGAL_2 = (
+    "(tile.k if launch.swap else tile.p) == 128 or (tile.k if launch.swap else tile.p) == 256"
+    " or config.pingpong == 'yes' and (tile.k if launch.swap else tile.p) == 64"
+)
+LEGAL_3 = "hopper.is_joined > 0 or hopper.main + hopper.rest == (tile.p if launch.swap else tile.k)"
+LEGAL_4 = "hopper.registers <= (80 if launch.resident > 1 else 208)"
+LEGAL_5 = (
+    "(tile.k if launch.swap else tile.p) // ((1 if config.pingpong == 'yes' else 2) * 64) *"
+    " (tile.p if launch.swap else tile.k) // 2 <= 128"
+)
+MIN_9 = "min((tile.p if launch.swap else tile.k) & -(tile.p if launch.swap else tile.k), hopper.main)"
+PART_33 = f"((tile.k if launch.swap else tile.p) if not launch.swap else {MIN_9})"
+PART_34 = f"((tile.k if launch.swap else tile.p) if launch.swap else {MIN_9})"
+SENSIBLE_13 = "tile.p < 2 * max(launch.height, 8 if launch.swap else 128)"
+SENSIBLE_14 = (
+    "(tile.p if launch.swap else tile.k) >= min(launch.height if launch.swap else launch.width, 64)"
+    " or launch.tiles <= 2 * gpu.sms"
+)
+SENSIBLE_15 = "split.n == 1 or split.n <= launch.steps // 2 and split.n * launch.tiles <= 4 * gpu.sms"
+SENSIBLE_16 = "config.pieces == 1 or hopper.main >= 32 * config.pieces"
+TILE_COUNTER_TENSOR = runtime.Tensor(
+    "tile_counter",
+    "i32",
+    ("1",),
+    role="scratch",
+    exists="config.grid == 'dynamic'",
+    cleared="True",
+)
+OPTIONS_2 = (
+    ("debug", "True"),
+    ("sanitize_overflow", "False"),
+)
+CHECKS = (
+    runtime.Launch(
+        "gated_experts_backward_dx_check",
+        programs="tiles(E + 1, fit(E + 1, 4096))",
+        warps="fit(8, fit(E + 1, 4096) // 512)",
+        pdl="False",
+        tensors=("starts",),
+        scalars=(),
+        values=(
+            "E",
+            "P",
+            "dtype(call.int)",
+            "fit(E + 1, 4096)",
+            (
+                "0 if stride1.starts == 1 and E + 1 > 0 and (E + 1) % 2 == 1 else gcd(16, E + 1)"
+                " if gcd(16, E + 1) < 16 else 1"
+            ),
+            "divides(fit(E + 1, 4096), E + 1)",
+            "'none'",
+            "gpu.sms * (64 // fit(8, fit(E + 1, 4096) // 512))",
+            "cdiv(fit(E + 1, 4096), 16)",
+        ),
+        options=OPTIONS_2,
+    ),
+    runtime.Launch(
+        "gated_experts_backward_dx_check_2",
+        programs="tiles(P, fit(P, 4096)) if 0 < K else 0",
+        warps="fit(8, fit(P, 4096) // 512)",
+        pdl="False",
+        tensors=("starts", "pair"),
+        scalars=(),
+        values=(
+            "K",
+            "P",
+            "E",
+            "M",
+            "dtype(call.int)",
+            "fit(P, 4096)",
+            "0 if stride1.pair == 1 and P > 0 and P % 2 == 1 else gcd(16, P) if gcd(16, P) < 16 else 1",
+            "divides(fit(P, 4096), P)",
+            "'none'",
+            "gpu.sms * (64 // fit(8, fit(P, 4096) // 512))",
+            "cdiv(fit(P, 4096), 16)",
+            "0 < K",
+            "choices",
+        ),
+        options=OPTIONS_2,
+    ),
+)
+VALUE_3 = "1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) + min(hopper.rest_3, 1)"
+VALUE_4 = "min(hopper.main, hopper.main // config.pieces)"
+VALUE_5 = "min(hopper.rest, hopper.main // config.pieces)"
+VALUE_6 = "min(hopper.rest_2, hopper.main // config.pieces)"
+VALUE_7 = "min(hopper.rest_3, hopper.main // config.pieces)"
+VALUE_8 = "(tile.k if launch.swap else tile.p) // ((1 if config.pingpong == 'yes' else 2) * 64)"
+PART_35 = "((tile.k if launch.swap else tile.p) if not launch.swap else hopper.main)"
+PART_36 = "((tile.k if launch.swap else tile.p) if launch.swap else hopper.main)"
+BLOCK_2 = (
+    "1",
+    "tile.n if operands.stride1.w == 1 else (tile.k if launch.swap else tile.p) if launch.swap else hopper.main",
+    f"{PART_36} if operands.stride1.w == 1 else tile.n",
+)
+BLOCK_3 = (
+    "1",
+    "tile.n if operands.stride1.w == 1 else 0 if launch.swap else hopper.rest",
+    "(0 if launch.swap else hopper.rest) if operands.stride1.w == 1 else tile.n",
+)
+BLOCK_4 = (
+    "1",
+    "tile.n if operands.stride1.w == 1 else 0 if launch.swap else hopper.rest_2",
+    "(0 if launch.swap else hopper.rest_2) if operands.stride1.w == 1 else tile.n",
+)
+BLOCK_5 = (
+    "1",
+    "tile.n if operands.stride1.w == 1 else 0 if launch.swap else hopper.rest_3",
+    "(0 if launch.swap else hopper.rest_3) if operands.stride1.w == 1 else tile.n",
+)
+OPTIONS_3 = (
+    ("maxnreg", "80 if launch.resident > 1 else 168"),
+)
+HOPPER = runtime.Variant(
+    name="hopper",
+    digest="0fe4edc555b9",
+    applies=(
+        f"choices >= 0 and gpu.capability == 90 and {PART_27} and gpu.tma and stride2.dy != 1 and aligned.dy"
+        " and (stride2.dy if stride2.dy == 1 else stride1.dy) == 1 and (P if stride2.dy == 1 else N) > 0"
+        f" and {DESCRIBABLE_2} and stride2.saved_z != 1 and aligned.saved_z and {PART_28} == 1"
+        f" and (P if stride2.saved_z == 1 else N) > 0 and {DESCRIBABLE_3} and (1 if not {PART} else aligned.w)"
+        f" and ({PART_29} if {PART_29} == 1 else (cdiv(K, 16) * 16 if 2 * N > 1 else 0) if not {PART} else stride2.w)"
+        f" == 1 and (K if {PART_29} == 1 else N) > 0 and N * {PART_30} * bytes.w % 16 == 0"
+        f" and describable(E, (2 * N * cdiv(K, 16) * 16 if E > 1 else 0) if not {PART} else stride3.w, bytes.w)"
+        f" and describable(N if {PART_29} == 1 else K, {PART_30} if {PART_29} == 1"
+        f" else (1 if cdiv(K, 16) * 16 > 1 else 0) if not {PART} else stride1.w, bytes.w)"
+        f" and stride2.saved_z_2 != 1 and aligned.saved_z_2 and {PART_31} == 1"
+        f" and (P if stride2.saved_z_2 == 1 else N) > 0 and {DESCRIBABLE_4} and E <= 2048"
+    ),
+    preferred="True",
+    knobs=(
+        runtime.Knob(
+            "operands",
+            ("given", "aligned"),
+            (
+                f"'given' if choices >= 0 and gpu.capability == 90 and {PART_27} and gpu.tma and stride2.dy != 1"
+                " and aligned.dy and (stride2.dy if stride2.dy == 1 else stride1.dy) == 1"
+                f" and (P if stride2.dy == 1 else N) > 0 and {DESCRIBABLE_2} and stride2.saved_z != 1"
+                f" and aligned.saved_z and {PART_28} == 1 and (P if stride2.saved_z == 1 else N) > 0"
+                f" and {DESCRIBABLE_3} and aligned.w and (stride1.w if stride1.w == 1 else stride2.w) == 1"
+                " and (K if stride1.w == 1 else N) > 0 and N * stride2.w * bytes.w % 16 == 0"
+                f" and describable(E, stride3.w, bytes.w) and {DESCRIBABLE_5} and stride2.saved_z_2 != 1"
+                f" and aligned.saved_z_2 and {PART_31} == 1 and (P if stride2.saved_z_2 == 1 else N) > 0"
+                f" and {DESCRIBABLE_4} and E <= 2048 else 'aligned'"
+            ),
+            alternatives=(
+                (
+                    f"'aligned' if not {PART} else 'given' if choices >= 0 and gpu.capability == 90 and {PART_27}"
+                    " and gpu.tma and stride2.dy != 1 and aligned.dy"
+                    " and (stride2.dy if stride2.dy == 1 else stride1.dy) == 1"
+                    f" and (P if stride2.dy == 1 else N) > 0 and {DESCRIBABLE_2} and stride2.saved_z != 1"
+                    f" and aligned.saved_z and {PART_28} == 1 and (P if stride2.saved_z == 1 else N) > 0"
+                    f" and {DESCRIBABLE_3} and aligned.w and (stride1.w if stride1.w == 1 else stride2.w) == 1"
+                    " and (K if stride1.w == 1 else N) > 0 and N * stride2.w * bytes.w % 16 == 0"
+                    f" and describable(E, stride3.w, bytes.w) and {DESCRIBABLE_5} and stride2.saved_z_2 != 1"
+                    f" and aligned.saved_z_2 and {PART_31} == 1 and (P if stride2.saved_z_2 == 1 else N) > 0"
+                    f" and {DESCRIBABLE_4} and E <= 2048 else 'aligned'"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "tile.p",
+            TILE_P_VALUES,
+            "max(fit(max(launch.height, 8), 128), 128)",
+            alternatives=(
+                f"max({FIT_4}, 128)",
+                "max(fit(max(launch.height, 8), 256), 128)",
+            ),
+        ),
+        runtime.Knob(
+            "tile.k",
+            TILE_P_VALUES,
+            TILE_K_DEFAULT,
+            alternatives=(
+                ALTERNATIVE,
+                ALTERNATIVE_2,
+                ALTERNATIVE_3,
+                ALTERNATIVE_4,
+            ),
+        ),
+        runtime.Knob("swap", ("no",), "'no'"),
+        runtime.Knob("pingpong", ("no", "yes"), "'yes' if (tile.k if launch.swap else tile.p) == 64 else 'no'"),
+        runtime.Knob(
+            "tile.n",
+            (32, 64, 128, 256),
+            (
+                f"(2 if (tile.p if launch.swap else tile.k) * {PART_22} <= 32 and launch.length >= 512 else 1) * 128"
+                " // launch.bytes"
+            ),
+        ),
+        SPLIT_N_KNOB_2,
+        GRID_KNOB_2,
+        runtime.Knob(
+            "unroll",
+            (1, 2),
+            (
+                "2 if (tile.p if launch.swap else tile.k) < 256"
+                " and (tile.k if launch.swap else tile.p) // ((1 if config.pingpong == 'yes' else 2) * 64) * 2 *"
+                " launch.resident == 1 else 1"
+            ),
+        ),
+        PIECES_KNOB_2,
+        STAGES_KNOB_2,
+        GROUP_KNOB,
+        OVERLAP_KNOB,
+    ),
+    estimate=(
+        f"0.0 + {PART_17} + (fitted.gemm_launch_cycles / rate.clock +"
+        f" overlapped({PART_32} / rate.clock, fitted.gemm_hopper_memory * {PART_18} / rate.memory)) + {PART_19} +"
+        f" {PART_20}"
+    ),
+    terms=(
+        *SHARED_TERMS.items(), *SHARED_TERMS_2.items(), *SHARED_TERMS_4.items(), *SHARED_TERMS_5.items(),
+        *HOPPER_TERMS.items(),
+    ),
+    legal=(
+        LEGAL,
+        LEGAL_2,
+        "config.stages > config.unroll",
+        LEGAL_3,
+        "launch.resident == 1 or hopper.main <= 64",
+        LEGAL_4,
+        LEGAL_5,
+        "tile.n * launch.bytes >= 128",
+        "hopper.main >= 32 * (config.pieces - 1)",
+        f"({PART_33} if gpu.tma and stride2.dy == 1 else tile.n) * bytes_of(T) >= 32",
+        f"({PART_33} if gpu.tma and stride2.saved_z == 1 else tile.n) * 4 >= 32",
+        f"({PART_34} if gpu.tma and operands.stride1.w == 1 else tile.n) * bytes_of(T) >= 32",
+        f"({PART_33} if gpu.tma and stride2.saved_z_2 == 1 else tile.n) * 4 >= 32",
+        (
+            f"choices >= 0 and gpu.capability == 90 and {PART_27} and gpu.tma and stride2.dy != 1 and aligned.dy"
+            " and (stride2.dy if stride2.dy == 1 else stride1.dy) == 1 and (P if stride2.dy == 1 else N) > 0"
+            f" and {DESCRIBABLE_2} and stride2.saved_z != 1 and aligned.saved_z and {PART_28} == 1"
+            f" and (P if stride2.saved_z == 1 else N) > 0 and {DESCRIBABLE_3} and operands.aligned.w"
+            f" and {PART_4} == 1 and (K if operands.stride1.w == 1 else N) > 0"
+            " and N * operands.stride2.w * bytes.w % 16 == 0 and describable(E, operands.stride3.w, bytes.w)"
+            f" and {DESCRIBABLE} and stride2.saved_z_2 != 1 and aligned.saved_z_2 and {PART_31} == 1"
+            f" and (P if stride2.saved_z_2 == 1 else N) > 0 and {DESCRIBABLE_4} and E <= 2048"
+        ),
+    ),
+    sensible=(
+        SENSIBLE_13,
+        SENSIBLE_14,
+        SENSIBLE_15,
+        SENSIBLE_16,
+        f"config.operands == 'given' or not {PART}",
+    ),
+    scratch=(
+        DX_TOTAL_TENSOR,
+        W_ALIGNED_TENSOR,
+        PARTIAL_TENSOR,
+        TILE_COUNTER_TENSOR,
+    ),
+    checks=CHECKS,
+    launches=(
+        GATED_EXPERTS_BACKWARD_DX_PRODUCT_ALIGN_LAUNCH,
+        runtime.Launch(
+            "gated_experts_backward_dx_hopper",
+            programs=PROGRAMS,
+            warps="4",
+            pdl=PDL,
+            tensors=(
+                "dy", "saved_z", "saved_z_2", "w_aligned", "starts", "pair", "tile_counter", "partial", "dx_total",
+            ),
+            scalars=(),
+            values=(
+                "N", "K", "E", "P", "split.n", "tiles(K, tile.k)", "M", "dtype(T)", "config.stages", "tile.p", "tile.n",
+                "gpu.tma and stride2.dy == 1", "gpu.tma and stride2.saved_z == 1", "hopper.main", "hopper.rest",
+                "hopper.rest_2", "hopper.rest_3", VALUE_3, "gpu.tma and operands.stride1.w == 1",
+                "hopper.is_joined > 0", "config.pingpong == 'yes'", "gpu.tma and stride2.saved_z_2 == 1",
+                "config.grid == 'dynamic'", "dtype(call.int)", VALUE_2, "104 if launch.resident > 1 else 232",
+                "next_power_of_2(E)", "split.n > 1", "config.group", "tile.k", VALUE_4, VALUE_5, VALUE_6, VALUE_7,
+                VALUE_8, "config.unroll", "divides(tile.n, N)", "act", "divides(tile.n, N)", "choices",
+            ),
+            descriptors=(
+                runtime.Descriptor(
+                    "dy",
+                    when=f"{PART_35} > 0",
+                    shape=("N if stride2.dy == 1 else P", "P if stride2.dy == 1 else N"),
+                    strides=(
+                        "stride1.dy if stride2.dy == 1 else stride2.dy",
+                        "stride2.dy if stride2.dy == 1 else stride1.dy",
+                    ),
+                    block=(
+                        (
+                            "tile.n if stride2.dy == 1 else (tile.k if launch.swap else tile.p)"
+                            " if not launch.swap else hopper.main"
+                        ),
+                        f"{PART_35} if stride2.dy == 1 else tile.n",
+                    ),
+                    offset="0",
+                ),
+                runtime.Descriptor(
+                    "saved_z",
+                    when=f"{PART_35} > 0",
+                    shape=("N if stride2.saved_z == 1 else P", "P if stride2.saved_z == 1 else N"),
+                    strides=(
+                        "stride1.saved_z if stride2.saved_z == 1 else stride2.saved_z",
+                        "stride2.saved_z if stride2.saved_z == 1 else stride1.saved_z",
+                    ),
+                    block=(
+                        (
+                            "tile.n if stride2.saved_z == 1 else (tile.k if launch.swap else tile.p)"
+                            " if not launch.swap else hopper.main"
+                        ),
+                        f"{PART_35} if stride2.saved_z == 1 else tile.n",
+                    ),
+                    offset="0",
+                ),
+                runtime.Descriptor(
+                    "w_aligned",
+                    when=f"{PART_36} > 0",
+                    shape=SHAPE,
+                    strides=STRIDES,
+                    block=BLOCK_2,
+                    offset="N * operands.stride2.w",
+                ),
+                runtime.Descriptor(
+                    "w_aligned",
+                    when="(0 if launch.swap else hopper.rest) > 0",
+                    shape=SHAPE,
+                    strides=STRIDES,
+                    block=BLOCK_3,
+                    offset="N * operands.stride2.w",
+                ),
+                runtime.Descriptor(
+                    "w_aligned",
+                    when="(0 if launch.swap else hopper.rest_2) > 0",
+                    shape=SHAPE,
+                    strides=STRIDES,
+                    block=BLOCK_4,
+                    offset="N * operands.stride2.w",
+                ),
+                runtime.Descriptor(
+                    "w_aligned",
+                    when="(0 if launch.swap else hopper.rest_3) > 0",
+                    shape=SHAPE,
+                    strides=STRIDES,
+                    block=BLOCK_5,
+                    offset="N * operands.stride2.w",
+                ),
+                runtime.Descriptor(
+                    "saved_z_2",
+                    when=f"{PART_35} > 0",
+                    shape=("N if stride2.saved_z_2 == 1 else P", "P if stride2.saved_z_2 == 1 else N"),
+                    strides=(
+                        "stride1.saved_z_2 if stride2.saved_z_2 == 1 else stride2.saved_z_2",
+                        "stride2.saved_z_2 if stride2.saved_z_2 == 1 else stride1.saved_z_2",
+                    ),
+                    block=(
+                        (
+                            "tile.n if stride2.saved_z_2 == 1 else (tile.k if launch.swap else tile.p)"
+                            " if not launch.swap else hopper.main"
+                        ),
+                        f"{PART_35} if stride2.saved_z_2 == 1 else tile.n",
+                    ),
+                    offset="0",
+                ),
+                runtime.Descriptor(
+                    "w_aligned",
+                    when=f"{PART_36} > 0",
+                    shape=SHAPE,
+                    strides=STRIDES,
+                    block=BLOCK_2,
+                    offset="0",
+                ),
+                runtime.Descriptor(
+                    "w_aligned",
+                    when="(0 if launch.swap else hopper.rest) > 0",
+                    shape=SHAPE,
+                    strides=STRIDES,
+                    block=BLOCK_3,
+                    offset="0",
+                ),
+                runtime.Descriptor(
+                    "w_aligned",
+                    when="(0 if launch.swap else hopper.rest_2) > 0",
+                    shape=SHAPE,
+                    strides=STRIDES,
+                    block=BLOCK_4,
+                    offset="0",
+                ),
+                runtime.Descriptor(
+                    "w_aligned",
+                    when="(0 if launch.swap else hopper.rest_3) > 0",
+                    shape=SHAPE,
+                    strides=STRIDES,
+                    block=BLOCK_5,
+                    offset="0",
+                ),
+            ),
+            options=OPTIONS_3,
+        ),
+        runtime.Launch(
+            "gated_experts_backward_dx_hopper_merge",
+            programs=PROGRAMS_2,
+            warps="4",
+            pdl=PDL,
+            tensors=("starts", "pair", "partial", "dx_total"),
+            scalars=(),
+            values=VALUES,
+        ),
+        GATED_EXPERTS_BACKWARD_DX_PRODUCT_2_LAUNCH,
+    ),
+    is_portable=False,
+)
+PART_37 = "(fitted.nest_l2_bypassed if config.cache_1 == 'bypass' else 1.0)"
+PART_38 = (
+    "(17 + (22 if act == 'silu' else 0) + (5 if act != 'silu' else 0) + (38 if act != 'silu' and act == 'gelu' else 0)"
+    " + (32 if act != 'silu' and act != 'gelu' else 0))"
+)
+CDIV_2 = "cdiv(tile.p_n_1, config.warps_1 * gpu.warp_size)"
+ESTIMATE_PART10_TILED_1 = (
+    "gcd(16, N, stride2.dy, stride2.saved_z_2, stride2.saved_z, stride2.dy_staged, stride2.dy_staged_2)"
+)
+ESTIMATE_PART2_4 = "tiles(E, tile.e_4) * tiles(K, tile.k_4) * tiles(N, tile.n_4)"
+ESTIMATE_PART8_4 = (
+    "gcd(16, K, N, stride3.w, stride2.w, stride3.w_copy, stride2.w_copy, stride3.w_copy_2, stride2.w_copy_2)"
+)
+SHARED_TERMS_6 = {
+    "aligned.dy_staged": "True",
+    "bytes.dy_staged": "bytes_of(T)",
+    "stride2.dy_staged": "cdiv(N, 16) * 16 if P > 1 else 0",
+    "stride1.dy_staged": "1 if N > 1 else 0",
+    "span.dy_staged": "P * cdiv(N, 16) * 16",
+    "aligned.dy_staged_2": "True",
+    "bytes.dy_staged_2": "bytes_of(T)",
+    "stride2.dy_staged_2": "cdiv(N, 16) * 16 if P > 1 else 0",
+    "stride1.dy_staged_2": "1 if N > 1 else 0",
+    "span.dy_staged_2": "P * cdiv(N, 16) * 16",
+    "aligned.w_copy": "True",
+    "bytes.w_copy": "bytes_of(T)",
+    "stride3.w_copy": "K * cdiv(N, 16) * 16 if E > 1 else 0",
+    "stride2.w_copy": "cdiv(N, 16) * 16 if K > 1 else 0",
+    "stride1.w_copy": "1 if N > 1 else 0",
+    "span.w_copy": "E * K * cdiv(N, 16) * 16",
+    "aligned.w_copy_2": "True",
+    "bytes.w_copy_2": "bytes_of(T)",
+    "stride3.w_copy_2": "K * cdiv(N, 16) * 16 if E > 1 else 0",
+    "stride2.w_copy_2": "cdiv(N, 16) * 16 if K > 1 else 0",
+    "stride1.w_copy_2": "1 if N > 1 else 0",
+    "span.w_copy_2": "E * K * cdiv(N, 16) * 16",
+    "launch.elements_flat_1": "tile.p_n_1",
+    "estimate.part0_flat_1": "float(P * N * bytes_of(T))",
+    "estimate.part1_flat_1": "float(P * N * 4)",
+    "estimate.part2_flat_1": (
+        f"estimate.part0_flat_1 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes * {PART_37} /"
+        " max(estimate.part0_flat_1, 1.0), 0.0)"
+    ),
+    "estimate.part3_flat_1": "16 // min(bytes_of(T), 4)",
+    "estimate.part4_flat_1": (
+        "estimate.part3_flat_1 if gcd(16, P * N) < estimate.part3_flat_1 and tile.p_n_1 >= 512 and P * N > 0"
+        " and stride1.dy == 1 and aligned.dy > 0 and stride1.saved_z_2 == 1 and aligned.saved_z_2 > 0"
+        " and stride1.saved_z == 1 and aligned.saved_z > 0 and stride1.dy_staged == 1 and aligned.dy_staged > 0"
+        " and stride1.dy_staged_2 == 1 and aligned.dy_staged_2 > 0 else 1"
+    ),
+    "estimate.part5_flat_1": "tiles(P * N + (estimate.part4_flat_1 - 1), tile.p_n_1)",
+    "estimate.part6_flat_1": "float(max(P * N, 1)) / float(cdiv(max(P * N, 1), tile.p_n_1))",
+    "estimate.part7_flat_1": "1.0 * estimate.part6_flat_1 * float(bytes_of(T))",
+    "estimate.part8_flat_1": (
+        "min(max(1 if estimate.part4_flat_1 > 1 else 0 if stride1.dy == 1 and stride1.saved_z_2 == 1"
+        " and stride1.saved_z == 1 and stride1.dy_staged == 1 and stride1.dy_staged_2 == 1 and P * N > 0"
+        " and P * N % 2 == 1 else gcd(16, P * N), 1) if gcd(16, P * N) < 16 else gcd(16, P * N), 16)"
+    ),
+    "estimate.part9_flat_1": "min(estimate.part8_flat_1, 16 // bytes_of(T))",
+    "estimate.part10_flat_1": "min(estimate.part4_flat_1, 16 // bytes_of(T))",
+    "estimate.part11_flat_1": (
+        "max(min(estimate.part9_flat_1 if stride1.dy == 1 else 1, tile.p_n_1), estimate.part10_flat_1)"
+    ),
+    "estimate.part12_flat_1": "max(min(estimate.part11_flat_1, tile.p_n_1 // (config.warps_1 * gpu.warp_size)), 1)",
+    "estimate.part13_flat_1": (
+        "cdiv(tile.p_n_1, min(config.warps_1 * gpu.warp_size, cdiv(tile.p_n_1, estimate.part12_flat_1)))"
+    ),
+    "estimate.part14_flat_1": (
+        "max(min(min(estimate.part8_flat_1, 4) if stride1.saved_z_2 == 1 else 1, tile.p_n_1),"
+        " min(estimate.part4_flat_1, 4))"
+    ),
+    "estimate.part15_flat_1": (
+        "max(min(min(estimate.part8_flat_1, 4) if stride1.saved_z == 1 else 1, tile.p_n_1),"
+        " min(estimate.part4_flat_1, 4))"
+    ),
+    "estimate.part16_flat_1": (
+        "16.0 + (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part11_flat_1 > 1 else fitted.nest_scalar_registers) *"
+        " float(estimate.part13_flat_1) + (1.0 if estimate.part14_flat_1 > 1 else fitted.nest_scalar_registers) *"
+        " float(estimate.part13_flat_1) + (1.0 if estimate.part15_flat_1 > 1 else fitted.nest_scalar_registers) *"
+        " float(estimate.part13_flat_1) + 0.0 + fitted.nest_registers * float(estimate.part13_flat_1)) + 1.0"
+    ),
+    "estimate.part17_flat_1": (
+        "min(min(estimate.part16_flat_1, 255.0), rate.registers / float(config.warps_1 * gpu.warp_size))"
+    ),
+    "estimate.part18_flat_1": (
+        "(0.0 + 1.0 * (0.0 + estimate.part7_flat_1 *"
+        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part6_flat_1 if stride1.dy == 1 else 1.0) *"
+        " float(bytes_of(T)))) * 1.0 / 1.0 + 1.0 * estimate.part6_flat_1 * 4.0 *"
+        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part6_flat_1 if stride1.saved_z_2 == 1 else 1.0) * 4.0)) *"
+        " 1.0 / 1.0 + 1.0 * estimate.part6_flat_1 * 4.0 *"
+        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part6_flat_1 if stride1.saved_z == 1 else 1.0) * 4.0)) *"
+        " 1.0 / 1.0 + estimate.part7_flat_1 * (1.0 + fitted.nest_store_run /"
+        " (max(1.0, estimate.part6_flat_1 if stride1.dy_staged == 1 else 1.0) * float(bytes_of(T)))) +"
+        " estimate.part7_flat_1 * (1.0 + fitted.nest_store_run /"
+        " (max(1.0, estimate.part6_flat_1 if stride1.dy_staged_2 == 1 else 1.0) * float(bytes_of(T))))) +"
+        " fitted.nest_spill_bytes * ((estimate.part16_flat_1 - estimate.part17_flat_1) *"
+        " float(config.warps_1 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part19_flat_1": "float(cdiv(estimate.part5_flat_1, gpu.sms)) * estimate.part18_flat_1 / rate.clock",
+    "estimate.part20_flat_1": (
+        "fitted.nest_peeled * float(estimate.part13_flat_1) if estimate.part4_flat_1 > 1 else 0.0"
+    ),
+    "estimate.part21_flat_1": "fitted.nest_conversion + fitted.nest_converted * float(estimate.part13_flat_1)",
+    "estimate.part22_flat_1": (
+        "max(min(estimate.part9_flat_1 if stride1.dy_staged == 1 else 1, tile.p_n_1), estimate.part10_flat_1)"
+    ),
+    "estimate.part23_flat_1": (
+        "max(min(estimate.part9_flat_1 if stride1.dy_staged_2 == 1 else 1, tile.p_n_1), estimate.part10_flat_1)"
+    ),
+    "estimate.part24_flat_1": (
+        f"fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue * float(estimate.part13_flat_1 * {PART_38}) +"
+        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part13_flat_1, estimate.part11_flat_1)) +"
+        " estimate.part20_flat_1) / 1.0 + (fitted.nest_access *"
+        " float(cdiv(estimate.part13_flat_1, estimate.part14_flat_1)) + estimate.part20_flat_1 +"
+        f" (0.0 if min(estimate.part14_flat_1, {CDIV_2}) == estimate.part12_flat_1 else estimate.part21_flat_1)) / 1.0"
+        " + (fitted.nest_access * float(cdiv(estimate.part13_flat_1, estimate.part15_flat_1)) +"
+        f" estimate.part20_flat_1 + (0.0 if min(estimate.part15_flat_1, {CDIV_2}) == estimate.part12_flat_1"
+        " else estimate.part21_flat_1)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part13_flat_1, estimate.part22_flat_1)) + estimate.part20_flat_1"
+        f" + (0.0 if min(estimate.part22_flat_1, {CDIV_2}) == estimate.part12_flat_1 else estimate.part21_flat_1)) /"
+        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part13_flat_1, estimate.part23_flat_1)) +"
+        f" estimate.part20_flat_1 + (0.0 if min(estimate.part23_flat_1, {CDIV_2}) == estimate.part12_flat_1"
+        " else estimate.part21_flat_1)) / 1.0) + 0.0 + 0.0))"
+    ),
+    "estimate.part25_flat_1": (
+        "float(cdiv(estimate.part5_flat_1, gpu.sms) * config.warps_1 * gpu.warp_size) * estimate.part24_flat_1 /"
+        " rate.lanes / rate.clock"
+    ),
+    "estimate.part26_flat_1": (
+        "max(float(cdiv(estimate.part5_flat_1, gpu.sms)) /"
+        " max(min(min(min(rate.registers / estimate.part17_flat_1, rate.threads) /"
+        " float(config.warps_1 * gpu.warp_size), float(gpu.shared_bytes) /"
+        " max(0.0 * (0.0 + estimate.part7_flat_1 + 1.0 * estimate.part6_flat_1 * 4.0 + 1.0 * estimate.part6_flat_1 *"
+        " 4.0), 1.0)), 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part27_flat_1": ESTIMATE_PART23,
+    "estimate.part28_flat_1": "float(estimate.part5_flat_1) * fitted.nest_dispatch / rate.clock",
+    "launch.elements_tiled_1": "tile.p_1 * tile.n_1",
+    "estimate.part0_tiled_1": "float(P * N * bytes_of(T))",
+    "estimate.part1_tiled_1": "float(P * N * 4)",
+    "estimate.part2_tiled_1": (
+        f"estimate.part0_tiled_1 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes * {PART_37} /"
+        " max(estimate.part0_tiled_1, 1.0), 0.0)"
+    ),
+    "estimate.part3_tiled_1": "16 // min(bytes_of(T), 4)",
+    "estimate.part4_tiled_1": (
+        "estimate.part3_tiled_1 if gcd(16, N, stride2.dy) < estimate.part3_tiled_1 and tile.n_1 >= 512 and N > 0"
+        " and stride1.dy == 1 and aligned.dy > 0 and stride2.dy >= 0 and stride1.saved_z_2 == 1"
+        " and aligned.saved_z_2 > 0 and stride2.saved_z_2 >= 0"
+        " and stride2.saved_z_2 % estimate.part3_tiled_1 == stride2.dy % estimate.part3_tiled_1"
+        " and stride1.saved_z == 1 and aligned.saved_z > 0 and stride2.saved_z >= 0"
+        " and stride2.saved_z % estimate.part3_tiled_1 == stride2.dy % estimate.part3_tiled_1"
+        " and stride1.dy_staged == 1 and aligned.dy_staged > 0 and stride2.dy_staged >= 0"
+        " and stride2.dy_staged % estimate.part3_tiled_1 == stride2.dy % estimate.part3_tiled_1"
+        " and stride1.dy_staged_2 == 1 and aligned.dy_staged_2 > 0 and stride2.dy_staged_2 >= 0"
+        " and stride2.dy_staged_2 % estimate.part3_tiled_1 == stride2.dy % estimate.part3_tiled_1 else 1"
+    ),
+    "estimate.part5_tiled_1": "tiles(P, tile.p_1) * tiles(N + (estimate.part4_tiled_1 - 1), tile.n_1)",
+    "estimate.part6_tiled_1": "float(max(N, 1)) / float(cdiv(max(N, 1), tile.n_1))",
+    "estimate.part7_tiled_1": "float(max(P, 1)) / float(cdiv(max(P, 1), tile.p_1))",
+    "estimate.part8_tiled_1": "1.0 * estimate.part6_tiled_1 * estimate.part7_tiled_1 * float(bytes_of(T))",
+    "estimate.part9_tiled_1": "1.0 * estimate.part6_tiled_1 * estimate.part7_tiled_1 * 4.0",
+    "estimate.part10_tiled_1": ESTIMATE_PART10_TILED_1,
+    "estimate.part11_tiled_1": (
+        "max(1 if estimate.part4_tiled_1 > 1 else 0 if stride1.dy == 1 and stride1.saved_z_2 == 1"
+        " and stride1.saved_z == 1 and stride1.dy_staged == 1 and stride1.dy_staged_2 == 1 and N > 0"
+        " and N % 2 == 1 else estimate.part10_tiled_1 if estimate.part10_tiled_1 < 16 else 1, 1)"
+    ),
+    "estimate.part12_tiled_1": "min(estimate.part4_tiled_1, 16 // bytes_of(T))",
+    "estimate.part13_tiled_1": (
+        "max(min(min(estimate.part11_tiled_1 if gcd(16, stride1.dy, P) < 16"
+        " else gcd(16, stride1.dy, P), 16, 16 // bytes_of(T)) if stride2.dy == 1 else 1, tile.p_1),"
+        " min(min(estimate.part11_tiled_1 if gcd(16, stride2.dy, N) < 16"
+        " else gcd(16, stride2.dy, N), 16, 16 // bytes_of(T)) if stride1.dy == 1 else 1, tile.n_1),"
+        " estimate.part12_tiled_1)"
+    ),
+    "estimate.part14_tiled_1": (
+        "max(min(estimate.part13_tiled_1, tile.p_1 * tile.n_1 // (config.warps_1 * gpu.warp_size)), 1)"
+    ),
+    "estimate.part15_tiled_1": (
+        "cdiv(tile.n_1, min(config.warps_1 * gpu.warp_size, cdiv(tile.n_1, estimate.part14_tiled_1))) *"
+        " cdiv(tile.p_1, min(tile.p_1, cdiv(config.warps_1 * gpu.warp_size * estimate.part14_tiled_1, tile.n_1)))"
+    ),
+    "estimate.part16_tiled_1": (
+        "max(min(min(estimate.part11_tiled_1 if gcd(16, stride1.saved_z_2, P) < 16"
+        " else gcd(16, stride1.saved_z_2, P), 16, 4) if stride2.saved_z_2 == 1 else 1, tile.p_1),"
+        " min(min(estimate.part11_tiled_1 if gcd(16, stride2.saved_z_2, N) < 16"
+        " else gcd(16, stride2.saved_z_2, N), 16, 4) if stride1.saved_z_2 == 1 else 1, tile.n_1),"
+        " min(estimate.part4_tiled_1, 4))"
+    ),
+    "estimate.part17_tiled_1": (
+        "max(min(min(estimate.part11_tiled_1 if gcd(16, stride1.saved_z, P) < 16"
+        " else gcd(16, stride1.saved_z, P), 16, 4) if stride2.saved_z == 1 else 1, tile.p_1),"
+        " min(min(estimate.part11_tiled_1 if gcd(16, stride2.saved_z, N) < 16 else gcd(16, stride2.saved_z, N), 16, 4)"
+        " if stride1.saved_z == 1 else 1, tile.n_1), min(estimate.part4_tiled_1, 4))"
+    ),
+    "estimate.part18_tiled_1": (
+        "16.0 + (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part13_tiled_1 > 1 else fitted.nest_scalar_registers) *"
+        " float(estimate.part15_tiled_1) + (1.0 if estimate.part16_tiled_1 > 1 else fitted.nest_scalar_registers) *"
+        " float(estimate.part15_tiled_1) + (1.0 if estimate.part17_tiled_1 > 1 else fitted.nest_scalar_registers) *"
+        " float(estimate.part15_tiled_1) + 0.0 + fitted.nest_registers * float(estimate.part15_tiled_1)) + 1.0"
+    ),
+    "estimate.part19_tiled_1": (
+        "min(min(estimate.part18_tiled_1, 255.0), rate.registers / float(config.warps_1 * gpu.warp_size))"
+    ),
+    "estimate.part20_tiled_1": (
+        "(0.0 + 1.0 * (0.0 + estimate.part8_tiled_1 *"
+        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part7_tiled_1 if stride2.dy == 1 else 1.0),"
+        " estimate.part6_tiled_1 * (estimate.part7_tiled_1 if estimate.part6_tiled_1 >= float(stride2.dy) else 1.0)"
+        " if stride1.dy == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 + estimate.part9_tiled_1 *"
+        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part7_tiled_1 if stride2.saved_z_2 == 1 else 1.0),"
+        " estimate.part6_tiled_1 * (estimate.part7_tiled_1 if estimate.part6_tiled_1 >= float(stride2.saved_z_2)"
+        " else 1.0) if stride1.saved_z_2 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part9_tiled_1 *"
+        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part7_tiled_1 if stride2.saved_z == 1 else 1.0),"
+        " estimate.part6_tiled_1 * (estimate.part7_tiled_1 if estimate.part6_tiled_1 >= float(stride2.saved_z)"
+        " else 1.0) if stride1.saved_z == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part8_tiled_1 *"
+        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part7_tiled_1 if stride2.dy_staged == 1 else 1.0),"
+        " estimate.part6_tiled_1 * (estimate.part7_tiled_1 if estimate.part6_tiled_1 >= float(stride2.dy_staged)"
+        " else 1.0) if stride1.dy_staged == 1 else 1.0) * float(bytes_of(T)))) + estimate.part8_tiled_1 *"
+        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part7_tiled_1 if stride2.dy_staged_2 == 1 else 1.0),"
+        " estimate.part6_tiled_1 * (estimate.part7_tiled_1"
+        " if estimate.part6_tiled_1 >= float(stride2.dy_staged_2) else 1.0) if stride1.dy_staged_2 == 1 else 1.0) *"
+        " float(bytes_of(T))))) + fitted.nest_spill_bytes *"
+        " ((estimate.part18_tiled_1 - estimate.part19_tiled_1) * float(config.warps_1 * gpu.warp_size) * 1.0)) /"
+        " fitted.nest_sm_bytes"
+    ),
+    "estimate.part21_tiled_1": "float(cdiv(estimate.part5_tiled_1, gpu.sms)) * estimate.part20_tiled_1 / rate.clock",
+    "estimate.part22_tiled_1": (
+        "fitted.nest_peeled * float(estimate.part15_tiled_1) if estimate.part4_tiled_1 > 1 else 0.0"
+    ),
+    "estimate.part23_tiled_1": "cdiv(tile.n_1 * tile.p_1, config.warps_1 * gpu.warp_size)",
+    "estimate.part24_tiled_1": "fitted.nest_conversion + fitted.nest_converted * float(estimate.part15_tiled_1)",
+    "estimate.part25_tiled_1": (
+        "max(min(min(estimate.part11_tiled_1 if gcd(16, stride1.dy_staged, P) < 16"
+        " else gcd(16, stride1.dy_staged, P), 16, 16 // bytes_of(T)) if stride2.dy_staged == 1 else 1, tile.p_1),"
+        " min(min(estimate.part11_tiled_1 if gcd(16, stride2.dy_staged, N) < 16"
+        " else gcd(16, stride2.dy_staged, N), 16, 16 // bytes_of(T)) if stride1.dy_staged == 1 else 1, tile.n_1),"
+        " estimate.part12_tiled_1)"
+    ),
+    "estimate.part26_tiled_1": (
+        "max(min(min(estimate.part11_tiled_1 if gcd(16, stride1.dy_staged_2, P) < 16"
+        " else gcd(16, stride1.dy_staged_2, P), 16, 16 // bytes_of(T)) if stride2.dy_staged_2 == 1 else 1, tile.p_1),"
+        " min(min(estimate.part11_tiled_1 if gcd(16, stride2.dy_staged_2, N) < 16"
+        " else gcd(16, stride2.dy_staged_2, N), 16, 16 // bytes_of(T)) if stride1.dy_staged_2 == 1 else 1, tile.n_1),"
+        " estimate.part12_tiled_1)"
+    ),
+    "estimate.part27_tiled_1": (
+        f"fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue * float(estimate.part15_tiled_1 * {PART_38}) +"
+        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part15_tiled_1, estimate.part13_tiled_1)) +"
+        " estimate.part22_tiled_1) / 1.0 + (fitted.nest_access *"
+        " float(cdiv(estimate.part15_tiled_1, estimate.part16_tiled_1)) + estimate.part22_tiled_1 +"
+        " (0.0 if min(estimate.part16_tiled_1, estimate.part23_tiled_1) == estimate.part14_tiled_1"
+        " else estimate.part24_tiled_1)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part15_tiled_1, estimate.part17_tiled_1)) +"
+        " estimate.part22_tiled_1 + (0.0 if min(estimate.part17_tiled_1, estimate.part23_tiled_1) =="
+        " estimate.part14_tiled_1 else estimate.part24_tiled_1)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part15_tiled_1, estimate.part25_tiled_1)) +"
+        " estimate.part22_tiled_1 + (0.0 if min(estimate.part25_tiled_1, estimate.part23_tiled_1) =="
+        " estimate.part14_tiled_1 else estimate.part24_tiled_1)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part15_tiled_1, estimate.part26_tiled_1)) +"
+        " estimate.part22_tiled_1 + (0.0 if min(estimate.part26_tiled_1, estimate.part23_tiled_1) =="
+        " estimate.part14_tiled_1 else estimate.part24_tiled_1)) / 1.0) + 0.0 + 0.0))"
+    ),
+    "estimate.part28_tiled_1": (
+        "float(cdiv(estimate.part5_tiled_1, gpu.sms) * config.warps_1 * gpu.warp_size) * estimate.part27_tiled_1 /"
+        " rate.lanes / rate.clock"
+    ),
+    "estimate.part29_tiled_1": (
+        "max(float(cdiv(estimate.part5_tiled_1, gpu.sms)) /"
+        " max(min(min(min(rate.registers / estimate.part19_tiled_1, rate.threads) /"
+        " float(config.warps_1 * gpu.warp_size), float(gpu.shared_bytes) /"
+        " max(0.0 * (0.0 + estimate.part8_tiled_1 + estimate.part9_tiled_1 + estimate.part9_tiled_1), 1.0)), 32.0),"
+        " 1.0), 1.0)"
+    ),
+    "estimate.part30_tiled_1": ESTIMATE_PART23,
+    "estimate.part31_tiled_1": "float(estimate.part5_tiled_1) * fitted.nest_dispatch / rate.clock",
+    "launch.elements_4": "tile.e_4 * tile.k_4 * tile.n_4",
+    "estimate.part0_4": "float(E * K * N * bytes_of(T))",
+    "estimate.part1_4": (
+        "estimate.part0_4 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes *"
+        " (fitted.nest_l2_bypassed if config.cache_4 == 'bypass' else 1.0) / max(estimate.part0_4, 1.0), 0.0)"
+    ),
+    "estimate.part2_4": ESTIMATE_PART2_4,
+    "estimate.part3_4": "float(max(N, 1)) / float(cdiv(max(N, 1), tile.n_4))",
+    "estimate.part4_4": "float(max(K, 1)) / float(cdiv(max(K, 1), tile.k_4))",
+    "estimate.part5_4": "float(max(E, 1)) / float(cdiv(max(E, 1), tile.e_4))",
+    "estimate.part6_4": "1.0 * estimate.part3_4 * estimate.part4_4 * estimate.part5_4 * float(bytes_of(T))",
+    "estimate.part7_4": (
+        "estimate.part6_4 * (1.0 + fitted.nest_load_run /"
+        " (max(max(max(1.0, estimate.part5_4 if stride3.w == 1 else 1.0), estimate.part3_4 *"
+        " (estimate.part5_4 if estimate.part3_4 >= float(stride3.w) else 1.0) if stride2.w == 1 else 1.0),"
+        " estimate.part4_4 * (estimate.part3_4 if estimate.part4_4 >= float(stride2.w) else 1.0)"
+        " if stride1.w == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0"
+    ),
+    "estimate.part8_4": ESTIMATE_PART8_4,
+    "estimate.part9_4": "max(estimate.part8_4 if estimate.part8_4 < 16 else 1, 1)",
+    "estimate.part10_4": (
+        "min(min(estimate.part9_4 if gcd(16, stride2.w, stride1.w, E) < 16"
+        " else gcd(16, stride2.w, stride1.w, E), 16, 16 // bytes_of(T)) if stride3.w == 1 else 1, tile.e_4)"
+    ),
+    "estimate.part11_4": (
+        "estimate.part9_4 if gcd(16, stride3.w, stride1.w, N) < 16 else gcd(16, stride3.w, stride1.w, N)"
+    ),
+    "estimate.part12_4": (
+        "min(min(estimate.part9_4 if gcd(16, stride3.w, stride2.w, K) < 16"
+        " else gcd(16, stride3.w, stride2.w, K), 16, 16 // bytes_of(T)) if stride1.w == 1 else 1, tile.k_4)"
+    ),
+    "estimate.part13_4": (
+        "max(estimate.part10_4, min(min(estimate.part11_4, 16, 16 // bytes_of(T)) if stride2.w == 1 else 1, tile.n_4),"
+        " estimate.part12_4)"
+    ),
+    "estimate.part14_4": (
+        "max(min(estimate.part13_4, tile.e_4 * tile.k_4 * tile.n_4 // (config.warps_4 * gpu.warp_size)), 1)"
+    ),
+    "estimate.part15_4": "cdiv(tile.n_4, min(config.warps_4 * gpu.warp_size, cdiv(tile.n_4, estimate.part14_4)))",
+    "estimate.part16_4": (
+        "estimate.part15_4 * cdiv(tile.k_4, min(tile.k_4,"
+        " cdiv(config.warps_4 * gpu.warp_size * estimate.part14_4, tile.n_4))) *"
+        " cdiv(tile.e_4, min(tile.e_4, cdiv(config.warps_4 * gpu.warp_size * estimate.part14_4, tile.k_4 * tile.n_4)))"
+    ),
+    "estimate.part17_4": (
+        "max(estimate.part10_4, min(min(estimate.part11_4, gcd(16, N), 16 // bytes_of(T)) if stride2.w == 1"
+        " else 1, tile.n_4), estimate.part12_4)"
+    ),
+    "estimate.part18_4": (
+        "16.0 + (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part13_4 > 1 else fitted.nest_scalar_registers) *"
+        " float(estimate.part16_4) + (float(bytes_of(T)) / 4.0 if estimate.part17_4 > 1"
+        " else fitted.nest_scalar_registers) * float(estimate.part16_4) + 0.0 + fitted.nest_registers *"
+        " float(estimate.part16_4)) + 1.0"
+    ),
+    "estimate.part19_4": "min(min(estimate.part18_4, 255.0), rate.registers / float(config.warps_4 * gpu.warp_size))",
+    "estimate.part20_4": (
+        "(0.0 + 1.0 * (0.0 + estimate.part7_4 + estimate.part7_4 + estimate.part6_4 *"
+        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part5_4 if stride3.w_copy == 1 else 1.0),"
+        " estimate.part4_4 * (estimate.part5_4 if estimate.part4_4 >= float(stride3.w_copy) else 1.0)"
+        " if stride2.w_copy == 1 else 1.0), estimate.part3_4 *"
+        " (estimate.part4_4 if estimate.part3_4 >= float(stride2.w_copy) else 1.0) if stride1.w_copy == 1 else 1.0) *"
+        " float(bytes_of(T)))) + estimate.part6_4 *"
+        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part5_4 if stride3.w_copy_2 == 1 else 1.0),"
+        " estimate.part4_4 * (estimate.part5_4 if estimate.part4_4 >= float(stride3.w_copy_2) else 1.0)"
+        " if stride2.w_copy_2 == 1 else 1.0), estimate.part3_4 *"
+        " (estimate.part4_4 if estimate.part3_4 >= float(stride2.w_copy_2) else 1.0) if stride1.w_copy_2 == 1"
+        " else 1.0) * float(bytes_of(T))))) + fitted.nest_spill_bytes *"
+        " ((estimate.part18_4 - estimate.part19_4) * float(config.warps_4 * gpu.warp_size) * 1.0)) /"
+        " fitted.nest_sm_bytes"
+    ),
+    "estimate.part21_4": "float(cdiv(estimate.part2_4, gpu.sms)) * estimate.part20_4 / rate.clock",
+    "estimate.part22_4": "cdiv(tile.n_4 * tile.k_4 * tile.e_4, config.warps_4 * gpu.warp_size)",
+    "estimate.part23_4": "fitted.nest_conversion + fitted.nest_converted * float(estimate.part16_4)",
+    "estimate.part24_4": (
+        "max(min(min(estimate.part9_4 if gcd(16, stride2.w_copy, stride1.w_copy, E) < 16"
+        " else gcd(16, stride2.w_copy, stride1.w_copy, E), 16, 16 // bytes_of(T)) if stride3.w_copy == 1"
+        " else 1, tile.e_4), min(min(estimate.part9_4 if gcd(16, stride3.w_copy, stride1.w_copy, K) < 16"
+        " else gcd(16, stride3.w_copy, stride1.w_copy, K), 16, 16 // bytes_of(T)) if stride2.w_copy == 1"
+        " else 1, tile.k_4), min(min(estimate.part9_4 if gcd(16, stride3.w_copy, stride2.w_copy, N) < 16"
+        " else gcd(16, stride3.w_copy, stride2.w_copy, N), 16, 16 // bytes_of(T)) if stride1.w_copy == 1"
+        " else 1, tile.n_4))"
+    ),
+    "estimate.part25_4": (
+        "max(min(min(estimate.part9_4 if gcd(16, stride2.w_copy_2, stride1.w_copy_2, E) < 16"
+        " else gcd(16, stride2.w_copy_2, stride1.w_copy_2, E), 16, 16 // bytes_of(T)) if stride3.w_copy_2 == 1"
+        " else 1, tile.e_4), min(min(estimate.part9_4 if gcd(16, stride3.w_copy_2, stride1.w_copy_2, K) < 16"
+        " else gcd(16, stride3.w_copy_2, stride1.w_copy_2, K), 16, 16 // bytes_of(T)) if stride2.w_copy_2 == 1"
+        " else 1, tile.k_4), min(min(estimate.part9_4 if gcd(16, stride3.w_copy_2, stride2.w_copy_2, N) < 16"
+        " else gcd(16, stride3.w_copy_2, stride2.w_copy_2, N), 16, 16 // bytes_of(T)) if stride1.w_copy_2 == 1"
+        " else 1, tile.n_4))"
+    ),
+    "estimate.part26_4": (
+        "fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue * float(estimate.part15_4 + estimate.part16_4 * 2) +"
+        " (0.0 + fitted.nest_access * float(cdiv(estimate.part16_4, estimate.part13_4)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part16_4, estimate.part17_4)) +"
+        " (0.0 if min(estimate.part17_4, estimate.part22_4) == 0 else estimate.part23_4)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part16_4, estimate.part24_4)) +"
+        " (0.0 if min(estimate.part24_4, estimate.part22_4) == estimate.part14_4 else estimate.part23_4)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part16_4, estimate.part25_4)) +"
+        " (0.0 if min(estimate.part25_4, estimate.part22_4) == estimate.part14_4 else estimate.part23_4)) / 1.0) + 0.0"
+        " + 0.0))"
+    ),
+    "estimate.part27_4": (
+        "float(cdiv(estimate.part2_4, gpu.sms) * config.warps_4 * gpu.warp_size) * estimate.part26_4 / rate.lanes /"
+        " rate.clock"
+    ),
+    "estimate.part28_4": (
+        "max(float(cdiv(estimate.part2_4, gpu.sms)) /"
+        " max(min(min(min(rate.registers / estimate.part19_4, rate.threads) / float(config.warps_4 * gpu.warp_size),"
+        " float(gpu.shared_bytes) / max(0.0 * (0.0 + estimate.part6_4 + estimate.part6_4), 1.0)), 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part29_4": ESTIMATE_PART23,
+    "estimate.part30_4": "float(estimate.part2_4) * fitted.nest_dispatch / rate.clock",
+    "estimate.part0": "1.0 * float(P * N * bytes_of(T))",
+    "estimate.part1": "(1.0 - exp(float(-P) / float(max(E, 1)))) * float(min(K * E * N, E * K * N) * bytes_of(T))",
+    "estimate.part2": "fit(M, 4096 // fit(K, 4096))",
+    "estimate.part3": "fit(8, estimate.part2 * fit(K, 4096) // 512)",
+    "estimate.part4": "float(M * K * 4)",
+    "estimate.part5": "tiles(M, estimate.part2) * tiles(K, fit(K, 4096))",
+    "estimate.part6": ESTIMATE_PART8,
+    "estimate.part7": "float(max(M, 1)) / float(cdiv(max(M, 1), estimate.part2))",
+    "estimate.part8": "1.0 * estimate.part6 * estimate.part7 * 4.0",
+    "estimate.part9": ESTIMATE_PART11,
+    "estimate.part10": (
+        "max(min(min(estimate.part9 if gcd(16, stride1.dx_total, M) < 16 else gcd(16, stride1.dx_total, M), 16, 4)"
+        " if stride2.dx_total == 1 else 1, estimate.part2),"
+        " min(min(estimate.part9 if gcd(16, stride2.dx_total, K) < 16 else gcd(16, stride2.dx_total, K), 16, 4)"
+        " if stride1.dx_total == 1 else 1, fit(K, 4096)))"
+    ),
+    "estimate.part11": (
+        "max(min(estimate.part10, estimate.part2 * fit(K, 4096) // (estimate.part3 * gpu.warp_size)), 1)"
+    ),
+    "estimate.part12": (
+        "cdiv(fit(K, 4096), min(estimate.part3 * gpu.warp_size, cdiv(fit(K, 4096), estimate.part11))) *"
+        " cdiv(estimate.part2, min(estimate.part2,"
+        " cdiv(estimate.part3 * gpu.warp_size * estimate.part11, fit(K, 4096))))"
+    ),
+    "estimate.part13": (
+        "16.0 + (0.0 + (1.0 if estimate.part10 > 1 else fitted.nest_scalar_registers) * float(estimate.part12) + 0.0 +"
+        " fitted.nest_registers * float(estimate.part12)) + 1.0"
+    ),
+    "estimate.part14": "min(min(estimate.part13, 255.0), rate.registers / float(estimate.part3 * gpu.warp_size))",
+    "estimate.part15": (
+        "(0.0 + 1.0 * (0.0 + estimate.part8 * (1.0 + fitted.nest_load_run /"
+        " (max(max(1.0, estimate.part7 if stride2.dx_total == 1 else 1.0), estimate.part6 *"
+        " (estimate.part7 if estimate.part6 >= float(stride2.dx_total) else 1.0) if stride1.dx_total == 1 else 1.0) *"
+        " 4.0)) * 1.0 / 1.0 + 1.0 * estimate.part6 * estimate.part7 * float(bytes_of(T)) *"
+        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part7 if stride2.dx == 1 else 1.0), estimate.part6 *"
+        " (estimate.part7 if estimate.part6 >= float(stride2.dx) else 1.0) if stride1.dx == 1 else 1.0) *"
+        " float(bytes_of(T))))) + fitted.nest_spill_bytes *"
+        " ((estimate.part13 - estimate.part14) * float(estimate.part3 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part16": "float(cdiv(estimate.part5, gpu.sms)) * estimate.part15 / rate.clock",
+    "estimate.part17": (
+        "max(min(min(estimate.part9 if gcd(16, stride1.dx, M) < 16 else gcd(16, stride1.dx, M), 16, 16 // bytes_of(T))"
+        " if stride2.dx == 1 else 1, estimate.part2),"
+        " min(min(estimate.part9 if gcd(16, stride2.dx, K) < 16 else gcd(16, stride2.dx, K), 16, 16 // bytes_of(T))"
+        " if stride1.dx == 1 else 1, fit(K, 4096)))"
+    ),
+    "estimate.part18": (
+        "fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue * float(estimate.part12) +"
+        " (0.0 + fitted.nest_access * float(cdiv(estimate.part12, estimate.part10)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part12, estimate.part17)) +"
+        " (0.0 if min(estimate.part17, cdiv(fit(K, 4096) * estimate.part2, estimate.part3 * gpu.warp_size)) =="
+        " estimate.part11 else fitted.nest_conversion + fitted.nest_converted * float(estimate.part12))) / 1.0) + 0.0"
+        " + 0.0))"
+    ),
+    "estimate.part19": (
+        "float(cdiv(estimate.part5, gpu.sms) * estimate.part3 * gpu.warp_size) * estimate.part18 / rate.lanes /"
+        " rate.clock"
+    ),
+    "estimate.part20": (
+        "max(float(cdiv(estimate.part5, gpu.sms)) /"
+        " max(min(min(min(rate.registers / estimate.part14, rate.threads) / float(estimate.part3 * gpu.warp_size),"
+        " float(gpu.shared_bytes) / max(0.0 * (0.0 + estimate.part8), 1.0)), 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part21": ESTIMATE_PART23,
+    "estimate.part22": "float(estimate.part5) * fitted.nest_dispatch / rate.clock",
+}
+SHARED_TERMS_7 = {
+    "fitted.nest_l2_bypassed": "1.85",
+    "fitted.nest_peeled": "6.42",
+}
+PART_39 = "(stride2.dy_staged_2 if stride2.dy_staged_2 == 1 else stride1.dy_staged_2)"
+DESCRIBABLE_6 = (
+    "describable(N if stride2.dy_staged_2 == 1 else P, stride1.dy_staged_2 if stride2.dy_staged_2 == 1"
+    " else stride2.dy_staged_2, bytes.dy_staged_2)"
+)
+PART_40 = "(stride2.w_copy_2 if stride2.w_copy_2 == 1 else stride1.w_copy_2)"
+DESCRIBABLE_7 = "describable(E, stride3.w_copy_2, bytes.w_copy_2)"
+DESCRIBABLE_8 = (
+    "describable(N if stride2.w_copy_2 == 1 else K, stride1.w_copy_2 if stride2.w_copy_2 == 1"
+    " else stride2.w_copy_2, bytes.w_copy_2)"
+)
+PART_41 = (
+    "(stride1.w_copy_2 == 1 and N % 16 == 0 and stride3.w_copy_2 % 16 == 0 and stride2.w_copy_2 % 16 == 0"
+    " or stride2.w_copy_2 == 1 and K % 16 == 0 and stride3.w_copy_2 % 16 == 0 and stride1.w_copy_2 % 16 == 0)"
+)
+PART_42 = "(stride2.dy_staged if stride2.dy_staged == 1 else stride1.dy_staged)"
+DESCRIBABLE_9 = (
+    "describable(N if stride2.dy_staged == 1 else P, stride1.dy_staged if stride2.dy_staged == 1"
+    " else stride2.dy_staged, bytes.dy_staged)"
+)
+PART_43 = "(stride2.w_copy if stride2.w_copy == 1 else stride1.w_copy)"
+DESCRIBABLE_10 = (
+    "describable(N if stride2.w_copy == 1 else K, stride1.w_copy if stride2.w_copy == 1"
+    " else stride2.w_copy, bytes.w_copy)"
+)
+PART_44 = (
+    "(stride1.w_copy == 1 and N % 16 == 0 and stride3.w_copy % 16 == 0 and stride2.w_copy % 16 == 0"
+    " or stride2.w_copy == 1 and K % 16 == 0 and stride3.w_copy % 16 == 0 and stride1.w_copy % 16 == 0)"
+)
+PART_45 = "(tile.p * max(fit(N, tile.n), 32) * 8 * bytes_of(T) + tile.k * max(fit(N, tile.n), 32) * 8 * bytes_of(T))"
+PART_46 = (
+    f"(fitted.gemm_load * (float({PART_45} // 8) + fitted.gemm_zero_fill * 0.0) /"
+    " (rate.l2 / (rate.clock * float(gpu.sms))))"
+)
+PART_47 = (
+    f"(0.0 + float(tile.p * max(fit(N, tile.n), 32)) * {PART_14} + float(tile.k * max(fit(N, tile.n), 32)) * {PART_14})"
+)
+STAGED_OPERANDS_PRODUCT_TERMS = {
+    "launch.is_narrow": (
+        f"not (gpu.tma and stride2.dy_staged_2 != 1 and aligned.dy_staged_2 and {PART_39} == 1"
+        f" and (P if stride2.dy_staged_2 == 1 else N) > 0 and {DESCRIBABLE_6} or aligned.dy_staged_2"
+        " and stride1.dy_staged_2 == 1 and N % 16 == 0 and stride2.dy_staged_2 % 16 == 0) and N == launch.length"
+        f" or not (gpu.tma and aligned.w_copy_2 and {PART_40} == 1 and (K if stride2.w_copy_2 == 1 else N) > 0"
+        f" and {DESCRIBABLE_7} and {DESCRIBABLE_8} or aligned.w_copy_2 and {PART_41}) and N == launch.length"
+        f" or not (gpu.tma and stride2.dy_staged != 1 and aligned.dy_staged and {PART_42} == 1"
+        f" and (P if stride2.dy_staged == 1 else N) > 0 and {DESCRIBABLE_9} or aligned.dy_staged"
+        " and stride1.dy_staged == 1 and N % 16 == 0 and stride2.dy_staged % 16 == 0) and N == launch.length"
+        f" or not (gpu.tma and aligned.w_copy and {PART_43} == 1 and (K if stride2.w_copy == 1 else N) > 0"
+        f" and describable(E, stride3.w_copy, bytes.w_copy) and {DESCRIBABLE_10} or aligned.w_copy and {PART_44})"
+        " and N == launch.length"
+    ),
+    "launch.stage_bytes": f"max({PART_45} // 8, 1)",
+    "launch.other_bytes": (
+        "(tile.p * max(fit(N, tile.n), 32) * (64 if bytes_of(T) > 2 else 0) + tile.k * max(fit(N, tile.n), 32) *"
+        " (64 if bytes_of(T) > 2 else 0)) // 8 + 2048 + (launch.result_bytes if launch.resident else 0)"
+    ),
+    "estimate.gemm.registers": (
+        "float(launch.registers + 56) + float(3 *"
+        " max(tile.p * max(fit(N, tile.n), 32) *"
+        f" (0 if launch.tma and stride2.dy_staged_2 != 1 and aligned.dy_staged_2 and {PART_39} == 1"
+        f" and (P if stride2.dy_staged_2 == 1 else N) > 0 and {DESCRIBABLE_6} or aligned.dy_staged_2"
+        " and stride1.dy_staged_2 == 1 and N % 16 == 0 and stride2.dy_staged_2 % 16 == 0 else 1) + tile.k *"
+        f" max(fit(N, tile.n), 32) * (0 if launch.tma and aligned.w_copy_2 and {PART_40} == 1"
+        f" and (K if stride2.w_copy_2 == 1 else N) > 0 and {DESCRIBABLE_7} and {DESCRIBABLE_8} or aligned.w_copy_2"
+        f" and {PART_41} else 1), tile.p * max(fit(N, tile.n), 32) *"
+        f" (0 if launch.tma and stride2.dy_staged != 1 and aligned.dy_staged and {PART_42} == 1"
+        f" and (P if stride2.dy_staged == 1 else N) > 0 and {DESCRIBABLE_9} or aligned.dy_staged"
+        " and stride1.dy_staged == 1 and N % 16 == 0 and stride2.dy_staged % 16 == 0 else 1) + tile.k *"
+        f" max(fit(N, tile.n), 32) * (0 if launch.tma and aligned.w_copy and {PART_43} == 1"
+        " and (K if stride2.w_copy == 1 else N) > 0 and describable(E, stride3.w_copy, bytes.w_copy)"
+        f" and {DESCRIBABLE_10} or aligned.w_copy and {PART_44} else 1))) / float(config.warps * gpu.warp_size)"
+    ),
+    "estimate.gemm.narrow": (
+        f"0.0 + {FLOAT} * (0.0 + float(tile.p * max(fit(N, tile.n), 32)) *"
+        f" (0.0 if launch.tma and stride2.dy_staged_2 != 1 and aligned.dy_staged_2 and {PART_39} == 1"
+        f" and (P if stride2.dy_staged_2 == 1 else N) > 0 and {DESCRIBABLE_6} or aligned.dy_staged_2"
+        " and stride1.dy_staged_2 == 1 and N % 16 == 0 and stride2.dy_staged_2 % 16 == 0"
+        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+        " float(min(N, 16) if stride1.dy_staged_2 == 1 else 16 if stride2.dy_staged_2 == 1 else 1)) +"
+        " float(tile.k * max(fit(N, tile.n), 32)) *"
+        f" (0.0 if launch.tma and aligned.w_copy_2 and {PART_40} == 1 and (K if stride2.w_copy_2 == 1 else N) > 0"
+        f" and {DESCRIBABLE_7} and {DESCRIBABLE_8} or aligned.w_copy_2 and {PART_41}"
+        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+        f" float(min(N, 16) if stride1.w_copy_2 == 1 else 16 if stride2.w_copy_2 == 1 else 1))) + {FLOAT} *"
+        " (0.0 + float(tile.p * max(fit(N, tile.n), 32)) *"
+        f" (0.0 if launch.tma and stride2.dy_staged != 1 and aligned.dy_staged and {PART_42} == 1"
+        f" and (P if stride2.dy_staged == 1 else N) > 0 and {DESCRIBABLE_9} or aligned.dy_staged"
+        " and stride1.dy_staged == 1 and N % 16 == 0 and stride2.dy_staged % 16 == 0"
+        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+        " float(min(N, 16) if stride1.dy_staged == 1 else 16 if stride2.dy_staged == 1 else 1)) +"
+        " float(tile.k * max(fit(N, tile.n), 32)) *"
+        f" (0.0 if launch.tma and aligned.w_copy and {PART_43} == 1 and (K if stride2.w_copy == 1 else N) > 0"
+        f" and describable(E, stride3.w_copy, bytes.w_copy) and {DESCRIBABLE_10} or aligned.w_copy and {PART_44}"
+        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+        " float(min(N, 16) if stride1.w_copy == 1 else 16 if stride2.w_copy == 1 else 1)))"
+    ),
+    "estimate.gemm.loading": f"0.0 + {FLOAT} * {PART_46} + {FLOAT} * {PART_46} + estimate.gemm.narrow",
+    "estimate.gemm.computing": (
+        f"(0.0 + {FLOAT} * (0.0 + float(tile.p * max(fit(N, tile.n), 32)) *"
+        f" (0.0 if launch.tma and stride2.dy_staged_2 != 1 and aligned.dy_staged_2 and {PART_39} == 1"
+        f" and (P if stride2.dy_staged_2 == 1 else N) > 0 and {DESCRIBABLE_6} else fitted.gemm_address) +"
+        " float(tile.k * max(fit(N, tile.n), 32)) *"
+        f" (0.0 if launch.tma and aligned.w_copy_2 and {PART_40} == 1 and (K if stride2.w_copy_2 == 1 else N) > 0"
+        f" and {DESCRIBABLE_7} and {DESCRIBABLE_8} else fitted.gemm_address) + {PART_47} + float(tile.p * tile.k) *"
+        f" {PART_15}) + {FLOAT} * (0.0 + float(tile.p * max(fit(N, tile.n), 32)) *"
+        f" (0.0 if launch.tma and stride2.dy_staged != 1 and aligned.dy_staged and {PART_42} == 1"
+        f" and (P if stride2.dy_staged == 1 else N) > 0 and {DESCRIBABLE_9} else fitted.gemm_address) +"
+        " float(tile.k * max(fit(N, tile.n), 32)) *"
+        f" (0.0 if launch.tma and aligned.w_copy and {PART_43} == 1 and (K if stride2.w_copy == 1 else N) > 0"
+        f" and describable(E, stride3.w_copy, bytes.w_copy) and {DESCRIBABLE_10} else fitted.gemm_address) + {PART_47}"
+        f" + float(tile.p * tile.k) * {PART_15}) + 0.0) / rate.lanes"
+    ),
+}
+PART_48 = "(stride2.saved_z_2 == stride1.saved_z_2 * N or P == 1)"
+PART_49 = "(stride2.saved_z == stride1.saved_z * N or P == 1)"
+PART_50 = "(stride2.dy_staged == stride1.dy_staged * N or P == 1)"
+PART_51 = "(stride2.dy_staged_2 == stride1.dy_staged_2 * N or P == 1)"
+PART_52 = (
+    f"((stride2.dy == stride1.dy * N or P == 1) and {PART_48} and {PART_49} and {PART_50} and {PART_51}"
+    " and not divides(fit(gpu.tile, max(16, 2 * N - 1)), N))"
+)
+VARIANT_1_KNOB = runtime.Knob(
+    "variant_1",
+    ("flat", "tiled"),
+    (
+        f"'flat' if (stride2.dy == stride1.dy * N or P == 1) and {PART_48} and {PART_49} and {PART_50}"
+        f" and {PART_51} and not divides(fit(gpu.tile, max(16, 2 * N - 1)), N) else 'tiled' if not {PART_52}"
+        f" else 'flat' if (stride2.dy == stride1.dy * N or P == 1) and {PART_48} and {PART_49} and {PART_50}"
+        f" and {PART_51} else 'tiled'"
+    ),
+    alternatives=(
+        (
+            f"'flat' if (stride2.dy == stride1.dy * N or P == 1) and {PART_48} and {PART_49} and {PART_50}"
+            f" and {PART_51} and not divides(fit(gpu.tile, max(16, 2 * N - 1)), N) else 'flat'"
+            f" if (stride2.dy == stride1.dy * N or P == 1) and {PART_48} and {PART_49} and {PART_50} and {PART_51}"
+            f" and not divides(fit(gpu.tile, max(16, 2 * N - 1)), N) else 'tiled' if not {PART_52} else 'flat'"
+            f" if (stride2.dy == stride1.dy * N or P == 1) and {PART_48} and {PART_49} and {PART_50}"
+            f" and {PART_51} else 'tiled'"
+        ),
+        (
+            f"'tiled' if not {PART_52} else 'flat' if (stride2.dy == stride1.dy * N or P == 1) and {PART_48}"
+            f" and {PART_49} and {PART_50} and {PART_51} and not divides(fit(gpu.tile, max(16, 2 * N - 1)), N)"
+            f" else 'tiled' if not {PART_52} else 'flat' if (stride2.dy == stride1.dy * N or P == 1) and {PART_48}"
+            f" and {PART_49} and {PART_50} and {PART_51} else 'tiled'"
+        ),
+    ),
+    group="_1",
+)
+TILE_P_N_1_VALUES = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768)
+TILE_P_N_1_KNOB = runtime.Knob(
+    "tile.p_n_1",
+    TILE_P_N_1_VALUES,
+    "fit(P * N, min(gpu.tile, max(512, P * N // (2 * gpu.sms)))) if config.variant_1 == 'flat' else 1",
+    group="_1",
+)
+CACHE_1_KNOB = runtime.Knob(
+    "cache_1",
+    ("default", "stream", "bypass"),
+    "'stream' if 0.0 + float(P * N * bytes_of(T)) + float(P * N * bytes_of(T)) <= rate.l2_bytes else 'default'",
+    group="_1",
+)
+FIT_5 = "fit(N, min(gpu.tile, max(512, P * N // (2 * gpu.sms))))"
+TILE_N_1_KNOB = runtime.Knob(
+    "tile.n_1",
+    TILE_P_N_1_VALUES,
+    f"1 if config.variant_1 == 'flat' else {FIT_5}",
+    alternatives=(
+        (
+            "1 if config.variant_1 == 'flat' else"
+            " fit(N, min(gpu.tile, max(512, P * N // (2 * gpu.sms)), 64) if stride1.dy > 1"
+            f" or stride1.saved_z_2 > 1 or stride1.saved_z > 1 or 5 * N < 4 * {FIT_5} * cdiv(N, {FIT_5})"
+            " else min(gpu.tile, max(512, P * N // (2 * gpu.sms))))"
+        ),
+        (
+            "1 if config.variant_1 == 'flat' else"
+            " fit(N, min(gpu.tile, max(512, P * N // (2 * gpu.sms)), 64 if 8 * N >= 448 * cdiv(N, 64) else 32"
+            f" if 8 * N >= 224 * cdiv(N, 32) else 16) if 5 * N < 4 * {FIT_5} * cdiv(N, {FIT_5})"
+            " else min(gpu.tile, max(512, P * N // (2 * gpu.sms))))"
+        ),
+    ),
+    group="_1",
+)
+TILE_P_1_KNOB = runtime.Knob(
+    "tile.p_1",
+    TILE_P_N_1_VALUES,
+    "1 if config.variant_1 == 'flat' else fit(P, min(gpu.tile, max(512, P * N // (2 * gpu.sms))) // tile.n_1)",
+    group="_1",
+)
+WARPS_1_KNOB = runtime.Knob(
+    "warps_1",
+    (1, 2, 4, 8, 16, 32),
+    (
+        "fit(16, max(launch.elements_flat_1 // 512, min(launch.elements_flat_1 // 128, 4)))"
+        " if config.variant_1 == 'flat' else fit(16,"
+        " max(launch.elements_tiled_1 // 512, min(launch.elements_tiled_1 // 128, 4)))"
+    ),
+    group="_1",
+)
+OVERLAP_1_KNOB = runtime.Knob(
+    "overlap_1",
+    ("none", "late", "early", "prefetch"),
+    (
+        "(('late' if cdiv(P * N, tile.p_n_1) * tile.p_n_1 > 16384 * gpu.sms"
+        " and cdiv(P * N, tile.p_n_1) * tile.p_n_1 <= 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none')"
+        " if config.variant_1 == 'flat' else ('late'"
+        " if cdiv(P, tile.p_1) * cdiv(N, tile.n_1) * tile.p_1 * tile.n_1 > 16384 * gpu.sms"
+        " and cdiv(P, tile.p_1) * cdiv(N, tile.n_1) * tile.p_1 * tile.n_1 <= 32768 * gpu.sms else 'prefetch')"
+        " if gpu.pdl else 'none'"
+    ),
+    group="_1",
+)
+MIN_10 = "min(gpu.tile, max(512, E * K * N // (2 * gpu.sms)), 64)"
+TILE_N_4_KNOB = runtime.Knob(
+    "tile.n_4",
+    TILE_P_N_1_VALUES,
+    f"fit(N, {MIN_10})",
+    alternatives=(
+        (
+            "fit(N, min(gpu.tile, max(512, E * K * N // (2 * gpu.sms)), 64 if 8 * N >= 448 * cdiv(N, 64) else 32"
+            f" if 8 * N >= 224 * cdiv(N, 32) else 16) if 5 * N < 4 * fit(N, {MIN_10}) * cdiv(N, fit(N, {MIN_10}))"
+            f" else {MIN_10})"
+        ),
+    ),
+    group="_4",
+)
+CACHE_4_KNOB = runtime.Knob(
+    "cache_4",
+    ("default", "stream", "bypass"),
+    "'stream' if 0.0 + float(E * K * N * bytes_of(T)) + float(E * K * N * bytes_of(T)) <= rate.l2_bytes else 'default'",
+    group="_4",
+)
+ORDER_4_KNOB = runtime.Knob("order_4", ("inner", "outer"), "'inner'", group="_4")
+MIN_11 = "min(gpu.tile, max(512, E * K * N // (2 * gpu.sms)))"
+TILE_K_4_KNOB = runtime.Knob(
+    "tile.k_4",
+    TILE_P_N_1_VALUES,
+    f"fit(K, {MIN_11} // tile.n_4)",
+    alternatives=(
+        (
+            f"fit(K, min({MIN_11} // tile.n_4, 64) if stride1.w > 1"
+            f" or 5 * K < 4 * fit(K, {MIN_11} // tile.n_4) * cdiv(K, fit(K, {MIN_11} // tile.n_4))"
+            f" else {MIN_11} // tile.n_4)"
+        ),
+        (
+            f"fit(K, min({MIN_11} // tile.n_4, 64 if 8 * K >= 448 * cdiv(K, 64) else 32"
+            " if 8 * K >= 224 * cdiv(K, 32) else 16)"
+            f" if 5 * K < 4 * fit(K, {MIN_11} // tile.n_4) * cdiv(K, fit(K, {MIN_11} // tile.n_4))"
+            f" else {MIN_11} // tile.n_4)"
+        ),
+    ),
+    group="_4",
+)
+TILE_E_4_KNOB = runtime.Knob("tile.e_4", TILE_P_N_1_VALUES, f"fit(E, {MIN_11} // (tile.k_4 * tile.n_4))", group="_4")
+WARPS_4_KNOB = runtime.Knob(
+    "warps_4",
+    (1, 2, 4, 8, 16, 32),
+    "fit(16, max(launch.elements_4 // 512, min(launch.elements_4 // 128, 4)))",
+    group="_4",
+)
+OVERLAP_4_KNOB = runtime.Knob(
+    "overlap_4",
+    ("none", "late", "early", "prefetch"),
+    (
+        "('late' if cdiv(E, tile.e_4) * cdiv(K, tile.k_4) * cdiv(N, tile.n_4) * tile.e_4 * tile.k_4 * tile.n_4 > 16384"
+        " * gpu.sms and cdiv(E, tile.e_4) * cdiv(K, tile.k_4) * cdiv(N, tile.n_4) * tile.e_4 * tile.k_4 * tile.n_4 <="
+        " 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none'"
+    ),
+    group="_4",
+)
+PART_53 = (
+    "(128 if tile.p * tile.k * max(launch.bytes // 2, 1) >= (16384 if gpu.tma and stride2.dy_staged_2 == 1 else 8192)"
+    " or gpu.shared_bytes <= 160000 else 256)"
+)
+PART_54 = "(fitted.nest_launch + fitted.nest_warp_start * float(config.warps_1))"
+MAX_6 = "max(float(config.warps_1) / 4.0, fitted.nest_instruction_latency)"
+PART_55 = (
+    f"(0.0 + ({PART_54} / rate.clock + overlapped(fitted.nest_dram *"
+    " (0.0 + estimate.part0_flat_1 + estimate.part1_flat_1 + estimate.part1_flat_1 +"
+    " (0.0 + estimate.part2_flat_1 + estimate.part2_flat_1)) / rate.memory, estimate.part19_flat_1,"
+    " estimate.part25_flat_1, (estimate.part26_flat_1 *"
+    " (estimate.part27_flat_1 * fitted.nest_memory_latency + 0.0 * fitted.nest_shuffle_latency +"
+    f" estimate.part24_flat_1 * {MAX_6} + estimate.part18_flat_1) +"
+    " max(estimate.part26_flat_1 * estimate.part27_flat_1 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+    " estimate.part28_flat_1) + fitted.nest_not_overlapped *"
+    " (estimate.part19_flat_1 + estimate.part25_flat_1 + estimate.part28_flat_1)) if config.variant_1 == 'flat'"
+    f" else 0.0 + ({PART_54} / rate.clock + overlapped(fitted.nest_dram *"
+    " (0.0 + estimate.part0_tiled_1 + estimate.part1_tiled_1 + estimate.part1_tiled_1 +"
+    " (0.0 + estimate.part2_tiled_1 + estimate.part2_tiled_1)) / rate.memory, estimate.part21_tiled_1,"
+    " estimate.part28_tiled_1, (estimate.part29_tiled_1 *"
+    " (estimate.part30_tiled_1 * fitted.nest_memory_latency + 0.0 * fitted.nest_shuffle_latency +"
+    f" estimate.part27_tiled_1 * {MAX_6} + estimate.part20_tiled_1) +"
+    " max(estimate.part29_tiled_1 * estimate.part30_tiled_1 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+    " estimate.part31_tiled_1) + fitted.nest_not_overlapped *"
+    " (estimate.part21_tiled_1 + estimate.part28_tiled_1 + estimate.part31_tiled_1)))"
+)
+PART_56 = (
+    "((fitted.nest_launch + fitted.nest_warp_start * float(config.warps_4)) / rate.clock +"
+    " overlapped(fitted.nest_dram * (0.0 + float(min(E * K * N + E * K * N, E * 2 * N * K) * bytes_of(T)) +"
+    " (0.0 + estimate.part1_4 + estimate.part1_4)) / rate.memory, estimate.part21_4, estimate.part27_4,"
+    " (estimate.part28_4 * (estimate.part29_4 * fitted.nest_memory_latency + 0.0 * fitted.nest_shuffle_latency +"
+    " estimate.part26_4 * max(float(config.warps_4) / 4.0, fitted.nest_instruction_latency) + estimate.part20_4) +"
+    " max(estimate.part28_4 * estimate.part29_4 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part30_4) +"
+    " fitted.nest_not_overlapped * (estimate.part21_4 + estimate.part27_4 + estimate.part30_4))"
+)
+PART_57 = (
+    "(0.0 + estimate.part0 + estimate.part1 + estimate.part0 + estimate.part1 + 1.0 * float(min(K * P, M * K) * 4))"
+)
+PART_58 = (
+    "((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part3)) / rate.clock +"
+    " overlapped(fitted.nest_dram * (0.0 + estimate.part4 *"
+    " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part4, 1.0), 0.0) +"
+    " (0.0 + float(M * K * bytes_of(T)))) / rate.memory, estimate.part16, estimate.part19,"
+    " (estimate.part20 * (estimate.part21 * fitted.nest_memory_latency + 0.0 * fitted.nest_shuffle_latency +"
+    " estimate.part18 * max(float(estimate.part3) / 4.0, fitted.nest_instruction_latency) + estimate.part15) +"
+    " max(estimate.part20 * estimate.part21 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part22) +"
+    " fitted.nest_not_overlapped * (estimate.part16 + estimate.part19 + estimate.part22))"
+)
+LEGAL_6 = (
+    f"config.variant_1 != 'flat' or (stride2.dy == stride1.dy * N or P == 1) and {PART_48} and {PART_49}"
+    f" and {PART_50} and {PART_51}"
+)
+LEGAL_7 = "config.variant_1 != 'flat' or max(launch.elements_flat_1, 1) <= 65536"
+LEGAL_8 = "config.variant_1 != 'flat' or config.warps_1 * gpu.warp_size <= 1024"
+LEGAL_9 = "config.variant_1 != 'flat' or gpu.pdl or config.overlap_1 == 'none'"
+LEGAL_10 = "config.variant_1 != 'tiled' or max(launch.elements_tiled_1, 1) <= 65536"
+LEGAL_11 = "config.variant_1 != 'tiled' or config.warps_1 * gpu.warp_size <= 1024"
+LEGAL_12 = "config.variant_1 != 'tiled' or gpu.pdl or config.overlap_1 == 'none'"
+SENSIBLE_17 = "min(64, next_power_of_2(N) * next_power_of_2(K) * next_power_of_2(E)) <= launch.elements_4"
+SENSIBLE_18 = "config.warps_4 == 1 or 2 * config.warps_4 * gpu.warp_size <= launch.elements_4"
+SENSIBLE_19 = "launch.elements_4 <= 128 * config.warps_4 * gpu.warp_size"
+SENSIBLE_20 = "config.variant_1 != 'flat' or tile.p_n_1 <= next_power_of_2(P * N)"
+SENSIBLE_21 = "config.variant_1 != 'flat' or min(64, next_power_of_2(P * N)) <= launch.elements_flat_1"
+SENSIBLE_22 = (
+    "config.variant_1 != 'flat' or config.warps_1 == 1 or 2 * config.warps_1 * gpu.warp_size <= launch.elements_flat_1"
+)
+SENSIBLE_23 = "config.variant_1 != 'flat' or launch.elements_flat_1 <= 128 * config.warps_1 * gpu.warp_size"
+SENSIBLE_24 = "config.variant_1 != 'tiled' or tile.n_1 <= next_power_of_2(N)"
+SENSIBLE_25 = "config.variant_1 != 'tiled' or tile.p_1 <= next_power_of_2(P)"
+SENSIBLE_26 = (
+    "config.variant_1 != 'tiled' or min(64, next_power_of_2(N) * next_power_of_2(P)) <= launch.elements_tiled_1"
+)
+SENSIBLE_27 = (
+    "config.variant_1 != 'tiled' or config.warps_1 == 1"
+    " or 2 * config.warps_1 * gpu.warp_size <= launch.elements_tiled_1"
+)
+SENSIBLE_28 = "config.variant_1 != 'tiled' or launch.elements_tiled_1 <= 128 * config.warps_1 * gpu.warp_size"
+SENSIBLE_29 = "config.variant_1 != 'tiled' or tile.p_n_1 == 1"
+DY_STAGED_TENSOR = runtime.Tensor("dy_staged", "T", ("P", "N"), role="scratch", strides=("cdiv(N, 16) * 16", "1"))
+DY_STAGED_2_TENSOR = runtime.Tensor("dy_staged_2", "T", ("P", "N"), role="scratch", strides=("cdiv(N, 16) * 16", "1"))
+STRIDES_2 = ("K * cdiv(N, 16) * 16", "cdiv(N, 16) * 16", "1")
+W_COPY_TENSOR = runtime.Tensor("w_copy", "T", ("E", "K", "N"), role="scratch", strides=STRIDES_2)
+W_COPY_2_TENSOR = runtime.Tensor("w_copy_2", "T", ("E", "K", "N"), role="scratch", strides=STRIDES_2)
+PART_59 = (
+    "(16 // min(bytes_of(T), 4) if gcd(16, P * N) < 16 // min(bytes_of(T), 4) and tile.p_n_1 >= 512 and P * N > 0"
+    " and stride1.dy == 1 and aligned.dy > 0 and stride1.saved_z_2 == 1 and aligned.saved_z_2 > 0"
+    " and stride1.saved_z == 1 and aligned.saved_z > 0 and stride1.dy_staged == 1 and aligned.dy_staged > 0"
+    " and stride1.dy_staged_2 == 1 and aligned.dy_staged_2 > 0 else 1)"
+)
+PDL_2 = "config.overlap_1 != 'none' and config.overlap_1 != 'within'"
+TENSORS = ("dy", "saved_z", "saved_z_2", "dy_staged", "dy_staged_2")
+VALUE_9 = "'' if config.cache_1 == 'default' else 'evict_first'"
+GATED_EXPERTS_BACKWARD_DX_DY_STAGED_FLAT_LAUNCH = runtime.Launch(
+    "gated_experts_backward_dx_dy_staged_flat",
+    programs=f"tiles(P * N + ({PART_59} - 1), tile.p_n_1) if config.variant_1 == 'flat' else 0",
+    warps="config.warps_1",
+    pdl=PDL_2,
+    tensors=TENSORS,
+    scalars=(),
+    values=(
+        "N",
+        "P",
+        "dtype(call.int)",
+        "tile.p_n_1",
+        "config.overlap_1",
+        "gpu.sms * (64 // config.warps_1)",
+        "cdiv(tile.p_n_1, 16)",
+        (
+            f"1 if {PART_59} > 1 else 0 if stride1.dy == 1 and stride1.saved_z_2 == 1 and stride1.saved_z == 1"
+            " and stride1.dy_staged == 1 and stride1.dy_staged_2 == 1 and P * N > 0 and P * N % 2 == 1"
+            " else gcd(16, P * N)"
+        ),
+        "divides(tile.p_n_1, P * N)",
+        (
+            "16 // min(bytes_of(T), 4) if gcd(16, P * N) < 16 // min(bytes_of(T), 4) and tile.p_n_1 >= 512"
+            " and P * N > 0 and stride1.dy == 1 and aligned.dy > 0 and stride1.saved_z_2 == 1"
+            " and aligned.saved_z_2 > 0 and stride1.saved_z == 1 and aligned.saved_z > 0"
+            " and stride1.dy_staged == 1 and aligned.dy_staged > 0 and stride1.dy_staged_2 == 1"
+            " and aligned.dy_staged_2 > 0 else 1"
+        ),
+        VALUE_9,
+        "act",
+        "dtype(T)",
+    ),
+)
+PART_60 = (
+    "(16 // min(bytes_of(T), 4) if gcd(16, N, stride2.dy) < 16 // min(bytes_of(T), 4) and tile.n_1 >= 512"
+    " and N > 0 and stride1.dy == 1 and aligned.dy > 0 and stride2.dy >= 0 and stride1.saved_z_2 == 1"
+    " and aligned.saved_z_2 > 0 and stride2.saved_z_2 >= 0"
+    " and stride2.saved_z_2 % (16 // min(bytes_of(T), 4)) == stride2.dy % (16 // min(bytes_of(T), 4))"
+    " and stride1.saved_z == 1 and aligned.saved_z > 0 and stride2.saved_z >= 0"
+    " and stride2.saved_z % (16 // min(bytes_of(T), 4)) == stride2.dy % (16 // min(bytes_of(T), 4))"
+    " and stride1.dy_staged == 1 and aligned.dy_staged > 0 and stride2.dy_staged >= 0"
+    " and stride2.dy_staged % (16 // min(bytes_of(T), 4)) == stride2.dy % (16 // min(bytes_of(T), 4))"
+    " and stride1.dy_staged_2 == 1 and aligned.dy_staged_2 > 0 and stride2.dy_staged_2 >= 0"
+    " and stride2.dy_staged_2 % (16 // min(bytes_of(T), 4)) == stride2.dy % (16 // min(bytes_of(T), 4)) else 1)"
+)
+GATED_EXPERTS_BACKWARD_DX_DY_STAGED_TILED_LAUNCH = runtime.Launch(
+    "gated_experts_backward_dx_dy_staged_tiled",
+    programs=f"tiles(P, tile.p_1) * tiles(N + ({PART_60} - 1), tile.n_1) if config.variant_1 == 'tiled' else 0",
+    warps="config.warps_1",
+    pdl=PDL_2,
+    tensors=TENSORS,
+    scalars=(),
+    values=(
+        f"tiles(N + ({PART_60} - 1), tile.n_1)",
+        "N",
+        "P",
+        "dtype(call.int)",
+        "tile.p_1",
+        "config.overlap_1",
+        "gpu.sms * (64 // config.warps_1)",
+        (
+            f"1 if {PART_60} > 1 else 0 if stride1.dy == 1 and stride1.saved_z_2 == 1 and stride1.saved_z == 1"
+            " and stride1.dy_staged == 1 and stride1.dy_staged_2 == 1 and N > 0 and N % 2 == 1"
+            f" else {ESTIMATE_PART10_TILED_1} if {ESTIMATE_PART10_TILED_1} < 16 else 1"
+        ),
+        "tile.n_1",
+        "cdiv(tile.n_1, 16)",
+        (
+            f"{PART_60} if {PART_60} > 1 else 1 if {PART_60} > 1 else 0 if stride1.dy == 1"
+            " and stride1.saved_z_2 == 1 and stride1.saved_z == 1 and stride1.dy_staged == 1"
+            f" and stride1.dy_staged_2 == 1 and N > 0 and N % 2 == 1 else {ESTIMATE_PART10_TILED_1}"
+            f" if {ESTIMATE_PART10_TILED_1} < 16 else 1"
+        ),
+        "divides(tile.n_1, N)",
+        (
+            "16 // min(bytes_of(T), 4) if gcd(16, N, stride2.dy) < 16 // min(bytes_of(T), 4) and tile.n_1 >= 512"
+            " and N > 0 and stride1.dy == 1 and aligned.dy > 0 and stride2.dy >= 0 and stride1.saved_z_2 == 1"
+            " and aligned.saved_z_2 > 0 and stride2.saved_z_2 >= 0"
+            " and stride2.saved_z_2 % (16 // min(bytes_of(T), 4)) == stride2.dy % (16 // min(bytes_of(T), 4))"
+            " and stride1.saved_z == 1 and aligned.saved_z > 0 and stride2.saved_z >= 0"
+            " and stride2.saved_z % (16 // min(bytes_of(T), 4)) == stride2.dy % (16 // min(bytes_of(T), 4))"
+            " and stride1.dy_staged == 1 and aligned.dy_staged > 0 and stride2.dy_staged >= 0"
+            " and stride2.dy_staged % (16 // min(bytes_of(T), 4)) == stride2.dy % (16 // min(bytes_of(T), 4))"
+            " and stride1.dy_staged_2 == 1 and aligned.dy_staged_2 > 0 and stride2.dy_staged_2 >= 0"
+            " and stride2.dy_staged_2 % (16 // min(bytes_of(T), 4)) == stride2.dy % (16 // min(bytes_of(T), 4)) else 1"
+        ),
+        VALUE_9,
+        "act",
+        "dtype(T)",
+    ),
+)
+GATED_EXPERTS_BACKWARD_DX_W_COPY_TILED_LAUNCH = runtime.Launch(
+    "gated_experts_backward_dx_w_copy_tiled",
+    programs=ESTIMATE_PART2_4,
+    warps="config.warps_4",
+    pdl="config.overlap_4 != 'none' and config.overlap_4 != 'within'",
+    tensors=("w", "w_copy", "w_copy_2"),
+    scalars=(),
+    values=(
+        "tiles(E, tile.e_4)", "tiles(N, tile.n_4)", "tiles(K, tile.k_4)", "K", "N", "E", "config.order_4 == 'outer'",
+        "dtype(call.int)", "tile.e_4", "tile.k_4", f"{ESTIMATE_PART8_4} if {ESTIMATE_PART8_4} < 16 else 1",
+        "divides(tile.k_4, K)", "tile.n_4", "divides(tile.n_4, N)", "config.overlap_4",
+        "gpu.sms * (64 // config.warps_4)", "cdiv(tile.k_4, 16)",
+    ),
+)
+SHAPE_2 = ("N if stride2.dy_staged_2 == 1 else P", "P if stride2.dy_staged_2 == 1 else N")
+STRIDES_3 = (
+    "stride1.dy_staged_2 if stride2.dy_staged_2 == 1 else stride2.dy_staged_2",
+    "stride2.dy_staged_2 if stride2.dy_staged_2 == 1 else stride1.dy_staged_2",
+)
+SHAPE_3 = ("E", "N if stride2.w_copy_2 == 1 else K", "K if stride2.w_copy_2 == 1 else N")
+STRIDES_4 = (
+    "stride3.w_copy_2",
+    "stride1.w_copy_2 if stride2.w_copy_2 == 1 else stride2.w_copy_2",
+    "stride2.w_copy_2 if stride2.w_copy_2 == 1 else stride1.w_copy_2",
+)
+SHAPE_4 = ("N if stride2.dy_staged == 1 else P", "P if stride2.dy_staged == 1 else N")
+STRIDES_5 = (
+    "stride1.dy_staged if stride2.dy_staged == 1 else stride2.dy_staged",
+    "stride2.dy_staged if stride2.dy_staged == 1 else stride1.dy_staged",
+)
+SHAPE_5 = ("E", "N if stride2.w_copy == 1 else K", "K if stride2.w_copy == 1 else N")
+STRIDES_6 = (
+    "stride3.w_copy", "stride1.w_copy if stride2.w_copy == 1 else stride2.w_copy",
+    "stride2.w_copy if stride2.w_copy == 1 else stride1.w_copy",
+)
+STAGED_OPERANDS_PRODUCT = runtime.Variant(
+    name="staged_operands_product",
+    digest="817455bd2dbf",
+    applies="choices >= 0 and E <= 16384",
+    preferred="True",
+    knobs=(
+        VARIANT_1_KNOB,
+        TILE_P_N_1_KNOB,
+        CACHE_1_KNOB,
+        TILE_N_1_KNOB,
+        TILE_P_1_KNOB,
+        WARPS_1_KNOB,
+        OVERLAP_1_KNOB,
+        TILE_N_4_KNOB,
+        CACHE_4_KNOB,
+        ORDER_4_KNOB,
+        TILE_K_4_KNOB,
+        TILE_E_4_KNOB,
+        WARPS_4_KNOB,
+        OVERLAP_4_KNOB,
+        TILE_P_KNOB,
+        TILE_K_KNOB,
+        runtime.Knob(
+            "tile.n",
+            (16, 32, 64, 128, 256, 512),
+            (
+                "max(fit(launch.length, min(min(256 if gpu.tma and gpu.shared_bytes > 160000"
+                " and not launch.needs_work and not launch.is_narrow and launch.bytes == 2"
+                " and launch.batches * launch.height >= 12 * gpu.sms and launch.height > 32"
+                " and launch.length >= 2048 and launch.width <= 32 and tile.p == 16"
+                f" else {PART_53} // launch.bytes, 32 if tile.p * tile.k >= 8192 else 64) if launch.is_narrow"
+                " else 256 if gpu.tma and gpu.shared_bytes > 160000 and not launch.needs_work"
+                " and not launch.is_narrow and launch.bytes == 2"
+                " and launch.batches * launch.height >= 12 * gpu.sms and launch.height > 32"
+                " and launch.length >= 2048 and launch.width <= 32 and tile.p == 16"
+                f" else {PART_53} // launch.bytes, (gpu.shared_bytes - 16384) //"
+                " (2 * (tile.p + tile.k) * launch.bytes))), 16, 32 // bytes_of(T))"
+            ),
+        ),
+        SPLIT_N_KNOB,
+        WARPS_KNOB,
+        runtime.Knob(
+            "loads",
+            ("pointers", "tma"),
+            (
+                "'tma' if gpu.tma and (tile.p > 32 and launch.height > 48"
+                " or not (aligned.dy_staged_2 and stride1.dy_staged_2 == 1 and N % 16 == 0"
+                f" and stride2.dy_staged_2 % 16 == 0 and aligned.w_copy_2 and {PART_41} and aligned.dy_staged"
+                f" and stride1.dy_staged == 1 and stride2.dy_staged % 16 == 0 and aligned.w_copy and {PART_44}))"
+                " else 'pointers'"
+            ),
+        ),
+        runtime.Knob(
+            "swap",
+            ("no", "yes"),
+            (
+                "'yes' if gpu.capability == 90 and tile.k >= 64"
+                " and (tile.p < 64 or bytes_of(T) == 4 and launch.tma and stride2.w_copy_2 == 1"
+                " and not (launch.tma and stride2.dy_staged_2 == 1)) else 'no'"
+            ),
+        ),
+        GRID_KNOB,
+        PIECES_KNOB,
+        STAGES_KNOB,
+        GROUP_KNOB,
+        TAIL_KNOB,
+        OVERLAP_KNOB,
+    ),
+    estimate=(
+        f"{PART_55} + (0.0 + {PART_56} + (0.0 +"
+        " (fitted.gemm_launch_cycles / rate.clock +"
+        f" overlapped(estimate.gemm.turns * estimate.gemm.tile / rate.clock, fitted.gemm_memory * {PART_57} /"
+        f" rate.memory)) + {PART_19} + {PART_58}))"
+    ),
+    terms=(
+        *SHARED_TERMS.items(), *SHARED_TERMS_3.items(), *SHARED_TERMS_4.items(), *SHARED_TERMS_6.items(),
+        *SHARED_TERMS_7.items(), *STAGED_OPERANDS_PRODUCT_TERMS.items(),
+    ),
+    legal=(
+        "launch.shared_bytes <= gpu.shared_bytes",
+        "launch.registers <= 512",
+        "tile.n >= max(16, 32 // bytes_of(T))",
+        "gpu.tma or not launch.tma",
+        "tile.k >= 16 * config.pieces",
+        "config.tail != 'halved' or tile.p >= 32",
+        "gpu.pdl or config.overlap == 'none'",
+        "max(launch.elements_4, 1) <= 65536",
+        "config.warps_4 * gpu.warp_size <= 1024",
+        "gpu.pdl or config.overlap_4 == 'none'",
+        LEGAL_6,
+        LEGAL_7,
+        LEGAL_8,
+        LEGAL_9,
+        LEGAL_10,
+        LEGAL_11,
+        LEGAL_12,
+    ),
+    sensible=(
+        SENSIBLE,
+        SENSIBLE_2,
+        SENSIBLE_3,
+        SENSIBLE_4,
+        SENSIBLE_5,
+        SENSIBLE_6,
+        SENSIBLE_7,
+        "config.warps == 4 or launch.registers >= 4",
+        "launch.registers <= 128 * launch.accumulators",
+        SENSIBLE_8,
+        SENSIBLE_9,
+        SENSIBLE_10,
+        "config.stages >= min(launch.steps, 2)",
+        SENSIBLE_11,
+        SENSIBLE_12,
+        "tile.n_4 <= next_power_of_2(N)",
+        "tile.k_4 <= next_power_of_2(K)",
+        "tile.e_4 <= next_power_of_2(E)",
+        SENSIBLE_17,
+        SENSIBLE_18,
+        SENSIBLE_19,
+        SENSIBLE_20,
+        SENSIBLE_21,
+        SENSIBLE_22,
+        SENSIBLE_23,
+        "config.variant_1 != 'flat' or tile.n_1 == 1",
+        "config.variant_1 != 'flat' or tile.p_1 == 1",
+        SENSIBLE_24,
+        SENSIBLE_25,
+        SENSIBLE_26,
+        SENSIBLE_27,
+        SENSIBLE_28,
+        SENSIBLE_29,
+    ),
+    scratch=(
+        DY_STAGED_TENSOR,
+        DY_STAGED_2_TENSOR,
+        W_COPY_TENSOR,
+        W_COPY_2_TENSOR,
+        DX_TOTAL_TENSOR,
+        PARTIAL_TENSOR,
+    ),
+    launches=(
+        GATED_EXPERTS_BACKWARD_DX_DY_STAGED_FLAT_LAUNCH,
+        GATED_EXPERTS_BACKWARD_DX_DY_STAGED_TILED_LAUNCH,
+        GATED_EXPERTS_BACKWARD_DX_W_COPY_TILED_LAUNCH,
+        runtime.Launch(
+            "gated_experts_backward_dx_staged_operands_product",
+            programs=PROGRAMS,
+            checkers=CHECKERS,
+            warps="config.warps",
+            pdl=PDL,
+            tensors=("starts", "pair", "dy_staged_2", "w_copy_2", "dy_staged", "w_copy", "partial", "dx_total"),
+            scalars=(),
+            values=(
+                "K", "N", CHECKERS, VALUE, "E + 1", "P", "P", "E", "M", "split.n", "tiles(K, tile.k)",
+                "dtype(call.int)", VALUE_2, "2 * config.warps * gpu.warp_size", "gpu.capability == 90", "choices",
+                "next_power_of_2(E)", "tile.p", "split.n > 1", "config.group", "tile.k", "config.tail == 'halved'",
+                "divides(tile.k, K)", "launch.swap", "max(fit(N, tile.n), 32)", "config.stages",
+                "divides(max(fit(N, tile.n), 32), N)", "launch.tma and stride2.dy_staged_2 == 1",
+                "launch.tma and stride2.w_copy_2 == 1", "'tf32x3' if gpu.capability > 0 else 'ieee'",
+                "max(fit(N, tile.n), 32)", "divides(max(fit(N, tile.n), 32), N)",
+                "launch.tma and stride2.dy_staged == 1", "launch.tma and stride2.w_copy == 1", "config.pieces",
+            ),
+            descriptors=(
+                runtime.Descriptor(
+                    "dy_staged_2",
+                    when=(
+                        f"launch.tma and stride2.dy_staged_2 != 1 and aligned.dy_staged_2 and {PART_39} == 1"
+                        f" and (P if stride2.dy_staged_2 == 1 else N) > 0 and {DESCRIBABLE_6}"
+                    ),
+                    shape=SHAPE_2,
+                    strides=STRIDES_3,
+                    block=(
+                        "max(fit(N, tile.n), 32) if stride2.dy_staged_2 == 1 else tile.p",
+                        "tile.p if stride2.dy_staged_2 == 1 else max(fit(N, tile.n), 32)",
+                    ),
+                    offset="0",
+                ),
+                runtime.Descriptor(
+                    "w_copy_2",
+                    when=(
+                        f"launch.tma and aligned.w_copy_2 and {PART_40} == 1"
+                        f" and (K if stride2.w_copy_2 == 1 else N) > 0 and {DESCRIBABLE_7} and {DESCRIBABLE_8}"
+                    ),
+                    shape=SHAPE_3,
+                    strides=STRIDES_4,
+                    block=(
+                        "1",
+                        "max(fit(N, tile.n), 32) if stride2.w_copy_2 == 1 else tile.k",
+                        "tile.k if stride2.w_copy_2 == 1 else max(fit(N, tile.n), 32)",
+                    ),
+                    offset="0",
+                ),
+                runtime.Descriptor(
+                    "dy_staged",
+                    when=(
+                        f"launch.tma and stride2.dy_staged != 1 and aligned.dy_staged and {PART_42} == 1"
+                        f" and (P if stride2.dy_staged == 1 else N) > 0 and {DESCRIBABLE_9}"
+                    ),
+                    shape=SHAPE_4,
+                    strides=STRIDES_5,
+                    block=(
+                        "max(fit(N, tile.n), 32) if stride2.dy_staged == 1 else tile.p",
+                        "tile.p if stride2.dy_staged == 1 else max(fit(N, tile.n), 32)",
+                    ),
+                    offset="0",
+                ),
+                runtime.Descriptor(
+                    "w_copy",
+                    when=(
+                        f"launch.tma and aligned.w_copy and {PART_43} == 1"
+                        " and (K if stride2.w_copy == 1 else N) > 0"
+                        f" and describable(E, stride3.w_copy, bytes.w_copy) and {DESCRIBABLE_10}"
+                    ),
+                    shape=SHAPE_5,
+                    strides=STRIDES_6,
+                    block=(
+                        "1", "max(fit(N, tile.n), 32) if stride2.w_copy == 1 else tile.k",
+                        "tile.k if stride2.w_copy == 1 else max(fit(N, tile.n), 32)",
+                    ),
+                    offset="0",
+                ),
+            ),
+            options=OPTIONS,
+        ),
+        runtime.Launch(
+            "gated_experts_backward_dx_staged_operands_product_merge",
+            programs=PROGRAMS_2,
+            warps="4",
+            pdl=PDL,
+            tensors=("starts", "pair", "partial", "dx_total"),
+            scalars=(),
+            values=VALUES,
+        ),
+        GATED_EXPERTS_BACKWARD_DX_PRODUCT_2_LAUNCH,
+    ),
+)
+PART_61 = (
+    "(fitted.gemm_hopper_word_row * 0.0 + fitted.gemm_hopper_zero_fill *"
+    f" float(max(tile.p - cdiv(P, max(E, 1)), 0) * 0) * float(tile.n) * float(launch.bytes) + {PART_23} +"
+    f" fitted.gemm_hopper_load * float(tile.p * tile.n * bytes_of(T) + tile.k * tile.n * bytes_of(T)) * {MIN_6} *"
+    " rate.clock / rate.l2)"
+)
+OVERLAPPED_2 = (
+    "overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying + fitted.gemm_hopper_load_power *"
+    " estimate.gemm.loading + fitted.gemm_hopper_contention * estimate.gemm.computing, estimate.gemm.loading,"
+    f" estimate.gemm.computing, (({PART_24} / (1.0 if config.pingpong == 'yes' else 2.0) if bytes_of(T) == 4 else 0.0)"
+    " + estimate.gemm.steps * (fitted.gemm_hopper_step_cycles + fitted.gemm_hopper_wait_cycles *"
+    " (2.0 if bytes_of(T) == 4 else 0.0 / float(config.unroll)))) / estimate.gemm.occupancy, estimate.gemm.steps *"
+    " fitted.gemm_hopper_gather_cycles * 0.0, estimate.gemm.fetching)"
+)
+PART_62 = (
+    f"(fitted.gemm_hopper_partials * (float(tile.p * tile.k) * {PART_3}) if split.n > 1"
+    f" else {FLOAT_4} / 128.0 * fitted.gemm_hopper_piece_cycles + {MAX_2} +"
+    f" max(fitted.gemm_hopper_pointers * float(4 * tile.p * tile.k) * {MIN_6} * rate.clock / rate.memory -"
+    f" {OVERLAPPED_2}, 0.0))"
+)
+STAGED_OPERANDS_HOPPER_TERMS = {
+    "hopper.is_joined": (
+        "gpu.joins_tiles and bytes_of(T) != 4 and 1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) +"
+        " min(hopper.rest_3, 1) > 1 and tile.n * launch.bytes == 128"
+        " and not (launch.swap and gpu.tma and stride2.dy_staged_2 == 1 or not launch.swap and gpu.tma"
+        " and stride2.w_copy_2 == 1 or launch.swap and gpu.tma and stride2.dy_staged == 1 or not launch.swap"
+        " and gpu.tma and stride2.w_copy == 1)"
+    ),
+    "hopper.registers": (
+        "(tile.k if launch.swap else tile.p) // ((1 if config.pingpong == 'yes' else 2) * 64) *"
+        " (tile.p if launch.swap else tile.k) // 2 + (hopper.main // 2 + tile.n if bytes_of(T) == 4 else 0)"
+    ),
+    "launch.stage_bytes": (
+        "tile.p * tile.n * bytes_of(T) * (2 if bytes_of(T) == 4 and launch.swap else 1) + tile.k * tile.n *"
+        " bytes_of(T) * (2 if bytes_of(T) == 4 and not launch.swap else 1)"
+    ),
+    "estimate.gemm.loading": (
+        f"0.0 + float(cdiv(cdiv(N, tile.n), split.n)) * {PART_61} + float(cdiv(cdiv(N, tile.n), split.n)) * {PART_61}"
+    ),
+    "estimate.gemm.computing": (
+        "0.0 + ((5.0 if bytes_of(T) == 4 else fitted.gemm_hopper_promotes) *"
+        " (estimate.gemm.steps * 1.0 * float(tile.p) * float(tile.k)) / rate.lanes if bytes_of(T) == 4 else 0.0)"
+    ),
+    "estimate.gemm.tile": (
+        f"{OVERLAPPED_2} + ((2.0 * (fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy + {PART_62}) +"
+        f" (estimate.gemm.turns - 1.0) * max(fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy + {PART_62} -"
+        f" {OVERLAPPED_2} / 2.0, 0.0)) / estimate.gemm.turns if config.pingpong == 'yes'"
+        f" else fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy + {PART_62})"
+    ),
+    "fitted.gemm_hopper_promotes": "1.59",
+}
+MAX_7 = "max(launch.batches * cdiv(launch.width, 128), 1)"
+CDIV_3 = f"cdiv({MAX_7} * cdiv(launch.height, 256), gpu.sms)"
+MAX_8 = f"max(cdiv(launch.height, max({CDIV_3} * gpu.sms // {MAX_7}, 1)), 64)"
+NEXT_POWER_OF_2_4 = f"next_power_of_2(max(128 if {CDIV_3} > 3 else {MAX_8}, 8))"
+MAX_9 = f"max(cdiv(launch.height, max(({CDIV_3} + 1) * gpu.sms // {MAX_7}, 1)), 64)"
+NEXT_POWER_OF_2_5 = f"next_power_of_2(max(128 if {CDIV_3} > 3 else {MAX_9}, 8))"
+PART_63 = "(gpu.tma and stride2.w_copy_2 == 1 or gpu.tma and stride2.w_copy == 1)"
+MIN_12 = (
+    "min(64 if bytes_of(T) == 4 else 128, 128 if tile.p > 128 or tile.p > 64 and tile.p < 128"
+    f" and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 + {NEXT_POWER_OF_2}"
+    " if next_power_of_2(max(launch.width, 8)) > 64 else next_power_of_2(max(launch.width, 8)), 256)"
+)
+MIN_13 = (
+    "min(32 if bytes_of(T) == 4 else 128, 128 if tile.p > 128 or tile.p > 64 and tile.p < 128"
+    f" and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 + {NEXT_POWER_OF_2}"
+    " if next_power_of_2(max(launch.width, 8)) > 64 else next_power_of_2(max(launch.width, 8)), 256)"
+)
+STAGED_OPERANDS_HOPPER = runtime.Variant(
+    name="staged_operands_hopper",
+    digest="0ff39d918d78",
+    applies=(
+        "choices >= 0 and gpu.capability == 90 and (bytes_of(T) == 1 or bytes_of(T) == 2 or bytes_of(T) == 4)"
+        " and (bytes_of(T) == 2 or (not (gpu.tma and stride2.dy_staged_2 == 1 and stride2.w_copy_2 == 1)"
+        " if bytes_of(T) == 4 else not (gpu.tma and stride2.dy_staged_2 == 1 or gpu.tma and stride2.w_copy_2 == 1)))"
+        f" and gpu.tma and stride2.dy_staged_2 != 1 and aligned.dy_staged_2 and {PART_39} == 1"
+        f" and (P if stride2.dy_staged_2 == 1 else N) > 0 and {DESCRIBABLE_6} and aligned.w_copy_2"
+        f" and {PART_40} == 1 and (K if stride2.w_copy_2 == 1 else N) > 0 and {DESCRIBABLE_7} and {DESCRIBABLE_8}"
+        " and (bytes_of(T) == 2 or (not (gpu.tma and stride2.dy_staged == 1 and stride2.w_copy == 1)"
+        " if bytes_of(T) == 4 else not (gpu.tma and stride2.dy_staged == 1 or gpu.tma and stride2.w_copy == 1)))"
+        f" and stride2.dy_staged != 1 and aligned.dy_staged and {PART_42} == 1"
+        f" and (P if stride2.dy_staged == 1 else N) > 0 and {DESCRIBABLE_9} and aligned.w_copy and {PART_43} == 1"
+        " and (K if stride2.w_copy == 1 else N) > 0 and describable(E, stride3.w_copy, bytes.w_copy)"
+        f" and {DESCRIBABLE_10} and E <= 2048"
+    ),
+    preferred=(
+        "launch.height > 16 and not (launch.length * launch.bytes <= 512"
+        " and (launch.batches * launch.height * launch.width <= 24576 * gpu.sms or launch.width % 16 > 0))"
+    ),
+    knobs=(
+        VARIANT_1_KNOB,
+        TILE_P_N_1_KNOB,
+        CACHE_1_KNOB,
+        TILE_N_1_KNOB,
+        TILE_P_1_KNOB,
+        WARPS_1_KNOB,
+        OVERLAP_1_KNOB,
+        TILE_N_4_KNOB,
+        CACHE_4_KNOB,
+        ORDER_4_KNOB,
+        TILE_K_4_KNOB,
+        TILE_E_4_KNOB,
+        WARPS_4_KNOB,
+        OVERLAP_4_KNOB,
+        runtime.Knob(
+            "tile.p",
+            TILE_P_VALUES,
+            "fit(max(launch.height, 8), 128)",
+            alternatives=(
+                FIT_4,
+                "fit(max(launch.height, 8), 256)",
+                "fit(max(2 * launch.height, 8), 128)",
+                (
+                    f"(128 if (128 if {CDIV_3} > 3 else {MAX_8}) > 160"
+                    f" else min({NEXT_POWER_OF_2_4} // 2 +"
+                    f" next_power_of_2(max((128 if {CDIV_3} > 3 else {MAX_8}) - {NEXT_POWER_OF_2_4} // 2, 16))"
+                    f" if {NEXT_POWER_OF_2_4} > 64 else {NEXT_POWER_OF_2_4}, 256)) if launch.height > 256"
+                    " else min(next_power_of_2(max(launch.height, 8)) // 2 +"
+                    " next_power_of_2(max(launch.height - next_power_of_2(max(launch.height, 8)) // 2, 16))"
+                    " if next_power_of_2(max(launch.height, 8)) > 64 else next_power_of_2(max(launch.height, 8)), 256)"
+                ),
+                (
+                    f"(128 if (128 if {CDIV_3} > 3 else {MAX_9}) > 160"
+                    f" else min({NEXT_POWER_OF_2_5} // 2 +"
+                    f" next_power_of_2(max((128 if {CDIV_3} > 3 else {MAX_9}) - {NEXT_POWER_OF_2_5} // 2, 16))"
+                    f" if {NEXT_POWER_OF_2_5} > 64 else {NEXT_POWER_OF_2_5}, 256)) if launch.height > 256"
+                    " else 16 * cdiv(launch.height, 32) if launch.height > 128 else fit(max(launch.height, 8), 128)"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "tile.k",
+            TILE_P_VALUES,
+            (
+                f"max(next_power_of_2({TILE_K_DEFAULT}), 128) if not (tile.p == 128 or tile.p == 256)"
+                f" or bytes_of(T) == 4 and {PART_63} else {TILE_K_DEFAULT}"
+            ),
+            alternatives=(
+                (
+                    f"max(next_power_of_2({ALTERNATIVE}), 128) if not (tile.p == 128 or tile.p == 256)"
+                    f" or bytes_of(T) == 4 and {PART_63} else {ALTERNATIVE}"
+                ),
+                (
+                    f"max(next_power_of_2({ALTERNATIVE_2}), 128) if not (tile.p == 128 or tile.p == 256)"
+                    f" or bytes_of(T) == 4 and {PART_63} else {ALTERNATIVE_2}"
+                ),
+                (
+                    f"max(next_power_of_2({ALTERNATIVE_3}), 128) if not (tile.p == 128 or tile.p == 256)"
+                    f" or bytes_of(T) == 4 and {PART_63} else {ALTERNATIVE_3}"
+                ),
+                (
+                    f"max(next_power_of_2({ALTERNATIVE_4}), 128) if not (tile.p == 128 or tile.p == 256)"
+                    f" or bytes_of(T) == 4 and {PART_63} else {ALTERNATIVE_4}"
+                ),
+                (
+                    f"max(next_power_of_2({MIN_12}), 128) if not (tile.p == 128 or tile.p == 256)"
+                    f" or bytes_of(T) == 4 and {PART_63} else {MIN_12}"
+                ),
+                (
+                    f"max(next_power_of_2({MIN_13}), 128) if not (tile.p == 128 or tile.p == 256)"
+                    f" or bytes_of(T) == 4 and {PART_63} else {MIN_13}"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "swap",
+            ("no", "yes"),
+            f"'yes' if not (tile.p == 128 or tile.p == 256) or bytes_of(T) == 4 and {PART_63} else 'no'",
+        ),
+        runtime.Knob(
+            "pingpong",
+            ("no", "yes"),
+            (
+                "'yes' if (tile.k if launch.swap else tile.p) == 64 or bytes_of(T) != 4"
+                " and (tile.k if launch.swap else tile.p) == 128 and (tile.p if launch.swap else tile.k) >= 128"
+                " and (tile.p if launch.swap else tile.k) <= 128"
+                " and (tile.p if launch.swap else tile.k) % 64 == 0 else 'no'"
+            ),
+        ),
+        runtime.Knob(
+            "tile.n",
+            (32, 64, 128, 256),
+            (
+                f"(2 if (tile.p if launch.swap else tile.k) * {PART_22} <= 32 and launch.length >= 512"
+                " and bytes_of(T) != 4 else 1) * 128 // launch.bytes"
+            ),
+        ),
+        SPLIT_N_KNOB_2,
+        GRID_KNOB_2,
+        runtime.Knob("unroll", (1, 2), "1"),
+        PIECES_KNOB_2,
+        STAGES_KNOB_2,
+        GROUP_KNOB,
+        OVERLAP_KNOB,
+    ),
+    estimate=(
+        f"{PART_55} + (0.0 + {PART_56} + (0.0 +"
+        " (fitted.gemm_launch_cycles / rate.clock +"
+        f" overlapped({PART_32} / rate.clock, fitted.gemm_hopper_memory * {PART_57} / rate.memory)) + {PART_19} +"
+        f" {PART_58}))"
+    ),
+    terms=(
+        *SHARED_TERMS.items(), *SHARED_TERMS_4.items(), *SHARED_TERMS_5.items(), *SHARED_TERMS_6.items(),
+        *SHARED_TERMS_7.items(), *STAGED_OPERANDS_HOPPER_TERMS.items(),
+    ),
+    legal=(
+        LEGAL,
+        LEGAL_2,
+        "config.pingpong == 'no' or bytes_of(T) != 4",
+        "config.stages > config.unroll",
+        LEGAL_3,
+        "launch.resident == 1 or hopper.main <= 64",
+        LEGAL_4,
+        LEGAL_5,
+        "tile.n * launch.bytes >= 128",
+        "hopper.main >= 32 * (config.pieces - 1)",
+        f"({PART_33} if gpu.tma and stride2.dy_staged_2 == 1 else tile.n) * bytes_of(T) >= 32",
+        f"({PART_34} if gpu.tma and stride2.w_copy_2 == 1 else tile.n) * bytes_of(T) >= 32",
+        f"({PART_33} if gpu.tma and stride2.dy_staged == 1 else tile.n) * bytes_of(T) >= 32",
+        f"({PART_34} if gpu.tma and stride2.w_copy == 1 else tile.n) * bytes_of(T) >= 32",
+        (
+            "bytes_of(T) != 4 or (tile.k if launch.swap else tile.p) // ((1 if config.pingpong == 'yes' else 2) * 64)"
+            " * (1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) + min(hopper.rest_3, 1)) * config.unroll *"
+            " launch.resident == 1 and tile.n * 4 == 128"
+            " and not (gpu.tma and stride2.dy_staged_2 == 1 or gpu.tma and stride2.dy_staged == 1 if launch.swap"
+            " else gpu.tma and stride2.w_copy_2 == 1 or gpu.tma and stride2.w_copy == 1)"
+        ),
+        "max(launch.elements_4, 1) <= 65536",
+        "config.warps_4 * gpu.warp_size <= 1024",
+        "gpu.pdl or config.overlap_4 == 'none'",
+        LEGAL_6,
+        LEGAL_7,
+        LEGAL_8,
+        LEGAL_9,
+        LEGAL_10,
+        LEGAL_11,
+        LEGAL_12,
+    ),
+    sensible=(
+        SENSIBLE_13,
+        SENSIBLE_14,
+        SENSIBLE_15,
+        SENSIBLE_16,
+        "tile.n_4 <= next_power_of_2(N)",
+        "tile.k_4 <= next_power_of_2(K)",
+        "tile.e_4 <= next_power_of_2(E)",
+        SENSIBLE_17,
+        SENSIBLE_18,
+        SENSIBLE_19,
+        SENSIBLE_20,
+        SENSIBLE_21,
+        SENSIBLE_22,
+        SENSIBLE_23,
+        "config.variant_1 != 'flat' or tile.n_1 == 1",
+        "config.variant_1 != 'flat' or tile.p_1 == 1",
+        SENSIBLE_24,
+        SENSIBLE_25,
+        SENSIBLE_26,
+        SENSIBLE_27,
+        SENSIBLE_28,
+        SENSIBLE_29,
+    ),
+    scratch=(
+        DY_STAGED_TENSOR,
+        DY_STAGED_2_TENSOR,
+        W_COPY_TENSOR,
+        W_COPY_2_TENSOR,
+        DX_TOTAL_TENSOR,
+        PARTIAL_TENSOR,
+        TILE_COUNTER_TENSOR,
+    ),
+    checks=CHECKS,
+    launches=(
+        GATED_EXPERTS_BACKWARD_DX_DY_STAGED_FLAT_LAUNCH,
+        GATED_EXPERTS_BACKWARD_DX_DY_STAGED_TILED_LAUNCH,
+        GATED_EXPERTS_BACKWARD_DX_W_COPY_TILED_LAUNCH,
+        runtime.Launch(
+            "gated_experts_backward_dx_staged_operands_hopper",
+            programs=PROGRAMS,
+            warps="4",
+            pdl=PDL,
+            tensors=(
+                "starts", "pair", "tile_counter", "partial", "dx_total", "dy_staged_2", "w_copy_2", "dy_staged",
+                "w_copy",
+            ),
+            scalars=(),
+            values=(
+                "N",
+                "K",
+                "E",
+                "P",
+                "split.n",
+                "tiles(K, tile.k)",
+                "M",
+                "dtype(T)",
+                "config.stages",
+                "launch.swap",
+                "tile.p",
+                "hopper.main",
+                "hopper.rest",
+                "hopper.rest_2",
+                "hopper.rest_3",
+                VALUE_3,
+                "tile.n",
+                "gpu.tma and stride2.dy_staged_2 == 1",
+                "hopper.is_joined > 0",
+                "tile.k",
+                "gpu.tma and stride2.w_copy_2 == 1",
+                "config.pingpong == 'yes'",
+                "gpu.tma and stride2.dy_staged == 1",
+                "gpu.tma and stride2.w_copy == 1",
+                "bytes_of(T) == 4",
+                "config.grid == 'dynamic'",
+                "dtype(call.int)",
+                VALUE_2,
+                "(96 if bytes_of(T) == 4 else 104) if launch.resident > 1 else 216 if bytes_of(T) == 4 else 232",
+                "next_power_of_2(E)",
+                "split.n > 1",
+                "config.group",
+                VALUE_4,
+                VALUE_5,
+                VALUE_6,
+                VALUE_7,
+                VALUE_8,
+                "config.unroll",
+                "choices",
+            ),
+            descriptors=(
+                runtime.Descriptor(
+                    "dy_staged_2",
+                    when=f"{PART_35} > 0",
+                    shape=SHAPE_2,
+                    strides=STRIDES_3,
+                    block=(
+                        (
+                            "tile.n if stride2.dy_staged_2 == 1 else (tile.k if launch.swap else tile.p)"
+                            " if not launch.swap else hopper.main"
+                        ),
+                        f"{PART_35} if stride2.dy_staged_2 == 1 else tile.n",
+                    ),
+                    offset="0",
+                ),
+                runtime.Descriptor(
+                    "dy_staged_2",
+                    when="(0 if not launch.swap else hopper.rest) > 0",
+                    shape=SHAPE_2,
+                    strides=STRIDES_3,
+                    block=(
+                        "tile.n if stride2.dy_staged_2 == 1 else 0 if not launch.swap else hopper.rest",
+                        "(0 if not launch.swap else hopper.rest) if stride2.dy_staged_2 == 1 else tile.n",
+                    ),
+                    offset="0",
+                ),
+                runtime.Descriptor(
+                    "dy_staged_2",
+                    when="(0 if not launch.swap else hopper.rest_2) > 0",
+                    shape=SHAPE_2,
+                    strides=STRIDES_3,
+                    block=(
+                        "tile.n if stride2.dy_staged_2 == 1 else 0 if not launch.swap else hopper.rest_2",
+                        "(0 if not launch.swap else hopper.rest_2) if stride2.dy_staged_2 == 1 else tile.n",
+                    ),
+                    offset="0",
+                ),
+                runtime.Descriptor(
+                    "dy_staged_2",
+                    when="(0 if not launch.swap else hopper.rest_3) > 0",
+                    shape=SHAPE_2,
+                    strides=STRIDES_3,
+                    block=(
+                        "tile.n if stride2.dy_staged_2 == 1 else 0 if not launch.swap else hopper.rest_3",
+                        "(0 if not launch.swap else hopper.rest_3) if stride2.dy_staged_2 == 1 else tile.n",
+                    ),
+                    offset="0",
+                ),
+                runtime.Descriptor(
+                    "w_copy_2",
+                    when=f"{PART_36} > 0",
+                    shape=SHAPE_3,
+                    strides=STRIDES_4,
+                    block=(
+                        "1",
+                        (
+                            "tile.n if stride2.w_copy_2 == 1 else (tile.k if launch.swap else tile.p)"
+                            " if launch.swap else hopper.main"
+                        ),
+                        f"{PART_36} if stride2.w_copy_2 == 1 else tile.n",
+                    ),
+                    offset="0",
+                ),
+                runtime.Descriptor(
+                    "w_copy_2",
+                    when="(0 if launch.swap else hopper.rest) > 0",
+                    shape=SHAPE_3,
+                    strides=STRIDES_4,
+                    block=(
+                        "1",
+                        "tile.n if stride2.w_copy_2 == 1 else 0 if launch.swap else hopper.rest",
+                        "(0 if launch.swap else hopper.rest) if stride2.w_copy_2 == 1 else tile.n",
+                    ),
+                    offset="0",
+                ),
+                runtime.Descriptor(
+                    "w_copy_2",
+                    when="(0 if launch.swap else hopper.rest_2) > 0",
+                    shape=SHAPE_3,
+                    strides=STRIDES_4,
+                    block=(
+                        "1",
+                        "tile.n if stride2.w_copy_2 == 1 else 0 if launch.swap else hopper.rest_2",
+                        "(0 if launch.swap else hopper.rest_2) if stride2.w_copy_2 == 1 else tile.n",
+                    ),
+                    offset="0",
+                ),
+                runtime.Descriptor(
+                    "w_copy_2",
+                    when="(0 if launch.swap else hopper.rest_3) > 0",
+                    shape=SHAPE_3,
+                    strides=STRIDES_4,
+                    block=(
+                        "1",
+                        "tile.n if stride2.w_copy_2 == 1 else 0 if launch.swap else hopper.rest_3",
+                        "(0 if launch.swap else hopper.rest_3) if stride2.w_copy_2 == 1 else tile.n",
+                    ),
+                    offset="0",
+                ),
+                runtime.Descriptor(
+                    "dy_staged",
+                    when=f"{PART_35} > 0",
+                    shape=SHAPE_4,
+                    strides=STRIDES_5,
+                    block=(
+                        (
+                            "tile.n if stride2.dy_staged == 1 else (tile.k if launch.swap else tile.p)"
+                            " if not launch.swap else hopper.main"
+                        ),
+                        f"{PART_35} if stride2.dy_staged == 1 else tile.n",
+                    ),
+                    offset="0",
+                ),
+                runtime.Descriptor(
+                    "dy_staged",
+                    when="(0 if not launch.swap else hopper.rest) > 0",
+                    shape=SHAPE_4,
+                    strides=STRIDES_5,
+                    block=(
+                        "tile.n if stride2.dy_staged == 1 else 0 if not launch.swap else hopper.rest",
+                        "(0 if not launch.swap else hopper.rest) if stride2.dy_staged == 1 else tile.n",
+                    ),
+                    offset="0",
+                ),
+                runtime.Descriptor(
+                    "dy_staged",
+                    when="(0 if not launch.swap else hopper.rest_2) > 0",
+                    shape=SHAPE_4,
+                    strides=STRIDES_5,
+                    block=(
+                        "tile.n if stride2.dy_staged == 1 else 0 if not launch.swap else hopper.rest_2",
+                        "(0 if not launch.swap else hopper.rest_2) if stride2.dy_staged == 1 else tile.n",
+                    ),
+                    offset="0",
+                ),
+                runtime.Descriptor(
+                    "dy_staged",
+                    when="(0 if not launch.swap else hopper.rest_3) > 0",
+                    shape=SHAPE_4,
+                    strides=STRIDES_5,
+                    block=(
+                        "tile.n if stride2.dy_staged == 1 else 0 if not launch.swap else hopper.rest_3",
+                        "(0 if not launch.swap else hopper.rest_3) if stride2.dy_staged == 1 else tile.n",
+                    ),
+                    offset="0",
+                ),
+                runtime.Descriptor(
+                    "w_copy",
+                    when=f"{PART_36} > 0",
+                    shape=SHAPE_5,
+                    strides=STRIDES_6,
+                    block=(
+                        "1",
+                        (
+                            "tile.n if stride2.w_copy == 1 else (tile.k if launch.swap else tile.p)"
+                            " if launch.swap else hopper.main"
+                        ),
+                        f"{PART_36} if stride2.w_copy == 1 else tile.n",
+                    ),
+                    offset="0",
+                ),
+                runtime.Descriptor(
+                    "w_copy",
+                    when="(0 if launch.swap else hopper.rest) > 0",
+                    shape=SHAPE_5,
+                    strides=STRIDES_6,
+                    block=(
+                        "1",
+                        "tile.n if stride2.w_copy == 1 else 0 if launch.swap else hopper.rest",
+                        "(0 if launch.swap else hopper.rest) if stride2.w_copy == 1 else tile.n",
+                    ),
+                    offset="0",
+                ),
+                runtime.Descriptor(
+                    "w_copy",
+                    when="(0 if launch.swap else hopper.rest_2) > 0",
+                    shape=SHAPE_5,
+                    strides=STRIDES_6,
+                    block=(
+                        "1",
+                        "tile.n if stride2.w_copy == 1 else 0 if launch.swap else hopper.rest_2",
+                        "(0 if launch.swap else hopper.rest_2) if stride2.w_copy == 1 else tile.n",
+                    ),
+                    offset="0",
+                ),
+                runtime.Descriptor(
+                    "w_copy",
+                    when="(0 if launch.swap else hopper.rest_3) > 0",
+                    shape=SHAPE_5,
+                    strides=STRIDES_6,
+                    block=(
+                        "1",
+                        "tile.n if stride2.w_copy == 1 else 0 if launch.swap else hopper.rest_3",
+                        "(0 if launch.swap else hopper.rest_3) if stride2.w_copy == 1 else tile.n",
+                    ),
+                    offset="0",
+                ),
+            ),
+            options=OPTIONS_3,
+        ),
+        runtime.Launch(
+            "gated_experts_backward_dx_staged_operands_hopper_merge",
+            programs=PROGRAMS_2,
+            warps="4",
+            pdl=PDL,
+            tensors=("starts", "pair", "partial", "dx_total"),
+            scalars=(),
+            values=VALUES,
+        ),
+        GATED_EXPERTS_BACKWARD_DX_PRODUCT_2_LAUNCH,
+    ),
+    is_portable=False,
+)
+FIT_6 = "fit(K, min(gpu.tile, max(512, M * K // (2 * gpu.sms))))"
+ESTIMATE_PART6 = "tiles(E, 1) * tiles(K, tile.k) * tiles(split.p, 1)"
+ESTIMATE_PART18 = (
+    "gcd(16, N, K, stride2.dy, stride2.saved_z_2, stride2.saved_z, stride3.w, stride2.w, stride2.dx_total)"
+)
+MIN_14 = "min(min(estimate.part35, 255.0), estimate.part36)"
+MIN_15 = "min(gpu.warp_size, cdiv(tile.n, estimate.part21))"
+MIN_16 = "min(min(estimate.part64, 255.0), estimate.part36)"
+LOOPED_TERMS = {
+    "launch.elements": f"max(tile.p * tile.k * tile.n, tile.i0 * {FIT_6})",
+    "estimate.part0": "(fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock",
+    "estimate.part1": "float(P * N * bytes_of(T))",
+    "estimate.part2": "float(P * N * 4)",
+    "estimate.part3": "E * 2 * N * K",
+    "estimate.part4": "float(min(K * P, M * K) * 4)",
+    "estimate.part5": (
+        "fitted.nest_l2_share * rate.l2_bytes * (fitted.nest_l2_bypassed if config.cache == 'bypass' else 1.0)"
+    ),
+    "estimate.part6": ESTIMATE_PART6,
+    "estimate.part7": "cdiv(P, max(E + 1 - 1, 1))",
+    "estimate.part8": "cdiv(cdiv(estimate.part7, tile.p), split.p) * cdiv(N, tile.n)",
+    "estimate.part9": "float(max(N, 1)) / float(cdiv(max(N, 1), tile.n))",
+    "estimate.part10": "float(max(estimate.part7, 1)) / float(cdiv(max(estimate.part7, 1), tile.p))",
+    "estimate.part11": "1.0 * estimate.part9 * estimate.part10 * float(bytes_of(T))",
+    "estimate.part12": "1.0 * estimate.part9 * estimate.part10 * 4.0",
+    "estimate.part13": "fitted.nest_l1_hit if estimate.part2 <= float(gpu.shared_bytes // 2) else 1.0",
+    "estimate.part14": "float(max(K, 1)) / float(cdiv(max(K, 1), tile.k))",
+    "estimate.part15": "1.0 * estimate.part9 * estimate.part14 * float(bytes_of(T))",
+    "estimate.part16": (
+        "estimate.part15 * (1.0 + fitted.nest_load_run /"
+        " (max(max(1.0, estimate.part9 if stride2.w == 1 else 1.0), estimate.part14 *"
+        " (estimate.part9 if estimate.part14 >= float(stride2.w) else 1.0) if stride1.w == 1 else 1.0) *"
+        " float(bytes_of(T)))) * (fitted.nest_l1_hit"
+        " if float(min(K * E * N, estimate.part3) * bytes_of(T)) <= float(gpu.shared_bytes // 2) else 1.0) / 1.0"
+    ),
+    "estimate.part17": "float(cdiv(cdiv(estimate.part7, tile.p), split.p))",
+    "estimate.part18": ESTIMATE_PART18,
+    "estimate.part19": "max(estimate.part18 if estimate.part18 < 16 else 1, 1)",
+    "estimate.part20": (
+        "max(min(min(estimate.part19 if gcd(16, stride1.dy) < 16 else gcd(16, stride1.dy), 16, 16 // bytes_of(T))"
+        " if stride2.dy == 1 else 1, tile.p), min(min(estimate.part19 if gcd(16, stride2.dy, N) < 16"
+        " else gcd(16, stride2.dy, N), 16, 16 // bytes_of(T)) if stride1.dy == 1 else 1, tile.n))"
+    ),
+    "estimate.part21": "max(min(estimate.part20, tile.p * tile.k * tile.n // (config.warps * gpu.warp_size)), 1)",
+    "estimate.part22": "min(config.warps * gpu.warp_size, cdiv(tile.n, estimate.part21))",
+    "estimate.part23": (
+        "cdiv(tile.p, min(tile.p, cdiv(config.warps * gpu.warp_size * estimate.part21, tile.k * tile.n)))"
+    ),
+    "estimate.part24": "float(cdiv(tile.n, estimate.part22) * estimate.part23)",
+    "estimate.part25": (
+        "max(min(min(estimate.part19 if gcd(16, stride1.saved_z_2) < 16 else gcd(16, stride1.saved_z_2), 16, 4)"
+        " if stride2.saved_z_2 == 1 else 1, tile.p),"
+        " min(min(estimate.part19 if gcd(16, stride2.saved_z_2, N) < 16 else gcd(16, stride2.saved_z_2, N), 16, 4)"
+        " if stride1.saved_z_2 == 1 else 1, tile.n))"
+    ),
+    "estimate.part26": (
+        "max(min(min(estimate.part19 if gcd(16, stride1.saved_z) < 16 else gcd(16, stride1.saved_z), 16, 4)"
+        " if stride2.saved_z == 1 else 1, tile.p),"
+        " min(min(estimate.part19 if gcd(16, stride2.saved_z, N) < 16 else gcd(16, stride2.saved_z, N), 16, 4)"
+        " if stride1.saved_z == 1 else 1, tile.n))"
+    ),
+    "estimate.part27": "estimate.part19 if gcd(16, stride3.w, stride1.w, N) < 16 else gcd(16, stride3.w, stride1.w, N)",
+    "estimate.part28": (
+        "min(min(estimate.part19 if gcd(16, stride3.w, stride2.w, K) < 16"
+        " else gcd(16, stride3.w, stride2.w, K), 16, 16 // bytes_of(T)) if stride1.w == 1 else 1, tile.k)"
+    ),
+    "estimate.part29": (
+        "max(min(min(estimate.part27, 16, 16 // bytes_of(T)) if stride2.w == 1 else 1, tile.n), estimate.part28)"
+    ),
+    "estimate.part30": "cdiv(tile.k, min(tile.k, cdiv(config.warps * gpu.warp_size * estimate.part21, tile.n)))",
+    "estimate.part31": "float(cdiv(tile.n, estimate.part22) * estimate.part30)",
+    "estimate.part32": (
+        "max(min(min(estimate.part27, gcd(16, N), 16 // bytes_of(T)) if stride2.w == 1 else 1, tile.n),"
+        " estimate.part28)"
+    ),
+    "estimate.part33": "cdiv(tile.n, estimate.part22) * estimate.part30 * estimate.part23",
+    "estimate.part34": "min(4 if stride1.pair == 1 else 1, tile.p)",
+    "estimate.part35": (
+        "16.0 + (0.0 + fitted.nest_registers * 1.0) +"
+        " max(0.0 + (float(bytes_of(T)) / 4.0 if estimate.part20 > 1 else fitted.nest_scalar_registers) *"
+        " estimate.part24 + (1.0 if estimate.part25 > 1 else fitted.nest_scalar_registers) * estimate.part24 +"
+        " (1.0 if estimate.part26 > 1 else fitted.nest_scalar_registers) * estimate.part24 +"
+        " (float(bytes_of(T)) / 4.0 if estimate.part29 > 1 else fitted.nest_scalar_registers) * estimate.part31 +"
+        " (float(bytes_of(T)) / 4.0 if estimate.part32 > 1 else fitted.nest_scalar_registers) * estimate.part31 +"
+        " float(estimate.part33 + estimate.part33) + fitted.nest_registers *"
+        " float(max(cdiv(tile.n, estimate.part22) * estimate.part23, cdiv(tile.n, estimate.part22) *"
+        " estimate.part30)), 0.0 + (1.0 if estimate.part34 > 1 else fitted.nest_scalar_registers) *"
+        " float(estimate.part23) + 0.0 + fitted.nest_registers *"
+        " float(max(estimate.part23, estimate.part30 * estimate.part23)))"
+    ),
+    "estimate.part36": "rate.registers / float(config.warps * gpu.warp_size)",
+    "estimate.part37": (
+        "(0.0 + float(estimate.part8) * (0.0 + estimate.part11 *"
+        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part10 if stride2.dy == 1 else 1.0), estimate.part9 *"
+        " (estimate.part10 if estimate.part9 >= float(stride2.dy) else 1.0) if stride1.dy == 1 else 1.0) *"
+        " float(bytes_of(T)))) * (fitted.nest_l1_hit if estimate.part1 <= float(gpu.shared_bytes // 2) else 1.0) /"
+        " 1.0 + estimate.part12 * (1.0 + fitted.nest_load_run /"
+        " (max(max(1.0, estimate.part10 if stride2.saved_z_2 == 1 else 1.0), estimate.part9 *"
+        " (estimate.part10 if estimate.part9 >= float(stride2.saved_z_2) else 1.0) if stride1.saved_z_2 == 1"
+        " else 1.0) * 4.0)) * estimate.part13 / 1.0 + estimate.part12 *"
+        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part10 if stride2.saved_z == 1 else 1.0),"
+        " estimate.part9 * (estimate.part10 if estimate.part9 >= float(stride2.saved_z) else 1.0)"
+        " if stride1.saved_z == 1 else 1.0) * 4.0)) * estimate.part13 / 1.0 + estimate.part16 + estimate.part16) +"
+        " estimate.part17 * (0.0 + 1.0 * estimate.part10 * 4.0 *"
+        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part10 if stride1.pair == 1 else 1.0) * 4.0)) *"
+        " (fitted.nest_l1_hit if float(P * 4) <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 + 1.0 * estimate.part14"
+        " * estimate.part10 * 4.0 * (1.0 + fitted.nest_store_run /"
+        " (max(1.0, estimate.part14 if stride1.dx_total == 1 else 1.0) * 4.0))) + 0.0 + fitted.nest_spill_bytes *"
+        f" ((estimate.part35 - {MIN_14}) * float(config.warps * gpu.warp_size) *"
+        " float(max(estimate.part8, cdiv(cdiv(estimate.part7, tile.p), split.p), 1)))) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part38": "float(cdiv(estimate.part6, gpu.sms)) * estimate.part37 / rate.clock",
+    "estimate.part39": "cdiv(tile.n * tile.p, config.warps * gpu.warp_size)",
+    "estimate.part40": "cdiv(tile.n * tile.k, config.warps * gpu.warp_size)",
+    "estimate.part41": "config.stages if estimate.part21 > 1 else 1",
+    "estimate.part42": "gcd(16, stride2.dx_total, K) < 16",
+    "estimate.part43": (
+        "min(min(estimate.part19 if estimate.part42 else gcd(16, stride2.dx_total, K), 16, 4)"
+        " if stride1.dx_total == 1 else 1, tile.k)"
+    ),
+    "estimate.part44": (
+        "float(estimate.part30 * estimate.part23) *"
+        f" (fitted.nest_shuffle * log2(float({MIN_15})) +"
+        f" (fitted.nest_across_warps if estimate.part22 > {MIN_15} else 0.0)) * 1.0"
+    ),
+    "estimate.part45": (
+        "fitted.nest_prologue + (0.0 + float(estimate.part8) *"
+        " (fitted.nest_issue * float(cdiv(tile.n, estimate.part22) + estimate.part33 * 6 +"
+        " cdiv(tile.n, estimate.part22) * estimate.part23 *"
+        " (19 + (22 if act == 'silu' else 0) + (5 if act != 'silu' else 0) +"
+        " (38 if act != 'silu' and act == 'gelu' else 0) + (32 if act != 'silu' and act != 'gelu' else 0)) +"
+        " cdiv(tile.n, estimate.part22) * estimate.part30 * 2) +"
+        " (0.0 + fitted.nest_access * float(cdiv(cdiv(tile.n, estimate.part22) * estimate.part23, estimate.part20)) /"
+        " 1.0 + (fitted.nest_access * float(cdiv(cdiv(tile.n, estimate.part22) * estimate.part23, estimate.part25)) +"
+        " (0.0 if min(estimate.part25, estimate.part39) == estimate.part21"
+        " else fitted.nest_conversion + fitted.nest_converted * estimate.part24)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(cdiv(tile.n, estimate.part22) * estimate.part23, estimate.part26)) +"
+        " (0.0 if min(estimate.part26, estimate.part39) == estimate.part21"
+        " else fitted.nest_conversion + fitted.nest_converted * estimate.part24)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(cdiv(tile.n, estimate.part22) * estimate.part30, estimate.part29)) +"
+        " (0.0 if min(estimate.part29, estimate.part40) == 0"
+        " else fitted.nest_conversion + fitted.nest_converted * estimate.part31)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(cdiv(tile.n, estimate.part22) * estimate.part30, estimate.part32)) +"
+        " (0.0 if min(estimate.part32, estimate.part40) == 0"
+        " else fitted.nest_conversion + fitted.nest_converted * estimate.part31)) / 1.0) + 0.0 +"
+        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 5.0 if estimate.part41 > 1 else 0.0))) + estimate.part17 *"
+        " (fitted.nest_issue * float(estimate.part23 * 21 + estimate.part30 * estimate.part23) +"
+        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part23, estimate.part34)) +"
+        " (0.0 if min(estimate.part34, cdiv(tile.p, config.warps * gpu.warp_size)) == 0"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part23))) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part30 * estimate.part23, estimate.part43)) +"
+        " (0.0 if min(estimate.part43, cdiv(tile.k * tile.p, config.warps * gpu.warp_size)) == 0"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part30 * estimate.part23))) / 1.0) +"
+        " (0.0 + estimate.part44 + estimate.part44) + (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
+        " (fitted.nest_issue * 0.0 + 0.0 + 0.0 + 0.0))"
+    ),
+    "estimate.part46": (
+        "float(cdiv(estimate.part6, gpu.sms) * config.warps * gpu.warp_size) * estimate.part45 / rate.lanes /"
+        " rate.clock"
+    ),
+    "estimate.part47": (
+        "max(float(cdiv(estimate.part6, gpu.sms)) /"
+        f" max(min(min(min(rate.registers / {MIN_14}, rate.threads) / float(config.warps * gpu.warp_size),"
+        " float(gpu.shared_bytes) / max(max(max(float(estimate.part41 - 1) *"
+        " (0.0 + estimate.part11 + estimate.part12 + estimate.part12 + estimate.part15 + estimate.part15), 0.0 *"
+        " (0.0 + 1.0 * estimate.part10 * 4.0)), 0.0), 1.0)), 32.0), 1.0), max(1.0 + log(float(max(E, 1))) / 2.0, 1.0))"
+    ),
+    "estimate.part48": "1.0 * (1.0 + fitted.nest_pipelined * 0.0)",
+    "estimate.part49": (
+        "0.0 + float(estimate.part8) * (2.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part41 - 1)))) +"
+        " estimate.part17 * (2.0 / estimate.part48) + 1.0 * (0.0 / estimate.part48)"
+    ),
+    "estimate.part50": "max(float(config.warps) / 4.0, fitted.nest_instruction_latency)",
+    "estimate.part51": "float(estimate.part6) * fitted.nest_dispatch / rate.clock",
+    "estimate.part52": "float(M * K * 4)",
+    "estimate.part53": "16 // min(4, bytes_of(T))",
+    "estimate.part54": FIT_6,
+    "estimate.part55": (
+        "estimate.part53 if gcd(16, K, stride2.dx_total) < estimate.part53 and estimate.part54 >= 512 and K > 0"
+        " and stride1.dx_total == 1 and aligned.dx_total > 0 and stride2.dx_total >= 0 and stride1.dx == 1"
+        " and aligned.dx > 0 and stride2.dx >= 0"
+        " and stride2.dx % estimate.part53 == stride2.dx_total % estimate.part53 else 1"
+    ),
+    "estimate.part56": "tiles(M, tile.i0) * tiles(K + (estimate.part55 - 1), estimate.part54)",
+    "estimate.part57": "float(max(K, 1)) / float(cdiv(max(K, 1), estimate.part54))",
+    "estimate.part58": "float(max(M, 1)) / float(cdiv(max(M, 1), tile.i0))",
+    "estimate.part59": "1.0 * estimate.part57 * estimate.part58 * 4.0",
+    "estimate.part60": (
+        "max(1 if estimate.part55 > 1 else 0 if stride1.dx_total == 1 and stride1.dx == 1 and K > 0"
+        " and K % 2 == 1 else gcd(16, K, stride2.dx_total, stride2.dx)"
+        " if gcd(16, K, stride2.dx_total, stride2.dx) < 16 else 1, 1)"
+    ),
+    "estimate.part61": (
+        "max(min(min(estimate.part60 if gcd(16, stride1.dx_total, M) < 16 else gcd(16, stride1.dx_total, M), 16, 4)"
+        " if stride2.dx_total == 1 else 1, tile.i0),"
+        " min(min(estimate.part60 if estimate.part42 else gcd(16, stride2.dx_total, K), 16, 4)"
+        " if stride1.dx_total == 1 else 1, estimate.part54), min(estimate.part55, 4))"
+    ),
+    "estimate.part62": "max(min(estimate.part61, tile.i0 * estimate.part54 // (config.warps * gpu.warp_size)), 1)",
+    "estimate.part63": (
+        "cdiv(estimate.part54, min(config.warps * gpu.warp_size, cdiv(estimate.part54, estimate.part62))) *"
+        " cdiv(tile.i0, min(tile.i0, cdiv(config.warps * gpu.warp_size * estimate.part62, estimate.part54)))"
+    ),
+    "estimate.part64": (
+        "16.0 + (0.0 + (1.0 if estimate.part61 > 1 else fitted.nest_scalar_registers) * float(estimate.part63) + 0.0 +"
+        " fitted.nest_registers * float(estimate.part63)) + 1.0"
+    ),
+    "estimate.part65": (
+        "(0.0 + 1.0 * (0.0 + estimate.part59 *"
+        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part58 if stride2.dx_total == 1 else 1.0),"
+        " estimate.part57 * (estimate.part58 if estimate.part57 >= float(stride2.dx_total) else 1.0)"
+        " if stride1.dx_total == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + 1.0 * estimate.part57 * estimate.part58 *"
+        " float(bytes_of(T)) * (1.0 + fitted.nest_store_run /"
+        " (max(max(1.0, estimate.part58 if stride2.dx == 1 else 1.0), estimate.part57 *"
+        " (estimate.part58 if estimate.part57 >= float(stride2.dx) else 1.0) if stride1.dx == 1 else 1.0) *"
+        " float(bytes_of(T))))) + fitted.nest_spill_bytes *"
+        f" ((estimate.part64 - {MIN_16}) * float(config.warps * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part66": "float(cdiv(estimate.part56, gpu.sms)) * estimate.part65 / rate.clock",
+    "estimate.part67": "fitted.nest_peeled * float(estimate.part63) if estimate.part55 > 1 else 0.0",
+    "estimate.part68": (
+        "max(min(min(estimate.part60 if gcd(16, stride1.dx, M) < 16"
+        " else gcd(16, stride1.dx, M), 16, 16 // bytes_of(T)) if stride2.dx == 1 else 1, tile.i0),"
+        " min(min(estimate.part60 if gcd(16, stride2.dx, K) < 16 else gcd(16, stride2.dx, K), 16, 16 // bytes_of(T))"
+        " if stride1.dx == 1 else 1, estimate.part54), min(estimate.part55, 16 // bytes_of(T)))"
+    ),
+    "estimate.part69": (
+        "fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue * float(estimate.part63) +"
+        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part63, estimate.part61)) + estimate.part67) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part63, estimate.part68)) + estimate.part67 +"
+        " (0.0 if min(estimate.part68, cdiv(estimate.part54 * tile.i0, config.warps * gpu.warp_size)) =="
+        " estimate.part62 else fitted.nest_conversion + fitted.nest_converted * float(estimate.part63))) / 1.0) + 0.0"
+        " + 0.0))"
+    ),
+    "estimate.part70": (
+        "float(cdiv(estimate.part56, gpu.sms) * config.warps * gpu.warp_size) * estimate.part69 / rate.lanes /"
+        " rate.clock"
+    ),
+    "estimate.part71": (
+        "max(float(cdiv(estimate.part56, gpu.sms)) /"
+        f" max(min(min(min(rate.registers / {MIN_16}, rate.threads) / float(config.warps * gpu.warp_size),"
+        " float(gpu.shared_bytes) / max(0.0 * (0.0 + estimate.part59), 1.0)), 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part72": "0.0 + 1.0 * (1.0 / estimate.part48)",
+    "estimate.part73": "float(estimate.part56) * fitted.nest_dispatch / rate.clock",
+    "fitted.nest_l1_hit": "0.235",
+    "fitted.nest_shuffle": "0.876",
+    "fitted.nest_across_warps": "25.9",
+    "fitted.nest_step": "24.6",
+    "fitted.nest_staged": "21.1",
+}
+MAX_10 = "max(4 * gpu.sms // max(E * cdiv(K, tile.k), 1), 1)"
+PART_64 = (
+    f"(16 // min(4, bytes_of(T)) if gcd(16, K, stride2.dx_total) < 16 // min(4, bytes_of(T)) and {FIT_6} >= 512"
+    " and K > 0 and stride1.dx_total == 1 and aligned.dx_total > 0 and stride2.dx_total >= 0 and stride1.dx == 1"
+    " and aligned.dx > 0 and stride2.dx >= 0"
+    " and stride2.dx % (16 // min(4, bytes_of(T))) == stride2.dx_total % (16 // min(4, bytes_of(T))) else 1)"
+)
+LOOPED = runtime.Variant(
+    name="looped",
+    digest="9508cfa46d23",
+    applies="not (choices >= 0 and E <= 16384)",
+    preferred="True",
+    knobs=(
+        runtime.Knob(
+            "tile.n",
+            TILE_P_N_1_VALUES,
+            "fit(N, min(2 * gpu.tile, 64))",
+            alternatives=(
+                (
+                    "fit(N, min(2 * gpu.tile, 64 if 8 * N >= 448 * cdiv(N, 64) else 32"
+                    " if 8 * N >= 224 * cdiv(N, 32) else 16)"
+                    " if 5 * N < 4 * fit(N, min(2 * gpu.tile, 64)) * cdiv(N, fit(N, min(2 * gpu.tile, 64)))"
+                    " else min(2 * gpu.tile, 64))"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "tile.k",
+            TILE_P_N_1_VALUES,
+            "fit(K, 2 * gpu.tile // tile.n)",
+            alternatives=(
+                (
+                    "fit(K, min(2 * gpu.tile // tile.n, 64) if stride1.dy > 1 or stride1.saved_z_2 > 1"
+                    " or stride1.saved_z > 1 or stride1.w > 1"
+                    " or 5 * K < 4 * fit(K, 2 * gpu.tile // tile.n) * cdiv(K, fit(K, 2 * gpu.tile // tile.n))"
+                    " else 2 * gpu.tile // tile.n)"
+                ),
+                (
+                    "fit(K, min(2 * gpu.tile // tile.n, 64 if 8 * K >= 448 * cdiv(K, 64) else 32"
+                    " if 8 * K >= 224 * cdiv(K, 32) else 16)"
+                    " if 5 * K < 4 * fit(K, 2 * gpu.tile // tile.n) * cdiv(K, fit(K, 2 * gpu.tile // tile.n))"
+                    " else 2 * gpu.tile // tile.n)"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "tile.p",
+            TILE_P_N_1_VALUES,
+            "fit(cdiv(P, max(E + 1 - 1, 1)), 2 * gpu.tile // (tile.k * tile.n))",
+            alternatives=(
+                (
+                    "fit(cdiv(P, max(E + 1 - 1, 1)), min(2 * gpu.tile // (tile.k * tile.n), gpu.tile // 2 //"
+                    " (tile.k * tile.n)))"
+                ),
+                "fit(cdiv(P, max(E + 1 - 1, 1)), 4 * (2 * gpu.tile // (tile.k * tile.n)))",
+            ),
+        ),
+        runtime.Knob(
+            "split.p",
+            (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
+            f"fit(cdiv(P, tile.p), {MAX_10})",
+            alternatives=(
+                f"fit(cdiv(P, tile.p), 4 * {MAX_10})",
+            ),
+        ),
+        runtime.Knob(
+            "tile.i0",
+            TILE_P_N_1_VALUES,
+            f"fit(M, min(gpu.tile, max(512, M * K // (2 * gpu.sms))) // {FIT_6})",
+        ),
+        runtime.Knob(
+            "warps",
+            (1, 2, 4, 8, 16, 32),
+            (
+                "fit(32, launch.elements // 1024) if gpu.tile < launch.elements"
+                " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
+            ),
+            alternatives=(
+                "fit(32, launch.elements // 1024)",
+            ),
+        ),
+        runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 1638 else 1"),
+        runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
+        runtime.Knob(
+            "overlap",
+            ("none", "late", "early", "prefetch"),
+            (
+                "('late' if (E * cdiv(K, tile.k) * split.p * tile.p * tile.k * tile.n > 16384 * gpu.sms"
+                " or cdiv(cdiv(cdiv(P, max(E + 1 - 1, 1)), tile.p), split.p) > 2)"
+                " and E * cdiv(K, tile.k) * split.p * tile.p * tile.k * tile.n <= 32768 * gpu.sms else 'prefetch')"
+                " if gpu.pdl else 'none'"
+            ),
+        ),
+    ),
+    estimate=(
+        "0.0 + (estimate.part0 + overlapped(fitted.nest_dram *"
+        " (0.0 + estimate.part1 + estimate.part2 + estimate.part2 +"
+        " float(min(K * E * N + K * E * N, estimate.part3) * bytes_of(T)) + float(P * 4) +"
+        " (0.0 + estimate.part4 * max(1.0 - estimate.part5 / max(estimate.part4, 1.0), 0.0))) / rate.memory,"
+        " estimate.part38, estimate.part46, (estimate.part47 *"
+        " (estimate.part49 * fitted.nest_memory_latency +"
+        " (0.0 + estimate.part17 * (0.0 + log2(float(estimate.part22)) * 1.0 + log2(float(estimate.part22)) * 1.0) +"
+        " 0.0) * fitted.nest_shuffle_latency + estimate.part45 * estimate.part50 + estimate.part37) +"
+        " max(estimate.part47 * estimate.part49 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part51) +"
+        " fitted.nest_not_overlapped * (estimate.part38 + estimate.part46 + estimate.part51)) +"
+        " (estimate.part0 + overlapped(fitted.nest_dram *"
+        " (0.0 + estimate.part52 * max(1.0 - estimate.part5 / max(estimate.part52, 1.0), 0.0) +"
+        " (0.0 + float(M * K * bytes_of(T)))) / rate.memory, estimate.part66, estimate.part70,"
+        " (estimate.part71 * (estimate.part72 * fitted.nest_memory_latency + 0.0 * fitted.nest_shuffle_latency +"
+        " estimate.part69 * estimate.part50 + estimate.part65) + max(estimate.part71 * estimate.part72 - 1.0, 0.0) *"
+        " fitted.nest_queueing) / rate.clock, estimate.part73) + fitted.nest_not_overlapped *"
+        " (estimate.part66 + estimate.part70 + estimate.part73))"
+    ),
+    terms=(*SHARED_TERMS.items(), *SHARED_TERMS_7.items(), *LOOPED_TERMS.items()),
+    legal=(
+        "max(launch.elements, 1) <= 65536",
+        "config.warps * gpu.warp_size <= 1024",
+        "gpu.pdl or config.overlap == 'none'",
+    ),
+    sensible=(
+        "tile.n <= next_power_of_2(N)",
+        "tile.k <= next_power_of_2(K)",
+        "tile.p <= next_power_of_2(P)",
+        "tile.i0 <= next_power_of_2(M)",
+        "min(64, next_power_of_2(N) * next_power_of_2(K) * next_power_of_2(P) * next_power_of_2(M)) <= launch.elements",
+        "split.p <= next_power_of_2(cdiv(P, tile.p))",
+        "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
+        "launch.elements <= 128 * config.warps * gpu.warp_size",
+    ),
+    scratch=(
+        DX_TOTAL_TENSOR,
+    ),
+    launches=(
+        runtime.Launch(
+            "gated_experts_backward_dx_looped",
+            programs=ESTIMATE_PART6,
+            checkers=VALUE,
+            warps="config.warps",
+            pdl=PDL,
+            tensors=("dy", "saved_z", "saved_z_2", "w", "starts", "pair", "dx_total"),
+            scalars=(),
+            values=(
+                "tiles(split.p, 1)", "tiles(K, tile.k)", "K", "N", VALUE, "E + 1", "P", "split.p", "M",
+                "dtype(call.int)", "config.overlap", "2 * config.warps * gpu.warp_size", "tile.k",
+                f"{ESTIMATE_PART18} if {ESTIMATE_PART18} < 16 else 1", "divides(tile.k, K)", "tile.p", "tile.n",
+                "config.stages if gpu.capability > 0 else 1", "divides(tile.n, N)",
+                "'' if config.cache == 'default' else 'evict_first'", "act", "dtype(T)", "choices", "0 < K",
+            ),
+            options=OPTIONS_2,
+        ),
+        runtime.Launch(
+            "gated_experts_backward_dx_looped_2",
+            programs=f"tiles(M, tile.i0) * tiles(K + ({PART_64} - 1), {FIT_6})",
+            warps="config.warps",
+            pdl=PDL,
+            tensors=("dx", "dx_total"),
+            scalars=(),
+            values=(
+                f"tiles(K + ({PART_64} - 1), {FIT_6})",
+                "K",
+                "M",
+                "dtype(call.int)",
+                "tile.i0",
+                "config.overlap",
+                (
+                    f"{PART_64} if {PART_64} > 1 else 1 if {PART_64} > 1 else 0 if stride1.dx_total == 1"
+                    " and stride1.dx == 1 and K > 0 and K % 2 == 1 else gcd(16, K, stride2.dx_total, stride2.dx)"
+                    " if gcd(16, K, stride2.dx_total, stride2.dx) < 16 else 1"
+                ),
+                FIT_6,
+                (
+                    f"1 if {PART_64} > 1 else 0 if stride1.dx_total == 1 and stride1.dx == 1 and K > 0"
+                    " and K % 2 == 1 else gcd(16, K, stride2.dx_total, stride2.dx)"
+                    " if gcd(16, K, stride2.dx_total, stride2.dx) < 16 else 1"
+                ),
+                f"divides({FIT_6}, K)",
+                (
+                    "16 // min(4, bytes_of(T)) if gcd(16, K, stride2.dx_total) < 16 // min(4, bytes_of(T))"
+                    f" and {FIT_6} >= 512 and K > 0 and stride1.dx_total == 1 and aligned.dx_total > 0"
+                    " and stride2.dx_total >= 0 and stride1.dx == 1 and aligned.dx > 0 and stride2.dx >= 0"
+                    " and stride2.dx % (16 // min(4, bytes_of(T))) == stride2.dx_total % (16 // min(4, bytes_of(T)))"
+                    " else 1"
+                ),
+                "dtype(T)",
+                "'evict_first' if config.cache == 'bypass' else ''",
+            ),
+        ),
+    ),
+)
 DESCRIPTION = runtime.Description(
     name="gated_experts_backward_dx",
-    digest="996e409b3219",
+    digest="fbc4107e2c56",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -30,7218 +3537,5 @@ DESCRIPTION = runtime.Description(
         ),
     ),
     multiplied=("T",),
-    variants=(
-        runtime.Variant(
-            name="product",
-            digest="5b8c376b6495",
-            applies="choices >= 0 and E <= 16384",
-            preferred="True",
-            knobs=(
-                runtime.Knob(
-                    "operands",
-                    ("given", "aligned"),
-                    "'given' if choices >= 0 and E <= 16384 else 'aligned'",
-                    alternatives=(
-                        (
-                            "'aligned' if not (aligned.w and"
-                            " (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or stride2.w == 1"
-                            " and stride1.w * bytes.w % 16 == 0) and stride3.w * bytes.w % 16 == 0) else 'given'"
-                            " if choices >= 0 and E <= 16384 else 'aligned'"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.p",
-                    (16, 32, 64, 128, 256),
-                    "max(fit(launch.height, 128), 16)",
-                    alternatives=(
-                        "max(fit(launch.height, 64), 16)",
-                        (
-                            "max(fit(launch.height, min(256 if launch.width <= 128 or launch.needs_work"
-                            " else 128, 256)), 16)"
-                        ),
-                        "max(fit(2 * launch.height, 128), 16)",
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.k",
-                    (16, 32, 64, 128, 256),
-                    (
-                        "max(fit(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                        " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                        " tile.p, 256 if tile.p > 32 else 64)), 3 * launch.batches * cdiv(launch.height, tile.p) *"
-                        " launch.width // (2 * gpu.sms)),"
-                        " min(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                        " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                        " tile.p, 256 if tile.p > 32 else 64)), 128 if tile.p > 64 and not launch.needs_work"
-                        " and not launch.is_narrow else 64), 16)"
-                    ),
-                    alternatives=(
-                        (
-                            "max(fit(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                            " tile.p, 256 if tile.p > 32 else 64)),"
-                            " fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                            " tile.p, 256 if tile.p > 32 else 64))),"
-                            " min(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                            " tile.p, 256 if tile.p > 32 else 64)), 128 if tile.p > 64 and not launch.needs_work"
-                            " and not launch.is_narrow else 64), 16)"
-                        ),
-                        (
-                            "max(fit(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                            " tile.p, 256 if tile.p > 32 else 64)),"
-                            " fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                            " tile.p, 256 if tile.p > 32 else 64)) // 2),"
-                            " min(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                            " tile.p, 256 if tile.p > 32 else 64)), 128 if tile.p > 64 and not launch.needs_work"
-                            " and not launch.is_narrow else 64), 16)"
-                        ),
-                        (
-                            "max(fit(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                            " tile.p, 256 if tile.p > 32 else 64)),"
-                            " fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                            " tile.p, 256 if tile.p > 32 else 64)) // 4),"
-                            " min(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                            " tile.p, 256 if tile.p > 32 else 64)), 128 if tile.p > 64 and not launch.needs_work"
-                            " and not launch.is_narrow else 64), 16)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.n",
-                    (16, 32, 64, 128, 256, 512),
-                    (
-                        "max(fit(launch.length, min(min((128 if tile.p * tile.k * max(launch.bytes // 2, 1) >= 8192"
-                        " or gpu.shared_bytes <= 160000 else 256 if tile.p > 32 else 512) // launch.bytes, 32"
-                        " if tile.p * tile.k >= 8192 else 64) if launch.is_narrow"
-                        " else (128 if tile.p * tile.k * max(launch.bytes // 2, 1) >= 8192"
-                        " or gpu.shared_bytes <= 160000 else 256 if tile.p > 32 else 512) // launch.bytes,"
-                        " (gpu.shared_bytes - 16384) // (2 * (tile.p + tile.k) * launch.bytes))), 16, 32 //"
-                        " bytes_of(T))"
-                    ),
-                ),
-                runtime.Knob(
-                    "split.n",
-                    (1, 2, 3, 4, 6, 8, 12, 16, 32, 64),
-                    (
-                        "max(fit(min(gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64),"
-                        " min(gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64)), 3 *"
-                        " fit(min(gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64) // 3,"
-                        " min(gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64) // 3) *"
-                        " int(min(gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64) >= 3)"
-                        " if min(gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64) < 16 else 1)"
-                    ),
-                    alternatives=(
-                        "1",
-                        (
-                            "max(fit(min((2 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
-                            " launch.steps // 4, 64), min((2 if launch.stage_bytes <= 16384 else 1) * gpu.sms //"
-                            " max(launch.tiles, 1), launch.steps // 4, 64)), 3 *"
-                            " fit(min((2 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
-                            " launch.steps // 4, 64) // 3, min((2 if launch.stage_bytes <= 16384 else 1) * gpu.sms //"
-                            " max(launch.tiles, 1), launch.steps // 4, 64) // 3) *"
-                            " int(min((2 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
-                            " launch.steps // 4, 64) >= 3) if"
-                            " min((2 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
-                            " launch.steps // 4, 64) < 16 else 1)"
-                        ),
-                        (
-                            "max(fit(min((4 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
-                            " launch.steps // 4, 64), min((4 if launch.stage_bytes <= 16384 else 1) * gpu.sms //"
-                            " max(launch.tiles, 1), launch.steps // 4, 64)), 3 *"
-                            " fit(min((4 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
-                            " launch.steps // 4, 64) // 3, min((4 if launch.stage_bytes <= 16384 else 1) * gpu.sms //"
-                            " max(launch.tiles, 1), launch.steps // 4, 64) // 3) *"
-                            " int(min((4 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
-                            " launch.steps // 4, 64) >= 3) if"
-                            " min((4 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
-                            " launch.steps // 4, 64) < 16 else 1)"
-                        ),
-                        (
-                            "max(fit(min((8 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
-                            " launch.steps // 4, 64), min((8 if launch.stage_bytes <= 16384 else 1) * gpu.sms //"
-                            " max(launch.tiles, 1), launch.steps // 4, 64)), 3 *"
-                            " fit(min((8 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
-                            " launch.steps // 4, 64) // 3, min((8 if launch.stage_bytes <= 16384 else 1) * gpu.sms //"
-                            " max(launch.tiles, 1), launch.steps // 4, 64) // 3) *"
-                            " int(min((8 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
-                            " launch.steps // 4, 64) >= 3) if"
-                            " min((8 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
-                            " launch.steps // 4, 64) < 16 else 1)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "warps",
-                    (2, 4, 8),
-                    (
-                        "8 if 2 * tile.p * tile.k * max(launch.bytes // 2, 1) >"
-                        " (16384 if gpu.shared_bytes > 160000 and gpu.tma else 8192)"
-                        " or launch.accumulators * tile.p * tile.k > 16384 or launch.is_narrow and tile.p > 64 else 4"
-                    ),
-                ),
-                runtime.Knob(
-                    "loads",
-                    ("pointers", "tma"),
-                    (
-                        "'tma' if gpu.tma and (tile.p > 32"
-                        " or not (aligned.dy and stride1.dy == 1 and 0 % (16 // bytes_of(T)) == 0"
-                        " and N % (16 // bytes_of(T)) == 0 and stride2.dy % (16 // bytes_of(T)) == 0"
-                        " and aligned.saved_z_2 and stride1.saved_z_2 == 1 and N % 4 == 0"
-                        " and stride2.saved_z_2 % 4 == 0 and aligned.saved_z and stride1.saved_z == 1"
-                        " and stride2.saved_z % 4 == 0 and operands.aligned.w"
-                        " and (operands.stride2.w == 1 and N % 16 == 0 and operands.stride3.w % 16 == 0"
-                        " and operands.stride1.w % 16 == 0 or operands.stride1.w == 1"
-                        " and 0 % (16 // bytes_of(T)) == 0 and K % (16 // bytes_of(T)) == 0"
-                        " and operands.stride3.w % (16 // bytes_of(T)) == 0"
-                        " and operands.stride2.w % (16 // bytes_of(T)) == 0))) else 'pointers'"
-                    ),
-                ),
-                runtime.Knob(
-                    "swap",
-                    ("no", "yes"),
-                    (
-                        "'yes' if gpu.capability == 90 and tile.k >= 64"
-                        " and (tile.p < 64 or bytes_of(T) == 4 and launch.tma and operands.stride1.w == 1) else 'no'"
-                    ),
-                ),
-                runtime.Knob("grid", ("tiles", "persistent", "paired"), "'tiles'"),
-                runtime.Knob(
-                    "pieces",
-                    (1, 2, 4),
-                    (
-                        "fit(tile.k // 16, min(launch.registers // 32, 4))"
-                        " if not (aligned.dx_total and stride1.dx_total == 1 and K % 16 == 0"
-                        " and stride2.dx_total % 16 == 0) and split.n == 1 else 2 if launch.resident"
-                        " and tile.k > 128 else 1"
-                    ),
-                ),
-                runtime.Knob(
-                    "stages",
-                    (1, 2, 3, 4, 5, 6, 7, 8),
-                    (
-                        "max(min((gpu.shared_bytes // (2 if 2 * (3 * launch.stage_bytes + launch.other_bytes) <="
-                        " gpu.shared_bytes and split.n * launch.tiles > gpu.sms and config.warps < 8"
-                        " and tile.p > 32 else 1) - launch.other_bytes - (16384 if launch.resident else 0)) //"
-                        " launch.stage_bytes, 8 if tile.p > 32 and split.n * launch.tiles <= gpu.sms else 3"
-                        " if tile.p <= 32 and cdiv(split.n * launch.tiles, gpu.sms) == 3"
-                        " and launch.stage_bytes > 16384 else 4, launch.steps + 1), 1)"
-                    ),
-                ),
-                runtime.Knob("group", (1, 4, 8, 16), "8"),
-                runtime.Knob(
-                    "tail",
-                    ("whole", "halved"),
-                    "'halved' if tile.p >= 128 and launch.height <= 256 and not launch.needs_work else 'whole'",
-                ),
-                runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.pdl else 'none'"),
-            ),
-            estimate=(
-                "0.0 + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
-                " (estimate.part1 if abs(estimate.part1) >= 4.611686018427388e+18 else float(estimate.part2)) *"
-                " float(bytes_of(T)) / rate.memory if config.operands == 'aligned' and estimate.part0 else 0.0) +"
-                " (fitted.gemm_launch_cycles / rate.clock +"
-                " overlapped(estimate.gemm.turns * estimate.gemm.tile / rate.clock, fitted.gemm_memory *"
-                " (0.0 + 1.0 * float(P * N * bytes_of(T)) + estimate.part3 + estimate.part3 +"
-                " (1.0 - exp(float(-P) / float(max(E, 1)))) *"
-                " float(min(K * E * N + K * E * N, estimate.part2) * bytes_of(T)) + 1.0 *"
-                " float(min(K * P, M * K) * 4)) / rate.memory)) +"
-                " (fitted.gemm_merge_cycles / rate.clock + fitted.gemm_partial_traffic *"
-                " float(4 * split.n * launch.batches * launch.height * launch.width * 2) / rate.l2 if split.n > 1"
-                " else 0.0) + ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part5)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part6 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part6, 1.0), 0.0) +"
-                " (0.0 + float(M * K * bytes_of(T)))) / rate.memory, estimate.part18, estimate.part21,"
-                " (estimate.part22 * (estimate.part23 * fitted.nest_memory_latency + 0.0 * fitted.nest_shuffle_latency"
-                " + estimate.part20 * max(float(estimate.part5) / 4.0, fitted.nest_instruction_latency) +"
-                " estimate.part17) + max(estimate.part22 * estimate.part23 - 1.0, 0.0) * fitted.nest_queueing) /"
-                " rate.clock, estimate.part24) + fitted.nest_not_overlapped *"
-                " (estimate.part18 + estimate.part21 + estimate.part24))"
-            ),
-            terms=(
-                ("stride2.dx_total", "K if M > 1 else 0"),
-                ("stride1.dx_total", "1 if K > 1 else 0"),
-                ("aligned.dx_total", "True"),
-                ("bytes.dx_total", "4"),
-                ("aligned.w_aligned", "True"),
-                ("bytes.w_aligned", "bytes_of(T)"),
-                ("stride3.w_aligned", "2 * N * cdiv(K, 16) * 16 if E > 1 else 0"),
-                ("stride2.w_aligned", "cdiv(K, 16) * 16 if 2 * N > 1 else 0"),
-                ("stride1.w_aligned", "1 if cdiv(K, 16) * 16 > 1 else 0"),
-                (
-                    "operands.aligned.w",
-                    (
-                        "1 if config.operands == 'aligned'"
-                        " and not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
-                        " or stride2.w == 1 and stride1.w * bytes.w % 16 == 0) and stride3.w * bytes.w % 16 == 0)"
-                        " else aligned.w"
-                    ),
-                ),
-                (
-                    "operands.span.w",
-                    (
-                        "E * 2 * N * cdiv(K, 16) * 16 if config.operands == 'aligned'"
-                        " and not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
-                        " or stride2.w == 1 and stride1.w * bytes.w % 16 == 0) and stride3.w * bytes.w % 16 == 0)"
-                        " else span.w"
-                    ),
-                ),
-                (
-                    "operands.stride3.w",
-                    (
-                        "(2 * N * cdiv(K, 16) * 16 if E > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
-                        " or stride2.w == 1 and stride1.w * bytes.w % 16 == 0) and stride3.w * bytes.w % 16 == 0)"
-                        " else stride3.w"
-                    ),
-                ),
-                (
-                    "operands.stride2.w",
-                    (
-                        "(cdiv(K, 16) * 16 if 2 * N > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
-                        " or stride2.w == 1 and stride1.w * bytes.w % 16 == 0) and stride3.w * bytes.w % 16 == 0)"
-                        " else stride2.w"
-                    ),
-                ),
-                (
-                    "operands.stride1.w",
-                    (
-                        "(1 if cdiv(K, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
-                        " or stride2.w == 1 and stride1.w * bytes.w % 16 == 0) and stride3.w * bytes.w % 16 == 0)"
-                        " else stride1.w"
-                    ),
-                ),
-                ("launch.tma", "config.loads == 'tma'"),
-                ("launch.swap", "config.swap == 'yes'"),
-                ("launch.resident", "0 if config.grid == 'tiles' else 1 if config.grid == 'persistent' else 2"),
-                ("launch.height", "cdiv(P, max(E, 1))"),
-                ("launch.width", "K"),
-                ("launch.length", "N"),
-                ("launch.batches", "E"),
-                ("launch.bytes", "bytes_of(T)"),
-                ("launch.needs_work", "False"),
-                (
-                    "launch.is_narrow",
-                    (
-                        "not (aligned.dy and stride1.dy == 1 and 0 % (16 // bytes_of(T)) == 0"
-                        " and N % (16 // bytes_of(T)) == 0 and stride2.dy % (16 // bytes_of(T)) == 0)"
-                        " and N == launch.length or not (aligned.saved_z_2 and stride1.saved_z_2 == 1"
-                        " and N % 4 == 0 and stride2.saved_z_2 % 4 == 0) and N == launch.length"
-                        " or not (aligned.saved_z and stride1.saved_z == 1 and N % 4 == 0"
-                        " and stride2.saved_z % 4 == 0) and N == launch.length"
-                        " or not (gpu.tma and operands.aligned.w"
-                        " and (operands.stride1.w if operands.stride1.w == 1 else operands.stride2.w) == 1"
-                        " and (K if operands.stride1.w == 1 else N) > 0"
-                        " and describable(E, operands.stride3.w, bytes.w)"
-                        " and describable(N if operands.stride1.w == 1 else K, operands.stride2.w"
-                        " if operands.stride1.w == 1 else operands.stride1.w, bytes.w) or operands.aligned.w"
-                        " and (operands.stride2.w == 1 and N % 16 == 0 and operands.stride3.w % 16 == 0"
-                        " and operands.stride1.w % 16 == 0 or operands.stride1.w == 1"
-                        " and 0 % (16 // bytes_of(T)) == 0 and K % (16 // bytes_of(T)) == 0"
-                        " and operands.stride3.w % (16 // bytes_of(T)) == 0"
-                        " and operands.stride2.w % (16 // bytes_of(T)) == 0)) and N == launch.length"
-                        " or not (gpu.tma and operands.aligned.w"
-                        " and (operands.stride1.w if operands.stride1.w == 1 else operands.stride2.w) == 1"
-                        " and (K if operands.stride1.w == 1 else N) > 0"
-                        " and N * operands.stride2.w * bytes.w % 16 == 0"
-                        " and describable(E, operands.stride3.w, bytes.w)"
-                        " and describable(N if operands.stride1.w == 1 else K, operands.stride2.w"
-                        " if operands.stride1.w == 1 else operands.stride1.w, bytes.w) or operands.aligned.w"
-                        " and (operands.stride2.w == 1 and N % 16 == 0 and operands.stride3.w % 16 == 0"
-                        " and operands.stride1.w % 16 == 0 or operands.stride1.w == 1"
-                        " and 0 % (16 // bytes_of(T)) == 0 and K % (16 // bytes_of(T)) == 0"
-                        " and operands.stride3.w % (16 // bytes_of(T)) == 0"
-                        " and operands.stride2.w % (16 // bytes_of(T)) == 0)) and N == launch.length"
-                    ),
-                ),
-                ("launch.accumulators", "2 if bytes_of(T) == 2 else 3"),
-                ("launch.registers", "launch.accumulators * tile.p * tile.k // (config.warps * gpu.warp_size)"),
-                ("launch.tiles", "min(P // tile.p + E, P) * tiles(K, tile.k)"),
-                ("launch.steps", "cdiv(launch.length, tile.n)"),
-                ("launch.first_tile", "0"),
-                ("launch.column_tiles", "tiles(launch.width, tile.k)"),
-                (
-                    "launch.stage_bytes",
-                    (
-                        "max((tile.p * tile.n * (64 + 8 * bytes_of(T)) + tile.k * tile.n * 8 * bytes_of(T) + tile.p *"
-                        " tile.n * (32 + 8 * bytes_of(T)) + tile.k * tile.n * 8 * bytes_of(T)) // 8, 1)"
-                    ),
-                ),
-                ("launch.result_bytes", "4 * tile.p * tile.k // config.pieces"),
-                (
-                    "launch.other_bytes",
-                    (
-                        "(tile.p * tile.n * (64 if bytes_of(T) > 2 else 8 * bytes_of(T)) + tile.k * tile.n *"
-                        " (64 if bytes_of(T) > 2 else 0) + tile.p * tile.n *"
-                        " (64 if bytes_of(T) > 2 else 8 * bytes_of(T)) + tile.k * tile.n *"
-                        " (64 if bytes_of(T) > 2 else 0)) // 8 + 2048 + (launch.result_bytes if launch.resident else 0)"
-                    ),
-                ),
-                (
-                    "launch.shared_bytes",
-                    "max(config.stages * launch.stage_bytes + launch.other_bytes, launch.result_bytes)",
-                ),
-                (
-                    "estimate.gemm.tiles",
-                    (
-                        "max((1.0 - exp(float(-P) / float(max(E, 1)))) * float(E), float(P) / float(tile.p) +"
-                        " (1.0 - exp(float(-P) / float(max(E, 1)))) * float(E) * 0.5) * float(cdiv(K, tile.k))"
-                    ),
-                ),
-                ("estimate.gemm.turns", "ceil(estimate.gemm.tiles * float(split.n) / float(gpu.sms))"),
-                (
-                    "estimate.gemm.registers",
-                    (
-                        "float(launch.registers + 56) + float(3 *"
-                        " (tile.p * tile.n * (0 if aligned.dy and stride1.dy == 1 and 0 % (16 // bytes_of(T)) == 0"
-                        " and N % (16 // bytes_of(T)) == 0 and stride2.dy % (16 // bytes_of(T)) == 0 else 1) + tile.p"
-                        " * tile.n * (0 if aligned.saved_z_2 and stride1.saved_z_2 == 1 and N % 4 == 0"
-                        " and stride2.saved_z_2 % 4 == 0 else 1) + tile.p * tile.n *"
-                        " (0 if aligned.saved_z and stride1.saved_z == 1 and N % 4 == 0"
-                        " and stride2.saved_z % 4 == 0 else 1) + tile.k * tile.n *"
-                        " (0 if launch.tma and operands.aligned.w"
-                        " and (operands.stride1.w if operands.stride1.w == 1 else operands.stride2.w) == 1"
-                        " and (K if operands.stride1.w == 1 else N) > 0"
-                        " and describable(E, operands.stride3.w, bytes.w)"
-                        " and describable(N if operands.stride1.w == 1 else K, operands.stride2.w"
-                        " if operands.stride1.w == 1 else operands.stride1.w, bytes.w) or operands.aligned.w"
-                        " and (operands.stride2.w == 1 and N % 16 == 0 and operands.stride3.w % 16 == 0"
-                        " and operands.stride1.w % 16 == 0 or operands.stride1.w == 1"
-                        " and 0 % (16 // bytes_of(T)) == 0 and K % (16 // bytes_of(T)) == 0"
-                        " and operands.stride3.w % (16 // bytes_of(T)) == 0"
-                        " and operands.stride2.w % (16 // bytes_of(T)) == 0) else 1) + tile.p * tile.n *"
-                        " (0 if aligned.dy and stride1.dy == 1 and 0 % (16 // bytes_of(T)) == 0"
-                        " and N % (16 // bytes_of(T)) == 0 and stride2.dy % (16 // bytes_of(T)) == 0 else 1) + tile.p"
-                        " * tile.n * (0 if aligned.saved_z and stride1.saved_z == 1 and N % 4 == 0"
-                        " and stride2.saved_z % 4 == 0 else 1) + tile.k * tile.n *"
-                        " (0 if launch.tma and operands.aligned.w"
-                        " and (operands.stride1.w if operands.stride1.w == 1 else operands.stride2.w) == 1"
-                        " and (K if operands.stride1.w == 1 else N) > 0"
-                        " and N * operands.stride2.w * bytes.w % 16 == 0"
-                        " and describable(E, operands.stride3.w, bytes.w)"
-                        " and describable(N if operands.stride1.w == 1 else K, operands.stride2.w"
-                        " if operands.stride1.w == 1 else operands.stride1.w, bytes.w) or operands.aligned.w"
-                        " and (operands.stride2.w == 1 and N % 16 == 0 and operands.stride3.w % 16 == 0"
-                        " and operands.stride1.w % 16 == 0 or operands.stride1.w == 1"
-                        " and 0 % (16 // bytes_of(T)) == 0 and K % (16 // bytes_of(T)) == 0"
-                        " and operands.stride3.w % (16 // bytes_of(T)) == 0"
-                        " and operands.stride2.w % (16 // bytes_of(T)) == 0) else 1))) /"
-                        " float(config.warps * gpu.warp_size)"
-                    ),
-                ),
-                (
-                    "estimate.gemm.occupancy",
-                    (
-                        "estimate.gemm.turns / ceil(estimate.gemm.turns /"
-                        " (float(launch.resident) if launch.resident > 0"
-                        " else floor(max(min(float(gpu.shared_bytes) / float(launch.shared_bytes), rate.registers /"
-                        " (float(config.warps * gpu.warp_size) * min(estimate.gemm.registers, 255.0))), 1.0))))"
-                    ),
-                ),
-                ("estimate.gemm.steps", "cdiv(cdiv(N, tile.n), split.n)"),
-                (
-                    "estimate.gemm.multiplying",
-                    (
-                        "0.0 + float(cdiv(cdiv(N, tile.n), split.n)) *"
-                        " (0.0 + float(tile.k if launch.swap else tile.p) *"
-                        " ((float(max(tile.p if launch.swap"
-                        " else tile.k, 32 + (tile.p if launch.swap else tile.k) // 2))"
-                        " if (tile.k if launch.swap else tile.p) >= 64 and config.warps >= 4"
-                        " else 1.5 * float(tile.p if launch.swap else tile.k)) if gpu.capability >= 90"
-                        " else float(tile.p if launch.swap else tile.k)) *"
-                        " (float(tile.n * bytes_of(T) * (3 if bytes_of(T) > 2 else 1)) / rate.mma) +"
-                        " float(tile.k if launch.swap else tile.p) *"
-                        " ((float(max(tile.p if launch.swap"
-                        " else tile.k, 32 + (tile.p if launch.swap else tile.k) // 2))"
-                        " if (tile.k if launch.swap else tile.p) >= 64 and config.warps >= 4"
-                        " else 1.5 * float(tile.p if launch.swap else tile.k)) if gpu.capability >= 90"
-                        " else float(tile.p if launch.swap else tile.k)) *"
-                        " (float(tile.n * bytes_of(T) * (3 if bytes_of(T) > 2 else 1)) / rate.mma))"
-                    ),
-                ),
-                (
-                    "estimate.gemm.narrow",
-                    (
-                        "0.0 + float(cdiv(cdiv(N, tile.n), split.n)) *"
-                        " (0.0 + float(tile.p * tile.n) *"
-                        " (0.0 if aligned.dy and stride1.dy == 1 and 0 % (16 // bytes_of(T)) == 0"
-                        " and N % (16 // bytes_of(T)) == 0 and stride2.dy % (16 // bytes_of(T)) == 0"
-                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(N, 16) if stride1.dy == 1 else 16 if stride2.dy == 1 else 1)) +"
-                        " float(tile.p * tile.n) * (0.0 if aligned.saved_z_2 and stride1.saved_z_2 == 1"
-                        " and N % 4 == 0 and stride2.saved_z_2 % 4 == 0"
-                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(N, 16) if stride1.saved_z_2 == 1 else 16 if stride2.saved_z_2 == 1 else 1)) +"
-                        " float(tile.p * tile.n) * (0.0 if aligned.saved_z and stride1.saved_z == 1 and N % 4 == 0"
-                        " and stride2.saved_z % 4 == 0 else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(N, 16) if stride1.saved_z == 1 else 16 if stride2.saved_z == 1 else 1)) +"
-                        " float(tile.k * tile.n) * (0.0 if launch.tma and operands.aligned.w"
-                        " and (operands.stride1.w if operands.stride1.w == 1 else operands.stride2.w) == 1"
-                        " and (K if operands.stride1.w == 1 else N) > 0"
-                        " and describable(E, operands.stride3.w, bytes.w)"
-                        " and describable(N if operands.stride1.w == 1 else K, operands.stride2.w"
-                        " if operands.stride1.w == 1 else operands.stride1.w, bytes.w) or operands.aligned.w"
-                        " and (operands.stride2.w == 1 and N % 16 == 0 and operands.stride3.w % 16 == 0"
-                        " and operands.stride1.w % 16 == 0 or operands.stride1.w == 1"
-                        " and 0 % (16 // bytes_of(T)) == 0 and K % (16 // bytes_of(T)) == 0"
-                        " and operands.stride3.w % (16 // bytes_of(T)) == 0"
-                        " and operands.stride2.w % (16 // bytes_of(T)) == 0)"
-                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(N, 16) if operands.stride2.w == 1 else 16 if operands.stride1.w == 1 else 1)) +"
-                        " float(tile.p * tile.n) * (0.0 if aligned.dy and stride1.dy == 1"
-                        " and 0 % (16 // bytes_of(T)) == 0 and N % (16 // bytes_of(T)) == 0"
-                        " and stride2.dy % (16 // bytes_of(T)) == 0"
-                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(N, 16) if stride1.dy == 1 else 16 if stride2.dy == 1 else 1)) +"
-                        " float(tile.p * tile.n) * (0.0 if aligned.saved_z and stride1.saved_z == 1 and N % 4 == 0"
-                        " and stride2.saved_z % 4 == 0 else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(N, 16) if stride1.saved_z == 1 else 16 if stride2.saved_z == 1 else 1)) +"
-                        " float(tile.k * tile.n) * (0.0 if launch.tma and operands.aligned.w"
-                        " and (operands.stride1.w if operands.stride1.w == 1 else operands.stride2.w) == 1"
-                        " and (K if operands.stride1.w == 1 else N) > 0"
-                        " and N * operands.stride2.w * bytes.w % 16 == 0"
-                        " and describable(E, operands.stride3.w, bytes.w)"
-                        " and describable(N if operands.stride1.w == 1 else K, operands.stride2.w"
-                        " if operands.stride1.w == 1 else operands.stride1.w, bytes.w) or operands.aligned.w"
-                        " and (operands.stride2.w == 1 and N % 16 == 0 and operands.stride3.w % 16 == 0"
-                        " and operands.stride1.w % 16 == 0 or operands.stride1.w == 1"
-                        " and 0 % (16 // bytes_of(T)) == 0 and K % (16 // bytes_of(T)) == 0"
-                        " and operands.stride3.w % (16 // bytes_of(T)) == 0"
-                        " and operands.stride2.w % (16 // bytes_of(T)) == 0)"
-                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(N, 16) if operands.stride2.w == 1 else 16 if operands.stride1.w == 1 else 1)))"
-                    ),
-                ),
-                (
-                    "estimate.gemm.loading",
-                    (
-                        "0.0 + float(cdiv(cdiv(N, tile.n), split.n)) *"
-                        " (fitted.gemm_load * (float((tile.p * tile.n * (64 + 8 * bytes_of(T)) + tile.k * tile.n * 8 *"
-                        " bytes_of(T) + tile.p * tile.n * (32 + 8 * bytes_of(T)) + tile.k * tile.n * 8 * bytes_of(T))"
-                        " // 8) + fitted.gemm_zero_fill * 0.0) / (rate.l2 / (rate.clock * float(gpu.sms)))) +"
-                        " estimate.gemm.narrow"
-                    ),
-                ),
-                (
-                    "estimate.gemm.computing",
-                    (
-                        "(0.0 + float(cdiv(cdiv(N, tile.n), split.n)) *"
-                        " (0.0 + float(tile.p * tile.n) * fitted.gemm_address + float(tile.p * tile.n) *"
-                        " fitted.gemm_address + float(tile.p * tile.n) * fitted.gemm_address + float(tile.k * tile.n)"
-                        " * (0.0 if launch.tma and operands.aligned.w"
-                        " and (operands.stride1.w if operands.stride1.w == 1 else operands.stride2.w) == 1"
-                        " and (K if operands.stride1.w == 1 else N) > 0"
-                        " and describable(E, operands.stride3.w, bytes.w)"
-                        " and describable(N if operands.stride1.w == 1 else K, operands.stride2.w"
-                        " if operands.stride1.w == 1 else operands.stride1.w, bytes.w) else fitted.gemm_address) +"
-                        " float(tile.p * tile.n) * fitted.gemm_address + float(tile.p * tile.n) * fitted.gemm_address"
-                        " + float(tile.k * tile.n) * (0.0 if launch.tma and operands.aligned.w"
-                        " and (operands.stride1.w if operands.stride1.w == 1 else operands.stride2.w) == 1"
-                        " and (K if operands.stride1.w == 1 else N) > 0"
-                        " and N * operands.stride2.w * bytes.w % 16 == 0"
-                        " and describable(E, operands.stride3.w, bytes.w)"
-                        " and describable(N if operands.stride1.w == 1 else K, operands.stride2.w"
-                        " if operands.stride1.w == 1 else operands.stride1.w, bytes.w) else fitted.gemm_address) +"
-                        " (0.0 + float(tile.p * tile.n) *"
-                        " (((fitted.gemm_split_f32 if (tile.k if launch.swap else tile.p) >= 64"
-                        " and config.warps >= 4 else fitted.gemm_split_f32_by_warps) if bytes_of(T) > 2"
-                        " else fitted.gemm_staging) + 0.0 +"
-                        " float(6 + (21 if act == 'silu' else 0) + (42 if act != 'silu' and act == 'gelu' else 0) +"
-                        " (35 if act != 'silu' and act != 'gelu' else 0) + (5 if act != 'silu' else 0))) +"
-                        " float(tile.k * tile.n) * (((fitted.gemm_split_f32"
-                        " if (tile.k if launch.swap else tile.p) >= 64 and config.warps >= 4"
-                        " else fitted.gemm_split_f32_by_warps) if bytes_of(T) > 2 else fitted.gemm_staging"
-                        " if bytes_of(T) < bytes_of(T) else 0.0) + 0.0) + float(tile.p * tile.n) *"
-                        " (((fitted.gemm_split_f32 if (tile.k if launch.swap else tile.p) >= 64"
-                        " and config.warps >= 4 else fitted.gemm_split_f32_by_warps) if bytes_of(T) > 2"
-                        " else fitted.gemm_staging) + 0.0 +"
-                        " float(5 + (17 if act == 'silu' else 0) + (2 if act != 'silu' else 0) +"
-                        " (28 if act != 'silu' and act == 'gelu' else 0) +"
-                        " (27 if act != 'silu' and act != 'gelu' else 0))) + float(tile.k * tile.n) *"
-                        " (((fitted.gemm_split_f32 if (tile.k if launch.swap else tile.p) >= 64"
-                        " and config.warps >= 4 else fitted.gemm_split_f32_by_warps) if bytes_of(T) > 2"
-                        " else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0) + 0.0)) +"
-                        " float(tile.p * tile.k) * (float((launch.accumulators - 2) * tile.n) / 128.0)) + 0.0) /"
-                        " rate.lanes"
-                    ),
-                ),
-                (
-                    "estimate.gemm.fetching",
-                    (
-                        "estimate.gemm.steps * fitted.gemm_latency_cycles /"
-                        " (estimate.gemm.occupancy * float(max(config.stages - 1, 1)))"
-                    ),
-                ),
-                (
-                    "estimate.gemm.tile",
-                    (
-                        "(overlapped(estimate.gemm.multiplying + estimate.gemm.computing, estimate.gemm.loading,"
-                        " estimate.gemm.fetching) + (fitted.gemm_sum_wait_cycles *"
-                        " float(cdiv(cdiv(N, tile.n), split.n) * cdiv(tile.n, 128) if launch.accumulators > 2 else 0)"
-                        " + 0.0 * fitted.gemm_mask_wait_cycles + fitted.gemm_stalls *"
-                        " (estimate.gemm.computing + estimate.gemm.narrow)) / estimate.gemm.occupancy) *"
-                        " (1.0 + 0.01 * max(estimate.gemm.registers - 255.0, 0.0)) + 2.0 * fitted.gemm_tile_cycles /"
-                        " estimate.gemm.occupancy + float(tile.p * tile.k) *"
-                        " (4.0 * fitted.gemm_store * 2.0 if split.n > 1"
-                        " else 1.0 / rate.lanes + (0.0 + (fitted.gemm_store * 4.0 +"
-                        " (0.0 if aligned.dx_total and stride1.dx_total == 1 and K % 16 == 0"
-                        " and stride2.dx_total % 16 == 0 else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(K, 16) if stride1.dx_total == 1 else 1)) / 2.0)))"
-                    ),
-                ),
-                (
-                    "estimate.part0",
-                    (
-                        "not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or stride2.w == 1"
-                        " and stride1.w * bytes.w % 16 == 0) and stride3.w * bytes.w % 16 == 0)"
-                    ),
-                ),
-                ("estimate.part1", "float(E * 2 * N) * float(K)"),
-                ("estimate.part2", "E * 2 * N * K"),
-                ("estimate.part3", "1.0 * float(P * N * 4)"),
-                ("estimate.part4", "fit(M, 4096 // fit(K, 4096))"),
-                ("estimate.part5", "fit(8, estimate.part4 * fit(K, 4096) // 512)"),
-                ("estimate.part6", "float(M * K * 4)"),
-                ("estimate.part7", "tiles(M, estimate.part4) * tiles(K, fit(K, 4096))"),
-                ("estimate.part8", "float(max(K, 1)) / float(cdiv(max(K, 1), fit(K, 4096)))"),
-                ("estimate.part9", "float(max(M, 1)) / float(cdiv(max(M, 1), estimate.part4))"),
-                ("estimate.part10", "1.0 * estimate.part8 * estimate.part9 * 4.0"),
-                (
-                    "estimate.part11",
-                    (
-                        "max(0 if stride1.dx_total == 1 and stride1.dx == 1 and K > 0 and K % 2 == 1"
-                        " else gcd(16, K, stride2.dx_total, stride2.dx)"
-                        " if gcd(16, K, stride2.dx_total, stride2.dx) < 16 else 1, 1)"
-                    ),
-                ),
-                (
-                    "estimate.part12",
-                    (
-                        "max(min(min(estimate.part11 if gcd(16, stride1.dx_total, M) < 16"
-                        " else gcd(16, stride1.dx_total, M), 16, 4) if stride2.dx_total == 1 else 1, estimate.part4),"
-                        " min(min(estimate.part11 if gcd(16, stride2.dx_total, K) < 16"
-                        " else gcd(16, stride2.dx_total, K), 16, 4) if stride1.dx_total == 1 else 1, fit(K, 4096)))"
-                    ),
-                ),
-                (
-                    "estimate.part13",
-                    "max(min(estimate.part12, estimate.part4 * fit(K, 4096) // (estimate.part5 * gpu.warp_size)), 1)",
-                ),
-                (
-                    "estimate.part14",
-                    (
-                        "cdiv(fit(K, 4096), min(estimate.part5 * gpu.warp_size, cdiv(fit(K, 4096), estimate.part13)))"
-                        " * cdiv(estimate.part4, min(estimate.part4,"
-                        " cdiv(estimate.part5 * gpu.warp_size * estimate.part13, fit(K, 4096))))"
-                    ),
-                ),
-                (
-                    "estimate.part15",
-                    (
-                        "16.0 + (0.0 + (1.0 if estimate.part12 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part14) + 0.0 + fitted.nest_registers * float(estimate.part14)) + 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part16",
-                    "min(min(estimate.part15, 255.0), rate.registers / float(estimate.part5 * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part17",
-                    (
-                        "(0.0 + 1.0 * (0.0 + estimate.part10 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part9 if stride2.dx_total == 1"
-                        " else 1.0), estimate.part8 * (estimate.part9"
-                        " if estimate.part8 >= float(stride2.dx_total) else 1.0) if stride1.dx_total == 1 else 1.0) *"
-                        " 4.0)) * 1.0 / 1.0 + 1.0 * estimate.part8 * estimate.part9 * float(bytes_of(T)) *"
-                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part9 if stride2.dx == 1 else 1.0),"
-                        " estimate.part8 * (estimate.part9 if estimate.part8 >= float(stride2.dx) else 1.0)"
-                        " if stride1.dx == 1 else 1.0) * float(bytes_of(T))))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part15 - estimate.part16) * float(estimate.part5 * gpu.warp_size) * 1.0)) /"
-                        " fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part18", "float(cdiv(estimate.part7, gpu.sms)) * estimate.part17 / rate.clock"),
-                (
-                    "estimate.part19",
-                    (
-                        "max(min(min(estimate.part11 if gcd(16, stride1.dx, M) < 16"
-                        " else gcd(16, stride1.dx, M), 16, 16 // bytes_of(T)) if stride2.dx == 1"
-                        " else 1, estimate.part4), min(min(estimate.part11 if gcd(16, stride2.dx, K) < 16"
-                        " else gcd(16, stride2.dx, K), 16, 16 // bytes_of(T)) if stride1.dx == 1 else 1, fit(K, 4096)))"
-                    ),
-                ),
-                (
-                    "estimate.part20",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part14) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part14, estimate.part12)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part14, estimate.part19)) +"
-                        " (0.0 if min(estimate.part19, cdiv(fit(K, 4096) * estimate.part4, estimate.part5 *"
-                        " gpu.warp_size)) == estimate.part13"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part14))) / 1.0) + 0.0"
-                        " + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part21",
-                    (
-                        "float(cdiv(estimate.part7, gpu.sms) * estimate.part5 * gpu.warp_size) * estimate.part20 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part22",
-                    (
-                        "max(float(cdiv(estimate.part7, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part16, rate.threads) /"
-                        " float(estimate.part5 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part10), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part23", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part24", "float(estimate.part7) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.planner_copy_launch", "2500.0"),
-                ("fitted.planner_copy", "1.25"),
-                ("fitted.gemm_launch_cycles", "2640.0"),
-                ("fitted.gemm_memory", "1.17"),
-                ("fitted.gemm_merge_cycles", "1520.0"),
-                ("fitted.gemm_partial_traffic", "1.79"),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.nest_warp_start", "4.06"),
-                ("fitted.nest_dram", "1.08"),
-                ("fitted.nest_l2_share", "0.305"),
-                ("fitted.nest_memory_latency", "169.0"),
-                ("fitted.nest_shuffle_latency", "9.58"),
-                ("fitted.nest_instruction_latency", "2.87"),
-                ("fitted.nest_queueing", "126.0"),
-                ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.gemm_narrow_cycles", "0.0906"),
-                ("fitted.gemm_sector_cycles", "0.575"),
-                ("fitted.gemm_load", "0.337"),
-                ("fitted.gemm_zero_fill", "1.57"),
-                ("fitted.gemm_address", "0.188"),
-                ("fitted.gemm_split_f32", "6.14"),
-                ("fitted.gemm_split_f32_by_warps", "43.9"),
-                ("fitted.gemm_staging", "0.141"),
-                ("fitted.gemm_latency_cycles", "1410.0"),
-                ("fitted.gemm_sum_wait_cycles", "133.0"),
-                ("fitted.gemm_mask_wait_cycles", "2000.0"),
-                ("fitted.gemm_stalls", "0.994"),
-                ("fitted.gemm_tile_cycles", "2410.0"),
-                ("fitted.gemm_store", "0.0384"),
-                ("fitted.nest_scalar_registers", "1.6"),
-                ("fitted.nest_registers", "1.03"),
-                ("fitted.nest_load_run", "52.6"),
-                ("fitted.nest_store_run", "143.0"),
-                ("fitted.nest_spill_bytes", "5.32"),
-                ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_prologue", "40.1"),
-                ("fitted.nest_issue", "0.414"),
-                ("fitted.nest_access", "7.56"),
-                ("fitted.nest_conversion", "8.58"),
-                ("fitted.nest_converted", "1.04"),
-                ("fitted.nest_pipelined", "0.837"),
-                ("fitted.nest_dispatch", "1.96"),
-                ("invariance.batch", "P + M + E"),
-                ("invariance.is_requested", "False"),
-                ("invariance.columns", "K"),
-                ("invariance.has_atomics", "True"),
-            ),
-            legal=(
-                "launch.shared_bytes <= gpu.shared_bytes",
-                "launch.registers <= 512",
-                "tile.n >= max(16, 32 // bytes_of(T))",
-                "gpu.tma or not launch.tma",
-                "tile.k >= 16 * config.pieces",
-                "config.tail != 'halved' or tile.p >= 32",
-                "gpu.pdl or config.overlap == 'none'",
-                "choices >= 0 and E <= 16384",
-            ),
-            sensible=(
-                "tile.p <= max(next_power_of_2(2 * launch.height), 16)",
-                "tile.p >= min(next_power_of_2(launch.height) // 2, 64)",
-                "tile.k <= max(next_power_of_2(launch.width), 16)",
-                "tile.k >= min(next_power_of_2(launch.width), 64) or launch.tiles <= 8 * gpu.sms",
-                "tile.n <= max(next_power_of_2(launch.length), 16, 32 // bytes_of(T))",
-                "tile.n * launch.bytes >= min(64, launch.length)",
-                "split.n == 1 or split.n <= launch.steps // 2 and split.n * launch.tiles <= 8 * gpu.sms",
-                "config.warps == 4 or launch.registers >= 4",
-                "2 * launch.registers <= 128 * launch.accumulators",
-                "not launch.resident or launch.resident * gpu.sms < split.n * launch.tiles",
-                "config.pieces == 1 or split.n == 1 and tile.p * tile.k >= 8192 * config.pieces",
-                "launch.resident * launch.shared_bytes <= gpu.shared_bytes",
-                "config.stages >= min(launch.steps, 2)",
-                "config.tail != 'halved' or tile.p >= (64 if launch.swap else 128)",
-                "config.group == 8 or min(P // tile.p + E, P) > max(config.group // 2, 4)",
-                (
-                    "config.operands == 'given' or not"
-                    " (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or stride2.w == 1"
-                    " and stride1.w * bytes.w % 16 == 0) and stride3.w * bytes.w % 16 == 0)"
-                ),
-            ),
-            scratch=(
-                runtime.Tensor("dx_total", "f32", ("M", "K"), role="scratch", cleared="True"),
-                runtime.Tensor(
-                    "w_aligned",
-                    "T",
-                    ("E", "2 * N", "cdiv(K, 16) * 16"),
-                    role="scratch",
-                    exists=(
-                        "config.operands == 'aligned' and not"
-                        " (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or stride2.w == 1"
-                        " and stride1.w * bytes.w % 16 == 0) and stride3.w * bytes.w % 16 == 0)"
-                    ),
-                    strides=("2 * N * cdiv(K, 16) * 16", "cdiv(K, 16) * 16", "1"),
-                    otherwise="w",
-                ),
-                runtime.Tensor("partial", "f32", ("2", "split.n", "P", "K"), role="scratch", exists="split.n > 1"),
-            ),
-            launches=(
-                runtime.Launch(
-                    "gated_experts_backward_dx_product_align",
-                    programs=(
-                        "tiles(E, fit(E, 2048 // (fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64) *"
-                        " fit(2 * N, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64))))) *"
-                        " tiles(2 * N, fit(2 * N, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64))) *"
-                        " tiles(cdiv(K, 16) * 16, fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64))"
-                        " if config.operands == 'aligned'"
-                        " and not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
-                        " or stride2.w == 1 and stride1.w * bytes.w % 16 == 0) and stride3.w * bytes.w % 16 == 0)"
-                        " else 0"
-                    ),
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("w", "w_aligned"),
-                    scalars=(),
-                    values=(
-                        "tiles(cdiv(K, 16) * 16, fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64))",
-                        "tiles(2 * N, fit(2 * N, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64)))",
-                        "N",
-                        "K",
-                        "E",
-                        "dtype(call.int)",
-                        (
-                            "fit(E, 2048 // (fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64) *"
-                            " fit(2 * N, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64))))"
-                        ),
-                        "fit(2 * N, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64))",
-                        "fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64)",
-                        (
-                            "0 if stride1.w == 1 and stride1.w_aligned == 1 and cdiv(K, 16) * 16 > 0"
-                            " and cdiv(K, 16) * 16 % 2 == 1"
-                            " else gcd(16, cdiv(K, 16) * 16, stride3.w, stride2.w, stride3.w_aligned,"
-                            " stride2.w_aligned) if gcd(16, cdiv(K, 16) * 16, stride3.w, stride2.w, stride3.w_aligned,"
-                            " stride2.w_aligned) < 16 else 1"
-                        ),
-                        "divides(fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64), cdiv(K, 16) * 16)",
-                        "config.overlap",
-                        "gpu.sms * 16",
-                        "cdiv(fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64), 16)",
-                    ),
-                ),
-                runtime.Launch(
-                    "gated_experts_backward_dx_product",
-                    programs=(
-                        "min(split.n * min(P // tile.p + E, P) * launch.column_tiles, launch.resident * gpu.sms)"
-                        " if launch.resident else split.n * min(P // tile.p + E, P) * launch.column_tiles"
-                    ),
-                    checkers=(
-                        "tiles(E + 1, 2 * config.warps * gpu.warp_size) +"
-                        " (tiles(P, 2 * config.warps * gpu.warp_size) if 0 < K else 0)"
-                    ),
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("dy", "saved_z", "saved_z_2", "w_aligned", "starts", "pair", "partial", "dx_total"),
-                    scalars=(),
-                    values=(
-                        "K",
-                        "N",
-                        (
-                            "tiles(E + 1, 2 * config.warps * gpu.warp_size) +"
-                            " (tiles(P, 2 * config.warps * gpu.warp_size) if 0 < K else 0)"
-                        ),
-                        "tiles(E + 1, 2 * config.warps * gpu.warp_size)",
-                        "E + 1",
-                        "P",
-                        "P",
-                        "E",
-                        "M",
-                        "split.n",
-                        "tiles(K, tile.k)",
-                        "dtype(call.int)",
-                        "'early' if config.overlap == 'late' and split.n > 1 else config.overlap",
-                        "2 * config.warps * gpu.warp_size",
-                        "gpu.capability == 90",
-                        "choices",
-                        "next_power_of_2(E)",
-                        "tile.p",
-                        "split.n > 1",
-                        "config.group",
-                        "tile.k",
-                        "config.tail == 'halved'",
-                        (
-                            "gcd(16, N, K, stride2.dy, stride2.saved_z_2, stride2.saved_z, operands.stride3.w,"
-                            " operands.stride2.w) if gcd(16, N, K, stride2.dy, stride2.saved_z_2, stride2.saved_z,"
-                            " operands.stride3.w, operands.stride2.w) < 16 else 1"
-                        ),
-                        "divides(tile.k, K)",
-                        "launch.swap",
-                        "tile.n",
-                        "config.stages",
-                        "divides(tile.n, N)",
-                        "act",
-                        "dtype(T)",
-                        "launch.tma and operands.stride1.w == 1",
-                        "'tf32x3' if gpu.capability > 0 else 'ieee'",
-                        "(False if launch.swap else True) and gpu.reuses_registers",
-                        "config.pieces",
-                    ),
-                    descriptors=(
-                        runtime.Descriptor(
-                            "w_aligned",
-                            when=(
-                                "launch.tma and operands.aligned.w"
-                                " and (operands.stride1.w if operands.stride1.w == 1 else operands.stride2.w) == 1"
-                                " and (K if operands.stride1.w == 1 else N) > 0"
-                                " and describable(E, operands.stride3.w, bytes.w)"
-                                " and describable(N if operands.stride1.w == 1 else K, operands.stride2.w"
-                                " if operands.stride1.w == 1 else operands.stride1.w, bytes.w)"
-                            ),
-                            shape=("E", "N if operands.stride1.w == 1 else K", "K if operands.stride1.w == 1 else N"),
-                            strides=(
-                                "operands.stride3.w",
-                                "operands.stride2.w if operands.stride1.w == 1 else operands.stride1.w",
-                                "operands.stride1.w if operands.stride1.w == 1 else operands.stride2.w",
-                            ),
-                            block=(
-                                "1", "tile.n if operands.stride1.w == 1 else tile.k",
-                                "tile.k if operands.stride1.w == 1 else tile.n",
-                            ),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "w_aligned",
-                            when=(
-                                "launch.tma and operands.aligned.w"
-                                " and (operands.stride1.w if operands.stride1.w == 1 else operands.stride2.w) == 1"
-                                " and (K if operands.stride1.w == 1 else N) > 0"
-                                " and N * operands.stride2.w * bytes.w % 16 == 0"
-                                " and describable(E, operands.stride3.w, bytes.w)"
-                                " and describable(N if operands.stride1.w == 1 else K, operands.stride2.w"
-                                " if operands.stride1.w == 1 else operands.stride1.w, bytes.w)"
-                            ),
-                            shape=("E", "N if operands.stride1.w == 1 else K", "K if operands.stride1.w == 1 else N"),
-                            strides=(
-                                "operands.stride3.w",
-                                "operands.stride2.w if operands.stride1.w == 1 else operands.stride1.w",
-                                "operands.stride1.w if operands.stride1.w == 1 else operands.stride2.w",
-                            ),
-                            block=(
-                                "1", "tile.n if operands.stride1.w == 1 else tile.k",
-                                "tile.k if operands.stride1.w == 1 else tile.n",
-                            ),
-                            offset="N * operands.stride2.w",
-                        ),
-                    ),
-                    options=(
-                        ("num_stages", "config.stages"),
-                        ("debug", "True"),
-                        ("sanitize_overflow", "False"),
-                    ),
-                ),
-                runtime.Launch(
-                    "gated_experts_backward_dx_product_merge",
-                    programs="min(P // 4 + E, P) * tiles(K, fit(launch.width, 128)) if split.n > 1 else 0",
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("starts", "pair", "partial", "dx_total"),
-                    scalars=(),
-                    values=(
-                        "K", "E", "P", "tiles(K, fit(launch.width, 128))", "split.n", "M", "dtype(call.int)",
-                        "config.overlap", "next_power_of_2(E)", "4", "fit(launch.width, 128)", "choices",
-                    ),
-                ),
-                runtime.Launch(
-                    "gated_experts_backward_dx_product_2",
-                    programs="tiles(M, fit(M, 4096 // fit(K, 4096))) * tiles(K, fit(K, 4096))",
-                    warps="fit(8, fit(M, 4096 // fit(K, 4096)) * fit(K, 4096) // 512)",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("dx", "dx_total"),
-                    scalars=(),
-                    values=(
-                        "tiles(K, fit(K, 4096))",
-                        "K",
-                        "M",
-                        "dtype(call.int)",
-                        "fit(M, 4096 // fit(K, 4096))",
-                        "fit(K, 4096)",
-                        (
-                            "0 if stride1.dx_total == 1 and stride1.dx == 1 and K > 0 and K % 2 == 1"
-                            " else gcd(16, K, stride2.dx_total, stride2.dx)"
-                            " if gcd(16, K, stride2.dx_total, stride2.dx) < 16 else 1"
-                        ),
-                        "divides(fit(K, 4096), K)",
-                        "config.overlap",
-                        "dtype(T)",
-                    ),
-                ),
-            ),
-        ),
-        runtime.Variant(
-            name="hopper",
-            digest="c910bb48091e",
-            applies=(
-                "choices >= 0 and gpu.capability == 90"
-                " and (bytes_of(T) == 2 or bytes_of(T) == 2 and bytes_of(T) == 1) and gpu.tma and stride2.dy != 1"
-                " and aligned.dy and (stride2.dy if stride2.dy == 1 else stride1.dy) == 1"
-                " and (P if stride2.dy == 1 else N) > 0"
-                " and describable(N if stride2.dy == 1 else P, stride1.dy if stride2.dy == 1"
-                " else stride2.dy, bytes.dy) and stride2.saved_z_2 != 1 and aligned.saved_z_2"
-                " and (stride2.saved_z_2 if stride2.saved_z_2 == 1 else stride1.saved_z_2) == 1"
-                " and (P if stride2.saved_z_2 == 1 else N) > 0"
-                " and describable(N if stride2.saved_z_2 == 1 else P, stride1.saved_z_2 if stride2.saved_z_2 == 1"
-                " else stride2.saved_z_2, bytes.saved_z_2) and stride2.saved_z != 1 and aligned.saved_z"
-                " and (stride2.saved_z if stride2.saved_z == 1 else stride1.saved_z) == 1"
-                " and (P if stride2.saved_z == 1 else N) > 0"
-                " and describable(N if stride2.saved_z == 1 else P, stride1.saved_z if stride2.saved_z == 1"
-                " else stride2.saved_z, bytes.saved_z)"
-                " and (bytes_of(T) == 2 or not (gpu.tma"
-                " and ((1 if cdiv(K, 16) * 16 > 1 else 0)"
-                " if not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or stride2.w == 1"
-                " and stride1.w * bytes.w % 16 == 0) and stride3.w * bytes.w % 16 == 0) else stride1.w) == 1))"
-                " and (1 if not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or stride2.w == 1"
-                " and stride1.w * bytes.w % 16 == 0) and stride3.w * bytes.w % 16 == 0) else aligned.w)"
-                " and (((1 if cdiv(K, 16) * 16 > 1 else 0)"
-                " if not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or stride2.w == 1"
-                " and stride1.w * bytes.w % 16 == 0) and stride3.w * bytes.w % 16 == 0) else stride1.w)"
-                " if ((1 if cdiv(K, 16) * 16 > 1 else 0)"
-                " if not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or stride2.w == 1"
-                " and stride1.w * bytes.w % 16 == 0) and stride3.w * bytes.w % 16 == 0) else stride1.w) == 1"
-                " else (cdiv(K, 16) * 16 if 2 * N > 1 else 0)"
-                " if not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or stride2.w == 1"
-                " and stride1.w * bytes.w % 16 == 0) and stride3.w * bytes.w % 16 == 0) else stride2.w) == 1"
-                " and (K if ((1 if cdiv(K, 16) * 16 > 1 else 0)"
-                " if not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or stride2.w == 1"
-                " and stride1.w * bytes.w % 16 == 0) and stride3.w * bytes.w % 16 == 0) else stride1.w) == 1 else N) >"
-                " 0 and describable(E, (2 * N * cdiv(K, 16) * 16 if E > 1 else 0)"
-                " if not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or stride2.w == 1"
-                " and stride1.w * bytes.w % 16 == 0) and stride3.w * bytes.w % 16 == 0) else stride3.w, bytes.w)"
-                " and describable(N if ((1 if cdiv(K, 16) * 16 > 1 else 0)"
-                " if not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or stride2.w == 1"
-                " and stride1.w * bytes.w % 16 == 0) and stride3.w * bytes.w % 16 == 0) else stride1.w) == 1"
-                " else K, ((cdiv(K, 16) * 16 if 2 * N > 1 else 0)"
-                " if not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or stride2.w == 1"
-                " and stride1.w * bytes.w % 16 == 0) and stride3.w * bytes.w % 16 == 0) else stride2.w)"
-                " if ((1 if cdiv(K, 16) * 16 > 1 else 0)"
-                " if not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or stride2.w == 1"
-                " and stride1.w * bytes.w % 16 == 0) and stride3.w * bytes.w % 16 == 0) else stride1.w) == 1"
-                " else (1 if cdiv(K, 16) * 16 > 1 else 0)"
-                " if not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or stride2.w == 1"
-                " and stride1.w * bytes.w % 16 == 0) and stride3.w * bytes.w % 16 == 0) else stride1.w, bytes.w)"
-                " and N * ((cdiv(K, 16) * 16 if 2 * N > 1 else 0)"
-                " if not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or stride2.w == 1"
-                " and stride1.w * bytes.w % 16 == 0) and stride3.w * bytes.w % 16 == 0) else stride2.w) * bytes.w % 16"
-                " == 0 and E <= 2048"
-            ),
-            preferred="True",
-            knobs=(
-                runtime.Knob(
-                    "operands",
-                    ("given", "aligned"),
-                    (
-                        "'given' if choices >= 0 and gpu.capability == 90"
-                        " and (bytes_of(T) == 2 or bytes_of(T) == 2 and bytes_of(T) == 1) and gpu.tma"
-                        " and stride2.dy != 1 and aligned.dy"
-                        " and (stride2.dy if stride2.dy == 1 else stride1.dy) == 1"
-                        " and (P if stride2.dy == 1 else N) > 0"
-                        " and describable(N if stride2.dy == 1 else P, stride1.dy if stride2.dy == 1"
-                        " else stride2.dy, bytes.dy) and stride2.saved_z_2 != 1 and aligned.saved_z_2"
-                        " and (stride2.saved_z_2 if stride2.saved_z_2 == 1 else stride1.saved_z_2) == 1"
-                        " and (P if stride2.saved_z_2 == 1 else N) > 0"
-                        " and describable(N if stride2.saved_z_2 == 1 else P, stride1.saved_z_2"
-                        " if stride2.saved_z_2 == 1 else stride2.saved_z_2, bytes.saved_z_2)"
-                        " and stride2.saved_z != 1 and aligned.saved_z"
-                        " and (stride2.saved_z if stride2.saved_z == 1 else stride1.saved_z) == 1"
-                        " and (P if stride2.saved_z == 1 else N) > 0"
-                        " and describable(N if stride2.saved_z == 1 else P, stride1.saved_z"
-                        " if stride2.saved_z == 1 else stride2.saved_z, bytes.saved_z)"
-                        " and (bytes_of(T) == 2 or not (gpu.tma and stride1.w == 1)) and aligned.w"
-                        " and (stride1.w if stride1.w == 1 else stride2.w) == 1"
-                        " and (K if stride1.w == 1 else N) > 0 and describable(E, stride3.w, bytes.w)"
-                        " and describable(N if stride1.w == 1 else K, stride2.w if stride1.w == 1"
-                        " else stride1.w, bytes.w) and N * stride2.w * bytes.w % 16 == 0 and E <= 2048 else 'aligned'"
-                    ),
-                    alternatives=(
-                        (
-                            "'aligned' if not (aligned.w and"
-                            " (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or stride2.w == 1"
-                            " and stride1.w * bytes.w % 16 == 0) and stride3.w * bytes.w % 16 == 0) else 'given'"
-                            " if choices >= 0 and gpu.capability == 90"
-                            " and (bytes_of(T) == 2 or bytes_of(T) == 2 and bytes_of(T) == 1) and gpu.tma"
-                            " and stride2.dy != 1 and aligned.dy"
-                            " and (stride2.dy if stride2.dy == 1 else stride1.dy) == 1"
-                            " and (P if stride2.dy == 1 else N) > 0"
-                            " and describable(N if stride2.dy == 1 else P, stride1.dy if stride2.dy == 1"
-                            " else stride2.dy, bytes.dy) and stride2.saved_z_2 != 1 and aligned.saved_z_2"
-                            " and (stride2.saved_z_2 if stride2.saved_z_2 == 1 else stride1.saved_z_2) == 1"
-                            " and (P if stride2.saved_z_2 == 1 else N) > 0"
-                            " and describable(N if stride2.saved_z_2 == 1 else P, stride1.saved_z_2"
-                            " if stride2.saved_z_2 == 1 else stride2.saved_z_2, bytes.saved_z_2)"
-                            " and stride2.saved_z != 1 and aligned.saved_z"
-                            " and (stride2.saved_z if stride2.saved_z == 1 else stride1.saved_z) == 1"
-                            " and (P if stride2.saved_z == 1 else N) > 0"
-                            " and describable(N if stride2.saved_z == 1 else P, stride1.saved_z"
-                            " if stride2.saved_z == 1 else stride2.saved_z, bytes.saved_z)"
-                            " and (bytes_of(T) == 2 or not (gpu.tma and stride1.w == 1)) and aligned.w"
-                            " and (stride1.w if stride1.w == 1 else stride2.w) == 1"
-                            " and (K if stride1.w == 1 else N) > 0 and describable(E, stride3.w, bytes.w)"
-                            " and describable(N if stride1.w == 1 else K, stride2.w if stride1.w == 1"
-                            " else stride1.w, bytes.w) and N * stride2.w * bytes.w % 16 == 0 and E <= 2048"
-                            " else 'aligned'"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.p",
-                    (8, 16, 32, 48, 64, 80, 96, 112, 128, 144, 160, 176, 192, 208, 224, 240, 256),
-                    "max(fit(max(launch.height, 8), 128), 128)",
-                    alternatives=(
-                        "max(fit(max(launch.height, 8), 128 if launch.height > 512 else 64), 128)",
-                        "max(fit(max(launch.height, 8), 256), 128)",
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.k",
-                    (8, 16, 32, 48, 64, 80, 96, 112, 128, 144, 160, 176, 192, 208, 224, 240, 256),
-                    (
-                        "min(128, 128 if tile.p > 128 or tile.p > 64 and tile.p < 128 and launch.height > 256"
-                        " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                        " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                        " if next_power_of_2(max(launch.width, 8)) > 64"
-                        " else next_power_of_2(max(launch.width, 8)), 256)"
-                    ),
-                    alternatives=(
-                        (
-                            "min(256, 128 if tile.p > 128 or tile.p > 64 and tile.p < 128 and launch.height > 256"
-                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width, 8)) > 64 else next_power_of_2(max(launch.width, 8)))"
-                        ),
-                        (
-                            "min(192, 128 if tile.p > 128 or tile.p > 64 and tile.p < 128 and launch.height > 256"
-                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width, 8)) > 64"
-                            " else next_power_of_2(max(launch.width, 8)), 256)"
-                        ),
-                        (
-                            "min(next_power_of_2(max(128 if"
-                            " cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.p), 1), 1)), 64),"
-                            " 128, 8)) // 2 + next_power_of_2(max(max(128"
-                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.p), 1), 1)), 64),"
-                            " 128) - next_power_of_2(max(128"
-                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.p), 1), 1)), 64),"
-                            " 128, 8)) // 2, 16)) if next_power_of_2(max(128"
-                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.p), 1), 1)), 64),"
-                            " 128, 8)) > 64 else next_power_of_2(max(128"
-                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.p), 1), 1)), 64),"
-                            " 128, 8)), 256, 128 if tile.p > 128 or tile.p > 64 and tile.p < 128"
-                            " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width, 8)) > 64 else next_power_of_2(max(launch.width, 8)))"
-                        ),
-                        (
-                            "min(next_power_of_2(max(128 if"
-                            " cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) *"
-                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
-                            " max(launch.batches * cdiv(launch.height, tile.p), 1), 1)), 64), 128, 8)) // 2 +"
-                            " next_power_of_2(max(max(128 if"
-                            " cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) *"
-                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
-                            " max(launch.batches * cdiv(launch.height, tile.p), 1), 1)), 64), 128) -"
-                            " next_power_of_2(max(128 if cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) *"
-                            " cdiv(launch.width, 256), gpu.sms) > 3"
-                            " else max(cdiv(launch.width, max((cdiv(max(launch.batches * cdiv(launch.height, tile.p),"
-                            " 1) * cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
-                            " max(launch.batches * cdiv(launch.height, tile.p), 1), 1)), 64), 128, 8)) // 2, 16))"
-                            " if next_power_of_2(max(128 if"
-                            " cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) *"
-                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
-                            " max(launch.batches * cdiv(launch.height, tile.p), 1), 1)), 64), 128, 8)) > 64"
-                            " else next_power_of_2(max(128 if"
-                            " cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) *"
-                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
-                            " max(launch.batches * cdiv(launch.height, tile.p), 1), 1)), 64), 128, 8)), 256, 128"
-                            " if tile.p > 128 or tile.p > 64 and tile.p < 128 and launch.height > 256"
-                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width, 8)) > 64 else next_power_of_2(max(launch.width, 8)))"
-                        ),
-                    ),
-                ),
-                runtime.Knob("swap", ("no",), "'no'"),
-                runtime.Knob("pingpong", ("no", "yes"), "'yes' if (tile.k if launch.swap else tile.p) == 64 else 'no'"),
-                runtime.Knob(
-                    "tile.n",
-                    (32, 64, 128, 256),
-                    (
-                        "(2 if 2 * (tile.p if launch.swap else tile.k) *"
-                        " ((tile.k if launch.swap else tile.p) // ((1 if config.pingpong == 'yes' else 2) * 64)) <= 32"
-                        " and launch.length >= 512 else 1) * 128 // launch.bytes"
-                    ),
-                ),
-                runtime.Knob(
-                    "split.n",
-                    (1, 2, 3, 4, 6, 8, 12, 16, 32, 64),
-                    "1",
-                    alternatives=(
-                        (
-                            "max(fit(min(gpu.sms // max(launch.tiles, 1), launch.steps // 2, 64),"
-                            " min(gpu.sms // max(launch.tiles, 1), launch.steps // 2, 64)), 3 *"
-                            " fit(min(gpu.sms // max(launch.tiles, 1), launch.steps // 2, 64) // 3,"
-                            " min(gpu.sms // max(launch.tiles, 1), launch.steps // 2, 64) // 3) *"
-                            " int(min(gpu.sms // max(launch.tiles, 1), launch.steps // 2, 64) >= 3)"
-                            " if min(gpu.sms // max(launch.tiles, 1), launch.steps // 2, 64) < 16 else 1)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "grid",
-                    ("persistent", "paired", "dynamic"),
-                    "'dynamic' if split.n * launch.tiles > gpu.sms and launch.steps >= 32 else 'persistent'",
-                ),
-                runtime.Knob(
-                    "unroll",
-                    (1, 2),
-                    (
-                        "2 if (tile.p if launch.swap else tile.k) < 256"
-                        " and (tile.k if launch.swap else tile.p) // ((1 if config.pingpong == 'yes' else 2) * 64) * 2"
-                        " * launch.resident == 1 else 1"
-                    ),
-                ),
-                runtime.Knob(
-                    "pieces",
-                    (1, 2, 4),
-                    (
-                        "min(1 if (hopper.room - 128 * (hopper.main + min(hopper.rest, hopper.main)) * 4) //"
-                        " launch.stage_bytes >= min((hopper.room - 128 *"
-                        " (min(hopper.main, hopper.main // 4) + min(hopper.rest, hopper.main // 4)) * 4) //"
-                        " launch.stage_bytes, 5, launch.steps + 1) else 2"
-                        " if (hopper.room - 128 * (min(hopper.main, hopper.main // 2) +"
-                        " min(hopper.rest, hopper.main // 2)) * 4) // launch.stage_bytes >="
-                        " min((hopper.room - 128 * (min(hopper.main, hopper.main // 4) +"
-                        " min(hopper.rest, hopper.main // 4)) * 4) // launch.stage_bytes, 5, launch.steps + 1)"
-                        " else 4, max(hopper.main // (32 if launch.width % 16 == 0 or launch.swap else 64), 1))"
-                    ),
-                ),
-                runtime.Knob(
-                    "stages",
-                    (2, 3, 4, 5, 6, 7, 8),
-                    "max((hopper.room - launch.result_bytes) // launch.stage_bytes, 2)",
-                ),
-                runtime.Knob("group", (1, 4, 8, 16), "8"),
-                runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.pdl else 'none'"),
-            ),
-            estimate=(
-                "0.0 + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
-                " (estimate.part1 if abs(estimate.part1) >= 4.611686018427388e+18 else float(estimate.part2)) *"
-                " float(bytes_of(T)) / rate.memory if config.operands == 'aligned' and estimate.part0 else 0.0) +"
-                " (fitted.gemm_launch_cycles / rate.clock +"
-                " overlapped((fitted.gemm_hopper_start_cycles +"
-                " (estimate.gemm.turns - fitted.gemm_hopper_idle *"
-                " (estimate.gemm.turns - estimate.gemm.tiles * float(split.n) / float(gpu.sms))) * estimate.gemm.tile)"
-                " / rate.clock, fitted.gemm_hopper_memory *"
-                " (0.0 + 1.0 * float(P * N * bytes_of(T)) + estimate.part3 + estimate.part3 +"
-                " (1.0 - exp(float(-P) / float(max(E, 1)))) *"
-                " float(min(K * E * N + K * E * N, estimate.part2) * bytes_of(T)) + 1.0 *"
-                " float(min(K * P, M * K) * 4)) / rate.memory)) +"
-                " (fitted.gemm_merge_cycles / rate.clock + fitted.gemm_partial_traffic *"
-                " float(4 * split.n * launch.batches * launch.height * launch.width * 2) / rate.l2 if split.n > 1"
-                " else 0.0) + ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part5)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part6 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part6, 1.0), 0.0) +"
-                " (0.0 + float(M * K * bytes_of(T)))) / rate.memory, estimate.part18, estimate.part21,"
-                " (estimate.part22 * (estimate.part23 * fitted.nest_memory_latency + 0.0 * fitted.nest_shuffle_latency"
-                " + estimate.part20 * max(float(estimate.part5) / 4.0, fitted.nest_instruction_latency) +"
-                " estimate.part17) + max(estimate.part22 * estimate.part23 - 1.0, 0.0) * fitted.nest_queueing) /"
-                " rate.clock, estimate.part24) + fitted.nest_not_overlapped *"
-                " (estimate.part18 + estimate.part21 + estimate.part24))"
-            ),
-            terms=(
-                ("stride2.dx_total", "K if M > 1 else 0"),
-                ("stride1.dx_total", "1 if K > 1 else 0"),
-                ("aligned.dx_total", "True"),
-                ("bytes.dx_total", "4"),
-                ("aligned.w_aligned", "True"),
-                ("bytes.w_aligned", "bytes_of(T)"),
-                ("stride3.w_aligned", "2 * N * cdiv(K, 16) * 16 if E > 1 else 0"),
-                ("stride2.w_aligned", "cdiv(K, 16) * 16 if 2 * N > 1 else 0"),
-                ("stride1.w_aligned", "1 if cdiv(K, 16) * 16 > 1 else 0"),
-                (
-                    "operands.aligned.w",
-                    (
-                        "1 if config.operands == 'aligned'"
-                        " and not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
-                        " or stride2.w == 1 and stride1.w * bytes.w % 16 == 0) and stride3.w * bytes.w % 16 == 0)"
-                        " else aligned.w"
-                    ),
-                ),
-                (
-                    "operands.span.w",
-                    (
-                        "E * 2 * N * cdiv(K, 16) * 16 if config.operands == 'aligned'"
-                        " and not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
-                        " or stride2.w == 1 and stride1.w * bytes.w % 16 == 0) and stride3.w * bytes.w % 16 == 0)"
-                        " else span.w"
-                    ),
-                ),
-                (
-                    "operands.stride3.w",
-                    (
-                        "(2 * N * cdiv(K, 16) * 16 if E > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
-                        " or stride2.w == 1 and stride1.w * bytes.w % 16 == 0) and stride3.w * bytes.w % 16 == 0)"
-                        " else stride3.w"
-                    ),
-                ),
-                (
-                    "operands.stride2.w",
-                    (
-                        "(cdiv(K, 16) * 16 if 2 * N > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
-                        " or stride2.w == 1 and stride1.w * bytes.w % 16 == 0) and stride3.w * bytes.w % 16 == 0)"
-                        " else stride2.w"
-                    ),
-                ),
-                (
-                    "operands.stride1.w",
-                    (
-                        "(1 if cdiv(K, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
-                        " or stride2.w == 1 and stride1.w * bytes.w % 16 == 0) and stride3.w * bytes.w % 16 == 0)"
-                        " else stride1.w"
-                    ),
-                ),
-                ("launch.swap", "config.swap == 'yes'"),
-                ("launch.resident", "2 if config.grid == 'paired' else 1"),
-                ("launch.height", "cdiv(P, max(E, 1))"),
-                ("launch.width", "K"),
-                ("launch.length", "N"),
-                ("launch.batches", "E"),
-                ("launch.bytes", "bytes_of(T)"),
-                ("launch.tiles", "min(P // tile.p + E, P) * tiles(K, tile.k)"),
-                ("launch.steps", "cdiv(launch.length, tile.n)"),
-                ("launch.column_tiles", "tiles(launch.width, tile.k)"),
-                (
-                    "hopper.main",
-                    (
-                        "fit(tile.p if launch.swap else tile.k, tile.p if launch.swap else tile.k)"
-                        " if (tile.p if launch.swap else tile.k) > 0 else 0"
-                    ),
-                ),
-                (
-                    "hopper.rest",
-                    (
-                        "fit((tile.p if launch.swap else tile.k) - hopper.main, (tile.p if launch.swap else tile.k) -"
-                        " hopper.main) if (tile.p if launch.swap else tile.k) - hopper.main > 0 else 0"
-                    ),
-                ),
-                (
-                    "hopper.rest_2",
-                    (
-                        "fit((tile.p if launch.swap else tile.k) - hopper.main - hopper.rest,"
-                        " (tile.p if launch.swap else tile.k) - hopper.main - hopper.rest)"
-                        " if (tile.p if launch.swap else tile.k) - hopper.main - hopper.rest > 0 else 0"
-                    ),
-                ),
-                (
-                    "hopper.rest_3",
-                    (
-                        "fit((tile.p if launch.swap else tile.k) - hopper.main - hopper.rest - hopper.rest_2,"
-                        " (tile.p if launch.swap else tile.k) - hopper.main - hopper.rest - hopper.rest_2)"
-                        " if (tile.p if launch.swap else tile.k) - hopper.main - hopper.rest - hopper.rest_2 > 0 else 0"
-                    ),
-                ),
-                (
-                    "hopper.is_joined",
-                    (
-                        "gpu.joins_tiles and 1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) + min(hopper.rest_3, 1) >"
-                        " 1 and tile.n * launch.bytes == 128"
-                        " and not (launch.swap and gpu.tma and stride2.dy == 1 or launch.swap and gpu.tma"
-                        " and stride2.saved_z_2 == 1 or launch.swap and gpu.tma and stride2.saved_z == 1"
-                        " or not launch.swap and gpu.tma and operands.stride1.w == 1)"
-                    ),
-                ),
-                (
-                    "hopper.is_eager",
-                    (
-                        "2 * ((tile.k if launch.swap else tile.p) // ((1 if config.pingpong == 'yes' else 2) * 64)) *"
-                        " (tile.p if launch.swap else tile.k) // 2 + config.unroll *"
-                        " (2 * ((tile.k if launch.swap else tile.p) // ((1 if config.pingpong == 'yes' else 2) * 64))"
-                        " * (tile.p if launch.swap else tile.k) // 2) <= 192"
-                    ),
-                ),
-                (
-                    "hopper.registers",
-                    (
-                        "2 * ((tile.k if launch.swap else tile.p) // ((1 if config.pingpong == 'yes' else 2) * 64)) *"
-                        " (tile.p if launch.swap else tile.k) // 2 +"
-                        " min(2 * ((tile.k if launch.swap else tile.p) //"
-                        " ((1 if config.pingpong == 'yes' else 2) * 64)) * config.unroll, 2) * tile.n // 4"
-                    ),
-                ),
-                (
-                    "launch.stage_bytes",
-                    (
-                        "tile.p * tile.n * bytes_of(T) + tile.p * tile.n * 4 + tile.p * tile.n * 4 + tile.k * tile.n *"
-                        " bytes_of(T) + tile.k * tile.n * bytes_of(T)"
-                    ),
-                ),
-                ("hopper.room", "gpu.shared_bytes // launch.resident - (3072 + 1024 * (launch.resident - 1))"),
-                (
-                    "launch.result_bytes",
-                    (
-                        "128 * (min(hopper.main, hopper.main // config.pieces) +"
-                        " min(hopper.rest, hopper.main // config.pieces)) * 4"
-                    ),
-                ),
-                (
-                    "estimate.gemm.tiles",
-                    (
-                        "max((1.0 - exp(float(-P) / float(max(E, 1)))) * float(E), float(P) / float(tile.p) +"
-                        " (1.0 - exp(float(-P) / float(max(E, 1)))) * float(E) *"
-                        " (0.5 if launch.swap or config.pingpong == 'yes' else 0.3)) * float(cdiv(K, tile.k))"
-                    ),
-                ),
-                ("estimate.gemm.turns", "ceil(estimate.gemm.tiles * float(split.n) / float(gpu.sms))"),
-                ("estimate.gemm.occupancy", "min(estimate.gemm.turns, float(launch.resident))"),
-                ("estimate.gemm.steps", "cdiv(cdiv(N, tile.n), split.n)"),
-                (
-                    "estimate.gemm.multiplying",
-                    (
-                        "estimate.gemm.steps * float((tile.k if launch.swap else tile.p) *"
-                        " (max(tile.p if launch.swap else tile.k, 32 + (tile.p if launch.swap else tile.k) // 2)"
-                        " if hopper.is_joined > 0 else (max(hopper.main, 32 + hopper.main // 2)"
-                        " if hopper.main > 0 else 0) + (max(hopper.rest, 32 + hopper.rest // 2)"
-                        " if hopper.rest > 0 else 0) + (max(hopper.rest_2, 32 + hopper.rest_2 // 2)"
-                        " if hopper.rest_2 > 0 else 0) + (max(hopper.rest_3, 32 + hopper.rest_3 // 2)"
-                        " if hopper.rest_3 > 0 else 0))) *"
-                        " (0.0 + float(tile.n * bytes_of(T) * (3 if bytes_of(T) > 2 else 1)) / rate.mma +"
-                        " float(tile.n * bytes_of(T) * (3 if bytes_of(T) > 2 else 1)) / rate.mma)"
-                    ),
-                ),
-                ("estimate.gemm.narrow", "0"),
-                (
-                    "estimate.gemm.loading",
-                    (
-                        "estimate.gemm.steps * (fitted.gemm_hopper_word_row * 0.0 + fitted.gemm_hopper_zero_fill *"
-                        " float(max(tile.p - cdiv(P, max(E, 1)), 0) * 0) * float(tile.n) * float(launch.bytes) +"
-                        " fitted.gemm_hopper_load * float(launch.stage_bytes) *"
-                        " min(estimate.gemm.tiles * float(split.n), float(gpu.sms)) * rate.clock / rate.l2 +"
-                        " (0.0 + fitted.gemm_hopper_gather * float(tile.p * tile.n) * float(launch.bytes) * 0.0 +"
-                        " fitted.gemm_hopper_gather * float(tile.k * tile.n) * float(launch.bytes) * 0.0 +"
-                        " fitted.gemm_hopper_gather * float(tile.p * tile.n) * float(launch.bytes) * 0.0 +"
-                        " fitted.gemm_hopper_gather * float(tile.k * tile.n) * float(launch.bytes) * 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.gemm.computing",
-                    (
-                        "estimate.gemm.steps * (0.0 + float(tile.p * tile.n) *"
-                        " (fitted.gemm_hopper_unpack + float(6 + (21 if act == 'silu' else 0) +"
-                        " (42 if act != 'silu' and act == 'gelu' else 0) +"
-                        " (35 if act != 'silu' and act != 'gelu' else 0) + (5 if act != 'silu' else 0))) / rate.lanes"
-                        " + float(tile.p * tile.n) * (fitted.gemm_hopper_unpack +"
-                        " float(5 + (17 if act == 'silu' else 0) + (2 if act != 'silu' else 0) +"
-                        " (28 if act != 'silu' and act == 'gelu' else 0) +"
-                        " (27 if act != 'silu' and act != 'gelu' else 0))) / rate.lanes) + 0.0"
-                    ),
-                ),
-                (
-                    "estimate.gemm.fetching",
-                    (
-                        "estimate.gemm.steps * fitted.gemm_hopper_latency_cycles /"
-                        " (estimate.gemm.occupancy * float(config.stages - 1))"
-                    ),
-                ),
-                (
-                    "estimate.gemm.tile",
-                    (
-                        "overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying +"
-                        " fitted.gemm_hopper_load_power * estimate.gemm.loading + fitted.gemm_hopper_contention *"
-                        " estimate.gemm.computing, estimate.gemm.loading, estimate.gemm.computing,"
-                        " ((estimate.gemm.multiplying + estimate.gemm.computing) /"
-                        " (1.0 if config.pingpong == 'yes' else 2.0) + estimate.gemm.steps *"
-                        " (fitted.gemm_hopper_step_cycles + fitted.gemm_hopper_wait_cycles *"
-                        " (1.0 / float(config.unroll)))) / estimate.gemm.occupancy, estimate.gemm.steps *"
-                        " fitted.gemm_hopper_gather_cycles * 0.0, estimate.gemm.fetching) +"
-                        " ((2.0 * (fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy +"
-                        " (fitted.gemm_hopper_partials * (float(tile.p * tile.k) *"
-                        " (4.0 * fitted.gemm_store * 2.0 if split.n > 1"
-                        " else 1.0 / rate.lanes + (0.0 + (fitted.gemm_store * 4.0 +"
-                        " (0.0 if aligned.dx_total and stride1.dx_total == 1 and K % 16 == 0"
-                        " and stride2.dx_total % 16 == 0 else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(K, 16) if stride1.dx_total == 1 else 1)) / 2.0)))) if split.n > 1"
-                        " else float((tile.k if launch.swap else tile.p) *"
-                        " (config.pieces + 1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) + min(hopper.rest_3, 1) -"
-                        " 1)) / 128.0 * fitted.gemm_hopper_piece_cycles + fitted.gemm_hopper_epilogue *"
-                        " (float(tile.p * tile.k) * (4.0 * fitted.gemm_store * 2.0 if split.n > 1"
-                        " else 1.0 / rate.lanes + (0.0 + (fitted.gemm_store * 4.0 +"
-                        " (0.0 if aligned.dx_total and stride1.dx_total == 1 and K % 16 == 0"
-                        " and stride2.dx_total % 16 == 0 else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(K, 16) if stride1.dx_total == 1 else 1)) / 2.0)))) +"
-                        " max(fitted.gemm_hopper_pointers * float(4 * tile.p * tile.k) *"
-                        " min(estimate.gemm.tiles * float(split.n), float(gpu.sms)) * rate.clock / rate.memory -"
-                        " overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying +"
-                        " fitted.gemm_hopper_load_power * estimate.gemm.loading + fitted.gemm_hopper_contention *"
-                        " estimate.gemm.computing, estimate.gemm.loading, estimate.gemm.computing,"
-                        " ((estimate.gemm.multiplying + estimate.gemm.computing) /"
-                        " (1.0 if config.pingpong == 'yes' else 2.0) + estimate.gemm.steps *"
-                        " (fitted.gemm_hopper_step_cycles + fitted.gemm_hopper_wait_cycles *"
-                        " (1.0 / float(config.unroll)))) / estimate.gemm.occupancy, estimate.gemm.steps *"
-                        " fitted.gemm_hopper_gather_cycles * 0.0, estimate.gemm.fetching), 0.0))) +"
-                        " (estimate.gemm.turns - 1.0) * max(fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy +"
-                        " (fitted.gemm_hopper_partials * (float(tile.p * tile.k) *"
-                        " (4.0 * fitted.gemm_store * 2.0 if split.n > 1"
-                        " else 1.0 / rate.lanes + (0.0 + (fitted.gemm_store * 4.0 +"
-                        " (0.0 if aligned.dx_total and stride1.dx_total == 1 and K % 16 == 0"
-                        " and stride2.dx_total % 16 == 0 else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(K, 16) if stride1.dx_total == 1 else 1)) / 2.0)))) if split.n > 1"
-                        " else float((tile.k if launch.swap else tile.p) *"
-                        " (config.pieces + 1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) + min(hopper.rest_3, 1) -"
-                        " 1)) / 128.0 * fitted.gemm_hopper_piece_cycles + fitted.gemm_hopper_epilogue *"
-                        " (float(tile.p * tile.k) * (4.0 * fitted.gemm_store * 2.0 if split.n > 1"
-                        " else 1.0 / rate.lanes + (0.0 + (fitted.gemm_store * 4.0 +"
-                        " (0.0 if aligned.dx_total and stride1.dx_total == 1 and K % 16 == 0"
-                        " and stride2.dx_total % 16 == 0 else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(K, 16) if stride1.dx_total == 1 else 1)) / 2.0)))) +"
-                        " max(fitted.gemm_hopper_pointers * float(4 * tile.p * tile.k) *"
-                        " min(estimate.gemm.tiles * float(split.n), float(gpu.sms)) * rate.clock / rate.memory -"
-                        " overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying +"
-                        " fitted.gemm_hopper_load_power * estimate.gemm.loading + fitted.gemm_hopper_contention *"
-                        " estimate.gemm.computing, estimate.gemm.loading, estimate.gemm.computing,"
-                        " ((estimate.gemm.multiplying + estimate.gemm.computing) /"
-                        " (1.0 if config.pingpong == 'yes' else 2.0) + estimate.gemm.steps *"
-                        " (fitted.gemm_hopper_step_cycles + fitted.gemm_hopper_wait_cycles *"
-                        " (1.0 / float(config.unroll)))) / estimate.gemm.occupancy, estimate.gemm.steps *"
-                        " fitted.gemm_hopper_gather_cycles * 0.0, estimate.gemm.fetching), 0.0)) -"
-                        " overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying +"
-                        " fitted.gemm_hopper_load_power * estimate.gemm.loading + fitted.gemm_hopper_contention *"
-                        " estimate.gemm.computing, estimate.gemm.loading, estimate.gemm.computing,"
-                        " ((estimate.gemm.multiplying + estimate.gemm.computing) /"
-                        " (1.0 if config.pingpong == 'yes' else 2.0) + estimate.gemm.steps *"
-                        " (fitted.gemm_hopper_step_cycles + fitted.gemm_hopper_wait_cycles *"
-                        " (1.0 / float(config.unroll)))) / estimate.gemm.occupancy, estimate.gemm.steps *"
-                        " fitted.gemm_hopper_gather_cycles * 0.0, estimate.gemm.fetching) / 2.0, 0.0)) /"
-                        " estimate.gemm.turns if config.pingpong == 'yes'"
-                        " else fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy +"
-                        " (fitted.gemm_hopper_partials * (float(tile.p * tile.k) *"
-                        " (4.0 * fitted.gemm_store * 2.0 if split.n > 1"
-                        " else 1.0 / rate.lanes + (0.0 + (fitted.gemm_store * 4.0 +"
-                        " (0.0 if aligned.dx_total and stride1.dx_total == 1 and K % 16 == 0"
-                        " and stride2.dx_total % 16 == 0 else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(K, 16) if stride1.dx_total == 1 else 1)) / 2.0)))) if split.n > 1"
-                        " else float((tile.k if launch.swap else tile.p) *"
-                        " (config.pieces + 1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) + min(hopper.rest_3, 1) -"
-                        " 1)) / 128.0 * fitted.gemm_hopper_piece_cycles + fitted.gemm_hopper_epilogue *"
-                        " (float(tile.p * tile.k) * (4.0 * fitted.gemm_store * 2.0 if split.n > 1"
-                        " else 1.0 / rate.lanes + (0.0 + (fitted.gemm_store * 4.0 +"
-                        " (0.0 if aligned.dx_total and stride1.dx_total == 1 and K % 16 == 0"
-                        " and stride2.dx_total % 16 == 0 else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(K, 16) if stride1.dx_total == 1 else 1)) / 2.0)))) +"
-                        " max(fitted.gemm_hopper_pointers * float(4 * tile.p * tile.k) *"
-                        " min(estimate.gemm.tiles * float(split.n), float(gpu.sms)) * rate.clock / rate.memory -"
-                        " overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying +"
-                        " fitted.gemm_hopper_load_power * estimate.gemm.loading + fitted.gemm_hopper_contention *"
-                        " estimate.gemm.computing, estimate.gemm.loading, estimate.gemm.computing,"
-                        " ((estimate.gemm.multiplying + estimate.gemm.computing) /"
-                        " (1.0 if config.pingpong == 'yes' else 2.0) + estimate.gemm.steps *"
-                        " (fitted.gemm_hopper_step_cycles + fitted.gemm_hopper_wait_cycles *"
-                        " (1.0 / float(config.unroll)))) / estimate.gemm.occupancy, estimate.gemm.steps *"
-                        " fitted.gemm_hopper_gather_cycles * 0.0, estimate.gemm.fetching), 0.0)))"
-                    ),
-                ),
-                ("hopper.promotes", "False"),
-                (
-                    "estimate.part0",
-                    (
-                        "not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or stride2.w == 1"
-                        " and stride1.w * bytes.w % 16 == 0) and stride3.w * bytes.w % 16 == 0)"
-                    ),
-                ),
-                ("estimate.part1", "float(E * 2 * N) * float(K)"),
-                ("estimate.part2", "E * 2 * N * K"),
-                ("estimate.part3", "1.0 * float(P * N * 4)"),
-                ("estimate.part4", "fit(M, 4096 // fit(K, 4096))"),
-                ("estimate.part5", "fit(8, estimate.part4 * fit(K, 4096) // 512)"),
-                ("estimate.part6", "float(M * K * 4)"),
-                ("estimate.part7", "tiles(M, estimate.part4) * tiles(K, fit(K, 4096))"),
-                ("estimate.part8", "float(max(K, 1)) / float(cdiv(max(K, 1), fit(K, 4096)))"),
-                ("estimate.part9", "float(max(M, 1)) / float(cdiv(max(M, 1), estimate.part4))"),
-                ("estimate.part10", "1.0 * estimate.part8 * estimate.part9 * 4.0"),
-                (
-                    "estimate.part11",
-                    (
-                        "max(0 if stride1.dx_total == 1 and stride1.dx == 1 and K > 0 and K % 2 == 1"
-                        " else gcd(16, K, stride2.dx_total, stride2.dx)"
-                        " if gcd(16, K, stride2.dx_total, stride2.dx) < 16 else 1, 1)"
-                    ),
-                ),
-                (
-                    "estimate.part12",
-                    (
-                        "max(min(min(estimate.part11 if gcd(16, stride1.dx_total, M) < 16"
-                        " else gcd(16, stride1.dx_total, M), 16, 4) if stride2.dx_total == 1 else 1, estimate.part4),"
-                        " min(min(estimate.part11 if gcd(16, stride2.dx_total, K) < 16"
-                        " else gcd(16, stride2.dx_total, K), 16, 4) if stride1.dx_total == 1 else 1, fit(K, 4096)))"
-                    ),
-                ),
-                (
-                    "estimate.part13",
-                    "max(min(estimate.part12, estimate.part4 * fit(K, 4096) // (estimate.part5 * gpu.warp_size)), 1)",
-                ),
-                (
-                    "estimate.part14",
-                    (
-                        "cdiv(fit(K, 4096), min(estimate.part5 * gpu.warp_size, cdiv(fit(K, 4096), estimate.part13)))"
-                        " * cdiv(estimate.part4, min(estimate.part4,"
-                        " cdiv(estimate.part5 * gpu.warp_size * estimate.part13, fit(K, 4096))))"
-                    ),
-                ),
-                (
-                    "estimate.part15",
-                    (
-                        "16.0 + (0.0 + (1.0 if estimate.part12 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part14) + 0.0 + fitted.nest_registers * float(estimate.part14)) + 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part16",
-                    "min(min(estimate.part15, 255.0), rate.registers / float(estimate.part5 * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part17",
-                    (
-                        "(0.0 + 1.0 * (0.0 + estimate.part10 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part9 if stride2.dx_total == 1"
-                        " else 1.0), estimate.part8 * (estimate.part9"
-                        " if estimate.part8 >= float(stride2.dx_total) else 1.0) if stride1.dx_total == 1 else 1.0) *"
-                        " 4.0)) * 1.0 / 1.0 + 1.0 * estimate.part8 * estimate.part9 * float(bytes_of(T)) *"
-                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part9 if stride2.dx == 1 else 1.0),"
-                        " estimate.part8 * (estimate.part9 if estimate.part8 >= float(stride2.dx) else 1.0)"
-                        " if stride1.dx == 1 else 1.0) * float(bytes_of(T))))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part15 - estimate.part16) * float(estimate.part5 * gpu.warp_size) * 1.0)) /"
-                        " fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part18", "float(cdiv(estimate.part7, gpu.sms)) * estimate.part17 / rate.clock"),
-                (
-                    "estimate.part19",
-                    (
-                        "max(min(min(estimate.part11 if gcd(16, stride1.dx, M) < 16"
-                        " else gcd(16, stride1.dx, M), 16, 16 // bytes_of(T)) if stride2.dx == 1"
-                        " else 1, estimate.part4), min(min(estimate.part11 if gcd(16, stride2.dx, K) < 16"
-                        " else gcd(16, stride2.dx, K), 16, 16 // bytes_of(T)) if stride1.dx == 1 else 1, fit(K, 4096)))"
-                    ),
-                ),
-                (
-                    "estimate.part20",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part14) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part14, estimate.part12)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part14, estimate.part19)) +"
-                        " (0.0 if min(estimate.part19, cdiv(fit(K, 4096) * estimate.part4, estimate.part5 *"
-                        " gpu.warp_size)) == estimate.part13"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part14))) / 1.0) + 0.0"
-                        " + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part21",
-                    (
-                        "float(cdiv(estimate.part7, gpu.sms) * estimate.part5 * gpu.warp_size) * estimate.part20 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part22",
-                    (
-                        "max(float(cdiv(estimate.part7, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part16, rate.threads) /"
-                        " float(estimate.part5 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part10), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part23", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part24", "float(estimate.part7) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.planner_copy_launch", "2500.0"),
-                ("fitted.planner_copy", "1.25"),
-                ("fitted.gemm_launch_cycles", "2640.0"),
-                ("fitted.gemm_hopper_start_cycles", "2630.0"),
-                ("fitted.gemm_hopper_idle", "0.162"),
-                ("fitted.gemm_hopper_memory", "1.18"),
-                ("fitted.gemm_merge_cycles", "1520.0"),
-                ("fitted.gemm_partial_traffic", "1.79"),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.nest_warp_start", "4.06"),
-                ("fitted.nest_dram", "1.08"),
-                ("fitted.nest_l2_share", "0.305"),
-                ("fitted.nest_memory_latency", "169.0"),
-                ("fitted.nest_shuffle_latency", "9.58"),
-                ("fitted.nest_instruction_latency", "2.87"),
-                ("fitted.nest_queueing", "126.0"),
-                ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.gemm_hopper_word_row", "2.52"),
-                ("fitted.gemm_hopper_zero_fill", "0.0511"),
-                ("fitted.gemm_hopper_load", "0.301"),
-                ("fitted.gemm_hopper_gather", "0.0143"),
-                ("fitted.gemm_hopper_unpack", "5.25"),
-                ("fitted.gemm_hopper_latency_cycles", "1480.0"),
-                ("fitted.gemm_hopper_steps", "1.03"),
-                ("fitted.gemm_hopper_load_power", "0.043"),
-                ("fitted.gemm_hopper_contention", "0.0922"),
-                ("fitted.gemm_hopper_step_cycles", "61.9"),
-                ("fitted.gemm_hopper_wait_cycles", "165.0"),
-                ("fitted.gemm_hopper_gather_cycles", "674.0"),
-                ("fitted.gemm_hopper_tile_cycles", "208.0"),
-                ("fitted.gemm_hopper_partials", "5.4"),
-                ("fitted.gemm_store", "0.0384"),
-                ("fitted.gemm_narrow_cycles", "0.0906"),
-                ("fitted.gemm_sector_cycles", "0.575"),
-                ("fitted.gemm_hopper_piece_cycles", "172.0"),
-                ("fitted.gemm_hopper_epilogue", "0.623"),
-                ("fitted.gemm_hopper_pointers", "0.929"),
-                ("fitted.nest_scalar_registers", "1.6"),
-                ("fitted.nest_registers", "1.03"),
-                ("fitted.nest_load_run", "52.6"),
-                ("fitted.nest_store_run", "143.0"),
-                ("fitted.nest_spill_bytes", "5.32"),
-                ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_prologue", "40.1"),
-                ("fitted.nest_issue", "0.414"),
-                ("fitted.nest_access", "7.56"),
-                ("fitted.nest_conversion", "8.58"),
-                ("fitted.nest_converted", "1.04"),
-                ("fitted.nest_pipelined", "0.837"),
-                ("fitted.nest_dispatch", "1.96"),
-                ("invariance.batch", "P + M + E"),
-                ("invariance.is_requested", "False"),
-                ("invariance.columns", "K"),
-                ("invariance.has_atomics", "True"),
-            ),
-            legal=(
-                "config.stages * launch.stage_bytes + launch.result_bytes <= hopper.room",
-                (
-                    "(tile.k if launch.swap else tile.p) == 128 or (tile.k if launch.swap else tile.p) == 256"
-                    " or config.pingpong == 'yes' and (tile.k if launch.swap else tile.p) == 64"
-                ),
-                "config.stages > config.unroll",
-                "hopper.is_joined > 0 or hopper.main + hopper.rest == (tile.p if launch.swap else tile.k)",
-                "launch.resident == 1 or hopper.main <= 64",
-                "hopper.registers <= (80 if launch.resident > 1 else 208)",
-                (
-                    "2 * ((tile.k if launch.swap else tile.p) // ((1 if config.pingpong == 'yes' else 2) * 64)) *"
-                    " (tile.p if launch.swap else tile.k) // 2 <= 128"
-                ),
-                "tile.n * launch.bytes >= 128",
-                "hopper.main >= 32 * (config.pieces - 1)",
-                (
-                    "(((tile.k if launch.swap else tile.p) if not launch.swap"
-                    " else min((tile.p if launch.swap else tile.k) & -(tile.p if launch.swap else tile.k),"
-                    " hopper.main)) if gpu.tma and stride2.dy == 1 else tile.n) * bytes_of(T) >= 32"
-                ),
-                (
-                    "(((tile.k if launch.swap else tile.p) if not launch.swap"
-                    " else min((tile.p if launch.swap else tile.k) & -(tile.p if launch.swap else tile.k),"
-                    " hopper.main)) if gpu.tma and stride2.saved_z_2 == 1 else tile.n) * 4 >= 32"
-                ),
-                (
-                    "(((tile.k if launch.swap else tile.p) if not launch.swap"
-                    " else min((tile.p if launch.swap else tile.k) & -(tile.p if launch.swap else tile.k),"
-                    " hopper.main)) if gpu.tma and stride2.saved_z == 1 else tile.n) * 4 >= 32"
-                ),
-                (
-                    "(((tile.k if launch.swap else tile.p) if launch.swap"
-                    " else min((tile.p if launch.swap else tile.k) & -(tile.p if launch.swap else tile.k),"
-                    " hopper.main)) if gpu.tma and operands.stride1.w == 1 else tile.n) * bytes_of(T) >= 32"
-                ),
-                (
-                    "choices >= 0 and gpu.capability == 90"
-                    " and (bytes_of(T) == 2 or bytes_of(T) == 2 and bytes_of(T) == 1) and gpu.tma"
-                    " and stride2.dy != 1 and aligned.dy and (stride2.dy if stride2.dy == 1 else stride1.dy) == 1"
-                    " and (P if stride2.dy == 1 else N) > 0"
-                    " and describable(N if stride2.dy == 1 else P, stride1.dy if stride2.dy == 1"
-                    " else stride2.dy, bytes.dy) and stride2.saved_z_2 != 1 and aligned.saved_z_2"
-                    " and (stride2.saved_z_2 if stride2.saved_z_2 == 1 else stride1.saved_z_2) == 1"
-                    " and (P if stride2.saved_z_2 == 1 else N) > 0"
-                    " and describable(N if stride2.saved_z_2 == 1 else P, stride1.saved_z_2"
-                    " if stride2.saved_z_2 == 1 else stride2.saved_z_2, bytes.saved_z_2) and stride2.saved_z != 1"
-                    " and aligned.saved_z and (stride2.saved_z if stride2.saved_z == 1 else stride1.saved_z) == 1"
-                    " and (P if stride2.saved_z == 1 else N) > 0"
-                    " and describable(N if stride2.saved_z == 1 else P, stride1.saved_z if stride2.saved_z == 1"
-                    " else stride2.saved_z, bytes.saved_z)"
-                    " and (bytes_of(T) == 2 or not (gpu.tma and operands.stride1.w == 1)) and operands.aligned.w"
-                    " and (operands.stride1.w if operands.stride1.w == 1 else operands.stride2.w) == 1"
-                    " and (K if operands.stride1.w == 1 else N) > 0"
-                    " and describable(E, operands.stride3.w, bytes.w)"
-                    " and describable(N if operands.stride1.w == 1 else K, operands.stride2.w"
-                    " if operands.stride1.w == 1 else operands.stride1.w, bytes.w)"
-                    " and N * operands.stride2.w * bytes.w % 16 == 0 and E <= 2048"
-                ),
-            ),
-            sensible=(
-                "tile.p < 2 * max(launch.height, 8 if launch.swap else 128)",
-                (
-                    "(tile.p if launch.swap else tile.k) >= min(launch.height if launch.swap else launch.width, 64)"
-                    " or launch.tiles <= 2 * gpu.sms"
-                ),
-                "split.n == 1 or split.n <= launch.steps // 2 and split.n * launch.tiles <= 4 * gpu.sms",
-                "config.pieces == 1 or hopper.main >= 32 * config.pieces",
-                (
-                    "config.operands == 'given' or not"
-                    " (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or stride2.w == 1"
-                    " and stride1.w * bytes.w % 16 == 0) and stride3.w * bytes.w % 16 == 0)"
-                ),
-            ),
-            scratch=(
-                runtime.Tensor("dx_total", "f32", ("M", "K"), role="scratch", cleared="True"),
-                runtime.Tensor(
-                    "w_aligned",
-                    "T",
-                    ("E", "2 * N", "cdiv(K, 16) * 16"),
-                    role="scratch",
-                    exists=(
-                        "config.operands == 'aligned' and not"
-                        " (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or stride2.w == 1"
-                        " and stride1.w * bytes.w % 16 == 0) and stride3.w * bytes.w % 16 == 0)"
-                    ),
-                    strides=("2 * N * cdiv(K, 16) * 16", "cdiv(K, 16) * 16", "1"),
-                    otherwise="w",
-                ),
-                runtime.Tensor("partial", "f32", ("2", "split.n", "P", "K"), role="scratch", exists="split.n > 1"),
-                runtime.Tensor(
-                    "tile_counter",
-                    "i32",
-                    ("1",),
-                    role="scratch",
-                    exists="config.grid == 'dynamic'",
-                    cleared="True",
-                ),
-            ),
-            checks=(
-                runtime.Launch(
-                    "gated_experts_backward_dx_check",
-                    programs="tiles(E + 1, fit(E + 1, 4096))",
-                    warps="fit(8, fit(E + 1, 4096) // 512)",
-                    pdl="False",
-                    tensors=("starts",),
-                    scalars=(),
-                    values=(
-                        "E",
-                        "P",
-                        "dtype(call.int)",
-                        "fit(E + 1, 4096)",
-                        (
-                            "0 if stride1.starts == 1 and E + 1 > 0 and (E + 1) % 2 == 1 else gcd(16, E + 1)"
-                            " if gcd(16, E + 1) < 16 else 1"
-                        ),
-                        "divides(fit(E + 1, 4096), E + 1)",
-                        "'none'",
-                        "gpu.sms * (64 // fit(8, fit(E + 1, 4096) // 512))",
-                        "cdiv(fit(E + 1, 4096), 16)",
-                    ),
-                    options=(
-                        ("debug", "True"),
-                        ("sanitize_overflow", "False"),
-                    ),
-                ),
-                runtime.Launch(
-                    "gated_experts_backward_dx_check_2",
-                    programs="tiles(P, fit(P, 4096)) if 0 < K else 0",
-                    warps="fit(8, fit(P, 4096) // 512)",
-                    pdl="False",
-                    tensors=("starts", "pair"),
-                    scalars=(),
-                    values=(
-                        "K",
-                        "P",
-                        "E",
-                        "M",
-                        "dtype(call.int)",
-                        "fit(P, 4096)",
-                        "0 if stride1.pair == 1 and P > 0 and P % 2 == 1 else gcd(16, P) if gcd(16, P) < 16 else 1",
-                        "divides(fit(P, 4096), P)",
-                        "'none'",
-                        "gpu.sms * (64 // fit(8, fit(P, 4096) // 512))",
-                        "cdiv(fit(P, 4096), 16)",
-                        "0 < K",
-                        "choices",
-                    ),
-                    options=(
-                        ("debug", "True"),
-                        ("sanitize_overflow", "False"),
-                    ),
-                ),
-            ),
-            launches=(
-                runtime.Launch(
-                    "gated_experts_backward_dx_product_align",
-                    programs=(
-                        "tiles(E, fit(E, 2048 // (fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64) *"
-                        " fit(2 * N, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64))))) *"
-                        " tiles(2 * N, fit(2 * N, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64))) *"
-                        " tiles(cdiv(K, 16) * 16, fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64))"
-                        " if config.operands == 'aligned'"
-                        " and not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
-                        " or stride2.w == 1 and stride1.w * bytes.w % 16 == 0) and stride3.w * bytes.w % 16 == 0)"
-                        " else 0"
-                    ),
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("w", "w_aligned"),
-                    scalars=(),
-                    values=(
-                        "tiles(cdiv(K, 16) * 16, fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64))",
-                        "tiles(2 * N, fit(2 * N, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64)))",
-                        "N",
-                        "K",
-                        "E",
-                        "dtype(call.int)",
-                        (
-                            "fit(E, 2048 // (fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64) *"
-                            " fit(2 * N, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64))))"
-                        ),
-                        "fit(2 * N, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64))",
-                        "fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64)",
-                        (
-                            "0 if stride1.w == 1 and stride1.w_aligned == 1 and cdiv(K, 16) * 16 > 0"
-                            " and cdiv(K, 16) * 16 % 2 == 1"
-                            " else gcd(16, cdiv(K, 16) * 16, stride3.w, stride2.w, stride3.w_aligned,"
-                            " stride2.w_aligned) if gcd(16, cdiv(K, 16) * 16, stride3.w, stride2.w, stride3.w_aligned,"
-                            " stride2.w_aligned) < 16 else 1"
-                        ),
-                        "divides(fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64), cdiv(K, 16) * 16)",
-                        "config.overlap",
-                        "gpu.sms * 16",
-                        "cdiv(fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64), 16)",
-                    ),
-                ),
-                runtime.Launch(
-                    "gated_experts_backward_dx_hopper",
-                    programs=(
-                        "min(split.n * min(P // tile.p + E, P) * launch.column_tiles, launch.resident * gpu.sms)"
-                        " if launch.resident else split.n * min(P // tile.p + E, P) * launch.column_tiles"
-                    ),
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=(
-                        "dy", "saved_z", "saved_z_2", "w_aligned", "starts", "pair", "tile_counter", "partial",
-                        "dx_total",
-                    ),
-                    scalars=(),
-                    values=(
-                        "N",
-                        "K",
-                        "E",
-                        "P",
-                        "split.n",
-                        "tiles(K, tile.k)",
-                        "M",
-                        "dtype(T)",
-                        "config.stages",
-                        "tile.p",
-                        "tile.n",
-                        "gpu.tma and stride2.dy == 1",
-                        "gpu.tma and stride2.saved_z_2 == 1",
-                        "gpu.tma and stride2.saved_z == 1",
-                        "hopper.main",
-                        "hopper.rest",
-                        "hopper.rest_2",
-                        "hopper.rest_3",
-                        "1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) + min(hopper.rest_3, 1)",
-                        "gpu.tma and operands.stride1.w == 1",
-                        "hopper.is_joined > 0",
-                        "config.pingpong == 'yes'",
-                        "config.grid == 'dynamic'",
-                        "dtype(call.int)",
-                        "'early' if config.overlap == 'late' and split.n > 1 else config.overlap",
-                        "104 if launch.resident > 1 else 232",
-                        "next_power_of_2(E)",
-                        "split.n > 1",
-                        "config.group",
-                        "tile.k",
-                        "min(hopper.main, hopper.main // config.pieces)",
-                        "min(hopper.rest, hopper.main // config.pieces)",
-                        "min(hopper.rest_2, hopper.main // config.pieces)",
-                        "min(hopper.rest_3, hopper.main // config.pieces)",
-                        "(tile.k if launch.swap else tile.p) // ((1 if config.pingpong == 'yes' else 2) * 64)",
-                        "config.unroll",
-                        "divides(tile.n, N)",
-                        "act",
-                        "choices",
-                    ),
-                    descriptors=(
-                        runtime.Descriptor(
-                            "dy",
-                            when="((tile.k if launch.swap else tile.p) if not launch.swap else hopper.main) > 0",
-                            shape=("N if stride2.dy == 1 else P", "P if stride2.dy == 1 else N"),
-                            strides=(
-                                "stride1.dy if stride2.dy == 1 else stride2.dy",
-                                "stride2.dy if stride2.dy == 1 else stride1.dy",
-                            ),
-                            block=(
-                                (
-                                    "tile.n if stride2.dy == 1 else (tile.k if launch.swap else tile.p)"
-                                    " if not launch.swap else hopper.main"
-                                ),
-                                (
-                                    "((tile.k if launch.swap else tile.p) if not launch.swap else hopper.main)"
-                                    " if stride2.dy == 1 else tile.n"
-                                ),
-                            ),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "saved_z_2",
-                            when="((tile.k if launch.swap else tile.p) if not launch.swap else hopper.main) > 0",
-                            shape=("N if stride2.saved_z_2 == 1 else P", "P if stride2.saved_z_2 == 1 else N"),
-                            strides=(
-                                "stride1.saved_z_2 if stride2.saved_z_2 == 1 else stride2.saved_z_2",
-                                "stride2.saved_z_2 if stride2.saved_z_2 == 1 else stride1.saved_z_2",
-                            ),
-                            block=(
-                                (
-                                    "tile.n if stride2.saved_z_2 == 1 else (tile.k if launch.swap else tile.p)"
-                                    " if not launch.swap else hopper.main"
-                                ),
-                                (
-                                    "((tile.k if launch.swap else tile.p) if not launch.swap else hopper.main)"
-                                    " if stride2.saved_z_2 == 1 else tile.n"
-                                ),
-                            ),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "saved_z",
-                            when="((tile.k if launch.swap else tile.p) if not launch.swap else hopper.main) > 0",
-                            shape=("N if stride2.saved_z == 1 else P", "P if stride2.saved_z == 1 else N"),
-                            strides=(
-                                "stride1.saved_z if stride2.saved_z == 1 else stride2.saved_z",
-                                "stride2.saved_z if stride2.saved_z == 1 else stride1.saved_z",
-                            ),
-                            block=(
-                                (
-                                    "tile.n if stride2.saved_z == 1 else (tile.k if launch.swap else tile.p)"
-                                    " if not launch.swap else hopper.main"
-                                ),
-                                (
-                                    "((tile.k if launch.swap else tile.p) if not launch.swap else hopper.main)"
-                                    " if stride2.saved_z == 1 else tile.n"
-                                ),
-                            ),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "w_aligned",
-                            when="((tile.k if launch.swap else tile.p) if launch.swap else hopper.main) > 0",
-                            shape=("E", "N if operands.stride1.w == 1 else K", "K if operands.stride1.w == 1 else N"),
-                            strides=(
-                                "operands.stride3.w",
-                                "operands.stride2.w if operands.stride1.w == 1 else operands.stride1.w",
-                                "operands.stride1.w if operands.stride1.w == 1 else operands.stride2.w",
-                            ),
-                            block=(
-                                "1",
-                                (
-                                    "tile.n if operands.stride1.w == 1 else (tile.k if launch.swap else tile.p)"
-                                    " if launch.swap else hopper.main"
-                                ),
-                                (
-                                    "((tile.k if launch.swap else tile.p) if launch.swap else hopper.main)"
-                                    " if operands.stride1.w == 1 else tile.n"
-                                ),
-                            ),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "w_aligned",
-                            when="(0 if launch.swap else hopper.rest) > 0",
-                            shape=("E", "N if operands.stride1.w == 1 else K", "K if operands.stride1.w == 1 else N"),
-                            strides=(
-                                "operands.stride3.w",
-                                "operands.stride2.w if operands.stride1.w == 1 else operands.stride1.w",
-                                "operands.stride1.w if operands.stride1.w == 1 else operands.stride2.w",
-                            ),
-                            block=(
-                                "1",
-                                "tile.n if operands.stride1.w == 1 else 0 if launch.swap else hopper.rest",
-                                "(0 if launch.swap else hopper.rest) if operands.stride1.w == 1 else tile.n",
-                            ),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "w_aligned",
-                            when="(0 if launch.swap else hopper.rest_2) > 0",
-                            shape=("E", "N if operands.stride1.w == 1 else K", "K if operands.stride1.w == 1 else N"),
-                            strides=(
-                                "operands.stride3.w",
-                                "operands.stride2.w if operands.stride1.w == 1 else operands.stride1.w",
-                                "operands.stride1.w if operands.stride1.w == 1 else operands.stride2.w",
-                            ),
-                            block=(
-                                "1",
-                                "tile.n if operands.stride1.w == 1 else 0 if launch.swap else hopper.rest_2",
-                                "(0 if launch.swap else hopper.rest_2) if operands.stride1.w == 1 else tile.n",
-                            ),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "w_aligned",
-                            when="(0 if launch.swap else hopper.rest_3) > 0",
-                            shape=("E", "N if operands.stride1.w == 1 else K", "K if operands.stride1.w == 1 else N"),
-                            strides=(
-                                "operands.stride3.w",
-                                "operands.stride2.w if operands.stride1.w == 1 else operands.stride1.w",
-                                "operands.stride1.w if operands.stride1.w == 1 else operands.stride2.w",
-                            ),
-                            block=(
-                                "1",
-                                "tile.n if operands.stride1.w == 1 else 0 if launch.swap else hopper.rest_3",
-                                "(0 if launch.swap else hopper.rest_3) if operands.stride1.w == 1 else tile.n",
-                            ),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "w_aligned",
-                            when="((tile.k if launch.swap else tile.p) if launch.swap else hopper.main) > 0",
-                            shape=("E", "N if operands.stride1.w == 1 else K", "K if operands.stride1.w == 1 else N"),
-                            strides=(
-                                "operands.stride3.w",
-                                "operands.stride2.w if operands.stride1.w == 1 else operands.stride1.w",
-                                "operands.stride1.w if operands.stride1.w == 1 else operands.stride2.w",
-                            ),
-                            block=(
-                                "1",
-                                (
-                                    "tile.n if operands.stride1.w == 1 else (tile.k if launch.swap else tile.p)"
-                                    " if launch.swap else hopper.main"
-                                ),
-                                (
-                                    "((tile.k if launch.swap else tile.p) if launch.swap else hopper.main)"
-                                    " if operands.stride1.w == 1 else tile.n"
-                                ),
-                            ),
-                            offset="N * operands.stride2.w",
-                        ),
-                        runtime.Descriptor(
-                            "w_aligned",
-                            when="(0 if launch.swap else hopper.rest) > 0",
-                            shape=("E", "N if operands.stride1.w == 1 else K", "K if operands.stride1.w == 1 else N"),
-                            strides=(
-                                "operands.stride3.w",
-                                "operands.stride2.w if operands.stride1.w == 1 else operands.stride1.w",
-                                "operands.stride1.w if operands.stride1.w == 1 else operands.stride2.w",
-                            ),
-                            block=(
-                                "1",
-                                "tile.n if operands.stride1.w == 1 else 0 if launch.swap else hopper.rest",
-                                "(0 if launch.swap else hopper.rest) if operands.stride1.w == 1 else tile.n",
-                            ),
-                            offset="N * operands.stride2.w",
-                        ),
-                        runtime.Descriptor(
-                            "w_aligned",
-                            when="(0 if launch.swap else hopper.rest_2) > 0",
-                            shape=("E", "N if operands.stride1.w == 1 else K", "K if operands.stride1.w == 1 else N"),
-                            strides=(
-                                "operands.stride3.w",
-                                "operands.stride2.w if operands.stride1.w == 1 else operands.stride1.w",
-                                "operands.stride1.w if operands.stride1.w == 1 else operands.stride2.w",
-                            ),
-                            block=(
-                                "1",
-                                "tile.n if operands.stride1.w == 1 else 0 if launch.swap else hopper.rest_2",
-                                "(0 if launch.swap else hopper.rest_2) if operands.stride1.w == 1 else tile.n",
-                            ),
-                            offset="N * operands.stride2.w",
-                        ),
-                        runtime.Descriptor(
-                            "w_aligned",
-                            when="(0 if launch.swap else hopper.rest_3) > 0",
-                            shape=("E", "N if operands.stride1.w == 1 else K", "K if operands.stride1.w == 1 else N"),
-                            strides=(
-                                "operands.stride3.w",
-                                "operands.stride2.w if operands.stride1.w == 1 else operands.stride1.w",
-                                "operands.stride1.w if operands.stride1.w == 1 else operands.stride2.w",
-                            ),
-                            block=(
-                                "1",
-                                "tile.n if operands.stride1.w == 1 else 0 if launch.swap else hopper.rest_3",
-                                "(0 if launch.swap else hopper.rest_3) if operands.stride1.w == 1 else tile.n",
-                            ),
-                            offset="N * operands.stride2.w",
-                        ),
-                    ),
-                    options=(
-                        ("maxnreg", "80 if launch.resident > 1 else 168"),
-                    ),
-                ),
-                runtime.Launch(
-                    "gated_experts_backward_dx_hopper_merge",
-                    programs="min(P // 4 + E, P) * tiles(K, fit(launch.width, 128)) if split.n > 1 else 0",
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("starts", "pair", "partial", "dx_total"),
-                    scalars=(),
-                    values=(
-                        "K", "E", "P", "tiles(K, fit(launch.width, 128))", "split.n", "M", "dtype(call.int)",
-                        "config.overlap", "next_power_of_2(E)", "4", "fit(launch.width, 128)", "choices",
-                    ),
-                ),
-                runtime.Launch(
-                    "gated_experts_backward_dx_product_2",
-                    programs="tiles(M, fit(M, 4096 // fit(K, 4096))) * tiles(K, fit(K, 4096))",
-                    warps="fit(8, fit(M, 4096 // fit(K, 4096)) * fit(K, 4096) // 512)",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("dx", "dx_total"),
-                    scalars=(),
-                    values=(
-                        "tiles(K, fit(K, 4096))",
-                        "K",
-                        "M",
-                        "dtype(call.int)",
-                        "fit(M, 4096 // fit(K, 4096))",
-                        "fit(K, 4096)",
-                        (
-                            "0 if stride1.dx_total == 1 and stride1.dx == 1 and K > 0 and K % 2 == 1"
-                            " else gcd(16, K, stride2.dx_total, stride2.dx)"
-                            " if gcd(16, K, stride2.dx_total, stride2.dx) < 16 else 1"
-                        ),
-                        "divides(fit(K, 4096), K)",
-                        "config.overlap",
-                        "dtype(T)",
-                    ),
-                ),
-            ),
-            is_portable=False,
-        ),
-        runtime.Variant(
-            name="staged_operands_product",
-            digest="6eba876fa061",
-            applies="choices >= 0 and E <= 16384",
-            preferred="True",
-            knobs=(
-                runtime.Knob(
-                    "variant_1",
-                    ("flat", "tiled"),
-                    (
-                        "'flat' if (stride2.dy == stride1.dy * N or P == 1)"
-                        " and (stride2.saved_z_2 == stride1.saved_z_2 * N or P == 1)"
-                        " and (stride2.saved_z == stride1.saved_z * N or P == 1)"
-                        " and (stride2.dy_staged == stride1.dy_staged * N or P == 1)"
-                        " and (stride2.dy_staged_2 == stride1.dy_staged_2 * N or P == 1)"
-                        " and not divides(fit(gpu.tile, max(16, 2 * N - 1)), N) else 'tiled'"
-                        " if not ((stride2.dy == stride1.dy * N or P == 1)"
-                        " and (stride2.saved_z_2 == stride1.saved_z_2 * N or P == 1)"
-                        " and (stride2.saved_z == stride1.saved_z * N or P == 1)"
-                        " and (stride2.dy_staged == stride1.dy_staged * N or P == 1)"
-                        " and (stride2.dy_staged_2 == stride1.dy_staged_2 * N or P == 1)"
-                        " and not divides(fit(gpu.tile, max(16, 2 * N - 1)), N)) else 'flat'"
-                        " if (stride2.dy == stride1.dy * N or P == 1)"
-                        " and (stride2.saved_z_2 == stride1.saved_z_2 * N or P == 1)"
-                        " and (stride2.saved_z == stride1.saved_z * N or P == 1)"
-                        " and (stride2.dy_staged == stride1.dy_staged * N or P == 1)"
-                        " and (stride2.dy_staged_2 == stride1.dy_staged_2 * N or P == 1) else 'tiled'"
-                    ),
-                    alternatives=(
-                        (
-                            "'flat' if (stride2.dy == stride1.dy * N or P == 1)"
-                            " and (stride2.saved_z_2 == stride1.saved_z_2 * N or P == 1)"
-                            " and (stride2.saved_z == stride1.saved_z * N or P == 1)"
-                            " and (stride2.dy_staged == stride1.dy_staged * N or P == 1)"
-                            " and (stride2.dy_staged_2 == stride1.dy_staged_2 * N or P == 1)"
-                            " and not divides(fit(gpu.tile, max(16, 2 * N - 1)), N) else 'flat'"
-                            " if (stride2.dy == stride1.dy * N or P == 1)"
-                            " and (stride2.saved_z_2 == stride1.saved_z_2 * N or P == 1)"
-                            " and (stride2.saved_z == stride1.saved_z * N or P == 1)"
-                            " and (stride2.dy_staged == stride1.dy_staged * N or P == 1)"
-                            " and (stride2.dy_staged_2 == stride1.dy_staged_2 * N or P == 1)"
-                            " and not divides(fit(gpu.tile, max(16, 2 * N - 1)), N) else 'tiled'"
-                            " if not ((stride2.dy == stride1.dy * N or P == 1)"
-                            " and (stride2.saved_z_2 == stride1.saved_z_2 * N or P == 1)"
-                            " and (stride2.saved_z == stride1.saved_z * N or P == 1)"
-                            " and (stride2.dy_staged == stride1.dy_staged * N or P == 1)"
-                            " and (stride2.dy_staged_2 == stride1.dy_staged_2 * N or P == 1)"
-                            " and not divides(fit(gpu.tile, max(16, 2 * N - 1)), N)) else 'flat'"
-                            " if (stride2.dy == stride1.dy * N or P == 1)"
-                            " and (stride2.saved_z_2 == stride1.saved_z_2 * N or P == 1)"
-                            " and (stride2.saved_z == stride1.saved_z * N or P == 1)"
-                            " and (stride2.dy_staged == stride1.dy_staged * N or P == 1)"
-                            " and (stride2.dy_staged_2 == stride1.dy_staged_2 * N or P == 1) else 'tiled'"
-                        ),
-                        (
-                            "'tiled' if not ((stride2.dy == stride1.dy * N or P == 1)"
-                            " and (stride2.saved_z_2 == stride1.saved_z_2 * N or P == 1)"
-                            " and (stride2.saved_z == stride1.saved_z * N or P == 1)"
-                            " and (stride2.dy_staged == stride1.dy_staged * N or P == 1)"
-                            " and (stride2.dy_staged_2 == stride1.dy_staged_2 * N or P == 1)"
-                            " and not divides(fit(gpu.tile, max(16, 2 * N - 1)), N)) else 'flat'"
-                            " if (stride2.dy == stride1.dy * N or P == 1)"
-                            " and (stride2.saved_z_2 == stride1.saved_z_2 * N or P == 1)"
-                            " and (stride2.saved_z == stride1.saved_z * N or P == 1)"
-                            " and (stride2.dy_staged == stride1.dy_staged * N or P == 1)"
-                            " and (stride2.dy_staged_2 == stride1.dy_staged_2 * N or P == 1)"
-                            " and not divides(fit(gpu.tile, max(16, 2 * N - 1)), N) else 'tiled'"
-                            " if not ((stride2.dy == stride1.dy * N or P == 1)"
-                            " and (stride2.saved_z_2 == stride1.saved_z_2 * N or P == 1)"
-                            " and (stride2.saved_z == stride1.saved_z * N or P == 1)"
-                            " and (stride2.dy_staged == stride1.dy_staged * N or P == 1)"
-                            " and (stride2.dy_staged_2 == stride1.dy_staged_2 * N or P == 1)"
-                            " and not divides(fit(gpu.tile, max(16, 2 * N - 1)), N)) else 'flat'"
-                            " if (stride2.dy == stride1.dy * N or P == 1)"
-                            " and (stride2.saved_z_2 == stride1.saved_z_2 * N or P == 1)"
-                            " and (stride2.saved_z == stride1.saved_z * N or P == 1)"
-                            " and (stride2.dy_staged == stride1.dy_staged * N or P == 1)"
-                            " and (stride2.dy_staged_2 == stride1.dy_staged_2 * N or P == 1) else 'tiled'"
-                        ),
-                    ),
-                    group="_1",
-                ),
-                runtime.Knob(
-                    "tile.p_n_1",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(P * N, min(gpu.tile, max(512, P * N // (2 * gpu.sms)))) if config.variant_1 == 'flat' else 1",
-                    group="_1",
-                ),
-                runtime.Knob(
-                    "cache_1",
-                    ("default", "stream", "bypass"),
-                    (
-                        "'stream' if 0.0 + float(P * N * bytes_of(T)) + float(P * N * bytes_of(T)) <= rate.l2_bytes"
-                        " else 'default'"
-                    ),
-                    group="_1",
-                ),
-                runtime.Knob(
-                    "tile.n_1",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "1 if config.variant_1 == 'flat' else fit(N, min(gpu.tile, max(512, P * N // (2 * gpu.sms))))",
-                    alternatives=(
-                        (
-                            "1 if config.variant_1 == 'flat'"
-                            " else fit(N, min(gpu.tile, max(512, P * N // (2 * gpu.sms)), 64) if stride1.dy > 1"
-                            " or stride1.saved_z_2 > 1 or stride1.saved_z > 1"
-                            " or 5 * N < 4 * fit(N, min(gpu.tile, max(512, P * N // (2 * gpu.sms)))) *"
-                            " cdiv(N, fit(N, min(gpu.tile, max(512, P * N // (2 * gpu.sms)))))"
-                            " else min(gpu.tile, max(512, P * N // (2 * gpu.sms))))"
-                        ),
-                        (
-                            "1 if config.variant_1 == 'flat'"
-                            " else fit(N, min(gpu.tile, max(512, P * N // (2 * gpu.sms)), 64"
-                            " if 8 * N >= 448 * cdiv(N, 64) else 32 if 8 * N >= 224 * cdiv(N, 32) else 16)"
-                            " if 5 * N < 4 * fit(N, min(gpu.tile, max(512, P * N // (2 * gpu.sms)))) *"
-                            " cdiv(N, fit(N, min(gpu.tile, max(512, P * N // (2 * gpu.sms)))))"
-                            " else min(gpu.tile, max(512, P * N // (2 * gpu.sms))))"
-                        ),
-                    ),
-                    group="_1",
-                ),
-                runtime.Knob(
-                    "tile.p_1",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    (
-                        "1 if config.variant_1 == 'flat' else"
-                        " fit(P, min(gpu.tile, max(512, P * N // (2 * gpu.sms))) // tile.n_1)"
-                    ),
-                    group="_1",
-                ),
-                runtime.Knob(
-                    "warps_1",
-                    (1, 2, 4, 8, 16, 32),
-                    (
-                        "fit(16, max(launch.elements_flat_1 // 512, min(launch.elements_flat_1 // 128, 4)))"
-                        " if config.variant_1 == 'flat' else"
-                        " fit(16, max(launch.elements_tiled_1 // 512, min(launch.elements_tiled_1 // 128, 4)))"
-                    ),
-                    group="_1",
-                ),
-                runtime.Knob(
-                    "overlap_1",
-                    ("none", "late", "early", "prefetch"),
-                    (
-                        "(('late' if cdiv(P * N, tile.p_n_1) * tile.p_n_1 > 16384 * gpu.sms"
-                        " and cdiv(P * N, tile.p_n_1) * tile.p_n_1 <= 32768 * gpu.sms else 'prefetch') if gpu.pdl"
-                        " else 'none') if config.variant_1 == 'flat'"
-                        " else ('late' if cdiv(P, tile.p_1) * cdiv(N, tile.n_1) * tile.p_1 * tile.n_1 > 16384 *"
-                        " gpu.sms and cdiv(P, tile.p_1) * cdiv(N, tile.n_1) * tile.p_1 * tile.n_1 <= 32768 * gpu.sms"
-                        " else 'prefetch') if gpu.pdl else 'none'"
-                    ),
-                    group="_1",
-                ),
-                runtime.Knob(
-                    "tile.n_4",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(N, min(gpu.tile, max(512, E * K * N // (2 * gpu.sms)), 64))",
-                    alternatives=(
-                        (
-                            "fit(N, min(gpu.tile, max(512, E * K * N // (2 * gpu.sms)), 64"
-                            " if 8 * N >= 448 * cdiv(N, 64) else 32 if 8 * N >= 224 * cdiv(N, 32) else 16)"
-                            " if 5 * N < 4 * fit(N, min(gpu.tile, max(512, E * K * N // (2 * gpu.sms)), 64)) *"
-                            " cdiv(N, fit(N, min(gpu.tile, max(512, E * K * N // (2 * gpu.sms)), 64)))"
-                            " else min(gpu.tile, max(512, E * K * N // (2 * gpu.sms)), 64))"
-                        ),
-                    ),
-                    group="_4",
-                ),
-                runtime.Knob(
-                    "cache_4",
-                    ("default", "stream", "bypass"),
-                    (
-                        "'stream' if 0.0 + float(E * K * N * bytes_of(T)) + float(E * K * N * bytes_of(T)) <="
-                        " rate.l2_bytes else 'default'"
-                    ),
-                    group="_4",
-                ),
-                runtime.Knob("order_4", ("inner", "outer"), "'inner'", group="_4"),
-                runtime.Knob(
-                    "tile.k_4",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(K, min(gpu.tile, max(512, E * K * N // (2 * gpu.sms))) // tile.n_4)",
-                    alternatives=(
-                        (
-                            "fit(K, min(min(gpu.tile, max(512, E * K * N // (2 * gpu.sms))) // tile.n_4, 64)"
-                            " if stride1.w > 1 or 5 * K < 4 *"
-                            " fit(K, min(gpu.tile, max(512, E * K * N // (2 * gpu.sms))) // tile.n_4) *"
-                            " cdiv(K, fit(K, min(gpu.tile, max(512, E * K * N // (2 * gpu.sms))) // tile.n_4))"
-                            " else min(gpu.tile, max(512, E * K * N // (2 * gpu.sms))) // tile.n_4)"
-                        ),
-                        (
-                            "fit(K, min(min(gpu.tile, max(512, E * K * N // (2 * gpu.sms))) // tile.n_4, 64"
-                            " if 8 * K >= 448 * cdiv(K, 64) else 32 if 8 * K >= 224 * cdiv(K, 32) else 16)"
-                            " if 5 * K < 4 * fit(K, min(gpu.tile, max(512, E * K * N // (2 * gpu.sms))) // tile.n_4) *"
-                            " cdiv(K, fit(K, min(gpu.tile, max(512, E * K * N // (2 * gpu.sms))) // tile.n_4))"
-                            " else min(gpu.tile, max(512, E * K * N // (2 * gpu.sms))) // tile.n_4)"
-                        ),
-                    ),
-                    group="_4",
-                ),
-                runtime.Knob(
-                    "tile.e_4",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(E, min(gpu.tile, max(512, E * K * N // (2 * gpu.sms))) // (tile.k_4 * tile.n_4))",
-                    group="_4",
-                ),
-                runtime.Knob(
-                    "warps_4",
-                    (1, 2, 4, 8, 16, 32),
-                    "fit(16, max(launch.elements_4 // 512, min(launch.elements_4 // 128, 4)))",
-                    group="_4",
-                ),
-                runtime.Knob(
-                    "overlap_4",
-                    ("none", "late", "early", "prefetch"),
-                    (
-                        "('late' if cdiv(E, tile.e_4) * cdiv(K, tile.k_4) * cdiv(N, tile.n_4) * tile.e_4 * tile.k_4 *"
-                        " tile.n_4 > 16384 * gpu.sms and cdiv(E, tile.e_4) * cdiv(K, tile.k_4) * cdiv(N, tile.n_4) *"
-                        " tile.e_4 * tile.k_4 * tile.n_4 <= 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none'"
-                    ),
-                    group="_4",
-                ),
-                runtime.Knob(
-                    "tile.p",
-                    (16, 32, 64, 128, 256),
-                    "max(fit(launch.height, 128), 16)",
-                    alternatives=(
-                        "max(fit(launch.height, 64), 16)",
-                        (
-                            "max(fit(launch.height, min(256 if launch.width <= 128 or launch.needs_work"
-                            " else 128, 256)), 16)"
-                        ),
-                        "max(fit(2 * launch.height, 128), 16)",
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.k",
-                    (16, 32, 64, 128, 256),
-                    (
-                        "max(fit(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                        " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                        " tile.p, 256 if tile.p > 32 else 64)), 3 * launch.batches * cdiv(launch.height, tile.p) *"
-                        " launch.width // (2 * gpu.sms)),"
-                        " min(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                        " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                        " tile.p, 256 if tile.p > 32 else 64)), 128 if tile.p > 64 and not launch.needs_work"
-                        " and not launch.is_narrow else 64), 16)"
-                    ),
-                    alternatives=(
-                        (
-                            "max(fit(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                            " tile.p, 256 if tile.p > 32 else 64)),"
-                            " fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                            " tile.p, 256 if tile.p > 32 else 64))),"
-                            " min(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                            " tile.p, 256 if tile.p > 32 else 64)), 128 if tile.p > 64 and not launch.needs_work"
-                            " and not launch.is_narrow else 64), 16)"
-                        ),
-                        (
-                            "max(fit(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                            " tile.p, 256 if tile.p > 32 else 64)),"
-                            " fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                            " tile.p, 256 if tile.p > 32 else 64)) // 2),"
-                            " min(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                            " tile.p, 256 if tile.p > 32 else 64)), 128 if tile.p > 64 and not launch.needs_work"
-                            " and not launch.is_narrow else 64), 16)"
-                        ),
-                        (
-                            "max(fit(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                            " tile.p, 256 if tile.p > 32 else 64)),"
-                            " fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                            " tile.p, 256 if tile.p > 32 else 64)) // 4),"
-                            " min(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                            " tile.p, 256 if tile.p > 32 else 64)), 128 if tile.p > 64 and not launch.needs_work"
-                            " and not launch.is_narrow else 64), 16)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.n",
-                    (16, 32, 64, 128, 256, 512),
-                    (
-                        "max(fit(launch.length, min(min((128"
-                        " if tile.p * tile.k * max(launch.bytes // 2, 1) >="
-                        " (16384 if gpu.tma and stride2.dy_staged == 1 else 8192) or gpu.shared_bytes <= 160000"
-                        " else 256) // launch.bytes, 32 if tile.p * tile.k >= 8192 else 64) if launch.is_narrow"
-                        " else (128 if tile.p * tile.k * max(launch.bytes // 2, 1) >="
-                        " (16384 if gpu.tma and stride2.dy_staged == 1 else 8192) or gpu.shared_bytes <= 160000"
-                        " else 256) // launch.bytes, (gpu.shared_bytes - 16384) //"
-                        " (2 * (tile.p + tile.k) * launch.bytes))), 16, 32 // bytes_of(T))"
-                    ),
-                ),
-                runtime.Knob(
-                    "split.n",
-                    (1, 2, 3, 4, 6, 8, 12, 16, 32, 64),
-                    (
-                        "max(fit(min(gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64),"
-                        " min(gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64)), 3 *"
-                        " fit(min(gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64) // 3,"
-                        " min(gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64) // 3) *"
-                        " int(min(gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64) >= 3)"
-                        " if min(gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64) < 16 else 1)"
-                    ),
-                    alternatives=(
-                        "1",
-                        (
-                            "max(fit(min((2 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
-                            " launch.steps // 4, 64), min((2 if launch.stage_bytes <= 16384 else 1) * gpu.sms //"
-                            " max(launch.tiles, 1), launch.steps // 4, 64)), 3 *"
-                            " fit(min((2 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
-                            " launch.steps // 4, 64) // 3, min((2 if launch.stage_bytes <= 16384 else 1) * gpu.sms //"
-                            " max(launch.tiles, 1), launch.steps // 4, 64) // 3) *"
-                            " int(min((2 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
-                            " launch.steps // 4, 64) >= 3) if"
-                            " min((2 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
-                            " launch.steps // 4, 64) < 16 else 1)"
-                        ),
-                        (
-                            "max(fit(min((4 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
-                            " launch.steps // 4, 64), min((4 if launch.stage_bytes <= 16384 else 1) * gpu.sms //"
-                            " max(launch.tiles, 1), launch.steps // 4, 64)), 3 *"
-                            " fit(min((4 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
-                            " launch.steps // 4, 64) // 3, min((4 if launch.stage_bytes <= 16384 else 1) * gpu.sms //"
-                            " max(launch.tiles, 1), launch.steps // 4, 64) // 3) *"
-                            " int(min((4 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
-                            " launch.steps // 4, 64) >= 3) if"
-                            " min((4 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
-                            " launch.steps // 4, 64) < 16 else 1)"
-                        ),
-                        (
-                            "max(fit(min((8 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
-                            " launch.steps // 4, 64), min((8 if launch.stage_bytes <= 16384 else 1) * gpu.sms //"
-                            " max(launch.tiles, 1), launch.steps // 4, 64)), 3 *"
-                            " fit(min((8 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
-                            " launch.steps // 4, 64) // 3, min((8 if launch.stage_bytes <= 16384 else 1) * gpu.sms //"
-                            " max(launch.tiles, 1), launch.steps // 4, 64) // 3) *"
-                            " int(min((8 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
-                            " launch.steps // 4, 64) >= 3) if"
-                            " min((8 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
-                            " launch.steps // 4, 64) < 16 else 1)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "warps",
-                    (2, 4, 8),
-                    (
-                        "8 if 2 * tile.p * tile.k * max(launch.bytes // 2, 1) >"
-                        " (16384 if gpu.shared_bytes > 160000 and gpu.tma else 8192)"
-                        " or launch.accumulators * tile.p * tile.k > 16384 or launch.is_narrow and tile.p > 64 else 4"
-                    ),
-                ),
-                runtime.Knob(
-                    "loads",
-                    ("pointers", "tma"),
-                    (
-                        "'tma' if gpu.tma and (tile.p > 32 and launch.height > 48"
-                        " or not (aligned.dy_staged and stride1.dy_staged == 1 and 0 % (16 // bytes_of(T)) == 0"
-                        " and N % (16 // bytes_of(T)) == 0 and stride2.dy_staged % (16 // bytes_of(T)) == 0"
-                        " and aligned.w_copy and (stride1.w_copy == 1 and 0 % (16 // bytes_of(T)) == 0"
-                        " and N % (16 // bytes_of(T)) == 0 and stride3.w_copy % (16 // bytes_of(T)) == 0"
-                        " and stride2.w_copy % (16 // bytes_of(T)) == 0 or stride2.w_copy == 1 and K % 16 == 0"
-                        " and stride3.w_copy % 16 == 0 and stride1.w_copy % 16 == 0) and aligned.dy_staged_2"
-                        " and stride1.dy_staged_2 == 1 and stride2.dy_staged_2 % (16 // bytes_of(T)) == 0"
-                        " and aligned.w_copy_2 and (stride1.w_copy_2 == 1 and 0 % (16 // bytes_of(T)) == 0"
-                        " and N % (16 // bytes_of(T)) == 0 and stride3.w_copy_2 % (16 // bytes_of(T)) == 0"
-                        " and stride2.w_copy_2 % (16 // bytes_of(T)) == 0 or stride2.w_copy_2 == 1 and K % 16 == 0"
-                        " and stride3.w_copy_2 % 16 == 0 and stride1.w_copy_2 % 16 == 0))) else 'pointers'"
-                    ),
-                ),
-                runtime.Knob(
-                    "swap",
-                    ("no", "yes"),
-                    (
-                        "'yes' if gpu.capability == 90 and tile.k >= 64"
-                        " and (tile.p < 64 or bytes_of(T) == 4 and launch.tma and stride2.w_copy == 1"
-                        " and not (launch.tma and stride2.dy_staged == 1)) else 'no'"
-                    ),
-                ),
-                runtime.Knob("grid", ("tiles", "persistent", "paired"), "'tiles'"),
-                runtime.Knob(
-                    "pieces",
-                    (1, 2, 4),
-                    (
-                        "fit(tile.k // 16, min(launch.registers // 32, 4))"
-                        " if not (aligned.dx_total and stride1.dx_total == 1 and K % 16 == 0"
-                        " and stride2.dx_total % 16 == 0) and split.n == 1 else 2 if launch.resident"
-                        " and tile.k > 128 else 1"
-                    ),
-                ),
-                runtime.Knob(
-                    "stages",
-                    (1, 2, 3, 4, 5, 6, 7, 8),
-                    (
-                        "max(min((gpu.shared_bytes // (2 if 2 * (3 * launch.stage_bytes + launch.other_bytes) <="
-                        " gpu.shared_bytes and split.n * launch.tiles > gpu.sms and config.warps < 8"
-                        " and tile.p > 32 else 1) - launch.other_bytes - (16384 if launch.resident else 0)) //"
-                        " launch.stage_bytes, 8 if tile.p > 32 and split.n * launch.tiles <= gpu.sms else 3"
-                        " if tile.p <= 32 and cdiv(split.n * launch.tiles, gpu.sms) == 3"
-                        " and launch.stage_bytes > 16384 else 4, launch.steps + 1), 1)"
-                    ),
-                ),
-                runtime.Knob("group", (1, 4, 8, 16), "8"),
-                runtime.Knob(
-                    "tail",
-                    ("whole", "halved"),
-                    "'halved' if tile.p >= 128 and launch.height <= 256 and not launch.needs_work else 'whole'",
-                ),
-                runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.pdl else 'none'"),
-            ),
-            estimate=(
-                "(0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps_1)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part0_flat_1 + estimate.part1_flat_1 +"
-                " estimate.part1_flat_1 + (0.0 + estimate.part2_flat_1 + estimate.part2_flat_1)) / rate.memory,"
-                " estimate.part19_flat_1, estimate.part25_flat_1,"
-                " (estimate.part26_flat_1 * (estimate.part27_flat_1 * fitted.nest_memory_latency + 0.0 *"
-                " fitted.nest_shuffle_latency + estimate.part24_flat_1 *"
-                " max(float(config.warps_1) / 4.0, fitted.nest_instruction_latency) + estimate.part18_flat_1) +"
-                " max(estimate.part26_flat_1 * estimate.part27_flat_1 - 1.0, 0.0) * fitted.nest_queueing) /"
-                " rate.clock, estimate.part28_flat_1) + fitted.nest_not_overlapped *"
-                " (estimate.part19_flat_1 + estimate.part25_flat_1 + estimate.part28_flat_1))"
-                " if config.variant_1 == 'flat' else 0.0 +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps_1)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part0_tiled_1 + estimate.part1_tiled_1 +"
-                " estimate.part1_tiled_1 + (0.0 + estimate.part2_tiled_1 + estimate.part2_tiled_1)) / rate.memory,"
-                " estimate.part21_tiled_1, estimate.part28_tiled_1,"
-                " (estimate.part29_tiled_1 * (estimate.part30_tiled_1 * fitted.nest_memory_latency + 0.0 *"
-                " fitted.nest_shuffle_latency + estimate.part27_tiled_1 *"
-                " max(float(config.warps_1) / 4.0, fitted.nest_instruction_latency) + estimate.part20_tiled_1) +"
-                " max(estimate.part29_tiled_1 * estimate.part30_tiled_1 - 1.0, 0.0) * fitted.nest_queueing) /"
-                " rate.clock, estimate.part31_tiled_1) + fitted.nest_not_overlapped *"
-                " (estimate.part21_tiled_1 + estimate.part28_tiled_1 + estimate.part31_tiled_1))) +"
-                " (0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps_4)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + float(min(E * K * N + E * K * N, E * 2 * N * K) * bytes_of(T))"
-                " + (0.0 + estimate.part1_4 + estimate.part1_4)) / rate.memory, estimate.part21_4, estimate.part27_4,"
-                " (estimate.part28_4 * (estimate.part29_4 * fitted.nest_memory_latency + 0.0 *"
-                " fitted.nest_shuffle_latency + estimate.part26_4 *"
-                " max(float(config.warps_4) / 4.0, fitted.nest_instruction_latency) + estimate.part20_4) +"
-                " max(estimate.part28_4 * estimate.part29_4 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part30_4) + fitted.nest_not_overlapped *"
-                " (estimate.part21_4 + estimate.part27_4 + estimate.part30_4)) +"
-                " (0.0 + (fitted.gemm_launch_cycles / rate.clock +"
-                " overlapped(estimate.gemm.turns * estimate.gemm.tile / rate.clock, fitted.gemm_memory *"
-                " (0.0 + estimate.part0 + estimate.part1 + estimate.part0 + estimate.part1 + 1.0 *"
-                " float(min(K * P, M * K) * 4)) / rate.memory)) +"
-                " (fitted.gemm_merge_cycles / rate.clock + fitted.gemm_partial_traffic *"
-                " float(4 * split.n * launch.batches * launch.height * launch.width * 2) / rate.l2 if split.n > 1"
-                " else 0.0) + ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part3)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part4 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part4, 1.0), 0.0) +"
-                " (0.0 + float(M * K * bytes_of(T)))) / rate.memory, estimate.part16, estimate.part19,"
-                " (estimate.part20 * (estimate.part21 * fitted.nest_memory_latency + 0.0 * fitted.nest_shuffle_latency"
-                " + estimate.part18 * max(float(estimate.part3) / 4.0, fitted.nest_instruction_latency) +"
-                " estimate.part15) + max(estimate.part20 * estimate.part21 - 1.0, 0.0) * fitted.nest_queueing) /"
-                " rate.clock, estimate.part22) + fitted.nest_not_overlapped *"
-                " (estimate.part16 + estimate.part19 + estimate.part22))))"
-            ),
-            terms=(
-                ("aligned.dy_staged", "True"),
-                ("bytes.dy_staged", "bytes_of(T)"),
-                ("stride2.dy_staged", "cdiv(N, 16) * 16 if P > 1 else 0"),
-                ("stride1.dy_staged", "1 if N > 1 else 0"),
-                ("span.dy_staged", "P * cdiv(N, 16) * 16"),
-                ("aligned.dy_staged_2", "True"),
-                ("bytes.dy_staged_2", "bytes_of(T)"),
-                ("stride2.dy_staged_2", "cdiv(N, 16) * 16 if P > 1 else 0"),
-                ("stride1.dy_staged_2", "1 if N > 1 else 0"),
-                ("span.dy_staged_2", "P * cdiv(N, 16) * 16"),
-                ("aligned.w_copy", "True"),
-                ("bytes.w_copy", "bytes_of(T)"),
-                ("stride3.w_copy", "K * cdiv(N, 16) * 16 if E > 1 else 0"),
-                ("stride2.w_copy", "cdiv(N, 16) * 16 if K > 1 else 0"),
-                ("stride1.w_copy", "1 if N > 1 else 0"),
-                ("span.w_copy", "E * K * cdiv(N, 16) * 16"),
-                ("aligned.w_copy_2", "True"),
-                ("bytes.w_copy_2", "bytes_of(T)"),
-                ("stride3.w_copy_2", "K * cdiv(N, 16) * 16 if E > 1 else 0"),
-                ("stride2.w_copy_2", "cdiv(N, 16) * 16 if K > 1 else 0"),
-                ("stride1.w_copy_2", "1 if N > 1 else 0"),
-                ("span.w_copy_2", "E * K * cdiv(N, 16) * 16"),
-                ("launch.elements_flat_1", "tile.p_n_1"),
-                ("estimate.part0_flat_1", "float(P * N * bytes_of(T))"),
-                ("estimate.part1_flat_1", "float(P * N * 4)"),
-                (
-                    "estimate.part2_flat_1",
-                    (
-                        "estimate.part0_flat_1 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes *"
-                        " (fitted.nest_l2_bypassed if config.cache_1 == 'bypass' else 1.0) /"
-                        " max(estimate.part0_flat_1, 1.0), 0.0)"
-                    ),
-                ),
-                ("estimate.part3_flat_1", "16 // min(bytes_of(T), 4)"),
-                (
-                    "estimate.part4_flat_1",
-                    (
-                        "estimate.part3_flat_1 if gcd(16, P * N) < estimate.part3_flat_1 and tile.p_n_1 >= 512"
-                        " and P * N > 0 and stride1.dy == 1 and aligned.dy > 0 and stride1.saved_z_2 == 1"
-                        " and aligned.saved_z_2 > 0 and stride1.saved_z == 1 and aligned.saved_z > 0"
-                        " and stride1.dy_staged == 1 and aligned.dy_staged > 0 and stride1.dy_staged_2 == 1"
-                        " and aligned.dy_staged_2 > 0 else 1"
-                    ),
-                ),
-                ("estimate.part5_flat_1", "tiles(P * N + (estimate.part4_flat_1 - 1), tile.p_n_1)"),
-                ("estimate.part6_flat_1", "float(max(P * N, 1)) / float(cdiv(max(P * N, 1), tile.p_n_1))"),
-                ("estimate.part7_flat_1", "1.0 * estimate.part6_flat_1 * float(bytes_of(T))"),
-                (
-                    "estimate.part8_flat_1",
-                    (
-                        "min(max(1 if estimate.part4_flat_1 > 1 else 0 if stride1.dy == 1"
-                        " and stride1.saved_z_2 == 1 and stride1.saved_z == 1 and stride1.dy_staged == 1"
-                        " and stride1.dy_staged_2 == 1 and P * N > 0 and P * N % 2 == 1 else gcd(16, P * N), 1)"
-                        " if gcd(16, P * N) < 16 else gcd(16, P * N), 16)"
-                    ),
-                ),
-                ("estimate.part9_flat_1", "min(estimate.part8_flat_1, 16 // bytes_of(T))"),
-                ("estimate.part10_flat_1", "min(estimate.part4_flat_1, 16 // bytes_of(T))"),
-                (
-                    "estimate.part11_flat_1",
-                    "max(min(estimate.part9_flat_1 if stride1.dy == 1 else 1, tile.p_n_1), estimate.part10_flat_1)",
-                ),
-                (
-                    "estimate.part12_flat_1",
-                    "max(min(estimate.part11_flat_1, tile.p_n_1 // (config.warps_1 * gpu.warp_size)), 1)",
-                ),
-                (
-                    "estimate.part13_flat_1",
-                    "cdiv(tile.p_n_1, min(config.warps_1 * gpu.warp_size, cdiv(tile.p_n_1, estimate.part12_flat_1)))",
-                ),
-                (
-                    "estimate.part14_flat_1",
-                    (
-                        "max(min(min(estimate.part8_flat_1, 4) if stride1.saved_z_2 == 1 else 1, tile.p_n_1),"
-                        " min(estimate.part4_flat_1, 4))"
-                    ),
-                ),
-                (
-                    "estimate.part15_flat_1",
-                    (
-                        "max(min(min(estimate.part8_flat_1, 4) if stride1.saved_z == 1 else 1, tile.p_n_1),"
-                        " min(estimate.part4_flat_1, 4))"
-                    ),
-                ),
-                (
-                    "estimate.part16_flat_1",
-                    (
-                        "16.0 + (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part11_flat_1 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part13_flat_1) +"
-                        " (1.0 if estimate.part14_flat_1 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part13_flat_1) +"
-                        " (1.0 if estimate.part15_flat_1 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part13_flat_1) + 0.0 + fitted.nest_registers * float(estimate.part13_flat_1))"
-                        " + 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part17_flat_1",
-                    "min(min(estimate.part16_flat_1, 255.0), rate.registers / float(config.warps_1 * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part18_flat_1",
-                    (
-                        "(0.0 + 1.0 * (0.0 + estimate.part7_flat_1 *"
-                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part6_flat_1 if stride1.dy == 1 else 1.0) *"
-                        " float(bytes_of(T)))) * 1.0 / 1.0 + 1.0 * estimate.part6_flat_1 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part6_flat_1 if stride1.saved_z_2 == 1"
-                        " else 1.0) * 4.0)) * 1.0 / 1.0 + 1.0 * estimate.part6_flat_1 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part6_flat_1 if stride1.saved_z == 1"
-                        " else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part7_flat_1 *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part6_flat_1"
-                        " if stride1.dy_staged == 1 else 1.0) * float(bytes_of(T)))) + estimate.part7_flat_1 *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part6_flat_1"
-                        " if stride1.dy_staged_2 == 1 else 1.0) * float(bytes_of(T))))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part16_flat_1 - estimate.part17_flat_1) * float(config.warps_1 * gpu.warp_size) *"
-                        " 1.0)) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                (
-                    "estimate.part19_flat_1",
-                    "float(cdiv(estimate.part5_flat_1, gpu.sms)) * estimate.part18_flat_1 / rate.clock",
-                ),
-                (
-                    "estimate.part20_flat_1",
-                    "fitted.nest_peeled * float(estimate.part13_flat_1) if estimate.part4_flat_1 > 1 else 0.0",
-                ),
-                (
-                    "estimate.part21_flat_1",
-                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part13_flat_1)",
-                ),
-                (
-                    "estimate.part22_flat_1",
-                    (
-                        "max(min(estimate.part9_flat_1 if stride1.dy_staged == 1 else 1, tile.p_n_1),"
-                        " estimate.part10_flat_1)"
-                    ),
-                ),
-                (
-                    "estimate.part23_flat_1",
-                    (
-                        "max(min(estimate.part9_flat_1 if stride1.dy_staged_2 == 1 else 1, tile.p_n_1),"
-                        " estimate.part10_flat_1)"
-                    ),
-                ),
-                (
-                    "estimate.part24_flat_1",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part13_flat_1 *"
-                        " (17 + (22 if act == 'silu' else 0) + (5 if act != 'silu' else 0) +"
-                        " (38 if act != 'silu' and act == 'gelu' else 0) +"
-                        " (32 if act != 'silu' and act != 'gelu' else 0))) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part13_flat_1, estimate.part11_flat_1)) +"
-                        " estimate.part20_flat_1) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part13_flat_1, estimate.part14_flat_1)) +"
-                        " estimate.part20_flat_1 + (0.0 if"
-                        " min(estimate.part14_flat_1, cdiv(tile.p_n_1, config.warps_1 * gpu.warp_size)) =="
-                        " estimate.part12_flat_1 else estimate.part21_flat_1)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part13_flat_1, estimate.part15_flat_1)) +"
-                        " estimate.part20_flat_1 + (0.0 if"
-                        " min(estimate.part15_flat_1, cdiv(tile.p_n_1, config.warps_1 * gpu.warp_size)) =="
-                        " estimate.part12_flat_1 else estimate.part21_flat_1)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part13_flat_1, estimate.part22_flat_1)) +"
-                        " estimate.part20_flat_1 + (0.0 if"
-                        " min(estimate.part22_flat_1, cdiv(tile.p_n_1, config.warps_1 * gpu.warp_size)) =="
-                        " estimate.part12_flat_1 else estimate.part21_flat_1)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part13_flat_1, estimate.part23_flat_1)) +"
-                        " estimate.part20_flat_1 + (0.0 if"
-                        " min(estimate.part23_flat_1, cdiv(tile.p_n_1, config.warps_1 * gpu.warp_size)) =="
-                        " estimate.part12_flat_1 else estimate.part21_flat_1)) / 1.0) + 0.0 + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part25_flat_1",
-                    (
-                        "float(cdiv(estimate.part5_flat_1, gpu.sms) * config.warps_1 * gpu.warp_size) *"
-                        " estimate.part24_flat_1 / rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part26_flat_1",
-                    (
-                        "max(float(cdiv(estimate.part5_flat_1, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part17_flat_1, rate.threads) /"
-                        " float(config.warps_1 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part7_flat_1 + 1.0 * estimate.part6_flat_1 * 4.0 + 1.0 *"
-                        " estimate.part6_flat_1 * 4.0), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part27_flat_1", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part28_flat_1", "float(estimate.part5_flat_1) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.nest_warp_start", "4.06"),
-                ("fitted.nest_dram", "1.08"),
-                ("fitted.nest_memory_latency", "169.0"),
-                ("fitted.nest_shuffle_latency", "9.58"),
-                ("fitted.nest_instruction_latency", "2.87"),
-                ("fitted.nest_queueing", "126.0"),
-                ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.nest_l2_share", "0.305"),
-                ("fitted.nest_l2_bypassed", "1.85"),
-                ("fitted.nest_scalar_registers", "1.6"),
-                ("fitted.nest_registers", "1.03"),
-                ("fitted.nest_load_run", "52.6"),
-                ("fitted.nest_store_run", "143.0"),
-                ("fitted.nest_spill_bytes", "5.32"),
-                ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_peeled", "6.42"),
-                ("fitted.nest_conversion", "8.58"),
-                ("fitted.nest_converted", "1.04"),
-                ("fitted.nest_prologue", "40.1"),
-                ("fitted.nest_issue", "0.414"),
-                ("fitted.nest_access", "7.56"),
-                ("fitted.nest_pipelined", "0.837"),
-                ("fitted.nest_dispatch", "1.96"),
-                ("launch.elements_tiled_1", "tile.p_1 * tile.n_1"),
-                ("estimate.part0_tiled_1", "float(P * N * bytes_of(T))"),
-                ("estimate.part1_tiled_1", "float(P * N * 4)"),
-                (
-                    "estimate.part2_tiled_1",
-                    (
-                        "estimate.part0_tiled_1 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes *"
-                        " (fitted.nest_l2_bypassed if config.cache_1 == 'bypass' else 1.0) /"
-                        " max(estimate.part0_tiled_1, 1.0), 0.0)"
-                    ),
-                ),
-                ("estimate.part3_tiled_1", "16 // min(bytes_of(T), 4)"),
-                (
-                    "estimate.part4_tiled_1",
-                    (
-                        "estimate.part3_tiled_1 if gcd(16, N, stride2.dy) < estimate.part3_tiled_1"
-                        " and tile.n_1 >= 512 and N > 0 and stride1.dy == 1 and aligned.dy > 0 and stride2.dy >= 0"
-                        " and stride1.saved_z_2 == 1 and aligned.saved_z_2 > 0 and stride2.saved_z_2 >= 0"
-                        " and stride2.saved_z_2 % estimate.part3_tiled_1 == stride2.dy % estimate.part3_tiled_1"
-                        " and stride1.saved_z == 1 and aligned.saved_z > 0 and stride2.saved_z >= 0"
-                        " and stride2.saved_z % estimate.part3_tiled_1 == stride2.dy % estimate.part3_tiled_1"
-                        " and stride1.dy_staged == 1 and aligned.dy_staged > 0 and stride2.dy_staged >= 0"
-                        " and stride2.dy_staged % estimate.part3_tiled_1 == stride2.dy % estimate.part3_tiled_1"
-                        " and stride1.dy_staged_2 == 1 and aligned.dy_staged_2 > 0 and stride2.dy_staged_2 >= 0"
-                        " and stride2.dy_staged_2 % estimate.part3_tiled_1 == stride2.dy % estimate.part3_tiled_1"
-                        " else 1"
-                    ),
-                ),
-                ("estimate.part5_tiled_1", "tiles(P, tile.p_1) * tiles(N + (estimate.part4_tiled_1 - 1), tile.n_1)"),
-                ("estimate.part6_tiled_1", "float(max(N, 1)) / float(cdiv(max(N, 1), tile.n_1))"),
-                ("estimate.part7_tiled_1", "float(max(P, 1)) / float(cdiv(max(P, 1), tile.p_1))"),
-                (
-                    "estimate.part8_tiled_1",
-                    "1.0 * estimate.part6_tiled_1 * estimate.part7_tiled_1 * float(bytes_of(T))",
-                ),
-                ("estimate.part9_tiled_1", "1.0 * estimate.part6_tiled_1 * estimate.part7_tiled_1 * 4.0"),
-                (
-                    "estimate.part10_tiled_1",
-                    (
-                        "gcd(16, N, stride2.dy, stride2.saved_z_2, stride2.saved_z, stride2.dy_staged,"
-                        " stride2.dy_staged_2)"
-                    ),
-                ),
-                (
-                    "estimate.part11_tiled_1",
-                    (
-                        "max(1 if estimate.part4_tiled_1 > 1 else 0 if stride1.dy == 1 and stride1.saved_z_2 == 1"
-                        " and stride1.saved_z == 1 and stride1.dy_staged == 1 and stride1.dy_staged_2 == 1"
-                        " and N > 0 and N % 2 == 1 else estimate.part10_tiled_1 if estimate.part10_tiled_1 < 16"
-                        " else 1, 1)"
-                    ),
-                ),
-                ("estimate.part12_tiled_1", "min(estimate.part4_tiled_1, 16 // bytes_of(T))"),
-                (
-                    "estimate.part13_tiled_1",
-                    (
-                        "max(min(min(estimate.part11_tiled_1 if gcd(16, stride1.dy, P) < 16"
-                        " else gcd(16, stride1.dy, P), 16, 16 // bytes_of(T)) if stride2.dy == 1 else 1, tile.p_1),"
-                        " min(min(estimate.part11_tiled_1 if gcd(16, stride2.dy, N) < 16"
-                        " else gcd(16, stride2.dy, N), 16, 16 // bytes_of(T)) if stride1.dy == 1 else 1, tile.n_1),"
-                        " estimate.part12_tiled_1)"
-                    ),
-                ),
-                (
-                    "estimate.part14_tiled_1",
-                    "max(min(estimate.part13_tiled_1, tile.p_1 * tile.n_1 // (config.warps_1 * gpu.warp_size)), 1)",
-                ),
-                (
-                    "estimate.part15_tiled_1",
-                    (
-                        "cdiv(tile.n_1, min(config.warps_1 * gpu.warp_size, cdiv(tile.n_1, estimate.part14_tiled_1)))"
-                        " * cdiv(tile.p_1, min(tile.p_1, cdiv(config.warps_1 * gpu.warp_size *"
-                        " estimate.part14_tiled_1, tile.n_1)))"
-                    ),
-                ),
-                (
-                    "estimate.part16_tiled_1",
-                    (
-                        "max(min(min(estimate.part11_tiled_1 if gcd(16, stride1.saved_z_2, P) < 16"
-                        " else gcd(16, stride1.saved_z_2, P), 16, 4) if stride2.saved_z_2 == 1 else 1, tile.p_1),"
-                        " min(min(estimate.part11_tiled_1 if gcd(16, stride2.saved_z_2, N) < 16"
-                        " else gcd(16, stride2.saved_z_2, N), 16, 4) if stride1.saved_z_2 == 1 else 1, tile.n_1),"
-                        " min(estimate.part4_tiled_1, 4))"
-                    ),
-                ),
-                (
-                    "estimate.part17_tiled_1",
-                    (
-                        "max(min(min(estimate.part11_tiled_1 if gcd(16, stride1.saved_z, P) < 16"
-                        " else gcd(16, stride1.saved_z, P), 16, 4) if stride2.saved_z == 1 else 1, tile.p_1),"
-                        " min(min(estimate.part11_tiled_1 if gcd(16, stride2.saved_z, N) < 16"
-                        " else gcd(16, stride2.saved_z, N), 16, 4) if stride1.saved_z == 1 else 1, tile.n_1),"
-                        " min(estimate.part4_tiled_1, 4))"
-                    ),
-                ),
-                (
-                    "estimate.part18_tiled_1",
-                    (
-                        "16.0 + (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part13_tiled_1 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part15_tiled_1) +"
-                        " (1.0 if estimate.part16_tiled_1 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part15_tiled_1) +"
-                        " (1.0 if estimate.part17_tiled_1 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part15_tiled_1) + 0.0 + fitted.nest_registers *"
-                        " float(estimate.part15_tiled_1)) + 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part19_tiled_1",
-                    "min(min(estimate.part18_tiled_1, 255.0), rate.registers / float(config.warps_1 * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part20_tiled_1",
-                    (
-                        "(0.0 + 1.0 * (0.0 + estimate.part8_tiled_1 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part7_tiled_1 if stride2.dy == 1"
-                        " else 1.0), estimate.part6_tiled_1 *"
-                        " (estimate.part7_tiled_1 if estimate.part6_tiled_1 >= float(stride2.dy) else 1.0)"
-                        " if stride1.dy == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 + estimate.part9_tiled_1 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part7_tiled_1"
-                        " if stride2.saved_z_2 == 1 else 1.0), estimate.part6_tiled_1 *"
-                        " (estimate.part7_tiled_1 if estimate.part6_tiled_1 >= float(stride2.saved_z_2) else 1.0)"
-                        " if stride1.saved_z_2 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part9_tiled_1 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part7_tiled_1"
-                        " if stride2.saved_z == 1 else 1.0), estimate.part6_tiled_1 *"
-                        " (estimate.part7_tiled_1 if estimate.part6_tiled_1 >= float(stride2.saved_z) else 1.0)"
-                        " if stride1.saved_z == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part8_tiled_1 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part7_tiled_1"
-                        " if stride2.dy_staged == 1 else 1.0), estimate.part6_tiled_1 *"
-                        " (estimate.part7_tiled_1 if estimate.part6_tiled_1 >= float(stride2.dy_staged) else 1.0)"
-                        " if stride1.dy_staged == 1 else 1.0) * float(bytes_of(T)))) + estimate.part8_tiled_1 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part7_tiled_1"
-                        " if stride2.dy_staged_2 == 1 else 1.0), estimate.part6_tiled_1 *"
-                        " (estimate.part7_tiled_1 if estimate.part6_tiled_1 >= float(stride2.dy_staged_2) else 1.0)"
-                        " if stride1.dy_staged_2 == 1 else 1.0) * float(bytes_of(T))))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part18_tiled_1 - estimate.part19_tiled_1) * float(config.warps_1 * gpu.warp_size)"
-                        " * 1.0)) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                (
-                    "estimate.part21_tiled_1",
-                    "float(cdiv(estimate.part5_tiled_1, gpu.sms)) * estimate.part20_tiled_1 / rate.clock",
-                ),
-                (
-                    "estimate.part22_tiled_1",
-                    "fitted.nest_peeled * float(estimate.part15_tiled_1) if estimate.part4_tiled_1 > 1 else 0.0",
-                ),
-                ("estimate.part23_tiled_1", "cdiv(tile.n_1 * tile.p_1, config.warps_1 * gpu.warp_size)"),
-                (
-                    "estimate.part24_tiled_1",
-                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part15_tiled_1)",
-                ),
-                (
-                    "estimate.part25_tiled_1",
-                    (
-                        "max(min(min(estimate.part11_tiled_1 if gcd(16, stride1.dy_staged, P) < 16"
-                        " else gcd(16, stride1.dy_staged, P), 16, 16 // bytes_of(T)) if stride2.dy_staged == 1"
-                        " else 1, tile.p_1), min(min(estimate.part11_tiled_1"
-                        " if gcd(16, stride2.dy_staged, N) < 16"
-                        " else gcd(16, stride2.dy_staged, N), 16, 16 // bytes_of(T)) if stride1.dy_staged == 1"
-                        " else 1, tile.n_1), estimate.part12_tiled_1)"
-                    ),
-                ),
-                (
-                    "estimate.part26_tiled_1",
-                    (
-                        "max(min(min(estimate.part11_tiled_1 if gcd(16, stride1.dy_staged_2, P) < 16"
-                        " else gcd(16, stride1.dy_staged_2, P), 16, 16 // bytes_of(T))"
-                        " if stride2.dy_staged_2 == 1 else 1, tile.p_1),"
-                        " min(min(estimate.part11_tiled_1 if gcd(16, stride2.dy_staged_2, N) < 16"
-                        " else gcd(16, stride2.dy_staged_2, N), 16, 16 // bytes_of(T))"
-                        " if stride1.dy_staged_2 == 1 else 1, tile.n_1), estimate.part12_tiled_1)"
-                    ),
-                ),
-                (
-                    "estimate.part27_tiled_1",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part15_tiled_1 *"
-                        " (17 + (22 if act == 'silu' else 0) + (5 if act != 'silu' else 0) +"
-                        " (38 if act != 'silu' and act == 'gelu' else 0) +"
-                        " (32 if act != 'silu' and act != 'gelu' else 0))) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part15_tiled_1, estimate.part13_tiled_1)) +"
-                        " estimate.part22_tiled_1) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part15_tiled_1, estimate.part16_tiled_1)) +"
-                        " estimate.part22_tiled_1 + (0.0 if min(estimate.part16_tiled_1, estimate.part23_tiled_1) =="
-                        " estimate.part14_tiled_1 else estimate.part24_tiled_1)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part15_tiled_1, estimate.part17_tiled_1)) +"
-                        " estimate.part22_tiled_1 + (0.0 if min(estimate.part17_tiled_1, estimate.part23_tiled_1) =="
-                        " estimate.part14_tiled_1 else estimate.part24_tiled_1)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part15_tiled_1, estimate.part25_tiled_1)) +"
-                        " estimate.part22_tiled_1 + (0.0 if min(estimate.part25_tiled_1, estimate.part23_tiled_1) =="
-                        " estimate.part14_tiled_1 else estimate.part24_tiled_1)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part15_tiled_1, estimate.part26_tiled_1)) +"
-                        " estimate.part22_tiled_1 + (0.0 if min(estimate.part26_tiled_1, estimate.part23_tiled_1) =="
-                        " estimate.part14_tiled_1 else estimate.part24_tiled_1)) / 1.0) + 0.0 + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part28_tiled_1",
-                    (
-                        "float(cdiv(estimate.part5_tiled_1, gpu.sms) * config.warps_1 * gpu.warp_size) *"
-                        " estimate.part27_tiled_1 / rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part29_tiled_1",
-                    (
-                        "max(float(cdiv(estimate.part5_tiled_1, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part19_tiled_1, rate.threads) /"
-                        " float(config.warps_1 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part8_tiled_1 + estimate.part9_tiled_1 + estimate.part9_tiled_1),"
-                        " 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part30_tiled_1", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part31_tiled_1", "float(estimate.part5_tiled_1) * fitted.nest_dispatch / rate.clock"),
-                ("launch.elements_4", "tile.e_4 * tile.k_4 * tile.n_4"),
-                ("estimate.part0_4", "float(E * K * N * bytes_of(T))"),
-                (
-                    "estimate.part1_4",
-                    (
-                        "estimate.part0_4 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes *"
-                        " (fitted.nest_l2_bypassed if config.cache_4 == 'bypass' else 1.0) /"
-                        " max(estimate.part0_4, 1.0), 0.0)"
-                    ),
-                ),
-                ("estimate.part2_4", "tiles(E, tile.e_4) * tiles(K, tile.k_4) * tiles(N, tile.n_4)"),
-                ("estimate.part3_4", "float(max(N, 1)) / float(cdiv(max(N, 1), tile.n_4))"),
-                ("estimate.part4_4", "float(max(K, 1)) / float(cdiv(max(K, 1), tile.k_4))"),
-                ("estimate.part5_4", "float(max(E, 1)) / float(cdiv(max(E, 1), tile.e_4))"),
-                (
-                    "estimate.part6_4",
-                    "1.0 * estimate.part3_4 * estimate.part4_4 * estimate.part5_4 * float(bytes_of(T))",
-                ),
-                (
-                    "estimate.part7_4",
-                    (
-                        "estimate.part6_4 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(max(1.0, estimate.part5_4 if stride3.w == 1 else 1.0), estimate.part3_4 *"
-                        " (estimate.part5_4 if estimate.part3_4 >= float(stride3.w) else 1.0) if stride2.w == 1"
-                        " else 1.0), estimate.part4_4 * (estimate.part3_4 if estimate.part4_4 >= float(stride2.w)"
-                        " else 1.0) if stride1.w == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part8_4",
-                    (
-                        "gcd(16, K, N, stride3.w, stride2.w, stride3.w_copy, stride2.w_copy, stride3.w_copy_2,"
-                        " stride2.w_copy_2)"
-                    ),
-                ),
-                ("estimate.part9_4", "max(estimate.part8_4 if estimate.part8_4 < 16 else 1, 1)"),
-                (
-                    "estimate.part10_4",
-                    (
-                        "min(min(estimate.part9_4 if gcd(16, stride2.w, stride1.w, E) < 16"
-                        " else gcd(16, stride2.w, stride1.w, E), 16, 16 // bytes_of(T)) if stride3.w == 1"
-                        " else 1, tile.e_4)"
-                    ),
-                ),
-                (
-                    "estimate.part11_4",
-                    "estimate.part9_4 if gcd(16, stride3.w, stride1.w, N) < 16 else gcd(16, stride3.w, stride1.w, N)",
-                ),
-                (
-                    "estimate.part12_4",
-                    (
-                        "min(min(estimate.part9_4 if gcd(16, stride3.w, stride2.w, K) < 16"
-                        " else gcd(16, stride3.w, stride2.w, K), 16, 16 // bytes_of(T)) if stride1.w == 1"
-                        " else 1, tile.k_4)"
-                    ),
-                ),
-                (
-                    "estimate.part13_4",
-                    (
-                        "max(estimate.part10_4, min(min(estimate.part11_4, 16, 16 // bytes_of(T))"
-                        " if stride2.w == 1 else 1, tile.n_4), estimate.part12_4)"
-                    ),
-                ),
-                (
-                    "estimate.part14_4",
-                    (
-                        "max(min(estimate.part13_4, tile.e_4 * tile.k_4 * tile.n_4 //"
-                        " (config.warps_4 * gpu.warp_size)), 1)"
-                    ),
-                ),
-                (
-                    "estimate.part15_4",
-                    "cdiv(tile.n_4, min(config.warps_4 * gpu.warp_size, cdiv(tile.n_4, estimate.part14_4)))",
-                ),
-                (
-                    "estimate.part16_4",
-                    (
-                        "estimate.part15_4 * cdiv(tile.k_4,"
-                        " min(tile.k_4, cdiv(config.warps_4 * gpu.warp_size * estimate.part14_4, tile.n_4))) *"
-                        " cdiv(tile.e_4, min(tile.e_4, cdiv(config.warps_4 * gpu.warp_size * estimate.part14_4,"
-                        " tile.k_4 * tile.n_4)))"
-                    ),
-                ),
-                (
-                    "estimate.part17_4",
-                    (
-                        "max(estimate.part10_4, min(min(estimate.part11_4, gcd(16, N), 16 // bytes_of(T))"
-                        " if stride2.w == 1 else 1, tile.n_4), estimate.part12_4)"
-                    ),
-                ),
-                (
-                    "estimate.part18_4",
-                    (
-                        "16.0 + (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part13_4 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part16_4) +"
-                        " (float(bytes_of(T)) / 4.0 if estimate.part17_4 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part16_4) + 0.0 + fitted.nest_registers * float(estimate.part16_4)) + 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part19_4",
-                    "min(min(estimate.part18_4, 255.0), rate.registers / float(config.warps_4 * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part20_4",
-                    (
-                        "(0.0 + 1.0 * (0.0 + estimate.part7_4 + estimate.part7_4 + estimate.part6_4 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part5_4"
-                        " if stride3.w_copy == 1 else 1.0), estimate.part4_4 *"
-                        " (estimate.part5_4 if estimate.part4_4 >= float(stride3.w_copy) else 1.0)"
-                        " if stride2.w_copy == 1 else 1.0), estimate.part3_4 *"
-                        " (estimate.part4_4 if estimate.part3_4 >= float(stride2.w_copy) else 1.0)"
-                        " if stride1.w_copy == 1 else 1.0) * float(bytes_of(T)))) + estimate.part6_4 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part5_4"
-                        " if stride3.w_copy_2 == 1 else 1.0), estimate.part4_4 *"
-                        " (estimate.part5_4 if estimate.part4_4 >= float(stride3.w_copy_2) else 1.0)"
-                        " if stride2.w_copy_2 == 1 else 1.0), estimate.part3_4 *"
-                        " (estimate.part4_4 if estimate.part3_4 >= float(stride2.w_copy_2) else 1.0)"
-                        " if stride1.w_copy_2 == 1 else 1.0) * float(bytes_of(T))))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part18_4 - estimate.part19_4) * float(config.warps_4 * gpu.warp_size) * 1.0)) /"
-                        " fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part21_4", "float(cdiv(estimate.part2_4, gpu.sms)) * estimate.part20_4 / rate.clock"),
-                ("estimate.part22_4", "cdiv(tile.n_4 * tile.k_4 * tile.e_4, config.warps_4 * gpu.warp_size)"),
-                ("estimate.part23_4", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part16_4)"),
-                (
-                    "estimate.part24_4",
-                    (
-                        "max(min(min(estimate.part9_4 if gcd(16, stride2.w_copy, stride1.w_copy, E) < 16"
-                        " else gcd(16, stride2.w_copy, stride1.w_copy, E), 16, 16 // bytes_of(T))"
-                        " if stride3.w_copy == 1 else 1, tile.e_4),"
-                        " min(min(estimate.part9_4 if gcd(16, stride3.w_copy, stride1.w_copy, K) < 16"
-                        " else gcd(16, stride3.w_copy, stride1.w_copy, K), 16, 16 // bytes_of(T))"
-                        " if stride2.w_copy == 1 else 1, tile.k_4),"
-                        " min(min(estimate.part9_4 if gcd(16, stride3.w_copy, stride2.w_copy, N) < 16"
-                        " else gcd(16, stride3.w_copy, stride2.w_copy, N), 16, 16 // bytes_of(T))"
-                        " if stride1.w_copy == 1 else 1, tile.n_4))"
-                    ),
-                ),
-                (
-                    "estimate.part25_4",
-                    (
-                        "max(min(min(estimate.part9_4 if gcd(16, stride2.w_copy_2, stride1.w_copy_2, E) < 16"
-                        " else gcd(16, stride2.w_copy_2, stride1.w_copy_2, E), 16, 16 // bytes_of(T))"
-                        " if stride3.w_copy_2 == 1 else 1, tile.e_4),"
-                        " min(min(estimate.part9_4 if gcd(16, stride3.w_copy_2, stride1.w_copy_2, K) < 16"
-                        " else gcd(16, stride3.w_copy_2, stride1.w_copy_2, K), 16, 16 // bytes_of(T))"
-                        " if stride2.w_copy_2 == 1 else 1, tile.k_4),"
-                        " min(min(estimate.part9_4 if gcd(16, stride3.w_copy_2, stride2.w_copy_2, N) < 16"
-                        " else gcd(16, stride3.w_copy_2, stride2.w_copy_2, N), 16, 16 // bytes_of(T))"
-                        " if stride1.w_copy_2 == 1 else 1, tile.n_4))"
-                    ),
-                ),
-                (
-                    "estimate.part26_4",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part15_4 + estimate.part16_4 * 2) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part16_4, estimate.part13_4)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part16_4, estimate.part17_4)) +"
-                        " (0.0 if min(estimate.part17_4, estimate.part22_4) == 0 else estimate.part23_4)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part16_4, estimate.part24_4)) +"
-                        " (0.0 if min(estimate.part24_4, estimate.part22_4) == estimate.part14_4"
-                        " else estimate.part23_4)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part16_4, estimate.part25_4)) +"
-                        " (0.0 if min(estimate.part25_4, estimate.part22_4) == estimate.part14_4"
-                        " else estimate.part23_4)) / 1.0) + 0.0 + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part27_4",
-                    (
-                        "float(cdiv(estimate.part2_4, gpu.sms) * config.warps_4 * gpu.warp_size) * estimate.part26_4 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part28_4",
-                    (
-                        "max(float(cdiv(estimate.part2_4, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part19_4, rate.threads) /"
-                        " float(config.warps_4 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part6_4 + estimate.part6_4), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part29_4", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part30_4", "float(estimate.part2_4) * fitted.nest_dispatch / rate.clock"),
-                ("stride2.dx_total", "K if M > 1 else 0"),
-                ("stride1.dx_total", "1 if K > 1 else 0"),
-                ("aligned.dx_total", "True"),
-                ("bytes.dx_total", "4"),
-                ("launch.tma", "config.loads == 'tma'"),
-                ("launch.swap", "config.swap == 'yes'"),
-                ("launch.resident", "0 if config.grid == 'tiles' else 1 if config.grid == 'persistent' else 2"),
-                ("launch.height", "cdiv(P, max(E, 1))"),
-                ("launch.width", "K"),
-                ("launch.length", "N"),
-                ("launch.batches", "E"),
-                ("launch.bytes", "bytes_of(T)"),
-                ("launch.needs_work", "False"),
-                (
-                    "launch.is_narrow",
-                    (
-                        "not (gpu.tma and stride2.dy_staged != 1 and aligned.dy_staged"
-                        " and (stride2.dy_staged if stride2.dy_staged == 1 else stride1.dy_staged) == 1"
-                        " and (P if stride2.dy_staged == 1 else N) > 0"
-                        " and describable(N if stride2.dy_staged == 1 else P, stride1.dy_staged"
-                        " if stride2.dy_staged == 1 else stride2.dy_staged, bytes.dy_staged) or aligned.dy_staged"
-                        " and stride1.dy_staged == 1 and 0 % (16 // bytes_of(T)) == 0"
-                        " and N % (16 // bytes_of(T)) == 0 and stride2.dy_staged % (16 // bytes_of(T)) == 0)"
-                        " and N == launch.length or not (gpu.tma and aligned.w_copy"
-                        " and (stride2.w_copy if stride2.w_copy == 1 else stride1.w_copy) == 1"
-                        " and (K if stride2.w_copy == 1 else N) > 0"
-                        " and describable(E, stride3.w_copy, bytes.w_copy)"
-                        " and describable(N if stride2.w_copy == 1 else K, stride1.w_copy if stride2.w_copy == 1"
-                        " else stride2.w_copy, bytes.w_copy) or aligned.w_copy"
-                        " and (stride1.w_copy == 1 and 0 % (16 // bytes_of(T)) == 0"
-                        " and N % (16 // bytes_of(T)) == 0 and stride3.w_copy % (16 // bytes_of(T)) == 0"
-                        " and stride2.w_copy % (16 // bytes_of(T)) == 0 or stride2.w_copy == 1 and K % 16 == 0"
-                        " and stride3.w_copy % 16 == 0 and stride1.w_copy % 16 == 0)) and N == launch.length"
-                        " or not (gpu.tma and stride2.dy_staged_2 != 1 and aligned.dy_staged_2"
-                        " and (stride2.dy_staged_2 if stride2.dy_staged_2 == 1 else stride1.dy_staged_2) == 1"
-                        " and (P if stride2.dy_staged_2 == 1 else N) > 0"
-                        " and describable(N if stride2.dy_staged_2 == 1 else P, stride1.dy_staged_2"
-                        " if stride2.dy_staged_2 == 1 else stride2.dy_staged_2, bytes.dy_staged_2)"
-                        " or aligned.dy_staged_2 and stride1.dy_staged_2 == 1 and 0 % (16 // bytes_of(T)) == 0"
-                        " and N % (16 // bytes_of(T)) == 0 and stride2.dy_staged_2 % (16 // bytes_of(T)) == 0)"
-                        " and N == launch.length or not (gpu.tma and aligned.w_copy_2"
-                        " and (stride2.w_copy_2 if stride2.w_copy_2 == 1 else stride1.w_copy_2) == 1"
-                        " and (K if stride2.w_copy_2 == 1 else N) > 0"
-                        " and describable(E, stride3.w_copy_2, bytes.w_copy_2)"
-                        " and describable(N if stride2.w_copy_2 == 1 else K, stride1.w_copy_2"
-                        " if stride2.w_copy_2 == 1 else stride2.w_copy_2, bytes.w_copy_2) or aligned.w_copy_2"
-                        " and (stride1.w_copy_2 == 1 and 0 % (16 // bytes_of(T)) == 0"
-                        " and N % (16 // bytes_of(T)) == 0 and stride3.w_copy_2 % (16 // bytes_of(T)) == 0"
-                        " and stride2.w_copy_2 % (16 // bytes_of(T)) == 0 or stride2.w_copy_2 == 1 and K % 16 == 0"
-                        " and stride3.w_copy_2 % 16 == 0 and stride1.w_copy_2 % 16 == 0)) and N == launch.length"
-                    ),
-                ),
-                ("launch.accumulators", "2 if bytes_of(T) == 2 else 3"),
-                ("launch.registers", "launch.accumulators * tile.p * tile.k // (config.warps * gpu.warp_size)"),
-                ("launch.tiles", "min(P // tile.p + E, P) * tiles(K, tile.k)"),
-                ("launch.steps", "cdiv(launch.length, tile.n)"),
-                ("launch.first_tile", "0"),
-                ("launch.column_tiles", "tiles(launch.width, tile.k)"),
-                (
-                    "launch.stage_bytes",
-                    (
-                        "max((tile.p * tile.n * 8 * bytes_of(T) + tile.k * tile.n * 8 * bytes_of(T) + tile.p * tile.n"
-                        " * 8 * bytes_of(T) + tile.k * tile.n * 8 * bytes_of(T)) // 8, 1)"
-                    ),
-                ),
-                ("launch.result_bytes", "4 * tile.p * tile.k // config.pieces"),
-                (
-                    "launch.other_bytes",
-                    (
-                        "(tile.p * tile.n * (64 if bytes_of(T) > 2 else 0) + tile.k * tile.n *"
-                        " (64 if bytes_of(T) > 2 else 0) + tile.p * tile.n * (64 if bytes_of(T) > 2 else 0) + tile.k *"
-                        " tile.n * (64 if bytes_of(T) > 2 else 0)) // 8 + 2048 +"
-                        " (launch.result_bytes if launch.resident else 0)"
-                    ),
-                ),
-                (
-                    "launch.shared_bytes",
-                    "max(config.stages * launch.stage_bytes + launch.other_bytes, launch.result_bytes)",
-                ),
-                (
-                    "estimate.gemm.tiles",
-                    (
-                        "max((1.0 - exp(float(-P) / float(max(E, 1)))) * float(E), float(P) / float(tile.p) +"
-                        " (1.0 - exp(float(-P) / float(max(E, 1)))) * float(E) * 0.5) * float(cdiv(K, tile.k))"
-                    ),
-                ),
-                ("estimate.gemm.turns", "ceil(estimate.gemm.tiles * float(split.n) / float(gpu.sms))"),
-                (
-                    "estimate.gemm.registers",
-                    (
-                        "float(launch.registers + 56) + float(3 *"
-                        " (tile.p * tile.n * (0 if launch.tma and stride2.dy_staged != 1 and aligned.dy_staged"
-                        " and (stride2.dy_staged if stride2.dy_staged == 1 else stride1.dy_staged) == 1"
-                        " and (P if stride2.dy_staged == 1 else N) > 0"
-                        " and describable(N if stride2.dy_staged == 1 else P, stride1.dy_staged"
-                        " if stride2.dy_staged == 1 else stride2.dy_staged, bytes.dy_staged) or aligned.dy_staged"
-                        " and stride1.dy_staged == 1 and 0 % (16 // bytes_of(T)) == 0"
-                        " and N % (16 // bytes_of(T)) == 0 and stride2.dy_staged % (16 // bytes_of(T)) == 0 else 1) +"
-                        " tile.k * tile.n * (0 if launch.tma and aligned.w_copy"
-                        " and (stride2.w_copy if stride2.w_copy == 1 else stride1.w_copy) == 1"
-                        " and (K if stride2.w_copy == 1 else N) > 0"
-                        " and describable(E, stride3.w_copy, bytes.w_copy)"
-                        " and describable(N if stride2.w_copy == 1 else K, stride1.w_copy if stride2.w_copy == 1"
-                        " else stride2.w_copy, bytes.w_copy) or aligned.w_copy"
-                        " and (stride1.w_copy == 1 and 0 % (16 // bytes_of(T)) == 0"
-                        " and N % (16 // bytes_of(T)) == 0 and stride3.w_copy % (16 // bytes_of(T)) == 0"
-                        " and stride2.w_copy % (16 // bytes_of(T)) == 0 or stride2.w_copy == 1 and K % 16 == 0"
-                        " and stride3.w_copy % 16 == 0 and stride1.w_copy % 16 == 0) else 1) + tile.p * tile.n *"
-                        " (0 if launch.tma and stride2.dy_staged_2 != 1 and aligned.dy_staged_2"
-                        " and (stride2.dy_staged_2 if stride2.dy_staged_2 == 1 else stride1.dy_staged_2) == 1"
-                        " and (P if stride2.dy_staged_2 == 1 else N) > 0"
-                        " and describable(N if stride2.dy_staged_2 == 1 else P, stride1.dy_staged_2"
-                        " if stride2.dy_staged_2 == 1 else stride2.dy_staged_2, bytes.dy_staged_2)"
-                        " or aligned.dy_staged_2 and stride1.dy_staged_2 == 1 and 0 % (16 // bytes_of(T)) == 0"
-                        " and N % (16 // bytes_of(T)) == 0 and stride2.dy_staged_2 % (16 // bytes_of(T)) == 0 else 1)"
-                        " + tile.k * tile.n * (0 if launch.tma and aligned.w_copy_2"
-                        " and (stride2.w_copy_2 if stride2.w_copy_2 == 1 else stride1.w_copy_2) == 1"
-                        " and (K if stride2.w_copy_2 == 1 else N) > 0"
-                        " and describable(E, stride3.w_copy_2, bytes.w_copy_2)"
-                        " and describable(N if stride2.w_copy_2 == 1 else K, stride1.w_copy_2"
-                        " if stride2.w_copy_2 == 1 else stride2.w_copy_2, bytes.w_copy_2) or aligned.w_copy_2"
-                        " and (stride1.w_copy_2 == 1 and 0 % (16 // bytes_of(T)) == 0"
-                        " and N % (16 // bytes_of(T)) == 0 and stride3.w_copy_2 % (16 // bytes_of(T)) == 0"
-                        " and stride2.w_copy_2 % (16 // bytes_of(T)) == 0 or stride2.w_copy_2 == 1 and K % 16 == 0"
-                        " and stride3.w_copy_2 % 16 == 0 and stride1.w_copy_2 % 16 == 0) else 1))) /"
-                        " float(config.warps * gpu.warp_size)"
-                    ),
-                ),
-                (
-                    "estimate.gemm.occupancy",
-                    (
-                        "estimate.gemm.turns / ceil(estimate.gemm.turns /"
-                        " (float(launch.resident) if launch.resident > 0"
-                        " else floor(max(min(float(gpu.shared_bytes) / float(launch.shared_bytes), rate.registers /"
-                        " (float(config.warps * gpu.warp_size) * min(estimate.gemm.registers, 255.0))), 1.0))))"
-                    ),
-                ),
-                ("estimate.gemm.steps", "cdiv(cdiv(N, tile.n), split.n)"),
-                (
-                    "estimate.gemm.multiplying",
-                    (
-                        "0.0 + float(cdiv(cdiv(N, tile.n), split.n)) *"
-                        " (0.0 + float(tile.k if launch.swap else tile.p) *"
-                        " ((float(max(tile.p if launch.swap"
-                        " else tile.k, 32 + (tile.p if launch.swap else tile.k) // 2))"
-                        " if (tile.k if launch.swap else tile.p) >= 64 and config.warps >= 4"
-                        " else 1.5 * float(tile.p if launch.swap else tile.k)) if gpu.capability >= 90"
-                        " else float(tile.p if launch.swap else tile.k)) *"
-                        " (float(tile.n * bytes_of(T) * (3 if bytes_of(T) > 2 else 1)) / rate.mma) +"
-                        " float(tile.k if launch.swap else tile.p) *"
-                        " ((float(max(tile.p if launch.swap"
-                        " else tile.k, 32 + (tile.p if launch.swap else tile.k) // 2))"
-                        " if (tile.k if launch.swap else tile.p) >= 64 and config.warps >= 4"
-                        " else 1.5 * float(tile.p if launch.swap else tile.k)) if gpu.capability >= 90"
-                        " else float(tile.p if launch.swap else tile.k)) *"
-                        " (float(tile.n * bytes_of(T) * (3 if bytes_of(T) > 2 else 1)) / rate.mma))"
-                    ),
-                ),
-                (
-                    "estimate.gemm.narrow",
-                    (
-                        "0.0 + float(cdiv(cdiv(N, tile.n), split.n)) *"
-                        " (0.0 + float(tile.p * tile.n) *"
-                        " (0.0 if launch.tma and stride2.dy_staged != 1 and aligned.dy_staged"
-                        " and (stride2.dy_staged if stride2.dy_staged == 1 else stride1.dy_staged) == 1"
-                        " and (P if stride2.dy_staged == 1 else N) > 0"
-                        " and describable(N if stride2.dy_staged == 1 else P, stride1.dy_staged"
-                        " if stride2.dy_staged == 1 else stride2.dy_staged, bytes.dy_staged) or aligned.dy_staged"
-                        " and stride1.dy_staged == 1 and 0 % (16 // bytes_of(T)) == 0"
-                        " and N % (16 // bytes_of(T)) == 0 and stride2.dy_staged % (16 // bytes_of(T)) == 0"
-                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(N, 16) if stride1.dy_staged == 1 else 16 if stride2.dy_staged == 1 else 1)) +"
-                        " float(tile.k * tile.n) * (0.0 if launch.tma and aligned.w_copy"
-                        " and (stride2.w_copy if stride2.w_copy == 1 else stride1.w_copy) == 1"
-                        " and (K if stride2.w_copy == 1 else N) > 0"
-                        " and describable(E, stride3.w_copy, bytes.w_copy)"
-                        " and describable(N if stride2.w_copy == 1 else K, stride1.w_copy if stride2.w_copy == 1"
-                        " else stride2.w_copy, bytes.w_copy) or aligned.w_copy"
-                        " and (stride1.w_copy == 1 and 0 % (16 // bytes_of(T)) == 0"
-                        " and N % (16 // bytes_of(T)) == 0 and stride3.w_copy % (16 // bytes_of(T)) == 0"
-                        " and stride2.w_copy % (16 // bytes_of(T)) == 0 or stride2.w_copy == 1 and K % 16 == 0"
-                        " and stride3.w_copy % 16 == 0 and stride1.w_copy % 16 == 0)"
-                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(N, 16) if stride1.w_copy == 1 else 16 if stride2.w_copy == 1 else 1)) +"
-                        " float(tile.p * tile.n) * (0.0 if launch.tma and stride2.dy_staged_2 != 1"
-                        " and aligned.dy_staged_2 and (stride2.dy_staged_2 if stride2.dy_staged_2 == 1"
-                        " else stride1.dy_staged_2) == 1 and (P if stride2.dy_staged_2 == 1 else N) > 0"
-                        " and describable(N if stride2.dy_staged_2 == 1 else P, stride1.dy_staged_2"
-                        " if stride2.dy_staged_2 == 1 else stride2.dy_staged_2, bytes.dy_staged_2)"
-                        " or aligned.dy_staged_2 and stride1.dy_staged_2 == 1 and 0 % (16 // bytes_of(T)) == 0"
-                        " and N % (16 // bytes_of(T)) == 0 and stride2.dy_staged_2 % (16 // bytes_of(T)) == 0"
-                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(N, 16) if stride1.dy_staged_2 == 1 else 16 if stride2.dy_staged_2 == 1 else 1)) +"
-                        " float(tile.k * tile.n) * (0.0 if launch.tma and aligned.w_copy_2"
-                        " and (stride2.w_copy_2 if stride2.w_copy_2 == 1 else stride1.w_copy_2) == 1"
-                        " and (K if stride2.w_copy_2 == 1 else N) > 0"
-                        " and describable(E, stride3.w_copy_2, bytes.w_copy_2)"
-                        " and describable(N if stride2.w_copy_2 == 1 else K, stride1.w_copy_2"
-                        " if stride2.w_copy_2 == 1 else stride2.w_copy_2, bytes.w_copy_2) or aligned.w_copy_2"
-                        " and (stride1.w_copy_2 == 1 and 0 % (16 // bytes_of(T)) == 0"
-                        " and N % (16 // bytes_of(T)) == 0 and stride3.w_copy_2 % (16 // bytes_of(T)) == 0"
-                        " and stride2.w_copy_2 % (16 // bytes_of(T)) == 0 or stride2.w_copy_2 == 1 and K % 16 == 0"
-                        " and stride3.w_copy_2 % 16 == 0 and stride1.w_copy_2 % 16 == 0)"
-                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(N, 16) if stride1.w_copy_2 == 1 else 16 if stride2.w_copy_2 == 1 else 1)))"
-                    ),
-                ),
-                (
-                    "estimate.gemm.loading",
-                    (
-                        "0.0 + float(cdiv(cdiv(N, tile.n), split.n)) *"
-                        " (fitted.gemm_load * (float((tile.p * tile.n * 8 * bytes_of(T) + tile.k * tile.n * 8 *"
-                        " bytes_of(T) + tile.p * tile.n * 8 * bytes_of(T) + tile.k * tile.n * 8 * bytes_of(T)) // 8) +"
-                        " fitted.gemm_zero_fill * 0.0) / (rate.l2 / (rate.clock * float(gpu.sms)))) +"
-                        " estimate.gemm.narrow"
-                    ),
-                ),
-                (
-                    "estimate.gemm.computing",
-                    (
-                        "(0.0 + float(cdiv(cdiv(N, tile.n), split.n)) *"
-                        " (0.0 + float(tile.p * tile.n) *"
-                        " (0.0 if launch.tma and stride2.dy_staged != 1 and aligned.dy_staged"
-                        " and (stride2.dy_staged if stride2.dy_staged == 1 else stride1.dy_staged) == 1"
-                        " and (P if stride2.dy_staged == 1 else N) > 0"
-                        " and describable(N if stride2.dy_staged == 1 else P, stride1.dy_staged"
-                        " if stride2.dy_staged == 1 else stride2.dy_staged, bytes.dy_staged) else fitted.gemm_address)"
-                        " + float(tile.k * tile.n) * (0.0 if launch.tma and aligned.w_copy"
-                        " and (stride2.w_copy if stride2.w_copy == 1 else stride1.w_copy) == 1"
-                        " and (K if stride2.w_copy == 1 else N) > 0"
-                        " and describable(E, stride3.w_copy, bytes.w_copy)"
-                        " and describable(N if stride2.w_copy == 1 else K, stride1.w_copy if stride2.w_copy == 1"
-                        " else stride2.w_copy, bytes.w_copy) else fitted.gemm_address) + float(tile.p * tile.n) *"
-                        " (0.0 if launch.tma and stride2.dy_staged_2 != 1 and aligned.dy_staged_2"
-                        " and (stride2.dy_staged_2 if stride2.dy_staged_2 == 1 else stride1.dy_staged_2) == 1"
-                        " and (P if stride2.dy_staged_2 == 1 else N) > 0"
-                        " and describable(N if stride2.dy_staged_2 == 1 else P, stride1.dy_staged_2"
-                        " if stride2.dy_staged_2 == 1 else stride2.dy_staged_2, bytes.dy_staged_2)"
-                        " else fitted.gemm_address) + float(tile.k * tile.n) *"
-                        " (0.0 if launch.tma and aligned.w_copy_2"
-                        " and (stride2.w_copy_2 if stride2.w_copy_2 == 1 else stride1.w_copy_2) == 1"
-                        " and (K if stride2.w_copy_2 == 1 else N) > 0"
-                        " and describable(E, stride3.w_copy_2, bytes.w_copy_2)"
-                        " and describable(N if stride2.w_copy_2 == 1 else K, stride1.w_copy_2"
-                        " if stride2.w_copy_2 == 1 else stride2.w_copy_2, bytes.w_copy_2) else fitted.gemm_address) +"
-                        " (0.0 + float(tile.p * tile.n) *"
-                        " (((fitted.gemm_split_f32 if (tile.k if launch.swap else tile.p) >= 64"
-                        " and config.warps >= 4 else fitted.gemm_split_f32_by_warps) if bytes_of(T) > 2"
-                        " else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0) + 0.0) +"
-                        " float(tile.k * tile.n) * (((fitted.gemm_split_f32"
-                        " if (tile.k if launch.swap else tile.p) >= 64 and config.warps >= 4"
-                        " else fitted.gemm_split_f32_by_warps) if bytes_of(T) > 2 else fitted.gemm_staging"
-                        " if bytes_of(T) < bytes_of(T) else 0.0) + 0.0) + float(tile.p * tile.n) *"
-                        " (((fitted.gemm_split_f32 if (tile.k if launch.swap else tile.p) >= 64"
-                        " and config.warps >= 4 else fitted.gemm_split_f32_by_warps) if bytes_of(T) > 2"
-                        " else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0) + 0.0) +"
-                        " float(tile.k * tile.n) * (((fitted.gemm_split_f32"
-                        " if (tile.k if launch.swap else tile.p) >= 64 and config.warps >= 4"
-                        " else fitted.gemm_split_f32_by_warps) if bytes_of(T) > 2 else fitted.gemm_staging"
-                        " if bytes_of(T) < bytes_of(T) else 0.0) + 0.0)) + float(tile.p * tile.k) *"
-                        " (float((launch.accumulators - 2) * tile.n) / 128.0)) + 0.0) / rate.lanes"
-                    ),
-                ),
-                (
-                    "estimate.gemm.fetching",
-                    (
-                        "estimate.gemm.steps * fitted.gemm_latency_cycles /"
-                        " (estimate.gemm.occupancy * float(max(config.stages - 1, 1)))"
-                    ),
-                ),
-                (
-                    "estimate.gemm.tile",
-                    (
-                        "(overlapped(estimate.gemm.multiplying + estimate.gemm.computing, estimate.gemm.loading,"
-                        " estimate.gemm.fetching) + (fitted.gemm_sum_wait_cycles *"
-                        " float(cdiv(cdiv(N, tile.n), split.n) * cdiv(tile.n, 128) if launch.accumulators > 2 else 0)"
-                        " + 0.0 * fitted.gemm_mask_wait_cycles + fitted.gemm_stalls *"
-                        " (estimate.gemm.computing + estimate.gemm.narrow)) / estimate.gemm.occupancy) *"
-                        " (1.0 + 0.01 * max(estimate.gemm.registers - 255.0, 0.0)) + 2.0 * fitted.gemm_tile_cycles /"
-                        " estimate.gemm.occupancy + float(tile.p * tile.k) *"
-                        " (4.0 * fitted.gemm_store * 2.0 if split.n > 1"
-                        " else 1.0 / rate.lanes + (0.0 + (fitted.gemm_store * 4.0 +"
-                        " (0.0 if aligned.dx_total and stride1.dx_total == 1 and K % 16 == 0"
-                        " and stride2.dx_total % 16 == 0 else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(K, 16) if stride1.dx_total == 1 else 1)) / 2.0)))"
-                    ),
-                ),
-                ("estimate.part0", "1.0 * float(P * N * bytes_of(T))"),
-                (
-                    "estimate.part1",
-                    "(1.0 - exp(float(-P) / float(max(E, 1)))) * float(min(K * E * N, E * K * N) * bytes_of(T))",
-                ),
-                ("estimate.part2", "fit(M, 4096 // fit(K, 4096))"),
-                ("estimate.part3", "fit(8, estimate.part2 * fit(K, 4096) // 512)"),
-                ("estimate.part4", "float(M * K * 4)"),
-                ("estimate.part5", "tiles(M, estimate.part2) * tiles(K, fit(K, 4096))"),
-                ("estimate.part6", "float(max(K, 1)) / float(cdiv(max(K, 1), fit(K, 4096)))"),
-                ("estimate.part7", "float(max(M, 1)) / float(cdiv(max(M, 1), estimate.part2))"),
-                ("estimate.part8", "1.0 * estimate.part6 * estimate.part7 * 4.0"),
-                (
-                    "estimate.part9",
-                    (
-                        "max(0 if stride1.dx_total == 1 and stride1.dx == 1 and K > 0 and K % 2 == 1"
-                        " else gcd(16, K, stride2.dx_total, stride2.dx)"
-                        " if gcd(16, K, stride2.dx_total, stride2.dx) < 16 else 1, 1)"
-                    ),
-                ),
-                (
-                    "estimate.part10",
-                    (
-                        "max(min(min(estimate.part9 if gcd(16, stride1.dx_total, M) < 16"
-                        " else gcd(16, stride1.dx_total, M), 16, 4) if stride2.dx_total == 1 else 1, estimate.part2),"
-                        " min(min(estimate.part9 if gcd(16, stride2.dx_total, K) < 16"
-                        " else gcd(16, stride2.dx_total, K), 16, 4) if stride1.dx_total == 1 else 1, fit(K, 4096)))"
-                    ),
-                ),
-                (
-                    "estimate.part11",
-                    "max(min(estimate.part10, estimate.part2 * fit(K, 4096) // (estimate.part3 * gpu.warp_size)), 1)",
-                ),
-                (
-                    "estimate.part12",
-                    (
-                        "cdiv(fit(K, 4096), min(estimate.part3 * gpu.warp_size, cdiv(fit(K, 4096), estimate.part11)))"
-                        " * cdiv(estimate.part2, min(estimate.part2,"
-                        " cdiv(estimate.part3 * gpu.warp_size * estimate.part11, fit(K, 4096))))"
-                    ),
-                ),
-                (
-                    "estimate.part13",
-                    (
-                        "16.0 + (0.0 + (1.0 if estimate.part10 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part12) + 0.0 + fitted.nest_registers * float(estimate.part12)) + 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part14",
-                    "min(min(estimate.part13, 255.0), rate.registers / float(estimate.part3 * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part15",
-                    (
-                        "(0.0 + 1.0 * (0.0 + estimate.part8 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part7 if stride2.dx_total == 1"
-                        " else 1.0), estimate.part6 * (estimate.part7"
-                        " if estimate.part6 >= float(stride2.dx_total) else 1.0) if stride1.dx_total == 1 else 1.0) *"
-                        " 4.0)) * 1.0 / 1.0 + 1.0 * estimate.part6 * estimate.part7 * float(bytes_of(T)) *"
-                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part7 if stride2.dx == 1 else 1.0),"
-                        " estimate.part6 * (estimate.part7 if estimate.part6 >= float(stride2.dx) else 1.0)"
-                        " if stride1.dx == 1 else 1.0) * float(bytes_of(T))))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part13 - estimate.part14) * float(estimate.part3 * gpu.warp_size) * 1.0)) /"
-                        " fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part16", "float(cdiv(estimate.part5, gpu.sms)) * estimate.part15 / rate.clock"),
-                (
-                    "estimate.part17",
-                    (
-                        "max(min(min(estimate.part9 if gcd(16, stride1.dx, M) < 16"
-                        " else gcd(16, stride1.dx, M), 16, 16 // bytes_of(T)) if stride2.dx == 1"
-                        " else 1, estimate.part2), min(min(estimate.part9 if gcd(16, stride2.dx, K) < 16"
-                        " else gcd(16, stride2.dx, K), 16, 16 // bytes_of(T)) if stride1.dx == 1 else 1, fit(K, 4096)))"
-                    ),
-                ),
-                (
-                    "estimate.part18",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part12) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part12, estimate.part10)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part12, estimate.part17)) +"
-                        " (0.0 if min(estimate.part17, cdiv(fit(K, 4096) * estimate.part2, estimate.part3 *"
-                        " gpu.warp_size)) == estimate.part11"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part12))) / 1.0) + 0.0"
-                        " + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part19",
-                    (
-                        "float(cdiv(estimate.part5, gpu.sms) * estimate.part3 * gpu.warp_size) * estimate.part18 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part20",
-                    (
-                        "max(float(cdiv(estimate.part5, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part14, rate.threads) /"
-                        " float(estimate.part3 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part8), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part21", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part22", "float(estimate.part5) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.gemm_launch_cycles", "2640.0"),
-                ("fitted.gemm_memory", "1.17"),
-                ("fitted.gemm_merge_cycles", "1520.0"),
-                ("fitted.gemm_partial_traffic", "1.79"),
-                ("fitted.gemm_narrow_cycles", "0.0906"),
-                ("fitted.gemm_sector_cycles", "0.575"),
-                ("fitted.gemm_load", "0.337"),
-                ("fitted.gemm_zero_fill", "1.57"),
-                ("fitted.gemm_address", "0.188"),
-                ("fitted.gemm_split_f32", "6.14"),
-                ("fitted.gemm_split_f32_by_warps", "43.9"),
-                ("fitted.gemm_staging", "0.141"),
-                ("fitted.gemm_latency_cycles", "1410.0"),
-                ("fitted.gemm_sum_wait_cycles", "133.0"),
-                ("fitted.gemm_mask_wait_cycles", "2000.0"),
-                ("fitted.gemm_stalls", "0.994"),
-                ("fitted.gemm_tile_cycles", "2410.0"),
-                ("fitted.gemm_store", "0.0384"),
-                ("invariance.batch", "P + M + E"),
-                ("invariance.is_requested", "False"),
-                ("invariance.columns", "K"),
-                ("invariance.has_atomics", "True"),
-            ),
-            legal=(
-                "launch.shared_bytes <= gpu.shared_bytes",
-                "launch.registers <= 512",
-                "tile.n >= max(16, 32 // bytes_of(T))",
-                "gpu.tma or not launch.tma",
-                "tile.k >= 16 * config.pieces",
-                "config.tail != 'halved' or tile.p >= 32",
-                "gpu.pdl or config.overlap == 'none'",
-                "max(launch.elements_4, 1) <= 65536",
-                "config.warps_4 * gpu.warp_size <= 1024",
-                "gpu.pdl or config.overlap_4 == 'none'",
-                (
-                    "config.variant_1 != 'flat' or (stride2.dy == stride1.dy * N or P == 1)"
-                    " and (stride2.saved_z_2 == stride1.saved_z_2 * N or P == 1)"
-                    " and (stride2.saved_z == stride1.saved_z * N or P == 1)"
-                    " and (stride2.dy_staged == stride1.dy_staged * N or P == 1)"
-                    " and (stride2.dy_staged_2 == stride1.dy_staged_2 * N or P == 1)"
-                ),
-                "config.variant_1 != 'flat' or max(launch.elements_flat_1, 1) <= 65536",
-                "config.variant_1 != 'flat' or config.warps_1 * gpu.warp_size <= 1024",
-                "config.variant_1 != 'flat' or gpu.pdl or config.overlap_1 == 'none'",
-                "config.variant_1 != 'tiled' or max(launch.elements_tiled_1, 1) <= 65536",
-                "config.variant_1 != 'tiled' or config.warps_1 * gpu.warp_size <= 1024",
-                "config.variant_1 != 'tiled' or gpu.pdl or config.overlap_1 == 'none'",
-            ),
-            sensible=(
-                "tile.p <= max(next_power_of_2(2 * launch.height), 16)",
-                "tile.p >= min(next_power_of_2(launch.height) // 2, 64)",
-                "tile.k <= max(next_power_of_2(launch.width), 16)",
-                "tile.k >= min(next_power_of_2(launch.width), 64) or launch.tiles <= 8 * gpu.sms",
-                "tile.n <= max(next_power_of_2(launch.length), 16, 32 // bytes_of(T))",
-                "tile.n * launch.bytes >= min(64, launch.length)",
-                "split.n == 1 or split.n <= launch.steps // 2 and split.n * launch.tiles <= 8 * gpu.sms",
-                "config.warps == 4 or launch.registers >= 4",
-                "2 * launch.registers <= 128 * launch.accumulators",
-                "not launch.resident or launch.resident * gpu.sms < split.n * launch.tiles",
-                "config.pieces == 1 or split.n == 1 and tile.p * tile.k >= 8192 * config.pieces",
-                "launch.resident * launch.shared_bytes <= gpu.shared_bytes",
-                "config.stages >= min(launch.steps, 2)",
-                "config.tail != 'halved' or tile.p >= (64 if launch.swap else 128)",
-                "config.group == 8 or min(P // tile.p + E, P) > max(config.group // 2, 4)",
-                "tile.n_4 <= next_power_of_2(N)",
-                "tile.k_4 <= next_power_of_2(K)",
-                "tile.e_4 <= next_power_of_2(E)",
-                "min(64, next_power_of_2(N) * next_power_of_2(K) * next_power_of_2(E)) <= launch.elements_4",
-                "config.warps_4 == 1 or 2 * config.warps_4 * gpu.warp_size <= launch.elements_4",
-                "launch.elements_4 <= 128 * config.warps_4 * gpu.warp_size",
-                "config.variant_1 != 'flat' or tile.p_n_1 <= next_power_of_2(P * N)",
-                "config.variant_1 != 'flat' or min(64, next_power_of_2(P * N)) <= launch.elements_flat_1",
-                (
-                    "config.variant_1 != 'flat' or config.warps_1 == 1"
-                    " or 2 * config.warps_1 * gpu.warp_size <= launch.elements_flat_1"
-                ),
-                "config.variant_1 != 'flat' or launch.elements_flat_1 <= 128 * config.warps_1 * gpu.warp_size",
-                "config.variant_1 != 'flat' or tile.n_1 == 1",
-                "config.variant_1 != 'flat' or tile.p_1 == 1",
-                "config.variant_1 != 'tiled' or tile.n_1 <= next_power_of_2(N)",
-                "config.variant_1 != 'tiled' or tile.p_1 <= next_power_of_2(P)",
-                (
-                    "config.variant_1 != 'tiled' or min(64, next_power_of_2(N) * next_power_of_2(P)) <="
-                    " launch.elements_tiled_1"
-                ),
-                (
-                    "config.variant_1 != 'tiled' or config.warps_1 == 1"
-                    " or 2 * config.warps_1 * gpu.warp_size <= launch.elements_tiled_1"
-                ),
-                "config.variant_1 != 'tiled' or launch.elements_tiled_1 <= 128 * config.warps_1 * gpu.warp_size",
-                "config.variant_1 != 'tiled' or tile.p_n_1 == 1",
-            ),
-            scratch=(
-                runtime.Tensor("dy_staged", "T", ("P", "N"), role="scratch", strides=("cdiv(N, 16) * 16", "1")),
-                runtime.Tensor("dy_staged_2", "T", ("P", "N"), role="scratch", strides=("cdiv(N, 16) * 16", "1")),
-                runtime.Tensor(
-                    "w_copy",
-                    "T",
-                    ("E", "K", "N"),
-                    role="scratch",
-                    strides=("K * cdiv(N, 16) * 16", "cdiv(N, 16) * 16", "1"),
-                ),
-                runtime.Tensor(
-                    "w_copy_2",
-                    "T",
-                    ("E", "K", "N"),
-                    role="scratch",
-                    strides=("K * cdiv(N, 16) * 16", "cdiv(N, 16) * 16", "1"),
-                ),
-                runtime.Tensor("dx_total", "f32", ("M", "K"), role="scratch", cleared="True"),
-                runtime.Tensor("partial", "f32", ("2", "split.n", "P", "K"), role="scratch", exists="split.n > 1"),
-            ),
-            launches=(
-                runtime.Launch(
-                    "gated_experts_backward_dx_dy_staged_flat",
-                    programs=(
-                        "tiles(P * N + ((16 // min(bytes_of(T), 4) if gcd(16, P * N) < 16 // min(bytes_of(T), 4)"
-                        " and tile.p_n_1 >= 512 and P * N > 0 and stride1.dy == 1 and aligned.dy > 0"
-                        " and stride1.saved_z_2 == 1 and aligned.saved_z_2 > 0 and stride1.saved_z == 1"
-                        " and aligned.saved_z > 0 and stride1.dy_staged == 1 and aligned.dy_staged > 0"
-                        " and stride1.dy_staged_2 == 1 and aligned.dy_staged_2 > 0 else 1) - 1), tile.p_n_1)"
-                        " if config.variant_1 == 'flat' else 0"
-                    ),
-                    warps="config.warps_1",
-                    pdl="config.overlap_1 != 'none' and config.overlap_1 != 'within'",
-                    tensors=("dy", "saved_z", "saved_z_2", "dy_staged", "dy_staged_2"),
-                    scalars=(),
-                    values=(
-                        "N",
-                        "P",
-                        "dtype(call.int)",
-                        "tile.p_n_1",
-                        "config.overlap_1",
-                        "gpu.sms * (64 // config.warps_1)",
-                        "cdiv(tile.p_n_1, 16)",
-                        (
-                            "1 if (16 // min(bytes_of(T), 4) if gcd(16, P * N) < 16 // min(bytes_of(T), 4)"
-                            " and tile.p_n_1 >= 512 and P * N > 0 and stride1.dy == 1 and aligned.dy > 0"
-                            " and stride1.saved_z_2 == 1 and aligned.saved_z_2 > 0 and stride1.saved_z == 1"
-                            " and aligned.saved_z > 0 and stride1.dy_staged == 1 and aligned.dy_staged > 0"
-                            " and stride1.dy_staged_2 == 1 and aligned.dy_staged_2 > 0 else 1) > 1 else 0"
-                            " if stride1.dy == 1 and stride1.saved_z_2 == 1 and stride1.saved_z == 1"
-                            " and stride1.dy_staged == 1 and stride1.dy_staged_2 == 1 and P * N > 0"
-                            " and P * N % 2 == 1 else gcd(16, P * N)"
-                        ),
-                        "divides(tile.p_n_1, P * N)",
-                        (
-                            "16 // min(bytes_of(T), 4) if gcd(16, P * N) < 16 // min(bytes_of(T), 4)"
-                            " and tile.p_n_1 >= 512 and P * N > 0 and stride1.dy == 1 and aligned.dy > 0"
-                            " and stride1.saved_z_2 == 1 and aligned.saved_z_2 > 0 and stride1.saved_z == 1"
-                            " and aligned.saved_z > 0 and stride1.dy_staged == 1 and aligned.dy_staged > 0"
-                            " and stride1.dy_staged_2 == 1 and aligned.dy_staged_2 > 0 else 1"
-                        ),
-                        "'' if config.cache_1 == 'default' else 'evict_first'",
-                        "act",
-                        "dtype(T)",
-                    ),
-                ),
-                runtime.Launch(
-                    "gated_experts_backward_dx_dy_staged_tiled",
-                    programs=(
-                        "tiles(P, tile.p_1) * tiles(N + ((16 // min(bytes_of(T), 4)"
-                        " if gcd(16, N, stride2.dy) < 16 // min(bytes_of(T), 4) and tile.n_1 >= 512 and N > 0"
-                        " and stride1.dy == 1 and aligned.dy > 0 and stride2.dy >= 0 and stride1.saved_z_2 == 1"
-                        " and aligned.saved_z_2 > 0 and stride2.saved_z_2 >= 0"
-                        " and stride2.saved_z_2 % (16 // min(bytes_of(T), 4)) == stride2.dy %"
-                        " (16 // min(bytes_of(T), 4)) and stride1.saved_z == 1 and aligned.saved_z > 0"
-                        " and stride2.saved_z >= 0 and stride2.saved_z % (16 // min(bytes_of(T), 4)) == stride2.dy %"
-                        " (16 // min(bytes_of(T), 4)) and stride1.dy_staged == 1 and aligned.dy_staged > 0"
-                        " and stride2.dy_staged >= 0 and stride2.dy_staged % (16 // min(bytes_of(T), 4)) == stride2.dy"
-                        " % (16 // min(bytes_of(T), 4)) and stride1.dy_staged_2 == 1 and aligned.dy_staged_2 > 0"
-                        " and stride2.dy_staged_2 >= 0 and stride2.dy_staged_2 % (16 // min(bytes_of(T), 4)) =="
-                        " stride2.dy % (16 // min(bytes_of(T), 4)) else 1) - 1), tile.n_1)"
-                        " if config.variant_1 == 'tiled' else 0"
-                    ),
-                    warps="config.warps_1",
-                    pdl="config.overlap_1 != 'none' and config.overlap_1 != 'within'",
-                    tensors=("dy", "saved_z", "saved_z_2", "dy_staged", "dy_staged_2"),
-                    scalars=(),
-                    values=(
-                        (
-                            "tiles(N + ((16 // min(bytes_of(T), 4)"
-                            " if gcd(16, N, stride2.dy) < 16 // min(bytes_of(T), 4) and tile.n_1 >= 512 and N > 0"
-                            " and stride1.dy == 1 and aligned.dy > 0 and stride2.dy >= 0"
-                            " and stride1.saved_z_2 == 1 and aligned.saved_z_2 > 0 and stride2.saved_z_2 >= 0"
-                            " and stride2.saved_z_2 % (16 // min(bytes_of(T), 4)) == stride2.dy %"
-                            " (16 // min(bytes_of(T), 4)) and stride1.saved_z == 1 and aligned.saved_z > 0"
-                            " and stride2.saved_z >= 0 and stride2.saved_z % (16 // min(bytes_of(T), 4)) == stride2.dy"
-                            " % (16 // min(bytes_of(T), 4)) and stride1.dy_staged == 1 and aligned.dy_staged > 0"
-                            " and stride2.dy_staged >= 0 and stride2.dy_staged % (16 // min(bytes_of(T), 4)) =="
-                            " stride2.dy % (16 // min(bytes_of(T), 4)) and stride1.dy_staged_2 == 1"
-                            " and aligned.dy_staged_2 > 0 and stride2.dy_staged_2 >= 0"
-                            " and stride2.dy_staged_2 % (16 // min(bytes_of(T), 4)) == stride2.dy %"
-                            " (16 // min(bytes_of(T), 4)) else 1) - 1), tile.n_1)"
-                        ),
-                        "N",
-                        "P",
-                        "dtype(call.int)",
-                        "tile.p_1",
-                        "config.overlap_1",
-                        "gpu.sms * (64 // config.warps_1)",
-                        (
-                            "1 if (16 // min(bytes_of(T), 4) if gcd(16, N, stride2.dy) < 16 // min(bytes_of(T), 4)"
-                            " and tile.n_1 >= 512 and N > 0 and stride1.dy == 1 and aligned.dy > 0"
-                            " and stride2.dy >= 0 and stride1.saved_z_2 == 1 and aligned.saved_z_2 > 0"
-                            " and stride2.saved_z_2 >= 0 and stride2.saved_z_2 % (16 // min(bytes_of(T), 4)) =="
-                            " stride2.dy % (16 // min(bytes_of(T), 4)) and stride1.saved_z == 1"
-                            " and aligned.saved_z > 0 and stride2.saved_z >= 0"
-                            " and stride2.saved_z % (16 // min(bytes_of(T), 4)) == stride2.dy %"
-                            " (16 // min(bytes_of(T), 4)) and stride1.dy_staged == 1 and aligned.dy_staged > 0"
-                            " and stride2.dy_staged >= 0 and stride2.dy_staged % (16 // min(bytes_of(T), 4)) =="
-                            " stride2.dy % (16 // min(bytes_of(T), 4)) and stride1.dy_staged_2 == 1"
-                            " and aligned.dy_staged_2 > 0 and stride2.dy_staged_2 >= 0"
-                            " and stride2.dy_staged_2 % (16 // min(bytes_of(T), 4)) == stride2.dy %"
-                            " (16 // min(bytes_of(T), 4)) else 1) > 1 else 0 if stride1.dy == 1"
-                            " and stride1.saved_z_2 == 1 and stride1.saved_z == 1 and stride1.dy_staged == 1"
-                            " and stride1.dy_staged_2 == 1 and N > 0 and N % 2 == 1"
-                            " else gcd(16, N, stride2.dy, stride2.saved_z_2, stride2.saved_z, stride2.dy_staged,"
-                            " stride2.dy_staged_2) if gcd(16, N, stride2.dy, stride2.saved_z_2, stride2.saved_z,"
-                            " stride2.dy_staged, stride2.dy_staged_2) < 16 else 1"
-                        ),
-                        "tile.n_1",
-                        "cdiv(tile.n_1, 16)",
-                        (
-                            "(16 // min(bytes_of(T), 4) if gcd(16, N, stride2.dy) < 16 // min(bytes_of(T), 4)"
-                            " and tile.n_1 >= 512 and N > 0 and stride1.dy == 1 and aligned.dy > 0"
-                            " and stride2.dy >= 0 and stride1.saved_z_2 == 1 and aligned.saved_z_2 > 0"
-                            " and stride2.saved_z_2 >= 0 and stride2.saved_z_2 % (16 // min(bytes_of(T), 4)) =="
-                            " stride2.dy % (16 // min(bytes_of(T), 4)) and stride1.saved_z == 1"
-                            " and aligned.saved_z > 0 and stride2.saved_z >= 0"
-                            " and stride2.saved_z % (16 // min(bytes_of(T), 4)) == stride2.dy %"
-                            " (16 // min(bytes_of(T), 4)) and stride1.dy_staged == 1 and aligned.dy_staged > 0"
-                            " and stride2.dy_staged >= 0 and stride2.dy_staged % (16 // min(bytes_of(T), 4)) =="
-                            " stride2.dy % (16 // min(bytes_of(T), 4)) and stride1.dy_staged_2 == 1"
-                            " and aligned.dy_staged_2 > 0 and stride2.dy_staged_2 >= 0"
-                            " and stride2.dy_staged_2 % (16 // min(bytes_of(T), 4)) == stride2.dy %"
-                            " (16 // min(bytes_of(T), 4)) else 1)"
-                            " if (16 // min(bytes_of(T), 4) if gcd(16, N, stride2.dy) < 16 // min(bytes_of(T), 4)"
-                            " and tile.n_1 >= 512 and N > 0 and stride1.dy == 1 and aligned.dy > 0"
-                            " and stride2.dy >= 0 and stride1.saved_z_2 == 1 and aligned.saved_z_2 > 0"
-                            " and stride2.saved_z_2 >= 0 and stride2.saved_z_2 % (16 // min(bytes_of(T), 4)) =="
-                            " stride2.dy % (16 // min(bytes_of(T), 4)) and stride1.saved_z == 1"
-                            " and aligned.saved_z > 0 and stride2.saved_z >= 0"
-                            " and stride2.saved_z % (16 // min(bytes_of(T), 4)) == stride2.dy %"
-                            " (16 // min(bytes_of(T), 4)) and stride1.dy_staged == 1 and aligned.dy_staged > 0"
-                            " and stride2.dy_staged >= 0 and stride2.dy_staged % (16 // min(bytes_of(T), 4)) =="
-                            " stride2.dy % (16 // min(bytes_of(T), 4)) and stride1.dy_staged_2 == 1"
-                            " and aligned.dy_staged_2 > 0 and stride2.dy_staged_2 >= 0"
-                            " and stride2.dy_staged_2 % (16 // min(bytes_of(T), 4)) == stride2.dy %"
-                            " (16 // min(bytes_of(T), 4)) else 1) > 1 else 1"
-                            " if (16 // min(bytes_of(T), 4) if gcd(16, N, stride2.dy) < 16 // min(bytes_of(T), 4)"
-                            " and tile.n_1 >= 512 and N > 0 and stride1.dy == 1 and aligned.dy > 0"
-                            " and stride2.dy >= 0 and stride1.saved_z_2 == 1 and aligned.saved_z_2 > 0"
-                            " and stride2.saved_z_2 >= 0 and stride2.saved_z_2 % (16 // min(bytes_of(T), 4)) =="
-                            " stride2.dy % (16 // min(bytes_of(T), 4)) and stride1.saved_z == 1"
-                            " and aligned.saved_z > 0 and stride2.saved_z >= 0"
-                            " and stride2.saved_z % (16 // min(bytes_of(T), 4)) == stride2.dy %"
-                            " (16 // min(bytes_of(T), 4)) and stride1.dy_staged == 1 and aligned.dy_staged > 0"
-                            " and stride2.dy_staged >= 0 and stride2.dy_staged % (16 // min(bytes_of(T), 4)) =="
-                            " stride2.dy % (16 // min(bytes_of(T), 4)) and stride1.dy_staged_2 == 1"
-                            " and aligned.dy_staged_2 > 0 and stride2.dy_staged_2 >= 0"
-                            " and stride2.dy_staged_2 % (16 // min(bytes_of(T), 4)) == stride2.dy %"
-                            " (16 // min(bytes_of(T), 4)) else 1) > 1 else 0 if stride1.dy == 1"
-                            " and stride1.saved_z_2 == 1 and stride1.saved_z == 1 and stride1.dy_staged == 1"
-                            " and stride1.dy_staged_2 == 1 and N > 0 and N % 2 == 1"
-                            " else gcd(16, N, stride2.dy, stride2.saved_z_2, stride2.saved_z, stride2.dy_staged,"
-                            " stride2.dy_staged_2) if gcd(16, N, stride2.dy, stride2.saved_z_2, stride2.saved_z,"
-                            " stride2.dy_staged, stride2.dy_staged_2) < 16 else 1"
-                        ),
-                        "divides(tile.n_1, N)",
-                        (
-                            "16 // min(bytes_of(T), 4) if gcd(16, N, stride2.dy) < 16 // min(bytes_of(T), 4)"
-                            " and tile.n_1 >= 512 and N > 0 and stride1.dy == 1 and aligned.dy > 0"
-                            " and stride2.dy >= 0 and stride1.saved_z_2 == 1 and aligned.saved_z_2 > 0"
-                            " and stride2.saved_z_2 >= 0 and stride2.saved_z_2 % (16 // min(bytes_of(T), 4)) =="
-                            " stride2.dy % (16 // min(bytes_of(T), 4)) and stride1.saved_z == 1"
-                            " and aligned.saved_z > 0 and stride2.saved_z >= 0"
-                            " and stride2.saved_z % (16 // min(bytes_of(T), 4)) == stride2.dy %"
-                            " (16 // min(bytes_of(T), 4)) and stride1.dy_staged == 1 and aligned.dy_staged > 0"
-                            " and stride2.dy_staged >= 0 and stride2.dy_staged % (16 // min(bytes_of(T), 4)) =="
-                            " stride2.dy % (16 // min(bytes_of(T), 4)) and stride1.dy_staged_2 == 1"
-                            " and aligned.dy_staged_2 > 0 and stride2.dy_staged_2 >= 0"
-                            " and stride2.dy_staged_2 % (16 // min(bytes_of(T), 4)) == stride2.dy %"
-                            " (16 // min(bytes_of(T), 4)) else 1"
-                        ),
-                        "'' if config.cache_1 == 'default' else 'evict_first'",
-                        "act",
-                        "dtype(T)",
-                    ),
-                ),
-                runtime.Launch(
-                    "gated_experts_backward_dx_w_copy_tiled",
-                    programs="tiles(E, tile.e_4) * tiles(K, tile.k_4) * tiles(N, tile.n_4)",
-                    warps="config.warps_4",
-                    pdl="config.overlap_4 != 'none' and config.overlap_4 != 'within'",
-                    tensors=("w", "w_copy", "w_copy_2"),
-                    scalars=(),
-                    values=(
-                        "tiles(E, tile.e_4)",
-                        "tiles(N, tile.n_4)",
-                        "tiles(K, tile.k_4)",
-                        "K",
-                        "N",
-                        "E",
-                        "config.order_4 == 'outer'",
-                        "dtype(call.int)",
-                        "tile.e_4",
-                        "tile.k_4",
-                        (
-                            "gcd(16, K, N, stride3.w, stride2.w, stride3.w_copy, stride2.w_copy, stride3.w_copy_2,"
-                            " stride2.w_copy_2) if gcd(16, K, N, stride3.w, stride2.w, stride3.w_copy, stride2.w_copy,"
-                            " stride3.w_copy_2, stride2.w_copy_2) < 16 else 1"
-                        ),
-                        "divides(tile.k_4, K)",
-                        "tile.n_4",
-                        "divides(tile.n_4, N)",
-                        "config.overlap_4",
-                        "gpu.sms * (64 // config.warps_4)",
-                        "cdiv(tile.k_4, 16)",
-                    ),
-                ),
-                runtime.Launch(
-                    "gated_experts_backward_dx_staged_operands_product",
-                    programs=(
-                        "min(split.n * min(P // tile.p + E, P) * launch.column_tiles, launch.resident * gpu.sms)"
-                        " if launch.resident else split.n * min(P // tile.p + E, P) * launch.column_tiles"
-                    ),
-                    checkers=(
-                        "tiles(E + 1, 2 * config.warps * gpu.warp_size) +"
-                        " (tiles(P, 2 * config.warps * gpu.warp_size) if 0 < K else 0)"
-                    ),
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("starts", "pair", "dy_staged", "w_copy", "dy_staged_2", "w_copy_2", "partial", "dx_total"),
-                    scalars=(),
-                    values=(
-                        "K",
-                        "N",
-                        (
-                            "tiles(E + 1, 2 * config.warps * gpu.warp_size) +"
-                            " (tiles(P, 2 * config.warps * gpu.warp_size) if 0 < K else 0)"
-                        ),
-                        "tiles(E + 1, 2 * config.warps * gpu.warp_size)",
-                        "E + 1",
-                        "P",
-                        "P",
-                        "E",
-                        "M",
-                        "split.n",
-                        "tiles(K, tile.k)",
-                        "dtype(call.int)",
-                        "'early' if config.overlap == 'late' and split.n > 1 else config.overlap",
-                        "2 * config.warps * gpu.warp_size",
-                        "gpu.capability == 90",
-                        "choices",
-                        "next_power_of_2(E)",
-                        "tile.p",
-                        "split.n > 1",
-                        "config.group",
-                        "tile.k",
-                        "config.tail == 'halved'",
-                        "divides(tile.k, K)",
-                        "launch.swap",
-                        (
-                            "gcd(16, N, stride2.dy_staged, stride3.w_copy, stride2.w_copy, stride2.dy_staged_2,"
-                            " stride3.w_copy_2, stride2.w_copy_2)"
-                            " if gcd(16, N, stride2.dy_staged, stride3.w_copy, stride2.w_copy, stride2.dy_staged_2,"
-                            " stride3.w_copy_2, stride2.w_copy_2) < 16 else 1"
-                        ),
-                        "tile.n",
-                        "config.stages",
-                        "divides(tile.n, N)",
-                        "launch.tma and stride2.dy_staged == 1",
-                        "launch.tma and stride2.w_copy == 1",
-                        "'tf32x3' if gpu.capability > 0 else 'ieee'",
-                        "launch.tma and stride2.dy_staged_2 == 1",
-                        "launch.tma and stride2.w_copy_2 == 1",
-                        "config.pieces",
-                    ),
-                    descriptors=(
-                        runtime.Descriptor(
-                            "dy_staged",
-                            when=(
-                                "launch.tma and stride2.dy_staged != 1 and aligned.dy_staged"
-                                " and (stride2.dy_staged if stride2.dy_staged == 1 else stride1.dy_staged) == 1"
-                                " and (P if stride2.dy_staged == 1 else N) > 0"
-                                " and describable(N if stride2.dy_staged == 1 else P, stride1.dy_staged"
-                                " if stride2.dy_staged == 1 else stride2.dy_staged, bytes.dy_staged)"
-                            ),
-                            shape=("N if stride2.dy_staged == 1 else P", "P if stride2.dy_staged == 1 else N"),
-                            strides=(
-                                "stride1.dy_staged if stride2.dy_staged == 1 else stride2.dy_staged",
-                                "stride2.dy_staged if stride2.dy_staged == 1 else stride1.dy_staged",
-                            ),
-                            block=(
-                                "tile.n if stride2.dy_staged == 1 else tile.p",
-                                "tile.p if stride2.dy_staged == 1 else tile.n",
-                            ),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "w_copy",
-                            when=(
-                                "launch.tma and aligned.w_copy"
-                                " and (stride2.w_copy if stride2.w_copy == 1 else stride1.w_copy) == 1"
-                                " and (K if stride2.w_copy == 1 else N) > 0"
-                                " and describable(E, stride3.w_copy, bytes.w_copy)"
-                                " and describable(N if stride2.w_copy == 1 else K, stride1.w_copy"
-                                " if stride2.w_copy == 1 else stride2.w_copy, bytes.w_copy)"
-                            ),
-                            shape=("E", "N if stride2.w_copy == 1 else K", "K if stride2.w_copy == 1 else N"),
-                            strides=(
-                                "stride3.w_copy", "stride1.w_copy if stride2.w_copy == 1 else stride2.w_copy",
-                                "stride2.w_copy if stride2.w_copy == 1 else stride1.w_copy",
-                            ),
-                            block=(
-                                "1", "tile.n if stride2.w_copy == 1 else tile.k",
-                                "tile.k if stride2.w_copy == 1 else tile.n",
-                            ),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "dy_staged_2",
-                            when=(
-                                "launch.tma and stride2.dy_staged_2 != 1 and aligned.dy_staged_2"
-                                " and (stride2.dy_staged_2 if stride2.dy_staged_2 == 1 else stride1.dy_staged_2) == 1"
-                                " and (P if stride2.dy_staged_2 == 1 else N) > 0"
-                                " and describable(N if stride2.dy_staged_2 == 1 else P, stride1.dy_staged_2"
-                                " if stride2.dy_staged_2 == 1 else stride2.dy_staged_2, bytes.dy_staged_2)"
-                            ),
-                            shape=("N if stride2.dy_staged_2 == 1 else P", "P if stride2.dy_staged_2 == 1 else N"),
-                            strides=(
-                                "stride1.dy_staged_2 if stride2.dy_staged_2 == 1 else stride2.dy_staged_2",
-                                "stride2.dy_staged_2 if stride2.dy_staged_2 == 1 else stride1.dy_staged_2",
-                            ),
-                            block=(
-                                "tile.n if stride2.dy_staged_2 == 1 else tile.p",
-                                "tile.p if stride2.dy_staged_2 == 1 else tile.n",
-                            ),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "w_copy_2",
-                            when=(
-                                "launch.tma and aligned.w_copy_2"
-                                " and (stride2.w_copy_2 if stride2.w_copy_2 == 1 else stride1.w_copy_2) == 1"
-                                " and (K if stride2.w_copy_2 == 1 else N) > 0"
-                                " and describable(E, stride3.w_copy_2, bytes.w_copy_2)"
-                                " and describable(N if stride2.w_copy_2 == 1 else K, stride1.w_copy_2"
-                                " if stride2.w_copy_2 == 1 else stride2.w_copy_2, bytes.w_copy_2)"
-                            ),
-                            shape=("E", "N if stride2.w_copy_2 == 1 else K", "K if stride2.w_copy_2 == 1 else N"),
-                            strides=(
-                                "stride3.w_copy_2",
-                                "stride1.w_copy_2 if stride2.w_copy_2 == 1 else stride2.w_copy_2",
-                                "stride2.w_copy_2 if stride2.w_copy_2 == 1 else stride1.w_copy_2",
-                            ),
-                            block=(
-                                "1", "tile.n if stride2.w_copy_2 == 1 else tile.k",
-                                "tile.k if stride2.w_copy_2 == 1 else tile.n",
-                            ),
-                            offset="0",
-                        ),
-                    ),
-                    options=(
-                        ("num_stages", "config.stages"),
-                        ("debug", "True"),
-                        ("sanitize_overflow", "False"),
-                    ),
-                ),
-                runtime.Launch(
-                    "gated_experts_backward_dx_staged_operands_product_merge",
-                    programs="min(P // 4 + E, P) * tiles(K, fit(launch.width, 128)) if split.n > 1 else 0",
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("starts", "pair", "partial", "dx_total"),
-                    scalars=(),
-                    values=(
-                        "K", "E", "P", "tiles(K, fit(launch.width, 128))", "split.n", "M", "dtype(call.int)",
-                        "config.overlap", "next_power_of_2(E)", "4", "fit(launch.width, 128)", "choices",
-                    ),
-                ),
-                runtime.Launch(
-                    "gated_experts_backward_dx_product_2",
-                    programs="tiles(M, fit(M, 4096 // fit(K, 4096))) * tiles(K, fit(K, 4096))",
-                    warps="fit(8, fit(M, 4096 // fit(K, 4096)) * fit(K, 4096) // 512)",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("dx", "dx_total"),
-                    scalars=(),
-                    values=(
-                        "tiles(K, fit(K, 4096))",
-                        "K",
-                        "M",
-                        "dtype(call.int)",
-                        "fit(M, 4096 // fit(K, 4096))",
-                        "fit(K, 4096)",
-                        (
-                            "0 if stride1.dx_total == 1 and stride1.dx == 1 and K > 0 and K % 2 == 1"
-                            " else gcd(16, K, stride2.dx_total, stride2.dx)"
-                            " if gcd(16, K, stride2.dx_total, stride2.dx) < 16 else 1"
-                        ),
-                        "divides(fit(K, 4096), K)",
-                        "config.overlap",
-                        "dtype(T)",
-                    ),
-                ),
-            ),
-        ),
-        runtime.Variant(
-            name="staged_operands_hopper",
-            digest="72fd654129c4",
-            applies=(
-                "choices >= 0 and gpu.capability == 90 and (bytes_of(T) == 1 or bytes_of(T) == 2)"
-                " and (bytes_of(T) == 2 or not (gpu.tma and stride2.dy_staged == 1)) and gpu.tma"
-                " and stride2.dy_staged != 1 and aligned.dy_staged"
-                " and (stride2.dy_staged if stride2.dy_staged == 1 else stride1.dy_staged) == 1"
-                " and (P if stride2.dy_staged == 1 else N) > 0"
-                " and describable(N if stride2.dy_staged == 1 else P, stride1.dy_staged if stride2.dy_staged == 1"
-                " else stride2.dy_staged, bytes.dy_staged)"
-                " and (bytes_of(T) == 2 or not (gpu.tma and stride2.w_copy == 1)) and aligned.w_copy"
-                " and (stride2.w_copy if stride2.w_copy == 1 else stride1.w_copy) == 1"
-                " and (K if stride2.w_copy == 1 else N) > 0 and describable(E, stride3.w_copy, bytes.w_copy)"
-                " and describable(N if stride2.w_copy == 1 else K, stride1.w_copy if stride2.w_copy == 1"
-                " else stride2.w_copy, bytes.w_copy)"
-                " and (bytes_of(T) == 2 or not (gpu.tma and stride2.dy_staged_2 == 1))"
-                " and stride2.dy_staged_2 != 1 and aligned.dy_staged_2"
-                " and (stride2.dy_staged_2 if stride2.dy_staged_2 == 1 else stride1.dy_staged_2) == 1"
-                " and (P if stride2.dy_staged_2 == 1 else N) > 0"
-                " and describable(N if stride2.dy_staged_2 == 1 else P, stride1.dy_staged_2"
-                " if stride2.dy_staged_2 == 1 else stride2.dy_staged_2, bytes.dy_staged_2)"
-                " and (bytes_of(T) == 2 or not (gpu.tma and stride2.w_copy_2 == 1)) and aligned.w_copy_2"
-                " and (stride2.w_copy_2 if stride2.w_copy_2 == 1 else stride1.w_copy_2) == 1"
-                " and (K if stride2.w_copy_2 == 1 else N) > 0 and describable(E, stride3.w_copy_2, bytes.w_copy_2)"
-                " and describable(N if stride2.w_copy_2 == 1 else K, stride1.w_copy_2 if stride2.w_copy_2 == 1"
-                " else stride2.w_copy_2, bytes.w_copy_2) and E <= 2048"
-            ),
-            preferred=(
-                "launch.height > 16 and not (launch.length * launch.bytes <= 512"
-                " and (launch.batches * launch.height * launch.width <= 24576 * gpu.sms or launch.width % 16 > 0))"
-            ),
-            knobs=(
-                runtime.Knob(
-                    "variant_1",
-                    ("flat", "tiled"),
-                    (
-                        "'flat' if (stride2.dy == stride1.dy * N or P == 1)"
-                        " and (stride2.saved_z_2 == stride1.saved_z_2 * N or P == 1)"
-                        " and (stride2.saved_z == stride1.saved_z * N or P == 1)"
-                        " and (stride2.dy_staged == stride1.dy_staged * N or P == 1)"
-                        " and (stride2.dy_staged_2 == stride1.dy_staged_2 * N or P == 1)"
-                        " and not divides(fit(gpu.tile, max(16, 2 * N - 1)), N) else 'tiled'"
-                        " if not ((stride2.dy == stride1.dy * N or P == 1)"
-                        " and (stride2.saved_z_2 == stride1.saved_z_2 * N or P == 1)"
-                        " and (stride2.saved_z == stride1.saved_z * N or P == 1)"
-                        " and (stride2.dy_staged == stride1.dy_staged * N or P == 1)"
-                        " and (stride2.dy_staged_2 == stride1.dy_staged_2 * N or P == 1)"
-                        " and not divides(fit(gpu.tile, max(16, 2 * N - 1)), N)) else 'flat'"
-                        " if (stride2.dy == stride1.dy * N or P == 1)"
-                        " and (stride2.saved_z_2 == stride1.saved_z_2 * N or P == 1)"
-                        " and (stride2.saved_z == stride1.saved_z * N or P == 1)"
-                        " and (stride2.dy_staged == stride1.dy_staged * N or P == 1)"
-                        " and (stride2.dy_staged_2 == stride1.dy_staged_2 * N or P == 1) else 'tiled'"
-                    ),
-                    alternatives=(
-                        (
-                            "'flat' if (stride2.dy == stride1.dy * N or P == 1)"
-                            " and (stride2.saved_z_2 == stride1.saved_z_2 * N or P == 1)"
-                            " and (stride2.saved_z == stride1.saved_z * N or P == 1)"
-                            " and (stride2.dy_staged == stride1.dy_staged * N or P == 1)"
-                            " and (stride2.dy_staged_2 == stride1.dy_staged_2 * N or P == 1)"
-                            " and not divides(fit(gpu.tile, max(16, 2 * N - 1)), N) else 'flat'"
-                            " if (stride2.dy == stride1.dy * N or P == 1)"
-                            " and (stride2.saved_z_2 == stride1.saved_z_2 * N or P == 1)"
-                            " and (stride2.saved_z == stride1.saved_z * N or P == 1)"
-                            " and (stride2.dy_staged == stride1.dy_staged * N or P == 1)"
-                            " and (stride2.dy_staged_2 == stride1.dy_staged_2 * N or P == 1)"
-                            " and not divides(fit(gpu.tile, max(16, 2 * N - 1)), N) else 'tiled'"
-                            " if not ((stride2.dy == stride1.dy * N or P == 1)"
-                            " and (stride2.saved_z_2 == stride1.saved_z_2 * N or P == 1)"
-                            " and (stride2.saved_z == stride1.saved_z * N or P == 1)"
-                            " and (stride2.dy_staged == stride1.dy_staged * N or P == 1)"
-                            " and (stride2.dy_staged_2 == stride1.dy_staged_2 * N or P == 1)"
-                            " and not divides(fit(gpu.tile, max(16, 2 * N - 1)), N)) else 'flat'"
-                            " if (stride2.dy == stride1.dy * N or P == 1)"
-                            " and (stride2.saved_z_2 == stride1.saved_z_2 * N or P == 1)"
-                            " and (stride2.saved_z == stride1.saved_z * N or P == 1)"
-                            " and (stride2.dy_staged == stride1.dy_staged * N or P == 1)"
-                            " and (stride2.dy_staged_2 == stride1.dy_staged_2 * N or P == 1) else 'tiled'"
-                        ),
-                        (
-                            "'tiled' if not ((stride2.dy == stride1.dy * N or P == 1)"
-                            " and (stride2.saved_z_2 == stride1.saved_z_2 * N or P == 1)"
-                            " and (stride2.saved_z == stride1.saved_z * N or P == 1)"
-                            " and (stride2.dy_staged == stride1.dy_staged * N or P == 1)"
-                            " and (stride2.dy_staged_2 == stride1.dy_staged_2 * N or P == 1)"
-                            " and not divides(fit(gpu.tile, max(16, 2 * N - 1)), N)) else 'flat'"
-                            " if (stride2.dy == stride1.dy * N or P == 1)"
-                            " and (stride2.saved_z_2 == stride1.saved_z_2 * N or P == 1)"
-                            " and (stride2.saved_z == stride1.saved_z * N or P == 1)"
-                            " and (stride2.dy_staged == stride1.dy_staged * N or P == 1)"
-                            " and (stride2.dy_staged_2 == stride1.dy_staged_2 * N or P == 1)"
-                            " and not divides(fit(gpu.tile, max(16, 2 * N - 1)), N) else 'tiled'"
-                            " if not ((stride2.dy == stride1.dy * N or P == 1)"
-                            " and (stride2.saved_z_2 == stride1.saved_z_2 * N or P == 1)"
-                            " and (stride2.saved_z == stride1.saved_z * N or P == 1)"
-                            " and (stride2.dy_staged == stride1.dy_staged * N or P == 1)"
-                            " and (stride2.dy_staged_2 == stride1.dy_staged_2 * N or P == 1)"
-                            " and not divides(fit(gpu.tile, max(16, 2 * N - 1)), N)) else 'flat'"
-                            " if (stride2.dy == stride1.dy * N or P == 1)"
-                            " and (stride2.saved_z_2 == stride1.saved_z_2 * N or P == 1)"
-                            " and (stride2.saved_z == stride1.saved_z * N or P == 1)"
-                            " and (stride2.dy_staged == stride1.dy_staged * N or P == 1)"
-                            " and (stride2.dy_staged_2 == stride1.dy_staged_2 * N or P == 1) else 'tiled'"
-                        ),
-                    ),
-                    group="_1",
-                ),
-                runtime.Knob(
-                    "tile.p_n_1",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(P * N, min(gpu.tile, max(512, P * N // (2 * gpu.sms)))) if config.variant_1 == 'flat' else 1",
-                    group="_1",
-                ),
-                runtime.Knob(
-                    "cache_1",
-                    ("default", "stream", "bypass"),
-                    (
-                        "'stream' if 0.0 + float(P * N * bytes_of(T)) + float(P * N * bytes_of(T)) <= rate.l2_bytes"
-                        " else 'default'"
-                    ),
-                    group="_1",
-                ),
-                runtime.Knob(
-                    "tile.n_1",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "1 if config.variant_1 == 'flat' else fit(N, min(gpu.tile, max(512, P * N // (2 * gpu.sms))))",
-                    alternatives=(
-                        (
-                            "1 if config.variant_1 == 'flat'"
-                            " else fit(N, min(gpu.tile, max(512, P * N // (2 * gpu.sms)), 64) if stride1.dy > 1"
-                            " or stride1.saved_z_2 > 1 or stride1.saved_z > 1"
-                            " or 5 * N < 4 * fit(N, min(gpu.tile, max(512, P * N // (2 * gpu.sms)))) *"
-                            " cdiv(N, fit(N, min(gpu.tile, max(512, P * N // (2 * gpu.sms)))))"
-                            " else min(gpu.tile, max(512, P * N // (2 * gpu.sms))))"
-                        ),
-                        (
-                            "1 if config.variant_1 == 'flat'"
-                            " else fit(N, min(gpu.tile, max(512, P * N // (2 * gpu.sms)), 64"
-                            " if 8 * N >= 448 * cdiv(N, 64) else 32 if 8 * N >= 224 * cdiv(N, 32) else 16)"
-                            " if 5 * N < 4 * fit(N, min(gpu.tile, max(512, P * N // (2 * gpu.sms)))) *"
-                            " cdiv(N, fit(N, min(gpu.tile, max(512, P * N // (2 * gpu.sms)))))"
-                            " else min(gpu.tile, max(512, P * N // (2 * gpu.sms))))"
-                        ),
-                    ),
-                    group="_1",
-                ),
-                runtime.Knob(
-                    "tile.p_1",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    (
-                        "1 if config.variant_1 == 'flat' else"
-                        " fit(P, min(gpu.tile, max(512, P * N // (2 * gpu.sms))) // tile.n_1)"
-                    ),
-                    group="_1",
-                ),
-                runtime.Knob(
-                    "warps_1",
-                    (1, 2, 4, 8, 16, 32),
-                    (
-                        "fit(16, max(launch.elements_flat_1 // 512, min(launch.elements_flat_1 // 128, 4)))"
-                        " if config.variant_1 == 'flat' else"
-                        " fit(16, max(launch.elements_tiled_1 // 512, min(launch.elements_tiled_1 // 128, 4)))"
-                    ),
-                    group="_1",
-                ),
-                runtime.Knob(
-                    "overlap_1",
-                    ("none", "late", "early", "prefetch"),
-                    (
-                        "(('late' if cdiv(P * N, tile.p_n_1) * tile.p_n_1 > 16384 * gpu.sms"
-                        " and cdiv(P * N, tile.p_n_1) * tile.p_n_1 <= 32768 * gpu.sms else 'prefetch') if gpu.pdl"
-                        " else 'none') if config.variant_1 == 'flat'"
-                        " else ('late' if cdiv(P, tile.p_1) * cdiv(N, tile.n_1) * tile.p_1 * tile.n_1 > 16384 *"
-                        " gpu.sms and cdiv(P, tile.p_1) * cdiv(N, tile.n_1) * tile.p_1 * tile.n_1 <= 32768 * gpu.sms"
-                        " else 'prefetch') if gpu.pdl else 'none'"
-                    ),
-                    group="_1",
-                ),
-                runtime.Knob(
-                    "tile.n_4",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(N, min(gpu.tile, max(512, E * K * N // (2 * gpu.sms)), 64))",
-                    alternatives=(
-                        (
-                            "fit(N, min(gpu.tile, max(512, E * K * N // (2 * gpu.sms)), 64"
-                            " if 8 * N >= 448 * cdiv(N, 64) else 32 if 8 * N >= 224 * cdiv(N, 32) else 16)"
-                            " if 5 * N < 4 * fit(N, min(gpu.tile, max(512, E * K * N // (2 * gpu.sms)), 64)) *"
-                            " cdiv(N, fit(N, min(gpu.tile, max(512, E * K * N // (2 * gpu.sms)), 64)))"
-                            " else min(gpu.tile, max(512, E * K * N // (2 * gpu.sms)), 64))"
-                        ),
-                    ),
-                    group="_4",
-                ),
-                runtime.Knob(
-                    "cache_4",
-                    ("default", "stream", "bypass"),
-                    (
-                        "'stream' if 0.0 + float(E * K * N * bytes_of(T)) + float(E * K * N * bytes_of(T)) <="
-                        " rate.l2_bytes else 'default'"
-                    ),
-                    group="_4",
-                ),
-                runtime.Knob("order_4", ("inner", "outer"), "'inner'", group="_4"),
-                runtime.Knob(
-                    "tile.k_4",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(K, min(gpu.tile, max(512, E * K * N // (2 * gpu.sms))) // tile.n_4)",
-                    alternatives=(
-                        (
-                            "fit(K, min(min(gpu.tile, max(512, E * K * N // (2 * gpu.sms))) // tile.n_4, 64)"
-                            " if stride1.w > 1 or 5 * K < 4 *"
-                            " fit(K, min(gpu.tile, max(512, E * K * N // (2 * gpu.sms))) // tile.n_4) *"
-                            " cdiv(K, fit(K, min(gpu.tile, max(512, E * K * N // (2 * gpu.sms))) // tile.n_4))"
-                            " else min(gpu.tile, max(512, E * K * N // (2 * gpu.sms))) // tile.n_4)"
-                        ),
-                        (
-                            "fit(K, min(min(gpu.tile, max(512, E * K * N // (2 * gpu.sms))) // tile.n_4, 64"
-                            " if 8 * K >= 448 * cdiv(K, 64) else 32 if 8 * K >= 224 * cdiv(K, 32) else 16)"
-                            " if 5 * K < 4 * fit(K, min(gpu.tile, max(512, E * K * N // (2 * gpu.sms))) // tile.n_4) *"
-                            " cdiv(K, fit(K, min(gpu.tile, max(512, E * K * N // (2 * gpu.sms))) // tile.n_4))"
-                            " else min(gpu.tile, max(512, E * K * N // (2 * gpu.sms))) // tile.n_4)"
-                        ),
-                    ),
-                    group="_4",
-                ),
-                runtime.Knob(
-                    "tile.e_4",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(E, min(gpu.tile, max(512, E * K * N // (2 * gpu.sms))) // (tile.k_4 * tile.n_4))",
-                    group="_4",
-                ),
-                runtime.Knob(
-                    "warps_4",
-                    (1, 2, 4, 8, 16, 32),
-                    "fit(16, max(launch.elements_4 // 512, min(launch.elements_4 // 128, 4)))",
-                    group="_4",
-                ),
-                runtime.Knob(
-                    "overlap_4",
-                    ("none", "late", "early", "prefetch"),
-                    (
-                        "('late' if cdiv(E, tile.e_4) * cdiv(K, tile.k_4) * cdiv(N, tile.n_4) * tile.e_4 * tile.k_4 *"
-                        " tile.n_4 > 16384 * gpu.sms and cdiv(E, tile.e_4) * cdiv(K, tile.k_4) * cdiv(N, tile.n_4) *"
-                        " tile.e_4 * tile.k_4 * tile.n_4 <= 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none'"
-                    ),
-                    group="_4",
-                ),
-                runtime.Knob(
-                    "tile.p",
-                    (8, 16, 32, 48, 64, 80, 96, 112, 128, 144, 160, 176, 192, 208, 224, 240, 256),
-                    "fit(max(launch.height, 8), 128)",
-                    alternatives=(
-                        "fit(max(launch.height, 8), 128 if launch.height > 512 else 64)",
-                        "fit(max(launch.height, 8), 256)",
-                        "fit(max(2 * launch.height, 8), 128)",
-                        (
-                            "(128 if (128 if cdiv(max(launch.batches * cdiv(launch.width, 128), 1) *"
-                            " cdiv(launch.height, 256), gpu.sms) > 3"
-                            " else max(cdiv(launch.height, max(cdiv(max(launch.batches * cdiv(launch.width, 128), 1) *"
-                            " cdiv(launch.height, 256), gpu.sms) * gpu.sms //"
-                            " max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64)) > 160"
-                            " else min(next_power_of_2(max(128"
-                            " if cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.height,"
-                            " max(cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
-                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64), 8)) //"
-                            " 2 + next_power_of_2(max((128 if"
-                            " cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.height,"
-                            " max(cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
-                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64)) -"
-                            " next_power_of_2(max(128 if cdiv(max(launch.batches * cdiv(launch.width, 128), 1) *"
-                            " cdiv(launch.height, 256), gpu.sms) > 3"
-                            " else max(cdiv(launch.height, max(cdiv(max(launch.batches * cdiv(launch.width, 128), 1) *"
-                            " cdiv(launch.height, 256), gpu.sms) * gpu.sms //"
-                            " max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64), 8)) // 2, 16))"
-                            " if next_power_of_2(max(128 if"
-                            " cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.height,"
-                            " max(cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
-                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64), 8)) >"
-                            " 64 else next_power_of_2(max(128"
-                            " if cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.height,"
-                            " max(cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
-                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64), 8)),"
-                            " 256)) if launch.height > 256 else"
-                            " min(next_power_of_2(max(launch.height, 8)) // 2 +"
-                            " next_power_of_2(max(launch.height - next_power_of_2(max(launch.height, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.height, 8)) > 64"
-                            " else next_power_of_2(max(launch.height, 8)), 256)"
-                        ),
-                        (
-                            "(128 if (128 if cdiv(max(launch.batches * cdiv(launch.width, 128), 1) *"
-                            " cdiv(launch.height, 256), gpu.sms) > 3"
-                            " else max(cdiv(launch.height, max((cdiv(max(launch.batches * cdiv(launch.width, 128), 1)"
-                            " * cdiv(launch.height, 256), gpu.sms) + 1) * gpu.sms //"
-                            " max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64)) > 160"
-                            " else min(next_power_of_2(max(128"
-                            " if cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.height,"
-                            " max((cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
-                            " gpu.sms) + 1) * gpu.sms // max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64),"
-                            " 8)) // 2 + next_power_of_2(max((128"
-                            " if cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.height,"
-                            " max((cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
-                            " gpu.sms) + 1) * gpu.sms // max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64)) -"
-                            " next_power_of_2(max(128 if cdiv(max(launch.batches * cdiv(launch.width, 128), 1) *"
-                            " cdiv(launch.height, 256), gpu.sms) > 3"
-                            " else max(cdiv(launch.height, max((cdiv(max(launch.batches * cdiv(launch.width, 128), 1)"
-                            " * cdiv(launch.height, 256), gpu.sms) + 1) * gpu.sms //"
-                            " max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64), 8)) // 2, 16))"
-                            " if next_power_of_2(max(128 if"
-                            " cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.height,"
-                            " max((cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
-                            " gpu.sms) + 1) * gpu.sms // max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64),"
-                            " 8)) > 64 else next_power_of_2(max(128"
-                            " if cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.height,"
-                            " max((cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
-                            " gpu.sms) + 1) * gpu.sms // max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64),"
-                            " 8)), 256)) if launch.height > 256 else 16 * cdiv(launch.height, 32)"
-                            " if launch.height > 128 else fit(max(launch.height, 8), 128)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.k",
-                    (8, 16, 32, 48, 64, 80, 96, 112, 128, 144, 160, 176, 192, 208, 224, 240, 256),
-                    (
-                        "max(next_power_of_2(min(128, 128 if tile.p > 128 or tile.p > 64 and tile.p < 128"
-                        " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                        " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                        " if next_power_of_2(max(launch.width, 8)) > 64"
-                        " else next_power_of_2(max(launch.width, 8)), 256)), 128)"
-                        " if not (tile.p == 128 or tile.p == 256)"
-                        " else min(128, 128 if tile.p > 128 or tile.p > 64 and tile.p < 128"
-                        " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                        " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                        " if next_power_of_2(max(launch.width, 8)) > 64"
-                        " else next_power_of_2(max(launch.width, 8)), 256)"
-                    ),
-                    alternatives=(
-                        (
-                            "max(next_power_of_2(min(256, 128 if tile.p > 128 or tile.p > 64 and tile.p < 128"
-                            " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width, 8)) > 64"
-                            " else next_power_of_2(max(launch.width, 8)))), 128)"
-                            " if not (tile.p == 128 or tile.p == 256)"
-                            " else min(256, 128 if tile.p > 128 or tile.p > 64 and tile.p < 128"
-                            " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width, 8)) > 64 else next_power_of_2(max(launch.width, 8)))"
-                        ),
-                        (
-                            "max(next_power_of_2(min(192, 128 if tile.p > 128 or tile.p > 64 and tile.p < 128"
-                            " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width, 8)) > 64"
-                            " else next_power_of_2(max(launch.width, 8)), 256)), 128)"
-                            " if not (tile.p == 128 or tile.p == 256)"
-                            " else min(192, 128 if tile.p > 128 or tile.p > 64 and tile.p < 128"
-                            " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width, 8)) > 64"
-                            " else next_power_of_2(max(launch.width, 8)), 256)"
-                        ),
-                        (
-                            "max(next_power_of_2(min(next_power_of_2(max(128"
-                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.p), 1), 1)), 64),"
-                            " 128, 8)) // 2 + next_power_of_2(max(max(128"
-                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.p), 1), 1)), 64),"
-                            " 128) - next_power_of_2(max(128"
-                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.p), 1), 1)), 64),"
-                            " 128, 8)) // 2, 16)) if next_power_of_2(max(128"
-                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.p), 1), 1)), 64),"
-                            " 128, 8)) > 64 else next_power_of_2(max(128"
-                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.p), 1), 1)), 64),"
-                            " 128, 8)), 256, 128 if tile.p > 128 or tile.p > 64 and tile.p < 128"
-                            " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width, 8)) > 64"
-                            " else next_power_of_2(max(launch.width, 8)))), 128)"
-                            " if not (tile.p == 128 or tile.p == 256)"
-                            " else min(next_power_of_2(max(128"
-                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.p), 1), 1)), 64),"
-                            " 128, 8)) // 2 + next_power_of_2(max(max(128"
-                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.p), 1), 1)), 64),"
-                            " 128) - next_power_of_2(max(128"
-                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.p), 1), 1)), 64),"
-                            " 128, 8)) // 2, 16)) if next_power_of_2(max(128"
-                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.p), 1), 1)), 64),"
-                            " 128, 8)) > 64 else next_power_of_2(max(128"
-                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.p), 1), 1)), 64),"
-                            " 128, 8)), 256, 128 if tile.p > 128 or tile.p > 64 and tile.p < 128"
-                            " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width, 8)) > 64 else next_power_of_2(max(launch.width, 8)))"
-                        ),
-                        (
-                            "max(next_power_of_2(min(next_power_of_2(max(128"
-                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) *"
-                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
-                            " max(launch.batches * cdiv(launch.height, tile.p), 1), 1)), 64), 128, 8)) // 2 +"
-                            " next_power_of_2(max(max(128 if"
-                            " cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) *"
-                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
-                            " max(launch.batches * cdiv(launch.height, tile.p), 1), 1)), 64), 128) -"
-                            " next_power_of_2(max(128 if cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) *"
-                            " cdiv(launch.width, 256), gpu.sms) > 3"
-                            " else max(cdiv(launch.width, max((cdiv(max(launch.batches * cdiv(launch.height, tile.p),"
-                            " 1) * cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
-                            " max(launch.batches * cdiv(launch.height, tile.p), 1), 1)), 64), 128, 8)) // 2, 16))"
-                            " if next_power_of_2(max(128 if"
-                            " cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) *"
-                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
-                            " max(launch.batches * cdiv(launch.height, tile.p), 1), 1)), 64), 128, 8)) > 64"
-                            " else next_power_of_2(max(128 if"
-                            " cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) *"
-                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
-                            " max(launch.batches * cdiv(launch.height, tile.p), 1), 1)), 64), 128, 8)), 256, 128"
-                            " if tile.p > 128 or tile.p > 64 and tile.p < 128 and launch.height > 256"
-                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width, 8)) > 64"
-                            " else next_power_of_2(max(launch.width, 8)))), 128)"
-                            " if not (tile.p == 128 or tile.p == 256)"
-                            " else min(next_power_of_2(max(128"
-                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) *"
-                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
-                            " max(launch.batches * cdiv(launch.height, tile.p), 1), 1)), 64), 128, 8)) // 2 +"
-                            " next_power_of_2(max(max(128 if"
-                            " cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) *"
-                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
-                            " max(launch.batches * cdiv(launch.height, tile.p), 1), 1)), 64), 128) -"
-                            " next_power_of_2(max(128 if cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) *"
-                            " cdiv(launch.width, 256), gpu.sms) > 3"
-                            " else max(cdiv(launch.width, max((cdiv(max(launch.batches * cdiv(launch.height, tile.p),"
-                            " 1) * cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
-                            " max(launch.batches * cdiv(launch.height, tile.p), 1), 1)), 64), 128, 8)) // 2, 16))"
-                            " if next_power_of_2(max(128 if"
-                            " cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) *"
-                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
-                            " max(launch.batches * cdiv(launch.height, tile.p), 1), 1)), 64), 128, 8)) > 64"
-                            " else next_power_of_2(max(128 if"
-                            " cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) *"
-                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
-                            " max(launch.batches * cdiv(launch.height, tile.p), 1), 1)), 64), 128, 8)), 256, 128"
-                            " if tile.p > 128 or tile.p > 64 and tile.p < 128 and launch.height > 256"
-                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width, 8)) > 64 else next_power_of_2(max(launch.width, 8)))"
-                        ),
-                    ),
-                ),
-                runtime.Knob("swap", ("no", "yes"), "'yes' if not (tile.p == 128 or tile.p == 256) else 'no'"),
-                runtime.Knob("pingpong", ("no", "yes"), "'yes' if (tile.k if launch.swap else tile.p) == 64 else 'no'"),
-                runtime.Knob(
-                    "tile.n",
-                    (32, 64, 128, 256),
-                    (
-                        "(2 if 2 * (tile.p if launch.swap else tile.k) *"
-                        " ((tile.k if launch.swap else tile.p) // ((1 if config.pingpong == 'yes' else 2) * 64)) <= 32"
-                        " and launch.length >= 512 else 1) * 128 // launch.bytes"
-                    ),
-                ),
-                runtime.Knob(
-                    "split.n",
-                    (1, 2, 3, 4, 6, 8, 12, 16, 32, 64),
-                    "1",
-                    alternatives=(
-                        (
-                            "max(fit(min(gpu.sms // max(launch.tiles, 1), launch.steps // 2, 64),"
-                            " min(gpu.sms // max(launch.tiles, 1), launch.steps // 2, 64)), 3 *"
-                            " fit(min(gpu.sms // max(launch.tiles, 1), launch.steps // 2, 64) // 3,"
-                            " min(gpu.sms // max(launch.tiles, 1), launch.steps // 2, 64) // 3) *"
-                            " int(min(gpu.sms // max(launch.tiles, 1), launch.steps // 2, 64) >= 3)"
-                            " if min(gpu.sms // max(launch.tiles, 1), launch.steps // 2, 64) < 16 else 1)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "grid",
-                    ("persistent", "paired", "dynamic"),
-                    "'dynamic' if split.n * launch.tiles > gpu.sms and launch.steps >= 32 else 'persistent'",
-                ),
-                runtime.Knob("unroll", (1, 2), "1"),
-                runtime.Knob(
-                    "pieces",
-                    (1, 2, 4),
-                    (
-                        "min(1 if (hopper.room - 128 * (hopper.main + min(hopper.rest, hopper.main)) * 4) //"
-                        " launch.stage_bytes >= min((hopper.room - 128 *"
-                        " (min(hopper.main, hopper.main // 4) + min(hopper.rest, hopper.main // 4)) * 4) //"
-                        " launch.stage_bytes, 5, launch.steps + 1) else 2"
-                        " if (hopper.room - 128 * (min(hopper.main, hopper.main // 2) +"
-                        " min(hopper.rest, hopper.main // 2)) * 4) // launch.stage_bytes >="
-                        " min((hopper.room - 128 * (min(hopper.main, hopper.main // 4) +"
-                        " min(hopper.rest, hopper.main // 4)) * 4) // launch.stage_bytes, 5, launch.steps + 1)"
-                        " else 4, max(hopper.main // (32 if launch.width % 16 == 0 or launch.swap else 64), 1))"
-                    ),
-                ),
-                runtime.Knob(
-                    "stages",
-                    (2, 3, 4, 5, 6, 7, 8),
-                    "max((hopper.room - launch.result_bytes) // launch.stage_bytes, 2)",
-                ),
-                runtime.Knob("group", (1, 4, 8, 16), "8"),
-                runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.pdl else 'none'"),
-            ),
-            estimate=(
-                "(0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps_1)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part0_flat_1 + estimate.part1_flat_1 +"
-                " estimate.part1_flat_1 + (0.0 + estimate.part2_flat_1 + estimate.part2_flat_1)) / rate.memory,"
-                " estimate.part19_flat_1, estimate.part25_flat_1,"
-                " (estimate.part26_flat_1 * (estimate.part27_flat_1 * fitted.nest_memory_latency + 0.0 *"
-                " fitted.nest_shuffle_latency + estimate.part24_flat_1 *"
-                " max(float(config.warps_1) / 4.0, fitted.nest_instruction_latency) + estimate.part18_flat_1) +"
-                " max(estimate.part26_flat_1 * estimate.part27_flat_1 - 1.0, 0.0) * fitted.nest_queueing) /"
-                " rate.clock, estimate.part28_flat_1) + fitted.nest_not_overlapped *"
-                " (estimate.part19_flat_1 + estimate.part25_flat_1 + estimate.part28_flat_1))"
-                " if config.variant_1 == 'flat' else 0.0 +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps_1)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part0_tiled_1 + estimate.part1_tiled_1 +"
-                " estimate.part1_tiled_1 + (0.0 + estimate.part2_tiled_1 + estimate.part2_tiled_1)) / rate.memory,"
-                " estimate.part21_tiled_1, estimate.part28_tiled_1,"
-                " (estimate.part29_tiled_1 * (estimate.part30_tiled_1 * fitted.nest_memory_latency + 0.0 *"
-                " fitted.nest_shuffle_latency + estimate.part27_tiled_1 *"
-                " max(float(config.warps_1) / 4.0, fitted.nest_instruction_latency) + estimate.part20_tiled_1) +"
-                " max(estimate.part29_tiled_1 * estimate.part30_tiled_1 - 1.0, 0.0) * fitted.nest_queueing) /"
-                " rate.clock, estimate.part31_tiled_1) + fitted.nest_not_overlapped *"
-                " (estimate.part21_tiled_1 + estimate.part28_tiled_1 + estimate.part31_tiled_1))) +"
-                " (0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps_4)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + float(min(E * K * N + E * K * N, E * 2 * N * K) * bytes_of(T))"
-                " + (0.0 + estimate.part1_4 + estimate.part1_4)) / rate.memory, estimate.part21_4, estimate.part27_4,"
-                " (estimate.part28_4 * (estimate.part29_4 * fitted.nest_memory_latency + 0.0 *"
-                " fitted.nest_shuffle_latency + estimate.part26_4 *"
-                " max(float(config.warps_4) / 4.0, fitted.nest_instruction_latency) + estimate.part20_4) +"
-                " max(estimate.part28_4 * estimate.part29_4 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part30_4) + fitted.nest_not_overlapped *"
-                " (estimate.part21_4 + estimate.part27_4 + estimate.part30_4)) +"
-                " (0.0 + (fitted.gemm_launch_cycles / rate.clock +"
-                " overlapped((fitted.gemm_hopper_start_cycles +"
-                " (estimate.gemm.turns - fitted.gemm_hopper_idle *"
-                " (estimate.gemm.turns - estimate.gemm.tiles * float(split.n) / float(gpu.sms))) * estimate.gemm.tile)"
-                " / rate.clock, fitted.gemm_hopper_memory *"
-                " (0.0 + estimate.part0 + estimate.part1 + estimate.part0 + estimate.part1 + 1.0 *"
-                " float(min(K * P, M * K) * 4)) / rate.memory)) +"
-                " (fitted.gemm_merge_cycles / rate.clock + fitted.gemm_partial_traffic *"
-                " float(4 * split.n * launch.batches * launch.height * launch.width * 2) / rate.l2 if split.n > 1"
-                " else 0.0) + ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part3)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part4 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part4, 1.0), 0.0) +"
-                " (0.0 + float(M * K * bytes_of(T)))) / rate.memory, estimate.part16, estimate.part19,"
-                " (estimate.part20 * (estimate.part21 * fitted.nest_memory_latency + 0.0 * fitted.nest_shuffle_latency"
-                " + estimate.part18 * max(float(estimate.part3) / 4.0, fitted.nest_instruction_latency) +"
-                " estimate.part15) + max(estimate.part20 * estimate.part21 - 1.0, 0.0) * fitted.nest_queueing) /"
-                " rate.clock, estimate.part22) + fitted.nest_not_overlapped *"
-                " (estimate.part16 + estimate.part19 + estimate.part22))))"
-            ),
-            terms=(
-                ("aligned.dy_staged", "True"),
-                ("bytes.dy_staged", "bytes_of(T)"),
-                ("stride2.dy_staged", "cdiv(N, 16) * 16 if P > 1 else 0"),
-                ("stride1.dy_staged", "1 if N > 1 else 0"),
-                ("span.dy_staged", "P * cdiv(N, 16) * 16"),
-                ("aligned.dy_staged_2", "True"),
-                ("bytes.dy_staged_2", "bytes_of(T)"),
-                ("stride2.dy_staged_2", "cdiv(N, 16) * 16 if P > 1 else 0"),
-                ("stride1.dy_staged_2", "1 if N > 1 else 0"),
-                ("span.dy_staged_2", "P * cdiv(N, 16) * 16"),
-                ("aligned.w_copy", "True"),
-                ("bytes.w_copy", "bytes_of(T)"),
-                ("stride3.w_copy", "K * cdiv(N, 16) * 16 if E > 1 else 0"),
-                ("stride2.w_copy", "cdiv(N, 16) * 16 if K > 1 else 0"),
-                ("stride1.w_copy", "1 if N > 1 else 0"),
-                ("span.w_copy", "E * K * cdiv(N, 16) * 16"),
-                ("aligned.w_copy_2", "True"),
-                ("bytes.w_copy_2", "bytes_of(T)"),
-                ("stride3.w_copy_2", "K * cdiv(N, 16) * 16 if E > 1 else 0"),
-                ("stride2.w_copy_2", "cdiv(N, 16) * 16 if K > 1 else 0"),
-                ("stride1.w_copy_2", "1 if N > 1 else 0"),
-                ("span.w_copy_2", "E * K * cdiv(N, 16) * 16"),
-                ("launch.elements_flat_1", "tile.p_n_1"),
-                ("estimate.part0_flat_1", "float(P * N * bytes_of(T))"),
-                ("estimate.part1_flat_1", "float(P * N * 4)"),
-                (
-                    "estimate.part2_flat_1",
-                    (
-                        "estimate.part0_flat_1 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes *"
-                        " (fitted.nest_l2_bypassed if config.cache_1 == 'bypass' else 1.0) /"
-                        " max(estimate.part0_flat_1, 1.0), 0.0)"
-                    ),
-                ),
-                ("estimate.part3_flat_1", "16 // min(bytes_of(T), 4)"),
-                (
-                    "estimate.part4_flat_1",
-                    (
-                        "estimate.part3_flat_1 if gcd(16, P * N) < estimate.part3_flat_1 and tile.p_n_1 >= 512"
-                        " and P * N > 0 and stride1.dy == 1 and aligned.dy > 0 and stride1.saved_z_2 == 1"
-                        " and aligned.saved_z_2 > 0 and stride1.saved_z == 1 and aligned.saved_z > 0"
-                        " and stride1.dy_staged == 1 and aligned.dy_staged > 0 and stride1.dy_staged_2 == 1"
-                        " and aligned.dy_staged_2 > 0 else 1"
-                    ),
-                ),
-                ("estimate.part5_flat_1", "tiles(P * N + (estimate.part4_flat_1 - 1), tile.p_n_1)"),
-                ("estimate.part6_flat_1", "float(max(P * N, 1)) / float(cdiv(max(P * N, 1), tile.p_n_1))"),
-                ("estimate.part7_flat_1", "1.0 * estimate.part6_flat_1 * float(bytes_of(T))"),
-                (
-                    "estimate.part8_flat_1",
-                    (
-                        "min(max(1 if estimate.part4_flat_1 > 1 else 0 if stride1.dy == 1"
-                        " and stride1.saved_z_2 == 1 and stride1.saved_z == 1 and stride1.dy_staged == 1"
-                        " and stride1.dy_staged_2 == 1 and P * N > 0 and P * N % 2 == 1 else gcd(16, P * N), 1)"
-                        " if gcd(16, P * N) < 16 else gcd(16, P * N), 16)"
-                    ),
-                ),
-                ("estimate.part9_flat_1", "min(estimate.part8_flat_1, 16 // bytes_of(T))"),
-                ("estimate.part10_flat_1", "min(estimate.part4_flat_1, 16 // bytes_of(T))"),
-                (
-                    "estimate.part11_flat_1",
-                    "max(min(estimate.part9_flat_1 if stride1.dy == 1 else 1, tile.p_n_1), estimate.part10_flat_1)",
-                ),
-                (
-                    "estimate.part12_flat_1",
-                    "max(min(estimate.part11_flat_1, tile.p_n_1 // (config.warps_1 * gpu.warp_size)), 1)",
-                ),
-                (
-                    "estimate.part13_flat_1",
-                    "cdiv(tile.p_n_1, min(config.warps_1 * gpu.warp_size, cdiv(tile.p_n_1, estimate.part12_flat_1)))",
-                ),
-                (
-                    "estimate.part14_flat_1",
-                    (
-                        "max(min(min(estimate.part8_flat_1, 4) if stride1.saved_z_2 == 1 else 1, tile.p_n_1),"
-                        " min(estimate.part4_flat_1, 4))"
-                    ),
-                ),
-                (
-                    "estimate.part15_flat_1",
-                    (
-                        "max(min(min(estimate.part8_flat_1, 4) if stride1.saved_z == 1 else 1, tile.p_n_1),"
-                        " min(estimate.part4_flat_1, 4))"
-                    ),
-                ),
-                (
-                    "estimate.part16_flat_1",
-                    (
-                        "16.0 + (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part11_flat_1 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part13_flat_1) +"
-                        " (1.0 if estimate.part14_flat_1 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part13_flat_1) +"
-                        " (1.0 if estimate.part15_flat_1 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part13_flat_1) + 0.0 + fitted.nest_registers * float(estimate.part13_flat_1))"
-                        " + 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part17_flat_1",
-                    "min(min(estimate.part16_flat_1, 255.0), rate.registers / float(config.warps_1 * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part18_flat_1",
-                    (
-                        "(0.0 + 1.0 * (0.0 + estimate.part7_flat_1 *"
-                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part6_flat_1 if stride1.dy == 1 else 1.0) *"
-                        " float(bytes_of(T)))) * 1.0 / 1.0 + 1.0 * estimate.part6_flat_1 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part6_flat_1 if stride1.saved_z_2 == 1"
-                        " else 1.0) * 4.0)) * 1.0 / 1.0 + 1.0 * estimate.part6_flat_1 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part6_flat_1 if stride1.saved_z == 1"
-                        " else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part7_flat_1 *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part6_flat_1"
-                        " if stride1.dy_staged == 1 else 1.0) * float(bytes_of(T)))) + estimate.part7_flat_1 *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part6_flat_1"
-                        " if stride1.dy_staged_2 == 1 else 1.0) * float(bytes_of(T))))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part16_flat_1 - estimate.part17_flat_1) * float(config.warps_1 * gpu.warp_size) *"
-                        " 1.0)) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                (
-                    "estimate.part19_flat_1",
-                    "float(cdiv(estimate.part5_flat_1, gpu.sms)) * estimate.part18_flat_1 / rate.clock",
-                ),
-                (
-                    "estimate.part20_flat_1",
-                    "fitted.nest_peeled * float(estimate.part13_flat_1) if estimate.part4_flat_1 > 1 else 0.0",
-                ),
-                (
-                    "estimate.part21_flat_1",
-                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part13_flat_1)",
-                ),
-                (
-                    "estimate.part22_flat_1",
-                    (
-                        "max(min(estimate.part9_flat_1 if stride1.dy_staged == 1 else 1, tile.p_n_1),"
-                        " estimate.part10_flat_1)"
-                    ),
-                ),
-                (
-                    "estimate.part23_flat_1",
-                    (
-                        "max(min(estimate.part9_flat_1 if stride1.dy_staged_2 == 1 else 1, tile.p_n_1),"
-                        " estimate.part10_flat_1)"
-                    ),
-                ),
-                (
-                    "estimate.part24_flat_1",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part13_flat_1 *"
-                        " (17 + (22 if act == 'silu' else 0) + (5 if act != 'silu' else 0) +"
-                        " (38 if act != 'silu' and act == 'gelu' else 0) +"
-                        " (32 if act != 'silu' and act != 'gelu' else 0))) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part13_flat_1, estimate.part11_flat_1)) +"
-                        " estimate.part20_flat_1) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part13_flat_1, estimate.part14_flat_1)) +"
-                        " estimate.part20_flat_1 + (0.0 if"
-                        " min(estimate.part14_flat_1, cdiv(tile.p_n_1, config.warps_1 * gpu.warp_size)) =="
-                        " estimate.part12_flat_1 else estimate.part21_flat_1)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part13_flat_1, estimate.part15_flat_1)) +"
-                        " estimate.part20_flat_1 + (0.0 if"
-                        " min(estimate.part15_flat_1, cdiv(tile.p_n_1, config.warps_1 * gpu.warp_size)) =="
-                        " estimate.part12_flat_1 else estimate.part21_flat_1)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part13_flat_1, estimate.part22_flat_1)) +"
-                        " estimate.part20_flat_1 + (0.0 if"
-                        " min(estimate.part22_flat_1, cdiv(tile.p_n_1, config.warps_1 * gpu.warp_size)) =="
-                        " estimate.part12_flat_1 else estimate.part21_flat_1)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part13_flat_1, estimate.part23_flat_1)) +"
-                        " estimate.part20_flat_1 + (0.0 if"
-                        " min(estimate.part23_flat_1, cdiv(tile.p_n_1, config.warps_1 * gpu.warp_size)) =="
-                        " estimate.part12_flat_1 else estimate.part21_flat_1)) / 1.0) + 0.0 + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part25_flat_1",
-                    (
-                        "float(cdiv(estimate.part5_flat_1, gpu.sms) * config.warps_1 * gpu.warp_size) *"
-                        " estimate.part24_flat_1 / rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part26_flat_1",
-                    (
-                        "max(float(cdiv(estimate.part5_flat_1, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part17_flat_1, rate.threads) /"
-                        " float(config.warps_1 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part7_flat_1 + 1.0 * estimate.part6_flat_1 * 4.0 + 1.0 *"
-                        " estimate.part6_flat_1 * 4.0), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part27_flat_1", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part28_flat_1", "float(estimate.part5_flat_1) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.nest_warp_start", "4.06"),
-                ("fitted.nest_dram", "1.08"),
-                ("fitted.nest_memory_latency", "169.0"),
-                ("fitted.nest_shuffle_latency", "9.58"),
-                ("fitted.nest_instruction_latency", "2.87"),
-                ("fitted.nest_queueing", "126.0"),
-                ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.nest_l2_share", "0.305"),
-                ("fitted.nest_l2_bypassed", "1.85"),
-                ("fitted.nest_scalar_registers", "1.6"),
-                ("fitted.nest_registers", "1.03"),
-                ("fitted.nest_load_run", "52.6"),
-                ("fitted.nest_store_run", "143.0"),
-                ("fitted.nest_spill_bytes", "5.32"),
-                ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_peeled", "6.42"),
-                ("fitted.nest_conversion", "8.58"),
-                ("fitted.nest_converted", "1.04"),
-                ("fitted.nest_prologue", "40.1"),
-                ("fitted.nest_issue", "0.414"),
-                ("fitted.nest_access", "7.56"),
-                ("fitted.nest_pipelined", "0.837"),
-                ("fitted.nest_dispatch", "1.96"),
-                ("launch.elements_tiled_1", "tile.p_1 * tile.n_1"),
-                ("estimate.part0_tiled_1", "float(P * N * bytes_of(T))"),
-                ("estimate.part1_tiled_1", "float(P * N * 4)"),
-                (
-                    "estimate.part2_tiled_1",
-                    (
-                        "estimate.part0_tiled_1 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes *"
-                        " (fitted.nest_l2_bypassed if config.cache_1 == 'bypass' else 1.0) /"
-                        " max(estimate.part0_tiled_1, 1.0), 0.0)"
-                    ),
-                ),
-                ("estimate.part3_tiled_1", "16 // min(bytes_of(T), 4)"),
-                (
-                    "estimate.part4_tiled_1",
-                    (
-                        "estimate.part3_tiled_1 if gcd(16, N, stride2.dy) < estimate.part3_tiled_1"
-                        " and tile.n_1 >= 512 and N > 0 and stride1.dy == 1 and aligned.dy > 0 and stride2.dy >= 0"
-                        " and stride1.saved_z_2 == 1 and aligned.saved_z_2 > 0 and stride2.saved_z_2 >= 0"
-                        " and stride2.saved_z_2 % estimate.part3_tiled_1 == stride2.dy % estimate.part3_tiled_1"
-                        " and stride1.saved_z == 1 and aligned.saved_z > 0 and stride2.saved_z >= 0"
-                        " and stride2.saved_z % estimate.part3_tiled_1 == stride2.dy % estimate.part3_tiled_1"
-                        " and stride1.dy_staged == 1 and aligned.dy_staged > 0 and stride2.dy_staged >= 0"
-                        " and stride2.dy_staged % estimate.part3_tiled_1 == stride2.dy % estimate.part3_tiled_1"
-                        " and stride1.dy_staged_2 == 1 and aligned.dy_staged_2 > 0 and stride2.dy_staged_2 >= 0"
-                        " and stride2.dy_staged_2 % estimate.part3_tiled_1 == stride2.dy % estimate.part3_tiled_1"
-                        " else 1"
-                    ),
-                ),
-                ("estimate.part5_tiled_1", "tiles(P, tile.p_1) * tiles(N + (estimate.part4_tiled_1 - 1), tile.n_1)"),
-                ("estimate.part6_tiled_1", "float(max(N, 1)) / float(cdiv(max(N, 1), tile.n_1))"),
-                ("estimate.part7_tiled_1", "float(max(P, 1)) / float(cdiv(max(P, 1), tile.p_1))"),
-                (
-                    "estimate.part8_tiled_1",
-                    "1.0 * estimate.part6_tiled_1 * estimate.part7_tiled_1 * float(bytes_of(T))",
-                ),
-                ("estimate.part9_tiled_1", "1.0 * estimate.part6_tiled_1 * estimate.part7_tiled_1 * 4.0"),
-                (
-                    "estimate.part10_tiled_1",
-                    (
-                        "gcd(16, N, stride2.dy, stride2.saved_z_2, stride2.saved_z, stride2.dy_staged,"
-                        " stride2.dy_staged_2)"
-                    ),
-                ),
-                (
-                    "estimate.part11_tiled_1",
-                    (
-                        "max(1 if estimate.part4_tiled_1 > 1 else 0 if stride1.dy == 1 and stride1.saved_z_2 == 1"
-                        " and stride1.saved_z == 1 and stride1.dy_staged == 1 and stride1.dy_staged_2 == 1"
-                        " and N > 0 and N % 2 == 1 else estimate.part10_tiled_1 if estimate.part10_tiled_1 < 16"
-                        " else 1, 1)"
-                    ),
-                ),
-                ("estimate.part12_tiled_1", "min(estimate.part4_tiled_1, 16 // bytes_of(T))"),
-                (
-                    "estimate.part13_tiled_1",
-                    (
-                        "max(min(min(estimate.part11_tiled_1 if gcd(16, stride1.dy, P) < 16"
-                        " else gcd(16, stride1.dy, P), 16, 16 // bytes_of(T)) if stride2.dy == 1 else 1, tile.p_1),"
-                        " min(min(estimate.part11_tiled_1 if gcd(16, stride2.dy, N) < 16"
-                        " else gcd(16, stride2.dy, N), 16, 16 // bytes_of(T)) if stride1.dy == 1 else 1, tile.n_1),"
-                        " estimate.part12_tiled_1)"
-                    ),
-                ),
-                (
-                    "estimate.part14_tiled_1",
-                    "max(min(estimate.part13_tiled_1, tile.p_1 * tile.n_1 // (config.warps_1 * gpu.warp_size)), 1)",
-                ),
-                (
-                    "estimate.part15_tiled_1",
-                    (
-                        "cdiv(tile.n_1, min(config.warps_1 * gpu.warp_size, cdiv(tile.n_1, estimate.part14_tiled_1)))"
-                        " * cdiv(tile.p_1, min(tile.p_1, cdiv(config.warps_1 * gpu.warp_size *"
-                        " estimate.part14_tiled_1, tile.n_1)))"
-                    ),
-                ),
-                (
-                    "estimate.part16_tiled_1",
-                    (
-                        "max(min(min(estimate.part11_tiled_1 if gcd(16, stride1.saved_z_2, P) < 16"
-                        " else gcd(16, stride1.saved_z_2, P), 16, 4) if stride2.saved_z_2 == 1 else 1, tile.p_1),"
-                        " min(min(estimate.part11_tiled_1 if gcd(16, stride2.saved_z_2, N) < 16"
-                        " else gcd(16, stride2.saved_z_2, N), 16, 4) if stride1.saved_z_2 == 1 else 1, tile.n_1),"
-                        " min(estimate.part4_tiled_1, 4))"
-                    ),
-                ),
-                (
-                    "estimate.part17_tiled_1",
-                    (
-                        "max(min(min(estimate.part11_tiled_1 if gcd(16, stride1.saved_z, P) < 16"
-                        " else gcd(16, stride1.saved_z, P), 16, 4) if stride2.saved_z == 1 else 1, tile.p_1),"
-                        " min(min(estimate.part11_tiled_1 if gcd(16, stride2.saved_z, N) < 16"
-                        " else gcd(16, stride2.saved_z, N), 16, 4) if stride1.saved_z == 1 else 1, tile.n_1),"
-                        " min(estimate.part4_tiled_1, 4))"
-                    ),
-                ),
-                (
-                    "estimate.part18_tiled_1",
-                    (
-                        "16.0 + (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part13_tiled_1 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part15_tiled_1) +"
-                        " (1.0 if estimate.part16_tiled_1 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part15_tiled_1) +"
-                        " (1.0 if estimate.part17_tiled_1 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part15_tiled_1) + 0.0 + fitted.nest_registers *"
-                        " float(estimate.part15_tiled_1)) + 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part19_tiled_1",
-                    "min(min(estimate.part18_tiled_1, 255.0), rate.registers / float(config.warps_1 * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part20_tiled_1",
-                    (
-                        "(0.0 + 1.0 * (0.0 + estimate.part8_tiled_1 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part7_tiled_1 if stride2.dy == 1"
-                        " else 1.0), estimate.part6_tiled_1 *"
-                        " (estimate.part7_tiled_1 if estimate.part6_tiled_1 >= float(stride2.dy) else 1.0)"
-                        " if stride1.dy == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 + estimate.part9_tiled_1 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part7_tiled_1"
-                        " if stride2.saved_z_2 == 1 else 1.0), estimate.part6_tiled_1 *"
-                        " (estimate.part7_tiled_1 if estimate.part6_tiled_1 >= float(stride2.saved_z_2) else 1.0)"
-                        " if stride1.saved_z_2 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part9_tiled_1 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part7_tiled_1"
-                        " if stride2.saved_z == 1 else 1.0), estimate.part6_tiled_1 *"
-                        " (estimate.part7_tiled_1 if estimate.part6_tiled_1 >= float(stride2.saved_z) else 1.0)"
-                        " if stride1.saved_z == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part8_tiled_1 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part7_tiled_1"
-                        " if stride2.dy_staged == 1 else 1.0), estimate.part6_tiled_1 *"
-                        " (estimate.part7_tiled_1 if estimate.part6_tiled_1 >= float(stride2.dy_staged) else 1.0)"
-                        " if stride1.dy_staged == 1 else 1.0) * float(bytes_of(T)))) + estimate.part8_tiled_1 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part7_tiled_1"
-                        " if stride2.dy_staged_2 == 1 else 1.0), estimate.part6_tiled_1 *"
-                        " (estimate.part7_tiled_1 if estimate.part6_tiled_1 >= float(stride2.dy_staged_2) else 1.0)"
-                        " if stride1.dy_staged_2 == 1 else 1.0) * float(bytes_of(T))))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part18_tiled_1 - estimate.part19_tiled_1) * float(config.warps_1 * gpu.warp_size)"
-                        " * 1.0)) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                (
-                    "estimate.part21_tiled_1",
-                    "float(cdiv(estimate.part5_tiled_1, gpu.sms)) * estimate.part20_tiled_1 / rate.clock",
-                ),
-                (
-                    "estimate.part22_tiled_1",
-                    "fitted.nest_peeled * float(estimate.part15_tiled_1) if estimate.part4_tiled_1 > 1 else 0.0",
-                ),
-                ("estimate.part23_tiled_1", "cdiv(tile.n_1 * tile.p_1, config.warps_1 * gpu.warp_size)"),
-                (
-                    "estimate.part24_tiled_1",
-                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part15_tiled_1)",
-                ),
-                (
-                    "estimate.part25_tiled_1",
-                    (
-                        "max(min(min(estimate.part11_tiled_1 if gcd(16, stride1.dy_staged, P) < 16"
-                        " else gcd(16, stride1.dy_staged, P), 16, 16 // bytes_of(T)) if stride2.dy_staged == 1"
-                        " else 1, tile.p_1), min(min(estimate.part11_tiled_1"
-                        " if gcd(16, stride2.dy_staged, N) < 16"
-                        " else gcd(16, stride2.dy_staged, N), 16, 16 // bytes_of(T)) if stride1.dy_staged == 1"
-                        " else 1, tile.n_1), estimate.part12_tiled_1)"
-                    ),
-                ),
-                (
-                    "estimate.part26_tiled_1",
-                    (
-                        "max(min(min(estimate.part11_tiled_1 if gcd(16, stride1.dy_staged_2, P) < 16"
-                        " else gcd(16, stride1.dy_staged_2, P), 16, 16 // bytes_of(T))"
-                        " if stride2.dy_staged_2 == 1 else 1, tile.p_1),"
-                        " min(min(estimate.part11_tiled_1 if gcd(16, stride2.dy_staged_2, N) < 16"
-                        " else gcd(16, stride2.dy_staged_2, N), 16, 16 // bytes_of(T))"
-                        " if stride1.dy_staged_2 == 1 else 1, tile.n_1), estimate.part12_tiled_1)"
-                    ),
-                ),
-                (
-                    "estimate.part27_tiled_1",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part15_tiled_1 *"
-                        " (17 + (22 if act == 'silu' else 0) + (5 if act != 'silu' else 0) +"
-                        " (38 if act != 'silu' and act == 'gelu' else 0) +"
-                        " (32 if act != 'silu' and act != 'gelu' else 0))) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part15_tiled_1, estimate.part13_tiled_1)) +"
-                        " estimate.part22_tiled_1) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part15_tiled_1, estimate.part16_tiled_1)) +"
-                        " estimate.part22_tiled_1 + (0.0 if min(estimate.part16_tiled_1, estimate.part23_tiled_1) =="
-                        " estimate.part14_tiled_1 else estimate.part24_tiled_1)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part15_tiled_1, estimate.part17_tiled_1)) +"
-                        " estimate.part22_tiled_1 + (0.0 if min(estimate.part17_tiled_1, estimate.part23_tiled_1) =="
-                        " estimate.part14_tiled_1 else estimate.part24_tiled_1)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part15_tiled_1, estimate.part25_tiled_1)) +"
-                        " estimate.part22_tiled_1 + (0.0 if min(estimate.part25_tiled_1, estimate.part23_tiled_1) =="
-                        " estimate.part14_tiled_1 else estimate.part24_tiled_1)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part15_tiled_1, estimate.part26_tiled_1)) +"
-                        " estimate.part22_tiled_1 + (0.0 if min(estimate.part26_tiled_1, estimate.part23_tiled_1) =="
-                        " estimate.part14_tiled_1 else estimate.part24_tiled_1)) / 1.0) + 0.0 + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part28_tiled_1",
-                    (
-                        "float(cdiv(estimate.part5_tiled_1, gpu.sms) * config.warps_1 * gpu.warp_size) *"
-                        " estimate.part27_tiled_1 / rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part29_tiled_1",
-                    (
-                        "max(float(cdiv(estimate.part5_tiled_1, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part19_tiled_1, rate.threads) /"
-                        " float(config.warps_1 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part8_tiled_1 + estimate.part9_tiled_1 + estimate.part9_tiled_1),"
-                        " 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part30_tiled_1", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part31_tiled_1", "float(estimate.part5_tiled_1) * fitted.nest_dispatch / rate.clock"),
-                ("launch.elements_4", "tile.e_4 * tile.k_4 * tile.n_4"),
-                ("estimate.part0_4", "float(E * K * N * bytes_of(T))"),
-                (
-                    "estimate.part1_4",
-                    (
-                        "estimate.part0_4 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes *"
-                        " (fitted.nest_l2_bypassed if config.cache_4 == 'bypass' else 1.0) /"
-                        " max(estimate.part0_4, 1.0), 0.0)"
-                    ),
-                ),
-                ("estimate.part2_4", "tiles(E, tile.e_4) * tiles(K, tile.k_4) * tiles(N, tile.n_4)"),
-                ("estimate.part3_4", "float(max(N, 1)) / float(cdiv(max(N, 1), tile.n_4))"),
-                ("estimate.part4_4", "float(max(K, 1)) / float(cdiv(max(K, 1), tile.k_4))"),
-                ("estimate.part5_4", "float(max(E, 1)) / float(cdiv(max(E, 1), tile.e_4))"),
-                (
-                    "estimate.part6_4",
-                    "1.0 * estimate.part3_4 * estimate.part4_4 * estimate.part5_4 * float(bytes_of(T))",
-                ),
-                (
-                    "estimate.part7_4",
-                    (
-                        "estimate.part6_4 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(max(1.0, estimate.part5_4 if stride3.w == 1 else 1.0), estimate.part3_4 *"
-                        " (estimate.part5_4 if estimate.part3_4 >= float(stride3.w) else 1.0) if stride2.w == 1"
-                        " else 1.0), estimate.part4_4 * (estimate.part3_4 if estimate.part4_4 >= float(stride2.w)"
-                        " else 1.0) if stride1.w == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part8_4",
-                    (
-                        "gcd(16, K, N, stride3.w, stride2.w, stride3.w_copy, stride2.w_copy, stride3.w_copy_2,"
-                        " stride2.w_copy_2)"
-                    ),
-                ),
-                ("estimate.part9_4", "max(estimate.part8_4 if estimate.part8_4 < 16 else 1, 1)"),
-                (
-                    "estimate.part10_4",
-                    (
-                        "min(min(estimate.part9_4 if gcd(16, stride2.w, stride1.w, E) < 16"
-                        " else gcd(16, stride2.w, stride1.w, E), 16, 16 // bytes_of(T)) if stride3.w == 1"
-                        " else 1, tile.e_4)"
-                    ),
-                ),
-                (
-                    "estimate.part11_4",
-                    "estimate.part9_4 if gcd(16, stride3.w, stride1.w, N) < 16 else gcd(16, stride3.w, stride1.w, N)",
-                ),
-                (
-                    "estimate.part12_4",
-                    (
-                        "min(min(estimate.part9_4 if gcd(16, stride3.w, stride2.w, K) < 16"
-                        " else gcd(16, stride3.w, stride2.w, K), 16, 16 // bytes_of(T)) if stride1.w == 1"
-                        " else 1, tile.k_4)"
-                    ),
-                ),
-                (
-                    "estimate.part13_4",
-                    (
-                        "max(estimate.part10_4, min(min(estimate.part11_4, 16, 16 // bytes_of(T))"
-                        " if stride2.w == 1 else 1, tile.n_4), estimate.part12_4)"
-                    ),
-                ),
-                (
-                    "estimate.part14_4",
-                    (
-                        "max(min(estimate.part13_4, tile.e_4 * tile.k_4 * tile.n_4 //"
-                        " (config.warps_4 * gpu.warp_size)), 1)"
-                    ),
-                ),
-                (
-                    "estimate.part15_4",
-                    "cdiv(tile.n_4, min(config.warps_4 * gpu.warp_size, cdiv(tile.n_4, estimate.part14_4)))",
-                ),
-                (
-                    "estimate.part16_4",
-                    (
-                        "estimate.part15_4 * cdiv(tile.k_4,"
-                        " min(tile.k_4, cdiv(config.warps_4 * gpu.warp_size * estimate.part14_4, tile.n_4))) *"
-                        " cdiv(tile.e_4, min(tile.e_4, cdiv(config.warps_4 * gpu.warp_size * estimate.part14_4,"
-                        " tile.k_4 * tile.n_4)))"
-                    ),
-                ),
-                (
-                    "estimate.part17_4",
-                    (
-                        "max(estimate.part10_4, min(min(estimate.part11_4, gcd(16, N), 16 // bytes_of(T))"
-                        " if stride2.w == 1 else 1, tile.n_4), estimate.part12_4)"
-                    ),
-                ),
-                (
-                    "estimate.part18_4",
-                    (
-                        "16.0 + (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part13_4 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part16_4) +"
-                        " (float(bytes_of(T)) / 4.0 if estimate.part17_4 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part16_4) + 0.0 + fitted.nest_registers * float(estimate.part16_4)) + 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part19_4",
-                    "min(min(estimate.part18_4, 255.0), rate.registers / float(config.warps_4 * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part20_4",
-                    (
-                        "(0.0 + 1.0 * (0.0 + estimate.part7_4 + estimate.part7_4 + estimate.part6_4 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part5_4"
-                        " if stride3.w_copy == 1 else 1.0), estimate.part4_4 *"
-                        " (estimate.part5_4 if estimate.part4_4 >= float(stride3.w_copy) else 1.0)"
-                        " if stride2.w_copy == 1 else 1.0), estimate.part3_4 *"
-                        " (estimate.part4_4 if estimate.part3_4 >= float(stride2.w_copy) else 1.0)"
-                        " if stride1.w_copy == 1 else 1.0) * float(bytes_of(T)))) + estimate.part6_4 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part5_4"
-                        " if stride3.w_copy_2 == 1 else 1.0), estimate.part4_4 *"
-                        " (estimate.part5_4 if estimate.part4_4 >= float(stride3.w_copy_2) else 1.0)"
-                        " if stride2.w_copy_2 == 1 else 1.0), estimate.part3_4 *"
-                        " (estimate.part4_4 if estimate.part3_4 >= float(stride2.w_copy_2) else 1.0)"
-                        " if stride1.w_copy_2 == 1 else 1.0) * float(bytes_of(T))))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part18_4 - estimate.part19_4) * float(config.warps_4 * gpu.warp_size) * 1.0)) /"
-                        " fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part21_4", "float(cdiv(estimate.part2_4, gpu.sms)) * estimate.part20_4 / rate.clock"),
-                ("estimate.part22_4", "cdiv(tile.n_4 * tile.k_4 * tile.e_4, config.warps_4 * gpu.warp_size)"),
-                ("estimate.part23_4", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part16_4)"),
-                (
-                    "estimate.part24_4",
-                    (
-                        "max(min(min(estimate.part9_4 if gcd(16, stride2.w_copy, stride1.w_copy, E) < 16"
-                        " else gcd(16, stride2.w_copy, stride1.w_copy, E), 16, 16 // bytes_of(T))"
-                        " if stride3.w_copy == 1 else 1, tile.e_4),"
-                        " min(min(estimate.part9_4 if gcd(16, stride3.w_copy, stride1.w_copy, K) < 16"
-                        " else gcd(16, stride3.w_copy, stride1.w_copy, K), 16, 16 // bytes_of(T))"
-                        " if stride2.w_copy == 1 else 1, tile.k_4),"
-                        " min(min(estimate.part9_4 if gcd(16, stride3.w_copy, stride2.w_copy, N) < 16"
-                        " else gcd(16, stride3.w_copy, stride2.w_copy, N), 16, 16 // bytes_of(T))"
-                        " if stride1.w_copy == 1 else 1, tile.n_4))"
-                    ),
-                ),
-                (
-                    "estimate.part25_4",
-                    (
-                        "max(min(min(estimate.part9_4 if gcd(16, stride2.w_copy_2, stride1.w_copy_2, E) < 16"
-                        " else gcd(16, stride2.w_copy_2, stride1.w_copy_2, E), 16, 16 // bytes_of(T))"
-                        " if stride3.w_copy_2 == 1 else 1, tile.e_4),"
-                        " min(min(estimate.part9_4 if gcd(16, stride3.w_copy_2, stride1.w_copy_2, K) < 16"
-                        " else gcd(16, stride3.w_copy_2, stride1.w_copy_2, K), 16, 16 // bytes_of(T))"
-                        " if stride2.w_copy_2 == 1 else 1, tile.k_4),"
-                        " min(min(estimate.part9_4 if gcd(16, stride3.w_copy_2, stride2.w_copy_2, N) < 16"
-                        " else gcd(16, stride3.w_copy_2, stride2.w_copy_2, N), 16, 16 // bytes_of(T))"
-                        " if stride1.w_copy_2 == 1 else 1, tile.n_4))"
-                    ),
-                ),
-                (
-                    "estimate.part26_4",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part15_4 + estimate.part16_4 * 2) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part16_4, estimate.part13_4)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part16_4, estimate.part17_4)) +"
-                        " (0.0 if min(estimate.part17_4, estimate.part22_4) == 0 else estimate.part23_4)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part16_4, estimate.part24_4)) +"
-                        " (0.0 if min(estimate.part24_4, estimate.part22_4) == estimate.part14_4"
-                        " else estimate.part23_4)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part16_4, estimate.part25_4)) +"
-                        " (0.0 if min(estimate.part25_4, estimate.part22_4) == estimate.part14_4"
-                        " else estimate.part23_4)) / 1.0) + 0.0 + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part27_4",
-                    (
-                        "float(cdiv(estimate.part2_4, gpu.sms) * config.warps_4 * gpu.warp_size) * estimate.part26_4 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part28_4",
-                    (
-                        "max(float(cdiv(estimate.part2_4, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part19_4, rate.threads) /"
-                        " float(config.warps_4 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part6_4 + estimate.part6_4), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part29_4", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part30_4", "float(estimate.part2_4) * fitted.nest_dispatch / rate.clock"),
-                ("stride2.dx_total", "K if M > 1 else 0"),
-                ("stride1.dx_total", "1 if K > 1 else 0"),
-                ("aligned.dx_total", "True"),
-                ("bytes.dx_total", "4"),
-                ("launch.swap", "config.swap == 'yes'"),
-                ("launch.resident", "2 if config.grid == 'paired' else 1"),
-                ("launch.height", "cdiv(P, max(E, 1))"),
-                ("launch.width", "K"),
-                ("launch.length", "N"),
-                ("launch.batches", "E"),
-                ("launch.bytes", "bytes_of(T)"),
-                ("launch.tiles", "min(P // tile.p + E, P) * tiles(K, tile.k)"),
-                ("launch.steps", "cdiv(launch.length, tile.n)"),
-                ("launch.column_tiles", "tiles(launch.width, tile.k)"),
-                (
-                    "hopper.main",
-                    (
-                        "fit(tile.p if launch.swap else tile.k, tile.p if launch.swap else tile.k)"
-                        " if (tile.p if launch.swap else tile.k) > 0 else 0"
-                    ),
-                ),
-                (
-                    "hopper.rest",
-                    (
-                        "fit((tile.p if launch.swap else tile.k) - hopper.main, (tile.p if launch.swap else tile.k) -"
-                        " hopper.main) if (tile.p if launch.swap else tile.k) - hopper.main > 0 else 0"
-                    ),
-                ),
-                (
-                    "hopper.rest_2",
-                    (
-                        "fit((tile.p if launch.swap else tile.k) - hopper.main - hopper.rest,"
-                        " (tile.p if launch.swap else tile.k) - hopper.main - hopper.rest)"
-                        " if (tile.p if launch.swap else tile.k) - hopper.main - hopper.rest > 0 else 0"
-                    ),
-                ),
-                (
-                    "hopper.rest_3",
-                    (
-                        "fit((tile.p if launch.swap else tile.k) - hopper.main - hopper.rest - hopper.rest_2,"
-                        " (tile.p if launch.swap else tile.k) - hopper.main - hopper.rest - hopper.rest_2)"
-                        " if (tile.p if launch.swap else tile.k) - hopper.main - hopper.rest - hopper.rest_2 > 0 else 0"
-                    ),
-                ),
-                (
-                    "hopper.is_joined",
-                    (
-                        "gpu.joins_tiles and 1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) + min(hopper.rest_3, 1) >"
-                        " 1 and tile.n * launch.bytes == 128"
-                        " and not (launch.swap and gpu.tma and stride2.dy_staged == 1 or not launch.swap"
-                        " and gpu.tma and stride2.w_copy == 1 or launch.swap and gpu.tma"
-                        " and stride2.dy_staged_2 == 1 or not launch.swap and gpu.tma and stride2.w_copy_2 == 1)"
-                    ),
-                ),
-                (
-                    "hopper.is_eager",
-                    (
-                        "2 * ((tile.k if launch.swap else tile.p) // ((1 if config.pingpong == 'yes' else 2) * 64)) *"
-                        " (tile.p if launch.swap else tile.k) // 2 + config.unroll *"
-                        " (2 * ((tile.k if launch.swap else tile.p) // ((1 if config.pingpong == 'yes' else 2) * 64))"
-                        " * (tile.p if launch.swap else tile.k) // 2) <= 192"
-                    ),
-                ),
-                (
-                    "hopper.registers",
-                    (
-                        "2 * ((tile.k if launch.swap else tile.p) // ((1 if config.pingpong == 'yes' else 2) * 64)) *"
-                        " (tile.p if launch.swap else tile.k) // 2"
-                    ),
-                ),
-                (
-                    "launch.stage_bytes",
-                    (
-                        "tile.p * tile.n * bytes_of(T) + tile.k * tile.n * bytes_of(T) + tile.p * tile.n * bytes_of(T)"
-                        " + tile.k * tile.n * bytes_of(T)"
-                    ),
-                ),
-                ("hopper.room", "gpu.shared_bytes // launch.resident - (3072 + 1024 * (launch.resident - 1))"),
-                (
-                    "launch.result_bytes",
-                    (
-                        "128 * (min(hopper.main, hopper.main // config.pieces) +"
-                        " min(hopper.rest, hopper.main // config.pieces)) * 4"
-                    ),
-                ),
-                (
-                    "estimate.gemm.tiles",
-                    (
-                        "max((1.0 - exp(float(-P) / float(max(E, 1)))) * float(E), float(P) / float(tile.p) +"
-                        " (1.0 - exp(float(-P) / float(max(E, 1)))) * float(E) *"
-                        " (0.5 if launch.swap or config.pingpong == 'yes' else 0.3)) * float(cdiv(K, tile.k))"
-                    ),
-                ),
-                ("estimate.gemm.turns", "ceil(estimate.gemm.tiles * float(split.n) / float(gpu.sms))"),
-                ("estimate.gemm.occupancy", "min(estimate.gemm.turns, float(launch.resident))"),
-                ("estimate.gemm.steps", "cdiv(cdiv(N, tile.n), split.n)"),
-                (
-                    "estimate.gemm.multiplying",
-                    (
-                        "estimate.gemm.steps * float((tile.k if launch.swap else tile.p) *"
-                        " (max(tile.p if launch.swap else tile.k, 32 + (tile.p if launch.swap else tile.k) // 2)"
-                        " if hopper.is_joined > 0 else (max(hopper.main, 32 + hopper.main // 2)"
-                        " if hopper.main > 0 else 0) + (max(hopper.rest, 32 + hopper.rest // 2)"
-                        " if hopper.rest > 0 else 0) + (max(hopper.rest_2, 32 + hopper.rest_2 // 2)"
-                        " if hopper.rest_2 > 0 else 0) + (max(hopper.rest_3, 32 + hopper.rest_3 // 2)"
-                        " if hopper.rest_3 > 0 else 0))) *"
-                        " (0.0 + float(tile.n * bytes_of(T) * (3 if bytes_of(T) > 2 else 1)) / rate.mma +"
-                        " float(tile.n * bytes_of(T) * (3 if bytes_of(T) > 2 else 1)) / rate.mma)"
-                    ),
-                ),
-                ("estimate.gemm.narrow", "0"),
-                (
-                    "estimate.gemm.loading",
-                    (
-                        "estimate.gemm.steps * (fitted.gemm_hopper_word_row * 0.0 + fitted.gemm_hopper_zero_fill *"
-                        " float(max(tile.p - cdiv(P, max(E, 1)), 0) * 0) * float(tile.n) * float(launch.bytes) +"
-                        " fitted.gemm_hopper_load * float(launch.stage_bytes) *"
-                        " min(estimate.gemm.tiles * float(split.n), float(gpu.sms)) * rate.clock / rate.l2 +"
-                        " (0.0 + fitted.gemm_hopper_gather * float(tile.p * tile.n) * float(launch.bytes) * 0.0 +"
-                        " fitted.gemm_hopper_gather * float(tile.k * tile.n) * float(launch.bytes) * 0.0 +"
-                        " fitted.gemm_hopper_gather * float(tile.p * tile.n) * float(launch.bytes) * 0.0 +"
-                        " fitted.gemm_hopper_gather * float(tile.k * tile.n) * float(launch.bytes) * 0.0))"
-                    ),
-                ),
-                ("estimate.gemm.computing", "estimate.gemm.steps * 0.0 + 0.0"),
-                (
-                    "estimate.gemm.fetching",
-                    (
-                        "estimate.gemm.steps * fitted.gemm_hopper_latency_cycles /"
-                        " (estimate.gemm.occupancy * float(config.stages - 1))"
-                    ),
-                ),
-                (
-                    "estimate.gemm.tile",
-                    (
-                        "overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying +"
-                        " fitted.gemm_hopper_load_power * estimate.gemm.loading + fitted.gemm_hopper_contention *"
-                        " estimate.gemm.computing, estimate.gemm.loading, estimate.gemm.computing,"
-                        " (0.0 + estimate.gemm.steps * (fitted.gemm_hopper_step_cycles +"
-                        " fitted.gemm_hopper_wait_cycles * (0.0 / float(config.unroll)))) / estimate.gemm.occupancy,"
-                        " estimate.gemm.steps * fitted.gemm_hopper_gather_cycles * 0.0, estimate.gemm.fetching) +"
-                        " ((2.0 * (fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy +"
-                        " (fitted.gemm_hopper_partials * (float(tile.p * tile.k) *"
-                        " (4.0 * fitted.gemm_store * 2.0 if split.n > 1"
-                        " else 1.0 / rate.lanes + (0.0 + (fitted.gemm_store * 4.0 +"
-                        " (0.0 if aligned.dx_total and stride1.dx_total == 1 and K % 16 == 0"
-                        " and stride2.dx_total % 16 == 0 else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(K, 16) if stride1.dx_total == 1 else 1)) / 2.0)))) if split.n > 1"
-                        " else float((tile.k if launch.swap else tile.p) *"
-                        " (config.pieces + 1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) + min(hopper.rest_3, 1) -"
-                        " 1)) / 128.0 * fitted.gemm_hopper_piece_cycles + fitted.gemm_hopper_epilogue *"
-                        " (float(tile.p * tile.k) * (4.0 * fitted.gemm_store * 2.0 if split.n > 1"
-                        " else 1.0 / rate.lanes + (0.0 + (fitted.gemm_store * 4.0 +"
-                        " (0.0 if aligned.dx_total and stride1.dx_total == 1 and K % 16 == 0"
-                        " and stride2.dx_total % 16 == 0 else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(K, 16) if stride1.dx_total == 1 else 1)) / 2.0)))) +"
-                        " max(fitted.gemm_hopper_pointers * float(4 * tile.p * tile.k) *"
-                        " min(estimate.gemm.tiles * float(split.n), float(gpu.sms)) * rate.clock / rate.memory -"
-                        " overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying +"
-                        " fitted.gemm_hopper_load_power * estimate.gemm.loading + fitted.gemm_hopper_contention *"
-                        " estimate.gemm.computing, estimate.gemm.loading, estimate.gemm.computing,"
-                        " (0.0 + estimate.gemm.steps * (fitted.gemm_hopper_step_cycles +"
-                        " fitted.gemm_hopper_wait_cycles * (0.0 / float(config.unroll)))) / estimate.gemm.occupancy,"
-                        " estimate.gemm.steps * fitted.gemm_hopper_gather_cycles * 0.0, estimate.gemm.fetching),"
-                        " 0.0))) + (estimate.gemm.turns - 1.0) *"
-                        " max(fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy +"
-                        " (fitted.gemm_hopper_partials * (float(tile.p * tile.k) *"
-                        " (4.0 * fitted.gemm_store * 2.0 if split.n > 1"
-                        " else 1.0 / rate.lanes + (0.0 + (fitted.gemm_store * 4.0 +"
-                        " (0.0 if aligned.dx_total and stride1.dx_total == 1 and K % 16 == 0"
-                        " and stride2.dx_total % 16 == 0 else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(K, 16) if stride1.dx_total == 1 else 1)) / 2.0)))) if split.n > 1"
-                        " else float((tile.k if launch.swap else tile.p) *"
-                        " (config.pieces + 1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) + min(hopper.rest_3, 1) -"
-                        " 1)) / 128.0 * fitted.gemm_hopper_piece_cycles + fitted.gemm_hopper_epilogue *"
-                        " (float(tile.p * tile.k) * (4.0 * fitted.gemm_store * 2.0 if split.n > 1"
-                        " else 1.0 / rate.lanes + (0.0 + (fitted.gemm_store * 4.0 +"
-                        " (0.0 if aligned.dx_total and stride1.dx_total == 1 and K % 16 == 0"
-                        " and stride2.dx_total % 16 == 0 else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(K, 16) if stride1.dx_total == 1 else 1)) / 2.0)))) +"
-                        " max(fitted.gemm_hopper_pointers * float(4 * tile.p * tile.k) *"
-                        " min(estimate.gemm.tiles * float(split.n), float(gpu.sms)) * rate.clock / rate.memory -"
-                        " overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying +"
-                        " fitted.gemm_hopper_load_power * estimate.gemm.loading + fitted.gemm_hopper_contention *"
-                        " estimate.gemm.computing, estimate.gemm.loading, estimate.gemm.computing,"
-                        " (0.0 + estimate.gemm.steps * (fitted.gemm_hopper_step_cycles +"
-                        " fitted.gemm_hopper_wait_cycles * (0.0 / float(config.unroll)))) / estimate.gemm.occupancy,"
-                        " estimate.gemm.steps * fitted.gemm_hopper_gather_cycles * 0.0, estimate.gemm.fetching), 0.0))"
-                        " - overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying +"
-                        " fitted.gemm_hopper_load_power * estimate.gemm.loading + fitted.gemm_hopper_contention *"
-                        " estimate.gemm.computing, estimate.gemm.loading, estimate.gemm.computing,"
-                        " (0.0 + estimate.gemm.steps * (fitted.gemm_hopper_step_cycles +"
-                        " fitted.gemm_hopper_wait_cycles * (0.0 / float(config.unroll)))) / estimate.gemm.occupancy,"
-                        " estimate.gemm.steps * fitted.gemm_hopper_gather_cycles * 0.0, estimate.gemm.fetching) / 2.0,"
-                        " 0.0)) / estimate.gemm.turns if config.pingpong == 'yes'"
-                        " else fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy +"
-                        " (fitted.gemm_hopper_partials * (float(tile.p * tile.k) *"
-                        " (4.0 * fitted.gemm_store * 2.0 if split.n > 1"
-                        " else 1.0 / rate.lanes + (0.0 + (fitted.gemm_store * 4.0 +"
-                        " (0.0 if aligned.dx_total and stride1.dx_total == 1 and K % 16 == 0"
-                        " and stride2.dx_total % 16 == 0 else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(K, 16) if stride1.dx_total == 1 else 1)) / 2.0)))) if split.n > 1"
-                        " else float((tile.k if launch.swap else tile.p) *"
-                        " (config.pieces + 1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) + min(hopper.rest_3, 1) -"
-                        " 1)) / 128.0 * fitted.gemm_hopper_piece_cycles + fitted.gemm_hopper_epilogue *"
-                        " (float(tile.p * tile.k) * (4.0 * fitted.gemm_store * 2.0 if split.n > 1"
-                        " else 1.0 / rate.lanes + (0.0 + (fitted.gemm_store * 4.0 +"
-                        " (0.0 if aligned.dx_total and stride1.dx_total == 1 and K % 16 == 0"
-                        " and stride2.dx_total % 16 == 0 else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(K, 16) if stride1.dx_total == 1 else 1)) / 2.0)))) +"
-                        " max(fitted.gemm_hopper_pointers * float(4 * tile.p * tile.k) *"
-                        " min(estimate.gemm.tiles * float(split.n), float(gpu.sms)) * rate.clock / rate.memory -"
-                        " overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying +"
-                        " fitted.gemm_hopper_load_power * estimate.gemm.loading + fitted.gemm_hopper_contention *"
-                        " estimate.gemm.computing, estimate.gemm.loading, estimate.gemm.computing,"
-                        " (0.0 + estimate.gemm.steps * (fitted.gemm_hopper_step_cycles +"
-                        " fitted.gemm_hopper_wait_cycles * (0.0 / float(config.unroll)))) / estimate.gemm.occupancy,"
-                        " estimate.gemm.steps * fitted.gemm_hopper_gather_cycles * 0.0, estimate.gemm.fetching), 0.0)))"
-                    ),
-                ),
-                ("hopper.promotes", "False"),
-                ("estimate.part0", "1.0 * float(P * N * bytes_of(T))"),
-                (
-                    "estimate.part1",
-                    "(1.0 - exp(float(-P) / float(max(E, 1)))) * float(min(K * E * N, E * K * N) * bytes_of(T))",
-                ),
-                ("estimate.part2", "fit(M, 4096 // fit(K, 4096))"),
-                ("estimate.part3", "fit(8, estimate.part2 * fit(K, 4096) // 512)"),
-                ("estimate.part4", "float(M * K * 4)"),
-                ("estimate.part5", "tiles(M, estimate.part2) * tiles(K, fit(K, 4096))"),
-                ("estimate.part6", "float(max(K, 1)) / float(cdiv(max(K, 1), fit(K, 4096)))"),
-                ("estimate.part7", "float(max(M, 1)) / float(cdiv(max(M, 1), estimate.part2))"),
-                ("estimate.part8", "1.0 * estimate.part6 * estimate.part7 * 4.0"),
-                (
-                    "estimate.part9",
-                    (
-                        "max(0 if stride1.dx_total == 1 and stride1.dx == 1 and K > 0 and K % 2 == 1"
-                        " else gcd(16, K, stride2.dx_total, stride2.dx)"
-                        " if gcd(16, K, stride2.dx_total, stride2.dx) < 16 else 1, 1)"
-                    ),
-                ),
-                (
-                    "estimate.part10",
-                    (
-                        "max(min(min(estimate.part9 if gcd(16, stride1.dx_total, M) < 16"
-                        " else gcd(16, stride1.dx_total, M), 16, 4) if stride2.dx_total == 1 else 1, estimate.part2),"
-                        " min(min(estimate.part9 if gcd(16, stride2.dx_total, K) < 16"
-                        " else gcd(16, stride2.dx_total, K), 16, 4) if stride1.dx_total == 1 else 1, fit(K, 4096)))"
-                    ),
-                ),
-                (
-                    "estimate.part11",
-                    "max(min(estimate.part10, estimate.part2 * fit(K, 4096) // (estimate.part3 * gpu.warp_size)), 1)",
-                ),
-                (
-                    "estimate.part12",
-                    (
-                        "cdiv(fit(K, 4096), min(estimate.part3 * gpu.warp_size, cdiv(fit(K, 4096), estimate.part11)))"
-                        " * cdiv(estimate.part2, min(estimate.part2,"
-                        " cdiv(estimate.part3 * gpu.warp_size * estimate.part11, fit(K, 4096))))"
-                    ),
-                ),
-                (
-                    "estimate.part13",
-                    (
-                        "16.0 + (0.0 + (1.0 if estimate.part10 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part12) + 0.0 + fitted.nest_registers * float(estimate.part12)) + 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part14",
-                    "min(min(estimate.part13, 255.0), rate.registers / float(estimate.part3 * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part15",
-                    (
-                        "(0.0 + 1.0 * (0.0 + estimate.part8 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part7 if stride2.dx_total == 1"
-                        " else 1.0), estimate.part6 * (estimate.part7"
-                        " if estimate.part6 >= float(stride2.dx_total) else 1.0) if stride1.dx_total == 1 else 1.0) *"
-                        " 4.0)) * 1.0 / 1.0 + 1.0 * estimate.part6 * estimate.part7 * float(bytes_of(T)) *"
-                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part7 if stride2.dx == 1 else 1.0),"
-                        " estimate.part6 * (estimate.part7 if estimate.part6 >= float(stride2.dx) else 1.0)"
-                        " if stride1.dx == 1 else 1.0) * float(bytes_of(T))))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part13 - estimate.part14) * float(estimate.part3 * gpu.warp_size) * 1.0)) /"
-                        " fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part16", "float(cdiv(estimate.part5, gpu.sms)) * estimate.part15 / rate.clock"),
-                (
-                    "estimate.part17",
-                    (
-                        "max(min(min(estimate.part9 if gcd(16, stride1.dx, M) < 16"
-                        " else gcd(16, stride1.dx, M), 16, 16 // bytes_of(T)) if stride2.dx == 1"
-                        " else 1, estimate.part2), min(min(estimate.part9 if gcd(16, stride2.dx, K) < 16"
-                        " else gcd(16, stride2.dx, K), 16, 16 // bytes_of(T)) if stride1.dx == 1 else 1, fit(K, 4096)))"
-                    ),
-                ),
-                (
-                    "estimate.part18",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part12) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part12, estimate.part10)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part12, estimate.part17)) +"
-                        " (0.0 if min(estimate.part17, cdiv(fit(K, 4096) * estimate.part2, estimate.part3 *"
-                        " gpu.warp_size)) == estimate.part11"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part12))) / 1.0) + 0.0"
-                        " + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part19",
-                    (
-                        "float(cdiv(estimate.part5, gpu.sms) * estimate.part3 * gpu.warp_size) * estimate.part18 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part20",
-                    (
-                        "max(float(cdiv(estimate.part5, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part14, rate.threads) /"
-                        " float(estimate.part3 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part8), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part21", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part22", "float(estimate.part5) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.gemm_launch_cycles", "2640.0"),
-                ("fitted.gemm_hopper_start_cycles", "2630.0"),
-                ("fitted.gemm_hopper_idle", "0.162"),
-                ("fitted.gemm_hopper_memory", "1.18"),
-                ("fitted.gemm_merge_cycles", "1520.0"),
-                ("fitted.gemm_partial_traffic", "1.79"),
-                ("fitted.gemm_hopper_word_row", "2.52"),
-                ("fitted.gemm_hopper_zero_fill", "0.0511"),
-                ("fitted.gemm_hopper_load", "0.301"),
-                ("fitted.gemm_hopper_gather", "0.0143"),
-                ("fitted.gemm_hopper_latency_cycles", "1480.0"),
-                ("fitted.gemm_hopper_steps", "1.03"),
-                ("fitted.gemm_hopper_load_power", "0.043"),
-                ("fitted.gemm_hopper_contention", "0.0922"),
-                ("fitted.gemm_hopper_step_cycles", "61.9"),
-                ("fitted.gemm_hopper_wait_cycles", "165.0"),
-                ("fitted.gemm_hopper_gather_cycles", "674.0"),
-                ("fitted.gemm_hopper_tile_cycles", "208.0"),
-                ("fitted.gemm_hopper_partials", "5.4"),
-                ("fitted.gemm_store", "0.0384"),
-                ("fitted.gemm_narrow_cycles", "0.0906"),
-                ("fitted.gemm_sector_cycles", "0.575"),
-                ("fitted.gemm_hopper_piece_cycles", "172.0"),
-                ("fitted.gemm_hopper_epilogue", "0.623"),
-                ("fitted.gemm_hopper_pointers", "0.929"),
-                ("invariance.batch", "P + M + E"),
-                ("invariance.is_requested", "False"),
-                ("invariance.columns", "K"),
-                ("invariance.has_atomics", "True"),
-            ),
-            legal=(
-                "config.stages * launch.stage_bytes + launch.result_bytes <= hopper.room",
-                (
-                    "(tile.k if launch.swap else tile.p) == 128 or (tile.k if launch.swap else tile.p) == 256"
-                    " or config.pingpong == 'yes' and (tile.k if launch.swap else tile.p) == 64"
-                ),
-                "config.stages > config.unroll",
-                "hopper.is_joined > 0 or hopper.main + hopper.rest == (tile.p if launch.swap else tile.k)",
-                "launch.resident == 1 or hopper.main <= 64",
-                "hopper.registers <= (80 if launch.resident > 1 else 208)",
-                (
-                    "2 * ((tile.k if launch.swap else tile.p) // ((1 if config.pingpong == 'yes' else 2) * 64)) *"
-                    " (tile.p if launch.swap else tile.k) // 2 <= 128"
-                ),
-                "tile.n * launch.bytes >= 128",
-                "hopper.main >= 32 * (config.pieces - 1)",
-                (
-                    "(((tile.k if launch.swap else tile.p) if not launch.swap"
-                    " else min((tile.p if launch.swap else tile.k) & -(tile.p if launch.swap else tile.k),"
-                    " hopper.main)) if gpu.tma and stride2.dy_staged == 1 else tile.n) * bytes_of(T) >= 32"
-                ),
-                (
-                    "(((tile.k if launch.swap else tile.p) if launch.swap"
-                    " else min((tile.p if launch.swap else tile.k) & -(tile.p if launch.swap else tile.k),"
-                    " hopper.main)) if gpu.tma and stride2.w_copy == 1 else tile.n) * bytes_of(T) >= 32"
-                ),
-                (
-                    "(((tile.k if launch.swap else tile.p) if not launch.swap"
-                    " else min((tile.p if launch.swap else tile.k) & -(tile.p if launch.swap else tile.k),"
-                    " hopper.main)) if gpu.tma and stride2.dy_staged_2 == 1 else tile.n) * bytes_of(T) >= 32"
-                ),
-                (
-                    "(((tile.k if launch.swap else tile.p) if launch.swap"
-                    " else min((tile.p if launch.swap else tile.k) & -(tile.p if launch.swap else tile.k),"
-                    " hopper.main)) if gpu.tma and stride2.w_copy_2 == 1 else tile.n) * bytes_of(T) >= 32"
-                ),
-                "max(launch.elements_4, 1) <= 65536",
-                "config.warps_4 * gpu.warp_size <= 1024",
-                "gpu.pdl or config.overlap_4 == 'none'",
-                (
-                    "config.variant_1 != 'flat' or (stride2.dy == stride1.dy * N or P == 1)"
-                    " and (stride2.saved_z_2 == stride1.saved_z_2 * N or P == 1)"
-                    " and (stride2.saved_z == stride1.saved_z * N or P == 1)"
-                    " and (stride2.dy_staged == stride1.dy_staged * N or P == 1)"
-                    " and (stride2.dy_staged_2 == stride1.dy_staged_2 * N or P == 1)"
-                ),
-                "config.variant_1 != 'flat' or max(launch.elements_flat_1, 1) <= 65536",
-                "config.variant_1 != 'flat' or config.warps_1 * gpu.warp_size <= 1024",
-                "config.variant_1 != 'flat' or gpu.pdl or config.overlap_1 == 'none'",
-                "config.variant_1 != 'tiled' or max(launch.elements_tiled_1, 1) <= 65536",
-                "config.variant_1 != 'tiled' or config.warps_1 * gpu.warp_size <= 1024",
-                "config.variant_1 != 'tiled' or gpu.pdl or config.overlap_1 == 'none'",
-            ),
-            sensible=(
-                "tile.p < 2 * max(launch.height, 8 if launch.swap else 128)",
-                (
-                    "(tile.p if launch.swap else tile.k) >= min(launch.height if launch.swap else launch.width, 64)"
-                    " or launch.tiles <= 2 * gpu.sms"
-                ),
-                "split.n == 1 or split.n <= launch.steps // 2 and split.n * launch.tiles <= 4 * gpu.sms",
-                "config.pieces == 1 or hopper.main >= 32 * config.pieces",
-                "tile.n_4 <= next_power_of_2(N)",
-                "tile.k_4 <= next_power_of_2(K)",
-                "tile.e_4 <= next_power_of_2(E)",
-                "min(64, next_power_of_2(N) * next_power_of_2(K) * next_power_of_2(E)) <= launch.elements_4",
-                "config.warps_4 == 1 or 2 * config.warps_4 * gpu.warp_size <= launch.elements_4",
-                "launch.elements_4 <= 128 * config.warps_4 * gpu.warp_size",
-                "config.variant_1 != 'flat' or tile.p_n_1 <= next_power_of_2(P * N)",
-                "config.variant_1 != 'flat' or min(64, next_power_of_2(P * N)) <= launch.elements_flat_1",
-                (
-                    "config.variant_1 != 'flat' or config.warps_1 == 1"
-                    " or 2 * config.warps_1 * gpu.warp_size <= launch.elements_flat_1"
-                ),
-                "config.variant_1 != 'flat' or launch.elements_flat_1 <= 128 * config.warps_1 * gpu.warp_size",
-                "config.variant_1 != 'flat' or tile.n_1 == 1",
-                "config.variant_1 != 'flat' or tile.p_1 == 1",
-                "config.variant_1 != 'tiled' or tile.n_1 <= next_power_of_2(N)",
-                "config.variant_1 != 'tiled' or tile.p_1 <= next_power_of_2(P)",
-                (
-                    "config.variant_1 != 'tiled' or min(64, next_power_of_2(N) * next_power_of_2(P)) <="
-                    " launch.elements_tiled_1"
-                ),
-                (
-                    "config.variant_1 != 'tiled' or config.warps_1 == 1"
-                    " or 2 * config.warps_1 * gpu.warp_size <= launch.elements_tiled_1"
-                ),
-                "config.variant_1 != 'tiled' or launch.elements_tiled_1 <= 128 * config.warps_1 * gpu.warp_size",
-                "config.variant_1 != 'tiled' or tile.p_n_1 == 1",
-            ),
-            scratch=(
-                runtime.Tensor("dy_staged", "T", ("P", "N"), role="scratch", strides=("cdiv(N, 16) * 16", "1")),
-                runtime.Tensor("dy_staged_2", "T", ("P", "N"), role="scratch", strides=("cdiv(N, 16) * 16", "1")),
-                runtime.Tensor(
-                    "w_copy",
-                    "T",
-                    ("E", "K", "N"),
-                    role="scratch",
-                    strides=("K * cdiv(N, 16) * 16", "cdiv(N, 16) * 16", "1"),
-                ),
-                runtime.Tensor(
-                    "w_copy_2",
-                    "T",
-                    ("E", "K", "N"),
-                    role="scratch",
-                    strides=("K * cdiv(N, 16) * 16", "cdiv(N, 16) * 16", "1"),
-                ),
-                runtime.Tensor("dx_total", "f32", ("M", "K"), role="scratch", cleared="True"),
-                runtime.Tensor("partial", "f32", ("2", "split.n", "P", "K"), role="scratch", exists="split.n > 1"),
-                runtime.Tensor(
-                    "tile_counter",
-                    "i32",
-                    ("1",),
-                    role="scratch",
-                    exists="config.grid == 'dynamic'",
-                    cleared="True",
-                ),
-            ),
-            checks=(
-                runtime.Launch(
-                    "gated_experts_backward_dx_check",
-                    programs="tiles(E + 1, fit(E + 1, 4096))",
-                    warps="fit(8, fit(E + 1, 4096) // 512)",
-                    pdl="False",
-                    tensors=("starts",),
-                    scalars=(),
-                    values=(
-                        "E",
-                        "P",
-                        "dtype(call.int)",
-                        "fit(E + 1, 4096)",
-                        (
-                            "0 if stride1.starts == 1 and E + 1 > 0 and (E + 1) % 2 == 1 else gcd(16, E + 1)"
-                            " if gcd(16, E + 1) < 16 else 1"
-                        ),
-                        "divides(fit(E + 1, 4096), E + 1)",
-                        "'none'",
-                        "gpu.sms * (64 // fit(8, fit(E + 1, 4096) // 512))",
-                        "cdiv(fit(E + 1, 4096), 16)",
-                    ),
-                    options=(
-                        ("debug", "True"),
-                        ("sanitize_overflow", "False"),
-                    ),
-                ),
-                runtime.Launch(
-                    "gated_experts_backward_dx_check_2",
-                    programs="tiles(P, fit(P, 4096)) if 0 < K else 0",
-                    warps="fit(8, fit(P, 4096) // 512)",
-                    pdl="False",
-                    tensors=("starts", "pair"),
-                    scalars=(),
-                    values=(
-                        "K",
-                        "P",
-                        "E",
-                        "M",
-                        "dtype(call.int)",
-                        "fit(P, 4096)",
-                        "0 if stride1.pair == 1 and P > 0 and P % 2 == 1 else gcd(16, P) if gcd(16, P) < 16 else 1",
-                        "divides(fit(P, 4096), P)",
-                        "'none'",
-                        "gpu.sms * (64 // fit(8, fit(P, 4096) // 512))",
-                        "cdiv(fit(P, 4096), 16)",
-                        "0 < K",
-                        "choices",
-                    ),
-                    options=(
-                        ("debug", "True"),
-                        ("sanitize_overflow", "False"),
-                    ),
-                ),
-            ),
-            launches=(
-                runtime.Launch(
-                    "gated_experts_backward_dx_dy_staged_flat",
-                    programs=(
-                        "tiles(P * N + ((16 // min(bytes_of(T), 4) if gcd(16, P * N) < 16 // min(bytes_of(T), 4)"
-                        " and tile.p_n_1 >= 512 and P * N > 0 and stride1.dy == 1 and aligned.dy > 0"
-                        " and stride1.saved_z_2 == 1 and aligned.saved_z_2 > 0 and stride1.saved_z == 1"
-                        " and aligned.saved_z > 0 and stride1.dy_staged == 1 and aligned.dy_staged > 0"
-                        " and stride1.dy_staged_2 == 1 and aligned.dy_staged_2 > 0 else 1) - 1), tile.p_n_1)"
-                        " if config.variant_1 == 'flat' else 0"
-                    ),
-                    warps="config.warps_1",
-                    pdl="config.overlap_1 != 'none' and config.overlap_1 != 'within'",
-                    tensors=("dy", "saved_z", "saved_z_2", "dy_staged", "dy_staged_2"),
-                    scalars=(),
-                    values=(
-                        "N",
-                        "P",
-                        "dtype(call.int)",
-                        "tile.p_n_1",
-                        "config.overlap_1",
-                        "gpu.sms * (64 // config.warps_1)",
-                        "cdiv(tile.p_n_1, 16)",
-                        (
-                            "1 if (16 // min(bytes_of(T), 4) if gcd(16, P * N) < 16 // min(bytes_of(T), 4)"
-                            " and tile.p_n_1 >= 512 and P * N > 0 and stride1.dy == 1 and aligned.dy > 0"
-                            " and stride1.saved_z_2 == 1 and aligned.saved_z_2 > 0 and stride1.saved_z == 1"
-                            " and aligned.saved_z > 0 and stride1.dy_staged == 1 and aligned.dy_staged > 0"
-                            " and stride1.dy_staged_2 == 1 and aligned.dy_staged_2 > 0 else 1) > 1 else 0"
-                            " if stride1.dy == 1 and stride1.saved_z_2 == 1 and stride1.saved_z == 1"
-                            " and stride1.dy_staged == 1 and stride1.dy_staged_2 == 1 and P * N > 0"
-                            " and P * N % 2 == 1 else gcd(16, P * N)"
-                        ),
-                        "divides(tile.p_n_1, P * N)",
-                        (
-                            "16 // min(bytes_of(T), 4) if gcd(16, P * N) < 16 // min(bytes_of(T), 4)"
-                            " and tile.p_n_1 >= 512 and P * N > 0 and stride1.dy == 1 and aligned.dy > 0"
-                            " and stride1.saved_z_2 == 1 and aligned.saved_z_2 > 0 and stride1.saved_z == 1"
-                            " and aligned.saved_z > 0 and stride1.dy_staged == 1 and aligned.dy_staged > 0"
-                            " and stride1.dy_staged_2 == 1 and aligned.dy_staged_2 > 0 else 1"
-                        ),
-                        "'' if config.cache_1 == 'default' else 'evict_first'",
-                        "act",
-                        "dtype(T)",
-                    ),
-                ),
-                runtime.Launch(
-                    "gated_experts_backward_dx_dy_staged_tiled",
-                    programs=(
-                        "tiles(P, tile.p_1) * tiles(N + ((16 // min(bytes_of(T), 4)"
-                        " if gcd(16, N, stride2.dy) < 16 // min(bytes_of(T), 4) and tile.n_1 >= 512 and N > 0"
-                        " and stride1.dy == 1 and aligned.dy > 0 and stride2.dy >= 0 and stride1.saved_z_2 == 1"
-                        " and aligned.saved_z_2 > 0 and stride2.saved_z_2 >= 0"
-                        " and stride2.saved_z_2 % (16 // min(bytes_of(T), 4)) == stride2.dy %"
-                        " (16 // min(bytes_of(T), 4)) and stride1.saved_z == 1 and aligned.saved_z > 0"
-                        " and stride2.saved_z >= 0 and stride2.saved_z % (16 // min(bytes_of(T), 4)) == stride2.dy %"
-                        " (16 // min(bytes_of(T), 4)) and stride1.dy_staged == 1 and aligned.dy_staged > 0"
-                        " and stride2.dy_staged >= 0 and stride2.dy_staged % (16 // min(bytes_of(T), 4)) == stride2.dy"
-                        " % (16 // min(bytes_of(T), 4)) and stride1.dy_staged_2 == 1 and aligned.dy_staged_2 > 0"
-                        " and stride2.dy_staged_2 >= 0 and stride2.dy_staged_2 % (16 // min(bytes_of(T), 4)) =="
-                        " stride2.dy % (16 // min(bytes_of(T), 4)) else 1) - 1), tile.n_1)"
-                        " if config.variant_1 == 'tiled' else 0"
-                    ),
-                    warps="config.warps_1",
-                    pdl="config.overlap_1 != 'none' and config.overlap_1 != 'within'",
-                    tensors=("dy", "saved_z", "saved_z_2", "dy_staged", "dy_staged_2"),
-                    scalars=(),
-                    values=(
-                        (
-                            "tiles(N + ((16 // min(bytes_of(T), 4)"
-                            " if gcd(16, N, stride2.dy) < 16 // min(bytes_of(T), 4) and tile.n_1 >= 512 and N > 0"
-                            " and stride1.dy == 1 and aligned.dy > 0 and stride2.dy >= 0"
-                            " and stride1.saved_z_2 == 1 and aligned.saved_z_2 > 0 and stride2.saved_z_2 >= 0"
-                            " and stride2.saved_z_2 % (16 // min(bytes_of(T), 4)) == stride2.dy %"
-                            " (16 // min(bytes_of(T), 4)) and stride1.saved_z == 1 and aligned.saved_z > 0"
-                            " and stride2.saved_z >= 0 and stride2.saved_z % (16 // min(bytes_of(T), 4)) == stride2.dy"
-                            " % (16 // min(bytes_of(T), 4)) and stride1.dy_staged == 1 and aligned.dy_staged > 0"
-                            " and stride2.dy_staged >= 0 and stride2.dy_staged % (16 // min(bytes_of(T), 4)) =="
-                            " stride2.dy % (16 // min(bytes_of(T), 4)) and stride1.dy_staged_2 == 1"
-                            " and aligned.dy_staged_2 > 0 and stride2.dy_staged_2 >= 0"
-                            " and stride2.dy_staged_2 % (16 // min(bytes_of(T), 4)) == stride2.dy %"
-                            " (16 // min(bytes_of(T), 4)) else 1) - 1), tile.n_1)"
-                        ),
-                        "N",
-                        "P",
-                        "dtype(call.int)",
-                        "tile.p_1",
-                        "config.overlap_1",
-                        "gpu.sms * (64 // config.warps_1)",
-                        (
-                            "1 if (16 // min(bytes_of(T), 4) if gcd(16, N, stride2.dy) < 16 // min(bytes_of(T), 4)"
-                            " and tile.n_1 >= 512 and N > 0 and stride1.dy == 1 and aligned.dy > 0"
-                            " and stride2.dy >= 0 and stride1.saved_z_2 == 1 and aligned.saved_z_2 > 0"
-                            " and stride2.saved_z_2 >= 0 and stride2.saved_z_2 % (16 // min(bytes_of(T), 4)) =="
-                            " stride2.dy % (16 // min(bytes_of(T), 4)) and stride1.saved_z == 1"
-                            " and aligned.saved_z > 0 and stride2.saved_z >= 0"
-                            " and stride2.saved_z % (16 // min(bytes_of(T), 4)) == stride2.dy %"
-                            " (16 // min(bytes_of(T), 4)) and stride1.dy_staged == 1 and aligned.dy_staged > 0"
-                            " and stride2.dy_staged >= 0 and stride2.dy_staged % (16 // min(bytes_of(T), 4)) =="
-                            " stride2.dy % (16 // min(bytes_of(T), 4)) and stride1.dy_staged_2 == 1"
-                            " and aligned.dy_staged_2 > 0 and stride2.dy_staged_2 >= 0"
-                            " and stride2.dy_staged_2 % (16 // min(bytes_of(T), 4)) == stride2.dy %"
-                            " (16 // min(bytes_of(T), 4)) else 1) > 1 else 0 if stride1.dy == 1"
-                            " and stride1.saved_z_2 == 1 and stride1.saved_z == 1 and stride1.dy_staged == 1"
-                            " and stride1.dy_staged_2 == 1 and N > 0 and N % 2 == 1"
-                            " else gcd(16, N, stride2.dy, stride2.saved_z_2, stride2.saved_z, stride2.dy_staged,"
-                            " stride2.dy_staged_2) if gcd(16, N, stride2.dy, stride2.saved_z_2, stride2.saved_z,"
-                            " stride2.dy_staged, stride2.dy_staged_2) < 16 else 1"
-                        ),
-                        "tile.n_1",
-                        "cdiv(tile.n_1, 16)",
-                        (
-                            "(16 // min(bytes_of(T), 4) if gcd(16, N, stride2.dy) < 16 // min(bytes_of(T), 4)"
-                            " and tile.n_1 >= 512 and N > 0 and stride1.dy == 1 and aligned.dy > 0"
-                            " and stride2.dy >= 0 and stride1.saved_z_2 == 1 and aligned.saved_z_2 > 0"
-                            " and stride2.saved_z_2 >= 0 and stride2.saved_z_2 % (16 // min(bytes_of(T), 4)) =="
-                            " stride2.dy % (16 // min(bytes_of(T), 4)) and stride1.saved_z == 1"
-                            " and aligned.saved_z > 0 and stride2.saved_z >= 0"
-                            " and stride2.saved_z % (16 // min(bytes_of(T), 4)) == stride2.dy %"
-                            " (16 // min(bytes_of(T), 4)) and stride1.dy_staged == 1 and aligned.dy_staged > 0"
-                            " and stride2.dy_staged >= 0 and stride2.dy_staged % (16 // min(bytes_of(T), 4)) =="
-                            " stride2.dy % (16 // min(bytes_of(T), 4)) and stride1.dy_staged_2 == 1"
-                            " and aligned.dy_staged_2 > 0 and stride2.dy_staged_2 >= 0"
-                            " and stride2.dy_staged_2 % (16 // min(bytes_of(T), 4)) == stride2.dy %"
-                            " (16 // min(bytes_of(T), 4)) else 1)"
-                            " if (16 // min(bytes_of(T), 4) if gcd(16, N, stride2.dy) < 16 // min(bytes_of(T), 4)"
-                            " and tile.n_1 >= 512 and N > 0 and stride1.dy == 1 and aligned.dy > 0"
-                            " and stride2.dy >= 0 and stride1.saved_z_2 == 1 and aligned.saved_z_2 > 0"
-                            " and stride2.saved_z_2 >= 0 and stride2.saved_z_2 % (16 // min(bytes_of(T), 4)) =="
-                            " stride2.dy % (16 // min(bytes_of(T), 4)) and stride1.saved_z == 1"
-                            " and aligned.saved_z > 0 and stride2.saved_z >= 0"
-                            " and stride2.saved_z % (16 // min(bytes_of(T), 4)) == stride2.dy %"
-                            " (16 // min(bytes_of(T), 4)) and stride1.dy_staged == 1 and aligned.dy_staged > 0"
-                            " and stride2.dy_staged >= 0 and stride2.dy_staged % (16 // min(bytes_of(T), 4)) =="
-                            " stride2.dy % (16 // min(bytes_of(T), 4)) and stride1.dy_staged_2 == 1"
-                            " and aligned.dy_staged_2 > 0 and stride2.dy_staged_2 >= 0"
-                            " and stride2.dy_staged_2 % (16 // min(bytes_of(T), 4)) == stride2.dy %"
-                            " (16 // min(bytes_of(T), 4)) else 1) > 1 else 1"
-                            " if (16 // min(bytes_of(T), 4) if gcd(16, N, stride2.dy) < 16 // min(bytes_of(T), 4)"
-                            " and tile.n_1 >= 512 and N > 0 and stride1.dy == 1 and aligned.dy > 0"
-                            " and stride2.dy >= 0 and stride1.saved_z_2 == 1 and aligned.saved_z_2 > 0"
-                            " and stride2.saved_z_2 >= 0 and stride2.saved_z_2 % (16 // min(bytes_of(T), 4)) =="
-                            " stride2.dy % (16 // min(bytes_of(T), 4)) and stride1.saved_z == 1"
-                            " and aligned.saved_z > 0 and stride2.saved_z >= 0"
-                            " and stride2.saved_z % (16 // min(bytes_of(T), 4)) == stride2.dy %"
-                            " (16 // min(bytes_of(T), 4)) and stride1.dy_staged == 1 and aligned.dy_staged > 0"
-                            " and stride2.dy_staged >= 0 and stride2.dy_staged % (16 // min(bytes_of(T), 4)) =="
-                            " stride2.dy % (16 // min(bytes_of(T), 4)) and stride1.dy_staged_2 == 1"
-                            " and aligned.dy_staged_2 > 0 and stride2.dy_staged_2 >= 0"
-                            " and stride2.dy_staged_2 % (16 // min(bytes_of(T), 4)) == stride2.dy %"
-                            " (16 // min(bytes_of(T), 4)) else 1) > 1 else 0 if stride1.dy == 1"
-                            " and stride1.saved_z_2 == 1 and stride1.saved_z == 1 and stride1.dy_staged == 1"
-                            " and stride1.dy_staged_2 == 1 and N > 0 and N % 2 == 1"
-                            " else gcd(16, N, stride2.dy, stride2.saved_z_2, stride2.saved_z, stride2.dy_staged,"
-                            " stride2.dy_staged_2) if gcd(16, N, stride2.dy, stride2.saved_z_2, stride2.saved_z,"
-                            " stride2.dy_staged, stride2.dy_staged_2) < 16 else 1"
-                        ),
-                        "divides(tile.n_1, N)",
-                        (
-                            "16 // min(bytes_of(T), 4) if gcd(16, N, stride2.dy) < 16 // min(bytes_of(T), 4)"
-                            " and tile.n_1 >= 512 and N > 0 and stride1.dy == 1 and aligned.dy > 0"
-                            " and stride2.dy >= 0 and stride1.saved_z_2 == 1 and aligned.saved_z_2 > 0"
-                            " and stride2.saved_z_2 >= 0 and stride2.saved_z_2 % (16 // min(bytes_of(T), 4)) =="
-                            " stride2.dy % (16 // min(bytes_of(T), 4)) and stride1.saved_z == 1"
-                            " and aligned.saved_z > 0 and stride2.saved_z >= 0"
-                            " and stride2.saved_z % (16 // min(bytes_of(T), 4)) == stride2.dy %"
-                            " (16 // min(bytes_of(T), 4)) and stride1.dy_staged == 1 and aligned.dy_staged > 0"
-                            " and stride2.dy_staged >= 0 and stride2.dy_staged % (16 // min(bytes_of(T), 4)) =="
-                            " stride2.dy % (16 // min(bytes_of(T), 4)) and stride1.dy_staged_2 == 1"
-                            " and aligned.dy_staged_2 > 0 and stride2.dy_staged_2 >= 0"
-                            " and stride2.dy_staged_2 % (16 // min(bytes_of(T), 4)) == stride2.dy %"
-                            " (16 // min(bytes_of(T), 4)) else 1"
-                        ),
-                        "'' if config.cache_1 == 'default' else 'evict_first'",
-                        "act",
-                        "dtype(T)",
-                    ),
-                ),
-                runtime.Launch(
-                    "gated_experts_backward_dx_w_copy_tiled",
-                    programs="tiles(E, tile.e_4) * tiles(K, tile.k_4) * tiles(N, tile.n_4)",
-                    warps="config.warps_4",
-                    pdl="config.overlap_4 != 'none' and config.overlap_4 != 'within'",
-                    tensors=("w", "w_copy", "w_copy_2"),
-                    scalars=(),
-                    values=(
-                        "tiles(E, tile.e_4)",
-                        "tiles(N, tile.n_4)",
-                        "tiles(K, tile.k_4)",
-                        "K",
-                        "N",
-                        "E",
-                        "config.order_4 == 'outer'",
-                        "dtype(call.int)",
-                        "tile.e_4",
-                        "tile.k_4",
-                        (
-                            "gcd(16, K, N, stride3.w, stride2.w, stride3.w_copy, stride2.w_copy, stride3.w_copy_2,"
-                            " stride2.w_copy_2) if gcd(16, K, N, stride3.w, stride2.w, stride3.w_copy, stride2.w_copy,"
-                            " stride3.w_copy_2, stride2.w_copy_2) < 16 else 1"
-                        ),
-                        "divides(tile.k_4, K)",
-                        "tile.n_4",
-                        "divides(tile.n_4, N)",
-                        "config.overlap_4",
-                        "gpu.sms * (64 // config.warps_4)",
-                        "cdiv(tile.k_4, 16)",
-                    ),
-                ),
-                runtime.Launch(
-                    "gated_experts_backward_dx_staged_operands_hopper",
-                    programs=(
-                        "min(split.n * min(P // tile.p + E, P) * launch.column_tiles, launch.resident * gpu.sms)"
-                        " if launch.resident else split.n * min(P // tile.p + E, P) * launch.column_tiles"
-                    ),
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=(
-                        "starts", "pair", "tile_counter", "partial", "dx_total", "dy_staged", "w_copy", "dy_staged_2",
-                        "w_copy_2",
-                    ),
-                    scalars=(),
-                    values=(
-                        "N",
-                        "K",
-                        "E",
-                        "P",
-                        "split.n",
-                        "tiles(K, tile.k)",
-                        "M",
-                        "dtype(T)",
-                        "config.stages",
-                        "launch.swap",
-                        "tile.p",
-                        "hopper.main",
-                        "hopper.rest",
-                        "hopper.rest_2",
-                        "hopper.rest_3",
-                        "1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) + min(hopper.rest_3, 1)",
-                        "tile.n",
-                        "gpu.tma and stride2.dy_staged == 1",
-                        "hopper.is_joined > 0",
-                        "tile.k",
-                        "gpu.tma and stride2.w_copy == 1",
-                        "gpu.tma and stride2.dy_staged_2 == 1",
-                        "gpu.tma and stride2.w_copy_2 == 1",
-                        "config.pingpong == 'yes'",
-                        "config.grid == 'dynamic'",
-                        "dtype(call.int)",
-                        "'early' if config.overlap == 'late' and split.n > 1 else config.overlap",
-                        "104 if launch.resident > 1 else 232",
-                        "next_power_of_2(E)",
-                        "split.n > 1",
-                        "config.group",
-                        "min(hopper.main, hopper.main // config.pieces)",
-                        "min(hopper.rest, hopper.main // config.pieces)",
-                        "min(hopper.rest_2, hopper.main // config.pieces)",
-                        "min(hopper.rest_3, hopper.main // config.pieces)",
-                        "(tile.k if launch.swap else tile.p) // ((1 if config.pingpong == 'yes' else 2) * 64)",
-                        "config.unroll",
-                        "choices",
-                    ),
-                    descriptors=(
-                        runtime.Descriptor(
-                            "dy_staged",
-                            when="((tile.k if launch.swap else tile.p) if not launch.swap else hopper.main) > 0",
-                            shape=("N if stride2.dy_staged == 1 else P", "P if stride2.dy_staged == 1 else N"),
-                            strides=(
-                                "stride1.dy_staged if stride2.dy_staged == 1 else stride2.dy_staged",
-                                "stride2.dy_staged if stride2.dy_staged == 1 else stride1.dy_staged",
-                            ),
-                            block=(
-                                (
-                                    "tile.n if stride2.dy_staged == 1 else (tile.k if launch.swap else tile.p)"
-                                    " if not launch.swap else hopper.main"
-                                ),
-                                (
-                                    "((tile.k if launch.swap else tile.p) if not launch.swap else hopper.main)"
-                                    " if stride2.dy_staged == 1 else tile.n"
-                                ),
-                            ),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "dy_staged",
-                            when="(0 if not launch.swap else hopper.rest) > 0",
-                            shape=("N if stride2.dy_staged == 1 else P", "P if stride2.dy_staged == 1 else N"),
-                            strides=(
-                                "stride1.dy_staged if stride2.dy_staged == 1 else stride2.dy_staged",
-                                "stride2.dy_staged if stride2.dy_staged == 1 else stride1.dy_staged",
-                            ),
-                            block=(
-                                "tile.n if stride2.dy_staged == 1 else 0 if not launch.swap else hopper.rest",
-                                "(0 if not launch.swap else hopper.rest) if stride2.dy_staged == 1 else tile.n",
-                            ),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "dy_staged",
-                            when="(0 if not launch.swap else hopper.rest_2) > 0",
-                            shape=("N if stride2.dy_staged == 1 else P", "P if stride2.dy_staged == 1 else N"),
-                            strides=(
-                                "stride1.dy_staged if stride2.dy_staged == 1 else stride2.dy_staged",
-                                "stride2.dy_staged if stride2.dy_staged == 1 else stride1.dy_staged",
-                            ),
-                            block=(
-                                "tile.n if stride2.dy_staged == 1 else 0 if not launch.swap else hopper.rest_2",
-                                "(0 if not launch.swap else hopper.rest_2) if stride2.dy_staged == 1 else tile.n",
-                            ),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "dy_staged",
-                            when="(0 if not launch.swap else hopper.rest_3) > 0",
-                            shape=("N if stride2.dy_staged == 1 else P", "P if stride2.dy_staged == 1 else N"),
-                            strides=(
-                                "stride1.dy_staged if stride2.dy_staged == 1 else stride2.dy_staged",
-                                "stride2.dy_staged if stride2.dy_staged == 1 else stride1.dy_staged",
-                            ),
-                            block=(
-                                "tile.n if stride2.dy_staged == 1 else 0 if not launch.swap else hopper.rest_3",
-                                "(0 if not launch.swap else hopper.rest_3) if stride2.dy_staged == 1 else tile.n",
-                            ),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "w_copy",
-                            when="((tile.k if launch.swap else tile.p) if launch.swap else hopper.main) > 0",
-                            shape=("E", "N if stride2.w_copy == 1 else K", "K if stride2.w_copy == 1 else N"),
-                            strides=(
-                                "stride3.w_copy", "stride1.w_copy if stride2.w_copy == 1 else stride2.w_copy",
-                                "stride2.w_copy if stride2.w_copy == 1 else stride1.w_copy",
-                            ),
-                            block=(
-                                "1",
-                                (
-                                    "tile.n if stride2.w_copy == 1 else (tile.k if launch.swap else tile.p)"
-                                    " if launch.swap else hopper.main"
-                                ),
-                                (
-                                    "((tile.k if launch.swap else tile.p) if launch.swap else hopper.main)"
-                                    " if stride2.w_copy == 1 else tile.n"
-                                ),
-                            ),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "w_copy",
-                            when="(0 if launch.swap else hopper.rest) > 0",
-                            shape=("E", "N if stride2.w_copy == 1 else K", "K if stride2.w_copy == 1 else N"),
-                            strides=(
-                                "stride3.w_copy", "stride1.w_copy if stride2.w_copy == 1 else stride2.w_copy",
-                                "stride2.w_copy if stride2.w_copy == 1 else stride1.w_copy",
-                            ),
-                            block=(
-                                "1",
-                                "tile.n if stride2.w_copy == 1 else 0 if launch.swap else hopper.rest",
-                                "(0 if launch.swap else hopper.rest) if stride2.w_copy == 1 else tile.n",
-                            ),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "w_copy",
-                            when="(0 if launch.swap else hopper.rest_2) > 0",
-                            shape=("E", "N if stride2.w_copy == 1 else K", "K if stride2.w_copy == 1 else N"),
-                            strides=(
-                                "stride3.w_copy", "stride1.w_copy if stride2.w_copy == 1 else stride2.w_copy",
-                                "stride2.w_copy if stride2.w_copy == 1 else stride1.w_copy",
-                            ),
-                            block=(
-                                "1",
-                                "tile.n if stride2.w_copy == 1 else 0 if launch.swap else hopper.rest_2",
-                                "(0 if launch.swap else hopper.rest_2) if stride2.w_copy == 1 else tile.n",
-                            ),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "w_copy",
-                            when="(0 if launch.swap else hopper.rest_3) > 0",
-                            shape=("E", "N if stride2.w_copy == 1 else K", "K if stride2.w_copy == 1 else N"),
-                            strides=(
-                                "stride3.w_copy", "stride1.w_copy if stride2.w_copy == 1 else stride2.w_copy",
-                                "stride2.w_copy if stride2.w_copy == 1 else stride1.w_copy",
-                            ),
-                            block=(
-                                "1",
-                                "tile.n if stride2.w_copy == 1 else 0 if launch.swap else hopper.rest_3",
-                                "(0 if launch.swap else hopper.rest_3) if stride2.w_copy == 1 else tile.n",
-                            ),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "dy_staged_2",
-                            when="((tile.k if launch.swap else tile.p) if not launch.swap else hopper.main) > 0",
-                            shape=("N if stride2.dy_staged_2 == 1 else P", "P if stride2.dy_staged_2 == 1 else N"),
-                            strides=(
-                                "stride1.dy_staged_2 if stride2.dy_staged_2 == 1 else stride2.dy_staged_2",
-                                "stride2.dy_staged_2 if stride2.dy_staged_2 == 1 else stride1.dy_staged_2",
-                            ),
-                            block=(
-                                (
-                                    "tile.n if stride2.dy_staged_2 == 1 else (tile.k if launch.swap else tile.p)"
-                                    " if not launch.swap else hopper.main"
-                                ),
-                                (
-                                    "((tile.k if launch.swap else tile.p) if not launch.swap else hopper.main)"
-                                    " if stride2.dy_staged_2 == 1 else tile.n"
-                                ),
-                            ),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "dy_staged_2",
-                            when="(0 if not launch.swap else hopper.rest) > 0",
-                            shape=("N if stride2.dy_staged_2 == 1 else P", "P if stride2.dy_staged_2 == 1 else N"),
-                            strides=(
-                                "stride1.dy_staged_2 if stride2.dy_staged_2 == 1 else stride2.dy_staged_2",
-                                "stride2.dy_staged_2 if stride2.dy_staged_2 == 1 else stride1.dy_staged_2",
-                            ),
-                            block=(
-                                "tile.n if stride2.dy_staged_2 == 1 else 0 if not launch.swap else hopper.rest",
-                                "(0 if not launch.swap else hopper.rest) if stride2.dy_staged_2 == 1 else tile.n",
-                            ),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "dy_staged_2",
-                            when="(0 if not launch.swap else hopper.rest_2) > 0",
-                            shape=("N if stride2.dy_staged_2 == 1 else P", "P if stride2.dy_staged_2 == 1 else N"),
-                            strides=(
-                                "stride1.dy_staged_2 if stride2.dy_staged_2 == 1 else stride2.dy_staged_2",
-                                "stride2.dy_staged_2 if stride2.dy_staged_2 == 1 else stride1.dy_staged_2",
-                            ),
-                            block=(
-                                "tile.n if stride2.dy_staged_2 == 1 else 0 if not launch.swap else hopper.rest_2",
-                                "(0 if not launch.swap else hopper.rest_2) if stride2.dy_staged_2 == 1 else tile.n",
-                            ),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "dy_staged_2",
-                            when="(0 if not launch.swap else hopper.rest_3) > 0",
-                            shape=("N if stride2.dy_staged_2 == 1 else P", "P if stride2.dy_staged_2 == 1 else N"),
-                            strides=(
-                                "stride1.dy_staged_2 if stride2.dy_staged_2 == 1 else stride2.dy_staged_2",
-                                "stride2.dy_staged_2 if stride2.dy_staged_2 == 1 else stride1.dy_staged_2",
-                            ),
-                            block=(
-                                "tile.n if stride2.dy_staged_2 == 1 else 0 if not launch.swap else hopper.rest_3",
-                                "(0 if not launch.swap else hopper.rest_3) if stride2.dy_staged_2 == 1 else tile.n",
-                            ),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "w_copy_2",
-                            when="((tile.k if launch.swap else tile.p) if launch.swap else hopper.main) > 0",
-                            shape=("E", "N if stride2.w_copy_2 == 1 else K", "K if stride2.w_copy_2 == 1 else N"),
-                            strides=(
-                                "stride3.w_copy_2",
-                                "stride1.w_copy_2 if stride2.w_copy_2 == 1 else stride2.w_copy_2",
-                                "stride2.w_copy_2 if stride2.w_copy_2 == 1 else stride1.w_copy_2",
-                            ),
-                            block=(
-                                "1",
-                                (
-                                    "tile.n if stride2.w_copy_2 == 1 else (tile.k if launch.swap else tile.p)"
-                                    " if launch.swap else hopper.main"
-                                ),
-                                (
-                                    "((tile.k if launch.swap else tile.p) if launch.swap else hopper.main)"
-                                    " if stride2.w_copy_2 == 1 else tile.n"
-                                ),
-                            ),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "w_copy_2",
-                            when="(0 if launch.swap else hopper.rest) > 0",
-                            shape=("E", "N if stride2.w_copy_2 == 1 else K", "K if stride2.w_copy_2 == 1 else N"),
-                            strides=(
-                                "stride3.w_copy_2",
-                                "stride1.w_copy_2 if stride2.w_copy_2 == 1 else stride2.w_copy_2",
-                                "stride2.w_copy_2 if stride2.w_copy_2 == 1 else stride1.w_copy_2",
-                            ),
-                            block=(
-                                "1",
-                                "tile.n if stride2.w_copy_2 == 1 else 0 if launch.swap else hopper.rest",
-                                "(0 if launch.swap else hopper.rest) if stride2.w_copy_2 == 1 else tile.n",
-                            ),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "w_copy_2",
-                            when="(0 if launch.swap else hopper.rest_2) > 0",
-                            shape=("E", "N if stride2.w_copy_2 == 1 else K", "K if stride2.w_copy_2 == 1 else N"),
-                            strides=(
-                                "stride3.w_copy_2",
-                                "stride1.w_copy_2 if stride2.w_copy_2 == 1 else stride2.w_copy_2",
-                                "stride2.w_copy_2 if stride2.w_copy_2 == 1 else stride1.w_copy_2",
-                            ),
-                            block=(
-                                "1",
-                                "tile.n if stride2.w_copy_2 == 1 else 0 if launch.swap else hopper.rest_2",
-                                "(0 if launch.swap else hopper.rest_2) if stride2.w_copy_2 == 1 else tile.n",
-                            ),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "w_copy_2",
-                            when="(0 if launch.swap else hopper.rest_3) > 0",
-                            shape=("E", "N if stride2.w_copy_2 == 1 else K", "K if stride2.w_copy_2 == 1 else N"),
-                            strides=(
-                                "stride3.w_copy_2",
-                                "stride1.w_copy_2 if stride2.w_copy_2 == 1 else stride2.w_copy_2",
-                                "stride2.w_copy_2 if stride2.w_copy_2 == 1 else stride1.w_copy_2",
-                            ),
-                            block=(
-                                "1",
-                                "tile.n if stride2.w_copy_2 == 1 else 0 if launch.swap else hopper.rest_3",
-                                "(0 if launch.swap else hopper.rest_3) if stride2.w_copy_2 == 1 else tile.n",
-                            ),
-                            offset="0",
-                        ),
-                    ),
-                    options=(
-                        ("maxnreg", "80 if launch.resident > 1 else 168"),
-                    ),
-                ),
-                runtime.Launch(
-                    "gated_experts_backward_dx_staged_operands_hopper_merge",
-                    programs="min(P // 4 + E, P) * tiles(K, fit(launch.width, 128)) if split.n > 1 else 0",
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("starts", "pair", "partial", "dx_total"),
-                    scalars=(),
-                    values=(
-                        "K", "E", "P", "tiles(K, fit(launch.width, 128))", "split.n", "M", "dtype(call.int)",
-                        "config.overlap", "next_power_of_2(E)", "4", "fit(launch.width, 128)", "choices",
-                    ),
-                ),
-                runtime.Launch(
-                    "gated_experts_backward_dx_product_2",
-                    programs="tiles(M, fit(M, 4096 // fit(K, 4096))) * tiles(K, fit(K, 4096))",
-                    warps="fit(8, fit(M, 4096 // fit(K, 4096)) * fit(K, 4096) // 512)",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("dx", "dx_total"),
-                    scalars=(),
-                    values=(
-                        "tiles(K, fit(K, 4096))",
-                        "K",
-                        "M",
-                        "dtype(call.int)",
-                        "fit(M, 4096 // fit(K, 4096))",
-                        "fit(K, 4096)",
-                        (
-                            "0 if stride1.dx_total == 1 and stride1.dx == 1 and K > 0 and K % 2 == 1"
-                            " else gcd(16, K, stride2.dx_total, stride2.dx)"
-                            " if gcd(16, K, stride2.dx_total, stride2.dx) < 16 else 1"
-                        ),
-                        "divides(fit(K, 4096), K)",
-                        "config.overlap",
-                        "dtype(T)",
-                    ),
-                ),
-            ),
-            is_portable=False,
-        ),
-        runtime.Variant(
-            name="looped",
-            digest="9508cfa46d23",
-            applies="not (choices >= 0 and E <= 16384)",
-            preferred="True",
-            knobs=(
-                runtime.Knob(
-                    "tile.n",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(N, min(2 * gpu.tile, 64))",
-                    alternatives=(
-                        (
-                            "fit(N, min(2 * gpu.tile, 64 if 8 * N >= 448 * cdiv(N, 64) else 32"
-                            " if 8 * N >= 224 * cdiv(N, 32) else 16)"
-                            " if 5 * N < 4 * fit(N, min(2 * gpu.tile, 64)) * cdiv(N, fit(N, min(2 * gpu.tile, 64)))"
-                            " else min(2 * gpu.tile, 64))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.k",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(K, 2 * gpu.tile // tile.n)",
-                    alternatives=(
-                        (
-                            "fit(K, min(2 * gpu.tile // tile.n, 64) if stride1.dy > 1 or stride1.saved_z_2 > 1"
-                            " or stride1.saved_z > 1 or stride1.w > 1"
-                            " or 5 * K < 4 * fit(K, 2 * gpu.tile // tile.n) * cdiv(K, fit(K, 2 * gpu.tile // tile.n))"
-                            " else 2 * gpu.tile // tile.n)"
-                        ),
-                        (
-                            "fit(K, min(2 * gpu.tile // tile.n, 64 if 8 * K >= 448 * cdiv(K, 64) else 32"
-                            " if 8 * K >= 224 * cdiv(K, 32) else 16)"
-                            " if 5 * K < 4 * fit(K, 2 * gpu.tile // tile.n) * cdiv(K, fit(K, 2 * gpu.tile // tile.n))"
-                            " else 2 * gpu.tile // tile.n)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.p",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(cdiv(P, max(E + 1 - 1, 1)), 2 * gpu.tile // (tile.k * tile.n))",
-                    alternatives=(
-                        (
-                            "fit(cdiv(P, max(E + 1 - 1, 1)),"
-                            " min(2 * gpu.tile // (tile.k * tile.n), gpu.tile // 2 // (tile.k * tile.n)))"
-                        ),
-                        "fit(cdiv(P, max(E + 1 - 1, 1)), 4 * (2 * gpu.tile // (tile.k * tile.n)))",
-                    ),
-                ),
-                runtime.Knob(
-                    "split.p",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
-                    "fit(cdiv(P, tile.p), max(4 * gpu.sms // max(E * cdiv(K, tile.k), 1), 1))",
-                    alternatives=(
-                        "fit(cdiv(P, tile.p), 4 * max(4 * gpu.sms // max(E * cdiv(K, tile.k), 1), 1))",
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.i0",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    (
-                        "fit(M, min(gpu.tile, max(512, M * K // (2 * gpu.sms))) //"
-                        " fit(K, min(gpu.tile, max(512, M * K // (2 * gpu.sms)))))"
-                    ),
-                ),
-                runtime.Knob(
-                    "warps",
-                    (1, 2, 4, 8, 16, 32),
-                    (
-                        "fit(32, launch.elements // 1024) if gpu.tile < launch.elements"
-                        " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
-                    ),
-                    alternatives=(
-                        "fit(32, launch.elements // 1024)",
-                    ),
-                ),
-                runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 1638 else 1"),
-                runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
-                runtime.Knob(
-                    "overlap",
-                    ("none", "late", "early", "prefetch"),
-                    (
-                        "('late' if (E * cdiv(K, tile.k) * split.p * tile.p * tile.k * tile.n > 16384 * gpu.sms"
-                        " or cdiv(cdiv(cdiv(P, max(E + 1 - 1, 1)), tile.p), split.p) > 2)"
-                        " and E * cdiv(K, tile.k) * split.p * tile.p * tile.k * tile.n <= 32768 * gpu.sms"
-                        " else 'prefetch') if gpu.pdl else 'none'"
-                    ),
-                ),
-            ),
-            estimate=(
-                "0.0 + (estimate.part0 + overlapped(fitted.nest_dram *"
-                " (0.0 + estimate.part1 + estimate.part2 + estimate.part2 +"
-                " float(min(K * E * N + K * E * N, estimate.part3) * bytes_of(T)) + float(P * 4) +"
-                " (0.0 + estimate.part4 * max(1.0 - estimate.part5 / max(estimate.part4, 1.0), 0.0))) / rate.memory,"
-                " estimate.part38, estimate.part46,"
-                " (estimate.part47 * (estimate.part49 * fitted.nest_memory_latency +"
-                " (0.0 + estimate.part17 * (0.0 + log2(float(estimate.part22)) * 1.0 + log2(float(estimate.part22)) *"
-                " 1.0) + 0.0) * fitted.nest_shuffle_latency + estimate.part45 * estimate.part50 + estimate.part37) +"
-                " max(estimate.part47 * estimate.part49 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part51) + fitted.nest_not_overlapped *"
-                " (estimate.part38 + estimate.part46 + estimate.part51)) +"
-                " (estimate.part0 + overlapped(fitted.nest_dram *"
-                " (0.0 + estimate.part52 * max(1.0 - estimate.part5 / max(estimate.part52, 1.0), 0.0) +"
-                " (0.0 + float(M * K * bytes_of(T)))) / rate.memory, estimate.part66, estimate.part70,"
-                " (estimate.part71 * (estimate.part72 * fitted.nest_memory_latency + 0.0 * fitted.nest_shuffle_latency"
-                " + estimate.part69 * estimate.part50 + estimate.part65) +"
-                " max(estimate.part71 * estimate.part72 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part73) + fitted.nest_not_overlapped *"
-                " (estimate.part66 + estimate.part70 + estimate.part73))"
-            ),
-            terms=(
-                ("aligned.dx_total", "True"),
-                ("stride2.dx_total", "K if M > 1 else 0"),
-                ("stride1.dx_total", "1 if K > 1 else 0"),
-                ("bytes.dx_total", "4"),
-                (
-                    "launch.elements",
-                    "max(tile.p * tile.k * tile.n, tile.i0 * fit(K, min(gpu.tile, max(512, M * K // (2 * gpu.sms)))))",
-                ),
-                ("estimate.part0", "(fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock"),
-                ("estimate.part1", "float(P * N * bytes_of(T))"),
-                ("estimate.part2", "float(P * N * 4)"),
-                ("estimate.part3", "E * 2 * N * K"),
-                ("estimate.part4", "float(min(K * P, M * K) * 4)"),
-                (
-                    "estimate.part5",
-                    (
-                        "fitted.nest_l2_share * rate.l2_bytes *"
-                        " (fitted.nest_l2_bypassed if config.cache == 'bypass' else 1.0)"
-                    ),
-                ),
-                ("estimate.part6", "tiles(E, 1) * tiles(K, tile.k) * tiles(split.p, 1)"),
-                ("estimate.part7", "cdiv(P, max(E + 1 - 1, 1))"),
-                ("estimate.part8", "cdiv(cdiv(estimate.part7, tile.p), split.p) * cdiv(N, tile.n)"),
-                ("estimate.part9", "float(max(N, 1)) / float(cdiv(max(N, 1), tile.n))"),
-                ("estimate.part10", "float(max(estimate.part7, 1)) / float(cdiv(max(estimate.part7, 1), tile.p))"),
-                ("estimate.part11", "1.0 * estimate.part9 * estimate.part10 * float(bytes_of(T))"),
-                ("estimate.part12", "1.0 * estimate.part9 * estimate.part10 * 4.0"),
-                ("estimate.part13", "fitted.nest_l1_hit if estimate.part2 <= float(gpu.shared_bytes // 2) else 1.0"),
-                ("estimate.part14", "float(max(K, 1)) / float(cdiv(max(K, 1), tile.k))"),
-                ("estimate.part15", "1.0 * estimate.part9 * estimate.part14 * float(bytes_of(T))"),
-                (
-                    "estimate.part16",
-                    (
-                        "estimate.part15 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part9 if stride2.w == 1 else 1.0), estimate.part14 *"
-                        " (estimate.part9 if estimate.part14 >= float(stride2.w) else 1.0) if stride1.w == 1 else 1.0)"
-                        " * float(bytes_of(T)))) * (fitted.nest_l1_hit"
-                        " if float(min(K * E * N, estimate.part3) * bytes_of(T)) <= float(gpu.shared_bytes // 2)"
-                        " else 1.0) / 1.0"
-                    ),
-                ),
-                ("estimate.part17", "float(cdiv(cdiv(estimate.part7, tile.p), split.p))"),
-                (
-                    "estimate.part18",
-                    (
-                        "gcd(16, N, K, stride2.dy, stride2.saved_z_2, stride2.saved_z, stride3.w, stride2.w,"
-                        " stride2.dx_total)"
-                    ),
-                ),
-                ("estimate.part19", "max(estimate.part18 if estimate.part18 < 16 else 1, 1)"),
-                (
-                    "estimate.part20",
-                    (
-                        "max(min(min(estimate.part19 if gcd(16, stride1.dy) < 16"
-                        " else gcd(16, stride1.dy), 16, 16 // bytes_of(T)) if stride2.dy == 1 else 1, tile.p),"
-                        " min(min(estimate.part19 if gcd(16, stride2.dy, N) < 16"
-                        " else gcd(16, stride2.dy, N), 16, 16 // bytes_of(T)) if stride1.dy == 1 else 1, tile.n))"
-                    ),
-                ),
-                (
-                    "estimate.part21",
-                    "max(min(estimate.part20, tile.p * tile.k * tile.n // (config.warps * gpu.warp_size)), 1)",
-                ),
-                ("estimate.part22", "min(config.warps * gpu.warp_size, cdiv(tile.n, estimate.part21))"),
-                (
-                    "estimate.part23",
-                    "cdiv(tile.p, min(tile.p, cdiv(config.warps * gpu.warp_size * estimate.part21, tile.k * tile.n)))",
-                ),
-                ("estimate.part24", "float(cdiv(tile.n, estimate.part22) * estimate.part23)"),
-                (
-                    "estimate.part25",
-                    (
-                        "max(min(min(estimate.part19 if gcd(16, stride1.saved_z_2) < 16"
-                        " else gcd(16, stride1.saved_z_2), 16, 4) if stride2.saved_z_2 == 1 else 1, tile.p),"
-                        " min(min(estimate.part19 if gcd(16, stride2.saved_z_2, N) < 16"
-                        " else gcd(16, stride2.saved_z_2, N), 16, 4) if stride1.saved_z_2 == 1 else 1, tile.n))"
-                    ),
-                ),
-                (
-                    "estimate.part26",
-                    (
-                        "max(min(min(estimate.part19 if gcd(16, stride1.saved_z) < 16"
-                        " else gcd(16, stride1.saved_z), 16, 4) if stride2.saved_z == 1 else 1, tile.p),"
-                        " min(min(estimate.part19 if gcd(16, stride2.saved_z, N) < 16"
-                        " else gcd(16, stride2.saved_z, N), 16, 4) if stride1.saved_z == 1 else 1, tile.n))"
-                    ),
-                ),
-                (
-                    "estimate.part27",
-                    "estimate.part19 if gcd(16, stride3.w, stride1.w, N) < 16 else gcd(16, stride3.w, stride1.w, N)",
-                ),
-                (
-                    "estimate.part28",
-                    (
-                        "min(min(estimate.part19 if gcd(16, stride3.w, stride2.w, K) < 16"
-                        " else gcd(16, stride3.w, stride2.w, K), 16, 16 // bytes_of(T)) if stride1.w == 1"
-                        " else 1, tile.k)"
-                    ),
-                ),
-                (
-                    "estimate.part29",
-                    (
-                        "max(min(min(estimate.part27, 16, 16 // bytes_of(T)) if stride2.w == 1 else 1, tile.n),"
-                        " estimate.part28)"
-                    ),
-                ),
-                (
-                    "estimate.part30",
-                    "cdiv(tile.k, min(tile.k, cdiv(config.warps * gpu.warp_size * estimate.part21, tile.n)))",
-                ),
-                ("estimate.part31", "float(cdiv(tile.n, estimate.part22) * estimate.part30)"),
-                (
-                    "estimate.part32",
-                    (
-                        "max(min(min(estimate.part27, gcd(16, N), 16 // bytes_of(T)) if stride2.w == 1"
-                        " else 1, tile.n), estimate.part28)"
-                    ),
-                ),
-                ("estimate.part33", "cdiv(tile.n, estimate.part22) * estimate.part30 * estimate.part23"),
-                ("estimate.part34", "min(4 if stride1.pair == 1 else 1, tile.p)"),
-                (
-                    "estimate.part35",
-                    (
-                        "16.0 + (0.0 + fitted.nest_registers * 1.0) +"
-                        " max(0.0 + (float(bytes_of(T)) / 4.0 if estimate.part20 > 1"
-                        " else fitted.nest_scalar_registers) * estimate.part24 +"
-                        " (1.0 if estimate.part25 > 1 else fitted.nest_scalar_registers) * estimate.part24 +"
-                        " (1.0 if estimate.part26 > 1 else fitted.nest_scalar_registers) * estimate.part24 +"
-                        " (float(bytes_of(T)) / 4.0 if estimate.part29 > 1 else fitted.nest_scalar_registers) *"
-                        " estimate.part31 + (float(bytes_of(T)) / 4.0 if estimate.part32 > 1"
-                        " else fitted.nest_scalar_registers) * estimate.part31 +"
-                        " float(estimate.part33 + estimate.part33) + fitted.nest_registers *"
-                        " float(max(cdiv(tile.n, estimate.part22) * estimate.part23, cdiv(tile.n, estimate.part22) *"
-                        " estimate.part30)), 0.0 + (1.0 if estimate.part34 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part23) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part23, estimate.part30 * estimate.part23)))"
-                    ),
-                ),
-                ("estimate.part36", "rate.registers / float(config.warps * gpu.warp_size)"),
-                (
-                    "estimate.part37",
-                    (
-                        "(0.0 + float(estimate.part8) * (0.0 + estimate.part11 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part10 if stride2.dy == 1 else 1.0),"
-                        " estimate.part9 * (estimate.part10 if estimate.part9 >= float(stride2.dy) else 1.0)"
-                        " if stride1.dy == 1 else 1.0) * float(bytes_of(T)))) *"
-                        " (fitted.nest_l1_hit if estimate.part1 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
-                        " estimate.part12 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part10 if stride2.saved_z_2 == 1 else 1.0), estimate.part9 *"
-                        " (estimate.part10 if estimate.part9 >= float(stride2.saved_z_2) else 1.0)"
-                        " if stride1.saved_z_2 == 1 else 1.0) * 4.0)) * estimate.part13 / 1.0 + estimate.part12 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part10 if stride2.saved_z == 1"
-                        " else 1.0), estimate.part9 * (estimate.part10"
-                        " if estimate.part9 >= float(stride2.saved_z) else 1.0) if stride1.saved_z == 1 else 1.0) *"
-                        " 4.0)) * estimate.part13 / 1.0 + estimate.part16 + estimate.part16) + estimate.part17 *"
-                        " (0.0 + 1.0 * estimate.part10 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part10 if stride1.pair == 1 else 1.0) *"
-                        " 4.0)) * (fitted.nest_l1_hit if float(P * 4) <= float(gpu.shared_bytes // 2) else 1.0) / 1.0"
-                        " + 1.0 * estimate.part14 * estimate.part10 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part14 if stride1.dx_total == 1 else 1.0)"
-                        " * 4.0))) + 0.0 + fitted.nest_spill_bytes *"
-                        " ((estimate.part35 - min(min(estimate.part35, 255.0), estimate.part36)) *"
-                        " float(config.warps * gpu.warp_size) *"
-                        " float(max(estimate.part8, cdiv(cdiv(estimate.part7, tile.p), split.p), 1)))) /"
-                        " fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part38", "float(cdiv(estimate.part6, gpu.sms)) * estimate.part37 / rate.clock"),
-                ("estimate.part39", "cdiv(tile.n * tile.p, config.warps * gpu.warp_size)"),
-                ("estimate.part40", "cdiv(tile.n * tile.k, config.warps * gpu.warp_size)"),
-                ("estimate.part41", "config.stages if estimate.part21 > 1 else 1"),
-                ("estimate.part42", "gcd(16, stride2.dx_total, K) < 16"),
-                (
-                    "estimate.part43",
-                    (
-                        "min(min(estimate.part19 if estimate.part42 else gcd(16, stride2.dx_total, K), 16, 4)"
-                        " if stride1.dx_total == 1 else 1, tile.k)"
-                    ),
-                ),
-                (
-                    "estimate.part44",
-                    (
-                        "float(estimate.part30 * estimate.part23) *"
-                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, cdiv(tile.n, estimate.part21)))) +"
-                        " (fitted.nest_across_warps if estimate.part22 >"
-                        " min(gpu.warp_size, cdiv(tile.n, estimate.part21)) else 0.0)) * 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part45",
-                    (
-                        "fitted.nest_prologue + (0.0 + float(estimate.part8) *"
-                        " (fitted.nest_issue * float(cdiv(tile.n, estimate.part22) + estimate.part33 * 6 +"
-                        " cdiv(tile.n, estimate.part22) * estimate.part23 *"
-                        " (19 + (22 if act == 'silu' else 0) + (5 if act != 'silu' else 0) +"
-                        " (38 if act != 'silu' and act == 'gelu' else 0) +"
-                        " (32 if act != 'silu' and act != 'gelu' else 0)) + cdiv(tile.n, estimate.part22) *"
-                        " estimate.part30 * 2) + (0.0 + fitted.nest_access *"
-                        " float(cdiv(cdiv(tile.n, estimate.part22) * estimate.part23, estimate.part20)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(cdiv(tile.n, estimate.part22) * estimate.part23,"
-                        " estimate.part25)) + (0.0 if min(estimate.part25, estimate.part39) == estimate.part21"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part24)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(cdiv(tile.n, estimate.part22) * estimate.part23,"
-                        " estimate.part26)) + (0.0 if min(estimate.part26, estimate.part39) == estimate.part21"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part24)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(cdiv(tile.n, estimate.part22) * estimate.part30,"
-                        " estimate.part29)) + (0.0 if min(estimate.part29, estimate.part40) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part31)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(cdiv(tile.n, estimate.part22) * estimate.part30,"
-                        " estimate.part32)) + (0.0 if min(estimate.part32, estimate.part40) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part31)) / 1.0) + 0.0 +"
-                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 5.0 if estimate.part41 > 1 else 0.0))) +"
-                        " estimate.part17 * (fitted.nest_issue *"
-                        " float(estimate.part23 * 21 + estimate.part30 * estimate.part23) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part23, estimate.part34)) +"
-                        " (0.0 if min(estimate.part34, cdiv(tile.p, config.warps * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part23))) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part30 * estimate.part23, estimate.part43)) +"
-                        " (0.0 if min(estimate.part43, cdiv(tile.k * tile.p, config.warps * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part30 * estimate.part23))) / 1.0) +"
-                        " (0.0 + estimate.part44 + estimate.part44) + (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
-                        " (fitted.nest_issue * 0.0 + 0.0 + 0.0 + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part46",
-                    (
-                        "float(cdiv(estimate.part6, gpu.sms) * config.warps * gpu.warp_size) * estimate.part45 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part47",
-                    (
-                        "max(float(cdiv(estimate.part6, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / min(min(estimate.part35, 255.0), estimate.part36),"
-                        " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(max(float(estimate.part41 - 1) *"
-                        " (0.0 + estimate.part11 + estimate.part12 + estimate.part12 + estimate.part15 +"
-                        " estimate.part15), 0.0 * (0.0 + 1.0 * estimate.part10 * 4.0)), 0.0), 1.0)), 32.0), 1.0),"
-                        " max(1.0 + log(float(max(E, 1))) / 2.0, 1.0))"
-                    ),
-                ),
-                ("estimate.part48", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
-                (
-                    "estimate.part49",
-                    (
-                        "0.0 + float(estimate.part8) * (2.0 /"
-                        " (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part41 - 1)))) + estimate.part17 *"
-                        " (2.0 / estimate.part48) + 1.0 * (0.0 / estimate.part48)"
-                    ),
-                ),
-                ("estimate.part50", "max(float(config.warps) / 4.0, fitted.nest_instruction_latency)"),
-                ("estimate.part51", "float(estimate.part6) * fitted.nest_dispatch / rate.clock"),
-                ("estimate.part52", "float(M * K * 4)"),
-                ("estimate.part53", "16 // min(4, bytes_of(T))"),
-                ("estimate.part54", "fit(K, min(gpu.tile, max(512, M * K // (2 * gpu.sms))))"),
-                (
-                    "estimate.part55",
-                    (
-                        "estimate.part53 if gcd(16, K, stride2.dx_total) < estimate.part53"
-                        " and estimate.part54 >= 512 and K > 0 and stride1.dx_total == 1 and aligned.dx_total > 0"
-                        " and stride2.dx_total >= 0 and stride1.dx == 1 and aligned.dx > 0 and stride2.dx >= 0"
-                        " and stride2.dx % estimate.part53 == stride2.dx_total % estimate.part53 else 1"
-                    ),
-                ),
-                ("estimate.part56", "tiles(M, tile.i0) * tiles(K + (estimate.part55 - 1), estimate.part54)"),
-                ("estimate.part57", "float(max(K, 1)) / float(cdiv(max(K, 1), estimate.part54))"),
-                ("estimate.part58", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.i0))"),
-                ("estimate.part59", "1.0 * estimate.part57 * estimate.part58 * 4.0"),
-                (
-                    "estimate.part60",
-                    (
-                        "max(1 if estimate.part55 > 1 else 0 if stride1.dx_total == 1 and stride1.dx == 1"
-                        " and K > 0 and K % 2 == 1 else gcd(16, K, stride2.dx_total, stride2.dx)"
-                        " if gcd(16, K, stride2.dx_total, stride2.dx) < 16 else 1, 1)"
-                    ),
-                ),
-                (
-                    "estimate.part61",
-                    (
-                        "max(min(min(estimate.part60 if gcd(16, stride1.dx_total, M) < 16"
-                        " else gcd(16, stride1.dx_total, M), 16, 4) if stride2.dx_total == 1 else 1, tile.i0),"
-                        " min(min(estimate.part60 if estimate.part42 else gcd(16, stride2.dx_total, K), 16, 4)"
-                        " if stride1.dx_total == 1 else 1, estimate.part54), min(estimate.part55, 4))"
-                    ),
-                ),
-                (
-                    "estimate.part62",
-                    "max(min(estimate.part61, tile.i0 * estimate.part54 // (config.warps * gpu.warp_size)), 1)",
-                ),
-                (
-                    "estimate.part63",
-                    (
-                        "cdiv(estimate.part54, min(config.warps * gpu.warp_size,"
-                        " cdiv(estimate.part54, estimate.part62))) *"
-                        " cdiv(tile.i0, min(tile.i0, cdiv(config.warps * gpu.warp_size * estimate.part62,"
-                        " estimate.part54)))"
-                    ),
-                ),
-                (
-                    "estimate.part64",
-                    (
-                        "16.0 + (0.0 + (1.0 if estimate.part61 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part63) + 0.0 + fitted.nest_registers * float(estimate.part63)) + 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part65",
-                    (
-                        "(0.0 + 1.0 * (0.0 + estimate.part59 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part58 if stride2.dx_total == 1"
-                        " else 1.0), estimate.part57 * (estimate.part58"
-                        " if estimate.part57 >= float(stride2.dx_total) else 1.0) if stride1.dx_total == 1 else 1.0) *"
-                        " 4.0)) * 1.0 / 1.0 + 1.0 * estimate.part57 * estimate.part58 * float(bytes_of(T)) *"
-                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part58 if stride2.dx == 1 else 1.0),"
-                        " estimate.part57 * (estimate.part58 if estimate.part57 >= float(stride2.dx) else 1.0)"
-                        " if stride1.dx == 1 else 1.0) * float(bytes_of(T))))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part64 - min(min(estimate.part64, 255.0), estimate.part36)) *"
-                        " float(config.warps * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part66", "float(cdiv(estimate.part56, gpu.sms)) * estimate.part65 / rate.clock"),
-                ("estimate.part67", "fitted.nest_peeled * float(estimate.part63) if estimate.part55 > 1 else 0.0"),
-                (
-                    "estimate.part68",
-                    (
-                        "max(min(min(estimate.part60 if gcd(16, stride1.dx, M) < 16"
-                        " else gcd(16, stride1.dx, M), 16, 16 // bytes_of(T)) if stride2.dx == 1 else 1, tile.i0),"
-                        " min(min(estimate.part60 if gcd(16, stride2.dx, K) < 16"
-                        " else gcd(16, stride2.dx, K), 16, 16 // bytes_of(T)) if stride1.dx == 1"
-                        " else 1, estimate.part54), min(estimate.part55, 16 // bytes_of(T)))"
-                    ),
-                ),
-                (
-                    "estimate.part69",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part63) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part63, estimate.part61)) +"
-                        " estimate.part67) / 1.0 + (fitted.nest_access * float(cdiv(estimate.part63, estimate.part68))"
-                        " + estimate.part67 + (0.0 if min(estimate.part68,"
-                        " cdiv(estimate.part54 * tile.i0, config.warps * gpu.warp_size)) == estimate.part62"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part63))) / 1.0) + 0.0"
-                        " + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part70",
-                    (
-                        "float(cdiv(estimate.part56, gpu.sms) * config.warps * gpu.warp_size) * estimate.part69 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part71",
-                    (
-                        "max(float(cdiv(estimate.part56, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / min(min(estimate.part64, 255.0), estimate.part36),"
-                        " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part59), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part72", "0.0 + 1.0 * (1.0 / estimate.part48)"),
-                ("estimate.part73", "float(estimate.part56) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_dram", "1.08"),
-                ("fitted.nest_memory_latency", "169.0"),
-                ("fitted.nest_shuffle_latency", "9.58"),
-                ("fitted.nest_queueing", "126.0"),
-                ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.nest_warp_start", "4.06"),
-                ("fitted.nest_l2_share", "0.305"),
-                ("fitted.nest_l2_bypassed", "1.85"),
-                ("fitted.nest_l1_hit", "0.235"),
-                ("fitted.nest_load_run", "52.6"),
-                ("fitted.nest_registers", "1.03"),
-                ("fitted.nest_scalar_registers", "1.6"),
-                ("fitted.nest_store_run", "143.0"),
-                ("fitted.nest_spill_bytes", "5.32"),
-                ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_shuffle", "0.876"),
-                ("fitted.nest_across_warps", "25.9"),
-                ("fitted.nest_prologue", "40.1"),
-                ("fitted.nest_issue", "0.414"),
-                ("fitted.nest_access", "7.56"),
-                ("fitted.nest_conversion", "8.58"),
-                ("fitted.nest_converted", "1.04"),
-                ("fitted.nest_step", "24.6"),
-                ("fitted.nest_staged", "21.1"),
-                ("fitted.nest_pipelined", "0.837"),
-                ("fitted.nest_instruction_latency", "2.87"),
-                ("fitted.nest_dispatch", "1.96"),
-                ("fitted.nest_peeled", "6.42"),
-                ("invariance.batch", "P + M + E"),
-                ("invariance.is_requested", "False"),
-                ("invariance.columns", "K"),
-                ("invariance.has_atomics", "True"),
-            ),
-            legal=(
-                "max(launch.elements, 1) <= 65536",
-                "config.warps * gpu.warp_size <= 1024",
-                "gpu.pdl or config.overlap == 'none'",
-            ),
-            sensible=(
-                "tile.n <= next_power_of_2(N)",
-                "tile.k <= next_power_of_2(K)",
-                "tile.p <= next_power_of_2(P)",
-                "tile.i0 <= next_power_of_2(M)",
-                (
-                    "min(64, next_power_of_2(N) * next_power_of_2(K) * next_power_of_2(P) * next_power_of_2(M)) <="
-                    " launch.elements"
-                ),
-                "split.p <= next_power_of_2(cdiv(P, tile.p))",
-                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
-                "launch.elements <= 128 * config.warps * gpu.warp_size",
-            ),
-            scratch=(
-                runtime.Tensor("dx_total", "f32", ("M", "K"), role="scratch", cleared="True"),
-            ),
-            launches=(
-                runtime.Launch(
-                    "gated_experts_backward_dx_looped",
-                    programs="tiles(E, 1) * tiles(K, tile.k) * tiles(split.p, 1)",
-                    checkers="tiles(E + 1, 2 * config.warps * gpu.warp_size)",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("dy", "saved_z", "saved_z_2", "w", "starts", "pair", "dx_total"),
-                    scalars=(),
-                    values=(
-                        "tiles(split.p, 1)",
-                        "tiles(K, tile.k)",
-                        "K",
-                        "N",
-                        "tiles(E + 1, 2 * config.warps * gpu.warp_size)",
-                        "E + 1",
-                        "P",
-                        "split.p",
-                        "M",
-                        "dtype(call.int)",
-                        "config.overlap",
-                        "2 * config.warps * gpu.warp_size",
-                        "tile.k",
-                        (
-                            "gcd(16, N, K, stride2.dy, stride2.saved_z_2, stride2.saved_z, stride3.w, stride2.w,"
-                            " stride2.dx_total) if gcd(16, N, K, stride2.dy, stride2.saved_z_2, stride2.saved_z,"
-                            " stride3.w, stride2.w, stride2.dx_total) < 16 else 1"
-                        ),
-                        "divides(tile.k, K)",
-                        "tile.p",
-                        "tile.n",
-                        "config.stages if gpu.capability > 0 else 1",
-                        "divides(tile.n, N)",
-                        "'' if config.cache == 'default' else 'evict_first'",
-                        "act",
-                        "dtype(T)",
-                        "choices",
-                        "0 < K",
-                    ),
-                    options=(
-                        ("debug", "True"),
-                        ("sanitize_overflow", "False"),
-                    ),
-                ),
-                runtime.Launch(
-                    "gated_experts_backward_dx_looped_2",
-                    programs=(
-                        "tiles(M, tile.i0) * tiles(K + ((16 // min(4, bytes_of(T))"
-                        " if gcd(16, K, stride2.dx_total) < 16 // min(4, bytes_of(T))"
-                        " and fit(K, min(gpu.tile, max(512, M * K // (2 * gpu.sms)))) >= 512 and K > 0"
-                        " and stride1.dx_total == 1 and aligned.dx_total > 0 and stride2.dx_total >= 0"
-                        " and stride1.dx == 1 and aligned.dx > 0 and stride2.dx >= 0"
-                        " and stride2.dx % (16 // min(4, bytes_of(T))) == stride2.dx_total %"
-                        " (16 // min(4, bytes_of(T))) else 1) - 1),"
-                        " fit(K, min(gpu.tile, max(512, M * K // (2 * gpu.sms)))))"
-                    ),
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("dx", "dx_total"),
-                    scalars=(),
-                    values=(
-                        (
-                            "tiles(K + ((16 // min(4, bytes_of(T))"
-                            " if gcd(16, K, stride2.dx_total) < 16 // min(4, bytes_of(T))"
-                            " and fit(K, min(gpu.tile, max(512, M * K // (2 * gpu.sms)))) >= 512 and K > 0"
-                            " and stride1.dx_total == 1 and aligned.dx_total > 0 and stride2.dx_total >= 0"
-                            " and stride1.dx == 1 and aligned.dx > 0 and stride2.dx >= 0"
-                            " and stride2.dx % (16 // min(4, bytes_of(T))) == stride2.dx_total %"
-                            " (16 // min(4, bytes_of(T))) else 1) - 1),"
-                            " fit(K, min(gpu.tile, max(512, M * K // (2 * gpu.sms)))))"
-                        ),
-                        "K",
-                        "M",
-                        "dtype(call.int)",
-                        "tile.i0",
-                        "config.overlap",
-                        (
-                            "(16 // min(4, bytes_of(T)) if gcd(16, K, stride2.dx_total) < 16 // min(4, bytes_of(T))"
-                            " and fit(K, min(gpu.tile, max(512, M * K // (2 * gpu.sms)))) >= 512 and K > 0"
-                            " and stride1.dx_total == 1 and aligned.dx_total > 0 and stride2.dx_total >= 0"
-                            " and stride1.dx == 1 and aligned.dx > 0 and stride2.dx >= 0"
-                            " and stride2.dx % (16 // min(4, bytes_of(T))) == stride2.dx_total %"
-                            " (16 // min(4, bytes_of(T))) else 1)"
-                            " if (16 // min(4, bytes_of(T))"
-                            " if gcd(16, K, stride2.dx_total) < 16 // min(4, bytes_of(T))"
-                            " and fit(K, min(gpu.tile, max(512, M * K // (2 * gpu.sms)))) >= 512 and K > 0"
-                            " and stride1.dx_total == 1 and aligned.dx_total > 0 and stride2.dx_total >= 0"
-                            " and stride1.dx == 1 and aligned.dx > 0 and stride2.dx >= 0"
-                            " and stride2.dx % (16 // min(4, bytes_of(T))) == stride2.dx_total %"
-                            " (16 // min(4, bytes_of(T))) else 1) > 1 else 1"
-                            " if (16 // min(4, bytes_of(T))"
-                            " if gcd(16, K, stride2.dx_total) < 16 // min(4, bytes_of(T))"
-                            " and fit(K, min(gpu.tile, max(512, M * K // (2 * gpu.sms)))) >= 512 and K > 0"
-                            " and stride1.dx_total == 1 and aligned.dx_total > 0 and stride2.dx_total >= 0"
-                            " and stride1.dx == 1 and aligned.dx > 0 and stride2.dx >= 0"
-                            " and stride2.dx % (16 // min(4, bytes_of(T))) == stride2.dx_total %"
-                            " (16 // min(4, bytes_of(T))) else 1) > 1 else 0 if stride1.dx_total == 1"
-                            " and stride1.dx == 1 and K > 0 and K % 2 == 1"
-                            " else gcd(16, K, stride2.dx_total, stride2.dx)"
-                            " if gcd(16, K, stride2.dx_total, stride2.dx) < 16 else 1"
-                        ),
-                        "fit(K, min(gpu.tile, max(512, M * K // (2 * gpu.sms))))",
-                        (
-                            "1 if (16 // min(4, bytes_of(T))"
-                            " if gcd(16, K, stride2.dx_total) < 16 // min(4, bytes_of(T))"
-                            " and fit(K, min(gpu.tile, max(512, M * K // (2 * gpu.sms)))) >= 512 and K > 0"
-                            " and stride1.dx_total == 1 and aligned.dx_total > 0 and stride2.dx_total >= 0"
-                            " and stride1.dx == 1 and aligned.dx > 0 and stride2.dx >= 0"
-                            " and stride2.dx % (16 // min(4, bytes_of(T))) == stride2.dx_total %"
-                            " (16 // min(4, bytes_of(T))) else 1) > 1 else 0 if stride1.dx_total == 1"
-                            " and stride1.dx == 1 and K > 0 and K % 2 == 1"
-                            " else gcd(16, K, stride2.dx_total, stride2.dx)"
-                            " if gcd(16, K, stride2.dx_total, stride2.dx) < 16 else 1"
-                        ),
-                        "divides(fit(K, min(gpu.tile, max(512, M * K // (2 * gpu.sms)))), K)",
-                        (
-                            "16 // min(4, bytes_of(T)) if gcd(16, K, stride2.dx_total) < 16 // min(4, bytes_of(T))"
-                            " and fit(K, min(gpu.tile, max(512, M * K // (2 * gpu.sms)))) >= 512 and K > 0"
-                            " and stride1.dx_total == 1 and aligned.dx_total > 0 and stride2.dx_total >= 0"
-                            " and stride1.dx == 1 and aligned.dx > 0 and stride2.dx >= 0"
-                            " and stride2.dx % (16 // min(4, bytes_of(T))) == stride2.dx_total %"
-                            " (16 // min(4, bytes_of(T))) else 1"
-                        ),
-                        "dtype(T)",
-                        "'evict_first' if config.cache == 'bypass' else ''",
-                    ),
-                ),
-            ),
-        ),
-    ),
+    variants=(PRODUCT, HOPPER, STAGED_OPERANDS_PRODUCT, STAGED_OPERANDS_HOPPER, LOOPED),
 )

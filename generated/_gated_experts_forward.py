@@ -357,10 +357,11 @@ def gated_experts_forward_hopper(
     T: tl.constexpr, STAGES: tl.constexpr, SWAP: tl.constexpr, BLOCK_N: tl.constexpr, MAIN: tl.constexpr,
     REST: tl.constexpr, REST_2: tl.constexpr, REST_3: tl.constexpr, PARTS: tl.constexpr, BLOCK_K: tl.constexpr,
     W_TRANSPOSED: tl.constexpr, JOINED: tl.constexpr, BLOCK_P: tl.constexpr, PINGPONG: tl.constexpr,
-    HAS_TILE_COUNTER: tl.constexpr, INT: tl.constexpr, OVERLAP: tl.constexpr, REGISTERS: tl.constexpr,
-    E_LANES: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr, ALIGN: tl.constexpr, EVEN_K: tl.constexpr,
-    choices: tl.constexpr, MAIN_PIECE: tl.constexpr, REST_PIECE: tl.constexpr, REST_2_PIECE: tl.constexpr,
-    REST_3_PIECE: tl.constexpr, STACKED: tl.constexpr, UNROLL: tl.constexpr, act: tl.constexpr,
+    SPLITS_F32: tl.constexpr, HAS_TILE_COUNTER: tl.constexpr, INT: tl.constexpr, OVERLAP: tl.constexpr,
+    REGISTERS: tl.constexpr, E_LANES: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr, ALIGN: tl.constexpr,
+    EVEN_K: tl.constexpr, choices: tl.constexpr, MAIN_PIECE: tl.constexpr, REST_PIECE: tl.constexpr,
+    REST_2_PIECE: tl.constexpr, REST_3_PIECE: tl.constexpr, STACKED: tl.constexpr, UNROLL: tl.constexpr,
+    act: tl.constexpr,
     w_desc, w_rest_desc, w_rest_2_desc, w_rest_3_desc, w_desc_2, w_rest_desc_2, w_rest_2_desc_2, w_rest_3_desc_2,
 ):
     """One warp group loads, and two multiply. Writes y, saved_z, saved_z_2."""
@@ -376,6 +377,7 @@ def gated_experts_forward_hopper(
         T, STAGES, (BLOCK_P,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS], BLOCK_K, False, JOINED and SWAP
     )
     ring = hopper.make_operand_ring(w_tiles + w_tiles_2 + x_tiles, STAGES, True, True, 1 if PINGPONG else 2)
+    errors = hopper.make_error_ring(x_tiles if SWAP else w_tiles + w_tiles_2) if SPLITS_F32 else ()
     queue = hopper.make_tile_queue(INT, 2) if HAS_TILE_COUNTER else ()
     kl.pdl_wait(OVERLAP)
     gl.warp_specialize(
@@ -383,33 +385,33 @@ def gated_experts_forward_hopper(
             (
                 gated_experts_forward_hopper_producer,
                 (
-                    ring, w_tiles, w_tiles_2, x_tiles, queue, x_ptr, starts_ptr, pair_ptr, tile_counter_ptr, x_stride_0,
-                    x_stride_1, starts_stride_0, pair_stride_0, K, E, P, splits, n_tiles, M, E_LANES, INT, BLOCK_P,
-                    SPLIT, GROUP, BLOCK_N, ALIGN, BLOCK_K, SWAP, PARTS, MAIN, REST, REST_2, REST_3, W_TRANSPOSED, T,
-                    EVEN_K, choices, w_desc, w_rest_desc, w_rest_2_desc, w_rest_3_desc, w_desc_2, w_rest_desc_2,
-                    w_rest_2_desc_2, w_rest_3_desc_2
+                    ring, w_tiles, w_tiles_2, x_tiles, errors, queue, x_ptr, starts_ptr, pair_ptr, tile_counter_ptr,
+                    x_stride_0, x_stride_1, starts_stride_0, pair_stride_0, K, E, P, splits, n_tiles, M, E_LANES, INT,
+                    BLOCK_P, SPLIT, GROUP, BLOCK_N, ALIGN, BLOCK_K, SWAP, PARTS, MAIN, REST, REST_2, REST_3,
+                    W_TRANSPOSED, T, EVEN_K, choices, SPLITS_F32, w_desc, w_rest_desc, w_rest_2_desc, w_rest_3_desc,
+                    w_desc_2, w_rest_desc_2, w_rest_2_desc_2, w_rest_3_desc_2
                 )
             ),
             (
                 gated_experts_forward_hopper_consumer,
                 (
-                    0, ring, w_tiles, x_tiles, w_tiles_2, queue, starts_ptr, y_ptr, saved_z_ptr, saved_z_2_ptr,
+                    0, ring, errors, w_tiles, x_tiles, w_tiles_2, queue, starts_ptr, y_ptr, saved_z_ptr, saved_z_2_ptr,
                     partial_ptr, starts_stride_0, y_stride_0, y_stride_1, saved_z_stride_0, saved_z_stride_1,
                     saved_z_2_stride_0, saved_z_2_stride_1, partial_stride_0, partial_stride_1, partial_stride_2,
                     partial_stride_3, K, N, E, P, splits, n_tiles, PINGPONG, MAIN, REST, REST_2, SWAP, MAIN_PIECE,
                     PARTS, REST_PIECE, REST_2_PIECE, REST_3_PIECE, REST_3, E_LANES, INT, BLOCK_P, SPLIT, GROUP, BLOCK_N,
-                    ALIGN, BLOCK_K, STACKED, UNROLL, W_TRANSPOSED, JOINED, T, act
+                    ALIGN, BLOCK_K, STACKED, UNROLL, SPLITS_F32, W_TRANSPOSED, JOINED, T, act
                 )
             ),
             (
                 gated_experts_forward_hopper_consumer,
                 (
-                    1, ring, w_tiles, x_tiles, w_tiles_2, queue, starts_ptr, y_ptr, saved_z_ptr, saved_z_2_ptr,
+                    1, ring, errors, w_tiles, x_tiles, w_tiles_2, queue, starts_ptr, y_ptr, saved_z_ptr, saved_z_2_ptr,
                     partial_ptr, starts_stride_0, y_stride_0, y_stride_1, saved_z_stride_0, saved_z_stride_1,
                     saved_z_2_stride_0, saved_z_2_stride_1, partial_stride_0, partial_stride_1, partial_stride_2,
                     partial_stride_3, K, N, E, P, splits, n_tiles, PINGPONG, MAIN, REST, REST_2, SWAP, MAIN_PIECE,
                     PARTS, REST_PIECE, REST_2_PIECE, REST_3_PIECE, REST_3, E_LANES, INT, BLOCK_P, SPLIT, GROUP, BLOCK_N,
-                    ALIGN, BLOCK_K, STACKED, UNROLL, W_TRANSPOSED, JOINED, T, act
+                    ALIGN, BLOCK_K, STACKED, UNROLL, SPLITS_F32, W_TRANSPOSED, JOINED, T, act
                 )
             ),
         ],
@@ -420,14 +422,14 @@ def gated_experts_forward_hopper(
 
 @gluon.jit
 def gated_experts_forward_hopper_producer(
-    ring, w_tiles, w_tiles_2, x_tiles, queue,
+    ring, w_tiles, w_tiles_2, x_tiles, errors, queue,
     x_ptr, starts_ptr, pair_ptr, tile_counter_ptr,
     x_stride_0, x_stride_1, starts_stride_0, pair_stride_0,
     K, E, P, splits, n_tiles, M,
     E_LANES: tl.constexpr, INT: tl.constexpr, BLOCK_P: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr,
     BLOCK_N: tl.constexpr, ALIGN: tl.constexpr, BLOCK_K: tl.constexpr, SWAP: tl.constexpr, PARTS: tl.constexpr,
     MAIN: tl.constexpr, REST: tl.constexpr, REST_2: tl.constexpr, REST_3: tl.constexpr, W_TRANSPOSED: tl.constexpr,
-    T: tl.constexpr, EVEN_K: tl.constexpr, choices: tl.constexpr,
+    T: tl.constexpr, EVEN_K: tl.constexpr, choices: tl.constexpr, SPLITS_F32: tl.constexpr,
     w_desc, w_rest_desc, w_rest_2_desc, w_rest_3_desc, w_desc_2, w_rest_desc_2, w_rest_2_desc_2, w_rest_3_desc_2,
 ):
     """Keeps the ring full."""
@@ -490,14 +492,20 @@ def gated_experts_forward_hopper_producer(
             x_mask = p_mask & k_mask & (x_index >= 0) & (x_index < M)
             hopper.gather(hopper.in_slot(ring, step, x_tiles), x_ptrs, x_mask)
             hopper.commit_gathers(ring, step)
+            if SPLITS_F32:
+                if k_tile > k_first:
+                    hopper.store_errors(ring, step - 1, x_tiles if SWAP else w_tiles + w_tiles_2, errors)
             step += 1
+        if SPLITS_F32:
+            if k_hi > k_first:
+                hopper.store_errors(ring, step - 1, x_tiles if SWAP else w_tiles + w_tiles_2, errors)
         tile = hopper.take_tile(queue, taken, tile, tile_counter_ptr)
         taken += 1
 
 
 @gluon.jit
 def gated_experts_forward_hopper_consumer(
-    CONSUMER: tl.constexpr, ring, w_tiles, x_tiles, w_tiles_2, queue,
+    CONSUMER: tl.constexpr, ring, errors, w_tiles, x_tiles, w_tiles_2, queue,
     starts_ptr, y_ptr, saved_z_ptr, saved_z_2_ptr, partial_ptr,
     starts_stride_0, y_stride_0, y_stride_1, saved_z_stride_0, saved_z_stride_1, saved_z_2_stride_0, saved_z_2_stride_1,
     partial_stride_0, partial_stride_1, partial_stride_2, partial_stride_3,
@@ -506,8 +514,8 @@ def gated_experts_forward_hopper_consumer(
     MAIN_PIECE: tl.constexpr, PARTS: tl.constexpr, REST_PIECE: tl.constexpr, REST_2_PIECE: tl.constexpr,
     REST_3_PIECE: tl.constexpr, REST_3: tl.constexpr, E_LANES: tl.constexpr, INT: tl.constexpr, BLOCK_P: tl.constexpr,
     SPLIT: tl.constexpr, GROUP: tl.constexpr, BLOCK_N: tl.constexpr, ALIGN: tl.constexpr, BLOCK_K: tl.constexpr,
-    STACKED: tl.constexpr, UNROLL: tl.constexpr, W_TRANSPOSED: tl.constexpr, JOINED: tl.constexpr, T: tl.constexpr,
-    act: tl.constexpr,
+    STACKED: tl.constexpr, UNROLL: tl.constexpr, SPLITS_F32: tl.constexpr, W_TRANSPOSED: tl.constexpr,
+    JOINED: tl.constexpr, T: tl.constexpr, act: tl.constexpr,
 ):
     """Works out half of each tile, or every second tile."""
     HALF: tl.constexpr = 0 if PINGPONG else CONSUMER
@@ -580,68 +588,124 @@ def gated_experts_forward_hopper_consumer(
             # let t4 = sum(k: x[pair[p] // choices, k] * w[e, N + n, k])
             t4_acc = hopper.zero_totals(tl.float32, STACKED, (MAIN, REST, REST_2, REST_3)[:PARTS], SWAP)
             for COUNT in tl.static_range(UNROLL, 0, -1):
-                first, end = hopper.steps_in_groups(k_first, k_hi, BLOCK_K, COUNT, UNROLL)
-                for k_tile in range(first, end, COUNT * BLOCK_K):
-                    hopper.wait_full(ring, step, False)
-                    for chunk in tl.static_range(COUNT):
-                        number = step + chunk
-                        if chunk > 0:
-                            hopper.wait_full(ring, number, False)
-                        for stack in tl.static_range(STACKED):
-                            if SWAP:
-                                a = hopper.first_operand(
-                                    ring, number, w_tiles, (HALF * STACKED + stack) * 64, W_TRANSPOSED
-                                )
-                            else:
-                                a = hopper.first_operand(ring, number, x_tiles, (HALF * STACKED + stack) * 64, False)
-                            if SWAP:
-                                b = hopper.second_operands(
-                                    hopper.parts_in_slot(
-                                        ring, number, x_tiles,
-                                        (BLOCK_P,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
-                                    ),
-                                    False
-                                )
-                            else:
-                                b = hopper.second_operands(
-                                    hopper.parts_in_slot(
-                                        ring, number, w_tiles,
-                                        (BLOCK_N,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
-                                    ),
-                                    W_TRANSPOSED
-                                )
-                            t_acc = hopper.multiply_into(t_acc, stack, a, b, SWAP, stack * 2 + 1, JOINED)
-                            if stack == 0:
-                                hopper.release_if(ring, number - 1, k_tile + chunk > first)
-                            if SWAP:
-                                a = hopper.first_operand(
-                                    ring, number, w_tiles_2, (HALF * STACKED + stack) * 64, W_TRANSPOSED
-                                )
-                            else:
-                                a = hopper.first_operand(ring, number, x_tiles, (HALF * STACKED + stack) * 64, False)
-                            if SWAP:
-                                b = hopper.second_operands(
-                                    hopper.parts_in_slot(
-                                        ring, number, x_tiles,
-                                        (BLOCK_P,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
-                                    ),
-                                    False
-                                )
-                            else:
-                                b = hopper.second_operands(
-                                    hopper.parts_in_slot(
-                                        ring, number, w_tiles_2,
-                                        (BLOCK_N,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
-                                    ),
-                                    W_TRANSPOSED
-                                )
-                            t4_acc = hopper.multiply_into(t4_acc, stack, a, b, SWAP, stack * 2 + 2, JOINED)
-                    step += COUNT
-                if PINGPONG and COUNT == 1:
-                    hopper.give_turn(1 - CONSUMER)
-                t_acc = hopper.finished(t_acc, SWAP)
-                t4_acc = hopper.finished(t4_acc, SWAP)
-                hopper.release_if(ring, step - 1, end > first)
+                if SPLITS_F32:
+                    first, end = hopper.steps_in_groups(k_first, k_hi, BLOCK_K, COUNT, UNROLL)
+                    for k_tile in range(first, end, COUNT * BLOCK_K):
+                        hopper.wait_full(ring, step, False)
+                        hopper.wait_full(errors, step, True)
+                        if SWAP:
+                            a = hopper.first_operand(ring, step, w_tiles, HALF * STACKED * 64, W_TRANSPOSED)
+                        else:
+                            a = hopper.first_operand(ring, step, x_tiles, HALF * STACKED * 64, False)
+                        if SWAP:
+                            b = hopper.second_operands(
+                                hopper.parts_in_slot(
+                                    ring, step, x_tiles,
+                                    (BLOCK_P,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+                                ),
+                                False
+                            )
+                        else:
+                            b = hopper.second_operands(
+                                hopper.parts_in_slot(
+                                    ring, step, w_tiles, (BLOCK_N,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+                                ),
+                                W_TRANSPOSED
+                            )
+                        b_error = hopper.slot(errors, step, 0)
+                        t_acc = hopper.add_3xtf32(t_acc, a, b, b_error, SWAP)
+                        if SWAP:
+                            a = hopper.first_operand(ring, step, w_tiles_2, HALF * STACKED * 64, W_TRANSPOSED)
+                        else:
+                            a = hopper.first_operand(ring, step, x_tiles, HALF * STACKED * 64, False)
+                        if SWAP:
+                            b = hopper.second_operands(
+                                hopper.parts_in_slot(
+                                    ring, step, x_tiles,
+                                    (BLOCK_P,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+                                ),
+                                False
+                            )
+                        else:
+                            b = hopper.second_operands(
+                                hopper.parts_in_slot(
+                                    ring, step, w_tiles_2, (BLOCK_N,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+                                ),
+                                W_TRANSPOSED
+                            )
+                        b_error = hopper.slot(errors, step, 0 if SWAP else 1)
+                        t4_acc = hopper.add_3xtf32(t4_acc, a, b, b_error, SWAP)
+                        hopper.release(ring, step)
+                        step += COUNT
+                    if PINGPONG and COUNT == 1:
+                        hopper.give_turn(1 - CONSUMER)
+                else:
+                    first, end = hopper.steps_in_groups(k_first, k_hi, BLOCK_K, COUNT, UNROLL)
+                    for k_tile in range(first, end, COUNT * BLOCK_K):
+                        hopper.wait_full(ring, step, False)
+                        for chunk in tl.static_range(COUNT):
+                            number = step + chunk
+                            if chunk > 0:
+                                hopper.wait_full(ring, number, False)
+                            for stack in tl.static_range(STACKED):
+                                if SWAP:
+                                    a = hopper.first_operand(
+                                        ring, number, w_tiles, (HALF * STACKED + stack) * 64, W_TRANSPOSED
+                                    )
+                                else:
+                                    a = hopper.first_operand(
+                                        ring, number, x_tiles, (HALF * STACKED + stack) * 64, False
+                                    )
+                                if SWAP:
+                                    b = hopper.second_operands(
+                                        hopper.parts_in_slot(
+                                            ring, number, x_tiles,
+                                            (BLOCK_P,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+                                        ),
+                                        False
+                                    )
+                                else:
+                                    b = hopper.second_operands(
+                                        hopper.parts_in_slot(
+                                            ring, number, w_tiles,
+                                            (BLOCK_N,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+                                        ),
+                                        W_TRANSPOSED
+                                    )
+                                t_acc = hopper.multiply_into(t_acc, stack, a, b, SWAP, stack * 2 + 1, JOINED)
+                                if stack == 0:
+                                    hopper.release_if(ring, number - 1, k_tile + chunk > first)
+                                if SWAP:
+                                    a = hopper.first_operand(
+                                        ring, number, w_tiles_2, (HALF * STACKED + stack) * 64, W_TRANSPOSED
+                                    )
+                                else:
+                                    a = hopper.first_operand(
+                                        ring, number, x_tiles, (HALF * STACKED + stack) * 64, False
+                                    )
+                                if SWAP:
+                                    b = hopper.second_operands(
+                                        hopper.parts_in_slot(
+                                            ring, number, x_tiles,
+                                            (BLOCK_P,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+                                        ),
+                                        False
+                                    )
+                                else:
+                                    b = hopper.second_operands(
+                                        hopper.parts_in_slot(
+                                            ring, number, w_tiles_2,
+                                            (BLOCK_N,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+                                        ),
+                                        W_TRANSPOSED
+                                    )
+                                t4_acc = hopper.multiply_into(t4_acc, stack, a, b, SWAP, stack * 2 + 2, JOINED)
+                        step += COUNT
+                    if PINGPONG and COUNT == 1:
+                        hopper.give_turn(1 - CONSUMER)
+                    t_acc = hopper.finished(t_acc, SWAP)
+                    t4_acc = hopper.finished(t4_acc, SWAP)
+                    hopper.release_if(ring, step - 1, end > first)
             for subtile in tl.static_range(STACKED * PARTS - 1, -1, -1):
                 for piece in tl.static_range(PIECE_COUNTS[subtile % PARTS]):
                     if SPLIT:
@@ -1059,4 +1123,4 @@ def gated_experts_forward_check_2(
         )
 
 
-KERNEL = runtime.Kernel(gated_experts_forward, DESCRIPTION, digest="6a17eed1b211")
+KERNEL = runtime.Kernel(gated_experts_forward, DESCRIPTION, digest="e543be78e0fd")

@@ -4,6 +4,3739 @@
 
 from kdsl import runtime
 
+STRIDE4_S_CHECKPOINTS_2 = "H * E * D if N // tile.t + (B + 1 - 1) > 1 else 0"
+ESTIMATE_PART8_CHUNKED_1 = "cdiv(tiles(B, 1) * tiles(H, 1) * tiles(E, tile.e_1), gpu.sms)"
+FLOAT = (
+    "float(tile.t * tile.e_1 * 18 + 3 * max(next_power_of_2(D), 16) * tile.e_1 + 2 * tile.t *"
+    " max(next_power_of_2(D), 16))"
+)
+FLOAT_2 = "float(tile.t * max(next_power_of_2(D), 16) * 12)"
+MAX = "max(next_power_of_2(max(next_power_of_2(D), 16, tile.t)), 64)"
+FLOAT_3 = "float(3 * tile.t * tile.t + 3 * tile.t * max(next_power_of_2(D), 16) * 0)"
+ESTIMATE_PART10_CHUNKED_STAGED_1 = "float(4 * tile.t * tile.t * max(next_power_of_2(D), 16)) / rate.mma"
+ESTIMATE_PART19_CHUNKED_STAGED_1 = (
+    "float(2 * (6 if bytes_of(T) > 2 else 1) * tile.t * tile.e_1 * max(next_power_of_2(D), 16)) / rate.mma"
+)
+MAX_2 = "max(32.0 / float(4 * max(next_power_of_2(D), 16)), 1.0)"
+MAX_3 = "max(32.0 / float(bytes_of(T) * max(next_power_of_2(D), 16)), 1.0)"
+ESTIMATE_PART10_CHUNKED_2 = "max(32.0 / float(bytes_of(T) * tile.e_2), 1.0)"
+ESTIMATE_PART12_CHUNKED_2 = "cdiv(tiles(B, 1) * tiles(H, 1) * tiles(E, tile.e_2), gpu.sms)"
+FLOAT_4 = (
+    "float(tile.t * tile.e_2 * 24 + 3 * max(next_power_of_2(D), 16) * tile.e_2 + 2 * tile.t *"
+    " max(next_power_of_2(D), 16) * 2)"
+)
+FLOAT_5 = "float(tile.t * tile.t * 16 + tile.t * max(next_power_of_2(D), 16) * 51)"
+MAX_4 = "max(next_power_of_2(max(next_power_of_2(D), 16, tile.t) + tile.t), 64)"
+MAX_5 = "max(32.0 / float(bytes_of(T_OR_F32) * max(next_power_of_2(D), 16)), 1.0)"
+CHECKPOINTED_CHUNKS_TERMS = {
+    "T_OR_F32": "'bf16' if T == 'bf16' else 'f32'",
+    "aligned.s_checkpoints_2": "True",
+    "bytes.s_checkpoints_2": "bytes_of(T_OR_F32)",
+    "stride4.s_checkpoints_2": STRIDE4_S_CHECKPOINTS_2,
+    "stride3.s_checkpoints_2": "E * D if H > 1 else 0",
+    "stride2.s_checkpoints_2": "D if E > 1 else 0",
+    "stride1.s_checkpoints_2": "1 if D > 1 else 0",
+    "span.s_checkpoints_2": "(N // tile.t + (B + 1 - 1)) * H * E * D",
+    "aligned.ds_checkpoints": "True",
+    "bytes.ds_checkpoints": "bytes_of(T_OR_F32)",
+    "stride4.ds_checkpoints": STRIDE4_S_CHECKPOINTS_2,
+    "stride3.ds_checkpoints": "E * D if H > 1 else 0",
+    "stride2.ds_checkpoints": "D if E > 1 else 0",
+    "stride1.ds_checkpoints": "1 if D > 1 else 0",
+    "span.ds_checkpoints": "(N // tile.t + (B + 1 - 1)) * H * E * D",
+    "estimate.part0_chunked_1": "4 * min(B, B + 1)",
+    "estimate.part1_chunked_1": "B * H * E * D",
+    "estimate.part2_chunked_1": "4 * min(estimate.part1_chunked_1, B * H * D * E) if given.first else 0",
+    "estimate.part3_chunked_1": "max(cdiv(N, max(B + 1 - 1, 1)), 0)",
+    "estimate.part4_chunked_1": "min(B * H * D * estimate.part3_chunked_1, N * H * D)",
+    "estimate.part5_chunked_1": "bytes_of(T) * min(B * H * E * estimate.part3_chunked_1, N * H * E)",
+    "estimate.part6_chunked_1": (
+        "bytes_of(T_OR_F32) * min(estimate.part1_chunked_1 * cdiv(estimate.part3_chunked_1, tile.t),"
+        " (N // tile.t + (B + 1 - 1)) * H * E * D)"
+    ),
+    "estimate.part7_chunked_1": "float(estimate.part0_chunked_1 * tiles(H, 1) * tiles(E, tile.e_1)) * 8.0",
+    "estimate.part8_chunked_1": ESTIMATE_PART8_CHUNKED_1,
+    "estimate.part9_chunked_1": (
+        "32.0 + float(max(next_power_of_2(D), 16) * tile.e_1 + 2 * tile.t * tile.e_1 + 3 * tile.t * tile.t + 3 *"
+        " tile.t * max(next_power_of_2(D), 16)) / float(config.warps_1 * gpu.warp_size)"
+    ),
+    "estimate.part10_chunked_1": (
+        f"({FLOAT} * fitted.scan_chunks_issue + {FLOAT_2} * fitted.scan_inline_issue + 4.0 *"
+        " max(estimate.part9_chunked_1 - 255.0, 0.0) * float(config.warps_1 * gpu.warp_size)) / rate.lanes"
+    ),
+    "estimate.part11_chunked_1": (
+        "float(2 * (6 if bytes_of(T) > 2 else 1) * tile.t * tile.e_1 * max(next_power_of_2(D), 16) + 4 * tile.t *"
+        " tile.t * max(next_power_of_2(D), 16)) / rate.mma"
+    ),
+    "fitted.scan_chunks_latency": "1.53",
+    "fitted.scan_inline_latency": "12.7",
+    "fitted.scan_chunks_issue": "1.51",
+    "fitted.scan_inline_issue": "1.02",
+    "estimate.part0_chunked_staged_1": "4 * min(B, B + 1)",
+    "estimate.part1_chunked_staged_1": "max(cdiv(N, max(B + 1 - 1, 1)), 0)",
+    "estimate.part2_chunked_staged_1": "min(B * H * D * estimate.part1_chunked_staged_1, N * H * D)",
+    "estimate.part3_chunked_staged_1": "N // tile.t + (B + 1 - 1)",
+    "estimate.part4_chunked_staged_1": (
+        f"4 * estimate.part3_chunked_staged_1 * H * {MAX} + bytes_of(T) * estimate.part3_chunked_staged_1 * H * tile.t"
+        " * max(next_power_of_2(D), 16)"
+    ),
+    "estimate.part5_chunked_staged_1": "float(estimate.part0_chunked_staged_1 * tiles(H, 1)) * 8.0",
+    "estimate.part6_chunked_staged_1": (
+        "4.0 * min(float(B * H) * float(D) * float(estimate.part1_chunked_staged_1), float(N * H) * float(D))"
+    ),
+    "estimate.part7_chunked_staged_1": "float(cdiv(tiles(estimate.part3_chunked_staged_1, 1) * tiles(H, 1), gpu.sms))",
+    "estimate.part8_chunked_staged_1": f"32.0 + {FLOAT_3} / float(4 * gpu.warp_size)",
+    "estimate.part9_chunked_staged_1": (
+        f"({FLOAT_2} * fitted.scan_factors_issue + 4.0 * max(estimate.part8_chunked_staged_1 - 255.0, 0.0) *"
+        " float(4 * gpu.warp_size)) / rate.lanes"
+    ),
+    "estimate.part10_chunked_staged_1": ESTIMATE_PART10_CHUNKED_STAGED_1,
+    "estimate.part11_chunked_staged_1": "B * H * E * D",
+    "estimate.part12_chunked_staged_1": (
+        "4 * min(estimate.part11_chunked_staged_1, B * H * D * E) if given.first else 0"
+    ),
+    "estimate.part13_chunked_staged_1": "bytes_of(T) * min(B * H * E * estimate.part1_chunked_staged_1, N * H * E)",
+    "estimate.part14_chunked_staged_1": (
+        "bytes_of(T_OR_F32) * min(estimate.part11_chunked_staged_1 * cdiv(estimate.part1_chunked_staged_1, tile.t),"
+        " estimate.part3_chunked_staged_1 * H * E * D)"
+    ),
+    "estimate.part15_chunked_staged_1": (
+        "float(estimate.part0_chunked_staged_1 * tiles(H, 1) * tiles(E, tile.e_1)) * 8.0"
+    ),
+    "estimate.part16_chunked_staged_1": ESTIMATE_PART8_CHUNKED_1,
+    "estimate.part17_chunked_staged_1": (
+        "32.0 + float(max(next_power_of_2(D), 16) * tile.e_1 + 2 * tile.t * tile.e_1) /"
+        " float(config.warps_1 * gpu.warp_size)"
+    ),
+    "estimate.part18_chunked_staged_1": (
+        f"({FLOAT} * fitted.scan_chunks_issue + 4.0 * max(estimate.part17_chunked_staged_1 - 255.0, 0.0) *"
+        " float(config.warps_1 * gpu.warp_size)) / rate.lanes"
+    ),
+    "estimate.part19_chunked_staged_1": ESTIMATE_PART19_CHUNKED_STAGED_1,
+    "fitted.scan_factors_latency": "1.63",
+    "fitted.scan_factors_issue": "0.473",
+    "estimate.part0_chunked_hopper_1": "4 * min(B, B + 1)",
+    "estimate.part1_chunked_hopper_1": "max(cdiv(N, max(B + 1 - 1, 1)), 0)",
+    "estimate.part2_chunked_hopper_1": "min(B * H * D * estimate.part1_chunked_hopper_1, N * H * D)",
+    "estimate.part3_chunked_hopper_1": "N // tile.t + (B + 1 - 1)",
+    "estimate.part4_chunked_hopper_1": (
+        f"4 * estimate.part3_chunked_hopper_1 * H * {MAX} + bytes_of(T) * estimate.part3_chunked_hopper_1 * H * tile.t"
+        " * max(next_power_of_2(D), 16)"
+    ),
+    "estimate.part5_chunked_hopper_1": (
+        "fitted.scan_dram * float(estimate.part0_chunked_hopper_1 + estimate.part0_chunked_hopper_1 + 4 *"
+        " estimate.part2_chunked_hopper_1 + bytes_of(T) * estimate.part2_chunked_hopper_1 +"
+        " estimate.part4_chunked_hopper_1) / rate.memory"
+    ),
+    "estimate.part6_chunked_hopper_1": "float(estimate.part0_chunked_hopper_1 * tiles(H, 1)) * 8.0",
+    "estimate.part7_chunked_hopper_1": (
+        "4.0 * min(float(B * H) * float(D) * float(estimate.part1_chunked_hopper_1), float(N * H) * float(D))"
+    ),
+    "estimate.part8_chunked_hopper_1": (
+        "(0.0 + estimate.part6_chunked_hopper_1 + estimate.part6_chunked_hopper_1 +"
+        " (estimate.part7_chunked_hopper_1 if abs(estimate.part7_chunked_hopper_1) >= 4.611686018427388e+18"
+        f" else float(4 * estimate.part2_chunked_hopper_1)) * {MAX_2} +"
+        f" float(bytes_of(T) * estimate.part2_chunked_hopper_1) * {MAX_3} + float(estimate.part4_chunked_hopper_1)) /"
+        " rate.l2"
+    ),
+    "estimate.part9_chunked_hopper_1": "float(cdiv(tiles(estimate.part3_chunked_hopper_1, 1) * tiles(H, 1), gpu.sms))",
+    "estimate.part10_chunked_hopper_1": FLOAT_2,
+    "estimate.part11_chunked_hopper_1": FLOAT_3,
+    "estimate.part12_chunked_hopper_1": "32.0 + estimate.part11_chunked_hopper_1 / float(4 * gpu.warp_size)",
+    "estimate.part13_chunked_hopper_1": (
+        "(estimate.part10_chunked_hopper_1 * fitted.scan_factors_issue + 4.0 *"
+        " max(estimate.part12_chunked_hopper_1 - 255.0, 0.0) * float(4 * gpu.warp_size)) / rate.lanes"
+    ),
+    "estimate.part14_chunked_hopper_1": ESTIMATE_PART10_CHUNKED_STAGED_1,
+    "estimate.part15_chunked_hopper_1": "rate.threads / float(4 * gpu.warp_size)",
+    "estimate.part16_chunked_hopper_1": (
+        "32.0 + estimate.part11_chunked_hopper_1 / float(config.warps_1 * gpu.warp_size)"
+    ),
+    "estimate.part17_chunked_hopper_1": (
+        "(estimate.part10_chunked_hopper_1 * fitted.scan_fetched_factors_issue + 4.0 *"
+        " max(estimate.part16_chunked_hopper_1 - 255.0, 0.0) * float(config.warps_1 * gpu.warp_size)) / rate.lanes"
+    ),
+    "estimate.part18_chunked_hopper_1": "B * H * E * D",
+    "estimate.part19_chunked_hopper_1": (
+        "4 * min(estimate.part18_chunked_hopper_1, B * H * D * E) if given.first else 0"
+    ),
+    "estimate.part20_chunked_hopper_1": "bytes_of(T) * min(B * H * E * estimate.part1_chunked_hopper_1, N * H * E)",
+    "estimate.part21_chunked_hopper_1": (
+        "bytes_of(T_OR_F32) * min(estimate.part18_chunked_hopper_1 * cdiv(estimate.part1_chunked_hopper_1, tile.t),"
+        " estimate.part3_chunked_hopper_1 * H * E * D)"
+    ),
+    "estimate.part22_chunked_hopper_1": (
+        "float(estimate.part0_chunked_hopper_1 * tiles(H, 1) * tiles(E, tile.e_1)) * 8.0"
+    ),
+    "estimate.part23_chunked_hopper_1": ESTIMATE_PART8_CHUNKED_1,
+    "estimate.part24_chunked_hopper_1": "32.0 + 0.0 / float(4 * gpu.warp_size)",
+    "estimate.part25_chunked_hopper_1": (
+        "(float(tile.t * tile.e_1 * 3 + 3 * max(next_power_of_2(D), 16) * tile.e_1) * fitted.scan_hopper_issue + 4.0 *"
+        " max(estimate.part24_chunked_hopper_1 - 255.0, 0.0) * float(4 * gpu.warp_size)) / rate.lanes"
+    ),
+    "estimate.part26_chunked_hopper_1": ESTIMATE_PART19_CHUNKED_STAGED_1,
+    "fitted.scan_fetched_factors_latency": "1.2",
+    "fitted.scan_hopper_latency": "1.64",
+    "fitted.scan_fetched_factors_issue": "0.35",
+    "fitted.scan_hopper_issue": "0.747",
+    "estimate.part0_chunked_2": "4 * min(B, B + 1)",
+    "estimate.part1_chunked_2": "B * H * E * D",
+    "estimate.part2_chunked_2": "4 * min(estimate.part1_chunked_2, B * H * D * E)",
+    "estimate.part3_chunked_2": "max(cdiv(N, max(B + 1 - 1, 1)), 0)",
+    "estimate.part4_chunked_2": "bytes_of(T) * min(B * H * E * estimate.part3_chunked_2, N * H * E)",
+    "estimate.part5_chunked_2": "min(B * H * D * estimate.part3_chunked_2, N * H * D)",
+    "estimate.part6_chunked_2": "estimate.part2_chunked_2 if given.first and want_dfirst else 0",
+    "estimate.part7_chunked_2": (
+        "bytes_of(T_OR_F32) * min(estimate.part1_chunked_2 * cdiv(estimate.part3_chunked_2, tile.t),"
+        " (N // tile.t + (B + 1 - 1)) * H * E * D)"
+    ),
+    "estimate.part8_chunked_2": "float(estimate.part0_chunked_2 * tiles(H, 1) * tiles(E, tile.e_2)) * 8.0",
+    "estimate.part9_chunked_2": "max(32.0 / float(4 * tile.e_2), 1.0)",
+    "estimate.part10_chunked_2": ESTIMATE_PART10_CHUNKED_2,
+    "estimate.part11_chunked_2": f"float(bytes_of(T) * estimate.part5_chunked_2 * tiles(E, tile.e_2)) * {MAX_3}",
+    "estimate.part12_chunked_2": ESTIMATE_PART12_CHUNKED_2,
+    "estimate.part13_chunked_2": (
+        "32.0 + float(max(next_power_of_2(D), 16) * tile.e_2 + 2 * tile.t * tile.e_2 + 3 * tile.t * tile.t + 3 *"
+        " tile.t * max(next_power_of_2(D), 16)) / float(config.warps_2 * gpu.warp_size)"
+    ),
+    "estimate.part14_chunked_2": (
+        f"({FLOAT_4} * fitted.scan_chunks_issue + {FLOAT_5} * fitted.scan_inline_issue + 4.0 *"
+        " max(estimate.part13_chunked_2 - 255.0, 0.0) * float(config.warps_2 * gpu.warp_size)) / rate.lanes"
+    ),
+    "estimate.part15_chunked_2": "2 * (6 if bytes_of(T) > 2 else 1) * tile.t",
+    "estimate.part16_chunked_2": (
+        "float(estimate.part15_chunked_2 * tile.e_2 * (2 * max(next_power_of_2(D), 16) + tile.t) +"
+        " estimate.part15_chunked_2 * tile.t * max(next_power_of_2(D), 16) + 16 * tile.t * tile.t *"
+        " max(next_power_of_2(D), 16)) / rate.mma"
+    ),
+    "estimate.part0_chunked_staged_2": "4 * min(B, B + 1)",
+    "estimate.part1_chunked_staged_2": "max(cdiv(N, max(B + 1 - 1, 1)), 0)",
+    "estimate.part2_chunked_staged_2": "min(B * H * D * estimate.part1_chunked_staged_2, N * H * D)",
+    "estimate.part3_chunked_staged_2": "N // tile.t + (B + 1 - 1)",
+    "estimate.part4_chunked_staged_2": (
+        "bytes_of(T) * estimate.part3_chunked_staged_2 * H * tile.t * max(next_power_of_2(D), 16)"
+    ),
+    "estimate.part5_chunked_staged_2": (
+        f"4 * estimate.part3_chunked_staged_2 * H * {MAX_4} + estimate.part4_chunked_staged_2 +"
+        " estimate.part4_chunked_staged_2 + bytes_of(T) * estimate.part3_chunked_staged_2 * H * tile.t * tile.t"
+    ),
+    "estimate.part6_chunked_staged_2": "float(estimate.part0_chunked_staged_2 * tiles(H, 1)) * 8.0",
+    "estimate.part7_chunked_staged_2": f"float(bytes_of(T) * estimate.part2_chunked_staged_2) * {MAX_3}",
+    "estimate.part8_chunked_staged_2": (
+        "4.0 * min(float(B * H) * float(D) * float(estimate.part1_chunked_staged_2), float(N * H) * float(D))"
+    ),
+    "estimate.part9_chunked_staged_2": "float(cdiv(tiles(estimate.part3_chunked_staged_2, 1) * tiles(H, 1), gpu.sms))",
+    "estimate.part10_chunked_staged_2": f"32.0 + {FLOAT_3} / float(4 * gpu.warp_size)",
+    "estimate.part11_chunked_staged_2": (
+        f"({FLOAT_5} * fitted.scan_factors_issue + 4.0 * max(estimate.part10_chunked_staged_2 - 255.0, 0.0) *"
+        " float(4 * gpu.warp_size)) / rate.lanes"
+    ),
+    "estimate.part12_chunked_staged_2": "2 * (6 if bytes_of(T) > 2 else 1) * tile.t",
+    "estimate.part13_chunked_staged_2": (
+        "float(estimate.part12_chunked_staged_2 * tile.t * max(next_power_of_2(D), 16) + 16 * tile.t * tile.t *"
+        " max(next_power_of_2(D), 16)) / rate.mma"
+    ),
+    "estimate.part14_chunked_staged_2": "B * H * E * D",
+    "estimate.part15_chunked_staged_2": "4 * min(estimate.part14_chunked_staged_2, B * H * D * E)",
+    "estimate.part16_chunked_staged_2": "bytes_of(T) * min(B * H * E * estimate.part1_chunked_staged_2, N * H * E)",
+    "estimate.part17_chunked_staged_2": "estimate.part15_chunked_staged_2 if given.first and want_dfirst else 0",
+    "estimate.part18_chunked_staged_2": (
+        "bytes_of(T_OR_F32) * min(estimate.part14_chunked_staged_2 * cdiv(estimate.part1_chunked_staged_2, tile.t),"
+        " estimate.part3_chunked_staged_2 * H * E * D)"
+    ),
+    "estimate.part19_chunked_staged_2": (
+        "float(estimate.part0_chunked_staged_2 * tiles(H, 1) * tiles(E, tile.e_2)) * 8.0"
+    ),
+    "estimate.part20_chunked_staged_2": "max(32.0 / float(4 * tile.e_2), 1.0)",
+    "estimate.part21_chunked_staged_2": ESTIMATE_PART10_CHUNKED_2,
+    "estimate.part22_chunked_staged_2": ESTIMATE_PART12_CHUNKED_2,
+    "estimate.part23_chunked_staged_2": (
+        "32.0 + float(max(next_power_of_2(D), 16) * tile.e_2 + 2 * tile.t * tile.e_2) /"
+        " float(config.warps_2 * gpu.warp_size)"
+    ),
+    "estimate.part24_chunked_staged_2": (
+        f"({FLOAT_4} * fitted.scan_chunks_issue + 4.0 * max(estimate.part23_chunked_staged_2 - 255.0, 0.0) *"
+        " float(config.warps_2 * gpu.warp_size)) / rate.lanes"
+    ),
+    "estimate.part25_chunked_staged_2": (
+        "float(estimate.part12_chunked_staged_2 * tile.e_2 * (2 * max(next_power_of_2(D), 16) + tile.t)) / rate.mma"
+    ),
+    "estimate.part0_chunked_hopper_2": "4 * min(B, B + 1)",
+    "estimate.part1_chunked_hopper_2": "max(cdiv(N, max(B + 1 - 1, 1)), 0)",
+    "estimate.part2_chunked_hopper_2": "min(B * H * D * estimate.part1_chunked_hopper_2, N * H * D)",
+    "estimate.part3_chunked_hopper_2": "N // tile.t + (B + 1 - 1)",
+    "estimate.part4_chunked_hopper_2": (
+        "bytes_of(T) * estimate.part3_chunked_hopper_2 * H * tile.t * max(next_power_of_2(D), 16)"
+    ),
+    "estimate.part5_chunked_hopper_2": (
+        f"4 * estimate.part3_chunked_hopper_2 * H * {MAX_4} + estimate.part4_chunked_hopper_2 +"
+        " estimate.part4_chunked_hopper_2 + bytes_of(T) * estimate.part3_chunked_hopper_2 * H * tile.t * tile.t"
+    ),
+    "estimate.part6_chunked_hopper_2": (
+        "fitted.scan_dram * float(estimate.part0_chunked_hopper_2 + estimate.part0_chunked_hopper_2 + bytes_of(T) *"
+        " estimate.part2_chunked_hopper_2 + 4 * estimate.part2_chunked_hopper_2 + bytes_of(T) *"
+        " estimate.part2_chunked_hopper_2 + estimate.part5_chunked_hopper_2) / rate.memory"
+    ),
+    "estimate.part7_chunked_hopper_2": "float(estimate.part0_chunked_hopper_2 * tiles(H, 1)) * 8.0",
+    "estimate.part8_chunked_hopper_2": f"float(bytes_of(T) * estimate.part2_chunked_hopper_2) * {MAX_3}",
+    "estimate.part9_chunked_hopper_2": (
+        "4.0 * min(float(B * H) * float(D) * float(estimate.part1_chunked_hopper_2), float(N * H) * float(D))"
+    ),
+    "estimate.part10_chunked_hopper_2": (
+        "(0.0 + estimate.part7_chunked_hopper_2 + estimate.part7_chunked_hopper_2 + estimate.part8_chunked_hopper_2 +"
+        " (estimate.part9_chunked_hopper_2 if abs(estimate.part9_chunked_hopper_2) >= 4.611686018427388e+18"
+        f" else float(4 * estimate.part2_chunked_hopper_2)) * {MAX_2} + estimate.part8_chunked_hopper_2 +"
+        " float(estimate.part5_chunked_hopper_2)) / rate.l2"
+    ),
+    "estimate.part11_chunked_hopper_2": "float(cdiv(tiles(estimate.part3_chunked_hopper_2, 1) * tiles(H, 1), gpu.sms))",
+    "estimate.part12_chunked_hopper_2": FLOAT_5,
+    "estimate.part13_chunked_hopper_2": FLOAT_3,
+    "estimate.part14_chunked_hopper_2": "32.0 + estimate.part13_chunked_hopper_2 / float(4 * gpu.warp_size)",
+    "estimate.part15_chunked_hopper_2": (
+        "(estimate.part12_chunked_hopper_2 * fitted.scan_factors_issue + 4.0 *"
+        " max(estimate.part14_chunked_hopper_2 - 255.0, 0.0) * float(4 * gpu.warp_size)) / rate.lanes"
+    ),
+    "estimate.part16_chunked_hopper_2": "2 * (6 if bytes_of(T) > 2 else 1) * tile.t",
+    "estimate.part17_chunked_hopper_2": (
+        "float(estimate.part16_chunked_hopper_2 * tile.t * max(next_power_of_2(D), 16) + 16 * tile.t * tile.t *"
+        " max(next_power_of_2(D), 16)) / rate.mma"
+    ),
+    "estimate.part18_chunked_hopper_2": "rate.threads / float(4 * gpu.warp_size)",
+    "estimate.part19_chunked_hopper_2": (
+        "32.0 + estimate.part13_chunked_hopper_2 / float(config.warps_2 * gpu.warp_size)"
+    ),
+    "estimate.part20_chunked_hopper_2": (
+        "(estimate.part12_chunked_hopper_2 * fitted.scan_fetched_factors_issue + 4.0 *"
+        " max(estimate.part19_chunked_hopper_2 - 255.0, 0.0) * float(config.warps_2 * gpu.warp_size)) / rate.lanes"
+    ),
+    "estimate.part21_chunked_hopper_2": "B * H * E * D",
+    "estimate.part22_chunked_hopper_2": "4 * min(estimate.part21_chunked_hopper_2, B * H * D * E)",
+    "estimate.part23_chunked_hopper_2": "bytes_of(T) * min(B * H * E * estimate.part1_chunked_hopper_2, N * H * E)",
+    "estimate.part24_chunked_hopper_2": "estimate.part22_chunked_hopper_2 if given.first and want_dfirst else 0",
+    "estimate.part25_chunked_hopper_2": (
+        "bytes_of(T_OR_F32) * min(estimate.part21_chunked_hopper_2 * cdiv(estimate.part1_chunked_hopper_2, tile.t),"
+        " estimate.part3_chunked_hopper_2 * H * E * D)"
+    ),
+    "estimate.part26_chunked_hopper_2": (
+        "float(estimate.part0_chunked_hopper_2 * tiles(H, 1) * tiles(E, tile.e_2)) * 8.0"
+    ),
+    "estimate.part27_chunked_hopper_2": "max(32.0 / float(4 * tile.e_2), 1.0)",
+    "estimate.part28_chunked_hopper_2": ESTIMATE_PART10_CHUNKED_2,
+    "estimate.part29_chunked_hopper_2": ESTIMATE_PART12_CHUNKED_2,
+    "estimate.part30_chunked_hopper_2": "32.0 + 0.0 / float(4 * gpu.warp_size)",
+    "estimate.part31_chunked_hopper_2": (
+        "(float(tile.t * tile.e_2 * 5 + 3 * max(next_power_of_2(D), 16) * tile.e_2) * fitted.scan_hopper_issue + 4.0 *"
+        " max(estimate.part30_chunked_hopper_2 - 255.0, 0.0) * float(4 * gpu.warp_size)) / rate.lanes"
+    ),
+    "estimate.part32_chunked_hopper_2": (
+        "float(estimate.part16_chunked_hopper_2 * tile.e_2 * (2 * max(next_power_of_2(D), 16) + tile.t)) / rate.mma"
+    ),
+    "estimate.part1": "max(cdiv(N, max(B + 1 - 1, 1)), 0)",
+    "estimate.part2": "N // tile.t + (B + 1 - 1)",
+    "estimate.part3": (
+        "bytes_of(T_OR_F32) * min(B * H * D * E * cdiv(estimate.part1, tile.t), estimate.part2 * H * E * D)"
+    ),
+    "estimate.part4": "min(B * H * D * estimate.part1, N * H * D)",
+    "estimate.part5": "bytes_of(T) * min(B * H * E * estimate.part1, N * H * E)",
+    "estimate.part6": "bytes_of(T) * estimate.part4 if want_dq else 0",
+    "estimate.part7": "bytes_of(T) * estimate.part4 if want_dk else 0",
+    "estimate.part8": "4 * estimate.part4 if want_dg else 0",
+    "estimate.part9": (
+        "fitted.scan_dram * float(estimate.part0 + estimate.part0 + estimate.part3 + estimate.part3 + 4 *"
+        " estimate.part4 + bytes_of(T) * estimate.part4 + estimate.part5 + estimate.part5 + bytes_of(T) *"
+        " estimate.part4 + estimate.part6 + estimate.part7 + estimate.part8) / rate.memory"
+    ),
+    "estimate.part11": f"float(estimate.part3) * {MAX_5}",
+    "estimate.part12": "4.0 * min(float(B * H) * float(D) * float(estimate.part1), float(N * H) * float(D))",
+    "estimate.part13": MAX_2,
+    "estimate.part14": MAX_3,
+    "estimate.part15": "float(bytes_of(T) * estimate.part4) * estimate.part14",
+    "estimate.part16": "float(estimate.part5) * max(32.0 / float(bytes_of(T) * max(next_power_of_2(E), 16)), 1.0)",
+    "estimate.part17": (
+        "(0.0 + estimate.part10 + estimate.part10 + estimate.part11 + estimate.part11 +"
+        " (estimate.part12 if abs(estimate.part12) >= 4.611686018427388e+18 else float(4 * estimate.part4)) *"
+        " estimate.part13 + estimate.part15 + estimate.part16 + estimate.part16 + estimate.part15 +"
+        " float(estimate.part6) * estimate.part14 + float(estimate.part7) * estimate.part14 +"
+        " ((estimate.part12 if want_dg else 0.0)"
+        " if abs(estimate.part12 if want_dg else 0.0) >= 4.611686018427388e+18 else float(estimate.part8)) *"
+        " estimate.part13) / rate.l2"
+    ),
+    "estimate.part18": "float(cdiv(tiles(estimate.part2, 1) * tiles(H, 1), gpu.sms))",
+    "estimate.part19": "float(tile.t * max(next_power_of_2(D), 16) * 84 + 12 * tile.t * tile.t * 2)",
+    "estimate.part20": (
+        "32.0 + float(tile.t) * (float(tile.t) * 3.0 + float(tile.d * 2)) / float(config.warps * gpu.warp_size)"
+    ),
+    "estimate.part21": (
+        "(estimate.part19 * fitted.scan_rows_issue + 4.0 * max(estimate.part20 - 255.0, 0.0) *"
+        " float(config.warps * gpu.warp_size)) / rate.lanes"
+    ),
+    "estimate.part22": (
+        "float(2 * (6 if bytes_of(T) > 2 else 1) * tile.t *"
+        " (2 * max(next_power_of_2(D), 16) * max(next_power_of_2(E), 16) + 2 * tile.t *"
+        " (max(next_power_of_2(D), 16) + max(next_power_of_2(E), 16)))) / rate.mma"
+    ),
+    "estimate.part23": "min(max(next_power_of_2(D), 16), 64)",
+    "estimate.part24": (
+        "32.0 + float(tile.t) * (float(tile.t) * 3.0 + float(estimate.part23 * 2)) / float(8 * gpu.warp_size)"
+    ),
+    "estimate.part25": (
+        "(estimate.part19 * fitted.scan_fetched_rows_issue + 4.0 * max(estimate.part24 - 255.0, 0.0) *"
+        " float(8 * gpu.warp_size)) / rate.lanes"
+    ),
+    "fitted.scan_rows_latency": "3.41",
+    "fitted.scan_fetched_rows_latency": "2.0",
+    "fitted.scan_rows_issue": "12.8",
+    "fitted.scan_fetched_rows_issue": "1.5",
+    "scan.plan": "0",
+}
+SHARED_TERMS = {
+    "fitted.nest_launch": "964.0",
+    "fitted.scan_dram": "1.53",
+    "estimate.part0": "4 * min(B, B + 1)",
+    "invariance.batch": "N + H + B",
+    "invariance.is_requested": "False",
+}
+SHARED_TERMS_2 = {
+    "estimate.part10": "float(estimate.part0 * tiles(H, 1)) * 8.0",
+}
+PART = "(2 * max(next_power_of_2(D), 16) + 2 * max(next_power_of_2(E), 16))"
+VARIANT_1_DEFAULT = (
+    "'chunked' if max(next_power_of_2(D), 16) <= 256 and max(cdiv(N, max(B + 1 - 1, 1)), 0) >= 8"
+    " else 'chunked_staged' if max(next_power_of_2(D), 16) <= 256 and max(cdiv(N, max(B + 1 - 1, 1)), 0) >= 8"
+    " else 'chunked' if max(next_power_of_2(D), 16) <= 256 else 'chunked_staged'"
+    " if max(next_power_of_2(D), 16) <= 256 else 'chunked'"
+)
+ALTERNATIVE = (
+    "'chunked' if max(next_power_of_2(D), 16) <= 256 and max(cdiv(N, max(B + 1 - 1, 1)), 0) >= 8 else 'chunked'"
+    " if max(next_power_of_2(D), 16) <= 256 and max(cdiv(N, max(B + 1 - 1, 1)), 0) >= 8 else 'chunked_staged'"
+    " if max(next_power_of_2(D), 16) <= 256 and max(cdiv(N, max(B + 1 - 1, 1)), 0) >= 8 else 'chunked'"
+    " if max(next_power_of_2(D), 16) <= 256 else 'chunked_staged' if max(next_power_of_2(D), 16) <= 256 else 'chunked'"
+)
+ALTERNATIVE_2 = (
+    "'chunked_staged' if max(next_power_of_2(D), 16) <= 256 and max(cdiv(N, max(B + 1 - 1, 1)), 0) >= 8"
+    " else 'chunked' if max(next_power_of_2(D), 16) <= 256 and max(cdiv(N, max(B + 1 - 1, 1)), 0) >= 8"
+    " else 'chunked_staged' if max(next_power_of_2(D), 16) <= 256 and max(cdiv(N, max(B + 1 - 1, 1)), 0) >= 8"
+    " else 'chunked' if max(next_power_of_2(D), 16) <= 256 else 'chunked_staged'"
+    " if max(next_power_of_2(D), 16) <= 256 else 'chunked'"
+)
+PART_2 = "(span.v * bytes.v >= 262144 or gpu.capability <= 90)"
+MAX_6 = "max(fit(E, min(64, gpu.shared_bytes // (4 * max(next_power_of_2(D), 16) * bytes_of(T)))), 16)"
+OVERLAP_1_KNOB = runtime.Knob("overlap_1", ("none", "late", "early"), "'late' if gpu.pdl else 'none'", group="_1")
+PART_3 = "(8 if max(next_power_of_2(D), 16) * tile.e_1 > (4096 if gpu.capability >= 100 else 8192) else 4)"
+PART_4 = (
+    f"(tile.t * tile.e_1 * bytes_of(T) + 4 * ({MAX} // 4) * 4 + tile.t * max(next_power_of_2(D), 16) * bytes_of(T))"
+)
+PART_5 = "(span.k * bytes.k >= 262144 or gpu.capability <= 90)"
+PART_6 = "(span.g * bytes.g >= 262144 or gpu.capability <= 90)"
+MAX_7 = "max(tile.t * 8 * config.warps_1 * bytes_of(T) + tile.t * 8 * config.warps_1 * 4, 1)"
+PART_7 = "(span.do * bytes.do >= 262144 or gpu.capability <= 90)"
+PART_8 = (
+    "(not want_dv or aligned.dv and stride1.dv == 1 and E > 0 and describable(256, stride3.dv, bytes.dv)"
+    " and stride2.dv * bytes.dv % 16 == 0 and (span.dv + 256 * stride3.dv) * bytes.dv < 17179869184"
+    " and (span.dv * bytes.dv >= 262144 or gpu.capability <= 90))"
+)
+PART_9 = "(8 if max(next_power_of_2(D), 16) * tile.e_2 > (4096 if gpu.capability >= 100 else 8192) else 4)"
+PART_10 = "(max(next_power_of_2(D), 16) * 2 + tile.e_2 + 64)"
+PART_11 = "(tile.t * 64 * bytes_of(T) + 64 * max(next_power_of_2(D), 16) * bytes_of(T_OR_F32))"
+PART_12 = (
+    f"(tile.t * tile.e_2 * bytes_of(T) + 4 * ({MAX_4} // 4) * 4 + tile.t * max(next_power_of_2(D), 16) * bytes_of(T) +"
+    " tile.t * max(next_power_of_2(D), 16) * bytes_of(T) + tile.t * tile.t * bytes_of(T))"
+)
+PART_13 = "(span.q * bytes.q >= 262144 or gpu.capability <= 90)"
+MAX_8 = (
+    "max(tile.t * 8 * config.warps_2 * bytes_of(T) + tile.t * 8 * config.warps_2 * 4 + tile.t * 8 * config.warps_2 *"
+    " bytes_of(T), 1)"
+)
+OVERLAP_KNOB = runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.pdl else 'none'")
+PART_14 = (
+    "(gpu.shared_bytes - 32768 - (tile.t * max(next_power_of_2(E), 16) * bytes_of(T) + tile.t *"
+    " max(next_power_of_2(E), 16) * bytes_of(T)))"
+)
+MAX_9 = (
+    "max(tile.t * min(max(next_power_of_2(D), 16), 64) * 4 + tile.t * min(max(next_power_of_2(D), 16), 64) *"
+    " bytes_of(T) + tile.t * min(max(next_power_of_2(D), 16), 64) * bytes_of(T) + max(next_power_of_2(E), 16) *"
+    " min(max(next_power_of_2(D), 16), 64) * bytes_of(T_OR_F32) + max(next_power_of_2(E), 16) *"
+    " min(max(next_power_of_2(D), 16), 64) * bytes_of(T_OR_F32), 1)"
+)
+MAX_10 = "max(2 * next_power_of_2(max(cdiv(N, max(B + 1 - 1, 1)), 0)), 16)"
+CHUNK_KEY_CHUNKED_STAGED_1_SHAPE = ("N // tile.t + (B + 1 - 1)", "H", "tile.t", "max(next_power_of_2(D), 16)")
+CHUNK_SCORES_CHUNKED_STAGED_2_SHAPE = ("N // tile.t + (B + 1 - 1)", "H", "tile.t", "tile.t")
+PDL = "config.overlap_1 != 'none' and config.overlap_1 != 'within'"
+CDIV = "cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024 and divides(64, D) else 4)"
+CDIV_2 = f"cdiv(max(D, 1), {CDIV} if max(next_power_of_2(D), 16) >= 128 else max(next_power_of_2(D), 16))"
+PART_15 = f"({CDIV} if max(next_power_of_2(D), 16) >= 128 else max(next_power_of_2(D), 16))"
+GATED_LINEAR_ATTENTION_BACKWARD_S_CHUNKED_STAGED_FACTORS_FUNCTION = (
+    "gated_linear_attention_backward_s_chunked_staged_factors"
+)
+VALUES = (
+    "tiles(H, 1)", "tile.t", "D", "B", "N", "dtype(call.int)", "config.overlap_1", "tile.t",
+    "max(next_power_of_2(D), 16)", "min(max(next_power_of_2(D), 16), 32)", "0", "dtype(T)",
+)
+TENSORS = ("k", "g", "cu", "chunk_vectors_chunked_hopper_1", "chunk_key_chunked_hopper_1")
+STRIDES = ("17179869168 // bytes.k", "16 // bytes.k", "stride3.k", "stride1.k")
+STRIDES_2 = ("17179869168 // bytes.g", "16 // bytes.g", "stride3.g", "stride1.g")
+STRIDES_3 = ("17179869168 // bytes.v", "16 // bytes.v", "stride3.v", "stride1.v")
+SHAPE = ("(N // tile.t + (B + 1 - 1)) * H * tile.t", "max(next_power_of_2(D), 16)")
+PDL_2 = "config.overlap_2 != 'none' and config.overlap_2 != 'within'"
+GATED_LINEAR_ATTENTION_BACKWARD_DS_CHUNKED_STAGED_FACTORS_FUNCTION = (
+    "gated_linear_attention_backward_ds_chunked_staged_factors"
+)
+VALUES_2 = (
+    "tiles(H, 1)", "D", "tile.t", "B", "N", "dtype(call.int)", "max(next_power_of_2(D), 16)",
+    f"divides({CDIV_2} * {PART_15}, D)", f"{CDIV_2} * {PART_15} - {PART_15}", f"{CDIV_2} * {PART_15}",
+    "config.overlap_2", "tile.t", "min(max(next_power_of_2(D), 16), 32)", "0", "dtype(T)",
+    "'tf32x3' if gpu.capability > 0 else 'ieee'", "max(next_power_of_2(D), 16, tile.t)",
+)
+TENSORS_2 = (
+    "q", "k", "g", "cu", "chunk_vectors_2_chunked_hopper_2", "chunk_query_chunked_hopper_2",
+    "chunk_key_2_chunked_hopper_2", "chunk_scores_chunked_hopper_2",
+)
+STRIDES_4 = ("17179869168 // bytes.q", "16 // bytes.q", "stride3.q", "stride1.q")
+STRIDES_5 = ("17179869168 // bytes.do", "16 // bytes.do", "stride3.do", "stride1.do")
+PDL_3 = "config.overlap != 'none' and config.overlap != 'within'"
+CDIV_3 = "cdiv(max(next_power_of_2(E), 16), 8 if max(next_power_of_2(E), 16) >= 1024 and divides(64, E) else 4)"
+CDIV_4 = f"cdiv(max(E, 1), {CDIV_3} if max(next_power_of_2(E), 16) >= 128 else max(next_power_of_2(E), 16))"
+PART_16 = f"({CDIV_3} if max(next_power_of_2(E), 16) >= 128 else max(next_power_of_2(E), 16))"
+TENSORS_3 = ("do", "q", "k", "v", "g", "cu", "dq", "dk", "dg", "is_redone_3", "s_checkpoints_2", "ds_checkpoints")
+BLOCK = ("1", "1", "tile.t", "max(next_power_of_2(E), 16)")
+BLOCK_2 = ("1", "1", "tile.t", "min(max(next_power_of_2(D), 16), 64)")
+BLOCK_3 = ("1", "max(next_power_of_2(E), 16)", "min(max(next_power_of_2(D), 16), 64)")
+FIT = "fit(16, max(max(next_power_of_2(D), 16) * max(next_power_of_2(E), 16) // 2048, 1))"
+OPTIONS = (
+    ("debug", "True"),
+    ("sanitize_overflow", "False"),
+)
+CHECKPOINTED_CHUNKS = runtime.Variant(
+    name="checkpointed_chunks",
+    digest="8e9873226e90",
+    applies=(
+        "max(next_power_of_2(D), 16) <= 256 and max(next_power_of_2(D), 16) * max(next_power_of_2(E), 16) <= 65536"
+        " and max(next_power_of_2(D), 16) <= 512 and max(next_power_of_2(E), 16) <= 512"
+    ),
+    preferred="max(cdiv(N, max(B + 1 - 1, 1)), 0) >= 8",
+    knobs=(
+        runtime.Knob(
+            "tile.t",
+            (16, 32, 64, 128),
+            (
+                "max(fit(fit(max(cdiv(N, max(B + 1 - 1, 1)), 0), 64), gpu.shared_bytes //"
+                f" (2 * {PART} * bytes_of(T))), 16)"
+            ),
+        ),
+        runtime.Knob(
+            "variant_1",
+            ("chunked", "chunked_staged", "chunked_hopper"),
+            VARIANT_1_DEFAULT,
+            alternatives=(
+                ALTERNATIVE,
+                ALTERNATIVE_2,
+                (
+                    "'chunked_hopper' if max(next_power_of_2(D), 16) <= 256 and gpu.capability == 90"
+                    " and bytes_of(T) == 2 and D > 0 and E > 0 and max(cdiv(N, max(B + 1 - 1, 1)), 0) > 0"
+                    " and D % 8 == 0 and aligned.v and stride1.v == 1 and describable(256, stride3.v, bytes.v)"
+                    " and stride2.v * bytes.v % 16 == 0 and (span.v + 256 * stride3.v) * bytes.v < 17179869184"
+                    f" and {PART_2} and max(cdiv(N, max(B + 1 - 1, 1)), 0) >= 8 else 'chunked'"
+                    " if max(next_power_of_2(D), 16) <= 256 and max(cdiv(N, max(B + 1 - 1, 1)), 0) >= 8"
+                    " else 'chunked_staged' if max(next_power_of_2(D), 16) <= 256"
+                    " and max(cdiv(N, max(B + 1 - 1, 1)), 0) >= 8 else 'chunked'"
+                    " if max(next_power_of_2(D), 16) <= 256 else 'chunked_staged'"
+                    " if max(next_power_of_2(D), 16) <= 256 else 'chunked'"
+                ),
+            ),
+            group="_1",
+        ),
+        runtime.Knob(
+            "tile.e_1",
+            (16, 32, 64, 128, 256),
+            f"{MAX_6} if config.variant_1 == 'chunked' else {MAX_6} if config.variant_1 == 'chunked_staged' else 64",
+            alternatives=(
+                (
+                    f"{MAX_6} if config.variant_1 == 'chunked' else {MAX_6}"
+                    " if config.variant_1 == 'chunked_staged' else 128 if E > 64 else 64"
+                ),
+            ),
+            group="_1",
+        ),
+        OVERLAP_1_KNOB,
+        runtime.Knob(
+            "warps_1",
+            (2, 4, 8, 16),
+            f"{PART_3} if config.variant_1 == 'chunked' else {PART_3} if config.variant_1 == 'chunked_staged' else 4",
+            group="_1",
+        ),
+        runtime.Knob(
+            "stages_1",
+            (1, 2, 3, 4),
+            (
+                "1 if config.variant_1 == 'chunked'"
+                " else (2 if 3 * tile.t * (max(next_power_of_2(D), 16) + tile.e_1) * bytes_of(T) <= gpu.shared_bytes"
+                " - max(next_power_of_2(D), 16) * tile.e_1 * bytes_of(T) else 1)"
+                " if config.variant_1 == 'chunked_staged'"
+                " else max(min((gpu.shared_bytes - 2048 - tile.e_1 // 64 * 64 * max(next_power_of_2(D), 16) *"
+                f" bytes_of(T_OR_F32)) // {PART_4}, 3), 1)"
+            ),
+            group="_1",
+        ),
+        runtime.Knob(
+            "loads_1",
+            ("pointers", "tma"),
+            (
+                "'pointers' if config.variant_1 == 'chunked' else 'pointers'"
+                " if config.variant_1 == 'chunked_staged' else 'tma' if gpu.capability == 90 and T == 'bf16'"
+                " and tile.t == 64 and max(next_power_of_2(D), 16) >= 64 and N > 0 and H > 0 and D > 0"
+                " and aligned.k and stride1.k == 1 and describable(256, stride3.k, bytes.k)"
+                " and stride2.k * bytes.k % 16 == 0 and (span.k + 256 * stride3.k) * bytes.k < 17179869184"
+                f" and {PART_5} and aligned.g and stride1.g == 1 and describable(256, stride3.g, bytes.g)"
+                " and stride2.g * bytes.g % 16 == 0 and (span.g + 256 * stride3.g) * bytes.g < 17179869184"
+                f" and {PART_6} and 12288 * config.warps_1 // {MAX_7} >= 1 else 'pointers'"
+            ),
+            group="_1",
+        ),
+        runtime.Knob(
+            "variant_2",
+            ("chunked", "chunked_staged", "chunked_hopper"),
+            VARIANT_1_DEFAULT,
+            alternatives=(
+                ALTERNATIVE,
+                ALTERNATIVE_2,
+                (
+                    "'chunked_hopper' if max(next_power_of_2(D), 16) <= 256 and gpu.capability == 90"
+                    " and bytes_of(T) == 2 and D > 0 and E > 0 and max(cdiv(N, max(B + 1 - 1, 1)), 0) > 0"
+                    " and D % 8 == 0 and aligned.do and stride1.do == 1"
+                    " and describable(256, stride3.do, bytes.do) and stride2.do * bytes.do % 16 == 0"
+                    f" and (span.do + 256 * stride3.do) * bytes.do < 17179869184 and {PART_7} and {PART_8}"
+                    " and max(cdiv(N, max(B + 1 - 1, 1)), 0) >= 8 else 'chunked'"
+                    " if max(next_power_of_2(D), 16) <= 256 and max(cdiv(N, max(B + 1 - 1, 1)), 0) >= 8"
+                    " else 'chunked_staged' if max(next_power_of_2(D), 16) <= 256"
+                    " and max(cdiv(N, max(B + 1 - 1, 1)), 0) >= 8 else 'chunked'"
+                    " if max(next_power_of_2(D), 16) <= 256 else 'chunked_staged'"
+                    " if max(next_power_of_2(D), 16) <= 256 else 'chunked'"
+                ),
+            ),
+            group="_2",
+        ),
+        runtime.Knob(
+            "tile.e_2",
+            (16, 32, 64, 128, 256),
+            f"{MAX_6} if config.variant_2 == 'chunked' else {MAX_6} if config.variant_2 == 'chunked_staged' else 64",
+            alternatives=(
+                (
+                    f"{MAX_6} if config.variant_2 == 'chunked' else {MAX_6}"
+                    " if config.variant_2 == 'chunked_staged' else 128 if E > 64 else 64"
+                ),
+            ),
+            group="_2",
+        ),
+        runtime.Knob("overlap_2", ("none", "late", "early"), "'late' if gpu.pdl else 'none'", group="_2"),
+        runtime.Knob(
+            "warps_2",
+            (2, 4, 8, 16),
+            f"{PART_9} if config.variant_2 == 'chunked' else {PART_9} if config.variant_2 == 'chunked_staged' else 4",
+            group="_2",
+        ),
+        runtime.Knob(
+            "stages_2",
+            (1, 2, 3, 4),
+            (
+                "1 if config.variant_2 == 'chunked'"
+                f" else (2 if 3 * tile.t * {PART_10} * bytes_of(T) <= gpu.shared_bytes - max(next_power_of_2(D), 16) *"
+                " tile.e_2 * bytes_of(T) else 1) if config.variant_2 == 'chunked_staged'"
+                f" else max(min((gpu.shared_bytes - 2048 - tile.e_2 // 64 * {PART_11}) // {PART_12}, 3), 1)"
+            ),
+            group="_2",
+        ),
+        runtime.Knob(
+            "loads_2",
+            ("pointers", "tma"),
+            (
+                "'pointers' if config.variant_2 == 'chunked' else 'pointers'"
+                " if config.variant_2 == 'chunked_staged' else 'tma' if gpu.capability == 90 and T == 'bf16'"
+                " and tile.t == 64 and max(next_power_of_2(D), 16) >= 64 and N > 0 and H > 0 and D > 0"
+                " and aligned.q and stride1.q == 1 and describable(256, stride3.q, bytes.q)"
+                " and stride2.q * bytes.q % 16 == 0 and (span.q + 256 * stride3.q) * bytes.q < 17179869184"
+                f" and {PART_13} and aligned.g and stride1.g == 1 and describable(256, stride3.g, bytes.g)"
+                " and stride2.g * bytes.g % 16 == 0 and (span.g + 256 * stride3.g) * bytes.g < 17179869184"
+                f" and {PART_6} and aligned.k and stride1.k == 1 and describable(256, stride3.k, bytes.k)"
+                " and stride2.k * bytes.k % 16 == 0 and (span.k + 256 * stride3.k) * bytes.k < 17179869184"
+                f" and {PART_5} and 12288 * config.warps_2 // {MAX_8} >= 1 else 'pointers'"
+            ),
+            group="_2",
+        ),
+        runtime.Knob(
+            "tile.d",
+            (16, 32, 64, 128),
+            "fit(max(next_power_of_2(D), 16), 16 if max(next_power_of_2(E), 16) * bytes_of(T) > 512 else 32)",
+        ),
+        runtime.Knob("warps", (4, 8), "4"),
+        runtime.Knob("stages", (1, 2, 3), "1"),
+        OVERLAP_KNOB,
+        runtime.Knob(
+            "loads",
+            ("pointers", "tma"),
+            (
+                "'tma' if gpu.capability == 90 and T == 'bf16' and tile.t == 64"
+                " and max(next_power_of_2(D), 16) >= 64 and max(next_power_of_2(E), 16) >= 64 and D % 8 == 0"
+                " and N > 0 and H > 0 and E > 0 and D > 0 and aligned.v and stride1.v == 1"
+                " and describable(256, stride3.v, bytes.v) and stride2.v * bytes.v % 16 == 0"
+                f" and (span.v + 256 * stride3.v) * bytes.v < 17179869184 and {PART_2} and aligned.do"
+                " and stride1.do == 1 and describable(256, stride3.do, bytes.do)"
+                " and stride2.do * bytes.do % 16 == 0 and (span.do + 256 * stride3.do) * bytes.do < 17179869184"
+                f" and {PART_7} and aligned.g and stride1.g == 1 and describable(256, stride3.g, bytes.g)"
+                " and stride2.g * bytes.g % 16 == 0 and (span.g + 256 * stride3.g) * bytes.g < 17179869184"
+                f" and {PART_6} and aligned.k and stride1.k == 1 and describable(256, stride3.k, bytes.k)"
+                " and stride2.k * bytes.k % 16 == 0 and (span.k + 256 * stride3.k) * bytes.k < 17179869184"
+                f" and {PART_5} and aligned.q and stride1.q == 1 and describable(256, stride3.q, bytes.q)"
+                " and stride2.q * bytes.q % 16 == 0 and (span.q + 256 * stride3.q) * bytes.q < 17179869184"
+                f" and {PART_13} and {PART_14} // {MAX_9} >= 1 else 'pointers'"
+            ),
+        ),
+    ),
+    estimate=(
+        "(0.0 + (fitted.nest_launch / rate.clock +"
+        " overlapped(fitted.scan_dram * float(estimate.part0_chunked_1 + estimate.part2_chunked_1 +"
+        " estimate.part0_chunked_1 + 4 * estimate.part4_chunked_1 + bytes_of(T) * estimate.part4_chunked_1 +"
+        " estimate.part5_chunked_1 + estimate.part6_chunked_1) / rate.memory,"
+        " (0.0 + estimate.part7_chunked_1 + float(estimate.part2_chunked_1) * max(32.0 / float(4 * tile.e_1), 1.0) +"
+        f" estimate.part7_chunked_1 + float(4 * estimate.part4_chunked_1 * tiles(E, tile.e_1)) * {MAX_2} +"
+        f" float(bytes_of(T) * estimate.part4_chunked_1 * tiles(E, tile.e_1)) * {MAX_3} +"
+        " float(estimate.part5_chunked_1) * max(32.0 / float(bytes_of(T) * tile.e_1), 1.0) +"
+        f" float(estimate.part6_chunked_1) * {MAX_5}) / rate.l2,"
+        " float(estimate.part8_chunked_1 * cdiv(estimate.part3_chunked_1, tile.t)) *"
+        " (estimate.part10_chunked_1 + estimate.part11_chunked_1) / rate.clock,"
+        " max(float(estimate.part8_chunked_1) /"
+        " max(min(min(rate.registers / (min(estimate.part9_chunked_1, 255.0) *"
+        " float(config.warps_1 * gpu.warp_size)), rate.threads / float(config.warps_1 * gpu.warp_size)), 32.0), 1.0),"
+        " 1.0 + log(float(max(B, 1))) / 2.0) *"
+        " (float(cdiv(estimate.part3_chunked_1, tile.t)) *"
+        " ((600.0 / float(config.stages_1) + 150.0) * fitted.scan_chunks_latency + 350.0 * fitted.scan_inline_latency"
+        " + estimate.part11_chunked_1 + estimate.part10_chunked_1 * max(4.0 / float(config.warps_1), 1.0)) + 600.0) /"
+        " rate.clock)) if config.variant_1 == 'chunked'"
+        " else 0.0 + (fitted.nest_launch / rate.clock +"
+        " overlapped(fitted.scan_dram * float(estimate.part0_chunked_staged_1 + estimate.part0_chunked_staged_1 + 4 *"
+        " estimate.part2_chunked_staged_1 + bytes_of(T) * estimate.part2_chunked_staged_1 +"
+        " estimate.part4_chunked_staged_1) / rate.memory,"
+        " (0.0 + estimate.part5_chunked_staged_1 + estimate.part5_chunked_staged_1 +"
+        " (estimate.part6_chunked_staged_1 if abs(estimate.part6_chunked_staged_1) >= 4.611686018427388e+18"
+        f" else float(4 * estimate.part2_chunked_staged_1)) * {MAX_2} +"
+        f" float(bytes_of(T) * estimate.part2_chunked_staged_1) * {MAX_3} + float(estimate.part4_chunked_staged_1)) /"
+        " rate.l2, estimate.part7_chunked_staged_1 *"
+        " (estimate.part9_chunked_staged_1 + estimate.part10_chunked_staged_1) / rate.clock,"
+        " max(estimate.part7_chunked_staged_1 /"
+        " max(min(min(rate.registers / (min(estimate.part8_chunked_staged_1, 255.0) * float(4 * gpu.warp_size)),"
+        " rate.threads / float(4 * gpu.warp_size)), 32.0), 1.0), 1.0) *"
+        " (1.0 * (950.0 * fitted.scan_factors_latency + estimate.part10_chunked_staged_1 +"
+        " estimate.part9_chunked_staged_1 * 1.0) + 600.0) / rate.clock) if B + 1 > 1 else 0.0) +"
+        " (fitted.nest_launch / rate.clock + overlapped(fitted.scan_dram *"
+        " float(estimate.part0_chunked_staged_1 + estimate.part12_chunked_staged_1 + estimate.part0_chunked_staged_1"
+        " + estimate.part13_chunked_staged_1 + estimate.part14_chunked_staged_1 + estimate.part4_chunked_staged_1) /"
+        " rate.memory, (0.0 + estimate.part15_chunked_staged_1 + float(estimate.part12_chunked_staged_1) *"
+        " max(32.0 / float(4 * tile.e_1), 1.0) + estimate.part15_chunked_staged_1 +"
+        " float(estimate.part13_chunked_staged_1) * max(32.0 / float(bytes_of(T) * tile.e_1), 1.0) +"
+        f" float(estimate.part14_chunked_staged_1) * {MAX_5} +"
+        " float(estimate.part4_chunked_staged_1 * tiles(E, tile.e_1))) / rate.l2,"
+        " float(estimate.part16_chunked_staged_1 * cdiv(estimate.part1_chunked_staged_1, tile.t)) *"
+        " (estimate.part18_chunked_staged_1 + estimate.part19_chunked_staged_1) / rate.clock,"
+        " max(float(estimate.part16_chunked_staged_1) /"
+        " max(min(min(rate.registers / (min(estimate.part17_chunked_staged_1, 255.0) *"
+        " float(config.warps_1 * gpu.warp_size)), rate.threads / float(config.warps_1 * gpu.warp_size)), 32.0), 1.0),"
+        " 1.0 + log(float(max(B, 1))) / 2.0) *"
+        " (float(cdiv(estimate.part1_chunked_staged_1, tile.t)) *"
+        " ((600.0 / float(config.stages_1) + 150.0) * fitted.scan_chunks_latency + estimate.part19_chunked_staged_1 +"
+        " estimate.part18_chunked_staged_1 * max(4.0 / float(config.warps_1), 1.0)) + 600.0) / rate.clock))"
+        " if config.variant_1 == 'chunked_staged'"
+        " else 0.0 + (fitted.nest_launch / rate.clock +"
+        " overlapped(estimate.part5_chunked_hopper_1, estimate.part8_chunked_hopper_1,"
+        " estimate.part9_chunked_hopper_1 * (estimate.part13_chunked_hopper_1 + estimate.part14_chunked_hopper_1) /"
+        " rate.clock, max(estimate.part9_chunked_hopper_1 /"
+        " max(min(min(rate.registers / (min(estimate.part12_chunked_hopper_1, 255.0) * float(4 * gpu.warp_size)),"
+        " estimate.part15_chunked_hopper_1), 32.0), 1.0), 1.0) *"
+        " (1.0 * (950.0 * fitted.scan_factors_latency + estimate.part14_chunked_hopper_1 +"
+        " estimate.part13_chunked_hopper_1 * 1.0) + 600.0) / rate.clock) if B + 1 > 1"
+        " and config.loads_1 != 'tma' else 0.0) +"
+        " (fitted.nest_launch / rate.clock + overlapped(estimate.part5_chunked_hopper_1,"
+        " estimate.part8_chunked_hopper_1, estimate.part9_chunked_hopper_1 *"
+        " (estimate.part17_chunked_hopper_1 + estimate.part14_chunked_hopper_1) / rate.clock,"
+        " max(estimate.part9_chunked_hopper_1 /"
+        " max(min(min(rate.registers / (min(estimate.part16_chunked_hopper_1, 255.0) *"
+        " float(config.warps_1 * gpu.warp_size)), rate.threads / float(config.warps_1 * gpu.warp_size)), 32.0), 1.0),"
+        " 1.0) * (1.0 * (950.0 * fitted.scan_fetched_factors_latency + estimate.part14_chunked_hopper_1 +"
+        " estimate.part17_chunked_hopper_1 * max(4.0 / float(config.warps_1), 1.0)) + 600.0) / rate.clock)"
+        " if B + 1 > 1 and config.loads_1 == 'tma' else 0.0) +"
+        " (fitted.nest_launch / rate.clock + overlapped(fitted.scan_dram *"
+        " float(estimate.part0_chunked_hopper_1 + estimate.part19_chunked_hopper_1 + estimate.part0_chunked_hopper_1"
+        " + estimate.part20_chunked_hopper_1 + estimate.part21_chunked_hopper_1 + estimate.part4_chunked_hopper_1) /"
+        " rate.memory, (0.0 + estimate.part22_chunked_hopper_1 + float(estimate.part19_chunked_hopper_1) *"
+        " max(32.0 / float(4 * tile.e_1), 1.0) + estimate.part22_chunked_hopper_1 +"
+        " float(estimate.part20_chunked_hopper_1) * max(32.0 / float(bytes_of(T) * tile.e_1), 1.0) +"
+        f" float(estimate.part21_chunked_hopper_1) * {MAX_5} +"
+        " float(estimate.part4_chunked_hopper_1 * tiles(E, tile.e_1))) / rate.l2,"
+        " float(estimate.part23_chunked_hopper_1 * cdiv(estimate.part1_chunked_hopper_1, tile.t)) *"
+        " (estimate.part25_chunked_hopper_1 + estimate.part26_chunked_hopper_1) / rate.clock,"
+        " max(float(estimate.part23_chunked_hopper_1) /"
+        " max(min(min(rate.registers / (min(estimate.part24_chunked_hopper_1, 255.0) * float(4 * gpu.warp_size)),"
+        " estimate.part15_chunked_hopper_1), 1.0), 1.0), 1.0 + log(float(max(B, 1))) / 2.0) *"
+        " (float(cdiv(estimate.part1_chunked_hopper_1, tile.t)) *"
+        " (150.0 * fitted.scan_hopper_latency + estimate.part26_chunked_hopper_1 + estimate.part25_chunked_hopper_1 *"
+        " 1.0) + 600.0) / rate.clock)) + (fitted.nest_launch + 600.0) / rate.clock) +"
+        " (0.0 + (fitted.nest_launch / rate.clock +"
+        " overlapped(fitted.scan_dram * float(estimate.part0_chunked_2 +"
+        " (estimate.part2_chunked_2 if given.dlast else 0) + estimate.part0_chunked_2 + estimate.part4_chunked_2 +"
+        " bytes_of(T) * estimate.part5_chunked_2 + 4 * estimate.part5_chunked_2 + bytes_of(T) *"
+        " estimate.part5_chunked_2 + (estimate.part4_chunked_2 if want_dv else 0) + estimate.part6_chunked_2 +"
+        " estimate.part7_chunked_2) / rate.memory,"
+        " (0.0 + estimate.part8_chunked_2 + float(estimate.part2_chunked_2 if given.dlast else 0) *"
+        " estimate.part9_chunked_2 + estimate.part8_chunked_2 + float(estimate.part4_chunked_2) *"
+        " estimate.part10_chunked_2 + estimate.part11_chunked_2 +"
+        f" float(4 * estimate.part5_chunked_2 * tiles(E, tile.e_2)) * {MAX_2} + estimate.part11_chunked_2 +"
+        " float(estimate.part4_chunked_2 if want_dv else 0) * estimate.part10_chunked_2 +"
+        f" float(estimate.part6_chunked_2) * estimate.part9_chunked_2 + float(estimate.part7_chunked_2) * {MAX_5}) /"
+        " rate.l2, float(estimate.part12_chunked_2 * cdiv(estimate.part3_chunked_2, tile.t)) *"
+        " (estimate.part14_chunked_2 + estimate.part16_chunked_2) / rate.clock,"
+        " max(float(estimate.part12_chunked_2) /"
+        " max(min(min(rate.registers / (min(estimate.part13_chunked_2, 255.0) *"
+        " float(config.warps_2 * gpu.warp_size)), rate.threads / float(config.warps_2 * gpu.warp_size)), 32.0), 1.0),"
+        " 1.0 + log(float(max(B, 1))) / 2.0) *"
+        " (float(cdiv(estimate.part3_chunked_2, tile.t)) *"
+        " ((600.0 / float(config.stages_2) + 450.0) * fitted.scan_chunks_latency + 950.0 * fitted.scan_inline_latency"
+        " + estimate.part16_chunked_2 + estimate.part14_chunked_2 * max(4.0 / float(config.warps_2), 1.0)) + 600.0) /"
+        " rate.clock)) if config.variant_2 == 'chunked'"
+        " else 0.0 + (fitted.nest_launch / rate.clock +"
+        " overlapped(fitted.scan_dram * float(estimate.part0_chunked_staged_2 + estimate.part0_chunked_staged_2 +"
+        " bytes_of(T) * estimate.part2_chunked_staged_2 + 4 * estimate.part2_chunked_staged_2 + bytes_of(T) *"
+        " estimate.part2_chunked_staged_2 + estimate.part5_chunked_staged_2) / rate.memory,"
+        " (0.0 + estimate.part6_chunked_staged_2 + estimate.part6_chunked_staged_2 + estimate.part7_chunked_staged_2"
+        " + (estimate.part8_chunked_staged_2 if abs(estimate.part8_chunked_staged_2) >= 4.611686018427388e+18"
+        f" else float(4 * estimate.part2_chunked_staged_2)) * {MAX_2} + estimate.part7_chunked_staged_2 +"
+        " float(estimate.part5_chunked_staged_2)) / rate.l2, estimate.part9_chunked_staged_2 *"
+        " (estimate.part11_chunked_staged_2 + estimate.part13_chunked_staged_2) / rate.clock,"
+        " max(estimate.part9_chunked_staged_2 /"
+        " max(min(min(rate.registers / (min(estimate.part10_chunked_staged_2, 255.0) * float(4 * gpu.warp_size)),"
+        " rate.threads / float(4 * gpu.warp_size)), 32.0), 1.0), 1.0) *"
+        " (1.0 * (1550.0 * fitted.scan_factors_latency + estimate.part13_chunked_staged_2 +"
+        " estimate.part11_chunked_staged_2 * 1.0) + 600.0) / rate.clock) if B + 1 > 1 else 0.0) +"
+        " (fitted.nest_launch / rate.clock + overlapped(fitted.scan_dram *"
+        " float(estimate.part0_chunked_staged_2 + (estimate.part15_chunked_staged_2 if given.dlast else 0) +"
+        " estimate.part0_chunked_staged_2 + estimate.part16_chunked_staged_2 +"
+        " (estimate.part16_chunked_staged_2 if want_dv else 0) + estimate.part17_chunked_staged_2 +"
+        " estimate.part18_chunked_staged_2 + estimate.part5_chunked_staged_2) / rate.memory,"
+        " (0.0 + estimate.part19_chunked_staged_2 + float(estimate.part15_chunked_staged_2 if given.dlast else 0) *"
+        " estimate.part20_chunked_staged_2 + estimate.part19_chunked_staged_2 +"
+        " float(estimate.part16_chunked_staged_2) * estimate.part21_chunked_staged_2 +"
+        " float(estimate.part16_chunked_staged_2 if want_dv else 0) * estimate.part21_chunked_staged_2 +"
+        " float(estimate.part17_chunked_staged_2) * estimate.part20_chunked_staged_2 +"
+        f" float(estimate.part18_chunked_staged_2) * {MAX_5} +"
+        " float(estimate.part5_chunked_staged_2 * tiles(E, tile.e_2))) / rate.l2,"
+        " float(estimate.part22_chunked_staged_2 * cdiv(estimate.part1_chunked_staged_2, tile.t)) *"
+        " (estimate.part24_chunked_staged_2 + estimate.part25_chunked_staged_2) / rate.clock,"
+        " max(float(estimate.part22_chunked_staged_2) /"
+        " max(min(min(rate.registers / (min(estimate.part23_chunked_staged_2, 255.0) *"
+        " float(config.warps_2 * gpu.warp_size)), rate.threads / float(config.warps_2 * gpu.warp_size)), 32.0), 1.0),"
+        " 1.0 + log(float(max(B, 1))) / 2.0) *"
+        " (float(cdiv(estimate.part1_chunked_staged_2, tile.t)) *"
+        " ((600.0 / float(config.stages_2) + 450.0) * fitted.scan_chunks_latency + estimate.part25_chunked_staged_2 +"
+        " estimate.part24_chunked_staged_2 * max(4.0 / float(config.warps_2), 1.0)) + 600.0) / rate.clock))"
+        " if config.variant_2 == 'chunked_staged'"
+        " else 0.0 + (fitted.nest_launch / rate.clock +"
+        " overlapped(estimate.part6_chunked_hopper_2, estimate.part10_chunked_hopper_2,"
+        " estimate.part11_chunked_hopper_2 * (estimate.part15_chunked_hopper_2 + estimate.part17_chunked_hopper_2) /"
+        " rate.clock, max(estimate.part11_chunked_hopper_2 /"
+        " max(min(min(rate.registers / (min(estimate.part14_chunked_hopper_2, 255.0) * float(4 * gpu.warp_size)),"
+        " estimate.part18_chunked_hopper_2), 32.0), 1.0), 1.0) *"
+        " (1.0 * (1550.0 * fitted.scan_factors_latency + estimate.part17_chunked_hopper_2 +"
+        " estimate.part15_chunked_hopper_2 * 1.0) + 600.0) / rate.clock) if B + 1 > 1"
+        " and config.loads_2 != 'tma' else 0.0) +"
+        " (fitted.nest_launch / rate.clock + overlapped(estimate.part6_chunked_hopper_2,"
+        " estimate.part10_chunked_hopper_2, estimate.part11_chunked_hopper_2 *"
+        " (estimate.part20_chunked_hopper_2 + estimate.part17_chunked_hopper_2) / rate.clock,"
+        " max(estimate.part11_chunked_hopper_2 /"
+        " max(min(min(rate.registers / (min(estimate.part19_chunked_hopper_2, 255.0) *"
+        " float(config.warps_2 * gpu.warp_size)), rate.threads / float(config.warps_2 * gpu.warp_size)), 32.0), 1.0),"
+        " 1.0) * (1.0 * (1550.0 * fitted.scan_fetched_factors_latency + estimate.part17_chunked_hopper_2 +"
+        " estimate.part20_chunked_hopper_2 * max(4.0 / float(config.warps_2), 1.0)) + 600.0) / rate.clock)"
+        " if B + 1 > 1 and config.loads_2 == 'tma' else 0.0) +"
+        " (fitted.nest_launch / rate.clock + overlapped(fitted.scan_dram *"
+        " float(estimate.part0_chunked_hopper_2 + (estimate.part22_chunked_hopper_2 if given.dlast else 0) +"
+        " estimate.part0_chunked_hopper_2 + estimate.part23_chunked_hopper_2 +"
+        " (estimate.part23_chunked_hopper_2 if want_dv else 0) + estimate.part24_chunked_hopper_2 +"
+        " estimate.part25_chunked_hopper_2 + estimate.part5_chunked_hopper_2) / rate.memory,"
+        " (0.0 + estimate.part26_chunked_hopper_2 + float(estimate.part22_chunked_hopper_2 if given.dlast else 0) *"
+        " estimate.part27_chunked_hopper_2 + estimate.part26_chunked_hopper_2 +"
+        " float(estimate.part23_chunked_hopper_2) * estimate.part28_chunked_hopper_2 +"
+        " float(estimate.part23_chunked_hopper_2 if want_dv else 0) * estimate.part28_chunked_hopper_2 +"
+        " float(estimate.part24_chunked_hopper_2) * estimate.part27_chunked_hopper_2 +"
+        f" float(estimate.part25_chunked_hopper_2) * {MAX_5} +"
+        " float(estimate.part5_chunked_hopper_2 * tiles(E, tile.e_2))) / rate.l2,"
+        " float(estimate.part29_chunked_hopper_2 * cdiv(estimate.part1_chunked_hopper_2, tile.t)) *"
+        " (estimate.part31_chunked_hopper_2 + estimate.part32_chunked_hopper_2) / rate.clock,"
+        " max(float(estimate.part29_chunked_hopper_2) /"
+        " max(min(min(rate.registers / (min(estimate.part30_chunked_hopper_2, 255.0) * float(4 * gpu.warp_size)),"
+        " estimate.part18_chunked_hopper_2), 1.0), 1.0), 1.0 + log(float(max(B, 1))) / 2.0) *"
+        " (float(cdiv(estimate.part1_chunked_hopper_2, tile.t)) *"
+        " (450.0 * fitted.scan_hopper_latency + estimate.part32_chunked_hopper_2 + estimate.part31_chunked_hopper_2 *"
+        " 1.0) + 600.0) / rate.clock)) + (fitted.nest_launch + 600.0) / rate.clock) +"
+        " (0.0 + (fitted.nest_launch / rate.clock +"
+        " overlapped(estimate.part9, estimate.part17, estimate.part18 * (estimate.part21 + estimate.part22) /"
+        " rate.clock, max(estimate.part18 / max(min(min(rate.registers /"
+        " (min(estimate.part20, 255.0) * float(config.warps * gpu.warp_size)), rate.threads /"
+        " float(config.warps * gpu.warp_size)), 32.0), 1.0), 1.0) *"
+        " (1.0 * ((600.0 + float(max(next_power_of_2(D), 16)) / float(tile.d) * 1200.0) * fitted.scan_rows_latency +"
+        " estimate.part22 + estimate.part21 * max(4.0 / float(config.warps), 1.0)) + 600.0) / rate.clock)"
+        " if B + 1 > 1 and config.loads != 'tma' else 0.0) +"
+        " (fitted.nest_launch / rate.clock + overlapped(estimate.part9, estimate.part17, estimate.part18 *"
+        " (estimate.part25 + estimate.part22) / rate.clock,"
+        " max(estimate.part18 / max(min(min(rate.registers /"
+        " (min(estimate.part24, 255.0) * float(8 * gpu.warp_size)), rate.threads / float(8 * gpu.warp_size)), 1.0),"
+        " 1.0), 1.0) * (1.0 * ((600.0 + float(max(next_power_of_2(D), 16)) / float(estimate.part23) * 1200.0) *"
+        " fitted.scan_fetched_rows_latency + estimate.part22 + estimate.part25 * 1.0) + 600.0) / rate.clock)"
+        " if B + 1 > 1 and config.loads == 'tma' else 0.0) + (fitted.nest_launch + 600.0) / rate.clock)"
+    ),
+    terms=(*CHECKPOINTED_CHUNKS_TERMS.items(), *SHARED_TERMS.items(), *SHARED_TERMS_2.items()),
+    legal=(
+        "tile.d <= max(next_power_of_2(D), 16)",
+        "config.warps * gpu.warp_size <= 1024",
+        "gpu.pdl or config.overlap == 'none'",
+        (
+            "config.loads != 'tma' or gpu.capability == 90 and T == 'bf16' and tile.t == 64"
+            " and max(next_power_of_2(D), 16) >= 64 and max(next_power_of_2(E), 16) >= 64 and D % 8 == 0"
+            " and N > 0 and H > 0 and E > 0 and D > 0 and aligned.v and stride1.v == 1"
+            " and describable(256, stride3.v, bytes.v) and stride2.v * bytes.v % 16 == 0"
+            f" and (span.v + 256 * stride3.v) * bytes.v < 17179869184 and {PART_2} and aligned.do"
+            " and stride1.do == 1 and describable(256, stride3.do, bytes.do) and stride2.do * bytes.do % 16 == 0"
+            f" and (span.do + 256 * stride3.do) * bytes.do < 17179869184 and {PART_7} and aligned.g"
+            " and stride1.g == 1 and describable(256, stride3.g, bytes.g) and stride2.g * bytes.g % 16 == 0"
+            f" and (span.g + 256 * stride3.g) * bytes.g < 17179869184 and {PART_6} and aligned.k"
+            " and stride1.k == 1 and describable(256, stride3.k, bytes.k) and stride2.k * bytes.k % 16 == 0"
+            f" and (span.k + 256 * stride3.k) * bytes.k < 17179869184 and {PART_5} and aligned.q"
+            " and stride1.q == 1 and describable(256, stride3.q, bytes.q) and stride2.q * bytes.q % 16 == 0"
+            f" and (span.q + 256 * stride3.q) * bytes.q < 17179869184 and {PART_13} and {PART_14} // {MAX_9} >= 1"
+        ),
+        "config.variant_2 != 'chunked' or max(next_power_of_2(D), 16) <= 256",
+        "config.variant_2 != 'chunked' or max(next_power_of_2(D), 16) * max(tile.e_2, tile.t) <= 65536",
+        "config.variant_2 != 'chunked' or config.warps_2 * gpu.warp_size <= 1024",
+        "config.variant_2 != 'chunked' or gpu.pdl or config.overlap_2 == 'none'",
+        "config.variant_2 != 'chunked_staged' or max(next_power_of_2(D), 16) <= 256",
+        "config.variant_2 != 'chunked_staged' or max(next_power_of_2(D), 16) * max(tile.e_2, tile.t) <= 65536",
+        "config.variant_2 != 'chunked_staged' or config.warps_2 * gpu.warp_size <= 1024",
+        "config.variant_2 != 'chunked_staged' or gpu.pdl or config.overlap_2 == 'none'",
+        (
+            "config.variant_2 != 'chunked_hopper' or max(next_power_of_2(D), 16) <= 256 and gpu.capability == 90"
+            " and bytes_of(T) == 2 and D > 0 and E > 0 and max(cdiv(N, max(B + 1 - 1, 1)), 0) > 0 and D % 8 == 0"
+            " and aligned.do and stride1.do == 1 and describable(256, stride3.do, bytes.do)"
+            " and stride2.do * bytes.do % 16 == 0 and (span.do + 256 * stride3.do) * bytes.do < 17179869184"
+            f" and {PART_7} and {PART_8}"
+        ),
+        (
+            "config.variant_2 != 'chunked_hopper'"
+            f" or config.stages_2 * {PART_12} <= gpu.shared_bytes - 2048 - tile.e_2 // 64 * {PART_11}"
+        ),
+        f"config.variant_2 != 'chunked_hopper' or {MAX_4} <= 1024",
+        "config.variant_2 != 'chunked_hopper' or gpu.pdl or config.overlap_2 == 'none'",
+        (
+            "config.variant_2 != 'chunked_hopper' or config.loads_2 != 'tma' or gpu.capability == 90"
+            " and T == 'bf16' and tile.t == 64 and max(next_power_of_2(D), 16) >= 64 and N > 0 and H > 0"
+            " and D > 0 and aligned.q and stride1.q == 1 and describable(256, stride3.q, bytes.q)"
+            " and stride2.q * bytes.q % 16 == 0 and (span.q + 256 * stride3.q) * bytes.q < 17179869184"
+            f" and {PART_13} and aligned.g and stride1.g == 1 and describable(256, stride3.g, bytes.g)"
+            " and stride2.g * bytes.g % 16 == 0 and (span.g + 256 * stride3.g) * bytes.g < 17179869184"
+            f" and {PART_6} and aligned.k and stride1.k == 1 and describable(256, stride3.k, bytes.k)"
+            " and stride2.k * bytes.k % 16 == 0 and (span.k + 256 * stride3.k) * bytes.k < 17179869184"
+            f" and {PART_5} and 12288 * config.warps_2 // {MAX_8} >= 1"
+        ),
+        "config.variant_2 != 'chunked_hopper' or tile.e_2 == 64 or tile.e_2 == 128",
+        "config.variant_2 != 'chunked_hopper' or config.warps_2 == 4 or config.warps_2 == 8",
+        "config.variant_1 != 'chunked' or max(next_power_of_2(D), 16) <= 256",
+        "config.variant_1 != 'chunked' or max(next_power_of_2(D), 16) * max(tile.e_1, tile.t) <= 65536",
+        "config.variant_1 != 'chunked' or config.warps_1 * gpu.warp_size <= 1024",
+        "config.variant_1 != 'chunked' or gpu.pdl or config.overlap_1 == 'none'",
+        "config.variant_1 != 'chunked_staged' or max(next_power_of_2(D), 16) <= 256",
+        "config.variant_1 != 'chunked_staged' or max(next_power_of_2(D), 16) * max(tile.e_1, tile.t) <= 65536",
+        "config.variant_1 != 'chunked_staged' or config.warps_1 * gpu.warp_size <= 1024",
+        "config.variant_1 != 'chunked_staged' or gpu.pdl or config.overlap_1 == 'none'",
+        (
+            "config.variant_1 != 'chunked_hopper' or max(next_power_of_2(D), 16) <= 256 and gpu.capability == 90"
+            " and bytes_of(T) == 2 and D > 0 and E > 0 and max(cdiv(N, max(B + 1 - 1, 1)), 0) > 0 and D % 8 == 0"
+            " and aligned.v and stride1.v == 1 and describable(256, stride3.v, bytes.v)"
+            f" and stride2.v * bytes.v % 16 == 0 and (span.v + 256 * stride3.v) * bytes.v < 17179869184 and {PART_2}"
+        ),
+        (
+            "config.variant_1 != 'chunked_hopper'"
+            f" or config.stages_1 * {PART_4} <= gpu.shared_bytes - 2048 - tile.e_1 // 64 * 64 *"
+            " max(next_power_of_2(D), 16) * bytes_of(T_OR_F32)"
+        ),
+        f"config.variant_1 != 'chunked_hopper' or {MAX} <= 1024",
+        "config.variant_1 != 'chunked_hopper' or gpu.pdl or config.overlap_1 == 'none'",
+        (
+            "config.variant_1 != 'chunked_hopper' or config.loads_1 != 'tma' or gpu.capability == 90"
+            " and T == 'bf16' and tile.t == 64 and max(next_power_of_2(D), 16) >= 64 and N > 0 and H > 0"
+            " and D > 0 and aligned.k and stride1.k == 1 and describable(256, stride3.k, bytes.k)"
+            " and stride2.k * bytes.k % 16 == 0 and (span.k + 256 * stride3.k) * bytes.k < 17179869184"
+            f" and {PART_5} and aligned.g and stride1.g == 1 and describable(256, stride3.g, bytes.g)"
+            " and stride2.g * bytes.g % 16 == 0 and (span.g + 256 * stride3.g) * bytes.g < 17179869184"
+            f" and {PART_6} and 12288 * config.warps_1 // {MAX_7} >= 1"
+        ),
+        "config.variant_1 != 'chunked_hopper' or tile.e_1 == 64 or tile.e_1 == 128",
+        "config.variant_1 != 'chunked_hopper' or config.warps_1 == 4 or config.warps_1 == 8",
+    ),
+    sensible=(
+        "tile.t <= max(2 * fit(max(cdiv(N, max(B + 1 - 1, 1)), 0), 128), 16)",
+        f"tile.t * {PART} * bytes_of(T) <= gpu.shared_bytes",
+        "config.variant_2 != 'chunked' or tile.e_2 <= max(next_power_of_2(E), 16)",
+        f"config.variant_2 != 'chunked' or tile.t <= {MAX_10}",
+        (
+            "config.variant_2 != 'chunked' or max(next_power_of_2(D), 16) * tile.e_2 + tile.t * (tile.t + tile.e_2) <="
+            " 160 * config.warps_2 * gpu.warp_size"
+        ),
+        (
+            "config.variant_2 != 'chunked' or (config.stages_2 - 1) * tile.t *"
+            " (max(next_power_of_2(D), 16) * 2 + tile.e_2) * bytes_of(T) <= gpu.shared_bytes -"
+            " max(next_power_of_2(D), 16) * tile.e_2 * bytes_of(T)"
+        ),
+        "config.variant_2 != 'chunked' or config.loads_2 == 'pointers'",
+        "config.variant_2 != 'chunked_staged' or tile.e_2 <= max(next_power_of_2(E), 16)",
+        f"config.variant_2 != 'chunked_staged' or tile.t <= {MAX_10}",
+        (
+            "config.variant_2 != 'chunked_staged'"
+            " or max(next_power_of_2(D), 16) * tile.e_2 + tile.t * (tile.t + tile.e_2) <= 160 * config.warps_2 *"
+            " gpu.warp_size"
+        ),
+        (
+            "config.variant_2 != 'chunked_staged'"
+            f" or (config.stages_2 - 1) * tile.t * {PART_10} * bytes_of(T) <= gpu.shared_bytes -"
+            " max(next_power_of_2(D), 16) * tile.e_2 * bytes_of(T)"
+        ),
+        "config.variant_2 != 'chunked_staged' or config.loads_2 == 'pointers'",
+        "config.variant_2 != 'chunked_hopper' or tile.e_2 <= (128 if E > 64 else 64)",
+        "config.variant_2 != 'chunked_hopper' or tile.t == 64 or tile.t <= 32",
+        "config.variant_1 != 'chunked' or tile.e_1 <= max(next_power_of_2(E), 16)",
+        f"config.variant_1 != 'chunked' or tile.t <= {MAX_10}",
+        (
+            "config.variant_1 != 'chunked' or max(next_power_of_2(D), 16) * tile.e_1 + tile.t * (tile.t + tile.e_1) <="
+            " 160 * config.warps_1 * gpu.warp_size"
+        ),
+        (
+            "config.variant_1 != 'chunked' or (config.stages_1 - 1) * tile.t *"
+            " (max(next_power_of_2(D), 16) + tile.e_1) * bytes_of(T) <= gpu.shared_bytes - max(next_power_of_2(D), 16)"
+            " * tile.e_1 * bytes_of(T)"
+        ),
+        "config.variant_1 != 'chunked' or config.loads_1 == 'pointers'",
+        "config.variant_1 != 'chunked_staged' or tile.e_1 <= max(next_power_of_2(E), 16)",
+        f"config.variant_1 != 'chunked_staged' or tile.t <= {MAX_10}",
+        (
+            "config.variant_1 != 'chunked_staged'"
+            " or max(next_power_of_2(D), 16) * tile.e_1 + tile.t * (tile.t + tile.e_1) <= 160 * config.warps_1 *"
+            " gpu.warp_size"
+        ),
+        (
+            "config.variant_1 != 'chunked_staged'"
+            " or (config.stages_1 - 1) * tile.t * (max(next_power_of_2(D), 16) + tile.e_1) * bytes_of(T) <="
+            " gpu.shared_bytes - max(next_power_of_2(D), 16) * tile.e_1 * bytes_of(T)"
+        ),
+        "config.variant_1 != 'chunked_staged' or config.loads_1 == 'pointers'",
+        "config.variant_1 != 'chunked_hopper' or tile.e_1 <= (128 if E > 64 else 64)",
+        "config.variant_1 != 'chunked_hopper' or tile.t == 64 or tile.t <= 32",
+    ),
+    scratch=(
+        runtime.Tensor("s_checkpoints_2", "T_OR_F32", ("N // tile.t + (B + 1 - 1)", "H", "E", "D"), role="scratch"),
+        runtime.Tensor("ds_checkpoints", "T_OR_F32", ("N // tile.t + (B + 1 - 1)", "H", "E", "D"), role="scratch"),
+        runtime.Tensor(
+            "chunk_vectors_chunked_staged_1",
+            "f32",
+            ("N // tile.t + (B + 1 - 1)", "H", MAX, "1"),
+            role="scratch",
+            exists="config.variant_1 == 'chunked_staged'",
+        ),
+        runtime.Tensor(
+            "chunk_key_chunked_staged_1",
+            "T",
+            CHUNK_KEY_CHUNKED_STAGED_1_SHAPE,
+            role="scratch",
+            exists="config.variant_1 == 'chunked_staged'",
+        ),
+        runtime.Tensor(
+            "chunk_vectors_chunked_hopper_1",
+            "f32",
+            ("N // tile.t + (B + 1 - 1)", "H", MAX, "1"),
+            role="scratch",
+            exists="config.variant_1 == 'chunked_hopper'",
+        ),
+        runtime.Tensor(
+            "chunk_key_chunked_hopper_1",
+            "T",
+            CHUNK_KEY_CHUNKED_STAGED_1_SHAPE,
+            role="scratch",
+            exists="config.variant_1 == 'chunked_hopper'",
+        ),
+        runtime.Tensor(
+            "is_redone_chunked_hopper_1",
+            "i32",
+            ("B", "H", "cdiv(E, 64)"),
+            role="scratch",
+            exists="config.variant_1 == 'chunked_hopper'",
+        ),
+        runtime.Tensor(
+            "chunk_vectors_2_chunked_staged_2",
+            "f32",
+            ("N // tile.t + (B + 1 - 1)", "H", MAX_4, "1"),
+            role="scratch",
+            exists="config.variant_2 == 'chunked_staged'",
+        ),
+        runtime.Tensor(
+            "chunk_query_chunked_staged_2",
+            "T",
+            CHUNK_KEY_CHUNKED_STAGED_1_SHAPE,
+            role="scratch",
+            exists="config.variant_2 == 'chunked_staged'",
+        ),
+        runtime.Tensor(
+            "chunk_key_2_chunked_staged_2",
+            "T",
+            CHUNK_KEY_CHUNKED_STAGED_1_SHAPE,
+            role="scratch",
+            exists="config.variant_2 == 'chunked_staged'",
+        ),
+        runtime.Tensor(
+            "chunk_scores_chunked_staged_2",
+            "T",
+            CHUNK_SCORES_CHUNKED_STAGED_2_SHAPE,
+            role="scratch",
+            exists="config.variant_2 == 'chunked_staged'",
+        ),
+        runtime.Tensor(
+            "chunk_vectors_2_chunked_hopper_2",
+            "f32",
+            ("N // tile.t + (B + 1 - 1)", "H", MAX_4, "1"),
+            role="scratch",
+            exists="config.variant_2 == 'chunked_hopper'",
+        ),
+        runtime.Tensor(
+            "chunk_query_chunked_hopper_2",
+            "T",
+            CHUNK_KEY_CHUNKED_STAGED_1_SHAPE,
+            role="scratch",
+            exists="config.variant_2 == 'chunked_hopper'",
+        ),
+        runtime.Tensor(
+            "chunk_key_2_chunked_hopper_2",
+            "T",
+            CHUNK_KEY_CHUNKED_STAGED_1_SHAPE,
+            role="scratch",
+            exists="config.variant_2 == 'chunked_hopper'",
+        ),
+        runtime.Tensor(
+            "chunk_scores_chunked_hopper_2",
+            "T",
+            CHUNK_SCORES_CHUNKED_STAGED_2_SHAPE,
+            role="scratch",
+            exists="config.variant_2 == 'chunked_hopper'",
+        ),
+        runtime.Tensor(
+            "is_redone_2_chunked_hopper_2",
+            "i32",
+            ("B", "H", "cdiv(E, 64)"),
+            role="scratch",
+            exists="config.variant_2 == 'chunked_hopper'",
+        ),
+        runtime.Tensor("is_redone_3", "i32", ("N // tile.t + (B + 1 - 1)", "H"), role="scratch"),
+    ),
+    launches=(
+        runtime.Launch(
+            "gated_linear_attention_backward_s_chunked",
+            programs="tiles(B, 1) * tiles(H, 1) * tiles(E, tile.e_1) if config.variant_1 == 'chunked' else 0",
+            warps="config.warps_1",
+            pdl=PDL,
+            tensors=("k", "v", "g", "cu", "first", "s_checkpoints_2"),
+            scalars=(),
+            values=(
+                "tiles(E, tile.e_1)", "tiles(H, 1)", "E", "D", "tile.t", "N", "B", "dtype(call.int)", "tile.e_1",
+                "divides(tile.e_1, E)", "max(next_power_of_2(D), 16)", f"divides({CDIV_2} * {PART_15}, D)",
+                f"{CDIV_2} * {PART_15} - {PART_15}", f"{CDIV_2} * {PART_15}", "config.overlap_1", "given.first",
+                "tile.t", "config.stages_1", "dtype(T_OR_F32)", "dtype(T)",
+                "'tf32x3' if gpu.capability > 0 else 'ieee'", "gpu.reuses_registers",
+            ),
+        ),
+        runtime.Launch(
+            GATED_LINEAR_ATTENTION_BACKWARD_S_CHUNKED_STAGED_FACTORS_FUNCTION,
+            programs=(
+                "tiles(N // tile.t + (B + 1 - 1), 1) * tiles(H, 1) if config.variant_1 == 'chunked_staged'"
+                " and B + 1 > 1 else 0"
+            ),
+            warps="4",
+            pdl=PDL,
+            tensors=("k", "g", "cu", "chunk_vectors_chunked_staged_1", "chunk_key_chunked_staged_1"),
+            scalars=(),
+            values=VALUES,
+        ),
+        runtime.Launch(
+            "gated_linear_attention_backward_s_chunked_staged",
+            programs="tiles(B, 1) * tiles(H, 1) * tiles(E, tile.e_1) if config.variant_1 == 'chunked_staged' else 0",
+            warps="config.warps_1",
+            pdl=PDL,
+            tensors=(
+                "k", "v", "g", "cu", "first", "s_checkpoints_2", "chunk_vectors_chunked_staged_1",
+                "chunk_key_chunked_staged_1",
+            ),
+            scalars=(),
+            values=(
+                "tiles(E, tile.e_1)", "tiles(H, 1)", "E", "D", "tile.t", "N", "B", "dtype(call.int)", "tile.e_1",
+                "divides(tile.e_1, E)", "max(next_power_of_2(D), 16)", f"divides({CDIV_2} * {PART_15}, D)",
+                f"{CDIV_2} * {PART_15} - {PART_15}", f"{CDIV_2} * {PART_15}", "config.overlap_1", "given.first",
+                "tile.t", "config.stages_1", "dtype(T_OR_F32)", "0", "dtype(T)",
+                "'tf32x3' if gpu.capability > 0 else 'ieee'", "gpu.reuses_registers",
+            ),
+        ),
+        runtime.Launch(
+            GATED_LINEAR_ATTENTION_BACKWARD_S_CHUNKED_STAGED_FACTORS_FUNCTION,
+            programs=(
+                "tiles(N // tile.t + (B + 1 - 1), 1) * tiles(H, 1) if config.variant_1 == 'chunked_hopper'"
+                " and B + 1 > 1 and config.loads_1 != 'tma' else 0"
+            ),
+            warps="4",
+            pdl=PDL,
+            tensors=TENSORS,
+            scalars=(),
+            values=VALUES,
+        ),
+        runtime.Launch(
+            "gated_linear_attention_backward_s_chunked_hopper_factors",
+            programs=(
+                "tiles(N // tile.t + (B + 1 - 1), 1) * tiles(H, 1) if config.variant_1 == 'chunked_hopper'"
+                " and B + 1 > 1 and config.loads_1 == 'tma' else 0"
+            ),
+            warps="config.warps_1",
+            pdl=PDL,
+            tensors=TENSORS,
+            scalars=(),
+            values=(
+                "tiles(H, 1)",
+                "tile.t",
+                "D",
+                "B",
+                "N",
+                "min(8 * config.warps_1, 64) * 4 // config.warps_1",
+                "config.warps_1",
+                "dtype(call.int)",
+                "config.overlap_1",
+                "tile.t",
+                "dtype(T)",
+                f"min(12288 * config.warps_1 // {MAX_7}, max(next_power_of_2(D), 16) // (8 * config.warps_1))",
+                "tile.t",
+                "8 * config.warps_1",
+                "8 * config.warps_1",
+                "max(next_power_of_2(D), 16)",
+                "8 * config.warps_1",
+                "0",
+            ),
+            descriptors=(
+                runtime.Descriptor(
+                    "k",
+                    when="True",
+                    shape=("1073741825", "2147483647", "tile.t", "D"),
+                    strides=STRIDES,
+                    block=("1", "1", "tile.t", "8 * config.warps_1"),
+                    offset="0",
+                ),
+                runtime.Descriptor(
+                    "g",
+                    when="True",
+                    shape=("1073741825", "2147483647", "tile.t", "D"),
+                    strides=STRIDES_2,
+                    block=("1", "1", "tile.t", "8 * config.warps_1"),
+                    offset="0",
+                ),
+            ),
+        ),
+        runtime.Launch(
+            "gated_linear_attention_backward_s_chunked_hopper_chunks",
+            programs="tiles(B, 1) * tiles(H, 1) * tiles(E, tile.e_1) if config.variant_1 == 'chunked_hopper' else 0",
+            warps="4",
+            pdl=PDL,
+            tensors=(
+                "v", "cu", "first", "is_redone_chunked_hopper_1", "chunk_vectors_chunked_hopper_1",
+                "chunk_key_chunked_hopper_1", "s_checkpoints_2",
+            ),
+            scalars=(),
+            values=(
+                "tiles(E, tile.e_1)", "tiles(H, 1)", "tile.t", "E", "D", "N", "H", "dtype(T)", "config.stages_1",
+                "tile.t", "tile.e_1", MAX, "max(next_power_of_2(D), 16)", "tile.e_1 // 64", "dtype(T_OR_F32)", "64",
+                "config.overlap_1", "dtype(call.int)", "tile.t", "tile.e_1", "4", "max(next_power_of_2(D), 16)",
+                "given.first", "0",
+            ),
+            descriptors=(
+                runtime.Descriptor(
+                    "v",
+                    when="True",
+                    shape=("1073741825", "2147483647", "tile.t", "E"),
+                    strides=STRIDES_3,
+                    block=("1", "1", "tile.t", "tile.e_1"),
+                    offset="0",
+                ),
+                runtime.Descriptor(
+                    "chunk_vectors_chunked_hopper_1",
+                    when="True",
+                    shape=("(N // tile.t + (B + 1 - 1)) * H * 4", f"{MAX} // 4"),
+                    strides=(f"{MAX} // 4", "1"),
+                    block=("4", f"{MAX} // 4"),
+                    offset="0",
+                ),
+                runtime.Descriptor(
+                    "chunk_key_chunked_hopper_1",
+                    when="True",
+                    shape=SHAPE,
+                    strides=("max(next_power_of_2(D), 16)", "1"),
+                    block=("tile.t", "max(next_power_of_2(D), 16)"),
+                    offset="0",
+                ),
+                runtime.Descriptor(
+                    "s_checkpoints_2",
+                    when="True",
+                    shape=("(N // tile.t + (B + 1 - 1)) * H", "E", "D"),
+                    strides=("E * D", "D", "1"),
+                    block=("1", "64", "max(next_power_of_2(D), 16)"),
+                    offset="0",
+                ),
+            ),
+            options=(
+                ("maxnreg", "168"),
+            ),
+        ),
+        runtime.Launch(
+            "gated_linear_attention_backward_s_chunked_hopper_redo",
+            programs="tiles(B, 1) * tiles(H, 1) * tiles(E, 64) if config.variant_1 == 'chunked_hopper' else 0",
+            is_rare=True,
+            warps="4",
+            pdl=PDL,
+            tensors=("k", "v", "g", "cu", "first", "is_redone_chunked_hopper_1", "s_checkpoints_2"),
+            scalars=(),
+            values=(
+                "tiles(E, 64)", "tiles(H, 1)", "E", "D", "tile.t", "N", "B", "dtype(call.int)", "64", "divides(64, E)",
+                "max(next_power_of_2(D), 16)", f"divides({CDIV_2} * {PART_15}, D)", f"{CDIV_2} * {PART_15} - {PART_15}",
+                f"{CDIV_2} * {PART_15}", "config.overlap_1", "given.first", "tile.t", "dtype(T_OR_F32)",
+            ),
+        ),
+        runtime.Launch(
+            "gated_linear_attention_backward_ds_chunked",
+            programs="(tiles(B, 1) + 1) * tiles(H, 1) * tiles(E, tile.e_2) if config.variant_2 == 'chunked' else 0",
+            warps="config.warps_2",
+            pdl=PDL_2,
+            tensors=("do", "dlast", "q", "k", "g", "cu", "dv", "dfirst", "ds_checkpoints"),
+            scalars=("scale",),
+            values=(
+                "tiles(E, tile.e_2)", "tiles(H, 1)", "E", "D", "tile.t", "B", "N", "dtype(call.int)", "tile.e_2",
+                "divides(tile.e_2, E)", "max(next_power_of_2(D), 16)", f"divides({CDIV_2} * {PART_15}, D)",
+                f"{CDIV_2} * {PART_15} - {PART_15}", f"{CDIV_2} * {PART_15}", "config.overlap_2", "tile.t", "want_dv",
+                "dtype(T)", "given.dlast", "config.stages_2", "dtype(T_OR_F32)",
+                "'tf32x3' if gpu.capability > 0 else 'ieee'", "gpu.reuses_registers", "given.first and want_dfirst",
+            ),
+        ),
+        runtime.Launch(
+            GATED_LINEAR_ATTENTION_BACKWARD_DS_CHUNKED_STAGED_FACTORS_FUNCTION,
+            programs=(
+                "tiles(N // tile.t + (B + 1 - 1), 1) * tiles(H, 1) if config.variant_2 == 'chunked_staged'"
+                " and B + 1 > 1 else 0"
+            ),
+            warps="4",
+            pdl=PDL_2,
+            tensors=(
+                "q", "k", "g", "cu", "chunk_vectors_2_chunked_staged_2", "chunk_query_chunked_staged_2",
+                "chunk_key_2_chunked_staged_2", "chunk_scores_chunked_staged_2",
+            ),
+            scalars=(),
+            values=VALUES_2,
+        ),
+        runtime.Launch(
+            "gated_linear_attention_backward_ds_chunked_staged",
+            programs=(
+                "(tiles(B, 1) + 1) * tiles(H, 1) * tiles(E, tile.e_2) if config.variant_2 == 'chunked_staged' else 0"
+            ),
+            warps="config.warps_2",
+            pdl=PDL_2,
+            tensors=(
+                "do", "dlast", "q", "k", "g", "cu", "dv", "dfirst", "ds_checkpoints", "chunk_scores_chunked_staged_2",
+                "chunk_query_chunked_staged_2", "chunk_vectors_2_chunked_staged_2", "chunk_key_2_chunked_staged_2",
+            ),
+            scalars=("scale",),
+            values=(
+                "tiles(E, tile.e_2)", "tiles(H, 1)", "E", "D", "tile.t", "B", "N", "dtype(call.int)", "tile.e_2",
+                "divides(tile.e_2, E)", "max(next_power_of_2(D), 16)", f"divides({CDIV_2} * {PART_15}, D)",
+                f"{CDIV_2} * {PART_15} - {PART_15}", f"{CDIV_2} * {PART_15}", "config.overlap_2", "tile.t", "want_dv",
+                "dtype(T)", "given.dlast", "config.stages_2", "dtype(T_OR_F32)",
+                "'tf32x3' if gpu.capability > 0 else 'ieee'", "max(next_power_of_2(D), 16, tile.t)", "0",
+                "gpu.reuses_registers", "given.first and want_dfirst",
+            ),
+        ),
+        runtime.Launch(
+            GATED_LINEAR_ATTENTION_BACKWARD_DS_CHUNKED_STAGED_FACTORS_FUNCTION,
+            programs=(
+                "tiles(N // tile.t + (B + 1 - 1), 1) * tiles(H, 1) if config.variant_2 == 'chunked_hopper'"
+                " and B + 1 > 1 and config.loads_2 != 'tma' else 0"
+            ),
+            warps="4",
+            pdl=PDL_2,
+            tensors=TENSORS_2,
+            scalars=(),
+            values=VALUES_2,
+        ),
+        runtime.Launch(
+            "gated_linear_attention_backward_ds_chunked_hopper_factors",
+            programs=(
+                "tiles(N // tile.t + (B + 1 - 1), 1) * tiles(H, 1) if config.variant_2 == 'chunked_hopper'"
+                " and B + 1 > 1 and config.loads_2 == 'tma' else 0"
+            ),
+            warps="config.warps_2",
+            pdl=PDL_2,
+            tensors=TENSORS_2,
+            scalars=(),
+            values=(
+                "tiles(H, 1)",
+                "D",
+                "tile.t",
+                "B",
+                "N",
+                "min(8 * config.warps_2, 64) * 4 // config.warps_2",
+                "config.warps_2",
+                "dtype(call.int)",
+                "config.overlap_2",
+                "tile.t",
+                "dtype(T)",
+                f"min(12288 * config.warps_2 // {MAX_8}, max(next_power_of_2(D), 16) // (8 * config.warps_2))",
+                "tile.t",
+                "8 * config.warps_2",
+                "8 * config.warps_2",
+                "max(next_power_of_2(D), 16)",
+                f"divides({CDIV_2} * {PART_15}, D)",
+                f"{CDIV_2} * {PART_15} - {PART_15}",
+                f"{CDIV_2} * {PART_15}",
+                "8 * config.warps_2",
+                "0",
+                "'tf32x3' if gpu.capability > 0 else 'ieee'",
+                "max(next_power_of_2(D), 16, tile.t)",
+            ),
+            descriptors=(
+                runtime.Descriptor(
+                    "q",
+                    when="True",
+                    shape=("1073741825", "2147483647", "tile.t", "D"),
+                    strides=STRIDES_4,
+                    block=("1", "1", "tile.t", "8 * config.warps_2"),
+                    offset="0",
+                ),
+                runtime.Descriptor(
+                    "g",
+                    when="True",
+                    shape=("1073741825", "2147483647", "tile.t", "D"),
+                    strides=STRIDES_2,
+                    block=("1", "1", "tile.t", "8 * config.warps_2"),
+                    offset="0",
+                ),
+                runtime.Descriptor(
+                    "k",
+                    when="True",
+                    shape=("1073741825", "2147483647", "tile.t", "D"),
+                    strides=STRIDES,
+                    block=("1", "1", "tile.t", "8 * config.warps_2"),
+                    offset="0",
+                ),
+            ),
+        ),
+        runtime.Launch(
+            "gated_linear_attention_backward_ds_chunked_hopper_chunks",
+            programs="tiles(B, 1) * tiles(H, 1) * tiles(E, tile.e_2) if config.variant_2 == 'chunked_hopper' else 0",
+            warps="4",
+            pdl=PDL_2,
+            tensors=(
+                "do", "dlast", "cu", "dv", "dfirst", "is_redone_2_chunked_hopper_2", "chunk_vectors_2_chunked_hopper_2",
+                "chunk_query_chunked_hopper_2", "chunk_key_2_chunked_hopper_2", "chunk_scores_chunked_hopper_2",
+                "ds_checkpoints",
+            ),
+            scalars=("scale",),
+            values=(
+                "tiles(E, tile.e_2)", "tiles(H, 1)", "tile.t", "E", "D", "N", "H", "dtype(T)", "config.stages_2",
+                "tile.t", "tile.e_2", MAX_4, "max(next_power_of_2(D), 16)", "tile.t", "tile.e_2 // 64", "64",
+                "dtype(T_OR_F32)", "64", "config.overlap_2", "dtype(call.int)", "tile.t", "tile.e_2", "4",
+                "max(next_power_of_2(D), 16)", "given.dlast", "0", "want_dv", "max(next_power_of_2(D), 16, tile.t)",
+                "given.first and want_dfirst",
+            ),
+            descriptors=(
+                runtime.Descriptor(
+                    "do",
+                    when="True",
+                    shape=("1073741825", "2147483647", "tile.t", "E"),
+                    strides=STRIDES_5,
+                    block=("1", "1", "tile.t", "tile.e_2"),
+                    offset="0",
+                ),
+                runtime.Descriptor(
+                    "chunk_vectors_2_chunked_hopper_2",
+                    when="True",
+                    shape=("(N // tile.t + (B + 1 - 1)) * H * 4", f"{MAX_4} // 4"),
+                    strides=(f"{MAX_4} // 4", "1"),
+                    block=("4", f"{MAX_4} // 4"),
+                    offset="0",
+                ),
+                runtime.Descriptor(
+                    "chunk_query_chunked_hopper_2",
+                    when="True",
+                    shape=SHAPE,
+                    strides=("max(next_power_of_2(D), 16)", "1"),
+                    block=("tile.t", "max(next_power_of_2(D), 16)"),
+                    offset="0",
+                ),
+                runtime.Descriptor(
+                    "chunk_key_2_chunked_hopper_2",
+                    when="True",
+                    shape=SHAPE,
+                    strides=("max(next_power_of_2(D), 16)", "1"),
+                    block=("tile.t", "max(next_power_of_2(D), 16)"),
+                    offset="0",
+                ),
+                runtime.Descriptor(
+                    "chunk_scores_chunked_hopper_2",
+                    when="True",
+                    shape=("(N // tile.t + (B + 1 - 1)) * H * tile.t", "tile.t"),
+                    strides=("tile.t", "1"),
+                    block=("tile.t", "tile.t"),
+                    offset="0",
+                ),
+                runtime.Descriptor(
+                    "dv",
+                    when="want_dv",
+                    shape=("1073741825", "2147483647", "tile.t", "E"),
+                    strides=("17179869168 // bytes.dv", "16 // bytes.dv", "stride3.dv", "stride1.dv"),
+                    block=("1", "1", "tile.t", "64"),
+                    offset="0",
+                ),
+                runtime.Descriptor(
+                    "ds_checkpoints",
+                    when="True",
+                    shape=("(N // tile.t + (B + 1 - 1)) * H", "E", "D"),
+                    strides=("E * D", "D", "1"),
+                    block=("1", "64", "max(next_power_of_2(D), 16)"),
+                    offset="0",
+                ),
+            ),
+            options=(
+                ("maxnreg", "168"),
+            ),
+        ),
+        runtime.Launch(
+            "gated_linear_attention_backward_ds_chunked_hopper_redo",
+            programs="(tiles(B, 1) + 1) * tiles(H, 1) * tiles(E, 64) if config.variant_2 == 'chunked_hopper' else 0",
+            is_rare=True,
+            warps="4",
+            pdl=PDL_2,
+            tensors=(
+                "do", "dlast", "q", "k", "g", "cu", "dv", "dfirst", "is_redone_2_chunked_hopper_2", "ds_checkpoints",
+            ),
+            scalars=("scale",),
+            values=(
+                "tiles(E, 64)", "tiles(H, 1)", "E", "D", "tile.t", "B", "N", "dtype(call.int)", "64", "divides(64, E)",
+                "max(next_power_of_2(D), 16)", f"divides({CDIV_2} * {PART_15}, D)", f"{CDIV_2} * {PART_15} - {PART_15}",
+                f"{CDIV_2} * {PART_15}", "config.overlap_2", "tile.t", "want_dv", "dtype(T)", "given.dlast",
+                "dtype(T_OR_F32)", "given.first and want_dfirst",
+            ),
+        ),
+        runtime.Launch(
+            "gated_linear_attention_backward_checkpointed_chunks_chunks",
+            programs="tiles(N // tile.t + (B + 1 - 1), 1) * tiles(H, 1) if B + 1 > 1 and config.loads != 'tma' else 0",
+            warps="config.warps",
+            pdl=PDL_3,
+            tensors=(
+                "do", "q", "k", "v", "g", "cu", "dq", "dk", "dg", "s_checkpoints_2", "ds_checkpoints", "is_redone_3",
+            ),
+            scalars=("scale",),
+            values=(
+                "tiles(H, 1)", "E", "D", "tile.t", "B", "N", "dtype(call.int)", "max(next_power_of_2(E), 16)",
+                f"divides({CDIV_4} * {PART_16}, E)", f"{CDIV_4} * {PART_16} - {PART_16}", f"{CDIV_4} * {PART_16}",
+                "config.overlap", "tile.t", "'tf32x3' if gpu.capability > 0 else 'ieee'", "dtype(T)",
+                "max(next_power_of_2(D), 16)", "tile.d", "want_dq", "want_dk", "want_dg",
+            ),
+        ),
+        runtime.Launch(
+            "gated_linear_attention_backward_checkpointed_chunks_chunks_2",
+            programs="tiles(N // tile.t + (B + 1 - 1), 1) * tiles(H, 1) if B + 1 > 1 and config.loads == 'tma' else 0",
+            warps="8",
+            pdl=PDL_3,
+            tensors=TENSORS_3,
+            scalars=("scale",),
+            values=(
+                "tiles(H, 1)",
+                "E",
+                "tile.t",
+                "D",
+                "B",
+                "N",
+                "H",
+                "min(max(next_power_of_2(D), 16), 64) * 4 // 8",
+                "8",
+                "dtype(call.int)",
+                "max(next_power_of_2(E), 16)",
+                f"divides({CDIV_4} * {PART_16}, E)",
+                f"{CDIV_4} * {PART_16} - {PART_16}",
+                f"{CDIV_4} * {PART_16}",
+                "config.overlap",
+                "tile.t",
+                "dtype(T)",
+                "tile.t",
+                "max(next_power_of_2(E), 16)",
+                f"min({PART_14} // {MAX_9}, max(next_power_of_2(D), 16) // min(max(next_power_of_2(D), 16), 64))",
+                "min(max(next_power_of_2(D), 16), 64)",
+                "dtype(T_OR_F32)",
+                "max(next_power_of_2(E), 16)",
+                "min(max(next_power_of_2(D), 16), 64)",
+                "max(next_power_of_2(D), 16)",
+                "min(max(next_power_of_2(D), 16), 64)",
+                "want_dq",
+                "want_dk",
+                "want_dg",
+            ),
+            descriptors=(
+                runtime.Descriptor(
+                    "v",
+                    when="True",
+                    shape=("1073741825", "2147483647", "tile.t", "E"),
+                    strides=STRIDES_3,
+                    block=BLOCK,
+                    offset="0",
+                ),
+                runtime.Descriptor(
+                    "do",
+                    when="True",
+                    shape=("1073741825", "2147483647", "tile.t", "E"),
+                    strides=STRIDES_5,
+                    block=BLOCK,
+                    offset="0",
+                ),
+                runtime.Descriptor(
+                    "g",
+                    when="True",
+                    shape=("1073741825", "2147483647", "tile.t", "D"),
+                    strides=STRIDES_2,
+                    block=BLOCK_2,
+                    offset="0",
+                ),
+                runtime.Descriptor(
+                    "k",
+                    when="True",
+                    shape=("1073741825", "2147483647", "tile.t", "D"),
+                    strides=STRIDES,
+                    block=BLOCK_2,
+                    offset="0",
+                ),
+                runtime.Descriptor(
+                    "q",
+                    when="True",
+                    shape=("1073741825", "2147483647", "tile.t", "D"),
+                    strides=STRIDES_4,
+                    block=BLOCK_2,
+                    offset="0",
+                ),
+                runtime.Descriptor(
+                    "s_checkpoints_2",
+                    when="True",
+                    shape=("(N // tile.t + (B + 1 - 1)) * H", "E", "D"),
+                    strides=("E * D", "D", "1"),
+                    block=BLOCK_3,
+                    offset="0",
+                ),
+                runtime.Descriptor(
+                    "ds_checkpoints",
+                    when="True",
+                    shape=("(N // tile.t + (B + 1 - 1)) * H", "E", "D"),
+                    strides=("E * D", "D", "1"),
+                    block=BLOCK_3,
+                    offset="0",
+                ),
+            ),
+        ),
+        runtime.Launch(
+            "gated_linear_attention_backward_checkpointed_chunks_redo",
+            programs="(tiles(B, 1) + 1) * tiles(H, 1)",
+            checkers=f"tiles(B + 1, 2 * {FIT} * gpu.warp_size)",
+            is_rare=True,
+            warps=FIT,
+            pdl=PDL_3,
+            tensors=TENSORS_3,
+            scalars=("scale",),
+            values=(
+                "tiles(H, 1)", "D", "E", "tile.t", f"tiles(B + 1, 2 * {FIT} * gpu.warp_size)", "B + 1", "N", "B",
+                "dtype(call.int)", "config.overlap", f"2 * {FIT} * gpu.warp_size", "max(next_power_of_2(D), 16)",
+                f"divides({CDIV_2} * {PART_15}, D)", f"{CDIV_2} * {PART_15} - {PART_15}", f"{CDIV_2} * {PART_15}",
+                "max(next_power_of_2(E), 16)", f"divides({CDIV_4} * {PART_16}, E)", f"{CDIV_4} * {PART_16} - {PART_16}",
+                f"{CDIV_4} * {PART_16}", "want_dq", "dtype(T)", "want_dk", "want_dg", "tile.t",
+            ),
+            options=OPTIONS,
+        ),
+    ),
+)
+PART_17 = (
+    "(6 if N >> 11 >= B + 1 - 1 and D >= 64 and E >= 64 else 5 if N >> 9 >= B + 1 - 1 and D >= 32 and E >= 32"
+    " else 4 if N >> 7 >= B + 1 - 1 else 3 if N >> 5 >= B + 1 - 1 else 2)"
+)
+CDIV_5 = "cdiv(cdiv(estimate.part3_scan_1, tile.t_1), split.t_1)"
+ESTIMATE_PART9_LOOP_HOPPER_1 = "max(32.0 / float(4 * next_power_of_2(E)), 1.0)"
+PART_18 = "(not want_dv or stride1.dv == 1 and aligned.dv > 0)"
+FLOAT_6 = "float(cdiv(estimate.part6_tokens_flat_2, gpu.sms))"
+ESTIMATE_PART23_TOKENS_FLAT_2 = "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"
+ESTIMATE_PART5_TOKENS_2 = "float(max(E, 1)) / float(cdiv(max(E, 1), tile.e_2))"
+ESTIMATE_PART6_TOKENS_2 = "float(max(H, 1)) / float(cdiv(max(H, 1), tile.h_2))"
+ESTIMATE_PART9_TOKENS_2 = (
+    "gcd(16, E, stride3.readout, stride2.readout, stride3.dv if want_dv else 0, stride2.dv if want_dv else 0)"
+)
+ESTIMATE_PART21_TOKENS_2 = "gcd(16, stride3.dv if want_dv else 0, stride1.dv if want_dv else 0, H)"
+ESTIMATE_PART22_TOKENS_2 = "gcd(16, stride3.dv if want_dv else 0, stride2.dv if want_dv else 0, E)"
+CDIV_6 = "cdiv(tile.e_2 * tile.h_2 * tile.t_2, config.warps_2 * gpu.warp_size)"
+ESTIMATE_PART7_SEGMENTS_2 = (
+    "gcd(16, B + 1, E, stride3.readout, stride2.readout, stride3.dv if want_dv else 0, stride2.dv if want_dv else 0)"
+)
+FLOAT_7 = "float(cdiv(estimate.part2_segments_2, tile.t_2))"
+ESTIMATE_PART17_SEGMENTS_2 = "gcd(16, stride2.dv if want_dv else 0, stride1.dv if want_dv else 0)"
+PART_19 = "(0.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"
+CDIV_7 = "cdiv(cdiv(estimate.part2_looped_2, tile.t_2), split.t_2)"
+SHARED_TERMS_3 = {
+    "aligned.s_checkpoints": "True",
+    "bytes.s_checkpoints": "4",
+    "stride4.s_checkpoints": f"H * D * E if (N >> {PART_17}) + (B + 1 - 1) > 1 else 0",
+    "stride3.s_checkpoints": "D * E if H > 1 else 0",
+    "stride2.s_checkpoints": "E if D > 1 else 0",
+    "stride1.s_checkpoints": "1 if E > 1 else 0",
+    "span.s_checkpoints": f"((N >> {PART_17}) + (B + 1 - 1)) * H * D * E",
+    "aligned.readout": "True",
+    "bytes.readout": "4",
+    "stride3.readout": "H * E if N > 1 else 0",
+    "stride2.readout": "E if H > 1 else 0",
+    "stride1.readout": "1 if E > 1 else 0",
+    "span.readout": "N * H * E",
+    "aligned.s_chunk": "True",
+    "bytes.s_chunk": "4",
+    "stride5.s_chunk": f"B * H * D * E if 1 << {PART_17} > 1 else 0",
+    "stride4.s_chunk": "H * D * E if B > 1 else 0",
+    "stride3.s_chunk": "D * E if H > 1 else 0",
+    "stride2.s_chunk": "E if D > 1 else 0",
+    "stride1.s_chunk": "1 if E > 1 else 0",
+    "span.s_chunk": f"(1 << {PART_17}) * B * H * D * E",
+    "launch.elements_scan_1": "tile.t_1 * tile.d_1 * tile.e_1",
+    "estimate.part0_scan_1": "4 * min(B, B + 1)",
+    "estimate.part1_scan_1": "B * H * D * E",
+    "estimate.part2_scan_1": "4 * estimate.part1_scan_1 if given.first else 0",
+    "estimate.part3_scan_1": "max(cdiv(N, max(B + 1 - 1, 1)), 0)",
+    "estimate.part4_scan_1": "min(B * H * D * estimate.part3_scan_1, N * H * D)",
+    "estimate.part5_scan_1": "bytes_of(T) * min(B * H * E * estimate.part3_scan_1, N * H * E)",
+    "estimate.part6_scan_1": (
+        "estimate.part0_scan_1 + estimate.part2_scan_1 + estimate.part0_scan_1 + 4 * estimate.part4_scan_1 +"
+        " bytes_of(T) * estimate.part4_scan_1 + estimate.part5_scan_1"
+    ),
+    "estimate.part7_scan_1": (
+        "float(estimate.part0_scan_1 * tiles(H, 1) * tiles(D, tile.d_1) * tiles(E, tile.e_1)) * 8.0"
+    ),
+    "estimate.part8_scan_1": "max(32.0 / float(4 * tile.e_1), 1.0)",
+    "estimate.part9_scan_1": (
+        "0.0 + estimate.part7_scan_1 + float(estimate.part2_scan_1) * estimate.part8_scan_1 + estimate.part7_scan_1 +"
+        " float(4 * estimate.part4_scan_1 * tiles(E, tile.e_1)) * max(32.0 / float(4 * tile.d_1), 1.0) +"
+        " float(bytes_of(T) * estimate.part4_scan_1 * tiles(E, tile.e_1)) *"
+        " max(32.0 / float(bytes_of(T) * tile.d_1), 1.0) + float(estimate.part5_scan_1 * tiles(D, tile.d_1)) *"
+        " max(32.0 / float(bytes_of(T) * tile.e_1), 1.0)"
+    ),
+    "estimate.part10_scan_1": (
+        "cdiv(tiles(B, 1) * tiles(H, 1) * tiles(D, tile.d_1) * tiles(E, tile.e_1) * tiles(split.t_1, 1), gpu.sms)"
+    ),
+    "estimate.part11_scan_1": (
+        "32.0 + float(4 * tile.t_1 * tile.d_1 * tile.e_1) / float(config.warps_1 * gpu.warp_size)"
+    ),
+    "estimate.part12_scan_1": (
+        "(float(5 * max(tile.t_1, config.warps_1 * gpu.warp_size) + 10 *"
+        " max(tile.d_1 * tile.t_1, config.warps_1 * gpu.warp_size) + 2 *"
+        " max(tile.d_1 * tile.e_1 * tile.t_1, config.warps_1 * gpu.warp_size) +"
+        " max(tile.e_1 * tile.t_1, config.warps_1 * gpu.warp_size) + 56 * tile.t_1 * tile.d_1 * tile.e_1) *"
+        " fitted.scan_tiles_issue + 4.0 * max(estimate.part11_scan_1 - 255.0, 0.0) *"
+        " float(config.warps_1 * gpu.warp_size)) / rate.lanes"
+    ),
+    "estimate.part13_scan_1": (
+        f"float(estimate.part10_scan_1 * {CDIV_5}) * (estimate.part12_scan_1 + 0.0 / rate.mma) / rate.clock"
+    ),
+    "estimate.part14_scan_1": (
+        "max(float(estimate.part10_scan_1) / max(min(min(rate.registers /"
+        " (min(estimate.part11_scan_1, 255.0) * float(config.warps_1 * gpu.warp_size)), rate.threads /"
+        " float(config.warps_1 * gpu.warp_size)), 32.0), 1.0), 1.0 + log(float(max(B, 1))) / 2.0) *"
+        f" (float({CDIV_5}) * ((600.0 / float(config.stages_1) + 200.0 + 0.0) * fitted.scan_tiles_latency + 0.0 /"
+        " rate.mma + estimate.part12_scan_1 * max(4.0 / float(config.warps_1), 1.0)) + 600.0) / rate.clock"
+    ),
+    "estimate.part15_scan_1": f"((N >> {PART_17}) + (B + 1 - 1)) * H",
+    "estimate.part16_scan_1": "4 * min(estimate.part1_scan_1 * estimate.part3_scan_1, estimate.part15_scan_1 * D * E)",
+    "estimate.part17_scan_1": (
+        "4.0 * min(float(B * H) * float(D) * float(E) * float(estimate.part3_scan_1), float(estimate.part15_scan_1) *"
+        " float(D) * float(E))"
+    ),
+    "fitted.scan_tiles_issue": "0.972",
+    "fitted.scan_tiles_latency": "1.34",
+    "launch.elements_loop_1": "tile.d_1 * tile.e_1",
+    "estimate.part0_loop_1": "4 * min(B, B + 1)",
+    "estimate.part1_loop_1": "B * H * D * E",
+    "estimate.part2_loop_1": "4 * estimate.part1_loop_1 if given.first else 0",
+    "estimate.part3_loop_1": "max(cdiv(N, max(B + 1 - 1, 1)), 0)",
+    "estimate.part4_loop_1": "min(B * H * D * estimate.part3_loop_1, N * H * D)",
+    "estimate.part5_loop_1": "bytes_of(T) * min(B * H * E * estimate.part3_loop_1, N * H * E)",
+    "estimate.part6_loop_1": f"((N >> {PART_17}) + (B + 1 - 1)) * H",
+    "estimate.part7_loop_1": "4 * min(estimate.part1_loop_1 * estimate.part3_loop_1, estimate.part6_loop_1 * D * E)",
+    "estimate.part8_loop_1": (
+        "float(estimate.part0_loop_1 * tiles(H, 1) * tiles(D, tile.d_1) * tiles(E, tile.e_1)) * 8.0"
+    ),
+    "estimate.part9_loop_1": "max(32.0 / float(4 * tile.e_1), 1.0)",
+    "estimate.part10_loop_1": (
+        "4.0 * min(float(B * H) * float(D) * float(E) * float(estimate.part3_loop_1), float(estimate.part6_loop_1) *"
+        " float(D) * float(E))"
+    ),
+    "estimate.part11_loop_1": "cdiv(tiles(B, 1) * tiles(H, 1) * tiles(D, tile.d_1) * tiles(E, tile.e_1), gpu.sms)",
+    "estimate.part12_loop_1": "32.0 + float(3 * tile.d_1 * tile.e_1) / float(config.warps_1 * gpu.warp_size)",
+    "estimate.part13_loop_1": (
+        "(float(5 * max(1, config.warps_1 * gpu.warp_size) + 10 * max(tile.d_1, config.warps_1 * gpu.warp_size) + 2 *"
+        " max(tile.d_1 * tile.e_1, config.warps_1 * gpu.warp_size) + max(tile.e_1, config.warps_1 * gpu.warp_size)) *"
+        " fitted.scan_loop_issue + 4.0 * max(estimate.part12_loop_1 - 255.0, 0.0) *"
+        " float(config.warps_1 * gpu.warp_size)) / rate.lanes"
+    ),
+    "estimate.part0_loop_hopper_1": "4 * min(B, B + 1)",
+    "estimate.part1_loop_hopper_1": "B * H * D * E",
+    "estimate.part2_loop_hopper_1": "4 * estimate.part1_loop_hopper_1 if given.first else 0",
+    "estimate.part3_loop_hopper_1": "max(cdiv(N, max(B + 1 - 1, 1)), 0)",
+    "estimate.part4_loop_hopper_1": "min(B * H * D * estimate.part3_loop_hopper_1, N * H * D)",
+    "estimate.part5_loop_hopper_1": "bytes_of(T) * min(B * H * E * estimate.part3_loop_hopper_1, N * H * E)",
+    "estimate.part6_loop_hopper_1": f"((N >> {PART_17}) + (B + 1 - 1)) * H",
+    "estimate.part7_loop_hopper_1": (
+        "4 * min(estimate.part1_loop_hopper_1 * estimate.part3_loop_hopper_1, estimate.part6_loop_hopper_1 * D * E)"
+    ),
+    "estimate.part8_loop_hopper_1": "float(estimate.part0_loop_hopper_1 * tiles(H, 1) * tiles(D, tile.d_1)) * 8.0",
+    "estimate.part9_loop_hopper_1": ESTIMATE_PART9_LOOP_HOPPER_1,
+    "estimate.part10_loop_hopper_1": "float(B * H) * float(D)",
+    "estimate.part11_loop_hopper_1": (
+        "4.0 * min(estimate.part10_loop_hopper_1 * float(estimate.part3_loop_hopper_1), float(N * H) * float(D))"
+    ),
+    "estimate.part12_loop_hopper_1": (
+        "4.0 * min(estimate.part10_loop_hopper_1 * float(E) * float(estimate.part3_loop_hopper_1),"
+        " float(estimate.part6_loop_hopper_1) * float(D) * float(E))"
+    ),
+    "estimate.part13_loop_hopper_1": "cdiv(tiles(B, 1) * tiles(H, 1) * tiles(D, tile.d_1), gpu.sms)",
+    "estimate.part14_loop_hopper_1": "max(tile.d_1 * lanes.e_1, config.warps_1 * gpu.warp_size)",
+    "estimate.part15_loop_hopper_1": (
+        "32.0 + 1.5 * float(tile.d_1) * float(next_power_of_2(E)) * 1.0 / float(config.warps_1 * gpu.warp_size)"
+    ),
+    "estimate.part16_loop_hopper_1": (
+        "((float(5 * max(1, config.warps_1 * gpu.warp_size) + 2 *"
+        " max(next_power_of_2(E) * tile.d_1, config.warps_1 * gpu.warp_size) + tile.d_1 * 10 + next_power_of_2(E) + 2"
+        " * estimate.part14_loop_hopper_1 + config.warps_1 * gpu.warp_size * cdiv(next_power_of_2(E), 4 * lanes.e_1))"
+        " + 2.0 * (log2(float(lanes.e_1)) * 0.0) * float(estimate.part14_loop_hopper_1) - 0.0) *"
+        " fitted.scan_hopper_loop_issue + 4.0 * max(estimate.part15_loop_hopper_1 - 255.0, 0.0) *"
+        " float(config.warps_1 * gpu.warp_size)) / rate.lanes"
+    ),
+    "fitted.scan_hopper_loop_latency": "1.5",
+    "fitted.scan_hopper_loop_issue": "1.5",
+    "estimate.part4": "min(B * H * E * estimate.part3, N * H * E)",
+    "estimate.part6": (
+        "6 if N >> 11 >= B + 1 - 1 and D >= 64 and E >= 64 else 5 if N >> 9 >= B + 1 - 1 and D >= 32 and E >= 32"
+        " else 4 if N >> 7 >= B + 1 - 1 else 3 if N >> 5 >= B + 1 - 1 else 2"
+    ),
+    "estimate.part8": "4 * min(estimate.part1 * estimate.part3, estimate.part7 * D * E)",
+    "launch.elements_tokens_flat_2": "tile.t_h_e_2",
+    "estimate.part0_tokens_flat_2": "float(min(1, B + 1) * 4)",
+    "estimate.part1_tokens_flat_2": "float(N * H * E * 4)",
+    "estimate.part2_tokens_flat_2": "gcd(16, N * H * E)",
+    "estimate.part3_tokens_flat_2": "16 // min(4, bytes_of(T))",
+    "estimate.part4_tokens_flat_2": "N * H * E > 0",
+    "estimate.part5_tokens_flat_2": (
+        "estimate.part3_tokens_flat_2 if estimate.part2_tokens_flat_2 < estimate.part3_tokens_flat_2"
+        " and tile.t_h_e_2 >= 512 and estimate.part4_tokens_flat_2 and stride1.readout == 1"
+        f" and aligned.readout > 0 and {PART_18} else 1"
+    ),
+    "estimate.part6_tokens_flat_2": "tiles(N * H * E + (estimate.part5_tokens_flat_2 - 1), tile.t_h_e_2)",
+    "estimate.part7_tokens_flat_2": "max(float(N * H) * float(E), 1.0)",
+    "estimate.part8_tokens_flat_2": "max(N * H * E, 1)",
+    "estimate.part9_tokens_flat_2": (
+        "(estimate.part7_tokens_flat_2 if abs(estimate.part7_tokens_flat_2) >= 4.611686018427388e+18"
+        " else float(estimate.part8_tokens_flat_2)) / float(cdiv(estimate.part8_tokens_flat_2, tile.t_h_e_2))"
+    ),
+    "estimate.part10_tokens_flat_2": (
+        "min(max(1 if estimate.part5_tokens_flat_2 > 1 else 0 if stride1.readout == 1"
+        " and (not want_dv or stride1.dv == 1) and estimate.part4_tokens_flat_2 and N * H * E % 2 == 1"
+        " else estimate.part2_tokens_flat_2, 1) if estimate.part2_tokens_flat_2 < 16"
+        " else estimate.part2_tokens_flat_2, 16)"
+    ),
+    "estimate.part11_tokens_flat_2": (
+        "max(min(min(estimate.part10_tokens_flat_2, 4) if stride1.readout == 1 else 1, tile.t_h_e_2),"
+        " min(estimate.part5_tokens_flat_2, 4))"
+    ),
+    "estimate.part12_tokens_flat_2": (
+        "max(min(estimate.part11_tokens_flat_2, tile.t_h_e_2 // (config.warps_2 * gpu.warp_size)), 1)"
+    ),
+    "estimate.part13_tokens_flat_2": (
+        "cdiv(tile.t_h_e_2, min(config.warps_2 * gpu.warp_size, cdiv(tile.t_h_e_2, estimate.part12_tokens_flat_2)))"
+    ),
+    "estimate.part14_tokens_flat_2": (
+        "16.0 + (0.0 + fitted.nest_scalar_registers * 1.0 +"
+        " (1.0 if estimate.part11_tokens_flat_2 > 1 else fitted.nest_scalar_registers) *"
+        " float(estimate.part13_tokens_flat_2) + 0.0 + fitted.nest_registers *"
+        " float(max(1, estimate.part13_tokens_flat_2))) + 1.0"
+    ),
+    "estimate.part15_tokens_flat_2": (
+        "min(min(estimate.part14_tokens_flat_2, 255.0), rate.registers / float(config.warps_2 * gpu.warp_size))"
+    ),
+    "estimate.part16_tokens_flat_2": (
+        "(0.0 + 1.0 * (0.0 + 4.0 * (1.0 + fitted.nest_load_run / 4.0) *"
+        " (fitted.nest_l1_hit if estimate.part0_tokens_flat_2 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 + 1.0 *"
+        " estimate.part9_tokens_flat_2 * 4.0 *"
+        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part9_tokens_flat_2 if stride1.readout == 1 else 1.0) *"
+        " 4.0)) * 1.0 / 1.0 + (1.0 * estimate.part9_tokens_flat_2 * float(bytes_of(T)) *"
+        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part9_tokens_flat_2 if stride1.dv == 1 else 1.0) *"
+        " float(bytes_of(T)))) if want_dv else 0.0)) + fitted.nest_spill_bytes *"
+        " ((estimate.part14_tokens_flat_2 - estimate.part15_tokens_flat_2) * float(config.warps_2 * gpu.warp_size) *"
+        " 1.0)) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part17_tokens_flat_2": f"{FLOAT_6} * estimate.part16_tokens_flat_2 / rate.clock",
+    "estimate.part18_tokens_flat_2": (
+        "fitted.nest_peeled * float(estimate.part13_tokens_flat_2) if estimate.part5_tokens_flat_2 > 1 else 0.0"
+    ),
+    "estimate.part19_tokens_flat_2": (
+        "max(min(min(estimate.part10_tokens_flat_2, 16 // bytes_of(T)) if stride1.dv == 1 else 1, tile.t_h_e_2),"
+        " min(estimate.part5_tokens_flat_2, 16 // bytes_of(T)))"
+    ),
+    "estimate.part20_tokens_flat_2": (
+        "fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue *"
+        " float(estimate.part13_tokens_flat_2 * (1 + (22 if want_dv else 0)) + 1) +"
+        " (0.0 + fitted.nest_access * 1.0 / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part13_tokens_flat_2, estimate.part11_tokens_flat_2)) +"
+        " estimate.part18_tokens_flat_2) / 1.0 +"
+        " ((fitted.nest_access * float(cdiv(estimate.part13_tokens_flat_2, estimate.part19_tokens_flat_2)) +"
+        " estimate.part18_tokens_flat_2 + (0.0"
+        " if min(estimate.part19_tokens_flat_2, cdiv(tile.t_h_e_2, config.warps_2 * gpu.warp_size)) =="
+        " estimate.part12_tokens_flat_2 else fitted.nest_conversion + fitted.nest_converted *"
+        " float(estimate.part13_tokens_flat_2))) / 1.0 if want_dv else 0.0)) + 0.0 + 0.0))"
+    ),
+    "estimate.part21_tokens_flat_2": (
+        "float(cdiv(estimate.part6_tokens_flat_2, gpu.sms) * config.warps_2 * gpu.warp_size) *"
+        " estimate.part20_tokens_flat_2 / rate.lanes / rate.clock"
+    ),
+    "estimate.part22_tokens_flat_2": (
+        f"max({FLOAT_6} / max(min(min(min(rate.registers / estimate.part15_tokens_flat_2, rate.threads) /"
+        " float(config.warps_2 * gpu.warp_size), float(gpu.shared_bytes) /"
+        " max(0.0 * (4.0 + 1.0 * estimate.part9_tokens_flat_2 * 4.0), 1.0)), 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part23_tokens_flat_2": ESTIMATE_PART23_TOKENS_FLAT_2,
+    "estimate.part24_tokens_flat_2": "float(estimate.part6_tokens_flat_2) * fitted.nest_dispatch / rate.clock",
+    "fitted.nest_warp_start": "4.06",
+    "fitted.nest_dram": "1.08",
+    "fitted.nest_l2_share": "0.305",
+    "fitted.nest_l2_bypassed": "1.85",
+    "fitted.nest_memory_latency": "169.0",
+    "fitted.nest_shuffle_latency": "9.58",
+    "fitted.nest_instruction_latency": "2.87",
+    "fitted.nest_queueing": "126.0",
+    "fitted.nest_not_overlapped": "0.0927",
+    "fitted.nest_scalar_registers": "1.6",
+    "fitted.nest_registers": "1.03",
+    "fitted.nest_load_run": "52.6",
+    "fitted.nest_l1_hit": "0.235",
+    "fitted.nest_store_run": "143.0",
+    "fitted.nest_spill_bytes": "5.32",
+    "fitted.nest_sm_bytes": "48.1",
+    "fitted.nest_peeled": "6.42",
+    "fitted.nest_prologue": "40.1",
+    "fitted.nest_issue": "0.414",
+    "fitted.nest_access": "7.56",
+    "fitted.nest_conversion": "8.58",
+    "fitted.nest_converted": "1.04",
+    "fitted.nest_pipelined": "0.837",
+    "fitted.nest_dispatch": "1.96",
+    "launch.elements_tokens_2": "tile.t_2 * tile.h_2 * tile.e_2",
+    "estimate.part0_tokens_2": "float(min(1, B + 1) * 4)",
+    "estimate.part1_tokens_2": "min(H * E * N, N * H * E)",
+    "estimate.part2_tokens_2": "16 // min(4, bytes_of(T))",
+    "estimate.part3_tokens_2": (
+        "estimate.part2_tokens_2 if gcd(16, E, stride3.readout, stride2.readout) < estimate.part2_tokens_2"
+        " and tile.e_2 >= 512 and E > 0 and stride1.readout == 1 and aligned.readout > 0 and stride3.readout >= 0"
+        " and stride2.readout >= 0 and (not want_dv or stride1.dv == 1 and aligned.dv > 0"
+        " and (stride3.dv if want_dv else 0) >= 0"
+        " and (stride3.dv if want_dv else 0) % estimate.part2_tokens_2 == stride3.readout % estimate.part2_tokens_2"
+        " and (stride2.dv if want_dv else 0) >= 0"
+        " and (stride2.dv if want_dv else 0) % estimate.part2_tokens_2 == stride2.readout % estimate.part2_tokens_2)"
+        " else 1"
+    ),
+    "estimate.part4_tokens_2": (
+        "tiles(N, tile.t_2) * tiles(H, tile.h_2) * tiles(E + (estimate.part3_tokens_2 - 1), tile.e_2)"
+    ),
+    "estimate.part5_tokens_2": ESTIMATE_PART5_TOKENS_2,
+    "estimate.part6_tokens_2": ESTIMATE_PART6_TOKENS_2,
+    "estimate.part7_tokens_2": "float(max(N, 1)) / float(cdiv(max(N, 1), tile.t_2))",
+    "estimate.part8_tokens_2": "1.0 * estimate.part5_tokens_2 * estimate.part6_tokens_2 * estimate.part7_tokens_2",
+    "estimate.part9_tokens_2": ESTIMATE_PART9_TOKENS_2,
+    "estimate.part10_tokens_2": (
+        "max(1 if estimate.part3_tokens_2 > 1 else 0 if stride1.readout == 1 and (not want_dv or stride1.dv == 1)"
+        " and E > 0 and E % 2 == 1 else estimate.part9_tokens_2 if estimate.part9_tokens_2 < 16 else 1, 1)"
+    ),
+    "estimate.part11_tokens_2": (
+        "max(min(min(estimate.part10_tokens_2 if gcd(16, stride2.readout, stride1.readout, N) < 16"
+        " else gcd(16, stride2.readout, stride1.readout, N), 16, 4) if stride3.readout == 1 else 1, tile.t_2),"
+        " min(min(estimate.part10_tokens_2 if gcd(16, stride3.readout, stride1.readout, H) < 16"
+        " else gcd(16, stride3.readout, stride1.readout, H), 16, 4) if stride2.readout == 1 else 1, tile.h_2),"
+        " min(min(estimate.part10_tokens_2 if gcd(16, stride3.readout, stride2.readout, E) < 16"
+        " else gcd(16, stride3.readout, stride2.readout, E), 16, 4) if stride1.readout == 1 else 1, tile.e_2),"
+        " min(estimate.part3_tokens_2, 4))"
+    ),
+    "estimate.part12_tokens_2": (
+        "max(min(estimate.part11_tokens_2, tile.t_2 * tile.h_2 * tile.e_2 // (config.warps_2 * gpu.warp_size)), 1)"
+    ),
+    "estimate.part13_tokens_2": (
+        "cdiv(tile.t_2, min(tile.t_2, cdiv(config.warps_2 * gpu.warp_size * estimate.part12_tokens_2, tile.h_2 *"
+        " tile.e_2)))"
+    ),
+    "estimate.part14_tokens_2": (
+        "cdiv(tile.e_2, min(config.warps_2 * gpu.warp_size, cdiv(tile.e_2, estimate.part12_tokens_2))) *"
+        " cdiv(tile.h_2, min(tile.h_2, cdiv(config.warps_2 * gpu.warp_size * estimate.part12_tokens_2, tile.e_2))) *"
+        " estimate.part13_tokens_2"
+    ),
+    "estimate.part15_tokens_2": (
+        "16.0 + (0.0 + fitted.nest_scalar_registers * 1.0 +"
+        " (1.0 if estimate.part11_tokens_2 > 1 else fitted.nest_scalar_registers) * float(estimate.part14_tokens_2) +"
+        " 0.0 + fitted.nest_registers * float(max(1, estimate.part14_tokens_2))) + 1.0"
+    ),
+    "estimate.part16_tokens_2": (
+        "min(min(estimate.part15_tokens_2, 255.0), rate.registers / float(config.warps_2 * gpu.warp_size))"
+    ),
+    "estimate.part17_tokens_2": (
+        "(0.0 + 1.0 * (0.0 + 4.0 * (1.0 + fitted.nest_load_run / 4.0) *"
+        " (fitted.nest_l1_hit if estimate.part0_tokens_2 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
+        " estimate.part8_tokens_2 * 4.0 * (1.0 + fitted.nest_load_run /"
+        " (max(max(max(1.0, estimate.part7_tokens_2 if stride3.readout == 1 else 1.0), estimate.part6_tokens_2 *"
+        " (estimate.part7_tokens_2 if estimate.part6_tokens_2 >= float(stride3.readout) else 1.0)"
+        " if stride2.readout == 1 else 1.0), estimate.part5_tokens_2 *"
+        " (estimate.part6_tokens_2 if estimate.part5_tokens_2 >= float(stride2.readout) else 1.0)"
+        " if stride1.readout == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
+        " (estimate.part8_tokens_2 * float(bytes_of(T)) *"
+        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part7_tokens_2 if stride3.dv == 1 else 1.0),"
+        " estimate.part6_tokens_2 * (estimate.part7_tokens_2 if estimate.part6_tokens_2 >= float(stride3.dv) else 1.0)"
+        " if stride2.dv == 1 else 1.0), estimate.part5_tokens_2 *"
+        " (estimate.part6_tokens_2 if estimate.part5_tokens_2 >= float(stride2.dv) else 1.0) if stride1.dv == 1"
+        " else 1.0) * float(bytes_of(T)))) if want_dv else 0.0)) + fitted.nest_spill_bytes *"
+        " ((estimate.part15_tokens_2 - estimate.part16_tokens_2) * float(config.warps_2 * gpu.warp_size) * 1.0)) /"
+        " fitted.nest_sm_bytes"
+    ),
+    "estimate.part18_tokens_2": "float(cdiv(estimate.part4_tokens_2, gpu.sms)) * estimate.part17_tokens_2 / rate.clock",
+    "estimate.part19_tokens_2": (
+        "fitted.nest_peeled * float(estimate.part14_tokens_2) if estimate.part3_tokens_2 > 1 else 0.0"
+    ),
+    "estimate.part20_tokens_2": "gcd(16, stride2.dv if want_dv else 0, stride1.dv if want_dv else 0, N)",
+    "estimate.part21_tokens_2": ESTIMATE_PART21_TOKENS_2,
+    "estimate.part22_tokens_2": ESTIMATE_PART22_TOKENS_2,
+    "estimate.part23_tokens_2": (
+        "max(min(min(estimate.part10_tokens_2 if estimate.part20_tokens_2 < 16"
+        " else estimate.part20_tokens_2, 16, 16 // bytes_of(T)) if stride3.dv == 1 else 1, tile.t_2),"
+        " min(min(estimate.part10_tokens_2 if estimate.part21_tokens_2 < 16"
+        " else estimate.part21_tokens_2, 16, 16 // bytes_of(T)) if stride2.dv == 1 else 1, tile.h_2),"
+        " min(min(estimate.part10_tokens_2 if estimate.part22_tokens_2 < 16"
+        " else estimate.part22_tokens_2, 16, 16 // bytes_of(T)) if stride1.dv == 1 else 1, tile.e_2),"
+        " min(estimate.part3_tokens_2, 16 // bytes_of(T)))"
+    ),
+    "estimate.part24_tokens_2": (
+        "fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue *"
+        " float(estimate.part13_tokens_2 + 1 + estimate.part14_tokens_2 * 2) +"
+        " (0.0 + fitted.nest_access * 1.0 / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part14_tokens_2, estimate.part11_tokens_2)) +"
+        " estimate.part19_tokens_2) / 1.0 + ((fitted.nest_access *"
+        " float(cdiv(estimate.part14_tokens_2, estimate.part23_tokens_2)) + estimate.part19_tokens_2 +"
+        f" (0.0 if min(estimate.part23_tokens_2, {CDIV_6}) == estimate.part12_tokens_2"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part14_tokens_2))) / 1.0"
+        " if want_dv else 0.0)) + 0.0 + 0.0))"
+    ),
+    "estimate.part25_tokens_2": (
+        "float(cdiv(estimate.part4_tokens_2, gpu.sms) * config.warps_2 * gpu.warp_size) * estimate.part24_tokens_2 /"
+        " rate.lanes / rate.clock"
+    ),
+    "estimate.part26_tokens_2": (
+        "max(float(cdiv(estimate.part4_tokens_2, gpu.sms)) /"
+        " max(min(min(min(rate.registers / estimate.part16_tokens_2, rate.threads) /"
+        " float(config.warps_2 * gpu.warp_size), float(gpu.shared_bytes) /"
+        " max(0.0 * (4.0 + estimate.part8_tokens_2 * 4.0), 1.0)), 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part27_tokens_2": ESTIMATE_PART23_TOKENS_FLAT_2,
+    "estimate.part28_tokens_2": "float(estimate.part4_tokens_2) * fitted.nest_dispatch / rate.clock",
+    "launch.elements_segments_2": "tile.t_2 * tile.h_2 * tile.e_2 * tile.b_2",
+    "estimate.part0_segments_2": "min(H * E * N, N * H * E)",
+    "estimate.part1_segments_2": "tiles(H, tile.h_2) * tiles(E, tile.e_2) * tiles(B + 1, tile.b_2)",
+    "estimate.part2_segments_2": "cdiv(N, max(B + 1 - 1, 1))",
+    "estimate.part3_segments_2": ESTIMATE_PART5_TOKENS_2,
+    "estimate.part4_segments_2": ESTIMATE_PART6_TOKENS_2,
+    "estimate.part5_segments_2": (
+        "float(max(estimate.part2_segments_2, 1)) / float(cdiv(max(estimate.part2_segments_2, 1), tile.t_2))"
+    ),
+    "estimate.part6_segments_2": (
+        "1.0 * (float(max(B + 1, 1)) / float(cdiv(max(B + 1, 1), tile.b_2))) * estimate.part3_segments_2 *"
+        " estimate.part4_segments_2 * estimate.part5_segments_2"
+    ),
+    "estimate.part7_segments_2": ESTIMATE_PART7_SEGMENTS_2,
+    "estimate.part8_segments_2": "max(estimate.part7_segments_2 if estimate.part7_segments_2 < 16 else 1, 1)",
+    "estimate.part9_segments_2": (
+        "max(min(min(estimate.part8_segments_2 if gcd(16, stride2.readout, stride1.readout) < 16"
+        " else gcd(16, stride2.readout, stride1.readout), 16, 4) if stride3.readout == 1 else 1, tile.t_2),"
+        " min(min(estimate.part8_segments_2 if gcd(16, stride3.readout, stride1.readout, H) < 16"
+        " else gcd(16, stride3.readout, stride1.readout, H), 16, 4) if stride2.readout == 1 else 1, tile.h_2),"
+        " min(min(estimate.part8_segments_2 if gcd(16, stride3.readout, stride2.readout, E) < 16"
+        " else gcd(16, stride3.readout, stride2.readout, E), 16, 4) if stride1.readout == 1 else 1, tile.e_2))"
+    ),
+    "estimate.part10_segments_2": (
+        "max(min(estimate.part9_segments_2, tile.t_2 * tile.h_2 * tile.e_2 * tile.b_2 //"
+        " (config.warps_2 * gpu.warp_size)), 1)"
+    ),
+    "estimate.part11_segments_2": (
+        "cdiv(tile.b_2, min(config.warps_2 * gpu.warp_size, cdiv(tile.b_2, estimate.part10_segments_2)))"
+    ),
+    "estimate.part12_segments_2": (
+        "estimate.part11_segments_2 * cdiv(tile.e_2,"
+        " min(tile.e_2, cdiv(config.warps_2 * gpu.warp_size * estimate.part10_segments_2, tile.b_2))) *"
+        " cdiv(tile.h_2, min(tile.h_2, cdiv(config.warps_2 * gpu.warp_size * estimate.part10_segments_2, tile.e_2 *"
+        " tile.b_2))) * cdiv(tile.t_2, min(tile.t_2,"
+        " cdiv(config.warps_2 * gpu.warp_size * estimate.part10_segments_2, tile.h_2 * tile.e_2 * tile.b_2)))"
+    ),
+    "estimate.part13_segments_2": (
+        "16.0 + (0.0 + fitted.nest_registers * 1.0) +"
+        " (0.0 + (1.0 if estimate.part9_segments_2 > 1 else fitted.nest_scalar_registers) *"
+        " float(estimate.part12_segments_2) + 0.0 + fitted.nest_registers * float(estimate.part12_segments_2))"
+    ),
+    "estimate.part14_segments_2": (
+        "min(min(estimate.part13_segments_2, 255.0), rate.registers / float(config.warps_2 * gpu.warp_size))"
+    ),
+    "estimate.part15_segments_2": (
+        f"(0.0 + {FLOAT_7} * (0.0 + estimate.part6_segments_2 * 4.0 *"
+        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part5_segments_2 if stride3.readout == 1"
+        " else 1.0), estimate.part4_segments_2 *"
+        " (estimate.part5_segments_2 if estimate.part4_segments_2 >= float(stride3.readout) else 1.0)"
+        " if stride2.readout == 1 else 1.0), estimate.part3_segments_2 *"
+        " (estimate.part4_segments_2 if estimate.part3_segments_2 >= float(stride2.readout) else 1.0)"
+        " if stride1.readout == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
+        " (estimate.part6_segments_2 * float(bytes_of(T)) *"
+        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part5_segments_2 if stride3.dv == 1 else 1.0),"
+        " estimate.part4_segments_2 * (estimate.part5_segments_2"
+        " if estimate.part4_segments_2 >= float(stride3.dv) else 1.0) if stride2.dv == 1 else 1.0),"
+        " estimate.part3_segments_2 * (estimate.part4_segments_2"
+        " if estimate.part3_segments_2 >= float(stride2.dv) else 1.0) if stride1.dv == 1 else 1.0) *"
+        " float(bytes_of(T)))) if want_dv else 0.0)) + 0.0 + fitted.nest_spill_bytes *"
+        " ((estimate.part13_segments_2 - estimate.part14_segments_2) * float(config.warps_2 * gpu.warp_size) *"
+        " float(max(cdiv(estimate.part2_segments_2, tile.t_2), 1)))) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part16_segments_2": (
+        "float(cdiv(estimate.part1_segments_2, gpu.sms)) * estimate.part15_segments_2 / rate.clock"
+    ),
+    "estimate.part17_segments_2": ESTIMATE_PART17_SEGMENTS_2,
+    "estimate.part18_segments_2": ESTIMATE_PART21_TOKENS_2,
+    "estimate.part19_segments_2": ESTIMATE_PART22_TOKENS_2,
+    "estimate.part20_segments_2": (
+        "max(min(min(estimate.part8_segments_2 if estimate.part17_segments_2 < 16"
+        " else estimate.part17_segments_2, 16, 16 // bytes_of(T)) if stride3.dv == 1 else 1, tile.t_2),"
+        " min(min(estimate.part8_segments_2 if estimate.part18_segments_2 < 16"
+        " else estimate.part18_segments_2, 16, 16 // bytes_of(T)) if stride2.dv == 1 else 1, tile.h_2),"
+        " min(min(estimate.part8_segments_2 if estimate.part19_segments_2 < 16"
+        " else estimate.part19_segments_2, 16, 16 // bytes_of(T)) if stride1.dv == 1 else 1, tile.e_2))"
+    ),
+    "estimate.part21_segments_2": "config.stages_2 if estimate.part10_segments_2 > 1 else 1",
+    "estimate.part22_segments_2": (
+        f"fitted.nest_prologue + (0.0 + {FLOAT_7} *"
+        " (fitted.nest_issue * float(estimate.part12_segments_2 * 2) +"
+        " (0.0 + fitted.nest_access * float(cdiv(estimate.part12_segments_2, estimate.part9_segments_2)) / 1.0 +"
+        " ((fitted.nest_access * float(cdiv(estimate.part12_segments_2, estimate.part20_segments_2)) +"
+        " (0.0 if min(estimate.part20_segments_2,"
+        " cdiv(tile.b_2 * tile.e_2 * tile.h_2 * tile.t_2, config.warps_2 * gpu.warp_size)) == 0"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part12_segments_2))) / 1.0"
+        " if want_dv else 0.0)) + 0.0 + (fitted.nest_step / 1.0 +"
+        " (fitted.nest_staged * 1.0 if estimate.part21_segments_2 > 1 else 0.0))) + 1.0 *"
+        " (fitted.nest_issue * float(estimate.part11_segments_2) + 0.0 + 0.0 + 0.0))"
+    ),
+    "estimate.part23_segments_2": (
+        "float(cdiv(estimate.part1_segments_2, gpu.sms) * config.warps_2 * gpu.warp_size) * estimate.part22_segments_2"
+        " / rate.lanes / rate.clock"
+    ),
+    "estimate.part24_segments_2": (
+        "max(float(cdiv(estimate.part1_segments_2, gpu.sms)) /"
+        " max(min(min(min(rate.registers / estimate.part14_segments_2, rate.threads) /"
+        " float(config.warps_2 * gpu.warp_size), float(gpu.shared_bytes) /"
+        " max(max(float(estimate.part21_segments_2 - 1) * (0.0 + estimate.part6_segments_2 * 4.0), 0.0), 1.0)), 32.0),"
+        " 1.0), 1.0 + log(float(max(B, 1))) / 2.0)"
+    ),
+    "estimate.part25_segments_2": (
+        f"0.0 + {FLOAT_7} * (2.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part21_segments_2 - 1)))) +"
+        f" 1.0 * {PART_19}"
+    ),
+    "estimate.part26_segments_2": "float(estimate.part1_segments_2) * fitted.nest_dispatch / rate.clock",
+    "fitted.nest_step": "24.6",
+    "fitted.nest_staged": "21.1",
+    "launch.elements_looped_2": "tile.t_2 * tile.h_2 * tile.e_2",
+    "estimate.part0_looped_2": "min(H * E * N, N * H * E)",
+    "estimate.part1_looped_2": "tiles(H, tile.h_2) * tiles(E, tile.e_2) * tiles(B + 1, 1) * tiles(split.t_2, 1)",
+    "estimate.part2_looped_2": "cdiv(N, max(B + 1 - 1, 1))",
+    "estimate.part3_looped_2": f"float({CDIV_7})",
+    "estimate.part4_looped_2": ESTIMATE_PART5_TOKENS_2,
+    "estimate.part5_looped_2": ESTIMATE_PART6_TOKENS_2,
+    "estimate.part6_looped_2": (
+        "float(max(estimate.part2_looped_2, 1)) / float(cdiv(max(estimate.part2_looped_2, 1), tile.t_2))"
+    ),
+    "estimate.part7_looped_2": "1.0 * estimate.part4_looped_2 * estimate.part5_looped_2 * estimate.part6_looped_2",
+    "estimate.part8_looped_2": ESTIMATE_PART9_TOKENS_2,
+    "estimate.part9_looped_2": (
+        "max(0 if stride1.readout == 1 and (not want_dv or stride1.dv == 1) and E > 0 and E % 2 == 1"
+        " else estimate.part8_looped_2 if estimate.part8_looped_2 < 16 else 1, 1)"
+    ),
+    "estimate.part10_looped_2": (
+        "max(min(min(estimate.part9_looped_2 if gcd(16, stride2.readout, stride1.readout) < 16"
+        " else gcd(16, stride2.readout, stride1.readout), 16, 4) if stride3.readout == 1 else 1, tile.t_2),"
+        " min(min(estimate.part9_looped_2 if gcd(16, stride3.readout, stride1.readout, H) < 16"
+        " else gcd(16, stride3.readout, stride1.readout, H), 16, 4) if stride2.readout == 1 else 1, tile.h_2),"
+        " min(min(estimate.part9_looped_2 if gcd(16, stride3.readout, stride2.readout, E) < 16"
+        " else gcd(16, stride3.readout, stride2.readout, E), 16, 4) if stride1.readout == 1 else 1, tile.e_2))"
+    ),
+    "estimate.part11_looped_2": (
+        "max(min(estimate.part10_looped_2, tile.t_2 * tile.h_2 * tile.e_2 // (config.warps_2 * gpu.warp_size)), 1)"
+    ),
+    "estimate.part12_looped_2": (
+        "cdiv(tile.e_2, min(config.warps_2 * gpu.warp_size, cdiv(tile.e_2, estimate.part11_looped_2))) *"
+        " cdiv(tile.h_2, min(tile.h_2, cdiv(config.warps_2 * gpu.warp_size * estimate.part11_looped_2, tile.e_2))) *"
+        " cdiv(tile.t_2, min(tile.t_2, cdiv(config.warps_2 * gpu.warp_size * estimate.part11_looped_2, tile.h_2 *"
+        " tile.e_2)))"
+    ),
+    "estimate.part13_looped_2": (
+        "16.0 + (0.0 + fitted.nest_registers * 1.0) +"
+        " (0.0 + (1.0 if estimate.part10_looped_2 > 1 else fitted.nest_scalar_registers) *"
+        " float(estimate.part12_looped_2) + 0.0 + fitted.nest_registers * float(estimate.part12_looped_2))"
+    ),
+    "estimate.part14_looped_2": (
+        "min(min(estimate.part13_looped_2, 255.0), rate.registers / float(config.warps_2 * gpu.warp_size))"
+    ),
+    "estimate.part15_looped_2": (
+        "(0.0 + estimate.part3_looped_2 * (0.0 + estimate.part7_looped_2 * 4.0 *"
+        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part6_looped_2 if stride3.readout == 1 else 1.0),"
+        " estimate.part5_looped_2 * (estimate.part6_looped_2"
+        " if estimate.part5_looped_2 >= float(stride3.readout) else 1.0) if stride2.readout == 1 else 1.0),"
+        " estimate.part4_looped_2 * (estimate.part5_looped_2"
+        " if estimate.part4_looped_2 >= float(stride2.readout) else 1.0) if stride1.readout == 1 else 1.0) * 4.0)) *"
+        " 1.0 / 1.0 + (estimate.part7_looped_2 * float(bytes_of(T)) *"
+        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part6_looped_2 if stride3.dv == 1 else 1.0),"
+        " estimate.part5_looped_2 * (estimate.part6_looped_2 if estimate.part5_looped_2 >= float(stride3.dv)"
+        " else 1.0) if stride2.dv == 1 else 1.0), estimate.part4_looped_2 *"
+        " (estimate.part5_looped_2 if estimate.part4_looped_2 >= float(stride2.dv) else 1.0) if stride1.dv == 1"
+        " else 1.0) * float(bytes_of(T)))) if want_dv else 0.0)) + 0.0 + fitted.nest_spill_bytes *"
+        " ((estimate.part13_looped_2 - estimate.part14_looped_2) * float(config.warps_2 * gpu.warp_size) *"
+        f" float(max({CDIV_7}, 1)))) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part16_looped_2": "float(cdiv(estimate.part1_looped_2, gpu.sms)) * estimate.part15_looped_2 / rate.clock",
+    "estimate.part17_looped_2": ESTIMATE_PART17_SEGMENTS_2,
+    "estimate.part18_looped_2": ESTIMATE_PART21_TOKENS_2,
+    "estimate.part19_looped_2": ESTIMATE_PART22_TOKENS_2,
+    "estimate.part20_looped_2": (
+        "max(min(min(estimate.part9_looped_2 if estimate.part17_looped_2 < 16"
+        " else estimate.part17_looped_2, 16, 16 // bytes_of(T)) if stride3.dv == 1 else 1, tile.t_2),"
+        " min(min(estimate.part9_looped_2 if estimate.part18_looped_2 < 16"
+        " else estimate.part18_looped_2, 16, 16 // bytes_of(T)) if stride2.dv == 1 else 1, tile.h_2),"
+        " min(min(estimate.part9_looped_2 if estimate.part19_looped_2 < 16"
+        " else estimate.part19_looped_2, 16, 16 // bytes_of(T)) if stride1.dv == 1 else 1, tile.e_2))"
+    ),
+    "estimate.part21_looped_2": "config.stages_2 if estimate.part11_looped_2 > 1 else 1",
+    "estimate.part22_looped_2": (
+        "fitted.nest_prologue + (0.0 + estimate.part3_looped_2 *"
+        " (fitted.nest_issue * float(estimate.part12_looped_2 * 2) +"
+        " (0.0 + fitted.nest_access * float(cdiv(estimate.part12_looped_2, estimate.part10_looped_2)) / 1.0 +"
+        " ((fitted.nest_access * float(cdiv(estimate.part12_looped_2, estimate.part20_looped_2)) +"
+        f" (0.0 if min(estimate.part20_looped_2, {CDIV_6}) == estimate.part11_looped_2"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part12_looped_2))) / 1.0"
+        " if want_dv else 0.0)) + 0.0 + (fitted.nest_step / 1.0 +"
+        " (fitted.nest_staged * 1.0 if estimate.part21_looped_2 > 1 else 0.0))) + 1.0 *"
+        " (fitted.nest_issue * 1.0 + 0.0 + 0.0 + 0.0))"
+    ),
+    "estimate.part23_looped_2": (
+        "float(cdiv(estimate.part1_looped_2, gpu.sms) * config.warps_2 * gpu.warp_size) * estimate.part22_looped_2 /"
+        " rate.lanes / rate.clock"
+    ),
+    "estimate.part24_looped_2": (
+        "max(float(cdiv(estimate.part1_looped_2, gpu.sms)) /"
+        " max(min(min(min(rate.registers / estimate.part14_looped_2, rate.threads) /"
+        " float(config.warps_2 * gpu.warp_size), float(gpu.shared_bytes) /"
+        " max(max(float(estimate.part21_looped_2 - 1) * (0.0 + estimate.part7_looped_2 * 4.0), 0.0), 1.0)), 32.0),"
+        " 1.0), 1.0 + log(float(max(B, 1))) / 2.0)"
+    ),
+    "estimate.part25_looped_2": (
+        "0.0 + estimate.part3_looped_2 * (2.0 /"
+        f" (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part21_looped_2 - 1)))) + 1.0 * {PART_19}"
+    ),
+    "estimate.part26_looped_2": "float(estimate.part1_looped_2) * fitted.nest_dispatch / rate.clock",
+    "scan.plan": "1",
+    "invariance.has_atomics": "True",
+}
+SHARED_TERMS_4 = {
+    "fitted.scan_loop_latency": "1.51",
+    "fitted.scan_loop_issue": "2.19",
+    "estimate.part1": "B * H * D * E",
+    "estimate.part2": "4 * estimate.part1 if given.dlast else 0",
+    "estimate.part3": "max(cdiv(N, max(B + 1 - 1, 1)), 0)",
+    "estimate.part5": "min(B * H * D * estimate.part3, N * H * D)",
+}
+ESTIMATE_PART11 = "bytes_of(T) * estimate.part5 if want_dq else 0"
+ESTIMATE_PART12 = "bytes_of(T) * estimate.part5 if want_dk else 0"
+ESTIMATE_PART14 = "4 * estimate.part1 if given.first and want_dfirst else 0"
+MAX_11 = "max(32.0 / float(bytes_of(T) * next_power_of_2(E)), 1.0)"
+ESTIMATE_PART17 = f"float(bytes_of(T) * estimate.part4 * tiles(D, tile.d)) * {MAX_11}"
+CHECKPOINTED_LOOP_TERMS = {
+    "launch.elements": "tile.h * tile.d * next_power_of_2(E)",
+    "estimate.part7": "(1 << estimate.part6) * B * H",
+    "estimate.part9": "((N >> estimate.part6) + (B + 1 - 1)) * H",
+    "estimate.part10": "4 * min(estimate.part1 * estimate.part3, estimate.part9 * D * E)",
+    "estimate.part11": ESTIMATE_PART11,
+    "estimate.part12": ESTIMATE_PART12,
+    "estimate.part13": "4 * estimate.part5 if want_dg else 0",
+    "estimate.part14": ESTIMATE_PART14,
+    "estimate.part15": "float(estimate.part0 * tiles(H, tile.h) * tiles(D, tile.d)) * 8.0",
+    "estimate.part16": ESTIMATE_PART9_LOOP_HOPPER_1,
+    "estimate.part17": ESTIMATE_PART17,
+    "estimate.part18": "max(32.0 / float(bytes_of(T) * tile.d), 1.0)",
+    "estimate.part19": "float(bytes_of(T) * estimate.part5) * estimate.part18",
+    "estimate.part20": "float(B * H) * float(D)",
+    "estimate.part21": "4.0 * min(estimate.part20 * float(estimate.part3), float(N * H) * float(D))",
+    "estimate.part22": "max(32.0 / float(4 * tile.d), 1.0)",
+    "estimate.part23": "estimate.part20 * float(E) * float(estimate.part3)",
+    "estimate.part24": "4.0 * min(estimate.part23, float(estimate.part7) * float(D) * float(E))",
+    "estimate.part25": "4.0 * min(estimate.part23, float(estimate.part9) * float(D) * float(E))",
+    "estimate.part26": "cdiv(tiles(B, 1) * tiles(H, tile.h) * tiles(D, tile.d), gpu.sms)",
+    "estimate.part27": "32.0 + float(3 * tile.h * tile.d * next_power_of_2(E)) / float(config.warps * gpu.warp_size)",
+    "estimate.part28": (
+        "(float(2 * max(1, config.warps * gpu.warp_size) + 11 *"
+        " max(next_power_of_2(E) * tile.h * tile.d, config.warps * gpu.warp_size) + 3 *"
+        " max(next_power_of_2(E) * tile.h, config.warps * gpu.warp_size) + 13 *"
+        " max(tile.h * tile.d, config.warps * gpu.warp_size)) * fitted.scan_replay_issue + 4.0 *"
+        " max(estimate.part27 - 255.0, 0.0) * float(config.warps * gpu.warp_size)) / rate.lanes"
+    ),
+    "fitted.scan_replay_latency": "3.0",
+    "fitted.scan_replay_issue": "15.0",
+}
+VARIANT_1_KNOB = runtime.Knob(
+    "variant_1",
+    ("scan", "loop", "loop_hopper"),
+    "'scan'",
+    alternatives=(
+        "'loop'",
+        (
+            "'loop_hopper' if gpu.capability == 90 and 4 * (2 + next_power_of_2(E)) <= gpu.shared_bytes // 2"
+            " and next_power_of_2(E) <= 2048 else 'scan'"
+        ),
+    ),
+    group="_1",
+)
+TILE_E_1_VALUES = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192)
+TILE_E_1_KNOB = runtime.Knob(
+    "tile.e_1",
+    TILE_E_1_VALUES,
+    "fit(E, 128) if config.variant_1 == 'scan' else fit(E, 4096) if config.variant_1 == 'loop' else 1",
+    alternatives=(
+        "fit(E, 32) if config.variant_1 == 'scan' else fit(E, 1024) if config.variant_1 == 'loop' else 1",
+        "fit(E, 32) if config.variant_1 == 'scan' else fit(E, 256) if config.variant_1 == 'loop' else 1",
+        "fit(E, 32) if config.variant_1 == 'scan' else fit(E, 64) if config.variant_1 == 'loop' else 1",
+    ),
+    group="_1",
+)
+PART_20 = "(4 if next_power_of_2(E) > gpu.warp_size else 1)"
+MAX_12 = "max(B * H * D * next_power_of_2(E) // (gpu.sms * 4 * gpu.warp_size), 4)"
+FIT_2 = f"fit(64 if max(cdiv(N, max(B + 1 - 1, 1)), 0) <= 8 else 32, {MAX_12})"
+FIT_3 = f"fit(D, {PART_20} * max(gpu.warp_size * {FIT_2} // next_power_of_2(E), 1))"
+TILE_D_1_KNOB = runtime.Knob(
+    "tile.d_1",
+    TILE_E_1_VALUES,
+    (
+        "fit(D, max(128 // tile.e_1, 1)) if config.variant_1 == 'scan' else fit(D, max(4096 // tile.e_1, 1))"
+        f" if config.variant_1 == 'loop' else {FIT_3}"
+    ),
+    alternatives=(
+        (
+            "fit(D, max(32 // tile.e_1, 1)) if config.variant_1 == 'scan' else fit(D, max(1024 // tile.e_1, 1))"
+            f" if config.variant_1 == 'loop' else {FIT_3}"
+        ),
+        (
+            "fit(D, max(32 // tile.e_1, 1)) if config.variant_1 == 'scan' else fit(D, max(256 // tile.e_1, 1))"
+            f" if config.variant_1 == 'loop' else {FIT_3}"
+        ),
+        (
+            "fit(D, max(32 // tile.e_1, 1)) if config.variant_1 == 'scan' else fit(D, max(64 // tile.e_1, 1))"
+            f" if config.variant_1 == 'loop' else {FIT_3}"
+        ),
+    ),
+    group="_1",
+)
+TILE_T_1_KNOB = runtime.Knob(
+    "tile.t_1",
+    TILE_E_1_VALUES,
+    (
+        "fit(max(cdiv(N, max(B + 1 - 1, 1)), 0), max(4096 // (tile.e_1 * tile.d_1), 2))"
+        " if config.variant_1 == 'scan' else 1 if config.variant_1 == 'loop'"
+        " else fit(max(cdiv(N, max(B + 1 - 1, 1)), 0),"
+        f" min(max(16 * {PART_20} * gpu.warp_size // max({FIT_3}, next_power_of_2(E)), 1), 32))"
+    ),
+    group="_1",
+)
+CDIV_8 = "cdiv(max(cdiv(N, max(B + 1 - 1, 1)), 0), tile.t_1)"
+SPLIT_T_1_KNOB = runtime.Knob(
+    "split.t_1",
+    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
+    "1",
+    alternatives=(
+        (
+            f"fit(fit({CDIV_8}, max(8 * gpu.sms //"
+            " max(tiles(B, 1) * tiles(H, 1) * tiles(D, tile.d_1) * tiles(E, tile.e_1), 1), 1)), tile.t_1)"
+            " if config.variant_1 == 'scan' else 1"
+        ),
+    ),
+    group="_1",
+)
+WARPS_1_KNOB = runtime.Knob(
+    "warps_1",
+    (1, 2, 4, 8, 16),
+    (
+        "fit(16, max(launch.elements_scan_1 // 512, 0 // gpu.warp_size if 0 <= launch.elements_scan_1 else 1, 1))"
+        " if config.variant_1 == 'scan' else fit(16,"
+        " max(launch.elements_loop_1 // 512, 2 // gpu.warp_size if 16 <= launch.elements_loop_1 else 1, 1))"
+        " if config.variant_1 == 'loop' else fit(min(tile.d_1, 4 if next_power_of_2(E) > gpu.warp_size else 1),"
+        f" max(tile.d_1 * next_power_of_2(E) // (gpu.warp_size * {FIT_2}), 1))"
+    ),
+    group="_1",
+)
+STAGES_1_KNOB = runtime.Knob(
+    "stages_1",
+    (1, 2, 3, 4),
+    (
+        "(2 if max(cdiv(N, max(B + 1 - 1, 1)), 0) > 2 * tile.t_1 else 1) if config.variant_1 == 'scan'"
+        " else (4 if max(cdiv(N, max(B + 1 - 1, 1)), 0) > 8 else 1) if config.variant_1 == 'loop' else 1"
+    ),
+    group="_1",
+)
+LANES_E_1_KNOB = runtime.Knob(
+    "lanes.e_1",
+    (1, 2, 4, 8, 16, 32),
+    (
+        "1 if config.variant_1 == 'scan' else 1 if config.variant_1 == 'loop'"
+        " else fit(min(next_power_of_2(E), gpu.warp_size),"
+        " max(min(next_power_of_2(E) // 4, 8), config.warps_1 * gpu.warp_size // tile.d_1, 1)"
+        " if max(cdiv(N, max(B + 1 - 1, 1)), 0) <= 8 else max(config.warps_1 * gpu.warp_size // tile.d_1, 1))"
+    ),
+    group="_1",
+)
+PART_21 = "(not want_dv or (stride3.dv == stride1.dv * H * E or N == 1) and (stride2.dv == stride1.dv * E or H == 1))"
+PART_22 = f"({PART_21} and not divides(fit(gpu.tile, max(16, 2 * E - 1)), E))"
+VARIANT_2_KNOB = runtime.Knob(
+    "variant_2",
+    ("tokens_flat", "tokens", "segments", "looped"),
+    (
+        f"'tokens_flat' if {PART_21} and not divides(fit(gpu.tile, max(16, 2 * E - 1)), E) else 'tokens'"
+        f" if not {PART_22} else 'segments' if cdiv(N, max(B + 1 - 1, 1)) * H * E <= 512 else 'tokens_flat'"
+        " if not want_dv or (stride3.dv == stride1.dv * H * E or N == 1)"
+        " and (stride2.dv == stride1.dv * E or H == 1) else 'tokens'"
+    ),
+    alternatives=(
+        (
+            f"'tokens_flat' if {PART_21} and not divides(fit(gpu.tile, max(16, 2 * E - 1)), E) else 'tokens_flat'"
+            f" if {PART_21} and not divides(fit(gpu.tile, max(16, 2 * E - 1)), E) else 'tokens' if not {PART_22}"
+            " else 'segments' if cdiv(N, max(B + 1 - 1, 1)) * H * E <= 512 else 'tokens_flat' if not want_dv"
+            " or (stride3.dv == stride1.dv * H * E or N == 1) and (stride2.dv == stride1.dv * E or H == 1)"
+            " else 'tokens'"
+        ),
+        (
+            f"'tokens' if not {PART_22} else 'tokens_flat' if {PART_21}"
+            f" and not divides(fit(gpu.tile, max(16, 2 * E - 1)), E) else 'tokens' if not {PART_22} else 'segments'"
+            " if cdiv(N, max(B + 1 - 1, 1)) * H * E <= 512 else 'tokens_flat' if not want_dv"
+            " or (stride3.dv == stride1.dv * H * E or N == 1) and (stride2.dv == stride1.dv * E or H == 1)"
+            " else 'tokens'"
+        ),
+        (
+            f"'segments' if cdiv(N, max(B + 1 - 1, 1)) * H * E <= 512 else 'tokens_flat' if {PART_21}"
+            f" and not divides(fit(gpu.tile, max(16, 2 * E - 1)), E) else 'tokens' if not {PART_22} else 'segments'"
+            " if cdiv(N, max(B + 1 - 1, 1)) * H * E <= 512 else 'tokens_flat' if not want_dv"
+            " or (stride3.dv == stride1.dv * H * E or N == 1) and (stride2.dv == stride1.dv * E or H == 1)"
+            " else 'tokens'"
+        ),
+    ),
+    group="_2",
+)
+TILE_T_H_E_2_VALUES = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768)
+MIN = "min(gpu.tile, max(512, N * H * E // (2 * gpu.sms)))"
+TILE_T_H_E_2_KNOB = runtime.Knob(
+    "tile.t_h_e_2",
+    TILE_T_H_E_2_VALUES,
+    f"fit(N * H * E, {MIN}) if config.variant_2 == 'tokens_flat' else 1",
+    group="_2",
+)
+CACHE_2_KNOB = runtime.Knob(
+    "cache_2",
+    ("default", "stream", "bypass"),
+    (
+        "('stream' if 0.0 + float(N * H * E * bytes_of(T)) <= rate.l2_bytes else 'default')"
+        " if config.variant_2 == 'tokens_flat'"
+        " else ('stream' if 0.0 + float(min(H * E * N, N * H * E) * bytes_of(T)) <= rate.l2_bytes else 'default')"
+        " if config.variant_2 == 'tokens' else 'default'"
+    ),
+    group="_2",
+)
+TILE_B_2_KNOB = runtime.Knob(
+    "tile.b_2",
+    TILE_T_H_E_2_VALUES,
+    (
+        "1 if config.variant_2 == 'tokens_flat' else 1 if config.variant_2 == 'tokens'"
+        " else fit(B + 1, min(gpu.tile // 2, 64)) if config.variant_2 == 'segments' else 1"
+    ),
+    alternatives=(
+        (
+            "1 if config.variant_2 == 'tokens_flat' else 1 if config.variant_2 == 'tokens'"
+            " else fit(B + 1, min(gpu.tile // 2, 64 if 8 * (B + 1) >= 448 * cdiv(B + 1, 64) else 32"
+            " if 8 * (B + 1) >= 224 * cdiv(B + 1, 32) else 16)"
+            " if 5 * (B + 1) < 4 * fit(B + 1, min(gpu.tile // 2, 64)) *"
+            " cdiv(B + 1, fit(B + 1, min(gpu.tile // 2, 64))) else min(gpu.tile // 2, 64))"
+            " if config.variant_2 == 'segments' else 1"
+        ),
+    ),
+    group="_2",
+)
+ORDER_2_KNOB = runtime.Knob("order_2", ("inner", "outer"), "'inner'", group="_2")
+TILE_E_2_KNOB = runtime.Knob(
+    "tile.e_2",
+    TILE_T_H_E_2_VALUES,
+    (
+        f"1 if config.variant_2 == 'tokens_flat' else fit(E, {MIN}) if config.variant_2 == 'tokens'"
+        " else fit(E, gpu.tile // 2 // tile.b_2) if config.variant_2 == 'segments' else fit(E, 2 * gpu.tile)"
+    ),
+    alternatives=(
+        (
+            "1 if config.variant_2 == 'tokens_flat'"
+            " else fit(E, min(gpu.tile, max(512, N * H * E // (2 * gpu.sms)), 64) if stride1.readout > 1"
+            f" or 5 * E < 4 * fit(E, {MIN}) * cdiv(E, fit(E, {MIN})) else {MIN}) if config.variant_2 == 'tokens'"
+            " else fit(E, min(gpu.tile // 2 // tile.b_2, 64) if stride1.readout > 1"
+            " or 5 * E < 4 * fit(E, gpu.tile // 2 // tile.b_2) * cdiv(E, fit(E, gpu.tile // 2 // tile.b_2))"
+            " else gpu.tile // 2 // tile.b_2) if config.variant_2 == 'segments'"
+            " else fit(E, min(2 * gpu.tile, 64) if stride1.readout > 1"
+            " or 5 * E < 4 * fit(E, 2 * gpu.tile) * cdiv(E, fit(E, 2 * gpu.tile)) else 2 * gpu.tile)"
+        ),
+        (
+            "1 if config.variant_2 == 'tokens_flat'"
+            " else fit(E, min(gpu.tile, max(512, N * H * E // (2 * gpu.sms)), 64 if 8 * E >= 448 * cdiv(E, 64)"
+            " else 32 if 8 * E >= 224 * cdiv(E, 32) else 16)"
+            f" if 5 * E < 4 * fit(E, {MIN}) * cdiv(E, fit(E, {MIN})) else {MIN}) if config.variant_2 == 'tokens'"
+            " else fit(E, min(gpu.tile // 2 // tile.b_2, 64 if 8 * E >= 448 * cdiv(E, 64) else 32"
+            " if 8 * E >= 224 * cdiv(E, 32) else 16)"
+            " if 5 * E < 4 * fit(E, gpu.tile // 2 // tile.b_2) * cdiv(E, fit(E, gpu.tile // 2 // tile.b_2))"
+            " else gpu.tile // 2 // tile.b_2) if config.variant_2 == 'segments'"
+            " else fit(E, min(2 * gpu.tile, 64 if 8 * E >= 448 * cdiv(E, 64) else 32"
+            " if 8 * E >= 224 * cdiv(E, 32) else 16)"
+            " if 5 * E < 4 * fit(E, 2 * gpu.tile) * cdiv(E, fit(E, 2 * gpu.tile)) else 2 * gpu.tile)"
+        ),
+    ),
+    group="_2",
+)
+MIN_2 = "min(gpu.tile // 2 // (tile.e_2 * tile.b_2), H * cdiv(E, tile.e_2) * cdiv(B + 1, tile.b_2) // (2 * gpu.sms))"
+TILE_H_2_KNOB = runtime.Knob(
+    "tile.h_2",
+    TILE_T_H_E_2_VALUES,
+    (
+        f"1 if config.variant_2 == 'tokens_flat' else fit(H, {MIN} // tile.e_2) if config.variant_2 == 'tokens'"
+        f" else fit(H, {MIN_2}) if config.variant_2 == 'segments' else fit(H, 2 * gpu.tile // tile.e_2)"
+    ),
+    alternatives=(
+        (
+            f"1 if config.variant_2 == 'tokens_flat' else fit(H, {MIN} // tile.e_2)"
+            f" if config.variant_2 == 'tokens' else fit(H, 4 * {MIN_2}) if config.variant_2 == 'segments'"
+            " else fit(H, 2 * gpu.tile // tile.e_2)"
+        ),
+    ),
+    group="_2",
+)
+FIT_4 = "fit(cdiv(N, max(B + 1 - 1, 1)), 2 * gpu.tile // (tile.h_2 * tile.e_2))"
+TILE_T_2_KNOB = runtime.Knob(
+    "tile.t_2",
+    TILE_T_H_E_2_VALUES,
+    (
+        f"1 if config.variant_2 == 'tokens_flat' else fit(N, {MIN} // (tile.h_2 * tile.e_2))"
+        " if config.variant_2 == 'tokens' else"
+        " fit(cdiv(N, max(B + 1 - 1, 1)), gpu.tile // 2 // (tile.h_2 * tile.e_2 * tile.b_2))"
+        f" if config.variant_2 == 'segments' else {FIT_4}"
+    ),
+    alternatives=(
+        (
+            f"1 if config.variant_2 == 'tokens_flat' else fit(N, {MIN} // (tile.h_2 * tile.e_2))"
+            " if config.variant_2 == 'tokens' else"
+            " fit(cdiv(N, max(B + 1 - 1, 1)), 4 * (gpu.tile // 2 // (tile.h_2 * tile.e_2 * tile.b_2)))"
+            f" if config.variant_2 == 'segments' else {FIT_4}"
+        ),
+    ),
+    group="_2",
+)
+MAX_13 = "max(4 * gpu.sms // max(cdiv(H, tile.h_2) * cdiv(E, tile.e_2) * (B + 1), 1), 1)"
+SPLIT_T_2_KNOB = runtime.Knob(
+    "split.t_2",
+    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
+    (
+        "1 if config.variant_2 == 'tokens_flat' else 1 if config.variant_2 == 'tokens' else 1"
+        f" if config.variant_2 == 'segments' else fit(cdiv(N, tile.t_2), {MAX_13})"
+    ),
+    alternatives=(
+        (
+            "1 if config.variant_2 == 'tokens_flat' else 1 if config.variant_2 == 'tokens' else 1"
+            f" if config.variant_2 == 'segments' else fit(cdiv(N, tile.t_2), 4 * {MAX_13})"
+        ),
+    ),
+    group="_2",
+)
+FIT_5 = "fit(16, max(launch.elements_tokens_flat_2 // 512, min(launch.elements_tokens_flat_2 // 128, 4)))"
+FIT_6 = "fit(16, max(launch.elements_tokens_2 // 512, min(launch.elements_tokens_2 // 128, 4)))"
+FIT_7 = "fit(16, max(launch.elements_segments_2 // 512, min(launch.elements_segments_2 // 128, 4)))"
+WARPS_2_KNOB = runtime.Knob(
+    "warps_2",
+    (1, 2, 4, 8, 16, 32),
+    (
+        f"{FIT_5} if config.variant_2 == 'tokens_flat' else {FIT_6} if config.variant_2 == 'tokens' else {FIT_7}"
+        " if config.variant_2 == 'segments' else fit(32, launch.elements_looped_2 // 1024)"
+        " if gpu.tile < launch.elements_looped_2"
+        " else fit(16, max(launch.elements_looped_2 // 512, min(launch.elements_looped_2 // 128, 4)))"
+    ),
+    alternatives=(
+        (
+            f"{FIT_5} if config.variant_2 == 'tokens_flat' else {FIT_6} if config.variant_2 == 'tokens'"
+            f" else {FIT_7} if config.variant_2 == 'segments' else fit(32, launch.elements_looped_2 // 1024)"
+        ),
+    ),
+    group="_2",
+)
+STAGES_2_KNOB = runtime.Knob(
+    "stages_2",
+    (1, 2, 3, 4),
+    (
+        "1 if config.variant_2 == 'tokens_flat' else 1 if config.variant_2 == 'tokens' else 1"
+        " if config.variant_2 == 'segments' else 3 if launch.elements_looped_2 <= 8192 else 1"
+    ),
+    group="_2",
+)
+OVERLAP_2_KNOB = runtime.Knob(
+    "overlap_2",
+    ("none", "late", "early", "prefetch"),
+    (
+        "(('late' if cdiv(N * H * E, tile.t_h_e_2) * tile.t_h_e_2 > 16384 * gpu.sms"
+        " and cdiv(N * H * E, tile.t_h_e_2) * tile.t_h_e_2 <= 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none')"
+        " if config.variant_2 == 'tokens_flat'"
+        " else (('late' if cdiv(N, tile.t_2) * cdiv(H, tile.h_2) * cdiv(E, tile.e_2) * tile.t_2 * tile.h_2 * tile.e_2"
+        " > 16384 * gpu.sms and cdiv(N, tile.t_2) * cdiv(H, tile.h_2) * cdiv(E, tile.e_2) * tile.t_2 * tile.h_2 *"
+        " tile.e_2 <= 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none') if config.variant_2 == 'tokens'"
+        " else (('late' if (cdiv(H, tile.h_2) * cdiv(E, tile.e_2) * cdiv(B + 1, tile.b_2) * tile.t_2 * tile.h_2 *"
+        " tile.e_2 * tile.b_2 > 16384 * gpu.sms or cdiv(cdiv(N, max(B + 1 - 1, 1)), tile.t_2) > 2)"
+        " and cdiv(H, tile.h_2) * cdiv(E, tile.e_2) * cdiv(B + 1, tile.b_2) * tile.t_2 * tile.h_2 * tile.e_2 *"
+        " tile.b_2 <= 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none') if config.variant_2 == 'segments'"
+        " else ('late' if (cdiv(H, tile.h_2) * cdiv(E, tile.e_2) * (B + 1) * split.t_2 * tile.t_2 * tile.h_2 *"
+        " tile.e_2 > 16384 * gpu.sms or cdiv(cdiv(cdiv(N, max(B + 1 - 1, 1)), tile.t_2), split.t_2) > 2)"
+        " and cdiv(H, tile.h_2) * cdiv(E, tile.e_2) * (B + 1) * split.t_2 * tile.t_2 * tile.h_2 * tile.e_2 <= 32768 *"
+        " gpu.sms else 'prefetch') if gpu.pdl else 'none'"
+    ),
+    group="_2",
+)
+PART_23 = (
+    "(0.0 + (fitted.nest_launch / rate.clock +"
+    " overlapped(fitted.scan_dram * float(estimate.part6_scan_1) / rate.memory, estimate.part9_scan_1 / rate.l2,"
+    " estimate.part13_scan_1, estimate.part14_scan_1) if split.t_1 > 1 else 0.0) +"
+    " (fitted.nest_launch / rate.clock + overlapped(fitted.scan_dram *"
+    " float(estimate.part6_scan_1 + estimate.part16_scan_1) / rate.memory,"
+    " (estimate.part9_scan_1 + (estimate.part17_scan_1 if abs(estimate.part17_scan_1) >= 4.611686018427388e+18"
+    " else float(estimate.part16_scan_1)) * estimate.part8_scan_1) / rate.l2, estimate.part13_scan_1,"
+    " estimate.part14_scan_1)) if config.variant_1 == 'scan'"
+    " else 0.0 + (fitted.nest_launch / rate.clock +"
+    " overlapped(fitted.scan_dram * float(estimate.part0_loop_1 + estimate.part2_loop_1 + estimate.part0_loop_1 + 4 *"
+    " estimate.part4_loop_1 + bytes_of(T) * estimate.part4_loop_1 + estimate.part5_loop_1 + estimate.part7_loop_1) /"
+    " rate.memory, (0.0 + estimate.part8_loop_1 + float(estimate.part2_loop_1) * estimate.part9_loop_1 +"
+    " estimate.part8_loop_1 + float(4 * estimate.part4_loop_1 * tiles(E, tile.e_1)) *"
+    " max(32.0 / float(4 * tile.d_1), 1.0) + float(bytes_of(T) * estimate.part4_loop_1 * tiles(E, tile.e_1)) *"
+    " max(32.0 / float(bytes_of(T) * tile.d_1), 1.0) + float(estimate.part5_loop_1 * tiles(D, tile.d_1)) *"
+    " max(32.0 / float(bytes_of(T) * tile.e_1), 1.0) +"
+    " (estimate.part10_loop_1 if abs(estimate.part10_loop_1) >= 4.611686018427388e+18"
+    " else float(estimate.part7_loop_1)) * estimate.part9_loop_1) / rate.l2,"
+    " float(estimate.part11_loop_1 * estimate.part3_loop_1) * (estimate.part13_loop_1 + 0.0 / rate.mma) / rate.clock,"
+    " max(float(estimate.part11_loop_1) / max(min(min(rate.registers /"
+    " (min(estimate.part12_loop_1, 255.0) * float(config.warps_1 * gpu.warp_size)), rate.threads /"
+    " float(config.warps_1 * gpu.warp_size)), 32.0), 1.0), 1.0 + log(float(max(B, 1))) / 2.0) *"
+    " (float(estimate.part3_loop_1) * ((600.0 / float(config.stages_1) + 0.0) * fitted.scan_loop_latency + 0.0 /"
+    " rate.mma + estimate.part13_loop_1 * max(4.0 / float(config.warps_1), 1.0)) + 600.0) / rate.clock))"
+    " if config.variant_1 == 'loop' else 0.0 +"
+    " (fitted.nest_launch / rate.clock + overlapped(fitted.scan_dram *"
+    " float(estimate.part0_loop_hopper_1 + estimate.part2_loop_hopper_1 + estimate.part0_loop_hopper_1 + 4 *"
+    " estimate.part4_loop_hopper_1 + bytes_of(T) * estimate.part4_loop_hopper_1 + estimate.part5_loop_hopper_1 +"
+    " estimate.part7_loop_hopper_1) / rate.memory,"
+    " (0.0 + estimate.part8_loop_hopper_1 + float(estimate.part2_loop_hopper_1) * estimate.part9_loop_hopper_1 +"
+    " estimate.part8_loop_hopper_1 + (estimate.part11_loop_hopper_1"
+    " if abs(estimate.part11_loop_hopper_1) >= 4.611686018427388e+18 else float(4 * estimate.part4_loop_hopper_1)) *"
+    " max(32.0 / float(4 * tile.d_1), 1.0) + float(bytes_of(T) * estimate.part4_loop_hopper_1) *"
+    " max(32.0 / float(bytes_of(T) * tile.d_1), 1.0) + float(estimate.part5_loop_hopper_1 * tiles(D, tile.d_1)) *"
+    f" {MAX_11} + (estimate.part12_loop_hopper_1 if abs(estimate.part12_loop_hopper_1) >= 4.611686018427388e+18"
+    " else float(estimate.part7_loop_hopper_1)) * estimate.part9_loop_hopper_1) / rate.l2,"
+    " float(estimate.part13_loop_hopper_1 * estimate.part3_loop_hopper_1) *"
+    " (estimate.part16_loop_hopper_1 + 0.0 / rate.mma) / rate.clock,"
+    " max(float(estimate.part13_loop_hopper_1) /"
+    " max(min(min(rate.registers / (min(estimate.part15_loop_hopper_1, 255.0) *"
+    " float(config.warps_1 * gpu.warp_size)), rate.threads / float(config.warps_1 * gpu.warp_size)),"
+    " float(min(gpu.shared_bytes // (4 * tile.t_1 * (tile.d_1 * 2 + next_power_of_2(E)) + 1024), 32))), 1.0), 1.0 +"
+    " log(float(max(B, 1))) / 2.0) * (float(estimate.part3_loop_hopper_1) *"
+    " ((680.0 / float(tile.t_1) + 10.0 * (log2(float(lanes.e_1)) * 0.0)) * fitted.scan_hopper_loop_latency + 0.0 /"
+    " rate.mma + estimate.part16_loop_hopper_1 * max(4.0 / float(config.warps_1), 1.0)) + 600.0) / rate.clock)))"
+)
+PART_24 = "(fitted.nest_launch + fitted.nest_warp_start * float(config.warps_2))"
+PART_25 = "(fitted.nest_l2_bypassed if config.cache_2 == 'bypass' else 1.0)"
+MAX_14 = "max(float(config.warps_2) / 4.0, fitted.nest_instruction_latency)"
+PART_26 = (
+    f"(0.0 + ({PART_24} / rate.clock + overlapped(fitted.nest_dram *"
+    " (0.0 + estimate.part0_tokens_flat_2 + estimate.part1_tokens_flat_2 *"
+    f" max(1.0 - fitted.nest_l2_share * rate.l2_bytes * {PART_25} / max(estimate.part1_tokens_flat_2, 1.0), 0.0) +"
+    " (0.0 + (float(N * H * E * bytes_of(T)) if want_dv else 0.0))) / rate.memory, estimate.part17_tokens_flat_2,"
+    " estimate.part21_tokens_flat_2, (estimate.part22_tokens_flat_2 *"
+    " (estimate.part23_tokens_flat_2 * fitted.nest_memory_latency + 0.0 * fitted.nest_shuffle_latency +"
+    f" estimate.part20_tokens_flat_2 * {MAX_14} + estimate.part16_tokens_flat_2) +"
+    " max(estimate.part22_tokens_flat_2 * estimate.part23_tokens_flat_2 - 1.0, 0.0) * fitted.nest_queueing) /"
+    " rate.clock, estimate.part24_tokens_flat_2) + fitted.nest_not_overlapped *"
+    " (estimate.part17_tokens_flat_2 + estimate.part21_tokens_flat_2 + estimate.part24_tokens_flat_2) if want_dv"
+    " else 0.0) if config.variant_2 == 'tokens_flat'"
+    f" else 0.0 + ({PART_24} / rate.clock + overlapped(fitted.nest_dram *"
+    " (0.0 + estimate.part0_tokens_2 + float(estimate.part1_tokens_2 * 4) *"
+    f" max(1.0 - fitted.nest_l2_share * rate.l2_bytes * {PART_25} / max(float(estimate.part1_tokens_2 * 4), 1.0), 0.0)"
+    " + (0.0 + (float(estimate.part1_tokens_2 * bytes_of(T)) if want_dv else 0.0))) / rate.memory,"
+    " estimate.part18_tokens_2, estimate.part25_tokens_2,"
+    " (estimate.part26_tokens_2 * (estimate.part27_tokens_2 * fitted.nest_memory_latency + 0.0 *"
+    f" fitted.nest_shuffle_latency + estimate.part24_tokens_2 * {MAX_14} + estimate.part17_tokens_2) +"
+    " max(estimate.part26_tokens_2 * estimate.part27_tokens_2 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+    " estimate.part28_tokens_2) + fitted.nest_not_overlapped *"
+    " (estimate.part18_tokens_2 + estimate.part25_tokens_2 + estimate.part28_tokens_2) if want_dv else 0.0)"
+    " if config.variant_2 == 'tokens' else 0.0 +"
+    f" ({PART_24} / rate.clock + overlapped(fitted.nest_dram *"
+    " (0.0 + float(estimate.part0_segments_2 * 4) *"
+    f" max(1.0 - fitted.nest_l2_share * rate.l2_bytes * {PART_25} / max(float(estimate.part0_segments_2 * 4), 1.0),"
+    " 0.0) + (0.0 + (float(estimate.part0_segments_2 * bytes_of(T)) if want_dv else 0.0))) / rate.memory,"
+    " estimate.part16_segments_2, estimate.part23_segments_2,"
+    " (estimate.part24_segments_2 * (estimate.part25_segments_2 * fitted.nest_memory_latency + 0.0 *"
+    f" fitted.nest_shuffle_latency + estimate.part22_segments_2 * {MAX_14} + estimate.part15_segments_2) +"
+    " max(estimate.part24_segments_2 * estimate.part25_segments_2 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+    " estimate.part26_segments_2) + fitted.nest_not_overlapped *"
+    " (estimate.part16_segments_2 + estimate.part23_segments_2 + estimate.part26_segments_2) if want_dv else 0.0)"
+    " if config.variant_2 == 'segments' else 0.0 +"
+    f" ({PART_24} / rate.clock + overlapped(fitted.nest_dram *"
+    " (0.0 + float(estimate.part0_looped_2 * 4) *"
+    f" max(1.0 - fitted.nest_l2_share * rate.l2_bytes * {PART_25} / max(float(estimate.part0_looped_2 * 4), 1.0), 0.0)"
+    " + (0.0 + (float(estimate.part0_looped_2 * bytes_of(T)) if want_dv else 0.0))) / rate.memory,"
+    " estimate.part16_looped_2, estimate.part23_looped_2,"
+    " (estimate.part24_looped_2 * (estimate.part25_looped_2 * fitted.nest_memory_latency + 0.0 *"
+    f" fitted.nest_shuffle_latency + estimate.part22_looped_2 * {MAX_14} + estimate.part15_looped_2) +"
+    " max(estimate.part24_looped_2 * estimate.part25_looped_2 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+    " estimate.part26_looped_2) + fitted.nest_not_overlapped *"
+    " (estimate.part16_looped_2 + estimate.part23_looped_2 + estimate.part26_looped_2) if want_dv else 0.0))"
+)
+LEGAL = (
+    "config.variant_2 != 'tokens_flat' or not want_dv or (stride3.dv == stride1.dv * H * E or N == 1)"
+    " and (stride2.dv == stride1.dv * E or H == 1)"
+)
+LEGAL_2 = "config.variant_2 != 'tokens_flat' or max(launch.elements_tokens_flat_2, 1) <= 65536"
+LEGAL_3 = "config.variant_2 != 'tokens_flat' or config.warps_2 * gpu.warp_size <= 1024"
+LEGAL_4 = "config.variant_2 != 'tokens_flat' or gpu.pdl or config.overlap_2 == 'none'"
+LEGAL_5 = "config.variant_2 != 'tokens' or max(launch.elements_tokens_2, 1) <= 65536"
+LEGAL_6 = "config.variant_2 != 'tokens' or config.warps_2 * gpu.warp_size <= 1024"
+LEGAL_7 = "config.variant_2 != 'tokens' or gpu.pdl or config.overlap_2 == 'none'"
+LEGAL_8 = "config.variant_2 != 'segments' or max(launch.elements_segments_2, 1) <= 65536"
+LEGAL_9 = "config.variant_2 != 'segments' or config.warps_2 * gpu.warp_size <= 1024"
+LEGAL_10 = "config.variant_2 != 'segments' or gpu.pdl or config.overlap_2 == 'none'"
+LEGAL_11 = "config.variant_2 != 'looped' or max(launch.elements_looped_2, 1) <= 65536"
+LEGAL_12 = "config.variant_2 != 'looped' or config.warps_2 * gpu.warp_size <= 1024"
+LEGAL_13 = "config.variant_2 != 'looped' or gpu.pdl or config.overlap_2 == 'none'"
+LEGAL_14 = "config.variant_1 != 'scan' or launch.elements_scan_1 <= 65536"
+LEGAL_15 = "config.variant_1 != 'scan' or config.warps_1 * gpu.warp_size <= 1024"
+LEGAL_16 = "config.variant_1 != 'scan' or gpu.pdl or config.overlap_1 == 'none'"
+LEGAL_17 = "config.variant_1 != 'scan' or launch.elements_scan_1 // tile.t_1 * split.t_1 <= 65536"
+LEGAL_18 = "config.variant_1 != 'loop' or launch.elements_loop_1 <= 65536"
+LEGAL_19 = "config.variant_1 != 'loop' or config.warps_1 * gpu.warp_size <= 1024"
+LEGAL_20 = "config.variant_1 != 'loop' or gpu.pdl or config.overlap_1 == 'none'"
+LEGAL_21 = (
+    "config.variant_1 != 'loop_hopper' or gpu.capability == 90"
+    " and 4 * (2 + next_power_of_2(E)) <= gpu.shared_bytes // 2 and next_power_of_2(E) <= 2048"
+)
+LEGAL_22 = "config.variant_1 != 'loop_hopper' or tile.d_1 * next_power_of_2(E) <= 65536"
+LEGAL_23 = (
+    "config.variant_1 != 'loop_hopper' or 4 * tile.t_1 * (tile.d_1 * 2 + next_power_of_2(E)) <= gpu.shared_bytes // 2"
+)
+LEGAL_24 = "config.variant_1 != 'loop_hopper' or gpu.pdl or config.overlap_1 == 'none'"
+LEGAL_25 = (
+    "config.variant_1 != 'loop_hopper' or tile.t_1 == 1 or tile.t_1 == 2 or tile.t_1 == 4 or tile.t_1 == 8"
+    " or tile.t_1 == 16 or tile.t_1 == 32"
+)
+LEGAL_26 = (
+    "config.variant_1 != 'loop_hopper' or config.warps_1 == 1 or config.warps_1 == 2 or config.warps_1 == 4"
+    " or config.warps_1 == 8"
+)
+SENSIBLE = "config.variant_2 != 'tokens_flat' or tile.t_h_e_2 <= next_power_of_2(N * H * E)"
+SENSIBLE_2 = "config.variant_2 != 'tokens_flat' or min(64, next_power_of_2(N * H * E)) <= launch.elements_tokens_flat_2"
+SENSIBLE_3 = (
+    "config.variant_2 != 'tokens_flat' or config.warps_2 == 1"
+    " or 2 * config.warps_2 * gpu.warp_size <= launch.elements_tokens_flat_2"
+)
+SENSIBLE_4 = (
+    "config.variant_2 != 'tokens_flat' or launch.elements_tokens_flat_2 <= 128 * config.warps_2 * gpu.warp_size"
+)
+SENSIBLE_5 = "config.variant_2 != 'tokens_flat' or tile.b_2 == 1"
+SENSIBLE_6 = "config.variant_2 != 'tokens_flat' or config.order_2 == 'inner'"
+SENSIBLE_7 = "config.variant_2 != 'tokens_flat' or tile.e_2 == 1"
+SENSIBLE_8 = "config.variant_2 != 'tokens_flat' or tile.h_2 == 1"
+SENSIBLE_9 = "config.variant_2 != 'tokens_flat' or tile.t_2 == 1"
+SENSIBLE_10 = "config.variant_2 != 'tokens_flat' or split.t_2 == 1"
+SENSIBLE_11 = "config.variant_2 != 'tokens_flat' or config.stages_2 == 1"
+SENSIBLE_12 = "config.variant_2 != 'tokens' or tile.e_2 <= next_power_of_2(E)"
+SENSIBLE_13 = "config.variant_2 != 'tokens' or tile.h_2 <= next_power_of_2(H)"
+SENSIBLE_14 = "config.variant_2 != 'tokens' or tile.t_2 <= next_power_of_2(N)"
+MIN_3 = "min(64, next_power_of_2(E) * next_power_of_2(H) * next_power_of_2(N))"
+SENSIBLE_15 = f"config.variant_2 != 'tokens' or {MIN_3} <= launch.elements_tokens_2"
+SENSIBLE_16 = (
+    "config.variant_2 != 'tokens' or config.warps_2 == 1"
+    " or 2 * config.warps_2 * gpu.warp_size <= launch.elements_tokens_2"
+)
+SENSIBLE_17 = "config.variant_2 != 'tokens' or launch.elements_tokens_2 <= 128 * config.warps_2 * gpu.warp_size"
+SENSIBLE_18 = "config.variant_2 != 'tokens' or tile.t_h_e_2 == 1"
+SENSIBLE_19 = "config.variant_2 != 'tokens' or config.order_2 == 'inner'"
+SENSIBLE_20 = "config.variant_2 != 'tokens' or split.t_2 == 1"
+SENSIBLE_21 = "config.variant_2 != 'tokens' or config.stages_2 == 1"
+SENSIBLE_22 = "config.variant_2 != 'segments' or tile.b_2 <= next_power_of_2(B + 1)"
+SENSIBLE_23 = "config.variant_2 != 'segments' or tile.e_2 <= next_power_of_2(E)"
+SENSIBLE_24 = "config.variant_2 != 'segments' or tile.h_2 <= next_power_of_2(H)"
+SENSIBLE_25 = "config.variant_2 != 'segments' or tile.t_2 <= next_power_of_2(N)"
+SENSIBLE_26 = (
+    "config.variant_2 != 'segments' or min(64, next_power_of_2(B + 1) * next_power_of_2(E) * next_power_of_2(H) *"
+    " next_power_of_2(N)) <= launch.elements_segments_2"
+)
+SENSIBLE_27 = (
+    "config.variant_2 != 'segments' or config.warps_2 == 1"
+    " or 2 * config.warps_2 * gpu.warp_size <= launch.elements_segments_2"
+)
+SENSIBLE_28 = "config.variant_2 != 'segments' or launch.elements_segments_2 <= 128 * config.warps_2 * gpu.warp_size"
+SENSIBLE_29 = "config.variant_2 != 'segments' or tile.t_h_e_2 == 1"
+SENSIBLE_30 = "config.variant_2 != 'segments' or split.t_2 == 1"
+SENSIBLE_31 = "config.variant_2 != 'looped' or tile.e_2 <= next_power_of_2(E)"
+SENSIBLE_32 = "config.variant_2 != 'looped' or tile.h_2 <= next_power_of_2(H)"
+SENSIBLE_33 = "config.variant_2 != 'looped' or tile.t_2 <= next_power_of_2(N)"
+SENSIBLE_34 = f"config.variant_2 != 'looped' or {MIN_3} <= launch.elements_looped_2"
+SENSIBLE_35 = "config.variant_2 != 'looped' or split.t_2 <= next_power_of_2(cdiv(N, tile.t_2))"
+SENSIBLE_36 = (
+    "config.variant_2 != 'looped' or config.warps_2 == 1"
+    " or 2 * config.warps_2 * gpu.warp_size <= launch.elements_looped_2"
+)
+SENSIBLE_37 = "config.variant_2 != 'looped' or launch.elements_looped_2 <= 128 * config.warps_2 * gpu.warp_size"
+SENSIBLE_38 = "config.variant_2 != 'looped' or tile.t_h_e_2 == 1"
+SENSIBLE_39 = "config.variant_2 != 'looped' or config.order_2 == 'inner'"
+SENSIBLE_40 = "config.variant_1 != 'scan' or tile.e_1 <= next_power_of_2(E)"
+SENSIBLE_41 = "config.variant_1 != 'scan' or tile.d_1 <= next_power_of_2(D)"
+SENSIBLE_42 = "config.variant_1 != 'scan' or split.t_1 <= next_power_of_2(split.t_1)"
+SENSIBLE_43 = (
+    "config.variant_1 != 'scan' or config.warps_1 == 1 or config.warps_1 * gpu.warp_size <= launch.elements_scan_1"
+)
+SENSIBLE_44 = "config.variant_1 != 'scan' or launch.elements_scan_1 <= 128 * config.warps_1 * gpu.warp_size"
+SENSIBLE_45 = f"config.variant_1 != 'scan' or split.t_1 <= next_power_of_2({CDIV_8})"
+SENSIBLE_46 = "config.variant_1 != 'loop' or tile.e_1 <= next_power_of_2(E)"
+SENSIBLE_47 = "config.variant_1 != 'loop' or tile.d_1 <= next_power_of_2(D)"
+SENSIBLE_48 = (
+    "config.variant_1 != 'loop' or config.warps_1 == 1 or config.warps_1 * gpu.warp_size <= launch.elements_loop_1"
+)
+SENSIBLE_49 = "config.variant_1 != 'loop' or launch.elements_loop_1 <= 128 * config.warps_1 * gpu.warp_size"
+SENSIBLE_50 = "config.variant_1 != 'loop_hopper' or tile.d_1 <= next_power_of_2(D)"
+SENSIBLE_51 = "config.variant_1 != 'loop_hopper' or tile.t_1 <= next_power_of_2(max(cdiv(N, max(B + 1 - 1, 1)), 0, 1))"
+SENSIBLE_52 = "config.variant_1 != 'loop_hopper' or lanes.e_1 <= next_power_of_2(E)"
+SENSIBLE_53 = (
+    "config.variant_1 != 'loop_hopper' or config.warps_1 == 1 or tile.d_1 * lanes.e_1 >= config.warps_1 * gpu.warp_size"
+)
+SENSIBLE_54 = (
+    "config.variant_1 != 'loop_hopper' or tile.d_1 * next_power_of_2(E) <= 128 * config.warps_1 * gpu.warp_size"
+)
+SENSIBLE_55 = "config.variant_1 != 'loop_hopper' or tile.e_1 == 1"
+SENSIBLE_56 = "config.variant_1 != 'loop_hopper' or split.t_1 == 1"
+SENSIBLE_57 = "config.variant_1 != 'loop_hopper' or config.stages_1 == 1"
+SCRATCH = (
+    runtime.Tensor("s_checkpoints", "f32", (f"(N >> {PART_17}) + (B + 1 - 1)", "H", "D", "E"), role="scratch"),
+    runtime.Tensor("readout", "f32", ("N", "H", "E"), role="scratch", cleared="True"),
+    runtime.Tensor("s_chunk", "f32", (f"1 << {PART_17}", "B", "H", "D", "E"), role="scratch"),
+    runtime.Tensor(
+        "s_parts_scan_1",
+        "f32",
+        ("B", "H", "D", "E", "split.t_1"),
+        role="scratch",
+        exists="config.variant_1 == 'scan' and split.t_1 > 1",
+    ),
+    runtime.Tensor(
+        "s_decays_scan_1",
+        "f32",
+        ("B", "H", "D", "E", "split.t_1"),
+        role="scratch",
+        exists="config.variant_1 == 'scan' and split.t_1 > 1",
+    ),
+    runtime.Tensor(
+        "s_exponents_scan_1",
+        "f32",
+        ("B", "H", "D", "E", "split.t_1"),
+        role="scratch",
+        exists="config.variant_1 == 'scan' and split.t_1 > 1",
+    ),
+)
+GATED_LINEAR_ATTENTION_BACKWARD_S_SCAN_TOTALS_LAUNCH = runtime.Launch(
+    "gated_linear_attention_backward_s_scan_totals",
+    programs=(
+        "tiles(B, 1) * tiles(H, 1) * tiles(D, tile.d_1) * tiles(E, tile.e_1) * tiles(split.t_1, 1)"
+        " if config.variant_1 == 'scan' and split.t_1 > 1 else 0"
+    ),
+    warps="config.warps_1",
+    pdl=PDL,
+    tensors=("k", "v", "g", "cu", "s_parts_scan_1", "s_decays_scan_1", "s_exponents_scan_1"),
+    scalars=(),
+    values=(
+        "tiles(split.t_1, 1)", "tiles(E, tile.e_1)", "tiles(D, tile.d_1)", "tiles(H, 1)", "D", "E", "N", "split.t_1",
+        "dtype(call.int)", "tile.d_1", "tile.e_1", "divides(tile.e_1, E)", "config.overlap_1", "tile.t_1",
+        "config.stages_1",
+    ),
+)
+GATED_LINEAR_ATTENTION_BACKWARD_S_SCAN_LAUNCH = runtime.Launch(
+    "gated_linear_attention_backward_s_scan",
+    programs=(
+        "tiles(B, 1) * tiles(H, 1) * tiles(D, tile.d_1) * tiles(E, tile.e_1) * tiles(split.t_1, 1)"
+        " if config.variant_1 == 'scan' else 0"
+    ),
+    warps="config.warps_1",
+    pdl=PDL,
+    tensors=("k", "v", "g", "cu", "first", "s_decays_scan_1", "s_parts_scan_1", "s_exponents_scan_1", "s_checkpoints"),
+    scalars=(),
+    values=(
+        "tiles(split.t_1, 1)", "tiles(E, tile.e_1)", "tiles(D, tile.d_1)", "tiles(H, 1)", "D", "E", "N", "split.t_1",
+        "B", "dtype(call.int)", "tile.d_1", "tile.e_1", "divides(tile.e_1, E)", "config.overlap_1", "given.first",
+        "split.t_1 > 1", "split.t_1", "split.t_1 > 1", "split.t_1 > 1", "tile.t_1", "config.stages_1",
+    ),
+)
+GATED_LINEAR_ATTENTION_BACKWARD_S_LOOP_LAUNCH = runtime.Launch(
+    "gated_linear_attention_backward_s_loop",
+    programs="tiles(B, 1) * tiles(H, 1) * tiles(D, tile.d_1) * tiles(E, tile.e_1) if config.variant_1 == 'loop' else 0",
+    warps="config.warps_1",
+    pdl=PDL,
+    tensors=("k", "v", "g", "cu", "first", "s_checkpoints"),
+    scalars=(),
+    values=(
+        "tiles(E, tile.e_1)", "tiles(D, tile.d_1)", "tiles(H, 1)", "D", "E", "N", "B", "dtype(call.int)", "tile.d_1",
+        "tile.e_1", "divides(tile.e_1, E)", "config.overlap_1", "given.first", "config.stages_1",
+    ),
+)
+CDIV_9 = "cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
+CDIV_10 = f"cdiv(max(E, 1), {CDIV_9} if next_power_of_2(E) >= 128 else next_power_of_2(E))"
+PART_27 = f"({CDIV_9} if next_power_of_2(E) >= 128 else next_power_of_2(E))"
+GATED_LINEAR_ATTENTION_BACKWARD_S_LOOP_HOPPER_LAUNCH = runtime.Launch(
+    "gated_linear_attention_backward_s_loop_hopper",
+    programs="tiles(B, 1) * tiles(H, 1) * tiles(D, tile.d_1) if config.variant_1 == 'loop_hopper' else 0",
+    warps="config.warps_1",
+    pdl=PDL,
+    tensors=("k", "v", "g", "cu", "first", "s_checkpoints"),
+    scalars=(),
+    values=(
+        "tiles(D, tile.d_1)",
+        "tiles(H, 1)",
+        "D",
+        "E",
+        "N",
+        "B",
+        "tile.d_1",
+        "next_power_of_2(E)",
+        "lanes.e_1",
+        "config.warps_1",
+        "dtype(call.int)",
+        f"divides({CDIV_10} * {PART_27}, E)",
+        f"{CDIV_10} * {PART_27} - {PART_27}",
+        f"{CDIV_10} * {PART_27}",
+        "config.overlap_1",
+        "given.first",
+        "tile.t_1",
+        "fit(tile.t_1, max(256 * config.warps_1 * gpu.warp_size // (tile.d_1 * next_power_of_2(E)), 1))",
+    ),
+)
+CHECKERS = "tiles(B + 1, 2 * config.warps * gpu.warp_size)"
+PART_28 = (
+    "(16 // min(4, bytes_of(T)) if gcd(16, N * H * E) < 16 // min(4, bytes_of(T)) and tile.t_h_e_2 >= 512"
+    f" and N * H * E > 0 and stride1.readout == 1 and aligned.readout > 0 and {PART_18} else 1)"
+)
+VALUE = "'evict_first' if config.cache_2 == 'bypass' else ''"
+GATED_LINEAR_ATTENTION_BACKWARD_DV_TOKENS_FLAT_LAUNCH = runtime.Launch(
+    "gated_linear_attention_backward_dv_tokens_flat",
+    programs=(
+        f"tiles(N * H * E + ({PART_28} - 1), tile.t_h_e_2) if config.variant_2 == 'tokens_flat' and want_dv else 0"
+    ),
+    warps="config.warps_2",
+    pdl=PDL_2,
+    tensors=("cu", "dv", "readout"),
+    scalars=(),
+    values=(
+        "B",
+        "N",
+        "dtype(call.int)",
+        "tile.t_h_e_2",
+        "config.overlap_2",
+        "gpu.sms * (64 // config.warps_2)",
+        "want_dv",
+        "H",
+        "E",
+        (
+            f"1 if {PART_28} > 1 else 0 if stride1.readout == 1 and (not want_dv or stride1.dv == 1)"
+            " and N * H * E > 0 and N * H * E % 2 == 1 else gcd(16, N * H * E)"
+        ),
+        "divides(tile.t_h_e_2, N * H * E)",
+        (
+            "16 // min(4, bytes_of(T)) if gcd(16, N * H * E) < 16 // min(4, bytes_of(T)) and tile.t_h_e_2 >= 512"
+            f" and N * H * E > 0 and stride1.readout == 1 and aligned.readout > 0 and {PART_18} else 1"
+        ),
+        "want_dv",
+        "dtype(T)",
+        VALUE,
+    ),
+)
+PART_29 = (
+    "(not want_dv or stride1.dv == 1 and aligned.dv > 0 and (stride3.dv if want_dv else 0) >= 0"
+    " and (stride3.dv if want_dv else 0) % (16 // min(4, bytes_of(T))) == stride3.readout %"
+    " (16 // min(4, bytes_of(T))) and (stride2.dv if want_dv else 0) >= 0"
+    " and (stride2.dv if want_dv else 0) % (16 // min(4, bytes_of(T))) == stride2.readout %"
+    " (16 // min(4, bytes_of(T))))"
+)
+PART_30 = (
+    "(16 // min(4, bytes_of(T)) if gcd(16, E, stride3.readout, stride2.readout) < 16 // min(4, bytes_of(T))"
+    " and tile.e_2 >= 512 and E > 0 and stride1.readout == 1 and aligned.readout > 0 and stride3.readout >= 0"
+    f" and stride2.readout >= 0 and {PART_29} else 1)"
+)
+GATED_LINEAR_ATTENTION_BACKWARD_DV_TOKENS_LAUNCH = runtime.Launch(
+    "gated_linear_attention_backward_dv_tokens",
+    programs=(
+        f"tiles(N, tile.t_2) * tiles(H, tile.h_2) * tiles(E + ({PART_30} - 1), tile.e_2)"
+        " if config.variant_2 == 'tokens' and want_dv else 0"
+    ),
+    warps="config.warps_2",
+    pdl=PDL_2,
+    tensors=("cu", "dv", "readout"),
+    scalars=(),
+    values=(
+        f"tiles(E + ({PART_30} - 1), tile.e_2)",
+        "tiles(H, tile.h_2)",
+        "E",
+        "N",
+        "H",
+        "B",
+        "dtype(call.int)",
+        "tile.t_2",
+        "tile.h_2",
+        "config.overlap_2",
+        "gpu.sms * (64 // config.warps_2)",
+        "want_dv",
+        (
+            f"{PART_30} if {PART_30} > 1 else 1 if {PART_30} > 1 else 0 if stride1.readout == 1"
+            f" and (not want_dv or stride1.dv == 1) and E > 0 and E % 2 == 1 else {ESTIMATE_PART9_TOKENS_2}"
+            f" if {ESTIMATE_PART9_TOKENS_2} < 16 else 1"
+        ),
+        "tile.e_2",
+        (
+            f"1 if {PART_30} > 1 else 0 if stride1.readout == 1 and (not want_dv or stride1.dv == 1) and E > 0"
+            f" and E % 2 == 1 else {ESTIMATE_PART9_TOKENS_2} if {ESTIMATE_PART9_TOKENS_2} < 16 else 1"
+        ),
+        "divides(tile.e_2, E)",
+        (
+            "16 // min(4, bytes_of(T)) if gcd(16, E, stride3.readout, stride2.readout) < 16 // min(4, bytes_of(T))"
+            " and tile.e_2 >= 512 and E > 0 and stride1.readout == 1 and aligned.readout > 0"
+            f" and stride3.readout >= 0 and stride2.readout >= 0 and {PART_29} else 1"
+        ),
+        "want_dv",
+        "dtype(T)",
+        VALUE,
+    ),
+)
+GCD = "gcd(16, B + 1, E, stride3.dv if want_dv else 0, stride2.dv if want_dv else 0)"
+GATED_LINEAR_ATTENTION_BACKWARD_DV_SEGMENTS_SEGMENTS_LAUNCH = runtime.Launch(
+    "gated_linear_attention_backward_dv_segments_segments",
+    programs=(
+        "tiles(H, tile.h_2) * tiles(E, tile.e_2) * tiles(B + 1, tile.b_2) if config.variant_2 == 'segments'"
+        " and want_dv else 0"
+    ),
+    warps="config.warps_2",
+    pdl=PDL_2,
+    tensors=("cu", "dv", "readout"),
+    scalars=(),
+    values=(
+        "tiles(H, tile.h_2)",
+        "tiles(B + 1, tile.b_2)",
+        "tiles(E, tile.e_2)",
+        "E",
+        "H",
+        "B",
+        "N",
+        "config.order_2 == 'outer'",
+        "dtype(call.int)",
+        "tile.h_2",
+        "tile.e_2",
+        f"{ESTIMATE_PART7_SEGMENTS_2} if {ESTIMATE_PART7_SEGMENTS_2} < 16 else 1",
+        "divides(tile.e_2, E)",
+        "tile.b_2",
+        "divides(tile.b_2, B + 1)",
+        "config.overlap_2",
+        "tile.t_2",
+        "config.stages_2",
+        "want_dv",
+        f"{GCD} if {GCD} < 16 else 1",
+        "dtype(T)",
+        VALUE,
+    ),
+)
+GCD_2 = "gcd(16, E, stride3.dv if want_dv else 0, stride2.dv if want_dv else 0)"
+GATED_LINEAR_ATTENTION_BACKWARD_DV_LOOPED_LAUNCH = runtime.Launch(
+    "gated_linear_attention_backward_dv_looped",
+    programs=(
+        "tiles(H, tile.h_2) * tiles(E, tile.e_2) * tiles(B + 1, 1) * tiles(split.t_2, 1)"
+        " if config.variant_2 == 'looped' and want_dv else 0"
+    ),
+    warps="config.warps_2",
+    pdl=PDL_2,
+    tensors=("cu", "dv", "readout"),
+    scalars=(),
+    values=(
+        "tiles(split.t_2, 1)",
+        "tiles(B + 1, 1)",
+        "tiles(E, tile.e_2)",
+        "E",
+        "H",
+        "B",
+        "N",
+        "split.t_2",
+        "dtype(call.int)",
+        "tile.h_2",
+        "tile.e_2",
+        (
+            "0 if stride1.readout == 1 and (not want_dv or stride1.dv == 1) and E > 0 and E % 2 == 1"
+            f" else {ESTIMATE_PART9_TOKENS_2} if {ESTIMATE_PART9_TOKENS_2} < 16 else 1"
+        ),
+        "divides(tile.e_2, E)",
+        "config.overlap_2",
+        "tile.t_2",
+        "config.stages_2",
+        "want_dv",
+        f"0 if (not want_dv or stride1.dv == 1) and E > 0 and E % 2 == 1 else {GCD_2} if {GCD_2} < 16 else 1",
+        "dtype(T)",
+        VALUE,
+    ),
+)
+CHECKPOINTED_LOOP = runtime.Variant(
+    name="checkpointed_loop",
+    digest="3f655c012ae2",
+    applies="next_power_of_2(E) <= 32768",
+    preferred="True",
+    knobs=(
+        VARIANT_1_KNOB,
+        TILE_E_1_KNOB,
+        OVERLAP_1_KNOB,
+        TILE_D_1_KNOB,
+        TILE_T_1_KNOB,
+        SPLIT_T_1_KNOB,
+        WARPS_1_KNOB,
+        STAGES_1_KNOB,
+        LANES_E_1_KNOB,
+        runtime.Knob(
+            "tile.d",
+            TILE_E_1_VALUES,
+            "fit(D, max(4096 // next_power_of_2(E), 1))",
+            alternatives=(
+                "fit(D, max(1024 // next_power_of_2(E), 1))",
+                "fit(D, max(256 // next_power_of_2(E), 1))",
+                "fit(D, max(64 // next_power_of_2(E), 1))",
+            ),
+        ),
+        runtime.Knob(
+            "tile.h",
+            TILE_E_1_VALUES,
+            "fit(H, max(max(4096 // next_power_of_2(E), 1) // tile.d, 1))",
+            alternatives=(
+                "fit(H, max(max(1024 // next_power_of_2(E), 1) // tile.d, 1))",
+                "fit(H, max(max(256 // next_power_of_2(E), 1) // tile.d, 1))",
+                "fit(H, max(max(64 // next_power_of_2(E), 1) // tile.d, 1))",
+            ),
+        ),
+        runtime.Knob(
+            "warps",
+            (1, 2, 4, 8, 16),
+            (
+                "fit(16, max(launch.elements // 1024, 2 * next_power_of_2(E) // gpu.warp_size"
+                " if 16 * next_power_of_2(E) <= launch.elements else 1, 1))"
+            ),
+        ),
+        runtime.Knob("stages", (1, 2, 3, 4), "4 if max(cdiv(N, max(B + 1 - 1, 1)), 0) > 8 else 1"),
+        OVERLAP_KNOB,
+        VARIANT_2_KNOB,
+        TILE_T_H_E_2_KNOB,
+        CACHE_2_KNOB,
+        TILE_B_2_KNOB,
+        ORDER_2_KNOB,
+        TILE_E_2_KNOB,
+        TILE_H_2_KNOB,
+        TILE_T_2_KNOB,
+        SPLIT_T_2_KNOB,
+        WARPS_2_KNOB,
+        STAGES_2_KNOB,
+        OVERLAP_2_KNOB,
+    ),
+    estimate=(
+        f"{PART_23} + (0.0 + (fitted.nest_launch / rate.clock +"
+        " overlapped(fitted.scan_dram * float(estimate.part0 + estimate.part2 + estimate.part0 + bytes_of(T) *"
+        " estimate.part4 + bytes_of(T) * estimate.part5 + 4 * estimate.part5 + estimate.part8 + bytes_of(T) *"
+        " estimate.part5 + bytes_of(T) * estimate.part4 + estimate.part10 + estimate.part11 + estimate.part12 +"
+        " estimate.part13 + 4 * estimate.part4 + estimate.part14) / rate.memory,"
+        " (0.0 + estimate.part15 + float(estimate.part2) * estimate.part16 + estimate.part15 + estimate.part17 +"
+        " estimate.part19 + (estimate.part21 if abs(estimate.part21) >= 4.611686018427388e+18"
+        " else float(4 * estimate.part5)) * estimate.part22 +"
+        " (estimate.part24 if abs(estimate.part24) >= 4.611686018427388e+18 else float(estimate.part8)) *"
+        " estimate.part16 + estimate.part19 + estimate.part17 +"
+        " (estimate.part25 if abs(estimate.part25) >= 4.611686018427388e+18 else float(estimate.part10)) *"
+        " estimate.part16 + float(estimate.part11) * estimate.part18 + float(estimate.part12) * estimate.part18 +"
+        " ((estimate.part21 if want_dg else 0.0)"
+        " if abs(estimate.part21 if want_dg else 0.0) >= 4.611686018427388e+18 else float(estimate.part13)) *"
+        " estimate.part22 + float(4 * estimate.part4 * tiles(D, tile.d)) * estimate.part16 + float(estimate.part14) *"
+        " estimate.part16) / rate.l2, float(estimate.part26 * estimate.part3) * (estimate.part28 + 0.0 / rate.mma) /"
+        " rate.clock, max(float(estimate.part26) /"
+        " max(min(min(rate.registers / (min(estimate.part27, 255.0) * float(config.warps * gpu.warp_size)),"
+        " rate.threads / float(config.warps * gpu.warp_size)), 32.0), 1.0), 1.0 + log(float(max(B, 1))) / 2.0) *"
+        " (float(estimate.part3) * ((600.0 / float(config.stages) + 240.0) * fitted.scan_replay_latency + 0.0 /"
+        f" rate.mma + estimate.part28 * max(4.0 / float(config.warps), 1.0)) + 600.0) / rate.clock))) + {PART_26}"
+    ),
+    terms=(*SHARED_TERMS.items(), *SHARED_TERMS_3.items(), *SHARED_TERMS_4.items(), *CHECKPOINTED_LOOP_TERMS.items()),
+    legal=(
+        LEGAL,
+        LEGAL_2,
+        LEGAL_3,
+        LEGAL_4,
+        LEGAL_5,
+        LEGAL_6,
+        LEGAL_7,
+        LEGAL_8,
+        LEGAL_9,
+        LEGAL_10,
+        LEGAL_11,
+        LEGAL_12,
+        LEGAL_13,
+        "launch.elements <= 65536",
+        "config.warps * gpu.warp_size <= 1024",
+        "gpu.pdl or config.overlap == 'none'",
+        LEGAL_14,
+        LEGAL_15,
+        LEGAL_16,
+        LEGAL_17,
+        LEGAL_18,
+        LEGAL_19,
+        LEGAL_20,
+        LEGAL_21,
+        LEGAL_22,
+        LEGAL_23,
+        LEGAL_24,
+        LEGAL_25,
+        LEGAL_26,
+    ),
+    sensible=(
+        SENSIBLE,
+        SENSIBLE_2,
+        SENSIBLE_3,
+        SENSIBLE_4,
+        SENSIBLE_5,
+        SENSIBLE_6,
+        SENSIBLE_7,
+        SENSIBLE_8,
+        SENSIBLE_9,
+        SENSIBLE_10,
+        SENSIBLE_11,
+        SENSIBLE_12,
+        SENSIBLE_13,
+        SENSIBLE_14,
+        SENSIBLE_15,
+        SENSIBLE_16,
+        SENSIBLE_17,
+        SENSIBLE_18,
+        "config.variant_2 != 'tokens' or tile.b_2 == 1",
+        SENSIBLE_19,
+        SENSIBLE_20,
+        SENSIBLE_21,
+        SENSIBLE_22,
+        SENSIBLE_23,
+        SENSIBLE_24,
+        SENSIBLE_25,
+        SENSIBLE_26,
+        SENSIBLE_27,
+        SENSIBLE_28,
+        SENSIBLE_29,
+        SENSIBLE_30,
+        SENSIBLE_31,
+        SENSIBLE_32,
+        SENSIBLE_33,
+        SENSIBLE_34,
+        SENSIBLE_35,
+        SENSIBLE_36,
+        SENSIBLE_37,
+        SENSIBLE_38,
+        "config.variant_2 != 'looped' or tile.b_2 == 1",
+        SENSIBLE_39,
+        "tile.d <= next_power_of_2(D)",
+        "tile.h <= next_power_of_2(H)",
+        "config.warps == 1 or config.warps * gpu.warp_size <= launch.elements",
+        "launch.elements <= 128 * config.warps * gpu.warp_size",
+        SENSIBLE_40,
+        SENSIBLE_41,
+        SENSIBLE_42,
+        SENSIBLE_43,
+        SENSIBLE_44,
+        SENSIBLE_45,
+        "config.variant_1 != 'scan' or lanes.e_1 == 1",
+        SENSIBLE_46,
+        SENSIBLE_47,
+        SENSIBLE_48,
+        SENSIBLE_49,
+        "config.variant_1 != 'loop' or tile.t_1 == 1",
+        "config.variant_1 != 'loop' or split.t_1 == 1",
+        "config.variant_1 != 'loop' or lanes.e_1 == 1",
+        SENSIBLE_50,
+        SENSIBLE_51,
+        SENSIBLE_52,
+        SENSIBLE_53,
+        SENSIBLE_54,
+        SENSIBLE_55,
+        SENSIBLE_56,
+        SENSIBLE_57,
+    ),
+    scratch=SCRATCH,
+    launches=(
+        GATED_LINEAR_ATTENTION_BACKWARD_S_SCAN_TOTALS_LAUNCH,
+        GATED_LINEAR_ATTENTION_BACKWARD_S_SCAN_LAUNCH,
+        GATED_LINEAR_ATTENTION_BACKWARD_S_LOOP_LAUNCH,
+        GATED_LINEAR_ATTENTION_BACKWARD_S_LOOP_HOPPER_LAUNCH,
+        runtime.Launch(
+            "gated_linear_attention_backward_checkpointed_loop",
+            programs="(tiles(B, 1) + 1) * tiles(H, tile.h) * tiles(D, tile.d)",
+            checkers=CHECKERS,
+            warps="config.warps",
+            pdl=PDL_3,
+            tensors=(
+                "do", "dlast", "q", "k", "v", "g", "cu", "dq", "dk", "dg", "dfirst", "s_checkpoints", "s_chunk",
+                "readout",
+            ),
+            scalars=("scale",),
+            values=(
+                "tiles(D, tile.d)", "tiles(H, tile.h)", "D", "E", CHECKERS, "B + 1", "N", "H", "B", "dtype(call.int)",
+                "config.overlap", "2 * config.warps * gpu.warp_size", "tile.h", "tile.d", "next_power_of_2(E)",
+                f"divides({CDIV_10} * {PART_27}, E)", f"{CDIV_10} * {PART_27} - {PART_27}", f"{CDIV_10} * {PART_27}",
+                "want_dq", "dtype(T)", "want_dk", "want_dg", "given.dlast", "given.first and want_dfirst",
+            ),
+            options=OPTIONS,
+        ),
+        GATED_LINEAR_ATTENTION_BACKWARD_DV_TOKENS_FLAT_LAUNCH,
+        GATED_LINEAR_ATTENTION_BACKWARD_DV_TOKENS_LAUNCH,
+        GATED_LINEAR_ATTENTION_BACKWARD_DV_SEGMENTS_SEGMENTS_LAUNCH,
+        GATED_LINEAR_ATTENTION_BACKWARD_DV_LOOPED_LAUNCH,
+    ),
+)
+CHECKPOINTED_LOOP_HOPPER_TERMS = {
+    "estimate.part7": "((N >> estimate.part6) + (B + 1 - 1)) * H",
+    "estimate.part9": ESTIMATE_PART11,
+    "estimate.part10": ESTIMATE_PART12,
+    "estimate.part11": "4 * estimate.part5 if want_dg else 0",
+    "estimate.part12": ESTIMATE_PART14,
+    "estimate.part13": "float(estimate.part0 * tiles(H, 1) * tiles(D, tile.d)) * 8.0",
+    "estimate.part14": ESTIMATE_PART9_LOOP_HOPPER_1,
+    "estimate.part15": ESTIMATE_PART17,
+    "estimate.part16": "max(32.0 / float(bytes_of(T) * tile.d), 1.0)",
+    "estimate.part17": "float(bytes_of(T) * estimate.part5) * estimate.part16",
+    "estimate.part18": "float(B * H) * float(D)",
+    "estimate.part19": "4.0 * min(estimate.part18 * float(estimate.part3), float(N * H) * float(D))",
+    "estimate.part20": "max(32.0 / float(4 * tile.d), 1.0)",
+    "estimate.part21": (
+        "4.0 * min(estimate.part18 * float(E) * float(estimate.part3), float(estimate.part7) * float(D) * float(E))"
+    ),
+    "estimate.part22": "cdiv(tiles(B, 1) * tiles(H, 1) * tiles(D, tile.d), gpu.sms)",
+    "estimate.part23": "max(tile.d * lanes.e, config.warps * gpu.warp_size)",
+    "estimate.part24": (
+        "32.0 + 1.5 * float(tile.d) * float(next_power_of_2(E)) * 1.0 / float(config.warps * gpu.warp_size)"
+    ),
+    "estimate.part25": (
+        "((float(2 * max(1, config.warps * gpu.warp_size) + 11 *"
+        " max(next_power_of_2(E) * tile.d, config.warps * gpu.warp_size) + 2 *"
+        " max(tile.d, config.warps * gpu.warp_size) + next_power_of_2(E) * 3 + tile.d * 11 + 3 * config.warps *"
+        " gpu.warp_size * cdiv(next_power_of_2(E), 4 * lanes.e) + 3 * estimate.part23) + 2.0 *"
+        " (log2(float(lanes.e)) * 3.0) * float(estimate.part23) - 0.0) * fitted.scan_hopper_loop_issue + 4.0 *"
+        " max(estimate.part24 - 255.0, 0.0) * float(config.warps * gpu.warp_size)) / rate.lanes"
+    ),
+}
+PART_31 = "(next_power_of_2(E) * 3 + 3 + next_power_of_2(E))"
+PART_32 = "(next_power_of_2(E) * 3 + tile.d * 3 + tile.d * next_power_of_2(E))"
+CHECKPOINTED_LOOP_HOPPER = runtime.Variant(
+    name="checkpointed_loop_hopper",
+    digest="df4f13cd767b",
+    applies=(
+        f"gpu.capability == 90 and 4 * (1 << {PART_17}) * {PART_31} <= gpu.shared_bytes // 2"
+        " and next_power_of_2(E) <= 2048"
+    ),
+    preferred="True",
+    knobs=(
+        VARIANT_1_KNOB,
+        TILE_E_1_KNOB,
+        OVERLAP_1_KNOB,
+        TILE_D_1_KNOB,
+        TILE_T_1_KNOB,
+        SPLIT_T_1_KNOB,
+        WARPS_1_KNOB,
+        STAGES_1_KNOB,
+        LANES_E_1_KNOB,
+        runtime.Knob(
+            "tile.d",
+            TILE_E_1_VALUES,
+            f"fit(D, max(gpu.warp_size * fit(8, {MAX_12}) // next_power_of_2(E), 1))",
+        ),
+        runtime.Knob(
+            "warps",
+            (1, 2, 4, 8),
+            f"fit(min(tile.d, 1), max(tile.d * next_power_of_2(E) // (gpu.warp_size * fit(8, {MAX_12})), 1))",
+        ),
+        runtime.Knob(
+            "lanes.e",
+            (1, 2, 4, 8, 16, 32),
+            (
+                "fit(min(next_power_of_2(E), gpu.warp_size),"
+                " max(min(next_power_of_2(E) // 4, 8), config.warps * gpu.warp_size // tile.d, 1))"
+            ),
+        ),
+        OVERLAP_KNOB,
+        VARIANT_2_KNOB,
+        TILE_T_H_E_2_KNOB,
+        CACHE_2_KNOB,
+        TILE_B_2_KNOB,
+        ORDER_2_KNOB,
+        TILE_E_2_KNOB,
+        TILE_H_2_KNOB,
+        TILE_T_2_KNOB,
+        SPLIT_T_2_KNOB,
+        WARPS_2_KNOB,
+        STAGES_2_KNOB,
+        OVERLAP_2_KNOB,
+    ),
+    estimate=(
+        f"{PART_23} + (0.0 + (fitted.nest_launch / rate.clock +"
+        " overlapped(fitted.scan_dram * float(estimate.part0 + estimate.part2 + estimate.part0 + bytes_of(T) *"
+        " estimate.part4 + bytes_of(T) * estimate.part5 + 4 * estimate.part5 + bytes_of(T) * estimate.part5 +"
+        " bytes_of(T) * estimate.part4 + estimate.part8 + estimate.part9 + estimate.part10 + estimate.part11 + 4 *"
+        " estimate.part4 + estimate.part12) / rate.memory,"
+        " (0.0 + estimate.part13 + float(estimate.part2) * estimate.part14 + estimate.part13 + estimate.part15 +"
+        " estimate.part17 + (estimate.part19 if abs(estimate.part19) >= 4.611686018427388e+18"
+        " else float(4 * estimate.part5)) * estimate.part20 + estimate.part17 + estimate.part15 +"
+        " (estimate.part21 if abs(estimate.part21) >= 4.611686018427388e+18 else float(estimate.part8)) *"
+        " estimate.part14 + float(estimate.part9) * estimate.part16 + float(estimate.part10) * estimate.part16 +"
+        " ((estimate.part19 if want_dg else 0.0)"
+        " if abs(estimate.part19 if want_dg else 0.0) >= 4.611686018427388e+18 else float(estimate.part11)) *"
+        " estimate.part20 + float(4 * estimate.part4 * tiles(D, tile.d)) * estimate.part14 + float(estimate.part12) *"
+        " estimate.part14) / rate.l2, float(estimate.part22 * estimate.part3) * (estimate.part25 + 0.0 / rate.mma) /"
+        " rate.clock, max(float(estimate.part22) /"
+        " max(min(min(rate.registers / (min(estimate.part24, 255.0) * float(config.warps * gpu.warp_size)),"
+        " rate.threads / float(config.warps * gpu.warp_size)),"
+        f" float(min(gpu.shared_bytes // (4 * (1 << estimate.part6) * {PART_32} + 1024), 32))), 1.0), 1.0 +"
+        " log(float(max(B, 1))) / 2.0) * (float(estimate.part3) *"
+        " ((680.0 / float(1 << estimate.part6) + 10.0 * (log2(float(lanes.e)) * 3.0)) *"
+        " fitted.scan_hopper_loop_latency + 0.0 / rate.mma + estimate.part25 * max(4.0 / float(config.warps), 1.0)) +"
+        f" 600.0) / rate.clock))) + {PART_26}"
+    ),
+    terms=(
+        *SHARED_TERMS.items(), *SHARED_TERMS_3.items(), *SHARED_TERMS_4.items(),
+        *CHECKPOINTED_LOOP_HOPPER_TERMS.items(),
+    ),
+    legal=(
+        LEGAL,
+        LEGAL_2,
+        LEGAL_3,
+        LEGAL_4,
+        LEGAL_5,
+        LEGAL_6,
+        LEGAL_7,
+        LEGAL_8,
+        LEGAL_9,
+        LEGAL_10,
+        LEGAL_11,
+        LEGAL_12,
+        LEGAL_13,
+        "tile.d * next_power_of_2(E) <= 65536",
+        f"4 * (1 << {PART_17}) * {PART_32} <= gpu.shared_bytes // 2",
+        "gpu.pdl or config.overlap == 'none'",
+        LEGAL_14,
+        LEGAL_15,
+        LEGAL_16,
+        LEGAL_17,
+        LEGAL_18,
+        LEGAL_19,
+        LEGAL_20,
+        LEGAL_21,
+        LEGAL_22,
+        LEGAL_23,
+        LEGAL_24,
+        LEGAL_25,
+        LEGAL_26,
+    ),
+    sensible=(
+        SENSIBLE,
+        SENSIBLE_2,
+        SENSIBLE_3,
+        SENSIBLE_4,
+        SENSIBLE_5,
+        SENSIBLE_6,
+        SENSIBLE_7,
+        SENSIBLE_8,
+        SENSIBLE_9,
+        SENSIBLE_10,
+        SENSIBLE_11,
+        SENSIBLE_12,
+        SENSIBLE_13,
+        SENSIBLE_14,
+        SENSIBLE_15,
+        SENSIBLE_16,
+        SENSIBLE_17,
+        SENSIBLE_18,
+        "config.variant_2 != 'tokens' or tile.b_2 == 1",
+        SENSIBLE_19,
+        SENSIBLE_20,
+        SENSIBLE_21,
+        SENSIBLE_22,
+        SENSIBLE_23,
+        SENSIBLE_24,
+        SENSIBLE_25,
+        SENSIBLE_26,
+        SENSIBLE_27,
+        SENSIBLE_28,
+        SENSIBLE_29,
+        SENSIBLE_30,
+        SENSIBLE_31,
+        SENSIBLE_32,
+        SENSIBLE_33,
+        SENSIBLE_34,
+        SENSIBLE_35,
+        SENSIBLE_36,
+        SENSIBLE_37,
+        SENSIBLE_38,
+        "config.variant_2 != 'looped' or tile.b_2 == 1",
+        SENSIBLE_39,
+        "tile.d <= next_power_of_2(D)",
+        "lanes.e <= next_power_of_2(E)",
+        "config.warps == 1 or tile.d * lanes.e >= config.warps * gpu.warp_size",
+        "tile.d * next_power_of_2(E) <= 128 * config.warps * gpu.warp_size",
+        SENSIBLE_40,
+        SENSIBLE_41,
+        SENSIBLE_42,
+        SENSIBLE_43,
+        SENSIBLE_44,
+        SENSIBLE_45,
+        "config.variant_1 != 'scan' or lanes.e_1 == 1",
+        SENSIBLE_46,
+        SENSIBLE_47,
+        SENSIBLE_48,
+        SENSIBLE_49,
+        "config.variant_1 != 'loop' or tile.t_1 == 1",
+        "config.variant_1 != 'loop' or split.t_1 == 1",
+        "config.variant_1 != 'loop' or lanes.e_1 == 1",
+        SENSIBLE_50,
+        SENSIBLE_51,
+        SENSIBLE_52,
+        SENSIBLE_53,
+        SENSIBLE_54,
+        SENSIBLE_55,
+        SENSIBLE_56,
+        SENSIBLE_57,
+    ),
+    scratch=SCRATCH,
+    launches=(
+        GATED_LINEAR_ATTENTION_BACKWARD_S_SCAN_TOTALS_LAUNCH,
+        GATED_LINEAR_ATTENTION_BACKWARD_S_SCAN_LAUNCH,
+        GATED_LINEAR_ATTENTION_BACKWARD_S_LOOP_LAUNCH,
+        GATED_LINEAR_ATTENTION_BACKWARD_S_LOOP_HOPPER_LAUNCH,
+        runtime.Launch(
+            "gated_linear_attention_backward_checkpointed_loop_hopper",
+            programs="(tiles(B, 1) + 1) * tiles(H, 1) * tiles(D, tile.d)",
+            checkers=CHECKERS,
+            warps="config.warps",
+            pdl=PDL_3,
+            tensors=("do", "dlast", "q", "k", "v", "g", "cu", "dq", "dk", "dg", "dfirst", "s_checkpoints", "readout"),
+            scalars=("scale",),
+            values=(
+                "tiles(D, tile.d)",
+                "tiles(H, 1)",
+                "D",
+                "E",
+                CHECKERS,
+                "B + 1",
+                "N",
+                "B",
+                "tile.d",
+                "next_power_of_2(E)",
+                "lanes.e",
+                "config.warps",
+                "dtype(call.int)",
+                "config.overlap",
+                "2 * config.warps * gpu.warp_size",
+                f"divides({CDIV_10} * {PART_27}, E)",
+                f"{CDIV_10} * {PART_27} - {PART_27}",
+                f"{CDIV_10} * {PART_27}",
+                "want_dq",
+                "dtype(T)",
+                "want_dk",
+                "want_dg",
+                "given.dlast",
+                f"1 << {PART_17}",
+                f"fit(1 << {PART_17}, max(64 * config.warps * gpu.warp_size // (tile.d * next_power_of_2(E)), 1))",
+                "given.first and want_dfirst",
+            ),
+            options=OPTIONS,
+        ),
+        GATED_LINEAR_ATTENTION_BACKWARD_DV_TOKENS_FLAT_LAUNCH,
+        GATED_LINEAR_ATTENTION_BACKWARD_DV_TOKENS_LAUNCH,
+        GATED_LINEAR_ATTENTION_BACKWARD_DV_SEGMENTS_SEGMENTS_LAUNCH,
+        GATED_LINEAR_ATTENTION_BACKWARD_DV_LOOPED_LAUNCH,
+    ),
+)
+STEPWISE_TERMS = {
+    "aligned.s_steps": "True",
+    "bytes.s_steps": "4",
+    "stride4.s_steps": "H * D * E if N > 1 else 0",
+    "stride3.s_steps": "D * E if H > 1 else 0",
+    "stride2.s_steps": "E if D > 1 else 0",
+    "stride1.s_steps": "1 if E > 1 else 0",
+    "span.s_steps": "N * H * D * E",
+    "estimate.part0_1": "4 * min(B, B + 1)",
+    "estimate.part1_1": "B * H * D * E",
+    "estimate.part2_1": "4 * estimate.part1_1 if given.first else 0",
+    "estimate.part3_1": "max(cdiv(N, max(B + 1 - 1, 1)), 0)",
+    "estimate.part4_1": "min(B * H * D * estimate.part3_1, N * H * D)",
+    "estimate.part5_1": "bytes_of(T) * min(B * H * E * estimate.part3_1, N * H * E)",
+    "estimate.part6_1": "bytes_of(T) * estimate.part4_1 if want_dq else 0",
+    "estimate.part7_1": "4 * min(estimate.part1_1 * estimate.part3_1, N * H * D * E)",
+    "estimate.part8_1": "float(estimate.part0_1 * tiles(H, 1) * tiles(D, 1)) * 8.0",
+    "estimate.part9_1": "float(B * H) * float(D)",
+    "estimate.part10_1": "float(N * H) * float(D)",
+    "estimate.part11_1": "4.0 * min(estimate.part9_1 * float(estimate.part3_1), estimate.part10_1)",
+    "estimate.part12_1": "max(32.0 / float(bytes_of(T)), 1.0)",
+    "estimate.part13_1": "float(estimate.part5_1 * tiles(D, 1)) * estimate.part12_1",
+    "estimate.part14_1": (
+        "4.0 * min(estimate.part9_1 * float(E) * float(estimate.part3_1), estimate.part10_1 * float(E))"
+    ),
+    "estimate.part15_1": "cdiv(tiles(B, 1) * tiles(H, 1) * tiles(D, 1), gpu.sms)",
+    "estimate.part16_1": "11 * max(1, config.warps_1 * gpu.warp_size) + 5 * max(E, config.warps_1 * gpu.warp_size)",
+    "estimate.part17_1": "32.0 + 12288.0 / float(config.warps_1 * gpu.warp_size)",
+    "estimate.part18_1": (
+        "(float(2 * estimate.part16_1) * fitted.scan_loop_issue + 4.0 * max(estimate.part17_1 - 255.0, 0.0) *"
+        " float(config.warps_1 * gpu.warp_size)) / rate.lanes"
+    ),
+    "estimate.part4": "bytes_of(T) * min(B * H * E * estimate.part3, N * H * E)",
+    "estimate.part6": "4 * min(estimate.part1 * estimate.part3, N * H * D * E)",
+    "estimate.part7": ESTIMATE_PART12,
+    "estimate.part8": "4 * estimate.part5 if want_dg else 0",
+    "estimate.part9": ESTIMATE_PART14,
+    "estimate.part11": "max(32.0 / float(bytes_of(T)), 1.0)",
+    "estimate.part12": "float(bytes_of(T) * estimate.part5) * estimate.part11",
+    "estimate.part13": "float(B * H) * float(D)",
+    "estimate.part14": "float(N * H) * float(D)",
+    "estimate.part15": "4.0 * min(estimate.part13 * float(estimate.part3), estimate.part14)",
+    "estimate.part16": "4.0 * min(estimate.part13 * float(E) * float(estimate.part3), estimate.part14 * float(E))",
+    "estimate.part17": "cdiv(tiles(B, 1) * tiles(H, 1), gpu.sms)",
+    "estimate.part18": (
+        "7 * max(D * E, config.warps * gpu.warp_size) + 3 * max(E, config.warps * gpu.warp_size) + 12 *"
+        " max(D, config.warps * gpu.warp_size)"
+    ),
+    "estimate.part19": "32.0 + 12288.0 / float(config.warps * gpu.warp_size)",
+    "estimate.part20": (
+        "(float(2 * estimate.part18) * fitted.scan_loop_issue + 4.0 * max(estimate.part19 - 255.0, 0.0) *"
+        " float(config.warps * gpu.warp_size)) / rate.lanes"
+    ),
+    "scan.plan": "2",
+}
+STEPWISE = runtime.Variant(
+    name="stepwise",
+    digest="657e5b6c6e96",
+    applies=(
+        "not (next_power_of_2(E) <= 32768 or gpu.capability == 90"
+        f" and 4 * (1 << {PART_17}) * {PART_31} <= gpu.shared_bytes // 2 and next_power_of_2(E) <= 2048)"
+    ),
+    preferred="True",
+    knobs=(
+        runtime.Knob("warps_1", (1, 2, 4, 8, 16), "8", group="_1"),
+        OVERLAP_1_KNOB,
+        runtime.Knob("warps", (1, 2, 4, 8, 16), "8"),
+        OVERLAP_KNOB,
+    ),
+    estimate=(
+        "0.0 + (fitted.nest_launch / rate.clock +"
+        " overlapped(fitted.scan_dram * float(estimate.part0_1 + estimate.part2_1 + estimate.part0_1 + 4 *"
+        " estimate.part4_1 + bytes_of(T) * estimate.part4_1 + estimate.part5_1 + estimate.part5_1 + estimate.part6_1 +"
+        " estimate.part7_1) / rate.memory, (0.0 + estimate.part8_1 + float(estimate.part2_1) * 8.0 + estimate.part8_1"
+        " + (estimate.part11_1 if abs(estimate.part11_1) >= 4.611686018427388e+18 else float(4 * estimate.part4_1)) *"
+        " 8.0 + float(bytes_of(T) * estimate.part4_1) * estimate.part12_1 + estimate.part13_1 + estimate.part13_1 +"
+        " float(estimate.part6_1) * estimate.part12_1 +"
+        " (estimate.part14_1 if abs(estimate.part14_1) >= 4.611686018427388e+18 else float(estimate.part7_1)) * 8.0) /"
+        " rate.l2, float(estimate.part15_1 * estimate.part3_1) * (estimate.part18_1 + 0.0 / rate.mma) / rate.clock,"
+        " max(float(estimate.part15_1) / max(min(min(rate.registers /"
+        " (min(estimate.part17_1, 255.0) * float(config.warps_1 * gpu.warp_size)), rate.threads /"
+        " float(config.warps_1 * gpu.warp_size)), 32.0), 1.0), 1.0 + log(float(max(B, 1))) / 2.0) *"
+        " (float(estimate.part3_1) * (600.0 * (3.0 + float(estimate.part16_1) / 4096.0) * fitted.scan_loop_latency +"
+        " 0.0 / rate.mma + estimate.part18_1 * max(4.0 / float(config.warps_1), 1.0)) + 600.0) / rate.clock)) +"
+        " (0.0 + (fitted.nest_launch / rate.clock +"
+        " overlapped(fitted.scan_dram * float(estimate.part0 + estimate.part2 + estimate.part0 + estimate.part4 +"
+        " bytes_of(T) * estimate.part5 + 4 * estimate.part5 + estimate.part4 + bytes_of(T) * estimate.part5 +"
+        " estimate.part6 + estimate.part7 + (estimate.part4 if want_dv else 0) + estimate.part8 + estimate.part9) /"
+        " rate.memory, (0.0 + estimate.part10 + float(estimate.part2) * 8.0 + estimate.part10 + float(estimate.part4)"
+        " * estimate.part11 + estimate.part12 +"
+        " (estimate.part15 if abs(estimate.part15) >= 4.611686018427388e+18 else float(4 * estimate.part5)) * 8.0 +"
+        " float(estimate.part4) * estimate.part11 + estimate.part12 +"
+        " (estimate.part16 if abs(estimate.part16) >= 4.611686018427388e+18 else float(estimate.part6)) * 8.0 +"
+        " float(estimate.part7) * estimate.part11 + float(estimate.part4 if want_dv else 0) * estimate.part11 +"
+        " ((estimate.part15 if want_dg else 0.0)"
+        " if abs(estimate.part15 if want_dg else 0.0) >= 4.611686018427388e+18 else float(estimate.part8)) * 8.0 +"
+        " float(estimate.part9) * 8.0) / rate.l2, float(estimate.part17 * estimate.part3) *"
+        " (estimate.part20 + 0.0 / rate.mma) / rate.clock,"
+        " max(float(estimate.part17) / max(min(min(rate.registers /"
+        " (min(estimate.part19, 255.0) * float(config.warps * gpu.warp_size)), rate.threads /"
+        " float(config.warps * gpu.warp_size)), 32.0), 1.0), 1.0 + log(float(max(B, 1))) / 2.0) *"
+        " (float(estimate.part3) * (600.0 * (4.0 + float(estimate.part18) / 4096.0) * fitted.scan_loop_latency + 0.0 /"
+        " rate.mma + estimate.part20 * max(4.0 / float(config.warps), 1.0)) + 600.0) / rate.clock)))"
+    ),
+    terms=(*SHARED_TERMS.items(), *SHARED_TERMS_2.items(), *SHARED_TERMS_4.items(), *STEPWISE_TERMS.items()),
+    legal=(
+        "config.warps * gpu.warp_size <= 1024",
+        "gpu.pdl or config.overlap == 'none'",
+        "config.warps_1 * gpu.warp_size <= 1024",
+        "gpu.pdl or config.overlap_1 == 'none'",
+    ),
+    scratch=(
+        runtime.Tensor("s_steps", "f32", ("N", "H", "D", "E"), role="scratch"),
+        runtime.Tensor("s_copies_1", "f32", ("2", "B", "H", "D", "E"), role="scratch"),
+        runtime.Tensor("ds_copies", "f32", ("2", "B", "H", "D", "E"), role="scratch"),
+    ),
+    launches=(
+        runtime.Launch(
+            "gated_linear_attention_backward_s_copies_stepwise",
+            programs="(tiles(B, 1) + 1) * tiles(H, 1) * tiles(D, 1)",
+            warps="config.warps_1",
+            pdl=PDL,
+            tensors=("do", "k", "v", "g", "cu", "first", "dq", "s_copies_1", "s_steps"),
+            scalars=("scale",),
+            values=(
+                "tiles(D, 1)", "tiles(H, 1)", "E", "B", "N", "dtype(call.int)", "config.overlap_1", "want_dq",
+                "dtype(T)", "fit(max(E, 1), 4096)", "given.first",
+            ),
+        ),
+        runtime.Launch(
+            "gated_linear_attention_backward_stepwise",
+            programs="(tiles(B, 1) + 1) * tiles(H, 1)",
+            checkers=CHECKERS,
+            warps="config.warps",
+            pdl=PDL_3,
+            tensors=("do", "dlast", "q", "k", "v", "g", "cu", "dk", "dv", "dg", "dfirst", "ds_copies", "s_steps"),
+            scalars=("scale",),
+            values=(
+                "tiles(H, 1)", "D", "E", CHECKERS, "B + 1", "N", "B", "dtype(call.int)", "config.overlap",
+                "2 * config.warps * gpu.warp_size", "fit(max(D, 1), 4096)", "want_dk", "dtype(T)",
+                "fit(max(E, 1), 4096)", "want_dv", "want_dg", "fit(max(D, 1), 32)", "fit(max(E, 1), 128)",
+                "given.dlast", "given.first and want_dfirst",
+            ),
+            options=OPTIONS,
+        ),
+    ),
+)
 DESCRIPTION = runtime.Description(
     name="gated_linear_attention_backward",
     digest="6cf6b968fc1d",
@@ -49,7271 +3782,5 @@ DESCRIPTION = runtime.Description(
             "abs(B + 1)",
         ),
     ),
-    variants=(
-        runtime.Variant(
-            name="checkpointed_chunks",
-            digest="8e9873226e90",
-            applies=(
-                "max(next_power_of_2(D), 16) <= 256"
-                " and max(next_power_of_2(D), 16) * max(next_power_of_2(E), 16) <= 65536"
-                " and max(next_power_of_2(D), 16) <= 512 and max(next_power_of_2(E), 16) <= 512"
-            ),
-            preferred="max(cdiv(N, max(B + 1 - 1, 1)), 0) >= 8",
-            knobs=(
-                runtime.Knob(
-                    "tile.t",
-                    (16, 32, 64, 128),
-                    (
-                        "max(fit(fit(max(cdiv(N, max(B + 1 - 1, 1)), 0), 64), gpu.shared_bytes //"
-                        " (2 * (2 * max(next_power_of_2(D), 16) + 2 * max(next_power_of_2(E), 16)) * bytes_of(T))), 16)"
-                    ),
-                ),
-                runtime.Knob(
-                    "variant_1",
-                    ("chunked", "chunked_staged", "chunked_hopper"),
-                    (
-                        "'chunked' if max(next_power_of_2(D), 16) <= 256"
-                        " and max(cdiv(N, max(B + 1 - 1, 1)), 0) >= 8 else 'chunked_staged'"
-                        " if max(next_power_of_2(D), 16) <= 256 and max(cdiv(N, max(B + 1 - 1, 1)), 0) >= 8"
-                        " else 'chunked' if max(next_power_of_2(D), 16) <= 256 else 'chunked_staged'"
-                        " if max(next_power_of_2(D), 16) <= 256 else 'chunked'"
-                    ),
-                    alternatives=(
-                        (
-                            "'chunked' if max(next_power_of_2(D), 16) <= 256"
-                            " and max(cdiv(N, max(B + 1 - 1, 1)), 0) >= 8 else 'chunked'"
-                            " if max(next_power_of_2(D), 16) <= 256 and max(cdiv(N, max(B + 1 - 1, 1)), 0) >= 8"
-                            " else 'chunked_staged' if max(next_power_of_2(D), 16) <= 256"
-                            " and max(cdiv(N, max(B + 1 - 1, 1)), 0) >= 8 else 'chunked'"
-                            " if max(next_power_of_2(D), 16) <= 256 else 'chunked_staged'"
-                            " if max(next_power_of_2(D), 16) <= 256 else 'chunked'"
-                        ),
-                        (
-                            "'chunked_staged' if max(next_power_of_2(D), 16) <= 256"
-                            " and max(cdiv(N, max(B + 1 - 1, 1)), 0) >= 8 else 'chunked'"
-                            " if max(next_power_of_2(D), 16) <= 256 and max(cdiv(N, max(B + 1 - 1, 1)), 0) >= 8"
-                            " else 'chunked_staged' if max(next_power_of_2(D), 16) <= 256"
-                            " and max(cdiv(N, max(B + 1 - 1, 1)), 0) >= 8 else 'chunked'"
-                            " if max(next_power_of_2(D), 16) <= 256 else 'chunked_staged'"
-                            " if max(next_power_of_2(D), 16) <= 256 else 'chunked'"
-                        ),
-                        (
-                            "'chunked_hopper' if max(next_power_of_2(D), 16) <= 256 and gpu.capability == 90"
-                            " and bytes_of(T) == 2 and D > 0 and E > 0 and max(cdiv(N, max(B + 1 - 1, 1)), 0) > 0"
-                            " and D % 8 == 0 and aligned.v and stride1.v == 1"
-                            " and describable(256, stride3.v, bytes.v) and stride2.v * bytes.v % 16 == 0"
-                            " and (span.v + 256 * stride3.v) * bytes.v < 17179869184"
-                            " and (span.v * bytes.v >= 262144 or gpu.capability <= 90)"
-                            " and max(cdiv(N, max(B + 1 - 1, 1)), 0) >= 8 else 'chunked'"
-                            " if max(next_power_of_2(D), 16) <= 256 and max(cdiv(N, max(B + 1 - 1, 1)), 0) >= 8"
-                            " else 'chunked_staged' if max(next_power_of_2(D), 16) <= 256"
-                            " and max(cdiv(N, max(B + 1 - 1, 1)), 0) >= 8 else 'chunked'"
-                            " if max(next_power_of_2(D), 16) <= 256 else 'chunked_staged'"
-                            " if max(next_power_of_2(D), 16) <= 256 else 'chunked'"
-                        ),
-                    ),
-                    group="_1",
-                ),
-                runtime.Knob(
-                    "tile.e_1",
-                    (16, 32, 64, 128, 256),
-                    (
-                        "max(fit(E, min(64, gpu.shared_bytes // (4 * max(next_power_of_2(D), 16) * bytes_of(T)))), 16)"
-                        " if config.variant_1 == 'chunked'"
-                        " else max(fit(E, min(64, gpu.shared_bytes //"
-                        " (4 * max(next_power_of_2(D), 16) * bytes_of(T)))), 16)"
-                        " if config.variant_1 == 'chunked_staged' else 64"
-                    ),
-                    alternatives=(
-                        (
-                            "max(fit(E, min(64, gpu.shared_bytes // (4 * max(next_power_of_2(D), 16) * bytes_of(T)))),"
-                            " 16) if config.variant_1 == 'chunked'"
-                            " else max(fit(E, min(64, gpu.shared_bytes //"
-                            " (4 * max(next_power_of_2(D), 16) * bytes_of(T)))), 16)"
-                            " if config.variant_1 == 'chunked_staged' else 128 if E > 64 else 64"
-                        ),
-                    ),
-                    group="_1",
-                ),
-                runtime.Knob("overlap_1", ("none", "late", "early"), "'late' if gpu.pdl else 'none'", group="_1"),
-                runtime.Knob(
-                    "warps_1",
-                    (2, 4, 8, 16),
-                    (
-                        "(8 if max(next_power_of_2(D), 16) * tile.e_1 > (4096 if gpu.capability >= 100 else 8192)"
-                        " else 4) if config.variant_1 == 'chunked'"
-                        " else (8 if max(next_power_of_2(D), 16) * tile.e_1 >"
-                        " (4096 if gpu.capability >= 100 else 8192) else 4)"
-                        " if config.variant_1 == 'chunked_staged' else 4"
-                    ),
-                    group="_1",
-                ),
-                runtime.Knob(
-                    "stages_1",
-                    (1, 2, 3, 4),
-                    (
-                        "1 if config.variant_1 == 'chunked'"
-                        " else (2 if 3 * tile.t * (max(next_power_of_2(D), 16) + tile.e_1) * bytes_of(T) <="
-                        " gpu.shared_bytes - max(next_power_of_2(D), 16) * tile.e_1 * bytes_of(T) else 1)"
-                        " if config.variant_1 == 'chunked_staged'"
-                        " else max(min((gpu.shared_bytes - 2048 - tile.e_1 // 64 * 64 * max(next_power_of_2(D), 16) *"
-                        " bytes_of(T_OR_F32)) // (tile.t * tile.e_1 * bytes_of(T) + 4 *"
-                        " (max(next_power_of_2(max(next_power_of_2(D), 16, tile.t)), 64) // 4) * 4 + tile.t *"
-                        " max(next_power_of_2(D), 16) * bytes_of(T)), 3), 1)"
-                    ),
-                    group="_1",
-                ),
-                runtime.Knob(
-                    "loads_1",
-                    ("pointers", "tma"),
-                    (
-                        "'pointers' if config.variant_1 == 'chunked' else 'pointers'"
-                        " if config.variant_1 == 'chunked_staged' else 'tma' if gpu.capability == 90"
-                        " and T == 'bf16' and tile.t == 64 and gpu.fetches_row_decays"
-                        " and max(next_power_of_2(D), 16) >= 64 and N > 0 and H > 0 and D > 0 and aligned.k"
-                        " and stride1.k == 1 and describable(256, stride3.k, bytes.k)"
-                        " and stride2.k * bytes.k % 16 == 0 and (span.k + 256 * stride3.k) * bytes.k < 17179869184"
-                        " and (span.k * bytes.k >= 262144 or gpu.capability <= 90) and aligned.g"
-                        " and stride1.g == 1 and describable(256, stride3.g, bytes.g)"
-                        " and stride2.g * bytes.g % 16 == 0 and (span.g + 256 * stride3.g) * bytes.g < 17179869184"
-                        " and (span.g * bytes.g >= 262144 or gpu.capability <= 90)"
-                        " and 12288 * config.warps_1 // max(tile.t * 8 * config.warps_1 * bytes_of(T) + tile.t * 8 *"
-                        " config.warps_1 * 4, 1) >= 1 else 'pointers'"
-                    ),
-                    group="_1",
-                ),
-                runtime.Knob(
-                    "variant_2",
-                    ("chunked", "chunked_staged", "chunked_hopper"),
-                    (
-                        "'chunked' if max(next_power_of_2(D), 16) <= 256"
-                        " and max(cdiv(N, max(B + 1 - 1, 1)), 0) >= 8 else 'chunked_staged'"
-                        " if max(next_power_of_2(D), 16) <= 256 and max(cdiv(N, max(B + 1 - 1, 1)), 0) >= 8"
-                        " else 'chunked' if max(next_power_of_2(D), 16) <= 256 else 'chunked_staged'"
-                        " if max(next_power_of_2(D), 16) <= 256 else 'chunked'"
-                    ),
-                    alternatives=(
-                        (
-                            "'chunked' if max(next_power_of_2(D), 16) <= 256"
-                            " and max(cdiv(N, max(B + 1 - 1, 1)), 0) >= 8 else 'chunked'"
-                            " if max(next_power_of_2(D), 16) <= 256 and max(cdiv(N, max(B + 1 - 1, 1)), 0) >= 8"
-                            " else 'chunked_staged' if max(next_power_of_2(D), 16) <= 256"
-                            " and max(cdiv(N, max(B + 1 - 1, 1)), 0) >= 8 else 'chunked'"
-                            " if max(next_power_of_2(D), 16) <= 256 else 'chunked_staged'"
-                            " if max(next_power_of_2(D), 16) <= 256 else 'chunked'"
-                        ),
-                        (
-                            "'chunked_staged' if max(next_power_of_2(D), 16) <= 256"
-                            " and max(cdiv(N, max(B + 1 - 1, 1)), 0) >= 8 else 'chunked'"
-                            " if max(next_power_of_2(D), 16) <= 256 and max(cdiv(N, max(B + 1 - 1, 1)), 0) >= 8"
-                            " else 'chunked_staged' if max(next_power_of_2(D), 16) <= 256"
-                            " and max(cdiv(N, max(B + 1 - 1, 1)), 0) >= 8 else 'chunked'"
-                            " if max(next_power_of_2(D), 16) <= 256 else 'chunked_staged'"
-                            " if max(next_power_of_2(D), 16) <= 256 else 'chunked'"
-                        ),
-                        (
-                            "'chunked_hopper' if max(next_power_of_2(D), 16) <= 256 and gpu.capability == 90"
-                            " and bytes_of(T) == 2 and D > 0 and E > 0 and max(cdiv(N, max(B + 1 - 1, 1)), 0) > 0"
-                            " and D % 8 == 0 and aligned.do and stride1.do == 1"
-                            " and describable(256, stride3.do, bytes.do) and stride2.do * bytes.do % 16 == 0"
-                            " and (span.do + 256 * stride3.do) * bytes.do < 17179869184"
-                            " and (span.do * bytes.do >= 262144 or gpu.capability <= 90)"
-                            " and (not want_dv or aligned.dv and stride1.dv == 1 and E > 0"
-                            " and describable(256, stride3.dv, bytes.dv) and stride2.dv * bytes.dv % 16 == 0"
-                            " and (span.dv + 256 * stride3.dv) * bytes.dv < 17179869184"
-                            " and (span.dv * bytes.dv >= 262144 or gpu.capability <= 90))"
-                            " and max(cdiv(N, max(B + 1 - 1, 1)), 0) >= 8 else 'chunked'"
-                            " if max(next_power_of_2(D), 16) <= 256 and max(cdiv(N, max(B + 1 - 1, 1)), 0) >= 8"
-                            " else 'chunked_staged' if max(next_power_of_2(D), 16) <= 256"
-                            " and max(cdiv(N, max(B + 1 - 1, 1)), 0) >= 8 else 'chunked'"
-                            " if max(next_power_of_2(D), 16) <= 256 else 'chunked_staged'"
-                            " if max(next_power_of_2(D), 16) <= 256 else 'chunked'"
-                        ),
-                    ),
-                    group="_2",
-                ),
-                runtime.Knob(
-                    "tile.e_2",
-                    (16, 32, 64, 128, 256),
-                    (
-                        "max(fit(E, min(64, gpu.shared_bytes // (4 * max(next_power_of_2(D), 16) * bytes_of(T)))), 16)"
-                        " if config.variant_2 == 'chunked'"
-                        " else max(fit(E, min(64, gpu.shared_bytes //"
-                        " (4 * max(next_power_of_2(D), 16) * bytes_of(T)))), 16)"
-                        " if config.variant_2 == 'chunked_staged' else 64"
-                    ),
-                    alternatives=(
-                        (
-                            "max(fit(E, min(64, gpu.shared_bytes // (4 * max(next_power_of_2(D), 16) * bytes_of(T)))),"
-                            " 16) if config.variant_2 == 'chunked'"
-                            " else max(fit(E, min(64, gpu.shared_bytes //"
-                            " (4 * max(next_power_of_2(D), 16) * bytes_of(T)))), 16)"
-                            " if config.variant_2 == 'chunked_staged' else 128 if E > 64 else 64"
-                        ),
-                    ),
-                    group="_2",
-                ),
-                runtime.Knob("overlap_2", ("none", "late", "early"), "'late' if gpu.pdl else 'none'", group="_2"),
-                runtime.Knob(
-                    "warps_2",
-                    (2, 4, 8, 16),
-                    (
-                        "(8 if max(next_power_of_2(D), 16) * tile.e_2 > (4096 if gpu.capability >= 100 else 8192)"
-                        " else 4) if config.variant_2 == 'chunked'"
-                        " else (8 if max(next_power_of_2(D), 16) * tile.e_2 >"
-                        " (4096 if gpu.capability >= 100 else 8192) else 4)"
-                        " if config.variant_2 == 'chunked_staged' else 4"
-                    ),
-                    group="_2",
-                ),
-                runtime.Knob(
-                    "stages_2",
-                    (1, 2, 3, 4),
-                    (
-                        "1 if config.variant_2 == 'chunked'"
-                        " else (2 if 3 * tile.t * (max(next_power_of_2(D), 16) * 2 + tile.e_2 + 64) * bytes_of(T) <="
-                        " gpu.shared_bytes - max(next_power_of_2(D), 16) * tile.e_2 * bytes_of(T) else 1)"
-                        " if config.variant_2 == 'chunked_staged'"
-                        " else max(min((gpu.shared_bytes - 2048 - tile.e_2 // 64 *"
-                        " (tile.t * 64 * bytes_of(T) + 64 * max(next_power_of_2(D), 16) * bytes_of(T_OR_F32))) //"
-                        " (tile.t * tile.e_2 * bytes_of(T) + 4 *"
-                        " (max(next_power_of_2(max(next_power_of_2(D), 16, tile.t) + tile.t), 64) // 4) * 4 + tile.t *"
-                        " max(next_power_of_2(D), 16) * bytes_of(T) + tile.t * max(next_power_of_2(D), 16) *"
-                        " bytes_of(T) + tile.t * tile.t * bytes_of(T)), 3), 1)"
-                    ),
-                    group="_2",
-                ),
-                runtime.Knob(
-                    "loads_2",
-                    ("pointers", "tma"),
-                    (
-                        "'pointers' if config.variant_2 == 'chunked' else 'pointers'"
-                        " if config.variant_2 == 'chunked_staged' else 'tma' if gpu.capability == 90"
-                        " and T == 'bf16' and tile.t == 64 and gpu.fetches_row_decays"
-                        " and max(next_power_of_2(D), 16) >= 64 and N > 0 and H > 0 and D > 0 and aligned.q"
-                        " and stride1.q == 1 and describable(256, stride3.q, bytes.q)"
-                        " and stride2.q * bytes.q % 16 == 0 and (span.q + 256 * stride3.q) * bytes.q < 17179869184"
-                        " and (span.q * bytes.q >= 262144 or gpu.capability <= 90) and aligned.g"
-                        " and stride1.g == 1 and describable(256, stride3.g, bytes.g)"
-                        " and stride2.g * bytes.g % 16 == 0 and (span.g + 256 * stride3.g) * bytes.g < 17179869184"
-                        " and (span.g * bytes.g >= 262144 or gpu.capability <= 90) and aligned.k"
-                        " and stride1.k == 1 and describable(256, stride3.k, bytes.k)"
-                        " and stride2.k * bytes.k % 16 == 0 and (span.k + 256 * stride3.k) * bytes.k < 17179869184"
-                        " and (span.k * bytes.k >= 262144 or gpu.capability <= 90)"
-                        " and 12288 * config.warps_2 // max(tile.t * 8 * config.warps_2 * bytes_of(T) + tile.t * 8 *"
-                        " config.warps_2 * 4 + tile.t * 8 * config.warps_2 * bytes_of(T), 1) >= 1 else 'pointers'"
-                    ),
-                    group="_2",
-                ),
-                runtime.Knob(
-                    "tile.d",
-                    (16, 32, 64, 128),
-                    "fit(max(next_power_of_2(D), 16), 16 if max(next_power_of_2(E), 16) * bytes_of(T) > 512 else 32)",
-                ),
-                runtime.Knob("warps", (4, 8), "4"),
-                runtime.Knob("stages", (1, 2, 3), "1"),
-                runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.pdl else 'none'"),
-                runtime.Knob(
-                    "loads",
-                    ("pointers", "tma"),
-                    (
-                        "'tma' if gpu.capability == 90 and T == 'bf16' and tile.t == 64"
-                        " and max(next_power_of_2(D), 16) >= 64 and max(next_power_of_2(E), 16) >= 64"
-                        " and D % 8 == 0 and N > 0 and H > 0 and E > 0 and D > 0 and aligned.v and stride1.v == 1"
-                        " and describable(256, stride3.v, bytes.v) and stride2.v * bytes.v % 16 == 0"
-                        " and (span.v + 256 * stride3.v) * bytes.v < 17179869184"
-                        " and (span.v * bytes.v >= 262144 or gpu.capability <= 90) and aligned.do"
-                        " and stride1.do == 1 and describable(256, stride3.do, bytes.do)"
-                        " and stride2.do * bytes.do % 16 == 0"
-                        " and (span.do + 256 * stride3.do) * bytes.do < 17179869184"
-                        " and (span.do * bytes.do >= 262144 or gpu.capability <= 90) and aligned.g"
-                        " and stride1.g == 1 and describable(256, stride3.g, bytes.g)"
-                        " and stride2.g * bytes.g % 16 == 0 and (span.g + 256 * stride3.g) * bytes.g < 17179869184"
-                        " and (span.g * bytes.g >= 262144 or gpu.capability <= 90) and aligned.k"
-                        " and stride1.k == 1 and describable(256, stride3.k, bytes.k)"
-                        " and stride2.k * bytes.k % 16 == 0 and (span.k + 256 * stride3.k) * bytes.k < 17179869184"
-                        " and (span.k * bytes.k >= 262144 or gpu.capability <= 90) and aligned.q"
-                        " and stride1.q == 1 and describable(256, stride3.q, bytes.q)"
-                        " and stride2.q * bytes.q % 16 == 0 and (span.q + 256 * stride3.q) * bytes.q < 17179869184"
-                        " and (span.q * bytes.q >= 262144 or gpu.capability <= 90)"
-                        " and (gpu.shared_bytes - 32768 -"
-                        " (tile.t * max(next_power_of_2(E), 16) * bytes_of(T) + tile.t * max(next_power_of_2(E), 16) *"
-                        " bytes_of(T))) // max(tile.t * min(max(next_power_of_2(D), 16), 64) * 4 + tile.t *"
-                        " min(max(next_power_of_2(D), 16), 64) * bytes_of(T) + tile.t *"
-                        " min(max(next_power_of_2(D), 16), 64) * bytes_of(T) + max(next_power_of_2(E), 16) *"
-                        " min(max(next_power_of_2(D), 16), 64) * bytes_of(T_OR_F32) + max(next_power_of_2(E), 16) *"
-                        " min(max(next_power_of_2(D), 16), 64) * bytes_of(T_OR_F32), 1) >= 1 else 'pointers'"
-                    ),
-                ),
-            ),
-            estimate=(
-                "(0.0 + (fitted.nest_launch / rate.clock +"
-                " overlapped(fitted.scan_dram * float(estimate.part0_chunked_1 + estimate.part2_chunked_1 +"
-                " estimate.part0_chunked_1 + 4 * estimate.part4_chunked_1 + bytes_of(T) * estimate.part4_chunked_1 +"
-                " estimate.part5_chunked_1 + estimate.part6_chunked_1) / rate.memory,"
-                " (0.0 + estimate.part7_chunked_1 + float(estimate.part2_chunked_1) *"
-                " max(32.0 / float(4 * tile.e_1), 1.0) + estimate.part7_chunked_1 +"
-                " float(4 * estimate.part4_chunked_1 * tiles(E, tile.e_1)) *"
-                " max(32.0 / float(4 * max(next_power_of_2(D), 16)), 1.0) +"
-                " float(bytes_of(T) * estimate.part4_chunked_1 * tiles(E, tile.e_1)) *"
-                " max(32.0 / float(bytes_of(T) * max(next_power_of_2(D), 16)), 1.0) + float(estimate.part5_chunked_1)"
-                " * max(32.0 / float(bytes_of(T) * tile.e_1), 1.0) + float(estimate.part6_chunked_1) *"
-                " max(32.0 / float(bytes_of(T_OR_F32) * max(next_power_of_2(D), 16)), 1.0)) / rate.l2,"
-                " float(estimate.part8_chunked_1 * cdiv(estimate.part3_chunked_1, tile.t)) *"
-                " (estimate.part10_chunked_1 + estimate.part11_chunked_1) / rate.clock,"
-                " max(float(estimate.part8_chunked_1) /"
-                " max(min(min(rate.registers / (min(estimate.part9_chunked_1, 255.0) *"
-                " float(config.warps_1 * gpu.warp_size)), rate.threads / float(config.warps_1 * gpu.warp_size)),"
-                " 32.0), 1.0), 1.0 + log(float(max(B, 1))) / 2.0) *"
-                " (float(cdiv(estimate.part3_chunked_1, tile.t)) *"
-                " ((600.0 / float(config.stages_1) + 150.0) * fitted.scan_chunks_latency + 350.0 *"
-                " fitted.scan_inline_latency + estimate.part11_chunked_1 + estimate.part10_chunked_1 *"
-                " max(4.0 / float(config.warps_1), 1.0)) + 600.0) / rate.clock)) if config.variant_1 == 'chunked'"
-                " else 0.0 + (fitted.nest_launch / rate.clock +"
-                " overlapped(fitted.scan_dram * float(estimate.part0_chunked_staged_1 +"
-                " estimate.part0_chunked_staged_1 + 4 * estimate.part2_chunked_staged_1 + bytes_of(T) *"
-                " estimate.part2_chunked_staged_1 + estimate.part4_chunked_staged_1) / rate.memory,"
-                " (0.0 + estimate.part5_chunked_staged_1 + estimate.part5_chunked_staged_1 +"
-                " (estimate.part6_chunked_staged_1 if abs(estimate.part6_chunked_staged_1) >= 4.611686018427388e+18"
-                " else float(4 * estimate.part2_chunked_staged_1)) *"
-                " max(32.0 / float(4 * max(next_power_of_2(D), 16)), 1.0) +"
-                " float(bytes_of(T) * estimate.part2_chunked_staged_1) *"
-                " max(32.0 / float(bytes_of(T) * max(next_power_of_2(D), 16)), 1.0) +"
-                " float(estimate.part4_chunked_staged_1)) / rate.l2, estimate.part7_chunked_staged_1 *"
-                " (estimate.part9_chunked_staged_1 + estimate.part10_chunked_staged_1) / rate.clock,"
-                " max(estimate.part7_chunked_staged_1 /"
-                " max(min(min(rate.registers / (min(estimate.part8_chunked_staged_1, 255.0) *"
-                " float(4 * gpu.warp_size)), rate.threads / float(4 * gpu.warp_size)), 32.0), 1.0), 1.0) *"
-                " (1.0 * (950.0 * fitted.scan_factors_latency + estimate.part10_chunked_staged_1 +"
-                " estimate.part9_chunked_staged_1 * 1.0) + 600.0) / rate.clock) if B + 1 > 1 else 0.0) +"
-                " (fitted.nest_launch / rate.clock +"
-                " overlapped(fitted.scan_dram * float(estimate.part0_chunked_staged_1 +"
-                " estimate.part12_chunked_staged_1 + estimate.part0_chunked_staged_1 +"
-                " estimate.part13_chunked_staged_1 + estimate.part14_chunked_staged_1 +"
-                " estimate.part4_chunked_staged_1) / rate.memory,"
-                " (0.0 + estimate.part15_chunked_staged_1 + float(estimate.part12_chunked_staged_1) *"
-                " max(32.0 / float(4 * tile.e_1), 1.0) + estimate.part15_chunked_staged_1 +"
-                " float(estimate.part13_chunked_staged_1) * max(32.0 / float(bytes_of(T) * tile.e_1), 1.0) +"
-                " float(estimate.part14_chunked_staged_1) *"
-                " max(32.0 / float(bytes_of(T_OR_F32) * max(next_power_of_2(D), 16)), 1.0) +"
-                " float(estimate.part4_chunked_staged_1 * tiles(E, tile.e_1))) / rate.l2,"
-                " float(estimate.part16_chunked_staged_1 * cdiv(estimate.part1_chunked_staged_1, tile.t)) *"
-                " (estimate.part18_chunked_staged_1 + estimate.part19_chunked_staged_1) / rate.clock,"
-                " max(float(estimate.part16_chunked_staged_1) /"
-                " max(min(min(rate.registers / (min(estimate.part17_chunked_staged_1, 255.0) *"
-                " float(config.warps_1 * gpu.warp_size)), rate.threads / float(config.warps_1 * gpu.warp_size)),"
-                " 32.0), 1.0), 1.0 + log(float(max(B, 1))) / 2.0) *"
-                " (float(cdiv(estimate.part1_chunked_staged_1, tile.t)) *"
-                " ((600.0 / float(config.stages_1) + 150.0) * fitted.scan_chunks_latency +"
-                " estimate.part19_chunked_staged_1 + estimate.part18_chunked_staged_1 *"
-                " max(4.0 / float(config.warps_1), 1.0)) + 600.0) / rate.clock))"
-                " if config.variant_1 == 'chunked_staged'"
-                " else 0.0 + (fitted.nest_launch / rate.clock +"
-                " overlapped(estimate.part5_chunked_hopper_1, estimate.part8_chunked_hopper_1,"
-                " estimate.part9_chunked_hopper_1 *"
-                " (estimate.part13_chunked_hopper_1 + estimate.part14_chunked_hopper_1) / rate.clock,"
-                " max(estimate.part9_chunked_hopper_1 /"
-                " max(min(min(rate.registers / (min(estimate.part12_chunked_hopper_1, 255.0) *"
-                " float(4 * gpu.warp_size)), estimate.part15_chunked_hopper_1), 32.0), 1.0), 1.0) *"
-                " (1.0 * (950.0 * fitted.scan_factors_latency + estimate.part14_chunked_hopper_1 +"
-                " estimate.part13_chunked_hopper_1 * 1.0) + 600.0) / rate.clock) if B + 1 > 1"
-                " and config.loads_1 != 'tma' else 0.0) +"
-                " (fitted.nest_launch / rate.clock +"
-                " overlapped(estimate.part5_chunked_hopper_1, estimate.part8_chunked_hopper_1,"
-                " estimate.part9_chunked_hopper_1 *"
-                " (estimate.part17_chunked_hopper_1 + estimate.part14_chunked_hopper_1) / rate.clock,"
-                " max(estimate.part9_chunked_hopper_1 /"
-                " max(min(min(rate.registers / (min(estimate.part16_chunked_hopper_1, 255.0) *"
-                " float(config.warps_1 * gpu.warp_size)), rate.threads / float(config.warps_1 * gpu.warp_size)),"
-                " 32.0), 1.0), 1.0) * (1.0 * (950.0 * fitted.scan_fetched_factors_latency +"
-                " estimate.part14_chunked_hopper_1 + estimate.part17_chunked_hopper_1 *"
-                " max(4.0 / float(config.warps_1), 1.0)) + 600.0) / rate.clock) if B + 1 > 1"
-                " and config.loads_1 == 'tma' else 0.0) +"
-                " (fitted.nest_launch / rate.clock +"
-                " overlapped(fitted.scan_dram * float(estimate.part0_chunked_hopper_1 +"
-                " estimate.part19_chunked_hopper_1 + estimate.part0_chunked_hopper_1 +"
-                " estimate.part20_chunked_hopper_1 + estimate.part21_chunked_hopper_1 +"
-                " estimate.part4_chunked_hopper_1) / rate.memory,"
-                " (0.0 + estimate.part22_chunked_hopper_1 + float(estimate.part19_chunked_hopper_1) *"
-                " max(32.0 / float(4 * tile.e_1), 1.0) + estimate.part22_chunked_hopper_1 +"
-                " float(estimate.part20_chunked_hopper_1) * max(32.0 / float(bytes_of(T) * tile.e_1), 1.0) +"
-                " float(estimate.part21_chunked_hopper_1) *"
-                " max(32.0 / float(bytes_of(T_OR_F32) * max(next_power_of_2(D), 16)), 1.0) +"
-                " float(estimate.part4_chunked_hopper_1 * tiles(E, tile.e_1))) / rate.l2,"
-                " float(estimate.part23_chunked_hopper_1 * cdiv(estimate.part1_chunked_hopper_1, tile.t)) *"
-                " (estimate.part25_chunked_hopper_1 + estimate.part26_chunked_hopper_1) / rate.clock,"
-                " max(float(estimate.part23_chunked_hopper_1) /"
-                " max(min(min(rate.registers / (min(estimate.part24_chunked_hopper_1, 255.0) *"
-                " float(4 * gpu.warp_size)), estimate.part15_chunked_hopper_1), 1.0), 1.0), 1.0 +"
-                " log(float(max(B, 1))) / 2.0) * (float(cdiv(estimate.part1_chunked_hopper_1, tile.t)) *"
-                " (150.0 * fitted.scan_hopper_latency + estimate.part26_chunked_hopper_1 +"
-                " estimate.part25_chunked_hopper_1 * 1.0) + 600.0) / rate.clock)) + (fitted.nest_launch + 600.0) /"
-                " rate.clock) + (0.0 + (fitted.nest_launch / rate.clock +"
-                " overlapped(fitted.scan_dram * float(estimate.part0_chunked_2 +"
-                " (estimate.part2_chunked_2 if given.dlast else 0) + estimate.part0_chunked_2 +"
-                " estimate.part4_chunked_2 + bytes_of(T) * estimate.part5_chunked_2 + 4 * estimate.part5_chunked_2 +"
-                " bytes_of(T) * estimate.part5_chunked_2 + (estimate.part4_chunked_2 if want_dv else 0) +"
-                " estimate.part6_chunked_2 + estimate.part7_chunked_2) / rate.memory,"
-                " (0.0 + estimate.part8_chunked_2 + float(estimate.part2_chunked_2 if given.dlast else 0) *"
-                " estimate.part9_chunked_2 + estimate.part8_chunked_2 + float(estimate.part4_chunked_2) *"
-                " estimate.part10_chunked_2 + estimate.part11_chunked_2 +"
-                " float(4 * estimate.part5_chunked_2 * tiles(E, tile.e_2)) *"
-                " max(32.0 / float(4 * max(next_power_of_2(D), 16)), 1.0) + estimate.part11_chunked_2 +"
-                " float(estimate.part4_chunked_2 if want_dv else 0) * estimate.part10_chunked_2 +"
-                " float(estimate.part6_chunked_2) * estimate.part9_chunked_2 + float(estimate.part7_chunked_2) *"
-                " max(32.0 / float(bytes_of(T_OR_F32) * max(next_power_of_2(D), 16)), 1.0)) / rate.l2,"
-                " float(estimate.part12_chunked_2 * cdiv(estimate.part3_chunked_2, tile.t)) *"
-                " (estimate.part14_chunked_2 + estimate.part16_chunked_2) / rate.clock,"
-                " max(float(estimate.part12_chunked_2) /"
-                " max(min(min(rate.registers / (min(estimate.part13_chunked_2, 255.0) *"
-                " float(config.warps_2 * gpu.warp_size)), rate.threads / float(config.warps_2 * gpu.warp_size)),"
-                " 32.0), 1.0), 1.0 + log(float(max(B, 1))) / 2.0) *"
-                " (float(cdiv(estimate.part3_chunked_2, tile.t)) *"
-                " ((600.0 / float(config.stages_2) + 450.0) * fitted.scan_chunks_latency + 950.0 *"
-                " fitted.scan_inline_latency + estimate.part16_chunked_2 + estimate.part14_chunked_2 *"
-                " max(4.0 / float(config.warps_2), 1.0)) + 600.0) / rate.clock)) if config.variant_2 == 'chunked'"
-                " else 0.0 + (fitted.nest_launch / rate.clock +"
-                " overlapped(fitted.scan_dram * float(estimate.part0_chunked_staged_2 +"
-                " estimate.part0_chunked_staged_2 + bytes_of(T) * estimate.part2_chunked_staged_2 + 4 *"
-                " estimate.part2_chunked_staged_2 + bytes_of(T) * estimate.part2_chunked_staged_2 +"
-                " estimate.part5_chunked_staged_2) / rate.memory,"
-                " (0.0 + estimate.part6_chunked_staged_2 + estimate.part6_chunked_staged_2 +"
-                " estimate.part7_chunked_staged_2 +"
-                " (estimate.part8_chunked_staged_2 if abs(estimate.part8_chunked_staged_2) >= 4.611686018427388e+18"
-                " else float(4 * estimate.part2_chunked_staged_2)) *"
-                " max(32.0 / float(4 * max(next_power_of_2(D), 16)), 1.0) + estimate.part7_chunked_staged_2 +"
-                " float(estimate.part5_chunked_staged_2)) / rate.l2, estimate.part9_chunked_staged_2 *"
-                " (estimate.part11_chunked_staged_2 + estimate.part13_chunked_staged_2) / rate.clock,"
-                " max(estimate.part9_chunked_staged_2 /"
-                " max(min(min(rate.registers / (min(estimate.part10_chunked_staged_2, 255.0) *"
-                " float(4 * gpu.warp_size)), rate.threads / float(4 * gpu.warp_size)), 32.0), 1.0), 1.0) *"
-                " (1.0 * (1550.0 * fitted.scan_factors_latency + estimate.part13_chunked_staged_2 +"
-                " estimate.part11_chunked_staged_2 * 1.0) + 600.0) / rate.clock) if B + 1 > 1 else 0.0) +"
-                " (fitted.nest_launch / rate.clock +"
-                " overlapped(fitted.scan_dram * float(estimate.part0_chunked_staged_2 +"
-                " (estimate.part15_chunked_staged_2 if given.dlast else 0) + estimate.part0_chunked_staged_2 +"
-                " estimate.part16_chunked_staged_2 + (estimate.part16_chunked_staged_2 if want_dv else 0) +"
-                " estimate.part17_chunked_staged_2 + estimate.part18_chunked_staged_2 +"
-                " estimate.part5_chunked_staged_2) / rate.memory,"
-                " (0.0 + estimate.part19_chunked_staged_2 +"
-                " float(estimate.part15_chunked_staged_2 if given.dlast else 0) * estimate.part20_chunked_staged_2 +"
-                " estimate.part19_chunked_staged_2 + float(estimate.part16_chunked_staged_2) *"
-                " estimate.part21_chunked_staged_2 + float(estimate.part16_chunked_staged_2 if want_dv else 0) *"
-                " estimate.part21_chunked_staged_2 + float(estimate.part17_chunked_staged_2) *"
-                " estimate.part20_chunked_staged_2 + float(estimate.part18_chunked_staged_2) *"
-                " max(32.0 / float(bytes_of(T_OR_F32) * max(next_power_of_2(D), 16)), 1.0) +"
-                " float(estimate.part5_chunked_staged_2 * tiles(E, tile.e_2))) / rate.l2,"
-                " float(estimate.part22_chunked_staged_2 * cdiv(estimate.part1_chunked_staged_2, tile.t)) *"
-                " (estimate.part24_chunked_staged_2 + estimate.part25_chunked_staged_2) / rate.clock,"
-                " max(float(estimate.part22_chunked_staged_2) /"
-                " max(min(min(rate.registers / (min(estimate.part23_chunked_staged_2, 255.0) *"
-                " float(config.warps_2 * gpu.warp_size)), rate.threads / float(config.warps_2 * gpu.warp_size)),"
-                " 32.0), 1.0), 1.0 + log(float(max(B, 1))) / 2.0) *"
-                " (float(cdiv(estimate.part1_chunked_staged_2, tile.t)) *"
-                " ((600.0 / float(config.stages_2) + 450.0) * fitted.scan_chunks_latency +"
-                " estimate.part25_chunked_staged_2 + estimate.part24_chunked_staged_2 *"
-                " max(4.0 / float(config.warps_2), 1.0)) + 600.0) / rate.clock))"
-                " if config.variant_2 == 'chunked_staged'"
-                " else 0.0 + (fitted.nest_launch / rate.clock +"
-                " overlapped(estimate.part6_chunked_hopper_2, estimate.part10_chunked_hopper_2,"
-                " estimate.part11_chunked_hopper_2 *"
-                " (estimate.part15_chunked_hopper_2 + estimate.part17_chunked_hopper_2) / rate.clock,"
-                " max(estimate.part11_chunked_hopper_2 /"
-                " max(min(min(rate.registers / (min(estimate.part14_chunked_hopper_2, 255.0) *"
-                " float(4 * gpu.warp_size)), estimate.part18_chunked_hopper_2), 32.0), 1.0), 1.0) *"
-                " (1.0 * (1550.0 * fitted.scan_factors_latency + estimate.part17_chunked_hopper_2 +"
-                " estimate.part15_chunked_hopper_2 * 1.0) + 600.0) / rate.clock) if B + 1 > 1"
-                " and config.loads_2 != 'tma' else 0.0) +"
-                " (fitted.nest_launch / rate.clock +"
-                " overlapped(estimate.part6_chunked_hopper_2, estimate.part10_chunked_hopper_2,"
-                " estimate.part11_chunked_hopper_2 *"
-                " (estimate.part20_chunked_hopper_2 + estimate.part17_chunked_hopper_2) / rate.clock,"
-                " max(estimate.part11_chunked_hopper_2 /"
-                " max(min(min(rate.registers / (min(estimate.part19_chunked_hopper_2, 255.0) *"
-                " float(config.warps_2 * gpu.warp_size)), rate.threads / float(config.warps_2 * gpu.warp_size)),"
-                " 32.0), 1.0), 1.0) * (1.0 * (1550.0 * fitted.scan_fetched_factors_latency +"
-                " estimate.part17_chunked_hopper_2 + estimate.part20_chunked_hopper_2 *"
-                " max(4.0 / float(config.warps_2), 1.0)) + 600.0) / rate.clock) if B + 1 > 1"
-                " and config.loads_2 == 'tma' else 0.0) +"
-                " (fitted.nest_launch / rate.clock +"
-                " overlapped(fitted.scan_dram * float(estimate.part0_chunked_hopper_2 +"
-                " (estimate.part22_chunked_hopper_2 if given.dlast else 0) + estimate.part0_chunked_hopper_2 +"
-                " estimate.part23_chunked_hopper_2 + (estimate.part23_chunked_hopper_2 if want_dv else 0) +"
-                " estimate.part24_chunked_hopper_2 + estimate.part25_chunked_hopper_2 +"
-                " estimate.part5_chunked_hopper_2) / rate.memory,"
-                " (0.0 + estimate.part26_chunked_hopper_2 +"
-                " float(estimate.part22_chunked_hopper_2 if given.dlast else 0) * estimate.part27_chunked_hopper_2 +"
-                " estimate.part26_chunked_hopper_2 + float(estimate.part23_chunked_hopper_2) *"
-                " estimate.part28_chunked_hopper_2 + float(estimate.part23_chunked_hopper_2 if want_dv else 0) *"
-                " estimate.part28_chunked_hopper_2 + float(estimate.part24_chunked_hopper_2) *"
-                " estimate.part27_chunked_hopper_2 + float(estimate.part25_chunked_hopper_2) *"
-                " max(32.0 / float(bytes_of(T_OR_F32) * max(next_power_of_2(D), 16)), 1.0) +"
-                " float(estimate.part5_chunked_hopper_2 * tiles(E, tile.e_2))) / rate.l2,"
-                " float(estimate.part29_chunked_hopper_2 * cdiv(estimate.part1_chunked_hopper_2, tile.t)) *"
-                " (estimate.part31_chunked_hopper_2 + estimate.part32_chunked_hopper_2) / rate.clock,"
-                " max(float(estimate.part29_chunked_hopper_2) /"
-                " max(min(min(rate.registers / (min(estimate.part30_chunked_hopper_2, 255.0) *"
-                " float(4 * gpu.warp_size)), estimate.part18_chunked_hopper_2), 1.0), 1.0), 1.0 +"
-                " log(float(max(B, 1))) / 2.0) * (float(cdiv(estimate.part1_chunked_hopper_2, tile.t)) *"
-                " (450.0 * fitted.scan_hopper_latency + estimate.part32_chunked_hopper_2 +"
-                " estimate.part31_chunked_hopper_2 * 1.0) + 600.0) / rate.clock)) + (fitted.nest_launch + 600.0) /"
-                " rate.clock) + (0.0 + (fitted.nest_launch / rate.clock +"
-                " overlapped(estimate.part9, estimate.part17, estimate.part18 * (estimate.part21 + estimate.part22) /"
-                " rate.clock, max(estimate.part18 /"
-                " max(min(min(rate.registers / (min(estimate.part20, 255.0) * float(config.warps * gpu.warp_size)),"
-                " rate.threads / float(config.warps * gpu.warp_size)), 32.0), 1.0), 1.0) *"
-                " (1.0 * ((600.0 + float(max(next_power_of_2(D), 16)) / float(tile.d) * 1200.0) *"
-                " fitted.scan_rows_latency + estimate.part22 + estimate.part21 * max(4.0 / float(config.warps), 1.0))"
-                " + 600.0) / rate.clock) if B + 1 > 1 and config.loads != 'tma' else 0.0) +"
-                " (fitted.nest_launch / rate.clock +"
-                " overlapped(estimate.part9, estimate.part17, estimate.part18 * (estimate.part25 + estimate.part22) /"
-                " rate.clock, max(estimate.part18 /"
-                " max(min(min(rate.registers / (min(estimate.part24, 255.0) * float(8 * gpu.warp_size)), rate.threads"
-                " / float(8 * gpu.warp_size)), 1.0), 1.0), 1.0) *"
-                " (1.0 * ((600.0 + float(max(next_power_of_2(D), 16)) / float(estimate.part23) * 1200.0) *"
-                " fitted.scan_fetched_rows_latency + estimate.part22 + estimate.part25 * 1.0) + 600.0) / rate.clock)"
-                " if B + 1 > 1 and config.loads == 'tma' else 0.0) + (fitted.nest_launch + 600.0) / rate.clock)"
-            ),
-            terms=(
-                ("T_OR_F32", "'bf16' if T == 'bf16' else 'f32'"),
-                ("aligned.s_checkpoints_2", "True"),
-                ("bytes.s_checkpoints_2", "bytes_of(T_OR_F32)"),
-                ("stride4.s_checkpoints_2", "H * E * D if N // tile.t + (B + 1 - 1) > 1 else 0"),
-                ("stride3.s_checkpoints_2", "E * D if H > 1 else 0"),
-                ("stride2.s_checkpoints_2", "D if E > 1 else 0"),
-                ("stride1.s_checkpoints_2", "1 if D > 1 else 0"),
-                ("span.s_checkpoints_2", "(N // tile.t + (B + 1 - 1)) * H * E * D"),
-                ("aligned.ds_checkpoints", "True"),
-                ("bytes.ds_checkpoints", "bytes_of(T_OR_F32)"),
-                ("stride4.ds_checkpoints", "H * E * D if N // tile.t + (B + 1 - 1) > 1 else 0"),
-                ("stride3.ds_checkpoints", "E * D if H > 1 else 0"),
-                ("stride2.ds_checkpoints", "D if E > 1 else 0"),
-                ("stride1.ds_checkpoints", "1 if D > 1 else 0"),
-                ("span.ds_checkpoints", "(N // tile.t + (B + 1 - 1)) * H * E * D"),
-                ("estimate.part0_chunked_1", "4 * min(B, B + 1)"),
-                ("estimate.part1_chunked_1", "B * H * E * D"),
-                ("estimate.part2_chunked_1", "4 * min(estimate.part1_chunked_1, B * H * D * E) if given.first else 0"),
-                ("estimate.part3_chunked_1", "max(cdiv(N, max(B + 1 - 1, 1)), 0)"),
-                ("estimate.part4_chunked_1", "min(B * H * D * estimate.part3_chunked_1, N * H * D)"),
-                ("estimate.part5_chunked_1", "bytes_of(T) * min(B * H * E * estimate.part3_chunked_1, N * H * E)"),
-                (
-                    "estimate.part6_chunked_1",
-                    (
-                        "bytes_of(T_OR_F32) * min(estimate.part1_chunked_1 * cdiv(estimate.part3_chunked_1, tile.t),"
-                        " (N // tile.t + (B + 1 - 1)) * H * E * D)"
-                    ),
-                ),
-                (
-                    "estimate.part7_chunked_1",
-                    "float(estimate.part0_chunked_1 * tiles(H, 1) * tiles(E, tile.e_1)) * 8.0",
-                ),
-                ("estimate.part8_chunked_1", "cdiv(tiles(B, 1) * tiles(H, 1) * tiles(E, tile.e_1), gpu.sms)"),
-                (
-                    "estimate.part9_chunked_1",
-                    (
-                        "32.0 + float(max(next_power_of_2(D), 16) * tile.e_1 + 2 * tile.t * tile.e_1 + 3 * tile.t *"
-                        " tile.t + 3 * tile.t * max(next_power_of_2(D), 16)) / float(config.warps_1 * gpu.warp_size)"
-                    ),
-                ),
-                (
-                    "estimate.part10_chunked_1",
-                    (
-                        "(float(tile.t * tile.e_1 * 18 + 3 * max(next_power_of_2(D), 16) * tile.e_1 + 2 * tile.t *"
-                        " max(next_power_of_2(D), 16)) * fitted.scan_chunks_issue +"
-                        " float(tile.t * max(next_power_of_2(D), 16) * 12) * fitted.scan_inline_issue + 4.0 *"
-                        " max(estimate.part9_chunked_1 - 255.0, 0.0) * float(config.warps_1 * gpu.warp_size)) /"
-                        " rate.lanes"
-                    ),
-                ),
-                (
-                    "estimate.part11_chunked_1",
-                    (
-                        "float(2 * (6 if bytes_of(T) > 2 else 1) * tile.t * tile.e_1 * max(next_power_of_2(D), 16) + 4"
-                        " * tile.t * tile.t * max(next_power_of_2(D), 16)) / rate.mma"
-                    ),
-                ),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.scan_dram", "1.53"),
-                ("fitted.scan_chunks_latency", "1.53"),
-                ("fitted.scan_inline_latency", "12.7"),
-                ("fitted.scan_chunks_issue", "1.51"),
-                ("fitted.scan_inline_issue", "1.02"),
-                ("estimate.part0_chunked_staged_1", "4 * min(B, B + 1)"),
-                ("estimate.part1_chunked_staged_1", "max(cdiv(N, max(B + 1 - 1, 1)), 0)"),
-                ("estimate.part2_chunked_staged_1", "min(B * H * D * estimate.part1_chunked_staged_1, N * H * D)"),
-                ("estimate.part3_chunked_staged_1", "N // tile.t + (B + 1 - 1)"),
-                (
-                    "estimate.part4_chunked_staged_1",
-                    (
-                        "4 * estimate.part3_chunked_staged_1 * H *"
-                        " max(next_power_of_2(max(next_power_of_2(D), 16, tile.t)), 64) + bytes_of(T) *"
-                        " estimate.part3_chunked_staged_1 * H * tile.t * max(next_power_of_2(D), 16)"
-                    ),
-                ),
-                ("estimate.part5_chunked_staged_1", "float(estimate.part0_chunked_staged_1 * tiles(H, 1)) * 8.0"),
-                (
-                    "estimate.part6_chunked_staged_1",
-                    (
-                        "4.0 * min(float(B * H) * float(D) * float(estimate.part1_chunked_staged_1), float(N * H) *"
-                        " float(D))"
-                    ),
-                ),
-                (
-                    "estimate.part7_chunked_staged_1",
-                    "float(cdiv(tiles(estimate.part3_chunked_staged_1, 1) * tiles(H, 1), gpu.sms))",
-                ),
-                (
-                    "estimate.part8_chunked_staged_1",
-                    (
-                        "32.0 + float(3 * tile.t * tile.t + 3 * tile.t * max(next_power_of_2(D), 16) * 0) /"
-                        " float(4 * gpu.warp_size)"
-                    ),
-                ),
-                (
-                    "estimate.part9_chunked_staged_1",
-                    (
-                        "(float(tile.t * max(next_power_of_2(D), 16) * 12) * fitted.scan_factors_issue + 4.0 *"
-                        " max(estimate.part8_chunked_staged_1 - 255.0, 0.0) * float(4 * gpu.warp_size)) / rate.lanes"
-                    ),
-                ),
-                (
-                    "estimate.part10_chunked_staged_1",
-                    "float(4 * tile.t * tile.t * max(next_power_of_2(D), 16)) / rate.mma",
-                ),
-                ("estimate.part11_chunked_staged_1", "B * H * E * D"),
-                (
-                    "estimate.part12_chunked_staged_1",
-                    "4 * min(estimate.part11_chunked_staged_1, B * H * D * E) if given.first else 0",
-                ),
-                (
-                    "estimate.part13_chunked_staged_1",
-                    "bytes_of(T) * min(B * H * E * estimate.part1_chunked_staged_1, N * H * E)",
-                ),
-                (
-                    "estimate.part14_chunked_staged_1",
-                    (
-                        "bytes_of(T_OR_F32) * min(estimate.part11_chunked_staged_1 *"
-                        " cdiv(estimate.part1_chunked_staged_1, tile.t), estimate.part3_chunked_staged_1 * H * E * D)"
-                    ),
-                ),
-                (
-                    "estimate.part15_chunked_staged_1",
-                    "float(estimate.part0_chunked_staged_1 * tiles(H, 1) * tiles(E, tile.e_1)) * 8.0",
-                ),
-                ("estimate.part16_chunked_staged_1", "cdiv(tiles(B, 1) * tiles(H, 1) * tiles(E, tile.e_1), gpu.sms)"),
-                (
-                    "estimate.part17_chunked_staged_1",
-                    (
-                        "32.0 + float(max(next_power_of_2(D), 16) * tile.e_1 + 2 * tile.t * tile.e_1) /"
-                        " float(config.warps_1 * gpu.warp_size)"
-                    ),
-                ),
-                (
-                    "estimate.part18_chunked_staged_1",
-                    (
-                        "(float(tile.t * tile.e_1 * 18 + 3 * max(next_power_of_2(D), 16) * tile.e_1 + 2 * tile.t *"
-                        " max(next_power_of_2(D), 16)) * fitted.scan_chunks_issue + 4.0 *"
-                        " max(estimate.part17_chunked_staged_1 - 255.0, 0.0) * float(config.warps_1 * gpu.warp_size))"
-                        " / rate.lanes"
-                    ),
-                ),
-                (
-                    "estimate.part19_chunked_staged_1",
-                    (
-                        "float(2 * (6 if bytes_of(T) > 2 else 1) * tile.t * tile.e_1 * max(next_power_of_2(D), 16)) /"
-                        " rate.mma"
-                    ),
-                ),
-                ("fitted.scan_factors_latency", "1.63"),
-                ("fitted.scan_factors_issue", "0.473"),
-                ("estimate.part0_chunked_hopper_1", "4 * min(B, B + 1)"),
-                ("estimate.part1_chunked_hopper_1", "max(cdiv(N, max(B + 1 - 1, 1)), 0)"),
-                ("estimate.part2_chunked_hopper_1", "min(B * H * D * estimate.part1_chunked_hopper_1, N * H * D)"),
-                ("estimate.part3_chunked_hopper_1", "N // tile.t + (B + 1 - 1)"),
-                (
-                    "estimate.part4_chunked_hopper_1",
-                    (
-                        "4 * estimate.part3_chunked_hopper_1 * H *"
-                        " max(next_power_of_2(max(next_power_of_2(D), 16, tile.t)), 64) + bytes_of(T) *"
-                        " estimate.part3_chunked_hopper_1 * H * tile.t * max(next_power_of_2(D), 16)"
-                    ),
-                ),
-                (
-                    "estimate.part5_chunked_hopper_1",
-                    (
-                        "fitted.scan_dram * float(estimate.part0_chunked_hopper_1 + estimate.part0_chunked_hopper_1 +"
-                        " 4 * estimate.part2_chunked_hopper_1 + bytes_of(T) * estimate.part2_chunked_hopper_1 +"
-                        " estimate.part4_chunked_hopper_1) / rate.memory"
-                    ),
-                ),
-                ("estimate.part6_chunked_hopper_1", "float(estimate.part0_chunked_hopper_1 * tiles(H, 1)) * 8.0"),
-                (
-                    "estimate.part7_chunked_hopper_1",
-                    (
-                        "4.0 * min(float(B * H) * float(D) * float(estimate.part1_chunked_hopper_1), float(N * H) *"
-                        " float(D))"
-                    ),
-                ),
-                (
-                    "estimate.part8_chunked_hopper_1",
-                    (
-                        "(0.0 + estimate.part6_chunked_hopper_1 + estimate.part6_chunked_hopper_1 +"
-                        " (estimate.part7_chunked_hopper_1"
-                        " if abs(estimate.part7_chunked_hopper_1) >= 4.611686018427388e+18"
-                        " else float(4 * estimate.part2_chunked_hopper_1)) *"
-                        " max(32.0 / float(4 * max(next_power_of_2(D), 16)), 1.0) +"
-                        " float(bytes_of(T) * estimate.part2_chunked_hopper_1) *"
-                        " max(32.0 / float(bytes_of(T) * max(next_power_of_2(D), 16)), 1.0) +"
-                        " float(estimate.part4_chunked_hopper_1)) / rate.l2"
-                    ),
-                ),
-                (
-                    "estimate.part9_chunked_hopper_1",
-                    "float(cdiv(tiles(estimate.part3_chunked_hopper_1, 1) * tiles(H, 1), gpu.sms))",
-                ),
-                ("estimate.part10_chunked_hopper_1", "float(tile.t * max(next_power_of_2(D), 16) * 12)"),
-                (
-                    "estimate.part11_chunked_hopper_1",
-                    "float(3 * tile.t * tile.t + 3 * tile.t * max(next_power_of_2(D), 16) * 0)",
-                ),
-                (
-                    "estimate.part12_chunked_hopper_1",
-                    "32.0 + estimate.part11_chunked_hopper_1 / float(4 * gpu.warp_size)",
-                ),
-                (
-                    "estimate.part13_chunked_hopper_1",
-                    (
-                        "(estimate.part10_chunked_hopper_1 * fitted.scan_factors_issue + 4.0 *"
-                        " max(estimate.part12_chunked_hopper_1 - 255.0, 0.0) * float(4 * gpu.warp_size)) / rate.lanes"
-                    ),
-                ),
-                (
-                    "estimate.part14_chunked_hopper_1",
-                    "float(4 * tile.t * tile.t * max(next_power_of_2(D), 16)) / rate.mma",
-                ),
-                ("estimate.part15_chunked_hopper_1", "rate.threads / float(4 * gpu.warp_size)"),
-                (
-                    "estimate.part16_chunked_hopper_1",
-                    "32.0 + estimate.part11_chunked_hopper_1 / float(config.warps_1 * gpu.warp_size)",
-                ),
-                (
-                    "estimate.part17_chunked_hopper_1",
-                    (
-                        "(estimate.part10_chunked_hopper_1 * fitted.scan_fetched_factors_issue + 4.0 *"
-                        " max(estimate.part16_chunked_hopper_1 - 255.0, 0.0) * float(config.warps_1 * gpu.warp_size))"
-                        " / rate.lanes"
-                    ),
-                ),
-                ("estimate.part18_chunked_hopper_1", "B * H * E * D"),
-                (
-                    "estimate.part19_chunked_hopper_1",
-                    "4 * min(estimate.part18_chunked_hopper_1, B * H * D * E) if given.first else 0",
-                ),
-                (
-                    "estimate.part20_chunked_hopper_1",
-                    "bytes_of(T) * min(B * H * E * estimate.part1_chunked_hopper_1, N * H * E)",
-                ),
-                (
-                    "estimate.part21_chunked_hopper_1",
-                    (
-                        "bytes_of(T_OR_F32) * min(estimate.part18_chunked_hopper_1 *"
-                        " cdiv(estimate.part1_chunked_hopper_1, tile.t), estimate.part3_chunked_hopper_1 * H * E * D)"
-                    ),
-                ),
-                (
-                    "estimate.part22_chunked_hopper_1",
-                    "float(estimate.part0_chunked_hopper_1 * tiles(H, 1) * tiles(E, tile.e_1)) * 8.0",
-                ),
-                ("estimate.part23_chunked_hopper_1", "cdiv(tiles(B, 1) * tiles(H, 1) * tiles(E, tile.e_1), gpu.sms)"),
-                ("estimate.part24_chunked_hopper_1", "32.0 + 0.0 / float(4 * gpu.warp_size)"),
-                (
-                    "estimate.part25_chunked_hopper_1",
-                    (
-                        "(float(tile.t * tile.e_1 * 3 + 3 * max(next_power_of_2(D), 16) * tile.e_1) *"
-                        " fitted.scan_hopper_issue + 4.0 * max(estimate.part24_chunked_hopper_1 - 255.0, 0.0) *"
-                        " float(4 * gpu.warp_size)) / rate.lanes"
-                    ),
-                ),
-                (
-                    "estimate.part26_chunked_hopper_1",
-                    (
-                        "float(2 * (6 if bytes_of(T) > 2 else 1) * tile.t * tile.e_1 * max(next_power_of_2(D), 16)) /"
-                        " rate.mma"
-                    ),
-                ),
-                ("fitted.scan_fetched_factors_latency", "1.2"),
-                ("fitted.scan_hopper_latency", "1.64"),
-                ("fitted.scan_fetched_factors_issue", "0.35"),
-                ("fitted.scan_hopper_issue", "0.747"),
-                ("estimate.part0_chunked_2", "4 * min(B, B + 1)"),
-                ("estimate.part1_chunked_2", "B * H * E * D"),
-                ("estimate.part2_chunked_2", "4 * min(estimate.part1_chunked_2, B * H * D * E)"),
-                ("estimate.part3_chunked_2", "max(cdiv(N, max(B + 1 - 1, 1)), 0)"),
-                ("estimate.part4_chunked_2", "bytes_of(T) * min(B * H * E * estimate.part3_chunked_2, N * H * E)"),
-                ("estimate.part5_chunked_2", "min(B * H * D * estimate.part3_chunked_2, N * H * D)"),
-                ("estimate.part6_chunked_2", "estimate.part2_chunked_2 if given.first and want_dfirst else 0"),
-                (
-                    "estimate.part7_chunked_2",
-                    (
-                        "bytes_of(T_OR_F32) * min(estimate.part1_chunked_2 * cdiv(estimate.part3_chunked_2, tile.t),"
-                        " (N // tile.t + (B + 1 - 1)) * H * E * D)"
-                    ),
-                ),
-                (
-                    "estimate.part8_chunked_2",
-                    "float(estimate.part0_chunked_2 * tiles(H, 1) * tiles(E, tile.e_2)) * 8.0",
-                ),
-                ("estimate.part9_chunked_2", "max(32.0 / float(4 * tile.e_2), 1.0)"),
-                ("estimate.part10_chunked_2", "max(32.0 / float(bytes_of(T) * tile.e_2), 1.0)"),
-                (
-                    "estimate.part11_chunked_2",
-                    (
-                        "float(bytes_of(T) * estimate.part5_chunked_2 * tiles(E, tile.e_2)) *"
-                        " max(32.0 / float(bytes_of(T) * max(next_power_of_2(D), 16)), 1.0)"
-                    ),
-                ),
-                ("estimate.part12_chunked_2", "cdiv(tiles(B, 1) * tiles(H, 1) * tiles(E, tile.e_2), gpu.sms)"),
-                (
-                    "estimate.part13_chunked_2",
-                    (
-                        "32.0 + float(max(next_power_of_2(D), 16) * tile.e_2 + 2 * tile.t * tile.e_2 + 3 * tile.t *"
-                        " tile.t + 3 * tile.t * max(next_power_of_2(D), 16)) / float(config.warps_2 * gpu.warp_size)"
-                    ),
-                ),
-                (
-                    "estimate.part14_chunked_2",
-                    (
-                        "(float(tile.t * tile.e_2 * 24 + 3 * max(next_power_of_2(D), 16) * tile.e_2 + 2 * tile.t *"
-                        " max(next_power_of_2(D), 16) * 2) * fitted.scan_chunks_issue +"
-                        " float(tile.t * tile.t * 16 + tile.t * max(next_power_of_2(D), 16) * 51) *"
-                        " fitted.scan_inline_issue + 4.0 * max(estimate.part13_chunked_2 - 255.0, 0.0) *"
-                        " float(config.warps_2 * gpu.warp_size)) / rate.lanes"
-                    ),
-                ),
-                ("estimate.part15_chunked_2", "2 * (6 if bytes_of(T) > 2 else 1) * tile.t"),
-                (
-                    "estimate.part16_chunked_2",
-                    (
-                        "float(estimate.part15_chunked_2 * tile.e_2 * (2 * max(next_power_of_2(D), 16) + tile.t) +"
-                        " estimate.part15_chunked_2 * tile.t * max(next_power_of_2(D), 16) + 16 * tile.t * tile.t *"
-                        " max(next_power_of_2(D), 16)) / rate.mma"
-                    ),
-                ),
-                ("estimate.part0_chunked_staged_2", "4 * min(B, B + 1)"),
-                ("estimate.part1_chunked_staged_2", "max(cdiv(N, max(B + 1 - 1, 1)), 0)"),
-                ("estimate.part2_chunked_staged_2", "min(B * H * D * estimate.part1_chunked_staged_2, N * H * D)"),
-                ("estimate.part3_chunked_staged_2", "N // tile.t + (B + 1 - 1)"),
-                (
-                    "estimate.part4_chunked_staged_2",
-                    "bytes_of(T) * estimate.part3_chunked_staged_2 * H * tile.t * max(next_power_of_2(D), 16)",
-                ),
-                (
-                    "estimate.part5_chunked_staged_2",
-                    (
-                        "4 * estimate.part3_chunked_staged_2 * H *"
-                        " max(next_power_of_2(max(next_power_of_2(D), 16, tile.t) + tile.t), 64) +"
-                        " estimate.part4_chunked_staged_2 + estimate.part4_chunked_staged_2 + bytes_of(T) *"
-                        " estimate.part3_chunked_staged_2 * H * tile.t * tile.t"
-                    ),
-                ),
-                ("estimate.part6_chunked_staged_2", "float(estimate.part0_chunked_staged_2 * tiles(H, 1)) * 8.0"),
-                (
-                    "estimate.part7_chunked_staged_2",
-                    (
-                        "float(bytes_of(T) * estimate.part2_chunked_staged_2) *"
-                        " max(32.0 / float(bytes_of(T) * max(next_power_of_2(D), 16)), 1.0)"
-                    ),
-                ),
-                (
-                    "estimate.part8_chunked_staged_2",
-                    (
-                        "4.0 * min(float(B * H) * float(D) * float(estimate.part1_chunked_staged_2), float(N * H) *"
-                        " float(D))"
-                    ),
-                ),
-                (
-                    "estimate.part9_chunked_staged_2",
-                    "float(cdiv(tiles(estimate.part3_chunked_staged_2, 1) * tiles(H, 1), gpu.sms))",
-                ),
-                (
-                    "estimate.part10_chunked_staged_2",
-                    (
-                        "32.0 + float(3 * tile.t * tile.t + 3 * tile.t * max(next_power_of_2(D), 16) * 0) /"
-                        " float(4 * gpu.warp_size)"
-                    ),
-                ),
-                (
-                    "estimate.part11_chunked_staged_2",
-                    (
-                        "(float(tile.t * tile.t * 16 + tile.t * max(next_power_of_2(D), 16) * 51) *"
-                        " fitted.scan_factors_issue + 4.0 * max(estimate.part10_chunked_staged_2 - 255.0, 0.0) *"
-                        " float(4 * gpu.warp_size)) / rate.lanes"
-                    ),
-                ),
-                ("estimate.part12_chunked_staged_2", "2 * (6 if bytes_of(T) > 2 else 1) * tile.t"),
-                (
-                    "estimate.part13_chunked_staged_2",
-                    (
-                        "float(estimate.part12_chunked_staged_2 * tile.t * max(next_power_of_2(D), 16) + 16 * tile.t *"
-                        " tile.t * max(next_power_of_2(D), 16)) / rate.mma"
-                    ),
-                ),
-                ("estimate.part14_chunked_staged_2", "B * H * E * D"),
-                ("estimate.part15_chunked_staged_2", "4 * min(estimate.part14_chunked_staged_2, B * H * D * E)"),
-                (
-                    "estimate.part16_chunked_staged_2",
-                    "bytes_of(T) * min(B * H * E * estimate.part1_chunked_staged_2, N * H * E)",
-                ),
-                (
-                    "estimate.part17_chunked_staged_2",
-                    "estimate.part15_chunked_staged_2 if given.first and want_dfirst else 0",
-                ),
-                (
-                    "estimate.part18_chunked_staged_2",
-                    (
-                        "bytes_of(T_OR_F32) * min(estimate.part14_chunked_staged_2 *"
-                        " cdiv(estimate.part1_chunked_staged_2, tile.t), estimate.part3_chunked_staged_2 * H * E * D)"
-                    ),
-                ),
-                (
-                    "estimate.part19_chunked_staged_2",
-                    "float(estimate.part0_chunked_staged_2 * tiles(H, 1) * tiles(E, tile.e_2)) * 8.0",
-                ),
-                ("estimate.part20_chunked_staged_2", "max(32.0 / float(4 * tile.e_2), 1.0)"),
-                ("estimate.part21_chunked_staged_2", "max(32.0 / float(bytes_of(T) * tile.e_2), 1.0)"),
-                ("estimate.part22_chunked_staged_2", "cdiv(tiles(B, 1) * tiles(H, 1) * tiles(E, tile.e_2), gpu.sms)"),
-                (
-                    "estimate.part23_chunked_staged_2",
-                    (
-                        "32.0 + float(max(next_power_of_2(D), 16) * tile.e_2 + 2 * tile.t * tile.e_2) /"
-                        " float(config.warps_2 * gpu.warp_size)"
-                    ),
-                ),
-                (
-                    "estimate.part24_chunked_staged_2",
-                    (
-                        "(float(tile.t * tile.e_2 * 24 + 3 * max(next_power_of_2(D), 16) * tile.e_2 + 2 * tile.t *"
-                        " max(next_power_of_2(D), 16) * 2) * fitted.scan_chunks_issue + 4.0 *"
-                        " max(estimate.part23_chunked_staged_2 - 255.0, 0.0) * float(config.warps_2 * gpu.warp_size))"
-                        " / rate.lanes"
-                    ),
-                ),
-                (
-                    "estimate.part25_chunked_staged_2",
-                    (
-                        "float(estimate.part12_chunked_staged_2 * tile.e_2 *"
-                        " (2 * max(next_power_of_2(D), 16) + tile.t)) / rate.mma"
-                    ),
-                ),
-                ("estimate.part0_chunked_hopper_2", "4 * min(B, B + 1)"),
-                ("estimate.part1_chunked_hopper_2", "max(cdiv(N, max(B + 1 - 1, 1)), 0)"),
-                ("estimate.part2_chunked_hopper_2", "min(B * H * D * estimate.part1_chunked_hopper_2, N * H * D)"),
-                ("estimate.part3_chunked_hopper_2", "N // tile.t + (B + 1 - 1)"),
-                (
-                    "estimate.part4_chunked_hopper_2",
-                    "bytes_of(T) * estimate.part3_chunked_hopper_2 * H * tile.t * max(next_power_of_2(D), 16)",
-                ),
-                (
-                    "estimate.part5_chunked_hopper_2",
-                    (
-                        "4 * estimate.part3_chunked_hopper_2 * H *"
-                        " max(next_power_of_2(max(next_power_of_2(D), 16, tile.t) + tile.t), 64) +"
-                        " estimate.part4_chunked_hopper_2 + estimate.part4_chunked_hopper_2 + bytes_of(T) *"
-                        " estimate.part3_chunked_hopper_2 * H * tile.t * tile.t"
-                    ),
-                ),
-                (
-                    "estimate.part6_chunked_hopper_2",
-                    (
-                        "fitted.scan_dram * float(estimate.part0_chunked_hopper_2 + estimate.part0_chunked_hopper_2 +"
-                        " bytes_of(T) * estimate.part2_chunked_hopper_2 + 4 * estimate.part2_chunked_hopper_2 +"
-                        " bytes_of(T) * estimate.part2_chunked_hopper_2 + estimate.part5_chunked_hopper_2) /"
-                        " rate.memory"
-                    ),
-                ),
-                ("estimate.part7_chunked_hopper_2", "float(estimate.part0_chunked_hopper_2 * tiles(H, 1)) * 8.0"),
-                (
-                    "estimate.part8_chunked_hopper_2",
-                    (
-                        "float(bytes_of(T) * estimate.part2_chunked_hopper_2) *"
-                        " max(32.0 / float(bytes_of(T) * max(next_power_of_2(D), 16)), 1.0)"
-                    ),
-                ),
-                (
-                    "estimate.part9_chunked_hopper_2",
-                    (
-                        "4.0 * min(float(B * H) * float(D) * float(estimate.part1_chunked_hopper_2), float(N * H) *"
-                        " float(D))"
-                    ),
-                ),
-                (
-                    "estimate.part10_chunked_hopper_2",
-                    (
-                        "(0.0 + estimate.part7_chunked_hopper_2 + estimate.part7_chunked_hopper_2 +"
-                        " estimate.part8_chunked_hopper_2 +"
-                        " (estimate.part9_chunked_hopper_2"
-                        " if abs(estimate.part9_chunked_hopper_2) >= 4.611686018427388e+18"
-                        " else float(4 * estimate.part2_chunked_hopper_2)) *"
-                        " max(32.0 / float(4 * max(next_power_of_2(D), 16)), 1.0) + estimate.part8_chunked_hopper_2 +"
-                        " float(estimate.part5_chunked_hopper_2)) / rate.l2"
-                    ),
-                ),
-                (
-                    "estimate.part11_chunked_hopper_2",
-                    "float(cdiv(tiles(estimate.part3_chunked_hopper_2, 1) * tiles(H, 1), gpu.sms))",
-                ),
-                (
-                    "estimate.part12_chunked_hopper_2",
-                    "float(tile.t * tile.t * 16 + tile.t * max(next_power_of_2(D), 16) * 51)",
-                ),
-                (
-                    "estimate.part13_chunked_hopper_2",
-                    "float(3 * tile.t * tile.t + 3 * tile.t * max(next_power_of_2(D), 16) * 0)",
-                ),
-                (
-                    "estimate.part14_chunked_hopper_2",
-                    "32.0 + estimate.part13_chunked_hopper_2 / float(4 * gpu.warp_size)",
-                ),
-                (
-                    "estimate.part15_chunked_hopper_2",
-                    (
-                        "(estimate.part12_chunked_hopper_2 * fitted.scan_factors_issue + 4.0 *"
-                        " max(estimate.part14_chunked_hopper_2 - 255.0, 0.0) * float(4 * gpu.warp_size)) / rate.lanes"
-                    ),
-                ),
-                ("estimate.part16_chunked_hopper_2", "2 * (6 if bytes_of(T) > 2 else 1) * tile.t"),
-                (
-                    "estimate.part17_chunked_hopper_2",
-                    (
-                        "float(estimate.part16_chunked_hopper_2 * tile.t * max(next_power_of_2(D), 16) + 16 * tile.t *"
-                        " tile.t * max(next_power_of_2(D), 16)) / rate.mma"
-                    ),
-                ),
-                ("estimate.part18_chunked_hopper_2", "rate.threads / float(4 * gpu.warp_size)"),
-                (
-                    "estimate.part19_chunked_hopper_2",
-                    "32.0 + estimate.part13_chunked_hopper_2 / float(config.warps_2 * gpu.warp_size)",
-                ),
-                (
-                    "estimate.part20_chunked_hopper_2",
-                    (
-                        "(estimate.part12_chunked_hopper_2 * fitted.scan_fetched_factors_issue + 4.0 *"
-                        " max(estimate.part19_chunked_hopper_2 - 255.0, 0.0) * float(config.warps_2 * gpu.warp_size))"
-                        " / rate.lanes"
-                    ),
-                ),
-                ("estimate.part21_chunked_hopper_2", "B * H * E * D"),
-                ("estimate.part22_chunked_hopper_2", "4 * min(estimate.part21_chunked_hopper_2, B * H * D * E)"),
-                (
-                    "estimate.part23_chunked_hopper_2",
-                    "bytes_of(T) * min(B * H * E * estimate.part1_chunked_hopper_2, N * H * E)",
-                ),
-                (
-                    "estimate.part24_chunked_hopper_2",
-                    "estimate.part22_chunked_hopper_2 if given.first and want_dfirst else 0",
-                ),
-                (
-                    "estimate.part25_chunked_hopper_2",
-                    (
-                        "bytes_of(T_OR_F32) * min(estimate.part21_chunked_hopper_2 *"
-                        " cdiv(estimate.part1_chunked_hopper_2, tile.t), estimate.part3_chunked_hopper_2 * H * E * D)"
-                    ),
-                ),
-                (
-                    "estimate.part26_chunked_hopper_2",
-                    "float(estimate.part0_chunked_hopper_2 * tiles(H, 1) * tiles(E, tile.e_2)) * 8.0",
-                ),
-                ("estimate.part27_chunked_hopper_2", "max(32.0 / float(4 * tile.e_2), 1.0)"),
-                ("estimate.part28_chunked_hopper_2", "max(32.0 / float(bytes_of(T) * tile.e_2), 1.0)"),
-                ("estimate.part29_chunked_hopper_2", "cdiv(tiles(B, 1) * tiles(H, 1) * tiles(E, tile.e_2), gpu.sms)"),
-                ("estimate.part30_chunked_hopper_2", "32.0 + 0.0 / float(4 * gpu.warp_size)"),
-                (
-                    "estimate.part31_chunked_hopper_2",
-                    (
-                        "(float(tile.t * tile.e_2 * 5 + 3 * max(next_power_of_2(D), 16) * tile.e_2) *"
-                        " fitted.scan_hopper_issue + 4.0 * max(estimate.part30_chunked_hopper_2 - 255.0, 0.0) *"
-                        " float(4 * gpu.warp_size)) / rate.lanes"
-                    ),
-                ),
-                (
-                    "estimate.part32_chunked_hopper_2",
-                    (
-                        "float(estimate.part16_chunked_hopper_2 * tile.e_2 *"
-                        " (2 * max(next_power_of_2(D), 16) + tile.t)) / rate.mma"
-                    ),
-                ),
-                ("estimate.part0", "4 * min(B, B + 1)"),
-                ("estimate.part1", "max(cdiv(N, max(B + 1 - 1, 1)), 0)"),
-                ("estimate.part2", "N // tile.t + (B + 1 - 1)"),
-                (
-                    "estimate.part3",
-                    (
-                        "bytes_of(T_OR_F32) * min(B * H * D * E * cdiv(estimate.part1, tile.t), estimate.part2 * H * E"
-                        " * D)"
-                    ),
-                ),
-                ("estimate.part4", "min(B * H * D * estimate.part1, N * H * D)"),
-                ("estimate.part5", "bytes_of(T) * min(B * H * E * estimate.part1, N * H * E)"),
-                ("estimate.part6", "bytes_of(T) * estimate.part4 if want_dq else 0"),
-                ("estimate.part7", "bytes_of(T) * estimate.part4 if want_dk else 0"),
-                ("estimate.part8", "4 * estimate.part4 if want_dg else 0"),
-                (
-                    "estimate.part9",
-                    (
-                        "fitted.scan_dram * float(estimate.part0 + estimate.part0 + estimate.part3 + estimate.part3 +"
-                        " 4 * estimate.part4 + bytes_of(T) * estimate.part4 + estimate.part5 + estimate.part5 +"
-                        " bytes_of(T) * estimate.part4 + estimate.part6 + estimate.part7 + estimate.part8) /"
-                        " rate.memory"
-                    ),
-                ),
-                ("estimate.part10", "float(estimate.part0 * tiles(H, 1)) * 8.0"),
-                (
-                    "estimate.part11",
-                    "float(estimate.part3) * max(32.0 / float(bytes_of(T_OR_F32) * max(next_power_of_2(D), 16)), 1.0)",
-                ),
-                (
-                    "estimate.part12",
-                    "4.0 * min(float(B * H) * float(D) * float(estimate.part1), float(N * H) * float(D))",
-                ),
-                ("estimate.part13", "max(32.0 / float(4 * max(next_power_of_2(D), 16)), 1.0)"),
-                ("estimate.part14", "max(32.0 / float(bytes_of(T) * max(next_power_of_2(D), 16)), 1.0)"),
-                ("estimate.part15", "float(bytes_of(T) * estimate.part4) * estimate.part14"),
-                (
-                    "estimate.part16",
-                    "float(estimate.part5) * max(32.0 / float(bytes_of(T) * max(next_power_of_2(E), 16)), 1.0)",
-                ),
-                (
-                    "estimate.part17",
-                    (
-                        "(0.0 + estimate.part10 + estimate.part10 + estimate.part11 + estimate.part11 +"
-                        " (estimate.part12 if abs(estimate.part12) >= 4.611686018427388e+18"
-                        " else float(4 * estimate.part4)) * estimate.part13 + estimate.part15 + estimate.part16 +"
-                        " estimate.part16 + estimate.part15 + float(estimate.part6) * estimate.part14 +"
-                        " float(estimate.part7) * estimate.part14 +"
-                        " ((estimate.part12 if want_dg else 0.0)"
-                        " if abs(estimate.part12 if want_dg else 0.0) >= 4.611686018427388e+18"
-                        " else float(estimate.part8)) * estimate.part13) / rate.l2"
-                    ),
-                ),
-                ("estimate.part18", "float(cdiv(tiles(estimate.part2, 1) * tiles(H, 1), gpu.sms))"),
-                ("estimate.part19", "float(tile.t * max(next_power_of_2(D), 16) * 84 + 12 * tile.t * tile.t * 2)"),
-                (
-                    "estimate.part20",
-                    (
-                        "32.0 + float(tile.t) * (float(tile.t) * 3.0 + float(tile.d * 2)) /"
-                        " float(config.warps * gpu.warp_size)"
-                    ),
-                ),
-                (
-                    "estimate.part21",
-                    (
-                        "(estimate.part19 * fitted.scan_rows_issue + 4.0 * max(estimate.part20 - 255.0, 0.0) *"
-                        " float(config.warps * gpu.warp_size)) / rate.lanes"
-                    ),
-                ),
-                (
-                    "estimate.part22",
-                    (
-                        "float(2 * (6 if bytes_of(T) > 2 else 1) * tile.t *"
-                        " (2 * max(next_power_of_2(D), 16) * max(next_power_of_2(E), 16) + 2 * tile.t *"
-                        " (max(next_power_of_2(D), 16) + max(next_power_of_2(E), 16)))) / rate.mma"
-                    ),
-                ),
-                ("estimate.part23", "min(max(next_power_of_2(D), 16), 64)"),
-                (
-                    "estimate.part24",
-                    (
-                        "32.0 + float(tile.t) * (float(tile.t) * 3.0 + float(estimate.part23 * 2)) /"
-                        " float(8 * gpu.warp_size)"
-                    ),
-                ),
-                (
-                    "estimate.part25",
-                    (
-                        "(estimate.part19 * fitted.scan_fetched_rows_issue + 4.0 * max(estimate.part24 - 255.0, 0.0) *"
-                        " float(8 * gpu.warp_size)) / rate.lanes"
-                    ),
-                ),
-                ("fitted.scan_rows_latency", "3.41"),
-                ("fitted.scan_fetched_rows_latency", "2.0"),
-                ("fitted.scan_rows_issue", "12.8"),
-                ("fitted.scan_fetched_rows_issue", "1.5"),
-                ("scan.plan", "0"),
-                ("invariance.batch", "N + H + B"),
-                ("invariance.is_requested", "False"),
-            ),
-            legal=(
-                "tile.d <= max(next_power_of_2(D), 16)",
-                "config.warps * gpu.warp_size <= 1024",
-                "gpu.pdl or config.overlap == 'none'",
-                (
-                    "config.loads != 'tma' or gpu.capability == 90 and T == 'bf16' and tile.t == 64"
-                    " and max(next_power_of_2(D), 16) >= 64 and max(next_power_of_2(E), 16) >= 64 and D % 8 == 0"
-                    " and N > 0 and H > 0 and E > 0 and D > 0 and aligned.v and stride1.v == 1"
-                    " and describable(256, stride3.v, bytes.v) and stride2.v * bytes.v % 16 == 0"
-                    " and (span.v + 256 * stride3.v) * bytes.v < 17179869184"
-                    " and (span.v * bytes.v >= 262144 or gpu.capability <= 90) and aligned.do and stride1.do == 1"
-                    " and describable(256, stride3.do, bytes.do) and stride2.do * bytes.do % 16 == 0"
-                    " and (span.do + 256 * stride3.do) * bytes.do < 17179869184"
-                    " and (span.do * bytes.do >= 262144 or gpu.capability <= 90) and aligned.g and stride1.g == 1"
-                    " and describable(256, stride3.g, bytes.g) and stride2.g * bytes.g % 16 == 0"
-                    " and (span.g + 256 * stride3.g) * bytes.g < 17179869184"
-                    " and (span.g * bytes.g >= 262144 or gpu.capability <= 90) and aligned.k and stride1.k == 1"
-                    " and describable(256, stride3.k, bytes.k) and stride2.k * bytes.k % 16 == 0"
-                    " and (span.k + 256 * stride3.k) * bytes.k < 17179869184"
-                    " and (span.k * bytes.k >= 262144 or gpu.capability <= 90) and aligned.q and stride1.q == 1"
-                    " and describable(256, stride3.q, bytes.q) and stride2.q * bytes.q % 16 == 0"
-                    " and (span.q + 256 * stride3.q) * bytes.q < 17179869184"
-                    " and (span.q * bytes.q >= 262144 or gpu.capability <= 90)"
-                    " and (gpu.shared_bytes - 32768 - (tile.t * max(next_power_of_2(E), 16) * bytes_of(T) + tile.t *"
-                    " max(next_power_of_2(E), 16) * bytes_of(T))) //"
-                    " max(tile.t * min(max(next_power_of_2(D), 16), 64) * 4 + tile.t *"
-                    " min(max(next_power_of_2(D), 16), 64) * bytes_of(T) + tile.t *"
-                    " min(max(next_power_of_2(D), 16), 64) * bytes_of(T) + max(next_power_of_2(E), 16) *"
-                    " min(max(next_power_of_2(D), 16), 64) * bytes_of(T_OR_F32) + max(next_power_of_2(E), 16) *"
-                    " min(max(next_power_of_2(D), 16), 64) * bytes_of(T_OR_F32), 1) >= 1"
-                ),
-                "config.variant_2 != 'chunked' or max(next_power_of_2(D), 16) <= 256",
-                "config.variant_2 != 'chunked' or max(next_power_of_2(D), 16) * max(tile.e_2, tile.t) <= 65536",
-                "config.variant_2 != 'chunked' or config.warps_2 * gpu.warp_size <= 1024",
-                "config.variant_2 != 'chunked' or gpu.pdl or config.overlap_2 == 'none'",
-                "config.variant_2 != 'chunked_staged' or max(next_power_of_2(D), 16) <= 256",
-                "config.variant_2 != 'chunked_staged' or max(next_power_of_2(D), 16) * max(tile.e_2, tile.t) <= 65536",
-                "config.variant_2 != 'chunked_staged' or config.warps_2 * gpu.warp_size <= 1024",
-                "config.variant_2 != 'chunked_staged' or gpu.pdl or config.overlap_2 == 'none'",
-                (
-                    "config.variant_2 != 'chunked_hopper' or max(next_power_of_2(D), 16) <= 256"
-                    " and gpu.capability == 90 and bytes_of(T) == 2 and D > 0 and E > 0"
-                    " and max(cdiv(N, max(B + 1 - 1, 1)), 0) > 0 and D % 8 == 0 and aligned.do and stride1.do == 1"
-                    " and describable(256, stride3.do, bytes.do) and stride2.do * bytes.do % 16 == 0"
-                    " and (span.do + 256 * stride3.do) * bytes.do < 17179869184"
-                    " and (span.do * bytes.do >= 262144 or gpu.capability <= 90)"
-                    " and (not want_dv or aligned.dv and stride1.dv == 1 and E > 0"
-                    " and describable(256, stride3.dv, bytes.dv) and stride2.dv * bytes.dv % 16 == 0"
-                    " and (span.dv + 256 * stride3.dv) * bytes.dv < 17179869184"
-                    " and (span.dv * bytes.dv >= 262144 or gpu.capability <= 90))"
-                ),
-                (
-                    "config.variant_2 != 'chunked_hopper'"
-                    " or config.stages_2 * (tile.t * tile.e_2 * bytes_of(T) + 4 *"
-                    " (max(next_power_of_2(max(next_power_of_2(D), 16, tile.t) + tile.t), 64) // 4) * 4 + tile.t *"
-                    " max(next_power_of_2(D), 16) * bytes_of(T) + tile.t * max(next_power_of_2(D), 16) * bytes_of(T) +"
-                    " tile.t * tile.t * bytes_of(T)) <= gpu.shared_bytes - 2048 - tile.e_2 // 64 *"
-                    " (tile.t * 64 * bytes_of(T) + 64 * max(next_power_of_2(D), 16) * bytes_of(T_OR_F32))"
-                ),
-                (
-                    "config.variant_2 != 'chunked_hopper'"
-                    " or max(next_power_of_2(max(next_power_of_2(D), 16, tile.t) + tile.t), 64) <= 1024"
-                ),
-                "config.variant_2 != 'chunked_hopper' or gpu.pdl or config.overlap_2 == 'none'",
-                (
-                    "config.variant_2 != 'chunked_hopper' or config.loads_2 != 'tma' or gpu.capability == 90"
-                    " and T == 'bf16' and tile.t == 64 and gpu.fetches_row_decays"
-                    " and max(next_power_of_2(D), 16) >= 64 and N > 0 and H > 0 and D > 0 and aligned.q"
-                    " and stride1.q == 1 and describable(256, stride3.q, bytes.q)"
-                    " and stride2.q * bytes.q % 16 == 0 and (span.q + 256 * stride3.q) * bytes.q < 17179869184"
-                    " and (span.q * bytes.q >= 262144 or gpu.capability <= 90) and aligned.g and stride1.g == 1"
-                    " and describable(256, stride3.g, bytes.g) and stride2.g * bytes.g % 16 == 0"
-                    " and (span.g + 256 * stride3.g) * bytes.g < 17179869184"
-                    " and (span.g * bytes.g >= 262144 or gpu.capability <= 90) and aligned.k and stride1.k == 1"
-                    " and describable(256, stride3.k, bytes.k) and stride2.k * bytes.k % 16 == 0"
-                    " and (span.k + 256 * stride3.k) * bytes.k < 17179869184"
-                    " and (span.k * bytes.k >= 262144 or gpu.capability <= 90)"
-                    " and 12288 * config.warps_2 // max(tile.t * 8 * config.warps_2 * bytes_of(T) + tile.t * 8 *"
-                    " config.warps_2 * 4 + tile.t * 8 * config.warps_2 * bytes_of(T), 1) >= 1"
-                ),
-                "config.variant_2 != 'chunked_hopper' or tile.e_2 == 64 or tile.e_2 == 128",
-                "config.variant_2 != 'chunked_hopper' or config.warps_2 == 4 or config.warps_2 == 8",
-                "config.variant_1 != 'chunked' or max(next_power_of_2(D), 16) <= 256",
-                "config.variant_1 != 'chunked' or max(next_power_of_2(D), 16) * max(tile.e_1, tile.t) <= 65536",
-                "config.variant_1 != 'chunked' or config.warps_1 * gpu.warp_size <= 1024",
-                "config.variant_1 != 'chunked' or gpu.pdl or config.overlap_1 == 'none'",
-                "config.variant_1 != 'chunked_staged' or max(next_power_of_2(D), 16) <= 256",
-                "config.variant_1 != 'chunked_staged' or max(next_power_of_2(D), 16) * max(tile.e_1, tile.t) <= 65536",
-                "config.variant_1 != 'chunked_staged' or config.warps_1 * gpu.warp_size <= 1024",
-                "config.variant_1 != 'chunked_staged' or gpu.pdl or config.overlap_1 == 'none'",
-                (
-                    "config.variant_1 != 'chunked_hopper' or max(next_power_of_2(D), 16) <= 256"
-                    " and gpu.capability == 90 and bytes_of(T) == 2 and D > 0 and E > 0"
-                    " and max(cdiv(N, max(B + 1 - 1, 1)), 0) > 0 and D % 8 == 0 and aligned.v and stride1.v == 1"
-                    " and describable(256, stride3.v, bytes.v) and stride2.v * bytes.v % 16 == 0"
-                    " and (span.v + 256 * stride3.v) * bytes.v < 17179869184"
-                    " and (span.v * bytes.v >= 262144 or gpu.capability <= 90)"
-                ),
-                (
-                    "config.variant_1 != 'chunked_hopper'"
-                    " or config.stages_1 * (tile.t * tile.e_1 * bytes_of(T) + 4 *"
-                    " (max(next_power_of_2(max(next_power_of_2(D), 16, tile.t)), 64) // 4) * 4 + tile.t *"
-                    " max(next_power_of_2(D), 16) * bytes_of(T)) <= gpu.shared_bytes - 2048 - tile.e_1 // 64 * 64 *"
-                    " max(next_power_of_2(D), 16) * bytes_of(T_OR_F32)"
-                ),
-                (
-                    "config.variant_1 != 'chunked_hopper'"
-                    " or max(next_power_of_2(max(next_power_of_2(D), 16, tile.t)), 64) <= 1024"
-                ),
-                "config.variant_1 != 'chunked_hopper' or gpu.pdl or config.overlap_1 == 'none'",
-                (
-                    "config.variant_1 != 'chunked_hopper' or config.loads_1 != 'tma' or gpu.capability == 90"
-                    " and T == 'bf16' and tile.t == 64 and gpu.fetches_row_decays"
-                    " and max(next_power_of_2(D), 16) >= 64 and N > 0 and H > 0 and D > 0 and aligned.k"
-                    " and stride1.k == 1 and describable(256, stride3.k, bytes.k)"
-                    " and stride2.k * bytes.k % 16 == 0 and (span.k + 256 * stride3.k) * bytes.k < 17179869184"
-                    " and (span.k * bytes.k >= 262144 or gpu.capability <= 90) and aligned.g and stride1.g == 1"
-                    " and describable(256, stride3.g, bytes.g) and stride2.g * bytes.g % 16 == 0"
-                    " and (span.g + 256 * stride3.g) * bytes.g < 17179869184"
-                    " and (span.g * bytes.g >= 262144 or gpu.capability <= 90)"
-                    " and 12288 * config.warps_1 // max(tile.t * 8 * config.warps_1 * bytes_of(T) + tile.t * 8 *"
-                    " config.warps_1 * 4, 1) >= 1"
-                ),
-                "config.variant_1 != 'chunked_hopper' or tile.e_1 == 64 or tile.e_1 == 128",
-                "config.variant_1 != 'chunked_hopper' or config.warps_1 == 4 or config.warps_1 == 8",
-            ),
-            sensible=(
-                "tile.t <= max(2 * fit(max(cdiv(N, max(B + 1 - 1, 1)), 0), 128), 16)",
-                (
-                    "tile.t * (2 * max(next_power_of_2(D), 16) + 2 * max(next_power_of_2(E), 16)) * bytes_of(T) <="
-                    " gpu.shared_bytes"
-                ),
-                "config.variant_2 != 'chunked' or tile.e_2 <= max(next_power_of_2(E), 16)",
-                (
-                    "config.variant_2 != 'chunked' or tile.t <="
-                    " max(2 * next_power_of_2(max(cdiv(N, max(B + 1 - 1, 1)), 0)), 16)"
-                ),
-                (
-                    "config.variant_2 != 'chunked' or max(next_power_of_2(D), 16) * tile.e_2 + tile.t *"
-                    " (tile.t + tile.e_2) <= 160 * config.warps_2 * gpu.warp_size"
-                ),
-                (
-                    "config.variant_2 != 'chunked' or (config.stages_2 - 1) * tile.t *"
-                    " (max(next_power_of_2(D), 16) * 2 + tile.e_2) * bytes_of(T) <= gpu.shared_bytes -"
-                    " max(next_power_of_2(D), 16) * tile.e_2 * bytes_of(T)"
-                ),
-                "config.variant_2 != 'chunked' or config.loads_2 == 'pointers'",
-                "config.variant_2 != 'chunked_staged' or tile.e_2 <= max(next_power_of_2(E), 16)",
-                (
-                    "config.variant_2 != 'chunked_staged'"
-                    " or tile.t <= max(2 * next_power_of_2(max(cdiv(N, max(B + 1 - 1, 1)), 0)), 16)"
-                ),
-                (
-                    "config.variant_2 != 'chunked_staged'"
-                    " or max(next_power_of_2(D), 16) * tile.e_2 + tile.t * (tile.t + tile.e_2) <= 160 * config.warps_2"
-                    " * gpu.warp_size"
-                ),
-                (
-                    "config.variant_2 != 'chunked_staged'"
-                    " or (config.stages_2 - 1) * tile.t * (max(next_power_of_2(D), 16) * 2 + tile.e_2 + 64) *"
-                    " bytes_of(T) <= gpu.shared_bytes - max(next_power_of_2(D), 16) * tile.e_2 * bytes_of(T)"
-                ),
-                "config.variant_2 != 'chunked_staged' or config.loads_2 == 'pointers'",
-                "config.variant_2 != 'chunked_hopper' or tile.e_2 <= (128 if E > 64 else 64)",
-                "config.variant_2 != 'chunked_hopper' or tile.t == 64 or tile.t <= 32",
-                "config.variant_1 != 'chunked' or tile.e_1 <= max(next_power_of_2(E), 16)",
-                (
-                    "config.variant_1 != 'chunked' or tile.t <="
-                    " max(2 * next_power_of_2(max(cdiv(N, max(B + 1 - 1, 1)), 0)), 16)"
-                ),
-                (
-                    "config.variant_1 != 'chunked' or max(next_power_of_2(D), 16) * tile.e_1 + tile.t *"
-                    " (tile.t + tile.e_1) <= 160 * config.warps_1 * gpu.warp_size"
-                ),
-                (
-                    "config.variant_1 != 'chunked' or (config.stages_1 - 1) * tile.t *"
-                    " (max(next_power_of_2(D), 16) + tile.e_1) * bytes_of(T) <= gpu.shared_bytes -"
-                    " max(next_power_of_2(D), 16) * tile.e_1 * bytes_of(T)"
-                ),
-                "config.variant_1 != 'chunked' or config.loads_1 == 'pointers'",
-                "config.variant_1 != 'chunked_staged' or tile.e_1 <= max(next_power_of_2(E), 16)",
-                (
-                    "config.variant_1 != 'chunked_staged'"
-                    " or tile.t <= max(2 * next_power_of_2(max(cdiv(N, max(B + 1 - 1, 1)), 0)), 16)"
-                ),
-                (
-                    "config.variant_1 != 'chunked_staged'"
-                    " or max(next_power_of_2(D), 16) * tile.e_1 + tile.t * (tile.t + tile.e_1) <= 160 * config.warps_1"
-                    " * gpu.warp_size"
-                ),
-                (
-                    "config.variant_1 != 'chunked_staged'"
-                    " or (config.stages_1 - 1) * tile.t * (max(next_power_of_2(D), 16) + tile.e_1) * bytes_of(T) <="
-                    " gpu.shared_bytes - max(next_power_of_2(D), 16) * tile.e_1 * bytes_of(T)"
-                ),
-                "config.variant_1 != 'chunked_staged' or config.loads_1 == 'pointers'",
-                "config.variant_1 != 'chunked_hopper' or tile.e_1 <= (128 if E > 64 else 64)",
-                "config.variant_1 != 'chunked_hopper' or tile.t == 64 or tile.t <= 32",
-            ),
-            scratch=(
-                runtime.Tensor(
-                    "s_checkpoints_2",
-                    "T_OR_F32",
-                    ("N // tile.t + (B + 1 - 1)", "H", "E", "D"),
-                    role="scratch",
-                ),
-                runtime.Tensor(
-                    "ds_checkpoints",
-                    "T_OR_F32",
-                    ("N // tile.t + (B + 1 - 1)", "H", "E", "D"),
-                    role="scratch",
-                ),
-                runtime.Tensor(
-                    "chunk_vectors_chunked_staged_1",
-                    "f32",
-                    (
-                        "N // tile.t + (B + 1 - 1)",
-                        "H",
-                        "max(next_power_of_2(max(next_power_of_2(D), 16, tile.t)), 64)",
-                        "1",
-                    ),
-                    role="scratch",
-                    exists="config.variant_1 == 'chunked_staged'",
-                ),
-                runtime.Tensor(
-                    "chunk_key_chunked_staged_1",
-                    "T",
-                    ("N // tile.t + (B + 1 - 1)", "H", "tile.t", "max(next_power_of_2(D), 16)"),
-                    role="scratch",
-                    exists="config.variant_1 == 'chunked_staged'",
-                ),
-                runtime.Tensor(
-                    "chunk_vectors_chunked_hopper_1",
-                    "f32",
-                    (
-                        "N // tile.t + (B + 1 - 1)",
-                        "H",
-                        "max(next_power_of_2(max(next_power_of_2(D), 16, tile.t)), 64)",
-                        "1",
-                    ),
-                    role="scratch",
-                    exists="config.variant_1 == 'chunked_hopper'",
-                ),
-                runtime.Tensor(
-                    "chunk_key_chunked_hopper_1",
-                    "T",
-                    ("N // tile.t + (B + 1 - 1)", "H", "tile.t", "max(next_power_of_2(D), 16)"),
-                    role="scratch",
-                    exists="config.variant_1 == 'chunked_hopper'",
-                ),
-                runtime.Tensor(
-                    "is_redone_chunked_hopper_1",
-                    "i32",
-                    ("B", "H", "cdiv(E, 64)"),
-                    role="scratch",
-                    exists="config.variant_1 == 'chunked_hopper'",
-                ),
-                runtime.Tensor(
-                    "chunk_vectors_2_chunked_staged_2",
-                    "f32",
-                    (
-                        "N // tile.t + (B + 1 - 1)",
-                        "H",
-                        "max(next_power_of_2(max(next_power_of_2(D), 16, tile.t) + tile.t), 64)",
-                        "1",
-                    ),
-                    role="scratch",
-                    exists="config.variant_2 == 'chunked_staged'",
-                ),
-                runtime.Tensor(
-                    "chunk_query_chunked_staged_2",
-                    "T",
-                    ("N // tile.t + (B + 1 - 1)", "H", "tile.t", "max(next_power_of_2(D), 16)"),
-                    role="scratch",
-                    exists="config.variant_2 == 'chunked_staged'",
-                ),
-                runtime.Tensor(
-                    "chunk_key_2_chunked_staged_2",
-                    "T",
-                    ("N // tile.t + (B + 1 - 1)", "H", "tile.t", "max(next_power_of_2(D), 16)"),
-                    role="scratch",
-                    exists="config.variant_2 == 'chunked_staged'",
-                ),
-                runtime.Tensor(
-                    "chunk_scores_chunked_staged_2",
-                    "T",
-                    ("N // tile.t + (B + 1 - 1)", "H", "tile.t", "tile.t"),
-                    role="scratch",
-                    exists="config.variant_2 == 'chunked_staged'",
-                ),
-                runtime.Tensor(
-                    "chunk_vectors_2_chunked_hopper_2",
-                    "f32",
-                    (
-                        "N // tile.t + (B + 1 - 1)",
-                        "H",
-                        "max(next_power_of_2(max(next_power_of_2(D), 16, tile.t) + tile.t), 64)",
-                        "1",
-                    ),
-                    role="scratch",
-                    exists="config.variant_2 == 'chunked_hopper'",
-                ),
-                runtime.Tensor(
-                    "chunk_query_chunked_hopper_2",
-                    "T",
-                    ("N // tile.t + (B + 1 - 1)", "H", "tile.t", "max(next_power_of_2(D), 16)"),
-                    role="scratch",
-                    exists="config.variant_2 == 'chunked_hopper'",
-                ),
-                runtime.Tensor(
-                    "chunk_key_2_chunked_hopper_2",
-                    "T",
-                    ("N // tile.t + (B + 1 - 1)", "H", "tile.t", "max(next_power_of_2(D), 16)"),
-                    role="scratch",
-                    exists="config.variant_2 == 'chunked_hopper'",
-                ),
-                runtime.Tensor(
-                    "chunk_scores_chunked_hopper_2",
-                    "T",
-                    ("N // tile.t + (B + 1 - 1)", "H", "tile.t", "tile.t"),
-                    role="scratch",
-                    exists="config.variant_2 == 'chunked_hopper'",
-                ),
-                runtime.Tensor(
-                    "is_redone_2_chunked_hopper_2",
-                    "i32",
-                    ("B", "H", "cdiv(E, 64)"),
-                    role="scratch",
-                    exists="config.variant_2 == 'chunked_hopper'",
-                ),
-                runtime.Tensor("is_redone_3", "i32", ("N // tile.t + (B + 1 - 1)", "H"), role="scratch"),
-            ),
-            launches=(
-                runtime.Launch(
-                    "gated_linear_attention_backward_s_chunked",
-                    programs="tiles(B, 1) * tiles(H, 1) * tiles(E, tile.e_1) if config.variant_1 == 'chunked' else 0",
-                    warps="config.warps_1",
-                    pdl="config.overlap_1 != 'none' and config.overlap_1 != 'within'",
-                    tensors=("k", "v", "g", "cu", "first", "s_checkpoints_2"),
-                    scalars=(),
-                    values=(
-                        "tiles(E, tile.e_1)",
-                        "tiles(H, 1)",
-                        "E",
-                        "D",
-                        "tile.t",
-                        "N",
-                        "B",
-                        "dtype(call.int)",
-                        "tile.e_1",
-                        "divides(tile.e_1, E)",
-                        "max(next_power_of_2(D), 16)",
-                        (
-                            "divides(cdiv(max(D, 1), cdiv(max(next_power_of_2(D), 16), 8"
-                            " if max(next_power_of_2(D), 16) >= 1024 and divides(64, D) else 4)"
-                            " if max(next_power_of_2(D), 16) >= 128 else max(next_power_of_2(D), 16)) *"
-                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
-                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
-                            " else max(next_power_of_2(D), 16)), D)"
-                        ),
-                        (
-                            "cdiv(max(D, 1), cdiv(max(next_power_of_2(D), 16), 8"
-                            " if max(next_power_of_2(D), 16) >= 1024 and divides(64, D) else 4)"
-                            " if max(next_power_of_2(D), 16) >= 128 else max(next_power_of_2(D), 16)) *"
-                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
-                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
-                            " else max(next_power_of_2(D), 16)) -"
-                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
-                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
-                            " else max(next_power_of_2(D), 16))"
-                        ),
-                        (
-                            "cdiv(max(D, 1), cdiv(max(next_power_of_2(D), 16), 8"
-                            " if max(next_power_of_2(D), 16) >= 1024 and divides(64, D) else 4)"
-                            " if max(next_power_of_2(D), 16) >= 128 else max(next_power_of_2(D), 16)) *"
-                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
-                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
-                            " else max(next_power_of_2(D), 16))"
-                        ),
-                        "config.overlap_1",
-                        "given.first",
-                        "tile.t",
-                        "config.stages_1",
-                        "dtype(T_OR_F32)",
-                        "dtype(T)",
-                        "'tf32x3' if gpu.capability > 0 else 'ieee'",
-                        "gpu.reuses_registers",
-                    ),
-                ),
-                runtime.Launch(
-                    "gated_linear_attention_backward_s_chunked_staged_factors",
-                    programs=(
-                        "tiles(N // tile.t + (B + 1 - 1), 1) * tiles(H, 1) if config.variant_1 == 'chunked_staged'"
-                        " and B + 1 > 1 else 0"
-                    ),
-                    warps="4",
-                    pdl="config.overlap_1 != 'none' and config.overlap_1 != 'within'",
-                    tensors=("k", "g", "cu", "chunk_vectors_chunked_staged_1", "chunk_key_chunked_staged_1"),
-                    scalars=(),
-                    values=(
-                        "tiles(H, 1)", "tile.t", "D", "B", "N", "dtype(call.int)", "config.overlap_1", "tile.t",
-                        "max(next_power_of_2(D), 16)", "min(max(next_power_of_2(D), 16), 32)", "0", "dtype(T)",
-                    ),
-                ),
-                runtime.Launch(
-                    "gated_linear_attention_backward_s_chunked_staged",
-                    programs=(
-                        "tiles(B, 1) * tiles(H, 1) * tiles(E, tile.e_1) if config.variant_1 == 'chunked_staged' else 0"
-                    ),
-                    warps="config.warps_1",
-                    pdl="config.overlap_1 != 'none' and config.overlap_1 != 'within'",
-                    tensors=(
-                        "k", "v", "g", "cu", "first", "s_checkpoints_2", "chunk_vectors_chunked_staged_1",
-                        "chunk_key_chunked_staged_1",
-                    ),
-                    scalars=(),
-                    values=(
-                        "tiles(E, tile.e_1)",
-                        "tiles(H, 1)",
-                        "E",
-                        "D",
-                        "tile.t",
-                        "N",
-                        "B",
-                        "dtype(call.int)",
-                        "tile.e_1",
-                        "divides(tile.e_1, E)",
-                        "max(next_power_of_2(D), 16)",
-                        (
-                            "divides(cdiv(max(D, 1), cdiv(max(next_power_of_2(D), 16), 8"
-                            " if max(next_power_of_2(D), 16) >= 1024 and divides(64, D) else 4)"
-                            " if max(next_power_of_2(D), 16) >= 128 else max(next_power_of_2(D), 16)) *"
-                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
-                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
-                            " else max(next_power_of_2(D), 16)), D)"
-                        ),
-                        (
-                            "cdiv(max(D, 1), cdiv(max(next_power_of_2(D), 16), 8"
-                            " if max(next_power_of_2(D), 16) >= 1024 and divides(64, D) else 4)"
-                            " if max(next_power_of_2(D), 16) >= 128 else max(next_power_of_2(D), 16)) *"
-                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
-                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
-                            " else max(next_power_of_2(D), 16)) -"
-                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
-                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
-                            " else max(next_power_of_2(D), 16))"
-                        ),
-                        (
-                            "cdiv(max(D, 1), cdiv(max(next_power_of_2(D), 16), 8"
-                            " if max(next_power_of_2(D), 16) >= 1024 and divides(64, D) else 4)"
-                            " if max(next_power_of_2(D), 16) >= 128 else max(next_power_of_2(D), 16)) *"
-                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
-                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
-                            " else max(next_power_of_2(D), 16))"
-                        ),
-                        "config.overlap_1",
-                        "given.first",
-                        "tile.t",
-                        "config.stages_1",
-                        "dtype(T_OR_F32)",
-                        "0",
-                        "dtype(T)",
-                        "'tf32x3' if gpu.capability > 0 else 'ieee'",
-                        "gpu.reuses_registers",
-                    ),
-                ),
-                runtime.Launch(
-                    "gated_linear_attention_backward_s_chunked_staged_factors",
-                    programs=(
-                        "tiles(N // tile.t + (B + 1 - 1), 1) * tiles(H, 1) if config.variant_1 == 'chunked_hopper'"
-                        " and B + 1 > 1 and config.loads_1 != 'tma' else 0"
-                    ),
-                    warps="4",
-                    pdl="config.overlap_1 != 'none' and config.overlap_1 != 'within'",
-                    tensors=("k", "g", "cu", "chunk_vectors_chunked_hopper_1", "chunk_key_chunked_hopper_1"),
-                    scalars=(),
-                    values=(
-                        "tiles(H, 1)", "tile.t", "D", "B", "N", "dtype(call.int)", "config.overlap_1", "tile.t",
-                        "max(next_power_of_2(D), 16)", "min(max(next_power_of_2(D), 16), 32)", "0", "dtype(T)",
-                    ),
-                ),
-                runtime.Launch(
-                    "gated_linear_attention_backward_s_chunked_hopper_factors",
-                    programs=(
-                        "tiles(N // tile.t + (B + 1 - 1), 1) * tiles(H, 1) if config.variant_1 == 'chunked_hopper'"
-                        " and B + 1 > 1 and config.loads_1 == 'tma' else 0"
-                    ),
-                    warps="config.warps_1",
-                    pdl="config.overlap_1 != 'none' and config.overlap_1 != 'within'",
-                    tensors=("k", "g", "cu", "chunk_vectors_chunked_hopper_1", "chunk_key_chunked_hopper_1"),
-                    scalars=(),
-                    values=(
-                        "tiles(H, 1)",
-                        "tile.t",
-                        "D",
-                        "B",
-                        "N",
-                        "min(8 * config.warps_1, 64) * 4 // config.warps_1",
-                        "config.warps_1",
-                        "dtype(call.int)",
-                        "config.overlap_1",
-                        "tile.t",
-                        "dtype(T)",
-                        (
-                            "min(12288 * config.warps_1 // max(tile.t * 8 * config.warps_1 * bytes_of(T) + tile.t * 8"
-                            " * config.warps_1 * 4, 1), max(next_power_of_2(D), 16) // (8 * config.warps_1))"
-                        ),
-                        "tile.t",
-                        "8 * config.warps_1",
-                        "8 * config.warps_1",
-                        "max(next_power_of_2(D), 16)",
-                        "8 * config.warps_1",
-                        "0",
-                    ),
-                    descriptors=(
-                        runtime.Descriptor(
-                            "k",
-                            when="True",
-                            shape=("1073741825", "2147483647", "tile.t", "D"),
-                            strides=("17179869168 // bytes.k", "16 // bytes.k", "stride3.k", "stride1.k"),
-                            block=("1", "1", "tile.t", "8 * config.warps_1"),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "g",
-                            when="True",
-                            shape=("1073741825", "2147483647", "tile.t", "D"),
-                            strides=("17179869168 // bytes.g", "16 // bytes.g", "stride3.g", "stride1.g"),
-                            block=("1", "1", "tile.t", "8 * config.warps_1"),
-                            offset="0",
-                        ),
-                    ),
-                ),
-                runtime.Launch(
-                    "gated_linear_attention_backward_s_chunked_hopper_chunks",
-                    programs=(
-                        "tiles(B, 1) * tiles(H, 1) * tiles(E, tile.e_1) if config.variant_1 == 'chunked_hopper' else 0"
-                    ),
-                    warps="4",
-                    pdl="config.overlap_1 != 'none' and config.overlap_1 != 'within'",
-                    tensors=(
-                        "v", "cu", "first", "is_redone_chunked_hopper_1", "chunk_vectors_chunked_hopper_1",
-                        "chunk_key_chunked_hopper_1", "s_checkpoints_2",
-                    ),
-                    scalars=(),
-                    values=(
-                        "tiles(E, tile.e_1)",
-                        "tiles(H, 1)",
-                        "tile.t",
-                        "E",
-                        "D",
-                        "N",
-                        "H",
-                        "dtype(T)",
-                        "config.stages_1",
-                        "tile.t",
-                        "tile.e_1",
-                        "max(next_power_of_2(max(next_power_of_2(D), 16, tile.t)), 64)",
-                        "max(next_power_of_2(D), 16)",
-                        "tile.e_1 // 64",
-                        "dtype(T_OR_F32)",
-                        "64",
-                        "config.overlap_1",
-                        "dtype(call.int)",
-                        "tile.t",
-                        "tile.e_1",
-                        "4",
-                        "max(next_power_of_2(D), 16)",
-                        "given.first",
-                        "0",
-                    ),
-                    descriptors=(
-                        runtime.Descriptor(
-                            "v",
-                            when="True",
-                            shape=("1073741825", "2147483647", "tile.t", "E"),
-                            strides=("17179869168 // bytes.v", "16 // bytes.v", "stride3.v", "stride1.v"),
-                            block=("1", "1", "tile.t", "tile.e_1"),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "chunk_vectors_chunked_hopper_1",
-                            when="True",
-                            shape=(
-                                "(N // tile.t + (B + 1 - 1)) * H * 4",
-                                "max(next_power_of_2(max(next_power_of_2(D), 16, tile.t)), 64) // 4",
-                            ),
-                            strides=("max(next_power_of_2(max(next_power_of_2(D), 16, tile.t)), 64) // 4", "1"),
-                            block=("4", "max(next_power_of_2(max(next_power_of_2(D), 16, tile.t)), 64) // 4"),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "chunk_key_chunked_hopper_1",
-                            when="True",
-                            shape=("(N // tile.t + (B + 1 - 1)) * H * tile.t", "max(next_power_of_2(D), 16)"),
-                            strides=("max(next_power_of_2(D), 16)", "1"),
-                            block=("tile.t", "max(next_power_of_2(D), 16)"),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "s_checkpoints_2",
-                            when="True",
-                            shape=("(N // tile.t + (B + 1 - 1)) * H", "E", "D"),
-                            strides=("E * D", "D", "1"),
-                            block=("1", "64", "max(next_power_of_2(D), 16)"),
-                            offset="0",
-                        ),
-                    ),
-                    options=(
-                        ("maxnreg", "168"),
-                    ),
-                ),
-                runtime.Launch(
-                    "gated_linear_attention_backward_s_chunked_hopper_redo",
-                    programs="tiles(B, 1) * tiles(H, 1) * tiles(E, 64) if config.variant_1 == 'chunked_hopper' else 0",
-                    is_rare=True,
-                    warps="4",
-                    pdl="config.overlap_1 != 'none' and config.overlap_1 != 'within'",
-                    tensors=("k", "v", "g", "cu", "first", "is_redone_chunked_hopper_1", "s_checkpoints_2"),
-                    scalars=(),
-                    values=(
-                        "tiles(E, 64)",
-                        "tiles(H, 1)",
-                        "E",
-                        "D",
-                        "tile.t",
-                        "N",
-                        "B",
-                        "dtype(call.int)",
-                        "64",
-                        "divides(64, E)",
-                        "max(next_power_of_2(D), 16)",
-                        (
-                            "divides(cdiv(max(D, 1), cdiv(max(next_power_of_2(D), 16), 8"
-                            " if max(next_power_of_2(D), 16) >= 1024 and divides(64, D) else 4)"
-                            " if max(next_power_of_2(D), 16) >= 128 else max(next_power_of_2(D), 16)) *"
-                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
-                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
-                            " else max(next_power_of_2(D), 16)), D)"
-                        ),
-                        (
-                            "cdiv(max(D, 1), cdiv(max(next_power_of_2(D), 16), 8"
-                            " if max(next_power_of_2(D), 16) >= 1024 and divides(64, D) else 4)"
-                            " if max(next_power_of_2(D), 16) >= 128 else max(next_power_of_2(D), 16)) *"
-                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
-                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
-                            " else max(next_power_of_2(D), 16)) -"
-                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
-                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
-                            " else max(next_power_of_2(D), 16))"
-                        ),
-                        (
-                            "cdiv(max(D, 1), cdiv(max(next_power_of_2(D), 16), 8"
-                            " if max(next_power_of_2(D), 16) >= 1024 and divides(64, D) else 4)"
-                            " if max(next_power_of_2(D), 16) >= 128 else max(next_power_of_2(D), 16)) *"
-                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
-                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
-                            " else max(next_power_of_2(D), 16))"
-                        ),
-                        "config.overlap_1",
-                        "given.first",
-                        "tile.t",
-                        "dtype(T_OR_F32)",
-                    ),
-                ),
-                runtime.Launch(
-                    "gated_linear_attention_backward_ds_chunked",
-                    programs=(
-                        "(tiles(B, 1) + 1) * tiles(H, 1) * tiles(E, tile.e_2) if config.variant_2 == 'chunked' else 0"
-                    ),
-                    warps="config.warps_2",
-                    pdl="config.overlap_2 != 'none' and config.overlap_2 != 'within'",
-                    tensors=("do", "dlast", "q", "k", "g", "cu", "dv", "dfirst", "ds_checkpoints"),
-                    scalars=("scale",),
-                    values=(
-                        "tiles(E, tile.e_2)",
-                        "tiles(H, 1)",
-                        "E",
-                        "D",
-                        "tile.t",
-                        "B",
-                        "N",
-                        "dtype(call.int)",
-                        "tile.e_2",
-                        "divides(tile.e_2, E)",
-                        "max(next_power_of_2(D), 16)",
-                        (
-                            "divides(cdiv(max(D, 1), cdiv(max(next_power_of_2(D), 16), 8"
-                            " if max(next_power_of_2(D), 16) >= 1024 and divides(64, D) else 4)"
-                            " if max(next_power_of_2(D), 16) >= 128 else max(next_power_of_2(D), 16)) *"
-                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
-                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
-                            " else max(next_power_of_2(D), 16)), D)"
-                        ),
-                        (
-                            "cdiv(max(D, 1), cdiv(max(next_power_of_2(D), 16), 8"
-                            " if max(next_power_of_2(D), 16) >= 1024 and divides(64, D) else 4)"
-                            " if max(next_power_of_2(D), 16) >= 128 else max(next_power_of_2(D), 16)) *"
-                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
-                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
-                            " else max(next_power_of_2(D), 16)) -"
-                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
-                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
-                            " else max(next_power_of_2(D), 16))"
-                        ),
-                        (
-                            "cdiv(max(D, 1), cdiv(max(next_power_of_2(D), 16), 8"
-                            " if max(next_power_of_2(D), 16) >= 1024 and divides(64, D) else 4)"
-                            " if max(next_power_of_2(D), 16) >= 128 else max(next_power_of_2(D), 16)) *"
-                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
-                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
-                            " else max(next_power_of_2(D), 16))"
-                        ),
-                        "config.overlap_2",
-                        "tile.t",
-                        "want_dv",
-                        "dtype(T)",
-                        "given.dlast",
-                        "config.stages_2",
-                        "dtype(T_OR_F32)",
-                        "'tf32x3' if gpu.capability > 0 else 'ieee'",
-                        "gpu.reuses_registers",
-                        "given.first and want_dfirst",
-                    ),
-                ),
-                runtime.Launch(
-                    "gated_linear_attention_backward_ds_chunked_staged_factors",
-                    programs=(
-                        "tiles(N // tile.t + (B + 1 - 1), 1) * tiles(H, 1) if config.variant_2 == 'chunked_staged'"
-                        " and B + 1 > 1 else 0"
-                    ),
-                    warps="4",
-                    pdl="config.overlap_2 != 'none' and config.overlap_2 != 'within'",
-                    tensors=(
-                        "q", "k", "g", "cu", "chunk_vectors_2_chunked_staged_2", "chunk_query_chunked_staged_2",
-                        "chunk_key_2_chunked_staged_2", "chunk_scores_chunked_staged_2",
-                    ),
-                    scalars=(),
-                    values=(
-                        "tiles(H, 1)",
-                        "D",
-                        "tile.t",
-                        "B",
-                        "N",
-                        "dtype(call.int)",
-                        "max(next_power_of_2(D), 16)",
-                        (
-                            "divides(cdiv(max(D, 1), cdiv(max(next_power_of_2(D), 16), 8"
-                            " if max(next_power_of_2(D), 16) >= 1024 and divides(64, D) else 4)"
-                            " if max(next_power_of_2(D), 16) >= 128 else max(next_power_of_2(D), 16)) *"
-                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
-                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
-                            " else max(next_power_of_2(D), 16)), D)"
-                        ),
-                        (
-                            "cdiv(max(D, 1), cdiv(max(next_power_of_2(D), 16), 8"
-                            " if max(next_power_of_2(D), 16) >= 1024 and divides(64, D) else 4)"
-                            " if max(next_power_of_2(D), 16) >= 128 else max(next_power_of_2(D), 16)) *"
-                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
-                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
-                            " else max(next_power_of_2(D), 16)) -"
-                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
-                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
-                            " else max(next_power_of_2(D), 16))"
-                        ),
-                        (
-                            "cdiv(max(D, 1), cdiv(max(next_power_of_2(D), 16), 8"
-                            " if max(next_power_of_2(D), 16) >= 1024 and divides(64, D) else 4)"
-                            " if max(next_power_of_2(D), 16) >= 128 else max(next_power_of_2(D), 16)) *"
-                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
-                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
-                            " else max(next_power_of_2(D), 16))"
-                        ),
-                        "config.overlap_2",
-                        "tile.t",
-                        "min(max(next_power_of_2(D), 16), 32)",
-                        "0",
-                        "dtype(T)",
-                        "'tf32x3' if gpu.capability > 0 else 'ieee'",
-                        "max(next_power_of_2(D), 16, tile.t)",
-                    ),
-                ),
-                runtime.Launch(
-                    "gated_linear_attention_backward_ds_chunked_staged",
-                    programs=(
-                        "(tiles(B, 1) + 1) * tiles(H, 1) * tiles(E, tile.e_2)"
-                        " if config.variant_2 == 'chunked_staged' else 0"
-                    ),
-                    warps="config.warps_2",
-                    pdl="config.overlap_2 != 'none' and config.overlap_2 != 'within'",
-                    tensors=(
-                        "do", "dlast", "q", "k", "g", "cu", "dv", "dfirst", "ds_checkpoints",
-                        "chunk_scores_chunked_staged_2", "chunk_query_chunked_staged_2",
-                        "chunk_vectors_2_chunked_staged_2", "chunk_key_2_chunked_staged_2",
-                    ),
-                    scalars=("scale",),
-                    values=(
-                        "tiles(E, tile.e_2)",
-                        "tiles(H, 1)",
-                        "E",
-                        "D",
-                        "tile.t",
-                        "B",
-                        "N",
-                        "dtype(call.int)",
-                        "tile.e_2",
-                        "divides(tile.e_2, E)",
-                        "max(next_power_of_2(D), 16)",
-                        (
-                            "divides(cdiv(max(D, 1), cdiv(max(next_power_of_2(D), 16), 8"
-                            " if max(next_power_of_2(D), 16) >= 1024 and divides(64, D) else 4)"
-                            " if max(next_power_of_2(D), 16) >= 128 else max(next_power_of_2(D), 16)) *"
-                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
-                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
-                            " else max(next_power_of_2(D), 16)), D)"
-                        ),
-                        (
-                            "cdiv(max(D, 1), cdiv(max(next_power_of_2(D), 16), 8"
-                            " if max(next_power_of_2(D), 16) >= 1024 and divides(64, D) else 4)"
-                            " if max(next_power_of_2(D), 16) >= 128 else max(next_power_of_2(D), 16)) *"
-                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
-                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
-                            " else max(next_power_of_2(D), 16)) -"
-                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
-                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
-                            " else max(next_power_of_2(D), 16))"
-                        ),
-                        (
-                            "cdiv(max(D, 1), cdiv(max(next_power_of_2(D), 16), 8"
-                            " if max(next_power_of_2(D), 16) >= 1024 and divides(64, D) else 4)"
-                            " if max(next_power_of_2(D), 16) >= 128 else max(next_power_of_2(D), 16)) *"
-                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
-                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
-                            " else max(next_power_of_2(D), 16))"
-                        ),
-                        "config.overlap_2",
-                        "tile.t",
-                        "want_dv",
-                        "dtype(T)",
-                        "given.dlast",
-                        "config.stages_2",
-                        "dtype(T_OR_F32)",
-                        "'tf32x3' if gpu.capability > 0 else 'ieee'",
-                        "max(next_power_of_2(D), 16, tile.t)",
-                        "0",
-                        "gpu.reuses_registers",
-                        "given.first and want_dfirst",
-                    ),
-                ),
-                runtime.Launch(
-                    "gated_linear_attention_backward_ds_chunked_staged_factors",
-                    programs=(
-                        "tiles(N // tile.t + (B + 1 - 1), 1) * tiles(H, 1) if config.variant_2 == 'chunked_hopper'"
-                        " and B + 1 > 1 and config.loads_2 != 'tma' else 0"
-                    ),
-                    warps="4",
-                    pdl="config.overlap_2 != 'none' and config.overlap_2 != 'within'",
-                    tensors=(
-                        "q", "k", "g", "cu", "chunk_vectors_2_chunked_hopper_2", "chunk_query_chunked_hopper_2",
-                        "chunk_key_2_chunked_hopper_2", "chunk_scores_chunked_hopper_2",
-                    ),
-                    scalars=(),
-                    values=(
-                        "tiles(H, 1)",
-                        "D",
-                        "tile.t",
-                        "B",
-                        "N",
-                        "dtype(call.int)",
-                        "max(next_power_of_2(D), 16)",
-                        (
-                            "divides(cdiv(max(D, 1), cdiv(max(next_power_of_2(D), 16), 8"
-                            " if max(next_power_of_2(D), 16) >= 1024 and divides(64, D) else 4)"
-                            " if max(next_power_of_2(D), 16) >= 128 else max(next_power_of_2(D), 16)) *"
-                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
-                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
-                            " else max(next_power_of_2(D), 16)), D)"
-                        ),
-                        (
-                            "cdiv(max(D, 1), cdiv(max(next_power_of_2(D), 16), 8"
-                            " if max(next_power_of_2(D), 16) >= 1024 and divides(64, D) else 4)"
-                            " if max(next_power_of_2(D), 16) >= 128 else max(next_power_of_2(D), 16)) *"
-                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
-                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
-                            " else max(next_power_of_2(D), 16)) -"
-                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
-                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
-                            " else max(next_power_of_2(D), 16))"
-                        ),
-                        (
-                            "cdiv(max(D, 1), cdiv(max(next_power_of_2(D), 16), 8"
-                            " if max(next_power_of_2(D), 16) >= 1024 and divides(64, D) else 4)"
-                            " if max(next_power_of_2(D), 16) >= 128 else max(next_power_of_2(D), 16)) *"
-                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
-                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
-                            " else max(next_power_of_2(D), 16))"
-                        ),
-                        "config.overlap_2",
-                        "tile.t",
-                        "min(max(next_power_of_2(D), 16), 32)",
-                        "0",
-                        "dtype(T)",
-                        "'tf32x3' if gpu.capability > 0 else 'ieee'",
-                        "max(next_power_of_2(D), 16, tile.t)",
-                    ),
-                ),
-                runtime.Launch(
-                    "gated_linear_attention_backward_ds_chunked_hopper_factors",
-                    programs=(
-                        "tiles(N // tile.t + (B + 1 - 1), 1) * tiles(H, 1) if config.variant_2 == 'chunked_hopper'"
-                        " and B + 1 > 1 and config.loads_2 == 'tma' else 0"
-                    ),
-                    warps="config.warps_2",
-                    pdl="config.overlap_2 != 'none' and config.overlap_2 != 'within'",
-                    tensors=(
-                        "q", "k", "g", "cu", "chunk_vectors_2_chunked_hopper_2", "chunk_query_chunked_hopper_2",
-                        "chunk_key_2_chunked_hopper_2", "chunk_scores_chunked_hopper_2",
-                    ),
-                    scalars=(),
-                    values=(
-                        "tiles(H, 1)",
-                        "D",
-                        "tile.t",
-                        "B",
-                        "N",
-                        "min(8 * config.warps_2, 64) * 4 // config.warps_2",
-                        "config.warps_2",
-                        "dtype(call.int)",
-                        "config.overlap_2",
-                        "tile.t",
-                        "dtype(T)",
-                        (
-                            "min(12288 * config.warps_2 // max(tile.t * 8 * config.warps_2 * bytes_of(T) + tile.t * 8"
-                            " * config.warps_2 * 4 + tile.t * 8 * config.warps_2 * bytes_of(T), 1),"
-                            " max(next_power_of_2(D), 16) // (8 * config.warps_2))"
-                        ),
-                        "tile.t",
-                        "8 * config.warps_2",
-                        "8 * config.warps_2",
-                        "max(next_power_of_2(D), 16)",
-                        (
-                            "divides(cdiv(max(D, 1), cdiv(max(next_power_of_2(D), 16), 8"
-                            " if max(next_power_of_2(D), 16) >= 1024 and divides(64, D) else 4)"
-                            " if max(next_power_of_2(D), 16) >= 128 else max(next_power_of_2(D), 16)) *"
-                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
-                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
-                            " else max(next_power_of_2(D), 16)), D)"
-                        ),
-                        (
-                            "cdiv(max(D, 1), cdiv(max(next_power_of_2(D), 16), 8"
-                            " if max(next_power_of_2(D), 16) >= 1024 and divides(64, D) else 4)"
-                            " if max(next_power_of_2(D), 16) >= 128 else max(next_power_of_2(D), 16)) *"
-                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
-                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
-                            " else max(next_power_of_2(D), 16)) -"
-                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
-                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
-                            " else max(next_power_of_2(D), 16))"
-                        ),
-                        (
-                            "cdiv(max(D, 1), cdiv(max(next_power_of_2(D), 16), 8"
-                            " if max(next_power_of_2(D), 16) >= 1024 and divides(64, D) else 4)"
-                            " if max(next_power_of_2(D), 16) >= 128 else max(next_power_of_2(D), 16)) *"
-                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
-                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
-                            " else max(next_power_of_2(D), 16))"
-                        ),
-                        "8 * config.warps_2",
-                        "0",
-                        "'tf32x3' if gpu.capability > 0 else 'ieee'",
-                        "max(next_power_of_2(D), 16, tile.t)",
-                    ),
-                    descriptors=(
-                        runtime.Descriptor(
-                            "q",
-                            when="True",
-                            shape=("1073741825", "2147483647", "tile.t", "D"),
-                            strides=("17179869168 // bytes.q", "16 // bytes.q", "stride3.q", "stride1.q"),
-                            block=("1", "1", "tile.t", "8 * config.warps_2"),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "g",
-                            when="True",
-                            shape=("1073741825", "2147483647", "tile.t", "D"),
-                            strides=("17179869168 // bytes.g", "16 // bytes.g", "stride3.g", "stride1.g"),
-                            block=("1", "1", "tile.t", "8 * config.warps_2"),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "k",
-                            when="True",
-                            shape=("1073741825", "2147483647", "tile.t", "D"),
-                            strides=("17179869168 // bytes.k", "16 // bytes.k", "stride3.k", "stride1.k"),
-                            block=("1", "1", "tile.t", "8 * config.warps_2"),
-                            offset="0",
-                        ),
-                    ),
-                ),
-                runtime.Launch(
-                    "gated_linear_attention_backward_ds_chunked_hopper_chunks",
-                    programs=(
-                        "tiles(B, 1) * tiles(H, 1) * tiles(E, tile.e_2) if config.variant_2 == 'chunked_hopper' else 0"
-                    ),
-                    warps="4",
-                    pdl="config.overlap_2 != 'none' and config.overlap_2 != 'within'",
-                    tensors=(
-                        "do", "dlast", "cu", "dv", "dfirst", "is_redone_2_chunked_hopper_2",
-                        "chunk_vectors_2_chunked_hopper_2", "chunk_query_chunked_hopper_2",
-                        "chunk_key_2_chunked_hopper_2", "chunk_scores_chunked_hopper_2", "ds_checkpoints",
-                    ),
-                    scalars=("scale",),
-                    values=(
-                        "tiles(E, tile.e_2)",
-                        "tiles(H, 1)",
-                        "tile.t",
-                        "E",
-                        "D",
-                        "N",
-                        "H",
-                        "dtype(T)",
-                        "config.stages_2",
-                        "tile.t",
-                        "tile.e_2",
-                        "max(next_power_of_2(max(next_power_of_2(D), 16, tile.t) + tile.t), 64)",
-                        "max(next_power_of_2(D), 16)",
-                        "tile.t",
-                        "tile.e_2 // 64",
-                        "64",
-                        "dtype(T_OR_F32)",
-                        "64",
-                        "config.overlap_2",
-                        "dtype(call.int)",
-                        "tile.t",
-                        "tile.e_2",
-                        "4",
-                        "max(next_power_of_2(D), 16)",
-                        "given.dlast",
-                        "0",
-                        "want_dv",
-                        "max(next_power_of_2(D), 16, tile.t)",
-                        "given.first and want_dfirst",
-                    ),
-                    descriptors=(
-                        runtime.Descriptor(
-                            "do",
-                            when="True",
-                            shape=("1073741825", "2147483647", "tile.t", "E"),
-                            strides=("17179869168 // bytes.do", "16 // bytes.do", "stride3.do", "stride1.do"),
-                            block=("1", "1", "tile.t", "tile.e_2"),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "chunk_vectors_2_chunked_hopper_2",
-                            when="True",
-                            shape=(
-                                "(N // tile.t + (B + 1 - 1)) * H * 4",
-                                "max(next_power_of_2(max(next_power_of_2(D), 16, tile.t) + tile.t), 64) // 4",
-                            ),
-                            strides=(
-                                "max(next_power_of_2(max(next_power_of_2(D), 16, tile.t) + tile.t), 64) // 4",
-                                "1",
-                            ),
-                            block=("4", "max(next_power_of_2(max(next_power_of_2(D), 16, tile.t) + tile.t), 64) // 4"),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "chunk_query_chunked_hopper_2",
-                            when="True",
-                            shape=("(N // tile.t + (B + 1 - 1)) * H * tile.t", "max(next_power_of_2(D), 16)"),
-                            strides=("max(next_power_of_2(D), 16)", "1"),
-                            block=("tile.t", "max(next_power_of_2(D), 16)"),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "chunk_key_2_chunked_hopper_2",
-                            when="True",
-                            shape=("(N // tile.t + (B + 1 - 1)) * H * tile.t", "max(next_power_of_2(D), 16)"),
-                            strides=("max(next_power_of_2(D), 16)", "1"),
-                            block=("tile.t", "max(next_power_of_2(D), 16)"),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "chunk_scores_chunked_hopper_2",
-                            when="True",
-                            shape=("(N // tile.t + (B + 1 - 1)) * H * tile.t", "tile.t"),
-                            strides=("tile.t", "1"),
-                            block=("tile.t", "tile.t"),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "dv",
-                            when="want_dv",
-                            shape=("1073741825", "2147483647", "tile.t", "E"),
-                            strides=("17179869168 // bytes.dv", "16 // bytes.dv", "stride3.dv", "stride1.dv"),
-                            block=("1", "1", "tile.t", "64"),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "ds_checkpoints",
-                            when="True",
-                            shape=("(N // tile.t + (B + 1 - 1)) * H", "E", "D"),
-                            strides=("E * D", "D", "1"),
-                            block=("1", "64", "max(next_power_of_2(D), 16)"),
-                            offset="0",
-                        ),
-                    ),
-                    options=(
-                        ("maxnreg", "168"),
-                    ),
-                ),
-                runtime.Launch(
-                    "gated_linear_attention_backward_ds_chunked_hopper_redo",
-                    programs=(
-                        "(tiles(B, 1) + 1) * tiles(H, 1) * tiles(E, 64) if config.variant_2 == 'chunked_hopper' else 0"
-                    ),
-                    is_rare=True,
-                    warps="4",
-                    pdl="config.overlap_2 != 'none' and config.overlap_2 != 'within'",
-                    tensors=(
-                        "do", "dlast", "q", "k", "g", "cu", "dv", "dfirst", "is_redone_2_chunked_hopper_2",
-                        "ds_checkpoints",
-                    ),
-                    scalars=("scale",),
-                    values=(
-                        "tiles(E, 64)",
-                        "tiles(H, 1)",
-                        "E",
-                        "D",
-                        "tile.t",
-                        "B",
-                        "N",
-                        "dtype(call.int)",
-                        "64",
-                        "divides(64, E)",
-                        "max(next_power_of_2(D), 16)",
-                        (
-                            "divides(cdiv(max(D, 1), cdiv(max(next_power_of_2(D), 16), 8"
-                            " if max(next_power_of_2(D), 16) >= 1024 and divides(64, D) else 4)"
-                            " if max(next_power_of_2(D), 16) >= 128 else max(next_power_of_2(D), 16)) *"
-                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
-                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
-                            " else max(next_power_of_2(D), 16)), D)"
-                        ),
-                        (
-                            "cdiv(max(D, 1), cdiv(max(next_power_of_2(D), 16), 8"
-                            " if max(next_power_of_2(D), 16) >= 1024 and divides(64, D) else 4)"
-                            " if max(next_power_of_2(D), 16) >= 128 else max(next_power_of_2(D), 16)) *"
-                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
-                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
-                            " else max(next_power_of_2(D), 16)) -"
-                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
-                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
-                            " else max(next_power_of_2(D), 16))"
-                        ),
-                        (
-                            "cdiv(max(D, 1), cdiv(max(next_power_of_2(D), 16), 8"
-                            " if max(next_power_of_2(D), 16) >= 1024 and divides(64, D) else 4)"
-                            " if max(next_power_of_2(D), 16) >= 128 else max(next_power_of_2(D), 16)) *"
-                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
-                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
-                            " else max(next_power_of_2(D), 16))"
-                        ),
-                        "config.overlap_2",
-                        "tile.t",
-                        "want_dv",
-                        "dtype(T)",
-                        "given.dlast",
-                        "dtype(T_OR_F32)",
-                        "given.first and want_dfirst",
-                    ),
-                ),
-                runtime.Launch(
-                    "gated_linear_attention_backward_checkpointed_chunks_chunks",
-                    programs=(
-                        "tiles(N // tile.t + (B + 1 - 1), 1) * tiles(H, 1) if B + 1 > 1 and config.loads != 'tma'"
-                        " else 0"
-                    ),
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=(
-                        "do", "q", "k", "v", "g", "cu", "dq", "dk", "dg", "s_checkpoints_2", "ds_checkpoints",
-                        "is_redone_3",
-                    ),
-                    scalars=("scale",),
-                    values=(
-                        "tiles(H, 1)",
-                        "E",
-                        "D",
-                        "tile.t",
-                        "B",
-                        "N",
-                        "dtype(call.int)",
-                        "max(next_power_of_2(E), 16)",
-                        (
-                            "divides(cdiv(max(E, 1), cdiv(max(next_power_of_2(E), 16), 8"
-                            " if max(next_power_of_2(E), 16) >= 1024 and divides(64, E) else 4)"
-                            " if max(next_power_of_2(E), 16) >= 128 else max(next_power_of_2(E), 16)) *"
-                            " (cdiv(max(next_power_of_2(E), 16), 8 if max(next_power_of_2(E), 16) >= 1024"
-                            " and divides(64, E) else 4) if max(next_power_of_2(E), 16) >= 128"
-                            " else max(next_power_of_2(E), 16)), E)"
-                        ),
-                        (
-                            "cdiv(max(E, 1), cdiv(max(next_power_of_2(E), 16), 8"
-                            " if max(next_power_of_2(E), 16) >= 1024 and divides(64, E) else 4)"
-                            " if max(next_power_of_2(E), 16) >= 128 else max(next_power_of_2(E), 16)) *"
-                            " (cdiv(max(next_power_of_2(E), 16), 8 if max(next_power_of_2(E), 16) >= 1024"
-                            " and divides(64, E) else 4) if max(next_power_of_2(E), 16) >= 128"
-                            " else max(next_power_of_2(E), 16)) -"
-                            " (cdiv(max(next_power_of_2(E), 16), 8 if max(next_power_of_2(E), 16) >= 1024"
-                            " and divides(64, E) else 4) if max(next_power_of_2(E), 16) >= 128"
-                            " else max(next_power_of_2(E), 16))"
-                        ),
-                        (
-                            "cdiv(max(E, 1), cdiv(max(next_power_of_2(E), 16), 8"
-                            " if max(next_power_of_2(E), 16) >= 1024 and divides(64, E) else 4)"
-                            " if max(next_power_of_2(E), 16) >= 128 else max(next_power_of_2(E), 16)) *"
-                            " (cdiv(max(next_power_of_2(E), 16), 8 if max(next_power_of_2(E), 16) >= 1024"
-                            " and divides(64, E) else 4) if max(next_power_of_2(E), 16) >= 128"
-                            " else max(next_power_of_2(E), 16))"
-                        ),
-                        "config.overlap",
-                        "tile.t",
-                        "'tf32x3' if gpu.capability > 0 else 'ieee'",
-                        "dtype(T)",
-                        "max(next_power_of_2(D), 16)",
-                        "tile.d",
-                        "want_dq",
-                        "want_dk",
-                        "want_dg",
-                    ),
-                ),
-                runtime.Launch(
-                    "gated_linear_attention_backward_checkpointed_chunks_chunks_2",
-                    programs=(
-                        "tiles(N // tile.t + (B + 1 - 1), 1) * tiles(H, 1) if B + 1 > 1 and config.loads == 'tma'"
-                        " else 0"
-                    ),
-                    warps="8",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=(
-                        "do", "q", "k", "v", "g", "cu", "dq", "dk", "dg", "is_redone_3", "s_checkpoints_2",
-                        "ds_checkpoints",
-                    ),
-                    scalars=("scale",),
-                    values=(
-                        "tiles(H, 1)",
-                        "E",
-                        "tile.t",
-                        "D",
-                        "B",
-                        "N",
-                        "H",
-                        "min(max(next_power_of_2(D), 16), 64) * 4 // 8",
-                        "8",
-                        "dtype(call.int)",
-                        "max(next_power_of_2(E), 16)",
-                        (
-                            "divides(cdiv(max(E, 1), cdiv(max(next_power_of_2(E), 16), 8"
-                            " if max(next_power_of_2(E), 16) >= 1024 and divides(64, E) else 4)"
-                            " if max(next_power_of_2(E), 16) >= 128 else max(next_power_of_2(E), 16)) *"
-                            " (cdiv(max(next_power_of_2(E), 16), 8 if max(next_power_of_2(E), 16) >= 1024"
-                            " and divides(64, E) else 4) if max(next_power_of_2(E), 16) >= 128"
-                            " else max(next_power_of_2(E), 16)), E)"
-                        ),
-                        (
-                            "cdiv(max(E, 1), cdiv(max(next_power_of_2(E), 16), 8"
-                            " if max(next_power_of_2(E), 16) >= 1024 and divides(64, E) else 4)"
-                            " if max(next_power_of_2(E), 16) >= 128 else max(next_power_of_2(E), 16)) *"
-                            " (cdiv(max(next_power_of_2(E), 16), 8 if max(next_power_of_2(E), 16) >= 1024"
-                            " and divides(64, E) else 4) if max(next_power_of_2(E), 16) >= 128"
-                            " else max(next_power_of_2(E), 16)) -"
-                            " (cdiv(max(next_power_of_2(E), 16), 8 if max(next_power_of_2(E), 16) >= 1024"
-                            " and divides(64, E) else 4) if max(next_power_of_2(E), 16) >= 128"
-                            " else max(next_power_of_2(E), 16))"
-                        ),
-                        (
-                            "cdiv(max(E, 1), cdiv(max(next_power_of_2(E), 16), 8"
-                            " if max(next_power_of_2(E), 16) >= 1024 and divides(64, E) else 4)"
-                            " if max(next_power_of_2(E), 16) >= 128 else max(next_power_of_2(E), 16)) *"
-                            " (cdiv(max(next_power_of_2(E), 16), 8 if max(next_power_of_2(E), 16) >= 1024"
-                            " and divides(64, E) else 4) if max(next_power_of_2(E), 16) >= 128"
-                            " else max(next_power_of_2(E), 16))"
-                        ),
-                        "config.overlap",
-                        "tile.t",
-                        "dtype(T)",
-                        "tile.t",
-                        "max(next_power_of_2(E), 16)",
-                        (
-                            "min((gpu.shared_bytes - 32768 -"
-                            " (tile.t * max(next_power_of_2(E), 16) * bytes_of(T) + tile.t *"
-                            " max(next_power_of_2(E), 16) * bytes_of(T))) //"
-                            " max(tile.t * min(max(next_power_of_2(D), 16), 64) * 4 + tile.t *"
-                            " min(max(next_power_of_2(D), 16), 64) * bytes_of(T) + tile.t *"
-                            " min(max(next_power_of_2(D), 16), 64) * bytes_of(T) + max(next_power_of_2(E), 16) *"
-                            " min(max(next_power_of_2(D), 16), 64) * bytes_of(T_OR_F32) + max(next_power_of_2(E), 16)"
-                            " * min(max(next_power_of_2(D), 16), 64) * bytes_of(T_OR_F32), 1),"
-                            " max(next_power_of_2(D), 16) // min(max(next_power_of_2(D), 16), 64))"
-                        ),
-                        "min(max(next_power_of_2(D), 16), 64)",
-                        "dtype(T_OR_F32)",
-                        "max(next_power_of_2(E), 16)",
-                        "min(max(next_power_of_2(D), 16), 64)",
-                        "max(next_power_of_2(D), 16)",
-                        "min(max(next_power_of_2(D), 16), 64)",
-                        "want_dq",
-                        "want_dk",
-                        "want_dg",
-                    ),
-                    descriptors=(
-                        runtime.Descriptor(
-                            "v",
-                            when="True",
-                            shape=("1073741825", "2147483647", "tile.t", "E"),
-                            strides=("17179869168 // bytes.v", "16 // bytes.v", "stride3.v", "stride1.v"),
-                            block=("1", "1", "tile.t", "max(next_power_of_2(E), 16)"),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "do",
-                            when="True",
-                            shape=("1073741825", "2147483647", "tile.t", "E"),
-                            strides=("17179869168 // bytes.do", "16 // bytes.do", "stride3.do", "stride1.do"),
-                            block=("1", "1", "tile.t", "max(next_power_of_2(E), 16)"),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "g",
-                            when="True",
-                            shape=("1073741825", "2147483647", "tile.t", "D"),
-                            strides=("17179869168 // bytes.g", "16 // bytes.g", "stride3.g", "stride1.g"),
-                            block=("1", "1", "tile.t", "min(max(next_power_of_2(D), 16), 64)"),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "k",
-                            when="True",
-                            shape=("1073741825", "2147483647", "tile.t", "D"),
-                            strides=("17179869168 // bytes.k", "16 // bytes.k", "stride3.k", "stride1.k"),
-                            block=("1", "1", "tile.t", "min(max(next_power_of_2(D), 16), 64)"),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "q",
-                            when="True",
-                            shape=("1073741825", "2147483647", "tile.t", "D"),
-                            strides=("17179869168 // bytes.q", "16 // bytes.q", "stride3.q", "stride1.q"),
-                            block=("1", "1", "tile.t", "min(max(next_power_of_2(D), 16), 64)"),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "s_checkpoints_2",
-                            when="True",
-                            shape=("(N // tile.t + (B + 1 - 1)) * H", "E", "D"),
-                            strides=("E * D", "D", "1"),
-                            block=("1", "max(next_power_of_2(E), 16)", "min(max(next_power_of_2(D), 16), 64)"),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "ds_checkpoints",
-                            when="True",
-                            shape=("(N // tile.t + (B + 1 - 1)) * H", "E", "D"),
-                            strides=("E * D", "D", "1"),
-                            block=("1", "max(next_power_of_2(E), 16)", "min(max(next_power_of_2(D), 16), 64)"),
-                            offset="0",
-                        ),
-                    ),
-                ),
-                runtime.Launch(
-                    "gated_linear_attention_backward_checkpointed_chunks_redo",
-                    programs="(tiles(B, 1) + 1) * tiles(H, 1)",
-                    checkers=(
-                        "tiles(B + 1, 2 * fit(16, max(max(next_power_of_2(D), 16) * max(next_power_of_2(E), 16) //"
-                        " 2048, 1)) * gpu.warp_size)"
-                    ),
-                    is_rare=True,
-                    warps="fit(16, max(max(next_power_of_2(D), 16) * max(next_power_of_2(E), 16) // 2048, 1))",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=(
-                        "do", "q", "k", "v", "g", "cu", "dq", "dk", "dg", "is_redone_3", "s_checkpoints_2",
-                        "ds_checkpoints",
-                    ),
-                    scalars=("scale",),
-                    values=(
-                        "tiles(H, 1)",
-                        "D",
-                        "E",
-                        "tile.t",
-                        (
-                            "tiles(B + 1, 2 * fit(16, max(max(next_power_of_2(D), 16) * max(next_power_of_2(E), 16) //"
-                            " 2048, 1)) * gpu.warp_size)"
-                        ),
-                        "B + 1",
-                        "N",
-                        "B",
-                        "dtype(call.int)",
-                        "config.overlap",
-                        (
-                            "2 * fit(16, max(max(next_power_of_2(D), 16) * max(next_power_of_2(E), 16) // 2048, 1)) *"
-                            " gpu.warp_size"
-                        ),
-                        "max(next_power_of_2(D), 16)",
-                        (
-                            "divides(cdiv(max(D, 1), cdiv(max(next_power_of_2(D), 16), 8"
-                            " if max(next_power_of_2(D), 16) >= 1024 and divides(64, D) else 4)"
-                            " if max(next_power_of_2(D), 16) >= 128 else max(next_power_of_2(D), 16)) *"
-                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
-                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
-                            " else max(next_power_of_2(D), 16)), D)"
-                        ),
-                        (
-                            "cdiv(max(D, 1), cdiv(max(next_power_of_2(D), 16), 8"
-                            " if max(next_power_of_2(D), 16) >= 1024 and divides(64, D) else 4)"
-                            " if max(next_power_of_2(D), 16) >= 128 else max(next_power_of_2(D), 16)) *"
-                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
-                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
-                            " else max(next_power_of_2(D), 16)) -"
-                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
-                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
-                            " else max(next_power_of_2(D), 16))"
-                        ),
-                        (
-                            "cdiv(max(D, 1), cdiv(max(next_power_of_2(D), 16), 8"
-                            " if max(next_power_of_2(D), 16) >= 1024 and divides(64, D) else 4)"
-                            " if max(next_power_of_2(D), 16) >= 128 else max(next_power_of_2(D), 16)) *"
-                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
-                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
-                            " else max(next_power_of_2(D), 16))"
-                        ),
-                        "max(next_power_of_2(E), 16)",
-                        (
-                            "divides(cdiv(max(E, 1), cdiv(max(next_power_of_2(E), 16), 8"
-                            " if max(next_power_of_2(E), 16) >= 1024 and divides(64, E) else 4)"
-                            " if max(next_power_of_2(E), 16) >= 128 else max(next_power_of_2(E), 16)) *"
-                            " (cdiv(max(next_power_of_2(E), 16), 8 if max(next_power_of_2(E), 16) >= 1024"
-                            " and divides(64, E) else 4) if max(next_power_of_2(E), 16) >= 128"
-                            " else max(next_power_of_2(E), 16)), E)"
-                        ),
-                        (
-                            "cdiv(max(E, 1), cdiv(max(next_power_of_2(E), 16), 8"
-                            " if max(next_power_of_2(E), 16) >= 1024 and divides(64, E) else 4)"
-                            " if max(next_power_of_2(E), 16) >= 128 else max(next_power_of_2(E), 16)) *"
-                            " (cdiv(max(next_power_of_2(E), 16), 8 if max(next_power_of_2(E), 16) >= 1024"
-                            " and divides(64, E) else 4) if max(next_power_of_2(E), 16) >= 128"
-                            " else max(next_power_of_2(E), 16)) -"
-                            " (cdiv(max(next_power_of_2(E), 16), 8 if max(next_power_of_2(E), 16) >= 1024"
-                            " and divides(64, E) else 4) if max(next_power_of_2(E), 16) >= 128"
-                            " else max(next_power_of_2(E), 16))"
-                        ),
-                        (
-                            "cdiv(max(E, 1), cdiv(max(next_power_of_2(E), 16), 8"
-                            " if max(next_power_of_2(E), 16) >= 1024 and divides(64, E) else 4)"
-                            " if max(next_power_of_2(E), 16) >= 128 else max(next_power_of_2(E), 16)) *"
-                            " (cdiv(max(next_power_of_2(E), 16), 8 if max(next_power_of_2(E), 16) >= 1024"
-                            " and divides(64, E) else 4) if max(next_power_of_2(E), 16) >= 128"
-                            " else max(next_power_of_2(E), 16))"
-                        ),
-                        "want_dq",
-                        "dtype(T)",
-                        "want_dk",
-                        "want_dg",
-                        "tile.t",
-                    ),
-                    options=(
-                        ("debug", "True"),
-                        ("sanitize_overflow", "False"),
-                    ),
-                ),
-            ),
-        ),
-        runtime.Variant(
-            name="checkpointed_loop",
-            digest="3f655c012ae2",
-            applies="next_power_of_2(E) <= 32768",
-            preferred="True",
-            knobs=(
-                runtime.Knob(
-                    "variant_1",
-                    ("scan", "loop", "loop_hopper"),
-                    "'scan'",
-                    alternatives=(
-                        "'loop'",
-                        (
-                            "'loop_hopper' if gpu.capability == 90"
-                            " and 4 * (2 + next_power_of_2(E)) <= gpu.shared_bytes // 2"
-                            " and next_power_of_2(E) <= 2048 else 'scan'"
-                        ),
-                    ),
-                    group="_1",
-                ),
-                runtime.Knob(
-                    "tile.e_1",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192),
-                    "fit(E, 128) if config.variant_1 == 'scan' else fit(E, 4096) if config.variant_1 == 'loop' else 1",
-                    alternatives=(
-                        (
-                            "fit(E, 32) if config.variant_1 == 'scan' else fit(E, 1024)"
-                            " if config.variant_1 == 'loop' else 1"
-                        ),
-                        (
-                            "fit(E, 32) if config.variant_1 == 'scan' else fit(E, 256)"
-                            " if config.variant_1 == 'loop' else 1"
-                        ),
-                        "fit(E, 32) if config.variant_1 == 'scan' else fit(E, 64) if config.variant_1 == 'loop' else 1",
-                    ),
-                    group="_1",
-                ),
-                runtime.Knob("overlap_1", ("none", "late", "early"), "'late' if gpu.pdl else 'none'", group="_1"),
-                runtime.Knob(
-                    "tile.d_1",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192),
-                    (
-                        "fit(D, max(128 // tile.e_1, 1)) if config.variant_1 == 'scan'"
-                        " else fit(D, max(4096 // tile.e_1, 1)) if config.variant_1 == 'loop'"
-                        " else fit(D, (4 if next_power_of_2(E) > gpu.warp_size else 1) *"
-                        " max(gpu.warp_size * fit(64 if max(cdiv(N, max(B + 1 - 1, 1)), 0) <= 8"
-                        " else 32, max(B * H * D * next_power_of_2(E) // (gpu.sms * 4 * gpu.warp_size), 4)) //"
-                        " next_power_of_2(E), 1))"
-                    ),
-                    alternatives=(
-                        (
-                            "fit(D, max(32 // tile.e_1, 1)) if config.variant_1 == 'scan'"
-                            " else fit(D, max(1024 // tile.e_1, 1)) if config.variant_1 == 'loop'"
-                            " else fit(D, (4 if next_power_of_2(E) > gpu.warp_size else 1) *"
-                            " max(gpu.warp_size * fit(64 if max(cdiv(N, max(B + 1 - 1, 1)), 0) <= 8"
-                            " else 32, max(B * H * D * next_power_of_2(E) // (gpu.sms * 4 * gpu.warp_size), 4)) //"
-                            " next_power_of_2(E), 1))"
-                        ),
-                        (
-                            "fit(D, max(32 // tile.e_1, 1)) if config.variant_1 == 'scan'"
-                            " else fit(D, max(256 // tile.e_1, 1)) if config.variant_1 == 'loop'"
-                            " else fit(D, (4 if next_power_of_2(E) > gpu.warp_size else 1) *"
-                            " max(gpu.warp_size * fit(64 if max(cdiv(N, max(B + 1 - 1, 1)), 0) <= 8"
-                            " else 32, max(B * H * D * next_power_of_2(E) // (gpu.sms * 4 * gpu.warp_size), 4)) //"
-                            " next_power_of_2(E), 1))"
-                        ),
-                        (
-                            "fit(D, max(32 // tile.e_1, 1)) if config.variant_1 == 'scan'"
-                            " else fit(D, max(64 // tile.e_1, 1)) if config.variant_1 == 'loop'"
-                            " else fit(D, (4 if next_power_of_2(E) > gpu.warp_size else 1) *"
-                            " max(gpu.warp_size * fit(64 if max(cdiv(N, max(B + 1 - 1, 1)), 0) <= 8"
-                            " else 32, max(B * H * D * next_power_of_2(E) // (gpu.sms * 4 * gpu.warp_size), 4)) //"
-                            " next_power_of_2(E), 1))"
-                        ),
-                    ),
-                    group="_1",
-                ),
-                runtime.Knob(
-                    "tile.t_1",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192),
-                    (
-                        "fit(max(cdiv(N, max(B + 1 - 1, 1)), 0), max(4096 // (tile.e_1 * tile.d_1), 2))"
-                        " if config.variant_1 == 'scan' else 1 if config.variant_1 == 'loop'"
-                        " else fit(max(cdiv(N, max(B + 1 - 1, 1)), 0),"
-                        " min(max(16 * (4 if next_power_of_2(E) > gpu.warp_size else 1) * gpu.warp_size //"
-                        " max(fit(D, (4 if next_power_of_2(E) > gpu.warp_size else 1) *"
-                        " max(gpu.warp_size * fit(64 if max(cdiv(N, max(B + 1 - 1, 1)), 0) <= 8"
-                        " else 32, max(B * H * D * next_power_of_2(E) // (gpu.sms * 4 * gpu.warp_size), 4)) //"
-                        " next_power_of_2(E), 1)), next_power_of_2(E)), 1), 32))"
-                    ),
-                    group="_1",
-                ),
-                runtime.Knob(
-                    "split.t_1",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
-                    "1",
-                    alternatives=(
-                        (
-                            "fit(fit(cdiv(max(cdiv(N, max(B + 1 - 1, 1)), 0), tile.t_1),"
-                            " max(8 * gpu.sms // max(tiles(B, 1) * tiles(H, 1) * tiles(D, tile.d_1) *"
-                            " tiles(E, tile.e_1), 1), 1)), tile.t_1) if config.variant_1 == 'scan' else 1"
-                        ),
-                    ),
-                    group="_1",
-                ),
-                runtime.Knob(
-                    "warps_1",
-                    (1, 2, 4, 8, 16),
-                    (
-                        "fit(16, max(launch.elements_scan_1 // 512, 0 // gpu.warp_size"
-                        " if 0 <= launch.elements_scan_1 else 1, 1)) if config.variant_1 == 'scan'"
-                        " else fit(16, max(launch.elements_loop_1 // 512, 2 // gpu.warp_size"
-                        " if 16 <= launch.elements_loop_1 else 1, 1)) if config.variant_1 == 'loop'"
-                        " else fit(min(tile.d_1, 4 if next_power_of_2(E) > gpu.warp_size else 1),"
-                        " max(tile.d_1 * next_power_of_2(E) //"
-                        " (gpu.warp_size * fit(64 if max(cdiv(N, max(B + 1 - 1, 1)), 0) <= 8"
-                        " else 32, max(B * H * D * next_power_of_2(E) // (gpu.sms * 4 * gpu.warp_size), 4))), 1))"
-                    ),
-                    group="_1",
-                ),
-                runtime.Knob(
-                    "stages_1",
-                    (1, 2, 3, 4),
-                    (
-                        "(2 if max(cdiv(N, max(B + 1 - 1, 1)), 0) > 2 * tile.t_1 else 1)"
-                        " if config.variant_1 == 'scan' else (4 if max(cdiv(N, max(B + 1 - 1, 1)), 0) > 8 else 1)"
-                        " if config.variant_1 == 'loop' else 1"
-                    ),
-                    group="_1",
-                ),
-                runtime.Knob(
-                    "lanes.e_1",
-                    (1, 2, 4, 8, 16, 32),
-                    (
-                        "1 if config.variant_1 == 'scan' else 1 if config.variant_1 == 'loop'"
-                        " else fit(min(next_power_of_2(E), gpu.warp_size),"
-                        " max(min(next_power_of_2(E) // 4, 8), config.warps_1 * gpu.warp_size // tile.d_1, 1)"
-                        " if max(cdiv(N, max(B + 1 - 1, 1)), 0) <= 8"
-                        " else max(config.warps_1 * gpu.warp_size // tile.d_1, 1))"
-                    ),
-                    group="_1",
-                ),
-                runtime.Knob(
-                    "tile.d",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192),
-                    "fit(D, max(4096 // next_power_of_2(E), 1))",
-                    alternatives=(
-                        "fit(D, max(1024 // next_power_of_2(E), 1))",
-                        "fit(D, max(256 // next_power_of_2(E), 1))",
-                        "fit(D, max(64 // next_power_of_2(E), 1))",
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.h",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192),
-                    "fit(H, max(max(4096 // next_power_of_2(E), 1) // tile.d, 1))",
-                    alternatives=(
-                        "fit(H, max(max(1024 // next_power_of_2(E), 1) // tile.d, 1))",
-                        "fit(H, max(max(256 // next_power_of_2(E), 1) // tile.d, 1))",
-                        "fit(H, max(max(64 // next_power_of_2(E), 1) // tile.d, 1))",
-                    ),
-                ),
-                runtime.Knob(
-                    "warps",
-                    (1, 2, 4, 8, 16),
-                    (
-                        "fit(16, max(launch.elements // 1024, 2 * next_power_of_2(E) // gpu.warp_size"
-                        " if 16 * next_power_of_2(E) <= launch.elements else 1, 1))"
-                    ),
-                ),
-                runtime.Knob("stages", (1, 2, 3, 4), "4 if max(cdiv(N, max(B + 1 - 1, 1)), 0) > 8 else 1"),
-                runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.pdl else 'none'"),
-                runtime.Knob(
-                    "variant_2",
-                    ("tokens_flat", "tokens", "segments", "looped"),
-                    (
-                        "'tokens_flat' if (not want_dv or (stride3.dv == stride1.dv * H * E or N == 1)"
-                        " and (stride2.dv == stride1.dv * E or H == 1))"
-                        " and not divides(fit(gpu.tile, max(16, 2 * E - 1)), E) else 'tokens'"
-                        " if not ((not want_dv or (stride3.dv == stride1.dv * H * E or N == 1)"
-                        " and (stride2.dv == stride1.dv * E or H == 1))"
-                        " and not divides(fit(gpu.tile, max(16, 2 * E - 1)), E)) else 'segments'"
-                        " if cdiv(N, max(B + 1 - 1, 1)) * H * E <= 512 else 'tokens_flat' if not want_dv"
-                        " or (stride3.dv == stride1.dv * H * E or N == 1)"
-                        " and (stride2.dv == stride1.dv * E or H == 1) else 'tokens'"
-                    ),
-                    alternatives=(
-                        (
-                            "'tokens_flat' if (not want_dv or (stride3.dv == stride1.dv * H * E or N == 1)"
-                            " and (stride2.dv == stride1.dv * E or H == 1))"
-                            " and not divides(fit(gpu.tile, max(16, 2 * E - 1)), E) else 'tokens_flat'"
-                            " if (not want_dv or (stride3.dv == stride1.dv * H * E or N == 1)"
-                            " and (stride2.dv == stride1.dv * E or H == 1))"
-                            " and not divides(fit(gpu.tile, max(16, 2 * E - 1)), E) else 'tokens'"
-                            " if not ((not want_dv or (stride3.dv == stride1.dv * H * E or N == 1)"
-                            " and (stride2.dv == stride1.dv * E or H == 1))"
-                            " and not divides(fit(gpu.tile, max(16, 2 * E - 1)), E)) else 'segments'"
-                            " if cdiv(N, max(B + 1 - 1, 1)) * H * E <= 512 else 'tokens_flat' if not want_dv"
-                            " or (stride3.dv == stride1.dv * H * E or N == 1)"
-                            " and (stride2.dv == stride1.dv * E or H == 1) else 'tokens'"
-                        ),
-                        (
-                            "'tokens' if not ((not want_dv or (stride3.dv == stride1.dv * H * E or N == 1)"
-                            " and (stride2.dv == stride1.dv * E or H == 1))"
-                            " and not divides(fit(gpu.tile, max(16, 2 * E - 1)), E)) else 'tokens_flat'"
-                            " if (not want_dv or (stride3.dv == stride1.dv * H * E or N == 1)"
-                            " and (stride2.dv == stride1.dv * E or H == 1))"
-                            " and not divides(fit(gpu.tile, max(16, 2 * E - 1)), E) else 'tokens'"
-                            " if not ((not want_dv or (stride3.dv == stride1.dv * H * E or N == 1)"
-                            " and (stride2.dv == stride1.dv * E or H == 1))"
-                            " and not divides(fit(gpu.tile, max(16, 2 * E - 1)), E)) else 'segments'"
-                            " if cdiv(N, max(B + 1 - 1, 1)) * H * E <= 512 else 'tokens_flat' if not want_dv"
-                            " or (stride3.dv == stride1.dv * H * E or N == 1)"
-                            " and (stride2.dv == stride1.dv * E or H == 1) else 'tokens'"
-                        ),
-                        (
-                            "'segments' if cdiv(N, max(B + 1 - 1, 1)) * H * E <= 512 else 'tokens_flat'"
-                            " if (not want_dv or (stride3.dv == stride1.dv * H * E or N == 1)"
-                            " and (stride2.dv == stride1.dv * E or H == 1))"
-                            " and not divides(fit(gpu.tile, max(16, 2 * E - 1)), E) else 'tokens'"
-                            " if not ((not want_dv or (stride3.dv == stride1.dv * H * E or N == 1)"
-                            " and (stride2.dv == stride1.dv * E or H == 1))"
-                            " and not divides(fit(gpu.tile, max(16, 2 * E - 1)), E)) else 'segments'"
-                            " if cdiv(N, max(B + 1 - 1, 1)) * H * E <= 512 else 'tokens_flat' if not want_dv"
-                            " or (stride3.dv == stride1.dv * H * E or N == 1)"
-                            " and (stride2.dv == stride1.dv * E or H == 1) else 'tokens'"
-                        ),
-                    ),
-                    group="_2",
-                ),
-                runtime.Knob(
-                    "tile.t_h_e_2",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    (
-                        "fit(N * H * E, min(gpu.tile, max(512, N * H * E // (2 * gpu.sms))))"
-                        " if config.variant_2 == 'tokens_flat' else 1"
-                    ),
-                    group="_2",
-                ),
-                runtime.Knob(
-                    "cache_2",
-                    ("default", "stream", "bypass"),
-                    (
-                        "('stream' if 0.0 + float(N * H * E * bytes_of(T)) <= rate.l2_bytes else 'default')"
-                        " if config.variant_2 == 'tokens_flat'"
-                        " else ('stream' if 0.0 + float(min(H * E * N, N * H * E) * bytes_of(T)) <= rate.l2_bytes"
-                        " else 'default') if config.variant_2 == 'tokens' else 'default'"
-                    ),
-                    group="_2",
-                ),
-                runtime.Knob(
-                    "tile.b_2",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    (
-                        "1 if config.variant_2 == 'tokens_flat' else 1 if config.variant_2 == 'tokens'"
-                        " else fit(B + 1, min(gpu.tile // 2, 64)) if config.variant_2 == 'segments' else 1"
-                    ),
-                    alternatives=(
-                        (
-                            "1 if config.variant_2 == 'tokens_flat' else 1 if config.variant_2 == 'tokens'"
-                            " else fit(B + 1, min(gpu.tile // 2, 64 if 8 * (B + 1) >= 448 * cdiv(B + 1, 64) else 32"
-                            " if 8 * (B + 1) >= 224 * cdiv(B + 1, 32) else 16)"
-                            " if 5 * (B + 1) < 4 * fit(B + 1, min(gpu.tile // 2, 64)) *"
-                            " cdiv(B + 1, fit(B + 1, min(gpu.tile // 2, 64))) else min(gpu.tile // 2, 64))"
-                            " if config.variant_2 == 'segments' else 1"
-                        ),
-                    ),
-                    group="_2",
-                ),
-                runtime.Knob("order_2", ("inner", "outer"), "'inner'", group="_2"),
-                runtime.Knob(
-                    "tile.e_2",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    (
-                        "1 if config.variant_2 == 'tokens_flat'"
-                        " else fit(E, min(gpu.tile, max(512, N * H * E // (2 * gpu.sms))))"
-                        " if config.variant_2 == 'tokens' else fit(E, gpu.tile // 2 // tile.b_2)"
-                        " if config.variant_2 == 'segments' else fit(E, 2 * gpu.tile)"
-                    ),
-                    alternatives=(
-                        (
-                            "1 if config.variant_2 == 'tokens_flat'"
-                            " else fit(E, min(gpu.tile, max(512, N * H * E // (2 * gpu.sms)), 64)"
-                            " if stride1.readout > 1 or 5 * E < 4 *"
-                            " fit(E, min(gpu.tile, max(512, N * H * E // (2 * gpu.sms)))) *"
-                            " cdiv(E, fit(E, min(gpu.tile, max(512, N * H * E // (2 * gpu.sms)))))"
-                            " else min(gpu.tile, max(512, N * H * E // (2 * gpu.sms))))"
-                            " if config.variant_2 == 'tokens'"
-                            " else fit(E, min(gpu.tile // 2 // tile.b_2, 64) if stride1.readout > 1"
-                            " or 5 * E < 4 * fit(E, gpu.tile // 2 // tile.b_2) *"
-                            " cdiv(E, fit(E, gpu.tile // 2 // tile.b_2)) else gpu.tile // 2 // tile.b_2)"
-                            " if config.variant_2 == 'segments'"
-                            " else fit(E, min(2 * gpu.tile, 64) if stride1.readout > 1"
-                            " or 5 * E < 4 * fit(E, 2 * gpu.tile) * cdiv(E, fit(E, 2 * gpu.tile)) else 2 * gpu.tile)"
-                        ),
-                        (
-                            "1 if config.variant_2 == 'tokens_flat'"
-                            " else fit(E, min(gpu.tile, max(512, N * H * E // (2 * gpu.sms)), 64"
-                            " if 8 * E >= 448 * cdiv(E, 64) else 32 if 8 * E >= 224 * cdiv(E, 32) else 16)"
-                            " if 5 * E < 4 * fit(E, min(gpu.tile, max(512, N * H * E // (2 * gpu.sms)))) *"
-                            " cdiv(E, fit(E, min(gpu.tile, max(512, N * H * E // (2 * gpu.sms)))))"
-                            " else min(gpu.tile, max(512, N * H * E // (2 * gpu.sms))))"
-                            " if config.variant_2 == 'tokens'"
-                            " else fit(E, min(gpu.tile // 2 // tile.b_2, 64 if 8 * E >= 448 * cdiv(E, 64) else 32"
-                            " if 8 * E >= 224 * cdiv(E, 32) else 16)"
-                            " if 5 * E < 4 * fit(E, gpu.tile // 2 // tile.b_2) *"
-                            " cdiv(E, fit(E, gpu.tile // 2 // tile.b_2)) else gpu.tile // 2 // tile.b_2)"
-                            " if config.variant_2 == 'segments'"
-                            " else fit(E, min(2 * gpu.tile, 64 if 8 * E >= 448 * cdiv(E, 64) else 32"
-                            " if 8 * E >= 224 * cdiv(E, 32) else 16)"
-                            " if 5 * E < 4 * fit(E, 2 * gpu.tile) * cdiv(E, fit(E, 2 * gpu.tile)) else 2 * gpu.tile)"
-                        ),
-                    ),
-                    group="_2",
-                ),
-                runtime.Knob(
-                    "tile.h_2",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    (
-                        "1 if config.variant_2 == 'tokens_flat'"
-                        " else fit(H, min(gpu.tile, max(512, N * H * E // (2 * gpu.sms))) // tile.e_2)"
-                        " if config.variant_2 == 'tokens'"
-                        " else fit(H, min(gpu.tile // 2 // (tile.e_2 * tile.b_2), H * cdiv(E, tile.e_2) *"
-                        " cdiv(B + 1, tile.b_2) // (2 * gpu.sms))) if config.variant_2 == 'segments'"
-                        " else fit(H, 2 * gpu.tile // tile.e_2)"
-                    ),
-                    alternatives=(
-                        (
-                            "1 if config.variant_2 == 'tokens_flat'"
-                            " else fit(H, min(gpu.tile, max(512, N * H * E // (2 * gpu.sms))) // tile.e_2)"
-                            " if config.variant_2 == 'tokens'"
-                            " else fit(H, 4 * min(gpu.tile // 2 // (tile.e_2 * tile.b_2), H * cdiv(E, tile.e_2) *"
-                            " cdiv(B + 1, tile.b_2) // (2 * gpu.sms))) if config.variant_2 == 'segments'"
-                            " else fit(H, 2 * gpu.tile // tile.e_2)"
-                        ),
-                    ),
-                    group="_2",
-                ),
-                runtime.Knob(
-                    "tile.t_2",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    (
-                        "1 if config.variant_2 == 'tokens_flat'"
-                        " else fit(N, min(gpu.tile, max(512, N * H * E // (2 * gpu.sms))) // (tile.h_2 * tile.e_2))"
-                        " if config.variant_2 == 'tokens'"
-                        " else fit(cdiv(N, max(B + 1 - 1, 1)), gpu.tile // 2 // (tile.h_2 * tile.e_2 * tile.b_2))"
-                        " if config.variant_2 == 'segments'"
-                        " else fit(cdiv(N, max(B + 1 - 1, 1)), 2 * gpu.tile // (tile.h_2 * tile.e_2))"
-                    ),
-                    alternatives=(
-                        (
-                            "1 if config.variant_2 == 'tokens_flat'"
-                            " else fit(N, min(gpu.tile, max(512, N * H * E // (2 * gpu.sms))) //"
-                            " (tile.h_2 * tile.e_2)) if config.variant_2 == 'tokens'"
-                            " else fit(cdiv(N, max(B + 1 - 1, 1)), 4 *"
-                            " (gpu.tile // 2 // (tile.h_2 * tile.e_2 * tile.b_2)))"
-                            " if config.variant_2 == 'segments'"
-                            " else fit(cdiv(N, max(B + 1 - 1, 1)), 2 * gpu.tile // (tile.h_2 * tile.e_2))"
-                        ),
-                    ),
-                    group="_2",
-                ),
-                runtime.Knob(
-                    "split.t_2",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
-                    (
-                        "1 if config.variant_2 == 'tokens_flat' else 1 if config.variant_2 == 'tokens' else 1"
-                        " if config.variant_2 == 'segments'"
-                        " else fit(cdiv(N, tile.t_2), max(4 * gpu.sms //"
-                        " max(cdiv(H, tile.h_2) * cdiv(E, tile.e_2) * (B + 1), 1), 1))"
-                    ),
-                    alternatives=(
-                        (
-                            "1 if config.variant_2 == 'tokens_flat' else 1 if config.variant_2 == 'tokens' else 1"
-                            " if config.variant_2 == 'segments'"
-                            " else fit(cdiv(N, tile.t_2), 4 *"
-                            " max(4 * gpu.sms // max(cdiv(H, tile.h_2) * cdiv(E, tile.e_2) * (B + 1), 1), 1))"
-                        ),
-                    ),
-                    group="_2",
-                ),
-                runtime.Knob(
-                    "warps_2",
-                    (1, 2, 4, 8, 16, 32),
-                    (
-                        "fit(16, max(launch.elements_tokens_flat_2 // 512,"
-                        " min(launch.elements_tokens_flat_2 // 128, 4))) if config.variant_2 == 'tokens_flat'"
-                        " else fit(16, max(launch.elements_tokens_2 // 512, min(launch.elements_tokens_2 // 128, 4)))"
-                        " if config.variant_2 == 'tokens'"
-                        " else fit(16, max(launch.elements_segments_2 // 512,"
-                        " min(launch.elements_segments_2 // 128, 4))) if config.variant_2 == 'segments'"
-                        " else fit(32, launch.elements_looped_2 // 1024) if gpu.tile < launch.elements_looped_2"
-                        " else fit(16, max(launch.elements_looped_2 // 512, min(launch.elements_looped_2 // 128, 4)))"
-                    ),
-                    alternatives=(
-                        (
-                            "fit(16, max(launch.elements_tokens_flat_2 // 512,"
-                            " min(launch.elements_tokens_flat_2 // 128, 4))) if config.variant_2 == 'tokens_flat'"
-                            " else fit(16, max(launch.elements_tokens_2 // 512,"
-                            " min(launch.elements_tokens_2 // 128, 4))) if config.variant_2 == 'tokens'"
-                            " else fit(16, max(launch.elements_segments_2 // 512,"
-                            " min(launch.elements_segments_2 // 128, 4))) if config.variant_2 == 'segments'"
-                            " else fit(32, launch.elements_looped_2 // 1024)"
-                        ),
-                    ),
-                    group="_2",
-                ),
-                runtime.Knob(
-                    "stages_2",
-                    (1, 2, 3, 4),
-                    (
-                        "1 if config.variant_2 == 'tokens_flat' else 1 if config.variant_2 == 'tokens' else 1"
-                        " if config.variant_2 == 'segments' else 3 if launch.elements_looped_2 <= 8192 else 1"
-                    ),
-                    group="_2",
-                ),
-                runtime.Knob(
-                    "overlap_2",
-                    ("none", "late", "early", "prefetch"),
-                    (
-                        "(('late' if cdiv(N * H * E, tile.t_h_e_2) * tile.t_h_e_2 > 16384 * gpu.sms"
-                        " and cdiv(N * H * E, tile.t_h_e_2) * tile.t_h_e_2 <= 32768 * gpu.sms else 'prefetch')"
-                        " if gpu.pdl else 'none') if config.variant_2 == 'tokens_flat'"
-                        " else (('late' if cdiv(N, tile.t_2) * cdiv(H, tile.h_2) * cdiv(E, tile.e_2) * tile.t_2 *"
-                        " tile.h_2 * tile.e_2 > 16384 * gpu.sms"
-                        " and cdiv(N, tile.t_2) * cdiv(H, tile.h_2) * cdiv(E, tile.e_2) * tile.t_2 * tile.h_2 *"
-                        " tile.e_2 <= 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none')"
-                        " if config.variant_2 == 'tokens'"
-                        " else (('late' if (cdiv(H, tile.h_2) * cdiv(E, tile.e_2) * cdiv(B + 1, tile.b_2) * tile.t_2 *"
-                        " tile.h_2 * tile.e_2 * tile.b_2 > 16384 * gpu.sms"
-                        " or cdiv(cdiv(N, max(B + 1 - 1, 1)), tile.t_2) > 2)"
-                        " and cdiv(H, tile.h_2) * cdiv(E, tile.e_2) * cdiv(B + 1, tile.b_2) * tile.t_2 * tile.h_2 *"
-                        " tile.e_2 * tile.b_2 <= 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none')"
-                        " if config.variant_2 == 'segments'"
-                        " else ('late' if (cdiv(H, tile.h_2) * cdiv(E, tile.e_2) * (B + 1) * split.t_2 * tile.t_2 *"
-                        " tile.h_2 * tile.e_2 > 16384 * gpu.sms"
-                        " or cdiv(cdiv(cdiv(N, max(B + 1 - 1, 1)), tile.t_2), split.t_2) > 2)"
-                        " and cdiv(H, tile.h_2) * cdiv(E, tile.e_2) * (B + 1) * split.t_2 * tile.t_2 * tile.h_2 *"
-                        " tile.e_2 <= 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none'"
-                    ),
-                    group="_2",
-                ),
-            ),
-            estimate=(
-                "(0.0 + (fitted.nest_launch / rate.clock +"
-                " overlapped(fitted.scan_dram * float(estimate.part6_scan_1) / rate.memory, estimate.part9_scan_1 /"
-                " rate.l2, estimate.part13_scan_1, estimate.part14_scan_1) if split.t_1 > 1 else 0.0) +"
-                " (fitted.nest_launch / rate.clock +"
-                " overlapped(fitted.scan_dram * float(estimate.part6_scan_1 + estimate.part16_scan_1) / rate.memory,"
-                " (estimate.part9_scan_1 + (estimate.part17_scan_1"
-                " if abs(estimate.part17_scan_1) >= 4.611686018427388e+18 else float(estimate.part16_scan_1)) *"
-                " estimate.part8_scan_1) / rate.l2, estimate.part13_scan_1, estimate.part14_scan_1))"
-                " if config.variant_1 == 'scan' else 0.0 +"
-                " (fitted.nest_launch / rate.clock +"
-                " overlapped(fitted.scan_dram * float(estimate.part0_loop_1 + estimate.part2_loop_1 +"
-                " estimate.part0_loop_1 + 4 * estimate.part4_loop_1 + bytes_of(T) * estimate.part4_loop_1 +"
-                " estimate.part5_loop_1 + estimate.part7_loop_1) / rate.memory,"
-                " (0.0 + estimate.part8_loop_1 + float(estimate.part2_loop_1) * estimate.part9_loop_1 +"
-                " estimate.part8_loop_1 + float(4 * estimate.part4_loop_1 * tiles(E, tile.e_1)) *"
-                " max(32.0 / float(4 * tile.d_1), 1.0) +"
-                " float(bytes_of(T) * estimate.part4_loop_1 * tiles(E, tile.e_1)) *"
-                " max(32.0 / float(bytes_of(T) * tile.d_1), 1.0) + float(estimate.part5_loop_1 * tiles(D, tile.d_1)) *"
-                " max(32.0 / float(bytes_of(T) * tile.e_1), 1.0) +"
-                " (estimate.part10_loop_1 if abs(estimate.part10_loop_1) >= 4.611686018427388e+18"
-                " else float(estimate.part7_loop_1)) * estimate.part9_loop_1) / rate.l2,"
-                " float(estimate.part11_loop_1 * estimate.part3_loop_1) * (estimate.part13_loop_1 + 0.0 / rate.mma) /"
-                " rate.clock, max(float(estimate.part11_loop_1) /"
-                " max(min(min(rate.registers / (min(estimate.part12_loop_1, 255.0) *"
-                " float(config.warps_1 * gpu.warp_size)), rate.threads / float(config.warps_1 * gpu.warp_size)),"
-                " 32.0), 1.0), 1.0 + log(float(max(B, 1))) / 2.0) *"
-                " (float(estimate.part3_loop_1) * ((600.0 / float(config.stages_1) + 0.0) * fitted.scan_loop_latency +"
-                " 0.0 / rate.mma + estimate.part13_loop_1 * max(4.0 / float(config.warps_1), 1.0)) + 600.0) /"
-                " rate.clock)) if config.variant_1 == 'loop'"
-                " else 0.0 + (fitted.nest_launch / rate.clock +"
-                " overlapped(fitted.scan_dram * float(estimate.part0_loop_hopper_1 + estimate.part2_loop_hopper_1 +"
-                " estimate.part0_loop_hopper_1 + 4 * estimate.part4_loop_hopper_1 + bytes_of(T) *"
-                " estimate.part4_loop_hopper_1 + estimate.part5_loop_hopper_1 + estimate.part7_loop_hopper_1) /"
-                " rate.memory, (0.0 + estimate.part8_loop_hopper_1 + float(estimate.part2_loop_hopper_1) *"
-                " estimate.part9_loop_hopper_1 + estimate.part8_loop_hopper_1 +"
-                " (estimate.part11_loop_hopper_1 if abs(estimate.part11_loop_hopper_1) >= 4.611686018427388e+18"
-                " else float(4 * estimate.part4_loop_hopper_1)) * max(32.0 / float(4 * tile.d_1), 1.0) +"
-                " float(bytes_of(T) * estimate.part4_loop_hopper_1) * max(32.0 / float(bytes_of(T) * tile.d_1), 1.0) +"
-                " float(estimate.part5_loop_hopper_1 * tiles(D, tile.d_1)) *"
-                " max(32.0 / float(bytes_of(T) * next_power_of_2(E)), 1.0) +"
-                " (estimate.part12_loop_hopper_1 if abs(estimate.part12_loop_hopper_1) >= 4.611686018427388e+18"
-                " else float(estimate.part7_loop_hopper_1)) * estimate.part9_loop_hopper_1) / rate.l2,"
-                " float(estimate.part13_loop_hopper_1 * estimate.part3_loop_hopper_1) *"
-                " (estimate.part16_loop_hopper_1 + 0.0 / rate.mma) / rate.clock,"
-                " max(float(estimate.part13_loop_hopper_1) /"
-                " max(min(min(rate.registers / (min(estimate.part15_loop_hopper_1, 255.0) *"
-                " float(config.warps_1 * gpu.warp_size)), rate.threads / float(config.warps_1 * gpu.warp_size)),"
-                " float(min(gpu.shared_bytes // (4 * tile.t_1 * (tile.d_1 * 2 + next_power_of_2(E)) + 1024), 32))),"
-                " 1.0), 1.0 + log(float(max(B, 1))) / 2.0) *"
-                " (float(estimate.part3_loop_hopper_1) *"
-                " ((680.0 / float(tile.t_1) + 10.0 * (log2(float(lanes.e_1)) * 0.0)) * fitted.scan_hopper_loop_latency"
-                " + 0.0 / rate.mma + estimate.part16_loop_hopper_1 * max(4.0 / float(config.warps_1), 1.0)) + 600.0) /"
-                " rate.clock))) + (0.0 + (fitted.nest_launch / rate.clock +"
-                " overlapped(fitted.scan_dram * float(estimate.part0 + estimate.part2 + estimate.part0 + bytes_of(T) *"
-                " estimate.part4 + bytes_of(T) * estimate.part5 + 4 * estimate.part5 + estimate.part8 + bytes_of(T) *"
-                " estimate.part5 + bytes_of(T) * estimate.part4 + estimate.part10 + estimate.part11 + estimate.part12"
-                " + estimate.part13 + 4 * estimate.part4 + estimate.part14) / rate.memory,"
-                " (0.0 + estimate.part15 + float(estimate.part2) * estimate.part16 + estimate.part15 + estimate.part17"
-                " + estimate.part19 + (estimate.part21 if abs(estimate.part21) >= 4.611686018427388e+18"
-                " else float(4 * estimate.part5)) * estimate.part22 +"
-                " (estimate.part24 if abs(estimate.part24) >= 4.611686018427388e+18 else float(estimate.part8)) *"
-                " estimate.part16 + estimate.part19 + estimate.part17 +"
-                " (estimate.part25 if abs(estimate.part25) >= 4.611686018427388e+18 else float(estimate.part10)) *"
-                " estimate.part16 + float(estimate.part11) * estimate.part18 + float(estimate.part12) *"
-                " estimate.part18 + ((estimate.part21 if want_dg else 0.0)"
-                " if abs(estimate.part21 if want_dg else 0.0) >= 4.611686018427388e+18 else float(estimate.part13)) *"
-                " estimate.part22 + float(4 * estimate.part4 * tiles(D, tile.d)) * estimate.part16 +"
-                " float(estimate.part14) * estimate.part16) / rate.l2, float(estimate.part26 * estimate.part3) *"
-                " (estimate.part28 + 0.0 / rate.mma) / rate.clock,"
-                " max(float(estimate.part26) / max(min(min(rate.registers /"
-                " (min(estimate.part27, 255.0) * float(config.warps * gpu.warp_size)), rate.threads /"
-                " float(config.warps * gpu.warp_size)), 32.0), 1.0), 1.0 + log(float(max(B, 1))) / 2.0) *"
-                " (float(estimate.part3) * ((600.0 / float(config.stages) + 240.0) * fitted.scan_replay_latency + 0.0"
-                " / rate.mma + estimate.part28 * max(4.0 / float(config.warps), 1.0)) + 600.0) / rate.clock))) +"
-                " (0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps_2)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part0_tokens_flat_2 + estimate.part1_tokens_flat_2 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes *"
-                " (fitted.nest_l2_bypassed if config.cache_2 == 'bypass' else 1.0) /"
-                " max(estimate.part1_tokens_flat_2, 1.0), 0.0) +"
-                " (0.0 + (float(N * H * E * bytes_of(T)) if want_dv else 0.0))) / rate.memory,"
-                " estimate.part17_tokens_flat_2, estimate.part21_tokens_flat_2,"
-                " (estimate.part22_tokens_flat_2 * (estimate.part23_tokens_flat_2 * fitted.nest_memory_latency + 0.0 *"
-                " fitted.nest_shuffle_latency + estimate.part20_tokens_flat_2 *"
-                " max(float(config.warps_2) / 4.0, fitted.nest_instruction_latency) + estimate.part16_tokens_flat_2) +"
-                " max(estimate.part22_tokens_flat_2 * estimate.part23_tokens_flat_2 - 1.0, 0.0) *"
-                " fitted.nest_queueing) / rate.clock, estimate.part24_tokens_flat_2) + fitted.nest_not_overlapped *"
-                " (estimate.part17_tokens_flat_2 + estimate.part21_tokens_flat_2 + estimate.part24_tokens_flat_2)"
-                " if want_dv else 0.0) if config.variant_2 == 'tokens_flat'"
-                " else 0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps_2)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part0_tokens_2 + float(estimate.part1_tokens_2 * 4) *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes *"
-                " (fitted.nest_l2_bypassed if config.cache_2 == 'bypass' else 1.0) /"
-                " max(float(estimate.part1_tokens_2 * 4), 1.0), 0.0) +"
-                " (0.0 + (float(estimate.part1_tokens_2 * bytes_of(T)) if want_dv else 0.0))) / rate.memory,"
-                " estimate.part18_tokens_2, estimate.part25_tokens_2,"
-                " (estimate.part26_tokens_2 * (estimate.part27_tokens_2 * fitted.nest_memory_latency + 0.0 *"
-                " fitted.nest_shuffle_latency + estimate.part24_tokens_2 *"
-                " max(float(config.warps_2) / 4.0, fitted.nest_instruction_latency) + estimate.part17_tokens_2) +"
-                " max(estimate.part26_tokens_2 * estimate.part27_tokens_2 - 1.0, 0.0) * fitted.nest_queueing) /"
-                " rate.clock, estimate.part28_tokens_2) + fitted.nest_not_overlapped *"
-                " (estimate.part18_tokens_2 + estimate.part25_tokens_2 + estimate.part28_tokens_2) if want_dv"
-                " else 0.0) if config.variant_2 == 'tokens'"
-                " else 0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps_2)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + float(estimate.part0_segments_2 * 4) *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes *"
-                " (fitted.nest_l2_bypassed if config.cache_2 == 'bypass' else 1.0) /"
-                " max(float(estimate.part0_segments_2 * 4), 1.0), 0.0) +"
-                " (0.0 + (float(estimate.part0_segments_2 * bytes_of(T)) if want_dv else 0.0))) / rate.memory,"
-                " estimate.part16_segments_2, estimate.part23_segments_2,"
-                " (estimate.part24_segments_2 * (estimate.part25_segments_2 * fitted.nest_memory_latency + 0.0 *"
-                " fitted.nest_shuffle_latency + estimate.part22_segments_2 *"
-                " max(float(config.warps_2) / 4.0, fitted.nest_instruction_latency) + estimate.part15_segments_2) +"
-                " max(estimate.part24_segments_2 * estimate.part25_segments_2 - 1.0, 0.0) * fitted.nest_queueing) /"
-                " rate.clock, estimate.part26_segments_2) + fitted.nest_not_overlapped *"
-                " (estimate.part16_segments_2 + estimate.part23_segments_2 + estimate.part26_segments_2)"
-                " if want_dv else 0.0) if config.variant_2 == 'segments'"
-                " else 0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps_2)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + float(estimate.part0_looped_2 * 4) *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes *"
-                " (fitted.nest_l2_bypassed if config.cache_2 == 'bypass' else 1.0) /"
-                " max(float(estimate.part0_looped_2 * 4), 1.0), 0.0) +"
-                " (0.0 + (float(estimate.part0_looped_2 * bytes_of(T)) if want_dv else 0.0))) / rate.memory,"
-                " estimate.part16_looped_2, estimate.part23_looped_2,"
-                " (estimate.part24_looped_2 * (estimate.part25_looped_2 * fitted.nest_memory_latency + 0.0 *"
-                " fitted.nest_shuffle_latency + estimate.part22_looped_2 *"
-                " max(float(config.warps_2) / 4.0, fitted.nest_instruction_latency) + estimate.part15_looped_2) +"
-                " max(estimate.part24_looped_2 * estimate.part25_looped_2 - 1.0, 0.0) * fitted.nest_queueing) /"
-                " rate.clock, estimate.part26_looped_2) + fitted.nest_not_overlapped *"
-                " (estimate.part16_looped_2 + estimate.part23_looped_2 + estimate.part26_looped_2) if want_dv"
-                " else 0.0))"
-            ),
-            terms=(
-                ("aligned.s_checkpoints", "True"),
-                ("bytes.s_checkpoints", "4"),
-                (
-                    "stride4.s_checkpoints",
-                    (
-                        "H * D * E if (N >> (6 if N >> 11 >= B + 1 - 1 and D >= 64 and E >= 64 else 5"
-                        " if N >> 9 >= B + 1 - 1 and D >= 32 and E >= 32 else 4 if N >> 7 >= B + 1 - 1 else 3"
-                        " if N >> 5 >= B + 1 - 1 else 2)) + (B + 1 - 1) > 1 else 0"
-                    ),
-                ),
-                ("stride3.s_checkpoints", "D * E if H > 1 else 0"),
-                ("stride2.s_checkpoints", "E if D > 1 else 0"),
-                ("stride1.s_checkpoints", "1 if E > 1 else 0"),
-                (
-                    "span.s_checkpoints",
-                    (
-                        "((N >> (6 if N >> 11 >= B + 1 - 1 and D >= 64 and E >= 64 else 5 if N >> 9 >= B + 1 - 1"
-                        " and D >= 32 and E >= 32 else 4 if N >> 7 >= B + 1 - 1 else 3 if N >> 5 >= B + 1 - 1 else 2))"
-                        " + (B + 1 - 1)) * H * D * E"
-                    ),
-                ),
-                ("aligned.readout", "True"),
-                ("bytes.readout", "4"),
-                ("stride3.readout", "H * E if N > 1 else 0"),
-                ("stride2.readout", "E if H > 1 else 0"),
-                ("stride1.readout", "1 if E > 1 else 0"),
-                ("span.readout", "N * H * E"),
-                ("aligned.s_chunk", "True"),
-                ("bytes.s_chunk", "4"),
-                (
-                    "stride5.s_chunk",
-                    (
-                        "B * H * D * E if 1 << (6 if N >> 11 >= B + 1 - 1 and D >= 64 and E >= 64 else 5"
-                        " if N >> 9 >= B + 1 - 1 and D >= 32 and E >= 32 else 4 if N >> 7 >= B + 1 - 1 else 3"
-                        " if N >> 5 >= B + 1 - 1 else 2) > 1 else 0"
-                    ),
-                ),
-                ("stride4.s_chunk", "H * D * E if B > 1 else 0"),
-                ("stride3.s_chunk", "D * E if H > 1 else 0"),
-                ("stride2.s_chunk", "E if D > 1 else 0"),
-                ("stride1.s_chunk", "1 if E > 1 else 0"),
-                (
-                    "span.s_chunk",
-                    (
-                        "(1 << (6 if N >> 11 >= B + 1 - 1 and D >= 64 and E >= 64 else 5 if N >> 9 >= B + 1 - 1"
-                        " and D >= 32 and E >= 32 else 4 if N >> 7 >= B + 1 - 1 else 3 if N >> 5 >= B + 1 - 1 else 2))"
-                        " * B * H * D * E"
-                    ),
-                ),
-                ("launch.elements_scan_1", "tile.t_1 * tile.d_1 * tile.e_1"),
-                ("estimate.part0_scan_1", "4 * min(B, B + 1)"),
-                ("estimate.part1_scan_1", "B * H * D * E"),
-                ("estimate.part2_scan_1", "4 * estimate.part1_scan_1 if given.first else 0"),
-                ("estimate.part3_scan_1", "max(cdiv(N, max(B + 1 - 1, 1)), 0)"),
-                ("estimate.part4_scan_1", "min(B * H * D * estimate.part3_scan_1, N * H * D)"),
-                ("estimate.part5_scan_1", "bytes_of(T) * min(B * H * E * estimate.part3_scan_1, N * H * E)"),
-                (
-                    "estimate.part6_scan_1",
-                    (
-                        "estimate.part0_scan_1 + estimate.part2_scan_1 + estimate.part0_scan_1 + 4 *"
-                        " estimate.part4_scan_1 + bytes_of(T) * estimate.part4_scan_1 + estimate.part5_scan_1"
-                    ),
-                ),
-                (
-                    "estimate.part7_scan_1",
-                    "float(estimate.part0_scan_1 * tiles(H, 1) * tiles(D, tile.d_1) * tiles(E, tile.e_1)) * 8.0",
-                ),
-                ("estimate.part8_scan_1", "max(32.0 / float(4 * tile.e_1), 1.0)"),
-                (
-                    "estimate.part9_scan_1",
-                    (
-                        "0.0 + estimate.part7_scan_1 + float(estimate.part2_scan_1) * estimate.part8_scan_1 +"
-                        " estimate.part7_scan_1 + float(4 * estimate.part4_scan_1 * tiles(E, tile.e_1)) *"
-                        " max(32.0 / float(4 * tile.d_1), 1.0) +"
-                        " float(bytes_of(T) * estimate.part4_scan_1 * tiles(E, tile.e_1)) *"
-                        " max(32.0 / float(bytes_of(T) * tile.d_1), 1.0) +"
-                        " float(estimate.part5_scan_1 * tiles(D, tile.d_1)) *"
-                        " max(32.0 / float(bytes_of(T) * tile.e_1), 1.0)"
-                    ),
-                ),
-                (
-                    "estimate.part10_scan_1",
-                    (
-                        "cdiv(tiles(B, 1) * tiles(H, 1) * tiles(D, tile.d_1) * tiles(E, tile.e_1) *"
-                        " tiles(split.t_1, 1), gpu.sms)"
-                    ),
-                ),
-                (
-                    "estimate.part11_scan_1",
-                    "32.0 + float(4 * tile.t_1 * tile.d_1 * tile.e_1) / float(config.warps_1 * gpu.warp_size)",
-                ),
-                (
-                    "estimate.part12_scan_1",
-                    (
-                        "(float(5 * max(tile.t_1, config.warps_1 * gpu.warp_size) + 10 *"
-                        " max(tile.d_1 * tile.t_1, config.warps_1 * gpu.warp_size) + 2 *"
-                        " max(tile.d_1 * tile.e_1 * tile.t_1, config.warps_1 * gpu.warp_size) +"
-                        " max(tile.e_1 * tile.t_1, config.warps_1 * gpu.warp_size) + 56 * tile.t_1 * tile.d_1 *"
-                        " tile.e_1) * fitted.scan_tiles_issue + 4.0 * max(estimate.part11_scan_1 - 255.0, 0.0) *"
-                        " float(config.warps_1 * gpu.warp_size)) / rate.lanes"
-                    ),
-                ),
-                (
-                    "estimate.part13_scan_1",
-                    (
-                        "float(estimate.part10_scan_1 * cdiv(cdiv(estimate.part3_scan_1, tile.t_1), split.t_1)) *"
-                        " (estimate.part12_scan_1 + 0.0 / rate.mma) / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part14_scan_1",
-                    (
-                        "max(float(estimate.part10_scan_1) /"
-                        " max(min(min(rate.registers / (min(estimate.part11_scan_1, 255.0) *"
-                        " float(config.warps_1 * gpu.warp_size)), rate.threads /"
-                        " float(config.warps_1 * gpu.warp_size)), 32.0), 1.0), 1.0 + log(float(max(B, 1))) / 2.0) *"
-                        " (float(cdiv(cdiv(estimate.part3_scan_1, tile.t_1), split.t_1)) *"
-                        " ((600.0 / float(config.stages_1) + 200.0 + 0.0) * fitted.scan_tiles_latency + 0.0 / rate.mma"
-                        " + estimate.part12_scan_1 * max(4.0 / float(config.warps_1), 1.0)) + 600.0) / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part15_scan_1",
-                    (
-                        "((N >> (6 if N >> 11 >= B + 1 - 1 and D >= 64 and E >= 64 else 5 if N >> 9 >= B + 1 - 1"
-                        " and D >= 32 and E >= 32 else 4 if N >> 7 >= B + 1 - 1 else 3 if N >> 5 >= B + 1 - 1 else 2))"
-                        " + (B + 1 - 1)) * H"
-                    ),
-                ),
-                (
-                    "estimate.part16_scan_1",
-                    "4 * min(estimate.part1_scan_1 * estimate.part3_scan_1, estimate.part15_scan_1 * D * E)",
-                ),
-                (
-                    "estimate.part17_scan_1",
-                    (
-                        "4.0 * min(float(B * H) * float(D) * float(E) * float(estimate.part3_scan_1),"
-                        " float(estimate.part15_scan_1) * float(D) * float(E))"
-                    ),
-                ),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.scan_dram", "1.53"),
-                ("fitted.scan_tiles_issue", "0.972"),
-                ("fitted.scan_tiles_latency", "1.34"),
-                ("launch.elements_loop_1", "tile.d_1 * tile.e_1"),
-                ("estimate.part0_loop_1", "4 * min(B, B + 1)"),
-                ("estimate.part1_loop_1", "B * H * D * E"),
-                ("estimate.part2_loop_1", "4 * estimate.part1_loop_1 if given.first else 0"),
-                ("estimate.part3_loop_1", "max(cdiv(N, max(B + 1 - 1, 1)), 0)"),
-                ("estimate.part4_loop_1", "min(B * H * D * estimate.part3_loop_1, N * H * D)"),
-                ("estimate.part5_loop_1", "bytes_of(T) * min(B * H * E * estimate.part3_loop_1, N * H * E)"),
-                (
-                    "estimate.part6_loop_1",
-                    (
-                        "((N >> (6 if N >> 11 >= B + 1 - 1 and D >= 64 and E >= 64 else 5 if N >> 9 >= B + 1 - 1"
-                        " and D >= 32 and E >= 32 else 4 if N >> 7 >= B + 1 - 1 else 3 if N >> 5 >= B + 1 - 1 else 2))"
-                        " + (B + 1 - 1)) * H"
-                    ),
-                ),
-                (
-                    "estimate.part7_loop_1",
-                    "4 * min(estimate.part1_loop_1 * estimate.part3_loop_1, estimate.part6_loop_1 * D * E)",
-                ),
-                (
-                    "estimate.part8_loop_1",
-                    "float(estimate.part0_loop_1 * tiles(H, 1) * tiles(D, tile.d_1) * tiles(E, tile.e_1)) * 8.0",
-                ),
-                ("estimate.part9_loop_1", "max(32.0 / float(4 * tile.e_1), 1.0)"),
-                (
-                    "estimate.part10_loop_1",
-                    (
-                        "4.0 * min(float(B * H) * float(D) * float(E) * float(estimate.part3_loop_1),"
-                        " float(estimate.part6_loop_1) * float(D) * float(E))"
-                    ),
-                ),
-                (
-                    "estimate.part11_loop_1",
-                    "cdiv(tiles(B, 1) * tiles(H, 1) * tiles(D, tile.d_1) * tiles(E, tile.e_1), gpu.sms)",
-                ),
-                (
-                    "estimate.part12_loop_1",
-                    "32.0 + float(3 * tile.d_1 * tile.e_1) / float(config.warps_1 * gpu.warp_size)",
-                ),
-                (
-                    "estimate.part13_loop_1",
-                    (
-                        "(float(5 * max(1, config.warps_1 * gpu.warp_size) + 10 *"
-                        " max(tile.d_1, config.warps_1 * gpu.warp_size) + 2 *"
-                        " max(tile.d_1 * tile.e_1, config.warps_1 * gpu.warp_size) +"
-                        " max(tile.e_1, config.warps_1 * gpu.warp_size)) * fitted.scan_loop_issue + 4.0 *"
-                        " max(estimate.part12_loop_1 - 255.0, 0.0) * float(config.warps_1 * gpu.warp_size)) /"
-                        " rate.lanes"
-                    ),
-                ),
-                ("fitted.scan_loop_latency", "1.51"),
-                ("fitted.scan_loop_issue", "2.19"),
-                ("estimate.part0_loop_hopper_1", "4 * min(B, B + 1)"),
-                ("estimate.part1_loop_hopper_1", "B * H * D * E"),
-                ("estimate.part2_loop_hopper_1", "4 * estimate.part1_loop_hopper_1 if given.first else 0"),
-                ("estimate.part3_loop_hopper_1", "max(cdiv(N, max(B + 1 - 1, 1)), 0)"),
-                ("estimate.part4_loop_hopper_1", "min(B * H * D * estimate.part3_loop_hopper_1, N * H * D)"),
-                (
-                    "estimate.part5_loop_hopper_1",
-                    "bytes_of(T) * min(B * H * E * estimate.part3_loop_hopper_1, N * H * E)",
-                ),
-                (
-                    "estimate.part6_loop_hopper_1",
-                    (
-                        "((N >> (6 if N >> 11 >= B + 1 - 1 and D >= 64 and E >= 64 else 5 if N >> 9 >= B + 1 - 1"
-                        " and D >= 32 and E >= 32 else 4 if N >> 7 >= B + 1 - 1 else 3 if N >> 5 >= B + 1 - 1 else 2))"
-                        " + (B + 1 - 1)) * H"
-                    ),
-                ),
-                (
-                    "estimate.part7_loop_hopper_1",
-                    (
-                        "4 * min(estimate.part1_loop_hopper_1 * estimate.part3_loop_hopper_1,"
-                        " estimate.part6_loop_hopper_1 * D * E)"
-                    ),
-                ),
-                (
-                    "estimate.part8_loop_hopper_1",
-                    "float(estimate.part0_loop_hopper_1 * tiles(H, 1) * tiles(D, tile.d_1)) * 8.0",
-                ),
-                ("estimate.part9_loop_hopper_1", "max(32.0 / float(4 * next_power_of_2(E)), 1.0)"),
-                ("estimate.part10_loop_hopper_1", "float(B * H) * float(D)"),
-                (
-                    "estimate.part11_loop_hopper_1",
-                    (
-                        "4.0 * min(estimate.part10_loop_hopper_1 * float(estimate.part3_loop_hopper_1), float(N * H) *"
-                        " float(D))"
-                    ),
-                ),
-                (
-                    "estimate.part12_loop_hopper_1",
-                    (
-                        "4.0 * min(estimate.part10_loop_hopper_1 * float(E) * float(estimate.part3_loop_hopper_1),"
-                        " float(estimate.part6_loop_hopper_1) * float(D) * float(E))"
-                    ),
-                ),
-                ("estimate.part13_loop_hopper_1", "cdiv(tiles(B, 1) * tiles(H, 1) * tiles(D, tile.d_1), gpu.sms)"),
-                ("estimate.part14_loop_hopper_1", "max(tile.d_1 * lanes.e_1, config.warps_1 * gpu.warp_size)"),
-                (
-                    "estimate.part15_loop_hopper_1",
-                    (
-                        "32.0 + 1.5 * float(tile.d_1) * float(next_power_of_2(E)) * 1.0 /"
-                        " float(config.warps_1 * gpu.warp_size)"
-                    ),
-                ),
-                (
-                    "estimate.part16_loop_hopper_1",
-                    (
-                        "((float(5 * max(1, config.warps_1 * gpu.warp_size) + 2 *"
-                        " max(next_power_of_2(E) * tile.d_1, config.warps_1 * gpu.warp_size) + tile.d_1 * 10 +"
-                        " next_power_of_2(E) + 2 * estimate.part14_loop_hopper_1 + config.warps_1 * gpu.warp_size *"
-                        " cdiv(next_power_of_2(E), 4 * lanes.e_1)) + 2.0 * (log2(float(lanes.e_1)) * 0.0) *"
-                        " float(estimate.part14_loop_hopper_1) - 0.0) * fitted.scan_hopper_loop_issue + 4.0 *"
-                        " max(estimate.part15_loop_hopper_1 - 255.0, 0.0) * float(config.warps_1 * gpu.warp_size)) /"
-                        " rate.lanes"
-                    ),
-                ),
-                ("fitted.scan_hopper_loop_latency", "1.5"),
-                ("fitted.scan_hopper_loop_issue", "1.5"),
-                ("launch.elements", "tile.h * tile.d * next_power_of_2(E)"),
-                ("estimate.part0", "4 * min(B, B + 1)"),
-                ("estimate.part1", "B * H * D * E"),
-                ("estimate.part2", "4 * estimate.part1 if given.dlast else 0"),
-                ("estimate.part3", "max(cdiv(N, max(B + 1 - 1, 1)), 0)"),
-                ("estimate.part4", "min(B * H * E * estimate.part3, N * H * E)"),
-                ("estimate.part5", "min(B * H * D * estimate.part3, N * H * D)"),
-                (
-                    "estimate.part6",
-                    (
-                        "6 if N >> 11 >= B + 1 - 1 and D >= 64 and E >= 64 else 5 if N >> 9 >= B + 1 - 1"
-                        " and D >= 32 and E >= 32 else 4 if N >> 7 >= B + 1 - 1 else 3 if N >> 5 >= B + 1 - 1 else 2"
-                    ),
-                ),
-                ("estimate.part7", "(1 << estimate.part6) * B * H"),
-                ("estimate.part8", "4 * min(estimate.part1 * estimate.part3, estimate.part7 * D * E)"),
-                ("estimate.part9", "((N >> estimate.part6) + (B + 1 - 1)) * H"),
-                ("estimate.part10", "4 * min(estimate.part1 * estimate.part3, estimate.part9 * D * E)"),
-                ("estimate.part11", "bytes_of(T) * estimate.part5 if want_dq else 0"),
-                ("estimate.part12", "bytes_of(T) * estimate.part5 if want_dk else 0"),
-                ("estimate.part13", "4 * estimate.part5 if want_dg else 0"),
-                ("estimate.part14", "4 * estimate.part1 if given.first and want_dfirst else 0"),
-                ("estimate.part15", "float(estimate.part0 * tiles(H, tile.h) * tiles(D, tile.d)) * 8.0"),
-                ("estimate.part16", "max(32.0 / float(4 * next_power_of_2(E)), 1.0)"),
-                (
-                    "estimate.part17",
-                    (
-                        "float(bytes_of(T) * estimate.part4 * tiles(D, tile.d)) *"
-                        " max(32.0 / float(bytes_of(T) * next_power_of_2(E)), 1.0)"
-                    ),
-                ),
-                ("estimate.part18", "max(32.0 / float(bytes_of(T) * tile.d), 1.0)"),
-                ("estimate.part19", "float(bytes_of(T) * estimate.part5) * estimate.part18"),
-                ("estimate.part20", "float(B * H) * float(D)"),
-                ("estimate.part21", "4.0 * min(estimate.part20 * float(estimate.part3), float(N * H) * float(D))"),
-                ("estimate.part22", "max(32.0 / float(4 * tile.d), 1.0)"),
-                ("estimate.part23", "estimate.part20 * float(E) * float(estimate.part3)"),
-                ("estimate.part24", "4.0 * min(estimate.part23, float(estimate.part7) * float(D) * float(E))"),
-                ("estimate.part25", "4.0 * min(estimate.part23, float(estimate.part9) * float(D) * float(E))"),
-                ("estimate.part26", "cdiv(tiles(B, 1) * tiles(H, tile.h) * tiles(D, tile.d), gpu.sms)"),
-                (
-                    "estimate.part27",
-                    "32.0 + float(3 * tile.h * tile.d * next_power_of_2(E)) / float(config.warps * gpu.warp_size)",
-                ),
-                (
-                    "estimate.part28",
-                    (
-                        "(float(2 * max(1, config.warps * gpu.warp_size) + 11 *"
-                        " max(next_power_of_2(E) * tile.h * tile.d, config.warps * gpu.warp_size) + 3 *"
-                        " max(next_power_of_2(E) * tile.h, config.warps * gpu.warp_size) + 13 *"
-                        " max(tile.h * tile.d, config.warps * gpu.warp_size)) * fitted.scan_replay_issue + 4.0 *"
-                        " max(estimate.part27 - 255.0, 0.0) * float(config.warps * gpu.warp_size)) / rate.lanes"
-                    ),
-                ),
-                ("fitted.scan_replay_latency", "3.0"),
-                ("fitted.scan_replay_issue", "15.0"),
-                ("launch.elements_tokens_flat_2", "tile.t_h_e_2"),
-                ("estimate.part0_tokens_flat_2", "float(min(1, B + 1) * 4)"),
-                ("estimate.part1_tokens_flat_2", "float(N * H * E * 4)"),
-                ("estimate.part2_tokens_flat_2", "gcd(16, N * H * E)"),
-                ("estimate.part3_tokens_flat_2", "16 // min(4, bytes_of(T))"),
-                ("estimate.part4_tokens_flat_2", "N * H * E > 0"),
-                (
-                    "estimate.part5_tokens_flat_2",
-                    (
-                        "estimate.part3_tokens_flat_2 if estimate.part2_tokens_flat_2 < estimate.part3_tokens_flat_2"
-                        " and tile.t_h_e_2 >= 512 and estimate.part4_tokens_flat_2 and stride1.readout == 1"
-                        " and aligned.readout > 0 and (not want_dv or stride1.dv == 1 and aligned.dv > 0) else 1"
-                    ),
-                ),
-                ("estimate.part6_tokens_flat_2", "tiles(N * H * E + (estimate.part5_tokens_flat_2 - 1), tile.t_h_e_2)"),
-                ("estimate.part7_tokens_flat_2", "max(float(N * H) * float(E), 1.0)"),
-                ("estimate.part8_tokens_flat_2", "max(N * H * E, 1)"),
-                (
-                    "estimate.part9_tokens_flat_2",
-                    (
-                        "(estimate.part7_tokens_flat_2 if abs(estimate.part7_tokens_flat_2) >= 4.611686018427388e+18"
-                        " else float(estimate.part8_tokens_flat_2)) /"
-                        " float(cdiv(estimate.part8_tokens_flat_2, tile.t_h_e_2))"
-                    ),
-                ),
-                (
-                    "estimate.part10_tokens_flat_2",
-                    (
-                        "min(max(1 if estimate.part5_tokens_flat_2 > 1 else 0 if stride1.readout == 1"
-                        " and (not want_dv or stride1.dv == 1) and estimate.part4_tokens_flat_2"
-                        " and N * H * E % 2 == 1 else estimate.part2_tokens_flat_2, 1)"
-                        " if estimate.part2_tokens_flat_2 < 16 else estimate.part2_tokens_flat_2, 16)"
-                    ),
-                ),
-                (
-                    "estimate.part11_tokens_flat_2",
-                    (
-                        "max(min(min(estimate.part10_tokens_flat_2, 4) if stride1.readout == 1 else 1, tile.t_h_e_2),"
-                        " min(estimate.part5_tokens_flat_2, 4))"
-                    ),
-                ),
-                (
-                    "estimate.part12_tokens_flat_2",
-                    "max(min(estimate.part11_tokens_flat_2, tile.t_h_e_2 // (config.warps_2 * gpu.warp_size)), 1)",
-                ),
-                (
-                    "estimate.part13_tokens_flat_2",
-                    (
-                        "cdiv(tile.t_h_e_2, min(config.warps_2 * gpu.warp_size,"
-                        " cdiv(tile.t_h_e_2, estimate.part12_tokens_flat_2)))"
-                    ),
-                ),
-                (
-                    "estimate.part14_tokens_flat_2",
-                    (
-                        "16.0 + (0.0 + fitted.nest_scalar_registers * 1.0 +"
-                        " (1.0 if estimate.part11_tokens_flat_2 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part13_tokens_flat_2) + 0.0 + fitted.nest_registers *"
-                        " float(max(1, estimate.part13_tokens_flat_2))) + 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part15_tokens_flat_2",
-                    (
-                        "min(min(estimate.part14_tokens_flat_2, 255.0), rate.registers /"
-                        " float(config.warps_2 * gpu.warp_size))"
-                    ),
-                ),
-                (
-                    "estimate.part16_tokens_flat_2",
-                    (
-                        "(0.0 + 1.0 * (0.0 + 4.0 * (1.0 + fitted.nest_load_run / 4.0) *"
-                        " (fitted.nest_l1_hit if estimate.part0_tokens_flat_2 <= float(gpu.shared_bytes // 2)"
-                        " else 1.0) / 1.0 + 1.0 * estimate.part9_tokens_flat_2 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part9_tokens_flat_2"
-                        " if stride1.readout == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
-                        " (1.0 * estimate.part9_tokens_flat_2 * float(bytes_of(T)) *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part9_tokens_flat_2"
-                        " if stride1.dv == 1 else 1.0) * float(bytes_of(T)))) if want_dv else 0.0)) +"
-                        " fitted.nest_spill_bytes * ((estimate.part14_tokens_flat_2 - estimate.part15_tokens_flat_2) *"
-                        " float(config.warps_2 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                (
-                    "estimate.part17_tokens_flat_2",
-                    "float(cdiv(estimate.part6_tokens_flat_2, gpu.sms)) * estimate.part16_tokens_flat_2 / rate.clock",
-                ),
-                (
-                    "estimate.part18_tokens_flat_2",
-                    (
-                        "fitted.nest_peeled * float(estimate.part13_tokens_flat_2)"
-                        " if estimate.part5_tokens_flat_2 > 1 else 0.0"
-                    ),
-                ),
-                (
-                    "estimate.part19_tokens_flat_2",
-                    (
-                        "max(min(min(estimate.part10_tokens_flat_2, 16 // bytes_of(T)) if stride1.dv == 1"
-                        " else 1, tile.t_h_e_2), min(estimate.part5_tokens_flat_2, 16 // bytes_of(T)))"
-                    ),
-                ),
-                (
-                    "estimate.part20_tokens_flat_2",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part13_tokens_flat_2 * (1 + (22 if want_dv else 0)) + 1)"
-                        " + (0.0 + fitted.nest_access * 1.0 / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part13_tokens_flat_2,"
-                        " estimate.part11_tokens_flat_2)) + estimate.part18_tokens_flat_2) / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part13_tokens_flat_2,"
-                        " estimate.part19_tokens_flat_2)) + estimate.part18_tokens_flat_2 +"
-                        " (0.0 if min(estimate.part19_tokens_flat_2,"
-                        " cdiv(tile.t_h_e_2, config.warps_2 * gpu.warp_size)) == estimate.part12_tokens_flat_2"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part13_tokens_flat_2)))"
-                        " / 1.0 if want_dv else 0.0)) + 0.0 + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part21_tokens_flat_2",
-                    (
-                        "float(cdiv(estimate.part6_tokens_flat_2, gpu.sms) * config.warps_2 * gpu.warp_size) *"
-                        " estimate.part20_tokens_flat_2 / rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part22_tokens_flat_2",
-                    (
-                        "max(float(cdiv(estimate.part6_tokens_flat_2, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part15_tokens_flat_2, rate.threads) /"
-                        " float(config.warps_2 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (4.0 + 1.0 * estimate.part9_tokens_flat_2 * 4.0), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part23_tokens_flat_2", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                (
-                    "estimate.part24_tokens_flat_2",
-                    "float(estimate.part6_tokens_flat_2) * fitted.nest_dispatch / rate.clock",
-                ),
-                ("fitted.nest_warp_start", "4.06"),
-                ("fitted.nest_dram", "1.08"),
-                ("fitted.nest_l2_share", "0.305"),
-                ("fitted.nest_l2_bypassed", "1.85"),
-                ("fitted.nest_memory_latency", "169.0"),
-                ("fitted.nest_shuffle_latency", "9.58"),
-                ("fitted.nest_instruction_latency", "2.87"),
-                ("fitted.nest_queueing", "126.0"),
-                ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.nest_scalar_registers", "1.6"),
-                ("fitted.nest_registers", "1.03"),
-                ("fitted.nest_load_run", "52.6"),
-                ("fitted.nest_l1_hit", "0.235"),
-                ("fitted.nest_store_run", "143.0"),
-                ("fitted.nest_spill_bytes", "5.32"),
-                ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_peeled", "6.42"),
-                ("fitted.nest_prologue", "40.1"),
-                ("fitted.nest_issue", "0.414"),
-                ("fitted.nest_access", "7.56"),
-                ("fitted.nest_conversion", "8.58"),
-                ("fitted.nest_converted", "1.04"),
-                ("fitted.nest_pipelined", "0.837"),
-                ("fitted.nest_dispatch", "1.96"),
-                ("launch.elements_tokens_2", "tile.t_2 * tile.h_2 * tile.e_2"),
-                ("estimate.part0_tokens_2", "float(min(1, B + 1) * 4)"),
-                ("estimate.part1_tokens_2", "min(H * E * N, N * H * E)"),
-                ("estimate.part2_tokens_2", "16 // min(4, bytes_of(T))"),
-                (
-                    "estimate.part3_tokens_2",
-                    (
-                        "estimate.part2_tokens_2 if gcd(16, E, stride3.readout, stride2.readout) <"
-                        " estimate.part2_tokens_2 and tile.e_2 >= 512 and E > 0 and stride1.readout == 1"
-                        " and aligned.readout > 0 and stride3.readout >= 0 and stride2.readout >= 0"
-                        " and (not want_dv or stride1.dv == 1 and aligned.dv > 0"
-                        " and (stride3.dv if want_dv else 0) >= 0"
-                        " and (stride3.dv if want_dv else 0) % estimate.part2_tokens_2 == stride3.readout %"
-                        " estimate.part2_tokens_2 and (stride2.dv if want_dv else 0) >= 0"
-                        " and (stride2.dv if want_dv else 0) % estimate.part2_tokens_2 == stride2.readout %"
-                        " estimate.part2_tokens_2) else 1"
-                    ),
-                ),
-                (
-                    "estimate.part4_tokens_2",
-                    "tiles(N, tile.t_2) * tiles(H, tile.h_2) * tiles(E + (estimate.part3_tokens_2 - 1), tile.e_2)",
-                ),
-                ("estimate.part5_tokens_2", "float(max(E, 1)) / float(cdiv(max(E, 1), tile.e_2))"),
-                ("estimate.part6_tokens_2", "float(max(H, 1)) / float(cdiv(max(H, 1), tile.h_2))"),
-                ("estimate.part7_tokens_2", "float(max(N, 1)) / float(cdiv(max(N, 1), tile.t_2))"),
-                (
-                    "estimate.part8_tokens_2",
-                    "1.0 * estimate.part5_tokens_2 * estimate.part6_tokens_2 * estimate.part7_tokens_2",
-                ),
-                (
-                    "estimate.part9_tokens_2",
-                    (
-                        "gcd(16, E, stride3.readout, stride2.readout, stride3.dv if want_dv else 0, stride2.dv"
-                        " if want_dv else 0)"
-                    ),
-                ),
-                (
-                    "estimate.part10_tokens_2",
-                    (
-                        "max(1 if estimate.part3_tokens_2 > 1 else 0 if stride1.readout == 1"
-                        " and (not want_dv or stride1.dv == 1) and E > 0 and E % 2 == 1"
-                        " else estimate.part9_tokens_2 if estimate.part9_tokens_2 < 16 else 1, 1)"
-                    ),
-                ),
-                (
-                    "estimate.part11_tokens_2",
-                    (
-                        "max(min(min(estimate.part10_tokens_2"
-                        " if gcd(16, stride2.readout, stride1.readout, N) < 16"
-                        " else gcd(16, stride2.readout, stride1.readout, N), 16, 4) if stride3.readout == 1"
-                        " else 1, tile.t_2), min(min(estimate.part10_tokens_2"
-                        " if gcd(16, stride3.readout, stride1.readout, H) < 16"
-                        " else gcd(16, stride3.readout, stride1.readout, H), 16, 4) if stride2.readout == 1"
-                        " else 1, tile.h_2), min(min(estimate.part10_tokens_2"
-                        " if gcd(16, stride3.readout, stride2.readout, E) < 16"
-                        " else gcd(16, stride3.readout, stride2.readout, E), 16, 4) if stride1.readout == 1"
-                        " else 1, tile.e_2), min(estimate.part3_tokens_2, 4))"
-                    ),
-                ),
-                (
-                    "estimate.part12_tokens_2",
-                    (
-                        "max(min(estimate.part11_tokens_2, tile.t_2 * tile.h_2 * tile.e_2 //"
-                        " (config.warps_2 * gpu.warp_size)), 1)"
-                    ),
-                ),
-                (
-                    "estimate.part13_tokens_2",
-                    (
-                        "cdiv(tile.t_2, min(tile.t_2, cdiv(config.warps_2 * gpu.warp_size * estimate.part12_tokens_2,"
-                        " tile.h_2 * tile.e_2)))"
-                    ),
-                ),
-                (
-                    "estimate.part14_tokens_2",
-                    (
-                        "cdiv(tile.e_2, min(config.warps_2 * gpu.warp_size, cdiv(tile.e_2, estimate.part12_tokens_2)))"
-                        " * cdiv(tile.h_2, min(tile.h_2, cdiv(config.warps_2 * gpu.warp_size *"
-                        " estimate.part12_tokens_2, tile.e_2))) * estimate.part13_tokens_2"
-                    ),
-                ),
-                (
-                    "estimate.part15_tokens_2",
-                    (
-                        "16.0 + (0.0 + fitted.nest_scalar_registers * 1.0 +"
-                        " (1.0 if estimate.part11_tokens_2 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part14_tokens_2) + 0.0 + fitted.nest_registers *"
-                        " float(max(1, estimate.part14_tokens_2))) + 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part16_tokens_2",
-                    "min(min(estimate.part15_tokens_2, 255.0), rate.registers / float(config.warps_2 * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part17_tokens_2",
-                    (
-                        "(0.0 + 1.0 * (0.0 + 4.0 * (1.0 + fitted.nest_load_run / 4.0) *"
-                        " (fitted.nest_l1_hit if estimate.part0_tokens_2 <= float(gpu.shared_bytes // 2) else 1.0) /"
-                        " 1.0 + estimate.part8_tokens_2 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part7_tokens_2"
-                        " if stride3.readout == 1 else 1.0), estimate.part6_tokens_2 *"
-                        " (estimate.part7_tokens_2 if estimate.part6_tokens_2 >= float(stride3.readout) else 1.0)"
-                        " if stride2.readout == 1 else 1.0), estimate.part5_tokens_2 *"
-                        " (estimate.part6_tokens_2 if estimate.part5_tokens_2 >= float(stride2.readout) else 1.0)"
-                        " if stride1.readout == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
-                        " (estimate.part8_tokens_2 * float(bytes_of(T)) *"
-                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part7_tokens_2"
-                        " if stride3.dv == 1 else 1.0), estimate.part6_tokens_2 *"
-                        " (estimate.part7_tokens_2 if estimate.part6_tokens_2 >= float(stride3.dv) else 1.0)"
-                        " if stride2.dv == 1 else 1.0), estimate.part5_tokens_2 *"
-                        " (estimate.part6_tokens_2 if estimate.part5_tokens_2 >= float(stride2.dv) else 1.0)"
-                        " if stride1.dv == 1 else 1.0) * float(bytes_of(T)))) if want_dv else 0.0)) +"
-                        " fitted.nest_spill_bytes * ((estimate.part15_tokens_2 - estimate.part16_tokens_2) *"
-                        " float(config.warps_2 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                (
-                    "estimate.part18_tokens_2",
-                    "float(cdiv(estimate.part4_tokens_2, gpu.sms)) * estimate.part17_tokens_2 / rate.clock",
-                ),
-                (
-                    "estimate.part19_tokens_2",
-                    "fitted.nest_peeled * float(estimate.part14_tokens_2) if estimate.part3_tokens_2 > 1 else 0.0",
-                ),
-                ("estimate.part20_tokens_2", "gcd(16, stride2.dv if want_dv else 0, stride1.dv if want_dv else 0, N)"),
-                ("estimate.part21_tokens_2", "gcd(16, stride3.dv if want_dv else 0, stride1.dv if want_dv else 0, H)"),
-                ("estimate.part22_tokens_2", "gcd(16, stride3.dv if want_dv else 0, stride2.dv if want_dv else 0, E)"),
-                (
-                    "estimate.part23_tokens_2",
-                    (
-                        "max(min(min(estimate.part10_tokens_2 if estimate.part20_tokens_2 < 16"
-                        " else estimate.part20_tokens_2, 16, 16 // bytes_of(T)) if stride3.dv == 1 else 1, tile.t_2),"
-                        " min(min(estimate.part10_tokens_2 if estimate.part21_tokens_2 < 16"
-                        " else estimate.part21_tokens_2, 16, 16 // bytes_of(T)) if stride2.dv == 1 else 1, tile.h_2),"
-                        " min(min(estimate.part10_tokens_2 if estimate.part22_tokens_2 < 16"
-                        " else estimate.part22_tokens_2, 16, 16 // bytes_of(T)) if stride1.dv == 1 else 1, tile.e_2),"
-                        " min(estimate.part3_tokens_2, 16 // bytes_of(T)))"
-                    ),
-                ),
-                (
-                    "estimate.part24_tokens_2",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part13_tokens_2 + 1 + estimate.part14_tokens_2 * 2) +"
-                        " (0.0 + fitted.nest_access * 1.0 / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part14_tokens_2, estimate.part11_tokens_2)) +"
-                        " estimate.part19_tokens_2) / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part14_tokens_2, estimate.part23_tokens_2)) +"
-                        " estimate.part19_tokens_2 + (0.0"
-                        " if min(estimate.part23_tokens_2,"
-                        " cdiv(tile.e_2 * tile.h_2 * tile.t_2, config.warps_2 * gpu.warp_size)) =="
-                        " estimate.part12_tokens_2 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part14_tokens_2))) / 1.0 if want_dv else 0.0)) + 0.0 + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part25_tokens_2",
-                    (
-                        "float(cdiv(estimate.part4_tokens_2, gpu.sms) * config.warps_2 * gpu.warp_size) *"
-                        " estimate.part24_tokens_2 / rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part26_tokens_2",
-                    (
-                        "max(float(cdiv(estimate.part4_tokens_2, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part16_tokens_2, rate.threads) /"
-                        " float(config.warps_2 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (4.0 + estimate.part8_tokens_2 * 4.0), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part27_tokens_2", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part28_tokens_2", "float(estimate.part4_tokens_2) * fitted.nest_dispatch / rate.clock"),
-                ("launch.elements_segments_2", "tile.t_2 * tile.h_2 * tile.e_2 * tile.b_2"),
-                ("estimate.part0_segments_2", "min(H * E * N, N * H * E)"),
-                ("estimate.part1_segments_2", "tiles(H, tile.h_2) * tiles(E, tile.e_2) * tiles(B + 1, tile.b_2)"),
-                ("estimate.part2_segments_2", "cdiv(N, max(B + 1 - 1, 1))"),
-                ("estimate.part3_segments_2", "float(max(E, 1)) / float(cdiv(max(E, 1), tile.e_2))"),
-                ("estimate.part4_segments_2", "float(max(H, 1)) / float(cdiv(max(H, 1), tile.h_2))"),
-                (
-                    "estimate.part5_segments_2",
-                    (
-                        "float(max(estimate.part2_segments_2, 1)) /"
-                        " float(cdiv(max(estimate.part2_segments_2, 1), tile.t_2))"
-                    ),
-                ),
-                (
-                    "estimate.part6_segments_2",
-                    (
-                        "1.0 * (float(max(B + 1, 1)) / float(cdiv(max(B + 1, 1), tile.b_2))) *"
-                        " estimate.part3_segments_2 * estimate.part4_segments_2 * estimate.part5_segments_2"
-                    ),
-                ),
-                (
-                    "estimate.part7_segments_2",
-                    (
-                        "gcd(16, B + 1, E, stride3.readout, stride2.readout, stride3.dv if want_dv"
-                        " else 0, stride2.dv if want_dv else 0)"
-                    ),
-                ),
-                (
-                    "estimate.part8_segments_2",
-                    "max(estimate.part7_segments_2 if estimate.part7_segments_2 < 16 else 1, 1)",
-                ),
-                (
-                    "estimate.part9_segments_2",
-                    (
-                        "max(min(min(estimate.part8_segments_2 if gcd(16, stride2.readout, stride1.readout) < 16"
-                        " else gcd(16, stride2.readout, stride1.readout), 16, 4) if stride3.readout == 1"
-                        " else 1, tile.t_2), min(min(estimate.part8_segments_2"
-                        " if gcd(16, stride3.readout, stride1.readout, H) < 16"
-                        " else gcd(16, stride3.readout, stride1.readout, H), 16, 4) if stride2.readout == 1"
-                        " else 1, tile.h_2), min(min(estimate.part8_segments_2"
-                        " if gcd(16, stride3.readout, stride2.readout, E) < 16"
-                        " else gcd(16, stride3.readout, stride2.readout, E), 16, 4) if stride1.readout == 1"
-                        " else 1, tile.e_2))"
-                    ),
-                ),
-                (
-                    "estimate.part10_segments_2",
-                    (
-                        "max(min(estimate.part9_segments_2, tile.t_2 * tile.h_2 * tile.e_2 * tile.b_2 //"
-                        " (config.warps_2 * gpu.warp_size)), 1)"
-                    ),
-                ),
-                (
-                    "estimate.part11_segments_2",
-                    "cdiv(tile.b_2, min(config.warps_2 * gpu.warp_size, cdiv(tile.b_2, estimate.part10_segments_2)))",
-                ),
-                (
-                    "estimate.part12_segments_2",
-                    (
-                        "estimate.part11_segments_2 * cdiv(tile.e_2,"
-                        " min(tile.e_2, cdiv(config.warps_2 * gpu.warp_size * estimate.part10_segments_2, tile.b_2)))"
-                        " * cdiv(tile.h_2, min(tile.h_2, cdiv(config.warps_2 * gpu.warp_size *"
-                        " estimate.part10_segments_2, tile.e_2 * tile.b_2))) *"
-                        " cdiv(tile.t_2, min(tile.t_2, cdiv(config.warps_2 * gpu.warp_size *"
-                        " estimate.part10_segments_2, tile.h_2 * tile.e_2 * tile.b_2)))"
-                    ),
-                ),
-                (
-                    "estimate.part13_segments_2",
-                    (
-                        "16.0 + (0.0 + fitted.nest_registers * 1.0) +"
-                        " (0.0 + (1.0 if estimate.part9_segments_2 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part12_segments_2) + 0.0 + fitted.nest_registers *"
-                        " float(estimate.part12_segments_2))"
-                    ),
-                ),
-                (
-                    "estimate.part14_segments_2",
-                    (
-                        "min(min(estimate.part13_segments_2, 255.0), rate.registers /"
-                        " float(config.warps_2 * gpu.warp_size))"
-                    ),
-                ),
-                (
-                    "estimate.part15_segments_2",
-                    (
-                        "(0.0 + float(cdiv(estimate.part2_segments_2, tile.t_2)) *"
-                        " (0.0 + estimate.part6_segments_2 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part5_segments_2"
-                        " if stride3.readout == 1 else 1.0), estimate.part4_segments_2 *"
-                        " (estimate.part5_segments_2 if estimate.part4_segments_2 >= float(stride3.readout) else 1.0)"
-                        " if stride2.readout == 1 else 1.0), estimate.part3_segments_2 *"
-                        " (estimate.part4_segments_2 if estimate.part3_segments_2 >= float(stride2.readout) else 1.0)"
-                        " if stride1.readout == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
-                        " (estimate.part6_segments_2 * float(bytes_of(T)) *"
-                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part5_segments_2"
-                        " if stride3.dv == 1 else 1.0), estimate.part4_segments_2 *"
-                        " (estimate.part5_segments_2 if estimate.part4_segments_2 >= float(stride3.dv) else 1.0)"
-                        " if stride2.dv == 1 else 1.0), estimate.part3_segments_2 *"
-                        " (estimate.part4_segments_2 if estimate.part3_segments_2 >= float(stride2.dv) else 1.0)"
-                        " if stride1.dv == 1 else 1.0) * float(bytes_of(T)))) if want_dv else 0.0)) + 0.0 +"
-                        " fitted.nest_spill_bytes * ((estimate.part13_segments_2 - estimate.part14_segments_2) *"
-                        " float(config.warps_2 * gpu.warp_size) *"
-                        " float(max(cdiv(estimate.part2_segments_2, tile.t_2), 1)))) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                (
-                    "estimate.part16_segments_2",
-                    "float(cdiv(estimate.part1_segments_2, gpu.sms)) * estimate.part15_segments_2 / rate.clock",
-                ),
-                ("estimate.part17_segments_2", "gcd(16, stride2.dv if want_dv else 0, stride1.dv if want_dv else 0)"),
-                (
-                    "estimate.part18_segments_2",
-                    "gcd(16, stride3.dv if want_dv else 0, stride1.dv if want_dv else 0, H)",
-                ),
-                (
-                    "estimate.part19_segments_2",
-                    "gcd(16, stride3.dv if want_dv else 0, stride2.dv if want_dv else 0, E)",
-                ),
-                (
-                    "estimate.part20_segments_2",
-                    (
-                        "max(min(min(estimate.part8_segments_2 if estimate.part17_segments_2 < 16"
-                        " else estimate.part17_segments_2, 16, 16 // bytes_of(T)) if stride3.dv == 1"
-                        " else 1, tile.t_2), min(min(estimate.part8_segments_2 if estimate.part18_segments_2 < 16"
-                        " else estimate.part18_segments_2, 16, 16 // bytes_of(T)) if stride2.dv == 1"
-                        " else 1, tile.h_2), min(min(estimate.part8_segments_2 if estimate.part19_segments_2 < 16"
-                        " else estimate.part19_segments_2, 16, 16 // bytes_of(T)) if stride1.dv == 1 else 1, tile.e_2))"
-                    ),
-                ),
-                ("estimate.part21_segments_2", "config.stages_2 if estimate.part10_segments_2 > 1 else 1"),
-                (
-                    "estimate.part22_segments_2",
-                    (
-                        "fitted.nest_prologue + (0.0 + float(cdiv(estimate.part2_segments_2, tile.t_2)) *"
-                        " (fitted.nest_issue * float(estimate.part12_segments_2 * 2) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part12_segments_2,"
-                        " estimate.part9_segments_2)) / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part12_segments_2, estimate.part20_segments_2)) +"
-                        " (0.0 if min(estimate.part20_segments_2,"
-                        " cdiv(tile.b_2 * tile.e_2 * tile.h_2 * tile.t_2, config.warps_2 * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part12_segments_2))) /"
-                        " 1.0 if want_dv else 0.0)) + 0.0 +"
-                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 1.0 if estimate.part21_segments_2 > 1"
-                        " else 0.0))) + 1.0 * (fitted.nest_issue * float(estimate.part11_segments_2) + 0.0 + 0.0 +"
-                        " 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part23_segments_2",
-                    (
-                        "float(cdiv(estimate.part1_segments_2, gpu.sms) * config.warps_2 * gpu.warp_size) *"
-                        " estimate.part22_segments_2 / rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part24_segments_2",
-                    (
-                        "max(float(cdiv(estimate.part1_segments_2, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part14_segments_2, rate.threads) /"
-                        " float(config.warps_2 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(float(estimate.part21_segments_2 - 1) * (0.0 + estimate.part6_segments_2 * 4.0),"
-                        " 0.0), 1.0)), 32.0), 1.0), 1.0 + log(float(max(B, 1))) / 2.0)"
-                    ),
-                ),
-                (
-                    "estimate.part25_segments_2",
-                    (
-                        "0.0 + float(cdiv(estimate.part2_segments_2, tile.t_2)) *"
-                        " (2.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part21_segments_2 - 1)))) + 1.0"
-                        " * (0.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"
-                    ),
-                ),
-                ("estimate.part26_segments_2", "float(estimate.part1_segments_2) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_step", "24.6"),
-                ("fitted.nest_staged", "21.1"),
-                ("launch.elements_looped_2", "tile.t_2 * tile.h_2 * tile.e_2"),
-                ("estimate.part0_looped_2", "min(H * E * N, N * H * E)"),
-                (
-                    "estimate.part1_looped_2",
-                    "tiles(H, tile.h_2) * tiles(E, tile.e_2) * tiles(B + 1, 1) * tiles(split.t_2, 1)",
-                ),
-                ("estimate.part2_looped_2", "cdiv(N, max(B + 1 - 1, 1))"),
-                ("estimate.part3_looped_2", "float(cdiv(cdiv(estimate.part2_looped_2, tile.t_2), split.t_2))"),
-                ("estimate.part4_looped_2", "float(max(E, 1)) / float(cdiv(max(E, 1), tile.e_2))"),
-                ("estimate.part5_looped_2", "float(max(H, 1)) / float(cdiv(max(H, 1), tile.h_2))"),
-                (
-                    "estimate.part6_looped_2",
-                    "float(max(estimate.part2_looped_2, 1)) / float(cdiv(max(estimate.part2_looped_2, 1), tile.t_2))",
-                ),
-                (
-                    "estimate.part7_looped_2",
-                    "1.0 * estimate.part4_looped_2 * estimate.part5_looped_2 * estimate.part6_looped_2",
-                ),
-                (
-                    "estimate.part8_looped_2",
-                    (
-                        "gcd(16, E, stride3.readout, stride2.readout, stride3.dv if want_dv else 0, stride2.dv"
-                        " if want_dv else 0)"
-                    ),
-                ),
-                (
-                    "estimate.part9_looped_2",
-                    (
-                        "max(0 if stride1.readout == 1 and (not want_dv or stride1.dv == 1) and E > 0"
-                        " and E % 2 == 1 else estimate.part8_looped_2 if estimate.part8_looped_2 < 16 else 1, 1)"
-                    ),
-                ),
-                (
-                    "estimate.part10_looped_2",
-                    (
-                        "max(min(min(estimate.part9_looped_2 if gcd(16, stride2.readout, stride1.readout) < 16"
-                        " else gcd(16, stride2.readout, stride1.readout), 16, 4) if stride3.readout == 1"
-                        " else 1, tile.t_2), min(min(estimate.part9_looped_2"
-                        " if gcd(16, stride3.readout, stride1.readout, H) < 16"
-                        " else gcd(16, stride3.readout, stride1.readout, H), 16, 4) if stride2.readout == 1"
-                        " else 1, tile.h_2), min(min(estimate.part9_looped_2"
-                        " if gcd(16, stride3.readout, stride2.readout, E) < 16"
-                        " else gcd(16, stride3.readout, stride2.readout, E), 16, 4) if stride1.readout == 1"
-                        " else 1, tile.e_2))"
-                    ),
-                ),
-                (
-                    "estimate.part11_looped_2",
-                    (
-                        "max(min(estimate.part10_looped_2, tile.t_2 * tile.h_2 * tile.e_2 //"
-                        " (config.warps_2 * gpu.warp_size)), 1)"
-                    ),
-                ),
-                (
-                    "estimate.part12_looped_2",
-                    (
-                        "cdiv(tile.e_2, min(config.warps_2 * gpu.warp_size, cdiv(tile.e_2, estimate.part11_looped_2)))"
-                        " * cdiv(tile.h_2, min(tile.h_2, cdiv(config.warps_2 * gpu.warp_size *"
-                        " estimate.part11_looped_2, tile.e_2))) *"
-                        " cdiv(tile.t_2, min(tile.t_2, cdiv(config.warps_2 * gpu.warp_size * estimate.part11_looped_2,"
-                        " tile.h_2 * tile.e_2)))"
-                    ),
-                ),
-                (
-                    "estimate.part13_looped_2",
-                    (
-                        "16.0 + (0.0 + fitted.nest_registers * 1.0) +"
-                        " (0.0 + (1.0 if estimate.part10_looped_2 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part12_looped_2) + 0.0 + fitted.nest_registers *"
-                        " float(estimate.part12_looped_2))"
-                    ),
-                ),
-                (
-                    "estimate.part14_looped_2",
-                    "min(min(estimate.part13_looped_2, 255.0), rate.registers / float(config.warps_2 * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part15_looped_2",
-                    (
-                        "(0.0 + estimate.part3_looped_2 *"
-                        " (0.0 + estimate.part7_looped_2 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part6_looped_2"
-                        " if stride3.readout == 1 else 1.0), estimate.part5_looped_2 *"
-                        " (estimate.part6_looped_2 if estimate.part5_looped_2 >= float(stride3.readout) else 1.0)"
-                        " if stride2.readout == 1 else 1.0), estimate.part4_looped_2 *"
-                        " (estimate.part5_looped_2 if estimate.part4_looped_2 >= float(stride2.readout) else 1.0)"
-                        " if stride1.readout == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
-                        " (estimate.part7_looped_2 * float(bytes_of(T)) *"
-                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part6_looped_2"
-                        " if stride3.dv == 1 else 1.0), estimate.part5_looped_2 *"
-                        " (estimate.part6_looped_2 if estimate.part5_looped_2 >= float(stride3.dv) else 1.0)"
-                        " if stride2.dv == 1 else 1.0), estimate.part4_looped_2 *"
-                        " (estimate.part5_looped_2 if estimate.part4_looped_2 >= float(stride2.dv) else 1.0)"
-                        " if stride1.dv == 1 else 1.0) * float(bytes_of(T)))) if want_dv else 0.0)) + 0.0 +"
-                        " fitted.nest_spill_bytes * ((estimate.part13_looped_2 - estimate.part14_looped_2) *"
-                        " float(config.warps_2 * gpu.warp_size) *"
-                        " float(max(cdiv(cdiv(estimate.part2_looped_2, tile.t_2), split.t_2), 1)))) /"
-                        " fitted.nest_sm_bytes"
-                    ),
-                ),
-                (
-                    "estimate.part16_looped_2",
-                    "float(cdiv(estimate.part1_looped_2, gpu.sms)) * estimate.part15_looped_2 / rate.clock",
-                ),
-                ("estimate.part17_looped_2", "gcd(16, stride2.dv if want_dv else 0, stride1.dv if want_dv else 0)"),
-                ("estimate.part18_looped_2", "gcd(16, stride3.dv if want_dv else 0, stride1.dv if want_dv else 0, H)"),
-                ("estimate.part19_looped_2", "gcd(16, stride3.dv if want_dv else 0, stride2.dv if want_dv else 0, E)"),
-                (
-                    "estimate.part20_looped_2",
-                    (
-                        "max(min(min(estimate.part9_looped_2 if estimate.part17_looped_2 < 16"
-                        " else estimate.part17_looped_2, 16, 16 // bytes_of(T)) if stride3.dv == 1 else 1, tile.t_2),"
-                        " min(min(estimate.part9_looped_2 if estimate.part18_looped_2 < 16"
-                        " else estimate.part18_looped_2, 16, 16 // bytes_of(T)) if stride2.dv == 1 else 1, tile.h_2),"
-                        " min(min(estimate.part9_looped_2 if estimate.part19_looped_2 < 16"
-                        " else estimate.part19_looped_2, 16, 16 // bytes_of(T)) if stride1.dv == 1 else 1, tile.e_2))"
-                    ),
-                ),
-                ("estimate.part21_looped_2", "config.stages_2 if estimate.part11_looped_2 > 1 else 1"),
-                (
-                    "estimate.part22_looped_2",
-                    (
-                        "fitted.nest_prologue + (0.0 + estimate.part3_looped_2 *"
-                        " (fitted.nest_issue * float(estimate.part12_looped_2 * 2) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part12_looped_2, estimate.part10_looped_2))"
-                        " / 1.0 + ((fitted.nest_access * float(cdiv(estimate.part12_looped_2,"
-                        " estimate.part20_looped_2)) + (0.0"
-                        " if min(estimate.part20_looped_2,"
-                        " cdiv(tile.e_2 * tile.h_2 * tile.t_2, config.warps_2 * gpu.warp_size)) =="
-                        " estimate.part11_looped_2 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part12_looped_2))) / 1.0 if want_dv else 0.0)) + 0.0 +"
-                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 1.0 if estimate.part21_looped_2 > 1"
-                        " else 0.0))) + 1.0 * (fitted.nest_issue * 1.0 + 0.0 + 0.0 + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part23_looped_2",
-                    (
-                        "float(cdiv(estimate.part1_looped_2, gpu.sms) * config.warps_2 * gpu.warp_size) *"
-                        " estimate.part22_looped_2 / rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part24_looped_2",
-                    (
-                        "max(float(cdiv(estimate.part1_looped_2, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part14_looped_2, rate.threads) /"
-                        " float(config.warps_2 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(float(estimate.part21_looped_2 - 1) * (0.0 + estimate.part7_looped_2 * 4.0), 0.0),"
-                        " 1.0)), 32.0), 1.0), 1.0 + log(float(max(B, 1))) / 2.0)"
-                    ),
-                ),
-                (
-                    "estimate.part25_looped_2",
-                    (
-                        "0.0 + estimate.part3_looped_2 * (2.0 /"
-                        " (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part21_looped_2 - 1)))) + 1.0 *"
-                        " (0.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"
-                    ),
-                ),
-                ("estimate.part26_looped_2", "float(estimate.part1_looped_2) * fitted.nest_dispatch / rate.clock"),
-                ("scan.plan", "1"),
-                ("invariance.batch", "N + H + B"),
-                ("invariance.is_requested", "False"),
-                ("invariance.has_atomics", "True"),
-            ),
-            legal=(
-                (
-                    "config.variant_2 != 'tokens_flat' or not want_dv"
-                    " or (stride3.dv == stride1.dv * H * E or N == 1) and (stride2.dv == stride1.dv * E or H == 1)"
-                ),
-                "config.variant_2 != 'tokens_flat' or max(launch.elements_tokens_flat_2, 1) <= 65536",
-                "config.variant_2 != 'tokens_flat' or config.warps_2 * gpu.warp_size <= 1024",
-                "config.variant_2 != 'tokens_flat' or gpu.pdl or config.overlap_2 == 'none'",
-                "config.variant_2 != 'tokens' or max(launch.elements_tokens_2, 1) <= 65536",
-                "config.variant_2 != 'tokens' or config.warps_2 * gpu.warp_size <= 1024",
-                "config.variant_2 != 'tokens' or gpu.pdl or config.overlap_2 == 'none'",
-                "config.variant_2 != 'segments' or max(launch.elements_segments_2, 1) <= 65536",
-                "config.variant_2 != 'segments' or config.warps_2 * gpu.warp_size <= 1024",
-                "config.variant_2 != 'segments' or gpu.pdl or config.overlap_2 == 'none'",
-                "config.variant_2 != 'looped' or max(launch.elements_looped_2, 1) <= 65536",
-                "config.variant_2 != 'looped' or config.warps_2 * gpu.warp_size <= 1024",
-                "config.variant_2 != 'looped' or gpu.pdl or config.overlap_2 == 'none'",
-                "launch.elements <= 65536",
-                "config.warps * gpu.warp_size <= 1024",
-                "gpu.pdl or config.overlap == 'none'",
-                "config.variant_1 != 'scan' or launch.elements_scan_1 <= 65536",
-                "config.variant_1 != 'scan' or config.warps_1 * gpu.warp_size <= 1024",
-                "config.variant_1 != 'scan' or gpu.pdl or config.overlap_1 == 'none'",
-                "config.variant_1 != 'scan' or launch.elements_scan_1 // tile.t_1 * split.t_1 <= 65536",
-                "config.variant_1 != 'loop' or launch.elements_loop_1 <= 65536",
-                "config.variant_1 != 'loop' or config.warps_1 * gpu.warp_size <= 1024",
-                "config.variant_1 != 'loop' or gpu.pdl or config.overlap_1 == 'none'",
-                (
-                    "config.variant_1 != 'loop_hopper' or gpu.capability == 90"
-                    " and 4 * (2 + next_power_of_2(E)) <= gpu.shared_bytes // 2 and next_power_of_2(E) <= 2048"
-                ),
-                "config.variant_1 != 'loop_hopper' or tile.d_1 * next_power_of_2(E) <= 65536",
-                (
-                    "config.variant_1 != 'loop_hopper'"
-                    " or 4 * tile.t_1 * (tile.d_1 * 2 + next_power_of_2(E)) <= gpu.shared_bytes // 2"
-                ),
-                "config.variant_1 != 'loop_hopper' or gpu.pdl or config.overlap_1 == 'none'",
-                (
-                    "config.variant_1 != 'loop_hopper' or tile.t_1 == 1 or tile.t_1 == 2 or tile.t_1 == 4"
-                    " or tile.t_1 == 8 or tile.t_1 == 16 or tile.t_1 == 32"
-                ),
-                (
-                    "config.variant_1 != 'loop_hopper' or config.warps_1 == 1 or config.warps_1 == 2"
-                    " or config.warps_1 == 4 or config.warps_1 == 8"
-                ),
-            ),
-            sensible=(
-                "config.variant_2 != 'tokens_flat' or tile.t_h_e_2 <= next_power_of_2(N * H * E)",
-                (
-                    "config.variant_2 != 'tokens_flat'"
-                    " or min(64, next_power_of_2(N * H * E)) <= launch.elements_tokens_flat_2"
-                ),
-                (
-                    "config.variant_2 != 'tokens_flat' or config.warps_2 == 1"
-                    " or 2 * config.warps_2 * gpu.warp_size <= launch.elements_tokens_flat_2"
-                ),
-                (
-                    "config.variant_2 != 'tokens_flat'"
-                    " or launch.elements_tokens_flat_2 <= 128 * config.warps_2 * gpu.warp_size"
-                ),
-                "config.variant_2 != 'tokens_flat' or tile.b_2 == 1",
-                "config.variant_2 != 'tokens_flat' or config.order_2 == 'inner'",
-                "config.variant_2 != 'tokens_flat' or tile.e_2 == 1",
-                "config.variant_2 != 'tokens_flat' or tile.h_2 == 1",
-                "config.variant_2 != 'tokens_flat' or tile.t_2 == 1",
-                "config.variant_2 != 'tokens_flat' or split.t_2 == 1",
-                "config.variant_2 != 'tokens_flat' or config.stages_2 == 1",
-                "config.variant_2 != 'tokens' or tile.e_2 <= next_power_of_2(E)",
-                "config.variant_2 != 'tokens' or tile.h_2 <= next_power_of_2(H)",
-                "config.variant_2 != 'tokens' or tile.t_2 <= next_power_of_2(N)",
-                (
-                    "config.variant_2 != 'tokens' or min(64, next_power_of_2(E) * next_power_of_2(H) *"
-                    " next_power_of_2(N)) <= launch.elements_tokens_2"
-                ),
-                (
-                    "config.variant_2 != 'tokens' or config.warps_2 == 1"
-                    " or 2 * config.warps_2 * gpu.warp_size <= launch.elements_tokens_2"
-                ),
-                "config.variant_2 != 'tokens' or launch.elements_tokens_2 <= 128 * config.warps_2 * gpu.warp_size",
-                "config.variant_2 != 'tokens' or tile.t_h_e_2 == 1",
-                "config.variant_2 != 'tokens' or tile.b_2 == 1",
-                "config.variant_2 != 'tokens' or config.order_2 == 'inner'",
-                "config.variant_2 != 'tokens' or split.t_2 == 1",
-                "config.variant_2 != 'tokens' or config.stages_2 == 1",
-                "config.variant_2 != 'segments' or tile.b_2 <= next_power_of_2(B + 1)",
-                "config.variant_2 != 'segments' or tile.e_2 <= next_power_of_2(E)",
-                "config.variant_2 != 'segments' or tile.h_2 <= next_power_of_2(H)",
-                "config.variant_2 != 'segments' or tile.t_2 <= next_power_of_2(N)",
-                (
-                    "config.variant_2 != 'segments' or"
-                    " min(64, next_power_of_2(B + 1) * next_power_of_2(E) * next_power_of_2(H) * next_power_of_2(N))"
-                    " <= launch.elements_segments_2"
-                ),
-                (
-                    "config.variant_2 != 'segments' or config.warps_2 == 1"
-                    " or 2 * config.warps_2 * gpu.warp_size <= launch.elements_segments_2"
-                ),
-                "config.variant_2 != 'segments' or launch.elements_segments_2 <= 128 * config.warps_2 * gpu.warp_size",
-                "config.variant_2 != 'segments' or tile.t_h_e_2 == 1",
-                "config.variant_2 != 'segments' or split.t_2 == 1",
-                "config.variant_2 != 'looped' or tile.e_2 <= next_power_of_2(E)",
-                "config.variant_2 != 'looped' or tile.h_2 <= next_power_of_2(H)",
-                "config.variant_2 != 'looped' or tile.t_2 <= next_power_of_2(N)",
-                (
-                    "config.variant_2 != 'looped' or min(64, next_power_of_2(E) * next_power_of_2(H) *"
-                    " next_power_of_2(N)) <= launch.elements_looped_2"
-                ),
-                "config.variant_2 != 'looped' or split.t_2 <= next_power_of_2(cdiv(N, tile.t_2))",
-                (
-                    "config.variant_2 != 'looped' or config.warps_2 == 1"
-                    " or 2 * config.warps_2 * gpu.warp_size <= launch.elements_looped_2"
-                ),
-                "config.variant_2 != 'looped' or launch.elements_looped_2 <= 128 * config.warps_2 * gpu.warp_size",
-                "config.variant_2 != 'looped' or tile.t_h_e_2 == 1",
-                "config.variant_2 != 'looped' or tile.b_2 == 1",
-                "config.variant_2 != 'looped' or config.order_2 == 'inner'",
-                "tile.d <= next_power_of_2(D)",
-                "tile.h <= next_power_of_2(H)",
-                "config.warps == 1 or config.warps * gpu.warp_size <= launch.elements",
-                "launch.elements <= 128 * config.warps * gpu.warp_size",
-                "config.variant_1 != 'scan' or tile.e_1 <= next_power_of_2(E)",
-                "config.variant_1 != 'scan' or tile.d_1 <= next_power_of_2(D)",
-                "config.variant_1 != 'scan' or split.t_1 <= next_power_of_2(split.t_1)",
-                (
-                    "config.variant_1 != 'scan' or config.warps_1 == 1"
-                    " or config.warps_1 * gpu.warp_size <= launch.elements_scan_1"
-                ),
-                "config.variant_1 != 'scan' or launch.elements_scan_1 <= 128 * config.warps_1 * gpu.warp_size",
-                (
-                    "config.variant_1 != 'scan' or split.t_1 <="
-                    " next_power_of_2(cdiv(max(cdiv(N, max(B + 1 - 1, 1)), 0), tile.t_1))"
-                ),
-                "config.variant_1 != 'scan' or lanes.e_1 == 1",
-                "config.variant_1 != 'loop' or tile.e_1 <= next_power_of_2(E)",
-                "config.variant_1 != 'loop' or tile.d_1 <= next_power_of_2(D)",
-                (
-                    "config.variant_1 != 'loop' or config.warps_1 == 1"
-                    " or config.warps_1 * gpu.warp_size <= launch.elements_loop_1"
-                ),
-                "config.variant_1 != 'loop' or launch.elements_loop_1 <= 128 * config.warps_1 * gpu.warp_size",
-                "config.variant_1 != 'loop' or tile.t_1 == 1",
-                "config.variant_1 != 'loop' or split.t_1 == 1",
-                "config.variant_1 != 'loop' or lanes.e_1 == 1",
-                "config.variant_1 != 'loop_hopper' or tile.d_1 <= next_power_of_2(D)",
-                (
-                    "config.variant_1 != 'loop_hopper'"
-                    " or tile.t_1 <= next_power_of_2(max(cdiv(N, max(B + 1 - 1, 1)), 0, 1))"
-                ),
-                "config.variant_1 != 'loop_hopper' or lanes.e_1 <= next_power_of_2(E)",
-                (
-                    "config.variant_1 != 'loop_hopper' or config.warps_1 == 1"
-                    " or tile.d_1 * lanes.e_1 >= config.warps_1 * gpu.warp_size"
-                ),
-                (
-                    "config.variant_1 != 'loop_hopper'"
-                    " or tile.d_1 * next_power_of_2(E) <= 128 * config.warps_1 * gpu.warp_size"
-                ),
-                "config.variant_1 != 'loop_hopper' or tile.e_1 == 1",
-                "config.variant_1 != 'loop_hopper' or split.t_1 == 1",
-                "config.variant_1 != 'loop_hopper' or config.stages_1 == 1",
-            ),
-            scratch=(
-                runtime.Tensor(
-                    "s_checkpoints",
-                    "f32",
-                    (
-                        (
-                            "(N >> (6 if N >> 11 >= B + 1 - 1 and D >= 64 and E >= 64 else 5"
-                            " if N >> 9 >= B + 1 - 1 and D >= 32 and E >= 32 else 4 if N >> 7 >= B + 1 - 1 else 3"
-                            " if N >> 5 >= B + 1 - 1 else 2)) + (B + 1 - 1)"
-                        ),
-                        "H",
-                        "D",
-                        "E",
-                    ),
-                    role="scratch",
-                ),
-                runtime.Tensor("readout", "f32", ("N", "H", "E"), role="scratch", cleared="True"),
-                runtime.Tensor(
-                    "s_chunk",
-                    "f32",
-                    (
-                        (
-                            "1 << (6 if N >> 11 >= B + 1 - 1 and D >= 64 and E >= 64 else 5 if N >> 9 >= B + 1 - 1"
-                            " and D >= 32 and E >= 32 else 4 if N >> 7 >= B + 1 - 1 else 3 if N >> 5 >= B + 1 - 1"
-                            " else 2)"
-                        ),
-                        "B",
-                        "H",
-                        "D",
-                        "E",
-                    ),
-                    role="scratch",
-                ),
-                runtime.Tensor(
-                    "s_parts_scan_1",
-                    "f32",
-                    ("B", "H", "D", "E", "split.t_1"),
-                    role="scratch",
-                    exists="config.variant_1 == 'scan' and split.t_1 > 1",
-                ),
-                runtime.Tensor(
-                    "s_decays_scan_1",
-                    "f32",
-                    ("B", "H", "D", "E", "split.t_1"),
-                    role="scratch",
-                    exists="config.variant_1 == 'scan' and split.t_1 > 1",
-                ),
-                runtime.Tensor(
-                    "s_exponents_scan_1",
-                    "f32",
-                    ("B", "H", "D", "E", "split.t_1"),
-                    role="scratch",
-                    exists="config.variant_1 == 'scan' and split.t_1 > 1",
-                ),
-            ),
-            launches=(
-                runtime.Launch(
-                    "gated_linear_attention_backward_s_scan_totals",
-                    programs=(
-                        "tiles(B, 1) * tiles(H, 1) * tiles(D, tile.d_1) * tiles(E, tile.e_1) * tiles(split.t_1, 1)"
-                        " if config.variant_1 == 'scan' and split.t_1 > 1 else 0"
-                    ),
-                    warps="config.warps_1",
-                    pdl="config.overlap_1 != 'none' and config.overlap_1 != 'within'",
-                    tensors=("k", "v", "g", "cu", "s_parts_scan_1", "s_decays_scan_1", "s_exponents_scan_1"),
-                    scalars=(),
-                    values=(
-                        "tiles(split.t_1, 1)", "tiles(E, tile.e_1)", "tiles(D, tile.d_1)", "tiles(H, 1)", "D", "E", "N",
-                        "split.t_1", "dtype(call.int)", "tile.d_1", "tile.e_1", "divides(tile.e_1, E)",
-                        "config.overlap_1", "tile.t_1", "config.stages_1",
-                    ),
-                ),
-                runtime.Launch(
-                    "gated_linear_attention_backward_s_scan",
-                    programs=(
-                        "tiles(B, 1) * tiles(H, 1) * tiles(D, tile.d_1) * tiles(E, tile.e_1) * tiles(split.t_1, 1)"
-                        " if config.variant_1 == 'scan' else 0"
-                    ),
-                    warps="config.warps_1",
-                    pdl="config.overlap_1 != 'none' and config.overlap_1 != 'within'",
-                    tensors=(
-                        "k", "v", "g", "cu", "first", "s_decays_scan_1", "s_parts_scan_1", "s_exponents_scan_1",
-                        "s_checkpoints",
-                    ),
-                    scalars=(),
-                    values=(
-                        "tiles(split.t_1, 1)", "tiles(E, tile.e_1)", "tiles(D, tile.d_1)", "tiles(H, 1)", "D", "E", "N",
-                        "split.t_1", "B", "dtype(call.int)", "tile.d_1", "tile.e_1", "divides(tile.e_1, E)",
-                        "config.overlap_1", "given.first", "split.t_1 > 1", "split.t_1", "split.t_1 > 1",
-                        "split.t_1 > 1", "tile.t_1", "config.stages_1",
-                    ),
-                ),
-                runtime.Launch(
-                    "gated_linear_attention_backward_s_loop",
-                    programs=(
-                        "tiles(B, 1) * tiles(H, 1) * tiles(D, tile.d_1) * tiles(E, tile.e_1)"
-                        " if config.variant_1 == 'loop' else 0"
-                    ),
-                    warps="config.warps_1",
-                    pdl="config.overlap_1 != 'none' and config.overlap_1 != 'within'",
-                    tensors=("k", "v", "g", "cu", "first", "s_checkpoints"),
-                    scalars=(),
-                    values=(
-                        "tiles(E, tile.e_1)", "tiles(D, tile.d_1)", "tiles(H, 1)", "D", "E", "N", "B",
-                        "dtype(call.int)", "tile.d_1", "tile.e_1", "divides(tile.e_1, E)", "config.overlap_1",
-                        "given.first", "config.stages_1",
-                    ),
-                ),
-                runtime.Launch(
-                    "gated_linear_attention_backward_s_loop_hopper",
-                    programs=(
-                        "tiles(B, 1) * tiles(H, 1) * tiles(D, tile.d_1) if config.variant_1 == 'loop_hopper' else 0"
-                    ),
-                    warps="config.warps_1",
-                    pdl="config.overlap_1 != 'none' and config.overlap_1 != 'within'",
-                    tensors=("k", "v", "g", "cu", "first", "s_checkpoints"),
-                    scalars=(),
-                    values=(
-                        "tiles(D, tile.d_1)",
-                        "tiles(H, 1)",
-                        "D",
-                        "E",
-                        "N",
-                        "B",
-                        "tile.d_1",
-                        "next_power_of_2(E)",
-                        "lanes.e_1",
-                        "config.warps_1",
-                        "dtype(call.int)",
-                        (
-                            "divides(cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
-                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
-                            " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
-                            " if next_power_of_2(E) >= 128 else next_power_of_2(E)), E)"
-                        ),
-                        (
-                            "cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
-                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
-                            " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
-                            " if next_power_of_2(E) >= 128 else next_power_of_2(E)) -"
-                            " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
-                            " if next_power_of_2(E) >= 128 else next_power_of_2(E))"
-                        ),
-                        (
-                            "cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
-                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
-                            " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
-                            " if next_power_of_2(E) >= 128 else next_power_of_2(E))"
-                        ),
-                        "config.overlap_1",
-                        "given.first",
-                        "tile.t_1",
-                        (
-                            "fit(tile.t_1, max(256 * config.warps_1 * gpu.warp_size //"
-                            " (tile.d_1 * next_power_of_2(E)), 1))"
-                        ),
-                    ),
-                ),
-                runtime.Launch(
-                    "gated_linear_attention_backward_checkpointed_loop",
-                    programs="(tiles(B, 1) + 1) * tiles(H, tile.h) * tiles(D, tile.d)",
-                    checkers="tiles(B + 1, 2 * config.warps * gpu.warp_size)",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=(
-                        "do", "dlast", "q", "k", "v", "g", "cu", "dq", "dk", "dg", "dfirst", "s_checkpoints", "s_chunk",
-                        "readout",
-                    ),
-                    scalars=("scale",),
-                    values=(
-                        "tiles(D, tile.d)",
-                        "tiles(H, tile.h)",
-                        "D",
-                        "E",
-                        "tiles(B + 1, 2 * config.warps * gpu.warp_size)",
-                        "B + 1",
-                        "N",
-                        "H",
-                        "B",
-                        "dtype(call.int)",
-                        "config.overlap",
-                        "2 * config.warps * gpu.warp_size",
-                        "tile.h",
-                        "tile.d",
-                        "next_power_of_2(E)",
-                        (
-                            "divides(cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
-                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
-                            " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
-                            " if next_power_of_2(E) >= 128 else next_power_of_2(E)), E)"
-                        ),
-                        (
-                            "cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
-                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
-                            " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
-                            " if next_power_of_2(E) >= 128 else next_power_of_2(E)) -"
-                            " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
-                            " if next_power_of_2(E) >= 128 else next_power_of_2(E))"
-                        ),
-                        (
-                            "cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
-                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
-                            " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
-                            " if next_power_of_2(E) >= 128 else next_power_of_2(E))"
-                        ),
-                        "want_dq",
-                        "dtype(T)",
-                        "want_dk",
-                        "want_dg",
-                        "given.dlast",
-                        "given.first and want_dfirst",
-                    ),
-                    options=(
-                        ("debug", "True"),
-                        ("sanitize_overflow", "False"),
-                    ),
-                ),
-                runtime.Launch(
-                    "gated_linear_attention_backward_dv_tokens_flat",
-                    programs=(
-                        "tiles(N * H * E + ((16 // min(4, bytes_of(T))"
-                        " if gcd(16, N * H * E) < 16 // min(4, bytes_of(T)) and tile.t_h_e_2 >= 512"
-                        " and N * H * E > 0 and stride1.readout == 1 and aligned.readout > 0"
-                        " and (not want_dv or stride1.dv == 1 and aligned.dv > 0) else 1) - 1), tile.t_h_e_2)"
-                        " if config.variant_2 == 'tokens_flat' and want_dv else 0"
-                    ),
-                    warps="config.warps_2",
-                    pdl="config.overlap_2 != 'none' and config.overlap_2 != 'within'",
-                    tensors=("cu", "dv", "readout"),
-                    scalars=(),
-                    values=(
-                        "B",
-                        "N",
-                        "dtype(call.int)",
-                        "tile.t_h_e_2",
-                        "config.overlap_2",
-                        "gpu.sms * (64 // config.warps_2)",
-                        "want_dv",
-                        "H",
-                        "E",
-                        (
-                            "1 if (16 // min(4, bytes_of(T)) if gcd(16, N * H * E) < 16 // min(4, bytes_of(T))"
-                            " and tile.t_h_e_2 >= 512 and N * H * E > 0 and stride1.readout == 1"
-                            " and aligned.readout > 0 and (not want_dv or stride1.dv == 1 and aligned.dv > 0) else 1)"
-                            " > 1 else 0 if stride1.readout == 1 and (not want_dv or stride1.dv == 1)"
-                            " and N * H * E > 0 and N * H * E % 2 == 1 else gcd(16, N * H * E)"
-                        ),
-                        "divides(tile.t_h_e_2, N * H * E)",
-                        (
-                            "16 // min(4, bytes_of(T)) if gcd(16, N * H * E) < 16 // min(4, bytes_of(T))"
-                            " and tile.t_h_e_2 >= 512 and N * H * E > 0 and stride1.readout == 1"
-                            " and aligned.readout > 0 and (not want_dv or stride1.dv == 1 and aligned.dv > 0) else 1"
-                        ),
-                        "want_dv",
-                        "dtype(T)",
-                        "'evict_first' if config.cache_2 == 'bypass' else ''",
-                    ),
-                ),
-                runtime.Launch(
-                    "gated_linear_attention_backward_dv_tokens",
-                    programs=(
-                        "tiles(N, tile.t_2) * tiles(H, tile.h_2) *"
-                        " tiles(E + ((16 // min(4, bytes_of(T))"
-                        " if gcd(16, E, stride3.readout, stride2.readout) < 16 // min(4, bytes_of(T))"
-                        " and tile.e_2 >= 512 and E > 0 and stride1.readout == 1 and aligned.readout > 0"
-                        " and stride3.readout >= 0 and stride2.readout >= 0"
-                        " and (not want_dv or stride1.dv == 1 and aligned.dv > 0"
-                        " and (stride3.dv if want_dv else 0) >= 0"
-                        " and (stride3.dv if want_dv else 0) % (16 // min(4, bytes_of(T))) == stride3.readout %"
-                        " (16 // min(4, bytes_of(T))) and (stride2.dv if want_dv else 0) >= 0"
-                        " and (stride2.dv if want_dv else 0) % (16 // min(4, bytes_of(T))) == stride2.readout %"
-                        " (16 // min(4, bytes_of(T)))) else 1) - 1), tile.e_2) if config.variant_2 == 'tokens'"
-                        " and want_dv else 0"
-                    ),
-                    warps="config.warps_2",
-                    pdl="config.overlap_2 != 'none' and config.overlap_2 != 'within'",
-                    tensors=("cu", "dv", "readout"),
-                    scalars=(),
-                    values=(
-                        (
-                            "tiles(E + ((16 // min(4, bytes_of(T))"
-                            " if gcd(16, E, stride3.readout, stride2.readout) < 16 // min(4, bytes_of(T))"
-                            " and tile.e_2 >= 512 and E > 0 and stride1.readout == 1 and aligned.readout > 0"
-                            " and stride3.readout >= 0 and stride2.readout >= 0"
-                            " and (not want_dv or stride1.dv == 1 and aligned.dv > 0"
-                            " and (stride3.dv if want_dv else 0) >= 0"
-                            " and (stride3.dv if want_dv else 0) % (16 // min(4, bytes_of(T))) == stride3.readout %"
-                            " (16 // min(4, bytes_of(T))) and (stride2.dv if want_dv else 0) >= 0"
-                            " and (stride2.dv if want_dv else 0) % (16 // min(4, bytes_of(T))) == stride2.readout %"
-                            " (16 // min(4, bytes_of(T)))) else 1) - 1), tile.e_2)"
-                        ),
-                        "tiles(H, tile.h_2)",
-                        "E",
-                        "N",
-                        "H",
-                        "B",
-                        "dtype(call.int)",
-                        "tile.t_2",
-                        "tile.h_2",
-                        "config.overlap_2",
-                        "gpu.sms * (64 // config.warps_2)",
-                        "want_dv",
-                        (
-                            "(16 // min(4, bytes_of(T)) if gcd(16, E, stride3.readout, stride2.readout) < 16 //"
-                            " min(4, bytes_of(T)) and tile.e_2 >= 512 and E > 0 and stride1.readout == 1"
-                            " and aligned.readout > 0 and stride3.readout >= 0 and stride2.readout >= 0"
-                            " and (not want_dv or stride1.dv == 1 and aligned.dv > 0"
-                            " and (stride3.dv if want_dv else 0) >= 0"
-                            " and (stride3.dv if want_dv else 0) % (16 // min(4, bytes_of(T))) == stride3.readout %"
-                            " (16 // min(4, bytes_of(T))) and (stride2.dv if want_dv else 0) >= 0"
-                            " and (stride2.dv if want_dv else 0) % (16 // min(4, bytes_of(T))) == stride2.readout %"
-                            " (16 // min(4, bytes_of(T)))) else 1)"
-                            " if (16 // min(4, bytes_of(T))"
-                            " if gcd(16, E, stride3.readout, stride2.readout) < 16 // min(4, bytes_of(T))"
-                            " and tile.e_2 >= 512 and E > 0 and stride1.readout == 1 and aligned.readout > 0"
-                            " and stride3.readout >= 0 and stride2.readout >= 0"
-                            " and (not want_dv or stride1.dv == 1 and aligned.dv > 0"
-                            " and (stride3.dv if want_dv else 0) >= 0"
-                            " and (stride3.dv if want_dv else 0) % (16 // min(4, bytes_of(T))) == stride3.readout %"
-                            " (16 // min(4, bytes_of(T))) and (stride2.dv if want_dv else 0) >= 0"
-                            " and (stride2.dv if want_dv else 0) % (16 // min(4, bytes_of(T))) == stride2.readout %"
-                            " (16 // min(4, bytes_of(T)))) else 1) > 1 else 1"
-                            " if (16 // min(4, bytes_of(T))"
-                            " if gcd(16, E, stride3.readout, stride2.readout) < 16 // min(4, bytes_of(T))"
-                            " and tile.e_2 >= 512 and E > 0 and stride1.readout == 1 and aligned.readout > 0"
-                            " and stride3.readout >= 0 and stride2.readout >= 0"
-                            " and (not want_dv or stride1.dv == 1 and aligned.dv > 0"
-                            " and (stride3.dv if want_dv else 0) >= 0"
-                            " and (stride3.dv if want_dv else 0) % (16 // min(4, bytes_of(T))) == stride3.readout %"
-                            " (16 // min(4, bytes_of(T))) and (stride2.dv if want_dv else 0) >= 0"
-                            " and (stride2.dv if want_dv else 0) % (16 // min(4, bytes_of(T))) == stride2.readout %"
-                            " (16 // min(4, bytes_of(T)))) else 1) > 1 else 0 if stride1.readout == 1"
-                            " and (not want_dv or stride1.dv == 1) and E > 0 and E % 2 == 1"
-                            " else gcd(16, E, stride3.readout, stride2.readout, stride3.dv if want_dv"
-                            " else 0, stride2.dv if want_dv else 0)"
-                            " if gcd(16, E, stride3.readout, stride2.readout, stride3.dv if want_dv"
-                            " else 0, stride2.dv if want_dv else 0) < 16 else 1"
-                        ),
-                        "tile.e_2",
-                        (
-                            "1 if (16 // min(4, bytes_of(T))"
-                            " if gcd(16, E, stride3.readout, stride2.readout) < 16 // min(4, bytes_of(T))"
-                            " and tile.e_2 >= 512 and E > 0 and stride1.readout == 1 and aligned.readout > 0"
-                            " and stride3.readout >= 0 and stride2.readout >= 0"
-                            " and (not want_dv or stride1.dv == 1 and aligned.dv > 0"
-                            " and (stride3.dv if want_dv else 0) >= 0"
-                            " and (stride3.dv if want_dv else 0) % (16 // min(4, bytes_of(T))) == stride3.readout %"
-                            " (16 // min(4, bytes_of(T))) and (stride2.dv if want_dv else 0) >= 0"
-                            " and (stride2.dv if want_dv else 0) % (16 // min(4, bytes_of(T))) == stride2.readout %"
-                            " (16 // min(4, bytes_of(T)))) else 1) > 1 else 0 if stride1.readout == 1"
-                            " and (not want_dv or stride1.dv == 1) and E > 0 and E % 2 == 1"
-                            " else gcd(16, E, stride3.readout, stride2.readout, stride3.dv if want_dv"
-                            " else 0, stride2.dv if want_dv else 0)"
-                            " if gcd(16, E, stride3.readout, stride2.readout, stride3.dv if want_dv"
-                            " else 0, stride2.dv if want_dv else 0) < 16 else 1"
-                        ),
-                        "divides(tile.e_2, E)",
-                        (
-                            "16 // min(4, bytes_of(T)) if gcd(16, E, stride3.readout, stride2.readout) < 16 //"
-                            " min(4, bytes_of(T)) and tile.e_2 >= 512 and E > 0 and stride1.readout == 1"
-                            " and aligned.readout > 0 and stride3.readout >= 0 and stride2.readout >= 0"
-                            " and (not want_dv or stride1.dv == 1 and aligned.dv > 0"
-                            " and (stride3.dv if want_dv else 0) >= 0"
-                            " and (stride3.dv if want_dv else 0) % (16 // min(4, bytes_of(T))) == stride3.readout %"
-                            " (16 // min(4, bytes_of(T))) and (stride2.dv if want_dv else 0) >= 0"
-                            " and (stride2.dv if want_dv else 0) % (16 // min(4, bytes_of(T))) == stride2.readout %"
-                            " (16 // min(4, bytes_of(T)))) else 1"
-                        ),
-                        "want_dv",
-                        "dtype(T)",
-                        "'evict_first' if config.cache_2 == 'bypass' else ''",
-                    ),
-                ),
-                runtime.Launch(
-                    "gated_linear_attention_backward_dv_segments_segments",
-                    programs=(
-                        "tiles(H, tile.h_2) * tiles(E, tile.e_2) * tiles(B + 1, tile.b_2)"
-                        " if config.variant_2 == 'segments' and want_dv else 0"
-                    ),
-                    warps="config.warps_2",
-                    pdl="config.overlap_2 != 'none' and config.overlap_2 != 'within'",
-                    tensors=("cu", "dv", "readout"),
-                    scalars=(),
-                    values=(
-                        "tiles(H, tile.h_2)",
-                        "tiles(B + 1, tile.b_2)",
-                        "tiles(E, tile.e_2)",
-                        "E",
-                        "H",
-                        "B",
-                        "N",
-                        "config.order_2 == 'outer'",
-                        "dtype(call.int)",
-                        "tile.h_2",
-                        "tile.e_2",
-                        (
-                            "gcd(16, B + 1, E, stride3.readout, stride2.readout, stride3.dv if want_dv"
-                            " else 0, stride2.dv if want_dv else 0)"
-                            " if gcd(16, B + 1, E, stride3.readout, stride2.readout, stride3.dv if want_dv"
-                            " else 0, stride2.dv if want_dv else 0) < 16 else 1"
-                        ),
-                        "divides(tile.e_2, E)",
-                        "tile.b_2",
-                        "divides(tile.b_2, B + 1)",
-                        "config.overlap_2",
-                        "tile.t_2",
-                        "config.stages_2",
-                        "want_dv",
-                        (
-                            "gcd(16, B + 1, E, stride3.dv if want_dv else 0, stride2.dv if want_dv else 0)"
-                            " if gcd(16, B + 1, E, stride3.dv if want_dv else 0, stride2.dv if want_dv else 0) < 16"
-                            " else 1"
-                        ),
-                        "dtype(T)",
-                        "'evict_first' if config.cache_2 == 'bypass' else ''",
-                    ),
-                ),
-                runtime.Launch(
-                    "gated_linear_attention_backward_dv_looped",
-                    programs=(
-                        "tiles(H, tile.h_2) * tiles(E, tile.e_2) * tiles(B + 1, 1) * tiles(split.t_2, 1)"
-                        " if config.variant_2 == 'looped' and want_dv else 0"
-                    ),
-                    warps="config.warps_2",
-                    pdl="config.overlap_2 != 'none' and config.overlap_2 != 'within'",
-                    tensors=("cu", "dv", "readout"),
-                    scalars=(),
-                    values=(
-                        "tiles(split.t_2, 1)",
-                        "tiles(B + 1, 1)",
-                        "tiles(E, tile.e_2)",
-                        "E",
-                        "H",
-                        "B",
-                        "N",
-                        "split.t_2",
-                        "dtype(call.int)",
-                        "tile.h_2",
-                        "tile.e_2",
-                        (
-                            "0 if stride1.readout == 1 and (not want_dv or stride1.dv == 1) and E > 0"
-                            " and E % 2 == 1 else gcd(16, E, stride3.readout, stride2.readout, stride3.dv"
-                            " if want_dv else 0, stride2.dv if want_dv else 0)"
-                            " if gcd(16, E, stride3.readout, stride2.readout, stride3.dv if want_dv"
-                            " else 0, stride2.dv if want_dv else 0) < 16 else 1"
-                        ),
-                        "divides(tile.e_2, E)",
-                        "config.overlap_2",
-                        "tile.t_2",
-                        "config.stages_2",
-                        "want_dv",
-                        (
-                            "0 if (not want_dv or stride1.dv == 1) and E > 0 and E % 2 == 1"
-                            " else gcd(16, E, stride3.dv if want_dv else 0, stride2.dv if want_dv else 0)"
-                            " if gcd(16, E, stride3.dv if want_dv else 0, stride2.dv if want_dv else 0) < 16 else 1"
-                        ),
-                        "dtype(T)",
-                        "'evict_first' if config.cache_2 == 'bypass' else ''",
-                    ),
-                ),
-            ),
-        ),
-        runtime.Variant(
-            name="checkpointed_loop_hopper",
-            digest="df4f13cd767b",
-            applies=(
-                "gpu.capability == 90 and 4 * (1 <<"
-                " (6 if N >> 11 >= B + 1 - 1 and D >= 64 and E >= 64 else 5 if N >> 9 >= B + 1 - 1 and D >= 32"
-                " and E >= 32 else 4 if N >> 7 >= B + 1 - 1 else 3 if N >> 5 >= B + 1 - 1 else 2)) *"
-                " (next_power_of_2(E) * 3 + 3 + next_power_of_2(E)) <= gpu.shared_bytes // 2"
-                " and next_power_of_2(E) <= 2048"
-            ),
-            preferred="True",
-            knobs=(
-                runtime.Knob(
-                    "variant_1",
-                    ("scan", "loop", "loop_hopper"),
-                    "'scan'",
-                    alternatives=(
-                        "'loop'",
-                        (
-                            "'loop_hopper' if gpu.capability == 90"
-                            " and 4 * (2 + next_power_of_2(E)) <= gpu.shared_bytes // 2"
-                            " and next_power_of_2(E) <= 2048 else 'scan'"
-                        ),
-                    ),
-                    group="_1",
-                ),
-                runtime.Knob(
-                    "tile.e_1",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192),
-                    "fit(E, 128) if config.variant_1 == 'scan' else fit(E, 4096) if config.variant_1 == 'loop' else 1",
-                    alternatives=(
-                        (
-                            "fit(E, 32) if config.variant_1 == 'scan' else fit(E, 1024)"
-                            " if config.variant_1 == 'loop' else 1"
-                        ),
-                        (
-                            "fit(E, 32) if config.variant_1 == 'scan' else fit(E, 256)"
-                            " if config.variant_1 == 'loop' else 1"
-                        ),
-                        "fit(E, 32) if config.variant_1 == 'scan' else fit(E, 64) if config.variant_1 == 'loop' else 1",
-                    ),
-                    group="_1",
-                ),
-                runtime.Knob("overlap_1", ("none", "late", "early"), "'late' if gpu.pdl else 'none'", group="_1"),
-                runtime.Knob(
-                    "tile.d_1",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192),
-                    (
-                        "fit(D, max(128 // tile.e_1, 1)) if config.variant_1 == 'scan'"
-                        " else fit(D, max(4096 // tile.e_1, 1)) if config.variant_1 == 'loop'"
-                        " else fit(D, (4 if next_power_of_2(E) > gpu.warp_size else 1) *"
-                        " max(gpu.warp_size * fit(64 if max(cdiv(N, max(B + 1 - 1, 1)), 0) <= 8"
-                        " else 32, max(B * H * D * next_power_of_2(E) // (gpu.sms * 4 * gpu.warp_size), 4)) //"
-                        " next_power_of_2(E), 1))"
-                    ),
-                    alternatives=(
-                        (
-                            "fit(D, max(32 // tile.e_1, 1)) if config.variant_1 == 'scan'"
-                            " else fit(D, max(1024 // tile.e_1, 1)) if config.variant_1 == 'loop'"
-                            " else fit(D, (4 if next_power_of_2(E) > gpu.warp_size else 1) *"
-                            " max(gpu.warp_size * fit(64 if max(cdiv(N, max(B + 1 - 1, 1)), 0) <= 8"
-                            " else 32, max(B * H * D * next_power_of_2(E) // (gpu.sms * 4 * gpu.warp_size), 4)) //"
-                            " next_power_of_2(E), 1))"
-                        ),
-                        (
-                            "fit(D, max(32 // tile.e_1, 1)) if config.variant_1 == 'scan'"
-                            " else fit(D, max(256 // tile.e_1, 1)) if config.variant_1 == 'loop'"
-                            " else fit(D, (4 if next_power_of_2(E) > gpu.warp_size else 1) *"
-                            " max(gpu.warp_size * fit(64 if max(cdiv(N, max(B + 1 - 1, 1)), 0) <= 8"
-                            " else 32, max(B * H * D * next_power_of_2(E) // (gpu.sms * 4 * gpu.warp_size), 4)) //"
-                            " next_power_of_2(E), 1))"
-                        ),
-                        (
-                            "fit(D, max(32 // tile.e_1, 1)) if config.variant_1 == 'scan'"
-                            " else fit(D, max(64 // tile.e_1, 1)) if config.variant_1 == 'loop'"
-                            " else fit(D, (4 if next_power_of_2(E) > gpu.warp_size else 1) *"
-                            " max(gpu.warp_size * fit(64 if max(cdiv(N, max(B + 1 - 1, 1)), 0) <= 8"
-                            " else 32, max(B * H * D * next_power_of_2(E) // (gpu.sms * 4 * gpu.warp_size), 4)) //"
-                            " next_power_of_2(E), 1))"
-                        ),
-                    ),
-                    group="_1",
-                ),
-                runtime.Knob(
-                    "tile.t_1",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192),
-                    (
-                        "fit(max(cdiv(N, max(B + 1 - 1, 1)), 0), max(4096 // (tile.e_1 * tile.d_1), 2))"
-                        " if config.variant_1 == 'scan' else 1 if config.variant_1 == 'loop'"
-                        " else fit(max(cdiv(N, max(B + 1 - 1, 1)), 0),"
-                        " min(max(16 * (4 if next_power_of_2(E) > gpu.warp_size else 1) * gpu.warp_size //"
-                        " max(fit(D, (4 if next_power_of_2(E) > gpu.warp_size else 1) *"
-                        " max(gpu.warp_size * fit(64 if max(cdiv(N, max(B + 1 - 1, 1)), 0) <= 8"
-                        " else 32, max(B * H * D * next_power_of_2(E) // (gpu.sms * 4 * gpu.warp_size), 4)) //"
-                        " next_power_of_2(E), 1)), next_power_of_2(E)), 1), 32))"
-                    ),
-                    group="_1",
-                ),
-                runtime.Knob(
-                    "split.t_1",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
-                    "1",
-                    alternatives=(
-                        (
-                            "fit(fit(cdiv(max(cdiv(N, max(B + 1 - 1, 1)), 0), tile.t_1),"
-                            " max(8 * gpu.sms // max(tiles(B, 1) * tiles(H, 1) * tiles(D, tile.d_1) *"
-                            " tiles(E, tile.e_1), 1), 1)), tile.t_1) if config.variant_1 == 'scan' else 1"
-                        ),
-                    ),
-                    group="_1",
-                ),
-                runtime.Knob(
-                    "warps_1",
-                    (1, 2, 4, 8, 16),
-                    (
-                        "fit(16, max(launch.elements_scan_1 // 512, 0 // gpu.warp_size"
-                        " if 0 <= launch.elements_scan_1 else 1, 1)) if config.variant_1 == 'scan'"
-                        " else fit(16, max(launch.elements_loop_1 // 512, 2 // gpu.warp_size"
-                        " if 16 <= launch.elements_loop_1 else 1, 1)) if config.variant_1 == 'loop'"
-                        " else fit(min(tile.d_1, 4 if next_power_of_2(E) > gpu.warp_size else 1),"
-                        " max(tile.d_1 * next_power_of_2(E) //"
-                        " (gpu.warp_size * fit(64 if max(cdiv(N, max(B + 1 - 1, 1)), 0) <= 8"
-                        " else 32, max(B * H * D * next_power_of_2(E) // (gpu.sms * 4 * gpu.warp_size), 4))), 1))"
-                    ),
-                    group="_1",
-                ),
-                runtime.Knob(
-                    "stages_1",
-                    (1, 2, 3, 4),
-                    (
-                        "(2 if max(cdiv(N, max(B + 1 - 1, 1)), 0) > 2 * tile.t_1 else 1)"
-                        " if config.variant_1 == 'scan' else (4 if max(cdiv(N, max(B + 1 - 1, 1)), 0) > 8 else 1)"
-                        " if config.variant_1 == 'loop' else 1"
-                    ),
-                    group="_1",
-                ),
-                runtime.Knob(
-                    "lanes.e_1",
-                    (1, 2, 4, 8, 16, 32),
-                    (
-                        "1 if config.variant_1 == 'scan' else 1 if config.variant_1 == 'loop'"
-                        " else fit(min(next_power_of_2(E), gpu.warp_size),"
-                        " max(min(next_power_of_2(E) // 4, 8), config.warps_1 * gpu.warp_size // tile.d_1, 1)"
-                        " if max(cdiv(N, max(B + 1 - 1, 1)), 0) <= 8"
-                        " else max(config.warps_1 * gpu.warp_size // tile.d_1, 1))"
-                    ),
-                    group="_1",
-                ),
-                runtime.Knob(
-                    "tile.d",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192),
-                    (
-                        "fit(D, max(gpu.warp_size * fit(8,"
-                        " max(B * H * D * next_power_of_2(E) // (gpu.sms * 4 * gpu.warp_size), 4)) //"
-                        " next_power_of_2(E), 1))"
-                    ),
-                ),
-                runtime.Knob(
-                    "warps",
-                    (1, 2, 4, 8),
-                    (
-                        "fit(min(tile.d, 1), max(tile.d * next_power_of_2(E) //"
-                        " (gpu.warp_size * fit(8, max(B * H * D * next_power_of_2(E) // (gpu.sms * 4 * gpu.warp_size),"
-                        " 4))), 1))"
-                    ),
-                ),
-                runtime.Knob(
-                    "lanes.e",
-                    (1, 2, 4, 8, 16, 32),
-                    (
-                        "fit(min(next_power_of_2(E), gpu.warp_size),"
-                        " max(min(next_power_of_2(E) // 4, 8), config.warps * gpu.warp_size // tile.d, 1))"
-                    ),
-                ),
-                runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.pdl else 'none'"),
-                runtime.Knob(
-                    "variant_2",
-                    ("tokens_flat", "tokens", "segments", "looped"),
-                    (
-                        "'tokens_flat' if (not want_dv or (stride3.dv == stride1.dv * H * E or N == 1)"
-                        " and (stride2.dv == stride1.dv * E or H == 1))"
-                        " and not divides(fit(gpu.tile, max(16, 2 * E - 1)), E) else 'tokens'"
-                        " if not ((not want_dv or (stride3.dv == stride1.dv * H * E or N == 1)"
-                        " and (stride2.dv == stride1.dv * E or H == 1))"
-                        " and not divides(fit(gpu.tile, max(16, 2 * E - 1)), E)) else 'segments'"
-                        " if cdiv(N, max(B + 1 - 1, 1)) * H * E <= 512 else 'tokens_flat' if not want_dv"
-                        " or (stride3.dv == stride1.dv * H * E or N == 1)"
-                        " and (stride2.dv == stride1.dv * E or H == 1) else 'tokens'"
-                    ),
-                    alternatives=(
-                        (
-                            "'tokens_flat' if (not want_dv or (stride3.dv == stride1.dv * H * E or N == 1)"
-                            " and (stride2.dv == stride1.dv * E or H == 1))"
-                            " and not divides(fit(gpu.tile, max(16, 2 * E - 1)), E) else 'tokens_flat'"
-                            " if (not want_dv or (stride3.dv == stride1.dv * H * E or N == 1)"
-                            " and (stride2.dv == stride1.dv * E or H == 1))"
-                            " and not divides(fit(gpu.tile, max(16, 2 * E - 1)), E) else 'tokens'"
-                            " if not ((not want_dv or (stride3.dv == stride1.dv * H * E or N == 1)"
-                            " and (stride2.dv == stride1.dv * E or H == 1))"
-                            " and not divides(fit(gpu.tile, max(16, 2 * E - 1)), E)) else 'segments'"
-                            " if cdiv(N, max(B + 1 - 1, 1)) * H * E <= 512 else 'tokens_flat' if not want_dv"
-                            " or (stride3.dv == stride1.dv * H * E or N == 1)"
-                            " and (stride2.dv == stride1.dv * E or H == 1) else 'tokens'"
-                        ),
-                        (
-                            "'tokens' if not ((not want_dv or (stride3.dv == stride1.dv * H * E or N == 1)"
-                            " and (stride2.dv == stride1.dv * E or H == 1))"
-                            " and not divides(fit(gpu.tile, max(16, 2 * E - 1)), E)) else 'tokens_flat'"
-                            " if (not want_dv or (stride3.dv == stride1.dv * H * E or N == 1)"
-                            " and (stride2.dv == stride1.dv * E or H == 1))"
-                            " and not divides(fit(gpu.tile, max(16, 2 * E - 1)), E) else 'tokens'"
-                            " if not ((not want_dv or (stride3.dv == stride1.dv * H * E or N == 1)"
-                            " and (stride2.dv == stride1.dv * E or H == 1))"
-                            " and not divides(fit(gpu.tile, max(16, 2 * E - 1)), E)) else 'segments'"
-                            " if cdiv(N, max(B + 1 - 1, 1)) * H * E <= 512 else 'tokens_flat' if not want_dv"
-                            " or (stride3.dv == stride1.dv * H * E or N == 1)"
-                            " and (stride2.dv == stride1.dv * E or H == 1) else 'tokens'"
-                        ),
-                        (
-                            "'segments' if cdiv(N, max(B + 1 - 1, 1)) * H * E <= 512 else 'tokens_flat'"
-                            " if (not want_dv or (stride3.dv == stride1.dv * H * E or N == 1)"
-                            " and (stride2.dv == stride1.dv * E or H == 1))"
-                            " and not divides(fit(gpu.tile, max(16, 2 * E - 1)), E) else 'tokens'"
-                            " if not ((not want_dv or (stride3.dv == stride1.dv * H * E or N == 1)"
-                            " and (stride2.dv == stride1.dv * E or H == 1))"
-                            " and not divides(fit(gpu.tile, max(16, 2 * E - 1)), E)) else 'segments'"
-                            " if cdiv(N, max(B + 1 - 1, 1)) * H * E <= 512 else 'tokens_flat' if not want_dv"
-                            " or (stride3.dv == stride1.dv * H * E or N == 1)"
-                            " and (stride2.dv == stride1.dv * E or H == 1) else 'tokens'"
-                        ),
-                    ),
-                    group="_2",
-                ),
-                runtime.Knob(
-                    "tile.t_h_e_2",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    (
-                        "fit(N * H * E, min(gpu.tile, max(512, N * H * E // (2 * gpu.sms))))"
-                        " if config.variant_2 == 'tokens_flat' else 1"
-                    ),
-                    group="_2",
-                ),
-                runtime.Knob(
-                    "cache_2",
-                    ("default", "stream", "bypass"),
-                    (
-                        "('stream' if 0.0 + float(N * H * E * bytes_of(T)) <= rate.l2_bytes else 'default')"
-                        " if config.variant_2 == 'tokens_flat'"
-                        " else ('stream' if 0.0 + float(min(H * E * N, N * H * E) * bytes_of(T)) <= rate.l2_bytes"
-                        " else 'default') if config.variant_2 == 'tokens' else 'default'"
-                    ),
-                    group="_2",
-                ),
-                runtime.Knob(
-                    "tile.b_2",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    (
-                        "1 if config.variant_2 == 'tokens_flat' else 1 if config.variant_2 == 'tokens'"
-                        " else fit(B + 1, min(gpu.tile // 2, 64)) if config.variant_2 == 'segments' else 1"
-                    ),
-                    alternatives=(
-                        (
-                            "1 if config.variant_2 == 'tokens_flat' else 1 if config.variant_2 == 'tokens'"
-                            " else fit(B + 1, min(gpu.tile // 2, 64 if 8 * (B + 1) >= 448 * cdiv(B + 1, 64) else 32"
-                            " if 8 * (B + 1) >= 224 * cdiv(B + 1, 32) else 16)"
-                            " if 5 * (B + 1) < 4 * fit(B + 1, min(gpu.tile // 2, 64)) *"
-                            " cdiv(B + 1, fit(B + 1, min(gpu.tile // 2, 64))) else min(gpu.tile // 2, 64))"
-                            " if config.variant_2 == 'segments' else 1"
-                        ),
-                    ),
-                    group="_2",
-                ),
-                runtime.Knob("order_2", ("inner", "outer"), "'inner'", group="_2"),
-                runtime.Knob(
-                    "tile.e_2",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    (
-                        "1 if config.variant_2 == 'tokens_flat'"
-                        " else fit(E, min(gpu.tile, max(512, N * H * E // (2 * gpu.sms))))"
-                        " if config.variant_2 == 'tokens' else fit(E, gpu.tile // 2 // tile.b_2)"
-                        " if config.variant_2 == 'segments' else fit(E, 2 * gpu.tile)"
-                    ),
-                    alternatives=(
-                        (
-                            "1 if config.variant_2 == 'tokens_flat'"
-                            " else fit(E, min(gpu.tile, max(512, N * H * E // (2 * gpu.sms)), 64)"
-                            " if stride1.readout > 1 or 5 * E < 4 *"
-                            " fit(E, min(gpu.tile, max(512, N * H * E // (2 * gpu.sms)))) *"
-                            " cdiv(E, fit(E, min(gpu.tile, max(512, N * H * E // (2 * gpu.sms)))))"
-                            " else min(gpu.tile, max(512, N * H * E // (2 * gpu.sms))))"
-                            " if config.variant_2 == 'tokens'"
-                            " else fit(E, min(gpu.tile // 2 // tile.b_2, 64) if stride1.readout > 1"
-                            " or 5 * E < 4 * fit(E, gpu.tile // 2 // tile.b_2) *"
-                            " cdiv(E, fit(E, gpu.tile // 2 // tile.b_2)) else gpu.tile // 2 // tile.b_2)"
-                            " if config.variant_2 == 'segments'"
-                            " else fit(E, min(2 * gpu.tile, 64) if stride1.readout > 1"
-                            " or 5 * E < 4 * fit(E, 2 * gpu.tile) * cdiv(E, fit(E, 2 * gpu.tile)) else 2 * gpu.tile)"
-                        ),
-                        (
-                            "1 if config.variant_2 == 'tokens_flat'"
-                            " else fit(E, min(gpu.tile, max(512, N * H * E // (2 * gpu.sms)), 64"
-                            " if 8 * E >= 448 * cdiv(E, 64) else 32 if 8 * E >= 224 * cdiv(E, 32) else 16)"
-                            " if 5 * E < 4 * fit(E, min(gpu.tile, max(512, N * H * E // (2 * gpu.sms)))) *"
-                            " cdiv(E, fit(E, min(gpu.tile, max(512, N * H * E // (2 * gpu.sms)))))"
-                            " else min(gpu.tile, max(512, N * H * E // (2 * gpu.sms))))"
-                            " if config.variant_2 == 'tokens'"
-                            " else fit(E, min(gpu.tile // 2 // tile.b_2, 64 if 8 * E >= 448 * cdiv(E, 64) else 32"
-                            " if 8 * E >= 224 * cdiv(E, 32) else 16)"
-                            " if 5 * E < 4 * fit(E, gpu.tile // 2 // tile.b_2) *"
-                            " cdiv(E, fit(E, gpu.tile // 2 // tile.b_2)) else gpu.tile // 2 // tile.b_2)"
-                            " if config.variant_2 == 'segments'"
-                            " else fit(E, min(2 * gpu.tile, 64 if 8 * E >= 448 * cdiv(E, 64) else 32"
-                            " if 8 * E >= 224 * cdiv(E, 32) else 16)"
-                            " if 5 * E < 4 * fit(E, 2 * gpu.tile) * cdiv(E, fit(E, 2 * gpu.tile)) else 2 * gpu.tile)"
-                        ),
-                    ),
-                    group="_2",
-                ),
-                runtime.Knob(
-                    "tile.h_2",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    (
-                        "1 if config.variant_2 == 'tokens_flat'"
-                        " else fit(H, min(gpu.tile, max(512, N * H * E // (2 * gpu.sms))) // tile.e_2)"
-                        " if config.variant_2 == 'tokens'"
-                        " else fit(H, min(gpu.tile // 2 // (tile.e_2 * tile.b_2), H * cdiv(E, tile.e_2) *"
-                        " cdiv(B + 1, tile.b_2) // (2 * gpu.sms))) if config.variant_2 == 'segments'"
-                        " else fit(H, 2 * gpu.tile // tile.e_2)"
-                    ),
-                    alternatives=(
-                        (
-                            "1 if config.variant_2 == 'tokens_flat'"
-                            " else fit(H, min(gpu.tile, max(512, N * H * E // (2 * gpu.sms))) // tile.e_2)"
-                            " if config.variant_2 == 'tokens'"
-                            " else fit(H, 4 * min(gpu.tile // 2 // (tile.e_2 * tile.b_2), H * cdiv(E, tile.e_2) *"
-                            " cdiv(B + 1, tile.b_2) // (2 * gpu.sms))) if config.variant_2 == 'segments'"
-                            " else fit(H, 2 * gpu.tile // tile.e_2)"
-                        ),
-                    ),
-                    group="_2",
-                ),
-                runtime.Knob(
-                    "tile.t_2",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    (
-                        "1 if config.variant_2 == 'tokens_flat'"
-                        " else fit(N, min(gpu.tile, max(512, N * H * E // (2 * gpu.sms))) // (tile.h_2 * tile.e_2))"
-                        " if config.variant_2 == 'tokens'"
-                        " else fit(cdiv(N, max(B + 1 - 1, 1)), gpu.tile // 2 // (tile.h_2 * tile.e_2 * tile.b_2))"
-                        " if config.variant_2 == 'segments'"
-                        " else fit(cdiv(N, max(B + 1 - 1, 1)), 2 * gpu.tile // (tile.h_2 * tile.e_2))"
-                    ),
-                    alternatives=(
-                        (
-                            "1 if config.variant_2 == 'tokens_flat'"
-                            " else fit(N, min(gpu.tile, max(512, N * H * E // (2 * gpu.sms))) //"
-                            " (tile.h_2 * tile.e_2)) if config.variant_2 == 'tokens'"
-                            " else fit(cdiv(N, max(B + 1 - 1, 1)), 4 *"
-                            " (gpu.tile // 2 // (tile.h_2 * tile.e_2 * tile.b_2)))"
-                            " if config.variant_2 == 'segments'"
-                            " else fit(cdiv(N, max(B + 1 - 1, 1)), 2 * gpu.tile // (tile.h_2 * tile.e_2))"
-                        ),
-                    ),
-                    group="_2",
-                ),
-                runtime.Knob(
-                    "split.t_2",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
-                    (
-                        "1 if config.variant_2 == 'tokens_flat' else 1 if config.variant_2 == 'tokens' else 1"
-                        " if config.variant_2 == 'segments'"
-                        " else fit(cdiv(N, tile.t_2), max(4 * gpu.sms //"
-                        " max(cdiv(H, tile.h_2) * cdiv(E, tile.e_2) * (B + 1), 1), 1))"
-                    ),
-                    alternatives=(
-                        (
-                            "1 if config.variant_2 == 'tokens_flat' else 1 if config.variant_2 == 'tokens' else 1"
-                            " if config.variant_2 == 'segments'"
-                            " else fit(cdiv(N, tile.t_2), 4 *"
-                            " max(4 * gpu.sms // max(cdiv(H, tile.h_2) * cdiv(E, tile.e_2) * (B + 1), 1), 1))"
-                        ),
-                    ),
-                    group="_2",
-                ),
-                runtime.Knob(
-                    "warps_2",
-                    (1, 2, 4, 8, 16, 32),
-                    (
-                        "fit(16, max(launch.elements_tokens_flat_2 // 512,"
-                        " min(launch.elements_tokens_flat_2 // 128, 4))) if config.variant_2 == 'tokens_flat'"
-                        " else fit(16, max(launch.elements_tokens_2 // 512, min(launch.elements_tokens_2 // 128, 4)))"
-                        " if config.variant_2 == 'tokens'"
-                        " else fit(16, max(launch.elements_segments_2 // 512,"
-                        " min(launch.elements_segments_2 // 128, 4))) if config.variant_2 == 'segments'"
-                        " else fit(32, launch.elements_looped_2 // 1024) if gpu.tile < launch.elements_looped_2"
-                        " else fit(16, max(launch.elements_looped_2 // 512, min(launch.elements_looped_2 // 128, 4)))"
-                    ),
-                    alternatives=(
-                        (
-                            "fit(16, max(launch.elements_tokens_flat_2 // 512,"
-                            " min(launch.elements_tokens_flat_2 // 128, 4))) if config.variant_2 == 'tokens_flat'"
-                            " else fit(16, max(launch.elements_tokens_2 // 512,"
-                            " min(launch.elements_tokens_2 // 128, 4))) if config.variant_2 == 'tokens'"
-                            " else fit(16, max(launch.elements_segments_2 // 512,"
-                            " min(launch.elements_segments_2 // 128, 4))) if config.variant_2 == 'segments'"
-                            " else fit(32, launch.elements_looped_2 // 1024)"
-                        ),
-                    ),
-                    group="_2",
-                ),
-                runtime.Knob(
-                    "stages_2",
-                    (1, 2, 3, 4),
-                    (
-                        "1 if config.variant_2 == 'tokens_flat' else 1 if config.variant_2 == 'tokens' else 1"
-                        " if config.variant_2 == 'segments' else 3 if launch.elements_looped_2 <= 8192 else 1"
-                    ),
-                    group="_2",
-                ),
-                runtime.Knob(
-                    "overlap_2",
-                    ("none", "late", "early", "prefetch"),
-                    (
-                        "(('late' if cdiv(N * H * E, tile.t_h_e_2) * tile.t_h_e_2 > 16384 * gpu.sms"
-                        " and cdiv(N * H * E, tile.t_h_e_2) * tile.t_h_e_2 <= 32768 * gpu.sms else 'prefetch')"
-                        " if gpu.pdl else 'none') if config.variant_2 == 'tokens_flat'"
-                        " else (('late' if cdiv(N, tile.t_2) * cdiv(H, tile.h_2) * cdiv(E, tile.e_2) * tile.t_2 *"
-                        " tile.h_2 * tile.e_2 > 16384 * gpu.sms"
-                        " and cdiv(N, tile.t_2) * cdiv(H, tile.h_2) * cdiv(E, tile.e_2) * tile.t_2 * tile.h_2 *"
-                        " tile.e_2 <= 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none')"
-                        " if config.variant_2 == 'tokens'"
-                        " else (('late' if (cdiv(H, tile.h_2) * cdiv(E, tile.e_2) * cdiv(B + 1, tile.b_2) * tile.t_2 *"
-                        " tile.h_2 * tile.e_2 * tile.b_2 > 16384 * gpu.sms"
-                        " or cdiv(cdiv(N, max(B + 1 - 1, 1)), tile.t_2) > 2)"
-                        " and cdiv(H, tile.h_2) * cdiv(E, tile.e_2) * cdiv(B + 1, tile.b_2) * tile.t_2 * tile.h_2 *"
-                        " tile.e_2 * tile.b_2 <= 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none')"
-                        " if config.variant_2 == 'segments'"
-                        " else ('late' if (cdiv(H, tile.h_2) * cdiv(E, tile.e_2) * (B + 1) * split.t_2 * tile.t_2 *"
-                        " tile.h_2 * tile.e_2 > 16384 * gpu.sms"
-                        " or cdiv(cdiv(cdiv(N, max(B + 1 - 1, 1)), tile.t_2), split.t_2) > 2)"
-                        " and cdiv(H, tile.h_2) * cdiv(E, tile.e_2) * (B + 1) * split.t_2 * tile.t_2 * tile.h_2 *"
-                        " tile.e_2 <= 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none'"
-                    ),
-                    group="_2",
-                ),
-            ),
-            estimate=(
-                "(0.0 + (fitted.nest_launch / rate.clock +"
-                " overlapped(fitted.scan_dram * float(estimate.part6_scan_1) / rate.memory, estimate.part9_scan_1 /"
-                " rate.l2, estimate.part13_scan_1, estimate.part14_scan_1) if split.t_1 > 1 else 0.0) +"
-                " (fitted.nest_launch / rate.clock +"
-                " overlapped(fitted.scan_dram * float(estimate.part6_scan_1 + estimate.part16_scan_1) / rate.memory,"
-                " (estimate.part9_scan_1 + (estimate.part17_scan_1"
-                " if abs(estimate.part17_scan_1) >= 4.611686018427388e+18 else float(estimate.part16_scan_1)) *"
-                " estimate.part8_scan_1) / rate.l2, estimate.part13_scan_1, estimate.part14_scan_1))"
-                " if config.variant_1 == 'scan' else 0.0 +"
-                " (fitted.nest_launch / rate.clock +"
-                " overlapped(fitted.scan_dram * float(estimate.part0_loop_1 + estimate.part2_loop_1 +"
-                " estimate.part0_loop_1 + 4 * estimate.part4_loop_1 + bytes_of(T) * estimate.part4_loop_1 +"
-                " estimate.part5_loop_1 + estimate.part7_loop_1) / rate.memory,"
-                " (0.0 + estimate.part8_loop_1 + float(estimate.part2_loop_1) * estimate.part9_loop_1 +"
-                " estimate.part8_loop_1 + float(4 * estimate.part4_loop_1 * tiles(E, tile.e_1)) *"
-                " max(32.0 / float(4 * tile.d_1), 1.0) +"
-                " float(bytes_of(T) * estimate.part4_loop_1 * tiles(E, tile.e_1)) *"
-                " max(32.0 / float(bytes_of(T) * tile.d_1), 1.0) + float(estimate.part5_loop_1 * tiles(D, tile.d_1)) *"
-                " max(32.0 / float(bytes_of(T) * tile.e_1), 1.0) +"
-                " (estimate.part10_loop_1 if abs(estimate.part10_loop_1) >= 4.611686018427388e+18"
-                " else float(estimate.part7_loop_1)) * estimate.part9_loop_1) / rate.l2,"
-                " float(estimate.part11_loop_1 * estimate.part3_loop_1) * (estimate.part13_loop_1 + 0.0 / rate.mma) /"
-                " rate.clock, max(float(estimate.part11_loop_1) /"
-                " max(min(min(rate.registers / (min(estimate.part12_loop_1, 255.0) *"
-                " float(config.warps_1 * gpu.warp_size)), rate.threads / float(config.warps_1 * gpu.warp_size)),"
-                " 32.0), 1.0), 1.0 + log(float(max(B, 1))) / 2.0) *"
-                " (float(estimate.part3_loop_1) * ((600.0 / float(config.stages_1) + 0.0) * fitted.scan_loop_latency +"
-                " 0.0 / rate.mma + estimate.part13_loop_1 * max(4.0 / float(config.warps_1), 1.0)) + 600.0) /"
-                " rate.clock)) if config.variant_1 == 'loop'"
-                " else 0.0 + (fitted.nest_launch / rate.clock +"
-                " overlapped(fitted.scan_dram * float(estimate.part0_loop_hopper_1 + estimate.part2_loop_hopper_1 +"
-                " estimate.part0_loop_hopper_1 + 4 * estimate.part4_loop_hopper_1 + bytes_of(T) *"
-                " estimate.part4_loop_hopper_1 + estimate.part5_loop_hopper_1 + estimate.part7_loop_hopper_1) /"
-                " rate.memory, (0.0 + estimate.part8_loop_hopper_1 + float(estimate.part2_loop_hopper_1) *"
-                " estimate.part9_loop_hopper_1 + estimate.part8_loop_hopper_1 +"
-                " (estimate.part11_loop_hopper_1 if abs(estimate.part11_loop_hopper_1) >= 4.611686018427388e+18"
-                " else float(4 * estimate.part4_loop_hopper_1)) * max(32.0 / float(4 * tile.d_1), 1.0) +"
-                " float(bytes_of(T) * estimate.part4_loop_hopper_1) * max(32.0 / float(bytes_of(T) * tile.d_1), 1.0) +"
-                " float(estimate.part5_loop_hopper_1 * tiles(D, tile.d_1)) *"
-                " max(32.0 / float(bytes_of(T) * next_power_of_2(E)), 1.0) +"
-                " (estimate.part12_loop_hopper_1 if abs(estimate.part12_loop_hopper_1) >= 4.611686018427388e+18"
-                " else float(estimate.part7_loop_hopper_1)) * estimate.part9_loop_hopper_1) / rate.l2,"
-                " float(estimate.part13_loop_hopper_1 * estimate.part3_loop_hopper_1) *"
-                " (estimate.part16_loop_hopper_1 + 0.0 / rate.mma) / rate.clock,"
-                " max(float(estimate.part13_loop_hopper_1) /"
-                " max(min(min(rate.registers / (min(estimate.part15_loop_hopper_1, 255.0) *"
-                " float(config.warps_1 * gpu.warp_size)), rate.threads / float(config.warps_1 * gpu.warp_size)),"
-                " float(min(gpu.shared_bytes // (4 * tile.t_1 * (tile.d_1 * 2 + next_power_of_2(E)) + 1024), 32))),"
-                " 1.0), 1.0 + log(float(max(B, 1))) / 2.0) *"
-                " (float(estimate.part3_loop_hopper_1) *"
-                " ((680.0 / float(tile.t_1) + 10.0 * (log2(float(lanes.e_1)) * 0.0)) * fitted.scan_hopper_loop_latency"
-                " + 0.0 / rate.mma + estimate.part16_loop_hopper_1 * max(4.0 / float(config.warps_1), 1.0)) + 600.0) /"
-                " rate.clock))) + (0.0 + (fitted.nest_launch / rate.clock +"
-                " overlapped(fitted.scan_dram * float(estimate.part0 + estimate.part2 + estimate.part0 + bytes_of(T) *"
-                " estimate.part4 + bytes_of(T) * estimate.part5 + 4 * estimate.part5 + bytes_of(T) * estimate.part5 +"
-                " bytes_of(T) * estimate.part4 + estimate.part8 + estimate.part9 + estimate.part10 + estimate.part11 +"
-                " 4 * estimate.part4 + estimate.part12) / rate.memory,"
-                " (0.0 + estimate.part13 + float(estimate.part2) * estimate.part14 + estimate.part13 + estimate.part15"
-                " + estimate.part17 + (estimate.part19 if abs(estimate.part19) >= 4.611686018427388e+18"
-                " else float(4 * estimate.part5)) * estimate.part20 + estimate.part17 + estimate.part15 +"
-                " (estimate.part21 if abs(estimate.part21) >= 4.611686018427388e+18 else float(estimate.part8)) *"
-                " estimate.part14 + float(estimate.part9) * estimate.part16 + float(estimate.part10) * estimate.part16"
-                " + ((estimate.part19 if want_dg else 0.0)"
-                " if abs(estimate.part19 if want_dg else 0.0) >= 4.611686018427388e+18 else float(estimate.part11)) *"
-                " estimate.part20 + float(4 * estimate.part4 * tiles(D, tile.d)) * estimate.part14 +"
-                " float(estimate.part12) * estimate.part14) / rate.l2, float(estimate.part22 * estimate.part3) *"
-                " (estimate.part25 + 0.0 / rate.mma) / rate.clock,"
-                " max(float(estimate.part22) / max(min(min(rate.registers /"
-                " (min(estimate.part24, 255.0) * float(config.warps * gpu.warp_size)), rate.threads /"
-                " float(config.warps * gpu.warp_size)),"
-                " float(min(gpu.shared_bytes // (4 * (1 << estimate.part6) *"
-                " (next_power_of_2(E) * 3 + tile.d * 3 + tile.d * next_power_of_2(E)) + 1024), 32))), 1.0), 1.0 +"
-                " log(float(max(B, 1))) / 2.0) * (float(estimate.part3) *"
-                " ((680.0 / float(1 << estimate.part6) + 10.0 * (log2(float(lanes.e)) * 3.0)) *"
-                " fitted.scan_hopper_loop_latency + 0.0 / rate.mma + estimate.part25 *"
-                " max(4.0 / float(config.warps), 1.0)) + 600.0) / rate.clock))) +"
-                " (0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps_2)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part0_tokens_flat_2 + estimate.part1_tokens_flat_2 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes *"
-                " (fitted.nest_l2_bypassed if config.cache_2 == 'bypass' else 1.0) /"
-                " max(estimate.part1_tokens_flat_2, 1.0), 0.0) +"
-                " (0.0 + (float(N * H * E * bytes_of(T)) if want_dv else 0.0))) / rate.memory,"
-                " estimate.part17_tokens_flat_2, estimate.part21_tokens_flat_2,"
-                " (estimate.part22_tokens_flat_2 * (estimate.part23_tokens_flat_2 * fitted.nest_memory_latency + 0.0 *"
-                " fitted.nest_shuffle_latency + estimate.part20_tokens_flat_2 *"
-                " max(float(config.warps_2) / 4.0, fitted.nest_instruction_latency) + estimate.part16_tokens_flat_2) +"
-                " max(estimate.part22_tokens_flat_2 * estimate.part23_tokens_flat_2 - 1.0, 0.0) *"
-                " fitted.nest_queueing) / rate.clock, estimate.part24_tokens_flat_2) + fitted.nest_not_overlapped *"
-                " (estimate.part17_tokens_flat_2 + estimate.part21_tokens_flat_2 + estimate.part24_tokens_flat_2)"
-                " if want_dv else 0.0) if config.variant_2 == 'tokens_flat'"
-                " else 0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps_2)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part0_tokens_2 + float(estimate.part1_tokens_2 * 4) *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes *"
-                " (fitted.nest_l2_bypassed if config.cache_2 == 'bypass' else 1.0) /"
-                " max(float(estimate.part1_tokens_2 * 4), 1.0), 0.0) +"
-                " (0.0 + (float(estimate.part1_tokens_2 * bytes_of(T)) if want_dv else 0.0))) / rate.memory,"
-                " estimate.part18_tokens_2, estimate.part25_tokens_2,"
-                " (estimate.part26_tokens_2 * (estimate.part27_tokens_2 * fitted.nest_memory_latency + 0.0 *"
-                " fitted.nest_shuffle_latency + estimate.part24_tokens_2 *"
-                " max(float(config.warps_2) / 4.0, fitted.nest_instruction_latency) + estimate.part17_tokens_2) +"
-                " max(estimate.part26_tokens_2 * estimate.part27_tokens_2 - 1.0, 0.0) * fitted.nest_queueing) /"
-                " rate.clock, estimate.part28_tokens_2) + fitted.nest_not_overlapped *"
-                " (estimate.part18_tokens_2 + estimate.part25_tokens_2 + estimate.part28_tokens_2) if want_dv"
-                " else 0.0) if config.variant_2 == 'tokens'"
-                " else 0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps_2)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + float(estimate.part0_segments_2 * 4) *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes *"
-                " (fitted.nest_l2_bypassed if config.cache_2 == 'bypass' else 1.0) /"
-                " max(float(estimate.part0_segments_2 * 4), 1.0), 0.0) +"
-                " (0.0 + (float(estimate.part0_segments_2 * bytes_of(T)) if want_dv else 0.0))) / rate.memory,"
-                " estimate.part16_segments_2, estimate.part23_segments_2,"
-                " (estimate.part24_segments_2 * (estimate.part25_segments_2 * fitted.nest_memory_latency + 0.0 *"
-                " fitted.nest_shuffle_latency + estimate.part22_segments_2 *"
-                " max(float(config.warps_2) / 4.0, fitted.nest_instruction_latency) + estimate.part15_segments_2) +"
-                " max(estimate.part24_segments_2 * estimate.part25_segments_2 - 1.0, 0.0) * fitted.nest_queueing) /"
-                " rate.clock, estimate.part26_segments_2) + fitted.nest_not_overlapped *"
-                " (estimate.part16_segments_2 + estimate.part23_segments_2 + estimate.part26_segments_2)"
-                " if want_dv else 0.0) if config.variant_2 == 'segments'"
-                " else 0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps_2)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + float(estimate.part0_looped_2 * 4) *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes *"
-                " (fitted.nest_l2_bypassed if config.cache_2 == 'bypass' else 1.0) /"
-                " max(float(estimate.part0_looped_2 * 4), 1.0), 0.0) +"
-                " (0.0 + (float(estimate.part0_looped_2 * bytes_of(T)) if want_dv else 0.0))) / rate.memory,"
-                " estimate.part16_looped_2, estimate.part23_looped_2,"
-                " (estimate.part24_looped_2 * (estimate.part25_looped_2 * fitted.nest_memory_latency + 0.0 *"
-                " fitted.nest_shuffle_latency + estimate.part22_looped_2 *"
-                " max(float(config.warps_2) / 4.0, fitted.nest_instruction_latency) + estimate.part15_looped_2) +"
-                " max(estimate.part24_looped_2 * estimate.part25_looped_2 - 1.0, 0.0) * fitted.nest_queueing) /"
-                " rate.clock, estimate.part26_looped_2) + fitted.nest_not_overlapped *"
-                " (estimate.part16_looped_2 + estimate.part23_looped_2 + estimate.part26_looped_2) if want_dv"
-                " else 0.0))"
-            ),
-            terms=(
-                ("aligned.s_checkpoints", "True"),
-                ("bytes.s_checkpoints", "4"),
-                (
-                    "stride4.s_checkpoints",
-                    (
-                        "H * D * E if (N >> (6 if N >> 11 >= B + 1 - 1 and D >= 64 and E >= 64 else 5"
-                        " if N >> 9 >= B + 1 - 1 and D >= 32 and E >= 32 else 4 if N >> 7 >= B + 1 - 1 else 3"
-                        " if N >> 5 >= B + 1 - 1 else 2)) + (B + 1 - 1) > 1 else 0"
-                    ),
-                ),
-                ("stride3.s_checkpoints", "D * E if H > 1 else 0"),
-                ("stride2.s_checkpoints", "E if D > 1 else 0"),
-                ("stride1.s_checkpoints", "1 if E > 1 else 0"),
-                (
-                    "span.s_checkpoints",
-                    (
-                        "((N >> (6 if N >> 11 >= B + 1 - 1 and D >= 64 and E >= 64 else 5 if N >> 9 >= B + 1 - 1"
-                        " and D >= 32 and E >= 32 else 4 if N >> 7 >= B + 1 - 1 else 3 if N >> 5 >= B + 1 - 1 else 2))"
-                        " + (B + 1 - 1)) * H * D * E"
-                    ),
-                ),
-                ("aligned.readout", "True"),
-                ("bytes.readout", "4"),
-                ("stride3.readout", "H * E if N > 1 else 0"),
-                ("stride2.readout", "E if H > 1 else 0"),
-                ("stride1.readout", "1 if E > 1 else 0"),
-                ("span.readout", "N * H * E"),
-                ("aligned.s_chunk", "True"),
-                ("bytes.s_chunk", "4"),
-                (
-                    "stride5.s_chunk",
-                    (
-                        "B * H * D * E if 1 << (6 if N >> 11 >= B + 1 - 1 and D >= 64 and E >= 64 else 5"
-                        " if N >> 9 >= B + 1 - 1 and D >= 32 and E >= 32 else 4 if N >> 7 >= B + 1 - 1 else 3"
-                        " if N >> 5 >= B + 1 - 1 else 2) > 1 else 0"
-                    ),
-                ),
-                ("stride4.s_chunk", "H * D * E if B > 1 else 0"),
-                ("stride3.s_chunk", "D * E if H > 1 else 0"),
-                ("stride2.s_chunk", "E if D > 1 else 0"),
-                ("stride1.s_chunk", "1 if E > 1 else 0"),
-                (
-                    "span.s_chunk",
-                    (
-                        "(1 << (6 if N >> 11 >= B + 1 - 1 and D >= 64 and E >= 64 else 5 if N >> 9 >= B + 1 - 1"
-                        " and D >= 32 and E >= 32 else 4 if N >> 7 >= B + 1 - 1 else 3 if N >> 5 >= B + 1 - 1 else 2))"
-                        " * B * H * D * E"
-                    ),
-                ),
-                ("launch.elements_scan_1", "tile.t_1 * tile.d_1 * tile.e_1"),
-                ("estimate.part0_scan_1", "4 * min(B, B + 1)"),
-                ("estimate.part1_scan_1", "B * H * D * E"),
-                ("estimate.part2_scan_1", "4 * estimate.part1_scan_1 if given.first else 0"),
-                ("estimate.part3_scan_1", "max(cdiv(N, max(B + 1 - 1, 1)), 0)"),
-                ("estimate.part4_scan_1", "min(B * H * D * estimate.part3_scan_1, N * H * D)"),
-                ("estimate.part5_scan_1", "bytes_of(T) * min(B * H * E * estimate.part3_scan_1, N * H * E)"),
-                (
-                    "estimate.part6_scan_1",
-                    (
-                        "estimate.part0_scan_1 + estimate.part2_scan_1 + estimate.part0_scan_1 + 4 *"
-                        " estimate.part4_scan_1 + bytes_of(T) * estimate.part4_scan_1 + estimate.part5_scan_1"
-                    ),
-                ),
-                (
-                    "estimate.part7_scan_1",
-                    "float(estimate.part0_scan_1 * tiles(H, 1) * tiles(D, tile.d_1) * tiles(E, tile.e_1)) * 8.0",
-                ),
-                ("estimate.part8_scan_1", "max(32.0 / float(4 * tile.e_1), 1.0)"),
-                (
-                    "estimate.part9_scan_1",
-                    (
-                        "0.0 + estimate.part7_scan_1 + float(estimate.part2_scan_1) * estimate.part8_scan_1 +"
-                        " estimate.part7_scan_1 + float(4 * estimate.part4_scan_1 * tiles(E, tile.e_1)) *"
-                        " max(32.0 / float(4 * tile.d_1), 1.0) +"
-                        " float(bytes_of(T) * estimate.part4_scan_1 * tiles(E, tile.e_1)) *"
-                        " max(32.0 / float(bytes_of(T) * tile.d_1), 1.0) +"
-                        " float(estimate.part5_scan_1 * tiles(D, tile.d_1)) *"
-                        " max(32.0 / float(bytes_of(T) * tile.e_1), 1.0)"
-                    ),
-                ),
-                (
-                    "estimate.part10_scan_1",
-                    (
-                        "cdiv(tiles(B, 1) * tiles(H, 1) * tiles(D, tile.d_1) * tiles(E, tile.e_1) *"
-                        " tiles(split.t_1, 1), gpu.sms)"
-                    ),
-                ),
-                (
-                    "estimate.part11_scan_1",
-                    "32.0 + float(4 * tile.t_1 * tile.d_1 * tile.e_1) / float(config.warps_1 * gpu.warp_size)",
-                ),
-                (
-                    "estimate.part12_scan_1",
-                    (
-                        "(float(5 * max(tile.t_1, config.warps_1 * gpu.warp_size) + 10 *"
-                        " max(tile.d_1 * tile.t_1, config.warps_1 * gpu.warp_size) + 2 *"
-                        " max(tile.d_1 * tile.e_1 * tile.t_1, config.warps_1 * gpu.warp_size) +"
-                        " max(tile.e_1 * tile.t_1, config.warps_1 * gpu.warp_size) + 56 * tile.t_1 * tile.d_1 *"
-                        " tile.e_1) * fitted.scan_tiles_issue + 4.0 * max(estimate.part11_scan_1 - 255.0, 0.0) *"
-                        " float(config.warps_1 * gpu.warp_size)) / rate.lanes"
-                    ),
-                ),
-                (
-                    "estimate.part13_scan_1",
-                    (
-                        "float(estimate.part10_scan_1 * cdiv(cdiv(estimate.part3_scan_1, tile.t_1), split.t_1)) *"
-                        " (estimate.part12_scan_1 + 0.0 / rate.mma) / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part14_scan_1",
-                    (
-                        "max(float(estimate.part10_scan_1) /"
-                        " max(min(min(rate.registers / (min(estimate.part11_scan_1, 255.0) *"
-                        " float(config.warps_1 * gpu.warp_size)), rate.threads /"
-                        " float(config.warps_1 * gpu.warp_size)), 32.0), 1.0), 1.0 + log(float(max(B, 1))) / 2.0) *"
-                        " (float(cdiv(cdiv(estimate.part3_scan_1, tile.t_1), split.t_1)) *"
-                        " ((600.0 / float(config.stages_1) + 200.0 + 0.0) * fitted.scan_tiles_latency + 0.0 / rate.mma"
-                        " + estimate.part12_scan_1 * max(4.0 / float(config.warps_1), 1.0)) + 600.0) / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part15_scan_1",
-                    (
-                        "((N >> (6 if N >> 11 >= B + 1 - 1 and D >= 64 and E >= 64 else 5 if N >> 9 >= B + 1 - 1"
-                        " and D >= 32 and E >= 32 else 4 if N >> 7 >= B + 1 - 1 else 3 if N >> 5 >= B + 1 - 1 else 2))"
-                        " + (B + 1 - 1)) * H"
-                    ),
-                ),
-                (
-                    "estimate.part16_scan_1",
-                    "4 * min(estimate.part1_scan_1 * estimate.part3_scan_1, estimate.part15_scan_1 * D * E)",
-                ),
-                (
-                    "estimate.part17_scan_1",
-                    (
-                        "4.0 * min(float(B * H) * float(D) * float(E) * float(estimate.part3_scan_1),"
-                        " float(estimate.part15_scan_1) * float(D) * float(E))"
-                    ),
-                ),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.scan_dram", "1.53"),
-                ("fitted.scan_tiles_issue", "0.972"),
-                ("fitted.scan_tiles_latency", "1.34"),
-                ("launch.elements_loop_1", "tile.d_1 * tile.e_1"),
-                ("estimate.part0_loop_1", "4 * min(B, B + 1)"),
-                ("estimate.part1_loop_1", "B * H * D * E"),
-                ("estimate.part2_loop_1", "4 * estimate.part1_loop_1 if given.first else 0"),
-                ("estimate.part3_loop_1", "max(cdiv(N, max(B + 1 - 1, 1)), 0)"),
-                ("estimate.part4_loop_1", "min(B * H * D * estimate.part3_loop_1, N * H * D)"),
-                ("estimate.part5_loop_1", "bytes_of(T) * min(B * H * E * estimate.part3_loop_1, N * H * E)"),
-                (
-                    "estimate.part6_loop_1",
-                    (
-                        "((N >> (6 if N >> 11 >= B + 1 - 1 and D >= 64 and E >= 64 else 5 if N >> 9 >= B + 1 - 1"
-                        " and D >= 32 and E >= 32 else 4 if N >> 7 >= B + 1 - 1 else 3 if N >> 5 >= B + 1 - 1 else 2))"
-                        " + (B + 1 - 1)) * H"
-                    ),
-                ),
-                (
-                    "estimate.part7_loop_1",
-                    "4 * min(estimate.part1_loop_1 * estimate.part3_loop_1, estimate.part6_loop_1 * D * E)",
-                ),
-                (
-                    "estimate.part8_loop_1",
-                    "float(estimate.part0_loop_1 * tiles(H, 1) * tiles(D, tile.d_1) * tiles(E, tile.e_1)) * 8.0",
-                ),
-                ("estimate.part9_loop_1", "max(32.0 / float(4 * tile.e_1), 1.0)"),
-                (
-                    "estimate.part10_loop_1",
-                    (
-                        "4.0 * min(float(B * H) * float(D) * float(E) * float(estimate.part3_loop_1),"
-                        " float(estimate.part6_loop_1) * float(D) * float(E))"
-                    ),
-                ),
-                (
-                    "estimate.part11_loop_1",
-                    "cdiv(tiles(B, 1) * tiles(H, 1) * tiles(D, tile.d_1) * tiles(E, tile.e_1), gpu.sms)",
-                ),
-                (
-                    "estimate.part12_loop_1",
-                    "32.0 + float(3 * tile.d_1 * tile.e_1) / float(config.warps_1 * gpu.warp_size)",
-                ),
-                (
-                    "estimate.part13_loop_1",
-                    (
-                        "(float(5 * max(1, config.warps_1 * gpu.warp_size) + 10 *"
-                        " max(tile.d_1, config.warps_1 * gpu.warp_size) + 2 *"
-                        " max(tile.d_1 * tile.e_1, config.warps_1 * gpu.warp_size) +"
-                        " max(tile.e_1, config.warps_1 * gpu.warp_size)) * fitted.scan_loop_issue + 4.0 *"
-                        " max(estimate.part12_loop_1 - 255.0, 0.0) * float(config.warps_1 * gpu.warp_size)) /"
-                        " rate.lanes"
-                    ),
-                ),
-                ("fitted.scan_loop_latency", "1.51"),
-                ("fitted.scan_loop_issue", "2.19"),
-                ("estimate.part0_loop_hopper_1", "4 * min(B, B + 1)"),
-                ("estimate.part1_loop_hopper_1", "B * H * D * E"),
-                ("estimate.part2_loop_hopper_1", "4 * estimate.part1_loop_hopper_1 if given.first else 0"),
-                ("estimate.part3_loop_hopper_1", "max(cdiv(N, max(B + 1 - 1, 1)), 0)"),
-                ("estimate.part4_loop_hopper_1", "min(B * H * D * estimate.part3_loop_hopper_1, N * H * D)"),
-                (
-                    "estimate.part5_loop_hopper_1",
-                    "bytes_of(T) * min(B * H * E * estimate.part3_loop_hopper_1, N * H * E)",
-                ),
-                (
-                    "estimate.part6_loop_hopper_1",
-                    (
-                        "((N >> (6 if N >> 11 >= B + 1 - 1 and D >= 64 and E >= 64 else 5 if N >> 9 >= B + 1 - 1"
-                        " and D >= 32 and E >= 32 else 4 if N >> 7 >= B + 1 - 1 else 3 if N >> 5 >= B + 1 - 1 else 2))"
-                        " + (B + 1 - 1)) * H"
-                    ),
-                ),
-                (
-                    "estimate.part7_loop_hopper_1",
-                    (
-                        "4 * min(estimate.part1_loop_hopper_1 * estimate.part3_loop_hopper_1,"
-                        " estimate.part6_loop_hopper_1 * D * E)"
-                    ),
-                ),
-                (
-                    "estimate.part8_loop_hopper_1",
-                    "float(estimate.part0_loop_hopper_1 * tiles(H, 1) * tiles(D, tile.d_1)) * 8.0",
-                ),
-                ("estimate.part9_loop_hopper_1", "max(32.0 / float(4 * next_power_of_2(E)), 1.0)"),
-                ("estimate.part10_loop_hopper_1", "float(B * H) * float(D)"),
-                (
-                    "estimate.part11_loop_hopper_1",
-                    (
-                        "4.0 * min(estimate.part10_loop_hopper_1 * float(estimate.part3_loop_hopper_1), float(N * H) *"
-                        " float(D))"
-                    ),
-                ),
-                (
-                    "estimate.part12_loop_hopper_1",
-                    (
-                        "4.0 * min(estimate.part10_loop_hopper_1 * float(E) * float(estimate.part3_loop_hopper_1),"
-                        " float(estimate.part6_loop_hopper_1) * float(D) * float(E))"
-                    ),
-                ),
-                ("estimate.part13_loop_hopper_1", "cdiv(tiles(B, 1) * tiles(H, 1) * tiles(D, tile.d_1), gpu.sms)"),
-                ("estimate.part14_loop_hopper_1", "max(tile.d_1 * lanes.e_1, config.warps_1 * gpu.warp_size)"),
-                (
-                    "estimate.part15_loop_hopper_1",
-                    (
-                        "32.0 + 1.5 * float(tile.d_1) * float(next_power_of_2(E)) * 1.0 /"
-                        " float(config.warps_1 * gpu.warp_size)"
-                    ),
-                ),
-                (
-                    "estimate.part16_loop_hopper_1",
-                    (
-                        "((float(5 * max(1, config.warps_1 * gpu.warp_size) + 2 *"
-                        " max(next_power_of_2(E) * tile.d_1, config.warps_1 * gpu.warp_size) + tile.d_1 * 10 +"
-                        " next_power_of_2(E) + 2 * estimate.part14_loop_hopper_1 + config.warps_1 * gpu.warp_size *"
-                        " cdiv(next_power_of_2(E), 4 * lanes.e_1)) + 2.0 * (log2(float(lanes.e_1)) * 0.0) *"
-                        " float(estimate.part14_loop_hopper_1) - 0.0) * fitted.scan_hopper_loop_issue + 4.0 *"
-                        " max(estimate.part15_loop_hopper_1 - 255.0, 0.0) * float(config.warps_1 * gpu.warp_size)) /"
-                        " rate.lanes"
-                    ),
-                ),
-                ("fitted.scan_hopper_loop_latency", "1.5"),
-                ("fitted.scan_hopper_loop_issue", "1.5"),
-                ("estimate.part0", "4 * min(B, B + 1)"),
-                ("estimate.part1", "B * H * D * E"),
-                ("estimate.part2", "4 * estimate.part1 if given.dlast else 0"),
-                ("estimate.part3", "max(cdiv(N, max(B + 1 - 1, 1)), 0)"),
-                ("estimate.part4", "min(B * H * E * estimate.part3, N * H * E)"),
-                ("estimate.part5", "min(B * H * D * estimate.part3, N * H * D)"),
-                (
-                    "estimate.part6",
-                    (
-                        "6 if N >> 11 >= B + 1 - 1 and D >= 64 and E >= 64 else 5 if N >> 9 >= B + 1 - 1"
-                        " and D >= 32 and E >= 32 else 4 if N >> 7 >= B + 1 - 1 else 3 if N >> 5 >= B + 1 - 1 else 2"
-                    ),
-                ),
-                ("estimate.part7", "((N >> estimate.part6) + (B + 1 - 1)) * H"),
-                ("estimate.part8", "4 * min(estimate.part1 * estimate.part3, estimate.part7 * D * E)"),
-                ("estimate.part9", "bytes_of(T) * estimate.part5 if want_dq else 0"),
-                ("estimate.part10", "bytes_of(T) * estimate.part5 if want_dk else 0"),
-                ("estimate.part11", "4 * estimate.part5 if want_dg else 0"),
-                ("estimate.part12", "4 * estimate.part1 if given.first and want_dfirst else 0"),
-                ("estimate.part13", "float(estimate.part0 * tiles(H, 1) * tiles(D, tile.d)) * 8.0"),
-                ("estimate.part14", "max(32.0 / float(4 * next_power_of_2(E)), 1.0)"),
-                (
-                    "estimate.part15",
-                    (
-                        "float(bytes_of(T) * estimate.part4 * tiles(D, tile.d)) *"
-                        " max(32.0 / float(bytes_of(T) * next_power_of_2(E)), 1.0)"
-                    ),
-                ),
-                ("estimate.part16", "max(32.0 / float(bytes_of(T) * tile.d), 1.0)"),
-                ("estimate.part17", "float(bytes_of(T) * estimate.part5) * estimate.part16"),
-                ("estimate.part18", "float(B * H) * float(D)"),
-                ("estimate.part19", "4.0 * min(estimate.part18 * float(estimate.part3), float(N * H) * float(D))"),
-                ("estimate.part20", "max(32.0 / float(4 * tile.d), 1.0)"),
-                (
-                    "estimate.part21",
-                    (
-                        "4.0 * min(estimate.part18 * float(E) * float(estimate.part3), float(estimate.part7) *"
-                        " float(D) * float(E))"
-                    ),
-                ),
-                ("estimate.part22", "cdiv(tiles(B, 1) * tiles(H, 1) * tiles(D, tile.d), gpu.sms)"),
-                ("estimate.part23", "max(tile.d * lanes.e, config.warps * gpu.warp_size)"),
-                (
-                    "estimate.part24",
-                    (
-                        "32.0 + 1.5 * float(tile.d) * float(next_power_of_2(E)) * 1.0 /"
-                        " float(config.warps * gpu.warp_size)"
-                    ),
-                ),
-                (
-                    "estimate.part25",
-                    (
-                        "((float(2 * max(1, config.warps * gpu.warp_size) + 11 *"
-                        " max(next_power_of_2(E) * tile.d, config.warps * gpu.warp_size) + 2 *"
-                        " max(tile.d, config.warps * gpu.warp_size) + next_power_of_2(E) * 3 + tile.d * 11 + 3 *"
-                        " config.warps * gpu.warp_size * cdiv(next_power_of_2(E), 4 * lanes.e) + 3 * estimate.part23)"
-                        " + 2.0 * (log2(float(lanes.e)) * 3.0) * float(estimate.part23) - 0.0) *"
-                        " fitted.scan_hopper_loop_issue + 4.0 * max(estimate.part24 - 255.0, 0.0) *"
-                        " float(config.warps * gpu.warp_size)) / rate.lanes"
-                    ),
-                ),
-                ("launch.elements_tokens_flat_2", "tile.t_h_e_2"),
-                ("estimate.part0_tokens_flat_2", "float(min(1, B + 1) * 4)"),
-                ("estimate.part1_tokens_flat_2", "float(N * H * E * 4)"),
-                ("estimate.part2_tokens_flat_2", "gcd(16, N * H * E)"),
-                ("estimate.part3_tokens_flat_2", "16 // min(4, bytes_of(T))"),
-                ("estimate.part4_tokens_flat_2", "N * H * E > 0"),
-                (
-                    "estimate.part5_tokens_flat_2",
-                    (
-                        "estimate.part3_tokens_flat_2 if estimate.part2_tokens_flat_2 < estimate.part3_tokens_flat_2"
-                        " and tile.t_h_e_2 >= 512 and estimate.part4_tokens_flat_2 and stride1.readout == 1"
-                        " and aligned.readout > 0 and (not want_dv or stride1.dv == 1 and aligned.dv > 0) else 1"
-                    ),
-                ),
-                ("estimate.part6_tokens_flat_2", "tiles(N * H * E + (estimate.part5_tokens_flat_2 - 1), tile.t_h_e_2)"),
-                ("estimate.part7_tokens_flat_2", "max(float(N * H) * float(E), 1.0)"),
-                ("estimate.part8_tokens_flat_2", "max(N * H * E, 1)"),
-                (
-                    "estimate.part9_tokens_flat_2",
-                    (
-                        "(estimate.part7_tokens_flat_2 if abs(estimate.part7_tokens_flat_2) >= 4.611686018427388e+18"
-                        " else float(estimate.part8_tokens_flat_2)) /"
-                        " float(cdiv(estimate.part8_tokens_flat_2, tile.t_h_e_2))"
-                    ),
-                ),
-                (
-                    "estimate.part10_tokens_flat_2",
-                    (
-                        "min(max(1 if estimate.part5_tokens_flat_2 > 1 else 0 if stride1.readout == 1"
-                        " and (not want_dv or stride1.dv == 1) and estimate.part4_tokens_flat_2"
-                        " and N * H * E % 2 == 1 else estimate.part2_tokens_flat_2, 1)"
-                        " if estimate.part2_tokens_flat_2 < 16 else estimate.part2_tokens_flat_2, 16)"
-                    ),
-                ),
-                (
-                    "estimate.part11_tokens_flat_2",
-                    (
-                        "max(min(min(estimate.part10_tokens_flat_2, 4) if stride1.readout == 1 else 1, tile.t_h_e_2),"
-                        " min(estimate.part5_tokens_flat_2, 4))"
-                    ),
-                ),
-                (
-                    "estimate.part12_tokens_flat_2",
-                    "max(min(estimate.part11_tokens_flat_2, tile.t_h_e_2 // (config.warps_2 * gpu.warp_size)), 1)",
-                ),
-                (
-                    "estimate.part13_tokens_flat_2",
-                    (
-                        "cdiv(tile.t_h_e_2, min(config.warps_2 * gpu.warp_size,"
-                        " cdiv(tile.t_h_e_2, estimate.part12_tokens_flat_2)))"
-                    ),
-                ),
-                (
-                    "estimate.part14_tokens_flat_2",
-                    (
-                        "16.0 + (0.0 + fitted.nest_scalar_registers * 1.0 +"
-                        " (1.0 if estimate.part11_tokens_flat_2 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part13_tokens_flat_2) + 0.0 + fitted.nest_registers *"
-                        " float(max(1, estimate.part13_tokens_flat_2))) + 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part15_tokens_flat_2",
-                    (
-                        "min(min(estimate.part14_tokens_flat_2, 255.0), rate.registers /"
-                        " float(config.warps_2 * gpu.warp_size))"
-                    ),
-                ),
-                (
-                    "estimate.part16_tokens_flat_2",
-                    (
-                        "(0.0 + 1.0 * (0.0 + 4.0 * (1.0 + fitted.nest_load_run / 4.0) *"
-                        " (fitted.nest_l1_hit if estimate.part0_tokens_flat_2 <= float(gpu.shared_bytes // 2)"
-                        " else 1.0) / 1.0 + 1.0 * estimate.part9_tokens_flat_2 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part9_tokens_flat_2"
-                        " if stride1.readout == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
-                        " (1.0 * estimate.part9_tokens_flat_2 * float(bytes_of(T)) *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part9_tokens_flat_2"
-                        " if stride1.dv == 1 else 1.0) * float(bytes_of(T)))) if want_dv else 0.0)) +"
-                        " fitted.nest_spill_bytes * ((estimate.part14_tokens_flat_2 - estimate.part15_tokens_flat_2) *"
-                        " float(config.warps_2 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                (
-                    "estimate.part17_tokens_flat_2",
-                    "float(cdiv(estimate.part6_tokens_flat_2, gpu.sms)) * estimate.part16_tokens_flat_2 / rate.clock",
-                ),
-                (
-                    "estimate.part18_tokens_flat_2",
-                    (
-                        "fitted.nest_peeled * float(estimate.part13_tokens_flat_2)"
-                        " if estimate.part5_tokens_flat_2 > 1 else 0.0"
-                    ),
-                ),
-                (
-                    "estimate.part19_tokens_flat_2",
-                    (
-                        "max(min(min(estimate.part10_tokens_flat_2, 16 // bytes_of(T)) if stride1.dv == 1"
-                        " else 1, tile.t_h_e_2), min(estimate.part5_tokens_flat_2, 16 // bytes_of(T)))"
-                    ),
-                ),
-                (
-                    "estimate.part20_tokens_flat_2",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part13_tokens_flat_2 * (1 + (22 if want_dv else 0)) + 1)"
-                        " + (0.0 + fitted.nest_access * 1.0 / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part13_tokens_flat_2,"
-                        " estimate.part11_tokens_flat_2)) + estimate.part18_tokens_flat_2) / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part13_tokens_flat_2,"
-                        " estimate.part19_tokens_flat_2)) + estimate.part18_tokens_flat_2 +"
-                        " (0.0 if min(estimate.part19_tokens_flat_2,"
-                        " cdiv(tile.t_h_e_2, config.warps_2 * gpu.warp_size)) == estimate.part12_tokens_flat_2"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part13_tokens_flat_2)))"
-                        " / 1.0 if want_dv else 0.0)) + 0.0 + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part21_tokens_flat_2",
-                    (
-                        "float(cdiv(estimate.part6_tokens_flat_2, gpu.sms) * config.warps_2 * gpu.warp_size) *"
-                        " estimate.part20_tokens_flat_2 / rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part22_tokens_flat_2",
-                    (
-                        "max(float(cdiv(estimate.part6_tokens_flat_2, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part15_tokens_flat_2, rate.threads) /"
-                        " float(config.warps_2 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (4.0 + 1.0 * estimate.part9_tokens_flat_2 * 4.0), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part23_tokens_flat_2", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                (
-                    "estimate.part24_tokens_flat_2",
-                    "float(estimate.part6_tokens_flat_2) * fitted.nest_dispatch / rate.clock",
-                ),
-                ("fitted.nest_warp_start", "4.06"),
-                ("fitted.nest_dram", "1.08"),
-                ("fitted.nest_l2_share", "0.305"),
-                ("fitted.nest_l2_bypassed", "1.85"),
-                ("fitted.nest_memory_latency", "169.0"),
-                ("fitted.nest_shuffle_latency", "9.58"),
-                ("fitted.nest_instruction_latency", "2.87"),
-                ("fitted.nest_queueing", "126.0"),
-                ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.nest_scalar_registers", "1.6"),
-                ("fitted.nest_registers", "1.03"),
-                ("fitted.nest_load_run", "52.6"),
-                ("fitted.nest_l1_hit", "0.235"),
-                ("fitted.nest_store_run", "143.0"),
-                ("fitted.nest_spill_bytes", "5.32"),
-                ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_peeled", "6.42"),
-                ("fitted.nest_prologue", "40.1"),
-                ("fitted.nest_issue", "0.414"),
-                ("fitted.nest_access", "7.56"),
-                ("fitted.nest_conversion", "8.58"),
-                ("fitted.nest_converted", "1.04"),
-                ("fitted.nest_pipelined", "0.837"),
-                ("fitted.nest_dispatch", "1.96"),
-                ("launch.elements_tokens_2", "tile.t_2 * tile.h_2 * tile.e_2"),
-                ("estimate.part0_tokens_2", "float(min(1, B + 1) * 4)"),
-                ("estimate.part1_tokens_2", "min(H * E * N, N * H * E)"),
-                ("estimate.part2_tokens_2", "16 // min(4, bytes_of(T))"),
-                (
-                    "estimate.part3_tokens_2",
-                    (
-                        "estimate.part2_tokens_2 if gcd(16, E, stride3.readout, stride2.readout) <"
-                        " estimate.part2_tokens_2 and tile.e_2 >= 512 and E > 0 and stride1.readout == 1"
-                        " and aligned.readout > 0 and stride3.readout >= 0 and stride2.readout >= 0"
-                        " and (not want_dv or stride1.dv == 1 and aligned.dv > 0"
-                        " and (stride3.dv if want_dv else 0) >= 0"
-                        " and (stride3.dv if want_dv else 0) % estimate.part2_tokens_2 == stride3.readout %"
-                        " estimate.part2_tokens_2 and (stride2.dv if want_dv else 0) >= 0"
-                        " and (stride2.dv if want_dv else 0) % estimate.part2_tokens_2 == stride2.readout %"
-                        " estimate.part2_tokens_2) else 1"
-                    ),
-                ),
-                (
-                    "estimate.part4_tokens_2",
-                    "tiles(N, tile.t_2) * tiles(H, tile.h_2) * tiles(E + (estimate.part3_tokens_2 - 1), tile.e_2)",
-                ),
-                ("estimate.part5_tokens_2", "float(max(E, 1)) / float(cdiv(max(E, 1), tile.e_2))"),
-                ("estimate.part6_tokens_2", "float(max(H, 1)) / float(cdiv(max(H, 1), tile.h_2))"),
-                ("estimate.part7_tokens_2", "float(max(N, 1)) / float(cdiv(max(N, 1), tile.t_2))"),
-                (
-                    "estimate.part8_tokens_2",
-                    "1.0 * estimate.part5_tokens_2 * estimate.part6_tokens_2 * estimate.part7_tokens_2",
-                ),
-                (
-                    "estimate.part9_tokens_2",
-                    (
-                        "gcd(16, E, stride3.readout, stride2.readout, stride3.dv if want_dv else 0, stride2.dv"
-                        " if want_dv else 0)"
-                    ),
-                ),
-                (
-                    "estimate.part10_tokens_2",
-                    (
-                        "max(1 if estimate.part3_tokens_2 > 1 else 0 if stride1.readout == 1"
-                        " and (not want_dv or stride1.dv == 1) and E > 0 and E % 2 == 1"
-                        " else estimate.part9_tokens_2 if estimate.part9_tokens_2 < 16 else 1, 1)"
-                    ),
-                ),
-                (
-                    "estimate.part11_tokens_2",
-                    (
-                        "max(min(min(estimate.part10_tokens_2"
-                        " if gcd(16, stride2.readout, stride1.readout, N) < 16"
-                        " else gcd(16, stride2.readout, stride1.readout, N), 16, 4) if stride3.readout == 1"
-                        " else 1, tile.t_2), min(min(estimate.part10_tokens_2"
-                        " if gcd(16, stride3.readout, stride1.readout, H) < 16"
-                        " else gcd(16, stride3.readout, stride1.readout, H), 16, 4) if stride2.readout == 1"
-                        " else 1, tile.h_2), min(min(estimate.part10_tokens_2"
-                        " if gcd(16, stride3.readout, stride2.readout, E) < 16"
-                        " else gcd(16, stride3.readout, stride2.readout, E), 16, 4) if stride1.readout == 1"
-                        " else 1, tile.e_2), min(estimate.part3_tokens_2, 4))"
-                    ),
-                ),
-                (
-                    "estimate.part12_tokens_2",
-                    (
-                        "max(min(estimate.part11_tokens_2, tile.t_2 * tile.h_2 * tile.e_2 //"
-                        " (config.warps_2 * gpu.warp_size)), 1)"
-                    ),
-                ),
-                (
-                    "estimate.part13_tokens_2",
-                    (
-                        "cdiv(tile.t_2, min(tile.t_2, cdiv(config.warps_2 * gpu.warp_size * estimate.part12_tokens_2,"
-                        " tile.h_2 * tile.e_2)))"
-                    ),
-                ),
-                (
-                    "estimate.part14_tokens_2",
-                    (
-                        "cdiv(tile.e_2, min(config.warps_2 * gpu.warp_size, cdiv(tile.e_2, estimate.part12_tokens_2)))"
-                        " * cdiv(tile.h_2, min(tile.h_2, cdiv(config.warps_2 * gpu.warp_size *"
-                        " estimate.part12_tokens_2, tile.e_2))) * estimate.part13_tokens_2"
-                    ),
-                ),
-                (
-                    "estimate.part15_tokens_2",
-                    (
-                        "16.0 + (0.0 + fitted.nest_scalar_registers * 1.0 +"
-                        " (1.0 if estimate.part11_tokens_2 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part14_tokens_2) + 0.0 + fitted.nest_registers *"
-                        " float(max(1, estimate.part14_tokens_2))) + 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part16_tokens_2",
-                    "min(min(estimate.part15_tokens_2, 255.0), rate.registers / float(config.warps_2 * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part17_tokens_2",
-                    (
-                        "(0.0 + 1.0 * (0.0 + 4.0 * (1.0 + fitted.nest_load_run / 4.0) *"
-                        " (fitted.nest_l1_hit if estimate.part0_tokens_2 <= float(gpu.shared_bytes // 2) else 1.0) /"
-                        " 1.0 + estimate.part8_tokens_2 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part7_tokens_2"
-                        " if stride3.readout == 1 else 1.0), estimate.part6_tokens_2 *"
-                        " (estimate.part7_tokens_2 if estimate.part6_tokens_2 >= float(stride3.readout) else 1.0)"
-                        " if stride2.readout == 1 else 1.0), estimate.part5_tokens_2 *"
-                        " (estimate.part6_tokens_2 if estimate.part5_tokens_2 >= float(stride2.readout) else 1.0)"
-                        " if stride1.readout == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
-                        " (estimate.part8_tokens_2 * float(bytes_of(T)) *"
-                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part7_tokens_2"
-                        " if stride3.dv == 1 else 1.0), estimate.part6_tokens_2 *"
-                        " (estimate.part7_tokens_2 if estimate.part6_tokens_2 >= float(stride3.dv) else 1.0)"
-                        " if stride2.dv == 1 else 1.0), estimate.part5_tokens_2 *"
-                        " (estimate.part6_tokens_2 if estimate.part5_tokens_2 >= float(stride2.dv) else 1.0)"
-                        " if stride1.dv == 1 else 1.0) * float(bytes_of(T)))) if want_dv else 0.0)) +"
-                        " fitted.nest_spill_bytes * ((estimate.part15_tokens_2 - estimate.part16_tokens_2) *"
-                        " float(config.warps_2 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                (
-                    "estimate.part18_tokens_2",
-                    "float(cdiv(estimate.part4_tokens_2, gpu.sms)) * estimate.part17_tokens_2 / rate.clock",
-                ),
-                (
-                    "estimate.part19_tokens_2",
-                    "fitted.nest_peeled * float(estimate.part14_tokens_2) if estimate.part3_tokens_2 > 1 else 0.0",
-                ),
-                ("estimate.part20_tokens_2", "gcd(16, stride2.dv if want_dv else 0, stride1.dv if want_dv else 0, N)"),
-                ("estimate.part21_tokens_2", "gcd(16, stride3.dv if want_dv else 0, stride1.dv if want_dv else 0, H)"),
-                ("estimate.part22_tokens_2", "gcd(16, stride3.dv if want_dv else 0, stride2.dv if want_dv else 0, E)"),
-                (
-                    "estimate.part23_tokens_2",
-                    (
-                        "max(min(min(estimate.part10_tokens_2 if estimate.part20_tokens_2 < 16"
-                        " else estimate.part20_tokens_2, 16, 16 // bytes_of(T)) if stride3.dv == 1 else 1, tile.t_2),"
-                        " min(min(estimate.part10_tokens_2 if estimate.part21_tokens_2 < 16"
-                        " else estimate.part21_tokens_2, 16, 16 // bytes_of(T)) if stride2.dv == 1 else 1, tile.h_2),"
-                        " min(min(estimate.part10_tokens_2 if estimate.part22_tokens_2 < 16"
-                        " else estimate.part22_tokens_2, 16, 16 // bytes_of(T)) if stride1.dv == 1 else 1, tile.e_2),"
-                        " min(estimate.part3_tokens_2, 16 // bytes_of(T)))"
-                    ),
-                ),
-                (
-                    "estimate.part24_tokens_2",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part13_tokens_2 + 1 + estimate.part14_tokens_2 * 2) +"
-                        " (0.0 + fitted.nest_access * 1.0 / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part14_tokens_2, estimate.part11_tokens_2)) +"
-                        " estimate.part19_tokens_2) / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part14_tokens_2, estimate.part23_tokens_2)) +"
-                        " estimate.part19_tokens_2 + (0.0"
-                        " if min(estimate.part23_tokens_2,"
-                        " cdiv(tile.e_2 * tile.h_2 * tile.t_2, config.warps_2 * gpu.warp_size)) =="
-                        " estimate.part12_tokens_2 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part14_tokens_2))) / 1.0 if want_dv else 0.0)) + 0.0 + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part25_tokens_2",
-                    (
-                        "float(cdiv(estimate.part4_tokens_2, gpu.sms) * config.warps_2 * gpu.warp_size) *"
-                        " estimate.part24_tokens_2 / rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part26_tokens_2",
-                    (
-                        "max(float(cdiv(estimate.part4_tokens_2, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part16_tokens_2, rate.threads) /"
-                        " float(config.warps_2 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (4.0 + estimate.part8_tokens_2 * 4.0), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part27_tokens_2", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part28_tokens_2", "float(estimate.part4_tokens_2) * fitted.nest_dispatch / rate.clock"),
-                ("launch.elements_segments_2", "tile.t_2 * tile.h_2 * tile.e_2 * tile.b_2"),
-                ("estimate.part0_segments_2", "min(H * E * N, N * H * E)"),
-                ("estimate.part1_segments_2", "tiles(H, tile.h_2) * tiles(E, tile.e_2) * tiles(B + 1, tile.b_2)"),
-                ("estimate.part2_segments_2", "cdiv(N, max(B + 1 - 1, 1))"),
-                ("estimate.part3_segments_2", "float(max(E, 1)) / float(cdiv(max(E, 1), tile.e_2))"),
-                ("estimate.part4_segments_2", "float(max(H, 1)) / float(cdiv(max(H, 1), tile.h_2))"),
-                (
-                    "estimate.part5_segments_2",
-                    (
-                        "float(max(estimate.part2_segments_2, 1)) /"
-                        " float(cdiv(max(estimate.part2_segments_2, 1), tile.t_2))"
-                    ),
-                ),
-                (
-                    "estimate.part6_segments_2",
-                    (
-                        "1.0 * (float(max(B + 1, 1)) / float(cdiv(max(B + 1, 1), tile.b_2))) *"
-                        " estimate.part3_segments_2 * estimate.part4_segments_2 * estimate.part5_segments_2"
-                    ),
-                ),
-                (
-                    "estimate.part7_segments_2",
-                    (
-                        "gcd(16, B + 1, E, stride3.readout, stride2.readout, stride3.dv if want_dv"
-                        " else 0, stride2.dv if want_dv else 0)"
-                    ),
-                ),
-                (
-                    "estimate.part8_segments_2",
-                    "max(estimate.part7_segments_2 if estimate.part7_segments_2 < 16 else 1, 1)",
-                ),
-                (
-                    "estimate.part9_segments_2",
-                    (
-                        "max(min(min(estimate.part8_segments_2 if gcd(16, stride2.readout, stride1.readout) < 16"
-                        " else gcd(16, stride2.readout, stride1.readout), 16, 4) if stride3.readout == 1"
-                        " else 1, tile.t_2), min(min(estimate.part8_segments_2"
-                        " if gcd(16, stride3.readout, stride1.readout, H) < 16"
-                        " else gcd(16, stride3.readout, stride1.readout, H), 16, 4) if stride2.readout == 1"
-                        " else 1, tile.h_2), min(min(estimate.part8_segments_2"
-                        " if gcd(16, stride3.readout, stride2.readout, E) < 16"
-                        " else gcd(16, stride3.readout, stride2.readout, E), 16, 4) if stride1.readout == 1"
-                        " else 1, tile.e_2))"
-                    ),
-                ),
-                (
-                    "estimate.part10_segments_2",
-                    (
-                        "max(min(estimate.part9_segments_2, tile.t_2 * tile.h_2 * tile.e_2 * tile.b_2 //"
-                        " (config.warps_2 * gpu.warp_size)), 1)"
-                    ),
-                ),
-                (
-                    "estimate.part11_segments_2",
-                    "cdiv(tile.b_2, min(config.warps_2 * gpu.warp_size, cdiv(tile.b_2, estimate.part10_segments_2)))",
-                ),
-                (
-                    "estimate.part12_segments_2",
-                    (
-                        "estimate.part11_segments_2 * cdiv(tile.e_2,"
-                        " min(tile.e_2, cdiv(config.warps_2 * gpu.warp_size * estimate.part10_segments_2, tile.b_2)))"
-                        " * cdiv(tile.h_2, min(tile.h_2, cdiv(config.warps_2 * gpu.warp_size *"
-                        " estimate.part10_segments_2, tile.e_2 * tile.b_2))) *"
-                        " cdiv(tile.t_2, min(tile.t_2, cdiv(config.warps_2 * gpu.warp_size *"
-                        " estimate.part10_segments_2, tile.h_2 * tile.e_2 * tile.b_2)))"
-                    ),
-                ),
-                (
-                    "estimate.part13_segments_2",
-                    (
-                        "16.0 + (0.0 + fitted.nest_registers * 1.0) +"
-                        " (0.0 + (1.0 if estimate.part9_segments_2 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part12_segments_2) + 0.0 + fitted.nest_registers *"
-                        " float(estimate.part12_segments_2))"
-                    ),
-                ),
-                (
-                    "estimate.part14_segments_2",
-                    (
-                        "min(min(estimate.part13_segments_2, 255.0), rate.registers /"
-                        " float(config.warps_2 * gpu.warp_size))"
-                    ),
-                ),
-                (
-                    "estimate.part15_segments_2",
-                    (
-                        "(0.0 + float(cdiv(estimate.part2_segments_2, tile.t_2)) *"
-                        " (0.0 + estimate.part6_segments_2 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part5_segments_2"
-                        " if stride3.readout == 1 else 1.0), estimate.part4_segments_2 *"
-                        " (estimate.part5_segments_2 if estimate.part4_segments_2 >= float(stride3.readout) else 1.0)"
-                        " if stride2.readout == 1 else 1.0), estimate.part3_segments_2 *"
-                        " (estimate.part4_segments_2 if estimate.part3_segments_2 >= float(stride2.readout) else 1.0)"
-                        " if stride1.readout == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
-                        " (estimate.part6_segments_2 * float(bytes_of(T)) *"
-                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part5_segments_2"
-                        " if stride3.dv == 1 else 1.0), estimate.part4_segments_2 *"
-                        " (estimate.part5_segments_2 if estimate.part4_segments_2 >= float(stride3.dv) else 1.0)"
-                        " if stride2.dv == 1 else 1.0), estimate.part3_segments_2 *"
-                        " (estimate.part4_segments_2 if estimate.part3_segments_2 >= float(stride2.dv) else 1.0)"
-                        " if stride1.dv == 1 else 1.0) * float(bytes_of(T)))) if want_dv else 0.0)) + 0.0 +"
-                        " fitted.nest_spill_bytes * ((estimate.part13_segments_2 - estimate.part14_segments_2) *"
-                        " float(config.warps_2 * gpu.warp_size) *"
-                        " float(max(cdiv(estimate.part2_segments_2, tile.t_2), 1)))) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                (
-                    "estimate.part16_segments_2",
-                    "float(cdiv(estimate.part1_segments_2, gpu.sms)) * estimate.part15_segments_2 / rate.clock",
-                ),
-                ("estimate.part17_segments_2", "gcd(16, stride2.dv if want_dv else 0, stride1.dv if want_dv else 0)"),
-                (
-                    "estimate.part18_segments_2",
-                    "gcd(16, stride3.dv if want_dv else 0, stride1.dv if want_dv else 0, H)",
-                ),
-                (
-                    "estimate.part19_segments_2",
-                    "gcd(16, stride3.dv if want_dv else 0, stride2.dv if want_dv else 0, E)",
-                ),
-                (
-                    "estimate.part20_segments_2",
-                    (
-                        "max(min(min(estimate.part8_segments_2 if estimate.part17_segments_2 < 16"
-                        " else estimate.part17_segments_2, 16, 16 // bytes_of(T)) if stride3.dv == 1"
-                        " else 1, tile.t_2), min(min(estimate.part8_segments_2 if estimate.part18_segments_2 < 16"
-                        " else estimate.part18_segments_2, 16, 16 // bytes_of(T)) if stride2.dv == 1"
-                        " else 1, tile.h_2), min(min(estimate.part8_segments_2 if estimate.part19_segments_2 < 16"
-                        " else estimate.part19_segments_2, 16, 16 // bytes_of(T)) if stride1.dv == 1 else 1, tile.e_2))"
-                    ),
-                ),
-                ("estimate.part21_segments_2", "config.stages_2 if estimate.part10_segments_2 > 1 else 1"),
-                (
-                    "estimate.part22_segments_2",
-                    (
-                        "fitted.nest_prologue + (0.0 + float(cdiv(estimate.part2_segments_2, tile.t_2)) *"
-                        " (fitted.nest_issue * float(estimate.part12_segments_2 * 2) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part12_segments_2,"
-                        " estimate.part9_segments_2)) / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part12_segments_2, estimate.part20_segments_2)) +"
-                        " (0.0 if min(estimate.part20_segments_2,"
-                        " cdiv(tile.b_2 * tile.e_2 * tile.h_2 * tile.t_2, config.warps_2 * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part12_segments_2))) /"
-                        " 1.0 if want_dv else 0.0)) + 0.0 +"
-                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 1.0 if estimate.part21_segments_2 > 1"
-                        " else 0.0))) + 1.0 * (fitted.nest_issue * float(estimate.part11_segments_2) + 0.0 + 0.0 +"
-                        " 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part23_segments_2",
-                    (
-                        "float(cdiv(estimate.part1_segments_2, gpu.sms) * config.warps_2 * gpu.warp_size) *"
-                        " estimate.part22_segments_2 / rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part24_segments_2",
-                    (
-                        "max(float(cdiv(estimate.part1_segments_2, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part14_segments_2, rate.threads) /"
-                        " float(config.warps_2 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(float(estimate.part21_segments_2 - 1) * (0.0 + estimate.part6_segments_2 * 4.0),"
-                        " 0.0), 1.0)), 32.0), 1.0), 1.0 + log(float(max(B, 1))) / 2.0)"
-                    ),
-                ),
-                (
-                    "estimate.part25_segments_2",
-                    (
-                        "0.0 + float(cdiv(estimate.part2_segments_2, tile.t_2)) *"
-                        " (2.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part21_segments_2 - 1)))) + 1.0"
-                        " * (0.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"
-                    ),
-                ),
-                ("estimate.part26_segments_2", "float(estimate.part1_segments_2) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_step", "24.6"),
-                ("fitted.nest_staged", "21.1"),
-                ("launch.elements_looped_2", "tile.t_2 * tile.h_2 * tile.e_2"),
-                ("estimate.part0_looped_2", "min(H * E * N, N * H * E)"),
-                (
-                    "estimate.part1_looped_2",
-                    "tiles(H, tile.h_2) * tiles(E, tile.e_2) * tiles(B + 1, 1) * tiles(split.t_2, 1)",
-                ),
-                ("estimate.part2_looped_2", "cdiv(N, max(B + 1 - 1, 1))"),
-                ("estimate.part3_looped_2", "float(cdiv(cdiv(estimate.part2_looped_2, tile.t_2), split.t_2))"),
-                ("estimate.part4_looped_2", "float(max(E, 1)) / float(cdiv(max(E, 1), tile.e_2))"),
-                ("estimate.part5_looped_2", "float(max(H, 1)) / float(cdiv(max(H, 1), tile.h_2))"),
-                (
-                    "estimate.part6_looped_2",
-                    "float(max(estimate.part2_looped_2, 1)) / float(cdiv(max(estimate.part2_looped_2, 1), tile.t_2))",
-                ),
-                (
-                    "estimate.part7_looped_2",
-                    "1.0 * estimate.part4_looped_2 * estimate.part5_looped_2 * estimate.part6_looped_2",
-                ),
-                (
-                    "estimate.part8_looped_2",
-                    (
-                        "gcd(16, E, stride3.readout, stride2.readout, stride3.dv if want_dv else 0, stride2.dv"
-                        " if want_dv else 0)"
-                    ),
-                ),
-                (
-                    "estimate.part9_looped_2",
-                    (
-                        "max(0 if stride1.readout == 1 and (not want_dv or stride1.dv == 1) and E > 0"
-                        " and E % 2 == 1 else estimate.part8_looped_2 if estimate.part8_looped_2 < 16 else 1, 1)"
-                    ),
-                ),
-                (
-                    "estimate.part10_looped_2",
-                    (
-                        "max(min(min(estimate.part9_looped_2 if gcd(16, stride2.readout, stride1.readout) < 16"
-                        " else gcd(16, stride2.readout, stride1.readout), 16, 4) if stride3.readout == 1"
-                        " else 1, tile.t_2), min(min(estimate.part9_looped_2"
-                        " if gcd(16, stride3.readout, stride1.readout, H) < 16"
-                        " else gcd(16, stride3.readout, stride1.readout, H), 16, 4) if stride2.readout == 1"
-                        " else 1, tile.h_2), min(min(estimate.part9_looped_2"
-                        " if gcd(16, stride3.readout, stride2.readout, E) < 16"
-                        " else gcd(16, stride3.readout, stride2.readout, E), 16, 4) if stride1.readout == 1"
-                        " else 1, tile.e_2))"
-                    ),
-                ),
-                (
-                    "estimate.part11_looped_2",
-                    (
-                        "max(min(estimate.part10_looped_2, tile.t_2 * tile.h_2 * tile.e_2 //"
-                        " (config.warps_2 * gpu.warp_size)), 1)"
-                    ),
-                ),
-                (
-                    "estimate.part12_looped_2",
-                    (
-                        "cdiv(tile.e_2, min(config.warps_2 * gpu.warp_size, cdiv(tile.e_2, estimate.part11_looped_2)))"
-                        " * cdiv(tile.h_2, min(tile.h_2, cdiv(config.warps_2 * gpu.warp_size *"
-                        " estimate.part11_looped_2, tile.e_2))) *"
-                        " cdiv(tile.t_2, min(tile.t_2, cdiv(config.warps_2 * gpu.warp_size * estimate.part11_looped_2,"
-                        " tile.h_2 * tile.e_2)))"
-                    ),
-                ),
-                (
-                    "estimate.part13_looped_2",
-                    (
-                        "16.0 + (0.0 + fitted.nest_registers * 1.0) +"
-                        " (0.0 + (1.0 if estimate.part10_looped_2 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part12_looped_2) + 0.0 + fitted.nest_registers *"
-                        " float(estimate.part12_looped_2))"
-                    ),
-                ),
-                (
-                    "estimate.part14_looped_2",
-                    "min(min(estimate.part13_looped_2, 255.0), rate.registers / float(config.warps_2 * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part15_looped_2",
-                    (
-                        "(0.0 + estimate.part3_looped_2 *"
-                        " (0.0 + estimate.part7_looped_2 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part6_looped_2"
-                        " if stride3.readout == 1 else 1.0), estimate.part5_looped_2 *"
-                        " (estimate.part6_looped_2 if estimate.part5_looped_2 >= float(stride3.readout) else 1.0)"
-                        " if stride2.readout == 1 else 1.0), estimate.part4_looped_2 *"
-                        " (estimate.part5_looped_2 if estimate.part4_looped_2 >= float(stride2.readout) else 1.0)"
-                        " if stride1.readout == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
-                        " (estimate.part7_looped_2 * float(bytes_of(T)) *"
-                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part6_looped_2"
-                        " if stride3.dv == 1 else 1.0), estimate.part5_looped_2 *"
-                        " (estimate.part6_looped_2 if estimate.part5_looped_2 >= float(stride3.dv) else 1.0)"
-                        " if stride2.dv == 1 else 1.0), estimate.part4_looped_2 *"
-                        " (estimate.part5_looped_2 if estimate.part4_looped_2 >= float(stride2.dv) else 1.0)"
-                        " if stride1.dv == 1 else 1.0) * float(bytes_of(T)))) if want_dv else 0.0)) + 0.0 +"
-                        " fitted.nest_spill_bytes * ((estimate.part13_looped_2 - estimate.part14_looped_2) *"
-                        " float(config.warps_2 * gpu.warp_size) *"
-                        " float(max(cdiv(cdiv(estimate.part2_looped_2, tile.t_2), split.t_2), 1)))) /"
-                        " fitted.nest_sm_bytes"
-                    ),
-                ),
-                (
-                    "estimate.part16_looped_2",
-                    "float(cdiv(estimate.part1_looped_2, gpu.sms)) * estimate.part15_looped_2 / rate.clock",
-                ),
-                ("estimate.part17_looped_2", "gcd(16, stride2.dv if want_dv else 0, stride1.dv if want_dv else 0)"),
-                ("estimate.part18_looped_2", "gcd(16, stride3.dv if want_dv else 0, stride1.dv if want_dv else 0, H)"),
-                ("estimate.part19_looped_2", "gcd(16, stride3.dv if want_dv else 0, stride2.dv if want_dv else 0, E)"),
-                (
-                    "estimate.part20_looped_2",
-                    (
-                        "max(min(min(estimate.part9_looped_2 if estimate.part17_looped_2 < 16"
-                        " else estimate.part17_looped_2, 16, 16 // bytes_of(T)) if stride3.dv == 1 else 1, tile.t_2),"
-                        " min(min(estimate.part9_looped_2 if estimate.part18_looped_2 < 16"
-                        " else estimate.part18_looped_2, 16, 16 // bytes_of(T)) if stride2.dv == 1 else 1, tile.h_2),"
-                        " min(min(estimate.part9_looped_2 if estimate.part19_looped_2 < 16"
-                        " else estimate.part19_looped_2, 16, 16 // bytes_of(T)) if stride1.dv == 1 else 1, tile.e_2))"
-                    ),
-                ),
-                ("estimate.part21_looped_2", "config.stages_2 if estimate.part11_looped_2 > 1 else 1"),
-                (
-                    "estimate.part22_looped_2",
-                    (
-                        "fitted.nest_prologue + (0.0 + estimate.part3_looped_2 *"
-                        " (fitted.nest_issue * float(estimate.part12_looped_2 * 2) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part12_looped_2, estimate.part10_looped_2))"
-                        " / 1.0 + ((fitted.nest_access * float(cdiv(estimate.part12_looped_2,"
-                        " estimate.part20_looped_2)) + (0.0"
-                        " if min(estimate.part20_looped_2,"
-                        " cdiv(tile.e_2 * tile.h_2 * tile.t_2, config.warps_2 * gpu.warp_size)) =="
-                        " estimate.part11_looped_2 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part12_looped_2))) / 1.0 if want_dv else 0.0)) + 0.0 +"
-                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 1.0 if estimate.part21_looped_2 > 1"
-                        " else 0.0))) + 1.0 * (fitted.nest_issue * 1.0 + 0.0 + 0.0 + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part23_looped_2",
-                    (
-                        "float(cdiv(estimate.part1_looped_2, gpu.sms) * config.warps_2 * gpu.warp_size) *"
-                        " estimate.part22_looped_2 / rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part24_looped_2",
-                    (
-                        "max(float(cdiv(estimate.part1_looped_2, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part14_looped_2, rate.threads) /"
-                        " float(config.warps_2 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(float(estimate.part21_looped_2 - 1) * (0.0 + estimate.part7_looped_2 * 4.0), 0.0),"
-                        " 1.0)), 32.0), 1.0), 1.0 + log(float(max(B, 1))) / 2.0)"
-                    ),
-                ),
-                (
-                    "estimate.part25_looped_2",
-                    (
-                        "0.0 + estimate.part3_looped_2 * (2.0 /"
-                        " (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part21_looped_2 - 1)))) + 1.0 *"
-                        " (0.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"
-                    ),
-                ),
-                ("estimate.part26_looped_2", "float(estimate.part1_looped_2) * fitted.nest_dispatch / rate.clock"),
-                ("scan.plan", "1"),
-                ("invariance.batch", "N + H + B"),
-                ("invariance.is_requested", "False"),
-                ("invariance.has_atomics", "True"),
-            ),
-            legal=(
-                (
-                    "config.variant_2 != 'tokens_flat' or not want_dv"
-                    " or (stride3.dv == stride1.dv * H * E or N == 1) and (stride2.dv == stride1.dv * E or H == 1)"
-                ),
-                "config.variant_2 != 'tokens_flat' or max(launch.elements_tokens_flat_2, 1) <= 65536",
-                "config.variant_2 != 'tokens_flat' or config.warps_2 * gpu.warp_size <= 1024",
-                "config.variant_2 != 'tokens_flat' or gpu.pdl or config.overlap_2 == 'none'",
-                "config.variant_2 != 'tokens' or max(launch.elements_tokens_2, 1) <= 65536",
-                "config.variant_2 != 'tokens' or config.warps_2 * gpu.warp_size <= 1024",
-                "config.variant_2 != 'tokens' or gpu.pdl or config.overlap_2 == 'none'",
-                "config.variant_2 != 'segments' or max(launch.elements_segments_2, 1) <= 65536",
-                "config.variant_2 != 'segments' or config.warps_2 * gpu.warp_size <= 1024",
-                "config.variant_2 != 'segments' or gpu.pdl or config.overlap_2 == 'none'",
-                "config.variant_2 != 'looped' or max(launch.elements_looped_2, 1) <= 65536",
-                "config.variant_2 != 'looped' or config.warps_2 * gpu.warp_size <= 1024",
-                "config.variant_2 != 'looped' or gpu.pdl or config.overlap_2 == 'none'",
-                "tile.d * next_power_of_2(E) <= 65536",
-                (
-                    "4 * (1 << (6 if N >> 11 >= B + 1 - 1 and D >= 64 and E >= 64 else 5 if N >> 9 >= B + 1 - 1"
-                    " and D >= 32 and E >= 32 else 4 if N >> 7 >= B + 1 - 1 else 3 if N >> 5 >= B + 1 - 1 else 2)) *"
-                    " (next_power_of_2(E) * 3 + tile.d * 3 + tile.d * next_power_of_2(E)) <= gpu.shared_bytes // 2"
-                ),
-                "gpu.pdl or config.overlap == 'none'",
-                "config.variant_1 != 'scan' or launch.elements_scan_1 <= 65536",
-                "config.variant_1 != 'scan' or config.warps_1 * gpu.warp_size <= 1024",
-                "config.variant_1 != 'scan' or gpu.pdl or config.overlap_1 == 'none'",
-                "config.variant_1 != 'scan' or launch.elements_scan_1 // tile.t_1 * split.t_1 <= 65536",
-                "config.variant_1 != 'loop' or launch.elements_loop_1 <= 65536",
-                "config.variant_1 != 'loop' or config.warps_1 * gpu.warp_size <= 1024",
-                "config.variant_1 != 'loop' or gpu.pdl or config.overlap_1 == 'none'",
-                (
-                    "config.variant_1 != 'loop_hopper' or gpu.capability == 90"
-                    " and 4 * (2 + next_power_of_2(E)) <= gpu.shared_bytes // 2 and next_power_of_2(E) <= 2048"
-                ),
-                "config.variant_1 != 'loop_hopper' or tile.d_1 * next_power_of_2(E) <= 65536",
-                (
-                    "config.variant_1 != 'loop_hopper'"
-                    " or 4 * tile.t_1 * (tile.d_1 * 2 + next_power_of_2(E)) <= gpu.shared_bytes // 2"
-                ),
-                "config.variant_1 != 'loop_hopper' or gpu.pdl or config.overlap_1 == 'none'",
-                (
-                    "config.variant_1 != 'loop_hopper' or tile.t_1 == 1 or tile.t_1 == 2 or tile.t_1 == 4"
-                    " or tile.t_1 == 8 or tile.t_1 == 16 or tile.t_1 == 32"
-                ),
-                (
-                    "config.variant_1 != 'loop_hopper' or config.warps_1 == 1 or config.warps_1 == 2"
-                    " or config.warps_1 == 4 or config.warps_1 == 8"
-                ),
-            ),
-            sensible=(
-                "config.variant_2 != 'tokens_flat' or tile.t_h_e_2 <= next_power_of_2(N * H * E)",
-                (
-                    "config.variant_2 != 'tokens_flat'"
-                    " or min(64, next_power_of_2(N * H * E)) <= launch.elements_tokens_flat_2"
-                ),
-                (
-                    "config.variant_2 != 'tokens_flat' or config.warps_2 == 1"
-                    " or 2 * config.warps_2 * gpu.warp_size <= launch.elements_tokens_flat_2"
-                ),
-                (
-                    "config.variant_2 != 'tokens_flat'"
-                    " or launch.elements_tokens_flat_2 <= 128 * config.warps_2 * gpu.warp_size"
-                ),
-                "config.variant_2 != 'tokens_flat' or tile.b_2 == 1",
-                "config.variant_2 != 'tokens_flat' or config.order_2 == 'inner'",
-                "config.variant_2 != 'tokens_flat' or tile.e_2 == 1",
-                "config.variant_2 != 'tokens_flat' or tile.h_2 == 1",
-                "config.variant_2 != 'tokens_flat' or tile.t_2 == 1",
-                "config.variant_2 != 'tokens_flat' or split.t_2 == 1",
-                "config.variant_2 != 'tokens_flat' or config.stages_2 == 1",
-                "config.variant_2 != 'tokens' or tile.e_2 <= next_power_of_2(E)",
-                "config.variant_2 != 'tokens' or tile.h_2 <= next_power_of_2(H)",
-                "config.variant_2 != 'tokens' or tile.t_2 <= next_power_of_2(N)",
-                (
-                    "config.variant_2 != 'tokens' or min(64, next_power_of_2(E) * next_power_of_2(H) *"
-                    " next_power_of_2(N)) <= launch.elements_tokens_2"
-                ),
-                (
-                    "config.variant_2 != 'tokens' or config.warps_2 == 1"
-                    " or 2 * config.warps_2 * gpu.warp_size <= launch.elements_tokens_2"
-                ),
-                "config.variant_2 != 'tokens' or launch.elements_tokens_2 <= 128 * config.warps_2 * gpu.warp_size",
-                "config.variant_2 != 'tokens' or tile.t_h_e_2 == 1",
-                "config.variant_2 != 'tokens' or tile.b_2 == 1",
-                "config.variant_2 != 'tokens' or config.order_2 == 'inner'",
-                "config.variant_2 != 'tokens' or split.t_2 == 1",
-                "config.variant_2 != 'tokens' or config.stages_2 == 1",
-                "config.variant_2 != 'segments' or tile.b_2 <= next_power_of_2(B + 1)",
-                "config.variant_2 != 'segments' or tile.e_2 <= next_power_of_2(E)",
-                "config.variant_2 != 'segments' or tile.h_2 <= next_power_of_2(H)",
-                "config.variant_2 != 'segments' or tile.t_2 <= next_power_of_2(N)",
-                (
-                    "config.variant_2 != 'segments' or"
-                    " min(64, next_power_of_2(B + 1) * next_power_of_2(E) * next_power_of_2(H) * next_power_of_2(N))"
-                    " <= launch.elements_segments_2"
-                ),
-                (
-                    "config.variant_2 != 'segments' or config.warps_2 == 1"
-                    " or 2 * config.warps_2 * gpu.warp_size <= launch.elements_segments_2"
-                ),
-                "config.variant_2 != 'segments' or launch.elements_segments_2 <= 128 * config.warps_2 * gpu.warp_size",
-                "config.variant_2 != 'segments' or tile.t_h_e_2 == 1",
-                "config.variant_2 != 'segments' or split.t_2 == 1",
-                "config.variant_2 != 'looped' or tile.e_2 <= next_power_of_2(E)",
-                "config.variant_2 != 'looped' or tile.h_2 <= next_power_of_2(H)",
-                "config.variant_2 != 'looped' or tile.t_2 <= next_power_of_2(N)",
-                (
-                    "config.variant_2 != 'looped' or min(64, next_power_of_2(E) * next_power_of_2(H) *"
-                    " next_power_of_2(N)) <= launch.elements_looped_2"
-                ),
-                "config.variant_2 != 'looped' or split.t_2 <= next_power_of_2(cdiv(N, tile.t_2))",
-                (
-                    "config.variant_2 != 'looped' or config.warps_2 == 1"
-                    " or 2 * config.warps_2 * gpu.warp_size <= launch.elements_looped_2"
-                ),
-                "config.variant_2 != 'looped' or launch.elements_looped_2 <= 128 * config.warps_2 * gpu.warp_size",
-                "config.variant_2 != 'looped' or tile.t_h_e_2 == 1",
-                "config.variant_2 != 'looped' or tile.b_2 == 1",
-                "config.variant_2 != 'looped' or config.order_2 == 'inner'",
-                "tile.d <= next_power_of_2(D)",
-                "lanes.e <= next_power_of_2(E)",
-                "config.warps == 1 or tile.d * lanes.e >= config.warps * gpu.warp_size",
-                "tile.d * next_power_of_2(E) <= 128 * config.warps * gpu.warp_size",
-                "config.variant_1 != 'scan' or tile.e_1 <= next_power_of_2(E)",
-                "config.variant_1 != 'scan' or tile.d_1 <= next_power_of_2(D)",
-                "config.variant_1 != 'scan' or split.t_1 <= next_power_of_2(split.t_1)",
-                (
-                    "config.variant_1 != 'scan' or config.warps_1 == 1"
-                    " or config.warps_1 * gpu.warp_size <= launch.elements_scan_1"
-                ),
-                "config.variant_1 != 'scan' or launch.elements_scan_1 <= 128 * config.warps_1 * gpu.warp_size",
-                (
-                    "config.variant_1 != 'scan' or split.t_1 <="
-                    " next_power_of_2(cdiv(max(cdiv(N, max(B + 1 - 1, 1)), 0), tile.t_1))"
-                ),
-                "config.variant_1 != 'scan' or lanes.e_1 == 1",
-                "config.variant_1 != 'loop' or tile.e_1 <= next_power_of_2(E)",
-                "config.variant_1 != 'loop' or tile.d_1 <= next_power_of_2(D)",
-                (
-                    "config.variant_1 != 'loop' or config.warps_1 == 1"
-                    " or config.warps_1 * gpu.warp_size <= launch.elements_loop_1"
-                ),
-                "config.variant_1 != 'loop' or launch.elements_loop_1 <= 128 * config.warps_1 * gpu.warp_size",
-                "config.variant_1 != 'loop' or tile.t_1 == 1",
-                "config.variant_1 != 'loop' or split.t_1 == 1",
-                "config.variant_1 != 'loop' or lanes.e_1 == 1",
-                "config.variant_1 != 'loop_hopper' or tile.d_1 <= next_power_of_2(D)",
-                (
-                    "config.variant_1 != 'loop_hopper'"
-                    " or tile.t_1 <= next_power_of_2(max(cdiv(N, max(B + 1 - 1, 1)), 0, 1))"
-                ),
-                "config.variant_1 != 'loop_hopper' or lanes.e_1 <= next_power_of_2(E)",
-                (
-                    "config.variant_1 != 'loop_hopper' or config.warps_1 == 1"
-                    " or tile.d_1 * lanes.e_1 >= config.warps_1 * gpu.warp_size"
-                ),
-                (
-                    "config.variant_1 != 'loop_hopper'"
-                    " or tile.d_1 * next_power_of_2(E) <= 128 * config.warps_1 * gpu.warp_size"
-                ),
-                "config.variant_1 != 'loop_hopper' or tile.e_1 == 1",
-                "config.variant_1 != 'loop_hopper' or split.t_1 == 1",
-                "config.variant_1 != 'loop_hopper' or config.stages_1 == 1",
-            ),
-            scratch=(
-                runtime.Tensor(
-                    "s_checkpoints",
-                    "f32",
-                    (
-                        (
-                            "(N >> (6 if N >> 11 >= B + 1 - 1 and D >= 64 and E >= 64 else 5"
-                            " if N >> 9 >= B + 1 - 1 and D >= 32 and E >= 32 else 4 if N >> 7 >= B + 1 - 1 else 3"
-                            " if N >> 5 >= B + 1 - 1 else 2)) + (B + 1 - 1)"
-                        ),
-                        "H",
-                        "D",
-                        "E",
-                    ),
-                    role="scratch",
-                ),
-                runtime.Tensor("readout", "f32", ("N", "H", "E"), role="scratch", cleared="True"),
-                runtime.Tensor(
-                    "s_chunk",
-                    "f32",
-                    (
-                        (
-                            "1 << (6 if N >> 11 >= B + 1 - 1 and D >= 64 and E >= 64 else 5 if N >> 9 >= B + 1 - 1"
-                            " and D >= 32 and E >= 32 else 4 if N >> 7 >= B + 1 - 1 else 3 if N >> 5 >= B + 1 - 1"
-                            " else 2)"
-                        ),
-                        "B",
-                        "H",
-                        "D",
-                        "E",
-                    ),
-                    role="scratch",
-                ),
-                runtime.Tensor(
-                    "s_parts_scan_1",
-                    "f32",
-                    ("B", "H", "D", "E", "split.t_1"),
-                    role="scratch",
-                    exists="config.variant_1 == 'scan' and split.t_1 > 1",
-                ),
-                runtime.Tensor(
-                    "s_decays_scan_1",
-                    "f32",
-                    ("B", "H", "D", "E", "split.t_1"),
-                    role="scratch",
-                    exists="config.variant_1 == 'scan' and split.t_1 > 1",
-                ),
-                runtime.Tensor(
-                    "s_exponents_scan_1",
-                    "f32",
-                    ("B", "H", "D", "E", "split.t_1"),
-                    role="scratch",
-                    exists="config.variant_1 == 'scan' and split.t_1 > 1",
-                ),
-            ),
-            launches=(
-                runtime.Launch(
-                    "gated_linear_attention_backward_s_scan_totals",
-                    programs=(
-                        "tiles(B, 1) * tiles(H, 1) * tiles(D, tile.d_1) * tiles(E, tile.e_1) * tiles(split.t_1, 1)"
-                        " if config.variant_1 == 'scan' and split.t_1 > 1 else 0"
-                    ),
-                    warps="config.warps_1",
-                    pdl="config.overlap_1 != 'none' and config.overlap_1 != 'within'",
-                    tensors=("k", "v", "g", "cu", "s_parts_scan_1", "s_decays_scan_1", "s_exponents_scan_1"),
-                    scalars=(),
-                    values=(
-                        "tiles(split.t_1, 1)", "tiles(E, tile.e_1)", "tiles(D, tile.d_1)", "tiles(H, 1)", "D", "E", "N",
-                        "split.t_1", "dtype(call.int)", "tile.d_1", "tile.e_1", "divides(tile.e_1, E)",
-                        "config.overlap_1", "tile.t_1", "config.stages_1",
-                    ),
-                ),
-                runtime.Launch(
-                    "gated_linear_attention_backward_s_scan",
-                    programs=(
-                        "tiles(B, 1) * tiles(H, 1) * tiles(D, tile.d_1) * tiles(E, tile.e_1) * tiles(split.t_1, 1)"
-                        " if config.variant_1 == 'scan' else 0"
-                    ),
-                    warps="config.warps_1",
-                    pdl="config.overlap_1 != 'none' and config.overlap_1 != 'within'",
-                    tensors=(
-                        "k", "v", "g", "cu", "first", "s_decays_scan_1", "s_parts_scan_1", "s_exponents_scan_1",
-                        "s_checkpoints",
-                    ),
-                    scalars=(),
-                    values=(
-                        "tiles(split.t_1, 1)", "tiles(E, tile.e_1)", "tiles(D, tile.d_1)", "tiles(H, 1)", "D", "E", "N",
-                        "split.t_1", "B", "dtype(call.int)", "tile.d_1", "tile.e_1", "divides(tile.e_1, E)",
-                        "config.overlap_1", "given.first", "split.t_1 > 1", "split.t_1", "split.t_1 > 1",
-                        "split.t_1 > 1", "tile.t_1", "config.stages_1",
-                    ),
-                ),
-                runtime.Launch(
-                    "gated_linear_attention_backward_s_loop",
-                    programs=(
-                        "tiles(B, 1) * tiles(H, 1) * tiles(D, tile.d_1) * tiles(E, tile.e_1)"
-                        " if config.variant_1 == 'loop' else 0"
-                    ),
-                    warps="config.warps_1",
-                    pdl="config.overlap_1 != 'none' and config.overlap_1 != 'within'",
-                    tensors=("k", "v", "g", "cu", "first", "s_checkpoints"),
-                    scalars=(),
-                    values=(
-                        "tiles(E, tile.e_1)", "tiles(D, tile.d_1)", "tiles(H, 1)", "D", "E", "N", "B",
-                        "dtype(call.int)", "tile.d_1", "tile.e_1", "divides(tile.e_1, E)", "config.overlap_1",
-                        "given.first", "config.stages_1",
-                    ),
-                ),
-                runtime.Launch(
-                    "gated_linear_attention_backward_s_loop_hopper",
-                    programs=(
-                        "tiles(B, 1) * tiles(H, 1) * tiles(D, tile.d_1) if config.variant_1 == 'loop_hopper' else 0"
-                    ),
-                    warps="config.warps_1",
-                    pdl="config.overlap_1 != 'none' and config.overlap_1 != 'within'",
-                    tensors=("k", "v", "g", "cu", "first", "s_checkpoints"),
-                    scalars=(),
-                    values=(
-                        "tiles(D, tile.d_1)",
-                        "tiles(H, 1)",
-                        "D",
-                        "E",
-                        "N",
-                        "B",
-                        "tile.d_1",
-                        "next_power_of_2(E)",
-                        "lanes.e_1",
-                        "config.warps_1",
-                        "dtype(call.int)",
-                        (
-                            "divides(cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
-                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
-                            " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
-                            " if next_power_of_2(E) >= 128 else next_power_of_2(E)), E)"
-                        ),
-                        (
-                            "cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
-                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
-                            " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
-                            " if next_power_of_2(E) >= 128 else next_power_of_2(E)) -"
-                            " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
-                            " if next_power_of_2(E) >= 128 else next_power_of_2(E))"
-                        ),
-                        (
-                            "cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
-                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
-                            " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
-                            " if next_power_of_2(E) >= 128 else next_power_of_2(E))"
-                        ),
-                        "config.overlap_1",
-                        "given.first",
-                        "tile.t_1",
-                        (
-                            "fit(tile.t_1, max(256 * config.warps_1 * gpu.warp_size //"
-                            " (tile.d_1 * next_power_of_2(E)), 1))"
-                        ),
-                    ),
-                ),
-                runtime.Launch(
-                    "gated_linear_attention_backward_checkpointed_loop_hopper",
-                    programs="(tiles(B, 1) + 1) * tiles(H, 1) * tiles(D, tile.d)",
-                    checkers="tiles(B + 1, 2 * config.warps * gpu.warp_size)",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=(
-                        "do", "dlast", "q", "k", "v", "g", "cu", "dq", "dk", "dg", "dfirst", "s_checkpoints", "readout",
-                    ),
-                    scalars=("scale",),
-                    values=(
-                        "tiles(D, tile.d)",
-                        "tiles(H, 1)",
-                        "D",
-                        "E",
-                        "tiles(B + 1, 2 * config.warps * gpu.warp_size)",
-                        "B + 1",
-                        "N",
-                        "B",
-                        "tile.d",
-                        "next_power_of_2(E)",
-                        "lanes.e",
-                        "config.warps",
-                        "dtype(call.int)",
-                        "config.overlap",
-                        "2 * config.warps * gpu.warp_size",
-                        (
-                            "divides(cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
-                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
-                            " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
-                            " if next_power_of_2(E) >= 128 else next_power_of_2(E)), E)"
-                        ),
-                        (
-                            "cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
-                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
-                            " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
-                            " if next_power_of_2(E) >= 128 else next_power_of_2(E)) -"
-                            " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
-                            " if next_power_of_2(E) >= 128 else next_power_of_2(E))"
-                        ),
-                        (
-                            "cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
-                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
-                            " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
-                            " if next_power_of_2(E) >= 128 else next_power_of_2(E))"
-                        ),
-                        "want_dq",
-                        "dtype(T)",
-                        "want_dk",
-                        "want_dg",
-                        "given.dlast",
-                        (
-                            "1 << (6 if N >> 11 >= B + 1 - 1 and D >= 64 and E >= 64 else 5 if N >> 9 >= B + 1 - 1"
-                            " and D >= 32 and E >= 32 else 4 if N >> 7 >= B + 1 - 1 else 3 if N >> 5 >= B + 1 - 1"
-                            " else 2)"
-                        ),
-                        (
-                            "fit(1 << (6 if N >> 11 >= B + 1 - 1 and D >= 64 and E >= 64 else 5"
-                            " if N >> 9 >= B + 1 - 1 and D >= 32 and E >= 32 else 4 if N >> 7 >= B + 1 - 1 else 3"
-                            " if N >> 5 >= B + 1 - 1 else 2),"
-                            " max(64 * config.warps * gpu.warp_size // (tile.d * next_power_of_2(E)), 1))"
-                        ),
-                        "given.first and want_dfirst",
-                    ),
-                    options=(
-                        ("debug", "True"),
-                        ("sanitize_overflow", "False"),
-                    ),
-                ),
-                runtime.Launch(
-                    "gated_linear_attention_backward_dv_tokens_flat",
-                    programs=(
-                        "tiles(N * H * E + ((16 // min(4, bytes_of(T))"
-                        " if gcd(16, N * H * E) < 16 // min(4, bytes_of(T)) and tile.t_h_e_2 >= 512"
-                        " and N * H * E > 0 and stride1.readout == 1 and aligned.readout > 0"
-                        " and (not want_dv or stride1.dv == 1 and aligned.dv > 0) else 1) - 1), tile.t_h_e_2)"
-                        " if config.variant_2 == 'tokens_flat' and want_dv else 0"
-                    ),
-                    warps="config.warps_2",
-                    pdl="config.overlap_2 != 'none' and config.overlap_2 != 'within'",
-                    tensors=("cu", "dv", "readout"),
-                    scalars=(),
-                    values=(
-                        "B",
-                        "N",
-                        "dtype(call.int)",
-                        "tile.t_h_e_2",
-                        "config.overlap_2",
-                        "gpu.sms * (64 // config.warps_2)",
-                        "want_dv",
-                        "H",
-                        "E",
-                        (
-                            "1 if (16 // min(4, bytes_of(T)) if gcd(16, N * H * E) < 16 // min(4, bytes_of(T))"
-                            " and tile.t_h_e_2 >= 512 and N * H * E > 0 and stride1.readout == 1"
-                            " and aligned.readout > 0 and (not want_dv or stride1.dv == 1 and aligned.dv > 0) else 1)"
-                            " > 1 else 0 if stride1.readout == 1 and (not want_dv or stride1.dv == 1)"
-                            " and N * H * E > 0 and N * H * E % 2 == 1 else gcd(16, N * H * E)"
-                        ),
-                        "divides(tile.t_h_e_2, N * H * E)",
-                        (
-                            "16 // min(4, bytes_of(T)) if gcd(16, N * H * E) < 16 // min(4, bytes_of(T))"
-                            " and tile.t_h_e_2 >= 512 and N * H * E > 0 and stride1.readout == 1"
-                            " and aligned.readout > 0 and (not want_dv or stride1.dv == 1 and aligned.dv > 0) else 1"
-                        ),
-                        "want_dv",
-                        "dtype(T)",
-                        "'evict_first' if config.cache_2 == 'bypass' else ''",
-                    ),
-                ),
-                runtime.Launch(
-                    "gated_linear_attention_backward_dv_tokens",
-                    programs=(
-                        "tiles(N, tile.t_2) * tiles(H, tile.h_2) *"
-                        " tiles(E + ((16 // min(4, bytes_of(T))"
-                        " if gcd(16, E, stride3.readout, stride2.readout) < 16 // min(4, bytes_of(T))"
-                        " and tile.e_2 >= 512 and E > 0 and stride1.readout == 1 and aligned.readout > 0"
-                        " and stride3.readout >= 0 and stride2.readout >= 0"
-                        " and (not want_dv or stride1.dv == 1 and aligned.dv > 0"
-                        " and (stride3.dv if want_dv else 0) >= 0"
-                        " and (stride3.dv if want_dv else 0) % (16 // min(4, bytes_of(T))) == stride3.readout %"
-                        " (16 // min(4, bytes_of(T))) and (stride2.dv if want_dv else 0) >= 0"
-                        " and (stride2.dv if want_dv else 0) % (16 // min(4, bytes_of(T))) == stride2.readout %"
-                        " (16 // min(4, bytes_of(T)))) else 1) - 1), tile.e_2) if config.variant_2 == 'tokens'"
-                        " and want_dv else 0"
-                    ),
-                    warps="config.warps_2",
-                    pdl="config.overlap_2 != 'none' and config.overlap_2 != 'within'",
-                    tensors=("cu", "dv", "readout"),
-                    scalars=(),
-                    values=(
-                        (
-                            "tiles(E + ((16 // min(4, bytes_of(T))"
-                            " if gcd(16, E, stride3.readout, stride2.readout) < 16 // min(4, bytes_of(T))"
-                            " and tile.e_2 >= 512 and E > 0 and stride1.readout == 1 and aligned.readout > 0"
-                            " and stride3.readout >= 0 and stride2.readout >= 0"
-                            " and (not want_dv or stride1.dv == 1 and aligned.dv > 0"
-                            " and (stride3.dv if want_dv else 0) >= 0"
-                            " and (stride3.dv if want_dv else 0) % (16 // min(4, bytes_of(T))) == stride3.readout %"
-                            " (16 // min(4, bytes_of(T))) and (stride2.dv if want_dv else 0) >= 0"
-                            " and (stride2.dv if want_dv else 0) % (16 // min(4, bytes_of(T))) == stride2.readout %"
-                            " (16 // min(4, bytes_of(T)))) else 1) - 1), tile.e_2)"
-                        ),
-                        "tiles(H, tile.h_2)",
-                        "E",
-                        "N",
-                        "H",
-                        "B",
-                        "dtype(call.int)",
-                        "tile.t_2",
-                        "tile.h_2",
-                        "config.overlap_2",
-                        "gpu.sms * (64 // config.warps_2)",
-                        "want_dv",
-                        (
-                            "(16 // min(4, bytes_of(T)) if gcd(16, E, stride3.readout, stride2.readout) < 16 //"
-                            " min(4, bytes_of(T)) and tile.e_2 >= 512 and E > 0 and stride1.readout == 1"
-                            " and aligned.readout > 0 and stride3.readout >= 0 and stride2.readout >= 0"
-                            " and (not want_dv or stride1.dv == 1 and aligned.dv > 0"
-                            " and (stride3.dv if want_dv else 0) >= 0"
-                            " and (stride3.dv if want_dv else 0) % (16 // min(4, bytes_of(T))) == stride3.readout %"
-                            " (16 // min(4, bytes_of(T))) and (stride2.dv if want_dv else 0) >= 0"
-                            " and (stride2.dv if want_dv else 0) % (16 // min(4, bytes_of(T))) == stride2.readout %"
-                            " (16 // min(4, bytes_of(T)))) else 1)"
-                            " if (16 // min(4, bytes_of(T))"
-                            " if gcd(16, E, stride3.readout, stride2.readout) < 16 // min(4, bytes_of(T))"
-                            " and tile.e_2 >= 512 and E > 0 and stride1.readout == 1 and aligned.readout > 0"
-                            " and stride3.readout >= 0 and stride2.readout >= 0"
-                            " and (not want_dv or stride1.dv == 1 and aligned.dv > 0"
-                            " and (stride3.dv if want_dv else 0) >= 0"
-                            " and (stride3.dv if want_dv else 0) % (16 // min(4, bytes_of(T))) == stride3.readout %"
-                            " (16 // min(4, bytes_of(T))) and (stride2.dv if want_dv else 0) >= 0"
-                            " and (stride2.dv if want_dv else 0) % (16 // min(4, bytes_of(T))) == stride2.readout %"
-                            " (16 // min(4, bytes_of(T)))) else 1) > 1 else 1"
-                            " if (16 // min(4, bytes_of(T))"
-                            " if gcd(16, E, stride3.readout, stride2.readout) < 16 // min(4, bytes_of(T))"
-                            " and tile.e_2 >= 512 and E > 0 and stride1.readout == 1 and aligned.readout > 0"
-                            " and stride3.readout >= 0 and stride2.readout >= 0"
-                            " and (not want_dv or stride1.dv == 1 and aligned.dv > 0"
-                            " and (stride3.dv if want_dv else 0) >= 0"
-                            " and (stride3.dv if want_dv else 0) % (16 // min(4, bytes_of(T))) == stride3.readout %"
-                            " (16 // min(4, bytes_of(T))) and (stride2.dv if want_dv else 0) >= 0"
-                            " and (stride2.dv if want_dv else 0) % (16 // min(4, bytes_of(T))) == stride2.readout %"
-                            " (16 // min(4, bytes_of(T)))) else 1) > 1 else 0 if stride1.readout == 1"
-                            " and (not want_dv or stride1.dv == 1) and E > 0 and E % 2 == 1"
-                            " else gcd(16, E, stride3.readout, stride2.readout, stride3.dv if want_dv"
-                            " else 0, stride2.dv if want_dv else 0)"
-                            " if gcd(16, E, stride3.readout, stride2.readout, stride3.dv if want_dv"
-                            " else 0, stride2.dv if want_dv else 0) < 16 else 1"
-                        ),
-                        "tile.e_2",
-                        (
-                            "1 if (16 // min(4, bytes_of(T))"
-                            " if gcd(16, E, stride3.readout, stride2.readout) < 16 // min(4, bytes_of(T))"
-                            " and tile.e_2 >= 512 and E > 0 and stride1.readout == 1 and aligned.readout > 0"
-                            " and stride3.readout >= 0 and stride2.readout >= 0"
-                            " and (not want_dv or stride1.dv == 1 and aligned.dv > 0"
-                            " and (stride3.dv if want_dv else 0) >= 0"
-                            " and (stride3.dv if want_dv else 0) % (16 // min(4, bytes_of(T))) == stride3.readout %"
-                            " (16 // min(4, bytes_of(T))) and (stride2.dv if want_dv else 0) >= 0"
-                            " and (stride2.dv if want_dv else 0) % (16 // min(4, bytes_of(T))) == stride2.readout %"
-                            " (16 // min(4, bytes_of(T)))) else 1) > 1 else 0 if stride1.readout == 1"
-                            " and (not want_dv or stride1.dv == 1) and E > 0 and E % 2 == 1"
-                            " else gcd(16, E, stride3.readout, stride2.readout, stride3.dv if want_dv"
-                            " else 0, stride2.dv if want_dv else 0)"
-                            " if gcd(16, E, stride3.readout, stride2.readout, stride3.dv if want_dv"
-                            " else 0, stride2.dv if want_dv else 0) < 16 else 1"
-                        ),
-                        "divides(tile.e_2, E)",
-                        (
-                            "16 // min(4, bytes_of(T)) if gcd(16, E, stride3.readout, stride2.readout) < 16 //"
-                            " min(4, bytes_of(T)) and tile.e_2 >= 512 and E > 0 and stride1.readout == 1"
-                            " and aligned.readout > 0 and stride3.readout >= 0 and stride2.readout >= 0"
-                            " and (not want_dv or stride1.dv == 1 and aligned.dv > 0"
-                            " and (stride3.dv if want_dv else 0) >= 0"
-                            " and (stride3.dv if want_dv else 0) % (16 // min(4, bytes_of(T))) == stride3.readout %"
-                            " (16 // min(4, bytes_of(T))) and (stride2.dv if want_dv else 0) >= 0"
-                            " and (stride2.dv if want_dv else 0) % (16 // min(4, bytes_of(T))) == stride2.readout %"
-                            " (16 // min(4, bytes_of(T)))) else 1"
-                        ),
-                        "want_dv",
-                        "dtype(T)",
-                        "'evict_first' if config.cache_2 == 'bypass' else ''",
-                    ),
-                ),
-                runtime.Launch(
-                    "gated_linear_attention_backward_dv_segments_segments",
-                    programs=(
-                        "tiles(H, tile.h_2) * tiles(E, tile.e_2) * tiles(B + 1, tile.b_2)"
-                        " if config.variant_2 == 'segments' and want_dv else 0"
-                    ),
-                    warps="config.warps_2",
-                    pdl="config.overlap_2 != 'none' and config.overlap_2 != 'within'",
-                    tensors=("cu", "dv", "readout"),
-                    scalars=(),
-                    values=(
-                        "tiles(H, tile.h_2)",
-                        "tiles(B + 1, tile.b_2)",
-                        "tiles(E, tile.e_2)",
-                        "E",
-                        "H",
-                        "B",
-                        "N",
-                        "config.order_2 == 'outer'",
-                        "dtype(call.int)",
-                        "tile.h_2",
-                        "tile.e_2",
-                        (
-                            "gcd(16, B + 1, E, stride3.readout, stride2.readout, stride3.dv if want_dv"
-                            " else 0, stride2.dv if want_dv else 0)"
-                            " if gcd(16, B + 1, E, stride3.readout, stride2.readout, stride3.dv if want_dv"
-                            " else 0, stride2.dv if want_dv else 0) < 16 else 1"
-                        ),
-                        "divides(tile.e_2, E)",
-                        "tile.b_2",
-                        "divides(tile.b_2, B + 1)",
-                        "config.overlap_2",
-                        "tile.t_2",
-                        "config.stages_2",
-                        "want_dv",
-                        (
-                            "gcd(16, B + 1, E, stride3.dv if want_dv else 0, stride2.dv if want_dv else 0)"
-                            " if gcd(16, B + 1, E, stride3.dv if want_dv else 0, stride2.dv if want_dv else 0) < 16"
-                            " else 1"
-                        ),
-                        "dtype(T)",
-                        "'evict_first' if config.cache_2 == 'bypass' else ''",
-                    ),
-                ),
-                runtime.Launch(
-                    "gated_linear_attention_backward_dv_looped",
-                    programs=(
-                        "tiles(H, tile.h_2) * tiles(E, tile.e_2) * tiles(B + 1, 1) * tiles(split.t_2, 1)"
-                        " if config.variant_2 == 'looped' and want_dv else 0"
-                    ),
-                    warps="config.warps_2",
-                    pdl="config.overlap_2 != 'none' and config.overlap_2 != 'within'",
-                    tensors=("cu", "dv", "readout"),
-                    scalars=(),
-                    values=(
-                        "tiles(split.t_2, 1)",
-                        "tiles(B + 1, 1)",
-                        "tiles(E, tile.e_2)",
-                        "E",
-                        "H",
-                        "B",
-                        "N",
-                        "split.t_2",
-                        "dtype(call.int)",
-                        "tile.h_2",
-                        "tile.e_2",
-                        (
-                            "0 if stride1.readout == 1 and (not want_dv or stride1.dv == 1) and E > 0"
-                            " and E % 2 == 1 else gcd(16, E, stride3.readout, stride2.readout, stride3.dv"
-                            " if want_dv else 0, stride2.dv if want_dv else 0)"
-                            " if gcd(16, E, stride3.readout, stride2.readout, stride3.dv if want_dv"
-                            " else 0, stride2.dv if want_dv else 0) < 16 else 1"
-                        ),
-                        "divides(tile.e_2, E)",
-                        "config.overlap_2",
-                        "tile.t_2",
-                        "config.stages_2",
-                        "want_dv",
-                        (
-                            "0 if (not want_dv or stride1.dv == 1) and E > 0 and E % 2 == 1"
-                            " else gcd(16, E, stride3.dv if want_dv else 0, stride2.dv if want_dv else 0)"
-                            " if gcd(16, E, stride3.dv if want_dv else 0, stride2.dv if want_dv else 0) < 16 else 1"
-                        ),
-                        "dtype(T)",
-                        "'evict_first' if config.cache_2 == 'bypass' else ''",
-                    ),
-                ),
-            ),
-        ),
-        runtime.Variant(
-            name="stepwise",
-            digest="657e5b6c6e96",
-            applies=(
-                "not (next_power_of_2(E) <= 32768 or gpu.capability == 90"
-                " and 4 * (1 << (6 if N >> 11 >= B + 1 - 1 and D >= 64 and E >= 64 else 5 if N >> 9 >= B + 1 - 1"
-                " and D >= 32 and E >= 32 else 4 if N >> 7 >= B + 1 - 1 else 3 if N >> 5 >= B + 1 - 1 else 2)) *"
-                " (next_power_of_2(E) * 3 + 3 + next_power_of_2(E)) <= gpu.shared_bytes // 2"
-                " and next_power_of_2(E) <= 2048)"
-            ),
-            preferred="True",
-            knobs=(
-                runtime.Knob("warps_1", (1, 2, 4, 8, 16), "8", group="_1"),
-                runtime.Knob("overlap_1", ("none", "late", "early"), "'late' if gpu.pdl else 'none'", group="_1"),
-                runtime.Knob("warps", (1, 2, 4, 8, 16), "8"),
-                runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.pdl else 'none'"),
-            ),
-            estimate=(
-                "0.0 + (fitted.nest_launch / rate.clock +"
-                " overlapped(fitted.scan_dram * float(estimate.part0_1 + estimate.part2_1 + estimate.part0_1 + 4 *"
-                " estimate.part4_1 + bytes_of(T) * estimate.part4_1 + estimate.part5_1 + estimate.part5_1 +"
-                " estimate.part6_1 + estimate.part7_1) / rate.memory,"
-                " (0.0 + estimate.part8_1 + float(estimate.part2_1) * 8.0 + estimate.part8_1 +"
-                " (estimate.part11_1 if abs(estimate.part11_1) >= 4.611686018427388e+18"
-                " else float(4 * estimate.part4_1)) * 8.0 + float(bytes_of(T) * estimate.part4_1) * estimate.part12_1"
-                " + estimate.part13_1 + estimate.part13_1 + float(estimate.part6_1) * estimate.part12_1 +"
-                " (estimate.part14_1 if abs(estimate.part14_1) >= 4.611686018427388e+18 else float(estimate.part7_1))"
-                " * 8.0) / rate.l2, float(estimate.part15_1 * estimate.part3_1) * (estimate.part18_1 + 0.0 / rate.mma)"
-                " / rate.clock, max(float(estimate.part15_1) /"
-                " max(min(min(rate.registers / (min(estimate.part17_1, 255.0) *"
-                " float(config.warps_1 * gpu.warp_size)), rate.threads / float(config.warps_1 * gpu.warp_size)),"
-                " 32.0), 1.0), 1.0 + log(float(max(B, 1))) / 2.0) *"
-                " (float(estimate.part3_1) * (600.0 * (3.0 + float(estimate.part16_1) / 4096.0) *"
-                " fitted.scan_loop_latency + 0.0 / rate.mma + estimate.part18_1 *"
-                " max(4.0 / float(config.warps_1), 1.0)) + 600.0) / rate.clock)) +"
-                " (0.0 + (fitted.nest_launch / rate.clock +"
-                " overlapped(fitted.scan_dram * float(estimate.part0 + estimate.part2 + estimate.part0 +"
-                " estimate.part4 + bytes_of(T) * estimate.part5 + 4 * estimate.part5 + estimate.part4 + bytes_of(T) *"
-                " estimate.part5 + estimate.part6 + estimate.part7 + (estimate.part4 if want_dv else 0) +"
-                " estimate.part8 + estimate.part9) / rate.memory,"
-                " (0.0 + estimate.part10 + float(estimate.part2) * 8.0 + estimate.part10 + float(estimate.part4) *"
-                " estimate.part11 + estimate.part12 +"
-                " (estimate.part15 if abs(estimate.part15) >= 4.611686018427388e+18 else float(4 * estimate.part5)) *"
-                " 8.0 + float(estimate.part4) * estimate.part11 + estimate.part12 +"
-                " (estimate.part16 if abs(estimate.part16) >= 4.611686018427388e+18 else float(estimate.part6)) * 8.0"
-                " + float(estimate.part7) * estimate.part11 + float(estimate.part4 if want_dv else 0) *"
-                " estimate.part11 + ((estimate.part15 if want_dg else 0.0)"
-                " if abs(estimate.part15 if want_dg else 0.0) >= 4.611686018427388e+18 else float(estimate.part8)) *"
-                " 8.0 + float(estimate.part9) * 8.0) / rate.l2, float(estimate.part17 * estimate.part3) *"
-                " (estimate.part20 + 0.0 / rate.mma) / rate.clock,"
-                " max(float(estimate.part17) / max(min(min(rate.registers /"
-                " (min(estimate.part19, 255.0) * float(config.warps * gpu.warp_size)), rate.threads /"
-                " float(config.warps * gpu.warp_size)), 32.0), 1.0), 1.0 + log(float(max(B, 1))) / 2.0) *"
-                " (float(estimate.part3) * (600.0 * (4.0 + float(estimate.part18) / 4096.0) * fitted.scan_loop_latency"
-                " + 0.0 / rate.mma + estimate.part20 * max(4.0 / float(config.warps), 1.0)) + 600.0) / rate.clock)))"
-            ),
-            terms=(
-                ("aligned.s_steps", "True"),
-                ("bytes.s_steps", "4"),
-                ("stride4.s_steps", "H * D * E if N > 1 else 0"),
-                ("stride3.s_steps", "D * E if H > 1 else 0"),
-                ("stride2.s_steps", "E if D > 1 else 0"),
-                ("stride1.s_steps", "1 if E > 1 else 0"),
-                ("span.s_steps", "N * H * D * E"),
-                ("estimate.part0_1", "4 * min(B, B + 1)"),
-                ("estimate.part1_1", "B * H * D * E"),
-                ("estimate.part2_1", "4 * estimate.part1_1 if given.first else 0"),
-                ("estimate.part3_1", "max(cdiv(N, max(B + 1 - 1, 1)), 0)"),
-                ("estimate.part4_1", "min(B * H * D * estimate.part3_1, N * H * D)"),
-                ("estimate.part5_1", "bytes_of(T) * min(B * H * E * estimate.part3_1, N * H * E)"),
-                ("estimate.part6_1", "bytes_of(T) * estimate.part4_1 if want_dq else 0"),
-                ("estimate.part7_1", "4 * min(estimate.part1_1 * estimate.part3_1, N * H * D * E)"),
-                ("estimate.part8_1", "float(estimate.part0_1 * tiles(H, 1) * tiles(D, 1)) * 8.0"),
-                ("estimate.part9_1", "float(B * H) * float(D)"),
-                ("estimate.part10_1", "float(N * H) * float(D)"),
-                ("estimate.part11_1", "4.0 * min(estimate.part9_1 * float(estimate.part3_1), estimate.part10_1)"),
-                ("estimate.part12_1", "max(32.0 / float(bytes_of(T)), 1.0)"),
-                ("estimate.part13_1", "float(estimate.part5_1 * tiles(D, 1)) * estimate.part12_1"),
-                (
-                    "estimate.part14_1",
-                    "4.0 * min(estimate.part9_1 * float(E) * float(estimate.part3_1), estimate.part10_1 * float(E))",
-                ),
-                ("estimate.part15_1", "cdiv(tiles(B, 1) * tiles(H, 1) * tiles(D, 1), gpu.sms)"),
-                (
-                    "estimate.part16_1",
-                    "11 * max(1, config.warps_1 * gpu.warp_size) + 5 * max(E, config.warps_1 * gpu.warp_size)",
-                ),
-                ("estimate.part17_1", "32.0 + 12288.0 / float(config.warps_1 * gpu.warp_size)"),
-                (
-                    "estimate.part18_1",
-                    (
-                        "(float(2 * estimate.part16_1) * fitted.scan_loop_issue + 4.0 *"
-                        " max(estimate.part17_1 - 255.0, 0.0) * float(config.warps_1 * gpu.warp_size)) / rate.lanes"
-                    ),
-                ),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.scan_dram", "1.53"),
-                ("fitted.scan_loop_latency", "1.51"),
-                ("fitted.scan_loop_issue", "2.19"),
-                ("estimate.part0", "4 * min(B, B + 1)"),
-                ("estimate.part1", "B * H * D * E"),
-                ("estimate.part2", "4 * estimate.part1 if given.dlast else 0"),
-                ("estimate.part3", "max(cdiv(N, max(B + 1 - 1, 1)), 0)"),
-                ("estimate.part4", "bytes_of(T) * min(B * H * E * estimate.part3, N * H * E)"),
-                ("estimate.part5", "min(B * H * D * estimate.part3, N * H * D)"),
-                ("estimate.part6", "4 * min(estimate.part1 * estimate.part3, N * H * D * E)"),
-                ("estimate.part7", "bytes_of(T) * estimate.part5 if want_dk else 0"),
-                ("estimate.part8", "4 * estimate.part5 if want_dg else 0"),
-                ("estimate.part9", "4 * estimate.part1 if given.first and want_dfirst else 0"),
-                ("estimate.part10", "float(estimate.part0 * tiles(H, 1)) * 8.0"),
-                ("estimate.part11", "max(32.0 / float(bytes_of(T)), 1.0)"),
-                ("estimate.part12", "float(bytes_of(T) * estimate.part5) * estimate.part11"),
-                ("estimate.part13", "float(B * H) * float(D)"),
-                ("estimate.part14", "float(N * H) * float(D)"),
-                ("estimate.part15", "4.0 * min(estimate.part13 * float(estimate.part3), estimate.part14)"),
-                (
-                    "estimate.part16",
-                    "4.0 * min(estimate.part13 * float(E) * float(estimate.part3), estimate.part14 * float(E))",
-                ),
-                ("estimate.part17", "cdiv(tiles(B, 1) * tiles(H, 1), gpu.sms)"),
-                (
-                    "estimate.part18",
-                    (
-                        "7 * max(D * E, config.warps * gpu.warp_size) + 3 * max(E, config.warps * gpu.warp_size) + 12"
-                        " * max(D, config.warps * gpu.warp_size)"
-                    ),
-                ),
-                ("estimate.part19", "32.0 + 12288.0 / float(config.warps * gpu.warp_size)"),
-                (
-                    "estimate.part20",
-                    (
-                        "(float(2 * estimate.part18) * fitted.scan_loop_issue + 4.0 *"
-                        " max(estimate.part19 - 255.0, 0.0) * float(config.warps * gpu.warp_size)) / rate.lanes"
-                    ),
-                ),
-                ("scan.plan", "2"),
-                ("invariance.batch", "N + H + B"),
-                ("invariance.is_requested", "False"),
-            ),
-            legal=(
-                "config.warps * gpu.warp_size <= 1024",
-                "gpu.pdl or config.overlap == 'none'",
-                "config.warps_1 * gpu.warp_size <= 1024",
-                "gpu.pdl or config.overlap_1 == 'none'",
-            ),
-            scratch=(
-                runtime.Tensor("s_steps", "f32", ("N", "H", "D", "E"), role="scratch"),
-                runtime.Tensor("s_copies_1", "f32", ("2", "B", "H", "D", "E"), role="scratch"),
-                runtime.Tensor("ds_copies", "f32", ("2", "B", "H", "D", "E"), role="scratch"),
-            ),
-            launches=(
-                runtime.Launch(
-                    "gated_linear_attention_backward_s_copies_stepwise",
-                    programs="(tiles(B, 1) + 1) * tiles(H, 1) * tiles(D, 1)",
-                    warps="config.warps_1",
-                    pdl="config.overlap_1 != 'none' and config.overlap_1 != 'within'",
-                    tensors=("do", "k", "v", "g", "cu", "first", "dq", "s_copies_1", "s_steps"),
-                    scalars=("scale",),
-                    values=(
-                        "tiles(D, 1)", "tiles(H, 1)", "E", "B", "N", "dtype(call.int)", "config.overlap_1", "want_dq",
-                        "dtype(T)", "fit(max(E, 1), 4096)", "given.first",
-                    ),
-                ),
-                runtime.Launch(
-                    "gated_linear_attention_backward_stepwise",
-                    programs="(tiles(B, 1) + 1) * tiles(H, 1)",
-                    checkers="tiles(B + 1, 2 * config.warps * gpu.warp_size)",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=(
-                        "do", "dlast", "q", "k", "v", "g", "cu", "dk", "dv", "dg", "dfirst", "ds_copies", "s_steps",
-                    ),
-                    scalars=("scale",),
-                    values=(
-                        "tiles(H, 1)", "D", "E", "tiles(B + 1, 2 * config.warps * gpu.warp_size)", "B + 1", "N", "B",
-                        "dtype(call.int)", "config.overlap", "2 * config.warps * gpu.warp_size", "fit(max(D, 1), 4096)",
-                        "want_dk", "dtype(T)", "fit(max(E, 1), 4096)", "want_dv", "want_dg", "fit(max(D, 1), 32)",
-                        "fit(max(E, 1), 128)", "given.dlast", "given.first and want_dfirst",
-                    ),
-                    options=(
-                        ("debug", "True"),
-                        ("sanitize_overflow", "False"),
-                    ),
-                ),
-            ),
-        ),
-    ),
+    variants=(CHECKPOINTED_CHUNKS, CHECKPOINTED_LOOP, CHECKPOINTED_LOOP_HOPPER, STEPWISE),
 )

@@ -78,10 +78,10 @@ def gated_linear_backward_dx_product(
     w_stride_1, dx_stride_0, dx_stride_1,
     partial_stride_0, partial_stride_1, partial_stride_2, partial_stride_3,
     K, N, splits, m_tiles, k_tiles, first_k_tile, M,
-    INT: tl.constexpr, OVERLAP: tl.constexpr, PERSISTENT: tl.constexpr, SPLIT: tl.constexpr, FLATTEN: tl.constexpr,
-    GROUP: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_K: tl.constexpr, ALIGN: tl.constexpr, EVEN_K: tl.constexpr,
-    SWAP: tl.constexpr, BLOCK_N: tl.constexpr, STAGES: tl.constexpr, EVEN_N: tl.constexpr, act: tl.constexpr,
-    T: tl.constexpr, W_TRANSPOSED: tl.constexpr, WAIT: tl.constexpr, PIECES: tl.constexpr,
+    INT: tl.constexpr, OVERLAP: tl.constexpr, PERSISTENT: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr,
+    BLOCK_M: tl.constexpr, BLOCK_K: tl.constexpr, EVEN_K: tl.constexpr, SWAP: tl.constexpr, BLOCK_N_2: tl.constexpr,
+    STAGES: tl.constexpr, EVEN_N_2: tl.constexpr, act: tl.constexpr, T: tl.constexpr, W_TRANSPOSED: tl.constexpr,
+    WAIT: tl.constexpr, BLOCK_N: tl.constexpr, EVEN_N: tl.constexpr, PIECES: tl.constexpr,
     w_desc, w_desc_2, dx_desc,
 ):
     """Each program multiplies tiles on the tensor cores. Writes dx."""
@@ -89,7 +89,7 @@ def gated_linear_backward_dx_product(
     kl.pdl_wait(OVERLAP)
     parts = splits if SPLIT else 1
     turns = tl.cdiv(parts * m_tiles * k_tiles - tl.program_id(0), tl.num_programs(0)) if PERSISTENT else 1
-    for turn in tl.range(turns, flatten=FLATTEN):
+    for turn in tl.range(turns, flatten=False):
         tile = pid + turn * tl.num_programs(0)
         batch, m_tile, k_tile = kl.grouped_order(tile, m_tiles, k_tiles, GROUP)
         split = batch % parts
@@ -98,35 +98,78 @@ def gated_linear_backward_dx_product(
         m = m_start + tl.arange(0, BLOCK_M).to(INT)[:, None]
         m_mask = m < M
         k = k_start + tl.arange(0, BLOCK_K).to(INT)[:, None]
-        k_mask = (k < kl.multiple_of(kl.multiple_of(K, ALIGN), ALIGN)) | EVEN_K
+        k_mask = (k < K) | EVEN_K
 
         # dx[m, k] = sum(n < N: T(dy[m, n] * t4) * w[N + n, k]) + sum(n < N: T(t10) * w[n, k])
         acc = tl.zeros((BLOCK_K, BLOCK_M), tl.float32) if SWAP else tl.zeros((BLOCK_M, BLOCK_K), tl.float32)
-        acc_2 = tl.zeros((BLOCK_K, BLOCK_M), tl.float32) if SWAP else tl.zeros((BLOCK_M, BLOCK_K), tl.float32)
-        n_first, n_end = kl.split_k_range(0, kl.multiple_of(N, ALIGN), split, splits, BLOCK_N, SPLIT)
-        if FLATTEN or n_first < n_end:
-            for n_start in tl.range(n_first, n_end, BLOCK_N, num_stages=STAGES):
-                n = n_start + tl.arange(0, BLOCK_N).to(INT)[None, :]
-                n_mask = (n < kl.multiple_of(N, ALIGN)) | EVEN_N
+        n_2_first, n_2_end = kl.split_k_range(0, N, split, splits, BLOCK_N_2, SPLIT)
+        if n_2_first < n_2_end:
+            for n_2_start in tl.range(n_2_first, n_2_end, BLOCK_N_2, num_stages=STAGES):
+                n_2 = n_2_start + tl.arange(0, BLOCK_N_2).to(INT)[None, :]
+                n_2_mask = (n_2 < N) | EVEN_N_2
 
                 # dx[m, k] = sum(n < N: T(dy[m, n] * t4) * w[N + n, k]) + sum(n < N: T(t10) * w[n, k])
-                dy_ptrs = dy_ptr + kl.multiple_of(kl.unfold(m, dy_stride_0), ALIGN) + n * dy_stride_1
+                dy_ptrs = dy_ptr + kl.unfold(m, dy_stride_0) + n_2 * dy_stride_1
+                dy = tl.load(dy_ptrs, m_mask & n_2_mask).to(tl.float32)
+
+                # let t4 = saved_z[m, n] * sigmoid(saved_z[m, n]) if act == silu else 0.5 * saved_z[m, n] * t if act ==
+                # gelu else 0.5 * saved_z[m, n] * t3
+                saved_z_ptrs = saved_z_ptr + m * saved_z_stride_0 + n_2 * saved_z_stride_1
+                saved_z = tl.load(saved_z_ptrs, m_mask & n_2_mask)
+
+                # let t = 1.0 + erf(saved_z[m, n] * 0.7071067811865476)
+                t = 1.0 + tl.erf(saved_z * 0.7071067811865476)
+
+                # let t2 = tanh(0.7978845608028654 * (saved_z[m, n] + 0.044715 * saved_z[m, n] ** 3))
+                t2 = saved_z + 0.044715 * (saved_z * saved_z * saved_z)
+                t2 = libdevice.tanh(0.7978845608028654 * t2)
+
+                # let t3 = 1.0 + t2
+                t3 = 1.0 + t2
+
+                # let t4 = saved_z[m, n] * sigmoid(saved_z[m, n]) if act == silu else 0.5 * saved_z[m, n] * t if act ==
+                # gelu else 0.5 * saved_z[m, n] * t3
+                if act == "silu":
+                    t4 = saved_z * kl.fast_sigmoid(saved_z)
+                elif act == "gelu":
+                    t4 = 0.5 * saved_z * t
+                else:
+                    t4 = 0.5 * saved_z * t3
+                dy = tl.where(n_2_mask, dy * t4, 0).to(T)
+                if w_desc is not None:
+                    w = kl.tma_load(w_desc, (k_start, n_2_start), W_TRANSPOSED)
+                else:
+                    w = tl.load(w_ptr + (N + n_2) * w_stride_0 + k * w_stride_1, k_mask & n_2_mask, other=0.0)
+                acc = tl.dot(w, dy.T, acc) if SWAP else tl.dot(dy, w.T, acc)
+                acc = kl.wait_for_dot(acc, WAIT)
+        if SWAP:
+            acc = acc.T
+        acc = tl.zeros((BLOCK_M, BLOCK_K), tl.float32) + acc
+        if SWAP:
+            acc = acc.T
+        n_first, n_end = kl.split_k_range(0, N, split, splits, BLOCK_N, SPLIT)
+        if n_first < n_end:
+            for n_start in tl.range(n_first, n_end, BLOCK_N, num_stages=STAGES):
+                n = n_start + tl.arange(0, BLOCK_N).to(INT)[None, :]
+                n_mask = (n < N) | EVEN_N
+
+                # dx[m, k] = sum(n < N: T(dy[m, n] * t4) * w[N + n, k]) + sum(n < N: T(t10) * w[n, k])
+                dy_ptrs = dy_ptr + kl.unfold(m, dy_stride_0) + n * dy_stride_1
                 dy = tl.load(dy_ptrs, m_mask & n_mask).to(tl.float32)
 
                 # let t5 = dy[m, n] * saved_z_2[m, n] * sigmoid(saved_z[m, n]) * (1.0 + saved_z[m, n] * (1.0 -
                 # sigmoid(saved_z[m, n])))
-                saved_z_2_ptrs = saved_z_2_ptr + kl.multiple_of(m * saved_z_2_stride_0, ALIGN) + n * saved_z_2_stride_1
+                saved_z_2_ptrs = saved_z_2_ptr + m * saved_z_2_stride_0 + n * saved_z_2_stride_1
                 saved_z_2 = tl.load(saved_z_2_ptrs, m_mask & n_mask)
 
                 # let t4 = saved_z[m, n] * sigmoid(saved_z[m, n]) if act == silu else 0.5 * saved_z[m, n] * t if act ==
                 # gelu else 0.5 * saved_z[m, n] * t3
-                saved_z_ptrs = saved_z_ptr + kl.multiple_of(m * saved_z_stride_0, ALIGN) + n * saved_z_stride_1
-                saved_z = tl.load(saved_z_ptrs, m_mask & n_mask)
+                saved_z = tl.load(saved_z_ptr + m * saved_z_stride_0 + n * saved_z_stride_1, m_mask & n_mask)
 
                 # let t5 = dy[m, n] * saved_z_2[m, n] * sigmoid(saved_z[m, n]) * (1.0 + saved_z[m, n] * (1.0 -
                 # sigmoid(saved_z[m, n])))
-                t4 = kl.fast_sigmoid(saved_z)
-                t5 = dy * saved_z_2 * t4 * (1.0 + saved_z * (1.0 - t4))
+                t5 = kl.fast_sigmoid(saved_z)
+                t5 = dy * saved_z_2 * t5 * (1.0 + saved_z * (1.0 - t5))
 
                 # let t = 1.0 + erf(saved_z[m, n] * 0.7071067811865476)
                 t8 = saved_z * 0.7071067811865476
@@ -159,52 +202,31 @@ def gated_linear_backward_dx_product(
                     t10 = t5
                 else:
                     t10 = t6 * 0.5 + (t7 * tl.exp(-t8) * 0.7071067811865476 if act == "gelu" else t9)
-                dy_2 = tl.where(n_mask, t10, 0).to(T)
-                w_ptrs = w_ptr + kl.multiple_of(n * w_stride_0, ALIGN) + k * w_stride_1
-                if w_desc is not None:
-                    w = kl.tma_load(w_desc, (k_start, n_start), W_TRANSPOSED)
-                else:
-                    w = tl.load(w_ptrs, k_mask & n_mask, other=0.0)
-                acc = tl.dot(w, dy_2.T, acc) if SWAP else tl.dot(dy_2, w.T, acc)
-                acc = kl.wait_for_dot(acc, WAIT)
-
-                # let t4 = saved_z[m, n] * sigmoid(saved_z[m, n]) if act == silu else 0.5 * saved_z[m, n] * t if act ==
-                # gelu else 0.5 * saved_z[m, n] * t3
-                t4 = saved_z * t4 if act == "silu" else 0.5 * saved_z * t if act == "gelu" else 0.5 * saved_z * t3
-                dy = tl.where(n_mask, dy * t4, 0).to(T)
-                w_ptrs = w_ptr + kl.multiple_of((kl.multiple_of(N, ALIGN) + n) * w_stride_0, ALIGN) + k * w_stride_1
+                dy = tl.where(n_mask, t10, 0).to(T)
                 if w_desc_2 is not None:
                     w = kl.tma_load(w_desc_2, (k_start, n_start), W_TRANSPOSED)
                 else:
-                    w = tl.load(w_ptrs, k_mask & n_mask, other=0.0)
-                acc_2 = tl.dot(w, dy.T, acc_2) if SWAP else tl.dot(dy, w.T, acc_2)
-                acc_2 = kl.wait_for_dot(acc_2, WAIT)
+                    w = tl.load(w_ptr + n * w_stride_0 + k * w_stride_1, k_mask & n_mask, other=0.0)
+                acc = tl.dot(w, dy.T, acc) if SWAP else tl.dot(dy, w.T, acc)
+                acc = kl.wait_for_dot(acc, WAIT)
         if SWAP:
             acc = acc.T
-        if SWAP:
-            acc_2 = acc_2.T
         if SPLIT:
             m_out = m_start + tl.arange(0, BLOCK_M).to(INT)[:, None]
             m_out_mask = m_out < M
             k_out = k_start + tl.arange(0, BLOCK_K).to(INT)[None, :]
-            k_out_mask = (k_out < kl.multiple_of(kl.multiple_of(K, ALIGN), ALIGN)) | EVEN_K
-            partial_offset = m_out * partial_stride_2
-            partial_offset_2 = k_out * partial_stride_3
-            partial_ptrs = partial_ptr + split * partial_stride_1 + partial_offset + partial_offset_2
-            partial_mask = m_out_mask & k_out_mask
-            tl.store(partial_ptrs, acc, partial_mask)
-            partial_ptrs = partial_ptr + partial_stride_0 + split * partial_stride_1 + partial_offset + partial_offset_2
-            tl.store(partial_ptrs, acc_2, partial_mask)
+            k_out_mask = (k_out < K) | EVEN_K
+            partial_ptrs = partial_ptr + split * partial_stride_1 + m_out * partial_stride_2 + k_out * partial_stride_3
+            tl.store(partial_ptrs, acc, m_out_mask & k_out_mask)
         else:
             for piece in tl.static_range(PIECES):
                 piece_start = k_start + piece * (BLOCK_K // PIECES)
                 m_out = m_start + tl.arange(0, BLOCK_M).to(INT)[:, None]
                 m_out_mask = m_out < M
                 k_out = piece_start + tl.arange(0, BLOCK_K // PIECES).to(INT)[None, :]
-                k_out_mask = (k_out < kl.multiple_of(kl.multiple_of(K, ALIGN), ALIGN)) | EVEN_K
+                k_out_mask = (k_out < K) | EVEN_K
                 total = kl.subtile(acc, piece, PIECES)
-                total_2 = kl.subtile(acc_2, piece, PIECES)
-                dx = total + total_2
+                dx = 0.0 + total
 
                 # dx[m, k] = sum(n < N: T(dy[m, n] * t4) * w[N + n, k]) + sum(n < N: T(t10) * w[n, k])
                 if dx_desc is not None:
@@ -232,13 +254,9 @@ def gated_linear_backward_dx_product_merge(
     m_mask = m < M
     k = k_start + tl.arange(0, BLOCK_K).to(INT)[None, :]
     k_mask = k < K
-    partial_offset = m * partial_stride_2
-    partial_offset_2 = k * partial_stride_3
-    partial_ptrs = partial_ptr + partial_offset + partial_offset_2
+    partial_ptrs = partial_ptr + m * partial_stride_2 + k * partial_stride_3
     total = kl.sum_partials(partial_ptrs, partial_stride_1, m_mask & k_mask, splits, tl.float32)
-    partial_ptrs = partial_ptr + partial_stride_0 + partial_offset + partial_offset_2
-    total_2 = kl.sum_partials(partial_ptrs, partial_stride_1, m_mask & k_mask, splits, tl.float32)
-    dx = total + total_2
+    dx = 0.0 + total
 
     # dx[m, k] = sum(n < N: T(dy[m, n] * t4) * w[N + n, k]) + sum(n < N: T(t10) * w[n, k])
     tl.store(dx_ptr + kl.unfold(m, dx_stride_0) + k * dx_stride_1, dx.to(T), m_mask & k_mask)
@@ -252,57 +270,59 @@ def gated_linear_backward_dx_hopper(
     partial_stride_0, partial_stride_1, partial_stride_2, partial_stride_3,
     N, K, splits, m_tiles, k_tiles, M,
     T: tl.constexpr, STAGES: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, DY_TRANSPOSED: tl.constexpr,
-    SAVED_Z_2_TRANSPOSED: tl.constexpr, SAVED_Z_TRANSPOSED: tl.constexpr, MAIN: tl.constexpr, REST: tl.constexpr,
-    REST_2: tl.constexpr, REST_3: tl.constexpr, PARTS: tl.constexpr, W_TRANSPOSED: tl.constexpr, JOINED: tl.constexpr,
-    PINGPONG: tl.constexpr, OVERLAP: tl.constexpr, REGISTERS: tl.constexpr, INT: tl.constexpr, SPLIT: tl.constexpr,
-    GROUP: tl.constexpr, BLOCK_K: tl.constexpr, MAIN_PIECE: tl.constexpr, REST_PIECE: tl.constexpr,
+    SAVED_Z_TRANSPOSED: tl.constexpr, MAIN: tl.constexpr, REST: tl.constexpr, REST_2: tl.constexpr,
+    REST_3: tl.constexpr, PARTS: tl.constexpr, W_TRANSPOSED: tl.constexpr, JOINED: tl.constexpr, PINGPONG: tl.constexpr,
+    SAVED_Z_2_TRANSPOSED: tl.constexpr, OVERLAP: tl.constexpr, REGISTERS: tl.constexpr, INT: tl.constexpr,
+    SPLIT: tl.constexpr, GROUP: tl.constexpr, BLOCK_K: tl.constexpr, MAIN_PIECE: tl.constexpr, REST_PIECE: tl.constexpr,
     REST_2_PIECE: tl.constexpr, REST_3_PIECE: tl.constexpr, STACKED: tl.constexpr, UNROLL: tl.constexpr,
-    EVEN_N: tl.constexpr, act: tl.constexpr,
-    dy_desc, saved_z_2_desc, saved_z_desc, w_desc, w_rest_desc, w_rest_2_desc, w_rest_3_desc, w_desc_2, w_rest_desc_2,
+    EVEN_N_2: tl.constexpr, act: tl.constexpr, EVEN_N: tl.constexpr,
+    dy_desc, saved_z_desc, w_desc, w_rest_desc, w_rest_2_desc, w_rest_3_desc, saved_z_2_desc, w_desc_2, w_rest_desc_2,
     w_rest_2_desc_2, w_rest_3_desc_2, dx_desc, dx_rest_desc, dx_rest_2_desc, dx_rest_3_desc,
 ):
     """One warp group loads, and two multiply. Writes dx."""
     dy_tiles = hopper.allocate_parts(T, STAGES, (BLOCK_M,), BLOCK_N, DY_TRANSPOSED, False)
-    saved_z_2_tiles = hopper.allocate_parts(tl.float32, STAGES, (BLOCK_M,), BLOCK_N, SAVED_Z_2_TRANSPOSED, False)
     saved_z_tiles = hopper.allocate_parts(tl.float32, STAGES, (BLOCK_M,), BLOCK_N, SAVED_Z_TRANSPOSED, False)
     w_tiles = hopper.allocate_parts(T, STAGES, (MAIN, REST, REST_2, REST_3)[:PARTS], BLOCK_N, W_TRANSPOSED, JOINED)
-    w_tiles_2 = hopper.allocate_parts(T, STAGES, (MAIN, REST, REST_2, REST_3)[:PARTS], BLOCK_N, W_TRANSPOSED, JOINED)
+    saved_z_tiles_2 = hopper.allocate_parts(tl.float32, STAGES, (BLOCK_M,), BLOCK_N, SAVED_Z_TRANSPOSED, False)
     ring = hopper.make_operand_ring(
-        dy_tiles + saved_z_2_tiles + saved_z_tiles + w_tiles + w_tiles_2, STAGES, True, False, 1 if PINGPONG else 2
+        dy_tiles + saved_z_tiles + w_tiles + saved_z_tiles_2, STAGES, True, False, 1 if PINGPONG else 2
     )
+    dy_tiles_2 = hopper.take_over(dy_tiles, DY_TRANSPOSED != DY_TRANSPOSED)
+    saved_z_2_tiles = hopper.take_over(saved_z_tiles, SAVED_Z_2_TRANSPOSED != SAVED_Z_TRANSPOSED)
+    w_tiles_2 = hopper.take_over(w_tiles, W_TRANSPOSED != W_TRANSPOSED)
     kl.pdl_wait(OVERLAP)
     gl.warp_specialize(
         [
             (
                 gated_linear_backward_dx_hopper_producer,
                 (
-                    ring, dy_tiles, saved_z_2_tiles, saved_z_tiles, w_tiles, w_tiles_2, N, splits, m_tiles, k_tiles,
-                    INT, SPLIT, GROUP, BLOCK_M, BLOCK_K, BLOCK_N, PARTS, DY_TRANSPOSED, SAVED_Z_2_TRANSPOSED,
-                    SAVED_Z_TRANSPOSED, MAIN, REST, REST_2, REST_3, W_TRANSPOSED, dy_desc, saved_z_2_desc, saved_z_desc,
-                    w_desc, w_rest_desc, w_rest_2_desc, w_rest_3_desc, w_desc_2, w_rest_desc_2, w_rest_2_desc_2,
-                    w_rest_3_desc_2
+                    ring, dy_tiles, saved_z_tiles, w_tiles, dy_tiles_2, saved_z_2_tiles, saved_z_tiles_2, w_tiles_2, N,
+                    splits, m_tiles, k_tiles, INT, SPLIT, GROUP, BLOCK_M, BLOCK_K, BLOCK_N, PARTS, DY_TRANSPOSED,
+                    SAVED_Z_TRANSPOSED, MAIN, REST, REST_2, REST_3, W_TRANSPOSED, SAVED_Z_2_TRANSPOSED, dy_desc,
+                    saved_z_desc, w_desc, w_rest_desc, w_rest_2_desc, w_rest_3_desc, saved_z_2_desc, w_desc_2,
+                    w_rest_desc_2, w_rest_2_desc_2, w_rest_3_desc_2
                 )
             ),
             (
                 gated_linear_backward_dx_hopper_consumer,
                 (
-                    0, ring, dy_tiles, saved_z_2_tiles, saved_z_tiles, w_tiles, w_tiles_2, dx_ptr, partial_ptr,
-                    dx_stride_0, dx_stride_1, partial_stride_0, partial_stride_1, partial_stride_2, partial_stride_3, N,
-                    K, splits, m_tiles, k_tiles, M, PINGPONG, MAIN, REST, REST_2, MAIN_PIECE, PARTS, REST_PIECE,
+                    0, ring, dy_tiles, saved_z_tiles, w_tiles, dy_tiles_2, saved_z_2_tiles, saved_z_tiles_2, w_tiles_2,
+                    dx_ptr, partial_ptr, dx_stride_0, dx_stride_1, partial_stride_1, partial_stride_2, partial_stride_3,
+                    N, K, splits, m_tiles, k_tiles, M, PINGPONG, MAIN, REST, REST_2, MAIN_PIECE, PARTS, REST_PIECE,
                     REST_2_PIECE, REST_3_PIECE, REST_3, INT, SPLIT, GROUP, BLOCK_M, BLOCK_K, BLOCK_N, STACKED, UNROLL,
-                    DY_TRANSPOSED, SAVED_Z_2_TRANSPOSED, SAVED_Z_TRANSPOSED, EVEN_N, act, T, W_TRANSPOSED, JOINED,
-                    dx_desc, dx_rest_desc, dx_rest_2_desc, dx_rest_3_desc
+                    DY_TRANSPOSED, SAVED_Z_TRANSPOSED, EVEN_N_2, act, T, W_TRANSPOSED, JOINED, SAVED_Z_2_TRANSPOSED,
+                    EVEN_N, dx_desc, dx_rest_desc, dx_rest_2_desc, dx_rest_3_desc
                 )
             ),
             (
                 gated_linear_backward_dx_hopper_consumer,
                 (
-                    1, ring, dy_tiles, saved_z_2_tiles, saved_z_tiles, w_tiles, w_tiles_2, dx_ptr, partial_ptr,
-                    dx_stride_0, dx_stride_1, partial_stride_0, partial_stride_1, partial_stride_2, partial_stride_3, N,
-                    K, splits, m_tiles, k_tiles, M, PINGPONG, MAIN, REST, REST_2, MAIN_PIECE, PARTS, REST_PIECE,
+                    1, ring, dy_tiles, saved_z_tiles, w_tiles, dy_tiles_2, saved_z_2_tiles, saved_z_tiles_2, w_tiles_2,
+                    dx_ptr, partial_ptr, dx_stride_0, dx_stride_1, partial_stride_1, partial_stride_2, partial_stride_3,
+                    N, K, splits, m_tiles, k_tiles, M, PINGPONG, MAIN, REST, REST_2, MAIN_PIECE, PARTS, REST_PIECE,
                     REST_2_PIECE, REST_3_PIECE, REST_3, INT, SPLIT, GROUP, BLOCK_M, BLOCK_K, BLOCK_N, STACKED, UNROLL,
-                    DY_TRANSPOSED, SAVED_Z_2_TRANSPOSED, SAVED_Z_TRANSPOSED, EVEN_N, act, T, W_TRANSPOSED, JOINED,
-                    dx_desc, dx_rest_desc, dx_rest_2_desc, dx_rest_3_desc
+                    DY_TRANSPOSED, SAVED_Z_TRANSPOSED, EVEN_N_2, act, T, W_TRANSPOSED, JOINED, SAVED_Z_2_TRANSPOSED,
+                    EVEN_N, dx_desc, dx_rest_desc, dx_rest_2_desc, dx_rest_3_desc
                 )
             ),
         ],
@@ -313,13 +333,13 @@ def gated_linear_backward_dx_hopper(
 
 @gluon.jit
 def gated_linear_backward_dx_hopper_producer(
-    ring, dy_tiles, saved_z_2_tiles, saved_z_tiles, w_tiles, w_tiles_2,
+    ring, dy_tiles, saved_z_tiles, w_tiles, dy_tiles_2, saved_z_2_tiles, saved_z_tiles_2, w_tiles_2,
     N, splits, m_tiles, k_tiles,
     INT: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_K: tl.constexpr,
-    BLOCK_N: tl.constexpr, PARTS: tl.constexpr, DY_TRANSPOSED: tl.constexpr, SAVED_Z_2_TRANSPOSED: tl.constexpr,
-    SAVED_Z_TRANSPOSED: tl.constexpr, MAIN: tl.constexpr, REST: tl.constexpr, REST_2: tl.constexpr,
-    REST_3: tl.constexpr, W_TRANSPOSED: tl.constexpr,
-    dy_desc, saved_z_2_desc, saved_z_desc, w_desc, w_rest_desc, w_rest_2_desc, w_rest_3_desc, w_desc_2, w_rest_desc_2,
+    BLOCK_N: tl.constexpr, PARTS: tl.constexpr, DY_TRANSPOSED: tl.constexpr, SAVED_Z_TRANSPOSED: tl.constexpr,
+    MAIN: tl.constexpr, REST: tl.constexpr, REST_2: tl.constexpr, REST_3: tl.constexpr, W_TRANSPOSED: tl.constexpr,
+    SAVED_Z_2_TRANSPOSED: tl.constexpr,
+    dy_desc, saved_z_desc, w_desc, w_rest_desc, w_rest_2_desc, w_rest_3_desc, saved_z_2_desc, w_desc_2, w_rest_desc_2,
     w_rest_2_desc_2, w_rest_3_desc_2,
 ):
     """Keeps the ring full."""
@@ -330,40 +350,52 @@ def gated_linear_backward_dx_hopper_producer(
         split = batch % parts
         m_start = m_tile * BLOCK_M
         k_start = k_tile * BLOCK_K
-        k_first, k_end = kl.split_k_range(0, N, split, splits, BLOCK_N, SPLIT)
-        for k_tile in range(k_first, k_end, BLOCK_N):
+        n_2_first, n_2_end = kl.split_k_range(0, N, split, splits, BLOCK_N, SPLIT)
+        n_first, n_end = kl.split_k_range(0, N, split, splits, BLOCK_N, SPLIT)
+        for k_tile in range(n_2_first, n_2_end, BLOCK_N):
+            dy_at = hopper.part_coordinates((), m_start, k_tile, (BLOCK_M,), DY_TRANSPOSED)
+            saved_z_at = hopper.part_coordinates((), m_start, k_tile, (BLOCK_M,), SAVED_Z_TRANSPOSED)
+            w_at = hopper.part_coordinates((), k_start, k_tile, (MAIN, REST, REST_2, REST_3)[:PARTS], W_TRANSPOSED)
+            dy_parts = hopper.parts_in_slot(ring, step, dy_tiles, (BLOCK_M,))
+            saved_z_parts = hopper.parts_in_slot(ring, step, saved_z_tiles, (BLOCK_M,))
+            w_parts = hopper.parts_in_slot(ring, step, w_tiles, (MAIN, REST, REST_2, REST_3)[:PARTS])
+            hopper.load_parts(
+                ring, step, (dy_desc,) + (saved_z_desc,) + (w_desc, w_rest_desc, w_rest_2_desc, w_rest_3_desc)[:PARTS],
+                dy_at + saved_z_at + w_at, dy_parts + saved_z_parts + w_parts
+            )
+            step += 1
+        for k_tile in range(n_first, n_end, BLOCK_N):
             dy_at = hopper.part_coordinates((), m_start, k_tile, (BLOCK_M,), DY_TRANSPOSED)
             saved_z_2_at = hopper.part_coordinates((), m_start, k_tile, (BLOCK_M,), SAVED_Z_2_TRANSPOSED)
             saved_z_at = hopper.part_coordinates((), m_start, k_tile, (BLOCK_M,), SAVED_Z_TRANSPOSED)
             w_at = hopper.part_coordinates((), k_start, k_tile, (MAIN, REST, REST_2, REST_3)[:PARTS], W_TRANSPOSED)
-            dy_parts = hopper.parts_in_slot(ring, step, dy_tiles, (BLOCK_M,))
+            dy_parts = hopper.parts_in_slot(ring, step, dy_tiles_2, (BLOCK_M,))
             saved_z_2_parts = hopper.parts_in_slot(ring, step, saved_z_2_tiles, (BLOCK_M,))
-            saved_z_parts = hopper.parts_in_slot(ring, step, saved_z_tiles, (BLOCK_M,))
-            w_parts = hopper.parts_in_slot(ring, step, w_tiles, (MAIN, REST, REST_2, REST_3)[:PARTS])
-            w_parts_2 = hopper.parts_in_slot(ring, step, w_tiles_2, (MAIN, REST, REST_2, REST_3)[:PARTS])
+            saved_z_parts = hopper.parts_in_slot(ring, step, saved_z_tiles_2, (BLOCK_M,))
+            w_parts = hopper.parts_in_slot(ring, step, w_tiles_2, (MAIN, REST, REST_2, REST_3)[:PARTS])
             hopper.load_parts(
                 ring, step,
                 (dy_desc,) + (saved_z_2_desc,) + (saved_z_desc,)
-                + (w_desc, w_rest_desc, w_rest_2_desc, w_rest_3_desc)[:PARTS]
                 + (w_desc_2, w_rest_desc_2, w_rest_2_desc_2, w_rest_3_desc_2)[:PARTS],
-                dy_at + saved_z_2_at + saved_z_at + w_at + w_at,
-                dy_parts + saved_z_2_parts + saved_z_parts + w_parts + w_parts_2
+                dy_at + saved_z_2_at + saved_z_at + w_at, dy_parts + saved_z_2_parts + saved_z_parts + w_parts
             )
             step += 1
 
 
 @gluon.jit
 def gated_linear_backward_dx_hopper_consumer(
-    CONSUMER: tl.constexpr, ring, dy_tiles, saved_z_2_tiles, saved_z_tiles, w_tiles, w_tiles_2,
+    CONSUMER: tl.constexpr, ring, dy_tiles, saved_z_tiles, w_tiles, dy_tiles_2, saved_z_2_tiles, saved_z_tiles_2,
+    w_tiles_2,
     dx_ptr, partial_ptr,
-    dx_stride_0, dx_stride_1, partial_stride_0, partial_stride_1, partial_stride_2, partial_stride_3,
+    dx_stride_0, dx_stride_1, partial_stride_1, partial_stride_2, partial_stride_3,
     N, K, splits, m_tiles, k_tiles, M,
     PINGPONG: tl.constexpr, MAIN: tl.constexpr, REST: tl.constexpr, REST_2: tl.constexpr, MAIN_PIECE: tl.constexpr,
     PARTS: tl.constexpr, REST_PIECE: tl.constexpr, REST_2_PIECE: tl.constexpr, REST_3_PIECE: tl.constexpr,
     REST_3: tl.constexpr, INT: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr, BLOCK_M: tl.constexpr,
     BLOCK_K: tl.constexpr, BLOCK_N: tl.constexpr, STACKED: tl.constexpr, UNROLL: tl.constexpr,
-    DY_TRANSPOSED: tl.constexpr, SAVED_Z_2_TRANSPOSED: tl.constexpr, SAVED_Z_TRANSPOSED: tl.constexpr,
-    EVEN_N: tl.constexpr, act: tl.constexpr, T: tl.constexpr, W_TRANSPOSED: tl.constexpr, JOINED: tl.constexpr,
+    DY_TRANSPOSED: tl.constexpr, SAVED_Z_TRANSPOSED: tl.constexpr, EVEN_N_2: tl.constexpr, act: tl.constexpr,
+    T: tl.constexpr, W_TRANSPOSED: tl.constexpr, JOINED: tl.constexpr, SAVED_Z_2_TRANSPOSED: tl.constexpr,
+    EVEN_N: tl.constexpr,
     dx_desc, dx_rest_desc, dx_rest_2_desc, dx_rest_3_desc,
 ):
     """Works out half of each tile, or every second tile."""
@@ -394,16 +426,16 @@ def gated_linear_backward_dx_hopper_consumer(
         split = batch % parts
         m_start = m_tile * BLOCK_M
         k_start = k_tile * BLOCK_K
-        k_first, k_end = kl.split_k_range(0, N, split, splits, BLOCK_N, SPLIT)
+        n_2_first, n_2_end = kl.split_k_range(0, N, split, splits, BLOCK_N, SPLIT)
+        n_first, n_end = kl.split_k_range(0, N, split, splits, BLOCK_N, SPLIT)
         if turn % 2 == CONSUMER if PINGPONG else True:
             if PINGPONG:
                 hopper.take_turn(CONSUMER)
 
             # dx[m, k] = sum(n < N: T(dy[m, n] * t4) * w[N + n, k]) + sum(n < N: T(t10) * w[n, k])
             total_acc = hopper.zero_totals(tl.float32, STACKED, (MAIN, REST, REST_2, REST_3)[:PARTS], False)
-            total_acc_2 = hopper.zero_totals(tl.float32, STACKED, (MAIN, REST, REST_2, REST_3)[:PARTS], False)
             for COUNT in tl.static_range(UNROLL, 0, -1):
-                first, end = hopper.steps_in_groups(k_first, k_end, BLOCK_N, COUNT, UNROLL)
+                first, end = hopper.steps_in_groups(n_2_first, n_2_end, BLOCK_N, COUNT, UNROLL)
                 for k_tile_2 in range(first, end, COUNT * BLOCK_N):
                     hopper.wait_full(ring, step, True)
                     for chunk in tl.static_range(COUNT):
@@ -414,11 +446,67 @@ def gated_linear_backward_dx_hopper_consumer(
                             dy = hopper.first_operand(
                                 ring, number, dy_tiles, (HALF * STACKED + stack) * 64, DY_TRANSPOSED
                             ).load(hopper.operand_layout(BLOCK_N, BLOCK_N))
+                            saved_z = hopper.first_operand(
+                                ring, number, saved_z_tiles, (HALF * STACKED + stack) * 64, SAVED_Z_TRANSPOSED
+                            ).load(hopper.operand_layout(BLOCK_N, BLOCK_N))
+                            n_2 = (
+                                k_tile_2 + chunk * BLOCK_N
+                                + hopper.lanes(BLOCK_N, 1, hopper.operand_layout(BLOCK_N, BLOCK_N), INT)
+                            )
+                            n_2_mask = (n_2 < N) | EVEN_N_2
+
+                            # let t = 1.0 + erf(saved_z[m, n] * 0.7071067811865476)
+                            t = 1.0 + tl.erf(saved_z * 0.7071067811865476)
+
+                            # let t2 = tanh(0.7978845608028654 * (saved_z[m, n] + 0.044715 * saved_z[m, n] ** 3))
+                            t2 = saved_z + 0.044715 * (saved_z * saved_z * saved_z)
+                            t2 = libdevice.tanh(0.7978845608028654 * t2)
+
+                            # let t3 = 1.0 + t2
+                            t3 = 1.0 + t2
+
+                            # let t4 = saved_z[m, n] * sigmoid(saved_z[m, n]) if act == silu else 0.5 * saved_z[m, n] *
+                            # t if act == gelu else 0.5 * saved_z[m, n] * t3
+                            if act == "silu":
+                                t4 = saved_z * kl.fast_sigmoid(saved_z)
+                            elif act == "gelu":
+                                t4 = 0.5 * saved_z * t
+                            else:
+                                t4 = 0.5 * saved_z * t3
+                            dy = tl.where(n_2_mask, dy.to(tl.float32) * t4, 0).to(T)
+                            b = hopper.second_operands(
+                                hopper.parts_in_slot(ring, number, w_tiles, (MAIN, REST, REST_2, REST_3)[:PARTS]),
+                                W_TRANSPOSED
+                            )
+                            total_acc = hopper.multiply_into(
+                                total_acc, stack, dy, b, False,
+                                0 if chunk * STACKED + stack == COUNT * STACKED - 1 else 1, JOINED
+                            )
+                            if stack == 0 and chunk > 0:
+                                hopper.release(ring, number - 1)
+                    hopper.release(ring, step + (COUNT - 1))
+                    step += COUNT
+            total_acc_2 = hopper.zero_totals(tl.float32, STACKED, (MAIN, REST, REST_2, REST_3)[:PARTS], False)
+            for subtile in tl.static_range(STACKED * PARTS):
+                first_total = total_acc[subtile]
+                total_acc_2 = hopper.add_to(total_acc_2, subtile, first_total)
+            for COUNT in tl.static_range(UNROLL, 0, -1):
+                first, end = hopper.steps_in_groups(n_first, n_end, BLOCK_N, COUNT, UNROLL)
+                for k_tile_2 in range(first, end, COUNT * BLOCK_N):
+                    hopper.wait_full(ring, step, True)
+                    for chunk in tl.static_range(COUNT):
+                        number = step + chunk
+                        if chunk > 0:
+                            hopper.wait_full(ring, number, True)
+                        for stack in tl.static_range(STACKED):
+                            dy = hopper.first_operand(
+                                ring, number, dy_tiles_2, (HALF * STACKED + stack) * 64, DY_TRANSPOSED
+                            ).load(hopper.operand_layout(BLOCK_N, BLOCK_N))
                             saved_z_2 = hopper.first_operand(
                                 ring, number, saved_z_2_tiles, (HALF * STACKED + stack) * 64, SAVED_Z_2_TRANSPOSED
                             ).load(hopper.operand_layout(BLOCK_N, BLOCK_N))
                             saved_z = hopper.first_operand(
-                                ring, number, saved_z_tiles, (HALF * STACKED + stack) * 64, SAVED_Z_TRANSPOSED
+                                ring, number, saved_z_tiles_2, (HALF * STACKED + stack) * 64, SAVED_Z_TRANSPOSED
                             ).load(hopper.operand_layout(BLOCK_N, BLOCK_N))
                             n = (
                                 k_tile_2 + chunk * BLOCK_N
@@ -466,39 +554,6 @@ def gated_linear_backward_dx_hopper_consumer(
                                 t10 = t6 * 0.5 + (t7 * tl.exp(-t8) * 0.7071067811865476 if act == "gelu" else t9)
                             dy = tl.where(n_mask, t10, 0).to(T)
                             b = hopper.second_operands(
-                                hopper.parts_in_slot(ring, number, w_tiles, (MAIN, REST, REST_2, REST_3)[:PARTS]),
-                                W_TRANSPOSED
-                            )
-                            total_acc = hopper.multiply_into(total_acc, stack, dy, b, False, 1, JOINED)
-                            if stack == 0 and chunk > 0:
-                                hopper.release(ring, number - 1)
-                            dy = hopper.first_operand(
-                                ring, number, dy_tiles, (HALF * STACKED + stack) * 64, DY_TRANSPOSED
-                            ).load(hopper.operand_layout(BLOCK_N, BLOCK_N))
-                            saved_z = hopper.first_operand(
-                                ring, number, saved_z_tiles, (HALF * STACKED + stack) * 64, SAVED_Z_TRANSPOSED
-                            ).load(hopper.operand_layout(BLOCK_N, BLOCK_N))
-
-                            # let t = 1.0 + erf(saved_z[m, n] * 0.7071067811865476)
-                            t = 1.0 + tl.erf(saved_z * 0.7071067811865476)
-
-                            # let t2 = tanh(0.7978845608028654 * (saved_z[m, n] + 0.044715 * saved_z[m, n] ** 3))
-                            t2 = saved_z + 0.044715 * (saved_z * saved_z * saved_z)
-                            t2 = libdevice.tanh(0.7978845608028654 * t2)
-
-                            # let t3 = 1.0 + t2
-                            t3 = 1.0 + t2
-
-                            # let t4 = saved_z[m, n] * sigmoid(saved_z[m, n]) if act == silu else 0.5 * saved_z[m, n] *
-                            # t if act == gelu else 0.5 * saved_z[m, n] * t3
-                            if act == "silu":
-                                t4 = saved_z * kl.fast_sigmoid(saved_z)
-                            elif act == "gelu":
-                                t4 = 0.5 * saved_z * t
-                            else:
-                                t4 = 0.5 * saved_z * t3
-                            dy = tl.where(n_mask, dy.to(tl.float32) * t4, 0).to(T)
-                            b = hopper.second_operands(
                                 hopper.parts_in_slot(ring, number, w_tiles_2, (MAIN, REST, REST_2, REST_3)[:PARTS]),
                                 W_TRANSPOSED
                             )
@@ -506,6 +561,8 @@ def gated_linear_backward_dx_hopper_consumer(
                                 total_acc_2, stack, dy, b, False,
                                 0 if chunk * STACKED + stack == COUNT * STACKED - 1 else 1, JOINED
                             )
+                            if stack == 0 and chunk > 0:
+                                hopper.release(ring, number - 1)
                     hopper.release(ring, step + (COUNT - 1))
                     step += COUNT
                 if PINGPONG and COUNT == 1:
@@ -523,30 +580,19 @@ def gated_linear_backward_dx_hopper_consumer(
                         k_out = hopper.lanes(PIECE_WIDTHS[subtile % PARTS], 1, PIECE_LAYOUTS[subtile % PARTS], INT)
                         k_out = first_column + k_out
                         k_out_mask = k_out < K
-                        partial_offset = m_out * partial_stride_2
-                        partial_offset_2 = k_out * partial_stride_3
-                        partial_ptrs = partial_ptr + split * partial_stride_1 + partial_offset + partial_offset_2
-                        partial_mask = m_out_mask & k_out_mask
-                        tl.store(
-                            partial_ptrs,
-                            hopper.piece_of(total_acc[subtile], piece, PIECE_COUNTS[subtile % PARTS], False),
-                            partial_mask
-                        )
                         partial_ptrs = (
-                            partial_ptr + partial_stride_0 + split * partial_stride_1 + partial_offset
-                            + partial_offset_2
+                            partial_ptr + split * partial_stride_1 + m_out * partial_stride_2 + k_out * partial_stride_3
                         )
                         tl.store(
                             partial_ptrs,
                             hopper.piece_of(total_acc_2[subtile], piece, PIECE_COUNTS[subtile % PARTS], False),
-                            partial_mask
+                            m_out_mask & k_out_mask
                         )
                     else:
                         first_row = m_start + (HALF * STACKED + subtile // PARTS) * 64
                         first_column = k_start + (STARTS[subtile % PARTS] + piece * MAIN_PIECE)
-                        total = hopper.piece_of(total_acc[subtile], piece, PIECE_COUNTS[subtile % PARTS], False)
-                        total_2 = hopper.piece_of(total_acc_2[subtile], piece, PIECE_COUNTS[subtile % PARTS], False)
-                        dx = total + total_2
+                        total = hopper.piece_of(total_acc_2[subtile], piece, PIECE_COUNTS[subtile % PARTS], False)
+                        dx = 0.0 + total
                         m_moved = (
                             first_row
                             + hopper.lanes(
@@ -578,7 +624,7 @@ def gated_linear_backward_dx_hopper_consumer(
                                 dx_mask
                             )
         elif PINGPONG:
-            step += hopper.count_steps(k_first, k_end, BLOCK_N)
+            step += hopper.count_steps(n_2_first, n_2_end, BLOCK_N) + hopper.count_steps(n_first, n_end, BLOCK_N)
         turn += 1
     hopper.wait_for_stores()
 
@@ -601,13 +647,9 @@ def gated_linear_backward_dx_hopper_merge(
     m_mask = m < M
     k = k_start + tl.arange(0, BLOCK_K).to(INT)[None, :]
     k_mask = k < K
-    partial_offset = m * partial_stride_2
-    partial_offset_2 = k * partial_stride_3
-    partial_ptrs = partial_ptr + partial_offset + partial_offset_2
+    partial_ptrs = partial_ptr + m * partial_stride_2 + k * partial_stride_3
     total = kl.sum_partials(partial_ptrs, partial_stride_1, m_mask & k_mask, splits, tl.float32)
-    partial_ptrs = partial_ptr + partial_stride_0 + partial_offset + partial_offset_2
-    total_2 = kl.sum_partials(partial_ptrs, partial_stride_1, m_mask & k_mask, splits, tl.float32)
-    dx = total + total_2
+    dx = 0.0 + total
 
     # dx[m, k] = sum(n < N: T(dy[m, n] * t4) * w[N + n, k]) + sum(n < N: T(t10) * w[n, k])
     tl.store(dx_ptr + kl.unfold(m, dx_stride_0) + k * dx_stride_1, dx.to(T), m_mask & k_mask)
@@ -800,17 +842,17 @@ def gated_linear_backward_dx_dy_staged_tiled(
 
 @triton.jit(do_not_specialize=["splits", "m_tiles", "k_tiles", "M", "first_k_tile"])
 def gated_linear_backward_dx_staged_operands_product(
-    w_ptr, dx_ptr, dy_staged_ptr, dy_staged_2_ptr, partial_ptr,
-    w_stride_0, w_stride_1, dx_stride_0, dx_stride_1, dy_staged_stride_0, dy_staged_stride_1, dy_staged_2_stride_0,
-    dy_staged_2_stride_1,
+    w_ptr, dx_ptr, dy_staged_2_ptr, dy_staged_ptr, partial_ptr,
+    w_stride_0, w_stride_1, dx_stride_0, dx_stride_1, dy_staged_2_stride_0, dy_staged_2_stride_1, dy_staged_stride_0,
+    dy_staged_stride_1,
     partial_stride_0, partial_stride_1, partial_stride_2, partial_stride_3,
     K, N, splits, m_tiles, k_tiles, M, first_k_tile,
-    INT: tl.constexpr, OVERLAP: tl.constexpr, PERSISTENT: tl.constexpr, SPLIT: tl.constexpr, FLATTEN: tl.constexpr,
-    GROUP: tl.constexpr, BACKS_UP: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_K: tl.constexpr, ALIGN: tl.constexpr,
-    EVEN_K: tl.constexpr, SWAP: tl.constexpr, BLOCK_N: tl.constexpr, STAGES: tl.constexpr, EVEN_N: tl.constexpr,
-    DY_STAGED_TRANSPOSED: tl.constexpr, W_TRANSPOSED: tl.constexpr, DY_STAGED_2_TRANSPOSED: tl.constexpr,
+    INT: tl.constexpr, OVERLAP: tl.constexpr, PERSISTENT: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr,
+    BACKS_UP: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_K: tl.constexpr, EVEN_K: tl.constexpr, SWAP: tl.constexpr,
+    BLOCK_N_2: tl.constexpr, STAGES: tl.constexpr, EVEN_N_2: tl.constexpr, DY_STAGED_2_TRANSPOSED: tl.constexpr,
+    W_TRANSPOSED: tl.constexpr, BLOCK_N: tl.constexpr, EVEN_N: tl.constexpr, DY_STAGED_TRANSPOSED: tl.constexpr,
     PIECES: tl.constexpr, T: tl.constexpr,
-    dy_staged_desc, w_desc, dy_staged_2_desc, w_desc_2, dx_desc,
+    dy_staged_2_desc, w_desc, dy_staged_desc, w_desc_2, dx_desc,
 ):
     """With dy_staged and dy_staged_2 in scratch from earlier launches, each program multiplies tiles on the tensor
     cores. Writes dx."""
@@ -818,7 +860,7 @@ def gated_linear_backward_dx_staged_operands_product(
     kl.pdl_wait(OVERLAP)
     parts = splits if SPLIT else 1
     turns = tl.cdiv(parts * m_tiles * k_tiles - tl.program_id(0), tl.num_programs(0)) if PERSISTENT else 1
-    for turn in tl.range(turns, flatten=FLATTEN):
+    for turn in tl.range(turns, flatten=False):
         tile = pid + turn * tl.num_programs(0)
         batch, m_tile, k_tile = kl.grouped_order(tile, m_tiles, k_tiles, GROUP)
         split = batch % parts
@@ -827,66 +869,63 @@ def gated_linear_backward_dx_staged_operands_product(
         m = m_start + tl.arange(0, BLOCK_M).to(INT)[:, None]
         m_mask = m < M
         k = k_start + tl.arange(0, BLOCK_K).to(INT)[:, None]
-        k_mask = (k < kl.multiple_of(kl.multiple_of(K, ALIGN), ALIGN)) | EVEN_K
+        k_mask = (k < K) | EVEN_K
 
         # dx[m, k] = sum(n < N: T(dy[m, n] * t4) * w[N + n, k]) + sum(n < N: T(t10) * w[n, k])
         acc = tl.zeros((BLOCK_K, BLOCK_M), tl.float32) if SWAP else tl.zeros((BLOCK_M, BLOCK_K), tl.float32)
-        acc_2 = tl.zeros((BLOCK_K, BLOCK_M), tl.float32) if SWAP else tl.zeros((BLOCK_M, BLOCK_K), tl.float32)
-        n_first, n_end = kl.split_k_range(0, kl.multiple_of(N, ALIGN), split, splits, BLOCK_N, SPLIT)
-        if FLATTEN or n_first < n_end:
+        n_2_first, n_2_end = kl.split_k_range(0, N, split, splits, BLOCK_N_2, SPLIT)
+        if n_2_first < n_2_end:
+            for n_2_start in tl.range(n_2_first, n_2_end, BLOCK_N_2, num_stages=STAGES):
+                n_2 = n_2_start + tl.arange(0, BLOCK_N_2).to(INT)[None, :]
+                n_2_mask = (n_2 < N) | EVEN_N_2
+                dy_staged_2_ptrs = dy_staged_2_ptr + m * dy_staged_2_stride_0 + n_2 * dy_staged_2_stride_1
+                if dy_staged_2_desc is not None:
+                    dy_staged_2 = kl.tma_load(dy_staged_2_desc, (m_start, n_2_start), DY_STAGED_2_TRANSPOSED)
+                else:
+                    dy_staged_2 = tl.load(dy_staged_2_ptrs, m_mask & n_2_mask, other=0.0)
+                if w_desc is not None:
+                    w = kl.tma_load(w_desc, (k_start, n_2_start), W_TRANSPOSED)
+                else:
+                    w = tl.load(w_ptr + (N + n_2) * w_stride_0 + k * w_stride_1, k_mask & n_2_mask, other=0.0)
+                acc = tl.dot(w, dy_staged_2.T, acc) if SWAP else tl.dot(dy_staged_2, w.T, acc)
+        if SWAP:
+            acc = acc.T
+        acc = tl.zeros((BLOCK_M, BLOCK_K), tl.float32) + acc
+        if SWAP:
+            acc = acc.T
+        n_first, n_end = kl.split_k_range(0, N, split, splits, BLOCK_N, SPLIT)
+        if n_first < n_end:
             for n_start in tl.range(n_first, n_end, BLOCK_N, num_stages=STAGES):
                 n = n_start + tl.arange(0, BLOCK_N).to(INT)[None, :]
-                n_mask = (n < kl.multiple_of(N, ALIGN)) | EVEN_N
-                dy_staged_ptrs = dy_staged_ptr + kl.multiple_of(m * dy_staged_stride_0, ALIGN) + n * dy_staged_stride_1
+                n_mask = (n < N) | EVEN_N
+                dy_staged_ptrs = dy_staged_ptr + m * dy_staged_stride_0 + n * dy_staged_stride_1
                 if dy_staged_desc is not None:
                     dy_staged = kl.tma_load(dy_staged_desc, (m_start, n_start), DY_STAGED_TRANSPOSED)
                 else:
                     dy_staged = tl.load(dy_staged_ptrs, m_mask & n_mask, other=0.0)
-                w_ptrs = w_ptr + kl.multiple_of(n * w_stride_0, ALIGN) + k * w_stride_1
-                if w_desc is not None:
-                    w = kl.tma_load(w_desc, (k_start, n_start), W_TRANSPOSED)
-                else:
-                    w = tl.load(w_ptrs, k_mask & n_mask, other=0.0)
-                acc = tl.dot(w, dy_staged.T, acc) if SWAP else tl.dot(dy_staged, w.T, acc)
-                dy_staged_2_ptrs = (
-                    dy_staged_2_ptr + kl.multiple_of(m * dy_staged_2_stride_0, ALIGN) + n * dy_staged_2_stride_1
-                )
-                if dy_staged_2_desc is not None:
-                    dy_staged_2 = kl.tma_load(dy_staged_2_desc, (m_start, n_start), DY_STAGED_2_TRANSPOSED)
-                else:
-                    dy_staged_2 = tl.load(dy_staged_2_ptrs, m_mask & n_mask, other=0.0)
-                w_ptrs = w_ptr + kl.multiple_of((kl.multiple_of(N, ALIGN) + n) * w_stride_0, ALIGN) + k * w_stride_1
                 if w_desc_2 is not None:
                     w = kl.tma_load(w_desc_2, (k_start, n_start), W_TRANSPOSED)
                 else:
-                    w = tl.load(w_ptrs, k_mask & n_mask, other=0.0)
-                acc_2 = tl.dot(w, dy_staged_2.T, acc_2) if SWAP else tl.dot(dy_staged_2, w.T, acc_2)
+                    w = tl.load(w_ptr + n * w_stride_0 + k * w_stride_1, k_mask & n_mask, other=0.0)
+                acc = tl.dot(w, dy_staged.T, acc) if SWAP else tl.dot(dy_staged, w.T, acc)
         if SWAP:
             acc = acc.T
-        if SWAP:
-            acc_2 = acc_2.T
         if SPLIT:
             m_out = m_start + tl.arange(0, BLOCK_M).to(INT)[:, None]
             m_out_mask = m_out < M
             k_out = k_start + tl.arange(0, BLOCK_K).to(INT)[None, :]
-            k_out_mask = (k_out < kl.multiple_of(kl.multiple_of(K, ALIGN), ALIGN)) | EVEN_K
-            partial_offset = m_out * partial_stride_2
-            partial_offset_2 = k_out * partial_stride_3
-            partial_ptrs = partial_ptr + split * partial_stride_1 + partial_offset + partial_offset_2
-            partial_mask = m_out_mask & k_out_mask
-            tl.store(partial_ptrs, acc, partial_mask)
-            partial_ptrs = partial_ptr + partial_stride_0 + split * partial_stride_1 + partial_offset + partial_offset_2
-            tl.store(partial_ptrs, acc_2, partial_mask)
+            k_out_mask = (k_out < K) | EVEN_K
+            partial_ptrs = partial_ptr + split * partial_stride_1 + m_out * partial_stride_2 + k_out * partial_stride_3
+            tl.store(partial_ptrs, acc, m_out_mask & k_out_mask)
         else:
             for piece in tl.static_range(PIECES):
                 piece_start = k_start + piece * (BLOCK_K // PIECES)
                 m_out = m_start + tl.arange(0, BLOCK_M).to(INT)[:, None]
                 m_out_mask = m_out < M
                 k_out = piece_start + tl.arange(0, BLOCK_K // PIECES).to(INT)[None, :]
-                k_out_mask = (k_out < kl.multiple_of(kl.multiple_of(K, ALIGN), ALIGN)) | EVEN_K
+                k_out_mask = (k_out < K) | EVEN_K
                 total = kl.subtile(acc, piece, PIECES)
-                total_2 = kl.subtile(acc_2, piece, PIECES)
-                dx = total + total_2
+                dx = 0.0 + total
 
                 # dx[m, k] = sum(n < N: T(dy[m, n] * t4) * w[N + n, k]) + sum(n < N: T(t10) * w[n, k])
                 if dx_desc is not None:
@@ -914,13 +953,9 @@ def gated_linear_backward_dx_staged_operands_product_merge(
     m_mask = m < M
     k = k_start + tl.arange(0, BLOCK_K).to(INT)[None, :]
     k_mask = k < K
-    partial_offset = m * partial_stride_2
-    partial_offset_2 = k * partial_stride_3
-    partial_ptrs = partial_ptr + partial_offset + partial_offset_2
+    partial_ptrs = partial_ptr + m * partial_stride_2 + k * partial_stride_3
     total = kl.sum_partials(partial_ptrs, partial_stride_1, m_mask & k_mask, splits, tl.float32)
-    partial_ptrs = partial_ptr + partial_stride_0 + partial_offset + partial_offset_2
-    total_2 = kl.sum_partials(partial_ptrs, partial_stride_1, m_mask & k_mask, splits, tl.float32)
-    dx = total + total_2
+    dx = 0.0 + total
 
     # dx[m, k] = sum(n < N: T(dy[m, n] * t4) * w[N + n, k]) + sum(n < N: T(t10) * w[n, k])
     tl.store(dx_ptr + kl.unfold(m, dx_stride_0) + k * dx_stride_1, dx.to(T), m_mask & k_mask)
@@ -928,78 +963,69 @@ def gated_linear_backward_dx_staged_operands_product_merge(
 
 @gluon.jit(do_not_specialize=["splits", "m_tiles", "k_tiles", "M"])
 def gated_linear_backward_dx_staged_operands_hopper(
-    w_ptr, dx_ptr, partial_ptr, dy_staged_ptr, dy_staged_2_ptr,
+    w_ptr, dx_ptr, partial_ptr, dy_staged_2_ptr, dy_staged_ptr,
     w_stride_0, w_stride_1, dx_stride_0, dx_stride_1,
     partial_stride_0, partial_stride_1, partial_stride_2, partial_stride_3,
-    dy_staged_stride_0, dy_staged_stride_1, dy_staged_2_stride_0, dy_staged_2_stride_1,
+    dy_staged_2_stride_0, dy_staged_2_stride_1, dy_staged_stride_0, dy_staged_stride_1,
     K, N, splits, m_tiles, k_tiles, M,
     T: tl.constexpr, STAGES: tl.constexpr, SWAP: tl.constexpr, BLOCK_M: tl.constexpr, MAIN: tl.constexpr,
     REST: tl.constexpr, REST_2: tl.constexpr, REST_3: tl.constexpr, PARTS: tl.constexpr, BLOCK_N: tl.constexpr,
-    DY_STAGED_TRANSPOSED: tl.constexpr, JOINED: tl.constexpr, BLOCK_K: tl.constexpr, W_TRANSPOSED: tl.constexpr,
-    DY_STAGED_2_TRANSPOSED: tl.constexpr, PINGPONG: tl.constexpr, OVERLAP: tl.constexpr, REGISTERS: tl.constexpr,
+    DY_STAGED_2_TRANSPOSED: tl.constexpr, JOINED: tl.constexpr, BLOCK_K: tl.constexpr, W_TRANSPOSED: tl.constexpr,
+    PINGPONG: tl.constexpr, DY_STAGED_TRANSPOSED: tl.constexpr, OVERLAP: tl.constexpr, REGISTERS: tl.constexpr,
     INT: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr, BACKS_UP: tl.constexpr, BACKS_LEFT: tl.constexpr,
     MAIN_PIECE: tl.constexpr, REST_PIECE: tl.constexpr, REST_2_PIECE: tl.constexpr, REST_3_PIECE: tl.constexpr,
     STACKED: tl.constexpr, UNROLL: tl.constexpr,
-    dy_staged_desc, dy_staged_rest_desc, dy_staged_rest_2_desc, dy_staged_rest_3_desc, w_desc, w_rest_desc,
-    w_rest_2_desc, w_rest_3_desc, dy_staged_2_desc, dy_staged_2_rest_desc, dy_staged_2_rest_2_desc,
-    dy_staged_2_rest_3_desc, w_desc_2, w_rest_desc_2, w_rest_2_desc_2, w_rest_3_desc_2, dx_desc, dx_rest_desc,
-    dx_rest_2_desc, dx_rest_3_desc,
+    dy_staged_2_desc, dy_staged_2_rest_desc, dy_staged_2_rest_2_desc, dy_staged_2_rest_3_desc, w_desc, w_rest_desc,
+    w_rest_2_desc, w_rest_3_desc, dy_staged_desc, dy_staged_rest_desc, dy_staged_rest_2_desc, dy_staged_rest_3_desc,
+    w_desc_2, w_rest_desc_2, w_rest_2_desc_2, w_rest_3_desc_2, dx_desc, dx_rest_desc, dx_rest_2_desc, dx_rest_3_desc,
 ):
     """With dy_staged and dy_staged_2 in scratch from earlier launches, one warp group loads, and two multiply. Writes
     dx."""
-    dy_staged_tiles = hopper.allocate_parts(
-        T, STAGES, (BLOCK_M,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS], BLOCK_N, DY_STAGED_TRANSPOSED,
+    dy_staged_2_tiles = hopper.allocate_parts(
+        T, STAGES, (BLOCK_M,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS], BLOCK_N, DY_STAGED_2_TRANSPOSED,
         JOINED and SWAP
     )
     w_tiles = hopper.allocate_parts(
         T, STAGES, (BLOCK_K,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS], BLOCK_N, W_TRANSPOSED,
         JOINED and not SWAP
     )
-    dy_staged_2_tiles = hopper.allocate_parts(
-        T, STAGES, (BLOCK_M,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS], BLOCK_N, DY_STAGED_2_TRANSPOSED,
-        JOINED and SWAP
-    )
-    w_tiles_2 = hopper.allocate_parts(
-        T, STAGES, (BLOCK_K,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS], BLOCK_N, W_TRANSPOSED,
-        JOINED and not SWAP
-    )
-    ring = hopper.make_operand_ring(
-        dy_staged_tiles + w_tiles + dy_staged_2_tiles + w_tiles_2, STAGES, True, False, 1 if PINGPONG else 2
-    )
+    ring = hopper.make_operand_ring(dy_staged_2_tiles + w_tiles, STAGES, True, False, 1 if PINGPONG else 2)
+    dy_staged_tiles = hopper.take_over(dy_staged_2_tiles, DY_STAGED_TRANSPOSED != DY_STAGED_2_TRANSPOSED)
+    w_tiles_2 = hopper.take_over(w_tiles, W_TRANSPOSED != W_TRANSPOSED)
     kl.pdl_wait(OVERLAP)
     gl.warp_specialize(
         [
             (
                 gated_linear_backward_dx_staged_operands_hopper_producer,
                 (
-                    ring, dy_staged_tiles, w_tiles, dy_staged_2_tiles, w_tiles_2, K, N, splits, m_tiles, k_tiles, M,
+                    ring, dy_staged_2_tiles, w_tiles, dy_staged_tiles, w_tiles_2, K, N, splits, m_tiles, k_tiles, M,
                     INT, SPLIT, GROUP, BACKS_UP, BLOCK_M, BACKS_LEFT, BLOCK_K, BLOCK_N, SWAP, PARTS, MAIN, REST, REST_2,
-                    REST_3, DY_STAGED_TRANSPOSED, W_TRANSPOSED, DY_STAGED_2_TRANSPOSED, dy_staged_desc,
-                    dy_staged_rest_desc, dy_staged_rest_2_desc, dy_staged_rest_3_desc, w_desc, w_rest_desc,
-                    w_rest_2_desc, w_rest_3_desc, dy_staged_2_desc, dy_staged_2_rest_desc, dy_staged_2_rest_2_desc,
-                    dy_staged_2_rest_3_desc, w_desc_2, w_rest_desc_2, w_rest_2_desc_2, w_rest_3_desc_2
+                    REST_3, DY_STAGED_2_TRANSPOSED, W_TRANSPOSED, DY_STAGED_TRANSPOSED, dy_staged_2_desc,
+                    dy_staged_2_rest_desc, dy_staged_2_rest_2_desc, dy_staged_2_rest_3_desc, w_desc, w_rest_desc,
+                    w_rest_2_desc, w_rest_3_desc, dy_staged_desc, dy_staged_rest_desc, dy_staged_rest_2_desc,
+                    dy_staged_rest_3_desc, w_desc_2, w_rest_desc_2, w_rest_2_desc_2, w_rest_3_desc_2
                 )
             ),
             (
                 gated_linear_backward_dx_staged_operands_hopper_consumer,
                 (
-                    0, ring, w_tiles, dy_staged_tiles, w_tiles_2, dy_staged_2_tiles, dx_ptr, partial_ptr, dx_stride_0,
-                    dx_stride_1, partial_stride_0, partial_stride_1, partial_stride_2, partial_stride_3, K, N, splits,
-                    m_tiles, k_tiles, M, PINGPONG, MAIN, REST, REST_2, SWAP, MAIN_PIECE, PARTS, REST_PIECE,
-                    REST_2_PIECE, REST_3_PIECE, REST_3, INT, SPLIT, GROUP, BACKS_UP, BLOCK_M, BACKS_LEFT, BLOCK_K,
-                    BLOCK_N, STACKED, UNROLL, W_TRANSPOSED, DY_STAGED_TRANSPOSED, JOINED, DY_STAGED_2_TRANSPOSED, T,
-                    dx_desc, dx_rest_desc, dx_rest_2_desc, dx_rest_3_desc
+                    0, ring, w_tiles, dy_staged_2_tiles, w_tiles_2, dy_staged_tiles, dx_ptr, partial_ptr, dx_stride_0,
+                    dx_stride_1, partial_stride_1, partial_stride_2, partial_stride_3, K, N, splits, m_tiles, k_tiles,
+                    M, PINGPONG, MAIN, REST, REST_2, SWAP, MAIN_PIECE, PARTS, REST_PIECE, REST_2_PIECE, REST_3_PIECE,
+                    REST_3, INT, SPLIT, GROUP, BACKS_UP, BLOCK_M, BACKS_LEFT, BLOCK_K, BLOCK_N, STACKED, UNROLL,
+                    W_TRANSPOSED, DY_STAGED_2_TRANSPOSED, JOINED, DY_STAGED_TRANSPOSED, T, dx_desc, dx_rest_desc,
+                    dx_rest_2_desc, dx_rest_3_desc
                 )
             ),
             (
                 gated_linear_backward_dx_staged_operands_hopper_consumer,
                 (
-                    1, ring, w_tiles, dy_staged_tiles, w_tiles_2, dy_staged_2_tiles, dx_ptr, partial_ptr, dx_stride_0,
-                    dx_stride_1, partial_stride_0, partial_stride_1, partial_stride_2, partial_stride_3, K, N, splits,
-                    m_tiles, k_tiles, M, PINGPONG, MAIN, REST, REST_2, SWAP, MAIN_PIECE, PARTS, REST_PIECE,
-                    REST_2_PIECE, REST_3_PIECE, REST_3, INT, SPLIT, GROUP, BACKS_UP, BLOCK_M, BACKS_LEFT, BLOCK_K,
-                    BLOCK_N, STACKED, UNROLL, W_TRANSPOSED, DY_STAGED_TRANSPOSED, JOINED, DY_STAGED_2_TRANSPOSED, T,
-                    dx_desc, dx_rest_desc, dx_rest_2_desc, dx_rest_3_desc
+                    1, ring, w_tiles, dy_staged_2_tiles, w_tiles_2, dy_staged_tiles, dx_ptr, partial_ptr, dx_stride_0,
+                    dx_stride_1, partial_stride_1, partial_stride_2, partial_stride_3, K, N, splits, m_tiles, k_tiles,
+                    M, PINGPONG, MAIN, REST, REST_2, SWAP, MAIN_PIECE, PARTS, REST_PIECE, REST_2_PIECE, REST_3_PIECE,
+                    REST_3, INT, SPLIT, GROUP, BACKS_UP, BLOCK_M, BACKS_LEFT, BLOCK_K, BLOCK_N, STACKED, UNROLL,
+                    W_TRANSPOSED, DY_STAGED_2_TRANSPOSED, JOINED, DY_STAGED_TRANSPOSED, T, dx_desc, dx_rest_desc,
+                    dx_rest_2_desc, dx_rest_3_desc
                 )
             ),
         ],
@@ -1010,15 +1036,15 @@ def gated_linear_backward_dx_staged_operands_hopper(
 
 @gluon.jit
 def gated_linear_backward_dx_staged_operands_hopper_producer(
-    ring, dy_staged_tiles, w_tiles, dy_staged_2_tiles, w_tiles_2,
+    ring, dy_staged_2_tiles, w_tiles, dy_staged_tiles, w_tiles_2,
     K, N, splits, m_tiles, k_tiles, M,
     INT: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr, BACKS_UP: tl.constexpr, BLOCK_M: tl.constexpr,
     BACKS_LEFT: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK_N: tl.constexpr, SWAP: tl.constexpr, PARTS: tl.constexpr,
     MAIN: tl.constexpr, REST: tl.constexpr, REST_2: tl.constexpr, REST_3: tl.constexpr,
-    DY_STAGED_TRANSPOSED: tl.constexpr, W_TRANSPOSED: tl.constexpr, DY_STAGED_2_TRANSPOSED: tl.constexpr,
-    dy_staged_desc, dy_staged_rest_desc, dy_staged_rest_2_desc, dy_staged_rest_3_desc, w_desc, w_rest_desc,
-    w_rest_2_desc, w_rest_3_desc, dy_staged_2_desc, dy_staged_2_rest_desc, dy_staged_2_rest_2_desc,
-    dy_staged_2_rest_3_desc, w_desc_2, w_rest_desc_2, w_rest_2_desc_2, w_rest_3_desc_2,
+    DY_STAGED_2_TRANSPOSED: tl.constexpr, W_TRANSPOSED: tl.constexpr, DY_STAGED_TRANSPOSED: tl.constexpr,
+    dy_staged_2_desc, dy_staged_2_rest_desc, dy_staged_2_rest_2_desc, dy_staged_2_rest_3_desc, w_desc, w_rest_desc,
+    w_rest_2_desc, w_rest_3_desc, dy_staged_desc, dy_staged_rest_desc, dy_staged_rest_2_desc, dy_staged_rest_3_desc,
+    w_desc_2, w_rest_desc_2, w_rest_2_desc_2, w_rest_3_desc_2,
 ):
     """Keeps the ring full."""
     step = 0
@@ -1028,8 +1054,32 @@ def gated_linear_backward_dx_staged_operands_hopper_producer(
         split = batch % parts
         m_start = tl.maximum(tl.minimum(m_tile * BLOCK_M, M - BLOCK_M), 0) if BACKS_UP else m_tile * BLOCK_M
         k_start = tl.maximum(tl.minimum(k_tile * BLOCK_K, K - BLOCK_K), 0) if BACKS_LEFT else k_tile * BLOCK_K
-        k_first, k_end = kl.split_k_range(0, N, split, splits, BLOCK_N, SPLIT)
-        for k_tile in range(k_first, k_end, BLOCK_N):
+        n_2_first, n_2_end = kl.split_k_range(0, N, split, splits, BLOCK_N, SPLIT)
+        n_first, n_end = kl.split_k_range(0, N, split, splits, BLOCK_N, SPLIT)
+        for k_tile in range(n_2_first, n_2_end, BLOCK_N):
+            dy_staged_2_at = hopper.part_coordinates(
+                (), m_start, k_tile, (BLOCK_M,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS],
+                DY_STAGED_2_TRANSPOSED
+            )
+            w_at = hopper.part_coordinates(
+                (), k_start, k_tile, (BLOCK_K,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS], W_TRANSPOSED
+            )
+            dy_staged_2_parts = hopper.parts_in_slot(
+                ring, step, dy_staged_2_tiles, (BLOCK_M,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+            )
+            w_parts = hopper.parts_in_slot(
+                ring, step, w_tiles, (BLOCK_K,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+            )
+            hopper.load_parts(
+                ring, step,
+                (
+                    dy_staged_2_desc, dy_staged_2_rest_desc, dy_staged_2_rest_2_desc, dy_staged_2_rest_3_desc
+                )[:1 if not SWAP else PARTS]
+                + (w_desc, w_rest_desc, w_rest_2_desc, w_rest_3_desc)[:1 if SWAP else PARTS],
+                dy_staged_2_at + w_at, dy_staged_2_parts + w_parts
+            )
+            step += 1
+        for k_tile in range(n_first, n_end, BLOCK_N):
             dy_staged_at = hopper.part_coordinates(
                 (), m_start, k_tile, (BLOCK_M,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS],
                 DY_STAGED_TRANSPOSED
@@ -1037,20 +1087,10 @@ def gated_linear_backward_dx_staged_operands_hopper_producer(
             w_at = hopper.part_coordinates(
                 (), k_start, k_tile, (BLOCK_K,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS], W_TRANSPOSED
             )
-            dy_staged_2_at = hopper.part_coordinates(
-                (), m_start, k_tile, (BLOCK_M,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS],
-                DY_STAGED_2_TRANSPOSED
-            )
             dy_staged_parts = hopper.parts_in_slot(
                 ring, step, dy_staged_tiles, (BLOCK_M,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
             )
             w_parts = hopper.parts_in_slot(
-                ring, step, w_tiles, (BLOCK_K,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
-            )
-            dy_staged_2_parts = hopper.parts_in_slot(
-                ring, step, dy_staged_2_tiles, (BLOCK_M,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
-            )
-            w_parts_2 = hopper.parts_in_slot(
                 ring, step, w_tiles_2, (BLOCK_K,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
             )
             hopper.load_parts(
@@ -1058,28 +1098,24 @@ def gated_linear_backward_dx_staged_operands_hopper_producer(
                 (
                     dy_staged_desc, dy_staged_rest_desc, dy_staged_rest_2_desc, dy_staged_rest_3_desc
                 )[:1 if not SWAP else PARTS]
-                + (w_desc, w_rest_desc, w_rest_2_desc, w_rest_3_desc)[:1 if SWAP else PARTS]
-                + (
-                    dy_staged_2_desc, dy_staged_2_rest_desc, dy_staged_2_rest_2_desc, dy_staged_2_rest_3_desc
-                )[:1 if not SWAP else PARTS]
                 + (w_desc_2, w_rest_desc_2, w_rest_2_desc_2, w_rest_3_desc_2)[:1 if SWAP else PARTS],
-                dy_staged_at + w_at + dy_staged_2_at + w_at, dy_staged_parts + w_parts + dy_staged_2_parts + w_parts_2
+                dy_staged_at + w_at, dy_staged_parts + w_parts
             )
             step += 1
 
 
 @gluon.jit
 def gated_linear_backward_dx_staged_operands_hopper_consumer(
-    CONSUMER: tl.constexpr, ring, w_tiles, dy_staged_tiles, w_tiles_2, dy_staged_2_tiles,
+    CONSUMER: tl.constexpr, ring, w_tiles, dy_staged_2_tiles, w_tiles_2, dy_staged_tiles,
     dx_ptr, partial_ptr,
-    dx_stride_0, dx_stride_1, partial_stride_0, partial_stride_1, partial_stride_2, partial_stride_3,
+    dx_stride_0, dx_stride_1, partial_stride_1, partial_stride_2, partial_stride_3,
     K, N, splits, m_tiles, k_tiles, M,
     PINGPONG: tl.constexpr, MAIN: tl.constexpr, REST: tl.constexpr, REST_2: tl.constexpr, SWAP: tl.constexpr,
     MAIN_PIECE: tl.constexpr, PARTS: tl.constexpr, REST_PIECE: tl.constexpr, REST_2_PIECE: tl.constexpr,
     REST_3_PIECE: tl.constexpr, REST_3: tl.constexpr, INT: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr,
     BACKS_UP: tl.constexpr, BLOCK_M: tl.constexpr, BACKS_LEFT: tl.constexpr, BLOCK_K: tl.constexpr,
     BLOCK_N: tl.constexpr, STACKED: tl.constexpr, UNROLL: tl.constexpr, W_TRANSPOSED: tl.constexpr,
-    DY_STAGED_TRANSPOSED: tl.constexpr, JOINED: tl.constexpr, DY_STAGED_2_TRANSPOSED: tl.constexpr, T: tl.constexpr,
+    DY_STAGED_2_TRANSPOSED: tl.constexpr, JOINED: tl.constexpr, DY_STAGED_TRANSPOSED: tl.constexpr, T: tl.constexpr,
     dx_desc, dx_rest_desc, dx_rest_2_desc, dx_rest_3_desc,
 ):
     """Works out half of each tile, or every second tile."""
@@ -1119,16 +1155,16 @@ def gated_linear_backward_dx_staged_operands_hopper_consumer(
         split = batch % parts
         m_start = tl.maximum(tl.minimum(m_tile * BLOCK_M, M - BLOCK_M), 0) if BACKS_UP else m_tile * BLOCK_M
         k_start = tl.maximum(tl.minimum(k_tile * BLOCK_K, K - BLOCK_K), 0) if BACKS_LEFT else k_tile * BLOCK_K
-        k_first, k_end = kl.split_k_range(0, N, split, splits, BLOCK_N, SPLIT)
+        n_2_first, n_2_end = kl.split_k_range(0, N, split, splits, BLOCK_N, SPLIT)
+        n_first, n_end = kl.split_k_range(0, N, split, splits, BLOCK_N, SPLIT)
         if turn % 2 == CONSUMER if PINGPONG else True:
             if PINGPONG:
                 hopper.take_turn(CONSUMER)
 
             # dx[m, k] = sum(n < N: T(dy[m, n] * t4) * w[N + n, k]) + sum(n < N: T(t10) * w[n, k])
             total_acc = hopper.zero_totals(tl.float32, STACKED, (MAIN, REST, REST_2, REST_3)[:PARTS], SWAP)
-            total_acc_2 = hopper.zero_totals(tl.float32, STACKED, (MAIN, REST, REST_2, REST_3)[:PARTS], SWAP)
             for COUNT in tl.static_range(UNROLL, 0, -1):
-                first, end = hopper.steps_in_groups(k_first, k_end, BLOCK_N, COUNT, UNROLL)
+                first, end = hopper.steps_in_groups(n_2_first, n_2_end, BLOCK_N, COUNT, UNROLL)
                 for k_tile_2 in range(first, end, COUNT * BLOCK_N):
                     hopper.wait_full(ring, step, True)
                     for chunk in tl.static_range(COUNT):
@@ -1139,33 +1175,6 @@ def gated_linear_backward_dx_staged_operands_hopper_consumer(
                             if SWAP:
                                 a = hopper.first_operand(
                                     ring, number, w_tiles, (HALF * STACKED + stack) * 64, W_TRANSPOSED
-                                )
-                            else:
-                                a = hopper.first_operand(
-                                    ring, number, dy_staged_tiles, (HALF * STACKED + stack) * 64, DY_STAGED_TRANSPOSED
-                                )
-                            if SWAP:
-                                b = hopper.second_operands(
-                                    hopper.parts_in_slot(
-                                        ring, number, dy_staged_tiles,
-                                        (BLOCK_M,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
-                                    ),
-                                    DY_STAGED_TRANSPOSED
-                                )
-                            else:
-                                b = hopper.second_operands(
-                                    hopper.parts_in_slot(
-                                        ring, number, w_tiles,
-                                        (BLOCK_K,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
-                                    ),
-                                    W_TRANSPOSED
-                                )
-                            total_acc = hopper.multiply_into(total_acc, stack, a, b, SWAP, stack * 2 + 1, JOINED)
-                            if stack == 0:
-                                hopper.release_if(ring, number - 1, k_tile_2 + chunk > first)
-                            if SWAP:
-                                a = hopper.first_operand(
-                                    ring, number, w_tiles_2, (HALF * STACKED + stack) * 64, W_TRANSPOSED
                                 )
                             else:
                                 a = hopper.first_operand(
@@ -1183,16 +1192,60 @@ def gated_linear_backward_dx_staged_operands_hopper_consumer(
                             else:
                                 b = hopper.second_operands(
                                     hopper.parts_in_slot(
+                                        ring, number, w_tiles,
+                                        (BLOCK_K,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+                                    ),
+                                    W_TRANSPOSED
+                                )
+                            total_acc = hopper.multiply_into(total_acc, stack, a, b, SWAP, stack + 1, JOINED)
+                            if stack == 0:
+                                hopper.release_if(ring, number - 1, k_tile_2 + chunk > first)
+                    step += COUNT
+                total_acc = hopper.finished(total_acc, SWAP)
+                hopper.release_if(ring, step - 1, end > first)
+            total_acc_2 = hopper.zero_totals(tl.float32, STACKED, (MAIN, REST, REST_2, REST_3)[:PARTS], SWAP)
+            for subtile in tl.static_range(STACKED * PARTS):
+                first_total = total_acc[subtile]
+                total_acc_2 = hopper.add_to(total_acc_2, subtile, first_total)
+            for COUNT in tl.static_range(UNROLL, 0, -1):
+                first, end = hopper.steps_in_groups(n_first, n_end, BLOCK_N, COUNT, UNROLL)
+                for k_tile_2 in range(first, end, COUNT * BLOCK_N):
+                    hopper.wait_full(ring, step, True)
+                    for chunk in tl.static_range(COUNT):
+                        number = step + chunk
+                        if chunk > 0:
+                            hopper.wait_full(ring, number, True)
+                        for stack in tl.static_range(STACKED):
+                            if SWAP:
+                                a = hopper.first_operand(
+                                    ring, number, w_tiles_2, (HALF * STACKED + stack) * 64, W_TRANSPOSED
+                                )
+                            else:
+                                a = hopper.first_operand(
+                                    ring, number, dy_staged_tiles, (HALF * STACKED + stack) * 64, DY_STAGED_TRANSPOSED
+                                )
+                            if SWAP:
+                                b = hopper.second_operands(
+                                    hopper.parts_in_slot(
+                                        ring, number, dy_staged_tiles,
+                                        (BLOCK_M,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+                                    ),
+                                    DY_STAGED_TRANSPOSED
+                                )
+                            else:
+                                b = hopper.second_operands(
+                                    hopper.parts_in_slot(
                                         ring, number, w_tiles_2,
                                         (BLOCK_K,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
                                     ),
                                     W_TRANSPOSED
                                 )
-                            total_acc_2 = hopper.multiply_into(total_acc_2, stack, a, b, SWAP, stack * 2 + 2, JOINED)
+                            total_acc_2 = hopper.multiply_into(total_acc_2, stack, a, b, SWAP, stack + 1, JOINED)
+                            if stack == 0:
+                                hopper.release_if(ring, number - 1, k_tile_2 + chunk > first)
                     step += COUNT
                 if PINGPONG and COUNT == 1:
                     hopper.give_turn(1 - CONSUMER)
-                total_acc = hopper.finished(total_acc, SWAP)
                 total_acc_2 = hopper.finished(total_acc_2, SWAP)
                 hopper.release_if(ring, step - 1, end > first)
             for subtile in tl.static_range(STACKED * PARTS - 1, -1, -1):
@@ -1220,23 +1273,13 @@ def gated_linear_backward_dx_staged_operands_hopper_consumer(
                         k_out = hopper.lanes(PIECE_WIDTHS[subtile % PARTS], 1, PIECE_LAYOUTS[subtile % PARTS], INT)
                         k_out = first_column + k_out
                         k_out_mask = k_out < K
-                        partial_offset = m_out * partial_stride_2
-                        partial_offset_2 = k_out * partial_stride_3
-                        partial_ptrs = partial_ptr + split * partial_stride_1 + partial_offset + partial_offset_2
-                        partial_mask = m_out_mask & k_out_mask
-                        tl.store(
-                            partial_ptrs,
-                            hopper.piece_of(total_acc[subtile], piece, PIECE_COUNTS[subtile % PARTS], SWAP),
-                            partial_mask
-                        )
                         partial_ptrs = (
-                            partial_ptr + partial_stride_0 + split * partial_stride_1 + partial_offset
-                            + partial_offset_2
+                            partial_ptr + split * partial_stride_1 + m_out * partial_stride_2 + k_out * partial_stride_3
                         )
                         tl.store(
                             partial_ptrs,
                             hopper.piece_of(total_acc_2[subtile], piece, PIECE_COUNTS[subtile % PARTS], SWAP),
-                            partial_mask
+                            m_out_mask & k_out_mask
                         )
                     else:
                         first_row = (
@@ -1253,9 +1296,8 @@ def gated_linear_backward_dx_staged_operands_hopper_consumer(
                                 else STARTS[subtile % PARTS] + piece * MAIN_PIECE
                             )
                         )
-                        total = hopper.piece_of(total_acc[subtile], piece, PIECE_COUNTS[subtile % PARTS], SWAP)
-                        total_2 = hopper.piece_of(total_acc_2[subtile], piece, PIECE_COUNTS[subtile % PARTS], SWAP)
-                        dx = total + total_2
+                        total = hopper.piece_of(total_acc_2[subtile], piece, PIECE_COUNTS[subtile % PARTS], SWAP)
+                        dx = 0.0 + total
                         m_moved = (
                             first_row
                             + hopper.lanes(
@@ -1287,7 +1329,7 @@ def gated_linear_backward_dx_staged_operands_hopper_consumer(
                                 dx_mask
                             )
         elif PINGPONG:
-            step += hopper.count_steps(k_first, k_end, BLOCK_N)
+            step += hopper.count_steps(n_2_first, n_2_end, BLOCK_N) + hopper.count_steps(n_first, n_end, BLOCK_N)
         turn += 1
     hopper.wait_for_stores()
 
@@ -1310,16 +1352,12 @@ def gated_linear_backward_dx_staged_operands_hopper_merge(
     m_mask = m < M
     k = k_start + tl.arange(0, BLOCK_K).to(INT)[None, :]
     k_mask = k < K
-    partial_offset = m * partial_stride_2
-    partial_offset_2 = k * partial_stride_3
-    partial_ptrs = partial_ptr + partial_offset + partial_offset_2
+    partial_ptrs = partial_ptr + m * partial_stride_2 + k * partial_stride_3
     total = kl.sum_partials(partial_ptrs, partial_stride_1, m_mask & k_mask, splits, tl.float32)
-    partial_ptrs = partial_ptr + partial_stride_0 + partial_offset + partial_offset_2
-    total_2 = kl.sum_partials(partial_ptrs, partial_stride_1, m_mask & k_mask, splits, tl.float32)
-    dx = total + total_2
+    dx = 0.0 + total
 
     # dx[m, k] = sum(n < N: T(dy[m, n] * t4) * w[N + n, k]) + sum(n < N: T(t10) * w[n, k])
     tl.store(dx_ptr + kl.unfold(m, dx_stride_0) + k * dx_stride_1, dx.to(T), m_mask & k_mask)
 
 
-KERNEL = runtime.Kernel(gated_linear_backward_dx, DESCRIPTION, digest="ab457c2956f1")
+KERNEL = runtime.Kernel(gated_linear_backward_dx, DESCRIPTION, digest="b6914df0f132")

@@ -3,9 +3,2429 @@
 
 from kdsl import runtime
 
+PART = (
+    "(aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or stride2.w == 1"
+    " and stride1.w * bytes.w % 16 == 0))"
+)
+SHARED_TERMS = {
+    "aligned.w_aligned": "True",
+    "bytes.w_aligned": "2",
+    "stride2.w_aligned": "cdiv(K, 16) * 16 if 2 * N > 1 else 0",
+    "stride1.w_aligned": "1 if cdiv(K, 16) * 16 > 1 else 0",
+    "operands.aligned.w": f"1 if config.operands == 'aligned' and not {PART} else aligned.w",
+    "operands.span.w": f"2 * N * cdiv(K, 16) * 16 if config.operands == 'aligned' and not {PART} else span.w",
+    "operands.stride2.w": (
+        f"(cdiv(K, 16) * 16 if 2 * N > 1 else 0) if config.operands == 'aligned' and not {PART} else stride2.w"
+    ),
+    "operands.stride1.w": (
+        f"(1 if cdiv(K, 16) * 16 > 1 else 0) if config.operands == 'aligned' and not {PART} else stride1.w"
+    ),
+    "launch.swap": "config.swap == 'yes'",
+    "launch.height": "M",
+    "launch.width": "K",
+    "launch.length": "N",
+    "launch.batches": "1",
+    "launch.bytes": "2",
+    "launch.tiles": "tiles(M, tile.m) * tiles(K, tile.k)",
+    "launch.steps": "cdiv(launch.length, tile.n)",
+    "estimate.gemm.tiles": "float(tiles(M, tile.m) * tiles(K, tile.k))",
+    "estimate.gemm.turns": "ceil(estimate.gemm.tiles * float(split.n) / float(gpu.sms))",
+    "estimate.part0": f"not {PART}",
+    "fitted.planner_copy_launch": "2500.0",
+    "fitted.planner_copy": "1.25",
+    "fitted.gemm_launch_cycles": "2640.0",
+    "fitted.gemm_merge_cycles": "1520.0",
+    "fitted.gemm_partial_traffic": "1.79",
+    "fitted.gemm_narrow_cycles": "0.0906",
+    "fitted.gemm_sector_cycles": "0.575",
+    "fitted.gemm_store": "0.0384",
+    "invariance.batch": "M",
+    "invariance.is_requested": "False",
+    "invariance.columns": "K",
+}
+FLOAT = "float(cdiv(cdiv(N, max(fit(N, tile.n), 32)), split.n))"
+MAX = "max(tile.m if launch.swap else tile.k, 32 + (tile.m if launch.swap else tile.k) // 2)"
+PART_2 = (
+    "(0.0 + float(tile.k if launch.swap else tile.m) *"
+    f" ((float({MAX}) if (tile.k if launch.swap else tile.m) >= 64 and config.warps >= 4"
+    " else 1.5 * float(tile.m if launch.swap else tile.k)) if gpu.capability >= 90"
+    " else float(tile.m if launch.swap else tile.k)) * (float(max(fit(N, tile.n), 32) * 2) / rate.mma))"
+)
+PART_3 = (
+    "(stride1.dx == 1 and K % 16 == 0 and folded2.dx % 16 == 0 or folded2.dx == 1 and M % 16 == 0"
+    " and stride1.dx % 16 == 0)"
+)
+FLOAT_2 = "float(min(K, 16) if stride1.dx == 1 else 16 if folded2.dx == 1 else 1)"
+SHARED_TERMS_2 = {
+    "launch.tma": "config.loads == 'tma'",
+    "launch.resident": "0 if config.grid == 'tiles' else 1 if config.grid == 'persistent' else 2",
+    "launch.needs_work": "False",
+    "launch.accumulators": "1",
+    "launch.registers": "launch.accumulators * tile.m * tile.k // (config.warps * gpu.warp_size)",
+    "launch.first_tile": "0",
+    "launch.column_tiles": "launch.full_waves if config.tail == 'halved' else tiles(K, tile.k)",
+    "launch.result_bytes": "2 * tile.m * tile.k // config.pieces",
+    "launch.shared_bytes": "max(config.stages * launch.stage_bytes + launch.other_bytes, launch.result_bytes)",
+    "estimate.gemm.occupancy": (
+        "estimate.gemm.turns / ceil(estimate.gemm.turns /"
+        " (float(launch.resident) if launch.resident > 0"
+        " else floor(max(min(float(gpu.shared_bytes) / float(launch.shared_bytes), rate.registers /"
+        " (float(config.warps * gpu.warp_size) * min(estimate.gemm.registers, 255.0))), 1.0))))"
+    ),
+    "estimate.gemm.steps": (
+        "cdiv(cdiv(N, max(fit(N, tile.n), 32)), split.n) + cdiv(cdiv(N, max(fit(N, tile.n), 32)), split.n)"
+    ),
+    "estimate.gemm.multiplying": f"0.0 + {FLOAT} * {PART_2} + {FLOAT} * {PART_2}",
+    "estimate.gemm.fetching": (
+        "estimate.gemm.steps * fitted.gemm_latency_cycles /"
+        " (estimate.gemm.occupancy * float(max(config.stages - 1, 1)))"
+    ),
+    "estimate.gemm.tile": (
+        "(overlapped(estimate.gemm.multiplying + estimate.gemm.computing, estimate.gemm.loading,"
+        " estimate.gemm.fetching) + (fitted.gemm_sum_wait_cycles *"
+        " float(cdiv(cdiv(N, max(fit(N, tile.n), 32)), split.n) * cdiv(max(fit(N, tile.n), 32), 128) +"
+        " cdiv(cdiv(N, max(fit(N, tile.n), 32)), split.n) * cdiv(max(fit(N, tile.n), 32), 128)"
+        " if launch.accumulators > 1 else 0) + 0.0 * fitted.gemm_mask_wait_cycles + fitted.gemm_stalls *"
+        " (estimate.gemm.computing + estimate.gemm.narrow)) / estimate.gemm.occupancy) *"
+        " (1.0 + 0.01 * max(estimate.gemm.registers - 255.0, 0.0)) +"
+        " (2.0 * fitted.gemm_tile_cycles + (0.045 * float(tile.m) * float(tile.k) if launch.width * 2 % 32 == 16"
+        " and launch.tma and split.n == 1 else 0.0)) / estimate.gemm.occupancy + float(tile.m * tile.k) *"
+        " (4.0 * fitted.gemm_store * 1.0 if split.n > 1"
+        " else 1.0 / rate.lanes + (0.0 + (fitted.gemm_store * 2.0 +"
+        " (0.0 if launch.tma and K * bytes.dx % 16 == 0 and aligned.dx and stride1.dx == 1 and K > 0"
+        f" and describable(M, folded2.dx, bytes.dx) or aligned.dx and {PART_3}"
+        f" else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles / {FLOAT_2}) / 2.0)))"
+    ),
+    "launch.row_tiles": "max(tiles(M, tile.m), 1)",
+    "launch.full_waves": "launch.row_tiles * tiles(K, tile.k) // gpu.sms * gpu.sms // launch.row_tiles",
+    "launch.tail_tiles": "tiles(K - launch.full_waves * tile.k, tile.k // 2)",
+    "fitted.gemm_memory": "1.17",
+    "fitted.gemm_tail_share": "0.707",
+    "fitted.gemm_load": "0.337",
+    "fitted.gemm_zero_fill": "1.57",
+    "fitted.gemm_address": "0.188",
+    "fitted.gemm_latency_cycles": "1410.0",
+    "fitted.gemm_sum_wait_cycles": "133.0",
+    "fitted.gemm_mask_wait_cycles": "2000.0",
+    "fitted.gemm_stalls": "0.994",
+    "fitted.gemm_tile_cycles": "2410.0",
+}
+PART_4 = (
+    "(stride1.dy == 1 and N % 16 == 0 and folded2.dy % 16 == 0 or folded2.dy == 1 and M % 16 == 0"
+    " and stride1.dy % 16 == 0)"
+)
+PART_5 = (
+    "(stride1.saved_z == 1 and N % 16 == 0 and stride2.saved_z % 16 == 0 or stride2.saved_z == 1 and M % 16 == 0"
+    " and stride1.saved_z % 16 == 0)"
+)
+PART_6 = "(operands.stride1.w if operands.stride1.w == 1 else operands.stride2.w)"
+DESCRIBABLE = (
+    "describable(N if operands.stride1.w == 1 else K, operands.stride2.w if operands.stride1.w == 1"
+    " else operands.stride1.w, bytes.w)"
+)
+PART_7 = (
+    "(operands.stride2.w == 1 and N % 16 == 0 and operands.stride1.w % 16 == 0 or operands.stride1.w == 1"
+    " and K % 16 == 0 and operands.stride2.w % 16 == 0)"
+)
+PART_8 = (
+    f"(gpu.tma and operands.aligned.w and {PART_6} == 1 and (K if operands.stride1.w == 1 else N) > 0"
+    f" and N * operands.stride2.w * bytes.w % 16 == 0 and {DESCRIBABLE} or operands.aligned.w and {PART_7})"
+)
+PART_9 = (
+    "(stride1.saved_z_2 == 1 and N % 16 == 0 and stride2.saved_z_2 % 16 == 0 or stride2.saved_z_2 == 1"
+    " and M % 16 == 0 and stride1.saved_z_2 % 16 == 0)"
+)
+PART_10 = (
+    f"(gpu.tma and operands.aligned.w and {PART_6} == 1 and (K if operands.stride1.w == 1 else N) > 0"
+    f" and {DESCRIBABLE} or operands.aligned.w and {PART_7})"
+)
+PART_11 = "(tile.m * max(fit(N, tile.n), 32) * 48 + tile.k * max(fit(N, tile.n), 32) * 16)"
+PART_12 = "(tile.m * max(fit(N, tile.n), 32) * 80 + tile.k * max(fit(N, tile.n), 32) * 16)"
+PART_13 = (
+    f"(0 if launch.tma and operands.aligned.w and {PART_6} == 1 and (K if operands.stride1.w == 1 else N) > 0"
+    f" and N * operands.stride2.w * bytes.w % 16 == 0 and {DESCRIBABLE} or operands.aligned.w and {PART_7} else 1)"
+)
+PART_14 = (
+    f"(0 if launch.tma and operands.aligned.w and {PART_6} == 1 and (K if operands.stride1.w == 1 else N) > 0"
+    f" and {DESCRIBABLE} or operands.aligned.w and {PART_7} else 1)"
+)
+PART_15 = (
+    f"(0.0 if aligned.dy and {PART_4} else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+    " float(min(N, 16) if stride1.dy == 1 else 16 if folded2.dy == 1 else 1))"
+)
+PART_16 = (
+    f"(0.0 if aligned.saved_z and {PART_5} else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+    " float(min(N, 16) if stride1.saved_z == 1 else 16 if stride2.saved_z == 1 else 1))"
+)
+FLOAT_3 = "float(min(N, 16) if operands.stride2.w == 1 else 16 if operands.stride1.w == 1 else 1)"
+PART_17 = (
+    f"(0.0 if launch.tma and operands.aligned.w and {PART_6} == 1 and (K if operands.stride1.w == 1 else N) > 0"
+    f" and N * operands.stride2.w * bytes.w % 16 == 0 and {DESCRIBABLE} or operands.aligned.w and {PART_7}"
+    f" else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles / {FLOAT_3})"
+)
+PART_18 = (
+    f"(0.0 if launch.tma and operands.aligned.w and {PART_6} == 1 and (K if operands.stride1.w == 1 else N) > 0"
+    f" and {DESCRIBABLE} or operands.aligned.w and {PART_7}"
+    f" else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles / {FLOAT_3})"
+)
+PART_19 = (
+    f"(0.0 if launch.tma and operands.aligned.w and {PART_6} == 1 and (K if operands.stride1.w == 1 else N) > 0"
+    f" and N * operands.stride2.w * bytes.w % 16 == 0 and {DESCRIBABLE} else fitted.gemm_address)"
+)
+PART_20 = "(float((launch.accumulators - 1) * max(fit(N, tile.n), 32)) / 128.0)"
+PART_21 = (
+    f"(0.0 if launch.tma and operands.aligned.w and {PART_6} == 1 and (K if operands.stride1.w == 1 else N) > 0"
+    f" and {DESCRIBABLE} else fitted.gemm_address)"
+)
+FLOAT_4 = (
+    "float(6 + (21 if act == 'silu' else 0) + (43 if act != 'silu' and act == 'gelu' else 0) +"
+    " (35 if act != 'silu' and act != 'gelu' else 0) + (4 if act != 'silu' else 0))"
+)
+PRODUCT_TERMS = {
+    "launch.is_narrow": (
+        f"not (aligned.dy and {PART_4}) and N == launch.length or not (aligned.saved_z and {PART_5})"
+        f" and N == launch.length or not {PART_8} and N == launch.length or not (aligned.saved_z_2 and {PART_9})"
+        f" and N == launch.length or not {PART_10} and N == launch.length"
+    ),
+    "launch.stage_bytes": f"max({PART_11} // 8, {PART_12} // 8, 1)",
+    "launch.other_bytes": (
+        "tile.m * max(fit(N, tile.n), 32) * 16 // 8 + 2048 + (launch.result_bytes if launch.resident else 0)"
+    ),
+    "estimate.gemm.registers": (
+        "float(launch.registers + 56) + float(3 *"
+        f" max(tile.m * max(fit(N, tile.n), 32) * (0 if aligned.dy and {PART_4} else 1) + tile.m *"
+        f" max(fit(N, tile.n), 32) * (0 if aligned.saved_z and {PART_5} else 1) + tile.k * max(fit(N, tile.n), 32) *"
+        f" {PART_13}, tile.m * max(fit(N, tile.n), 32) * (0 if aligned.dy and {PART_4} else 1) + tile.m *"
+        f" max(fit(N, tile.n), 32) * (0 if aligned.saved_z_2 and {PART_9} else 1) + tile.m * max(fit(N, tile.n), 32) *"
+        f" (0 if aligned.saved_z and {PART_5} else 1) + tile.k * max(fit(N, tile.n), 32) * {PART_14})) /"
+        " float(config.warps * gpu.warp_size)"
+    ),
+    "estimate.gemm.narrow": (
+        f"0.0 + {FLOAT} * (0.0 + float(tile.m * max(fit(N, tile.n), 32)) * {PART_15} +"
+        f" float(tile.m * max(fit(N, tile.n), 32)) * {PART_16} + float(tile.k * max(fit(N, tile.n), 32)) * {PART_17})"
+        f" + {FLOAT} * (0.0 + float(tile.m * max(fit(N, tile.n), 32)) * {PART_15} +"
+        " float(tile.m * max(fit(N, tile.n), 32)) *"
+        f" (0.0 if aligned.saved_z_2 and {PART_9}"
+        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+        " float(min(N, 16) if stride1.saved_z_2 == 1 else 16 if stride2.saved_z_2 == 1 else 1)) +"
+        f" float(tile.m * max(fit(N, tile.n), 32)) * {PART_16} + float(tile.k * max(fit(N, tile.n), 32)) * {PART_18})"
+    ),
+    "estimate.gemm.loading": (
+        f"0.0 + {FLOAT} * (fitted.gemm_load * (float({PART_11} // 8) + fitted.gemm_zero_fill * 0.0) /"
+        f" (rate.l2 / (rate.clock * float(gpu.sms)))) + {FLOAT} *"
+        f" (fitted.gemm_load * (float({PART_12} // 8) + fitted.gemm_zero_fill * 0.0) /"
+        " (rate.l2 / (rate.clock * float(gpu.sms)))) + estimate.gemm.narrow"
+    ),
+    "estimate.gemm.computing": (
+        f"(0.0 + {FLOAT} * (0.0 + float(tile.m * max(fit(N, tile.n), 32)) * fitted.gemm_address +"
+        " float(tile.m * max(fit(N, tile.n), 32)) * fitted.gemm_address + float(tile.k * max(fit(N, tile.n), 32)) *"
+        f" {PART_19} + (0.0 + float(tile.m * max(fit(N, tile.n), 32)) * (fitted.gemm_staging + 0.0 + 79.0) +"
+        f" float(tile.k * max(fit(N, tile.n), 32)) * 0.0) + float(tile.m * tile.k) * {PART_20}) + {FLOAT} *"
+        " (0.0 + float(tile.m * max(fit(N, tile.n), 32)) * fitted.gemm_address +"
+        " float(tile.m * max(fit(N, tile.n), 32)) * fitted.gemm_address + float(tile.m * max(fit(N, tile.n), 32)) *"
+        f" fitted.gemm_address + float(tile.k * max(fit(N, tile.n), 32)) * {PART_21} +"
+        f" (0.0 + float(tile.m * max(fit(N, tile.n), 32)) * (fitted.gemm_staging + 0.0 + {FLOAT_4}) +"
+        f" float(tile.k * max(fit(N, tile.n), 32)) * 0.0) + float(tile.m * tile.k) * {PART_20}) + 0.0) / rate.lanes"
+    ),
+    "launch.tail_stages": (
+        "min(config.stages * launch.stage_bytes //"
+        " max((tile.m * max(fit(N, tile.n), 32) * 48 + tile.k // 2 * max(fit(N, tile.n), 32) * 16) // 8,"
+        " (tile.m * max(fit(N, tile.n), 32) * 80 + tile.k // 2 * max(fit(N, tile.n), 32) * 16) // 8, 1), 8)"
+    ),
+    "fitted.gemm_staging": "0.141",
+}
+SHARED_TERMS_3 = {
+    "estimate.part1": "1.0 * float(M * N * 4)",
+}
+OPERANDS_KNOB = runtime.Knob(
+    "operands",
+    ("given", "aligned"),
+    "'given'",
+    alternatives=(
+        f"'aligned' if not {PART} else 'given'",
+    ),
+)
+TILE_M_KNOB = runtime.Knob(
+    "tile.m",
+    (16, 32, 64, 128, 256),
+    "max(fit(launch.height, 128), 16)",
+    alternatives=(
+        "max(fit(launch.height, 64), 16)",
+        "max(fit(launch.height, min(256 if launch.width <= 128 or launch.needs_work else 128, 256)), 16)",
+        (
+            "max(16 if gpu.tma and gpu.shared_bytes > 160000 and not launch.needs_work and not launch.is_narrow"
+            " and launch.bytes == 2 and launch.batches * launch.height >= 12 * gpu.sms and launch.height > 32"
+            " and launch.length >= 2048 and launch.width <= 32 else fit(launch.height, 128), 16)"
+        ),
+    ),
+)
+FIT = (
+    "fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma and not launch.is_narrow"
+    " and not launch.needs_work else 16384) // launch.accumulators // tile.m, 256 if tile.m > 32 else 64))"
+)
+MIN = f"min({FIT}, 128 if tile.m > 64 and not launch.needs_work and not launch.is_narrow else 64)"
+TILE_K_KNOB = runtime.Knob(
+    "tile.k",
+    (16, 32, 64, 128, 256),
+    f"max(fit({FIT}, 3 * launch.batches * cdiv(launch.height, tile.m) * launch.width // (2 * gpu.sms)), {MIN}, 16)",
+    alternatives=(
+        f"max(fit({FIT}, {FIT}), {MIN}, 16)",
+        f"max(fit({FIT}, {FIT} // 2), {MIN}, 16)",
+        f"max(fit({FIT}, {FIT} // 4), {MIN}, 16)",
+    ),
+)
+PART_22 = (
+    "(128 if tile.m * tile.k * max(launch.bytes // 2, 1) >= 8192 or gpu.shared_bytes <= 160000 else 256"
+    " if tile.m > 32 else 512)"
+)
+MIN_2 = "min(gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64)"
+MIN_3 = "min((2 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64)"
+MIN_4 = "min((4 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64)"
+MIN_5 = "min((8 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64)"
+SPLIT_N_KNOB = runtime.Knob(
+    "split.n",
+    (1, 2, 3, 4, 6, 8, 12, 16, 32, 64),
+    f"max(fit({MIN_2}, {MIN_2}), 3 * fit({MIN_2} // 3, {MIN_2} // 3) * int({MIN_2} >= 3) if {MIN_2} < 16 else 1)",
+    alternatives=(
+        "1",
+        f"max(fit({MIN_3}, {MIN_3}), 3 * fit({MIN_3} // 3, {MIN_3} // 3) * int({MIN_3} >= 3) if {MIN_3} < 16 else 1)",
+        f"max(fit({MIN_4}, {MIN_4}), 3 * fit({MIN_4} // 3, {MIN_4} // 3) * int({MIN_4} >= 3) if {MIN_4} < 16 else 1)",
+        f"max(fit({MIN_5}, {MIN_5}), 3 * fit({MIN_5} // 3, {MIN_5} // 3) * int({MIN_5} >= 3) if {MIN_5} < 16 else 1)",
+    ),
+)
+WARPS_KNOB = runtime.Knob(
+    "warps",
+    (2, 4, 8),
+    (
+        "8 if tile.m * tile.k * max(launch.bytes // 2, 1) > (16384 if gpu.shared_bytes > 160000 and gpu.tma else 8192)"
+        " or launch.accumulators * tile.m * tile.k > 16384 or launch.is_narrow and tile.m > 64 else 4"
+    ),
+)
+SWAP_KNOB = runtime.Knob(
+    "swap",
+    ("no", "yes"),
+    "'yes' if gpu.capability == 90 and tile.k >= 64 and tile.m < 64 else 'no'",
+)
+GRID_KNOB = runtime.Knob("grid", ("tiles", "persistent", "paired"), "'tiles'")
+PIECES_KNOB = runtime.Knob("pieces", (1,), "1")
+STAGES_KNOB = runtime.Knob(
+    "stages",
+    (1, 2, 3, 4, 5, 6, 7, 8),
+    (
+        "max(min((gpu.shared_bytes // (2 if 2 * (3 * launch.stage_bytes + launch.other_bytes) <= gpu.shared_bytes"
+        " and split.n * launch.tiles > gpu.sms and config.warps < 8 and tile.m > 32 else 1) - launch.other_bytes) //"
+        " launch.stage_bytes, 6 if gpu.tma and gpu.shared_bytes > 160000 and not launch.needs_work"
+        " and not launch.is_narrow and launch.bytes == 2 and launch.batches * launch.height >= 12 * gpu.sms"
+        " and launch.height > 32 and launch.length >= 2048 and launch.width <= 32 and tile.m == 16 else 8"
+        " if tile.m > 32 and split.n * launch.tiles <= gpu.sms else 3 if tile.m <= 32"
+        " and cdiv(split.n * launch.tiles, gpu.sms) == 3 and launch.stage_bytes > 16384 else 4, launch.steps + 1), 1)"
+    ),
+)
+GROUP_KNOB = runtime.Knob("group", (1, 4, 8, 16), "8")
+TAIL_KNOB = runtime.Knob(
+    "tail",
+    ("whole", "halved"),
+    "'whole'",
+    alternatives=(
+        (
+            "'halved' if launch.full_waves > 0 and launch.tail_tiles > 0"
+            " and launch.row_tiles * launch.tail_tiles <= gpu.sms and split.n == 1 and tile.m > 64"
+            " and tile.k >= (128 if launch.swap else 64) and config.warps == 8 else 'whole'"
+        ),
+    ),
+)
+OVERLAP_KNOB = runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.pdl else 'none'")
+PART_23 = (
+    "(fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy * float(2 * N * K) * 2.0 / rate.memory"
+    " if config.operands == 'aligned' and estimate.part0 else 0.0)"
+)
+FLOAT_5 = "float(cdiv(launch.row_tiles * launch.column_tiles * split.n, gpu.sms))"
+PART_24 = (
+    "(0.0 + 1.0 * float(M * N * 2) + estimate.part1 + estimate.part1 + 1.0 * float(min(K * N + K * N, 2 * N * K) * 2)"
+    " + 1.0 * float(M * K * 2))"
+)
+PART_25 = (
+    "((fitted.gemm_launch_cycles + fitted.gemm_tail_share * estimate.gemm.tile) / rate.clock"
+    " if config.tail == 'halved' else 0.0)"
+)
+PART_26 = (
+    "(fitted.gemm_merge_cycles / rate.clock + fitted.gemm_partial_traffic *"
+    " float(4 * split.n * launch.batches * launch.height * launch.width) / rate.l2 if split.n > 1 else 0.0)"
+)
+LEGAL = "config.tail != 'halved' or split.n == 1 and tile.k >= 64"
+SENSIBLE = "tile.m <= max(next_power_of_2(launch.height), 16)"
+SENSIBLE_2 = "tile.m >= min(next_power_of_2(launch.height) // 2, 64)"
+SENSIBLE_3 = "tile.k <= max(next_power_of_2(launch.width), 16)"
+SENSIBLE_4 = "tile.k >= min(next_power_of_2(launch.width), 64) or launch.tiles <= 8 * gpu.sms"
+SENSIBLE_5 = "tile.n <= max(next_power_of_2(launch.length), 16)"
+SENSIBLE_6 = "tile.n * launch.bytes >= min(64, launch.length)"
+SENSIBLE_7 = "split.n == 1 or split.n <= launch.steps // 2 and split.n * launch.tiles <= 8 * gpu.sms"
+SENSIBLE_8 = "not launch.resident or launch.resident * gpu.sms < split.n * launch.tiles"
+SENSIBLE_9 = "config.pieces == 1 or split.n == 1 and tile.m * tile.k >= 8192 * config.pieces"
+SENSIBLE_10 = "launch.resident * launch.shared_bytes <= gpu.shared_bytes"
+SENSIBLE_11 = (
+    "config.tail != 'halved' or launch.full_waves > 0 and launch.tail_tiles > 0"
+    " and launch.row_tiles * launch.tail_tiles <= gpu.sms and split.n == 1 and tile.m > 64"
+    " and tile.k >= (128 if launch.swap else 64)"
+)
+SENSIBLE_12 = "config.group == 8 or tiles(M, tile.m) > max(config.group // 2, 4)"
+W_ALIGNED_TENSOR = runtime.Tensor(
+    "w_aligned",
+    "T",
+    ("2 * N", "cdiv(K, 16) * 16"),
+    role="scratch",
+    exists=f"config.operands == 'aligned' and not {PART}",
+    strides=("cdiv(K, 16) * 16", "1"),
+    otherwise="w",
+)
+PARTIAL_TENSOR = runtime.Tensor("partial", "f32", ("1", "split.n", "M", "K"), role="scratch", exists="split.n > 1")
+FIT_2 = "fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64)"
+PDL = "config.overlap != 'none' and config.overlap != 'within'"
+GCD = "gcd(16, cdiv(K, 16) * 16, stride2.w, stride2.w_aligned)"
+GATED_LINEAR_BACKWARD_DX_PRODUCT_ALIGN_LAUNCH = runtime.Launch(
+    "gated_linear_backward_dx_product_align",
+    programs=(
+        f"tiles(2 * N, fit(2 * N, 2048 // {FIT_2})) * tiles(cdiv(K, 16) * 16, {FIT_2})"
+        f" if config.operands == 'aligned' and not {PART} else 0"
+    ),
+    warps="4",
+    pdl=PDL,
+    tensors=("w", "w_aligned"),
+    scalars=(),
+    values=(
+        f"tiles(cdiv(K, 16) * 16, {FIT_2})",
+        "N",
+        "K",
+        "dtype(call.int)",
+        f"fit(2 * N, 2048 // {FIT_2})",
+        FIT_2,
+        (
+            "0 if stride1.w == 1 and stride1.w_aligned == 1 and cdiv(K, 16) * 16 > 0"
+            f" and cdiv(K, 16) * 16 % 2 == 1 else {GCD} if {GCD} < 16 else 1"
+        ),
+        f"divides({FIT_2}, cdiv(K, 16) * 16)",
+        "config.overlap",
+        "gpu.sms * 16",
+        f"cdiv({FIT_2}, 16)",
+    ),
+)
+PROGRAMS = (
+    "min(split.n * tiles(M, tile.m) * launch.column_tiles, launch.resident * gpu.sms) if launch.resident"
+    " else split.n * tiles(M, tile.m) * launch.column_tiles"
+)
+TENSORS = ("dy", "saved_z", "saved_z_2", "w_aligned", "dx", "partial")
+VALUE = "'early' if config.overlap == 'late' and split.n > 1 else config.overlap"
+VALUE_2 = "(False if launch.swap else True) and gpu.reuses_registers"
+WHEN = (
+    f"launch.tma and operands.aligned.w and {PART_6} == 1 and (K if operands.stride1.w == 1 else N) > 0"
+    f" and N * operands.stride2.w * bytes.w % 16 == 0 and {DESCRIBABLE}"
+)
+SHAPE = ("N if operands.stride1.w == 1 else K", "K if operands.stride1.w == 1 else N")
+STRIDES = (
+    "operands.stride2.w if operands.stride1.w == 1 else operands.stride1.w",
+    "operands.stride1.w if operands.stride1.w == 1 else operands.stride2.w",
+)
+BLOCK = (
+    "max(fit(N, tile.n), 32) if operands.stride1.w == 1 else tile.k",
+    "tile.k if operands.stride1.w == 1 else max(fit(N, tile.n), 32)",
+)
+W_ALIGNED_DESCRIPTOR = runtime.Descriptor(
+    "w_aligned",
+    when=WHEN,
+    shape=SHAPE,
+    strides=STRIDES,
+    block=BLOCK,
+    offset="N * operands.stride2.w",
+)
+WHEN_2 = (
+    f"launch.tma and operands.aligned.w and {PART_6} == 1 and (K if operands.stride1.w == 1 else N) > 0"
+    f" and {DESCRIBABLE}"
+)
+W_ALIGNED_DESCRIPTOR_2 = runtime.Descriptor(
+    "w_aligned",
+    when=WHEN_2,
+    shape=SHAPE,
+    strides=STRIDES,
+    block=BLOCK,
+    offset="0",
+)
+WHEN_3 = (
+    "launch.tma and K * bytes.dx % 16 == 0 and aligned.dx and stride1.dx == 1 and K > 0"
+    " and describable(M, folded2.dx, bytes.dx)"
+)
+DX_DESCRIPTOR = runtime.Descriptor(
+    "dx",
+    when=WHEN_3,
+    shape=("M", "K"),
+    strides=("folded2.dx", "stride1.dx"),
+    block=("tile.m", "tile.k // config.pieces"),
+    offset="0",
+)
+PROGRAMS_2 = "launch.row_tiles * launch.tail_tiles if config.tail == 'halved' else 0"
+BLOCK_2 = (
+    "max(fit(N, tile.n), 32) if operands.stride1.w == 1 else tile.k // 2",
+    "tile.k // 2 if operands.stride1.w == 1 else max(fit(N, tile.n), 32)",
+)
+W_ALIGNED_DESCRIPTOR_3 = runtime.Descriptor(
+    "w_aligned",
+    when=WHEN,
+    shape=SHAPE,
+    strides=STRIDES,
+    block=BLOCK_2,
+    offset="N * operands.stride2.w",
+)
+W_ALIGNED_DESCRIPTOR_4 = runtime.Descriptor(
+    "w_aligned",
+    when=WHEN_2,
+    shape=SHAPE,
+    strides=STRIDES,
+    block=BLOCK_2,
+    offset="0",
+)
+DX_DESCRIPTOR_2 = runtime.Descriptor(
+    "dx",
+    when=WHEN_3,
+    shape=("M", "K"),
+    strides=("folded2.dx", "stride1.dx"),
+    block=("tile.m", "tile.k // 2"),
+    offset="0",
+)
+PROGRAMS_3 = "tiles(M, 4) * tiles(K, fit(launch.width, 128)) if split.n > 1 else 0"
+VALUES = (
+    "K", "tiles(M, 4)", "tiles(K, fit(launch.width, 128))", "M", "split.n", "dtype(call.int)", "config.overlap", "4",
+    "fit(launch.width, 128)", "dtype(T)",
+)
+PRODUCT = runtime.Variant(
+    name="product",
+    digest="38e584b4bdd5",
+    preferred="True",
+    knobs=(
+        OPERANDS_KNOB,
+        TILE_M_KNOB,
+        TILE_K_KNOB,
+        runtime.Knob(
+            "tile.n",
+            (16, 32, 64, 128, 256, 512),
+            (
+                "max(fit(launch.length, min(min(256 if gpu.tma and gpu.shared_bytes > 160000"
+                " and not launch.needs_work and not launch.is_narrow and launch.bytes == 2"
+                " and launch.batches * launch.height >= 12 * gpu.sms and launch.height > 32"
+                " and launch.length >= 2048 and launch.width <= 32 and tile.m == 16"
+                f" else {PART_22} // launch.bytes, 32 if tile.m * tile.k >= 8192 else 64) if launch.is_narrow"
+                " else 256 if gpu.tma and gpu.shared_bytes > 160000 and not launch.needs_work"
+                " and not launch.is_narrow and launch.bytes == 2"
+                " and launch.batches * launch.height >= 12 * gpu.sms and launch.height > 32"
+                " and launch.length >= 2048 and launch.width <= 32 and tile.m == 16"
+                f" else {PART_22} // launch.bytes, (gpu.shared_bytes - 16384) //"
+                " (2 * (tile.m + tile.k) * launch.bytes))), 16)"
+            ),
+        ),
+        SPLIT_N_KNOB,
+        WARPS_KNOB,
+        runtime.Knob(
+            "loads",
+            ("pointers", "tma"),
+            (
+                "'tma' if gpu.tma and (tile.m > 32 or not"
+                f" (aligned.dy and {PART_4} and aligned.saved_z and {PART_5} and operands.aligned.w and {PART_7}"
+                f" and aligned.saved_z_2 and {PART_9})) else 'pointers'"
+            ),
+        ),
+        SWAP_KNOB,
+        GRID_KNOB,
+        PIECES_KNOB,
+        STAGES_KNOB,
+        GROUP_KNOB,
+        TAIL_KNOB,
+        OVERLAP_KNOB,
+    ),
+    estimate=(
+        f"0.0 + {PART_23} + (fitted.gemm_launch_cycles / rate.clock +"
+        f" overlapped({FLOAT_5} * estimate.gemm.tile / rate.clock, fitted.gemm_memory * {PART_24} / rate.memory)) +"
+        f" {PART_25} + {PART_26}"
+    ),
+    terms=(*SHARED_TERMS.items(), *SHARED_TERMS_2.items(), *PRODUCT_TERMS.items(), *SHARED_TERMS_3.items()),
+    legal=(
+        "launch.shared_bytes <= gpu.shared_bytes",
+        "launch.registers <= 512",
+        "tile.n >= 16",
+        "gpu.tma or not launch.tma",
+        "tile.k >= 16 * config.pieces",
+        LEGAL,
+        "gpu.pdl or config.overlap == 'none'",
+    ),
+    sensible=(
+        SENSIBLE,
+        SENSIBLE_2,
+        SENSIBLE_3,
+        SENSIBLE_4,
+        SENSIBLE_5,
+        SENSIBLE_6,
+        SENSIBLE_7,
+        "config.warps == 4 or launch.registers >= 4",
+        "launch.registers <= 128 * launch.accumulators",
+        SENSIBLE_8,
+        SENSIBLE_9,
+        SENSIBLE_10,
+        "config.stages >= min(launch.steps, 2)",
+        SENSIBLE_11,
+        SENSIBLE_12,
+        f"config.operands == 'given' or not {PART}",
+    ),
+    scratch=(
+        W_ALIGNED_TENSOR,
+        PARTIAL_TENSOR,
+    ),
+    launches=(
+        GATED_LINEAR_BACKWARD_DX_PRODUCT_ALIGN_LAUNCH,
+        runtime.Launch(
+            "gated_linear_backward_dx_product",
+            programs=PROGRAMS,
+            warps="config.warps",
+            pdl=PDL,
+            tensors=TENSORS,
+            scalars=(),
+            values=(
+                "K", "N", "split.n", "tiles(M, tile.m)", "launch.column_tiles", "launch.first_tile", "M",
+                "dtype(call.int)", VALUE, "launch.resident > 0", "split.n > 1", "config.group", "tile.m", "tile.k",
+                "divides(tile.k, K)", "launch.swap", "max(fit(N, tile.n), 32)", "config.stages",
+                "divides(max(fit(N, tile.n), 32), N)", "act", "dtype(T)", "launch.tma and operands.stride1.w == 1",
+                VALUE_2, "max(fit(N, tile.n), 32)", "divides(max(fit(N, tile.n), 32), N)", "config.pieces",
+            ),
+            descriptors=(
+                W_ALIGNED_DESCRIPTOR,
+                W_ALIGNED_DESCRIPTOR_2,
+                DX_DESCRIPTOR,
+            ),
+            options=(
+                ("num_stages", "config.stages"),
+            ),
+        ),
+        runtime.Launch(
+            "gated_linear_backward_dx_product",
+            programs=PROGRAMS_2,
+            warps="config.warps",
+            pdl=PDL,
+            tensors=TENSORS,
+            scalars=(),
+            values=(
+                "K", "N", "split.n", "tiles(M, tile.m)", "launch.tail_tiles", "2 * launch.full_waves", "M",
+                "dtype(call.int)", VALUE, "False", "split.n > 1", "config.group", "tile.m", "tile.k // 2",
+                "divides(tile.k // 2, K)", "launch.swap", "max(fit(N, tile.n), 32)", "launch.tail_stages",
+                "divides(max(fit(N, tile.n), 32), N)", "act", "dtype(T)", "launch.tma and operands.stride1.w == 1",
+                VALUE_2, "max(fit(N, tile.n), 32)", "divides(max(fit(N, tile.n), 32), N)", "1",
+            ),
+            descriptors=(
+                W_ALIGNED_DESCRIPTOR_3,
+                W_ALIGNED_DESCRIPTOR_4,
+                DX_DESCRIPTOR_2,
+            ),
+            options=(
+                ("num_stages", "launch.tail_stages"),
+            ),
+        ),
+        runtime.Launch(
+            "gated_linear_backward_dx_product_merge",
+            programs=PROGRAMS_3,
+            warps="4",
+            pdl=PDL,
+            tensors=("dx", "partial"),
+            scalars=(),
+            values=VALUES,
+        ),
+    ),
+)
+PART_27 = (
+    "(float((tile.k if launch.swap else tile.m) *"
+    f" ({MAX} if hopper.is_joined > 0 else (max(hopper.main, 32 + hopper.main // 2) if hopper.main > 0 else 0) +"
+    " (max(hopper.rest, 32 + hopper.rest // 2) if hopper.rest > 0 else 0) +"
+    " (max(hopper.rest_2, 32 + hopper.rest_2 // 2) if hopper.rest_2 > 0 else 0) +"
+    " (max(hopper.rest_3, 32 + hopper.rest_3 // 2) if hopper.rest_3 > 0 else 0))) *"
+    " (0.0 + float(tile.n * 2) / rate.mma))"
+)
+SHARED_TERMS_4 = {
+    "launch.resident": "2 if config.grid == 'paired' else 1",
+    "launch.column_tiles": "tiles(launch.width, tile.k)",
+    "hopper.main": (
+        "fit(tile.m if launch.swap else tile.k, tile.m if launch.swap else tile.k)"
+        " if (tile.m if launch.swap else tile.k) > 0 else 0"
+    ),
+    "hopper.rest": (
+        "fit((tile.m if launch.swap else tile.k) - hopper.main, (tile.m if launch.swap else tile.k) - hopper.main)"
+        " if (tile.m if launch.swap else tile.k) - hopper.main > 0 else 0"
+    ),
+    "hopper.rest_2": (
+        "fit((tile.m if launch.swap else tile.k) - hopper.main - hopper.rest, (tile.m if launch.swap else tile.k) -"
+        " hopper.main - hopper.rest) if (tile.m if launch.swap else tile.k) - hopper.main - hopper.rest > 0 else 0"
+    ),
+    "hopper.rest_3": (
+        "fit((tile.m if launch.swap else tile.k) - hopper.main - hopper.rest - hopper.rest_2,"
+        " (tile.m if launch.swap else tile.k) - hopper.main - hopper.rest - hopper.rest_2)"
+        " if (tile.m if launch.swap else tile.k) - hopper.main - hopper.rest - hopper.rest_2 > 0 else 0"
+    ),
+    "hopper.is_eager": (
+        "(tile.k if launch.swap else tile.m) // ((1 if config.pingpong == 'yes' else 2) * 64) *"
+        " (tile.m if launch.swap else tile.k) // 2 + config.unroll *"
+        " ((tile.k if launch.swap else tile.m) // ((1 if config.pingpong == 'yes' else 2) * 64) *"
+        " (tile.m if launch.swap else tile.k) // 2) <= 192"
+    ),
+    "hopper.room": "gpu.shared_bytes // launch.resident - (3072 + 1024 * (launch.resident - 1))",
+    "launch.result_bytes": (
+        "128 * (min(hopper.main, hopper.main // config.pieces) + min(hopper.rest, hopper.main // config.pieces)) * 2"
+    ),
+    "estimate.gemm.occupancy": "min(estimate.gemm.turns, float(launch.resident))",
+    "estimate.gemm.steps": "cdiv(cdiv(N, tile.n), split.n) + cdiv(cdiv(N, tile.n), split.n)",
+    "estimate.gemm.multiplying": (
+        f"0.0 + float(cdiv(cdiv(N, tile.n), split.n)) * {PART_27} + float(cdiv(cdiv(N, tile.n), split.n)) * {PART_27}"
+    ),
+    "estimate.gemm.narrow": "0",
+    "estimate.gemm.fetching": (
+        "estimate.gemm.steps * fitted.gemm_hopper_latency_cycles / (estimate.gemm.occupancy * float(config.stages - 1))"
+    ),
+    "hopper.promotes": "False",
+    "fitted.gemm_hopper_start_cycles": "2630.0",
+    "fitted.gemm_hopper_idle": "0.162",
+    "fitted.gemm_hopper_memory": "1.18",
+    "fitted.gemm_hopper_word_row": "2.52",
+    "fitted.gemm_hopper_zero_fill": "0.0511",
+    "fitted.gemm_hopper_gather": "0.0143",
+    "fitted.gemm_hopper_load": "0.301",
+    "fitted.gemm_hopper_latency_cycles": "1480.0",
+    "fitted.gemm_hopper_steps": "1.03",
+    "fitted.gemm_hopper_load_power": "0.043",
+    "fitted.gemm_hopper_contention": "0.0922",
+    "fitted.gemm_hopper_step_cycles": "61.9",
+    "fitted.gemm_hopper_wait_cycles": "165.0",
+    "fitted.gemm_hopper_gather_cycles": "674.0",
+    "fitted.gemm_hopper_tile_cycles": "208.0",
+    "fitted.gemm_hopper_partials": "5.4",
+    "fitted.gemm_hopper_piece_cycles": "172.0",
+    "fitted.gemm_hopper_epilogue": "0.623",
+    "fitted.gemm_hopper_pointers": "0.929",
+}
+PART_28 = "((tile.k if launch.swap else tile.m) // ((1 if config.pingpong == 'yes' else 2) * 64))"
+PART_29 = (
+    "(0.0 + fitted.gemm_hopper_gather * float(tile.m * tile.n) * float(launch.bytes) * 0.0 + fitted.gemm_hopper_gather"
+    " * float(tile.k * tile.n) * float(launch.bytes) * 0.0)"
+)
+MIN_6 = "min(estimate.gemm.tiles * float(split.n), float(gpu.sms))"
+OVERLAPPED = (
+    "overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying + fitted.gemm_hopper_load_power *"
+    " estimate.gemm.loading + fitted.gemm_hopper_contention * estimate.gemm.computing, estimate.gemm.loading,"
+    " estimate.gemm.computing, ((estimate.gemm.multiplying + estimate.gemm.computing) /"
+    " (1.0 if config.pingpong == 'yes' else 2.0) + estimate.gemm.steps *"
+    " (fitted.gemm_hopper_step_cycles + fitted.gemm_hopper_wait_cycles * (1.0 / float(config.unroll)))) /"
+    " estimate.gemm.occupancy, estimate.gemm.steps * fitted.gemm_hopper_gather_cycles * 0.0, estimate.gemm.fetching)"
+)
+PART_30 = (
+    "(float(tile.m * tile.k) * (4.0 * fitted.gemm_store * 1.0 if split.n > 1"
+    " else 1.0 / rate.lanes + (0.0 + (fitted.gemm_store * 2.0 +"
+    " (0.0 if gpu.tma and K * bytes.dx % 16 == 0 and aligned.dx and stride1.dx == 1 and K > 0"
+    f" and describable(M, folded2.dx, bytes.dx) or aligned.dx and {PART_3}"
+    f" else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles / {FLOAT_2}) / 2.0))))"
+)
+FLOAT_6 = (
+    "float((tile.k if launch.swap else tile.m) *"
+    " (config.pieces + 1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) + min(hopper.rest_3, 1) - 1))"
+)
+PART_31 = (
+    "(float((tile.k if launch.swap else tile.m) // ((1 if config.pingpong == 'yes' else 2) * 64) *"
+    " (tile.m if launch.swap else tile.k)) / 2.0)"
+)
+MAX_2 = (
+    f"max(fitted.gemm_hopper_epilogue * {PART_30}, 4.0 * {PART_31} * (1.0 if config.pingpong == 'yes' else 2.0)"
+    f" if 2.0 * {PART_31} > 5000.0 else 0.0)"
+)
+PART_32 = (
+    f"(fitted.gemm_hopper_partials * {PART_30} if split.n > 1"
+    f" else {FLOAT_6} / 128.0 * fitted.gemm_hopper_piece_cycles + {MAX_2} +"
+    f" max(fitted.gemm_hopper_pointers * 0.0 * {MIN_6} * rate.clock / rate.memory - {OVERLAPPED}, 0.0))"
+)
+HOPPER_TERMS = {
+    "hopper.is_joined": (
+        "gpu.joins_tiles and 1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) + min(hopper.rest_3, 1) > 1"
+        " and tile.n * launch.bytes == 128 and not"
+        " (launch.swap and gpu.tma and folded2.dy == 1 or launch.swap and gpu.tma and stride2.saved_z == 1"
+        " or not launch.swap and gpu.tma and operands.stride1.w == 1 or launch.swap and gpu.tma"
+        " and stride2.saved_z_2 == 1)"
+    ),
+    "hopper.registers": (
+        "(tile.k if launch.swap else tile.m) // ((1 if config.pingpong == 'yes' else 2) * 64) *"
+        f" (tile.m if launch.swap else tile.k) // 2 + min(2 * {PART_28} * config.unroll, 2) * tile.n // 4"
+    ),
+    "launch.stage_bytes": "tile.m * tile.n * 2 + tile.m * tile.n * 4 + tile.k * tile.n * 2 + tile.m * tile.n * 4",
+    "estimate.gemm.loading": (
+        "0.0 + float(cdiv(cdiv(N, tile.n), split.n)) *"
+        " (fitted.gemm_hopper_word_row * 0.0 + fitted.gemm_hopper_zero_fill * float(max(tile.m - M, 0)) *"
+        f" float(tile.n) * float(launch.bytes) + {PART_29} + fitted.gemm_hopper_load *"
+        f" float(tile.m * tile.n * 2 + tile.m * tile.n * 4 + tile.k * tile.n * 2) * {MIN_6} * rate.clock / rate.l2) +"
+        " float(cdiv(cdiv(N, tile.n), split.n)) *"
+        " (fitted.gemm_hopper_word_row * 0.0 + fitted.gemm_hopper_zero_fill * float(max(tile.m - M, 0)) *"
+        f" float(tile.n) * float(launch.bytes) + {PART_29} + fitted.gemm_hopper_load *"
+        f" float(tile.m * tile.n * 2 + tile.m * tile.n * 4 + tile.m * tile.n * 4 + tile.k * tile.n * 2) * {MIN_6} *"
+        " rate.clock / rate.l2)"
+    ),
+    "estimate.gemm.computing": (
+        "0.0 + float(cdiv(cdiv(N, tile.n), split.n)) *"
+        " (0.0 + float(tile.m * tile.n) * (fitted.gemm_hopper_unpack * 1.0 + 79.0) / rate.lanes) +"
+        " float(cdiv(cdiv(N, tile.n), split.n)) *"
+        f" (0.0 + float(tile.m * tile.n) * (fitted.gemm_hopper_unpack * 1.0 + {FLOAT_4}) / rate.lanes) + 0.0"
+    ),
+    "estimate.gemm.tile": (
+        f"{OVERLAPPED} + ((2.0 * (fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy + {PART_32}) +"
+        f" (estimate.gemm.turns - 1.0) * max(fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy + {PART_32} -"
+        f" {OVERLAPPED} / 2.0, 0.0)) / estimate.gemm.turns if config.pingpong == 'yes'"
+        f" else fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy + {PART_32})"
+    ),
+    "fitted.gemm_hopper_unpack": "5.25",
+}
+DESCRIBABLE_2 = "describable(N if folded2.dy == 1 else M, stride1.dy if folded2.dy == 1 else folded2.dy, bytes.dy)"
+PART_33 = "(stride2.saved_z if stride2.saved_z == 1 else stride1.saved_z)"
+DESCRIBABLE_3 = (
+    "describable(N if stride2.saved_z == 1 else M, stride1.saved_z if stride2.saved_z == 1"
+    " else stride2.saved_z, bytes.saved_z)"
+)
+PART_34 = f"((1 if cdiv(K, 16) * 16 > 1 else 0) if not {PART} else stride1.w)"
+PART_35 = f"({PART_34} if {PART_34} == 1 else (cdiv(K, 16) * 16 if 2 * N > 1 else 0) if not {PART} else stride2.w)"
+PART_36 = f"((cdiv(K, 16) * 16 if 2 * N > 1 else 0) if not {PART} else stride2.w)"
+DESCRIBABLE_4 = (
+    f"describable(N if {PART_34} == 1 else K, {PART_36} if {PART_34} == 1 else (1 if cdiv(K, 16) * 16 > 1 else 0)"
+    f" if not {PART} else stride1.w, bytes.w)"
+)
+PART_37 = "(stride2.saved_z_2 if stride2.saved_z_2 == 1 else stride1.saved_z_2)"
+DESCRIBABLE_5 = (
+    "describable(N if stride2.saved_z_2 == 1 else M, stride1.saved_z_2 if stride2.saved_z_2 == 1"
+    " else stride2.saved_z_2, bytes.saved_z_2)"
+)
+DESCRIBABLE_6 = "describable(N if stride1.w == 1 else K, stride2.w if stride1.w == 1 else stride1.w, bytes.w)"
+TILE_M_VALUES = (8, 16, 32, 48, 64, 80, 96, 112, 128, 144, 160, 176, 192, 208, 224, 240, 256)
+FIT_3 = "fit(max(launch.height, 8), 128 if launch.height > 512 else 64)"
+NEXT_POWER_OF_2 = "next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+TILE_K_DEFAULT = (
+    "min(128, 128 if tile.m > 128 or tile.m > 64 and tile.m < 128 and launch.height > 256"
+    f" else 256, next_power_of_2(max(launch.width, 8)) // 2 + {NEXT_POWER_OF_2}"
+    " if next_power_of_2(max(launch.width, 8)) > 64 else next_power_of_2(max(launch.width, 8)), 256)"
+)
+ALTERNATIVE = (
+    "min(256, 128 if tile.m > 128 or tile.m > 64 and tile.m < 128 and launch.height > 256"
+    f" else 256, next_power_of_2(max(launch.width, 8)) // 2 + {NEXT_POWER_OF_2}"
+    " if next_power_of_2(max(launch.width, 8)) > 64 else next_power_of_2(max(launch.width, 8)))"
+)
+ALTERNATIVE_2 = (
+    "min(192, 128 if tile.m > 128 or tile.m > 64 and tile.m < 128 and launch.height > 256"
+    f" else 256, next_power_of_2(max(launch.width, 8)) // 2 + {NEXT_POWER_OF_2}"
+    " if next_power_of_2(max(launch.width, 8)) > 64 else next_power_of_2(max(launch.width, 8)), 256)"
+)
+MAX_3 = "max(launch.batches * cdiv(launch.height, tile.m), 1)"
+CDIV = f"cdiv({MAX_3} * cdiv(launch.width, 256), gpu.sms)"
+MAX_4 = f"max(cdiv(launch.width, max({CDIV} * gpu.sms // {MAX_3}, 1)), 64)"
+NEXT_POWER_OF_2_2 = f"next_power_of_2(max(128 if {CDIV} > 3 else {MAX_4}, 128, 8))"
+ALTERNATIVE_3 = (
+    f"min({NEXT_POWER_OF_2_2} // 2 + next_power_of_2(max(max(128 if {CDIV} > 3 else {MAX_4}, 128) -"
+    f" {NEXT_POWER_OF_2_2} // 2, 16)) if {NEXT_POWER_OF_2_2} > 64 else {NEXT_POWER_OF_2_2}, 256, 128"
+    " if tile.m > 128 or tile.m > 64 and tile.m < 128 and launch.height > 256"
+    f" else 256, next_power_of_2(max(launch.width, 8)) // 2 + {NEXT_POWER_OF_2}"
+    " if next_power_of_2(max(launch.width, 8)) > 64 else next_power_of_2(max(launch.width, 8)))"
+)
+MAX_5 = f"max(cdiv(launch.width, max(({CDIV} + 1) * gpu.sms // {MAX_3}, 1)), 64)"
+NEXT_POWER_OF_2_3 = f"next_power_of_2(max(128 if {CDIV} > 3 else {MAX_5}, 128, 8))"
+ALTERNATIVE_4 = (
+    f"min({NEXT_POWER_OF_2_3} // 2 + next_power_of_2(max(max(128 if {CDIV} > 3 else {MAX_5}, 128) -"
+    f" {NEXT_POWER_OF_2_3} // 2, 16)) if {NEXT_POWER_OF_2_3} > 64 else {NEXT_POWER_OF_2_3}, 256, 128"
+    " if tile.m > 128 or tile.m > 64 and tile.m < 128 and launch.height > 256"
+    f" else 256, next_power_of_2(max(launch.width, 8)) // 2 + {NEXT_POWER_OF_2}"
+    " if next_power_of_2(max(launch.width, 8)) > 64 else next_power_of_2(max(launch.width, 8)))"
+)
+TILE_N_KNOB = runtime.Knob(
+    "tile.n",
+    (32, 64, 128, 256),
+    (
+        f"(2 if (tile.m if launch.swap else tile.k) * {PART_28} <= 32 and launch.length >= 512 else 1) * 128 //"
+        " launch.bytes"
+    ),
+)
+MIN_7 = "min(gpu.sms // max(launch.tiles, 1), launch.steps // 2, 64)"
+SPLIT_N_KNOB_2 = runtime.Knob(
+    "split.n",
+    (1, 2, 3, 4, 6, 8, 12, 16, 32, 64),
+    "1",
+    alternatives=(
+        f"max(fit({MIN_7}, {MIN_7}), 3 * fit({MIN_7} // 3, {MIN_7} // 3) * int({MIN_7} >= 3) if {MIN_7} < 16 else 1)",
+    ),
+)
+GRID_KNOB_2 = runtime.Knob("grid", ("persistent", "paired"), "'persistent'")
+MIN_8 = (
+    "min((hopper.room - 128 * (min(hopper.main, hopper.main // 4) + min(hopper.rest, hopper.main // 4)) * 2) //"
+    " launch.stage_bytes, 5, launch.steps + 1)"
+)
+PIECES_KNOB_2 = runtime.Knob(
+    "pieces",
+    (1, 2, 4),
+    (
+        "min(1 if (hopper.room - 128 * (hopper.main + min(hopper.rest, hopper.main)) * 2) // launch.stage_bytes >="
+        f" {MIN_8} else 2 if (hopper.room - 128 *"
+        " (min(hopper.main, hopper.main // 2) + min(hopper.rest, hopper.main // 2)) * 2) // launch.stage_bytes >="
+        f" {MIN_8} else 4, max(hopper.main // (32 if launch.width % 16 == 0 or launch.swap else 64), 1))"
+    ),
+)
+STAGES_KNOB_2 = runtime.Knob(
+    "stages",
+    (2, 3, 4, 5, 6, 7, 8),
+    "max((hopper.room - launch.result_bytes) // launch.stage_bytes, 2)",
+)
+PART_38 = (
+    "(fitted.gemm_hopper_start_cycles * 1.0 +"
+    " (estimate.gemm.turns - fitted.gemm_hopper_idle *"
+    " (estimate.gemm.turns - estimate.gemm.tiles * float(split.n) / float(gpu.sms))) * estimate.gemm.tile)"
+)
+LEGAL_2 = "config.stages * launch.stage_bytes + launch.result_bytes <= hopper.room"
+LEGAL_3 = (
+    "(tile.k if launch.swap else tile.m) == 128 or (tile.k if launch.swap else tile.m) == 256"
+    " or config.pingpong == 'yes' and (tile.k if launch.swap else tile.m) == 64"
+)
+LEGAL_4 = "hopper.is_joined > 0 or hopper.main + hopper.rest == (tile.m if launch.swap else tile.k)"
+LEGAL_5 = "hopper.registers <= (80 if launch.resident > 1 else 208)"
+LEGAL_6 = (
+    "(tile.k if launch.swap else tile.m) // ((1 if config.pingpong == 'yes' else 2) * 64) *"
+    " (tile.m if launch.swap else tile.k) // 2 <= 192"
+)
+MIN_9 = "min((tile.m if launch.swap else tile.k) & -(tile.m if launch.swap else tile.k), hopper.main)"
+PART_39 = f"((tile.k if launch.swap else tile.m) if not launch.swap else {MIN_9})"
+LEGAL_7 = (
+    f"(((tile.k if launch.swap else tile.m) if launch.swap else {MIN_9}) if gpu.tma and operands.stride1.w == 1"
+    " else tile.n) * 2 >= 32"
+)
+LEGAL_8 = (
+    "(64 if launch.swap else min((tile.m if launch.swap else tile.k) & -(tile.m if launch.swap else tile.k),"
+    " hopper.main, hopper.main // config.pieces)) * 2 >= 32"
+)
+SENSIBLE_13 = "tile.m < 2 * max(launch.height, 8 if launch.swap else 128)"
+SENSIBLE_14 = (
+    "(tile.m if launch.swap else tile.k) >= min(launch.height if launch.swap else launch.width, 64)"
+    " or launch.tiles <= 2 * gpu.sms"
+)
+SENSIBLE_15 = "split.n == 1 or split.n <= launch.steps // 2 and split.n * launch.tiles <= 4 * gpu.sms"
+SENSIBLE_16 = "config.pieces == 1 or hopper.main >= 32 * config.pieces"
+VALUE_3 = "1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) + min(hopper.rest_3, 1)"
+VALUE_4 = "min(hopper.main, hopper.main // config.pieces)"
+VALUE_5 = "min(hopper.rest, hopper.main // config.pieces)"
+VALUE_6 = "min(hopper.rest_2, hopper.main // config.pieces)"
+VALUE_7 = "min(hopper.rest_3, hopper.main // config.pieces)"
+VALUE_8 = "(tile.k if launch.swap else tile.m) // ((1 if config.pingpong == 'yes' else 2) * 64)"
+PART_40 = "((tile.k if launch.swap else tile.m) if not launch.swap else hopper.main)"
+PART_41 = "((tile.k if launch.swap else tile.m) if launch.swap else hopper.main)"
+BLOCK_3 = (
+    "tile.n if operands.stride1.w == 1 else (tile.k if launch.swap else tile.m) if launch.swap else hopper.main",
+    f"{PART_41} if operands.stride1.w == 1 else tile.n",
+)
+W_ALIGNED_DESCRIPTOR_5 = runtime.Descriptor(
+    "w_aligned",
+    when=f"{PART_41} > 0",
+    shape=SHAPE,
+    strides=STRIDES,
+    block=BLOCK_3,
+    offset="N * operands.stride2.w",
+)
+BLOCK_4 = (
+    "tile.n if operands.stride1.w == 1 else 0 if launch.swap else hopper.rest",
+    "(0 if launch.swap else hopper.rest) if operands.stride1.w == 1 else tile.n",
+)
+W_ALIGNED_DESCRIPTOR_6 = runtime.Descriptor(
+    "w_aligned",
+    when="(0 if launch.swap else hopper.rest) > 0",
+    shape=SHAPE,
+    strides=STRIDES,
+    block=BLOCK_4,
+    offset="N * operands.stride2.w",
+)
+BLOCK_5 = (
+    "tile.n if operands.stride1.w == 1 else 0 if launch.swap else hopper.rest_2",
+    "(0 if launch.swap else hopper.rest_2) if operands.stride1.w == 1 else tile.n",
+)
+W_ALIGNED_DESCRIPTOR_7 = runtime.Descriptor(
+    "w_aligned",
+    when="(0 if launch.swap else hopper.rest_2) > 0",
+    shape=SHAPE,
+    strides=STRIDES,
+    block=BLOCK_5,
+    offset="N * operands.stride2.w",
+)
+BLOCK_6 = (
+    "tile.n if operands.stride1.w == 1 else 0 if launch.swap else hopper.rest_3",
+    "(0 if launch.swap else hopper.rest_3) if operands.stride1.w == 1 else tile.n",
+)
+W_ALIGNED_DESCRIPTOR_8 = runtime.Descriptor(
+    "w_aligned",
+    when="(0 if launch.swap else hopper.rest_3) > 0",
+    shape=SHAPE,
+    strides=STRIDES,
+    block=BLOCK_6,
+    offset="N * operands.stride2.w",
+)
+W_ALIGNED_DESCRIPTOR_9 = runtime.Descriptor(
+    "w_aligned",
+    when=f"{PART_41} > 0",
+    shape=SHAPE,
+    strides=STRIDES,
+    block=BLOCK_3,
+    offset="0",
+)
+W_ALIGNED_DESCRIPTOR_10 = runtime.Descriptor(
+    "w_aligned",
+    when="(0 if launch.swap else hopper.rest) > 0",
+    shape=SHAPE,
+    strides=STRIDES,
+    block=BLOCK_4,
+    offset="0",
+)
+W_ALIGNED_DESCRIPTOR_11 = runtime.Descriptor(
+    "w_aligned",
+    when="(0 if launch.swap else hopper.rest_2) > 0",
+    shape=SHAPE,
+    strides=STRIDES,
+    block=BLOCK_5,
+    offset="0",
+)
+W_ALIGNED_DESCRIPTOR_12 = runtime.Descriptor(
+    "w_aligned",
+    when="(0 if launch.swap else hopper.rest_3) > 0",
+    shape=SHAPE,
+    strides=STRIDES,
+    block=BLOCK_6,
+    offset="0",
+)
+DX_DESCRIPTOR_3 = runtime.Descriptor(
+    "dx",
+    when=(
+        "split.n == 1 and min(hopper.main, hopper.main // config.pieces) > 0 and K * bytes.dx % 16 == 0"
+        " and aligned.dx and stride1.dx == 1 and K > 0 and describable(M, folded2.dx, bytes.dx)"
+    ),
+    shape=("M", "K"),
+    strides=("folded2.dx", "stride1.dx"),
+    block=(
+        "min(hopper.main, hopper.main // config.pieces) if launch.swap else 64",
+        "64 if launch.swap else min(hopper.main, hopper.main // config.pieces)",
+    ),
+    offset="0",
+)
+DX_DESCRIPTOR_4 = runtime.Descriptor(
+    "dx",
+    when=(
+        "split.n == 1 and min(hopper.rest, hopper.main // config.pieces) > 0 and K * bytes.dx % 16 == 0"
+        " and aligned.dx and stride1.dx == 1 and K > 0 and describable(M, folded2.dx, bytes.dx)"
+    ),
+    shape=("M", "K"),
+    strides=("folded2.dx", "stride1.dx"),
+    block=(
+        "min(hopper.rest, hopper.main // config.pieces) if launch.swap else 64",
+        "64 if launch.swap else min(hopper.rest, hopper.main // config.pieces)",
+    ),
+    offset="0",
+)
+DX_DESCRIPTOR_5 = runtime.Descriptor(
+    "dx",
+    when=(
+        f"split.n == 1 and {VALUE_6} > 0 and K * bytes.dx % 16 == 0 and aligned.dx and stride1.dx == 1 and K > 0"
+        " and describable(M, folded2.dx, bytes.dx)"
+    ),
+    shape=("M", "K"),
+    strides=("folded2.dx", "stride1.dx"),
+    block=(f"{VALUE_6} if launch.swap else 64", f"64 if launch.swap else {VALUE_6}"),
+    offset="0",
+)
+DX_DESCRIPTOR_6 = runtime.Descriptor(
+    "dx",
+    when=(
+        f"split.n == 1 and {VALUE_7} > 0 and K * bytes.dx % 16 == 0 and aligned.dx and stride1.dx == 1 and K > 0"
+        " and describable(M, folded2.dx, bytes.dx)"
+    ),
+    shape=("M", "K"),
+    strides=("folded2.dx", "stride1.dx"),
+    block=(f"{VALUE_7} if launch.swap else 64", f"64 if launch.swap else {VALUE_7}"),
+    offset="0",
+)
+OPTIONS = (
+    ("maxnreg", "80 if launch.resident > 1 else 168"),
+)
+HOPPER = runtime.Variant(
+    name="hopper",
+    digest="707056774bf0",
+    applies=(
+        "gpu.capability == 90 and gpu.tma and aligned.dy and (folded2.dy if folded2.dy == 1 else stride1.dy) == 1"
+        f" and (M if folded2.dy == 1 else N) > 0 and {DESCRIBABLE_2} and aligned.saved_z and {PART_33} == 1"
+        f" and (M if stride2.saved_z == 1 else N) > 0 and {DESCRIBABLE_3} and (1 if not {PART} else aligned.w)"
+        f" and {PART_35} == 1 and (K if {PART_34} == 1 else N) > 0 and N * {PART_36} * bytes.w % 16 == 0"
+        f" and {DESCRIBABLE_4} and aligned.saved_z_2 and {PART_37} == 1"
+        f" and (M if stride2.saved_z_2 == 1 else N) > 0 and {DESCRIBABLE_5}"
+    ),
+    preferred="True",
+    knobs=(
+        runtime.Knob(
+            "operands",
+            ("given", "aligned"),
+            (
+                "'given' if gpu.capability == 90 and gpu.tma and aligned.dy"
+                " and (folded2.dy if folded2.dy == 1 else stride1.dy) == 1 and (M if folded2.dy == 1 else N) > 0"
+                f" and {DESCRIBABLE_2} and aligned.saved_z and {PART_33} == 1"
+                f" and (M if stride2.saved_z == 1 else N) > 0 and {DESCRIBABLE_3} and aligned.w"
+                " and (stride1.w if stride1.w == 1 else stride2.w) == 1 and (K if stride1.w == 1 else N) > 0"
+                f" and N * stride2.w * bytes.w % 16 == 0 and {DESCRIBABLE_6} and aligned.saved_z_2"
+                f" and {PART_37} == 1 and (M if stride2.saved_z_2 == 1 else N) > 0 and {DESCRIBABLE_5} else 'aligned'"
+            ),
+            alternatives=(
+                (
+                    f"'aligned' if not {PART} else 'given' if gpu.capability == 90 and gpu.tma and aligned.dy"
+                    " and (folded2.dy if folded2.dy == 1 else stride1.dy) == 1"
+                    f" and (M if folded2.dy == 1 else N) > 0 and {DESCRIBABLE_2} and aligned.saved_z"
+                    f" and {PART_33} == 1 and (M if stride2.saved_z == 1 else N) > 0 and {DESCRIBABLE_3}"
+                    " and aligned.w and (stride1.w if stride1.w == 1 else stride2.w) == 1"
+                    " and (K if stride1.w == 1 else N) > 0 and N * stride2.w * bytes.w % 16 == 0"
+                    f" and {DESCRIBABLE_6} and aligned.saved_z_2 and {PART_37} == 1"
+                    f" and (M if stride2.saved_z_2 == 1 else N) > 0 and {DESCRIBABLE_5} else 'aligned'"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "tile.m",
+            TILE_M_VALUES,
+            "max(fit(max(launch.height, 8), 128), 128)",
+            alternatives=(
+                f"max({FIT_3}, 128)",
+                "max(fit(max(launch.height, 8), 256), 128)",
+            ),
+        ),
+        runtime.Knob(
+            "tile.k",
+            TILE_M_VALUES,
+            TILE_K_DEFAULT,
+            alternatives=(
+                ALTERNATIVE,
+                ALTERNATIVE_2,
+                ALTERNATIVE_3,
+                ALTERNATIVE_4,
+            ),
+        ),
+        runtime.Knob("swap", ("no",), "'no'"),
+        runtime.Knob("pingpong", ("no", "yes"), "'yes' if (tile.k if launch.swap else tile.m) == 64 else 'no'"),
+        TILE_N_KNOB,
+        SPLIT_N_KNOB_2,
+        GRID_KNOB_2,
+        runtime.Knob(
+            "unroll",
+            (1, 2),
+            (
+                "2 if (tile.m if launch.swap else tile.k) < 256"
+                " and (tile.k if launch.swap else tile.m) // ((1 if config.pingpong == 'yes' else 2) * 64) * 2 *"
+                " launch.resident == 1 else 1"
+            ),
+        ),
+        PIECES_KNOB_2,
+        STAGES_KNOB_2,
+        GROUP_KNOB,
+        OVERLAP_KNOB,
+    ),
+    estimate=(
+        f"0.0 + {PART_23} + (fitted.gemm_launch_cycles / rate.clock +"
+        f" overlapped({PART_38} / rate.clock, fitted.gemm_hopper_memory * {PART_24} / rate.memory)) + {PART_26}"
+    ),
+    terms=(*SHARED_TERMS.items(), *SHARED_TERMS_3.items(), *SHARED_TERMS_4.items(), *HOPPER_TERMS.items()),
+    legal=(
+        LEGAL_2,
+        LEGAL_3,
+        "config.stages > config.unroll",
+        LEGAL_4,
+        "launch.resident == 1 or hopper.main <= 64",
+        LEGAL_5,
+        LEGAL_6,
+        "tile.n * launch.bytes >= 128",
+        "hopper.main >= 32 * (config.pieces - 1)",
+        f"({PART_39} if gpu.tma and folded2.dy == 1 else tile.n) * 2 >= 32",
+        f"({PART_39} if gpu.tma and stride2.saved_z == 1 else tile.n) * 4 >= 32",
+        LEGAL_7,
+        f"({PART_39} if gpu.tma and stride2.saved_z_2 == 1 else tile.n) * 4 >= 32",
+        LEGAL_8,
+        (
+            "gpu.capability == 90 and gpu.tma and aligned.dy"
+            " and (folded2.dy if folded2.dy == 1 else stride1.dy) == 1 and (M if folded2.dy == 1 else N) > 0"
+            f" and {DESCRIBABLE_2} and aligned.saved_z and {PART_33} == 1"
+            f" and (M if stride2.saved_z == 1 else N) > 0 and {DESCRIBABLE_3} and operands.aligned.w"
+            f" and {PART_6} == 1 and (K if operands.stride1.w == 1 else N) > 0"
+            f" and N * operands.stride2.w * bytes.w % 16 == 0 and {DESCRIBABLE} and aligned.saved_z_2"
+            f" and {PART_37} == 1 and (M if stride2.saved_z_2 == 1 else N) > 0 and {DESCRIBABLE_5}"
+        ),
+    ),
+    sensible=(
+        SENSIBLE_13,
+        SENSIBLE_14,
+        SENSIBLE_15,
+        SENSIBLE_16,
+        f"config.operands == 'given' or not {PART}",
+    ),
+    scratch=(
+        W_ALIGNED_TENSOR,
+        PARTIAL_TENSOR,
+    ),
+    launches=(
+        GATED_LINEAR_BACKWARD_DX_PRODUCT_ALIGN_LAUNCH,
+        runtime.Launch(
+            "gated_linear_backward_dx_hopper",
+            programs=PROGRAMS,
+            warps="4",
+            pdl=PDL,
+            tensors=TENSORS,
+            scalars=(),
+            values=(
+                "N", "K", "split.n", "tiles(M, tile.m)", "tiles(K, tile.k)", "M", "dtype(T)", "config.stages", "tile.m",
+                "tile.n", "gpu.tma and folded2.dy == 1", "gpu.tma and stride2.saved_z == 1", "hopper.main",
+                "hopper.rest", "hopper.rest_2", "hopper.rest_3", VALUE_3, "gpu.tma and operands.stride1.w == 1",
+                "hopper.is_joined > 0", "config.pingpong == 'yes'", "gpu.tma and stride2.saved_z_2 == 1", VALUE,
+                "104 if launch.resident > 1 else 232", "dtype(call.int)", "split.n > 1", "config.group", "tile.k",
+                VALUE_4, VALUE_5, VALUE_6, VALUE_7, VALUE_8, "config.unroll", "divides(tile.n, N)", "act",
+                "divides(tile.n, N)",
+            ),
+            descriptors=(
+                runtime.Descriptor(
+                    "dy",
+                    when=f"{PART_40} > 0",
+                    shape=("N if folded2.dy == 1 else M", "M if folded2.dy == 1 else N"),
+                    strides=(
+                        "stride1.dy if folded2.dy == 1 else folded2.dy",
+                        "folded2.dy if folded2.dy == 1 else stride1.dy",
+                    ),
+                    block=(
+                        (
+                            "tile.n if folded2.dy == 1 else (tile.k if launch.swap else tile.m)"
+                            " if not launch.swap else hopper.main"
+                        ),
+                        f"{PART_40} if folded2.dy == 1 else tile.n",
+                    ),
+                    offset="0",
+                ),
+                runtime.Descriptor(
+                    "saved_z",
+                    when=f"{PART_40} > 0",
+                    shape=("N if stride2.saved_z == 1 else M", "M if stride2.saved_z == 1 else N"),
+                    strides=(
+                        "stride1.saved_z if stride2.saved_z == 1 else stride2.saved_z",
+                        "stride2.saved_z if stride2.saved_z == 1 else stride1.saved_z",
+                    ),
+                    block=(
+                        (
+                            "tile.n if stride2.saved_z == 1 else (tile.k if launch.swap else tile.m)"
+                            " if not launch.swap else hopper.main"
+                        ),
+                        f"{PART_40} if stride2.saved_z == 1 else tile.n",
+                    ),
+                    offset="0",
+                ),
+                W_ALIGNED_DESCRIPTOR_5,
+                W_ALIGNED_DESCRIPTOR_6,
+                W_ALIGNED_DESCRIPTOR_7,
+                W_ALIGNED_DESCRIPTOR_8,
+                runtime.Descriptor(
+                    "saved_z_2",
+                    when=f"{PART_40} > 0",
+                    shape=("N if stride2.saved_z_2 == 1 else M", "M if stride2.saved_z_2 == 1 else N"),
+                    strides=(
+                        "stride1.saved_z_2 if stride2.saved_z_2 == 1 else stride2.saved_z_2",
+                        "stride2.saved_z_2 if stride2.saved_z_2 == 1 else stride1.saved_z_2",
+                    ),
+                    block=(
+                        (
+                            "tile.n if stride2.saved_z_2 == 1 else (tile.k if launch.swap else tile.m)"
+                            " if not launch.swap else hopper.main"
+                        ),
+                        f"{PART_40} if stride2.saved_z_2 == 1 else tile.n",
+                    ),
+                    offset="0",
+                ),
+                W_ALIGNED_DESCRIPTOR_9,
+                W_ALIGNED_DESCRIPTOR_10,
+                W_ALIGNED_DESCRIPTOR_11,
+                W_ALIGNED_DESCRIPTOR_12,
+                DX_DESCRIPTOR_3,
+                DX_DESCRIPTOR_4,
+                DX_DESCRIPTOR_5,
+                DX_DESCRIPTOR_6,
+            ),
+            options=OPTIONS,
+        ),
+        runtime.Launch(
+            "gated_linear_backward_dx_hopper_merge",
+            programs=PROGRAMS_3,
+            warps="4",
+            pdl=PDL,
+            tensors=("dx", "partial"),
+            scalars=(),
+            values=VALUES,
+        ),
+    ),
+    is_portable=False,
+)
+PART_42 = "(fitted.nest_l2_bypassed if config.cache_1 == 'bypass' else 1.0)"
+ESTIMATE_PART3_FLAT_1 = (
+    "8 if gcd(16, M * N) < 8 and tile.m_n_1 >= 512 and M * N > 0 and stride1.dy == 1 and aligned.dy > 0"
+    " and stride1.saved_z_2 == 1 and aligned.saved_z_2 > 0 and stride1.saved_z == 1 and aligned.saved_z > 0"
+    " and stride1.dy_staged == 1 and aligned.dy_staged > 0 and stride1.dy_staged_2 == 1"
+    " and aligned.dy_staged_2 > 0 else 1"
+)
+PART_43 = (
+    "(17 + (22 if act == 'silu' else 0) + (5 if act != 'silu' else 0) + (38 if act != 'silu' and act == 'gelu' else 0)"
+    " + (32 if act != 'silu' and act != 'gelu' else 0))"
+)
+CDIV_2 = "cdiv(tile.m_n_1, config.warps_1 * gpu.warp_size)"
+ESTIMATE_PART23_FLAT_1 = "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"
+ESTIMATE_PART3_TILED_1 = (
+    "8 if gcd(16, N, folded2.dy) < 8 and tile.n_1 >= 512 and N > 0 and stride1.dy == 1 and aligned.dy > 0"
+    " and folded2.dy >= 0 and stride1.saved_z_2 == 1 and aligned.saved_z_2 > 0 and stride2.saved_z_2 >= 0"
+    " and stride2.saved_z_2 % 8 == folded2.dy % 8 and stride1.saved_z == 1 and aligned.saved_z > 0"
+    " and stride2.saved_z >= 0 and stride2.saved_z % 8 == folded2.dy % 8 and stride1.dy_staged == 1"
+    " and aligned.dy_staged > 0 and stride2.dy_staged >= 0 and stride2.dy_staged % 8 == folded2.dy % 8"
+    " and stride1.dy_staged_2 == 1 and aligned.dy_staged_2 > 0 and stride2.dy_staged_2 >= 0"
+    " and stride2.dy_staged_2 % 8 == folded2.dy % 8 else 1"
+)
+ESTIMATE_PART9_TILED_1 = (
+    "gcd(16, N, folded2.dy, stride2.saved_z_2, stride2.saved_z, stride2.dy_staged, stride2.dy_staged_2)"
+)
+SHARED_TERMS_5 = {
+    "aligned.dy_staged": "True",
+    "bytes.dy_staged": "2",
+    "stride2.dy_staged": "cdiv(N, 16) * 16 if M > 1 else 0",
+    "stride1.dy_staged": "1 if N > 1 else 0",
+    "span.dy_staged": "M * cdiv(N, 16) * 16",
+    "aligned.dy_staged_2": "True",
+    "bytes.dy_staged_2": "2",
+    "stride2.dy_staged_2": "cdiv(N, 16) * 16 if M > 1 else 0",
+    "stride1.dy_staged_2": "1 if N > 1 else 0",
+    "span.dy_staged_2": "M * cdiv(N, 16) * 16",
+    "launch.elements_flat_1": "tile.m_n_1",
+    "estimate.part0_flat_1": "float(M * N * 2)",
+    "estimate.part1_flat_1": "float(M * N * 4)",
+    "estimate.part2_flat_1": (
+        f"estimate.part0_flat_1 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes * {PART_42} /"
+        " max(estimate.part0_flat_1, 1.0), 0.0)"
+    ),
+    "estimate.part3_flat_1": ESTIMATE_PART3_FLAT_1,
+    "estimate.part4_flat_1": "tiles(M * N + (estimate.part3_flat_1 - 1), tile.m_n_1)",
+    "estimate.part5_flat_1": "float(max(M * N, 1)) / float(cdiv(max(M * N, 1), tile.m_n_1))",
+    "estimate.part6_flat_1": (
+        "min(max(1 if estimate.part3_flat_1 > 1 else 0 if stride1.dy == 1 and stride1.saved_z_2 == 1"
+        " and stride1.saved_z == 1 and stride1.dy_staged == 1 and stride1.dy_staged_2 == 1 and M * N > 0"
+        " and M * N % 2 == 1 else gcd(16, M * N), 1) if gcd(16, M * N) < 16 else gcd(16, M * N), 16)"
+    ),
+    "estimate.part7_flat_1": (
+        "max(min(min(estimate.part6_flat_1, 8) if stride1.dy == 1 else 1, tile.m_n_1), min(estimate.part3_flat_1, 8))"
+    ),
+    "estimate.part8_flat_1": "max(min(estimate.part7_flat_1, tile.m_n_1 // (config.warps_1 * gpu.warp_size)), 1)",
+    "estimate.part9_flat_1": (
+        "cdiv(tile.m_n_1, min(config.warps_1 * gpu.warp_size, cdiv(tile.m_n_1, estimate.part8_flat_1)))"
+    ),
+    "estimate.part10_flat_1": (
+        "max(min(min(estimate.part6_flat_1, 4) if stride1.saved_z_2 == 1 else 1, tile.m_n_1),"
+        " min(estimate.part3_flat_1, 4))"
+    ),
+    "estimate.part11_flat_1": (
+        "max(min(min(estimate.part6_flat_1, 4) if stride1.saved_z == 1 else 1, tile.m_n_1),"
+        " min(estimate.part3_flat_1, 4))"
+    ),
+    "estimate.part12_flat_1": (
+        "16.0 + (0.0 + (0.5 if estimate.part7_flat_1 > 1 else fitted.nest_scalar_registers) *"
+        " float(estimate.part9_flat_1) + (1.0 if estimate.part10_flat_1 > 1 else fitted.nest_scalar_registers) *"
+        " float(estimate.part9_flat_1) + (1.0 if estimate.part11_flat_1 > 1 else fitted.nest_scalar_registers) *"
+        " float(estimate.part9_flat_1) + 0.0 + fitted.nest_registers * float(estimate.part9_flat_1)) + 1.0"
+    ),
+    "estimate.part13_flat_1": (
+        "min(min(estimate.part12_flat_1, 255.0), rate.registers / float(config.warps_1 * gpu.warp_size))"
+    ),
+    "estimate.part14_flat_1": (
+        "(0.0 + 1.0 * (0.0 + 1.0 * estimate.part5_flat_1 * 2.0 *"
+        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part5_flat_1 if stride1.dy == 1 else 1.0) * 2.0)) * 1.0 /"
+        " 1.0 + 1.0 * estimate.part5_flat_1 * 4.0 *"
+        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part5_flat_1 if stride1.saved_z_2 == 1 else 1.0) * 4.0)) *"
+        " 1.0 / 1.0 + 1.0 * estimate.part5_flat_1 * 4.0 *"
+        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part5_flat_1 if stride1.saved_z == 1 else 1.0) * 4.0)) *"
+        " 1.0 / 1.0 + 1.0 * estimate.part5_flat_1 * 2.0 *"
+        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part5_flat_1 if stride1.dy_staged == 1 else 1.0) * 2.0)) +"
+        " 1.0 * estimate.part5_flat_1 * 2.0 * (1.0 + fitted.nest_store_run /"
+        " (max(1.0, estimate.part5_flat_1 if stride1.dy_staged_2 == 1 else 1.0) * 2.0))) + fitted.nest_spill_bytes *"
+        " ((estimate.part12_flat_1 - estimate.part13_flat_1) * float(config.warps_1 * gpu.warp_size) * 1.0)) /"
+        " fitted.nest_sm_bytes"
+    ),
+    "estimate.part15_flat_1": "float(cdiv(estimate.part4_flat_1, gpu.sms)) * estimate.part14_flat_1 / rate.clock",
+    "estimate.part16_flat_1": "fitted.nest_peeled * float(estimate.part9_flat_1) if estimate.part3_flat_1 > 1 else 0.0",
+    "estimate.part17_flat_1": "fitted.nest_conversion + fitted.nest_converted * float(estimate.part9_flat_1)",
+    "estimate.part18_flat_1": (
+        "max(min(min(estimate.part6_flat_1, 8) if stride1.dy_staged == 1 else 1, tile.m_n_1),"
+        " min(estimate.part3_flat_1, 8))"
+    ),
+    "estimate.part19_flat_1": (
+        "max(min(min(estimate.part6_flat_1, 8) if stride1.dy_staged_2 == 1 else 1, tile.m_n_1),"
+        " min(estimate.part3_flat_1, 8))"
+    ),
+    "estimate.part20_flat_1": (
+        f"fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue * float(estimate.part9_flat_1 * {PART_43}) +"
+        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part9_flat_1, estimate.part7_flat_1)) +"
+        " estimate.part16_flat_1) / 1.0 + (fitted.nest_access *"
+        " float(cdiv(estimate.part9_flat_1, estimate.part10_flat_1)) + estimate.part16_flat_1 +"
+        f" (0.0 if min(estimate.part10_flat_1, {CDIV_2}) == estimate.part8_flat_1 else estimate.part17_flat_1)) / 1.0"
+        " + (fitted.nest_access * float(cdiv(estimate.part9_flat_1, estimate.part11_flat_1)) + estimate.part16_flat_1"
+        f" + (0.0 if min(estimate.part11_flat_1, {CDIV_2}) == estimate.part8_flat_1 else estimate.part17_flat_1)) /"
+        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part9_flat_1, estimate.part18_flat_1)) +"
+        f" estimate.part16_flat_1 + (0.0 if min(estimate.part18_flat_1, {CDIV_2}) == estimate.part8_flat_1"
+        " else estimate.part17_flat_1)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part9_flat_1, estimate.part19_flat_1)) + estimate.part16_flat_1 +"
+        f" (0.0 if min(estimate.part19_flat_1, {CDIV_2}) == estimate.part8_flat_1 else estimate.part17_flat_1)) / 1.0)"
+        " + 0.0 + 0.0))"
+    ),
+    "estimate.part21_flat_1": (
+        "float(cdiv(estimate.part4_flat_1, gpu.sms) * config.warps_1 * gpu.warp_size) * estimate.part20_flat_1 /"
+        " rate.lanes / rate.clock"
+    ),
+    "estimate.part22_flat_1": (
+        "max(float(cdiv(estimate.part4_flat_1, gpu.sms)) /"
+        " max(min(min(min(rate.registers / estimate.part13_flat_1, rate.threads) /"
+        " float(config.warps_1 * gpu.warp_size), float(gpu.shared_bytes) /"
+        " max(0.0 * (0.0 + 1.0 * estimate.part5_flat_1 * 2.0 + 1.0 * estimate.part5_flat_1 * 4.0 + 1.0 *"
+        " estimate.part5_flat_1 * 4.0), 1.0)), 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part23_flat_1": ESTIMATE_PART23_FLAT_1,
+    "estimate.part24_flat_1": "float(estimate.part4_flat_1) * fitted.nest_dispatch / rate.clock",
+    "fitted.nest_launch": "964.0",
+    "fitted.nest_warp_start": "4.06",
+    "fitted.nest_dram": "1.08",
+    "fitted.nest_memory_latency": "169.0",
+    "fitted.nest_shuffle_latency": "9.58",
+    "fitted.nest_instruction_latency": "2.87",
+    "fitted.nest_queueing": "126.0",
+    "fitted.nest_not_overlapped": "0.0927",
+    "fitted.nest_l2_share": "0.305",
+    "fitted.nest_l2_bypassed": "1.85",
+    "fitted.nest_scalar_registers": "1.6",
+    "fitted.nest_registers": "1.03",
+    "fitted.nest_load_run": "52.6",
+    "fitted.nest_store_run": "143.0",
+    "fitted.nest_spill_bytes": "5.32",
+    "fitted.nest_sm_bytes": "48.1",
+    "fitted.nest_peeled": "6.42",
+    "fitted.nest_conversion": "8.58",
+    "fitted.nest_converted": "1.04",
+    "fitted.nest_prologue": "40.1",
+    "fitted.nest_issue": "0.414",
+    "fitted.nest_access": "7.56",
+    "fitted.nest_pipelined": "0.837",
+    "fitted.nest_dispatch": "1.96",
+    "launch.elements_tiled_1": "tile.m_1 * tile.n_1",
+    "estimate.part0_tiled_1": "float(M * N * 2)",
+    "estimate.part1_tiled_1": "float(M * N * 4)",
+    "estimate.part2_tiled_1": (
+        f"estimate.part0_tiled_1 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes * {PART_42} /"
+        " max(estimate.part0_tiled_1, 1.0), 0.0)"
+    ),
+    "estimate.part3_tiled_1": ESTIMATE_PART3_TILED_1,
+    "estimate.part4_tiled_1": "tiles(M, tile.m_1) * tiles(N + (estimate.part3_tiled_1 - 1), tile.n_1)",
+    "estimate.part5_tiled_1": "float(max(N, 1)) / float(cdiv(max(N, 1), tile.n_1))",
+    "estimate.part6_tiled_1": "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m_1))",
+    "estimate.part7_tiled_1": "1.0 * estimate.part5_tiled_1 * estimate.part6_tiled_1 * 2.0",
+    "estimate.part8_tiled_1": "1.0 * estimate.part5_tiled_1 * estimate.part6_tiled_1 * 4.0",
+    "estimate.part9_tiled_1": ESTIMATE_PART9_TILED_1,
+    "estimate.part10_tiled_1": (
+        "max(1 if estimate.part3_tiled_1 > 1 else 0 if stride1.dy == 1 and stride1.saved_z_2 == 1"
+        " and stride1.saved_z == 1 and stride1.dy_staged == 1 and stride1.dy_staged_2 == 1 and N > 0"
+        " and N % 2 == 1 else estimate.part9_tiled_1 if estimate.part9_tiled_1 < 16 else 1, 1)"
+    ),
+    "estimate.part11_tiled_1": (
+        "max(min(min(estimate.part10_tiled_1 if gcd(16, stride1.dy, M) < 16 else gcd(16, stride1.dy, M), 16, 8)"
+        " if folded2.dy == 1 else 1, tile.m_1),"
+        " min(min(estimate.part10_tiled_1 if gcd(16, folded2.dy, N) < 16 else gcd(16, folded2.dy, N), 16, 8)"
+        " if stride1.dy == 1 else 1, tile.n_1), min(estimate.part3_tiled_1, 8))"
+    ),
+    "estimate.part12_tiled_1": (
+        "max(min(estimate.part11_tiled_1, tile.m_1 * tile.n_1 // (config.warps_1 * gpu.warp_size)), 1)"
+    ),
+    "estimate.part13_tiled_1": (
+        "cdiv(tile.n_1, min(config.warps_1 * gpu.warp_size, cdiv(tile.n_1, estimate.part12_tiled_1))) *"
+        " cdiv(tile.m_1, min(tile.m_1, cdiv(config.warps_1 * gpu.warp_size * estimate.part12_tiled_1, tile.n_1)))"
+    ),
+    "estimate.part14_tiled_1": (
+        "max(min(min(estimate.part10_tiled_1 if gcd(16, stride1.saved_z_2, M) < 16"
+        " else gcd(16, stride1.saved_z_2, M), 16, 4) if stride2.saved_z_2 == 1 else 1, tile.m_1),"
+        " min(min(estimate.part10_tiled_1 if gcd(16, stride2.saved_z_2, N) < 16"
+        " else gcd(16, stride2.saved_z_2, N), 16, 4) if stride1.saved_z_2 == 1 else 1, tile.n_1),"
+        " min(estimate.part3_tiled_1, 4))"
+    ),
+    "estimate.part15_tiled_1": (
+        "max(min(min(estimate.part10_tiled_1 if gcd(16, stride1.saved_z, M) < 16"
+        " else gcd(16, stride1.saved_z, M), 16, 4) if stride2.saved_z == 1 else 1, tile.m_1),"
+        " min(min(estimate.part10_tiled_1 if gcd(16, stride2.saved_z, N) < 16 else gcd(16, stride2.saved_z, N), 16, 4)"
+        " if stride1.saved_z == 1 else 1, tile.n_1), min(estimate.part3_tiled_1, 4))"
+    ),
+    "estimate.part16_tiled_1": (
+        "16.0 + (0.0 + (0.5 if estimate.part11_tiled_1 > 1 else fitted.nest_scalar_registers) *"
+        " float(estimate.part13_tiled_1) + (1.0 if estimate.part14_tiled_1 > 1 else fitted.nest_scalar_registers) *"
+        " float(estimate.part13_tiled_1) + (1.0 if estimate.part15_tiled_1 > 1 else fitted.nest_scalar_registers) *"
+        " float(estimate.part13_tiled_1) + 0.0 + fitted.nest_registers * float(estimate.part13_tiled_1)) + 1.0"
+    ),
+    "estimate.part17_tiled_1": (
+        "min(min(estimate.part16_tiled_1, 255.0), rate.registers / float(config.warps_1 * gpu.warp_size))"
+    ),
+    "estimate.part18_tiled_1": (
+        "(0.0 + 1.0 * (0.0 + estimate.part7_tiled_1 *"
+        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part6_tiled_1 if folded2.dy == 1 else 1.0),"
+        " estimate.part5_tiled_1 * (estimate.part6_tiled_1 if estimate.part5_tiled_1 >= float(folded2.dy) else 1.0)"
+        " if stride1.dy == 1 else 1.0) * 2.0)) * 1.0 / 1.0 + estimate.part8_tiled_1 *"
+        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part6_tiled_1 if stride2.saved_z_2 == 1 else 1.0),"
+        " estimate.part5_tiled_1 * (estimate.part6_tiled_1 if estimate.part5_tiled_1 >= float(stride2.saved_z_2)"
+        " else 1.0) if stride1.saved_z_2 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part8_tiled_1 *"
+        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part6_tiled_1 if stride2.saved_z == 1 else 1.0),"
+        " estimate.part5_tiled_1 * (estimate.part6_tiled_1 if estimate.part5_tiled_1 >= float(stride2.saved_z)"
+        " else 1.0) if stride1.saved_z == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part7_tiled_1 *"
+        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part6_tiled_1 if stride2.dy_staged == 1 else 1.0),"
+        " estimate.part5_tiled_1 * (estimate.part6_tiled_1 if estimate.part5_tiled_1 >= float(stride2.dy_staged)"
+        " else 1.0) if stride1.dy_staged == 1 else 1.0) * 2.0)) + estimate.part7_tiled_1 *"
+        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part6_tiled_1 if stride2.dy_staged_2 == 1 else 1.0),"
+        " estimate.part5_tiled_1 * (estimate.part6_tiled_1"
+        " if estimate.part5_tiled_1 >= float(stride2.dy_staged_2) else 1.0) if stride1.dy_staged_2 == 1 else 1.0) *"
+        " 2.0))) + fitted.nest_spill_bytes * ((estimate.part16_tiled_1 - estimate.part17_tiled_1) *"
+        " float(config.warps_1 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part19_tiled_1": "float(cdiv(estimate.part4_tiled_1, gpu.sms)) * estimate.part18_tiled_1 / rate.clock",
+    "estimate.part20_tiled_1": (
+        "fitted.nest_peeled * float(estimate.part13_tiled_1) if estimate.part3_tiled_1 > 1 else 0.0"
+    ),
+    "estimate.part21_tiled_1": "cdiv(tile.n_1 * tile.m_1, config.warps_1 * gpu.warp_size)",
+    "estimate.part22_tiled_1": "fitted.nest_conversion + fitted.nest_converted * float(estimate.part13_tiled_1)",
+    "estimate.part23_tiled_1": (
+        "max(min(min(estimate.part10_tiled_1 if gcd(16, stride1.dy_staged, M) < 16"
+        " else gcd(16, stride1.dy_staged, M), 16, 8) if stride2.dy_staged == 1 else 1, tile.m_1),"
+        " min(min(estimate.part10_tiled_1 if gcd(16, stride2.dy_staged, N) < 16"
+        " else gcd(16, stride2.dy_staged, N), 16, 8) if stride1.dy_staged == 1 else 1, tile.n_1),"
+        " min(estimate.part3_tiled_1, 8))"
+    ),
+    "estimate.part24_tiled_1": (
+        "max(min(min(estimate.part10_tiled_1 if gcd(16, stride1.dy_staged_2, M) < 16"
+        " else gcd(16, stride1.dy_staged_2, M), 16, 8) if stride2.dy_staged_2 == 1 else 1, tile.m_1),"
+        " min(min(estimate.part10_tiled_1 if gcd(16, stride2.dy_staged_2, N) < 16"
+        " else gcd(16, stride2.dy_staged_2, N), 16, 8) if stride1.dy_staged_2 == 1 else 1, tile.n_1),"
+        " min(estimate.part3_tiled_1, 8))"
+    ),
+    "estimate.part25_tiled_1": (
+        f"fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue * float(estimate.part13_tiled_1 * {PART_43}) +"
+        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part13_tiled_1, estimate.part11_tiled_1)) +"
+        " estimate.part20_tiled_1) / 1.0 + (fitted.nest_access *"
+        " float(cdiv(estimate.part13_tiled_1, estimate.part14_tiled_1)) + estimate.part20_tiled_1 +"
+        " (0.0 if min(estimate.part14_tiled_1, estimate.part21_tiled_1) == estimate.part12_tiled_1"
+        " else estimate.part22_tiled_1)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part13_tiled_1, estimate.part15_tiled_1)) +"
+        " estimate.part20_tiled_1 + (0.0 if min(estimate.part15_tiled_1, estimate.part21_tiled_1) =="
+        " estimate.part12_tiled_1 else estimate.part22_tiled_1)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part13_tiled_1, estimate.part23_tiled_1)) +"
+        " estimate.part20_tiled_1 + (0.0 if min(estimate.part23_tiled_1, estimate.part21_tiled_1) =="
+        " estimate.part12_tiled_1 else estimate.part22_tiled_1)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part13_tiled_1, estimate.part24_tiled_1)) +"
+        " estimate.part20_tiled_1 + (0.0 if min(estimate.part24_tiled_1, estimate.part21_tiled_1) =="
+        " estimate.part12_tiled_1 else estimate.part22_tiled_1)) / 1.0) + 0.0 + 0.0))"
+    ),
+    "estimate.part26_tiled_1": (
+        "float(cdiv(estimate.part4_tiled_1, gpu.sms) * config.warps_1 * gpu.warp_size) * estimate.part25_tiled_1 /"
+        " rate.lanes / rate.clock"
+    ),
+    "estimate.part27_tiled_1": (
+        "max(float(cdiv(estimate.part4_tiled_1, gpu.sms)) /"
+        " max(min(min(min(rate.registers / estimate.part17_tiled_1, rate.threads) /"
+        " float(config.warps_1 * gpu.warp_size), float(gpu.shared_bytes) /"
+        " max(0.0 * (0.0 + estimate.part7_tiled_1 + estimate.part8_tiled_1 + estimate.part8_tiled_1), 1.0)), 32.0),"
+        " 1.0), 1.0)"
+    ),
+    "estimate.part28_tiled_1": ESTIMATE_PART23_FLAT_1,
+    "estimate.part29_tiled_1": "float(estimate.part4_tiled_1) * fitted.nest_dispatch / rate.clock",
+    "estimate.part1": "1.0 * float(M * N * 2)",
+}
+PART_44 = "(stride2.dy_staged_2 if stride2.dy_staged_2 == 1 else stride1.dy_staged_2)"
+DESCRIBABLE_7 = (
+    "describable(N if stride2.dy_staged_2 == 1 else M, stride1.dy_staged_2 if stride2.dy_staged_2 == 1"
+    " else stride2.dy_staged_2, bytes.dy_staged_2)"
+)
+PART_45 = (
+    "(stride1.dy_staged_2 == 1 and N % 16 == 0 and stride2.dy_staged_2 % 16 == 0 or stride2.dy_staged_2 == 1"
+    " and M % 16 == 0 and stride1.dy_staged_2 % 16 == 0)"
+)
+PART_46 = "(stride2.dy_staged if stride2.dy_staged == 1 else stride1.dy_staged)"
+DESCRIBABLE_8 = (
+    "describable(N if stride2.dy_staged == 1 else M, stride1.dy_staged if stride2.dy_staged == 1"
+    " else stride2.dy_staged, bytes.dy_staged)"
+)
+PART_47 = (
+    "(stride1.dy_staged == 1 and N % 16 == 0 and stride2.dy_staged % 16 == 0 or stride2.dy_staged == 1"
+    " and M % 16 == 0 and stride1.dy_staged % 16 == 0)"
+)
+PART_48 = "(tile.m * max(fit(N, tile.n), 32) * 16 + tile.k * max(fit(N, tile.n), 32) * 16)"
+PART_49 = (
+    f"(fitted.gemm_load * (float({PART_48} // 8) + fitted.gemm_zero_fill *"
+    " float(max(tile.m - M, 0) * max(fit(N, tile.n), 32) * 2 if launch.tma else 0)) /"
+    " (rate.l2 / (rate.clock * float(gpu.sms))))"
+)
+PART_50 = "(0.0 + float(tile.m * max(fit(N, tile.n), 32)) * 0.0 + float(tile.k * max(fit(N, tile.n), 32)) * 0.0)"
+STAGED_OPERANDS_PRODUCT_TERMS = {
+    "launch.is_narrow": (
+        f"not (gpu.tma and aligned.dy_staged_2 and {PART_44} == 1 and (M if stride2.dy_staged_2 == 1 else N) > 0"
+        f" and {DESCRIBABLE_7} or aligned.dy_staged_2 and {PART_45}) and N == launch.length or not {PART_8}"
+        f" and N == launch.length or not (gpu.tma and aligned.dy_staged and {PART_46} == 1"
+        f" and (M if stride2.dy_staged == 1 else N) > 0 and {DESCRIBABLE_8} or aligned.dy_staged and {PART_47})"
+        f" and N == launch.length or not {PART_10} and N == launch.length"
+    ),
+    "launch.stage_bytes": f"max({PART_48} // 8, 1)",
+    "launch.other_bytes": "2048 + (launch.result_bytes if launch.resident else 0)",
+    "estimate.gemm.registers": (
+        "float(launch.registers + 56) + float(3 *"
+        " max(tile.m * max(fit(N, tile.n), 32) *"
+        f" (0 if launch.tma and aligned.dy_staged_2 and {PART_44} == 1"
+        f" and (M if stride2.dy_staged_2 == 1 else N) > 0 and {DESCRIBABLE_7} or aligned.dy_staged_2"
+        f" and {PART_45} else 1) + tile.k * max(fit(N, tile.n), 32) * {PART_13}, tile.m * max(fit(N, tile.n), 32) *"
+        f" (0 if launch.tma and aligned.dy_staged and {PART_46} == 1 and (M if stride2.dy_staged == 1 else N) > 0"
+        f" and {DESCRIBABLE_8} or aligned.dy_staged and {PART_47} else 1) + tile.k * max(fit(N, tile.n), 32) *"
+        f" {PART_14})) / float(config.warps * gpu.warp_size)"
+    ),
+    "estimate.gemm.narrow": (
+        f"0.0 + {FLOAT} * (0.0 + float(tile.m * max(fit(N, tile.n), 32)) *"
+        f" (0.0 if launch.tma and aligned.dy_staged_2 and {PART_44} == 1"
+        f" and (M if stride2.dy_staged_2 == 1 else N) > 0 and {DESCRIBABLE_7} or aligned.dy_staged_2"
+        f" and {PART_45} else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+        " float(min(N, 16) if stride1.dy_staged_2 == 1 else 16 if stride2.dy_staged_2 == 1 else 1)) +"
+        f" float(tile.k * max(fit(N, tile.n), 32)) * {PART_17}) + {FLOAT} *"
+        " (0.0 + float(tile.m * max(fit(N, tile.n), 32)) *"
+        f" (0.0 if launch.tma and aligned.dy_staged and {PART_46} == 1"
+        f" and (M if stride2.dy_staged == 1 else N) > 0 and {DESCRIBABLE_8} or aligned.dy_staged and {PART_47}"
+        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+        " float(min(N, 16) if stride1.dy_staged == 1 else 16 if stride2.dy_staged == 1 else 1)) +"
+        f" float(tile.k * max(fit(N, tile.n), 32)) * {PART_18})"
+    ),
+    "estimate.gemm.loading": f"0.0 + {FLOAT} * {PART_49} + {FLOAT} * {PART_49} + estimate.gemm.narrow",
+    "estimate.gemm.computing": (
+        f"(0.0 + {FLOAT} * (0.0 + float(tile.m * max(fit(N, tile.n), 32)) *"
+        f" (0.0 if launch.tma and aligned.dy_staged_2 and {PART_44} == 1"
+        f" and (M if stride2.dy_staged_2 == 1 else N) > 0 and {DESCRIBABLE_7} else fitted.gemm_address) +"
+        f" float(tile.k * max(fit(N, tile.n), 32)) * {PART_19} + {PART_50} + float(tile.m * tile.k) * {PART_20}) +"
+        f" {FLOAT} * (0.0 + float(tile.m * max(fit(N, tile.n), 32)) *"
+        f" (0.0 if launch.tma and aligned.dy_staged and {PART_46} == 1"
+        f" and (M if stride2.dy_staged == 1 else N) > 0 and {DESCRIBABLE_8} else fitted.gemm_address) +"
+        f" float(tile.k * max(fit(N, tile.n), 32)) * {PART_21} + {PART_50} + float(tile.m * tile.k) * {PART_20}) +"
+        " 0.0) / rate.lanes"
+    ),
+    "launch.tail_stages": (
+        "min(config.stages * launch.stage_bytes //"
+        " max((tile.m * max(fit(N, tile.n), 32) * 16 + tile.k // 2 * max(fit(N, tile.n), 32) * 16) // 8, 1), 8)"
+    ),
+}
+PART_51 = "(stride2.saved_z_2 == stride1.saved_z_2 * N or M == 1)"
+PART_52 = "(stride2.saved_z == stride1.saved_z * N or M == 1)"
+PART_53 = "(stride2.dy_staged == stride1.dy_staged * N or M == 1)"
+PART_54 = "(stride2.dy_staged_2 == stride1.dy_staged_2 * N or M == 1)"
+PART_55 = (
+    f"((folded2.dy == stride1.dy * N or M == 1) and {PART_51} and {PART_52} and {PART_53} and {PART_54}"
+    " and not divides(fit(gpu.tile, max(16, 2 * N - 1)), N))"
+)
+VARIANT_1_KNOB = runtime.Knob(
+    "variant_1",
+    ("flat", "tiled"),
+    (
+        f"'flat' if (folded2.dy == stride1.dy * N or M == 1) and {PART_51} and {PART_52} and {PART_53}"
+        f" and {PART_54} and not divides(fit(gpu.tile, max(16, 2 * N - 1)), N) else 'tiled' if not {PART_55}"
+        f" else 'flat' if (folded2.dy == stride1.dy * N or M == 1) and {PART_51} and {PART_52} and {PART_53}"
+        f" and {PART_54} else 'tiled'"
+    ),
+    alternatives=(
+        (
+            f"'flat' if (folded2.dy == stride1.dy * N or M == 1) and {PART_51} and {PART_52} and {PART_53}"
+            f" and {PART_54} and not divides(fit(gpu.tile, max(16, 2 * N - 1)), N) else 'flat'"
+            f" if (folded2.dy == stride1.dy * N or M == 1) and {PART_51} and {PART_52} and {PART_53} and {PART_54}"
+            f" and not divides(fit(gpu.tile, max(16, 2 * N - 1)), N) else 'tiled' if not {PART_55} else 'flat'"
+            f" if (folded2.dy == stride1.dy * N or M == 1) and {PART_51} and {PART_52} and {PART_53}"
+            f" and {PART_54} else 'tiled'"
+        ),
+        (
+            f"'tiled' if not {PART_55} else 'flat' if (folded2.dy == stride1.dy * N or M == 1) and {PART_51}"
+            f" and {PART_52} and {PART_53} and {PART_54} and not divides(fit(gpu.tile, max(16, 2 * N - 1)), N)"
+            f" else 'tiled' if not {PART_55} else 'flat' if (folded2.dy == stride1.dy * N or M == 1) and {PART_51}"
+            f" and {PART_52} and {PART_53} and {PART_54} else 'tiled'"
+        ),
+    ),
+    group="_1",
+)
+TILE_M_N_1_VALUES = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768)
+TILE_M_N_1_KNOB = runtime.Knob(
+    "tile.m_n_1",
+    TILE_M_N_1_VALUES,
+    "fit(M * N, min(gpu.tile, max(512, M * N // (2 * gpu.sms)))) if config.variant_1 == 'flat' else 1",
+    group="_1",
+)
+CACHE_1_KNOB = runtime.Knob(
+    "cache_1",
+    ("default", "stream", "bypass"),
+    "'stream' if 0.0 + float(M * N * 2) + float(M * N * 2) <= rate.l2_bytes else 'default'",
+    group="_1",
+)
+FIT_4 = "fit(N, min(gpu.tile, max(512, M * N // (2 * gpu.sms))))"
+TILE_N_1_KNOB = runtime.Knob(
+    "tile.n_1",
+    TILE_M_N_1_VALUES,
+    f"1 if config.variant_1 == 'flat' else {FIT_4}",
+    alternatives=(
+        (
+            "1 if config.variant_1 == 'flat' else"
+            " fit(N, min(gpu.tile, max(512, M * N // (2 * gpu.sms)), 64) if stride1.dy > 1"
+            f" or stride1.saved_z_2 > 1 or stride1.saved_z > 1 or 5 * N < 4 * {FIT_4} * cdiv(N, {FIT_4})"
+            " else min(gpu.tile, max(512, M * N // (2 * gpu.sms))))"
+        ),
+        (
+            "1 if config.variant_1 == 'flat' else"
+            " fit(N, min(gpu.tile, max(512, M * N // (2 * gpu.sms)), 64 if 8 * N >= 448 * cdiv(N, 64) else 32"
+            f" if 8 * N >= 224 * cdiv(N, 32) else 16) if 5 * N < 4 * {FIT_4} * cdiv(N, {FIT_4})"
+            " else min(gpu.tile, max(512, M * N // (2 * gpu.sms))))"
+        ),
+    ),
+    group="_1",
+)
+TILE_M_1_KNOB = runtime.Knob(
+    "tile.m_1",
+    TILE_M_N_1_VALUES,
+    "1 if config.variant_1 == 'flat' else fit(M, min(gpu.tile, max(512, M * N // (2 * gpu.sms))) // tile.n_1)",
+    group="_1",
+)
+WARPS_1_KNOB = runtime.Knob(
+    "warps_1",
+    (1, 2, 4, 8, 16, 32),
+    (
+        "fit(16, max(launch.elements_flat_1 // 512, min(launch.elements_flat_1 // 128, 4)))"
+        " if config.variant_1 == 'flat' else fit(16,"
+        " max(launch.elements_tiled_1 // 512, min(launch.elements_tiled_1 // 128, 4)))"
+    ),
+    group="_1",
+)
+OVERLAP_1_KNOB = runtime.Knob(
+    "overlap_1",
+    ("none", "late", "early", "prefetch"),
+    (
+        "(('late' if cdiv(M * N, tile.m_n_1) * tile.m_n_1 > 16384 * gpu.sms"
+        " and cdiv(M * N, tile.m_n_1) * tile.m_n_1 <= 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none')"
+        " if config.variant_1 == 'flat' else ('late'"
+        " if cdiv(M, tile.m_1) * cdiv(N, tile.n_1) * tile.m_1 * tile.n_1 > 16384 * gpu.sms"
+        " and cdiv(M, tile.m_1) * cdiv(N, tile.n_1) * tile.m_1 * tile.n_1 <= 32768 * gpu.sms else 'prefetch')"
+        " if gpu.pdl else 'none'"
+    ),
+    group="_1",
+)
+PART_56 = (
+    "(128 if tile.m * tile.k * max(launch.bytes // 2, 1) >= (16384 if gpu.tma and stride2.dy_staged_2 == 1 else 8192)"
+    " or gpu.shared_bytes <= 160000 else 256)"
+)
+PART_57 = "(fitted.nest_launch + fitted.nest_warp_start * float(config.warps_1))"
+MAX_6 = "max(float(config.warps_1) / 4.0, fitted.nest_instruction_latency)"
+PART_58 = (
+    f"(0.0 + ({PART_57} / rate.clock + overlapped(fitted.nest_dram *"
+    " (0.0 + estimate.part0_flat_1 + estimate.part1_flat_1 + estimate.part1_flat_1 +"
+    " (0.0 + estimate.part2_flat_1 + estimate.part2_flat_1)) / rate.memory, estimate.part15_flat_1,"
+    " estimate.part21_flat_1, (estimate.part22_flat_1 *"
+    " (estimate.part23_flat_1 * fitted.nest_memory_latency + 0.0 * fitted.nest_shuffle_latency +"
+    f" estimate.part20_flat_1 * {MAX_6} + estimate.part14_flat_1) +"
+    " max(estimate.part22_flat_1 * estimate.part23_flat_1 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+    " estimate.part24_flat_1) + fitted.nest_not_overlapped *"
+    " (estimate.part15_flat_1 + estimate.part21_flat_1 + estimate.part24_flat_1)) if config.variant_1 == 'flat'"
+    f" else 0.0 + ({PART_57} / rate.clock + overlapped(fitted.nest_dram *"
+    " (0.0 + estimate.part0_tiled_1 + estimate.part1_tiled_1 + estimate.part1_tiled_1 +"
+    " (0.0 + estimate.part2_tiled_1 + estimate.part2_tiled_1)) / rate.memory, estimate.part19_tiled_1,"
+    " estimate.part26_tiled_1, (estimate.part27_tiled_1 *"
+    " (estimate.part28_tiled_1 * fitted.nest_memory_latency + 0.0 * fitted.nest_shuffle_latency +"
+    f" estimate.part25_tiled_1 * {MAX_6} + estimate.part18_tiled_1) +"
+    " max(estimate.part27_tiled_1 * estimate.part28_tiled_1 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+    " estimate.part29_tiled_1) + fitted.nest_not_overlapped *"
+    " (estimate.part19_tiled_1 + estimate.part26_tiled_1 + estimate.part29_tiled_1)))"
+)
+PART_59 = (
+    "(0.0 + estimate.part1 + 1.0 * float(min(K * N + K * N, 2 * N * K) * 2) + estimate.part1 + 1.0 * float(M * K * 2))"
+)
+LEGAL_9 = (
+    f"config.variant_1 != 'flat' or (folded2.dy == stride1.dy * N or M == 1) and {PART_51} and {PART_52}"
+    f" and {PART_53} and {PART_54}"
+)
+LEGAL_10 = "config.variant_1 != 'flat' or max(launch.elements_flat_1, 1) <= 65536"
+LEGAL_11 = "config.variant_1 != 'flat' or config.warps_1 * gpu.warp_size <= 1024"
+LEGAL_12 = "config.variant_1 != 'flat' or gpu.pdl or config.overlap_1 == 'none'"
+LEGAL_13 = "config.variant_1 != 'tiled' or max(launch.elements_tiled_1, 1) <= 65536"
+LEGAL_14 = "config.variant_1 != 'tiled' or config.warps_1 * gpu.warp_size <= 1024"
+LEGAL_15 = "config.variant_1 != 'tiled' or gpu.pdl or config.overlap_1 == 'none'"
+SENSIBLE_17 = "config.variant_1 != 'flat' or tile.m_n_1 <= next_power_of_2(M * N)"
+SENSIBLE_18 = "config.variant_1 != 'flat' or min(64, next_power_of_2(M * N)) <= launch.elements_flat_1"
+SENSIBLE_19 = (
+    "config.variant_1 != 'flat' or config.warps_1 == 1 or 2 * config.warps_1 * gpu.warp_size <= launch.elements_flat_1"
+)
+SENSIBLE_20 = "config.variant_1 != 'flat' or launch.elements_flat_1 <= 128 * config.warps_1 * gpu.warp_size"
+SENSIBLE_21 = "config.variant_1 != 'tiled' or tile.n_1 <= next_power_of_2(N)"
+SENSIBLE_22 = "config.variant_1 != 'tiled' or tile.m_1 <= next_power_of_2(M)"
+SENSIBLE_23 = (
+    "config.variant_1 != 'tiled' or min(64, next_power_of_2(N) * next_power_of_2(M)) <= launch.elements_tiled_1"
+)
+SENSIBLE_24 = (
+    "config.variant_1 != 'tiled' or config.warps_1 == 1"
+    " or 2 * config.warps_1 * gpu.warp_size <= launch.elements_tiled_1"
+)
+SENSIBLE_25 = "config.variant_1 != 'tiled' or launch.elements_tiled_1 <= 128 * config.warps_1 * gpu.warp_size"
+SENSIBLE_26 = "config.variant_1 != 'tiled' or tile.m_n_1 == 1"
+SCRATCH = (
+    runtime.Tensor("dy_staged", "T", ("M", "N"), role="scratch", strides=("cdiv(N, 16) * 16", "1")),
+    runtime.Tensor("dy_staged_2", "T", ("M", "N"), role="scratch", strides=("cdiv(N, 16) * 16", "1")),
+    W_ALIGNED_TENSOR,
+    PARTIAL_TENSOR,
+)
+PART_60 = (
+    "(8 if gcd(16, M * N) < 8 and tile.m_n_1 >= 512 and M * N > 0 and stride1.dy == 1 and aligned.dy > 0"
+    " and stride1.saved_z_2 == 1 and aligned.saved_z_2 > 0 and stride1.saved_z == 1 and aligned.saved_z > 0"
+    " and stride1.dy_staged == 1 and aligned.dy_staged > 0 and stride1.dy_staged_2 == 1"
+    " and aligned.dy_staged_2 > 0 else 1)"
+)
+PDL_2 = "config.overlap_1 != 'none' and config.overlap_1 != 'within'"
+TENSORS_2 = ("dy", "saved_z", "saved_z_2", "dy_staged", "dy_staged_2")
+VALUE_9 = "'' if config.cache_1 == 'default' else 'evict_first'"
+GATED_LINEAR_BACKWARD_DX_DY_STAGED_FLAT_LAUNCH = runtime.Launch(
+    "gated_linear_backward_dx_dy_staged_flat",
+    programs=f"tiles(M * N + ({PART_60} - 1), tile.m_n_1) if config.variant_1 == 'flat' else 0",
+    warps="config.warps_1",
+    pdl=PDL_2,
+    tensors=TENSORS_2,
+    scalars=(),
+    values=(
+        "N",
+        "M",
+        "dtype(call.int)",
+        "tile.m_n_1",
+        "config.overlap_1",
+        "gpu.sms * (64 // config.warps_1)",
+        "cdiv(tile.m_n_1, 16)",
+        (
+            f"1 if {PART_60} > 1 else 0 if stride1.dy == 1 and stride1.saved_z_2 == 1 and stride1.saved_z == 1"
+            " and stride1.dy_staged == 1 and stride1.dy_staged_2 == 1 and M * N > 0 and M * N % 2 == 1"
+            " else gcd(16, M * N)"
+        ),
+        "divides(tile.m_n_1, M * N)",
+        ESTIMATE_PART3_FLAT_1,
+        VALUE_9,
+        "act",
+        "dtype(T)",
+    ),
+)
+PART_61 = (
+    "(8 if gcd(16, N, folded2.dy) < 8 and tile.n_1 >= 512 and N > 0 and stride1.dy == 1 and aligned.dy > 0"
+    " and folded2.dy >= 0 and stride1.saved_z_2 == 1 and aligned.saved_z_2 > 0 and stride2.saved_z_2 >= 0"
+    " and stride2.saved_z_2 % 8 == folded2.dy % 8 and stride1.saved_z == 1 and aligned.saved_z > 0"
+    " and stride2.saved_z >= 0 and stride2.saved_z % 8 == folded2.dy % 8 and stride1.dy_staged == 1"
+    " and aligned.dy_staged > 0 and stride2.dy_staged >= 0 and stride2.dy_staged % 8 == folded2.dy % 8"
+    " and stride1.dy_staged_2 == 1 and aligned.dy_staged_2 > 0 and stride2.dy_staged_2 >= 0"
+    " and stride2.dy_staged_2 % 8 == folded2.dy % 8 else 1)"
+)
+GATED_LINEAR_BACKWARD_DX_DY_STAGED_TILED_LAUNCH = runtime.Launch(
+    "gated_linear_backward_dx_dy_staged_tiled",
+    programs=f"tiles(M, tile.m_1) * tiles(N + ({PART_61} - 1), tile.n_1) if config.variant_1 == 'tiled' else 0",
+    warps="config.warps_1",
+    pdl=PDL_2,
+    tensors=TENSORS_2,
+    scalars=(),
+    values=(
+        f"tiles(N + ({PART_61} - 1), tile.n_1)",
+        "N",
+        "M",
+        "dtype(call.int)",
+        "tile.m_1",
+        "config.overlap_1",
+        "gpu.sms * (64 // config.warps_1)",
+        (
+            f"1 if {PART_61} > 1 else 0 if stride1.dy == 1 and stride1.saved_z_2 == 1 and stride1.saved_z == 1"
+            " and stride1.dy_staged == 1 and stride1.dy_staged_2 == 1 and N > 0 and N % 2 == 1"
+            f" else {ESTIMATE_PART9_TILED_1} if {ESTIMATE_PART9_TILED_1} < 16 else 1"
+        ),
+        "tile.n_1",
+        "cdiv(tile.n_1, 16)",
+        (
+            f"{PART_61} if {PART_61} > 1 else 1 if {PART_61} > 1 else 0 if stride1.dy == 1"
+            " and stride1.saved_z_2 == 1 and stride1.saved_z == 1 and stride1.dy_staged == 1"
+            f" and stride1.dy_staged_2 == 1 and N > 0 and N % 2 == 1 else {ESTIMATE_PART9_TILED_1}"
+            f" if {ESTIMATE_PART9_TILED_1} < 16 else 1"
+        ),
+        "divides(tile.n_1, N)",
+        ESTIMATE_PART3_TILED_1,
+        VALUE_9,
+        "act",
+        "dtype(T)",
+    ),
+)
+GATED_LINEAR_BACKWARD_DX_STAGED_OPERANDS_PRODUCT_FUNCTION = "gated_linear_backward_dx_staged_operands_product"
+TENSORS_3 = ("w_aligned", "dx", "dy_staged_2", "dy_staged", "partial")
+VALUE_10 = "launch.tma and not (launch.tma and stride2.dy_staged_2 == 1 or launch.tma and stride2.dy_staged == 1)"
+SHAPE_2 = ("N if stride2.dy_staged_2 == 1 else M", "M if stride2.dy_staged_2 == 1 else N")
+STRIDES_2 = (
+    "stride1.dy_staged_2 if stride2.dy_staged_2 == 1 else stride2.dy_staged_2",
+    "stride2.dy_staged_2 if stride2.dy_staged_2 == 1 else stride1.dy_staged_2",
+)
+DY_STAGED_2_DESCRIPTOR = runtime.Descriptor(
+    "dy_staged_2",
+    when=(
+        f"launch.tma and aligned.dy_staged_2 and {PART_44} == 1 and (M if stride2.dy_staged_2 == 1 else N) > 0"
+        f" and {DESCRIBABLE_7}"
+    ),
+    shape=SHAPE_2,
+    strides=STRIDES_2,
+    block=(
+        "max(fit(N, tile.n), 32) if stride2.dy_staged_2 == 1 else tile.m",
+        "tile.m if stride2.dy_staged_2 == 1 else max(fit(N, tile.n), 32)",
+    ),
+    offset="0",
+)
+SHAPE_3 = ("N if stride2.dy_staged == 1 else M", "M if stride2.dy_staged == 1 else N")
+STRIDES_3 = (
+    "stride1.dy_staged if stride2.dy_staged == 1 else stride2.dy_staged",
+    "stride2.dy_staged if stride2.dy_staged == 1 else stride1.dy_staged",
+)
+DY_STAGED_DESCRIPTOR = runtime.Descriptor(
+    "dy_staged",
+    when=(
+        f"launch.tma and aligned.dy_staged and {PART_46} == 1 and (M if stride2.dy_staged == 1 else N) > 0"
+        f" and {DESCRIBABLE_8}"
+    ),
+    shape=SHAPE_3,
+    strides=STRIDES_3,
+    block=(
+        "max(fit(N, tile.n), 32) if stride2.dy_staged == 1 else tile.m",
+        "tile.m if stride2.dy_staged == 1 else max(fit(N, tile.n), 32)",
+    ),
+    offset="0",
+)
+STAGED_OPERANDS_PRODUCT = runtime.Variant(
+    name="staged_operands_product",
+    digest="57d31293f284",
+    preferred="True",
+    knobs=(
+        VARIANT_1_KNOB,
+        TILE_M_N_1_KNOB,
+        CACHE_1_KNOB,
+        TILE_N_1_KNOB,
+        TILE_M_1_KNOB,
+        WARPS_1_KNOB,
+        OVERLAP_1_KNOB,
+        OPERANDS_KNOB,
+        TILE_M_KNOB,
+        TILE_K_KNOB,
+        runtime.Knob(
+            "tile.n",
+            (16, 32, 64, 128, 256, 512),
+            (
+                "max(fit(launch.length, min(min(256 if gpu.tma and gpu.shared_bytes > 160000"
+                " and not launch.needs_work and not launch.is_narrow and launch.bytes == 2"
+                " and launch.batches * launch.height >= 12 * gpu.sms and launch.height > 32"
+                " and launch.length >= 2048 and launch.width <= 32 and tile.m == 16"
+                f" else {PART_56} // launch.bytes, 32 if tile.m * tile.k >= 8192 else 64) if launch.is_narrow"
+                " else 256 if gpu.tma and gpu.shared_bytes > 160000 and not launch.needs_work"
+                " and not launch.is_narrow and launch.bytes == 2"
+                " and launch.batches * launch.height >= 12 * gpu.sms and launch.height > 32"
+                " and launch.length >= 2048 and launch.width <= 32 and tile.m == 16"
+                f" else {PART_56} // launch.bytes, (gpu.shared_bytes - 16384) //"
+                " (2 * (tile.m + tile.k) * launch.bytes))), 16)"
+            ),
+        ),
+        SPLIT_N_KNOB,
+        WARPS_KNOB,
+        runtime.Knob(
+            "loads",
+            ("pointers", "tma"),
+            (
+                "'tma' if gpu.tma and (tile.m > 32 and launch.height > 48"
+                f" or not (aligned.dy_staged_2 and {PART_45} and operands.aligned.w and {PART_7}"
+                f" and aligned.dy_staged and {PART_47})) else 'pointers'"
+            ),
+        ),
+        SWAP_KNOB,
+        GRID_KNOB,
+        PIECES_KNOB,
+        STAGES_KNOB,
+        GROUP_KNOB,
+        TAIL_KNOB,
+        OVERLAP_KNOB,
+    ),
+    estimate=(
+        f"{PART_58} + (0.0 + {PART_23} + (fitted.gemm_launch_cycles / rate.clock +"
+        f" overlapped({FLOAT_5} * estimate.gemm.tile / rate.clock, fitted.gemm_memory * {PART_59} / rate.memory)) +"
+        f" {PART_25} + {PART_26})"
+    ),
+    terms=(
+        *SHARED_TERMS.items(), *SHARED_TERMS_2.items(), *SHARED_TERMS_5.items(), *STAGED_OPERANDS_PRODUCT_TERMS.items(),
+    ),
+    legal=(
+        "launch.shared_bytes <= gpu.shared_bytes",
+        "launch.registers <= 512",
+        "tile.n >= 16",
+        "gpu.tma or not launch.tma",
+        "tile.k >= 16 * config.pieces",
+        LEGAL,
+        "gpu.pdl or config.overlap == 'none'",
+        LEGAL_9,
+        LEGAL_10,
+        LEGAL_11,
+        LEGAL_12,
+        LEGAL_13,
+        LEGAL_14,
+        LEGAL_15,
+    ),
+    sensible=(
+        SENSIBLE,
+        SENSIBLE_2,
+        SENSIBLE_3,
+        SENSIBLE_4,
+        SENSIBLE_5,
+        SENSIBLE_6,
+        SENSIBLE_7,
+        "config.warps == 4 or launch.registers >= 4",
+        "launch.registers <= 128 * launch.accumulators",
+        SENSIBLE_8,
+        SENSIBLE_9,
+        SENSIBLE_10,
+        "config.stages >= min(launch.steps, 2)",
+        SENSIBLE_11,
+        SENSIBLE_12,
+        f"config.operands == 'given' or not {PART}",
+        SENSIBLE_17,
+        SENSIBLE_18,
+        SENSIBLE_19,
+        SENSIBLE_20,
+        "config.variant_1 != 'flat' or tile.n_1 == 1",
+        "config.variant_1 != 'flat' or tile.m_1 == 1",
+        SENSIBLE_21,
+        SENSIBLE_22,
+        SENSIBLE_23,
+        SENSIBLE_24,
+        SENSIBLE_25,
+        SENSIBLE_26,
+    ),
+    scratch=SCRATCH,
+    launches=(
+        GATED_LINEAR_BACKWARD_DX_DY_STAGED_FLAT_LAUNCH,
+        GATED_LINEAR_BACKWARD_DX_DY_STAGED_TILED_LAUNCH,
+        GATED_LINEAR_BACKWARD_DX_PRODUCT_ALIGN_LAUNCH,
+        runtime.Launch(
+            GATED_LINEAR_BACKWARD_DX_STAGED_OPERANDS_PRODUCT_FUNCTION,
+            programs=PROGRAMS,
+            warps="config.warps",
+            pdl=PDL,
+            tensors=TENSORS_3,
+            scalars=(),
+            values=(
+                "K", "N", "split.n", "tiles(M, tile.m)", "launch.column_tiles", "M", "launch.first_tile",
+                "dtype(call.int)", VALUE, "launch.resident > 0", "split.n > 1", "config.group", VALUE_10, "tile.m",
+                "tile.k", "divides(tile.k, K)", "launch.swap", "max(fit(N, tile.n), 32)", "config.stages",
+                "divides(max(fit(N, tile.n), 32), N)", "launch.tma and stride2.dy_staged_2 == 1",
+                "launch.tma and operands.stride1.w == 1", "max(fit(N, tile.n), 32)",
+                "divides(max(fit(N, tile.n), 32), N)", "launch.tma and stride2.dy_staged == 1", "config.pieces",
+                "dtype(T)",
+            ),
+            descriptors=(
+                DY_STAGED_2_DESCRIPTOR,
+                W_ALIGNED_DESCRIPTOR,
+                DY_STAGED_DESCRIPTOR,
+                W_ALIGNED_DESCRIPTOR_2,
+                DX_DESCRIPTOR,
+            ),
+            options=(
+                ("num_stages", "config.stages"),
+            ),
+        ),
+        runtime.Launch(
+            GATED_LINEAR_BACKWARD_DX_STAGED_OPERANDS_PRODUCT_FUNCTION,
+            programs=PROGRAMS_2,
+            warps="config.warps",
+            pdl=PDL,
+            tensors=TENSORS_3,
+            scalars=(),
+            values=(
+                "K", "N", "split.n", "tiles(M, tile.m)", "launch.tail_tiles", "M", "2 * launch.full_waves",
+                "dtype(call.int)", VALUE, "False", "split.n > 1", "config.group", VALUE_10, "tile.m", "tile.k // 2",
+                "divides(tile.k // 2, K)", "launch.swap", "max(fit(N, tile.n), 32)", "launch.tail_stages",
+                "divides(max(fit(N, tile.n), 32), N)", "launch.tma and stride2.dy_staged_2 == 1",
+                "launch.tma and operands.stride1.w == 1", "max(fit(N, tile.n), 32)",
+                "divides(max(fit(N, tile.n), 32), N)", "launch.tma and stride2.dy_staged == 1", "1", "dtype(T)",
+            ),
+            descriptors=(
+                DY_STAGED_2_DESCRIPTOR,
+                W_ALIGNED_DESCRIPTOR_3,
+                DY_STAGED_DESCRIPTOR,
+                W_ALIGNED_DESCRIPTOR_4,
+                DX_DESCRIPTOR_2,
+            ),
+            options=(
+                ("num_stages", "launch.tail_stages"),
+            ),
+        ),
+        runtime.Launch(
+            "gated_linear_backward_dx_staged_operands_product_merge",
+            programs=PROGRAMS_3,
+            warps="4",
+            pdl=PDL,
+            tensors=("dx", "partial"),
+            scalars=(),
+            values=VALUES,
+        ),
+    ),
+)
+PART_62 = (
+    "(fitted.gemm_hopper_word_row * 0.0 + fitted.gemm_hopper_zero_fill * float(max(tile.m - M, 0)) * float(tile.n) *"
+    f" float(launch.bytes) + {PART_29} + fitted.gemm_hopper_load * float(tile.m * tile.n * 2 + tile.k * tile.n * 2) *"
+    f" {MIN_6} * rate.clock / rate.l2)"
+)
+OVERLAPPED_2 = (
+    "overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying + fitted.gemm_hopper_load_power *"
+    " estimate.gemm.loading + fitted.gemm_hopper_contention * estimate.gemm.computing, estimate.gemm.loading,"
+    " estimate.gemm.computing, (0.0 + estimate.gemm.steps *"
+    " (fitted.gemm_hopper_step_cycles + fitted.gemm_hopper_wait_cycles * (0.0 / float(config.unroll)))) /"
+    " estimate.gemm.occupancy, estimate.gemm.steps * fitted.gemm_hopper_gather_cycles * 0.0, estimate.gemm.fetching)"
+)
+PART_63 = (
+    f"(fitted.gemm_hopper_partials * {PART_30} if split.n > 1"
+    f" else {FLOAT_6} / 128.0 * fitted.gemm_hopper_piece_cycles + {MAX_2} +"
+    f" max(fitted.gemm_hopper_pointers * 0.0 * {MIN_6} * rate.clock / rate.memory - {OVERLAPPED_2}, 0.0))"
+)
+STAGED_OPERANDS_HOPPER_TERMS = {
+    "hopper.is_joined": (
+        "gpu.joins_tiles and 1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) + min(hopper.rest_3, 1) > 1"
+        " and tile.n * launch.bytes == 128 and not"
+        " (launch.swap and gpu.tma and stride2.dy_staged_2 == 1 or not launch.swap and gpu.tma"
+        " and operands.stride1.w == 1 or launch.swap and gpu.tma and stride2.dy_staged == 1)"
+    ),
+    "hopper.registers": (
+        "(tile.k if launch.swap else tile.m) // ((1 if config.pingpong == 'yes' else 2) * 64) *"
+        " (tile.m if launch.swap else tile.k) // 2"
+    ),
+    "launch.stage_bytes": "tile.m * tile.n * 2 + tile.k * tile.n * 2",
+    "estimate.gemm.loading": (
+        f"0.0 + float(cdiv(cdiv(N, tile.n), split.n)) * {PART_62} + float(cdiv(cdiv(N, tile.n), split.n)) * {PART_62}"
+    ),
+    "estimate.gemm.computing": "0.0",
+    "estimate.gemm.tile": (
+        f"{OVERLAPPED_2} + ((2.0 * (fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy + {PART_63}) +"
+        f" (estimate.gemm.turns - 1.0) * max(fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy + {PART_63} -"
+        f" {OVERLAPPED_2} / 2.0, 0.0)) / estimate.gemm.turns if config.pingpong == 'yes'"
+        f" else fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy + {PART_63})"
+    ),
+}
+MAX_7 = "max(launch.batches * cdiv(launch.width, 128), 1)"
+CDIV_3 = f"cdiv({MAX_7} * cdiv(launch.height, 256), gpu.sms)"
+MAX_8 = f"max(cdiv(launch.height, max({CDIV_3} * gpu.sms // {MAX_7}, 1)), 64)"
+NEXT_POWER_OF_2_4 = f"next_power_of_2(max(128 if {CDIV_3} > 3 else {MAX_8}, 8))"
+MAX_9 = f"max(cdiv(launch.height, max(({CDIV_3} + 1) * gpu.sms // {MAX_7}, 1)), 64)"
+NEXT_POWER_OF_2_5 = f"next_power_of_2(max(128 if {CDIV_3} > 3 else {MAX_9}, 8))"
+PART_64 = "(gpu.tma and stride2.dy_staged_2 == 1 or gpu.tma and stride2.dy_staged == 1)"
+STAGED_OPERANDS_HOPPER = runtime.Variant(
+    name="staged_operands_hopper",
+    digest="b1e77b99098b",
+    applies=(
+        f"gpu.capability == 90 and gpu.tma and aligned.dy_staged_2 and {PART_44} == 1"
+        f" and (M if stride2.dy_staged_2 == 1 else N) > 0 and {DESCRIBABLE_7} and (1 if not {PART} else aligned.w)"
+        f" and {PART_35} == 1 and (K if {PART_34} == 1 else N) > 0 and N * {PART_36} * bytes.w % 16 == 0"
+        f" and {DESCRIBABLE_4} and aligned.dy_staged and {PART_46} == 1"
+        f" and (M if stride2.dy_staged == 1 else N) > 0 and {DESCRIBABLE_8}"
+    ),
+    preferred="M > 64 and not (N * 2 <= 512 and (M * K <= 24576 * gpu.sms or K % 16 > 0))",
+    knobs=(
+        VARIANT_1_KNOB,
+        TILE_M_N_1_KNOB,
+        CACHE_1_KNOB,
+        TILE_N_1_KNOB,
+        TILE_M_1_KNOB,
+        WARPS_1_KNOB,
+        OVERLAP_1_KNOB,
+        runtime.Knob(
+            "operands",
+            ("given", "aligned"),
+            (
+                f"'given' if gpu.capability == 90 and gpu.tma and aligned.dy_staged_2 and {PART_44} == 1"
+                f" and (M if stride2.dy_staged_2 == 1 else N) > 0 and {DESCRIBABLE_7} and aligned.w"
+                " and (stride1.w if stride1.w == 1 else stride2.w) == 1 and (K if stride1.w == 1 else N) > 0"
+                f" and N * stride2.w * bytes.w % 16 == 0 and {DESCRIBABLE_6} and aligned.dy_staged"
+                f" and {PART_46} == 1 and (M if stride2.dy_staged == 1 else N) > 0 and {DESCRIBABLE_8} else 'aligned'"
+            ),
+            alternatives=(
+                (
+                    f"'aligned' if not {PART} else 'given' if gpu.capability == 90 and gpu.tma"
+                    f" and aligned.dy_staged_2 and {PART_44} == 1 and (M if stride2.dy_staged_2 == 1 else N) > 0"
+                    f" and {DESCRIBABLE_7} and aligned.w and (stride1.w if stride1.w == 1 else stride2.w) == 1"
+                    " and (K if stride1.w == 1 else N) > 0 and N * stride2.w * bytes.w % 16 == 0"
+                    f" and {DESCRIBABLE_6} and aligned.dy_staged and {PART_46} == 1"
+                    f" and (M if stride2.dy_staged == 1 else N) > 0 and {DESCRIBABLE_8} else 'aligned'"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "tile.m",
+            TILE_M_VALUES,
+            "fit(max(launch.height, 8), 128)",
+            alternatives=(
+                FIT_3,
+                "fit(max(launch.height, 8), 256)",
+                (
+                    f"(128 if (128 if {CDIV_3} > 3 else {MAX_8}) > 160"
+                    f" else min({NEXT_POWER_OF_2_4} // 2 +"
+                    f" next_power_of_2(max((128 if {CDIV_3} > 3 else {MAX_8}) - {NEXT_POWER_OF_2_4} // 2, 16))"
+                    f" if {NEXT_POWER_OF_2_4} > 64 else {NEXT_POWER_OF_2_4}, 256)) if launch.height > 256"
+                    " else min(next_power_of_2(max(launch.height, 8)) // 2 +"
+                    " next_power_of_2(max(launch.height - next_power_of_2(max(launch.height, 8)) // 2, 16))"
+                    " if next_power_of_2(max(launch.height, 8)) > 64 else next_power_of_2(max(launch.height, 8)), 256)"
+                ),
+                (
+                    f"(128 if (128 if {CDIV_3} > 3 else {MAX_9}) > 160"
+                    f" else min({NEXT_POWER_OF_2_5} // 2 +"
+                    f" next_power_of_2(max((128 if {CDIV_3} > 3 else {MAX_9}) - {NEXT_POWER_OF_2_5} // 2, 16))"
+                    f" if {NEXT_POWER_OF_2_5} > 64 else {NEXT_POWER_OF_2_5}, 256)) if launch.height > 256"
+                    " else 16 * cdiv(launch.height, 32) if launch.height > 128 else fit(max(launch.height, 8), 128)"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "tile.k",
+            TILE_M_VALUES,
+            (
+                f"max(next_power_of_2({TILE_K_DEFAULT}), 128) if not (tile.m == 128 or tile.m == 256)"
+                f" else {TILE_K_DEFAULT}"
+            ),
+            alternatives=(
+                f"max(next_power_of_2({ALTERNATIVE}), 128) if not (tile.m == 128 or tile.m == 256) else {ALTERNATIVE}",
+                (
+                    f"max(next_power_of_2({ALTERNATIVE_2}), 128) if not (tile.m == 128 or tile.m == 256)"
+                    f" else {ALTERNATIVE_2}"
+                ),
+                (
+                    f"max(next_power_of_2({ALTERNATIVE_3}), 128) if not (tile.m == 128 or tile.m == 256)"
+                    f" else {ALTERNATIVE_3}"
+                ),
+                (
+                    f"max(next_power_of_2({ALTERNATIVE_4}), 128) if not (tile.m == 128 or tile.m == 256)"
+                    f" else {ALTERNATIVE_4}"
+                ),
+            ),
+        ),
+        runtime.Knob("swap", ("no", "yes"), "'yes' if not (tile.m == 128 or tile.m == 256) else 'no'"),
+        runtime.Knob(
+            "pingpong",
+            ("no", "yes"),
+            (
+                "'yes' if (tile.k if launch.swap else tile.m) == 64 or (tile.k if launch.swap else tile.m) == 128"
+                " and (tile.m if launch.swap else tile.k) >= 128 and (tile.m if launch.swap else tile.k) <= 192"
+                " and (tile.m if launch.swap else tile.k) % 64 == 0 else 'no'"
+            ),
+        ),
+        TILE_N_KNOB,
+        SPLIT_N_KNOB_2,
+        GRID_KNOB_2,
+        runtime.Knob("unroll", (1, 2), "1"),
+        PIECES_KNOB_2,
+        STAGES_KNOB_2,
+        GROUP_KNOB,
+        OVERLAP_KNOB,
+    ),
+    estimate=(
+        f"{PART_58} + (0.0 + {PART_23} + (fitted.gemm_launch_cycles / rate.clock +"
+        f" overlapped({PART_38} / rate.clock, fitted.gemm_hopper_memory * {PART_59} / rate.memory)) + {PART_26})"
+    ),
+    terms=(
+        *SHARED_TERMS.items(), *SHARED_TERMS_4.items(), *SHARED_TERMS_5.items(), *STAGED_OPERANDS_HOPPER_TERMS.items(),
+    ),
+    legal=(
+        LEGAL_2,
+        LEGAL_3,
+        "config.stages > config.unroll",
+        LEGAL_4,
+        "launch.resident == 1 or hopper.main <= 64",
+        LEGAL_5,
+        LEGAL_6,
+        "tile.n * launch.bytes >= 128",
+        "hopper.main >= 32 * (config.pieces - 1)",
+        f"({PART_39} if gpu.tma and stride2.dy_staged_2 == 1 else tile.n) * 2 >= 32",
+        LEGAL_7,
+        f"({PART_39} if gpu.tma and stride2.dy_staged == 1 else tile.n) * 2 >= 32",
+        LEGAL_8,
+        (
+            f"gpu.capability == 90 and gpu.tma and aligned.dy_staged_2 and {PART_44} == 1"
+            f" and (M if stride2.dy_staged_2 == 1 else N) > 0 and {DESCRIBABLE_7} and operands.aligned.w"
+            f" and {PART_6} == 1 and (K if operands.stride1.w == 1 else N) > 0"
+            f" and N * operands.stride2.w * bytes.w % 16 == 0 and {DESCRIBABLE} and aligned.dy_staged"
+            f" and {PART_46} == 1 and (M if stride2.dy_staged == 1 else N) > 0 and {DESCRIBABLE_8}"
+        ),
+        LEGAL_9,
+        LEGAL_10,
+        LEGAL_11,
+        LEGAL_12,
+        LEGAL_13,
+        LEGAL_14,
+        LEGAL_15,
+    ),
+    sensible=(
+        SENSIBLE_13,
+        SENSIBLE_14,
+        SENSIBLE_15,
+        SENSIBLE_16,
+        f"config.operands == 'given' or not {PART}",
+        SENSIBLE_17,
+        SENSIBLE_18,
+        SENSIBLE_19,
+        SENSIBLE_20,
+        "config.variant_1 != 'flat' or tile.n_1 == 1",
+        "config.variant_1 != 'flat' or tile.m_1 == 1",
+        SENSIBLE_21,
+        SENSIBLE_22,
+        SENSIBLE_23,
+        SENSIBLE_24,
+        SENSIBLE_25,
+        SENSIBLE_26,
+    ),
+    scratch=SCRATCH,
+    launches=(
+        GATED_LINEAR_BACKWARD_DX_DY_STAGED_FLAT_LAUNCH,
+        GATED_LINEAR_BACKWARD_DX_DY_STAGED_TILED_LAUNCH,
+        GATED_LINEAR_BACKWARD_DX_PRODUCT_ALIGN_LAUNCH,
+        runtime.Launch(
+            "gated_linear_backward_dx_staged_operands_hopper",
+            programs=PROGRAMS,
+            warps="4",
+            pdl=PDL,
+            tensors=("w_aligned", "dx", "partial", "dy_staged_2", "dy_staged"),
+            scalars=(),
+            values=(
+                "K", "N", "split.n", "tiles(M, tile.m)", "tiles(K, tile.k)", "M", "dtype(T)", "config.stages",
+                "launch.swap", "tile.m", "hopper.main", "hopper.rest", "hopper.rest_2", "hopper.rest_3", VALUE_3,
+                "tile.n", "gpu.tma and stride2.dy_staged_2 == 1", "hopper.is_joined > 0", "tile.k",
+                "gpu.tma and operands.stride1.w == 1", "config.pingpong == 'yes'", "gpu.tma and stride2.dy_staged == 1",
+                VALUE, "104 if launch.resident > 1 else 232", "dtype(call.int)", "split.n > 1", "config.group",
+                f"gpu.tma and not {PART_64}", f"gpu.tma and not {PART_64} and K % 8 == 0", VALUE_4, VALUE_5, VALUE_6,
+                VALUE_7, VALUE_8, "config.unroll",
+            ),
+            descriptors=(
+                runtime.Descriptor(
+                    "dy_staged_2",
+                    when=f"{PART_40} > 0",
+                    shape=SHAPE_2,
+                    strides=STRIDES_2,
+                    block=(
+                        (
+                            "tile.n if stride2.dy_staged_2 == 1 else (tile.k if launch.swap else tile.m)"
+                            " if not launch.swap else hopper.main"
+                        ),
+                        f"{PART_40} if stride2.dy_staged_2 == 1 else tile.n",
+                    ),
+                    offset="0",
+                ),
+                runtime.Descriptor(
+                    "dy_staged_2",
+                    when="(0 if not launch.swap else hopper.rest) > 0",
+                    shape=SHAPE_2,
+                    strides=STRIDES_2,
+                    block=(
+                        "tile.n if stride2.dy_staged_2 == 1 else 0 if not launch.swap else hopper.rest",
+                        "(0 if not launch.swap else hopper.rest) if stride2.dy_staged_2 == 1 else tile.n",
+                    ),
+                    offset="0",
+                ),
+                runtime.Descriptor(
+                    "dy_staged_2",
+                    when="(0 if not launch.swap else hopper.rest_2) > 0",
+                    shape=SHAPE_2,
+                    strides=STRIDES_2,
+                    block=(
+                        "tile.n if stride2.dy_staged_2 == 1 else 0 if not launch.swap else hopper.rest_2",
+                        "(0 if not launch.swap else hopper.rest_2) if stride2.dy_staged_2 == 1 else tile.n",
+                    ),
+                    offset="0",
+                ),
+                runtime.Descriptor(
+                    "dy_staged_2",
+                    when="(0 if not launch.swap else hopper.rest_3) > 0",
+                    shape=SHAPE_2,
+                    strides=STRIDES_2,
+                    block=(
+                        "tile.n if stride2.dy_staged_2 == 1 else 0 if not launch.swap else hopper.rest_3",
+                        "(0 if not launch.swap else hopper.rest_3) if stride2.dy_staged_2 == 1 else tile.n",
+                    ),
+                    offset="0",
+                ),
+                W_ALIGNED_DESCRIPTOR_5,
+                W_ALIGNED_DESCRIPTOR_6,
+                W_ALIGNED_DESCRIPTOR_7,
+                W_ALIGNED_DESCRIPTOR_8,
+                runtime.Descriptor(
+                    "dy_staged",
+                    when=f"{PART_40} > 0",
+                    shape=SHAPE_3,
+                    strides=STRIDES_3,
+                    block=(
+                        (
+                            "tile.n if stride2.dy_staged == 1 else (tile.k if launch.swap else tile.m)"
+                            " if not launch.swap else hopper.main"
+                        ),
+                        f"{PART_40} if stride2.dy_staged == 1 else tile.n",
+                    ),
+                    offset="0",
+                ),
+                runtime.Descriptor(
+                    "dy_staged",
+                    when="(0 if not launch.swap else hopper.rest) > 0",
+                    shape=SHAPE_3,
+                    strides=STRIDES_3,
+                    block=(
+                        "tile.n if stride2.dy_staged == 1 else 0 if not launch.swap else hopper.rest",
+                        "(0 if not launch.swap else hopper.rest) if stride2.dy_staged == 1 else tile.n",
+                    ),
+                    offset="0",
+                ),
+                runtime.Descriptor(
+                    "dy_staged",
+                    when="(0 if not launch.swap else hopper.rest_2) > 0",
+                    shape=SHAPE_3,
+                    strides=STRIDES_3,
+                    block=(
+                        "tile.n if stride2.dy_staged == 1 else 0 if not launch.swap else hopper.rest_2",
+                        "(0 if not launch.swap else hopper.rest_2) if stride2.dy_staged == 1 else tile.n",
+                    ),
+                    offset="0",
+                ),
+                runtime.Descriptor(
+                    "dy_staged",
+                    when="(0 if not launch.swap else hopper.rest_3) > 0",
+                    shape=SHAPE_3,
+                    strides=STRIDES_3,
+                    block=(
+                        "tile.n if stride2.dy_staged == 1 else 0 if not launch.swap else hopper.rest_3",
+                        "(0 if not launch.swap else hopper.rest_3) if stride2.dy_staged == 1 else tile.n",
+                    ),
+                    offset="0",
+                ),
+                W_ALIGNED_DESCRIPTOR_9,
+                W_ALIGNED_DESCRIPTOR_10,
+                W_ALIGNED_DESCRIPTOR_11,
+                W_ALIGNED_DESCRIPTOR_12,
+                DX_DESCRIPTOR_3,
+                DX_DESCRIPTOR_4,
+                DX_DESCRIPTOR_5,
+                DX_DESCRIPTOR_6,
+            ),
+            options=OPTIONS,
+        ),
+        runtime.Launch(
+            "gated_linear_backward_dx_staged_operands_hopper_merge",
+            programs=PROGRAMS_3,
+            warps="4",
+            pdl=PDL,
+            tensors=("dx", "partial"),
+            scalars=(),
+            values=VALUES,
+        ),
+    ),
+    is_portable=False,
+)
 DESCRIPTION = runtime.Description(
     name="gated_linear_backward_dx",
-    digest="ab457c2956f1",
+    digest="b6914df0f132",
     signature=runtime.Signature(
         types=(
             ("T", ("f16", "bf16")),
@@ -23,5593 +2443,5 @@ DESCRIPTION = runtime.Description(
             runtime.Option("act", "silu", choices=("silu", "gelu", "gelu_tanh")),
         ),
     ),
-    variants=(
-        runtime.Variant(
-            name="product",
-            digest="34c37076d901",
-            preferred="True",
-            knobs=(
-                runtime.Knob(
-                    "operands",
-                    ("given", "aligned"),
-                    "'given'",
-                    alternatives=(
-                        (
-                            "'aligned' if not (aligned.w and"
-                            " (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or stride2.w == 1"
-                            " and stride1.w * bytes.w % 16 == 0)) else 'given'"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.m",
-                    (16, 32, 64, 128, 256),
-                    "max(fit(launch.height, 128), 16)",
-                    alternatives=(
-                        "max(fit(launch.height, 64), 16)",
-                        (
-                            "max(fit(launch.height, min(256 if launch.width <= 128 or launch.needs_work"
-                            " else 128, 256)), 16)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.k",
-                    (16, 32, 64, 128, 256),
-                    (
-                        "max(fit(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                        " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                        " tile.m, 256 if tile.m > 32 else 64)), 3 * launch.batches * cdiv(launch.height, tile.m) *"
-                        " launch.width // (2 * gpu.sms)),"
-                        " min(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                        " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                        " tile.m, 256 if tile.m > 32 else 64)), 128 if tile.m > 64 and not launch.needs_work"
-                        " and not launch.is_narrow else 64), 16)"
-                    ),
-                    alternatives=(
-                        (
-                            "max(fit(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                            " tile.m, 256 if tile.m > 32 else 64)),"
-                            " fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                            " tile.m, 256 if tile.m > 32 else 64))),"
-                            " min(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                            " tile.m, 256 if tile.m > 32 else 64)), 128 if tile.m > 64 and not launch.needs_work"
-                            " and not launch.is_narrow else 64), 16)"
-                        ),
-                        (
-                            "max(fit(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                            " tile.m, 256 if tile.m > 32 else 64)),"
-                            " fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                            " tile.m, 256 if tile.m > 32 else 64)) // 2),"
-                            " min(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                            " tile.m, 256 if tile.m > 32 else 64)), 128 if tile.m > 64 and not launch.needs_work"
-                            " and not launch.is_narrow else 64), 16)"
-                        ),
-                        (
-                            "max(fit(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                            " tile.m, 256 if tile.m > 32 else 64)),"
-                            " fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                            " tile.m, 256 if tile.m > 32 else 64)) // 4),"
-                            " min(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                            " tile.m, 256 if tile.m > 32 else 64)), 128 if tile.m > 64 and not launch.needs_work"
-                            " and not launch.is_narrow else 64), 16)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.n",
-                    (16, 32, 64, 128, 256, 512),
-                    (
-                        "max(fit(launch.length, min(min((128 if tile.m * tile.k * max(launch.bytes // 2, 1) >= 8192"
-                        " or gpu.shared_bytes <= 160000 else 256 if tile.m > 32 else 512) // launch.bytes, 32"
-                        " if tile.m * tile.k >= 8192 else 64) if launch.is_narrow"
-                        " else (128 if tile.m * tile.k * max(launch.bytes // 2, 1) >= 8192"
-                        " or gpu.shared_bytes <= 160000 else 256 if tile.m > 32 else 512) // launch.bytes,"
-                        " (gpu.shared_bytes - 16384) // (2 * (tile.m + tile.k) * launch.bytes))), 16)"
-                    ),
-                    alternatives=(
-                        (
-                            "256 if gpu.tma and gpu.shared_bytes > 160000 and not launch.needs_work"
-                            " and not launch.is_narrow and launch.bytes == 2 and tile.m == 16 and tile.k == 64"
-                            " and launch.length >= 2048 else"
-                            " max(fit(launch.length, min(min((128"
-                            " if tile.m * tile.k * max(launch.bytes // 2, 1) >= 8192"
-                            " or gpu.shared_bytes <= 160000 else 256 if tile.m > 32 else 512) // launch.bytes, 32"
-                            " if tile.m * tile.k >= 8192 else 64) if launch.is_narrow"
-                            " else (128 if tile.m * tile.k * max(launch.bytes // 2, 1) >= 8192"
-                            " or gpu.shared_bytes <= 160000 else 256 if tile.m > 32 else 512) // launch.bytes,"
-                            " (gpu.shared_bytes - 16384) // (2 * (tile.m + tile.k) * launch.bytes))), 16)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "split.n",
-                    (1, 2, 3, 4, 6, 8, 12, 16, 32, 64),
-                    (
-                        "max(fit(min(gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64),"
-                        " min(gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64)), 3 *"
-                        " fit(min(gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64) // 3,"
-                        " min(gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64) // 3) *"
-                        " int(min(gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64) >= 3)"
-                        " if min(gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64) < 16 else 1)"
-                    ),
-                    alternatives=(
-                        "1",
-                        (
-                            "max(fit(min((2 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
-                            " launch.steps // 4, 64), min((2 if launch.stage_bytes <= 16384 else 1) * gpu.sms //"
-                            " max(launch.tiles, 1), launch.steps // 4, 64)), 3 *"
-                            " fit(min((2 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
-                            " launch.steps // 4, 64) // 3, min((2 if launch.stage_bytes <= 16384 else 1) * gpu.sms //"
-                            " max(launch.tiles, 1), launch.steps // 4, 64) // 3) *"
-                            " int(min((2 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
-                            " launch.steps // 4, 64) >= 3) if"
-                            " min((2 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
-                            " launch.steps // 4, 64) < 16 else 1)"
-                        ),
-                        (
-                            "max(fit(min((4 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
-                            " launch.steps // 4, 64), min((4 if launch.stage_bytes <= 16384 else 1) * gpu.sms //"
-                            " max(launch.tiles, 1), launch.steps // 4, 64)), 3 *"
-                            " fit(min((4 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
-                            " launch.steps // 4, 64) // 3, min((4 if launch.stage_bytes <= 16384 else 1) * gpu.sms //"
-                            " max(launch.tiles, 1), launch.steps // 4, 64) // 3) *"
-                            " int(min((4 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
-                            " launch.steps // 4, 64) >= 3) if"
-                            " min((4 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
-                            " launch.steps // 4, 64) < 16 else 1)"
-                        ),
-                        (
-                            "max(fit(min((8 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
-                            " launch.steps // 4, 64), min((8 if launch.stage_bytes <= 16384 else 1) * gpu.sms //"
-                            " max(launch.tiles, 1), launch.steps // 4, 64)), 3 *"
-                            " fit(min((8 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
-                            " launch.steps // 4, 64) // 3, min((8 if launch.stage_bytes <= 16384 else 1) * gpu.sms //"
-                            " max(launch.tiles, 1), launch.steps // 4, 64) // 3) *"
-                            " int(min((8 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
-                            " launch.steps // 4, 64) >= 3) if"
-                            " min((8 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
-                            " launch.steps // 4, 64) < 16 else 1)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "warps",
-                    (2, 4, 8),
-                    (
-                        "8 if 2 * tile.m * tile.k * max(launch.bytes // 2, 1) >"
-                        " (16384 if gpu.shared_bytes > 160000 and gpu.tma else 8192)"
-                        " or launch.accumulators * tile.m * tile.k > 16384 or launch.is_narrow and tile.m > 64 else 4"
-                    ),
-                ),
-                runtime.Knob(
-                    "loads",
-                    ("pointers", "tma"),
-                    (
-                        "'tma' if gpu.tma and (tile.m > 32 or gpu.tma and gpu.shared_bytes > 160000"
-                        " and not launch.needs_work and not launch.is_narrow and launch.bytes == 2"
-                        " and tile.m == 16 and tile.k == 64 and launch.length >= 2048 and tile.n == 256"
-                        " or not (aligned.dy and (stride1.dy == 1 and N % 8 == 0 and folded2.dy % 8 == 0"
-                        " or folded2.dy == 1 and M % 16 == 0 and stride1.dy % 16 == 0) and aligned.saved_z_2"
-                        " and (stride1.saved_z_2 == 1 and N % 4 == 0 and stride2.saved_z_2 % 4 == 0"
-                        " or stride2.saved_z_2 == 1 and M % 16 == 0 and stride1.saved_z_2 % 16 == 0)"
-                        " and aligned.saved_z and (stride1.saved_z == 1 and N % 4 == 0 and stride2.saved_z % 4 == 0"
-                        " or stride2.saved_z == 1 and M % 16 == 0 and stride1.saved_z % 16 == 0)"
-                        " and operands.aligned.w and (operands.stride2.w == 1 and N % 16 == 0"
-                        " and operands.stride1.w % 16 == 0 or operands.stride1.w == 1 and K % 8 == 0"
-                        " and operands.stride2.w % 8 == 0))) else 'pointers'"
-                    ),
-                ),
-                runtime.Knob(
-                    "swap",
-                    ("no", "yes"),
-                    "'yes' if gpu.capability == 90 and tile.k >= 64 and tile.m < 64 else 'no'",
-                ),
-                runtime.Knob("grid", ("tiles", "persistent", "paired"), "'tiles'"),
-                runtime.Knob(
-                    "pieces",
-                    (1, 2, 4),
-                    (
-                        "fit(tile.k // 16, min(launch.registers // 32, 4))"
-                        " if not (launch.tma and K * bytes.dx % 16 == 0 and aligned.dx and stride1.dx == 1"
-                        " and K > 0 and describable(M, folded2.dx, bytes.dx) or aligned.dx"
-                        " and (stride1.dx == 1 and K % 16 == 0 and folded2.dx % 16 == 0 or folded2.dx == 1"
-                        " and M % 16 == 0 and stride1.dx % 16 == 0)) and split.n == 1 else 2 if launch.resident"
-                        " and tile.k > 128 else 1"
-                    ),
-                ),
-                runtime.Knob(
-                    "stages",
-                    (1, 2, 3, 4, 5, 6, 7, 8),
-                    (
-                        "max(min((gpu.shared_bytes // (2 if 2 * (3 * launch.stage_bytes + launch.other_bytes) <="
-                        " gpu.shared_bytes and split.n * launch.tiles > gpu.sms and config.warps < 8"
-                        " and tile.m > 32 else 1) - launch.other_bytes) // launch.stage_bytes, 8 if tile.m > 32"
-                        " and split.n * launch.tiles <= gpu.sms or gpu.tma and gpu.shared_bytes > 160000"
-                        " and not launch.needs_work and not launch.is_narrow and launch.bytes == 2"
-                        " and tile.m == 16 and tile.k == 64 and launch.length >= 2048 and tile.n == 256 else 3"
-                        " if tile.m <= 32 and cdiv(split.n * launch.tiles, gpu.sms) == 3"
-                        " and launch.stage_bytes > 16384 else 4, launch.steps + 1), 1)"
-                    ),
-                ),
-                runtime.Knob("group", (1, 4, 8, 16), "8"),
-                runtime.Knob(
-                    "tail",
-                    ("whole", "halved"),
-                    "'whole'",
-                    alternatives=(
-                        (
-                            "'halved' if launch.full_waves > 0 and launch.tail_tiles > 0"
-                            " and launch.row_tiles * launch.tail_tiles <= gpu.sms and split.n == 1 and tile.m > 64"
-                            " and tile.k >= (128 if launch.swap else 64) and config.warps == 8 else 'whole'"
-                        ),
-                    ),
-                ),
-                runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.pdl else 'none'"),
-            ),
-            estimate=(
-                "0.0 + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy * float(2 * N * K) * 2.0 /"
-                " rate.memory if config.operands == 'aligned' and estimate.part0 else 0.0) +"
-                " (fitted.gemm_launch_cycles / rate.clock +"
-                " overlapped(float(cdiv(launch.row_tiles * launch.column_tiles * split.n, gpu.sms)) *"
-                " estimate.gemm.tile / rate.clock, fitted.gemm_memory *"
-                " (0.0 + 1.0 * float(M * N * 2) + estimate.part1 + estimate.part1 + 1.0 *"
-                " float(min(K * N + K * N, 2 * N * K) * 2) + 1.0 * float(M * K * 2)) / rate.memory)) +"
-                " ((fitted.gemm_launch_cycles + fitted.gemm_tail_share * estimate.gemm.tile) / rate.clock"
-                " if config.tail == 'halved' else 0.0) +"
-                " (fitted.gemm_merge_cycles / rate.clock + fitted.gemm_partial_traffic *"
-                " float(4 * split.n * launch.batches * launch.height * launch.width * 2) / rate.l2 if split.n > 1"
-                " else 0.0)"
-            ),
-            terms=(
-                ("aligned.w_aligned", "True"),
-                ("bytes.w_aligned", "2"),
-                ("stride2.w_aligned", "cdiv(K, 16) * 16 if 2 * N > 1 else 0"),
-                ("stride1.w_aligned", "1 if cdiv(K, 16) * 16 > 1 else 0"),
-                (
-                    "operands.aligned.w",
-                    (
-                        "1 if config.operands == 'aligned'"
-                        " and not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
-                        " or stride2.w == 1 and stride1.w * bytes.w % 16 == 0)) else aligned.w"
-                    ),
-                ),
-                (
-                    "operands.span.w",
-                    (
-                        "2 * N * cdiv(K, 16) * 16 if config.operands == 'aligned'"
-                        " and not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
-                        " or stride2.w == 1 and stride1.w * bytes.w % 16 == 0)) else span.w"
-                    ),
-                ),
-                (
-                    "operands.stride2.w",
-                    (
-                        "(cdiv(K, 16) * 16 if 2 * N > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
-                        " or stride2.w == 1 and stride1.w * bytes.w % 16 == 0)) else stride2.w"
-                    ),
-                ),
-                (
-                    "operands.stride1.w",
-                    (
-                        "(1 if cdiv(K, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
-                        " or stride2.w == 1 and stride1.w * bytes.w % 16 == 0)) else stride1.w"
-                    ),
-                ),
-                ("launch.tma", "config.loads == 'tma'"),
-                ("launch.swap", "config.swap == 'yes'"),
-                ("launch.resident", "0 if config.grid == 'tiles' else 1 if config.grid == 'persistent' else 2"),
-                ("launch.height", "M"),
-                ("launch.width", "K"),
-                ("launch.length", "N"),
-                ("launch.batches", "1"),
-                ("launch.bytes", "2"),
-                ("launch.needs_work", "False"),
-                (
-                    "launch.is_narrow",
-                    (
-                        "not (aligned.dy and (stride1.dy == 1 and N % 8 == 0 and folded2.dy % 8 == 0"
-                        " or folded2.dy == 1 and M % 16 == 0 and stride1.dy % 16 == 0)) and N == launch.length"
-                        " or not (aligned.saved_z_2 and (stride1.saved_z_2 == 1 and N % 4 == 0"
-                        " and stride2.saved_z_2 % 4 == 0 or stride2.saved_z_2 == 1 and M % 16 == 0"
-                        " and stride1.saved_z_2 % 16 == 0)) and N == launch.length"
-                        " or not (aligned.saved_z and (stride1.saved_z == 1 and N % 4 == 0"
-                        " and stride2.saved_z % 4 == 0 or stride2.saved_z == 1 and M % 16 == 0"
-                        " and stride1.saved_z % 16 == 0)) and N == launch.length"
-                        " or not (gpu.tma and operands.aligned.w"
-                        " and (operands.stride1.w if operands.stride1.w == 1 else operands.stride2.w) == 1"
-                        " and (K if operands.stride1.w == 1 else N) > 0"
-                        " and describable(N if operands.stride1.w == 1 else K, operands.stride2.w"
-                        " if operands.stride1.w == 1 else operands.stride1.w, bytes.w) or operands.aligned.w"
-                        " and (operands.stride2.w == 1 and N % 16 == 0 and operands.stride1.w % 16 == 0"
-                        " or operands.stride1.w == 1 and K % 8 == 0 and operands.stride2.w % 8 == 0))"
-                        " and N == launch.length or not (gpu.tma and operands.aligned.w"
-                        " and (operands.stride1.w if operands.stride1.w == 1 else operands.stride2.w) == 1"
-                        " and (K if operands.stride1.w == 1 else N) > 0"
-                        " and N * operands.stride2.w * bytes.w % 16 == 0"
-                        " and describable(N if operands.stride1.w == 1 else K, operands.stride2.w"
-                        " if operands.stride1.w == 1 else operands.stride1.w, bytes.w) or operands.aligned.w"
-                        " and (operands.stride2.w == 1 and N % 16 == 0 and operands.stride1.w % 16 == 0"
-                        " or operands.stride1.w == 1 and K % 8 == 0 and operands.stride2.w % 8 == 0))"
-                        " and N == launch.length"
-                    ),
-                ),
-                ("launch.accumulators", "2"),
-                ("launch.registers", "launch.accumulators * tile.m * tile.k // (config.warps * gpu.warp_size)"),
-                ("launch.tiles", "tiles(M, tile.m) * tiles(K, tile.k)"),
-                ("launch.steps", "cdiv(launch.length, tile.n)"),
-                ("launch.first_tile", "0"),
-                ("launch.column_tiles", "launch.full_waves if config.tail == 'halved' else tiles(K, tile.k)"),
-                (
-                    "launch.stage_bytes",
-                    (
-                        "max((tile.m * tile.n * 80 + tile.k * tile.n * 16 + tile.m * tile.n * 48 + tile.k * tile.n *"
-                        " 16) // 8, 1)"
-                    ),
-                ),
-                ("launch.result_bytes", "2 * tile.m * tile.k // config.pieces"),
-                (
-                    "launch.other_bytes",
-                    (
-                        "(tile.m * tile.n * 16 + tile.m * tile.n * 16) // 8 + 2048 +"
-                        " (launch.result_bytes if launch.resident else 0)"
-                    ),
-                ),
-                (
-                    "launch.shared_bytes",
-                    "max(config.stages * launch.stage_bytes + launch.other_bytes, launch.result_bytes)",
-                ),
-                ("estimate.gemm.tiles", "float(tiles(M, tile.m) * tiles(K, tile.k))"),
-                ("estimate.gemm.turns", "ceil(estimate.gemm.tiles * float(split.n) / float(gpu.sms))"),
-                (
-                    "estimate.gemm.registers",
-                    (
-                        "float(launch.registers + 56) + float(3 *"
-                        " (tile.m * tile.n * (0 if aligned.dy"
-                        " and (stride1.dy == 1 and N % 8 == 0 and folded2.dy % 8 == 0 or folded2.dy == 1"
-                        " and M % 16 == 0 and stride1.dy % 16 == 0) else 1) + tile.m * tile.n *"
-                        " (0 if aligned.saved_z_2 and (stride1.saved_z_2 == 1 and N % 4 == 0"
-                        " and stride2.saved_z_2 % 4 == 0 or stride2.saved_z_2 == 1 and M % 16 == 0"
-                        " and stride1.saved_z_2 % 16 == 0) else 1) + tile.m * tile.n *"
-                        " (0 if aligned.saved_z and (stride1.saved_z == 1 and N % 4 == 0"
-                        " and stride2.saved_z % 4 == 0 or stride2.saved_z == 1 and M % 16 == 0"
-                        " and stride1.saved_z % 16 == 0) else 1) + tile.k * tile.n *"
-                        " (0 if launch.tma and operands.aligned.w"
-                        " and (operands.stride1.w if operands.stride1.w == 1 else operands.stride2.w) == 1"
-                        " and (K if operands.stride1.w == 1 else N) > 0"
-                        " and describable(N if operands.stride1.w == 1 else K, operands.stride2.w"
-                        " if operands.stride1.w == 1 else operands.stride1.w, bytes.w) or operands.aligned.w"
-                        " and (operands.stride2.w == 1 and N % 16 == 0 and operands.stride1.w % 16 == 0"
-                        " or operands.stride1.w == 1 and K % 8 == 0 and operands.stride2.w % 8 == 0) else 1) + tile.m"
-                        " * tile.n * (0 if aligned.dy and"
-                        " (stride1.dy == 1 and N % 8 == 0 and folded2.dy % 8 == 0 or folded2.dy == 1"
-                        " and M % 16 == 0 and stride1.dy % 16 == 0) else 1) + tile.m * tile.n *"
-                        " (0 if aligned.saved_z and (stride1.saved_z == 1 and N % 4 == 0"
-                        " and stride2.saved_z % 4 == 0 or stride2.saved_z == 1 and M % 16 == 0"
-                        " and stride1.saved_z % 16 == 0) else 1) + tile.k * tile.n *"
-                        " (0 if launch.tma and operands.aligned.w"
-                        " and (operands.stride1.w if operands.stride1.w == 1 else operands.stride2.w) == 1"
-                        " and (K if operands.stride1.w == 1 else N) > 0"
-                        " and N * operands.stride2.w * bytes.w % 16 == 0"
-                        " and describable(N if operands.stride1.w == 1 else K, operands.stride2.w"
-                        " if operands.stride1.w == 1 else operands.stride1.w, bytes.w) or operands.aligned.w"
-                        " and (operands.stride2.w == 1 and N % 16 == 0 and operands.stride1.w % 16 == 0"
-                        " or operands.stride1.w == 1 and K % 8 == 0 and operands.stride2.w % 8 == 0) else 1))) /"
-                        " float(config.warps * gpu.warp_size)"
-                    ),
-                ),
-                (
-                    "estimate.gemm.occupancy",
-                    (
-                        "estimate.gemm.turns / ceil(estimate.gemm.turns /"
-                        " (float(launch.resident) if launch.resident > 0"
-                        " else floor(max(min(float(gpu.shared_bytes) / float(launch.shared_bytes), rate.registers /"
-                        " (float(config.warps * gpu.warp_size) * min(estimate.gemm.registers, 255.0))), 1.0))))"
-                    ),
-                ),
-                ("estimate.gemm.steps", "cdiv(cdiv(N, tile.n), split.n)"),
-                (
-                    "estimate.gemm.multiplying",
-                    (
-                        "0.0 + float(cdiv(cdiv(N, tile.n), split.n)) *"
-                        " (0.0 + float(tile.k if launch.swap else tile.m) *"
-                        " ((float(max(tile.m if launch.swap"
-                        " else tile.k, 32 + (tile.m if launch.swap else tile.k) // 2))"
-                        " if (tile.k if launch.swap else tile.m) >= 64 and config.warps >= 4"
-                        " else 1.5 * float(tile.m if launch.swap else tile.k)) if gpu.capability >= 90"
-                        " else float(tile.m if launch.swap else tile.k)) * (float(tile.n * 2) / rate.mma) +"
-                        " float(tile.k if launch.swap else tile.m) *"
-                        " ((float(max(tile.m if launch.swap"
-                        " else tile.k, 32 + (tile.m if launch.swap else tile.k) // 2))"
-                        " if (tile.k if launch.swap else tile.m) >= 64 and config.warps >= 4"
-                        " else 1.5 * float(tile.m if launch.swap else tile.k)) if gpu.capability >= 90"
-                        " else float(tile.m if launch.swap else tile.k)) * (float(tile.n * 2) / rate.mma))"
-                    ),
-                ),
-                (
-                    "estimate.gemm.narrow",
-                    (
-                        "0.0 + float(cdiv(cdiv(N, tile.n), split.n)) *"
-                        " (0.0 + float(tile.m * tile.n) *"
-                        " (0.0 if aligned.dy and (stride1.dy == 1 and N % 8 == 0 and folded2.dy % 8 == 0"
-                        " or folded2.dy == 1 and M % 16 == 0 and stride1.dy % 16 == 0)"
-                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(N, 16) if stride1.dy == 1 else 16 if folded2.dy == 1 else 1)) +"
-                        " float(tile.m * tile.n) * (0.0 if aligned.saved_z_2"
-                        " and (stride1.saved_z_2 == 1 and N % 4 == 0 and stride2.saved_z_2 % 4 == 0"
-                        " or stride2.saved_z_2 == 1 and M % 16 == 0 and stride1.saved_z_2 % 16 == 0)"
-                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(N, 16) if stride1.saved_z_2 == 1 else 16 if stride2.saved_z_2 == 1 else 1)) +"
-                        " float(tile.m * tile.n) * (0.0 if aligned.saved_z"
-                        " and (stride1.saved_z == 1 and N % 4 == 0 and stride2.saved_z % 4 == 0"
-                        " or stride2.saved_z == 1 and M % 16 == 0 and stride1.saved_z % 16 == 0)"
-                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(N, 16) if stride1.saved_z == 1 else 16 if stride2.saved_z == 1 else 1)) +"
-                        " float(tile.k * tile.n) * (0.0 if launch.tma and operands.aligned.w"
-                        " and (operands.stride1.w if operands.stride1.w == 1 else operands.stride2.w) == 1"
-                        " and (K if operands.stride1.w == 1 else N) > 0"
-                        " and describable(N if operands.stride1.w == 1 else K, operands.stride2.w"
-                        " if operands.stride1.w == 1 else operands.stride1.w, bytes.w) or operands.aligned.w"
-                        " and (operands.stride2.w == 1 and N % 16 == 0 and operands.stride1.w % 16 == 0"
-                        " or operands.stride1.w == 1 and K % 8 == 0 and operands.stride2.w % 8 == 0)"
-                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(N, 16) if operands.stride2.w == 1 else 16 if operands.stride1.w == 1 else 1)) +"
-                        " float(tile.m * tile.n) * (0.0 if aligned.dy"
-                        " and (stride1.dy == 1 and N % 8 == 0 and folded2.dy % 8 == 0 or folded2.dy == 1"
-                        " and M % 16 == 0 and stride1.dy % 16 == 0)"
-                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(N, 16) if stride1.dy == 1 else 16 if folded2.dy == 1 else 1)) +"
-                        " float(tile.m * tile.n) * (0.0 if aligned.saved_z"
-                        " and (stride1.saved_z == 1 and N % 4 == 0 and stride2.saved_z % 4 == 0"
-                        " or stride2.saved_z == 1 and M % 16 == 0 and stride1.saved_z % 16 == 0)"
-                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(N, 16) if stride1.saved_z == 1 else 16 if stride2.saved_z == 1 else 1)) +"
-                        " float(tile.k * tile.n) * (0.0 if launch.tma and operands.aligned.w"
-                        " and (operands.stride1.w if operands.stride1.w == 1 else operands.stride2.w) == 1"
-                        " and (K if operands.stride1.w == 1 else N) > 0"
-                        " and N * operands.stride2.w * bytes.w % 16 == 0"
-                        " and describable(N if operands.stride1.w == 1 else K, operands.stride2.w"
-                        " if operands.stride1.w == 1 else operands.stride1.w, bytes.w) or operands.aligned.w"
-                        " and (operands.stride2.w == 1 and N % 16 == 0 and operands.stride1.w % 16 == 0"
-                        " or operands.stride1.w == 1 and K % 8 == 0 and operands.stride2.w % 8 == 0)"
-                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(N, 16) if operands.stride2.w == 1 else 16 if operands.stride1.w == 1 else 1)))"
-                    ),
-                ),
-                (
-                    "estimate.gemm.loading",
-                    (
-                        "0.0 + float(cdiv(cdiv(N, tile.n), split.n)) *"
-                        " (fitted.gemm_load * (float((tile.m * tile.n * 80 + tile.k * tile.n * 16 + tile.m * tile.n *"
-                        " 48 + tile.k * tile.n * 16) // 8) + fitted.gemm_zero_fill * 0.0) /"
-                        " (rate.l2 / (rate.clock * float(gpu.sms)))) + estimate.gemm.narrow"
-                    ),
-                ),
-                (
-                    "estimate.gemm.computing",
-                    (
-                        "(0.0 + float(cdiv(cdiv(N, tile.n), split.n)) *"
-                        " (0.0 + float(tile.m * tile.n) * fitted.gemm_address + float(tile.m * tile.n) *"
-                        " fitted.gemm_address + float(tile.m * tile.n) * fitted.gemm_address + float(tile.k * tile.n)"
-                        " * (0.0 if launch.tma and operands.aligned.w"
-                        " and (operands.stride1.w if operands.stride1.w == 1 else operands.stride2.w) == 1"
-                        " and (K if operands.stride1.w == 1 else N) > 0"
-                        " and describable(N if operands.stride1.w == 1 else K, operands.stride2.w"
-                        " if operands.stride1.w == 1 else operands.stride1.w, bytes.w) else fitted.gemm_address) +"
-                        " float(tile.m * tile.n) * fitted.gemm_address + float(tile.m * tile.n) * fitted.gemm_address"
-                        " + float(tile.k * tile.n) * (0.0 if launch.tma and operands.aligned.w"
-                        " and (operands.stride1.w if operands.stride1.w == 1 else operands.stride2.w) == 1"
-                        " and (K if operands.stride1.w == 1 else N) > 0"
-                        " and N * operands.stride2.w * bytes.w % 16 == 0"
-                        " and describable(N if operands.stride1.w == 1 else K, operands.stride2.w"
-                        " if operands.stride1.w == 1 else operands.stride1.w, bytes.w) else fitted.gemm_address) +"
-                        " (0.0 + float(tile.m * tile.n) *"
-                        " (fitted.gemm_staging + 0.0 + float(6 + (21 if act == 'silu' else 0) +"
-                        " (42 if act != 'silu' and act == 'gelu' else 0) +"
-                        " (35 if act != 'silu' and act != 'gelu' else 0) + (5 if act != 'silu' else 0))) +"
-                        " float(tile.k * tile.n) * 0.0 + float(tile.m * tile.n) *"
-                        " (fitted.gemm_staging + 0.0 + float(5 + (17 if act == 'silu' else 0) +"
-                        " (2 if act != 'silu' else 0) + (28 if act != 'silu' and act == 'gelu' else 0) +"
-                        " (27 if act != 'silu' and act != 'gelu' else 0))) + float(tile.k * tile.n) * 0.0) +"
-                        " float(tile.m * tile.k) * (float((launch.accumulators - 2) * tile.n) / 128.0)) + 0.0) /"
-                        " rate.lanes"
-                    ),
-                ),
-                (
-                    "estimate.gemm.fetching",
-                    (
-                        "estimate.gemm.steps * fitted.gemm_latency_cycles /"
-                        " (estimate.gemm.occupancy * float(max(config.stages - 1, 1)))"
-                    ),
-                ),
-                (
-                    "estimate.gemm.tile",
-                    (
-                        "(overlapped(estimate.gemm.multiplying + estimate.gemm.computing, estimate.gemm.loading,"
-                        " estimate.gemm.fetching) + (fitted.gemm_sum_wait_cycles *"
-                        " float(cdiv(cdiv(N, tile.n), split.n) * cdiv(tile.n, 128) if launch.accumulators > 2 else 0)"
-                        " + 0.0 * fitted.gemm_mask_wait_cycles + fitted.gemm_stalls *"
-                        " (estimate.gemm.computing + estimate.gemm.narrow)) / estimate.gemm.occupancy) *"
-                        " (1.0 + 0.01 * max(estimate.gemm.registers - 255.0, 0.0)) +"
-                        " (fitted.gemm_flat_tile_cycles if launch.resident > 0 and estimate.gemm.turns > 1.0"
-                        " and split.n == 1 else fitted.gemm_tile_cycles) / estimate.gemm.occupancy +"
-                        " float(tile.m * tile.k) * (4.0 * fitted.gemm_store * 2.0 if split.n > 1"
-                        " else 1.0 / rate.lanes + (0.0 + (fitted.gemm_store * 2.0 +"
-                        " (0.0 if launch.tma and K * bytes.dx % 16 == 0 and aligned.dx and stride1.dx == 1"
-                        " and K > 0 and describable(M, folded2.dx, bytes.dx) or aligned.dx"
-                        " and (stride1.dx == 1 and K % 16 == 0 and folded2.dx % 16 == 0 or folded2.dx == 1"
-                        " and M % 16 == 0 and stride1.dx % 16 == 0)"
-                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(K, 16) if stride1.dx == 1 else 16 if folded2.dx == 1 else 1)) / 2.0)))"
-                    ),
-                ),
-                ("launch.row_tiles", "max(tiles(M, tile.m), 1)"),
-                ("launch.full_waves", "launch.row_tiles * tiles(K, tile.k) // gpu.sms * gpu.sms // launch.row_tiles"),
-                ("launch.tail_tiles", "tiles(K - launch.full_waves * tile.k, tile.k // 2)"),
-                (
-                    "launch.tail_stages",
-                    (
-                        "min(config.stages * launch.stage_bytes //"
-                        " max((tile.m * tile.n * 80 + tile.k // 2 * tile.n * 16 + tile.m * tile.n * 48 + tile.k // 2 *"
-                        " tile.n * 16) // 8, 1), 8)"
-                    ),
-                ),
-                (
-                    "estimate.part0",
-                    (
-                        "not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or stride2.w == 1"
-                        " and stride1.w * bytes.w % 16 == 0))"
-                    ),
-                ),
-                ("estimate.part1", "1.0 * float(M * N * 4)"),
-                ("fitted.planner_copy_launch", "2500.0"),
-                ("fitted.planner_copy", "1.25"),
-                ("fitted.gemm_launch_cycles", "2640.0"),
-                ("fitted.gemm_memory", "1.17"),
-                ("fitted.gemm_tail_share", "0.707"),
-                ("fitted.gemm_merge_cycles", "1520.0"),
-                ("fitted.gemm_partial_traffic", "1.79"),
-                ("fitted.gemm_narrow_cycles", "0.0906"),
-                ("fitted.gemm_sector_cycles", "0.575"),
-                ("fitted.gemm_load", "0.337"),
-                ("fitted.gemm_zero_fill", "1.57"),
-                ("fitted.gemm_address", "0.188"),
-                ("fitted.gemm_staging", "0.141"),
-                ("fitted.gemm_latency_cycles", "1410.0"),
-                ("fitted.gemm_sum_wait_cycles", "133.0"),
-                ("fitted.gemm_mask_wait_cycles", "2000.0"),
-                ("fitted.gemm_stalls", "0.994"),
-                ("fitted.gemm_flat_tile_cycles", "1540.0"),
-                ("fitted.gemm_tile_cycles", "2410.0"),
-                ("fitted.gemm_store", "0.0384"),
-                ("invariance.batch", "M"),
-                ("invariance.is_requested", "False"),
-                ("invariance.columns", "K"),
-            ),
-            legal=(
-                "launch.shared_bytes <= gpu.shared_bytes",
-                "launch.registers <= 512",
-                "tile.n >= 16",
-                "gpu.tma or not launch.tma",
-                "tile.k >= 16 * config.pieces",
-                "config.tail != 'halved' or split.n == 1 and tile.k >= 64",
-                "gpu.pdl or config.overlap == 'none'",
-            ),
-            sensible=(
-                "tile.m <= max(next_power_of_2(launch.height), 16)",
-                "tile.m >= min(next_power_of_2(launch.height) // 2, 64)",
-                "tile.k <= max(next_power_of_2(launch.width), 16)",
-                "tile.k >= min(next_power_of_2(launch.width), 64) or launch.tiles <= 8 * gpu.sms",
-                "tile.n <= max(next_power_of_2(launch.length), 16)",
-                "tile.n * launch.bytes >= min(64, launch.length)",
-                "split.n == 1 or split.n <= launch.steps // 2 and split.n * launch.tiles <= 8 * gpu.sms",
-                "config.warps == 4 or launch.registers >= 4",
-                "2 * launch.registers <= 128 * launch.accumulators",
-                "not launch.resident or launch.resident * gpu.sms < split.n * launch.tiles",
-                "config.pieces == 1 or split.n == 1 and tile.m * tile.k >= 8192 * config.pieces",
-                "launch.resident * launch.shared_bytes <= gpu.shared_bytes",
-                "config.stages >= min(launch.steps, 2)",
-                (
-                    "config.tail != 'halved' or launch.full_waves > 0 and launch.tail_tiles > 0"
-                    " and launch.row_tiles * launch.tail_tiles <= gpu.sms and split.n == 1 and tile.m > 64"
-                    " and tile.k >= (128 if launch.swap else 64)"
-                ),
-                "config.group == 8 or tiles(M, tile.m) > max(config.group // 2, 4)",
-                (
-                    "config.operands == 'given' or not"
-                    " (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or stride2.w == 1"
-                    " and stride1.w * bytes.w % 16 == 0))"
-                ),
-            ),
-            scratch=(
-                runtime.Tensor(
-                    "w_aligned",
-                    "T",
-                    ("2 * N", "cdiv(K, 16) * 16"),
-                    role="scratch",
-                    exists=(
-                        "config.operands == 'aligned' and not"
-                        " (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or stride2.w == 1"
-                        " and stride1.w * bytes.w % 16 == 0))"
-                    ),
-                    strides=("cdiv(K, 16) * 16", "1"),
-                    otherwise="w",
-                ),
-                runtime.Tensor("partial", "f32", ("2", "split.n", "M", "K"), role="scratch", exists="split.n > 1"),
-            ),
-            launches=(
-                runtime.Launch(
-                    "gated_linear_backward_dx_product_align",
-                    programs=(
-                        "tiles(2 * N, fit(2 * N, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64))) *"
-                        " tiles(cdiv(K, 16) * 16, fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64))"
-                        " if config.operands == 'aligned'"
-                        " and not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
-                        " or stride2.w == 1 and stride1.w * bytes.w % 16 == 0)) else 0"
-                    ),
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("w", "w_aligned"),
-                    scalars=(),
-                    values=(
-                        "tiles(cdiv(K, 16) * 16, fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64))",
-                        "N",
-                        "K",
-                        "dtype(call.int)",
-                        "fit(2 * N, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64))",
-                        "fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64)",
-                        (
-                            "0 if stride1.w == 1 and stride1.w_aligned == 1 and cdiv(K, 16) * 16 > 0"
-                            " and cdiv(K, 16) * 16 % 2 == 1"
-                            " else gcd(16, cdiv(K, 16) * 16, stride2.w, stride2.w_aligned)"
-                            " if gcd(16, cdiv(K, 16) * 16, stride2.w, stride2.w_aligned) < 16 else 1"
-                        ),
-                        "divides(fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64), cdiv(K, 16) * 16)",
-                        "config.overlap",
-                        "gpu.sms * 16",
-                        "cdiv(fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64), 16)",
-                    ),
-                ),
-                runtime.Launch(
-                    "gated_linear_backward_dx_product",
-                    programs=(
-                        "min(split.n * tiles(M, tile.m) * launch.column_tiles, launch.resident * gpu.sms)"
-                        " if launch.resident else split.n * tiles(M, tile.m) * launch.column_tiles"
-                    ),
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("dy", "saved_z", "saved_z_2", "w_aligned", "dx", "partial"),
-                    scalars=(),
-                    values=(
-                        "K",
-                        "N",
-                        "split.n",
-                        "tiles(M, tile.m)",
-                        "launch.column_tiles",
-                        "launch.first_tile",
-                        "M",
-                        "dtype(call.int)",
-                        "'early' if config.overlap == 'late' and split.n > 1 else config.overlap",
-                        "launch.resident > 0",
-                        "split.n > 1",
-                        "launch.resident > 0 and split.n == 1",
-                        "config.group",
-                        "tile.m",
-                        "tile.k",
-                        (
-                            "gcd(16, N, K, folded2.dy, stride2.saved_z_2, stride2.saved_z, operands.stride2.w)"
-                            " if gcd(16, N, K, folded2.dy, stride2.saved_z_2, stride2.saved_z, operands.stride2.w) <"
-                            " 16 else 1"
-                        ),
-                        "divides(tile.k, K)",
-                        "launch.swap",
-                        "tile.n",
-                        "config.stages",
-                        "divides(tile.n, N)",
-                        "act",
-                        "dtype(T)",
-                        "launch.tma and operands.stride1.w == 1",
-                        "(False if launch.swap else True) and gpu.reuses_registers",
-                        "config.pieces",
-                    ),
-                    descriptors=(
-                        runtime.Descriptor(
-                            "w_aligned",
-                            when=(
-                                "launch.tma and operands.aligned.w"
-                                " and (operands.stride1.w if operands.stride1.w == 1 else operands.stride2.w) == 1"
-                                " and (K if operands.stride1.w == 1 else N) > 0"
-                                " and describable(N if operands.stride1.w == 1 else K, operands.stride2.w"
-                                " if operands.stride1.w == 1 else operands.stride1.w, bytes.w)"
-                            ),
-                            shape=("N if operands.stride1.w == 1 else K", "K if operands.stride1.w == 1 else N"),
-                            strides=(
-                                "operands.stride2.w if operands.stride1.w == 1 else operands.stride1.w",
-                                "operands.stride1.w if operands.stride1.w == 1 else operands.stride2.w",
-                            ),
-                            block=(
-                                "tile.n if operands.stride1.w == 1 else tile.k",
-                                "tile.k if operands.stride1.w == 1 else tile.n",
-                            ),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "w_aligned",
-                            when=(
-                                "launch.tma and operands.aligned.w"
-                                " and (operands.stride1.w if operands.stride1.w == 1 else operands.stride2.w) == 1"
-                                " and (K if operands.stride1.w == 1 else N) > 0"
-                                " and N * operands.stride2.w * bytes.w % 16 == 0"
-                                " and describable(N if operands.stride1.w == 1 else K, operands.stride2.w"
-                                " if operands.stride1.w == 1 else operands.stride1.w, bytes.w)"
-                            ),
-                            shape=("N if operands.stride1.w == 1 else K", "K if operands.stride1.w == 1 else N"),
-                            strides=(
-                                "operands.stride2.w if operands.stride1.w == 1 else operands.stride1.w",
-                                "operands.stride1.w if operands.stride1.w == 1 else operands.stride2.w",
-                            ),
-                            block=(
-                                "tile.n if operands.stride1.w == 1 else tile.k",
-                                "tile.k if operands.stride1.w == 1 else tile.n",
-                            ),
-                            offset="N * operands.stride2.w",
-                        ),
-                        runtime.Descriptor(
-                            "dx",
-                            when=(
-                                "launch.tma and K * bytes.dx % 16 == 0 and aligned.dx and stride1.dx == 1"
-                                " and K > 0 and describable(M, folded2.dx, bytes.dx)"
-                            ),
-                            shape=("M", "K"),
-                            strides=("folded2.dx", "stride1.dx"),
-                            block=("tile.m", "tile.k // config.pieces"),
-                            offset="0",
-                        ),
-                    ),
-                    options=(
-                        ("num_stages", "config.stages"),
-                    ),
-                ),
-                runtime.Launch(
-                    "gated_linear_backward_dx_product",
-                    programs="launch.row_tiles * launch.tail_tiles if config.tail == 'halved' else 0",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("dy", "saved_z", "saved_z_2", "w_aligned", "dx", "partial"),
-                    scalars=(),
-                    values=(
-                        "K",
-                        "N",
-                        "split.n",
-                        "tiles(M, tile.m)",
-                        "launch.tail_tiles",
-                        "2 * launch.full_waves",
-                        "M",
-                        "dtype(call.int)",
-                        "'early' if config.overlap == 'late' and split.n > 1 else config.overlap",
-                        "False",
-                        "split.n > 1",
-                        "False",
-                        "config.group",
-                        "tile.m",
-                        "tile.k // 2",
-                        (
-                            "gcd(16, N, K, folded2.dy, stride2.saved_z_2, stride2.saved_z, operands.stride2.w)"
-                            " if gcd(16, N, K, folded2.dy, stride2.saved_z_2, stride2.saved_z, operands.stride2.w) <"
-                            " 16 else 1"
-                        ),
-                        "divides(tile.k // 2, K)",
-                        "launch.swap",
-                        "tile.n",
-                        "launch.tail_stages",
-                        "divides(tile.n, N)",
-                        "act",
-                        "dtype(T)",
-                        "launch.tma and operands.stride1.w == 1",
-                        "(False if launch.swap else True) and gpu.reuses_registers",
-                        "1",
-                    ),
-                    descriptors=(
-                        runtime.Descriptor(
-                            "w_aligned",
-                            when=(
-                                "launch.tma and operands.aligned.w"
-                                " and (operands.stride1.w if operands.stride1.w == 1 else operands.stride2.w) == 1"
-                                " and (K if operands.stride1.w == 1 else N) > 0"
-                                " and describable(N if operands.stride1.w == 1 else K, operands.stride2.w"
-                                " if operands.stride1.w == 1 else operands.stride1.w, bytes.w)"
-                            ),
-                            shape=("N if operands.stride1.w == 1 else K", "K if operands.stride1.w == 1 else N"),
-                            strides=(
-                                "operands.stride2.w if operands.stride1.w == 1 else operands.stride1.w",
-                                "operands.stride1.w if operands.stride1.w == 1 else operands.stride2.w",
-                            ),
-                            block=(
-                                "tile.n if operands.stride1.w == 1 else tile.k // 2",
-                                "tile.k // 2 if operands.stride1.w == 1 else tile.n",
-                            ),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "w_aligned",
-                            when=(
-                                "launch.tma and operands.aligned.w"
-                                " and (operands.stride1.w if operands.stride1.w == 1 else operands.stride2.w) == 1"
-                                " and (K if operands.stride1.w == 1 else N) > 0"
-                                " and N * operands.stride2.w * bytes.w % 16 == 0"
-                                " and describable(N if operands.stride1.w == 1 else K, operands.stride2.w"
-                                " if operands.stride1.w == 1 else operands.stride1.w, bytes.w)"
-                            ),
-                            shape=("N if operands.stride1.w == 1 else K", "K if operands.stride1.w == 1 else N"),
-                            strides=(
-                                "operands.stride2.w if operands.stride1.w == 1 else operands.stride1.w",
-                                "operands.stride1.w if operands.stride1.w == 1 else operands.stride2.w",
-                            ),
-                            block=(
-                                "tile.n if operands.stride1.w == 1 else tile.k // 2",
-                                "tile.k // 2 if operands.stride1.w == 1 else tile.n",
-                            ),
-                            offset="N * operands.stride2.w",
-                        ),
-                        runtime.Descriptor(
-                            "dx",
-                            when=(
-                                "launch.tma and K * bytes.dx % 16 == 0 and aligned.dx and stride1.dx == 1"
-                                " and K > 0 and describable(M, folded2.dx, bytes.dx)"
-                            ),
-                            shape=("M", "K"),
-                            strides=("folded2.dx", "stride1.dx"),
-                            block=("tile.m", "tile.k // 2"),
-                            offset="0",
-                        ),
-                    ),
-                    options=(
-                        ("num_stages", "launch.tail_stages"),
-                    ),
-                ),
-                runtime.Launch(
-                    "gated_linear_backward_dx_product_merge",
-                    programs="tiles(M, 4) * tiles(K, fit(launch.width, 128)) if split.n > 1 else 0",
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("dx", "partial"),
-                    scalars=(),
-                    values=(
-                        "K", "tiles(M, 4)", "tiles(K, fit(launch.width, 128))", "M", "split.n", "dtype(call.int)",
-                        "config.overlap", "4", "fit(launch.width, 128)", "dtype(T)",
-                    ),
-                ),
-            ),
-        ),
-        runtime.Variant(
-            name="hopper",
-            digest="2ba112e45c7d",
-            applies=(
-                "gpu.capability == 90 and gpu.tma and aligned.dy"
-                " and (folded2.dy if folded2.dy == 1 else stride1.dy) == 1 and (M if folded2.dy == 1 else N) > 0"
-                " and describable(N if folded2.dy == 1 else M, stride1.dy if folded2.dy == 1"
-                " else folded2.dy, bytes.dy) and aligned.saved_z_2"
-                " and (stride2.saved_z_2 if stride2.saved_z_2 == 1 else stride1.saved_z_2) == 1"
-                " and (M if stride2.saved_z_2 == 1 else N) > 0"
-                " and describable(N if stride2.saved_z_2 == 1 else M, stride1.saved_z_2 if stride2.saved_z_2 == 1"
-                " else stride2.saved_z_2, bytes.saved_z_2) and aligned.saved_z"
-                " and (stride2.saved_z if stride2.saved_z == 1 else stride1.saved_z) == 1"
-                " and (M if stride2.saved_z == 1 else N) > 0"
-                " and describable(N if stride2.saved_z == 1 else M, stride1.saved_z if stride2.saved_z == 1"
-                " else stride2.saved_z, bytes.saved_z)"
-                " and (1 if not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or stride2.w == 1"
-                " and stride1.w * bytes.w % 16 == 0)) else aligned.w)"
-                " and (((1 if cdiv(K, 16) * 16 > 1 else 0)"
-                " if not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or stride2.w == 1"
-                " and stride1.w * bytes.w % 16 == 0)) else stride1.w)"
-                " if ((1 if cdiv(K, 16) * 16 > 1 else 0)"
-                " if not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or stride2.w == 1"
-                " and stride1.w * bytes.w % 16 == 0)) else stride1.w) == 1"
-                " else (cdiv(K, 16) * 16 if 2 * N > 1 else 0)"
-                " if not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or stride2.w == 1"
-                " and stride1.w * bytes.w % 16 == 0)) else stride2.w) == 1"
-                " and (K if ((1 if cdiv(K, 16) * 16 > 1 else 0)"
-                " if not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or stride2.w == 1"
-                " and stride1.w * bytes.w % 16 == 0)) else stride1.w) == 1 else N) > 0"
-                " and describable(N if ((1 if cdiv(K, 16) * 16 > 1 else 0)"
-                " if not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or stride2.w == 1"
-                " and stride1.w * bytes.w % 16 == 0)) else stride1.w) == 1"
-                " else K, ((cdiv(K, 16) * 16 if 2 * N > 1 else 0)"
-                " if not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or stride2.w == 1"
-                " and stride1.w * bytes.w % 16 == 0)) else stride2.w)"
-                " if ((1 if cdiv(K, 16) * 16 > 1 else 0)"
-                " if not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or stride2.w == 1"
-                " and stride1.w * bytes.w % 16 == 0)) else stride1.w) == 1 else (1 if cdiv(K, 16) * 16 > 1 else 0)"
-                " if not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or stride2.w == 1"
-                " and stride1.w * bytes.w % 16 == 0)) else stride1.w, bytes.w)"
-                " and N * ((cdiv(K, 16) * 16 if 2 * N > 1 else 0)"
-                " if not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or stride2.w == 1"
-                " and stride1.w * bytes.w % 16 == 0)) else stride2.w) * bytes.w % 16 == 0"
-            ),
-            preferred="True",
-            knobs=(
-                runtime.Knob(
-                    "operands",
-                    ("given", "aligned"),
-                    (
-                        "'given' if gpu.capability == 90 and gpu.tma and aligned.dy"
-                        " and (folded2.dy if folded2.dy == 1 else stride1.dy) == 1"
-                        " and (M if folded2.dy == 1 else N) > 0"
-                        " and describable(N if folded2.dy == 1 else M, stride1.dy if folded2.dy == 1"
-                        " else folded2.dy, bytes.dy) and aligned.saved_z_2"
-                        " and (stride2.saved_z_2 if stride2.saved_z_2 == 1 else stride1.saved_z_2) == 1"
-                        " and (M if stride2.saved_z_2 == 1 else N) > 0"
-                        " and describable(N if stride2.saved_z_2 == 1 else M, stride1.saved_z_2"
-                        " if stride2.saved_z_2 == 1 else stride2.saved_z_2, bytes.saved_z_2) and aligned.saved_z"
-                        " and (stride2.saved_z if stride2.saved_z == 1 else stride1.saved_z) == 1"
-                        " and (M if stride2.saved_z == 1 else N) > 0"
-                        " and describable(N if stride2.saved_z == 1 else M, stride1.saved_z"
-                        " if stride2.saved_z == 1 else stride2.saved_z, bytes.saved_z) and aligned.w"
-                        " and (stride1.w if stride1.w == 1 else stride2.w) == 1"
-                        " and (K if stride1.w == 1 else N) > 0"
-                        " and describable(N if stride1.w == 1 else K, stride2.w if stride1.w == 1"
-                        " else stride1.w, bytes.w) and N * stride2.w * bytes.w % 16 == 0 else 'aligned'"
-                    ),
-                    alternatives=(
-                        (
-                            "'aligned' if not (aligned.w and"
-                            " (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or stride2.w == 1"
-                            " and stride1.w * bytes.w % 16 == 0)) else 'given' if gpu.capability == 90 and gpu.tma"
-                            " and aligned.dy and (folded2.dy if folded2.dy == 1 else stride1.dy) == 1"
-                            " and (M if folded2.dy == 1 else N) > 0"
-                            " and describable(N if folded2.dy == 1 else M, stride1.dy if folded2.dy == 1"
-                            " else folded2.dy, bytes.dy) and aligned.saved_z_2"
-                            " and (stride2.saved_z_2 if stride2.saved_z_2 == 1 else stride1.saved_z_2) == 1"
-                            " and (M if stride2.saved_z_2 == 1 else N) > 0"
-                            " and describable(N if stride2.saved_z_2 == 1 else M, stride1.saved_z_2"
-                            " if stride2.saved_z_2 == 1 else stride2.saved_z_2, bytes.saved_z_2)"
-                            " and aligned.saved_z and (stride2.saved_z if stride2.saved_z == 1 else stride1.saved_z)"
-                            " == 1 and (M if stride2.saved_z == 1 else N) > 0"
-                            " and describable(N if stride2.saved_z == 1 else M, stride1.saved_z"
-                            " if stride2.saved_z == 1 else stride2.saved_z, bytes.saved_z) and aligned.w"
-                            " and (stride1.w if stride1.w == 1 else stride2.w) == 1"
-                            " and (K if stride1.w == 1 else N) > 0"
-                            " and describable(N if stride1.w == 1 else K, stride2.w if stride1.w == 1"
-                            " else stride1.w, bytes.w) and N * stride2.w * bytes.w % 16 == 0 else 'aligned'"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.m",
-                    (8, 16, 32, 48, 64, 80, 96, 112, 128, 144, 160, 176, 192, 208, 224, 240, 256),
-                    "max(fit(max(launch.height, 8), 128), 128)",
-                    alternatives=(
-                        "max(fit(max(launch.height, 8), 128 if launch.height > 512 else 64), 128)",
-                        "max(fit(max(launch.height, 8), 256), 128)",
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.k",
-                    (8, 16, 32, 48, 64, 80, 96, 112, 128, 144, 160, 176, 192, 208, 224, 240, 256),
-                    (
-                        "min(128, 128 if tile.m > 128 or tile.m > 64 and tile.m < 128 and launch.height > 256"
-                        " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                        " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                        " if next_power_of_2(max(launch.width, 8)) > 64"
-                        " else next_power_of_2(max(launch.width, 8)), 256)"
-                    ),
-                    alternatives=(
-                        (
-                            "min(256, 128 if tile.m > 128 or tile.m > 64 and tile.m < 128 and launch.height > 256"
-                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width, 8)) > 64 else next_power_of_2(max(launch.width, 8)))"
-                        ),
-                        (
-                            "min(192, 128 if tile.m > 128 or tile.m > 64 and tile.m < 128 and launch.height > 256"
-                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width, 8)) > 64"
-                            " else next_power_of_2(max(launch.width, 8)), 256)"
-                        ),
-                        (
-                            "min(next_power_of_2(max(128 if"
-                            " cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64),"
-                            " 128, 8)) // 2 + next_power_of_2(max(max(128"
-                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64),"
-                            " 128) - next_power_of_2(max(128"
-                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64),"
-                            " 128, 8)) // 2, 16)) if next_power_of_2(max(128"
-                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64),"
-                            " 128, 8)) > 64 else next_power_of_2(max(128"
-                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64),"
-                            " 128, 8)), 256, 128 if tile.m > 128 or tile.m > 64 and tile.m < 128"
-                            " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width, 8)) > 64 else next_power_of_2(max(launch.width, 8)))"
-                        ),
-                        (
-                            "min(next_power_of_2(max(128 if"
-                            " cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) *"
-                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
-                            " max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64), 128, 8)) // 2 +"
-                            " next_power_of_2(max(max(128 if"
-                            " cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) *"
-                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
-                            " max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64), 128) -"
-                            " next_power_of_2(max(128 if cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) *"
-                            " cdiv(launch.width, 256), gpu.sms) > 3"
-                            " else max(cdiv(launch.width, max((cdiv(max(launch.batches * cdiv(launch.height, tile.m),"
-                            " 1) * cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
-                            " max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64), 128, 8)) // 2, 16))"
-                            " if next_power_of_2(max(128 if"
-                            " cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) *"
-                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
-                            " max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64), 128, 8)) > 64"
-                            " else next_power_of_2(max(128 if"
-                            " cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) *"
-                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
-                            " max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64), 128, 8)), 256, 128"
-                            " if tile.m > 128 or tile.m > 64 and tile.m < 128 and launch.height > 256"
-                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width, 8)) > 64 else next_power_of_2(max(launch.width, 8)))"
-                        ),
-                    ),
-                ),
-                runtime.Knob("swap", ("no",), "'no'"),
-                runtime.Knob("pingpong", ("no", "yes"), "'yes' if (tile.k if launch.swap else tile.m) == 64 else 'no'"),
-                runtime.Knob(
-                    "tile.n",
-                    (32, 64, 128, 256),
-                    (
-                        "(2 if 2 * (tile.m if launch.swap else tile.k) *"
-                        " ((tile.k if launch.swap else tile.m) // ((1 if config.pingpong == 'yes' else 2) * 64)) <= 32"
-                        " and launch.length >= 512 else 1) * 128 // launch.bytes"
-                    ),
-                ),
-                runtime.Knob(
-                    "split.n",
-                    (1, 2, 3, 4, 6, 8, 12, 16, 32, 64),
-                    "1",
-                    alternatives=(
-                        (
-                            "max(fit(min(gpu.sms // max(launch.tiles, 1), launch.steps // 2, 64),"
-                            " min(gpu.sms // max(launch.tiles, 1), launch.steps // 2, 64)), 3 *"
-                            " fit(min(gpu.sms // max(launch.tiles, 1), launch.steps // 2, 64) // 3,"
-                            " min(gpu.sms // max(launch.tiles, 1), launch.steps // 2, 64) // 3) *"
-                            " int(min(gpu.sms // max(launch.tiles, 1), launch.steps // 2, 64) >= 3)"
-                            " if min(gpu.sms // max(launch.tiles, 1), launch.steps // 2, 64) < 16 else 1)"
-                        ),
-                    ),
-                ),
-                runtime.Knob("grid", ("persistent", "paired"), "'persistent'"),
-                runtime.Knob(
-                    "unroll",
-                    (1, 2),
-                    (
-                        "2 if (tile.m if launch.swap else tile.k) < 256"
-                        " and (tile.k if launch.swap else tile.m) // ((1 if config.pingpong == 'yes' else 2) * 64) * 2"
-                        " * launch.resident == 1 else 1"
-                    ),
-                ),
-                runtime.Knob(
-                    "pieces",
-                    (1, 2, 4),
-                    (
-                        "min(1 if (hopper.room - 128 * (hopper.main + min(hopper.rest, hopper.main)) * 2) //"
-                        " launch.stage_bytes >= min((hopper.room - 128 *"
-                        " (min(hopper.main, hopper.main // 4) + min(hopper.rest, hopper.main // 4)) * 2) //"
-                        " launch.stage_bytes, 5, launch.steps + 1) else 2"
-                        " if (hopper.room - 128 * (min(hopper.main, hopper.main // 2) +"
-                        " min(hopper.rest, hopper.main // 2)) * 2) // launch.stage_bytes >="
-                        " min((hopper.room - 128 * (min(hopper.main, hopper.main // 4) +"
-                        " min(hopper.rest, hopper.main // 4)) * 2) // launch.stage_bytes, 5, launch.steps + 1)"
-                        " else 4, max(hopper.main // (32 if launch.width % 16 == 0 or launch.swap else 64), 1))"
-                    ),
-                ),
-                runtime.Knob(
-                    "stages",
-                    (2, 3, 4, 5, 6, 7, 8),
-                    "max((hopper.room - launch.result_bytes) // launch.stage_bytes, 2)",
-                ),
-                runtime.Knob("group", (1, 4, 8, 16), "8"),
-                runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.pdl else 'none'"),
-            ),
-            estimate=(
-                "0.0 + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy * float(2 * N * K) * 2.0 /"
-                " rate.memory if config.operands == 'aligned' and estimate.part0 else 0.0) +"
-                " (fitted.gemm_launch_cycles / rate.clock +"
-                " overlapped((fitted.gemm_hopper_start_cycles +"
-                " (estimate.gemm.turns - fitted.gemm_hopper_idle *"
-                " (estimate.gemm.turns - estimate.gemm.tiles * float(split.n) / float(gpu.sms))) * estimate.gemm.tile)"
-                " / rate.clock, fitted.gemm_hopper_memory *"
-                " (0.0 + 1.0 * float(M * N * 2) + estimate.part1 + estimate.part1 + 1.0 *"
-                " float(min(K * N + K * N, 2 * N * K) * 2) + 1.0 * float(M * K * 2)) / rate.memory)) +"
-                " (fitted.gemm_merge_cycles / rate.clock + fitted.gemm_partial_traffic *"
-                " float(4 * split.n * launch.batches * launch.height * launch.width * 2) / rate.l2 if split.n > 1"
-                " else 0.0)"
-            ),
-            terms=(
-                ("aligned.w_aligned", "True"),
-                ("bytes.w_aligned", "2"),
-                ("stride2.w_aligned", "cdiv(K, 16) * 16 if 2 * N > 1 else 0"),
-                ("stride1.w_aligned", "1 if cdiv(K, 16) * 16 > 1 else 0"),
-                (
-                    "operands.aligned.w",
-                    (
-                        "1 if config.operands == 'aligned'"
-                        " and not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
-                        " or stride2.w == 1 and stride1.w * bytes.w % 16 == 0)) else aligned.w"
-                    ),
-                ),
-                (
-                    "operands.span.w",
-                    (
-                        "2 * N * cdiv(K, 16) * 16 if config.operands == 'aligned'"
-                        " and not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
-                        " or stride2.w == 1 and stride1.w * bytes.w % 16 == 0)) else span.w"
-                    ),
-                ),
-                (
-                    "operands.stride2.w",
-                    (
-                        "(cdiv(K, 16) * 16 if 2 * N > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
-                        " or stride2.w == 1 and stride1.w * bytes.w % 16 == 0)) else stride2.w"
-                    ),
-                ),
-                (
-                    "operands.stride1.w",
-                    (
-                        "(1 if cdiv(K, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
-                        " or stride2.w == 1 and stride1.w * bytes.w % 16 == 0)) else stride1.w"
-                    ),
-                ),
-                ("launch.swap", "config.swap == 'yes'"),
-                ("launch.resident", "2 if config.grid == 'paired' else 1"),
-                ("launch.height", "M"),
-                ("launch.width", "K"),
-                ("launch.length", "N"),
-                ("launch.batches", "1"),
-                ("launch.bytes", "2"),
-                ("launch.tiles", "tiles(M, tile.m) * tiles(K, tile.k)"),
-                ("launch.steps", "cdiv(launch.length, tile.n)"),
-                ("launch.column_tiles", "tiles(launch.width, tile.k)"),
-                (
-                    "hopper.main",
-                    (
-                        "fit(tile.m if launch.swap else tile.k, tile.m if launch.swap else tile.k)"
-                        " if (tile.m if launch.swap else tile.k) > 0 else 0"
-                    ),
-                ),
-                (
-                    "hopper.rest",
-                    (
-                        "fit((tile.m if launch.swap else tile.k) - hopper.main, (tile.m if launch.swap else tile.k) -"
-                        " hopper.main) if (tile.m if launch.swap else tile.k) - hopper.main > 0 else 0"
-                    ),
-                ),
-                (
-                    "hopper.rest_2",
-                    (
-                        "fit((tile.m if launch.swap else tile.k) - hopper.main - hopper.rest,"
-                        " (tile.m if launch.swap else tile.k) - hopper.main - hopper.rest)"
-                        " if (tile.m if launch.swap else tile.k) - hopper.main - hopper.rest > 0 else 0"
-                    ),
-                ),
-                (
-                    "hopper.rest_3",
-                    (
-                        "fit((tile.m if launch.swap else tile.k) - hopper.main - hopper.rest - hopper.rest_2,"
-                        " (tile.m if launch.swap else tile.k) - hopper.main - hopper.rest - hopper.rest_2)"
-                        " if (tile.m if launch.swap else tile.k) - hopper.main - hopper.rest - hopper.rest_2 > 0 else 0"
-                    ),
-                ),
-                (
-                    "hopper.is_joined",
-                    (
-                        "gpu.joins_tiles and 1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) + min(hopper.rest_3, 1) >"
-                        " 1 and tile.n * launch.bytes == 128"
-                        " and not (launch.swap and gpu.tma and folded2.dy == 1 or launch.swap and gpu.tma"
-                        " and stride2.saved_z_2 == 1 or launch.swap and gpu.tma and stride2.saved_z == 1"
-                        " or not launch.swap and gpu.tma and operands.stride1.w == 1)"
-                    ),
-                ),
-                (
-                    "hopper.is_eager",
-                    (
-                        "2 * ((tile.k if launch.swap else tile.m) // ((1 if config.pingpong == 'yes' else 2) * 64)) *"
-                        " (tile.m if launch.swap else tile.k) // 2 + config.unroll *"
-                        " (2 * ((tile.k if launch.swap else tile.m) // ((1 if config.pingpong == 'yes' else 2) * 64))"
-                        " * (tile.m if launch.swap else tile.k) // 2) <= 192"
-                    ),
-                ),
-                (
-                    "hopper.registers",
-                    (
-                        "2 * ((tile.k if launch.swap else tile.m) // ((1 if config.pingpong == 'yes' else 2) * 64)) *"
-                        " (tile.m if launch.swap else tile.k) // 2 +"
-                        " min(2 * ((tile.k if launch.swap else tile.m) //"
-                        " ((1 if config.pingpong == 'yes' else 2) * 64)) * config.unroll, 2) * tile.n // 4"
-                    ),
-                ),
-                (
-                    "launch.stage_bytes",
-                    (
-                        "tile.m * tile.n * 2 + tile.m * tile.n * 4 + tile.m * tile.n * 4 + tile.k * tile.n * 2 +"
-                        " tile.k * tile.n * 2"
-                    ),
-                ),
-                ("hopper.room", "gpu.shared_bytes // launch.resident - (3072 + 1024 * (launch.resident - 1))"),
-                (
-                    "launch.result_bytes",
-                    (
-                        "128 * (min(hopper.main, hopper.main // config.pieces) +"
-                        " min(hopper.rest, hopper.main // config.pieces)) * 2"
-                    ),
-                ),
-                ("estimate.gemm.tiles", "float(tiles(M, tile.m) * tiles(K, tile.k))"),
-                ("estimate.gemm.turns", "ceil(estimate.gemm.tiles * float(split.n) / float(gpu.sms))"),
-                ("estimate.gemm.occupancy", "min(estimate.gemm.turns, float(launch.resident))"),
-                ("estimate.gemm.steps", "cdiv(cdiv(N, tile.n), split.n)"),
-                (
-                    "estimate.gemm.multiplying",
-                    (
-                        "estimate.gemm.steps * float((tile.k if launch.swap else tile.m) *"
-                        " (max(tile.m if launch.swap else tile.k, 32 + (tile.m if launch.swap else tile.k) // 2)"
-                        " if hopper.is_joined > 0 else (max(hopper.main, 32 + hopper.main // 2)"
-                        " if hopper.main > 0 else 0) + (max(hopper.rest, 32 + hopper.rest // 2)"
-                        " if hopper.rest > 0 else 0) + (max(hopper.rest_2, 32 + hopper.rest_2 // 2)"
-                        " if hopper.rest_2 > 0 else 0) + (max(hopper.rest_3, 32 + hopper.rest_3 // 2)"
-                        " if hopper.rest_3 > 0 else 0))) *"
-                        " (0.0 + float(tile.n * 2) / rate.mma + float(tile.n * 2) / rate.mma)"
-                    ),
-                ),
-                ("estimate.gemm.narrow", "0"),
-                (
-                    "estimate.gemm.loading",
-                    (
-                        "estimate.gemm.steps * (fitted.gemm_hopper_word_row * 0.0 + fitted.gemm_hopper_zero_fill *"
-                        " float(max(tile.m - M, 0)) * float(tile.n) * float(launch.bytes) + fitted.gemm_hopper_load *"
-                        " float(launch.stage_bytes) * min(estimate.gemm.tiles * float(split.n), float(gpu.sms)) *"
-                        " rate.clock / rate.l2 + (0.0 + fitted.gemm_hopper_gather * float(tile.m * tile.n) *"
-                        " float(launch.bytes) * 0.0 + fitted.gemm_hopper_gather * float(tile.k * tile.n) *"
-                        " float(launch.bytes) * 0.0 + fitted.gemm_hopper_gather * float(tile.m * tile.n) *"
-                        " float(launch.bytes) * 0.0 + fitted.gemm_hopper_gather * float(tile.k * tile.n) *"
-                        " float(launch.bytes) * 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.gemm.computing",
-                    (
-                        "estimate.gemm.steps * (0.0 + float(tile.m * tile.n) *"
-                        " (fitted.gemm_hopper_unpack + float(6 + (21 if act == 'silu' else 0) +"
-                        " (42 if act != 'silu' and act == 'gelu' else 0) +"
-                        " (35 if act != 'silu' and act != 'gelu' else 0) + (5 if act != 'silu' else 0))) / rate.lanes"
-                        " + float(tile.m * tile.n) * (fitted.gemm_hopper_unpack +"
-                        " float(5 + (17 if act == 'silu' else 0) + (2 if act != 'silu' else 0) +"
-                        " (28 if act != 'silu' and act == 'gelu' else 0) +"
-                        " (27 if act != 'silu' and act != 'gelu' else 0))) / rate.lanes) + 0.0"
-                    ),
-                ),
-                (
-                    "estimate.gemm.fetching",
-                    (
-                        "estimate.gemm.steps * fitted.gemm_hopper_latency_cycles /"
-                        " (estimate.gemm.occupancy * float(config.stages - 1))"
-                    ),
-                ),
-                (
-                    "estimate.gemm.tile",
-                    (
-                        "overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying +"
-                        " fitted.gemm_hopper_load_power * estimate.gemm.loading + fitted.gemm_hopper_contention *"
-                        " estimate.gemm.computing, estimate.gemm.loading, estimate.gemm.computing,"
-                        " ((estimate.gemm.multiplying + estimate.gemm.computing) /"
-                        " (1.0 if config.pingpong == 'yes' else 2.0) + estimate.gemm.steps *"
-                        " (fitted.gemm_hopper_step_cycles + fitted.gemm_hopper_wait_cycles *"
-                        " (1.0 / float(config.unroll)))) / estimate.gemm.occupancy, estimate.gemm.steps *"
-                        " fitted.gemm_hopper_gather_cycles * 0.0, estimate.gemm.fetching) +"
-                        " ((2.0 * (fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy +"
-                        " (fitted.gemm_hopper_partials * (float(tile.m * tile.k) *"
-                        " (4.0 * fitted.gemm_store * 2.0 if split.n > 1"
-                        " else 1.0 / rate.lanes + (0.0 + (fitted.gemm_store * 2.0 +"
-                        " (0.0 if gpu.tma and K * bytes.dx % 16 == 0 and aligned.dx and stride1.dx == 1 and K > 0"
-                        " and describable(M, folded2.dx, bytes.dx) or aligned.dx"
-                        " and (stride1.dx == 1 and K % 16 == 0 and folded2.dx % 16 == 0 or folded2.dx == 1"
-                        " and M % 16 == 0 and stride1.dx % 16 == 0)"
-                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(K, 16) if stride1.dx == 1 else 16 if folded2.dx == 1 else 1)) / 2.0))))"
-                        " if split.n > 1 else float((tile.k if launch.swap else tile.m) *"
-                        " (config.pieces + 1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) + min(hopper.rest_3, 1) -"
-                        " 1)) / 128.0 * fitted.gemm_hopper_piece_cycles + fitted.gemm_hopper_epilogue *"
-                        " (float(tile.m * tile.k) * (4.0 * fitted.gemm_store * 2.0 if split.n > 1"
-                        " else 1.0 / rate.lanes + (0.0 + (fitted.gemm_store * 2.0 +"
-                        " (0.0 if gpu.tma and K * bytes.dx % 16 == 0 and aligned.dx and stride1.dx == 1 and K > 0"
-                        " and describable(M, folded2.dx, bytes.dx) or aligned.dx"
-                        " and (stride1.dx == 1 and K % 16 == 0 and folded2.dx % 16 == 0 or folded2.dx == 1"
-                        " and M % 16 == 0 and stride1.dx % 16 == 0)"
-                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(K, 16) if stride1.dx == 1 else 16 if folded2.dx == 1 else 1)) / 2.0)))) +"
-                        " max(fitted.gemm_hopper_pointers * 0.0 *"
-                        " min(estimate.gemm.tiles * float(split.n), float(gpu.sms)) * rate.clock / rate.memory -"
-                        " overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying +"
-                        " fitted.gemm_hopper_load_power * estimate.gemm.loading + fitted.gemm_hopper_contention *"
-                        " estimate.gemm.computing, estimate.gemm.loading, estimate.gemm.computing,"
-                        " ((estimate.gemm.multiplying + estimate.gemm.computing) /"
-                        " (1.0 if config.pingpong == 'yes' else 2.0) + estimate.gemm.steps *"
-                        " (fitted.gemm_hopper_step_cycles + fitted.gemm_hopper_wait_cycles *"
-                        " (1.0 / float(config.unroll)))) / estimate.gemm.occupancy, estimate.gemm.steps *"
-                        " fitted.gemm_hopper_gather_cycles * 0.0, estimate.gemm.fetching), 0.0))) +"
-                        " (estimate.gemm.turns - 1.0) * max(fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy +"
-                        " (fitted.gemm_hopper_partials * (float(tile.m * tile.k) *"
-                        " (4.0 * fitted.gemm_store * 2.0 if split.n > 1"
-                        " else 1.0 / rate.lanes + (0.0 + (fitted.gemm_store * 2.0 +"
-                        " (0.0 if gpu.tma and K * bytes.dx % 16 == 0 and aligned.dx and stride1.dx == 1 and K > 0"
-                        " and describable(M, folded2.dx, bytes.dx) or aligned.dx"
-                        " and (stride1.dx == 1 and K % 16 == 0 and folded2.dx % 16 == 0 or folded2.dx == 1"
-                        " and M % 16 == 0 and stride1.dx % 16 == 0)"
-                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(K, 16) if stride1.dx == 1 else 16 if folded2.dx == 1 else 1)) / 2.0))))"
-                        " if split.n > 1 else float((tile.k if launch.swap else tile.m) *"
-                        " (config.pieces + 1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) + min(hopper.rest_3, 1) -"
-                        " 1)) / 128.0 * fitted.gemm_hopper_piece_cycles + fitted.gemm_hopper_epilogue *"
-                        " (float(tile.m * tile.k) * (4.0 * fitted.gemm_store * 2.0 if split.n > 1"
-                        " else 1.0 / rate.lanes + (0.0 + (fitted.gemm_store * 2.0 +"
-                        " (0.0 if gpu.tma and K * bytes.dx % 16 == 0 and aligned.dx and stride1.dx == 1 and K > 0"
-                        " and describable(M, folded2.dx, bytes.dx) or aligned.dx"
-                        " and (stride1.dx == 1 and K % 16 == 0 and folded2.dx % 16 == 0 or folded2.dx == 1"
-                        " and M % 16 == 0 and stride1.dx % 16 == 0)"
-                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(K, 16) if stride1.dx == 1 else 16 if folded2.dx == 1 else 1)) / 2.0)))) +"
-                        " max(fitted.gemm_hopper_pointers * 0.0 *"
-                        " min(estimate.gemm.tiles * float(split.n), float(gpu.sms)) * rate.clock / rate.memory -"
-                        " overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying +"
-                        " fitted.gemm_hopper_load_power * estimate.gemm.loading + fitted.gemm_hopper_contention *"
-                        " estimate.gemm.computing, estimate.gemm.loading, estimate.gemm.computing,"
-                        " ((estimate.gemm.multiplying + estimate.gemm.computing) /"
-                        " (1.0 if config.pingpong == 'yes' else 2.0) + estimate.gemm.steps *"
-                        " (fitted.gemm_hopper_step_cycles + fitted.gemm_hopper_wait_cycles *"
-                        " (1.0 / float(config.unroll)))) / estimate.gemm.occupancy, estimate.gemm.steps *"
-                        " fitted.gemm_hopper_gather_cycles * 0.0, estimate.gemm.fetching), 0.0)) -"
-                        " overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying +"
-                        " fitted.gemm_hopper_load_power * estimate.gemm.loading + fitted.gemm_hopper_contention *"
-                        " estimate.gemm.computing, estimate.gemm.loading, estimate.gemm.computing,"
-                        " ((estimate.gemm.multiplying + estimate.gemm.computing) /"
-                        " (1.0 if config.pingpong == 'yes' else 2.0) + estimate.gemm.steps *"
-                        " (fitted.gemm_hopper_step_cycles + fitted.gemm_hopper_wait_cycles *"
-                        " (1.0 / float(config.unroll)))) / estimate.gemm.occupancy, estimate.gemm.steps *"
-                        " fitted.gemm_hopper_gather_cycles * 0.0, estimate.gemm.fetching) / 2.0, 0.0)) /"
-                        " estimate.gemm.turns if config.pingpong == 'yes'"
-                        " else fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy +"
-                        " (fitted.gemm_hopper_partials * (float(tile.m * tile.k) *"
-                        " (4.0 * fitted.gemm_store * 2.0 if split.n > 1"
-                        " else 1.0 / rate.lanes + (0.0 + (fitted.gemm_store * 2.0 +"
-                        " (0.0 if gpu.tma and K * bytes.dx % 16 == 0 and aligned.dx and stride1.dx == 1 and K > 0"
-                        " and describable(M, folded2.dx, bytes.dx) or aligned.dx"
-                        " and (stride1.dx == 1 and K % 16 == 0 and folded2.dx % 16 == 0 or folded2.dx == 1"
-                        " and M % 16 == 0 and stride1.dx % 16 == 0)"
-                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(K, 16) if stride1.dx == 1 else 16 if folded2.dx == 1 else 1)) / 2.0))))"
-                        " if split.n > 1 else float((tile.k if launch.swap else tile.m) *"
-                        " (config.pieces + 1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) + min(hopper.rest_3, 1) -"
-                        " 1)) / 128.0 * fitted.gemm_hopper_piece_cycles + fitted.gemm_hopper_epilogue *"
-                        " (float(tile.m * tile.k) * (4.0 * fitted.gemm_store * 2.0 if split.n > 1"
-                        " else 1.0 / rate.lanes + (0.0 + (fitted.gemm_store * 2.0 +"
-                        " (0.0 if gpu.tma and K * bytes.dx % 16 == 0 and aligned.dx and stride1.dx == 1 and K > 0"
-                        " and describable(M, folded2.dx, bytes.dx) or aligned.dx"
-                        " and (stride1.dx == 1 and K % 16 == 0 and folded2.dx % 16 == 0 or folded2.dx == 1"
-                        " and M % 16 == 0 and stride1.dx % 16 == 0)"
-                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(K, 16) if stride1.dx == 1 else 16 if folded2.dx == 1 else 1)) / 2.0)))) +"
-                        " max(fitted.gemm_hopper_pointers * 0.0 *"
-                        " min(estimate.gemm.tiles * float(split.n), float(gpu.sms)) * rate.clock / rate.memory -"
-                        " overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying +"
-                        " fitted.gemm_hopper_load_power * estimate.gemm.loading + fitted.gemm_hopper_contention *"
-                        " estimate.gemm.computing, estimate.gemm.loading, estimate.gemm.computing,"
-                        " ((estimate.gemm.multiplying + estimate.gemm.computing) /"
-                        " (1.0 if config.pingpong == 'yes' else 2.0) + estimate.gemm.steps *"
-                        " (fitted.gemm_hopper_step_cycles + fitted.gemm_hopper_wait_cycles *"
-                        " (1.0 / float(config.unroll)))) / estimate.gemm.occupancy, estimate.gemm.steps *"
-                        " fitted.gemm_hopper_gather_cycles * 0.0, estimate.gemm.fetching), 0.0)))"
-                    ),
-                ),
-                ("hopper.promotes", "False"),
-                (
-                    "estimate.part0",
-                    (
-                        "not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or stride2.w == 1"
-                        " and stride1.w * bytes.w % 16 == 0))"
-                    ),
-                ),
-                ("estimate.part1", "1.0 * float(M * N * 4)"),
-                ("fitted.planner_copy_launch", "2500.0"),
-                ("fitted.planner_copy", "1.25"),
-                ("fitted.gemm_launch_cycles", "2640.0"),
-                ("fitted.gemm_hopper_start_cycles", "2630.0"),
-                ("fitted.gemm_hopper_idle", "0.162"),
-                ("fitted.gemm_hopper_memory", "1.18"),
-                ("fitted.gemm_merge_cycles", "1520.0"),
-                ("fitted.gemm_partial_traffic", "1.79"),
-                ("fitted.gemm_hopper_word_row", "2.52"),
-                ("fitted.gemm_hopper_zero_fill", "0.0511"),
-                ("fitted.gemm_hopper_load", "0.301"),
-                ("fitted.gemm_hopper_gather", "0.0143"),
-                ("fitted.gemm_hopper_unpack", "5.25"),
-                ("fitted.gemm_hopper_latency_cycles", "1480.0"),
-                ("fitted.gemm_hopper_steps", "1.03"),
-                ("fitted.gemm_hopper_load_power", "0.043"),
-                ("fitted.gemm_hopper_contention", "0.0922"),
-                ("fitted.gemm_hopper_step_cycles", "61.9"),
-                ("fitted.gemm_hopper_wait_cycles", "165.0"),
-                ("fitted.gemm_hopper_gather_cycles", "674.0"),
-                ("fitted.gemm_hopper_tile_cycles", "208.0"),
-                ("fitted.gemm_hopper_partials", "5.4"),
-                ("fitted.gemm_store", "0.0384"),
-                ("fitted.gemm_narrow_cycles", "0.0906"),
-                ("fitted.gemm_sector_cycles", "0.575"),
-                ("fitted.gemm_hopper_piece_cycles", "172.0"),
-                ("fitted.gemm_hopper_epilogue", "0.623"),
-                ("fitted.gemm_hopper_pointers", "0.929"),
-                ("invariance.batch", "M"),
-                ("invariance.is_requested", "False"),
-                ("invariance.columns", "K"),
-            ),
-            legal=(
-                "config.stages * launch.stage_bytes + launch.result_bytes <= hopper.room",
-                (
-                    "(tile.k if launch.swap else tile.m) == 128 or (tile.k if launch.swap else tile.m) == 256"
-                    " or config.pingpong == 'yes' and (tile.k if launch.swap else tile.m) == 64"
-                ),
-                "config.stages > config.unroll",
-                "hopper.is_joined > 0 or hopper.main + hopper.rest == (tile.m if launch.swap else tile.k)",
-                "launch.resident == 1 or hopper.main <= 64",
-                "hopper.registers <= (80 if launch.resident > 1 else 208)",
-                (
-                    "2 * ((tile.k if launch.swap else tile.m) // ((1 if config.pingpong == 'yes' else 2) * 64)) *"
-                    " (tile.m if launch.swap else tile.k) // 2 <= 128"
-                ),
-                "tile.n * launch.bytes >= 128",
-                "hopper.main >= 32 * (config.pieces - 1)",
-                (
-                    "(((tile.k if launch.swap else tile.m) if not launch.swap"
-                    " else min((tile.m if launch.swap else tile.k) & -(tile.m if launch.swap else tile.k),"
-                    " hopper.main)) if gpu.tma and folded2.dy == 1 else tile.n) * 2 >= 32"
-                ),
-                (
-                    "(((tile.k if launch.swap else tile.m) if not launch.swap"
-                    " else min((tile.m if launch.swap else tile.k) & -(tile.m if launch.swap else tile.k),"
-                    " hopper.main)) if gpu.tma and stride2.saved_z_2 == 1 else tile.n) * 4 >= 32"
-                ),
-                (
-                    "(((tile.k if launch.swap else tile.m) if not launch.swap"
-                    " else min((tile.m if launch.swap else tile.k) & -(tile.m if launch.swap else tile.k),"
-                    " hopper.main)) if gpu.tma and stride2.saved_z == 1 else tile.n) * 4 >= 32"
-                ),
-                (
-                    "(((tile.k if launch.swap else tile.m) if launch.swap"
-                    " else min((tile.m if launch.swap else tile.k) & -(tile.m if launch.swap else tile.k),"
-                    " hopper.main)) if gpu.tma and operands.stride1.w == 1 else tile.n) * 2 >= 32"
-                ),
-                (
-                    "(64 if launch.swap else min((tile.m if launch.swap else tile.k) &"
-                    " -(tile.m if launch.swap else tile.k), hopper.main, hopper.main // config.pieces)) * 2 >= 32"
-                ),
-                (
-                    "gpu.capability == 90 and gpu.tma and aligned.dy"
-                    " and (folded2.dy if folded2.dy == 1 else stride1.dy) == 1"
-                    " and (M if folded2.dy == 1 else N) > 0"
-                    " and describable(N if folded2.dy == 1 else M, stride1.dy if folded2.dy == 1"
-                    " else folded2.dy, bytes.dy) and aligned.saved_z_2"
-                    " and (stride2.saved_z_2 if stride2.saved_z_2 == 1 else stride1.saved_z_2) == 1"
-                    " and (M if stride2.saved_z_2 == 1 else N) > 0"
-                    " and describable(N if stride2.saved_z_2 == 1 else M, stride1.saved_z_2"
-                    " if stride2.saved_z_2 == 1 else stride2.saved_z_2, bytes.saved_z_2) and aligned.saved_z"
-                    " and (stride2.saved_z if stride2.saved_z == 1 else stride1.saved_z) == 1"
-                    " and (M if stride2.saved_z == 1 else N) > 0"
-                    " and describable(N if stride2.saved_z == 1 else M, stride1.saved_z if stride2.saved_z == 1"
-                    " else stride2.saved_z, bytes.saved_z) and operands.aligned.w"
-                    " and (operands.stride1.w if operands.stride1.w == 1 else operands.stride2.w) == 1"
-                    " and (K if operands.stride1.w == 1 else N) > 0"
-                    " and describable(N if operands.stride1.w == 1 else K, operands.stride2.w"
-                    " if operands.stride1.w == 1 else operands.stride1.w, bytes.w)"
-                    " and N * operands.stride2.w * bytes.w % 16 == 0"
-                ),
-            ),
-            sensible=(
-                "tile.m < 2 * max(launch.height, 8 if launch.swap else 128)",
-                (
-                    "(tile.m if launch.swap else tile.k) >= min(launch.height if launch.swap else launch.width, 64)"
-                    " or launch.tiles <= 2 * gpu.sms"
-                ),
-                "split.n == 1 or split.n <= launch.steps // 2 and split.n * launch.tiles <= 4 * gpu.sms",
-                "config.pieces == 1 or hopper.main >= 32 * config.pieces",
-                (
-                    "config.operands == 'given' or not"
-                    " (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or stride2.w == 1"
-                    " and stride1.w * bytes.w % 16 == 0))"
-                ),
-            ),
-            scratch=(
-                runtime.Tensor(
-                    "w_aligned",
-                    "T",
-                    ("2 * N", "cdiv(K, 16) * 16"),
-                    role="scratch",
-                    exists=(
-                        "config.operands == 'aligned' and not"
-                        " (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or stride2.w == 1"
-                        " and stride1.w * bytes.w % 16 == 0))"
-                    ),
-                    strides=("cdiv(K, 16) * 16", "1"),
-                    otherwise="w",
-                ),
-                runtime.Tensor("partial", "f32", ("2", "split.n", "M", "K"), role="scratch", exists="split.n > 1"),
-            ),
-            launches=(
-                runtime.Launch(
-                    "gated_linear_backward_dx_product_align",
-                    programs=(
-                        "tiles(2 * N, fit(2 * N, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64))) *"
-                        " tiles(cdiv(K, 16) * 16, fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64))"
-                        " if config.operands == 'aligned'"
-                        " and not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
-                        " or stride2.w == 1 and stride1.w * bytes.w % 16 == 0)) else 0"
-                    ),
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("w", "w_aligned"),
-                    scalars=(),
-                    values=(
-                        "tiles(cdiv(K, 16) * 16, fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64))",
-                        "N",
-                        "K",
-                        "dtype(call.int)",
-                        "fit(2 * N, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64))",
-                        "fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64)",
-                        (
-                            "0 if stride1.w == 1 and stride1.w_aligned == 1 and cdiv(K, 16) * 16 > 0"
-                            " and cdiv(K, 16) * 16 % 2 == 1"
-                            " else gcd(16, cdiv(K, 16) * 16, stride2.w, stride2.w_aligned)"
-                            " if gcd(16, cdiv(K, 16) * 16, stride2.w, stride2.w_aligned) < 16 else 1"
-                        ),
-                        "divides(fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64), cdiv(K, 16) * 16)",
-                        "config.overlap",
-                        "gpu.sms * 16",
-                        "cdiv(fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64), 16)",
-                    ),
-                ),
-                runtime.Launch(
-                    "gated_linear_backward_dx_hopper",
-                    programs=(
-                        "cdiv(split.n * launch.tiles, max(cdiv(split.n * launch.tiles, launch.resident * gpu.sms), 1))"
-                    ),
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("dy", "saved_z", "saved_z_2", "w_aligned", "dx", "partial"),
-                    scalars=(),
-                    values=(
-                        "N",
-                        "K",
-                        "split.n",
-                        "tiles(M, tile.m)",
-                        "tiles(K, tile.k)",
-                        "M",
-                        "dtype(T)",
-                        "config.stages",
-                        "tile.m",
-                        "tile.n",
-                        "gpu.tma and folded2.dy == 1",
-                        "gpu.tma and stride2.saved_z_2 == 1",
-                        "gpu.tma and stride2.saved_z == 1",
-                        "hopper.main",
-                        "hopper.rest",
-                        "hopper.rest_2",
-                        "hopper.rest_3",
-                        "1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) + min(hopper.rest_3, 1)",
-                        "gpu.tma and operands.stride1.w == 1",
-                        "hopper.is_joined > 0",
-                        "config.pingpong == 'yes'",
-                        "'early' if config.overlap == 'late' and split.n > 1 else config.overlap",
-                        "104 if launch.resident > 1 else 232",
-                        "dtype(call.int)",
-                        "split.n > 1",
-                        "config.group",
-                        "tile.k",
-                        "min(hopper.main, hopper.main // config.pieces)",
-                        "min(hopper.rest, hopper.main // config.pieces)",
-                        "min(hopper.rest_2, hopper.main // config.pieces)",
-                        "min(hopper.rest_3, hopper.main // config.pieces)",
-                        "(tile.k if launch.swap else tile.m) // ((1 if config.pingpong == 'yes' else 2) * 64)",
-                        "config.unroll",
-                        "divides(tile.n, N)",
-                        "act",
-                    ),
-                    descriptors=(
-                        runtime.Descriptor(
-                            "dy",
-                            when="((tile.k if launch.swap else tile.m) if not launch.swap else hopper.main) > 0",
-                            shape=("N if folded2.dy == 1 else M", "M if folded2.dy == 1 else N"),
-                            strides=(
-                                "stride1.dy if folded2.dy == 1 else folded2.dy",
-                                "folded2.dy if folded2.dy == 1 else stride1.dy",
-                            ),
-                            block=(
-                                (
-                                    "tile.n if folded2.dy == 1 else (tile.k if launch.swap else tile.m)"
-                                    " if not launch.swap else hopper.main"
-                                ),
-                                (
-                                    "((tile.k if launch.swap else tile.m) if not launch.swap else hopper.main)"
-                                    " if folded2.dy == 1 else tile.n"
-                                ),
-                            ),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "saved_z_2",
-                            when="((tile.k if launch.swap else tile.m) if not launch.swap else hopper.main) > 0",
-                            shape=("N if stride2.saved_z_2 == 1 else M", "M if stride2.saved_z_2 == 1 else N"),
-                            strides=(
-                                "stride1.saved_z_2 if stride2.saved_z_2 == 1 else stride2.saved_z_2",
-                                "stride2.saved_z_2 if stride2.saved_z_2 == 1 else stride1.saved_z_2",
-                            ),
-                            block=(
-                                (
-                                    "tile.n if stride2.saved_z_2 == 1 else (tile.k if launch.swap else tile.m)"
-                                    " if not launch.swap else hopper.main"
-                                ),
-                                (
-                                    "((tile.k if launch.swap else tile.m) if not launch.swap else hopper.main)"
-                                    " if stride2.saved_z_2 == 1 else tile.n"
-                                ),
-                            ),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "saved_z",
-                            when="((tile.k if launch.swap else tile.m) if not launch.swap else hopper.main) > 0",
-                            shape=("N if stride2.saved_z == 1 else M", "M if stride2.saved_z == 1 else N"),
-                            strides=(
-                                "stride1.saved_z if stride2.saved_z == 1 else stride2.saved_z",
-                                "stride2.saved_z if stride2.saved_z == 1 else stride1.saved_z",
-                            ),
-                            block=(
-                                (
-                                    "tile.n if stride2.saved_z == 1 else (tile.k if launch.swap else tile.m)"
-                                    " if not launch.swap else hopper.main"
-                                ),
-                                (
-                                    "((tile.k if launch.swap else tile.m) if not launch.swap else hopper.main)"
-                                    " if stride2.saved_z == 1 else tile.n"
-                                ),
-                            ),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "w_aligned",
-                            when="((tile.k if launch.swap else tile.m) if launch.swap else hopper.main) > 0",
-                            shape=("N if operands.stride1.w == 1 else K", "K if operands.stride1.w == 1 else N"),
-                            strides=(
-                                "operands.stride2.w if operands.stride1.w == 1 else operands.stride1.w",
-                                "operands.stride1.w if operands.stride1.w == 1 else operands.stride2.w",
-                            ),
-                            block=(
-                                (
-                                    "tile.n if operands.stride1.w == 1 else (tile.k if launch.swap else tile.m)"
-                                    " if launch.swap else hopper.main"
-                                ),
-                                (
-                                    "((tile.k if launch.swap else tile.m) if launch.swap else hopper.main)"
-                                    " if operands.stride1.w == 1 else tile.n"
-                                ),
-                            ),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "w_aligned",
-                            when="(0 if launch.swap else hopper.rest) > 0",
-                            shape=("N if operands.stride1.w == 1 else K", "K if operands.stride1.w == 1 else N"),
-                            strides=(
-                                "operands.stride2.w if operands.stride1.w == 1 else operands.stride1.w",
-                                "operands.stride1.w if operands.stride1.w == 1 else operands.stride2.w",
-                            ),
-                            block=(
-                                "tile.n if operands.stride1.w == 1 else 0 if launch.swap else hopper.rest",
-                                "(0 if launch.swap else hopper.rest) if operands.stride1.w == 1 else tile.n",
-                            ),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "w_aligned",
-                            when="(0 if launch.swap else hopper.rest_2) > 0",
-                            shape=("N if operands.stride1.w == 1 else K", "K if operands.stride1.w == 1 else N"),
-                            strides=(
-                                "operands.stride2.w if operands.stride1.w == 1 else operands.stride1.w",
-                                "operands.stride1.w if operands.stride1.w == 1 else operands.stride2.w",
-                            ),
-                            block=(
-                                "tile.n if operands.stride1.w == 1 else 0 if launch.swap else hopper.rest_2",
-                                "(0 if launch.swap else hopper.rest_2) if operands.stride1.w == 1 else tile.n",
-                            ),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "w_aligned",
-                            when="(0 if launch.swap else hopper.rest_3) > 0",
-                            shape=("N if operands.stride1.w == 1 else K", "K if operands.stride1.w == 1 else N"),
-                            strides=(
-                                "operands.stride2.w if operands.stride1.w == 1 else operands.stride1.w",
-                                "operands.stride1.w if operands.stride1.w == 1 else operands.stride2.w",
-                            ),
-                            block=(
-                                "tile.n if operands.stride1.w == 1 else 0 if launch.swap else hopper.rest_3",
-                                "(0 if launch.swap else hopper.rest_3) if operands.stride1.w == 1 else tile.n",
-                            ),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "w_aligned",
-                            when="((tile.k if launch.swap else tile.m) if launch.swap else hopper.main) > 0",
-                            shape=("N if operands.stride1.w == 1 else K", "K if operands.stride1.w == 1 else N"),
-                            strides=(
-                                "operands.stride2.w if operands.stride1.w == 1 else operands.stride1.w",
-                                "operands.stride1.w if operands.stride1.w == 1 else operands.stride2.w",
-                            ),
-                            block=(
-                                (
-                                    "tile.n if operands.stride1.w == 1 else (tile.k if launch.swap else tile.m)"
-                                    " if launch.swap else hopper.main"
-                                ),
-                                (
-                                    "((tile.k if launch.swap else tile.m) if launch.swap else hopper.main)"
-                                    " if operands.stride1.w == 1 else tile.n"
-                                ),
-                            ),
-                            offset="N * operands.stride2.w",
-                        ),
-                        runtime.Descriptor(
-                            "w_aligned",
-                            when="(0 if launch.swap else hopper.rest) > 0",
-                            shape=("N if operands.stride1.w == 1 else K", "K if operands.stride1.w == 1 else N"),
-                            strides=(
-                                "operands.stride2.w if operands.stride1.w == 1 else operands.stride1.w",
-                                "operands.stride1.w if operands.stride1.w == 1 else operands.stride2.w",
-                            ),
-                            block=(
-                                "tile.n if operands.stride1.w == 1 else 0 if launch.swap else hopper.rest",
-                                "(0 if launch.swap else hopper.rest) if operands.stride1.w == 1 else tile.n",
-                            ),
-                            offset="N * operands.stride2.w",
-                        ),
-                        runtime.Descriptor(
-                            "w_aligned",
-                            when="(0 if launch.swap else hopper.rest_2) > 0",
-                            shape=("N if operands.stride1.w == 1 else K", "K if operands.stride1.w == 1 else N"),
-                            strides=(
-                                "operands.stride2.w if operands.stride1.w == 1 else operands.stride1.w",
-                                "operands.stride1.w if operands.stride1.w == 1 else operands.stride2.w",
-                            ),
-                            block=(
-                                "tile.n if operands.stride1.w == 1 else 0 if launch.swap else hopper.rest_2",
-                                "(0 if launch.swap else hopper.rest_2) if operands.stride1.w == 1 else tile.n",
-                            ),
-                            offset="N * operands.stride2.w",
-                        ),
-                        runtime.Descriptor(
-                            "w_aligned",
-                            when="(0 if launch.swap else hopper.rest_3) > 0",
-                            shape=("N if operands.stride1.w == 1 else K", "K if operands.stride1.w == 1 else N"),
-                            strides=(
-                                "operands.stride2.w if operands.stride1.w == 1 else operands.stride1.w",
-                                "operands.stride1.w if operands.stride1.w == 1 else operands.stride2.w",
-                            ),
-                            block=(
-                                "tile.n if operands.stride1.w == 1 else 0 if launch.swap else hopper.rest_3",
-                                "(0 if launch.swap else hopper.rest_3) if operands.stride1.w == 1 else tile.n",
-                            ),
-                            offset="N * operands.stride2.w",
-                        ),
-                        runtime.Descriptor(
-                            "dx",
-                            when=(
-                                "split.n == 1 and min(hopper.main, hopper.main // config.pieces) > 0"
-                                " and K * bytes.dx % 16 == 0 and aligned.dx and stride1.dx == 1 and K > 0"
-                                " and describable(M, folded2.dx, bytes.dx)"
-                            ),
-                            shape=("M", "K"),
-                            strides=("folded2.dx", "stride1.dx"),
-                            block=(
-                                "min(hopper.main, hopper.main // config.pieces) if launch.swap else 64",
-                                "64 if launch.swap else min(hopper.main, hopper.main // config.pieces)",
-                            ),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "dx",
-                            when=(
-                                "split.n == 1 and min(hopper.rest, hopper.main // config.pieces) > 0"
-                                " and K * bytes.dx % 16 == 0 and aligned.dx and stride1.dx == 1 and K > 0"
-                                " and describable(M, folded2.dx, bytes.dx)"
-                            ),
-                            shape=("M", "K"),
-                            strides=("folded2.dx", "stride1.dx"),
-                            block=(
-                                "min(hopper.rest, hopper.main // config.pieces) if launch.swap else 64",
-                                "64 if launch.swap else min(hopper.rest, hopper.main // config.pieces)",
-                            ),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "dx",
-                            when=(
-                                "split.n == 1 and min(hopper.rest_2, hopper.main // config.pieces) > 0"
-                                " and K * bytes.dx % 16 == 0 and aligned.dx and stride1.dx == 1 and K > 0"
-                                " and describable(M, folded2.dx, bytes.dx)"
-                            ),
-                            shape=("M", "K"),
-                            strides=("folded2.dx", "stride1.dx"),
-                            block=(
-                                "min(hopper.rest_2, hopper.main // config.pieces) if launch.swap else 64",
-                                "64 if launch.swap else min(hopper.rest_2, hopper.main // config.pieces)",
-                            ),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "dx",
-                            when=(
-                                "split.n == 1 and min(hopper.rest_3, hopper.main // config.pieces) > 0"
-                                " and K * bytes.dx % 16 == 0 and aligned.dx and stride1.dx == 1 and K > 0"
-                                " and describable(M, folded2.dx, bytes.dx)"
-                            ),
-                            shape=("M", "K"),
-                            strides=("folded2.dx", "stride1.dx"),
-                            block=(
-                                "min(hopper.rest_3, hopper.main // config.pieces) if launch.swap else 64",
-                                "64 if launch.swap else min(hopper.rest_3, hopper.main // config.pieces)",
-                            ),
-                            offset="0",
-                        ),
-                    ),
-                    options=(
-                        ("maxnreg", "80 if launch.resident > 1 else 168"),
-                    ),
-                ),
-                runtime.Launch(
-                    "gated_linear_backward_dx_hopper_merge",
-                    programs="tiles(M, 4) * tiles(K, fit(launch.width, 128)) if split.n > 1 else 0",
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("dx", "partial"),
-                    scalars=(),
-                    values=(
-                        "K", "tiles(M, 4)", "tiles(K, fit(launch.width, 128))", "M", "split.n", "dtype(call.int)",
-                        "config.overlap", "4", "fit(launch.width, 128)", "dtype(T)",
-                    ),
-                ),
-            ),
-            is_portable=False,
-        ),
-        runtime.Variant(
-            name="staged_operands_product",
-            digest="ce03cc1a06d6",
-            preferred="True",
-            knobs=(
-                runtime.Knob(
-                    "variant_1",
-                    ("flat", "tiled"),
-                    (
-                        "'flat' if (folded2.dy == stride1.dy * N or M == 1)"
-                        " and (stride2.saved_z_2 == stride1.saved_z_2 * N or M == 1)"
-                        " and (stride2.saved_z == stride1.saved_z * N or M == 1)"
-                        " and (stride2.dy_staged == stride1.dy_staged * N or M == 1)"
-                        " and (stride2.dy_staged_2 == stride1.dy_staged_2 * N or M == 1)"
-                        " and not divides(fit(gpu.tile, max(16, 2 * N - 1)), N) else 'tiled'"
-                        " if not ((folded2.dy == stride1.dy * N or M == 1)"
-                        " and (stride2.saved_z_2 == stride1.saved_z_2 * N or M == 1)"
-                        " and (stride2.saved_z == stride1.saved_z * N or M == 1)"
-                        " and (stride2.dy_staged == stride1.dy_staged * N or M == 1)"
-                        " and (stride2.dy_staged_2 == stride1.dy_staged_2 * N or M == 1)"
-                        " and not divides(fit(gpu.tile, max(16, 2 * N - 1)), N)) else 'flat'"
-                        " if (folded2.dy == stride1.dy * N or M == 1)"
-                        " and (stride2.saved_z_2 == stride1.saved_z_2 * N or M == 1)"
-                        " and (stride2.saved_z == stride1.saved_z * N or M == 1)"
-                        " and (stride2.dy_staged == stride1.dy_staged * N or M == 1)"
-                        " and (stride2.dy_staged_2 == stride1.dy_staged_2 * N or M == 1) else 'tiled'"
-                    ),
-                    alternatives=(
-                        (
-                            "'flat' if (folded2.dy == stride1.dy * N or M == 1)"
-                            " and (stride2.saved_z_2 == stride1.saved_z_2 * N or M == 1)"
-                            " and (stride2.saved_z == stride1.saved_z * N or M == 1)"
-                            " and (stride2.dy_staged == stride1.dy_staged * N or M == 1)"
-                            " and (stride2.dy_staged_2 == stride1.dy_staged_2 * N or M == 1)"
-                            " and not divides(fit(gpu.tile, max(16, 2 * N - 1)), N) else 'flat'"
-                            " if (folded2.dy == stride1.dy * N or M == 1)"
-                            " and (stride2.saved_z_2 == stride1.saved_z_2 * N or M == 1)"
-                            " and (stride2.saved_z == stride1.saved_z * N or M == 1)"
-                            " and (stride2.dy_staged == stride1.dy_staged * N or M == 1)"
-                            " and (stride2.dy_staged_2 == stride1.dy_staged_2 * N or M == 1)"
-                            " and not divides(fit(gpu.tile, max(16, 2 * N - 1)), N) else 'tiled'"
-                            " if not ((folded2.dy == stride1.dy * N or M == 1)"
-                            " and (stride2.saved_z_2 == stride1.saved_z_2 * N or M == 1)"
-                            " and (stride2.saved_z == stride1.saved_z * N or M == 1)"
-                            " and (stride2.dy_staged == stride1.dy_staged * N or M == 1)"
-                            " and (stride2.dy_staged_2 == stride1.dy_staged_2 * N or M == 1)"
-                            " and not divides(fit(gpu.tile, max(16, 2 * N - 1)), N)) else 'flat'"
-                            " if (folded2.dy == stride1.dy * N or M == 1)"
-                            " and (stride2.saved_z_2 == stride1.saved_z_2 * N or M == 1)"
-                            " and (stride2.saved_z == stride1.saved_z * N or M == 1)"
-                            " and (stride2.dy_staged == stride1.dy_staged * N or M == 1)"
-                            " and (stride2.dy_staged_2 == stride1.dy_staged_2 * N or M == 1) else 'tiled'"
-                        ),
-                        (
-                            "'tiled' if not ((folded2.dy == stride1.dy * N or M == 1)"
-                            " and (stride2.saved_z_2 == stride1.saved_z_2 * N or M == 1)"
-                            " and (stride2.saved_z == stride1.saved_z * N or M == 1)"
-                            " and (stride2.dy_staged == stride1.dy_staged * N or M == 1)"
-                            " and (stride2.dy_staged_2 == stride1.dy_staged_2 * N or M == 1)"
-                            " and not divides(fit(gpu.tile, max(16, 2 * N - 1)), N)) else 'flat'"
-                            " if (folded2.dy == stride1.dy * N or M == 1)"
-                            " and (stride2.saved_z_2 == stride1.saved_z_2 * N or M == 1)"
-                            " and (stride2.saved_z == stride1.saved_z * N or M == 1)"
-                            " and (stride2.dy_staged == stride1.dy_staged * N or M == 1)"
-                            " and (stride2.dy_staged_2 == stride1.dy_staged_2 * N or M == 1)"
-                            " and not divides(fit(gpu.tile, max(16, 2 * N - 1)), N) else 'tiled'"
-                            " if not ((folded2.dy == stride1.dy * N or M == 1)"
-                            " and (stride2.saved_z_2 == stride1.saved_z_2 * N or M == 1)"
-                            " and (stride2.saved_z == stride1.saved_z * N or M == 1)"
-                            " and (stride2.dy_staged == stride1.dy_staged * N or M == 1)"
-                            " and (stride2.dy_staged_2 == stride1.dy_staged_2 * N or M == 1)"
-                            " and not divides(fit(gpu.tile, max(16, 2 * N - 1)), N)) else 'flat'"
-                            " if (folded2.dy == stride1.dy * N or M == 1)"
-                            " and (stride2.saved_z_2 == stride1.saved_z_2 * N or M == 1)"
-                            " and (stride2.saved_z == stride1.saved_z * N or M == 1)"
-                            " and (stride2.dy_staged == stride1.dy_staged * N or M == 1)"
-                            " and (stride2.dy_staged_2 == stride1.dy_staged_2 * N or M == 1) else 'tiled'"
-                        ),
-                    ),
-                    group="_1",
-                ),
-                runtime.Knob(
-                    "tile.m_n_1",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(M * N, min(gpu.tile, max(512, M * N // (2 * gpu.sms)))) if config.variant_1 == 'flat' else 1",
-                    group="_1",
-                ),
-                runtime.Knob(
-                    "cache_1",
-                    ("default", "stream", "bypass"),
-                    "'stream' if 0.0 + float(M * N * 2) + float(M * N * 2) <= rate.l2_bytes else 'default'",
-                    group="_1",
-                ),
-                runtime.Knob(
-                    "tile.n_1",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "1 if config.variant_1 == 'flat' else fit(N, min(gpu.tile, max(512, M * N // (2 * gpu.sms))))",
-                    alternatives=(
-                        (
-                            "1 if config.variant_1 == 'flat'"
-                            " else fit(N, min(gpu.tile, max(512, M * N // (2 * gpu.sms)), 64) if stride1.dy > 1"
-                            " or stride1.saved_z_2 > 1 or stride1.saved_z > 1"
-                            " or 5 * N < 4 * fit(N, min(gpu.tile, max(512, M * N // (2 * gpu.sms)))) *"
-                            " cdiv(N, fit(N, min(gpu.tile, max(512, M * N // (2 * gpu.sms)))))"
-                            " else min(gpu.tile, max(512, M * N // (2 * gpu.sms))))"
-                        ),
-                        (
-                            "1 if config.variant_1 == 'flat'"
-                            " else fit(N, min(gpu.tile, max(512, M * N // (2 * gpu.sms)), 64"
-                            " if 8 * N >= 448 * cdiv(N, 64) else 32 if 8 * N >= 224 * cdiv(N, 32) else 16)"
-                            " if 5 * N < 4 * fit(N, min(gpu.tile, max(512, M * N // (2 * gpu.sms)))) *"
-                            " cdiv(N, fit(N, min(gpu.tile, max(512, M * N // (2 * gpu.sms)))))"
-                            " else min(gpu.tile, max(512, M * N // (2 * gpu.sms))))"
-                        ),
-                    ),
-                    group="_1",
-                ),
-                runtime.Knob(
-                    "tile.m_1",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    (
-                        "1 if config.variant_1 == 'flat' else"
-                        " fit(M, min(gpu.tile, max(512, M * N // (2 * gpu.sms))) // tile.n_1)"
-                    ),
-                    group="_1",
-                ),
-                runtime.Knob(
-                    "warps_1",
-                    (1, 2, 4, 8, 16, 32),
-                    (
-                        "fit(16, max(launch.elements_flat_1 // 512, min(launch.elements_flat_1 // 128, 4)))"
-                        " if config.variant_1 == 'flat' else"
-                        " fit(16, max(launch.elements_tiled_1 // 512, min(launch.elements_tiled_1 // 128, 4)))"
-                    ),
-                    group="_1",
-                ),
-                runtime.Knob(
-                    "overlap_1",
-                    ("none", "late", "early", "prefetch"),
-                    (
-                        "(('late' if cdiv(M * N, tile.m_n_1) * tile.m_n_1 > 16384 * gpu.sms"
-                        " and cdiv(M * N, tile.m_n_1) * tile.m_n_1 <= 32768 * gpu.sms else 'prefetch') if gpu.pdl"
-                        " else 'none') if config.variant_1 == 'flat'"
-                        " else ('late' if cdiv(M, tile.m_1) * cdiv(N, tile.n_1) * tile.m_1 * tile.n_1 > 16384 *"
-                        " gpu.sms and cdiv(M, tile.m_1) * cdiv(N, tile.n_1) * tile.m_1 * tile.n_1 <= 32768 * gpu.sms"
-                        " else 'prefetch') if gpu.pdl else 'none'"
-                    ),
-                    group="_1",
-                ),
-                runtime.Knob(
-                    "operands",
-                    ("given", "aligned"),
-                    "'given'",
-                    alternatives=(
-                        (
-                            "'aligned' if not (aligned.w and"
-                            " (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or stride2.w == 1"
-                            " and stride1.w * bytes.w % 16 == 0)) else 'given'"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.m",
-                    (16, 32, 64, 128, 256),
-                    "max(fit(launch.height, 128), 16)",
-                    alternatives=(
-                        "max(fit(launch.height, 64), 16)",
-                        (
-                            "max(fit(launch.height, min(256 if launch.width <= 128 or launch.needs_work"
-                            " else 128, 256)), 16)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.k",
-                    (16, 32, 64, 128, 256),
-                    (
-                        "max(fit(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                        " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                        " tile.m, 256 if tile.m > 32 else 64)), 3 * launch.batches * cdiv(launch.height, tile.m) *"
-                        " launch.width // (2 * gpu.sms)),"
-                        " min(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                        " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                        " tile.m, 256 if tile.m > 32 else 64)), 128 if tile.m > 64 and not launch.needs_work"
-                        " and not launch.is_narrow else 64), 16)"
-                    ),
-                    alternatives=(
-                        (
-                            "max(fit(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                            " tile.m, 256 if tile.m > 32 else 64)),"
-                            " fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                            " tile.m, 256 if tile.m > 32 else 64))),"
-                            " min(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                            " tile.m, 256 if tile.m > 32 else 64)), 128 if tile.m > 64 and not launch.needs_work"
-                            " and not launch.is_narrow else 64), 16)"
-                        ),
-                        (
-                            "max(fit(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                            " tile.m, 256 if tile.m > 32 else 64)),"
-                            " fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                            " tile.m, 256 if tile.m > 32 else 64)) // 2),"
-                            " min(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                            " tile.m, 256 if tile.m > 32 else 64)), 128 if tile.m > 64 and not launch.needs_work"
-                            " and not launch.is_narrow else 64), 16)"
-                        ),
-                        (
-                            "max(fit(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                            " tile.m, 256 if tile.m > 32 else 64)),"
-                            " fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                            " tile.m, 256 if tile.m > 32 else 64)) // 4),"
-                            " min(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                            " tile.m, 256 if tile.m > 32 else 64)), 128 if tile.m > 64 and not launch.needs_work"
-                            " and not launch.is_narrow else 64), 16)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.n",
-                    (16, 32, 64, 128, 256, 512),
-                    (
-                        "max(fit(launch.length, min(min((128"
-                        " if tile.m * tile.k * max(launch.bytes // 2, 1) >="
-                        " (16384 if gpu.tma and stride2.dy_staged == 1 else 8192) or gpu.shared_bytes <= 160000"
-                        " else 256) // launch.bytes, 32 if tile.m * tile.k >= 8192 else 64) if launch.is_narrow"
-                        " else (128 if tile.m * tile.k * max(launch.bytes // 2, 1) >="
-                        " (16384 if gpu.tma and stride2.dy_staged == 1 else 8192) or gpu.shared_bytes <= 160000"
-                        " else 256) // launch.bytes, (gpu.shared_bytes - 16384) //"
-                        " (2 * (tile.m + tile.k) * launch.bytes))), 16)"
-                    ),
-                    alternatives=(
-                        (
-                            "256 if gpu.tma and gpu.shared_bytes > 160000 and not launch.needs_work"
-                            " and not launch.is_narrow and launch.bytes == 2 and tile.m == 16 and tile.k == 64"
-                            " and launch.length >= 2048 else"
-                            " max(fit(launch.length, min(min((128"
-                            " if tile.m * tile.k * max(launch.bytes // 2, 1) >="
-                            " (16384 if gpu.tma and stride2.dy_staged == 1 else 8192)"
-                            " or gpu.shared_bytes <= 160000 else 256) // launch.bytes, 32"
-                            " if tile.m * tile.k >= 8192 else 64) if launch.is_narrow"
-                            " else (128 if tile.m * tile.k * max(launch.bytes // 2, 1) >="
-                            " (16384 if gpu.tma and stride2.dy_staged == 1 else 8192)"
-                            " or gpu.shared_bytes <= 160000 else 256) // launch.bytes, (gpu.shared_bytes - 16384) //"
-                            " (2 * (tile.m + tile.k) * launch.bytes))), 16)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "split.n",
-                    (1, 2, 3, 4, 6, 8, 12, 16, 32, 64),
-                    (
-                        "max(fit(min(gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64),"
-                        " min(gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64)), 3 *"
-                        " fit(min(gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64) // 3,"
-                        " min(gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64) // 3) *"
-                        " int(min(gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64) >= 3)"
-                        " if min(gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64) < 16 else 1)"
-                    ),
-                    alternatives=(
-                        "1",
-                        (
-                            "max(fit(min((2 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
-                            " launch.steps // 4, 64), min((2 if launch.stage_bytes <= 16384 else 1) * gpu.sms //"
-                            " max(launch.tiles, 1), launch.steps // 4, 64)), 3 *"
-                            " fit(min((2 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
-                            " launch.steps // 4, 64) // 3, min((2 if launch.stage_bytes <= 16384 else 1) * gpu.sms //"
-                            " max(launch.tiles, 1), launch.steps // 4, 64) // 3) *"
-                            " int(min((2 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
-                            " launch.steps // 4, 64) >= 3) if"
-                            " min((2 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
-                            " launch.steps // 4, 64) < 16 else 1)"
-                        ),
-                        (
-                            "max(fit(min((4 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
-                            " launch.steps // 4, 64), min((4 if launch.stage_bytes <= 16384 else 1) * gpu.sms //"
-                            " max(launch.tiles, 1), launch.steps // 4, 64)), 3 *"
-                            " fit(min((4 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
-                            " launch.steps // 4, 64) // 3, min((4 if launch.stage_bytes <= 16384 else 1) * gpu.sms //"
-                            " max(launch.tiles, 1), launch.steps // 4, 64) // 3) *"
-                            " int(min((4 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
-                            " launch.steps // 4, 64) >= 3) if"
-                            " min((4 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
-                            " launch.steps // 4, 64) < 16 else 1)"
-                        ),
-                        (
-                            "max(fit(min((8 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
-                            " launch.steps // 4, 64), min((8 if launch.stage_bytes <= 16384 else 1) * gpu.sms //"
-                            " max(launch.tiles, 1), launch.steps // 4, 64)), 3 *"
-                            " fit(min((8 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
-                            " launch.steps // 4, 64) // 3, min((8 if launch.stage_bytes <= 16384 else 1) * gpu.sms //"
-                            " max(launch.tiles, 1), launch.steps // 4, 64) // 3) *"
-                            " int(min((8 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
-                            " launch.steps // 4, 64) >= 3) if"
-                            " min((8 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
-                            " launch.steps // 4, 64) < 16 else 1)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "warps",
-                    (2, 4, 8),
-                    (
-                        "8 if 2 * tile.m * tile.k * max(launch.bytes // 2, 1) >"
-                        " (16384 if gpu.shared_bytes > 160000 and gpu.tma else 8192)"
-                        " or launch.accumulators * tile.m * tile.k > 16384 or launch.is_narrow and tile.m > 64 else 4"
-                    ),
-                ),
-                runtime.Knob(
-                    "loads",
-                    ("pointers", "tma"),
-                    (
-                        "'tma' if gpu.tma and (tile.m > 32 and launch.height > 48 or gpu.tma"
-                        " and gpu.shared_bytes > 160000 and not launch.needs_work and not launch.is_narrow"
-                        " and launch.bytes == 2 and tile.m == 16 and tile.k == 64 and launch.length >= 2048"
-                        " and tile.n == 256 or not (aligned.dy_staged"
-                        " and (stride1.dy_staged == 1 and N % 8 == 0 and stride2.dy_staged % 8 == 0"
-                        " or stride2.dy_staged == 1 and M % 16 == 0 and stride1.dy_staged % 16 == 0)"
-                        " and operands.aligned.w and (operands.stride2.w == 1 and N % 16 == 0"
-                        " and operands.stride1.w % 16 == 0 or operands.stride1.w == 1 and K % 8 == 0"
-                        " and operands.stride2.w % 8 == 0) and aligned.dy_staged_2"
-                        " and (stride1.dy_staged_2 == 1 and N % 8 == 0 and stride2.dy_staged_2 % 8 == 0"
-                        " or stride2.dy_staged_2 == 1 and M % 16 == 0 and stride1.dy_staged_2 % 16 == 0)))"
-                        " else 'pointers'"
-                    ),
-                ),
-                runtime.Knob(
-                    "swap",
-                    ("no", "yes"),
-                    "'yes' if gpu.capability == 90 and tile.k >= 64 and tile.m < 64 else 'no'",
-                ),
-                runtime.Knob(
-                    "grid",
-                    ("tiles", "persistent", "paired"),
-                    (
-                        "'persistent' if (1 if (split.n * launch.tiles > gpu.sms or tile.m * tile.k >= 32768"
-                        " and split.n == 1) and launch.tma and config.warps == 8 and not launch.is_narrow else 0)"
-                        " else 'tiles'"
-                    ),
-                ),
-                runtime.Knob(
-                    "pieces",
-                    (1, 2, 4),
-                    (
-                        "fit(tile.k // 16, min(launch.registers // 32, 4))"
-                        " if not (launch.tma and K * bytes.dx % 16 == 0 and aligned.dx and stride1.dx == 1"
-                        " and K > 0 and describable(M, folded2.dx, bytes.dx) or aligned.dx"
-                        " and (stride1.dx == 1 and K % 16 == 0 and folded2.dx % 16 == 0 or folded2.dx == 1"
-                        " and M % 16 == 0 and stride1.dx % 16 == 0)) and split.n == 1 else 2 if launch.resident"
-                        " and tile.k > 128 else 1"
-                    ),
-                ),
-                runtime.Knob(
-                    "stages",
-                    (1, 2, 3, 4, 5, 6, 7, 8),
-                    (
-                        "max(min((gpu.shared_bytes // (2 if 2 * (3 * launch.stage_bytes + launch.other_bytes) <="
-                        " gpu.shared_bytes and split.n * launch.tiles > gpu.sms and config.warps < 8"
-                        " and tile.m > 32 else 1) - launch.other_bytes) // launch.stage_bytes, 8 if tile.m > 32"
-                        " and split.n * launch.tiles <= gpu.sms or gpu.tma and gpu.shared_bytes > 160000"
-                        " and not launch.needs_work and not launch.is_narrow and launch.bytes == 2"
-                        " and tile.m == 16 and tile.k == 64 and launch.length >= 2048 and tile.n == 256 else 3"
-                        " if tile.m <= 32 and cdiv(split.n * launch.tiles, gpu.sms) == 3"
-                        " and launch.stage_bytes > 16384 else 4, launch.steps + 1), 1)"
-                    ),
-                ),
-                runtime.Knob("group", (1, 4, 8, 16), "8"),
-                runtime.Knob(
-                    "tail",
-                    ("whole", "halved"),
-                    "'whole'",
-                    alternatives=(
-                        (
-                            "'halved' if launch.full_waves > 0 and launch.tail_tiles > 0"
-                            " and launch.row_tiles * launch.tail_tiles <= gpu.sms and split.n == 1 and tile.m > 64"
-                            " and tile.k >= (128 if launch.swap else 64) and config.warps == 8 else 'whole'"
-                        ),
-                    ),
-                ),
-                runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.pdl else 'none'"),
-            ),
-            estimate=(
-                "(0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps_1)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part0_flat_1 + estimate.part1_flat_1 +"
-                " estimate.part1_flat_1 + (0.0 + estimate.part2_flat_1 + estimate.part2_flat_1)) / rate.memory,"
-                " estimate.part15_flat_1, estimate.part21_flat_1,"
-                " (estimate.part22_flat_1 * (estimate.part23_flat_1 * fitted.nest_memory_latency + 0.0 *"
-                " fitted.nest_shuffle_latency + estimate.part20_flat_1 *"
-                " max(float(config.warps_1) / 4.0, fitted.nest_instruction_latency) + estimate.part14_flat_1) +"
-                " max(estimate.part22_flat_1 * estimate.part23_flat_1 - 1.0, 0.0) * fitted.nest_queueing) /"
-                " rate.clock, estimate.part24_flat_1) + fitted.nest_not_overlapped *"
-                " (estimate.part15_flat_1 + estimate.part21_flat_1 + estimate.part24_flat_1))"
-                " if config.variant_1 == 'flat' else 0.0 +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps_1)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part0_tiled_1 + estimate.part1_tiled_1 +"
-                " estimate.part1_tiled_1 + (0.0 + estimate.part2_tiled_1 + estimate.part2_tiled_1)) / rate.memory,"
-                " estimate.part19_tiled_1, estimate.part26_tiled_1,"
-                " (estimate.part27_tiled_1 * (estimate.part28_tiled_1 * fitted.nest_memory_latency + 0.0 *"
-                " fitted.nest_shuffle_latency + estimate.part25_tiled_1 *"
-                " max(float(config.warps_1) / 4.0, fitted.nest_instruction_latency) + estimate.part18_tiled_1) +"
-                " max(estimate.part27_tiled_1 * estimate.part28_tiled_1 - 1.0, 0.0) * fitted.nest_queueing) /"
-                " rate.clock, estimate.part29_tiled_1) + fitted.nest_not_overlapped *"
-                " (estimate.part19_tiled_1 + estimate.part26_tiled_1 + estimate.part29_tiled_1))) +"
-                " (0.0 + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy * float(2 * N * K) * 2.0"
-                " / rate.memory if config.operands == 'aligned' and estimate.part0 else 0.0) +"
-                " (fitted.gemm_launch_cycles / rate.clock +"
-                " overlapped(float(cdiv(launch.row_tiles * launch.column_tiles * split.n, gpu.sms)) *"
-                " estimate.gemm.tile / rate.clock, fitted.gemm_memory *"
-                " (0.0 + estimate.part1 + 1.0 * float(min(K * N + K * N, 2 * N * K) * 2) + estimate.part1 + 1.0 *"
-                " float(M * K * 2)) / rate.memory)) +"
-                " ((fitted.gemm_launch_cycles + fitted.gemm_tail_share * estimate.gemm.tile) / rate.clock"
-                " if config.tail == 'halved' else 0.0) +"
-                " (fitted.gemm_merge_cycles / rate.clock + fitted.gemm_partial_traffic *"
-                " float(4 * split.n * launch.batches * launch.height * launch.width * 2) / rate.l2 if split.n > 1"
-                " else 0.0))"
-            ),
-            terms=(
-                ("aligned.dy_staged", "True"),
-                ("bytes.dy_staged", "2"),
-                ("stride2.dy_staged", "cdiv(N, 16) * 16 if M > 1 else 0"),
-                ("stride1.dy_staged", "1 if N > 1 else 0"),
-                ("span.dy_staged", "M * cdiv(N, 16) * 16"),
-                ("aligned.dy_staged_2", "True"),
-                ("bytes.dy_staged_2", "2"),
-                ("stride2.dy_staged_2", "cdiv(N, 16) * 16 if M > 1 else 0"),
-                ("stride1.dy_staged_2", "1 if N > 1 else 0"),
-                ("span.dy_staged_2", "M * cdiv(N, 16) * 16"),
-                ("launch.elements_flat_1", "tile.m_n_1"),
-                ("estimate.part0_flat_1", "float(M * N * 2)"),
-                ("estimate.part1_flat_1", "float(M * N * 4)"),
-                (
-                    "estimate.part2_flat_1",
-                    (
-                        "estimate.part0_flat_1 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes *"
-                        " (fitted.nest_l2_bypassed if config.cache_1 == 'bypass' else 1.0) /"
-                        " max(estimate.part0_flat_1, 1.0), 0.0)"
-                    ),
-                ),
-                (
-                    "estimate.part3_flat_1",
-                    (
-                        "8 if gcd(16, M * N) < 8 and tile.m_n_1 >= 512 and M * N > 0 and stride1.dy == 1"
-                        " and aligned.dy > 0 and stride1.saved_z_2 == 1 and aligned.saved_z_2 > 0"
-                        " and stride1.saved_z == 1 and aligned.saved_z > 0 and stride1.dy_staged == 1"
-                        " and aligned.dy_staged > 0 and stride1.dy_staged_2 == 1 and aligned.dy_staged_2 > 0 else 1"
-                    ),
-                ),
-                ("estimate.part4_flat_1", "tiles(M * N + (estimate.part3_flat_1 - 1), tile.m_n_1)"),
-                ("estimate.part5_flat_1", "float(max(M * N, 1)) / float(cdiv(max(M * N, 1), tile.m_n_1))"),
-                (
-                    "estimate.part6_flat_1",
-                    (
-                        "min(max(1 if estimate.part3_flat_1 > 1 else 0 if stride1.dy == 1"
-                        " and stride1.saved_z_2 == 1 and stride1.saved_z == 1 and stride1.dy_staged == 1"
-                        " and stride1.dy_staged_2 == 1 and M * N > 0 and M * N % 2 == 1 else gcd(16, M * N), 1)"
-                        " if gcd(16, M * N) < 16 else gcd(16, M * N), 16)"
-                    ),
-                ),
-                (
-                    "estimate.part7_flat_1",
-                    (
-                        "max(min(min(estimate.part6_flat_1, 8) if stride1.dy == 1 else 1, tile.m_n_1),"
-                        " min(estimate.part3_flat_1, 8))"
-                    ),
-                ),
-                (
-                    "estimate.part8_flat_1",
-                    "max(min(estimate.part7_flat_1, tile.m_n_1 // (config.warps_1 * gpu.warp_size)), 1)",
-                ),
-                (
-                    "estimate.part9_flat_1",
-                    "cdiv(tile.m_n_1, min(config.warps_1 * gpu.warp_size, cdiv(tile.m_n_1, estimate.part8_flat_1)))",
-                ),
-                (
-                    "estimate.part10_flat_1",
-                    (
-                        "max(min(min(estimate.part6_flat_1, 4) if stride1.saved_z_2 == 1 else 1, tile.m_n_1),"
-                        " min(estimate.part3_flat_1, 4))"
-                    ),
-                ),
-                (
-                    "estimate.part11_flat_1",
-                    (
-                        "max(min(min(estimate.part6_flat_1, 4) if stride1.saved_z == 1 else 1, tile.m_n_1),"
-                        " min(estimate.part3_flat_1, 4))"
-                    ),
-                ),
-                (
-                    "estimate.part12_flat_1",
-                    (
-                        "16.0 + (0.0 + (0.5 if estimate.part7_flat_1 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part9_flat_1) + (1.0 if estimate.part10_flat_1 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part9_flat_1) +"
-                        " (1.0 if estimate.part11_flat_1 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part9_flat_1) + 0.0 + fitted.nest_registers * float(estimate.part9_flat_1)) +"
-                        " 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part13_flat_1",
-                    "min(min(estimate.part12_flat_1, 255.0), rate.registers / float(config.warps_1 * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part14_flat_1",
-                    (
-                        "(0.0 + 1.0 * (0.0 + 1.0 * estimate.part5_flat_1 * 2.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part5_flat_1 if stride1.dy == 1 else 1.0) *"
-                        " 2.0)) * 1.0 / 1.0 + 1.0 * estimate.part5_flat_1 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part5_flat_1 if stride1.saved_z_2 == 1"
-                        " else 1.0) * 4.0)) * 1.0 / 1.0 + 1.0 * estimate.part5_flat_1 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part5_flat_1 if stride1.saved_z == 1"
-                        " else 1.0) * 4.0)) * 1.0 / 1.0 + 1.0 * estimate.part5_flat_1 * 2.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part5_flat_1"
-                        " if stride1.dy_staged == 1 else 1.0) * 2.0)) + 1.0 * estimate.part5_flat_1 * 2.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part5_flat_1"
-                        " if stride1.dy_staged_2 == 1 else 1.0) * 2.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part12_flat_1 - estimate.part13_flat_1) * float(config.warps_1 * gpu.warp_size) *"
-                        " 1.0)) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                (
-                    "estimate.part15_flat_1",
-                    "float(cdiv(estimate.part4_flat_1, gpu.sms)) * estimate.part14_flat_1 / rate.clock",
-                ),
-                (
-                    "estimate.part16_flat_1",
-                    "fitted.nest_peeled * float(estimate.part9_flat_1) if estimate.part3_flat_1 > 1 else 0.0",
-                ),
-                (
-                    "estimate.part17_flat_1",
-                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part9_flat_1)",
-                ),
-                (
-                    "estimate.part18_flat_1",
-                    (
-                        "max(min(min(estimate.part6_flat_1, 8) if stride1.dy_staged == 1 else 1, tile.m_n_1),"
-                        " min(estimate.part3_flat_1, 8))"
-                    ),
-                ),
-                (
-                    "estimate.part19_flat_1",
-                    (
-                        "max(min(min(estimate.part6_flat_1, 8) if stride1.dy_staged_2 == 1 else 1, tile.m_n_1),"
-                        " min(estimate.part3_flat_1, 8))"
-                    ),
-                ),
-                (
-                    "estimate.part20_flat_1",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part9_flat_1 *"
-                        " (17 + (22 if act == 'silu' else 0) + (5 if act != 'silu' else 0) +"
-                        " (38 if act != 'silu' and act == 'gelu' else 0) +"
-                        " (32 if act != 'silu' and act != 'gelu' else 0))) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part9_flat_1, estimate.part7_flat_1)) +"
-                        " estimate.part16_flat_1) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part9_flat_1, estimate.part10_flat_1)) +"
-                        " estimate.part16_flat_1 + (0.0 if"
-                        " min(estimate.part10_flat_1, cdiv(tile.m_n_1, config.warps_1 * gpu.warp_size)) =="
-                        " estimate.part8_flat_1 else estimate.part17_flat_1)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part9_flat_1, estimate.part11_flat_1)) +"
-                        " estimate.part16_flat_1 + (0.0 if"
-                        " min(estimate.part11_flat_1, cdiv(tile.m_n_1, config.warps_1 * gpu.warp_size)) =="
-                        " estimate.part8_flat_1 else estimate.part17_flat_1)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part9_flat_1, estimate.part18_flat_1)) +"
-                        " estimate.part16_flat_1 + (0.0 if"
-                        " min(estimate.part18_flat_1, cdiv(tile.m_n_1, config.warps_1 * gpu.warp_size)) =="
-                        " estimate.part8_flat_1 else estimate.part17_flat_1)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part9_flat_1, estimate.part19_flat_1)) +"
-                        " estimate.part16_flat_1 + (0.0 if"
-                        " min(estimate.part19_flat_1, cdiv(tile.m_n_1, config.warps_1 * gpu.warp_size)) =="
-                        " estimate.part8_flat_1 else estimate.part17_flat_1)) / 1.0) + 0.0 + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part21_flat_1",
-                    (
-                        "float(cdiv(estimate.part4_flat_1, gpu.sms) * config.warps_1 * gpu.warp_size) *"
-                        " estimate.part20_flat_1 / rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part22_flat_1",
-                    (
-                        "max(float(cdiv(estimate.part4_flat_1, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part13_flat_1, rate.threads) /"
-                        " float(config.warps_1 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + 1.0 * estimate.part5_flat_1 * 2.0 + 1.0 * estimate.part5_flat_1 * 4.0 + 1.0"
-                        " * estimate.part5_flat_1 * 4.0), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part23_flat_1", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part24_flat_1", "float(estimate.part4_flat_1) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.nest_warp_start", "4.06"),
-                ("fitted.nest_dram", "1.08"),
-                ("fitted.nest_memory_latency", "169.0"),
-                ("fitted.nest_shuffle_latency", "9.58"),
-                ("fitted.nest_instruction_latency", "2.87"),
-                ("fitted.nest_queueing", "126.0"),
-                ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.nest_l2_share", "0.305"),
-                ("fitted.nest_l2_bypassed", "1.85"),
-                ("fitted.nest_scalar_registers", "1.6"),
-                ("fitted.nest_registers", "1.03"),
-                ("fitted.nest_load_run", "52.6"),
-                ("fitted.nest_store_run", "143.0"),
-                ("fitted.nest_spill_bytes", "5.32"),
-                ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_peeled", "6.42"),
-                ("fitted.nest_conversion", "8.58"),
-                ("fitted.nest_converted", "1.04"),
-                ("fitted.nest_prologue", "40.1"),
-                ("fitted.nest_issue", "0.414"),
-                ("fitted.nest_access", "7.56"),
-                ("fitted.nest_pipelined", "0.837"),
-                ("fitted.nest_dispatch", "1.96"),
-                ("launch.elements_tiled_1", "tile.m_1 * tile.n_1"),
-                ("estimate.part0_tiled_1", "float(M * N * 2)"),
-                ("estimate.part1_tiled_1", "float(M * N * 4)"),
-                (
-                    "estimate.part2_tiled_1",
-                    (
-                        "estimate.part0_tiled_1 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes *"
-                        " (fitted.nest_l2_bypassed if config.cache_1 == 'bypass' else 1.0) /"
-                        " max(estimate.part0_tiled_1, 1.0), 0.0)"
-                    ),
-                ),
-                (
-                    "estimate.part3_tiled_1",
-                    (
-                        "8 if gcd(16, N, folded2.dy) < 8 and tile.n_1 >= 512 and N > 0 and stride1.dy == 1"
-                        " and aligned.dy > 0 and folded2.dy >= 0 and stride1.saved_z_2 == 1"
-                        " and aligned.saved_z_2 > 0 and stride2.saved_z_2 >= 0"
-                        " and stride2.saved_z_2 % 8 == folded2.dy % 8 and stride1.saved_z == 1"
-                        " and aligned.saved_z > 0 and stride2.saved_z >= 0"
-                        " and stride2.saved_z % 8 == folded2.dy % 8 and stride1.dy_staged == 1"
-                        " and aligned.dy_staged > 0 and stride2.dy_staged >= 0"
-                        " and stride2.dy_staged % 8 == folded2.dy % 8 and stride1.dy_staged_2 == 1"
-                        " and aligned.dy_staged_2 > 0 and stride2.dy_staged_2 >= 0"
-                        " and stride2.dy_staged_2 % 8 == folded2.dy % 8 else 1"
-                    ),
-                ),
-                ("estimate.part4_tiled_1", "tiles(M, tile.m_1) * tiles(N + (estimate.part3_tiled_1 - 1), tile.n_1)"),
-                ("estimate.part5_tiled_1", "float(max(N, 1)) / float(cdiv(max(N, 1), tile.n_1))"),
-                ("estimate.part6_tiled_1", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m_1))"),
-                ("estimate.part7_tiled_1", "1.0 * estimate.part5_tiled_1 * estimate.part6_tiled_1 * 2.0"),
-                ("estimate.part8_tiled_1", "1.0 * estimate.part5_tiled_1 * estimate.part6_tiled_1 * 4.0"),
-                (
-                    "estimate.part9_tiled_1",
-                    (
-                        "gcd(16, N, folded2.dy, stride2.saved_z_2, stride2.saved_z, stride2.dy_staged,"
-                        " stride2.dy_staged_2)"
-                    ),
-                ),
-                (
-                    "estimate.part10_tiled_1",
-                    (
-                        "max(1 if estimate.part3_tiled_1 > 1 else 0 if stride1.dy == 1 and stride1.saved_z_2 == 1"
-                        " and stride1.saved_z == 1 and stride1.dy_staged == 1 and stride1.dy_staged_2 == 1"
-                        " and N > 0 and N % 2 == 1 else estimate.part9_tiled_1 if estimate.part9_tiled_1 < 16"
-                        " else 1, 1)"
-                    ),
-                ),
-                (
-                    "estimate.part11_tiled_1",
-                    (
-                        "max(min(min(estimate.part10_tiled_1 if gcd(16, stride1.dy, M) < 16"
-                        " else gcd(16, stride1.dy, M), 16, 8) if folded2.dy == 1 else 1, tile.m_1),"
-                        " min(min(estimate.part10_tiled_1 if gcd(16, folded2.dy, N) < 16"
-                        " else gcd(16, folded2.dy, N), 16, 8) if stride1.dy == 1 else 1, tile.n_1),"
-                        " min(estimate.part3_tiled_1, 8))"
-                    ),
-                ),
-                (
-                    "estimate.part12_tiled_1",
-                    "max(min(estimate.part11_tiled_1, tile.m_1 * tile.n_1 // (config.warps_1 * gpu.warp_size)), 1)",
-                ),
-                (
-                    "estimate.part13_tiled_1",
-                    (
-                        "cdiv(tile.n_1, min(config.warps_1 * gpu.warp_size, cdiv(tile.n_1, estimate.part12_tiled_1)))"
-                        " * cdiv(tile.m_1, min(tile.m_1, cdiv(config.warps_1 * gpu.warp_size *"
-                        " estimate.part12_tiled_1, tile.n_1)))"
-                    ),
-                ),
-                (
-                    "estimate.part14_tiled_1",
-                    (
-                        "max(min(min(estimate.part10_tiled_1 if gcd(16, stride1.saved_z_2, M) < 16"
-                        " else gcd(16, stride1.saved_z_2, M), 16, 4) if stride2.saved_z_2 == 1 else 1, tile.m_1),"
-                        " min(min(estimate.part10_tiled_1 if gcd(16, stride2.saved_z_2, N) < 16"
-                        " else gcd(16, stride2.saved_z_2, N), 16, 4) if stride1.saved_z_2 == 1 else 1, tile.n_1),"
-                        " min(estimate.part3_tiled_1, 4))"
-                    ),
-                ),
-                (
-                    "estimate.part15_tiled_1",
-                    (
-                        "max(min(min(estimate.part10_tiled_1 if gcd(16, stride1.saved_z, M) < 16"
-                        " else gcd(16, stride1.saved_z, M), 16, 4) if stride2.saved_z == 1 else 1, tile.m_1),"
-                        " min(min(estimate.part10_tiled_1 if gcd(16, stride2.saved_z, N) < 16"
-                        " else gcd(16, stride2.saved_z, N), 16, 4) if stride1.saved_z == 1 else 1, tile.n_1),"
-                        " min(estimate.part3_tiled_1, 4))"
-                    ),
-                ),
-                (
-                    "estimate.part16_tiled_1",
-                    (
-                        "16.0 + (0.0 + (0.5 if estimate.part11_tiled_1 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part13_tiled_1) +"
-                        " (1.0 if estimate.part14_tiled_1 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part13_tiled_1) +"
-                        " (1.0 if estimate.part15_tiled_1 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part13_tiled_1) + 0.0 + fitted.nest_registers *"
-                        " float(estimate.part13_tiled_1)) + 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part17_tiled_1",
-                    "min(min(estimate.part16_tiled_1, 255.0), rate.registers / float(config.warps_1 * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part18_tiled_1",
-                    (
-                        "(0.0 + 1.0 * (0.0 + estimate.part7_tiled_1 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part6_tiled_1 if folded2.dy == 1"
-                        " else 1.0), estimate.part5_tiled_1 *"
-                        " (estimate.part6_tiled_1 if estimate.part5_tiled_1 >= float(folded2.dy) else 1.0)"
-                        " if stride1.dy == 1 else 1.0) * 2.0)) * 1.0 / 1.0 + estimate.part8_tiled_1 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part6_tiled_1"
-                        " if stride2.saved_z_2 == 1 else 1.0), estimate.part5_tiled_1 *"
-                        " (estimate.part6_tiled_1 if estimate.part5_tiled_1 >= float(stride2.saved_z_2) else 1.0)"
-                        " if stride1.saved_z_2 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part8_tiled_1 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part6_tiled_1"
-                        " if stride2.saved_z == 1 else 1.0), estimate.part5_tiled_1 *"
-                        " (estimate.part6_tiled_1 if estimate.part5_tiled_1 >= float(stride2.saved_z) else 1.0)"
-                        " if stride1.saved_z == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part7_tiled_1 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part6_tiled_1"
-                        " if stride2.dy_staged == 1 else 1.0), estimate.part5_tiled_1 *"
-                        " (estimate.part6_tiled_1 if estimate.part5_tiled_1 >= float(stride2.dy_staged) else 1.0)"
-                        " if stride1.dy_staged == 1 else 1.0) * 2.0)) + estimate.part7_tiled_1 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part6_tiled_1"
-                        " if stride2.dy_staged_2 == 1 else 1.0), estimate.part5_tiled_1 *"
-                        " (estimate.part6_tiled_1 if estimate.part5_tiled_1 >= float(stride2.dy_staged_2) else 1.0)"
-                        " if stride1.dy_staged_2 == 1 else 1.0) * 2.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part16_tiled_1 - estimate.part17_tiled_1) * float(config.warps_1 * gpu.warp_size)"
-                        " * 1.0)) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                (
-                    "estimate.part19_tiled_1",
-                    "float(cdiv(estimate.part4_tiled_1, gpu.sms)) * estimate.part18_tiled_1 / rate.clock",
-                ),
-                (
-                    "estimate.part20_tiled_1",
-                    "fitted.nest_peeled * float(estimate.part13_tiled_1) if estimate.part3_tiled_1 > 1 else 0.0",
-                ),
-                ("estimate.part21_tiled_1", "cdiv(tile.n_1 * tile.m_1, config.warps_1 * gpu.warp_size)"),
-                (
-                    "estimate.part22_tiled_1",
-                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part13_tiled_1)",
-                ),
-                (
-                    "estimate.part23_tiled_1",
-                    (
-                        "max(min(min(estimate.part10_tiled_1 if gcd(16, stride1.dy_staged, M) < 16"
-                        " else gcd(16, stride1.dy_staged, M), 16, 8) if stride2.dy_staged == 1 else 1, tile.m_1),"
-                        " min(min(estimate.part10_tiled_1 if gcd(16, stride2.dy_staged, N) < 16"
-                        " else gcd(16, stride2.dy_staged, N), 16, 8) if stride1.dy_staged == 1 else 1, tile.n_1),"
-                        " min(estimate.part3_tiled_1, 8))"
-                    ),
-                ),
-                (
-                    "estimate.part24_tiled_1",
-                    (
-                        "max(min(min(estimate.part10_tiled_1 if gcd(16, stride1.dy_staged_2, M) < 16"
-                        " else gcd(16, stride1.dy_staged_2, M), 16, 8) if stride2.dy_staged_2 == 1 else 1, tile.m_1),"
-                        " min(min(estimate.part10_tiled_1 if gcd(16, stride2.dy_staged_2, N) < 16"
-                        " else gcd(16, stride2.dy_staged_2, N), 16, 8) if stride1.dy_staged_2 == 1 else 1, tile.n_1),"
-                        " min(estimate.part3_tiled_1, 8))"
-                    ),
-                ),
-                (
-                    "estimate.part25_tiled_1",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part13_tiled_1 *"
-                        " (17 + (22 if act == 'silu' else 0) + (5 if act != 'silu' else 0) +"
-                        " (38 if act != 'silu' and act == 'gelu' else 0) +"
-                        " (32 if act != 'silu' and act != 'gelu' else 0))) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part13_tiled_1, estimate.part11_tiled_1)) +"
-                        " estimate.part20_tiled_1) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part13_tiled_1, estimate.part14_tiled_1)) +"
-                        " estimate.part20_tiled_1 + (0.0 if min(estimate.part14_tiled_1, estimate.part21_tiled_1) =="
-                        " estimate.part12_tiled_1 else estimate.part22_tiled_1)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part13_tiled_1, estimate.part15_tiled_1)) +"
-                        " estimate.part20_tiled_1 + (0.0 if min(estimate.part15_tiled_1, estimate.part21_tiled_1) =="
-                        " estimate.part12_tiled_1 else estimate.part22_tiled_1)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part13_tiled_1, estimate.part23_tiled_1)) +"
-                        " estimate.part20_tiled_1 + (0.0 if min(estimate.part23_tiled_1, estimate.part21_tiled_1) =="
-                        " estimate.part12_tiled_1 else estimate.part22_tiled_1)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part13_tiled_1, estimate.part24_tiled_1)) +"
-                        " estimate.part20_tiled_1 + (0.0 if min(estimate.part24_tiled_1, estimate.part21_tiled_1) =="
-                        " estimate.part12_tiled_1 else estimate.part22_tiled_1)) / 1.0) + 0.0 + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part26_tiled_1",
-                    (
-                        "float(cdiv(estimate.part4_tiled_1, gpu.sms) * config.warps_1 * gpu.warp_size) *"
-                        " estimate.part25_tiled_1 / rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part27_tiled_1",
-                    (
-                        "max(float(cdiv(estimate.part4_tiled_1, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part17_tiled_1, rate.threads) /"
-                        " float(config.warps_1 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part7_tiled_1 + estimate.part8_tiled_1 + estimate.part8_tiled_1),"
-                        " 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part28_tiled_1", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part29_tiled_1", "float(estimate.part4_tiled_1) * fitted.nest_dispatch / rate.clock"),
-                ("aligned.w_aligned", "True"),
-                ("bytes.w_aligned", "2"),
-                ("stride2.w_aligned", "cdiv(K, 16) * 16 if 2 * N > 1 else 0"),
-                ("stride1.w_aligned", "1 if cdiv(K, 16) * 16 > 1 else 0"),
-                (
-                    "operands.aligned.w",
-                    (
-                        "1 if config.operands == 'aligned'"
-                        " and not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
-                        " or stride2.w == 1 and stride1.w * bytes.w % 16 == 0)) else aligned.w"
-                    ),
-                ),
-                (
-                    "operands.span.w",
-                    (
-                        "2 * N * cdiv(K, 16) * 16 if config.operands == 'aligned'"
-                        " and not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
-                        " or stride2.w == 1 and stride1.w * bytes.w % 16 == 0)) else span.w"
-                    ),
-                ),
-                (
-                    "operands.stride2.w",
-                    (
-                        "(cdiv(K, 16) * 16 if 2 * N > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
-                        " or stride2.w == 1 and stride1.w * bytes.w % 16 == 0)) else stride2.w"
-                    ),
-                ),
-                (
-                    "operands.stride1.w",
-                    (
-                        "(1 if cdiv(K, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
-                        " or stride2.w == 1 and stride1.w * bytes.w % 16 == 0)) else stride1.w"
-                    ),
-                ),
-                ("launch.tma", "config.loads == 'tma'"),
-                ("launch.swap", "config.swap == 'yes'"),
-                ("launch.resident", "0 if config.grid == 'tiles' else 1 if config.grid == 'persistent' else 2"),
-                ("launch.height", "M"),
-                ("launch.width", "K"),
-                ("launch.length", "N"),
-                ("launch.batches", "1"),
-                ("launch.bytes", "2"),
-                ("launch.needs_work", "False"),
-                (
-                    "launch.is_narrow",
-                    (
-                        "not (gpu.tma and aligned.dy_staged"
-                        " and (stride2.dy_staged if stride2.dy_staged == 1 else stride1.dy_staged) == 1"
-                        " and (M if stride2.dy_staged == 1 else N) > 0"
-                        " and describable(N if stride2.dy_staged == 1 else M, stride1.dy_staged"
-                        " if stride2.dy_staged == 1 else stride2.dy_staged, bytes.dy_staged) or aligned.dy_staged"
-                        " and (stride1.dy_staged == 1 and N % 8 == 0 and stride2.dy_staged % 8 == 0"
-                        " or stride2.dy_staged == 1 and M % 16 == 0 and stride1.dy_staged % 16 == 0))"
-                        " and N == launch.length or not (gpu.tma and operands.aligned.w"
-                        " and (operands.stride1.w if operands.stride1.w == 1 else operands.stride2.w) == 1"
-                        " and (K if operands.stride1.w == 1 else N) > 0"
-                        " and describable(N if operands.stride1.w == 1 else K, operands.stride2.w"
-                        " if operands.stride1.w == 1 else operands.stride1.w, bytes.w) or operands.aligned.w"
-                        " and (operands.stride2.w == 1 and N % 16 == 0 and operands.stride1.w % 16 == 0"
-                        " or operands.stride1.w == 1 and K % 8 == 0 and operands.stride2.w % 8 == 0))"
-                        " and N == launch.length or not (gpu.tma and aligned.dy_staged_2"
-                        " and (stride2.dy_staged_2 if stride2.dy_staged_2 == 1 else stride1.dy_staged_2) == 1"
-                        " and (M if stride2.dy_staged_2 == 1 else N) > 0"
-                        " and describable(N if stride2.dy_staged_2 == 1 else M, stride1.dy_staged_2"
-                        " if stride2.dy_staged_2 == 1 else stride2.dy_staged_2, bytes.dy_staged_2)"
-                        " or aligned.dy_staged_2 and (stride1.dy_staged_2 == 1 and N % 8 == 0"
-                        " and stride2.dy_staged_2 % 8 == 0 or stride2.dy_staged_2 == 1 and M % 16 == 0"
-                        " and stride1.dy_staged_2 % 16 == 0)) and N == launch.length"
-                        " or not (gpu.tma and operands.aligned.w"
-                        " and (operands.stride1.w if operands.stride1.w == 1 else operands.stride2.w) == 1"
-                        " and (K if operands.stride1.w == 1 else N) > 0"
-                        " and N * operands.stride2.w * bytes.w % 16 == 0"
-                        " and describable(N if operands.stride1.w == 1 else K, operands.stride2.w"
-                        " if operands.stride1.w == 1 else operands.stride1.w, bytes.w) or operands.aligned.w"
-                        " and (operands.stride2.w == 1 and N % 16 == 0 and operands.stride1.w % 16 == 0"
-                        " or operands.stride1.w == 1 and K % 8 == 0 and operands.stride2.w % 8 == 0))"
-                        " and N == launch.length"
-                    ),
-                ),
-                ("launch.accumulators", "2"),
-                ("launch.registers", "launch.accumulators * tile.m * tile.k // (config.warps * gpu.warp_size)"),
-                ("launch.tiles", "tiles(M, tile.m) * tiles(K, tile.k)"),
-                ("launch.steps", "cdiv(launch.length, tile.n)"),
-                ("launch.first_tile", "0"),
-                ("launch.column_tiles", "launch.full_waves if config.tail == 'halved' else tiles(K, tile.k)"),
-                (
-                    "launch.stage_bytes",
-                    (
-                        "max((tile.m * tile.n * 16 + tile.k * tile.n * 16 + tile.m * tile.n * 16 + tile.k * tile.n *"
-                        " 16) // 8, 1)"
-                    ),
-                ),
-                ("launch.result_bytes", "2 * tile.m * tile.k // config.pieces"),
-                ("launch.other_bytes", "2048 + (launch.result_bytes if launch.resident else 0)"),
-                (
-                    "launch.shared_bytes",
-                    "max(config.stages * launch.stage_bytes + launch.other_bytes, launch.result_bytes)",
-                ),
-                ("estimate.gemm.tiles", "float(tiles(M, tile.m) * tiles(K, tile.k))"),
-                ("estimate.gemm.turns", "ceil(estimate.gemm.tiles * float(split.n) / float(gpu.sms))"),
-                (
-                    "estimate.gemm.registers",
-                    (
-                        "float(launch.registers + 56) + float(3 *"
-                        " (tile.m * tile.n * (0 if launch.tma and aligned.dy_staged"
-                        " and (stride2.dy_staged if stride2.dy_staged == 1 else stride1.dy_staged) == 1"
-                        " and (M if stride2.dy_staged == 1 else N) > 0"
-                        " and describable(N if stride2.dy_staged == 1 else M, stride1.dy_staged"
-                        " if stride2.dy_staged == 1 else stride2.dy_staged, bytes.dy_staged) or aligned.dy_staged"
-                        " and (stride1.dy_staged == 1 and N % 8 == 0 and stride2.dy_staged % 8 == 0"
-                        " or stride2.dy_staged == 1 and M % 16 == 0 and stride1.dy_staged % 16 == 0) else 1) + tile.k"
-                        " * tile.n * (0 if launch.tma and operands.aligned.w"
-                        " and (operands.stride1.w if operands.stride1.w == 1 else operands.stride2.w) == 1"
-                        " and (K if operands.stride1.w == 1 else N) > 0"
-                        " and describable(N if operands.stride1.w == 1 else K, operands.stride2.w"
-                        " if operands.stride1.w == 1 else operands.stride1.w, bytes.w) or operands.aligned.w"
-                        " and (operands.stride2.w == 1 and N % 16 == 0 and operands.stride1.w % 16 == 0"
-                        " or operands.stride1.w == 1 and K % 8 == 0 and operands.stride2.w % 8 == 0) else 1) + tile.m"
-                        " * tile.n * (0 if launch.tma and aligned.dy_staged_2"
-                        " and (stride2.dy_staged_2 if stride2.dy_staged_2 == 1 else stride1.dy_staged_2) == 1"
-                        " and (M if stride2.dy_staged_2 == 1 else N) > 0"
-                        " and describable(N if stride2.dy_staged_2 == 1 else M, stride1.dy_staged_2"
-                        " if stride2.dy_staged_2 == 1 else stride2.dy_staged_2, bytes.dy_staged_2)"
-                        " or aligned.dy_staged_2 and (stride1.dy_staged_2 == 1 and N % 8 == 0"
-                        " and stride2.dy_staged_2 % 8 == 0 or stride2.dy_staged_2 == 1 and M % 16 == 0"
-                        " and stride1.dy_staged_2 % 16 == 0) else 1) + tile.k * tile.n *"
-                        " (0 if launch.tma and operands.aligned.w"
-                        " and (operands.stride1.w if operands.stride1.w == 1 else operands.stride2.w) == 1"
-                        " and (K if operands.stride1.w == 1 else N) > 0"
-                        " and N * operands.stride2.w * bytes.w % 16 == 0"
-                        " and describable(N if operands.stride1.w == 1 else K, operands.stride2.w"
-                        " if operands.stride1.w == 1 else operands.stride1.w, bytes.w) or operands.aligned.w"
-                        " and (operands.stride2.w == 1 and N % 16 == 0 and operands.stride1.w % 16 == 0"
-                        " or operands.stride1.w == 1 and K % 8 == 0 and operands.stride2.w % 8 == 0) else 1))) /"
-                        " float(config.warps * gpu.warp_size)"
-                    ),
-                ),
-                (
-                    "estimate.gemm.occupancy",
-                    (
-                        "estimate.gemm.turns / ceil(estimate.gemm.turns /"
-                        " (float(launch.resident) if launch.resident > 0"
-                        " else floor(max(min(float(gpu.shared_bytes) / float(launch.shared_bytes), rate.registers /"
-                        " (float(config.warps * gpu.warp_size) * min(estimate.gemm.registers, 255.0))), 1.0))))"
-                    ),
-                ),
-                ("estimate.gemm.steps", "cdiv(cdiv(N, tile.n), split.n)"),
-                (
-                    "estimate.gemm.multiplying",
-                    (
-                        "0.0 + float(cdiv(cdiv(N, tile.n), split.n)) *"
-                        " (0.0 + float(tile.k if launch.swap else tile.m) *"
-                        " ((float(max(tile.m if launch.swap"
-                        " else tile.k, 32 + (tile.m if launch.swap else tile.k) // 2))"
-                        " if (tile.k if launch.swap else tile.m) >= 64 and config.warps >= 4"
-                        " else 1.5 * float(tile.m if launch.swap else tile.k)) if gpu.capability >= 90"
-                        " else float(tile.m if launch.swap else tile.k)) * (float(tile.n * 2) / rate.mma) +"
-                        " float(tile.k if launch.swap else tile.m) *"
-                        " ((float(max(tile.m if launch.swap"
-                        " else tile.k, 32 + (tile.m if launch.swap else tile.k) // 2))"
-                        " if (tile.k if launch.swap else tile.m) >= 64 and config.warps >= 4"
-                        " else 1.5 * float(tile.m if launch.swap else tile.k)) if gpu.capability >= 90"
-                        " else float(tile.m if launch.swap else tile.k)) * (float(tile.n * 2) / rate.mma))"
-                    ),
-                ),
-                (
-                    "estimate.gemm.narrow",
-                    (
-                        "0.0 + float(cdiv(cdiv(N, tile.n), split.n)) *"
-                        " (0.0 + float(tile.m * tile.n) *"
-                        " (0.0 if launch.tma and aligned.dy_staged"
-                        " and (stride2.dy_staged if stride2.dy_staged == 1 else stride1.dy_staged) == 1"
-                        " and (M if stride2.dy_staged == 1 else N) > 0"
-                        " and describable(N if stride2.dy_staged == 1 else M, stride1.dy_staged"
-                        " if stride2.dy_staged == 1 else stride2.dy_staged, bytes.dy_staged) or aligned.dy_staged"
-                        " and (stride1.dy_staged == 1 and N % 8 == 0 and stride2.dy_staged % 8 == 0"
-                        " or stride2.dy_staged == 1 and M % 16 == 0 and stride1.dy_staged % 16 == 0)"
-                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(N, 16) if stride1.dy_staged == 1 else 16 if stride2.dy_staged == 1 else 1)) +"
-                        " float(tile.k * tile.n) * (0.0 if launch.tma and operands.aligned.w"
-                        " and (operands.stride1.w if operands.stride1.w == 1 else operands.stride2.w) == 1"
-                        " and (K if operands.stride1.w == 1 else N) > 0"
-                        " and describable(N if operands.stride1.w == 1 else K, operands.stride2.w"
-                        " if operands.stride1.w == 1 else operands.stride1.w, bytes.w) or operands.aligned.w"
-                        " and (operands.stride2.w == 1 and N % 16 == 0 and operands.stride1.w % 16 == 0"
-                        " or operands.stride1.w == 1 and K % 8 == 0 and operands.stride2.w % 8 == 0)"
-                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(N, 16) if operands.stride2.w == 1 else 16 if operands.stride1.w == 1 else 1)) +"
-                        " float(tile.m * tile.n) * (0.0 if launch.tma and aligned.dy_staged_2"
-                        " and (stride2.dy_staged_2 if stride2.dy_staged_2 == 1 else stride1.dy_staged_2) == 1"
-                        " and (M if stride2.dy_staged_2 == 1 else N) > 0"
-                        " and describable(N if stride2.dy_staged_2 == 1 else M, stride1.dy_staged_2"
-                        " if stride2.dy_staged_2 == 1 else stride2.dy_staged_2, bytes.dy_staged_2)"
-                        " or aligned.dy_staged_2 and (stride1.dy_staged_2 == 1 and N % 8 == 0"
-                        " and stride2.dy_staged_2 % 8 == 0 or stride2.dy_staged_2 == 1 and M % 16 == 0"
-                        " and stride1.dy_staged_2 % 16 == 0)"
-                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(N, 16) if stride1.dy_staged_2 == 1 else 16 if stride2.dy_staged_2 == 1 else 1)) +"
-                        " float(tile.k * tile.n) * (0.0 if launch.tma and operands.aligned.w"
-                        " and (operands.stride1.w if operands.stride1.w == 1 else operands.stride2.w) == 1"
-                        " and (K if operands.stride1.w == 1 else N) > 0"
-                        " and N * operands.stride2.w * bytes.w % 16 == 0"
-                        " and describable(N if operands.stride1.w == 1 else K, operands.stride2.w"
-                        " if operands.stride1.w == 1 else operands.stride1.w, bytes.w) or operands.aligned.w"
-                        " and (operands.stride2.w == 1 and N % 16 == 0 and operands.stride1.w % 16 == 0"
-                        " or operands.stride1.w == 1 and K % 8 == 0 and operands.stride2.w % 8 == 0)"
-                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(N, 16) if operands.stride2.w == 1 else 16 if operands.stride1.w == 1 else 1)))"
-                    ),
-                ),
-                (
-                    "estimate.gemm.loading",
-                    (
-                        "0.0 + float(cdiv(cdiv(N, tile.n), split.n)) *"
-                        " (fitted.gemm_load * (float((tile.m * tile.n * 16 + tile.k * tile.n * 16 + tile.m * tile.n *"
-                        " 16 + tile.k * tile.n * 16) // 8) + fitted.gemm_zero_fill *"
-                        " float(max(tile.m - M, 0) * tile.n * 2 if launch.tma else 0)) /"
-                        " (rate.l2 / (rate.clock * float(gpu.sms)))) + estimate.gemm.narrow"
-                    ),
-                ),
-                (
-                    "estimate.gemm.computing",
-                    (
-                        "(0.0 + float(cdiv(cdiv(N, tile.n), split.n)) *"
-                        " (0.0 + float(tile.m * tile.n) *"
-                        " (0.0 if launch.tma and aligned.dy_staged"
-                        " and (stride2.dy_staged if stride2.dy_staged == 1 else stride1.dy_staged) == 1"
-                        " and (M if stride2.dy_staged == 1 else N) > 0"
-                        " and describable(N if stride2.dy_staged == 1 else M, stride1.dy_staged"
-                        " if stride2.dy_staged == 1 else stride2.dy_staged, bytes.dy_staged) else fitted.gemm_address)"
-                        " + float(tile.k * tile.n) * (0.0 if launch.tma and operands.aligned.w"
-                        " and (operands.stride1.w if operands.stride1.w == 1 else operands.stride2.w) == 1"
-                        " and (K if operands.stride1.w == 1 else N) > 0"
-                        " and describable(N if operands.stride1.w == 1 else K, operands.stride2.w"
-                        " if operands.stride1.w == 1 else operands.stride1.w, bytes.w) else fitted.gemm_address) +"
-                        " float(tile.m * tile.n) * (0.0 if launch.tma and aligned.dy_staged_2"
-                        " and (stride2.dy_staged_2 if stride2.dy_staged_2 == 1 else stride1.dy_staged_2) == 1"
-                        " and (M if stride2.dy_staged_2 == 1 else N) > 0"
-                        " and describable(N if stride2.dy_staged_2 == 1 else M, stride1.dy_staged_2"
-                        " if stride2.dy_staged_2 == 1 else stride2.dy_staged_2, bytes.dy_staged_2)"
-                        " else fitted.gemm_address) + float(tile.k * tile.n) *"
-                        " (0.0 if launch.tma and operands.aligned.w"
-                        " and (operands.stride1.w if operands.stride1.w == 1 else operands.stride2.w) == 1"
-                        " and (K if operands.stride1.w == 1 else N) > 0"
-                        " and N * operands.stride2.w * bytes.w % 16 == 0"
-                        " and describable(N if operands.stride1.w == 1 else K, operands.stride2.w"
-                        " if operands.stride1.w == 1 else operands.stride1.w, bytes.w) else fitted.gemm_address) +"
-                        " (0.0 + float(tile.m * tile.n) * 0.0 + float(tile.k * tile.n) * 0.0 + float(tile.m * tile.n)"
-                        " * 0.0 + float(tile.k * tile.n) * 0.0) + float(tile.m * tile.k) *"
-                        " (float((launch.accumulators - 2) * tile.n) / 128.0)) + 0.0) / rate.lanes"
-                    ),
-                ),
-                (
-                    "estimate.gemm.fetching",
-                    (
-                        "estimate.gemm.steps * fitted.gemm_latency_cycles /"
-                        " (estimate.gemm.occupancy * float(max(config.stages - 1, 1)))"
-                    ),
-                ),
-                (
-                    "estimate.gemm.tile",
-                    (
-                        "(overlapped(estimate.gemm.multiplying + estimate.gemm.computing, estimate.gemm.loading,"
-                        " estimate.gemm.fetching) + (fitted.gemm_sum_wait_cycles *"
-                        " float(cdiv(cdiv(N, tile.n), split.n) * cdiv(tile.n, 128) if launch.accumulators > 2 else 0)"
-                        " + 0.0 * fitted.gemm_mask_wait_cycles + fitted.gemm_stalls *"
-                        " (estimate.gemm.computing + estimate.gemm.narrow)) / estimate.gemm.occupancy) *"
-                        " (1.0 + 0.01 * max(estimate.gemm.registers - 255.0, 0.0)) +"
-                        " (fitted.gemm_flat_tile_cycles if launch.resident > 0 and estimate.gemm.turns > 1.0"
-                        " and split.n == 1 else fitted.gemm_tile_cycles) / estimate.gemm.occupancy +"
-                        " float(tile.m * tile.k) * (4.0 * fitted.gemm_store * 2.0 if split.n > 1"
-                        " else 1.0 / rate.lanes + (0.0 + (fitted.gemm_store * 2.0 +"
-                        " (0.0 if launch.tma and K * bytes.dx % 16 == 0 and aligned.dx and stride1.dx == 1"
-                        " and K > 0 and describable(M, folded2.dx, bytes.dx) or aligned.dx"
-                        " and (stride1.dx == 1 and K % 16 == 0 and folded2.dx % 16 == 0 or folded2.dx == 1"
-                        " and M % 16 == 0 and stride1.dx % 16 == 0)"
-                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(K, 16) if stride1.dx == 1 else 16 if folded2.dx == 1 else 1)) / 2.0)))"
-                    ),
-                ),
-                ("launch.row_tiles", "max(tiles(M, tile.m), 1)"),
-                ("launch.full_waves", "launch.row_tiles * tiles(K, tile.k) // gpu.sms * gpu.sms // launch.row_tiles"),
-                ("launch.tail_tiles", "tiles(K - launch.full_waves * tile.k, tile.k // 2)"),
-                (
-                    "launch.tail_stages",
-                    (
-                        "min(config.stages * launch.stage_bytes //"
-                        " max((tile.m * tile.n * 16 + tile.k // 2 * tile.n * 16 + tile.m * tile.n * 16 + tile.k // 2 *"
-                        " tile.n * 16) // 8, 1), 8)"
-                    ),
-                ),
-                (
-                    "estimate.part0",
-                    (
-                        "not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or stride2.w == 1"
-                        " and stride1.w * bytes.w % 16 == 0))"
-                    ),
-                ),
-                ("estimate.part1", "1.0 * float(M * N * 2)"),
-                ("fitted.planner_copy_launch", "2500.0"),
-                ("fitted.planner_copy", "1.25"),
-                ("fitted.gemm_launch_cycles", "2640.0"),
-                ("fitted.gemm_memory", "1.17"),
-                ("fitted.gemm_tail_share", "0.707"),
-                ("fitted.gemm_merge_cycles", "1520.0"),
-                ("fitted.gemm_partial_traffic", "1.79"),
-                ("fitted.gemm_narrow_cycles", "0.0906"),
-                ("fitted.gemm_sector_cycles", "0.575"),
-                ("fitted.gemm_load", "0.337"),
-                ("fitted.gemm_zero_fill", "1.57"),
-                ("fitted.gemm_address", "0.188"),
-                ("fitted.gemm_latency_cycles", "1410.0"),
-                ("fitted.gemm_sum_wait_cycles", "133.0"),
-                ("fitted.gemm_mask_wait_cycles", "2000.0"),
-                ("fitted.gemm_stalls", "0.994"),
-                ("fitted.gemm_flat_tile_cycles", "1540.0"),
-                ("fitted.gemm_tile_cycles", "2410.0"),
-                ("fitted.gemm_store", "0.0384"),
-                ("invariance.batch", "M"),
-                ("invariance.is_requested", "False"),
-                ("invariance.columns", "K"),
-            ),
-            legal=(
-                "launch.shared_bytes <= gpu.shared_bytes",
-                "launch.registers <= 512",
-                "tile.n >= 16",
-                "gpu.tma or not launch.tma",
-                "tile.k >= 16 * config.pieces",
-                "config.tail != 'halved' or split.n == 1 and tile.k >= 64",
-                "gpu.pdl or config.overlap == 'none'",
-                (
-                    "config.variant_1 != 'flat' or (folded2.dy == stride1.dy * N or M == 1)"
-                    " and (stride2.saved_z_2 == stride1.saved_z_2 * N or M == 1)"
-                    " and (stride2.saved_z == stride1.saved_z * N or M == 1)"
-                    " and (stride2.dy_staged == stride1.dy_staged * N or M == 1)"
-                    " and (stride2.dy_staged_2 == stride1.dy_staged_2 * N or M == 1)"
-                ),
-                "config.variant_1 != 'flat' or max(launch.elements_flat_1, 1) <= 65536",
-                "config.variant_1 != 'flat' or config.warps_1 * gpu.warp_size <= 1024",
-                "config.variant_1 != 'flat' or gpu.pdl or config.overlap_1 == 'none'",
-                "config.variant_1 != 'tiled' or max(launch.elements_tiled_1, 1) <= 65536",
-                "config.variant_1 != 'tiled' or config.warps_1 * gpu.warp_size <= 1024",
-                "config.variant_1 != 'tiled' or gpu.pdl or config.overlap_1 == 'none'",
-            ),
-            sensible=(
-                "tile.m <= max(next_power_of_2(launch.height), 16)",
-                "tile.m >= min(next_power_of_2(launch.height) // 2, 64)",
-                "tile.k <= max(next_power_of_2(launch.width), 16)",
-                "tile.k >= min(next_power_of_2(launch.width), 64) or launch.tiles <= 8 * gpu.sms",
-                "tile.n <= max(next_power_of_2(launch.length), 16)",
-                "tile.n * launch.bytes >= min(64, launch.length)",
-                "split.n == 1 or split.n <= launch.steps // 2 and split.n * launch.tiles <= 8 * gpu.sms",
-                "config.warps == 4 or launch.registers >= 4",
-                "2 * launch.registers <= 128 * launch.accumulators",
-                "not launch.resident or launch.resident * gpu.sms < split.n * launch.tiles",
-                "config.pieces == 1 or split.n == 1 and tile.m * tile.k >= 8192 * config.pieces",
-                "launch.resident * launch.shared_bytes <= gpu.shared_bytes",
-                "config.stages >= min(launch.steps, 2)",
-                (
-                    "config.tail != 'halved' or launch.full_waves > 0 and launch.tail_tiles > 0"
-                    " and launch.row_tiles * launch.tail_tiles <= gpu.sms and split.n == 1 and tile.m > 64"
-                    " and tile.k >= (128 if launch.swap else 64)"
-                ),
-                "config.group == 8 or tiles(M, tile.m) > max(config.group // 2, 4)",
-                (
-                    "config.operands == 'given' or not"
-                    " (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or stride2.w == 1"
-                    " and stride1.w * bytes.w % 16 == 0))"
-                ),
-                "config.variant_1 != 'flat' or tile.m_n_1 <= next_power_of_2(M * N)",
-                "config.variant_1 != 'flat' or min(64, next_power_of_2(M * N)) <= launch.elements_flat_1",
-                (
-                    "config.variant_1 != 'flat' or config.warps_1 == 1"
-                    " or 2 * config.warps_1 * gpu.warp_size <= launch.elements_flat_1"
-                ),
-                "config.variant_1 != 'flat' or launch.elements_flat_1 <= 128 * config.warps_1 * gpu.warp_size",
-                "config.variant_1 != 'flat' or tile.n_1 == 1",
-                "config.variant_1 != 'flat' or tile.m_1 == 1",
-                "config.variant_1 != 'tiled' or tile.n_1 <= next_power_of_2(N)",
-                "config.variant_1 != 'tiled' or tile.m_1 <= next_power_of_2(M)",
-                (
-                    "config.variant_1 != 'tiled' or min(64, next_power_of_2(N) * next_power_of_2(M)) <="
-                    " launch.elements_tiled_1"
-                ),
-                (
-                    "config.variant_1 != 'tiled' or config.warps_1 == 1"
-                    " or 2 * config.warps_1 * gpu.warp_size <= launch.elements_tiled_1"
-                ),
-                "config.variant_1 != 'tiled' or launch.elements_tiled_1 <= 128 * config.warps_1 * gpu.warp_size",
-                "config.variant_1 != 'tiled' or tile.m_n_1 == 1",
-            ),
-            scratch=(
-                runtime.Tensor("dy_staged", "T", ("M", "N"), role="scratch", strides=("cdiv(N, 16) * 16", "1")),
-                runtime.Tensor("dy_staged_2", "T", ("M", "N"), role="scratch", strides=("cdiv(N, 16) * 16", "1")),
-                runtime.Tensor(
-                    "w_aligned",
-                    "T",
-                    ("2 * N", "cdiv(K, 16) * 16"),
-                    role="scratch",
-                    exists=(
-                        "config.operands == 'aligned' and not"
-                        " (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or stride2.w == 1"
-                        " and stride1.w * bytes.w % 16 == 0))"
-                    ),
-                    strides=("cdiv(K, 16) * 16", "1"),
-                    otherwise="w",
-                ),
-                runtime.Tensor("partial", "f32", ("2", "split.n", "M", "K"), role="scratch", exists="split.n > 1"),
-            ),
-            launches=(
-                runtime.Launch(
-                    "gated_linear_backward_dx_dy_staged_flat",
-                    programs=(
-                        "tiles(M * N + ((8 if gcd(16, M * N) < 8 and tile.m_n_1 >= 512 and M * N > 0"
-                        " and stride1.dy == 1 and aligned.dy > 0 and stride1.saved_z_2 == 1"
-                        " and aligned.saved_z_2 > 0 and stride1.saved_z == 1 and aligned.saved_z > 0"
-                        " and stride1.dy_staged == 1 and aligned.dy_staged > 0 and stride1.dy_staged_2 == 1"
-                        " and aligned.dy_staged_2 > 0 else 1) - 1), tile.m_n_1) if config.variant_1 == 'flat' else 0"
-                    ),
-                    warps="config.warps_1",
-                    pdl="config.overlap_1 != 'none' and config.overlap_1 != 'within'",
-                    tensors=("dy", "saved_z", "saved_z_2", "dy_staged", "dy_staged_2"),
-                    scalars=(),
-                    values=(
-                        "N",
-                        "M",
-                        "dtype(call.int)",
-                        "tile.m_n_1",
-                        "config.overlap_1",
-                        "gpu.sms * (64 // config.warps_1)",
-                        "cdiv(tile.m_n_1, 16)",
-                        (
-                            "1 if (8 if gcd(16, M * N) < 8 and tile.m_n_1 >= 512 and M * N > 0 and stride1.dy == 1"
-                            " and aligned.dy > 0 and stride1.saved_z_2 == 1 and aligned.saved_z_2 > 0"
-                            " and stride1.saved_z == 1 and aligned.saved_z > 0 and stride1.dy_staged == 1"
-                            " and aligned.dy_staged > 0 and stride1.dy_staged_2 == 1 and aligned.dy_staged_2 > 0"
-                            " else 1) > 1 else 0 if stride1.dy == 1 and stride1.saved_z_2 == 1"
-                            " and stride1.saved_z == 1 and stride1.dy_staged == 1 and stride1.dy_staged_2 == 1"
-                            " and M * N > 0 and M * N % 2 == 1 else gcd(16, M * N)"
-                        ),
-                        "divides(tile.m_n_1, M * N)",
-                        (
-                            "8 if gcd(16, M * N) < 8 and tile.m_n_1 >= 512 and M * N > 0 and stride1.dy == 1"
-                            " and aligned.dy > 0 and stride1.saved_z_2 == 1 and aligned.saved_z_2 > 0"
-                            " and stride1.saved_z == 1 and aligned.saved_z > 0 and stride1.dy_staged == 1"
-                            " and aligned.dy_staged > 0 and stride1.dy_staged_2 == 1 and aligned.dy_staged_2 > 0 else 1"
-                        ),
-                        "'' if config.cache_1 == 'default' else 'evict_first'",
-                        "act",
-                        "dtype(T)",
-                    ),
-                ),
-                runtime.Launch(
-                    "gated_linear_backward_dx_dy_staged_tiled",
-                    programs=(
-                        "tiles(M, tile.m_1) * tiles(N + ((8 if gcd(16, N, folded2.dy) < 8 and tile.n_1 >= 512"
-                        " and N > 0 and stride1.dy == 1 and aligned.dy > 0 and folded2.dy >= 0"
-                        " and stride1.saved_z_2 == 1 and aligned.saved_z_2 > 0 and stride2.saved_z_2 >= 0"
-                        " and stride2.saved_z_2 % 8 == folded2.dy % 8 and stride1.saved_z == 1"
-                        " and aligned.saved_z > 0 and stride2.saved_z >= 0"
-                        " and stride2.saved_z % 8 == folded2.dy % 8 and stride1.dy_staged == 1"
-                        " and aligned.dy_staged > 0 and stride2.dy_staged >= 0"
-                        " and stride2.dy_staged % 8 == folded2.dy % 8 and stride1.dy_staged_2 == 1"
-                        " and aligned.dy_staged_2 > 0 and stride2.dy_staged_2 >= 0"
-                        " and stride2.dy_staged_2 % 8 == folded2.dy % 8 else 1) - 1), tile.n_1)"
-                        " if config.variant_1 == 'tiled' else 0"
-                    ),
-                    warps="config.warps_1",
-                    pdl="config.overlap_1 != 'none' and config.overlap_1 != 'within'",
-                    tensors=("dy", "saved_z", "saved_z_2", "dy_staged", "dy_staged_2"),
-                    scalars=(),
-                    values=(
-                        (
-                            "tiles(N + ((8 if gcd(16, N, folded2.dy) < 8 and tile.n_1 >= 512 and N > 0"
-                            " and stride1.dy == 1 and aligned.dy > 0 and folded2.dy >= 0"
-                            " and stride1.saved_z_2 == 1 and aligned.saved_z_2 > 0 and stride2.saved_z_2 >= 0"
-                            " and stride2.saved_z_2 % 8 == folded2.dy % 8 and stride1.saved_z == 1"
-                            " and aligned.saved_z > 0 and stride2.saved_z >= 0"
-                            " and stride2.saved_z % 8 == folded2.dy % 8 and stride1.dy_staged == 1"
-                            " and aligned.dy_staged > 0 and stride2.dy_staged >= 0"
-                            " and stride2.dy_staged % 8 == folded2.dy % 8 and stride1.dy_staged_2 == 1"
-                            " and aligned.dy_staged_2 > 0 and stride2.dy_staged_2 >= 0"
-                            " and stride2.dy_staged_2 % 8 == folded2.dy % 8 else 1) - 1), tile.n_1)"
-                        ),
-                        "N",
-                        "M",
-                        "dtype(call.int)",
-                        "tile.m_1",
-                        "config.overlap_1",
-                        "gpu.sms * (64 // config.warps_1)",
-                        (
-                            "1 if (8 if gcd(16, N, folded2.dy) < 8 and tile.n_1 >= 512 and N > 0"
-                            " and stride1.dy == 1 and aligned.dy > 0 and folded2.dy >= 0"
-                            " and stride1.saved_z_2 == 1 and aligned.saved_z_2 > 0 and stride2.saved_z_2 >= 0"
-                            " and stride2.saved_z_2 % 8 == folded2.dy % 8 and stride1.saved_z == 1"
-                            " and aligned.saved_z > 0 and stride2.saved_z >= 0"
-                            " and stride2.saved_z % 8 == folded2.dy % 8 and stride1.dy_staged == 1"
-                            " and aligned.dy_staged > 0 and stride2.dy_staged >= 0"
-                            " and stride2.dy_staged % 8 == folded2.dy % 8 and stride1.dy_staged_2 == 1"
-                            " and aligned.dy_staged_2 > 0 and stride2.dy_staged_2 >= 0"
-                            " and stride2.dy_staged_2 % 8 == folded2.dy % 8 else 1) > 1 else 0 if stride1.dy == 1"
-                            " and stride1.saved_z_2 == 1 and stride1.saved_z == 1 and stride1.dy_staged == 1"
-                            " and stride1.dy_staged_2 == 1 and N > 0 and N % 2 == 1"
-                            " else gcd(16, N, folded2.dy, stride2.saved_z_2, stride2.saved_z, stride2.dy_staged,"
-                            " stride2.dy_staged_2) if gcd(16, N, folded2.dy, stride2.saved_z_2, stride2.saved_z,"
-                            " stride2.dy_staged, stride2.dy_staged_2) < 16 else 1"
-                        ),
-                        "tile.n_1",
-                        "cdiv(tile.n_1, 16)",
-                        (
-                            "(8 if gcd(16, N, folded2.dy) < 8 and tile.n_1 >= 512 and N > 0 and stride1.dy == 1"
-                            " and aligned.dy > 0 and folded2.dy >= 0 and stride1.saved_z_2 == 1"
-                            " and aligned.saved_z_2 > 0 and stride2.saved_z_2 >= 0"
-                            " and stride2.saved_z_2 % 8 == folded2.dy % 8 and stride1.saved_z == 1"
-                            " and aligned.saved_z > 0 and stride2.saved_z >= 0"
-                            " and stride2.saved_z % 8 == folded2.dy % 8 and stride1.dy_staged == 1"
-                            " and aligned.dy_staged > 0 and stride2.dy_staged >= 0"
-                            " and stride2.dy_staged % 8 == folded2.dy % 8 and stride1.dy_staged_2 == 1"
-                            " and aligned.dy_staged_2 > 0 and stride2.dy_staged_2 >= 0"
-                            " and stride2.dy_staged_2 % 8 == folded2.dy % 8 else 1)"
-                            " if (8 if gcd(16, N, folded2.dy) < 8 and tile.n_1 >= 512 and N > 0"
-                            " and stride1.dy == 1 and aligned.dy > 0 and folded2.dy >= 0"
-                            " and stride1.saved_z_2 == 1 and aligned.saved_z_2 > 0 and stride2.saved_z_2 >= 0"
-                            " and stride2.saved_z_2 % 8 == folded2.dy % 8 and stride1.saved_z == 1"
-                            " and aligned.saved_z > 0 and stride2.saved_z >= 0"
-                            " and stride2.saved_z % 8 == folded2.dy % 8 and stride1.dy_staged == 1"
-                            " and aligned.dy_staged > 0 and stride2.dy_staged >= 0"
-                            " and stride2.dy_staged % 8 == folded2.dy % 8 and stride1.dy_staged_2 == 1"
-                            " and aligned.dy_staged_2 > 0 and stride2.dy_staged_2 >= 0"
-                            " and stride2.dy_staged_2 % 8 == folded2.dy % 8 else 1) > 1 else 1"
-                            " if (8 if gcd(16, N, folded2.dy) < 8 and tile.n_1 >= 512 and N > 0"
-                            " and stride1.dy == 1 and aligned.dy > 0 and folded2.dy >= 0"
-                            " and stride1.saved_z_2 == 1 and aligned.saved_z_2 > 0 and stride2.saved_z_2 >= 0"
-                            " and stride2.saved_z_2 % 8 == folded2.dy % 8 and stride1.saved_z == 1"
-                            " and aligned.saved_z > 0 and stride2.saved_z >= 0"
-                            " and stride2.saved_z % 8 == folded2.dy % 8 and stride1.dy_staged == 1"
-                            " and aligned.dy_staged > 0 and stride2.dy_staged >= 0"
-                            " and stride2.dy_staged % 8 == folded2.dy % 8 and stride1.dy_staged_2 == 1"
-                            " and aligned.dy_staged_2 > 0 and stride2.dy_staged_2 >= 0"
-                            " and stride2.dy_staged_2 % 8 == folded2.dy % 8 else 1) > 1 else 0 if stride1.dy == 1"
-                            " and stride1.saved_z_2 == 1 and stride1.saved_z == 1 and stride1.dy_staged == 1"
-                            " and stride1.dy_staged_2 == 1 and N > 0 and N % 2 == 1"
-                            " else gcd(16, N, folded2.dy, stride2.saved_z_2, stride2.saved_z, stride2.dy_staged,"
-                            " stride2.dy_staged_2) if gcd(16, N, folded2.dy, stride2.saved_z_2, stride2.saved_z,"
-                            " stride2.dy_staged, stride2.dy_staged_2) < 16 else 1"
-                        ),
-                        "divides(tile.n_1, N)",
-                        (
-                            "8 if gcd(16, N, folded2.dy) < 8 and tile.n_1 >= 512 and N > 0 and stride1.dy == 1"
-                            " and aligned.dy > 0 and folded2.dy >= 0 and stride1.saved_z_2 == 1"
-                            " and aligned.saved_z_2 > 0 and stride2.saved_z_2 >= 0"
-                            " and stride2.saved_z_2 % 8 == folded2.dy % 8 and stride1.saved_z == 1"
-                            " and aligned.saved_z > 0 and stride2.saved_z >= 0"
-                            " and stride2.saved_z % 8 == folded2.dy % 8 and stride1.dy_staged == 1"
-                            " and aligned.dy_staged > 0 and stride2.dy_staged >= 0"
-                            " and stride2.dy_staged % 8 == folded2.dy % 8 and stride1.dy_staged_2 == 1"
-                            " and aligned.dy_staged_2 > 0 and stride2.dy_staged_2 >= 0"
-                            " and stride2.dy_staged_2 % 8 == folded2.dy % 8 else 1"
-                        ),
-                        "'' if config.cache_1 == 'default' else 'evict_first'",
-                        "act",
-                        "dtype(T)",
-                    ),
-                ),
-                runtime.Launch(
-                    "gated_linear_backward_dx_product_align",
-                    programs=(
-                        "tiles(2 * N, fit(2 * N, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64))) *"
-                        " tiles(cdiv(K, 16) * 16, fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64))"
-                        " if config.operands == 'aligned'"
-                        " and not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
-                        " or stride2.w == 1 and stride1.w * bytes.w % 16 == 0)) else 0"
-                    ),
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("w", "w_aligned"),
-                    scalars=(),
-                    values=(
-                        "tiles(cdiv(K, 16) * 16, fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64))",
-                        "N",
-                        "K",
-                        "dtype(call.int)",
-                        "fit(2 * N, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64))",
-                        "fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64)",
-                        (
-                            "0 if stride1.w == 1 and stride1.w_aligned == 1 and cdiv(K, 16) * 16 > 0"
-                            " and cdiv(K, 16) * 16 % 2 == 1"
-                            " else gcd(16, cdiv(K, 16) * 16, stride2.w, stride2.w_aligned)"
-                            " if gcd(16, cdiv(K, 16) * 16, stride2.w, stride2.w_aligned) < 16 else 1"
-                        ),
-                        "divides(fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64), cdiv(K, 16) * 16)",
-                        "config.overlap",
-                        "gpu.sms * 16",
-                        "cdiv(fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64), 16)",
-                    ),
-                ),
-                runtime.Launch(
-                    "gated_linear_backward_dx_staged_operands_product",
-                    programs=(
-                        "min(split.n * tiles(M, tile.m) * launch.column_tiles, launch.resident * gpu.sms)"
-                        " if launch.resident else split.n * tiles(M, tile.m) * launch.column_tiles"
-                    ),
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("w_aligned", "dx", "dy_staged", "dy_staged_2", "partial"),
-                    scalars=(),
-                    values=(
-                        "K",
-                        "N",
-                        "split.n",
-                        "tiles(M, tile.m)",
-                        "launch.column_tiles",
-                        "M",
-                        "launch.first_tile",
-                        "dtype(call.int)",
-                        "'early' if config.overlap == 'late' and split.n > 1 else config.overlap",
-                        "launch.resident > 0",
-                        "split.n > 1",
-                        "launch.resident > 0 and split.n == 1",
-                        "config.group",
-                        (
-                            "launch.tma and not (launch.tma and stride2.dy_staged == 1 or launch.tma"
-                            " and stride2.dy_staged_2 == 1)"
-                        ),
-                        "tile.m",
-                        "tile.k",
-                        (
-                            "gcd(16, N, K, stride2.dy_staged, stride2.dy_staged_2, operands.stride2.w)"
-                            " if gcd(16, N, K, stride2.dy_staged, stride2.dy_staged_2, operands.stride2.w) < 16 else 1"
-                        ),
-                        "divides(tile.k, K)",
-                        "launch.swap",
-                        "tile.n",
-                        "config.stages",
-                        "divides(tile.n, N)",
-                        "launch.tma and stride2.dy_staged == 1",
-                        "launch.tma and operands.stride1.w == 1",
-                        "launch.tma and stride2.dy_staged_2 == 1",
-                        "config.pieces",
-                        "dtype(T)",
-                    ),
-                    descriptors=(
-                        runtime.Descriptor(
-                            "dy_staged",
-                            when=(
-                                "launch.tma and aligned.dy_staged"
-                                " and (stride2.dy_staged if stride2.dy_staged == 1 else stride1.dy_staged) == 1"
-                                " and (M if stride2.dy_staged == 1 else N) > 0"
-                                " and describable(N if stride2.dy_staged == 1 else M, stride1.dy_staged"
-                                " if stride2.dy_staged == 1 else stride2.dy_staged, bytes.dy_staged)"
-                            ),
-                            shape=("N if stride2.dy_staged == 1 else M", "M if stride2.dy_staged == 1 else N"),
-                            strides=(
-                                "stride1.dy_staged if stride2.dy_staged == 1 else stride2.dy_staged",
-                                "stride2.dy_staged if stride2.dy_staged == 1 else stride1.dy_staged",
-                            ),
-                            block=(
-                                "tile.n if stride2.dy_staged == 1 else tile.m",
-                                "tile.m if stride2.dy_staged == 1 else tile.n",
-                            ),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "w_aligned",
-                            when=(
-                                "launch.tma and operands.aligned.w"
-                                " and (operands.stride1.w if operands.stride1.w == 1 else operands.stride2.w) == 1"
-                                " and (K if operands.stride1.w == 1 else N) > 0"
-                                " and describable(N if operands.stride1.w == 1 else K, operands.stride2.w"
-                                " if operands.stride1.w == 1 else operands.stride1.w, bytes.w)"
-                            ),
-                            shape=("N if operands.stride1.w == 1 else K", "K if operands.stride1.w == 1 else N"),
-                            strides=(
-                                "operands.stride2.w if operands.stride1.w == 1 else operands.stride1.w",
-                                "operands.stride1.w if operands.stride1.w == 1 else operands.stride2.w",
-                            ),
-                            block=(
-                                "tile.n if operands.stride1.w == 1 else tile.k",
-                                "tile.k if operands.stride1.w == 1 else tile.n",
-                            ),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "dy_staged_2",
-                            when=(
-                                "launch.tma and aligned.dy_staged_2"
-                                " and (stride2.dy_staged_2 if stride2.dy_staged_2 == 1 else stride1.dy_staged_2) == 1"
-                                " and (M if stride2.dy_staged_2 == 1 else N) > 0"
-                                " and describable(N if stride2.dy_staged_2 == 1 else M, stride1.dy_staged_2"
-                                " if stride2.dy_staged_2 == 1 else stride2.dy_staged_2, bytes.dy_staged_2)"
-                            ),
-                            shape=("N if stride2.dy_staged_2 == 1 else M", "M if stride2.dy_staged_2 == 1 else N"),
-                            strides=(
-                                "stride1.dy_staged_2 if stride2.dy_staged_2 == 1 else stride2.dy_staged_2",
-                                "stride2.dy_staged_2 if stride2.dy_staged_2 == 1 else stride1.dy_staged_2",
-                            ),
-                            block=(
-                                "tile.n if stride2.dy_staged_2 == 1 else tile.m",
-                                "tile.m if stride2.dy_staged_2 == 1 else tile.n",
-                            ),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "w_aligned",
-                            when=(
-                                "launch.tma and operands.aligned.w"
-                                " and (operands.stride1.w if operands.stride1.w == 1 else operands.stride2.w) == 1"
-                                " and (K if operands.stride1.w == 1 else N) > 0"
-                                " and N * operands.stride2.w * bytes.w % 16 == 0"
-                                " and describable(N if operands.stride1.w == 1 else K, operands.stride2.w"
-                                " if operands.stride1.w == 1 else operands.stride1.w, bytes.w)"
-                            ),
-                            shape=("N if operands.stride1.w == 1 else K", "K if operands.stride1.w == 1 else N"),
-                            strides=(
-                                "operands.stride2.w if operands.stride1.w == 1 else operands.stride1.w",
-                                "operands.stride1.w if operands.stride1.w == 1 else operands.stride2.w",
-                            ),
-                            block=(
-                                "tile.n if operands.stride1.w == 1 else tile.k",
-                                "tile.k if operands.stride1.w == 1 else tile.n",
-                            ),
-                            offset="N * operands.stride2.w",
-                        ),
-                        runtime.Descriptor(
-                            "dx",
-                            when=(
-                                "launch.tma and K * bytes.dx % 16 == 0 and aligned.dx and stride1.dx == 1"
-                                " and K > 0 and describable(M, folded2.dx, bytes.dx)"
-                            ),
-                            shape=("M", "K"),
-                            strides=("folded2.dx", "stride1.dx"),
-                            block=("tile.m", "tile.k // config.pieces"),
-                            offset="0",
-                        ),
-                    ),
-                    options=(
-                        ("num_stages", "config.stages"),
-                    ),
-                ),
-                runtime.Launch(
-                    "gated_linear_backward_dx_staged_operands_product",
-                    programs="launch.row_tiles * launch.tail_tiles if config.tail == 'halved' else 0",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("w_aligned", "dx", "dy_staged", "dy_staged_2", "partial"),
-                    scalars=(),
-                    values=(
-                        "K",
-                        "N",
-                        "split.n",
-                        "tiles(M, tile.m)",
-                        "launch.tail_tiles",
-                        "M",
-                        "2 * launch.full_waves",
-                        "dtype(call.int)",
-                        "'early' if config.overlap == 'late' and split.n > 1 else config.overlap",
-                        "False",
-                        "split.n > 1",
-                        "False",
-                        "config.group",
-                        (
-                            "launch.tma and not (launch.tma and stride2.dy_staged == 1 or launch.tma"
-                            " and stride2.dy_staged_2 == 1)"
-                        ),
-                        "tile.m",
-                        "tile.k // 2",
-                        (
-                            "gcd(16, N, K, stride2.dy_staged, stride2.dy_staged_2, operands.stride2.w)"
-                            " if gcd(16, N, K, stride2.dy_staged, stride2.dy_staged_2, operands.stride2.w) < 16 else 1"
-                        ),
-                        "divides(tile.k // 2, K)",
-                        "launch.swap",
-                        "tile.n",
-                        "launch.tail_stages",
-                        "divides(tile.n, N)",
-                        "launch.tma and stride2.dy_staged == 1",
-                        "launch.tma and operands.stride1.w == 1",
-                        "launch.tma and stride2.dy_staged_2 == 1",
-                        "1",
-                        "dtype(T)",
-                    ),
-                    descriptors=(
-                        runtime.Descriptor(
-                            "dy_staged",
-                            when=(
-                                "launch.tma and aligned.dy_staged"
-                                " and (stride2.dy_staged if stride2.dy_staged == 1 else stride1.dy_staged) == 1"
-                                " and (M if stride2.dy_staged == 1 else N) > 0"
-                                " and describable(N if stride2.dy_staged == 1 else M, stride1.dy_staged"
-                                " if stride2.dy_staged == 1 else stride2.dy_staged, bytes.dy_staged)"
-                            ),
-                            shape=("N if stride2.dy_staged == 1 else M", "M if stride2.dy_staged == 1 else N"),
-                            strides=(
-                                "stride1.dy_staged if stride2.dy_staged == 1 else stride2.dy_staged",
-                                "stride2.dy_staged if stride2.dy_staged == 1 else stride1.dy_staged",
-                            ),
-                            block=(
-                                "tile.n if stride2.dy_staged == 1 else tile.m",
-                                "tile.m if stride2.dy_staged == 1 else tile.n",
-                            ),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "w_aligned",
-                            when=(
-                                "launch.tma and operands.aligned.w"
-                                " and (operands.stride1.w if operands.stride1.w == 1 else operands.stride2.w) == 1"
-                                " and (K if operands.stride1.w == 1 else N) > 0"
-                                " and describable(N if operands.stride1.w == 1 else K, operands.stride2.w"
-                                " if operands.stride1.w == 1 else operands.stride1.w, bytes.w)"
-                            ),
-                            shape=("N if operands.stride1.w == 1 else K", "K if operands.stride1.w == 1 else N"),
-                            strides=(
-                                "operands.stride2.w if operands.stride1.w == 1 else operands.stride1.w",
-                                "operands.stride1.w if operands.stride1.w == 1 else operands.stride2.w",
-                            ),
-                            block=(
-                                "tile.n if operands.stride1.w == 1 else tile.k // 2",
-                                "tile.k // 2 if operands.stride1.w == 1 else tile.n",
-                            ),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "dy_staged_2",
-                            when=(
-                                "launch.tma and aligned.dy_staged_2"
-                                " and (stride2.dy_staged_2 if stride2.dy_staged_2 == 1 else stride1.dy_staged_2) == 1"
-                                " and (M if stride2.dy_staged_2 == 1 else N) > 0"
-                                " and describable(N if stride2.dy_staged_2 == 1 else M, stride1.dy_staged_2"
-                                " if stride2.dy_staged_2 == 1 else stride2.dy_staged_2, bytes.dy_staged_2)"
-                            ),
-                            shape=("N if stride2.dy_staged_2 == 1 else M", "M if stride2.dy_staged_2 == 1 else N"),
-                            strides=(
-                                "stride1.dy_staged_2 if stride2.dy_staged_2 == 1 else stride2.dy_staged_2",
-                                "stride2.dy_staged_2 if stride2.dy_staged_2 == 1 else stride1.dy_staged_2",
-                            ),
-                            block=(
-                                "tile.n if stride2.dy_staged_2 == 1 else tile.m",
-                                "tile.m if stride2.dy_staged_2 == 1 else tile.n",
-                            ),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "w_aligned",
-                            when=(
-                                "launch.tma and operands.aligned.w"
-                                " and (operands.stride1.w if operands.stride1.w == 1 else operands.stride2.w) == 1"
-                                " and (K if operands.stride1.w == 1 else N) > 0"
-                                " and N * operands.stride2.w * bytes.w % 16 == 0"
-                                " and describable(N if operands.stride1.w == 1 else K, operands.stride2.w"
-                                " if operands.stride1.w == 1 else operands.stride1.w, bytes.w)"
-                            ),
-                            shape=("N if operands.stride1.w == 1 else K", "K if operands.stride1.w == 1 else N"),
-                            strides=(
-                                "operands.stride2.w if operands.stride1.w == 1 else operands.stride1.w",
-                                "operands.stride1.w if operands.stride1.w == 1 else operands.stride2.w",
-                            ),
-                            block=(
-                                "tile.n if operands.stride1.w == 1 else tile.k // 2",
-                                "tile.k // 2 if operands.stride1.w == 1 else tile.n",
-                            ),
-                            offset="N * operands.stride2.w",
-                        ),
-                        runtime.Descriptor(
-                            "dx",
-                            when=(
-                                "launch.tma and K * bytes.dx % 16 == 0 and aligned.dx and stride1.dx == 1"
-                                " and K > 0 and describable(M, folded2.dx, bytes.dx)"
-                            ),
-                            shape=("M", "K"),
-                            strides=("folded2.dx", "stride1.dx"),
-                            block=("tile.m", "tile.k // 2"),
-                            offset="0",
-                        ),
-                    ),
-                    options=(
-                        ("num_stages", "launch.tail_stages"),
-                    ),
-                ),
-                runtime.Launch(
-                    "gated_linear_backward_dx_staged_operands_product_merge",
-                    programs="tiles(M, 4) * tiles(K, fit(launch.width, 128)) if split.n > 1 else 0",
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("dx", "partial"),
-                    scalars=(),
-                    values=(
-                        "K", "tiles(M, 4)", "tiles(K, fit(launch.width, 128))", "M", "split.n", "dtype(call.int)",
-                        "config.overlap", "4", "fit(launch.width, 128)", "dtype(T)",
-                    ),
-                ),
-            ),
-        ),
-        runtime.Variant(
-            name="staged_operands_hopper",
-            digest="0a4454daa6c5",
-            applies=(
-                "gpu.capability == 90 and gpu.tma and aligned.dy_staged"
-                " and (stride2.dy_staged if stride2.dy_staged == 1 else stride1.dy_staged) == 1"
-                " and (M if stride2.dy_staged == 1 else N) > 0"
-                " and describable(N if stride2.dy_staged == 1 else M, stride1.dy_staged if stride2.dy_staged == 1"
-                " else stride2.dy_staged, bytes.dy_staged)"
-                " and (1 if not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or stride2.w == 1"
-                " and stride1.w * bytes.w % 16 == 0)) else aligned.w)"
-                " and (((1 if cdiv(K, 16) * 16 > 1 else 0)"
-                " if not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or stride2.w == 1"
-                " and stride1.w * bytes.w % 16 == 0)) else stride1.w)"
-                " if ((1 if cdiv(K, 16) * 16 > 1 else 0)"
-                " if not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or stride2.w == 1"
-                " and stride1.w * bytes.w % 16 == 0)) else stride1.w) == 1"
-                " else (cdiv(K, 16) * 16 if 2 * N > 1 else 0)"
-                " if not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or stride2.w == 1"
-                " and stride1.w * bytes.w % 16 == 0)) else stride2.w) == 1"
-                " and (K if ((1 if cdiv(K, 16) * 16 > 1 else 0)"
-                " if not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or stride2.w == 1"
-                " and stride1.w * bytes.w % 16 == 0)) else stride1.w) == 1 else N) > 0"
-                " and describable(N if ((1 if cdiv(K, 16) * 16 > 1 else 0)"
-                " if not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or stride2.w == 1"
-                " and stride1.w * bytes.w % 16 == 0)) else stride1.w) == 1"
-                " else K, ((cdiv(K, 16) * 16 if 2 * N > 1 else 0)"
-                " if not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or stride2.w == 1"
-                " and stride1.w * bytes.w % 16 == 0)) else stride2.w)"
-                " if ((1 if cdiv(K, 16) * 16 > 1 else 0)"
-                " if not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or stride2.w == 1"
-                " and stride1.w * bytes.w % 16 == 0)) else stride1.w) == 1 else (1 if cdiv(K, 16) * 16 > 1 else 0)"
-                " if not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or stride2.w == 1"
-                " and stride1.w * bytes.w % 16 == 0)) else stride1.w, bytes.w) and aligned.dy_staged_2"
-                " and (stride2.dy_staged_2 if stride2.dy_staged_2 == 1 else stride1.dy_staged_2) == 1"
-                " and (M if stride2.dy_staged_2 == 1 else N) > 0"
-                " and describable(N if stride2.dy_staged_2 == 1 else M, stride1.dy_staged_2"
-                " if stride2.dy_staged_2 == 1 else stride2.dy_staged_2, bytes.dy_staged_2)"
-                " and N * ((cdiv(K, 16) * 16 if 2 * N > 1 else 0)"
-                " if not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or stride2.w == 1"
-                " and stride1.w * bytes.w % 16 == 0)) else stride2.w) * bytes.w % 16 == 0"
-            ),
-            preferred="M > 64 and not (N * 2 <= 512 and (M * K <= 24576 * gpu.sms or K % 16 > 0))",
-            knobs=(
-                runtime.Knob(
-                    "variant_1",
-                    ("flat", "tiled"),
-                    (
-                        "'flat' if (folded2.dy == stride1.dy * N or M == 1)"
-                        " and (stride2.saved_z_2 == stride1.saved_z_2 * N or M == 1)"
-                        " and (stride2.saved_z == stride1.saved_z * N or M == 1)"
-                        " and (stride2.dy_staged == stride1.dy_staged * N or M == 1)"
-                        " and (stride2.dy_staged_2 == stride1.dy_staged_2 * N or M == 1)"
-                        " and not divides(fit(gpu.tile, max(16, 2 * N - 1)), N) else 'tiled'"
-                        " if not ((folded2.dy == stride1.dy * N or M == 1)"
-                        " and (stride2.saved_z_2 == stride1.saved_z_2 * N or M == 1)"
-                        " and (stride2.saved_z == stride1.saved_z * N or M == 1)"
-                        " and (stride2.dy_staged == stride1.dy_staged * N or M == 1)"
-                        " and (stride2.dy_staged_2 == stride1.dy_staged_2 * N or M == 1)"
-                        " and not divides(fit(gpu.tile, max(16, 2 * N - 1)), N)) else 'flat'"
-                        " if (folded2.dy == stride1.dy * N or M == 1)"
-                        " and (stride2.saved_z_2 == stride1.saved_z_2 * N or M == 1)"
-                        " and (stride2.saved_z == stride1.saved_z * N or M == 1)"
-                        " and (stride2.dy_staged == stride1.dy_staged * N or M == 1)"
-                        " and (stride2.dy_staged_2 == stride1.dy_staged_2 * N or M == 1) else 'tiled'"
-                    ),
-                    alternatives=(
-                        (
-                            "'flat' if (folded2.dy == stride1.dy * N or M == 1)"
-                            " and (stride2.saved_z_2 == stride1.saved_z_2 * N or M == 1)"
-                            " and (stride2.saved_z == stride1.saved_z * N or M == 1)"
-                            " and (stride2.dy_staged == stride1.dy_staged * N or M == 1)"
-                            " and (stride2.dy_staged_2 == stride1.dy_staged_2 * N or M == 1)"
-                            " and not divides(fit(gpu.tile, max(16, 2 * N - 1)), N) else 'flat'"
-                            " if (folded2.dy == stride1.dy * N or M == 1)"
-                            " and (stride2.saved_z_2 == stride1.saved_z_2 * N or M == 1)"
-                            " and (stride2.saved_z == stride1.saved_z * N or M == 1)"
-                            " and (stride2.dy_staged == stride1.dy_staged * N or M == 1)"
-                            " and (stride2.dy_staged_2 == stride1.dy_staged_2 * N or M == 1)"
-                            " and not divides(fit(gpu.tile, max(16, 2 * N - 1)), N) else 'tiled'"
-                            " if not ((folded2.dy == stride1.dy * N or M == 1)"
-                            " and (stride2.saved_z_2 == stride1.saved_z_2 * N or M == 1)"
-                            " and (stride2.saved_z == stride1.saved_z * N or M == 1)"
-                            " and (stride2.dy_staged == stride1.dy_staged * N or M == 1)"
-                            " and (stride2.dy_staged_2 == stride1.dy_staged_2 * N or M == 1)"
-                            " and not divides(fit(gpu.tile, max(16, 2 * N - 1)), N)) else 'flat'"
-                            " if (folded2.dy == stride1.dy * N or M == 1)"
-                            " and (stride2.saved_z_2 == stride1.saved_z_2 * N or M == 1)"
-                            " and (stride2.saved_z == stride1.saved_z * N or M == 1)"
-                            " and (stride2.dy_staged == stride1.dy_staged * N or M == 1)"
-                            " and (stride2.dy_staged_2 == stride1.dy_staged_2 * N or M == 1) else 'tiled'"
-                        ),
-                        (
-                            "'tiled' if not ((folded2.dy == stride1.dy * N or M == 1)"
-                            " and (stride2.saved_z_2 == stride1.saved_z_2 * N or M == 1)"
-                            " and (stride2.saved_z == stride1.saved_z * N or M == 1)"
-                            " and (stride2.dy_staged == stride1.dy_staged * N or M == 1)"
-                            " and (stride2.dy_staged_2 == stride1.dy_staged_2 * N or M == 1)"
-                            " and not divides(fit(gpu.tile, max(16, 2 * N - 1)), N)) else 'flat'"
-                            " if (folded2.dy == stride1.dy * N or M == 1)"
-                            " and (stride2.saved_z_2 == stride1.saved_z_2 * N or M == 1)"
-                            " and (stride2.saved_z == stride1.saved_z * N or M == 1)"
-                            " and (stride2.dy_staged == stride1.dy_staged * N or M == 1)"
-                            " and (stride2.dy_staged_2 == stride1.dy_staged_2 * N or M == 1)"
-                            " and not divides(fit(gpu.tile, max(16, 2 * N - 1)), N) else 'tiled'"
-                            " if not ((folded2.dy == stride1.dy * N or M == 1)"
-                            " and (stride2.saved_z_2 == stride1.saved_z_2 * N or M == 1)"
-                            " and (stride2.saved_z == stride1.saved_z * N or M == 1)"
-                            " and (stride2.dy_staged == stride1.dy_staged * N or M == 1)"
-                            " and (stride2.dy_staged_2 == stride1.dy_staged_2 * N or M == 1)"
-                            " and not divides(fit(gpu.tile, max(16, 2 * N - 1)), N)) else 'flat'"
-                            " if (folded2.dy == stride1.dy * N or M == 1)"
-                            " and (stride2.saved_z_2 == stride1.saved_z_2 * N or M == 1)"
-                            " and (stride2.saved_z == stride1.saved_z * N or M == 1)"
-                            " and (stride2.dy_staged == stride1.dy_staged * N or M == 1)"
-                            " and (stride2.dy_staged_2 == stride1.dy_staged_2 * N or M == 1) else 'tiled'"
-                        ),
-                    ),
-                    group="_1",
-                ),
-                runtime.Knob(
-                    "tile.m_n_1",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(M * N, min(gpu.tile, max(512, M * N // (2 * gpu.sms)))) if config.variant_1 == 'flat' else 1",
-                    group="_1",
-                ),
-                runtime.Knob(
-                    "cache_1",
-                    ("default", "stream", "bypass"),
-                    "'stream' if 0.0 + float(M * N * 2) + float(M * N * 2) <= rate.l2_bytes else 'default'",
-                    group="_1",
-                ),
-                runtime.Knob(
-                    "tile.n_1",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "1 if config.variant_1 == 'flat' else fit(N, min(gpu.tile, max(512, M * N // (2 * gpu.sms))))",
-                    alternatives=(
-                        (
-                            "1 if config.variant_1 == 'flat'"
-                            " else fit(N, min(gpu.tile, max(512, M * N // (2 * gpu.sms)), 64) if stride1.dy > 1"
-                            " or stride1.saved_z_2 > 1 or stride1.saved_z > 1"
-                            " or 5 * N < 4 * fit(N, min(gpu.tile, max(512, M * N // (2 * gpu.sms)))) *"
-                            " cdiv(N, fit(N, min(gpu.tile, max(512, M * N // (2 * gpu.sms)))))"
-                            " else min(gpu.tile, max(512, M * N // (2 * gpu.sms))))"
-                        ),
-                        (
-                            "1 if config.variant_1 == 'flat'"
-                            " else fit(N, min(gpu.tile, max(512, M * N // (2 * gpu.sms)), 64"
-                            " if 8 * N >= 448 * cdiv(N, 64) else 32 if 8 * N >= 224 * cdiv(N, 32) else 16)"
-                            " if 5 * N < 4 * fit(N, min(gpu.tile, max(512, M * N // (2 * gpu.sms)))) *"
-                            " cdiv(N, fit(N, min(gpu.tile, max(512, M * N // (2 * gpu.sms)))))"
-                            " else min(gpu.tile, max(512, M * N // (2 * gpu.sms))))"
-                        ),
-                    ),
-                    group="_1",
-                ),
-                runtime.Knob(
-                    "tile.m_1",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    (
-                        "1 if config.variant_1 == 'flat' else"
-                        " fit(M, min(gpu.tile, max(512, M * N // (2 * gpu.sms))) // tile.n_1)"
-                    ),
-                    group="_1",
-                ),
-                runtime.Knob(
-                    "warps_1",
-                    (1, 2, 4, 8, 16, 32),
-                    (
-                        "fit(16, max(launch.elements_flat_1 // 512, min(launch.elements_flat_1 // 128, 4)))"
-                        " if config.variant_1 == 'flat' else"
-                        " fit(16, max(launch.elements_tiled_1 // 512, min(launch.elements_tiled_1 // 128, 4)))"
-                    ),
-                    group="_1",
-                ),
-                runtime.Knob(
-                    "overlap_1",
-                    ("none", "late", "early", "prefetch"),
-                    (
-                        "(('late' if cdiv(M * N, tile.m_n_1) * tile.m_n_1 > 16384 * gpu.sms"
-                        " and cdiv(M * N, tile.m_n_1) * tile.m_n_1 <= 32768 * gpu.sms else 'prefetch') if gpu.pdl"
-                        " else 'none') if config.variant_1 == 'flat'"
-                        " else ('late' if cdiv(M, tile.m_1) * cdiv(N, tile.n_1) * tile.m_1 * tile.n_1 > 16384 *"
-                        " gpu.sms and cdiv(M, tile.m_1) * cdiv(N, tile.n_1) * tile.m_1 * tile.n_1 <= 32768 * gpu.sms"
-                        " else 'prefetch') if gpu.pdl else 'none'"
-                    ),
-                    group="_1",
-                ),
-                runtime.Knob(
-                    "operands",
-                    ("given", "aligned"),
-                    (
-                        "'given' if gpu.capability == 90 and gpu.tma and aligned.dy_staged"
-                        " and (stride2.dy_staged if stride2.dy_staged == 1 else stride1.dy_staged) == 1"
-                        " and (M if stride2.dy_staged == 1 else N) > 0"
-                        " and describable(N if stride2.dy_staged == 1 else M, stride1.dy_staged"
-                        " if stride2.dy_staged == 1 else stride2.dy_staged, bytes.dy_staged) and aligned.w"
-                        " and (stride1.w if stride1.w == 1 else stride2.w) == 1"
-                        " and (K if stride1.w == 1 else N) > 0"
-                        " and describable(N if stride1.w == 1 else K, stride2.w if stride1.w == 1"
-                        " else stride1.w, bytes.w) and aligned.dy_staged_2"
-                        " and (stride2.dy_staged_2 if stride2.dy_staged_2 == 1 else stride1.dy_staged_2) == 1"
-                        " and (M if stride2.dy_staged_2 == 1 else N) > 0"
-                        " and describable(N if stride2.dy_staged_2 == 1 else M, stride1.dy_staged_2"
-                        " if stride2.dy_staged_2 == 1 else stride2.dy_staged_2, bytes.dy_staged_2)"
-                        " and N * stride2.w * bytes.w % 16 == 0 else 'aligned'"
-                    ),
-                    alternatives=(
-                        (
-                            "'aligned' if not (aligned.w and"
-                            " (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or stride2.w == 1"
-                            " and stride1.w * bytes.w % 16 == 0)) else 'given' if gpu.capability == 90 and gpu.tma"
-                            " and aligned.dy_staged and (stride2.dy_staged if stride2.dy_staged == 1"
-                            " else stride1.dy_staged) == 1 and (M if stride2.dy_staged == 1 else N) > 0"
-                            " and describable(N if stride2.dy_staged == 1 else M, stride1.dy_staged"
-                            " if stride2.dy_staged == 1 else stride2.dy_staged, bytes.dy_staged) and aligned.w"
-                            " and (stride1.w if stride1.w == 1 else stride2.w) == 1"
-                            " and (K if stride1.w == 1 else N) > 0"
-                            " and describable(N if stride1.w == 1 else K, stride2.w if stride1.w == 1"
-                            " else stride1.w, bytes.w) and aligned.dy_staged_2"
-                            " and (stride2.dy_staged_2 if stride2.dy_staged_2 == 1 else stride1.dy_staged_2) == 1"
-                            " and (M if stride2.dy_staged_2 == 1 else N) > 0"
-                            " and describable(N if stride2.dy_staged_2 == 1 else M, stride1.dy_staged_2"
-                            " if stride2.dy_staged_2 == 1 else stride2.dy_staged_2, bytes.dy_staged_2)"
-                            " and N * stride2.w * bytes.w % 16 == 0 else 'aligned'"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.m",
-                    (8, 16, 32, 48, 64, 80, 96, 112, 128, 144, 160, 176, 192, 208, 224, 240, 256),
-                    "fit(max(launch.height, 8), 128)",
-                    alternatives=(
-                        "fit(max(launch.height, 8), 128 if launch.height > 512 else 64)",
-                        "fit(max(launch.height, 8), 256)",
-                        (
-                            "(128 if (128 if cdiv(max(launch.batches * cdiv(launch.width, 128), 1) *"
-                            " cdiv(launch.height, 256), gpu.sms) > 3"
-                            " else max(cdiv(launch.height, max(cdiv(max(launch.batches * cdiv(launch.width, 128), 1) *"
-                            " cdiv(launch.height, 256), gpu.sms) * gpu.sms //"
-                            " max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64)) > 160"
-                            " else min(next_power_of_2(max(128"
-                            " if cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.height,"
-                            " max(cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
-                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64), 8)) //"
-                            " 2 + next_power_of_2(max((128 if"
-                            " cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.height,"
-                            " max(cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
-                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64)) -"
-                            " next_power_of_2(max(128 if cdiv(max(launch.batches * cdiv(launch.width, 128), 1) *"
-                            " cdiv(launch.height, 256), gpu.sms) > 3"
-                            " else max(cdiv(launch.height, max(cdiv(max(launch.batches * cdiv(launch.width, 128), 1) *"
-                            " cdiv(launch.height, 256), gpu.sms) * gpu.sms //"
-                            " max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64), 8)) // 2, 16))"
-                            " if next_power_of_2(max(128 if"
-                            " cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.height,"
-                            " max(cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
-                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64), 8)) >"
-                            " 64 else next_power_of_2(max(128"
-                            " if cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.height,"
-                            " max(cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
-                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64), 8)),"
-                            " 256)) if launch.height > 256 else"
-                            " min(next_power_of_2(max(launch.height, 8)) // 2 +"
-                            " next_power_of_2(max(launch.height - next_power_of_2(max(launch.height, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.height, 8)) > 64"
-                            " else next_power_of_2(max(launch.height, 8)), 256)"
-                        ),
-                        (
-                            "(128 if (128 if cdiv(max(launch.batches * cdiv(launch.width, 128), 1) *"
-                            " cdiv(launch.height, 256), gpu.sms) > 3"
-                            " else max(cdiv(launch.height, max((cdiv(max(launch.batches * cdiv(launch.width, 128), 1)"
-                            " * cdiv(launch.height, 256), gpu.sms) + 1) * gpu.sms //"
-                            " max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64)) > 160"
-                            " else min(next_power_of_2(max(128"
-                            " if cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.height,"
-                            " max((cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
-                            " gpu.sms) + 1) * gpu.sms // max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64),"
-                            " 8)) // 2 + next_power_of_2(max((128"
-                            " if cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.height,"
-                            " max((cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
-                            " gpu.sms) + 1) * gpu.sms // max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64)) -"
-                            " next_power_of_2(max(128 if cdiv(max(launch.batches * cdiv(launch.width, 128), 1) *"
-                            " cdiv(launch.height, 256), gpu.sms) > 3"
-                            " else max(cdiv(launch.height, max((cdiv(max(launch.batches * cdiv(launch.width, 128), 1)"
-                            " * cdiv(launch.height, 256), gpu.sms) + 1) * gpu.sms //"
-                            " max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64), 8)) // 2, 16))"
-                            " if next_power_of_2(max(128 if"
-                            " cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.height,"
-                            " max((cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
-                            " gpu.sms) + 1) * gpu.sms // max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64),"
-                            " 8)) > 64 else next_power_of_2(max(128"
-                            " if cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.height,"
-                            " max((cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
-                            " gpu.sms) + 1) * gpu.sms // max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64),"
-                            " 8)), 256)) if launch.height > 256 else 16 * cdiv(launch.height, 32)"
-                            " if launch.height > 128 else fit(max(launch.height, 8), 128)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.k",
-                    (8, 16, 32, 48, 64, 80, 96, 112, 128, 144, 160, 176, 192, 208, 224, 240, 256),
-                    (
-                        "max(next_power_of_2(min(128, 128 if tile.m > 128 or tile.m > 64 and tile.m < 128"
-                        " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                        " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                        " if next_power_of_2(max(launch.width, 8)) > 64"
-                        " else next_power_of_2(max(launch.width, 8)), 256)), 128)"
-                        " if not (tile.m == 128 or tile.m == 256)"
-                        " else min(128, 128 if tile.m > 128 or tile.m > 64 and tile.m < 128"
-                        " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                        " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                        " if next_power_of_2(max(launch.width, 8)) > 64"
-                        " else next_power_of_2(max(launch.width, 8)), 256)"
-                    ),
-                    alternatives=(
-                        (
-                            "max(next_power_of_2(min(256, 128 if tile.m > 128 or tile.m > 64 and tile.m < 128"
-                            " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width, 8)) > 64"
-                            " else next_power_of_2(max(launch.width, 8)))), 128)"
-                            " if not (tile.m == 128 or tile.m == 256)"
-                            " else min(256, 128 if tile.m > 128 or tile.m > 64 and tile.m < 128"
-                            " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width, 8)) > 64 else next_power_of_2(max(launch.width, 8)))"
-                        ),
-                        (
-                            "max(next_power_of_2(min(192, 128 if tile.m > 128 or tile.m > 64 and tile.m < 128"
-                            " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width, 8)) > 64"
-                            " else next_power_of_2(max(launch.width, 8)), 256)), 128)"
-                            " if not (tile.m == 128 or tile.m == 256)"
-                            " else min(192, 128 if tile.m > 128 or tile.m > 64 and tile.m < 128"
-                            " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width, 8)) > 64"
-                            " else next_power_of_2(max(launch.width, 8)), 256)"
-                        ),
-                        (
-                            "max(next_power_of_2(min(next_power_of_2(max(128"
-                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64),"
-                            " 128, 8)) // 2 + next_power_of_2(max(max(128"
-                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64),"
-                            " 128) - next_power_of_2(max(128"
-                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64),"
-                            " 128, 8)) // 2, 16)) if next_power_of_2(max(128"
-                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64),"
-                            " 128, 8)) > 64 else next_power_of_2(max(128"
-                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64),"
-                            " 128, 8)), 256, 128 if tile.m > 128 or tile.m > 64 and tile.m < 128"
-                            " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width, 8)) > 64"
-                            " else next_power_of_2(max(launch.width, 8)))), 128)"
-                            " if not (tile.m == 128 or tile.m == 256)"
-                            " else min(next_power_of_2(max(128"
-                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64),"
-                            " 128, 8)) // 2 + next_power_of_2(max(max(128"
-                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64),"
-                            " 128) - next_power_of_2(max(128"
-                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64),"
-                            " 128, 8)) // 2, 16)) if next_power_of_2(max(128"
-                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64),"
-                            " 128, 8)) > 64 else next_power_of_2(max(128"
-                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64),"
-                            " 128, 8)), 256, 128 if tile.m > 128 or tile.m > 64 and tile.m < 128"
-                            " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width, 8)) > 64 else next_power_of_2(max(launch.width, 8)))"
-                        ),
-                        (
-                            "max(next_power_of_2(min(next_power_of_2(max(128"
-                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) *"
-                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
-                            " max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64), 128, 8)) // 2 +"
-                            " next_power_of_2(max(max(128 if"
-                            " cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) *"
-                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
-                            " max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64), 128) -"
-                            " next_power_of_2(max(128 if cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) *"
-                            " cdiv(launch.width, 256), gpu.sms) > 3"
-                            " else max(cdiv(launch.width, max((cdiv(max(launch.batches * cdiv(launch.height, tile.m),"
-                            " 1) * cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
-                            " max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64), 128, 8)) // 2, 16))"
-                            " if next_power_of_2(max(128 if"
-                            " cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) *"
-                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
-                            " max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64), 128, 8)) > 64"
-                            " else next_power_of_2(max(128 if"
-                            " cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) *"
-                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
-                            " max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64), 128, 8)), 256, 128"
-                            " if tile.m > 128 or tile.m > 64 and tile.m < 128 and launch.height > 256"
-                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width, 8)) > 64"
-                            " else next_power_of_2(max(launch.width, 8)))), 128)"
-                            " if not (tile.m == 128 or tile.m == 256)"
-                            " else min(next_power_of_2(max(128"
-                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) *"
-                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
-                            " max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64), 128, 8)) // 2 +"
-                            " next_power_of_2(max(max(128 if"
-                            " cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) *"
-                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
-                            " max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64), 128) -"
-                            " next_power_of_2(max(128 if cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) *"
-                            " cdiv(launch.width, 256), gpu.sms) > 3"
-                            " else max(cdiv(launch.width, max((cdiv(max(launch.batches * cdiv(launch.height, tile.m),"
-                            " 1) * cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
-                            " max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64), 128, 8)) // 2, 16))"
-                            " if next_power_of_2(max(128 if"
-                            " cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) *"
-                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
-                            " max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64), 128, 8)) > 64"
-                            " else next_power_of_2(max(128 if"
-                            " cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) *"
-                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
-                            " max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64), 128, 8)), 256, 128"
-                            " if tile.m > 128 or tile.m > 64 and tile.m < 128 and launch.height > 256"
-                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width, 8)) > 64 else next_power_of_2(max(launch.width, 8)))"
-                        ),
-                    ),
-                ),
-                runtime.Knob("swap", ("no", "yes"), "'yes' if not (tile.m == 128 or tile.m == 256) else 'no'"),
-                runtime.Knob("pingpong", ("no", "yes"), "'yes' if (tile.k if launch.swap else tile.m) == 64 else 'no'"),
-                runtime.Knob(
-                    "tile.n",
-                    (32, 64, 128, 256),
-                    (
-                        "(2 if 2 * (tile.m if launch.swap else tile.k) *"
-                        " ((tile.k if launch.swap else tile.m) // ((1 if config.pingpong == 'yes' else 2) * 64)) <= 32"
-                        " and launch.length >= 512 else 1) * 128 // launch.bytes"
-                    ),
-                ),
-                runtime.Knob(
-                    "split.n",
-                    (1, 2, 3, 4, 6, 8, 12, 16, 32, 64),
-                    "1",
-                    alternatives=(
-                        (
-                            "max(fit(min(gpu.sms // max(launch.tiles, 1), launch.steps // 2, 64),"
-                            " min(gpu.sms // max(launch.tiles, 1), launch.steps // 2, 64)), 3 *"
-                            " fit(min(gpu.sms // max(launch.tiles, 1), launch.steps // 2, 64) // 3,"
-                            " min(gpu.sms // max(launch.tiles, 1), launch.steps // 2, 64) // 3) *"
-                            " int(min(gpu.sms // max(launch.tiles, 1), launch.steps // 2, 64) >= 3)"
-                            " if min(gpu.sms // max(launch.tiles, 1), launch.steps // 2, 64) < 16 else 1)"
-                        ),
-                    ),
-                ),
-                runtime.Knob("grid", ("persistent", "paired"), "'persistent'"),
-                runtime.Knob("unroll", (1, 2), "1"),
-                runtime.Knob(
-                    "pieces",
-                    (1, 2, 4),
-                    (
-                        "min(1 if (hopper.room - 128 * (hopper.main + min(hopper.rest, hopper.main)) * 2) //"
-                        " launch.stage_bytes >= min((hopper.room - 128 *"
-                        " (min(hopper.main, hopper.main // 4) + min(hopper.rest, hopper.main // 4)) * 2) //"
-                        " launch.stage_bytes, 5, launch.steps + 1) else 2"
-                        " if (hopper.room - 128 * (min(hopper.main, hopper.main // 2) +"
-                        " min(hopper.rest, hopper.main // 2)) * 2) // launch.stage_bytes >="
-                        " min((hopper.room - 128 * (min(hopper.main, hopper.main // 4) +"
-                        " min(hopper.rest, hopper.main // 4)) * 2) // launch.stage_bytes, 5, launch.steps + 1)"
-                        " else 4, max(hopper.main // (32 if launch.width % 16 == 0 or launch.swap else 64), 1))"
-                    ),
-                ),
-                runtime.Knob(
-                    "stages",
-                    (2, 3, 4, 5, 6, 7, 8),
-                    "max((hopper.room - launch.result_bytes) // launch.stage_bytes, 2)",
-                ),
-                runtime.Knob("group", (1, 4, 8, 16), "8"),
-                runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.pdl else 'none'"),
-            ),
-            estimate=(
-                "(0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps_1)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part0_flat_1 + estimate.part1_flat_1 +"
-                " estimate.part1_flat_1 + (0.0 + estimate.part2_flat_1 + estimate.part2_flat_1)) / rate.memory,"
-                " estimate.part15_flat_1, estimate.part21_flat_1,"
-                " (estimate.part22_flat_1 * (estimate.part23_flat_1 * fitted.nest_memory_latency + 0.0 *"
-                " fitted.nest_shuffle_latency + estimate.part20_flat_1 *"
-                " max(float(config.warps_1) / 4.0, fitted.nest_instruction_latency) + estimate.part14_flat_1) +"
-                " max(estimate.part22_flat_1 * estimate.part23_flat_1 - 1.0, 0.0) * fitted.nest_queueing) /"
-                " rate.clock, estimate.part24_flat_1) + fitted.nest_not_overlapped *"
-                " (estimate.part15_flat_1 + estimate.part21_flat_1 + estimate.part24_flat_1))"
-                " if config.variant_1 == 'flat' else 0.0 +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps_1)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part0_tiled_1 + estimate.part1_tiled_1 +"
-                " estimate.part1_tiled_1 + (0.0 + estimate.part2_tiled_1 + estimate.part2_tiled_1)) / rate.memory,"
-                " estimate.part19_tiled_1, estimate.part26_tiled_1,"
-                " (estimate.part27_tiled_1 * (estimate.part28_tiled_1 * fitted.nest_memory_latency + 0.0 *"
-                " fitted.nest_shuffle_latency + estimate.part25_tiled_1 *"
-                " max(float(config.warps_1) / 4.0, fitted.nest_instruction_latency) + estimate.part18_tiled_1) +"
-                " max(estimate.part27_tiled_1 * estimate.part28_tiled_1 - 1.0, 0.0) * fitted.nest_queueing) /"
-                " rate.clock, estimate.part29_tiled_1) + fitted.nest_not_overlapped *"
-                " (estimate.part19_tiled_1 + estimate.part26_tiled_1 + estimate.part29_tiled_1))) +"
-                " (0.0 + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy * float(2 * N * K) * 2.0"
-                " / rate.memory if config.operands == 'aligned' and estimate.part0 else 0.0) +"
-                " (fitted.gemm_launch_cycles / rate.clock +"
-                " overlapped((fitted.gemm_hopper_start_cycles +"
-                " (estimate.gemm.turns - fitted.gemm_hopper_idle *"
-                " (estimate.gemm.turns - estimate.gemm.tiles * float(split.n) / float(gpu.sms))) * estimate.gemm.tile)"
-                " / rate.clock, fitted.gemm_hopper_memory *"
-                " (0.0 + estimate.part1 + 1.0 * float(min(K * N + K * N, 2 * N * K) * 2) + estimate.part1 + 1.0 *"
-                " float(M * K * 2)) / rate.memory)) +"
-                " (fitted.gemm_merge_cycles / rate.clock + fitted.gemm_partial_traffic *"
-                " float(4 * split.n * launch.batches * launch.height * launch.width * 2) / rate.l2 if split.n > 1"
-                " else 0.0))"
-            ),
-            terms=(
-                ("aligned.dy_staged", "True"),
-                ("bytes.dy_staged", "2"),
-                ("stride2.dy_staged", "cdiv(N, 16) * 16 if M > 1 else 0"),
-                ("stride1.dy_staged", "1 if N > 1 else 0"),
-                ("span.dy_staged", "M * cdiv(N, 16) * 16"),
-                ("aligned.dy_staged_2", "True"),
-                ("bytes.dy_staged_2", "2"),
-                ("stride2.dy_staged_2", "cdiv(N, 16) * 16 if M > 1 else 0"),
-                ("stride1.dy_staged_2", "1 if N > 1 else 0"),
-                ("span.dy_staged_2", "M * cdiv(N, 16) * 16"),
-                ("launch.elements_flat_1", "tile.m_n_1"),
-                ("estimate.part0_flat_1", "float(M * N * 2)"),
-                ("estimate.part1_flat_1", "float(M * N * 4)"),
-                (
-                    "estimate.part2_flat_1",
-                    (
-                        "estimate.part0_flat_1 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes *"
-                        " (fitted.nest_l2_bypassed if config.cache_1 == 'bypass' else 1.0) /"
-                        " max(estimate.part0_flat_1, 1.0), 0.0)"
-                    ),
-                ),
-                (
-                    "estimate.part3_flat_1",
-                    (
-                        "8 if gcd(16, M * N) < 8 and tile.m_n_1 >= 512 and M * N > 0 and stride1.dy == 1"
-                        " and aligned.dy > 0 and stride1.saved_z_2 == 1 and aligned.saved_z_2 > 0"
-                        " and stride1.saved_z == 1 and aligned.saved_z > 0 and stride1.dy_staged == 1"
-                        " and aligned.dy_staged > 0 and stride1.dy_staged_2 == 1 and aligned.dy_staged_2 > 0 else 1"
-                    ),
-                ),
-                ("estimate.part4_flat_1", "tiles(M * N + (estimate.part3_flat_1 - 1), tile.m_n_1)"),
-                ("estimate.part5_flat_1", "float(max(M * N, 1)) / float(cdiv(max(M * N, 1), tile.m_n_1))"),
-                (
-                    "estimate.part6_flat_1",
-                    (
-                        "min(max(1 if estimate.part3_flat_1 > 1 else 0 if stride1.dy == 1"
-                        " and stride1.saved_z_2 == 1 and stride1.saved_z == 1 and stride1.dy_staged == 1"
-                        " and stride1.dy_staged_2 == 1 and M * N > 0 and M * N % 2 == 1 else gcd(16, M * N), 1)"
-                        " if gcd(16, M * N) < 16 else gcd(16, M * N), 16)"
-                    ),
-                ),
-                (
-                    "estimate.part7_flat_1",
-                    (
-                        "max(min(min(estimate.part6_flat_1, 8) if stride1.dy == 1 else 1, tile.m_n_1),"
-                        " min(estimate.part3_flat_1, 8))"
-                    ),
-                ),
-                (
-                    "estimate.part8_flat_1",
-                    "max(min(estimate.part7_flat_1, tile.m_n_1 // (config.warps_1 * gpu.warp_size)), 1)",
-                ),
-                (
-                    "estimate.part9_flat_1",
-                    "cdiv(tile.m_n_1, min(config.warps_1 * gpu.warp_size, cdiv(tile.m_n_1, estimate.part8_flat_1)))",
-                ),
-                (
-                    "estimate.part10_flat_1",
-                    (
-                        "max(min(min(estimate.part6_flat_1, 4) if stride1.saved_z_2 == 1 else 1, tile.m_n_1),"
-                        " min(estimate.part3_flat_1, 4))"
-                    ),
-                ),
-                (
-                    "estimate.part11_flat_1",
-                    (
-                        "max(min(min(estimate.part6_flat_1, 4) if stride1.saved_z == 1 else 1, tile.m_n_1),"
-                        " min(estimate.part3_flat_1, 4))"
-                    ),
-                ),
-                (
-                    "estimate.part12_flat_1",
-                    (
-                        "16.0 + (0.0 + (0.5 if estimate.part7_flat_1 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part9_flat_1) + (1.0 if estimate.part10_flat_1 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part9_flat_1) +"
-                        " (1.0 if estimate.part11_flat_1 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part9_flat_1) + 0.0 + fitted.nest_registers * float(estimate.part9_flat_1)) +"
-                        " 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part13_flat_1",
-                    "min(min(estimate.part12_flat_1, 255.0), rate.registers / float(config.warps_1 * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part14_flat_1",
-                    (
-                        "(0.0 + 1.0 * (0.0 + 1.0 * estimate.part5_flat_1 * 2.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part5_flat_1 if stride1.dy == 1 else 1.0) *"
-                        " 2.0)) * 1.0 / 1.0 + 1.0 * estimate.part5_flat_1 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part5_flat_1 if stride1.saved_z_2 == 1"
-                        " else 1.0) * 4.0)) * 1.0 / 1.0 + 1.0 * estimate.part5_flat_1 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part5_flat_1 if stride1.saved_z == 1"
-                        " else 1.0) * 4.0)) * 1.0 / 1.0 + 1.0 * estimate.part5_flat_1 * 2.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part5_flat_1"
-                        " if stride1.dy_staged == 1 else 1.0) * 2.0)) + 1.0 * estimate.part5_flat_1 * 2.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part5_flat_1"
-                        " if stride1.dy_staged_2 == 1 else 1.0) * 2.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part12_flat_1 - estimate.part13_flat_1) * float(config.warps_1 * gpu.warp_size) *"
-                        " 1.0)) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                (
-                    "estimate.part15_flat_1",
-                    "float(cdiv(estimate.part4_flat_1, gpu.sms)) * estimate.part14_flat_1 / rate.clock",
-                ),
-                (
-                    "estimate.part16_flat_1",
-                    "fitted.nest_peeled * float(estimate.part9_flat_1) if estimate.part3_flat_1 > 1 else 0.0",
-                ),
-                (
-                    "estimate.part17_flat_1",
-                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part9_flat_1)",
-                ),
-                (
-                    "estimate.part18_flat_1",
-                    (
-                        "max(min(min(estimate.part6_flat_1, 8) if stride1.dy_staged == 1 else 1, tile.m_n_1),"
-                        " min(estimate.part3_flat_1, 8))"
-                    ),
-                ),
-                (
-                    "estimate.part19_flat_1",
-                    (
-                        "max(min(min(estimate.part6_flat_1, 8) if stride1.dy_staged_2 == 1 else 1, tile.m_n_1),"
-                        " min(estimate.part3_flat_1, 8))"
-                    ),
-                ),
-                (
-                    "estimate.part20_flat_1",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part9_flat_1 *"
-                        " (17 + (22 if act == 'silu' else 0) + (5 if act != 'silu' else 0) +"
-                        " (38 if act != 'silu' and act == 'gelu' else 0) +"
-                        " (32 if act != 'silu' and act != 'gelu' else 0))) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part9_flat_1, estimate.part7_flat_1)) +"
-                        " estimate.part16_flat_1) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part9_flat_1, estimate.part10_flat_1)) +"
-                        " estimate.part16_flat_1 + (0.0 if"
-                        " min(estimate.part10_flat_1, cdiv(tile.m_n_1, config.warps_1 * gpu.warp_size)) =="
-                        " estimate.part8_flat_1 else estimate.part17_flat_1)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part9_flat_1, estimate.part11_flat_1)) +"
-                        " estimate.part16_flat_1 + (0.0 if"
-                        " min(estimate.part11_flat_1, cdiv(tile.m_n_1, config.warps_1 * gpu.warp_size)) =="
-                        " estimate.part8_flat_1 else estimate.part17_flat_1)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part9_flat_1, estimate.part18_flat_1)) +"
-                        " estimate.part16_flat_1 + (0.0 if"
-                        " min(estimate.part18_flat_1, cdiv(tile.m_n_1, config.warps_1 * gpu.warp_size)) =="
-                        " estimate.part8_flat_1 else estimate.part17_flat_1)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part9_flat_1, estimate.part19_flat_1)) +"
-                        " estimate.part16_flat_1 + (0.0 if"
-                        " min(estimate.part19_flat_1, cdiv(tile.m_n_1, config.warps_1 * gpu.warp_size)) =="
-                        " estimate.part8_flat_1 else estimate.part17_flat_1)) / 1.0) + 0.0 + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part21_flat_1",
-                    (
-                        "float(cdiv(estimate.part4_flat_1, gpu.sms) * config.warps_1 * gpu.warp_size) *"
-                        " estimate.part20_flat_1 / rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part22_flat_1",
-                    (
-                        "max(float(cdiv(estimate.part4_flat_1, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part13_flat_1, rate.threads) /"
-                        " float(config.warps_1 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + 1.0 * estimate.part5_flat_1 * 2.0 + 1.0 * estimate.part5_flat_1 * 4.0 + 1.0"
-                        " * estimate.part5_flat_1 * 4.0), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part23_flat_1", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part24_flat_1", "float(estimate.part4_flat_1) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.nest_warp_start", "4.06"),
-                ("fitted.nest_dram", "1.08"),
-                ("fitted.nest_memory_latency", "169.0"),
-                ("fitted.nest_shuffle_latency", "9.58"),
-                ("fitted.nest_instruction_latency", "2.87"),
-                ("fitted.nest_queueing", "126.0"),
-                ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.nest_l2_share", "0.305"),
-                ("fitted.nest_l2_bypassed", "1.85"),
-                ("fitted.nest_scalar_registers", "1.6"),
-                ("fitted.nest_registers", "1.03"),
-                ("fitted.nest_load_run", "52.6"),
-                ("fitted.nest_store_run", "143.0"),
-                ("fitted.nest_spill_bytes", "5.32"),
-                ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_peeled", "6.42"),
-                ("fitted.nest_conversion", "8.58"),
-                ("fitted.nest_converted", "1.04"),
-                ("fitted.nest_prologue", "40.1"),
-                ("fitted.nest_issue", "0.414"),
-                ("fitted.nest_access", "7.56"),
-                ("fitted.nest_pipelined", "0.837"),
-                ("fitted.nest_dispatch", "1.96"),
-                ("launch.elements_tiled_1", "tile.m_1 * tile.n_1"),
-                ("estimate.part0_tiled_1", "float(M * N * 2)"),
-                ("estimate.part1_tiled_1", "float(M * N * 4)"),
-                (
-                    "estimate.part2_tiled_1",
-                    (
-                        "estimate.part0_tiled_1 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes *"
-                        " (fitted.nest_l2_bypassed if config.cache_1 == 'bypass' else 1.0) /"
-                        " max(estimate.part0_tiled_1, 1.0), 0.0)"
-                    ),
-                ),
-                (
-                    "estimate.part3_tiled_1",
-                    (
-                        "8 if gcd(16, N, folded2.dy) < 8 and tile.n_1 >= 512 and N > 0 and stride1.dy == 1"
-                        " and aligned.dy > 0 and folded2.dy >= 0 and stride1.saved_z_2 == 1"
-                        " and aligned.saved_z_2 > 0 and stride2.saved_z_2 >= 0"
-                        " and stride2.saved_z_2 % 8 == folded2.dy % 8 and stride1.saved_z == 1"
-                        " and aligned.saved_z > 0 and stride2.saved_z >= 0"
-                        " and stride2.saved_z % 8 == folded2.dy % 8 and stride1.dy_staged == 1"
-                        " and aligned.dy_staged > 0 and stride2.dy_staged >= 0"
-                        " and stride2.dy_staged % 8 == folded2.dy % 8 and stride1.dy_staged_2 == 1"
-                        " and aligned.dy_staged_2 > 0 and stride2.dy_staged_2 >= 0"
-                        " and stride2.dy_staged_2 % 8 == folded2.dy % 8 else 1"
-                    ),
-                ),
-                ("estimate.part4_tiled_1", "tiles(M, tile.m_1) * tiles(N + (estimate.part3_tiled_1 - 1), tile.n_1)"),
-                ("estimate.part5_tiled_1", "float(max(N, 1)) / float(cdiv(max(N, 1), tile.n_1))"),
-                ("estimate.part6_tiled_1", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m_1))"),
-                ("estimate.part7_tiled_1", "1.0 * estimate.part5_tiled_1 * estimate.part6_tiled_1 * 2.0"),
-                ("estimate.part8_tiled_1", "1.0 * estimate.part5_tiled_1 * estimate.part6_tiled_1 * 4.0"),
-                (
-                    "estimate.part9_tiled_1",
-                    (
-                        "gcd(16, N, folded2.dy, stride2.saved_z_2, stride2.saved_z, stride2.dy_staged,"
-                        " stride2.dy_staged_2)"
-                    ),
-                ),
-                (
-                    "estimate.part10_tiled_1",
-                    (
-                        "max(1 if estimate.part3_tiled_1 > 1 else 0 if stride1.dy == 1 and stride1.saved_z_2 == 1"
-                        " and stride1.saved_z == 1 and stride1.dy_staged == 1 and stride1.dy_staged_2 == 1"
-                        " and N > 0 and N % 2 == 1 else estimate.part9_tiled_1 if estimate.part9_tiled_1 < 16"
-                        " else 1, 1)"
-                    ),
-                ),
-                (
-                    "estimate.part11_tiled_1",
-                    (
-                        "max(min(min(estimate.part10_tiled_1 if gcd(16, stride1.dy, M) < 16"
-                        " else gcd(16, stride1.dy, M), 16, 8) if folded2.dy == 1 else 1, tile.m_1),"
-                        " min(min(estimate.part10_tiled_1 if gcd(16, folded2.dy, N) < 16"
-                        " else gcd(16, folded2.dy, N), 16, 8) if stride1.dy == 1 else 1, tile.n_1),"
-                        " min(estimate.part3_tiled_1, 8))"
-                    ),
-                ),
-                (
-                    "estimate.part12_tiled_1",
-                    "max(min(estimate.part11_tiled_1, tile.m_1 * tile.n_1 // (config.warps_1 * gpu.warp_size)), 1)",
-                ),
-                (
-                    "estimate.part13_tiled_1",
-                    (
-                        "cdiv(tile.n_1, min(config.warps_1 * gpu.warp_size, cdiv(tile.n_1, estimate.part12_tiled_1)))"
-                        " * cdiv(tile.m_1, min(tile.m_1, cdiv(config.warps_1 * gpu.warp_size *"
-                        " estimate.part12_tiled_1, tile.n_1)))"
-                    ),
-                ),
-                (
-                    "estimate.part14_tiled_1",
-                    (
-                        "max(min(min(estimate.part10_tiled_1 if gcd(16, stride1.saved_z_2, M) < 16"
-                        " else gcd(16, stride1.saved_z_2, M), 16, 4) if stride2.saved_z_2 == 1 else 1, tile.m_1),"
-                        " min(min(estimate.part10_tiled_1 if gcd(16, stride2.saved_z_2, N) < 16"
-                        " else gcd(16, stride2.saved_z_2, N), 16, 4) if stride1.saved_z_2 == 1 else 1, tile.n_1),"
-                        " min(estimate.part3_tiled_1, 4))"
-                    ),
-                ),
-                (
-                    "estimate.part15_tiled_1",
-                    (
-                        "max(min(min(estimate.part10_tiled_1 if gcd(16, stride1.saved_z, M) < 16"
-                        " else gcd(16, stride1.saved_z, M), 16, 4) if stride2.saved_z == 1 else 1, tile.m_1),"
-                        " min(min(estimate.part10_tiled_1 if gcd(16, stride2.saved_z, N) < 16"
-                        " else gcd(16, stride2.saved_z, N), 16, 4) if stride1.saved_z == 1 else 1, tile.n_1),"
-                        " min(estimate.part3_tiled_1, 4))"
-                    ),
-                ),
-                (
-                    "estimate.part16_tiled_1",
-                    (
-                        "16.0 + (0.0 + (0.5 if estimate.part11_tiled_1 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part13_tiled_1) +"
-                        " (1.0 if estimate.part14_tiled_1 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part13_tiled_1) +"
-                        " (1.0 if estimate.part15_tiled_1 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part13_tiled_1) + 0.0 + fitted.nest_registers *"
-                        " float(estimate.part13_tiled_1)) + 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part17_tiled_1",
-                    "min(min(estimate.part16_tiled_1, 255.0), rate.registers / float(config.warps_1 * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part18_tiled_1",
-                    (
-                        "(0.0 + 1.0 * (0.0 + estimate.part7_tiled_1 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part6_tiled_1 if folded2.dy == 1"
-                        " else 1.0), estimate.part5_tiled_1 *"
-                        " (estimate.part6_tiled_1 if estimate.part5_tiled_1 >= float(folded2.dy) else 1.0)"
-                        " if stride1.dy == 1 else 1.0) * 2.0)) * 1.0 / 1.0 + estimate.part8_tiled_1 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part6_tiled_1"
-                        " if stride2.saved_z_2 == 1 else 1.0), estimate.part5_tiled_1 *"
-                        " (estimate.part6_tiled_1 if estimate.part5_tiled_1 >= float(stride2.saved_z_2) else 1.0)"
-                        " if stride1.saved_z_2 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part8_tiled_1 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part6_tiled_1"
-                        " if stride2.saved_z == 1 else 1.0), estimate.part5_tiled_1 *"
-                        " (estimate.part6_tiled_1 if estimate.part5_tiled_1 >= float(stride2.saved_z) else 1.0)"
-                        " if stride1.saved_z == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part7_tiled_1 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part6_tiled_1"
-                        " if stride2.dy_staged == 1 else 1.0), estimate.part5_tiled_1 *"
-                        " (estimate.part6_tiled_1 if estimate.part5_tiled_1 >= float(stride2.dy_staged) else 1.0)"
-                        " if stride1.dy_staged == 1 else 1.0) * 2.0)) + estimate.part7_tiled_1 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part6_tiled_1"
-                        " if stride2.dy_staged_2 == 1 else 1.0), estimate.part5_tiled_1 *"
-                        " (estimate.part6_tiled_1 if estimate.part5_tiled_1 >= float(stride2.dy_staged_2) else 1.0)"
-                        " if stride1.dy_staged_2 == 1 else 1.0) * 2.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part16_tiled_1 - estimate.part17_tiled_1) * float(config.warps_1 * gpu.warp_size)"
-                        " * 1.0)) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                (
-                    "estimate.part19_tiled_1",
-                    "float(cdiv(estimate.part4_tiled_1, gpu.sms)) * estimate.part18_tiled_1 / rate.clock",
-                ),
-                (
-                    "estimate.part20_tiled_1",
-                    "fitted.nest_peeled * float(estimate.part13_tiled_1) if estimate.part3_tiled_1 > 1 else 0.0",
-                ),
-                ("estimate.part21_tiled_1", "cdiv(tile.n_1 * tile.m_1, config.warps_1 * gpu.warp_size)"),
-                (
-                    "estimate.part22_tiled_1",
-                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part13_tiled_1)",
-                ),
-                (
-                    "estimate.part23_tiled_1",
-                    (
-                        "max(min(min(estimate.part10_tiled_1 if gcd(16, stride1.dy_staged, M) < 16"
-                        " else gcd(16, stride1.dy_staged, M), 16, 8) if stride2.dy_staged == 1 else 1, tile.m_1),"
-                        " min(min(estimate.part10_tiled_1 if gcd(16, stride2.dy_staged, N) < 16"
-                        " else gcd(16, stride2.dy_staged, N), 16, 8) if stride1.dy_staged == 1 else 1, tile.n_1),"
-                        " min(estimate.part3_tiled_1, 8))"
-                    ),
-                ),
-                (
-                    "estimate.part24_tiled_1",
-                    (
-                        "max(min(min(estimate.part10_tiled_1 if gcd(16, stride1.dy_staged_2, M) < 16"
-                        " else gcd(16, stride1.dy_staged_2, M), 16, 8) if stride2.dy_staged_2 == 1 else 1, tile.m_1),"
-                        " min(min(estimate.part10_tiled_1 if gcd(16, stride2.dy_staged_2, N) < 16"
-                        " else gcd(16, stride2.dy_staged_2, N), 16, 8) if stride1.dy_staged_2 == 1 else 1, tile.n_1),"
-                        " min(estimate.part3_tiled_1, 8))"
-                    ),
-                ),
-                (
-                    "estimate.part25_tiled_1",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part13_tiled_1 *"
-                        " (17 + (22 if act == 'silu' else 0) + (5 if act != 'silu' else 0) +"
-                        " (38 if act != 'silu' and act == 'gelu' else 0) +"
-                        " (32 if act != 'silu' and act != 'gelu' else 0))) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part13_tiled_1, estimate.part11_tiled_1)) +"
-                        " estimate.part20_tiled_1) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part13_tiled_1, estimate.part14_tiled_1)) +"
-                        " estimate.part20_tiled_1 + (0.0 if min(estimate.part14_tiled_1, estimate.part21_tiled_1) =="
-                        " estimate.part12_tiled_1 else estimate.part22_tiled_1)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part13_tiled_1, estimate.part15_tiled_1)) +"
-                        " estimate.part20_tiled_1 + (0.0 if min(estimate.part15_tiled_1, estimate.part21_tiled_1) =="
-                        " estimate.part12_tiled_1 else estimate.part22_tiled_1)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part13_tiled_1, estimate.part23_tiled_1)) +"
-                        " estimate.part20_tiled_1 + (0.0 if min(estimate.part23_tiled_1, estimate.part21_tiled_1) =="
-                        " estimate.part12_tiled_1 else estimate.part22_tiled_1)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part13_tiled_1, estimate.part24_tiled_1)) +"
-                        " estimate.part20_tiled_1 + (0.0 if min(estimate.part24_tiled_1, estimate.part21_tiled_1) =="
-                        " estimate.part12_tiled_1 else estimate.part22_tiled_1)) / 1.0) + 0.0 + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part26_tiled_1",
-                    (
-                        "float(cdiv(estimate.part4_tiled_1, gpu.sms) * config.warps_1 * gpu.warp_size) *"
-                        " estimate.part25_tiled_1 / rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part27_tiled_1",
-                    (
-                        "max(float(cdiv(estimate.part4_tiled_1, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part17_tiled_1, rate.threads) /"
-                        " float(config.warps_1 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part7_tiled_1 + estimate.part8_tiled_1 + estimate.part8_tiled_1),"
-                        " 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part28_tiled_1", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part29_tiled_1", "float(estimate.part4_tiled_1) * fitted.nest_dispatch / rate.clock"),
-                ("aligned.w_aligned", "True"),
-                ("bytes.w_aligned", "2"),
-                ("stride2.w_aligned", "cdiv(K, 16) * 16 if 2 * N > 1 else 0"),
-                ("stride1.w_aligned", "1 if cdiv(K, 16) * 16 > 1 else 0"),
-                (
-                    "operands.aligned.w",
-                    (
-                        "1 if config.operands == 'aligned'"
-                        " and not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
-                        " or stride2.w == 1 and stride1.w * bytes.w % 16 == 0)) else aligned.w"
-                    ),
-                ),
-                (
-                    "operands.span.w",
-                    (
-                        "2 * N * cdiv(K, 16) * 16 if config.operands == 'aligned'"
-                        " and not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
-                        " or stride2.w == 1 and stride1.w * bytes.w % 16 == 0)) else span.w"
-                    ),
-                ),
-                (
-                    "operands.stride2.w",
-                    (
-                        "(cdiv(K, 16) * 16 if 2 * N > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
-                        " or stride2.w == 1 and stride1.w * bytes.w % 16 == 0)) else stride2.w"
-                    ),
-                ),
-                (
-                    "operands.stride1.w",
-                    (
-                        "(1 if cdiv(K, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
-                        " or stride2.w == 1 and stride1.w * bytes.w % 16 == 0)) else stride1.w"
-                    ),
-                ),
-                ("launch.swap", "config.swap == 'yes'"),
-                ("launch.resident", "2 if config.grid == 'paired' else 1"),
-                ("launch.height", "M"),
-                ("launch.width", "K"),
-                ("launch.length", "N"),
-                ("launch.batches", "1"),
-                ("launch.bytes", "2"),
-                ("launch.tiles", "tiles(M, tile.m) * tiles(K, tile.k)"),
-                ("launch.steps", "cdiv(launch.length, tile.n)"),
-                ("launch.column_tiles", "tiles(launch.width, tile.k)"),
-                (
-                    "hopper.main",
-                    (
-                        "fit(tile.m if launch.swap else tile.k, tile.m if launch.swap else tile.k)"
-                        " if (tile.m if launch.swap else tile.k) > 0 else 0"
-                    ),
-                ),
-                (
-                    "hopper.rest",
-                    (
-                        "fit((tile.m if launch.swap else tile.k) - hopper.main, (tile.m if launch.swap else tile.k) -"
-                        " hopper.main) if (tile.m if launch.swap else tile.k) - hopper.main > 0 else 0"
-                    ),
-                ),
-                (
-                    "hopper.rest_2",
-                    (
-                        "fit((tile.m if launch.swap else tile.k) - hopper.main - hopper.rest,"
-                        " (tile.m if launch.swap else tile.k) - hopper.main - hopper.rest)"
-                        " if (tile.m if launch.swap else tile.k) - hopper.main - hopper.rest > 0 else 0"
-                    ),
-                ),
-                (
-                    "hopper.rest_3",
-                    (
-                        "fit((tile.m if launch.swap else tile.k) - hopper.main - hopper.rest - hopper.rest_2,"
-                        " (tile.m if launch.swap else tile.k) - hopper.main - hopper.rest - hopper.rest_2)"
-                        " if (tile.m if launch.swap else tile.k) - hopper.main - hopper.rest - hopper.rest_2 > 0 else 0"
-                    ),
-                ),
-                (
-                    "hopper.is_joined",
-                    (
-                        "gpu.joins_tiles and 1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) + min(hopper.rest_3, 1) >"
-                        " 1 and tile.n * launch.bytes == 128"
-                        " and not (launch.swap and gpu.tma and stride2.dy_staged == 1 or not launch.swap"
-                        " and gpu.tma and operands.stride1.w == 1 or launch.swap and gpu.tma"
-                        " and stride2.dy_staged_2 == 1)"
-                    ),
-                ),
-                (
-                    "hopper.is_eager",
-                    (
-                        "2 * ((tile.k if launch.swap else tile.m) // ((1 if config.pingpong == 'yes' else 2) * 64)) *"
-                        " (tile.m if launch.swap else tile.k) // 2 + config.unroll *"
-                        " (2 * ((tile.k if launch.swap else tile.m) // ((1 if config.pingpong == 'yes' else 2) * 64))"
-                        " * (tile.m if launch.swap else tile.k) // 2) <= 192"
-                    ),
-                ),
-                (
-                    "hopper.registers",
-                    (
-                        "2 * ((tile.k if launch.swap else tile.m) // ((1 if config.pingpong == 'yes' else 2) * 64)) *"
-                        " (tile.m if launch.swap else tile.k) // 2"
-                    ),
-                ),
-                (
-                    "launch.stage_bytes",
-                    "tile.m * tile.n * 2 + tile.k * tile.n * 2 + tile.m * tile.n * 2 + tile.k * tile.n * 2",
-                ),
-                ("hopper.room", "gpu.shared_bytes // launch.resident - (3072 + 1024 * (launch.resident - 1))"),
-                (
-                    "launch.result_bytes",
-                    (
-                        "128 * (min(hopper.main, hopper.main // config.pieces) +"
-                        " min(hopper.rest, hopper.main // config.pieces)) * 2"
-                    ),
-                ),
-                ("estimate.gemm.tiles", "float(tiles(M, tile.m) * tiles(K, tile.k))"),
-                ("estimate.gemm.turns", "ceil(estimate.gemm.tiles * float(split.n) / float(gpu.sms))"),
-                ("estimate.gemm.occupancy", "min(estimate.gemm.turns, float(launch.resident))"),
-                ("estimate.gemm.steps", "cdiv(cdiv(N, tile.n), split.n)"),
-                (
-                    "estimate.gemm.multiplying",
-                    (
-                        "estimate.gemm.steps * float((tile.k if launch.swap else tile.m) *"
-                        " (max(tile.m if launch.swap else tile.k, 32 + (tile.m if launch.swap else tile.k) // 2)"
-                        " if hopper.is_joined > 0 else (max(hopper.main, 32 + hopper.main // 2)"
-                        " if hopper.main > 0 else 0) + (max(hopper.rest, 32 + hopper.rest // 2)"
-                        " if hopper.rest > 0 else 0) + (max(hopper.rest_2, 32 + hopper.rest_2 // 2)"
-                        " if hopper.rest_2 > 0 else 0) + (max(hopper.rest_3, 32 + hopper.rest_3 // 2)"
-                        " if hopper.rest_3 > 0 else 0))) *"
-                        " (0.0 + float(tile.n * 2) / rate.mma + float(tile.n * 2) / rate.mma)"
-                    ),
-                ),
-                ("estimate.gemm.narrow", "0"),
-                (
-                    "estimate.gemm.loading",
-                    (
-                        "estimate.gemm.steps * (fitted.gemm_hopper_word_row * 0.0 + fitted.gemm_hopper_zero_fill *"
-                        " float(max(tile.m - M, 0)) * float(tile.n) * float(launch.bytes) + fitted.gemm_hopper_load *"
-                        " float(launch.stage_bytes) * min(estimate.gemm.tiles * float(split.n), float(gpu.sms)) *"
-                        " rate.clock / rate.l2 + (0.0 + fitted.gemm_hopper_gather * float(tile.m * tile.n) *"
-                        " float(launch.bytes) * 0.0 + fitted.gemm_hopper_gather * float(tile.k * tile.n) *"
-                        " float(launch.bytes) * 0.0 + fitted.gemm_hopper_gather * float(tile.m * tile.n) *"
-                        " float(launch.bytes) * 0.0 + fitted.gemm_hopper_gather * float(tile.k * tile.n) *"
-                        " float(launch.bytes) * 0.0))"
-                    ),
-                ),
-                ("estimate.gemm.computing", "estimate.gemm.steps * 0.0 + 0.0"),
-                (
-                    "estimate.gemm.fetching",
-                    (
-                        "estimate.gemm.steps * fitted.gemm_hopper_latency_cycles /"
-                        " (estimate.gemm.occupancy * float(config.stages - 1))"
-                    ),
-                ),
-                (
-                    "estimate.gemm.tile",
-                    (
-                        "overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying +"
-                        " fitted.gemm_hopper_load_power * estimate.gemm.loading + fitted.gemm_hopper_contention *"
-                        " estimate.gemm.computing, estimate.gemm.loading, estimate.gemm.computing,"
-                        " (0.0 + estimate.gemm.steps * (fitted.gemm_hopper_step_cycles +"
-                        " fitted.gemm_hopper_wait_cycles * (0.0 / float(config.unroll)))) / estimate.gemm.occupancy,"
-                        " estimate.gemm.steps * fitted.gemm_hopper_gather_cycles * 0.0, estimate.gemm.fetching) +"
-                        " ((2.0 * (fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy +"
-                        " (fitted.gemm_hopper_partials * (float(tile.m * tile.k) *"
-                        " (4.0 * fitted.gemm_store * 2.0 if split.n > 1"
-                        " else 1.0 / rate.lanes + (0.0 + (fitted.gemm_store * 2.0 +"
-                        " (0.0 if gpu.tma and K * bytes.dx % 16 == 0 and aligned.dx and stride1.dx == 1 and K > 0"
-                        " and describable(M, folded2.dx, bytes.dx) or aligned.dx"
-                        " and (stride1.dx == 1 and K % 16 == 0 and folded2.dx % 16 == 0 or folded2.dx == 1"
-                        " and M % 16 == 0 and stride1.dx % 16 == 0)"
-                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(K, 16) if stride1.dx == 1 else 16 if folded2.dx == 1 else 1)) / 2.0))))"
-                        " if split.n > 1 else float((tile.k if launch.swap else tile.m) *"
-                        " (config.pieces + 1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) + min(hopper.rest_3, 1) -"
-                        " 1)) / 128.0 * fitted.gemm_hopper_piece_cycles + fitted.gemm_hopper_epilogue *"
-                        " (float(tile.m * tile.k) * (4.0 * fitted.gemm_store * 2.0 if split.n > 1"
-                        " else 1.0 / rate.lanes + (0.0 + (fitted.gemm_store * 2.0 +"
-                        " (0.0 if gpu.tma and K * bytes.dx % 16 == 0 and aligned.dx and stride1.dx == 1 and K > 0"
-                        " and describable(M, folded2.dx, bytes.dx) or aligned.dx"
-                        " and (stride1.dx == 1 and K % 16 == 0 and folded2.dx % 16 == 0 or folded2.dx == 1"
-                        " and M % 16 == 0 and stride1.dx % 16 == 0)"
-                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(K, 16) if stride1.dx == 1 else 16 if folded2.dx == 1 else 1)) / 2.0)))) +"
-                        " max(fitted.gemm_hopper_pointers * 0.0 *"
-                        " min(estimate.gemm.tiles * float(split.n), float(gpu.sms)) * rate.clock / rate.memory -"
-                        " overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying +"
-                        " fitted.gemm_hopper_load_power * estimate.gemm.loading + fitted.gemm_hopper_contention *"
-                        " estimate.gemm.computing, estimate.gemm.loading, estimate.gemm.computing,"
-                        " (0.0 + estimate.gemm.steps * (fitted.gemm_hopper_step_cycles +"
-                        " fitted.gemm_hopper_wait_cycles * (0.0 / float(config.unroll)))) / estimate.gemm.occupancy,"
-                        " estimate.gemm.steps * fitted.gemm_hopper_gather_cycles * 0.0, estimate.gemm.fetching),"
-                        " 0.0))) + (estimate.gemm.turns - 1.0) *"
-                        " max(fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy +"
-                        " (fitted.gemm_hopper_partials * (float(tile.m * tile.k) *"
-                        " (4.0 * fitted.gemm_store * 2.0 if split.n > 1"
-                        " else 1.0 / rate.lanes + (0.0 + (fitted.gemm_store * 2.0 +"
-                        " (0.0 if gpu.tma and K * bytes.dx % 16 == 0 and aligned.dx and stride1.dx == 1 and K > 0"
-                        " and describable(M, folded2.dx, bytes.dx) or aligned.dx"
-                        " and (stride1.dx == 1 and K % 16 == 0 and folded2.dx % 16 == 0 or folded2.dx == 1"
-                        " and M % 16 == 0 and stride1.dx % 16 == 0)"
-                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(K, 16) if stride1.dx == 1 else 16 if folded2.dx == 1 else 1)) / 2.0))))"
-                        " if split.n > 1 else float((tile.k if launch.swap else tile.m) *"
-                        " (config.pieces + 1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) + min(hopper.rest_3, 1) -"
-                        " 1)) / 128.0 * fitted.gemm_hopper_piece_cycles + fitted.gemm_hopper_epilogue *"
-                        " (float(tile.m * tile.k) * (4.0 * fitted.gemm_store * 2.0 if split.n > 1"
-                        " else 1.0 / rate.lanes + (0.0 + (fitted.gemm_store * 2.0 +"
-                        " (0.0 if gpu.tma and K * bytes.dx % 16 == 0 and aligned.dx and stride1.dx == 1 and K > 0"
-                        " and describable(M, folded2.dx, bytes.dx) or aligned.dx"
-                        " and (stride1.dx == 1 and K % 16 == 0 and folded2.dx % 16 == 0 or folded2.dx == 1"
-                        " and M % 16 == 0 and stride1.dx % 16 == 0)"
-                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(K, 16) if stride1.dx == 1 else 16 if folded2.dx == 1 else 1)) / 2.0)))) +"
-                        " max(fitted.gemm_hopper_pointers * 0.0 *"
-                        " min(estimate.gemm.tiles * float(split.n), float(gpu.sms)) * rate.clock / rate.memory -"
-                        " overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying +"
-                        " fitted.gemm_hopper_load_power * estimate.gemm.loading + fitted.gemm_hopper_contention *"
-                        " estimate.gemm.computing, estimate.gemm.loading, estimate.gemm.computing,"
-                        " (0.0 + estimate.gemm.steps * (fitted.gemm_hopper_step_cycles +"
-                        " fitted.gemm_hopper_wait_cycles * (0.0 / float(config.unroll)))) / estimate.gemm.occupancy,"
-                        " estimate.gemm.steps * fitted.gemm_hopper_gather_cycles * 0.0, estimate.gemm.fetching), 0.0))"
-                        " - overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying +"
-                        " fitted.gemm_hopper_load_power * estimate.gemm.loading + fitted.gemm_hopper_contention *"
-                        " estimate.gemm.computing, estimate.gemm.loading, estimate.gemm.computing,"
-                        " (0.0 + estimate.gemm.steps * (fitted.gemm_hopper_step_cycles +"
-                        " fitted.gemm_hopper_wait_cycles * (0.0 / float(config.unroll)))) / estimate.gemm.occupancy,"
-                        " estimate.gemm.steps * fitted.gemm_hopper_gather_cycles * 0.0, estimate.gemm.fetching) / 2.0,"
-                        " 0.0)) / estimate.gemm.turns if config.pingpong == 'yes'"
-                        " else fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy +"
-                        " (fitted.gemm_hopper_partials * (float(tile.m * tile.k) *"
-                        " (4.0 * fitted.gemm_store * 2.0 if split.n > 1"
-                        " else 1.0 / rate.lanes + (0.0 + (fitted.gemm_store * 2.0 +"
-                        " (0.0 if gpu.tma and K * bytes.dx % 16 == 0 and aligned.dx and stride1.dx == 1 and K > 0"
-                        " and describable(M, folded2.dx, bytes.dx) or aligned.dx"
-                        " and (stride1.dx == 1 and K % 16 == 0 and folded2.dx % 16 == 0 or folded2.dx == 1"
-                        " and M % 16 == 0 and stride1.dx % 16 == 0)"
-                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(K, 16) if stride1.dx == 1 else 16 if folded2.dx == 1 else 1)) / 2.0))))"
-                        " if split.n > 1 else float((tile.k if launch.swap else tile.m) *"
-                        " (config.pieces + 1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) + min(hopper.rest_3, 1) -"
-                        " 1)) / 128.0 * fitted.gemm_hopper_piece_cycles + fitted.gemm_hopper_epilogue *"
-                        " (float(tile.m * tile.k) * (4.0 * fitted.gemm_store * 2.0 if split.n > 1"
-                        " else 1.0 / rate.lanes + (0.0 + (fitted.gemm_store * 2.0 +"
-                        " (0.0 if gpu.tma and K * bytes.dx % 16 == 0 and aligned.dx and stride1.dx == 1 and K > 0"
-                        " and describable(M, folded2.dx, bytes.dx) or aligned.dx"
-                        " and (stride1.dx == 1 and K % 16 == 0 and folded2.dx % 16 == 0 or folded2.dx == 1"
-                        " and M % 16 == 0 and stride1.dx % 16 == 0)"
-                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(K, 16) if stride1.dx == 1 else 16 if folded2.dx == 1 else 1)) / 2.0)))) +"
-                        " max(fitted.gemm_hopper_pointers * 0.0 *"
-                        " min(estimate.gemm.tiles * float(split.n), float(gpu.sms)) * rate.clock / rate.memory -"
-                        " overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying +"
-                        " fitted.gemm_hopper_load_power * estimate.gemm.loading + fitted.gemm_hopper_contention *"
-                        " estimate.gemm.computing, estimate.gemm.loading, estimate.gemm.computing,"
-                        " (0.0 + estimate.gemm.steps * (fitted.gemm_hopper_step_cycles +"
-                        " fitted.gemm_hopper_wait_cycles * (0.0 / float(config.unroll)))) / estimate.gemm.occupancy,"
-                        " estimate.gemm.steps * fitted.gemm_hopper_gather_cycles * 0.0, estimate.gemm.fetching), 0.0)))"
-                    ),
-                ),
-                ("hopper.promotes", "False"),
-                (
-                    "estimate.part0",
-                    (
-                        "not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or stride2.w == 1"
-                        " and stride1.w * bytes.w % 16 == 0))"
-                    ),
-                ),
-                ("estimate.part1", "1.0 * float(M * N * 2)"),
-                ("fitted.planner_copy_launch", "2500.0"),
-                ("fitted.planner_copy", "1.25"),
-                ("fitted.gemm_launch_cycles", "2640.0"),
-                ("fitted.gemm_hopper_start_cycles", "2630.0"),
-                ("fitted.gemm_hopper_idle", "0.162"),
-                ("fitted.gemm_hopper_memory", "1.18"),
-                ("fitted.gemm_merge_cycles", "1520.0"),
-                ("fitted.gemm_partial_traffic", "1.79"),
-                ("fitted.gemm_hopper_word_row", "2.52"),
-                ("fitted.gemm_hopper_zero_fill", "0.0511"),
-                ("fitted.gemm_hopper_load", "0.301"),
-                ("fitted.gemm_hopper_gather", "0.0143"),
-                ("fitted.gemm_hopper_latency_cycles", "1480.0"),
-                ("fitted.gemm_hopper_steps", "1.03"),
-                ("fitted.gemm_hopper_load_power", "0.043"),
-                ("fitted.gemm_hopper_contention", "0.0922"),
-                ("fitted.gemm_hopper_step_cycles", "61.9"),
-                ("fitted.gemm_hopper_wait_cycles", "165.0"),
-                ("fitted.gemm_hopper_gather_cycles", "674.0"),
-                ("fitted.gemm_hopper_tile_cycles", "208.0"),
-                ("fitted.gemm_hopper_partials", "5.4"),
-                ("fitted.gemm_store", "0.0384"),
-                ("fitted.gemm_narrow_cycles", "0.0906"),
-                ("fitted.gemm_sector_cycles", "0.575"),
-                ("fitted.gemm_hopper_piece_cycles", "172.0"),
-                ("fitted.gemm_hopper_epilogue", "0.623"),
-                ("fitted.gemm_hopper_pointers", "0.929"),
-                ("invariance.batch", "M"),
-                ("invariance.is_requested", "False"),
-                ("invariance.columns", "K"),
-            ),
-            legal=(
-                "config.stages * launch.stage_bytes + launch.result_bytes <= hopper.room",
-                (
-                    "(tile.k if launch.swap else tile.m) == 128 or (tile.k if launch.swap else tile.m) == 256"
-                    " or config.pingpong == 'yes' and (tile.k if launch.swap else tile.m) == 64"
-                ),
-                "config.stages > config.unroll",
-                "hopper.is_joined > 0 or hopper.main + hopper.rest == (tile.m if launch.swap else tile.k)",
-                "launch.resident == 1 or hopper.main <= 64",
-                "hopper.registers <= (80 if launch.resident > 1 else 208)",
-                (
-                    "2 * ((tile.k if launch.swap else tile.m) // ((1 if config.pingpong == 'yes' else 2) * 64)) *"
-                    " (tile.m if launch.swap else tile.k) // 2 <= 128"
-                ),
-                "tile.n * launch.bytes >= 128",
-                "hopper.main >= 32 * (config.pieces - 1)",
-                (
-                    "(((tile.k if launch.swap else tile.m) if not launch.swap"
-                    " else min((tile.m if launch.swap else tile.k) & -(tile.m if launch.swap else tile.k),"
-                    " hopper.main)) if gpu.tma and stride2.dy_staged == 1 else tile.n) * 2 >= 32"
-                ),
-                (
-                    "(((tile.k if launch.swap else tile.m) if launch.swap"
-                    " else min((tile.m if launch.swap else tile.k) & -(tile.m if launch.swap else tile.k),"
-                    " hopper.main)) if gpu.tma and operands.stride1.w == 1 else tile.n) * 2 >= 32"
-                ),
-                (
-                    "(((tile.k if launch.swap else tile.m) if not launch.swap"
-                    " else min((tile.m if launch.swap else tile.k) & -(tile.m if launch.swap else tile.k),"
-                    " hopper.main)) if gpu.tma and stride2.dy_staged_2 == 1 else tile.n) * 2 >= 32"
-                ),
-                (
-                    "(64 if launch.swap else min((tile.m if launch.swap else tile.k) &"
-                    " -(tile.m if launch.swap else tile.k), hopper.main, hopper.main // config.pieces)) * 2 >= 32"
-                ),
-                (
-                    "gpu.capability == 90 and gpu.tma and aligned.dy_staged"
-                    " and (stride2.dy_staged if stride2.dy_staged == 1 else stride1.dy_staged) == 1"
-                    " and (M if stride2.dy_staged == 1 else N) > 0"
-                    " and describable(N if stride2.dy_staged == 1 else M, stride1.dy_staged"
-                    " if stride2.dy_staged == 1 else stride2.dy_staged, bytes.dy_staged) and operands.aligned.w"
-                    " and (operands.stride1.w if operands.stride1.w == 1 else operands.stride2.w) == 1"
-                    " and (K if operands.stride1.w == 1 else N) > 0"
-                    " and describable(N if operands.stride1.w == 1 else K, operands.stride2.w"
-                    " if operands.stride1.w == 1 else operands.stride1.w, bytes.w) and aligned.dy_staged_2"
-                    " and (stride2.dy_staged_2 if stride2.dy_staged_2 == 1 else stride1.dy_staged_2) == 1"
-                    " and (M if stride2.dy_staged_2 == 1 else N) > 0"
-                    " and describable(N if stride2.dy_staged_2 == 1 else M, stride1.dy_staged_2"
-                    " if stride2.dy_staged_2 == 1 else stride2.dy_staged_2, bytes.dy_staged_2)"
-                    " and N * operands.stride2.w * bytes.w % 16 == 0"
-                ),
-                (
-                    "config.variant_1 != 'flat' or (folded2.dy == stride1.dy * N or M == 1)"
-                    " and (stride2.saved_z_2 == stride1.saved_z_2 * N or M == 1)"
-                    " and (stride2.saved_z == stride1.saved_z * N or M == 1)"
-                    " and (stride2.dy_staged == stride1.dy_staged * N or M == 1)"
-                    " and (stride2.dy_staged_2 == stride1.dy_staged_2 * N or M == 1)"
-                ),
-                "config.variant_1 != 'flat' or max(launch.elements_flat_1, 1) <= 65536",
-                "config.variant_1 != 'flat' or config.warps_1 * gpu.warp_size <= 1024",
-                "config.variant_1 != 'flat' or gpu.pdl or config.overlap_1 == 'none'",
-                "config.variant_1 != 'tiled' or max(launch.elements_tiled_1, 1) <= 65536",
-                "config.variant_1 != 'tiled' or config.warps_1 * gpu.warp_size <= 1024",
-                "config.variant_1 != 'tiled' or gpu.pdl or config.overlap_1 == 'none'",
-            ),
-            sensible=(
-                "tile.m < 2 * max(launch.height, 8 if launch.swap else 128)",
-                (
-                    "(tile.m if launch.swap else tile.k) >= min(launch.height if launch.swap else launch.width, 64)"
-                    " or launch.tiles <= 2 * gpu.sms"
-                ),
-                "split.n == 1 or split.n <= launch.steps // 2 and split.n * launch.tiles <= 4 * gpu.sms",
-                "config.pieces == 1 or hopper.main >= 32 * config.pieces",
-                (
-                    "config.operands == 'given' or not"
-                    " (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or stride2.w == 1"
-                    " and stride1.w * bytes.w % 16 == 0))"
-                ),
-                "config.variant_1 != 'flat' or tile.m_n_1 <= next_power_of_2(M * N)",
-                "config.variant_1 != 'flat' or min(64, next_power_of_2(M * N)) <= launch.elements_flat_1",
-                (
-                    "config.variant_1 != 'flat' or config.warps_1 == 1"
-                    " or 2 * config.warps_1 * gpu.warp_size <= launch.elements_flat_1"
-                ),
-                "config.variant_1 != 'flat' or launch.elements_flat_1 <= 128 * config.warps_1 * gpu.warp_size",
-                "config.variant_1 != 'flat' or tile.n_1 == 1",
-                "config.variant_1 != 'flat' or tile.m_1 == 1",
-                "config.variant_1 != 'tiled' or tile.n_1 <= next_power_of_2(N)",
-                "config.variant_1 != 'tiled' or tile.m_1 <= next_power_of_2(M)",
-                (
-                    "config.variant_1 != 'tiled' or min(64, next_power_of_2(N) * next_power_of_2(M)) <="
-                    " launch.elements_tiled_1"
-                ),
-                (
-                    "config.variant_1 != 'tiled' or config.warps_1 == 1"
-                    " or 2 * config.warps_1 * gpu.warp_size <= launch.elements_tiled_1"
-                ),
-                "config.variant_1 != 'tiled' or launch.elements_tiled_1 <= 128 * config.warps_1 * gpu.warp_size",
-                "config.variant_1 != 'tiled' or tile.m_n_1 == 1",
-            ),
-            scratch=(
-                runtime.Tensor("dy_staged", "T", ("M", "N"), role="scratch", strides=("cdiv(N, 16) * 16", "1")),
-                runtime.Tensor("dy_staged_2", "T", ("M", "N"), role="scratch", strides=("cdiv(N, 16) * 16", "1")),
-                runtime.Tensor(
-                    "w_aligned",
-                    "T",
-                    ("2 * N", "cdiv(K, 16) * 16"),
-                    role="scratch",
-                    exists=(
-                        "config.operands == 'aligned' and not"
-                        " (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or stride2.w == 1"
-                        " and stride1.w * bytes.w % 16 == 0))"
-                    ),
-                    strides=("cdiv(K, 16) * 16", "1"),
-                    otherwise="w",
-                ),
-                runtime.Tensor("partial", "f32", ("2", "split.n", "M", "K"), role="scratch", exists="split.n > 1"),
-            ),
-            launches=(
-                runtime.Launch(
-                    "gated_linear_backward_dx_dy_staged_flat",
-                    programs=(
-                        "tiles(M * N + ((8 if gcd(16, M * N) < 8 and tile.m_n_1 >= 512 and M * N > 0"
-                        " and stride1.dy == 1 and aligned.dy > 0 and stride1.saved_z_2 == 1"
-                        " and aligned.saved_z_2 > 0 and stride1.saved_z == 1 and aligned.saved_z > 0"
-                        " and stride1.dy_staged == 1 and aligned.dy_staged > 0 and stride1.dy_staged_2 == 1"
-                        " and aligned.dy_staged_2 > 0 else 1) - 1), tile.m_n_1) if config.variant_1 == 'flat' else 0"
-                    ),
-                    warps="config.warps_1",
-                    pdl="config.overlap_1 != 'none' and config.overlap_1 != 'within'",
-                    tensors=("dy", "saved_z", "saved_z_2", "dy_staged", "dy_staged_2"),
-                    scalars=(),
-                    values=(
-                        "N",
-                        "M",
-                        "dtype(call.int)",
-                        "tile.m_n_1",
-                        "config.overlap_1",
-                        "gpu.sms * (64 // config.warps_1)",
-                        "cdiv(tile.m_n_1, 16)",
-                        (
-                            "1 if (8 if gcd(16, M * N) < 8 and tile.m_n_1 >= 512 and M * N > 0 and stride1.dy == 1"
-                            " and aligned.dy > 0 and stride1.saved_z_2 == 1 and aligned.saved_z_2 > 0"
-                            " and stride1.saved_z == 1 and aligned.saved_z > 0 and stride1.dy_staged == 1"
-                            " and aligned.dy_staged > 0 and stride1.dy_staged_2 == 1 and aligned.dy_staged_2 > 0"
-                            " else 1) > 1 else 0 if stride1.dy == 1 and stride1.saved_z_2 == 1"
-                            " and stride1.saved_z == 1 and stride1.dy_staged == 1 and stride1.dy_staged_2 == 1"
-                            " and M * N > 0 and M * N % 2 == 1 else gcd(16, M * N)"
-                        ),
-                        "divides(tile.m_n_1, M * N)",
-                        (
-                            "8 if gcd(16, M * N) < 8 and tile.m_n_1 >= 512 and M * N > 0 and stride1.dy == 1"
-                            " and aligned.dy > 0 and stride1.saved_z_2 == 1 and aligned.saved_z_2 > 0"
-                            " and stride1.saved_z == 1 and aligned.saved_z > 0 and stride1.dy_staged == 1"
-                            " and aligned.dy_staged > 0 and stride1.dy_staged_2 == 1 and aligned.dy_staged_2 > 0 else 1"
-                        ),
-                        "'' if config.cache_1 == 'default' else 'evict_first'",
-                        "act",
-                        "dtype(T)",
-                    ),
-                ),
-                runtime.Launch(
-                    "gated_linear_backward_dx_dy_staged_tiled",
-                    programs=(
-                        "tiles(M, tile.m_1) * tiles(N + ((8 if gcd(16, N, folded2.dy) < 8 and tile.n_1 >= 512"
-                        " and N > 0 and stride1.dy == 1 and aligned.dy > 0 and folded2.dy >= 0"
-                        " and stride1.saved_z_2 == 1 and aligned.saved_z_2 > 0 and stride2.saved_z_2 >= 0"
-                        " and stride2.saved_z_2 % 8 == folded2.dy % 8 and stride1.saved_z == 1"
-                        " and aligned.saved_z > 0 and stride2.saved_z >= 0"
-                        " and stride2.saved_z % 8 == folded2.dy % 8 and stride1.dy_staged == 1"
-                        " and aligned.dy_staged > 0 and stride2.dy_staged >= 0"
-                        " and stride2.dy_staged % 8 == folded2.dy % 8 and stride1.dy_staged_2 == 1"
-                        " and aligned.dy_staged_2 > 0 and stride2.dy_staged_2 >= 0"
-                        " and stride2.dy_staged_2 % 8 == folded2.dy % 8 else 1) - 1), tile.n_1)"
-                        " if config.variant_1 == 'tiled' else 0"
-                    ),
-                    warps="config.warps_1",
-                    pdl="config.overlap_1 != 'none' and config.overlap_1 != 'within'",
-                    tensors=("dy", "saved_z", "saved_z_2", "dy_staged", "dy_staged_2"),
-                    scalars=(),
-                    values=(
-                        (
-                            "tiles(N + ((8 if gcd(16, N, folded2.dy) < 8 and tile.n_1 >= 512 and N > 0"
-                            " and stride1.dy == 1 and aligned.dy > 0 and folded2.dy >= 0"
-                            " and stride1.saved_z_2 == 1 and aligned.saved_z_2 > 0 and stride2.saved_z_2 >= 0"
-                            " and stride2.saved_z_2 % 8 == folded2.dy % 8 and stride1.saved_z == 1"
-                            " and aligned.saved_z > 0 and stride2.saved_z >= 0"
-                            " and stride2.saved_z % 8 == folded2.dy % 8 and stride1.dy_staged == 1"
-                            " and aligned.dy_staged > 0 and stride2.dy_staged >= 0"
-                            " and stride2.dy_staged % 8 == folded2.dy % 8 and stride1.dy_staged_2 == 1"
-                            " and aligned.dy_staged_2 > 0 and stride2.dy_staged_2 >= 0"
-                            " and stride2.dy_staged_2 % 8 == folded2.dy % 8 else 1) - 1), tile.n_1)"
-                        ),
-                        "N",
-                        "M",
-                        "dtype(call.int)",
-                        "tile.m_1",
-                        "config.overlap_1",
-                        "gpu.sms * (64 // config.warps_1)",
-                        (
-                            "1 if (8 if gcd(16, N, folded2.dy) < 8 and tile.n_1 >= 512 and N > 0"
-                            " and stride1.dy == 1 and aligned.dy > 0 and folded2.dy >= 0"
-                            " and stride1.saved_z_2 == 1 and aligned.saved_z_2 > 0 and stride2.saved_z_2 >= 0"
-                            " and stride2.saved_z_2 % 8 == folded2.dy % 8 and stride1.saved_z == 1"
-                            " and aligned.saved_z > 0 and stride2.saved_z >= 0"
-                            " and stride2.saved_z % 8 == folded2.dy % 8 and stride1.dy_staged == 1"
-                            " and aligned.dy_staged > 0 and stride2.dy_staged >= 0"
-                            " and stride2.dy_staged % 8 == folded2.dy % 8 and stride1.dy_staged_2 == 1"
-                            " and aligned.dy_staged_2 > 0 and stride2.dy_staged_2 >= 0"
-                            " and stride2.dy_staged_2 % 8 == folded2.dy % 8 else 1) > 1 else 0 if stride1.dy == 1"
-                            " and stride1.saved_z_2 == 1 and stride1.saved_z == 1 and stride1.dy_staged == 1"
-                            " and stride1.dy_staged_2 == 1 and N > 0 and N % 2 == 1"
-                            " else gcd(16, N, folded2.dy, stride2.saved_z_2, stride2.saved_z, stride2.dy_staged,"
-                            " stride2.dy_staged_2) if gcd(16, N, folded2.dy, stride2.saved_z_2, stride2.saved_z,"
-                            " stride2.dy_staged, stride2.dy_staged_2) < 16 else 1"
-                        ),
-                        "tile.n_1",
-                        "cdiv(tile.n_1, 16)",
-                        (
-                            "(8 if gcd(16, N, folded2.dy) < 8 and tile.n_1 >= 512 and N > 0 and stride1.dy == 1"
-                            " and aligned.dy > 0 and folded2.dy >= 0 and stride1.saved_z_2 == 1"
-                            " and aligned.saved_z_2 > 0 and stride2.saved_z_2 >= 0"
-                            " and stride2.saved_z_2 % 8 == folded2.dy % 8 and stride1.saved_z == 1"
-                            " and aligned.saved_z > 0 and stride2.saved_z >= 0"
-                            " and stride2.saved_z % 8 == folded2.dy % 8 and stride1.dy_staged == 1"
-                            " and aligned.dy_staged > 0 and stride2.dy_staged >= 0"
-                            " and stride2.dy_staged % 8 == folded2.dy % 8 and stride1.dy_staged_2 == 1"
-                            " and aligned.dy_staged_2 > 0 and stride2.dy_staged_2 >= 0"
-                            " and stride2.dy_staged_2 % 8 == folded2.dy % 8 else 1)"
-                            " if (8 if gcd(16, N, folded2.dy) < 8 and tile.n_1 >= 512 and N > 0"
-                            " and stride1.dy == 1 and aligned.dy > 0 and folded2.dy >= 0"
-                            " and stride1.saved_z_2 == 1 and aligned.saved_z_2 > 0 and stride2.saved_z_2 >= 0"
-                            " and stride2.saved_z_2 % 8 == folded2.dy % 8 and stride1.saved_z == 1"
-                            " and aligned.saved_z > 0 and stride2.saved_z >= 0"
-                            " and stride2.saved_z % 8 == folded2.dy % 8 and stride1.dy_staged == 1"
-                            " and aligned.dy_staged > 0 and stride2.dy_staged >= 0"
-                            " and stride2.dy_staged % 8 == folded2.dy % 8 and stride1.dy_staged_2 == 1"
-                            " and aligned.dy_staged_2 > 0 and stride2.dy_staged_2 >= 0"
-                            " and stride2.dy_staged_2 % 8 == folded2.dy % 8 else 1) > 1 else 1"
-                            " if (8 if gcd(16, N, folded2.dy) < 8 and tile.n_1 >= 512 and N > 0"
-                            " and stride1.dy == 1 and aligned.dy > 0 and folded2.dy >= 0"
-                            " and stride1.saved_z_2 == 1 and aligned.saved_z_2 > 0 and stride2.saved_z_2 >= 0"
-                            " and stride2.saved_z_2 % 8 == folded2.dy % 8 and stride1.saved_z == 1"
-                            " and aligned.saved_z > 0 and stride2.saved_z >= 0"
-                            " and stride2.saved_z % 8 == folded2.dy % 8 and stride1.dy_staged == 1"
-                            " and aligned.dy_staged > 0 and stride2.dy_staged >= 0"
-                            " and stride2.dy_staged % 8 == folded2.dy % 8 and stride1.dy_staged_2 == 1"
-                            " and aligned.dy_staged_2 > 0 and stride2.dy_staged_2 >= 0"
-                            " and stride2.dy_staged_2 % 8 == folded2.dy % 8 else 1) > 1 else 0 if stride1.dy == 1"
-                            " and stride1.saved_z_2 == 1 and stride1.saved_z == 1 and stride1.dy_staged == 1"
-                            " and stride1.dy_staged_2 == 1 and N > 0 and N % 2 == 1"
-                            " else gcd(16, N, folded2.dy, stride2.saved_z_2, stride2.saved_z, stride2.dy_staged,"
-                            " stride2.dy_staged_2) if gcd(16, N, folded2.dy, stride2.saved_z_2, stride2.saved_z,"
-                            " stride2.dy_staged, stride2.dy_staged_2) < 16 else 1"
-                        ),
-                        "divides(tile.n_1, N)",
-                        (
-                            "8 if gcd(16, N, folded2.dy) < 8 and tile.n_1 >= 512 and N > 0 and stride1.dy == 1"
-                            " and aligned.dy > 0 and folded2.dy >= 0 and stride1.saved_z_2 == 1"
-                            " and aligned.saved_z_2 > 0 and stride2.saved_z_2 >= 0"
-                            " and stride2.saved_z_2 % 8 == folded2.dy % 8 and stride1.saved_z == 1"
-                            " and aligned.saved_z > 0 and stride2.saved_z >= 0"
-                            " and stride2.saved_z % 8 == folded2.dy % 8 and stride1.dy_staged == 1"
-                            " and aligned.dy_staged > 0 and stride2.dy_staged >= 0"
-                            " and stride2.dy_staged % 8 == folded2.dy % 8 and stride1.dy_staged_2 == 1"
-                            " and aligned.dy_staged_2 > 0 and stride2.dy_staged_2 >= 0"
-                            " and stride2.dy_staged_2 % 8 == folded2.dy % 8 else 1"
-                        ),
-                        "'' if config.cache_1 == 'default' else 'evict_first'",
-                        "act",
-                        "dtype(T)",
-                    ),
-                ),
-                runtime.Launch(
-                    "gated_linear_backward_dx_product_align",
-                    programs=(
-                        "tiles(2 * N, fit(2 * N, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64))) *"
-                        " tiles(cdiv(K, 16) * 16, fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64))"
-                        " if config.operands == 'aligned'"
-                        " and not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
-                        " or stride2.w == 1 and stride1.w * bytes.w % 16 == 0)) else 0"
-                    ),
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("w", "w_aligned"),
-                    scalars=(),
-                    values=(
-                        "tiles(cdiv(K, 16) * 16, fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64))",
-                        "N",
-                        "K",
-                        "dtype(call.int)",
-                        "fit(2 * N, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64))",
-                        "fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64)",
-                        (
-                            "0 if stride1.w == 1 and stride1.w_aligned == 1 and cdiv(K, 16) * 16 > 0"
-                            " and cdiv(K, 16) * 16 % 2 == 1"
-                            " else gcd(16, cdiv(K, 16) * 16, stride2.w, stride2.w_aligned)"
-                            " if gcd(16, cdiv(K, 16) * 16, stride2.w, stride2.w_aligned) < 16 else 1"
-                        ),
-                        "divides(fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64), cdiv(K, 16) * 16)",
-                        "config.overlap",
-                        "gpu.sms * 16",
-                        "cdiv(fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64), 16)",
-                    ),
-                ),
-                runtime.Launch(
-                    "gated_linear_backward_dx_staged_operands_hopper",
-                    programs=(
-                        "cdiv(split.n * launch.tiles, max(cdiv(split.n * launch.tiles, launch.resident * gpu.sms), 1))"
-                    ),
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("w_aligned", "dx", "partial", "dy_staged", "dy_staged_2"),
-                    scalars=(),
-                    values=(
-                        "K",
-                        "N",
-                        "split.n",
-                        "tiles(M, tile.m)",
-                        "tiles(K, tile.k)",
-                        "M",
-                        "dtype(T)",
-                        "config.stages",
-                        "launch.swap",
-                        "tile.m",
-                        "hopper.main",
-                        "hopper.rest",
-                        "hopper.rest_2",
-                        "hopper.rest_3",
-                        "1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) + min(hopper.rest_3, 1)",
-                        "tile.n",
-                        "gpu.tma and stride2.dy_staged == 1",
-                        "hopper.is_joined > 0",
-                        "tile.k",
-                        "gpu.tma and operands.stride1.w == 1",
-                        "gpu.tma and stride2.dy_staged_2 == 1",
-                        "config.pingpong == 'yes'",
-                        "'early' if config.overlap == 'late' and split.n > 1 else config.overlap",
-                        "104 if launch.resident > 1 else 232",
-                        "dtype(call.int)",
-                        "split.n > 1",
-                        "config.group",
-                        "gpu.tma and not (gpu.tma and stride2.dy_staged == 1 or gpu.tma and stride2.dy_staged_2 == 1)",
-                        (
-                            "gpu.tma and not (gpu.tma and stride2.dy_staged == 1 or gpu.tma"
-                            " and stride2.dy_staged_2 == 1) and K % 8 == 0"
-                        ),
-                        "min(hopper.main, hopper.main // config.pieces)",
-                        "min(hopper.rest, hopper.main // config.pieces)",
-                        "min(hopper.rest_2, hopper.main // config.pieces)",
-                        "min(hopper.rest_3, hopper.main // config.pieces)",
-                        "(tile.k if launch.swap else tile.m) // ((1 if config.pingpong == 'yes' else 2) * 64)",
-                        "config.unroll",
-                    ),
-                    descriptors=(
-                        runtime.Descriptor(
-                            "dy_staged",
-                            when="((tile.k if launch.swap else tile.m) if not launch.swap else hopper.main) > 0",
-                            shape=("N if stride2.dy_staged == 1 else M", "M if stride2.dy_staged == 1 else N"),
-                            strides=(
-                                "stride1.dy_staged if stride2.dy_staged == 1 else stride2.dy_staged",
-                                "stride2.dy_staged if stride2.dy_staged == 1 else stride1.dy_staged",
-                            ),
-                            block=(
-                                (
-                                    "tile.n if stride2.dy_staged == 1 else (tile.k if launch.swap else tile.m)"
-                                    " if not launch.swap else hopper.main"
-                                ),
-                                (
-                                    "((tile.k if launch.swap else tile.m) if not launch.swap else hopper.main)"
-                                    " if stride2.dy_staged == 1 else tile.n"
-                                ),
-                            ),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "dy_staged",
-                            when="(0 if not launch.swap else hopper.rest) > 0",
-                            shape=("N if stride2.dy_staged == 1 else M", "M if stride2.dy_staged == 1 else N"),
-                            strides=(
-                                "stride1.dy_staged if stride2.dy_staged == 1 else stride2.dy_staged",
-                                "stride2.dy_staged if stride2.dy_staged == 1 else stride1.dy_staged",
-                            ),
-                            block=(
-                                "tile.n if stride2.dy_staged == 1 else 0 if not launch.swap else hopper.rest",
-                                "(0 if not launch.swap else hopper.rest) if stride2.dy_staged == 1 else tile.n",
-                            ),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "dy_staged",
-                            when="(0 if not launch.swap else hopper.rest_2) > 0",
-                            shape=("N if stride2.dy_staged == 1 else M", "M if stride2.dy_staged == 1 else N"),
-                            strides=(
-                                "stride1.dy_staged if stride2.dy_staged == 1 else stride2.dy_staged",
-                                "stride2.dy_staged if stride2.dy_staged == 1 else stride1.dy_staged",
-                            ),
-                            block=(
-                                "tile.n if stride2.dy_staged == 1 else 0 if not launch.swap else hopper.rest_2",
-                                "(0 if not launch.swap else hopper.rest_2) if stride2.dy_staged == 1 else tile.n",
-                            ),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "dy_staged",
-                            when="(0 if not launch.swap else hopper.rest_3) > 0",
-                            shape=("N if stride2.dy_staged == 1 else M", "M if stride2.dy_staged == 1 else N"),
-                            strides=(
-                                "stride1.dy_staged if stride2.dy_staged == 1 else stride2.dy_staged",
-                                "stride2.dy_staged if stride2.dy_staged == 1 else stride1.dy_staged",
-                            ),
-                            block=(
-                                "tile.n if stride2.dy_staged == 1 else 0 if not launch.swap else hopper.rest_3",
-                                "(0 if not launch.swap else hopper.rest_3) if stride2.dy_staged == 1 else tile.n",
-                            ),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "w_aligned",
-                            when="((tile.k if launch.swap else tile.m) if launch.swap else hopper.main) > 0",
-                            shape=("N if operands.stride1.w == 1 else K", "K if operands.stride1.w == 1 else N"),
-                            strides=(
-                                "operands.stride2.w if operands.stride1.w == 1 else operands.stride1.w",
-                                "operands.stride1.w if operands.stride1.w == 1 else operands.stride2.w",
-                            ),
-                            block=(
-                                (
-                                    "tile.n if operands.stride1.w == 1 else (tile.k if launch.swap else tile.m)"
-                                    " if launch.swap else hopper.main"
-                                ),
-                                (
-                                    "((tile.k if launch.swap else tile.m) if launch.swap else hopper.main)"
-                                    " if operands.stride1.w == 1 else tile.n"
-                                ),
-                            ),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "w_aligned",
-                            when="(0 if launch.swap else hopper.rest) > 0",
-                            shape=("N if operands.stride1.w == 1 else K", "K if operands.stride1.w == 1 else N"),
-                            strides=(
-                                "operands.stride2.w if operands.stride1.w == 1 else operands.stride1.w",
-                                "operands.stride1.w if operands.stride1.w == 1 else operands.stride2.w",
-                            ),
-                            block=(
-                                "tile.n if operands.stride1.w == 1 else 0 if launch.swap else hopper.rest",
-                                "(0 if launch.swap else hopper.rest) if operands.stride1.w == 1 else tile.n",
-                            ),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "w_aligned",
-                            when="(0 if launch.swap else hopper.rest_2) > 0",
-                            shape=("N if operands.stride1.w == 1 else K", "K if operands.stride1.w == 1 else N"),
-                            strides=(
-                                "operands.stride2.w if operands.stride1.w == 1 else operands.stride1.w",
-                                "operands.stride1.w if operands.stride1.w == 1 else operands.stride2.w",
-                            ),
-                            block=(
-                                "tile.n if operands.stride1.w == 1 else 0 if launch.swap else hopper.rest_2",
-                                "(0 if launch.swap else hopper.rest_2) if operands.stride1.w == 1 else tile.n",
-                            ),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "w_aligned",
-                            when="(0 if launch.swap else hopper.rest_3) > 0",
-                            shape=("N if operands.stride1.w == 1 else K", "K if operands.stride1.w == 1 else N"),
-                            strides=(
-                                "operands.stride2.w if operands.stride1.w == 1 else operands.stride1.w",
-                                "operands.stride1.w if operands.stride1.w == 1 else operands.stride2.w",
-                            ),
-                            block=(
-                                "tile.n if operands.stride1.w == 1 else 0 if launch.swap else hopper.rest_3",
-                                "(0 if launch.swap else hopper.rest_3) if operands.stride1.w == 1 else tile.n",
-                            ),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "dy_staged_2",
-                            when="((tile.k if launch.swap else tile.m) if not launch.swap else hopper.main) > 0",
-                            shape=("N if stride2.dy_staged_2 == 1 else M", "M if stride2.dy_staged_2 == 1 else N"),
-                            strides=(
-                                "stride1.dy_staged_2 if stride2.dy_staged_2 == 1 else stride2.dy_staged_2",
-                                "stride2.dy_staged_2 if stride2.dy_staged_2 == 1 else stride1.dy_staged_2",
-                            ),
-                            block=(
-                                (
-                                    "tile.n if stride2.dy_staged_2 == 1 else (tile.k if launch.swap else tile.m)"
-                                    " if not launch.swap else hopper.main"
-                                ),
-                                (
-                                    "((tile.k if launch.swap else tile.m) if not launch.swap else hopper.main)"
-                                    " if stride2.dy_staged_2 == 1 else tile.n"
-                                ),
-                            ),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "dy_staged_2",
-                            when="(0 if not launch.swap else hopper.rest) > 0",
-                            shape=("N if stride2.dy_staged_2 == 1 else M", "M if stride2.dy_staged_2 == 1 else N"),
-                            strides=(
-                                "stride1.dy_staged_2 if stride2.dy_staged_2 == 1 else stride2.dy_staged_2",
-                                "stride2.dy_staged_2 if stride2.dy_staged_2 == 1 else stride1.dy_staged_2",
-                            ),
-                            block=(
-                                "tile.n if stride2.dy_staged_2 == 1 else 0 if not launch.swap else hopper.rest",
-                                "(0 if not launch.swap else hopper.rest) if stride2.dy_staged_2 == 1 else tile.n",
-                            ),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "dy_staged_2",
-                            when="(0 if not launch.swap else hopper.rest_2) > 0",
-                            shape=("N if stride2.dy_staged_2 == 1 else M", "M if stride2.dy_staged_2 == 1 else N"),
-                            strides=(
-                                "stride1.dy_staged_2 if stride2.dy_staged_2 == 1 else stride2.dy_staged_2",
-                                "stride2.dy_staged_2 if stride2.dy_staged_2 == 1 else stride1.dy_staged_2",
-                            ),
-                            block=(
-                                "tile.n if stride2.dy_staged_2 == 1 else 0 if not launch.swap else hopper.rest_2",
-                                "(0 if not launch.swap else hopper.rest_2) if stride2.dy_staged_2 == 1 else tile.n",
-                            ),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "dy_staged_2",
-                            when="(0 if not launch.swap else hopper.rest_3) > 0",
-                            shape=("N if stride2.dy_staged_2 == 1 else M", "M if stride2.dy_staged_2 == 1 else N"),
-                            strides=(
-                                "stride1.dy_staged_2 if stride2.dy_staged_2 == 1 else stride2.dy_staged_2",
-                                "stride2.dy_staged_2 if stride2.dy_staged_2 == 1 else stride1.dy_staged_2",
-                            ),
-                            block=(
-                                "tile.n if stride2.dy_staged_2 == 1 else 0 if not launch.swap else hopper.rest_3",
-                                "(0 if not launch.swap else hopper.rest_3) if stride2.dy_staged_2 == 1 else tile.n",
-                            ),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "w_aligned",
-                            when="((tile.k if launch.swap else tile.m) if launch.swap else hopper.main) > 0",
-                            shape=("N if operands.stride1.w == 1 else K", "K if operands.stride1.w == 1 else N"),
-                            strides=(
-                                "operands.stride2.w if operands.stride1.w == 1 else operands.stride1.w",
-                                "operands.stride1.w if operands.stride1.w == 1 else operands.stride2.w",
-                            ),
-                            block=(
-                                (
-                                    "tile.n if operands.stride1.w == 1 else (tile.k if launch.swap else tile.m)"
-                                    " if launch.swap else hopper.main"
-                                ),
-                                (
-                                    "((tile.k if launch.swap else tile.m) if launch.swap else hopper.main)"
-                                    " if operands.stride1.w == 1 else tile.n"
-                                ),
-                            ),
-                            offset="N * operands.stride2.w",
-                        ),
-                        runtime.Descriptor(
-                            "w_aligned",
-                            when="(0 if launch.swap else hopper.rest) > 0",
-                            shape=("N if operands.stride1.w == 1 else K", "K if operands.stride1.w == 1 else N"),
-                            strides=(
-                                "operands.stride2.w if operands.stride1.w == 1 else operands.stride1.w",
-                                "operands.stride1.w if operands.stride1.w == 1 else operands.stride2.w",
-                            ),
-                            block=(
-                                "tile.n if operands.stride1.w == 1 else 0 if launch.swap else hopper.rest",
-                                "(0 if launch.swap else hopper.rest) if operands.stride1.w == 1 else tile.n",
-                            ),
-                            offset="N * operands.stride2.w",
-                        ),
-                        runtime.Descriptor(
-                            "w_aligned",
-                            when="(0 if launch.swap else hopper.rest_2) > 0",
-                            shape=("N if operands.stride1.w == 1 else K", "K if operands.stride1.w == 1 else N"),
-                            strides=(
-                                "operands.stride2.w if operands.stride1.w == 1 else operands.stride1.w",
-                                "operands.stride1.w if operands.stride1.w == 1 else operands.stride2.w",
-                            ),
-                            block=(
-                                "tile.n if operands.stride1.w == 1 else 0 if launch.swap else hopper.rest_2",
-                                "(0 if launch.swap else hopper.rest_2) if operands.stride1.w == 1 else tile.n",
-                            ),
-                            offset="N * operands.stride2.w",
-                        ),
-                        runtime.Descriptor(
-                            "w_aligned",
-                            when="(0 if launch.swap else hopper.rest_3) > 0",
-                            shape=("N if operands.stride1.w == 1 else K", "K if operands.stride1.w == 1 else N"),
-                            strides=(
-                                "operands.stride2.w if operands.stride1.w == 1 else operands.stride1.w",
-                                "operands.stride1.w if operands.stride1.w == 1 else operands.stride2.w",
-                            ),
-                            block=(
-                                "tile.n if operands.stride1.w == 1 else 0 if launch.swap else hopper.rest_3",
-                                "(0 if launch.swap else hopper.rest_3) if operands.stride1.w == 1 else tile.n",
-                            ),
-                            offset="N * operands.stride2.w",
-                        ),
-                        runtime.Descriptor(
-                            "dx",
-                            when=(
-                                "split.n == 1 and min(hopper.main, hopper.main // config.pieces) > 0"
-                                " and K * bytes.dx % 16 == 0 and aligned.dx and stride1.dx == 1 and K > 0"
-                                " and describable(M, folded2.dx, bytes.dx)"
-                            ),
-                            shape=("M", "K"),
-                            strides=("folded2.dx", "stride1.dx"),
-                            block=(
-                                "min(hopper.main, hopper.main // config.pieces) if launch.swap else 64",
-                                "64 if launch.swap else min(hopper.main, hopper.main // config.pieces)",
-                            ),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "dx",
-                            when=(
-                                "split.n == 1 and min(hopper.rest, hopper.main // config.pieces) > 0"
-                                " and K * bytes.dx % 16 == 0 and aligned.dx and stride1.dx == 1 and K > 0"
-                                " and describable(M, folded2.dx, bytes.dx)"
-                            ),
-                            shape=("M", "K"),
-                            strides=("folded2.dx", "stride1.dx"),
-                            block=(
-                                "min(hopper.rest, hopper.main // config.pieces) if launch.swap else 64",
-                                "64 if launch.swap else min(hopper.rest, hopper.main // config.pieces)",
-                            ),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "dx",
-                            when=(
-                                "split.n == 1 and min(hopper.rest_2, hopper.main // config.pieces) > 0"
-                                " and K * bytes.dx % 16 == 0 and aligned.dx and stride1.dx == 1 and K > 0"
-                                " and describable(M, folded2.dx, bytes.dx)"
-                            ),
-                            shape=("M", "K"),
-                            strides=("folded2.dx", "stride1.dx"),
-                            block=(
-                                "min(hopper.rest_2, hopper.main // config.pieces) if launch.swap else 64",
-                                "64 if launch.swap else min(hopper.rest_2, hopper.main // config.pieces)",
-                            ),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "dx",
-                            when=(
-                                "split.n == 1 and min(hopper.rest_3, hopper.main // config.pieces) > 0"
-                                " and K * bytes.dx % 16 == 0 and aligned.dx and stride1.dx == 1 and K > 0"
-                                " and describable(M, folded2.dx, bytes.dx)"
-                            ),
-                            shape=("M", "K"),
-                            strides=("folded2.dx", "stride1.dx"),
-                            block=(
-                                "min(hopper.rest_3, hopper.main // config.pieces) if launch.swap else 64",
-                                "64 if launch.swap else min(hopper.rest_3, hopper.main // config.pieces)",
-                            ),
-                            offset="0",
-                        ),
-                    ),
-                    options=(
-                        ("maxnreg", "80 if launch.resident > 1 else 168"),
-                    ),
-                ),
-                runtime.Launch(
-                    "gated_linear_backward_dx_staged_operands_hopper_merge",
-                    programs="tiles(M, 4) * tiles(K, fit(launch.width, 128)) if split.n > 1 else 0",
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("dx", "partial"),
-                    scalars=(),
-                    values=(
-                        "K", "tiles(M, 4)", "tiles(K, fit(launch.width, 128))", "M", "split.n", "dtype(call.int)",
-                        "config.overlap", "4", "fit(launch.width, 128)", "dtype(T)",
-                    ),
-                ),
-            ),
-            is_portable=False,
-        ),
-    ),
+    variants=(PRODUCT, HOPPER, STAGED_OPERANDS_PRODUCT, STAGED_OPERANDS_HOPPER),
 )

@@ -3,6 +3,302 @@
 
 from kdsl import runtime
 
+ESTIMATE_PART12 = "gcd(16, K, stride3.x, stride2.x, stride3.w, stride2.w)"
+CDIV = "cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024 and divides(64, K) else 4)"
+ROW_TERMS = {
+    "launch.elements": "next_power_of_2(R) * tile.m * tile.n * next_power_of_2(K)",
+    "estimate.part0": "float(M * R * bytes_of(I))",
+    "estimate.part1": "float(M * R * bytes_of(W))",
+    "estimate.part2": "float(M * R * K * bytes_of(T))",
+    "estimate.part3": "tiles(M, tile.m) * tiles(N, tile.n)",
+    "estimate.part4": "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))",
+    "estimate.part5": "1.0 * estimate.part4 * float(max(R, 1))",
+    "estimate.part6": "1.0 * float(max(K, 1))",
+    "estimate.part7": "estimate.part6 * estimate.part4 * float(max(R, 1)) * float(bytes_of(T))",
+    "estimate.part8": "float(max(N, 1)) / float(cdiv(max(N, 1), tile.n))",
+    "estimate.part9": "estimate.part6 * estimate.part8 * estimate.part4 * float(max(R, 1)) * float(bytes_of(T))",
+    "estimate.part10": "1.0 * estimate.part8 * estimate.part4 * float(max(R, 1)) * float(bytes_of(T))",
+    "estimate.part11": (
+        "max(min(min(1 if gcd(16, stride1.ids, M) < 16 else gcd(16, stride1.ids, M), 16, 16 // bytes_of(I))"
+        " if stride2.ids == 1 else 1, tile.m),"
+        " min(min(1 if gcd(16, stride2.ids, R) < 16 else gcd(16, stride2.ids, R), 16, 16 // bytes_of(I))"
+        " if stride1.ids == 1 else 1, next_power_of_2(R)))"
+    ),
+    "estimate.part12": ESTIMATE_PART12,
+    "estimate.part13": (
+        "max(0 if stride1.x == 1 and stride1.w == 1 and K > 0 and K % 2 == 1 else estimate.part12"
+        " if estimate.part12 < 16 else 1, 1)"
+    ),
+    "estimate.part14": (
+        "max(min(min(estimate.part13 if gcd(16, stride3.w, stride1.w, N) < 16"
+        " else gcd(16, stride3.w, stride1.w, N), 16, 16 // bytes_of(T)) if stride2.w == 1 else 1, tile.n),"
+        " min(min(estimate.part13 if gcd(16, stride3.w, stride2.w, K) < 16"
+        " else gcd(16, stride3.w, stride2.w, K), 16, 16 // bytes_of(T)) if stride1.w == 1 else 1, next_power_of_2(K)))"
+    ),
+    "estimate.part15": (
+        "max(min(estimate.part14, next_power_of_2(R) * tile.m * tile.n * next_power_of_2(K) //"
+        " (config.warps * gpu.warp_size)), 1)"
+    ),
+    "estimate.part16": (
+        "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part15, tile.n * next_power_of_2(K))))"
+    ),
+    "estimate.part17": "tile.m * tile.n * next_power_of_2(K)",
+    "estimate.part18": "min(next_power_of_2(R), cdiv(config.warps * gpu.warp_size * estimate.part15, estimate.part17))",
+    "estimate.part19": "estimate.part16 * cdiv(next_power_of_2(R), estimate.part18)",
+    "estimate.part20": (
+        "max(min(min(1 if gcd(16, stride1.gate, M) < 16 else gcd(16, stride1.gate, M), 16, 16 // bytes_of(W))"
+        " if stride2.gate == 1 else 1, tile.m),"
+        " min(min(1 if gcd(16, stride2.gate, R) < 16 else gcd(16, stride2.gate, R), 16, 16 // bytes_of(W))"
+        " if stride1.gate == 1 else 1, next_power_of_2(R)))"
+    ),
+    "estimate.part21": (
+        "max(min(min(estimate.part13 if gcd(16, stride2.x, stride1.x, M) < 16"
+        " else gcd(16, stride2.x, stride1.x, M), 16, 16 // bytes_of(T)) if stride3.x == 1 else 1, tile.m),"
+        " min(min(estimate.part13 if gcd(16, stride3.x, stride1.x, R) < 16"
+        " else gcd(16, stride3.x, stride1.x, R), 16, 16 // bytes_of(T)) if stride2.x == 1 else 1, next_power_of_2(R)),"
+        " min(min(estimate.part13 if gcd(16, stride3.x, stride2.x, K) < 16"
+        " else gcd(16, stride3.x, stride2.x, K), 16, 16 // bytes_of(T)) if stride1.x == 1 else 1, next_power_of_2(K)))"
+    ),
+    "estimate.part22": f"{CDIV} if next_power_of_2(K) >= 128 else next_power_of_2(K)",
+    "estimate.part23": "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(K), estimate.part15))",
+    "estimate.part24": "cdiv(cdiv(max(K, 1), estimate.part22) * estimate.part22, estimate.part23)",
+    "estimate.part25": "estimate.part24 * estimate.part16 * cdiv(next_power_of_2(R), estimate.part18)",
+    "estimate.part26": (
+        "cdiv(tile.n, min(tile.n, cdiv(config.warps * gpu.warp_size * estimate.part15, next_power_of_2(K))))"
+    ),
+    "estimate.part27": (
+        "estimate.part24 * estimate.part26 * estimate.part16 * cdiv(next_power_of_2(R), estimate.part18)"
+    ),
+    "estimate.part28": "gcd(16, stride2.bias if given.bias else 0, N)",
+    "estimate.part29": (
+        "min(min(1 if estimate.part28 < 16 else estimate.part28, 16, 16 // bytes_of(T)) if stride1.bias == 1"
+        " else 1, tile.n)"
+    ),
+    "estimate.part30": "estimate.part26 * estimate.part16 * cdiv(next_power_of_2(R), estimate.part18)",
+    "estimate.part31": (
+        "16.0 + (0.0 + (float(bytes_of(I)) / 4.0 if estimate.part11 > 1 else fitted.nest_scalar_registers) *"
+        " float(estimate.part19) + (float(bytes_of(W)) / 4.0 if estimate.part20 > 1 else fitted.nest_scalar_registers)"
+        " * float(estimate.part19) + (float(bytes_of(T)) / 4.0 if estimate.part21 > 1"
+        " else fitted.nest_scalar_registers) * float(estimate.part25) +"
+        " (float(bytes_of(T)) / 4.0 if estimate.part14 > 1 else fitted.nest_scalar_registers) * float(estimate.part27)"
+        " + ((float(bytes_of(T)) / 4.0 if estimate.part29 > 1 else fitted.nest_scalar_registers) *"
+        " float(estimate.part30) if given.bias else 0.0) + 0.0 + fitted.nest_registers *"
+        " float(max(estimate.part19, estimate.part25, estimate.part27, estimate.part30, estimate.part26 *"
+        " estimate.part16))) + 1.0"
+    ),
+    "estimate.part32": "min(min(estimate.part31, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+    "estimate.part33": (
+        "(0.0 + 1.0 * (0.0 + estimate.part5 * float(bytes_of(I)) *"
+        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part4 if stride2.ids == 1 else 1.0), float(max(R, 1)) *"
+        " (estimate.part4 if float(max(R, 1)) >= float(stride2.ids) else 1.0) if stride1.ids == 1 else 1.0) *"
+        " float(bytes_of(I)))) * (fitted.nest_l1_hit if estimate.part0 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0"
+        " + estimate.part5 * float(bytes_of(W)) *"
+        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part4 if stride2.gate == 1 else 1.0), float(max(R, 1))"
+        " * (estimate.part4 if float(max(R, 1)) >= float(stride2.gate) else 1.0) if stride1.gate == 1 else 1.0) *"
+        " float(bytes_of(W)))) * (fitted.nest_l1_hit if estimate.part1 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0"
+        " + estimate.part7 * (1.0 + fitted.nest_load_run /"
+        " (max(max(max(1.0, estimate.part4 if stride3.x == 1 else 1.0), float(max(R, 1)) *"
+        " (estimate.part4 if float(max(R, 1)) >= float(stride3.x) else 1.0) if stride2.x == 1 else 1.0),"
+        " float(max(K, 1)) * (float(max(R, 1)) if float(max(K, 1)) >= float(stride2.x) else 1.0)"
+        " if stride1.x == 1 else 1.0) * float(bytes_of(T)))) *"
+        " (fitted.nest_l1_hit if estimate.part2 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 + estimate.part9 *"
+        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part8 if stride2.w == 1 else 1.0), float(max(K, 1)) *"
+        " (estimate.part8 if float(max(K, 1)) >= float(stride2.w) else 1.0) if stride1.w == 1 else 1.0) *"
+        " float(bytes_of(T)))) * 1.0 / 1.0 + (estimate.part10 *"
+        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part8 if stride1.bias == 1 else 1.0) * float(bytes_of(T))))"
+        " if given.bias else 0.0) * 1.0 / 1.0 + 1.0 * estimate.part8 * estimate.part4 * float(bytes_of(T)) *"
+        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part4 if stride2.y == 1 else 1.0), estimate.part8 *"
+        " (estimate.part4 if estimate.part8 >= float(stride2.y) else 1.0) if stride1.y == 1 else 1.0) *"
+        " float(bytes_of(T))))) + fitted.nest_spill_bytes *"
+        " ((estimate.part31 - estimate.part32) * float(config.warps * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part34": "float(cdiv(estimate.part3, gpu.sms)) * estimate.part33 / rate.clock",
+    "estimate.part35": "cdiv(tile.m * next_power_of_2(R), config.warps * gpu.warp_size)",
+    "estimate.part36": "fitted.nest_conversion + fitted.nest_converted * float(estimate.part19)",
+    "estimate.part37": (
+        "max(min(min(1 if gcd(16, stride1.y, M) < 16 else gcd(16, stride1.y, M), 16, 16 // bytes_of(T))"
+        " if stride2.y == 1 else 1, tile.m), min(min(1 if gcd(16, stride2.y, N) < 16"
+        " else gcd(16, stride2.y, N), 16, 16 // bytes_of(T)) if stride1.y == 1 else 1, tile.n))"
+    ),
+    "estimate.part38": "min(next_power_of_2(R), cdiv(gpu.warp_size * estimate.part15, estimate.part17))",
+    "estimate.part39": "min(gpu.warp_size, cdiv(next_power_of_2(K), estimate.part15))",
+    "estimate.part40": (
+        "fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue *"
+        " float(estimate.part30 * 6 + estimate.part19 * 5 + estimate.part27 * 4 + estimate.part25) +"
+        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part19, estimate.part11)) +"
+        " (0.0 if min(estimate.part11, estimate.part35) == 0 else estimate.part36)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part19, estimate.part20)) +"
+        " (0.0 if min(estimate.part20, estimate.part35) == 0 else estimate.part36)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part25, estimate.part21)) +"
+        " (0.0 if min(estimate.part21, cdiv(next_power_of_2(K) * tile.m * next_power_of_2(R), config.warps *"
+        " gpu.warp_size)) == estimate.part15 else fitted.nest_conversion + fitted.nest_converted *"
+        " float(estimate.part25))) / 1.0 + fitted.nest_access * float(cdiv(estimate.part27, estimate.part14)) / 1.0 +"
+        " ((fitted.nest_access * float(cdiv(estimate.part30, estimate.part29)) +"
+        " (0.0 if min(estimate.part29, cdiv(tile.n * tile.m * next_power_of_2(R), config.warps * gpu.warp_size)) == 0"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part30))) / 1.0 if given.bias else 0.0)"
+        " + (fitted.nest_access * float(cdiv(estimate.part26 * estimate.part16, estimate.part37)) +"
+        " (0.0 if min(estimate.part37, cdiv(tile.n * tile.m, config.warps * gpu.warp_size)) == 0"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part26 * estimate.part16))) / 1.0) +"
+        " (0.0 + float(estimate.part26 * estimate.part16) *"
+        " (fitted.nest_shuffle * log2(float(estimate.part38)) +"
+        " (fitted.nest_across_warps if estimate.part18 > estimate.part38 else 0.0)) * 1.0 + float(estimate.part30) *"
+        " (fitted.nest_shuffle * log2(float(estimate.part39)) +"
+        " (fitted.nest_across_warps if estimate.part23 > estimate.part39 else 0.0)) * 1.0) + 0.0))"
+    ),
+    "estimate.part41": (
+        "float(cdiv(estimate.part3, gpu.sms) * config.warps * gpu.warp_size) * estimate.part40 / rate.lanes /"
+        " rate.clock"
+    ),
+    "estimate.part42": (
+        "max(float(cdiv(estimate.part3, gpu.sms)) /"
+        " max(min(min(min(rate.registers / estimate.part32, rate.threads) / float(config.warps * gpu.warp_size),"
+        " float(gpu.shared_bytes) / max(0.0 * (0.0 + estimate.part5 * float(bytes_of(I)) + estimate.part5 *"
+        " float(bytes_of(W)) + estimate.part7 + estimate.part9 + (estimate.part10 if given.bias else 0.0)), 1.0)),"
+        " 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part43": "0.0 + 1.0 * (2.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))",
+    "estimate.part44": "float(estimate.part3) * fitted.nest_dispatch / rate.clock",
+    "fitted.nest_launch": "964.0",
+    "fitted.nest_warp_start": "4.06",
+    "fitted.nest_dram": "1.08",
+    "fitted.nest_memory_latency": "169.0",
+    "fitted.nest_shuffle_latency": "9.58",
+    "fitted.nest_instruction_latency": "2.87",
+    "fitted.nest_queueing": "126.0",
+    "fitted.nest_not_overlapped": "0.0927",
+    "fitted.nest_scalar_registers": "1.6",
+    "fitted.nest_registers": "1.03",
+    "fitted.nest_load_run": "52.6",
+    "fitted.nest_l1_hit": "0.235",
+    "fitted.nest_store_run": "143.0",
+    "fitted.nest_spill_bytes": "5.32",
+    "fitted.nest_sm_bytes": "48.1",
+    "fitted.nest_conversion": "8.58",
+    "fitted.nest_converted": "1.04",
+    "fitted.nest_prologue": "40.1",
+    "fitted.nest_issue": "0.414",
+    "fitted.nest_access": "7.56",
+    "fitted.nest_shuffle": "0.876",
+    "fitted.nest_across_warps": "25.9",
+    "fitted.nest_pipelined": "0.837",
+    "fitted.nest_dispatch": "1.96",
+    "invariance.batch": "M + E",
+    "invariance.is_requested": "False",
+    "invariance.columns": "N",
+}
+MIN = "min(gpu.tile, max(512, M * N * R * K // (2 * gpu.sms)))"
+PART = "(next_power_of_2(R) * tile.n * next_power_of_2(K))"
+WARPS_DEFAULT = "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
+CDIV_2 = f"cdiv(max(K, 1), {CDIV} if next_power_of_2(K) >= 128 else next_power_of_2(K))"
+PART_2 = f"({CDIV} if next_power_of_2(K) >= 128 else next_power_of_2(K))"
+ROW = runtime.Variant(
+    name="row",
+    digest="64e85cc8ba46",
+    preferred="False",
+    knobs=(
+        runtime.Knob(
+            "tile.n",
+            (1,),
+            f"fit(N, {MIN} // (next_power_of_2(R) * next_power_of_2(K)))",
+            alternatives=(
+                (
+                    f"fit(N, min({MIN} // (next_power_of_2(R) * next_power_of_2(K)), gpu.tile // 2 //"
+                    " (next_power_of_2(R) * next_power_of_2(K))))"
+                ),
+                f"fit(N, 4 * ({MIN} // (next_power_of_2(R) * next_power_of_2(K))))",
+            ),
+        ),
+        runtime.Knob(
+            "tile.m",
+            (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
+            f"fit(M, {MIN} // {PART})",
+            alternatives=(
+                f"fit(M, min({MIN} // {PART}, gpu.tile // 2 // {PART}))",
+            ),
+        ),
+        runtime.Knob(
+            "warps",
+            (1, 2, 4),
+            WARPS_DEFAULT,
+            alternatives=(
+                f"max({WARPS_DEFAULT}, fit(16, launch.elements // 256))",
+            ),
+        ),
+        runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
+        runtime.Knob(
+            "overlap",
+            ("none", "late", "early", "prefetch"),
+            (
+                f"('late' if cdiv(M, tile.m) * cdiv(N, tile.n) * next_power_of_2(R) * tile.m * tile.n * {CDIV_2} *"
+                f" {PART_2} > 16384 * gpu.sms and cdiv(M, tile.m) * cdiv(N, tile.n) * next_power_of_2(R) * tile.m *"
+                f" tile.n * {CDIV_2} * {PART_2} <= 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none'"
+            ),
+        ),
+    ),
+    estimate=(
+        "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
+        " overlapped(fitted.nest_dram * (0.0 + estimate.part0 + estimate.part1 + estimate.part2 +"
+        " float(min(M * N * R * K, E * N * K) * bytes_of(T)) +"
+        " (float(min(M * N * R, E * N) * bytes_of(T)) if given.bias else 0.0) + (0.0 + float(M * N * bytes_of(T)))) /"
+        " rate.memory, estimate.part34, estimate.part41,"
+        " (estimate.part42 * (estimate.part43 * fitted.nest_memory_latency +"
+        " (0.0 + 1.0 * (0.0 + log2(float(estimate.part18)) * 1.0 + log2(float(estimate.part23)) * 1.0)) *"
+        " fitted.nest_shuffle_latency + estimate.part40 *"
+        " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part33) +"
+        " max(estimate.part42 * estimate.part43 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part44) +"
+        " fitted.nest_not_overlapped * (estimate.part34 + estimate.part41 + estimate.part44))"
+    ),
+    terms=(*ROW_TERMS.items(),),
+    legal=(
+        "max(launch.elements, 1) <= 65536",
+        "config.warps * gpu.warp_size <= 1024",
+        "gpu.pdl or config.overlap == 'none'",
+    ),
+    sensible=(
+        "tile.n <= next_power_of_2(N)",
+        "tile.m <= next_power_of_2(M)",
+        "min(64, next_power_of_2(N) * next_power_of_2(M)) <= launch.elements",
+        "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
+        "launch.elements <= 128 * config.warps * gpu.warp_size",
+    ),
+    launches=(
+        runtime.Launch(
+            "gathered_combine_row",
+            programs="tiles(M, tile.m) * tiles(N, tile.n)",
+            warps="config.warps",
+            pdl="config.overlap != 'none' and config.overlap != 'within'",
+            tensors=("x", "w", "ids", "gate", "bias", "y"),
+            scalars=(),
+            values=(
+                "tiles(N, tile.n)",
+                "N",
+                "R",
+                "K",
+                "M",
+                "E",
+                "dtype(call.int)",
+                "tile.m",
+                "tile.n",
+                "next_power_of_2(R)",
+                "divides(next_power_of_2(R), R)",
+                "next_power_of_2(K)",
+                (
+                    f"0 if stride1.x == 1 and stride1.w == 1 and K > 0 and K % 2 == 1 else {ESTIMATE_PART12}"
+                    f" if {ESTIMATE_PART12} < 16 else 1"
+                ),
+                f"divides({CDIV_2} * {PART_2}, K)",
+                f"{CDIV_2} * {PART_2} - {PART_2}",
+                f"{CDIV_2} * {PART_2}",
+                "config.overlap",
+                "cdiv(next_power_of_2(K), 16)",
+                "'' if config.cache == 'default' else 'evict_first'",
+                "given.bias",
+                "dtype(T)",
+                "'evict_first' if config.cache == 'bypass' else ''",
+            ),
+        ),
+    ),
+)
 DESCRIPTION = runtime.Description(
     name="gathered_combine",
     digest="9c1cab66855f",
@@ -46,419 +342,5 @@ DESCRIPTION = runtime.Description(
             ),
         ),
     ),
-    variants=(
-        runtime.Variant(
-            name="row",
-            digest="64e85cc8ba46",
-            preferred="False",
-            knobs=(
-                runtime.Knob(
-                    "tile.n",
-                    (1,),
-                    (
-                        "fit(N, min(gpu.tile, max(512, M * N * R * K // (2 * gpu.sms))) //"
-                        " (next_power_of_2(R) * next_power_of_2(K)))"
-                    ),
-                    alternatives=(
-                        (
-                            "fit(N, min(min(gpu.tile, max(512, M * N * R * K // (2 * gpu.sms))) //"
-                            " (next_power_of_2(R) * next_power_of_2(K)), gpu.tile // 2 //"
-                            " (next_power_of_2(R) * next_power_of_2(K))))"
-                        ),
-                        (
-                            "fit(N, 4 * (min(gpu.tile, max(512, M * N * R * K // (2 * gpu.sms))) //"
-                            " (next_power_of_2(R) * next_power_of_2(K))))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.m",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    (
-                        "fit(M, min(gpu.tile, max(512, M * N * R * K // (2 * gpu.sms))) //"
-                        " (next_power_of_2(R) * tile.n * next_power_of_2(K)))"
-                    ),
-                    alternatives=(
-                        (
-                            "fit(M, min(min(gpu.tile, max(512, M * N * R * K // (2 * gpu.sms))) //"
-                            " (next_power_of_2(R) * tile.n * next_power_of_2(K)), gpu.tile // 2 //"
-                            " (next_power_of_2(R) * tile.n * next_power_of_2(K))))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "warps",
-                    (1, 2, 4),
-                    "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))",
-                    alternatives=(
-                        (
-                            "max(fit(16, max(launch.elements // 512, min(launch.elements // 128, 4))),"
-                            " fit(16, launch.elements // 256))"
-                        ),
-                    ),
-                ),
-                runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
-                runtime.Knob(
-                    "overlap",
-                    ("none", "late", "early", "prefetch"),
-                    (
-                        "('late' if cdiv(M, tile.m) * cdiv(N, tile.n) * next_power_of_2(R) * tile.m * tile.n *"
-                        " cdiv(max(K, 1), cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024"
-                        " and divides(64, K) else 4) if next_power_of_2(K) >= 128 else next_power_of_2(K)) *"
-                        " (cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024 and divides(64, K) else 4)"
-                        " if next_power_of_2(K) >= 128 else next_power_of_2(K)) > 16384 * gpu.sms"
-                        " and cdiv(M, tile.m) * cdiv(N, tile.n) * next_power_of_2(R) * tile.m * tile.n *"
-                        " cdiv(max(K, 1), cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024"
-                        " and divides(64, K) else 4) if next_power_of_2(K) >= 128 else next_power_of_2(K)) *"
-                        " (cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024 and divides(64, K) else 4)"
-                        " if next_power_of_2(K) >= 128 else next_power_of_2(K)) <= 32768 * gpu.sms else 'prefetch')"
-                        " if gpu.pdl else 'none'"
-                    ),
-                ),
-            ),
-            estimate=(
-                "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part0 + estimate.part1 + estimate.part2 +"
-                " float(min(M * N * R * K, E * N * K) * bytes_of(T)) +"
-                " (float(min(M * N * R, E * N) * bytes_of(T)) if given.bias else 0.0) +"
-                " (0.0 + float(M * N * bytes_of(T)))) / rate.memory, estimate.part34, estimate.part41,"
-                " (estimate.part42 * (estimate.part43 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part18)) * 1.0 + log2(float(estimate.part23)) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part40 *"
-                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part33) +"
-                " max(estimate.part42 * estimate.part43 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part44) + fitted.nest_not_overlapped *"
-                " (estimate.part34 + estimate.part41 + estimate.part44))"
-            ),
-            terms=(
-                ("launch.elements", "next_power_of_2(R) * tile.m * tile.n * next_power_of_2(K)"),
-                ("estimate.part0", "float(M * R * bytes_of(I))"),
-                ("estimate.part1", "float(M * R * bytes_of(W))"),
-                ("estimate.part2", "float(M * R * K * bytes_of(T))"),
-                ("estimate.part3", "tiles(M, tile.m) * tiles(N, tile.n)"),
-                ("estimate.part4", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"),
-                ("estimate.part5", "1.0 * estimate.part4 * float(max(R, 1))"),
-                ("estimate.part6", "1.0 * float(max(K, 1))"),
-                ("estimate.part7", "estimate.part6 * estimate.part4 * float(max(R, 1)) * float(bytes_of(T))"),
-                ("estimate.part8", "float(max(N, 1)) / float(cdiv(max(N, 1), tile.n))"),
-                (
-                    "estimate.part9",
-                    "estimate.part6 * estimate.part8 * estimate.part4 * float(max(R, 1)) * float(bytes_of(T))",
-                ),
-                ("estimate.part10", "1.0 * estimate.part8 * estimate.part4 * float(max(R, 1)) * float(bytes_of(T))"),
-                (
-                    "estimate.part11",
-                    (
-                        "max(min(min(1 if gcd(16, stride1.ids, M) < 16"
-                        " else gcd(16, stride1.ids, M), 16, 16 // bytes_of(I)) if stride2.ids == 1 else 1, tile.m),"
-                        " min(min(1 if gcd(16, stride2.ids, R) < 16"
-                        " else gcd(16, stride2.ids, R), 16, 16 // bytes_of(I)) if stride1.ids == 1"
-                        " else 1, next_power_of_2(R)))"
-                    ),
-                ),
-                ("estimate.part12", "gcd(16, K, stride3.x, stride2.x, stride3.w, stride2.w)"),
-                (
-                    "estimate.part13",
-                    (
-                        "max(0 if stride1.x == 1 and stride1.w == 1 and K > 0 and K % 2 == 1 else estimate.part12"
-                        " if estimate.part12 < 16 else 1, 1)"
-                    ),
-                ),
-                (
-                    "estimate.part14",
-                    (
-                        "max(min(min(estimate.part13 if gcd(16, stride3.w, stride1.w, N) < 16"
-                        " else gcd(16, stride3.w, stride1.w, N), 16, 16 // bytes_of(T)) if stride2.w == 1"
-                        " else 1, tile.n), min(min(estimate.part13 if gcd(16, stride3.w, stride2.w, K) < 16"
-                        " else gcd(16, stride3.w, stride2.w, K), 16, 16 // bytes_of(T)) if stride1.w == 1"
-                        " else 1, next_power_of_2(K)))"
-                    ),
-                ),
-                (
-                    "estimate.part15",
-                    (
-                        "max(min(estimate.part14, next_power_of_2(R) * tile.m * tile.n * next_power_of_2(K) //"
-                        " (config.warps * gpu.warp_size)), 1)"
-                    ),
-                ),
-                (
-                    "estimate.part16",
-                    (
-                        "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part15, tile.n *"
-                        " next_power_of_2(K))))"
-                    ),
-                ),
-                ("estimate.part17", "tile.m * tile.n * next_power_of_2(K)"),
-                (
-                    "estimate.part18",
-                    "min(next_power_of_2(R), cdiv(config.warps * gpu.warp_size * estimate.part15, estimate.part17))",
-                ),
-                ("estimate.part19", "estimate.part16 * cdiv(next_power_of_2(R), estimate.part18)"),
-                (
-                    "estimate.part20",
-                    (
-                        "max(min(min(1 if gcd(16, stride1.gate, M) < 16"
-                        " else gcd(16, stride1.gate, M), 16, 16 // bytes_of(W)) if stride2.gate == 1 else 1, tile.m),"
-                        " min(min(1 if gcd(16, stride2.gate, R) < 16"
-                        " else gcd(16, stride2.gate, R), 16, 16 // bytes_of(W)) if stride1.gate == 1"
-                        " else 1, next_power_of_2(R)))"
-                    ),
-                ),
-                (
-                    "estimate.part21",
-                    (
-                        "max(min(min(estimate.part13 if gcd(16, stride2.x, stride1.x, M) < 16"
-                        " else gcd(16, stride2.x, stride1.x, M), 16, 16 // bytes_of(T)) if stride3.x == 1"
-                        " else 1, tile.m), min(min(estimate.part13 if gcd(16, stride3.x, stride1.x, R) < 16"
-                        " else gcd(16, stride3.x, stride1.x, R), 16, 16 // bytes_of(T)) if stride2.x == 1"
-                        " else 1, next_power_of_2(R)), min(min(estimate.part13"
-                        " if gcd(16, stride3.x, stride2.x, K) < 16"
-                        " else gcd(16, stride3.x, stride2.x, K), 16, 16 // bytes_of(T)) if stride1.x == 1"
-                        " else 1, next_power_of_2(K)))"
-                    ),
-                ),
-                (
-                    "estimate.part22",
-                    (
-                        "cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024 and divides(64, K) else 4)"
-                        " if next_power_of_2(K) >= 128 else next_power_of_2(K)"
-                    ),
-                ),
-                ("estimate.part23", "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(K), estimate.part15))"),
-                ("estimate.part24", "cdiv(cdiv(max(K, 1), estimate.part22) * estimate.part22, estimate.part23)"),
-                ("estimate.part25", "estimate.part24 * estimate.part16 * cdiv(next_power_of_2(R), estimate.part18)"),
-                (
-                    "estimate.part26",
-                    (
-                        "cdiv(tile.n, min(tile.n, cdiv(config.warps * gpu.warp_size * estimate.part15,"
-                        " next_power_of_2(K))))"
-                    ),
-                ),
-                (
-                    "estimate.part27",
-                    "estimate.part24 * estimate.part26 * estimate.part16 * cdiv(next_power_of_2(R), estimate.part18)",
-                ),
-                ("estimate.part28", "gcd(16, stride2.bias if given.bias else 0, N)"),
-                (
-                    "estimate.part29",
-                    (
-                        "min(min(1 if estimate.part28 < 16 else estimate.part28, 16, 16 // bytes_of(T))"
-                        " if stride1.bias == 1 else 1, tile.n)"
-                    ),
-                ),
-                ("estimate.part30", "estimate.part26 * estimate.part16 * cdiv(next_power_of_2(R), estimate.part18)"),
-                (
-                    "estimate.part31",
-                    (
-                        "16.0 + (0.0 + (float(bytes_of(I)) / 4.0 if estimate.part11 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part19) +"
-                        " (float(bytes_of(W)) / 4.0 if estimate.part20 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part19) + (float(bytes_of(T)) / 4.0 if estimate.part21 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part25) +"
-                        " (float(bytes_of(T)) / 4.0 if estimate.part14 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part27) + ((float(bytes_of(T)) / 4.0 if estimate.part29 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part30) if given.bias else 0.0) + 0.0 +"
-                        " fitted.nest_registers * float(max(estimate.part19, estimate.part25, estimate.part27,"
-                        " estimate.part30, estimate.part26 * estimate.part16))) + 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part32",
-                    "min(min(estimate.part31, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part33",
-                    (
-                        "(0.0 + 1.0 * (0.0 + estimate.part5 * float(bytes_of(I)) *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part4 if stride2.ids == 1 else 1.0),"
-                        " float(max(R, 1)) * (estimate.part4 if float(max(R, 1)) >= float(stride2.ids) else 1.0)"
-                        " if stride1.ids == 1 else 1.0) * float(bytes_of(I)))) *"
-                        " (fitted.nest_l1_hit if estimate.part0 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
-                        " estimate.part5 * float(bytes_of(W)) *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part4 if stride2.gate == 1 else 1.0),"
-                        " float(max(R, 1)) * (estimate.part4 if float(max(R, 1)) >= float(stride2.gate) else 1.0)"
-                        " if stride1.gate == 1 else 1.0) * float(bytes_of(W)))) *"
-                        " (fitted.nest_l1_hit if estimate.part1 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
-                        " estimate.part7 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(max(1.0, estimate.part4 if stride3.x == 1 else 1.0), float(max(R, 1)) *"
-                        " (estimate.part4 if float(max(R, 1)) >= float(stride3.x) else 1.0) if stride2.x == 1"
-                        " else 1.0), float(max(K, 1)) * (float(max(R, 1)) if float(max(K, 1)) >= float(stride2.x)"
-                        " else 1.0) if stride1.x == 1 else 1.0) * float(bytes_of(T)))) *"
-                        " (fitted.nest_l1_hit if estimate.part2 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
-                        " estimate.part9 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part8 if stride2.w == 1 else 1.0), float(max(K, 1)) *"
-                        " (estimate.part8 if float(max(K, 1)) >= float(stride2.w) else 1.0) if stride1.w == 1"
-                        " else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 +"
-                        " (estimate.part10 * (1.0 + fitted.nest_load_run /"
-                        " (max(1.0, estimate.part8 if stride1.bias == 1 else 1.0) * float(bytes_of(T))))"
-                        " if given.bias else 0.0) * 1.0 / 1.0 + 1.0 * estimate.part8 * estimate.part4 *"
-                        " float(bytes_of(T)) * (1.0 + fitted.nest_store_run /"
-                        " (max(max(1.0, estimate.part4 if stride2.y == 1 else 1.0), estimate.part8 *"
-                        " (estimate.part4 if estimate.part8 >= float(stride2.y) else 1.0) if stride1.y == 1 else 1.0)"
-                        " * float(bytes_of(T))))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part31 - estimate.part32) * float(config.warps * gpu.warp_size) * 1.0)) /"
-                        " fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part34", "float(cdiv(estimate.part3, gpu.sms)) * estimate.part33 / rate.clock"),
-                ("estimate.part35", "cdiv(tile.m * next_power_of_2(R), config.warps * gpu.warp_size)"),
-                ("estimate.part36", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part19)"),
-                (
-                    "estimate.part37",
-                    (
-                        "max(min(min(1 if gcd(16, stride1.y, M) < 16"
-                        " else gcd(16, stride1.y, M), 16, 16 // bytes_of(T)) if stride2.y == 1 else 1, tile.m),"
-                        " min(min(1 if gcd(16, stride2.y, N) < 16 else gcd(16, stride2.y, N), 16, 16 // bytes_of(T))"
-                        " if stride1.y == 1 else 1, tile.n))"
-                    ),
-                ),
-                ("estimate.part38", "min(next_power_of_2(R), cdiv(gpu.warp_size * estimate.part15, estimate.part17))"),
-                ("estimate.part39", "min(gpu.warp_size, cdiv(next_power_of_2(K), estimate.part15))"),
-                (
-                    "estimate.part40",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part30 * 6 + estimate.part19 * 5 + estimate.part27 * 4 +"
-                        " estimate.part25) + (0.0 + (fitted.nest_access *"
-                        " float(cdiv(estimate.part19, estimate.part11)) +"
-                        " (0.0 if min(estimate.part11, estimate.part35) == 0 else estimate.part36)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part19, estimate.part20)) +"
-                        " (0.0 if min(estimate.part20, estimate.part35) == 0 else estimate.part36)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part25, estimate.part21)) +"
-                        " (0.0 if min(estimate.part21, cdiv(next_power_of_2(K) * tile.m * next_power_of_2(R),"
-                        " config.warps * gpu.warp_size)) == estimate.part15"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part25))) / 1.0 +"
-                        " fitted.nest_access * float(cdiv(estimate.part27, estimate.part14)) / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part30, estimate.part29)) +"
-                        " (0.0 if min(estimate.part29, cdiv(tile.n * tile.m * next_power_of_2(R), config.warps *"
-                        " gpu.warp_size)) == 0 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part30))) / 1.0 if given.bias else 0.0) +"
-                        " (fitted.nest_access * float(cdiv(estimate.part26 * estimate.part16, estimate.part37)) +"
-                        " (0.0 if min(estimate.part37, cdiv(tile.n * tile.m, config.warps * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part26 * estimate.part16))) / 1.0) +"
-                        " (0.0 + float(estimate.part26 * estimate.part16) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part38)) +"
-                        " (fitted.nest_across_warps if estimate.part18 > estimate.part38 else 0.0)) * 1.0 +"
-                        " float(estimate.part30) * (fitted.nest_shuffle * log2(float(estimate.part39)) +"
-                        " (fitted.nest_across_warps if estimate.part23 > estimate.part39 else 0.0)) * 1.0) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part41",
-                    (
-                        "float(cdiv(estimate.part3, gpu.sms) * config.warps * gpu.warp_size) * estimate.part40 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part42",
-                    (
-                        "max(float(cdiv(estimate.part3, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part32, rate.threads) /"
-                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part5 * float(bytes_of(I)) + estimate.part5 * float(bytes_of(W)) +"
-                        " estimate.part7 + estimate.part9 + (estimate.part10 if given.bias else 0.0)), 1.0)), 32.0),"
-                        " 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part43", "0.0 + 1.0 * (2.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part44", "float(estimate.part3) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.nest_warp_start", "4.06"),
-                ("fitted.nest_dram", "1.08"),
-                ("fitted.nest_memory_latency", "169.0"),
-                ("fitted.nest_shuffle_latency", "9.58"),
-                ("fitted.nest_instruction_latency", "2.87"),
-                ("fitted.nest_queueing", "126.0"),
-                ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.nest_scalar_registers", "1.6"),
-                ("fitted.nest_registers", "1.03"),
-                ("fitted.nest_load_run", "52.6"),
-                ("fitted.nest_l1_hit", "0.235"),
-                ("fitted.nest_store_run", "143.0"),
-                ("fitted.nest_spill_bytes", "5.32"),
-                ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_conversion", "8.58"),
-                ("fitted.nest_converted", "1.04"),
-                ("fitted.nest_prologue", "40.1"),
-                ("fitted.nest_issue", "0.414"),
-                ("fitted.nest_access", "7.56"),
-                ("fitted.nest_shuffle", "0.876"),
-                ("fitted.nest_across_warps", "25.9"),
-                ("fitted.nest_pipelined", "0.837"),
-                ("fitted.nest_dispatch", "1.96"),
-                ("invariance.batch", "M + E"),
-                ("invariance.is_requested", "False"),
-                ("invariance.columns", "N"),
-            ),
-            legal=(
-                "max(launch.elements, 1) <= 65536",
-                "config.warps * gpu.warp_size <= 1024",
-                "gpu.pdl or config.overlap == 'none'",
-            ),
-            sensible=(
-                "tile.n <= next_power_of_2(N)",
-                "tile.m <= next_power_of_2(M)",
-                "min(64, next_power_of_2(N) * next_power_of_2(M)) <= launch.elements",
-                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
-                "launch.elements <= 128 * config.warps * gpu.warp_size",
-            ),
-            launches=(
-                runtime.Launch(
-                    "gathered_combine_row",
-                    programs="tiles(M, tile.m) * tiles(N, tile.n)",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("x", "w", "ids", "gate", "bias", "y"),
-                    scalars=(),
-                    values=(
-                        "tiles(N, tile.n)",
-                        "N",
-                        "R",
-                        "K",
-                        "M",
-                        "E",
-                        "dtype(call.int)",
-                        "tile.m",
-                        "tile.n",
-                        "next_power_of_2(R)",
-                        "divides(next_power_of_2(R), R)",
-                        "next_power_of_2(K)",
-                        (
-                            "0 if stride1.x == 1 and stride1.w == 1 and K > 0 and K % 2 == 1"
-                            " else gcd(16, K, stride3.x, stride2.x, stride3.w, stride2.w)"
-                            " if gcd(16, K, stride3.x, stride2.x, stride3.w, stride2.w) < 16 else 1"
-                        ),
-                        (
-                            "divides(cdiv(max(K, 1), cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024"
-                            " and divides(64, K) else 4) if next_power_of_2(K) >= 128 else next_power_of_2(K)) *"
-                            " (cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024 and divides(64, K) else 4)"
-                            " if next_power_of_2(K) >= 128 else next_power_of_2(K)), K)"
-                        ),
-                        (
-                            "cdiv(max(K, 1), cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024"
-                            " and divides(64, K) else 4) if next_power_of_2(K) >= 128 else next_power_of_2(K)) *"
-                            " (cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024 and divides(64, K) else 4)"
-                            " if next_power_of_2(K) >= 128 else next_power_of_2(K)) -"
-                            " (cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024 and divides(64, K) else 4)"
-                            " if next_power_of_2(K) >= 128 else next_power_of_2(K))"
-                        ),
-                        (
-                            "cdiv(max(K, 1), cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024"
-                            " and divides(64, K) else 4) if next_power_of_2(K) >= 128 else next_power_of_2(K)) *"
-                            " (cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024 and divides(64, K) else 4)"
-                            " if next_power_of_2(K) >= 128 else next_power_of_2(K))"
-                        ),
-                        "config.overlap",
-                        "cdiv(next_power_of_2(K), 16)",
-                        "'' if config.cache == 'default' else 'evict_first'",
-                        "given.bias",
-                        "dtype(T)",
-                        "'evict_first' if config.cache == 'bypass' else ''",
-                    ),
-                ),
-            ),
-        ),
-    ),
+    variants=(ROW,),
 )

@@ -1095,4 +1095,889 @@ def gathered_gated_backward_staged_columns(
         kl.store_row(dw_ptrs, dw_total.to(T), i0_mask & i1_mask, k_tile, EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(gathered_gated_backward, DESCRIPTION, digest="985259d40c83")
+@triton.jit(do_not_specialize=["M", "E"])
+def gathered_gated_backward_row(
+    dy_ptr, x_ptr, w_ptr, ids_ptr, dw_total_ptr,
+    dy_stride_0, dy_stride_1, dy_stride_2,
+    x_stride_0, x_stride_1,
+    w_stride_0, w_stride_1, w_stride_2,
+    ids_stride_0, ids_stride_1,
+    dw_total_stride_0, dw_total_stride_1, dw_total_stride_2,
+    n_tiles, r_tiles, R, N, K, M, E,
+    INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_R: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
+    ALIGN: tl.constexpr, EVEN_K: tl.constexpr, FULL_K: tl.constexpr, USED_K: tl.constexpr, OVERLAP: tl.constexpr,
+    EVICT: tl.constexpr, act: tl.constexpr, HAS_DW_TOTAL: tl.constexpr,
+):
+    """Each row is read once and held in registers. Writes dw_total."""
+    pid = tl.program_id(0).to(INT)
+    pid_m = pid // n_tiles // r_tiles
+    m = pid_m * BLOCK_M + tl.arange(0, BLOCK_M).to(INT)[:, None, None, None]
+    m_mask = m < M
+    pid_r = pid // n_tiles % r_tiles
+    r = pid_r * BLOCK_R + tl.arange(0, BLOCK_R).to(INT)[None, :, None, None]
+    r_mask = r < R
+    pid_n = pid % n_tiles
+    n = pid_n * BLOCK_N + tl.arange(0, BLOCK_N).to(INT)[None, None, :, None]
+    n_mask = n < N
+    k = tl.arange(0, BLOCK_K).to(INT)[None, None, None, :]
+    k_mask = ((k < kl.multiple_of(K, ALIGN)) | EVEN_K | (k < FULL_K)) & (k < USED_K)
+    kl.pdl_wait(OVERLAP)
+
+    # dx[m, k] = sum(r, n < N if 0 <= ids[m, r] and ids[m, r] < E: t8 * w[ids[m, r], N + n, k] + t12 * w[ids[m, r], n,
+    # k])
+    ids_ptrs = ids_ptr + m * ids_stride_0 + r * ids_stride_1
+    ids = kl.widen(tl.load(ids_ptrs, m_mask & r_mask, other=0), INT)
+
+    # No point of this tile is in the domain.
+    if ~kl.any(m_mask & r_mask & (0 <= ids) & (ids < E)):
+        return
+
+    # let t8 = dy[m, r, n] * (t * t2 if act == silu else t3 * t5 if act == gelu else t3 * t7)
+    dy_ptrs = dy_ptr + m * dy_stride_0 + r * dy_stride_1 + n * dy_stride_2
+    dy = tl.load(dy_ptrs, m_mask & r_mask & n_mask, eviction_policy=EVICT).to(tl.float32)
+
+    # let t = sum(k: x[m, k] * w[ids[m, r], n, k])
+    x_ptrs = x_ptr + kl.multiple_of(m * x_stride_0, ALIGN) + k * x_stride_1
+    x = tl.load(x_ptrs, m_mask & k_mask).to(tl.float32)
+
+    # dx[m, k] = sum(r, n < N if 0 <= ids[m, r] and ids[m, r] < E: t8 * w[ids[m, r], N + n, k] + t12 * w[ids[m, r], n,
+    # k])
+    w_ptrs = w_ptr + kl.multiple_of(ids * w_stride_0 + (N + n) * w_stride_1, ALIGN) + k * w_stride_2
+    w_mask = m_mask & r_mask & n_mask & k_mask & (ids >= 0) & (ids < E)
+    w = tl.load(w_ptrs, w_mask, eviction_policy=EVICT).to(tl.float32)
+
+    # let t = sum(k: x[m, k] * w[ids[m, r], n, k])
+    w_ptrs = w_ptr + kl.multiple_of(ids * w_stride_0 + n * w_stride_1, ALIGN) + k * w_stride_2
+    w_2 = tl.load(w_ptrs, w_mask, eviction_policy=EVICT).to(tl.float32)
+
+    # let t9 = dy[m, r, n] * sum(k: x[m, k] * w[ids[m, r], N + n, k])
+    total, t = kl.sum_both(tl.where(k_mask, x * w, 0.0), tl.where(k_mask, x * w_2, 0.0), 3)
+    t9 = dy * total
+
+    # let t2 = sigmoid(t)
+    t2 = kl.fast_sigmoid(t)
+
+    # let t4 = t * 0.7071067811865476
+    t4 = t * 0.7071067811865476
+
+    # let t5 = 1.0 + erf(t4)
+    t5 = 1.0 + tl.erf(t4)
+
+    # let t6 = tanh(0.7978845608028654 * (t + 0.044715 * t ** 3))
+    t6 = libdevice.tanh(0.7978845608028654 * (t + 0.044715 * (t * t * t)))
+
+    # let t7 = 1.0 + t6
+    t7 = 1.0 + t6
+
+    # let t3 = 0.5 * t
+    t3 = 0.5 * t
+
+    # let t10 = t9 * t * (1.0 - t6 * t6) * (0.3989422804014327 + 0.053516112204450184 * t ** 2)
+    t10 = t9 * t * (1.0 - t6 * t6) * (0.3989422804014327 + 0.053516112204450184 * (t * t))
+
+    # let t11 = 1.1283791670955126 * (t9 * t3) * exp(-(t4 * t4)) * 0.7071067811865476 if act == gelu else t10
+    t11 = 1.1283791670955126 * (t9 * t3) * tl.exp(-(t4 * t4)) * 0.7071067811865476 if act == "gelu" else t10
+
+    # let t12 = t9 * t2 * (1.0 + t * (1.0 - t2)) if act == silu else (t9 * t5 if act == gelu else t9 * t7) * 0.5 + t11
+    t12 = t9 * t2 * (1.0 + t * (1.0 - t2)) if act == "silu" else (t9 * t5 if act == "gelu" else t9 * t7) * 0.5 + t11
+
+    # let t8 = dy[m, r, n] * (t * t2 if act == silu else t3 * t5 if act == gelu else t3 * t7)
+    t8 = dy * (t * t2 if act == "silu" else t3 * t5 if act == "gelu" else t3 * t7)
+    if HAS_DW_TOTAL:
+        dw_total_offset = ids * dw_total_stride_0
+        dw_total_offset_2 = k * dw_total_stride_2
+        dw_total_ptrs = (
+            dw_total_ptr + kl.multiple_of(dw_total_offset + n * dw_total_stride_1, ALIGN) + dw_total_offset_2
+        )
+        dw_total_mask = m_mask & r_mask & n_mask & k_mask & (0 <= ids) & (ids < E)
+        tl.atomic_add(dw_total_ptrs, t12 * x, dw_total_mask, sem="relaxed")
+    if HAS_DW_TOTAL:
+        dw_total_offset = ids * dw_total_stride_0
+        dw_total_offset_2 = k * dw_total_stride_2
+        dw_total_ptrs = (
+            dw_total_ptr + kl.multiple_of(dw_total_offset + (N + n) * dw_total_stride_1, ALIGN) + dw_total_offset_2
+        )
+        dw_total_mask = m_mask & r_mask & n_mask & k_mask & (0 <= ids) & (ids < E)
+        tl.atomic_add(dw_total_ptrs, t8 * x, dw_total_mask, sem="relaxed")
+
+
+@triton.jit(do_not_specialize=["M", "split_r", "split_n", "E"])
+def gathered_gated_backward_columns_flat_partials(
+    dy_ptr, x_ptr, w_ptr, ids_ptr, dw_total_ptr, partial_sum_ptr,
+    dy_stride_0, dy_stride_1, dy_stride_2,
+    x_stride_0, x_stride_1,
+    w_stride_0, w_stride_1, w_stride_2,
+    ids_stride_0, ids_stride_1,
+    dw_total_stride_0, dw_total_stride_1, dw_total_stride_2,
+    partial_sum_stride_0, partial_sum_stride_1, partial_sum_stride_2, partial_sum_stride_3,
+    n_part_tiles, r_part_tiles, K, R, N, M, split_r, split_n, E,
+    INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_K: tl.constexpr, ALIGN: tl.constexpr, EVEN_K: tl.constexpr,
+    FULL_K: tl.constexpr, USED_K: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_R: tl.constexpr, ONE_R_TILE: tl.constexpr,
+    BLOCK_N: tl.constexpr, STAGES: tl.constexpr, ONE_N_TILE: tl.constexpr, EVICT: tl.constexpr, act: tl.constexpr,
+    HAS_DW_TOTAL: tl.constexpr,
+):
+    """Each program works through its share of the rows, keeping column sums that are then merged, with adjacent
+    dimensions taken as one. Writes dw_total, partial_sum."""
+    pid = tl.program_id(0).to(INT)
+    pid_m = pid // n_part_tiles // r_part_tiles
+    m = pid_m * BLOCK_M + tl.arange(0, BLOCK_M).to(INT)[:, None, None, None]
+    m_mask = m < M
+    r_part = pid // n_part_tiles % r_part_tiles
+    n_part = pid % n_part_tiles
+    k = tl.arange(0, BLOCK_K).to(INT)[None, None, None, :]
+    k_mask = ((k < kl.multiple_of(K, ALIGN)) | EVEN_K | (k < FULL_K)) & (k < USED_K)
+    kl.pdl_wait(OVERLAP)
+    r_first = r_part * BLOCK_R
+    r_end = r_first + BLOCK_R if ONE_R_TILE else R
+    r_step = BLOCK_R if ONE_R_TILE else split_r * BLOCK_R
+    total_acc = tl.zeros((BLOCK_M, BLOCK_R, BLOCK_N, BLOCK_K), tl.float32)
+    n_first = n_part * BLOCK_N
+    n_end = n_first + BLOCK_N if ONE_N_TILE else N
+    n_step = BLOCK_N if ONE_N_TILE else split_n * BLOCK_N
+
+    # let t = sum(k: x[m, k] * w[ids[m, r], n, k])
+    x_ptrs = x_ptr + kl.multiple_of(m * x_stride_0, ALIGN) + k * x_stride_1
+    x = tl.load(x_ptrs, m_mask & k_mask, eviction_policy=EVICT).to(tl.float32)
+    dw_total_offset_2 = k * dw_total_stride_2
+    for r_start in tl.range(r_first, r_end, r_step, num_stages=STAGES):
+        r = r_start + tl.arange(0, BLOCK_R).to(INT)[None, :, None, None]
+        r_mask = r < R
+
+        # dx[m, k] = sum(r, n < N if 0 <= ids[m, r] and ids[m, r] < E: t8 * w[ids[m, r], N + n, k] + t12 * w[ids[m, r],
+        # n, k])
+        ids_ptrs = ids_ptr + m * ids_stride_0 + r * ids_stride_1
+        ids = kl.widen(tl.load(ids_ptrs, m_mask & r_mask, other=0, eviction_policy=EVICT), INT)
+        dw_total_offset = ids * dw_total_stride_0
+        for n_start in tl.range(n_first, n_end, n_step, num_stages=STAGES):
+            n = n_start + tl.arange(0, BLOCK_N).to(INT)[None, None, :, None]
+            n_mask = n < N
+
+            # let t8 = dy[m, r, n] * (t * t2 if act == silu else t3 * t5 if act == gelu else t3 * t7)
+            dy_ptrs = dy_ptr + m * dy_stride_0 + r * dy_stride_1 + n * dy_stride_2
+            dy = tl.load(dy_ptrs, m_mask & r_mask & n_mask, eviction_policy=EVICT).to(tl.float32)
+
+            # let t = sum(k: x[m, k] * w[ids[m, r], n, k])
+            w_ptrs = w_ptr + kl.multiple_of(ids * w_stride_0 + n * w_stride_1, ALIGN) + k * w_stride_2
+            w_mask = m_mask & r_mask & n_mask & k_mask & (ids >= 0) & (ids < E)
+            w = tl.load(w_ptrs, w_mask, eviction_policy=EVICT).to(tl.float32)
+
+            # dx[m, k] = sum(r, n < N if 0 <= ids[m, r] and ids[m, r] < E: t8 * w[ids[m, r], N + n, k] + t12 * w[ids[m,
+            # r], n, k])
+            w_ptrs = w_ptr + kl.multiple_of(ids * w_stride_0 + (N + n) * w_stride_1, ALIGN) + k * w_stride_2
+            w_2 = tl.load(w_ptrs, w_mask, eviction_policy=EVICT).to(tl.float32)
+
+            # let t = sum(k: x[m, k] * w[ids[m, r], n, k])
+            t, total = kl.sum_both(tl.where(k_mask, x * w, 0.0), tl.where(k_mask, x * w_2, 0.0), 3)
+
+            # let t2 = sigmoid(t)
+            mask = r_mask & n_mask & (0 <= ids) & (ids < E)
+            t2 = kl.fast_sigmoid(t)
+
+            # let t3 = 0.5 * t
+            t3 = 0.5 * t
+
+            # let t4 = t * 0.7071067811865476
+            t4 = t * 0.7071067811865476
+
+            # let t5 = 1.0 + erf(t4)
+            t5 = 1.0 + tl.erf(t4)
+
+            # let t6 = tanh(0.7978845608028654 * (t + 0.044715 * t ** 3))
+            t6 = libdevice.tanh(0.7978845608028654 * (t + 0.044715 * (t * t * t)))
+
+            # let t7 = 1.0 + t6
+            t7 = 1.0 + t6
+
+            # let t8 = dy[m, r, n] * (t * t2 if act == silu else t3 * t5 if act == gelu else t3 * t7)
+            t8 = dy * (t * t2 if act == "silu" else t3 * t5 if act == "gelu" else t3 * t7)
+
+            # let t9 = dy[m, r, n] * sum(k: x[m, k] * w[ids[m, r], N + n, k])
+            t9 = dy * total
+
+            # let t10 = t9 * t * (1.0 - t6 * t6) * (0.3989422804014327 + 0.053516112204450184 * t ** 2)
+            t10 = t9 * t * (1.0 - t6 * t6) * (0.3989422804014327 + 0.053516112204450184 * (t * t))
+
+            # let t11 = 1.1283791670955126 * (t9 * t3) * exp(-(t4 * t4)) * 0.7071067811865476 if act == gelu else t10
+            t11 = 1.1283791670955126 * (t9 * t3) * tl.exp(-(t4 * t4)) * 0.7071067811865476 if act == "gelu" else t10
+
+            # let t12 = t9 * t2 * (1.0 + t * (1.0 - t2)) if act == silu else (t9 * t5 if act == gelu else t9 * t7) * 0.5
+            # + t11
+            if act == "silu":
+                t12 = t9 * t2 * (1.0 + t * (1.0 - t2))
+            else:
+                t12 = (t9 * t5 if act == "gelu" else t9 * t7) * 0.5 + t11
+
+            # dx[m, k] = sum(r, n < N if 0 <= ids[m, r] and ids[m, r] < E: t8 * w[ids[m, r], N + n, k] + t12 * w[ids[m,
+            # r], n, k])
+            total_acc = tl.where(mask, total_acc + (t8 * w_2 + t12 * w), total_acc)
+            if HAS_DW_TOTAL:
+                dw_total_ptrs = (
+                    dw_total_ptr + kl.multiple_of(dw_total_offset + n * dw_total_stride_1, ALIGN) + dw_total_offset_2
+                )
+                dw_total_mask = m_mask & r_mask & n_mask & k_mask & (0 <= ids) & (ids < E)
+                tl.atomic_add(dw_total_ptrs, t12 * x, dw_total_mask, sem="relaxed")
+            if HAS_DW_TOTAL:
+                dw_total_ptrs = (
+                    dw_total_ptr + kl.multiple_of(dw_total_offset + (N + n) * dw_total_stride_1, ALIGN)
+                    + dw_total_offset_2
+                )
+                dw_total_mask = m_mask & r_mask & n_mask & k_mask & (0 <= ids) & (ids < E)
+                tl.atomic_add(dw_total_ptrs, t8 * x, dw_total_mask, sem="relaxed")
+    total = tl.sum(tl.sum(total_acc, 2, keep_dims=True), 1, keep_dims=True)
+    total = kl.at_once(total, total_acc, tl.sum)
+    partial_sum_offset = r_part * partial_sum_stride_0 + n_part * partial_sum_stride_1
+    partial_sum_ptrs = (
+        partial_sum_ptr + kl.multiple_of(partial_sum_offset + m * partial_sum_stride_2, ALIGN)
+        + k * partial_sum_stride_3
+    )
+    tl.store(partial_sum_ptrs, total, m_mask & k_mask)
+
+
+@triton.jit(do_not_specialize=["M", "split_k", "E"])
+def gathered_gated_backward_split_flat_partials(
+    x_ptr, w_ptr, ids_ptr, partial_sum_ptr, partial_sum_2_ptr,
+    x_stride_0, x_stride_1,
+    w_stride_0, w_stride_1, w_stride_2,
+    ids_stride_0, ids_stride_1,
+    partial_sum_stride_0, partial_sum_stride_1, partial_sum_stride_2, partial_sum_stride_3,
+    partial_sum_2_stride_0, partial_sum_2_stride_1, partial_sum_2_stride_2, partial_sum_2_stride_3,
+    k_part_tiles, n_tiles, r_tiles, R, N, K, M, split_k, E,
+    INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_R: tl.constexpr, BLOCK_N: tl.constexpr, OVERLAP: tl.constexpr,
+    ALIGN: tl.constexpr, BLOCK_K: tl.constexpr, K_SECTORS: tl.constexpr, ONE_K_TILE: tl.constexpr, STAGES: tl.constexpr,
+    EVEN_K: tl.constexpr, EVICT: tl.constexpr,
+):
+    """Several programs share each row, and their partial results are merged, with adjacent dimensions taken as one.
+    Writes partial_sum, partial_sum_2."""
+    pid = tl.program_id(0).to(INT)
+    pid_r = pid // k_part_tiles // n_tiles
+    pid_m = pid_r // r_tiles
+    m = pid_m * BLOCK_M + tl.arange(0, BLOCK_M).to(INT)[:, None, None, None]
+    m_mask = m < M
+    pid_r = pid_r % r_tiles
+    r = pid_r * BLOCK_R + tl.arange(0, BLOCK_R).to(INT)[None, :, None, None]
+    r_mask = r < R
+    pid_n = pid // k_part_tiles % n_tiles
+    n = pid_n * BLOCK_N + tl.arange(0, BLOCK_N).to(INT)[None, None, :, None]
+    n_mask = n < N
+    k_part = pid % k_part_tiles
+    if OVERLAP == "prefetch":
+        k_sector = k_part * BLOCK_K + tl.arange(0, K_SECTORS).to(INT)[None, None, None, :] * 16
+        x_ptrs_2 = x_ptr + kl.multiple_of(m * x_stride_0, ALIGN) + k_sector * x_stride_1
+        x_mask = m_mask & (k_sector < kl.multiple_of(K, ALIGN))
+        kl.prefetch(x_ptrs_2, x_mask & (pid_r == 0) & (pid_n == 0))
+        ids_ptrs = ids_ptr + m * ids_stride_0 + r * ids_stride_1
+        kl.prefetch(ids_ptrs, m_mask & r_mask & (pid_n == 0) & (k_part == 0))
+    kl.pdl_wait(OVERLAP)
+    k_first = k_part * BLOCK_K
+    k_end = k_first + BLOCK_K if ONE_K_TILE else kl.multiple_of(K, ALIGN)
+    k_step = BLOCK_K if ONE_K_TILE else split_k * BLOCK_K
+    total_acc = tl.zeros((BLOCK_M, BLOCK_R, BLOCK_N, BLOCK_K), tl.float32)
+    t_acc = tl.zeros((BLOCK_M, BLOCK_R, BLOCK_N, BLOCK_K), tl.float32)
+
+    # dx[m, k] = sum(r, n < N if 0 <= ids[m, r] and ids[m, r] < E: t8 * w[ids[m, r], N + n, k] + t12 * w[ids[m, r], n,
+    # k])
+    ids_ptrs = ids_ptr + m * ids_stride_0 + r * ids_stride_1
+    ids = kl.widen(tl.load(ids_ptrs, m_mask & r_mask, other=0), INT)
+    for k_start in tl.range(k_first, k_end, k_step, num_stages=STAGES):
+        k = k_start + tl.arange(0, BLOCK_K).to(INT)[None, None, None, :]
+        k_mask = (k < kl.multiple_of(K, ALIGN)) | EVEN_K
+
+        # let t = sum(k: x[m, k] * w[ids[m, r], n, k])
+        x_ptrs = x_ptr + kl.multiple_of(m * x_stride_0, ALIGN) + k * x_stride_1
+        x = tl.load(x_ptrs, m_mask & k_mask).to(tl.float32)
+
+        # dx[m, k] = sum(r, n < N if 0 <= ids[m, r] and ids[m, r] < E: t8 * w[ids[m, r], N + n, k] + t12 * w[ids[m, r],
+        # n, k])
+        w_ptrs = w_ptr + kl.multiple_of(ids * w_stride_0 + (N + n) * w_stride_1, ALIGN) + k * w_stride_2
+        w_mask = m_mask & r_mask & n_mask & k_mask & (ids >= 0) & (ids < E)
+        w = tl.load(w_ptrs, w_mask, eviction_policy=EVICT).to(tl.float32)
+
+        # let t = sum(k: x[m, k] * w[ids[m, r], n, k])
+        w_ptrs = w_ptr + kl.multiple_of(ids * w_stride_0 + n * w_stride_1, ALIGN) + k * w_stride_2
+        w_2 = tl.load(w_ptrs, w_mask, eviction_policy=EVICT).to(tl.float32)
+
+        # let t9 = dy[m, r, n] * sum(k: x[m, k] * w[ids[m, r], N + n, k])
+        total_acc = tl.where(k_mask, total_acc + x * w, total_acc)
+
+        # let t = sum(k: x[m, k] * w[ids[m, r], n, k])
+        t_acc = tl.where(k_mask, t_acc + x * w_2, t_acc)
+    total = tl.sum(total_acc, 3, keep_dims=True)
+    t = tl.sum(t_acc, 3, keep_dims=True)
+    partial_sum_ptrs = (
+        partial_sum_ptr + k_part * partial_sum_stride_0 + m * partial_sum_stride_1 + r * partial_sum_stride_2
+        + n * partial_sum_stride_3
+    )
+    tl.store(partial_sum_ptrs, total, m_mask & r_mask & n_mask)
+    partial_sum_2_ptrs = (
+        partial_sum_2_ptr + k_part * partial_sum_2_stride_0 + m * partial_sum_2_stride_1 + r * partial_sum_2_stride_2
+        + n * partial_sum_2_stride_3
+    )
+    tl.store(partial_sum_2_ptrs, t, m_mask & r_mask & n_mask)
+
+
+@triton.jit(do_not_specialize=["M", "split_k", "split_r", "split_n", "E"])
+def gathered_gated_backward_split_flat_partials_2(
+    dy_ptr, w_ptr, ids_ptr, partial_sum_2_ptr, partial_sum_ptr, partial_sum_3_ptr,
+    dy_stride_0, dy_stride_1, dy_stride_2,
+    w_stride_0, w_stride_1, w_stride_2,
+    ids_stride_0, ids_stride_1,
+    partial_sum_2_stride_0, partial_sum_2_stride_1, partial_sum_2_stride_2, partial_sum_2_stride_3,
+    partial_sum_stride_0, partial_sum_stride_1, partial_sum_stride_2, partial_sum_stride_3,
+    partial_sum_3_stride_0, partial_sum_3_stride_1, partial_sum_3_stride_2, partial_sum_3_stride_3,
+    n_part_tiles, r_part_tiles, k_tiles, K, R, N, M, split_k, split_r, split_n, E,
+    INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_K: tl.constexpr, ALIGN: tl.constexpr, EVEN_K: tl.constexpr,
+    BLOCK_K_PARTS: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_R: tl.constexpr, ONE_R_TILE: tl.constexpr,
+    BLOCK_N: tl.constexpr, STAGES: tl.constexpr, ONE_N_TILE: tl.constexpr, EVICT: tl.constexpr, act: tl.constexpr,
+):
+    """Several programs share each row, and their partial results are merged, with adjacent dimensions taken as one.
+    Writes partial_sum_3."""
+    pid = tl.program_id(0).to(INT)
+    pid_k = pid // n_part_tiles // r_part_tiles
+    pid_m = pid_k // k_tiles
+    m = pid_m * BLOCK_M + tl.arange(0, BLOCK_M).to(INT)[:, None, None, None]
+    m_mask = m < M
+    pid_k = pid_k % k_tiles
+    k = pid_k * BLOCK_K + tl.arange(0, BLOCK_K).to(INT)[None, None, None, :]
+    k_mask = (k < kl.multiple_of(K, ALIGN)) | EVEN_K
+    r_part = pid // n_part_tiles % r_part_tiles
+    n_part = pid % n_part_tiles
+    k_parts = tl.arange(0, BLOCK_K_PARTS).to(INT)[None, None, None, :]
+    k_parts_mask = k_parts < split_k
+    kl.pdl_wait(OVERLAP)
+    r_first = r_part * BLOCK_R
+    r_end = r_first + BLOCK_R if ONE_R_TILE else R
+    r_step = BLOCK_R if ONE_R_TILE else split_r * BLOCK_R
+    total_acc = tl.zeros((BLOCK_M, BLOCK_R, BLOCK_N, BLOCK_K), tl.float32)
+    n_first = n_part * BLOCK_N
+    n_end = n_first + BLOCK_N if ONE_N_TILE else N
+    n_step = BLOCK_N if ONE_N_TILE else split_n * BLOCK_N
+    for r_start in tl.range(r_first, r_end, r_step, num_stages=STAGES):
+        r = r_start + tl.arange(0, BLOCK_R).to(INT)[None, :, None, None]
+        r_mask = r < R
+
+        # dx[m, k] = sum(r, n < N if 0 <= ids[m, r] and ids[m, r] < E: t8 * w[ids[m, r], N + n, k] + t12 * w[ids[m, r],
+        # n, k])
+        ids_ptrs = ids_ptr + m * ids_stride_0 + r * ids_stride_1
+        ids = kl.widen(tl.load(ids_ptrs, m_mask & r_mask, other=0), INT)
+        for n_start in tl.range(n_first, n_end, n_step, num_stages=STAGES):
+            n = n_start + tl.arange(0, BLOCK_N).to(INT)[None, None, :, None]
+            n_mask = n < N
+
+            # let t8 = dy[m, r, n] * (t * t2 if act == silu else t3 * t5 if act == gelu else t3 * t7)
+            dy_ptrs = dy_ptr + m * dy_stride_0 + r * dy_stride_1 + n * dy_stride_2
+            dy = tl.load(dy_ptrs, m_mask & r_mask & n_mask).to(tl.float32)
+            partial_sum_2_ptrs = (
+                partial_sum_2_ptr + k_parts * partial_sum_2_stride_0 + m * partial_sum_2_stride_1
+                + r * partial_sum_2_stride_2 + n * partial_sum_2_stride_3
+            )
+            partial_sum_2 = tl.load(partial_sum_2_ptrs, m_mask & r_mask & n_mask & k_parts_mask)
+            partial_sum_ptrs = (
+                partial_sum_ptr + k_parts * partial_sum_stride_0 + m * partial_sum_stride_1 + r * partial_sum_stride_2
+                + n * partial_sum_stride_3
+            )
+            partial_sum = tl.load(partial_sum_ptrs, m_mask & r_mask & n_mask & k_parts_mask)
+
+            # dx[m, k] = sum(r, n < N if 0 <= ids[m, r] and ids[m, r] < E: t8 * w[ids[m, r], N + n, k] + t12 * w[ids[m,
+            # r], n, k])
+            w_ptrs = w_ptr + kl.multiple_of(ids * w_stride_0 + (N + n) * w_stride_1, ALIGN) + k * w_stride_2
+            w_mask = m_mask & r_mask & n_mask & k_mask & (ids >= 0) & (ids < E)
+            w = tl.load(w_ptrs, w_mask, eviction_policy=EVICT).to(tl.float32)
+
+            # let t = sum(k: x[m, k] * w[ids[m, r], n, k])
+            w_ptrs = w_ptr + kl.multiple_of(ids * w_stride_0 + n * w_stride_1, ALIGN) + k * w_stride_2
+            w_2 = tl.load(w_ptrs, w_mask, eviction_policy=EVICT).to(tl.float32)
+            mask = r_mask & n_mask & (0 <= ids) & (ids < E)
+            partial_sum_2_term = tl.where(k_parts_mask, partial_sum_2, 0.0)
+            t = kl.as_scalar_if_one(tl.sum(partial_sum_2_term, 3, keep_dims=True))
+
+            # let t2 = sigmoid(t)
+            t2 = kl.fast_sigmoid(t)
+
+            # let t3 = 0.5 * t
+            t3 = 0.5 * t
+
+            # let t4 = t * 0.7071067811865476
+            t4 = t * 0.7071067811865476
+
+            # let t5 = 1.0 + erf(t4)
+            t5 = 1.0 + tl.erf(t4)
+
+            # let t6 = tanh(0.7978845608028654 * (t + 0.044715 * t ** 3))
+            t6 = libdevice.tanh(0.7978845608028654 * (t + 0.044715 * (t * t * t)))
+
+            # let t7 = 1.0 + t6
+            t7 = 1.0 + t6
+
+            # let t8 = dy[m, r, n] * (t * t2 if act == silu else t3 * t5 if act == gelu else t3 * t7)
+            t8 = dy * (t * t2 if act == "silu" else t3 * t5 if act == "gelu" else t3 * t7)
+
+            # let t9 = dy[m, r, n] * sum(k: x[m, k] * w[ids[m, r], N + n, k])
+            partial_sum_term = tl.where(k_parts_mask, partial_sum, 0.0)
+            total = kl.as_scalar_if_one(tl.sum(partial_sum_term, 3, keep_dims=True))
+            t9 = dy * total
+
+            # let t10 = t9 * t * (1.0 - t6 * t6) * (0.3989422804014327 + 0.053516112204450184 * t ** 2)
+            t10 = t9 * t * (1.0 - t6 * t6) * (0.3989422804014327 + 0.053516112204450184 * (t * t))
+
+            # let t11 = 1.1283791670955126 * (t9 * t3) * exp(-(t4 * t4)) * 0.7071067811865476 if act == gelu else t10
+            t11 = 1.1283791670955126 * (t9 * t3) * tl.exp(-(t4 * t4)) * 0.7071067811865476 if act == "gelu" else t10
+
+            # let t12 = t9 * t2 * (1.0 + t * (1.0 - t2)) if act == silu else (t9 * t5 if act == gelu else t9 * t7) * 0.5
+            # + t11
+            if act == "silu":
+                t12 = t9 * t2 * (1.0 + t * (1.0 - t2))
+            else:
+                t12 = (t9 * t5 if act == "gelu" else t9 * t7) * 0.5 + t11
+
+            # dx[m, k] = sum(r, n < N if 0 <= ids[m, r] and ids[m, r] < E: t8 * w[ids[m, r], N + n, k] + t12 * w[ids[m,
+            # r], n, k])
+            total_acc = tl.where(mask, total_acc + (t8 * w + t12 * w_2), total_acc)
+    total = tl.sum(tl.sum(total_acc, 2, keep_dims=True), 1, keep_dims=True)
+    total = kl.at_once(total, total_acc, tl.sum)
+    partial_sum_3_offset = r_part * partial_sum_3_stride_0 + n_part * partial_sum_3_stride_1
+    partial_sum_3_ptrs = (
+        partial_sum_3_ptr + kl.multiple_of(partial_sum_3_offset + m * partial_sum_3_stride_2, ALIGN)
+        + k * partial_sum_3_stride_3
+    )
+    tl.store(partial_sum_3_ptrs, total, m_mask & k_mask)
+
+
+@triton.jit(do_not_specialize=["M", "split_r", "split_n"])
+def gathered_gated_backward_split_flat_merge(
+    partial_sum_3_ptr, total_ptr,
+    partial_sum_3_stride_0, partial_sum_3_stride_1, partial_sum_3_stride_2, partial_sum_3_stride_3,
+    total_stride_0, total_stride_1,
+    k_tiles, K, M, split_r, split_n,
+    INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_K: tl.constexpr, EVEN_K: tl.constexpr, BLOCK_R_PARTS: tl.constexpr,
+    BLOCK_N_PARTS: tl.constexpr, OVERLAP: tl.constexpr,
+):
+    """Merges the partial results. Writes total."""
+    pid = tl.program_id(0).to(INT)
+    pid_m = pid // k_tiles
+    m = pid_m * BLOCK_M + tl.arange(0, BLOCK_M).to(INT)[None, None, :, None]
+    m_mask = m < M
+    pid_k = pid % k_tiles
+    k = pid_k * BLOCK_K + tl.arange(0, BLOCK_K).to(INT)[None, None, None, :]
+    k_mask = (k < K) | EVEN_K
+    r_parts = tl.arange(0, BLOCK_R_PARTS).to(INT)[:, None, None, None]
+    r_parts_mask = r_parts < split_r
+    n_parts = tl.arange(0, BLOCK_N_PARTS).to(INT)[None, :, None, None]
+    n_parts_mask = n_parts < split_n
+    kl.pdl_wait(OVERLAP)
+    partial_sum_3_ptrs = (
+        partial_sum_3_ptr + r_parts * partial_sum_3_stride_0 + n_parts * partial_sum_3_stride_1
+        + m * partial_sum_3_stride_2 + k * partial_sum_3_stride_3
+    )
+    partial_sum_3 = tl.load(partial_sum_3_ptrs, r_parts_mask & n_parts_mask & m_mask & k_mask)
+    partial_sum_3_term = tl.where(r_parts_mask & n_parts_mask, partial_sum_3, 0.0)
+    total = tl.sum(tl.sum(partial_sum_3_term, 1, keep_dims=True), 0, keep_dims=True)
+    total = kl.at_once(total, partial_sum_3_term, tl.sum)
+    tl.store(total_ptr + m * total_stride_0 + k * total_stride_1, total, m_mask & k_mask)
+
+
+@triton.jit(do_not_specialize=["split_k", "E"])
+def gathered_gated_backward_split_flat(
+    dy_ptr, x_ptr, ids_ptr, partial_sum_ptr, partial_sum_2_ptr, dw_total_ptr,
+    dy_stride_0, dy_stride_1, dy_stride_2,
+    x_stride_0, x_stride_1, ids_stride_0, ids_stride_1,
+    partial_sum_stride_0, partial_sum_stride_1, partial_sum_stride_2, partial_sum_stride_3,
+    partial_sum_2_stride_0, partial_sum_2_stride_1, partial_sum_2_stride_2, partial_sum_2_stride_3,
+    dw_total_stride_0, dw_total_stride_1, dw_total_stride_2,
+    k_tiles, n_tiles, r_tiles, R, N, K, split_k, E,
+    INT: tl.constexpr, BLOCK_R: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, ALIGN: tl.constexpr,
+    EVEN_K: tl.constexpr, BLOCK_K_PARTS: tl.constexpr, OVERLAP: tl.constexpr, act: tl.constexpr,
+    HAS_DW_TOTAL: tl.constexpr,
+):
+    """Several programs share each row, and their partial results are merged, with adjacent dimensions taken as one.
+    Writes dw_total."""
+    pid = tl.program_id(0).to(INT)
+    m = pid // k_tiles // n_tiles // r_tiles
+    pid_r = pid // k_tiles // n_tiles % r_tiles
+    r = pid_r * BLOCK_R + tl.arange(0, BLOCK_R).to(INT)[:, None, None]
+    r_mask = r < R
+    pid_n = pid // k_tiles % n_tiles
+    n = pid_n * BLOCK_N + tl.arange(0, BLOCK_N).to(INT)[None, :, None]
+    n_mask = n < N
+    pid_k = pid % k_tiles
+    k = pid_k * BLOCK_K + tl.arange(0, BLOCK_K).to(INT)[None, None, :]
+    k_mask = (k < kl.multiple_of(K, ALIGN)) | EVEN_K
+    k_parts = tl.arange(0, BLOCK_K_PARTS).to(INT)[None, None, :]
+    k_parts_mask = k_parts < split_k
+    kl.pdl_wait(OVERLAP)
+
+    # dx[m, k] = sum(r, n < N if 0 <= ids[m, r] and ids[m, r] < E: t8 * w[ids[m, r], N + n, k] + t12 * w[ids[m, r], n,
+    # k])
+    ids = kl.widen(tl.load(ids_ptr + m * ids_stride_0 + r * ids_stride_1, r_mask, other=0), INT)
+
+    # No point of this tile is in the domain.
+    if ~kl.any(r_mask & (0 <= ids) & (ids < E)):
+        return
+
+    # let t8 = dy[m, r, n] * (t * t2 if act == silu else t3 * t5 if act == gelu else t3 * t7)
+    dy_ptrs = dy_ptr + m * dy_stride_0 + r * dy_stride_1 + n * dy_stride_2
+    dy = tl.load(dy_ptrs, r_mask & n_mask).to(tl.float32)
+    partial_sum_ptrs = (
+        partial_sum_ptr + k_parts * partial_sum_stride_0 + m * partial_sum_stride_1 + r * partial_sum_stride_2
+        + n * partial_sum_stride_3
+    )
+    partial_sum = tl.load(partial_sum_ptrs, r_mask & n_mask & k_parts_mask)
+    partial_sum_2_ptrs = (
+        partial_sum_2_ptr + k_parts * partial_sum_2_stride_0 + m * partial_sum_2_stride_1 + r * partial_sum_2_stride_2
+        + n * partial_sum_2_stride_3
+    )
+    partial_sum_2 = tl.load(partial_sum_2_ptrs, r_mask & n_mask & k_parts_mask)
+
+    # let t = sum(k: x[m, k] * w[ids[m, r], n, k])
+    x_ptrs = x_ptr + kl.multiple_of(m * x_stride_0, ALIGN) + k * x_stride_1
+    x = tl.load(x_ptrs, k_mask).to(tl.float32)
+
+    # let t9 = dy[m, r, n] * sum(k: x[m, k] * w[ids[m, r], N + n, k])
+    partial_sum_term = tl.where(k_parts_mask, partial_sum, 0.0)
+    total = kl.as_scalar_if_one(tl.sum(partial_sum_term, 2, keep_dims=True))
+    t9 = dy * total
+
+    # let t = sum(k: x[m, k] * w[ids[m, r], n, k])
+    partial_sum_2_term = tl.where(k_parts_mask, partial_sum_2, 0.0)
+    t = kl.as_scalar_if_one(tl.sum(partial_sum_2_term, 2, keep_dims=True))
+
+    # let t2 = sigmoid(t)
+    t2 = kl.fast_sigmoid(t)
+
+    # let t4 = t * 0.7071067811865476
+    t4 = t * 0.7071067811865476
+
+    # let t5 = 1.0 + erf(t4)
+    t5 = 1.0 + tl.erf(t4)
+
+    # let t6 = tanh(0.7978845608028654 * (t + 0.044715 * t ** 3))
+    t6 = libdevice.tanh(0.7978845608028654 * (t + 0.044715 * (t * t * t)))
+
+    # let t7 = 1.0 + t6
+    t7 = 1.0 + t6
+
+    # let t3 = 0.5 * t
+    t3 = 0.5 * t
+
+    # let t10 = t9 * t * (1.0 - t6 * t6) * (0.3989422804014327 + 0.053516112204450184 * t ** 2)
+    t10 = t9 * t * (1.0 - t6 * t6) * (0.3989422804014327 + 0.053516112204450184 * (t * t))
+
+    # let t11 = 1.1283791670955126 * (t9 * t3) * exp(-(t4 * t4)) * 0.7071067811865476 if act == gelu else t10
+    t11 = 1.1283791670955126 * (t9 * t3) * tl.exp(-(t4 * t4)) * 0.7071067811865476 if act == "gelu" else t10
+
+    # let t12 = t9 * t2 * (1.0 + t * (1.0 - t2)) if act == silu else (t9 * t5 if act == gelu else t9 * t7) * 0.5 + t11
+    t12 = t9 * t2 * (1.0 + t * (1.0 - t2)) if act == "silu" else (t9 * t5 if act == "gelu" else t9 * t7) * 0.5 + t11
+
+    # let t8 = dy[m, r, n] * (t * t2 if act == silu else t3 * t5 if act == gelu else t3 * t7)
+    t8 = dy * (t * t2 if act == "silu" else t3 * t5 if act == "gelu" else t3 * t7)
+    if HAS_DW_TOTAL:
+        dw_total_offset = ids * dw_total_stride_0
+        dw_total_offset_2 = k * dw_total_stride_2
+        dw_total_ptrs = (
+            dw_total_ptr + kl.multiple_of(dw_total_offset + n * dw_total_stride_1, ALIGN) + dw_total_offset_2
+        )
+        dw_total_mask = r_mask & n_mask & k_mask & (0 <= ids) & (ids < E)
+        tl.atomic_add(dw_total_ptrs, t12 * x, dw_total_mask, sem="relaxed")
+    if HAS_DW_TOTAL:
+        dw_total_offset = ids * dw_total_stride_0
+        dw_total_offset_2 = k * dw_total_stride_2
+        dw_total_ptrs = (
+            dw_total_ptr + kl.multiple_of(dw_total_offset + (N + n) * dw_total_stride_1, ALIGN) + dw_total_offset_2
+        )
+        dw_total_mask = r_mask & n_mask & k_mask & (0 <= ids) & (ids < E)
+        tl.atomic_add(dw_total_ptrs, t8 * x, dw_total_mask, sem="relaxed")
+
+
+@triton.jit(do_not_specialize=["M"])
+def gathered_gated_backward_split_flat_2(
+    dx_ptr, total_ptr,
+    dx_stride_0, dx_stride_1, total_stride_0, total_stride_1,
+    K, M,
+    INT: tl.constexpr, BLOCK_M_K: tl.constexpr, OVERLAP: tl.constexpr, ALIGN: tl.constexpr, EVEN_M_K: tl.constexpr,
+    PEEL: tl.constexpr, HAS_DX: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr,
+):
+    """Several programs share each row, and their partial results are merged, with adjacent dimensions taken as one.
+    Writes dx."""
+    pid_m_k = tl.program_id(0).to(INT)
+    m_k = pid_m_k * BLOCK_M_K + tl.arange(0, BLOCK_M_K).to(INT)
+    kl.pdl_wait(OVERLAP)
+    m_k_test = (m_k < kl.multiple_of(M * K, ALIGN)) | EVEN_M_K
+    m_k_lanes = tl.arange(0, BLOCK_M_K).to(INT)
+    _, m_k_tile = kl.peel(m_k_test, pid_m_k * BLOCK_M_K, m_k_lanes, 0, kl.multiple_of(M * K, ALIGN), PEEL)
+
+    # dx[m, k] = sum(r, n < N if 0 <= ids[m, r] and ids[m, r] < E: t8 * w[ids[m, r], N + n, k] + t12 * w[ids[m, r], n,
+    # k])
+    total = kl.load_row(total_ptr + m_k * total_stride_1, True, m_k_tile, "")
+    if HAS_DX:
+        # dx[m, k] = sum(r, n < N if 0 <= ids[m, r] and ids[m, r] < E: t8 * w[ids[m, r], N + n, k] + t12 * w[ids[m, r],
+        # n, k])
+        kl.store_row(dx_ptr + m_k * dx_stride_1, total.to(T), True, m_k_tile, EVICT_STORES)
+
+
+@triton.jit(do_not_specialize=["M", "E"])
+def gathered_gated_backward_looped_flat(
+    dy_ptr, x_ptr, w_ptr, ids_ptr, dx_ptr, dw_total_ptr,
+    dy_stride_0, dy_stride_1, dy_stride_2,
+    x_stride_0, x_stride_1,
+    w_stride_0, w_stride_1, w_stride_2,
+    ids_stride_0, ids_stride_1, dx_stride_0, dx_stride_1,
+    dw_total_stride_0, dw_total_stride_1, dw_total_stride_2,
+    R, N, K, M, E,
+    INT: tl.constexpr, BLOCK_M: tl.constexpr, OVERLAP: tl.constexpr, UNROLL_R: tl.constexpr, BLOCK_R: tl.constexpr,
+    BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, ALIGN: tl.constexpr, STAGES: tl.constexpr, EVEN_K: tl.constexpr,
+    act: tl.constexpr, HAS_DW_TOTAL: tl.constexpr, EVICT: tl.constexpr, HAS_DX: tl.constexpr, T: tl.constexpr,
+    EVICT_STORES: tl.constexpr,
+):
+    """Each program loops along its rows, with adjacent dimensions taken as one. Writes dw_total, dx."""
+    pid_m = tl.program_id(0).to(INT)
+    m = pid_m * BLOCK_M + tl.arange(0, BLOCK_M).to(INT)[None, :, None, None]
+    m_mask = m < M
+    kl.pdl_wait(OVERLAP)
+    for r_start_2 in tl.range(0, UNROLL_R if UNROLL_R > 1 else R, BLOCK_R, loop_unroll_factor=UNROLL_R):
+        r = r_start_2 + tl.arange(0, BLOCK_R).to(INT)[:, None, None, None]
+        r_mask = (r < R) | (UNROLL_R > 1)
+
+        # dx[m, k] = sum(r, n < N if 0 <= ids[m, r] and ids[m, r] < E: t8 * w[ids[m, r], N + n, k] + t12 * w[ids[m, r],
+        # n, k])
+        ids_ptrs = ids_ptr + m * ids_stride_0 + r * ids_stride_1
+        ids = kl.widen(tl.load(ids_ptrs, r_mask & m_mask, other=0), INT)
+        dw_total_offset_2 = ids * dw_total_stride_0
+        for n_start in range(0, N, BLOCK_N):
+            n = n_start + tl.arange(0, BLOCK_N).to(INT)[None, None, :, None]
+            n_mask = n < N
+            total_acc = tl.zeros((BLOCK_R, BLOCK_M, BLOCK_N, BLOCK_K), tl.float32)
+            t_acc = tl.zeros((BLOCK_R, BLOCK_M, BLOCK_N, BLOCK_K), tl.float32)
+            for k_start in tl.range(0, kl.multiple_of(K, ALIGN), BLOCK_K, num_stages=STAGES):
+                k = k_start + tl.arange(0, BLOCK_K).to(INT)[None, None, None, :]
+                k_mask = (k < kl.multiple_of(K, ALIGN)) | EVEN_K
+
+                # let t = sum(k: x[m, k] * w[ids[m, r], n, k])
+                x_ptrs = x_ptr + kl.multiple_of(m * x_stride_0, ALIGN) + k * x_stride_1
+                x = tl.load(x_ptrs, m_mask & k_mask).to(tl.float32)
+
+                # dx[m, k] = sum(r, n < N if 0 <= ids[m, r] and ids[m, r] < E: t8 * w[ids[m, r], N + n, k] + t12 *
+                # w[ids[m, r], n, k])
+                w_ptrs = w_ptr + kl.multiple_of(ids * w_stride_0 + (N + n) * w_stride_1, ALIGN) + k * w_stride_2
+                w_mask = r_mask & m_mask & n_mask & k_mask & (ids >= 0) & (ids < E)
+                w = tl.load(w_ptrs, w_mask).to(tl.float32)
+
+                # let t = sum(k: x[m, k] * w[ids[m, r], n, k])
+                w_ptrs = w_ptr + kl.multiple_of(ids * w_stride_0 + n * w_stride_1, ALIGN) + k * w_stride_2
+                w_2 = tl.load(w_ptrs, w_mask).to(tl.float32)
+
+                # let t9 = dy[m, r, n] * sum(k: x[m, k] * w[ids[m, r], N + n, k])
+                total_acc = tl.where(k_mask, total_acc + x * w, total_acc)
+
+                # let t = sum(k: x[m, k] * w[ids[m, r], n, k])
+                t_acc = tl.where(k_mask, t_acc + x * w_2, t_acc)
+            total = tl.sum(total_acc, 3, keep_dims=True)
+            t = tl.sum(t_acc, 3, keep_dims=True)
+
+            # let t8 = dy[m, r, n] * (t * t2 if act == silu else t3 * t5 if act == gelu else t3 * t7)
+            dy_ptrs = dy_ptr + m * dy_stride_0 + r * dy_stride_1 + n * dy_stride_2
+            dy = tl.load(dy_ptrs, r_mask & m_mask & n_mask).to(tl.float32)
+
+            # let t9 = dy[m, r, n] * sum(k: x[m, k] * w[ids[m, r], N + n, k])
+            t9 = dy * total
+
+            # let t2 = sigmoid(t)
+            t2 = kl.fast_sigmoid(t)
+
+            # let t4 = t * 0.7071067811865476
+            t4 = t * 0.7071067811865476
+
+            # let t5 = 1.0 + erf(t4)
+            t5 = 1.0 + tl.erf(t4)
+
+            # let t6 = tanh(0.7978845608028654 * (t + 0.044715 * t ** 3))
+            t6 = libdevice.tanh(0.7978845608028654 * (t + 0.044715 * (t * t * t)))
+
+            # let t7 = 1.0 + t6
+            t7 = 1.0 + t6
+
+            # let t3 = 0.5 * t
+            t3 = 0.5 * t
+
+            # let t10 = t9 * t * (1.0 - t6 * t6) * (0.3989422804014327 + 0.053516112204450184 * t ** 2)
+            t10 = t9 * t * (1.0 - t6 * t6) * (0.3989422804014327 + 0.053516112204450184 * (t * t))
+
+            # let t11 = 1.1283791670955126 * (t9 * t3) * exp(-(t4 * t4)) * 0.7071067811865476 if act == gelu else t10
+            t11 = 1.1283791670955126 * (t9 * t3) * tl.exp(-(t4 * t4)) * 0.7071067811865476 if act == "gelu" else t10
+
+            # let t12 = t9 * t2 * (1.0 + t * (1.0 - t2)) if act == silu else (t9 * t5 if act == gelu else t9 * t7) * 0.5
+            # + t11
+            if act == "silu":
+                t12 = t9 * t2 * (1.0 + t * (1.0 - t2))
+            else:
+                t12 = (t9 * t5 if act == "gelu" else t9 * t7) * 0.5 + t11
+
+            # let t8 = dy[m, r, n] * (t * t2 if act == silu else t3 * t5 if act == gelu else t3 * t7)
+            t8 = dy * (t * t2 if act == "silu" else t3 * t5 if act == "gelu" else t3 * t7)
+            for k_start in tl.range(0, kl.multiple_of(K, ALIGN), BLOCK_K, num_stages=STAGES):
+                k = k_start + tl.arange(0, BLOCK_K).to(INT)[None, None, None, :]
+                k_mask = (k < kl.multiple_of(K, ALIGN)) | EVEN_K
+
+                # let t = sum(k: x[m, k] * w[ids[m, r], n, k])
+                x_ptrs = x_ptr + kl.multiple_of(m * x_stride_0, ALIGN) + k * x_stride_1
+                x = tl.load(x_ptrs, m_mask & k_mask).to(tl.float32)
+                if HAS_DW_TOTAL:
+                    dw_total_offset = k * dw_total_stride_2
+                    dw_total_ptrs = (
+                        dw_total_ptr + kl.multiple_of(dw_total_offset_2 + n * dw_total_stride_1, ALIGN)
+                        + dw_total_offset
+                    )
+                    dw_total_mask = r_mask & m_mask & n_mask & k_mask & (0 <= ids) & (ids < E)
+                    tl.atomic_add(dw_total_ptrs, t12 * x, dw_total_mask, sem="relaxed")
+                if HAS_DW_TOTAL:
+                    dw_total_offset = k * dw_total_stride_2
+                    dw_total_ptrs = (
+                        dw_total_ptr + kl.multiple_of(dw_total_offset_2 + (N + n) * dw_total_stride_1, ALIGN)
+                        + dw_total_offset
+                    )
+                    dw_total_mask = r_mask & m_mask & n_mask & k_mask & (0 <= ids) & (ids < E)
+                    tl.atomic_add(dw_total_ptrs, t8 * x, dw_total_mask, sem="relaxed")
+    for k_start_2 in range(0, kl.multiple_of(K, ALIGN), BLOCK_K):
+        k_2 = k_start_2 + tl.arange(0, BLOCK_K).to(INT)[None, None, None, :]
+        k_mask_2 = (k_2 < kl.multiple_of(K, ALIGN)) | EVEN_K
+        total_acc_2 = tl.zeros((BLOCK_R, BLOCK_M, BLOCK_N, BLOCK_K), tl.float32)
+        for r_start in tl.range(0, UNROLL_R if UNROLL_R > 1 else R, BLOCK_R, loop_unroll_factor=UNROLL_R):
+            r = r_start + tl.arange(0, BLOCK_R).to(INT)[:, None, None, None]
+            r_mask = (r < R) | (UNROLL_R > 1)
+
+            # dx[m, k] = sum(r, n < N if 0 <= ids[m, r] and ids[m, r] < E: t8 * w[ids[m, r], N + n, k] + t12 * w[ids[m,
+            # r], n, k])
+            ids_ptrs = ids_ptr + m * ids_stride_0 + r * ids_stride_1
+            ids = kl.widen(tl.load(ids_ptrs, r_mask & m_mask, other=0, eviction_policy=EVICT), INT)
+            for n_start in range(0, N, BLOCK_N):
+                n = n_start + tl.arange(0, BLOCK_N).to(INT)[None, None, :, None]
+                n_mask = n < N
+
+                # let t8 = dy[m, r, n] * (t * t2 if act == silu else t3 * t5 if act == gelu else t3 * t7)
+                dy_ptrs = dy_ptr + m * dy_stride_0 + r * dy_stride_1 + n * dy_stride_2
+                dy = tl.load(dy_ptrs, r_mask & m_mask & n_mask, eviction_policy=EVICT).to(tl.float32)
+
+                # dx[m, k] = sum(r, n < N if 0 <= ids[m, r] and ids[m, r] < E: t8 * w[ids[m, r], N + n, k] + t12 *
+                # w[ids[m, r], n, k])
+                w_ptrs_2 = w_ptr + kl.multiple_of(ids * w_stride_0 + (N + n) * w_stride_1, ALIGN) + k_2 * w_stride_2
+                w_mask_2 = r_mask & m_mask & n_mask & k_mask_2 & (ids >= 0) & (ids < E)
+                w_3 = tl.load(w_ptrs_2, w_mask_2, eviction_policy=EVICT).to(tl.float32)
+
+                # let t = sum(k: x[m, k] * w[ids[m, r], n, k])
+                w_ptrs_2 = w_ptr + kl.multiple_of(ids * w_stride_0 + n * w_stride_1, ALIGN) + k_2 * w_stride_2
+                w_4 = tl.load(w_ptrs_2, w_mask_2, eviction_policy=EVICT).to(tl.float32)
+                t_acc = tl.zeros((BLOCK_R, BLOCK_M, BLOCK_N, BLOCK_K), tl.float32)
+                total_acc = tl.zeros((BLOCK_R, BLOCK_M, BLOCK_N, BLOCK_K), tl.float32)
+                for k_start in tl.range(0, kl.multiple_of(K, ALIGN), BLOCK_K, num_stages=STAGES):
+                    k = k_start + tl.arange(0, BLOCK_K).to(INT)[None, None, None, :]
+                    k_mask = (k < kl.multiple_of(K, ALIGN)) | EVEN_K
+
+                    # let t = sum(k: x[m, k] * w[ids[m, r], n, k])
+                    x_ptrs = x_ptr + kl.multiple_of(m * x_stride_0, ALIGN) + k * x_stride_1
+                    x = tl.load(x_ptrs, m_mask & k_mask, eviction_policy=EVICT).to(tl.float32)
+                    w_ptrs = w_ptr + kl.multiple_of(ids * w_stride_0 + n * w_stride_1, ALIGN) + k * w_stride_2
+                    w_mask = r_mask & m_mask & n_mask & k_mask & (ids >= 0) & (ids < E)
+                    w = tl.load(w_ptrs, w_mask, eviction_policy=EVICT).to(tl.float32)
+
+                    # dx[m, k] = sum(r, n < N if 0 <= ids[m, r] and ids[m, r] < E: t8 * w[ids[m, r], N + n, k] + t12 *
+                    # w[ids[m, r], n, k])
+                    w_ptrs = w_ptr + kl.multiple_of(ids * w_stride_0 + (N + n) * w_stride_1, ALIGN) + k * w_stride_2
+                    w_2 = tl.load(w_ptrs, w_mask, eviction_policy=EVICT).to(tl.float32)
+
+                    # let t = sum(k: x[m, k] * w[ids[m, r], n, k])
+                    t_acc = tl.where(k_mask, t_acc + x * w, t_acc)
+
+                    # let t9 = dy[m, r, n] * sum(k: x[m, k] * w[ids[m, r], N + n, k])
+                    total_acc = tl.where(k_mask, total_acc + x * w_2, total_acc)
+                t = tl.sum(t_acc, 3, keep_dims=True)
+                total = tl.sum(total_acc, 3, keep_dims=True)
+
+                # let t2 = sigmoid(t)
+                mask = r_mask & n_mask & (0 <= ids) & (ids < E)
+                t2 = kl.fast_sigmoid(t)
+
+                # let t3 = 0.5 * t
+                t3 = 0.5 * t
+
+                # let t4 = t * 0.7071067811865476
+                t4 = t * 0.7071067811865476
+
+                # let t5 = 1.0 + erf(t4)
+                t5 = 1.0 + tl.erf(t4)
+
+                # let t6 = tanh(0.7978845608028654 * (t + 0.044715 * t ** 3))
+                t6 = libdevice.tanh(0.7978845608028654 * (t + 0.044715 * (t * t * t)))
+
+                # let t7 = 1.0 + t6
+                t7 = 1.0 + t6
+
+                # let t8 = dy[m, r, n] * (t * t2 if act == silu else t3 * t5 if act == gelu else t3 * t7)
+                t8 = dy * (t * t2 if act == "silu" else t3 * t5 if act == "gelu" else t3 * t7)
+
+                # let t9 = dy[m, r, n] * sum(k: x[m, k] * w[ids[m, r], N + n, k])
+                t9 = dy * total
+
+                # let t10 = t9 * t * (1.0 - t6 * t6) * (0.3989422804014327 + 0.053516112204450184 * t ** 2)
+                t10 = t9 * t * (1.0 - t6 * t6) * (0.3989422804014327 + 0.053516112204450184 * (t * t))
+
+                # let t11 = 1.1283791670955126 * (t9 * t3) * exp(-(t4 * t4)) * 0.7071067811865476 if act == gelu else
+                # t10
+                t11 = 1.1283791670955126 * (t9 * t3) * tl.exp(-(t4 * t4)) * 0.7071067811865476 if act == "gelu" else t10
+
+                # let t12 = t9 * t2 * (1.0 + t * (1.0 - t2)) if act == silu else (t9 * t5 if act == gelu else t9 * t7) *
+                # 0.5 + t11
+                if act == "silu":
+                    t12 = t9 * t2 * (1.0 + t * (1.0 - t2))
+                else:
+                    t12 = (t9 * t5 if act == "gelu" else t9 * t7) * 0.5 + t11
+
+                # dx[m, k] = sum(r, n < N if 0 <= ids[m, r] and ids[m, r] < E: t8 * w[ids[m, r], N + n, k] + t12 *
+                # w[ids[m, r], n, k])
+                total_acc_2 = tl.where(mask, total_acc_2 + (t8 * w_3 + t12 * w_4), total_acc_2)
+        total = tl.sum(tl.sum(total_acc_2, 2, keep_dims=True), 0, keep_dims=True)
+        total = kl.at_once(total, total_acc_2, tl.sum)
+        if HAS_DX:
+            # dx[m, k] = sum(r, n < N if 0 <= ids[m, r] and ids[m, r] < E: t8 * w[ids[m, r], N + n, k] + t12 * w[ids[m,
+            # r], n, k])
+            dx_ptrs = dx_ptr + kl.multiple_of(m * dx_stride_0, ALIGN) + k_2 * dx_stride_1
+            tl.store(dx_ptrs, total.to(T), m_mask & k_mask_2, eviction_policy=EVICT_STORES)
+
+
+@triton.jit(do_not_specialize=["M"])
+def gathered_gated_backward_split(
+    dx_ptr, total_ptr,
+    dx_stride_0, dx_stride_1, total_stride_0, total_stride_1,
+    k_tiles, K, M,
+    INT: tl.constexpr, BLOCK_M: tl.constexpr, OVERLAP: tl.constexpr, ROW_ALIGN: tl.constexpr, BLOCK_K: tl.constexpr,
+    ALIGN: tl.constexpr, EVEN_K: tl.constexpr, PEEL: tl.constexpr, HAS_DX: tl.constexpr, T: tl.constexpr,
+    EVICT_STORES: tl.constexpr,
+):
+    """Several programs share each row, and their partial results are merged. Writes dx."""
+    pid = tl.program_id(0).to(INT)
+    pid_m = pid // k_tiles
+    m = pid_m * BLOCK_M + tl.arange(0, BLOCK_M).to(INT)[:, None]
+    m_mask = m < M
+    pid_k = pid % k_tiles
+    kl.pdl_wait(OVERLAP)
+    k_lanes = tl.arange(0, BLOCK_K).to(INT)[None, :]
+    total_ptrs = (
+        total_ptr + (kl.multiple_of(m * total_stride_0, ROW_ALIGN) + pid_k * BLOCK_K * total_stride_1)
+        + k_lanes * total_stride_1
+    )
+    k = pid_k * BLOCK_K + tl.arange(0, BLOCK_K).to(INT)[None, :]
+    k_test = (k < kl.multiple_of(K, ALIGN)) | EVEN_K
+    k_shift = m * total_stride_0 % PEEL
+    _, k_tile = kl.peel(k_test, pid_k * BLOCK_K, k_lanes, k_shift, kl.multiple_of(K, ALIGN), PEEL)
+
+    # dx[m, k] = sum(r, n < N if 0 <= ids[m, r] and ids[m, r] < E: t8 * w[ids[m, r], N + n, k] + t12 * w[ids[m, r], n,
+    # k])
+    total = kl.load_row(total_ptrs, m_mask, k_tile, "")
+    if HAS_DX:
+        # dx[m, k] = sum(r, n < N if 0 <= ids[m, r] and ids[m, r] < E: t8 * w[ids[m, r], N + n, k] + t12 * w[ids[m, r],
+        # n, k])
+        dx_ptrs = (
+            dx_ptr + (kl.multiple_of(m * dx_stride_0, ROW_ALIGN) + pid_k * BLOCK_K * dx_stride_1)
+            + k_lanes * dx_stride_1
+        )
+        kl.store_row(dx_ptrs, total.to(T), m_mask, k_tile, EVICT_STORES)
+
+
+KERNEL = runtime.Kernel(gathered_gated_backward, DESCRIPTION, digest="dd8fb08847c5")

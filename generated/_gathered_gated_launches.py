@@ -3,6 +3,306 @@
 
 from kdsl import runtime
 
+ESTIMATE_PART3 = "tiles(M, tile.m) * tiles(R, tile.r) * tiles(N, tile.n)"
+CDIV = "cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024 and divides(64, K) else 4)"
+ROW_TERMS = {
+    "launch.elements": "tile.m * tile.r * tile.n * next_power_of_2(K)",
+    "estimate.part0": "float(M * R * bytes_of(I))",
+    "estimate.part1": "float(M * K * bytes_of(T))",
+    "estimate.part2": "M * R * N * K",
+    "estimate.part3": ESTIMATE_PART3,
+    "estimate.part4": "float(max(R, 1)) / float(cdiv(max(R, 1), tile.r))",
+    "estimate.part5": "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))",
+    "estimate.part6": "1.0 * estimate.part4 * estimate.part5 * float(bytes_of(I))",
+    "estimate.part7": "1.0 * float(max(K, 1))",
+    "estimate.part8": "estimate.part7 * estimate.part5 * float(bytes_of(T))",
+    "estimate.part9": "float(max(N, 1)) / float(cdiv(max(N, 1), tile.n))",
+    "estimate.part10": "estimate.part7 * estimate.part9 * estimate.part4 * estimate.part5 * float(bytes_of(T))",
+    "estimate.part11": (
+        "estimate.part10 * (1.0 + fitted.nest_load_run /"
+        " (max(max(1.0, estimate.part9 if stride2.w == 1 else 1.0), float(max(K, 1)) *"
+        " (estimate.part9 if float(max(K, 1)) >= float(stride2.w) else 1.0) if stride1.w == 1 else 1.0) *"
+        " float(bytes_of(T)))) * 1.0 / 1.0"
+    ),
+    "estimate.part12": (
+        "max(min(min(1 if gcd(16, stride1.ids, M) < 16 else gcd(16, stride1.ids, M), 16, 16 // bytes_of(I))"
+        " if stride2.ids == 1 else 1, tile.m),"
+        " min(min(1 if gcd(16, stride2.ids, R) < 16 else gcd(16, stride2.ids, R), 16, 16 // bytes_of(I))"
+        " if stride1.ids == 1 else 1, tile.r))"
+    ),
+    "estimate.part13": "gcd(16, K, stride2.x, stride3.w, stride2.w)",
+    "estimate.part14": (
+        "max(0 if stride1.x == 1 and stride1.w == 1 and K > 0 and K % 2 == 1 else estimate.part13"
+        " if estimate.part13 < 16 else 1, 1)"
+    ),
+    "estimate.part15": "estimate.part14 if gcd(16, stride3.w, stride1.w, N) < 16 else gcd(16, stride3.w, stride1.w, N)",
+    "estimate.part16": (
+        "min(min(estimate.part14 if gcd(16, stride3.w, stride2.w, K) < 16"
+        " else gcd(16, stride3.w, stride2.w, K), 16, 16 // bytes_of(T)) if stride1.w == 1 else 1, next_power_of_2(K))"
+    ),
+    "estimate.part17": (
+        "max(min(min(estimate.part15, 16, 16 // bytes_of(T)) if stride2.w == 1 else 1, tile.n), estimate.part16)"
+    ),
+    "estimate.part18": (
+        "max(min(estimate.part17, tile.m * tile.r * tile.n * next_power_of_2(K) // (config.warps * gpu.warp_size)), 1)"
+    ),
+    "estimate.part19": (
+        "cdiv(tile.r, min(tile.r, cdiv(config.warps * gpu.warp_size * estimate.part18, tile.n * next_power_of_2(K))))"
+    ),
+    "estimate.part20": (
+        "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part18, tile.r * tile.n *"
+        " next_power_of_2(K))))"
+    ),
+    "estimate.part21": (
+        "max(min(min(estimate.part14 if gcd(16, stride1.x, M) < 16 else gcd(16, stride1.x, M), 16, 16 // bytes_of(T))"
+        " if stride2.x == 1 else 1, tile.m), min(min(estimate.part14 if gcd(16, stride2.x, K) < 16"
+        " else gcd(16, stride2.x, K), 16, 16 // bytes_of(T)) if stride1.x == 1 else 1, next_power_of_2(K)))"
+    ),
+    "estimate.part22": f"{CDIV} if next_power_of_2(K) >= 128 else next_power_of_2(K)",
+    "estimate.part23": "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(K), estimate.part18))",
+    "estimate.part24": "cdiv(cdiv(max(K, 1), estimate.part22) * estimate.part22, estimate.part23)",
+    "estimate.part25": (
+        "cdiv(tile.n, min(tile.n, cdiv(config.warps * gpu.warp_size * estimate.part18, next_power_of_2(K))))"
+    ),
+    "estimate.part26": "estimate.part24 * estimate.part25 * estimate.part19 * estimate.part20",
+    "estimate.part27": (
+        "max(min(min(estimate.part15, gcd(16, N), 16 // bytes_of(T)) if stride2.w == 1 else 1, tile.n),"
+        " estimate.part16)"
+    ),
+    "estimate.part28": (
+        "16.0 + (0.0 + (float(bytes_of(I)) / 4.0 if estimate.part12 > 1 else fitted.nest_scalar_registers) *"
+        " float(estimate.part19 * estimate.part20) +"
+        " (float(bytes_of(T)) / 4.0 if estimate.part21 > 1 else fitted.nest_scalar_registers) *"
+        " float(estimate.part24 * estimate.part20) +"
+        " (float(bytes_of(T)) / 4.0 if estimate.part17 > 1 else fitted.nest_scalar_registers) * float(estimate.part26)"
+        " + (float(bytes_of(T)) / 4.0 if estimate.part27 > 1 else fitted.nest_scalar_registers) *"
+        " float(estimate.part26) + 0.0 + fitted.nest_registers *"
+        " float(max(estimate.part19 * estimate.part20, estimate.part24 * estimate.part20, estimate.part26,"
+        " estimate.part25 * estimate.part19 * estimate.part20))) + 1.0"
+    ),
+    "estimate.part29": "min(min(estimate.part28, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+    "estimate.part30": (
+        "(0.0 + 1.0 * (0.0 + estimate.part6 * (1.0 + fitted.nest_load_run /"
+        " (max(max(1.0, estimate.part5 if stride2.ids == 1 else 1.0), estimate.part4 *"
+        " (estimate.part5 if estimate.part4 >= float(stride2.ids) else 1.0) if stride1.ids == 1 else 1.0) *"
+        " float(bytes_of(I)))) * (fitted.nest_l1_hit if estimate.part0 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0"
+        " + estimate.part8 * (1.0 + fitted.nest_load_run /"
+        " (max(max(1.0, estimate.part5 if stride2.x == 1 else 1.0), float(max(K, 1)) *"
+        " (estimate.part5 if float(max(K, 1)) >= float(stride2.x) else 1.0) if stride1.x == 1 else 1.0) *"
+        " float(bytes_of(T)))) * (fitted.nest_l1_hit if estimate.part1 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0"
+        " + estimate.part11 + estimate.part11 + 1.0 * estimate.part9 * estimate.part4 * estimate.part5 *"
+        " float(bytes_of(T)) * (1.0 + fitted.nest_store_run /"
+        " (max(max(max(1.0, estimate.part5 if stride3.y == 1 else 1.0), estimate.part4 *"
+        " (estimate.part5 if estimate.part4 >= float(stride3.y) else 1.0) if stride2.y == 1 else 1.0), estimate.part9"
+        " * (estimate.part4 if estimate.part9 >= float(stride2.y) else 1.0) if stride1.y == 1 else 1.0) *"
+        " float(bytes_of(T))))) + fitted.nest_spill_bytes *"
+        " ((estimate.part28 - estimate.part29) * float(config.warps * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part31": "float(cdiv(estimate.part3, gpu.sms)) * estimate.part30 / rate.clock",
+    "estimate.part32": (
+        "max(min(min(1 if gcd(16, stride2.y, stride1.y, M) < 16"
+        " else gcd(16, stride2.y, stride1.y, M), 16, 16 // bytes_of(T)) if stride3.y == 1 else 1, tile.m),"
+        " min(min(1 if gcd(16, stride3.y, stride1.y, R) < 16"
+        " else gcd(16, stride3.y, stride1.y, R), 16, 16 // bytes_of(T)) if stride2.y == 1 else 1, tile.r),"
+        " min(min(1 if gcd(16, stride3.y, stride2.y, N) < 16"
+        " else gcd(16, stride3.y, stride2.y, N), 16, 16 // bytes_of(T)) if stride1.y == 1 else 1, tile.n))"
+    ),
+    "estimate.part33": "float(estimate.part25 * estimate.part19 * estimate.part20)",
+    "estimate.part34": "min(gpu.warp_size, cdiv(next_power_of_2(K), estimate.part18))",
+    "estimate.part35": (
+        "estimate.part33 * (fitted.nest_shuffle * log2(float(estimate.part34)) +"
+        " (fitted.nest_across_warps if estimate.part23 > estimate.part34 else 0.0)) * 1.0"
+    ),
+    "estimate.part36": (
+        "fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue *"
+        " float(estimate.part25 + estimate.part25 * estimate.part19 * estimate.part20 *"
+        " (5 + (17 if act == 'silu' else 0) + (1 if act != 'silu' else 0) +"
+        " (27 if act != 'silu' and act == 'gelu' else 0) + (27 if act != 'silu' and act != 'gelu' else 0)) +"
+        " estimate.part19 * estimate.part20 * 4 + estimate.part26 * 8 + estimate.part24 * estimate.part20) +"
+        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part19 * estimate.part20, estimate.part12)) +"
+        " (0.0 if min(estimate.part12, cdiv(tile.r * tile.m, config.warps * gpu.warp_size)) == 0"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part19 * estimate.part20))) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part24 * estimate.part20, estimate.part21)) +"
+        " (0.0 if min(estimate.part21, cdiv(next_power_of_2(K) * tile.m, config.warps * gpu.warp_size)) =="
+        " estimate.part18 else fitted.nest_conversion + fitted.nest_converted *"
+        " float(estimate.part24 * estimate.part20))) / 1.0 + fitted.nest_access *"
+        " float(cdiv(estimate.part26, estimate.part17)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part26, estimate.part27)) +"
+        " (0.0 if min(estimate.part27, cdiv(next_power_of_2(K) * tile.n * tile.r * tile.m, config.warps *"
+        " gpu.warp_size)) == estimate.part18 else fitted.nest_conversion + fitted.nest_converted *"
+        " float(estimate.part26))) / 1.0 + (fitted.nest_access *"
+        " float(cdiv(estimate.part25 * estimate.part19 * estimate.part20, estimate.part32)) +"
+        " (0.0 if min(estimate.part32, cdiv(tile.n * tile.r * tile.m, config.warps * gpu.warp_size)) == 0"
+        " else fitted.nest_conversion + fitted.nest_converted * estimate.part33)) / 1.0) +"
+        " (0.0 + estimate.part35 + estimate.part35) + 0.0))"
+    ),
+    "estimate.part37": (
+        "float(cdiv(estimate.part3, gpu.sms) * config.warps * gpu.warp_size) * estimate.part36 / rate.lanes /"
+        " rate.clock"
+    ),
+    "estimate.part38": (
+        "max(float(cdiv(estimate.part3, gpu.sms)) /"
+        " max(min(min(min(rate.registers / estimate.part29, rate.threads) / float(config.warps * gpu.warp_size),"
+        " float(gpu.shared_bytes) / max(0.0 * (0.0 + estimate.part6 + estimate.part8 + estimate.part10 +"
+        " estimate.part10), 1.0)), 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part39": "0.0 + 1.0 * (2.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))",
+    "estimate.part40": "float(estimate.part3) * fitted.nest_dispatch / rate.clock",
+    "fitted.nest_launch": "964.0",
+    "fitted.nest_warp_start": "4.06",
+    "fitted.nest_dram": "1.08",
+    "fitted.nest_memory_latency": "169.0",
+    "fitted.nest_shuffle_latency": "9.58",
+    "fitted.nest_instruction_latency": "2.87",
+    "fitted.nest_queueing": "126.0",
+    "fitted.nest_not_overlapped": "0.0927",
+    "fitted.nest_load_run": "52.6",
+    "fitted.nest_scalar_registers": "1.6",
+    "fitted.nest_registers": "1.03",
+    "fitted.nest_l1_hit": "0.235",
+    "fitted.nest_store_run": "143.0",
+    "fitted.nest_spill_bytes": "5.32",
+    "fitted.nest_sm_bytes": "48.1",
+    "fitted.nest_shuffle": "0.876",
+    "fitted.nest_across_warps": "25.9",
+    "fitted.nest_prologue": "40.1",
+    "fitted.nest_issue": "0.414",
+    "fitted.nest_access": "7.56",
+    "fitted.nest_conversion": "8.58",
+    "fitted.nest_converted": "1.04",
+    "fitted.nest_pipelined": "0.837",
+    "fitted.nest_dispatch": "1.96",
+    "invariance.batch": "M + E + R",
+    "invariance.is_requested": "False",
+    "invariance.columns": "N",
+}
+MIN = "min(gpu.tile, max(512, M * R * N * K // (2 * gpu.sms)))"
+TILE_R_VALUES = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768)
+WARPS_DEFAULT = "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
+CDIV_2 = f"cdiv(max(K, 1), {CDIV} if next_power_of_2(K) >= 128 else next_power_of_2(K))"
+PART = f"({CDIV} if next_power_of_2(K) >= 128 else next_power_of_2(K))"
+ROW = runtime.Variant(
+    name="row",
+    digest="e2e7b73bc66e",
+    preferred="next_power_of_2(K) <= 16384",
+    knobs=(
+        runtime.Knob(
+            "tile.n",
+            (1,),
+            f"fit(N, {MIN} // next_power_of_2(K))",
+            alternatives=(
+                f"fit(N, min({MIN} // next_power_of_2(K), gpu.tile // 2 // next_power_of_2(K)))",
+                f"fit(N, 4 * ({MIN} // next_power_of_2(K)))",
+            ),
+        ),
+        runtime.Knob(
+            "tile.r",
+            TILE_R_VALUES,
+            f"fit(R, {MIN} // (tile.n * next_power_of_2(K)))",
+            alternatives=(
+                f"fit(R, min({MIN} // (tile.n * next_power_of_2(K)), gpu.tile // 2 // (tile.n * next_power_of_2(K))))",
+                f"fit(R, 4 * ({MIN} // (tile.n * next_power_of_2(K))))",
+            ),
+        ),
+        runtime.Knob(
+            "tile.m",
+            TILE_R_VALUES,
+            f"fit(M, {MIN} // (tile.r * tile.n * next_power_of_2(K)))",
+            alternatives=(
+                (
+                    f"fit(M, min({MIN} // (tile.r * tile.n * next_power_of_2(K)), gpu.tile // 2 //"
+                    " (tile.r * tile.n * next_power_of_2(K))))"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "warps",
+            (1,),
+            WARPS_DEFAULT,
+            alternatives=(
+                "fit(32, launch.elements // 1024)",
+                f"fit(32, launch.elements // 2048) if launch.elements >= 8192 else {WARPS_DEFAULT}",
+            ),
+        ),
+        runtime.Knob(
+            "cache",
+            ("default", "stream", "bypass"),
+            "'stream' if 0.0 + float(M * R * N * bytes_of(T)) <= rate.l2_bytes else 'default'",
+        ),
+        runtime.Knob(
+            "overlap",
+            ("none", "late", "early", "prefetch"),
+            (
+                f"('late' if cdiv(M, tile.m) * cdiv(R, tile.r) * cdiv(N, tile.n) * tile.m * tile.r * tile.n * {CDIV_2}"
+                f" * {PART} > 16384 * gpu.sms and cdiv(M, tile.m) * cdiv(R, tile.r) * cdiv(N, tile.n) * tile.m *"
+                f" tile.r * tile.n * {CDIV_2} * {PART} <= 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none'"
+            ),
+        ),
+    ),
+    estimate=(
+        "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
+        " overlapped(fitted.nest_dram * (0.0 + estimate.part0 + estimate.part1 +"
+        " float(min(estimate.part2 + estimate.part2, E * 2 * N * K) * bytes_of(T)) +"
+        " (0.0 + float(M * R * N * bytes_of(T)))) / rate.memory, estimate.part31, estimate.part37,"
+        " (estimate.part38 * (estimate.part39 * fitted.nest_memory_latency +"
+        " (0.0 + 1.0 * (0.0 + log2(float(estimate.part23)) * 1.0 + log2(float(estimate.part23)) * 1.0)) *"
+        " fitted.nest_shuffle_latency + estimate.part36 *"
+        " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part30) +"
+        " max(estimate.part38 * estimate.part39 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part40) +"
+        " fitted.nest_not_overlapped * (estimate.part31 + estimate.part37 + estimate.part40))"
+    ),
+    terms=(*ROW_TERMS.items(),),
+    legal=(
+        "max(launch.elements, 1) <= 65536",
+        "config.warps * gpu.warp_size <= 1024",
+        "gpu.pdl or config.overlap == 'none'",
+    ),
+    sensible=(
+        "tile.n <= next_power_of_2(N)",
+        "tile.r <= next_power_of_2(R)",
+        "tile.m <= next_power_of_2(M)",
+        "min(64, next_power_of_2(N) * next_power_of_2(R) * next_power_of_2(M)) <= launch.elements",
+        "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
+        "launch.elements <= 128 * config.warps * gpu.warp_size",
+    ),
+    launches=(
+        runtime.Launch(
+            "gathered_gated_row",
+            programs=ESTIMATE_PART3,
+            warps="config.warps",
+            pdl="config.overlap != 'none' and config.overlap != 'within'",
+            tensors=("x", "w", "ids", "y"),
+            scalars=(),
+            values=(
+                "tiles(N, tile.n)",
+                "tiles(R, tile.r)",
+                "R",
+                "N",
+                "K",
+                "M",
+                "E",
+                "dtype(call.int)",
+                "tile.m",
+                "tile.r",
+                "tile.n",
+                "next_power_of_2(K)",
+                (
+                    "0 if stride1.x == 1 and stride1.w == 1 and K > 0 and K % 2 == 1"
+                    " else gcd(16, K, stride2.x, stride3.w, stride2.w)"
+                    " if gcd(16, K, stride2.x, stride3.w, stride2.w) < 16 else 1"
+                ),
+                f"divides({CDIV_2} * {PART}, K)",
+                f"{CDIV_2} * {PART} - {PART}",
+                f"{CDIV_2} * {PART}",
+                "config.overlap",
+                "dtype(T)",
+                "'evict_first' if config.cache == 'bypass' else ''",
+                "'' if config.cache == 'default' else 'evict_first'",
+                "act",
+            ),
+        ),
+    ),
+)
 DESCRIPTION = runtime.Description(
     name="gathered_gated",
     digest="7a20e0499e11",
@@ -37,425 +337,5 @@ DESCRIPTION = runtime.Description(
             runtime.BackwardStep("gathered_gated_backward", (), (("dx", "want_dx"), ("dw", "want_dw")), scatters=True),
         ),
     ),
-    variants=(
-        runtime.Variant(
-            name="row",
-            digest="e2e7b73bc66e",
-            preferred="next_power_of_2(K) <= 16384",
-            knobs=(
-                runtime.Knob(
-                    "tile.n",
-                    (1,),
-                    "fit(N, min(gpu.tile, max(512, M * R * N * K // (2 * gpu.sms))) // next_power_of_2(K))",
-                    alternatives=(
-                        (
-                            "fit(N, min(min(gpu.tile, max(512, M * R * N * K // (2 * gpu.sms))) // next_power_of_2(K),"
-                            " gpu.tile // 2 // next_power_of_2(K)))"
-                        ),
-                        "fit(N, 4 * (min(gpu.tile, max(512, M * R * N * K // (2 * gpu.sms))) // next_power_of_2(K)))",
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.r",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(R, min(gpu.tile, max(512, M * R * N * K // (2 * gpu.sms))) // (tile.n * next_power_of_2(K)))",
-                    alternatives=(
-                        (
-                            "fit(R, min(min(gpu.tile, max(512, M * R * N * K // (2 * gpu.sms))) //"
-                            " (tile.n * next_power_of_2(K)), gpu.tile // 2 // (tile.n * next_power_of_2(K))))"
-                        ),
-                        (
-                            "fit(R, 4 * (min(gpu.tile, max(512, M * R * N * K // (2 * gpu.sms))) //"
-                            " (tile.n * next_power_of_2(K))))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.m",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    (
-                        "fit(M, min(gpu.tile, max(512, M * R * N * K // (2 * gpu.sms))) //"
-                        " (tile.r * tile.n * next_power_of_2(K)))"
-                    ),
-                    alternatives=(
-                        (
-                            "fit(M, min(min(gpu.tile, max(512, M * R * N * K // (2 * gpu.sms))) //"
-                            " (tile.r * tile.n * next_power_of_2(K)), gpu.tile // 2 //"
-                            " (tile.r * tile.n * next_power_of_2(K))))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "warps",
-                    (1,),
-                    "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))",
-                    alternatives=(
-                        "fit(32, launch.elements // 1024)",
-                        (
-                            "fit(32, launch.elements // 2048) if launch.elements >= 8192"
-                            " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "cache",
-                    ("default", "stream", "bypass"),
-                    "'stream' if 0.0 + float(M * R * N * bytes_of(T)) <= rate.l2_bytes else 'default'",
-                ),
-                runtime.Knob(
-                    "overlap",
-                    ("none", "late", "early", "prefetch"),
-                    (
-                        "('late' if cdiv(M, tile.m) * cdiv(R, tile.r) * cdiv(N, tile.n) * tile.m * tile.r * tile.n *"
-                        " cdiv(max(K, 1), cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024"
-                        " and divides(64, K) else 4) if next_power_of_2(K) >= 128 else next_power_of_2(K)) *"
-                        " (cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024 and divides(64, K) else 4)"
-                        " if next_power_of_2(K) >= 128 else next_power_of_2(K)) > 16384 * gpu.sms"
-                        " and cdiv(M, tile.m) * cdiv(R, tile.r) * cdiv(N, tile.n) * tile.m * tile.r * tile.n *"
-                        " cdiv(max(K, 1), cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024"
-                        " and divides(64, K) else 4) if next_power_of_2(K) >= 128 else next_power_of_2(K)) *"
-                        " (cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024 and divides(64, K) else 4)"
-                        " if next_power_of_2(K) >= 128 else next_power_of_2(K)) <= 32768 * gpu.sms else 'prefetch')"
-                        " if gpu.pdl else 'none'"
-                    ),
-                ),
-            ),
-            estimate=(
-                "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part0 + estimate.part1 +"
-                " float(min(estimate.part2 + estimate.part2, E * 2 * N * K) * bytes_of(T)) +"
-                " (0.0 + float(M * R * N * bytes_of(T)))) / rate.memory, estimate.part31, estimate.part37,"
-                " (estimate.part38 * (estimate.part39 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part23)) * 1.0 + log2(float(estimate.part23)) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part36 *"
-                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part30) +"
-                " max(estimate.part38 * estimate.part39 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part40) + fitted.nest_not_overlapped *"
-                " (estimate.part31 + estimate.part37 + estimate.part40))"
-            ),
-            terms=(
-                ("launch.elements", "tile.m * tile.r * tile.n * next_power_of_2(K)"),
-                ("estimate.part0", "float(M * R * bytes_of(I))"),
-                ("estimate.part1", "float(M * K * bytes_of(T))"),
-                ("estimate.part2", "M * R * N * K"),
-                ("estimate.part3", "tiles(M, tile.m) * tiles(R, tile.r) * tiles(N, tile.n)"),
-                ("estimate.part4", "float(max(R, 1)) / float(cdiv(max(R, 1), tile.r))"),
-                ("estimate.part5", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"),
-                ("estimate.part6", "1.0 * estimate.part4 * estimate.part5 * float(bytes_of(I))"),
-                ("estimate.part7", "1.0 * float(max(K, 1))"),
-                ("estimate.part8", "estimate.part7 * estimate.part5 * float(bytes_of(T))"),
-                ("estimate.part9", "float(max(N, 1)) / float(cdiv(max(N, 1), tile.n))"),
-                (
-                    "estimate.part10",
-                    "estimate.part7 * estimate.part9 * estimate.part4 * estimate.part5 * float(bytes_of(T))",
-                ),
-                (
-                    "estimate.part11",
-                    (
-                        "estimate.part10 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part9 if stride2.w == 1 else 1.0), float(max(K, 1)) *"
-                        " (estimate.part9 if float(max(K, 1)) >= float(stride2.w) else 1.0) if stride1.w == 1"
-                        " else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part12",
-                    (
-                        "max(min(min(1 if gcd(16, stride1.ids, M) < 16"
-                        " else gcd(16, stride1.ids, M), 16, 16 // bytes_of(I)) if stride2.ids == 1 else 1, tile.m),"
-                        " min(min(1 if gcd(16, stride2.ids, R) < 16"
-                        " else gcd(16, stride2.ids, R), 16, 16 // bytes_of(I)) if stride1.ids == 1 else 1, tile.r))"
-                    ),
-                ),
-                ("estimate.part13", "gcd(16, K, stride2.x, stride3.w, stride2.w)"),
-                (
-                    "estimate.part14",
-                    (
-                        "max(0 if stride1.x == 1 and stride1.w == 1 and K > 0 and K % 2 == 1 else estimate.part13"
-                        " if estimate.part13 < 16 else 1, 1)"
-                    ),
-                ),
-                (
-                    "estimate.part15",
-                    "estimate.part14 if gcd(16, stride3.w, stride1.w, N) < 16 else gcd(16, stride3.w, stride1.w, N)",
-                ),
-                (
-                    "estimate.part16",
-                    (
-                        "min(min(estimate.part14 if gcd(16, stride3.w, stride2.w, K) < 16"
-                        " else gcd(16, stride3.w, stride2.w, K), 16, 16 // bytes_of(T)) if stride1.w == 1"
-                        " else 1, next_power_of_2(K))"
-                    ),
-                ),
-                (
-                    "estimate.part17",
-                    (
-                        "max(min(min(estimate.part15, 16, 16 // bytes_of(T)) if stride2.w == 1 else 1, tile.n),"
-                        " estimate.part16)"
-                    ),
-                ),
-                (
-                    "estimate.part18",
-                    (
-                        "max(min(estimate.part17, tile.m * tile.r * tile.n * next_power_of_2(K) //"
-                        " (config.warps * gpu.warp_size)), 1)"
-                    ),
-                ),
-                (
-                    "estimate.part19",
-                    (
-                        "cdiv(tile.r, min(tile.r, cdiv(config.warps * gpu.warp_size * estimate.part18, tile.n *"
-                        " next_power_of_2(K))))"
-                    ),
-                ),
-                (
-                    "estimate.part20",
-                    (
-                        "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part18, tile.r * tile.n"
-                        " * next_power_of_2(K))))"
-                    ),
-                ),
-                (
-                    "estimate.part21",
-                    (
-                        "max(min(min(estimate.part14 if gcd(16, stride1.x, M) < 16"
-                        " else gcd(16, stride1.x, M), 16, 16 // bytes_of(T)) if stride2.x == 1 else 1, tile.m),"
-                        " min(min(estimate.part14 if gcd(16, stride2.x, K) < 16"
-                        " else gcd(16, stride2.x, K), 16, 16 // bytes_of(T)) if stride1.x == 1"
-                        " else 1, next_power_of_2(K)))"
-                    ),
-                ),
-                (
-                    "estimate.part22",
-                    (
-                        "cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024 and divides(64, K) else 4)"
-                        " if next_power_of_2(K) >= 128 else next_power_of_2(K)"
-                    ),
-                ),
-                ("estimate.part23", "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(K), estimate.part18))"),
-                ("estimate.part24", "cdiv(cdiv(max(K, 1), estimate.part22) * estimate.part22, estimate.part23)"),
-                (
-                    "estimate.part25",
-                    (
-                        "cdiv(tile.n, min(tile.n, cdiv(config.warps * gpu.warp_size * estimate.part18,"
-                        " next_power_of_2(K))))"
-                    ),
-                ),
-                ("estimate.part26", "estimate.part24 * estimate.part25 * estimate.part19 * estimate.part20"),
-                (
-                    "estimate.part27",
-                    (
-                        "max(min(min(estimate.part15, gcd(16, N), 16 // bytes_of(T)) if stride2.w == 1"
-                        " else 1, tile.n), estimate.part16)"
-                    ),
-                ),
-                (
-                    "estimate.part28",
-                    (
-                        "16.0 + (0.0 + (float(bytes_of(I)) / 4.0 if estimate.part12 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part19 * estimate.part20) +"
-                        " (float(bytes_of(T)) / 4.0 if estimate.part21 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part24 * estimate.part20) +"
-                        " (float(bytes_of(T)) / 4.0 if estimate.part17 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part26) + (float(bytes_of(T)) / 4.0 if estimate.part27 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part26) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part19 * estimate.part20, estimate.part24 * estimate.part20,"
-                        " estimate.part26, estimate.part25 * estimate.part19 * estimate.part20))) + 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part29",
-                    "min(min(estimate.part28, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part30",
-                    (
-                        "(0.0 + 1.0 * (0.0 + estimate.part6 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part5 if stride2.ids == 1 else 1.0),"
-                        " estimate.part4 * (estimate.part5 if estimate.part4 >= float(stride2.ids) else 1.0)"
-                        " if stride1.ids == 1 else 1.0) * float(bytes_of(I)))) *"
-                        " (fitted.nest_l1_hit if estimate.part0 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
-                        " estimate.part8 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part5 if stride2.x == 1 else 1.0), float(max(K, 1)) *"
-                        " (estimate.part5 if float(max(K, 1)) >= float(stride2.x) else 1.0) if stride1.x == 1"
-                        " else 1.0) * float(bytes_of(T)))) *"
-                        " (fitted.nest_l1_hit if estimate.part1 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
-                        " estimate.part11 + estimate.part11 + 1.0 * estimate.part9 * estimate.part4 * estimate.part5 *"
-                        " float(bytes_of(T)) * (1.0 + fitted.nest_store_run /"
-                        " (max(max(max(1.0, estimate.part5 if stride3.y == 1 else 1.0), estimate.part4 *"
-                        " (estimate.part5 if estimate.part4 >= float(stride3.y) else 1.0) if stride2.y == 1 else 1.0),"
-                        " estimate.part9 * (estimate.part4 if estimate.part9 >= float(stride2.y) else 1.0)"
-                        " if stride1.y == 1 else 1.0) * float(bytes_of(T))))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part28 - estimate.part29) * float(config.warps * gpu.warp_size) * 1.0)) /"
-                        " fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part31", "float(cdiv(estimate.part3, gpu.sms)) * estimate.part30 / rate.clock"),
-                (
-                    "estimate.part32",
-                    (
-                        "max(min(min(1 if gcd(16, stride2.y, stride1.y, M) < 16"
-                        " else gcd(16, stride2.y, stride1.y, M), 16, 16 // bytes_of(T)) if stride3.y == 1"
-                        " else 1, tile.m), min(min(1 if gcd(16, stride3.y, stride1.y, R) < 16"
-                        " else gcd(16, stride3.y, stride1.y, R), 16, 16 // bytes_of(T)) if stride2.y == 1"
-                        " else 1, tile.r), min(min(1 if gcd(16, stride3.y, stride2.y, N) < 16"
-                        " else gcd(16, stride3.y, stride2.y, N), 16, 16 // bytes_of(T)) if stride1.y == 1"
-                        " else 1, tile.n))"
-                    ),
-                ),
-                ("estimate.part33", "float(estimate.part25 * estimate.part19 * estimate.part20)"),
-                ("estimate.part34", "min(gpu.warp_size, cdiv(next_power_of_2(K), estimate.part18))"),
-                (
-                    "estimate.part35",
-                    (
-                        "estimate.part33 * (fitted.nest_shuffle * log2(float(estimate.part34)) +"
-                        " (fitted.nest_across_warps if estimate.part23 > estimate.part34 else 0.0)) * 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part36",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part25 + estimate.part25 * estimate.part19 *"
-                        " estimate.part20 * (5 + (17 if act == 'silu' else 0) + (1 if act != 'silu' else 0) +"
-                        " (27 if act != 'silu' and act == 'gelu' else 0) +"
-                        " (27 if act != 'silu' and act != 'gelu' else 0)) + estimate.part19 * estimate.part20 * 4 +"
-                        " estimate.part26 * 8 + estimate.part24 * estimate.part20) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part19 * estimate.part20, estimate.part12))"
-                        " + (0.0 if min(estimate.part12, cdiv(tile.r * tile.m, config.warps * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part19 * estimate.part20))) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part24 * estimate.part20, estimate.part21)) +"
-                        " (0.0 if min(estimate.part21, cdiv(next_power_of_2(K) * tile.m, config.warps *"
-                        " gpu.warp_size)) == estimate.part18"
-                        " else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part24 * estimate.part20))) / 1.0 + fitted.nest_access *"
-                        " float(cdiv(estimate.part26, estimate.part17)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part26, estimate.part27)) +"
-                        " (0.0 if min(estimate.part27, cdiv(next_power_of_2(K) * tile.n * tile.r * tile.m,"
-                        " config.warps * gpu.warp_size)) == estimate.part18"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part26))) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part25 * estimate.part19 * estimate.part20,"
-                        " estimate.part32)) + (0.0 if min(estimate.part32,"
-                        " cdiv(tile.n * tile.r * tile.m, config.warps * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part33)) / 1.0) +"
-                        " (0.0 + estimate.part35 + estimate.part35) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part37",
-                    (
-                        "float(cdiv(estimate.part3, gpu.sms) * config.warps * gpu.warp_size) * estimate.part36 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part38",
-                    (
-                        "max(float(cdiv(estimate.part3, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part29, rate.threads) /"
-                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part6 + estimate.part8 + estimate.part10 + estimate.part10),"
-                        " 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part39", "0.0 + 1.0 * (2.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part40", "float(estimate.part3) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.nest_warp_start", "4.06"),
-                ("fitted.nest_dram", "1.08"),
-                ("fitted.nest_memory_latency", "169.0"),
-                ("fitted.nest_shuffle_latency", "9.58"),
-                ("fitted.nest_instruction_latency", "2.87"),
-                ("fitted.nest_queueing", "126.0"),
-                ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.nest_load_run", "52.6"),
-                ("fitted.nest_scalar_registers", "1.6"),
-                ("fitted.nest_registers", "1.03"),
-                ("fitted.nest_l1_hit", "0.235"),
-                ("fitted.nest_store_run", "143.0"),
-                ("fitted.nest_spill_bytes", "5.32"),
-                ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_shuffle", "0.876"),
-                ("fitted.nest_across_warps", "25.9"),
-                ("fitted.nest_prologue", "40.1"),
-                ("fitted.nest_issue", "0.414"),
-                ("fitted.nest_access", "7.56"),
-                ("fitted.nest_conversion", "8.58"),
-                ("fitted.nest_converted", "1.04"),
-                ("fitted.nest_pipelined", "0.837"),
-                ("fitted.nest_dispatch", "1.96"),
-                ("invariance.batch", "M + E + R"),
-                ("invariance.is_requested", "False"),
-                ("invariance.columns", "N"),
-            ),
-            legal=(
-                "max(launch.elements, 1) <= 65536",
-                "config.warps * gpu.warp_size <= 1024",
-                "gpu.pdl or config.overlap == 'none'",
-            ),
-            sensible=(
-                "tile.n <= next_power_of_2(N)",
-                "tile.r <= next_power_of_2(R)",
-                "tile.m <= next_power_of_2(M)",
-                "min(64, next_power_of_2(N) * next_power_of_2(R) * next_power_of_2(M)) <= launch.elements",
-                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
-                "launch.elements <= 128 * config.warps * gpu.warp_size",
-            ),
-            launches=(
-                runtime.Launch(
-                    "gathered_gated_row",
-                    programs="tiles(M, tile.m) * tiles(R, tile.r) * tiles(N, tile.n)",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("x", "w", "ids", "y"),
-                    scalars=(),
-                    values=(
-                        "tiles(N, tile.n)",
-                        "tiles(R, tile.r)",
-                        "R",
-                        "N",
-                        "K",
-                        "M",
-                        "E",
-                        "dtype(call.int)",
-                        "tile.m",
-                        "tile.r",
-                        "tile.n",
-                        "next_power_of_2(K)",
-                        (
-                            "0 if stride1.x == 1 and stride1.w == 1 and K > 0 and K % 2 == 1"
-                            " else gcd(16, K, stride2.x, stride3.w, stride2.w)"
-                            " if gcd(16, K, stride2.x, stride3.w, stride2.w) < 16 else 1"
-                        ),
-                        (
-                            "divides(cdiv(max(K, 1), cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024"
-                            " and divides(64, K) else 4) if next_power_of_2(K) >= 128 else next_power_of_2(K)) *"
-                            " (cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024 and divides(64, K) else 4)"
-                            " if next_power_of_2(K) >= 128 else next_power_of_2(K)), K)"
-                        ),
-                        (
-                            "cdiv(max(K, 1), cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024"
-                            " and divides(64, K) else 4) if next_power_of_2(K) >= 128 else next_power_of_2(K)) *"
-                            " (cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024 and divides(64, K) else 4)"
-                            " if next_power_of_2(K) >= 128 else next_power_of_2(K)) -"
-                            " (cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024 and divides(64, K) else 4)"
-                            " if next_power_of_2(K) >= 128 else next_power_of_2(K))"
-                        ),
-                        (
-                            "cdiv(max(K, 1), cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024"
-                            " and divides(64, K) else 4) if next_power_of_2(K) >= 128 else next_power_of_2(K)) *"
-                            " (cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024 and divides(64, K) else 4)"
-                            " if next_power_of_2(K) >= 128 else next_power_of_2(K))"
-                        ),
-                        "config.overlap",
-                        "dtype(T)",
-                        "'evict_first' if config.cache == 'bypass' else ''",
-                        "'' if config.cache == 'default' else 'evict_first'",
-                        "act",
-                    ),
-                ),
-            ),
-        ),
-    ),
+    variants=(ROW,),
 )

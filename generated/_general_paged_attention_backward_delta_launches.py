@@ -4,6 +4,1380 @@
 
 from kdsl import runtime
 
+ESTIMATE_PART7 = "float(max(G * R, 1)) / float(cdiv(max(G * R, 1), tile.h))"
+ESTIMATE_PART26 = "gcd(16, stride1.dlse if given.dlse else 0, G * R)"
+MIN = "min(1 if estimate.part26 < 16 else estimate.part26, 16, 4)"
+MIN_2 = "min(1 if estimate.part27 < 16 else estimate.part27, 16, 4)"
+ESTIMATE_PART35 = "cdiv(tile.h * tile.t, config.warps * gpu.warp_size)"
+SHARED_TERMS = {
+    "launch.elements": "tile.t * tile.h * next_power_of_2(E)",
+    "estimate.part7": ESTIMATE_PART7,
+    "estimate.part9": "1.0 * float(max(E, 1)) * estimate.part7 * estimate.part8 * float(bytes_of(T))",
+    "estimate.part10": "1.0 * estimate.part7 * estimate.part8 * 4.0",
+    "estimate.part26": ESTIMATE_PART26,
+    "estimate.part28": (
+        f"max(min({MIN} if stride2.dlse == 1 else 1, tile.h), min({MIN_2} if stride1.dlse == 1 else 1, tile.t))"
+    ),
+    "estimate.part29": "gcd(16, stride2.dgain, G * R)",
+    "estimate.part32": "min(min(estimate.part31, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+    "estimate.part35": ESTIMATE_PART35,
+    "estimate.part37": "gcd(16, stride2.delta, G * R)",
+    "estimate.part39": "min(gpu.warp_size, cdiv(next_power_of_2(E), estimate.part16))",
+}
+ESTIMATE_PART1 = "float(min(G * R * N * E, N * G * R * E) * bytes_of(T))"
+ESTIMATE_PART8 = "float(max(N, 1)) / float(cdiv(max(N, 1), tile.t))"
+ESTIMATE_PART11 = "gcd(16, E, stride3.do, stride2.do, stride3.saved_attended, stride2.saved_attended)"
+CDIV = "cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
+ESTIMATE_PART15 = f"{CDIV} if next_power_of_2(E) >= 128 else next_power_of_2(E)"
+ESTIMATE_PART17 = "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(E), estimate.part16))"
+ESTIMATE_PART18 = "cdiv(tile.h, min(tile.h, cdiv(config.warps * gpu.warp_size * estimate.part16, next_power_of_2(E))))"
+ESTIMATE_PART19 = (
+    "cdiv(tile.t, min(tile.t, cdiv(config.warps * gpu.warp_size * estimate.part16, tile.h * next_power_of_2(E))))"
+)
+ESTIMATE_PART21 = "gcd(16, stride3.saved_attended, stride1.saved_attended, G * R)"
+GCD = "gcd(16, stride2.saved_attended, stride1.saved_attended, N)"
+GCD_2 = "gcd(16, stride3.saved_attended, stride2.saved_attended, E)"
+MIN_3 = (
+    "min(min(1 if gcd(16, stride2.lse, N) < 16 else gcd(16, stride2.lse, N), 16, 4) if stride1.lse == 1 else 1, tile.t)"
+)
+ESTIMATE_PART25 = "min(min(1 if gcd(16, G * R) < 16 else gcd(16, G * R), 16, 4) if stride1.sink == 1 else 1, tile.h)"
+MIN_4 = (
+    "min(min(1 if gcd(16, stride1.dgain, N) < 16 else gcd(16, stride1.dgain, N), 16, 4) if stride2.dgain == 1"
+    " else 1, tile.t)"
+)
+MIN_5 = "min(1 if estimate.part29 < 16 else estimate.part29, 16, 4)"
+MIN_6 = f"min({MIN_5} if stride1.dgain == 1 else 1, tile.h)"
+PART = "(1.0 if estimate.part24 > 1 else fitted.nest_scalar_registers)"
+PART_2 = "(1.0 if estimate.part25 > 1 else fitted.nest_scalar_registers)"
+PART_3 = "(fitted.nest_scalar_registers * 1.0 if given.v_scale else 0.0)"
+PART_4 = "(1.0 if estimate.part28 > 1 else fitted.nest_scalar_registers)"
+PART_5 = "(1.0 if estimate.part30 > 1 else fitted.nest_scalar_registers)"
+PART_6 = (
+    "(1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part8 if stride3.do == 1 else 1.0), estimate.part7 *"
+    " (estimate.part8 if estimate.part7 >= float(stride3.do) else 1.0) if stride2.do == 1 else 1.0), float(max(E, 1))"
+    " * (estimate.part7 if float(max(E, 1)) >= float(stride2.do) else 1.0) if stride1.do == 1 else 1.0) *"
+    " float(bytes_of(T))))"
+)
+PART_7 = (
+    "(1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part8 if stride3.saved_attended == 1 else 1.0),"
+    " estimate.part7 * (estimate.part8 if estimate.part7 >= float(stride3.saved_attended) else 1.0)"
+    " if stride2.saved_attended == 1 else 1.0), float(max(E, 1)) *"
+    " (estimate.part7 if float(max(E, 1)) >= float(stride2.saved_attended) else 1.0)"
+    " if stride1.saved_attended == 1 else 1.0) * float(bytes_of(T))))"
+)
+PART_8 = (
+    "(1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part7 if stride2.lse == 1 else 1.0), estimate.part8 *"
+    " (estimate.part7 if estimate.part8 >= float(stride2.lse) else 1.0) if stride1.lse == 1 else 1.0) * 4.0))"
+)
+PART_9 = (
+    "(1.0 * estimate.part7 * 4.0 * (1.0 + fitted.nest_load_run /"
+    " (max(1.0, estimate.part7 if stride1.sink == 1 else 1.0) * 4.0)) if given.sink else 0.0)"
+)
+PART_10 = "(fitted.nest_l1_hit if estimate.part3 <= float(gpu.shared_bytes // 2) else 1.0)"
+PART_11 = "(fitted.nest_l1_hit if float(4) <= float(gpu.shared_bytes // 2) else 1.0)"
+PART_12 = (
+    "(estimate.part10 * (1.0 + fitted.nest_load_run /"
+    " (max(max(1.0, estimate.part7 if stride2.dlse == 1 else 1.0), estimate.part8 *"
+    " (estimate.part7 if estimate.part8 >= float(stride2.dlse) else 1.0) if stride1.dlse == 1 else 1.0) * 4.0))"
+    " if given.dlse else 0.0)"
+)
+PART_13 = (
+    "(1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part8 if stride2.dgain == 1 else 1.0), estimate.part7 *"
+    " (estimate.part8 if estimate.part7 >= float(stride2.dgain) else 1.0) if stride1.dgain == 1 else 1.0) * 4.0))"
+)
+PART_14 = (
+    "(1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part8 if stride2.delta == 1 else 1.0), estimate.part7 *"
+    " (estimate.part8 if estimate.part7 >= float(stride2.delta) else 1.0) if stride1.delta == 1 else 1.0) * 4.0))"
+)
+MIN_7 = (
+    "min(min(1 if gcd(16, stride1.delta, N) < 16 else gcd(16, stride1.delta, N), 16, 4) if stride2.delta == 1"
+    " else 1, tile.t)"
+)
+MIN_8 = "min(min(1 if estimate.part37 < 16 else estimate.part37, 16, 4) if stride1.delta == 1 else 1, tile.h)"
+PART_15 = (
+    "(10 + (2 if given.dlse or given.sink else 0) + (2 if E > 0 else 0) + (1 if E > 0 and given.v_scale else 0) +"
+    " (1 if E > 0 and given.sink else 0) + (16 if given.sink else 0) +"
+    " (4 if (given.dlse or given.sink) and given.sink else 0))"
+)
+CDIV_2 = "cdiv(next_power_of_2(E) * tile.h * tile.t, config.warps * gpu.warp_size)"
+PART_16 = "(fitted.nest_access * 1.0 / 1.0 if given.v_scale else 0.0)"
+PART_17 = "(0.0 if min(estimate.part28, estimate.part35) == 0 else estimate.part36)"
+PART_18 = "(0.0 if min(estimate.part30, estimate.part35) == 0 else estimate.part36)"
+PART_19 = "(0.0 if min(estimate.part38, estimate.part35) == 0 else estimate.part36)"
+FLOAT = "float(cdiv(estimate.part5, gpu.sms) * config.warps * gpu.warp_size)"
+MIN_9 = "min(rate.registers / estimate.part32, rate.threads)"
+PART_20 = "(1.0 * estimate.part7 * 4.0 if given.sink else 0.0)"
+PART_21 = "(1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"
+ESTIMATE_PART44 = "float(estimate.part5) * fitted.nest_dispatch / rate.clock"
+TOKENS_ROW_TERMS = {
+    "estimate.part0": "float(min(1, B + 1) * 4)",
+    "estimate.part1": ESTIMATE_PART1,
+    "estimate.part6": "4.0 * (1.0 + fitted.nest_load_run / 4.0)",
+    "estimate.part8": ESTIMATE_PART8,
+    "estimate.part11": ESTIMATE_PART11,
+    "estimate.part12": (
+        "max(0 if stride1.do == 1 and stride1.saved_attended == 1 and E > 0 and E % 2 == 1 else estimate.part11"
+        " if estimate.part11 < 16 else 1, 1)"
+    ),
+    "estimate.part13": "gcd(16, stride3.do, stride1.do, G * R)",
+    "estimate.part14": (
+        "max(min(min(estimate.part12 if gcd(16, stride2.do, stride1.do, N) < 16"
+        " else gcd(16, stride2.do, stride1.do, N), 16, 16 // bytes_of(T)) if stride3.do == 1 else 1, tile.t),"
+        " min(min(estimate.part12 if estimate.part13 < 16 else estimate.part13, 16, 16 // bytes_of(T))"
+        " if stride2.do == 1 else 1, tile.h), min(min(estimate.part12 if gcd(16, stride3.do, stride2.do, E) < 16"
+        " else gcd(16, stride3.do, stride2.do, E), 16, 16 // bytes_of(T)) if stride1.do == 1"
+        " else 1, next_power_of_2(E)))"
+    ),
+    "estimate.part15": ESTIMATE_PART15,
+    "estimate.part16": (
+        "max(min(estimate.part14, tile.t * tile.h * next_power_of_2(E) // (config.warps * gpu.warp_size)), 1)"
+    ),
+    "estimate.part17": ESTIMATE_PART17,
+    "estimate.part18": ESTIMATE_PART18,
+    "estimate.part19": ESTIMATE_PART19,
+    "estimate.part20": (
+        "cdiv(cdiv(max(E, 1), estimate.part15) * estimate.part15, estimate.part17) * estimate.part18 * estimate.part19"
+    ),
+    "estimate.part21": ESTIMATE_PART21,
+    "estimate.part22": (
+        f"max(min(min(estimate.part12 if {GCD} < 16 else {GCD}, 16, 16 // bytes_of(T))"
+        " if stride3.saved_attended == 1 else 1, tile.t),"
+        " min(min(estimate.part12 if estimate.part21 < 16 else estimate.part21, 16, 16 // bytes_of(T))"
+        " if stride2.saved_attended == 1 else 1, tile.h),"
+        f" min(min(estimate.part12 if {GCD_2} < 16 else {GCD_2}, 16, 16 // bytes_of(T))"
+        " if stride1.saved_attended == 1 else 1, next_power_of_2(E)))"
+    ),
+    "estimate.part23": "gcd(16, stride1.lse, G * R)",
+    "estimate.part24": (
+        "max(min(min(1 if estimate.part23 < 16 else estimate.part23, 16, 4) if stride2.lse == 1 else 1, tile.h),"
+        f" {MIN_3})"
+    ),
+    "estimate.part25": ESTIMATE_PART25,
+    "estimate.part27": "gcd(16, stride2.dlse if given.dlse else 0, N)",
+    "estimate.part30": f"max({MIN_4}, {MIN_6})",
+    "estimate.part31": (
+        "16.0 + (0.0 + fitted.nest_scalar_registers * 1.0 +"
+        " (float(bytes_of(T)) / 4.0 if estimate.part14 > 1 else fitted.nest_scalar_registers) *"
+        " float(estimate.part20) + (float(bytes_of(T)) / 4.0 if estimate.part22 > 1"
+        f" else fitted.nest_scalar_registers) * float(estimate.part20) + {PART} *"
+        f" float(estimate.part18 * estimate.part19) + ({PART_2} * float(estimate.part18) if given.sink else 0.0) +"
+        f" {PART_3} + ({PART_4} * float(estimate.part18 * estimate.part19) if given.dlse else 0.0) + {PART_5} *"
+        " float(estimate.part18 * estimate.part19) + 0.0 + fitted.nest_registers *"
+        " float(max(1, estimate.part20, estimate.part18 * estimate.part19, estimate.part18))) + 1.0"
+    ),
+    "estimate.part33": (
+        "(0.0 + 1.0 * (0.0 + estimate.part6 * (fitted.nest_l1_hit"
+        f" if estimate.part0 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 + estimate.part9 * {PART_6} * 1.0 / 1.0 +"
+        f" estimate.part9 * {PART_7} * 1.0 / 1.0 + estimate.part10 * {PART_8} * 1.0 / 1.0 + {PART_9} * {PART_10} / 1.0"
+        f" + (estimate.part6 if given.v_scale else 0.0) * {PART_11} / 1.0 + {PART_12} * 1.0 / 1.0 + estimate.part10 *"
+        f" {PART_13} * 1.0 / 1.0 + estimate.part10 * {PART_14}) + fitted.nest_spill_bytes *"
+        " ((estimate.part31 - estimate.part32) * float(config.warps * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part34": "float(cdiv(estimate.part5, gpu.sms)) * estimate.part33 / rate.clock",
+    "estimate.part36": "fitted.nest_conversion + fitted.nest_converted * float(estimate.part18 * estimate.part19)",
+    "estimate.part38": f"max({MIN_7}, {MIN_8})",
+    "estimate.part40": (
+        "fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue *"
+        f" float(estimate.part18 + estimate.part19 + 2 + estimate.part18 * estimate.part19 * {PART_15} +"
+        " estimate.part20 * 5) + (0.0 + fitted.nest_access * 1.0 / 1.0 + fitted.nest_access *"
+        " float(cdiv(estimate.part20, estimate.part14)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part20, estimate.part22)) +"
+        f" (0.0 if min(estimate.part22, {CDIV_2}) == estimate.part16"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part20))) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part18 * estimate.part19, estimate.part24)) +"
+        " (0.0 if min(estimate.part24, estimate.part35) == 0 else estimate.part36)) / 1.0 +"
+        " ((fitted.nest_access * float(cdiv(estimate.part18, estimate.part25)) +"
+        " (0.0 if min(estimate.part25, cdiv(tile.h, config.warps * gpu.warp_size)) == 0"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part18))) / 1.0 if given.sink"
+        f" else 0.0) + {PART_16} + ((fitted.nest_access *"
+        f" float(cdiv(estimate.part18 * estimate.part19, estimate.part28)) + {PART_17}) / 1.0 if given.dlse else 0.0)"
+        f" + (fitted.nest_access * float(cdiv(estimate.part18 * estimate.part19, estimate.part30)) + {PART_18}) / 1.0"
+        f" + (fitted.nest_access * float(cdiv(estimate.part18 * estimate.part19, estimate.part38)) + {PART_19}) / 1.0)"
+        " + (0.0 + float(estimate.part18 * estimate.part19) *"
+        " (fitted.nest_shuffle * log2(float(estimate.part39)) +"
+        " (fitted.nest_across_warps if estimate.part17 > estimate.part39 else 0.0)) * 1.0) + 0.0))"
+    ),
+    "estimate.part41": f"{FLOAT} * estimate.part40 / rate.lanes / rate.clock",
+    "estimate.part42": (
+        "max(float(cdiv(estimate.part5, gpu.sms)) /"
+        f" max(min(min({MIN_9} / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
+        f" max(0.0 * (4.0 + estimate.part9 + estimate.part9 + estimate.part10 + {PART_20} +"
+        " (4.0 if given.v_scale else 0.0) + (estimate.part10 if given.dlse else 0.0) + estimate.part10), 1.0)),"
+        " 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part43": f"0.0 + 1.0 * {PART_21}",
+    "estimate.part44": ESTIMATE_PART44,
+}
+SHARED_TERMS_2 = {
+    "estimate.part2": "float(G * R * N * 4)",
+    "estimate.part4": "float(min(G * R * N, N * G * R) * 4)",
+    "estimate.part5": "tiles(N, tile.t) * tiles(G * R, tile.h)",
+}
+SHARED_TERMS_3 = {
+    "estimate.part3": "float(G * R * 4)",
+    "fitted.nest_launch": "964.0",
+    "fitted.nest_warp_start": "4.06",
+    "fitted.nest_dram": "1.08",
+    "fitted.nest_memory_latency": "169.0",
+    "fitted.nest_shuffle_latency": "9.58",
+    "fitted.nest_instruction_latency": "2.87",
+    "fitted.nest_queueing": "126.0",
+    "fitted.nest_not_overlapped": "0.0927",
+    "fitted.nest_load_run": "52.6",
+    "fitted.nest_scalar_registers": "1.6",
+    "fitted.nest_registers": "1.03",
+    "fitted.nest_l1_hit": "0.235",
+    "fitted.nest_store_run": "143.0",
+    "fitted.nest_spill_bytes": "5.32",
+    "fitted.nest_sm_bytes": "48.1",
+    "fitted.nest_conversion": "8.58",
+    "fitted.nest_converted": "1.04",
+    "fitted.nest_prologue": "40.1",
+    "fitted.nest_issue": "0.414",
+    "fitted.nest_access": "7.56",
+    "fitted.nest_shuffle": "0.876",
+    "fitted.nest_across_warps": "25.9",
+    "fitted.nest_pipelined": "0.837",
+    "fitted.nest_dispatch": "1.96",
+    "invariance.batch": "P + S + B + W",
+    "invariance.is_requested": "False",
+    "invariance.columns": "N + G + R + D",
+}
+TILE_H_VALUES = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768)
+MIN_10 = "min(gpu.tile, max(512, N * G * R * E // (2 * gpu.sms)))"
+WARPS_DEFAULT = "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
+CDIV_3 = f"cdiv(max(E, 1), {CDIV} if next_power_of_2(E) >= 128 else next_power_of_2(E))"
+PART_22 = f"({CDIV} if next_power_of_2(E) >= 128 else next_power_of_2(E))"
+PART_23 = "(fitted.nest_launch + fitted.nest_warp_start * float(config.warps))"
+MAX = "max(float(config.warps) / 4.0, fitted.nest_instruction_latency)"
+LEGAL = (
+    "max(launch.elements, 1) <= 65536",
+    "config.warps * gpu.warp_size <= 1024",
+    "gpu.pdl or config.overlap == 'none'",
+)
+SENSIBLE = "min(64, next_power_of_2(G * R) * next_power_of_2(N)) <= launch.elements"
+SENSIBLE_2 = "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements"
+SENSIBLE_3 = "launch.elements <= 128 * config.warps * gpu.warp_size"
+CHECKERS = "tiles(B + 1, 2 * config.warps * gpu.warp_size)"
+PDL = "config.overlap != 'none' and config.overlap != 'within'"
+TENSORS = ("do", "dlse", "lse", "saved_attended", "dgain", "cu_q", "v_scale", "sink", "delta")
+VALUE = (
+    f"0 if stride1.do == 1 and stride1.saved_attended == 1 and E > 0 and E % 2 == 1 else {ESTIMATE_PART11}"
+    f" if {ESTIMATE_PART11} < 16 else 1"
+)
+VALUE_2 = "'' if config.cache == 'default' else 'evict_first'"
+VALUE_3 = "'evict_first' if config.cache == 'bypass' else ''"
+OPTIONS = (
+    ("debug", "True"),
+    ("sanitize_overflow", "False"),
+)
+TOKENS_ROW = runtime.Variant(
+    name="tokens_row",
+    digest="4d60881a66e6",
+    preferred="next_power_of_2(E) <= 16384",
+    knobs=(
+        runtime.Knob(
+            "tile.h",
+            TILE_H_VALUES,
+            f"fit(G * R, {MIN_10} // next_power_of_2(E))",
+            alternatives=(
+                f"fit(G * R, min({MIN_10} // next_power_of_2(E), gpu.tile // 2 // next_power_of_2(E)))",
+                f"fit(G * R, {MIN_10} // next_power_of_2(E) // 16)",
+            ),
+        ),
+        runtime.Knob(
+            "tile.t",
+            TILE_H_VALUES,
+            f"fit(N, {MIN_10} // (tile.h * next_power_of_2(E)))",
+            alternatives=(
+                (
+                    f"fit(N, min({MIN_10} // (tile.h * next_power_of_2(E)), gpu.tile // 2 //"
+                    " (tile.h * next_power_of_2(E))))"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "warps",
+            (1, 2, 4, 8, 16, 32),
+            WARPS_DEFAULT,
+            alternatives=(
+                "fit(32, launch.elements // 1024)",
+                f"fit(32, launch.elements // 2048) if launch.elements >= 8192 else {WARPS_DEFAULT}",
+            ),
+        ),
+        runtime.Knob(
+            "cache",
+            ("default", "stream", "bypass"),
+            "'stream' if 0.0 + float(min(G * R * N, N * G * R) * 4) <= rate.l2_bytes else 'default'",
+        ),
+        runtime.Knob(
+            "overlap",
+            ("none", "late", "early", "prefetch"),
+            (
+                f"('late' if cdiv(N, tile.t) * cdiv(G * R, tile.h) * tile.t * tile.h * {CDIV_3} * {PART_22} > 16384 *"
+                f" gpu.sms and cdiv(N, tile.t) * cdiv(G * R, tile.h) * tile.t * tile.h * {CDIV_3} * {PART_22} <= 32768"
+                " * gpu.sms else 'prefetch') if gpu.pdl else 'none'"
+            ),
+        ),
+    ),
+    estimate=(
+        f"0.0 + ({PART_23} / rate.clock + overlapped(fitted.nest_dram *"
+        " (0.0 + estimate.part0 + estimate.part1 + estimate.part1 + estimate.part2 +"
+        " (estimate.part3 if given.sink else 0.0) + (float(4) if given.v_scale else 0.0) +"
+        " (estimate.part2 if given.dlse else 0.0) + estimate.part4 + (0.0 + estimate.part4)) / rate.memory,"
+        " estimate.part34, estimate.part41, (estimate.part42 *"
+        " (estimate.part43 * fitted.nest_memory_latency + (0.0 + 1.0 * (0.0 + log2(float(estimate.part17)) * 1.0)) *"
+        f" fitted.nest_shuffle_latency + estimate.part40 * {MAX} + estimate.part33) +"
+        " max(estimate.part42 * estimate.part43 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part44) +"
+        " fitted.nest_not_overlapped * (estimate.part34 + estimate.part41 + estimate.part44))"
+    ),
+    terms=(*SHARED_TERMS.items(), *TOKENS_ROW_TERMS.items(), *SHARED_TERMS_2.items(), *SHARED_TERMS_3.items()),
+    legal=LEGAL,
+    sensible=(
+        "tile.h <= next_power_of_2(G * R)",
+        "tile.t <= next_power_of_2(N)",
+        SENSIBLE,
+        SENSIBLE_2,
+        SENSIBLE_3,
+    ),
+    launches=(
+        runtime.Launch(
+            "general_paged_attention_backward_delta_tokens_row",
+            programs="tiles(N, tile.t) * tiles(G * R, tile.h)",
+            checkers=CHECKERS,
+            warps="config.warps",
+            pdl=PDL,
+            tensors=TENSORS,
+            scalars=(),
+            values=(
+                "N", "tiles(G * R, tile.h)", "G", "R", "E", CHECKERS, "B + 1", "B", "dtype(call.int)", "config.overlap",
+                "2 * config.warps * gpu.warp_size", "tile.t", "tile.h", "next_power_of_2(E)", VALUE,
+                f"divides({CDIV_3} * {PART_22}, E)", f"{CDIV_3} * {PART_22} - {PART_22}", f"{CDIV_3} * {PART_22}",
+                "cdiv(next_power_of_2(E), 16)", "given.sink", "given.v_scale", "given.dlse", VALUE_2, VALUE_3,
+            ),
+            options=OPTIONS,
+        ),
+    ),
+)
+SHARED_TERMS_4 = {
+    "launch.elements": "tile.t * tile.h * tile.e",
+}
+SHARED_TERMS_5 = {
+    "estimate.part0": ESTIMATE_PART1,
+    "fitted.nest_step": "24.6",
+    "fitted.nest_staged": "21.1",
+}
+ESTIMATE_PART6 = (
+    "16 // bytes_of(T) if gcd(16, E, stride3.do, stride2.do) < 16 // bytes_of(T) and tile.e >= 512 and E > 0"
+    " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0 and stride3.do >= 0"
+    " and stride2.do >= 0 and stride1.saved_attended == 1 and aligned.saved_attended > 0"
+    " and stride3.saved_attended >= 0 and stride3.saved_attended % (16 // bytes_of(T)) == stride3.do %"
+    " (16 // bytes_of(T)) and stride2.saved_attended >= 0"
+    " and stride2.saved_attended % (16 // bytes_of(T)) == stride2.do % (16 // bytes_of(T)) else 1"
+)
+ESTIMATE_PART8_2 = "float(max(E, 1)) / float(cdiv(max(E, 1), tile.e))"
+MIN_11 = "min(1 if estimate.part25 < 16 else estimate.part25, 16, 4)"
+MIN_12 = "min(1 if estimate.part28 < 16 else estimate.part28, 16, 4)"
+PART_24 = "(1.0 if estimate.part27 > 1 else fitted.nest_scalar_registers)"
+PART_25 = "(1.0 if estimate.part29 > 1 else fitted.nest_scalar_registers)"
+MAX_2 = (
+    "max(max(1.0, estimate.part10 if stride3.do == 1 else 1.0), estimate.part9 *"
+    " (estimate.part10 if estimate.part9 >= float(stride3.do) else 1.0) if stride2.do == 1 else 1.0)"
+)
+MAX_3 = (
+    "max(max(1.0, estimate.part10 if stride3.saved_attended == 1 else 1.0), estimate.part9 *"
+    " (estimate.part10 if estimate.part9 >= float(stride3.saved_attended) else 1.0)"
+    " if stride2.saved_attended == 1 else 1.0)"
+)
+PART_26 = (
+    "(1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part9 if stride2.lse == 1 else 1.0), estimate.part10 *"
+    " (estimate.part9 if estimate.part10 >= float(stride2.lse) else 1.0) if stride1.lse == 1 else 1.0) * 4.0))"
+)
+PART_27 = (
+    "(1.0 * estimate.part9 * 4.0 * (1.0 + fitted.nest_load_run /"
+    " (max(1.0, estimate.part9 if stride1.sink == 1 else 1.0) * 4.0)) if given.sink else 0.0)"
+)
+PART_28 = (
+    "(1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part9 if stride2.dlse == 1 else 1.0), estimate.part10 *"
+    " (estimate.part9 if estimate.part10 >= float(stride2.dlse) else 1.0) if stride1.dlse == 1 else 1.0) * 4.0))"
+)
+PART_29 = (
+    "(1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part10 if stride2.dgain == 1 else 1.0), estimate.part9 *"
+    " (estimate.part10 if estimate.part9 >= float(stride2.dgain) else 1.0) if stride1.dgain == 1 else 1.0) * 4.0))"
+)
+PART_30 = (
+    "(1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part10 if stride2.delta == 1 else 1.0), estimate.part9 *"
+    " (estimate.part10 if estimate.part9 >= float(stride2.delta) else 1.0) if stride1.delta == 1 else 1.0) * 4.0))"
+)
+CDIV_4 = "cdiv(tile.e * tile.h * tile.t, config.warps * gpu.warp_size)"
+MIN_13 = "min(gpu.warp_size, cdiv(tile.e, estimate.part21))"
+MIN_14 = "min(rate.registers / estimate.part35, rate.threads)"
+PART_31 = "(1.0 * estimate.part9 * 4.0 if given.sink else 0.0)"
+TOKENS_TERMS = {
+    "estimate.part1": "float(min(1, B + 1) * 4)",
+    "estimate.part6": ESTIMATE_PART6,
+    "estimate.part7": "cdiv(E + (estimate.part6 - 1), tile.e)",
+    "estimate.part8": ESTIMATE_PART8_2,
+    "estimate.part10": ESTIMATE_PART8,
+    "estimate.part11": "1.0 * estimate.part8 * estimate.part9 * estimate.part10 * float(bytes_of(T))",
+    "estimate.part12": "4.0 * (1.0 + fitted.nest_load_run / 4.0)",
+    "estimate.part13": "1.0 * estimate.part9 * estimate.part10 * 4.0",
+    "estimate.part14": "gcd(16, stride1.lse, G * R)",
+    "estimate.part15": (
+        "max(min(min(1 if estimate.part14 < 16 else estimate.part14, 16, 4) if stride2.lse == 1 else 1, tile.h),"
+        f" {MIN_3})"
+    ),
+    "estimate.part16": ESTIMATE_PART11,
+    "estimate.part17": (
+        "max(1 if estimate.part6 > 1 else 0 if stride1.do == 1 and stride1.saved_attended == 1 and E > 0"
+        " and E % 2 == 1 else estimate.part16 if estimate.part16 < 16 else 1, 1)"
+    ),
+    "estimate.part18": "gcd(16, stride3.do, stride1.do, G * R)",
+    "estimate.part19": "min(estimate.part6, 16 // bytes_of(T))",
+    "estimate.part20": (
+        "max(min(min(estimate.part17 if gcd(16, stride2.do, stride1.do, N) < 16"
+        " else gcd(16, stride2.do, stride1.do, N), 16, 16 // bytes_of(T)) if stride3.do == 1 else 1, tile.t),"
+        " min(min(estimate.part17 if estimate.part18 < 16 else estimate.part18, 16, 16 // bytes_of(T))"
+        " if stride2.do == 1 else 1, tile.h), min(min(estimate.part17 if gcd(16, stride3.do, stride2.do, E) < 16"
+        " else gcd(16, stride3.do, stride2.do, E), 16, 16 // bytes_of(T)) if stride1.do == 1 else 1, tile.e),"
+        " estimate.part19)"
+    ),
+    "estimate.part21": "max(min(estimate.part20, tile.t * tile.h * tile.e // (config.warps * gpu.warp_size)), 1)",
+    "estimate.part22": "cdiv(tile.h, min(tile.h, cdiv(config.warps * gpu.warp_size * estimate.part21, tile.e)))",
+    "estimate.part23": (
+        "cdiv(tile.t, min(tile.t, cdiv(config.warps * gpu.warp_size * estimate.part21, tile.h * tile.e)))"
+    ),
+    "estimate.part24": ESTIMATE_PART25,
+    "estimate.part25": ESTIMATE_PART26,
+    "estimate.part26": "gcd(16, stride2.dlse if given.dlse else 0, N)",
+    "estimate.part27": (
+        f"max(min({MIN_11} if stride2.dlse == 1 else 1, tile.h), min({MIN} if stride1.dlse == 1 else 1, tile.t))"
+    ),
+    "estimate.part28": "gcd(16, stride2.dgain, G * R)",
+    "estimate.part29": f"max({MIN_4}, min({MIN_12} if stride1.dgain == 1 else 1, tile.h))",
+    "estimate.part30": "min(config.warps * gpu.warp_size, cdiv(tile.e, estimate.part21))",
+    "estimate.part31": "cdiv(tile.e, estimate.part30) * estimate.part22 * estimate.part23",
+    "estimate.part32": ESTIMATE_PART21,
+    "estimate.part33": (
+        f"max(min(min(estimate.part17 if {GCD} < 16 else {GCD}, 16, 16 // bytes_of(T))"
+        " if stride3.saved_attended == 1 else 1, tile.t),"
+        " min(min(estimate.part17 if estimate.part32 < 16 else estimate.part32, 16, 16 // bytes_of(T))"
+        " if stride2.saved_attended == 1 else 1, tile.h),"
+        f" min(min(estimate.part17 if {GCD_2} < 16 else {GCD_2}, 16, 16 // bytes_of(T))"
+        " if stride1.saved_attended == 1 else 1, tile.e), estimate.part19)"
+    ),
+    "estimate.part34": (
+        "16.0 + (0.0 + fitted.nest_scalar_registers * 1.0 +"
+        " (1.0 if estimate.part15 > 1 else fitted.nest_scalar_registers) * float(estimate.part22 * estimate.part23) +"
+        f" ({PART} * float(estimate.part22) if given.sink else 0.0) + {PART_3} +"
+        f" ({PART_24} * float(estimate.part22 * estimate.part23) if given.dlse else 0.0) + {PART_25} *"
+        " float(estimate.part22 * estimate.part23) + 0.0 + fitted.nest_registers *"
+        " float(max(1, estimate.part22 * estimate.part23, estimate.part22))) +"
+        " (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part20 > 1 else fitted.nest_scalar_registers) *"
+        " float(estimate.part31) + (float(bytes_of(T)) / 4.0 if estimate.part33 > 1"
+        " else fitted.nest_scalar_registers) * float(estimate.part31) + float(estimate.part31) +"
+        " fitted.nest_registers * float(estimate.part31))"
+    ),
+    "estimate.part36": (
+        "(0.0 + float(estimate.part7) * (0.0 + estimate.part11 *"
+        f" (1.0 + fitted.nest_load_run / (max({MAX_2}, estimate.part8 *"
+        " (estimate.part9 if estimate.part8 >= float(stride2.do) else 1.0) if stride1.do == 1 else 1.0) *"
+        " float(bytes_of(T)))) * 1.0 / 1.0 + estimate.part11 *"
+        f" (1.0 + fitted.nest_load_run / (max({MAX_3}, estimate.part8 *"
+        " (estimate.part9 if estimate.part8 >= float(stride2.saved_attended) else 1.0)"
+        " if stride1.saved_attended == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0) + 1.0 *"
+        " (0.0 + estimate.part12 * (fitted.nest_l1_hit if estimate.part1 <= float(gpu.shared_bytes // 2) else 1.0) /"
+        f" 1.0 + estimate.part13 * {PART_26} * 1.0 / 1.0 + {PART_27} * {PART_10} / 1.0 +"
+        f" (estimate.part12 if given.v_scale else 0.0) * {PART_11} / 1.0 +"
+        f" (estimate.part13 * {PART_28} if given.dlse else 0.0) * 1.0 / 1.0 + estimate.part13 * {PART_29} * 1.0 / 1.0"
+        f" + estimate.part13 * {PART_30}) + fitted.nest_spill_bytes *"
+        " ((estimate.part34 - estimate.part35) * float(config.warps * gpu.warp_size) *"
+        " float(max(estimate.part7, 1)))) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part37": "float(cdiv(estimate.part5, gpu.sms)) * estimate.part36 / rate.clock",
+    "estimate.part38": "fitted.nest_peeled * float(estimate.part31) if estimate.part6 > 1 else 0.0",
+    "estimate.part39": "config.stages if estimate.part21 > 1 else 1",
+    "estimate.part40": ESTIMATE_PART35,
+    "estimate.part41": "fitted.nest_conversion + fitted.nest_converted * float(estimate.part22 * estimate.part23)",
+    "estimate.part42": "gcd(16, stride2.delta, G * R)",
+    "estimate.part43": (
+        f"max({MIN_7}, min(min(1 if estimate.part42 < 16 else estimate.part42, 16, 4) if stride1.delta == 1"
+        " else 1, tile.h))"
+    ),
+    "estimate.part44": (
+        "fitted.nest_prologue + (0.0 + float(estimate.part7) *"
+        " (fitted.nest_issue * float(estimate.part31 * 5) +"
+        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part31, estimate.part20)) + estimate.part38) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part31, estimate.part33)) + estimate.part38 +"
+        f" (0.0 if min(estimate.part33, {CDIV_4}) == estimate.part21"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part31))) / 1.0) + 0.0 +"
+        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part39 > 1 else 0.0))) + 1.0 *"
+        " (fitted.nest_issue * float(estimate.part22 + estimate.part23 + 2 + estimate.part22 * estimate.part23 *"
+        f" {PART_15}) + (0.0 + fitted.nest_access * 1.0 / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part22 * estimate.part23, estimate.part15)) +"
+        " (0.0 if min(estimate.part15, estimate.part40) == 0 else estimate.part41)) / 1.0 +"
+        " ((fitted.nest_access * float(cdiv(estimate.part22, estimate.part24)) +"
+        " (0.0 if min(estimate.part24, cdiv(tile.h, config.warps * gpu.warp_size)) == 0"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part22))) / 1.0 if given.sink"
+        f" else 0.0) + {PART_16} + ((fitted.nest_access *"
+        " float(cdiv(estimate.part22 * estimate.part23, estimate.part27)) +"
+        " (0.0 if min(estimate.part27, estimate.part40) == 0 else estimate.part41)) / 1.0 if given.dlse else 0.0) +"
+        " (fitted.nest_access * float(cdiv(estimate.part22 * estimate.part23, estimate.part29)) +"
+        " (0.0 if min(estimate.part29, estimate.part40) == 0 else estimate.part41)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part22 * estimate.part23, estimate.part43)) +"
+        " (0.0 if min(estimate.part43, estimate.part40) == 0 else estimate.part41)) / 1.0) +"
+        " (0.0 + float(estimate.part22 * estimate.part23) *"
+        f" (fitted.nest_shuffle * log2(float({MIN_13})) +"
+        f" (fitted.nest_across_warps if estimate.part30 > {MIN_13} else 0.0)) * 1.0) + 0.0))"
+    ),
+    "estimate.part45": f"{FLOAT} * estimate.part44 / rate.lanes / rate.clock",
+    "estimate.part46": (
+        "max(float(cdiv(estimate.part5, gpu.sms)) /"
+        f" max(min(min({MIN_14} / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
+        " max(max(float(estimate.part39 - 1) * (0.0 + estimate.part11 + estimate.part11), 0.0 *"
+        f" (4.0 + estimate.part13 + {PART_31} + (4.0 if given.v_scale else 0.0) +"
+        " (estimate.part13 if given.dlse else 0.0) + estimate.part13)), 1.0)), 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part47": (
+        "0.0 + float(estimate.part7) * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part39 - 1)))) +"
+        f" 1.0 * {PART_21}"
+    ),
+    "estimate.part48": ESTIMATE_PART44,
+    "fitted.nest_peeled": "6.42",
+}
+SHARED_TERMS_6 = {
+    "estimate.part9": ESTIMATE_PART7,
+    "estimate.part35": "min(min(estimate.part34, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+}
+TILE_E_KNOB = runtime.Knob(
+    "tile.e",
+    TILE_H_VALUES,
+    "fit(E, 2 * gpu.tile)",
+    alternatives=(
+        "fit(E, 8192 if E > 8192 else 2 * gpu.tile)",
+        (
+            "fit(E, min(2 * gpu.tile, 64 if 8 * E >= 448 * cdiv(E, 64) else 32 if 8 * E >= 224 * cdiv(E, 32) else 16)"
+            " if 5 * E < 4 * fit(E, 2 * gpu.tile) * cdiv(E, fit(E, 2 * gpu.tile)) else 2 * gpu.tile)"
+        ),
+    ),
+)
+MIN_15 = "min(2 * gpu.tile // tile.e, G * R * N // (2 * gpu.sms))"
+WARPS_KNOB = runtime.Knob(
+    "warps",
+    (1, 2, 4, 8, 16, 32),
+    f"fit(32, launch.elements // 1024) if gpu.tile < launch.elements else {WARPS_DEFAULT}",
+    alternatives=(
+        "fit(32, launch.elements // 1024)",
+    ),
+)
+PART_32 = (
+    "(16 // bytes_of(T) if gcd(16, E, stride3.do, stride2.do) < 16 // bytes_of(T) and tile.e >= 512 and E > 0"
+    " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0 and stride3.do >= 0"
+    " and stride2.do >= 0 and stride1.saved_attended == 1 and aligned.saved_attended > 0"
+    " and stride3.saved_attended >= 0 and stride3.saved_attended % (16 // bytes_of(T)) == stride3.do %"
+    " (16 // bytes_of(T)) and stride2.saved_attended >= 0"
+    " and stride2.saved_attended % (16 // bytes_of(T)) == stride2.do % (16 // bytes_of(T)) else 1)"
+)
+CACHE_KNOB = runtime.Knob("cache", ("default", "stream", "bypass"), "'default'")
+SENSIBLE_4 = "min(64, next_power_of_2(E) * next_power_of_2(G * R) * next_power_of_2(N)) <= launch.elements"
+TOKENS = runtime.Variant(
+    name="tokens",
+    digest="06bb00bbad2d",
+    preferred="True",
+    knobs=(
+        TILE_E_KNOB,
+        runtime.Knob(
+            "tile.h",
+            TILE_H_VALUES,
+            f"fit(G * R, {MIN_15})",
+            alternatives=(
+                "fit(G * R, min(2 * gpu.tile // tile.e, gpu.tile // 2 // tile.e, G * R * N // (2 * gpu.sms)))",
+                f"fit(G * R, {MIN_15} // 16)",
+            ),
+        ),
+        runtime.Knob(
+            "tile.t",
+            TILE_H_VALUES,
+            "fit(N, min(2 * gpu.tile // (tile.h * tile.e), N * cdiv(G * R, tile.h) // (2 * gpu.sms)))",
+            alternatives=(
+                (
+                    "fit(N, min(2 * gpu.tile // (tile.h * tile.e), gpu.tile // 2 // (tile.h * tile.e), N *"
+                    " cdiv(G * R, tile.h) // (2 * gpu.sms)))"
+                ),
+            ),
+        ),
+        WARPS_KNOB,
+        runtime.Knob("stages", (1, 2, 3, 4), f"1 if {PART_32} > 1 else 3 if launch.elements <= 4096 else 1"),
+        CACHE_KNOB,
+        runtime.Knob(
+            "overlap",
+            ("none", "late", "early", "prefetch"),
+            (
+                "('late' if (cdiv(N, tile.t) * cdiv(G * R, tile.h) * tile.t * tile.h * tile.e > 16384 * gpu.sms"
+                f" or cdiv(E + ({PART_32} - 1), tile.e) > 2)"
+                " and cdiv(N, tile.t) * cdiv(G * R, tile.h) * tile.t * tile.h * tile.e <= 32768 * gpu.sms"
+                " else 'prefetch') if gpu.pdl else 'none'"
+            ),
+        ),
+    ),
+    estimate=(
+        f"0.0 + ({PART_23} / rate.clock + overlapped(fitted.nest_dram *"
+        " (0.0 + estimate.part0 + estimate.part0 + estimate.part1 + estimate.part2 +"
+        " (estimate.part3 if given.sink else 0.0) + (float(4) if given.v_scale else 0.0) +"
+        " (estimate.part2 if given.dlse else 0.0) + estimate.part4 + (0.0 + estimate.part4)) / rate.memory,"
+        " estimate.part37, estimate.part45, (estimate.part46 *"
+        " (estimate.part47 * fitted.nest_memory_latency + (0.0 + 1.0 * (0.0 + log2(float(estimate.part30)) * 1.0)) *"
+        f" fitted.nest_shuffle_latency + estimate.part44 * {MAX} + estimate.part36) +"
+        " max(estimate.part46 * estimate.part47 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part48) +"
+        " fitted.nest_not_overlapped * (estimate.part37 + estimate.part45 + estimate.part48))"
+    ),
+    terms=(
+        *SHARED_TERMS_2.items(), *SHARED_TERMS_3.items(), *SHARED_TERMS_4.items(), *SHARED_TERMS_5.items(),
+        *TOKENS_TERMS.items(), *SHARED_TERMS_6.items(),
+    ),
+    legal=LEGAL,
+    sensible=(
+        "tile.e <= next_power_of_2(E)",
+        "tile.h <= next_power_of_2(G * R)",
+        "tile.t <= next_power_of_2(N)",
+        SENSIBLE_4,
+        SENSIBLE_2,
+        SENSIBLE_3,
+    ),
+    launches=(
+        runtime.Launch(
+            "general_paged_attention_backward_delta_tokens",
+            programs="tiles(N, tile.t) * tiles(G * R, tile.h)",
+            checkers=CHECKERS,
+            warps="config.warps",
+            pdl=PDL,
+            tensors=TENSORS,
+            scalars=(),
+            values=(
+                "N",
+                "tiles(G * R, tile.h)",
+                "G",
+                "R",
+                "E",
+                CHECKERS,
+                "B + 1",
+                "B",
+                "dtype(call.int)",
+                "config.overlap",
+                "2 * config.warps * gpu.warp_size",
+                "tile.t",
+                "tile.h",
+                "given.sink",
+                "given.v_scale",
+                "given.dlse",
+                (
+                    f"1 if {PART_32} > 1 else 0 if stride1.do == 1 and stride1.saved_attended == 1 and E > 0"
+                    f" and E % 2 == 1 else {ESTIMATE_PART11} if {ESTIMATE_PART11} < 16 else 1"
+                ),
+                "cdiv(tile.e, 16)",
+                VALUE_2,
+                "tile.e",
+                ESTIMATE_PART6,
+                "config.stages",
+                "divides(tile.e, E)",
+                (
+                    f"{PART_32} if {PART_32} > 1 else 1 if {PART_32} > 1 else 0 if stride1.do == 1"
+                    f" and stride1.saved_attended == 1 and E > 0 and E % 2 == 1 else {ESTIMATE_PART11}"
+                    f" if {ESTIMATE_PART11} < 16 else 1"
+                ),
+                VALUE_3,
+            ),
+            options=OPTIONS,
+        ),
+    ),
+)
+ESTIMATE_PART10 = "float(max(estimate.part5, 1)) / float(cdiv(max(estimate.part5, 1), tile.t))"
+ESTIMATE_PART14 = "gcd(16, B + 1, E, stride3.do, stride2.do, stride3.saved_attended, stride2.saved_attended)"
+CDIV_5 = "cdiv(config.warps * gpu.warp_size * estimate.part18, tile.e)"
+GCD_3 = "gcd(16, stride2.saved_attended, stride1.saved_attended)"
+MIN_16 = (
+    f"min(min(estimate.part15 if {GCD_3} < 16 else {GCD_3}, 16, 16 // bytes_of(T)) if stride3.saved_attended == 1"
+    " else 1, tile.t)"
+)
+MIN_17 = (
+    f"min(min(estimate.part15 if {GCD_2} < 16 else {GCD_2}, 16, 16 // bytes_of(T)) if stride1.saved_attended == 1"
+    " else 1, tile.e)"
+)
+MIN_18 = "min(min(1 if gcd(16, stride2.lse) < 16 else gcd(16, stride2.lse), 16, 4) if stride1.lse == 1 else 1, tile.t)"
+MIN_19 = "min(1 if estimate.part30 < 16 else estimate.part30, 16, 4)"
+MIN_20 = (
+    "min(min(1 if gcd(16, stride1.dgain) < 16 else gcd(16, stride1.dgain), 16, 4) if stride2.dgain == 1 else 1, tile.t)"
+)
+PART_33 = (
+    "(0.0 + ((1.0 if estimate.part13 > 1 else fitted.nest_scalar_registers) * float(estimate.part19)"
+    f" if given.sink else 0.0) + {PART_3} + 0.0 + fitted.nest_registers * float(max(estimate.part19, 1)))"
+)
+PART_34 = "(float(bytes_of(T)) / 4.0 if estimate.part17 > 1 else fitted.nest_scalar_registers)"
+PART_35 = "(1.0 if estimate.part31 > 1 else fitted.nest_scalar_registers)"
+PART_36 = "(4.0 * (1.0 + fitted.nest_load_run / 4.0) if given.v_scale else 0.0)"
+MIN_21 = (
+    "min(min(1 if gcd(16, stride1.delta) < 16 else gcd(16, stride1.delta), 16, 4) if stride2.delta == 1 else 1, tile.t)"
+)
+MIN_22 = "min(gpu.warp_size, cdiv(tile.e, estimate.part18))"
+PART_37 = (
+    f"(fitted.nest_shuffle * log2(float({MIN_22})) + (fitted.nest_across_warps if estimate.part20 > {MIN_22} else 0.0))"
+)
+PART_38 = (
+    "(0.0 + ((fitted.nest_access * float(cdiv(estimate.part19, estimate.part13)) +"
+    " (0.0 if min(estimate.part13, cdiv(tile.h, config.warps * gpu.warp_size)) == 0"
+    " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part19))) / 1.0 if given.sink else 0.0) +"
+    f" {PART_16})"
+)
+FLOAT_2 = "float(cdiv(estimate.part4, gpu.sms) * config.warps * gpu.warp_size)"
+PART_39 = "(0.0 + estimate.part12 + (estimate.part12 if given.dlse else 0.0) + estimate.part12)"
+ESTIMATE_PART47 = "float(estimate.part4) * fitted.nest_dispatch / rate.clock"
+SEGMENTS_TERMS = {
+    "launch.elements": "tile.t * tile.h * tile.b * tile.e",
+    "estimate.part4": "tiles(G * R, tile.h) * tiles(B + 1, tile.b)",
+    "estimate.part6": "cdiv(estimate.part5, tile.t) * cdiv(E, tile.e)",
+    "estimate.part8": "float(max(B + 1, 1)) / float(cdiv(max(B + 1, 1), tile.b))",
+    "estimate.part10": ESTIMATE_PART10,
+    "estimate.part11": "1.0 * estimate.part7 * estimate.part8 * estimate.part9 * estimate.part10 * float(bytes_of(T))",
+    "estimate.part12": "1.0 * estimate.part8 * estimate.part9 * estimate.part10 * 4.0",
+    "estimate.part14": ESTIMATE_PART14,
+    "estimate.part15": "max(estimate.part14 if estimate.part14 < 16 else 1, 1)",
+    "estimate.part18": (
+        "max(min(estimate.part17, tile.t * tile.h * tile.b * tile.e // (config.warps * gpu.warp_size)), 1)"
+    ),
+    "estimate.part19": (
+        "cdiv(tile.h, min(tile.h, cdiv(config.warps * gpu.warp_size * estimate.part18, tile.b * tile.e)))"
+    ),
+    "estimate.part21": f"cdiv(tile.b, min(tile.b, {CDIV_5}))",
+    "estimate.part22": (
+        "cdiv(tile.t, min(tile.t, cdiv(config.warps * gpu.warp_size * estimate.part18, tile.h * tile.b * tile.e)))"
+    ),
+    "estimate.part23": "cdiv(tile.e, estimate.part20) * estimate.part21 * estimate.part19 * estimate.part22",
+    "estimate.part24": ESTIMATE_PART21,
+    "estimate.part25": (
+        f"max({MIN_16}, min(min(estimate.part15 if estimate.part24 < 16 else estimate.part24, 16, 16 // bytes_of(T))"
+        f" if stride2.saved_attended == 1 else 1, tile.h), {MIN_17})"
+    ),
+    "estimate.part26": "gcd(16, stride1.lse, G * R)",
+    "estimate.part27": f"max(min({MIN} if stride2.lse == 1 else 1, tile.h), {MIN_18})",
+    "estimate.part28": "float(estimate.part21 * estimate.part19 * estimate.part22)",
+    "estimate.part29": ESTIMATE_PART26,
+    "estimate.part30": "gcd(16, stride2.dlse if given.dlse else 0)",
+    "estimate.part31": (
+        f"max(min({MIN_5} if stride2.dlse == 1 else 1, tile.h), min({MIN_19} if stride1.dlse == 1 else 1, tile.t))"
+    ),
+    "estimate.part32": "gcd(16, stride2.dgain, G * R)",
+    "estimate.part33": (
+        f"max({MIN_20}, min(min(1 if estimate.part32 < 16 else estimate.part32, 16, 4) if stride1.dgain == 1"
+        " else 1, tile.h))"
+    ),
+    "estimate.part34": (
+        f"16.0 + {PART_33} + max(0.0 + {PART_34} * float(estimate.part23) +"
+        " (float(bytes_of(T)) / 4.0 if estimate.part25 > 1 else fitted.nest_scalar_registers) *"
+        " float(estimate.part23) + float(estimate.part23) + fitted.nest_registers * float(estimate.part23), 0.0 +"
+        f" {PART_24} * estimate.part28 + ({PART_35} * estimate.part28 if given.dlse else 0.0) +"
+        " (1.0 if estimate.part33 > 1 else fitted.nest_scalar_registers) * estimate.part28 + 0.0 +"
+        " fitted.nest_registers * estimate.part28)"
+    ),
+    "estimate.part36": (
+        "(0.0 + float(estimate.part6) * (0.0 + estimate.part11 *"
+        f" (1.0 + fitted.nest_load_run / (max({MAX_2}, estimate.part7 *"
+        " (estimate.part9 if estimate.part7 >= float(stride2.do) else 1.0) if stride1.do == 1 else 1.0) *"
+        " float(bytes_of(T)))) * 1.0 / 1.0 + estimate.part11 *"
+        f" (1.0 + fitted.nest_load_run / (max({MAX_3}, estimate.part7 *"
+        " (estimate.part9 if estimate.part7 >= float(stride2.saved_attended) else 1.0)"
+        " if stride1.saved_attended == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0) +"
+        " float(cdiv(estimate.part5, tile.t)) *"
+        f" (0.0 + estimate.part12 * {PART_26} * 1.0 / 1.0 + (estimate.part12 * {PART_28} if given.dlse else 0.0) * 1.0"
+        f" / 1.0 + estimate.part12 * {PART_29} * 1.0 / 1.0 + estimate.part12 * {PART_30}) + 1.0 *"
+        f" (0.0 + {PART_27} * {PART_10} / 1.0 + {PART_36} * {PART_11} / 1.0) + fitted.nest_spill_bytes *"
+        " ((estimate.part34 - estimate.part35) * float(config.warps * gpu.warp_size) *"
+        " float(max(estimate.part6, cdiv(estimate.part5, tile.t), 1)))) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part37": "float(cdiv(estimate.part4, gpu.sms)) * estimate.part36 / rate.clock",
+    "estimate.part38": "config.stages if estimate.part18 > 1 else 1",
+    "estimate.part39": "cdiv(tile.b * tile.h * tile.t, config.warps * gpu.warp_size)",
+    "estimate.part40": "gcd(16, stride2.delta, G * R)",
+    "estimate.part41": (
+        f"max({MIN_21}, min(min(1 if estimate.part40 < 16 else estimate.part40, 16, 4) if stride1.delta == 1"
+        " else 1, tile.h))"
+    ),
+    "estimate.part42": (
+        "fitted.nest_prologue + (0.0 + float(estimate.part6) *"
+        " (fitted.nest_issue * float(estimate.part23 * 5) +"
+        " (0.0 + fitted.nest_access * float(cdiv(estimate.part23, estimate.part17)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part23, estimate.part25)) +"
+        " (0.0 if min(estimate.part25, cdiv(tile.e * tile.b * tile.h * tile.t, config.warps * gpu.warp_size)) =="
+        " estimate.part18 else fitted.nest_conversion + fitted.nest_converted * float(estimate.part23))) / 1.0) + 0.0"
+        " + (fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part38 > 1 else 0.0))) +"
+        " float(cdiv(estimate.part5, tile.t)) *"
+        f" (fitted.nest_issue * float(estimate.part21 * estimate.part19 * estimate.part22 * {PART_15}) +"
+        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part21 * estimate.part19 * estimate.part22,"
+        " estimate.part27)) + (0.0 if min(estimate.part27, estimate.part39) == 0"
+        " else fitted.nest_conversion + fitted.nest_converted * estimate.part28)) / 1.0 +"
+        " ((fitted.nest_access * float(cdiv(estimate.part21 * estimate.part19 * estimate.part22, estimate.part31)) +"
+        " (0.0 if min(estimate.part31, estimate.part39) == 0"
+        " else fitted.nest_conversion + fitted.nest_converted * estimate.part28)) / 1.0 if given.dlse else 0.0) +"
+        " (fitted.nest_access * float(cdiv(estimate.part21 * estimate.part19 * estimate.part22, estimate.part33)) +"
+        " (0.0 if min(estimate.part33, estimate.part39) == 0"
+        " else fitted.nest_conversion + fitted.nest_converted * estimate.part28)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part21 * estimate.part19 * estimate.part22, estimate.part41)) +"
+        " (0.0 if min(estimate.part41, estimate.part39) == 0"
+        " else fitted.nest_conversion + fitted.nest_converted * estimate.part28)) / 1.0) +"
+        f" (0.0 + estimate.part28 * {PART_37} * 1.0) + (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
+        f" (fitted.nest_issue * float(estimate.part19 + estimate.part21 + 1) + {PART_38} + 0.0 + 0.0))"
+    ),
+    "estimate.part43": f"{FLOAT_2} * estimate.part42 / rate.lanes / rate.clock",
+    "estimate.part44": (
+        "max(float(cdiv(estimate.part4, gpu.sms)) /"
+        f" max(min(min({MIN_14} / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
+        f" max(max(max(float(estimate.part38 - 1) * (0.0 + estimate.part11 + estimate.part11), 0.0 * {PART_39}), 0.0 *"
+        f" (0.0 + {PART_31} + (4.0 if given.v_scale else 0.0))), 1.0)), 32.0), 1.0),"
+        " max(1.0 + log(float(max(B, 1))) / 2.0, 1.0))"
+    ),
+    "estimate.part45": "1.0 * (1.0 + fitted.nest_pipelined * 0.0)",
+    "estimate.part46": (
+        "0.0 + float(estimate.part6) * (2.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part38 - 1)))) +"
+        " float(cdiv(estimate.part5, tile.t)) * (2.0 / estimate.part45) + 1.0 * (1.0 / estimate.part45)"
+    ),
+    "estimate.part47": ESTIMATE_PART47,
+}
+SHARED_TERMS_7 = {
+    "estimate.part1": "float(G * R * N * 4)",
+    "estimate.part2": "float(min(G * R * N, N * G * R) * 4)",
+    "estimate.part5": "cdiv(N, max(B + 1 - 1, 1))",
+}
+SHARED_TERMS_8 = {
+    "estimate.part7": ESTIMATE_PART8_2,
+    "estimate.part13": ESTIMATE_PART25,
+    "estimate.part16": "gcd(16, stride3.do, stride1.do, G * R)",
+    "estimate.part17": (
+        "max(min(min(estimate.part15 if gcd(16, stride2.do, stride1.do) < 16"
+        " else gcd(16, stride2.do, stride1.do), 16, 16 // bytes_of(T)) if stride3.do == 1 else 1, tile.t),"
+        " min(min(estimate.part15 if estimate.part16 < 16 else estimate.part16, 16, 16 // bytes_of(T))"
+        " if stride2.do == 1 else 1, tile.h), min(min(estimate.part15 if gcd(16, stride3.do, stride2.do, E) < 16"
+        " else gcd(16, stride3.do, stride2.do, E), 16, 16 // bytes_of(T)) if stride1.do == 1 else 1, tile.e))"
+    ),
+    "estimate.part20": "min(config.warps * gpu.warp_size, cdiv(tile.e, estimate.part18))",
+}
+MIN_23 = "min(gpu.tile // 2 // (tile.b * tile.e), G * R * cdiv(B + 1, tile.b) // (2 * gpu.sms))"
+PART_40 = (
+    "(0.0 + estimate.part0 + estimate.part0 + estimate.part1 + (estimate.part1 if given.dlse else 0.0) +"
+    " estimate.part2 + (estimate.part3 if given.sink else 0.0) + (float(4) if given.v_scale else 0.0) +"
+    " (0.0 + estimate.part2))"
+)
+SEGMENTS = runtime.Variant(
+    name="segments",
+    digest="462aeb4be55b",
+    preferred="cdiv(N, max(B + 1 - 1, 1)) * G * R * E <= 512",
+    knobs=(
+        runtime.Knob(
+            "tile.e",
+            TILE_H_VALUES,
+            "fit(E, min(gpu.tile // 2, 64))",
+            alternatives=(
+                (
+                    "fit(E, min(gpu.tile // 2, 64 if 8 * E >= 448 * cdiv(E, 64) else 32"
+                    " if 8 * E >= 224 * cdiv(E, 32) else 16)"
+                    " if 5 * E < 4 * fit(E, min(gpu.tile // 2, 64)) * cdiv(E, fit(E, min(gpu.tile // 2, 64)))"
+                    " else min(gpu.tile // 2, 64))"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "tile.b",
+            TILE_H_VALUES,
+            "fit(B + 1, gpu.tile // 2 // tile.e)",
+            alternatives=(
+                "fit(B + 1, min(gpu.tile // 2 // tile.e, 256))",
+                "fit(B + 1, min(gpu.tile // 2 // tile.e, 64))",
+                (
+                    "fit(B + 1, min(gpu.tile // 2 // tile.e, 64 if 8 * (B + 1) >= 448 * cdiv(B + 1, 64) else 32"
+                    " if 8 * (B + 1) >= 224 * cdiv(B + 1, 32) else 16)"
+                    " if 5 * (B + 1) < 4 * fit(B + 1, gpu.tile // 2 // tile.e) *"
+                    " cdiv(B + 1, fit(B + 1, gpu.tile // 2 // tile.e)) else gpu.tile // 2 // tile.e)"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "tile.h",
+            TILE_H_VALUES,
+            f"fit(G * R, {MIN_23})",
+            alternatives=(
+                f"fit(G * R, {MIN_23} // 16)",
+            ),
+        ),
+        runtime.Knob(
+            "tile.t",
+            TILE_H_VALUES,
+            "fit(cdiv(N, max(B + 1 - 1, 1)), gpu.tile // 2 // (tile.h * tile.b * tile.e))",
+            alternatives=(
+                "fit(cdiv(N, max(B + 1 - 1, 1)), 4 * (gpu.tile // 2 // (tile.h * tile.b * tile.e)))",
+            ),
+        ),
+        runtime.Knob("warps", (1, 2, 4, 8, 16, 32), WARPS_DEFAULT),
+        runtime.Knob("stages", (1, 2, 3, 4), "1"),
+        CACHE_KNOB,
+        runtime.Knob(
+            "overlap",
+            ("none", "late", "early", "prefetch"),
+            (
+                "('late' if (cdiv(G * R, tile.h) * cdiv(B + 1, tile.b) * tile.t * tile.h * tile.b * tile.e > 16384 *"
+                " gpu.sms or cdiv(cdiv(N, max(B + 1 - 1, 1)), tile.t) > 2)"
+                " and cdiv(G * R, tile.h) * cdiv(B + 1, tile.b) * tile.t * tile.h * tile.b * tile.e <= 32768 * gpu.sms"
+                " else 'prefetch') if gpu.pdl else 'none'"
+            ),
+        ),
+    ),
+    estimate=(
+        f"0.0 + ({PART_23} / rate.clock + overlapped(fitted.nest_dram * {PART_40} / rate.memory, estimate.part37,"
+        " estimate.part43, (estimate.part44 * (estimate.part46 * fitted.nest_memory_latency +"
+        " (0.0 + float(cdiv(estimate.part5, tile.t)) * (0.0 + log2(float(estimate.part20)) * 1.0) + 0.0) *"
+        f" fitted.nest_shuffle_latency + estimate.part42 * {MAX} + estimate.part36) +"
+        " max(estimate.part44 * estimate.part46 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part47) +"
+        " fitted.nest_not_overlapped * (estimate.part37 + estimate.part43 + estimate.part47))"
+    ),
+    terms=(
+        *SHARED_TERMS_3.items(), *SHARED_TERMS_5.items(), *SHARED_TERMS_6.items(), *SEGMENTS_TERMS.items(),
+        *SHARED_TERMS_7.items(), *SHARED_TERMS_8.items(),
+    ),
+    legal=LEGAL,
+    sensible=(
+        "tile.e <= next_power_of_2(E)",
+        "tile.b <= next_power_of_2(B + 1)",
+        "tile.h <= next_power_of_2(G * R)",
+        "tile.t <= next_power_of_2(N)",
+        (
+            "min(64, next_power_of_2(E) * next_power_of_2(B + 1) * next_power_of_2(G * R) * next_power_of_2(N)) <="
+            " launch.elements"
+        ),
+        SENSIBLE_2,
+        SENSIBLE_3,
+    ),
+    launches=(
+        runtime.Launch(
+            "general_paged_attention_backward_delta_segments_segments",
+            programs="tiles(G * R, tile.h) * tiles(B + 1, tile.b)",
+            checkers=CHECKERS,
+            warps="config.warps",
+            pdl=PDL,
+            tensors=TENSORS,
+            scalars=(),
+            values=(
+                "N", "tiles(B + 1, tile.b)", "G", "R", "E", CHECKERS, "B + 1", "B", "dtype(call.int)", "config.overlap",
+                "2 * config.warps * gpu.warp_size", "tile.h", "tile.b",
+                f"{ESTIMATE_PART14} if {ESTIMATE_PART14} < 16 else 1", "divides(tile.b, B + 1)", "tile.t",
+                "config.stages", VALUE_3, "given.sink", "given.v_scale", VALUE_2, "given.dlse", "tile.e",
+                "divides(tile.e, E)",
+            ),
+            options=OPTIONS,
+        ),
+    ),
+)
+ESTIMATE_PART4 = "tiles(G * R, tile.h) * tiles(B + 1, 1) * tiles(split.t, 1)"
+SHARED_TERMS_9 = {
+    "estimate.part4": ESTIMATE_PART4,
+    "estimate.part42": f"{FLOAT_2} * estimate.part41 / rate.lanes / rate.clock",
+}
+ESTIMATE_PART6_2 = "float(cdiv(cdiv(estimate.part5, tile.t), split.t))"
+ROW_TERMS = {
+    "estimate.part6": ESTIMATE_PART6_2,
+    "estimate.part8": ESTIMATE_PART10,
+    "estimate.part11": ESTIMATE_PART25,
+    "estimate.part12": ESTIMATE_PART11,
+    "estimate.part13": (
+        "max(0 if stride1.do == 1 and stride1.saved_attended == 1 and E > 0 and E % 2 == 1 else estimate.part12"
+        " if estimate.part12 < 16 else 1, 1)"
+    ),
+    "estimate.part14": "gcd(16, stride3.do, stride1.do, G * R)",
+    "estimate.part15": (
+        "max(min(min(estimate.part13 if gcd(16, stride2.do, stride1.do) < 16"
+        " else gcd(16, stride2.do, stride1.do), 16, 16 // bytes_of(T)) if stride3.do == 1 else 1, tile.t),"
+        " min(min(estimate.part13 if estimate.part14 < 16 else estimate.part14, 16, 16 // bytes_of(T))"
+        " if stride2.do == 1 else 1, tile.h), min(min(estimate.part13 if gcd(16, stride3.do, stride2.do, E) < 16"
+        " else gcd(16, stride3.do, stride2.do, E), 16, 16 // bytes_of(T)) if stride1.do == 1"
+        " else 1, next_power_of_2(E)))"
+    ),
+    "estimate.part16": (
+        "max(min(estimate.part15, tile.t * tile.h * next_power_of_2(E) // (config.warps * gpu.warp_size)), 1)"
+    ),
+    "estimate.part17": ESTIMATE_PART18,
+    "estimate.part18": ESTIMATE_PART15,
+    "estimate.part19": ESTIMATE_PART17,
+    "estimate.part20": ESTIMATE_PART19,
+    "estimate.part21": (
+        "cdiv(cdiv(max(E, 1), estimate.part18) * estimate.part18, estimate.part19) * estimate.part17 * estimate.part20"
+    ),
+    "estimate.part22": ESTIMATE_PART21,
+    "estimate.part23": (
+        f"max(min(min(estimate.part13 if {GCD_3} < 16 else {GCD_3}, 16, 16 // bytes_of(T))"
+        " if stride3.saved_attended == 1 else 1, tile.t),"
+        " min(min(estimate.part13 if estimate.part22 < 16 else estimate.part22, 16, 16 // bytes_of(T))"
+        " if stride2.saved_attended == 1 else 1, tile.h),"
+        f" min(min(estimate.part13 if {GCD_2} < 16 else {GCD_2}, 16, 16 // bytes_of(T))"
+        " if stride1.saved_attended == 1 else 1, next_power_of_2(E)))"
+    ),
+    "estimate.part24": "gcd(16, stride1.lse, G * R)",
+    "estimate.part25": (
+        "max(min(min(1 if estimate.part24 < 16 else estimate.part24, 16, 4) if stride2.lse == 1 else 1, tile.h),"
+        f" {MIN_18})"
+    ),
+    "estimate.part27": "gcd(16, stride2.dlse if given.dlse else 0)",
+    "estimate.part30": f"max({MIN_20}, {MIN_6})",
+    "estimate.part31": (
+        "16.0 + (0.0 + ((1.0 if estimate.part11 > 1 else fitted.nest_scalar_registers) * float(estimate.part17)"
+        f" if given.sink else 0.0) + {PART_3} + 0.0 + fitted.nest_registers * float(max(estimate.part17, 1))) +"
+        " (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part15 > 1 else fitted.nest_scalar_registers) *"
+        " float(estimate.part21) + (float(bytes_of(T)) / 4.0 if estimate.part23 > 1"
+        f" else fitted.nest_scalar_registers) * float(estimate.part21) + {PART_2} *"
+        " float(estimate.part17 * estimate.part20) +"
+        f" ({PART_4} * float(estimate.part17 * estimate.part20) if given.dlse else 0.0) + {PART_5} *"
+        " float(estimate.part17 * estimate.part20) + 0.0 + fitted.nest_registers *"
+        " float(max(estimate.part21, estimate.part17 * estimate.part20)))"
+    ),
+    "estimate.part33": (
+        f"(0.0 + estimate.part6 * (0.0 + estimate.part9 * {PART_6} * 1.0 / 1.0 + estimate.part9 * {PART_7} * 1.0 / 1.0"
+        f" + estimate.part10 * {PART_8} * 1.0 / 1.0 + {PART_12} * 1.0 / 1.0 + estimate.part10 * {PART_13} * 1.0 / 1.0"
+        f" + estimate.part10 * {PART_14}) + 1.0 * (0.0 + {PART_9} * {PART_10} / 1.0 + {PART_36} * {PART_11} / 1.0) +"
+        " fitted.nest_spill_bytes * ((estimate.part31 - estimate.part32) * float(config.warps * gpu.warp_size) *"
+        " float(max(cdiv(cdiv(estimate.part5, tile.t), split.t), 1)))) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part34": "float(cdiv(estimate.part4, gpu.sms)) * estimate.part33 / rate.clock",
+    "estimate.part36": "fitted.nest_conversion + fitted.nest_converted * float(estimate.part17 * estimate.part20)",
+    "estimate.part38": f"max({MIN_21}, {MIN_8})",
+    "estimate.part40": "config.stages if estimate.part16 > 1 else 1",
+    "estimate.part41": (
+        "fitted.nest_prologue + (0.0 + estimate.part6 *"
+        f" (fitted.nest_issue * float(estimate.part17 * estimate.part20 * {PART_15} + estimate.part21 * 5) +"
+        " (0.0 + fitted.nest_access * float(cdiv(estimate.part21, estimate.part15)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part21, estimate.part23)) +"
+        f" (0.0 if min(estimate.part23, {CDIV_2}) == estimate.part16"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part21))) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part17 * estimate.part20, estimate.part25)) +"
+        " (0.0 if min(estimate.part25, estimate.part35) == 0 else estimate.part36)) / 1.0 +"
+        f" ((fitted.nest_access * float(cdiv(estimate.part17 * estimate.part20, estimate.part28)) + {PART_17}) / 1.0"
+        " if given.dlse else 0.0) + (fitted.nest_access *"
+        f" float(cdiv(estimate.part17 * estimate.part20, estimate.part30)) + {PART_18}) / 1.0 +"
+        f" (fitted.nest_access * float(cdiv(estimate.part17 * estimate.part20, estimate.part38)) + {PART_19}) / 1.0) +"
+        " (0.0 + float(estimate.part17 * estimate.part20) *"
+        " (fitted.nest_shuffle * log2(float(estimate.part39)) +"
+        " (fitted.nest_across_warps if estimate.part19 > estimate.part39 else 0.0)) * 1.0) +"
+        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 5.0 if estimate.part40 > 1 else 0.0))) + 1.0 *"
+        " (fitted.nest_issue * float(2 + estimate.part17) +"
+        " (0.0 + ((fitted.nest_access * float(cdiv(estimate.part17, estimate.part11)) +"
+        " (0.0 if min(estimate.part11, cdiv(tile.h, config.warps * gpu.warp_size)) == 0"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part17))) / 1.0 if given.sink"
+        f" else 0.0) + {PART_16}) + 0.0 + 0.0))"
+    ),
+    "estimate.part43": (
+        "max(float(cdiv(estimate.part4, gpu.sms)) /"
+        f" max(min(min({MIN_9} / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
+        " max(max(float(estimate.part40 - 1) *"
+        " (0.0 + estimate.part9 + estimate.part9 + estimate.part10 + (estimate.part10 if given.dlse else 0.0) +"
+        f" estimate.part10), 0.0 * (0.0 + {PART_20} + (4.0 if given.v_scale else 0.0))), 1.0)), 32.0), 1.0), 1.0 +"
+        " log(float(max(B, 1))) / 2.0)"
+    ),
+    "estimate.part44": (
+        "0.0 + estimate.part6 * (2.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part40 - 1)))) + 1.0 *"
+        f" {PART_21}"
+    ),
+    "estimate.part45": ESTIMATE_PART47,
+}
+MAX_4 = "max((1 if next_power_of_2(E) >= 8192 else 2) * gpu.sms // max(cdiv(G * R, tile.h) * (B + 1), 1), 1)"
+STAGES_KNOB = runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 4096 else 1")
+CDIV_6 = "cdiv(cdiv(cdiv(N, max(B + 1 - 1, 1)), tile.t), split.t)"
+ROW = runtime.Variant(
+    name="row",
+    digest="898c862c1ebd",
+    preferred="False",
+    knobs=(
+        runtime.Knob(
+            "tile.h",
+            TILE_H_VALUES,
+            "fit(G * R, 2 * gpu.tile // next_power_of_2(E))",
+            alternatives=(
+                "fit(G * R, min(2 * gpu.tile // next_power_of_2(E), gpu.tile // 2 // next_power_of_2(E)))",
+                "fit(G * R, 2 * gpu.tile // next_power_of_2(E) // 16)",
+            ),
+        ),
+        runtime.Knob(
+            "tile.t",
+            TILE_H_VALUES,
+            "fit(cdiv(N, max(B + 1 - 1, 1)), 2 * gpu.tile // (tile.h * next_power_of_2(E)))",
+            alternatives=(
+                (
+                    "fit(cdiv(N, max(B + 1 - 1, 1)), min(2 * gpu.tile // (tile.h * next_power_of_2(E)), gpu.tile // 2"
+                    " // (tile.h * next_power_of_2(E))))"
+                ),
+                "fit(cdiv(N, max(B + 1 - 1, 1)), 4 * (2 * gpu.tile // (tile.h * next_power_of_2(E))))",
+            ),
+        ),
+        runtime.Knob(
+            "split.t",
+            (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
+            f"fit(cdiv(N, tile.t), {MAX_4})",
+            alternatives=(
+                f"fit(cdiv(N, tile.t), 4 * {MAX_4})",
+            ),
+        ),
+        WARPS_KNOB,
+        STAGES_KNOB,
+        CACHE_KNOB,
+        runtime.Knob(
+            "overlap",
+            ("none", "late", "early", "prefetch"),
+            (
+                f"('late' if (cdiv(G * R, tile.h) * (B + 1) * split.t * tile.t * tile.h * {CDIV_3} * {PART_22} > 16384"
+                f" * gpu.sms or {CDIV_6} > 2) and cdiv(G * R, tile.h) * (B + 1) * split.t * tile.t * tile.h * {CDIV_3}"
+                f" * {PART_22} <= 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none'"
+            ),
+        ),
+    ),
+    estimate=(
+        f"0.0 + ({PART_23} / rate.clock + overlapped(fitted.nest_dram * {PART_40} / rate.memory, estimate.part34,"
+        " estimate.part42, (estimate.part43 * (estimate.part44 * fitted.nest_memory_latency +"
+        " (0.0 + estimate.part6 * (0.0 + log2(float(estimate.part19)) * 1.0) + 0.0) * fitted.nest_shuffle_latency +"
+        f" estimate.part41 * {MAX} + estimate.part33) + max(estimate.part43 * estimate.part44 - 1.0, 0.0) *"
+        " fitted.nest_queueing) / rate.clock, estimate.part45) + fitted.nest_not_overlapped *"
+        " (estimate.part34 + estimate.part42 + estimate.part45))"
+    ),
+    terms=(
+        *SHARED_TERMS.items(), *SHARED_TERMS_3.items(), *SHARED_TERMS_5.items(), *SHARED_TERMS_7.items(),
+        *SHARED_TERMS_9.items(), *ROW_TERMS.items(),
+    ),
+    legal=LEGAL,
+    sensible=(
+        "tile.h <= next_power_of_2(G * R)",
+        "tile.t <= next_power_of_2(N)",
+        SENSIBLE,
+        "split.t <= next_power_of_2(cdiv(N, tile.t))",
+        SENSIBLE_2,
+        SENSIBLE_3,
+    ),
+    launches=(
+        runtime.Launch(
+            "general_paged_attention_backward_delta_row",
+            programs=ESTIMATE_PART4,
+            checkers=CHECKERS,
+            warps="config.warps",
+            pdl=PDL,
+            tensors=TENSORS,
+            scalars=(),
+            values=(
+                "N", "tiles(split.t, 1)", "tiles(B + 1, 1)", "G", "R", "E", CHECKERS, "B + 1", "B", "split.t",
+                "dtype(call.int)", "config.overlap", "2 * config.warps * gpu.warp_size", "tile.h", "next_power_of_2(E)",
+                VALUE, f"divides({CDIV_3} * {PART_22}, E)", f"{CDIV_3} * {PART_22} - {PART_22}",
+                f"{CDIV_3} * {PART_22}", "tile.t", "config.stages", VALUE_3, "given.sink", "given.v_scale", VALUE_2,
+                "given.dlse",
+            ),
+            options=OPTIONS,
+        ),
+    ),
+)
+LOOPED_TERMS = {
+    "estimate.part6": "cdiv(cdiv(estimate.part5, tile.t), split.t) * cdiv(E, tile.e)",
+    "estimate.part8": ESTIMATE_PART7,
+    "estimate.part9": ESTIMATE_PART10,
+    "estimate.part10": "1.0 * estimate.part7 * estimate.part8 * estimate.part9 * float(bytes_of(T))",
+    "estimate.part11": ESTIMATE_PART6_2,
+    "estimate.part12": "1.0 * estimate.part8 * estimate.part9 * 4.0",
+    "estimate.part14": ESTIMATE_PART11,
+    "estimate.part15": (
+        "max(0 if stride1.do == 1 and stride1.saved_attended == 1 and E > 0 and E % 2 == 1 else estimate.part14"
+        " if estimate.part14 < 16 else 1, 1)"
+    ),
+    "estimate.part18": "max(min(estimate.part17, tile.t * tile.h * tile.e // (config.warps * gpu.warp_size)), 1)",
+    "estimate.part19": f"cdiv(tile.h, min(tile.h, {CDIV_5}))",
+    "estimate.part21": (
+        "cdiv(tile.t, min(tile.t, cdiv(config.warps * gpu.warp_size * estimate.part18, tile.h * tile.e)))"
+    ),
+    "estimate.part22": "cdiv(tile.e, estimate.part20) * estimate.part19 * estimate.part21",
+    "estimate.part23": ESTIMATE_PART21,
+    "estimate.part24": (
+        f"max({MIN_16}, min(min(estimate.part15 if estimate.part23 < 16 else estimate.part23, 16, 16 // bytes_of(T))"
+        f" if stride2.saved_attended == 1 else 1, tile.h), {MIN_17})"
+    ),
+    "estimate.part25": "gcd(16, stride1.lse, G * R)",
+    "estimate.part26": f"max(min({MIN_11} if stride2.lse == 1 else 1, tile.h), {MIN_18})",
+    "estimate.part27": ESTIMATE_PART26,
+    "estimate.part28": "gcd(16, stride2.dlse if given.dlse else 0)",
+    "estimate.part29": (
+        f"max(min({MIN_2} if stride2.dlse == 1 else 1, tile.h), min({MIN_12} if stride1.dlse == 1 else 1, tile.t))"
+    ),
+    "estimate.part30": "gcd(16, stride2.dgain, G * R)",
+    "estimate.part31": f"max({MIN_20}, min({MIN_19} if stride1.dgain == 1 else 1, tile.h))",
+    "estimate.part32": (
+        f"16.0 + {PART_33} + max(0.0 + {PART_34} * float(estimate.part22) +"
+        " (float(bytes_of(T)) / 4.0 if estimate.part24 > 1 else fitted.nest_scalar_registers) *"
+        " float(estimate.part22) + float(estimate.part22) + fitted.nest_registers * float(estimate.part22), 0.0 +"
+        " (1.0 if estimate.part26 > 1 else fitted.nest_scalar_registers) * float(estimate.part19 * estimate.part21) +"
+        f" ({PART_25} * float(estimate.part19 * estimate.part21) if given.dlse else 0.0) + {PART_35} *"
+        " float(estimate.part19 * estimate.part21) + 0.0 + fitted.nest_registers *"
+        " float(estimate.part19 * estimate.part21))"
+    ),
+    "estimate.part33": "min(min(estimate.part32, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+    "estimate.part34": (
+        "(0.0 + float(estimate.part6) * (0.0 + estimate.part10 *"
+        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part9 if stride3.do == 1 else 1.0), estimate.part8"
+        " * (estimate.part9 if estimate.part8 >= float(stride3.do) else 1.0) if stride2.do == 1 else 1.0),"
+        " estimate.part7 * (estimate.part8 if estimate.part7 >= float(stride2.do) else 1.0) if stride1.do == 1"
+        " else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 + estimate.part10 *"
+        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part9 if stride3.saved_attended == 1 else 1.0),"
+        " estimate.part8 * (estimate.part9 if estimate.part8 >= float(stride3.saved_attended) else 1.0)"
+        " if stride2.saved_attended == 1 else 1.0), estimate.part7 *"
+        " (estimate.part8 if estimate.part7 >= float(stride2.saved_attended) else 1.0)"
+        " if stride1.saved_attended == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0) + estimate.part11 *"
+        " (0.0 + estimate.part12 * (1.0 + fitted.nest_load_run /"
+        " (max(max(1.0, estimate.part8 if stride2.lse == 1 else 1.0), estimate.part9 *"
+        " (estimate.part8 if estimate.part9 >= float(stride2.lse) else 1.0) if stride1.lse == 1 else 1.0) * 4.0)) *"
+        " 1.0 / 1.0 + (estimate.part12 * (1.0 + fitted.nest_load_run /"
+        " (max(max(1.0, estimate.part8 if stride2.dlse == 1 else 1.0), estimate.part9 *"
+        " (estimate.part8 if estimate.part9 >= float(stride2.dlse) else 1.0) if stride1.dlse == 1 else 1.0) * 4.0))"
+        " if given.dlse else 0.0) * 1.0 / 1.0 + estimate.part12 *"
+        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part9 if stride2.dgain == 1 else 1.0), estimate.part8"
+        " * (estimate.part9 if estimate.part8 >= float(stride2.dgain) else 1.0) if stride1.dgain == 1 else 1.0) *"
+        " 4.0)) * 1.0 / 1.0 + estimate.part12 *"
+        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part9 if stride2.delta == 1 else 1.0), estimate.part8"
+        " * (estimate.part9 if estimate.part8 >= float(stride2.delta) else 1.0) if stride1.delta == 1 else 1.0) *"
+        " 4.0))) + 1.0 * (0.0 + (1.0 * estimate.part8 * 4.0 *"
+        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part8 if stride1.sink == 1 else 1.0) * 4.0))"
+        f" if given.sink else 0.0) * {PART_10} / 1.0 + {PART_36} * {PART_11} / 1.0) + fitted.nest_spill_bytes *"
+        " ((estimate.part32 - estimate.part33) * float(config.warps * gpu.warp_size) *"
+        " float(max(estimate.part6, cdiv(cdiv(estimate.part5, tile.t), split.t), 1)))) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part35": "float(cdiv(estimate.part4, gpu.sms)) * estimate.part34 / rate.clock",
+    "estimate.part36": "config.stages if estimate.part18 > 1 else 1",
+    "estimate.part37": ESTIMATE_PART35,
+    "estimate.part38": "fitted.nest_conversion + fitted.nest_converted * float(estimate.part19 * estimate.part21)",
+    "estimate.part39": "gcd(16, stride2.delta, G * R)",
+    "estimate.part40": (
+        f"max({MIN_21}, min(min(1 if estimate.part39 < 16 else estimate.part39, 16, 4) if stride1.delta == 1"
+        " else 1, tile.h))"
+    ),
+    "estimate.part41": (
+        "fitted.nest_prologue + (0.0 + float(estimate.part6) *"
+        " (fitted.nest_issue * float(estimate.part22 * 5) +"
+        " (0.0 + fitted.nest_access * float(cdiv(estimate.part22, estimate.part17)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part22, estimate.part24)) +"
+        f" (0.0 if min(estimate.part24, {CDIV_4}) == estimate.part18"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part22))) / 1.0) + 0.0 +"
+        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part36 > 1 else 0.0))) + estimate.part11 *"
+        f" (fitted.nest_issue * float(estimate.part19 * estimate.part21 * {PART_15}) +"
+        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part19 * estimate.part21, estimate.part26)) +"
+        " (0.0 if min(estimate.part26, estimate.part37) == 0 else estimate.part38)) / 1.0 +"
+        " ((fitted.nest_access * float(cdiv(estimate.part19 * estimate.part21, estimate.part29)) +"
+        " (0.0 if min(estimate.part29, estimate.part37) == 0 else estimate.part38)) / 1.0 if given.dlse else 0.0) +"
+        " (fitted.nest_access * float(cdiv(estimate.part19 * estimate.part21, estimate.part31)) +"
+        " (0.0 if min(estimate.part31, estimate.part37) == 0 else estimate.part38)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part19 * estimate.part21, estimate.part40)) +"
+        " (0.0 if min(estimate.part40, estimate.part37) == 0 else estimate.part38)) / 1.0) +"
+        f" (0.0 + float(estimate.part19 * estimate.part21) * {PART_37} * 1.0) + (fitted.nest_step / 1.0 + 0.0)) + 1.0"
+        f" * (fitted.nest_issue * float(2 + estimate.part19) + {PART_38} + 0.0 + 0.0))"
+    ),
+    "estimate.part43": (
+        "max(float(cdiv(estimate.part4, gpu.sms)) /"
+        " max(min(min(min(rate.registers / estimate.part33, rate.threads) / float(config.warps * gpu.warp_size),"
+        " float(gpu.shared_bytes) / max(max(max(float(estimate.part36 - 1) *"
+        f" (0.0 + estimate.part10 + estimate.part10), 0.0 * {PART_39}), 0.0 *"
+        " (0.0 + (1.0 * estimate.part8 * 4.0 if given.sink else 0.0) + (4.0 if given.v_scale else 0.0))), 1.0)),"
+        " 32.0), 1.0), max(1.0 + log(float(max(B, 1))) / 2.0, 1.0))"
+    ),
+    "estimate.part44": "1.0 * (1.0 + fitted.nest_pipelined * 0.0)",
+    "estimate.part45": (
+        "0.0 + float(estimate.part6) * (2.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part36 - 1)))) +"
+        " estimate.part11 * (2.0 / estimate.part44) + 1.0 * (1.0 / estimate.part44)"
+    ),
+    "estimate.part46": ESTIMATE_PART47,
+}
+MAX_5 = "max(4 * gpu.sms // max(cdiv(G * R, tile.h) * (B + 1), 1), 1)"
+LOOPED = runtime.Variant(
+    name="looped",
+    digest="b3080d129fee",
+    preferred="False",
+    knobs=(
+        TILE_E_KNOB,
+        runtime.Knob(
+            "tile.h",
+            TILE_H_VALUES,
+            "fit(G * R, 2 * gpu.tile // tile.e)",
+            alternatives=(
+                "fit(G * R, min(2 * gpu.tile // tile.e, gpu.tile // 2 // tile.e))",
+                "fit(G * R, 2 * gpu.tile // tile.e // 16)",
+            ),
+        ),
+        runtime.Knob(
+            "tile.t",
+            TILE_H_VALUES,
+            "fit(cdiv(N, max(B + 1 - 1, 1)), 2 * gpu.tile // (tile.h * tile.e))",
+            alternatives=(
+                (
+                    "fit(cdiv(N, max(B + 1 - 1, 1)), min(2 * gpu.tile // (tile.h * tile.e), gpu.tile // 2 //"
+                    " (tile.h * tile.e)))"
+                ),
+                "fit(cdiv(N, max(B + 1 - 1, 1)), 4 * (2 * gpu.tile // (tile.h * tile.e)))",
+            ),
+        ),
+        runtime.Knob(
+            "split.t",
+            (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
+            f"fit(cdiv(N, tile.t), {MAX_5})",
+            alternatives=(
+                f"fit(cdiv(N, tile.t), 4 * {MAX_5})",
+            ),
+        ),
+        WARPS_KNOB,
+        STAGES_KNOB,
+        CACHE_KNOB,
+        runtime.Knob(
+            "overlap",
+            ("none", "late", "early", "prefetch"),
+            (
+                "('late' if (cdiv(G * R, tile.h) * (B + 1) * split.t * tile.t * tile.h * tile.e > 16384 * gpu.sms"
+                f" or {CDIV_6} > 2) and cdiv(G * R, tile.h) * (B + 1) * split.t * tile.t * tile.h * tile.e <= 32768 *"
+                " gpu.sms else 'prefetch') if gpu.pdl else 'none'"
+            ),
+        ),
+    ),
+    estimate=(
+        f"0.0 + ({PART_23} / rate.clock + overlapped(fitted.nest_dram * {PART_40} / rate.memory, estimate.part35,"
+        " estimate.part42, (estimate.part43 * (estimate.part45 * fitted.nest_memory_latency +"
+        " (0.0 + estimate.part11 * (0.0 + log2(float(estimate.part20)) * 1.0) + 0.0) * fitted.nest_shuffle_latency +"
+        f" estimate.part41 * {MAX} + estimate.part34) + max(estimate.part43 * estimate.part45 - 1.0, 0.0) *"
+        " fitted.nest_queueing) / rate.clock, estimate.part46) + fitted.nest_not_overlapped *"
+        " (estimate.part35 + estimate.part42 + estimate.part46))"
+    ),
+    terms=(
+        *SHARED_TERMS_3.items(), *SHARED_TERMS_4.items(), *SHARED_TERMS_5.items(), *SHARED_TERMS_7.items(),
+        *SHARED_TERMS_8.items(), *SHARED_TERMS_9.items(), *LOOPED_TERMS.items(),
+    ),
+    legal=LEGAL,
+    sensible=(
+        "tile.e <= next_power_of_2(E)",
+        "tile.h <= next_power_of_2(G * R)",
+        "tile.t <= next_power_of_2(N)",
+        SENSIBLE_4,
+        "split.t <= next_power_of_2(cdiv(N, tile.t))",
+        SENSIBLE_2,
+        SENSIBLE_3,
+    ),
+    launches=(
+        runtime.Launch(
+            "general_paged_attention_backward_delta_looped",
+            programs=ESTIMATE_PART4,
+            checkers=CHECKERS,
+            warps="config.warps",
+            pdl=PDL,
+            tensors=TENSORS,
+            scalars=(),
+            values=(
+                "N", "tiles(split.t, 1)", "tiles(B + 1, 1)", "G", "R", "E", CHECKERS, "B + 1", "B", "split.t",
+                "dtype(call.int)", "config.overlap", "2 * config.warps * gpu.warp_size", "tile.h", "tile.t",
+                "config.stages", VALUE_3, "given.sink", "given.v_scale", VALUE_2, "given.dlse", "tile.e", VALUE,
+                "divides(tile.e, E)",
+            ),
+            options=OPTIONS,
+        ),
+    ),
+)
 DESCRIPTION = runtime.Description(
     name="general_paged_attention_backward_delta",
     digest="ef0856185345",
@@ -61,2253 +1435,5 @@ DESCRIPTION = runtime.Description(
             "abs(B + 1)",
         ),
     ),
-    variants=(
-        runtime.Variant(
-            name="tokens_row",
-            digest="4d60881a66e6",
-            preferred="next_power_of_2(E) <= 16384",
-            knobs=(
-                runtime.Knob(
-                    "tile.h",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(G * R, min(gpu.tile, max(512, N * G * R * E // (2 * gpu.sms))) // next_power_of_2(E))",
-                    alternatives=(
-                        (
-                            "fit(G * R, min(min(gpu.tile, max(512, N * G * R * E // (2 * gpu.sms))) //"
-                            " next_power_of_2(E), gpu.tile // 2 // next_power_of_2(E)))"
-                        ),
-                        (
-                            "fit(G * R, min(gpu.tile, max(512, N * G * R * E // (2 * gpu.sms))) // next_power_of_2(E)"
-                            " // 16)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.t",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(N, min(gpu.tile, max(512, N * G * R * E // (2 * gpu.sms))) // (tile.h * next_power_of_2(E)))",
-                    alternatives=(
-                        (
-                            "fit(N, min(min(gpu.tile, max(512, N * G * R * E // (2 * gpu.sms))) //"
-                            " (tile.h * next_power_of_2(E)), gpu.tile // 2 // (tile.h * next_power_of_2(E))))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "warps",
-                    (1, 2, 4, 8, 16, 32),
-                    "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))",
-                    alternatives=(
-                        "fit(32, launch.elements // 1024)",
-                        (
-                            "fit(32, launch.elements // 2048) if launch.elements >= 8192"
-                            " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "cache",
-                    ("default", "stream", "bypass"),
-                    "'stream' if 0.0 + float(min(G * R * N, N * G * R) * 4) <= rate.l2_bytes else 'default'",
-                ),
-                runtime.Knob(
-                    "overlap",
-                    ("none", "late", "early", "prefetch"),
-                    (
-                        "('late' if cdiv(N, tile.t) * cdiv(G * R, tile.h) * tile.t * tile.h *"
-                        " cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
-                        " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
-                        " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
-                        " if next_power_of_2(E) >= 128 else next_power_of_2(E)) > 16384 * gpu.sms"
-                        " and cdiv(N, tile.t) * cdiv(G * R, tile.h) * tile.t * tile.h *"
-                        " cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
-                        " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
-                        " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
-                        " if next_power_of_2(E) >= 128 else next_power_of_2(E)) <= 32768 * gpu.sms else 'prefetch')"
-                        " if gpu.pdl else 'none'"
-                    ),
-                ),
-            ),
-            estimate=(
-                "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part0 + estimate.part1 + estimate.part1 +"
-                " estimate.part2 + (estimate.part3 if given.sink else 0.0) + (float(4) if given.v_scale else 0.0) +"
-                " (estimate.part2 if given.dlse else 0.0) + estimate.part4 + (0.0 + estimate.part4)) / rate.memory,"
-                " estimate.part34, estimate.part41,"
-                " (estimate.part42 * (estimate.part43 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part17)) * 1.0)) * fitted.nest_shuffle_latency +"
-                " estimate.part40 * max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part33)"
-                " + max(estimate.part42 * estimate.part43 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part44) + fitted.nest_not_overlapped *"
-                " (estimate.part34 + estimate.part41 + estimate.part44))"
-            ),
-            terms=(
-                ("launch.elements", "tile.t * tile.h * next_power_of_2(E)"),
-                ("estimate.part0", "float(min(1, B + 1) * 4)"),
-                ("estimate.part1", "float(min(G * R * N * E, N * G * R * E) * bytes_of(T))"),
-                ("estimate.part2", "float(G * R * N * 4)"),
-                ("estimate.part3", "float(G * R * 4)"),
-                ("estimate.part4", "float(min(G * R * N, N * G * R) * 4)"),
-                ("estimate.part5", "tiles(N, tile.t) * tiles(G * R, tile.h)"),
-                ("estimate.part6", "4.0 * (1.0 + fitted.nest_load_run / 4.0)"),
-                ("estimate.part7", "float(max(G * R, 1)) / float(cdiv(max(G * R, 1), tile.h))"),
-                ("estimate.part8", "float(max(N, 1)) / float(cdiv(max(N, 1), tile.t))"),
-                ("estimate.part9", "1.0 * float(max(E, 1)) * estimate.part7 * estimate.part8 * float(bytes_of(T))"),
-                ("estimate.part10", "1.0 * estimate.part7 * estimate.part8 * 4.0"),
-                (
-                    "estimate.part11",
-                    "gcd(16, E, stride3.do, stride2.do, stride3.saved_attended, stride2.saved_attended)",
-                ),
-                (
-                    "estimate.part12",
-                    (
-                        "max(0 if stride1.do == 1 and stride1.saved_attended == 1 and E > 0 and E % 2 == 1"
-                        " else estimate.part11 if estimate.part11 < 16 else 1, 1)"
-                    ),
-                ),
-                ("estimate.part13", "gcd(16, stride3.do, stride1.do, G * R)"),
-                (
-                    "estimate.part14",
-                    (
-                        "max(min(min(estimate.part12 if gcd(16, stride2.do, stride1.do, N) < 16"
-                        " else gcd(16, stride2.do, stride1.do, N), 16, 16 // bytes_of(T)) if stride3.do == 1"
-                        " else 1, tile.t), min(min(estimate.part12 if estimate.part13 < 16"
-                        " else estimate.part13, 16, 16 // bytes_of(T)) if stride2.do == 1 else 1, tile.h),"
-                        " min(min(estimate.part12 if gcd(16, stride3.do, stride2.do, E) < 16"
-                        " else gcd(16, stride3.do, stride2.do, E), 16, 16 // bytes_of(T)) if stride1.do == 1"
-                        " else 1, next_power_of_2(E)))"
-                    ),
-                ),
-                (
-                    "estimate.part15",
-                    (
-                        "cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
-                        " if next_power_of_2(E) >= 128 else next_power_of_2(E)"
-                    ),
-                ),
-                (
-                    "estimate.part16",
-                    (
-                        "max(min(estimate.part14, tile.t * tile.h * next_power_of_2(E) //"
-                        " (config.warps * gpu.warp_size)), 1)"
-                    ),
-                ),
-                ("estimate.part17", "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(E), estimate.part16))"),
-                (
-                    "estimate.part18",
-                    (
-                        "cdiv(tile.h, min(tile.h, cdiv(config.warps * gpu.warp_size * estimate.part16,"
-                        " next_power_of_2(E))))"
-                    ),
-                ),
-                (
-                    "estimate.part19",
-                    (
-                        "cdiv(tile.t, min(tile.t, cdiv(config.warps * gpu.warp_size * estimate.part16, tile.h *"
-                        " next_power_of_2(E))))"
-                    ),
-                ),
-                (
-                    "estimate.part20",
-                    (
-                        "cdiv(cdiv(max(E, 1), estimate.part15) * estimate.part15, estimate.part17) * estimate.part18 *"
-                        " estimate.part19"
-                    ),
-                ),
-                ("estimate.part21", "gcd(16, stride3.saved_attended, stride1.saved_attended, G * R)"),
-                (
-                    "estimate.part22",
-                    (
-                        "max(min(min(estimate.part12 if gcd(16, stride2.saved_attended, stride1.saved_attended, N) <"
-                        " 16 else gcd(16, stride2.saved_attended, stride1.saved_attended, N), 16, 16 // bytes_of(T))"
-                        " if stride3.saved_attended == 1 else 1, tile.t),"
-                        " min(min(estimate.part12 if estimate.part21 < 16 else estimate.part21, 16, 16 // bytes_of(T))"
-                        " if stride2.saved_attended == 1 else 1, tile.h),"
-                        " min(min(estimate.part12 if gcd(16, stride3.saved_attended, stride2.saved_attended, E) < 16"
-                        " else gcd(16, stride3.saved_attended, stride2.saved_attended, E), 16, 16 // bytes_of(T))"
-                        " if stride1.saved_attended == 1 else 1, next_power_of_2(E)))"
-                    ),
-                ),
-                ("estimate.part23", "gcd(16, stride1.lse, G * R)"),
-                (
-                    "estimate.part24",
-                    (
-                        "max(min(min(1 if estimate.part23 < 16 else estimate.part23, 16, 4) if stride2.lse == 1"
-                        " else 1, tile.h), min(min(1 if gcd(16, stride2.lse, N) < 16"
-                        " else gcd(16, stride2.lse, N), 16, 4) if stride1.lse == 1 else 1, tile.t))"
-                    ),
-                ),
-                (
-                    "estimate.part25",
-                    "min(min(1 if gcd(16, G * R) < 16 else gcd(16, G * R), 16, 4) if stride1.sink == 1 else 1, tile.h)",
-                ),
-                ("estimate.part26", "gcd(16, stride1.dlse if given.dlse else 0, G * R)"),
-                ("estimate.part27", "gcd(16, stride2.dlse if given.dlse else 0, N)"),
-                (
-                    "estimate.part28",
-                    (
-                        "max(min(min(1 if estimate.part26 < 16 else estimate.part26, 16, 4) if stride2.dlse == 1"
-                        " else 1, tile.h), min(min(1 if estimate.part27 < 16 else estimate.part27, 16, 4)"
-                        " if stride1.dlse == 1 else 1, tile.t))"
-                    ),
-                ),
-                ("estimate.part29", "gcd(16, stride2.dgain, G * R)"),
-                (
-                    "estimate.part30",
-                    (
-                        "max(min(min(1 if gcd(16, stride1.dgain, N) < 16 else gcd(16, stride1.dgain, N), 16, 4)"
-                        " if stride2.dgain == 1 else 1, tile.t),"
-                        " min(min(1 if estimate.part29 < 16 else estimate.part29, 16, 4) if stride1.dgain == 1"
-                        " else 1, tile.h))"
-                    ),
-                ),
-                (
-                    "estimate.part31",
-                    (
-                        "16.0 + (0.0 + fitted.nest_scalar_registers * 1.0 +"
-                        " (float(bytes_of(T)) / 4.0 if estimate.part14 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part20) + (float(bytes_of(T)) / 4.0 if estimate.part22 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part20) +"
-                        " (1.0 if estimate.part24 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part18 * estimate.part19) +"
-                        " ((1.0 if estimate.part25 > 1 else fitted.nest_scalar_registers) * float(estimate.part18)"
-                        " if given.sink else 0.0) + (fitted.nest_scalar_registers * 1.0 if given.v_scale else 0.0) +"
-                        " ((1.0 if estimate.part28 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part18 * estimate.part19) if given.dlse else 0.0) +"
-                        " (1.0 if estimate.part30 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part18 * estimate.part19) + 0.0 + fitted.nest_registers *"
-                        " float(max(1, estimate.part20, estimate.part18 * estimate.part19, estimate.part18))) + 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part32",
-                    "min(min(estimate.part31, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part33",
-                    (
-                        "(0.0 + 1.0 * (0.0 + estimate.part6 *"
-                        " (fitted.nest_l1_hit if estimate.part0 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
-                        " estimate.part9 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(max(1.0, estimate.part8 if stride3.do == 1 else 1.0), estimate.part7 *"
-                        " (estimate.part8 if estimate.part7 >= float(stride3.do) else 1.0) if stride2.do == 1"
-                        " else 1.0), float(max(E, 1)) * (estimate.part7 if float(max(E, 1)) >= float(stride2.do)"
-                        " else 1.0) if stride1.do == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 + estimate.part9 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part8"
-                        " if stride3.saved_attended == 1 else 1.0), estimate.part7 *"
-                        " (estimate.part8 if estimate.part7 >= float(stride3.saved_attended) else 1.0)"
-                        " if stride2.saved_attended == 1 else 1.0), float(max(E, 1)) *"
-                        " (estimate.part7 if float(max(E, 1)) >= float(stride2.saved_attended) else 1.0)"
-                        " if stride1.saved_attended == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 +"
-                        " estimate.part10 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part7 if stride2.lse == 1 else 1.0), estimate.part8 *"
-                        " (estimate.part7 if estimate.part8 >= float(stride2.lse) else 1.0) if stride1.lse == 1"
-                        " else 1.0) * 4.0)) * 1.0 / 1.0 +"
-                        " (1.0 * estimate.part7 * 4.0 * (1.0 + fitted.nest_load_run /"
-                        " (max(1.0, estimate.part7 if stride1.sink == 1 else 1.0) * 4.0)) if given.sink else 0.0) *"
-                        " (fitted.nest_l1_hit if estimate.part3 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
-                        " (estimate.part6 if given.v_scale else 0.0) *"
-                        " (fitted.nest_l1_hit if float(4) <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
-                        " (estimate.part10 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part7 if stride2.dlse == 1 else 1.0), estimate.part8 *"
-                        " (estimate.part7 if estimate.part8 >= float(stride2.dlse) else 1.0) if stride1.dlse == 1"
-                        " else 1.0) * 4.0)) if given.dlse else 0.0) * 1.0 / 1.0 + estimate.part10 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part8 if stride2.dgain == 1 else 1.0),"
-                        " estimate.part7 * (estimate.part8 if estimate.part7 >= float(stride2.dgain) else 1.0)"
-                        " if stride1.dgain == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part10 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part8 if stride2.delta == 1 else 1.0),"
-                        " estimate.part7 * (estimate.part8 if estimate.part7 >= float(stride2.delta) else 1.0)"
-                        " if stride1.delta == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part31 - estimate.part32) * float(config.warps * gpu.warp_size) * 1.0)) /"
-                        " fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part34", "float(cdiv(estimate.part5, gpu.sms)) * estimate.part33 / rate.clock"),
-                ("estimate.part35", "cdiv(tile.h * tile.t, config.warps * gpu.warp_size)"),
-                (
-                    "estimate.part36",
-                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part18 * estimate.part19)",
-                ),
-                ("estimate.part37", "gcd(16, stride2.delta, G * R)"),
-                (
-                    "estimate.part38",
-                    (
-                        "max(min(min(1 if gcd(16, stride1.delta, N) < 16 else gcd(16, stride1.delta, N), 16, 4)"
-                        " if stride2.delta == 1 else 1, tile.t),"
-                        " min(min(1 if estimate.part37 < 16 else estimate.part37, 16, 4) if stride1.delta == 1"
-                        " else 1, tile.h))"
-                    ),
-                ),
-                ("estimate.part39", "min(gpu.warp_size, cdiv(next_power_of_2(E), estimate.part16))"),
-                (
-                    "estimate.part40",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part18 + estimate.part19 + 2 + estimate.part18 *"
-                        " estimate.part19 * (10 + (2 if given.dlse or given.sink else 0) + (2 if E > 0 else 0) +"
-                        " (1 if E > 0 and given.v_scale else 0) + (1 if E > 0 and given.sink else 0) +"
-                        " (16 if given.sink else 0) + (4 if (given.dlse or given.sink) and given.sink else 0)) +"
-                        " estimate.part20 * 5) + (0.0 + fitted.nest_access * 1.0 / 1.0 + fitted.nest_access *"
-                        " float(cdiv(estimate.part20, estimate.part14)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part20, estimate.part22)) +"
-                        " (0.0 if min(estimate.part22, cdiv(next_power_of_2(E) * tile.h * tile.t, config.warps *"
-                        " gpu.warp_size)) == estimate.part16"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part20))) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part18 * estimate.part19, estimate.part24)) +"
-                        " (0.0 if min(estimate.part24, estimate.part35) == 0 else estimate.part36)) / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part18, estimate.part25)) +"
-                        " (0.0 if min(estimate.part25, cdiv(tile.h, config.warps * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part18))) / 1.0"
-                        " if given.sink else 0.0) + (fitted.nest_access * 1.0 / 1.0 if given.v_scale else 0.0) +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part18 * estimate.part19, estimate.part28)) +"
-                        " (0.0 if min(estimate.part28, estimate.part35) == 0 else estimate.part36)) / 1.0"
-                        " if given.dlse else 0.0) + (fitted.nest_access *"
-                        " float(cdiv(estimate.part18 * estimate.part19, estimate.part30)) +"
-                        " (0.0 if min(estimate.part30, estimate.part35) == 0 else estimate.part36)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part18 * estimate.part19, estimate.part38)) +"
-                        " (0.0 if min(estimate.part38, estimate.part35) == 0 else estimate.part36)) / 1.0) +"
-                        " (0.0 + float(estimate.part18 * estimate.part19) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part39)) +"
-                        " (fitted.nest_across_warps if estimate.part17 > estimate.part39 else 0.0)) * 1.0) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part41",
-                    (
-                        "float(cdiv(estimate.part5, gpu.sms) * config.warps * gpu.warp_size) * estimate.part40 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part42",
-                    (
-                        "max(float(cdiv(estimate.part5, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part32, rate.threads) /"
-                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (4.0 + estimate.part9 + estimate.part9 + estimate.part10 +"
-                        " (1.0 * estimate.part7 * 4.0 if given.sink else 0.0) + (4.0 if given.v_scale else 0.0) +"
-                        " (estimate.part10 if given.dlse else 0.0) + estimate.part10), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part43", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part44", "float(estimate.part5) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.nest_warp_start", "4.06"),
-                ("fitted.nest_dram", "1.08"),
-                ("fitted.nest_memory_latency", "169.0"),
-                ("fitted.nest_shuffle_latency", "9.58"),
-                ("fitted.nest_instruction_latency", "2.87"),
-                ("fitted.nest_queueing", "126.0"),
-                ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.nest_load_run", "52.6"),
-                ("fitted.nest_scalar_registers", "1.6"),
-                ("fitted.nest_registers", "1.03"),
-                ("fitted.nest_l1_hit", "0.235"),
-                ("fitted.nest_store_run", "143.0"),
-                ("fitted.nest_spill_bytes", "5.32"),
-                ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_conversion", "8.58"),
-                ("fitted.nest_converted", "1.04"),
-                ("fitted.nest_prologue", "40.1"),
-                ("fitted.nest_issue", "0.414"),
-                ("fitted.nest_access", "7.56"),
-                ("fitted.nest_shuffle", "0.876"),
-                ("fitted.nest_across_warps", "25.9"),
-                ("fitted.nest_pipelined", "0.837"),
-                ("fitted.nest_dispatch", "1.96"),
-                ("invariance.batch", "P + S + B + W"),
-                ("invariance.is_requested", "False"),
-                ("invariance.columns", "N + G + R + D"),
-            ),
-            legal=(
-                "max(launch.elements, 1) <= 65536",
-                "config.warps * gpu.warp_size <= 1024",
-                "gpu.pdl or config.overlap == 'none'",
-            ),
-            sensible=(
-                "tile.h <= next_power_of_2(G * R)",
-                "tile.t <= next_power_of_2(N)",
-                "min(64, next_power_of_2(G * R) * next_power_of_2(N)) <= launch.elements",
-                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
-                "launch.elements <= 128 * config.warps * gpu.warp_size",
-            ),
-            launches=(
-                runtime.Launch(
-                    "general_paged_attention_backward_delta_tokens_row",
-                    programs="tiles(N, tile.t) * tiles(G * R, tile.h)",
-                    checkers="tiles(B + 1, 2 * config.warps * gpu.warp_size)",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("do", "dlse", "lse", "saved_attended", "dgain", "cu_q", "v_scale", "sink", "delta"),
-                    scalars=(),
-                    values=(
-                        "N",
-                        "tiles(G * R, tile.h)",
-                        "G",
-                        "R",
-                        "E",
-                        "tiles(B + 1, 2 * config.warps * gpu.warp_size)",
-                        "B + 1",
-                        "B",
-                        "dtype(call.int)",
-                        "config.overlap",
-                        "2 * config.warps * gpu.warp_size",
-                        "tile.t",
-                        "tile.h",
-                        "next_power_of_2(E)",
-                        (
-                            "0 if stride1.do == 1 and stride1.saved_attended == 1 and E > 0 and E % 2 == 1"
-                            " else gcd(16, E, stride3.do, stride2.do, stride3.saved_attended, stride2.saved_attended)"
-                            " if gcd(16, E, stride3.do, stride2.do, stride3.saved_attended, stride2.saved_attended) <"
-                            " 16 else 1"
-                        ),
-                        (
-                            "divides(cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
-                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
-                            " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
-                            " if next_power_of_2(E) >= 128 else next_power_of_2(E)), E)"
-                        ),
-                        (
-                            "cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
-                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
-                            " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
-                            " if next_power_of_2(E) >= 128 else next_power_of_2(E)) -"
-                            " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
-                            " if next_power_of_2(E) >= 128 else next_power_of_2(E))"
-                        ),
-                        (
-                            "cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
-                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
-                            " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
-                            " if next_power_of_2(E) >= 128 else next_power_of_2(E))"
-                        ),
-                        "cdiv(next_power_of_2(E), 16)",
-                        "given.sink",
-                        "given.v_scale",
-                        "given.dlse",
-                        "'' if config.cache == 'default' else 'evict_first'",
-                        "'evict_first' if config.cache == 'bypass' else ''",
-                    ),
-                    options=(
-                        ("debug", "True"),
-                        ("sanitize_overflow", "False"),
-                    ),
-                ),
-            ),
-        ),
-        runtime.Variant(
-            name="tokens",
-            digest="06bb00bbad2d",
-            preferred="True",
-            knobs=(
-                runtime.Knob(
-                    "tile.e",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(E, 2 * gpu.tile)",
-                    alternatives=(
-                        "fit(E, 8192 if E > 8192 else 2 * gpu.tile)",
-                        (
-                            "fit(E, min(2 * gpu.tile, 64 if 8 * E >= 448 * cdiv(E, 64) else 32"
-                            " if 8 * E >= 224 * cdiv(E, 32) else 16)"
-                            " if 5 * E < 4 * fit(E, 2 * gpu.tile) * cdiv(E, fit(E, 2 * gpu.tile)) else 2 * gpu.tile)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.h",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(G * R, min(2 * gpu.tile // tile.e, G * R * N // (2 * gpu.sms)))",
-                    alternatives=(
-                        "fit(G * R, min(2 * gpu.tile // tile.e, gpu.tile // 2 // tile.e, G * R * N // (2 * gpu.sms)))",
-                        "fit(G * R, min(2 * gpu.tile // tile.e, G * R * N // (2 * gpu.sms)) // 16)",
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.t",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(N, min(2 * gpu.tile // (tile.h * tile.e), N * cdiv(G * R, tile.h) // (2 * gpu.sms)))",
-                    alternatives=(
-                        (
-                            "fit(N, min(2 * gpu.tile // (tile.h * tile.e), gpu.tile // 2 // (tile.h * tile.e), N *"
-                            " cdiv(G * R, tile.h) // (2 * gpu.sms)))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "warps",
-                    (1, 2, 4, 8, 16, 32),
-                    (
-                        "fit(32, launch.elements // 1024) if gpu.tile < launch.elements"
-                        " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
-                    ),
-                    alternatives=(
-                        "fit(32, launch.elements // 1024)",
-                    ),
-                ),
-                runtime.Knob(
-                    "stages",
-                    (1, 2, 3, 4),
-                    (
-                        "1 if (16 // bytes_of(T) if gcd(16, E, stride3.do, stride2.do) < 16 // bytes_of(T)"
-                        " and tile.e >= 512 and E > 0 and invariance.is_requested == 0 and stride1.do == 1"
-                        " and aligned.do > 0 and stride3.do >= 0 and stride2.do >= 0"
-                        " and stride1.saved_attended == 1 and aligned.saved_attended > 0"
-                        " and stride3.saved_attended >= 0"
-                        " and stride3.saved_attended % (16 // bytes_of(T)) == stride3.do % (16 // bytes_of(T))"
-                        " and stride2.saved_attended >= 0"
-                        " and stride2.saved_attended % (16 // bytes_of(T)) == stride2.do % (16 // bytes_of(T)) else 1)"
-                        " > 1 else 3 if launch.elements <= 4096 else 1"
-                    ),
-                ),
-                runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
-                runtime.Knob(
-                    "overlap",
-                    ("none", "late", "early", "prefetch"),
-                    (
-                        "('late' if (cdiv(N, tile.t) * cdiv(G * R, tile.h) * tile.t * tile.h * tile.e > 16384 *"
-                        " gpu.sms or cdiv(E + ((16 // bytes_of(T)"
-                        " if gcd(16, E, stride3.do, stride2.do) < 16 // bytes_of(T) and tile.e >= 512 and E > 0"
-                        " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
-                        " and stride3.do >= 0 and stride2.do >= 0 and stride1.saved_attended == 1"
-                        " and aligned.saved_attended > 0 and stride3.saved_attended >= 0"
-                        " and stride3.saved_attended % (16 // bytes_of(T)) == stride3.do % (16 // bytes_of(T))"
-                        " and stride2.saved_attended >= 0"
-                        " and stride2.saved_attended % (16 // bytes_of(T)) == stride2.do % (16 // bytes_of(T)) else 1)"
-                        " - 1), tile.e) > 2) and cdiv(N, tile.t) * cdiv(G * R, tile.h) * tile.t * tile.h * tile.e <="
-                        " 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none'"
-                    ),
-                ),
-            ),
-            estimate=(
-                "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part0 + estimate.part0 + estimate.part1 +"
-                " estimate.part2 + (estimate.part3 if given.sink else 0.0) + (float(4) if given.v_scale else 0.0) +"
-                " (estimate.part2 if given.dlse else 0.0) + estimate.part4 + (0.0 + estimate.part4)) / rate.memory,"
-                " estimate.part37, estimate.part45,"
-                " (estimate.part46 * (estimate.part47 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part30)) * 1.0)) * fitted.nest_shuffle_latency +"
-                " estimate.part44 * max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part36)"
-                " + max(estimate.part46 * estimate.part47 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part48) + fitted.nest_not_overlapped *"
-                " (estimate.part37 + estimate.part45 + estimate.part48))"
-            ),
-            terms=(
-                ("launch.elements", "tile.t * tile.h * tile.e"),
-                ("estimate.part0", "float(min(G * R * N * E, N * G * R * E) * bytes_of(T))"),
-                ("estimate.part1", "float(min(1, B + 1) * 4)"),
-                ("estimate.part2", "float(G * R * N * 4)"),
-                ("estimate.part3", "float(G * R * 4)"),
-                ("estimate.part4", "float(min(G * R * N, N * G * R) * 4)"),
-                ("estimate.part5", "tiles(N, tile.t) * tiles(G * R, tile.h)"),
-                (
-                    "estimate.part6",
-                    (
-                        "16 // bytes_of(T) if gcd(16, E, stride3.do, stride2.do) < 16 // bytes_of(T)"
-                        " and tile.e >= 512 and E > 0 and invariance.is_requested == 0 and stride1.do == 1"
-                        " and aligned.do > 0 and stride3.do >= 0 and stride2.do >= 0"
-                        " and stride1.saved_attended == 1 and aligned.saved_attended > 0"
-                        " and stride3.saved_attended >= 0"
-                        " and stride3.saved_attended % (16 // bytes_of(T)) == stride3.do % (16 // bytes_of(T))"
-                        " and stride2.saved_attended >= 0"
-                        " and stride2.saved_attended % (16 // bytes_of(T)) == stride2.do % (16 // bytes_of(T)) else 1"
-                    ),
-                ),
-                ("estimate.part7", "cdiv(E + (estimate.part6 - 1), tile.e)"),
-                ("estimate.part8", "float(max(E, 1)) / float(cdiv(max(E, 1), tile.e))"),
-                ("estimate.part9", "float(max(G * R, 1)) / float(cdiv(max(G * R, 1), tile.h))"),
-                ("estimate.part10", "float(max(N, 1)) / float(cdiv(max(N, 1), tile.t))"),
-                ("estimate.part11", "1.0 * estimate.part8 * estimate.part9 * estimate.part10 * float(bytes_of(T))"),
-                ("estimate.part12", "4.0 * (1.0 + fitted.nest_load_run / 4.0)"),
-                ("estimate.part13", "1.0 * estimate.part9 * estimate.part10 * 4.0"),
-                ("estimate.part14", "gcd(16, stride1.lse, G * R)"),
-                (
-                    "estimate.part15",
-                    (
-                        "max(min(min(1 if estimate.part14 < 16 else estimate.part14, 16, 4) if stride2.lse == 1"
-                        " else 1, tile.h), min(min(1 if gcd(16, stride2.lse, N) < 16"
-                        " else gcd(16, stride2.lse, N), 16, 4) if stride1.lse == 1 else 1, tile.t))"
-                    ),
-                ),
-                (
-                    "estimate.part16",
-                    "gcd(16, E, stride3.do, stride2.do, stride3.saved_attended, stride2.saved_attended)",
-                ),
-                (
-                    "estimate.part17",
-                    (
-                        "max(1 if estimate.part6 > 1 else 0 if stride1.do == 1 and stride1.saved_attended == 1"
-                        " and E > 0 and E % 2 == 1 else estimate.part16 if estimate.part16 < 16 else 1, 1)"
-                    ),
-                ),
-                ("estimate.part18", "gcd(16, stride3.do, stride1.do, G * R)"),
-                ("estimate.part19", "min(estimate.part6, 16 // bytes_of(T))"),
-                (
-                    "estimate.part20",
-                    (
-                        "max(min(min(estimate.part17 if gcd(16, stride2.do, stride1.do, N) < 16"
-                        " else gcd(16, stride2.do, stride1.do, N), 16, 16 // bytes_of(T)) if stride3.do == 1"
-                        " else 1, tile.t), min(min(estimate.part17 if estimate.part18 < 16"
-                        " else estimate.part18, 16, 16 // bytes_of(T)) if stride2.do == 1 else 1, tile.h),"
-                        " min(min(estimate.part17 if gcd(16, stride3.do, stride2.do, E) < 16"
-                        " else gcd(16, stride3.do, stride2.do, E), 16, 16 // bytes_of(T)) if stride1.do == 1"
-                        " else 1, tile.e), estimate.part19)"
-                    ),
-                ),
-                (
-                    "estimate.part21",
-                    "max(min(estimate.part20, tile.t * tile.h * tile.e // (config.warps * gpu.warp_size)), 1)",
-                ),
-                (
-                    "estimate.part22",
-                    "cdiv(tile.h, min(tile.h, cdiv(config.warps * gpu.warp_size * estimate.part21, tile.e)))",
-                ),
-                (
-                    "estimate.part23",
-                    "cdiv(tile.t, min(tile.t, cdiv(config.warps * gpu.warp_size * estimate.part21, tile.h * tile.e)))",
-                ),
-                (
-                    "estimate.part24",
-                    "min(min(1 if gcd(16, G * R) < 16 else gcd(16, G * R), 16, 4) if stride1.sink == 1 else 1, tile.h)",
-                ),
-                ("estimate.part25", "gcd(16, stride1.dlse if given.dlse else 0, G * R)"),
-                ("estimate.part26", "gcd(16, stride2.dlse if given.dlse else 0, N)"),
-                (
-                    "estimate.part27",
-                    (
-                        "max(min(min(1 if estimate.part25 < 16 else estimate.part25, 16, 4) if stride2.dlse == 1"
-                        " else 1, tile.h), min(min(1 if estimate.part26 < 16 else estimate.part26, 16, 4)"
-                        " if stride1.dlse == 1 else 1, tile.t))"
-                    ),
-                ),
-                ("estimate.part28", "gcd(16, stride2.dgain, G * R)"),
-                (
-                    "estimate.part29",
-                    (
-                        "max(min(min(1 if gcd(16, stride1.dgain, N) < 16 else gcd(16, stride1.dgain, N), 16, 4)"
-                        " if stride2.dgain == 1 else 1, tile.t),"
-                        " min(min(1 if estimate.part28 < 16 else estimate.part28, 16, 4) if stride1.dgain == 1"
-                        " else 1, tile.h))"
-                    ),
-                ),
-                ("estimate.part30", "min(config.warps * gpu.warp_size, cdiv(tile.e, estimate.part21))"),
-                ("estimate.part31", "cdiv(tile.e, estimate.part30) * estimate.part22 * estimate.part23"),
-                ("estimate.part32", "gcd(16, stride3.saved_attended, stride1.saved_attended, G * R)"),
-                (
-                    "estimate.part33",
-                    (
-                        "max(min(min(estimate.part17 if gcd(16, stride2.saved_attended, stride1.saved_attended, N) <"
-                        " 16 else gcd(16, stride2.saved_attended, stride1.saved_attended, N), 16, 16 // bytes_of(T))"
-                        " if stride3.saved_attended == 1 else 1, tile.t),"
-                        " min(min(estimate.part17 if estimate.part32 < 16 else estimate.part32, 16, 16 // bytes_of(T))"
-                        " if stride2.saved_attended == 1 else 1, tile.h),"
-                        " min(min(estimate.part17 if gcd(16, stride3.saved_attended, stride2.saved_attended, E) < 16"
-                        " else gcd(16, stride3.saved_attended, stride2.saved_attended, E), 16, 16 // bytes_of(T))"
-                        " if stride1.saved_attended == 1 else 1, tile.e), estimate.part19)"
-                    ),
-                ),
-                (
-                    "estimate.part34",
-                    (
-                        "16.0 + (0.0 + fitted.nest_scalar_registers * 1.0 +"
-                        " (1.0 if estimate.part15 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part22 * estimate.part23) +"
-                        " ((1.0 if estimate.part24 > 1 else fitted.nest_scalar_registers) * float(estimate.part22)"
-                        " if given.sink else 0.0) + (fitted.nest_scalar_registers * 1.0 if given.v_scale else 0.0) +"
-                        " ((1.0 if estimate.part27 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part22 * estimate.part23) if given.dlse else 0.0) +"
-                        " (1.0 if estimate.part29 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part22 * estimate.part23) + 0.0 + fitted.nest_registers *"
-                        " float(max(1, estimate.part22 * estimate.part23, estimate.part22))) +"
-                        " (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part20 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part31) + (float(bytes_of(T)) / 4.0 if estimate.part33 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part31) + float(estimate.part31) +"
-                        " fitted.nest_registers * float(estimate.part31))"
-                    ),
-                ),
-                (
-                    "estimate.part35",
-                    "min(min(estimate.part34, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part36",
-                    (
-                        "(0.0 + float(estimate.part7) * (0.0 + estimate.part11 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part10 if stride3.do == 1"
-                        " else 1.0), estimate.part9 * (estimate.part10 if estimate.part9 >= float(stride3.do)"
-                        " else 1.0) if stride2.do == 1 else 1.0), estimate.part8 *"
-                        " (estimate.part9 if estimate.part8 >= float(stride2.do) else 1.0) if stride1.do == 1"
-                        " else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 + estimate.part11 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part10"
-                        " if stride3.saved_attended == 1 else 1.0), estimate.part9 *"
-                        " (estimate.part10 if estimate.part9 >= float(stride3.saved_attended) else 1.0)"
-                        " if stride2.saved_attended == 1 else 1.0), estimate.part8 *"
-                        " (estimate.part9 if estimate.part8 >= float(stride2.saved_attended) else 1.0)"
-                        " if stride1.saved_attended == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0) + 1.0 *"
-                        " (0.0 + estimate.part12 * (fitted.nest_l1_hit"
-                        " if estimate.part1 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 + estimate.part13 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part9 if stride2.lse == 1 else 1.0),"
-                        " estimate.part10 * (estimate.part9 if estimate.part10 >= float(stride2.lse) else 1.0)"
-                        " if stride1.lse == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
-                        " (1.0 * estimate.part9 * 4.0 * (1.0 + fitted.nest_load_run /"
-                        " (max(1.0, estimate.part9 if stride1.sink == 1 else 1.0) * 4.0)) if given.sink else 0.0) *"
-                        " (fitted.nest_l1_hit if estimate.part3 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
-                        " (estimate.part12 if given.v_scale else 0.0) *"
-                        " (fitted.nest_l1_hit if float(4) <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
-                        " (estimate.part13 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part9 if stride2.dlse == 1 else 1.0), estimate.part10 *"
-                        " (estimate.part9 if estimate.part10 >= float(stride2.dlse) else 1.0)"
-                        " if stride1.dlse == 1 else 1.0) * 4.0)) if given.dlse else 0.0) * 1.0 / 1.0 + estimate.part13"
-                        " * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part10 if stride2.dgain == 1 else 1.0), estimate.part9 *"
-                        " (estimate.part10 if estimate.part9 >= float(stride2.dgain) else 1.0)"
-                        " if stride1.dgain == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part13 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part10 if stride2.delta == 1"
-                        " else 1.0), estimate.part9 * (estimate.part10 if estimate.part9 >= float(stride2.delta)"
-                        " else 1.0) if stride1.delta == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part34 - estimate.part35) * float(config.warps * gpu.warp_size) *"
-                        " float(max(estimate.part7, 1)))) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part37", "float(cdiv(estimate.part5, gpu.sms)) * estimate.part36 / rate.clock"),
-                ("estimate.part38", "fitted.nest_peeled * float(estimate.part31) if estimate.part6 > 1 else 0.0"),
-                ("estimate.part39", "config.stages if estimate.part21 > 1 else 1"),
-                ("estimate.part40", "cdiv(tile.h * tile.t, config.warps * gpu.warp_size)"),
-                (
-                    "estimate.part41",
-                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part22 * estimate.part23)",
-                ),
-                ("estimate.part42", "gcd(16, stride2.delta, G * R)"),
-                (
-                    "estimate.part43",
-                    (
-                        "max(min(min(1 if gcd(16, stride1.delta, N) < 16 else gcd(16, stride1.delta, N), 16, 4)"
-                        " if stride2.delta == 1 else 1, tile.t),"
-                        " min(min(1 if estimate.part42 < 16 else estimate.part42, 16, 4) if stride1.delta == 1"
-                        " else 1, tile.h))"
-                    ),
-                ),
-                (
-                    "estimate.part44",
-                    (
-                        "fitted.nest_prologue + (0.0 + float(estimate.part7) *"
-                        " (fitted.nest_issue * float(estimate.part31 * 5) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part31, estimate.part20)) +"
-                        " estimate.part38) / 1.0 + (fitted.nest_access * float(cdiv(estimate.part31, estimate.part33))"
-                        " + estimate.part38 + (0.0 if min(estimate.part33,"
-                        " cdiv(tile.e * tile.h * tile.t, config.warps * gpu.warp_size)) == estimate.part21"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part31))) / 1.0) + 0.0"
-                        " + (fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part39 > 1 else 0.0))) +"
-                        " 1.0 * (fitted.nest_issue * float(estimate.part22 + estimate.part23 + 2 + estimate.part22 *"
-                        " estimate.part23 * (10 + (2 if given.dlse or given.sink else 0) + (2 if E > 0 else 0) +"
-                        " (1 if E > 0 and given.v_scale else 0) + (1 if E > 0 and given.sink else 0) +"
-                        " (16 if given.sink else 0) + (4 if (given.dlse or given.sink) and given.sink else 0))) +"
-                        " (0.0 + fitted.nest_access * 1.0 / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part22 * estimate.part23, estimate.part15)) +"
-                        " (0.0 if min(estimate.part15, estimate.part40) == 0 else estimate.part41)) / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part22, estimate.part24)) +"
-                        " (0.0 if min(estimate.part24, cdiv(tile.h, config.warps * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part22))) / 1.0"
-                        " if given.sink else 0.0) + (fitted.nest_access * 1.0 / 1.0 if given.v_scale else 0.0) +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part22 * estimate.part23, estimate.part27)) +"
-                        " (0.0 if min(estimate.part27, estimate.part40) == 0 else estimate.part41)) / 1.0"
-                        " if given.dlse else 0.0) + (fitted.nest_access *"
-                        " float(cdiv(estimate.part22 * estimate.part23, estimate.part29)) +"
-                        " (0.0 if min(estimate.part29, estimate.part40) == 0 else estimate.part41)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part22 * estimate.part23, estimate.part43)) +"
-                        " (0.0 if min(estimate.part43, estimate.part40) == 0 else estimate.part41)) / 1.0) +"
-                        " (0.0 + float(estimate.part22 * estimate.part23) *"
-                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, cdiv(tile.e, estimate.part21)))) +"
-                        " (fitted.nest_across_warps if estimate.part30 >"
-                        " min(gpu.warp_size, cdiv(tile.e, estimate.part21)) else 0.0)) * 1.0) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part45",
-                    (
-                        "float(cdiv(estimate.part5, gpu.sms) * config.warps * gpu.warp_size) * estimate.part44 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part46",
-                    (
-                        "max(float(cdiv(estimate.part5, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part35, rate.threads) /"
-                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(float(estimate.part39 - 1) * (0.0 + estimate.part11 + estimate.part11), 0.0 *"
-                        " (4.0 + estimate.part13 + (1.0 * estimate.part9 * 4.0 if given.sink else 0.0) +"
-                        " (4.0 if given.v_scale else 0.0) + (estimate.part13 if given.dlse else 0.0) +"
-                        " estimate.part13)), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                (
-                    "estimate.part47",
-                    (
-                        "0.0 + float(estimate.part7) * (1.0 /"
-                        " (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part39 - 1)))) + 1.0 *"
-                        " (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"
-                    ),
-                ),
-                ("estimate.part48", "float(estimate.part5) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.nest_warp_start", "4.06"),
-                ("fitted.nest_dram", "1.08"),
-                ("fitted.nest_memory_latency", "169.0"),
-                ("fitted.nest_shuffle_latency", "9.58"),
-                ("fitted.nest_instruction_latency", "2.87"),
-                ("fitted.nest_queueing", "126.0"),
-                ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.nest_load_run", "52.6"),
-                ("fitted.nest_scalar_registers", "1.6"),
-                ("fitted.nest_registers", "1.03"),
-                ("fitted.nest_l1_hit", "0.235"),
-                ("fitted.nest_store_run", "143.0"),
-                ("fitted.nest_spill_bytes", "5.32"),
-                ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_peeled", "6.42"),
-                ("fitted.nest_conversion", "8.58"),
-                ("fitted.nest_converted", "1.04"),
-                ("fitted.nest_prologue", "40.1"),
-                ("fitted.nest_issue", "0.414"),
-                ("fitted.nest_access", "7.56"),
-                ("fitted.nest_step", "24.6"),
-                ("fitted.nest_staged", "21.1"),
-                ("fitted.nest_shuffle", "0.876"),
-                ("fitted.nest_across_warps", "25.9"),
-                ("fitted.nest_pipelined", "0.837"),
-                ("fitted.nest_dispatch", "1.96"),
-                ("invariance.batch", "P + S + B + W"),
-                ("invariance.is_requested", "False"),
-                ("invariance.columns", "N + G + R + D"),
-            ),
-            legal=(
-                "max(launch.elements, 1) <= 65536",
-                "config.warps * gpu.warp_size <= 1024",
-                "gpu.pdl or config.overlap == 'none'",
-            ),
-            sensible=(
-                "tile.e <= next_power_of_2(E)",
-                "tile.h <= next_power_of_2(G * R)",
-                "tile.t <= next_power_of_2(N)",
-                "min(64, next_power_of_2(E) * next_power_of_2(G * R) * next_power_of_2(N)) <= launch.elements",
-                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
-                "launch.elements <= 128 * config.warps * gpu.warp_size",
-            ),
-            launches=(
-                runtime.Launch(
-                    "general_paged_attention_backward_delta_tokens",
-                    programs="tiles(N, tile.t) * tiles(G * R, tile.h)",
-                    checkers="tiles(B + 1, 2 * config.warps * gpu.warp_size)",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("do", "dlse", "lse", "saved_attended", "dgain", "cu_q", "v_scale", "sink", "delta"),
-                    scalars=(),
-                    values=(
-                        "N",
-                        "tiles(G * R, tile.h)",
-                        "G",
-                        "R",
-                        "E",
-                        "tiles(B + 1, 2 * config.warps * gpu.warp_size)",
-                        "B + 1",
-                        "B",
-                        "dtype(call.int)",
-                        "config.overlap",
-                        "2 * config.warps * gpu.warp_size",
-                        "tile.t",
-                        "tile.h",
-                        "given.sink",
-                        "given.v_scale",
-                        "given.dlse",
-                        (
-                            "1 if (16 // bytes_of(T) if gcd(16, E, stride3.do, stride2.do) < 16 // bytes_of(T)"
-                            " and tile.e >= 512 and E > 0 and invariance.is_requested == 0 and stride1.do == 1"
-                            " and aligned.do > 0 and stride3.do >= 0 and stride2.do >= 0"
-                            " and stride1.saved_attended == 1 and aligned.saved_attended > 0"
-                            " and stride3.saved_attended >= 0"
-                            " and stride3.saved_attended % (16 // bytes_of(T)) == stride3.do % (16 // bytes_of(T))"
-                            " and stride2.saved_attended >= 0"
-                            " and stride2.saved_attended % (16 // bytes_of(T)) == stride2.do % (16 // bytes_of(T))"
-                            " else 1) > 1 else 0 if stride1.do == 1 and stride1.saved_attended == 1 and E > 0"
-                            " and E % 2 == 1 else gcd(16, E, stride3.do, stride2.do, stride3.saved_attended,"
-                            " stride2.saved_attended) if gcd(16, E, stride3.do, stride2.do, stride3.saved_attended,"
-                            " stride2.saved_attended) < 16 else 1"
-                        ),
-                        "cdiv(tile.e, 16)",
-                        "'' if config.cache == 'default' else 'evict_first'",
-                        "tile.e",
-                        (
-                            "16 // bytes_of(T) if gcd(16, E, stride3.do, stride2.do) < 16 // bytes_of(T)"
-                            " and tile.e >= 512 and E > 0 and invariance.is_requested == 0 and stride1.do == 1"
-                            " and aligned.do > 0 and stride3.do >= 0 and stride2.do >= 0"
-                            " and stride1.saved_attended == 1 and aligned.saved_attended > 0"
-                            " and stride3.saved_attended >= 0"
-                            " and stride3.saved_attended % (16 // bytes_of(T)) == stride3.do % (16 // bytes_of(T))"
-                            " and stride2.saved_attended >= 0"
-                            " and stride2.saved_attended % (16 // bytes_of(T)) == stride2.do % (16 // bytes_of(T))"
-                            " else 1"
-                        ),
-                        "config.stages",
-                        "divides(tile.e, E)",
-                        (
-                            "(16 // bytes_of(T) if gcd(16, E, stride3.do, stride2.do) < 16 // bytes_of(T)"
-                            " and tile.e >= 512 and E > 0 and invariance.is_requested == 0 and stride1.do == 1"
-                            " and aligned.do > 0 and stride3.do >= 0 and stride2.do >= 0"
-                            " and stride1.saved_attended == 1 and aligned.saved_attended > 0"
-                            " and stride3.saved_attended >= 0"
-                            " and stride3.saved_attended % (16 // bytes_of(T)) == stride3.do % (16 // bytes_of(T))"
-                            " and stride2.saved_attended >= 0"
-                            " and stride2.saved_attended % (16 // bytes_of(T)) == stride2.do % (16 // bytes_of(T))"
-                            " else 1) if (16 // bytes_of(T)"
-                            " if gcd(16, E, stride3.do, stride2.do) < 16 // bytes_of(T) and tile.e >= 512"
-                            " and E > 0 and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
-                            " and stride3.do >= 0 and stride2.do >= 0 and stride1.saved_attended == 1"
-                            " and aligned.saved_attended > 0 and stride3.saved_attended >= 0"
-                            " and stride3.saved_attended % (16 // bytes_of(T)) == stride3.do % (16 // bytes_of(T))"
-                            " and stride2.saved_attended >= 0"
-                            " and stride2.saved_attended % (16 // bytes_of(T)) == stride2.do % (16 // bytes_of(T))"
-                            " else 1) > 1 else 1 if (16 // bytes_of(T)"
-                            " if gcd(16, E, stride3.do, stride2.do) < 16 // bytes_of(T) and tile.e >= 512"
-                            " and E > 0 and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
-                            " and stride3.do >= 0 and stride2.do >= 0 and stride1.saved_attended == 1"
-                            " and aligned.saved_attended > 0 and stride3.saved_attended >= 0"
-                            " and stride3.saved_attended % (16 // bytes_of(T)) == stride3.do % (16 // bytes_of(T))"
-                            " and stride2.saved_attended >= 0"
-                            " and stride2.saved_attended % (16 // bytes_of(T)) == stride2.do % (16 // bytes_of(T))"
-                            " else 1) > 1 else 0 if stride1.do == 1 and stride1.saved_attended == 1 and E > 0"
-                            " and E % 2 == 1 else gcd(16, E, stride3.do, stride2.do, stride3.saved_attended,"
-                            " stride2.saved_attended) if gcd(16, E, stride3.do, stride2.do, stride3.saved_attended,"
-                            " stride2.saved_attended) < 16 else 1"
-                        ),
-                        "'evict_first' if config.cache == 'bypass' else ''",
-                    ),
-                    options=(
-                        ("debug", "True"),
-                        ("sanitize_overflow", "False"),
-                    ),
-                ),
-            ),
-        ),
-        runtime.Variant(
-            name="segments",
-            digest="462aeb4be55b",
-            preferred="cdiv(N, max(B + 1 - 1, 1)) * G * R * E <= 512",
-            knobs=(
-                runtime.Knob(
-                    "tile.e",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(E, min(gpu.tile // 2, 64))",
-                    alternatives=(
-                        (
-                            "fit(E, min(gpu.tile // 2, 64 if 8 * E >= 448 * cdiv(E, 64) else 32"
-                            " if 8 * E >= 224 * cdiv(E, 32) else 16)"
-                            " if 5 * E < 4 * fit(E, min(gpu.tile // 2, 64)) * cdiv(E, fit(E, min(gpu.tile // 2, 64)))"
-                            " else min(gpu.tile // 2, 64))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.b",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(B + 1, gpu.tile // 2 // tile.e)",
-                    alternatives=(
-                        "fit(B + 1, min(gpu.tile // 2 // tile.e, 256))",
-                        "fit(B + 1, min(gpu.tile // 2 // tile.e, 64))",
-                        (
-                            "fit(B + 1, min(gpu.tile // 2 // tile.e, 64 if 8 * (B + 1) >= 448 * cdiv(B + 1, 64)"
-                            " else 32 if 8 * (B + 1) >= 224 * cdiv(B + 1, 32) else 16)"
-                            " if 5 * (B + 1) < 4 * fit(B + 1, gpu.tile // 2 // tile.e) *"
-                            " cdiv(B + 1, fit(B + 1, gpu.tile // 2 // tile.e)) else gpu.tile // 2 // tile.e)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.h",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(G * R, min(gpu.tile // 2 // (tile.b * tile.e), G * R * cdiv(B + 1, tile.b) // (2 * gpu.sms)))",
-                    alternatives=(
-                        (
-                            "fit(G * R, min(gpu.tile // 2 // (tile.b * tile.e), G * R * cdiv(B + 1, tile.b) //"
-                            " (2 * gpu.sms)) // 16)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.t",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(cdiv(N, max(B + 1 - 1, 1)), gpu.tile // 2 // (tile.h * tile.b * tile.e))",
-                    alternatives=(
-                        "fit(cdiv(N, max(B + 1 - 1, 1)), 4 * (gpu.tile // 2 // (tile.h * tile.b * tile.e)))",
-                    ),
-                ),
-                runtime.Knob(
-                    "warps",
-                    (1, 2, 4, 8, 16, 32),
-                    "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))",
-                ),
-                runtime.Knob("stages", (1, 2, 3, 4), "1"),
-                runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
-                runtime.Knob(
-                    "overlap",
-                    ("none", "late", "early", "prefetch"),
-                    (
-                        "('late' if (cdiv(G * R, tile.h) * cdiv(B + 1, tile.b) * tile.t * tile.h * tile.b * tile.e >"
-                        " 16384 * gpu.sms or cdiv(cdiv(N, max(B + 1 - 1, 1)), tile.t) > 2)"
-                        " and cdiv(G * R, tile.h) * cdiv(B + 1, tile.b) * tile.t * tile.h * tile.b * tile.e <= 32768 *"
-                        " gpu.sms else 'prefetch') if gpu.pdl else 'none'"
-                    ),
-                ),
-            ),
-            estimate=(
-                "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part0 + estimate.part0 + estimate.part1 +"
-                " (estimate.part1 if given.dlse else 0.0) + estimate.part2 + (estimate.part3 if given.sink else 0.0) +"
-                " (float(4) if given.v_scale else 0.0) + (0.0 + estimate.part2)) / rate.memory, estimate.part37,"
-                " estimate.part43, (estimate.part44 *"
-                " (estimate.part46 * fitted.nest_memory_latency +"
-                " (0.0 + float(cdiv(estimate.part5, tile.t)) * (0.0 + log2(float(estimate.part20)) * 1.0) + 0.0) *"
-                " fitted.nest_shuffle_latency + estimate.part42 *"
-                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part36) +"
-                " max(estimate.part44 * estimate.part46 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part47) + fitted.nest_not_overlapped *"
-                " (estimate.part37 + estimate.part43 + estimate.part47))"
-            ),
-            terms=(
-                ("launch.elements", "tile.t * tile.h * tile.b * tile.e"),
-                ("estimate.part0", "float(min(G * R * N * E, N * G * R * E) * bytes_of(T))"),
-                ("estimate.part1", "float(G * R * N * 4)"),
-                ("estimate.part2", "float(min(G * R * N, N * G * R) * 4)"),
-                ("estimate.part3", "float(G * R * 4)"),
-                ("estimate.part4", "tiles(G * R, tile.h) * tiles(B + 1, tile.b)"),
-                ("estimate.part5", "cdiv(N, max(B + 1 - 1, 1))"),
-                ("estimate.part6", "cdiv(estimate.part5, tile.t) * cdiv(E, tile.e)"),
-                ("estimate.part7", "float(max(E, 1)) / float(cdiv(max(E, 1), tile.e))"),
-                ("estimate.part8", "float(max(B + 1, 1)) / float(cdiv(max(B + 1, 1), tile.b))"),
-                ("estimate.part9", "float(max(G * R, 1)) / float(cdiv(max(G * R, 1), tile.h))"),
-                ("estimate.part10", "float(max(estimate.part5, 1)) / float(cdiv(max(estimate.part5, 1), tile.t))"),
-                (
-                    "estimate.part11",
-                    "1.0 * estimate.part7 * estimate.part8 * estimate.part9 * estimate.part10 * float(bytes_of(T))",
-                ),
-                ("estimate.part12", "1.0 * estimate.part8 * estimate.part9 * estimate.part10 * 4.0"),
-                (
-                    "estimate.part13",
-                    "min(min(1 if gcd(16, G * R) < 16 else gcd(16, G * R), 16, 4) if stride1.sink == 1 else 1, tile.h)",
-                ),
-                (
-                    "estimate.part14",
-                    "gcd(16, B + 1, E, stride3.do, stride2.do, stride3.saved_attended, stride2.saved_attended)",
-                ),
-                ("estimate.part15", "max(estimate.part14 if estimate.part14 < 16 else 1, 1)"),
-                ("estimate.part16", "gcd(16, stride3.do, stride1.do, G * R)"),
-                (
-                    "estimate.part17",
-                    (
-                        "max(min(min(estimate.part15 if gcd(16, stride2.do, stride1.do) < 16"
-                        " else gcd(16, stride2.do, stride1.do), 16, 16 // bytes_of(T)) if stride3.do == 1"
-                        " else 1, tile.t), min(min(estimate.part15 if estimate.part16 < 16"
-                        " else estimate.part16, 16, 16 // bytes_of(T)) if stride2.do == 1 else 1, tile.h),"
-                        " min(min(estimate.part15 if gcd(16, stride3.do, stride2.do, E) < 16"
-                        " else gcd(16, stride3.do, stride2.do, E), 16, 16 // bytes_of(T)) if stride1.do == 1"
-                        " else 1, tile.e))"
-                    ),
-                ),
-                (
-                    "estimate.part18",
-                    "max(min(estimate.part17, tile.t * tile.h * tile.b * tile.e // (config.warps * gpu.warp_size)), 1)",
-                ),
-                (
-                    "estimate.part19",
-                    "cdiv(tile.h, min(tile.h, cdiv(config.warps * gpu.warp_size * estimate.part18, tile.b * tile.e)))",
-                ),
-                ("estimate.part20", "min(config.warps * gpu.warp_size, cdiv(tile.e, estimate.part18))"),
-                (
-                    "estimate.part21",
-                    "cdiv(tile.b, min(tile.b, cdiv(config.warps * gpu.warp_size * estimate.part18, tile.e)))",
-                ),
-                (
-                    "estimate.part22",
-                    (
-                        "cdiv(tile.t, min(tile.t, cdiv(config.warps * gpu.warp_size * estimate.part18, tile.h * tile.b"
-                        " * tile.e)))"
-                    ),
-                ),
-                (
-                    "estimate.part23",
-                    "cdiv(tile.e, estimate.part20) * estimate.part21 * estimate.part19 * estimate.part22",
-                ),
-                ("estimate.part24", "gcd(16, stride3.saved_attended, stride1.saved_attended, G * R)"),
-                (
-                    "estimate.part25",
-                    (
-                        "max(min(min(estimate.part15 if gcd(16, stride2.saved_attended, stride1.saved_attended) < 16"
-                        " else gcd(16, stride2.saved_attended, stride1.saved_attended), 16, 16 // bytes_of(T))"
-                        " if stride3.saved_attended == 1 else 1, tile.t),"
-                        " min(min(estimate.part15 if estimate.part24 < 16 else estimate.part24, 16, 16 // bytes_of(T))"
-                        " if stride2.saved_attended == 1 else 1, tile.h),"
-                        " min(min(estimate.part15 if gcd(16, stride3.saved_attended, stride2.saved_attended, E) < 16"
-                        " else gcd(16, stride3.saved_attended, stride2.saved_attended, E), 16, 16 // bytes_of(T))"
-                        " if stride1.saved_attended == 1 else 1, tile.e))"
-                    ),
-                ),
-                ("estimate.part26", "gcd(16, stride1.lse, G * R)"),
-                (
-                    "estimate.part27",
-                    (
-                        "max(min(min(1 if estimate.part26 < 16 else estimate.part26, 16, 4) if stride2.lse == 1"
-                        " else 1, tile.h), min(min(1 if gcd(16, stride2.lse) < 16 else gcd(16, stride2.lse), 16, 4)"
-                        " if stride1.lse == 1 else 1, tile.t))"
-                    ),
-                ),
-                ("estimate.part28", "float(estimate.part21 * estimate.part19 * estimate.part22)"),
-                ("estimate.part29", "gcd(16, stride1.dlse if given.dlse else 0, G * R)"),
-                ("estimate.part30", "gcd(16, stride2.dlse if given.dlse else 0)"),
-                (
-                    "estimate.part31",
-                    (
-                        "max(min(min(1 if estimate.part29 < 16 else estimate.part29, 16, 4) if stride2.dlse == 1"
-                        " else 1, tile.h), min(min(1 if estimate.part30 < 16 else estimate.part30, 16, 4)"
-                        " if stride1.dlse == 1 else 1, tile.t))"
-                    ),
-                ),
-                ("estimate.part32", "gcd(16, stride2.dgain, G * R)"),
-                (
-                    "estimate.part33",
-                    (
-                        "max(min(min(1 if gcd(16, stride1.dgain) < 16 else gcd(16, stride1.dgain), 16, 4)"
-                        " if stride2.dgain == 1 else 1, tile.t),"
-                        " min(min(1 if estimate.part32 < 16 else estimate.part32, 16, 4) if stride1.dgain == 1"
-                        " else 1, tile.h))"
-                    ),
-                ),
-                (
-                    "estimate.part34",
-                    (
-                        "16.0 + (0.0 + ((1.0 if estimate.part13 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part19) if given.sink else 0.0) +"
-                        " (fitted.nest_scalar_registers * 1.0 if given.v_scale else 0.0) + 0.0 + fitted.nest_registers"
-                        " * float(max(estimate.part19, 1))) +"
-                        " max(0.0 + (float(bytes_of(T)) / 4.0 if estimate.part17 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part23) +"
-                        " (float(bytes_of(T)) / 4.0 if estimate.part25 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part23) + float(estimate.part23) + fitted.nest_registers *"
-                        " float(estimate.part23), 0.0 + (1.0 if estimate.part27 > 1 else fitted.nest_scalar_registers)"
-                        " * estimate.part28 + ((1.0 if estimate.part31 > 1 else fitted.nest_scalar_registers) *"
-                        " estimate.part28 if given.dlse else 0.0) +"
-                        " (1.0 if estimate.part33 > 1 else fitted.nest_scalar_registers) * estimate.part28 + 0.0 +"
-                        " fitted.nest_registers * estimate.part28)"
-                    ),
-                ),
-                (
-                    "estimate.part35",
-                    "min(min(estimate.part34, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part36",
-                    (
-                        "(0.0 + float(estimate.part6) * (0.0 + estimate.part11 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part10 if stride3.do == 1"
-                        " else 1.0), estimate.part9 * (estimate.part10 if estimate.part9 >= float(stride3.do)"
-                        " else 1.0) if stride2.do == 1 else 1.0), estimate.part7 *"
-                        " (estimate.part9 if estimate.part7 >= float(stride2.do) else 1.0) if stride1.do == 1"
-                        " else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 + estimate.part11 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part10"
-                        " if stride3.saved_attended == 1 else 1.0), estimate.part9 *"
-                        " (estimate.part10 if estimate.part9 >= float(stride3.saved_attended) else 1.0)"
-                        " if stride2.saved_attended == 1 else 1.0), estimate.part7 *"
-                        " (estimate.part9 if estimate.part7 >= float(stride2.saved_attended) else 1.0)"
-                        " if stride1.saved_attended == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0) +"
-                        " float(cdiv(estimate.part5, tile.t)) *"
-                        " (0.0 + estimate.part12 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part9 if stride2.lse == 1 else 1.0), estimate.part10 *"
-                        " (estimate.part9 if estimate.part10 >= float(stride2.lse) else 1.0) if stride1.lse == 1"
-                        " else 1.0) * 4.0)) * 1.0 / 1.0 +"
-                        " (estimate.part12 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part9 if stride2.dlse == 1 else 1.0), estimate.part10 *"
-                        " (estimate.part9 if estimate.part10 >= float(stride2.dlse) else 1.0)"
-                        " if stride1.dlse == 1 else 1.0) * 4.0)) if given.dlse else 0.0) * 1.0 / 1.0 + estimate.part12"
-                        " * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part10 if stride2.dgain == 1 else 1.0), estimate.part9 *"
-                        " (estimate.part10 if estimate.part9 >= float(stride2.dgain) else 1.0)"
-                        " if stride1.dgain == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part12 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part10 if stride2.delta == 1"
-                        " else 1.0), estimate.part9 * (estimate.part10 if estimate.part9 >= float(stride2.delta)"
-                        " else 1.0) if stride1.delta == 1 else 1.0) * 4.0))) + 1.0 *"
-                        " (0.0 + (1.0 * estimate.part9 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part9 if stride1.sink == 1 else 1.0) *"
-                        " 4.0)) if given.sink else 0.0) *"
-                        " (fitted.nest_l1_hit if estimate.part3 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
-                        " (4.0 * (1.0 + fitted.nest_load_run / 4.0) if given.v_scale else 0.0) *"
-                        " (fitted.nest_l1_hit if float(4) <= float(gpu.shared_bytes // 2) else 1.0) / 1.0) +"
-                        " fitted.nest_spill_bytes * ((estimate.part34 - estimate.part35) *"
-                        " float(config.warps * gpu.warp_size) *"
-                        " float(max(estimate.part6, cdiv(estimate.part5, tile.t), 1)))) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part37", "float(cdiv(estimate.part4, gpu.sms)) * estimate.part36 / rate.clock"),
-                ("estimate.part38", "config.stages if estimate.part18 > 1 else 1"),
-                ("estimate.part39", "cdiv(tile.b * tile.h * tile.t, config.warps * gpu.warp_size)"),
-                ("estimate.part40", "gcd(16, stride2.delta, G * R)"),
-                (
-                    "estimate.part41",
-                    (
-                        "max(min(min(1 if gcd(16, stride1.delta) < 16 else gcd(16, stride1.delta), 16, 4)"
-                        " if stride2.delta == 1 else 1, tile.t),"
-                        " min(min(1 if estimate.part40 < 16 else estimate.part40, 16, 4) if stride1.delta == 1"
-                        " else 1, tile.h))"
-                    ),
-                ),
-                (
-                    "estimate.part42",
-                    (
-                        "fitted.nest_prologue + (0.0 + float(estimate.part6) *"
-                        " (fitted.nest_issue * float(estimate.part23 * 5) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part23, estimate.part17)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part23, estimate.part25)) +"
-                        " (0.0 if min(estimate.part25, cdiv(tile.e * tile.b * tile.h * tile.t, config.warps *"
-                        " gpu.warp_size)) == estimate.part18"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part23))) / 1.0) + 0.0"
-                        " + (fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part38 > 1 else 0.0))) +"
-                        " float(cdiv(estimate.part5, tile.t)) *"
-                        " (fitted.nest_issue * float(estimate.part21 * estimate.part19 * estimate.part22 *"
-                        " (10 + (2 if given.dlse or given.sink else 0) + (2 if E > 0 else 0) +"
-                        " (1 if E > 0 and given.v_scale else 0) + (1 if E > 0 and given.sink else 0) +"
-                        " (16 if given.sink else 0) + (4 if (given.dlse or given.sink) and given.sink else 0))) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part21 * estimate.part19 * estimate.part22,"
-                        " estimate.part27)) + (0.0 if min(estimate.part27, estimate.part39) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part28)) / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part21 * estimate.part19 * estimate.part22,"
-                        " estimate.part31)) + (0.0 if min(estimate.part31, estimate.part39) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part28)) / 1.0"
-                        " if given.dlse else 0.0) + (fitted.nest_access *"
-                        " float(cdiv(estimate.part21 * estimate.part19 * estimate.part22, estimate.part33)) +"
-                        " (0.0 if min(estimate.part33, estimate.part39) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part28)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part21 * estimate.part19 * estimate.part22,"
-                        " estimate.part41)) + (0.0 if min(estimate.part41, estimate.part39) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part28)) / 1.0) +"
-                        " (0.0 + estimate.part28 * (fitted.nest_shuffle *"
-                        " log2(float(min(gpu.warp_size, cdiv(tile.e, estimate.part18)))) +"
-                        " (fitted.nest_across_warps if estimate.part20 >"
-                        " min(gpu.warp_size, cdiv(tile.e, estimate.part18)) else 0.0)) * 1.0) +"
-                        " (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part19 + estimate.part21 + 1) +"
-                        " (0.0 + ((fitted.nest_access * float(cdiv(estimate.part19, estimate.part13)) +"
-                        " (0.0 if min(estimate.part13, cdiv(tile.h, config.warps * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part19))) / 1.0"
-                        " if given.sink else 0.0) + (fitted.nest_access * 1.0 / 1.0 if given.v_scale else 0.0)) + 0.0"
-                        " + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part43",
-                    (
-                        "float(cdiv(estimate.part4, gpu.sms) * config.warps * gpu.warp_size) * estimate.part42 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part44",
-                    (
-                        "max(float(cdiv(estimate.part4, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part35, rate.threads) /"
-                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(max(float(estimate.part38 - 1) * (0.0 + estimate.part11 + estimate.part11), 0.0 *"
-                        " (0.0 + estimate.part12 + (estimate.part12 if given.dlse else 0.0) + estimate.part12)), 0.0 *"
-                        " (0.0 + (1.0 * estimate.part9 * 4.0 if given.sink else 0.0) +"
-                        " (4.0 if given.v_scale else 0.0))), 1.0)), 32.0), 1.0),"
-                        " max(1.0 + log(float(max(B, 1))) / 2.0, 1.0))"
-                    ),
-                ),
-                ("estimate.part45", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
-                (
-                    "estimate.part46",
-                    (
-                        "0.0 + float(estimate.part6) * (2.0 /"
-                        " (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part38 - 1)))) +"
-                        " float(cdiv(estimate.part5, tile.t)) * (2.0 / estimate.part45) + 1.0 * (1.0 / estimate.part45)"
-                    ),
-                ),
-                ("estimate.part47", "float(estimate.part4) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.nest_warp_start", "4.06"),
-                ("fitted.nest_dram", "1.08"),
-                ("fitted.nest_memory_latency", "169.0"),
-                ("fitted.nest_shuffle_latency", "9.58"),
-                ("fitted.nest_instruction_latency", "2.87"),
-                ("fitted.nest_queueing", "126.0"),
-                ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.nest_scalar_registers", "1.6"),
-                ("fitted.nest_registers", "1.03"),
-                ("fitted.nest_load_run", "52.6"),
-                ("fitted.nest_store_run", "143.0"),
-                ("fitted.nest_l1_hit", "0.235"),
-                ("fitted.nest_spill_bytes", "5.32"),
-                ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_prologue", "40.1"),
-                ("fitted.nest_issue", "0.414"),
-                ("fitted.nest_access", "7.56"),
-                ("fitted.nest_conversion", "8.58"),
-                ("fitted.nest_converted", "1.04"),
-                ("fitted.nest_step", "24.6"),
-                ("fitted.nest_staged", "21.1"),
-                ("fitted.nest_shuffle", "0.876"),
-                ("fitted.nest_across_warps", "25.9"),
-                ("fitted.nest_pipelined", "0.837"),
-                ("fitted.nest_dispatch", "1.96"),
-                ("invariance.batch", "P + S + B + W"),
-                ("invariance.is_requested", "False"),
-                ("invariance.columns", "N + G + R + D"),
-            ),
-            legal=(
-                "max(launch.elements, 1) <= 65536",
-                "config.warps * gpu.warp_size <= 1024",
-                "gpu.pdl or config.overlap == 'none'",
-            ),
-            sensible=(
-                "tile.e <= next_power_of_2(E)",
-                "tile.b <= next_power_of_2(B + 1)",
-                "tile.h <= next_power_of_2(G * R)",
-                "tile.t <= next_power_of_2(N)",
-                (
-                    "min(64, next_power_of_2(E) * next_power_of_2(B + 1) * next_power_of_2(G * R) *"
-                    " next_power_of_2(N)) <= launch.elements"
-                ),
-                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
-                "launch.elements <= 128 * config.warps * gpu.warp_size",
-            ),
-            launches=(
-                runtime.Launch(
-                    "general_paged_attention_backward_delta_segments_segments",
-                    programs="tiles(G * R, tile.h) * tiles(B + 1, tile.b)",
-                    checkers="tiles(B + 1, 2 * config.warps * gpu.warp_size)",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("do", "dlse", "lse", "saved_attended", "dgain", "cu_q", "v_scale", "sink", "delta"),
-                    scalars=(),
-                    values=(
-                        "N",
-                        "tiles(B + 1, tile.b)",
-                        "G",
-                        "R",
-                        "E",
-                        "tiles(B + 1, 2 * config.warps * gpu.warp_size)",
-                        "B + 1",
-                        "B",
-                        "dtype(call.int)",
-                        "config.overlap",
-                        "2 * config.warps * gpu.warp_size",
-                        "tile.h",
-                        "tile.b",
-                        (
-                            "gcd(16, B + 1, E, stride3.do, stride2.do, stride3.saved_attended, stride2.saved_attended)"
-                            " if gcd(16, B + 1, E, stride3.do, stride2.do, stride3.saved_attended,"
-                            " stride2.saved_attended) < 16 else 1"
-                        ),
-                        "divides(tile.b, B + 1)",
-                        "tile.t",
-                        "config.stages",
-                        "'evict_first' if config.cache == 'bypass' else ''",
-                        "given.sink",
-                        "given.v_scale",
-                        "'' if config.cache == 'default' else 'evict_first'",
-                        "given.dlse",
-                        "tile.e",
-                        "divides(tile.e, E)",
-                    ),
-                    options=(
-                        ("debug", "True"),
-                        ("sanitize_overflow", "False"),
-                    ),
-                ),
-            ),
-        ),
-        runtime.Variant(
-            name="row",
-            digest="898c862c1ebd",
-            preferred="False",
-            knobs=(
-                runtime.Knob(
-                    "tile.h",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(G * R, 2 * gpu.tile // next_power_of_2(E))",
-                    alternatives=(
-                        "fit(G * R, min(2 * gpu.tile // next_power_of_2(E), gpu.tile // 2 // next_power_of_2(E)))",
-                        "fit(G * R, 2 * gpu.tile // next_power_of_2(E) // 16)",
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.t",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(cdiv(N, max(B + 1 - 1, 1)), 2 * gpu.tile // (tile.h * next_power_of_2(E)))",
-                    alternatives=(
-                        (
-                            "fit(cdiv(N, max(B + 1 - 1, 1)),"
-                            " min(2 * gpu.tile // (tile.h * next_power_of_2(E)), gpu.tile // 2 //"
-                            " (tile.h * next_power_of_2(E))))"
-                        ),
-                        "fit(cdiv(N, max(B + 1 - 1, 1)), 4 * (2 * gpu.tile // (tile.h * next_power_of_2(E))))",
-                    ),
-                ),
-                runtime.Knob(
-                    "split.t",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
-                    (
-                        "fit(cdiv(N, tile.t), max((1 if next_power_of_2(E) >= 8192 else 2) * gpu.sms //"
-                        " max(cdiv(G * R, tile.h) * (B + 1), 1), 1))"
-                    ),
-                    alternatives=(
-                        (
-                            "fit(cdiv(N, tile.t), 4 * max((1 if next_power_of_2(E) >= 8192 else 2) * gpu.sms //"
-                            " max(cdiv(G * R, tile.h) * (B + 1), 1), 1))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "warps",
-                    (1, 2, 4, 8, 16, 32),
-                    (
-                        "fit(32, launch.elements // 1024) if gpu.tile < launch.elements"
-                        " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
-                    ),
-                    alternatives=(
-                        "fit(32, launch.elements // 1024)",
-                    ),
-                ),
-                runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 4096 else 1"),
-                runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
-                runtime.Knob(
-                    "overlap",
-                    ("none", "late", "early", "prefetch"),
-                    (
-                        "('late' if (cdiv(G * R, tile.h) * (B + 1) * split.t * tile.t * tile.h *"
-                        " cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
-                        " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
-                        " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
-                        " if next_power_of_2(E) >= 128 else next_power_of_2(E)) > 16384 * gpu.sms"
-                        " or cdiv(cdiv(cdiv(N, max(B + 1 - 1, 1)), tile.t), split.t) > 2)"
-                        " and cdiv(G * R, tile.h) * (B + 1) * split.t * tile.t * tile.h *"
-                        " cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
-                        " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
-                        " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
-                        " if next_power_of_2(E) >= 128 else next_power_of_2(E)) <= 32768 * gpu.sms else 'prefetch')"
-                        " if gpu.pdl else 'none'"
-                    ),
-                ),
-            ),
-            estimate=(
-                "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part0 + estimate.part0 + estimate.part1 +"
-                " (estimate.part1 if given.dlse else 0.0) + estimate.part2 + (estimate.part3 if given.sink else 0.0) +"
-                " (float(4) if given.v_scale else 0.0) + (0.0 + estimate.part2)) / rate.memory, estimate.part34,"
-                " estimate.part42, (estimate.part43 *"
-                " (estimate.part44 * fitted.nest_memory_latency +"
-                " (0.0 + estimate.part6 * (0.0 + log2(float(estimate.part19)) * 1.0) + 0.0) *"
-                " fitted.nest_shuffle_latency + estimate.part41 *"
-                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part33) +"
-                " max(estimate.part43 * estimate.part44 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part45) + fitted.nest_not_overlapped *"
-                " (estimate.part34 + estimate.part42 + estimate.part45))"
-            ),
-            terms=(
-                ("launch.elements", "tile.t * tile.h * next_power_of_2(E)"),
-                ("estimate.part0", "float(min(G * R * N * E, N * G * R * E) * bytes_of(T))"),
-                ("estimate.part1", "float(G * R * N * 4)"),
-                ("estimate.part2", "float(min(G * R * N, N * G * R) * 4)"),
-                ("estimate.part3", "float(G * R * 4)"),
-                ("estimate.part4", "tiles(G * R, tile.h) * tiles(B + 1, 1) * tiles(split.t, 1)"),
-                ("estimate.part5", "cdiv(N, max(B + 1 - 1, 1))"),
-                ("estimate.part6", "float(cdiv(cdiv(estimate.part5, tile.t), split.t))"),
-                ("estimate.part7", "float(max(G * R, 1)) / float(cdiv(max(G * R, 1), tile.h))"),
-                ("estimate.part8", "float(max(estimate.part5, 1)) / float(cdiv(max(estimate.part5, 1), tile.t))"),
-                ("estimate.part9", "1.0 * float(max(E, 1)) * estimate.part7 * estimate.part8 * float(bytes_of(T))"),
-                ("estimate.part10", "1.0 * estimate.part7 * estimate.part8 * 4.0"),
-                (
-                    "estimate.part11",
-                    "min(min(1 if gcd(16, G * R) < 16 else gcd(16, G * R), 16, 4) if stride1.sink == 1 else 1, tile.h)",
-                ),
-                (
-                    "estimate.part12",
-                    "gcd(16, E, stride3.do, stride2.do, stride3.saved_attended, stride2.saved_attended)",
-                ),
-                (
-                    "estimate.part13",
-                    (
-                        "max(0 if stride1.do == 1 and stride1.saved_attended == 1 and E > 0 and E % 2 == 1"
-                        " else estimate.part12 if estimate.part12 < 16 else 1, 1)"
-                    ),
-                ),
-                ("estimate.part14", "gcd(16, stride3.do, stride1.do, G * R)"),
-                (
-                    "estimate.part15",
-                    (
-                        "max(min(min(estimate.part13 if gcd(16, stride2.do, stride1.do) < 16"
-                        " else gcd(16, stride2.do, stride1.do), 16, 16 // bytes_of(T)) if stride3.do == 1"
-                        " else 1, tile.t), min(min(estimate.part13 if estimate.part14 < 16"
-                        " else estimate.part14, 16, 16 // bytes_of(T)) if stride2.do == 1 else 1, tile.h),"
-                        " min(min(estimate.part13 if gcd(16, stride3.do, stride2.do, E) < 16"
-                        " else gcd(16, stride3.do, stride2.do, E), 16, 16 // bytes_of(T)) if stride1.do == 1"
-                        " else 1, next_power_of_2(E)))"
-                    ),
-                ),
-                (
-                    "estimate.part16",
-                    (
-                        "max(min(estimate.part15, tile.t * tile.h * next_power_of_2(E) //"
-                        " (config.warps * gpu.warp_size)), 1)"
-                    ),
-                ),
-                (
-                    "estimate.part17",
-                    (
-                        "cdiv(tile.h, min(tile.h, cdiv(config.warps * gpu.warp_size * estimate.part16,"
-                        " next_power_of_2(E))))"
-                    ),
-                ),
-                (
-                    "estimate.part18",
-                    (
-                        "cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
-                        " if next_power_of_2(E) >= 128 else next_power_of_2(E)"
-                    ),
-                ),
-                ("estimate.part19", "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(E), estimate.part16))"),
-                (
-                    "estimate.part20",
-                    (
-                        "cdiv(tile.t, min(tile.t, cdiv(config.warps * gpu.warp_size * estimate.part16, tile.h *"
-                        " next_power_of_2(E))))"
-                    ),
-                ),
-                (
-                    "estimate.part21",
-                    (
-                        "cdiv(cdiv(max(E, 1), estimate.part18) * estimate.part18, estimate.part19) * estimate.part17 *"
-                        " estimate.part20"
-                    ),
-                ),
-                ("estimate.part22", "gcd(16, stride3.saved_attended, stride1.saved_attended, G * R)"),
-                (
-                    "estimate.part23",
-                    (
-                        "max(min(min(estimate.part13 if gcd(16, stride2.saved_attended, stride1.saved_attended) < 16"
-                        " else gcd(16, stride2.saved_attended, stride1.saved_attended), 16, 16 // bytes_of(T))"
-                        " if stride3.saved_attended == 1 else 1, tile.t),"
-                        " min(min(estimate.part13 if estimate.part22 < 16 else estimate.part22, 16, 16 // bytes_of(T))"
-                        " if stride2.saved_attended == 1 else 1, tile.h),"
-                        " min(min(estimate.part13 if gcd(16, stride3.saved_attended, stride2.saved_attended, E) < 16"
-                        " else gcd(16, stride3.saved_attended, stride2.saved_attended, E), 16, 16 // bytes_of(T))"
-                        " if stride1.saved_attended == 1 else 1, next_power_of_2(E)))"
-                    ),
-                ),
-                ("estimate.part24", "gcd(16, stride1.lse, G * R)"),
-                (
-                    "estimate.part25",
-                    (
-                        "max(min(min(1 if estimate.part24 < 16 else estimate.part24, 16, 4) if stride2.lse == 1"
-                        " else 1, tile.h), min(min(1 if gcd(16, stride2.lse) < 16 else gcd(16, stride2.lse), 16, 4)"
-                        " if stride1.lse == 1 else 1, tile.t))"
-                    ),
-                ),
-                ("estimate.part26", "gcd(16, stride1.dlse if given.dlse else 0, G * R)"),
-                ("estimate.part27", "gcd(16, stride2.dlse if given.dlse else 0)"),
-                (
-                    "estimate.part28",
-                    (
-                        "max(min(min(1 if estimate.part26 < 16 else estimate.part26, 16, 4) if stride2.dlse == 1"
-                        " else 1, tile.h), min(min(1 if estimate.part27 < 16 else estimate.part27, 16, 4)"
-                        " if stride1.dlse == 1 else 1, tile.t))"
-                    ),
-                ),
-                ("estimate.part29", "gcd(16, stride2.dgain, G * R)"),
-                (
-                    "estimate.part30",
-                    (
-                        "max(min(min(1 if gcd(16, stride1.dgain) < 16 else gcd(16, stride1.dgain), 16, 4)"
-                        " if stride2.dgain == 1 else 1, tile.t),"
-                        " min(min(1 if estimate.part29 < 16 else estimate.part29, 16, 4) if stride1.dgain == 1"
-                        " else 1, tile.h))"
-                    ),
-                ),
-                (
-                    "estimate.part31",
-                    (
-                        "16.0 + (0.0 + ((1.0 if estimate.part11 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part17) if given.sink else 0.0) +"
-                        " (fitted.nest_scalar_registers * 1.0 if given.v_scale else 0.0) + 0.0 + fitted.nest_registers"
-                        " * float(max(estimate.part17, 1))) +"
-                        " (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part15 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part21) + (float(bytes_of(T)) / 4.0 if estimate.part23 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part21) +"
-                        " (1.0 if estimate.part25 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part17 * estimate.part20) +"
-                        " ((1.0 if estimate.part28 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part17 * estimate.part20) if given.dlse else 0.0) +"
-                        " (1.0 if estimate.part30 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part17 * estimate.part20) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part21, estimate.part17 * estimate.part20)))"
-                    ),
-                ),
-                (
-                    "estimate.part32",
-                    "min(min(estimate.part31, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part33",
-                    (
-                        "(0.0 + estimate.part6 * (0.0 + estimate.part9 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part8 if stride3.do == 1 else 1.0),"
-                        " estimate.part7 * (estimate.part8 if estimate.part7 >= float(stride3.do) else 1.0)"
-                        " if stride2.do == 1 else 1.0), float(max(E, 1)) *"
-                        " (estimate.part7 if float(max(E, 1)) >= float(stride2.do) else 1.0) if stride1.do == 1"
-                        " else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 + estimate.part9 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part8"
-                        " if stride3.saved_attended == 1 else 1.0), estimate.part7 *"
-                        " (estimate.part8 if estimate.part7 >= float(stride3.saved_attended) else 1.0)"
-                        " if stride2.saved_attended == 1 else 1.0), float(max(E, 1)) *"
-                        " (estimate.part7 if float(max(E, 1)) >= float(stride2.saved_attended) else 1.0)"
-                        " if stride1.saved_attended == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 +"
-                        " estimate.part10 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part7 if stride2.lse == 1 else 1.0), estimate.part8 *"
-                        " (estimate.part7 if estimate.part8 >= float(stride2.lse) else 1.0) if stride1.lse == 1"
-                        " else 1.0) * 4.0)) * 1.0 / 1.0 +"
-                        " (estimate.part10 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part7 if stride2.dlse == 1 else 1.0), estimate.part8 *"
-                        " (estimate.part7 if estimate.part8 >= float(stride2.dlse) else 1.0) if stride1.dlse == 1"
-                        " else 1.0) * 4.0)) if given.dlse else 0.0) * 1.0 / 1.0 + estimate.part10 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part8 if stride2.dgain == 1 else 1.0),"
-                        " estimate.part7 * (estimate.part8 if estimate.part7 >= float(stride2.dgain) else 1.0)"
-                        " if stride1.dgain == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part10 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part8 if stride2.delta == 1 else 1.0),"
-                        " estimate.part7 * (estimate.part8 if estimate.part7 >= float(stride2.delta) else 1.0)"
-                        " if stride1.delta == 1 else 1.0) * 4.0))) + 1.0 *"
-                        " (0.0 + (1.0 * estimate.part7 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part7 if stride1.sink == 1 else 1.0) *"
-                        " 4.0)) if given.sink else 0.0) *"
-                        " (fitted.nest_l1_hit if estimate.part3 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
-                        " (4.0 * (1.0 + fitted.nest_load_run / 4.0) if given.v_scale else 0.0) *"
-                        " (fitted.nest_l1_hit if float(4) <= float(gpu.shared_bytes // 2) else 1.0) / 1.0) +"
-                        " fitted.nest_spill_bytes * ((estimate.part31 - estimate.part32) *"
-                        " float(config.warps * gpu.warp_size) *"
-                        " float(max(cdiv(cdiv(estimate.part5, tile.t), split.t), 1)))) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part34", "float(cdiv(estimate.part4, gpu.sms)) * estimate.part33 / rate.clock"),
-                ("estimate.part35", "cdiv(tile.h * tile.t, config.warps * gpu.warp_size)"),
-                (
-                    "estimate.part36",
-                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part17 * estimate.part20)",
-                ),
-                ("estimate.part37", "gcd(16, stride2.delta, G * R)"),
-                (
-                    "estimate.part38",
-                    (
-                        "max(min(min(1 if gcd(16, stride1.delta) < 16 else gcd(16, stride1.delta), 16, 4)"
-                        " if stride2.delta == 1 else 1, tile.t),"
-                        " min(min(1 if estimate.part37 < 16 else estimate.part37, 16, 4) if stride1.delta == 1"
-                        " else 1, tile.h))"
-                    ),
-                ),
-                ("estimate.part39", "min(gpu.warp_size, cdiv(next_power_of_2(E), estimate.part16))"),
-                ("estimate.part40", "config.stages if estimate.part16 > 1 else 1"),
-                (
-                    "estimate.part41",
-                    (
-                        "fitted.nest_prologue + (0.0 + estimate.part6 *"
-                        " (fitted.nest_issue * float(estimate.part17 * estimate.part20 *"
-                        " (10 + (2 if given.dlse or given.sink else 0) + (2 if E > 0 else 0) +"
-                        " (1 if E > 0 and given.v_scale else 0) + (1 if E > 0 and given.sink else 0) +"
-                        " (16 if given.sink else 0) + (4 if (given.dlse or given.sink) and given.sink else 0)) +"
-                        " estimate.part21 * 5) + (0.0 + fitted.nest_access *"
-                        " float(cdiv(estimate.part21, estimate.part15)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part21, estimate.part23)) +"
-                        " (0.0 if min(estimate.part23, cdiv(next_power_of_2(E) * tile.h * tile.t, config.warps *"
-                        " gpu.warp_size)) == estimate.part16"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part21))) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part17 * estimate.part20, estimate.part25)) +"
-                        " (0.0 if min(estimate.part25, estimate.part35) == 0 else estimate.part36)) / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part17 * estimate.part20, estimate.part28)) +"
-                        " (0.0 if min(estimate.part28, estimate.part35) == 0 else estimate.part36)) / 1.0"
-                        " if given.dlse else 0.0) + (fitted.nest_access *"
-                        " float(cdiv(estimate.part17 * estimate.part20, estimate.part30)) +"
-                        " (0.0 if min(estimate.part30, estimate.part35) == 0 else estimate.part36)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part17 * estimate.part20, estimate.part38)) +"
-                        " (0.0 if min(estimate.part38, estimate.part35) == 0 else estimate.part36)) / 1.0) +"
-                        " (0.0 + float(estimate.part17 * estimate.part20) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part39)) +"
-                        " (fitted.nest_across_warps if estimate.part19 > estimate.part39 else 0.0)) * 1.0) +"
-                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 5.0 if estimate.part40 > 1 else 0.0))) + 1.0"
-                        " * (fitted.nest_issue * float(2 + estimate.part17) +"
-                        " (0.0 + ((fitted.nest_access * float(cdiv(estimate.part17, estimate.part11)) +"
-                        " (0.0 if min(estimate.part11, cdiv(tile.h, config.warps * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part17))) / 1.0"
-                        " if given.sink else 0.0) + (fitted.nest_access * 1.0 / 1.0 if given.v_scale else 0.0)) + 0.0"
-                        " + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part42",
-                    (
-                        "float(cdiv(estimate.part4, gpu.sms) * config.warps * gpu.warp_size) * estimate.part41 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part43",
-                    (
-                        "max(float(cdiv(estimate.part4, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part32, rate.threads) /"
-                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(float(estimate.part40 - 1) *"
-                        " (0.0 + estimate.part9 + estimate.part9 + estimate.part10 +"
-                        " (estimate.part10 if given.dlse else 0.0) + estimate.part10), 0.0 *"
-                        " (0.0 + (1.0 * estimate.part7 * 4.0 if given.sink else 0.0) +"
-                        " (4.0 if given.v_scale else 0.0))), 1.0)), 32.0), 1.0), 1.0 + log(float(max(B, 1))) / 2.0)"
-                    ),
-                ),
-                (
-                    "estimate.part44",
-                    (
-                        "0.0 + estimate.part6 * (2.0 / (1.0 *"
-                        " (1.0 + fitted.nest_pipelined * float(estimate.part40 - 1)))) + 1.0 *"
-                        " (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"
-                    ),
-                ),
-                ("estimate.part45", "float(estimate.part4) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.nest_warp_start", "4.06"),
-                ("fitted.nest_dram", "1.08"),
-                ("fitted.nest_memory_latency", "169.0"),
-                ("fitted.nest_shuffle_latency", "9.58"),
-                ("fitted.nest_instruction_latency", "2.87"),
-                ("fitted.nest_queueing", "126.0"),
-                ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.nest_scalar_registers", "1.6"),
-                ("fitted.nest_registers", "1.03"),
-                ("fitted.nest_load_run", "52.6"),
-                ("fitted.nest_store_run", "143.0"),
-                ("fitted.nest_l1_hit", "0.235"),
-                ("fitted.nest_spill_bytes", "5.32"),
-                ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_conversion", "8.58"),
-                ("fitted.nest_converted", "1.04"),
-                ("fitted.nest_prologue", "40.1"),
-                ("fitted.nest_issue", "0.414"),
-                ("fitted.nest_access", "7.56"),
-                ("fitted.nest_shuffle", "0.876"),
-                ("fitted.nest_across_warps", "25.9"),
-                ("fitted.nest_step", "24.6"),
-                ("fitted.nest_staged", "21.1"),
-                ("fitted.nest_pipelined", "0.837"),
-                ("fitted.nest_dispatch", "1.96"),
-                ("invariance.batch", "P + S + B + W"),
-                ("invariance.is_requested", "False"),
-                ("invariance.columns", "N + G + R + D"),
-            ),
-            legal=(
-                "max(launch.elements, 1) <= 65536",
-                "config.warps * gpu.warp_size <= 1024",
-                "gpu.pdl or config.overlap == 'none'",
-            ),
-            sensible=(
-                "tile.h <= next_power_of_2(G * R)",
-                "tile.t <= next_power_of_2(N)",
-                "min(64, next_power_of_2(G * R) * next_power_of_2(N)) <= launch.elements",
-                "split.t <= next_power_of_2(cdiv(N, tile.t))",
-                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
-                "launch.elements <= 128 * config.warps * gpu.warp_size",
-            ),
-            launches=(
-                runtime.Launch(
-                    "general_paged_attention_backward_delta_row",
-                    programs="tiles(G * R, tile.h) * tiles(B + 1, 1) * tiles(split.t, 1)",
-                    checkers="tiles(B + 1, 2 * config.warps * gpu.warp_size)",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("do", "dlse", "lse", "saved_attended", "dgain", "cu_q", "v_scale", "sink", "delta"),
-                    scalars=(),
-                    values=(
-                        "N",
-                        "tiles(split.t, 1)",
-                        "tiles(B + 1, 1)",
-                        "G",
-                        "R",
-                        "E",
-                        "tiles(B + 1, 2 * config.warps * gpu.warp_size)",
-                        "B + 1",
-                        "B",
-                        "split.t",
-                        "dtype(call.int)",
-                        "config.overlap",
-                        "2 * config.warps * gpu.warp_size",
-                        "tile.h",
-                        "next_power_of_2(E)",
-                        (
-                            "0 if stride1.do == 1 and stride1.saved_attended == 1 and E > 0 and E % 2 == 1"
-                            " else gcd(16, E, stride3.do, stride2.do, stride3.saved_attended, stride2.saved_attended)"
-                            " if gcd(16, E, stride3.do, stride2.do, stride3.saved_attended, stride2.saved_attended) <"
-                            " 16 else 1"
-                        ),
-                        (
-                            "divides(cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
-                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
-                            " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
-                            " if next_power_of_2(E) >= 128 else next_power_of_2(E)), E)"
-                        ),
-                        (
-                            "cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
-                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
-                            " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
-                            " if next_power_of_2(E) >= 128 else next_power_of_2(E)) -"
-                            " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
-                            " if next_power_of_2(E) >= 128 else next_power_of_2(E))"
-                        ),
-                        (
-                            "cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
-                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
-                            " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
-                            " if next_power_of_2(E) >= 128 else next_power_of_2(E))"
-                        ),
-                        "tile.t",
-                        "config.stages",
-                        "'evict_first' if config.cache == 'bypass' else ''",
-                        "given.sink",
-                        "given.v_scale",
-                        "'' if config.cache == 'default' else 'evict_first'",
-                        "given.dlse",
-                    ),
-                    options=(
-                        ("debug", "True"),
-                        ("sanitize_overflow", "False"),
-                    ),
-                ),
-            ),
-        ),
-        runtime.Variant(
-            name="looped",
-            digest="b3080d129fee",
-            preferred="False",
-            knobs=(
-                runtime.Knob(
-                    "tile.e",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(E, 2 * gpu.tile)",
-                    alternatives=(
-                        "fit(E, 8192 if E > 8192 else 2 * gpu.tile)",
-                        (
-                            "fit(E, min(2 * gpu.tile, 64 if 8 * E >= 448 * cdiv(E, 64) else 32"
-                            " if 8 * E >= 224 * cdiv(E, 32) else 16)"
-                            " if 5 * E < 4 * fit(E, 2 * gpu.tile) * cdiv(E, fit(E, 2 * gpu.tile)) else 2 * gpu.tile)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.h",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(G * R, 2 * gpu.tile // tile.e)",
-                    alternatives=(
-                        "fit(G * R, min(2 * gpu.tile // tile.e, gpu.tile // 2 // tile.e))",
-                        "fit(G * R, 2 * gpu.tile // tile.e // 16)",
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.t",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(cdiv(N, max(B + 1 - 1, 1)), 2 * gpu.tile // (tile.h * tile.e))",
-                    alternatives=(
-                        (
-                            "fit(cdiv(N, max(B + 1 - 1, 1)),"
-                            " min(2 * gpu.tile // (tile.h * tile.e), gpu.tile // 2 // (tile.h * tile.e)))"
-                        ),
-                        "fit(cdiv(N, max(B + 1 - 1, 1)), 4 * (2 * gpu.tile // (tile.h * tile.e)))",
-                    ),
-                ),
-                runtime.Knob(
-                    "split.t",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
-                    "fit(cdiv(N, tile.t), max(4 * gpu.sms // max(cdiv(G * R, tile.h) * (B + 1), 1), 1))",
-                    alternatives=(
-                        "fit(cdiv(N, tile.t), 4 * max(4 * gpu.sms // max(cdiv(G * R, tile.h) * (B + 1), 1), 1))",
-                    ),
-                ),
-                runtime.Knob(
-                    "warps",
-                    (1, 2, 4, 8, 16, 32),
-                    (
-                        "fit(32, launch.elements // 1024) if gpu.tile < launch.elements"
-                        " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
-                    ),
-                    alternatives=(
-                        "fit(32, launch.elements // 1024)",
-                    ),
-                ),
-                runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 4096 else 1"),
-                runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
-                runtime.Knob(
-                    "overlap",
-                    ("none", "late", "early", "prefetch"),
-                    (
-                        "('late' if (cdiv(G * R, tile.h) * (B + 1) * split.t * tile.t * tile.h * tile.e > 16384 *"
-                        " gpu.sms or cdiv(cdiv(cdiv(N, max(B + 1 - 1, 1)), tile.t), split.t) > 2)"
-                        " and cdiv(G * R, tile.h) * (B + 1) * split.t * tile.t * tile.h * tile.e <= 32768 * gpu.sms"
-                        " else 'prefetch') if gpu.pdl else 'none'"
-                    ),
-                ),
-            ),
-            estimate=(
-                "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part0 + estimate.part0 + estimate.part1 +"
-                " (estimate.part1 if given.dlse else 0.0) + estimate.part2 + (estimate.part3 if given.sink else 0.0) +"
-                " (float(4) if given.v_scale else 0.0) + (0.0 + estimate.part2)) / rate.memory, estimate.part35,"
-                " estimate.part42, (estimate.part43 *"
-                " (estimate.part45 * fitted.nest_memory_latency +"
-                " (0.0 + estimate.part11 * (0.0 + log2(float(estimate.part20)) * 1.0) + 0.0) *"
-                " fitted.nest_shuffle_latency + estimate.part41 *"
-                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part34) +"
-                " max(estimate.part43 * estimate.part45 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part46) + fitted.nest_not_overlapped *"
-                " (estimate.part35 + estimate.part42 + estimate.part46))"
-            ),
-            terms=(
-                ("launch.elements", "tile.t * tile.h * tile.e"),
-                ("estimate.part0", "float(min(G * R * N * E, N * G * R * E) * bytes_of(T))"),
-                ("estimate.part1", "float(G * R * N * 4)"),
-                ("estimate.part2", "float(min(G * R * N, N * G * R) * 4)"),
-                ("estimate.part3", "float(G * R * 4)"),
-                ("estimate.part4", "tiles(G * R, tile.h) * tiles(B + 1, 1) * tiles(split.t, 1)"),
-                ("estimate.part5", "cdiv(N, max(B + 1 - 1, 1))"),
-                ("estimate.part6", "cdiv(cdiv(estimate.part5, tile.t), split.t) * cdiv(E, tile.e)"),
-                ("estimate.part7", "float(max(E, 1)) / float(cdiv(max(E, 1), tile.e))"),
-                ("estimate.part8", "float(max(G * R, 1)) / float(cdiv(max(G * R, 1), tile.h))"),
-                ("estimate.part9", "float(max(estimate.part5, 1)) / float(cdiv(max(estimate.part5, 1), tile.t))"),
-                ("estimate.part10", "1.0 * estimate.part7 * estimate.part8 * estimate.part9 * float(bytes_of(T))"),
-                ("estimate.part11", "float(cdiv(cdiv(estimate.part5, tile.t), split.t))"),
-                ("estimate.part12", "1.0 * estimate.part8 * estimate.part9 * 4.0"),
-                (
-                    "estimate.part13",
-                    "min(min(1 if gcd(16, G * R) < 16 else gcd(16, G * R), 16, 4) if stride1.sink == 1 else 1, tile.h)",
-                ),
-                (
-                    "estimate.part14",
-                    "gcd(16, E, stride3.do, stride2.do, stride3.saved_attended, stride2.saved_attended)",
-                ),
-                (
-                    "estimate.part15",
-                    (
-                        "max(0 if stride1.do == 1 and stride1.saved_attended == 1 and E > 0 and E % 2 == 1"
-                        " else estimate.part14 if estimate.part14 < 16 else 1, 1)"
-                    ),
-                ),
-                ("estimate.part16", "gcd(16, stride3.do, stride1.do, G * R)"),
-                (
-                    "estimate.part17",
-                    (
-                        "max(min(min(estimate.part15 if gcd(16, stride2.do, stride1.do) < 16"
-                        " else gcd(16, stride2.do, stride1.do), 16, 16 // bytes_of(T)) if stride3.do == 1"
-                        " else 1, tile.t), min(min(estimate.part15 if estimate.part16 < 16"
-                        " else estimate.part16, 16, 16 // bytes_of(T)) if stride2.do == 1 else 1, tile.h),"
-                        " min(min(estimate.part15 if gcd(16, stride3.do, stride2.do, E) < 16"
-                        " else gcd(16, stride3.do, stride2.do, E), 16, 16 // bytes_of(T)) if stride1.do == 1"
-                        " else 1, tile.e))"
-                    ),
-                ),
-                (
-                    "estimate.part18",
-                    "max(min(estimate.part17, tile.t * tile.h * tile.e // (config.warps * gpu.warp_size)), 1)",
-                ),
-                (
-                    "estimate.part19",
-                    "cdiv(tile.h, min(tile.h, cdiv(config.warps * gpu.warp_size * estimate.part18, tile.e)))",
-                ),
-                ("estimate.part20", "min(config.warps * gpu.warp_size, cdiv(tile.e, estimate.part18))"),
-                (
-                    "estimate.part21",
-                    "cdiv(tile.t, min(tile.t, cdiv(config.warps * gpu.warp_size * estimate.part18, tile.h * tile.e)))",
-                ),
-                ("estimate.part22", "cdiv(tile.e, estimate.part20) * estimate.part19 * estimate.part21"),
-                ("estimate.part23", "gcd(16, stride3.saved_attended, stride1.saved_attended, G * R)"),
-                (
-                    "estimate.part24",
-                    (
-                        "max(min(min(estimate.part15 if gcd(16, stride2.saved_attended, stride1.saved_attended) < 16"
-                        " else gcd(16, stride2.saved_attended, stride1.saved_attended), 16, 16 // bytes_of(T))"
-                        " if stride3.saved_attended == 1 else 1, tile.t),"
-                        " min(min(estimate.part15 if estimate.part23 < 16 else estimate.part23, 16, 16 // bytes_of(T))"
-                        " if stride2.saved_attended == 1 else 1, tile.h),"
-                        " min(min(estimate.part15 if gcd(16, stride3.saved_attended, stride2.saved_attended, E) < 16"
-                        " else gcd(16, stride3.saved_attended, stride2.saved_attended, E), 16, 16 // bytes_of(T))"
-                        " if stride1.saved_attended == 1 else 1, tile.e))"
-                    ),
-                ),
-                ("estimate.part25", "gcd(16, stride1.lse, G * R)"),
-                (
-                    "estimate.part26",
-                    (
-                        "max(min(min(1 if estimate.part25 < 16 else estimate.part25, 16, 4) if stride2.lse == 1"
-                        " else 1, tile.h), min(min(1 if gcd(16, stride2.lse) < 16 else gcd(16, stride2.lse), 16, 4)"
-                        " if stride1.lse == 1 else 1, tile.t))"
-                    ),
-                ),
-                ("estimate.part27", "gcd(16, stride1.dlse if given.dlse else 0, G * R)"),
-                ("estimate.part28", "gcd(16, stride2.dlse if given.dlse else 0)"),
-                (
-                    "estimate.part29",
-                    (
-                        "max(min(min(1 if estimate.part27 < 16 else estimate.part27, 16, 4) if stride2.dlse == 1"
-                        " else 1, tile.h), min(min(1 if estimate.part28 < 16 else estimate.part28, 16, 4)"
-                        " if stride1.dlse == 1 else 1, tile.t))"
-                    ),
-                ),
-                ("estimate.part30", "gcd(16, stride2.dgain, G * R)"),
-                (
-                    "estimate.part31",
-                    (
-                        "max(min(min(1 if gcd(16, stride1.dgain) < 16 else gcd(16, stride1.dgain), 16, 4)"
-                        " if stride2.dgain == 1 else 1, tile.t),"
-                        " min(min(1 if estimate.part30 < 16 else estimate.part30, 16, 4) if stride1.dgain == 1"
-                        " else 1, tile.h))"
-                    ),
-                ),
-                (
-                    "estimate.part32",
-                    (
-                        "16.0 + (0.0 + ((1.0 if estimate.part13 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part19) if given.sink else 0.0) +"
-                        " (fitted.nest_scalar_registers * 1.0 if given.v_scale else 0.0) + 0.0 + fitted.nest_registers"
-                        " * float(max(estimate.part19, 1))) +"
-                        " max(0.0 + (float(bytes_of(T)) / 4.0 if estimate.part17 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part22) +"
-                        " (float(bytes_of(T)) / 4.0 if estimate.part24 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part22) + float(estimate.part22) + fitted.nest_registers *"
-                        " float(estimate.part22), 0.0 + (1.0 if estimate.part26 > 1 else fitted.nest_scalar_registers)"
-                        " * float(estimate.part19 * estimate.part21) +"
-                        " ((1.0 if estimate.part29 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part19 * estimate.part21) if given.dlse else 0.0) +"
-                        " (1.0 if estimate.part31 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part19 * estimate.part21) + 0.0 + fitted.nest_registers *"
-                        " float(estimate.part19 * estimate.part21))"
-                    ),
-                ),
-                (
-                    "estimate.part33",
-                    "min(min(estimate.part32, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part34",
-                    (
-                        "(0.0 + float(estimate.part6) * (0.0 + estimate.part10 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part9 if stride3.do == 1 else 1.0),"
-                        " estimate.part8 * (estimate.part9 if estimate.part8 >= float(stride3.do) else 1.0)"
-                        " if stride2.do == 1 else 1.0), estimate.part7 *"
-                        " (estimate.part8 if estimate.part7 >= float(stride2.do) else 1.0) if stride1.do == 1"
-                        " else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 + estimate.part10 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part9"
-                        " if stride3.saved_attended == 1 else 1.0), estimate.part8 *"
-                        " (estimate.part9 if estimate.part8 >= float(stride3.saved_attended) else 1.0)"
-                        " if stride2.saved_attended == 1 else 1.0), estimate.part7 *"
-                        " (estimate.part8 if estimate.part7 >= float(stride2.saved_attended) else 1.0)"
-                        " if stride1.saved_attended == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0) +"
-                        " estimate.part11 * (0.0 + estimate.part12 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part8 if stride2.lse == 1 else 1.0),"
-                        " estimate.part9 * (estimate.part8 if estimate.part9 >= float(stride2.lse) else 1.0)"
-                        " if stride1.lse == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
-                        " (estimate.part12 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part8 if stride2.dlse == 1 else 1.0), estimate.part9 *"
-                        " (estimate.part8 if estimate.part9 >= float(stride2.dlse) else 1.0) if stride1.dlse == 1"
-                        " else 1.0) * 4.0)) if given.dlse else 0.0) * 1.0 / 1.0 + estimate.part12 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part9 if stride2.dgain == 1 else 1.0),"
-                        " estimate.part8 * (estimate.part9 if estimate.part8 >= float(stride2.dgain) else 1.0)"
-                        " if stride1.dgain == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part12 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part9 if stride2.delta == 1 else 1.0),"
-                        " estimate.part8 * (estimate.part9 if estimate.part8 >= float(stride2.delta) else 1.0)"
-                        " if stride1.delta == 1 else 1.0) * 4.0))) + 1.0 *"
-                        " (0.0 + (1.0 * estimate.part8 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part8 if stride1.sink == 1 else 1.0) *"
-                        " 4.0)) if given.sink else 0.0) *"
-                        " (fitted.nest_l1_hit if estimate.part3 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
-                        " (4.0 * (1.0 + fitted.nest_load_run / 4.0) if given.v_scale else 0.0) *"
-                        " (fitted.nest_l1_hit if float(4) <= float(gpu.shared_bytes // 2) else 1.0) / 1.0) +"
-                        " fitted.nest_spill_bytes * ((estimate.part32 - estimate.part33) *"
-                        " float(config.warps * gpu.warp_size) *"
-                        " float(max(estimate.part6, cdiv(cdiv(estimate.part5, tile.t), split.t), 1)))) /"
-                        " fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part35", "float(cdiv(estimate.part4, gpu.sms)) * estimate.part34 / rate.clock"),
-                ("estimate.part36", "config.stages if estimate.part18 > 1 else 1"),
-                ("estimate.part37", "cdiv(tile.h * tile.t, config.warps * gpu.warp_size)"),
-                (
-                    "estimate.part38",
-                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part19 * estimate.part21)",
-                ),
-                ("estimate.part39", "gcd(16, stride2.delta, G * R)"),
-                (
-                    "estimate.part40",
-                    (
-                        "max(min(min(1 if gcd(16, stride1.delta) < 16 else gcd(16, stride1.delta), 16, 4)"
-                        " if stride2.delta == 1 else 1, tile.t),"
-                        " min(min(1 if estimate.part39 < 16 else estimate.part39, 16, 4) if stride1.delta == 1"
-                        " else 1, tile.h))"
-                    ),
-                ),
-                (
-                    "estimate.part41",
-                    (
-                        "fitted.nest_prologue + (0.0 + float(estimate.part6) *"
-                        " (fitted.nest_issue * float(estimate.part22 * 5) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part22, estimate.part17)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part22, estimate.part24)) +"
-                        " (0.0 if min(estimate.part24, cdiv(tile.e * tile.h * tile.t, config.warps * gpu.warp_size))"
-                        " == estimate.part18 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part22))) / 1.0) + 0.0 +"
-                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part36 > 1 else 0.0))) +"
-                        " estimate.part11 * (fitted.nest_issue *"
-                        " float(estimate.part19 * estimate.part21 *"
-                        " (10 + (2 if given.dlse or given.sink else 0) + (2 if E > 0 else 0) +"
-                        " (1 if E > 0 and given.v_scale else 0) + (1 if E > 0 and given.sink else 0) +"
-                        " (16 if given.sink else 0) + (4 if (given.dlse or given.sink) and given.sink else 0))) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part19 * estimate.part21, estimate.part26))"
-                        " + (0.0 if min(estimate.part26, estimate.part37) == 0 else estimate.part38)) / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part19 * estimate.part21, estimate.part29)) +"
-                        " (0.0 if min(estimate.part29, estimate.part37) == 0 else estimate.part38)) / 1.0"
-                        " if given.dlse else 0.0) + (fitted.nest_access *"
-                        " float(cdiv(estimate.part19 * estimate.part21, estimate.part31)) +"
-                        " (0.0 if min(estimate.part31, estimate.part37) == 0 else estimate.part38)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part19 * estimate.part21, estimate.part40)) +"
-                        " (0.0 if min(estimate.part40, estimate.part37) == 0 else estimate.part38)) / 1.0) +"
-                        " (0.0 + float(estimate.part19 * estimate.part21) *"
-                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, cdiv(tile.e, estimate.part18)))) +"
-                        " (fitted.nest_across_warps if estimate.part20 >"
-                        " min(gpu.warp_size, cdiv(tile.e, estimate.part18)) else 0.0)) * 1.0) +"
-                        " (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
-                        " (fitted.nest_issue * float(2 + estimate.part19) +"
-                        " (0.0 + ((fitted.nest_access * float(cdiv(estimate.part19, estimate.part13)) +"
-                        " (0.0 if min(estimate.part13, cdiv(tile.h, config.warps * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part19))) / 1.0"
-                        " if given.sink else 0.0) + (fitted.nest_access * 1.0 / 1.0 if given.v_scale else 0.0)) + 0.0"
-                        " + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part42",
-                    (
-                        "float(cdiv(estimate.part4, gpu.sms) * config.warps * gpu.warp_size) * estimate.part41 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part43",
-                    (
-                        "max(float(cdiv(estimate.part4, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part33, rate.threads) /"
-                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(max(float(estimate.part36 - 1) * (0.0 + estimate.part10 + estimate.part10), 0.0 *"
-                        " (0.0 + estimate.part12 + (estimate.part12 if given.dlse else 0.0) + estimate.part12)), 0.0 *"
-                        " (0.0 + (1.0 * estimate.part8 * 4.0 if given.sink else 0.0) +"
-                        " (4.0 if given.v_scale else 0.0))), 1.0)), 32.0), 1.0),"
-                        " max(1.0 + log(float(max(B, 1))) / 2.0, 1.0))"
-                    ),
-                ),
-                ("estimate.part44", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
-                (
-                    "estimate.part45",
-                    (
-                        "0.0 + float(estimate.part6) * (2.0 /"
-                        " (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part36 - 1)))) + estimate.part11 *"
-                        " (2.0 / estimate.part44) + 1.0 * (1.0 / estimate.part44)"
-                    ),
-                ),
-                ("estimate.part46", "float(estimate.part4) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.nest_warp_start", "4.06"),
-                ("fitted.nest_dram", "1.08"),
-                ("fitted.nest_memory_latency", "169.0"),
-                ("fitted.nest_shuffle_latency", "9.58"),
-                ("fitted.nest_instruction_latency", "2.87"),
-                ("fitted.nest_queueing", "126.0"),
-                ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.nest_scalar_registers", "1.6"),
-                ("fitted.nest_registers", "1.03"),
-                ("fitted.nest_load_run", "52.6"),
-                ("fitted.nest_store_run", "143.0"),
-                ("fitted.nest_l1_hit", "0.235"),
-                ("fitted.nest_spill_bytes", "5.32"),
-                ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_conversion", "8.58"),
-                ("fitted.nest_converted", "1.04"),
-                ("fitted.nest_prologue", "40.1"),
-                ("fitted.nest_issue", "0.414"),
-                ("fitted.nest_access", "7.56"),
-                ("fitted.nest_step", "24.6"),
-                ("fitted.nest_staged", "21.1"),
-                ("fitted.nest_shuffle", "0.876"),
-                ("fitted.nest_across_warps", "25.9"),
-                ("fitted.nest_pipelined", "0.837"),
-                ("fitted.nest_dispatch", "1.96"),
-                ("invariance.batch", "P + S + B + W"),
-                ("invariance.is_requested", "False"),
-                ("invariance.columns", "N + G + R + D"),
-            ),
-            legal=(
-                "max(launch.elements, 1) <= 65536",
-                "config.warps * gpu.warp_size <= 1024",
-                "gpu.pdl or config.overlap == 'none'",
-            ),
-            sensible=(
-                "tile.e <= next_power_of_2(E)",
-                "tile.h <= next_power_of_2(G * R)",
-                "tile.t <= next_power_of_2(N)",
-                "min(64, next_power_of_2(E) * next_power_of_2(G * R) * next_power_of_2(N)) <= launch.elements",
-                "split.t <= next_power_of_2(cdiv(N, tile.t))",
-                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
-                "launch.elements <= 128 * config.warps * gpu.warp_size",
-            ),
-            launches=(
-                runtime.Launch(
-                    "general_paged_attention_backward_delta_looped",
-                    programs="tiles(G * R, tile.h) * tiles(B + 1, 1) * tiles(split.t, 1)",
-                    checkers="tiles(B + 1, 2 * config.warps * gpu.warp_size)",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("do", "dlse", "lse", "saved_attended", "dgain", "cu_q", "v_scale", "sink", "delta"),
-                    scalars=(),
-                    values=(
-                        "N",
-                        "tiles(split.t, 1)",
-                        "tiles(B + 1, 1)",
-                        "G",
-                        "R",
-                        "E",
-                        "tiles(B + 1, 2 * config.warps * gpu.warp_size)",
-                        "B + 1",
-                        "B",
-                        "split.t",
-                        "dtype(call.int)",
-                        "config.overlap",
-                        "2 * config.warps * gpu.warp_size",
-                        "tile.h",
-                        "tile.t",
-                        "config.stages",
-                        "'evict_first' if config.cache == 'bypass' else ''",
-                        "given.sink",
-                        "given.v_scale",
-                        "'' if config.cache == 'default' else 'evict_first'",
-                        "given.dlse",
-                        "tile.e",
-                        (
-                            "0 if stride1.do == 1 and stride1.saved_attended == 1 and E > 0 and E % 2 == 1"
-                            " else gcd(16, E, stride3.do, stride2.do, stride3.saved_attended, stride2.saved_attended)"
-                            " if gcd(16, E, stride3.do, stride2.do, stride3.saved_attended, stride2.saved_attended) <"
-                            " 16 else 1"
-                        ),
-                        "divides(tile.e, E)",
-                    ),
-                    options=(
-                        ("debug", "True"),
-                        ("sanitize_overflow", "False"),
-                    ),
-                ),
-            ),
-        ),
-    ),
+    variants=(TOKENS_ROW, TOKENS, SEGMENTS, ROW, LOOPED),
 )

@@ -93,13 +93,13 @@ def general_paged_attention_backward_dgain(
     )
 
 
-@triton.jit(do_not_specialize=["checkers", "points", "N", "B"])
+@triton.jit(do_not_specialize=["checkers", "points", "B"])
 def general_paged_attention_backward_dgain_tokens_row(
     do_ptr, saved_attended_ptr, cu_q_ptr, dgain_ptr,
     do_stride_0, do_stride_1, do_stride_2,
     saved_attended_stride_0, saved_attended_stride_1, saved_attended_stride_2,
     cu_q_stride_0, dgain_stride_0, dgain_stride_1,
-    h_tiles, G, R, E, checkers, points, N, B,
+    N, h_tiles, G, R, E, checkers, points, B,
     INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_CHECK: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK_H: tl.constexpr,
     BLOCK_E: tl.constexpr, ALIGN: tl.constexpr, EVEN_E: tl.constexpr, FULL_E: tl.constexpr, USED_E: tl.constexpr,
     E_SECTORS: tl.constexpr, EVICT: tl.constexpr, EVICT_STORES: tl.constexpr,
@@ -161,13 +161,13 @@ def general_paged_attention_backward_dgain_tokens_row(
     tl.store(dgain_ptrs, tl.where(t < cu_q, total, 0.0), t_mask & h_mask, eviction_policy=EVICT_STORES)
 
 
-@triton.jit(do_not_specialize=["checkers", "points", "N", "B"])
+@triton.jit(do_not_specialize=["checkers", "points", "B"])
 def general_paged_attention_backward_dgain_tokens(
     do_ptr, saved_attended_ptr, cu_q_ptr, dgain_ptr,
     do_stride_0, do_stride_1, do_stride_2,
     saved_attended_stride_0, saved_attended_stride_1, saved_attended_stride_2,
     cu_q_stride_0, dgain_stride_0, dgain_stride_1,
-    h_tiles, G, R, E, checkers, points, N, B,
+    N, h_tiles, G, R, E, checkers, points, B,
     INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_CHECK: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK_H: tl.constexpr,
     ALIGN: tl.constexpr, E_SECTORS: tl.constexpr, BLOCK_E: tl.constexpr, PEEL: tl.constexpr, STAGES: tl.constexpr,
     EVEN_E: tl.constexpr, ROW_ALIGN: tl.constexpr, EVICT: tl.constexpr, EVICT_STORES: tl.constexpr,
@@ -239,13 +239,13 @@ def general_paged_attention_backward_dgain_tokens(
     tl.store(dgain_ptrs, tl.where(t < cu_q, total, 0.0), t_mask & h_mask, eviction_policy=EVICT_STORES)
 
 
-@triton.jit(do_not_specialize=["checkers", "points", "N", "B"])
+@triton.jit(do_not_specialize=["checkers", "points", "B"])
 def general_paged_attention_backward_dgain_segments_segments(
     do_ptr, saved_attended_ptr, cu_q_ptr, dgain_ptr,
     do_stride_0, do_stride_1, do_stride_2,
     saved_attended_stride_0, saved_attended_stride_1, saved_attended_stride_2,
     cu_q_stride_0, dgain_stride_0, dgain_stride_1,
-    b_tiles, G, R, E, checkers, points, N, B,
+    N, b_tiles, G, R, E, checkers, points, B,
     INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_CHECK: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_B: tl.constexpr,
     ALIGN: tl.constexpr, EVEN_B: tl.constexpr, BLOCK_T: tl.constexpr, STAGES: tl.constexpr, EVICT_STORES: tl.constexpr,
     BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr, EVICT: tl.constexpr,
@@ -328,13 +328,13 @@ def general_paged_attention_backward_dgain_segments_segments(
         tl.store(dgain_ptrs, tl.where(b < B, total, 0.0), t_mask & h_mask & b_mask, eviction_policy=EVICT_STORES)
 
 
-@triton.jit(do_not_specialize=["checkers", "points", "N", "B", "split_t"])
+@triton.jit(do_not_specialize=["checkers", "points", "B", "split_t"])
 def general_paged_attention_backward_dgain_row(
     do_ptr, saved_attended_ptr, cu_q_ptr, dgain_ptr,
     do_stride_0, do_stride_1, do_stride_2,
     saved_attended_stride_0, saved_attended_stride_1, saved_attended_stride_2,
     cu_q_stride_0, dgain_stride_0, dgain_stride_1,
-    t_part_tiles, b_tiles, G, R, E, checkers, points, N, B, split_t,
+    N, t_part_tiles, b_tiles, G, R, E, checkers, points, B, split_t,
     INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_CHECK: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_E: tl.constexpr,
     ALIGN: tl.constexpr, EVEN_E: tl.constexpr, FULL_E: tl.constexpr, USED_E: tl.constexpr, BLOCK_T: tl.constexpr,
     STAGES: tl.constexpr, EVICT_STORES: tl.constexpr, EVICT: tl.constexpr,
@@ -407,13 +407,13 @@ def general_paged_attention_backward_dgain_row(
         tl.store(dgain_ptrs, tl.where(b < B, total, 0.0), t_mask & h_mask, eviction_policy=EVICT_STORES)
 
 
-@triton.jit(do_not_specialize=["checkers", "points", "N", "B", "split_t"])
+@triton.jit(do_not_specialize=["checkers", "points", "B", "split_t"])
 def general_paged_attention_backward_dgain_looped(
     do_ptr, saved_attended_ptr, cu_q_ptr, dgain_ptr,
     do_stride_0, do_stride_1, do_stride_2,
     saved_attended_stride_0, saved_attended_stride_1, saved_attended_stride_2,
     cu_q_stride_0, dgain_stride_0, dgain_stride_1,
-    t_part_tiles, b_tiles, G, R, E, checkers, points, N, B, split_t,
+    N, t_part_tiles, b_tiles, G, R, E, checkers, points, B, split_t,
     INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_CHECK: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_T: tl.constexpr,
     STAGES: tl.constexpr, EVICT_STORES: tl.constexpr, BLOCK_E: tl.constexpr, ALIGN: tl.constexpr, EVEN_E: tl.constexpr,
     EVICT: tl.constexpr,
@@ -493,4 +493,4 @@ def general_paged_attention_backward_dgain_looped(
         tl.store(dgain_ptrs, tl.where(b < B, total, 0.0), t_mask & h_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(general_paged_attention_backward_dgain, DESCRIPTION, digest="8286fd4dcd30")
+KERNEL = runtime.Kernel(general_paged_attention_backward_dgain, DESCRIPTION, digest="14c279a7a2e1")

@@ -4,6 +4,1392 @@
 
 from kdsl import runtime
 
+PART = "(aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0)"
+PART_2 = "(aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0)"
+MIN = "min(D, main_tile(D, max(32 // bytes_of(T), 16)))"
+MAX = "max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1)"
+PART_3 = "(stream.columns != 0 if given.is_causal else causal)"
+FIRST_ROW_PART6 = "stream.columns if given.span else stream.columns"
+MIN_2 = "min(first_row.part2, first_row.part5, first_row.part8)"
+MIN_3 = "min(middle_row.part3, middle_row.part6, middle_row.part9)"
+MIN_4 = "min(last_row.part3, last_row.part6, last_row.part9)"
+ESTIMATE_PART49 = "8 if split.j <= 8 else 32 if split.j <= 32 else 128"
+STREAM_TERMS = {
+    "stride4.partial_sum": "G * R * N * D if split.j > 1 else 0",
+    "stride3.partial_sum": "N * D if G * R > 1 else 0",
+    "stride2.partial_sum": "D if N > 1 else 0",
+    "stride1.partial_sum": "1 if D > 1 else 0",
+    "aligned.q_aligned": "True",
+    "bytes.q_aligned": "bytes_of(T)",
+    "stride3.q_aligned": "G * R * cdiv(D, 16) * 16 if N > 1 else 0",
+    "stride2.q_aligned": "cdiv(D, 16) * 16 if G * R > 1 else 0",
+    "stride1.q_aligned": "1 if cdiv(D, 16) * 16 > 1 else 0",
+    "aligned.do_aligned": "True",
+    "bytes.do_aligned": "bytes_of(T)",
+    "stride3.do_aligned": "G * R * cdiv(E, 16) * 16 if N > 1 else 0",
+    "stride2.do_aligned": "cdiv(E, 16) * 16 if G * R > 1 else 0",
+    "stride1.do_aligned": "1 if cdiv(E, 16) * 16 > 1 else 0",
+    "operands.aligned.q": f"1 if config.operands == 'aligned' and not {PART} else aligned.q",
+    "operands.span.q": f"N * G * R * cdiv(D, 16) * 16 if config.operands == 'aligned' and not {PART} else span.q",
+    "operands.stride3.q": (
+        f"(G * R * cdiv(D, 16) * 16 if N > 1 else 0) if config.operands == 'aligned' and not {PART} else stride3.q"
+    ),
+    "operands.stride2.q": (
+        f"(cdiv(D, 16) * 16 if G * R > 1 else 0) if config.operands == 'aligned' and not {PART} else stride2.q"
+    ),
+    "operands.stride1.q": (
+        f"(1 if cdiv(D, 16) * 16 > 1 else 0) if config.operands == 'aligned' and not {PART} else stride1.q"
+    ),
+    "operands.aligned.do": f"1 if config.operands == 'aligned' and not {PART_2} else aligned.do",
+    "operands.span.do": f"N * G * R * cdiv(E, 16) * 16 if config.operands == 'aligned' and not {PART_2} else span.do",
+    "operands.stride3.do": (
+        f"(G * R * cdiv(E, 16) * 16 if N > 1 else 0) if config.operands == 'aligned' and not {PART_2} else stride3.do"
+    ),
+    "operands.stride2.do": (
+        f"(cdiv(E, 16) * 16 if G * R > 1 else 0) if config.operands == 'aligned' and not {PART_2} else stride2.do"
+    ),
+    "operands.stride1.do": (
+        f"(1 if cdiv(E, 16) * 16 > 1 else 0) if config.operands == 'aligned' and not {PART_2} else stride1.do"
+    ),
+    "stream.rows": "max(cdiv(N * R, max(B, 1)), 1)",
+    "stream.columns": "max(W * S, 1)",
+    "stream.head_multiple": (
+        "8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0 and operands.stride3.q % 8 == 0"
+        " and operands.stride2.q % 8 == 0 and stride4.kc % 8 == 0 and stride3.kc % 8 == 0 and stride2.kc % 8 == 0"
+        " and operands.stride3.do % 8 == 0 and operands.stride2.do % 8 == 0 and stride4.vc % 8 == 0"
+        " and stride3.vc % 8 == 0 and stride2.vc % 8 == 0 and stride3.dq % 8 == 0 and stride2.dq % 8 == 0 else 1"
+    ),
+    "stream.width": "max(next_power_of_2(D), 16)",
+    "stream.query_bytes": (
+        "main_tile(D, max(32 // bytes_of(T), 16)) * (8 if bytes_of(T) == 4 else 2) +"
+        " rest_tile(D, max(32 // bytes_of(T), 16)) * (8 if bytes_of(T) == 4 else 2) +"
+        " main_tile(E, max(32 // bytes_of(T), 16)) * (8 if bytes_of(T) == 4 else 2) +"
+        " rest_tile(E, max(32 // bytes_of(T), 16)) * (8 if bytes_of(T) == 4 else 2)"
+    ),
+    "stream.key_bytes": (
+        "main_tile(D, max(32 // bytes_of(T), 16)) * (8 if bytes_of(T) == 4 else 2) +"
+        " rest_tile(D, max(32 // bytes_of(T), 16)) * (8 if bytes_of(T) == 4 else 2) +"
+        " main_tile(E, max(32 // bytes_of(T), 16)) * (8 if bytes_of(T) == 4 else 2) +"
+        " rest_tile(E, max(32 // bytes_of(T), 16)) * (8 if bytes_of(T) == 4 else 2) + max(next_power_of_2(D), 16) *"
+        " (8 if bytes_of(T) == 4 else 2) - (max(next_power_of_2(D), 16) * (8 if bytes_of(T) == 4 else 2)"
+        f" if max(next_power_of_2(D), 16) == main_tile(D, max(32 // bytes_of(T), 16)) and D == {MIN} else 0)"
+    ),
+    "stream.staged_bytes": "stream.key_bytes",
+    "stream.works": "(N * R // tile.t + B + 1) * tiles(G, 1) * split.j",
+    "stream.redo_launch": f"{MAX} * split.j * config.warps > 8 * gpu.sms",
+    "first_row.part0": "N // max(B + 1 - 1, 1)",
+    "first_row.part1": (
+        f"min(stream.columns, (stream.columns - first_row.part0 if {PART_3}"
+        " else stream.columns - first_row.part0 + 1024 if given.ahead else stream.columns) + 1)"
+    ),
+    "first_row.part2": "max(min(first_row.part1, -2147483647) if 0 >= B else first_row.part1, 0)",
+    "first_row.part3": "min(first_row.part1, stream.columns) if given.window and given.prefix else first_row.part1",
+    "first_row.part4": "min(first_row.part3, -2147483647) if given.window and not given.prefix else first_row.part3",
+    "first_row.part5": "max(min(first_row.part4, -2147483647) if 0 >= B else first_row.part4, 0)",
+    "first_row.part6": FIRST_ROW_PART6,
+    "first_row.part7": "min(first_row.part6, -2147483647) if not given.span else first_row.part6",
+    "first_row.part8": "max(min(first_row.part7, -2147483647) if 0 >= B else first_row.part7, 0)",
+    "first_row.part9": (
+        "max(1 if given.first else 0, stream.columns + 1 - first_row.part0 - 1024) if given.window else 1"
+        " if given.first else 0"
+    ),
+    "first_row.part10": "(stream.columns - (first_row.part0 - 0 // R)) // 1024 * 1024 - 1048576",
+    "first_row.part11": (
+        "min(max(first_row.part9, first_row.part10) if given.chunk else first_row.part9, first_row.part2)"
+    ),
+    "first_row.part12": (
+        "min(max(1 if given.first else 0, first_row.part10) if given.chunk else 1 if given.first"
+        " else 0, first_row.part5)"
+    ),
+    "first_row.part13": (
+        "min(max(1 if given.first else 0, 1) if given.span else 1 if given.first else 0, first_row.part8)"
+    ),
+    "first_row.part14": (
+        "min(max(first_row.part2, first_row.part5), max(min(first_row.part2, first_row.part5), first_row.part8))"
+    ),
+    "stream.first_row_sees": (
+        f"max(min({MIN_2} - min(first_row.part11, first_row.part12, first_row.part13) +"
+        " (first_row.part14 - max(min(max(first_row.part11, first_row.part12),"
+        f" max(min(first_row.part11, first_row.part12), first_row.part13)), {MIN_2})) +"
+        " (max(first_row.part2, first_row.part5, min(first_row.part2, first_row.part5), first_row.part8) -"
+        " max(first_row.part11, first_row.part12, min(first_row.part11, first_row.part12), first_row.part13,"
+        " first_row.part14)), stream.columns), 1)"
+    ),
+    "middle_row.part0": "N // max(B + 1 - 1, 1)",
+    "middle_row.part1": "max(stream.rows // max(R, 1) - 1, 0) // 2",
+    "middle_row.part2": (
+        f"min(stream.columns, (stream.columns - (middle_row.part0 - middle_row.part1) if {PART_3}"
+        " else stream.columns - (middle_row.part0 - middle_row.part1) + 1024 if given.ahead else stream.columns) + 1)"
+    ),
+    "middle_row.part3": "max(min(middle_row.part2, -2147483647) if 0 >= B else middle_row.part2, 0)",
+    "middle_row.part4": "min(middle_row.part2, stream.columns) if given.window and given.prefix else middle_row.part2",
+    "middle_row.part5": "min(middle_row.part4, -2147483647) if given.window and not given.prefix else middle_row.part4",
+    "middle_row.part6": "max(min(middle_row.part5, -2147483647) if 0 >= B else middle_row.part5, 0)",
+    "middle_row.part7": FIRST_ROW_PART6,
+    "middle_row.part8": "min(middle_row.part7, -2147483647) if not given.span else middle_row.part7",
+    "middle_row.part9": "max(min(middle_row.part8, -2147483647) if 0 >= B else middle_row.part8, 0)",
+    "middle_row.part10": (
+        "max(1 if given.first else 0, stream.columns + middle_row.part1 + 1 - middle_row.part0 - 1024)"
+        " if given.window else 1 if given.first else 0"
+    ),
+    "middle_row.part11": "(stream.columns - (middle_row.part0 - middle_row.part1 * R // R)) // 1024 * 1024 - 1048576",
+    "middle_row.part12": (
+        "min(max(middle_row.part10, middle_row.part11) if given.chunk else middle_row.part10, middle_row.part3)"
+    ),
+    "middle_row.part13": (
+        "min(max(1 if given.first else 0, middle_row.part11) if given.chunk else 1 if given.first"
+        " else 0, middle_row.part6)"
+    ),
+    "middle_row.part14": (
+        "min(max(1 if given.first else 0, 1) if given.span else 1 if given.first else 0, middle_row.part9)"
+    ),
+    "middle_row.part15": (
+        "min(max(middle_row.part3, middle_row.part6), max(min(middle_row.part3, middle_row.part6), middle_row.part9))"
+    ),
+    "stream.middle_row_sees": (
+        f"max(min({MIN_3} - min(middle_row.part12, middle_row.part13, middle_row.part14) +"
+        " (middle_row.part15 - max(min(max(middle_row.part12, middle_row.part13),"
+        f" max(min(middle_row.part12, middle_row.part13), middle_row.part14)), {MIN_3})) +"
+        " (max(middle_row.part3, middle_row.part6, min(middle_row.part3, middle_row.part6), middle_row.part9) -"
+        " max(middle_row.part12, middle_row.part13, min(middle_row.part12, middle_row.part13), middle_row.part14,"
+        " middle_row.part15)), stream.columns), 1)"
+    ),
+    "last_row.part0": "N // max(B + 1 - 1, 1)",
+    "last_row.part1": "max(stream.rows // max(R, 1) - 1, 0)",
+    "last_row.part2": (
+        f"min(stream.columns, (stream.columns - (last_row.part0 - last_row.part1) if {PART_3}"
+        " else stream.columns - (last_row.part0 - last_row.part1) + 1024 if given.ahead else stream.columns) + 1)"
+    ),
+    "last_row.part3": "max(min(last_row.part2, -2147483647) if 0 >= B else last_row.part2, 0)",
+    "last_row.part4": "min(last_row.part2, stream.columns) if given.window and given.prefix else last_row.part2",
+    "last_row.part5": "min(last_row.part4, -2147483647) if given.window and not given.prefix else last_row.part4",
+    "last_row.part6": "max(min(last_row.part5, -2147483647) if 0 >= B else last_row.part5, 0)",
+    "last_row.part7": FIRST_ROW_PART6,
+    "last_row.part8": "min(last_row.part7, -2147483647) if not given.span else last_row.part7",
+    "last_row.part9": "max(min(last_row.part8, -2147483647) if 0 >= B else last_row.part8, 0)",
+    "last_row.part10": (
+        "max(1 if given.first else 0, stream.columns + last_row.part1 + 1 - last_row.part0 - 1024)"
+        " if given.window else 1 if given.first else 0"
+    ),
+    "last_row.part11": "(stream.columns - (last_row.part0 - last_row.part1 * R // R)) // 1024 * 1024 - 1048576",
+    "last_row.part12": "min(max(last_row.part10, last_row.part11) if given.chunk else last_row.part10, last_row.part3)",
+    "last_row.part13": (
+        "min(max(1 if given.first else 0, last_row.part11) if given.chunk else 1 if given.first else 0, last_row.part6)"
+    ),
+    "last_row.part14": (
+        "min(max(1 if given.first else 0, 1) if given.span else 1 if given.first else 0, last_row.part9)"
+    ),
+    "last_row.part15": (
+        "min(max(last_row.part3, last_row.part6), max(min(last_row.part3, last_row.part6), last_row.part9))"
+    ),
+    "stream.last_row_sees": (
+        f"max(min({MIN_4} - min(last_row.part12, last_row.part13, last_row.part14) +"
+        " (last_row.part15 - max(min(max(last_row.part12, last_row.part13),"
+        f" max(min(last_row.part12, last_row.part13), last_row.part14)), {MIN_4})) +"
+        " (max(last_row.part3, last_row.part6, min(last_row.part3, last_row.part6), last_row.part9) -"
+        " max(last_row.part12, last_row.part13, min(last_row.part12, last_row.part13), last_row.part14,"
+        " last_row.part15)), stream.columns), 1)"
+    ),
+    "stream.mean_seen": (
+        "(stream.first_row_sees + stream.middle_row_sees + stream.last_row_sees + stream.middle_row_sees) // 4"
+    ),
+    "stream.most_seen": "max(stream.first_row_sees, stream.middle_row_sees, stream.last_row_sees)",
+    "estimate.part0": f"not {PART}",
+    "estimate.part1": "float(N) * float(G * R)",
+    "estimate.part2": "N * G * R * D",
+    "estimate.part3": f"not {PART_2}",
+    "estimate.part4": "max(32 // bytes_of(T), 16)",
+    "estimate.part5": (
+        "0 if operands.aligned.q and operands.stride1.q == 1"
+        " and (operands.stride3.q % 16 == 0 and operands.stride2.q % 16 == 0 and D % 16 == 0"
+        " or stream.head_multiple > 1) else 1"
+    ),
+    "estimate.part6": (
+        "0 if operands.aligned.do and operands.stride1.do == 1"
+        " and (operands.stride3.do % 16 == 0 and operands.stride2.do % 16 == 0 and E % 16 == 0"
+        " or stream.head_multiple > 1) else 1"
+    ),
+    "estimate.part7": "1 if bytes_of(T) < bytes_of(T) else 0",
+    "estimate.part8": (
+        "fitted.stream_program + float(tile.t) *"
+        " (float(main_tile(D, estimate.part4) * estimate.part5 + rest_tile(D, estimate.part4) * estimate.part5 +"
+        " main_tile(E, estimate.part4) * estimate.part6 + rest_tile(E, estimate.part4) * estimate.part6) *"
+        " fitted.stream_narrow + float(main_tile(D, estimate.part4) * estimate.part7 + rest_tile(D, estimate.part4) *"
+        " estimate.part7 + main_tile(E, estimate.part4) * estimate.part7 + rest_tile(E, estimate.part4) *"
+        " estimate.part7) + float(stream.width) * fitted.stream_store) / rate.lanes + 3.0 * fitted.stream_search"
+    ),
+    "estimate.part9": "stream.mean_seen + 64 < stream.most_seen or R < stream.rows",
+    "estimate.part10": f"{MAX} * split.j",
+    "estimate.part11": "min(tile.t, stream.rows) // max(R, 1)",
+    "estimate.part12": "estimate.part11 if stream.most_seen < stream.columns else 0",
+    "estimate.part13": "cdiv(min(stream.most_seen + estimate.part12, stream.columns), tile.j)",
+    "estimate.part14": (
+        "max(min((float(stream.mean_seen) + float(max(estimate.part11, tile.j) + estimate.part12) / 2.0) /"
+        " float(tile.j), float(estimate.part13)) / float(split.j), 1.0) if estimate.part9"
+        " else float(cdiv(estimate.part13, split.j))"
+    ),
+    "estimate.part15": (
+        "max(((max(float(estimate.part10) / float(gpu.sms), 1.0) if estimate.part9"
+        " else float(cdiv(estimate.part10, gpu.sms))) + (fitted.stream_imbalance if estimate.part9 else 0.0)) *"
+        " estimate.part14, float(cdiv(estimate.part13, split.j)))"
+    ),
+    "estimate.part16": "6 if bytes_of(T) == 4 else 1",
+    "estimate.part17": "gpu.capability >= 90 and tile.t >= 64 and config.warps >= 4",
+    "estimate.part18": (
+        "float(2 * tile.t * (max(tile.j, 32 + tile.j // 2) *"
+        " (main_tile(D, estimate.part4) * estimate.part16 + rest_tile(D, estimate.part4) * estimate.part16 +"
+        " main_tile(E, estimate.part4) * estimate.part16 + rest_tile(E, estimate.part4) * estimate.part16) + tile.j *"
+        " max(next_power_of_2(D), 16) * estimate.part16)) / rate.mma *"
+        " (fitted.stream_wgmma if estimate.part17 else fitted.stream_mma_sync)"
+    ),
+    "estimate.part19": "2 + (4 if alibi == 'abs' else 3 if alibi == 'signed' else 11)",
+    "estimate.part20": "1 if given.cap else 2 if given.k_scales else 1",
+    "estimate.part21": "estimate.part19 + estimate.part20 if given.slope else estimate.part20",
+    "estimate.part22": "20 + (1 if given.k_scales else 0) if given.cap else 2 if given.k_scales else 1",
+    "estimate.part23": "estimate.part19 + estimate.part22 if given.slope else estimate.part22",
+    "estimate.part24": (
+        "35 + (1 if given.k_scales else 0) + (4 + estimate.part21 if given.bias else estimate.part21)"
+        " if given.cap else 13 + (4 + estimate.part23 if given.bias else estimate.part23)"
+    ),
+    "estimate.part25": "1 + estimate.part24 if given.k_scales else estimate.part24",
+    "estimate.part26": "1.0 + (1.0 + float(estimate.part25) if given.k_scale else float(estimate.part25))",
+    "estimate.part27": (
+        "bytes_of(C) * min(D, main_tile(D, estimate.part4)) + bytes_of(C) * min(D, rest_tile(D, estimate.part4)) +"
+        " bytes_of(C) * min(E, main_tile(E, estimate.part4)) + bytes_of(C) * min(E, rest_tile(E, estimate.part4))"
+    ),
+    "estimate.part28": "float(tile.j * (estimate.part27 + min(tile.t, stream.rows) * (4 if given.bias else 0)))",
+    "estimate.part29": (
+        "(float(tile.t * tile.j) * ((estimate.part26 if abs(estimate.part26) >= 4.611686018427388e+18"
+        " else float(1 + (1 + estimate.part25 if given.k_scale else estimate.part25))) * fitted.stream_score +"
+        " float(11 + (1 if given.first or given.span else 0) + (1 if given.first or given.chunk else 0) +"
+        " (1 if given.first or given.window or given.chunk else 0) + 1) * fitted.stream_mask *"
+        " min((2.0 if stream.most_seen < stream.columns else 1.0) / estimate.part14, 1.0) + 1.0 + 0.0 *"
+        " fitted.stream_softmax) + float(tile.t * stream.width) + float(config.warps * gpu.warp_size) *"
+        " (fitted.stream_step + fitted.stream_prologue / estimate.part14) + estimate.part28 * fitted.stream_pointers)"
+        " / rate.lanes"
+    ),
+    "estimate.part30": (
+        "0 if aligned.kc and stride1.kc == 1 and"
+        " (stride4.kc % 16 == 0 and stride3.kc % 16 == 0 and stride2.kc % 16 == 0 and D % 16 == 0"
+        " or stream.head_multiple > 1) else 1"
+    ),
+    "estimate.part31": (
+        "main_tile(D, estimate.part4) * estimate.part30 + rest_tile(D, estimate.part4) * estimate.part30"
+    ),
+    "estimate.part32": (
+        "0 if aligned.vc and stride1.vc == 1 and"
+        " (stride4.vc % 16 == 0 and stride3.vc % 16 == 0 and stride2.vc % 16 == 0 and E % 16 == 0"
+        " or stream.head_multiple > 1) else 1"
+    ),
+    "estimate.part33": "(0 if stride1.bias == 1 else 1) if given.bias else 0",
+    "estimate.part34": (
+        "float(tile.j) * (float(estimate.part31 + main_tile(E, estimate.part4) * estimate.part32 +"
+        " rest_tile(E, estimate.part4) * estimate.part32) * fitted.stream_narrow + float(tile.t) *"
+        " (float(estimate.part33) * fitted.stream_narrow if estimate.part33 > 0"
+        " else (1.0 if given.bias else 0.0) * 0.0)) / rate.lanes"
+    ),
+    "estimate.part35": "1 if bytes_of(C) < bytes_of(T) else 0",
+    "estimate.part36": "1 + (3 if given.v_scales else 2)",
+    "estimate.part37": (
+        "float(tile.j * (main_tile(D, estimate.part4) * estimate.part35 + rest_tile(D, estimate.part4) *"
+        " estimate.part35 + main_tile(E, estimate.part4) * estimate.part36 + rest_tile(E, estimate.part4) *"
+        " estimate.part36)) * (fitted.stream_computed_wgmma if estimate.part17 else fitted.stream_computed) /"
+        " rate.lanes"
+    ),
+    "estimate.part38": "max(16 * config.warps // tile.t, 1)",
+    "estimate.part39": "estimate.part31 + main_tile(E, estimate.part4) + rest_tile(E, estimate.part4)",
+    "estimate.part40": (
+        "float((tile.t * ((stream.width + tile.j + tile.j // 2 + tile.j * 2) *"
+        " (estimate.part38 if estimate.part17 else 1) +"
+        " (0 if estimate.part17 else min(stream.query_bytes * estimate.part38 // 4, 96 * config.warps * gpu.warp_size"
+        " // tile.t))) + tile.j * (2 * estimate.part39 + tile.t * (1 if given.bias else 0) + stream.staged_bytes //"
+        " 8)) // (config.warps * gpu.warp_size) + (66 if estimate.part17 else 48))"
+    ),
+    "estimate.part41": "min(float(config.registers), rate.registers // float(config.warps * gpu.warp_size))",
+    "estimate.part42": (
+        "max(estimate.part40 - (estimate.part41 + (32.0 if config.registers <= 168 else 0.0)), 0.0) *"
+        " float(config.warps * gpu.warp_size) * fitted.stream_spill / rate.lanes"
+    ),
+    "estimate.part43": "max((config.stages - 1) // 2, 1)",
+    "estimate.part44": (
+        "max(min(min(float((gpu.shared_bytes + 1024) //"
+        " (tile.t * stream.query_bytes + tile.j *"
+        " ((estimate.part43 + (1 if estimate.part17 else 0)) * stream.staged_bytes + estimate.part43 * tile.t *"
+        " (4 if given.bias else 0)) + 1024)), rate.registers // 4.0 //"
+        " (float(gpu.warp_size) * min(estimate.part40, estimate.part41)) * 4.0 // float(config.warps)), rate.threads"
+        " // float(config.warps * gpu.warp_size)), 1.0)"
+    ),
+    "estimate.part45": (
+        "max(float(estimate.part10) / (estimate.part44 * float(gpu.sms)), 1.0) if estimate.part9"
+        " else cdiv(float(estimate.part10), estimate.part44 * float(gpu.sms))"
+    ),
+    "estimate.part46": "estimate.part28 * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2",
+    "estimate.part47": (
+        "overlapped((0.0 + estimate.part18 + estimate.part29 + estimate.part34 + estimate.part37 + estimate.part42) *"
+        " 4.0 / float(min(config.warps, 4)) * fitted.stream_alone + fitted.stream_step_latency,"
+        " fitted.stream_load_latency * 2.0 / float(1 if estimate.part39 > 0 else estimate.part43) + estimate.part46) +"
+        " (fitted.stream_bias_latency if (4 if given.bias else 0) > 0 else 0.0)"
+    ),
+    "estimate.part48": (
+        "float(tiles(G, 1) * B * (stream.rows *"
+        " (bytes_of(T) * min(D, main_tile(D, estimate.part4)) + bytes_of(T) * min(D, rest_tile(D, estimate.part4)) +"
+        " bytes_of(T) * min(E, main_tile(E, estimate.part4)) + bytes_of(T) * min(E, rest_tile(E, estimate.part4)) +"
+        " stream.width * (4 * split.j if split.j > 1 else 2)) + min(stream.most_seen + stream.rows, stream.columns) *"
+        " estimate.part27)) / rate.memory"
+    ),
+    "estimate.part49": ESTIMATE_PART49,
+    "estimate.part50": "fit(D, min(config.merge, 16384 // estimate.part49))",
+    "estimate.part51": "fit(8, estimate.part49 * estimate.part50 // 1024)",
+    "estimate.part52": "float(min(1, B + 1) * 4)",
+    "estimate.part53": "G * R * D * N",
+    "estimate.part54": "float(min(estimate.part53 * split.j, split.j * G * R * N * D) * 4)",
+    "estimate.part55": "tiles(N, 1) * tiles(G * R, 1) * tiles(D, estimate.part50)",
+    "estimate.part56": "float(max(D, 1)) / float(cdiv(max(D, 1), estimate.part50))",
+    "estimate.part57": "float(max(G * R, 1))",
+    "estimate.part58": "float(max(N, 1)) / float(max(N, 1))",
+    "estimate.part59": "1.0 * estimate.part56 * (estimate.part57 / estimate.part57) * estimate.part58",
+    "estimate.part60": "estimate.part59 * float(max(split.j, 1)) * 4.0",
+    "estimate.part61": "gcd(16, stride3.partial_sum, stride2.partial_sum, stride1.partial_sum, split.j)",
+    "estimate.part62": "gcd(16, stride4.partial_sum, stride2.partial_sum, stride1.partial_sum, G * R)",
+    "estimate.part63": "gcd(16, stride4.partial_sum, stride3.partial_sum, stride1.partial_sum, N)",
+    "estimate.part64": "gcd(16, stride4.partial_sum, stride3.partial_sum, stride2.partial_sum, D)",
+    "estimate.part65": (
+        "max(min(min(1 if estimate.part61 < 16 else estimate.part61, 16, 4) if stride4.partial_sum == 1"
+        " else 1, estimate.part49), min(min(1 if estimate.part62 < 16 else estimate.part62, 16, 4)"
+        " if stride3.partial_sum == 1 else 1, 1),"
+        " min(min(1 if estimate.part63 < 16 else estimate.part63, 16, 4) if stride2.partial_sum == 1 else 1, 1),"
+        " min(min(1 if estimate.part64 < 16 else estimate.part64, 16, 4) if stride1.partial_sum == 1"
+        " else 1, estimate.part50))"
+    ),
+    "estimate.part66": (
+        "max(min(estimate.part65, estimate.part49 * estimate.part50 // (estimate.part51 * gpu.warp_size)), 1)"
+    ),
+    "estimate.part67": "cdiv(estimate.part51 * gpu.warp_size * estimate.part66, estimate.part50)",
+    "estimate.part68": (
+        "cdiv(estimate.part50, min(estimate.part51 * gpu.warp_size, cdiv(estimate.part50, estimate.part66))) *"
+        " cdiv(1, min(1, estimate.part67)) * cdiv(1, min(1, estimate.part67))"
+    ),
+    "estimate.part69": "estimate.part68 * cdiv(estimate.part49, min(estimate.part49, estimate.part67))",
+    "estimate.part70": (
+        "16.0 + (0.0 + fitted.nest_scalar_registers * 1.0 +"
+        " (1.0 if estimate.part65 > 1 else fitted.nest_scalar_registers) * float(estimate.part69) + 0.0 +"
+        " fitted.nest_registers * float(max(1, estimate.part69, estimate.part68))) + 1.0"
+    ),
+    "estimate.part71": "min(min(estimate.part70, 255.0), rate.registers / float(estimate.part51 * gpu.warp_size))",
+    "estimate.part72": (
+        "(0.0 + 1.0 * (0.0 + 4.0 * (1.0 + fitted.nest_load_run / 4.0) *"
+        " (fitted.nest_l1_hit if estimate.part52 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 + estimate.part60 *"
+        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.j, 1)) if stride4.partial_sum == 1"
+        " else 1.0), estimate.part57 / estimate.part57 *"
+        " (float(max(split.j, 1)) if estimate.part57 / estimate.part57 >= float(stride4.partial_sum) else 1.0)"
+        " if stride3.partial_sum == 1 else 1.0), estimate.part58 *"
+        " (estimate.part57 / estimate.part57 if estimate.part58 >= float(stride3.partial_sum) else 1.0)"
+        " if stride2.partial_sum == 1 else 1.0), estimate.part56 *"
+        " (estimate.part58 if estimate.part56 >= float(stride2.partial_sum) else 1.0) if stride1.partial_sum == 1"
+        " else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part59 * float(bytes_of(T)) *"
+        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part58 if stride3.dq == 1 else 1.0),"
+        " estimate.part57 / estimate.part57 * (estimate.part58"
+        " if estimate.part57 / estimate.part57 >= float(stride3.dq) else 1.0) if stride2.dq == 1 else 1.0),"
+        " estimate.part56 * (estimate.part57 / estimate.part57 if estimate.part56 >= float(stride2.dq) else 1.0)"
+        " if stride1.dq == 1 else 1.0) * float(bytes_of(T))))) + fitted.nest_spill_bytes *"
+        " ((estimate.part70 - estimate.part71) * float(estimate.part51 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part73": "float(cdiv(estimate.part55, gpu.sms)) * estimate.part72 / rate.clock",
+    "estimate.part74": "gcd(16, stride3.dq, stride1.dq, G * R)",
+    "estimate.part75": (
+        "max(min(min(1 if gcd(16, stride2.dq, stride1.dq, N) < 16"
+        " else gcd(16, stride2.dq, stride1.dq, N), 16, 16 // bytes_of(T)) if stride3.dq == 1 else 1, 1),"
+        " min(min(1 if estimate.part74 < 16 else estimate.part74, 16, 16 // bytes_of(T)) if stride2.dq == 1"
+        " else 1, 1), min(min(1 if gcd(16, stride3.dq, stride2.dq, D) < 16"
+        " else gcd(16, stride3.dq, stride2.dq, D), 16, 16 // bytes_of(T)) if stride1.dq == 1 else 1, estimate.part50))"
+    ),
+    "estimate.part76": "min(estimate.part49, cdiv(gpu.warp_size * estimate.part66, estimate.part50))",
+    "estimate.part77": (
+        "fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue *"
+        " float(cdiv(1, min(1, estimate.part67)) + 1 + estimate.part68 * 2 + estimate.part69 * 3) +"
+        " (0.0 + fitted.nest_access * 1.0 / 1.0 + fitted.nest_access * float(cdiv(estimate.part69, estimate.part65)) /"
+        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part68, estimate.part75)) +"
+        " (0.0 if min(estimate.part75, cdiv(estimate.part50, estimate.part51 * gpu.warp_size)) == estimate.part66"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part68))) / 1.0) +"
+        " (0.0 + float(estimate.part68) * (fitted.nest_shuffle * log2(float(estimate.part76)) +"
+        " (fitted.nest_across_warps if min(estimate.part49, estimate.part67) > estimate.part76 else 0.0)) * 1.0) +"
+        " 0.0))"
+    ),
+    "estimate.part78": (
+        "float(cdiv(estimate.part55, gpu.sms) * estimate.part51 * gpu.warp_size) * estimate.part77 / rate.lanes /"
+        " rate.clock"
+    ),
+    "estimate.part79": (
+        "max(float(cdiv(estimate.part55, gpu.sms)) /"
+        " max(min(min(min(rate.registers / estimate.part71, rate.threads) / float(estimate.part51 * gpu.warp_size),"
+        " float(gpu.shared_bytes) / max(0.0 * (4.0 + estimate.part60), 1.0)), 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part80": "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))",
+    "estimate.part81": "float(estimate.part55) * fitted.nest_dispatch / rate.clock",
+    "fitted.planner_copy_launch": "2500.0",
+    "fitted.planner_copy": "1.25",
+    "fitted.stream_launch": "710.0",
+    "fitted.stream_tail": "0.83",
+    "fitted.stream_program": "1800.0",
+    "fitted.stream_narrow": "123.0",
+    "fitted.stream_store": "65.1",
+    "fitted.stream_search": "1030.0",
+    "fitted.stream_imbalance": "0.13",
+    "fitted.stream_wgmma": "1.35",
+    "fitted.stream_mma_sync": "4.79",
+    "fitted.stream_score": "0.421",
+    "fitted.stream_mask": "1.31",
+    "fitted.stream_softmax": "3.43",
+    "fitted.stream_step": "55.0",
+    "fitted.stream_prologue": "770.0",
+    "fitted.stream_pointers": "0.534",
+    "fitted.stream_computed_wgmma": "8.7",
+    "fitted.stream_computed": "4.37",
+    "fitted.stream_spill": "14.1",
+    "fitted.stream_l2": "0.514",
+    "fitted.stream_alone": "0.523",
+    "fitted.stream_step_latency": "714.0",
+    "fitted.stream_load_latency": "1130.0",
+    "fitted.stream_bias_latency": "505.0",
+}
+SHARED_TERMS = {
+    "fitted.nest_launch": "964.0",
+    "fitted.nest_warp_start": "4.06",
+    "fitted.nest_dram": "1.08",
+    "fitted.nest_l2_share": "0.305",
+    "fitted.nest_memory_latency": "169.0",
+    "fitted.nest_shuffle_latency": "9.58",
+    "fitted.nest_instruction_latency": "2.87",
+    "fitted.nest_queueing": "126.0",
+    "fitted.nest_not_overlapped": "0.0927",
+    "fitted.nest_scalar_registers": "1.6",
+    "fitted.nest_registers": "1.03",
+    "fitted.nest_load_run": "52.6",
+    "fitted.nest_l1_hit": "0.235",
+    "fitted.nest_store_run": "143.0",
+    "fitted.nest_spill_bytes": "5.32",
+    "fitted.nest_sm_bytes": "48.1",
+    "fitted.nest_prologue": "40.1",
+    "fitted.nest_issue": "0.414",
+    "fitted.nest_access": "7.56",
+    "fitted.nest_conversion": "8.58",
+    "fitted.nest_converted": "1.04",
+    "fitted.nest_shuffle": "0.876",
+    "fitted.nest_across_warps": "25.9",
+    "fitted.nest_pipelined": "0.837",
+    "fitted.nest_dispatch": "1.96",
+    "invariance.batch": "P + S + B + W",
+    "invariance.is_requested": "False",
+    "invariance.columns": "N + G + R",
+}
+PART_4 = "(1024 if gpu.shared_bytes > 200000 and bytes_of(T) <= 2 else 512)"
+APPLIES = f"max(D, E) <= 1024 and D <= {PART_4} and R > 0 and E > 0"
+MIN_5 = "min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes))"
+TILE_T_DEFAULT = f"fit(16 if stream.rows <= 16 else 64, {MIN_5})"
+PART_5 = "(gpu.shared_bytes * 7 // 8 - tile.t * stream.query_bytes)"
+PART_6 = f"(min({PART_5} // 2, 65536) if tile.t < 64 else {PART_5} // 2)"
+PART_7 = "(stream.key_bytes + tile.t * (4 if given.bias else 0))"
+TILE_J_DEFAULT = (
+    f"max(fit(64 if tile.t > 32 or 4 * {MAX} > gpu.sms or stream.key_bytes > 256 else 128, {PART_6} // {PART_7}), 16)"
+)
+STAGES_DEFAULT = f"max(min(3, {PART_5} // (tile.j * {PART_7})), 1)"
+MAX_2 = f"max(min(2, {PART_5} // (tile.j * {PART_7})), 1)"
+MIN_6 = f"min(2 * gpu.sms // {MAX}, cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1)"
+MIN_7 = f"min(0 // {MAX}, cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1)"
+MIN_8 = f"min(gpu.sms // {MAX}, cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1)"
+MIN_9 = f"min(4 * gpu.sms // {MAX}, cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1)"
+MIN_10 = f"min(6 * gpu.sms // {MAX}, cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1)"
+MIN_11 = f"min(8 * gpu.sms // {MAX}, cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1)"
+FIT = "fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64)"
+FIT_2 = f"fit(N, 2048 // ({FIT} * fit(G * R, 2048 // {FIT})))"
+PDL = "config.overlap != 'none' and config.overlap != 'within'"
+GCD = "gcd(16, cdiv(D, 16) * 16, stride3.q, stride2.q, stride3.q_aligned, stride2.q_aligned)"
+FIT_3 = "fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64)"
+FIT_4 = f"fit(N, 2048 // ({FIT_3} * fit(G * R, 2048 // {FIT_3})))"
+GCD_2 = "gcd(16, cdiv(E, 16) * 16, stride3.do, stride2.do, stride3.do_aligned, stride2.do_aligned)"
+PART_8 = "(tiles(B, 2 * config.warps * gpu.warp_size) if 0 < D and 0 < G * R else 0)"
+CHECKERS = (
+    f"tiles(B + 1, 2 * config.warps * gpu.warp_size) + {PART_8} +"
+    " (tiles(W * B, 2 * config.warps * gpu.warp_size) if 0 < D and 0 < G * R else 0)"
+)
+TENSORS = (
+    "do_aligned", "lse", "delta", "q_aligned", "kc", "vc", "cu_q", "lens", "table", "k_scale", "v_scale", "k_scales",
+    "v_scales", "is_causal", "first", "prefix", "span", "slope", "sink", "bias", "dq", "redo_flags", "partial_sum",
+)
+SCALARS = ("ahead", "window", "chunk", "lookback", "cap", "scale")
+VALUE = "tiles(B + 1, 2 * config.warps * gpu.warp_size)"
+VALUE_2 = f"tiles(B + 1, 2 * config.warps * gpu.warp_size) + {PART_8}"
+VALUE_3 = (
+    f"'late' if split.j == 1 and tile.t < 64 and {MAX} > gpu.sms and config.overlap == 'late' else 'early'"
+    " if config.overlap == 'late' or config.overlap == 'within' else config.overlap"
+)
+VALUE_4 = f"max(next_power_of_2(D), 16) == main_tile(D, max(32 // bytes_of(T), 16)) and D == {MIN}"
+PART_9 = "(8 if split.j <= 8 else 32 if split.j <= 32 else 128)"
+TILES = f"tiles(D, fit(D, min(config.merge, 16384 // {PART_9})))"
+STREAM = runtime.Variant(
+    name="stream",
+    digest="9d31b75f5d7a",
+    applies=APPLIES,
+    preferred="True",
+    knobs=(
+        runtime.Knob(
+            "operands",
+            ("given", "aligned"),
+            f"'given' if max(D, E) <= 1024 and D <= {PART_4} and R > 0 and E > 0 else 'aligned'",
+            alternatives=(
+                (
+                    f"'aligned' if not {PART} or not {PART_2} else 'given' if max(D, E) <= 1024 and D <= {PART_4}"
+                    " and R > 0 and E > 0 else 'aligned'"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "tile.t",
+            (16, 32, 64, 128, 256),
+            TILE_T_DEFAULT,
+            alternatives=(
+                (
+                    f"min({TILE_T_DEFAULT}, 16 if stream.width > 256"
+                    " and tiles(G, 1) * B * stream.rows <= 2 * gpu.sms else 32) if stream.rows <= 32"
+                    f" and tiles(G, 1) * B > gpu.sms or stream.width > 256 else fit(128, {MIN_5})"
+                    f" if stream.rows >= 512 and (stream.width > 128 or gpu.capability != 90) else {TILE_T_DEFAULT}"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "tile.j",
+            (16, 32, 64, 128, 256),
+            TILE_J_DEFAULT,
+            alternatives=(
+                f"max(fit(32, {PART_6} // {PART_7}), 16)",
+                (
+                    f"max(fit(128, {PART_6} // {PART_7}), 16)"
+                    f" if not (tile.t >= 64 and (stride2.bias % 16 if given.bias else 0) > 0) else {TILE_J_DEFAULT}"
+                ),
+            ),
+        ),
+        runtime.Knob("warps", (1, 2, 4, 8, 16), "8 if tile.t * (stream.width + tile.j) > 16384 else 4"),
+        runtime.Knob(
+            "stages",
+            (1, 2, 3, 4, 5),
+            STAGES_DEFAULT,
+            alternatives=(
+                f"{MAX_2} if tile.j > 32 else {STAGES_DEFAULT}",
+                f"5 if tile.t < 64 and {MAX_2} > 1 and {MAX} <= gpu.sms else {STAGES_DEFAULT}",
+            ),
+        ),
+        runtime.Knob(
+            "registers",
+            (128, 168, 255),
+            "255",
+            alternatives=(
+                (
+                    "168 if stream.key_bytes + tile.t * (4 if given.bias else 0) > stream.key_bytes"
+                    " and tile.t == 64 and config.warps * gpu.warp_size == 128 and gpu.capability > 0"
+                    " and 3 * (tile.t * stream.query_bytes + tile.j *"
+                    f" (stream.key_bytes + (config.stages - 1) * {PART_7})) < gpu.shared_bytes else 255"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "group",
+            (1, 8, 64, 512),
+            (
+                "(64 if (stream.mean_seen + 64 < stream.most_seen or R < stream.rows) and tiles(G, 1) > 8"
+                " and float(min(tiles(G, 1) * B, 64) *"
+                " (stream.columns * stream.key_bytes + stream.rows * (stream.query_bytes + 2 * stream.width))) <="
+                " rate.l2_bytes else 8) if tiles(G, 1) > 1 else 1"
+            ),
+        ),
+        runtime.Knob("empty", ("skip", "compute"), "'compute'"),
+        runtime.Knob(
+            "split.j",
+            (
+                1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 18, 20, 22, 24, 26, 28, 30, 32, 36, 40, 44, 48,
+                52, 56, 60, 64, 72, 80, 88, 96, 104, 112, 120, 128,
+            ),
+            f"max({MIN_6} // fit(128, {MIN_6} // 8) * fit(128, {MIN_6} // 8), 1)",
+            alternatives=(
+                f"max({MIN_7} // fit(128, {MIN_7} // 8) * fit(128, {MIN_7} // 8), 1)",
+                f"max({MIN_8} // fit(128, {MIN_8} // 8) * fit(128, {MIN_8} // 8), 1)",
+                f"max({MIN_9} // fit(128, {MIN_9} // 8) * fit(128, {MIN_9} // 8), 1)",
+                f"max({MIN_10} // fit(128, {MIN_10} // 8) * fit(128, {MIN_10} // 8), 1)",
+                f"max({MIN_11} // fit(128, {MIN_11} // 8) * fit(128, {MIN_11} // 8), 1)",
+            ),
+        ),
+        runtime.Knob("merge", (8, 16, 32, 64, 128, 256), "128"),
+        runtime.Knob("overlap", ("none", "within", "late", "early"), "'late' if gpu.pdl else 'none'"),
+    ),
+    estimate=(
+        "0.0 + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
+        " (estimate.part1 * float(D) if abs(estimate.part1 * float(D)) >= 4.611686018427388e+18"
+        " else float(estimate.part2)) * float(bytes_of(T)) / rate.memory if config.operands == 'aligned'"
+        " and estimate.part0 else 0.0) + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
+        " (estimate.part1 * float(E) if abs(estimate.part1 * float(E)) >= 4.611686018427388e+18"
+        " else float(N * G * R * E)) * float(bytes_of(T)) / rate.memory if config.operands == 'aligned'"
+        " and estimate.part3 else 0.0) + ((fitted.stream_launch + estimate.part8) / rate.clock +"
+        " overlapped(0.0 + estimate.part15 * estimate.part18 / rate.clock + estimate.part15 * estimate.part29 /"
+        " rate.clock + estimate.part15 * estimate.part34 / rate.clock + estimate.part15 * estimate.part37 / rate.clock"
+        " + estimate.part15 * estimate.part42 / rate.clock,"
+        " max((estimate.part45 - 1.0) * estimate.part8 + estimate.part45 * estimate.part14 * estimate.part47,"
+        " float(cdiv(estimate.part13, split.j)) * estimate.part47) / rate.clock, estimate.part15 * estimate.part46 /"
+        " rate.clock, estimate.part48 if estimate.part9 or estimate.part45 <= 1.0"
+        " else max(estimate.part48, estimate.part48 *"
+        " ((estimate.part45 - 1.0) * estimate.part44 * float(gpu.sms) / float(estimate.part10)) + estimate.part14 *"
+        " estimate.part47 * fitted.stream_tail / rate.clock))) +"
+        " (fitted.stream_launch / rate.clock if stream.redo_launch else 0.0) +"
+        " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part51)) / rate.clock +"
+        " overlapped(fitted.nest_dram * (0.0 + estimate.part52 + estimate.part54 *"
+        " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part54, 1.0), 0.0) +"
+        " (0.0 + float(min(estimate.part53, estimate.part2) * bytes_of(T)))) / rate.memory, estimate.part73,"
+        " estimate.part78, (estimate.part79 * (estimate.part80 * fitted.nest_memory_latency +"
+        " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part49, estimate.part67))) * 1.0)) * fitted.nest_shuffle_latency"
+        " + estimate.part77 * max(float(estimate.part51) / 4.0, fitted.nest_instruction_latency) + estimate.part72) +"
+        " max(estimate.part79 * estimate.part80 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part81) +"
+        " fitted.nest_not_overlapped * (estimate.part73 + estimate.part78 + estimate.part81) if split.j > 1 else 0.0)"
+    ),
+    terms=(*STREAM_TERMS.items(), *SHARED_TERMS.items()),
+    legal=(
+        "tile.t * max(stream.width, tile.j) <= 65536",
+        "tile.j >= 16",
+        "config.warps * gpu.warp_size <= 1024",
+        "config.registers == 255 or gpu.capability > 0 and config.registers * config.warps * gpu.warp_size <= 65536",
+        "gpu.pdl or config.overlap == 'none'",
+        APPLIES,
+    ),
+    sensible=(
+        "tile.t <= max(16, next_power_of_2(stream.rows) * (4 if R < stream.rows else 1))",
+        "tile.t >= min(64, stream.rows // 4, 8192 // stream.width)",
+        "tile.j <= max(32, next_power_of_2(stream.columns))",
+        "tile.j >= min(32, 32768 // stream.key_bytes)",
+        "tile.t * (stream.width + tile.j) <= min(208 * config.warps * gpu.warp_size, 53248)",
+        (
+            "config.registers == 255 or tile.t * (stream.width + tile.j) <= (config.registers - 64) * config.warps *"
+            " gpu.warp_size"
+        ),
+        "max(tile.t * 2, 128, tile.t * stream.width // 32) >= config.warps * gpu.warp_size",
+        "tile.t < 64 or config.warps >= 4",
+        "tile.t * stream.query_bytes + max(config.stages - 2, 1) * tile.j * stream.key_bytes <= gpu.shared_bytes",
+        "config.group == 1 or config.group < 8 * tiles(G, 1)",
+        f"split.j == 1 or split.j * {MAX} <= 16 * gpu.sms and split.j * tile.j <= stream.columns",
+        "split.j > 1 or config.overlap != 'within' and config.merge == 128",
+        f"config.operands == 'given' or not {PART} or not {PART_2}",
+    ),
+    scratch=(
+        runtime.Tensor(
+            "q_aligned",
+            "T",
+            ("N", "G * R", "cdiv(D, 16) * 16"),
+            role="scratch",
+            exists=f"config.operands == 'aligned' and not {PART}",
+            strides=("G * R * cdiv(D, 16) * 16", "cdiv(D, 16) * 16", "1"),
+            otherwise="q",
+        ),
+        runtime.Tensor(
+            "do_aligned",
+            "T",
+            ("N", "G * R", "cdiv(E, 16) * 16"),
+            role="scratch",
+            exists=f"config.operands == 'aligned' and not {PART_2}",
+            strides=("G * R * cdiv(E, 16) * 16", "cdiv(E, 16) * 16", "1"),
+            otherwise="do",
+        ),
+        runtime.Tensor("partial_sum", "f32", ("split.j", "G * R", "N", "D"), role="scratch", exists="split.j > 1"),
+        runtime.Tensor("redo_flags", "i32", ("stream.works",), role="scratch", exists="stream.redo_launch"),
+    ),
+    launches=(
+        runtime.Launch(
+            "general_paged_attention_backward_dq_stream_align",
+            programs=(
+                f"tiles(N, {FIT_2}) * tiles(G * R, fit(G * R, 2048 // {FIT})) * tiles(cdiv(D, 16) * 16, {FIT})"
+                f" if config.operands == 'aligned' and not {PART} and 0 < N and 0 < G * R and 0 < D else 0"
+            ),
+            warps="4",
+            pdl=PDL,
+            tensors=("q", "q_aligned"),
+            scalars=(),
+            values=(
+                f"tiles(cdiv(D, 16) * 16, {FIT})",
+                f"tiles(G * R, fit(G * R, 2048 // {FIT}))",
+                "N",
+                "G",
+                "R",
+                "D",
+                "dtype(call.int)",
+                FIT_2,
+                f"fit(G * R, 2048 // {FIT})",
+                FIT,
+                (
+                    "0 if stride1.q == 1 and stride1.q_aligned == 1 and cdiv(D, 16) * 16 > 0"
+                    f" and cdiv(D, 16) * 16 % 2 == 1 else {GCD} if {GCD} < 16 else 1"
+                ),
+                f"divides({FIT}, cdiv(D, 16) * 16)",
+                "config.overlap",
+                "gpu.sms * 16",
+                f"cdiv({FIT}, 16)",
+            ),
+        ),
+        runtime.Launch(
+            "general_paged_attention_backward_dq_stream_align_2",
+            programs=(
+                f"tiles(N, {FIT_4}) * tiles(G * R, fit(G * R, 2048 // {FIT_3})) * tiles(cdiv(E, 16) * 16, {FIT_3})"
+                f" if config.operands == 'aligned' and not {PART_2} and 0 < N and 0 < G * R and 0 < D else 0"
+            ),
+            warps="4",
+            pdl=PDL,
+            tensors=("do", "do_aligned"),
+            scalars=(),
+            values=(
+                f"tiles(cdiv(E, 16) * 16, {FIT_3})",
+                f"tiles(G * R, fit(G * R, 2048 // {FIT_3}))",
+                "N",
+                "G",
+                "R",
+                "E",
+                "dtype(call.int)",
+                FIT_4,
+                f"fit(G * R, 2048 // {FIT_3})",
+                FIT_3,
+                (
+                    "0 if stride1.do == 1 and stride1.do_aligned == 1 and cdiv(E, 16) * 16 > 0"
+                    f" and cdiv(E, 16) * 16 % 2 == 1 else {GCD_2} if {GCD_2} < 16 else 1"
+                ),
+                f"divides({FIT_3}, cdiv(E, 16) * 16)",
+                "config.overlap",
+                "gpu.sms * 16",
+                f"cdiv({FIT_3}, 16)",
+            ),
+        ),
+        runtime.Launch(
+            "general_paged_attention_backward_dq_stream",
+            programs="(N * R // tile.t + B + 1) * tiles(G, 1) * split.j if 0 < N and 0 < G * R and 0 < D else 0",
+            checkers=CHECKERS,
+            warps="config.warps",
+            pdl=PDL,
+            tensors=TENSORS,
+            scalars=SCALARS,
+            values=(
+                "N", "D", "G", "E", CHECKERS, VALUE, "B + 1", VALUE_2, "B", "W", "W * B", "B", "P",
+                "N * R // tile.t + B + 1", "split.j", "tiles(G, 1)", "config.group", "B", "dtype(call.int)", VALUE_3,
+                "2 * config.warps * gpu.warp_size", "gpu.capability == 90 and tile.t >= 64", "R", "given.first", "S",
+                "given.is_causal", "causal", "given.ahead", "given.window", "given.prefix", "given.chunk", "given.span",
+                "stream.head_multiple", "tile.t", "main_tile(D, max(32 // bytes_of(T), 16))",
+                "main_tile(D, max(32 // bytes_of(T), 16)) <= D", "rest_tile(D, max(32 // bytes_of(T), 16))",
+                "main_tile(E, max(32 // bytes_of(T), 16))", "main_tile(E, max(32 // bytes_of(T), 16)) <= E",
+                "rest_tile(E, max(32 // bytes_of(T), 16))", "tile.j", "split.j > 1", "max(next_power_of_2(D), 16)",
+                "config.empty == 'skip'", "config.stages", "given.bias", "drafts", "dtype(T)",
+                "'tf32x3' if gpu.capability > 0 else 'ieee'", "given.v_scales", "given.k_scale", "given.k_scales",
+                "given.cap", "given.slope", "alibi", "given.sink", "given.v_scale", VALUE_4,
+                "max(next_power_of_2(D), 16) <= D", "stream.redo_launch",
+            ),
+            options=(
+                ("maxnreg", "config.registers if config.registers < 255 else None"),
+                ("debug", "True"),
+                ("sanitize_overflow", "False"),
+            ),
+        ),
+        runtime.Launch(
+            "general_paged_attention_backward_dq_stream_redo",
+            programs="min(stream.works, gpu.sms) if stream.redo_launch and 0 < N and 0 < G * R and 0 < D else 0",
+            is_rare=True,
+            warps="config.warps",
+            pdl=PDL,
+            tensors=TENSORS,
+            scalars=("window", "chunk", "lookback", "ahead", "cap", "scale"),
+            values=(
+                "N", "D", "E", "stream.works", "N * R // tile.t + B + 1", "split.j", "tiles(G, 1)", "config.group", "B",
+                "W", "P", "stream.head_multiple", VALUE_3, "dtype(call.int)", "R", "tile.t",
+                "main_tile(D, max(32 // bytes_of(T), 16))", "main_tile(D, max(32 // bytes_of(T), 16)) <= D",
+                "rest_tile(D, max(32 // bytes_of(T), 16))", "main_tile(E, max(32 // bytes_of(T), 16))",
+                "main_tile(E, max(32 // bytes_of(T), 16)) <= E", "rest_tile(E, max(32 // bytes_of(T), 16))",
+                "given.chunk", "given.window", "given.first", "given.is_causal", "causal", "given.ahead",
+                "given.prefix", "given.span", "tile.j", "split.j > 1", "max(next_power_of_2(D), 16)", "given.bias",
+                "drafts", "S", "dtype(T)", "'tf32x3' if gpu.capability > 0 else 'ieee'", "given.v_scales",
+                "given.k_scale", "given.k_scales", "given.cap", "given.slope", "alibi", "given.sink", "given.v_scale",
+                VALUE_4, "max(next_power_of_2(D), 16) <= D",
+            ),
+        ),
+        runtime.Launch(
+            "general_paged_attention_backward_dq_stream_merge",
+            programs=f"tiles(N, 1) * tiles(G * R, 1) * {TILES} if split.j > 1 and 0 < N and 0 < G * R and 0 < D else 0",
+            warps=f"fit(8, {PART_9} * fit(D, min(config.merge, 16384 // {PART_9})) // 1024)",
+            pdl="config.overlap != 'none'",
+            tensors=("cu_q", "dq", "partial_sum"),
+            scalars=("scale",),
+            values=(
+                TILES, "tiles(G * R, 1)", "N", "G", "R", "D", "split.j", "B", "dtype(call.int)", "1", "1",
+                f"fit(D, min(config.merge, 16384 // {PART_9}))",
+                f"divides(fit(D, min(config.merge, 16384 // {PART_9})), D)", ESTIMATE_PART49, "config.overlap",
+                "dtype(T)",
+            ),
+        ),
+    ),
+)
+LAUNCH_ELEMENTS = "max(tile.h * tile.t * tile.d * tile.j, tile.h * tile.t * tile.j * tile.e)"
+ESTIMATE_PART4 = (
+    "gcd(16, D, E, stride3.q, stride2.q, stride4.kc, stride3.kc, stride2.kc, stride2.bias if given.bias"
+    " else 0, stride3.do, stride2.do, stride4.vc, stride3.vc, stride2.vc, stride3.dq, stride2.dq)"
+)
+MIN_12 = "min(gpu.warp_size, cdiv(tile.e, estimate.part8))"
+MIN_13 = "min(gpu.warp_size, cdiv(tile.j, estimate.part8))"
+LOOPED_TERMS = {
+    "launch.elements": LAUNCH_ELEMENTS,
+    "estimate.part0": "0.0 + float(min(G * R * D * N, N * G * R * D) * bytes_of(T))",
+    "estimate.part1": "float(min(G * R * D * (B + 1) * 128, P * S * G * D) * bytes_of(C))",
+    "estimate.part2": "gcd(16, stride2.slope if given.slope else 0, G * R)",
+    "estimate.part3": (
+        "min(min(1 if estimate.part2 < 16 else estimate.part2, 16, 4) if stride1.slope == 1 else 1, tile.h)"
+    ),
+    "estimate.part4": ESTIMATE_PART4,
+    "estimate.part5": "max(estimate.part4 if estimate.part4 < 16 else 1, 1)",
+    "estimate.part6": "gcd(16, stride3.q, stride1.q, G * R)",
+    "estimate.part7": (
+        "max(min(min(estimate.part5 if gcd(16, stride2.q, stride1.q) < 16"
+        " else gcd(16, stride2.q, stride1.q), 16, 16 // bytes_of(T)) if stride3.q == 1 else 1, tile.t),"
+        " min(min(estimate.part5 if estimate.part6 < 16 else estimate.part6, 16, 16 // bytes_of(T))"
+        " if stride2.q == 1 else 1, tile.h), min(min(estimate.part5 if gcd(16, stride3.q, stride2.q, D) < 16"
+        " else gcd(16, stride3.q, stride2.q, D), 16, 16 // bytes_of(T)) if stride1.q == 1 else 1, tile.d))"
+    ),
+    "estimate.part8": f"max(min(estimate.part7, {LAUNCH_ELEMENTS} // (config.warps * gpu.warp_size)), 1)",
+    "estimate.part9": (
+        "cdiv(tile.h, min(tile.h, cdiv(config.warps * gpu.warp_size * estimate.part8, tile.t * tile.d * tile.j)))"
+    ),
+    "estimate.part10": (
+        "min(min(1 if gcd(16, G * R) < 16 else gcd(16, G * R), 16, 4) if stride1.sink == 1 else 1, tile.h)"
+    ),
+    "estimate.part11": "min(tile.d, cdiv(config.warps * gpu.warp_size * estimate.part8, tile.j))",
+    "estimate.part12": (
+        "cdiv(tile.t, min(tile.t, cdiv(config.warps * gpu.warp_size * estimate.part8, tile.d * tile.j)))"
+    ),
+    "estimate.part13": "cdiv(tile.d, estimate.part11) * estimate.part12 * estimate.part9",
+    "estimate.part14": "gcd(16, stride4.kc, stride3.kc, stride2.kc, D)",
+    "estimate.part15": (
+        "min(min(estimate.part5 if estimate.part14 < 16 else estimate.part14, 16, 16 // bytes_of(C))"
+        " if stride1.kc == 1 else 1, tile.d)"
+    ),
+    "estimate.part16": "min(config.warps * gpu.warp_size, cdiv(tile.j, estimate.part8))",
+    "estimate.part17": "cdiv(tile.j, estimate.part16) * cdiv(tile.d, estimate.part11)",
+    "estimate.part18": (
+        "(float(bytes_of(C)) / 4.0 if estimate.part15 > 1 else fitted.nest_scalar_registers) *"
+        " float(estimate.part17 * estimate.part9)"
+    ),
+    "estimate.part19": "float(estimate.part17 * estimate.part12 * estimate.part9)",
+    "estimate.part20": "gcd(16, stride3.do, stride1.do, G * R)",
+    "estimate.part21": (
+        "max(min(min(estimate.part5 if gcd(16, stride2.do, stride1.do) < 16"
+        " else gcd(16, stride2.do, stride1.do), 16, 16 // bytes_of(T)) if stride3.do == 1 else 1, tile.t),"
+        " min(min(estimate.part5 if estimate.part20 < 16 else estimate.part20, 16, 16 // bytes_of(T))"
+        " if stride2.do == 1 else 1, tile.h), min(min(estimate.part5 if gcd(16, stride3.do, stride2.do, E) < 16"
+        " else gcd(16, stride3.do, stride2.do, E), 16, 16 // bytes_of(T)) if stride1.do == 1 else 1, tile.e))"
+    ),
+    "estimate.part22": "min(config.warps * gpu.warp_size, cdiv(tile.e, estimate.part8))",
+    "estimate.part23": "cdiv(tile.e, estimate.part22) * estimate.part12 * estimate.part9",
+    "estimate.part24": "gcd(16, stride4.vc, stride3.vc, stride2.vc, E)",
+    "estimate.part25": (
+        "min(min(estimate.part5 if estimate.part24 < 16 else estimate.part24, 16, 16 // bytes_of(C))"
+        " if stride1.vc == 1 else 1, tile.e)"
+    ),
+    "estimate.part26": "cdiv(tile.e, estimate.part22) * cdiv(tile.j, estimate.part16)",
+    "estimate.part27": "float(cdiv(tile.j, estimate.part16) * estimate.part9)",
+    "estimate.part28": "gcd(16, stride1.bias if given.bias else 0)",
+    "estimate.part29": "gcd(16, stride2.bias if given.bias else 0)",
+    "estimate.part30": (
+        "max(min(min(estimate.part5 if estimate.part28 < 16 else estimate.part28, gcd(16, -1), 4)"
+        " if stride2.bias == 1 else 1, tile.t),"
+        " min(min(estimate.part5 if estimate.part29 < 16 else estimate.part29, gcd(16, -1, 1), 4)"
+        " if stride1.bias == 1 else 1, tile.j))"
+    ),
+    "estimate.part31": "float(cdiv(tile.j, estimate.part16) * estimate.part12)",
+    "estimate.part32": "min(4 if stride2.span == 1 else 1, tile.t)",
+    "estimate.part33": "gcd(16, stride1.span if given.span else 0)",
+    "estimate.part34": (
+        "min(min(1 if estimate.part33 < 16 else estimate.part33, 16, 4) if stride2.span == 1 else 1, tile.t)"
+    ),
+    "estimate.part35": "gcd(16, stride1.lse, G * R)",
+    "estimate.part36": (
+        "max(min(min(1 if estimate.part35 < 16 else estimate.part35, 16, 4) if stride2.lse == 1 else 1, tile.h),"
+        " min(min(1 if gcd(16, stride2.lse) < 16 else gcd(16, stride2.lse), 16, 4) if stride1.lse == 1 else 1, tile.t))"
+    ),
+    "estimate.part37": "gcd(16, stride2.delta, G * R)",
+    "estimate.part38": (
+        "max(min(min(1 if gcd(16, stride1.delta) < 16 else gcd(16, stride1.delta), 16, 4) if stride2.delta == 1"
+        " else 1, tile.t), min(min(1 if estimate.part37 < 16 else estimate.part37, 16, 4) if stride1.delta == 1"
+        " else 1, tile.h))"
+    ),
+    "estimate.part39": (
+        "16.0 + (0.0 + (fitted.nest_scalar_registers * 1.0 if given.first else 0.0) +"
+        " (fitted.nest_scalar_registers * 1.0 if given.is_causal else 0.0) + fitted.nest_scalar_registers * 1.0 +"
+        " fitted.nest_scalar_registers * 1.0 + (fitted.nest_scalar_registers * 1.0 if given.prefix else 0.0) +"
+        " (fitted.nest_scalar_registers * 1.0 if given.k_scale else 0.0) +"
+        " ((1.0 if estimate.part3 > 1 else fitted.nest_scalar_registers) * float(estimate.part9) if given.slope"
+        " else 0.0) + fitted.nest_scalar_registers * 1.0 +"
+        " ((1.0 if estimate.part10 > 1 else fitted.nest_scalar_registers) * float(estimate.part9) if given.sink"
+        " else 0.0) + (fitted.nest_scalar_registers * 1.0 if given.v_scale else 0.0) + 0.0 + fitted.nest_registers *"
+        " float(max(1, estimate.part9))) + max(max(max(0.0 +"
+        " (float(bytes_of(T)) / 4.0 if estimate.part7 > 1 else fitted.nest_scalar_registers) * float(estimate.part13)"
+        " + estimate.part18 + estimate.part19 + fitted.nest_registers *"
+        " float(max(estimate.part13, estimate.part17 * estimate.part9)), 0.0 +"
+        " (float(bytes_of(T)) / 4.0 if estimate.part21 > 1 else fitted.nest_scalar_registers) * float(estimate.part23)"
+        " + (float(bytes_of(C)) / 4.0 if estimate.part25 > 1 else fitted.nest_scalar_registers) *"
+        " float(estimate.part26 * estimate.part9) + float(estimate.part26 * estimate.part12 * estimate.part9) +"
+        " fitted.nest_registers * float(max(estimate.part23, estimate.part26 * estimate.part9))), 0.0 +"
+        " (fitted.nest_scalar_registers * estimate.part27 if given.k_scales else 0.0) + fitted.nest_scalar_registers *"
+        " float(cdiv(tile.j, estimate.part16)) +"
+        " ((1.0 if estimate.part30 > 1 else fitted.nest_scalar_registers) * estimate.part31 if given.bias else 0.0) +"
+        " estimate.part18 + (fitted.nest_scalar_registers * estimate.part27 if given.v_scales else 0.0) +"
+        " estimate.part19 + fitted.nest_registers *"
+        " float(max(cdiv(tile.j, estimate.part16) * estimate.part9, cdiv(tile.j, estimate.part16),"
+        " cdiv(tile.j, estimate.part16) * estimate.part12, estimate.part17 * estimate.part9))), 0.0 +"
+        " ((1.0 if estimate.part32 > 1 else fitted.nest_scalar_registers) * float(estimate.part12) if given.span"
+        " else 0.0) + ((1.0 if estimate.part34 > 1 else fitted.nest_scalar_registers) * float(estimate.part12)"
+        " if given.span else 0.0) + (1.0 if estimate.part36 > 1 else fitted.nest_scalar_registers) *"
+        " float(estimate.part12 * estimate.part9) + (1.0 if estimate.part38 > 1 else fitted.nest_scalar_registers) *"
+        " float(estimate.part12 * estimate.part9) + 0.0 + fitted.nest_registers *"
+        " float(max(estimate.part12, estimate.part12 * estimate.part9, estimate.part13)))"
+    ),
+    "estimate.part40": "min(min(estimate.part39, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+    "estimate.part41": "config.stages if estimate.part8 > 1 else 1",
+    "estimate.part42": "float(max(D, 1)) / float(cdiv(max(D, 1), tile.d))",
+    "estimate.part43": "cdiv(N, max(B + 1 - 1, 1))",
+    "estimate.part44": "float(max(estimate.part43, 1)) / float(cdiv(max(estimate.part43, 1), tile.t))",
+    "estimate.part45": "float(max(G * R, 1)) / float(cdiv(max(G * R, 1), tile.h))",
+    "estimate.part46": "1.0 * estimate.part42 * estimate.part44 * estimate.part45 * float(bytes_of(T))",
+    "estimate.part47": "128.0 / float(cdiv(128, tile.j))",
+    "estimate.part48": "1.0 * estimate.part47 * estimate.part42 * estimate.part45 * float(bytes_of(C))",
+    "estimate.part49": "float(max(E, 1)) / float(cdiv(max(E, 1), tile.e))",
+    "estimate.part50": "1.0 * estimate.part49 * estimate.part44 * estimate.part45 * float(bytes_of(T))",
+    "estimate.part51": "1.0 * estimate.part49 * estimate.part47 * estimate.part45 * float(bytes_of(C))",
+    "estimate.part52": "1.0 * estimate.part47 * estimate.part45 * 4.0",
+    "estimate.part53": "1.0 * estimate.part47 * estimate.part44 * 4.0",
+    "estimate.part54": "1.0 * estimate.part44 * 4.0 if given.span else 0.0",
+    "estimate.part55": "1.0 * estimate.part44 * estimate.part45 * 4.0",
+    "estimate.part56": (
+        "max(min(min(min(rate.registers / estimate.part40, rate.threads) / float(config.warps * gpu.warp_size),"
+        " float(gpu.shared_bytes) / max(max(max(max(max(float(estimate.part41 - 1) *"
+        " (0.0 + estimate.part46 + estimate.part48), float(estimate.part41 - 1) *"
+        " (0.0 + estimate.part50 + estimate.part51)), 0.0 *"
+        " (0.0 + (estimate.part52 if given.k_scales else 0.0) + 1.0 * estimate.part47 * 4.0 +"
+        " (estimate.part53 if given.bias else 0.0) + estimate.part48 + (estimate.part52 if given.v_scales else 0.0))),"
+        " 0.0 * (0.0 + estimate.part54 + estimate.part54 + estimate.part55 + estimate.part55)), 0.0 *"
+        " (float((4 if given.first else 0) + (4 if given.is_causal else 0) + 4 + 4 + (4 if given.prefix else 0) +"
+        " (4 if given.k_scale else 0)) + (1.0 * estimate.part45 * 4.0 if given.slope else 0.0) + 4.0 +"
+        " (1.0 * estimate.part45 * 4.0 if given.sink else 0.0) + (4.0 if given.v_scale else 0.0))), 1.0)), 32.0), 1.0)"
+    ),
+    "estimate.part57": "tiles(G * R, tile.h) * tiles(B + 1, 1) * tiles(D, tile.d) * tiles(split.t, 1)",
+    "estimate.part58": "float(min(G * R * N * E, N * G * R * E) * bytes_of(T))",
+    "estimate.part59": "G * R * (B + 1)",
+    "estimate.part60": "float(min(estimate.part59 * 128 * E, P * S * G * E) * bytes_of(C))",
+    "estimate.part61": "float(min(estimate.part59 * 128, P * S * G) * 4)",
+    "estimate.part62": "float(min((B + 1) * 128, B * W) * 4)",
+    "estimate.part63": "float(min((B + 1) * N * 128, drafts * drafts) * 4)",
+    "estimate.part64": "float(G * R * N * 4)",
+    "estimate.part65": "float(min(G * R * N, N * G * R) * 4)",
+    "estimate.part66": "float(min(B + 1, B) * 4)",
+    "estimate.part67": "float(min(estimate.part59, B * G * R) * 4)",
+    "estimate.part68": "float(G * R * 4)",
+    "estimate.part69": "cdiv(cdiv(estimate.part43, tile.t), split.t) * cdiv(128, tile.j)",
+    "estimate.part70": "float(estimate.part69 * cdiv(D, tile.d))",
+    "estimate.part71": (
+        "estimate.part48 * (1.0 + fitted.nest_load_run /"
+        " (max(1.0, estimate.part42 if stride1.kc == 1 else 1.0) * float(bytes_of(C)))) *"
+        " (fitted.nest_l1_hit if estimate.part1 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0"
+    ),
+    "estimate.part72": "float(estimate.part69 * cdiv(E, tile.e))",
+    "estimate.part73": "estimate.part52 * (1.0 + fitted.nest_load_run / (max(1.0, estimate.part45 / 4.0) * 4.0))",
+    "estimate.part74": "fitted.nest_l1_hit if estimate.part61 <= float(gpu.shared_bytes // 2) else 1.0",
+    "estimate.part75": "float(cdiv(cdiv(estimate.part43, tile.t), split.t))",
+    "estimate.part76": (
+        "1.0 * estimate.part44 * 4.0 * (1.0 + fitted.nest_load_run /"
+        " (max(max(1.0, estimate.part44 if stride2.span == 1 else 1.0), estimate.part44 / 2.0) * 4.0))"
+        " if given.span else 0.0"
+    ),
+    "estimate.part77": "4.0 * (1.0 + fitted.nest_load_run / 4.0)",
+    "estimate.part78": "fitted.nest_l1_hit if estimate.part66 <= float(gpu.shared_bytes // 2) else 1.0",
+    "estimate.part79": "fitted.nest_l1_hit if float(4) <= float(gpu.shared_bytes // 2) else 1.0",
+    "estimate.part80": (
+        "(0.0 + estimate.part70 * (0.0 + estimate.part46 *"
+        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part44 if stride3.q == 1 else 1.0), estimate.part45"
+        " * (estimate.part44 if estimate.part45 >= float(stride3.q) else 1.0) if stride2.q == 1 else 1.0),"
+        " estimate.part42 * (estimate.part45 if estimate.part42 >= float(stride2.q) else 1.0) if stride1.q == 1"
+        " else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 + estimate.part71) + estimate.part72 *"
+        " (0.0 + estimate.part50 * (1.0 + fitted.nest_load_run /"
+        " (max(max(max(1.0, estimate.part44 if stride3.do == 1 else 1.0), estimate.part45 *"
+        " (estimate.part44 if estimate.part45 >= float(stride3.do) else 1.0) if stride2.do == 1 else 1.0),"
+        " estimate.part49 * (estimate.part45 if estimate.part49 >= float(stride2.do) else 1.0) if stride1.do == 1"
+        " else 1.0) * float(bytes_of(T)))) * (fitted.nest_l1_hit"
+        " if estimate.part58 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 + estimate.part51 *"
+        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part49 if stride1.vc == 1 else 1.0) * float(bytes_of(C))))"
+        " * (fitted.nest_l1_hit if estimate.part60 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0) +"
+        " float(estimate.part69) * (0.0 + (estimate.part73 if given.k_scales else 0.0) * estimate.part74 / 1.0 + 1.0 *"
+        " estimate.part47 * 4.0 * (1.0 + fitted.nest_load_run / 4.0) *"
+        " (fitted.nest_l1_hit if estimate.part62 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
+        " (estimate.part53 * (1.0 + fitted.nest_load_run /"
+        " (max(max(1.0, estimate.part44 if stride2.bias == 1 else 1.0), estimate.part47 *"
+        " (estimate.part44 if estimate.part47 >= float(stride2.bias) else 1.0) if stride1.bias == 1 else 1.0) * 4.0))"
+        " if given.bias else 0.0) * (fitted.nest_l1_hit if estimate.part63 <= float(gpu.shared_bytes // 2) else 1.0) /"
+        " 1.0 + estimate.part71 + (estimate.part73 if given.v_scales else 0.0) * estimate.part74 / 1.0) +"
+        " estimate.part75 * (0.0 + estimate.part76 *"
+        " (fitted.nest_l1_hit if float(min(N, N * 2) * 4) <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
+        " estimate.part76 * fitted.nest_l1_hit / 1.0 + estimate.part55 *"
+        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part45 if stride2.lse == 1 else 1.0), estimate.part44 *"
+        " (estimate.part45 if estimate.part44 >= float(stride2.lse) else 1.0) if stride1.lse == 1 else 1.0) * 4.0)) *"
+        " (fitted.nest_l1_hit if estimate.part64 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 + estimate.part55 *"
+        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part44 if stride2.delta == 1 else 1.0), estimate.part45"
+        " * (estimate.part44 if estimate.part45 >= float(stride2.delta) else 1.0) if stride1.delta == 1 else 1.0) *"
+        " 4.0)) * (fitted.nest_l1_hit if estimate.part65 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
+        " estimate.part46 * (1.0 + fitted.nest_store_run /"
+        " (max(max(max(1.0, estimate.part44 if stride3.dq == 1 else 1.0), estimate.part45 *"
+        " (estimate.part44 if estimate.part45 >= float(stride3.dq) else 1.0) if stride2.dq == 1 else 1.0),"
+        " estimate.part42 * (estimate.part45 if estimate.part42 >= float(stride2.dq) else 1.0) if stride1.dq == 1"
+        " else 1.0) * float(bytes_of(T))))) + 1.0 *"
+        " (0.0 + (estimate.part77 if given.first else 0.0) * estimate.part78 / 1.0 +"
+        " (estimate.part77 if given.is_causal else 0.0) * estimate.part78 / 1.0 + estimate.part77 * estimate.part78 /"
+        " 1.0 + estimate.part77 * fitted.nest_l1_hit / 1.0 + (estimate.part77 if given.prefix else 0.0) *"
+        " estimate.part78 / 1.0 + (estimate.part77 if given.k_scale else 0.0) * estimate.part79 / 1.0 +"
+        " (1.0 * estimate.part45 * 4.0 * (1.0 + fitted.nest_load_run /"
+        " (max(1.0, estimate.part45 if stride1.slope == 1 else 1.0) * 4.0)) if given.slope else 0.0) *"
+        " (fitted.nest_l1_hit if estimate.part67 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 + estimate.part77 *"
+        " (fitted.nest_l1_hit if float((B + 1) * 4) <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
+        " (1.0 * estimate.part45 * 4.0 * (1.0 + fitted.nest_load_run /"
+        " (max(1.0, estimate.part45 if stride1.sink == 1 else 1.0) * 4.0)) if given.sink else 0.0) *"
+        " (fitted.nest_l1_hit if estimate.part68 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
+        " (estimate.part77 if given.v_scale else 0.0) * estimate.part79 / 1.0) + fitted.nest_spill_bytes *"
+        " ((estimate.part39 - estimate.part40) * float(config.warps * gpu.warp_size) *"
+        " float(max(estimate.part69 * cdiv(D, tile.d), estimate.part69 * cdiv(E, tile.e), estimate.part69,"
+        " cdiv(cdiv(estimate.part43, tile.t), split.t), 1)))) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part81": "float(cdiv(estimate.part57, gpu.sms)) * estimate.part80 / rate.clock",
+    "estimate.part82": "estimate.part17 * estimate.part12 * estimate.part9 * 3",
+    "estimate.part83": (
+        "(fitted.nest_access * float(cdiv(estimate.part17 * estimate.part9, estimate.part15)) +"
+        " (0.0 if min(estimate.part15, cdiv(tile.j * tile.d * tile.h, config.warps * gpu.warp_size)) == estimate.part8"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part17 * estimate.part9))) / 1.0"
+    ),
+    "estimate.part84": "fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part41 > 1 else 0.0)",
+    "estimate.part85": "cdiv(tile.j, estimate.part16) * estimate.part12 * estimate.part9",
+    "estimate.part86": (
+        "(fitted.nest_access * estimate.part27 +"
+        " (0.0 if min(1, cdiv(tile.j * tile.h, config.warps * gpu.warp_size)) == 0"
+        " else fitted.nest_conversion + fitted.nest_converted * estimate.part27)) / 1.0"
+    ),
+    "estimate.part87": "min(tile.d, cdiv(gpu.warp_size * estimate.part8, tile.j))",
+    "estimate.part88": "fitted.nest_conversion + fitted.nest_converted * float(estimate.part12)",
+    "estimate.part89": "cdiv(tile.t * tile.h, config.warps * gpu.warp_size)",
+    "estimate.part90": "fitted.nest_conversion + fitted.nest_converted * float(estimate.part12 * estimate.part9)",
+    "estimate.part91": "gcd(16, stride3.dq, stride1.dq, G * R)",
+    "estimate.part92": (
+        "max(min(min(estimate.part5 if gcd(16, stride2.dq, stride1.dq) < 16"
+        " else gcd(16, stride2.dq, stride1.dq), 16, 16 // bytes_of(T)) if stride3.dq == 1 else 1, tile.t),"
+        " min(min(estimate.part5 if estimate.part91 < 16 else estimate.part91, 16, 16 // bytes_of(T))"
+        " if stride2.dq == 1 else 1, tile.h), min(min(estimate.part5 if gcd(16, stride3.dq, stride2.dq, D) < 16"
+        " else gcd(16, stride3.dq, stride2.dq, D), 16, 16 // bytes_of(T)) if stride1.dq == 1 else 1, tile.d))"
+    ),
+    "estimate.part93": (
+        "(fitted.nest_access * 1.0 + (0.0 if min(1, cdiv(1, config.warps * gpu.warp_size)) == 0"
+        " else fitted.nest_conversion + fitted.nest_converted * 1.0)) / 1.0"
+    ),
+    "estimate.part94": "fitted.nest_conversion + fitted.nest_converted * float(estimate.part9)",
+    "estimate.part95": (
+        "fitted.nest_prologue + (0.0 + estimate.part70 *"
+        " (fitted.nest_issue * float(estimate.part82 + estimate.part13 + estimate.part17 * estimate.part9 * 2) +"
+        " (0.0 + fitted.nest_access * float(cdiv(estimate.part13, estimate.part7)) / 1.0 + estimate.part83) + 0.0 +"
+        " estimate.part84) + estimate.part72 *"
+        " (fitted.nest_issue * float(estimate.part26 * estimate.part12 * estimate.part9 *"
+        " (5 + (1 if given.v_scale else 0) + (1 if given.sink else 0)) + estimate.part23 + estimate.part26 *"
+        " estimate.part9 * (4 + (1 if given.v_scales else 0))) +"
+        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part23, estimate.part21)) +"
+        " (0.0 if min(estimate.part21, cdiv(tile.e * tile.t * tile.h, config.warps * gpu.warp_size)) =="
+        " estimate.part8 else fitted.nest_conversion + fitted.nest_converted * float(estimate.part23))) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part26 * estimate.part9, estimate.part25)) +"
+        " (0.0 if min(estimate.part25, cdiv(tile.e * tile.j * tile.h, config.warps * gpu.warp_size)) =="
+        " estimate.part8 else fitted.nest_conversion + fitted.nest_converted *"
+        " float(estimate.part26 * estimate.part9))) / 1.0) + 0.0 + estimate.part84) + float(estimate.part69) *"
+        " (fitted.nest_issue * float(cdiv(tile.j, estimate.part16) * 49 + cdiv(tile.j, estimate.part16) *"
+        " estimate.part12 * (22 + (1 if given.chunk else 0) + (1 if given.slope else 0) +"
+        " (1 if given.slope and alibi != 'abs' else 0) +"
+        " (8 if given.slope and alibi != 'abs' and alibi != 'signed' else 0)) + estimate.part82 + estimate.part85 *"
+        " (20 + (1 if given.k_scale else 0) + (2 if given.k_scales else 0) + (32 if given.cap else 0) +"
+        " (1 if given.bias else 0) + (2 if given.slope else 0)) + cdiv(tile.j, estimate.part16) * estimate.part9 *"
+        " ((1 if given.k_scales else 0) + (1 if given.v_scales else 0)) + estimate.part17 * estimate.part9 * 2) +"
+        " (0.0 + (estimate.part86 if given.k_scales else 0.0) +"
+        " (fitted.nest_access * float(cdiv(tile.j, estimate.part16)) +"
+        " (0.0 if min(1, cdiv(tile.j, config.warps * gpu.warp_size)) == 0"
+        " else fitted.nest_conversion + fitted.nest_converted * float(cdiv(tile.j, estimate.part16)))) / 1.0 +"
+        " ((fitted.nest_access * float(cdiv(cdiv(tile.j, estimate.part16) * estimate.part12, estimate.part30)) +"
+        " (0.0 if min(estimate.part30, cdiv(tile.j * tile.t, config.warps * gpu.warp_size)) == 0"
+        " else fitted.nest_conversion + fitted.nest_converted * estimate.part31)) / 1.0 if given.bias else 0.0) +"
+        " estimate.part83 + (estimate.part86 if given.v_scales else 0.0)) +"
+        " (0.0 + float(estimate.part85) * (fitted.nest_shuffle * log2(float(estimate.part87)) +"
+        " (fitted.nest_across_warps if estimate.part11 > estimate.part87 else 0.0)) * 1.0 + float(estimate.part85) *"
+        f" (fitted.nest_shuffle * log2(float({MIN_12})) +"
+        f" (fitted.nest_across_warps if estimate.part22 > {MIN_12} else 0.0)) * 1.0) + (fitted.nest_step / 1.0 + 0.0))"
+        " + estimate.part75 * (fitted.nest_issue *"
+        " float(estimate.part12 * (11 + (23 if given.chunk else 0)) + estimate.part13 * 2 + estimate.part12 *"
+        " estimate.part9 * (5 + (16 if given.sink else 0))) +"
+        " (0.0 + ((fitted.nest_access * float(cdiv(estimate.part12, estimate.part32)) +"
+        " (0.0 if min(estimate.part32, cdiv(tile.t, config.warps * gpu.warp_size)) == 0 else estimate.part88)) / 1.0"
+        " if given.span else 0.0) + ((fitted.nest_access * float(cdiv(estimate.part12, estimate.part34)) +"
+        " (0.0 if min(estimate.part34, cdiv(tile.t, config.warps * gpu.warp_size)) == 0 else estimate.part88)) / 1.0"
+        " if given.span else 0.0) + (fitted.nest_access *"
+        " float(cdiv(estimate.part12 * estimate.part9, estimate.part36)) +"
+        " (0.0 if min(estimate.part36, estimate.part89) == 0 else estimate.part90)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part12 * estimate.part9, estimate.part38)) +"
+        " (0.0 if min(estimate.part38, estimate.part89) == 0 else estimate.part90)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part13, estimate.part92)) +"
+        " (0.0 if min(estimate.part92, cdiv(tile.d * tile.t * tile.h, config.warps * gpu.warp_size)) =="
+        " estimate.part8 else fitted.nest_conversion + fitted.nest_converted * float(estimate.part13))) / 1.0) +"
+        f" (0.0 + float(estimate.part13) * (fitted.nest_shuffle * log2(float({MIN_13})) +"
+        f" (fitted.nest_across_warps if estimate.part16 > {MIN_13} else 0.0)) * 1.0) + (fitted.nest_step / 1.0 + 0.0))"
+        " + 1.0 * (fitted.nest_issue * float(17 + estimate.part9 * 22) +"
+        " (0.0 + (estimate.part93 if given.first else 0.0) + (estimate.part93 if given.is_causal else 0.0) +"
+        " estimate.part93 + estimate.part93 + (estimate.part93 if given.prefix else 0.0) +"
+        " (fitted.nest_access * 1.0 / 1.0 if given.k_scale else 0.0) +"
+        " ((fitted.nest_access * float(cdiv(estimate.part9, estimate.part3)) +"
+        " (0.0 if min(estimate.part3, cdiv(tile.h, config.warps * gpu.warp_size)) == 0 else estimate.part94)) / 1.0"
+        " if given.slope else 0.0) + estimate.part93 +"
+        " ((fitted.nest_access * float(cdiv(estimate.part9, estimate.part10)) +"
+        " (0.0 if min(estimate.part10, cdiv(tile.h, config.warps * gpu.warp_size)) == 0 else estimate.part94)) / 1.0"
+        " if given.sink else 0.0) + (fitted.nest_access * 1.0 / 1.0 if given.v_scale else 0.0)) + 0.0 + 0.0))"
+    ),
+    "estimate.part96": (
+        "float(cdiv(estimate.part57, gpu.sms) * config.warps * gpu.warp_size) * estimate.part95 / rate.lanes /"
+        " rate.clock"
+    ),
+    "estimate.part97": (
+        "max(float(cdiv(estimate.part57, gpu.sms)) / estimate.part56, max(1.0 + log(float(max(B, 1))) / 2.0, 1.0))"
+    ),
+    "estimate.part98": "3.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part41 - 1)))",
+    "estimate.part99": "1.0 * (1.0 + fitted.nest_pipelined * 0.0)",
+    "estimate.part100": (
+        "0.0 + estimate.part70 * estimate.part98 + estimate.part72 * estimate.part98 + float(estimate.part69) *"
+        " (3.0 / estimate.part99) + estimate.part75 * (2.0 / estimate.part99) + 1.0 * (1.0 / estimate.part99)"
+    ),
+    "estimate.part101": "float(estimate.part57) * fitted.nest_dispatch / rate.clock",
+    "fitted.nest_l2_bypassed": "1.85",
+    "fitted.nest_step": "24.6",
+    "fitted.nest_staged": "21.1",
+}
+TILE_E_VALUES = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768)
+MAX_3 = "max(tile.t * tile.d * tile.j, tile.t * tile.j * tile.e)"
+MIN_14 = f"min(2 * gpu.tile // {MAX_3}, G * R * (B + 1) * cdiv(D, tile.d) // (2 * gpu.sms))"
+MAX_4 = "max(4 * gpu.sms // max(cdiv(G * R, tile.h) * (B + 1) * cdiv(D, tile.d), 1), 1)"
+LOOPED = runtime.Variant(
+    name="looped",
+    digest="1cea7f3c437b",
+    applies=f"not (max(D, E) <= 1024 and D <= {PART_4} and R > 0 and E > 0)",
+    preferred="True",
+    knobs=(
+        runtime.Knob(
+            "tile.e",
+            TILE_E_VALUES,
+            "fit(E, min(2 * gpu.tile, 64))",
+            alternatives=(
+                (
+                    "fit(E, min(2 * gpu.tile, 64 if 8 * E >= 448 * cdiv(E, 64) else 32"
+                    " if 8 * E >= 224 * cdiv(E, 32) else 16)"
+                    " if 5 * E < 4 * fit(E, min(2 * gpu.tile, 64)) * cdiv(E, fit(E, min(2 * gpu.tile, 64)))"
+                    " else min(2 * gpu.tile, 64))"
+                ),
+            ),
+        ),
+        runtime.Knob("tile.j", TILE_E_VALUES, "fit(128, min(2 * gpu.tile // max(1, tile.e), 64))"),
+        runtime.Knob(
+            "tile.d",
+            TILE_E_VALUES,
+            "fit(D, 2 * gpu.tile // tile.j)",
+            alternatives=(
+                (
+                    "fit(D, min(2 * gpu.tile // tile.j, 64) if stride1.q > 1 or stride1.kc > 1 or stride1.do > 1"
+                    " or stride1.vc > 1 or 5 * D < 4 * fit(D, 2 * gpu.tile // tile.j) *"
+                    " cdiv(D, fit(D, 2 * gpu.tile // tile.j)) else 2 * gpu.tile // tile.j)"
+                ),
+                (
+                    "fit(D, min(2 * gpu.tile // tile.j, 64 if 8 * D >= 448 * cdiv(D, 64) else 32"
+                    " if 8 * D >= 224 * cdiv(D, 32) else 16)"
+                    " if 5 * D < 4 * fit(D, 2 * gpu.tile // tile.j) * cdiv(D, fit(D, 2 * gpu.tile // tile.j))"
+                    " else 2 * gpu.tile // tile.j)"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "tile.t",
+            TILE_E_VALUES,
+            "fit(cdiv(N, max(B + 1 - 1, 1)), 2 * gpu.tile // max(tile.d * tile.j, tile.j * tile.e))",
+            alternatives=(
+                (
+                    "fit(cdiv(N, max(B + 1 - 1, 1)), min(2 * gpu.tile // max(tile.d * tile.j, tile.j * tile.e),"
+                    " gpu.tile // 2 // max(tile.d * tile.j, tile.j * tile.e)))"
+                ),
+                "fit(cdiv(N, max(B + 1 - 1, 1)), 2 * gpu.tile // max(tile.d * tile.j, tile.j * tile.e) // 16)",
+            ),
+        ),
+        runtime.Knob(
+            "tile.h",
+            TILE_E_VALUES,
+            f"fit(G * R, {MIN_14})",
+            alternatives=(
+                (
+                    f"fit(G * R, min(2 * gpu.tile // {MAX_3}, gpu.tile // 2 // {MAX_3}, G * R * (B + 1) *"
+                    " cdiv(D, tile.d) // (2 * gpu.sms)))"
+                ),
+                f"fit(G * R, 4 * {MIN_14})",
+            ),
+        ),
+        runtime.Knob(
+            "split.t",
+            (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
+            f"fit(cdiv(N, tile.t), {MAX_4})",
+            alternatives=(
+                f"fit(cdiv(N, tile.t), 4 * {MAX_4})",
+            ),
+        ),
+        runtime.Knob(
+            "warps",
+            (1, 2, 4, 8, 16, 32),
+            (
+                "fit(32, launch.elements // 1024) if gpu.tile < launch.elements"
+                " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
+            ),
+            alternatives=(
+                "fit(32, launch.elements // 1024)",
+            ),
+        ),
+        runtime.Knob("stages", (1, 2, 3, 4), "1"),
+        runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
+        runtime.Knob(
+            "overlap",
+            ("none", "late", "early", "prefetch"),
+            (
+                f"('late' if (cdiv(G * R, tile.h) * (B + 1) * cdiv(D, tile.d) * split.t * {LAUNCH_ELEMENTS} > 16384 *"
+                " gpu.sms or cdiv(cdiv(cdiv(N, max(B + 1 - 1, 1)), tile.t), split.t) > 2)"
+                f" and cdiv(G * R, tile.h) * (B + 1) * cdiv(D, tile.d) * split.t * {LAUNCH_ELEMENTS} <= 32768 *"
+                " gpu.sms else 'prefetch') if gpu.pdl else 'none'"
+            ),
+        ),
+    ),
+    estimate=(
+        "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
+        " overlapped(fitted.nest_dram * (estimate.part0 +"
+        " (estimate.part1 + 1.0 * estimate.part1 *"
+        " max(1.0 - fitted.nest_l2_share * rate.l2_bytes *"
+        " (fitted.nest_l2_bypassed if config.cache == 'bypass' else 1.0) /"
+        " max(estimate.part1 * min(estimate.part56 / float(cdiv(estimate.part57, gpu.sms)), 1.0), 1.0), 0.0)) +"
+        " estimate.part58 + estimate.part60 + (estimate.part61 if given.k_scales else 0.0) + estimate.part62 +"
+        " (estimate.part63 if given.bias else 0.0) + (estimate.part61 if given.v_scales else 0.0) +"
+        " (float(min(N + N, N * 2) * 4) if given.span else 0.0) + estimate.part64 + estimate.part65 +"
+        " (estimate.part66 if given.first else 0.0) + (estimate.part66 if given.is_causal else 0.0) + estimate.part66"
+        " + float(min(B + 1 + B + 1, B + 1) * 4) + (estimate.part66 if given.prefix else 0.0) +"
+        " (float(4) if given.k_scale else 0.0) + (estimate.part67 if given.slope else 0.0) +"
+        " (estimate.part68 if given.sink else 0.0) + (float(4) if given.v_scale else 0.0) + estimate.part0) /"
+        " rate.memory, estimate.part81, estimate.part96,"
+        " (estimate.part97 * (estimate.part100 * fitted.nest_memory_latency +"
+        " (0.0 + float(estimate.part69) * (0.0 + log2(float(estimate.part11)) * 1.0 + log2(float(estimate.part22)) *"
+        " 1.0) + estimate.part75 * (0.0 + log2(float(estimate.part16)) * 1.0) + 0.0) * fitted.nest_shuffle_latency +"
+        " estimate.part95 * max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part80) +"
+        " max(estimate.part97 * estimate.part100 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part101) +"
+        " fitted.nest_not_overlapped * (estimate.part81 + estimate.part96 + estimate.part101))"
+    ),
+    terms=(*SHARED_TERMS.items(), *LOOPED_TERMS.items()),
+    legal=(
+        "max(launch.elements, 1) <= 65536",
+        "config.warps * gpu.warp_size <= 1024",
+        "gpu.pdl or config.overlap == 'none'",
+    ),
+    sensible=(
+        "tile.e <= next_power_of_2(E)",
+        "tile.j <= next_power_of_2(128)",
+        "tile.d <= next_power_of_2(D)",
+        "tile.t <= next_power_of_2(N)",
+        "tile.h <= next_power_of_2(G * R)",
+        (
+            "min(64, next_power_of_2(E) * next_power_of_2(128) * next_power_of_2(D) * next_power_of_2(N) *"
+            " next_power_of_2(G * R)) <= launch.elements"
+        ),
+        "split.t <= next_power_of_2(cdiv(N, tile.t))",
+        "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
+        "launch.elements <= 128 * config.warps * gpu.warp_size",
+    ),
+    launches=(
+        runtime.Launch(
+            "general_paged_attention_backward_dq_looped",
+            programs=(
+                "tiles(G * R, tile.h) * tiles(B + 1, 1) * tiles(D, tile.d) * tiles(split.t, 1) if 0 < N"
+                " and 0 < G * R and 0 < D else 0"
+            ),
+            checkers=CHECKERS,
+            warps="config.warps",
+            pdl=PDL,
+            tensors=(
+                "do", "lse", "delta", "q", "kc", "vc", "cu_q", "lens", "table", "k_scale", "v_scale", "k_scales",
+                "v_scales", "is_causal", "first", "prefix", "span", "slope", "sink", "bias", "dq",
+            ),
+            scalars=SCALARS,
+            values=(
+                "N",
+                "D",
+                "G",
+                "tiles(split.t, 1)",
+                "tiles(D, tile.d)",
+                "tiles(B + 1, 1)",
+                "E",
+                CHECKERS,
+                VALUE,
+                "B + 1",
+                VALUE_2,
+                "B",
+                "W",
+                "W * B",
+                "B",
+                "P",
+                "B",
+                "split.t",
+                "dtype(call.int)",
+                "config.overlap",
+                "2 * config.warps * gpu.warp_size",
+                "R",
+                "given.first",
+                "S",
+                "given.is_causal",
+                "causal",
+                "given.ahead",
+                "given.window",
+                "given.prefix",
+                "given.chunk",
+                "given.span",
+                "tile.h",
+                "tile.d",
+                f"{ESTIMATE_PART4} if {ESTIMATE_PART4} < 16 else 1",
+                "divides(tile.d, D)",
+                "tile.t",
+                "config.stages",
+                (
+                    "0 if stride1.dq == 1 and D > 0 and D % 2 == 1 else gcd(16, D, stride3.dq, stride2.dq)"
+                    " if gcd(16, D, stride3.dq, stride2.dq) < 16 else 1"
+                ),
+                "dtype(T)",
+                "'evict_first' if config.cache == 'bypass' else ''",
+                "tile.j",
+                "given.k_scale",
+                "given.slope",
+                "given.k_scales",
+                "'' if config.cache == 'default' else 'evict_first'",
+                "given.bias",
+                "drafts",
+                "tile.e",
+                "divides(tile.e, E)",
+                "given.sink",
+                "given.v_scale",
+                "given.v_scales",
+                "given.cap",
+                "alibi",
+            ),
+            options=(
+                ("debug", "True"),
+                ("sanitize_overflow", "False"),
+            ),
+        ),
+    ),
+)
 DESCRIPTION = runtime.Description(
     name="general_paged_attention_backward_dq",
     digest="c67d69edc772",
@@ -68,2148 +1454,5 @@ DESCRIPTION = runtime.Description(
         ),
     ),
     multiplied=("T", "C"),
-    variants=(
-        runtime.Variant(
-            name="stream",
-            digest="9d31b75f5d7a",
-            applies=(
-                "max(D, E) <= 1024 and D <= (1024 if gpu.shared_bytes > 200000 and bytes_of(T) <= 2 else 512)"
-                " and R > 0 and E > 0"
-            ),
-            preferred="True",
-            knobs=(
-                runtime.Knob(
-                    "operands",
-                    ("given", "aligned"),
-                    (
-                        "'given' if max(D, E) <= 1024 and D <="
-                        " (1024 if gpu.shared_bytes > 200000 and bytes_of(T) <= 2 else 512) and R > 0 and E > 0"
-                        " else 'aligned'"
-                    ),
-                    alternatives=(
-                        (
-                            "'aligned' if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                            " and stride3.q * bytes.q % 16 == 0)"
-                            " or not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                            " and stride3.do * bytes.do % 16 == 0) else 'given' if max(D, E) <= 1024"
-                            " and D <= (1024 if gpu.shared_bytes > 200000 and bytes_of(T) <= 2 else 512) and R > 0"
-                            " and E > 0 else 'aligned'"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.t",
-                    (16, 32, 64, 128, 256),
-                    (
-                        "fit(16 if stream.rows <= 16 else 64,"
-                        " min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes)))"
-                    ),
-                    alternatives=(
-                        (
-                            "min(fit(16 if stream.rows <= 16"
-                            " else 64, min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes))), 16"
-                            " if stream.width > 256 and tiles(G, 1) * B * stream.rows <= 2 * gpu.sms else 32)"
-                            " if stream.rows <= 32 and tiles(G, 1) * B > gpu.sms or stream.width > 256"
-                            " else fit(128, min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes)))"
-                            " if stream.rows >= 512 and (stream.width > 128 or gpu.capability != 90)"
-                            " else fit(16 if stream.rows <= 16"
-                            " else 64, min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes)))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.j",
-                    (16, 32, 64, 128, 256),
-                    (
-                        "max(fit(64 if tile.t > 32 or 4 * max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1) >"
-                        " gpu.sms or stream.key_bytes > 256"
-                        " else 128, (min((gpu.shared_bytes * 7 // 8 - tile.t * stream.query_bytes) // 2, 65536)"
-                        " if tile.t < 64 else (gpu.shared_bytes * 7 // 8 - tile.t * stream.query_bytes) // 2) //"
-                        " (stream.key_bytes + tile.t * (4 if given.bias else 0))), 16)"
-                    ),
-                    alternatives=(
-                        (
-                            "max(fit(32, (min((gpu.shared_bytes * 7 // 8 - tile.t * stream.query_bytes) // 2, 65536)"
-                            " if tile.t < 64 else (gpu.shared_bytes * 7 // 8 - tile.t * stream.query_bytes) // 2) //"
-                            " (stream.key_bytes + tile.t * (4 if given.bias else 0))), 16)"
-                        ),
-                        (
-                            "max(fit(128, (min((gpu.shared_bytes * 7 // 8 - tile.t * stream.query_bytes) // 2, 65536)"
-                            " if tile.t < 64 else (gpu.shared_bytes * 7 // 8 - tile.t * stream.query_bytes) // 2) //"
-                            " (stream.key_bytes + tile.t * (4 if given.bias else 0))), 16)"
-                            " if not (tile.t >= 64 and (stride2.bias % 16 if given.bias else 0) > 0)"
-                            " else max(fit(64 if tile.t > 32"
-                            " or 4 * max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1) > gpu.sms"
-                            " or stream.key_bytes > 256 else 128,"
-                            " (min((gpu.shared_bytes * 7 // 8 - tile.t * stream.query_bytes) // 2, 65536)"
-                            " if tile.t < 64 else (gpu.shared_bytes * 7 // 8 - tile.t * stream.query_bytes) // 2) //"
-                            " (stream.key_bytes + tile.t * (4 if given.bias else 0))), 16)"
-                        ),
-                    ),
-                ),
-                runtime.Knob("warps", (1, 2, 4, 8, 16), "8 if tile.t * (stream.width + tile.j) > 16384 else 4"),
-                runtime.Knob(
-                    "stages",
-                    (1, 2, 3, 4, 5),
-                    (
-                        "max(min(3, (gpu.shared_bytes * 7 // 8 - tile.t * stream.query_bytes) //"
-                        " (tile.j * (stream.key_bytes + tile.t * (4 if given.bias else 0)))), 1)"
-                    ),
-                    alternatives=(
-                        (
-                            "max(min(2, (gpu.shared_bytes * 7 // 8 - tile.t * stream.query_bytes) //"
-                            " (tile.j * (stream.key_bytes + tile.t * (4 if given.bias else 0)))), 1)"
-                            " if tile.j > 32 else max(min(3, (gpu.shared_bytes * 7 // 8 - tile.t * stream.query_bytes)"
-                            " // (tile.j * (stream.key_bytes + tile.t * (4 if given.bias else 0)))), 1)"
-                        ),
-                        (
-                            "5 if tile.t < 64 and max(min(2, (gpu.shared_bytes * 7 // 8 - tile.t * stream.query_bytes)"
-                            " // (tile.j * (stream.key_bytes + tile.t * (4 if given.bias else 0)))), 1) > 1"
-                            " and max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1) <= gpu.sms"
-                            " else max(min(3, (gpu.shared_bytes * 7 // 8 - tile.t * stream.query_bytes) //"
-                            " (tile.j * (stream.key_bytes + tile.t * (4 if given.bias else 0)))), 1)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "registers",
-                    (128, 168, 255),
-                    "255",
-                    alternatives=(
-                        (
-                            "168 if stream.key_bytes + tile.t * (4 if given.bias else 0) > stream.key_bytes"
-                            " and tile.t == 64 and config.warps * gpu.warp_size == 128 and gpu.capability > 0"
-                            " and 3 * (tile.t * stream.query_bytes + tile.j *"
-                            " (stream.key_bytes + (config.stages - 1) *"
-                            " (stream.key_bytes + tile.t * (4 if given.bias else 0)))) < gpu.shared_bytes else 255"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "group",
-                    (1, 8, 64, 512),
-                    (
-                        "(64 if (stream.mean_seen + 64 < stream.most_seen or R < stream.rows) and tiles(G, 1) > 8"
-                        " and float(min(tiles(G, 1) * B, 64) *"
-                        " (stream.columns * stream.key_bytes + stream.rows * (stream.query_bytes + 2 * stream.width)))"
-                        " <= rate.l2_bytes else 8) if tiles(G, 1) > 1 else 1"
-                    ),
-                ),
-                runtime.Knob("empty", ("skip", "compute"), "'compute'"),
-                runtime.Knob(
-                    "split.j",
-                    (
-                        1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 18, 20, 22, 24, 26, 28, 30, 32, 36, 40,
-                        44, 48, 52, 56, 60, 64, 72, 80, 88, 96, 104, 112, 120, 128,
-                    ),
-                    (
-                        "max(min(2 * gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1),"
-                        " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) //"
-                        " fit(128, min(2 * gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1),"
-                        " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8) *"
-                        " fit(128, min(2 * gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1),"
-                        " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8), 1)"
-                    ),
-                    alternatives=(
-                        (
-                            "max(min(0 // max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) //"
-                            " fit(128, min(0 // max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8) *"
-                            " fit(128, min(0 // max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8), 1)"
-                        ),
-                        (
-                            "max(min(gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) //"
-                            " fit(128, min(gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8) *"
-                            " fit(128, min(gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8), 1)"
-                        ),
-                        (
-                            "max(min(4 * gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) //"
-                            " fit(128, min(4 * gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8) *"
-                            " fit(128, min(4 * gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8), 1)"
-                        ),
-                        (
-                            "max(min(6 * gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) //"
-                            " fit(128, min(6 * gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8) *"
-                            " fit(128, min(6 * gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8), 1)"
-                        ),
-                        (
-                            "max(min(8 * gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) //"
-                            " fit(128, min(8 * gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8) *"
-                            " fit(128, min(8 * gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8), 1)"
-                        ),
-                    ),
-                ),
-                runtime.Knob("merge", (8, 16, 32, 64, 128, 256), "128"),
-                runtime.Knob("overlap", ("none", "within", "late", "early"), "'late' if gpu.pdl else 'none'"),
-            ),
-            estimate=(
-                "0.0 + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
-                " (estimate.part1 * float(D) if abs(estimate.part1 * float(D)) >= 4.611686018427388e+18"
-                " else float(estimate.part2)) * float(bytes_of(T)) / rate.memory if config.operands == 'aligned'"
-                " and estimate.part0 else 0.0) + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy"
-                " * (estimate.part1 * float(E) if abs(estimate.part1 * float(E)) >= 4.611686018427388e+18"
-                " else float(N * G * R * E)) * float(bytes_of(T)) / rate.memory if config.operands == 'aligned'"
-                " and estimate.part3 else 0.0) + ((fitted.stream_launch + estimate.part8) / rate.clock +"
-                " overlapped(0.0 + estimate.part15 * estimate.part18 / rate.clock + estimate.part15 * estimate.part29"
-                " / rate.clock + estimate.part15 * estimate.part34 / rate.clock + estimate.part15 * estimate.part37 /"
-                " rate.clock + estimate.part15 * estimate.part42 / rate.clock,"
-                " max((estimate.part45 - 1.0) * estimate.part8 + estimate.part45 * estimate.part14 * estimate.part47,"
-                " float(cdiv(estimate.part13, split.j)) * estimate.part47) / rate.clock, estimate.part15 *"
-                " estimate.part46 / rate.clock, estimate.part48 if estimate.part9 or estimate.part45 <= 1.0"
-                " else max(estimate.part48, estimate.part48 *"
-                " ((estimate.part45 - 1.0) * estimate.part44 * float(gpu.sms) / float(estimate.part10)) +"
-                " estimate.part14 * estimate.part47 * fitted.stream_tail / rate.clock))) +"
-                " (fitted.stream_launch / rate.clock if stream.redo_launch else 0.0) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part51)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part52 + estimate.part54 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part54, 1.0), 0.0) +"
-                " (0.0 + float(min(estimate.part53, estimate.part2) * bytes_of(T)))) / rate.memory, estimate.part73,"
-                " estimate.part78, (estimate.part79 *"
-                " (estimate.part80 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part49, estimate.part67))) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part77 *"
-                " max(float(estimate.part51) / 4.0, fitted.nest_instruction_latency) + estimate.part72) +"
-                " max(estimate.part79 * estimate.part80 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part81) + fitted.nest_not_overlapped *"
-                " (estimate.part73 + estimate.part78 + estimate.part81) if split.j > 1 else 0.0)"
-            ),
-            terms=(
-                ("stride4.partial_sum", "G * R * N * D if split.j > 1 else 0"),
-                ("stride3.partial_sum", "N * D if G * R > 1 else 0"),
-                ("stride2.partial_sum", "D if N > 1 else 0"),
-                ("stride1.partial_sum", "1 if D > 1 else 0"),
-                ("aligned.q_aligned", "True"),
-                ("bytes.q_aligned", "bytes_of(T)"),
-                ("stride3.q_aligned", "G * R * cdiv(D, 16) * 16 if N > 1 else 0"),
-                ("stride2.q_aligned", "cdiv(D, 16) * 16 if G * R > 1 else 0"),
-                ("stride1.q_aligned", "1 if cdiv(D, 16) * 16 > 1 else 0"),
-                ("aligned.do_aligned", "True"),
-                ("bytes.do_aligned", "bytes_of(T)"),
-                ("stride3.do_aligned", "G * R * cdiv(E, 16) * 16 if N > 1 else 0"),
-                ("stride2.do_aligned", "cdiv(E, 16) * 16 if G * R > 1 else 0"),
-                ("stride1.do_aligned", "1 if cdiv(E, 16) * 16 > 1 else 0"),
-                (
-                    "operands.aligned.q",
-                    (
-                        "1 if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride3.q * bytes.q % 16 == 0) else aligned.q"
-                    ),
-                ),
-                (
-                    "operands.span.q",
-                    (
-                        "N * G * R * cdiv(D, 16) * 16 if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride3.q * bytes.q % 16 == 0) else span.q"
-                    ),
-                ),
-                (
-                    "operands.stride3.q",
-                    (
-                        "(G * R * cdiv(D, 16) * 16 if N > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride3.q * bytes.q % 16 == 0) else stride3.q"
-                    ),
-                ),
-                (
-                    "operands.stride2.q",
-                    (
-                        "(cdiv(D, 16) * 16 if G * R > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride3.q * bytes.q % 16 == 0) else stride2.q"
-                    ),
-                ),
-                (
-                    "operands.stride1.q",
-                    (
-                        "(1 if cdiv(D, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride3.q * bytes.q % 16 == 0) else stride1.q"
-                    ),
-                ),
-                (
-                    "operands.aligned.do",
-                    (
-                        "1 if config.operands == 'aligned'"
-                        " and not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                        " and stride3.do * bytes.do % 16 == 0) else aligned.do"
-                    ),
-                ),
-                (
-                    "operands.span.do",
-                    (
-                        "N * G * R * cdiv(E, 16) * 16 if config.operands == 'aligned'"
-                        " and not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                        " and stride3.do * bytes.do % 16 == 0) else span.do"
-                    ),
-                ),
-                (
-                    "operands.stride3.do",
-                    (
-                        "(G * R * cdiv(E, 16) * 16 if N > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                        " and stride3.do * bytes.do % 16 == 0) else stride3.do"
-                    ),
-                ),
-                (
-                    "operands.stride2.do",
-                    (
-                        "(cdiv(E, 16) * 16 if G * R > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                        " and stride3.do * bytes.do % 16 == 0) else stride2.do"
-                    ),
-                ),
-                (
-                    "operands.stride1.do",
-                    (
-                        "(1 if cdiv(E, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                        " and stride3.do * bytes.do % 16 == 0) else stride1.do"
-                    ),
-                ),
-                ("stream.rows", "max(cdiv(N * R, max(B, 1)), 1)"),
-                ("stream.columns", "max(W * S, 1)"),
-                (
-                    "stream.head_multiple",
-                    (
-                        "8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0"
-                        " and operands.stride3.q % 8 == 0 and operands.stride2.q % 8 == 0 and stride4.kc % 8 == 0"
-                        " and stride3.kc % 8 == 0 and stride2.kc % 8 == 0 and operands.stride3.do % 8 == 0"
-                        " and operands.stride2.do % 8 == 0 and stride4.vc % 8 == 0 and stride3.vc % 8 == 0"
-                        " and stride2.vc % 8 == 0 and stride3.dq % 8 == 0 and stride2.dq % 8 == 0 else 1"
-                    ),
-                ),
-                ("stream.width", "max(next_power_of_2(D), 16)"),
-                (
-                    "stream.query_bytes",
-                    (
-                        "main_tile(D, max(32 // bytes_of(T), 16)) * (8 if bytes_of(T) == 4 else 2) +"
-                        " rest_tile(D, max(32 // bytes_of(T), 16)) * (8 if bytes_of(T) == 4 else 2) +"
-                        " main_tile(E, max(32 // bytes_of(T), 16)) * (8 if bytes_of(T) == 4 else 2) +"
-                        " rest_tile(E, max(32 // bytes_of(T), 16)) * (8 if bytes_of(T) == 4 else 2)"
-                    ),
-                ),
-                (
-                    "stream.key_bytes",
-                    (
-                        "main_tile(D, max(32 // bytes_of(T), 16)) * (8 if bytes_of(T) == 4 else 2) +"
-                        " rest_tile(D, max(32 // bytes_of(T), 16)) * (8 if bytes_of(T) == 4 else 2) +"
-                        " main_tile(E, max(32 // bytes_of(T), 16)) * (8 if bytes_of(T) == 4 else 2) +"
-                        " rest_tile(E, max(32 // bytes_of(T), 16)) * (8 if bytes_of(T) == 4 else 2) +"
-                        " max(next_power_of_2(D), 16) * (8 if bytes_of(T) == 4 else 2) -"
-                        " (max(next_power_of_2(D), 16) * (8 if bytes_of(T) == 4 else 2)"
-                        " if max(next_power_of_2(D), 16) == main_tile(D, max(32 // bytes_of(T), 16))"
-                        " and D == min(D, main_tile(D, max(32 // bytes_of(T), 16))) else 0)"
-                    ),
-                ),
-                ("stream.staged_bytes", "stream.key_bytes"),
-                ("stream.works", "(N * R // tile.t + B + 1) * tiles(G, 1) * split.j"),
-                (
-                    "stream.redo_launch",
-                    "max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1) * split.j * config.warps > 8 * gpu.sms",
-                ),
-                ("first_row.part0", "N // max(B + 1 - 1, 1)"),
-                (
-                    "first_row.part1",
-                    (
-                        "min(stream.columns, (stream.columns - first_row.part0"
-                        " if (stream.columns != 0 if given.is_causal else causal)"
-                        " else stream.columns - first_row.part0 + 1024 if given.ahead else stream.columns) + 1)"
-                    ),
-                ),
-                ("first_row.part2", "max(min(first_row.part1, -2147483647) if 0 >= B else first_row.part1, 0)"),
-                (
-                    "first_row.part3",
-                    "min(first_row.part1, stream.columns) if given.window and given.prefix else first_row.part1",
-                ),
-                (
-                    "first_row.part4",
-                    "min(first_row.part3, -2147483647) if given.window and not given.prefix else first_row.part3",
-                ),
-                ("first_row.part5", "max(min(first_row.part4, -2147483647) if 0 >= B else first_row.part4, 0)"),
-                ("first_row.part6", "stream.columns if given.span else stream.columns"),
-                ("first_row.part7", "min(first_row.part6, -2147483647) if not given.span else first_row.part6"),
-                ("first_row.part8", "max(min(first_row.part7, -2147483647) if 0 >= B else first_row.part7, 0)"),
-                (
-                    "first_row.part9",
-                    (
-                        "max(1 if given.first else 0, stream.columns + 1 - first_row.part0 - 1024)"
-                        " if given.window else 1 if given.first else 0"
-                    ),
-                ),
-                ("first_row.part10", "(stream.columns - (first_row.part0 - 0 // R)) // 1024 * 1024 - 1048576"),
-                (
-                    "first_row.part11",
-                    "min(max(first_row.part9, first_row.part10) if given.chunk else first_row.part9, first_row.part2)",
-                ),
-                (
-                    "first_row.part12",
-                    (
-                        "min(max(1 if given.first else 0, first_row.part10) if given.chunk else 1 if given.first"
-                        " else 0, first_row.part5)"
-                    ),
-                ),
-                (
-                    "first_row.part13",
-                    "min(max(1 if given.first else 0, 1) if given.span else 1 if given.first else 0, first_row.part8)",
-                ),
-                (
-                    "first_row.part14",
-                    (
-                        "min(max(first_row.part2, first_row.part5),"
-                        " max(min(first_row.part2, first_row.part5), first_row.part8))"
-                    ),
-                ),
-                (
-                    "stream.first_row_sees",
-                    (
-                        "max(min(min(first_row.part2, first_row.part5, first_row.part8) -"
-                        " min(first_row.part11, first_row.part12, first_row.part13) +"
-                        " (first_row.part14 - max(min(max(first_row.part11, first_row.part12),"
-                        " max(min(first_row.part11, first_row.part12), first_row.part13)),"
-                        " min(first_row.part2, first_row.part5, first_row.part8))) +"
-                        " (max(first_row.part2, first_row.part5, min(first_row.part2, first_row.part5),"
-                        " first_row.part8) - max(first_row.part11, first_row.part12,"
-                        " min(first_row.part11, first_row.part12), first_row.part13, first_row.part14)),"
-                        " stream.columns), 1)"
-                    ),
-                ),
-                ("middle_row.part0", "N // max(B + 1 - 1, 1)"),
-                ("middle_row.part1", "max(stream.rows // max(R, 1) - 1, 0) // 2"),
-                (
-                    "middle_row.part2",
-                    (
-                        "min(stream.columns, (stream.columns - (middle_row.part0 - middle_row.part1)"
-                        " if (stream.columns != 0 if given.is_causal else causal)"
-                        " else stream.columns - (middle_row.part0 - middle_row.part1) + 1024 if given.ahead"
-                        " else stream.columns) + 1)"
-                    ),
-                ),
-                ("middle_row.part3", "max(min(middle_row.part2, -2147483647) if 0 >= B else middle_row.part2, 0)"),
-                (
-                    "middle_row.part4",
-                    "min(middle_row.part2, stream.columns) if given.window and given.prefix else middle_row.part2",
-                ),
-                (
-                    "middle_row.part5",
-                    "min(middle_row.part4, -2147483647) if given.window and not given.prefix else middle_row.part4",
-                ),
-                ("middle_row.part6", "max(min(middle_row.part5, -2147483647) if 0 >= B else middle_row.part5, 0)"),
-                ("middle_row.part7", "stream.columns if given.span else stream.columns"),
-                ("middle_row.part8", "min(middle_row.part7, -2147483647) if not given.span else middle_row.part7"),
-                ("middle_row.part9", "max(min(middle_row.part8, -2147483647) if 0 >= B else middle_row.part8, 0)"),
-                (
-                    "middle_row.part10",
-                    (
-                        "max(1 if given.first else 0, stream.columns + middle_row.part1 + 1 - middle_row.part0 - 1024)"
-                        " if given.window else 1 if given.first else 0"
-                    ),
-                ),
-                (
-                    "middle_row.part11",
-                    "(stream.columns - (middle_row.part0 - middle_row.part1 * R // R)) // 1024 * 1024 - 1048576",
-                ),
-                (
-                    "middle_row.part12",
-                    (
-                        "min(max(middle_row.part10, middle_row.part11) if given.chunk"
-                        " else middle_row.part10, middle_row.part3)"
-                    ),
-                ),
-                (
-                    "middle_row.part13",
-                    (
-                        "min(max(1 if given.first else 0, middle_row.part11) if given.chunk else 1 if given.first"
-                        " else 0, middle_row.part6)"
-                    ),
-                ),
-                (
-                    "middle_row.part14",
-                    "min(max(1 if given.first else 0, 1) if given.span else 1 if given.first else 0, middle_row.part9)",
-                ),
-                (
-                    "middle_row.part15",
-                    (
-                        "min(max(middle_row.part3, middle_row.part6),"
-                        " max(min(middle_row.part3, middle_row.part6), middle_row.part9))"
-                    ),
-                ),
-                (
-                    "stream.middle_row_sees",
-                    (
-                        "max(min(min(middle_row.part3, middle_row.part6, middle_row.part9) -"
-                        " min(middle_row.part12, middle_row.part13, middle_row.part14) +"
-                        " (middle_row.part15 - max(min(max(middle_row.part12, middle_row.part13),"
-                        " max(min(middle_row.part12, middle_row.part13), middle_row.part14)),"
-                        " min(middle_row.part3, middle_row.part6, middle_row.part9))) +"
-                        " (max(middle_row.part3, middle_row.part6, min(middle_row.part3, middle_row.part6),"
-                        " middle_row.part9) - max(middle_row.part12, middle_row.part13,"
-                        " min(middle_row.part12, middle_row.part13), middle_row.part14, middle_row.part15)),"
-                        " stream.columns), 1)"
-                    ),
-                ),
-                ("last_row.part0", "N // max(B + 1 - 1, 1)"),
-                ("last_row.part1", "max(stream.rows // max(R, 1) - 1, 0)"),
-                (
-                    "last_row.part2",
-                    (
-                        "min(stream.columns, (stream.columns - (last_row.part0 - last_row.part1)"
-                        " if (stream.columns != 0 if given.is_causal else causal)"
-                        " else stream.columns - (last_row.part0 - last_row.part1) + 1024 if given.ahead"
-                        " else stream.columns) + 1)"
-                    ),
-                ),
-                ("last_row.part3", "max(min(last_row.part2, -2147483647) if 0 >= B else last_row.part2, 0)"),
-                (
-                    "last_row.part4",
-                    "min(last_row.part2, stream.columns) if given.window and given.prefix else last_row.part2",
-                ),
-                (
-                    "last_row.part5",
-                    "min(last_row.part4, -2147483647) if given.window and not given.prefix else last_row.part4",
-                ),
-                ("last_row.part6", "max(min(last_row.part5, -2147483647) if 0 >= B else last_row.part5, 0)"),
-                ("last_row.part7", "stream.columns if given.span else stream.columns"),
-                ("last_row.part8", "min(last_row.part7, -2147483647) if not given.span else last_row.part7"),
-                ("last_row.part9", "max(min(last_row.part8, -2147483647) if 0 >= B else last_row.part8, 0)"),
-                (
-                    "last_row.part10",
-                    (
-                        "max(1 if given.first else 0, stream.columns + last_row.part1 + 1 - last_row.part0 - 1024)"
-                        " if given.window else 1 if given.first else 0"
-                    ),
-                ),
-                (
-                    "last_row.part11",
-                    "(stream.columns - (last_row.part0 - last_row.part1 * R // R)) // 1024 * 1024 - 1048576",
-                ),
-                (
-                    "last_row.part12",
-                    "min(max(last_row.part10, last_row.part11) if given.chunk else last_row.part10, last_row.part3)",
-                ),
-                (
-                    "last_row.part13",
-                    (
-                        "min(max(1 if given.first else 0, last_row.part11) if given.chunk else 1 if given.first"
-                        " else 0, last_row.part6)"
-                    ),
-                ),
-                (
-                    "last_row.part14",
-                    "min(max(1 if given.first else 0, 1) if given.span else 1 if given.first else 0, last_row.part9)",
-                ),
-                (
-                    "last_row.part15",
-                    (
-                        "min(max(last_row.part3, last_row.part6),"
-                        " max(min(last_row.part3, last_row.part6), last_row.part9))"
-                    ),
-                ),
-                (
-                    "stream.last_row_sees",
-                    (
-                        "max(min(min(last_row.part3, last_row.part6, last_row.part9) -"
-                        " min(last_row.part12, last_row.part13, last_row.part14) +"
-                        " (last_row.part15 - max(min(max(last_row.part12, last_row.part13),"
-                        " max(min(last_row.part12, last_row.part13), last_row.part14)),"
-                        " min(last_row.part3, last_row.part6, last_row.part9))) +"
-                        " (max(last_row.part3, last_row.part6, min(last_row.part3, last_row.part6), last_row.part9) -"
-                        " max(last_row.part12, last_row.part13, min(last_row.part12, last_row.part13),"
-                        " last_row.part14, last_row.part15)), stream.columns), 1)"
-                    ),
-                ),
-                (
-                    "stream.mean_seen",
-                    (
-                        "(stream.first_row_sees + stream.middle_row_sees + stream.last_row_sees +"
-                        " stream.middle_row_sees) // 4"
-                    ),
-                ),
-                ("stream.most_seen", "max(stream.first_row_sees, stream.middle_row_sees, stream.last_row_sees)"),
-                (
-                    "estimate.part0",
-                    (
-                        "not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride3.q * bytes.q % 16 == 0)"
-                    ),
-                ),
-                ("estimate.part1", "float(N) * float(G * R)"),
-                ("estimate.part2", "N * G * R * D"),
-                (
-                    "estimate.part3",
-                    (
-                        "not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                        " and stride3.do * bytes.do % 16 == 0)"
-                    ),
-                ),
-                ("estimate.part4", "max(32 // bytes_of(T), 16)"),
-                (
-                    "estimate.part5",
-                    (
-                        "0 if operands.aligned.q and operands.stride1.q == 1"
-                        " and (operands.stride3.q % 16 == 0 and operands.stride2.q % 16 == 0 and D % 16 == 0"
-                        " or stream.head_multiple > 1) else 1"
-                    ),
-                ),
-                (
-                    "estimate.part6",
-                    (
-                        "0 if operands.aligned.do and operands.stride1.do == 1"
-                        " and (operands.stride3.do % 16 == 0 and operands.stride2.do % 16 == 0 and E % 16 == 0"
-                        " or stream.head_multiple > 1) else 1"
-                    ),
-                ),
-                ("estimate.part7", "1 if bytes_of(T) < bytes_of(T) else 0"),
-                (
-                    "estimate.part8",
-                    (
-                        "fitted.stream_program + float(tile.t) *"
-                        " (float(main_tile(D, estimate.part4) * estimate.part5 + rest_tile(D, estimate.part4) *"
-                        " estimate.part5 + main_tile(E, estimate.part4) * estimate.part6 +"
-                        " rest_tile(E, estimate.part4) * estimate.part6) * fitted.stream_narrow +"
-                        " float(main_tile(D, estimate.part4) * estimate.part7 + rest_tile(D, estimate.part4) *"
-                        " estimate.part7 + main_tile(E, estimate.part4) * estimate.part7 +"
-                        " rest_tile(E, estimate.part4) * estimate.part7) + float(stream.width) * fitted.stream_store)"
-                        " / rate.lanes + 3.0 * fitted.stream_search"
-                    ),
-                ),
-                ("estimate.part9", "stream.mean_seen + 64 < stream.most_seen or R < stream.rows"),
-                ("estimate.part10", "max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1) * split.j"),
-                ("estimate.part11", "min(tile.t, stream.rows) // max(R, 1)"),
-                ("estimate.part12", "estimate.part11 if stream.most_seen < stream.columns else 0"),
-                ("estimate.part13", "cdiv(min(stream.most_seen + estimate.part12, stream.columns), tile.j)"),
-                (
-                    "estimate.part14",
-                    (
-                        "max(min((float(stream.mean_seen) + float(max(estimate.part11, tile.j) + estimate.part12) /"
-                        " 2.0) / float(tile.j), float(estimate.part13)) / float(split.j), 1.0) if estimate.part9"
-                        " else float(cdiv(estimate.part13, split.j))"
-                    ),
-                ),
-                (
-                    "estimate.part15",
-                    (
-                        "max(((max(float(estimate.part10) / float(gpu.sms), 1.0) if estimate.part9"
-                        " else float(cdiv(estimate.part10, gpu.sms))) +"
-                        " (fitted.stream_imbalance if estimate.part9 else 0.0)) * estimate.part14,"
-                        " float(cdiv(estimate.part13, split.j)))"
-                    ),
-                ),
-                ("estimate.part16", "6 if bytes_of(T) == 4 else 1"),
-                ("estimate.part17", "gpu.capability >= 90 and tile.t >= 64 and config.warps >= 4"),
-                (
-                    "estimate.part18",
-                    (
-                        "float(2 * tile.t * (max(tile.j, 32 + tile.j // 2) *"
-                        " (main_tile(D, estimate.part4) * estimate.part16 + rest_tile(D, estimate.part4) *"
-                        " estimate.part16 + main_tile(E, estimate.part4) * estimate.part16 +"
-                        " rest_tile(E, estimate.part4) * estimate.part16) + tile.j * max(next_power_of_2(D), 16) *"
-                        " estimate.part16)) / rate.mma * (fitted.stream_wgmma if estimate.part17"
-                        " else fitted.stream_mma_sync)"
-                    ),
-                ),
-                ("estimate.part19", "2 + (4 if alibi == 'abs' else 3 if alibi == 'signed' else 11)"),
-                ("estimate.part20", "1 if given.cap else 2 if given.k_scales else 1"),
-                ("estimate.part21", "estimate.part19 + estimate.part20 if given.slope else estimate.part20"),
-                ("estimate.part22", "20 + (1 if given.k_scales else 0) if given.cap else 2 if given.k_scales else 1"),
-                ("estimate.part23", "estimate.part19 + estimate.part22 if given.slope else estimate.part22"),
-                (
-                    "estimate.part24",
-                    (
-                        "35 + (1 if given.k_scales else 0) + (4 + estimate.part21 if given.bias else estimate.part21)"
-                        " if given.cap else 13 + (4 + estimate.part23 if given.bias else estimate.part23)"
-                    ),
-                ),
-                ("estimate.part25", "1 + estimate.part24 if given.k_scales else estimate.part24"),
-                (
-                    "estimate.part26",
-                    "1.0 + (1.0 + float(estimate.part25) if given.k_scale else float(estimate.part25))",
-                ),
-                (
-                    "estimate.part27",
-                    (
-                        "bytes_of(C) * min(D, main_tile(D, estimate.part4)) + bytes_of(C) *"
-                        " min(D, rest_tile(D, estimate.part4)) + bytes_of(C) * min(E, main_tile(E, estimate.part4)) +"
-                        " bytes_of(C) * min(E, rest_tile(E, estimate.part4))"
-                    ),
-                ),
-                (
-                    "estimate.part28",
-                    "float(tile.j * (estimate.part27 + min(tile.t, stream.rows) * (4 if given.bias else 0)))",
-                ),
-                (
-                    "estimate.part29",
-                    (
-                        "(float(tile.t * tile.j) * ((estimate.part26"
-                        " if abs(estimate.part26) >= 4.611686018427388e+18"
-                        " else float(1 + (1 + estimate.part25 if given.k_scale else estimate.part25))) *"
-                        " fitted.stream_score + float(11 + (1 if given.first or given.span else 0) +"
-                        " (1 if given.first or given.chunk else 0) +"
-                        " (1 if given.first or given.window or given.chunk else 0) + 1) * fitted.stream_mask *"
-                        " min((2.0 if stream.most_seen < stream.columns else 1.0) / estimate.part14, 1.0) + 1.0 + 0.0"
-                        " * fitted.stream_softmax) + float(tile.t * stream.width) +"
-                        " float(config.warps * gpu.warp_size) *"
-                        " (fitted.stream_step + fitted.stream_prologue / estimate.part14) + estimate.part28 *"
-                        " fitted.stream_pointers) / rate.lanes"
-                    ),
-                ),
-                (
-                    "estimate.part30",
-                    (
-                        "0 if aligned.kc and stride1.kc == 1"
-                        " and (stride4.kc % 16 == 0 and stride3.kc % 16 == 0 and stride2.kc % 16 == 0"
-                        " and D % 16 == 0 or stream.head_multiple > 1) else 1"
-                    ),
-                ),
-                (
-                    "estimate.part31",
-                    "main_tile(D, estimate.part4) * estimate.part30 + rest_tile(D, estimate.part4) * estimate.part30",
-                ),
-                (
-                    "estimate.part32",
-                    (
-                        "0 if aligned.vc and stride1.vc == 1"
-                        " and (stride4.vc % 16 == 0 and stride3.vc % 16 == 0 and stride2.vc % 16 == 0"
-                        " and E % 16 == 0 or stream.head_multiple > 1) else 1"
-                    ),
-                ),
-                ("estimate.part33", "(0 if stride1.bias == 1 else 1) if given.bias else 0"),
-                (
-                    "estimate.part34",
-                    (
-                        "float(tile.j) * (float(estimate.part31 + main_tile(E, estimate.part4) * estimate.part32 +"
-                        " rest_tile(E, estimate.part4) * estimate.part32) * fitted.stream_narrow + float(tile.t) *"
-                        " (float(estimate.part33) * fitted.stream_narrow if estimate.part33 > 0"
-                        " else (1.0 if given.bias else 0.0) * 0.0)) / rate.lanes"
-                    ),
-                ),
-                ("estimate.part35", "1 if bytes_of(C) < bytes_of(T) else 0"),
-                ("estimate.part36", "1 + (3 if given.v_scales else 2)"),
-                (
-                    "estimate.part37",
-                    (
-                        "float(tile.j * (main_tile(D, estimate.part4) * estimate.part35 + rest_tile(D, estimate.part4)"
-                        " * estimate.part35 + main_tile(E, estimate.part4) * estimate.part36 +"
-                        " rest_tile(E, estimate.part4) * estimate.part36)) * fitted.stream_computed / rate.lanes"
-                    ),
-                ),
-                ("estimate.part38", "max(16 * config.warps // tile.t, 1)"),
-                ("estimate.part39", "estimate.part31 + main_tile(E, estimate.part4) + rest_tile(E, estimate.part4)"),
-                (
-                    "estimate.part40",
-                    (
-                        "float((tile.t * ((stream.width + tile.j + tile.j // 2 + tile.j * 2) *"
-                        " (estimate.part38 if estimate.part17 else 1) +"
-                        " (0 if estimate.part17 else min(stream.query_bytes * estimate.part38 // 4, 96 * config.warps"
-                        " * gpu.warp_size // tile.t))) + tile.j *"
-                        " (2 * estimate.part39 + tile.t * (1 if given.bias else 0) + stream.staged_bytes // 8)) //"
-                        " (config.warps * gpu.warp_size) + (66 if estimate.part17 else 48))"
-                    ),
-                ),
-                (
-                    "estimate.part41",
-                    "min(float(config.registers), rate.registers // float(config.warps * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part42",
-                    (
-                        "max(estimate.part40 - (estimate.part41 + (32.0 if config.registers <= 168 else 0.0)), 0.0) *"
-                        " float(config.warps * gpu.warp_size) * fitted.stream_spill / rate.lanes"
-                    ),
-                ),
-                ("estimate.part43", "max((config.stages - 1) // 2, 1)"),
-                (
-                    "estimate.part44",
-                    (
-                        "max(min(min(float((gpu.shared_bytes + 1024) //"
-                        " (tile.t * stream.query_bytes + tile.j *"
-                        " ((estimate.part43 + (1 if estimate.part17 else 0)) * stream.staged_bytes + estimate.part43 *"
-                        " tile.t * (4 if given.bias else 0)) + 1024)), rate.registers // 4.0 //"
-                        " (float(gpu.warp_size) * min(estimate.part40, estimate.part41)) * 4.0 //"
-                        " float(config.warps)), rate.threads // float(config.warps * gpu.warp_size)), 1.0)"
-                    ),
-                ),
-                (
-                    "estimate.part45",
-                    (
-                        "max(float(estimate.part10) / (estimate.part44 * float(gpu.sms)), 1.0) if estimate.part9"
-                        " else cdiv(float(estimate.part10), estimate.part44 * float(gpu.sms))"
-                    ),
-                ),
-                ("estimate.part46", "estimate.part28 * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2"),
-                (
-                    "estimate.part47",
-                    (
-                        "overlapped((0.0 + estimate.part18 + estimate.part29 + estimate.part34 + estimate.part37 +"
-                        " estimate.part42) * 4.0 / float(min(config.warps, 4)) * fitted.stream_alone +"
-                        " fitted.stream_step_latency, fitted.stream_load_latency * 2.0 /"
-                        " float(1 if estimate.part39 > 0 else estimate.part43) + estimate.part46) +"
-                        " (fitted.stream_bias_latency if (4 if given.bias else 0) > 0 else 0.0)"
-                    ),
-                ),
-                (
-                    "estimate.part48",
-                    (
-                        "float(tiles(G, 1) * B * (stream.rows *"
-                        " (bytes_of(T) * min(D, main_tile(D, estimate.part4)) + bytes_of(T) *"
-                        " min(D, rest_tile(D, estimate.part4)) + bytes_of(T) * min(E, main_tile(E, estimate.part4)) +"
-                        " bytes_of(T) * min(E, rest_tile(E, estimate.part4)) + stream.width *"
-                        " (4 * split.j if split.j > 1 else 2)) + min(stream.most_seen + stream.rows, stream.columns) *"
-                        " estimate.part27)) / rate.memory"
-                    ),
-                ),
-                ("estimate.part49", "8 if split.j <= 8 else 32 if split.j <= 32 else 128"),
-                ("estimate.part50", "fit(D, min(config.merge, 16384 // estimate.part49))"),
-                ("estimate.part51", "fit(8, estimate.part49 * estimate.part50 // 1024)"),
-                ("estimate.part52", "float(min(1, B + 1) * 4)"),
-                ("estimate.part53", "G * R * D * N"),
-                ("estimate.part54", "float(min(estimate.part53 * split.j, split.j * G * R * N * D) * 4)"),
-                ("estimate.part55", "tiles(N, 1) * tiles(G * R, 1) * tiles(D, estimate.part50)"),
-                ("estimate.part56", "float(max(D, 1)) / float(cdiv(max(D, 1), estimate.part50))"),
-                ("estimate.part57", "float(max(G * R, 1))"),
-                ("estimate.part58", "float(max(N, 1)) / float(max(N, 1))"),
-                ("estimate.part59", "1.0 * estimate.part56 * (estimate.part57 / estimate.part57) * estimate.part58"),
-                ("estimate.part60", "estimate.part59 * float(max(split.j, 1)) * 4.0"),
-                ("estimate.part61", "gcd(16, stride3.partial_sum, stride2.partial_sum, stride1.partial_sum, split.j)"),
-                ("estimate.part62", "gcd(16, stride4.partial_sum, stride2.partial_sum, stride1.partial_sum, G * R)"),
-                ("estimate.part63", "gcd(16, stride4.partial_sum, stride3.partial_sum, stride1.partial_sum, N)"),
-                ("estimate.part64", "gcd(16, stride4.partial_sum, stride3.partial_sum, stride2.partial_sum, D)"),
-                (
-                    "estimate.part65",
-                    (
-                        "max(min(min(1 if estimate.part61 < 16 else estimate.part61, 16, 4)"
-                        " if stride4.partial_sum == 1 else 1, estimate.part49),"
-                        " min(min(1 if estimate.part62 < 16 else estimate.part62, 16, 4)"
-                        " if stride3.partial_sum == 1 else 1, 1),"
-                        " min(min(1 if estimate.part63 < 16 else estimate.part63, 16, 4)"
-                        " if stride2.partial_sum == 1 else 1, 1),"
-                        " min(min(1 if estimate.part64 < 16 else estimate.part64, 16, 4)"
-                        " if stride1.partial_sum == 1 else 1, estimate.part50))"
-                    ),
-                ),
-                (
-                    "estimate.part66",
-                    (
-                        "max(min(estimate.part65, estimate.part49 * estimate.part50 //"
-                        " (estimate.part51 * gpu.warp_size)), 1)"
-                    ),
-                ),
-                ("estimate.part67", "cdiv(estimate.part51 * gpu.warp_size * estimate.part66, estimate.part50)"),
-                (
-                    "estimate.part68",
-                    (
-                        "cdiv(estimate.part50, min(estimate.part51 * gpu.warp_size,"
-                        " cdiv(estimate.part50, estimate.part66))) * cdiv(1, min(1, estimate.part67)) *"
-                        " cdiv(1, min(1, estimate.part67))"
-                    ),
-                ),
-                ("estimate.part69", "estimate.part68 * cdiv(estimate.part49, min(estimate.part49, estimate.part67))"),
-                (
-                    "estimate.part70",
-                    (
-                        "16.0 + (0.0 + fitted.nest_scalar_registers * 1.0 +"
-                        " (1.0 if estimate.part65 > 1 else fitted.nest_scalar_registers) * float(estimate.part69) +"
-                        " 0.0 + fitted.nest_registers * float(max(1, estimate.part69, estimate.part68))) + 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part71",
-                    "min(min(estimate.part70, 255.0), rate.registers / float(estimate.part51 * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part72",
-                    (
-                        "(0.0 + 1.0 * (0.0 + 4.0 * (1.0 + fitted.nest_load_run / 4.0) *"
-                        " (fitted.nest_l1_hit if estimate.part52 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
-                        " estimate.part60 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(max(max(1.0, float(max(split.j, 1)) if stride4.partial_sum == 1 else 1.0),"
-                        " estimate.part57 / estimate.part57 *"
-                        " (float(max(split.j, 1)) if estimate.part57 / estimate.part57 >= float(stride4.partial_sum)"
-                        " else 1.0) if stride3.partial_sum == 1 else 1.0), estimate.part58 *"
-                        " (estimate.part57 / estimate.part57 if estimate.part58 >= float(stride3.partial_sum)"
-                        " else 1.0) if stride2.partial_sum == 1 else 1.0), estimate.part56 *"
-                        " (estimate.part58 if estimate.part56 >= float(stride2.partial_sum) else 1.0)"
-                        " if stride1.partial_sum == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part59 *"
-                        " float(bytes_of(T)) * (1.0 + fitted.nest_store_run /"
-                        " (max(max(max(1.0, estimate.part58 if stride3.dq == 1 else 1.0), estimate.part57 /"
-                        " estimate.part57 * (estimate.part58"
-                        " if estimate.part57 / estimate.part57 >= float(stride3.dq) else 1.0) if stride2.dq == 1"
-                        " else 1.0), estimate.part56 * (estimate.part57 / estimate.part57"
-                        " if estimate.part56 >= float(stride2.dq) else 1.0) if stride1.dq == 1 else 1.0) *"
-                        " float(bytes_of(T))))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part70 - estimate.part71) * float(estimate.part51 * gpu.warp_size) * 1.0)) /"
-                        " fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part73", "float(cdiv(estimate.part55, gpu.sms)) * estimate.part72 / rate.clock"),
-                ("estimate.part74", "gcd(16, stride3.dq, stride1.dq, G * R)"),
-                (
-                    "estimate.part75",
-                    (
-                        "max(min(min(1 if gcd(16, stride2.dq, stride1.dq, N) < 16"
-                        " else gcd(16, stride2.dq, stride1.dq, N), 16, 16 // bytes_of(T)) if stride3.dq == 1"
-                        " else 1, 1), min(min(1 if estimate.part74 < 16 else estimate.part74, 16, 16 // bytes_of(T))"
-                        " if stride2.dq == 1 else 1, 1), min(min(1 if gcd(16, stride3.dq, stride2.dq, D) < 16"
-                        " else gcd(16, stride3.dq, stride2.dq, D), 16, 16 // bytes_of(T)) if stride1.dq == 1"
-                        " else 1, estimate.part50))"
-                    ),
-                ),
-                ("estimate.part76", "min(estimate.part49, cdiv(gpu.warp_size * estimate.part66, estimate.part50))"),
-                (
-                    "estimate.part77",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(cdiv(1, min(1, estimate.part67)) + 1 + estimate.part68 * 2 +"
-                        " estimate.part69 * 3) + (0.0 + fitted.nest_access * 1.0 / 1.0 + fitted.nest_access *"
-                        " float(cdiv(estimate.part69, estimate.part65)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part68, estimate.part75)) +"
-                        " (0.0 if min(estimate.part75, cdiv(estimate.part50, estimate.part51 * gpu.warp_size)) =="
-                        " estimate.part66 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part68))) / 1.0) +"
-                        " (0.0 + float(estimate.part68) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part76)) +"
-                        " (fitted.nest_across_warps if min(estimate.part49, estimate.part67) > estimate.part76"
-                        " else 0.0)) * 1.0) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part78",
-                    (
-                        "float(cdiv(estimate.part55, gpu.sms) * estimate.part51 * gpu.warp_size) * estimate.part77 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part79",
-                    (
-                        "max(float(cdiv(estimate.part55, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part71, rate.threads) /"
-                        " float(estimate.part51 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (4.0 + estimate.part60), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part80", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part81", "float(estimate.part55) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.planner_copy_launch", "2500.0"),
-                ("fitted.planner_copy", "1.25"),
-                ("fitted.stream_launch", "710.0"),
-                ("fitted.stream_tail", "0.83"),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.nest_warp_start", "4.06"),
-                ("fitted.nest_dram", "1.08"),
-                ("fitted.nest_l2_share", "0.305"),
-                ("fitted.nest_memory_latency", "169.0"),
-                ("fitted.nest_shuffle_latency", "9.58"),
-                ("fitted.nest_instruction_latency", "2.87"),
-                ("fitted.nest_queueing", "126.0"),
-                ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.stream_program", "1800.0"),
-                ("fitted.stream_narrow", "123.0"),
-                ("fitted.stream_store", "65.1"),
-                ("fitted.stream_search", "1030.0"),
-                ("fitted.stream_imbalance", "0.13"),
-                ("fitted.stream_wgmma", "1.35"),
-                ("fitted.stream_mma_sync", "4.79"),
-                ("fitted.stream_score", "0.421"),
-                ("fitted.stream_mask", "1.31"),
-                ("fitted.stream_softmax", "3.43"),
-                ("fitted.stream_step", "55.0"),
-                ("fitted.stream_prologue", "770.0"),
-                ("fitted.stream_pointers", "0.534"),
-                ("fitted.stream_computed", "4.37"),
-                ("fitted.stream_spill", "14.1"),
-                ("fitted.stream_l2", "0.514"),
-                ("fitted.stream_alone", "0.523"),
-                ("fitted.stream_step_latency", "714.0"),
-                ("fitted.stream_load_latency", "1130.0"),
-                ("fitted.stream_bias_latency", "505.0"),
-                ("fitted.nest_scalar_registers", "1.6"),
-                ("fitted.nest_registers", "1.03"),
-                ("fitted.nest_load_run", "52.6"),
-                ("fitted.nest_l1_hit", "0.235"),
-                ("fitted.nest_store_run", "143.0"),
-                ("fitted.nest_spill_bytes", "5.32"),
-                ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_prologue", "40.1"),
-                ("fitted.nest_issue", "0.414"),
-                ("fitted.nest_access", "7.56"),
-                ("fitted.nest_conversion", "8.58"),
-                ("fitted.nest_converted", "1.04"),
-                ("fitted.nest_shuffle", "0.876"),
-                ("fitted.nest_across_warps", "25.9"),
-                ("fitted.nest_pipelined", "0.837"),
-                ("fitted.nest_dispatch", "1.96"),
-                ("invariance.batch", "P + S + B + W"),
-                ("invariance.is_requested", "False"),
-                ("invariance.columns", "N + G + R"),
-            ),
-            legal=(
-                "tile.t * max(stream.width, tile.j) <= 65536",
-                "tile.j >= 16",
-                "config.warps * gpu.warp_size <= 1024",
-                (
-                    "config.registers == 255 or gpu.capability > 0"
-                    " and config.registers * config.warps * gpu.warp_size <= 65536"
-                ),
-                "gpu.pdl or config.overlap == 'none'",
-                (
-                    "max(D, E) <= 1024 and D <= (1024 if gpu.shared_bytes > 200000 and bytes_of(T) <= 2 else 512)"
-                    " and R > 0 and E > 0"
-                ),
-            ),
-            sensible=(
-                "tile.t <= max(16, next_power_of_2(stream.rows) * (4 if R < stream.rows else 1))",
-                "tile.t >= min(64, stream.rows // 4, 8192 // stream.width)",
-                "tile.j <= max(32, next_power_of_2(stream.columns))",
-                "tile.j >= min(32, 32768 // stream.key_bytes)",
-                "tile.t * (stream.width + tile.j) <= min(208 * config.warps * gpu.warp_size, 53248)",
-                (
-                    "config.registers == 255 or tile.t * (stream.width + tile.j) <= (config.registers - 64) *"
-                    " config.warps * gpu.warp_size"
-                ),
-                "max(tile.t * 2, 128, tile.t * stream.width // 32) >= config.warps * gpu.warp_size",
-                "tile.t < 64 or config.warps >= 4",
-                (
-                    "tile.t * stream.query_bytes + max(config.stages - 2, 1) * tile.j * stream.key_bytes <="
-                    " gpu.shared_bytes"
-                ),
-                "config.group == 1 or config.group < 8 * tiles(G, 1)",
-                (
-                    "split.j == 1 or split.j * max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1) <= 16 * gpu.sms"
-                    " and split.j * tile.j <= stream.columns"
-                ),
-                "split.j > 1 or config.overlap != 'within' and config.merge == 128",
-                (
-                    "config.operands == 'given' or not"
-                    " (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                    " and stride3.q * bytes.q % 16 == 0)"
-                    " or not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                    " and stride3.do * bytes.do % 16 == 0)"
-                ),
-            ),
-            scratch=(
-                runtime.Tensor(
-                    "q_aligned",
-                    "T",
-                    ("N", "G * R", "cdiv(D, 16) * 16"),
-                    role="scratch",
-                    exists=(
-                        "config.operands == 'aligned' and not"
-                        " (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride3.q * bytes.q % 16 == 0)"
-                    ),
-                    strides=("G * R * cdiv(D, 16) * 16", "cdiv(D, 16) * 16", "1"),
-                    otherwise="q",
-                ),
-                runtime.Tensor(
-                    "do_aligned",
-                    "T",
-                    ("N", "G * R", "cdiv(E, 16) * 16"),
-                    role="scratch",
-                    exists=(
-                        "config.operands == 'aligned' and not"
-                        " (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                        " and stride3.do * bytes.do % 16 == 0)"
-                    ),
-                    strides=("G * R * cdiv(E, 16) * 16", "cdiv(E, 16) * 16", "1"),
-                    otherwise="do",
-                ),
-                runtime.Tensor(
-                    "partial_sum",
-                    "f32",
-                    ("split.j", "G * R", "N", "D"),
-                    role="scratch",
-                    exists="split.j > 1",
-                ),
-                runtime.Tensor("redo_flags", "i32", ("stream.works",), role="scratch", exists="stream.redo_launch"),
-            ),
-            launches=(
-                runtime.Launch(
-                    "general_paged_attention_backward_dq_stream_align",
-                    programs=(
-                        "tiles(N, fit(N, 2048 // (fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64) *"
-                        " fit(G * R, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))))) *"
-                        " tiles(G * R, fit(G * R, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))) *"
-                        " tiles(cdiv(D, 16) * 16, fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))"
-                        " if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride3.q * bytes.q % 16 == 0) and 0 < N and 0 < G * R and 0 < D else 0"
-                    ),
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("q", "q_aligned"),
-                    scalars=(),
-                    values=(
-                        "tiles(cdiv(D, 16) * 16, fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))",
-                        "tiles(G * R, fit(G * R, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64)))",
-                        "N",
-                        "G",
-                        "R",
-                        "D",
-                        "dtype(call.int)",
-                        (
-                            "fit(N, 2048 // (fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64) *"
-                            " fit(G * R, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))))"
-                        ),
-                        "fit(G * R, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))",
-                        "fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64)",
-                        (
-                            "0 if stride1.q == 1 and stride1.q_aligned == 1 and cdiv(D, 16) * 16 > 0"
-                            " and cdiv(D, 16) * 16 % 2 == 1"
-                            " else gcd(16, cdiv(D, 16) * 16, stride3.q, stride2.q, stride3.q_aligned,"
-                            " stride2.q_aligned) if gcd(16, cdiv(D, 16) * 16, stride3.q, stride2.q, stride3.q_aligned,"
-                            " stride2.q_aligned) < 16 else 1"
-                        ),
-                        "divides(fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64), cdiv(D, 16) * 16)",
-                        "config.overlap",
-                        "gpu.sms * 16",
-                        "cdiv(fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64), 16)",
-                    ),
-                ),
-                runtime.Launch(
-                    "general_paged_attention_backward_dq_stream_align_2",
-                    programs=(
-                        "tiles(N, fit(N, 2048 // (fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64) *"
-                        " fit(G * R, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64))))) *"
-                        " tiles(G * R, fit(G * R, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64))) *"
-                        " tiles(cdiv(E, 16) * 16, fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64))"
-                        " if config.operands == 'aligned'"
-                        " and not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                        " and stride3.do * bytes.do % 16 == 0) and 0 < N and 0 < G * R and 0 < D else 0"
-                    ),
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("do", "do_aligned"),
-                    scalars=(),
-                    values=(
-                        "tiles(cdiv(E, 16) * 16, fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64))",
-                        "tiles(G * R, fit(G * R, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64)))",
-                        "N",
-                        "G",
-                        "R",
-                        "E",
-                        "dtype(call.int)",
-                        (
-                            "fit(N, 2048 // (fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64) *"
-                            " fit(G * R, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64))))"
-                        ),
-                        "fit(G * R, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64))",
-                        "fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64)",
-                        (
-                            "0 if stride1.do == 1 and stride1.do_aligned == 1 and cdiv(E, 16) * 16 > 0"
-                            " and cdiv(E, 16) * 16 % 2 == 1"
-                            " else gcd(16, cdiv(E, 16) * 16, stride3.do, stride2.do, stride3.do_aligned,"
-                            " stride2.do_aligned) if gcd(16, cdiv(E, 16) * 16, stride3.do, stride2.do,"
-                            " stride3.do_aligned, stride2.do_aligned) < 16 else 1"
-                        ),
-                        "divides(fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64), cdiv(E, 16) * 16)",
-                        "config.overlap",
-                        "gpu.sms * 16",
-                        "cdiv(fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64), 16)",
-                    ),
-                ),
-                runtime.Launch(
-                    "general_paged_attention_backward_dq_stream",
-                    programs=(
-                        "(N * R // tile.t + B + 1) * tiles(G, 1) * split.j if 0 < N and 0 < G * R and 0 < D else 0"
-                    ),
-                    checkers=(
-                        "tiles(B + 1, 2 * config.warps * gpu.warp_size) +"
-                        " (tiles(B, 2 * config.warps * gpu.warp_size) if 0 < D and 0 < G * R else 0) +"
-                        " (tiles(W * B, 2 * config.warps * gpu.warp_size) if 0 < D and 0 < G * R else 0)"
-                    ),
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=(
-                        "do_aligned", "lse", "delta", "q_aligned", "kc", "vc", "cu_q", "lens", "table", "k_scale",
-                        "v_scale", "k_scales", "v_scales", "is_causal", "first", "prefix", "span", "slope", "sink",
-                        "bias", "dq", "redo_flags", "partial_sum",
-                    ),
-                    scalars=("ahead", "window", "chunk", "lookback", "cap", "scale"),
-                    values=(
-                        "N",
-                        "D",
-                        "G",
-                        "E",
-                        (
-                            "tiles(B + 1, 2 * config.warps * gpu.warp_size) +"
-                            " (tiles(B, 2 * config.warps * gpu.warp_size) if 0 < D and 0 < G * R else 0) +"
-                            " (tiles(W * B, 2 * config.warps * gpu.warp_size) if 0 < D and 0 < G * R else 0)"
-                        ),
-                        "tiles(B + 1, 2 * config.warps * gpu.warp_size)",
-                        "B + 1",
-                        (
-                            "tiles(B + 1, 2 * config.warps * gpu.warp_size) +"
-                            " (tiles(B, 2 * config.warps * gpu.warp_size) if 0 < D and 0 < G * R else 0)"
-                        ),
-                        "B",
-                        "W",
-                        "W * B",
-                        "B",
-                        "P",
-                        "N * R // tile.t + B + 1",
-                        "split.j",
-                        "tiles(G, 1)",
-                        "config.group",
-                        "B",
-                        "dtype(call.int)",
-                        (
-                            "'late' if split.j == 1 and tile.t < 64"
-                            " and max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1) > gpu.sms"
-                            " and config.overlap == 'late' else 'early' if config.overlap == 'late'"
-                            " or config.overlap == 'within' else config.overlap"
-                        ),
-                        "2 * config.warps * gpu.warp_size",
-                        "gpu.capability == 90 and tile.t >= 64",
-                        "R",
-                        "given.first",
-                        "S",
-                        "given.is_causal",
-                        "causal",
-                        "given.ahead",
-                        "given.window",
-                        "given.prefix",
-                        "given.chunk",
-                        "given.span",
-                        "stream.head_multiple",
-                        "tile.t",
-                        "main_tile(D, max(32 // bytes_of(T), 16))",
-                        "main_tile(D, max(32 // bytes_of(T), 16)) <= D",
-                        "rest_tile(D, max(32 // bytes_of(T), 16))",
-                        "main_tile(E, max(32 // bytes_of(T), 16))",
-                        "main_tile(E, max(32 // bytes_of(T), 16)) <= E",
-                        "rest_tile(E, max(32 // bytes_of(T), 16))",
-                        "tile.j",
-                        "split.j > 1",
-                        "max(next_power_of_2(D), 16)",
-                        "config.empty == 'skip'",
-                        "config.stages",
-                        "given.bias",
-                        "drafts",
-                        "dtype(T)",
-                        "'tf32x3' if gpu.capability > 0 else 'ieee'",
-                        "given.v_scales",
-                        "given.k_scale",
-                        "given.k_scales",
-                        "given.cap",
-                        "given.slope",
-                        "alibi",
-                        "given.sink",
-                        "given.v_scale",
-                        (
-                            "max(next_power_of_2(D), 16) == main_tile(D, max(32 // bytes_of(T), 16))"
-                            " and D == min(D, main_tile(D, max(32 // bytes_of(T), 16)))"
-                        ),
-                        "max(next_power_of_2(D), 16) <= D",
-                        "stream.redo_launch",
-                    ),
-                    options=(
-                        ("maxnreg", "config.registers if config.registers < 255 else None"),
-                        ("debug", "True"),
-                        ("sanitize_overflow", "False"),
-                    ),
-                ),
-                runtime.Launch(
-                    "general_paged_attention_backward_dq_stream_redo",
-                    programs=(
-                        "min(stream.works, gpu.sms) if stream.redo_launch and 0 < N and 0 < G * R and 0 < D else 0"
-                    ),
-                    is_rare=True,
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=(
-                        "do_aligned", "lse", "delta", "q_aligned", "kc", "vc", "cu_q", "lens", "table", "k_scale",
-                        "v_scale", "k_scales", "v_scales", "is_causal", "first", "prefix", "span", "slope", "sink",
-                        "bias", "dq", "redo_flags", "partial_sum",
-                    ),
-                    scalars=("window", "chunk", "lookback", "ahead", "cap", "scale"),
-                    values=(
-                        "N",
-                        "D",
-                        "E",
-                        "stream.works",
-                        "N * R // tile.t + B + 1",
-                        "split.j",
-                        "tiles(G, 1)",
-                        "config.group",
-                        "B",
-                        "W",
-                        "P",
-                        "stream.head_multiple",
-                        (
-                            "'late' if split.j == 1 and tile.t < 64"
-                            " and max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1) > gpu.sms"
-                            " and config.overlap == 'late' else 'early' if config.overlap == 'late'"
-                            " or config.overlap == 'within' else config.overlap"
-                        ),
-                        "dtype(call.int)",
-                        "R",
-                        "tile.t",
-                        "main_tile(D, max(32 // bytes_of(T), 16))",
-                        "main_tile(D, max(32 // bytes_of(T), 16)) <= D",
-                        "rest_tile(D, max(32 // bytes_of(T), 16))",
-                        "main_tile(E, max(32 // bytes_of(T), 16))",
-                        "main_tile(E, max(32 // bytes_of(T), 16)) <= E",
-                        "rest_tile(E, max(32 // bytes_of(T), 16))",
-                        "given.chunk",
-                        "given.window",
-                        "given.first",
-                        "given.is_causal",
-                        "causal",
-                        "given.ahead",
-                        "given.prefix",
-                        "given.span",
-                        "tile.j",
-                        "split.j > 1",
-                        "max(next_power_of_2(D), 16)",
-                        "given.bias",
-                        "drafts",
-                        "S",
-                        "dtype(T)",
-                        "'tf32x3' if gpu.capability > 0 else 'ieee'",
-                        "given.v_scales",
-                        "given.k_scale",
-                        "given.k_scales",
-                        "given.cap",
-                        "given.slope",
-                        "alibi",
-                        "given.sink",
-                        "given.v_scale",
-                        (
-                            "max(next_power_of_2(D), 16) == main_tile(D, max(32 // bytes_of(T), 16))"
-                            " and D == min(D, main_tile(D, max(32 // bytes_of(T), 16)))"
-                        ),
-                        "max(next_power_of_2(D), 16) <= D",
-                    ),
-                ),
-                runtime.Launch(
-                    "general_paged_attention_backward_dq_stream_merge",
-                    programs=(
-                        "tiles(N, 1) * tiles(G * R, 1) * tiles(D,"
-                        " fit(D, min(config.merge, 16384 // (8 if split.j <= 8 else 32 if split.j <= 32 else 128))))"
-                        " if split.j > 1 and 0 < N and 0 < G * R and 0 < D else 0"
-                    ),
-                    warps=(
-                        "fit(8, (8 if split.j <= 8 else 32 if split.j <= 32 else 128) *"
-                        " fit(D, min(config.merge, 16384 // (8 if split.j <= 8 else 32 if split.j <= 32 else 128))) //"
-                        " 1024)"
-                    ),
-                    pdl="config.overlap != 'none'",
-                    tensors=("cu_q", "dq", "partial_sum"),
-                    scalars=("scale",),
-                    values=(
-                        (
-                            "tiles(D, fit(D, min(config.merge, 16384 //"
-                            " (8 if split.j <= 8 else 32 if split.j <= 32 else 128))))"
-                        ),
-                        "tiles(G * R, 1)",
-                        "N",
-                        "G",
-                        "R",
-                        "D",
-                        "split.j",
-                        "B",
-                        "dtype(call.int)",
-                        "1",
-                        "1",
-                        "fit(D, min(config.merge, 16384 // (8 if split.j <= 8 else 32 if split.j <= 32 else 128)))",
-                        (
-                            "divides(fit(D, min(config.merge, 16384 //"
-                            " (8 if split.j <= 8 else 32 if split.j <= 32 else 128))), D)"
-                        ),
-                        "8 if split.j <= 8 else 32 if split.j <= 32 else 128",
-                        "config.overlap",
-                        "dtype(T)",
-                    ),
-                ),
-            ),
-        ),
-        runtime.Variant(
-            name="looped",
-            digest="1cea7f3c437b",
-            applies=(
-                "not (max(D, E) <= 1024 and D <= (1024 if gpu.shared_bytes > 200000 and bytes_of(T) <= 2 else 512)"
-                " and R > 0 and E > 0)"
-            ),
-            preferred="True",
-            knobs=(
-                runtime.Knob(
-                    "tile.e",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(E, min(2 * gpu.tile, 64))",
-                    alternatives=(
-                        (
-                            "fit(E, min(2 * gpu.tile, 64 if 8 * E >= 448 * cdiv(E, 64) else 32"
-                            " if 8 * E >= 224 * cdiv(E, 32) else 16)"
-                            " if 5 * E < 4 * fit(E, min(2 * gpu.tile, 64)) * cdiv(E, fit(E, min(2 * gpu.tile, 64)))"
-                            " else min(2 * gpu.tile, 64))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.j",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(128, min(2 * gpu.tile // max(1, tile.e), 64))",
-                ),
-                runtime.Knob(
-                    "tile.d",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(D, 2 * gpu.tile // tile.j)",
-                    alternatives=(
-                        (
-                            "fit(D, min(2 * gpu.tile // tile.j, 64) if stride1.q > 1 or stride1.kc > 1"
-                            " or stride1.do > 1 or stride1.vc > 1"
-                            " or 5 * D < 4 * fit(D, 2 * gpu.tile // tile.j) * cdiv(D, fit(D, 2 * gpu.tile // tile.j))"
-                            " else 2 * gpu.tile // tile.j)"
-                        ),
-                        (
-                            "fit(D, min(2 * gpu.tile // tile.j, 64 if 8 * D >= 448 * cdiv(D, 64) else 32"
-                            " if 8 * D >= 224 * cdiv(D, 32) else 16)"
-                            " if 5 * D < 4 * fit(D, 2 * gpu.tile // tile.j) * cdiv(D, fit(D, 2 * gpu.tile // tile.j))"
-                            " else 2 * gpu.tile // tile.j)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.t",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(cdiv(N, max(B + 1 - 1, 1)), 2 * gpu.tile // max(tile.d * tile.j, tile.j * tile.e))",
-                    alternatives=(
-                        (
-                            "fit(cdiv(N, max(B + 1 - 1, 1)),"
-                            " min(2 * gpu.tile // max(tile.d * tile.j, tile.j * tile.e), gpu.tile // 2 //"
-                            " max(tile.d * tile.j, tile.j * tile.e)))"
-                        ),
-                        "fit(cdiv(N, max(B + 1 - 1, 1)), 2 * gpu.tile // max(tile.d * tile.j, tile.j * tile.e) // 16)",
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.h",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    (
-                        "fit(G * R, min(2 * gpu.tile // max(tile.t * tile.d * tile.j, tile.t * tile.j * tile.e), G * R"
-                        " * (B + 1) * cdiv(D, tile.d) // (2 * gpu.sms)))"
-                    ),
-                    alternatives=(
-                        (
-                            "fit(G * R, min(2 * gpu.tile // max(tile.t * tile.d * tile.j, tile.t * tile.j * tile.e),"
-                            " gpu.tile // 2 // max(tile.t * tile.d * tile.j, tile.t * tile.j * tile.e), G * R *"
-                            " (B + 1) * cdiv(D, tile.d) // (2 * gpu.sms)))"
-                        ),
-                        (
-                            "fit(G * R, 4 * min(2 * gpu.tile //"
-                            " max(tile.t * tile.d * tile.j, tile.t * tile.j * tile.e), G * R * (B + 1) *"
-                            " cdiv(D, tile.d) // (2 * gpu.sms)))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "split.t",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
-                    (
-                        "fit(cdiv(N, tile.t), max(4 * gpu.sms //"
-                        " max(cdiv(G * R, tile.h) * (B + 1) * cdiv(D, tile.d), 1), 1))"
-                    ),
-                    alternatives=(
-                        (
-                            "fit(cdiv(N, tile.t), 4 * max(4 * gpu.sms //"
-                            " max(cdiv(G * R, tile.h) * (B + 1) * cdiv(D, tile.d), 1), 1))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "warps",
-                    (1, 2, 4, 8, 16, 32),
-                    (
-                        "fit(32, launch.elements // 1024) if gpu.tile < launch.elements"
-                        " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
-                    ),
-                    alternatives=(
-                        "fit(32, launch.elements // 1024)",
-                    ),
-                ),
-                runtime.Knob("stages", (1, 2, 3, 4), "1"),
-                runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
-                runtime.Knob(
-                    "overlap",
-                    ("none", "late", "early", "prefetch"),
-                    (
-                        "('late' if (cdiv(G * R, tile.h) * (B + 1) * cdiv(D, tile.d) * split.t *"
-                        " max(tile.h * tile.t * tile.d * tile.j, tile.h * tile.t * tile.j * tile.e) > 16384 * gpu.sms"
-                        " or cdiv(cdiv(cdiv(N, max(B + 1 - 1, 1)), tile.t), split.t) > 2)"
-                        " and cdiv(G * R, tile.h) * (B + 1) * cdiv(D, tile.d) * split.t *"
-                        " max(tile.h * tile.t * tile.d * tile.j, tile.h * tile.t * tile.j * tile.e) <= 32768 * gpu.sms"
-                        " else 'prefetch') if gpu.pdl else 'none'"
-                    ),
-                ),
-            ),
-            estimate=(
-                "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (estimate.part0 +"
-                " (estimate.part1 + 1.0 * estimate.part1 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes *"
-                " (fitted.nest_l2_bypassed if config.cache == 'bypass' else 1.0) /"
-                " max(estimate.part1 * min(estimate.part56 / float(cdiv(estimate.part57, gpu.sms)), 1.0), 1.0), 0.0))"
-                " + estimate.part58 + estimate.part60 + (estimate.part61 if given.k_scales else 0.0) + estimate.part62"
-                " + (estimate.part63 if given.bias else 0.0) + (estimate.part61 if given.v_scales else 0.0) +"
-                " (float(min(N + N, N * 2) * 4) if given.span else 0.0) + estimate.part64 + estimate.part65 +"
-                " (estimate.part66 if given.first else 0.0) + (estimate.part66 if given.is_causal else 0.0) +"
-                " estimate.part66 + float(min(B + 1 + B + 1, B + 1) * 4) + (estimate.part66 if given.prefix else 0.0)"
-                " + (float(4) if given.k_scale else 0.0) + (estimate.part67 if given.slope else 0.0) +"
-                " (estimate.part68 if given.sink else 0.0) + (float(4) if given.v_scale else 0.0) + estimate.part0) /"
-                " rate.memory, estimate.part81, estimate.part96,"
-                " (estimate.part97 * (estimate.part100 * fitted.nest_memory_latency +"
-                " (0.0 + float(estimate.part69) * (0.0 + log2(float(estimate.part11)) * 1.0 +"
-                " log2(float(estimate.part22)) * 1.0) + estimate.part75 * (0.0 + log2(float(estimate.part16)) * 1.0) +"
-                " 0.0) * fitted.nest_shuffle_latency + estimate.part95 *"
-                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part80) +"
-                " max(estimate.part97 * estimate.part100 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part101) + fitted.nest_not_overlapped *"
-                " (estimate.part81 + estimate.part96 + estimate.part101))"
-            ),
-            terms=(
-                ("launch.elements", "max(tile.h * tile.t * tile.d * tile.j, tile.h * tile.t * tile.j * tile.e)"),
-                ("estimate.part0", "0.0 + float(min(G * R * D * N, N * G * R * D) * bytes_of(T))"),
-                ("estimate.part1", "float(min(G * R * D * (B + 1) * 128, P * S * G * D) * bytes_of(C))"),
-                ("estimate.part2", "gcd(16, stride2.slope if given.slope else 0, G * R)"),
-                (
-                    "estimate.part3",
-                    (
-                        "min(min(1 if estimate.part2 < 16 else estimate.part2, 16, 4) if stride1.slope == 1"
-                        " else 1, tile.h)"
-                    ),
-                ),
-                (
-                    "estimate.part4",
-                    (
-                        "gcd(16, D, E, stride3.q, stride2.q, stride4.kc, stride3.kc, stride2.kc, stride2.bias"
-                        " if given.bias else 0, stride3.do, stride2.do, stride4.vc, stride3.vc, stride2.vc,"
-                        " stride3.dq, stride2.dq)"
-                    ),
-                ),
-                ("estimate.part5", "max(estimate.part4 if estimate.part4 < 16 else 1, 1)"),
-                ("estimate.part6", "gcd(16, stride3.q, stride1.q, G * R)"),
-                (
-                    "estimate.part7",
-                    (
-                        "max(min(min(estimate.part5 if gcd(16, stride2.q, stride1.q) < 16"
-                        " else gcd(16, stride2.q, stride1.q), 16, 16 // bytes_of(T)) if stride3.q == 1"
-                        " else 1, tile.t), min(min(estimate.part5 if estimate.part6 < 16"
-                        " else estimate.part6, 16, 16 // bytes_of(T)) if stride2.q == 1 else 1, tile.h),"
-                        " min(min(estimate.part5 if gcd(16, stride3.q, stride2.q, D) < 16"
-                        " else gcd(16, stride3.q, stride2.q, D), 16, 16 // bytes_of(T)) if stride1.q == 1"
-                        " else 1, tile.d))"
-                    ),
-                ),
-                (
-                    "estimate.part8",
-                    (
-                        "max(min(estimate.part7, max(tile.h * tile.t * tile.d * tile.j, tile.h * tile.t * tile.j *"
-                        " tile.e) // (config.warps * gpu.warp_size)), 1)"
-                    ),
-                ),
-                (
-                    "estimate.part9",
-                    (
-                        "cdiv(tile.h, min(tile.h, cdiv(config.warps * gpu.warp_size * estimate.part8, tile.t * tile.d"
-                        " * tile.j)))"
-                    ),
-                ),
-                (
-                    "estimate.part10",
-                    "min(min(1 if gcd(16, G * R) < 16 else gcd(16, G * R), 16, 4) if stride1.sink == 1 else 1, tile.h)",
-                ),
-                ("estimate.part11", "min(tile.d, cdiv(config.warps * gpu.warp_size * estimate.part8, tile.j))"),
-                (
-                    "estimate.part12",
-                    "cdiv(tile.t, min(tile.t, cdiv(config.warps * gpu.warp_size * estimate.part8, tile.d * tile.j)))",
-                ),
-                ("estimate.part13", "cdiv(tile.d, estimate.part11) * estimate.part12 * estimate.part9"),
-                ("estimate.part14", "gcd(16, stride4.kc, stride3.kc, stride2.kc, D)"),
-                (
-                    "estimate.part15",
-                    (
-                        "min(min(estimate.part5 if estimate.part14 < 16 else estimate.part14, 16, 16 // bytes_of(C))"
-                        " if stride1.kc == 1 else 1, tile.d)"
-                    ),
-                ),
-                ("estimate.part16", "min(config.warps * gpu.warp_size, cdiv(tile.j, estimate.part8))"),
-                ("estimate.part17", "cdiv(tile.j, estimate.part16) * cdiv(tile.d, estimate.part11)"),
-                (
-                    "estimate.part18",
-                    (
-                        "(float(bytes_of(C)) / 4.0 if estimate.part15 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part17 * estimate.part9)"
-                    ),
-                ),
-                ("estimate.part19", "float(estimate.part17 * estimate.part12 * estimate.part9)"),
-                ("estimate.part20", "gcd(16, stride3.do, stride1.do, G * R)"),
-                (
-                    "estimate.part21",
-                    (
-                        "max(min(min(estimate.part5 if gcd(16, stride2.do, stride1.do) < 16"
-                        " else gcd(16, stride2.do, stride1.do), 16, 16 // bytes_of(T)) if stride3.do == 1"
-                        " else 1, tile.t), min(min(estimate.part5 if estimate.part20 < 16"
-                        " else estimate.part20, 16, 16 // bytes_of(T)) if stride2.do == 1 else 1, tile.h),"
-                        " min(min(estimate.part5 if gcd(16, stride3.do, stride2.do, E) < 16"
-                        " else gcd(16, stride3.do, stride2.do, E), 16, 16 // bytes_of(T)) if stride1.do == 1"
-                        " else 1, tile.e))"
-                    ),
-                ),
-                ("estimate.part22", "min(config.warps * gpu.warp_size, cdiv(tile.e, estimate.part8))"),
-                ("estimate.part23", "cdiv(tile.e, estimate.part22) * estimate.part12 * estimate.part9"),
-                ("estimate.part24", "gcd(16, stride4.vc, stride3.vc, stride2.vc, E)"),
-                (
-                    "estimate.part25",
-                    (
-                        "min(min(estimate.part5 if estimate.part24 < 16 else estimate.part24, 16, 16 // bytes_of(C))"
-                        " if stride1.vc == 1 else 1, tile.e)"
-                    ),
-                ),
-                ("estimate.part26", "cdiv(tile.e, estimate.part22) * cdiv(tile.j, estimate.part16)"),
-                ("estimate.part27", "float(cdiv(tile.j, estimate.part16) * estimate.part9)"),
-                ("estimate.part28", "gcd(16, stride1.bias if given.bias else 0)"),
-                ("estimate.part29", "gcd(16, stride2.bias if given.bias else 0)"),
-                (
-                    "estimate.part30",
-                    (
-                        "max(min(min(estimate.part5 if estimate.part28 < 16 else estimate.part28, gcd(16, -1), 4)"
-                        " if stride2.bias == 1 else 1, tile.t),"
-                        " min(min(estimate.part5 if estimate.part29 < 16 else estimate.part29, gcd(16, -1, 1), 4)"
-                        " if stride1.bias == 1 else 1, tile.j))"
-                    ),
-                ),
-                ("estimate.part31", "float(cdiv(tile.j, estimate.part16) * estimate.part12)"),
-                ("estimate.part32", "min(4 if stride2.span == 1 else 1, tile.t)"),
-                ("estimate.part33", "gcd(16, stride1.span if given.span else 0)"),
-                (
-                    "estimate.part34",
-                    (
-                        "min(min(1 if estimate.part33 < 16 else estimate.part33, 16, 4) if stride2.span == 1"
-                        " else 1, tile.t)"
-                    ),
-                ),
-                ("estimate.part35", "gcd(16, stride1.lse, G * R)"),
-                (
-                    "estimate.part36",
-                    (
-                        "max(min(min(1 if estimate.part35 < 16 else estimate.part35, 16, 4) if stride2.lse == 1"
-                        " else 1, tile.h), min(min(1 if gcd(16, stride2.lse) < 16 else gcd(16, stride2.lse), 16, 4)"
-                        " if stride1.lse == 1 else 1, tile.t))"
-                    ),
-                ),
-                ("estimate.part37", "gcd(16, stride2.delta, G * R)"),
-                (
-                    "estimate.part38",
-                    (
-                        "max(min(min(1 if gcd(16, stride1.delta) < 16 else gcd(16, stride1.delta), 16, 4)"
-                        " if stride2.delta == 1 else 1, tile.t),"
-                        " min(min(1 if estimate.part37 < 16 else estimate.part37, 16, 4) if stride1.delta == 1"
-                        " else 1, tile.h))"
-                    ),
-                ),
-                (
-                    "estimate.part39",
-                    (
-                        "16.0 + (0.0 + (fitted.nest_scalar_registers * 1.0 if given.first else 0.0) +"
-                        " (fitted.nest_scalar_registers * 1.0 if given.is_causal else 0.0) +"
-                        " fitted.nest_scalar_registers * 1.0 + fitted.nest_scalar_registers * 1.0 +"
-                        " (fitted.nest_scalar_registers * 1.0 if given.prefix else 0.0) +"
-                        " (fitted.nest_scalar_registers * 1.0 if given.k_scale else 0.0) +"
-                        " ((1.0 if estimate.part3 > 1 else fitted.nest_scalar_registers) * float(estimate.part9)"
-                        " if given.slope else 0.0) + fitted.nest_scalar_registers * 1.0 +"
-                        " ((1.0 if estimate.part10 > 1 else fitted.nest_scalar_registers) * float(estimate.part9)"
-                        " if given.sink else 0.0) + (fitted.nest_scalar_registers * 1.0 if given.v_scale else 0.0) +"
-                        " 0.0 + fitted.nest_registers * float(max(1, estimate.part9))) +"
-                        " max(max(max(0.0 + (float(bytes_of(T)) / 4.0 if estimate.part7 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part13) + estimate.part18 +"
-                        " estimate.part19 + fitted.nest_registers *"
-                        " float(max(estimate.part13, estimate.part17 * estimate.part9)), 0.0 +"
-                        " (float(bytes_of(T)) / 4.0 if estimate.part21 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part23) + (float(bytes_of(C)) / 4.0 if estimate.part25 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part26 * estimate.part9) +"
-                        " float(estimate.part26 * estimate.part12 * estimate.part9) + fitted.nest_registers *"
-                        " float(max(estimate.part23, estimate.part26 * estimate.part9))), 0.0 +"
-                        " (fitted.nest_scalar_registers * estimate.part27 if given.k_scales else 0.0) +"
-                        " fitted.nest_scalar_registers * float(cdiv(tile.j, estimate.part16)) +"
-                        " ((1.0 if estimate.part30 > 1 else fitted.nest_scalar_registers) * estimate.part31"
-                        " if given.bias else 0.0) + estimate.part18 +"
-                        " (fitted.nest_scalar_registers * estimate.part27 if given.v_scales else 0.0) +"
-                        " estimate.part19 + fitted.nest_registers *"
-                        " float(max(cdiv(tile.j, estimate.part16) * estimate.part9, cdiv(tile.j, estimate.part16),"
-                        " cdiv(tile.j, estimate.part16) * estimate.part12, estimate.part17 * estimate.part9))), 0.0 +"
-                        " ((1.0 if estimate.part32 > 1 else fitted.nest_scalar_registers) * float(estimate.part12)"
-                        " if given.span else 0.0) + ((1.0 if estimate.part34 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part12) if given.span else 0.0) +"
-                        " (1.0 if estimate.part36 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part12 * estimate.part9) +"
-                        " (1.0 if estimate.part38 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part12 * estimate.part9) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part12, estimate.part12 * estimate.part9, estimate.part13)))"
-                    ),
-                ),
-                (
-                    "estimate.part40",
-                    "min(min(estimate.part39, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
-                ),
-                ("estimate.part41", "config.stages if estimate.part8 > 1 else 1"),
-                ("estimate.part42", "float(max(D, 1)) / float(cdiv(max(D, 1), tile.d))"),
-                ("estimate.part43", "cdiv(N, max(B + 1 - 1, 1))"),
-                ("estimate.part44", "float(max(estimate.part43, 1)) / float(cdiv(max(estimate.part43, 1), tile.t))"),
-                ("estimate.part45", "float(max(G * R, 1)) / float(cdiv(max(G * R, 1), tile.h))"),
-                ("estimate.part46", "1.0 * estimate.part42 * estimate.part44 * estimate.part45 * float(bytes_of(T))"),
-                ("estimate.part47", "128.0 / float(cdiv(128, tile.j))"),
-                ("estimate.part48", "1.0 * estimate.part47 * estimate.part42 * estimate.part45 * float(bytes_of(C))"),
-                ("estimate.part49", "float(max(E, 1)) / float(cdiv(max(E, 1), tile.e))"),
-                ("estimate.part50", "1.0 * estimate.part49 * estimate.part44 * estimate.part45 * float(bytes_of(T))"),
-                ("estimate.part51", "1.0 * estimate.part49 * estimate.part47 * estimate.part45 * float(bytes_of(C))"),
-                ("estimate.part52", "1.0 * estimate.part47 * estimate.part45 * 4.0"),
-                ("estimate.part53", "1.0 * estimate.part47 * estimate.part44 * 4.0"),
-                ("estimate.part54", "1.0 * estimate.part44 * 4.0 if given.span else 0.0"),
-                ("estimate.part55", "1.0 * estimate.part44 * estimate.part45 * 4.0"),
-                (
-                    "estimate.part56",
-                    (
-                        "max(min(min(min(rate.registers / estimate.part40, rate.threads) /"
-                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(max(max(max(float(estimate.part41 - 1) * (0.0 + estimate.part46 + estimate.part48),"
-                        " float(estimate.part41 - 1) * (0.0 + estimate.part50 + estimate.part51)), 0.0 *"
-                        " (0.0 + (estimate.part52 if given.k_scales else 0.0) + 1.0 * estimate.part47 * 4.0 +"
-                        " (estimate.part53 if given.bias else 0.0) + estimate.part48 +"
-                        " (estimate.part52 if given.v_scales else 0.0))), 0.0 *"
-                        " (0.0 + estimate.part54 + estimate.part54 + estimate.part55 + estimate.part55)), 0.0 *"
-                        " (float((4 if given.first else 0) + (4 if given.is_causal else 0) + 4 + 4 +"
-                        " (4 if given.prefix else 0) + (4 if given.k_scale else 0)) +"
-                        " (1.0 * estimate.part45 * 4.0 if given.slope else 0.0) + 4.0 +"
-                        " (1.0 * estimate.part45 * 4.0 if given.sink else 0.0) + (4.0 if given.v_scale else 0.0))),"
-                        " 1.0)), 32.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part57", "tiles(G * R, tile.h) * tiles(B + 1, 1) * tiles(D, tile.d) * tiles(split.t, 1)"),
-                ("estimate.part58", "float(min(G * R * N * E, N * G * R * E) * bytes_of(T))"),
-                ("estimate.part59", "G * R * (B + 1)"),
-                ("estimate.part60", "float(min(estimate.part59 * 128 * E, P * S * G * E) * bytes_of(C))"),
-                ("estimate.part61", "float(min(estimate.part59 * 128, P * S * G) * 4)"),
-                ("estimate.part62", "float(min((B + 1) * 128, B * W) * 4)"),
-                ("estimate.part63", "float(min((B + 1) * N * 128, drafts * drafts) * 4)"),
-                ("estimate.part64", "float(G * R * N * 4)"),
-                ("estimate.part65", "float(min(G * R * N, N * G * R) * 4)"),
-                ("estimate.part66", "float(min(B + 1, B) * 4)"),
-                ("estimate.part67", "float(min(estimate.part59, B * G * R) * 4)"),
-                ("estimate.part68", "float(G * R * 4)"),
-                ("estimate.part69", "cdiv(cdiv(estimate.part43, tile.t), split.t) * cdiv(128, tile.j)"),
-                ("estimate.part70", "float(estimate.part69 * cdiv(D, tile.d))"),
-                (
-                    "estimate.part71",
-                    (
-                        "estimate.part48 * (1.0 + fitted.nest_load_run /"
-                        " (max(1.0, estimate.part42 if stride1.kc == 1 else 1.0) * float(bytes_of(C)))) *"
-                        " (fitted.nest_l1_hit if estimate.part1 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0"
-                    ),
-                ),
-                ("estimate.part72", "float(estimate.part69 * cdiv(E, tile.e))"),
-                (
-                    "estimate.part73",
-                    "estimate.part52 * (1.0 + fitted.nest_load_run / (max(1.0, estimate.part45 / 4.0) * 4.0))",
-                ),
-                ("estimate.part74", "fitted.nest_l1_hit if estimate.part61 <= float(gpu.shared_bytes // 2) else 1.0"),
-                ("estimate.part75", "float(cdiv(cdiv(estimate.part43, tile.t), split.t))"),
-                (
-                    "estimate.part76",
-                    (
-                        "1.0 * estimate.part44 * 4.0 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part44 if stride2.span == 1 else 1.0), estimate.part44 / 2.0) * 4.0))"
-                        " if given.span else 0.0"
-                    ),
-                ),
-                ("estimate.part77", "4.0 * (1.0 + fitted.nest_load_run / 4.0)"),
-                ("estimate.part78", "fitted.nest_l1_hit if estimate.part66 <= float(gpu.shared_bytes // 2) else 1.0"),
-                ("estimate.part79", "fitted.nest_l1_hit if float(4) <= float(gpu.shared_bytes // 2) else 1.0"),
-                (
-                    "estimate.part80",
-                    (
-                        "(0.0 + estimate.part70 * (0.0 + estimate.part46 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part44 if stride3.q == 1 else 1.0),"
-                        " estimate.part45 * (estimate.part44 if estimate.part45 >= float(stride3.q) else 1.0)"
-                        " if stride2.q == 1 else 1.0), estimate.part42 *"
-                        " (estimate.part45 if estimate.part42 >= float(stride2.q) else 1.0) if stride1.q == 1"
-                        " else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 + estimate.part71) + estimate.part72 *"
-                        " (0.0 + estimate.part50 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(max(1.0, estimate.part44 if stride3.do == 1 else 1.0), estimate.part45 *"
-                        " (estimate.part44 if estimate.part45 >= float(stride3.do) else 1.0) if stride2.do == 1"
-                        " else 1.0), estimate.part49 * (estimate.part45 if estimate.part49 >= float(stride2.do)"
-                        " else 1.0) if stride1.do == 1 else 1.0) * float(bytes_of(T)))) *"
-                        " (fitted.nest_l1_hit if estimate.part58 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
-                        " estimate.part51 * (1.0 + fitted.nest_load_run /"
-                        " (max(1.0, estimate.part49 if stride1.vc == 1 else 1.0) * float(bytes_of(C)))) *"
-                        " (fitted.nest_l1_hit if estimate.part60 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0) +"
-                        " float(estimate.part69) * (0.0 + (estimate.part73 if given.k_scales else 0.0) *"
-                        " estimate.part74 / 1.0 + 1.0 * estimate.part47 * 4.0 * (1.0 + fitted.nest_load_run / 4.0) *"
-                        " (fitted.nest_l1_hit if estimate.part62 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
-                        " (estimate.part53 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part44 if stride2.bias == 1 else 1.0), estimate.part47 *"
-                        " (estimate.part44 if estimate.part47 >= float(stride2.bias) else 1.0)"
-                        " if stride1.bias == 1 else 1.0) * 4.0)) if given.bias else 0.0) *"
-                        " (fitted.nest_l1_hit if estimate.part63 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
-                        " estimate.part71 + (estimate.part73 if given.v_scales else 0.0) * estimate.part74 / 1.0) +"
-                        " estimate.part75 * (0.0 + estimate.part76 *"
-                        " (fitted.nest_l1_hit if float(min(N, N * 2) * 4) <= float(gpu.shared_bytes // 2) else 1.0) /"
-                        " 1.0 + estimate.part76 * fitted.nest_l1_hit / 1.0 + estimate.part55 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part45 if stride2.lse == 1 else 1.0),"
-                        " estimate.part44 * (estimate.part45 if estimate.part44 >= float(stride2.lse) else 1.0)"
-                        " if stride1.lse == 1 else 1.0) * 4.0)) *"
-                        " (fitted.nest_l1_hit if estimate.part64 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
-                        " estimate.part55 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part44 if stride2.delta == 1 else 1.0), estimate.part45 *"
-                        " (estimate.part44 if estimate.part45 >= float(stride2.delta) else 1.0)"
-                        " if stride1.delta == 1 else 1.0) * 4.0)) *"
-                        " (fitted.nest_l1_hit if estimate.part65 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
-                        " estimate.part46 * (1.0 + fitted.nest_store_run /"
-                        " (max(max(max(1.0, estimate.part44 if stride3.dq == 1 else 1.0), estimate.part45 *"
-                        " (estimate.part44 if estimate.part45 >= float(stride3.dq) else 1.0) if stride2.dq == 1"
-                        " else 1.0), estimate.part42 * (estimate.part45 if estimate.part42 >= float(stride2.dq)"
-                        " else 1.0) if stride1.dq == 1 else 1.0) * float(bytes_of(T))))) + 1.0 *"
-                        " (0.0 + (estimate.part77 if given.first else 0.0) * estimate.part78 / 1.0 +"
-                        " (estimate.part77 if given.is_causal else 0.0) * estimate.part78 / 1.0 + estimate.part77 *"
-                        " estimate.part78 / 1.0 + estimate.part77 * fitted.nest_l1_hit / 1.0 +"
-                        " (estimate.part77 if given.prefix else 0.0) * estimate.part78 / 1.0 +"
-                        " (estimate.part77 if given.k_scale else 0.0) * estimate.part79 / 1.0 +"
-                        " (1.0 * estimate.part45 * 4.0 * (1.0 + fitted.nest_load_run /"
-                        " (max(1.0, estimate.part45 if stride1.slope == 1 else 1.0) * 4.0)) if given.slope else 0.0) *"
-                        " (fitted.nest_l1_hit if estimate.part67 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
-                        " estimate.part77 * (fitted.nest_l1_hit"
-                        " if float((B + 1) * 4) <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
-                        " (1.0 * estimate.part45 * 4.0 * (1.0 + fitted.nest_load_run /"
-                        " (max(1.0, estimate.part45 if stride1.sink == 1 else 1.0) * 4.0)) if given.sink else 0.0) *"
-                        " (fitted.nest_l1_hit if estimate.part68 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
-                        " (estimate.part77 if given.v_scale else 0.0) * estimate.part79 / 1.0) +"
-                        " fitted.nest_spill_bytes * ((estimate.part39 - estimate.part40) *"
-                        " float(config.warps * gpu.warp_size) *"
-                        " float(max(estimate.part69 * cdiv(D, tile.d), estimate.part69 * cdiv(E, tile.e),"
-                        " estimate.part69, cdiv(cdiv(estimate.part43, tile.t), split.t), 1)))) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part81", "float(cdiv(estimate.part57, gpu.sms)) * estimate.part80 / rate.clock"),
-                ("estimate.part82", "estimate.part17 * estimate.part12 * estimate.part9 * 3"),
-                (
-                    "estimate.part83",
-                    (
-                        "(fitted.nest_access * float(cdiv(estimate.part17 * estimate.part9, estimate.part15)) +"
-                        " (0.0 if min(estimate.part15, cdiv(tile.j * tile.d * tile.h, config.warps * gpu.warp_size))"
-                        " == estimate.part8 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part17 * estimate.part9))) / 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part84",
-                    "fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part41 > 1 else 0.0)",
-                ),
-                ("estimate.part85", "cdiv(tile.j, estimate.part16) * estimate.part12 * estimate.part9"),
-                (
-                    "estimate.part86",
-                    (
-                        "(fitted.nest_access * estimate.part27 +"
-                        " (0.0 if min(1, cdiv(tile.j * tile.h, config.warps * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part27)) / 1.0"
-                    ),
-                ),
-                ("estimate.part87", "min(tile.d, cdiv(gpu.warp_size * estimate.part8, tile.j))"),
-                ("estimate.part88", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part12)"),
-                ("estimate.part89", "cdiv(tile.t * tile.h, config.warps * gpu.warp_size)"),
-                (
-                    "estimate.part90",
-                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part12 * estimate.part9)",
-                ),
-                ("estimate.part91", "gcd(16, stride3.dq, stride1.dq, G * R)"),
-                (
-                    "estimate.part92",
-                    (
-                        "max(min(min(estimate.part5 if gcd(16, stride2.dq, stride1.dq) < 16"
-                        " else gcd(16, stride2.dq, stride1.dq), 16, 16 // bytes_of(T)) if stride3.dq == 1"
-                        " else 1, tile.t), min(min(estimate.part5 if estimate.part91 < 16"
-                        " else estimate.part91, 16, 16 // bytes_of(T)) if stride2.dq == 1 else 1, tile.h),"
-                        " min(min(estimate.part5 if gcd(16, stride3.dq, stride2.dq, D) < 16"
-                        " else gcd(16, stride3.dq, stride2.dq, D), 16, 16 // bytes_of(T)) if stride1.dq == 1"
-                        " else 1, tile.d))"
-                    ),
-                ),
-                (
-                    "estimate.part93",
-                    (
-                        "(fitted.nest_access * 1.0 + (0.0 if min(1, cdiv(1, config.warps * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * 1.0)) / 1.0"
-                    ),
-                ),
-                ("estimate.part94", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part9)"),
-                (
-                    "estimate.part95",
-                    (
-                        "fitted.nest_prologue + (0.0 + estimate.part70 *"
-                        " (fitted.nest_issue * float(estimate.part82 + estimate.part13 + estimate.part17 *"
-                        " estimate.part9 * 2) + (0.0 + fitted.nest_access *"
-                        " float(cdiv(estimate.part13, estimate.part7)) / 1.0 + estimate.part83) + 0.0 +"
-                        " estimate.part84) + estimate.part72 *"
-                        " (fitted.nest_issue * float(estimate.part26 * estimate.part12 * estimate.part9 *"
-                        " (5 + (1 if given.v_scale else 0) + (1 if given.sink else 0)) + estimate.part23 +"
-                        " estimate.part26 * estimate.part9 * (4 + (1 if given.v_scales else 0))) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part23, estimate.part21)) +"
-                        " (0.0 if min(estimate.part21, cdiv(tile.e * tile.t * tile.h, config.warps * gpu.warp_size))"
-                        " == estimate.part8 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part23))) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part26 * estimate.part9, estimate.part25)) +"
-                        " (0.0 if min(estimate.part25, cdiv(tile.e * tile.j * tile.h, config.warps * gpu.warp_size))"
-                        " == estimate.part8 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part26 * estimate.part9))) / 1.0) + 0.0 + estimate.part84) +"
-                        " float(estimate.part69) * (fitted.nest_issue *"
-                        " float(cdiv(tile.j, estimate.part16) * 49 + cdiv(tile.j, estimate.part16) * estimate.part12 *"
-                        " (22 + (1 if given.chunk else 0) + (1 if given.slope else 0) +"
-                        " (1 if given.slope and alibi != 'abs' else 0) +"
-                        " (8 if given.slope and alibi != 'abs' and alibi != 'signed' else 0)) + estimate.part82 +"
-                        " estimate.part85 * (20 + (1 if given.k_scale else 0) + (2 if given.k_scales else 0) +"
-                        " (32 if given.cap else 0) + (1 if given.bias else 0) + (2 if given.slope else 0)) +"
-                        " cdiv(tile.j, estimate.part16) * estimate.part9 *"
-                        " ((1 if given.k_scales else 0) + (1 if given.v_scales else 0)) + estimate.part17 *"
-                        " estimate.part9 * 2) + (0.0 + (estimate.part86 if given.k_scales else 0.0) +"
-                        " (fitted.nest_access * float(cdiv(tile.j, estimate.part16)) +"
-                        " (0.0 if min(1, cdiv(tile.j, config.warps * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(cdiv(tile.j, estimate.part16))))"
-                        " / 1.0 + ((fitted.nest_access * float(cdiv(cdiv(tile.j, estimate.part16) * estimate.part12,"
-                        " estimate.part30)) + (0.0 if min(estimate.part30,"
-                        " cdiv(tile.j * tile.t, config.warps * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part31)) / 1.0"
-                        " if given.bias else 0.0) + estimate.part83 + (estimate.part86 if given.v_scales else 0.0)) +"
-                        " (0.0 + float(estimate.part85) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part87)) +"
-                        " (fitted.nest_across_warps if estimate.part11 > estimate.part87 else 0.0)) * 1.0 +"
-                        " float(estimate.part85) * (fitted.nest_shuffle *"
-                        " log2(float(min(gpu.warp_size, cdiv(tile.e, estimate.part8)))) +"
-                        " (fitted.nest_across_warps if estimate.part22 >"
-                        " min(gpu.warp_size, cdiv(tile.e, estimate.part8)) else 0.0)) * 1.0) +"
-                        " (fitted.nest_step / 1.0 + 0.0)) + estimate.part75 *"
-                        " (fitted.nest_issue * float(estimate.part12 * (11 + (23 if given.chunk else 0)) +"
-                        " estimate.part13 * 2 + estimate.part12 * estimate.part9 * (5 + (16 if given.sink else 0))) +"
-                        " (0.0 + ((fitted.nest_access * float(cdiv(estimate.part12, estimate.part32)) +"
-                        " (0.0 if min(estimate.part32, cdiv(tile.t, config.warps * gpu.warp_size)) == 0"
-                        " else estimate.part88)) / 1.0 if given.span else 0.0) +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part12, estimate.part34)) +"
-                        " (0.0 if min(estimate.part34, cdiv(tile.t, config.warps * gpu.warp_size)) == 0"
-                        " else estimate.part88)) / 1.0 if given.span else 0.0) +"
-                        " (fitted.nest_access * float(cdiv(estimate.part12 * estimate.part9, estimate.part36)) +"
-                        " (0.0 if min(estimate.part36, estimate.part89) == 0 else estimate.part90)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part12 * estimate.part9, estimate.part38)) +"
-                        " (0.0 if min(estimate.part38, estimate.part89) == 0 else estimate.part90)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part13, estimate.part92)) +"
-                        " (0.0 if min(estimate.part92, cdiv(tile.d * tile.t * tile.h, config.warps * gpu.warp_size))"
-                        " == estimate.part8 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part13))) / 1.0) +"
-                        " (0.0 + float(estimate.part13) *"
-                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, cdiv(tile.j, estimate.part8)))) +"
-                        " (fitted.nest_across_warps if estimate.part16 >"
-                        " min(gpu.warp_size, cdiv(tile.j, estimate.part8)) else 0.0)) * 1.0) +"
-                        " (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
-                        " (fitted.nest_issue * float(17 + estimate.part9 * 22) +"
-                        " (0.0 + (estimate.part93 if given.first else 0.0) +"
-                        " (estimate.part93 if given.is_causal else 0.0) + estimate.part93 + estimate.part93 +"
-                        " (estimate.part93 if given.prefix else 0.0) +"
-                        " (fitted.nest_access * 1.0 / 1.0 if given.k_scale else 0.0) +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part9, estimate.part3)) +"
-                        " (0.0 if min(estimate.part3, cdiv(tile.h, config.warps * gpu.warp_size)) == 0"
-                        " else estimate.part94)) / 1.0 if given.slope else 0.0) + estimate.part93 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part9, estimate.part10)) +"
-                        " (0.0 if min(estimate.part10, cdiv(tile.h, config.warps * gpu.warp_size)) == 0"
-                        " else estimate.part94)) / 1.0 if given.sink else 0.0) +"
-                        " (fitted.nest_access * 1.0 / 1.0 if given.v_scale else 0.0)) + 0.0 + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part96",
-                    (
-                        "float(cdiv(estimate.part57, gpu.sms) * config.warps * gpu.warp_size) * estimate.part95 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part97",
-                    (
-                        "max(float(cdiv(estimate.part57, gpu.sms)) / estimate.part56,"
-                        " max(1.0 + log(float(max(B, 1))) / 2.0, 1.0))"
-                    ),
-                ),
-                ("estimate.part98", "3.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part41 - 1)))"),
-                ("estimate.part99", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
-                (
-                    "estimate.part100",
-                    (
-                        "0.0 + estimate.part70 * estimate.part98 + estimate.part72 * estimate.part98 +"
-                        " float(estimate.part69) * (3.0 / estimate.part99) + estimate.part75 * (2.0 / estimate.part99)"
-                        " + 1.0 * (1.0 / estimate.part99)"
-                    ),
-                ),
-                ("estimate.part101", "float(estimate.part57) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.nest_warp_start", "4.06"),
-                ("fitted.nest_dram", "1.08"),
-                ("fitted.nest_l2_share", "0.305"),
-                ("fitted.nest_l2_bypassed", "1.85"),
-                ("fitted.nest_memory_latency", "169.0"),
-                ("fitted.nest_shuffle_latency", "9.58"),
-                ("fitted.nest_instruction_latency", "2.87"),
-                ("fitted.nest_queueing", "126.0"),
-                ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.nest_scalar_registers", "1.6"),
-                ("fitted.nest_registers", "1.03"),
-                ("fitted.nest_load_run", "52.6"),
-                ("fitted.nest_l1_hit", "0.235"),
-                ("fitted.nest_store_run", "143.0"),
-                ("fitted.nest_spill_bytes", "5.32"),
-                ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_access", "7.56"),
-                ("fitted.nest_conversion", "8.58"),
-                ("fitted.nest_converted", "1.04"),
-                ("fitted.nest_step", "24.6"),
-                ("fitted.nest_staged", "21.1"),
-                ("fitted.nest_prologue", "40.1"),
-                ("fitted.nest_issue", "0.414"),
-                ("fitted.nest_shuffle", "0.876"),
-                ("fitted.nest_across_warps", "25.9"),
-                ("fitted.nest_pipelined", "0.837"),
-                ("fitted.nest_dispatch", "1.96"),
-                ("invariance.batch", "P + S + B + W"),
-                ("invariance.is_requested", "False"),
-                ("invariance.columns", "N + G + R"),
-            ),
-            legal=(
-                "max(launch.elements, 1) <= 65536",
-                "config.warps * gpu.warp_size <= 1024",
-                "gpu.pdl or config.overlap == 'none'",
-            ),
-            sensible=(
-                "tile.e <= next_power_of_2(E)",
-                "tile.j <= next_power_of_2(128)",
-                "tile.d <= next_power_of_2(D)",
-                "tile.t <= next_power_of_2(N)",
-                "tile.h <= next_power_of_2(G * R)",
-                (
-                    "min(64, next_power_of_2(E) * next_power_of_2(128) * next_power_of_2(D) * next_power_of_2(N) *"
-                    " next_power_of_2(G * R)) <= launch.elements"
-                ),
-                "split.t <= next_power_of_2(cdiv(N, tile.t))",
-                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
-                "launch.elements <= 128 * config.warps * gpu.warp_size",
-            ),
-            launches=(
-                runtime.Launch(
-                    "general_paged_attention_backward_dq_looped",
-                    programs=(
-                        "tiles(G * R, tile.h) * tiles(B + 1, 1) * tiles(D, tile.d) * tiles(split.t, 1) if 0 < N"
-                        " and 0 < G * R and 0 < D else 0"
-                    ),
-                    checkers=(
-                        "tiles(B + 1, 2 * config.warps * gpu.warp_size) +"
-                        " (tiles(B, 2 * config.warps * gpu.warp_size) if 0 < D and 0 < G * R else 0) +"
-                        " (tiles(W * B, 2 * config.warps * gpu.warp_size) if 0 < D and 0 < G * R else 0)"
-                    ),
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=(
-                        "do", "lse", "delta", "q", "kc", "vc", "cu_q", "lens", "table", "k_scale", "v_scale",
-                        "k_scales", "v_scales", "is_causal", "first", "prefix", "span", "slope", "sink", "bias", "dq",
-                    ),
-                    scalars=("ahead", "window", "chunk", "lookback", "cap", "scale"),
-                    values=(
-                        "N",
-                        "D",
-                        "G",
-                        "tiles(split.t, 1)",
-                        "tiles(D, tile.d)",
-                        "tiles(B + 1, 1)",
-                        "E",
-                        (
-                            "tiles(B + 1, 2 * config.warps * gpu.warp_size) +"
-                            " (tiles(B, 2 * config.warps * gpu.warp_size) if 0 < D and 0 < G * R else 0) +"
-                            " (tiles(W * B, 2 * config.warps * gpu.warp_size) if 0 < D and 0 < G * R else 0)"
-                        ),
-                        "tiles(B + 1, 2 * config.warps * gpu.warp_size)",
-                        "B + 1",
-                        (
-                            "tiles(B + 1, 2 * config.warps * gpu.warp_size) +"
-                            " (tiles(B, 2 * config.warps * gpu.warp_size) if 0 < D and 0 < G * R else 0)"
-                        ),
-                        "B",
-                        "W",
-                        "W * B",
-                        "B",
-                        "P",
-                        "B",
-                        "split.t",
-                        "dtype(call.int)",
-                        "config.overlap",
-                        "2 * config.warps * gpu.warp_size",
-                        "R",
-                        "given.first",
-                        "S",
-                        "given.is_causal",
-                        "causal",
-                        "given.ahead",
-                        "given.window",
-                        "given.prefix",
-                        "given.chunk",
-                        "given.span",
-                        "tile.h",
-                        "tile.d",
-                        (
-                            "gcd(16, D, E, stride3.q, stride2.q, stride4.kc, stride3.kc, stride2.kc, stride2.bias"
-                            " if given.bias else 0, stride3.do, stride2.do, stride4.vc, stride3.vc, stride2.vc,"
-                            " stride3.dq, stride2.dq) if gcd(16, D, E, stride3.q, stride2.q, stride4.kc, stride3.kc,"
-                            " stride2.kc, stride2.bias if given.bias"
-                            " else 0, stride3.do, stride2.do, stride4.vc, stride3.vc, stride2.vc, stride3.dq,"
-                            " stride2.dq) < 16 else 1"
-                        ),
-                        "divides(tile.d, D)",
-                        "tile.t",
-                        "config.stages",
-                        (
-                            "0 if stride1.dq == 1 and D > 0 and D % 2 == 1 else gcd(16, D, stride3.dq, stride2.dq)"
-                            " if gcd(16, D, stride3.dq, stride2.dq) < 16 else 1"
-                        ),
-                        "dtype(T)",
-                        "'evict_first' if config.cache == 'bypass' else ''",
-                        "tile.j",
-                        "given.k_scale",
-                        "given.slope",
-                        "given.k_scales",
-                        "'' if config.cache == 'default' else 'evict_first'",
-                        "given.bias",
-                        "drafts",
-                        "tile.e",
-                        "divides(tile.e, E)",
-                        "given.sink",
-                        "given.v_scale",
-                        "given.v_scales",
-                        "given.cap",
-                        "alibi",
-                    ),
-                    options=(
-                        ("debug", "True"),
-                        ("sanitize_overflow", "False"),
-                    ),
-                ),
-            ),
-        ),
-    ),
+    variants=(STREAM, LOOPED),
 )

@@ -94,12 +94,12 @@ def general_paged_attention_forward(
     )
 
 
-@triton.jit(do_not_specialize=["N"])
+@triton.jit
 def general_paged_attention_forward_stream_align(
     q_ptr, q_aligned_ptr,
     q_stride_0, q_stride_1, q_stride_2,
     q_aligned_stride_0, q_aligned_stride_1, q_aligned_stride_2,
-    i2_tiles, i1_tiles, G, R, D, N,
+    i2_tiles, i1_tiles, N, G, R, D,
     INT: tl.constexpr, BLOCK_I0: tl.constexpr, BLOCK_I1: tl.constexpr, BLOCK_I2: tl.constexpr, ALIGN: tl.constexpr,
     EVEN_I2: tl.constexpr, OVERLAP: tl.constexpr, FIRST_WAVE: tl.constexpr, I2_SECTORS: tl.constexpr,
 ):
@@ -132,9 +132,8 @@ def general_paged_attention_forward_stream_align(
 
 @triton.jit(
     do_not_specialize=[
-        "ahead", "window", "chunk", "lookback", "checkers", "checks_end", "points", "N", "checks_end_2", "points_2",
-        "W", "points_3", "b_count", "P", "row_tiles", "split_j", "batch_count", "group", "B", "table_stride_0",
-        "lse_stride_0", "partial_max_stride_0", "partial_max_stride_1", "partial_sum_stride_0", "partial_sum_stride_1"
+        "ahead", "window", "chunk", "lookback", "checkers", "checks_end", "points", "checks_end_2", "points_2", "W",
+        "points_3", "b_count", "P", "row_tiles", "split_j", "batch_count", "group", "B", "table_stride_0"
     ]
 )
 def general_paged_attention_forward_stream(
@@ -157,7 +156,7 @@ def general_paged_attention_forward_stream(
     partial_max_stride_0, partial_max_stride_1, partial_max_stride_2,
     partial_sum_stride_0, partial_sum_stride_1, partial_sum_stride_2,
     partial_acc_stride_0, partial_acc_stride_1, partial_acc_stride_2, partial_acc_stride_3,
-    G, E, D, checkers, checks_end, points, N, checks_end_2, points_2, W, points_3, b_count, P, row_tiles, split_j,
+    N, G, E, D, checkers, checks_end, points, checks_end_2, points_2, W, points_3, b_count, P, row_tiles, split_j,
     batch_count, group, B,
     INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_CHECK: tl.constexpr, TRAPS: tl.constexpr, R: tl.constexpr,
     with_lse: tl.constexpr, HAS_SINK: tl.constexpr, HAS_K_SCALES: tl.constexpr, HAS_FIRST: tl.constexpr,
@@ -822,7 +821,7 @@ def general_paged_attention_forward_stream(
             vc_stride_3, cu_q_stride_0, lens_stride_0, table_stride_0, table_stride_1, k_scales_stride_0,
             k_scales_stride_1, k_scales_stride_2, v_scales_stride_0, v_scales_stride_1, v_scales_stride_2,
             is_causal_stride_0, first_stride_0, prefix_stride_0, span_stride_0, span_stride_1, slope_stride_0,
-            slope_stride_1, bias_stride_0, bias_stride_1, E, D, B, N, W, P, BLOCK_T, BLOCK_E, BLOCK_J, INT, HAS_FIRST,
+            slope_stride_1, bias_stride_0, bias_stride_1, N, E, D, B, W, P, BLOCK_T, BLOCK_E, BLOCK_J, INT, HAS_FIRST,
             HAS_WINDOW, HAS_CHUNK, R, HEAD_MULTIPLE, with_lse, HAS_SINK, HAS_IS_CAUSAL, causal, HAS_AHEAD, HAS_PREFIX,
             HAS_SPAN, HAS_BIAS, drafts, S, BLOCK_D, EVEN_D, T, PRECISION, BLOCK_D_REST, HAS_SLOPE, HAS_CAP, HAS_K_SCALE,
             HAS_K_SCALES, HAS_TANH, alibi, EVEN_E, HAS_V_SCALES
@@ -893,7 +892,7 @@ def general_paged_attention_forward_stream_redo_exactly(
     cu_q_stride_0, lens_stride_0, table_stride_0, table_stride_1, k_scales_stride_0, k_scales_stride_1,
     k_scales_stride_2, v_scales_stride_0, v_scales_stride_1, v_scales_stride_2, is_causal_stride_0, first_stride_0,
     prefix_stride_0, span_stride_0, span_stride_1, slope_stride_0, slope_stride_1, bias_stride_0, bias_stride_1,
-    E, D, B, N, W, P,
+    N, E, D, B, W, P,
     BLOCK_T: tl.constexpr, BLOCK_E: tl.constexpr, BLOCK_J: tl.constexpr, INT: tl.constexpr, HAS_FIRST: tl.constexpr,
     HAS_WINDOW: tl.constexpr, HAS_CHUNK: tl.constexpr, R: tl.constexpr, HEAD_MULTIPLE: tl.constexpr,
     with_lse: tl.constexpr, HAS_SINK: tl.constexpr, HAS_IS_CAUSAL: tl.constexpr, causal: tl.constexpr,
@@ -1078,9 +1077,8 @@ def general_paged_attention_forward_stream_redo_exactly(
 
 @triton.jit(
     do_not_specialize=[
-        "window", "chunk", "lookback", "ahead", "works", "row_tiles", "split_j", "batch_count", "group", "B", "N", "W",
-        "P", "table_stride_0", "lse_stride_0", "partial_max_stride_0", "partial_max_stride_1", "partial_sum_stride_0",
-        "partial_sum_stride_1"
+        "window", "chunk", "lookback", "ahead", "works", "row_tiles", "split_j", "batch_count", "group", "B", "W", "P",
+        "table_stride_0"
     ]
 )
 def general_paged_attention_forward_stream_redo(
@@ -1103,7 +1101,7 @@ def general_paged_attention_forward_stream_redo(
     partial_max_stride_0, partial_max_stride_1, partial_max_stride_2,
     partial_sum_stride_0, partial_sum_stride_1, partial_sum_stride_2,
     partial_acc_stride_0, partial_acc_stride_1, partial_acc_stride_2, partial_acc_stride_3,
-    D, E, works, row_tiles, split_j, batch_count, group, B, N, W, P,
+    N, D, E, works, row_tiles, split_j, batch_count, group, B, W, P,
     HEAD_MULTIPLE: tl.constexpr, OVERLAP: tl.constexpr, INT: tl.constexpr, R: tl.constexpr, BLOCK_T: tl.constexpr,
     BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr, BLOCK_D_REST: tl.constexpr, HAS_CHUNK: tl.constexpr,
     HAS_WINDOW: tl.constexpr, HAS_FIRST: tl.constexpr, with_lse: tl.constexpr, HAS_SINK: tl.constexpr,
@@ -1470,12 +1468,7 @@ def general_paged_attention_forward_stream_redo(
                     tl.store(saved_attended_ptrs, tl.where(b < B, t6, 0.0).to(T), row_mask & e_mask)
 
 
-@triton.jit(
-    do_not_specialize=[
-        "N", "split_j", "B", "partial_max_stride_0", "partial_max_stride_1", "partial_sum_stride_0",
-        "partial_sum_stride_1"
-    ]
-)
+@triton.jit(do_not_specialize=["split_j", "B"])
 def general_paged_attention_forward_stream_merge(
     cu_q_ptr, v_scale_ptr, sink_ptr, o_ptr, saved_attended_ptr, partial_max_ptr, partial_sum_ptr, partial_acc_ptr,
     cu_q_stride_0, sink_stride_0,
@@ -1484,7 +1477,7 @@ def general_paged_attention_forward_stream_merge(
     partial_max_stride_0, partial_max_stride_1, partial_max_stride_2,
     partial_sum_stride_0, partial_sum_stride_1, partial_sum_stride_2,
     partial_acc_stride_0, partial_acc_stride_1, partial_acc_stride_2, partial_acc_stride_3,
-    e_tiles, h_tiles, G, R, E, N, split_j, B,
+    e_tiles, h_tiles, N, G, R, E, split_j, B,
     INT: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr,
     BLOCK_J_PARTS: tl.constexpr, OVERLAP: tl.constexpr, HAS_SINK: tl.constexpr, HAS_V_SCALE: tl.constexpr,
     T: tl.constexpr,
@@ -1554,12 +1547,7 @@ def general_paged_attention_forward_stream_merge(
     tl.store(saved_attended_ptrs, tl.where(t < cu_q, t6, 0.0).to(T), t_mask & h_mask & e_mask)
 
 
-@triton.jit(
-    do_not_specialize=[
-        "N", "split_j", "B", "lse_stride_0", "partial_max_stride_0", "partial_max_stride_1", "partial_sum_stride_0",
-        "partial_sum_stride_1"
-    ]
-)
+@triton.jit(do_not_specialize=["split_j", "B"])
 def general_paged_attention_forward_stream_merge_2(
     cu_q_ptr, lse_ptr, partial_max_ptr, partial_sum_ptr,
     cu_q_stride_0, lse_stride_0, lse_stride_1,
@@ -1607,8 +1595,8 @@ def general_paged_attention_forward_stream_merge_2(
 
 @triton.jit(
     do_not_specialize=[
-        "ahead", "window", "chunk", "lookback", "checkers", "checks_end", "points", "N", "checks_end_2", "points_2",
-        "W", "points_3", "b_count", "P", "B", "split_t", "table_stride_0", "lse_stride_0"
+        "ahead", "window", "chunk", "lookback", "checkers", "checks_end", "points", "checks_end_2", "points_2", "W",
+        "points_3", "b_count", "P", "B", "split_t", "table_stride_0"
     ]
 )
 def general_paged_attention_forward_looped(
@@ -1626,7 +1614,7 @@ def general_paged_attention_forward_looped(
     o_stride_0, o_stride_1, o_stride_2,
     lse_stride_0, lse_stride_1,
     saved_attended_stride_0, saved_attended_stride_1, saved_attended_stride_2,
-    G, E, D, t_part_tiles, b_tiles, checkers, checks_end, points, N, checks_end_2, points_2, W, points_3, b_count, P, B,
+    N, G, E, D, t_part_tiles, b_tiles, checkers, checks_end, points, checks_end_2, points_2, W, points_3, b_count, P, B,
     split_t,
     INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_CHECK: tl.constexpr, R: tl.constexpr, with_lse: tl.constexpr,
     HAS_SINK: tl.constexpr, HAS_K_SCALES: tl.constexpr, HAS_FIRST: tl.constexpr, S: tl.constexpr,
@@ -2196,4 +2184,4 @@ def general_paged_attention_forward_looped(
             tl.store(lse_ptrs, tl.where(b < B, total, 0.0), h_mask & t_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(general_paged_attention_forward, DESCRIPTION, digest="b02c327d1ba7")
+KERNEL = runtime.Kernel(general_paged_attention_forward, DESCRIPTION, digest="228795b10523")

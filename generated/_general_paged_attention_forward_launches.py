@@ -4,9 +4,1568 @@
 
 from kdsl import runtime
 
+PART = "(aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0)"
+MAX = "max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1)"
+FIRST_ROW_PART0 = (
+    "min(stream.columns, -2147483647) if not (0 < E or with_lse or 0 < E and given.sink) else stream.columns"
+)
+PART_2 = "(stream.columns != 0 if given.is_causal else causal)"
+MIN = "min(first_row.part3, first_row.part6, first_row.part9)"
+MIN_2 = "min(middle_row.part4, middle_row.part7, middle_row.part10)"
+MIN_3 = "min(last_row.part4, last_row.part7, last_row.part10)"
+ESTIMATE_PART38 = "8 if split.j <= 8 else 32 if split.j <= 32 else 128"
+GCD = "gcd(16, stride2.partial_max, stride1.partial_max, split.j)"
+GCD_2 = "gcd(16, stride3.partial_max, stride2.partial_max, N)"
+CDIV = "cdiv(estimate.part38, min(estimate.part38, estimate.part72))"
+GCD_3 = "gcd(16, stride2.partial_sum, stride1.partial_sum, split.j)"
+GCD_4 = "gcd(16, stride3.partial_sum, stride2.partial_sum, N)"
+MIN_4 = "min(1 if gcd(16, G * R) < 16 else gcd(16, G * R), 16, 4)"
+PART_3 = "(fitted.nest_scalar_registers * 1.0 if given.v_scale else 0.0)"
+ESTIMATE_PART91 = "gcd(16, stride3.saved_attended, stride1.saved_attended, G * R)"
+GCD_5 = "gcd(16, stride2.saved_attended, stride1.saved_attended, N)"
+GCD_6 = "gcd(16, stride3.saved_attended, stride2.saved_attended, E)"
+CDIV_2 = "cdiv(estimate.part38, estimate.part40 * gpu.warp_size)"
+PART_4 = "(fitted.nest_access * 1.0 / 1.0 if given.v_scale else 0.0)"
+CDIV_3 = "cdiv(estimate.part39, estimate.part40 * gpu.warp_size)"
+ESTIMATE_PART101 = "float(estimate.part50) * fitted.nest_dispatch / rate.clock"
+MAX_2 = "max(estimate.part64, min(estimate.part65, estimate.part102))"
+MAX_3 = "max(estimate.part76, min(estimate.part77, estimate.part102))"
+ESTIMATE_PART117 = "gcd(16, stride1.lse if with_lse else 0, G * R)"
+STREAM_TERMS = {
+    "stride3.partial_max": "G * R * N if split.j > 1 else 0",
+    "stride2.partial_max": "N if G * R > 1 else 0",
+    "stride1.partial_max": "1 if N > 1 else 0",
+    "stride3.partial_sum": "G * R * N if split.j > 1 else 0",
+    "stride2.partial_sum": "N if G * R > 1 else 0",
+    "stride1.partial_sum": "1 if N > 1 else 0",
+    "stride4.partial_acc": "G * R * N * E if split.j > 1 else 0",
+    "stride3.partial_acc": "N * E if G * R > 1 else 0",
+    "stride2.partial_acc": "E if N > 1 else 0",
+    "stride1.partial_acc": "1 if E > 1 else 0",
+    "aligned.q_aligned": "True",
+    "bytes.q_aligned": "bytes_of(T)",
+    "stride3.q_aligned": "G * R * cdiv(D, 16) * 16 if N > 1 else 0",
+    "stride2.q_aligned": "cdiv(D, 16) * 16 if G * R > 1 else 0",
+    "stride1.q_aligned": "1 if cdiv(D, 16) * 16 > 1 else 0",
+    "operands.aligned.q": f"1 if config.operands == 'aligned' and not {PART} else aligned.q",
+    "operands.span.q": f"N * G * R * cdiv(D, 16) * 16 if config.operands == 'aligned' and not {PART} else span.q",
+    "operands.stride3.q": (
+        f"(G * R * cdiv(D, 16) * 16 if N > 1 else 0) if config.operands == 'aligned' and not {PART} else stride3.q"
+    ),
+    "operands.stride2.q": (
+        f"(cdiv(D, 16) * 16 if G * R > 1 else 0) if config.operands == 'aligned' and not {PART} else stride2.q"
+    ),
+    "operands.stride1.q": (
+        f"(1 if cdiv(D, 16) * 16 > 1 else 0) if config.operands == 'aligned' and not {PART} else stride1.q"
+    ),
+    "stream.rows": "max(cdiv(N * R, max(B, 1)), 1)",
+    "stream.columns": "max(W * S, 1)",
+    "stream.head_multiple": (
+        "8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0 and operands.stride3.q % 8 == 0"
+        " and operands.stride2.q % 8 == 0 and stride4.kc % 8 == 0 and stride3.kc % 8 == 0 and stride2.kc % 8 == 0"
+        " and stride4.vc % 8 == 0 and stride3.vc % 8 == 0 and stride2.vc % 8 == 0 and stride3.o % 8 == 0"
+        " and stride2.o % 8 == 0 and stride3.saved_attended % 8 == 0 and stride2.saved_attended % 8 == 0 else 1"
+    ),
+    "stream.width": "max(next_power_of_2(E), 16)",
+    "stream.query_bytes": (
+        "main_tile(D, max(32 // bytes_of(T), 16)) * (8 if bytes_of(T) == 4 else 2) +"
+        " rest_tile(D, max(32 // bytes_of(T), 16)) * (8 if bytes_of(T) == 4 else 2)"
+    ),
+    "stream.key_bytes": (
+        "main_tile(D, max(32 // bytes_of(T), 16)) * (8 if bytes_of(T) == 4 else 2) +"
+        " rest_tile(D, max(32 // bytes_of(T), 16)) * (8 if bytes_of(T) == 4 else 2) + max(next_power_of_2(E), 16) *"
+        " (8 if bytes_of(T) == 4 else 2)"
+    ),
+    "stream.staged_bytes": "stream.key_bytes",
+    "stream.works": "(N * R // tile.t + B + 1) * tiles(G, 1) * split.j",
+    "stream.redo_launch": f"{MAX} * split.j * config.warps > 8 * gpu.sms",
+    "first_row.part0": FIRST_ROW_PART0,
+    "first_row.part1": "N // max(B + 1 - 1, 1)",
+    "first_row.part2": (
+        f"min(first_row.part0, (stream.columns - first_row.part1 if {PART_2}"
+        " else stream.columns - first_row.part1 + 1024 if given.ahead else stream.columns) + 1)"
+    ),
+    "first_row.part3": "max(min(first_row.part2, -2147483647) if 0 >= B else first_row.part2, 0)",
+    "first_row.part4": "min(first_row.part2, stream.columns) if given.window and given.prefix else first_row.part2",
+    "first_row.part5": "min(first_row.part4, -2147483647) if given.window and not given.prefix else first_row.part4",
+    "first_row.part6": "max(min(first_row.part5, -2147483647) if 0 >= B else first_row.part5, 0)",
+    "first_row.part7": "min(first_row.part0, stream.columns) if given.span else first_row.part0",
+    "first_row.part8": "min(first_row.part7, -2147483647) if not given.span else first_row.part7",
+    "first_row.part9": "max(min(first_row.part8, -2147483647) if 0 >= B else first_row.part8, 0)",
+    "first_row.part10": (
+        "max(1 if given.first else 0, stream.columns + 1 - first_row.part1 - 1024) if given.window else 1"
+        " if given.first else 0"
+    ),
+    "first_row.part11": "(stream.columns - (first_row.part1 - 0 // R)) // 1024 * 1024 - 1048576",
+    "first_row.part12": (
+        "min(max(first_row.part10, first_row.part11) if given.chunk else first_row.part10, first_row.part3)"
+    ),
+    "first_row.part13": (
+        "min(max(1 if given.first else 0, first_row.part11) if given.chunk else 1 if given.first"
+        " else 0, first_row.part6)"
+    ),
+    "first_row.part14": (
+        "min(max(1 if given.first else 0, 1) if given.span else 1 if given.first else 0, first_row.part9)"
+    ),
+    "first_row.part15": (
+        "min(max(first_row.part3, first_row.part6), max(min(first_row.part3, first_row.part6), first_row.part9))"
+    ),
+    "stream.first_row_sees": (
+        f"max(min({MIN} - min(first_row.part12, first_row.part13, first_row.part14) +"
+        " (first_row.part15 - max(min(max(first_row.part12, first_row.part13),"
+        f" max(min(first_row.part12, first_row.part13), first_row.part14)), {MIN})) +"
+        " (max(first_row.part3, first_row.part6, min(first_row.part3, first_row.part6), first_row.part9) -"
+        " max(first_row.part12, first_row.part13, min(first_row.part12, first_row.part13), first_row.part14,"
+        " first_row.part15)), stream.columns), 1)"
+    ),
+    "middle_row.part0": FIRST_ROW_PART0,
+    "middle_row.part1": "N // max(B + 1 - 1, 1)",
+    "middle_row.part2": "max(stream.rows // max(R, 1) - 1, 0) // 2",
+    "middle_row.part3": (
+        f"min(middle_row.part0, (stream.columns - (middle_row.part1 - middle_row.part2) if {PART_2}"
+        " else stream.columns - (middle_row.part1 - middle_row.part2) + 1024 if given.ahead else stream.columns) + 1)"
+    ),
+    "middle_row.part4": "max(min(middle_row.part3, -2147483647) if 0 >= B else middle_row.part3, 0)",
+    "middle_row.part5": "min(middle_row.part3, stream.columns) if given.window and given.prefix else middle_row.part3",
+    "middle_row.part6": "min(middle_row.part5, -2147483647) if given.window and not given.prefix else middle_row.part5",
+    "middle_row.part7": "max(min(middle_row.part6, -2147483647) if 0 >= B else middle_row.part6, 0)",
+    "middle_row.part8": "min(middle_row.part0, stream.columns) if given.span else middle_row.part0",
+    "middle_row.part9": "min(middle_row.part8, -2147483647) if not given.span else middle_row.part8",
+    "middle_row.part10": "max(min(middle_row.part9, -2147483647) if 0 >= B else middle_row.part9, 0)",
+    "middle_row.part11": (
+        "max(1 if given.first else 0, stream.columns + middle_row.part2 + 1 - middle_row.part1 - 1024)"
+        " if given.window else 1 if given.first else 0"
+    ),
+    "middle_row.part12": "(stream.columns - (middle_row.part1 - middle_row.part2 * R // R)) // 1024 * 1024 - 1048576",
+    "middle_row.part13": (
+        "min(max(middle_row.part11, middle_row.part12) if given.chunk else middle_row.part11, middle_row.part4)"
+    ),
+    "middle_row.part14": (
+        "min(max(1 if given.first else 0, middle_row.part12) if given.chunk else 1 if given.first"
+        " else 0, middle_row.part7)"
+    ),
+    "middle_row.part15": (
+        "min(max(1 if given.first else 0, 1) if given.span else 1 if given.first else 0, middle_row.part10)"
+    ),
+    "middle_row.part16": (
+        "min(max(middle_row.part4, middle_row.part7), max(min(middle_row.part4, middle_row.part7), middle_row.part10))"
+    ),
+    "stream.middle_row_sees": (
+        f"max(min({MIN_2} - min(middle_row.part13, middle_row.part14, middle_row.part15) +"
+        " (middle_row.part16 - max(min(max(middle_row.part13, middle_row.part14),"
+        f" max(min(middle_row.part13, middle_row.part14), middle_row.part15)), {MIN_2})) +"
+        " (max(middle_row.part4, middle_row.part7, min(middle_row.part4, middle_row.part7), middle_row.part10) -"
+        " max(middle_row.part13, middle_row.part14, min(middle_row.part13, middle_row.part14), middle_row.part15,"
+        " middle_row.part16)), stream.columns), 1)"
+    ),
+    "last_row.part0": FIRST_ROW_PART0,
+    "last_row.part1": "N // max(B + 1 - 1, 1)",
+    "last_row.part2": "max(stream.rows // max(R, 1) - 1, 0)",
+    "last_row.part3": (
+        f"min(last_row.part0, (stream.columns - (last_row.part1 - last_row.part2) if {PART_2}"
+        " else stream.columns - (last_row.part1 - last_row.part2) + 1024 if given.ahead else stream.columns) + 1)"
+    ),
+    "last_row.part4": "max(min(last_row.part3, -2147483647) if 0 >= B else last_row.part3, 0)",
+    "last_row.part5": "min(last_row.part3, stream.columns) if given.window and given.prefix else last_row.part3",
+    "last_row.part6": "min(last_row.part5, -2147483647) if given.window and not given.prefix else last_row.part5",
+    "last_row.part7": "max(min(last_row.part6, -2147483647) if 0 >= B else last_row.part6, 0)",
+    "last_row.part8": "min(last_row.part0, stream.columns) if given.span else last_row.part0",
+    "last_row.part9": "min(last_row.part8, -2147483647) if not given.span else last_row.part8",
+    "last_row.part10": "max(min(last_row.part9, -2147483647) if 0 >= B else last_row.part9, 0)",
+    "last_row.part11": (
+        "max(1 if given.first else 0, stream.columns + last_row.part2 + 1 - last_row.part1 - 1024)"
+        " if given.window else 1 if given.first else 0"
+    ),
+    "last_row.part12": "(stream.columns - (last_row.part1 - last_row.part2 * R // R)) // 1024 * 1024 - 1048576",
+    "last_row.part13": "min(max(last_row.part11, last_row.part12) if given.chunk else last_row.part11, last_row.part4)",
+    "last_row.part14": (
+        "min(max(1 if given.first else 0, last_row.part12) if given.chunk else 1 if given.first else 0, last_row.part7)"
+    ),
+    "last_row.part15": (
+        "min(max(1 if given.first else 0, 1) if given.span else 1 if given.first else 0, last_row.part10)"
+    ),
+    "last_row.part16": (
+        "min(max(last_row.part4, last_row.part7), max(min(last_row.part4, last_row.part7), last_row.part10))"
+    ),
+    "stream.last_row_sees": (
+        f"max(min({MIN_3} - min(last_row.part13, last_row.part14, last_row.part15) +"
+        " (last_row.part16 - max(min(max(last_row.part13, last_row.part14),"
+        f" max(min(last_row.part13, last_row.part14), last_row.part15)), {MIN_3})) +"
+        " (max(last_row.part4, last_row.part7, min(last_row.part4, last_row.part7), last_row.part10) -"
+        " max(last_row.part13, last_row.part14, min(last_row.part13, last_row.part14), last_row.part15,"
+        " last_row.part16)), stream.columns), 1)"
+    ),
+    "stream.mean_seen": (
+        "(stream.first_row_sees + stream.middle_row_sees + stream.last_row_sees + stream.middle_row_sees) // 4"
+    ),
+    "stream.most_seen": "max(stream.first_row_sees, stream.middle_row_sees, stream.last_row_sees)",
+    "estimate.part0": f"not {PART}",
+    "estimate.part1": "float(N) * float(G * R) * float(D)",
+    "estimate.part2": "max(32 // bytes_of(T), 16)",
+    "estimate.part3": (
+        "0 if operands.aligned.q and operands.stride1.q == 1"
+        " and (operands.stride3.q % 16 == 0 and operands.stride2.q % 16 == 0 and D % 16 == 0"
+        " or stream.head_multiple > 1) else 1"
+    ),
+    "estimate.part4": "1 if bytes_of(T) < bytes_of(T) else 0",
+    "estimate.part5": (
+        "fitted.stream_program + float(tile.t) *"
+        " (float(main_tile(D, estimate.part2) * estimate.part3 + rest_tile(D, estimate.part2) * estimate.part3) *"
+        " fitted.stream_narrow + float(main_tile(D, estimate.part2) * estimate.part4 + rest_tile(D, estimate.part2) *"
+        " estimate.part4) + float(stream.width) * fitted.stream_store) / rate.lanes + 3.0 * fitted.stream_search"
+    ),
+    "estimate.part6": "stream.mean_seen + 64 < stream.most_seen or R < stream.rows",
+    "estimate.part7": f"{MAX} * split.j",
+    "estimate.part8": "min(tile.t, stream.rows) // max(R, 1)",
+    "estimate.part9": "estimate.part8 if stream.most_seen < stream.columns else 0",
+    "estimate.part10": "cdiv(min(stream.most_seen + estimate.part9, stream.columns), tile.j)",
+    "estimate.part11": (
+        "max(min((float(stream.mean_seen) + float(max(estimate.part8, tile.j) + estimate.part9) / 2.0) /"
+        " float(tile.j), float(estimate.part10)) / float(split.j), 1.0) if estimate.part6"
+        " else float(cdiv(estimate.part10, split.j))"
+    ),
+    "estimate.part12": (
+        "max(((max(float(estimate.part7) / float(gpu.sms), 1.0) if estimate.part6"
+        " else float(cdiv(estimate.part7, gpu.sms))) + (fitted.stream_imbalance if estimate.part6 else 0.0)) *"
+        " estimate.part11, float(cdiv(estimate.part10, split.j)))"
+    ),
+    "estimate.part13": "6 if bytes_of(T) == 4 else 1",
+    "estimate.part14": "gpu.capability >= 90 and tile.t >= 64 and config.warps >= 4",
+    "estimate.part15": (
+        "float(2 * tile.t * (max(tile.j, 32 + tile.j // 2) *"
+        " (main_tile(D, estimate.part2) * estimate.part13 + rest_tile(D, estimate.part2) * estimate.part13) + tile.j *"
+        " max(next_power_of_2(E), 16) * estimate.part13)) / rate.mma *"
+        " (fitted.stream_wgmma if estimate.part14 else fitted.stream_mma_sync)"
+    ),
+    "estimate.part16": "9 + (1 if given.k_scales else 0) if given.cap else 1 if given.k_scales else 0",
+    "estimate.part17": (
+        "3 + (4 if alibi == 'abs' else 3 if alibi == 'signed' else 11) + estimate.part16 if given.slope"
+        " else estimate.part16"
+    ),
+    "estimate.part18": (
+        "bytes_of(C) * min(D, main_tile(D, estimate.part2)) + bytes_of(C) * min(D, rest_tile(D, estimate.part2)) +"
+        " bytes_of(C) * min(E, max(next_power_of_2(E), 16))"
+    ),
+    "estimate.part19": "float(tile.j * (estimate.part18 + min(tile.t, stream.rows) * (4 if given.bias else 0)))",
+    "estimate.part20": (
+        "(float(tile.t * tile.j) * (float(5 + estimate.part17 if given.bias else estimate.part17) *"
+        " fitted.stream_score + float(11 + (1 if given.first or given.span else 0) +"
+        " (1 if given.first or given.chunk else 0) + (1 if given.first or given.window or given.chunk else 0) + 1) *"
+        " fitted.stream_mask * min((2.0 if stream.most_seen < stream.columns else 1.0) / estimate.part11, 1.0) + 1.0 +"
+        " 1.0 * fitted.stream_softmax) + float(tile.t * stream.width) + float(config.warps * gpu.warp_size) *"
+        " (fitted.stream_step + fitted.stream_prologue / estimate.part11) + estimate.part19 * fitted.stream_pointers)"
+        " / rate.lanes"
+    ),
+    "estimate.part21": (
+        "0 if aligned.kc and stride1.kc == 1 and"
+        " (stride4.kc % 16 == 0 and stride3.kc % 16 == 0 and stride2.kc % 16 == 0 and D % 16 == 0"
+        " or stream.head_multiple > 1) else 1"
+    ),
+    "estimate.part22": (
+        "main_tile(D, estimate.part2) * estimate.part21 + rest_tile(D, estimate.part2) * estimate.part21"
+    ),
+    "estimate.part23": "(0 if stride1.bias == 1 else 1) if given.bias else 0",
+    "estimate.part24": (
+        "float(tile.j) * (float(estimate.part22 + max(next_power_of_2(E), 16) *"
+        " (0 if aligned.vc and stride1.vc == 1"
+        " and (stride4.vc % 16 == 0 and stride3.vc % 16 == 0 and stride2.vc % 16 == 0 and E % 16 == 0"
+        " or stream.head_multiple > 1) else 1)) * fitted.stream_narrow + float(tile.t) *"
+        " (float(estimate.part23) * fitted.stream_narrow if estimate.part23 > 0"
+        " else (1.0 if given.bias else 0.0) * 0.0)) / rate.lanes"
+    ),
+    "estimate.part25": "1 if bytes_of(C) < bytes_of(T) else 0",
+    "estimate.part26": (
+        "float(tile.j * (main_tile(D, estimate.part2) * estimate.part25 + rest_tile(D, estimate.part2) *"
+        " estimate.part25 + max(next_power_of_2(E), 16) * (1 + (3 if given.v_scales else 2)))) *"
+        " (fitted.stream_computed_wgmma if estimate.part14 else fitted.stream_computed) / rate.lanes"
+    ),
+    "estimate.part27": "max(16 * config.warps // tile.t, 1)",
+    "estimate.part28": "estimate.part22 + max(next_power_of_2(E), 16)",
+    "estimate.part29": (
+        "float((tile.t * ((stream.width + tile.j) * (estimate.part27 if estimate.part14 else 1) +"
+        " (0 if estimate.part14 else min(stream.query_bytes * estimate.part27 // 4, 96 * config.warps * gpu.warp_size"
+        " // tile.t))) + tile.j * (2 * estimate.part28 + tile.t * (1 if given.bias else 0) + stream.staged_bytes //"
+        " 8)) // (config.warps * gpu.warp_size) + (66 if estimate.part14 else 48))"
+    ),
+    "estimate.part30": "min(float(config.registers), rate.registers // float(config.warps * gpu.warp_size))",
+    "estimate.part31": (
+        "max(estimate.part29 - (estimate.part30 + (32.0 if config.registers <= 168 else 0.0)), 0.0) *"
+        " float(config.warps * gpu.warp_size) * fitted.stream_spill / rate.lanes"
+    ),
+    "estimate.part32": "max((config.stages - 1) // 2, 1)",
+    "estimate.part33": (
+        "max(min(min(float((gpu.shared_bytes + 1024) //"
+        " (tile.t * stream.query_bytes + tile.j *"
+        " ((estimate.part32 + (1 if estimate.part14 else 0)) * stream.staged_bytes + estimate.part32 * tile.t *"
+        " (4 if given.bias else 0)) + 1024)), rate.registers // 4.0 //"
+        " (float(gpu.warp_size) * min(estimate.part29, estimate.part30)) * 4.0 // float(config.warps)), rate.threads"
+        " // float(config.warps * gpu.warp_size)), 1.0)"
+    ),
+    "estimate.part34": (
+        "max(float(estimate.part7) / (estimate.part33 * float(gpu.sms)), 1.0) if estimate.part6"
+        " else cdiv(float(estimate.part7), estimate.part33 * float(gpu.sms))"
+    ),
+    "estimate.part35": "estimate.part19 * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2",
+    "estimate.part36": (
+        "overlapped((0.0 + estimate.part15 + estimate.part20 + estimate.part24 + estimate.part26 + estimate.part31) *"
+        " 4.0 / float(min(config.warps, 4)) * fitted.stream_alone + fitted.stream_step_latency,"
+        " fitted.stream_load_latency * 2.0 / float(1 if estimate.part28 > 0 else estimate.part32) + estimate.part35) +"
+        " (fitted.stream_bias_latency if (4 if given.bias else 0) > 0 else 0.0)"
+    ),
+    "estimate.part37": (
+        "float(tiles(G, 1) * B * (stream.rows *"
+        " (bytes_of(T) * min(D, main_tile(D, estimate.part2)) + bytes_of(T) * min(D, rest_tile(D, estimate.part2)) +"
+        " stream.width * (4 * split.j if split.j > 1 else 2)) + min(stream.most_seen + stream.rows, stream.columns) *"
+        " estimate.part18)) / rate.memory"
+    ),
+    "estimate.part38": ESTIMATE_PART38,
+    "estimate.part39": "fit(E, min(config.merge, 16384 // estimate.part38))",
+    "estimate.part40": "fit(8, estimate.part38 * estimate.part39 // 1024)",
+    "estimate.part41": "float(min(1, B + 1) * 4)",
+    "estimate.part42": "split.j * G * R * N",
+    "estimate.part43": "float(min(G * R * N * split.j, estimate.part42) * 4)",
+    "estimate.part44": (
+        "estimate.part43 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part43, 1.0), 0.0)"
+    ),
+    "estimate.part45": "0.0 + estimate.part41 + estimate.part44 + estimate.part44",
+    "estimate.part46": "G * R * E * N",
+    "estimate.part47": "float(min(estimate.part46 * split.j, estimate.part42 * E) * 4)",
+    "estimate.part48": "float(G * R * 4)",
+    "estimate.part49": "float(min(estimate.part46, N * G * R * E) * bytes_of(T))",
+    "estimate.part50": "tiles(N, 1) * tiles(G * R, 1) * tiles(E, estimate.part39)",
+    "estimate.part51": "4.0 * (1.0 + fitted.nest_load_run / 4.0)",
+    "estimate.part52": (
+        "0.0 + estimate.part51 * (fitted.nest_l1_hit if estimate.part41 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0"
+    ),
+    "estimate.part53": "float(max(G * R, 1))",
+    "estimate.part54": "float(max(N, 1)) / float(max(N, 1))",
+    "estimate.part55": "1.0 * (estimate.part53 / estimate.part53) * estimate.part54 * float(max(split.j, 1)) * 4.0",
+    "estimate.part56": (
+        "max(max(1.0, float(max(split.j, 1)) if stride3.partial_max == 1 else 1.0), estimate.part53 / estimate.part53"
+        " * (float(max(split.j, 1)) if estimate.part53 / estimate.part53 >= float(stride3.partial_max) else 1.0)"
+        " if stride2.partial_max == 1 else 1.0)"
+    ),
+    "estimate.part57": "fitted.nest_l1_hit if estimate.part43 <= float(gpu.shared_bytes // 2) else 1.0",
+    "estimate.part58": (
+        "max(max(1.0, float(max(split.j, 1)) if stride3.partial_sum == 1 else 1.0), estimate.part53 / estimate.part53"
+        " * (float(max(split.j, 1)) if estimate.part53 / estimate.part53 >= float(stride3.partial_sum) else 1.0)"
+        " if stride2.partial_sum == 1 else 1.0)"
+    ),
+    "estimate.part59": "float(max(E, 1)) / float(cdiv(max(E, 1), estimate.part39))",
+    "estimate.part60": "1.0 * estimate.part59 * (estimate.part53 / estimate.part53) * estimate.part54",
+    "estimate.part61": "estimate.part60 * float(max(split.j, 1)) * 4.0",
+    "estimate.part62": "1.0 * (estimate.part53 / estimate.part53) * 4.0",
+    "estimate.part63": "gcd(16, stride3.partial_max, stride1.partial_max, G * R)",
+    "estimate.part64": (
+        f"max(min(min(1 if {GCD} < 16 else {GCD}, 16, 4) if stride3.partial_max == 1 else 1, estimate.part38),"
+        " min(min(1 if estimate.part63 < 16 else estimate.part63, 16, 4) if stride2.partial_max == 1 else 1, 1))"
+    ),
+    "estimate.part65": f"min(1 if {GCD_2} < 16 else {GCD_2}, 16, 4) if stride1.partial_max == 1 else 1",
+    "estimate.part66": "gcd(16, stride3.partial_acc, stride2.partial_acc, stride1.partial_acc, split.j)",
+    "estimate.part67": "gcd(16, stride4.partial_acc, stride2.partial_acc, stride1.partial_acc, G * R)",
+    "estimate.part68": "gcd(16, stride4.partial_acc, stride3.partial_acc, stride1.partial_acc, N)",
+    "estimate.part69": "gcd(16, stride4.partial_acc, stride3.partial_acc, stride2.partial_acc, E)",
+    "estimate.part70": (
+        "max(min(min(1 if estimate.part66 < 16 else estimate.part66, 16, 4) if stride4.partial_acc == 1"
+        " else 1, estimate.part38), min(min(1 if estimate.part67 < 16 else estimate.part67, 16, 4)"
+        " if stride3.partial_acc == 1 else 1, 1),"
+        " min(min(1 if estimate.part68 < 16 else estimate.part68, 16, 4) if stride2.partial_acc == 1 else 1, 1),"
+        " min(min(1 if estimate.part69 < 16 else estimate.part69, 16, 4) if stride1.partial_acc == 1"
+        " else 1, estimate.part39))"
+    ),
+    "estimate.part71": (
+        "max(min(estimate.part70, estimate.part38 * estimate.part39 // (estimate.part40 * gpu.warp_size)), 1)"
+    ),
+    "estimate.part72": "cdiv(estimate.part40 * gpu.warp_size * estimate.part71, estimate.part39)",
+    "estimate.part73": "cdiv(1, min(1, estimate.part72)) * cdiv(1, min(1, estimate.part72))",
+    "estimate.part74": f"estimate.part73 * {CDIV}",
+    "estimate.part75": "gcd(16, stride3.partial_sum, stride1.partial_sum, G * R)",
+    "estimate.part76": (
+        f"max(min(min(1 if {GCD_3} < 16 else {GCD_3}, 16, 4) if stride3.partial_sum == 1 else 1, estimate.part38),"
+        " min(min(1 if estimate.part75 < 16 else estimate.part75, 16, 4) if stride2.partial_sum == 1 else 1, 1))"
+    ),
+    "estimate.part77": f"min(1 if {GCD_4} < 16 else {GCD_4}, 16, 4) if stride1.partial_sum == 1 else 1",
+    "estimate.part78": (
+        "cdiv(estimate.part39, min(estimate.part40 * gpu.warp_size, cdiv(estimate.part39, estimate.part71))) *"
+        " cdiv(1, min(1, estimate.part72)) * cdiv(1, min(1, estimate.part72))"
+    ),
+    "estimate.part79": f"estimate.part78 * {CDIV}",
+    "estimate.part80": f"min({MIN_4} if stride1.sink == 1 else 1, 1)",
+    "estimate.part81": "float(cdiv(1, min(1, estimate.part72)))",
+    "estimate.part82": (
+        "16.0 + (0.0 + fitted.nest_scalar_registers * 1.0 +"
+        " (1.0 if max(estimate.part64, min(estimate.part65, 1)) > 1 else fitted.nest_scalar_registers) *"
+        " float(estimate.part74) + (1.0 if max(estimate.part76, min(estimate.part77, 1)) > 1"
+        " else fitted.nest_scalar_registers) * float(estimate.part74) +"
+        " (1.0 if estimate.part70 > 1 else fitted.nest_scalar_registers) * float(estimate.part79) +"
+        " ((1.0 if estimate.part80 > 1 else fitted.nest_scalar_registers) * estimate.part81 if given.sink else 0.0) +"
+        f" {PART_3} + 0.0 + fitted.nest_registers *"
+        " float(max(1, estimate.part74, estimate.part79, cdiv(1, min(1, estimate.part72)), estimate.part78))) + 1.0"
+    ),
+    "estimate.part83": "min(min(estimate.part82, 255.0), rate.registers / float(estimate.part40 * gpu.warp_size))",
+    "estimate.part84": (
+        "(0.0 + 1.0 * (estimate.part52 + estimate.part55 *"
+        " (1.0 + fitted.nest_load_run / (max(estimate.part56, estimate.part54 *"
+        " (estimate.part53 / estimate.part53 if estimate.part54 >= float(stride2.partial_max) else 1.0)"
+        " if stride1.partial_max == 1 else 1.0) * 4.0)) * estimate.part57 / 1.0 + estimate.part55 *"
+        " (1.0 + fitted.nest_load_run / (max(estimate.part58, estimate.part54 *"
+        " (estimate.part53 / estimate.part53 if estimate.part54 >= float(stride2.partial_sum) else 1.0)"
+        " if stride1.partial_sum == 1 else 1.0) * 4.0)) * estimate.part57 / 1.0 + estimate.part61 *"
+        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.j, 1)) if stride4.partial_acc == 1"
+        " else 1.0), estimate.part53 / estimate.part53 *"
+        " (float(max(split.j, 1)) if estimate.part53 / estimate.part53 >= float(stride4.partial_acc) else 1.0)"
+        " if stride3.partial_acc == 1 else 1.0), estimate.part54 *"
+        " (estimate.part53 / estimate.part53 if estimate.part54 >= float(stride3.partial_acc) else 1.0)"
+        " if stride2.partial_acc == 1 else 1.0), estimate.part59 *"
+        " (estimate.part54 if estimate.part59 >= float(stride2.partial_acc) else 1.0) if stride1.partial_acc == 1"
+        " else 1.0) * 4.0)) * 1.0 / 1.0 + (estimate.part62 *"
+        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part53 / estimate.part53 if stride1.sink == 1 else 1.0) *"
+        " 4.0)) if given.sink else 0.0) * (fitted.nest_l1_hit if estimate.part48 <= float(gpu.shared_bytes // 2)"
+        " else 1.0) / 1.0 + (estimate.part51 if given.v_scale else 0.0) *"
+        " (fitted.nest_l1_hit if float(4) <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 + estimate.part60 *"
+        " float(bytes_of(T)) * (1.0 + fitted.nest_store_run /"
+        " (max(max(max(1.0, estimate.part54 if stride3.o == 1 else 1.0), estimate.part53 / estimate.part53 *"
+        " (estimate.part54 if estimate.part53 / estimate.part53 >= float(stride3.o) else 1.0) if stride2.o == 1"
+        " else 1.0), estimate.part59 * (estimate.part53 / estimate.part53 if estimate.part59 >= float(stride2.o)"
+        " else 1.0) if stride1.o == 1 else 1.0) * float(bytes_of(T)))) + estimate.part60 * float(bytes_of(T)) *"
+        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part54 if stride3.saved_attended == 1 else 1.0),"
+        " estimate.part53 / estimate.part53 * (estimate.part54"
+        " if estimate.part53 / estimate.part53 >= float(stride3.saved_attended) else 1.0)"
+        " if stride2.saved_attended == 1 else 1.0), estimate.part59 *"
+        " (estimate.part53 / estimate.part53 if estimate.part59 >= float(stride2.saved_attended) else 1.0)"
+        " if stride1.saved_attended == 1 else 1.0) * float(bytes_of(T))))) + fitted.nest_spill_bytes *"
+        " ((estimate.part82 - estimate.part83) * float(estimate.part40 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part85": "float(cdiv(estimate.part50, gpu.sms)) * estimate.part84 / rate.clock",
+    "estimate.part86": "0.0 + fitted.nest_access * 1.0 / 1.0",
+    "estimate.part87": "fitted.nest_conversion + fitted.nest_converted * float(estimate.part74)",
+    "estimate.part88": "gcd(16, stride3.o, stride1.o, G * R)",
+    "estimate.part89": (
+        "max(min(min(1 if gcd(16, stride2.o, stride1.o, N) < 16"
+        " else gcd(16, stride2.o, stride1.o, N), 16, 16 // bytes_of(T)) if stride3.o == 1 else 1, 1),"
+        " min(min(1 if estimate.part88 < 16 else estimate.part88, 16, 16 // bytes_of(T)) if stride2.o == 1 else 1, 1),"
+        " min(min(1 if gcd(16, stride3.o, stride2.o, E) < 16"
+        " else gcd(16, stride3.o, stride2.o, E), 16, 16 // bytes_of(T)) if stride1.o == 1 else 1, estimate.part39))"
+    ),
+    "estimate.part90": "fitted.nest_conversion + fitted.nest_converted * float(estimate.part78)",
+    "estimate.part91": ESTIMATE_PART91,
+    "estimate.part92": (
+        f"max(min(min(1 if {GCD_5} < 16 else {GCD_5}, 16, 16 // bytes_of(T)) if stride3.saved_attended == 1"
+        " else 1, 1), min(min(1 if estimate.part91 < 16 else estimate.part91, 16, 16 // bytes_of(T))"
+        " if stride2.saved_attended == 1 else 1, 1),"
+        f" min(min(1 if {GCD_6} < 16 else {GCD_6}, 16, 16 // bytes_of(T)) if stride1.saved_attended == 1"
+        " else 1, estimate.part39))"
+    ),
+    "estimate.part93": "min(estimate.part38, cdiv(gpu.warp_size * estimate.part71, estimate.part39))",
+    "estimate.part94": (
+        "fitted.nest_shuffle * log2(float(estimate.part93)) +"
+        " (fitted.nest_across_warps if min(estimate.part38, estimate.part72) > estimate.part93 else 0.0)"
+    ),
+    "estimate.part95": "float(estimate.part73) * estimate.part94 * 1.0",
+    "estimate.part96": (
+        "fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue *"
+        " float(cdiv(1, min(1, estimate.part72)) * 2 + 2 + estimate.part78 * 12 + estimate.part73 *"
+        " (5 + (1 if given.v_scale else 0) + (37 if given.sink else 0)) + estimate.part74 * 16 + estimate.part79 * 4)"
+        " + (estimate.part86 + (fitted.nest_access *"
+        " float(cdiv(estimate.part74, max(estimate.part64, min(estimate.part65, 1)))) +"
+        f" (0.0 if min(max(estimate.part64, min(estimate.part65, 1)), {CDIV_2}) == 0 else estimate.part87)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part74, max(estimate.part76, min(estimate.part77, 1)))) +"
+        f" (0.0 if min(max(estimate.part76, min(estimate.part77, 1)), {CDIV_2}) == 0 else estimate.part87)) / 1.0 +"
+        " fitted.nest_access * float(cdiv(estimate.part79, estimate.part70)) / 1.0 +"
+        " ((fitted.nest_access * float(cdiv(cdiv(1, min(1, estimate.part72)), estimate.part80)) +"
+        " (0.0 if min(estimate.part80, cdiv(1, estimate.part40 * gpu.warp_size)) == 0"
+        " else fitted.nest_conversion + fitted.nest_converted * estimate.part81)) / 1.0 if given.sink else 0.0) +"
+        f" {PART_4} + (fitted.nest_access * float(cdiv(estimate.part78, estimate.part89)) +"
+        f" (0.0 if min(estimate.part89, {CDIV_3}) == estimate.part71 else estimate.part90)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part78, estimate.part92)) +"
+        f" (0.0 if min(estimate.part92, {CDIV_3}) == estimate.part71 else estimate.part90)) / 1.0) +"
+        " (0.0 + estimate.part95 + estimate.part95 + float(estimate.part78) * estimate.part94 * 1.0) + 0.0))"
+    ),
+    "estimate.part97": (
+        "float(cdiv(estimate.part50, gpu.sms) * estimate.part40 * gpu.warp_size) * estimate.part96 / rate.lanes /"
+        " rate.clock"
+    ),
+    "estimate.part98": (
+        "max(float(cdiv(estimate.part50, gpu.sms)) /"
+        " max(min(min(min(rate.registers / estimate.part83, rate.threads) / float(estimate.part40 * gpu.warp_size),"
+        " float(gpu.shared_bytes) / max(0.0 * (4.0 + estimate.part55 + estimate.part55 + estimate.part61 +"
+        " (estimate.part62 if given.sink else 0.0) + (4.0 if given.v_scale else 0.0)), 1.0)), 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part99": "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))",
+    "estimate.part100": "log2(float(min(estimate.part38, estimate.part72))) * 1.0",
+    "estimate.part101": ESTIMATE_PART101,
+    "estimate.part102": "fit(N, min(config.merge, 16384 // estimate.part38))",
+    "estimate.part103": "fit(8, estimate.part38 * estimate.part102 // 1024)",
+    "estimate.part104": "tiles(G * R, 1) * tiles(N, estimate.part102)",
+    "estimate.part105": "float(max(N, 1)) / float(cdiv(max(N, 1), estimate.part102))",
+    "estimate.part106": "1.0 * estimate.part105 * (estimate.part53 / estimate.part53)",
+    "estimate.part107": "estimate.part106 * float(max(split.j, 1)) * 4.0",
+    "estimate.part108": (
+        f"max(min({MAX_2}, estimate.part38 * estimate.part102 // (estimate.part103 * gpu.warp_size)), 1)"
+    ),
+    "estimate.part109": (
+        "cdiv(estimate.part102, min(estimate.part103 * gpu.warp_size, cdiv(estimate.part102, estimate.part108)))"
+    ),
+    "estimate.part110": "cdiv(estimate.part103 * gpu.warp_size * estimate.part108, estimate.part102)",
+    "estimate.part111": "estimate.part109 * cdiv(1, min(1, estimate.part110))",
+    "estimate.part112": "estimate.part111 * cdiv(estimate.part38, min(estimate.part38, estimate.part110))",
+    "estimate.part113": (
+        f"16.0 + (0.0 + fitted.nest_scalar_registers * 1.0 + (1.0 if {MAX_2} > 1 else fitted.nest_scalar_registers) *"
+        f" float(estimate.part112) + (1.0 if {MAX_3} > 1 else fitted.nest_scalar_registers) * float(estimate.part112)"
+        " + 0.0 + fitted.nest_registers * float(max(1, estimate.part112, estimate.part111))) + 1.0"
+    ),
+    "estimate.part114": "min(min(estimate.part113, 255.0), rate.registers / float(estimate.part103 * gpu.warp_size))",
+    "estimate.part115": (
+        "(0.0 + 1.0 * (estimate.part52 + estimate.part107 *"
+        " (1.0 + fitted.nest_load_run / (max(estimate.part56, estimate.part105 *"
+        " (estimate.part53 / estimate.part53 if estimate.part105 >= float(stride2.partial_max) else 1.0)"
+        " if stride1.partial_max == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part107 *"
+        " (1.0 + fitted.nest_load_run / (max(estimate.part58, estimate.part105 *"
+        " (estimate.part53 / estimate.part53 if estimate.part105 >= float(stride2.partial_sum) else 1.0)"
+        " if stride1.partial_sum == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
+        " (estimate.part106 * 4.0 * (1.0 + fitted.nest_store_run /"
+        " (max(max(1.0, estimate.part53 / estimate.part53 if stride2.lse == 1 else 1.0), estimate.part105 *"
+        " (estimate.part53 / estimate.part53 if estimate.part105 >= float(stride2.lse) else 1.0)"
+        " if stride1.lse == 1 else 1.0) * 4.0)) if with_lse else 0.0)) + fitted.nest_spill_bytes *"
+        " ((estimate.part113 - estimate.part114) * float(estimate.part103 * gpu.warp_size) * 1.0)) /"
+        " fitted.nest_sm_bytes"
+    ),
+    "estimate.part116": "float(cdiv(estimate.part104, gpu.sms)) * estimate.part115 / rate.clock",
+    "estimate.part117": ESTIMATE_PART117,
+    "estimate.part118": "gcd(16, stride2.lse if with_lse else 0, N)",
+    "estimate.part119": (
+        "max(min(min(1 if estimate.part117 < 16 else estimate.part117, 16, 4) if stride2.lse == 1 else 1, 1),"
+        " min(min(1 if estimate.part118 < 16 else estimate.part118, 16, 4) if stride1.lse == 1"
+        " else 1, estimate.part102))"
+    ),
+    "estimate.part120": "min(estimate.part38, cdiv(gpu.warp_size * estimate.part108, estimate.part102))",
+    "estimate.part121": (
+        "float(estimate.part111) * (fitted.nest_shuffle * log2(float(estimate.part120)) +"
+        " (fitted.nest_across_warps if min(estimate.part38, estimate.part110) > estimate.part120 else 0.0)) * 1.0"
+    ),
+    "estimate.part122": (
+        "fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue *"
+        " float(estimate.part109 + 1 + estimate.part111 * ((22 if with_lse else 0) + 1) + estimate.part112 *"
+        " (5 + (11 if with_lse else 0))) + (estimate.part86 + fitted.nest_access *"
+        f" float(cdiv(estimate.part112, {MAX_2})) / 1.0 +"
+        f" (fitted.nest_access * float(cdiv(estimate.part112, {MAX_3})) +"
+        f" (0.0 if min({MAX_3}, cdiv(estimate.part102 * estimate.part38, estimate.part103 * gpu.warp_size)) =="
+        " estimate.part108 else fitted.nest_conversion + fitted.nest_converted * float(estimate.part112))) / 1.0 +"
+        " ((fitted.nest_access * float(cdiv(estimate.part111, estimate.part119)) +"
+        " (0.0 if min(estimate.part119, cdiv(estimate.part102, estimate.part103 * gpu.warp_size)) == estimate.part108"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part111))) / 1.0 if with_lse"
+        " else 0.0)) + (0.0 + estimate.part121 + estimate.part121) + 0.0))"
+    ),
+    "estimate.part123": (
+        "float(cdiv(estimate.part104, gpu.sms) * estimate.part103 * gpu.warp_size) * estimate.part122 / rate.lanes /"
+        " rate.clock"
+    ),
+    "estimate.part124": (
+        "max(float(cdiv(estimate.part104, gpu.sms)) /"
+        " max(min(min(min(rate.registers / estimate.part114, rate.threads) / float(estimate.part103 * gpu.warp_size),"
+        " float(gpu.shared_bytes) / max(0.0 * (4.0 + estimate.part107 + estimate.part107), 1.0)), 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part125": "log2(float(min(estimate.part38, estimate.part110))) * 1.0",
+    "estimate.part126": "float(estimate.part104) * fitted.nest_dispatch / rate.clock",
+    "fitted.planner_copy_launch": "2500.0",
+    "fitted.planner_copy": "1.25",
+    "fitted.stream_launch": "710.0",
+    "fitted.stream_tail": "0.83",
+    "fitted.stream_program": "1800.0",
+    "fitted.stream_narrow": "123.0",
+    "fitted.stream_store": "65.1",
+    "fitted.stream_search": "1030.0",
+    "fitted.stream_imbalance": "0.13",
+    "fitted.stream_wgmma": "1.35",
+    "fitted.stream_mma_sync": "4.79",
+    "fitted.stream_score": "0.421",
+    "fitted.stream_mask": "1.31",
+    "fitted.stream_softmax": "3.43",
+    "fitted.stream_step": "55.0",
+    "fitted.stream_prologue": "770.0",
+    "fitted.stream_pointers": "0.534",
+    "fitted.stream_computed_wgmma": "8.7",
+    "fitted.stream_computed": "4.37",
+    "fitted.stream_spill": "14.1",
+    "fitted.stream_l2": "0.514",
+    "fitted.stream_alone": "0.523",
+    "fitted.stream_step_latency": "714.0",
+    "fitted.stream_load_latency": "1130.0",
+    "fitted.stream_bias_latency": "505.0",
+    "invariance.columns": "N",
+}
+SHARED_TERMS = {
+    "fitted.nest_launch": "964.0",
+    "fitted.nest_warp_start": "4.06",
+    "fitted.nest_dram": "1.08",
+    "fitted.nest_l2_share": "0.305",
+    "fitted.nest_memory_latency": "169.0",
+    "fitted.nest_shuffle_latency": "9.58",
+    "fitted.nest_instruction_latency": "2.87",
+    "fitted.nest_queueing": "126.0",
+    "fitted.nest_not_overlapped": "0.0927",
+    "fitted.nest_load_run": "52.6",
+    "fitted.nest_l1_hit": "0.235",
+    "fitted.nest_scalar_registers": "1.6",
+    "fitted.nest_registers": "1.03",
+    "fitted.nest_store_run": "143.0",
+    "fitted.nest_spill_bytes": "5.32",
+    "fitted.nest_sm_bytes": "48.1",
+    "fitted.nest_access": "7.56",
+    "fitted.nest_conversion": "8.58",
+    "fitted.nest_converted": "1.04",
+    "fitted.nest_shuffle": "0.876",
+    "fitted.nest_across_warps": "25.9",
+    "fitted.nest_prologue": "40.1",
+    "fitted.nest_issue": "0.414",
+    "fitted.nest_pipelined": "0.837",
+    "fitted.nest_dispatch": "1.96",
+    "invariance.batch": "G + R + P + S + B + W",
+    "invariance.is_requested": "False",
+}
+PART_5 = "(1024 if gpu.shared_bytes > 200000 and bytes_of(T) <= 2 else 512)"
+MIN_5 = "min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes))"
+TILE_T_DEFAULT = f"fit(16 if stream.rows <= 16 else 64, {MIN_5})"
+PART_6 = "(gpu.shared_bytes * 7 // 8 - tile.t * stream.query_bytes)"
+PART_7 = f"(min({PART_6} // 2, 65536) if tile.t < 64 else {PART_6} // 2)"
+PART_8 = "(stream.key_bytes + tile.t * (4 if given.bias else 0))"
+TILE_J_DEFAULT = (
+    f"max(fit(64 if tile.t > 32 or 4 * {MAX} > gpu.sms or stream.key_bytes > 256 else 128, {PART_7} // {PART_8}), 16)"
+)
+STAGES_DEFAULT = f"max(min(3, {PART_6} // (tile.j * {PART_8})), 1)"
+MAX_4 = f"max(min(2, {PART_6} // (tile.j * {PART_8})), 1)"
+MIN_6 = f"min(2 * gpu.sms // {MAX}, cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1)"
+MIN_7 = f"min(0 // {MAX}, cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1)"
+MIN_8 = f"min(gpu.sms // {MAX}, cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1)"
+MIN_9 = f"min(4 * gpu.sms // {MAX}, cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1)"
+MIN_10 = f"min(6 * gpu.sms // {MAX}, cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1)"
+MIN_11 = f"min(8 * gpu.sms // {MAX}, cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1)"
+FIT = "fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64)"
+FIT_2 = f"fit(N, 2048 // ({FIT} * fit(G * R, 2048 // {FIT})))"
+PDL = "config.overlap != 'none' and config.overlap != 'within'"
+GCD_7 = "gcd(16, cdiv(D, 16) * 16, stride3.q, stride2.q, stride3.q_aligned, stride2.q_aligned)"
+PART_9 = (
+    "(0 < E or (with_lse or 0 < E and given.sink or 0 < E) and given.k_scales"
+    " or (with_lse or 0 < E and given.sink or 0 < E) and 0 < D)"
+)
+PART_10 = f"(tiles(B, 2 * config.warps * gpu.warp_size) if 0 < G * R and {PART_9} else 0)"
+CHECKERS = (
+    f"tiles(B + 1, 2 * config.warps * gpu.warp_size) + {PART_10} +"
+    f" (tiles(W * B, 2 * config.warps * gpu.warp_size) if 0 < G * R and {PART_9} else 0)"
+)
+TENSORS = (
+    "q_aligned", "kc", "vc", "cu_q", "lens", "table", "k_scale", "v_scale", "k_scales", "v_scales", "is_causal",
+    "first", "prefix", "span", "slope", "sink", "bias", "o", "lse", "saved_attended", "redo_flags", "partial_max",
+    "partial_sum", "partial_acc",
+)
+SCALARS = ("ahead", "window", "chunk", "lookback", "cap", "scale")
+VALUE = "tiles(B + 1, 2 * config.warps * gpu.warp_size)"
+VALUE_2 = f"tiles(B + 1, 2 * config.warps * gpu.warp_size) + {PART_10}"
+VALUE_3 = (
+    f"'late' if split.j == 1 and tile.t < 64 and {MAX} > gpu.sms and config.overlap == 'late' else 'early'"
+    " if config.overlap == 'late' or config.overlap == 'within' else config.overlap"
+)
+PART_11 = "(8 if split.j <= 8 else 32 if split.j <= 32 else 128)"
+FIT_3 = f"fit(E, min(config.merge, 16384 // {PART_11}))"
+FIT_4 = f"fit(N, min(config.merge, 16384 // {PART_11}))"
+STREAM = runtime.Variant(
+    name="stream",
+    digest="eff437380925",
+    applies=f"D <= 1024 and E <= {PART_5} and R > 0",
+    preferred="True",
+    knobs=(
+        runtime.Knob(
+            "operands",
+            ("given", "aligned"),
+            f"'given' if D <= 1024 and E <= {PART_5} and R > 0 else 'aligned'",
+            alternatives=(
+                f"'aligned' if not {PART} else 'given' if D <= 1024 and E <= {PART_5} and R > 0 else 'aligned'",
+            ),
+        ),
+        runtime.Knob(
+            "tile.t",
+            (16, 32, 64, 128, 256),
+            TILE_T_DEFAULT,
+            alternatives=(
+                (
+                    f"min({TILE_T_DEFAULT}, 16 if stream.width > 256"
+                    " and tiles(G, 1) * B * stream.rows <= 2 * gpu.sms else 32) if stream.rows <= 32"
+                    f" and tiles(G, 1) * B > gpu.sms or stream.width > 256 else fit(128, {MIN_5})"
+                    f" if stream.rows >= 512 and (stream.width > 128 or gpu.capability != 90) else {TILE_T_DEFAULT}"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "tile.j",
+            (16, 32, 64, 128, 256),
+            TILE_J_DEFAULT,
+            alternatives=(
+                (
+                    f"max(fit(32, {PART_7} // {PART_8}), 16) if tile.t < 64 or stream.key_bytes > 512"
+                    " or stream.columns <= 32 or stream.most_seen < stream.columns"
+                    f" and {TILE_J_DEFAULT} < stream.columns else {TILE_J_DEFAULT}"
+                ),
+                (
+                    f"max(fit(128, {PART_7} // {PART_8}), 16)"
+                    f" if not (tile.t >= 64 and (stride2.bias % 16 if given.bias else 0) > 0) else {TILE_J_DEFAULT}"
+                ),
+            ),
+        ),
+        runtime.Knob("warps", (1, 2, 4, 8, 16), "8 if tile.t * (stream.width + tile.j) > 16384 else 4"),
+        runtime.Knob(
+            "stages",
+            (1, 2, 3, 4, 5),
+            STAGES_DEFAULT,
+            alternatives=(
+                f"{MAX_4} if tile.j > 32 else {STAGES_DEFAULT}",
+                f"5 if tile.t < 64 and {MAX_4} > 1 and {MAX} <= gpu.sms else {STAGES_DEFAULT}",
+            ),
+        ),
+        runtime.Knob(
+            "registers",
+            (128, 168, 255),
+            "255",
+            alternatives=(
+                (
+                    "168 if stream.key_bytes + tile.t * (4 if given.bias else 0) > stream.key_bytes"
+                    " and tile.t == 64 and config.warps * gpu.warp_size == 128 and gpu.capability > 0"
+                    " and 3 * (tile.t * stream.query_bytes + tile.j *"
+                    f" (stream.key_bytes + (config.stages - 1) * {PART_8})) < gpu.shared_bytes else 255"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "group",
+            (1, 8, 64, 512),
+            (
+                "(64 if (stream.mean_seen + 64 < stream.most_seen or R < stream.rows) and tiles(G, 1) > 8"
+                " and float(min(tiles(G, 1) * B, 64) *"
+                " (stream.columns * stream.key_bytes + stream.rows * (stream.query_bytes + 2 * stream.width))) <="
+                " rate.l2_bytes else 8) if tiles(G, 1) > 1 else 1"
+            ),
+        ),
+        runtime.Knob("empty", ("skip", "compute"), "'compute'"),
+        runtime.Knob(
+            "split.j",
+            (
+                1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 18, 20, 22, 24, 26, 28, 30, 32, 36, 40, 44, 48,
+                52, 56, 60, 64, 72, 80, 88, 96, 104, 112, 120, 128,
+            ),
+            f"max({MIN_6} // fit(128, {MIN_6} // 8) * fit(128, {MIN_6} // 8), 1)",
+            alternatives=(
+                f"max({MIN_7} // fit(128, {MIN_7} // 8) * fit(128, {MIN_7} // 8), 1)",
+                f"max({MIN_8} // fit(128, {MIN_8} // 8) * fit(128, {MIN_8} // 8), 1)",
+                f"max({MIN_9} // fit(128, {MIN_9} // 8) * fit(128, {MIN_9} // 8), 1)",
+                f"max({MIN_10} // fit(128, {MIN_10} // 8) * fit(128, {MIN_10} // 8), 1)",
+                f"max({MIN_11} // fit(128, {MIN_11} // 8) * fit(128, {MIN_11} // 8), 1)",
+            ),
+        ),
+        runtime.Knob("merge", (8, 16, 32, 64, 128, 256), "128"),
+        runtime.Knob("overlap", ("none", "within", "late", "early"), "'late' if gpu.pdl else 'none'"),
+    ),
+    estimate=(
+        "0.0 + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
+        " (estimate.part1 if abs(estimate.part1) >= 4.611686018427388e+18 else float(N * G * R * D)) *"
+        " float(bytes_of(T)) / rate.memory if config.operands == 'aligned' and estimate.part0 else 0.0) +"
+        " ((fitted.stream_launch + estimate.part5) / rate.clock +"
+        " overlapped(0.0 + estimate.part12 * estimate.part15 / rate.clock + estimate.part12 * estimate.part20 /"
+        " rate.clock + estimate.part12 * estimate.part24 / rate.clock + estimate.part12 * estimate.part26 / rate.clock"
+        " + estimate.part12 * estimate.part31 / rate.clock,"
+        " max((estimate.part34 - 1.0) * estimate.part5 + estimate.part34 * estimate.part11 * estimate.part36,"
+        " float(cdiv(estimate.part10, split.j)) * estimate.part36) / rate.clock, estimate.part12 * estimate.part35 /"
+        " rate.clock, estimate.part37 if estimate.part6 or estimate.part34 <= 1.0"
+        " else max(estimate.part37, estimate.part37 *"
+        " ((estimate.part34 - 1.0) * estimate.part33 * float(gpu.sms) / float(estimate.part7)) + estimate.part11 *"
+        " estimate.part36 * fitted.stream_tail / rate.clock))) +"
+        " (fitted.stream_launch / rate.clock if stream.redo_launch else 0.0) +"
+        " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part40)) / rate.clock +"
+        " overlapped(fitted.nest_dram * (estimate.part45 + estimate.part47 *"
+        " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part47, 1.0), 0.0) +"
+        " (estimate.part48 if given.sink else 0.0) + (float(4) if given.v_scale else 0.0) +"
+        " (0.0 + estimate.part49 + estimate.part49)) / rate.memory, estimate.part85, estimate.part97,"
+        " (estimate.part98 * (estimate.part99 * fitted.nest_memory_latency +"
+        " (0.0 + 1.0 * (0.0 + estimate.part100 + estimate.part100 + estimate.part100)) * fitted.nest_shuffle_latency +"
+        " estimate.part96 * max(float(estimate.part40) / 4.0, fitted.nest_instruction_latency) + estimate.part84) +"
+        " max(estimate.part98 * estimate.part99 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part101) +"
+        " fitted.nest_not_overlapped * (estimate.part85 + estimate.part97 + estimate.part101) if split.j > 1 else 0.0)"
+        " + ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part103)) / rate.clock +"
+        " overlapped(fitted.nest_dram * (estimate.part45 + (0.0 + (float(G * R * N * 4) if with_lse else 0.0))) /"
+        " rate.memory, estimate.part116, estimate.part123,"
+        " (estimate.part124 * (estimate.part99 * fitted.nest_memory_latency +"
+        " (0.0 + 1.0 * (0.0 + estimate.part125 + estimate.part125)) * fitted.nest_shuffle_latency + estimate.part122 *"
+        " max(float(estimate.part103) / 4.0, fitted.nest_instruction_latency) + estimate.part115) +"
+        " max(estimate.part124 * estimate.part99 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part126) +"
+        " fitted.nest_not_overlapped * (estimate.part116 + estimate.part123 + estimate.part126) if split.j > 1"
+        " and with_lse else 0.0)"
+    ),
+    terms=(*STREAM_TERMS.items(), *SHARED_TERMS.items()),
+    legal=(
+        "tile.t * max(stream.width, tile.j) <= 65536",
+        "tile.j >= 16",
+        "config.warps * gpu.warp_size <= 1024",
+        "config.registers == 255 or gpu.capability > 0 and config.registers * config.warps * gpu.warp_size <= 65536",
+        "gpu.pdl or config.overlap == 'none'",
+        f"D <= 1024 and E <= {PART_5} and R > 0",
+    ),
+    sensible=(
+        "tile.t <= max(16, next_power_of_2(stream.rows) * (4 if R < stream.rows else 1))",
+        "tile.t >= min(64, stream.rows // 4, 8192 // stream.width)",
+        "tile.j <= max(32, next_power_of_2(stream.columns))",
+        "tile.j >= min(32, 32768 // stream.key_bytes)",
+        "tile.t * (stream.width + tile.j) <= min(208 * config.warps * gpu.warp_size, 53248)",
+        (
+            "config.registers == 255 or tile.t * (stream.width + tile.j) <= (config.registers - 64) * config.warps *"
+            " gpu.warp_size"
+        ),
+        "max(tile.t * 2, 128, tile.t * stream.width // 32) >= config.warps * gpu.warp_size",
+        "tile.t < 64 or config.warps >= 4",
+        "tile.t * stream.query_bytes + max(config.stages - 2, 1) * tile.j * stream.key_bytes <= gpu.shared_bytes",
+        "config.group == 1 or config.group < 8 * tiles(G, 1)",
+        f"split.j == 1 or split.j * {MAX} <= 16 * gpu.sms and split.j * tile.j <= stream.columns",
+        "split.j > 1 or config.overlap != 'within' and config.merge == 128",
+        f"config.operands == 'given' or not {PART}",
+    ),
+    scratch=(
+        runtime.Tensor(
+            "q_aligned",
+            "T",
+            ("N", "G * R", "cdiv(D, 16) * 16"),
+            role="scratch",
+            exists=f"config.operands == 'aligned' and not {PART}",
+            strides=("G * R * cdiv(D, 16) * 16", "cdiv(D, 16) * 16", "1"),
+            otherwise="q",
+        ),
+        runtime.Tensor("partial_max", "f32", ("split.j", "G * R", "N"), role="scratch", exists="split.j > 1"),
+        runtime.Tensor("partial_sum", "f32", ("split.j", "G * R", "N"), role="scratch", exists="split.j > 1"),
+        runtime.Tensor("partial_acc", "f32", ("split.j", "G * R", "N", "E"), role="scratch", exists="split.j > 1"),
+        runtime.Tensor("redo_flags", "i32", ("stream.works",), role="scratch", exists="stream.redo_launch"),
+    ),
+    launches=(
+        runtime.Launch(
+            "general_paged_attention_forward_stream_align",
+            programs=(
+                f"tiles(N, {FIT_2}) * tiles(G * R, fit(G * R, 2048 // {FIT})) * tiles(cdiv(D, 16) * 16, {FIT})"
+                f" if config.operands == 'aligned' and not {PART} and 0 < N and 0 < G * R else 0"
+            ),
+            warps="4",
+            pdl=PDL,
+            tensors=("q", "q_aligned"),
+            scalars=(),
+            values=(
+                f"tiles(cdiv(D, 16) * 16, {FIT})",
+                f"tiles(G * R, fit(G * R, 2048 // {FIT}))",
+                "N",
+                "G",
+                "R",
+                "D",
+                "dtype(call.int)",
+                FIT_2,
+                f"fit(G * R, 2048 // {FIT})",
+                FIT,
+                (
+                    "0 if stride1.q == 1 and stride1.q_aligned == 1 and cdiv(D, 16) * 16 > 0"
+                    f" and cdiv(D, 16) * 16 % 2 == 1 else {GCD_7} if {GCD_7} < 16 else 1"
+                ),
+                f"divides({FIT}, cdiv(D, 16) * 16)",
+                "config.overlap",
+                "gpu.sms * 16",
+                f"cdiv({FIT}, 16)",
+            ),
+        ),
+        runtime.Launch(
+            "general_paged_attention_forward_stream",
+            programs="(N * R // tile.t + B + 1) * tiles(G, 1) * split.j if 0 < N and 0 < G * R else 0",
+            checkers=CHECKERS,
+            warps="config.warps",
+            pdl=PDL,
+            tensors=TENSORS,
+            scalars=SCALARS,
+            values=(
+                "N", "G", "E", "D", CHECKERS, VALUE, "B + 1", VALUE_2, "B", "W", "W * B", "B", "P",
+                "N * R // tile.t + B + 1", "split.j", "tiles(G, 1)", "config.group", "B", "dtype(call.int)", VALUE_3,
+                "2 * config.warps * gpu.warp_size", "gpu.capability == 90 and tile.t >= 64", "R", "with_lse",
+                "given.sink", "given.k_scales", "given.first", "S", "given.is_causal", "causal", "given.ahead",
+                "given.window", "given.prefix", "given.chunk", "given.span", "stream.head_multiple", "tile.t",
+                "main_tile(D, max(32 // bytes_of(T), 16))", "main_tile(D, max(32 // bytes_of(T), 16)) <= D",
+                "rest_tile(D, max(32 // bytes_of(T), 16))", "tile.j", "split.j > 1", "given.bias", "given.slope",
+                "given.cap", "given.k_scale", "max(next_power_of_2(E), 16)", "config.empty == 'skip'", "config.stages",
+                "drafts", "dtype(T)", "'tf32x3' if gpu.capability > 0 else 'ieee'", "gpu.capability >= 75", "alibi",
+                "max(next_power_of_2(E), 16) <= E", "given.v_scales", "stream.redo_launch", "given.v_scale", "with_lse",
+            ),
+            options=(
+                ("maxnreg", "config.registers if config.registers < 255 else None"),
+                ("debug", "True"),
+                ("sanitize_overflow", "False"),
+            ),
+        ),
+        runtime.Launch(
+            "general_paged_attention_forward_stream_redo",
+            programs="min(stream.works, gpu.sms) if stream.redo_launch and 0 < N and 0 < G * R else 0",
+            is_rare=True,
+            warps="config.warps",
+            pdl=PDL,
+            tensors=TENSORS,
+            scalars=("window", "chunk", "lookback", "ahead", "cap", "scale"),
+            values=(
+                "N", "D", "E", "stream.works", "N * R // tile.t + B + 1", "split.j", "tiles(G, 1)", "config.group", "B",
+                "W", "P", "stream.head_multiple", VALUE_3, "dtype(call.int)", "R", "tile.t",
+                "main_tile(D, max(32 // bytes_of(T), 16))", "main_tile(D, max(32 // bytes_of(T), 16)) <= D",
+                "rest_tile(D, max(32 // bytes_of(T), 16))", "given.chunk", "given.window", "given.first", "with_lse",
+                "given.sink", "given.is_causal", "causal", "given.ahead", "given.prefix", "given.span", "tile.j",
+                "split.j > 1", "given.bias", "given.slope", "given.cap", "given.k_scale", "max(next_power_of_2(E), 16)",
+                "drafts", "S", "dtype(T)", "'tf32x3' if gpu.capability > 0 else 'ieee'", "given.k_scales",
+                "gpu.capability >= 75", "alibi", "max(next_power_of_2(E), 16) <= E", "given.v_scales", "given.v_scale",
+                "with_lse",
+            ),
+        ),
+        runtime.Launch(
+            "general_paged_attention_forward_stream_merge",
+            programs=f"tiles(N, 1) * tiles(G * R, 1) * tiles(E, {FIT_3}) if split.j > 1 and 0 < N and 0 < G * R else 0",
+            warps=f"fit(8, {PART_11} * {FIT_3} // 1024)",
+            pdl="config.overlap != 'none'",
+            tensors=("cu_q", "v_scale", "sink", "o", "saved_attended", "partial_max", "partial_sum", "partial_acc"),
+            scalars=(),
+            values=(
+                f"tiles(E, {FIT_3})",
+                "tiles(G * R, 1)",
+                "N",
+                "G",
+                "R",
+                "E",
+                "split.j",
+                "B",
+                "dtype(call.int)",
+                "1",
+                "1",
+                FIT_3,
+                f"divides({FIT_3}, E)",
+                ESTIMATE_PART38,
+                "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
+                "given.sink",
+                "given.v_scale",
+                "dtype(T)",
+            ),
+        ),
+        runtime.Launch(
+            "general_paged_attention_forward_stream_merge_2",
+            programs=f"tiles(G * R, 1) * tiles(N, {FIT_4}) if split.j > 1 and with_lse and 0 < N and 0 < G * R else 0",
+            warps=f"fit(8, {PART_11} * {FIT_4} // 1024)",
+            pdl="config.overlap != 'none'",
+            tensors=("cu_q", "lse", "partial_max", "partial_sum"),
+            scalars=(),
+            values=(
+                f"tiles(N, {FIT_4})", "G", "R", "N", "split.j", "B", "dtype(call.int)", "1", FIT_4,
+                f"divides({FIT_4}, N)", ESTIMATE_PART38, "config.overlap", "with_lse", "with_lse",
+            ),
+        ),
+    ),
+)
+LAUNCH_ELEMENTS = "max(tile.h * tile.t * tile.j * tile.d, tile.h * tile.t * tile.e * tile.j)"
+ESTIMATE_PART3 = (
+    "gcd(16, D, E, stride3.q, stride2.q, stride4.kc, stride3.kc, stride2.kc, stride2.bias if given.bias"
+    " else 0, stride4.vc, stride3.vc, stride2.vc, stride3.o, stride2.o, stride3.saved_attended, stride2.saved_attended)"
+)
+MIN_12 = "min(gpu.warp_size, cdiv(tile.d, estimate.part7))"
+GCD_8 = "gcd(16, stride2.saved_attended, stride1.saved_attended)"
+LOOPED_TERMS = {
+    "launch.elements": LAUNCH_ELEMENTS,
+    "estimate.part0": "float(min(G * R * N * D, N * G * R * D) * bytes_of(T))",
+    "estimate.part1": (
+        "fitted.nest_l2_share * rate.l2_bytes * (fitted.nest_l2_bypassed if config.cache == 'bypass' else 1.0)"
+    ),
+    "estimate.part2": f"min({MIN_4} if stride1.sink == 1 else 1, tile.h)",
+    "estimate.part3": ESTIMATE_PART3,
+    "estimate.part4": "max(estimate.part3 if estimate.part3 < 16 else 1, 1)",
+    "estimate.part5": "gcd(16, stride3.q, stride1.q, G * R)",
+    "estimate.part6": (
+        "max(min(min(estimate.part4 if gcd(16, stride2.q, stride1.q) < 16"
+        " else gcd(16, stride2.q, stride1.q), 16, 16 // bytes_of(T)) if stride3.q == 1 else 1, tile.t),"
+        " min(min(estimate.part4 if estimate.part5 < 16 else estimate.part5, 16, 16 // bytes_of(T))"
+        " if stride2.q == 1 else 1, tile.h), min(min(estimate.part4 if gcd(16, stride3.q, stride2.q, D) < 16"
+        " else gcd(16, stride3.q, stride2.q, D), 16, 16 // bytes_of(T)) if stride1.q == 1 else 1, tile.d))"
+    ),
+    "estimate.part7": f"max(min(estimate.part6, {LAUNCH_ELEMENTS} // (config.warps * gpu.warp_size)), 1)",
+    "estimate.part8": (
+        "cdiv(tile.h, min(tile.h, cdiv(config.warps * gpu.warp_size * estimate.part7, tile.t * tile.j * tile.d)))"
+    ),
+    "estimate.part9": "gcd(16, stride2.slope if given.slope else 0, G * R)",
+    "estimate.part10": (
+        "min(min(1 if estimate.part9 < 16 else estimate.part9, 16, 4) if stride1.slope == 1 else 1, tile.h)"
+    ),
+    "estimate.part11": "min(config.warps * gpu.warp_size, cdiv(tile.d, estimate.part7))",
+    "estimate.part12": (
+        "cdiv(tile.t, min(tile.t, cdiv(config.warps * gpu.warp_size * estimate.part7, tile.j * tile.d)))"
+    ),
+    "estimate.part13": "cdiv(tile.d, estimate.part11) * estimate.part12 * estimate.part8",
+    "estimate.part14": "gcd(16, stride4.kc, stride3.kc, stride2.kc, D)",
+    "estimate.part15": (
+        "min(min(estimate.part4 if estimate.part14 < 16 else estimate.part14, 16, 16 // bytes_of(C))"
+        " if stride1.kc == 1 else 1, tile.d)"
+    ),
+    "estimate.part16": "min(tile.j, cdiv(config.warps * gpu.warp_size * estimate.part7, tile.d))",
+    "estimate.part17": "cdiv(tile.d, estimate.part11) * cdiv(tile.j, estimate.part16)",
+    "estimate.part18": "float(cdiv(tile.j, estimate.part16) * estimate.part8)",
+    "estimate.part19": "gcd(16, stride1.bias if given.bias else 0)",
+    "estimate.part20": "gcd(16, stride2.bias if given.bias else 0)",
+    "estimate.part21": (
+        "max(min(min(estimate.part4 if estimate.part19 < 16 else estimate.part19, gcd(16, -1), 4)"
+        " if stride2.bias == 1 else 1, tile.t),"
+        " min(min(estimate.part4 if estimate.part20 < 16 else estimate.part20, gcd(16, -1, 1), 4)"
+        " if stride1.bias == 1 else 1, tile.j))"
+    ),
+    "estimate.part22": "float(cdiv(tile.j, estimate.part16) * estimate.part12)",
+    "estimate.part23": (
+        "0.0 + (fitted.nest_scalar_registers * estimate.part18 if given.k_scales else 0.0) +"
+        " fitted.nest_scalar_registers * float(cdiv(tile.j, estimate.part16)) +"
+        " ((1.0 if estimate.part21 > 1 else fitted.nest_scalar_registers) * estimate.part22 if given.bias else 0.0)"
+    ),
+    "estimate.part24": "gcd(16, stride4.vc, stride3.vc, stride2.vc, E)",
+    "estimate.part25": (
+        "min(min(estimate.part4 if estimate.part24 < 16 else estimate.part24, 16, 16 // bytes_of(C))"
+        " if stride1.vc == 1 else 1, tile.e)"
+    ),
+    "estimate.part26": "cdiv(tile.e, min(tile.e, cdiv(config.warps * gpu.warp_size * estimate.part7, tile.j)))",
+    "estimate.part27": "cdiv(tile.j, estimate.part16) * estimate.part26 * estimate.part8",
+    "estimate.part28": (
+        "max(cdiv(tile.j, estimate.part16) * estimate.part8, cdiv(tile.j, estimate.part16),"
+        " cdiv(tile.j, estimate.part16) * estimate.part12)"
+    ),
+    "estimate.part29": "min(4 if stride2.span == 1 else 1, tile.t)",
+    "estimate.part30": "gcd(16, stride1.span if given.span else 0)",
+    "estimate.part31": (
+        "min(min(1 if estimate.part30 < 16 else estimate.part30, 16, 4) if stride2.span == 1 else 1, tile.t)"
+    ),
+    "estimate.part32": (
+        "0.0 + ((1.0 if estimate.part29 > 1 else fitted.nest_scalar_registers) * float(estimate.part12)"
+        " if given.span else 0.0) + ((1.0 if estimate.part31 > 1 else fitted.nest_scalar_registers) *"
+        " float(estimate.part12) if given.span else 0.0) + 0.0"
+    ),
+    "estimate.part33": (
+        "16.0 + (0.0 + ((1.0 if estimate.part2 > 1 else fitted.nest_scalar_registers) * float(estimate.part8)"
+        f" if given.sink else 0.0) + {PART_3} + (fitted.nest_scalar_registers * 1.0 if given.first else 0.0) +"
+        " (fitted.nest_scalar_registers * 1.0 if given.is_causal else 0.0) + fitted.nest_scalar_registers * 1.0 +"
+        " fitted.nest_scalar_registers * 1.0 + (fitted.nest_scalar_registers * 1.0 if given.prefix else 0.0) +"
+        " (fitted.nest_scalar_registers * 1.0 if given.k_scale else 0.0) +"
+        " ((1.0 if estimate.part10 > 1 else fitted.nest_scalar_registers) * float(estimate.part8) if given.slope"
+        " else 0.0) + fitted.nest_scalar_registers * 1.0 + 0.0 + fitted.nest_registers *"
+        " float(max(estimate.part8, 1))) + max(max(max(max(max(0.0 +"
+        " (float(bytes_of(T)) / 4.0 if estimate.part6 > 1 else fitted.nest_scalar_registers) * float(estimate.part13)"
+        " + (float(bytes_of(C)) / 4.0 if estimate.part15 > 1 else fitted.nest_scalar_registers) *"
+        " float(estimate.part17 * estimate.part8) + float(estimate.part17 * estimate.part12 * estimate.part8) +"
+        " fitted.nest_registers * float(max(estimate.part13, estimate.part17 * estimate.part8)), estimate.part23 +"
+        " (float(bytes_of(C)) / 4.0 if estimate.part25 > 1 else fitted.nest_scalar_registers) *"
+        " float(estimate.part27) + (fitted.nest_scalar_registers * estimate.part18 if given.v_scales else 0.0) + 0.0"
+        " + fitted.nest_registers * float(max(estimate.part28, estimate.part27))), estimate.part32 +"
+        " fitted.nest_registers * float(max(estimate.part12, estimate.part26 * estimate.part12 * estimate.part8))),"
+        " 0.0 + fitted.nest_registers * 1.0), estimate.part23 + 0.0 + fitted.nest_registers *"
+        " float(estimate.part28)), estimate.part32 + fitted.nest_registers *"
+        " float(max(estimate.part12, estimate.part12 * estimate.part8)))"
+    ),
+    "estimate.part34": "min(min(estimate.part33, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+    "estimate.part35": "config.stages if estimate.part7 > 1 else 1",
+    "estimate.part36": "float(max(D, 1)) / float(cdiv(max(D, 1), tile.d))",
+    "estimate.part37": "cdiv(N, max(B + 1 - 1, 1))",
+    "estimate.part38": "float(max(estimate.part37, 1)) / float(cdiv(max(estimate.part37, 1), tile.t))",
+    "estimate.part39": "float(max(G * R, 1)) / float(cdiv(max(G * R, 1), tile.h))",
+    "estimate.part40": "1.0 * estimate.part36 * estimate.part38 * estimate.part39 * float(bytes_of(T))",
+    "estimate.part41": "128.0 / float(cdiv(128, tile.j))",
+    "estimate.part42": "1.0 * estimate.part36 * estimate.part41 * estimate.part39 * float(bytes_of(C))",
+    "estimate.part43": "1.0 * estimate.part41 * estimate.part39 * 4.0",
+    "estimate.part44": "1.0 * estimate.part41 * estimate.part38 * 4.0",
+    "estimate.part45": (
+        "0.0 + (estimate.part43 if given.k_scales else 0.0) + 1.0 * estimate.part41 * 4.0 +"
+        " (estimate.part44 if given.bias else 0.0)"
+    ),
+    "estimate.part46": "float(max(E, 1)) / float(cdiv(max(E, 1), tile.e))",
+    "estimate.part47": "1.0 * estimate.part41 * estimate.part46 * estimate.part39 * float(bytes_of(C))",
+    "estimate.part48": "1.0 * estimate.part38 * 4.0 if given.span else 0.0",
+    "estimate.part49": (
+        "max(min(min(min(rate.registers / estimate.part34, rate.threads) / float(config.warps * gpu.warp_size),"
+        " float(gpu.shared_bytes) / max(max(max(max(max(max(float(estimate.part35 - 1) *"
+        " (0.0 + estimate.part40 + estimate.part42), 0.0 *"
+        " (estimate.part45 + estimate.part47 + (estimate.part43 if given.v_scales else 0.0))), 0.0 *"
+        " (0.0 + estimate.part48 + estimate.part48)), 0.0), 0.0 * estimate.part45), 0.0 *"
+        " (0.0 + (1.0 * estimate.part39 * 4.0 if given.sink else 0.0) + (4.0 if given.v_scale else 0.0) +"
+        " (4.0 if given.first else 0.0) + (4.0 if given.is_causal else 0.0) + 4.0 + 4.0 +"
+        " (4.0 if given.prefix else 0.0) + (4.0 if given.k_scale else 0.0) +"
+        " (1.0 * estimate.part39 * 4.0 if given.slope else 0.0) + 4.0)), 1.0)), 32.0), 1.0)"
+    ),
+    "estimate.part50": "tiles(G * R, tile.h) * tiles(B + 1, 1) * tiles(split.t, 1)",
+    "estimate.part51": "min(estimate.part49 / float(cdiv(estimate.part50, gpu.sms)), 1.0)",
+    "estimate.part52": "G * R * (B + 1)",
+    "estimate.part53": "float(min(estimate.part52 * 128 * D, P * S * G * D) * bytes_of(C))",
+    "estimate.part54": "float(min(estimate.part52 * 128, P * S * G) * 4)",
+    "estimate.part55": "float(min((B + 1) * 128, B * W) * 4)",
+    "estimate.part56": "float(min((B + 1) * N * 128, drafts * drafts) * 4)",
+    "estimate.part57": "float(min(G * R * E * (B + 1) * 128, P * S * G * E) * bytes_of(C))",
+    "estimate.part58": "float(min(N + N, N * 2) * 4)",
+    "estimate.part59": "float(G * R * 4)",
+    "estimate.part60": "float(min(B + 1, B) * 4)",
+    "estimate.part61": "float(min(estimate.part52, B * G * R) * 4)",
+    "estimate.part62": "float(min(G * R * E * N, N * G * R * E) * bytes_of(T))",
+    "estimate.part63": "cdiv(E, tile.e) * cdiv(cdiv(estimate.part37, tile.t), split.t)",
+    "estimate.part64": "estimate.part63 * cdiv(128, tile.j) * cdiv(D, tile.d)",
+    "estimate.part65": (
+        "0.0 + estimate.part40 * (1.0 + fitted.nest_load_run /"
+        " (max(max(max(1.0, estimate.part38 if stride3.q == 1 else 1.0), estimate.part39 *"
+        " (estimate.part38 if estimate.part39 >= float(stride3.q) else 1.0) if stride2.q == 1 else 1.0),"
+        " estimate.part36 * (estimate.part39 if estimate.part36 >= float(stride2.q) else 1.0) if stride1.q == 1"
+        " else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 + estimate.part42 *"
+        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part36 if stride1.kc == 1 else 1.0) * float(bytes_of(C))))"
+        " * (fitted.nest_l1_hit if estimate.part53 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0"
+    ),
+    "estimate.part66": "float(estimate.part63 * cdiv(128, tile.j))",
+    "estimate.part67": "estimate.part43 * (1.0 + fitted.nest_load_run / (max(1.0, estimate.part39 / 4.0) * 4.0))",
+    "estimate.part68": "fitted.nest_l1_hit if estimate.part54 <= float(gpu.shared_bytes // 2) else 1.0",
+    "estimate.part69": (
+        "0.0 + (estimate.part67 if given.k_scales else 0.0) * estimate.part68 / 1.0 + 1.0 * estimate.part41 * 4.0 *"
+        " (1.0 + fitted.nest_load_run / 4.0) *"
+        " (fitted.nest_l1_hit if estimate.part55 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
+        " (estimate.part44 * (1.0 + fitted.nest_load_run /"
+        " (max(max(1.0, estimate.part38 if stride2.bias == 1 else 1.0), estimate.part41 *"
+        " (estimate.part38 if estimate.part41 >= float(stride2.bias) else 1.0) if stride1.bias == 1 else 1.0) * 4.0))"
+        " if given.bias else 0.0) * (fitted.nest_l1_hit if estimate.part56 <= float(gpu.shared_bytes // 2) else 1.0) /"
+        " 1.0"
+    ),
+    "estimate.part70": (
+        "1.0 * estimate.part38 * 4.0 * (1.0 + fitted.nest_load_run /"
+        " (max(max(1.0, estimate.part38 if stride2.span == 1 else 1.0), estimate.part38 / 2.0) * 4.0))"
+        " if given.span else 0.0"
+    ),
+    "estimate.part71": (
+        "0.0 + estimate.part70 * (fitted.nest_l1_hit if float(min(N, N * 2) * 4) <= float(gpu.shared_bytes // 2)"
+        " else 1.0) / 1.0 + estimate.part70 * fitted.nest_l1_hit / 1.0"
+    ),
+    "estimate.part72": "1.0 * estimate.part46 * estimate.part38 * estimate.part39 * float(bytes_of(T))",
+    "estimate.part73": "cdiv(cdiv(estimate.part37, tile.t), split.t) * cdiv(128, tile.j)",
+    "estimate.part74": "float(estimate.part73 * cdiv(D, tile.d))",
+    "estimate.part75": "float(cdiv(cdiv(estimate.part37, tile.t), split.t))",
+    "estimate.part76": "4.0 * (1.0 + fitted.nest_load_run / 4.0)",
+    "estimate.part77": "fitted.nest_l1_hit if float(4) <= float(gpu.shared_bytes // 2) else 1.0",
+    "estimate.part78": "fitted.nest_l1_hit if estimate.part60 <= float(gpu.shared_bytes // 2) else 1.0",
+    "estimate.part79": (
+        "(0.0 + float(estimate.part64) * estimate.part65 + estimate.part66 *"
+        " (estimate.part69 + estimate.part47 *"
+        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part46 if stride1.vc == 1 else 1.0) * float(bytes_of(C))))"
+        " * (fitted.nest_l1_hit if estimate.part57 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
+        " (estimate.part67 if given.v_scales else 0.0) * estimate.part68 / 1.0) + float(estimate.part63) *"
+        " (estimate.part71 + estimate.part72 *"
+        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part38 if stride3.o == 1 else 1.0),"
+        " estimate.part39 * (estimate.part38 if estimate.part39 >= float(stride3.o) else 1.0) if stride2.o == 1"
+        " else 1.0), estimate.part46 * (estimate.part39 if estimate.part46 >= float(stride2.o) else 1.0)"
+        " if stride1.o == 1 else 1.0) * float(bytes_of(T)))) + estimate.part72 *"
+        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part38 if stride3.saved_attended == 1 else 1.0),"
+        " estimate.part39 * (estimate.part38 if estimate.part39 >= float(stride3.saved_attended) else 1.0)"
+        " if stride2.saved_attended == 1 else 1.0), estimate.part46 *"
+        " (estimate.part39 if estimate.part46 >= float(stride2.saved_attended) else 1.0)"
+        " if stride1.saved_attended == 1 else 1.0) * float(bytes_of(T))))) + 0.0 + estimate.part74 * estimate.part65 +"
+        " float(estimate.part73) * estimate.part69 + estimate.part75 *"
+        " (estimate.part71 + (1.0 * estimate.part38 * estimate.part39 * 4.0 *"
+        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part39 if stride2.lse == 1 else 1.0), estimate.part38"
+        " * (estimate.part39 if estimate.part38 >= float(stride2.lse) else 1.0) if stride1.lse == 1 else 1.0) * 4.0))"
+        " if with_lse else 0.0)) + 1.0 * (0.0 +"
+        " (1.0 * estimate.part39 * 4.0 * (1.0 + fitted.nest_load_run /"
+        " (max(1.0, estimate.part39 if stride1.sink == 1 else 1.0) * 4.0)) if given.sink else 0.0) *"
+        " (fitted.nest_l1_hit if estimate.part59 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
+        " (estimate.part76 if given.v_scale else 0.0) * estimate.part77 / 1.0 +"
+        " (estimate.part76 if given.first else 0.0) * estimate.part78 / 1.0 +"
+        " (estimate.part76 if given.is_causal else 0.0) * estimate.part78 / 1.0 + estimate.part76 * estimate.part78 /"
+        " 1.0 + estimate.part76 * fitted.nest_l1_hit / 1.0 + (estimate.part76 if given.prefix else 0.0) *"
+        " estimate.part78 / 1.0 + (estimate.part76 if given.k_scale else 0.0) * estimate.part77 / 1.0 +"
+        " (1.0 * estimate.part39 * 4.0 * (1.0 + fitted.nest_load_run /"
+        " (max(1.0, estimate.part39 if stride1.slope == 1 else 1.0) * 4.0)) if given.slope else 0.0) *"
+        " (fitted.nest_l1_hit if estimate.part61 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 + estimate.part76 *"
+        " (fitted.nest_l1_hit if float((B + 1) * 4) <= float(gpu.shared_bytes // 2) else 1.0) / 1.0) +"
+        " fitted.nest_spill_bytes * ((estimate.part33 - estimate.part34) * float(config.warps * gpu.warp_size) *"
+        " float(max(estimate.part64, estimate.part63 * cdiv(128, tile.j), estimate.part63, cdiv(E, tile.e),"
+        " estimate.part73 * cdiv(D, tile.d), estimate.part73, cdiv(cdiv(estimate.part37, tile.t), split.t), 1)))) /"
+        " fitted.nest_sm_bytes"
+    ),
+    "estimate.part80": "float(cdiv(estimate.part50, gpu.sms)) * estimate.part79 / rate.clock",
+    "estimate.part81": "0 < E or with_lse or 0 < E and given.sink",
+    "estimate.part82": (
+        "fitted.nest_issue * float(estimate.part17 * estimate.part12 * estimate.part8 * (3 if estimate.part81 else 0)"
+        " + estimate.part13 + estimate.part17 * estimate.part8 * (2 if estimate.part81 else 0)) +"
+        " (0.0 + fitted.nest_access * float(cdiv(estimate.part13, estimate.part6)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part17 * estimate.part8, estimate.part15)) +"
+        " (0.0 if min(estimate.part15, cdiv(tile.d * tile.j * tile.h, config.warps * gpu.warp_size)) == estimate.part7"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part17 * estimate.part8))) / 1.0) + 0.0"
+        " + (fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part35 > 1 else 0.0))"
+    ),
+    "estimate.part83": "estimate.part81 and given.slope and alibi != 'abs'",
+    "estimate.part84": "cdiv(tile.j, estimate.part16) * estimate.part12 * estimate.part8",
+    "estimate.part85": "1 if estimate.part81 and given.k_scales else 0",
+    "estimate.part86": (
+        "cdiv(tile.j, estimate.part16) * (9 + (41 if estimate.part81 else 0)) + cdiv(tile.j, estimate.part16) *"
+        " estimate.part12 * (19 + (3 if estimate.part81 else 0) + (1 if estimate.part81 and given.chunk else 0) +"
+        " (1 if estimate.part81 and given.slope else 0) + (1 if estimate.part83 else 0) +"
+        " (8 if estimate.part83 and alibi != 'signed' else 0)) + estimate.part84 *"
+        " ((5 if estimate.part81 else 0) + (1 if estimate.part81 and given.bias else 0) +"
+        " (2 if estimate.part81 and given.slope else 0) + (29 if estimate.part81 and given.cap else 0) +"
+        " estimate.part85 + 10)"
+    ),
+    "estimate.part87": "1 if estimate.part81 and given.v_scales else 0",
+    "estimate.part88": (
+        "(fitted.nest_access * estimate.part18 +"
+        " (0.0 if min(1, cdiv(tile.j * tile.h, config.warps * gpu.warp_size)) == 0"
+        " else fitted.nest_conversion + fitted.nest_converted * estimate.part18)) / 1.0"
+    ),
+    "estimate.part89": (
+        "0.0 + (estimate.part88 if given.k_scales else 0.0) +"
+        " (fitted.nest_access * float(cdiv(tile.j, estimate.part16)) +"
+        " (0.0 if min(1, cdiv(tile.j, config.warps * gpu.warp_size)) == 0"
+        " else fitted.nest_conversion + fitted.nest_converted * float(cdiv(tile.j, estimate.part16)))) / 1.0 +"
+        " ((fitted.nest_access * float(cdiv(cdiv(tile.j, estimate.part16) * estimate.part12, estimate.part21)) +"
+        " (0.0 if min(estimate.part21, cdiv(tile.j * tile.t, config.warps * gpu.warp_size)) == 0"
+        " else fitted.nest_conversion + fitted.nest_converted * estimate.part22)) / 1.0 if given.bias else 0.0)"
+    ),
+    "estimate.part90": (
+        f"0.0 + float(estimate.part84) * (fitted.nest_shuffle * log2(float({MIN_12})) +"
+        f" (fitted.nest_across_warps if estimate.part11 > {MIN_12} else 0.0)) * 1.0"
+    ),
+    "estimate.part91": "estimate.part12 * (11 + (23 if estimate.part81 and given.chunk else 0))",
+    "estimate.part92": "fitted.nest_conversion + fitted.nest_converted * float(estimate.part12)",
+    "estimate.part93": (
+        "0.0 + ((fitted.nest_access * float(cdiv(estimate.part12, estimate.part29)) +"
+        " (0.0 if min(estimate.part29, cdiv(tile.t, config.warps * gpu.warp_size)) == 0 else estimate.part92)) / 1.0"
+        " if given.span else 0.0) + ((fitted.nest_access * float(cdiv(estimate.part12, estimate.part31)) +"
+        " (0.0 if min(estimate.part31, cdiv(tile.t, config.warps * gpu.warp_size)) == 0 else estimate.part92)) / 1.0"
+        " if given.span else 0.0)"
+    ),
+    "estimate.part94": "gcd(16, stride3.o, stride1.o, G * R)",
+    "estimate.part95": (
+        "max(min(min(estimate.part4 if gcd(16, stride2.o, stride1.o) < 16"
+        " else gcd(16, stride2.o, stride1.o), 16, 16 // bytes_of(T)) if stride3.o == 1 else 1, tile.t),"
+        " min(min(estimate.part4 if estimate.part94 < 16 else estimate.part94, 16, 16 // bytes_of(T))"
+        " if stride2.o == 1 else 1, tile.h), min(min(estimate.part4 if gcd(16, stride3.o, stride2.o, E) < 16"
+        " else gcd(16, stride3.o, stride2.o, E), 16, 16 // bytes_of(T)) if stride1.o == 1 else 1, tile.e))"
+    ),
+    "estimate.part96": "cdiv(tile.e * tile.t * tile.h, config.warps * gpu.warp_size)",
+    "estimate.part97": "float(estimate.part26 * estimate.part12 * estimate.part8)",
+    "estimate.part98": ESTIMATE_PART91,
+    "estimate.part99": (
+        f"max(min(min(estimate.part4 if {GCD_8} < 16 else {GCD_8}, 16, 16 // bytes_of(T))"
+        " if stride3.saved_attended == 1 else 1, tile.t),"
+        " min(min(estimate.part4 if estimate.part98 < 16 else estimate.part98, 16, 16 // bytes_of(T))"
+        " if stride2.saved_attended == 1 else 1, tile.h),"
+        f" min(min(estimate.part4 if {GCD_6} < 16 else {GCD_6}, 16, 16 // bytes_of(T))"
+        " if stride1.saved_attended == 1 else 1, tile.e))"
+    ),
+    "estimate.part100": "min(tile.j, cdiv(gpu.warp_size * estimate.part7, tile.d))",
+    "estimate.part101": (
+        "fitted.nest_shuffle * log2(float(estimate.part100)) +"
+        " (fitted.nest_across_warps if estimate.part16 > estimate.part100 else 0.0)"
+    ),
+    "estimate.part102": "float(estimate.part12 * estimate.part8) * estimate.part101 * 1.0",
+    "estimate.part103": ESTIMATE_PART117,
+    "estimate.part104": "gcd(16, stride2.lse if with_lse else 0)",
+    "estimate.part105": (
+        "max(min(min(1 if estimate.part103 < 16 else estimate.part103, 16, 4) if stride2.lse == 1 else 1, tile.h),"
+        " min(min(1 if estimate.part104 < 16 else estimate.part104, 16, 4) if stride1.lse == 1 else 1, tile.t))"
+    ),
+    "estimate.part106": "fitted.nest_conversion + fitted.nest_converted * float(estimate.part8)",
+    "estimate.part107": (
+        "(fitted.nest_access * 1.0 + (0.0 if min(1, cdiv(1, config.warps * gpu.warp_size)) == 0"
+        " else fitted.nest_conversion + fitted.nest_converted * 1.0)) / 1.0"
+    ),
+    "estimate.part108": (
+        "fitted.nest_prologue + (0.0 + float(estimate.part64) * estimate.part82 + estimate.part66 *"
+        " (fitted.nest_issue * float(estimate.part86 + cdiv(tile.j, estimate.part16) * estimate.part8 *"
+        " (estimate.part85 + estimate.part87) + estimate.part27 * ((4 if estimate.part81 else 0) + estimate.part87) +"
+        " cdiv(tile.j, estimate.part16) * estimate.part26 * estimate.part12 * estimate.part8 * 8) +"
+        " (estimate.part89 + (fitted.nest_access * float(cdiv(estimate.part27, estimate.part25)) +"
+        " (0.0 if min(estimate.part25, cdiv(tile.j * tile.e * tile.h, config.warps * gpu.warp_size)) =="
+        " estimate.part7 else fitted.nest_conversion + fitted.nest_converted * float(estimate.part27))) / 1.0 +"
+        " (estimate.part88 if given.v_scales else 0.0)) + estimate.part90 + (fitted.nest_step / 1.0 + 0.0)) +"
+        " float(estimate.part63) * (fitted.nest_issue *"
+        " float(estimate.part91 + estimate.part26 * estimate.part12 * estimate.part8 * 12 + estimate.part12 *"
+        " estimate.part8 * (24 + (1 if given.v_scale else 0) + (18 if given.sink else 0))) +"
+        " (estimate.part93 + (fitted.nest_access *"
+        " float(cdiv(estimate.part26 * estimate.part12 * estimate.part8, estimate.part95)) +"
+        " (0.0 if min(estimate.part95, estimate.part96) == estimate.part7"
+        " else fitted.nest_conversion + fitted.nest_converted * estimate.part97)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part26 * estimate.part12 * estimate.part8, estimate.part99)) +"
+        " (0.0 if min(estimate.part99, estimate.part96) == estimate.part7"
+        " else fitted.nest_conversion + fitted.nest_converted * estimate.part97)) / 1.0) +"
+        " (0.0 + estimate.part102 + estimate.part97 * estimate.part101 * 1.0 + estimate.part102) +"
+        " (fitted.nest_step / 1.0 + 0.0)) + float(cdiv(E, tile.e)) *"
+        " (fitted.nest_issue * 0.0 + 0.0 + 0.0 + (fitted.nest_step / 1.0 + 0.0)) + estimate.part74 * estimate.part82"
+        " + float(estimate.part73) * (fitted.nest_issue *"
+        " float(estimate.part86 + cdiv(tile.j, estimate.part16) * estimate.part8 * estimate.part85) + estimate.part89"
+        " + estimate.part90 + (fitted.nest_step / 1.0 + 0.0)) + estimate.part75 *"
+        " (fitted.nest_issue * float(estimate.part91 + estimate.part12 * estimate.part8 *"
+        " ((2 if with_lse else 0) + 21)) + (estimate.part93 +"
+        " ((fitted.nest_access * float(cdiv(estimate.part12 * estimate.part8, estimate.part105)) +"
+        " (0.0 if min(estimate.part105, cdiv(tile.t * tile.h, config.warps * gpu.warp_size)) == 0"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part12 * estimate.part8))) / 1.0"
+        " if with_lse else 0.0)) + (0.0 + estimate.part102 + estimate.part102) + (fitted.nest_step / 1.0 + 0.0)) +"
+        " 1.0 * (fitted.nest_issue * float(17 + estimate.part8 * (2 + (20 if estimate.part81 else 0))) +"
+        " (0.0 + ((fitted.nest_access * float(cdiv(estimate.part8, estimate.part2)) +"
+        " (0.0 if min(estimate.part2, cdiv(tile.h, config.warps * gpu.warp_size)) == 0 else estimate.part106)) / 1.0"
+        f" if given.sink else 0.0) + {PART_4} + (estimate.part107 if given.first else 0.0) +"
+        " (estimate.part107 if given.is_causal else 0.0) + estimate.part107 + estimate.part107 +"
+        " (estimate.part107 if given.prefix else 0.0) + (fitted.nest_access * 1.0 / 1.0 if given.k_scale else 0.0) +"
+        " ((fitted.nest_access * float(cdiv(estimate.part8, estimate.part10)) +"
+        " (0.0 if min(estimate.part10, cdiv(tile.h, config.warps * gpu.warp_size)) == 0 else estimate.part106)) / 1.0"
+        " if given.slope else 0.0) + estimate.part107) + 0.0 + 0.0))"
+    ),
+    "estimate.part109": (
+        "float(cdiv(estimate.part50, gpu.sms) * config.warps * gpu.warp_size) * estimate.part108 / rate.lanes /"
+        " rate.clock"
+    ),
+    "estimate.part110": (
+        "max(float(cdiv(estimate.part50, gpu.sms)) / estimate.part49, max(1.0, 1.0 + log(float(max(B, 1))) / 2.0))"
+    ),
+    "estimate.part111": "3.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part35 - 1)))",
+    "estimate.part112": "1.0 * (1.0 + fitted.nest_pipelined * 0.0)",
+    "estimate.part113": (
+        "0.0 + float(estimate.part64) * estimate.part111 + estimate.part66 * (3.0 / estimate.part112) +"
+        " float(estimate.part63) * (2.0 / estimate.part112) + float(cdiv(E, tile.e)) * (0.0 / estimate.part112) +"
+        " estimate.part74 * estimate.part111 + float(estimate.part73) * (3.0 / estimate.part112) + estimate.part75 *"
+        " (2.0 / estimate.part112) + 1.0 * (1.0 / estimate.part112)"
+    ),
+    "estimate.part114": "0.0 + log2(float(estimate.part11)) * 1.0",
+    "estimate.part115": "0.0 + log2(float(estimate.part16)) * 1.0 + log2(float(estimate.part16)) * 1.0",
+    "estimate.part116": ESTIMATE_PART101,
+    "fitted.nest_l2_bypassed": "1.85",
+    "fitted.nest_step": "24.6",
+    "fitted.nest_staged": "21.1",
+    "invariance.columns": "N + E",
+}
+TILE_D_VALUES = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768)
+MIN_13 = "min(2 * gpu.tile // tile.j, 64 if 8 * E >= 448 * cdiv(E, 64) else 32 if 8 * E >= 224 * cdiv(E, 32) else 16)"
+MAX_5 = "max(tile.t * tile.j * tile.d, tile.t * tile.e * tile.j)"
+MIN_14 = f"min(2 * gpu.tile // {MAX_5}, G * R * (B + 1) // (2 * gpu.sms))"
+MAX_6 = "max(4 * gpu.sms // max(cdiv(G * R, tile.h) * (B + 1), 1), 1)"
+GCD_9 = "gcd(16, E, stride3.o, stride2.o, stride3.saved_attended, stride2.saved_attended)"
+LOOPED = runtime.Variant(
+    name="looped",
+    digest="d992f54b2f3a",
+    applies=f"not (D <= 1024 and E <= {PART_5} and R > 0)",
+    preferred="True",
+    knobs=(
+        runtime.Knob(
+            "tile.d",
+            TILE_D_VALUES,
+            "fit(D, min(2 * gpu.tile, 64))",
+            alternatives=(
+                (
+                    "fit(D, min(2 * gpu.tile, 64 if 8 * D >= 448 * cdiv(D, 64) else 32"
+                    " if 8 * D >= 224 * cdiv(D, 32) else 16)"
+                    " if 5 * D < 4 * fit(D, min(2 * gpu.tile, 64)) * cdiv(D, fit(D, min(2 * gpu.tile, 64)))"
+                    " else min(2 * gpu.tile, 64))"
+                ),
+            ),
+        ),
+        runtime.Knob("tile.j", TILE_D_VALUES, "fit(128, min(2 * gpu.tile // max(tile.d, 1), 64))"),
+        runtime.Knob(
+            "tile.e",
+            TILE_D_VALUES,
+            (
+                f"fit(E, {MIN_13} if 5 * E < 4 * fit(E, 2 * gpu.tile // tile.j) *"
+                " cdiv(E, fit(E, 2 * gpu.tile // tile.j)) else 2 * gpu.tile // tile.j)"
+            ),
+            alternatives=(
+                (
+                    f"fit(E, 8192 if E > 8192 else {MIN_13}"
+                    " if 5 * E < 4 * fit(E, 2 * gpu.tile // tile.j) * cdiv(E, fit(E, 2 * gpu.tile // tile.j))"
+                    " else 2 * gpu.tile // tile.j)"
+                ),
+                (
+                    f"fit(E, min({MIN_13} if 5 * E < 4 * fit(E, 2 * gpu.tile // tile.j) *"
+                    " cdiv(E, fit(E, 2 * gpu.tile // tile.j)) else 2 * gpu.tile // tile.j, 64"
+                    " if 8 * E >= 448 * cdiv(E, 64) else 32 if 8 * E >= 224 * cdiv(E, 32) else 16)"
+                    " if 5 * E < 4 * fit(E, 2 * gpu.tile // tile.j) * cdiv(E, fit(E, 2 * gpu.tile // tile.j))"
+                    f" else {MIN_13} if 5 * E < 4 * fit(E, 2 * gpu.tile // tile.j) *"
+                    " cdiv(E, fit(E, 2 * gpu.tile // tile.j)) else 2 * gpu.tile // tile.j)"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "tile.t",
+            TILE_D_VALUES,
+            "fit(cdiv(N, max(B + 1 - 1, 1)), 2 * gpu.tile // max(tile.j * tile.d, tile.e * tile.j))",
+            alternatives=(
+                (
+                    "fit(cdiv(N, max(B + 1 - 1, 1)), min(2 * gpu.tile // max(tile.j * tile.d, tile.e * tile.j),"
+                    " gpu.tile // 2 // max(tile.j * tile.d, tile.e * tile.j)))"
+                ),
+                "fit(cdiv(N, max(B + 1 - 1, 1)), 2 * gpu.tile // max(tile.j * tile.d, tile.e * tile.j) // 16)",
+            ),
+        ),
+        runtime.Knob(
+            "tile.h",
+            TILE_D_VALUES,
+            f"fit(G * R, {MIN_14})",
+            alternatives=(
+                f"fit(G * R, min(2 * gpu.tile // {MAX_5}, gpu.tile // 2 // {MAX_5}, G * R * (B + 1) // (2 * gpu.sms)))",
+                f"fit(G * R, 4 * {MIN_14})",
+            ),
+        ),
+        runtime.Knob(
+            "split.t",
+            (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
+            f"fit(cdiv(N, tile.t), {MAX_6})",
+            alternatives=(
+                f"fit(cdiv(N, tile.t), 4 * {MAX_6})",
+            ),
+        ),
+        runtime.Knob(
+            "warps",
+            (1, 2, 4, 8, 16, 32),
+            (
+                "fit(32, launch.elements // 1024) if gpu.tile < launch.elements"
+                " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
+            ),
+            alternatives=(
+                "fit(32, launch.elements // 1024)",
+            ),
+        ),
+        runtime.Knob("stages", (1, 2, 3, 4), "1"),
+        runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
+        runtime.Knob(
+            "overlap",
+            ("none", "late", "early", "prefetch"),
+            (
+                f"('late' if (cdiv(G * R, tile.h) * (B + 1) * split.t * {LAUNCH_ELEMENTS} > 16384 * gpu.sms"
+                " or max(cdiv(E, tile.e), cdiv(cdiv(cdiv(N, max(B + 1 - 1, 1)), tile.t), split.t)) > 2)"
+                f" and cdiv(G * R, tile.h) * (B + 1) * split.t * {LAUNCH_ELEMENTS} <= 32768 * gpu.sms else 'prefetch')"
+                " if gpu.pdl else 'none'"
+            ),
+        ),
+    ),
+    estimate=(
+        "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
+        " overlapped(fitted.nest_dram * (0.0 +"
+        " (estimate.part0 + 1.0 * estimate.part0 *"
+        " max(1.0 - estimate.part1 / max(estimate.part0 * estimate.part51, 1.0), 0.0)) +"
+        " (estimate.part53 + 1.0 * estimate.part53 *"
+        " max(1.0 - estimate.part1 / max(estimate.part53 * estimate.part51, 1.0), 0.0)) +"
+        " (estimate.part54 + 1.0 * estimate.part54 *"
+        " max(1.0 - estimate.part1 / max(estimate.part54 * estimate.part51, 1.0), 0.0) if given.k_scales else 0.0) +"
+        " (estimate.part55 + 1.0 * estimate.part55 *"
+        " max(1.0 - estimate.part1 / max(estimate.part55 * estimate.part51, 1.0), 0.0)) +"
+        " (estimate.part56 + 1.0 * estimate.part56 *"
+        " max(1.0 - estimate.part1 / max(estimate.part56 * estimate.part51, 1.0), 0.0) if given.bias else 0.0) +"
+        " estimate.part57 + (estimate.part54 if given.v_scales else 0.0) +"
+        " (estimate.part58 + 1.0 * estimate.part58 *"
+        " max(1.0 - estimate.part1 / max(estimate.part58 * estimate.part51, 1.0), 0.0) if given.span else 0.0) +"
+        " (estimate.part59 if given.sink else 0.0) + (float(4) if given.v_scale else 0.0) +"
+        " (estimate.part60 if given.first else 0.0) + (estimate.part60 if given.is_causal else 0.0) + estimate.part60"
+        " + float(min(B + 1 + B + 1, B + 1) * 4) + (estimate.part60 if given.prefix else 0.0) +"
+        " (float(4) if given.k_scale else 0.0) + (estimate.part61 if given.slope else 0.0) +"
+        " (0.0 + estimate.part62 + estimate.part62 + (float(G * R * N * 4) if with_lse else 0.0))) / rate.memory,"
+        " estimate.part80, estimate.part109, (estimate.part110 *"
+        " (estimate.part113 * fitted.nest_memory_latency +"
+        " (0.0 + estimate.part66 * estimate.part114 + float(estimate.part63) *"
+        " (estimate.part115 + log2(float(estimate.part16)) * 1.0) + 0.0 + 0.0 + float(estimate.part73) *"
+        " estimate.part114 + estimate.part75 * estimate.part115 + 0.0) * fitted.nest_shuffle_latency +"
+        " estimate.part108 * max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part79) +"
+        " max(estimate.part110 * estimate.part113 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part116)"
+        " + fitted.nest_not_overlapped * (estimate.part80 + estimate.part109 + estimate.part116))"
+    ),
+    terms=(*SHARED_TERMS.items(), *LOOPED_TERMS.items()),
+    legal=(
+        "max(launch.elements, 1) <= 65536",
+        "config.warps * gpu.warp_size <= 1024",
+        "gpu.pdl or config.overlap == 'none'",
+    ),
+    sensible=(
+        "tile.d <= next_power_of_2(D)",
+        "tile.j <= next_power_of_2(128)",
+        "tile.e <= next_power_of_2(E)",
+        "tile.t <= next_power_of_2(N)",
+        "tile.h <= next_power_of_2(G * R)",
+        (
+            "min(64, next_power_of_2(D) * next_power_of_2(128) * next_power_of_2(E) * next_power_of_2(N) *"
+            " next_power_of_2(G * R)) <= launch.elements"
+        ),
+        "split.t <= next_power_of_2(cdiv(N, tile.t))",
+        "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
+        "launch.elements <= 128 * config.warps * gpu.warp_size",
+    ),
+    launches=(
+        runtime.Launch(
+            "general_paged_attention_forward_looped",
+            programs="tiles(G * R, tile.h) * tiles(B + 1, 1) * tiles(split.t, 1) if 0 < N and 0 < G * R else 0",
+            checkers=CHECKERS,
+            warps="config.warps",
+            pdl=PDL,
+            tensors=(
+                "q", "kc", "vc", "cu_q", "lens", "table", "k_scale", "v_scale", "k_scales", "v_scales", "is_causal",
+                "first", "prefix", "span", "slope", "sink", "bias", "o", "lse", "saved_attended",
+            ),
+            scalars=SCALARS,
+            values=(
+                "N",
+                "G",
+                "E",
+                "D",
+                "tiles(split.t, 1)",
+                "tiles(B + 1, 1)",
+                CHECKERS,
+                VALUE,
+                "B + 1",
+                VALUE_2,
+                "B",
+                "W",
+                "W * B",
+                "B",
+                "P",
+                "B",
+                "split.t",
+                "dtype(call.int)",
+                "config.overlap",
+                "2 * config.warps * gpu.warp_size",
+                "R",
+                "with_lse",
+                "given.sink",
+                "given.k_scales",
+                "given.first",
+                "S",
+                "given.is_causal",
+                "causal",
+                "given.ahead",
+                "given.window",
+                "given.prefix",
+                "given.chunk",
+                "given.span",
+                "tile.h",
+                f"{ESTIMATE_PART3} if {ESTIMATE_PART3} < 16 else 1",
+                "tile.e",
+                "config.stages",
+                "divides(tile.e, E)",
+                "tile.t",
+                (
+                    f"0 if stride1.o == 1 and stride1.saved_attended == 1 and E > 0 and E % 2 == 1 else {GCD_9}"
+                    f" if {GCD_9} < 16 else 1"
+                ),
+                "dtype(T)",
+                "'evict_first' if config.cache == 'bypass' else ''",
+                "with_lse",
+                "given.v_scale",
+                "tile.j",
+                "given.k_scale",
+                "given.slope",
+                "'' if config.cache == 'default' else 'evict_first'",
+                "given.v_scales",
+                "given.bias",
+                "drafts",
+                "tile.d",
+                "divides(tile.d, D)",
+                "given.cap",
+                "alibi",
+            ),
+            options=(
+                ("debug", "True"),
+                ("sanitize_overflow", "False"),
+            ),
+        ),
+    ),
+)
 DESCRIPTION = runtime.Description(
     name="general_paged_attention_forward",
-    digest="b02c327d1ba7",
+    digest="228795b10523",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -67,2435 +1626,5 @@ DESCRIPTION = runtime.Description(
         ),
     ),
     multiplied=("T", "C"),
-    variants=(
-        runtime.Variant(
-            name="stream",
-            digest="951251d61f60",
-            applies="D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 and bytes_of(T) <= 2 else 512) and R > 0",
-            preferred="True",
-            knobs=(
-                runtime.Knob(
-                    "operands",
-                    ("given", "aligned"),
-                    (
-                        "'given' if D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 and bytes_of(T) <= 2"
-                        " else 512) and R > 0 else 'aligned'"
-                    ),
-                    alternatives=(
-                        (
-                            "'aligned' if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                            " and stride3.q * bytes.q % 16 == 0) else 'given' if D <= 1024"
-                            " and E <= (1024 if gpu.shared_bytes > 200000 and bytes_of(T) <= 2 else 512)"
-                            " and R > 0 else 'aligned'"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.t",
-                    (16, 32, 64, 128, 256),
-                    (
-                        "fit(16 if stream.rows <= 16 else 64,"
-                        " min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes)))"
-                    ),
-                    alternatives=(
-                        (
-                            "min(fit(16 if stream.rows <= 16"
-                            " else 64, min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes))), 16"
-                            " if stream.width > 256 and tiles(G, 1) * B * stream.rows <= 2 * gpu.sms else 32)"
-                            " if stream.rows <= 32 and tiles(G, 1) * B > gpu.sms or stream.width > 256"
-                            " else fit(128, min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes)))"
-                            " if stream.rows >= 512 and (stream.width > 128 or gpu.capability != 90)"
-                            " else fit(16 if stream.rows <= 16"
-                            " else 64, min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes)))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.j",
-                    (16, 32, 64, 128, 256),
-                    (
-                        "max(fit(64 if tile.t > 32 or 4 * max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1) >"
-                        " gpu.sms or stream.key_bytes > 256"
-                        " else 128, (min((gpu.shared_bytes * 7 // 8 - tile.t * stream.query_bytes) // 2, 65536)"
-                        " if tile.t < 64 else (gpu.shared_bytes * 7 // 8 - tile.t * stream.query_bytes) // 2) //"
-                        " (stream.key_bytes + tile.t * (4 if given.bias else 0))), 16)"
-                    ),
-                    alternatives=(
-                        (
-                            "max(fit(32, (min((gpu.shared_bytes * 7 // 8 - tile.t * stream.query_bytes) // 2, 65536)"
-                            " if tile.t < 64 else (gpu.shared_bytes * 7 // 8 - tile.t * stream.query_bytes) // 2) //"
-                            " (stream.key_bytes + tile.t * (4 if given.bias else 0))), 16) if tile.t < 64"
-                            " or stream.key_bytes > 512 or stream.columns <= 32"
-                            " or stream.most_seen < stream.columns"
-                            " and max(fit(64 if tile.t > 32"
-                            " or 4 * max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1) > gpu.sms"
-                            " or stream.key_bytes > 256 else 128,"
-                            " (min((gpu.shared_bytes * 7 // 8 - tile.t * stream.query_bytes) // 2, 65536)"
-                            " if tile.t < 64 else (gpu.shared_bytes * 7 // 8 - tile.t * stream.query_bytes) // 2) //"
-                            " (stream.key_bytes + tile.t * (4 if given.bias else 0))), 16) < stream.columns"
-                            " else max(fit(64 if tile.t > 32"
-                            " or 4 * max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1) > gpu.sms"
-                            " or stream.key_bytes > 256 else 128,"
-                            " (min((gpu.shared_bytes * 7 // 8 - tile.t * stream.query_bytes) // 2, 65536)"
-                            " if tile.t < 64 else (gpu.shared_bytes * 7 // 8 - tile.t * stream.query_bytes) // 2) //"
-                            " (stream.key_bytes + tile.t * (4 if given.bias else 0))), 16)"
-                        ),
-                        (
-                            "max(fit(128, (min((gpu.shared_bytes * 7 // 8 - tile.t * stream.query_bytes) // 2, 65536)"
-                            " if tile.t < 64 else (gpu.shared_bytes * 7 // 8 - tile.t * stream.query_bytes) // 2) //"
-                            " (stream.key_bytes + tile.t * (4 if given.bias else 0))), 16)"
-                            " if not (tile.t >= 64 and (stride2.bias % 16 if given.bias else 0) > 0)"
-                            " else max(fit(64 if tile.t > 32"
-                            " or 4 * max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1) > gpu.sms"
-                            " or stream.key_bytes > 256 else 128,"
-                            " (min((gpu.shared_bytes * 7 // 8 - tile.t * stream.query_bytes) // 2, 65536)"
-                            " if tile.t < 64 else (gpu.shared_bytes * 7 // 8 - tile.t * stream.query_bytes) // 2) //"
-                            " (stream.key_bytes + tile.t * (4 if given.bias else 0))), 16)"
-                        ),
-                    ),
-                ),
-                runtime.Knob("warps", (1, 2, 4, 8, 16), "8 if tile.t * (stream.width + tile.j) > 16384 else 4"),
-                runtime.Knob(
-                    "stages",
-                    (1, 2, 3, 4, 5),
-                    (
-                        "max(min(3, (gpu.shared_bytes * 7 // 8 - tile.t * stream.query_bytes) //"
-                        " (tile.j * (stream.key_bytes + tile.t * (4 if given.bias else 0)))), 1)"
-                    ),
-                    alternatives=(
-                        (
-                            "max(min(2, (gpu.shared_bytes * 7 // 8 - tile.t * stream.query_bytes) //"
-                            " (tile.j * (stream.key_bytes + tile.t * (4 if given.bias else 0)))), 1)"
-                            " if tile.j > 32 else max(min(3, (gpu.shared_bytes * 7 // 8 - tile.t * stream.query_bytes)"
-                            " // (tile.j * (stream.key_bytes + tile.t * (4 if given.bias else 0)))), 1)"
-                        ),
-                        (
-                            "5 if tile.t < 64 and max(min(2, (gpu.shared_bytes * 7 // 8 - tile.t * stream.query_bytes)"
-                            " // (tile.j * (stream.key_bytes + tile.t * (4 if given.bias else 0)))), 1) > 1"
-                            " and max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1) <= gpu.sms"
-                            " else max(min(3, (gpu.shared_bytes * 7 // 8 - tile.t * stream.query_bytes) //"
-                            " (tile.j * (stream.key_bytes + tile.t * (4 if given.bias else 0)))), 1)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "registers",
-                    (128, 168, 255),
-                    "255",
-                    alternatives=(
-                        (
-                            "168 if stream.key_bytes + tile.t * (4 if given.bias else 0) > stream.key_bytes"
-                            " and tile.t == 64 and config.warps * gpu.warp_size == 128 and gpu.capability > 0"
-                            " and 3 * (tile.t * stream.query_bytes + tile.j *"
-                            " (stream.key_bytes + (config.stages - 1) *"
-                            " (stream.key_bytes + tile.t * (4 if given.bias else 0)))) < gpu.shared_bytes else 255"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "group",
-                    (1, 8, 64, 512),
-                    (
-                        "(64 if (stream.mean_seen + 64 < stream.most_seen or R < stream.rows) and tiles(G, 1) > 8"
-                        " and float(min(tiles(G, 1) * B, 64) *"
-                        " (stream.columns * stream.key_bytes + stream.rows * (stream.query_bytes + 2 * stream.width)))"
-                        " <= rate.l2_bytes else 8) if tiles(G, 1) > 1 else 1"
-                    ),
-                ),
-                runtime.Knob("empty", ("skip", "compute"), "'compute'"),
-                runtime.Knob(
-                    "split.j",
-                    (
-                        1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 18, 20, 22, 24, 26, 28, 30, 32, 36, 40,
-                        44, 48, 52, 56, 60, 64, 72, 80, 88, 96, 104, 112, 120, 128,
-                    ),
-                    (
-                        "max(min(2 * gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1),"
-                        " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) //"
-                        " fit(128, min(2 * gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1),"
-                        " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8) *"
-                        " fit(128, min(2 * gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1),"
-                        " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8), 1)"
-                    ),
-                    alternatives=(
-                        (
-                            "max(min(0 // max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) //"
-                            " fit(128, min(0 // max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8) *"
-                            " fit(128, min(0 // max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8), 1)"
-                        ),
-                        (
-                            "max(min(gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) //"
-                            " fit(128, min(gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8) *"
-                            " fit(128, min(gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8), 1)"
-                        ),
-                        (
-                            "max(min(4 * gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) //"
-                            " fit(128, min(4 * gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8) *"
-                            " fit(128, min(4 * gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8), 1)"
-                        ),
-                        (
-                            "max(min(6 * gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) //"
-                            " fit(128, min(6 * gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8) *"
-                            " fit(128, min(6 * gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8), 1)"
-                        ),
-                        (
-                            "max(min(8 * gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) //"
-                            " fit(128, min(8 * gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8) *"
-                            " fit(128, min(8 * gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8), 1)"
-                        ),
-                    ),
-                ),
-                runtime.Knob("merge", (8, 16, 32, 64, 128, 256), "128"),
-                runtime.Knob("overlap", ("none", "within", "late", "early"), "'late' if gpu.pdl else 'none'"),
-            ),
-            estimate=(
-                "0.0 + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
-                " (estimate.part1 if abs(estimate.part1) >= 4.611686018427388e+18 else float(N * G * R * D)) *"
-                " float(bytes_of(T)) / rate.memory if config.operands == 'aligned' and estimate.part0 else 0.0) +"
-                " ((fitted.stream_launch + estimate.part5) / rate.clock +"
-                " overlapped(0.0 + estimate.part12 * estimate.part15 / rate.clock + estimate.part12 * estimate.part20"
-                " / rate.clock + estimate.part12 * estimate.part24 / rate.clock + estimate.part12 * estimate.part26 /"
-                " rate.clock + estimate.part12 * estimate.part31 / rate.clock,"
-                " max((estimate.part34 - 1.0) * estimate.part5 + estimate.part34 * estimate.part11 * estimate.part36,"
-                " float(cdiv(estimate.part10, split.j)) * estimate.part36) / rate.clock, estimate.part12 *"
-                " estimate.part35 / rate.clock, estimate.part37 if estimate.part6 or estimate.part34 <= 1.0"
-                " else max(estimate.part37, estimate.part37 *"
-                " ((estimate.part34 - 1.0) * estimate.part33 * float(gpu.sms) / float(estimate.part7)) +"
-                " estimate.part11 * estimate.part36 * fitted.stream_tail / rate.clock))) +"
-                " (fitted.stream_launch / rate.clock if stream.redo_launch else 0.0) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part40)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (estimate.part45 + estimate.part47 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part47, 1.0), 0.0) +"
-                " (estimate.part48 if given.sink else 0.0) + (float(4) if given.v_scale else 0.0) +"
-                " (0.0 + estimate.part49 + estimate.part49)) / rate.memory, estimate.part85, estimate.part97,"
-                " (estimate.part98 * (estimate.part99 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + estimate.part100 + estimate.part100 + estimate.part100)) *"
-                " fitted.nest_shuffle_latency + estimate.part96 *"
-                " max(float(estimate.part40) / 4.0, fitted.nest_instruction_latency) + estimate.part84) +"
-                " max(estimate.part98 * estimate.part99 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part101) + fitted.nest_not_overlapped *"
-                " (estimate.part85 + estimate.part97 + estimate.part101) if split.j > 1 else 0.0) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part103)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (estimate.part45 +"
-                " (0.0 + (float(G * R * N * 4) if with_lse else 0.0))) / rate.memory, estimate.part116,"
-                " estimate.part123, (estimate.part124 *"
-                " (estimate.part99 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + estimate.part125 + estimate.part125)) * fitted.nest_shuffle_latency +"
-                " estimate.part122 * max(float(estimate.part103) / 4.0, fitted.nest_instruction_latency) +"
-                " estimate.part115) + max(estimate.part124 * estimate.part99 - 1.0, 0.0) * fitted.nest_queueing) /"
-                " rate.clock, estimate.part126) + fitted.nest_not_overlapped *"
-                " (estimate.part116 + estimate.part123 + estimate.part126) if split.j > 1 and with_lse else 0.0)"
-            ),
-            terms=(
-                ("stride3.partial_max", "G * R * N if split.j > 1 else 0"),
-                ("stride2.partial_max", "N if G * R > 1 else 0"),
-                ("stride1.partial_max", "1 if N > 1 else 0"),
-                ("stride3.partial_sum", "G * R * N if split.j > 1 else 0"),
-                ("stride2.partial_sum", "N if G * R > 1 else 0"),
-                ("stride1.partial_sum", "1 if N > 1 else 0"),
-                ("stride4.partial_acc", "G * R * N * E if split.j > 1 else 0"),
-                ("stride3.partial_acc", "N * E if G * R > 1 else 0"),
-                ("stride2.partial_acc", "E if N > 1 else 0"),
-                ("stride1.partial_acc", "1 if E > 1 else 0"),
-                ("aligned.q_aligned", "True"),
-                ("bytes.q_aligned", "bytes_of(T)"),
-                ("stride3.q_aligned", "G * R * cdiv(D, 16) * 16 if N > 1 else 0"),
-                ("stride2.q_aligned", "cdiv(D, 16) * 16 if G * R > 1 else 0"),
-                ("stride1.q_aligned", "1 if cdiv(D, 16) * 16 > 1 else 0"),
-                (
-                    "operands.aligned.q",
-                    (
-                        "1 if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride3.q * bytes.q % 16 == 0) else aligned.q"
-                    ),
-                ),
-                (
-                    "operands.span.q",
-                    (
-                        "N * G * R * cdiv(D, 16) * 16 if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride3.q * bytes.q % 16 == 0) else span.q"
-                    ),
-                ),
-                (
-                    "operands.stride3.q",
-                    (
-                        "(G * R * cdiv(D, 16) * 16 if N > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride3.q * bytes.q % 16 == 0) else stride3.q"
-                    ),
-                ),
-                (
-                    "operands.stride2.q",
-                    (
-                        "(cdiv(D, 16) * 16 if G * R > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride3.q * bytes.q % 16 == 0) else stride2.q"
-                    ),
-                ),
-                (
-                    "operands.stride1.q",
-                    (
-                        "(1 if cdiv(D, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride3.q * bytes.q % 16 == 0) else stride1.q"
-                    ),
-                ),
-                ("stream.rows", "max(cdiv(N * R, max(B, 1)), 1)"),
-                ("stream.columns", "max(W * S, 1)"),
-                (
-                    "stream.head_multiple",
-                    (
-                        "8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0"
-                        " and operands.stride3.q % 8 == 0 and operands.stride2.q % 8 == 0 and stride4.kc % 8 == 0"
-                        " and stride3.kc % 8 == 0 and stride2.kc % 8 == 0 and stride4.vc % 8 == 0"
-                        " and stride3.vc % 8 == 0 and stride2.vc % 8 == 0 and stride3.o % 8 == 0"
-                        " and stride2.o % 8 == 0 and stride3.saved_attended % 8 == 0"
-                        " and stride2.saved_attended % 8 == 0 else 1"
-                    ),
-                ),
-                ("stream.width", "max(next_power_of_2(E), 16)"),
-                (
-                    "stream.query_bytes",
-                    (
-                        "main_tile(D, max(32 // bytes_of(T), 16)) * (8 if bytes_of(T) == 4 else 2) +"
-                        " rest_tile(D, max(32 // bytes_of(T), 16)) * (8 if bytes_of(T) == 4 else 2)"
-                    ),
-                ),
-                (
-                    "stream.key_bytes",
-                    (
-                        "main_tile(D, max(32 // bytes_of(T), 16)) * (8 if bytes_of(T) == 4 else 2) +"
-                        " rest_tile(D, max(32 // bytes_of(T), 16)) * (8 if bytes_of(T) == 4 else 2) +"
-                        " max(next_power_of_2(E), 16) * (8 if bytes_of(T) == 4 else 2)"
-                    ),
-                ),
-                ("stream.staged_bytes", "stream.key_bytes"),
-                ("stream.works", "(N * R // tile.t + B + 1) * tiles(G, 1) * split.j"),
-                (
-                    "stream.redo_launch",
-                    "max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1) * split.j * config.warps > 8 * gpu.sms",
-                ),
-                (
-                    "first_row.part0",
-                    (
-                        "min(stream.columns, -2147483647) if not (0 < E or with_lse or 0 < E and given.sink)"
-                        " else stream.columns"
-                    ),
-                ),
-                ("first_row.part1", "N // max(B + 1 - 1, 1)"),
-                (
-                    "first_row.part2",
-                    (
-                        "min(first_row.part0, (stream.columns - first_row.part1"
-                        " if (stream.columns != 0 if given.is_causal else causal)"
-                        " else stream.columns - first_row.part1 + 1024 if given.ahead else stream.columns) + 1)"
-                    ),
-                ),
-                ("first_row.part3", "max(min(first_row.part2, -2147483647) if 0 >= B else first_row.part2, 0)"),
-                (
-                    "first_row.part4",
-                    "min(first_row.part2, stream.columns) if given.window and given.prefix else first_row.part2",
-                ),
-                (
-                    "first_row.part5",
-                    "min(first_row.part4, -2147483647) if given.window and not given.prefix else first_row.part4",
-                ),
-                ("first_row.part6", "max(min(first_row.part5, -2147483647) if 0 >= B else first_row.part5, 0)"),
-                ("first_row.part7", "min(first_row.part0, stream.columns) if given.span else first_row.part0"),
-                ("first_row.part8", "min(first_row.part7, -2147483647) if not given.span else first_row.part7"),
-                ("first_row.part9", "max(min(first_row.part8, -2147483647) if 0 >= B else first_row.part8, 0)"),
-                (
-                    "first_row.part10",
-                    (
-                        "max(1 if given.first else 0, stream.columns + 1 - first_row.part1 - 1024)"
-                        " if given.window else 1 if given.first else 0"
-                    ),
-                ),
-                ("first_row.part11", "(stream.columns - (first_row.part1 - 0 // R)) // 1024 * 1024 - 1048576"),
-                (
-                    "first_row.part12",
-                    (
-                        "min(max(first_row.part10, first_row.part11) if given.chunk"
-                        " else first_row.part10, first_row.part3)"
-                    ),
-                ),
-                (
-                    "first_row.part13",
-                    (
-                        "min(max(1 if given.first else 0, first_row.part11) if given.chunk else 1 if given.first"
-                        " else 0, first_row.part6)"
-                    ),
-                ),
-                (
-                    "first_row.part14",
-                    "min(max(1 if given.first else 0, 1) if given.span else 1 if given.first else 0, first_row.part9)",
-                ),
-                (
-                    "first_row.part15",
-                    (
-                        "min(max(first_row.part3, first_row.part6),"
-                        " max(min(first_row.part3, first_row.part6), first_row.part9))"
-                    ),
-                ),
-                (
-                    "stream.first_row_sees",
-                    (
-                        "max(min(min(first_row.part3, first_row.part6, first_row.part9) -"
-                        " min(first_row.part12, first_row.part13, first_row.part14) +"
-                        " (first_row.part15 - max(min(max(first_row.part12, first_row.part13),"
-                        " max(min(first_row.part12, first_row.part13), first_row.part14)),"
-                        " min(first_row.part3, first_row.part6, first_row.part9))) +"
-                        " (max(first_row.part3, first_row.part6, min(first_row.part3, first_row.part6),"
-                        " first_row.part9) - max(first_row.part12, first_row.part13,"
-                        " min(first_row.part12, first_row.part13), first_row.part14, first_row.part15)),"
-                        " stream.columns), 1)"
-                    ),
-                ),
-                (
-                    "middle_row.part0",
-                    (
-                        "min(stream.columns, -2147483647) if not (0 < E or with_lse or 0 < E and given.sink)"
-                        " else stream.columns"
-                    ),
-                ),
-                ("middle_row.part1", "N // max(B + 1 - 1, 1)"),
-                ("middle_row.part2", "max(stream.rows // max(R, 1) - 1, 0) // 2"),
-                (
-                    "middle_row.part3",
-                    (
-                        "min(middle_row.part0, (stream.columns - (middle_row.part1 - middle_row.part2)"
-                        " if (stream.columns != 0 if given.is_causal else causal)"
-                        " else stream.columns - (middle_row.part1 - middle_row.part2) + 1024 if given.ahead"
-                        " else stream.columns) + 1)"
-                    ),
-                ),
-                ("middle_row.part4", "max(min(middle_row.part3, -2147483647) if 0 >= B else middle_row.part3, 0)"),
-                (
-                    "middle_row.part5",
-                    "min(middle_row.part3, stream.columns) if given.window and given.prefix else middle_row.part3",
-                ),
-                (
-                    "middle_row.part6",
-                    "min(middle_row.part5, -2147483647) if given.window and not given.prefix else middle_row.part5",
-                ),
-                ("middle_row.part7", "max(min(middle_row.part6, -2147483647) if 0 >= B else middle_row.part6, 0)"),
-                ("middle_row.part8", "min(middle_row.part0, stream.columns) if given.span else middle_row.part0"),
-                ("middle_row.part9", "min(middle_row.part8, -2147483647) if not given.span else middle_row.part8"),
-                ("middle_row.part10", "max(min(middle_row.part9, -2147483647) if 0 >= B else middle_row.part9, 0)"),
-                (
-                    "middle_row.part11",
-                    (
-                        "max(1 if given.first else 0, stream.columns + middle_row.part2 + 1 - middle_row.part1 - 1024)"
-                        " if given.window else 1 if given.first else 0"
-                    ),
-                ),
-                (
-                    "middle_row.part12",
-                    "(stream.columns - (middle_row.part1 - middle_row.part2 * R // R)) // 1024 * 1024 - 1048576",
-                ),
-                (
-                    "middle_row.part13",
-                    (
-                        "min(max(middle_row.part11, middle_row.part12) if given.chunk"
-                        " else middle_row.part11, middle_row.part4)"
-                    ),
-                ),
-                (
-                    "middle_row.part14",
-                    (
-                        "min(max(1 if given.first else 0, middle_row.part12) if given.chunk else 1 if given.first"
-                        " else 0, middle_row.part7)"
-                    ),
-                ),
-                (
-                    "middle_row.part15",
-                    (
-                        "min(max(1 if given.first else 0, 1) if given.span else 1 if given.first"
-                        " else 0, middle_row.part10)"
-                    ),
-                ),
-                (
-                    "middle_row.part16",
-                    (
-                        "min(max(middle_row.part4, middle_row.part7),"
-                        " max(min(middle_row.part4, middle_row.part7), middle_row.part10))"
-                    ),
-                ),
-                (
-                    "stream.middle_row_sees",
-                    (
-                        "max(min(min(middle_row.part4, middle_row.part7, middle_row.part10) -"
-                        " min(middle_row.part13, middle_row.part14, middle_row.part15) +"
-                        " (middle_row.part16 - max(min(max(middle_row.part13, middle_row.part14),"
-                        " max(min(middle_row.part13, middle_row.part14), middle_row.part15)),"
-                        " min(middle_row.part4, middle_row.part7, middle_row.part10))) +"
-                        " (max(middle_row.part4, middle_row.part7, min(middle_row.part4, middle_row.part7),"
-                        " middle_row.part10) - max(middle_row.part13, middle_row.part14,"
-                        " min(middle_row.part13, middle_row.part14), middle_row.part15, middle_row.part16)),"
-                        " stream.columns), 1)"
-                    ),
-                ),
-                (
-                    "last_row.part0",
-                    (
-                        "min(stream.columns, -2147483647) if not (0 < E or with_lse or 0 < E and given.sink)"
-                        " else stream.columns"
-                    ),
-                ),
-                ("last_row.part1", "N // max(B + 1 - 1, 1)"),
-                ("last_row.part2", "max(stream.rows // max(R, 1) - 1, 0)"),
-                (
-                    "last_row.part3",
-                    (
-                        "min(last_row.part0, (stream.columns - (last_row.part1 - last_row.part2)"
-                        " if (stream.columns != 0 if given.is_causal else causal)"
-                        " else stream.columns - (last_row.part1 - last_row.part2) + 1024 if given.ahead"
-                        " else stream.columns) + 1)"
-                    ),
-                ),
-                ("last_row.part4", "max(min(last_row.part3, -2147483647) if 0 >= B else last_row.part3, 0)"),
-                (
-                    "last_row.part5",
-                    "min(last_row.part3, stream.columns) if given.window and given.prefix else last_row.part3",
-                ),
-                (
-                    "last_row.part6",
-                    "min(last_row.part5, -2147483647) if given.window and not given.prefix else last_row.part5",
-                ),
-                ("last_row.part7", "max(min(last_row.part6, -2147483647) if 0 >= B else last_row.part6, 0)"),
-                ("last_row.part8", "min(last_row.part0, stream.columns) if given.span else last_row.part0"),
-                ("last_row.part9", "min(last_row.part8, -2147483647) if not given.span else last_row.part8"),
-                ("last_row.part10", "max(min(last_row.part9, -2147483647) if 0 >= B else last_row.part9, 0)"),
-                (
-                    "last_row.part11",
-                    (
-                        "max(1 if given.first else 0, stream.columns + last_row.part2 + 1 - last_row.part1 - 1024)"
-                        " if given.window else 1 if given.first else 0"
-                    ),
-                ),
-                (
-                    "last_row.part12",
-                    "(stream.columns - (last_row.part1 - last_row.part2 * R // R)) // 1024 * 1024 - 1048576",
-                ),
-                (
-                    "last_row.part13",
-                    "min(max(last_row.part11, last_row.part12) if given.chunk else last_row.part11, last_row.part4)",
-                ),
-                (
-                    "last_row.part14",
-                    (
-                        "min(max(1 if given.first else 0, last_row.part12) if given.chunk else 1 if given.first"
-                        " else 0, last_row.part7)"
-                    ),
-                ),
-                (
-                    "last_row.part15",
-                    "min(max(1 if given.first else 0, 1) if given.span else 1 if given.first else 0, last_row.part10)",
-                ),
-                (
-                    "last_row.part16",
-                    (
-                        "min(max(last_row.part4, last_row.part7),"
-                        " max(min(last_row.part4, last_row.part7), last_row.part10))"
-                    ),
-                ),
-                (
-                    "stream.last_row_sees",
-                    (
-                        "max(min(min(last_row.part4, last_row.part7, last_row.part10) -"
-                        " min(last_row.part13, last_row.part14, last_row.part15) +"
-                        " (last_row.part16 - max(min(max(last_row.part13, last_row.part14),"
-                        " max(min(last_row.part13, last_row.part14), last_row.part15)),"
-                        " min(last_row.part4, last_row.part7, last_row.part10))) +"
-                        " (max(last_row.part4, last_row.part7, min(last_row.part4, last_row.part7), last_row.part10) -"
-                        " max(last_row.part13, last_row.part14, min(last_row.part13, last_row.part14),"
-                        " last_row.part15, last_row.part16)), stream.columns), 1)"
-                    ),
-                ),
-                (
-                    "stream.mean_seen",
-                    (
-                        "(stream.first_row_sees + stream.middle_row_sees + stream.last_row_sees +"
-                        " stream.middle_row_sees) // 4"
-                    ),
-                ),
-                ("stream.most_seen", "max(stream.first_row_sees, stream.middle_row_sees, stream.last_row_sees)"),
-                (
-                    "estimate.part0",
-                    (
-                        "not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride3.q * bytes.q % 16 == 0)"
-                    ),
-                ),
-                ("estimate.part1", "float(N) * float(G * R) * float(D)"),
-                ("estimate.part2", "max(32 // bytes_of(T), 16)"),
-                (
-                    "estimate.part3",
-                    (
-                        "0 if operands.aligned.q and operands.stride1.q == 1"
-                        " and (operands.stride3.q % 16 == 0 and operands.stride2.q % 16 == 0 and D % 16 == 0"
-                        " or stream.head_multiple > 1) else 1"
-                    ),
-                ),
-                ("estimate.part4", "1 if bytes_of(T) < bytes_of(T) else 0"),
-                (
-                    "estimate.part5",
-                    (
-                        "fitted.stream_program + float(tile.t) *"
-                        " (float(main_tile(D, estimate.part2) * estimate.part3 + rest_tile(D, estimate.part2) *"
-                        " estimate.part3) * fitted.stream_narrow +"
-                        " float(main_tile(D, estimate.part2) * estimate.part4 + rest_tile(D, estimate.part2) *"
-                        " estimate.part4) + float(stream.width) * fitted.stream_store) / rate.lanes + 3.0 *"
-                        " fitted.stream_search"
-                    ),
-                ),
-                ("estimate.part6", "stream.mean_seen + 64 < stream.most_seen or R < stream.rows"),
-                ("estimate.part7", "max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1) * split.j"),
-                ("estimate.part8", "min(tile.t, stream.rows) // max(R, 1)"),
-                ("estimate.part9", "estimate.part8 if stream.most_seen < stream.columns else 0"),
-                ("estimate.part10", "cdiv(min(stream.most_seen + estimate.part9, stream.columns), tile.j)"),
-                (
-                    "estimate.part11",
-                    (
-                        "max(min((float(stream.mean_seen) + float(max(estimate.part8, tile.j) + estimate.part9) / 2.0)"
-                        " / float(tile.j), float(estimate.part10)) / float(split.j), 1.0) if estimate.part6"
-                        " else float(cdiv(estimate.part10, split.j))"
-                    ),
-                ),
-                (
-                    "estimate.part12",
-                    (
-                        "max(((max(float(estimate.part7) / float(gpu.sms), 1.0) if estimate.part6"
-                        " else float(cdiv(estimate.part7, gpu.sms))) +"
-                        " (fitted.stream_imbalance if estimate.part6 else 0.0)) * estimate.part11,"
-                        " float(cdiv(estimate.part10, split.j)))"
-                    ),
-                ),
-                ("estimate.part13", "6 if bytes_of(T) == 4 else 1"),
-                ("estimate.part14", "gpu.capability >= 90 and tile.t >= 64 and config.warps >= 4"),
-                (
-                    "estimate.part15",
-                    (
-                        "float(2 * tile.t * (max(tile.j, 32 + tile.j // 2) *"
-                        " (main_tile(D, estimate.part2) * estimate.part13 + rest_tile(D, estimate.part2) *"
-                        " estimate.part13) + tile.j * max(next_power_of_2(E), 16) * estimate.part13)) / rate.mma *"
-                        " (fitted.stream_wgmma if estimate.part14 else fitted.stream_mma_sync)"
-                    ),
-                ),
-                ("estimate.part16", "9 + (1 if given.k_scales else 0) if given.cap else 1 if given.k_scales else 0"),
-                (
-                    "estimate.part17",
-                    (
-                        "3 + (4 if alibi == 'abs' else 3 if alibi == 'signed' else 11) + estimate.part16"
-                        " if given.slope else estimate.part16"
-                    ),
-                ),
-                (
-                    "estimate.part18",
-                    (
-                        "bytes_of(C) * min(D, main_tile(D, estimate.part2)) + bytes_of(C) *"
-                        " min(D, rest_tile(D, estimate.part2)) + bytes_of(C) * min(E, max(next_power_of_2(E), 16))"
-                    ),
-                ),
-                (
-                    "estimate.part19",
-                    "float(tile.j * (estimate.part18 + min(tile.t, stream.rows) * (4 if given.bias else 0)))",
-                ),
-                (
-                    "estimate.part20",
-                    (
-                        "(float(tile.t * tile.j) * (float(5 + estimate.part17 if given.bias else estimate.part17) *"
-                        " fitted.stream_score + float(11 + (1 if given.first or given.span else 0) +"
-                        " (1 if given.first or given.chunk else 0) +"
-                        " (1 if given.first or given.window or given.chunk else 0) + 1) * fitted.stream_mask *"
-                        " min((2.0 if stream.most_seen < stream.columns else 1.0) / estimate.part11, 1.0) + 1.0 + 1.0"
-                        " * fitted.stream_softmax) + float(tile.t * stream.width) +"
-                        " float(config.warps * gpu.warp_size) *"
-                        " (fitted.stream_step + fitted.stream_prologue / estimate.part11) + estimate.part19 *"
-                        " fitted.stream_pointers) / rate.lanes"
-                    ),
-                ),
-                (
-                    "estimate.part21",
-                    (
-                        "0 if aligned.kc and stride1.kc == 1"
-                        " and (stride4.kc % 16 == 0 and stride3.kc % 16 == 0 and stride2.kc % 16 == 0"
-                        " and D % 16 == 0 or stream.head_multiple > 1) else 1"
-                    ),
-                ),
-                (
-                    "estimate.part22",
-                    "main_tile(D, estimate.part2) * estimate.part21 + rest_tile(D, estimate.part2) * estimate.part21",
-                ),
-                ("estimate.part23", "(0 if stride1.bias == 1 else 1) if given.bias else 0"),
-                (
-                    "estimate.part24",
-                    (
-                        "float(tile.j) * (float(estimate.part22 + max(next_power_of_2(E), 16) *"
-                        " (0 if aligned.vc and stride1.vc == 1"
-                        " and (stride4.vc % 16 == 0 and stride3.vc % 16 == 0 and stride2.vc % 16 == 0"
-                        " and E % 16 == 0 or stream.head_multiple > 1) else 1)) * fitted.stream_narrow + float(tile.t)"
-                        " * (float(estimate.part23) * fitted.stream_narrow if estimate.part23 > 0"
-                        " else (1.0 if given.bias else 0.0) * 0.0)) / rate.lanes"
-                    ),
-                ),
-                ("estimate.part25", "1 if bytes_of(C) < bytes_of(T) else 0"),
-                (
-                    "estimate.part26",
-                    (
-                        "float(tile.j * (main_tile(D, estimate.part2) * estimate.part25 + rest_tile(D, estimate.part2)"
-                        " * estimate.part25 + max(next_power_of_2(E), 16) * (1 + (3 if given.v_scales else 2)))) *"
-                        " fitted.stream_computed / rate.lanes"
-                    ),
-                ),
-                ("estimate.part27", "max(16 * config.warps // tile.t, 1)"),
-                ("estimate.part28", "estimate.part22 + max(next_power_of_2(E), 16)"),
-                (
-                    "estimate.part29",
-                    (
-                        "float((tile.t * ((stream.width + tile.j) * (estimate.part27 if estimate.part14 else 1) +"
-                        " (0 if estimate.part14 else min(stream.query_bytes * estimate.part27 // 4, 96 * config.warps"
-                        " * gpu.warp_size // tile.t))) + tile.j *"
-                        " (2 * estimate.part28 + tile.t * (1 if given.bias else 0) + stream.staged_bytes // 8)) //"
-                        " (config.warps * gpu.warp_size) + (66 if estimate.part14 else 48))"
-                    ),
-                ),
-                (
-                    "estimate.part30",
-                    "min(float(config.registers), rate.registers // float(config.warps * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part31",
-                    (
-                        "max(estimate.part29 - (estimate.part30 + (32.0 if config.registers <= 168 else 0.0)), 0.0) *"
-                        " float(config.warps * gpu.warp_size) * fitted.stream_spill / rate.lanes"
-                    ),
-                ),
-                ("estimate.part32", "max((config.stages - 1) // 2, 1)"),
-                (
-                    "estimate.part33",
-                    (
-                        "max(min(min(float((gpu.shared_bytes + 1024) //"
-                        " (tile.t * stream.query_bytes + tile.j *"
-                        " ((estimate.part32 + (1 if estimate.part14 else 0)) * stream.staged_bytes + estimate.part32 *"
-                        " tile.t * (4 if given.bias else 0)) + 1024)), rate.registers // 4.0 //"
-                        " (float(gpu.warp_size) * min(estimate.part29, estimate.part30)) * 4.0 //"
-                        " float(config.warps)), rate.threads // float(config.warps * gpu.warp_size)), 1.0)"
-                    ),
-                ),
-                (
-                    "estimate.part34",
-                    (
-                        "max(float(estimate.part7) / (estimate.part33 * float(gpu.sms)), 1.0) if estimate.part6"
-                        " else cdiv(float(estimate.part7), estimate.part33 * float(gpu.sms))"
-                    ),
-                ),
-                ("estimate.part35", "estimate.part19 * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2"),
-                (
-                    "estimate.part36",
-                    (
-                        "overlapped((0.0 + estimate.part15 + estimate.part20 + estimate.part24 + estimate.part26 +"
-                        " estimate.part31) * 4.0 / float(min(config.warps, 4)) * fitted.stream_alone +"
-                        " fitted.stream_step_latency, fitted.stream_load_latency * 2.0 /"
-                        " float(1 if estimate.part28 > 0 else estimate.part32) + estimate.part35) +"
-                        " (fitted.stream_bias_latency if (4 if given.bias else 0) > 0 else 0.0)"
-                    ),
-                ),
-                (
-                    "estimate.part37",
-                    (
-                        "float(tiles(G, 1) * B * (stream.rows *"
-                        " (bytes_of(T) * min(D, main_tile(D, estimate.part2)) + bytes_of(T) *"
-                        " min(D, rest_tile(D, estimate.part2)) + stream.width * (4 * split.j if split.j > 1 else 2)) +"
-                        " min(stream.most_seen + stream.rows, stream.columns) * estimate.part18)) / rate.memory"
-                    ),
-                ),
-                ("estimate.part38", "8 if split.j <= 8 else 32 if split.j <= 32 else 128"),
-                ("estimate.part39", "fit(E, min(config.merge, 16384 // estimate.part38))"),
-                ("estimate.part40", "fit(8, estimate.part38 * estimate.part39 // 1024)"),
-                ("estimate.part41", "float(min(1, B + 1) * 4)"),
-                ("estimate.part42", "split.j * G * R * N"),
-                ("estimate.part43", "float(min(G * R * N * split.j, estimate.part42) * 4)"),
-                (
-                    "estimate.part44",
-                    (
-                        "estimate.part43 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part43, 1.0),"
-                        " 0.0)"
-                    ),
-                ),
-                ("estimate.part45", "0.0 + estimate.part41 + estimate.part44 + estimate.part44"),
-                ("estimate.part46", "G * R * E * N"),
-                ("estimate.part47", "float(min(estimate.part46 * split.j, estimate.part42 * E) * 4)"),
-                ("estimate.part48", "float(G * R * 4)"),
-                ("estimate.part49", "float(min(estimate.part46, N * G * R * E) * bytes_of(T))"),
-                ("estimate.part50", "tiles(N, 1) * tiles(G * R, 1) * tiles(E, estimate.part39)"),
-                ("estimate.part51", "4.0 * (1.0 + fitted.nest_load_run / 4.0)"),
-                (
-                    "estimate.part52",
-                    (
-                        "0.0 + estimate.part51 * (fitted.nest_l1_hit"
-                        " if estimate.part41 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0"
-                    ),
-                ),
-                ("estimate.part53", "float(max(G * R, 1))"),
-                ("estimate.part54", "float(max(N, 1)) / float(max(N, 1))"),
-                (
-                    "estimate.part55",
-                    "1.0 * (estimate.part53 / estimate.part53) * estimate.part54 * float(max(split.j, 1)) * 4.0",
-                ),
-                (
-                    "estimate.part56",
-                    (
-                        "max(max(1.0, float(max(split.j, 1)) if stride3.partial_max == 1 else 1.0), estimate.part53 /"
-                        " estimate.part53 * (float(max(split.j, 1))"
-                        " if estimate.part53 / estimate.part53 >= float(stride3.partial_max) else 1.0)"
-                        " if stride2.partial_max == 1 else 1.0)"
-                    ),
-                ),
-                ("estimate.part57", "fitted.nest_l1_hit if estimate.part43 <= float(gpu.shared_bytes // 2) else 1.0"),
-                (
-                    "estimate.part58",
-                    (
-                        "max(max(1.0, float(max(split.j, 1)) if stride3.partial_sum == 1 else 1.0), estimate.part53 /"
-                        " estimate.part53 * (float(max(split.j, 1))"
-                        " if estimate.part53 / estimate.part53 >= float(stride3.partial_sum) else 1.0)"
-                        " if stride2.partial_sum == 1 else 1.0)"
-                    ),
-                ),
-                ("estimate.part59", "float(max(E, 1)) / float(cdiv(max(E, 1), estimate.part39))"),
-                ("estimate.part60", "1.0 * estimate.part59 * (estimate.part53 / estimate.part53) * estimate.part54"),
-                ("estimate.part61", "estimate.part60 * float(max(split.j, 1)) * 4.0"),
-                ("estimate.part62", "1.0 * (estimate.part53 / estimate.part53) * 4.0"),
-                ("estimate.part63", "gcd(16, stride3.partial_max, stride1.partial_max, G * R)"),
-                (
-                    "estimate.part64",
-                    (
-                        "max(min(min(1 if gcd(16, stride2.partial_max, stride1.partial_max, split.j) < 16"
-                        " else gcd(16, stride2.partial_max, stride1.partial_max, split.j), 16, 4)"
-                        " if stride3.partial_max == 1 else 1, estimate.part38),"
-                        " min(min(1 if estimate.part63 < 16 else estimate.part63, 16, 4)"
-                        " if stride2.partial_max == 1 else 1, 1))"
-                    ),
-                ),
-                (
-                    "estimate.part65",
-                    (
-                        "min(1 if gcd(16, stride3.partial_max, stride2.partial_max, N) < 16"
-                        " else gcd(16, stride3.partial_max, stride2.partial_max, N), 16, 4)"
-                        " if stride1.partial_max == 1 else 1"
-                    ),
-                ),
-                ("estimate.part66", "gcd(16, stride3.partial_acc, stride2.partial_acc, stride1.partial_acc, split.j)"),
-                ("estimate.part67", "gcd(16, stride4.partial_acc, stride2.partial_acc, stride1.partial_acc, G * R)"),
-                ("estimate.part68", "gcd(16, stride4.partial_acc, stride3.partial_acc, stride1.partial_acc, N)"),
-                ("estimate.part69", "gcd(16, stride4.partial_acc, stride3.partial_acc, stride2.partial_acc, E)"),
-                (
-                    "estimate.part70",
-                    (
-                        "max(min(min(1 if estimate.part66 < 16 else estimate.part66, 16, 4)"
-                        " if stride4.partial_acc == 1 else 1, estimate.part38),"
-                        " min(min(1 if estimate.part67 < 16 else estimate.part67, 16, 4)"
-                        " if stride3.partial_acc == 1 else 1, 1),"
-                        " min(min(1 if estimate.part68 < 16 else estimate.part68, 16, 4)"
-                        " if stride2.partial_acc == 1 else 1, 1),"
-                        " min(min(1 if estimate.part69 < 16 else estimate.part69, 16, 4)"
-                        " if stride1.partial_acc == 1 else 1, estimate.part39))"
-                    ),
-                ),
-                (
-                    "estimate.part71",
-                    (
-                        "max(min(estimate.part70, estimate.part38 * estimate.part39 //"
-                        " (estimate.part40 * gpu.warp_size)), 1)"
-                    ),
-                ),
-                ("estimate.part72", "cdiv(estimate.part40 * gpu.warp_size * estimate.part71, estimate.part39)"),
-                ("estimate.part73", "cdiv(1, min(1, estimate.part72)) * cdiv(1, min(1, estimate.part72))"),
-                ("estimate.part74", "estimate.part73 * cdiv(estimate.part38, min(estimate.part38, estimate.part72))"),
-                ("estimate.part75", "gcd(16, stride3.partial_sum, stride1.partial_sum, G * R)"),
-                (
-                    "estimate.part76",
-                    (
-                        "max(min(min(1 if gcd(16, stride2.partial_sum, stride1.partial_sum, split.j) < 16"
-                        " else gcd(16, stride2.partial_sum, stride1.partial_sum, split.j), 16, 4)"
-                        " if stride3.partial_sum == 1 else 1, estimate.part38),"
-                        " min(min(1 if estimate.part75 < 16 else estimate.part75, 16, 4)"
-                        " if stride2.partial_sum == 1 else 1, 1))"
-                    ),
-                ),
-                (
-                    "estimate.part77",
-                    (
-                        "min(1 if gcd(16, stride3.partial_sum, stride2.partial_sum, N) < 16"
-                        " else gcd(16, stride3.partial_sum, stride2.partial_sum, N), 16, 4)"
-                        " if stride1.partial_sum == 1 else 1"
-                    ),
-                ),
-                (
-                    "estimate.part78",
-                    (
-                        "cdiv(estimate.part39, min(estimate.part40 * gpu.warp_size,"
-                        " cdiv(estimate.part39, estimate.part71))) * cdiv(1, min(1, estimate.part72)) *"
-                        " cdiv(1, min(1, estimate.part72))"
-                    ),
-                ),
-                ("estimate.part79", "estimate.part78 * cdiv(estimate.part38, min(estimate.part38, estimate.part72))"),
-                (
-                    "estimate.part80",
-                    "min(min(1 if gcd(16, G * R) < 16 else gcd(16, G * R), 16, 4) if stride1.sink == 1 else 1, 1)",
-                ),
-                ("estimate.part81", "float(cdiv(1, min(1, estimate.part72)))"),
-                (
-                    "estimate.part82",
-                    (
-                        "16.0 + (0.0 + fitted.nest_scalar_registers * 1.0 +"
-                        " (1.0 if max(estimate.part64, min(estimate.part65, 1)) > 1 else fitted.nest_scalar_registers)"
-                        " * float(estimate.part74) + (1.0 if max(estimate.part76, min(estimate.part77, 1)) > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part74) +"
-                        " (1.0 if estimate.part70 > 1 else fitted.nest_scalar_registers) * float(estimate.part79) +"
-                        " ((1.0 if estimate.part80 > 1 else fitted.nest_scalar_registers) * estimate.part81"
-                        " if given.sink else 0.0) + (fitted.nest_scalar_registers * 1.0 if given.v_scale else 0.0) +"
-                        " 0.0 + fitted.nest_registers * float(max(1, estimate.part74, estimate.part79,"
-                        " cdiv(1, min(1, estimate.part72)), estimate.part78))) + 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part83",
-                    "min(min(estimate.part82, 255.0), rate.registers / float(estimate.part40 * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part84",
-                    (
-                        "(0.0 + 1.0 * (estimate.part52 + estimate.part55 *"
-                        " (1.0 + fitted.nest_load_run / (max(estimate.part56, estimate.part54 *"
-                        " (estimate.part53 / estimate.part53 if estimate.part54 >= float(stride2.partial_max)"
-                        " else 1.0) if stride1.partial_max == 1 else 1.0) * 4.0)) * estimate.part57 / 1.0 +"
-                        " estimate.part55 * (1.0 + fitted.nest_load_run /"
-                        " (max(estimate.part58, estimate.part54 *"
-                        " (estimate.part53 / estimate.part53 if estimate.part54 >= float(stride2.partial_sum)"
-                        " else 1.0) if stride1.partial_sum == 1 else 1.0) * 4.0)) * estimate.part57 / 1.0 +"
-                        " estimate.part61 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(max(max(1.0, float(max(split.j, 1)) if stride4.partial_acc == 1 else 1.0),"
-                        " estimate.part53 / estimate.part53 *"
-                        " (float(max(split.j, 1)) if estimate.part53 / estimate.part53 >= float(stride4.partial_acc)"
-                        " else 1.0) if stride3.partial_acc == 1 else 1.0), estimate.part54 *"
-                        " (estimate.part53 / estimate.part53 if estimate.part54 >= float(stride3.partial_acc)"
-                        " else 1.0) if stride2.partial_acc == 1 else 1.0), estimate.part59 *"
-                        " (estimate.part54 if estimate.part59 >= float(stride2.partial_acc) else 1.0)"
-                        " if stride1.partial_acc == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
-                        " (estimate.part62 * (1.0 + fitted.nest_load_run /"
-                        " (max(1.0, estimate.part53 / estimate.part53 if stride1.sink == 1 else 1.0) * 4.0))"
-                        " if given.sink else 0.0) * (fitted.nest_l1_hit"
-                        " if estimate.part48 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
-                        " (estimate.part51 if given.v_scale else 0.0) *"
-                        " (fitted.nest_l1_hit if float(4) <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
-                        " estimate.part60 * float(bytes_of(T)) *"
-                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part54 if stride3.o == 1"
-                        " else 1.0), estimate.part53 / estimate.part53 *"
-                        " (estimate.part54 if estimate.part53 / estimate.part53 >= float(stride3.o) else 1.0)"
-                        " if stride2.o == 1 else 1.0), estimate.part59 *"
-                        " (estimate.part53 / estimate.part53 if estimate.part59 >= float(stride2.o) else 1.0)"
-                        " if stride1.o == 1 else 1.0) * float(bytes_of(T)))) + estimate.part60 * float(bytes_of(T)) *"
-                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part54"
-                        " if stride3.saved_attended == 1 else 1.0), estimate.part53 / estimate.part53 *"
-                        " (estimate.part54 if estimate.part53 / estimate.part53 >= float(stride3.saved_attended)"
-                        " else 1.0) if stride2.saved_attended == 1 else 1.0), estimate.part59 *"
-                        " (estimate.part53 / estimate.part53 if estimate.part59 >= float(stride2.saved_attended)"
-                        " else 1.0) if stride1.saved_attended == 1 else 1.0) * float(bytes_of(T))))) +"
-                        " fitted.nest_spill_bytes * ((estimate.part82 - estimate.part83) *"
-                        " float(estimate.part40 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part85", "float(cdiv(estimate.part50, gpu.sms)) * estimate.part84 / rate.clock"),
-                ("estimate.part86", "0.0 + fitted.nest_access * 1.0 / 1.0"),
-                ("estimate.part87", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part74)"),
-                ("estimate.part88", "gcd(16, stride3.o, stride1.o, G * R)"),
-                (
-                    "estimate.part89",
-                    (
-                        "max(min(min(1 if gcd(16, stride2.o, stride1.o, N) < 16"
-                        " else gcd(16, stride2.o, stride1.o, N), 16, 16 // bytes_of(T)) if stride3.o == 1 else 1, 1),"
-                        " min(min(1 if estimate.part88 < 16 else estimate.part88, 16, 16 // bytes_of(T))"
-                        " if stride2.o == 1 else 1, 1), min(min(1 if gcd(16, stride3.o, stride2.o, E) < 16"
-                        " else gcd(16, stride3.o, stride2.o, E), 16, 16 // bytes_of(T)) if stride1.o == 1"
-                        " else 1, estimate.part39))"
-                    ),
-                ),
-                ("estimate.part90", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part78)"),
-                ("estimate.part91", "gcd(16, stride3.saved_attended, stride1.saved_attended, G * R)"),
-                (
-                    "estimate.part92",
-                    (
-                        "max(min(min(1 if gcd(16, stride2.saved_attended, stride1.saved_attended, N) < 16"
-                        " else gcd(16, stride2.saved_attended, stride1.saved_attended, N), 16, 16 // bytes_of(T))"
-                        " if stride3.saved_attended == 1 else 1, 1),"
-                        " min(min(1 if estimate.part91 < 16 else estimate.part91, 16, 16 // bytes_of(T))"
-                        " if stride2.saved_attended == 1 else 1, 1),"
-                        " min(min(1 if gcd(16, stride3.saved_attended, stride2.saved_attended, E) < 16"
-                        " else gcd(16, stride3.saved_attended, stride2.saved_attended, E), 16, 16 // bytes_of(T))"
-                        " if stride1.saved_attended == 1 else 1, estimate.part39))"
-                    ),
-                ),
-                ("estimate.part93", "min(estimate.part38, cdiv(gpu.warp_size * estimate.part71, estimate.part39))"),
-                (
-                    "estimate.part94",
-                    (
-                        "fitted.nest_shuffle * log2(float(estimate.part93)) +"
-                        " (fitted.nest_across_warps if min(estimate.part38, estimate.part72) > estimate.part93"
-                        " else 0.0)"
-                    ),
-                ),
-                ("estimate.part95", "float(estimate.part73) * estimate.part94 * 1.0"),
-                (
-                    "estimate.part96",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(cdiv(1, min(1, estimate.part72)) * 2 + 2 + estimate.part78 * 12 +"
-                        " estimate.part73 * (5 + (1 if given.v_scale else 0) + (37 if given.sink else 0)) +"
-                        " estimate.part74 * 16 + estimate.part79 * 4) +"
-                        " (estimate.part86 + (fitted.nest_access *"
-                        " float(cdiv(estimate.part74, max(estimate.part64, min(estimate.part65, 1)))) +"
-                        " (0.0 if min(max(estimate.part64, min(estimate.part65, 1)),"
-                        " cdiv(estimate.part38, estimate.part40 * gpu.warp_size)) == 0 else estimate.part87)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part74,"
-                        " max(estimate.part76, min(estimate.part77, 1)))) +"
-                        " (0.0 if min(max(estimate.part76, min(estimate.part77, 1)),"
-                        " cdiv(estimate.part38, estimate.part40 * gpu.warp_size)) == 0 else estimate.part87)) / 1.0 +"
-                        " fitted.nest_access * float(cdiv(estimate.part79, estimate.part70)) / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(cdiv(1, min(1, estimate.part72)), estimate.part80)) +"
-                        " (0.0 if min(estimate.part80, cdiv(1, estimate.part40 * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part81)) / 1.0"
-                        " if given.sink else 0.0) + (fitted.nest_access * 1.0 / 1.0 if given.v_scale else 0.0) +"
-                        " (fitted.nest_access * float(cdiv(estimate.part78, estimate.part89)) +"
-                        " (0.0 if min(estimate.part89, cdiv(estimate.part39, estimate.part40 * gpu.warp_size)) =="
-                        " estimate.part71 else estimate.part90)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part78, estimate.part92)) +"
-                        " (0.0 if min(estimate.part92, cdiv(estimate.part39, estimate.part40 * gpu.warp_size)) =="
-                        " estimate.part71 else estimate.part90)) / 1.0) +"
-                        " (0.0 + estimate.part95 + estimate.part95 + float(estimate.part78) * estimate.part94 * 1.0) +"
-                        " 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part97",
-                    (
-                        "float(cdiv(estimate.part50, gpu.sms) * estimate.part40 * gpu.warp_size) * estimate.part96 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part98",
-                    (
-                        "max(float(cdiv(estimate.part50, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part83, rate.threads) /"
-                        " float(estimate.part40 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (4.0 + estimate.part55 + estimate.part55 + estimate.part61 +"
-                        " (estimate.part62 if given.sink else 0.0) + (4.0 if given.v_scale else 0.0)), 1.0)), 32.0),"
-                        " 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part99", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part100", "log2(float(min(estimate.part38, estimate.part72))) * 1.0"),
-                ("estimate.part101", "float(estimate.part50) * fitted.nest_dispatch / rate.clock"),
-                ("estimate.part102", "fit(N, min(config.merge, 16384 // estimate.part38))"),
-                ("estimate.part103", "fit(8, estimate.part38 * estimate.part102 // 1024)"),
-                ("estimate.part104", "tiles(G * R, 1) * tiles(N, estimate.part102)"),
-                ("estimate.part105", "float(max(N, 1)) / float(cdiv(max(N, 1), estimate.part102))"),
-                ("estimate.part106", "1.0 * estimate.part105 * (estimate.part53 / estimate.part53)"),
-                ("estimate.part107", "estimate.part106 * float(max(split.j, 1)) * 4.0"),
-                (
-                    "estimate.part108",
-                    (
-                        "max(min(max(estimate.part64, min(estimate.part65, estimate.part102)), estimate.part38 *"
-                        " estimate.part102 // (estimate.part103 * gpu.warp_size)), 1)"
-                    ),
-                ),
-                (
-                    "estimate.part109",
-                    (
-                        "cdiv(estimate.part102, min(estimate.part103 * gpu.warp_size,"
-                        " cdiv(estimate.part102, estimate.part108)))"
-                    ),
-                ),
-                ("estimate.part110", "cdiv(estimate.part103 * gpu.warp_size * estimate.part108, estimate.part102)"),
-                ("estimate.part111", "estimate.part109 * cdiv(1, min(1, estimate.part110))"),
-                (
-                    "estimate.part112",
-                    "estimate.part111 * cdiv(estimate.part38, min(estimate.part38, estimate.part110))",
-                ),
-                (
-                    "estimate.part113",
-                    (
-                        "16.0 + (0.0 + fitted.nest_scalar_registers * 1.0 +"
-                        " (1.0 if max(estimate.part64, min(estimate.part65, estimate.part102)) > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part112) +"
-                        " (1.0 if max(estimate.part76, min(estimate.part77, estimate.part102)) > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part112) + 0.0 + fitted.nest_registers *"
-                        " float(max(1, estimate.part112, estimate.part111))) + 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part114",
-                    "min(min(estimate.part113, 255.0), rate.registers / float(estimate.part103 * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part115",
-                    (
-                        "(0.0 + 1.0 * (estimate.part52 + estimate.part107 *"
-                        " (1.0 + fitted.nest_load_run / (max(estimate.part56, estimate.part105 *"
-                        " (estimate.part53 / estimate.part53 if estimate.part105 >= float(stride2.partial_max)"
-                        " else 1.0) if stride1.partial_max == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part107 *"
-                        " (1.0 + fitted.nest_load_run / (max(estimate.part58, estimate.part105 *"
-                        " (estimate.part53 / estimate.part53 if estimate.part105 >= float(stride2.partial_sum)"
-                        " else 1.0) if stride1.partial_sum == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
-                        " (estimate.part106 * 4.0 * (1.0 + fitted.nest_store_run /"
-                        " (max(max(1.0, estimate.part53 / estimate.part53 if stride2.lse == 1 else 1.0),"
-                        " estimate.part105 * (estimate.part53 / estimate.part53"
-                        " if estimate.part105 >= float(stride2.lse) else 1.0) if stride1.lse == 1 else 1.0) * 4.0))"
-                        " if with_lse else 0.0)) + fitted.nest_spill_bytes *"
-                        " ((estimate.part113 - estimate.part114) * float(estimate.part103 * gpu.warp_size) * 1.0)) /"
-                        " fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part116", "float(cdiv(estimate.part104, gpu.sms)) * estimate.part115 / rate.clock"),
-                ("estimate.part117", "gcd(16, stride1.lse if with_lse else 0, G * R)"),
-                ("estimate.part118", "gcd(16, stride2.lse if with_lse else 0, N)"),
-                (
-                    "estimate.part119",
-                    (
-                        "max(min(min(1 if estimate.part117 < 16 else estimate.part117, 16, 4) if stride2.lse == 1"
-                        " else 1, 1), min(min(1 if estimate.part118 < 16 else estimate.part118, 16, 4)"
-                        " if stride1.lse == 1 else 1, estimate.part102))"
-                    ),
-                ),
-                ("estimate.part120", "min(estimate.part38, cdiv(gpu.warp_size * estimate.part108, estimate.part102))"),
-                (
-                    "estimate.part121",
-                    (
-                        "float(estimate.part111) * (fitted.nest_shuffle * log2(float(estimate.part120)) +"
-                        " (fitted.nest_across_warps if min(estimate.part38, estimate.part110) > estimate.part120"
-                        " else 0.0)) * 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part122",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part109 + 1 + estimate.part111 *"
-                        " ((22 if with_lse else 0) + 1) + estimate.part112 * (5 + (11 if with_lse else 0))) +"
-                        " (estimate.part86 + fitted.nest_access *"
-                        " float(cdiv(estimate.part112, max(estimate.part64, min(estimate.part65, estimate.part102))))"
-                        " / 1.0 + (fitted.nest_access * float(cdiv(estimate.part112,"
-                        " max(estimate.part76, min(estimate.part77, estimate.part102)))) +"
-                        " (0.0 if min(max(estimate.part76, min(estimate.part77, estimate.part102)),"
-                        " cdiv(estimate.part102 * estimate.part38, estimate.part103 * gpu.warp_size)) =="
-                        " estimate.part108 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part112))) / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part111, estimate.part119)) +"
-                        " (0.0 if min(estimate.part119, cdiv(estimate.part102, estimate.part103 * gpu.warp_size)) =="
-                        " estimate.part108 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part111))) / 1.0 if with_lse else 0.0)) +"
-                        " (0.0 + estimate.part121 + estimate.part121) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part123",
-                    (
-                        "float(cdiv(estimate.part104, gpu.sms) * estimate.part103 * gpu.warp_size) * estimate.part122"
-                        " / rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part124",
-                    (
-                        "max(float(cdiv(estimate.part104, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part114, rate.threads) /"
-                        " float(estimate.part103 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (4.0 + estimate.part107 + estimate.part107), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part125", "log2(float(min(estimate.part38, estimate.part110))) * 1.0"),
-                ("estimate.part126", "float(estimate.part104) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.planner_copy_launch", "2500.0"),
-                ("fitted.planner_copy", "1.25"),
-                ("fitted.stream_launch", "710.0"),
-                ("fitted.stream_tail", "0.83"),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.nest_warp_start", "4.06"),
-                ("fitted.nest_dram", "1.08"),
-                ("fitted.nest_l2_share", "0.305"),
-                ("fitted.nest_memory_latency", "169.0"),
-                ("fitted.nest_shuffle_latency", "9.58"),
-                ("fitted.nest_instruction_latency", "2.87"),
-                ("fitted.nest_queueing", "126.0"),
-                ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.stream_program", "1800.0"),
-                ("fitted.stream_narrow", "123.0"),
-                ("fitted.stream_store", "65.1"),
-                ("fitted.stream_search", "1030.0"),
-                ("fitted.stream_imbalance", "0.13"),
-                ("fitted.stream_wgmma", "1.35"),
-                ("fitted.stream_mma_sync", "4.79"),
-                ("fitted.stream_score", "0.421"),
-                ("fitted.stream_mask", "1.31"),
-                ("fitted.stream_softmax", "3.43"),
-                ("fitted.stream_step", "55.0"),
-                ("fitted.stream_prologue", "770.0"),
-                ("fitted.stream_pointers", "0.534"),
-                ("fitted.stream_computed", "4.37"),
-                ("fitted.stream_spill", "14.1"),
-                ("fitted.stream_l2", "0.514"),
-                ("fitted.stream_alone", "0.523"),
-                ("fitted.stream_step_latency", "714.0"),
-                ("fitted.stream_load_latency", "1130.0"),
-                ("fitted.stream_bias_latency", "505.0"),
-                ("fitted.nest_load_run", "52.6"),
-                ("fitted.nest_l1_hit", "0.235"),
-                ("fitted.nest_scalar_registers", "1.6"),
-                ("fitted.nest_registers", "1.03"),
-                ("fitted.nest_store_run", "143.0"),
-                ("fitted.nest_spill_bytes", "5.32"),
-                ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_access", "7.56"),
-                ("fitted.nest_conversion", "8.58"),
-                ("fitted.nest_converted", "1.04"),
-                ("fitted.nest_shuffle", "0.876"),
-                ("fitted.nest_across_warps", "25.9"),
-                ("fitted.nest_prologue", "40.1"),
-                ("fitted.nest_issue", "0.414"),
-                ("fitted.nest_pipelined", "0.837"),
-                ("fitted.nest_dispatch", "1.96"),
-                ("invariance.batch", "G + R + P + S + B + W"),
-                ("invariance.is_requested", "False"),
-                ("invariance.columns", "N"),
-            ),
-            legal=(
-                "tile.t * max(stream.width, tile.j) <= 65536",
-                "tile.j >= 16",
-                "config.warps * gpu.warp_size <= 1024",
-                (
-                    "config.registers == 255 or gpu.capability > 0"
-                    " and config.registers * config.warps * gpu.warp_size <= 65536"
-                ),
-                "gpu.pdl or config.overlap == 'none'",
-                "D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 and bytes_of(T) <= 2 else 512) and R > 0",
-            ),
-            sensible=(
-                "tile.t <= max(16, next_power_of_2(stream.rows) * (4 if R < stream.rows else 1))",
-                "tile.t >= min(64, stream.rows // 4, 8192 // stream.width)",
-                "tile.j <= max(32, next_power_of_2(stream.columns))",
-                "tile.j >= min(32, 32768 // stream.key_bytes)",
-                "tile.t * (stream.width + tile.j) <= min(208 * config.warps * gpu.warp_size, 53248)",
-                (
-                    "config.registers == 255 or tile.t * (stream.width + tile.j) <= (config.registers - 64) *"
-                    " config.warps * gpu.warp_size"
-                ),
-                "max(tile.t * 2, 128, tile.t * stream.width // 32) >= config.warps * gpu.warp_size",
-                "tile.t < 64 or config.warps >= 4",
-                (
-                    "tile.t * stream.query_bytes + max(config.stages - 2, 1) * tile.j * stream.key_bytes <="
-                    " gpu.shared_bytes"
-                ),
-                "config.group == 1 or config.group < 8 * tiles(G, 1)",
-                (
-                    "split.j == 1 or split.j * max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1) <= 16 * gpu.sms"
-                    " and split.j * tile.j <= stream.columns"
-                ),
-                "split.j > 1 or config.overlap != 'within' and config.merge == 128",
-                (
-                    "config.operands == 'given' or not"
-                    " (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                    " and stride3.q * bytes.q % 16 == 0)"
-                ),
-            ),
-            scratch=(
-                runtime.Tensor(
-                    "q_aligned",
-                    "T",
-                    ("N", "G * R", "cdiv(D, 16) * 16"),
-                    role="scratch",
-                    exists=(
-                        "config.operands == 'aligned' and not"
-                        " (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride3.q * bytes.q % 16 == 0)"
-                    ),
-                    strides=("G * R * cdiv(D, 16) * 16", "cdiv(D, 16) * 16", "1"),
-                    otherwise="q",
-                ),
-                runtime.Tensor("partial_max", "f32", ("split.j", "G * R", "N"), role="scratch", exists="split.j > 1"),
-                runtime.Tensor("partial_sum", "f32", ("split.j", "G * R", "N"), role="scratch", exists="split.j > 1"),
-                runtime.Tensor(
-                    "partial_acc",
-                    "f32",
-                    ("split.j", "G * R", "N", "E"),
-                    role="scratch",
-                    exists="split.j > 1",
-                ),
-                runtime.Tensor("redo_flags", "i32", ("stream.works",), role="scratch", exists="stream.redo_launch"),
-            ),
-            launches=(
-                runtime.Launch(
-                    "general_paged_attention_forward_stream_align",
-                    programs=(
-                        "tiles(N, fit(N, 2048 // (fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64) *"
-                        " fit(G * R, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))))) *"
-                        " tiles(G * R, fit(G * R, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))) *"
-                        " tiles(cdiv(D, 16) * 16, fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))"
-                        " if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride3.q * bytes.q % 16 == 0) and 0 < N and 0 < G * R else 0"
-                    ),
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("q", "q_aligned"),
-                    scalars=(),
-                    values=(
-                        "tiles(cdiv(D, 16) * 16, fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))",
-                        "tiles(G * R, fit(G * R, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64)))",
-                        "G",
-                        "R",
-                        "D",
-                        "N",
-                        "dtype(call.int)",
-                        (
-                            "fit(N, 2048 // (fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64) *"
-                            " fit(G * R, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))))"
-                        ),
-                        "fit(G * R, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))",
-                        "fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64)",
-                        (
-                            "0 if stride1.q == 1 and stride1.q_aligned == 1 and cdiv(D, 16) * 16 > 0"
-                            " and cdiv(D, 16) * 16 % 2 == 1"
-                            " else gcd(16, cdiv(D, 16) * 16, stride3.q, stride2.q, stride3.q_aligned,"
-                            " stride2.q_aligned) if gcd(16, cdiv(D, 16) * 16, stride3.q, stride2.q, stride3.q_aligned,"
-                            " stride2.q_aligned) < 16 else 1"
-                        ),
-                        "divides(fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64), cdiv(D, 16) * 16)",
-                        "config.overlap",
-                        "gpu.sms * 16",
-                        "cdiv(fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64), 16)",
-                    ),
-                ),
-                runtime.Launch(
-                    "general_paged_attention_forward_stream",
-                    programs="(N * R // tile.t + B + 1) * tiles(G, 1) * split.j if 0 < N and 0 < G * R else 0",
-                    checkers=(
-                        "tiles(B + 1, 2 * config.warps * gpu.warp_size) +"
-                        " (tiles(B, 2 * config.warps * gpu.warp_size) if 0 < G * R"
-                        " and (0 < E or (with_lse or 0 < E and given.sink or 0 < E) and given.k_scales"
-                        " or (with_lse or 0 < E and given.sink or 0 < E) and 0 < D) else 0) +"
-                        " (tiles(W * B, 2 * config.warps * gpu.warp_size) if 0 < G * R"
-                        " and (0 < E or (with_lse or 0 < E and given.sink or 0 < E) and given.k_scales"
-                        " or (with_lse or 0 < E and given.sink or 0 < E) and 0 < D) else 0)"
-                    ),
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=(
-                        "q_aligned", "kc", "vc", "cu_q", "lens", "table", "k_scale", "v_scale", "k_scales", "v_scales",
-                        "is_causal", "first", "prefix", "span", "slope", "sink", "bias", "o", "lse", "saved_attended",
-                        "redo_flags", "partial_max", "partial_sum", "partial_acc",
-                    ),
-                    scalars=("ahead", "window", "chunk", "lookback", "cap", "scale"),
-                    values=(
-                        "G",
-                        "E",
-                        "D",
-                        (
-                            "tiles(B + 1, 2 * config.warps * gpu.warp_size) +"
-                            " (tiles(B, 2 * config.warps * gpu.warp_size) if 0 < G * R"
-                            " and (0 < E or (with_lse or 0 < E and given.sink or 0 < E) and given.k_scales"
-                            " or (with_lse or 0 < E and given.sink or 0 < E) and 0 < D) else 0) +"
-                            " (tiles(W * B, 2 * config.warps * gpu.warp_size) if 0 < G * R"
-                            " and (0 < E or (with_lse or 0 < E and given.sink or 0 < E) and given.k_scales"
-                            " or (with_lse or 0 < E and given.sink or 0 < E) and 0 < D) else 0)"
-                        ),
-                        "tiles(B + 1, 2 * config.warps * gpu.warp_size)",
-                        "B + 1",
-                        "N",
-                        (
-                            "tiles(B + 1, 2 * config.warps * gpu.warp_size) +"
-                            " (tiles(B, 2 * config.warps * gpu.warp_size) if 0 < G * R"
-                            " and (0 < E or (with_lse or 0 < E and given.sink or 0 < E) and given.k_scales"
-                            " or (with_lse or 0 < E and given.sink or 0 < E) and 0 < D) else 0)"
-                        ),
-                        "B",
-                        "W",
-                        "W * B",
-                        "B",
-                        "P",
-                        "N * R // tile.t + B + 1",
-                        "split.j",
-                        "tiles(G, 1)",
-                        "config.group",
-                        "B",
-                        "dtype(call.int)",
-                        (
-                            "'late' if split.j == 1 and tile.t < 64"
-                            " and max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1) > gpu.sms"
-                            " and config.overlap == 'late' else 'early' if config.overlap == 'late'"
-                            " or config.overlap == 'within' else config.overlap"
-                        ),
-                        "2 * config.warps * gpu.warp_size",
-                        "gpu.capability == 90 and tile.t >= 64",
-                        "R",
-                        "with_lse",
-                        "given.sink",
-                        "given.k_scales",
-                        "given.first",
-                        "S",
-                        "given.is_causal",
-                        "causal",
-                        "given.ahead",
-                        "given.window",
-                        "given.prefix",
-                        "given.chunk",
-                        "given.span",
-                        "stream.head_multiple",
-                        "tile.t",
-                        "main_tile(D, max(32 // bytes_of(T), 16))",
-                        "main_tile(D, max(32 // bytes_of(T), 16)) <= D",
-                        "rest_tile(D, max(32 // bytes_of(T), 16))",
-                        "tile.j",
-                        "split.j > 1",
-                        "given.bias",
-                        "given.slope",
-                        "given.cap",
-                        "given.k_scale",
-                        "max(next_power_of_2(E), 16)",
-                        "config.empty == 'skip'",
-                        "config.stages",
-                        "drafts",
-                        "dtype(T)",
-                        "'tf32x3' if gpu.capability > 0 else 'ieee'",
-                        "gpu.capability >= 75",
-                        "alibi",
-                        "max(next_power_of_2(E), 16) <= E",
-                        "given.v_scales",
-                        "stream.redo_launch",
-                        "given.v_scale",
-                        "with_lse",
-                    ),
-                    options=(
-                        ("maxnreg", "config.registers if config.registers < 255 else None"),
-                        ("debug", "True"),
-                        ("sanitize_overflow", "False"),
-                    ),
-                ),
-                runtime.Launch(
-                    "general_paged_attention_forward_stream_redo",
-                    programs="min(stream.works, gpu.sms) if stream.redo_launch and 0 < N and 0 < G * R else 0",
-                    is_rare=True,
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=(
-                        "q_aligned", "kc", "vc", "cu_q", "lens", "table", "k_scale", "v_scale", "k_scales", "v_scales",
-                        "is_causal", "first", "prefix", "span", "slope", "sink", "bias", "o", "lse", "saved_attended",
-                        "redo_flags", "partial_max", "partial_sum", "partial_acc",
-                    ),
-                    scalars=("window", "chunk", "lookback", "ahead", "cap", "scale"),
-                    values=(
-                        "D",
-                        "E",
-                        "stream.works",
-                        "N * R // tile.t + B + 1",
-                        "split.j",
-                        "tiles(G, 1)",
-                        "config.group",
-                        "B",
-                        "N",
-                        "W",
-                        "P",
-                        "stream.head_multiple",
-                        (
-                            "'late' if split.j == 1 and tile.t < 64"
-                            " and max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1) > gpu.sms"
-                            " and config.overlap == 'late' else 'early' if config.overlap == 'late'"
-                            " or config.overlap == 'within' else config.overlap"
-                        ),
-                        "dtype(call.int)",
-                        "R",
-                        "tile.t",
-                        "main_tile(D, max(32 // bytes_of(T), 16))",
-                        "main_tile(D, max(32 // bytes_of(T), 16)) <= D",
-                        "rest_tile(D, max(32 // bytes_of(T), 16))",
-                        "given.chunk",
-                        "given.window",
-                        "given.first",
-                        "with_lse",
-                        "given.sink",
-                        "given.is_causal",
-                        "causal",
-                        "given.ahead",
-                        "given.prefix",
-                        "given.span",
-                        "tile.j",
-                        "split.j > 1",
-                        "given.bias",
-                        "given.slope",
-                        "given.cap",
-                        "given.k_scale",
-                        "max(next_power_of_2(E), 16)",
-                        "drafts",
-                        "S",
-                        "dtype(T)",
-                        "'tf32x3' if gpu.capability > 0 else 'ieee'",
-                        "given.k_scales",
-                        "gpu.capability >= 75",
-                        "alibi",
-                        "max(next_power_of_2(E), 16) <= E",
-                        "given.v_scales",
-                        "given.v_scale",
-                        "with_lse",
-                    ),
-                ),
-                runtime.Launch(
-                    "general_paged_attention_forward_stream_merge",
-                    programs=(
-                        "tiles(N, 1) * tiles(G * R, 1) * tiles(E,"
-                        " fit(E, min(config.merge, 16384 // (8 if split.j <= 8 else 32 if split.j <= 32 else 128))))"
-                        " if split.j > 1 and 0 < N and 0 < G * R else 0"
-                    ),
-                    warps=(
-                        "fit(8, (8 if split.j <= 8 else 32 if split.j <= 32 else 128) *"
-                        " fit(E, min(config.merge, 16384 // (8 if split.j <= 8 else 32 if split.j <= 32 else 128))) //"
-                        " 1024)"
-                    ),
-                    pdl="config.overlap != 'none'",
-                    tensors=(
-                        "cu_q", "v_scale", "sink", "o", "saved_attended", "partial_max", "partial_sum", "partial_acc",
-                    ),
-                    scalars=(),
-                    values=(
-                        (
-                            "tiles(E, fit(E, min(config.merge, 16384 //"
-                            " (8 if split.j <= 8 else 32 if split.j <= 32 else 128))))"
-                        ),
-                        "tiles(G * R, 1)",
-                        "G",
-                        "R",
-                        "E",
-                        "N",
-                        "split.j",
-                        "B",
-                        "dtype(call.int)",
-                        "1",
-                        "1",
-                        "fit(E, min(config.merge, 16384 // (8 if split.j <= 8 else 32 if split.j <= 32 else 128)))",
-                        (
-                            "divides(fit(E, min(config.merge, 16384 //"
-                            " (8 if split.j <= 8 else 32 if split.j <= 32 else 128))), E)"
-                        ),
-                        "8 if split.j <= 8 else 32 if split.j <= 32 else 128",
-                        "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
-                        "given.sink",
-                        "given.v_scale",
-                        "dtype(T)",
-                    ),
-                ),
-                runtime.Launch(
-                    "general_paged_attention_forward_stream_merge_2",
-                    programs=(
-                        "tiles(G * R, 1) * tiles(N, fit(N,"
-                        " min(config.merge, 16384 // (8 if split.j <= 8 else 32 if split.j <= 32 else 128))))"
-                        " if split.j > 1 and with_lse and 0 < N and 0 < G * R else 0"
-                    ),
-                    warps=(
-                        "fit(8, (8 if split.j <= 8 else 32 if split.j <= 32 else 128) *"
-                        " fit(N, min(config.merge, 16384 // (8 if split.j <= 8 else 32 if split.j <= 32 else 128))) //"
-                        " 1024)"
-                    ),
-                    pdl="config.overlap != 'none'",
-                    tensors=("cu_q", "lse", "partial_max", "partial_sum"),
-                    scalars=(),
-                    values=(
-                        (
-                            "tiles(N, fit(N, min(config.merge, 16384 //"
-                            " (8 if split.j <= 8 else 32 if split.j <= 32 else 128))))"
-                        ),
-                        "G",
-                        "R",
-                        "N",
-                        "split.j",
-                        "B",
-                        "dtype(call.int)",
-                        "1",
-                        "fit(N, min(config.merge, 16384 // (8 if split.j <= 8 else 32 if split.j <= 32 else 128)))",
-                        (
-                            "divides(fit(N, min(config.merge, 16384 //"
-                            " (8 if split.j <= 8 else 32 if split.j <= 32 else 128))), N)"
-                        ),
-                        "8 if split.j <= 8 else 32 if split.j <= 32 else 128",
-                        "config.overlap",
-                        "with_lse",
-                        "with_lse",
-                    ),
-                ),
-            ),
-        ),
-        runtime.Variant(
-            name="looped",
-            digest="c64fe34ab780",
-            applies=(
-                "not (D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 and bytes_of(T) <= 2 else 512) and R > 0)"
-            ),
-            preferred="True",
-            knobs=(
-                runtime.Knob(
-                    "tile.d",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(D, min(2 * gpu.tile, 64))",
-                    alternatives=(
-                        (
-                            "fit(D, min(2 * gpu.tile, 64 if 8 * D >= 448 * cdiv(D, 64) else 32"
-                            " if 8 * D >= 224 * cdiv(D, 32) else 16)"
-                            " if 5 * D < 4 * fit(D, min(2 * gpu.tile, 64)) * cdiv(D, fit(D, min(2 * gpu.tile, 64)))"
-                            " else min(2 * gpu.tile, 64))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.j",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(128, min(2 * gpu.tile // max(tile.d, 1), 64))",
-                ),
-                runtime.Knob(
-                    "tile.e",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    (
-                        "fit(E, min(2 * gpu.tile // tile.j, 64 if 8 * E >= 448 * cdiv(E, 64) else 32"
-                        " if 8 * E >= 224 * cdiv(E, 32) else 16)"
-                        " if 5 * E < 4 * fit(E, 2 * gpu.tile // tile.j) * cdiv(E, fit(E, 2 * gpu.tile // tile.j))"
-                        " else 2 * gpu.tile // tile.j)"
-                    ),
-                    alternatives=(
-                        (
-                            "fit(E, 8192 if E > 8192 else min(2 * gpu.tile // tile.j, 64"
-                            " if 8 * E >= 448 * cdiv(E, 64) else 32 if 8 * E >= 224 * cdiv(E, 32) else 16)"
-                            " if 5 * E < 4 * fit(E, 2 * gpu.tile // tile.j) * cdiv(E, fit(E, 2 * gpu.tile // tile.j))"
-                            " else 2 * gpu.tile // tile.j)"
-                        ),
-                        (
-                            "fit(E, min(min(2 * gpu.tile // tile.j, 64 if 8 * E >= 448 * cdiv(E, 64) else 32"
-                            " if 8 * E >= 224 * cdiv(E, 32) else 16)"
-                            " if 5 * E < 4 * fit(E, 2 * gpu.tile // tile.j) * cdiv(E, fit(E, 2 * gpu.tile // tile.j))"
-                            " else 2 * gpu.tile // tile.j, 64 if 8 * E >= 448 * cdiv(E, 64) else 32"
-                            " if 8 * E >= 224 * cdiv(E, 32) else 16)"
-                            " if 5 * E < 4 * fit(E, 2 * gpu.tile // tile.j) * cdiv(E, fit(E, 2 * gpu.tile // tile.j))"
-                            " else min(2 * gpu.tile // tile.j, 64 if 8 * E >= 448 * cdiv(E, 64) else 32"
-                            " if 8 * E >= 224 * cdiv(E, 32) else 16)"
-                            " if 5 * E < 4 * fit(E, 2 * gpu.tile // tile.j) * cdiv(E, fit(E, 2 * gpu.tile // tile.j))"
-                            " else 2 * gpu.tile // tile.j)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.t",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(cdiv(N, max(B + 1 - 1, 1)), 2 * gpu.tile // max(tile.j * tile.d, tile.e * tile.j))",
-                    alternatives=(
-                        (
-                            "fit(cdiv(N, max(B + 1 - 1, 1)),"
-                            " min(2 * gpu.tile // max(tile.j * tile.d, tile.e * tile.j), gpu.tile // 2 //"
-                            " max(tile.j * tile.d, tile.e * tile.j)))"
-                        ),
-                        "fit(cdiv(N, max(B + 1 - 1, 1)), 2 * gpu.tile // max(tile.j * tile.d, tile.e * tile.j) // 16)",
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.h",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    (
-                        "fit(G * R, min(2 * gpu.tile // max(tile.t * tile.j * tile.d, tile.t * tile.e * tile.j), G * R"
-                        " * (B + 1) // (2 * gpu.sms)))"
-                    ),
-                    alternatives=(
-                        (
-                            "fit(G * R, min(2 * gpu.tile // max(tile.t * tile.j * tile.d, tile.t * tile.e * tile.j),"
-                            " gpu.tile // 2 // max(tile.t * tile.j * tile.d, tile.t * tile.e * tile.j), G * R *"
-                            " (B + 1) // (2 * gpu.sms)))"
-                        ),
-                        (
-                            "fit(G * R, 4 * min(2 * gpu.tile //"
-                            " max(tile.t * tile.j * tile.d, tile.t * tile.e * tile.j), G * R * (B + 1) //"
-                            " (2 * gpu.sms)))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "split.t",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
-                    "fit(cdiv(N, tile.t), max(4 * gpu.sms // max(cdiv(G * R, tile.h) * (B + 1), 1), 1))",
-                    alternatives=(
-                        "fit(cdiv(N, tile.t), 4 * max(4 * gpu.sms // max(cdiv(G * R, tile.h) * (B + 1), 1), 1))",
-                    ),
-                ),
-                runtime.Knob(
-                    "warps",
-                    (1, 2, 4, 8, 16, 32),
-                    (
-                        "fit(32, launch.elements // 1024) if gpu.tile < launch.elements"
-                        " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
-                    ),
-                    alternatives=(
-                        "fit(32, launch.elements // 1024)",
-                    ),
-                ),
-                runtime.Knob("stages", (1, 2, 3, 4), "1"),
-                runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
-                runtime.Knob(
-                    "overlap",
-                    ("none", "late", "early", "prefetch"),
-                    (
-                        "('late' if (cdiv(G * R, tile.h) * (B + 1) * split.t *"
-                        " max(tile.h * tile.t * tile.j * tile.d, tile.h * tile.t * tile.e * tile.j) > 16384 * gpu.sms"
-                        " or max(cdiv(E, tile.e), cdiv(cdiv(cdiv(N, max(B + 1 - 1, 1)), tile.t), split.t)) > 2)"
-                        " and cdiv(G * R, tile.h) * (B + 1) * split.t *"
-                        " max(tile.h * tile.t * tile.j * tile.d, tile.h * tile.t * tile.e * tile.j) <= 32768 * gpu.sms"
-                        " else 'prefetch') if gpu.pdl else 'none'"
-                    ),
-                ),
-            ),
-            estimate=(
-                "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 +"
-                " (estimate.part0 + 1.0 * estimate.part0 *"
-                " max(1.0 - estimate.part1 / max(estimate.part0 * estimate.part51, 1.0), 0.0)) +"
-                " (estimate.part53 + 1.0 * estimate.part53 *"
-                " max(1.0 - estimate.part1 / max(estimate.part53 * estimate.part51, 1.0), 0.0)) +"
-                " (estimate.part54 + 1.0 * estimate.part54 *"
-                " max(1.0 - estimate.part1 / max(estimate.part54 * estimate.part51, 1.0), 0.0) if given.k_scales"
-                " else 0.0) + (estimate.part55 + 1.0 * estimate.part55 *"
-                " max(1.0 - estimate.part1 / max(estimate.part55 * estimate.part51, 1.0), 0.0)) +"
-                " (estimate.part56 + 1.0 * estimate.part56 *"
-                " max(1.0 - estimate.part1 / max(estimate.part56 * estimate.part51, 1.0), 0.0) if given.bias else 0.0)"
-                " + estimate.part57 + (estimate.part54 if given.v_scales else 0.0) +"
-                " (estimate.part58 + 1.0 * estimate.part58 *"
-                " max(1.0 - estimate.part1 / max(estimate.part58 * estimate.part51, 1.0), 0.0) if given.span else 0.0)"
-                " + (estimate.part59 if given.sink else 0.0) + (float(4) if given.v_scale else 0.0) +"
-                " (estimate.part60 if given.first else 0.0) + (estimate.part60 if given.is_causal else 0.0) +"
-                " estimate.part60 + float(min(B + 1 + B + 1, B + 1) * 4) + (estimate.part60 if given.prefix else 0.0)"
-                " + (float(4) if given.k_scale else 0.0) + (estimate.part61 if given.slope else 0.0) +"
-                " (0.0 + estimate.part62 + estimate.part62 + (float(G * R * N * 4) if with_lse else 0.0))) /"
-                " rate.memory, estimate.part80, estimate.part109,"
-                " (estimate.part110 * (estimate.part113 * fitted.nest_memory_latency +"
-                " (0.0 + estimate.part66 * estimate.part114 + float(estimate.part63) *"
-                " (estimate.part115 + log2(float(estimate.part16)) * 1.0) + 0.0 + 0.0 + float(estimate.part73) *"
-                " estimate.part114 + estimate.part75 * estimate.part115 + 0.0) * fitted.nest_shuffle_latency +"
-                " estimate.part108 * max(float(config.warps) / 4.0, fitted.nest_instruction_latency) +"
-                " estimate.part79) + max(estimate.part110 * estimate.part113 - 1.0, 0.0) * fitted.nest_queueing) /"
-                " rate.clock, estimate.part116) + fitted.nest_not_overlapped *"
-                " (estimate.part80 + estimate.part109 + estimate.part116))"
-            ),
-            terms=(
-                ("launch.elements", "max(tile.h * tile.t * tile.j * tile.d, tile.h * tile.t * tile.e * tile.j)"),
-                ("estimate.part0", "float(min(G * R * N * D, N * G * R * D) * bytes_of(T))"),
-                (
-                    "estimate.part1",
-                    (
-                        "fitted.nest_l2_share * rate.l2_bytes *"
-                        " (fitted.nest_l2_bypassed if config.cache == 'bypass' else 1.0)"
-                    ),
-                ),
-                (
-                    "estimate.part2",
-                    "min(min(1 if gcd(16, G * R) < 16 else gcd(16, G * R), 16, 4) if stride1.sink == 1 else 1, tile.h)",
-                ),
-                (
-                    "estimate.part3",
-                    (
-                        "gcd(16, D, E, stride3.q, stride2.q, stride4.kc, stride3.kc, stride2.kc, stride2.bias"
-                        " if given.bias else 0, stride4.vc, stride3.vc, stride2.vc, stride3.o, stride2.o,"
-                        " stride3.saved_attended, stride2.saved_attended)"
-                    ),
-                ),
-                ("estimate.part4", "max(estimate.part3 if estimate.part3 < 16 else 1, 1)"),
-                ("estimate.part5", "gcd(16, stride3.q, stride1.q, G * R)"),
-                (
-                    "estimate.part6",
-                    (
-                        "max(min(min(estimate.part4 if gcd(16, stride2.q, stride1.q) < 16"
-                        " else gcd(16, stride2.q, stride1.q), 16, 16 // bytes_of(T)) if stride3.q == 1"
-                        " else 1, tile.t), min(min(estimate.part4 if estimate.part5 < 16"
-                        " else estimate.part5, 16, 16 // bytes_of(T)) if stride2.q == 1 else 1, tile.h),"
-                        " min(min(estimate.part4 if gcd(16, stride3.q, stride2.q, D) < 16"
-                        " else gcd(16, stride3.q, stride2.q, D), 16, 16 // bytes_of(T)) if stride1.q == 1"
-                        " else 1, tile.d))"
-                    ),
-                ),
-                (
-                    "estimate.part7",
-                    (
-                        "max(min(estimate.part6, max(tile.h * tile.t * tile.j * tile.d, tile.h * tile.t * tile.e *"
-                        " tile.j) // (config.warps * gpu.warp_size)), 1)"
-                    ),
-                ),
-                (
-                    "estimate.part8",
-                    (
-                        "cdiv(tile.h, min(tile.h, cdiv(config.warps * gpu.warp_size * estimate.part7, tile.t * tile.j"
-                        " * tile.d)))"
-                    ),
-                ),
-                ("estimate.part9", "gcd(16, stride2.slope if given.slope else 0, G * R)"),
-                (
-                    "estimate.part10",
-                    (
-                        "min(min(1 if estimate.part9 < 16 else estimate.part9, 16, 4) if stride1.slope == 1"
-                        " else 1, tile.h)"
-                    ),
-                ),
-                ("estimate.part11", "min(config.warps * gpu.warp_size, cdiv(tile.d, estimate.part7))"),
-                (
-                    "estimate.part12",
-                    "cdiv(tile.t, min(tile.t, cdiv(config.warps * gpu.warp_size * estimate.part7, tile.j * tile.d)))",
-                ),
-                ("estimate.part13", "cdiv(tile.d, estimate.part11) * estimate.part12 * estimate.part8"),
-                ("estimate.part14", "gcd(16, stride4.kc, stride3.kc, stride2.kc, D)"),
-                (
-                    "estimate.part15",
-                    (
-                        "min(min(estimate.part4 if estimate.part14 < 16 else estimate.part14, 16, 16 // bytes_of(C))"
-                        " if stride1.kc == 1 else 1, tile.d)"
-                    ),
-                ),
-                ("estimate.part16", "min(tile.j, cdiv(config.warps * gpu.warp_size * estimate.part7, tile.d))"),
-                ("estimate.part17", "cdiv(tile.d, estimate.part11) * cdiv(tile.j, estimate.part16)"),
-                ("estimate.part18", "float(cdiv(tile.j, estimate.part16) * estimate.part8)"),
-                ("estimate.part19", "gcd(16, stride1.bias if given.bias else 0)"),
-                ("estimate.part20", "gcd(16, stride2.bias if given.bias else 0)"),
-                (
-                    "estimate.part21",
-                    (
-                        "max(min(min(estimate.part4 if estimate.part19 < 16 else estimate.part19, gcd(16, -1), 4)"
-                        " if stride2.bias == 1 else 1, tile.t),"
-                        " min(min(estimate.part4 if estimate.part20 < 16 else estimate.part20, gcd(16, -1, 1), 4)"
-                        " if stride1.bias == 1 else 1, tile.j))"
-                    ),
-                ),
-                ("estimate.part22", "float(cdiv(tile.j, estimate.part16) * estimate.part12)"),
-                (
-                    "estimate.part23",
-                    (
-                        "0.0 + (fitted.nest_scalar_registers * estimate.part18 if given.k_scales else 0.0) +"
-                        " fitted.nest_scalar_registers * float(cdiv(tile.j, estimate.part16)) +"
-                        " ((1.0 if estimate.part21 > 1 else fitted.nest_scalar_registers) * estimate.part22"
-                        " if given.bias else 0.0)"
-                    ),
-                ),
-                ("estimate.part24", "gcd(16, stride4.vc, stride3.vc, stride2.vc, E)"),
-                (
-                    "estimate.part25",
-                    (
-                        "min(min(estimate.part4 if estimate.part24 < 16 else estimate.part24, 16, 16 // bytes_of(C))"
-                        " if stride1.vc == 1 else 1, tile.e)"
-                    ),
-                ),
-                (
-                    "estimate.part26",
-                    "cdiv(tile.e, min(tile.e, cdiv(config.warps * gpu.warp_size * estimate.part7, tile.j)))",
-                ),
-                ("estimate.part27", "cdiv(tile.j, estimate.part16) * estimate.part26 * estimate.part8"),
-                (
-                    "estimate.part28",
-                    (
-                        "max(cdiv(tile.j, estimate.part16) * estimate.part8, cdiv(tile.j, estimate.part16),"
-                        " cdiv(tile.j, estimate.part16) * estimate.part12)"
-                    ),
-                ),
-                ("estimate.part29", "min(4 if stride2.span == 1 else 1, tile.t)"),
-                ("estimate.part30", "gcd(16, stride1.span if given.span else 0)"),
-                (
-                    "estimate.part31",
-                    (
-                        "min(min(1 if estimate.part30 < 16 else estimate.part30, 16, 4) if stride2.span == 1"
-                        " else 1, tile.t)"
-                    ),
-                ),
-                (
-                    "estimate.part32",
-                    (
-                        "0.0 + ((1.0 if estimate.part29 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part12) if given.span else 0.0) +"
-                        " ((1.0 if estimate.part31 > 1 else fitted.nest_scalar_registers) * float(estimate.part12)"
-                        " if given.span else 0.0) + 0.0"
-                    ),
-                ),
-                (
-                    "estimate.part33",
-                    (
-                        "16.0 + (0.0 + ((1.0 if estimate.part2 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part8) if given.sink else 0.0) +"
-                        " (fitted.nest_scalar_registers * 1.0 if given.v_scale else 0.0) +"
-                        " (fitted.nest_scalar_registers * 1.0 if given.first else 0.0) +"
-                        " (fitted.nest_scalar_registers * 1.0 if given.is_causal else 0.0) +"
-                        " fitted.nest_scalar_registers * 1.0 + fitted.nest_scalar_registers * 1.0 +"
-                        " (fitted.nest_scalar_registers * 1.0 if given.prefix else 0.0) +"
-                        " (fitted.nest_scalar_registers * 1.0 if given.k_scale else 0.0) +"
-                        " ((1.0 if estimate.part10 > 1 else fitted.nest_scalar_registers) * float(estimate.part8)"
-                        " if given.slope else 0.0) + fitted.nest_scalar_registers * 1.0 + 0.0 + fitted.nest_registers"
-                        " * float(max(estimate.part8, 1))) +"
-                        " max(max(max(max(max(0.0 + (float(bytes_of(T)) / 4.0 if estimate.part6 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part13) +"
-                        " (float(bytes_of(C)) / 4.0 if estimate.part15 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part17 * estimate.part8) +"
-                        " float(estimate.part17 * estimate.part12 * estimate.part8) + fitted.nest_registers *"
-                        " float(max(estimate.part13, estimate.part17 * estimate.part8)), estimate.part23 +"
-                        " (float(bytes_of(C)) / 4.0 if estimate.part25 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part27) + (fitted.nest_scalar_registers * estimate.part18"
-                        " if given.v_scales else 0.0) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part28, estimate.part27))), estimate.part32 + fitted.nest_registers *"
-                        " float(max(estimate.part12, estimate.part26 * estimate.part12 * estimate.part8))), 0.0 +"
-                        " fitted.nest_registers * 1.0), estimate.part23 + 0.0 + fitted.nest_registers *"
-                        " float(estimate.part28)), estimate.part32 + fitted.nest_registers *"
-                        " float(max(estimate.part12, estimate.part12 * estimate.part8)))"
-                    ),
-                ),
-                (
-                    "estimate.part34",
-                    "min(min(estimate.part33, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
-                ),
-                ("estimate.part35", "config.stages if estimate.part7 > 1 else 1"),
-                ("estimate.part36", "float(max(D, 1)) / float(cdiv(max(D, 1), tile.d))"),
-                ("estimate.part37", "cdiv(N, max(B + 1 - 1, 1))"),
-                ("estimate.part38", "float(max(estimate.part37, 1)) / float(cdiv(max(estimate.part37, 1), tile.t))"),
-                ("estimate.part39", "float(max(G * R, 1)) / float(cdiv(max(G * R, 1), tile.h))"),
-                ("estimate.part40", "1.0 * estimate.part36 * estimate.part38 * estimate.part39 * float(bytes_of(T))"),
-                ("estimate.part41", "128.0 / float(cdiv(128, tile.j))"),
-                ("estimate.part42", "1.0 * estimate.part36 * estimate.part41 * estimate.part39 * float(bytes_of(C))"),
-                ("estimate.part43", "1.0 * estimate.part41 * estimate.part39 * 4.0"),
-                ("estimate.part44", "1.0 * estimate.part41 * estimate.part38 * 4.0"),
-                (
-                    "estimate.part45",
-                    (
-                        "0.0 + (estimate.part43 if given.k_scales else 0.0) + 1.0 * estimate.part41 * 4.0 +"
-                        " (estimate.part44 if given.bias else 0.0)"
-                    ),
-                ),
-                ("estimate.part46", "float(max(E, 1)) / float(cdiv(max(E, 1), tile.e))"),
-                ("estimate.part47", "1.0 * estimate.part41 * estimate.part46 * estimate.part39 * float(bytes_of(C))"),
-                ("estimate.part48", "1.0 * estimate.part38 * 4.0 if given.span else 0.0"),
-                (
-                    "estimate.part49",
-                    (
-                        "max(min(min(min(rate.registers / estimate.part34, rate.threads) /"
-                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(max(max(max(max(float(estimate.part35 - 1) *"
-                        " (0.0 + estimate.part40 + estimate.part42), 0.0 *"
-                        " (estimate.part45 + estimate.part47 + (estimate.part43 if given.v_scales else 0.0))), 0.0 *"
-                        " (0.0 + estimate.part48 + estimate.part48)), 0.0), 0.0 * estimate.part45), 0.0 *"
-                        " (0.0 + (1.0 * estimate.part39 * 4.0 if given.sink else 0.0) +"
-                        " (4.0 if given.v_scale else 0.0) + (4.0 if given.first else 0.0) +"
-                        " (4.0 if given.is_causal else 0.0) + 4.0 + 4.0 + (4.0 if given.prefix else 0.0) +"
-                        " (4.0 if given.k_scale else 0.0) + (1.0 * estimate.part39 * 4.0 if given.slope else 0.0) +"
-                        " 4.0)), 1.0)), 32.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part50", "tiles(G * R, tile.h) * tiles(B + 1, 1) * tiles(split.t, 1)"),
-                ("estimate.part51", "min(estimate.part49 / float(cdiv(estimate.part50, gpu.sms)), 1.0)"),
-                ("estimate.part52", "G * R * (B + 1)"),
-                ("estimate.part53", "float(min(estimate.part52 * 128 * D, P * S * G * D) * bytes_of(C))"),
-                ("estimate.part54", "float(min(estimate.part52 * 128, P * S * G) * 4)"),
-                ("estimate.part55", "float(min((B + 1) * 128, B * W) * 4)"),
-                ("estimate.part56", "float(min((B + 1) * N * 128, drafts * drafts) * 4)"),
-                ("estimate.part57", "float(min(G * R * E * (B + 1) * 128, P * S * G * E) * bytes_of(C))"),
-                ("estimate.part58", "float(min(N + N, N * 2) * 4)"),
-                ("estimate.part59", "float(G * R * 4)"),
-                ("estimate.part60", "float(min(B + 1, B) * 4)"),
-                ("estimate.part61", "float(min(estimate.part52, B * G * R) * 4)"),
-                ("estimate.part62", "float(min(G * R * E * N, N * G * R * E) * bytes_of(T))"),
-                ("estimate.part63", "cdiv(E, tile.e) * cdiv(cdiv(estimate.part37, tile.t), split.t)"),
-                ("estimate.part64", "estimate.part63 * cdiv(128, tile.j) * cdiv(D, tile.d)"),
-                (
-                    "estimate.part65",
-                    (
-                        "0.0 + estimate.part40 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(max(1.0, estimate.part38 if stride3.q == 1 else 1.0), estimate.part39 *"
-                        " (estimate.part38 if estimate.part39 >= float(stride3.q) else 1.0) if stride2.q == 1"
-                        " else 1.0), estimate.part36 * (estimate.part39 if estimate.part36 >= float(stride2.q)"
-                        " else 1.0) if stride1.q == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 + estimate.part42 *"
-                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part36 if stride1.kc == 1 else 1.0) *"
-                        " float(bytes_of(C)))) * (fitted.nest_l1_hit"
-                        " if estimate.part53 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0"
-                    ),
-                ),
-                ("estimate.part66", "float(estimate.part63 * cdiv(128, tile.j))"),
-                (
-                    "estimate.part67",
-                    "estimate.part43 * (1.0 + fitted.nest_load_run / (max(1.0, estimate.part39 / 4.0) * 4.0))",
-                ),
-                ("estimate.part68", "fitted.nest_l1_hit if estimate.part54 <= float(gpu.shared_bytes // 2) else 1.0"),
-                (
-                    "estimate.part69",
-                    (
-                        "0.0 + (estimate.part67 if given.k_scales else 0.0) * estimate.part68 / 1.0 + 1.0 *"
-                        " estimate.part41 * 4.0 * (1.0 + fitted.nest_load_run / 4.0) *"
-                        " (fitted.nest_l1_hit if estimate.part55 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
-                        " (estimate.part44 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part38 if stride2.bias == 1 else 1.0), estimate.part41 *"
-                        " (estimate.part38 if estimate.part41 >= float(stride2.bias) else 1.0)"
-                        " if stride1.bias == 1 else 1.0) * 4.0)) if given.bias else 0.0) *"
-                        " (fitted.nest_l1_hit if estimate.part56 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part70",
-                    (
-                        "1.0 * estimate.part38 * 4.0 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part38 if stride2.span == 1 else 1.0), estimate.part38 / 2.0) * 4.0))"
-                        " if given.span else 0.0"
-                    ),
-                ),
-                (
-                    "estimate.part71",
-                    (
-                        "0.0 + estimate.part70 * (fitted.nest_l1_hit"
-                        " if float(min(N, N * 2) * 4) <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
-                        " estimate.part70 * fitted.nest_l1_hit / 1.0"
-                    ),
-                ),
-                ("estimate.part72", "1.0 * estimate.part46 * estimate.part38 * estimate.part39 * float(bytes_of(T))"),
-                ("estimate.part73", "cdiv(cdiv(estimate.part37, tile.t), split.t) * cdiv(128, tile.j)"),
-                ("estimate.part74", "float(estimate.part73 * cdiv(D, tile.d))"),
-                ("estimate.part75", "float(cdiv(cdiv(estimate.part37, tile.t), split.t))"),
-                ("estimate.part76", "4.0 * (1.0 + fitted.nest_load_run / 4.0)"),
-                ("estimate.part77", "fitted.nest_l1_hit if float(4) <= float(gpu.shared_bytes // 2) else 1.0"),
-                ("estimate.part78", "fitted.nest_l1_hit if estimate.part60 <= float(gpu.shared_bytes // 2) else 1.0"),
-                (
-                    "estimate.part79",
-                    (
-                        "(0.0 + float(estimate.part64) * estimate.part65 + estimate.part66 *"
-                        " (estimate.part69 + estimate.part47 *"
-                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part46 if stride1.vc == 1 else 1.0) *"
-                        " float(bytes_of(C)))) * (fitted.nest_l1_hit"
-                        " if estimate.part57 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
-                        " (estimate.part67 if given.v_scales else 0.0) * estimate.part68 / 1.0) +"
-                        " float(estimate.part63) * (estimate.part71 + estimate.part72 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part38 if stride3.o == 1"
-                        " else 1.0), estimate.part39 * (estimate.part38 if estimate.part39 >= float(stride3.o)"
-                        " else 1.0) if stride2.o == 1 else 1.0), estimate.part46 *"
-                        " (estimate.part39 if estimate.part46 >= float(stride2.o) else 1.0) if stride1.o == 1"
-                        " else 1.0) * float(bytes_of(T)))) + estimate.part72 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part38"
-                        " if stride3.saved_attended == 1 else 1.0), estimate.part39 *"
-                        " (estimate.part38 if estimate.part39 >= float(stride3.saved_attended) else 1.0)"
-                        " if stride2.saved_attended == 1 else 1.0), estimate.part46 *"
-                        " (estimate.part39 if estimate.part46 >= float(stride2.saved_attended) else 1.0)"
-                        " if stride1.saved_attended == 1 else 1.0) * float(bytes_of(T))))) + 0.0 + estimate.part74 *"
-                        " estimate.part65 + float(estimate.part73) * estimate.part69 + estimate.part75 *"
-                        " (estimate.part71 + (1.0 * estimate.part38 * estimate.part39 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part39 if stride2.lse == 1 else 1.0),"
-                        " estimate.part38 * (estimate.part39 if estimate.part38 >= float(stride2.lse) else 1.0)"
-                        " if stride1.lse == 1 else 1.0) * 4.0)) if with_lse else 0.0)) + 1.0 *"
-                        " (0.0 + (1.0 * estimate.part39 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part39 if stride1.sink == 1 else 1.0) *"
-                        " 4.0)) if given.sink else 0.0) *"
-                        " (fitted.nest_l1_hit if estimate.part59 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
-                        " (estimate.part76 if given.v_scale else 0.0) * estimate.part77 / 1.0 +"
-                        " (estimate.part76 if given.first else 0.0) * estimate.part78 / 1.0 +"
-                        " (estimate.part76 if given.is_causal else 0.0) * estimate.part78 / 1.0 + estimate.part76 *"
-                        " estimate.part78 / 1.0 + estimate.part76 * fitted.nest_l1_hit / 1.0 +"
-                        " (estimate.part76 if given.prefix else 0.0) * estimate.part78 / 1.0 +"
-                        " (estimate.part76 if given.k_scale else 0.0) * estimate.part77 / 1.0 +"
-                        " (1.0 * estimate.part39 * 4.0 * (1.0 + fitted.nest_load_run /"
-                        " (max(1.0, estimate.part39 if stride1.slope == 1 else 1.0) * 4.0)) if given.slope else 0.0) *"
-                        " (fitted.nest_l1_hit if estimate.part61 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
-                        " estimate.part76 * (fitted.nest_l1_hit"
-                        " if float((B + 1) * 4) <= float(gpu.shared_bytes // 2) else 1.0) / 1.0) +"
-                        " fitted.nest_spill_bytes * ((estimate.part33 - estimate.part34) *"
-                        " float(config.warps * gpu.warp_size) *"
-                        " float(max(estimate.part64, estimate.part63 * cdiv(128, tile.j), estimate.part63,"
-                        " cdiv(E, tile.e), estimate.part73 * cdiv(D, tile.d), estimate.part73,"
-                        " cdiv(cdiv(estimate.part37, tile.t), split.t), 1)))) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part80", "float(cdiv(estimate.part50, gpu.sms)) * estimate.part79 / rate.clock"),
-                ("estimate.part81", "0 < E or with_lse or 0 < E and given.sink"),
-                (
-                    "estimate.part82",
-                    (
-                        "fitted.nest_issue * float(estimate.part17 * estimate.part12 * estimate.part8 *"
-                        " (3 if estimate.part81 else 0) + estimate.part13 + estimate.part17 * estimate.part8 *"
-                        " (2 if estimate.part81 else 0)) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part13, estimate.part6)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part17 * estimate.part8, estimate.part15)) +"
-                        " (0.0 if min(estimate.part15, cdiv(tile.d * tile.j * tile.h, config.warps * gpu.warp_size))"
-                        " == estimate.part7 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part17 * estimate.part8))) / 1.0) + 0.0 +"
-                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part35 > 1 else 0.0))"
-                    ),
-                ),
-                ("estimate.part83", "estimate.part81 and given.slope and alibi != 'abs'"),
-                ("estimate.part84", "cdiv(tile.j, estimate.part16) * estimate.part12 * estimate.part8"),
-                ("estimate.part85", "1 if estimate.part81 and given.k_scales else 0"),
-                (
-                    "estimate.part86",
-                    (
-                        "cdiv(tile.j, estimate.part16) * (9 + (41 if estimate.part81 else 0)) +"
-                        " cdiv(tile.j, estimate.part16) * estimate.part12 *"
-                        " (19 + (3 if estimate.part81 else 0) + (1 if estimate.part81 and given.chunk else 0) +"
-                        " (1 if estimate.part81 and given.slope else 0) + (1 if estimate.part83 else 0) +"
-                        " (8 if estimate.part83 and alibi != 'signed' else 0)) + estimate.part84 *"
-                        " ((5 if estimate.part81 else 0) + (1 if estimate.part81 and given.bias else 0) +"
-                        " (2 if estimate.part81 and given.slope else 0) + (29 if estimate.part81 and given.cap else 0)"
-                        " + estimate.part85 + 10)"
-                    ),
-                ),
-                ("estimate.part87", "1 if estimate.part81 and given.v_scales else 0"),
-                (
-                    "estimate.part88",
-                    (
-                        "(fitted.nest_access * estimate.part18 +"
-                        " (0.0 if min(1, cdiv(tile.j * tile.h, config.warps * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part18)) / 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part89",
-                    (
-                        "0.0 + (estimate.part88 if given.k_scales else 0.0) +"
-                        " (fitted.nest_access * float(cdiv(tile.j, estimate.part16)) +"
-                        " (0.0 if min(1, cdiv(tile.j, config.warps * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(cdiv(tile.j, estimate.part16))))"
-                        " / 1.0 + ((fitted.nest_access * float(cdiv(cdiv(tile.j, estimate.part16) * estimate.part12,"
-                        " estimate.part21)) + (0.0 if min(estimate.part21,"
-                        " cdiv(tile.j * tile.t, config.warps * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part22)) / 1.0"
-                        " if given.bias else 0.0)"
-                    ),
-                ),
-                (
-                    "estimate.part90",
-                    (
-                        "0.0 + float(estimate.part84) * (fitted.nest_shuffle *"
-                        " log2(float(min(gpu.warp_size, cdiv(tile.d, estimate.part7)))) +"
-                        " (fitted.nest_across_warps if estimate.part11 >"
-                        " min(gpu.warp_size, cdiv(tile.d, estimate.part7)) else 0.0)) * 1.0"
-                    ),
-                ),
-                ("estimate.part91", "estimate.part12 * (11 + (23 if estimate.part81 and given.chunk else 0))"),
-                ("estimate.part92", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part12)"),
-                (
-                    "estimate.part93",
-                    (
-                        "0.0 + ((fitted.nest_access * float(cdiv(estimate.part12, estimate.part29)) +"
-                        " (0.0 if min(estimate.part29, cdiv(tile.t, config.warps * gpu.warp_size)) == 0"
-                        " else estimate.part92)) / 1.0 if given.span else 0.0) +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part12, estimate.part31)) +"
-                        " (0.0 if min(estimate.part31, cdiv(tile.t, config.warps * gpu.warp_size)) == 0"
-                        " else estimate.part92)) / 1.0 if given.span else 0.0)"
-                    ),
-                ),
-                ("estimate.part94", "gcd(16, stride3.o, stride1.o, G * R)"),
-                (
-                    "estimate.part95",
-                    (
-                        "max(min(min(estimate.part4 if gcd(16, stride2.o, stride1.o) < 16"
-                        " else gcd(16, stride2.o, stride1.o), 16, 16 // bytes_of(T)) if stride3.o == 1"
-                        " else 1, tile.t), min(min(estimate.part4 if estimate.part94 < 16"
-                        " else estimate.part94, 16, 16 // bytes_of(T)) if stride2.o == 1 else 1, tile.h),"
-                        " min(min(estimate.part4 if gcd(16, stride3.o, stride2.o, E) < 16"
-                        " else gcd(16, stride3.o, stride2.o, E), 16, 16 // bytes_of(T)) if stride1.o == 1"
-                        " else 1, tile.e))"
-                    ),
-                ),
-                ("estimate.part96", "cdiv(tile.e * tile.t * tile.h, config.warps * gpu.warp_size)"),
-                ("estimate.part97", "float(estimate.part26 * estimate.part12 * estimate.part8)"),
-                ("estimate.part98", "gcd(16, stride3.saved_attended, stride1.saved_attended, G * R)"),
-                (
-                    "estimate.part99",
-                    (
-                        "max(min(min(estimate.part4 if gcd(16, stride2.saved_attended, stride1.saved_attended) < 16"
-                        " else gcd(16, stride2.saved_attended, stride1.saved_attended), 16, 16 // bytes_of(T))"
-                        " if stride3.saved_attended == 1 else 1, tile.t),"
-                        " min(min(estimate.part4 if estimate.part98 < 16 else estimate.part98, 16, 16 // bytes_of(T))"
-                        " if stride2.saved_attended == 1 else 1, tile.h),"
-                        " min(min(estimate.part4 if gcd(16, stride3.saved_attended, stride2.saved_attended, E) < 16"
-                        " else gcd(16, stride3.saved_attended, stride2.saved_attended, E), 16, 16 // bytes_of(T))"
-                        " if stride1.saved_attended == 1 else 1, tile.e))"
-                    ),
-                ),
-                ("estimate.part100", "min(tile.j, cdiv(gpu.warp_size * estimate.part7, tile.d))"),
-                (
-                    "estimate.part101",
-                    (
-                        "fitted.nest_shuffle * log2(float(estimate.part100)) +"
-                        " (fitted.nest_across_warps if estimate.part16 > estimate.part100 else 0.0)"
-                    ),
-                ),
-                ("estimate.part102", "float(estimate.part12 * estimate.part8) * estimate.part101 * 1.0"),
-                ("estimate.part103", "gcd(16, stride1.lse if with_lse else 0, G * R)"),
-                ("estimate.part104", "gcd(16, stride2.lse if with_lse else 0)"),
-                (
-                    "estimate.part105",
-                    (
-                        "max(min(min(1 if estimate.part103 < 16 else estimate.part103, 16, 4) if stride2.lse == 1"
-                        " else 1, tile.h), min(min(1 if estimate.part104 < 16 else estimate.part104, 16, 4)"
-                        " if stride1.lse == 1 else 1, tile.t))"
-                    ),
-                ),
-                ("estimate.part106", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part8)"),
-                (
-                    "estimate.part107",
-                    (
-                        "(fitted.nest_access * 1.0 + (0.0 if min(1, cdiv(1, config.warps * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * 1.0)) / 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part108",
-                    (
-                        "fitted.nest_prologue + (0.0 + float(estimate.part64) * estimate.part82 + estimate.part66 *"
-                        " (fitted.nest_issue * float(estimate.part86 + cdiv(tile.j, estimate.part16) * estimate.part8"
-                        " * (estimate.part85 + estimate.part87) + estimate.part27 *"
-                        " ((4 if estimate.part81 else 0) + estimate.part87) + cdiv(tile.j, estimate.part16) *"
-                        " estimate.part26 * estimate.part12 * estimate.part8 * 8) +"
-                        " (estimate.part89 + (fitted.nest_access * float(cdiv(estimate.part27, estimate.part25)) +"
-                        " (0.0 if min(estimate.part25, cdiv(tile.j * tile.e * tile.h, config.warps * gpu.warp_size))"
-                        " == estimate.part7 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part27))) / 1.0 + (estimate.part88 if given.v_scales else 0.0)) +"
-                        " estimate.part90 + (fitted.nest_step / 1.0 + 0.0)) + float(estimate.part63) *"
-                        " (fitted.nest_issue * float(estimate.part91 + estimate.part26 * estimate.part12 *"
-                        " estimate.part8 * 12 + estimate.part12 * estimate.part8 *"
-                        " (24 + (1 if given.v_scale else 0) + (18 if given.sink else 0))) +"
-                        " (estimate.part93 + (fitted.nest_access *"
-                        " float(cdiv(estimate.part26 * estimate.part12 * estimate.part8, estimate.part95)) +"
-                        " (0.0 if min(estimate.part95, estimate.part96) == estimate.part7"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part97)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part26 * estimate.part12 * estimate.part8,"
-                        " estimate.part99)) + (0.0 if min(estimate.part99, estimate.part96) == estimate.part7"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part97)) / 1.0) +"
-                        " (0.0 + estimate.part102 + estimate.part97 * estimate.part101 * 1.0 + estimate.part102) +"
-                        " (fitted.nest_step / 1.0 + 0.0)) + float(cdiv(E, tile.e)) *"
-                        " (fitted.nest_issue * 0.0 + 0.0 + 0.0 + (fitted.nest_step / 1.0 + 0.0)) + estimate.part74 *"
-                        " estimate.part82 + float(estimate.part73) *"
-                        " (fitted.nest_issue * float(estimate.part86 + cdiv(tile.j, estimate.part16) * estimate.part8"
-                        " * estimate.part85) + estimate.part89 + estimate.part90 + (fitted.nest_step / 1.0 + 0.0)) +"
-                        " estimate.part75 * (fitted.nest_issue *"
-                        " float(estimate.part91 + estimate.part12 * estimate.part8 * ((2 if with_lse else 0) + 21)) +"
-                        " (estimate.part93 + ((fitted.nest_access *"
-                        " float(cdiv(estimate.part12 * estimate.part8, estimate.part105)) +"
-                        " (0.0 if min(estimate.part105, cdiv(tile.t * tile.h, config.warps * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part12 * estimate.part8))) / 1.0 if with_lse else 0.0)) +"
-                        " (0.0 + estimate.part102 + estimate.part102) + (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
-                        " (fitted.nest_issue * float(17 + estimate.part8 * (2 + (20 if estimate.part81 else 0))) +"
-                        " (0.0 + ((fitted.nest_access * float(cdiv(estimate.part8, estimate.part2)) +"
-                        " (0.0 if min(estimate.part2, cdiv(tile.h, config.warps * gpu.warp_size)) == 0"
-                        " else estimate.part106)) / 1.0 if given.sink else 0.0) +"
-                        " (fitted.nest_access * 1.0 / 1.0 if given.v_scale else 0.0) +"
-                        " (estimate.part107 if given.first else 0.0) + (estimate.part107 if given.is_causal else 0.0)"
-                        " + estimate.part107 + estimate.part107 + (estimate.part107 if given.prefix else 0.0) +"
-                        " (fitted.nest_access * 1.0 / 1.0 if given.k_scale else 0.0) +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part8, estimate.part10)) +"
-                        " (0.0 if min(estimate.part10, cdiv(tile.h, config.warps * gpu.warp_size)) == 0"
-                        " else estimate.part106)) / 1.0 if given.slope else 0.0) + estimate.part107) + 0.0 + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part109",
-                    (
-                        "float(cdiv(estimate.part50, gpu.sms) * config.warps * gpu.warp_size) * estimate.part108 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part110",
-                    (
-                        "max(float(cdiv(estimate.part50, gpu.sms)) / estimate.part49,"
-                        " max(1.0, 1.0 + log(float(max(B, 1))) / 2.0))"
-                    ),
-                ),
-                ("estimate.part111", "3.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part35 - 1)))"),
-                ("estimate.part112", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
-                (
-                    "estimate.part113",
-                    (
-                        "0.0 + float(estimate.part64) * estimate.part111 + estimate.part66 * (3.0 / estimate.part112)"
-                        " + float(estimate.part63) * (2.0 / estimate.part112) + float(cdiv(E, tile.e)) *"
-                        " (0.0 / estimate.part112) + estimate.part74 * estimate.part111 + float(estimate.part73) *"
-                        " (3.0 / estimate.part112) + estimate.part75 * (2.0 / estimate.part112) + 1.0 *"
-                        " (1.0 / estimate.part112)"
-                    ),
-                ),
-                ("estimate.part114", "0.0 + log2(float(estimate.part11)) * 1.0"),
-                ("estimate.part115", "0.0 + log2(float(estimate.part16)) * 1.0 + log2(float(estimate.part16)) * 1.0"),
-                ("estimate.part116", "float(estimate.part50) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.nest_warp_start", "4.06"),
-                ("fitted.nest_dram", "1.08"),
-                ("fitted.nest_memory_latency", "169.0"),
-                ("fitted.nest_shuffle_latency", "9.58"),
-                ("fitted.nest_instruction_latency", "2.87"),
-                ("fitted.nest_queueing", "126.0"),
-                ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.nest_l2_share", "0.305"),
-                ("fitted.nest_l2_bypassed", "1.85"),
-                ("fitted.nest_scalar_registers", "1.6"),
-                ("fitted.nest_registers", "1.03"),
-                ("fitted.nest_load_run", "52.6"),
-                ("fitted.nest_l1_hit", "0.235"),
-                ("fitted.nest_store_run", "143.0"),
-                ("fitted.nest_spill_bytes", "5.32"),
-                ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_issue", "0.414"),
-                ("fitted.nest_access", "7.56"),
-                ("fitted.nest_conversion", "8.58"),
-                ("fitted.nest_converted", "1.04"),
-                ("fitted.nest_step", "24.6"),
-                ("fitted.nest_staged", "21.1"),
-                ("fitted.nest_shuffle", "0.876"),
-                ("fitted.nest_across_warps", "25.9"),
-                ("fitted.nest_prologue", "40.1"),
-                ("fitted.nest_pipelined", "0.837"),
-                ("fitted.nest_dispatch", "1.96"),
-                ("invariance.batch", "G + R + P + S + B + W"),
-                ("invariance.is_requested", "False"),
-                ("invariance.columns", "N + E"),
-            ),
-            legal=(
-                "max(launch.elements, 1) <= 65536",
-                "config.warps * gpu.warp_size <= 1024",
-                "gpu.pdl or config.overlap == 'none'",
-            ),
-            sensible=(
-                "tile.d <= next_power_of_2(D)",
-                "tile.j <= next_power_of_2(128)",
-                "tile.e <= next_power_of_2(E)",
-                "tile.t <= next_power_of_2(N)",
-                "tile.h <= next_power_of_2(G * R)",
-                (
-                    "min(64, next_power_of_2(D) * next_power_of_2(128) * next_power_of_2(E) * next_power_of_2(N) *"
-                    " next_power_of_2(G * R)) <= launch.elements"
-                ),
-                "split.t <= next_power_of_2(cdiv(N, tile.t))",
-                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
-                "launch.elements <= 128 * config.warps * gpu.warp_size",
-            ),
-            launches=(
-                runtime.Launch(
-                    "general_paged_attention_forward_looped",
-                    programs="tiles(G * R, tile.h) * tiles(B + 1, 1) * tiles(split.t, 1) if 0 < N and 0 < G * R else 0",
-                    checkers=(
-                        "tiles(B + 1, 2 * config.warps * gpu.warp_size) +"
-                        " (tiles(B, 2 * config.warps * gpu.warp_size) if 0 < G * R"
-                        " and (0 < E or (with_lse or 0 < E and given.sink or 0 < E) and given.k_scales"
-                        " or (with_lse or 0 < E and given.sink or 0 < E) and 0 < D) else 0) +"
-                        " (tiles(W * B, 2 * config.warps * gpu.warp_size) if 0 < G * R"
-                        " and (0 < E or (with_lse or 0 < E and given.sink or 0 < E) and given.k_scales"
-                        " or (with_lse or 0 < E and given.sink or 0 < E) and 0 < D) else 0)"
-                    ),
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=(
-                        "q", "kc", "vc", "cu_q", "lens", "table", "k_scale", "v_scale", "k_scales", "v_scales",
-                        "is_causal", "first", "prefix", "span", "slope", "sink", "bias", "o", "lse", "saved_attended",
-                    ),
-                    scalars=("ahead", "window", "chunk", "lookback", "cap", "scale"),
-                    values=(
-                        "G",
-                        "E",
-                        "D",
-                        "tiles(split.t, 1)",
-                        "tiles(B + 1, 1)",
-                        (
-                            "tiles(B + 1, 2 * config.warps * gpu.warp_size) +"
-                            " (tiles(B, 2 * config.warps * gpu.warp_size) if 0 < G * R"
-                            " and (0 < E or (with_lse or 0 < E and given.sink or 0 < E) and given.k_scales"
-                            " or (with_lse or 0 < E and given.sink or 0 < E) and 0 < D) else 0) +"
-                            " (tiles(W * B, 2 * config.warps * gpu.warp_size) if 0 < G * R"
-                            " and (0 < E or (with_lse or 0 < E and given.sink or 0 < E) and given.k_scales"
-                            " or (with_lse or 0 < E and given.sink or 0 < E) and 0 < D) else 0)"
-                        ),
-                        "tiles(B + 1, 2 * config.warps * gpu.warp_size)",
-                        "B + 1",
-                        "N",
-                        (
-                            "tiles(B + 1, 2 * config.warps * gpu.warp_size) +"
-                            " (tiles(B, 2 * config.warps * gpu.warp_size) if 0 < G * R"
-                            " and (0 < E or (with_lse or 0 < E and given.sink or 0 < E) and given.k_scales"
-                            " or (with_lse or 0 < E and given.sink or 0 < E) and 0 < D) else 0)"
-                        ),
-                        "B",
-                        "W",
-                        "W * B",
-                        "B",
-                        "P",
-                        "B",
-                        "split.t",
-                        "dtype(call.int)",
-                        "config.overlap",
-                        "2 * config.warps * gpu.warp_size",
-                        "R",
-                        "with_lse",
-                        "given.sink",
-                        "given.k_scales",
-                        "given.first",
-                        "S",
-                        "given.is_causal",
-                        "causal",
-                        "given.ahead",
-                        "given.window",
-                        "given.prefix",
-                        "given.chunk",
-                        "given.span",
-                        "tile.h",
-                        (
-                            "gcd(16, D, E, stride3.q, stride2.q, stride4.kc, stride3.kc, stride2.kc, stride2.bias"
-                            " if given.bias else 0, stride4.vc, stride3.vc, stride2.vc, stride3.o, stride2.o,"
-                            " stride3.saved_attended, stride2.saved_attended)"
-                            " if gcd(16, D, E, stride3.q, stride2.q, stride4.kc, stride3.kc, stride2.kc, stride2.bias"
-                            " if given.bias else 0, stride4.vc, stride3.vc, stride2.vc, stride3.o, stride2.o,"
-                            " stride3.saved_attended, stride2.saved_attended) < 16 else 1"
-                        ),
-                        "tile.e",
-                        "config.stages",
-                        "divides(tile.e, E)",
-                        "tile.t",
-                        (
-                            "0 if stride1.o == 1 and stride1.saved_attended == 1 and E > 0 and E % 2 == 1"
-                            " else gcd(16, E, stride3.o, stride2.o, stride3.saved_attended, stride2.saved_attended)"
-                            " if gcd(16, E, stride3.o, stride2.o, stride3.saved_attended, stride2.saved_attended) < 16"
-                            " else 1"
-                        ),
-                        "dtype(T)",
-                        "'evict_first' if config.cache == 'bypass' else ''",
-                        "with_lse",
-                        "given.v_scale",
-                        "tile.j",
-                        "given.k_scale",
-                        "given.slope",
-                        "'' if config.cache == 'default' else 'evict_first'",
-                        "given.v_scales",
-                        "given.bias",
-                        "drafts",
-                        "tile.d",
-                        "divides(tile.d, D)",
-                        "given.cap",
-                        "alibi",
-                    ),
-                    options=(
-                        ("debug", "True"),
-                        ("sanitize_overflow", "False"),
-                    ),
-                ),
-            ),
-        ),
-    ),
+    variants=(STREAM, LOOPED),
 )

@@ -2752,7 +2752,7 @@ def general_varlen_attention_backward_dq_dk_dv_looped(
 )
 def general_varlen_attention_backward_dq_dk_dv_hopper(
     do_ptr, lse_ptr, delta_ptr, q_ptr, k_ptr, v_ptr, cu_q_ptr, cu_k_ptr, slope_ptr, dk_ptr, dv_ptr, progress_ptr,
-    partial_sum_ptr, partial_sum_2_ptr, dq_sum_ptr,
+    dq_sum_ptr, partial_sum_ptr, partial_sum_2_ptr,
     ahead: tl.int32, window: tl.int32, cap: tl.float32, scale: tl.float32,
     do_stride_0, do_stride_1, do_stride_2,
     lse_stride_0, lse_stride_1, delta_stride_0, delta_stride_1,
@@ -2763,16 +2763,16 @@ def general_varlen_attention_backward_dq_dk_dv_hopper(
     dk_stride_0, dk_stride_1, dk_stride_2,
     dv_stride_0, dv_stride_1, dv_stride_2,
     progress_stride_0,
+    dq_sum_stride_0, dq_sum_stride_1, dq_sum_stride_2,
     partial_sum_stride_0, partial_sum_stride_1, partial_sum_stride_2, partial_sum_stride_3,
     partial_sum_2_stride_0, partial_sum_2_stride_1, partial_sum_2_stride_2, partial_sum_2_stride_3,
-    dq_sum_stride_0, dq_sum_stride_1, dq_sum_stride_2,
     N, R, D, E, row_tiles, batch_count, split_t_r, group, B, L, checkers, checks_end, points,
     HEAD_MULTIPLE: tl.constexpr, INT: tl.constexpr, T: tl.constexpr, BLOCK_TILE_ROW: tl.constexpr,
-    BLOCK_D: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK_J: tl.constexpr, OVERLAP: tl.constexpr, HAS_AHEAD: tl.constexpr,
-    causal: tl.constexpr, HAS_WINDOW: tl.constexpr, want_dk: tl.constexpr, want_dv: tl.constexpr,
-    HAS_SLOPE: tl.constexpr, BLOCK_CHECK: tl.constexpr, HAS_CAP: tl.constexpr, HAS_TANH: tl.constexpr,
-    SPLIT: tl.constexpr, EVEN_D: tl.constexpr, BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr, HAS_DK: tl.constexpr,
-    HAS_DV: tl.constexpr,
+    BLOCK_D: tl.constexpr, BLOCK_E: tl.constexpr, BLOCK_T: tl.constexpr, IS_WIDE: tl.constexpr, BLOCK_J: tl.constexpr,
+    OVERLAP: tl.constexpr, HAS_AHEAD: tl.constexpr, causal: tl.constexpr, HAS_WINDOW: tl.constexpr,
+    want_dk: tl.constexpr, want_dv: tl.constexpr, HAS_SLOPE: tl.constexpr, BLOCK_CHECK: tl.constexpr,
+    HAS_CAP: tl.constexpr, HAS_TANH: tl.constexpr, BLOCK_T_KEY: tl.constexpr, EVEN_D: tl.constexpr, SPLIT: tl.constexpr,
+    EVEN_E: tl.constexpr, HAS_DK: tl.constexpr, HAS_DV: tl.constexpr,
     q_desc, do_desc, k_desc, v_desc, dq_sum_desc,
 ):
     """One warp group loads, and two take a tile of keys through its queries, with five matmuls a step. Writes dk, dv,
@@ -2786,15 +2786,15 @@ def general_varlen_attention_backward_dq_dk_dv_hopper(
         )
     work_queue = hopper.make_work_queue(INT, 16)
     key_ring = hopper.make_ring(
-        (hopper.allocate(T, 1, BLOCK_TILE_ROW, BLOCK_D), hopper.allocate(T, 1, BLOCK_TILE_ROW, BLOCK_D)), True, 2
+        (hopper.allocate(T, 1, BLOCK_TILE_ROW, BLOCK_D), hopper.allocate(T, 1, BLOCK_TILE_ROW, BLOCK_E)), True, 2
     )
     query_ring = hopper.make_ring(
-        (hopper.allocate(T, 2, BLOCK_T, BLOCK_D), hopper.allocate(T, 2, BLOCK_T, BLOCK_D)), True, 2
+        (hopper.allocate(T, 2, BLOCK_T, BLOCK_D), hopper.allocate(T, 2, BLOCK_T, BLOCK_E)), True, 2
     )
     cu_q_ring = hopper.allocate_columns(tl.float32, 2, BLOCK_T)
     cu_q_ring_2 = hopper.allocate_columns(tl.float32, 2, BLOCK_T)
     weight_tiles = hopper.allocate(T, 2, BLOCK_TILE_ROW, BLOCK_T)
-    staging_tiles = hopper.allocate(tl.float32, 2, BLOCK_J, BLOCK_J)
+    staging_tiles = hopper.allocate(T if IS_WIDE else tl.float32, 2, BLOCK_J, BLOCK_J)
     kl.pdl_wait(OVERLAP)
     gl.warp_specialize(
         [
@@ -2812,29 +2812,31 @@ def general_varlen_attention_backward_dq_dk_dv_hopper(
             (
                 general_varlen_attention_backward_dq_dk_dv_hopper_consumer,
                 (
-                    0, work_queue, key_ring, query_ring, cu_q_ring, cu_q_ring_2, weight_tiles, staging_tiles, cu_q_ptr,
-                    cu_k_ptr, slope_ptr, dk_ptr, dv_ptr, progress_ptr, partial_sum_ptr, partial_sum_2_ptr, ahead,
-                    window, cap, scale, cu_q_stride_0, cu_k_stride_0, slope_stride_0, slope_stride_1, dk_stride_0,
-                    dk_stride_1, dk_stride_2, dv_stride_0, dv_stride_1, dv_stride_2, dq_sum_stride_0, dq_sum_stride_1,
-                    partial_sum_stride_0, partial_sum_stride_1, partial_sum_stride_2, partial_sum_stride_3,
-                    partial_sum_2_stride_0, partial_sum_2_stride_1, partial_sum_2_stride_2, partial_sum_2_stride_3, N,
-                    R, D, E, checkers, checks_end, points, L, B, INT, BLOCK_CHECK, BLOCK_T, BLOCK_D, HAS_AHEAD, causal,
-                    BLOCK_TILE_ROW, HAS_WINDOW, want_dk, want_dv, BLOCK_J, HAS_SLOPE, HAS_CAP, HAS_TANH, T, SPLIT,
-                    HEAD_MULTIPLE, EVEN_D, BLOCK_E, EVEN_E, HAS_DK, HAS_DV, dq_sum_desc
+                    0, work_queue, key_ring, query_ring, cu_q_ring, cu_q_ring_2, staging_tiles, weight_tiles, cu_q_ptr,
+                    cu_k_ptr, slope_ptr, dk_ptr, dv_ptr, dq_sum_ptr, progress_ptr, partial_sum_ptr, partial_sum_2_ptr,
+                    ahead, window, cap, scale, cu_q_stride_0, cu_k_stride_0, slope_stride_0, slope_stride_1,
+                    dk_stride_0, dk_stride_1, dk_stride_2, dv_stride_0, dv_stride_1, dv_stride_2, dq_sum_stride_0,
+                    dq_sum_stride_1, partial_sum_stride_0, partial_sum_stride_1, partial_sum_stride_2,
+                    partial_sum_stride_3, partial_sum_2_stride_0, partial_sum_2_stride_1, partial_sum_2_stride_2,
+                    partial_sum_2_stride_3, N, R, D, E, checkers, checks_end, points, L, B, INT, BLOCK_CHECK, IS_WIDE,
+                    BLOCK_T, BLOCK_D, BLOCK_E, BLOCK_J, HAS_AHEAD, causal, BLOCK_TILE_ROW, HAS_WINDOW, want_dk, want_dv,
+                    HAS_SLOPE, HAS_CAP, HAS_TANH, BLOCK_T_KEY, HEAD_MULTIPLE, EVEN_D, T, SPLIT, EVEN_E, HAS_DK, HAS_DV,
+                    dq_sum_desc
                 )
             ),
             (
                 general_varlen_attention_backward_dq_dk_dv_hopper_consumer,
                 (
-                    1, work_queue, key_ring, query_ring, cu_q_ring, cu_q_ring_2, weight_tiles, staging_tiles, cu_q_ptr,
-                    cu_k_ptr, slope_ptr, dk_ptr, dv_ptr, progress_ptr, partial_sum_ptr, partial_sum_2_ptr, ahead,
-                    window, cap, scale, cu_q_stride_0, cu_k_stride_0, slope_stride_0, slope_stride_1, dk_stride_0,
-                    dk_stride_1, dk_stride_2, dv_stride_0, dv_stride_1, dv_stride_2, dq_sum_stride_0, dq_sum_stride_1,
-                    partial_sum_stride_0, partial_sum_stride_1, partial_sum_stride_2, partial_sum_stride_3,
-                    partial_sum_2_stride_0, partial_sum_2_stride_1, partial_sum_2_stride_2, partial_sum_2_stride_3, N,
-                    R, D, E, checkers, checks_end, points, L, B, INT, BLOCK_CHECK, BLOCK_T, BLOCK_D, HAS_AHEAD, causal,
-                    BLOCK_TILE_ROW, HAS_WINDOW, want_dk, want_dv, BLOCK_J, HAS_SLOPE, HAS_CAP, HAS_TANH, T, SPLIT,
-                    HEAD_MULTIPLE, EVEN_D, BLOCK_E, EVEN_E, HAS_DK, HAS_DV, dq_sum_desc
+                    1, work_queue, key_ring, query_ring, cu_q_ring, cu_q_ring_2, staging_tiles, weight_tiles, cu_q_ptr,
+                    cu_k_ptr, slope_ptr, dk_ptr, dv_ptr, dq_sum_ptr, progress_ptr, partial_sum_ptr, partial_sum_2_ptr,
+                    ahead, window, cap, scale, cu_q_stride_0, cu_k_stride_0, slope_stride_0, slope_stride_1,
+                    dk_stride_0, dk_stride_1, dk_stride_2, dv_stride_0, dv_stride_1, dv_stride_2, dq_sum_stride_0,
+                    dq_sum_stride_1, partial_sum_stride_0, partial_sum_stride_1, partial_sum_stride_2,
+                    partial_sum_stride_3, partial_sum_2_stride_0, partial_sum_2_stride_1, partial_sum_2_stride_2,
+                    partial_sum_2_stride_3, N, R, D, E, checkers, checks_end, points, L, B, INT, BLOCK_CHECK, IS_WIDE,
+                    BLOCK_T, BLOCK_D, BLOCK_E, BLOCK_J, HAS_AHEAD, causal, BLOCK_TILE_ROW, HAS_WINDOW, want_dk, want_dv,
+                    HAS_SLOPE, HAS_CAP, HAS_TANH, BLOCK_T_KEY, HEAD_MULTIPLE, EVEN_D, T, SPLIT, EVEN_E, HAS_DK, HAS_DV,
+                    dq_sum_desc
                 )
             ),
         ],
@@ -2958,22 +2960,23 @@ def general_varlen_attention_backward_dq_dk_dv_hopper_producer(
 
 @gluon.jit
 def general_varlen_attention_backward_dq_dk_dv_hopper_consumer(
-    CONSUMER: tl.constexpr, work_queue, key_ring, query_ring, cu_q_ring, cu_q_ring_2, weight_tiles, staging_tiles,
-    cu_q_ptr, cu_k_ptr, slope_ptr, dk_ptr, dv_ptr, progress_ptr, partial_sum_ptr, partial_sum_2_ptr,
+    CONSUMER: tl.constexpr, work_queue, key_ring, query_ring, cu_q_ring, cu_q_ring_2, staging_tiles, weight_tiles,
+    cu_q_ptr, cu_k_ptr, slope_ptr, dk_ptr, dv_ptr, dq_sum_ptr, progress_ptr, partial_sum_ptr, partial_sum_2_ptr,
     ahead, window, cap, scale,
     cu_q_stride_0, cu_k_stride_0, slope_stride_0, slope_stride_1, dk_stride_0, dk_stride_1, dk_stride_2, dv_stride_0,
     dv_stride_1, dv_stride_2, dq_sum_stride_0, dq_sum_stride_1, partial_sum_stride_0, partial_sum_stride_1,
     partial_sum_stride_2, partial_sum_stride_3, partial_sum_2_stride_0, partial_sum_2_stride_1, partial_sum_2_stride_2,
     partial_sum_2_stride_3,
     N, R, D, E, checkers, checks_end, points, L, B,
-    INT: tl.constexpr, BLOCK_CHECK: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK_D: tl.constexpr, HAS_AHEAD: tl.constexpr,
-    causal: tl.constexpr, BLOCK_TILE_ROW: tl.constexpr, HAS_WINDOW: tl.constexpr, want_dk: tl.constexpr,
-    want_dv: tl.constexpr, BLOCK_J: tl.constexpr, HAS_SLOPE: tl.constexpr, HAS_CAP: tl.constexpr,
-    HAS_TANH: tl.constexpr, T: tl.constexpr, SPLIT: tl.constexpr, HEAD_MULTIPLE: tl.constexpr, EVEN_D: tl.constexpr,
-    BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr, HAS_DK: tl.constexpr, HAS_DV: tl.constexpr,
+    INT: tl.constexpr, BLOCK_CHECK: tl.constexpr, IS_WIDE: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK_D: tl.constexpr,
+    BLOCK_E: tl.constexpr, BLOCK_J: tl.constexpr, HAS_AHEAD: tl.constexpr, causal: tl.constexpr,
+    BLOCK_TILE_ROW: tl.constexpr, HAS_WINDOW: tl.constexpr, want_dk: tl.constexpr, want_dv: tl.constexpr,
+    HAS_SLOPE: tl.constexpr, HAS_CAP: tl.constexpr, HAS_TANH: tl.constexpr, BLOCK_T_KEY: tl.constexpr,
+    HEAD_MULTIPLE: tl.constexpr, EVEN_D: tl.constexpr, T: tl.constexpr, SPLIT: tl.constexpr, EVEN_E: tl.constexpr,
+    HAS_DK: tl.constexpr, HAS_DV: tl.constexpr,
     dq_sum_desc,
 ):
-    """Takes its half of each tile's keys through their queries."""
+    """Takes each tile of keys through its queries, for half of the keys or of the features."""
     if CONSUMER == 0:
         for check_tile in range(tl.program_id(0).to(INT), checkers, tl.num_programs(0)):
             if check_tile < checks_end:
@@ -3005,18 +3008,21 @@ def general_varlen_attention_backward_dq_dk_dv_hopper_consumer(
                     " or below L",
                     True
                 )
-    SCORE_LAYOUT: tl.constexpr = hopper.mma_layout(BLOCK_T, 16)
-    ACC_LAYOUT: tl.constexpr = hopper.mma_layout(BLOCK_D, 16)
+    SCORE_LAYOUT: tl.constexpr = hopper.mma_layout(BLOCK_T // 2 if IS_WIDE else BLOCK_T, 16)
+    DK_LAYOUT: tl.constexpr = hopper.mma_layout(BLOCK_D // 2 if IS_WIDE else BLOCK_D, 16)
+    DV_LAYOUT: tl.constexpr = hopper.mma_layout(BLOCK_E // 2 if IS_WIDE else BLOCK_E, 16)
+    DK_STORE_LAYOUT: tl.constexpr = hopper.in_fours(BLOCK_J, BLOCK_D // 2 if IS_WIDE else BLOCK_D, 1)
+    DV_STORE_LAYOUT: tl.constexpr = hopper.in_fours(BLOCK_J, BLOCK_E // 2 if IS_WIDE else BLOCK_E, 1)
     tiles_done = 0
     steps_done = 0
     posted = hopper.read(work_queue, tiles_done, 13)
     while posted[0] > 0:
         (
-            steps, part_lo, part_hi, rotation, row_start, row_count, g, b, cu_k_next, cu_k, cu_q_2, cu_q_next, t_r_part
+            steps, part_lo, part_hi, rotation, row_start, row_count, g, b, cu_k_next, cu_k, cu_q_3, cu_q_next, t_r_part
         ) = posted
         j_last = cu_k + (tl.minimum(row_start + BLOCK_TILE_ROW, row_count) - 1)
         unmasked_lo = cu_q_next + j_last - cu_k_next
-        unmasked_lo_if_causal = tl.maximum(cu_q_2, unmasked_lo) if causal else cu_q_2
+        unmasked_lo_if_causal = tl.maximum(cu_q_3, unmasked_lo) if causal else cu_q_3
         if HAS_AHEAD:
             unmasked_lo = tl.maximum(unmasked_lo_if_causal, unmasked_lo - ahead.to(tl.int64))
         else:
@@ -3034,112 +3040,226 @@ def general_varlen_attention_backward_dq_dk_dv_hopper_consumer(
         unmasked_hi = tl.where(window_test, tl.minimum(unmasked_hi, -2147483647), unmasked_hi)
         unmasked_hi = tl.where(ahead_test, tl.minimum(unmasked_hi, -2147483647), unmasked_hi)
         is_short = row_start + BLOCK_TILE_ROW > row_count
-        dk_sum = gl.zeros((BLOCK_J, BLOCK_D), tl.float32, ACC_LAYOUT)
-        dv_sum = gl.zeros((BLOCK_J, BLOCK_D), tl.float32, ACC_LAYOUT)
+        dk_sum = gl.zeros((BLOCK_J, BLOCK_D // 2 if IS_WIDE else BLOCK_D), tl.float32, DK_LAYOUT)
+        dv_sum = gl.zeros((BLOCK_J, BLOCK_E // 2 if IS_WIDE else BLOCK_E), tl.float32, DV_LAYOUT)
         first_step = steps_done
         end_step = first_step + (steps * R).to(tl.int32)
         hopper.wait_full(key_ring, tiles_done, True)
-        hopper.wait_full(query_ring, steps_done, True)
-        next_qk_2 = hopper.wgmma(
-            hopper.own_rows(hopper.held_tile(key_ring, steps_done, 0), CONSUMER),
-            hopper.slot(query_ring, steps_done).permute((1, 0))
-        )
-        qk = hopper.wait(0, next_qk_2)
-        for step in range(steps - 1, -1, -1):
-            rotated = step + rotation
-            start = part_lo + tl.where(rotated < steps, rotated, rotated - steps) * BLOCK_T
-            for r in range(0, R):
-                next_dp = hopper.wgmma(
-                    hopper.own_rows(hopper.held_tile(key_ring, steps_done, 1), CONSUMER),
-                    hopper.slot(query_ring, steps_done, 1).permute((1, 0))
-                )
-                cu_q = hopper.load_columns(query_ring, steps_done, cu_q_ring, SCORE_LAYOUT)
+        if IS_WIDE:
+            hopper.wait_full(query_ring, steps_done, True)
+            next_qk_2 = hopper.wgmma(
+                hopper.held_tile(key_ring, steps_done, 0),
+                hopper.half_of(hopper.slot(query_ring, steps_done), CONSUMER, 0).permute((1, 0))
+            )
+            next_dp_2 = hopper.wgmma(
+                hopper.held_tile(key_ring, steps_done, 1),
+                hopper.half_of(hopper.slot(query_ring, steps_done, 1), CONSUMER, 0).permute((1, 0))
+            )
+            qk = hopper.wait(1, next_qk_2)
+            dp = hopper.wait(0, next_dp_2)
+            for step in range(steps - 1, -1, -1):
+                rotated = step + rotation
+                start = part_lo + tl.where(rotated < steps, rotated, rotated - steps) * BLOCK_T
+                for r in range(0, R):
+                    cu_q = hopper.load_columns(query_ring, steps_done, cu_q_ring, SCORE_LAYOUT, CONSUMER)
+                    cu_q_2 = hopper.load_columns(query_ring, steps_done, cu_q_ring_2, SCORE_LAYOUT, CONSUMER)
 
-                # let t6 = tanh(z2 / cap)
-                cap_term = 1.0 if HAS_SLOPE else cap if HAS_CAP else scale
-                t6 = kl.fast_tanh(scale / cap * qk, HAS_TANH)
+                    # let t6 = tanh(z2 / cap)
+                    cap_term = 1.0 if HAS_SLOPE else cap if HAS_CAP else scale
+                    cap_term *= 1.0 if HAS_SLOPE else 1.4426950408889634
+                    t6 = kl.fast_tanh(scale / cap * qk, HAS_TANH)
 
-                # let h2 = g * R + r
-                p2 = t6 if HAS_CAP else qk
-                h2 = g * R + r
+                    # let h2 = g * R + r
+                    p2 = t6 if HAS_CAP else qk
+                    h2 = g * R + r
 
-                # let s2 = (cap * t6 ?? z2) - (slope[b, h2] * t3 ?? 0.0)
-                slope = tl.load(slope_ptr + (b * slope_stride_0 + h2 * slope_stride_1), b < B) if HAS_SLOPE else 0.0
-                t_base = hopper.column_base(start, BLOCK_T, SCORE_LAYOUT)
-                first_row = row_start + CONSUMER * BLOCK_J
-                j = first_row + hopper.lanes(BLOCK_J, 0, SCORE_LAYOUT, INT)
-                j_2 = cu_k + j
-                t_offset = hopper.column_offset(BLOCK_T, SCORE_LAYOUT).to(tl.float32)
+                    # let s2 = (cap * t6 ?? z2) - (slope[b, h2] * t3 ?? 0.0)
+                    slope = tl.load(slope_ptr + (b * slope_stride_0 + h2 * slope_stride_1), b < B) if HAS_SLOPE else 0.0
+                    start_plus_consumer = start + CONSUMER * (BLOCK_T // 2 if IS_WIDE else BLOCK_T)
+                    t_base = hopper.column_base(start_plus_consumer, BLOCK_T // 2 if IS_WIDE else BLOCK_T, SCORE_LAYOUT)
+                    first_row = row_start + (0 if IS_WIDE else CONSUMER * BLOCK_J)
+                    j = first_row + hopper.lanes(BLOCK_J, 0, SCORE_LAYOUT, INT)
+                    j_2 = cu_k + j
+                    t_offset = hopper.column_offset(BLOCK_T // 2 if IS_WIDE else BLOCK_T, SCORE_LAYOUT).to(tl.float32)
 
-                # let p2 = exp(s2 - shift2)
-                slope_times_t_offset = (
-                    slope * tl.abs((cu_k_next - (cu_q_next - t_base) - j_2).to(tl.float32) + t_offset)
-                )
-                if HAS_SLOPE:
-                    p2 = (cap if HAS_CAP else scale) * p2 - slope_times_t_offset
-                p2 = cap_term * (1.0 if HAS_SLOPE else 1.4426950408889634) * p2 - cu_q
-                p2 = tl.exp2(p2 * (1.4426950408889634 if HAS_SLOPE else 1.0))
-                weight = p2
-                if (start < unmasked_lo) | (start + BLOCK_T > unmasked_hi) | is_short:
-                    j_mask = j < row_count
-                    t = t_base + hopper.column_offset(BLOCK_T, SCORE_LAYOUT)
-                    j_minus_cu_k_next = cu_q_next + j_2 - cu_k_next
-                    row_lo_if_causal = tl.maximum(cu_q_2, j_minus_cu_k_next) if causal else cu_q_2
-                    row_lo_from_cu_k_next = tl.maximum(row_lo_if_causal, j_minus_cu_k_next - ahead.to(tl.int64))
-                    if HAS_WINDOW:
-                        row_hi = tl.minimum(cu_q_next, window.to(tl.int64) + cu_q_next + j_2 - cu_k_next)
-                    else:
-                        row_hi = cu_q_next
-                    row_hi = tl.where(b >= B, tl.minimum(row_hi, -2147483647), row_hi)
-                    if not (want_dk or want_dv):
-                        row_hi = tl.minimum(row_hi, -2147483647)
-                    row_hi = tl.where(window_test, tl.minimum(row_hi, -2147483647), row_hi)
-                    row_hi = tl.maximum(tl.where(ahead_test, tl.minimum(row_hi, -2147483647), row_hi), cu_q_2)
-                    row_lo = tl.minimum(row_lo_from_cu_k_next if HAS_AHEAD else row_lo_if_causal, row_hi).to(INT)
-                    mask = j_mask & (t >= row_lo if causal or HAS_AHEAD else True)
-                    row_hi = row_hi.to(INT)
-                    mask &= t < tl.minimum(row_hi, part_hi)
-                    weight = tl.where(mask, weight, 0.0)
-                ds_factor = weight * (1.0 - t6 * t6 if HAS_CAP else 1.0)
-                p_operand = hopper.as_operand(weight, T, ACC_LAYOUT)
-                next_dv_sum = hopper.wgmma(p_operand, hopper.slot(query_ring, steps_done, 1), dv_sum)
-                dp = hopper.wait(1, next_dp)
-                cu_q = hopper.load_columns(query_ring, steps_done, cu_q_ring_2, SCORE_LAYOUT)
-                ds_operand = hopper.as_operand(ds_factor * (dp - cu_q), T, ACC_LAYOUT)
-                next_dk_sum = hopper.wgmma(ds_operand, hopper.slot(query_ring, steps_done), dk_sum)
-                ds_tile = weight_tiles.index(steps_done & 1)
-                hopper.share_weights(ds_tile, ds_operand, CONSUMER)
-                dv_sum = hopper.wait(1, next_dv_sum, p_operand)
-                next_dq = hopper.keys_by_weights(hopper.held_tile(key_ring, steps_done, 0), ds_tile, CONSUMER)
-                dk_sum = hopper.wait(1, next_dk_sum, ds_operand)
-                hopper.release(query_ring, steps_done)
-                hopper.wait_full(query_ring, steps_done + 1, True, steps_done + 1 < end_step)
-                next_qk = hopper.wgmma(
-                    hopper.own_rows(hopper.held_tile(key_ring, steps_done, 0), CONSUMER),
-                    hopper.slot(query_ring, steps_done + 1).permute((1, 0))
-                )
-                dq_part = hopper.wait(1, next_dq)
-                dq_sum_at = start + (0 if BLOCK_D > BLOCK_J else CONSUMER * BLOCK_J)
-                dq_sum_at = kl.clipped_rows(
-                    dq_sum_desc, h2 * dq_sum_stride_1, dq_sum_stride_0, dq_sum_at, tl.minimum(part_hi, N),
-                    CONSUMER * BLOCK_J if BLOCK_D > BLOCK_J else 0
-                )
-                hopper.tma_add(dq_sum_desc, dq_sum_at, dq_part, staging_tiles.index(CONSUMER))
+                    # let p2 = exp(s2 - shift2)
+                    slope_times_t_offset = (
+                        slope * tl.abs((cu_k_next - (cu_q_next - t_base) - j_2).to(tl.float32) + t_offset)
+                    )
+                    p2 = (
+                        cap_term * ((cap if HAS_CAP else scale) * p2 - slope_times_t_offset if HAS_SLOPE else p2) - cu_q
+                    )
+                    p2 = tl.exp2(p2 * (1.4426950408889634 if HAS_SLOPE else 1.0))
+                    weight = p2
+                    if (start < unmasked_lo) | (start + BLOCK_T > unmasked_hi) | is_short:
+                        j_mask = j < row_count
+                        t = t_base + hopper.column_offset(BLOCK_T // 2 if IS_WIDE else BLOCK_T, SCORE_LAYOUT)
+                        j_minus_cu_k_next = cu_q_next + j_2 - cu_k_next
+                        row_lo_if_causal = tl.maximum(cu_q_3, j_minus_cu_k_next) if causal else cu_q_3
+                        row_lo_from_cu_k_next = tl.maximum(row_lo_if_causal, j_minus_cu_k_next - ahead.to(tl.int64))
+                        if HAS_WINDOW:
+                            row_hi = tl.minimum(cu_q_next, window.to(tl.int64) + cu_q_next + j_2 - cu_k_next)
+                        else:
+                            row_hi = cu_q_next
+                        row_hi = tl.where(b >= B, tl.minimum(row_hi, -2147483647), row_hi)
+                        if not (want_dk or want_dv):
+                            row_hi = tl.minimum(row_hi, -2147483647)
+                        row_hi = tl.where(window_test, tl.minimum(row_hi, -2147483647), row_hi)
+                        row_hi = tl.maximum(tl.where(ahead_test, tl.minimum(row_hi, -2147483647), row_hi), cu_q_3)
+                        row_lo = tl.minimum(row_lo_from_cu_k_next if HAS_AHEAD else row_lo_if_causal, row_hi).to(INT)
+                        row_hi = row_hi.to(INT)
+                        row_hi_minimum = tl.minimum(row_hi, part_hi)
+                        mask = j_mask & (t >= row_lo if causal or HAS_AHEAD else True) & (t < row_hi_minimum)
+                        weight = tl.where(mask, weight, 0.0)
+                    p_tile = staging_tiles.index(steps_done & 1)
+                    ds_tile = weight_tiles.index(steps_done & 1)
+                    weight_times_dp = weight * (1.0 - t6 * t6 if HAS_CAP else 1.0) * (dp - cu_q_2)
+                    hopper.share_columns((p_tile, ds_tile), (weight, weight_times_dp), CONSUMER)
+                    next_dq = hopper.wgmma(
+                        ds_tile.permute((1, 0)), hopper.half_of(hopper.held_tile(key_ring, steps_done, 0), CONSUMER, 1)
+                    )
+                    next_dv_sum = hopper.wgmma(
+                        p_tile, hopper.half_of(hopper.slot(query_ring, steps_done, 1), CONSUMER, 1), dv_sum
+                    )
+                    next_dk_sum = hopper.wgmma(
+                        ds_tile, hopper.half_of(hopper.slot(query_ring, steps_done), CONSUMER, 1), dk_sum
+                    )
+                    dq_part = hopper.wait(2, next_dq)
+                    t_key = start + hopper.lanes(BLOCK_T_KEY, 0, DK_STORE_LAYOUT, INT)
+                    dq_sum_ptrs = dq_sum_ptr + (t_key * dq_sum_stride_0 + h2 * dq_sum_stride_1)
+                    d = (
+                        (CONSUMER * (BLOCK_D // 2 if IS_WIDE else BLOCK_D) if IS_WIDE else 0)
+                        + hopper.lanes(BLOCK_D // 2 if IS_WIDE else BLOCK_D, 1, DK_STORE_LAYOUT, INT)
+                    )
+                    t_key_mask = t_key < part_hi
+                    d_mask = (d < D // HEAD_MULTIPLE * HEAD_MULTIPLE) | EVEN_D
+                    tl.atomic_add(
+                        dq_sum_ptrs + d, gl.convert_layout(dq_part, DK_STORE_LAYOUT), t_key_mask & d_mask, sem="relaxed"
+                    )
 
-                # A key that is not finite spoils every step's dq.
-                if steps_done == first_step:
-                    hopper.flag_nonfinite(dq_part, progress_ptr + 1)
-                qk = hopper.wait(0, next_qk)
-                steps_done += 1
+                    # A key that is not finite spoils every step's dq.
+                    if steps_done == first_step:
+                        hopper.flag_nonfinite(dq_part, progress_ptr + 1)
+                    hopper.wait_full(query_ring, steps_done + 1, True, steps_done + 1 < end_step)
+                    next_qk = hopper.wgmma(
+                        hopper.held_tile(key_ring, steps_done, 0),
+                        hopper.half_of(hopper.slot(query_ring, steps_done + 1), CONSUMER, 0).permute((1, 0))
+                    )
+                    next_dp = hopper.wgmma(
+                        hopper.held_tile(key_ring, steps_done, 1),
+                        hopper.half_of(hopper.slot(query_ring, steps_done + 1, 1), CONSUMER, 0).permute((1, 0))
+                    )
+                    dv_sum = hopper.wait(3, next_dv_sum)
+                    dk_sum = hopper.wait(2, next_dk_sum)
+                    hopper.release(query_ring, steps_done)
+                    qk = hopper.wait(1, next_qk)
+                    dp = hopper.wait(0, next_dp)
+                    steps_done += 1
+        else:
+            hopper.wait_full(query_ring, steps_done, True)
+            next_qk_2 = hopper.wgmma(
+                hopper.half_of(hopper.held_tile(key_ring, steps_done, 0), CONSUMER, 0),
+                hopper.slot(query_ring, steps_done).permute((1, 0))
+            )
+            qk = hopper.wait(0, next_qk_2)
+            for step in range(steps - 1, -1, -1):
+                rotated = step + rotation
+                start = part_lo + tl.where(rotated < steps, rotated, rotated - steps) * BLOCK_T
+                for r in range(0, R):
+                    next_dp = hopper.wgmma(
+                        hopper.half_of(hopper.held_tile(key_ring, steps_done, 1), CONSUMER, 0),
+                        hopper.slot(query_ring, steps_done, 1).permute((1, 0))
+                    )
+                    cu_q = hopper.load_columns(query_ring, steps_done, cu_q_ring, SCORE_LAYOUT)
+
+                    # let t6 = tanh(z2 / cap)
+                    cap_term = 1.0 if HAS_SLOPE else cap if HAS_CAP else scale
+                    cap_term *= 1.0 if HAS_SLOPE else 1.4426950408889634
+                    t6 = kl.fast_tanh(scale / cap * qk, HAS_TANH)
+
+                    # let h2 = g * R + r
+                    p2 = t6 if HAS_CAP else qk
+                    h2 = g * R + r
+
+                    # let s2 = (cap * t6 ?? z2) - (slope[b, h2] * t3 ?? 0.0)
+                    slope = tl.load(slope_ptr + (b * slope_stride_0 + h2 * slope_stride_1), b < B) if HAS_SLOPE else 0.0
+                    t_base = hopper.column_base(start, BLOCK_T, SCORE_LAYOUT)
+                    first_row = row_start + (0 if IS_WIDE else CONSUMER * BLOCK_J)
+                    j = first_row + hopper.lanes(BLOCK_J, 0, SCORE_LAYOUT, INT)
+                    j_2 = cu_k + j
+                    t_offset = hopper.column_offset(BLOCK_T, SCORE_LAYOUT).to(tl.float32)
+
+                    # let p2 = exp(s2 - shift2)
+                    slope_times_t_offset = (
+                        slope * tl.abs((cu_k_next - (cu_q_next - t_base) - j_2).to(tl.float32) + t_offset)
+                    )
+                    t6_minus_slope = (cap if HAS_CAP else scale) * p2 - slope_times_t_offset
+                    p2 = cap_term * (t6_minus_slope if HAS_SLOPE else p2) - cu_q
+                    p2 = tl.exp2(p2 * (1.4426950408889634 if HAS_SLOPE else 1.0))
+                    weight = p2
+                    if (start < unmasked_lo) | (start + BLOCK_T > unmasked_hi) | is_short:
+                        j_mask = j < row_count
+                        t = t_base + hopper.column_offset(BLOCK_T, SCORE_LAYOUT)
+                        j_minus_cu_k_next = cu_q_next + j_2 - cu_k_next
+                        row_lo_if_causal = tl.maximum(cu_q_3, j_minus_cu_k_next) if causal else cu_q_3
+                        row_lo_from_cu_k_next = tl.maximum(row_lo_if_causal, j_minus_cu_k_next - ahead.to(tl.int64))
+                        if HAS_WINDOW:
+                            row_hi = tl.minimum(cu_q_next, window.to(tl.int64) + cu_q_next + j_2 - cu_k_next)
+                        else:
+                            row_hi = cu_q_next
+                        row_hi = tl.where(b >= B, tl.minimum(row_hi, -2147483647), row_hi)
+                        if not (want_dk or want_dv):
+                            row_hi = tl.minimum(row_hi, -2147483647)
+                        row_hi = tl.where(window_test, tl.minimum(row_hi, -2147483647), row_hi)
+                        row_hi = tl.maximum(tl.where(ahead_test, tl.minimum(row_hi, -2147483647), row_hi), cu_q_3)
+                        row_lo = tl.minimum(row_lo_from_cu_k_next if HAS_AHEAD else row_lo_if_causal, row_hi).to(INT)
+                        row_hi = row_hi.to(INT)
+                        row_hi_minimum = tl.minimum(row_hi, part_hi)
+                        mask = j_mask & (t >= row_lo if causal or HAS_AHEAD else True) & (t < row_hi_minimum)
+                        weight = tl.where(mask, weight, 0.0)
+                    ds_factor = weight * (1.0 - t6 * t6 if HAS_CAP else 1.0)
+                    p_operand = hopper.as_operand(weight, T, DK_LAYOUT)
+                    next_dv_sum = hopper.wgmma(p_operand, hopper.slot(query_ring, steps_done, 1), dv_sum)
+                    dp = hopper.wait(1, next_dp)
+                    cu_q = hopper.load_columns(query_ring, steps_done, cu_q_ring_2, SCORE_LAYOUT)
+                    ds_operand = hopper.as_operand(ds_factor * (dp - cu_q), T, DK_LAYOUT)
+                    next_dk_sum = hopper.wgmma(ds_operand, hopper.slot(query_ring, steps_done), dk_sum)
+                    ds_tile = weight_tiles.index(steps_done & 1)
+                    hopper.share_weights(ds_tile, ds_operand, CONSUMER)
+                    dv_sum = hopper.wait(1, next_dv_sum, p_operand)
+                    next_dq = hopper.keys_by_weights(hopper.held_tile(key_ring, steps_done, 0), ds_tile, CONSUMER)
+                    dk_sum = hopper.wait(1, next_dk_sum, ds_operand)
+                    hopper.release(query_ring, steps_done)
+                    hopper.wait_full(query_ring, steps_done + 1, True, steps_done + 1 < end_step)
+                    next_qk = hopper.wgmma(
+                        hopper.half_of(hopper.held_tile(key_ring, steps_done, 0), CONSUMER, 0),
+                        hopper.slot(query_ring, steps_done + 1).permute((1, 0))
+                    )
+                    dq_part = hopper.wait(1, next_dq)
+                    dq_sum_at = start + (0 if BLOCK_D > BLOCK_J else CONSUMER * BLOCK_J)
+                    dq_sum_at = kl.clipped_rows(
+                        dq_sum_desc, h2 * dq_sum_stride_1, dq_sum_stride_0, dq_sum_at, tl.minimum(part_hi, N),
+                        CONSUMER * BLOCK_J if BLOCK_D > BLOCK_J else 0
+                    )
+                    hopper.tma_add(dq_sum_desc, dq_sum_at, dq_part, staging_tiles.index(CONSUMER))
+
+                    # A key that is not finite spoils every step's dq.
+                    if steps_done == first_step:
+                        hopper.flag_nonfinite(dq_part, progress_ptr + 1)
+                    qk = hopper.wait(0, next_qk)
+                    steps_done += 1
         hopper.release(key_ring, tiles_done)
-        hopper.flag_nonfinite(dk_sum + dv_sum, progress_ptr + 1)
-        STORE_LAYOUT: tl.constexpr = hopper.in_fours(BLOCK_J, BLOCK_D, 1)
+        hopper.flag_nonfinite(dk_sum, progress_ptr + 1)
+        hopper.flag_nonfinite(dv_sum, progress_ptr + 1)
         if SPLIT:
-            partial_sum = gl.convert_layout(dk_sum, STORE_LAYOUT)
-            first_row = row_start + CONSUMER * BLOCK_J
-            j = first_row + hopper.lanes(BLOCK_J, 0, STORE_LAYOUT, INT)
+            partial_sum = gl.convert_layout(dk_sum, DK_STORE_LAYOUT)
+            first_row = row_start + (0 if IS_WIDE else CONSUMER * BLOCK_J)
+            j = first_row + hopper.lanes(BLOCK_J, 0, DK_STORE_LAYOUT, INT)
             j_2 = cu_k + j
-            d = hopper.lanes(BLOCK_D, 1, STORE_LAYOUT, INT)
+            d = (
+                (CONSUMER * (BLOCK_D // 2 if IS_WIDE else BLOCK_D) if IS_WIDE else 0)
+                + hopper.lanes(BLOCK_D // 2 if IS_WIDE else BLOCK_D, 1, DK_STORE_LAYOUT, INT)
+            )
             partial_sum_ptrs = (
                 partial_sum_ptr
                 + (
@@ -3150,8 +3270,13 @@ def general_varlen_attention_backward_dq_dk_dv_hopper_consumer(
             j_mask = j < row_count
             d_mask = (d < D // HEAD_MULTIPLE * HEAD_MULTIPLE) | EVEN_D
             tl.store(partial_sum_ptrs, partial_sum, j_mask & d_mask)
-            partial_sum_2 = gl.convert_layout(dv_sum, STORE_LAYOUT)
-            e = hopper.lanes(BLOCK_E, 1, STORE_LAYOUT, INT)
+            partial_sum_2 = gl.convert_layout(dv_sum, DV_STORE_LAYOUT)
+            j = first_row + hopper.lanes(BLOCK_J, 0, DV_STORE_LAYOUT, INT)
+            j_2 = cu_k + j
+            e = (
+                (CONSUMER * (BLOCK_E // 2 if IS_WIDE else BLOCK_E) if IS_WIDE else 0)
+                + hopper.lanes(BLOCK_E // 2 if IS_WIDE else BLOCK_E, 1, DV_STORE_LAYOUT, INT)
+            )
             partial_sum_2_ptrs = (
                 partial_sum_2_ptr
                 + (
@@ -3159,26 +3284,33 @@ def general_varlen_attention_backward_dq_dk_dv_hopper_consumer(
                     + e * partial_sum_2_stride_3
                 )
             )
+            j_mask = j < row_count
             e_mask = (e < E // HEAD_MULTIPLE * HEAD_MULTIPLE) | EVEN_E
             tl.store(partial_sum_2_ptrs, partial_sum_2, j_mask & e_mask)
         else:
             if HAS_DK:
                 # dk[j, g, d] = t8 * scale
-                dk = gl.convert_layout(tl.where(b < B, dk_sum * scale, 0.0).to(T), STORE_LAYOUT)
-                first_row = row_start + CONSUMER * BLOCK_J
-                j = first_row + hopper.lanes(BLOCK_J, 0, STORE_LAYOUT, INT)
+                dk = gl.convert_layout(tl.where(b < B, dk_sum * scale, 0.0).to(T), DK_STORE_LAYOUT)
+                first_row = row_start + (0 if IS_WIDE else CONSUMER * BLOCK_J)
+                j = first_row + hopper.lanes(BLOCK_J, 0, DK_STORE_LAYOUT, INT)
                 j_2 = cu_k + j
-                d = hopper.lanes(BLOCK_D, 1, STORE_LAYOUT, INT)
+                d = (
+                    (CONSUMER * (BLOCK_D // 2 if IS_WIDE else BLOCK_D) if IS_WIDE else 0)
+                    + hopper.lanes(BLOCK_D // 2 if IS_WIDE else BLOCK_D, 1, DK_STORE_LAYOUT, INT)
+                )
                 j_mask = j < row_count
                 d_mask = (d < D // HEAD_MULTIPLE * HEAD_MULTIPLE) | EVEN_D
                 tl.store(dk_ptr + (j_2 * dk_stride_0 + g * dk_stride_1 + d * dk_stride_2), dk, j_mask & d_mask)
             if HAS_DV:
                 # dv[j, g, e] = sum(t in cu_q[b]..cu_q[b + 1], r < R if seen: T(p2) * do[t, h2, e])
-                dv = gl.convert_layout(tl.where(b < B, dv_sum, 0.0).to(T), STORE_LAYOUT)
-                first_row = row_start + CONSUMER * BLOCK_J
-                j = first_row + hopper.lanes(BLOCK_J, 0, STORE_LAYOUT, INT)
+                dv = gl.convert_layout(tl.where(b < B, dv_sum, 0.0).to(T), DV_STORE_LAYOUT)
+                first_row = row_start + (0 if IS_WIDE else CONSUMER * BLOCK_J)
+                j = first_row + hopper.lanes(BLOCK_J, 0, DV_STORE_LAYOUT, INT)
                 j_2 = cu_k + j
-                e = hopper.lanes(BLOCK_E, 1, STORE_LAYOUT, INT)
+                e = (
+                    (CONSUMER * (BLOCK_E // 2 if IS_WIDE else BLOCK_E) if IS_WIDE else 0)
+                    + hopper.lanes(BLOCK_E // 2 if IS_WIDE else BLOCK_E, 1, DV_STORE_LAYOUT, INT)
+                )
                 j_mask = j < row_count
                 e_mask = (e < E // HEAD_MULTIPLE * HEAD_MULTIPLE) | EVEN_E
                 tl.store(dv_ptr + (j_2 * dv_stride_0 + g * dv_stride_1 + e * dv_stride_2), dv, j_mask & e_mask)
@@ -3899,4 +4031,4 @@ def general_varlen_attention_backward_dq_dk_dv_hopper_redo_2(
                 tl.store(dv_ptrs, tl.where(b < B, acc_2, 0.0).to(T), j_mask & e_mask_2)
 
 
-KERNEL = runtime.Kernel(general_varlen_attention_backward_dq_dk_dv, DESCRIPTION, digest="2b4df3538509")
+KERNEL = runtime.Kernel(general_varlen_attention_backward_dq_dk_dv, DESCRIPTION, digest="276a396f0983")

@@ -3,6 +3,480 @@
 
 from kdsl import runtime
 
+PART = "(not want_dgate or stride1.dgate == 1 and aligned.dgate > 0)"
+PART_2 = "(not want_dup or stride1.dup == 1 and aligned.dup > 0)"
+ESTIMATE_PART1 = (
+    "16 // bytes_of(T) if gcd(16, M * N) < 16 // bytes_of(T) and tile.m_n >= 512 and M * N > 0"
+    " and stride1.dy == 1 and aligned.dy > 0 and stride1.up == 1 and aligned.up > 0 and stride1.gate == 1"
+    f" and aligned.gate > 0 and {PART} and {PART_2} else 1"
+)
+PART_3 = "(float(bytes_of(T)) / 4.0 if estimate.part10 > 1 else fitted.nest_scalar_registers)"
+PART_4 = "(11 if want_dgate and act != 'silu' and act == 'gelu' else 0)"
+PART_5 = "(5 if want_dgate and act != 'silu' and act != 'gelu' else 0)"
+PART_6 = "(1 if want_dup and act != 'silu' and act == 'gelu' else 0)"
+PART_7 = "(1 if want_dup and act != 'silu' and act != 'gelu' else 0)"
+ESTIMATE_PART23 = "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"
+FLAT_TERMS = {
+    "launch.elements": "tile.m_n",
+    "estimate.part1": ESTIMATE_PART1,
+    "estimate.part2": "tiles(M * N + (estimate.part1 - 1), tile.m_n)",
+    "estimate.part3": "float(max(M * N, 1)) / float(cdiv(max(M * N, 1), tile.m_n))",
+    "estimate.part4": "1.0 * estimate.part3 * float(bytes_of(T))",
+    "estimate.part5": (
+        "min(max(1 if estimate.part1 > 1 else 0 if stride1.dy == 1 and stride1.up == 1 and stride1.gate == 1"
+        " and (not want_dgate or stride1.dgate == 1) and (not want_dup or stride1.dup == 1) and M * N > 0"
+        " and M * N % 2 == 1 else gcd(16, M * N), 1) if gcd(16, M * N) < 16 else gcd(16, M * N), 16, 16 // bytes_of(T))"
+    ),
+    "estimate.part6": "min(estimate.part1, 16 // bytes_of(T))",
+    "estimate.part7": "max(min(estimate.part5 if stride1.dy == 1 else 1, tile.m_n), estimate.part6)",
+    "estimate.part8": "max(min(estimate.part7, tile.m_n // (config.warps * gpu.warp_size)), 1)",
+    "estimate.part9": "cdiv(tile.m_n, min(config.warps * gpu.warp_size, cdiv(tile.m_n, estimate.part8)))",
+    "estimate.part10": "max(min(estimate.part5 if stride1.up == 1 else 1, tile.m_n), estimate.part6)",
+    "estimate.part11": "max(min(estimate.part5 if stride1.gate == 1 else 1, tile.m_n), estimate.part6)",
+    "estimate.part12": (
+        "16.0 + (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part7 > 1 else fitted.nest_scalar_registers) *"
+        f" float(estimate.part9) + {PART_3} * float(estimate.part9) +"
+        " (float(bytes_of(T)) / 4.0 if estimate.part11 > 1 else fitted.nest_scalar_registers) * float(estimate.part9)"
+        " + 0.0 + fitted.nest_registers * float(estimate.part9)) + 1.0"
+    ),
+    "estimate.part13": "min(min(estimate.part12, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+    "estimate.part14": (
+        "(0.0 + 1.0 * (0.0 + estimate.part4 * (1.0 + fitted.nest_load_run /"
+        " (max(1.0, estimate.part3 if stride1.dy == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 + estimate.part4 *"
+        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part3 if stride1.up == 1 else 1.0) * float(bytes_of(T)))) *"
+        " 1.0 / 1.0 + estimate.part4 * (1.0 + fitted.nest_load_run /"
+        " (max(1.0, estimate.part3 if stride1.gate == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 +"
+        " (estimate.part4 * (1.0 + fitted.nest_store_run /"
+        " (max(1.0, estimate.part3 if stride1.dgate == 1 else 1.0) * float(bytes_of(T)))) if want_dgate else 0.0) +"
+        " (estimate.part4 * (1.0 + fitted.nest_store_run /"
+        " (max(1.0, estimate.part3 if stride1.dup == 1 else 1.0) * float(bytes_of(T)))) if want_dup else 0.0)) +"
+        " fitted.nest_spill_bytes * ((estimate.part12 - estimate.part13) * float(config.warps * gpu.warp_size) * 1.0))"
+        " / fitted.nest_sm_bytes"
+    ),
+    "estimate.part15": "float(cdiv(estimate.part2, gpu.sms)) * estimate.part14 / rate.clock",
+    "estimate.part16": "fitted.nest_peeled * float(estimate.part9) if estimate.part1 > 1 else 0.0",
+    "estimate.part17": "fitted.nest_conversion + fitted.nest_converted * float(estimate.part9)",
+    "estimate.part18": "max(min(estimate.part5 if stride1.dgate == 1 else 1, tile.m_n), estimate.part6)",
+    "estimate.part19": "max(min(estimate.part5 if stride1.dup == 1 else 1, tile.m_n), estimate.part6)",
+    "estimate.part20": (
+        "fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue *"
+        " float(estimate.part9 * (14 + (1 if want_dgate else 0) + (5 if want_dgate and act == 'silu' else 0) +"
+        f" (16 if act == 'silu' else 0) + (4 if want_dgate and act != 'silu' else 0) + {PART_4} +"
+        f" (26 if act != 'silu' and act == 'gelu' else 0) + {PART_5} + (26 if act != 'silu' and act != 'gelu' else 0)"
+        " + (3 if want_dup else 0) + (1 if want_dup and act == 'silu' else 0) +"
+        f" (1 if want_dup and act != 'silu' else 0) + {PART_6} + {PART_7})) +"
+        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part9, estimate.part7)) + estimate.part16) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part9, estimate.part10)) + estimate.part16 +"
+        " (0.0 if min(estimate.part10, cdiv(tile.m_n, config.warps * gpu.warp_size)) == estimate.part8"
+        " else estimate.part17)) / 1.0 + (fitted.nest_access * float(cdiv(estimate.part9, estimate.part11)) +"
+        " estimate.part16 + (0.0 if min(estimate.part11, cdiv(tile.m_n, config.warps * gpu.warp_size)) =="
+        " estimate.part8 else estimate.part17)) / 1.0 +"
+        " ((fitted.nest_access * float(cdiv(estimate.part9, estimate.part18)) + estimate.part16 +"
+        " (0.0 if min(estimate.part18, cdiv(tile.m_n, config.warps * gpu.warp_size)) == estimate.part8"
+        " else estimate.part17)) / 1.0 if want_dgate else 0.0) +"
+        " ((fitted.nest_access * float(cdiv(estimate.part9, estimate.part19)) + estimate.part16 +"
+        " (0.0 if min(estimate.part19, cdiv(tile.m_n, config.warps * gpu.warp_size)) == estimate.part8"
+        " else estimate.part17)) / 1.0 if want_dup else 0.0)) + 0.0 + 0.0))"
+    ),
+    "estimate.part21": (
+        "float(cdiv(estimate.part2, gpu.sms) * config.warps * gpu.warp_size) * estimate.part20 / rate.lanes /"
+        " rate.clock"
+    ),
+    "estimate.part22": (
+        "max(float(cdiv(estimate.part2, gpu.sms)) /"
+        " max(min(min(min(rate.registers / estimate.part13, rate.threads) / float(config.warps * gpu.warp_size),"
+        " float(gpu.shared_bytes) / max(0.0 * (0.0 + estimate.part4 + estimate.part4 + estimate.part4), 1.0)), 32.0),"
+        " 1.0), 1.0)"
+    ),
+    "estimate.part23": ESTIMATE_PART23,
+    "estimate.part24": "float(estimate.part2) * fitted.nest_dispatch / rate.clock",
+}
+SHARED_TERMS = {
+    "estimate.part0": "float(M * N * bytes_of(T))",
+    "fitted.nest_launch": "964.0",
+    "fitted.nest_warp_start": "4.06",
+    "fitted.nest_dram": "1.08",
+    "fitted.nest_memory_latency": "169.0",
+    "fitted.nest_shuffle_latency": "9.58",
+    "fitted.nest_instruction_latency": "2.87",
+    "fitted.nest_queueing": "126.0",
+    "fitted.nest_not_overlapped": "0.0927",
+    "fitted.nest_scalar_registers": "1.6",
+    "fitted.nest_registers": "1.03",
+    "fitted.nest_load_run": "52.6",
+    "fitted.nest_store_run": "143.0",
+    "fitted.nest_spill_bytes": "5.32",
+    "fitted.nest_sm_bytes": "48.1",
+    "fitted.nest_peeled": "6.42",
+    "fitted.nest_conversion": "8.58",
+    "fitted.nest_converted": "1.04",
+    "fitted.nest_prologue": "40.1",
+    "fitted.nest_issue": "0.414",
+    "fitted.nest_access": "7.56",
+    "fitted.nest_pipelined": "0.837",
+    "fitted.nest_dispatch": "1.96",
+    "invariance.batch": "M",
+    "invariance.is_requested": "False",
+    "invariance.columns": "N",
+}
+PART_8 = "(not want_dgate or folded2.dgate == stride1.dgate * N or M == 1)"
+PART_9 = "(not want_dup or folded2.dup == stride1.dup * N or M == 1)"
+TILE_M_N_VALUES = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768)
+WARPS_KNOB = runtime.Knob(
+    "warps",
+    (1, 2, 4, 8, 16, 32),
+    "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))",
+)
+CACHE_KNOB = runtime.Knob(
+    "cache",
+    ("default", "stream", "bypass"),
+    "'stream' if 0.0 + float(M * N * bytes_of(T)) + float(M * N * bytes_of(T)) <= rate.l2_bytes else 'default'",
+)
+PART_10 = "(fitted.nest_launch + fitted.nest_warp_start * float(config.warps))"
+PART_11 = (
+    "(0.0 + estimate.part0 + estimate.part0 + estimate.part0 +"
+    " (0.0 + (estimate.part0 if want_dgate else 0.0) + (estimate.part0 if want_dup else 0.0)))"
+)
+MAX = "max(float(config.warps) / 4.0, fitted.nest_instruction_latency)"
+LEGAL = (
+    "max(launch.elements, 1) <= 65536",
+    "config.warps * gpu.warp_size <= 1024",
+    "gpu.pdl or config.overlap == 'none'",
+)
+SENSIBLE = "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements"
+SENSIBLE_2 = "launch.elements <= 128 * config.warps * gpu.warp_size"
+PART_12 = (
+    "(16 // bytes_of(T) if gcd(16, M * N) < 16 // bytes_of(T) and tile.m_n >= 512 and M * N > 0"
+    " and stride1.dy == 1 and aligned.dy > 0 and stride1.up == 1 and aligned.up > 0 and stride1.gate == 1"
+    f" and aligned.gate > 0 and {PART} and {PART_2} else 1)"
+)
+PDL = "config.overlap != 'none' and config.overlap != 'within'"
+VALUE = "'' if config.cache == 'default' else 'evict_first'"
+VALUE_2 = "'evict_first' if config.cache == 'bypass' else ''"
+FLAT = runtime.Variant(
+    name="flat",
+    digest="ef6ee0eea57f",
+    applies=(
+        "(folded2.dy == stride1.dy * N or M == 1) and (folded2.up == stride1.up * N or M == 1)"
+        f" and (folded2.gate == stride1.gate * N or M == 1) and {PART_8} and {PART_9}"
+    ),
+    preferred="not divides(fit(gpu.tile, max(16, 2 * N - 1)), N)",
+    knobs=(
+        runtime.Knob("tile.m_n", TILE_M_N_VALUES, "fit(M * N, min(gpu.tile, max(512, M * N // (2 * gpu.sms))))"),
+        WARPS_KNOB,
+        CACHE_KNOB,
+        runtime.Knob(
+            "overlap",
+            ("none", "late", "early", "prefetch"),
+            (
+                "('late' if cdiv(M * N, tile.m_n) * tile.m_n > 16384 * gpu.sms"
+                " and cdiv(M * N, tile.m_n) * tile.m_n <= 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none'"
+            ),
+        ),
+    ),
+    estimate=(
+        f"0.0 + ({PART_10} / rate.clock + overlapped(fitted.nest_dram * {PART_11} / rate.memory, estimate.part15,"
+        " estimate.part21, (estimate.part22 * (estimate.part23 * fitted.nest_memory_latency + 0.0 *"
+        f" fitted.nest_shuffle_latency + estimate.part20 * {MAX} + estimate.part14) +"
+        " max(estimate.part22 * estimate.part23 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part24) +"
+        " fitted.nest_not_overlapped * (estimate.part15 + estimate.part21 + estimate.part24) if want_dgate"
+        " or want_dup else 0.0)"
+    ),
+    terms=(*FLAT_TERMS.items(), *SHARED_TERMS.items()),
+    legal=LEGAL,
+    sensible=(
+        "tile.m_n <= next_power_of_2(M * N)",
+        "min(64, next_power_of_2(M * N)) <= launch.elements",
+        SENSIBLE,
+        SENSIBLE_2,
+    ),
+    launches=(
+        runtime.Launch(
+            "glu_backward_flat",
+            programs=f"tiles(M * N + ({PART_12} - 1), tile.m_n) if want_dgate or want_dup else 0",
+            warps="config.warps",
+            pdl=PDL,
+            tensors=("dy", "gate", "up", "dgate", "dup"),
+            scalars=(),
+            values=(
+                "N",
+                "M",
+                "dtype(call.int)",
+                "tile.m_n",
+                "config.overlap",
+                "gpu.sms * (64 // config.warps)",
+                "cdiv(tile.m_n, 16)",
+                (
+                    f"1 if {PART_12} > 1 else 0 if stride1.dy == 1 and stride1.up == 1 and stride1.gate == 1"
+                    " and (not want_dgate or stride1.dgate == 1) and (not want_dup or stride1.dup == 1)"
+                    " and M * N > 0 and M * N % 2 == 1 else gcd(16, M * N)"
+                ),
+                "want_dgate",
+                "divides(tile.m_n, M * N)",
+                ESTIMATE_PART1,
+                VALUE,
+                "act",
+                "want_dgate",
+                "dtype(T)",
+                VALUE_2,
+                "want_dup",
+            ),
+        ),
+    ),
+)
+ESTIMATE_PART7 = (
+    "gcd(16, N, folded2.dy, folded2.up, folded2.gate, folded2.dgate if want_dgate else 0, folded2.dup if want_dup"
+    " else 0)"
+)
+TILED_TERMS = {
+    "launch.elements": "tile.m * tile.n",
+    "estimate.part1": "folded2.dy % (16 // bytes_of(T))",
+    "estimate.part2": (
+        "16 // bytes_of(T) if gcd(16, N, folded2.dy) < 16 // bytes_of(T) and tile.n >= 512 and N > 0"
+        " and stride1.dy == 1 and aligned.dy > 0 and folded2.dy >= 0 and stride1.up == 1 and aligned.up > 0"
+        " and folded2.up >= 0 and folded2.up % (16 // bytes_of(T)) == estimate.part1 and stride1.gate == 1"
+        " and aligned.gate > 0 and folded2.gate >= 0 and folded2.gate % (16 // bytes_of(T)) == estimate.part1"
+        " and (not want_dgate or stride1.dgate == 1 and aligned.dgate > 0"
+        " and (folded2.dgate if want_dgate else 0) >= 0"
+        " and (folded2.dgate if want_dgate else 0) % (16 // bytes_of(T)) == estimate.part1)"
+        " and (not want_dup or stride1.dup == 1 and aligned.dup > 0 and (folded2.dup if want_dup else 0) >= 0"
+        " and (folded2.dup if want_dup else 0) % (16 // bytes_of(T)) == estimate.part1) else 1"
+    ),
+    "estimate.part3": "tiles(M, tile.m) * tiles(N + (estimate.part2 - 1), tile.n)",
+    "estimate.part4": "float(max(N, 1)) / float(cdiv(max(N, 1), tile.n))",
+    "estimate.part5": "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))",
+    "estimate.part6": "1.0 * estimate.part4 * estimate.part5 * float(bytes_of(T))",
+    "estimate.part7": ESTIMATE_PART7,
+    "estimate.part8": (
+        "max(1 if estimate.part2 > 1 else 0 if stride1.dy == 1 and stride1.up == 1 and stride1.gate == 1"
+        " and (not want_dgate or stride1.dgate == 1) and (not want_dup or stride1.dup == 1) and N > 0"
+        " and N % 2 == 1 else estimate.part7 if estimate.part7 < 16 else 1, 1)"
+    ),
+    "estimate.part9": "min(estimate.part2, 16 // bytes_of(T))",
+    "estimate.part10": (
+        "max(min(min(estimate.part8 if gcd(16, stride1.dy, M) < 16 else gcd(16, stride1.dy, M), 16, 16 // bytes_of(T))"
+        " if folded2.dy == 1 else 1, tile.m), min(min(estimate.part8 if gcd(16, folded2.dy, N) < 16"
+        " else gcd(16, folded2.dy, N), 16, 16 // bytes_of(T)) if stride1.dy == 1 else 1, tile.n), estimate.part9)"
+    ),
+    "estimate.part11": "max(min(estimate.part10, tile.m * tile.n // (config.warps * gpu.warp_size)), 1)",
+    "estimate.part12": (
+        "cdiv(tile.n, min(config.warps * gpu.warp_size, cdiv(tile.n, estimate.part11))) *"
+        " cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part11, tile.n)))"
+    ),
+    "estimate.part13": (
+        "max(min(min(estimate.part8 if gcd(16, stride1.up, M) < 16 else gcd(16, stride1.up, M), 16, 16 // bytes_of(T))"
+        " if folded2.up == 1 else 1, tile.m), min(min(estimate.part8 if gcd(16, folded2.up, N) < 16"
+        " else gcd(16, folded2.up, N), 16, 16 // bytes_of(T)) if stride1.up == 1 else 1, tile.n), estimate.part9)"
+    ),
+    "estimate.part14": (
+        "max(min(min(estimate.part8 if gcd(16, stride1.gate, M) < 16"
+        " else gcd(16, stride1.gate, M), 16, 16 // bytes_of(T)) if folded2.gate == 1 else 1, tile.m),"
+        " min(min(estimate.part8 if gcd(16, folded2.gate, N) < 16"
+        " else gcd(16, folded2.gate, N), 16, 16 // bytes_of(T)) if stride1.gate == 1 else 1, tile.n), estimate.part9)"
+    ),
+    "estimate.part15": (
+        f"16.0 + (0.0 + {PART_3} * float(estimate.part12) +"
+        " (float(bytes_of(T)) / 4.0 if estimate.part13 > 1 else fitted.nest_scalar_registers) *"
+        " float(estimate.part12) + (float(bytes_of(T)) / 4.0 if estimate.part14 > 1"
+        " else fitted.nest_scalar_registers) * float(estimate.part12) + 0.0 + fitted.nest_registers *"
+        " float(estimate.part12)) + 1.0"
+    ),
+    "estimate.part16": "min(min(estimate.part15, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+    "estimate.part17": (
+        "(0.0 + 1.0 * (0.0 + estimate.part6 * (1.0 + fitted.nest_load_run /"
+        " (max(max(1.0, estimate.part5 if folded2.dy == 1 else 1.0), estimate.part4 *"
+        " (estimate.part5 if estimate.part4 >= float(folded2.dy) else 1.0) if stride1.dy == 1 else 1.0) *"
+        " float(bytes_of(T)))) * 1.0 / 1.0 + estimate.part6 *"
+        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part5 if folded2.up == 1 else 1.0), estimate.part4 *"
+        " (estimate.part5 if estimate.part4 >= float(folded2.up) else 1.0) if stride1.up == 1 else 1.0) *"
+        " float(bytes_of(T)))) * 1.0 / 1.0 + estimate.part6 *"
+        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part5 if folded2.gate == 1 else 1.0), estimate.part4 *"
+        " (estimate.part5 if estimate.part4 >= float(folded2.gate) else 1.0) if stride1.gate == 1 else 1.0) *"
+        " float(bytes_of(T)))) * 1.0 / 1.0 + (estimate.part6 *"
+        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part5 if folded2.dgate == 1 else 1.0), estimate.part4"
+        " * (estimate.part5 if estimate.part4 >= float(folded2.dgate) else 1.0) if stride1.dgate == 1 else 1.0) *"
+        " float(bytes_of(T)))) if want_dgate else 0.0) +"
+        " (estimate.part6 * (1.0 + fitted.nest_store_run /"
+        " (max(max(1.0, estimate.part5 if folded2.dup == 1 else 1.0), estimate.part4 *"
+        " (estimate.part5 if estimate.part4 >= float(folded2.dup) else 1.0) if stride1.dup == 1 else 1.0) *"
+        " float(bytes_of(T)))) if want_dup else 0.0)) + fitted.nest_spill_bytes *"
+        " ((estimate.part15 - estimate.part16) * float(config.warps * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part18": "float(cdiv(estimate.part3, gpu.sms)) * estimate.part17 / rate.clock",
+    "estimate.part19": "fitted.nest_peeled * float(estimate.part12) if estimate.part2 > 1 else 0.0",
+    "estimate.part20": "cdiv(tile.n * tile.m, config.warps * gpu.warp_size)",
+    "estimate.part21": "fitted.nest_conversion + fitted.nest_converted * float(estimate.part12)",
+    "estimate.part22": "gcd(16, stride1.dgate if want_dgate else 0, M)",
+    "estimate.part23": "gcd(16, folded2.dgate if want_dgate else 0, N)",
+    "estimate.part24": (
+        "max(min(min(estimate.part8 if estimate.part22 < 16 else estimate.part22, 16, 16 // bytes_of(T))"
+        " if folded2.dgate == 1 else 1, tile.m),"
+        " min(min(estimate.part8 if estimate.part23 < 16 else estimate.part23, 16, 16 // bytes_of(T))"
+        " if stride1.dgate == 1 else 1, tile.n), estimate.part9)"
+    ),
+    "estimate.part25": "gcd(16, stride1.dup if want_dup else 0, M)",
+    "estimate.part26": "gcd(16, folded2.dup if want_dup else 0, N)",
+    "estimate.part27": (
+        "max(min(min(estimate.part8 if estimate.part25 < 16 else estimate.part25, 16, 16 // bytes_of(T))"
+        " if folded2.dup == 1 else 1, tile.m),"
+        " min(min(estimate.part8 if estimate.part26 < 16 else estimate.part26, 16, 16 // bytes_of(T))"
+        " if stride1.dup == 1 else 1, tile.n), estimate.part9)"
+    ),
+    "estimate.part28": (
+        "fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue *"
+        " float(estimate.part12 * ((1 if want_dgate else 0) + (5 if want_dgate and act == 'silu' else 0) + 14 +"
+        f" (16 if act == 'silu' else 0) + (4 if want_dgate and act != 'silu' else 0) + {PART_4} +"
+        f" (26 if act != 'silu' and act == 'gelu' else 0) + {PART_5} + (26 if act != 'silu' and act != 'gelu' else 0)"
+        " + (3 if want_dup else 0) + (1 if want_dup and act == 'silu' else 0) +"
+        f" (1 if want_dup and act != 'silu' else 0) + {PART_6} + {PART_7})) +"
+        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part12, estimate.part10)) + estimate.part19) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part12, estimate.part13)) + estimate.part19 +"
+        " (0.0 if min(estimate.part13, estimate.part20) == estimate.part11 else estimate.part21)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part12, estimate.part14)) + estimate.part19 +"
+        " (0.0 if min(estimate.part14, estimate.part20) == estimate.part11 else estimate.part21)) / 1.0 +"
+        " ((fitted.nest_access * float(cdiv(estimate.part12, estimate.part24)) + estimate.part19 +"
+        " (0.0 if min(estimate.part24, estimate.part20) == estimate.part11 else estimate.part21)) / 1.0"
+        " if want_dgate else 0.0) + ((fitted.nest_access * float(cdiv(estimate.part12, estimate.part27)) +"
+        " estimate.part19 + (0.0 if min(estimate.part27, estimate.part20) == estimate.part11 else estimate.part21)) /"
+        " 1.0 if want_dup else 0.0)) + 0.0 + 0.0))"
+    ),
+    "estimate.part29": (
+        "float(cdiv(estimate.part3, gpu.sms) * config.warps * gpu.warp_size) * estimate.part28 / rate.lanes /"
+        " rate.clock"
+    ),
+    "estimate.part30": (
+        "max(float(cdiv(estimate.part3, gpu.sms)) /"
+        " max(min(min(min(rate.registers / estimate.part16, rate.threads) / float(config.warps * gpu.warp_size),"
+        " float(gpu.shared_bytes) / max(0.0 * (0.0 + estimate.part6 + estimate.part6 + estimate.part6), 1.0)), 32.0),"
+        " 1.0), 1.0)"
+    ),
+    "estimate.part31": ESTIMATE_PART23,
+    "estimate.part32": "float(estimate.part3) * fitted.nest_dispatch / rate.clock",
+}
+TILE_N_DEFAULT = "fit(N, min(gpu.tile, max(512, M * N // (2 * gpu.sms))))"
+PART_13 = (
+    "(not want_dgate or stride1.dgate == 1 and aligned.dgate > 0 and (folded2.dgate if want_dgate else 0) >= 0"
+    " and (folded2.dgate if want_dgate else 0) % (16 // bytes_of(T)) == folded2.dy % (16 // bytes_of(T)))"
+)
+PART_14 = (
+    "(not want_dup or stride1.dup == 1 and aligned.dup > 0 and (folded2.dup if want_dup else 0) >= 0"
+    " and (folded2.dup if want_dup else 0) % (16 // bytes_of(T)) == folded2.dy % (16 // bytes_of(T)))"
+)
+PART_15 = (
+    "(16 // bytes_of(T) if gcd(16, N, folded2.dy) < 16 // bytes_of(T) and tile.n >= 512 and N > 0"
+    " and stride1.dy == 1 and aligned.dy > 0 and folded2.dy >= 0 and stride1.up == 1 and aligned.up > 0"
+    " and folded2.up >= 0 and folded2.up % (16 // bytes_of(T)) == folded2.dy % (16 // bytes_of(T))"
+    " and stride1.gate == 1 and aligned.gate > 0 and folded2.gate >= 0"
+    f" and folded2.gate % (16 // bytes_of(T)) == folded2.dy % (16 // bytes_of(T)) and {PART_13} and {PART_14} else 1)"
+)
+TILED = runtime.Variant(
+    name="tiled",
+    digest="dd7daced25a6",
+    preferred=(
+        "not ((folded2.dy == stride1.dy * N or M == 1) and (folded2.up == stride1.up * N or M == 1)"
+        f" and (folded2.gate == stride1.gate * N or M == 1) and {PART_8} and {PART_9}"
+        " and not divides(fit(gpu.tile, max(16, 2 * N - 1)), N))"
+    ),
+    knobs=(
+        runtime.Knob(
+            "tile.n",
+            TILE_M_N_VALUES,
+            TILE_N_DEFAULT,
+            alternatives=(
+                (
+                    "fit(N, min(gpu.tile, max(512, M * N // (2 * gpu.sms)), 64) if stride1.dy > 1"
+                    " or stride1.up > 1 or stride1.gate > 1"
+                    f" or 5 * N < 4 * {TILE_N_DEFAULT} * cdiv(N, {TILE_N_DEFAULT})"
+                    " else min(gpu.tile, max(512, M * N // (2 * gpu.sms))))"
+                ),
+                (
+                    "fit(N, min(gpu.tile, max(512, M * N // (2 * gpu.sms)), 64 if 8 * N >= 448 * cdiv(N, 64)"
+                    " else 32 if 8 * N >= 224 * cdiv(N, 32) else 16)"
+                    f" if 5 * N < 4 * {TILE_N_DEFAULT} * cdiv(N, {TILE_N_DEFAULT})"
+                    " else min(gpu.tile, max(512, M * N // (2 * gpu.sms))))"
+                ),
+            ),
+        ),
+        runtime.Knob("tile.m", TILE_M_N_VALUES, "fit(M, min(gpu.tile, max(512, M * N // (2 * gpu.sms))) // tile.n)"),
+        WARPS_KNOB,
+        CACHE_KNOB,
+        runtime.Knob(
+            "overlap",
+            ("none", "late", "early", "prefetch"),
+            (
+                "('late' if cdiv(M, tile.m) * cdiv(N, tile.n) * tile.m * tile.n > 16384 * gpu.sms"
+                " and cdiv(M, tile.m) * cdiv(N, tile.n) * tile.m * tile.n <= 32768 * gpu.sms else 'prefetch')"
+                " if gpu.pdl else 'none'"
+            ),
+        ),
+    ),
+    estimate=(
+        f"0.0 + ({PART_10} / rate.clock + overlapped(fitted.nest_dram * {PART_11} / rate.memory, estimate.part18,"
+        " estimate.part29, (estimate.part30 * (estimate.part31 * fitted.nest_memory_latency + 0.0 *"
+        f" fitted.nest_shuffle_latency + estimate.part28 * {MAX} + estimate.part17) +"
+        " max(estimate.part30 * estimate.part31 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part32) +"
+        " fitted.nest_not_overlapped * (estimate.part18 + estimate.part29 + estimate.part32) if want_dgate"
+        " or want_dup else 0.0)"
+    ),
+    terms=(*SHARED_TERMS.items(), *TILED_TERMS.items()),
+    legal=LEGAL,
+    sensible=(
+        "tile.n <= next_power_of_2(N)",
+        "tile.m <= next_power_of_2(M)",
+        "min(64, next_power_of_2(N) * next_power_of_2(M)) <= launch.elements",
+        SENSIBLE,
+        SENSIBLE_2,
+    ),
+    launches=(
+        runtime.Launch(
+            "glu_backward_tiled",
+            programs=f"tiles(M, tile.m) * tiles(N + ({PART_15} - 1), tile.n) if want_dgate or want_dup else 0",
+            warps="config.warps",
+            pdl=PDL,
+            tensors=("dy", "gate", "up", "dgate", "dup"),
+            scalars=(),
+            values=(
+                f"tiles(N + ({PART_15} - 1), tile.n)",
+                "N",
+                "M",
+                "dtype(call.int)",
+                "tile.m",
+                "config.overlap",
+                "gpu.sms * (64 // config.warps)",
+                (
+                    f"1 if {PART_15} > 1 else 0 if stride1.dy == 1 and stride1.up == 1 and stride1.gate == 1"
+                    " and (not want_dgate or stride1.dgate == 1) and (not want_dup or stride1.dup == 1) and N > 0"
+                    f" and N % 2 == 1 else {ESTIMATE_PART7} if {ESTIMATE_PART7} < 16 else 1"
+                ),
+                "tile.n",
+                "cdiv(tile.n, 16)",
+                "want_dgate",
+                (
+                    f"{PART_15} if {PART_15} > 1 else 1 if {PART_15} > 1 else 0 if stride1.dy == 1"
+                    " and stride1.up == 1 and stride1.gate == 1 and (not want_dgate or stride1.dgate == 1)"
+                    f" and (not want_dup or stride1.dup == 1) and N > 0 and N % 2 == 1 else {ESTIMATE_PART7}"
+                    f" if {ESTIMATE_PART7} < 16 else 1"
+                ),
+                "divides(tile.n, N)",
+                (
+                    "16 // bytes_of(T) if gcd(16, N, folded2.dy) < 16 // bytes_of(T) and tile.n >= 512 and N > 0"
+                    " and stride1.dy == 1 and aligned.dy > 0 and folded2.dy >= 0 and stride1.up == 1"
+                    " and aligned.up > 0 and folded2.up >= 0"
+                    " and folded2.up % (16 // bytes_of(T)) == folded2.dy % (16 // bytes_of(T))"
+                    " and stride1.gate == 1 and aligned.gate > 0 and folded2.gate >= 0"
+                    f" and folded2.gate % (16 // bytes_of(T)) == folded2.dy % (16 // bytes_of(T)) and {PART_13}"
+                    f" and {PART_14} else 1"
+                ),
+                VALUE,
+                "act",
+                "want_dgate",
+                "dtype(T)",
+                VALUE_2,
+                "want_dup",
+            ),
+        ),
+    ),
+)
 DESCRIPTION = runtime.Description(
     name="glu_backward",
     digest="59e5558e3968",
@@ -24,705 +498,5 @@ DESCRIPTION = runtime.Description(
             runtime.Option("want_dup", True),
         ),
     ),
-    variants=(
-        runtime.Variant(
-            name="flat",
-            digest="ef6ee0eea57f",
-            applies=(
-                "(folded2.dy == stride1.dy * N or M == 1) and (folded2.up == stride1.up * N or M == 1)"
-                " and (folded2.gate == stride1.gate * N or M == 1)"
-                " and (not want_dgate or folded2.dgate == stride1.dgate * N or M == 1)"
-                " and (not want_dup or folded2.dup == stride1.dup * N or M == 1)"
-            ),
-            preferred="not divides(fit(gpu.tile, max(16, 2 * N - 1)), N)",
-            knobs=(
-                runtime.Knob(
-                    "tile.m_n",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(M * N, min(gpu.tile, max(512, M * N // (2 * gpu.sms))))",
-                ),
-                runtime.Knob(
-                    "warps",
-                    (1, 2, 4, 8, 16, 32),
-                    "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))",
-                ),
-                runtime.Knob(
-                    "cache",
-                    ("default", "stream", "bypass"),
-                    (
-                        "'stream' if 0.0 + float(M * N * bytes_of(T)) + float(M * N * bytes_of(T)) <= rate.l2_bytes"
-                        " else 'default'"
-                    ),
-                ),
-                runtime.Knob(
-                    "overlap",
-                    ("none", "late", "early", "prefetch"),
-                    (
-                        "('late' if cdiv(M * N, tile.m_n) * tile.m_n > 16384 * gpu.sms"
-                        " and cdiv(M * N, tile.m_n) * tile.m_n <= 32768 * gpu.sms else 'prefetch') if gpu.pdl"
-                        " else 'none'"
-                    ),
-                ),
-            ),
-            estimate=(
-                "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part0 + estimate.part0 + estimate.part0 +"
-                " (0.0 + (estimate.part0 if want_dgate else 0.0) + (estimate.part0 if want_dup else 0.0))) /"
-                " rate.memory, estimate.part15, estimate.part21,"
-                " (estimate.part22 * (estimate.part23 * fitted.nest_memory_latency + 0.0 * fitted.nest_shuffle_latency"
-                " + estimate.part20 * max(float(config.warps) / 4.0, fitted.nest_instruction_latency) +"
-                " estimate.part14) + max(estimate.part22 * estimate.part23 - 1.0, 0.0) * fitted.nest_queueing) /"
-                " rate.clock, estimate.part24) + fitted.nest_not_overlapped *"
-                " (estimate.part15 + estimate.part21 + estimate.part24) if want_dgate or want_dup else 0.0)"
-            ),
-            terms=(
-                ("launch.elements", "tile.m_n"),
-                ("estimate.part0", "float(M * N * bytes_of(T))"),
-                (
-                    "estimate.part1",
-                    (
-                        "16 // bytes_of(T) if gcd(16, M * N) < 16 // bytes_of(T) and tile.m_n >= 512 and M * N > 0"
-                        " and stride1.dy == 1 and aligned.dy > 0 and stride1.up == 1 and aligned.up > 0"
-                        " and stride1.gate == 1 and aligned.gate > 0"
-                        " and (not want_dgate or stride1.dgate == 1 and aligned.dgate > 0)"
-                        " and (not want_dup or stride1.dup == 1 and aligned.dup > 0) else 1"
-                    ),
-                ),
-                ("estimate.part2", "tiles(M * N + (estimate.part1 - 1), tile.m_n)"),
-                ("estimate.part3", "float(max(M * N, 1)) / float(cdiv(max(M * N, 1), tile.m_n))"),
-                ("estimate.part4", "1.0 * estimate.part3 * float(bytes_of(T))"),
-                (
-                    "estimate.part5",
-                    (
-                        "min(max(1 if estimate.part1 > 1 else 0 if stride1.dy == 1 and stride1.up == 1"
-                        " and stride1.gate == 1 and (not want_dgate or stride1.dgate == 1)"
-                        " and (not want_dup or stride1.dup == 1) and M * N > 0 and M * N % 2 == 1"
-                        " else gcd(16, M * N), 1) if gcd(16, M * N) < 16 else gcd(16, M * N), 16, 16 // bytes_of(T))"
-                    ),
-                ),
-                ("estimate.part6", "min(estimate.part1, 16 // bytes_of(T))"),
-                ("estimate.part7", "max(min(estimate.part5 if stride1.dy == 1 else 1, tile.m_n), estimate.part6)"),
-                ("estimate.part8", "max(min(estimate.part7, tile.m_n // (config.warps * gpu.warp_size)), 1)"),
-                ("estimate.part9", "cdiv(tile.m_n, min(config.warps * gpu.warp_size, cdiv(tile.m_n, estimate.part8)))"),
-                ("estimate.part10", "max(min(estimate.part5 if stride1.up == 1 else 1, tile.m_n), estimate.part6)"),
-                ("estimate.part11", "max(min(estimate.part5 if stride1.gate == 1 else 1, tile.m_n), estimate.part6)"),
-                (
-                    "estimate.part12",
-                    (
-                        "16.0 + (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part7 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part9) +"
-                        " (float(bytes_of(T)) / 4.0 if estimate.part10 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part9) + (float(bytes_of(T)) / 4.0 if estimate.part11 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part9) + 0.0 + fitted.nest_registers *"
-                        " float(estimate.part9)) + 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part13",
-                    "min(min(estimate.part12, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part14",
-                    (
-                        "(0.0 + 1.0 * (0.0 + estimate.part4 *"
-                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part3 if stride1.dy == 1 else 1.0) *"
-                        " float(bytes_of(T)))) * 1.0 / 1.0 + estimate.part4 *"
-                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part3 if stride1.up == 1 else 1.0) *"
-                        " float(bytes_of(T)))) * 1.0 / 1.0 + estimate.part4 *"
-                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part3 if stride1.gate == 1 else 1.0) *"
-                        " float(bytes_of(T)))) * 1.0 / 1.0 +"
-                        " (estimate.part4 * (1.0 + fitted.nest_store_run /"
-                        " (max(1.0, estimate.part3 if stride1.dgate == 1 else 1.0) * float(bytes_of(T))))"
-                        " if want_dgate else 0.0) + (estimate.part4 *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part3 if stride1.dup == 1 else 1.0) *"
-                        " float(bytes_of(T)))) if want_dup else 0.0)) + fitted.nest_spill_bytes *"
-                        " ((estimate.part12 - estimate.part13) * float(config.warps * gpu.warp_size) * 1.0)) /"
-                        " fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part15", "float(cdiv(estimate.part2, gpu.sms)) * estimate.part14 / rate.clock"),
-                ("estimate.part16", "fitted.nest_peeled * float(estimate.part9) if estimate.part1 > 1 else 0.0"),
-                ("estimate.part17", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part9)"),
-                ("estimate.part18", "max(min(estimate.part5 if stride1.dgate == 1 else 1, tile.m_n), estimate.part6)"),
-                ("estimate.part19", "max(min(estimate.part5 if stride1.dup == 1 else 1, tile.m_n), estimate.part6)"),
-                (
-                    "estimate.part20",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part9 *"
-                        " (14 + (1 if want_dgate else 0) + (5 if want_dgate and act == 'silu' else 0) +"
-                        " (16 if act == 'silu' else 0) + (4 if want_dgate and act != 'silu' else 0) +"
-                        " (11 if want_dgate and act != 'silu' and act == 'gelu' else 0) +"
-                        " (26 if act != 'silu' and act == 'gelu' else 0) +"
-                        " (5 if want_dgate and act != 'silu' and act != 'gelu' else 0) +"
-                        " (26 if act != 'silu' and act != 'gelu' else 0) + (3 if want_dup else 0) +"
-                        " (1 if want_dup and act == 'silu' else 0) + (1 if want_dup and act != 'silu' else 0) +"
-                        " (1 if want_dup and act != 'silu' and act == 'gelu' else 0) +"
-                        " (1 if want_dup and act != 'silu' and act != 'gelu' else 0))) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part9, estimate.part7)) + estimate.part16)"
-                        " / 1.0 + (fitted.nest_access * float(cdiv(estimate.part9, estimate.part10)) + estimate.part16"
-                        " + (0.0 if min(estimate.part10, cdiv(tile.m_n, config.warps * gpu.warp_size)) =="
-                        " estimate.part8 else estimate.part17)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part9, estimate.part11)) + estimate.part16 +"
-                        " (0.0 if min(estimate.part11, cdiv(tile.m_n, config.warps * gpu.warp_size)) == estimate.part8"
-                        " else estimate.part17)) / 1.0 + ((fitted.nest_access *"
-                        " float(cdiv(estimate.part9, estimate.part18)) + estimate.part16 +"
-                        " (0.0 if min(estimate.part18, cdiv(tile.m_n, config.warps * gpu.warp_size)) == estimate.part8"
-                        " else estimate.part17)) / 1.0 if want_dgate else 0.0) +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part9, estimate.part19)) + estimate.part16 +"
-                        " (0.0 if min(estimate.part19, cdiv(tile.m_n, config.warps * gpu.warp_size)) == estimate.part8"
-                        " else estimate.part17)) / 1.0 if want_dup else 0.0)) + 0.0 + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part21",
-                    (
-                        "float(cdiv(estimate.part2, gpu.sms) * config.warps * gpu.warp_size) * estimate.part20 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part22",
-                    (
-                        "max(float(cdiv(estimate.part2, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part13, rate.threads) /"
-                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part4 + estimate.part4 + estimate.part4), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part23", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part24", "float(estimate.part2) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.nest_warp_start", "4.06"),
-                ("fitted.nest_dram", "1.08"),
-                ("fitted.nest_memory_latency", "169.0"),
-                ("fitted.nest_shuffle_latency", "9.58"),
-                ("fitted.nest_instruction_latency", "2.87"),
-                ("fitted.nest_queueing", "126.0"),
-                ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.nest_scalar_registers", "1.6"),
-                ("fitted.nest_registers", "1.03"),
-                ("fitted.nest_load_run", "52.6"),
-                ("fitted.nest_store_run", "143.0"),
-                ("fitted.nest_spill_bytes", "5.32"),
-                ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_peeled", "6.42"),
-                ("fitted.nest_conversion", "8.58"),
-                ("fitted.nest_converted", "1.04"),
-                ("fitted.nest_prologue", "40.1"),
-                ("fitted.nest_issue", "0.414"),
-                ("fitted.nest_access", "7.56"),
-                ("fitted.nest_pipelined", "0.837"),
-                ("fitted.nest_dispatch", "1.96"),
-                ("invariance.batch", "M"),
-                ("invariance.is_requested", "False"),
-                ("invariance.columns", "N"),
-            ),
-            legal=(
-                "max(launch.elements, 1) <= 65536",
-                "config.warps * gpu.warp_size <= 1024",
-                "gpu.pdl or config.overlap == 'none'",
-            ),
-            sensible=(
-                "tile.m_n <= next_power_of_2(M * N)",
-                "min(64, next_power_of_2(M * N)) <= launch.elements",
-                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
-                "launch.elements <= 128 * config.warps * gpu.warp_size",
-            ),
-            launches=(
-                runtime.Launch(
-                    "glu_backward_flat",
-                    programs=(
-                        "tiles(M * N + ((16 // bytes_of(T) if gcd(16, M * N) < 16 // bytes_of(T)"
-                        " and tile.m_n >= 512 and M * N > 0 and stride1.dy == 1 and aligned.dy > 0"
-                        " and stride1.up == 1 and aligned.up > 0 and stride1.gate == 1 and aligned.gate > 0"
-                        " and (not want_dgate or stride1.dgate == 1 and aligned.dgate > 0)"
-                        " and (not want_dup or stride1.dup == 1 and aligned.dup > 0) else 1) - 1), tile.m_n)"
-                        " if want_dgate or want_dup else 0"
-                    ),
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("dy", "gate", "up", "dgate", "dup"),
-                    scalars=(),
-                    values=(
-                        "N",
-                        "M",
-                        "dtype(call.int)",
-                        "tile.m_n",
-                        "config.overlap",
-                        "gpu.sms * (64 // config.warps)",
-                        "cdiv(tile.m_n, 16)",
-                        (
-                            "1 if (16 // bytes_of(T) if gcd(16, M * N) < 16 // bytes_of(T) and tile.m_n >= 512"
-                            " and M * N > 0 and stride1.dy == 1 and aligned.dy > 0 and stride1.up == 1"
-                            " and aligned.up > 0 and stride1.gate == 1 and aligned.gate > 0"
-                            " and (not want_dgate or stride1.dgate == 1 and aligned.dgate > 0)"
-                            " and (not want_dup or stride1.dup == 1 and aligned.dup > 0) else 1) > 1 else 0"
-                            " if stride1.dy == 1 and stride1.up == 1 and stride1.gate == 1"
-                            " and (not want_dgate or stride1.dgate == 1) and (not want_dup or stride1.dup == 1)"
-                            " and M * N > 0 and M * N % 2 == 1 else gcd(16, M * N)"
-                        ),
-                        "want_dgate",
-                        "divides(tile.m_n, M * N)",
-                        (
-                            "16 // bytes_of(T) if gcd(16, M * N) < 16 // bytes_of(T) and tile.m_n >= 512"
-                            " and M * N > 0 and stride1.dy == 1 and aligned.dy > 0 and stride1.up == 1"
-                            " and aligned.up > 0 and stride1.gate == 1 and aligned.gate > 0"
-                            " and (not want_dgate or stride1.dgate == 1 and aligned.dgate > 0)"
-                            " and (not want_dup or stride1.dup == 1 and aligned.dup > 0) else 1"
-                        ),
-                        "'' if config.cache == 'default' else 'evict_first'",
-                        "act",
-                        "want_dgate",
-                        "dtype(T)",
-                        "'evict_first' if config.cache == 'bypass' else ''",
-                        "want_dup",
-                    ),
-                ),
-            ),
-        ),
-        runtime.Variant(
-            name="tiled",
-            digest="dd7daced25a6",
-            preferred=(
-                "not ((folded2.dy == stride1.dy * N or M == 1) and (folded2.up == stride1.up * N or M == 1)"
-                " and (folded2.gate == stride1.gate * N or M == 1)"
-                " and (not want_dgate or folded2.dgate == stride1.dgate * N or M == 1)"
-                " and (not want_dup or folded2.dup == stride1.dup * N or M == 1)"
-                " and not divides(fit(gpu.tile, max(16, 2 * N - 1)), N))"
-            ),
-            knobs=(
-                runtime.Knob(
-                    "tile.n",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(N, min(gpu.tile, max(512, M * N // (2 * gpu.sms))))",
-                    alternatives=(
-                        (
-                            "fit(N, min(gpu.tile, max(512, M * N // (2 * gpu.sms)), 64) if stride1.dy > 1"
-                            " or stride1.up > 1 or stride1.gate > 1"
-                            " or 5 * N < 4 * fit(N, min(gpu.tile, max(512, M * N // (2 * gpu.sms)))) *"
-                            " cdiv(N, fit(N, min(gpu.tile, max(512, M * N // (2 * gpu.sms)))))"
-                            " else min(gpu.tile, max(512, M * N // (2 * gpu.sms))))"
-                        ),
-                        (
-                            "fit(N, min(gpu.tile, max(512, M * N // (2 * gpu.sms)), 64"
-                            " if 8 * N >= 448 * cdiv(N, 64) else 32 if 8 * N >= 224 * cdiv(N, 32) else 16)"
-                            " if 5 * N < 4 * fit(N, min(gpu.tile, max(512, M * N // (2 * gpu.sms)))) *"
-                            " cdiv(N, fit(N, min(gpu.tile, max(512, M * N // (2 * gpu.sms)))))"
-                            " else min(gpu.tile, max(512, M * N // (2 * gpu.sms))))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.m",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(M, min(gpu.tile, max(512, M * N // (2 * gpu.sms))) // tile.n)",
-                ),
-                runtime.Knob(
-                    "warps",
-                    (1, 2, 4, 8, 16, 32),
-                    "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))",
-                ),
-                runtime.Knob(
-                    "cache",
-                    ("default", "stream", "bypass"),
-                    (
-                        "'stream' if 0.0 + float(M * N * bytes_of(T)) + float(M * N * bytes_of(T)) <= rate.l2_bytes"
-                        " else 'default'"
-                    ),
-                ),
-                runtime.Knob(
-                    "overlap",
-                    ("none", "late", "early", "prefetch"),
-                    (
-                        "('late' if cdiv(M, tile.m) * cdiv(N, tile.n) * tile.m * tile.n > 16384 * gpu.sms"
-                        " and cdiv(M, tile.m) * cdiv(N, tile.n) * tile.m * tile.n <= 32768 * gpu.sms else 'prefetch')"
-                        " if gpu.pdl else 'none'"
-                    ),
-                ),
-            ),
-            estimate=(
-                "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part0 + estimate.part0 + estimate.part0 +"
-                " (0.0 + (estimate.part0 if want_dgate else 0.0) + (estimate.part0 if want_dup else 0.0))) /"
-                " rate.memory, estimate.part18, estimate.part29,"
-                " (estimate.part30 * (estimate.part31 * fitted.nest_memory_latency + 0.0 * fitted.nest_shuffle_latency"
-                " + estimate.part28 * max(float(config.warps) / 4.0, fitted.nest_instruction_latency) +"
-                " estimate.part17) + max(estimate.part30 * estimate.part31 - 1.0, 0.0) * fitted.nest_queueing) /"
-                " rate.clock, estimate.part32) + fitted.nest_not_overlapped *"
-                " (estimate.part18 + estimate.part29 + estimate.part32) if want_dgate or want_dup else 0.0)"
-            ),
-            terms=(
-                ("launch.elements", "tile.m * tile.n"),
-                ("estimate.part0", "float(M * N * bytes_of(T))"),
-                ("estimate.part1", "folded2.dy % (16 // bytes_of(T))"),
-                (
-                    "estimate.part2",
-                    (
-                        "16 // bytes_of(T) if gcd(16, N, folded2.dy) < 16 // bytes_of(T) and tile.n >= 512"
-                        " and N > 0 and stride1.dy == 1 and aligned.dy > 0 and folded2.dy >= 0 and stride1.up == 1"
-                        " and aligned.up > 0 and folded2.up >= 0"
-                        " and folded2.up % (16 // bytes_of(T)) == estimate.part1 and stride1.gate == 1"
-                        " and aligned.gate > 0 and folded2.gate >= 0"
-                        " and folded2.gate % (16 // bytes_of(T)) == estimate.part1"
-                        " and (not want_dgate or stride1.dgate == 1 and aligned.dgate > 0"
-                        " and (folded2.dgate if want_dgate else 0) >= 0"
-                        " and (folded2.dgate if want_dgate else 0) % (16 // bytes_of(T)) == estimate.part1)"
-                        " and (not want_dup or stride1.dup == 1 and aligned.dup > 0"
-                        " and (folded2.dup if want_dup else 0) >= 0"
-                        " and (folded2.dup if want_dup else 0) % (16 // bytes_of(T)) == estimate.part1) else 1"
-                    ),
-                ),
-                ("estimate.part3", "tiles(M, tile.m) * tiles(N + (estimate.part2 - 1), tile.n)"),
-                ("estimate.part4", "float(max(N, 1)) / float(cdiv(max(N, 1), tile.n))"),
-                ("estimate.part5", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"),
-                ("estimate.part6", "1.0 * estimate.part4 * estimate.part5 * float(bytes_of(T))"),
-                (
-                    "estimate.part7",
-                    (
-                        "gcd(16, N, folded2.dy, folded2.up, folded2.gate, folded2.dgate if want_dgate"
-                        " else 0, folded2.dup if want_dup else 0)"
-                    ),
-                ),
-                (
-                    "estimate.part8",
-                    (
-                        "max(1 if estimate.part2 > 1 else 0 if stride1.dy == 1 and stride1.up == 1"
-                        " and stride1.gate == 1 and (not want_dgate or stride1.dgate == 1)"
-                        " and (not want_dup or stride1.dup == 1) and N > 0 and N % 2 == 1 else estimate.part7"
-                        " if estimate.part7 < 16 else 1, 1)"
-                    ),
-                ),
-                ("estimate.part9", "min(estimate.part2, 16 // bytes_of(T))"),
-                (
-                    "estimate.part10",
-                    (
-                        "max(min(min(estimate.part8 if gcd(16, stride1.dy, M) < 16"
-                        " else gcd(16, stride1.dy, M), 16, 16 // bytes_of(T)) if folded2.dy == 1 else 1, tile.m),"
-                        " min(min(estimate.part8 if gcd(16, folded2.dy, N) < 16"
-                        " else gcd(16, folded2.dy, N), 16, 16 // bytes_of(T)) if stride1.dy == 1 else 1, tile.n),"
-                        " estimate.part9)"
-                    ),
-                ),
-                ("estimate.part11", "max(min(estimate.part10, tile.m * tile.n // (config.warps * gpu.warp_size)), 1)"),
-                (
-                    "estimate.part12",
-                    (
-                        "cdiv(tile.n, min(config.warps * gpu.warp_size, cdiv(tile.n, estimate.part11))) *"
-                        " cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part11, tile.n)))"
-                    ),
-                ),
-                (
-                    "estimate.part13",
-                    (
-                        "max(min(min(estimate.part8 if gcd(16, stride1.up, M) < 16"
-                        " else gcd(16, stride1.up, M), 16, 16 // bytes_of(T)) if folded2.up == 1 else 1, tile.m),"
-                        " min(min(estimate.part8 if gcd(16, folded2.up, N) < 16"
-                        " else gcd(16, folded2.up, N), 16, 16 // bytes_of(T)) if stride1.up == 1 else 1, tile.n),"
-                        " estimate.part9)"
-                    ),
-                ),
-                (
-                    "estimate.part14",
-                    (
-                        "max(min(min(estimate.part8 if gcd(16, stride1.gate, M) < 16"
-                        " else gcd(16, stride1.gate, M), 16, 16 // bytes_of(T)) if folded2.gate == 1 else 1, tile.m),"
-                        " min(min(estimate.part8 if gcd(16, folded2.gate, N) < 16"
-                        " else gcd(16, folded2.gate, N), 16, 16 // bytes_of(T)) if stride1.gate == 1 else 1, tile.n),"
-                        " estimate.part9)"
-                    ),
-                ),
-                (
-                    "estimate.part15",
-                    (
-                        "16.0 + (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part10 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part12) +"
-                        " (float(bytes_of(T)) / 4.0 if estimate.part13 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part12) + (float(bytes_of(T)) / 4.0 if estimate.part14 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part12) + 0.0 + fitted.nest_registers *"
-                        " float(estimate.part12)) + 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part16",
-                    "min(min(estimate.part15, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part17",
-                    (
-                        "(0.0 + 1.0 * (0.0 + estimate.part6 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part5 if folded2.dy == 1 else 1.0),"
-                        " estimate.part4 * (estimate.part5 if estimate.part4 >= float(folded2.dy) else 1.0)"
-                        " if stride1.dy == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 + estimate.part6 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part5 if folded2.up == 1 else 1.0),"
-                        " estimate.part4 * (estimate.part5 if estimate.part4 >= float(folded2.up) else 1.0)"
-                        " if stride1.up == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 + estimate.part6 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part5 if folded2.gate == 1 else 1.0),"
-                        " estimate.part4 * (estimate.part5 if estimate.part4 >= float(folded2.gate) else 1.0)"
-                        " if stride1.gate == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 +"
-                        " (estimate.part6 * (1.0 + fitted.nest_store_run /"
-                        " (max(max(1.0, estimate.part5 if folded2.dgate == 1 else 1.0), estimate.part4 *"
-                        " (estimate.part5 if estimate.part4 >= float(folded2.dgate) else 1.0)"
-                        " if stride1.dgate == 1 else 1.0) * float(bytes_of(T)))) if want_dgate else 0.0) +"
-                        " (estimate.part6 * (1.0 + fitted.nest_store_run /"
-                        " (max(max(1.0, estimate.part5 if folded2.dup == 1 else 1.0), estimate.part4 *"
-                        " (estimate.part5 if estimate.part4 >= float(folded2.dup) else 1.0) if stride1.dup == 1"
-                        " else 1.0) * float(bytes_of(T)))) if want_dup else 0.0)) + fitted.nest_spill_bytes *"
-                        " ((estimate.part15 - estimate.part16) * float(config.warps * gpu.warp_size) * 1.0)) /"
-                        " fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part18", "float(cdiv(estimate.part3, gpu.sms)) * estimate.part17 / rate.clock"),
-                ("estimate.part19", "fitted.nest_peeled * float(estimate.part12) if estimate.part2 > 1 else 0.0"),
-                ("estimate.part20", "cdiv(tile.n * tile.m, config.warps * gpu.warp_size)"),
-                ("estimate.part21", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part12)"),
-                ("estimate.part22", "gcd(16, stride1.dgate if want_dgate else 0, M)"),
-                ("estimate.part23", "gcd(16, folded2.dgate if want_dgate else 0, N)"),
-                (
-                    "estimate.part24",
-                    (
-                        "max(min(min(estimate.part8 if estimate.part22 < 16"
-                        " else estimate.part22, 16, 16 // bytes_of(T)) if folded2.dgate == 1 else 1, tile.m),"
-                        " min(min(estimate.part8 if estimate.part23 < 16 else estimate.part23, 16, 16 // bytes_of(T))"
-                        " if stride1.dgate == 1 else 1, tile.n), estimate.part9)"
-                    ),
-                ),
-                ("estimate.part25", "gcd(16, stride1.dup if want_dup else 0, M)"),
-                ("estimate.part26", "gcd(16, folded2.dup if want_dup else 0, N)"),
-                (
-                    "estimate.part27",
-                    (
-                        "max(min(min(estimate.part8 if estimate.part25 < 16"
-                        " else estimate.part25, 16, 16 // bytes_of(T)) if folded2.dup == 1 else 1, tile.m),"
-                        " min(min(estimate.part8 if estimate.part26 < 16 else estimate.part26, 16, 16 // bytes_of(T))"
-                        " if stride1.dup == 1 else 1, tile.n), estimate.part9)"
-                    ),
-                ),
-                (
-                    "estimate.part28",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part12 *"
-                        " ((1 if want_dgate else 0) + (5 if want_dgate and act == 'silu' else 0) + 14 +"
-                        " (16 if act == 'silu' else 0) + (4 if want_dgate and act != 'silu' else 0) +"
-                        " (11 if want_dgate and act != 'silu' and act == 'gelu' else 0) +"
-                        " (26 if act != 'silu' and act == 'gelu' else 0) +"
-                        " (5 if want_dgate and act != 'silu' and act != 'gelu' else 0) +"
-                        " (26 if act != 'silu' and act != 'gelu' else 0) + (3 if want_dup else 0) +"
-                        " (1 if want_dup and act == 'silu' else 0) + (1 if want_dup and act != 'silu' else 0) +"
-                        " (1 if want_dup and act != 'silu' and act == 'gelu' else 0) +"
-                        " (1 if want_dup and act != 'silu' and act != 'gelu' else 0))) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part12, estimate.part10)) +"
-                        " estimate.part19) / 1.0 + (fitted.nest_access * float(cdiv(estimate.part12, estimate.part13))"
-                        " + estimate.part19 + (0.0 if min(estimate.part13, estimate.part20) == estimate.part11"
-                        " else estimate.part21)) / 1.0 + (fitted.nest_access *"
-                        " float(cdiv(estimate.part12, estimate.part14)) + estimate.part19 +"
-                        " (0.0 if min(estimate.part14, estimate.part20) == estimate.part11 else estimate.part21)) /"
-                        " 1.0 + ((fitted.nest_access * float(cdiv(estimate.part12, estimate.part24)) + estimate.part19"
-                        " + (0.0 if min(estimate.part24, estimate.part20) == estimate.part11 else estimate.part21)) /"
-                        " 1.0 if want_dgate else 0.0) + ((fitted.nest_access *"
-                        " float(cdiv(estimate.part12, estimate.part27)) + estimate.part19 +"
-                        " (0.0 if min(estimate.part27, estimate.part20) == estimate.part11 else estimate.part21)) /"
-                        " 1.0 if want_dup else 0.0)) + 0.0 + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part29",
-                    (
-                        "float(cdiv(estimate.part3, gpu.sms) * config.warps * gpu.warp_size) * estimate.part28 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part30",
-                    (
-                        "max(float(cdiv(estimate.part3, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part16, rate.threads) /"
-                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part6 + estimate.part6 + estimate.part6), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part31", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part32", "float(estimate.part3) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.nest_warp_start", "4.06"),
-                ("fitted.nest_dram", "1.08"),
-                ("fitted.nest_memory_latency", "169.0"),
-                ("fitted.nest_shuffle_latency", "9.58"),
-                ("fitted.nest_instruction_latency", "2.87"),
-                ("fitted.nest_queueing", "126.0"),
-                ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.nest_scalar_registers", "1.6"),
-                ("fitted.nest_registers", "1.03"),
-                ("fitted.nest_load_run", "52.6"),
-                ("fitted.nest_store_run", "143.0"),
-                ("fitted.nest_spill_bytes", "5.32"),
-                ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_peeled", "6.42"),
-                ("fitted.nest_conversion", "8.58"),
-                ("fitted.nest_converted", "1.04"),
-                ("fitted.nest_prologue", "40.1"),
-                ("fitted.nest_issue", "0.414"),
-                ("fitted.nest_access", "7.56"),
-                ("fitted.nest_pipelined", "0.837"),
-                ("fitted.nest_dispatch", "1.96"),
-                ("invariance.batch", "M"),
-                ("invariance.is_requested", "False"),
-                ("invariance.columns", "N"),
-            ),
-            legal=(
-                "max(launch.elements, 1) <= 65536",
-                "config.warps * gpu.warp_size <= 1024",
-                "gpu.pdl or config.overlap == 'none'",
-            ),
-            sensible=(
-                "tile.n <= next_power_of_2(N)",
-                "tile.m <= next_power_of_2(M)",
-                "min(64, next_power_of_2(N) * next_power_of_2(M)) <= launch.elements",
-                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
-                "launch.elements <= 128 * config.warps * gpu.warp_size",
-            ),
-            launches=(
-                runtime.Launch(
-                    "glu_backward_tiled",
-                    programs=(
-                        "tiles(M, tile.m) * tiles(N + ((16 // bytes_of(T)"
-                        " if gcd(16, N, folded2.dy) < 16 // bytes_of(T) and tile.n >= 512 and N > 0"
-                        " and stride1.dy == 1 and aligned.dy > 0 and folded2.dy >= 0 and stride1.up == 1"
-                        " and aligned.up > 0 and folded2.up >= 0"
-                        " and folded2.up % (16 // bytes_of(T)) == folded2.dy % (16 // bytes_of(T))"
-                        " and stride1.gate == 1 and aligned.gate > 0 and folded2.gate >= 0"
-                        " and folded2.gate % (16 // bytes_of(T)) == folded2.dy % (16 // bytes_of(T))"
-                        " and (not want_dgate or stride1.dgate == 1 and aligned.dgate > 0"
-                        " and (folded2.dgate if want_dgate else 0) >= 0"
-                        " and (folded2.dgate if want_dgate else 0) % (16 // bytes_of(T)) == folded2.dy %"
-                        " (16 // bytes_of(T))) and (not want_dup or stride1.dup == 1 and aligned.dup > 0"
-                        " and (folded2.dup if want_dup else 0) >= 0"
-                        " and (folded2.dup if want_dup else 0) % (16 // bytes_of(T)) == folded2.dy %"
-                        " (16 // bytes_of(T))) else 1) - 1), tile.n) if want_dgate or want_dup else 0"
-                    ),
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("dy", "gate", "up", "dgate", "dup"),
-                    scalars=(),
-                    values=(
-                        (
-                            "tiles(N + ((16 // bytes_of(T) if gcd(16, N, folded2.dy) < 16 // bytes_of(T)"
-                            " and tile.n >= 512 and N > 0 and stride1.dy == 1 and aligned.dy > 0"
-                            " and folded2.dy >= 0 and stride1.up == 1 and aligned.up > 0 and folded2.up >= 0"
-                            " and folded2.up % (16 // bytes_of(T)) == folded2.dy % (16 // bytes_of(T))"
-                            " and stride1.gate == 1 and aligned.gate > 0 and folded2.gate >= 0"
-                            " and folded2.gate % (16 // bytes_of(T)) == folded2.dy % (16 // bytes_of(T))"
-                            " and (not want_dgate or stride1.dgate == 1 and aligned.dgate > 0"
-                            " and (folded2.dgate if want_dgate else 0) >= 0"
-                            " and (folded2.dgate if want_dgate else 0) % (16 // bytes_of(T)) == folded2.dy %"
-                            " (16 // bytes_of(T))) and (not want_dup or stride1.dup == 1 and aligned.dup > 0"
-                            " and (folded2.dup if want_dup else 0) >= 0"
-                            " and (folded2.dup if want_dup else 0) % (16 // bytes_of(T)) == folded2.dy %"
-                            " (16 // bytes_of(T))) else 1) - 1), tile.n)"
-                        ),
-                        "N",
-                        "M",
-                        "dtype(call.int)",
-                        "tile.m",
-                        "config.overlap",
-                        "gpu.sms * (64 // config.warps)",
-                        (
-                            "1 if (16 // bytes_of(T) if gcd(16, N, folded2.dy) < 16 // bytes_of(T)"
-                            " and tile.n >= 512 and N > 0 and stride1.dy == 1 and aligned.dy > 0"
-                            " and folded2.dy >= 0 and stride1.up == 1 and aligned.up > 0 and folded2.up >= 0"
-                            " and folded2.up % (16 // bytes_of(T)) == folded2.dy % (16 // bytes_of(T))"
-                            " and stride1.gate == 1 and aligned.gate > 0 and folded2.gate >= 0"
-                            " and folded2.gate % (16 // bytes_of(T)) == folded2.dy % (16 // bytes_of(T))"
-                            " and (not want_dgate or stride1.dgate == 1 and aligned.dgate > 0"
-                            " and (folded2.dgate if want_dgate else 0) >= 0"
-                            " and (folded2.dgate if want_dgate else 0) % (16 // bytes_of(T)) == folded2.dy %"
-                            " (16 // bytes_of(T))) and (not want_dup or stride1.dup == 1 and aligned.dup > 0"
-                            " and (folded2.dup if want_dup else 0) >= 0"
-                            " and (folded2.dup if want_dup else 0) % (16 // bytes_of(T)) == folded2.dy %"
-                            " (16 // bytes_of(T))) else 1) > 1 else 0 if stride1.dy == 1 and stride1.up == 1"
-                            " and stride1.gate == 1 and (not want_dgate or stride1.dgate == 1)"
-                            " and (not want_dup or stride1.dup == 1) and N > 0 and N % 2 == 1"
-                            " else gcd(16, N, folded2.dy, folded2.up, folded2.gate, folded2.dgate if want_dgate"
-                            " else 0, folded2.dup if want_dup else 0)"
-                            " if gcd(16, N, folded2.dy, folded2.up, folded2.gate, folded2.dgate if want_dgate"
-                            " else 0, folded2.dup if want_dup else 0) < 16 else 1"
-                        ),
-                        "tile.n",
-                        "cdiv(tile.n, 16)",
-                        "want_dgate",
-                        (
-                            "(16 // bytes_of(T) if gcd(16, N, folded2.dy) < 16 // bytes_of(T) and tile.n >= 512"
-                            " and N > 0 and stride1.dy == 1 and aligned.dy > 0 and folded2.dy >= 0"
-                            " and stride1.up == 1 and aligned.up > 0 and folded2.up >= 0"
-                            " and folded2.up % (16 // bytes_of(T)) == folded2.dy % (16 // bytes_of(T))"
-                            " and stride1.gate == 1 and aligned.gate > 0 and folded2.gate >= 0"
-                            " and folded2.gate % (16 // bytes_of(T)) == folded2.dy % (16 // bytes_of(T))"
-                            " and (not want_dgate or stride1.dgate == 1 and aligned.dgate > 0"
-                            " and (folded2.dgate if want_dgate else 0) >= 0"
-                            " and (folded2.dgate if want_dgate else 0) % (16 // bytes_of(T)) == folded2.dy %"
-                            " (16 // bytes_of(T))) and (not want_dup or stride1.dup == 1 and aligned.dup > 0"
-                            " and (folded2.dup if want_dup else 0) >= 0"
-                            " and (folded2.dup if want_dup else 0) % (16 // bytes_of(T)) == folded2.dy %"
-                            " (16 // bytes_of(T))) else 1) if"
-                            " (16 // bytes_of(T) if gcd(16, N, folded2.dy) < 16 // bytes_of(T) and tile.n >= 512"
-                            " and N > 0 and stride1.dy == 1 and aligned.dy > 0 and folded2.dy >= 0"
-                            " and stride1.up == 1 and aligned.up > 0 and folded2.up >= 0"
-                            " and folded2.up % (16 // bytes_of(T)) == folded2.dy % (16 // bytes_of(T))"
-                            " and stride1.gate == 1 and aligned.gate > 0 and folded2.gate >= 0"
-                            " and folded2.gate % (16 // bytes_of(T)) == folded2.dy % (16 // bytes_of(T))"
-                            " and (not want_dgate or stride1.dgate == 1 and aligned.dgate > 0"
-                            " and (folded2.dgate if want_dgate else 0) >= 0"
-                            " and (folded2.dgate if want_dgate else 0) % (16 // bytes_of(T)) == folded2.dy %"
-                            " (16 // bytes_of(T))) and (not want_dup or stride1.dup == 1 and aligned.dup > 0"
-                            " and (folded2.dup if want_dup else 0) >= 0"
-                            " and (folded2.dup if want_dup else 0) % (16 // bytes_of(T)) == folded2.dy %"
-                            " (16 // bytes_of(T))) else 1) > 1 else 1"
-                            " if (16 // bytes_of(T) if gcd(16, N, folded2.dy) < 16 // bytes_of(T)"
-                            " and tile.n >= 512 and N > 0 and stride1.dy == 1 and aligned.dy > 0"
-                            " and folded2.dy >= 0 and stride1.up == 1 and aligned.up > 0 and folded2.up >= 0"
-                            " and folded2.up % (16 // bytes_of(T)) == folded2.dy % (16 // bytes_of(T))"
-                            " and stride1.gate == 1 and aligned.gate > 0 and folded2.gate >= 0"
-                            " and folded2.gate % (16 // bytes_of(T)) == folded2.dy % (16 // bytes_of(T))"
-                            " and (not want_dgate or stride1.dgate == 1 and aligned.dgate > 0"
-                            " and (folded2.dgate if want_dgate else 0) >= 0"
-                            " and (folded2.dgate if want_dgate else 0) % (16 // bytes_of(T)) == folded2.dy %"
-                            " (16 // bytes_of(T))) and (not want_dup or stride1.dup == 1 and aligned.dup > 0"
-                            " and (folded2.dup if want_dup else 0) >= 0"
-                            " and (folded2.dup if want_dup else 0) % (16 // bytes_of(T)) == folded2.dy %"
-                            " (16 // bytes_of(T))) else 1) > 1 else 0 if stride1.dy == 1 and stride1.up == 1"
-                            " and stride1.gate == 1 and (not want_dgate or stride1.dgate == 1)"
-                            " and (not want_dup or stride1.dup == 1) and N > 0 and N % 2 == 1"
-                            " else gcd(16, N, folded2.dy, folded2.up, folded2.gate, folded2.dgate if want_dgate"
-                            " else 0, folded2.dup if want_dup else 0)"
-                            " if gcd(16, N, folded2.dy, folded2.up, folded2.gate, folded2.dgate if want_dgate"
-                            " else 0, folded2.dup if want_dup else 0) < 16 else 1"
-                        ),
-                        "divides(tile.n, N)",
-                        (
-                            "16 // bytes_of(T) if gcd(16, N, folded2.dy) < 16 // bytes_of(T) and tile.n >= 512"
-                            " and N > 0 and stride1.dy == 1 and aligned.dy > 0 and folded2.dy >= 0"
-                            " and stride1.up == 1 and aligned.up > 0 and folded2.up >= 0"
-                            " and folded2.up % (16 // bytes_of(T)) == folded2.dy % (16 // bytes_of(T))"
-                            " and stride1.gate == 1 and aligned.gate > 0 and folded2.gate >= 0"
-                            " and folded2.gate % (16 // bytes_of(T)) == folded2.dy % (16 // bytes_of(T))"
-                            " and (not want_dgate or stride1.dgate == 1 and aligned.dgate > 0"
-                            " and (folded2.dgate if want_dgate else 0) >= 0"
-                            " and (folded2.dgate if want_dgate else 0) % (16 // bytes_of(T)) == folded2.dy %"
-                            " (16 // bytes_of(T))) and (not want_dup or stride1.dup == 1 and aligned.dup > 0"
-                            " and (folded2.dup if want_dup else 0) >= 0"
-                            " and (folded2.dup if want_dup else 0) % (16 // bytes_of(T)) == folded2.dy %"
-                            " (16 // bytes_of(T))) else 1"
-                        ),
-                        "'' if config.cache == 'default' else 'evict_first'",
-                        "act",
-                        "want_dgate",
-                        "dtype(T)",
-                        "'evict_first' if config.cache == 'bypass' else ''",
-                        "want_dup",
-                    ),
-                ),
-            ),
-        ),
-    ),
+    variants=(FLAT, TILED),
 )

@@ -87,7 +87,7 @@ def group_quant_backward_split_partials(
         x_ptrs = x_ptr + kl.multiple_of(m * x_stride_0, ALIGN) + t * x_stride_1
         x = tl.load(x_ptrs, m_mask & g_mask & i_mask, eviction_policy=EVICT).to(tl.float32)
 
-        # dx[m, t] = dy[m, t] / s + (t5 if given(dscale) or 0 < group else 0.0)
+        # dx[m, t] = dy[m, t] / s + (t5 if t2 > 1e-10 else 0.0)
         dy_ptrs = dy_ptr + kl.multiple_of(m * dy_stride_0, ALIGN) + t * dy_stride_1
         dy = kl.widen(tl.load(dy_ptrs, m_mask & g_mask & i_mask, eviction_policy=EVICT), INT)
 
@@ -146,17 +146,16 @@ def group_quant_backward_split(
         t = g * group + i_sector
         dy_ptrs = dy_ptr + kl.multiple_of(m * dy_stride_0, ALIGN) + t * dy_stride_1
         kl.prefetch(dy_ptrs, m_mask & g_mask & (i_sector < group))
-        if HAS_DSCALE or 0 < group:
-            x_ptrs = x_ptr + kl.multiple_of(m * x_stride_0, ALIGN) + t * x_stride_1
-            kl.prefetch(x_ptrs, m_mask & g_mask & (i_sector < group))
-        if HAS_DSCALE and ((HAS_DSCALE or 0 < group) and HAS_DSCALE):
+        x_ptrs = x_ptr + kl.multiple_of(m * x_stride_0, ALIGN) + t * x_stride_1
+        kl.prefetch(x_ptrs, m_mask & g_mask & (i_sector < group))
+        if HAS_DSCALE and HAS_DSCALE:
             kl.prefetch(dscale_ptr + m * dscale_stride_0 + g * dscale_stride_1, m_mask & g_mask)
     kl.pdl_wait(OVERLAP)
 
     # let t = g * group + i
     t = g * group + i
 
-    # dx[m, t] = dy[m, t] / s + (t5 if given(dscale) or 0 < group else 0.0)
+    # dx[m, t] = dy[m, t] / s + (t5 if t2 > 1e-10 else 0.0)
     dy_ptrs = dy_ptr + kl.multiple_of(m * dy_stride_0, ALIGN) + t * dy_stride_1
     dy = kl.widen(tl.load(dy_ptrs, m_mask & g_mask & i_mask, eviction_policy=EVICT), INT)
     partial_max_ptrs = (
@@ -188,7 +187,6 @@ def group_quant_backward_split(
     mask = i_parts_mask & ((partial_max == t2) | (partial_max != partial_max))
     partial_first_at_max_term = tl.where(mask, tl.cast(partial_first_at_max, INT), kl.highest(INT))
     row_min = kl.min(partial_first_at_max_term, 2, keep_dims=True)
-    mask = (t2 > 1e-10) & (i == (row_min if group > 0 else -1))
     dscale_term = dscale * (1.0 / tl.cast(448.0 if Q == tl.float8e4nv else 127.0, tl.float32)) if HAS_DSCALE else 0.0
     total = tl.sum(tl.where(i_parts_mask, partial_sum, 0.0), 2, keep_dims=True)
 
@@ -199,14 +197,13 @@ def group_quant_backward_split(
     # let t4 = (dscale[m, g] * (1.0 / (448.0 if Q == e4m3 else 127.0)) ?? 0.0) + (-t3 if 0 < group else 0.0)
     t4 = dscale_term + -t3 if 0 < group else dscale_term
 
-    # let t5 = (t4 if x[m, t] > 0.0 else -t4 if x[m, t] < 0.0 else 0.0) if t2 > 1e-10 and i == argmax(i < group:
-    # abs(x[m, t])) else 0.0
-    t5 = tl.where(mask, tl.where(x > 0.0, t4, tl.where(x < 0.0, -t4, 0.0)), 0.0)
+    # let t5 = (t4 if x[m, t] > 0.0 else -t4 if x[m, t] < 0.0 else 0.0) if i == argmax(i < group: abs(x[m, t])) else 0.0
+    t5 = tl.where(x > 0.0, t4, tl.where(x < 0.0, -t4, 0.0))
+    t5 = tl.where(i == (row_min if group > 0 else -1), t5, 0.0)
 
-    # dx[m, t] = dy[m, t] / s + (t5 if given(dscale) or 0 < group else 0.0)
+    # dx[m, t] = dy[m, t] / s + (t5 if t2 > 1e-10 else 0.0)
     dx_ptrs = dx_ptr + kl.multiple_of(m * dx_stride_0, ALIGN) + t * dx_stride_1
-    dx = dy.to(tl.float32) / s
-    dx_out = (dx + t5 if HAS_DSCALE or 0 < group else dx).to(T)
+    dx_out = (dy.to(tl.float32) / s + tl.where(t2 > 1e-10, t5, 0.0)).to(T)
     tl.store(dx_ptrs, dx_out, m_mask & g_mask & i_mask, eviction_policy=EVICT_STORES)
 
 
@@ -239,14 +236,14 @@ def group_quant_backward_row(
         kl.prefetch(dy_ptrs, m_mask & g_mask & (i_sector < group))
         x_ptrs = x_ptr + kl.multiple_of(m * x_stride_0, ALIGN) + t * x_stride_1
         kl.prefetch(x_ptrs, m_mask & g_mask & (i_sector < group))
-        if HAS_DSCALE and ((HAS_DSCALE or 0 < group) and HAS_DSCALE):
+        if HAS_DSCALE and HAS_DSCALE:
             kl.prefetch(dscale_ptr + m * dscale_stride_0 + g * dscale_stride_1, m_mask & g_mask)
     kl.pdl_wait(OVERLAP)
 
     # let t = g * group + i
     t = g * group + i
 
-    # dx[m, t] = dy[m, t] / s + (t5 if given(dscale) or 0 < group else 0.0)
+    # dx[m, t] = dy[m, t] / s + (t5 if t2 > 1e-10 else 0.0)
     dy_ptrs = dy_ptr + kl.multiple_of(m * dy_stride_0, ALIGN) + t * dy_stride_1
     dy = kl.widen(tl.load(dy_ptrs, m_mask & g_mask & i_mask, eviction_policy=EVICT), INT)
 
@@ -267,7 +264,6 @@ def group_quant_backward_row(
     s = kl.maximum(t2, 1e-10) / (448.0 if Q == tl.float8e4nv else 127.0)
     mask = i_mask & ((tl.abs(x) == t2) | (tl.abs(x) != tl.abs(x)))
     row_min = kl.min(tl.where(mask, tl.cast(i, INT), kl.highest(INT)), 2, keep_dims=True)
-    mask = (t2 > 1e-10) & (i == (row_min if group > 0 else -1))
     dscale_term = dscale * (1.0 / tl.cast(448.0 if Q == tl.float8e4nv else 127.0, tl.float32)) if HAS_DSCALE else 0.0
     total = tl.sum(tl.where(i_mask, dy.to(tl.float32) * x, 0.0), 2, keep_dims=True)
 
@@ -278,14 +274,13 @@ def group_quant_backward_row(
     # let t4 = (dscale[m, g] * (1.0 / (448.0 if Q == e4m3 else 127.0)) ?? 0.0) + (-t3 if 0 < group else 0.0)
     t4 = dscale_term + -t3 if 0 < group else dscale_term
 
-    # let t5 = (t4 if x[m, t] > 0.0 else -t4 if x[m, t] < 0.0 else 0.0) if t2 > 1e-10 and i == argmax(i < group:
-    # abs(x[m, t])) else 0.0
-    t5 = tl.where(mask, tl.where(x > 0.0, t4, tl.where(x < 0.0, -t4, 0.0)), 0.0)
+    # let t5 = (t4 if x[m, t] > 0.0 else -t4 if x[m, t] < 0.0 else 0.0) if i == argmax(i < group: abs(x[m, t])) else 0.0
+    t5 = tl.where(x > 0.0, t4, tl.where(x < 0.0, -t4, 0.0))
+    t5 = tl.where(i == (row_min if group > 0 else -1), t5, 0.0)
 
-    # dx[m, t] = dy[m, t] / s + (t5 if given(dscale) or 0 < group else 0.0)
+    # dx[m, t] = dy[m, t] / s + (t5 if t2 > 1e-10 else 0.0)
     dx_ptrs = dx_ptr + kl.multiple_of(m * dx_stride_0, ALIGN) + t * dx_stride_1
-    dx = dy.to(tl.float32) / s
-    dx_out = (dx + t5 if HAS_DSCALE or 0 < group else dx).to(T)
+    dx_out = (dy.to(tl.float32) / s + tl.where(t2 > 1e-10, t5, 0.0)).to(T)
     tl.store(dx_ptrs, dx_out, m_mask & g_mask & i_mask, eviction_policy=EVICT_STORES)
 
 
@@ -331,7 +326,7 @@ def group_quant_backward_looped(
         x_ptrs = x_ptr + kl.multiple_of(m * x_stride_0, ALIGN) + t * x_stride_1
         x = tl.load(x_ptrs, m_mask & g_mask & i_mask).to(tl.float32)
 
-        # dx[m, t] = dy[m, t] / s + (t5 if given(dscale) or 0 < group else 0.0)
+        # dx[m, t] = dy[m, t] / s + (t5 if t2 > 1e-10 else 0.0)
         dy_ptrs = dy_ptr + kl.multiple_of(m * dy_stride_0, ALIGN) + t * dy_stride_1
         dy = kl.widen(tl.load(dy_ptrs, m_mask & g_mask & i_mask), INT)
 
@@ -366,7 +361,7 @@ def group_quant_backward_looped(
         # let t = g * group + i
         t = g * group + i
 
-        # dx[m, t] = dy[m, t] / s + (t5 if given(dscale) or 0 < group else 0.0)
+        # dx[m, t] = dy[m, t] / s + (t5 if t2 > 1e-10 else 0.0)
         dy_ptrs = dy_ptr + kl.multiple_of(m * dy_stride_0, ALIGN) + t * dy_stride_1
         dy = kl.widen(tl.load(dy_ptrs, m_mask & g_mask & i_mask, eviction_policy=EVICT), INT)
 
@@ -374,16 +369,15 @@ def group_quant_backward_looped(
         x_ptrs = x_ptr + kl.multiple_of(m * x_stride_0, ALIGN) + t * x_stride_1
         x = tl.load(x_ptrs, m_mask & g_mask & i_mask, eviction_policy=EVICT).to(tl.float32)
 
-        # let t5 = (t4 if x[m, t] > 0.0 else -t4 if x[m, t] < 0.0 else 0.0) if t2 > 1e-10 and i == argmax(i < group:
-        # abs(x[m, t])) else 0.0
-        mask = (t2 > 1e-10) & (i == (position if group > 0 else -1))
-        t5 = tl.where(mask, tl.where(x > 0.0, t4, tl.where(x < 0.0, -t4, 0.0)), 0.0)
+        # let t5 = (t4 if x[m, t] > 0.0 else -t4 if x[m, t] < 0.0 else 0.0) if i == argmax(i < group: abs(x[m, t])) else
+        # 0.0
+        t5 = tl.where(x > 0.0, t4, tl.where(x < 0.0, -t4, 0.0))
+        t5 = tl.where(i == (position if group > 0 else -1), t5, 0.0)
 
-        # dx[m, t] = dy[m, t] / s + (t5 if given(dscale) or 0 < group else 0.0)
+        # dx[m, t] = dy[m, t] / s + (t5 if t2 > 1e-10 else 0.0)
         dx_ptrs = dx_ptr + kl.multiple_of(m * dx_stride_0, ALIGN) + t * dx_stride_1
-        dx = dy.to(tl.float32) / s
-        dx_out = (dx + t5 if HAS_DSCALE or 0 < group else dx).to(T)
+        dx_out = (dy.to(tl.float32) / s + tl.where(t2 > 1e-10, t5, 0.0)).to(T)
         tl.store(dx_ptrs, dx_out, m_mask & g_mask & i_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(group_quant_backward, DESCRIPTION, digest="1fe622251eba")
+KERNEL = runtime.Kernel(group_quant_backward, DESCRIPTION, digest="d3a047a0c77a")

@@ -4,9 +4,956 @@
 
 from kdsl import runtime
 
+LAUNCH_ELEMENTS = "max(tile.m * tile.g * tile.i, next_power_of_2(split.i) * tile.m * tile.g)"
+PART = "(fitted.nest_launch + fitted.nest_warp_start * float(config.warps))"
+ESTIMATE_PART4 = "fitted.nest_l2_share * rate.l2_bytes * (fitted.nest_l2_bypassed if config.cache == 'bypass' else 1.0)"
+ESTIMATE_PART9 = "float(max(group, 1)) / float(cdiv(max(group, 1), tile.i))"
+ESTIMATE_PART10 = "float(max(N / group, 1)) / float(cdiv(max(N / group, 1), tile.g))"
+ESTIMATE_PART11 = "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"
+MIN = "min(min(estimate.part32, 255.0), estimate.part33)"
+ESTIMATE_PART36 = "cdiv(tile.i * tile.g * tile.m, config.warps * gpu.warp_size)"
+GCD = "gcd(16, stride3.partial_max, stride1.partial_max, M)"
+ESTIMATE_PART41 = "cdiv(tile.g * tile.m, config.warps * gpu.warp_size)"
+GCD_2 = "gcd(16, stride3.partial_first_at_max, stride1.partial_first_at_max, M)"
+GCD_3 = "gcd(16, stride3.partial_sum, stride1.partial_sum, M)"
+MIN_2 = "min(gpu.warp_size, cdiv(tile.i, estimate.part24))"
+ESTIMATE_PART55 = "max(float(config.warps) / 4.0, fitted.nest_instruction_latency)"
+ESTIMATE_PART63 = "gcd(16, group, stride2.dy, stride2.x, stride2.dx)"
+GCD_4 = "gcd(16, stride2.partial_max, stride1.partial_max, split.i)"
+GCD_5 = "gcd(16, stride2.partial_first_at_max, stride1.partial_first_at_max, split.i)"
+ESTIMATE_PART75 = "gcd(16, stride1.dscale if given.dscale else 0, M)"
+ESTIMATE_PART76 = "gcd(16, stride2.dscale if given.dscale else 0, N / group)"
+GCD_6 = "gcd(16, stride2.partial_sum, stride1.partial_sum, split.i)"
+MIN_3 = "min(min(estimate.part79, 255.0), estimate.part33)"
+PART_2 = "(16 + (4 if 0 < group else 0) + (16 if 0 < group and group > 0 else 0))"
+SPLIT_TERMS = {
+    "stride3.partial_max": "M * (N / group) if split.i > 1 else 0",
+    "stride2.partial_max": "N / group if M > 1 else 0",
+    "stride1.partial_max": "1 if N / group > 1 else 0",
+    "stride3.partial_first_at_max": "M * (N / group) if split.i > 1 else 0",
+    "stride2.partial_first_at_max": "N / group if M > 1 else 0",
+    "stride1.partial_first_at_max": "1 if N / group > 1 else 0",
+    "stride3.partial_sum": "M * (N / group) if split.i > 1 else 0",
+    "stride2.partial_sum": "N / group if M > 1 else 0",
+    "stride1.partial_sum": "1 if N / group > 1 else 0",
+    "launch.elements": LAUNCH_ELEMENTS,
+    "estimate.part0": f"{PART} / rate.clock",
+    "estimate.part1": "min(M * (N / group) * group, M * N)",
+    "estimate.part2": "0.0 + float(estimate.part1 * bytes_of(T))",
+    "estimate.part3": "split.i * M * (N / group)",
+    "estimate.part4": ESTIMATE_PART4,
+    "estimate.part5": (
+        "float(estimate.part3 * 4) * max(1.0 - estimate.part4 / max(float(estimate.part3 * 4), 1.0), 0.0)"
+    ),
+    "estimate.part6": "tiles(M, tile.m) * tiles(N / group, tile.g)",
+    "estimate.part7": "cdiv(estimate.part6 * tiles(split.i, 1), gpu.sms)",
+    "estimate.part8": "float(cdiv(cdiv(group, tile.i), split.i))",
+    "estimate.part9": ESTIMATE_PART9,
+    "estimate.part10": ESTIMATE_PART10,
+    "estimate.part11": ESTIMATE_PART11,
+    "estimate.part12": "1.0 * estimate.part9 * estimate.part10 * estimate.part11",
+    "estimate.part13": "estimate.part9 * (estimate.part10 if estimate.part9 >= float(group) else 1.0)",
+    "estimate.part14": (
+        "estimate.part12 * float(bytes_of(T)) *"
+        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part11 if stride2.x == 1 else 1.0), estimate.part13 *"
+        " (estimate.part11 if estimate.part13 >= float(stride2.x) else 1.0) if stride1.x == 1 else 1.0) *"
+        " float(bytes_of(T)))) * 1.0 / 1.0"
+    ),
+    "estimate.part15": (
+        "estimate.part12 * 1.0 * (1.0 + fitted.nest_load_run /"
+        " (max(max(1.0, estimate.part11 if stride2.dy == 1 else 1.0), estimate.part13 *"
+        " (estimate.part11 if estimate.part13 >= float(stride2.dy) else 1.0) if stride1.dy == 1 else 1.0) * 1.0)) *"
+        " 1.0 / 1.0"
+    ),
+    "estimate.part16": "1.0 * estimate.part10 * estimate.part11 * 4.0",
+    "estimate.part17": (
+        "estimate.part10 * (estimate.part11 if estimate.part10 >= float(stride2.partial_max) else 1.0)"
+        " if stride1.partial_max == 1 else 1.0"
+    ),
+    "estimate.part18": (
+        "estimate.part10 * (estimate.part11 if estimate.part10 >= float(stride2.partial_first_at_max) else 1.0)"
+        " if stride1.partial_first_at_max == 1 else 1.0"
+    ),
+    "estimate.part19": (
+        "estimate.part10 * (estimate.part11 if estimate.part10 >= float(stride2.partial_sum) else 1.0)"
+        " if stride1.partial_sum == 1 else 1.0"
+    ),
+    "estimate.part20": "gcd(16, stride1.x, M) < 16",
+    "estimate.part21": (
+        "max(0 if stride1.x == 1 and stride1.dy == 1 and group > 0 and group % 2 == 1"
+        " else gcd(16, group, stride2.x, stride2.dy) if gcd(16, group, stride2.x, stride2.dy) < 16 else 1, 1)"
+    ),
+    "estimate.part22": "gcd(16, stride2.x, group) < 16",
+    "estimate.part23": (
+        "max(min(min(estimate.part21 if estimate.part20 else gcd(16, stride1.x, M), 16, 16 // bytes_of(T))"
+        " if stride2.x == 1 else 1, tile.m), min(min(estimate.part21 if estimate.part22"
+        " else gcd(16, stride2.x, group), gcd(16, group), 16 // bytes_of(T)) if stride1.x == 1 else 1, tile.i))"
+    ),
+    "estimate.part24": "max(min(estimate.part23, tile.m * tile.g * tile.i // (config.warps * gpu.warp_size)), 1)",
+    "estimate.part25": "cdiv(tile.g, min(tile.g, cdiv(config.warps * gpu.warp_size * estimate.part24, tile.i)))",
+    "estimate.part26": (
+        "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part24, tile.g * tile.i)))"
+    ),
+    "estimate.part27": "min(config.warps * gpu.warp_size, cdiv(tile.i, estimate.part24))",
+    "estimate.part28": "cdiv(tile.i, estimate.part27) * estimate.part25 * estimate.part26",
+    "estimate.part29": "gcd(16, stride1.dy, M) < 16",
+    "estimate.part30": "gcd(16, stride2.dy, group) < 16",
+    "estimate.part31": (
+        "max(min(min(estimate.part21 if estimate.part29 else gcd(16, stride1.dy, M), 16) if stride2.dy == 1"
+        " else 1, tile.m), min(min(estimate.part21 if estimate.part30"
+        " else gcd(16, stride2.dy, group), gcd(16, group), 16) if stride1.dy == 1 else 1, tile.i))"
+    ),
+    "estimate.part32": (
+        "16.0 + (0.0 + fitted.nest_registers * float(estimate.part25 * estimate.part26)) +"
+        " (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part23 > 1 else fitted.nest_scalar_registers) *"
+        " float(estimate.part28) + (0.25 if estimate.part31 > 1 else fitted.nest_scalar_registers) *"
+        " float(estimate.part28) + float(2 * estimate.part28 + estimate.part28) + fitted.nest_registers *"
+        " float(estimate.part28))"
+    ),
+    "estimate.part33": "rate.registers / float(config.warps * gpu.warp_size)",
+    "estimate.part34": (
+        "(0.0 + estimate.part8 * (0.0 + estimate.part14 + estimate.part15) + 1.0 *"
+        " (0.0 + estimate.part16 * (1.0 + fitted.nest_store_run /"
+        " (max(max(1.0, estimate.part11 if stride2.partial_max == 1 else 1.0), estimate.part17) * 4.0)) +"
+        " estimate.part16 * (1.0 + fitted.nest_store_run /"
+        " (max(max(1.0, estimate.part11 if stride2.partial_first_at_max == 1 else 1.0), estimate.part18) * 4.0)) +"
+        " estimate.part16 * (1.0 + fitted.nest_store_run /"
+        " (max(max(1.0, estimate.part11 if stride2.partial_sum == 1 else 1.0), estimate.part19) * 4.0))) +"
+        f" fitted.nest_spill_bytes * ((estimate.part32 - {MIN}) * float(config.warps * gpu.warp_size) *"
+        " float(max(cdiv(cdiv(group, tile.i), split.i), 1)))) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part35": "float(estimate.part7) * estimate.part34 / rate.clock",
+    "estimate.part36": ESTIMATE_PART36,
+    "estimate.part37": "config.stages if estimate.part24 > 1 else 1",
+    "estimate.part38": f"min(min(1 if {GCD} < 16 else {GCD}, 16, 4) if stride2.partial_max == 1 else 1, tile.m)",
+    "estimate.part39": "gcd(16, stride3.partial_max, stride2.partial_max, N / group)",
+    "estimate.part40": (
+        "min(min(1 if estimate.part39 < 16 else estimate.part39, 16, 4) if stride1.partial_max == 1 else 1, tile.g)"
+    ),
+    "estimate.part41": ESTIMATE_PART41,
+    "estimate.part42": "fitted.nest_conversion + fitted.nest_converted * float(estimate.part25 * estimate.part26)",
+    "estimate.part43": (
+        f"min(min(1 if {GCD_2} < 16 else {GCD_2}, 16, 4) if stride2.partial_first_at_max == 1 else 1, tile.m)"
+    ),
+    "estimate.part44": "gcd(16, stride3.partial_first_at_max, stride2.partial_first_at_max, N / group)",
+    "estimate.part45": (
+        "min(min(1 if estimate.part44 < 16 else estimate.part44, 16, 4) if stride1.partial_first_at_max == 1"
+        " else 1, tile.g)"
+    ),
+    "estimate.part46": f"min(min(1 if {GCD_3} < 16 else {GCD_3}, 16, 4) if stride2.partial_sum == 1 else 1, tile.m)",
+    "estimate.part47": "gcd(16, stride3.partial_sum, stride2.partial_sum, N / group)",
+    "estimate.part48": (
+        "min(min(1 if estimate.part47 < 16 else estimate.part47, 16, 4) if stride1.partial_sum == 1 else 1, tile.g)"
+    ),
+    "estimate.part49": (
+        "float(estimate.part25 * estimate.part26) *"
+        f" (fitted.nest_shuffle * log2(float({MIN_2})) +"
+        f" (fitted.nest_across_warps if estimate.part27 > {MIN_2} else 0.0)) * 1.0"
+    ),
+    "estimate.part50": (
+        "fitted.nest_prologue + (0.0 + estimate.part8 *"
+        " (fitted.nest_issue * float(estimate.part28 * 15 + cdiv(tile.i, estimate.part27) * estimate.part25) +"
+        " (0.0 + fitted.nest_access * float(cdiv(estimate.part28, estimate.part23)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part28, estimate.part31)) +"
+        " (0.0 if min(estimate.part31, estimate.part36) == estimate.part24"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part28))) / 1.0) + 0.0 +"
+        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part37 > 1 else 0.0))) + 1.0 *"
+        " (fitted.nest_issue * float(estimate.part25) +"
+        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part25 * estimate.part26,"
+        " max(estimate.part38, estimate.part40))) +"
+        " (0.0 if min(max(estimate.part38, estimate.part40), estimate.part41) == 0 else estimate.part42)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part25 * estimate.part26, max(estimate.part43, estimate.part45)))"
+        " + (0.0 if min(max(estimate.part43, estimate.part45), estimate.part41) == 0 else estimate.part42)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part25 * estimate.part26, max(estimate.part46, estimate.part48)))"
+        " + (0.0 if min(max(estimate.part46, estimate.part48), estimate.part41) == 0 else estimate.part42)) / 1.0) +"
+        " (0.0 + estimate.part49 + estimate.part49 + estimate.part49) + 0.0))"
+    ),
+    "estimate.part51": (
+        "float(estimate.part7 * config.warps * gpu.warp_size) * estimate.part50 / rate.lanes / rate.clock"
+    ),
+    "estimate.part52": (
+        f"max(float(estimate.part7) / max(min(min(min(rate.registers / {MIN}, rate.threads) /"
+        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
+        " max(max(float(estimate.part37 - 1) * (0.0 + estimate.part12 * float(bytes_of(T)) + estimate.part12 * 1.0),"
+        " 0.0), 1.0)), 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part53": "1.0 * (1.0 + fitted.nest_pipelined * 0.0)",
+    "estimate.part54": (
+        "0.0 + estimate.part8 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part37 - 1)))) + 1.0 *"
+        " (0.0 / estimate.part53)"
+    ),
+    "estimate.part55": ESTIMATE_PART55,
+    "estimate.part56": "float(estimate.part6 * tiles(split.i, 1)) * fitted.nest_dispatch / rate.clock",
+    "estimate.part57": "float(min(M * (N / group) * split.i, estimate.part3) * 4)",
+    "estimate.part58": "estimate.part57 * max(1.0 - estimate.part4 / max(estimate.part57, 1.0), 0.0)",
+    "estimate.part59": "float(M * (N / group) * 4)",
+    "estimate.part60": "cdiv(estimate.part6 * tiles(group, tile.i), gpu.sms)",
+    "estimate.part61": "1.0 * estimate.part10 * estimate.part11 * float(max(split.i, 1)) * 4.0",
+    "estimate.part62": "fitted.nest_l1_hit if estimate.part57 <= float(gpu.shared_bytes // 2) else 1.0",
+    "estimate.part63": ESTIMATE_PART63,
+    "estimate.part64": (
+        "max(0 if stride1.dy == 1 and stride1.x == 1 and stride1.dx == 1 and group > 0 and group % 2 == 1"
+        " else estimate.part63 if estimate.part63 < 16 else 1, 1)"
+    ),
+    "estimate.part65": (
+        "max(min(min(estimate.part64 if estimate.part29 else gcd(16, stride1.dy, M), 16) if stride2.dy == 1"
+        " else 1, tile.m), min(min(estimate.part64 if estimate.part30"
+        " else gcd(16, stride2.dy, group), gcd(16, group), 16) if stride1.dy == 1 else 1, tile.i))"
+    ),
+    "estimate.part66": f"max(min(estimate.part65, {LAUNCH_ELEMENTS} // (config.warps * gpu.warp_size)), 1)",
+    "estimate.part67": "cdiv(tile.g, min(tile.g, cdiv(config.warps * gpu.warp_size * estimate.part66, tile.i)))",
+    "estimate.part68": (
+        "cdiv(tile.i, min(config.warps * gpu.warp_size, cdiv(tile.i, estimate.part66))) * estimate.part67"
+    ),
+    "estimate.part69": (
+        "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part66, tile.g * tile.i)))"
+    ),
+    "estimate.part70": (
+        f"max(min(min(1 if {GCD_4} < 16 else {GCD_4}, 16, 4) if stride3.partial_max == 1"
+        " else 1, next_power_of_2(split.i)), estimate.part38, estimate.part40)"
+    ),
+    "estimate.part71": (
+        "min(next_power_of_2(split.i), cdiv(config.warps * gpu.warp_size * estimate.part66, tile.m * tile.g))"
+    ),
+    "estimate.part72": "estimate.part67 * estimate.part69 * cdiv(next_power_of_2(split.i), estimate.part71)",
+    "estimate.part73": (
+        f"max(min(min(1 if {GCD_5} < 16 else {GCD_5}, 16, 4) if stride3.partial_first_at_max == 1"
+        " else 1, next_power_of_2(split.i)), estimate.part43, estimate.part45)"
+    ),
+    "estimate.part74": (
+        "max(min(min(estimate.part64 if estimate.part20 else gcd(16, stride1.x, M), 16, 16 // bytes_of(T))"
+        " if stride2.x == 1 else 1, tile.m), min(min(estimate.part64 if estimate.part22"
+        " else gcd(16, stride2.x, group), gcd(16, group), 16 // bytes_of(T)) if stride1.x == 1 else 1, tile.i))"
+    ),
+    "estimate.part75": ESTIMATE_PART75,
+    "estimate.part76": ESTIMATE_PART76,
+    "estimate.part77": (
+        "max(min(min(1 if estimate.part75 < 16 else estimate.part75, 16, 4) if stride2.dscale == 1 else 1, tile.m),"
+        " min(min(1 if estimate.part76 < 16 else estimate.part76, 16, 4) if stride1.dscale == 1 else 1, tile.g))"
+    ),
+    "estimate.part78": (
+        f"max(min(min(1 if {GCD_6} < 16 else {GCD_6}, 16, 4) if stride3.partial_sum == 1"
+        " else 1, next_power_of_2(split.i)), estimate.part46, estimate.part48)"
+    ),
+    "estimate.part79": (
+        "16.0 + (0.0 + (0.25 if estimate.part65 > 1 else fitted.nest_scalar_registers) *"
+        " float(estimate.part68 * estimate.part69) + (1.0 if estimate.part70 > 1 else fitted.nest_scalar_registers) *"
+        " float(estimate.part72) + (1.0 if estimate.part73 > 1 else fitted.nest_scalar_registers) *"
+        " float(estimate.part72) + (float(bytes_of(T)) / 4.0 if estimate.part74 > 1 else fitted.nest_scalar_registers)"
+        " * float(estimate.part68 * estimate.part69) +"
+        " ((1.0 if estimate.part77 > 1 else fitted.nest_scalar_registers) * float(estimate.part67 * estimate.part69)"
+        " if given.dscale else 0.0) + (1.0 if estimate.part78 > 1 else fitted.nest_scalar_registers) *"
+        " float(estimate.part72) + 0.0 + fitted.nest_registers *"
+        " float(max(estimate.part68 * estimate.part69, estimate.part72, estimate.part67 * estimate.part69))) + 1.0"
+    ),
+    "estimate.part80": (
+        "(0.0 + 1.0 * (0.0 + estimate.part15 + estimate.part61 *"
+        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, float(max(split.i, 1)) if stride3.partial_max == 1"
+        " else 1.0), estimate.part11 * (float(max(split.i, 1)) if estimate.part11 >= float(stride3.partial_max)"
+        " else 1.0) if stride2.partial_max == 1 else 1.0), estimate.part17) * 4.0)) * estimate.part62 / 1.0 +"
+        " estimate.part61 * (1.0 + fitted.nest_load_run /"
+        " (max(max(max(1.0, float(max(split.i, 1)) if stride3.partial_first_at_max == 1 else 1.0), estimate.part11 *"
+        " (float(max(split.i, 1)) if estimate.part11 >= float(stride3.partial_first_at_max) else 1.0)"
+        " if stride2.partial_first_at_max == 1 else 1.0), estimate.part18) * 4.0)) * estimate.part62 / 1.0 +"
+        " estimate.part14 + (estimate.part16 *"
+        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part11 if stride2.dscale == 1 else 1.0),"
+        " estimate.part10 * (estimate.part11 if estimate.part10 >= float(stride2.dscale) else 1.0)"
+        " if stride1.dscale == 1 else 1.0) * 4.0)) if given.dscale else 0.0) *"
+        " (fitted.nest_l1_hit if estimate.part59 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 + estimate.part61 *"
+        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, float(max(split.i, 1)) if stride3.partial_sum == 1"
+        " else 1.0), estimate.part11 * (float(max(split.i, 1)) if estimate.part11 >= float(stride3.partial_sum)"
+        " else 1.0) if stride2.partial_sum == 1 else 1.0), estimate.part19) * 4.0)) * estimate.part62 / 1.0 +"
+        " estimate.part12 * float(bytes_of(T)) *"
+        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part11 if stride2.dx == 1 else 1.0), estimate.part13"
+        " * (estimate.part11 if estimate.part13 >= float(stride2.dx) else 1.0) if stride1.dx == 1 else 1.0) *"
+        " float(bytes_of(T))))) + fitted.nest_spill_bytes *"
+        f" ((estimate.part79 - {MIN_3}) * float(config.warps * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part81": "float(estimate.part60) * estimate.part80 / rate.clock",
+    "estimate.part82": "cdiv(tile.g * tile.m * next_power_of_2(split.i), config.warps * gpu.warp_size)",
+    "estimate.part83": "fitted.nest_conversion + fitted.nest_converted * float(estimate.part72)",
+    "estimate.part84": "fitted.nest_conversion + fitted.nest_converted * float(estimate.part68 * estimate.part69)",
+    "estimate.part85": (
+        "max(min(min(estimate.part64 if gcd(16, stride1.dx, M) < 16"
+        " else gcd(16, stride1.dx, M), 16, 16 // bytes_of(T)) if stride2.dx == 1 else 1, tile.m),"
+        " min(min(estimate.part64 if gcd(16, stride2.dx, group) < 16"
+        " else gcd(16, stride2.dx, group), gcd(16, group), 16 // bytes_of(T)) if stride1.dx == 1 else 1, tile.i))"
+    ),
+    "estimate.part86": "min(next_power_of_2(split.i), cdiv(gpu.warp_size * estimate.part66, tile.m * tile.g))",
+    "estimate.part87": (
+        "float(estimate.part67 * estimate.part69) *"
+        " (fitted.nest_shuffle * log2(float(estimate.part86)) +"
+        " (fitted.nest_across_warps if estimate.part71 > estimate.part86 else 0.0)) * 1.0"
+    ),
+    "estimate.part88": (
+        "fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue *"
+        " float(estimate.part67 + estimate.part68 + estimate.part68 * estimate.part69 * 19 + estimate.part67 *"
+        f" estimate.part69 * {PART_2} + estimate.part72 * 12) +"
+        " (0.0 + fitted.nest_access * float(cdiv(estimate.part68 * estimate.part69, estimate.part65)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part72, estimate.part70)) +"
+        " (0.0 if min(estimate.part70, estimate.part82) == 0 else estimate.part83)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part72, estimate.part73)) +"
+        " (0.0 if min(estimate.part73, estimate.part82) == 0 else estimate.part83)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part68 * estimate.part69, estimate.part74)) +"
+        " (0.0 if min(estimate.part74, estimate.part36) == estimate.part66 else estimate.part84)) / 1.0 +"
+        " ((fitted.nest_access * float(cdiv(estimate.part67 * estimate.part69, estimate.part77)) +"
+        " (0.0 if min(estimate.part77, estimate.part41) == 0"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part67 * estimate.part69))) / 1.0"
+        " if given.dscale else 0.0) + (fitted.nest_access * float(cdiv(estimate.part72, estimate.part78)) +"
+        " (0.0 if min(estimate.part78, estimate.part82) == 0 else estimate.part83)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part68 * estimate.part69, estimate.part85)) +"
+        " (0.0 if min(estimate.part85, estimate.part36) == estimate.part66 else estimate.part84)) / 1.0) +"
+        " (0.0 + estimate.part87 + estimate.part87 + estimate.part87) + 0.0))"
+    ),
+    "estimate.part89": (
+        "float(estimate.part60 * config.warps * gpu.warp_size) * estimate.part88 / rate.lanes / rate.clock"
+    ),
+    "estimate.part90": (
+        f"max(float(estimate.part60) / max(min(min(min(rate.registers / {MIN_3}, rate.threads) /"
+        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
+        " max(0.0 * (0.0 + estimate.part12 * 1.0 + estimate.part61 + estimate.part61 + estimate.part12 *"
+        " float(bytes_of(T)) + (estimate.part16 if given.dscale else 0.0) + estimate.part61), 1.0)), 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part91": "0.0 + 1.0 * (1.0 / estimate.part53)",
+    "estimate.part92": "float(estimate.part6 * tiles(group, tile.i)) * fitted.nest_dispatch / rate.clock",
+    "fitted.nest_l1_hit": "0.235",
+}
+SHARED_TERMS = {
+    "fitted.nest_dram": "1.08",
+    "fitted.nest_memory_latency": "169.0",
+    "fitted.nest_shuffle_latency": "9.58",
+    "fitted.nest_queueing": "126.0",
+    "fitted.nest_not_overlapped": "0.0927",
+    "fitted.nest_launch": "964.0",
+    "fitted.nest_warp_start": "4.06",
+    "fitted.nest_load_run": "52.6",
+    "fitted.nest_registers": "1.03",
+    "fitted.nest_scalar_registers": "1.6",
+    "fitted.nest_store_run": "143.0",
+    "fitted.nest_spill_bytes": "5.32",
+    "fitted.nest_sm_bytes": "48.1",
+    "fitted.nest_conversion": "8.58",
+    "fitted.nest_converted": "1.04",
+    "fitted.nest_shuffle": "0.876",
+    "fitted.nest_across_warps": "25.9",
+    "fitted.nest_prologue": "40.1",
+    "fitted.nest_issue": "0.414",
+    "fitted.nest_access": "7.56",
+    "fitted.nest_pipelined": "0.837",
+    "fitted.nest_instruction_latency": "2.87",
+    "fitted.nest_dispatch": "1.96",
+    "invariance.batch": "M",
+    "invariance.is_requested": "False",
+    "invariance.columns": "N",
+}
+SHARED_TERMS_2 = {
+    "fitted.nest_l2_share": "0.305",
+    "fitted.nest_l2_bypassed": "1.85",
+    "fitted.nest_step": "24.6",
+    "fitted.nest_staged": "21.1",
+}
+TILE_I_VALUES = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768)
+ALTERNATIVE = "fit(group, 8192 if group > 8192 else 2 * gpu.tile)"
+ALTERNATIVE_2 = (
+    "fit(group, min(2 * gpu.tile, 64 if 8 * group >= 448 * cdiv(group, 64) else 32"
+    " if 8 * group >= 224 * cdiv(group, 32) else 16)"
+    " if 5 * group < 4 * fit(group, 2 * gpu.tile) * cdiv(group, fit(group, 2 * gpu.tile)) else 2 * gpu.tile)"
+)
+TILE_M_KNOB = runtime.Knob(
+    "tile.m",
+    TILE_I_VALUES,
+    "fit(M, min(2 * gpu.tile // (tile.g * tile.i), M * cdiv(N / group, tile.g) // (2 * gpu.sms)))",
+    alternatives=(
+        (
+            "fit(M, min(2 * gpu.tile // (tile.g * tile.i), gpu.tile // 2 // (tile.g * tile.i), M *"
+            " cdiv(N / group, tile.g) // (2 * gpu.sms)))"
+        ),
+    ),
+)
+MAX = "max(4 * gpu.sms // max(cdiv(M, tile.m) * cdiv(N / group, tile.g), 1), 1)"
+FIT = "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
+WARPS_KNOB = runtime.Knob(
+    "warps",
+    (1, 2, 4, 8, 16, 32),
+    f"fit(32, launch.elements // 1024) if gpu.tile < launch.elements else {FIT}",
+    alternatives=(
+        "fit(32, launch.elements // 1024)",
+    ),
+)
+LEGAL = (
+    "max(launch.elements, 1) <= 65536",
+    "config.warps * gpu.warp_size <= 1024",
+    "gpu.pdl or config.overlap == 'none'",
+)
+SENSIBLE = "min(64, next_power_of_2(group) * next_power_of_2(N / group) * next_power_of_2(M)) <= launch.elements"
+SENSIBLE_2 = "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements"
+SENSIBLE_3 = "launch.elements <= 128 * config.warps * gpu.warp_size"
+PDL = "config.overlap != 'none' and config.overlap != 'within'"
+VALUE = "'' if config.cache == 'default' else 'evict_first'"
+VALUE_2 = (
+    "0 if stride1.dy == 1 and stride1.x == 1 and stride1.dx == 1 and group > 0 and group % 2 == 1"
+    f" else {ESTIMATE_PART63} if {ESTIMATE_PART63} < 16 else 1"
+)
+VALUE_3 = "'evict_first' if config.cache == 'bypass' else ''"
+SPLIT = runtime.Variant(
+    name="split",
+    digest="dd6375a2ffaf",
+    preferred="M * (N / group) < 4 * gpu.sms and group > 8192",
+    knobs=(
+        runtime.Knob(
+            "tile.i",
+            TILE_I_VALUES,
+            "fit(group, 2 * gpu.tile)",
+            alternatives=(
+                ALTERNATIVE,
+                ALTERNATIVE_2,
+            ),
+        ),
+        runtime.Knob(
+            "tile.g",
+            TILE_I_VALUES,
+            "fit(N / group, 2 * gpu.tile // tile.i)",
+            alternatives=(
+                "fit(N / group, min(2 * gpu.tile // tile.i, gpu.tile // 2 // tile.i))",
+            ),
+        ),
+        TILE_M_KNOB,
+        runtime.Knob(
+            "split.i",
+            (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
+            f"fit(cdiv(group, tile.i), {MAX})",
+            alternatives=(
+                f"fit(cdiv(group, tile.i), 4 * {MAX})",
+            ),
+        ),
+        WARPS_KNOB,
+        runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 1638 else 1"),
+        runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
+        runtime.Knob(
+            "overlap",
+            ("none", "late", "early", "prefetch"),
+            (
+                "('late' if (cdiv(M, tile.m) * cdiv(N / group, tile.g) * split.i * tile.m * tile.g * tile.i > 16384 *"
+                " gpu.sms or cdiv(cdiv(group, tile.i), split.i) > 2)"
+                " and cdiv(M, tile.m) * cdiv(N / group, tile.g) * split.i * tile.m * tile.g * tile.i <= 32768 *"
+                " gpu.sms else 'prefetch') if gpu.pdl else 'none'"
+            ),
+        ),
+    ),
+    estimate=(
+        "0.0 + (estimate.part0 + overlapped(fitted.nest_dram *"
+        " (estimate.part2 + float(estimate.part1) + (0.0 + estimate.part5 + estimate.part5 + estimate.part5)) /"
+        " rate.memory, estimate.part35, estimate.part51,"
+        " (estimate.part52 * (estimate.part54 * fitted.nest_memory_latency +"
+        " (0.0 + 1.0 * (0.0 + log2(float(estimate.part27)) * 1.0 + log2(float(estimate.part27)) * 1.0 +"
+        " log2(float(estimate.part27)) * 1.0)) * fitted.nest_shuffle_latency + estimate.part50 * estimate.part55 +"
+        " estimate.part34) + max(estimate.part52 * estimate.part54 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+        " estimate.part56) + fitted.nest_not_overlapped * (estimate.part35 + estimate.part51 + estimate.part56)) +"
+        " (estimate.part0 + overlapped(fitted.nest_dram *"
+        " (0.0 + float(estimate.part1) * max(1.0 - estimate.part4 / max(float(estimate.part1), 1.0), 0.0) +"
+        " estimate.part58 + estimate.part58 + float(estimate.part1 * bytes_of(T)) *"
+        " max(1.0 - estimate.part4 / max(float(estimate.part1 * bytes_of(T)), 1.0), 0.0) +"
+        " (estimate.part59 if given.dscale else 0.0) + estimate.part58 + estimate.part2) / rate.memory,"
+        " estimate.part81, estimate.part89, (estimate.part90 *"
+        " (estimate.part91 * fitted.nest_memory_latency +"
+        " (0.0 + 1.0 * (0.0 + log2(float(estimate.part71)) * 1.0 + log2(float(estimate.part71)) * 1.0 +"
+        " log2(float(estimate.part71)) * 1.0)) * fitted.nest_shuffle_latency + estimate.part88 * estimate.part55 +"
+        " estimate.part80) + max(estimate.part90 * estimate.part91 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+        " estimate.part92) + fitted.nest_not_overlapped * (estimate.part81 + estimate.part89 + estimate.part92))"
+    ),
+    terms=(*SPLIT_TERMS.items(), *SHARED_TERMS.items(), *SHARED_TERMS_2.items()),
+    legal=LEGAL,
+    sensible=(
+        "tile.i <= next_power_of_2(group)",
+        "tile.g <= next_power_of_2(N / group)",
+        "tile.m <= next_power_of_2(M)",
+        SENSIBLE,
+        "split.i <= next_power_of_2(cdiv(group, tile.i))",
+        SENSIBLE_2,
+        SENSIBLE_3,
+    ),
+    scratch=(
+        runtime.Tensor("partial_max", "f32", ("split.i", "M", "N / group"), role="scratch"),
+        runtime.Tensor("partial_first_at_max", "call.int", ("split.i", "M", "N / group"), role="scratch"),
+        runtime.Tensor("partial_sum", "f32", ("split.i", "M", "N / group"), role="scratch"),
+    ),
+    launches=(
+        runtime.Launch(
+            "group_quant_backward_split_partials",
+            programs="tiles(M, tile.m) * tiles(N / group, tile.g) * tiles(split.i, 1)",
+            warps="config.warps",
+            pdl=PDL,
+            tensors=("dy", "x", "partial_max", "partial_first_at_max", "partial_sum"),
+            scalars=(),
+            values=(
+                "tiles(split.i, 1)",
+                "tiles(N / group, tile.g)",
+                "N",
+                "M",
+                "split.i",
+                "dtype(call.int)",
+                "tile.m",
+                "tile.g",
+                "group",
+                "config.overlap",
+                (
+                    "0 if stride1.x == 1 and stride1.dy == 1 and group > 0 and group % 2 == 1"
+                    " else gcd(16, group, stride2.x, stride2.dy) if gcd(16, group, stride2.x, stride2.dy) < 16 else 1"
+                ),
+                "tile.i",
+                "cdiv(tile.i, 16)",
+                "tiles(group, tile.i) == split.i",
+                "config.stages",
+                "divides(tile.i, group)",
+                VALUE,
+            ),
+        ),
+        runtime.Launch(
+            "group_quant_backward_split",
+            programs="tiles(M, tile.m) * tiles(N / group, tile.g) * tiles(group, tile.i)",
+            warps="config.warps",
+            pdl=PDL,
+            tensors=("dy", "dscale", "x", "dx", "partial_max", "partial_first_at_max", "partial_sum"),
+            scalars=(),
+            values=(
+                "tiles(group, tile.i)", "tiles(N / group, tile.g)", "N", "M", "split.i", "dtype(call.int)", "tile.m",
+                "tile.g", "group", "tile.i", "divides(tile.i, group)", "next_power_of_2(split.i)", "config.overlap",
+                VALUE_2, "cdiv(tile.i, 16)", "given.dscale", VALUE, "dtype(Q)", "dtype(T)", VALUE_3,
+            ),
+        ),
+    ),
+)
+CDIV = "cdiv(next_power_of_2(group), 8 if next_power_of_2(group) >= 1024 and divides(64, group) else 4)"
+PART_3 = "(1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"
+ROW_TERMS = {
+    "launch.elements": "tile.m * tile.g * next_power_of_2(group)",
+    "estimate.part1": "tiles(M, tile.m) * tiles(N / group, tile.g)",
+    "estimate.part2": ESTIMATE_PART10,
+    "estimate.part3": ESTIMATE_PART11,
+    "estimate.part4": "1.0 * float(max(group, 1)) * estimate.part2 * estimate.part3",
+    "estimate.part5": "float(max(group, 1)) * (estimate.part2 if float(max(group, 1)) >= float(group) else 1.0)",
+    "estimate.part6": "1.0 * estimate.part2 * estimate.part3 * 4.0",
+    "estimate.part7": ESTIMATE_PART63,
+    "estimate.part8": (
+        "max(0 if stride1.dy == 1 and stride1.x == 1 and stride1.dx == 1 and group > 0 and group % 2 == 1"
+        " else estimate.part7 if estimate.part7 < 16 else 1, 1)"
+    ),
+    "estimate.part9": (
+        "max(min(min(estimate.part8 if gcd(16, stride1.dy, M) < 16 else gcd(16, stride1.dy, M), 16)"
+        " if stride2.dy == 1 else 1, tile.m), min(min(estimate.part8 if gcd(16, stride2.dy, group) < 16"
+        " else gcd(16, stride2.dy, group), gcd(16, group), 16) if stride1.dy == 1 else 1, next_power_of_2(group)))"
+    ),
+    "estimate.part10": f"{CDIV} if next_power_of_2(group) >= 128 else next_power_of_2(group)",
+    "estimate.part11": (
+        "max(min(estimate.part9, tile.m * tile.g * next_power_of_2(group) // (config.warps * gpu.warp_size)), 1)"
+    ),
+    "estimate.part12": "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(group), estimate.part11))",
+    "estimate.part13": (
+        "cdiv(tile.g, min(tile.g, cdiv(config.warps * gpu.warp_size * estimate.part11, next_power_of_2(group))))"
+    ),
+    "estimate.part14": (
+        "cdiv(cdiv(max(group, 1), estimate.part10) * estimate.part10, estimate.part12) * estimate.part13"
+    ),
+    "estimate.part15": (
+        "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part11, tile.g *"
+        " next_power_of_2(group))))"
+    ),
+    "estimate.part16": (
+        "max(min(min(estimate.part8 if gcd(16, stride1.x, M) < 16 else gcd(16, stride1.x, M), 16, 16 // bytes_of(T))"
+        " if stride2.x == 1 else 1, tile.m), min(min(estimate.part8 if gcd(16, stride2.x, group) < 16"
+        " else gcd(16, stride2.x, group), gcd(16, group), 16 // bytes_of(T)) if stride1.x == 1"
+        " else 1, next_power_of_2(group)))"
+    ),
+    "estimate.part17": ESTIMATE_PART75,
+    "estimate.part18": ESTIMATE_PART76,
+    "estimate.part19": (
+        "max(min(min(1 if estimate.part17 < 16 else estimate.part17, 16, 4) if stride2.dscale == 1 else 1, tile.m),"
+        " min(min(1 if estimate.part18 < 16 else estimate.part18, 16, 4) if stride1.dscale == 1 else 1, tile.g))"
+    ),
+    "estimate.part20": (
+        "16.0 + (0.0 + (0.25 if estimate.part9 > 1 else fitted.nest_scalar_registers) *"
+        " float(estimate.part14 * estimate.part15) +"
+        " (float(bytes_of(T)) / 4.0 if estimate.part16 > 1 else fitted.nest_scalar_registers) *"
+        " float(estimate.part14 * estimate.part15) +"
+        " ((1.0 if estimate.part19 > 1 else fitted.nest_scalar_registers) * float(estimate.part13 * estimate.part15)"
+        " if given.dscale else 0.0) + 0.0 + fitted.nest_registers *"
+        " float(max(estimate.part14 * estimate.part15, estimate.part13 * estimate.part15))) + 1.0"
+    ),
+    "estimate.part21": "min(min(estimate.part20, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+    "estimate.part22": (
+        "(0.0 + 1.0 * (0.0 + estimate.part4 * 1.0 *"
+        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part3 if stride2.dy == 1 else 1.0), estimate.part5 *"
+        " (estimate.part3 if estimate.part5 >= float(stride2.dy) else 1.0) if stride1.dy == 1 else 1.0) * 1.0)) * 1.0"
+        " / 1.0 + estimate.part4 * float(bytes_of(T)) *"
+        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part3 if stride2.x == 1 else 1.0), estimate.part5 *"
+        " (estimate.part3 if estimate.part5 >= float(stride2.x) else 1.0) if stride1.x == 1 else 1.0) *"
+        " float(bytes_of(T)))) * 1.0 / 1.0 + (estimate.part6 *"
+        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part3 if stride2.dscale == 1 else 1.0), estimate.part2"
+        " * (estimate.part3 if estimate.part2 >= float(stride2.dscale) else 1.0) if stride1.dscale == 1 else 1.0) *"
+        " 4.0)) if given.dscale else 0.0) * 1.0 / 1.0 + estimate.part4 * float(bytes_of(T)) *"
+        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part3 if stride2.dx == 1 else 1.0), estimate.part5 *"
+        " (estimate.part3 if estimate.part5 >= float(stride2.dx) else 1.0) if stride1.dx == 1 else 1.0) *"
+        " float(bytes_of(T))))) + fitted.nest_spill_bytes *"
+        " ((estimate.part20 - estimate.part21) * float(config.warps * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part23": "float(cdiv(estimate.part1, gpu.sms)) * estimate.part22 / rate.clock",
+    "estimate.part24": "cdiv(next_power_of_2(group) * tile.g * tile.m, config.warps * gpu.warp_size)",
+    "estimate.part25": "fitted.nest_conversion + fitted.nest_converted * float(estimate.part14 * estimate.part15)",
+    "estimate.part26": (
+        "max(min(min(estimate.part8 if gcd(16, stride1.dx, M) < 16 else gcd(16, stride1.dx, M), 16, 16 // bytes_of(T))"
+        " if stride2.dx == 1 else 1, tile.m), min(min(estimate.part8 if gcd(16, stride2.dx, group) < 16"
+        " else gcd(16, stride2.dx, group), gcd(16, group), 16 // bytes_of(T)) if stride1.dx == 1"
+        " else 1, next_power_of_2(group)))"
+    ),
+    "estimate.part27": "min(gpu.warp_size, cdiv(next_power_of_2(group), estimate.part11))",
+    "estimate.part28": (
+        "float(estimate.part13 * estimate.part15) *"
+        " (fitted.nest_shuffle * log2(float(estimate.part27)) +"
+        " (fitted.nest_across_warps if estimate.part12 > estimate.part27 else 0.0)) * 1.0"
+    ),
+    "estimate.part29": (
+        "fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue *"
+        " float(estimate.part13 + estimate.part14 + estimate.part14 * estimate.part15 * 30 + estimate.part13 *"
+        f" estimate.part15 * {PART_2}) + (0.0 + fitted.nest_access *"
+        " float(cdiv(estimate.part14 * estimate.part15, estimate.part9)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part14 * estimate.part15, estimate.part16)) +"
+        " (0.0 if min(estimate.part16, estimate.part24) == estimate.part11 else estimate.part25)) / 1.0 +"
+        " ((fitted.nest_access * float(cdiv(estimate.part13 * estimate.part15, estimate.part19)) +"
+        f" (0.0 if min(estimate.part19, {ESTIMATE_PART41}) == 0"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part13 * estimate.part15))) / 1.0"
+        " if given.dscale else 0.0) + (fitted.nest_access *"
+        " float(cdiv(estimate.part14 * estimate.part15, estimate.part26)) +"
+        " (0.0 if min(estimate.part26, estimate.part24) == estimate.part11 else estimate.part25)) / 1.0) +"
+        " (0.0 + estimate.part28 + estimate.part28 + estimate.part28) + 0.0))"
+    ),
+    "estimate.part30": (
+        "float(cdiv(estimate.part1, gpu.sms) * config.warps * gpu.warp_size) * estimate.part29 / rate.lanes /"
+        " rate.clock"
+    ),
+    "estimate.part31": (
+        "max(float(cdiv(estimate.part1, gpu.sms)) /"
+        " max(min(min(min(rate.registers / estimate.part21, rate.threads) / float(config.warps * gpu.warp_size),"
+        " float(gpu.shared_bytes) / max(0.0 * (0.0 + estimate.part4 * 1.0 + estimate.part4 * float(bytes_of(T)) +"
+        " (estimate.part6 if given.dscale else 0.0)), 1.0)), 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part32": f"0.0 + 1.0 * {PART_3}",
+    "estimate.part33": "float(estimate.part1) * fitted.nest_dispatch / rate.clock",
+}
+SHARED_TERMS_3 = {
+    "estimate.part0": "min(M * (N / group) * group, M * N)",
+}
+MIN_4 = "min(gpu.tile, max(512, M * (N / group) * group // (2 * gpu.sms)))"
+CDIV_2 = f"cdiv(max(group, 1), {CDIV} if next_power_of_2(group) >= 128 else next_power_of_2(group))"
+PART_4 = f"({CDIV} if next_power_of_2(group) >= 128 else next_power_of_2(group))"
+PART_5 = "(float(M * (N / group) * 4) if given.dscale else 0.0)"
+PART_6 = (
+    "(0.0 + 1.0 * (0.0 + log2(float(estimate.part12)) * 1.0 + log2(float(estimate.part12)) * 1.0 +"
+    " log2(float(estimate.part12)) * 1.0))"
+)
+ROW = runtime.Variant(
+    name="row",
+    digest="260859727a3e",
+    preferred="next_power_of_2(group) <= 16384",
+    knobs=(
+        runtime.Knob(
+            "tile.g",
+            TILE_I_VALUES,
+            f"fit(N / group, {MIN_4} // next_power_of_2(group))",
+            alternatives=(
+                f"fit(N / group, min({MIN_4} // next_power_of_2(group), gpu.tile // 2 // next_power_of_2(group)))",
+            ),
+        ),
+        runtime.Knob(
+            "tile.m",
+            TILE_I_VALUES,
+            f"fit(M, {MIN_4} // (tile.g * next_power_of_2(group)))",
+            alternatives=(
+                (
+                    f"fit(M, min({MIN_4} // (tile.g * next_power_of_2(group)), gpu.tile // 2 //"
+                    " (tile.g * next_power_of_2(group))))"
+                ),
+                (
+                    f"fit(M, 2 * ({MIN_4} // (tile.g * next_power_of_2(group)))"
+                    f" if {MIN_4} // (tile.g * next_power_of_2(group)) > 1"
+                    f" else {MIN_4} // (tile.g * next_power_of_2(group)))"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "warps",
+            (1, 2, 4, 8, 16, 32),
+            FIT,
+            alternatives=(
+                f"fit(32, launch.elements // 1024) if gpu.tile // 2 >= launch.elements else {FIT}",
+            ),
+        ),
+        runtime.Knob(
+            "cache",
+            ("default", "stream", "bypass"),
+            (
+                "'stream' if 0.0 + float(min(M * (N / group) * group, M * N) * bytes_of(T)) <= rate.l2_bytes"
+                " else 'default'"
+            ),
+        ),
+        runtime.Knob(
+            "overlap",
+            ("none", "late", "early", "prefetch"),
+            (
+                f"('late' if cdiv(M, tile.m) * cdiv(N / group, tile.g) * tile.m * tile.g * {CDIV_2} * {PART_4} > 16384"
+                f" * gpu.sms and cdiv(M, tile.m) * cdiv(N / group, tile.g) * tile.m * tile.g * {CDIV_2} * {PART_4} <="
+                " 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none'"
+            ),
+        ),
+    ),
+    estimate=(
+        f"0.0 + ({PART} / rate.clock + overlapped(fitted.nest_dram *"
+        f" (0.0 + float(estimate.part0) + float(estimate.part0 * bytes_of(T)) + {PART_5} +"
+        " (0.0 + float(estimate.part0 * bytes_of(T)))) / rate.memory, estimate.part23, estimate.part30,"
+        f" (estimate.part31 * (estimate.part32 * fitted.nest_memory_latency + {PART_6} * fitted.nest_shuffle_latency +"
+        f" estimate.part29 * {ESTIMATE_PART55} + estimate.part22) + max(estimate.part31 * estimate.part32 - 1.0, 0.0)"
+        " * fitted.nest_queueing) / rate.clock, estimate.part33) + fitted.nest_not_overlapped *"
+        " (estimate.part23 + estimate.part30 + estimate.part33))"
+    ),
+    terms=(*SHARED_TERMS.items(), *ROW_TERMS.items(), *SHARED_TERMS_3.items()),
+    legal=LEGAL,
+    sensible=(
+        "tile.g <= next_power_of_2(N / group)",
+        "tile.m <= next_power_of_2(M)",
+        "min(64, next_power_of_2(N / group) * next_power_of_2(M)) <= launch.elements",
+        SENSIBLE_2,
+        SENSIBLE_3,
+    ),
+    launches=(
+        runtime.Launch(
+            "group_quant_backward_row",
+            programs="tiles(M, tile.m) * tiles(N / group, tile.g)",
+            warps="config.warps",
+            pdl=PDL,
+            tensors=("dy", "dscale", "x", "dx"),
+            scalars=(),
+            values=(
+                "tiles(N / group, tile.g)", "N", "M", "dtype(call.int)", "tile.m", "tile.g", "group",
+                "next_power_of_2(group)", f"divides({CDIV_2} * {PART_4}, group)", f"{CDIV_2} * {PART_4} - {PART_4}",
+                f"{CDIV_2} * {PART_4}", "config.overlap", VALUE_2, "cdiv(next_power_of_2(group), 16)", "given.dscale",
+                VALUE, "dtype(Q)", "dtype(T)", VALUE_3,
+            ),
+        ),
+    ),
+)
+MIN_5 = "min(gpu.warp_size, cdiv(tile.i, estimate.part8))"
+LOOPED_TERMS = {
+    "launch.elements": "tile.m * tile.g * tile.i",
+    "estimate.part1": ESTIMATE_PART4,
+    "estimate.part2": ESTIMATE_PART75,
+    "estimate.part3": ESTIMATE_PART76,
+    "estimate.part4": (
+        "max(min(min(1 if estimate.part2 < 16 else estimate.part2, 16, 4) if stride2.dscale == 1 else 1, tile.m),"
+        " min(min(1 if estimate.part3 < 16 else estimate.part3, 16, 4) if stride1.dscale == 1 else 1, tile.g))"
+    ),
+    "estimate.part5": ESTIMATE_PART63,
+    "estimate.part6": (
+        "max(0 if stride1.dy == 1 and stride1.x == 1 and stride1.dx == 1 and group > 0 and group % 2 == 1"
+        " else estimate.part5 if estimate.part5 < 16 else 1, 1)"
+    ),
+    "estimate.part7": (
+        "max(min(min(estimate.part6 if gcd(16, stride1.dy, M) < 16 else gcd(16, stride1.dy, M), 16)"
+        " if stride2.dy == 1 else 1, tile.m), min(min(estimate.part6 if gcd(16, stride2.dy, group) < 16"
+        " else gcd(16, stride2.dy, group), gcd(16, group), 16) if stride1.dy == 1 else 1, tile.i))"
+    ),
+    "estimate.part8": "max(min(estimate.part7, tile.m * tile.g * tile.i // (config.warps * gpu.warp_size)), 1)",
+    "estimate.part9": "cdiv(tile.g, min(tile.g, cdiv(config.warps * gpu.warp_size * estimate.part8, tile.i)))",
+    "estimate.part10": (
+        "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part8, tile.g * tile.i)))"
+    ),
+    "estimate.part11": (
+        "max(min(min(estimate.part6 if gcd(16, stride1.x, M) < 16 else gcd(16, stride1.x, M), 16, 16 // bytes_of(T))"
+        " if stride2.x == 1 else 1, tile.m), min(min(estimate.part6 if gcd(16, stride2.x, group) < 16"
+        " else gcd(16, stride2.x, group), gcd(16, group), 16 // bytes_of(T)) if stride1.x == 1 else 1, tile.i))"
+    ),
+    "estimate.part12": "min(config.warps * gpu.warp_size, cdiv(tile.i, estimate.part8))",
+    "estimate.part13": "cdiv(tile.i, estimate.part12) * estimate.part9 * estimate.part10",
+    "estimate.part14": (
+        "(float(bytes_of(T)) / 4.0 if estimate.part11 > 1 else fitted.nest_scalar_registers) * float(estimate.part13)"
+    ),
+    "estimate.part15": "(0.25 if estimate.part7 > 1 else fitted.nest_scalar_registers) * float(estimate.part13)",
+    "estimate.part16": (
+        "16.0 + (0.0 + ((1.0 if estimate.part4 > 1 else fitted.nest_scalar_registers) *"
+        " float(estimate.part9 * estimate.part10) if given.dscale else 0.0) + 0.0 + fitted.nest_registers *"
+        " float(estimate.part9 * estimate.part10)) +"
+        " max(0.0 + estimate.part14 + estimate.part15 + float(2 * estimate.part13 + estimate.part13) +"
+        " fitted.nest_registers * float(estimate.part13), 0.0 + estimate.part15 + estimate.part14 + 0.0 +"
+        " fitted.nest_registers * float(estimate.part13))"
+    ),
+    "estimate.part17": "min(min(estimate.part16, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+    "estimate.part18": "config.stages if estimate.part8 > 1 else 1",
+    "estimate.part19": ESTIMATE_PART9,
+    "estimate.part20": ESTIMATE_PART10,
+    "estimate.part21": ESTIMATE_PART11,
+    "estimate.part22": "1.0 * estimate.part19 * estimate.part20 * estimate.part21",
+    "estimate.part23": "1.0 * estimate.part20 * estimate.part21 * 4.0",
+    "estimate.part24": (
+        "max(min(min(min(rate.registers / estimate.part17, rate.threads) / float(config.warps * gpu.warp_size),"
+        " float(gpu.shared_bytes) / max(max(max(float(estimate.part18 - 1) *"
+        " (0.0 + estimate.part22 * float(bytes_of(T)) + estimate.part22 * 1.0), float(estimate.part18 - 1) *"
+        " (0.0 + estimate.part22 * 1.0 + estimate.part22 * float(bytes_of(T)))), 0.0 *"
+        " (0.0 + (estimate.part23 if given.dscale else 0.0))), 1.0)), 32.0), 1.0)"
+    ),
+    "estimate.part25": "tiles(M, tile.m) * tiles(N / group, tile.g)",
+    "estimate.part26": "min(estimate.part24 / float(cdiv(estimate.part25, gpu.sms)), 1.0)",
+    "estimate.part27": "estimate.part19 * (estimate.part20 if estimate.part19 >= float(group) else 1.0)",
+    "estimate.part28": (
+        "estimate.part22 * float(bytes_of(T)) *"
+        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part21 if stride2.x == 1 else 1.0), estimate.part27 *"
+        " (estimate.part21 if estimate.part27 >= float(stride2.x) else 1.0) if stride1.x == 1 else 1.0) *"
+        " float(bytes_of(T)))) * 1.0 / 1.0"
+    ),
+    "estimate.part29": (
+        "estimate.part22 * 1.0 * (1.0 + fitted.nest_load_run /"
+        " (max(max(1.0, estimate.part21 if stride2.dy == 1 else 1.0), estimate.part27 *"
+        " (estimate.part21 if estimate.part27 >= float(stride2.dy) else 1.0) if stride1.dy == 1 else 1.0) * 1.0)) *"
+        " 1.0 / 1.0"
+    ),
+    "estimate.part30": (
+        "(0.0 + float(cdiv(group, tile.i)) * (0.0 + estimate.part28 + estimate.part29) + float(cdiv(group, tile.i)) *"
+        " (0.0 + estimate.part29 + estimate.part28 + estimate.part22 * float(bytes_of(T)) *"
+        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part21 if stride2.dx == 1 else 1.0), estimate.part27 *"
+        " (estimate.part21 if estimate.part27 >= float(stride2.dx) else 1.0) if stride1.dx == 1 else 1.0) *"
+        " float(bytes_of(T))))) + 1.0 * (0.0 +"
+        " (estimate.part23 * (1.0 + fitted.nest_load_run /"
+        " (max(max(1.0, estimate.part21 if stride2.dscale == 1 else 1.0), estimate.part20 *"
+        " (estimate.part21 if estimate.part20 >= float(stride2.dscale) else 1.0) if stride1.dscale == 1 else 1.0) *"
+        " 4.0)) if given.dscale else 0.0) * 1.0 / 1.0) + fitted.nest_spill_bytes *"
+        " ((estimate.part16 - estimate.part17) * float(config.warps * gpu.warp_size) *"
+        " float(max(cdiv(group, tile.i), 1)))) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part31": "float(cdiv(estimate.part25, gpu.sms)) * estimate.part30 / rate.clock",
+    "estimate.part32": ESTIMATE_PART36,
+    "estimate.part33": "fitted.nest_conversion + fitted.nest_converted * float(estimate.part13)",
+    "estimate.part34": (
+        "(fitted.nest_access * float(cdiv(estimate.part13, estimate.part11)) +"
+        " (0.0 if min(estimate.part11, estimate.part32) == estimate.part8 else estimate.part33)) / 1.0"
+    ),
+    "estimate.part35": "fitted.nest_access * float(cdiv(estimate.part13, estimate.part7)) / 1.0",
+    "estimate.part36": "fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part18 > 1 else 0.0)",
+    "estimate.part37": (
+        "max(min(min(estimate.part6 if gcd(16, stride1.dx, M) < 16 else gcd(16, stride1.dx, M), 16, 16 // bytes_of(T))"
+        " if stride2.dx == 1 else 1, tile.m), min(min(estimate.part6 if gcd(16, stride2.dx, group) < 16"
+        " else gcd(16, stride2.dx, group), gcd(16, group), 16 // bytes_of(T)) if stride1.dx == 1 else 1, tile.i))"
+    ),
+    "estimate.part38": (
+        "float(estimate.part9 * estimate.part10) *"
+        f" (fitted.nest_shuffle * log2(float({MIN_5})) +"
+        f" (fitted.nest_across_warps if estimate.part12 > {MIN_5} else 0.0)) * 1.0"
+    ),
+    "estimate.part39": (
+        "fitted.nest_prologue + (0.0 + float(cdiv(group, tile.i)) *"
+        " (fitted.nest_issue * float(estimate.part13 * 15 + cdiv(tile.i, estimate.part12) * estimate.part9) +"
+        " (0.0 + estimate.part34 + estimate.part35) + 0.0 + estimate.part36) + float(cdiv(group, tile.i)) *"
+        " (fitted.nest_issue * float(cdiv(tile.i, estimate.part12) * estimate.part9 + estimate.part13 * 19) +"
+        " (0.0 + estimate.part35 + estimate.part34 +"
+        " (fitted.nest_access * float(cdiv(estimate.part13, estimate.part37)) +"
+        " (0.0 if min(estimate.part37, estimate.part32) == estimate.part8 else estimate.part33)) / 1.0) + 0.0 +"
+        " estimate.part36) + 1.0 * (fitted.nest_issue *"
+        f" float(estimate.part9 + estimate.part9 * estimate.part10 * {PART_2}) +"
+        " (0.0 + ((fitted.nest_access * float(cdiv(estimate.part9 * estimate.part10, estimate.part4)) +"
+        f" (0.0 if min(estimate.part4, {ESTIMATE_PART41}) == 0"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part9 * estimate.part10))) / 1.0"
+        " if given.dscale else 0.0)) + (0.0 + estimate.part38 + estimate.part38 + estimate.part38) + 0.0))"
+    ),
+    "estimate.part40": (
+        "float(cdiv(estimate.part25, gpu.sms) * config.warps * gpu.warp_size) * estimate.part39 / rate.lanes /"
+        " rate.clock"
+    ),
+    "estimate.part41": "max(float(cdiv(estimate.part25, gpu.sms)) / estimate.part24, 1.0)",
+    "estimate.part42": (
+        "float(cdiv(group, tile.i)) * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part18 - 1))))"
+    ),
+    "estimate.part43": f"0.0 + estimate.part42 + estimate.part42 + 1.0 * {PART_3}",
+    "estimate.part44": "float(estimate.part25) * fitted.nest_dispatch / rate.clock",
+}
+LOOPED = runtime.Variant(
+    name="looped",
+    digest="0f6dba481b2c",
+    preferred="group > 8192",
+    knobs=(
+        runtime.Knob(
+            "tile.i",
+            TILE_I_VALUES,
+            "fit(group, 2 * gpu.tile)",
+            alternatives=(
+                ALTERNATIVE,
+                "fit(group, 16384 if group > 8192 else 2 * gpu.tile)",
+                "fit(group, 32768 if group > 8192 else 2 * gpu.tile)",
+                ALTERNATIVE_2,
+            ),
+        ),
+        runtime.Knob(
+            "tile.g",
+            TILE_I_VALUES,
+            "fit(N / group, min(2 * gpu.tile // tile.i, N / group * M // (2 * gpu.sms)))",
+            alternatives=(
+                "fit(N / group, min(2 * gpu.tile // tile.i, gpu.tile // 2 // tile.i, N / group * M // (2 * gpu.sms)))",
+            ),
+        ),
+        TILE_M_KNOB,
+        WARPS_KNOB,
+        runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 4096 else 1"),
+        runtime.Knob(
+            "cache",
+            ("default", "stream", "bypass"),
+            "'bypass' if 2 * gpu.tile < launch.elements else 'default'",
+        ),
+        runtime.Knob(
+            "overlap",
+            ("none", "late", "early", "prefetch"),
+            (
+                "('late' if (cdiv(M, tile.m) * cdiv(N / group, tile.g) * tile.m * tile.g * tile.i > 16384 * gpu.sms"
+                " or cdiv(group, tile.i) > 2) and cdiv(M, tile.m) * cdiv(N / group, tile.g) * tile.m * tile.g * tile.i"
+                " <= 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none'"
+            ),
+        ),
+    ),
+    estimate=(
+        f"0.0 + ({PART} / rate.clock + overlapped(fitted.nest_dram *"
+        " (0.0 + (float(estimate.part0 * bytes_of(T)) + 1.0 * float(estimate.part0 * bytes_of(T)) *"
+        " max(1.0 - estimate.part1 / max(float(estimate.part0 * bytes_of(T)) * estimate.part26, 1.0), 0.0)) +"
+        " (float(estimate.part0) + 1.0 * float(estimate.part0) *"
+        f" max(1.0 - estimate.part1 / max(float(estimate.part0) * estimate.part26, 1.0), 0.0)) + {PART_5} +"
+        " (0.0 + float(estimate.part0 * bytes_of(T)))) / rate.memory, estimate.part31, estimate.part40,"
+        f" (estimate.part41 * (estimate.part43 * fitted.nest_memory_latency + {PART_6} * fitted.nest_shuffle_latency +"
+        f" estimate.part39 * {ESTIMATE_PART55} + estimate.part30) + max(estimate.part41 * estimate.part43 - 1.0, 0.0)"
+        " * fitted.nest_queueing) / rate.clock, estimate.part44) + fitted.nest_not_overlapped *"
+        " (estimate.part31 + estimate.part40 + estimate.part44))"
+    ),
+    terms=(*SHARED_TERMS.items(), *SHARED_TERMS_2.items(), *SHARED_TERMS_3.items(), *LOOPED_TERMS.items()),
+    legal=LEGAL,
+    sensible=(
+        "tile.i <= next_power_of_2(group)",
+        "tile.g <= next_power_of_2(N / group)",
+        "tile.m <= next_power_of_2(M)",
+        SENSIBLE,
+        SENSIBLE_2,
+        SENSIBLE_3,
+    ),
+    launches=(
+        runtime.Launch(
+            "group_quant_backward_looped",
+            programs="tiles(M, tile.m) * tiles(N / group, tile.g)",
+            warps="config.warps",
+            pdl=PDL,
+            tensors=("dy", "dscale", "x", "dx"),
+            scalars=(),
+            values=(
+                "tiles(N / group, tile.g)", "N", "M", "dtype(call.int)", "tile.m", "tile.g", "group", "config.overlap",
+                VALUE_2, "cdiv(tile.i, 16)", "tile.i", "config.stages", "divides(tile.i, group)", VALUE, "given.dscale",
+                "dtype(Q)", "dtype(T)", VALUE_3,
+            ),
+        ),
+    ),
+)
 DESCRIPTION = runtime.Description(
     name="group_quant_backward",
-    digest="1fe622251eba",
+    digest="d3a047a0c77a",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -31,1478 +978,5 @@ DESCRIPTION = runtime.Description(
             "abs(group)",
         ),
     ),
-    variants=(
-        runtime.Variant(
-            name="split",
-            digest="2eb6b5a37831",
-            preferred="M * (N / group) < 4 * gpu.sms and group > 8192",
-            knobs=(
-                runtime.Knob(
-                    "tile.i",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(group, 2 * gpu.tile)",
-                    alternatives=(
-                        "fit(group, 8192 if group > 8192 else 2 * gpu.tile)",
-                        (
-                            "fit(group, min(2 * gpu.tile, 64 if 8 * group >= 448 * cdiv(group, 64) else 32"
-                            " if 8 * group >= 224 * cdiv(group, 32) else 16)"
-                            " if 5 * group < 4 * fit(group, 2 * gpu.tile) * cdiv(group, fit(group, 2 * gpu.tile))"
-                            " else 2 * gpu.tile)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.g",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(N / group, 2 * gpu.tile // tile.i)",
-                    alternatives=(
-                        "fit(N / group, min(2 * gpu.tile // tile.i, gpu.tile // 2 // tile.i))",
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.m",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(M, min(2 * gpu.tile // (tile.g * tile.i), M * cdiv(N / group, tile.g) // (2 * gpu.sms)))",
-                    alternatives=(
-                        (
-                            "fit(M, min(2 * gpu.tile // (tile.g * tile.i), gpu.tile // 2 // (tile.g * tile.i), M *"
-                            " cdiv(N / group, tile.g) // (2 * gpu.sms)))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "split.i",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
-                    (
-                        "fit(cdiv(group, tile.i), max(4 * gpu.sms //"
-                        " max(cdiv(M, tile.m) * cdiv(N / group, tile.g), 1), 1))"
-                    ),
-                    alternatives=(
-                        (
-                            "fit(cdiv(group, tile.i), 4 * max(4 * gpu.sms //"
-                            " max(cdiv(M, tile.m) * cdiv(N / group, tile.g), 1), 1))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "warps",
-                    (1, 2, 4, 8, 16, 32),
-                    (
-                        "fit(32, launch.elements // 1024) if gpu.tile < launch.elements"
-                        " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
-                    ),
-                    alternatives=(
-                        "fit(32, launch.elements // 1024)",
-                    ),
-                ),
-                runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 1638 else 1"),
-                runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
-                runtime.Knob(
-                    "overlap",
-                    ("none", "late", "early", "prefetch"),
-                    (
-                        "('late' if (cdiv(M, tile.m) * cdiv(N / group, tile.g) * split.i * tile.m * tile.g * tile.i >"
-                        " 16384 * gpu.sms or cdiv(cdiv(group, tile.i), split.i) > 2)"
-                        " and cdiv(M, tile.m) * cdiv(N / group, tile.g) * split.i * tile.m * tile.g * tile.i <= 32768"
-                        " * gpu.sms else 'prefetch') if gpu.pdl else 'none'"
-                    ),
-                ),
-            ),
-            estimate=(
-                "0.0 + (estimate.part0 + overlapped(fitted.nest_dram *"
-                " (estimate.part2 + float(estimate.part1) + (0.0 + estimate.part5 + estimate.part5 + estimate.part5))"
-                " / rate.memory, estimate.part35, estimate.part51,"
-                " (estimate.part52 * (estimate.part54 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part27)) * 1.0 + log2(float(estimate.part27)) * 1.0 +"
-                " log2(float(estimate.part27)) * 1.0)) * fitted.nest_shuffle_latency + estimate.part50 *"
-                " estimate.part55 + estimate.part34) + max(estimate.part52 * estimate.part54 - 1.0, 0.0) *"
-                " fitted.nest_queueing) / rate.clock, estimate.part56) + fitted.nest_not_overlapped *"
-                " (estimate.part35 + estimate.part51 + estimate.part56)) +"
-                " (estimate.part0 + overlapped(fitted.nest_dram *"
-                " (0.0 + float(estimate.part1) * max(1.0 - estimate.part4 / max(float(estimate.part1), 1.0), 0.0) +"
-                " estimate.part58 + estimate.part58 + float(estimate.part1 * bytes_of(T)) *"
-                " max(1.0 - estimate.part4 / max(float(estimate.part1 * bytes_of(T)), 1.0), 0.0) +"
-                " (estimate.part59 if given.dscale else 0.0) + estimate.part58 + estimate.part2) / rate.memory,"
-                " estimate.part81, estimate.part90,"
-                " (estimate.part91 * (estimate.part92 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part71)) * 1.0 + log2(float(estimate.part71)) * 1.0 +"
-                " log2(float(estimate.part71)) * 1.0)) * fitted.nest_shuffle_latency + estimate.part89 *"
-                " estimate.part55 + estimate.part80) + max(estimate.part91 * estimate.part92 - 1.0, 0.0) *"
-                " fitted.nest_queueing) / rate.clock, estimate.part93) + fitted.nest_not_overlapped *"
-                " (estimate.part81 + estimate.part90 + estimate.part93))"
-            ),
-            terms=(
-                ("stride3.partial_max", "M * (N / group) if split.i > 1 else 0"),
-                ("stride2.partial_max", "N / group if M > 1 else 0"),
-                ("stride1.partial_max", "1 if N / group > 1 else 0"),
-                ("stride3.partial_first_at_max", "M * (N / group) if split.i > 1 else 0"),
-                ("stride2.partial_first_at_max", "N / group if M > 1 else 0"),
-                ("stride1.partial_first_at_max", "1 if N / group > 1 else 0"),
-                ("stride3.partial_sum", "M * (N / group) if split.i > 1 else 0"),
-                ("stride2.partial_sum", "N / group if M > 1 else 0"),
-                ("stride1.partial_sum", "1 if N / group > 1 else 0"),
-                ("launch.elements", "max(tile.m * tile.g * tile.i, next_power_of_2(split.i) * tile.m * tile.g)"),
-                ("estimate.part0", "(fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock"),
-                ("estimate.part1", "min(M * (N / group) * group, M * N)"),
-                ("estimate.part2", "0.0 + float(estimate.part1 * bytes_of(T))"),
-                ("estimate.part3", "split.i * M * (N / group)"),
-                (
-                    "estimate.part4",
-                    (
-                        "fitted.nest_l2_share * rate.l2_bytes *"
-                        " (fitted.nest_l2_bypassed if config.cache == 'bypass' else 1.0)"
-                    ),
-                ),
-                (
-                    "estimate.part5",
-                    "float(estimate.part3 * 4) * max(1.0 - estimate.part4 / max(float(estimate.part3 * 4), 1.0), 0.0)",
-                ),
-                ("estimate.part6", "tiles(M, tile.m) * tiles(N / group, tile.g)"),
-                ("estimate.part7", "cdiv(estimate.part6 * tiles(split.i, 1), gpu.sms)"),
-                ("estimate.part8", "float(cdiv(cdiv(group, tile.i), split.i))"),
-                ("estimate.part9", "float(max(group, 1)) / float(cdiv(max(group, 1), tile.i))"),
-                ("estimate.part10", "float(max(N / group, 1)) / float(cdiv(max(N / group, 1), tile.g))"),
-                ("estimate.part11", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"),
-                ("estimate.part12", "1.0 * estimate.part9 * estimate.part10 * estimate.part11"),
-                ("estimate.part13", "estimate.part9 * (estimate.part10 if estimate.part9 >= float(group) else 1.0)"),
-                (
-                    "estimate.part14",
-                    (
-                        "estimate.part12 * float(bytes_of(T)) *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part11 if stride2.x == 1 else 1.0),"
-                        " estimate.part13 * (estimate.part11 if estimate.part13 >= float(stride2.x) else 1.0)"
-                        " if stride1.x == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part15",
-                    (
-                        "estimate.part12 * 1.0 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part11 if stride2.dy == 1 else 1.0), estimate.part13 *"
-                        " (estimate.part11 if estimate.part13 >= float(stride2.dy) else 1.0) if stride1.dy == 1"
-                        " else 1.0) * 1.0)) * 1.0 / 1.0"
-                    ),
-                ),
-                ("estimate.part16", "1.0 * estimate.part10 * estimate.part11 * 4.0"),
-                (
-                    "estimate.part17",
-                    (
-                        "estimate.part10 * (estimate.part11 if estimate.part10 >= float(stride2.partial_max) else 1.0)"
-                        " if stride1.partial_max == 1 else 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part18",
-                    (
-                        "estimate.part10 * (estimate.part11"
-                        " if estimate.part10 >= float(stride2.partial_first_at_max) else 1.0)"
-                        " if stride1.partial_first_at_max == 1 else 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part19",
-                    (
-                        "estimate.part10 * (estimate.part11 if estimate.part10 >= float(stride2.partial_sum) else 1.0)"
-                        " if stride1.partial_sum == 1 else 1.0"
-                    ),
-                ),
-                ("estimate.part20", "gcd(16, stride1.x, M) < 16"),
-                (
-                    "estimate.part21",
-                    (
-                        "max(0 if stride1.x == 1 and stride1.dy == 1 and group > 0 and group % 2 == 1"
-                        " else gcd(16, group, stride2.x, stride2.dy)"
-                        " if gcd(16, group, stride2.x, stride2.dy) < 16 else 1, 1)"
-                    ),
-                ),
-                ("estimate.part22", "gcd(16, stride2.x, group) < 16"),
-                (
-                    "estimate.part23",
-                    (
-                        "max(min(min(estimate.part21 if estimate.part20"
-                        " else gcd(16, stride1.x, M), 16, 16 // bytes_of(T)) if stride2.x == 1 else 1, tile.m),"
-                        " min(min(estimate.part21 if estimate.part22"
-                        " else gcd(16, stride2.x, group), gcd(16, group), 16 // bytes_of(T)) if stride1.x == 1"
-                        " else 1, tile.i))"
-                    ),
-                ),
-                (
-                    "estimate.part24",
-                    "max(min(estimate.part23, tile.m * tile.g * tile.i // (config.warps * gpu.warp_size)), 1)",
-                ),
-                (
-                    "estimate.part25",
-                    "cdiv(tile.g, min(tile.g, cdiv(config.warps * gpu.warp_size * estimate.part24, tile.i)))",
-                ),
-                (
-                    "estimate.part26",
-                    "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part24, tile.g * tile.i)))",
-                ),
-                ("estimate.part27", "min(config.warps * gpu.warp_size, cdiv(tile.i, estimate.part24))"),
-                ("estimate.part28", "cdiv(tile.i, estimate.part27) * estimate.part25 * estimate.part26"),
-                ("estimate.part29", "gcd(16, stride1.dy, M) < 16"),
-                ("estimate.part30", "gcd(16, stride2.dy, group) < 16"),
-                (
-                    "estimate.part31",
-                    (
-                        "max(min(min(estimate.part21 if estimate.part29 else gcd(16, stride1.dy, M), 16)"
-                        " if stride2.dy == 1 else 1, tile.m),"
-                        " min(min(estimate.part21 if estimate.part30"
-                        " else gcd(16, stride2.dy, group), gcd(16, group), 16) if stride1.dy == 1 else 1, tile.i))"
-                    ),
-                ),
-                (
-                    "estimate.part32",
-                    (
-                        "16.0 + (0.0 + fitted.nest_registers * float(estimate.part25 * estimate.part26)) +"
-                        " (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part23 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part28) + (0.25 if estimate.part31 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part28) + float(2 * estimate.part28 + estimate.part28) +"
-                        " fitted.nest_registers * float(estimate.part28))"
-                    ),
-                ),
-                ("estimate.part33", "rate.registers / float(config.warps * gpu.warp_size)"),
-                (
-                    "estimate.part34",
-                    (
-                        "(0.0 + estimate.part8 * (0.0 + estimate.part14 + estimate.part15) + 1.0 *"
-                        " (0.0 + estimate.part16 * (1.0 + fitted.nest_store_run /"
-                        " (max(max(1.0, estimate.part11 if stride2.partial_max == 1 else 1.0), estimate.part17) *"
-                        " 4.0)) + estimate.part16 * (1.0 + fitted.nest_store_run /"
-                        " (max(max(1.0, estimate.part11 if stride2.partial_first_at_max == 1 else 1.0),"
-                        " estimate.part18) * 4.0)) + estimate.part16 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part11"
-                        " if stride2.partial_sum == 1 else 1.0), estimate.part19) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part32 - min(min(estimate.part32, 255.0), estimate.part33)) *"
-                        " float(config.warps * gpu.warp_size) * float(max(cdiv(cdiv(group, tile.i), split.i), 1)))) /"
-                        " fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part35", "float(estimate.part7) * estimate.part34 / rate.clock"),
-                ("estimate.part36", "cdiv(tile.i * tile.g * tile.m, config.warps * gpu.warp_size)"),
-                ("estimate.part37", "config.stages if estimate.part24 > 1 else 1"),
-                (
-                    "estimate.part38",
-                    (
-                        "min(min(1 if gcd(16, stride3.partial_max, stride1.partial_max, M) < 16"
-                        " else gcd(16, stride3.partial_max, stride1.partial_max, M), 16, 4)"
-                        " if stride2.partial_max == 1 else 1, tile.m)"
-                    ),
-                ),
-                ("estimate.part39", "gcd(16, stride3.partial_max, stride2.partial_max, N / group)"),
-                (
-                    "estimate.part40",
-                    (
-                        "min(min(1 if estimate.part39 < 16 else estimate.part39, 16, 4)"
-                        " if stride1.partial_max == 1 else 1, tile.g)"
-                    ),
-                ),
-                ("estimate.part41", "cdiv(tile.g * tile.m, config.warps * gpu.warp_size)"),
-                (
-                    "estimate.part42",
-                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part25 * estimate.part26)",
-                ),
-                (
-                    "estimate.part43",
-                    (
-                        "min(min(1 if gcd(16, stride3.partial_first_at_max, stride1.partial_first_at_max, M) < 16"
-                        " else gcd(16, stride3.partial_first_at_max, stride1.partial_first_at_max, M), 16, 4)"
-                        " if stride2.partial_first_at_max == 1 else 1, tile.m)"
-                    ),
-                ),
-                ("estimate.part44", "gcd(16, stride3.partial_first_at_max, stride2.partial_first_at_max, N / group)"),
-                (
-                    "estimate.part45",
-                    (
-                        "min(min(1 if estimate.part44 < 16 else estimate.part44, 16, 4)"
-                        " if stride1.partial_first_at_max == 1 else 1, tile.g)"
-                    ),
-                ),
-                (
-                    "estimate.part46",
-                    (
-                        "min(min(1 if gcd(16, stride3.partial_sum, stride1.partial_sum, M) < 16"
-                        " else gcd(16, stride3.partial_sum, stride1.partial_sum, M), 16, 4)"
-                        " if stride2.partial_sum == 1 else 1, tile.m)"
-                    ),
-                ),
-                ("estimate.part47", "gcd(16, stride3.partial_sum, stride2.partial_sum, N / group)"),
-                (
-                    "estimate.part48",
-                    (
-                        "min(min(1 if estimate.part47 < 16 else estimate.part47, 16, 4)"
-                        " if stride1.partial_sum == 1 else 1, tile.g)"
-                    ),
-                ),
-                (
-                    "estimate.part49",
-                    (
-                        "float(estimate.part25 * estimate.part26) *"
-                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, cdiv(tile.i, estimate.part24)))) +"
-                        " (fitted.nest_across_warps if estimate.part27 >"
-                        " min(gpu.warp_size, cdiv(tile.i, estimate.part24)) else 0.0)) * 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part50",
-                    (
-                        "fitted.nest_prologue + (0.0 + estimate.part8 *"
-                        " (fitted.nest_issue * float(estimate.part28 * 15 + cdiv(tile.i, estimate.part27) *"
-                        " estimate.part25) + (0.0 + fitted.nest_access * float(cdiv(estimate.part28, estimate.part23))"
-                        " / 1.0 + (fitted.nest_access * float(cdiv(estimate.part28, estimate.part31)) +"
-                        " (0.0 if min(estimate.part31, estimate.part36) == estimate.part24"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part28))) / 1.0) + 0.0"
-                        " + (fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part37 > 1 else 0.0))) +"
-                        " 1.0 * (fitted.nest_issue * float(estimate.part25) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part25 * estimate.part26,"
-                        " max(estimate.part38, estimate.part40))) +"
-                        " (0.0 if min(max(estimate.part38, estimate.part40), estimate.part41) == 0"
-                        " else estimate.part42)) / 1.0 + (fitted.nest_access *"
-                        " float(cdiv(estimate.part25 * estimate.part26, max(estimate.part43, estimate.part45))) +"
-                        " (0.0 if min(max(estimate.part43, estimate.part45), estimate.part41) == 0"
-                        " else estimate.part42)) / 1.0 + (fitted.nest_access *"
-                        " float(cdiv(estimate.part25 * estimate.part26, max(estimate.part46, estimate.part48))) +"
-                        " (0.0 if min(max(estimate.part46, estimate.part48), estimate.part41) == 0"
-                        " else estimate.part42)) / 1.0) + (0.0 + estimate.part49 + estimate.part49 + estimate.part49)"
-                        " + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part51",
-                    "float(estimate.part7 * config.warps * gpu.warp_size) * estimate.part50 / rate.lanes / rate.clock",
-                ),
-                (
-                    "estimate.part52",
-                    (
-                        "max(float(estimate.part7) / max(min(min(min(rate.registers /"
-                        " min(min(estimate.part32, 255.0), estimate.part33), rate.threads) /"
-                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(float(estimate.part37 - 1) *"
-                        " (0.0 + estimate.part12 * float(bytes_of(T)) + estimate.part12 * 1.0), 0.0), 1.0)), 32.0),"
-                        " 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part53", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
-                (
-                    "estimate.part54",
-                    (
-                        "0.0 + estimate.part8 * (1.0 / (1.0 *"
-                        " (1.0 + fitted.nest_pipelined * float(estimate.part37 - 1)))) + 1.0 * (0.0 / estimate.part53)"
-                    ),
-                ),
-                ("estimate.part55", "max(float(config.warps) / 4.0, fitted.nest_instruction_latency)"),
-                ("estimate.part56", "float(estimate.part6 * tiles(split.i, 1)) * fitted.nest_dispatch / rate.clock"),
-                ("estimate.part57", "float(min(M * (N / group) * split.i, estimate.part3) * 4)"),
-                ("estimate.part58", "estimate.part57 * max(1.0 - estimate.part4 / max(estimate.part57, 1.0), 0.0)"),
-                ("estimate.part59", "float(M * (N / group) * 4)"),
-                ("estimate.part60", "cdiv(estimate.part6 * tiles(group, tile.i), gpu.sms)"),
-                ("estimate.part61", "1.0 * estimate.part10 * estimate.part11 * float(max(split.i, 1)) * 4.0"),
-                ("estimate.part62", "fitted.nest_l1_hit if estimate.part57 <= float(gpu.shared_bytes // 2) else 1.0"),
-                ("estimate.part63", "gcd(16, group, stride2.dy, stride2.x, stride2.dx)"),
-                (
-                    "estimate.part64",
-                    (
-                        "max(0 if stride1.dy == 1 and stride1.x == 1 and stride1.dx == 1 and group > 0"
-                        " and group % 2 == 1 else estimate.part63 if estimate.part63 < 16 else 1, 1)"
-                    ),
-                ),
-                (
-                    "estimate.part65",
-                    (
-                        "max(min(min(estimate.part64 if estimate.part29 else gcd(16, stride1.dy, M), 16)"
-                        " if stride2.dy == 1 else 1, tile.m),"
-                        " min(min(estimate.part64 if estimate.part30"
-                        " else gcd(16, stride2.dy, group), gcd(16, group), 16) if stride1.dy == 1 else 1, tile.i))"
-                    ),
-                ),
-                (
-                    "estimate.part66",
-                    (
-                        "max(min(estimate.part65, max(tile.m * tile.g * tile.i, next_power_of_2(split.i) * tile.m *"
-                        " tile.g) // (config.warps * gpu.warp_size)), 1)"
-                    ),
-                ),
-                (
-                    "estimate.part67",
-                    "cdiv(tile.g, min(tile.g, cdiv(config.warps * gpu.warp_size * estimate.part66, tile.i)))",
-                ),
-                (
-                    "estimate.part68",
-                    "cdiv(tile.i, min(config.warps * gpu.warp_size, cdiv(tile.i, estimate.part66))) * estimate.part67",
-                ),
-                (
-                    "estimate.part69",
-                    "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part66, tile.g * tile.i)))",
-                ),
-                (
-                    "estimate.part70",
-                    (
-                        "max(min(min(1 if gcd(16, stride2.partial_max, stride1.partial_max, split.i) < 16"
-                        " else gcd(16, stride2.partial_max, stride1.partial_max, split.i), 16, 4)"
-                        " if stride3.partial_max == 1 else 1, next_power_of_2(split.i)), estimate.part38,"
-                        " estimate.part40)"
-                    ),
-                ),
-                (
-                    "estimate.part71",
-                    (
-                        "min(next_power_of_2(split.i), cdiv(config.warps * gpu.warp_size * estimate.part66, tile.m *"
-                        " tile.g))"
-                    ),
-                ),
-                (
-                    "estimate.part72",
-                    "estimate.part67 * estimate.part69 * cdiv(next_power_of_2(split.i), estimate.part71)",
-                ),
-                (
-                    "estimate.part73",
-                    (
-                        "max(min(min(1 if gcd(16, stride2.partial_first_at_max, stride1.partial_first_at_max, split.i)"
-                        " < 16 else gcd(16, stride2.partial_first_at_max, stride1.partial_first_at_max, split.i), 16,"
-                        " 4) if stride3.partial_first_at_max == 1 else 1, next_power_of_2(split.i)), estimate.part43,"
-                        " estimate.part45)"
-                    ),
-                ),
-                (
-                    "estimate.part74",
-                    (
-                        "max(min(min(estimate.part64 if estimate.part20"
-                        " else gcd(16, stride1.x, M), 16, 16 // bytes_of(T)) if stride2.x == 1 else 1, tile.m),"
-                        " min(min(estimate.part64 if estimate.part22"
-                        " else gcd(16, stride2.x, group), gcd(16, group), 16 // bytes_of(T)) if stride1.x == 1"
-                        " else 1, tile.i))"
-                    ),
-                ),
-                ("estimate.part75", "gcd(16, stride1.dscale if given.dscale else 0, M)"),
-                ("estimate.part76", "gcd(16, stride2.dscale if given.dscale else 0, N / group)"),
-                (
-                    "estimate.part77",
-                    (
-                        "max(min(min(1 if estimate.part75 < 16 else estimate.part75, 16, 4)"
-                        " if stride2.dscale == 1 else 1, tile.m),"
-                        " min(min(1 if estimate.part76 < 16 else estimate.part76, 16, 4) if stride1.dscale == 1"
-                        " else 1, tile.g))"
-                    ),
-                ),
-                (
-                    "estimate.part78",
-                    (
-                        "max(min(min(1 if gcd(16, stride2.partial_sum, stride1.partial_sum, split.i) < 16"
-                        " else gcd(16, stride2.partial_sum, stride1.partial_sum, split.i), 16, 4)"
-                        " if stride3.partial_sum == 1 else 1, next_power_of_2(split.i)), estimate.part46,"
-                        " estimate.part48)"
-                    ),
-                ),
-                (
-                    "estimate.part79",
-                    (
-                        "16.0 + (0.0 + (0.25 if estimate.part65 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part68 * estimate.part69) +"
-                        " (1.0 if estimate.part70 > 1 else fitted.nest_scalar_registers) * float(estimate.part72) +"
-                        " (1.0 if estimate.part73 > 1 else fitted.nest_scalar_registers) * float(estimate.part72) +"
-                        " (float(bytes_of(T)) / 4.0 if estimate.part74 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part68 * estimate.part69) +"
-                        " ((1.0 if estimate.part77 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part67 * estimate.part69) if given.dscale else 0.0) +"
-                        " (1.0 if estimate.part78 > 1 else fitted.nest_scalar_registers) * float(estimate.part72) +"
-                        " 0.0 + fitted.nest_registers * float(max(estimate.part68 * estimate.part69, estimate.part72,"
-                        " estimate.part67 * estimate.part69))) + 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part80",
-                    (
-                        "(0.0 + 1.0 * (0.0 + estimate.part15 + estimate.part61 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, float(max(split.i, 1))"
-                        " if stride3.partial_max == 1 else 1.0), estimate.part11 *"
-                        " (float(max(split.i, 1)) if estimate.part11 >= float(stride3.partial_max) else 1.0)"
-                        " if stride2.partial_max == 1 else 1.0), estimate.part17) * 4.0)) * estimate.part62 / 1.0 +"
-                        " estimate.part61 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(max(1.0, float(max(split.i, 1)) if stride3.partial_first_at_max == 1 else 1.0),"
-                        " estimate.part11 * (float(max(split.i, 1))"
-                        " if estimate.part11 >= float(stride3.partial_first_at_max) else 1.0)"
-                        " if stride2.partial_first_at_max == 1 else 1.0), estimate.part18) * 4.0)) * estimate.part62 /"
-                        " 1.0 + estimate.part14 + (estimate.part16 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part11 if stride2.dscale == 1"
-                        " else 1.0), estimate.part10 * (estimate.part11"
-                        " if estimate.part10 >= float(stride2.dscale) else 1.0) if stride1.dscale == 1 else 1.0) *"
-                        " 4.0)) if given.dscale else 0.0) *"
-                        " (fitted.nest_l1_hit if estimate.part59 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
-                        " estimate.part61 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(max(1.0, float(max(split.i, 1)) if stride3.partial_sum == 1 else 1.0),"
-                        " estimate.part11 * (float(max(split.i, 1))"
-                        " if estimate.part11 >= float(stride3.partial_sum) else 1.0) if stride2.partial_sum == 1"
-                        " else 1.0), estimate.part19) * 4.0)) * estimate.part62 / 1.0 + estimate.part12 *"
-                        " float(bytes_of(T)) * (1.0 + fitted.nest_store_run /"
-                        " (max(max(1.0, estimate.part11 if stride2.dx == 1 else 1.0), estimate.part13 *"
-                        " (estimate.part11 if estimate.part13 >= float(stride2.dx) else 1.0) if stride1.dx == 1"
-                        " else 1.0) * float(bytes_of(T))))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part79 - min(min(estimate.part79, 255.0), estimate.part33)) *"
-                        " float(config.warps * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part81", "float(estimate.part60) * estimate.part80 / rate.clock"),
-                ("estimate.part82", "(given.dscale or 0 < group) and 0 < group"),
-                ("estimate.part83", "cdiv(tile.g * tile.m * next_power_of_2(split.i), config.warps * gpu.warp_size)"),
-                ("estimate.part84", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part72)"),
-                (
-                    "estimate.part85",
-                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part68 * estimate.part69)",
-                ),
-                (
-                    "estimate.part86",
-                    (
-                        "max(min(min(estimate.part64 if gcd(16, stride1.dx, M) < 16"
-                        " else gcd(16, stride1.dx, M), 16, 16 // bytes_of(T)) if stride2.dx == 1 else 1, tile.m),"
-                        " min(min(estimate.part64 if gcd(16, stride2.dx, group) < 16"
-                        " else gcd(16, stride2.dx, group), gcd(16, group), 16 // bytes_of(T)) if stride1.dx == 1"
-                        " else 1, tile.i))"
-                    ),
-                ),
-                (
-                    "estimate.part87",
-                    "min(next_power_of_2(split.i), cdiv(gpu.warp_size * estimate.part66, tile.m * tile.g))",
-                ),
-                (
-                    "estimate.part88",
-                    (
-                        "float(estimate.part67 * estimate.part69) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part87)) +"
-                        " (fitted.nest_across_warps if estimate.part71 > estimate.part87 else 0.0)) * 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part89",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part67 + estimate.part68 + estimate.part68 *"
-                        " estimate.part69 * (16 + (4 if given.dscale or 0 < group else 0)) + estimate.part67 *"
-                        " estimate.part69 * (14 + (2 if given.dscale or 0 < group else 0) +"
-                        " (4 if estimate.part82 else 0) + (16 if estimate.part82 and group > 0 else 0)) +"
-                        " estimate.part72 * 12) + (0.0 + fitted.nest_access *"
-                        " float(cdiv(estimate.part68 * estimate.part69, estimate.part65)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part72, estimate.part70)) +"
-                        " (0.0 if min(estimate.part70, estimate.part83) == 0 else estimate.part84)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part72, estimate.part73)) +"
-                        " (0.0 if min(estimate.part73, estimate.part83) == 0 else estimate.part84)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part68 * estimate.part69, estimate.part74)) +"
-                        " (0.0 if min(estimate.part74, estimate.part36) == estimate.part66 else estimate.part85)) /"
-                        " 1.0 + ((fitted.nest_access * float(cdiv(estimate.part67 * estimate.part69, estimate.part77))"
-                        " + (0.0 if min(estimate.part77, estimate.part41) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part67 * estimate.part69))) / 1.0 if given.dscale else 0.0) +"
-                        " (fitted.nest_access * float(cdiv(estimate.part72, estimate.part78)) +"
-                        " (0.0 if min(estimate.part78, estimate.part83) == 0 else estimate.part84)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part68 * estimate.part69, estimate.part86)) +"
-                        " (0.0 if min(estimate.part86, estimate.part36) == estimate.part66 else estimate.part85)) /"
-                        " 1.0) + (0.0 + estimate.part88 + estimate.part88 + estimate.part88) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part90",
-                    "float(estimate.part60 * config.warps * gpu.warp_size) * estimate.part89 / rate.lanes / rate.clock",
-                ),
-                (
-                    "estimate.part91",
-                    (
-                        "max(float(estimate.part60) / max(min(min(min(rate.registers /"
-                        " min(min(estimate.part79, 255.0), estimate.part33), rate.threads) /"
-                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part12 * 1.0 + estimate.part61 + estimate.part61 + estimate.part12"
-                        " * float(bytes_of(T)) + (estimate.part16 if given.dscale else 0.0) + estimate.part61), 1.0)),"
-                        " 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part92", "0.0 + 1.0 * (1.0 / estimate.part53)"),
-                ("estimate.part93", "float(estimate.part6 * tiles(group, tile.i)) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_dram", "1.08"),
-                ("fitted.nest_memory_latency", "169.0"),
-                ("fitted.nest_shuffle_latency", "9.58"),
-                ("fitted.nest_queueing", "126.0"),
-                ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.nest_warp_start", "4.06"),
-                ("fitted.nest_l2_share", "0.305"),
-                ("fitted.nest_l2_bypassed", "1.85"),
-                ("fitted.nest_load_run", "52.6"),
-                ("fitted.nest_registers", "1.03"),
-                ("fitted.nest_scalar_registers", "1.6"),
-                ("fitted.nest_store_run", "143.0"),
-                ("fitted.nest_spill_bytes", "5.32"),
-                ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_conversion", "8.58"),
-                ("fitted.nest_converted", "1.04"),
-                ("fitted.nest_shuffle", "0.876"),
-                ("fitted.nest_across_warps", "25.9"),
-                ("fitted.nest_prologue", "40.1"),
-                ("fitted.nest_issue", "0.414"),
-                ("fitted.nest_access", "7.56"),
-                ("fitted.nest_step", "24.6"),
-                ("fitted.nest_staged", "21.1"),
-                ("fitted.nest_pipelined", "0.837"),
-                ("fitted.nest_instruction_latency", "2.87"),
-                ("fitted.nest_dispatch", "1.96"),
-                ("fitted.nest_l1_hit", "0.235"),
-                ("invariance.batch", "M"),
-                ("invariance.is_requested", "False"),
-                ("invariance.columns", "N"),
-            ),
-            legal=(
-                "max(launch.elements, 1) <= 65536",
-                "config.warps * gpu.warp_size <= 1024",
-                "gpu.pdl or config.overlap == 'none'",
-            ),
-            sensible=(
-                "tile.i <= next_power_of_2(group)",
-                "tile.g <= next_power_of_2(N / group)",
-                "tile.m <= next_power_of_2(M)",
-                "min(64, next_power_of_2(group) * next_power_of_2(N / group) * next_power_of_2(M)) <= launch.elements",
-                "split.i <= next_power_of_2(cdiv(group, tile.i))",
-                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
-                "launch.elements <= 128 * config.warps * gpu.warp_size",
-            ),
-            scratch=(
-                runtime.Tensor("partial_max", "f32", ("split.i", "M", "N / group"), role="scratch"),
-                runtime.Tensor("partial_first_at_max", "call.int", ("split.i", "M", "N / group"), role="scratch"),
-                runtime.Tensor("partial_sum", "f32", ("split.i", "M", "N / group"), role="scratch"),
-            ),
-            launches=(
-                runtime.Launch(
-                    "group_quant_backward_split_partials",
-                    programs="tiles(M, tile.m) * tiles(N / group, tile.g) * tiles(split.i, 1)",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("dy", "x", "partial_max", "partial_first_at_max", "partial_sum"),
-                    scalars=(),
-                    values=(
-                        "tiles(split.i, 1)",
-                        "tiles(N / group, tile.g)",
-                        "N",
-                        "M",
-                        "split.i",
-                        "dtype(call.int)",
-                        "tile.m",
-                        "tile.g",
-                        "group",
-                        "config.overlap",
-                        (
-                            "0 if stride1.x == 1 and stride1.dy == 1 and group > 0 and group % 2 == 1"
-                            " else gcd(16, group, stride2.x, stride2.dy)"
-                            " if gcd(16, group, stride2.x, stride2.dy) < 16 else 1"
-                        ),
-                        "tile.i",
-                        "cdiv(tile.i, 16)",
-                        "tiles(group, tile.i) == split.i",
-                        "config.stages",
-                        "divides(tile.i, group)",
-                        "'' if config.cache == 'default' else 'evict_first'",
-                    ),
-                ),
-                runtime.Launch(
-                    "group_quant_backward_split",
-                    programs="tiles(M, tile.m) * tiles(N / group, tile.g) * tiles(group, tile.i)",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("dy", "dscale", "x", "dx", "partial_max", "partial_first_at_max", "partial_sum"),
-                    scalars=(),
-                    values=(
-                        "tiles(group, tile.i)",
-                        "tiles(N / group, tile.g)",
-                        "N",
-                        "M",
-                        "split.i",
-                        "dtype(call.int)",
-                        "tile.m",
-                        "tile.g",
-                        "group",
-                        "tile.i",
-                        "divides(tile.i, group)",
-                        "next_power_of_2(split.i)",
-                        "config.overlap",
-                        (
-                            "0 if stride1.dy == 1 and stride1.x == 1 and stride1.dx == 1 and group > 0"
-                            " and group % 2 == 1 else gcd(16, group, stride2.dy, stride2.x, stride2.dx)"
-                            " if gcd(16, group, stride2.dy, stride2.x, stride2.dx) < 16 else 1"
-                        ),
-                        "cdiv(tile.i, 16)",
-                        "given.dscale",
-                        "'' if config.cache == 'default' else 'evict_first'",
-                        "dtype(Q)",
-                        "dtype(T)",
-                        "'evict_first' if config.cache == 'bypass' else ''",
-                    ),
-                ),
-            ),
-        ),
-        runtime.Variant(
-            name="row",
-            digest="98a0160697b2",
-            preferred="next_power_of_2(group) <= 16384",
-            knobs=(
-                runtime.Knob(
-                    "tile.g",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    (
-                        "fit(N / group, min(gpu.tile, max(512, M * (N / group) * group // (2 * gpu.sms))) //"
-                        " next_power_of_2(group))"
-                    ),
-                    alternatives=(
-                        (
-                            "fit(N / group, min(min(gpu.tile, max(512, M * (N / group) * group // (2 * gpu.sms))) //"
-                            " next_power_of_2(group), gpu.tile // 2 // next_power_of_2(group)))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.m",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    (
-                        "fit(M, min(gpu.tile, max(512, M * (N / group) * group // (2 * gpu.sms))) //"
-                        " (tile.g * next_power_of_2(group)))"
-                    ),
-                    alternatives=(
-                        (
-                            "fit(M, min(min(gpu.tile, max(512, M * (N / group) * group // (2 * gpu.sms))) //"
-                            " (tile.g * next_power_of_2(group)), gpu.tile // 2 // (tile.g * next_power_of_2(group))))"
-                        ),
-                        (
-                            "fit(M, 2 * (min(gpu.tile, max(512, M * (N / group) * group // (2 * gpu.sms))) //"
-                            " (tile.g * next_power_of_2(group)))"
-                            " if min(gpu.tile, max(512, M * (N / group) * group // (2 * gpu.sms))) //"
-                            " (tile.g * next_power_of_2(group)) > 1"
-                            " else min(gpu.tile, max(512, M * (N / group) * group // (2 * gpu.sms))) //"
-                            " (tile.g * next_power_of_2(group)))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "warps",
-                    (1, 2, 4, 8, 16, 32),
-                    "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))",
-                    alternatives=(
-                        (
-                            "fit(32, launch.elements // 1024) if gpu.tile // 2 >= launch.elements"
-                            " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "cache",
-                    ("default", "stream", "bypass"),
-                    (
-                        "'stream' if 0.0 + float(min(M * (N / group) * group, M * N) * bytes_of(T)) <= rate.l2_bytes"
-                        " else 'default'"
-                    ),
-                ),
-                runtime.Knob(
-                    "overlap",
-                    ("none", "late", "early", "prefetch"),
-                    (
-                        "('late' if cdiv(M, tile.m) * cdiv(N / group, tile.g) * tile.m * tile.g *"
-                        " cdiv(max(group, 1), cdiv(next_power_of_2(group), 8 if next_power_of_2(group) >= 1024"
-                        " and divides(64, group) else 4) if next_power_of_2(group) >= 128 else next_power_of_2(group))"
-                        " * (cdiv(next_power_of_2(group), 8 if next_power_of_2(group) >= 1024"
-                        " and divides(64, group) else 4) if next_power_of_2(group) >= 128 else next_power_of_2(group))"
-                        " > 16384 * gpu.sms and cdiv(M, tile.m) * cdiv(N / group, tile.g) * tile.m * tile.g *"
-                        " cdiv(max(group, 1), cdiv(next_power_of_2(group), 8 if next_power_of_2(group) >= 1024"
-                        " and divides(64, group) else 4) if next_power_of_2(group) >= 128 else next_power_of_2(group))"
-                        " * (cdiv(next_power_of_2(group), 8 if next_power_of_2(group) >= 1024"
-                        " and divides(64, group) else 4) if next_power_of_2(group) >= 128 else next_power_of_2(group))"
-                        " <= 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none'"
-                    ),
-                ),
-            ),
-            estimate=(
-                "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + float(estimate.part0) + float(estimate.part0 * bytes_of(T)) +"
-                " (float(M * (N / group) * 4) if given.dscale else 0.0) + (0.0 + float(estimate.part0 * bytes_of(T))))"
-                " / rate.memory, estimate.part23, estimate.part31,"
-                " (estimate.part32 * (estimate.part33 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part12)) * 1.0 + log2(float(estimate.part12)) * 1.0 +"
-                " log2(float(estimate.part12)) * 1.0)) * fitted.nest_shuffle_latency + estimate.part30 *"
-                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part22) +"
-                " max(estimate.part32 * estimate.part33 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part34) + fitted.nest_not_overlapped *"
-                " (estimate.part23 + estimate.part31 + estimate.part34))"
-            ),
-            terms=(
-                ("launch.elements", "tile.m * tile.g * next_power_of_2(group)"),
-                ("estimate.part0", "min(M * (N / group) * group, M * N)"),
-                ("estimate.part1", "tiles(M, tile.m) * tiles(N / group, tile.g)"),
-                ("estimate.part2", "float(max(N / group, 1)) / float(cdiv(max(N / group, 1), tile.g))"),
-                ("estimate.part3", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"),
-                ("estimate.part4", "1.0 * float(max(group, 1)) * estimate.part2 * estimate.part3"),
-                (
-                    "estimate.part5",
-                    "float(max(group, 1)) * (estimate.part2 if float(max(group, 1)) >= float(group) else 1.0)",
-                ),
-                ("estimate.part6", "1.0 * estimate.part2 * estimate.part3 * 4.0"),
-                ("estimate.part7", "gcd(16, group, stride2.dy, stride2.x, stride2.dx)"),
-                (
-                    "estimate.part8",
-                    (
-                        "max(0 if stride1.dy == 1 and stride1.x == 1 and stride1.dx == 1 and group > 0"
-                        " and group % 2 == 1 else estimate.part7 if estimate.part7 < 16 else 1, 1)"
-                    ),
-                ),
-                (
-                    "estimate.part9",
-                    (
-                        "max(min(min(estimate.part8 if gcd(16, stride1.dy, M) < 16 else gcd(16, stride1.dy, M), 16)"
-                        " if stride2.dy == 1 else 1, tile.m),"
-                        " min(min(estimate.part8 if gcd(16, stride2.dy, group) < 16"
-                        " else gcd(16, stride2.dy, group), gcd(16, group), 16) if stride1.dy == 1"
-                        " else 1, next_power_of_2(group)))"
-                    ),
-                ),
-                (
-                    "estimate.part10",
-                    (
-                        "cdiv(next_power_of_2(group), 8 if next_power_of_2(group) >= 1024 and divides(64, group)"
-                        " else 4) if next_power_of_2(group) >= 128 else next_power_of_2(group)"
-                    ),
-                ),
-                (
-                    "estimate.part11",
-                    (
-                        "max(min(estimate.part9, tile.m * tile.g * next_power_of_2(group) //"
-                        " (config.warps * gpu.warp_size)), 1)"
-                    ),
-                ),
-                ("estimate.part12", "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(group), estimate.part11))"),
-                (
-                    "estimate.part13",
-                    (
-                        "cdiv(tile.g, min(tile.g, cdiv(config.warps * gpu.warp_size * estimate.part11,"
-                        " next_power_of_2(group))))"
-                    ),
-                ),
-                (
-                    "estimate.part14",
-                    "cdiv(cdiv(max(group, 1), estimate.part10) * estimate.part10, estimate.part12) * estimate.part13",
-                ),
-                (
-                    "estimate.part15",
-                    (
-                        "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part11, tile.g *"
-                        " next_power_of_2(group))))"
-                    ),
-                ),
-                (
-                    "estimate.part16",
-                    (
-                        "max(min(min(estimate.part8 if gcd(16, stride1.x, M) < 16"
-                        " else gcd(16, stride1.x, M), 16, 16 // bytes_of(T)) if stride2.x == 1 else 1, tile.m),"
-                        " min(min(estimate.part8 if gcd(16, stride2.x, group) < 16"
-                        " else gcd(16, stride2.x, group), gcd(16, group), 16 // bytes_of(T)) if stride1.x == 1"
-                        " else 1, next_power_of_2(group)))"
-                    ),
-                ),
-                ("estimate.part17", "gcd(16, stride1.dscale if given.dscale else 0, M)"),
-                ("estimate.part18", "gcd(16, stride2.dscale if given.dscale else 0, N / group)"),
-                (
-                    "estimate.part19",
-                    (
-                        "max(min(min(1 if estimate.part17 < 16 else estimate.part17, 16, 4)"
-                        " if stride2.dscale == 1 else 1, tile.m),"
-                        " min(min(1 if estimate.part18 < 16 else estimate.part18, 16, 4) if stride1.dscale == 1"
-                        " else 1, tile.g))"
-                    ),
-                ),
-                (
-                    "estimate.part20",
-                    (
-                        "16.0 + (0.0 + (0.25 if estimate.part9 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part14 * estimate.part15) +"
-                        " (float(bytes_of(T)) / 4.0 if estimate.part16 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part14 * estimate.part15) +"
-                        " ((1.0 if estimate.part19 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part13 * estimate.part15) if given.dscale else 0.0) + 0.0 +"
-                        " fitted.nest_registers * float(max(estimate.part14 * estimate.part15, estimate.part13 *"
-                        " estimate.part15))) + 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part21",
-                    "min(min(estimate.part20, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part22",
-                    (
-                        "(0.0 + 1.0 * (0.0 + estimate.part4 * 1.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part3 if stride2.dy == 1 else 1.0),"
-                        " estimate.part5 * (estimate.part3 if estimate.part5 >= float(stride2.dy) else 1.0)"
-                        " if stride1.dy == 1 else 1.0) * 1.0)) * 1.0 / 1.0 + estimate.part4 * float(bytes_of(T)) *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part3 if stride2.x == 1 else 1.0),"
-                        " estimate.part5 * (estimate.part3 if estimate.part5 >= float(stride2.x) else 1.0)"
-                        " if stride1.x == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 +"
-                        " (estimate.part6 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part3 if stride2.dscale == 1 else 1.0), estimate.part2 *"
-                        " (estimate.part3 if estimate.part2 >= float(stride2.dscale) else 1.0)"
-                        " if stride1.dscale == 1 else 1.0) * 4.0)) if given.dscale else 0.0) * 1.0 / 1.0 +"
-                        " estimate.part4 * float(bytes_of(T)) *"
-                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part3 if stride2.dx == 1 else 1.0),"
-                        " estimate.part5 * (estimate.part3 if estimate.part5 >= float(stride2.dx) else 1.0)"
-                        " if stride1.dx == 1 else 1.0) * float(bytes_of(T))))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part20 - estimate.part21) * float(config.warps * gpu.warp_size) * 1.0)) /"
-                        " fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part23", "float(cdiv(estimate.part1, gpu.sms)) * estimate.part22 / rate.clock"),
-                ("estimate.part24", "(given.dscale or 0 < group) and 0 < group"),
-                ("estimate.part25", "cdiv(next_power_of_2(group) * tile.g * tile.m, config.warps * gpu.warp_size)"),
-                (
-                    "estimate.part26",
-                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part14 * estimate.part15)",
-                ),
-                (
-                    "estimate.part27",
-                    (
-                        "max(min(min(estimate.part8 if gcd(16, stride1.dx, M) < 16"
-                        " else gcd(16, stride1.dx, M), 16, 16 // bytes_of(T)) if stride2.dx == 1 else 1, tile.m),"
-                        " min(min(estimate.part8 if gcd(16, stride2.dx, group) < 16"
-                        " else gcd(16, stride2.dx, group), gcd(16, group), 16 // bytes_of(T)) if stride1.dx == 1"
-                        " else 1, next_power_of_2(group)))"
-                    ),
-                ),
-                ("estimate.part28", "min(gpu.warp_size, cdiv(next_power_of_2(group), estimate.part11))"),
-                (
-                    "estimate.part29",
-                    (
-                        "float(estimate.part13 * estimate.part15) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part28)) +"
-                        " (fitted.nest_across_warps if estimate.part12 > estimate.part28 else 0.0)) * 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part30",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part13 + estimate.part14 + estimate.part14 *"
-                        " estimate.part15 * (27 + (4 if given.dscale or 0 < group else 0)) + estimate.part13 *"
-                        " estimate.part15 * (14 + (2 if given.dscale or 0 < group else 0) +"
-                        " (4 if estimate.part24 else 0) + (16 if estimate.part24 and group > 0 else 0))) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part14 * estimate.part15, estimate.part9)) /"
-                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part14 * estimate.part15, estimate.part16))"
-                        " + (0.0 if min(estimate.part16, estimate.part25) == estimate.part11 else estimate.part26)) /"
-                        " 1.0 + ((fitted.nest_access * float(cdiv(estimate.part13 * estimate.part15, estimate.part19))"
-                        " + (0.0 if min(estimate.part19, cdiv(tile.g * tile.m, config.warps * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part13 * estimate.part15))) / 1.0 if given.dscale else 0.0) +"
-                        " (fitted.nest_access * float(cdiv(estimate.part14 * estimate.part15, estimate.part27)) +"
-                        " (0.0 if min(estimate.part27, estimate.part25) == estimate.part11 else estimate.part26)) /"
-                        " 1.0) + (0.0 + estimate.part29 + estimate.part29 + estimate.part29) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part31",
-                    (
-                        "float(cdiv(estimate.part1, gpu.sms) * config.warps * gpu.warp_size) * estimate.part30 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part32",
-                    (
-                        "max(float(cdiv(estimate.part1, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part21, rate.threads) /"
-                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part4 * 1.0 + estimate.part4 * float(bytes_of(T)) +"
-                        " (estimate.part6 if given.dscale else 0.0)), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part33", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part34", "float(estimate.part1) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.nest_warp_start", "4.06"),
-                ("fitted.nest_dram", "1.08"),
-                ("fitted.nest_memory_latency", "169.0"),
-                ("fitted.nest_shuffle_latency", "9.58"),
-                ("fitted.nest_instruction_latency", "2.87"),
-                ("fitted.nest_queueing", "126.0"),
-                ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.nest_scalar_registers", "1.6"),
-                ("fitted.nest_registers", "1.03"),
-                ("fitted.nest_load_run", "52.6"),
-                ("fitted.nest_store_run", "143.0"),
-                ("fitted.nest_spill_bytes", "5.32"),
-                ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_conversion", "8.58"),
-                ("fitted.nest_converted", "1.04"),
-                ("fitted.nest_shuffle", "0.876"),
-                ("fitted.nest_across_warps", "25.9"),
-                ("fitted.nest_prologue", "40.1"),
-                ("fitted.nest_issue", "0.414"),
-                ("fitted.nest_access", "7.56"),
-                ("fitted.nest_pipelined", "0.837"),
-                ("fitted.nest_dispatch", "1.96"),
-                ("invariance.batch", "M"),
-                ("invariance.is_requested", "False"),
-                ("invariance.columns", "N"),
-            ),
-            legal=(
-                "max(launch.elements, 1) <= 65536",
-                "config.warps * gpu.warp_size <= 1024",
-                "gpu.pdl or config.overlap == 'none'",
-            ),
-            sensible=(
-                "tile.g <= next_power_of_2(N / group)",
-                "tile.m <= next_power_of_2(M)",
-                "min(64, next_power_of_2(N / group) * next_power_of_2(M)) <= launch.elements",
-                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
-                "launch.elements <= 128 * config.warps * gpu.warp_size",
-            ),
-            launches=(
-                runtime.Launch(
-                    "group_quant_backward_row",
-                    programs="tiles(M, tile.m) * tiles(N / group, tile.g)",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("dy", "dscale", "x", "dx"),
-                    scalars=(),
-                    values=(
-                        "tiles(N / group, tile.g)",
-                        "N",
-                        "M",
-                        "dtype(call.int)",
-                        "tile.m",
-                        "tile.g",
-                        "group",
-                        "next_power_of_2(group)",
-                        (
-                            "divides(cdiv(max(group, 1), cdiv(next_power_of_2(group), 8"
-                            " if next_power_of_2(group) >= 1024 and divides(64, group) else 4)"
-                            " if next_power_of_2(group) >= 128 else next_power_of_2(group)) *"
-                            " (cdiv(next_power_of_2(group), 8 if next_power_of_2(group) >= 1024"
-                            " and divides(64, group) else 4) if next_power_of_2(group) >= 128"
-                            " else next_power_of_2(group)), group)"
-                        ),
-                        (
-                            "cdiv(max(group, 1), cdiv(next_power_of_2(group), 8 if next_power_of_2(group) >= 1024"
-                            " and divides(64, group) else 4) if next_power_of_2(group) >= 128"
-                            " else next_power_of_2(group)) *"
-                            " (cdiv(next_power_of_2(group), 8 if next_power_of_2(group) >= 1024"
-                            " and divides(64, group) else 4) if next_power_of_2(group) >= 128"
-                            " else next_power_of_2(group)) -"
-                            " (cdiv(next_power_of_2(group), 8 if next_power_of_2(group) >= 1024"
-                            " and divides(64, group) else 4) if next_power_of_2(group) >= 128"
-                            " else next_power_of_2(group))"
-                        ),
-                        (
-                            "cdiv(max(group, 1), cdiv(next_power_of_2(group), 8 if next_power_of_2(group) >= 1024"
-                            " and divides(64, group) else 4) if next_power_of_2(group) >= 128"
-                            " else next_power_of_2(group)) *"
-                            " (cdiv(next_power_of_2(group), 8 if next_power_of_2(group) >= 1024"
-                            " and divides(64, group) else 4) if next_power_of_2(group) >= 128"
-                            " else next_power_of_2(group))"
-                        ),
-                        "config.overlap",
-                        (
-                            "0 if stride1.dy == 1 and stride1.x == 1 and stride1.dx == 1 and group > 0"
-                            " and group % 2 == 1 else gcd(16, group, stride2.dy, stride2.x, stride2.dx)"
-                            " if gcd(16, group, stride2.dy, stride2.x, stride2.dx) < 16 else 1"
-                        ),
-                        "cdiv(next_power_of_2(group), 16)",
-                        "given.dscale",
-                        "'' if config.cache == 'default' else 'evict_first'",
-                        "dtype(Q)",
-                        "dtype(T)",
-                        "'evict_first' if config.cache == 'bypass' else ''",
-                    ),
-                ),
-            ),
-        ),
-        runtime.Variant(
-            name="looped",
-            digest="381cb8c3d96c",
-            preferred="group > 8192",
-            knobs=(
-                runtime.Knob(
-                    "tile.i",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(group, 2 * gpu.tile)",
-                    alternatives=(
-                        "fit(group, 8192 if group > 8192 else 2 * gpu.tile)",
-                        "fit(group, 16384 if group > 8192 else 2 * gpu.tile)",
-                        "fit(group, 32768 if group > 8192 else 2 * gpu.tile)",
-                        (
-                            "fit(group, min(2 * gpu.tile, 64 if 8 * group >= 448 * cdiv(group, 64) else 32"
-                            " if 8 * group >= 224 * cdiv(group, 32) else 16)"
-                            " if 5 * group < 4 * fit(group, 2 * gpu.tile) * cdiv(group, fit(group, 2 * gpu.tile))"
-                            " else 2 * gpu.tile)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.g",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(N / group, min(2 * gpu.tile // tile.i, N / group * M // (2 * gpu.sms)))",
-                    alternatives=(
-                        (
-                            "fit(N / group, min(2 * gpu.tile // tile.i, gpu.tile // 2 // tile.i, N / group * M //"
-                            " (2 * gpu.sms)))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.m",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(M, min(2 * gpu.tile // (tile.g * tile.i), M * cdiv(N / group, tile.g) // (2 * gpu.sms)))",
-                    alternatives=(
-                        (
-                            "fit(M, min(2 * gpu.tile // (tile.g * tile.i), gpu.tile // 2 // (tile.g * tile.i), M *"
-                            " cdiv(N / group, tile.g) // (2 * gpu.sms)))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "warps",
-                    (1, 2, 4, 8, 16, 32),
-                    (
-                        "fit(32, launch.elements // 1024) if gpu.tile < launch.elements"
-                        " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
-                    ),
-                    alternatives=(
-                        "fit(32, launch.elements // 1024)",
-                    ),
-                ),
-                runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 4096 else 1"),
-                runtime.Knob(
-                    "cache",
-                    ("default", "stream", "bypass"),
-                    "'bypass' if 2 * gpu.tile < launch.elements else 'default'",
-                ),
-                runtime.Knob(
-                    "overlap",
-                    ("none", "late", "early", "prefetch"),
-                    (
-                        "('late' if (cdiv(M, tile.m) * cdiv(N / group, tile.g) * tile.m * tile.g * tile.i > 16384 *"
-                        " gpu.sms or cdiv(group, tile.i) > 2)"
-                        " and cdiv(M, tile.m) * cdiv(N / group, tile.g) * tile.m * tile.g * tile.i <= 32768 * gpu.sms"
-                        " else 'prefetch') if gpu.pdl else 'none'"
-                    ),
-                ),
-            ),
-            estimate=(
-                "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 +"
-                " (float(estimate.part0 * bytes_of(T)) + 1.0 * float(estimate.part0 * bytes_of(T)) *"
-                " max(1.0 - estimate.part1 / max(float(estimate.part0 * bytes_of(T)) * estimate.part26, 1.0), 0.0)) +"
-                " (float(estimate.part0) + 1.0 * float(estimate.part0) *"
-                " max(1.0 - estimate.part1 / max(float(estimate.part0) * estimate.part26, 1.0), 0.0)) +"
-                " (float(M * (N / group) * 4) if given.dscale else 0.0) + (0.0 + float(estimate.part0 * bytes_of(T))))"
-                " / rate.memory, estimate.part31, estimate.part41,"
-                " (estimate.part42 * (estimate.part44 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part12)) * 1.0 + log2(float(estimate.part12)) * 1.0 +"
-                " log2(float(estimate.part12)) * 1.0)) * fitted.nest_shuffle_latency + estimate.part40 *"
-                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part30) +"
-                " max(estimate.part42 * estimate.part44 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part45) + fitted.nest_not_overlapped *"
-                " (estimate.part31 + estimate.part41 + estimate.part45))"
-            ),
-            terms=(
-                ("launch.elements", "tile.m * tile.g * tile.i"),
-                ("estimate.part0", "min(M * (N / group) * group, M * N)"),
-                (
-                    "estimate.part1",
-                    (
-                        "fitted.nest_l2_share * rate.l2_bytes *"
-                        " (fitted.nest_l2_bypassed if config.cache == 'bypass' else 1.0)"
-                    ),
-                ),
-                ("estimate.part2", "gcd(16, stride1.dscale if given.dscale else 0, M)"),
-                ("estimate.part3", "gcd(16, stride2.dscale if given.dscale else 0, N / group)"),
-                (
-                    "estimate.part4",
-                    (
-                        "max(min(min(1 if estimate.part2 < 16 else estimate.part2, 16, 4) if stride2.dscale == 1"
-                        " else 1, tile.m), min(min(1 if estimate.part3 < 16 else estimate.part3, 16, 4)"
-                        " if stride1.dscale == 1 else 1, tile.g))"
-                    ),
-                ),
-                ("estimate.part5", "gcd(16, group, stride2.dy, stride2.x, stride2.dx)"),
-                (
-                    "estimate.part6",
-                    (
-                        "max(0 if stride1.dy == 1 and stride1.x == 1 and stride1.dx == 1 and group > 0"
-                        " and group % 2 == 1 else estimate.part5 if estimate.part5 < 16 else 1, 1)"
-                    ),
-                ),
-                (
-                    "estimate.part7",
-                    (
-                        "max(min(min(estimate.part6 if gcd(16, stride1.dy, M) < 16 else gcd(16, stride1.dy, M), 16)"
-                        " if stride2.dy == 1 else 1, tile.m),"
-                        " min(min(estimate.part6 if gcd(16, stride2.dy, group) < 16"
-                        " else gcd(16, stride2.dy, group), gcd(16, group), 16) if stride1.dy == 1 else 1, tile.i))"
-                    ),
-                ),
-                (
-                    "estimate.part8",
-                    "max(min(estimate.part7, tile.m * tile.g * tile.i // (config.warps * gpu.warp_size)), 1)",
-                ),
-                (
-                    "estimate.part9",
-                    "cdiv(tile.g, min(tile.g, cdiv(config.warps * gpu.warp_size * estimate.part8, tile.i)))",
-                ),
-                (
-                    "estimate.part10",
-                    "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part8, tile.g * tile.i)))",
-                ),
-                (
-                    "estimate.part11",
-                    (
-                        "max(min(min(estimate.part6 if gcd(16, stride1.x, M) < 16"
-                        " else gcd(16, stride1.x, M), 16, 16 // bytes_of(T)) if stride2.x == 1 else 1, tile.m),"
-                        " min(min(estimate.part6 if gcd(16, stride2.x, group) < 16"
-                        " else gcd(16, stride2.x, group), gcd(16, group), 16 // bytes_of(T)) if stride1.x == 1"
-                        " else 1, tile.i))"
-                    ),
-                ),
-                ("estimate.part12", "min(config.warps * gpu.warp_size, cdiv(tile.i, estimate.part8))"),
-                ("estimate.part13", "cdiv(tile.i, estimate.part12) * estimate.part9 * estimate.part10"),
-                (
-                    "estimate.part14",
-                    (
-                        "(float(bytes_of(T)) / 4.0 if estimate.part11 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part13)"
-                    ),
-                ),
-                (
-                    "estimate.part15",
-                    "(0.25 if estimate.part7 > 1 else fitted.nest_scalar_registers) * float(estimate.part13)",
-                ),
-                (
-                    "estimate.part16",
-                    (
-                        "16.0 + (0.0 + ((1.0 if estimate.part4 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part9 * estimate.part10) if given.dscale else 0.0) + 0.0 +"
-                        " fitted.nest_registers * float(estimate.part9 * estimate.part10)) +"
-                        " max(0.0 + estimate.part14 + estimate.part15 + float(2 * estimate.part13 + estimate.part13) +"
-                        " fitted.nest_registers * float(estimate.part13), 0.0 + estimate.part15 + estimate.part14 +"
-                        " 0.0 + fitted.nest_registers * float(estimate.part13))"
-                    ),
-                ),
-                (
-                    "estimate.part17",
-                    "min(min(estimate.part16, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
-                ),
-                ("estimate.part18", "config.stages if estimate.part8 > 1 else 1"),
-                ("estimate.part19", "float(max(group, 1)) / float(cdiv(max(group, 1), tile.i))"),
-                ("estimate.part20", "float(max(N / group, 1)) / float(cdiv(max(N / group, 1), tile.g))"),
-                ("estimate.part21", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"),
-                ("estimate.part22", "1.0 * estimate.part19 * estimate.part20 * estimate.part21"),
-                ("estimate.part23", "1.0 * estimate.part20 * estimate.part21 * 4.0"),
-                (
-                    "estimate.part24",
-                    (
-                        "max(min(min(min(rate.registers / estimate.part17, rate.threads) /"
-                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(max(float(estimate.part18 - 1) *"
-                        " (0.0 + estimate.part22 * float(bytes_of(T)) + estimate.part22 * 1.0),"
-                        " float(estimate.part18 - 1) * (0.0 + estimate.part22 * 1.0 + estimate.part22 *"
-                        " float(bytes_of(T)))), 0.0 * (0.0 + (estimate.part23 if given.dscale else 0.0))), 1.0)),"
-                        " 32.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part25", "tiles(M, tile.m) * tiles(N / group, tile.g)"),
-                ("estimate.part26", "min(estimate.part24 / float(cdiv(estimate.part25, gpu.sms)), 1.0)"),
-                ("estimate.part27", "estimate.part19 * (estimate.part20 if estimate.part19 >= float(group) else 1.0)"),
-                (
-                    "estimate.part28",
-                    (
-                        "estimate.part22 * float(bytes_of(T)) *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part21 if stride2.x == 1 else 1.0),"
-                        " estimate.part27 * (estimate.part21 if estimate.part27 >= float(stride2.x) else 1.0)"
-                        " if stride1.x == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part29",
-                    (
-                        "estimate.part22 * 1.0 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part21 if stride2.dy == 1 else 1.0), estimate.part27 *"
-                        " (estimate.part21 if estimate.part27 >= float(stride2.dy) else 1.0) if stride1.dy == 1"
-                        " else 1.0) * 1.0)) * 1.0 / 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part30",
-                    (
-                        "(0.0 + float(cdiv(group, tile.i)) * (0.0 + estimate.part28 + estimate.part29) +"
-                        " float(cdiv(group, tile.i)) * (0.0 + estimate.part29 + estimate.part28 + estimate.part22 *"
-                        " float(bytes_of(T)) * (1.0 + fitted.nest_store_run /"
-                        " (max(max(1.0, estimate.part21 if stride2.dx == 1 else 1.0), estimate.part27 *"
-                        " (estimate.part21 if estimate.part27 >= float(stride2.dx) else 1.0) if stride1.dx == 1"
-                        " else 1.0) * float(bytes_of(T))))) + 1.0 *"
-                        " (0.0 + (estimate.part23 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part21 if stride2.dscale == 1 else 1.0), estimate.part20 *"
-                        " (estimate.part21 if estimate.part20 >= float(stride2.dscale) else 1.0)"
-                        " if stride1.dscale == 1 else 1.0) * 4.0)) if given.dscale else 0.0) * 1.0 / 1.0) +"
-                        " fitted.nest_spill_bytes * ((estimate.part16 - estimate.part17) *"
-                        " float(config.warps * gpu.warp_size) * float(max(cdiv(group, tile.i), 1)))) /"
-                        " fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part31", "float(cdiv(estimate.part25, gpu.sms)) * estimate.part30 / rate.clock"),
-                ("estimate.part32", "cdiv(tile.i * tile.g * tile.m, config.warps * gpu.warp_size)"),
-                ("estimate.part33", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part13)"),
-                (
-                    "estimate.part34",
-                    (
-                        "(fitted.nest_access * float(cdiv(estimate.part13, estimate.part11)) +"
-                        " (0.0 if min(estimate.part11, estimate.part32) == estimate.part8 else estimate.part33)) / 1.0"
-                    ),
-                ),
-                ("estimate.part35", "fitted.nest_access * float(cdiv(estimate.part13, estimate.part7)) / 1.0"),
-                (
-                    "estimate.part36",
-                    "fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part18 > 1 else 0.0)",
-                ),
-                (
-                    "estimate.part37",
-                    (
-                        "max(min(min(estimate.part6 if gcd(16, stride1.dx, M) < 16"
-                        " else gcd(16, stride1.dx, M), 16, 16 // bytes_of(T)) if stride2.dx == 1 else 1, tile.m),"
-                        " min(min(estimate.part6 if gcd(16, stride2.dx, group) < 16"
-                        " else gcd(16, stride2.dx, group), gcd(16, group), 16 // bytes_of(T)) if stride1.dx == 1"
-                        " else 1, tile.i))"
-                    ),
-                ),
-                ("estimate.part38", "(given.dscale or 0 < group) and 0 < group"),
-                (
-                    "estimate.part39",
-                    (
-                        "float(estimate.part9 * estimate.part10) *"
-                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, cdiv(tile.i, estimate.part8)))) +"
-                        " (fitted.nest_across_warps if estimate.part12 >"
-                        " min(gpu.warp_size, cdiv(tile.i, estimate.part8)) else 0.0)) * 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part40",
-                    (
-                        "fitted.nest_prologue + (0.0 + float(cdiv(group, tile.i)) *"
-                        " (fitted.nest_issue * float(estimate.part13 * 15 + cdiv(tile.i, estimate.part12) *"
-                        " estimate.part9) + (0.0 + estimate.part34 + estimate.part35) + 0.0 + estimate.part36) +"
-                        " float(cdiv(group, tile.i)) * (fitted.nest_issue *"
-                        " float(cdiv(tile.i, estimate.part12) * estimate.part9 + estimate.part13 *"
-                        " (16 + (4 if given.dscale or 0 < group else 0))) +"
-                        " (0.0 + estimate.part35 + estimate.part34 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part13, estimate.part37)) +"
-                        " (0.0 if min(estimate.part37, estimate.part32) == estimate.part8 else estimate.part33)) /"
-                        " 1.0) + 0.0 + estimate.part36) + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part9 + estimate.part9 * estimate.part10 *"
-                        " (14 + (2 if given.dscale or 0 < group else 0) + (4 if estimate.part38 else 0) +"
-                        " (16 if estimate.part38 and group > 0 else 0))) +"
-                        " (0.0 + ((fitted.nest_access * float(cdiv(estimate.part9 * estimate.part10, estimate.part4))"
-                        " + (0.0 if min(estimate.part4, cdiv(tile.g * tile.m, config.warps * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part9 * estimate.part10))) / 1.0 if given.dscale else 0.0)) +"
-                        " (0.0 + estimate.part39 + estimate.part39 + estimate.part39) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part41",
-                    (
-                        "float(cdiv(estimate.part25, gpu.sms) * config.warps * gpu.warp_size) * estimate.part40 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                ("estimate.part42", "max(float(cdiv(estimate.part25, gpu.sms)) / estimate.part24, 1.0)"),
-                (
-                    "estimate.part43",
-                    (
-                        "float(cdiv(group, tile.i)) * (1.0 /"
-                        " (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part18 - 1))))"
-                    ),
-                ),
-                (
-                    "estimate.part44",
-                    (
-                        "0.0 + estimate.part43 + estimate.part43 + 1.0 *"
-                        " (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"
-                    ),
-                ),
-                ("estimate.part45", "float(estimate.part25) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.nest_warp_start", "4.06"),
-                ("fitted.nest_dram", "1.08"),
-                ("fitted.nest_memory_latency", "169.0"),
-                ("fitted.nest_shuffle_latency", "9.58"),
-                ("fitted.nest_instruction_latency", "2.87"),
-                ("fitted.nest_queueing", "126.0"),
-                ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.nest_l2_share", "0.305"),
-                ("fitted.nest_l2_bypassed", "1.85"),
-                ("fitted.nest_scalar_registers", "1.6"),
-                ("fitted.nest_registers", "1.03"),
-                ("fitted.nest_load_run", "52.6"),
-                ("fitted.nest_store_run", "143.0"),
-                ("fitted.nest_spill_bytes", "5.32"),
-                ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_conversion", "8.58"),
-                ("fitted.nest_converted", "1.04"),
-                ("fitted.nest_access", "7.56"),
-                ("fitted.nest_step", "24.6"),
-                ("fitted.nest_staged", "21.1"),
-                ("fitted.nest_shuffle", "0.876"),
-                ("fitted.nest_across_warps", "25.9"),
-                ("fitted.nest_prologue", "40.1"),
-                ("fitted.nest_issue", "0.414"),
-                ("fitted.nest_pipelined", "0.837"),
-                ("fitted.nest_dispatch", "1.96"),
-                ("invariance.batch", "M"),
-                ("invariance.is_requested", "False"),
-                ("invariance.columns", "N"),
-            ),
-            legal=(
-                "max(launch.elements, 1) <= 65536",
-                "config.warps * gpu.warp_size <= 1024",
-                "gpu.pdl or config.overlap == 'none'",
-            ),
-            sensible=(
-                "tile.i <= next_power_of_2(group)",
-                "tile.g <= next_power_of_2(N / group)",
-                "tile.m <= next_power_of_2(M)",
-                "min(64, next_power_of_2(group) * next_power_of_2(N / group) * next_power_of_2(M)) <= launch.elements",
-                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
-                "launch.elements <= 128 * config.warps * gpu.warp_size",
-            ),
-            launches=(
-                runtime.Launch(
-                    "group_quant_backward_looped",
-                    programs="tiles(M, tile.m) * tiles(N / group, tile.g)",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("dy", "dscale", "x", "dx"),
-                    scalars=(),
-                    values=(
-                        "tiles(N / group, tile.g)",
-                        "N",
-                        "M",
-                        "dtype(call.int)",
-                        "tile.m",
-                        "tile.g",
-                        "group",
-                        "config.overlap",
-                        (
-                            "0 if stride1.dy == 1 and stride1.x == 1 and stride1.dx == 1 and group > 0"
-                            " and group % 2 == 1 else gcd(16, group, stride2.dy, stride2.x, stride2.dx)"
-                            " if gcd(16, group, stride2.dy, stride2.x, stride2.dx) < 16 else 1"
-                        ),
-                        "cdiv(tile.i, 16)",
-                        "tile.i",
-                        "config.stages",
-                        "divides(tile.i, group)",
-                        "'' if config.cache == 'default' else 'evict_first'",
-                        "given.dscale",
-                        "dtype(Q)",
-                        "dtype(T)",
-                        "'evict_first' if config.cache == 'bypass' else ''",
-                    ),
-                ),
-            ),
-        ),
-    ),
+    variants=(SPLIT, ROW, LOOPED),
 )

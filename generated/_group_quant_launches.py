@@ -4,6 +4,867 @@
 
 from kdsl import runtime
 
+LAUNCH_ELEMENTS = "max(tile.m * tile.g * tile.i, next_power_of_2(split.i) * tile.m * tile.g)"
+PART = "(fitted.nest_launch + fitted.nest_warp_start * float(config.warps))"
+PART_2 = "(fitted.nest_l2_bypassed if config.cache == 'bypass' else 1.0)"
+ESTIMATE_PART7 = "float(max(group, 1)) / float(cdiv(max(group, 1), tile.i))"
+ESTIMATE_PART10 = "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"
+MIN = "min(min(estimate.part24, 255.0), estimate.part25)"
+GCD = "gcd(16, stride3.partial_max, stride1.partial_max, M)"
+CDIV = "cdiv(tile.g * tile.m, config.warps * gpu.warp_size)"
+MIN_2 = "min(gpu.warp_size, cdiv(tile.i, estimate.part19))"
+ESTIMATE_PART39 = "max(float(config.warps) / 4.0, fitted.nest_instruction_latency)"
+ESTIMATE_PART45 = (
+    "max(0 if stride1.x == 1 and stride1.y == 1 and group > 0 and group % 2 == 1"
+    " else gcd(16, group, stride2.x, stride2.y) if gcd(16, group, stride2.x, stride2.y) < 16 else 1, 1)"
+)
+GCD_2 = "gcd(16, stride2.partial_max, stride1.partial_max, split.i)"
+MIN_3 = "min(min(estimate.part55, 255.0), estimate.part25)"
+CDIV_2 = "cdiv(tile.i * tile.g * tile.m, config.warps * gpu.warp_size)"
+ESTIMATE_PART65 = "fit(N / group, min(4096 // next_power_of_2(split.i), config.merge))"
+MIN_4 = "min(1 if gcd(16, stride1.scale, M) < 16 else gcd(16, stride1.scale, M), 16, 4)"
+SPLIT_TERMS = {
+    "stride3.partial_max": "M * (N / group) if split.i > 1 else 0",
+    "stride2.partial_max": "N / group if M > 1 else 0",
+    "stride1.partial_max": "1 if N / group > 1 else 0",
+    "launch.elements": LAUNCH_ELEMENTS,
+    "estimate.part0": f"{PART} / rate.clock",
+    "estimate.part1": "min(M * (N / group) * group, M * N)",
+    "estimate.part2": "split.i * M * (N / group)",
+    "estimate.part3": f"fitted.nest_l2_share * rate.l2_bytes * {PART_2}",
+    "estimate.part4": "tiles(M, tile.m) * tiles(N / group, tile.g)",
+    "estimate.part5": "cdiv(estimate.part4 * tiles(split.i, 1), gpu.sms)",
+    "estimate.part6": "float(cdiv(cdiv(group, tile.i), split.i))",
+    "estimate.part7": ESTIMATE_PART7,
+    "estimate.part8": "float(max(N / group, 1))",
+    "estimate.part9": "estimate.part8 / float(cdiv(max(N / group, 1), tile.g))",
+    "estimate.part10": ESTIMATE_PART10,
+    "estimate.part11": "1.0 * estimate.part7 * estimate.part9 * estimate.part10",
+    "estimate.part12": "estimate.part7 * (estimate.part9 if estimate.part7 >= float(group) else 1.0)",
+    "estimate.part13": (
+        "0.0 + estimate.part11 * float(bytes_of(T)) *"
+        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part10 if stride2.x == 1 else 1.0), estimate.part12 *"
+        " (estimate.part10 if estimate.part12 >= float(stride2.x) else 1.0) if stride1.x == 1 else 1.0) *"
+        " float(bytes_of(T)))) * 1.0 / 1.0"
+    ),
+    "estimate.part14": (
+        "estimate.part9 * (estimate.part10 if estimate.part9 >= float(stride2.partial_max) else 1.0)"
+        " if stride1.partial_max == 1 else 1.0"
+    ),
+    "estimate.part15": "gcd(16, stride1.x, M) < 16",
+    "estimate.part16": (
+        "max(0 if stride1.x == 1 and group > 0 and group % 2 == 1 else gcd(16, group, stride2.x)"
+        " if gcd(16, group, stride2.x) < 16 else 1, 1)"
+    ),
+    "estimate.part17": "gcd(16, stride2.x, group) < 16",
+    "estimate.part18": (
+        "max(min(min(estimate.part16 if estimate.part15 else gcd(16, stride1.x, M), 16, 16 // bytes_of(T))"
+        " if stride2.x == 1 else 1, tile.m), min(min(estimate.part16 if estimate.part17"
+        " else gcd(16, stride2.x, group), gcd(16, group), 16 // bytes_of(T)) if stride1.x == 1 else 1, tile.i))"
+    ),
+    "estimate.part19": "max(min(estimate.part18, tile.m * tile.g * tile.i // (config.warps * gpu.warp_size)), 1)",
+    "estimate.part20": "cdiv(tile.g, min(tile.g, cdiv(config.warps * gpu.warp_size * estimate.part19, tile.i)))",
+    "estimate.part21": (
+        "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part19, tile.g * tile.i)))"
+    ),
+    "estimate.part22": "min(config.warps * gpu.warp_size, cdiv(tile.i, estimate.part19))",
+    "estimate.part23": "cdiv(tile.i, estimate.part22) * estimate.part20 * estimate.part21",
+    "estimate.part24": (
+        "16.0 + (0.0 + fitted.nest_registers * float(estimate.part20 * estimate.part21)) +"
+        " (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part18 > 1 else fitted.nest_scalar_registers) *"
+        " float(estimate.part23) + 0.0 + fitted.nest_registers * float(estimate.part23))"
+    ),
+    "estimate.part25": "rate.registers / float(config.warps * gpu.warp_size)",
+    "estimate.part26": (
+        "(0.0 + estimate.part6 * estimate.part13 + 1.0 *"
+        " (0.0 + 1.0 * estimate.part9 * estimate.part10 * 4.0 *"
+        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part10 if stride2.partial_max == 1 else 1.0),"
+        " estimate.part14) * 4.0))) + fitted.nest_spill_bytes *"
+        f" ((estimate.part24 - {MIN}) * float(config.warps * gpu.warp_size) *"
+        " float(max(cdiv(cdiv(group, tile.i), split.i), 1)))) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part27": "float(estimate.part5) * estimate.part26 / rate.clock",
+    "estimate.part28": "config.stages if estimate.part19 > 1 else 1",
+    "estimate.part29": f"min(1 if {GCD} < 16 else {GCD}, 16, 4) if stride2.partial_max == 1 else 1",
+    "estimate.part30": "gcd(16, stride3.partial_max, stride2.partial_max, N / group)",
+    "estimate.part31": "min(1 if estimate.part30 < 16 else estimate.part30, 16, 4) if stride1.partial_max == 1 else 1",
+    "estimate.part32": "max(min(estimate.part29, tile.m), min(estimate.part31, tile.g))",
+    "estimate.part33": (
+        "fitted.nest_prologue + (0.0 + estimate.part6 *"
+        " (fitted.nest_issue * float(estimate.part23 * 4 + cdiv(tile.i, estimate.part22) * estimate.part20) +"
+        " (0.0 + fitted.nest_access * float(cdiv(estimate.part23, estimate.part18)) / 1.0) + 0.0 +"
+        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 1.0 if estimate.part28 > 1 else 0.0))) + 1.0 *"
+        " (fitted.nest_issue * float(estimate.part20) +"
+        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part20 * estimate.part21, estimate.part32)) +"
+        f" (0.0 if min(estimate.part32, {CDIV}) == 0"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part20 * estimate.part21))) / 1.0) +"
+        " (0.0 + float(estimate.part20 * estimate.part21) *"
+        f" (fitted.nest_shuffle * log2(float({MIN_2})) +"
+        f" (fitted.nest_across_warps if estimate.part22 > {MIN_2} else 0.0)) * 1.0) + 0.0))"
+    ),
+    "estimate.part34": (
+        "float(estimate.part5 * config.warps * gpu.warp_size) * estimate.part33 / rate.lanes / rate.clock"
+    ),
+    "estimate.part35": "0.0 + estimate.part11 * float(bytes_of(T))",
+    "estimate.part36": (
+        f"max(float(estimate.part5) / max(min(min(min(rate.registers / {MIN}, rate.threads) /"
+        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
+        " max(max(float(estimate.part28 - 1) * estimate.part35, 0.0), 1.0)), 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part37": "1.0 * (1.0 + fitted.nest_pipelined * 0.0)",
+    "estimate.part38": (
+        "0.0 + estimate.part6 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part28 - 1)))) + 1.0 *"
+        " (0.0 / estimate.part37)"
+    ),
+    "estimate.part39": ESTIMATE_PART39,
+    "estimate.part40": "float(estimate.part4 * tiles(split.i, 1)) * fitted.nest_dispatch / rate.clock",
+    "estimate.part41": "float(min(M * (N / group) * split.i, estimate.part2) * 4)",
+    "estimate.part42": "cdiv(estimate.part4 * tiles(group, tile.i), gpu.sms)",
+    "estimate.part43": "1.0 * estimate.part9 * estimate.part10 * float(max(split.i, 1)) * 4.0",
+    "estimate.part44": "max(1.0, float(max(split.i, 1)) if stride3.partial_max == 1 else 1.0)",
+    "estimate.part45": ESTIMATE_PART45,
+    "estimate.part46": (
+        "max(min(min(estimate.part45 if estimate.part15 else gcd(16, stride1.x, M), 16, 16 // bytes_of(T))"
+        " if stride2.x == 1 else 1, tile.m), min(min(estimate.part45 if estimate.part17"
+        " else gcd(16, stride2.x, group), gcd(16, group), 16 // bytes_of(T)) if stride1.x == 1 else 1, tile.i))"
+    ),
+    "estimate.part47": f"max(min(estimate.part46, {LAUNCH_ELEMENTS} // (config.warps * gpu.warp_size)), 1)",
+    "estimate.part48": "cdiv(tile.g, min(tile.g, cdiv(config.warps * gpu.warp_size * estimate.part47, tile.i)))",
+    "estimate.part49": (
+        "cdiv(tile.i, min(config.warps * gpu.warp_size, cdiv(tile.i, estimate.part47))) * estimate.part48"
+    ),
+    "estimate.part50": (
+        "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part47, tile.g * tile.i)))"
+    ),
+    "estimate.part51": (
+        f"min(min(1 if {GCD_2} < 16 else {GCD_2}, 16, 4) if stride3.partial_max == 1 else 1, next_power_of_2(split.i))"
+    ),
+    "estimate.part52": "max(estimate.part51, min(estimate.part29, tile.m), min(estimate.part31, tile.g))",
+    "estimate.part53": (
+        "min(next_power_of_2(split.i), cdiv(config.warps * gpu.warp_size * estimate.part47, tile.m * tile.g))"
+    ),
+    "estimate.part54": "estimate.part48 * estimate.part50 * cdiv(next_power_of_2(split.i), estimate.part53)",
+    "estimate.part55": (
+        "16.0 + (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part46 > 1 else fitted.nest_scalar_registers) *"
+        " float(estimate.part49 * estimate.part50) + (1.0 if estimate.part52 > 1 else fitted.nest_scalar_registers) *"
+        " float(estimate.part54) + 0.0 + fitted.nest_registers *"
+        " float(max(estimate.part49 * estimate.part50, estimate.part54))) + 1.0"
+    ),
+    "estimate.part56": (
+        "(0.0 + 1.0 * (estimate.part13 + estimate.part43 *"
+        " (1.0 + fitted.nest_load_run / (max(max(estimate.part44, estimate.part10 *"
+        " (float(max(split.i, 1)) if estimate.part10 >= float(stride3.partial_max) else 1.0)"
+        " if stride2.partial_max == 1 else 1.0), estimate.part14) * 4.0)) *"
+        " (fitted.nest_l1_hit if estimate.part41 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 + estimate.part11 *"
+        " 1.0 * (1.0 + fitted.nest_store_run /"
+        " (max(max(1.0, estimate.part10 if stride2.y == 1 else 1.0), estimate.part12 *"
+        " (estimate.part10 if estimate.part12 >= float(stride2.y) else 1.0) if stride1.y == 1 else 1.0) * 1.0))) +"
+        f" fitted.nest_spill_bytes * ((estimate.part55 - {MIN_3}) * float(config.warps * gpu.warp_size) * 1.0)) /"
+        " fitted.nest_sm_bytes"
+    ),
+    "estimate.part57": "float(estimate.part42) * estimate.part56 / rate.clock",
+    "estimate.part58": (
+        "max(min(min(estimate.part45 if gcd(16, stride1.y, M) < 16 else gcd(16, stride1.y, M), 16)"
+        " if stride2.y == 1 else 1, tile.m), min(min(estimate.part45 if gcd(16, stride2.y, group) < 16"
+        " else gcd(16, stride2.y, group), gcd(16, group), 16) if stride1.y == 1 else 1, tile.i))"
+    ),
+    "estimate.part59": "min(next_power_of_2(split.i), cdiv(gpu.warp_size * estimate.part47, tile.m * tile.g))",
+    "estimate.part60": (
+        "fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue *"
+        " float(estimate.part48 + estimate.part49 + estimate.part49 * estimate.part50 * 13 + estimate.part48 *"
+        " estimate.part50 * 9 + estimate.part54 * 3) +"
+        " (0.0 + fitted.nest_access * float(cdiv(estimate.part49 * estimate.part50, estimate.part46)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part54, estimate.part52)) +"
+        " (0.0 if min(estimate.part52, cdiv(tile.g * tile.m * next_power_of_2(split.i), config.warps *"
+        " gpu.warp_size)) == 0 else fitted.nest_conversion + fitted.nest_converted * float(estimate.part54))) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part49 * estimate.part50, estimate.part58)) +"
+        f" (0.0 if min(estimate.part58, {CDIV_2}) == estimate.part47"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part49 * estimate.part50))) / 1.0) +"
+        " (0.0 + float(estimate.part48 * estimate.part50) *"
+        " (fitted.nest_shuffle * log2(float(estimate.part59)) +"
+        " (fitted.nest_across_warps if estimate.part53 > estimate.part59 else 0.0)) * 1.0) + 0.0))"
+    ),
+    "estimate.part61": (
+        "float(estimate.part42 * config.warps * gpu.warp_size) * estimate.part60 / rate.lanes / rate.clock"
+    ),
+    "estimate.part62": (
+        f"max(float(estimate.part42) / max(min(min(min(rate.registers / {MIN_3}, rate.threads) /"
+        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
+        " max(0.0 * (estimate.part35 + estimate.part43), 1.0)), 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part63": "0.0 + 1.0 * (1.0 / estimate.part37)",
+    "estimate.part64": "float(estimate.part4 * tiles(group, tile.i)) * fitted.nest_dispatch / rate.clock",
+    "estimate.part65": ESTIMATE_PART65,
+    "estimate.part66": "fit(M, 4096 // (next_power_of_2(split.i) * estimate.part65))",
+    "estimate.part67": "next_power_of_2(split.i) * estimate.part66 * estimate.part65",
+    "estimate.part68": "float(fit(8, estimate.part67 // 512))",
+    "estimate.part69": "tiles(M, estimate.part66) * tiles(N / group, estimate.part65)",
+    "estimate.part70": "estimate.part8 / float(cdiv(max(N / group, 1), estimate.part65))",
+    "estimate.part71": "float(max(M, 1)) / float(cdiv(max(M, 1), estimate.part66))",
+    "estimate.part72": "1.0 * estimate.part70 * estimate.part71 * float(max(split.i, 1)) * 4.0",
+    "estimate.part73": (
+        "max(estimate.part51, min(estimate.part29, estimate.part66), min(estimate.part31, estimate.part65))"
+    ),
+    "estimate.part74": "fit(8, estimate.part67 // 512) * gpu.warp_size",
+    "estimate.part75": "max(min(estimate.part73, estimate.part67 // estimate.part74), 1)",
+    "estimate.part76": (
+        "cdiv(estimate.part65, min(estimate.part74, cdiv(estimate.part65, estimate.part75))) *"
+        " cdiv(estimate.part66, min(estimate.part66, cdiv(estimate.part74 * estimate.part75, estimate.part65)))"
+    ),
+    "estimate.part77": (
+        "min(next_power_of_2(split.i), cdiv(estimate.part74 * estimate.part75, estimate.part66 * estimate.part65))"
+    ),
+    "estimate.part78": "estimate.part76 * cdiv(next_power_of_2(split.i), estimate.part77)",
+    "estimate.part79": (
+        "16.0 + (0.0 + (1.0 if estimate.part73 > 1 else fitted.nest_scalar_registers) * float(estimate.part78) + 0.0 +"
+        " fitted.nest_registers * float(max(estimate.part78, estimate.part76))) + 1.0"
+    ),
+    "estimate.part80": "min(min(estimate.part79, 255.0), rate.registers / float(estimate.part74))",
+    "estimate.part81": (
+        "(0.0 + 1.0 * (0.0 + estimate.part72 *"
+        " (1.0 + fitted.nest_load_run / (max(max(estimate.part44, estimate.part71 *"
+        " (float(max(split.i, 1)) if estimate.part71 >= float(stride3.partial_max) else 1.0)"
+        " if stride2.partial_max == 1 else 1.0), estimate.part70 *"
+        " (estimate.part71 if estimate.part70 >= float(stride2.partial_max) else 1.0) if stride1.partial_max == 1"
+        " else 1.0) * 4.0)) * 1.0 / 1.0 + 1.0 * estimate.part70 * estimate.part71 * 4.0 *"
+        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part71 if stride2.scale == 1 else 1.0),"
+        " estimate.part70 * (estimate.part71 if estimate.part70 >= float(stride2.scale) else 1.0)"
+        " if stride1.scale == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
+        " ((estimate.part79 - estimate.part80) * float(estimate.part74) * 1.0)) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part82": "float(cdiv(estimate.part69, gpu.sms)) * estimate.part81 / rate.clock",
+    "estimate.part83": "gcd(16, stride2.scale, N / group)",
+    "estimate.part84": (
+        f"max(min({MIN_4} if stride2.scale == 1 else 1, estimate.part66),"
+        " min(min(1 if estimate.part83 < 16 else estimate.part83, 16, 4) if stride1.scale == 1"
+        " else 1, estimate.part65))"
+    ),
+    "estimate.part85": (
+        "min(next_power_of_2(split.i), cdiv(gpu.warp_size * estimate.part75, estimate.part66 * estimate.part65))"
+    ),
+    "estimate.part86": (
+        "fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue * float(estimate.part76 * 9 + estimate.part78 * 3) +"
+        " (0.0 + fitted.nest_access * float(cdiv(estimate.part78, estimate.part73)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part76, estimate.part84)) +"
+        " (0.0 if min(estimate.part84, cdiv(estimate.part65 * estimate.part66, estimate.part74)) == estimate.part75"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part76))) / 1.0) +"
+        " (0.0 + float(estimate.part76) * (fitted.nest_shuffle * log2(float(estimate.part85)) +"
+        " (fitted.nest_across_warps if estimate.part77 > estimate.part85 else 0.0)) * 1.0) + 0.0))"
+    ),
+    "estimate.part87": (
+        "float(cdiv(estimate.part69, gpu.sms) * estimate.part74) * estimate.part86 / rate.lanes / rate.clock"
+    ),
+    "estimate.part88": (
+        "max(float(cdiv(estimate.part69, gpu.sms)) /"
+        " max(min(min(min(rate.registers / estimate.part80, rate.threads) / float(estimate.part74),"
+        " float(gpu.shared_bytes) / max(0.0 * (0.0 + estimate.part72), 1.0)), 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part89": "float(estimate.part69) * fitted.nest_dispatch / rate.clock",
+    "fitted.nest_l1_hit": "0.235",
+}
+SHARED_TERMS = {
+    "fitted.nest_dram": "1.08",
+    "fitted.nest_memory_latency": "169.0",
+    "fitted.nest_shuffle_latency": "9.58",
+    "fitted.nest_queueing": "126.0",
+    "fitted.nest_not_overlapped": "0.0927",
+    "fitted.nest_launch": "964.0",
+    "fitted.nest_warp_start": "4.06",
+    "fitted.nest_instruction_latency": "2.87",
+    "fitted.nest_load_run": "52.6",
+    "fitted.nest_registers": "1.03",
+    "fitted.nest_scalar_registers": "1.6",
+    "fitted.nest_store_run": "143.0",
+    "fitted.nest_spill_bytes": "5.32",
+    "fitted.nest_sm_bytes": "48.1",
+    "fitted.nest_prologue": "40.1",
+    "fitted.nest_issue": "0.414",
+    "fitted.nest_access": "7.56",
+    "fitted.nest_conversion": "8.58",
+    "fitted.nest_converted": "1.04",
+    "fitted.nest_shuffle": "0.876",
+    "fitted.nest_across_warps": "25.9",
+    "fitted.nest_pipelined": "0.837",
+    "fitted.nest_dispatch": "1.96",
+    "invariance.batch": "M",
+    "invariance.is_requested": "False",
+    "invariance.columns": "N",
+}
+SHARED_TERMS_2 = {
+    "fitted.nest_l2_share": "0.305",
+    "fitted.nest_l2_bypassed": "1.85",
+    "fitted.nest_step": "24.6",
+    "fitted.nest_staged": "21.1",
+}
+TILE_I_VALUES = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768)
+ALTERNATIVE = "fit(group, 8192 if group > 8192 else 2 * gpu.tile)"
+ALTERNATIVE_2 = (
+    "fit(group, min(2 * gpu.tile, 64 if 8 * group >= 448 * cdiv(group, 64) else 32"
+    " if 8 * group >= 224 * cdiv(group, 32) else 16)"
+    " if 5 * group < 4 * fit(group, 2 * gpu.tile) * cdiv(group, fit(group, 2 * gpu.tile)) else 2 * gpu.tile)"
+)
+TILE_M_KNOB = runtime.Knob(
+    "tile.m",
+    TILE_I_VALUES,
+    "fit(M, min(2 * gpu.tile // (tile.g * tile.i), M * cdiv(N / group, tile.g) // (2 * gpu.sms)))",
+    alternatives=(
+        (
+            "fit(M, min(2 * gpu.tile // (tile.g * tile.i), gpu.tile // 2 // (tile.g * tile.i), M *"
+            " cdiv(N / group, tile.g) // (2 * gpu.sms)))"
+        ),
+    ),
+)
+MAX = "max(4 * gpu.sms // max(cdiv(M, tile.m) * cdiv(N / group, tile.g), 1), 1)"
+FIT = "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
+WARPS_KNOB = runtime.Knob(
+    "warps",
+    (1, 2, 4, 8, 16, 32),
+    f"fit(32, launch.elements // 1024) if gpu.tile < launch.elements else {FIT}",
+    alternatives=(
+        "fit(32, launch.elements // 1024)",
+    ),
+)
+SENSIBLE = "min(64, next_power_of_2(group) * next_power_of_2(N / group) * next_power_of_2(M)) <= launch.elements"
+SENSIBLE_2 = "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements"
+SENSIBLE_3 = "launch.elements <= 128 * config.warps * gpu.warp_size"
+PDL = "config.overlap != 'none' and config.overlap != 'within'"
+VALUE = "'' if config.cache == 'default' else 'evict_first'"
+VALUE_2 = (
+    "0 if stride1.x == 1 and stride1.y == 1 and group > 0 and group % 2 == 1"
+    " else gcd(16, group, stride2.x, stride2.y) if gcd(16, group, stride2.x, stride2.y) < 16 else 1"
+)
+VALUE_3 = "'evict_first' if config.cache == 'bypass' else ''"
+FIT_2 = f"fit(M, 4096 // (next_power_of_2(split.i) * {ESTIMATE_PART65}))"
+SPLIT = runtime.Variant(
+    name="split",
+    digest="98d474547bd2",
+    preferred="M * (N / group) < 4 * gpu.sms and group > 8192",
+    knobs=(
+        runtime.Knob(
+            "tile.i",
+            TILE_I_VALUES,
+            "fit(group, 2 * gpu.tile)",
+            alternatives=(
+                ALTERNATIVE,
+                ALTERNATIVE_2,
+            ),
+        ),
+        runtime.Knob(
+            "tile.g",
+            TILE_I_VALUES,
+            "fit(N / group, 2 * gpu.tile // tile.i)",
+            alternatives=(
+                "fit(N / group, min(2 * gpu.tile // tile.i, gpu.tile // 2 // tile.i))",
+            ),
+        ),
+        TILE_M_KNOB,
+        runtime.Knob(
+            "split.i",
+            (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
+            f"fit(cdiv(group, tile.i), {MAX})",
+            alternatives=(
+                f"fit(cdiv(group, tile.i), 4 * {MAX})",
+            ),
+        ),
+        runtime.Knob("merge", (8, 16, 32, 64, 128, 256), "32"),
+        WARPS_KNOB,
+        runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 4096 else 1"),
+        runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
+        runtime.Knob(
+            "overlap",
+            ("none", "within", "late", "early", "prefetch"),
+            (
+                "('late' if (cdiv(M, tile.m) * cdiv(N / group, tile.g) * split.i * tile.m * tile.g * tile.i > 16384 *"
+                " gpu.sms or cdiv(cdiv(group, tile.i), split.i) > 2)"
+                " and cdiv(M, tile.m) * cdiv(N / group, tile.g) * split.i * tile.m * tile.g * tile.i <= 32768 *"
+                " gpu.sms else 'prefetch') if gpu.pdl else 'none'"
+            ),
+        ),
+    ),
+    estimate=(
+        "0.0 + (estimate.part0 + overlapped(fitted.nest_dram *"
+        " (0.0 + float(estimate.part1 * bytes_of(T)) +"
+        " (0.0 + float(estimate.part2 * 4) * max(1.0 - estimate.part3 / max(float(estimate.part2 * 4), 1.0), 0.0))) /"
+        " rate.memory, estimate.part27, estimate.part34,"
+        " (estimate.part36 * (estimate.part38 * fitted.nest_memory_latency +"
+        " (0.0 + 1.0 * (0.0 + log2(float(estimate.part22)) * 1.0)) * fitted.nest_shuffle_latency + estimate.part33 *"
+        " estimate.part39 + estimate.part26) + max(estimate.part36 * estimate.part38 - 1.0, 0.0) *"
+        " fitted.nest_queueing) / rate.clock, estimate.part40) + fitted.nest_not_overlapped *"
+        " (estimate.part27 + estimate.part34 + estimate.part40)) +"
+        " (estimate.part0 + overlapped(fitted.nest_dram *"
+        " (0.0 + float(estimate.part1 * bytes_of(T)) *"
+        " max(1.0 - estimate.part3 / max(float(estimate.part1 * bytes_of(T)), 1.0), 0.0) + estimate.part41 *"
+        " max(1.0 - estimate.part3 / max(estimate.part41, 1.0), 0.0) + (0.0 + float(estimate.part1))) / rate.memory,"
+        " estimate.part57, estimate.part61, (estimate.part62 *"
+        " (estimate.part63 * fitted.nest_memory_latency + (0.0 + 1.0 * (0.0 + log2(float(estimate.part53)) * 1.0)) *"
+        " fitted.nest_shuffle_latency + estimate.part60 * estimate.part39 + estimate.part56) +"
+        " max(estimate.part62 * estimate.part63 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part64) +"
+        " fitted.nest_not_overlapped * (estimate.part57 + estimate.part61 + estimate.part64)) +"
+        " ((fitted.nest_launch + fitted.nest_warp_start * estimate.part68) / rate.clock +"
+        " overlapped(fitted.nest_dram * (0.0 + estimate.part41 *"
+        " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part41, 1.0), 0.0) +"
+        " (0.0 + float(M * (N / group) * 4))) / rate.memory, estimate.part82, estimate.part87,"
+        " (estimate.part88 * (estimate.part63 * fitted.nest_memory_latency +"
+        " (0.0 + 1.0 * (0.0 + log2(float(estimate.part77)) * 1.0)) * fitted.nest_shuffle_latency + estimate.part86 *"
+        " max(estimate.part68 / 4.0, fitted.nest_instruction_latency) + estimate.part81) +"
+        " max(estimate.part88 * estimate.part63 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part89) +"
+        " fitted.nest_not_overlapped * (estimate.part82 + estimate.part87 + estimate.part89))"
+    ),
+    terms=(*SPLIT_TERMS.items(), *SHARED_TERMS.items(), *SHARED_TERMS_2.items()),
+    legal=(
+        "max(launch.elements, next_power_of_2(split.i)) <= 65536",
+        "config.warps * gpu.warp_size <= 1024",
+        "gpu.pdl or config.overlap == 'none'",
+    ),
+    sensible=(
+        "tile.i <= next_power_of_2(group)",
+        "tile.g <= next_power_of_2(N / group)",
+        "tile.m <= next_power_of_2(M)",
+        SENSIBLE,
+        "split.i <= next_power_of_2(cdiv(group, tile.i))",
+        SENSIBLE_2,
+        SENSIBLE_3,
+    ),
+    scratch=(
+        runtime.Tensor("partial_max", "f32", ("split.i", "M", "N / group"), role="scratch"),
+    ),
+    launches=(
+        runtime.Launch(
+            "group_quant_split_partials",
+            programs="tiles(M, tile.m) * tiles(N / group, tile.g) * tiles(split.i, 1)",
+            warps="config.warps",
+            pdl=PDL,
+            tensors=("x", "partial_max"),
+            scalars=(),
+            values=(
+                "tiles(split.i, 1)",
+                "tiles(N / group, tile.g)",
+                "N",
+                "M",
+                "split.i",
+                "dtype(call.int)",
+                "tile.m",
+                "tile.g",
+                "group",
+                "config.overlap",
+                (
+                    "0 if stride1.x == 1 and group > 0 and group % 2 == 1 else gcd(16, group, stride2.x)"
+                    " if gcd(16, group, stride2.x) < 16 else 1"
+                ),
+                "tile.i",
+                "cdiv(tile.i, 16)",
+                "tiles(group, tile.i) == split.i",
+                "config.stages",
+                "divides(tile.i, group)",
+                VALUE,
+            ),
+        ),
+        runtime.Launch(
+            "group_quant_split",
+            programs="tiles(M, tile.m) * tiles(N / group, tile.g) * tiles(group, tile.i)",
+            warps="config.warps",
+            pdl=PDL,
+            tensors=("x", "y", "partial_max"),
+            scalars=(),
+            values=(
+                "tiles(group, tile.i)",
+                "tiles(N / group, tile.g)",
+                "N",
+                "M",
+                "split.i",
+                "dtype(call.int)",
+                "tile.m",
+                "tile.g",
+                "group",
+                "tile.i",
+                "divides(tile.i, group)",
+                "next_power_of_2(split.i)",
+                "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
+                VALUE_2,
+                "cdiv(tile.i, 16)",
+                VALUE,
+                "dtype(Q)",
+                VALUE_3,
+            ),
+        ),
+        runtime.Launch(
+            "group_quant_split_merge",
+            programs=f"tiles(M, {FIT_2}) * tiles(N / group, {ESTIMATE_PART65})",
+            warps=f"fit(8, next_power_of_2(split.i) * {FIT_2} * {ESTIMATE_PART65} // 512)",
+            pdl="config.overlap != 'none'",
+            tensors=("scale", "partial_max"),
+            scalars=(),
+            values=(
+                f"tiles(N / group, {ESTIMATE_PART65})", "N", "M", "split.i", "dtype(call.int)", FIT_2, ESTIMATE_PART65,
+                "group", f"divides({ESTIMATE_PART65}, N / group)", "next_power_of_2(split.i)", "config.overlap",
+                "dtype(Q)",
+            ),
+        ),
+    ),
+)
+ESTIMATE_PART2 = "float(max(N / group, 1)) / float(cdiv(max(N / group, 1), tile.g))"
+CDIV_3 = "cdiv(next_power_of_2(group), 8 if next_power_of_2(group) >= 1024 and divides(64, group) else 4)"
+MIN_5 = f"min({MIN_4} if stride2.scale == 1 else 1, tile.m)"
+ROW_TERMS = {
+    "launch.elements": "tile.m * tile.g * next_power_of_2(group)",
+    "estimate.part1": "tiles(M, tile.m) * tiles(N / group, tile.g)",
+    "estimate.part2": ESTIMATE_PART2,
+    "estimate.part3": ESTIMATE_PART10,
+    "estimate.part4": "1.0 * float(max(group, 1)) * estimate.part2 * estimate.part3",
+    "estimate.part5": "float(max(group, 1)) * (estimate.part2 if float(max(group, 1)) >= float(group) else 1.0)",
+    "estimate.part6": ESTIMATE_PART45,
+    "estimate.part7": (
+        "max(min(min(estimate.part6 if gcd(16, stride1.x, M) < 16 else gcd(16, stride1.x, M), 16, 16 // bytes_of(T))"
+        " if stride2.x == 1 else 1, tile.m), min(min(estimate.part6 if gcd(16, stride2.x, group) < 16"
+        " else gcd(16, stride2.x, group), gcd(16, group), 16 // bytes_of(T)) if stride1.x == 1"
+        " else 1, next_power_of_2(group)))"
+    ),
+    "estimate.part8": f"{CDIV_3} if next_power_of_2(group) >= 128 else next_power_of_2(group)",
+    "estimate.part9": (
+        "max(min(estimate.part7, tile.m * tile.g * next_power_of_2(group) // (config.warps * gpu.warp_size)), 1)"
+    ),
+    "estimate.part10": "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(group), estimate.part9))",
+    "estimate.part11": (
+        "cdiv(tile.g, min(tile.g, cdiv(config.warps * gpu.warp_size * estimate.part9, next_power_of_2(group))))"
+    ),
+    "estimate.part12": "cdiv(cdiv(max(group, 1), estimate.part8) * estimate.part8, estimate.part10) * estimate.part11",
+    "estimate.part13": (
+        "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part9, tile.g *"
+        " next_power_of_2(group))))"
+    ),
+    "estimate.part14": (
+        "16.0 + (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part7 > 1 else fitted.nest_scalar_registers) *"
+        " float(estimate.part12 * estimate.part13) + 0.0 + fitted.nest_registers *"
+        " float(max(estimate.part12 * estimate.part13, estimate.part11 * estimate.part13))) + 1.0"
+    ),
+    "estimate.part15": "min(min(estimate.part14, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+    "estimate.part16": (
+        "(0.0 + 1.0 * (0.0 + estimate.part4 * float(bytes_of(T)) *"
+        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part3 if stride2.x == 1 else 1.0), estimate.part5 *"
+        " (estimate.part3 if estimate.part5 >= float(stride2.x) else 1.0) if stride1.x == 1 else 1.0) *"
+        " float(bytes_of(T)))) * 1.0 / 1.0 + estimate.part4 * 1.0 *"
+        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part3 if stride2.y == 1 else 1.0), estimate.part5 *"
+        " (estimate.part3 if estimate.part5 >= float(stride2.y) else 1.0) if stride1.y == 1 else 1.0) * 1.0)) + 1.0 *"
+        " estimate.part2 * estimate.part3 * 4.0 *"
+        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part3 if stride2.scale == 1 else 1.0), estimate.part2"
+        " * (estimate.part3 if estimate.part2 >= float(stride2.scale) else 1.0) if stride1.scale == 1 else 1.0) *"
+        " 4.0))) + fitted.nest_spill_bytes * ((estimate.part14 - estimate.part15) *"
+        " float(config.warps * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part17": "float(cdiv(estimate.part1, gpu.sms)) * estimate.part16 / rate.clock",
+    "estimate.part18": (
+        "max(min(min(estimate.part6 if gcd(16, stride1.y, M) < 16 else gcd(16, stride1.y, M), 16)"
+        " if stride2.y == 1 else 1, tile.m), min(min(estimate.part6 if gcd(16, stride2.y, group) < 16"
+        " else gcd(16, stride2.y, group), gcd(16, group), 16) if stride1.y == 1 else 1, next_power_of_2(group)))"
+    ),
+    "estimate.part19": "gcd(16, stride2.scale, N / group)",
+    "estimate.part20": (
+        f"max({MIN_5}, min(min(1 if estimate.part19 < 16 else estimate.part19, 16, 4) if stride1.scale == 1"
+        " else 1, tile.g))"
+    ),
+    "estimate.part21": "min(gpu.warp_size, cdiv(next_power_of_2(group), estimate.part9))",
+    "estimate.part22": (
+        "fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue *"
+        " float(estimate.part11 + estimate.part12 + estimate.part12 * estimate.part13 * 16 + estimate.part11 *"
+        " estimate.part13 * 9) + (0.0 + fitted.nest_access *"
+        " float(cdiv(estimate.part12 * estimate.part13, estimate.part7)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part12 * estimate.part13, estimate.part18)) +"
+        " (0.0 if min(estimate.part18, cdiv(next_power_of_2(group) * tile.g * tile.m, config.warps * gpu.warp_size))"
+        " == estimate.part9 else fitted.nest_conversion + fitted.nest_converted *"
+        " float(estimate.part12 * estimate.part13))) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part11 * estimate.part13, estimate.part20)) +"
+        f" (0.0 if min(estimate.part20, {CDIV}) == 0"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part11 * estimate.part13))) / 1.0) +"
+        " (0.0 + float(estimate.part11 * estimate.part13) *"
+        " (fitted.nest_shuffle * log2(float(estimate.part21)) +"
+        " (fitted.nest_across_warps if estimate.part10 > estimate.part21 else 0.0)) * 1.0) + 0.0))"
+    ),
+    "estimate.part23": (
+        "float(cdiv(estimate.part1, gpu.sms) * config.warps * gpu.warp_size) * estimate.part22 / rate.lanes /"
+        " rate.clock"
+    ),
+    "estimate.part24": (
+        "max(float(cdiv(estimate.part1, gpu.sms)) /"
+        " max(min(min(min(rate.registers / estimate.part15, rate.threads) / float(config.warps * gpu.warp_size),"
+        " float(gpu.shared_bytes) / max(0.0 * (0.0 + estimate.part4 * float(bytes_of(T))), 1.0)), 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part25": "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))",
+    "estimate.part26": "float(estimate.part1) * fitted.nest_dispatch / rate.clock",
+}
+SHARED_TERMS_3 = {
+    "estimate.part0": "min(M * (N / group) * group, M * N)",
+}
+MIN_6 = "min(gpu.tile, max(512, M * (N / group) * group // (2 * gpu.sms)))"
+CDIV_4 = f"cdiv(max(group, 1), {CDIV_3} if next_power_of_2(group) >= 128 else next_power_of_2(group))"
+PART_3 = f"({CDIV_3} if next_power_of_2(group) >= 128 else next_power_of_2(group))"
+PART_4 = "(0.0 + float(estimate.part0) + float(M * (N / group) * 4))"
+LEGAL = (
+    "max(launch.elements, 1) <= 65536",
+    "config.warps * gpu.warp_size <= 1024",
+    "gpu.pdl or config.overlap == 'none'",
+)
+ROW = runtime.Variant(
+    name="row",
+    digest="5a8925106c9e",
+    preferred="next_power_of_2(group) <= 16384",
+    knobs=(
+        runtime.Knob(
+            "tile.g",
+            TILE_I_VALUES,
+            f"fit(N / group, {MIN_6} // next_power_of_2(group))",
+            alternatives=(
+                f"fit(N / group, min({MIN_6} // next_power_of_2(group), gpu.tile // 2 // next_power_of_2(group)))",
+            ),
+        ),
+        runtime.Knob(
+            "tile.m",
+            TILE_I_VALUES,
+            f"fit(M, {MIN_6} // (tile.g * next_power_of_2(group)))",
+            alternatives=(
+                (
+                    f"fit(M, min({MIN_6} // (tile.g * next_power_of_2(group)), gpu.tile // 2 //"
+                    " (tile.g * next_power_of_2(group))))"
+                ),
+                (
+                    f"fit(M, 2 * ({MIN_6} // (tile.g * next_power_of_2(group)))"
+                    f" if {MIN_6} // (tile.g * next_power_of_2(group)) > 1"
+                    f" else {MIN_6} // (tile.g * next_power_of_2(group)))"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "warps",
+            (1, 2, 4, 8, 16, 32),
+            FIT,
+            alternatives=(
+                f"fit(32, launch.elements // 1024) if gpu.tile // 2 >= launch.elements else {FIT}",
+            ),
+        ),
+        runtime.Knob(
+            "cache",
+            ("default", "stream", "bypass"),
+            (
+                "'stream' if 0.0 + float(min(M * (N / group) * group, M * N)) + float(M * (N / group) * 4) <="
+                " rate.l2_bytes else 'default'"
+            ),
+        ),
+        runtime.Knob(
+            "overlap",
+            ("none", "late", "early", "prefetch"),
+            (
+                f"('late' if cdiv(M, tile.m) * cdiv(N / group, tile.g) * tile.m * tile.g * {CDIV_4} * {PART_3} > 16384"
+                f" * gpu.sms and cdiv(M, tile.m) * cdiv(N / group, tile.g) * tile.m * tile.g * {CDIV_4} * {PART_3} <="
+                " 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none'"
+            ),
+        ),
+    ),
+    estimate=(
+        f"0.0 + ({PART} / rate.clock + overlapped(fitted.nest_dram *"
+        f" (0.0 + float(estimate.part0 * bytes_of(T)) + {PART_4}) / rate.memory, estimate.part17, estimate.part23,"
+        " (estimate.part24 * (estimate.part25 * fitted.nest_memory_latency +"
+        " (0.0 + 1.0 * (0.0 + log2(float(estimate.part10)) * 1.0)) * fitted.nest_shuffle_latency + estimate.part22 *"
+        f" {ESTIMATE_PART39} + estimate.part16) + max(estimate.part24 * estimate.part25 - 1.0, 0.0) *"
+        " fitted.nest_queueing) / rate.clock, estimate.part26) + fitted.nest_not_overlapped *"
+        " (estimate.part17 + estimate.part23 + estimate.part26))"
+    ),
+    terms=(*SHARED_TERMS.items(), *ROW_TERMS.items(), *SHARED_TERMS_3.items()),
+    legal=LEGAL,
+    sensible=(
+        "tile.g <= next_power_of_2(N / group)",
+        "tile.m <= next_power_of_2(M)",
+        "min(64, next_power_of_2(N / group) * next_power_of_2(M)) <= launch.elements",
+        SENSIBLE_2,
+        SENSIBLE_3,
+    ),
+    launches=(
+        runtime.Launch(
+            "group_quant_row",
+            programs="tiles(M, tile.m) * tiles(N / group, tile.g)",
+            warps="config.warps",
+            pdl=PDL,
+            tensors=("x", "y", "scale"),
+            scalars=(),
+            values=(
+                "tiles(N / group, tile.g)", "N", "M", "dtype(call.int)", "tile.m", "tile.g", "group",
+                "next_power_of_2(group)", f"divides({CDIV_4} * {PART_3}, group)", f"{CDIV_4} * {PART_3} - {PART_3}",
+                f"{CDIV_4} * {PART_3}", "config.overlap", VALUE_2, "cdiv(next_power_of_2(group), 16)", VALUE,
+                "dtype(Q)", VALUE_3,
+            ),
+        ),
+    ),
+)
+MIN_7 = "min(gpu.warp_size, cdiv(tile.i, estimate.part3))"
+LOOPED_TERMS = {
+    "launch.elements": "tile.m * tile.g * tile.i",
+    "estimate.part1": ESTIMATE_PART45,
+    "estimate.part2": (
+        "max(min(min(estimate.part1 if gcd(16, stride1.x, M) < 16 else gcd(16, stride1.x, M), 16, 16 // bytes_of(T))"
+        " if stride2.x == 1 else 1, tile.m), min(min(estimate.part1 if gcd(16, stride2.x, group) < 16"
+        " else gcd(16, stride2.x, group), gcd(16, group), 16 // bytes_of(T)) if stride1.x == 1 else 1, tile.i))"
+    ),
+    "estimate.part3": "max(min(estimate.part2, tile.m * tile.g * tile.i // (config.warps * gpu.warp_size)), 1)",
+    "estimate.part4": "cdiv(tile.g, min(tile.g, cdiv(config.warps * gpu.warp_size * estimate.part3, tile.i)))",
+    "estimate.part5": "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part3, tile.g * tile.i)))",
+    "estimate.part6": "min(config.warps * gpu.warp_size, cdiv(tile.i, estimate.part3))",
+    "estimate.part7": "cdiv(tile.i, estimate.part6) * estimate.part4 * estimate.part5",
+    "estimate.part8": (
+        "16.0 + (0.0 + fitted.nest_registers * float(estimate.part4 * estimate.part5)) +"
+        " (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part2 > 1 else fitted.nest_scalar_registers) *"
+        " float(estimate.part7) + 0.0 + fitted.nest_registers * float(estimate.part7))"
+    ),
+    "estimate.part9": "min(min(estimate.part8, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+    "estimate.part10": "config.stages if estimate.part3 > 1 else 1",
+    "estimate.part11": ESTIMATE_PART7,
+    "estimate.part12": ESTIMATE_PART2,
+    "estimate.part13": ESTIMATE_PART10,
+    "estimate.part14": "1.0 * estimate.part11 * estimate.part12 * estimate.part13",
+    "estimate.part15": (
+        "max(min(min(min(rate.registers / estimate.part9, rate.threads) / float(config.warps * gpu.warp_size),"
+        " float(gpu.shared_bytes) / max(max(float(estimate.part10 - 1) * (0.0 + estimate.part14 * float(bytes_of(T))),"
+        " 0.0), 1.0)), 32.0), 1.0)"
+    ),
+    "estimate.part16": "tiles(M, tile.m) * tiles(N / group, tile.g)",
+    "estimate.part17": "estimate.part11 * (estimate.part12 if estimate.part11 >= float(group) else 1.0)",
+    "estimate.part18": (
+        "0.0 + estimate.part14 * float(bytes_of(T)) *"
+        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part13 if stride2.x == 1 else 1.0), estimate.part17 *"
+        " (estimate.part13 if estimate.part17 >= float(stride2.x) else 1.0) if stride1.x == 1 else 1.0) *"
+        " float(bytes_of(T)))) * 1.0 / 1.0"
+    ),
+    "estimate.part19": (
+        "(0.0 + float(cdiv(group, tile.i)) * estimate.part18 + float(cdiv(group, tile.i)) *"
+        " (estimate.part18 + estimate.part14 * 1.0 *"
+        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part13 if stride2.y == 1 else 1.0), estimate.part17 *"
+        " (estimate.part13 if estimate.part17 >= float(stride2.y) else 1.0) if stride1.y == 1 else 1.0) * 1.0))) + 1.0"
+        " * (0.0 + 1.0 * estimate.part12 * estimate.part13 * 4.0 *"
+        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part13 if stride2.scale == 1 else 1.0),"
+        " estimate.part12 * (estimate.part13 if estimate.part12 >= float(stride2.scale) else 1.0)"
+        " if stride1.scale == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
+        " ((estimate.part8 - estimate.part9) * float(config.warps * gpu.warp_size) *"
+        " float(max(cdiv(group, tile.i), 1)))) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part20": "float(cdiv(estimate.part16, gpu.sms)) * estimate.part19 / rate.clock",
+    "estimate.part21": "0.0 + fitted.nest_access * float(cdiv(estimate.part7, estimate.part2)) / 1.0",
+    "estimate.part22": "fitted.nest_step / 1.0 + (fitted.nest_staged * 1.0 if estimate.part10 > 1 else 0.0)",
+    "estimate.part23": (
+        "max(min(min(estimate.part1 if gcd(16, stride1.y, M) < 16 else gcd(16, stride1.y, M), 16)"
+        " if stride2.y == 1 else 1, tile.m), min(min(estimate.part1 if gcd(16, stride2.y, group) < 16"
+        " else gcd(16, stride2.y, group), gcd(16, group), 16) if stride1.y == 1 else 1, tile.i))"
+    ),
+    "estimate.part24": "gcd(16, stride2.scale, N / group)",
+    "estimate.part25": (
+        f"max({MIN_5}, min(min(1 if estimate.part24 < 16 else estimate.part24, 16, 4) if stride1.scale == 1"
+        " else 1, tile.g))"
+    ),
+    "estimate.part26": (
+        "fitted.nest_prologue + (0.0 + float(cdiv(group, tile.i)) *"
+        " (fitted.nest_issue * float(estimate.part7 * 4 + cdiv(tile.i, estimate.part6) * estimate.part4) +"
+        " estimate.part21 + 0.0 + estimate.part22) + float(cdiv(group, tile.i)) *"
+        " (fitted.nest_issue * float(cdiv(tile.i, estimate.part6) * estimate.part4 + estimate.part7 * 13) +"
+        " (estimate.part21 + (fitted.nest_access * float(cdiv(estimate.part7, estimate.part23)) +"
+        f" (0.0 if min(estimate.part23, {CDIV_2}) == estimate.part3"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part7))) / 1.0) + 0.0 +"
+        " estimate.part22) + 1.0 * (fitted.nest_issue * float(estimate.part4 + estimate.part4 * estimate.part5 * 9) +"
+        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part4 * estimate.part5, estimate.part25)) +"
+        f" (0.0 if min(estimate.part25, {CDIV}) == 0"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part4 * estimate.part5))) / 1.0) +"
+        " (0.0 + float(estimate.part4 * estimate.part5) *"
+        f" (fitted.nest_shuffle * log2(float({MIN_7})) +"
+        f" (fitted.nest_across_warps if estimate.part6 > {MIN_7} else 0.0)) * 1.0) + 0.0))"
+    ),
+    "estimate.part27": (
+        "float(cdiv(estimate.part16, gpu.sms) * config.warps * gpu.warp_size) * estimate.part26 / rate.lanes /"
+        " rate.clock"
+    ),
+    "estimate.part28": "max(float(cdiv(estimate.part16, gpu.sms)) / estimate.part15, 1.0)",
+    "estimate.part29": (
+        "float(cdiv(group, tile.i)) * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part10 - 1))))"
+    ),
+    "estimate.part30": (
+        "0.0 + estimate.part29 + estimate.part29 + 1.0 * (0.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"
+    ),
+    "estimate.part31": "float(estimate.part16) * fitted.nest_dispatch / rate.clock",
+}
+LOOPED = runtime.Variant(
+    name="looped",
+    digest="643b5850effc",
+    preferred="group > 8192",
+    knobs=(
+        runtime.Knob(
+            "tile.i",
+            TILE_I_VALUES,
+            "fit(group, 2 * gpu.tile)",
+            alternatives=(
+                ALTERNATIVE,
+                "fit(group, 16384 if group > 8192 else 2 * gpu.tile)",
+                "fit(group, 32768 if group > 8192 else 2 * gpu.tile)",
+                ALTERNATIVE_2,
+            ),
+        ),
+        runtime.Knob(
+            "tile.g",
+            TILE_I_VALUES,
+            "fit(N / group, min(2 * gpu.tile // tile.i, N / group * M // (2 * gpu.sms)))",
+            alternatives=(
+                "fit(N / group, min(2 * gpu.tile // tile.i, gpu.tile // 2 // tile.i, N / group * M // (2 * gpu.sms)))",
+            ),
+        ),
+        TILE_M_KNOB,
+        WARPS_KNOB,
+        runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 8192 else 1"),
+        runtime.Knob(
+            "cache",
+            ("default", "stream", "bypass"),
+            "'bypass' if 2 * gpu.tile < launch.elements else 'default'",
+        ),
+        runtime.Knob(
+            "overlap",
+            ("none", "late", "early", "prefetch"),
+            (
+                "('late' if (cdiv(M, tile.m) * cdiv(N / group, tile.g) * tile.m * tile.g * tile.i > 16384 * gpu.sms"
+                " or cdiv(group, tile.i) > 2) and cdiv(M, tile.m) * cdiv(N / group, tile.g) * tile.m * tile.g * tile.i"
+                " <= 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none'"
+            ),
+        ),
+    ),
+    estimate=(
+        f"0.0 + ({PART} / rate.clock + overlapped(fitted.nest_dram *"
+        " (0.0 + (float(estimate.part0 * bytes_of(T)) + 1.0 * float(estimate.part0 * bytes_of(T)) *"
+        f" max(1.0 - fitted.nest_l2_share * rate.l2_bytes * {PART_2} /"
+        " max(float(estimate.part0 * bytes_of(T)) *"
+        f" min(estimate.part15 / float(cdiv(estimate.part16, gpu.sms)), 1.0), 1.0), 0.0)) + {PART_4}) / rate.memory,"
+        " estimate.part20, estimate.part27, (estimate.part28 *"
+        " (estimate.part30 * fitted.nest_memory_latency + (0.0 + 1.0 * (0.0 + log2(float(estimate.part6)) * 1.0)) *"
+        f" fitted.nest_shuffle_latency + estimate.part26 * {ESTIMATE_PART39} + estimate.part19) +"
+        " max(estimate.part28 * estimate.part30 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part31) +"
+        " fitted.nest_not_overlapped * (estimate.part20 + estimate.part27 + estimate.part31))"
+    ),
+    terms=(*SHARED_TERMS.items(), *SHARED_TERMS_2.items(), *SHARED_TERMS_3.items(), *LOOPED_TERMS.items()),
+    legal=LEGAL,
+    sensible=(
+        "tile.i <= next_power_of_2(group)",
+        "tile.g <= next_power_of_2(N / group)",
+        "tile.m <= next_power_of_2(M)",
+        SENSIBLE,
+        SENSIBLE_2,
+        SENSIBLE_3,
+    ),
+    launches=(
+        runtime.Launch(
+            "group_quant_looped",
+            programs="tiles(M, tile.m) * tiles(N / group, tile.g)",
+            warps="config.warps",
+            pdl=PDL,
+            tensors=("x", "y", "scale"),
+            scalars=(),
+            values=(
+                "tiles(N / group, tile.g)", "N", "M", "dtype(call.int)", "tile.m", "tile.g", "group", "config.overlap",
+                VALUE_2, "cdiv(tile.i, 16)", "tile.i", "config.stages", "divides(tile.i, group)", "dtype(Q)", VALUE,
+                VALUE_3,
+            ),
+        ),
+    ),
+)
 DESCRIPTION = runtime.Description(
     name="group_quant",
     digest="890b55a988ee",
@@ -42,1325 +903,5 @@ DESCRIPTION = runtime.Description(
             runtime.BackwardStep("group_quant_backward", (), ()),
         ),
     ),
-    variants=(
-        runtime.Variant(
-            name="split",
-            digest="98d474547bd2",
-            preferred="M * (N / group) < 4 * gpu.sms and group > 8192",
-            knobs=(
-                runtime.Knob(
-                    "tile.i",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(group, 2 * gpu.tile)",
-                    alternatives=(
-                        "fit(group, 8192 if group > 8192 else 2 * gpu.tile)",
-                        (
-                            "fit(group, min(2 * gpu.tile, 64 if 8 * group >= 448 * cdiv(group, 64) else 32"
-                            " if 8 * group >= 224 * cdiv(group, 32) else 16)"
-                            " if 5 * group < 4 * fit(group, 2 * gpu.tile) * cdiv(group, fit(group, 2 * gpu.tile))"
-                            " else 2 * gpu.tile)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.g",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(N / group, 2 * gpu.tile // tile.i)",
-                    alternatives=(
-                        "fit(N / group, min(2 * gpu.tile // tile.i, gpu.tile // 2 // tile.i))",
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.m",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(M, min(2 * gpu.tile // (tile.g * tile.i), M * cdiv(N / group, tile.g) // (2 * gpu.sms)))",
-                    alternatives=(
-                        (
-                            "fit(M, min(2 * gpu.tile // (tile.g * tile.i), gpu.tile // 2 // (tile.g * tile.i), M *"
-                            " cdiv(N / group, tile.g) // (2 * gpu.sms)))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "split.i",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
-                    (
-                        "fit(cdiv(group, tile.i), max(4 * gpu.sms //"
-                        " max(cdiv(M, tile.m) * cdiv(N / group, tile.g), 1), 1))"
-                    ),
-                    alternatives=(
-                        (
-                            "fit(cdiv(group, tile.i), 4 * max(4 * gpu.sms //"
-                            " max(cdiv(M, tile.m) * cdiv(N / group, tile.g), 1), 1))"
-                        ),
-                    ),
-                ),
-                runtime.Knob("merge", (8, 16, 32, 64, 128, 256), "32"),
-                runtime.Knob(
-                    "warps",
-                    (1, 2, 4, 8, 16, 32),
-                    (
-                        "fit(32, launch.elements // 1024) if gpu.tile < launch.elements"
-                        " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
-                    ),
-                    alternatives=(
-                        "fit(32, launch.elements // 1024)",
-                    ),
-                ),
-                runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 4096 else 1"),
-                runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
-                runtime.Knob(
-                    "overlap",
-                    ("none", "within", "late", "early", "prefetch"),
-                    (
-                        "('late' if (cdiv(M, tile.m) * cdiv(N / group, tile.g) * split.i * tile.m * tile.g * tile.i >"
-                        " 16384 * gpu.sms or cdiv(cdiv(group, tile.i), split.i) > 2)"
-                        " and cdiv(M, tile.m) * cdiv(N / group, tile.g) * split.i * tile.m * tile.g * tile.i <= 32768"
-                        " * gpu.sms else 'prefetch') if gpu.pdl else 'none'"
-                    ),
-                ),
-            ),
-            estimate=(
-                "0.0 + (estimate.part0 + overlapped(fitted.nest_dram *"
-                " (0.0 + float(estimate.part1 * bytes_of(T)) +"
-                " (0.0 + float(estimate.part2 * 4) *"
-                " max(1.0 - estimate.part3 / max(float(estimate.part2 * 4), 1.0), 0.0))) / rate.memory,"
-                " estimate.part27, estimate.part34,"
-                " (estimate.part36 * (estimate.part38 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part22)) * 1.0)) * fitted.nest_shuffle_latency +"
-                " estimate.part33 * estimate.part39 + estimate.part26) +"
-                " max(estimate.part36 * estimate.part38 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part40) + fitted.nest_not_overlapped *"
-                " (estimate.part27 + estimate.part34 + estimate.part40)) +"
-                " (estimate.part0 + overlapped(fitted.nest_dram *"
-                " (0.0 + float(estimate.part1 * bytes_of(T)) *"
-                " max(1.0 - estimate.part3 / max(float(estimate.part1 * bytes_of(T)), 1.0), 0.0) + estimate.part41 *"
-                " max(1.0 - estimate.part3 / max(estimate.part41, 1.0), 0.0) + (0.0 + float(estimate.part1))) /"
-                " rate.memory, estimate.part57, estimate.part61,"
-                " (estimate.part62 * (estimate.part63 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part53)) * 1.0)) * fitted.nest_shuffle_latency +"
-                " estimate.part60 * estimate.part39 + estimate.part56) +"
-                " max(estimate.part62 * estimate.part63 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part64) + fitted.nest_not_overlapped *"
-                " (estimate.part57 + estimate.part61 + estimate.part64)) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * estimate.part68) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part41 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part41, 1.0), 0.0) +"
-                " (0.0 + float(M * (N / group) * 4))) / rate.memory, estimate.part82, estimate.part87,"
-                " (estimate.part88 * (estimate.part63 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part77)) * 1.0)) * fitted.nest_shuffle_latency +"
-                " estimate.part86 * max(estimate.part68 / 4.0, fitted.nest_instruction_latency) + estimate.part81) +"
-                " max(estimate.part88 * estimate.part63 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part89) + fitted.nest_not_overlapped *"
-                " (estimate.part82 + estimate.part87 + estimate.part89))"
-            ),
-            terms=(
-                ("stride3.partial_max", "M * (N / group) if split.i > 1 else 0"),
-                ("stride2.partial_max", "N / group if M > 1 else 0"),
-                ("stride1.partial_max", "1 if N / group > 1 else 0"),
-                ("launch.elements", "max(tile.m * tile.g * tile.i, next_power_of_2(split.i) * tile.m * tile.g)"),
-                ("estimate.part0", "(fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock"),
-                ("estimate.part1", "min(M * (N / group) * group, M * N)"),
-                ("estimate.part2", "split.i * M * (N / group)"),
-                (
-                    "estimate.part3",
-                    (
-                        "fitted.nest_l2_share * rate.l2_bytes *"
-                        " (fitted.nest_l2_bypassed if config.cache == 'bypass' else 1.0)"
-                    ),
-                ),
-                ("estimate.part4", "tiles(M, tile.m) * tiles(N / group, tile.g)"),
-                ("estimate.part5", "cdiv(estimate.part4 * tiles(split.i, 1), gpu.sms)"),
-                ("estimate.part6", "float(cdiv(cdiv(group, tile.i), split.i))"),
-                ("estimate.part7", "float(max(group, 1)) / float(cdiv(max(group, 1), tile.i))"),
-                ("estimate.part8", "float(max(N / group, 1))"),
-                ("estimate.part9", "estimate.part8 / float(cdiv(max(N / group, 1), tile.g))"),
-                ("estimate.part10", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"),
-                ("estimate.part11", "1.0 * estimate.part7 * estimate.part9 * estimate.part10"),
-                ("estimate.part12", "estimate.part7 * (estimate.part9 if estimate.part7 >= float(group) else 1.0)"),
-                (
-                    "estimate.part13",
-                    (
-                        "0.0 + estimate.part11 * float(bytes_of(T)) *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part10 if stride2.x == 1 else 1.0),"
-                        " estimate.part12 * (estimate.part10 if estimate.part12 >= float(stride2.x) else 1.0)"
-                        " if stride1.x == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part14",
-                    (
-                        "estimate.part9 * (estimate.part10 if estimate.part9 >= float(stride2.partial_max) else 1.0)"
-                        " if stride1.partial_max == 1 else 1.0"
-                    ),
-                ),
-                ("estimate.part15", "gcd(16, stride1.x, M) < 16"),
-                (
-                    "estimate.part16",
-                    (
-                        "max(0 if stride1.x == 1 and group > 0 and group % 2 == 1 else gcd(16, group, stride2.x)"
-                        " if gcd(16, group, stride2.x) < 16 else 1, 1)"
-                    ),
-                ),
-                ("estimate.part17", "gcd(16, stride2.x, group) < 16"),
-                (
-                    "estimate.part18",
-                    (
-                        "max(min(min(estimate.part16 if estimate.part15"
-                        " else gcd(16, stride1.x, M), 16, 16 // bytes_of(T)) if stride2.x == 1 else 1, tile.m),"
-                        " min(min(estimate.part16 if estimate.part17"
-                        " else gcd(16, stride2.x, group), gcd(16, group), 16 // bytes_of(T)) if stride1.x == 1"
-                        " else 1, tile.i))"
-                    ),
-                ),
-                (
-                    "estimate.part19",
-                    "max(min(estimate.part18, tile.m * tile.g * tile.i // (config.warps * gpu.warp_size)), 1)",
-                ),
-                (
-                    "estimate.part20",
-                    "cdiv(tile.g, min(tile.g, cdiv(config.warps * gpu.warp_size * estimate.part19, tile.i)))",
-                ),
-                (
-                    "estimate.part21",
-                    "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part19, tile.g * tile.i)))",
-                ),
-                ("estimate.part22", "min(config.warps * gpu.warp_size, cdiv(tile.i, estimate.part19))"),
-                ("estimate.part23", "cdiv(tile.i, estimate.part22) * estimate.part20 * estimate.part21"),
-                (
-                    "estimate.part24",
-                    (
-                        "16.0 + (0.0 + fitted.nest_registers * float(estimate.part20 * estimate.part21)) +"
-                        " (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part18 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part23) + 0.0 + fitted.nest_registers * float(estimate.part23))"
-                    ),
-                ),
-                ("estimate.part25", "rate.registers / float(config.warps * gpu.warp_size)"),
-                (
-                    "estimate.part26",
-                    (
-                        "(0.0 + estimate.part6 * estimate.part13 + 1.0 *"
-                        " (0.0 + 1.0 * estimate.part9 * estimate.part10 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part10"
-                        " if stride2.partial_max == 1 else 1.0), estimate.part14) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part24 - min(min(estimate.part24, 255.0), estimate.part25)) *"
-                        " float(config.warps * gpu.warp_size) * float(max(cdiv(cdiv(group, tile.i), split.i), 1)))) /"
-                        " fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part27", "float(estimate.part5) * estimate.part26 / rate.clock"),
-                ("estimate.part28", "config.stages if estimate.part19 > 1 else 1"),
-                (
-                    "estimate.part29",
-                    (
-                        "min(1 if gcd(16, stride3.partial_max, stride1.partial_max, M) < 16"
-                        " else gcd(16, stride3.partial_max, stride1.partial_max, M), 16, 4)"
-                        " if stride2.partial_max == 1 else 1"
-                    ),
-                ),
-                ("estimate.part30", "gcd(16, stride3.partial_max, stride2.partial_max, N / group)"),
-                (
-                    "estimate.part31",
-                    "min(1 if estimate.part30 < 16 else estimate.part30, 16, 4) if stride1.partial_max == 1 else 1",
-                ),
-                ("estimate.part32", "max(min(estimate.part29, tile.m), min(estimate.part31, tile.g))"),
-                (
-                    "estimate.part33",
-                    (
-                        "fitted.nest_prologue + (0.0 + estimate.part6 *"
-                        " (fitted.nest_issue * float(estimate.part23 * 4 + cdiv(tile.i, estimate.part22) *"
-                        " estimate.part20) + (0.0 + fitted.nest_access * float(cdiv(estimate.part23, estimate.part18))"
-                        " / 1.0) + 0.0 + (fitted.nest_step / 1.0 +"
-                        " (fitted.nest_staged * 1.0 if estimate.part28 > 1 else 0.0))) + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part20) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part20 * estimate.part21, estimate.part32))"
-                        " + (0.0 if min(estimate.part32, cdiv(tile.g * tile.m, config.warps * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part20 * estimate.part21))) / 1.0) +"
-                        " (0.0 + float(estimate.part20 * estimate.part21) *"
-                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, cdiv(tile.i, estimate.part19)))) +"
-                        " (fitted.nest_across_warps if estimate.part22 >"
-                        " min(gpu.warp_size, cdiv(tile.i, estimate.part19)) else 0.0)) * 1.0) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part34",
-                    "float(estimate.part5 * config.warps * gpu.warp_size) * estimate.part33 / rate.lanes / rate.clock",
-                ),
-                ("estimate.part35", "0.0 + estimate.part11 * float(bytes_of(T))"),
-                (
-                    "estimate.part36",
-                    (
-                        "max(float(estimate.part5) / max(min(min(min(rate.registers /"
-                        " min(min(estimate.part24, 255.0), estimate.part25), rate.threads) /"
-                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(float(estimate.part28 - 1) * estimate.part35, 0.0), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part37", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
-                (
-                    "estimate.part38",
-                    (
-                        "0.0 + estimate.part6 * (1.0 / (1.0 *"
-                        " (1.0 + fitted.nest_pipelined * float(estimate.part28 - 1)))) + 1.0 * (0.0 / estimate.part37)"
-                    ),
-                ),
-                ("estimate.part39", "max(float(config.warps) / 4.0, fitted.nest_instruction_latency)"),
-                ("estimate.part40", "float(estimate.part4 * tiles(split.i, 1)) * fitted.nest_dispatch / rate.clock"),
-                ("estimate.part41", "float(min(M * (N / group) * split.i, estimate.part2) * 4)"),
-                ("estimate.part42", "cdiv(estimate.part4 * tiles(group, tile.i), gpu.sms)"),
-                ("estimate.part43", "1.0 * estimate.part9 * estimate.part10 * float(max(split.i, 1)) * 4.0"),
-                ("estimate.part44", "max(1.0, float(max(split.i, 1)) if stride3.partial_max == 1 else 1.0)"),
-                (
-                    "estimate.part45",
-                    (
-                        "max(0 if stride1.x == 1 and stride1.y == 1 and group > 0 and group % 2 == 1"
-                        " else gcd(16, group, stride2.x, stride2.y) if gcd(16, group, stride2.x, stride2.y) < 16"
-                        " else 1, 1)"
-                    ),
-                ),
-                (
-                    "estimate.part46",
-                    (
-                        "max(min(min(estimate.part45 if estimate.part15"
-                        " else gcd(16, stride1.x, M), 16, 16 // bytes_of(T)) if stride2.x == 1 else 1, tile.m),"
-                        " min(min(estimate.part45 if estimate.part17"
-                        " else gcd(16, stride2.x, group), gcd(16, group), 16 // bytes_of(T)) if stride1.x == 1"
-                        " else 1, tile.i))"
-                    ),
-                ),
-                (
-                    "estimate.part47",
-                    (
-                        "max(min(estimate.part46, max(tile.m * tile.g * tile.i, next_power_of_2(split.i) * tile.m *"
-                        " tile.g) // (config.warps * gpu.warp_size)), 1)"
-                    ),
-                ),
-                (
-                    "estimate.part48",
-                    "cdiv(tile.g, min(tile.g, cdiv(config.warps * gpu.warp_size * estimate.part47, tile.i)))",
-                ),
-                (
-                    "estimate.part49",
-                    "cdiv(tile.i, min(config.warps * gpu.warp_size, cdiv(tile.i, estimate.part47))) * estimate.part48",
-                ),
-                (
-                    "estimate.part50",
-                    "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part47, tile.g * tile.i)))",
-                ),
-                (
-                    "estimate.part51",
-                    (
-                        "min(min(1 if gcd(16, stride2.partial_max, stride1.partial_max, split.i) < 16"
-                        " else gcd(16, stride2.partial_max, stride1.partial_max, split.i), 16, 4)"
-                        " if stride3.partial_max == 1 else 1, next_power_of_2(split.i))"
-                    ),
-                ),
-                ("estimate.part52", "max(estimate.part51, min(estimate.part29, tile.m), min(estimate.part31, tile.g))"),
-                (
-                    "estimate.part53",
-                    (
-                        "min(next_power_of_2(split.i), cdiv(config.warps * gpu.warp_size * estimate.part47, tile.m *"
-                        " tile.g))"
-                    ),
-                ),
-                (
-                    "estimate.part54",
-                    "estimate.part48 * estimate.part50 * cdiv(next_power_of_2(split.i), estimate.part53)",
-                ),
-                (
-                    "estimate.part55",
-                    (
-                        "16.0 + (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part46 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part49 * estimate.part50) +"
-                        " (1.0 if estimate.part52 > 1 else fitted.nest_scalar_registers) * float(estimate.part54) +"
-                        " 0.0 + fitted.nest_registers * float(max(estimate.part49 * estimate.part50,"
-                        " estimate.part54))) + 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part56",
-                    (
-                        "(0.0 + 1.0 * (estimate.part13 + estimate.part43 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(estimate.part44, estimate.part10 *"
-                        " (float(max(split.i, 1)) if estimate.part10 >= float(stride3.partial_max) else 1.0)"
-                        " if stride2.partial_max == 1 else 1.0), estimate.part14) * 4.0)) *"
-                        " (fitted.nest_l1_hit if estimate.part41 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
-                        " estimate.part11 * 1.0 * (1.0 + fitted.nest_store_run /"
-                        " (max(max(1.0, estimate.part10 if stride2.y == 1 else 1.0), estimate.part12 *"
-                        " (estimate.part10 if estimate.part12 >= float(stride2.y) else 1.0) if stride1.y == 1"
-                        " else 1.0) * 1.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part55 - min(min(estimate.part55, 255.0), estimate.part25)) *"
-                        " float(config.warps * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part57", "float(estimate.part42) * estimate.part56 / rate.clock"),
-                (
-                    "estimate.part58",
-                    (
-                        "max(min(min(estimate.part45 if gcd(16, stride1.y, M) < 16 else gcd(16, stride1.y, M), 16)"
-                        " if stride2.y == 1 else 1, tile.m),"
-                        " min(min(estimate.part45 if gcd(16, stride2.y, group) < 16"
-                        " else gcd(16, stride2.y, group), gcd(16, group), 16) if stride1.y == 1 else 1, tile.i))"
-                    ),
-                ),
-                (
-                    "estimate.part59",
-                    "min(next_power_of_2(split.i), cdiv(gpu.warp_size * estimate.part47, tile.m * tile.g))",
-                ),
-                (
-                    "estimate.part60",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part48 + estimate.part49 + estimate.part49 *"
-                        " estimate.part50 * 13 + estimate.part48 * estimate.part50 * 9 + estimate.part54 * 3) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part49 * estimate.part50, estimate.part46))"
-                        " / 1.0 + (fitted.nest_access * float(cdiv(estimate.part54, estimate.part52)) +"
-                        " (0.0 if min(estimate.part52, cdiv(tile.g * tile.m * next_power_of_2(split.i), config.warps *"
-                        " gpu.warp_size)) == 0 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part54))) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part49 * estimate.part50, estimate.part58)) +"
-                        " (0.0 if min(estimate.part58, cdiv(tile.i * tile.g * tile.m, config.warps * gpu.warp_size))"
-                        " == estimate.part47 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part49 * estimate.part50))) / 1.0) +"
-                        " (0.0 + float(estimate.part48 * estimate.part50) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part59)) +"
-                        " (fitted.nest_across_warps if estimate.part53 > estimate.part59 else 0.0)) * 1.0) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part61",
-                    "float(estimate.part42 * config.warps * gpu.warp_size) * estimate.part60 / rate.lanes / rate.clock",
-                ),
-                (
-                    "estimate.part62",
-                    (
-                        "max(float(estimate.part42) / max(min(min(min(rate.registers /"
-                        " min(min(estimate.part55, 255.0), estimate.part25), rate.threads) /"
-                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (estimate.part35 + estimate.part43), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part63", "0.0 + 1.0 * (1.0 / estimate.part37)"),
-                ("estimate.part64", "float(estimate.part4 * tiles(group, tile.i)) * fitted.nest_dispatch / rate.clock"),
-                ("estimate.part65", "fit(N / group, min(4096 // next_power_of_2(split.i), config.merge))"),
-                ("estimate.part66", "fit(M, 4096 // (next_power_of_2(split.i) * estimate.part65))"),
-                ("estimate.part67", "next_power_of_2(split.i) * estimate.part66 * estimate.part65"),
-                ("estimate.part68", "float(fit(8, estimate.part67 // 512))"),
-                ("estimate.part69", "tiles(M, estimate.part66) * tiles(N / group, estimate.part65)"),
-                ("estimate.part70", "estimate.part8 / float(cdiv(max(N / group, 1), estimate.part65))"),
-                ("estimate.part71", "float(max(M, 1)) / float(cdiv(max(M, 1), estimate.part66))"),
-                ("estimate.part72", "1.0 * estimate.part70 * estimate.part71 * float(max(split.i, 1)) * 4.0"),
-                (
-                    "estimate.part73",
-                    (
-                        "max(estimate.part51, min(estimate.part29, estimate.part66),"
-                        " min(estimate.part31, estimate.part65))"
-                    ),
-                ),
-                ("estimate.part74", "fit(8, estimate.part67 // 512) * gpu.warp_size"),
-                ("estimate.part75", "max(min(estimate.part73, estimate.part67 // estimate.part74), 1)"),
-                (
-                    "estimate.part76",
-                    (
-                        "cdiv(estimate.part65, min(estimate.part74, cdiv(estimate.part65, estimate.part75))) *"
-                        " cdiv(estimate.part66, min(estimate.part66,"
-                        " cdiv(estimate.part74 * estimate.part75, estimate.part65)))"
-                    ),
-                ),
-                (
-                    "estimate.part77",
-                    (
-                        "min(next_power_of_2(split.i), cdiv(estimate.part74 * estimate.part75, estimate.part66 *"
-                        " estimate.part65))"
-                    ),
-                ),
-                ("estimate.part78", "estimate.part76 * cdiv(next_power_of_2(split.i), estimate.part77)"),
-                (
-                    "estimate.part79",
-                    (
-                        "16.0 + (0.0 + (1.0 if estimate.part73 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part78) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part78, estimate.part76))) + 1.0"
-                    ),
-                ),
-                ("estimate.part80", "min(min(estimate.part79, 255.0), rate.registers / float(estimate.part74))"),
-                (
-                    "estimate.part81",
-                    (
-                        "(0.0 + 1.0 * (0.0 + estimate.part72 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(estimate.part44, estimate.part71 *"
-                        " (float(max(split.i, 1)) if estimate.part71 >= float(stride3.partial_max) else 1.0)"
-                        " if stride2.partial_max == 1 else 1.0), estimate.part70 *"
-                        " (estimate.part71 if estimate.part70 >= float(stride2.partial_max) else 1.0)"
-                        " if stride1.partial_max == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + 1.0 * estimate.part70 *"
-                        " estimate.part71 * 4.0 * (1.0 + fitted.nest_store_run /"
-                        " (max(max(1.0, estimate.part71 if stride2.scale == 1 else 1.0), estimate.part70 *"
-                        " (estimate.part71 if estimate.part70 >= float(stride2.scale) else 1.0)"
-                        " if stride1.scale == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part79 - estimate.part80) * float(estimate.part74) * 1.0)) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part82", "float(cdiv(estimate.part69, gpu.sms)) * estimate.part81 / rate.clock"),
-                ("estimate.part83", "gcd(16, stride2.scale, N / group)"),
-                (
-                    "estimate.part84",
-                    (
-                        "max(min(min(1 if gcd(16, stride1.scale, M) < 16 else gcd(16, stride1.scale, M), 16, 4)"
-                        " if stride2.scale == 1 else 1, estimate.part66),"
-                        " min(min(1 if estimate.part83 < 16 else estimate.part83, 16, 4) if stride1.scale == 1"
-                        " else 1, estimate.part65))"
-                    ),
-                ),
-                (
-                    "estimate.part85",
-                    (
-                        "min(next_power_of_2(split.i), cdiv(gpu.warp_size * estimate.part75, estimate.part66 *"
-                        " estimate.part65))"
-                    ),
-                ),
-                (
-                    "estimate.part86",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part76 * 9 + estimate.part78 * 3) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part78, estimate.part73)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part76, estimate.part84)) +"
-                        " (0.0 if min(estimate.part84, cdiv(estimate.part65 * estimate.part66, estimate.part74)) =="
-                        " estimate.part75 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part76))) / 1.0) +"
-                        " (0.0 + float(estimate.part76) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part85)) +"
-                        " (fitted.nest_across_warps if estimate.part77 > estimate.part85 else 0.0)) * 1.0) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part87",
-                    (
-                        "float(cdiv(estimate.part69, gpu.sms) * estimate.part74) * estimate.part86 / rate.lanes /"
-                        " rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part88",
-                    (
-                        "max(float(cdiv(estimate.part69, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part80, rate.threads) / float(estimate.part74),"
-                        " float(gpu.shared_bytes) / max(0.0 * (0.0 + estimate.part72), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part89", "float(estimate.part69) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_dram", "1.08"),
-                ("fitted.nest_memory_latency", "169.0"),
-                ("fitted.nest_shuffle_latency", "9.58"),
-                ("fitted.nest_queueing", "126.0"),
-                ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.nest_warp_start", "4.06"),
-                ("fitted.nest_l2_share", "0.305"),
-                ("fitted.nest_instruction_latency", "2.87"),
-                ("fitted.nest_l2_bypassed", "1.85"),
-                ("fitted.nest_load_run", "52.6"),
-                ("fitted.nest_registers", "1.03"),
-                ("fitted.nest_scalar_registers", "1.6"),
-                ("fitted.nest_store_run", "143.0"),
-                ("fitted.nest_spill_bytes", "5.32"),
-                ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_prologue", "40.1"),
-                ("fitted.nest_issue", "0.414"),
-                ("fitted.nest_access", "7.56"),
-                ("fitted.nest_step", "24.6"),
-                ("fitted.nest_staged", "21.1"),
-                ("fitted.nest_conversion", "8.58"),
-                ("fitted.nest_converted", "1.04"),
-                ("fitted.nest_shuffle", "0.876"),
-                ("fitted.nest_across_warps", "25.9"),
-                ("fitted.nest_pipelined", "0.837"),
-                ("fitted.nest_dispatch", "1.96"),
-                ("fitted.nest_l1_hit", "0.235"),
-                ("invariance.batch", "M"),
-                ("invariance.is_requested", "False"),
-                ("invariance.columns", "N"),
-            ),
-            legal=(
-                "max(launch.elements, next_power_of_2(split.i)) <= 65536",
-                "config.warps * gpu.warp_size <= 1024",
-                "gpu.pdl or config.overlap == 'none'",
-            ),
-            sensible=(
-                "tile.i <= next_power_of_2(group)",
-                "tile.g <= next_power_of_2(N / group)",
-                "tile.m <= next_power_of_2(M)",
-                "min(64, next_power_of_2(group) * next_power_of_2(N / group) * next_power_of_2(M)) <= launch.elements",
-                "split.i <= next_power_of_2(cdiv(group, tile.i))",
-                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
-                "launch.elements <= 128 * config.warps * gpu.warp_size",
-            ),
-            scratch=(
-                runtime.Tensor("partial_max", "f32", ("split.i", "M", "N / group"), role="scratch"),
-            ),
-            launches=(
-                runtime.Launch(
-                    "group_quant_split_partials",
-                    programs="tiles(M, tile.m) * tiles(N / group, tile.g) * tiles(split.i, 1)",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("x", "partial_max"),
-                    scalars=(),
-                    values=(
-                        "tiles(split.i, 1)",
-                        "tiles(N / group, tile.g)",
-                        "N",
-                        "M",
-                        "split.i",
-                        "dtype(call.int)",
-                        "tile.m",
-                        "tile.g",
-                        "group",
-                        "config.overlap",
-                        (
-                            "0 if stride1.x == 1 and group > 0 and group % 2 == 1 else gcd(16, group, stride2.x)"
-                            " if gcd(16, group, stride2.x) < 16 else 1"
-                        ),
-                        "tile.i",
-                        "cdiv(tile.i, 16)",
-                        "tiles(group, tile.i) == split.i",
-                        "config.stages",
-                        "divides(tile.i, group)",
-                        "'' if config.cache == 'default' else 'evict_first'",
-                    ),
-                ),
-                runtime.Launch(
-                    "group_quant_split",
-                    programs="tiles(M, tile.m) * tiles(N / group, tile.g) * tiles(group, tile.i)",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("x", "y", "partial_max"),
-                    scalars=(),
-                    values=(
-                        "tiles(group, tile.i)",
-                        "tiles(N / group, tile.g)",
-                        "N",
-                        "M",
-                        "split.i",
-                        "dtype(call.int)",
-                        "tile.m",
-                        "tile.g",
-                        "group",
-                        "tile.i",
-                        "divides(tile.i, group)",
-                        "next_power_of_2(split.i)",
-                        "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
-                        (
-                            "0 if stride1.x == 1 and stride1.y == 1 and group > 0 and group % 2 == 1"
-                            " else gcd(16, group, stride2.x, stride2.y)"
-                            " if gcd(16, group, stride2.x, stride2.y) < 16 else 1"
-                        ),
-                        "cdiv(tile.i, 16)",
-                        "'' if config.cache == 'default' else 'evict_first'",
-                        "dtype(Q)",
-                        "'evict_first' if config.cache == 'bypass' else ''",
-                    ),
-                ),
-                runtime.Launch(
-                    "group_quant_split_merge",
-                    programs=(
-                        "tiles(M, fit(M, 4096 // (next_power_of_2(split.i) *"
-                        " fit(N / group, min(4096 // next_power_of_2(split.i), config.merge))))) *"
-                        " tiles(N / group, fit(N / group, min(4096 // next_power_of_2(split.i), config.merge)))"
-                    ),
-                    warps=(
-                        "fit(8, next_power_of_2(split.i) *"
-                        " fit(M, 4096 // (next_power_of_2(split.i) *"
-                        " fit(N / group, min(4096 // next_power_of_2(split.i), config.merge)))) *"
-                        " fit(N / group, min(4096 // next_power_of_2(split.i), config.merge)) // 512)"
-                    ),
-                    pdl="config.overlap != 'none'",
-                    tensors=("scale", "partial_max"),
-                    scalars=(),
-                    values=(
-                        "tiles(N / group, fit(N / group, min(4096 // next_power_of_2(split.i), config.merge)))",
-                        "N",
-                        "M",
-                        "split.i",
-                        "dtype(call.int)",
-                        (
-                            "fit(M, 4096 // (next_power_of_2(split.i) *"
-                            " fit(N / group, min(4096 // next_power_of_2(split.i), config.merge))))"
-                        ),
-                        "fit(N / group, min(4096 // next_power_of_2(split.i), config.merge))",
-                        "group",
-                        "divides(fit(N / group, min(4096 // next_power_of_2(split.i), config.merge)), N / group)",
-                        "next_power_of_2(split.i)",
-                        "config.overlap",
-                        "dtype(Q)",
-                    ),
-                ),
-            ),
-        ),
-        runtime.Variant(
-            name="row",
-            digest="5a8925106c9e",
-            preferred="next_power_of_2(group) <= 16384",
-            knobs=(
-                runtime.Knob(
-                    "tile.g",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    (
-                        "fit(N / group, min(gpu.tile, max(512, M * (N / group) * group // (2 * gpu.sms))) //"
-                        " next_power_of_2(group))"
-                    ),
-                    alternatives=(
-                        (
-                            "fit(N / group, min(min(gpu.tile, max(512, M * (N / group) * group // (2 * gpu.sms))) //"
-                            " next_power_of_2(group), gpu.tile // 2 // next_power_of_2(group)))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.m",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    (
-                        "fit(M, min(gpu.tile, max(512, M * (N / group) * group // (2 * gpu.sms))) //"
-                        " (tile.g * next_power_of_2(group)))"
-                    ),
-                    alternatives=(
-                        (
-                            "fit(M, min(min(gpu.tile, max(512, M * (N / group) * group // (2 * gpu.sms))) //"
-                            " (tile.g * next_power_of_2(group)), gpu.tile // 2 // (tile.g * next_power_of_2(group))))"
-                        ),
-                        (
-                            "fit(M, 2 * (min(gpu.tile, max(512, M * (N / group) * group // (2 * gpu.sms))) //"
-                            " (tile.g * next_power_of_2(group)))"
-                            " if min(gpu.tile, max(512, M * (N / group) * group // (2 * gpu.sms))) //"
-                            " (tile.g * next_power_of_2(group)) > 1"
-                            " else min(gpu.tile, max(512, M * (N / group) * group // (2 * gpu.sms))) //"
-                            " (tile.g * next_power_of_2(group)))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "warps",
-                    (1, 2, 4, 8, 16, 32),
-                    "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))",
-                    alternatives=(
-                        (
-                            "fit(32, launch.elements // 1024) if gpu.tile // 2 >= launch.elements"
-                            " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "cache",
-                    ("default", "stream", "bypass"),
-                    (
-                        "'stream' if 0.0 + float(min(M * (N / group) * group, M * N)) + float(M * (N / group) * 4) <="
-                        " rate.l2_bytes else 'default'"
-                    ),
-                ),
-                runtime.Knob(
-                    "overlap",
-                    ("none", "late", "early", "prefetch"),
-                    (
-                        "('late' if cdiv(M, tile.m) * cdiv(N / group, tile.g) * tile.m * tile.g *"
-                        " cdiv(max(group, 1), cdiv(next_power_of_2(group), 8 if next_power_of_2(group) >= 1024"
-                        " and divides(64, group) else 4) if next_power_of_2(group) >= 128 else next_power_of_2(group))"
-                        " * (cdiv(next_power_of_2(group), 8 if next_power_of_2(group) >= 1024"
-                        " and divides(64, group) else 4) if next_power_of_2(group) >= 128 else next_power_of_2(group))"
-                        " > 16384 * gpu.sms and cdiv(M, tile.m) * cdiv(N / group, tile.g) * tile.m * tile.g *"
-                        " cdiv(max(group, 1), cdiv(next_power_of_2(group), 8 if next_power_of_2(group) >= 1024"
-                        " and divides(64, group) else 4) if next_power_of_2(group) >= 128 else next_power_of_2(group))"
-                        " * (cdiv(next_power_of_2(group), 8 if next_power_of_2(group) >= 1024"
-                        " and divides(64, group) else 4) if next_power_of_2(group) >= 128 else next_power_of_2(group))"
-                        " <= 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none'"
-                    ),
-                ),
-            ),
-            estimate=(
-                "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + float(estimate.part0 * bytes_of(T)) +"
-                " (0.0 + float(estimate.part0) + float(M * (N / group) * 4))) / rate.memory, estimate.part17,"
-                " estimate.part23, (estimate.part24 *"
-                " (estimate.part25 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part10)) * 1.0)) * fitted.nest_shuffle_latency +"
-                " estimate.part22 * max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part16)"
-                " + max(estimate.part24 * estimate.part25 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part26) + fitted.nest_not_overlapped *"
-                " (estimate.part17 + estimate.part23 + estimate.part26))"
-            ),
-            terms=(
-                ("launch.elements", "tile.m * tile.g * next_power_of_2(group)"),
-                ("estimate.part0", "min(M * (N / group) * group, M * N)"),
-                ("estimate.part1", "tiles(M, tile.m) * tiles(N / group, tile.g)"),
-                ("estimate.part2", "float(max(N / group, 1)) / float(cdiv(max(N / group, 1), tile.g))"),
-                ("estimate.part3", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"),
-                ("estimate.part4", "1.0 * float(max(group, 1)) * estimate.part2 * estimate.part3"),
-                (
-                    "estimate.part5",
-                    "float(max(group, 1)) * (estimate.part2 if float(max(group, 1)) >= float(group) else 1.0)",
-                ),
-                (
-                    "estimate.part6",
-                    (
-                        "max(0 if stride1.x == 1 and stride1.y == 1 and group > 0 and group % 2 == 1"
-                        " else gcd(16, group, stride2.x, stride2.y) if gcd(16, group, stride2.x, stride2.y) < 16"
-                        " else 1, 1)"
-                    ),
-                ),
-                (
-                    "estimate.part7",
-                    (
-                        "max(min(min(estimate.part6 if gcd(16, stride1.x, M) < 16"
-                        " else gcd(16, stride1.x, M), 16, 16 // bytes_of(T)) if stride2.x == 1 else 1, tile.m),"
-                        " min(min(estimate.part6 if gcd(16, stride2.x, group) < 16"
-                        " else gcd(16, stride2.x, group), gcd(16, group), 16 // bytes_of(T)) if stride1.x == 1"
-                        " else 1, next_power_of_2(group)))"
-                    ),
-                ),
-                (
-                    "estimate.part8",
-                    (
-                        "cdiv(next_power_of_2(group), 8 if next_power_of_2(group) >= 1024 and divides(64, group)"
-                        " else 4) if next_power_of_2(group) >= 128 else next_power_of_2(group)"
-                    ),
-                ),
-                (
-                    "estimate.part9",
-                    (
-                        "max(min(estimate.part7, tile.m * tile.g * next_power_of_2(group) //"
-                        " (config.warps * gpu.warp_size)), 1)"
-                    ),
-                ),
-                ("estimate.part10", "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(group), estimate.part9))"),
-                (
-                    "estimate.part11",
-                    (
-                        "cdiv(tile.g, min(tile.g, cdiv(config.warps * gpu.warp_size * estimate.part9,"
-                        " next_power_of_2(group))))"
-                    ),
-                ),
-                (
-                    "estimate.part12",
-                    "cdiv(cdiv(max(group, 1), estimate.part8) * estimate.part8, estimate.part10) * estimate.part11",
-                ),
-                (
-                    "estimate.part13",
-                    (
-                        "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part9, tile.g *"
-                        " next_power_of_2(group))))"
-                    ),
-                ),
-                (
-                    "estimate.part14",
-                    (
-                        "16.0 + (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part7 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part12 * estimate.part13) + 0.0 +"
-                        " fitted.nest_registers * float(max(estimate.part12 * estimate.part13, estimate.part11 *"
-                        " estimate.part13))) + 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part15",
-                    "min(min(estimate.part14, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part16",
-                    (
-                        "(0.0 + 1.0 * (0.0 + estimate.part4 * float(bytes_of(T)) *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part3 if stride2.x == 1 else 1.0),"
-                        " estimate.part5 * (estimate.part3 if estimate.part5 >= float(stride2.x) else 1.0)"
-                        " if stride1.x == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 + estimate.part4 * 1.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part3 if stride2.y == 1 else 1.0),"
-                        " estimate.part5 * (estimate.part3 if estimate.part5 >= float(stride2.y) else 1.0)"
-                        " if stride1.y == 1 else 1.0) * 1.0)) + 1.0 * estimate.part2 * estimate.part3 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part3 if stride2.scale == 1 else 1.0),"
-                        " estimate.part2 * (estimate.part3 if estimate.part2 >= float(stride2.scale) else 1.0)"
-                        " if stride1.scale == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part14 - estimate.part15) * float(config.warps * gpu.warp_size) * 1.0)) /"
-                        " fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part17", "float(cdiv(estimate.part1, gpu.sms)) * estimate.part16 / rate.clock"),
-                (
-                    "estimate.part18",
-                    (
-                        "max(min(min(estimate.part6 if gcd(16, stride1.y, M) < 16 else gcd(16, stride1.y, M), 16)"
-                        " if stride2.y == 1 else 1, tile.m),"
-                        " min(min(estimate.part6 if gcd(16, stride2.y, group) < 16"
-                        " else gcd(16, stride2.y, group), gcd(16, group), 16) if stride1.y == 1"
-                        " else 1, next_power_of_2(group)))"
-                    ),
-                ),
-                ("estimate.part19", "gcd(16, stride2.scale, N / group)"),
-                (
-                    "estimate.part20",
-                    (
-                        "max(min(min(1 if gcd(16, stride1.scale, M) < 16 else gcd(16, stride1.scale, M), 16, 4)"
-                        " if stride2.scale == 1 else 1, tile.m),"
-                        " min(min(1 if estimate.part19 < 16 else estimate.part19, 16, 4) if stride1.scale == 1"
-                        " else 1, tile.g))"
-                    ),
-                ),
-                ("estimate.part21", "min(gpu.warp_size, cdiv(next_power_of_2(group), estimate.part9))"),
-                (
-                    "estimate.part22",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part11 + estimate.part12 + estimate.part12 *"
-                        " estimate.part13 * 16 + estimate.part11 * estimate.part13 * 9) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part12 * estimate.part13, estimate.part7)) /"
-                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part12 * estimate.part13, estimate.part18))"
-                        " + (0.0 if min(estimate.part18, cdiv(next_power_of_2(group) * tile.g * tile.m, config.warps *"
-                        " gpu.warp_size)) == estimate.part9"
-                        " else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part12 * estimate.part13))) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part11 * estimate.part13, estimate.part20)) +"
-                        " (0.0 if min(estimate.part20, cdiv(tile.g * tile.m, config.warps * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part11 * estimate.part13))) / 1.0) +"
-                        " (0.0 + float(estimate.part11 * estimate.part13) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part21)) +"
-                        " (fitted.nest_across_warps if estimate.part10 > estimate.part21 else 0.0)) * 1.0) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part23",
-                    (
-                        "float(cdiv(estimate.part1, gpu.sms) * config.warps * gpu.warp_size) * estimate.part22 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part24",
-                    (
-                        "max(float(cdiv(estimate.part1, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part15, rate.threads) /"
-                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part4 * float(bytes_of(T))), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part25", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part26", "float(estimate.part1) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.nest_warp_start", "4.06"),
-                ("fitted.nest_dram", "1.08"),
-                ("fitted.nest_memory_latency", "169.0"),
-                ("fitted.nest_shuffle_latency", "9.58"),
-                ("fitted.nest_instruction_latency", "2.87"),
-                ("fitted.nest_queueing", "126.0"),
-                ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.nest_scalar_registers", "1.6"),
-                ("fitted.nest_registers", "1.03"),
-                ("fitted.nest_load_run", "52.6"),
-                ("fitted.nest_store_run", "143.0"),
-                ("fitted.nest_spill_bytes", "5.32"),
-                ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_prologue", "40.1"),
-                ("fitted.nest_issue", "0.414"),
-                ("fitted.nest_access", "7.56"),
-                ("fitted.nest_conversion", "8.58"),
-                ("fitted.nest_converted", "1.04"),
-                ("fitted.nest_shuffle", "0.876"),
-                ("fitted.nest_across_warps", "25.9"),
-                ("fitted.nest_pipelined", "0.837"),
-                ("fitted.nest_dispatch", "1.96"),
-                ("invariance.batch", "M"),
-                ("invariance.is_requested", "False"),
-                ("invariance.columns", "N"),
-            ),
-            legal=(
-                "max(launch.elements, 1) <= 65536",
-                "config.warps * gpu.warp_size <= 1024",
-                "gpu.pdl or config.overlap == 'none'",
-            ),
-            sensible=(
-                "tile.g <= next_power_of_2(N / group)",
-                "tile.m <= next_power_of_2(M)",
-                "min(64, next_power_of_2(N / group) * next_power_of_2(M)) <= launch.elements",
-                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
-                "launch.elements <= 128 * config.warps * gpu.warp_size",
-            ),
-            launches=(
-                runtime.Launch(
-                    "group_quant_row",
-                    programs="tiles(M, tile.m) * tiles(N / group, tile.g)",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("x", "y", "scale"),
-                    scalars=(),
-                    values=(
-                        "tiles(N / group, tile.g)",
-                        "N",
-                        "M",
-                        "dtype(call.int)",
-                        "tile.m",
-                        "tile.g",
-                        "group",
-                        "next_power_of_2(group)",
-                        (
-                            "divides(cdiv(max(group, 1), cdiv(next_power_of_2(group), 8"
-                            " if next_power_of_2(group) >= 1024 and divides(64, group) else 4)"
-                            " if next_power_of_2(group) >= 128 else next_power_of_2(group)) *"
-                            " (cdiv(next_power_of_2(group), 8 if next_power_of_2(group) >= 1024"
-                            " and divides(64, group) else 4) if next_power_of_2(group) >= 128"
-                            " else next_power_of_2(group)), group)"
-                        ),
-                        (
-                            "cdiv(max(group, 1), cdiv(next_power_of_2(group), 8 if next_power_of_2(group) >= 1024"
-                            " and divides(64, group) else 4) if next_power_of_2(group) >= 128"
-                            " else next_power_of_2(group)) *"
-                            " (cdiv(next_power_of_2(group), 8 if next_power_of_2(group) >= 1024"
-                            " and divides(64, group) else 4) if next_power_of_2(group) >= 128"
-                            " else next_power_of_2(group)) -"
-                            " (cdiv(next_power_of_2(group), 8 if next_power_of_2(group) >= 1024"
-                            " and divides(64, group) else 4) if next_power_of_2(group) >= 128"
-                            " else next_power_of_2(group))"
-                        ),
-                        (
-                            "cdiv(max(group, 1), cdiv(next_power_of_2(group), 8 if next_power_of_2(group) >= 1024"
-                            " and divides(64, group) else 4) if next_power_of_2(group) >= 128"
-                            " else next_power_of_2(group)) *"
-                            " (cdiv(next_power_of_2(group), 8 if next_power_of_2(group) >= 1024"
-                            " and divides(64, group) else 4) if next_power_of_2(group) >= 128"
-                            " else next_power_of_2(group))"
-                        ),
-                        "config.overlap",
-                        (
-                            "0 if stride1.x == 1 and stride1.y == 1 and group > 0 and group % 2 == 1"
-                            " else gcd(16, group, stride2.x, stride2.y)"
-                            " if gcd(16, group, stride2.x, stride2.y) < 16 else 1"
-                        ),
-                        "cdiv(next_power_of_2(group), 16)",
-                        "'' if config.cache == 'default' else 'evict_first'",
-                        "dtype(Q)",
-                        "'evict_first' if config.cache == 'bypass' else ''",
-                    ),
-                ),
-            ),
-        ),
-        runtime.Variant(
-            name="looped",
-            digest="643b5850effc",
-            preferred="group > 8192",
-            knobs=(
-                runtime.Knob(
-                    "tile.i",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(group, 2 * gpu.tile)",
-                    alternatives=(
-                        "fit(group, 8192 if group > 8192 else 2 * gpu.tile)",
-                        "fit(group, 16384 if group > 8192 else 2 * gpu.tile)",
-                        "fit(group, 32768 if group > 8192 else 2 * gpu.tile)",
-                        (
-                            "fit(group, min(2 * gpu.tile, 64 if 8 * group >= 448 * cdiv(group, 64) else 32"
-                            " if 8 * group >= 224 * cdiv(group, 32) else 16)"
-                            " if 5 * group < 4 * fit(group, 2 * gpu.tile) * cdiv(group, fit(group, 2 * gpu.tile))"
-                            " else 2 * gpu.tile)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.g",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(N / group, min(2 * gpu.tile // tile.i, N / group * M // (2 * gpu.sms)))",
-                    alternatives=(
-                        (
-                            "fit(N / group, min(2 * gpu.tile // tile.i, gpu.tile // 2 // tile.i, N / group * M //"
-                            " (2 * gpu.sms)))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.m",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(M, min(2 * gpu.tile // (tile.g * tile.i), M * cdiv(N / group, tile.g) // (2 * gpu.sms)))",
-                    alternatives=(
-                        (
-                            "fit(M, min(2 * gpu.tile // (tile.g * tile.i), gpu.tile // 2 // (tile.g * tile.i), M *"
-                            " cdiv(N / group, tile.g) // (2 * gpu.sms)))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "warps",
-                    (1, 2, 4, 8, 16, 32),
-                    (
-                        "fit(32, launch.elements // 1024) if gpu.tile < launch.elements"
-                        " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
-                    ),
-                    alternatives=(
-                        "fit(32, launch.elements // 1024)",
-                    ),
-                ),
-                runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 8192 else 1"),
-                runtime.Knob(
-                    "cache",
-                    ("default", "stream", "bypass"),
-                    "'bypass' if 2 * gpu.tile < launch.elements else 'default'",
-                ),
-                runtime.Knob(
-                    "overlap",
-                    ("none", "late", "early", "prefetch"),
-                    (
-                        "('late' if (cdiv(M, tile.m) * cdiv(N / group, tile.g) * tile.m * tile.g * tile.i > 16384 *"
-                        " gpu.sms or cdiv(group, tile.i) > 2)"
-                        " and cdiv(M, tile.m) * cdiv(N / group, tile.g) * tile.m * tile.g * tile.i <= 32768 * gpu.sms"
-                        " else 'prefetch') if gpu.pdl else 'none'"
-                    ),
-                ),
-            ),
-            estimate=(
-                "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 +"
-                " (float(estimate.part0 * bytes_of(T)) + 1.0 * float(estimate.part0 * bytes_of(T)) *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes *"
-                " (fitted.nest_l2_bypassed if config.cache == 'bypass' else 1.0) /"
-                " max(float(estimate.part0 * bytes_of(T)) *"
-                " min(estimate.part15 / float(cdiv(estimate.part16, gpu.sms)), 1.0), 1.0), 0.0)) +"
-                " (0.0 + float(estimate.part0) + float(M * (N / group) * 4))) / rate.memory, estimate.part20,"
-                " estimate.part27, (estimate.part28 *"
-                " (estimate.part30 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part6)) * 1.0)) * fitted.nest_shuffle_latency +"
-                " estimate.part26 * max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part19)"
-                " + max(estimate.part28 * estimate.part30 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part31) + fitted.nest_not_overlapped *"
-                " (estimate.part20 + estimate.part27 + estimate.part31))"
-            ),
-            terms=(
-                ("launch.elements", "tile.m * tile.g * tile.i"),
-                ("estimate.part0", "min(M * (N / group) * group, M * N)"),
-                (
-                    "estimate.part1",
-                    (
-                        "max(0 if stride1.x == 1 and stride1.y == 1 and group > 0 and group % 2 == 1"
-                        " else gcd(16, group, stride2.x, stride2.y) if gcd(16, group, stride2.x, stride2.y) < 16"
-                        " else 1, 1)"
-                    ),
-                ),
-                (
-                    "estimate.part2",
-                    (
-                        "max(min(min(estimate.part1 if gcd(16, stride1.x, M) < 16"
-                        " else gcd(16, stride1.x, M), 16, 16 // bytes_of(T)) if stride2.x == 1 else 1, tile.m),"
-                        " min(min(estimate.part1 if gcd(16, stride2.x, group) < 16"
-                        " else gcd(16, stride2.x, group), gcd(16, group), 16 // bytes_of(T)) if stride1.x == 1"
-                        " else 1, tile.i))"
-                    ),
-                ),
-                (
-                    "estimate.part3",
-                    "max(min(estimate.part2, tile.m * tile.g * tile.i // (config.warps * gpu.warp_size)), 1)",
-                ),
-                (
-                    "estimate.part4",
-                    "cdiv(tile.g, min(tile.g, cdiv(config.warps * gpu.warp_size * estimate.part3, tile.i)))",
-                ),
-                (
-                    "estimate.part5",
-                    "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part3, tile.g * tile.i)))",
-                ),
-                ("estimate.part6", "min(config.warps * gpu.warp_size, cdiv(tile.i, estimate.part3))"),
-                ("estimate.part7", "cdiv(tile.i, estimate.part6) * estimate.part4 * estimate.part5"),
-                (
-                    "estimate.part8",
-                    (
-                        "16.0 + (0.0 + fitted.nest_registers * float(estimate.part4 * estimate.part5)) +"
-                        " (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part2 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part7) + 0.0 + fitted.nest_registers * float(estimate.part7))"
-                    ),
-                ),
-                (
-                    "estimate.part9",
-                    "min(min(estimate.part8, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
-                ),
-                ("estimate.part10", "config.stages if estimate.part3 > 1 else 1"),
-                ("estimate.part11", "float(max(group, 1)) / float(cdiv(max(group, 1), tile.i))"),
-                ("estimate.part12", "float(max(N / group, 1)) / float(cdiv(max(N / group, 1), tile.g))"),
-                ("estimate.part13", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"),
-                ("estimate.part14", "1.0 * estimate.part11 * estimate.part12 * estimate.part13"),
-                (
-                    "estimate.part15",
-                    (
-                        "max(min(min(min(rate.registers / estimate.part9, rate.threads) /"
-                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(float(estimate.part10 - 1) * (0.0 + estimate.part14 * float(bytes_of(T))), 0.0),"
-                        " 1.0)), 32.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part16", "tiles(M, tile.m) * tiles(N / group, tile.g)"),
-                ("estimate.part17", "estimate.part11 * (estimate.part12 if estimate.part11 >= float(group) else 1.0)"),
-                (
-                    "estimate.part18",
-                    (
-                        "0.0 + estimate.part14 * float(bytes_of(T)) *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part13 if stride2.x == 1 else 1.0),"
-                        " estimate.part17 * (estimate.part13 if estimate.part17 >= float(stride2.x) else 1.0)"
-                        " if stride1.x == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part19",
-                    (
-                        "(0.0 + float(cdiv(group, tile.i)) * estimate.part18 + float(cdiv(group, tile.i)) *"
-                        " (estimate.part18 + estimate.part14 * 1.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part13 if stride2.y == 1 else 1.0),"
-                        " estimate.part17 * (estimate.part13 if estimate.part17 >= float(stride2.y) else 1.0)"
-                        " if stride1.y == 1 else 1.0) * 1.0))) + 1.0 *"
-                        " (0.0 + 1.0 * estimate.part12 * estimate.part13 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part13 if stride2.scale == 1"
-                        " else 1.0), estimate.part12 * (estimate.part13"
-                        " if estimate.part12 >= float(stride2.scale) else 1.0) if stride1.scale == 1 else 1.0) *"
-                        " 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part8 - estimate.part9) * float(config.warps * gpu.warp_size) *"
-                        " float(max(cdiv(group, tile.i), 1)))) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part20", "float(cdiv(estimate.part16, gpu.sms)) * estimate.part19 / rate.clock"),
-                ("estimate.part21", "0.0 + fitted.nest_access * float(cdiv(estimate.part7, estimate.part2)) / 1.0"),
-                (
-                    "estimate.part22",
-                    "fitted.nest_step / 1.0 + (fitted.nest_staged * 1.0 if estimate.part10 > 1 else 0.0)",
-                ),
-                (
-                    "estimate.part23",
-                    (
-                        "max(min(min(estimate.part1 if gcd(16, stride1.y, M) < 16 else gcd(16, stride1.y, M), 16)"
-                        " if stride2.y == 1 else 1, tile.m),"
-                        " min(min(estimate.part1 if gcd(16, stride2.y, group) < 16"
-                        " else gcd(16, stride2.y, group), gcd(16, group), 16) if stride1.y == 1 else 1, tile.i))"
-                    ),
-                ),
-                ("estimate.part24", "gcd(16, stride2.scale, N / group)"),
-                (
-                    "estimate.part25",
-                    (
-                        "max(min(min(1 if gcd(16, stride1.scale, M) < 16 else gcd(16, stride1.scale, M), 16, 4)"
-                        " if stride2.scale == 1 else 1, tile.m),"
-                        " min(min(1 if estimate.part24 < 16 else estimate.part24, 16, 4) if stride1.scale == 1"
-                        " else 1, tile.g))"
-                    ),
-                ),
-                (
-                    "estimate.part26",
-                    (
-                        "fitted.nest_prologue + (0.0 + float(cdiv(group, tile.i)) *"
-                        " (fitted.nest_issue * float(estimate.part7 * 4 + cdiv(tile.i, estimate.part6) *"
-                        " estimate.part4) + estimate.part21 + 0.0 + estimate.part22) + float(cdiv(group, tile.i)) *"
-                        " (fitted.nest_issue * float(cdiv(tile.i, estimate.part6) * estimate.part4 + estimate.part7 *"
-                        " 13) + (estimate.part21 + (fitted.nest_access * float(cdiv(estimate.part7, estimate.part23))"
-                        " + (0.0 if min(estimate.part23, cdiv(tile.i * tile.g * tile.m, config.warps * gpu.warp_size))"
-                        " == estimate.part3 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part7))) / 1.0) + 0.0 + estimate.part22) + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part4 + estimate.part4 * estimate.part5 * 9) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part4 * estimate.part5, estimate.part25)) +"
-                        " (0.0 if min(estimate.part25, cdiv(tile.g * tile.m, config.warps * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part4 * estimate.part5))) / 1.0) +"
-                        " (0.0 + float(estimate.part4 * estimate.part5) *"
-                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, cdiv(tile.i, estimate.part3)))) +"
-                        " (fitted.nest_across_warps if estimate.part6 >"
-                        " min(gpu.warp_size, cdiv(tile.i, estimate.part3)) else 0.0)) * 1.0) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part27",
-                    (
-                        "float(cdiv(estimate.part16, gpu.sms) * config.warps * gpu.warp_size) * estimate.part26 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                ("estimate.part28", "max(float(cdiv(estimate.part16, gpu.sms)) / estimate.part15, 1.0)"),
-                (
-                    "estimate.part29",
-                    (
-                        "float(cdiv(group, tile.i)) * (1.0 /"
-                        " (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part10 - 1))))"
-                    ),
-                ),
-                (
-                    "estimate.part30",
-                    (
-                        "0.0 + estimate.part29 + estimate.part29 + 1.0 *"
-                        " (0.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"
-                    ),
-                ),
-                ("estimate.part31", "float(estimate.part16) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.nest_warp_start", "4.06"),
-                ("fitted.nest_dram", "1.08"),
-                ("fitted.nest_l2_share", "0.305"),
-                ("fitted.nest_l2_bypassed", "1.85"),
-                ("fitted.nest_memory_latency", "169.0"),
-                ("fitted.nest_shuffle_latency", "9.58"),
-                ("fitted.nest_instruction_latency", "2.87"),
-                ("fitted.nest_queueing", "126.0"),
-                ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.nest_registers", "1.03"),
-                ("fitted.nest_scalar_registers", "1.6"),
-                ("fitted.nest_load_run", "52.6"),
-                ("fitted.nest_store_run", "143.0"),
-                ("fitted.nest_spill_bytes", "5.32"),
-                ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_access", "7.56"),
-                ("fitted.nest_step", "24.6"),
-                ("fitted.nest_staged", "21.1"),
-                ("fitted.nest_prologue", "40.1"),
-                ("fitted.nest_issue", "0.414"),
-                ("fitted.nest_conversion", "8.58"),
-                ("fitted.nest_converted", "1.04"),
-                ("fitted.nest_shuffle", "0.876"),
-                ("fitted.nest_across_warps", "25.9"),
-                ("fitted.nest_pipelined", "0.837"),
-                ("fitted.nest_dispatch", "1.96"),
-                ("invariance.batch", "M"),
-                ("invariance.is_requested", "False"),
-                ("invariance.columns", "N"),
-            ),
-            legal=(
-                "max(launch.elements, 1) <= 65536",
-                "config.warps * gpu.warp_size <= 1024",
-                "gpu.pdl or config.overlap == 'none'",
-            ),
-            sensible=(
-                "tile.i <= next_power_of_2(group)",
-                "tile.g <= next_power_of_2(N / group)",
-                "tile.m <= next_power_of_2(M)",
-                "min(64, next_power_of_2(group) * next_power_of_2(N / group) * next_power_of_2(M)) <= launch.elements",
-                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
-                "launch.elements <= 128 * config.warps * gpu.warp_size",
-            ),
-            launches=(
-                runtime.Launch(
-                    "group_quant_looped",
-                    programs="tiles(M, tile.m) * tiles(N / group, tile.g)",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("x", "y", "scale"),
-                    scalars=(),
-                    values=(
-                        "tiles(N / group, tile.g)",
-                        "N",
-                        "M",
-                        "dtype(call.int)",
-                        "tile.m",
-                        "tile.g",
-                        "group",
-                        "config.overlap",
-                        (
-                            "0 if stride1.x == 1 and stride1.y == 1 and group > 0 and group % 2 == 1"
-                            " else gcd(16, group, stride2.x, stride2.y)"
-                            " if gcd(16, group, stride2.x, stride2.y) < 16 else 1"
-                        ),
-                        "cdiv(tile.i, 16)",
-                        "tile.i",
-                        "config.stages",
-                        "divides(tile.i, group)",
-                        "dtype(Q)",
-                        "'' if config.cache == 'default' else 'evict_first'",
-                        "'evict_first' if config.cache == 'bypass' else ''",
-                    ),
-                ),
-            ),
-        ),
-    ),
+    variants=(SPLIT, ROW, LOOPED),
 )

@@ -286,10 +286,10 @@ def grouped_linear_hopper(
     T: tl.constexpr, STAGES: tl.constexpr, SWAP: tl.constexpr, BLOCK_P: tl.constexpr, MAIN: tl.constexpr,
     REST: tl.constexpr, REST_2: tl.constexpr, REST_3: tl.constexpr, PARTS: tl.constexpr, BLOCK_K: tl.constexpr,
     X_TRANSPOSED: tl.constexpr, JOINED: tl.constexpr, BLOCK_N: tl.constexpr, W_TRANSPOSED: tl.constexpr,
-    PINGPONG: tl.constexpr, HAS_TILE_COUNTER: tl.constexpr, INT: tl.constexpr, OVERLAP: tl.constexpr,
-    REGISTERS: tl.constexpr, E_LANES: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr, MAIN_PIECE: tl.constexpr,
-    REST_PIECE: tl.constexpr, REST_2_PIECE: tl.constexpr, REST_3_PIECE: tl.constexpr, STACKED: tl.constexpr,
-    PIECES: tl.constexpr, HAS_BIAS: tl.constexpr, UNROLL: tl.constexpr,
+    PINGPONG: tl.constexpr, SPLITS_F32: tl.constexpr, HAS_TILE_COUNTER: tl.constexpr, INT: tl.constexpr,
+    OVERLAP: tl.constexpr, REGISTERS: tl.constexpr, E_LANES: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr,
+    MAIN_PIECE: tl.constexpr, REST_PIECE: tl.constexpr, REST_2_PIECE: tl.constexpr, REST_3_PIECE: tl.constexpr,
+    STACKED: tl.constexpr, PIECES: tl.constexpr, HAS_BIAS: tl.constexpr, UNROLL: tl.constexpr,
     x_desc, x_rest_desc, x_rest_2_desc, x_rest_3_desc, w_desc, w_rest_desc, w_rest_2_desc, w_rest_3_desc,
 ):
     """One warp group loads, and two multiply. Writes y."""
@@ -302,6 +302,7 @@ def grouped_linear_hopper(
         JOINED and not SWAP
     )
     ring = hopper.make_operand_ring(x_tiles + w_tiles, STAGES, True, False, 1 if PINGPONG else 2)
+    errors = hopper.make_error_ring(x_tiles if SWAP else w_tiles) if SPLITS_F32 else ()
     queue = hopper.make_tile_queue(INT, 2) if HAS_TILE_COUNTER else ()
     kl.pdl_wait(OVERLAP)
     gl.warp_specialize(
@@ -309,30 +310,30 @@ def grouped_linear_hopper(
             (
                 grouped_linear_hopper_producer,
                 (
-                    ring, x_tiles, w_tiles, queue, starts_ptr, tile_counter_ptr, starts_stride_0, K, E, P, splits,
-                    n_tiles, E_LANES, INT, BLOCK_P, SPLIT, GROUP, BLOCK_N, BLOCK_K, SWAP, PARTS, MAIN, REST, REST_2,
-                    REST_3, X_TRANSPOSED, W_TRANSPOSED, x_desc, x_rest_desc, x_rest_2_desc, x_rest_3_desc, w_desc,
-                    w_rest_desc, w_rest_2_desc, w_rest_3_desc
+                    ring, x_tiles, w_tiles, errors, queue, starts_ptr, tile_counter_ptr, starts_stride_0, K, E, P,
+                    splits, n_tiles, E_LANES, INT, BLOCK_P, SPLIT, GROUP, BLOCK_N, BLOCK_K, SWAP, PARTS, MAIN, REST,
+                    REST_2, REST_3, X_TRANSPOSED, W_TRANSPOSED, SPLITS_F32, x_desc, x_rest_desc, x_rest_2_desc,
+                    x_rest_3_desc, w_desc, w_rest_desc, w_rest_2_desc, w_rest_3_desc
                 )
             ),
             (
                 grouped_linear_hopper_consumer,
                 (
-                    0, ring, w_tiles, x_tiles, queue, starts_ptr, bias_ptr, y_ptr, partial_ptr, starts_stride_0,
+                    0, ring, errors, w_tiles, x_tiles, queue, starts_ptr, bias_ptr, y_ptr, partial_ptr, starts_stride_0,
                     bias_stride_0, bias_stride_1, y_stride_0, y_stride_1, partial_stride_1, partial_stride_2,
                     partial_stride_3, K, N, E, P, splits, n_tiles, PINGPONG, MAIN, REST, REST_2, SWAP, MAIN_PIECE,
                     PARTS, REST_PIECE, REST_2_PIECE, REST_3_PIECE, REST_3, E_LANES, INT, BLOCK_P, SPLIT, GROUP, BLOCK_N,
-                    BLOCK_K, STACKED, PIECES, HAS_BIAS, UNROLL, W_TRANSPOSED, X_TRANSPOSED, JOINED, T
+                    BLOCK_K, STACKED, PIECES, HAS_BIAS, UNROLL, SPLITS_F32, W_TRANSPOSED, X_TRANSPOSED, JOINED, T
                 )
             ),
             (
                 grouped_linear_hopper_consumer,
                 (
-                    1, ring, w_tiles, x_tiles, queue, starts_ptr, bias_ptr, y_ptr, partial_ptr, starts_stride_0,
+                    1, ring, errors, w_tiles, x_tiles, queue, starts_ptr, bias_ptr, y_ptr, partial_ptr, starts_stride_0,
                     bias_stride_0, bias_stride_1, y_stride_0, y_stride_1, partial_stride_1, partial_stride_2,
                     partial_stride_3, K, N, E, P, splits, n_tiles, PINGPONG, MAIN, REST, REST_2, SWAP, MAIN_PIECE,
                     PARTS, REST_PIECE, REST_2_PIECE, REST_3_PIECE, REST_3, E_LANES, INT, BLOCK_P, SPLIT, GROUP, BLOCK_N,
-                    BLOCK_K, STACKED, PIECES, HAS_BIAS, UNROLL, W_TRANSPOSED, X_TRANSPOSED, JOINED, T
+                    BLOCK_K, STACKED, PIECES, HAS_BIAS, UNROLL, SPLITS_F32, W_TRANSPOSED, X_TRANSPOSED, JOINED, T
                 )
             ),
         ],
@@ -343,14 +344,14 @@ def grouped_linear_hopper(
 
 @gluon.jit
 def grouped_linear_hopper_producer(
-    ring, x_tiles, w_tiles, queue,
+    ring, x_tiles, w_tiles, errors, queue,
     starts_ptr, tile_counter_ptr,
     starts_stride_0,
     K, E, P, splits, n_tiles,
     E_LANES: tl.constexpr, INT: tl.constexpr, BLOCK_P: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr,
     BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, SWAP: tl.constexpr, PARTS: tl.constexpr, MAIN: tl.constexpr,
     REST: tl.constexpr, REST_2: tl.constexpr, REST_3: tl.constexpr, X_TRANSPOSED: tl.constexpr,
-    W_TRANSPOSED: tl.constexpr,
+    W_TRANSPOSED: tl.constexpr, SPLITS_F32: tl.constexpr,
     x_desc, x_rest_desc, x_rest_2_desc, x_rest_3_desc, w_desc, w_rest_desc, w_rest_2_desc, w_rest_3_desc,
 ):
     """Keeps the ring full."""
@@ -399,14 +400,20 @@ def grouped_linear_hopper_producer(
                 + (w_desc, w_rest_desc, w_rest_2_desc, w_rest_3_desc)[:1 if SWAP else PARTS],
                 x_at + w_at, x_parts + w_parts
             )
+            if SPLITS_F32:
+                if k_tile > k_first:
+                    hopper.store_errors(ring, step - 1, x_tiles if SWAP else w_tiles, errors)
             step += 1
+        if SPLITS_F32:
+            if k_hi > k_first:
+                hopper.store_errors(ring, step - 1, x_tiles if SWAP else w_tiles, errors)
         tile = hopper.take_tile(queue, taken, tile, tile_counter_ptr)
         taken += 1
 
 
 @gluon.jit
 def grouped_linear_hopper_consumer(
-    CONSUMER: tl.constexpr, ring, w_tiles, x_tiles, queue,
+    CONSUMER: tl.constexpr, ring, errors, w_tiles, x_tiles, queue,
     starts_ptr, bias_ptr, y_ptr, partial_ptr,
     starts_stride_0, bias_stride_0, bias_stride_1, y_stride_0, y_stride_1, partial_stride_1, partial_stride_2,
     partial_stride_3,
@@ -415,8 +422,8 @@ def grouped_linear_hopper_consumer(
     MAIN_PIECE: tl.constexpr, PARTS: tl.constexpr, REST_PIECE: tl.constexpr, REST_2_PIECE: tl.constexpr,
     REST_3_PIECE: tl.constexpr, REST_3: tl.constexpr, E_LANES: tl.constexpr, INT: tl.constexpr, BLOCK_P: tl.constexpr,
     SPLIT: tl.constexpr, GROUP: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, STACKED: tl.constexpr,
-    PIECES: tl.constexpr, HAS_BIAS: tl.constexpr, UNROLL: tl.constexpr, W_TRANSPOSED: tl.constexpr,
-    X_TRANSPOSED: tl.constexpr, JOINED: tl.constexpr, T: tl.constexpr,
+    PIECES: tl.constexpr, HAS_BIAS: tl.constexpr, UNROLL: tl.constexpr, SPLITS_F32: tl.constexpr,
+    W_TRANSPOSED: tl.constexpr, X_TRANSPOSED: tl.constexpr, JOINED: tl.constexpr, T: tl.constexpr,
 ):
     """Works out half of each tile, or every second tile."""
     HALF: tl.constexpr = 0 if PINGPONG else CONSUMER
@@ -502,46 +509,77 @@ def grouped_linear_hopper_consumer(
             # y[p, n] = sum(k: x[p, k] * w[e, n, k]) + (bias[e, n] ?? 0)
             total_acc = hopper.zero_totals(tl.float32, STACKED, (MAIN, REST, REST_2, REST_3)[:PARTS], SWAP)
             for COUNT in tl.static_range(UNROLL, 0, -1):
-                first, end = hopper.steps_in_groups(k_first, k_hi, BLOCK_K, COUNT, UNROLL)
-                for k_tile in range(first, end, COUNT * BLOCK_K):
-                    hopper.wait_full(ring, step, True)
-                    for chunk in tl.static_range(COUNT):
-                        number = step + chunk
-                        if chunk > 0:
-                            hopper.wait_full(ring, number, True)
-                        for stack in tl.static_range(STACKED):
-                            if SWAP:
-                                a = hopper.first_operand(
-                                    ring, number, w_tiles, (HALF * STACKED + stack) * 64, W_TRANSPOSED
-                                )
-                            else:
-                                a = hopper.first_operand(
-                                    ring, number, x_tiles, (HALF * STACKED + stack) * 64, X_TRANSPOSED
-                                )
-                            if SWAP:
-                                b = hopper.second_operands(
-                                    hopper.parts_in_slot(
-                                        ring, number, x_tiles,
-                                        (BLOCK_P,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
-                                    ),
-                                    X_TRANSPOSED
-                                )
-                            else:
-                                b = hopper.second_operands(
-                                    hopper.parts_in_slot(
-                                        ring, number, w_tiles,
-                                        (BLOCK_N,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
-                                    ),
-                                    W_TRANSPOSED
-                                )
-                            total_acc = hopper.multiply_into(total_acc, stack, a, b, SWAP, stack + 1, JOINED)
-                            if stack == 0:
-                                hopper.release_if(ring, number - 1, k_tile + chunk > first)
-                    step += COUNT
-                if PINGPONG and COUNT == 1:
-                    hopper.give_turn(1 - CONSUMER)
-                total_acc = hopper.finished(total_acc, SWAP)
-                hopper.release_if(ring, step - 1, end > first)
+                if SPLITS_F32:
+                    first, end = hopper.steps_in_groups(k_first, k_hi, BLOCK_K, COUNT, UNROLL)
+                    for k_tile in range(first, end, COUNT * BLOCK_K):
+                        hopper.wait_full(ring, step, True)
+                        hopper.wait_full(errors, step, True)
+                        if SWAP:
+                            a = hopper.first_operand(ring, step, w_tiles, HALF * STACKED * 64, W_TRANSPOSED)
+                        else:
+                            a = hopper.first_operand(ring, step, x_tiles, HALF * STACKED * 64, X_TRANSPOSED)
+                        if SWAP:
+                            b = hopper.second_operands(
+                                hopper.parts_in_slot(
+                                    ring, step, x_tiles,
+                                    (BLOCK_P,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+                                ),
+                                X_TRANSPOSED
+                            )
+                        else:
+                            b = hopper.second_operands(
+                                hopper.parts_in_slot(
+                                    ring, step, w_tiles, (BLOCK_N,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+                                ),
+                                W_TRANSPOSED
+                            )
+                        b_error = hopper.slot(errors, step, 0)
+                        total_acc = hopper.add_3xtf32(total_acc, a, b, b_error, SWAP)
+                        hopper.release(ring, step)
+                        step += COUNT
+                    if PINGPONG and COUNT == 1:
+                        hopper.give_turn(1 - CONSUMER)
+                else:
+                    first, end = hopper.steps_in_groups(k_first, k_hi, BLOCK_K, COUNT, UNROLL)
+                    for k_tile in range(first, end, COUNT * BLOCK_K):
+                        hopper.wait_full(ring, step, True)
+                        for chunk in tl.static_range(COUNT):
+                            number = step + chunk
+                            if chunk > 0:
+                                hopper.wait_full(ring, number, True)
+                            for stack in tl.static_range(STACKED):
+                                if SWAP:
+                                    a = hopper.first_operand(
+                                        ring, number, w_tiles, (HALF * STACKED + stack) * 64, W_TRANSPOSED
+                                    )
+                                else:
+                                    a = hopper.first_operand(
+                                        ring, number, x_tiles, (HALF * STACKED + stack) * 64, X_TRANSPOSED
+                                    )
+                                if SWAP:
+                                    b = hopper.second_operands(
+                                        hopper.parts_in_slot(
+                                            ring, number, x_tiles,
+                                            (BLOCK_P,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+                                        ),
+                                        X_TRANSPOSED
+                                    )
+                                else:
+                                    b = hopper.second_operands(
+                                        hopper.parts_in_slot(
+                                            ring, number, w_tiles,
+                                            (BLOCK_N,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+                                        ),
+                                        W_TRANSPOSED
+                                    )
+                                total_acc = hopper.multiply_into(total_acc, stack, a, b, SWAP, stack + 1, JOINED)
+                                if stack == 0:
+                                    hopper.release_if(ring, number - 1, k_tile + chunk > first)
+                        step += COUNT
+                    if PINGPONG and COUNT == 1:
+                        hopper.give_turn(1 - CONSUMER)
+                    total_acc = hopper.finished(total_acc, SWAP)
+                    hopper.release_if(ring, step - 1, end > first)
             for subtile in tl.static_range(STACKED * PARTS - 1, -1, -1):
                 for piece in tl.static_range(PIECE_COUNTS[subtile % PARTS]):
                     if SPLIT:
@@ -811,4 +849,4 @@ def grouped_linear_check(
     tl.device_assert(in_range, "grouped_linear: 'starts' must start at 0, never decrease and end at or below P")
 
 
-KERNEL = runtime.Kernel(grouped_linear, DESCRIPTION, digest="4dce64cf505a")
+KERNEL = runtime.Kernel(grouped_linear, DESCRIPTION, digest="5949c681474e")

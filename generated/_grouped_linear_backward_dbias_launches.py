@@ -3,6 +3,647 @@
 
 from kdsl import runtime
 
+ESTIMATE_PART6 = "gcd(16, N, stride2.dy, stride2.dbias if given.bias else 0)"
+PART = (
+    "(1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part3 if stride2.dy == 1 else 1.0), estimate.part2 *"
+    " (estimate.part3 if estimate.part2 >= float(stride2.dy) else 1.0) if stride1.dy == 1 else 1.0) *"
+    " float(bytes_of(T))))"
+)
+ESTIMATE_PART19 = "gcd(16, stride1.dbias if given.bias else 0, E)"
+ESTIMATE_PART20 = "gcd(16, stride2.dbias if given.bias else 0, N)"
+PART_2 = "(fitted.nest_step / 1.0 + (fitted.nest_staged * 1.0 if estimate.part18 > 1 else 0.0))"
+FLOAT = "float(cdiv(estimate.part0, gpu.sms) * config.warps * gpu.warp_size)"
+MIN = "min(rate.registers / estimate.part15, rate.threads)"
+PART_3 = "(2.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part18 - 1))))"
+PART_4 = "(0.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"
+ESTIMATE_PART27 = "float(estimate.part0) * fitted.nest_dispatch / rate.clock"
+SEGMENTS_TERMS = {
+    "launch.elements": "tile.e * tile.p * tile.n",
+    "estimate.part0": "tiles(E, tile.e) * tiles(N, tile.n)",
+    "estimate.part4": "float(max(E, 1)) / float(cdiv(max(E, 1), tile.e))",
+    "estimate.part5": "1.0 * estimate.part2 * estimate.part3 * estimate.part4 * float(bytes_of(T))",
+    "estimate.part6": ESTIMATE_PART6,
+    "estimate.part7": (
+        "max(0 if stride1.dy == 1 and (not given.bias or stride1.dbias == 1) and N > 0 and N % 2 == 1"
+        " else estimate.part6 if estimate.part6 < 16 else 1, 1)"
+    ),
+    "estimate.part8": (
+        "max(min(min(estimate.part7 if gcd(16, stride1.dy) < 16 else gcd(16, stride1.dy), 16, 16 // bytes_of(T))"
+        " if stride2.dy == 1 else 1, tile.p), min(min(estimate.part7 if gcd(16, stride2.dy, N) < 16"
+        " else gcd(16, stride2.dy, N), 16, 16 // bytes_of(T)) if stride1.dy == 1 else 1, tile.n))"
+    ),
+    "estimate.part9": "max(min(estimate.part8, tile.e * tile.p * tile.n // (config.warps * gpu.warp_size)), 1)",
+    "estimate.part10": "cdiv(tile.n, min(config.warps * gpu.warp_size, cdiv(tile.n, estimate.part9)))",
+    "estimate.part11": (
+        "cdiv(tile.e, min(tile.e, cdiv(config.warps * gpu.warp_size * estimate.part9, tile.p * tile.n)))"
+    ),
+    "estimate.part12": "min(tile.p, cdiv(config.warps * gpu.warp_size * estimate.part9, tile.n))",
+    "estimate.part13": "estimate.part10 * cdiv(tile.p, estimate.part12) * estimate.part11",
+    "estimate.part14": (
+        "16.0 + (0.0 + fitted.nest_registers * float(estimate.part10 * estimate.part11)) +"
+        " (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part8 > 1 else fitted.nest_scalar_registers) *"
+        " float(estimate.part13) + float(estimate.part13) + fitted.nest_registers * float(estimate.part13))"
+    ),
+    "estimate.part16": (
+        f"(0.0 + float(cdiv(estimate.part1, tile.p)) * (0.0 + estimate.part5 * {PART} * 1.0 / 1.0) + 1.0 *"
+        " (0.0 + (1.0 * estimate.part2 * estimate.part4 * float(bytes_of(T)) *"
+        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part4 if stride2.dbias == 1 else 1.0), estimate.part2"
+        " * (estimate.part4 if estimate.part2 >= float(stride2.dbias) else 1.0) if stride1.dbias == 1 else 1.0) *"
+        " float(bytes_of(T)))) if given.bias else 0.0)) + fitted.nest_spill_bytes *"
+        " ((estimate.part14 - estimate.part15) * float(config.warps * gpu.warp_size) *"
+        " float(max(cdiv(estimate.part1, tile.p), 1)))) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part17": "float(cdiv(estimate.part0, gpu.sms)) * estimate.part16 / rate.clock",
+    "estimate.part18": "config.stages if estimate.part9 > 1 else 1",
+    "estimate.part19": ESTIMATE_PART19,
+    "estimate.part20": ESTIMATE_PART20,
+    "estimate.part21": (
+        "max(min(min(estimate.part7 if estimate.part19 < 16 else estimate.part19, 16, 16 // bytes_of(T))"
+        " if stride2.dbias == 1 else 1, tile.e),"
+        " min(min(estimate.part7 if estimate.part20 < 16 else estimate.part20, 16, 16 // bytes_of(T))"
+        " if stride1.dbias == 1 else 1, tile.n))"
+    ),
+    "estimate.part22": "min(tile.p, cdiv(gpu.warp_size * estimate.part9, tile.n))",
+    "estimate.part23": (
+        "fitted.nest_prologue + (0.0 + float(cdiv(estimate.part1, tile.p)) *"
+        " (fitted.nest_issue * float(estimate.part13 * 3) +"
+        f" (0.0 + fitted.nest_access * float(cdiv(estimate.part13, estimate.part8)) / 1.0) + 0.0 + {PART_2}) + 1.0 *"
+        " (fitted.nest_issue * 0.0 + (0.0 + ((fitted.nest_access *"
+        " float(cdiv(estimate.part10 * estimate.part11, estimate.part21)) +"
+        " (0.0 if min(estimate.part21, cdiv(tile.n * tile.e, config.warps * gpu.warp_size)) == estimate.part9"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part10 * estimate.part11))) / 1.0"
+        " if given.bias else 0.0)) + (0.0 + float(estimate.part10 * estimate.part11) *"
+        " (fitted.nest_shuffle * log2(float(estimate.part22)) +"
+        " (fitted.nest_across_warps if estimate.part12 > estimate.part22 else 0.0)) * 1.0) + 0.0))"
+    ),
+    "estimate.part24": f"{FLOAT} * estimate.part23 / rate.lanes / rate.clock",
+    "estimate.part25": (
+        "max(float(cdiv(estimate.part0, gpu.sms)) /"
+        f" max(min(min({MIN} / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
+        " max(max(float(estimate.part18 - 1) * (0.0 + estimate.part5), 0.0), 1.0)), 32.0), 1.0), 1.0 +"
+        " log(float(max(E, 1))) / 2.0)"
+    ),
+    "estimate.part26": f"0.0 + float(cdiv(estimate.part1, tile.p)) * {PART_3} + 1.0 * {PART_4}",
+    "estimate.part27": ESTIMATE_PART27,
+}
+ESTIMATE_PART2 = "float(max(N, 1)) / float(cdiv(max(N, 1), tile.n))"
+SHARED_TERMS = {
+    "estimate.part1": "cdiv(P, max(E + 1 - 1, 1))",
+    "estimate.part2": ESTIMATE_PART2,
+    "estimate.part3": "float(max(estimate.part1, 1)) / float(cdiv(max(estimate.part1, 1), tile.p))",
+}
+SHARED_TERMS_2 = {
+    "estimate.part15": "min(min(estimate.part14, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+}
+SHARED_TERMS_3 = {
+    "fitted.nest_launch": "964.0",
+    "fitted.nest_warp_start": "4.06",
+    "fitted.nest_dram": "1.08",
+    "fitted.nest_memory_latency": "169.0",
+    "fitted.nest_shuffle_latency": "9.58",
+    "fitted.nest_instruction_latency": "2.87",
+    "fitted.nest_queueing": "126.0",
+    "fitted.nest_not_overlapped": "0.0927",
+    "fitted.nest_registers": "1.03",
+    "fitted.nest_scalar_registers": "1.6",
+    "fitted.nest_load_run": "52.6",
+    "fitted.nest_store_run": "143.0",
+    "fitted.nest_spill_bytes": "5.32",
+    "fitted.nest_sm_bytes": "48.1",
+    "fitted.nest_prologue": "40.1",
+    "fitted.nest_issue": "0.414",
+    "fitted.nest_access": "7.56",
+    "fitted.nest_step": "24.6",
+    "fitted.nest_staged": "21.1",
+    "fitted.nest_conversion": "8.58",
+    "fitted.nest_converted": "1.04",
+    "fitted.nest_shuffle": "0.876",
+    "fitted.nest_across_warps": "25.9",
+    "fitted.nest_pipelined": "0.837",
+    "fitted.nest_dispatch": "1.96",
+    "invariance.batch": "P + E",
+    "invariance.is_requested": "False",
+    "invariance.columns": "N + K",
+}
+TILE_N_VALUES = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768)
+WARPS_DEFAULT = "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
+CACHE_KNOB = runtime.Knob("cache", ("default", "stream", "bypass"), "'default'")
+PART_5 = "(fitted.nest_launch + fitted.nest_warp_start * float(config.warps))"
+PART_6 = "(0.0 + (float(E * N * bytes_of(T)) if given.bias else 0.0))"
+PART_7 = f"(0.0 + float(min(N * P, P * N) * bytes_of(T)) + {PART_6})"
+PART_8 = "(0.0 + 1.0 * (0.0 + log2(float(estimate.part12)) * 1.0))"
+MAX = "max(float(config.warps) / 4.0, fitted.nest_instruction_latency)"
+LEGAL = (
+    "max(launch.elements, 1) <= 65536",
+    "config.warps * gpu.warp_size <= 1024",
+    "gpu.pdl or config.overlap == 'none'",
+)
+SENSIBLE = "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements"
+SENSIBLE_2 = "launch.elements <= 128 * config.warps * gpu.warp_size"
+CHECKERS = "tiles(E + 1, 2 * config.warps * gpu.warp_size)"
+PDL = "config.overlap != 'none' and config.overlap != 'within'"
+VALUE = (
+    "0 if stride1.dy == 1 and (not given.bias or stride1.dbias == 1) and N > 0 and N % 2 == 1"
+    f" else {ESTIMATE_PART6} if {ESTIMATE_PART6} < 16 else 1"
+)
+VALUE_2 = "'' if config.cache == 'default' else 'evict_first'"
+VALUE_3 = "'evict_first' if config.cache == 'bypass' else ''"
+OPTIONS = (
+    ("debug", "True"),
+    ("sanitize_overflow", "False"),
+)
+SEGMENTS = runtime.Variant(
+    name="segments",
+    digest="61edd09de11f",
+    preferred="cdiv(P, max(E + 1 - 1, 1)) * N <= 512",
+    knobs=(
+        runtime.Knob(
+            "tile.n",
+            TILE_N_VALUES,
+            "fit(N, min(gpu.tile // 2, 256) if P > 16 else gpu.tile // 2)",
+            alternatives=(
+                "fit(N, min(gpu.tile // 2, 64))",
+                "fit(N, min(gpu.tile // 2, gpu.tile))",
+            ),
+        ),
+        runtime.Knob("tile.p", TILE_N_VALUES, "fit(cdiv(P, max(E + 1 - 1, 1)), gpu.tile // 2 // tile.n)"),
+        runtime.Knob(
+            "tile.e",
+            TILE_N_VALUES,
+            "fit(E, min(gpu.tile // 2 // (tile.p * tile.n), E * cdiv(N, tile.n) // (2 * gpu.sms)))",
+        ),
+        runtime.Knob("warps", (1, 2, 4, 8, 16, 32), WARPS_DEFAULT),
+        runtime.Knob("stages", (1, 2, 3, 4), "1"),
+        CACHE_KNOB,
+        runtime.Knob(
+            "overlap",
+            ("none", "late", "early", "prefetch"),
+            (
+                "('late' if (cdiv(E, tile.e) * cdiv(N, tile.n) * tile.e * tile.p * tile.n > 16384 * gpu.sms"
+                " or cdiv(cdiv(P, max(E + 1 - 1, 1)), tile.p) > 2)"
+                " and cdiv(E, tile.e) * cdiv(N, tile.n) * tile.e * tile.p * tile.n <= 32768 * gpu.sms else 'prefetch')"
+                " if gpu.pdl else 'none'"
+            ),
+        ),
+    ),
+    estimate=(
+        f"0.0 + ({PART_5} / rate.clock + overlapped(fitted.nest_dram * {PART_7} / rate.memory, estimate.part17,"
+        f" estimate.part24, (estimate.part25 * (estimate.part26 * fitted.nest_memory_latency + {PART_8} *"
+        f" fitted.nest_shuffle_latency + estimate.part23 * {MAX} + estimate.part16) +"
+        " max(estimate.part25 * estimate.part26 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part27) +"
+        " fitted.nest_not_overlapped * (estimate.part17 + estimate.part24 + estimate.part27) if given.bias else 0.0)"
+    ),
+    terms=(*SEGMENTS_TERMS.items(), *SHARED_TERMS.items(), *SHARED_TERMS_2.items(), *SHARED_TERMS_3.items()),
+    legal=LEGAL,
+    sensible=(
+        "tile.n <= next_power_of_2(N)",
+        "tile.p <= next_power_of_2(P)",
+        "tile.e <= next_power_of_2(E)",
+        "min(64, next_power_of_2(N) * next_power_of_2(P) * next_power_of_2(E)) <= launch.elements",
+        SENSIBLE,
+        SENSIBLE_2,
+    ),
+    launches=(
+        runtime.Launch(
+            "grouped_linear_backward_dbias_segments_segments",
+            programs="tiles(E, tile.e) * tiles(N, tile.n) if given.bias else 0",
+            checkers=CHECKERS,
+            warps="config.warps",
+            pdl=PDL,
+            tensors=("dy", "starts", "dbias"),
+            scalars=(),
+            values=(
+                "tiles(N, tile.n)", "N", CHECKERS, "E + 1", "P", "E", "dtype(call.int)", "config.overlap",
+                "2 * config.warps * gpu.warp_size", "tile.e", "tile.n", VALUE, "divides(tile.n, N)", "tile.p",
+                "config.stages", VALUE_2, "given.bias", "dtype(T)", VALUE_3,
+            ),
+            options=OPTIONS,
+        ),
+    ),
+)
+ESTIMATE_PART1 = "tiles(E, 1) * tiles(N, tile.n) * tiles(split.p, 1)"
+ESTIMATE_PART7 = "gcd(16, N, stride2.dy, stride3.partial_sum, stride2.partial_sum)"
+GCD = "gcd(16, stride3.partial_sum, stride2.partial_sum, N)"
+ESTIMATE_PART28 = "fit(N, min(4096 // next_power_of_2(split.p), config.merge))"
+GCD_2 = "gcd(16, stride2.partial_sum, stride1.partial_sum, split.p)"
+GCD_3 = "gcd(16, stride3.partial_sum, stride1.partial_sum, E)"
+SPLIT_TERMS = {
+    "stride3.partial_sum": "E * N if split.p > 1 else 0",
+    "stride2.partial_sum": "N if E > 1 else 0",
+    "stride1.partial_sum": "1 if N > 1 else 0",
+    "estimate.part0": "float(split.p * E * N * 4)",
+    "estimate.part1": ESTIMATE_PART1,
+    "estimate.part2": "cdiv(P, max(E + 1 - 1, 1))",
+    "estimate.part3": "float(cdiv(cdiv(estimate.part2, tile.p), split.p))",
+    "estimate.part4": ESTIMATE_PART2,
+    "estimate.part5": "float(max(estimate.part2, 1)) / float(cdiv(max(estimate.part2, 1), tile.p))",
+    "estimate.part6": "1.0 * estimate.part4 * estimate.part5 * float(bytes_of(T))",
+    "estimate.part7": ESTIMATE_PART7,
+    "estimate.part8": (
+        "max(0 if stride1.dy == 1 and stride1.partial_sum == 1 and N > 0 and N % 2 == 1 else estimate.part7"
+        " if estimate.part7 < 16 else 1, 1)"
+    ),
+    "estimate.part9": (
+        "max(min(min(estimate.part8 if gcd(16, stride1.dy) < 16 else gcd(16, stride1.dy), 16, 16 // bytes_of(T))"
+        " if stride2.dy == 1 else 1, tile.p), min(min(estimate.part8 if gcd(16, stride2.dy, N) < 16"
+        " else gcd(16, stride2.dy, N), 16, 16 // bytes_of(T)) if stride1.dy == 1 else 1, tile.n))"
+    ),
+    "estimate.part10": "max(min(estimate.part9, tile.p * tile.n // (config.warps * gpu.warp_size)), 1)",
+    "estimate.part11": "cdiv(tile.n, min(config.warps * gpu.warp_size, cdiv(tile.n, estimate.part10)))",
+    "estimate.part12": "min(tile.p, cdiv(config.warps * gpu.warp_size * estimate.part10, tile.n))",
+    "estimate.part13": "float(estimate.part11 * cdiv(tile.p, estimate.part12))",
+    "estimate.part14": (
+        "16.0 + (0.0 + fitted.nest_registers * float(estimate.part11)) +"
+        " (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part9 > 1 else fitted.nest_scalar_registers) * estimate.part13"
+        " + estimate.part13 + fitted.nest_registers * estimate.part13)"
+    ),
+    "estimate.part16": (
+        "(0.0 + estimate.part3 * (0.0 + estimate.part6 *"
+        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part5 if stride2.dy == 1 else 1.0), estimate.part4 *"
+        " (estimate.part5 if estimate.part4 >= float(stride2.dy) else 1.0) if stride1.dy == 1 else 1.0) *"
+        " float(bytes_of(T)))) * 1.0 / 1.0) + 1.0 *"
+        " (0.0 + 1.0 * estimate.part4 * 4.0 * (1.0 + fitted.nest_store_run /"
+        " (max(1.0, estimate.part4 if stride1.partial_sum == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
+        " ((estimate.part14 - estimate.part15) * float(config.warps * gpu.warp_size) *"
+        " float(max(cdiv(cdiv(estimate.part2, tile.p), split.p), 1)))) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part17": "float(cdiv(estimate.part1, gpu.sms)) * estimate.part16 / rate.clock",
+    "estimate.part18": "config.stages if estimate.part10 > 1 else 1",
+    "estimate.part19": f"{GCD} < 16",
+    "estimate.part20": (
+        f"min(min(estimate.part8 if estimate.part19 else {GCD}, 16, 4) if stride1.partial_sum == 1 else 1, tile.n)"
+    ),
+    "estimate.part21": "min(tile.p, cdiv(gpu.warp_size * estimate.part10, tile.n))",
+    "estimate.part22": (
+        "fitted.nest_prologue + (0.0 + estimate.part3 *"
+        " (fitted.nest_issue * float(estimate.part11 * cdiv(tile.p, estimate.part12) * 3) +"
+        " (0.0 + fitted.nest_access * float(cdiv(estimate.part11 * cdiv(tile.p, estimate.part12), estimate.part9)) /"
+        f" 1.0) + 0.0 + {PART_2}) + 1.0 * (fitted.nest_issue * 0.0 +"
+        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part11, estimate.part20)) +"
+        " (0.0 if min(estimate.part20, cdiv(tile.n, config.warps * gpu.warp_size)) == estimate.part10"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part11))) / 1.0) +"
+        " (0.0 + float(estimate.part11) * (fitted.nest_shuffle * log2(float(estimate.part21)) +"
+        " (fitted.nest_across_warps if estimate.part12 > estimate.part21 else 0.0)) * 1.0) + 0.0))"
+    ),
+    "estimate.part23": (
+        "float(cdiv(estimate.part1, gpu.sms) * config.warps * gpu.warp_size) * estimate.part22 / rate.lanes /"
+        " rate.clock"
+    ),
+    "estimate.part24": (
+        "max(float(cdiv(estimate.part1, gpu.sms)) /"
+        f" max(min(min({MIN} / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
+        " max(max(float(estimate.part18 - 1) * (0.0 + estimate.part6), 0.0), 1.0)), 32.0), 1.0), 1.0 +"
+        " log(float(max(E, 1))) / 2.0)"
+    ),
+    "estimate.part25": "1.0 * (1.0 + fitted.nest_pipelined * 0.0)",
+    "estimate.part26": f"0.0 + estimate.part3 * {PART_3} + 1.0 * (0.0 / estimate.part25)",
+    "estimate.part27": "float(estimate.part1) * fitted.nest_dispatch / rate.clock",
+    "estimate.part28": ESTIMATE_PART28,
+    "estimate.part29": "fit(E, 4096 // (next_power_of_2(split.p) * estimate.part28))",
+    "estimate.part30": "next_power_of_2(split.p) * estimate.part29 * estimate.part28",
+    "estimate.part31": "float(fit(8, estimate.part30 // 512))",
+    "estimate.part32": "float(min(E * N * split.p, split.p * E * N) * 4)",
+    "estimate.part33": "tiles(E, estimate.part29) * tiles(N, estimate.part28)",
+    "estimate.part34": "float(max(N, 1)) / float(cdiv(max(N, 1), estimate.part28))",
+    "estimate.part35": "float(max(E, 1)) / float(cdiv(max(E, 1), estimate.part29))",
+    "estimate.part36": "1.0 * estimate.part34 * estimate.part35 * float(max(split.p, 1)) * 4.0",
+    "estimate.part37": (
+        f"max(min(min(1 if {GCD_2} < 16 else {GCD_2}, 16, 4) if stride3.partial_sum == 1"
+        f" else 1, next_power_of_2(split.p)), min(min(1 if {GCD_3} < 16 else {GCD_3}, 16, 4)"
+        " if stride2.partial_sum == 1 else 1, estimate.part29),"
+        f" min(min(1 if estimate.part19 else {GCD}, 16, 4) if stride1.partial_sum == 1 else 1, estimate.part28))"
+    ),
+    "estimate.part38": "fit(8, estimate.part30 // 512) * gpu.warp_size",
+    "estimate.part39": "max(min(estimate.part37, estimate.part30 // estimate.part38), 1)",
+    "estimate.part40": (
+        "cdiv(estimate.part28, min(estimate.part38, cdiv(estimate.part28, estimate.part39))) *"
+        " cdiv(estimate.part29, min(estimate.part29, cdiv(estimate.part38 * estimate.part39, estimate.part28)))"
+    ),
+    "estimate.part41": (
+        "min(next_power_of_2(split.p), cdiv(estimate.part38 * estimate.part39, estimate.part29 * estimate.part28))"
+    ),
+    "estimate.part42": "estimate.part40 * cdiv(next_power_of_2(split.p), estimate.part41)",
+    "estimate.part43": (
+        "16.0 + (0.0 + (1.0 if estimate.part37 > 1 else fitted.nest_scalar_registers) * float(estimate.part42) + 0.0 +"
+        " fitted.nest_registers * float(max(estimate.part42, estimate.part40))) + 1.0"
+    ),
+    "estimate.part44": "min(min(estimate.part43, 255.0), rate.registers / float(estimate.part38))",
+    "estimate.part45": (
+        "(0.0 + 1.0 * (0.0 + estimate.part36 *"
+        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, float(max(split.p, 1)) if stride3.partial_sum == 1"
+        " else 1.0), estimate.part35 * (float(max(split.p, 1)) if estimate.part35 >= float(stride3.partial_sum)"
+        " else 1.0) if stride2.partial_sum == 1 else 1.0), estimate.part34 *"
+        " (estimate.part35 if estimate.part34 >= float(stride2.partial_sum) else 1.0) if stride1.partial_sum == 1"
+        " else 1.0) * 4.0)) * 1.0 / 1.0 + (1.0 * estimate.part34 * estimate.part35 * float(bytes_of(T)) *"
+        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part35 if stride2.dbias == 1 else 1.0),"
+        " estimate.part34 * (estimate.part35 if estimate.part34 >= float(stride2.dbias) else 1.0)"
+        " if stride1.dbias == 1 else 1.0) * float(bytes_of(T)))) if given.bias else 0.0)) + fitted.nest_spill_bytes *"
+        " ((estimate.part43 - estimate.part44) * float(estimate.part38) * 1.0)) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part46": "float(cdiv(estimate.part33, gpu.sms)) * estimate.part45 / rate.clock",
+    "estimate.part47": ESTIMATE_PART19,
+    "estimate.part48": ESTIMATE_PART20,
+    "estimate.part49": (
+        "max(min(min(1 if estimate.part47 < 16 else estimate.part47, 16, 16 // bytes_of(T)) if stride2.dbias == 1"
+        " else 1, estimate.part29), min(min(1 if estimate.part48 < 16 else estimate.part48, 16, 16 // bytes_of(T))"
+        " if stride1.dbias == 1 else 1, estimate.part28))"
+    ),
+    "estimate.part50": (
+        "min(next_power_of_2(split.p), cdiv(gpu.warp_size * estimate.part39, estimate.part29 * estimate.part28))"
+    ),
+    "estimate.part51": (
+        "fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue * float(estimate.part42 * 3) +"
+        " (0.0 + fitted.nest_access * float(cdiv(estimate.part42, estimate.part37)) / 1.0 +"
+        " ((fitted.nest_access * float(cdiv(estimate.part40, estimate.part49)) +"
+        " (0.0 if min(estimate.part49, cdiv(estimate.part28 * estimate.part29, estimate.part38)) == estimate.part39"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part40))) / 1.0 if given.bias"
+        " else 0.0)) + (0.0 + float(estimate.part40) *"
+        " (fitted.nest_shuffle * log2(float(estimate.part50)) +"
+        " (fitted.nest_across_warps if estimate.part41 > estimate.part50 else 0.0)) * 1.0) + 0.0))"
+    ),
+    "estimate.part52": (
+        "float(cdiv(estimate.part33, gpu.sms) * estimate.part38) * estimate.part51 / rate.lanes / rate.clock"
+    ),
+    "estimate.part53": (
+        "max(float(cdiv(estimate.part33, gpu.sms)) /"
+        " max(min(min(min(rate.registers / estimate.part44, rate.threads) / float(estimate.part38),"
+        " float(gpu.shared_bytes) / max(0.0 * (0.0 + estimate.part36), 1.0)), 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part54": "0.0 + 1.0 * (1.0 / estimate.part25)",
+    "estimate.part55": "float(estimate.part33) * fitted.nest_dispatch / rate.clock",
+    "fitted.nest_l2_share": "0.305",
+    "fitted.nest_l2_bypassed": "1.85",
+}
+SHARED_TERMS_4 = {
+    "launch.elements": "tile.p * tile.n",
+}
+TILE_N_KNOB = runtime.Knob(
+    "tile.n",
+    TILE_N_VALUES,
+    "fit(N, min(2 * gpu.tile, 256) if P > 16 else min(2 * gpu.tile, gpu.tile // 2))",
+    alternatives=(
+        "fit(N, min(2 * gpu.tile, 64))",
+        "fit(N, min(2 * gpu.tile, gpu.tile))",
+    ),
+)
+TILE_P_KNOB = runtime.Knob(
+    "tile.p",
+    TILE_N_VALUES,
+    "fit(cdiv(P, max(E + 1 - 1, 1)), 2 * gpu.tile // tile.n)",
+    alternatives=(
+        "fit(cdiv(P, max(E + 1 - 1, 1)), min(2 * gpu.tile // tile.n, gpu.tile // 2 // tile.n))",
+    ),
+)
+MAX_2 = "max(4 * gpu.sms // max(E * cdiv(N, tile.n), 1), 1)"
+WARPS_KNOB = runtime.Knob(
+    "warps",
+    (1, 2, 4, 8, 16, 32),
+    f"fit(32, launch.elements // 1024) if gpu.tile < launch.elements else {WARPS_DEFAULT}",
+    alternatives=(
+        "fit(32, launch.elements // 1024)",
+    ),
+)
+SENSIBLE_3 = "min(64, next_power_of_2(N) * next_power_of_2(P)) <= launch.elements"
+FIT = f"fit(E, 4096 // (next_power_of_2(split.p) * {ESTIMATE_PART28}))"
+SPLIT = runtime.Variant(
+    name="split",
+    digest="73df415eac0f",
+    preferred="E * cdiv(N, 256) < 4 * gpu.sms and P > 128",
+    knobs=(
+        TILE_N_KNOB,
+        TILE_P_KNOB,
+        runtime.Knob(
+            "split.p",
+            (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
+            f"fit(cdiv(P, tile.p), {MAX_2})",
+            alternatives=(
+                f"fit(cdiv(P, tile.p), 4 * {MAX_2})",
+            ),
+        ),
+        runtime.Knob("merge", (8, 16, 32, 64, 128, 256), "32"),
+        WARPS_KNOB,
+        runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 8192 else 1"),
+        CACHE_KNOB,
+        runtime.Knob(
+            "overlap",
+            ("none", "within", "late", "early", "prefetch"),
+            (
+                "('late' if (E * cdiv(N, tile.n) * split.p * tile.p * tile.n > 16384 * gpu.sms"
+                " or cdiv(cdiv(cdiv(P, max(E + 1 - 1, 1)), tile.p), split.p) > 2)"
+                " and E * cdiv(N, tile.n) * split.p * tile.p * tile.n <= 32768 * gpu.sms else 'prefetch')"
+                " if gpu.pdl else 'none'"
+            ),
+        ),
+    ),
+    estimate=(
+        f"0.0 + ({PART_5} / rate.clock + overlapped(fitted.nest_dram *"
+        " (0.0 + float(min(N * P, P * N) * bytes_of(T)) +"
+        " (0.0 + estimate.part0 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes *"
+        " (fitted.nest_l2_bypassed if config.cache == 'bypass' else 1.0) / max(estimate.part0, 1.0), 0.0))) /"
+        " rate.memory, estimate.part17, estimate.part23,"
+        f" (estimate.part24 * (estimate.part26 * fitted.nest_memory_latency + {PART_8} * fitted.nest_shuffle_latency +"
+        f" estimate.part22 * {MAX} + estimate.part16) + max(estimate.part24 * estimate.part26 - 1.0, 0.0) *"
+        " fitted.nest_queueing) / rate.clock, estimate.part27) + fitted.nest_not_overlapped *"
+        " (estimate.part17 + estimate.part23 + estimate.part27)) +"
+        " ((fitted.nest_launch + fitted.nest_warp_start * estimate.part31) / rate.clock +"
+        " overlapped(fitted.nest_dram * (0.0 + estimate.part32 *"
+        f" max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part32, 1.0), 0.0) + {PART_6}) / rate.memory,"
+        " estimate.part46, estimate.part52, (estimate.part53 *"
+        " (estimate.part54 * fitted.nest_memory_latency + (0.0 + 1.0 * (0.0 + log2(float(estimate.part41)) * 1.0)) *"
+        " fitted.nest_shuffle_latency + estimate.part51 * max(estimate.part31 / 4.0, fitted.nest_instruction_latency)"
+        " + estimate.part45) + max(estimate.part53 * estimate.part54 - 1.0, 0.0) * fitted.nest_queueing) /"
+        " rate.clock, estimate.part55) + fitted.nest_not_overlapped *"
+        " (estimate.part46 + estimate.part52 + estimate.part55) if given.bias else 0.0)"
+    ),
+    terms=(*SHARED_TERMS_2.items(), *SHARED_TERMS_3.items(), *SPLIT_TERMS.items(), *SHARED_TERMS_4.items()),
+    legal=(
+        "max(launch.elements, next_power_of_2(split.p)) <= 65536",
+        "config.warps * gpu.warp_size <= 1024",
+        "gpu.pdl or config.overlap == 'none'",
+    ),
+    sensible=(
+        "tile.n <= next_power_of_2(N)",
+        "tile.p <= next_power_of_2(P)",
+        SENSIBLE_3,
+        "split.p <= next_power_of_2(cdiv(P, tile.p))",
+        SENSIBLE,
+        SENSIBLE_2,
+    ),
+    scratch=(
+        runtime.Tensor("partial_sum", "f32", ("split.p", "E", "N"), role="scratch"),
+    ),
+    launches=(
+        runtime.Launch(
+            "grouped_linear_backward_dbias_split_partials",
+            programs=ESTIMATE_PART1,
+            checkers=CHECKERS,
+            warps="config.warps",
+            pdl=PDL,
+            tensors=("dy", "starts", "partial_sum"),
+            scalars=(),
+            values=(
+                "tiles(split.p, 1)",
+                "tiles(N, tile.n)",
+                "N",
+                CHECKERS,
+                "E + 1",
+                "P",
+                "split.p",
+                "dtype(call.int)",
+                "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
+                "2 * config.warps * gpu.warp_size",
+                "tile.n",
+                (
+                    "0 if stride1.dy == 1 and stride1.partial_sum == 1 and N > 0 and N % 2 == 1"
+                    f" else {ESTIMATE_PART7} if {ESTIMATE_PART7} < 16 else 1"
+                ),
+                "divides(tile.n, N)",
+                "tile.p",
+                "config.stages",
+                VALUE_2,
+            ),
+            options=OPTIONS,
+        ),
+        runtime.Launch(
+            "grouped_linear_backward_dbias_split_merge",
+            programs=f"tiles(E, {FIT}) * tiles(N, {ESTIMATE_PART28}) if given.bias else 0",
+            warps=f"fit(8, next_power_of_2(split.p) * {FIT} * {ESTIMATE_PART28} // 512)",
+            pdl="config.overlap != 'none'",
+            tensors=("dbias", "partial_sum"),
+            scalars=(),
+            values=(
+                f"tiles(N, {ESTIMATE_PART28})", "N", "E", "split.p", "dtype(call.int)", FIT, ESTIMATE_PART28,
+                f"divides({ESTIMATE_PART28}, N)", "next_power_of_2(split.p)", "config.overlap", "given.bias",
+                "dtype(T)",
+            ),
+        ),
+    ),
+)
+LOOPED_TERMS = {
+    "estimate.part0": "tiles(E, 1) * tiles(N, tile.n)",
+    "estimate.part4": "1.0 * estimate.part2 * estimate.part3 * float(bytes_of(T))",
+    "estimate.part5": ESTIMATE_PART6,
+    "estimate.part6": (
+        "max(0 if stride1.dy == 1 and (not given.bias or stride1.dbias == 1) and N > 0 and N % 2 == 1"
+        " else estimate.part5 if estimate.part5 < 16 else 1, 1)"
+    ),
+    "estimate.part7": (
+        "max(min(min(estimate.part6 if gcd(16, stride1.dy) < 16 else gcd(16, stride1.dy), 16, 16 // bytes_of(T))"
+        " if stride2.dy == 1 else 1, tile.p), min(min(estimate.part6 if gcd(16, stride2.dy, N) < 16"
+        " else gcd(16, stride2.dy, N), 16, 16 // bytes_of(T)) if stride1.dy == 1 else 1, tile.n))"
+    ),
+    "estimate.part8": "max(min(estimate.part7, tile.p * tile.n // (config.warps * gpu.warp_size)), 1)",
+    "estimate.part9": "cdiv(tile.n, min(config.warps * gpu.warp_size, cdiv(tile.n, estimate.part8)))",
+    "estimate.part10": "min(tile.p, cdiv(config.warps * gpu.warp_size * estimate.part8, tile.n))",
+    "estimate.part11": "float(estimate.part9 * cdiv(tile.p, estimate.part10))",
+    "estimate.part12": (
+        "16.0 + (0.0 + fitted.nest_registers * float(estimate.part9)) +"
+        " (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part7 > 1 else fitted.nest_scalar_registers) * estimate.part11"
+        " + estimate.part11 + fitted.nest_registers * estimate.part11)"
+    ),
+    "estimate.part13": "min(min(estimate.part12, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+    "estimate.part14": (
+        f"(0.0 + float(cdiv(estimate.part1, tile.p)) * (0.0 + estimate.part4 * {PART} * 1.0 / 1.0) + 1.0 *"
+        " (0.0 + (1.0 * estimate.part2 * float(bytes_of(T)) *"
+        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part2 if stride1.dbias == 1 else 1.0) *"
+        " float(bytes_of(T)))) if given.bias else 0.0)) + fitted.nest_spill_bytes *"
+        " ((estimate.part12 - estimate.part13) * float(config.warps * gpu.warp_size) *"
+        " float(max(cdiv(estimate.part1, tile.p), 1)))) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part15": "float(cdiv(estimate.part0, gpu.sms)) * estimate.part14 / rate.clock",
+    "estimate.part16": "config.stages if estimate.part8 > 1 else 1",
+    "estimate.part17": ESTIMATE_PART20,
+    "estimate.part18": (
+        "min(min(estimate.part6 if estimate.part17 < 16 else estimate.part17, 16, 16 // bytes_of(T))"
+        " if stride1.dbias == 1 else 1, tile.n)"
+    ),
+    "estimate.part19": "min(tile.p, cdiv(gpu.warp_size * estimate.part8, tile.n))",
+    "estimate.part20": (
+        "fitted.nest_prologue + (0.0 + float(cdiv(estimate.part1, tile.p)) *"
+        " (fitted.nest_issue * float(estimate.part9 * cdiv(tile.p, estimate.part10) * 3) +"
+        " (0.0 + fitted.nest_access * float(cdiv(estimate.part9 * cdiv(tile.p, estimate.part10), estimate.part7)) /"
+        " 1.0) + 0.0 + (fitted.nest_step / 1.0 + (fitted.nest_staged * 1.0 if estimate.part16 > 1 else 0.0))) + 1.0 *"
+        " (fitted.nest_issue * 0.0 + (0.0 + ((fitted.nest_access * float(cdiv(estimate.part9, estimate.part18)) +"
+        " (0.0 if min(estimate.part18, cdiv(tile.n, config.warps * gpu.warp_size)) == estimate.part8"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part9))) / 1.0 if given.bias else 0.0))"
+        " + (0.0 + float(estimate.part9) * (fitted.nest_shuffle * log2(float(estimate.part19)) +"
+        " (fitted.nest_across_warps if estimate.part10 > estimate.part19 else 0.0)) * 1.0) + 0.0))"
+    ),
+    "estimate.part21": f"{FLOAT} * estimate.part20 / rate.lanes / rate.clock",
+    "estimate.part22": (
+        "max(float(cdiv(estimate.part0, gpu.sms)) /"
+        " max(min(min(min(rate.registers / estimate.part13, rate.threads) / float(config.warps * gpu.warp_size),"
+        " float(gpu.shared_bytes) / max(max(float(estimate.part16 - 1) * (0.0 + estimate.part4), 0.0), 1.0)), 32.0),"
+        " 1.0), 1.0 + log(float(max(E, 1))) / 2.0)"
+    ),
+    "estimate.part23": (
+        "0.0 + float(cdiv(estimate.part1, tile.p)) *"
+        f" (2.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part16 - 1)))) + 1.0 * {PART_4}"
+    ),
+    "estimate.part24": ESTIMATE_PART27,
+}
+LOOPED = runtime.Variant(
+    name="looped",
+    digest="ac16b33b9ce8",
+    preferred="True",
+    knobs=(
+        TILE_N_KNOB,
+        TILE_P_KNOB,
+        WARPS_KNOB,
+        runtime.Knob(
+            "stages",
+            (1, 2, 3, 4),
+            "3 if launch.elements <= 8192 else 1",
+            alternatives=(
+                "1",
+            ),
+        ),
+        CACHE_KNOB,
+        runtime.Knob(
+            "overlap",
+            ("none", "late", "early", "prefetch"),
+            (
+                "('late' if (E * cdiv(N, tile.n) * tile.p * tile.n > 16384 * gpu.sms"
+                " or cdiv(cdiv(P, max(E + 1 - 1, 1)), tile.p) > 2)"
+                " and E * cdiv(N, tile.n) * tile.p * tile.n <= 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none'"
+            ),
+        ),
+    ),
+    estimate=(
+        f"0.0 + ({PART_5} / rate.clock + overlapped(fitted.nest_dram * {PART_7} / rate.memory, estimate.part15,"
+        " estimate.part21, (estimate.part22 * (estimate.part23 * fitted.nest_memory_latency +"
+        " (0.0 + 1.0 * (0.0 + log2(float(estimate.part10)) * 1.0)) * fitted.nest_shuffle_latency + estimate.part20 *"
+        f" {MAX} + estimate.part14) + max(estimate.part22 * estimate.part23 - 1.0, 0.0) * fitted.nest_queueing) /"
+        " rate.clock, estimate.part24) + fitted.nest_not_overlapped *"
+        " (estimate.part15 + estimate.part21 + estimate.part24) if given.bias else 0.0)"
+    ),
+    terms=(*SHARED_TERMS.items(), *SHARED_TERMS_3.items(), *SHARED_TERMS_4.items(), *LOOPED_TERMS.items()),
+    legal=LEGAL,
+    sensible=(
+        "tile.n <= next_power_of_2(N)",
+        "tile.p <= next_power_of_2(P)",
+        SENSIBLE_3,
+        SENSIBLE,
+        SENSIBLE_2,
+    ),
+    launches=(
+        runtime.Launch(
+            "grouped_linear_backward_dbias_looped",
+            programs="tiles(E, 1) * tiles(N, tile.n) if given.bias else 0",
+            checkers=CHECKERS,
+            warps="config.warps",
+            pdl=PDL,
+            tensors=("dy", "starts", "dbias"),
+            scalars=(),
+            values=(
+                "tiles(N, tile.n)", "N", CHECKERS, "E + 1", "P", "dtype(call.int)", "config.overlap",
+                "2 * config.warps * gpu.warp_size", "tile.n", VALUE, "divides(tile.n, N)", "tile.p", "config.stages",
+                VALUE_2, "given.bias", "dtype(T)", VALUE_3,
+            ),
+            options=OPTIONS,
+        ),
+    ),
+)
 DESCRIPTION = runtime.Description(
     name="grouped_linear_backward_dbias",
     digest="b0636a45dc5f",
@@ -23,950 +664,5 @@ DESCRIPTION = runtime.Description(
             "abs(E + 1)",
         ),
     ),
-    variants=(
-        runtime.Variant(
-            name="segments",
-            digest="61edd09de11f",
-            preferred="cdiv(P, max(E + 1 - 1, 1)) * N <= 512",
-            knobs=(
-                runtime.Knob(
-                    "tile.n",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(N, min(gpu.tile // 2, 256) if P > 16 else gpu.tile // 2)",
-                    alternatives=(
-                        "fit(N, min(gpu.tile // 2, 64))",
-                        "fit(N, min(gpu.tile // 2, gpu.tile))",
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.p",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(cdiv(P, max(E + 1 - 1, 1)), gpu.tile // 2 // tile.n)",
-                ),
-                runtime.Knob(
-                    "tile.e",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(E, min(gpu.tile // 2 // (tile.p * tile.n), E * cdiv(N, tile.n) // (2 * gpu.sms)))",
-                ),
-                runtime.Knob(
-                    "warps",
-                    (1, 2, 4, 8, 16, 32),
-                    "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))",
-                ),
-                runtime.Knob("stages", (1, 2, 3, 4), "1"),
-                runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
-                runtime.Knob(
-                    "overlap",
-                    ("none", "late", "early", "prefetch"),
-                    (
-                        "('late' if (cdiv(E, tile.e) * cdiv(N, tile.n) * tile.e * tile.p * tile.n > 16384 * gpu.sms"
-                        " or cdiv(cdiv(P, max(E + 1 - 1, 1)), tile.p) > 2)"
-                        " and cdiv(E, tile.e) * cdiv(N, tile.n) * tile.e * tile.p * tile.n <= 32768 * gpu.sms"
-                        " else 'prefetch') if gpu.pdl else 'none'"
-                    ),
-                ),
-            ),
-            estimate=(
-                "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + float(min(N * P, P * N) * bytes_of(T)) +"
-                " (0.0 + (float(E * N * bytes_of(T)) if given.bias else 0.0))) / rate.memory, estimate.part17,"
-                " estimate.part24, (estimate.part25 *"
-                " (estimate.part26 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part12)) * 1.0)) * fitted.nest_shuffle_latency +"
-                " estimate.part23 * max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part16)"
-                " + max(estimate.part25 * estimate.part26 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part27) + fitted.nest_not_overlapped *"
-                " (estimate.part17 + estimate.part24 + estimate.part27) if given.bias else 0.0)"
-            ),
-            terms=(
-                ("launch.elements", "tile.e * tile.p * tile.n"),
-                ("estimate.part0", "tiles(E, tile.e) * tiles(N, tile.n)"),
-                ("estimate.part1", "cdiv(P, max(E + 1 - 1, 1))"),
-                ("estimate.part2", "float(max(N, 1)) / float(cdiv(max(N, 1), tile.n))"),
-                ("estimate.part3", "float(max(estimate.part1, 1)) / float(cdiv(max(estimate.part1, 1), tile.p))"),
-                ("estimate.part4", "float(max(E, 1)) / float(cdiv(max(E, 1), tile.e))"),
-                ("estimate.part5", "1.0 * estimate.part2 * estimate.part3 * estimate.part4 * float(bytes_of(T))"),
-                ("estimate.part6", "gcd(16, N, stride2.dy, stride2.dbias if given.bias else 0)"),
-                (
-                    "estimate.part7",
-                    (
-                        "max(0 if stride1.dy == 1 and (not given.bias or stride1.dbias == 1) and N > 0"
-                        " and N % 2 == 1 else estimate.part6 if estimate.part6 < 16 else 1, 1)"
-                    ),
-                ),
-                (
-                    "estimate.part8",
-                    (
-                        "max(min(min(estimate.part7 if gcd(16, stride1.dy) < 16"
-                        " else gcd(16, stride1.dy), 16, 16 // bytes_of(T)) if stride2.dy == 1 else 1, tile.p),"
-                        " min(min(estimate.part7 if gcd(16, stride2.dy, N) < 16"
-                        " else gcd(16, stride2.dy, N), 16, 16 // bytes_of(T)) if stride1.dy == 1 else 1, tile.n))"
-                    ),
-                ),
-                (
-                    "estimate.part9",
-                    "max(min(estimate.part8, tile.e * tile.p * tile.n // (config.warps * gpu.warp_size)), 1)",
-                ),
-                ("estimate.part10", "cdiv(tile.n, min(config.warps * gpu.warp_size, cdiv(tile.n, estimate.part9)))"),
-                (
-                    "estimate.part11",
-                    "cdiv(tile.e, min(tile.e, cdiv(config.warps * gpu.warp_size * estimate.part9, tile.p * tile.n)))",
-                ),
-                ("estimate.part12", "min(tile.p, cdiv(config.warps * gpu.warp_size * estimate.part9, tile.n))"),
-                ("estimate.part13", "estimate.part10 * cdiv(tile.p, estimate.part12) * estimate.part11"),
-                (
-                    "estimate.part14",
-                    (
-                        "16.0 + (0.0 + fitted.nest_registers * float(estimate.part10 * estimate.part11)) +"
-                        " (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part8 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part13) + float(estimate.part13) + fitted.nest_registers *"
-                        " float(estimate.part13))"
-                    ),
-                ),
-                (
-                    "estimate.part15",
-                    "min(min(estimate.part14, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part16",
-                    (
-                        "(0.0 + float(cdiv(estimate.part1, tile.p)) *"
-                        " (0.0 + estimate.part5 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part3 if stride2.dy == 1 else 1.0), estimate.part2 *"
-                        " (estimate.part3 if estimate.part2 >= float(stride2.dy) else 1.0) if stride1.dy == 1"
-                        " else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0) + 1.0 *"
-                        " (0.0 + (1.0 * estimate.part2 * estimate.part4 * float(bytes_of(T)) *"
-                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part4 if stride2.dbias == 1 else 1.0),"
-                        " estimate.part2 * (estimate.part4 if estimate.part2 >= float(stride2.dbias) else 1.0)"
-                        " if stride1.dbias == 1 else 1.0) * float(bytes_of(T)))) if given.bias else 0.0)) +"
-                        " fitted.nest_spill_bytes * ((estimate.part14 - estimate.part15) *"
-                        " float(config.warps * gpu.warp_size) * float(max(cdiv(estimate.part1, tile.p), 1)))) /"
-                        " fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part17", "float(cdiv(estimate.part0, gpu.sms)) * estimate.part16 / rate.clock"),
-                ("estimate.part18", "config.stages if estimate.part9 > 1 else 1"),
-                ("estimate.part19", "gcd(16, stride1.dbias if given.bias else 0, E)"),
-                ("estimate.part20", "gcd(16, stride2.dbias if given.bias else 0, N)"),
-                (
-                    "estimate.part21",
-                    (
-                        "max(min(min(estimate.part7 if estimate.part19 < 16"
-                        " else estimate.part19, 16, 16 // bytes_of(T)) if stride2.dbias == 1 else 1, tile.e),"
-                        " min(min(estimate.part7 if estimate.part20 < 16 else estimate.part20, 16, 16 // bytes_of(T))"
-                        " if stride1.dbias == 1 else 1, tile.n))"
-                    ),
-                ),
-                ("estimate.part22", "min(tile.p, cdiv(gpu.warp_size * estimate.part9, tile.n))"),
-                (
-                    "estimate.part23",
-                    (
-                        "fitted.nest_prologue + (0.0 + float(cdiv(estimate.part1, tile.p)) *"
-                        " (fitted.nest_issue * float(estimate.part13 * 3) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part13, estimate.part8)) / 1.0) + 0.0 +"
-                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 1.0 if estimate.part18 > 1 else 0.0))) + 1.0"
-                        " * (fitted.nest_issue * 0.0 + (0.0 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part10 * estimate.part11, estimate.part21)) +"
-                        " (0.0 if min(estimate.part21, cdiv(tile.n * tile.e, config.warps * gpu.warp_size)) =="
-                        " estimate.part9 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part10 * estimate.part11))) / 1.0 if given.bias else 0.0)) +"
-                        " (0.0 + float(estimate.part10 * estimate.part11) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part22)) +"
-                        " (fitted.nest_across_warps if estimate.part12 > estimate.part22 else 0.0)) * 1.0) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part24",
-                    (
-                        "float(cdiv(estimate.part0, gpu.sms) * config.warps * gpu.warp_size) * estimate.part23 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part25",
-                    (
-                        "max(float(cdiv(estimate.part0, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part15, rate.threads) /"
-                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(float(estimate.part18 - 1) * (0.0 + estimate.part5), 0.0), 1.0)), 32.0), 1.0), 1.0 +"
-                        " log(float(max(E, 1))) / 2.0)"
-                    ),
-                ),
-                (
-                    "estimate.part26",
-                    (
-                        "0.0 + float(cdiv(estimate.part1, tile.p)) *"
-                        " (2.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part18 - 1)))) + 1.0 *"
-                        " (0.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"
-                    ),
-                ),
-                ("estimate.part27", "float(estimate.part0) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.nest_warp_start", "4.06"),
-                ("fitted.nest_dram", "1.08"),
-                ("fitted.nest_memory_latency", "169.0"),
-                ("fitted.nest_shuffle_latency", "9.58"),
-                ("fitted.nest_instruction_latency", "2.87"),
-                ("fitted.nest_queueing", "126.0"),
-                ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.nest_registers", "1.03"),
-                ("fitted.nest_scalar_registers", "1.6"),
-                ("fitted.nest_load_run", "52.6"),
-                ("fitted.nest_store_run", "143.0"),
-                ("fitted.nest_spill_bytes", "5.32"),
-                ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_prologue", "40.1"),
-                ("fitted.nest_issue", "0.414"),
-                ("fitted.nest_access", "7.56"),
-                ("fitted.nest_step", "24.6"),
-                ("fitted.nest_staged", "21.1"),
-                ("fitted.nest_conversion", "8.58"),
-                ("fitted.nest_converted", "1.04"),
-                ("fitted.nest_shuffle", "0.876"),
-                ("fitted.nest_across_warps", "25.9"),
-                ("fitted.nest_pipelined", "0.837"),
-                ("fitted.nest_dispatch", "1.96"),
-                ("invariance.batch", "P + E"),
-                ("invariance.is_requested", "False"),
-                ("invariance.columns", "N + K"),
-            ),
-            legal=(
-                "max(launch.elements, 1) <= 65536",
-                "config.warps * gpu.warp_size <= 1024",
-                "gpu.pdl or config.overlap == 'none'",
-            ),
-            sensible=(
-                "tile.n <= next_power_of_2(N)",
-                "tile.p <= next_power_of_2(P)",
-                "tile.e <= next_power_of_2(E)",
-                "min(64, next_power_of_2(N) * next_power_of_2(P) * next_power_of_2(E)) <= launch.elements",
-                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
-                "launch.elements <= 128 * config.warps * gpu.warp_size",
-            ),
-            launches=(
-                runtime.Launch(
-                    "grouped_linear_backward_dbias_segments_segments",
-                    programs="tiles(E, tile.e) * tiles(N, tile.n) if given.bias else 0",
-                    checkers="tiles(E + 1, 2 * config.warps * gpu.warp_size)",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("dy", "starts", "dbias"),
-                    scalars=(),
-                    values=(
-                        "tiles(N, tile.n)",
-                        "N",
-                        "tiles(E + 1, 2 * config.warps * gpu.warp_size)",
-                        "E + 1",
-                        "P",
-                        "E",
-                        "dtype(call.int)",
-                        "config.overlap",
-                        "2 * config.warps * gpu.warp_size",
-                        "tile.e",
-                        "tile.n",
-                        (
-                            "0 if stride1.dy == 1 and (not given.bias or stride1.dbias == 1) and N > 0"
-                            " and N % 2 == 1 else gcd(16, N, stride2.dy, stride2.dbias if given.bias else 0)"
-                            " if gcd(16, N, stride2.dy, stride2.dbias if given.bias else 0) < 16 else 1"
-                        ),
-                        "divides(tile.n, N)",
-                        "tile.p",
-                        "config.stages",
-                        "'' if config.cache == 'default' else 'evict_first'",
-                        "given.bias",
-                        "dtype(T)",
-                        "'evict_first' if config.cache == 'bypass' else ''",
-                    ),
-                    options=(
-                        ("debug", "True"),
-                        ("sanitize_overflow", "False"),
-                    ),
-                ),
-            ),
-        ),
-        runtime.Variant(
-            name="split",
-            digest="73df415eac0f",
-            preferred="E * cdiv(N, 256) < 4 * gpu.sms and P > 128",
-            knobs=(
-                runtime.Knob(
-                    "tile.n",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(N, min(2 * gpu.tile, 256) if P > 16 else min(2 * gpu.tile, gpu.tile // 2))",
-                    alternatives=(
-                        "fit(N, min(2 * gpu.tile, 64))",
-                        "fit(N, min(2 * gpu.tile, gpu.tile))",
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.p",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(cdiv(P, max(E + 1 - 1, 1)), 2 * gpu.tile // tile.n)",
-                    alternatives=(
-                        "fit(cdiv(P, max(E + 1 - 1, 1)), min(2 * gpu.tile // tile.n, gpu.tile // 2 // tile.n))",
-                    ),
-                ),
-                runtime.Knob(
-                    "split.p",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
-                    "fit(cdiv(P, tile.p), max(4 * gpu.sms // max(E * cdiv(N, tile.n), 1), 1))",
-                    alternatives=(
-                        "fit(cdiv(P, tile.p), 4 * max(4 * gpu.sms // max(E * cdiv(N, tile.n), 1), 1))",
-                    ),
-                ),
-                runtime.Knob("merge", (8, 16, 32, 64, 128, 256), "32"),
-                runtime.Knob(
-                    "warps",
-                    (1, 2, 4, 8, 16, 32),
-                    (
-                        "fit(32, launch.elements // 1024) if gpu.tile < launch.elements"
-                        " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
-                    ),
-                    alternatives=(
-                        "fit(32, launch.elements // 1024)",
-                    ),
-                ),
-                runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 8192 else 1"),
-                runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
-                runtime.Knob(
-                    "overlap",
-                    ("none", "within", "late", "early", "prefetch"),
-                    (
-                        "('late' if (E * cdiv(N, tile.n) * split.p * tile.p * tile.n > 16384 * gpu.sms"
-                        " or cdiv(cdiv(cdiv(P, max(E + 1 - 1, 1)), tile.p), split.p) > 2)"
-                        " and E * cdiv(N, tile.n) * split.p * tile.p * tile.n <= 32768 * gpu.sms else 'prefetch')"
-                        " if gpu.pdl else 'none'"
-                    ),
-                ),
-            ),
-            estimate=(
-                "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + float(min(N * P, P * N) * bytes_of(T)) +"
-                " (0.0 + estimate.part0 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes *"
-                " (fitted.nest_l2_bypassed if config.cache == 'bypass' else 1.0) / max(estimate.part0, 1.0), 0.0))) /"
-                " rate.memory, estimate.part17, estimate.part23,"
-                " (estimate.part24 * (estimate.part26 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part12)) * 1.0)) * fitted.nest_shuffle_latency +"
-                " estimate.part22 * max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part16)"
-                " + max(estimate.part24 * estimate.part26 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part27) + fitted.nest_not_overlapped *"
-                " (estimate.part17 + estimate.part23 + estimate.part27)) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * estimate.part31) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part32 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part32, 1.0), 0.0) +"
-                " (0.0 + (float(E * N * bytes_of(T)) if given.bias else 0.0))) / rate.memory, estimate.part46,"
-                " estimate.part52, (estimate.part53 *"
-                " (estimate.part54 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part41)) * 1.0)) * fitted.nest_shuffle_latency +"
-                " estimate.part51 * max(estimate.part31 / 4.0, fitted.nest_instruction_latency) + estimate.part45) +"
-                " max(estimate.part53 * estimate.part54 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part55) + fitted.nest_not_overlapped *"
-                " (estimate.part46 + estimate.part52 + estimate.part55) if given.bias else 0.0)"
-            ),
-            terms=(
-                ("stride3.partial_sum", "E * N if split.p > 1 else 0"),
-                ("stride2.partial_sum", "N if E > 1 else 0"),
-                ("stride1.partial_sum", "1 if N > 1 else 0"),
-                ("launch.elements", "tile.p * tile.n"),
-                ("estimate.part0", "float(split.p * E * N * 4)"),
-                ("estimate.part1", "tiles(E, 1) * tiles(N, tile.n) * tiles(split.p, 1)"),
-                ("estimate.part2", "cdiv(P, max(E + 1 - 1, 1))"),
-                ("estimate.part3", "float(cdiv(cdiv(estimate.part2, tile.p), split.p))"),
-                ("estimate.part4", "float(max(N, 1)) / float(cdiv(max(N, 1), tile.n))"),
-                ("estimate.part5", "float(max(estimate.part2, 1)) / float(cdiv(max(estimate.part2, 1), tile.p))"),
-                ("estimate.part6", "1.0 * estimate.part4 * estimate.part5 * float(bytes_of(T))"),
-                ("estimate.part7", "gcd(16, N, stride2.dy, stride3.partial_sum, stride2.partial_sum)"),
-                (
-                    "estimate.part8",
-                    (
-                        "max(0 if stride1.dy == 1 and stride1.partial_sum == 1 and N > 0 and N % 2 == 1"
-                        " else estimate.part7 if estimate.part7 < 16 else 1, 1)"
-                    ),
-                ),
-                (
-                    "estimate.part9",
-                    (
-                        "max(min(min(estimate.part8 if gcd(16, stride1.dy) < 16"
-                        " else gcd(16, stride1.dy), 16, 16 // bytes_of(T)) if stride2.dy == 1 else 1, tile.p),"
-                        " min(min(estimate.part8 if gcd(16, stride2.dy, N) < 16"
-                        " else gcd(16, stride2.dy, N), 16, 16 // bytes_of(T)) if stride1.dy == 1 else 1, tile.n))"
-                    ),
-                ),
-                ("estimate.part10", "max(min(estimate.part9, tile.p * tile.n // (config.warps * gpu.warp_size)), 1)"),
-                ("estimate.part11", "cdiv(tile.n, min(config.warps * gpu.warp_size, cdiv(tile.n, estimate.part10)))"),
-                ("estimate.part12", "min(tile.p, cdiv(config.warps * gpu.warp_size * estimate.part10, tile.n))"),
-                ("estimate.part13", "float(estimate.part11 * cdiv(tile.p, estimate.part12))"),
-                (
-                    "estimate.part14",
-                    (
-                        "16.0 + (0.0 + fitted.nest_registers * float(estimate.part11)) +"
-                        " (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part9 > 1 else fitted.nest_scalar_registers) *"
-                        " estimate.part13 + estimate.part13 + fitted.nest_registers * estimate.part13)"
-                    ),
-                ),
-                (
-                    "estimate.part15",
-                    "min(min(estimate.part14, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part16",
-                    (
-                        "(0.0 + estimate.part3 * (0.0 + estimate.part6 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part5 if stride2.dy == 1 else 1.0),"
-                        " estimate.part4 * (estimate.part5 if estimate.part4 >= float(stride2.dy) else 1.0)"
-                        " if stride1.dy == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0) + 1.0 *"
-                        " (0.0 + 1.0 * estimate.part4 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part4 if stride1.partial_sum == 1"
-                        " else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part14 - estimate.part15) * float(config.warps * gpu.warp_size) *"
-                        " float(max(cdiv(cdiv(estimate.part2, tile.p), split.p), 1)))) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part17", "float(cdiv(estimate.part1, gpu.sms)) * estimate.part16 / rate.clock"),
-                ("estimate.part18", "config.stages if estimate.part10 > 1 else 1"),
-                ("estimate.part19", "gcd(16, stride3.partial_sum, stride2.partial_sum, N) < 16"),
-                (
-                    "estimate.part20",
-                    (
-                        "min(min(estimate.part8 if estimate.part19"
-                        " else gcd(16, stride3.partial_sum, stride2.partial_sum, N), 16, 4)"
-                        " if stride1.partial_sum == 1 else 1, tile.n)"
-                    ),
-                ),
-                ("estimate.part21", "min(tile.p, cdiv(gpu.warp_size * estimate.part10, tile.n))"),
-                (
-                    "estimate.part22",
-                    (
-                        "fitted.nest_prologue + (0.0 + estimate.part3 *"
-                        " (fitted.nest_issue * float(estimate.part11 * cdiv(tile.p, estimate.part12) * 3) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part11 * cdiv(tile.p, estimate.part12),"
-                        " estimate.part9)) / 1.0) + 0.0 +"
-                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 1.0 if estimate.part18 > 1 else 0.0))) + 1.0"
-                        " * (fitted.nest_issue * 0.0 + (0.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part11, estimate.part20)) +"
-                        " (0.0 if min(estimate.part20, cdiv(tile.n, config.warps * gpu.warp_size)) == estimate.part10"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part11))) / 1.0) +"
-                        " (0.0 + float(estimate.part11) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part21)) +"
-                        " (fitted.nest_across_warps if estimate.part12 > estimate.part21 else 0.0)) * 1.0) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part23",
-                    (
-                        "float(cdiv(estimate.part1, gpu.sms) * config.warps * gpu.warp_size) * estimate.part22 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part24",
-                    (
-                        "max(float(cdiv(estimate.part1, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part15, rate.threads) /"
-                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(float(estimate.part18 - 1) * (0.0 + estimate.part6), 0.0), 1.0)), 32.0), 1.0), 1.0 +"
-                        " log(float(max(E, 1))) / 2.0)"
-                    ),
-                ),
-                ("estimate.part25", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
-                (
-                    "estimate.part26",
-                    (
-                        "0.0 + estimate.part3 * (2.0 / (1.0 *"
-                        " (1.0 + fitted.nest_pipelined * float(estimate.part18 - 1)))) + 1.0 * (0.0 / estimate.part25)"
-                    ),
-                ),
-                ("estimate.part27", "float(estimate.part1) * fitted.nest_dispatch / rate.clock"),
-                ("estimate.part28", "fit(N, min(4096 // next_power_of_2(split.p), config.merge))"),
-                ("estimate.part29", "fit(E, 4096 // (next_power_of_2(split.p) * estimate.part28))"),
-                ("estimate.part30", "next_power_of_2(split.p) * estimate.part29 * estimate.part28"),
-                ("estimate.part31", "float(fit(8, estimate.part30 // 512))"),
-                ("estimate.part32", "float(min(E * N * split.p, split.p * E * N) * 4)"),
-                ("estimate.part33", "tiles(E, estimate.part29) * tiles(N, estimate.part28)"),
-                ("estimate.part34", "float(max(N, 1)) / float(cdiv(max(N, 1), estimate.part28))"),
-                ("estimate.part35", "float(max(E, 1)) / float(cdiv(max(E, 1), estimate.part29))"),
-                ("estimate.part36", "1.0 * estimate.part34 * estimate.part35 * float(max(split.p, 1)) * 4.0"),
-                (
-                    "estimate.part37",
-                    (
-                        "max(min(min(1 if gcd(16, stride2.partial_sum, stride1.partial_sum, split.p) < 16"
-                        " else gcd(16, stride2.partial_sum, stride1.partial_sum, split.p), 16, 4)"
-                        " if stride3.partial_sum == 1 else 1, next_power_of_2(split.p)),"
-                        " min(min(1 if gcd(16, stride3.partial_sum, stride1.partial_sum, E) < 16"
-                        " else gcd(16, stride3.partial_sum, stride1.partial_sum, E), 16, 4)"
-                        " if stride2.partial_sum == 1 else 1, estimate.part29),"
-                        " min(min(1 if estimate.part19 else gcd(16, stride3.partial_sum, stride2.partial_sum, N), 16,"
-                        " 4) if stride1.partial_sum == 1 else 1, estimate.part28))"
-                    ),
-                ),
-                ("estimate.part38", "fit(8, estimate.part30 // 512) * gpu.warp_size"),
-                ("estimate.part39", "max(min(estimate.part37, estimate.part30 // estimate.part38), 1)"),
-                (
-                    "estimate.part40",
-                    (
-                        "cdiv(estimate.part28, min(estimate.part38, cdiv(estimate.part28, estimate.part39))) *"
-                        " cdiv(estimate.part29, min(estimate.part29,"
-                        " cdiv(estimate.part38 * estimate.part39, estimate.part28)))"
-                    ),
-                ),
-                (
-                    "estimate.part41",
-                    (
-                        "min(next_power_of_2(split.p), cdiv(estimate.part38 * estimate.part39, estimate.part29 *"
-                        " estimate.part28))"
-                    ),
-                ),
-                ("estimate.part42", "estimate.part40 * cdiv(next_power_of_2(split.p), estimate.part41)"),
-                (
-                    "estimate.part43",
-                    (
-                        "16.0 + (0.0 + (1.0 if estimate.part37 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part42) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part42, estimate.part40))) + 1.0"
-                    ),
-                ),
-                ("estimate.part44", "min(min(estimate.part43, 255.0), rate.registers / float(estimate.part38))"),
-                (
-                    "estimate.part45",
-                    (
-                        "(0.0 + 1.0 * (0.0 + estimate.part36 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, float(max(split.p, 1))"
-                        " if stride3.partial_sum == 1 else 1.0), estimate.part35 *"
-                        " (float(max(split.p, 1)) if estimate.part35 >= float(stride3.partial_sum) else 1.0)"
-                        " if stride2.partial_sum == 1 else 1.0), estimate.part34 *"
-                        " (estimate.part35 if estimate.part34 >= float(stride2.partial_sum) else 1.0)"
-                        " if stride1.partial_sum == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
-                        " (1.0 * estimate.part34 * estimate.part35 * float(bytes_of(T)) *"
-                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part35 if stride2.dbias == 1"
-                        " else 1.0), estimate.part34 * (estimate.part35"
-                        " if estimate.part34 >= float(stride2.dbias) else 1.0) if stride1.dbias == 1 else 1.0) *"
-                        " float(bytes_of(T)))) if given.bias else 0.0)) + fitted.nest_spill_bytes *"
-                        " ((estimate.part43 - estimate.part44) * float(estimate.part38) * 1.0)) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part46", "float(cdiv(estimate.part33, gpu.sms)) * estimate.part45 / rate.clock"),
-                ("estimate.part47", "gcd(16, stride1.dbias if given.bias else 0, E)"),
-                ("estimate.part48", "gcd(16, stride2.dbias if given.bias else 0, N)"),
-                (
-                    "estimate.part49",
-                    (
-                        "max(min(min(1 if estimate.part47 < 16 else estimate.part47, 16, 16 // bytes_of(T))"
-                        " if stride2.dbias == 1 else 1, estimate.part29),"
-                        " min(min(1 if estimate.part48 < 16 else estimate.part48, 16, 16 // bytes_of(T))"
-                        " if stride1.dbias == 1 else 1, estimate.part28))"
-                    ),
-                ),
-                (
-                    "estimate.part50",
-                    (
-                        "min(next_power_of_2(split.p), cdiv(gpu.warp_size * estimate.part39, estimate.part29 *"
-                        " estimate.part28))"
-                    ),
-                ),
-                (
-                    "estimate.part51",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part42 * 3) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part42, estimate.part37)) / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part40, estimate.part49)) +"
-                        " (0.0 if min(estimate.part49, cdiv(estimate.part28 * estimate.part29, estimate.part38)) =="
-                        " estimate.part39 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part40))) / 1.0 if given.bias else 0.0)) +"
-                        " (0.0 + float(estimate.part40) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part50)) +"
-                        " (fitted.nest_across_warps if estimate.part41 > estimate.part50 else 0.0)) * 1.0) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part52",
-                    (
-                        "float(cdiv(estimate.part33, gpu.sms) * estimate.part38) * estimate.part51 / rate.lanes /"
-                        " rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part53",
-                    (
-                        "max(float(cdiv(estimate.part33, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part44, rate.threads) / float(estimate.part38),"
-                        " float(gpu.shared_bytes) / max(0.0 * (0.0 + estimate.part36), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part54", "0.0 + 1.0 * (1.0 / estimate.part25)"),
-                ("estimate.part55", "float(estimate.part33) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.nest_warp_start", "4.06"),
-                ("fitted.nest_dram", "1.08"),
-                ("fitted.nest_l2_share", "0.305"),
-                ("fitted.nest_l2_bypassed", "1.85"),
-                ("fitted.nest_memory_latency", "169.0"),
-                ("fitted.nest_shuffle_latency", "9.58"),
-                ("fitted.nest_instruction_latency", "2.87"),
-                ("fitted.nest_queueing", "126.0"),
-                ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.nest_registers", "1.03"),
-                ("fitted.nest_scalar_registers", "1.6"),
-                ("fitted.nest_load_run", "52.6"),
-                ("fitted.nest_store_run", "143.0"),
-                ("fitted.nest_spill_bytes", "5.32"),
-                ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_prologue", "40.1"),
-                ("fitted.nest_issue", "0.414"),
-                ("fitted.nest_access", "7.56"),
-                ("fitted.nest_step", "24.6"),
-                ("fitted.nest_staged", "21.1"),
-                ("fitted.nest_conversion", "8.58"),
-                ("fitted.nest_converted", "1.04"),
-                ("fitted.nest_shuffle", "0.876"),
-                ("fitted.nest_across_warps", "25.9"),
-                ("fitted.nest_pipelined", "0.837"),
-                ("fitted.nest_dispatch", "1.96"),
-                ("invariance.batch", "P + E"),
-                ("invariance.is_requested", "False"),
-                ("invariance.columns", "N + K"),
-            ),
-            legal=(
-                "max(launch.elements, next_power_of_2(split.p)) <= 65536",
-                "config.warps * gpu.warp_size <= 1024",
-                "gpu.pdl or config.overlap == 'none'",
-            ),
-            sensible=(
-                "tile.n <= next_power_of_2(N)",
-                "tile.p <= next_power_of_2(P)",
-                "min(64, next_power_of_2(N) * next_power_of_2(P)) <= launch.elements",
-                "split.p <= next_power_of_2(cdiv(P, tile.p))",
-                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
-                "launch.elements <= 128 * config.warps * gpu.warp_size",
-            ),
-            scratch=(
-                runtime.Tensor("partial_sum", "f32", ("split.p", "E", "N"), role="scratch"),
-            ),
-            launches=(
-                runtime.Launch(
-                    "grouped_linear_backward_dbias_split_partials",
-                    programs="tiles(E, 1) * tiles(N, tile.n) * tiles(split.p, 1)",
-                    checkers="tiles(E + 1, 2 * config.warps * gpu.warp_size)",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("dy", "starts", "partial_sum"),
-                    scalars=(),
-                    values=(
-                        "tiles(split.p, 1)",
-                        "tiles(N, tile.n)",
-                        "N",
-                        "tiles(E + 1, 2 * config.warps * gpu.warp_size)",
-                        "E + 1",
-                        "P",
-                        "split.p",
-                        "dtype(call.int)",
-                        "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
-                        "2 * config.warps * gpu.warp_size",
-                        "tile.n",
-                        (
-                            "0 if stride1.dy == 1 and stride1.partial_sum == 1 and N > 0 and N % 2 == 1"
-                            " else gcd(16, N, stride2.dy, stride3.partial_sum, stride2.partial_sum)"
-                            " if gcd(16, N, stride2.dy, stride3.partial_sum, stride2.partial_sum) < 16 else 1"
-                        ),
-                        "divides(tile.n, N)",
-                        "tile.p",
-                        "config.stages",
-                        "'' if config.cache == 'default' else 'evict_first'",
-                    ),
-                    options=(
-                        ("debug", "True"),
-                        ("sanitize_overflow", "False"),
-                    ),
-                ),
-                runtime.Launch(
-                    "grouped_linear_backward_dbias_split_merge",
-                    programs=(
-                        "tiles(E, fit(E, 4096 // (next_power_of_2(split.p) *"
-                        " fit(N, min(4096 // next_power_of_2(split.p), config.merge))))) *"
-                        " tiles(N, fit(N, min(4096 // next_power_of_2(split.p), config.merge))) if given.bias else 0"
-                    ),
-                    warps=(
-                        "fit(8, next_power_of_2(split.p) *"
-                        " fit(E, 4096 // (next_power_of_2(split.p) *"
-                        " fit(N, min(4096 // next_power_of_2(split.p), config.merge)))) *"
-                        " fit(N, min(4096 // next_power_of_2(split.p), config.merge)) // 512)"
-                    ),
-                    pdl="config.overlap != 'none'",
-                    tensors=("dbias", "partial_sum"),
-                    scalars=(),
-                    values=(
-                        "tiles(N, fit(N, min(4096 // next_power_of_2(split.p), config.merge)))",
-                        "N",
-                        "E",
-                        "split.p",
-                        "dtype(call.int)",
-                        (
-                            "fit(E, 4096 // (next_power_of_2(split.p) *"
-                            " fit(N, min(4096 // next_power_of_2(split.p), config.merge))))"
-                        ),
-                        "fit(N, min(4096 // next_power_of_2(split.p), config.merge))",
-                        "divides(fit(N, min(4096 // next_power_of_2(split.p), config.merge)), N)",
-                        "next_power_of_2(split.p)",
-                        "config.overlap",
-                        "given.bias",
-                        "dtype(T)",
-                    ),
-                ),
-            ),
-        ),
-        runtime.Variant(
-            name="looped",
-            digest="ac16b33b9ce8",
-            preferred="True",
-            knobs=(
-                runtime.Knob(
-                    "tile.n",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(N, min(2 * gpu.tile, 256) if P > 16 else min(2 * gpu.tile, gpu.tile // 2))",
-                    alternatives=(
-                        "fit(N, min(2 * gpu.tile, 64))",
-                        "fit(N, min(2 * gpu.tile, gpu.tile))",
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.p",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(cdiv(P, max(E + 1 - 1, 1)), 2 * gpu.tile // tile.n)",
-                    alternatives=(
-                        "fit(cdiv(P, max(E + 1 - 1, 1)), min(2 * gpu.tile // tile.n, gpu.tile // 2 // tile.n))",
-                    ),
-                ),
-                runtime.Knob(
-                    "warps",
-                    (1, 2, 4, 8, 16, 32),
-                    (
-                        "fit(32, launch.elements // 1024) if gpu.tile < launch.elements"
-                        " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
-                    ),
-                    alternatives=(
-                        "fit(32, launch.elements // 1024)",
-                    ),
-                ),
-                runtime.Knob(
-                    "stages",
-                    (1, 2, 3, 4),
-                    "3 if launch.elements <= 8192 else 1",
-                    alternatives=(
-                        "1",
-                    ),
-                ),
-                runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
-                runtime.Knob(
-                    "overlap",
-                    ("none", "late", "early", "prefetch"),
-                    (
-                        "('late' if (E * cdiv(N, tile.n) * tile.p * tile.n > 16384 * gpu.sms"
-                        " or cdiv(cdiv(P, max(E + 1 - 1, 1)), tile.p) > 2)"
-                        " and E * cdiv(N, tile.n) * tile.p * tile.n <= 32768 * gpu.sms else 'prefetch')"
-                        " if gpu.pdl else 'none'"
-                    ),
-                ),
-            ),
-            estimate=(
-                "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + float(min(N * P, P * N) * bytes_of(T)) +"
-                " (0.0 + (float(E * N * bytes_of(T)) if given.bias else 0.0))) / rate.memory, estimate.part15,"
-                " estimate.part21, (estimate.part22 *"
-                " (estimate.part23 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part10)) * 1.0)) * fitted.nest_shuffle_latency +"
-                " estimate.part20 * max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part14)"
-                " + max(estimate.part22 * estimate.part23 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part24) + fitted.nest_not_overlapped *"
-                " (estimate.part15 + estimate.part21 + estimate.part24) if given.bias else 0.0)"
-            ),
-            terms=(
-                ("launch.elements", "tile.p * tile.n"),
-                ("estimate.part0", "tiles(E, 1) * tiles(N, tile.n)"),
-                ("estimate.part1", "cdiv(P, max(E + 1 - 1, 1))"),
-                ("estimate.part2", "float(max(N, 1)) / float(cdiv(max(N, 1), tile.n))"),
-                ("estimate.part3", "float(max(estimate.part1, 1)) / float(cdiv(max(estimate.part1, 1), tile.p))"),
-                ("estimate.part4", "1.0 * estimate.part2 * estimate.part3 * float(bytes_of(T))"),
-                ("estimate.part5", "gcd(16, N, stride2.dy, stride2.dbias if given.bias else 0)"),
-                (
-                    "estimate.part6",
-                    (
-                        "max(0 if stride1.dy == 1 and (not given.bias or stride1.dbias == 1) and N > 0"
-                        " and N % 2 == 1 else estimate.part5 if estimate.part5 < 16 else 1, 1)"
-                    ),
-                ),
-                (
-                    "estimate.part7",
-                    (
-                        "max(min(min(estimate.part6 if gcd(16, stride1.dy) < 16"
-                        " else gcd(16, stride1.dy), 16, 16 // bytes_of(T)) if stride2.dy == 1 else 1, tile.p),"
-                        " min(min(estimate.part6 if gcd(16, stride2.dy, N) < 16"
-                        " else gcd(16, stride2.dy, N), 16, 16 // bytes_of(T)) if stride1.dy == 1 else 1, tile.n))"
-                    ),
-                ),
-                ("estimate.part8", "max(min(estimate.part7, tile.p * tile.n // (config.warps * gpu.warp_size)), 1)"),
-                ("estimate.part9", "cdiv(tile.n, min(config.warps * gpu.warp_size, cdiv(tile.n, estimate.part8)))"),
-                ("estimate.part10", "min(tile.p, cdiv(config.warps * gpu.warp_size * estimate.part8, tile.n))"),
-                ("estimate.part11", "float(estimate.part9 * cdiv(tile.p, estimate.part10))"),
-                (
-                    "estimate.part12",
-                    (
-                        "16.0 + (0.0 + fitted.nest_registers * float(estimate.part9)) +"
-                        " (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part7 > 1 else fitted.nest_scalar_registers) *"
-                        " estimate.part11 + estimate.part11 + fitted.nest_registers * estimate.part11)"
-                    ),
-                ),
-                (
-                    "estimate.part13",
-                    "min(min(estimate.part12, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part14",
-                    (
-                        "(0.0 + float(cdiv(estimate.part1, tile.p)) *"
-                        " (0.0 + estimate.part4 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part3 if stride2.dy == 1 else 1.0), estimate.part2 *"
-                        " (estimate.part3 if estimate.part2 >= float(stride2.dy) else 1.0) if stride1.dy == 1"
-                        " else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0) + 1.0 *"
-                        " (0.0 + (1.0 * estimate.part2 * float(bytes_of(T)) *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part2 if stride1.dbias == 1 else 1.0) *"
-                        " float(bytes_of(T)))) if given.bias else 0.0)) + fitted.nest_spill_bytes *"
-                        " ((estimate.part12 - estimate.part13) * float(config.warps * gpu.warp_size) *"
-                        " float(max(cdiv(estimate.part1, tile.p), 1)))) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part15", "float(cdiv(estimate.part0, gpu.sms)) * estimate.part14 / rate.clock"),
-                ("estimate.part16", "config.stages if estimate.part8 > 1 else 1"),
-                ("estimate.part17", "gcd(16, stride2.dbias if given.bias else 0, N)"),
-                (
-                    "estimate.part18",
-                    (
-                        "min(min(estimate.part6 if estimate.part17 < 16 else estimate.part17, 16, 16 // bytes_of(T))"
-                        " if stride1.dbias == 1 else 1, tile.n)"
-                    ),
-                ),
-                ("estimate.part19", "min(tile.p, cdiv(gpu.warp_size * estimate.part8, tile.n))"),
-                (
-                    "estimate.part20",
-                    (
-                        "fitted.nest_prologue + (0.0 + float(cdiv(estimate.part1, tile.p)) *"
-                        " (fitted.nest_issue * float(estimate.part9 * cdiv(tile.p, estimate.part10) * 3) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part9 * cdiv(tile.p, estimate.part10),"
-                        " estimate.part7)) / 1.0) + 0.0 +"
-                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 1.0 if estimate.part16 > 1 else 0.0))) + 1.0"
-                        " * (fitted.nest_issue * 0.0 + (0.0 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part9, estimate.part18)) +"
-                        " (0.0 if min(estimate.part18, cdiv(tile.n, config.warps * gpu.warp_size)) == estimate.part8"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part9))) / 1.0"
-                        " if given.bias else 0.0)) + (0.0 + float(estimate.part9) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part19)) +"
-                        " (fitted.nest_across_warps if estimate.part10 > estimate.part19 else 0.0)) * 1.0) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part21",
-                    (
-                        "float(cdiv(estimate.part0, gpu.sms) * config.warps * gpu.warp_size) * estimate.part20 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part22",
-                    (
-                        "max(float(cdiv(estimate.part0, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part13, rate.threads) /"
-                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(float(estimate.part16 - 1) * (0.0 + estimate.part4), 0.0), 1.0)), 32.0), 1.0), 1.0 +"
-                        " log(float(max(E, 1))) / 2.0)"
-                    ),
-                ),
-                (
-                    "estimate.part23",
-                    (
-                        "0.0 + float(cdiv(estimate.part1, tile.p)) *"
-                        " (2.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part16 - 1)))) + 1.0 *"
-                        " (0.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"
-                    ),
-                ),
-                ("estimate.part24", "float(estimate.part0) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.nest_warp_start", "4.06"),
-                ("fitted.nest_dram", "1.08"),
-                ("fitted.nest_memory_latency", "169.0"),
-                ("fitted.nest_shuffle_latency", "9.58"),
-                ("fitted.nest_instruction_latency", "2.87"),
-                ("fitted.nest_queueing", "126.0"),
-                ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.nest_registers", "1.03"),
-                ("fitted.nest_scalar_registers", "1.6"),
-                ("fitted.nest_load_run", "52.6"),
-                ("fitted.nest_store_run", "143.0"),
-                ("fitted.nest_spill_bytes", "5.32"),
-                ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_prologue", "40.1"),
-                ("fitted.nest_issue", "0.414"),
-                ("fitted.nest_access", "7.56"),
-                ("fitted.nest_step", "24.6"),
-                ("fitted.nest_staged", "21.1"),
-                ("fitted.nest_conversion", "8.58"),
-                ("fitted.nest_converted", "1.04"),
-                ("fitted.nest_shuffle", "0.876"),
-                ("fitted.nest_across_warps", "25.9"),
-                ("fitted.nest_pipelined", "0.837"),
-                ("fitted.nest_dispatch", "1.96"),
-                ("invariance.batch", "P + E"),
-                ("invariance.is_requested", "False"),
-                ("invariance.columns", "N + K"),
-            ),
-            legal=(
-                "max(launch.elements, 1) <= 65536",
-                "config.warps * gpu.warp_size <= 1024",
-                "gpu.pdl or config.overlap == 'none'",
-            ),
-            sensible=(
-                "tile.n <= next_power_of_2(N)",
-                "tile.p <= next_power_of_2(P)",
-                "min(64, next_power_of_2(N) * next_power_of_2(P)) <= launch.elements",
-                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
-                "launch.elements <= 128 * config.warps * gpu.warp_size",
-            ),
-            launches=(
-                runtime.Launch(
-                    "grouped_linear_backward_dbias_looped",
-                    programs="tiles(E, 1) * tiles(N, tile.n) if given.bias else 0",
-                    checkers="tiles(E + 1, 2 * config.warps * gpu.warp_size)",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("dy", "starts", "dbias"),
-                    scalars=(),
-                    values=(
-                        "tiles(N, tile.n)",
-                        "N",
-                        "tiles(E + 1, 2 * config.warps * gpu.warp_size)",
-                        "E + 1",
-                        "P",
-                        "dtype(call.int)",
-                        "config.overlap",
-                        "2 * config.warps * gpu.warp_size",
-                        "tile.n",
-                        (
-                            "0 if stride1.dy == 1 and (not given.bias or stride1.dbias == 1) and N > 0"
-                            " and N % 2 == 1 else gcd(16, N, stride2.dy, stride2.dbias if given.bias else 0)"
-                            " if gcd(16, N, stride2.dy, stride2.dbias if given.bias else 0) < 16 else 1"
-                        ),
-                        "divides(tile.n, N)",
-                        "tile.p",
-                        "config.stages",
-                        "'' if config.cache == 'default' else 'evict_first'",
-                        "given.bias",
-                        "dtype(T)",
-                        "'evict_first' if config.cache == 'bypass' else ''",
-                    ),
-                    options=(
-                        ("debug", "True"),
-                        ("sanitize_overflow", "False"),
-                    ),
-                ),
-            ),
-        ),
-    ),
+    variants=(SEGMENTS, SPLIT, LOOPED),
 )

@@ -229,10 +229,10 @@ def grouped_linear_backward_dw_hopper(
     N, K, batches, splits, n_tiles, k_tiles, P,
     T: tl.constexpr, STAGES: tl.constexpr, SWAP: tl.constexpr, BLOCK_N: tl.constexpr, MAIN: tl.constexpr,
     REST: tl.constexpr, REST_2: tl.constexpr, REST_3: tl.constexpr, PARTS: tl.constexpr, BLOCK_P: tl.constexpr,
-    JOINED: tl.constexpr, BLOCK_K: tl.constexpr, PINGPONG: tl.constexpr, HAS_TILE_COUNTER: tl.constexpr,
-    INT: tl.constexpr, OVERLAP: tl.constexpr, REGISTERS: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr,
-    ALIGN: tl.constexpr, MAIN_PIECE: tl.constexpr, REST_PIECE: tl.constexpr, REST_2_PIECE: tl.constexpr,
-    REST_3_PIECE: tl.constexpr, STACKED: tl.constexpr, UNROLL: tl.constexpr,
+    JOINED: tl.constexpr, BLOCK_K: tl.constexpr, PINGPONG: tl.constexpr, SPLITS_F32: tl.constexpr,
+    HAS_TILE_COUNTER: tl.constexpr, INT: tl.constexpr, OVERLAP: tl.constexpr, REGISTERS: tl.constexpr,
+    SPLIT: tl.constexpr, GROUP: tl.constexpr, ALIGN: tl.constexpr, MAIN_PIECE: tl.constexpr, REST_PIECE: tl.constexpr,
+    REST_2_PIECE: tl.constexpr, REST_3_PIECE: tl.constexpr, STACKED: tl.constexpr, UNROLL: tl.constexpr,
     dw_desc, dw_rest_desc, dw_rest_2_desc, dw_rest_3_desc,
 ):
     """One warp group loads, and two multiply. Writes dw."""
@@ -243,6 +243,7 @@ def grouped_linear_backward_dw_hopper(
         T, STAGES, (BLOCK_K,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS], BLOCK_P, True, JOINED and not SWAP
     )
     ring = hopper.make_operand_ring(dy_tiles + x_tiles, STAGES, False, True, 1 if PINGPONG else 2)
+    errors = hopper.make_error_ring(dy_tiles if SWAP else x_tiles) if SPLITS_F32 else ()
     queue = hopper.make_tile_queue(INT, 2) if HAS_TILE_COUNTER else ()
     kl.pdl_wait(OVERLAP)
     gl.warp_specialize(
@@ -250,29 +251,31 @@ def grouped_linear_backward_dw_hopper(
             (
                 grouped_linear_backward_dw_hopper_producer,
                 (
-                    ring, dy_tiles, x_tiles, queue, dy_ptr, x_ptr, starts_ptr, tile_counter_ptr, dy_stride_0,
+                    ring, dy_tiles, x_tiles, errors, queue, dy_ptr, x_ptr, starts_ptr, tile_counter_ptr, dy_stride_0,
                     dy_stride_1, x_stride_0, x_stride_1, starts_stride_0, N, K, batches, splits, n_tiles, k_tiles, P,
-                    SPLIT, INT, GROUP, BLOCK_N, BLOCK_K, BLOCK_P, T, ALIGN
+                    SPLIT, INT, GROUP, BLOCK_N, BLOCK_K, BLOCK_P, T, ALIGN, SPLITS_F32, SWAP
                 )
             ),
             (
                 grouped_linear_backward_dw_hopper_consumer,
                 (
-                    0, ring, x_tiles, dy_tiles, queue, starts_ptr, dw_ptr, partial_ptr, starts_stride_0, dw_stride_0,
-                    dw_stride_1, dw_stride_2, partial_stride_1, partial_stride_2, partial_stride_3, partial_stride_4, N,
-                    K, batches, splits, n_tiles, k_tiles, P, PINGPONG, MAIN, REST, REST_2, SWAP, MAIN_PIECE, PARTS,
-                    REST_PIECE, REST_2_PIECE, REST_3_PIECE, REST_3, SPLIT, INT, GROUP, BLOCK_N, BLOCK_K, BLOCK_P,
-                    STACKED, UNROLL, JOINED, ALIGN, T, dw_desc, dw_rest_desc, dw_rest_2_desc, dw_rest_3_desc
+                    0, ring, errors, x_tiles, dy_tiles, queue, starts_ptr, dw_ptr, partial_ptr, starts_stride_0,
+                    dw_stride_0, dw_stride_1, dw_stride_2, partial_stride_1, partial_stride_2, partial_stride_3,
+                    partial_stride_4, N, K, batches, splits, n_tiles, k_tiles, P, PINGPONG, MAIN, REST, REST_2, SWAP,
+                    MAIN_PIECE, PARTS, REST_PIECE, REST_2_PIECE, REST_3_PIECE, REST_3, SPLIT, INT, GROUP, BLOCK_N,
+                    BLOCK_K, BLOCK_P, STACKED, UNROLL, SPLITS_F32, JOINED, ALIGN, T, dw_desc, dw_rest_desc,
+                    dw_rest_2_desc, dw_rest_3_desc
                 )
             ),
             (
                 grouped_linear_backward_dw_hopper_consumer,
                 (
-                    1, ring, x_tiles, dy_tiles, queue, starts_ptr, dw_ptr, partial_ptr, starts_stride_0, dw_stride_0,
-                    dw_stride_1, dw_stride_2, partial_stride_1, partial_stride_2, partial_stride_3, partial_stride_4, N,
-                    K, batches, splits, n_tiles, k_tiles, P, PINGPONG, MAIN, REST, REST_2, SWAP, MAIN_PIECE, PARTS,
-                    REST_PIECE, REST_2_PIECE, REST_3_PIECE, REST_3, SPLIT, INT, GROUP, BLOCK_N, BLOCK_K, BLOCK_P,
-                    STACKED, UNROLL, JOINED, ALIGN, T, dw_desc, dw_rest_desc, dw_rest_2_desc, dw_rest_3_desc
+                    1, ring, errors, x_tiles, dy_tiles, queue, starts_ptr, dw_ptr, partial_ptr, starts_stride_0,
+                    dw_stride_0, dw_stride_1, dw_stride_2, partial_stride_1, partial_stride_2, partial_stride_3,
+                    partial_stride_4, N, K, batches, splits, n_tiles, k_tiles, P, PINGPONG, MAIN, REST, REST_2, SWAP,
+                    MAIN_PIECE, PARTS, REST_PIECE, REST_2_PIECE, REST_3_PIECE, REST_3, SPLIT, INT, GROUP, BLOCK_N,
+                    BLOCK_K, BLOCK_P, STACKED, UNROLL, SPLITS_F32, JOINED, ALIGN, T, dw_desc, dw_rest_desc,
+                    dw_rest_2_desc, dw_rest_3_desc
                 )
             ),
         ],
@@ -283,12 +286,12 @@ def grouped_linear_backward_dw_hopper(
 
 @gluon.jit
 def grouped_linear_backward_dw_hopper_producer(
-    ring, dy_tiles, x_tiles, queue,
+    ring, dy_tiles, x_tiles, errors, queue,
     dy_ptr, x_ptr, starts_ptr, tile_counter_ptr,
     dy_stride_0, dy_stride_1, x_stride_0, x_stride_1, starts_stride_0,
     N, K, batches, splits, n_tiles, k_tiles, P,
     SPLIT: tl.constexpr, INT: tl.constexpr, GROUP: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
-    BLOCK_P: tl.constexpr, T: tl.constexpr, ALIGN: tl.constexpr,
+    BLOCK_P: tl.constexpr, T: tl.constexpr, ALIGN: tl.constexpr, SPLITS_F32: tl.constexpr, SWAP: tl.constexpr,
 ):
     """Keeps the ring full."""
     step = 0
@@ -325,14 +328,20 @@ def grouped_linear_backward_dw_hopper_producer(
             x_mask = k_across_mask & p_across_mask
             hopper.gather(hopper.in_slot(ring, step, x_tiles), x_ptrs, x_mask)
             hopper.commit_gathers(ring, step)
+            if SPLITS_F32:
+                if k_tile > k_lo:
+                    hopper.store_errors(ring, step - 1, dy_tiles if SWAP else x_tiles, errors)
             step += 1
+        if SPLITS_F32:
+            if k_hi > k_lo:
+                hopper.store_errors(ring, step - 1, dy_tiles if SWAP else x_tiles, errors)
         tile = hopper.take_tile(queue, taken, tile, tile_counter_ptr)
         taken += 1
 
 
 @gluon.jit
 def grouped_linear_backward_dw_hopper_consumer(
-    CONSUMER: tl.constexpr, ring, x_tiles, dy_tiles, queue,
+    CONSUMER: tl.constexpr, ring, errors, x_tiles, dy_tiles, queue,
     starts_ptr, dw_ptr, partial_ptr,
     starts_stride_0, dw_stride_0, dw_stride_1, dw_stride_2, partial_stride_1, partial_stride_2, partial_stride_3,
     partial_stride_4,
@@ -341,7 +350,7 @@ def grouped_linear_backward_dw_hopper_consumer(
     MAIN_PIECE: tl.constexpr, PARTS: tl.constexpr, REST_PIECE: tl.constexpr, REST_2_PIECE: tl.constexpr,
     REST_3_PIECE: tl.constexpr, REST_3: tl.constexpr, SPLIT: tl.constexpr, INT: tl.constexpr, GROUP: tl.constexpr,
     BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK_P: tl.constexpr, STACKED: tl.constexpr, UNROLL: tl.constexpr,
-    JOINED: tl.constexpr, ALIGN: tl.constexpr, T: tl.constexpr,
+    SPLITS_F32: tl.constexpr, JOINED: tl.constexpr, ALIGN: tl.constexpr, T: tl.constexpr,
     dw_desc, dw_rest_desc, dw_rest_2_desc, dw_rest_3_desc,
 ):
     """Works out half of each tile, or every second tile."""
@@ -399,42 +408,75 @@ def grouped_linear_backward_dw_hopper_consumer(
             # dw[e, n, k] = sum(p in starts[e]..starts[e + 1]: dy[p, n] * x[p, k])
             total_acc = hopper.zero_totals(tl.float32, STACKED, (MAIN, REST, REST_2, REST_3)[:PARTS], SWAP)
             for COUNT in tl.static_range(UNROLL, 0, -1):
-                first, end = hopper.steps_in_groups(k_lo, k_hi, BLOCK_P, COUNT, UNROLL)
-                for k_tile_2 in range(first, end, COUNT * BLOCK_P):
-                    hopper.wait_full(ring, step, False)
-                    for chunk in tl.static_range(COUNT):
-                        number = step + chunk
-                        if chunk > 0:
-                            hopper.wait_full(ring, number, False)
-                        for stack in tl.static_range(STACKED):
-                            if SWAP:
-                                a = hopper.first_operand(ring, number, x_tiles, (HALF * STACKED + stack) * 64, True)
-                            else:
-                                a = hopper.first_operand(ring, number, dy_tiles, (HALF * STACKED + stack) * 64, True)
-                            if SWAP:
-                                b = hopper.second_operands(
-                                    hopper.parts_in_slot(
-                                        ring, number, dy_tiles,
-                                        (BLOCK_N,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
-                                    ),
-                                    True
-                                )
-                            else:
-                                b = hopper.second_operands(
-                                    hopper.parts_in_slot(
-                                        ring, number, x_tiles,
-                                        (BLOCK_K,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
-                                    ),
-                                    True
-                                )
-                            total_acc = hopper.multiply_into(total_acc, stack, a, b, SWAP, stack + 1, JOINED)
-                            if stack == 0:
-                                hopper.release_if(ring, number - 1, k_tile_2 + chunk > first)
-                    step += COUNT
-                if PINGPONG and COUNT == 1:
-                    hopper.give_turn(1 - CONSUMER)
-                total_acc = hopper.finished(total_acc, SWAP)
-                hopper.release_if(ring, step - 1, end > first)
+                if SPLITS_F32:
+                    first, end = hopper.steps_in_groups(k_lo, k_hi, BLOCK_P, COUNT, UNROLL)
+                    for k_tile_2 in range(first, end, COUNT * BLOCK_P):
+                        hopper.wait_full(ring, step, False)
+                        hopper.wait_full(errors, step, True)
+                        if SWAP:
+                            a = hopper.first_operand(ring, step, x_tiles, HALF * STACKED * 64, True)
+                        else:
+                            a = hopper.first_operand(ring, step, dy_tiles, HALF * STACKED * 64, True)
+                        if SWAP:
+                            b = hopper.second_operands(
+                                hopper.parts_in_slot(
+                                    ring, step, dy_tiles,
+                                    (BLOCK_N,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+                                ),
+                                True
+                            )
+                        else:
+                            b = hopper.second_operands(
+                                hopper.parts_in_slot(
+                                    ring, step, x_tiles, (BLOCK_K,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+                                ),
+                                True
+                            )
+                        b_error = hopper.slot(errors, step, 0)
+                        total_acc = hopper.add_3xtf32(total_acc, a, b, b_error, SWAP)
+                        hopper.release(ring, step)
+                        step += COUNT
+                    if PINGPONG and COUNT == 1:
+                        hopper.give_turn(1 - CONSUMER)
+                else:
+                    first, end = hopper.steps_in_groups(k_lo, k_hi, BLOCK_P, COUNT, UNROLL)
+                    for k_tile_2 in range(first, end, COUNT * BLOCK_P):
+                        hopper.wait_full(ring, step, False)
+                        for chunk in tl.static_range(COUNT):
+                            number = step + chunk
+                            if chunk > 0:
+                                hopper.wait_full(ring, number, False)
+                            for stack in tl.static_range(STACKED):
+                                if SWAP:
+                                    a = hopper.first_operand(ring, number, x_tiles, (HALF * STACKED + stack) * 64, True)
+                                else:
+                                    a = hopper.first_operand(
+                                        ring, number, dy_tiles, (HALF * STACKED + stack) * 64, True
+                                    )
+                                if SWAP:
+                                    b = hopper.second_operands(
+                                        hopper.parts_in_slot(
+                                            ring, number, dy_tiles,
+                                            (BLOCK_N,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+                                        ),
+                                        True
+                                    )
+                                else:
+                                    b = hopper.second_operands(
+                                        hopper.parts_in_slot(
+                                            ring, number, x_tiles,
+                                            (BLOCK_K,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+                                        ),
+                                        True
+                                    )
+                                total_acc = hopper.multiply_into(total_acc, stack, a, b, SWAP, stack + 1, JOINED)
+                                if stack == 0:
+                                    hopper.release_if(ring, number - 1, k_tile_2 + chunk > first)
+                        step += COUNT
+                    if PINGPONG and COUNT == 1:
+                        hopper.give_turn(1 - CONSUMER)
+                    total_acc = hopper.finished(total_acc, SWAP)
+                    hopper.release_if(ring, step - 1, end > first)
             for subtile in tl.static_range(STACKED * PARTS - 1, -1, -1):
                 for piece in tl.static_range(PIECE_COUNTS[subtile % PARTS]):
                     if SPLIT:
@@ -582,4 +624,4 @@ def grouped_linear_backward_dw_check(
     )
 
 
-KERNEL = runtime.Kernel(grouped_linear_backward_dw, DESCRIPTION, digest="f52a28b48540")
+KERNEL = runtime.Kernel(grouped_linear_backward_dw, DESCRIPTION, digest="61189091cfa0")

@@ -279,10 +279,10 @@ def grouped_linear_backward_dx_hopper(
     T: tl.constexpr, STAGES: tl.constexpr, SWAP: tl.constexpr, BLOCK_P: tl.constexpr, MAIN: tl.constexpr,
     REST: tl.constexpr, REST_2: tl.constexpr, REST_3: tl.constexpr, PARTS: tl.constexpr, BLOCK_N: tl.constexpr,
     DY_TRANSPOSED: tl.constexpr, JOINED: tl.constexpr, BLOCK_K: tl.constexpr, W_TRANSPOSED: tl.constexpr,
-    PINGPONG: tl.constexpr, HAS_TILE_COUNTER: tl.constexpr, INT: tl.constexpr, OVERLAP: tl.constexpr,
-    REGISTERS: tl.constexpr, E_LANES: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr, MAIN_PIECE: tl.constexpr,
-    REST_PIECE: tl.constexpr, REST_2_PIECE: tl.constexpr, REST_3_PIECE: tl.constexpr, STACKED: tl.constexpr,
-    UNROLL: tl.constexpr,
+    PINGPONG: tl.constexpr, SPLITS_F32: tl.constexpr, HAS_TILE_COUNTER: tl.constexpr, INT: tl.constexpr,
+    OVERLAP: tl.constexpr, REGISTERS: tl.constexpr, E_LANES: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr,
+    MAIN_PIECE: tl.constexpr, REST_PIECE: tl.constexpr, REST_2_PIECE: tl.constexpr, REST_3_PIECE: tl.constexpr,
+    STACKED: tl.constexpr, UNROLL: tl.constexpr,
     dy_desc, dy_rest_desc, dy_rest_2_desc, dy_rest_3_desc, w_desc, w_rest_desc, w_rest_2_desc, w_rest_3_desc,
 ):
     """One warp group loads, and two multiply. Writes dx."""
@@ -295,6 +295,7 @@ def grouped_linear_backward_dx_hopper(
         JOINED and not SWAP
     )
     ring = hopper.make_operand_ring(dy_tiles + w_tiles, STAGES, True, False, 1 if PINGPONG else 2)
+    errors = hopper.make_error_ring(dy_tiles if SWAP else w_tiles) if SPLITS_F32 else ()
     queue = hopper.make_tile_queue(INT, 2) if HAS_TILE_COUNTER else ()
     kl.pdl_wait(OVERLAP)
     gl.warp_specialize(
@@ -302,30 +303,30 @@ def grouped_linear_backward_dx_hopper(
             (
                 grouped_linear_backward_dx_hopper_producer,
                 (
-                    ring, dy_tiles, w_tiles, queue, starts_ptr, tile_counter_ptr, starts_stride_0, N, E, P, splits,
-                    k_tiles, E_LANES, INT, BLOCK_P, SPLIT, GROUP, BLOCK_K, BLOCK_N, SWAP, PARTS, MAIN, REST, REST_2,
-                    REST_3, DY_TRANSPOSED, W_TRANSPOSED, dy_desc, dy_rest_desc, dy_rest_2_desc, dy_rest_3_desc, w_desc,
-                    w_rest_desc, w_rest_2_desc, w_rest_3_desc
+                    ring, dy_tiles, w_tiles, errors, queue, starts_ptr, tile_counter_ptr, starts_stride_0, N, E, P,
+                    splits, k_tiles, E_LANES, INT, BLOCK_P, SPLIT, GROUP, BLOCK_K, BLOCK_N, SWAP, PARTS, MAIN, REST,
+                    REST_2, REST_3, DY_TRANSPOSED, W_TRANSPOSED, SPLITS_F32, dy_desc, dy_rest_desc, dy_rest_2_desc,
+                    dy_rest_3_desc, w_desc, w_rest_desc, w_rest_2_desc, w_rest_3_desc
                 )
             ),
             (
                 grouped_linear_backward_dx_hopper_consumer,
                 (
-                    0, ring, w_tiles, dy_tiles, queue, starts_ptr, dx_ptr, partial_ptr, starts_stride_0, dx_stride_0,
-                    dx_stride_1, partial_stride_1, partial_stride_2, partial_stride_3, N, K, E, P, splits, k_tiles,
-                    PINGPONG, MAIN, REST, REST_2, SWAP, MAIN_PIECE, PARTS, REST_PIECE, REST_2_PIECE, REST_3_PIECE,
-                    REST_3, E_LANES, INT, BLOCK_P, SPLIT, GROUP, BLOCK_K, BLOCK_N, STACKED, UNROLL, W_TRANSPOSED,
-                    DY_TRANSPOSED, JOINED, T
+                    0, ring, errors, w_tiles, dy_tiles, queue, starts_ptr, dx_ptr, partial_ptr, starts_stride_0,
+                    dx_stride_0, dx_stride_1, partial_stride_1, partial_stride_2, partial_stride_3, N, K, E, P, splits,
+                    k_tiles, PINGPONG, MAIN, REST, REST_2, SWAP, MAIN_PIECE, PARTS, REST_PIECE, REST_2_PIECE,
+                    REST_3_PIECE, REST_3, E_LANES, INT, BLOCK_P, SPLIT, GROUP, BLOCK_K, BLOCK_N, STACKED, UNROLL,
+                    SPLITS_F32, W_TRANSPOSED, DY_TRANSPOSED, JOINED, T
                 )
             ),
             (
                 grouped_linear_backward_dx_hopper_consumer,
                 (
-                    1, ring, w_tiles, dy_tiles, queue, starts_ptr, dx_ptr, partial_ptr, starts_stride_0, dx_stride_0,
-                    dx_stride_1, partial_stride_1, partial_stride_2, partial_stride_3, N, K, E, P, splits, k_tiles,
-                    PINGPONG, MAIN, REST, REST_2, SWAP, MAIN_PIECE, PARTS, REST_PIECE, REST_2_PIECE, REST_3_PIECE,
-                    REST_3, E_LANES, INT, BLOCK_P, SPLIT, GROUP, BLOCK_K, BLOCK_N, STACKED, UNROLL, W_TRANSPOSED,
-                    DY_TRANSPOSED, JOINED, T
+                    1, ring, errors, w_tiles, dy_tiles, queue, starts_ptr, dx_ptr, partial_ptr, starts_stride_0,
+                    dx_stride_0, dx_stride_1, partial_stride_1, partial_stride_2, partial_stride_3, N, K, E, P, splits,
+                    k_tiles, PINGPONG, MAIN, REST, REST_2, SWAP, MAIN_PIECE, PARTS, REST_PIECE, REST_2_PIECE,
+                    REST_3_PIECE, REST_3, E_LANES, INT, BLOCK_P, SPLIT, GROUP, BLOCK_K, BLOCK_N, STACKED, UNROLL,
+                    SPLITS_F32, W_TRANSPOSED, DY_TRANSPOSED, JOINED, T
                 )
             ),
         ],
@@ -336,14 +337,14 @@ def grouped_linear_backward_dx_hopper(
 
 @gluon.jit
 def grouped_linear_backward_dx_hopper_producer(
-    ring, dy_tiles, w_tiles, queue,
+    ring, dy_tiles, w_tiles, errors, queue,
     starts_ptr, tile_counter_ptr,
     starts_stride_0,
     N, E, P, splits, k_tiles,
     E_LANES: tl.constexpr, INT: tl.constexpr, BLOCK_P: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr,
     BLOCK_K: tl.constexpr, BLOCK_N: tl.constexpr, SWAP: tl.constexpr, PARTS: tl.constexpr, MAIN: tl.constexpr,
     REST: tl.constexpr, REST_2: tl.constexpr, REST_3: tl.constexpr, DY_TRANSPOSED: tl.constexpr,
-    W_TRANSPOSED: tl.constexpr,
+    W_TRANSPOSED: tl.constexpr, SPLITS_F32: tl.constexpr,
     dy_desc, dy_rest_desc, dy_rest_2_desc, dy_rest_3_desc, w_desc, w_rest_desc, w_rest_2_desc, w_rest_3_desc,
 ):
     """Keeps the ring full."""
@@ -392,14 +393,20 @@ def grouped_linear_backward_dx_hopper_producer(
                 + (w_desc, w_rest_desc, w_rest_2_desc, w_rest_3_desc)[:1 if SWAP else PARTS],
                 dy_at + w_at, dy_parts + w_parts
             )
+            if SPLITS_F32:
+                if k_tile > k_first:
+                    hopper.store_errors(ring, step - 1, dy_tiles if SWAP else w_tiles, errors)
             step += 1
+        if SPLITS_F32:
+            if k_hi > k_first:
+                hopper.store_errors(ring, step - 1, dy_tiles if SWAP else w_tiles, errors)
         tile = hopper.take_tile(queue, taken, tile, tile_counter_ptr)
         taken += 1
 
 
 @gluon.jit
 def grouped_linear_backward_dx_hopper_consumer(
-    CONSUMER: tl.constexpr, ring, w_tiles, dy_tiles, queue,
+    CONSUMER: tl.constexpr, ring, errors, w_tiles, dy_tiles, queue,
     starts_ptr, dx_ptr, partial_ptr,
     starts_stride_0, dx_stride_0, dx_stride_1, partial_stride_1, partial_stride_2, partial_stride_3,
     N, K, E, P, splits, k_tiles,
@@ -407,8 +414,8 @@ def grouped_linear_backward_dx_hopper_consumer(
     MAIN_PIECE: tl.constexpr, PARTS: tl.constexpr, REST_PIECE: tl.constexpr, REST_2_PIECE: tl.constexpr,
     REST_3_PIECE: tl.constexpr, REST_3: tl.constexpr, E_LANES: tl.constexpr, INT: tl.constexpr, BLOCK_P: tl.constexpr,
     SPLIT: tl.constexpr, GROUP: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK_N: tl.constexpr, STACKED: tl.constexpr,
-    UNROLL: tl.constexpr, W_TRANSPOSED: tl.constexpr, DY_TRANSPOSED: tl.constexpr, JOINED: tl.constexpr,
-    T: tl.constexpr,
+    UNROLL: tl.constexpr, SPLITS_F32: tl.constexpr, W_TRANSPOSED: tl.constexpr, DY_TRANSPOSED: tl.constexpr,
+    JOINED: tl.constexpr, T: tl.constexpr,
 ):
     """Works out half of each tile, or every second tile."""
     HALF: tl.constexpr = 0 if PINGPONG else CONSUMER
@@ -477,46 +484,77 @@ def grouped_linear_backward_dx_hopper_consumer(
             # dx[p, k] = sum(n: dy[p, n] * w[e, n, k])
             total_acc = hopper.zero_totals(tl.float32, STACKED, (MAIN, REST, REST_2, REST_3)[:PARTS], SWAP)
             for COUNT in tl.static_range(UNROLL, 0, -1):
-                first, end = hopper.steps_in_groups(k_first, k_hi, BLOCK_N, COUNT, UNROLL)
-                for k_tile_2 in range(first, end, COUNT * BLOCK_N):
-                    hopper.wait_full(ring, step, True)
-                    for chunk in tl.static_range(COUNT):
-                        number = step + chunk
-                        if chunk > 0:
-                            hopper.wait_full(ring, number, True)
-                        for stack in tl.static_range(STACKED):
-                            if SWAP:
-                                a = hopper.first_operand(
-                                    ring, number, w_tiles, (HALF * STACKED + stack) * 64, W_TRANSPOSED
-                                )
-                            else:
-                                a = hopper.first_operand(
-                                    ring, number, dy_tiles, (HALF * STACKED + stack) * 64, DY_TRANSPOSED
-                                )
-                            if SWAP:
-                                b = hopper.second_operands(
-                                    hopper.parts_in_slot(
-                                        ring, number, dy_tiles,
-                                        (BLOCK_P,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
-                                    ),
-                                    DY_TRANSPOSED
-                                )
-                            else:
-                                b = hopper.second_operands(
-                                    hopper.parts_in_slot(
-                                        ring, number, w_tiles,
-                                        (BLOCK_K,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
-                                    ),
-                                    W_TRANSPOSED
-                                )
-                            total_acc = hopper.multiply_into(total_acc, stack, a, b, SWAP, stack + 1, JOINED)
-                            if stack == 0:
-                                hopper.release_if(ring, number - 1, k_tile_2 + chunk > first)
-                    step += COUNT
-                if PINGPONG and COUNT == 1:
-                    hopper.give_turn(1 - CONSUMER)
-                total_acc = hopper.finished(total_acc, SWAP)
-                hopper.release_if(ring, step - 1, end > first)
+                if SPLITS_F32:
+                    first, end = hopper.steps_in_groups(k_first, k_hi, BLOCK_N, COUNT, UNROLL)
+                    for k_tile_2 in range(first, end, COUNT * BLOCK_N):
+                        hopper.wait_full(ring, step, True)
+                        hopper.wait_full(errors, step, True)
+                        if SWAP:
+                            a = hopper.first_operand(ring, step, w_tiles, HALF * STACKED * 64, W_TRANSPOSED)
+                        else:
+                            a = hopper.first_operand(ring, step, dy_tiles, HALF * STACKED * 64, DY_TRANSPOSED)
+                        if SWAP:
+                            b = hopper.second_operands(
+                                hopper.parts_in_slot(
+                                    ring, step, dy_tiles,
+                                    (BLOCK_P,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+                                ),
+                                DY_TRANSPOSED
+                            )
+                        else:
+                            b = hopper.second_operands(
+                                hopper.parts_in_slot(
+                                    ring, step, w_tiles, (BLOCK_K,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+                                ),
+                                W_TRANSPOSED
+                            )
+                        b_error = hopper.slot(errors, step, 0)
+                        total_acc = hopper.add_3xtf32(total_acc, a, b, b_error, SWAP)
+                        hopper.release(ring, step)
+                        step += COUNT
+                    if PINGPONG and COUNT == 1:
+                        hopper.give_turn(1 - CONSUMER)
+                else:
+                    first, end = hopper.steps_in_groups(k_first, k_hi, BLOCK_N, COUNT, UNROLL)
+                    for k_tile_2 in range(first, end, COUNT * BLOCK_N):
+                        hopper.wait_full(ring, step, True)
+                        for chunk in tl.static_range(COUNT):
+                            number = step + chunk
+                            if chunk > 0:
+                                hopper.wait_full(ring, number, True)
+                            for stack in tl.static_range(STACKED):
+                                if SWAP:
+                                    a = hopper.first_operand(
+                                        ring, number, w_tiles, (HALF * STACKED + stack) * 64, W_TRANSPOSED
+                                    )
+                                else:
+                                    a = hopper.first_operand(
+                                        ring, number, dy_tiles, (HALF * STACKED + stack) * 64, DY_TRANSPOSED
+                                    )
+                                if SWAP:
+                                    b = hopper.second_operands(
+                                        hopper.parts_in_slot(
+                                            ring, number, dy_tiles,
+                                            (BLOCK_P,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+                                        ),
+                                        DY_TRANSPOSED
+                                    )
+                                else:
+                                    b = hopper.second_operands(
+                                        hopper.parts_in_slot(
+                                            ring, number, w_tiles,
+                                            (BLOCK_K,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+                                        ),
+                                        W_TRANSPOSED
+                                    )
+                                total_acc = hopper.multiply_into(total_acc, stack, a, b, SWAP, stack + 1, JOINED)
+                                if stack == 0:
+                                    hopper.release_if(ring, number - 1, k_tile_2 + chunk > first)
+                        step += COUNT
+                    if PINGPONG and COUNT == 1:
+                        hopper.give_turn(1 - CONSUMER)
+                    total_acc = hopper.finished(total_acc, SWAP)
+                    hopper.release_if(ring, step - 1, end > first)
             for subtile in tl.static_range(STACKED * PARTS - 1, -1, -1):
                 for piece in tl.static_range(PIECE_COUNTS[subtile % PARTS]):
                     if SPLIT:
@@ -857,10 +895,10 @@ def grouped_linear_backward_dx_staged_operands_hopper(
     T: tl.constexpr, STAGES: tl.constexpr, SWAP: tl.constexpr, BLOCK_P: tl.constexpr, MAIN: tl.constexpr,
     REST: tl.constexpr, REST_2: tl.constexpr, REST_3: tl.constexpr, PARTS: tl.constexpr, BLOCK_N: tl.constexpr,
     DY_TRANSPOSED: tl.constexpr, JOINED: tl.constexpr, BLOCK_K: tl.constexpr, W_COPY_TRANSPOSED: tl.constexpr,
-    PINGPONG: tl.constexpr, HAS_TILE_COUNTER: tl.constexpr, INT: tl.constexpr, OVERLAP: tl.constexpr,
-    REGISTERS: tl.constexpr, E_LANES: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr, MAIN_PIECE: tl.constexpr,
-    REST_PIECE: tl.constexpr, REST_2_PIECE: tl.constexpr, REST_3_PIECE: tl.constexpr, STACKED: tl.constexpr,
-    UNROLL: tl.constexpr,
+    PINGPONG: tl.constexpr, SPLITS_F32: tl.constexpr, HAS_TILE_COUNTER: tl.constexpr, INT: tl.constexpr,
+    OVERLAP: tl.constexpr, REGISTERS: tl.constexpr, E_LANES: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr,
+    MAIN_PIECE: tl.constexpr, REST_PIECE: tl.constexpr, REST_2_PIECE: tl.constexpr, REST_3_PIECE: tl.constexpr,
+    STACKED: tl.constexpr, UNROLL: tl.constexpr,
     dy_desc, dy_rest_desc, dy_rest_2_desc, dy_rest_3_desc, w_copy_desc, w_copy_rest_desc, w_copy_rest_2_desc,
     w_copy_rest_3_desc,
 ):
@@ -874,6 +912,7 @@ def grouped_linear_backward_dx_staged_operands_hopper(
         JOINED and not SWAP
     )
     ring = hopper.make_operand_ring(dy_tiles + w_copy_tiles, STAGES, True, False, 1 if PINGPONG else 2)
+    errors = hopper.make_error_ring(dy_tiles if SWAP else w_copy_tiles) if SPLITS_F32 else ()
     queue = hopper.make_tile_queue(INT, 2) if HAS_TILE_COUNTER else ()
     kl.pdl_wait(OVERLAP)
     gl.warp_specialize(
@@ -881,30 +920,30 @@ def grouped_linear_backward_dx_staged_operands_hopper(
             (
                 grouped_linear_backward_dx_staged_operands_hopper_producer,
                 (
-                    ring, dy_tiles, w_copy_tiles, queue, starts_ptr, tile_counter_ptr, starts_stride_0, N, E, P, splits,
-                    k_tiles, E_LANES, INT, BLOCK_P, SPLIT, GROUP, BLOCK_K, BLOCK_N, SWAP, PARTS, MAIN, REST, REST_2,
-                    REST_3, DY_TRANSPOSED, W_COPY_TRANSPOSED, dy_desc, dy_rest_desc, dy_rest_2_desc, dy_rest_3_desc,
-                    w_copy_desc, w_copy_rest_desc, w_copy_rest_2_desc, w_copy_rest_3_desc
+                    ring, dy_tiles, w_copy_tiles, errors, queue, starts_ptr, tile_counter_ptr, starts_stride_0, N, E, P,
+                    splits, k_tiles, E_LANES, INT, BLOCK_P, SPLIT, GROUP, BLOCK_K, BLOCK_N, SWAP, PARTS, MAIN, REST,
+                    REST_2, REST_3, DY_TRANSPOSED, W_COPY_TRANSPOSED, SPLITS_F32, dy_desc, dy_rest_desc, dy_rest_2_desc,
+                    dy_rest_3_desc, w_copy_desc, w_copy_rest_desc, w_copy_rest_2_desc, w_copy_rest_3_desc
                 )
             ),
             (
                 grouped_linear_backward_dx_staged_operands_hopper_consumer,
                 (
-                    0, ring, w_copy_tiles, dy_tiles, queue, starts_ptr, dx_ptr, partial_ptr, starts_stride_0,
+                    0, ring, errors, w_copy_tiles, dy_tiles, queue, starts_ptr, dx_ptr, partial_ptr, starts_stride_0,
                     dx_stride_0, dx_stride_1, partial_stride_1, partial_stride_2, partial_stride_3, N, K, E, P, splits,
                     k_tiles, PINGPONG, MAIN, REST, REST_2, SWAP, MAIN_PIECE, PARTS, REST_PIECE, REST_2_PIECE,
                     REST_3_PIECE, REST_3, E_LANES, INT, BLOCK_P, SPLIT, GROUP, BLOCK_K, BLOCK_N, STACKED, UNROLL,
-                    W_COPY_TRANSPOSED, DY_TRANSPOSED, JOINED, T
+                    SPLITS_F32, W_COPY_TRANSPOSED, DY_TRANSPOSED, JOINED, T
                 )
             ),
             (
                 grouped_linear_backward_dx_staged_operands_hopper_consumer,
                 (
-                    1, ring, w_copy_tiles, dy_tiles, queue, starts_ptr, dx_ptr, partial_ptr, starts_stride_0,
+                    1, ring, errors, w_copy_tiles, dy_tiles, queue, starts_ptr, dx_ptr, partial_ptr, starts_stride_0,
                     dx_stride_0, dx_stride_1, partial_stride_1, partial_stride_2, partial_stride_3, N, K, E, P, splits,
                     k_tiles, PINGPONG, MAIN, REST, REST_2, SWAP, MAIN_PIECE, PARTS, REST_PIECE, REST_2_PIECE,
                     REST_3_PIECE, REST_3, E_LANES, INT, BLOCK_P, SPLIT, GROUP, BLOCK_K, BLOCK_N, STACKED, UNROLL,
-                    W_COPY_TRANSPOSED, DY_TRANSPOSED, JOINED, T
+                    SPLITS_F32, W_COPY_TRANSPOSED, DY_TRANSPOSED, JOINED, T
                 )
             ),
         ],
@@ -915,14 +954,14 @@ def grouped_linear_backward_dx_staged_operands_hopper(
 
 @gluon.jit
 def grouped_linear_backward_dx_staged_operands_hopper_producer(
-    ring, dy_tiles, w_copy_tiles, queue,
+    ring, dy_tiles, w_copy_tiles, errors, queue,
     starts_ptr, tile_counter_ptr,
     starts_stride_0,
     N, E, P, splits, k_tiles,
     E_LANES: tl.constexpr, INT: tl.constexpr, BLOCK_P: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr,
     BLOCK_K: tl.constexpr, BLOCK_N: tl.constexpr, SWAP: tl.constexpr, PARTS: tl.constexpr, MAIN: tl.constexpr,
     REST: tl.constexpr, REST_2: tl.constexpr, REST_3: tl.constexpr, DY_TRANSPOSED: tl.constexpr,
-    W_COPY_TRANSPOSED: tl.constexpr,
+    W_COPY_TRANSPOSED: tl.constexpr, SPLITS_F32: tl.constexpr,
     dy_desc, dy_rest_desc, dy_rest_2_desc, dy_rest_3_desc, w_copy_desc, w_copy_rest_desc, w_copy_rest_2_desc,
     w_copy_rest_3_desc,
 ):
@@ -972,14 +1011,20 @@ def grouped_linear_backward_dx_staged_operands_hopper_producer(
                 + (w_copy_desc, w_copy_rest_desc, w_copy_rest_2_desc, w_copy_rest_3_desc)[:1 if SWAP else PARTS],
                 dy_at + w_copy_at, dy_parts + w_copy_parts
             )
+            if SPLITS_F32:
+                if k_tile > k_first:
+                    hopper.store_errors(ring, step - 1, dy_tiles if SWAP else w_copy_tiles, errors)
             step += 1
+        if SPLITS_F32:
+            if k_hi > k_first:
+                hopper.store_errors(ring, step - 1, dy_tiles if SWAP else w_copy_tiles, errors)
         tile = hopper.take_tile(queue, taken, tile, tile_counter_ptr)
         taken += 1
 
 
 @gluon.jit
 def grouped_linear_backward_dx_staged_operands_hopper_consumer(
-    CONSUMER: tl.constexpr, ring, w_copy_tiles, dy_tiles, queue,
+    CONSUMER: tl.constexpr, ring, errors, w_copy_tiles, dy_tiles, queue,
     starts_ptr, dx_ptr, partial_ptr,
     starts_stride_0, dx_stride_0, dx_stride_1, partial_stride_1, partial_stride_2, partial_stride_3,
     N, K, E, P, splits, k_tiles,
@@ -987,8 +1032,8 @@ def grouped_linear_backward_dx_staged_operands_hopper_consumer(
     MAIN_PIECE: tl.constexpr, PARTS: tl.constexpr, REST_PIECE: tl.constexpr, REST_2_PIECE: tl.constexpr,
     REST_3_PIECE: tl.constexpr, REST_3: tl.constexpr, E_LANES: tl.constexpr, INT: tl.constexpr, BLOCK_P: tl.constexpr,
     SPLIT: tl.constexpr, GROUP: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK_N: tl.constexpr, STACKED: tl.constexpr,
-    UNROLL: tl.constexpr, W_COPY_TRANSPOSED: tl.constexpr, DY_TRANSPOSED: tl.constexpr, JOINED: tl.constexpr,
-    T: tl.constexpr,
+    UNROLL: tl.constexpr, SPLITS_F32: tl.constexpr, W_COPY_TRANSPOSED: tl.constexpr, DY_TRANSPOSED: tl.constexpr,
+    JOINED: tl.constexpr, T: tl.constexpr,
 ):
     """Works out half of each tile, or every second tile."""
     HALF: tl.constexpr = 0 if PINGPONG else CONSUMER
@@ -1057,46 +1102,78 @@ def grouped_linear_backward_dx_staged_operands_hopper_consumer(
             # dx[p, k] = sum(n: dy[p, n] * w[e, n, k])
             total_acc = hopper.zero_totals(tl.float32, STACKED, (MAIN, REST, REST_2, REST_3)[:PARTS], SWAP)
             for COUNT in tl.static_range(UNROLL, 0, -1):
-                first, end = hopper.steps_in_groups(k_first, k_hi, BLOCK_N, COUNT, UNROLL)
-                for k_tile_2 in range(first, end, COUNT * BLOCK_N):
-                    hopper.wait_full(ring, step, True)
-                    for chunk in tl.static_range(COUNT):
-                        number = step + chunk
-                        if chunk > 0:
-                            hopper.wait_full(ring, number, True)
-                        for stack in tl.static_range(STACKED):
-                            if SWAP:
-                                a = hopper.first_operand(
-                                    ring, number, w_copy_tiles, (HALF * STACKED + stack) * 64, W_COPY_TRANSPOSED
-                                )
-                            else:
-                                a = hopper.first_operand(
-                                    ring, number, dy_tiles, (HALF * STACKED + stack) * 64, DY_TRANSPOSED
-                                )
-                            if SWAP:
-                                b = hopper.second_operands(
-                                    hopper.parts_in_slot(
-                                        ring, number, dy_tiles,
-                                        (BLOCK_P,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
-                                    ),
-                                    DY_TRANSPOSED
-                                )
-                            else:
-                                b = hopper.second_operands(
-                                    hopper.parts_in_slot(
-                                        ring, number, w_copy_tiles,
-                                        (BLOCK_K,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
-                                    ),
-                                    W_COPY_TRANSPOSED
-                                )
-                            total_acc = hopper.multiply_into(total_acc, stack, a, b, SWAP, stack + 1, JOINED)
-                            if stack == 0:
-                                hopper.release_if(ring, number - 1, k_tile_2 + chunk > first)
-                    step += COUNT
-                if PINGPONG and COUNT == 1:
-                    hopper.give_turn(1 - CONSUMER)
-                total_acc = hopper.finished(total_acc, SWAP)
-                hopper.release_if(ring, step - 1, end > first)
+                if SPLITS_F32:
+                    first, end = hopper.steps_in_groups(k_first, k_hi, BLOCK_N, COUNT, UNROLL)
+                    for k_tile_2 in range(first, end, COUNT * BLOCK_N):
+                        hopper.wait_full(ring, step, True)
+                        hopper.wait_full(errors, step, True)
+                        if SWAP:
+                            a = hopper.first_operand(ring, step, w_copy_tiles, HALF * STACKED * 64, W_COPY_TRANSPOSED)
+                        else:
+                            a = hopper.first_operand(ring, step, dy_tiles, HALF * STACKED * 64, DY_TRANSPOSED)
+                        if SWAP:
+                            b = hopper.second_operands(
+                                hopper.parts_in_slot(
+                                    ring, step, dy_tiles,
+                                    (BLOCK_P,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+                                ),
+                                DY_TRANSPOSED
+                            )
+                        else:
+                            b = hopper.second_operands(
+                                hopper.parts_in_slot(
+                                    ring, step, w_copy_tiles,
+                                    (BLOCK_K,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+                                ),
+                                W_COPY_TRANSPOSED
+                            )
+                        b_error = hopper.slot(errors, step, 0)
+                        total_acc = hopper.add_3xtf32(total_acc, a, b, b_error, SWAP)
+                        hopper.release(ring, step)
+                        step += COUNT
+                    if PINGPONG and COUNT == 1:
+                        hopper.give_turn(1 - CONSUMER)
+                else:
+                    first, end = hopper.steps_in_groups(k_first, k_hi, BLOCK_N, COUNT, UNROLL)
+                    for k_tile_2 in range(first, end, COUNT * BLOCK_N):
+                        hopper.wait_full(ring, step, True)
+                        for chunk in tl.static_range(COUNT):
+                            number = step + chunk
+                            if chunk > 0:
+                                hopper.wait_full(ring, number, True)
+                            for stack in tl.static_range(STACKED):
+                                if SWAP:
+                                    a = hopper.first_operand(
+                                        ring, number, w_copy_tiles, (HALF * STACKED + stack) * 64, W_COPY_TRANSPOSED
+                                    )
+                                else:
+                                    a = hopper.first_operand(
+                                        ring, number, dy_tiles, (HALF * STACKED + stack) * 64, DY_TRANSPOSED
+                                    )
+                                if SWAP:
+                                    b = hopper.second_operands(
+                                        hopper.parts_in_slot(
+                                            ring, number, dy_tiles,
+                                            (BLOCK_P,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+                                        ),
+                                        DY_TRANSPOSED
+                                    )
+                                else:
+                                    b = hopper.second_operands(
+                                        hopper.parts_in_slot(
+                                            ring, number, w_copy_tiles,
+                                            (BLOCK_K,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+                                        ),
+                                        W_COPY_TRANSPOSED
+                                    )
+                                total_acc = hopper.multiply_into(total_acc, stack, a, b, SWAP, stack + 1, JOINED)
+                                if stack == 0:
+                                    hopper.release_if(ring, number - 1, k_tile_2 + chunk > first)
+                        step += COUNT
+                    if PINGPONG and COUNT == 1:
+                        hopper.give_turn(1 - CONSUMER)
+                    total_acc = hopper.finished(total_acc, SWAP)
+                    hopper.release_if(ring, step - 1, end > first)
             for subtile in tl.static_range(STACKED * PARTS - 1, -1, -1):
                 for piece in tl.static_range(PIECE_COUNTS[subtile % PARTS]):
                     if SPLIT:
@@ -1342,4 +1419,4 @@ def grouped_linear_backward_dx_check(
     )
 
 
-KERNEL = runtime.Kernel(grouped_linear_backward_dx, DESCRIPTION, digest="44d485593b7c")
+KERNEL = runtime.Kernel(grouped_linear_backward_dx, DESCRIPTION, digest="32ede2157bea")

@@ -3,9 +3,2170 @@
 
 from kdsl import runtime
 
+PART = (
+    "(aligned.dy and (stride1.dy == 1 and stride2.dy * bytes.dy % 16 == 0 or bytes_of(T) > 1 and stride2.dy == 1"
+    " and stride1.dy * bytes.dy % 16 == 0))"
+)
+SHARED_TERMS = {
+    "aligned.dy_aligned": "True",
+    "bytes.dy_aligned": "bytes_of(T)",
+    "stride2.dy_aligned": "cdiv(N, 16) * 16 if P > 1 else 0",
+    "stride1.dy_aligned": "1 if cdiv(N, 16) * 16 > 1 else 0",
+    "operands.aligned.dy": f"1 if config.operands == 'aligned' and not {PART} else aligned.dy",
+    "operands.span.dy": f"P * cdiv(N, 16) * 16 if config.operands == 'aligned' and not {PART} else span.dy",
+    "operands.stride2.dy": (
+        f"(cdiv(N, 16) * 16 if P > 1 else 0) if config.operands == 'aligned' and not {PART} else stride2.dy"
+    ),
+    "operands.stride1.dy": (
+        f"(1 if cdiv(N, 16) * 16 > 1 else 0) if config.operands == 'aligned' and not {PART} else stride1.dy"
+    ),
+    "launch.swap": "config.swap == 'yes'",
+    "launch.height": "cdiv(P, max(E, 1))",
+    "launch.width": "K",
+    "launch.length": "N",
+    "launch.batches": "E + 1",
+    "launch.bytes": "bytes_of(T)",
+    "launch.tiles": "min(P // tile.p + E + 1, P) * tiles(K, tile.k)",
+    "launch.steps": "cdiv(launch.length, tile.n)",
+    "launch.column_tiles": "tiles(launch.width, tile.k)",
+    "estimate.gemm.turns": "ceil(estimate.gemm.tiles * float(split.n) / float(gpu.sms))",
+    "estimate.gemm.steps": "cdiv(cdiv(N, tile.n), split.n)",
+    "fitted.planner_copy_launch": "2500.0",
+    "fitted.planner_copy": "1.25",
+    "fitted.gemm_launch_cycles": "2640.0",
+    "fitted.gemm_merge_cycles": "1520.0",
+    "fitted.gemm_partial_traffic": "1.79",
+    "fitted.gemm_narrow_cycles": "0.0906",
+    "fitted.gemm_sector_cycles": "0.575",
+    "fitted.gemm_store": "0.0384",
+}
+PART_2 = (
+    "(aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or stride2.w == 1"
+    " and stride1.w * bytes.w % 16 == 0) and stride3.w * bytes.w % 16 == 0)"
+)
+SHARED_TERMS_2 = {
+    "aligned.w_aligned": "True",
+    "bytes.w_aligned": "bytes_of(T)",
+    "stride3.w_aligned": "N * cdiv(K, 16) * 16 if E > 1 else 0",
+    "stride2.w_aligned": "cdiv(K, 16) * 16 if N > 1 else 0",
+    "stride1.w_aligned": "1 if cdiv(K, 16) * 16 > 1 else 0",
+    "operands.aligned.w": f"1 if config.operands == 'aligned' and not {PART_2} else aligned.w",
+    "operands.span.w": f"E * N * cdiv(K, 16) * 16 if config.operands == 'aligned' and not {PART_2} else span.w",
+    "operands.stride3.w": (
+        f"(N * cdiv(K, 16) * 16 if E > 1 else 0) if config.operands == 'aligned' and not {PART_2} else stride3.w"
+    ),
+    "operands.stride2.w": (
+        f"(cdiv(K, 16) * 16 if N > 1 else 0) if config.operands == 'aligned' and not {PART_2} else stride2.w"
+    ),
+    "operands.stride1.w": (
+        f"(1 if cdiv(K, 16) * 16 > 1 else 0) if config.operands == 'aligned' and not {PART_2} else stride1.w"
+    ),
+    "estimate.part0": "float(E * N) * float(K)",
+}
+PART_3 = "(tile.p * tile.n * 8 * bytes_of(T) + tile.k * tile.n * 8 * bytes_of(T))"
+MAX = "max(tile.p if launch.swap else tile.k, 32 + (tile.p if launch.swap else tile.k) // 2)"
+FLOAT = "float(tile.n * bytes_of(T) * (3 if bytes_of(T) > 2 else 1))"
+PART_4 = (
+    "(4.0 * fitted.gemm_store * 1.0 if split.n > 1"
+    " else 1.0 / rate.lanes + (0.0 + (fitted.gemm_store * float(bytes_of(T)) +"
+    " (0.0 if aligned.dx and stride1.dx == 1 and K % 16 == 0 and stride2.dx % 16 == 0"
+    " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+    " float(min(K, 16) if stride1.dx == 1 else 16 if stride2.dx == 1 else 1)) / 2.0)))"
+)
+SHARED_TERMS_3 = {
+    "launch.tma": "config.loads == 'tma'",
+    "launch.resident": "0 if config.grid == 'tiles' else 1 if config.grid == 'persistent' else 2",
+    "launch.needs_work": "False",
+    "launch.accumulators": "1 if bytes_of(T) == 2 else 2",
+    "launch.registers": "launch.accumulators * tile.p * tile.k // (config.warps * gpu.warp_size)",
+    "launch.first_tile": "0",
+    "launch.stage_bytes": f"max({PART_3} // 8, 1)",
+    "launch.result_bytes": "bytes_of(T) * tile.p * tile.k // config.pieces",
+    "launch.other_bytes": (
+        "(tile.p * tile.n * (64 if bytes_of(T) > 2 else 0) + tile.k * tile.n * (64 if bytes_of(T) > 2 else 0)) // 8 +"
+        " 2048 + (launch.result_bytes if launch.resident else 0)"
+    ),
+    "launch.shared_bytes": "max(config.stages * launch.stage_bytes + launch.other_bytes, launch.result_bytes)",
+    "estimate.gemm.tiles": (
+        "max((1.0 - exp(float(-P) / float(max(E, 1)))) * float(E), float(P) / float(tile.p) +"
+        " (1.0 - exp(float(-P) / float(max(E, 1)))) * float(E) * 0.5) * float(cdiv(K, tile.k))"
+    ),
+    "estimate.gemm.occupancy": (
+        "estimate.gemm.turns / ceil(estimate.gemm.turns /"
+        " (float(launch.resident) if launch.resident > 0"
+        " else floor(max(min(float(gpu.shared_bytes) / float(launch.shared_bytes), rate.registers /"
+        " (float(config.warps * gpu.warp_size) * min(estimate.gemm.registers, 255.0))), 1.0))))"
+    ),
+    "estimate.gemm.multiplying": (
+        "0.0 + float(cdiv(cdiv(N, tile.n), split.n)) *"
+        " (0.0 + float(tile.k if launch.swap else tile.p) *"
+        f" ((float({MAX}) if (tile.k if launch.swap else tile.p) >= 64 and config.warps >= 4"
+        " else 1.5 * float(tile.p if launch.swap else tile.k)) if gpu.capability >= 90"
+        f" else float(tile.p if launch.swap else tile.k)) * ({FLOAT} / rate.mma))"
+    ),
+    "estimate.gemm.loading": (
+        "0.0 + float(cdiv(cdiv(N, tile.n), split.n)) *"
+        f" (fitted.gemm_load * (float({PART_3} // 8) + fitted.gemm_zero_fill * 0.0) /"
+        " (rate.l2 / (rate.clock * float(gpu.sms)))) + estimate.gemm.narrow"
+    ),
+    "estimate.gemm.fetching": (
+        "estimate.gemm.steps * fitted.gemm_latency_cycles /"
+        " (estimate.gemm.occupancy * float(max(config.stages - 1, 1)))"
+    ),
+    "estimate.gemm.tile": (
+        "(overlapped(estimate.gemm.multiplying + estimate.gemm.computing, estimate.gemm.loading,"
+        " estimate.gemm.fetching) + (fitted.gemm_sum_wait_cycles *"
+        " float(cdiv(cdiv(N, tile.n), split.n) * cdiv(tile.n, 128) if launch.accumulators > 1 else 0) + 0.0 *"
+        " fitted.gemm_mask_wait_cycles + fitted.gemm_stalls * (estimate.gemm.computing + estimate.gemm.narrow)) /"
+        " estimate.gemm.occupancy) * (1.0 + 0.01 * max(estimate.gemm.registers - 255.0, 0.0)) +"
+        f" (2.0 * fitted.gemm_tile_cycles + 0.0) / estimate.gemm.occupancy + float(tile.p * tile.k) * {PART_4}"
+    ),
+    "fitted.gemm_memory": "1.17",
+    "fitted.gemm_load": "0.337",
+    "fitted.gemm_zero_fill": "1.57",
+    "fitted.gemm_address": "0.188",
+    "fitted.gemm_split_f32": "6.14",
+    "fitted.gemm_split_f32_by_warps": "43.9",
+    "fitted.gemm_staging": "0.141",
+    "fitted.gemm_latency_cycles": "1410.0",
+    "fitted.gemm_sum_wait_cycles": "133.0",
+    "fitted.gemm_mask_wait_cycles": "2000.0",
+    "fitted.gemm_stalls": "0.994",
+    "fitted.gemm_tile_cycles": "2410.0",
+}
+PART_5 = "(operands.stride2.dy if operands.stride2.dy == 1 else operands.stride1.dy)"
+DESCRIBABLE = (
+    "describable(N if operands.stride2.dy == 1 else P, operands.stride1.dy if operands.stride2.dy == 1"
+    " else operands.stride2.dy, bytes.dy)"
+)
+PART_6 = (
+    f"(gpu.tma and operands.stride2.dy != 1 and operands.aligned.dy and {PART_5} == 1"
+    f" and (P if operands.stride2.dy == 1 else N) > 0 and {DESCRIBABLE} or operands.aligned.dy"
+    " and operands.stride1.dy == 1 and 0 % (16 // bytes_of(T)) == 0 and N % (16 // bytes_of(T)) == 0"
+    " and operands.stride2.dy % (16 // bytes_of(T)) == 0)"
+)
+PART_7 = "(operands.stride1.w if operands.stride1.w == 1 else operands.stride2.w)"
+DESCRIBABLE_2 = (
+    "describable(N if operands.stride1.w == 1 else K, operands.stride2.w if operands.stride1.w == 1"
+    " else operands.stride1.w, bytes.w)"
+)
+PART_8 = (
+    "(operands.stride2.w == 1 and N % 16 == 0 and operands.stride3.w % 16 == 0 and operands.stride1.w % 16 == 0"
+    " or operands.stride1.w == 1 and 0 % (16 // bytes_of(T)) == 0 and K % (16 // bytes_of(T)) == 0"
+    " and operands.stride3.w % (16 // bytes_of(T)) == 0 and operands.stride2.w % (16 // bytes_of(T)) == 0)"
+)
+PART_9 = (
+    f"(0 if launch.tma and operands.stride2.dy != 1 and operands.aligned.dy and {PART_5} == 1"
+    f" and (P if operands.stride2.dy == 1 else N) > 0 and {DESCRIBABLE} or operands.aligned.dy"
+    " and operands.stride1.dy == 1 and 0 % (16 // bytes_of(T)) == 0 and N % (16 // bytes_of(T)) == 0"
+    " and operands.stride2.dy % (16 // bytes_of(T)) == 0 else 1)"
+)
+PART_10 = (
+    f"(0.0 if launch.tma and operands.stride2.dy != 1 and operands.aligned.dy and {PART_5} == 1"
+    f" and (P if operands.stride2.dy == 1 else N) > 0 and {DESCRIBABLE} or operands.aligned.dy"
+    " and operands.stride1.dy == 1 and 0 % (16 // bytes_of(T)) == 0 and N % (16 // bytes_of(T)) == 0"
+    " and operands.stride2.dy % (16 // bytes_of(T)) == 0"
+    " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+    " float(min(N, 16) if operands.stride1.dy == 1 else 16 if operands.stride2.dy == 1 else 1))"
+)
+PART_11 = (
+    f"(0.0 if launch.tma and operands.stride2.dy != 1 and operands.aligned.dy and {PART_5} == 1"
+    f" and (P if operands.stride2.dy == 1 else N) > 0 and {DESCRIBABLE} else fitted.gemm_address)"
+)
+PART_12 = (
+    "(((fitted.gemm_split_f32 if (tile.k if launch.swap else tile.p) >= 64 and config.warps >= 4"
+    " else fitted.gemm_split_f32_by_warps) if bytes_of(T) > 2 else fitted.gemm_staging"
+    " if bytes_of(T) < bytes_of(T) else 0.0) + 0.0)"
+)
+PART_13 = f"(0.0 + float(tile.p * tile.n) * {PART_12} + float(tile.k * tile.n) * {PART_12})"
+PART_14 = "(float((launch.accumulators - 1) * tile.n) / 128.0)"
+PRODUCT_TERMS = {
+    "launch.is_narrow": (
+        f"not {PART_6} and N == launch.length or not"
+        f" (gpu.tma and operands.aligned.w and {PART_7} == 1 and (K if operands.stride1.w == 1 else N) > 0"
+        f" and describable(E, operands.stride3.w, bytes.w) and {DESCRIBABLE_2} or operands.aligned.w and {PART_8})"
+        " and N == launch.length"
+    ),
+    "estimate.gemm.registers": (
+        "float(launch.registers + 56) + float(3 *"
+        f" (tile.p * tile.n * {PART_9} + tile.k * tile.n *"
+        f" (0 if launch.tma and operands.aligned.w and {PART_7} == 1 and (K if operands.stride1.w == 1 else N) > 0"
+        f" and describable(E, operands.stride3.w, bytes.w) and {DESCRIBABLE_2} or operands.aligned.w and {PART_8}"
+        " else 1))) / float(config.warps * gpu.warp_size)"
+    ),
+    "estimate.gemm.narrow": (
+        "0.0 + float(cdiv(cdiv(N, tile.n), split.n)) *"
+        f" (0.0 + float(tile.p * tile.n) * {PART_10} + float(tile.k * tile.n) *"
+        f" (0.0 if launch.tma and operands.aligned.w and {PART_7} == 1"
+        " and (K if operands.stride1.w == 1 else N) > 0 and describable(E, operands.stride3.w, bytes.w)"
+        f" and {DESCRIBABLE_2} or operands.aligned.w and {PART_8}"
+        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+        " float(min(N, 16) if operands.stride2.w == 1 else 16 if operands.stride1.w == 1 else 1)))"
+    ),
+    "estimate.gemm.computing": (
+        "(0.0 + float(cdiv(cdiv(N, tile.n), split.n)) *"
+        f" (0.0 + float(tile.p * tile.n) * {PART_11} + float(tile.k * tile.n) *"
+        f" (0.0 if launch.tma and operands.aligned.w and {PART_7} == 1"
+        " and (K if operands.stride1.w == 1 else N) > 0 and describable(E, operands.stride3.w, bytes.w)"
+        f" and {DESCRIBABLE_2} else fitted.gemm_address) + {PART_13} + float(tile.p * tile.k) * {PART_14}) + 0.0) /"
+        " rate.lanes"
+    ),
+}
+SHARED_TERMS_4 = {
+    "invariance.batch": "P + E",
+    "invariance.is_requested": "False",
+    "invariance.columns": "K",
+}
+TILE_P_KNOB = runtime.Knob(
+    "tile.p",
+    (16, 32, 64, 128, 256),
+    "max(fit(launch.height, 128), 16)",
+    alternatives=(
+        "max(fit(launch.height, 64), 16)",
+        "max(fit(launch.height, min(256 if launch.width <= 128 or launch.needs_work else 128, 256)), 16)",
+        "max(fit(2 * launch.height, 128), 16)",
+        (
+            "max(16 if gpu.tma and gpu.shared_bytes > 160000 and not launch.needs_work and not launch.is_narrow"
+            " and launch.bytes == 2 and launch.batches * launch.height >= 12 * gpu.sms and launch.height > 32"
+            " and launch.length >= 2048 and launch.width <= 32 else fit(launch.height, 128), 16)"
+        ),
+    ),
+)
+FIT = (
+    "fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma and not launch.is_narrow"
+    " and not launch.needs_work else 16384) // launch.accumulators // tile.p, 256 if tile.p > 32 else 64))"
+)
+MIN = f"min({FIT}, 128 if tile.p > 64 and not launch.needs_work and not launch.is_narrow else 64)"
+TILE_K_KNOB = runtime.Knob(
+    "tile.k",
+    (16, 32, 64, 128, 256),
+    f"max(fit({FIT}, 3 * launch.batches * cdiv(launch.height, tile.p) * launch.width // (2 * gpu.sms)), {MIN}, 16)",
+    alternatives=(
+        f"max(fit({FIT}, {FIT}), {MIN}, 16)",
+        f"max(fit({FIT}, {FIT} // 2), {MIN}, 16)",
+        f"max(fit({FIT}, {FIT} // 4), {MIN}, 16)",
+    ),
+)
+PART_15 = (
+    "(128 if tile.p * tile.k * max(launch.bytes // 2, 1) >= (16384 if gpu.tma and operands.stride2.dy == 1 else 8192)"
+    " or gpu.shared_bytes <= 160000 else 256)"
+)
+TILE_N_KNOB = runtime.Knob(
+    "tile.n",
+    (16, 32, 64, 128, 256, 512),
+    (
+        "max(fit(launch.length, min(min(256 if gpu.tma and gpu.shared_bytes > 160000 and not launch.needs_work"
+        " and not launch.is_narrow and launch.bytes == 2 and launch.batches * launch.height >= 12 * gpu.sms"
+        " and launch.height > 32 and launch.length >= 2048 and launch.width <= 32 and tile.p == 16"
+        f" else {PART_15} // launch.bytes, 32 if tile.p * tile.k >= 8192 else 64) if launch.is_narrow else 256"
+        " if gpu.tma and gpu.shared_bytes > 160000 and not launch.needs_work and not launch.is_narrow"
+        " and launch.bytes == 2 and launch.batches * launch.height >= 12 * gpu.sms and launch.height > 32"
+        " and launch.length >= 2048 and launch.width <= 32 and tile.p == 16"
+        f" else {PART_15} // launch.bytes, (gpu.shared_bytes - 16384) // (2 * (tile.p + tile.k) * launch.bytes))), 16,"
+        " 32 // bytes_of(T))"
+    ),
+)
+MIN_2 = "min(gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64)"
+MIN_3 = "min((2 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64)"
+MIN_4 = "min((4 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64)"
+MIN_5 = "min((8 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64)"
+SPLIT_N_KNOB = runtime.Knob(
+    "split.n",
+    (1, 2, 3, 4, 6, 8, 12, 16, 32, 64),
+    f"max(fit({MIN_2}, {MIN_2}), 3 * fit({MIN_2} // 3, {MIN_2} // 3) * int({MIN_2} >= 3) if {MIN_2} < 16 else 1)",
+    alternatives=(
+        "1",
+        f"max(fit({MIN_3}, {MIN_3}), 3 * fit({MIN_3} // 3, {MIN_3} // 3) * int({MIN_3} >= 3) if {MIN_3} < 16 else 1)",
+        f"max(fit({MIN_4}, {MIN_4}), 3 * fit({MIN_4} // 3, {MIN_4} // 3) * int({MIN_4} >= 3) if {MIN_4} < 16 else 1)",
+        f"max(fit({MIN_5}, {MIN_5}), 3 * fit({MIN_5} // 3, {MIN_5} // 3) * int({MIN_5} >= 3) if {MIN_5} < 16 else 1)",
+    ),
+)
+WARPS_KNOB = runtime.Knob(
+    "warps",
+    (2, 4, 8),
+    (
+        "8 if tile.p * tile.k * max(launch.bytes // 2, 1) > (16384 if gpu.shared_bytes > 160000 and gpu.tma else 8192)"
+        " or launch.accumulators * tile.p * tile.k > 16384 or launch.is_narrow and tile.p > 64 else 4"
+    ),
+)
+GRID_KNOB = runtime.Knob("grid", ("tiles", "persistent", "paired"), "'tiles'")
+PIECES_KNOB = runtime.Knob(
+    "pieces",
+    (1, 2, 4),
+    (
+        "fit(tile.k // 16, min(launch.registers // 32, 4))"
+        " if not (aligned.dx and stride1.dx == 1 and K % 16 == 0 and stride2.dx % 16 == 0) and split.n == 1 else 2"
+        " if launch.resident and tile.k > 128 else 1"
+    ),
+)
+STAGES_KNOB = runtime.Knob(
+    "stages",
+    (1, 2, 3, 4, 5, 6, 7, 8),
+    (
+        "max(min((gpu.shared_bytes // (2 if 2 * (3 * launch.stage_bytes + launch.other_bytes) <= gpu.shared_bytes"
+        " and split.n * launch.tiles > gpu.sms and config.warps < 8 and tile.p > 32 else 1) - launch.other_bytes -"
+        " (16384 if launch.resident else 0)) // launch.stage_bytes, 6 if gpu.tma and gpu.shared_bytes > 160000"
+        " and not launch.needs_work and not launch.is_narrow and launch.bytes == 2"
+        " and launch.batches * launch.height >= 12 * gpu.sms and launch.height > 32 and launch.length >= 2048"
+        " and launch.width <= 32 and tile.p == 16 else 8 if tile.p > 32 and split.n * launch.tiles <= gpu.sms"
+        " else 3 if tile.p <= 32 and cdiv(split.n * launch.tiles, gpu.sms) == 3 and launch.stage_bytes > 16384"
+        " else 4, launch.steps + 1), 1)"
+    ),
+)
+GROUP_KNOB = runtime.Knob("group", (1, 4, 8, 16), "8")
+TAIL_KNOB = runtime.Knob(
+    "tail",
+    ("whole", "halved"),
+    "'halved' if tile.p >= 128 and launch.height <= 256 and not launch.needs_work else 'whole'",
+)
+OVERLAP_KNOB = runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.pdl else 'none'")
+PART_16 = (
+    "(fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy * float(P * N) * float(bytes_of(T)) /"
+    f" rate.memory if config.operands == 'aligned' and not {PART} else 0.0)"
+)
+PART_17 = (
+    "(fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
+    " (estimate.part0 if abs(estimate.part0) >= 4.611686018427388e+18 else float(E * N * K)) * float(bytes_of(T)) /"
+    f" rate.memory if config.operands == 'aligned' and not {PART_2} else 0.0)"
+)
+FLOAT_2 = "float(min(K * (E + 1) * N, E * N * K) * bytes_of(T))"
+PART_18 = (
+    f"(0.0 + 1.0 * float(P * N * bytes_of(T)) + (1.0 - exp(float(-P) / float(max(E, 1)))) * {FLOAT_2} + 1.0 *"
+    " float(min(K * P, P * K) * bytes_of(T)))"
+)
+PART_19 = (
+    "(fitted.gemm_merge_cycles / rate.clock + fitted.gemm_partial_traffic *"
+    " float(4 * split.n * launch.batches * launch.height * launch.width) / rate.l2 if split.n > 1 else 0.0)"
+)
+SENSIBLE = "tile.p <= max(next_power_of_2(2 * launch.height), 16)"
+SENSIBLE_2 = "tile.p >= min(next_power_of_2(launch.height) // 2, 64)"
+SENSIBLE_3 = "tile.k <= max(next_power_of_2(launch.width), 16)"
+SENSIBLE_4 = "tile.k >= min(next_power_of_2(launch.width), 64) or launch.tiles <= 8 * gpu.sms"
+SENSIBLE_5 = "tile.n <= max(next_power_of_2(launch.length), 16, 32 // bytes_of(T))"
+SENSIBLE_6 = "tile.n * launch.bytes >= min(64, launch.length)"
+SENSIBLE_7 = "split.n == 1 or split.n <= launch.steps // 2 and split.n * launch.tiles <= 8 * gpu.sms"
+SENSIBLE_8 = "not launch.resident or launch.resident * gpu.sms < split.n * launch.tiles"
+SENSIBLE_9 = "config.pieces == 1 or split.n == 1 and tile.p * tile.k >= 8192 * config.pieces"
+SENSIBLE_10 = "launch.resident * launch.shared_bytes <= gpu.shared_bytes"
+SENSIBLE_11 = "config.tail != 'halved' or tile.p >= (64 if launch.swap else 128)"
+SENSIBLE_12 = "config.group == 8 or min(P // tile.p + E + 1, P) > max(config.group // 2, 4)"
+SENSIBLE_13 = f"config.operands == 'given' or not {PART} or not {PART_2}"
+DY_ALIGNED_TENSOR = runtime.Tensor(
+    "dy_aligned",
+    "T",
+    ("P", "cdiv(N, 16) * 16"),
+    role="scratch",
+    exists=f"config.operands == 'aligned' and not {PART}",
+    strides=("cdiv(N, 16) * 16", "1"),
+    otherwise="dy",
+)
+W_ALIGNED_TENSOR = runtime.Tensor(
+    "w_aligned",
+    "T",
+    ("E", "N", "cdiv(K, 16) * 16"),
+    role="scratch",
+    exists=f"config.operands == 'aligned' and not {PART_2}",
+    strides=("N * cdiv(K, 16) * 16", "cdiv(K, 16) * 16", "1"),
+    otherwise="w",
+)
+PARTIAL_TENSOR = runtime.Tensor("partial", "f32", ("1", "split.n", "P", "K"), role="scratch", exists="split.n > 1")
+FIT_2 = "fit(cdiv(N, 16) * 16, 2048 if stride1.dy == 1 else 64)"
+PDL = "config.overlap != 'none' and config.overlap != 'within'"
+GCD = "gcd(16, cdiv(N, 16) * 16, stride2.dy, stride2.dy_aligned)"
+GROUPED_LINEAR_BACKWARD_DX_PRODUCT_ALIGN_LAUNCH = runtime.Launch(
+    "grouped_linear_backward_dx_product_align",
+    programs=(
+        f"tiles(P, fit(P, 2048 // {FIT_2})) * tiles(cdiv(N, 16) * 16, {FIT_2}) if config.operands == 'aligned'"
+        f" and not {PART} else 0"
+    ),
+    warps="4",
+    pdl=PDL,
+    tensors=("dy", "dy_aligned"),
+    scalars=(),
+    values=(
+        f"tiles(cdiv(N, 16) * 16, {FIT_2})",
+        "N",
+        "P",
+        "dtype(call.int)",
+        f"fit(P, 2048 // {FIT_2})",
+        FIT_2,
+        (
+            "0 if stride1.dy == 1 and stride1.dy_aligned == 1 and cdiv(N, 16) * 16 > 0"
+            f" and cdiv(N, 16) * 16 % 2 == 1 else {GCD} if {GCD} < 16 else 1"
+        ),
+        f"divides({FIT_2}, cdiv(N, 16) * 16)",
+        "config.overlap",
+        "gpu.sms * 16",
+        f"cdiv({FIT_2}, 16)",
+    ),
+)
+FIT_3 = "fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64)"
+FIT_4 = f"fit(E, 2048 // ({FIT_3} * fit(N, 2048 // {FIT_3})))"
+GCD_2 = "gcd(16, cdiv(K, 16) * 16, stride3.w, stride2.w, stride3.w_aligned, stride2.w_aligned)"
+GROUPED_LINEAR_BACKWARD_DX_PRODUCT_ALIGN_2_LAUNCH = runtime.Launch(
+    "grouped_linear_backward_dx_product_align_2",
+    programs=(
+        f"tiles(E, {FIT_4}) * tiles(N, fit(N, 2048 // {FIT_3})) * tiles(cdiv(K, 16) * 16, {FIT_3})"
+        f" if config.operands == 'aligned' and not {PART_2} else 0"
+    ),
+    warps="4",
+    pdl=PDL,
+    tensors=("w", "w_aligned"),
+    scalars=(),
+    values=(
+        f"tiles(cdiv(K, 16) * 16, {FIT_3})",
+        f"tiles(N, fit(N, 2048 // {FIT_3}))",
+        "N",
+        "K",
+        "E",
+        "dtype(call.int)",
+        FIT_4,
+        f"fit(N, 2048 // {FIT_3})",
+        FIT_3,
+        (
+            "0 if stride1.w == 1 and stride1.w_aligned == 1 and cdiv(K, 16) * 16 > 0"
+            f" and cdiv(K, 16) * 16 % 2 == 1 else {GCD_2} if {GCD_2} < 16 else 1"
+        ),
+        f"divides({FIT_3}, cdiv(K, 16) * 16)",
+        "config.overlap",
+        "gpu.sms * 16",
+        f"cdiv({FIT_3}, 16)",
+    ),
+)
+PROGRAMS = (
+    "min(split.n * min(P // tile.p + E + 1, P) * launch.column_tiles, launch.resident * gpu.sms)"
+    " if launch.resident else split.n * min(P // tile.p + E + 1, P) * launch.column_tiles"
+)
+CHECKERS = "tiles(E + 1, 2 * config.warps * gpu.warp_size)"
+VALUE = "'early' if config.overlap == 'late' and split.n > 1 else config.overlap"
+GCD_3 = "gcd(16, N, K, operands.stride2.dy, operands.stride3.w, operands.stride2.w)"
+SHAPE = ("N if operands.stride2.dy == 1 else P", "P if operands.stride2.dy == 1 else N")
+STRIDES = (
+    "operands.stride1.dy if operands.stride2.dy == 1 else operands.stride2.dy",
+    "operands.stride2.dy if operands.stride2.dy == 1 else operands.stride1.dy",
+)
+DY_ALIGNED_DESCRIPTOR = runtime.Descriptor(
+    "dy_aligned",
+    when=(
+        f"launch.tma and operands.stride2.dy != 1 and operands.aligned.dy and {PART_5} == 1"
+        f" and (P if operands.stride2.dy == 1 else N) > 0 and {DESCRIBABLE}"
+    ),
+    shape=SHAPE,
+    strides=STRIDES,
+    block=("tile.n if operands.stride2.dy == 1 else tile.p", "tile.p if operands.stride2.dy == 1 else tile.n"),
+    offset="0",
+)
+SHAPE_2 = ("E", "N if operands.stride1.w == 1 else K", "K if operands.stride1.w == 1 else N")
+STRIDES_2 = (
+    "operands.stride3.w",
+    "operands.stride2.w if operands.stride1.w == 1 else operands.stride1.w",
+    "operands.stride1.w if operands.stride1.w == 1 else operands.stride2.w",
+)
+OPTIONS = (
+    ("num_stages", "config.stages"),
+    ("debug", "True"),
+    ("sanitize_overflow", "False"),
+)
+PROGRAMS_2 = "min(P // 4 + E + 1, P) * tiles(K, fit(launch.width, 128)) if split.n > 1 else 0"
+VALUES = (
+    "K", "E", "P", "tiles(K, fit(launch.width, 128))", "split.n", "dtype(call.int)", "config.overlap",
+    "next_power_of_2(E + 1)", "4", "fit(launch.width, 128)", "dtype(T)",
+)
+PRODUCT = runtime.Variant(
+    name="product",
+    digest="9e1774bef9c4",
+    applies="E + 1 <= 16384",
+    preferred="True",
+    knobs=(
+        runtime.Knob(
+            "operands",
+            ("given", "aligned"),
+            "'given' if E + 1 <= 16384 else 'aligned'",
+            alternatives=(
+                f"'aligned' if not {PART} or not {PART_2} else 'given' if E + 1 <= 16384 else 'aligned'",
+            ),
+        ),
+        TILE_P_KNOB,
+        TILE_K_KNOB,
+        TILE_N_KNOB,
+        SPLIT_N_KNOB,
+        WARPS_KNOB,
+        runtime.Knob(
+            "loads",
+            ("pointers", "tma"),
+            (
+                "'tma' if gpu.tma and (tile.p > 32 and launch.height > 48"
+                " or not (operands.aligned.dy and operands.stride1.dy == 1 and 0 % (16 // bytes_of(T)) == 0"
+                " and N % (16 // bytes_of(T)) == 0 and operands.stride2.dy % (16 // bytes_of(T)) == 0"
+                f" and operands.aligned.w and {PART_8})) else 'pointers'"
+            ),
+        ),
+        runtime.Knob(
+            "swap",
+            ("no", "yes"),
+            (
+                "'yes' if gpu.capability == 90 and tile.k >= 64"
+                " and (tile.p < 64 or bytes_of(T) == 4 and launch.tma and operands.stride1.w == 1"
+                " and not (launch.tma and operands.stride2.dy == 1)) else 'no'"
+            ),
+        ),
+        GRID_KNOB,
+        PIECES_KNOB,
+        STAGES_KNOB,
+        GROUP_KNOB,
+        TAIL_KNOB,
+        OVERLAP_KNOB,
+    ),
+    estimate=(
+        f"0.0 + {PART_16} + {PART_17} + (fitted.gemm_launch_cycles / rate.clock +"
+        f" overlapped(estimate.gemm.turns * estimate.gemm.tile / rate.clock, fitted.gemm_memory * {PART_18} /"
+        f" rate.memory)) + {PART_19}"
+    ),
+    terms=(
+        *SHARED_TERMS.items(), *SHARED_TERMS_2.items(), *SHARED_TERMS_3.items(), *PRODUCT_TERMS.items(),
+        *SHARED_TERMS_4.items(),
+    ),
+    legal=(
+        "launch.shared_bytes <= gpu.shared_bytes",
+        "launch.registers <= 512",
+        "tile.n >= max(16, 32 // bytes_of(T))",
+        "gpu.tma or not launch.tma",
+        "tile.k >= 16 * config.pieces",
+        "config.tail != 'halved' or tile.p >= 32",
+        "gpu.pdl or config.overlap == 'none'",
+        "E + 1 <= 16384",
+    ),
+    sensible=(
+        SENSIBLE,
+        SENSIBLE_2,
+        SENSIBLE_3,
+        SENSIBLE_4,
+        SENSIBLE_5,
+        SENSIBLE_6,
+        SENSIBLE_7,
+        "config.warps == 4 or launch.registers >= 4",
+        "launch.registers <= 128 * launch.accumulators",
+        SENSIBLE_8,
+        SENSIBLE_9,
+        SENSIBLE_10,
+        "config.stages >= min(launch.steps, 2)",
+        SENSIBLE_11,
+        SENSIBLE_12,
+        SENSIBLE_13,
+    ),
+    scratch=(
+        DY_ALIGNED_TENSOR,
+        W_ALIGNED_TENSOR,
+        PARTIAL_TENSOR,
+    ),
+    launches=(
+        GROUPED_LINEAR_BACKWARD_DX_PRODUCT_ALIGN_LAUNCH,
+        GROUPED_LINEAR_BACKWARD_DX_PRODUCT_ALIGN_2_LAUNCH,
+        runtime.Launch(
+            "grouped_linear_backward_dx_product",
+            programs=PROGRAMS,
+            checkers=CHECKERS,
+            warps="config.warps",
+            pdl=PDL,
+            tensors=("dy_aligned", "w_aligned", "starts", "dx", "partial"),
+            scalars=(),
+            values=(
+                "K", "N", CHECKERS, "E + 1", "P", "E", "split.n", "tiles(K, tile.k)", "dtype(call.int)", VALUE,
+                "2 * config.warps * gpu.warp_size", "gpu.capability == 90", "next_power_of_2(E + 1)", "tile.p",
+                "split.n > 1", "config.group", "tile.k", "config.tail == 'halved'", f"{GCD_3} if {GCD_3} < 16 else 1",
+                "divides(tile.k, K)", "launch.swap", "tile.n", "config.stages", "divides(tile.n, N)",
+                "launch.tma and operands.stride2.dy == 1", "launch.tma and operands.stride1.w == 1",
+                "'tf32x3' if gpu.capability > 0 else 'ieee'", "config.pieces", "dtype(T)",
+            ),
+            descriptors=(
+                DY_ALIGNED_DESCRIPTOR,
+                runtime.Descriptor(
+                    "w_aligned",
+                    when=(
+                        f"launch.tma and operands.aligned.w and {PART_7} == 1"
+                        " and (K if operands.stride1.w == 1 else N) > 0"
+                        f" and describable(E, operands.stride3.w, bytes.w) and {DESCRIBABLE_2}"
+                    ),
+                    shape=SHAPE_2,
+                    strides=STRIDES_2,
+                    block=(
+                        "1", "tile.n if operands.stride1.w == 1 else tile.k",
+                        "tile.k if operands.stride1.w == 1 else tile.n",
+                    ),
+                    offset="0",
+                ),
+            ),
+            options=OPTIONS,
+        ),
+        runtime.Launch(
+            "grouped_linear_backward_dx_product_merge",
+            programs=PROGRAMS_2,
+            warps="4",
+            pdl=PDL,
+            tensors=("starts", "dx", "partial"),
+            scalars=(),
+            values=VALUES,
+        ),
+    ),
+)
+MIN_6 = "min(estimate.gemm.tiles * float(split.n), float(gpu.sms))"
+OVERLAPPED = (
+    "overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying + fitted.gemm_hopper_load_power *"
+    " estimate.gemm.loading + fitted.gemm_hopper_contention * estimate.gemm.computing, estimate.gemm.loading,"
+    " estimate.gemm.computing, (((estimate.gemm.multiplying + estimate.gemm.computing) /"
+    " (1.0 if config.pingpong == 'yes' else 2.0) if bytes_of(T) == 4 else 0.0) + estimate.gemm.steps *"
+    " (fitted.gemm_hopper_step_cycles + fitted.gemm_hopper_wait_cycles *"
+    " (2.0 if bytes_of(T) == 4 else 0.0 / float(config.unroll)))) / estimate.gemm.occupancy, estimate.gemm.steps *"
+    " fitted.gemm_hopper_gather_cycles * 0.0, estimate.gemm.fetching)"
+)
+PART_20 = (
+    "(float((tile.k if launch.swap else tile.p) // ((1 if config.pingpong == 'yes' else 2) * 64) *"
+    " (tile.p if launch.swap else tile.k)) / 2.0)"
+)
+PART_21 = (
+    f"(fitted.gemm_hopper_partials * (float(tile.p * tile.k) * {PART_4}) if split.n > 1"
+    " else float((tile.k if launch.swap else tile.p) *"
+    " (config.pieces + 1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) + min(hopper.rest_3, 1) - 1)) / 128.0 *"
+    f" fitted.gemm_hopper_piece_cycles + max(fitted.gemm_hopper_epilogue * (float(tile.p * tile.k) * {PART_4}), 4.0 *"
+    f" {PART_20} * (1.0 if config.pingpong == 'yes' else 2.0) if 2.0 * {PART_20} > 5000.0 else 0.0) +"
+    f" max(fitted.gemm_hopper_pointers * float(bytes_of(T) * tile.p * tile.k) * {MIN_6} * rate.clock / rate.memory -"
+    f" {OVERLAPPED}, 0.0))"
+)
+SHARED_TERMS_5 = {
+    "launch.resident": "2 if config.grid == 'paired' else 1",
+    "hopper.main": (
+        "fit(tile.p if launch.swap else tile.k, tile.p if launch.swap else tile.k)"
+        " if (tile.p if launch.swap else tile.k) > 0 else 0"
+    ),
+    "hopper.rest": (
+        "fit((tile.p if launch.swap else tile.k) - hopper.main, (tile.p if launch.swap else tile.k) - hopper.main)"
+        " if (tile.p if launch.swap else tile.k) - hopper.main > 0 else 0"
+    ),
+    "hopper.rest_2": (
+        "fit((tile.p if launch.swap else tile.k) - hopper.main - hopper.rest, (tile.p if launch.swap else tile.k) -"
+        " hopper.main - hopper.rest) if (tile.p if launch.swap else tile.k) - hopper.main - hopper.rest > 0 else 0"
+    ),
+    "hopper.rest_3": (
+        "fit((tile.p if launch.swap else tile.k) - hopper.main - hopper.rest - hopper.rest_2,"
+        " (tile.p if launch.swap else tile.k) - hopper.main - hopper.rest - hopper.rest_2)"
+        " if (tile.p if launch.swap else tile.k) - hopper.main - hopper.rest - hopper.rest_2 > 0 else 0"
+    ),
+    "hopper.is_eager": (
+        "(tile.k if launch.swap else tile.p) // ((1 if config.pingpong == 'yes' else 2) * 64) *"
+        " (tile.p if launch.swap else tile.k) // 2 + config.unroll *"
+        " ((tile.k if launch.swap else tile.p) // ((1 if config.pingpong == 'yes' else 2) * 64) *"
+        " (tile.p if launch.swap else tile.k) // 2) <= 192"
+    ),
+    "hopper.registers": (
+        "(tile.k if launch.swap else tile.p) // ((1 if config.pingpong == 'yes' else 2) * 64) *"
+        " (tile.p if launch.swap else tile.k) // 2 + (hopper.main // 2 + tile.n if bytes_of(T) == 4 else 0)"
+    ),
+    "launch.stage_bytes": (
+        "tile.p * tile.n * bytes_of(T) * (2 if bytes_of(T) == 4 and launch.swap else 1) + tile.k * tile.n *"
+        " bytes_of(T) * (2 if bytes_of(T) == 4 and not launch.swap else 1)"
+    ),
+    "hopper.room": "gpu.shared_bytes // launch.resident - (3072 + 1024 * (launch.resident - 1))",
+    "launch.result_bytes": (
+        "128 * (min(hopper.main, hopper.main // config.pieces) + min(hopper.rest, hopper.main // config.pieces)) *"
+        " bytes_of(T)"
+    ),
+    "estimate.gemm.tiles": (
+        "max((1.0 - exp(float(-P) / float(max(E, 1)))) * float(E), float(P) / float(tile.p) +"
+        " (1.0 - exp(float(-P) / float(max(E, 1)))) * float(E) *"
+        " (0.5 if launch.swap or config.pingpong == 'yes' else 0.3)) * float(cdiv(K, tile.k))"
+    ),
+    "estimate.gemm.occupancy": "min(estimate.gemm.turns, float(launch.resident))",
+    "estimate.gemm.multiplying": (
+        "0.0 + float(cdiv(cdiv(N, tile.n), split.n)) *"
+        " (float((tile.k if launch.swap else tile.p) *"
+        f" ({MAX} if hopper.is_joined > 0 else (max(hopper.main, 32 + hopper.main // 2) if hopper.main > 0 else 0) +"
+        " (max(hopper.rest, 32 + hopper.rest // 2) if hopper.rest > 0 else 0) +"
+        " (max(hopper.rest_2, 32 + hopper.rest_2 // 2) if hopper.rest_2 > 0 else 0) +"
+        f" (max(hopper.rest_3, 32 + hopper.rest_3 // 2) if hopper.rest_3 > 0 else 0))) * (0.0 + {FLOAT} / rate.mma))"
+    ),
+    "estimate.gemm.narrow": "0",
+    "estimate.gemm.loading": (
+        "0.0 + float(cdiv(cdiv(N, tile.n), split.n)) *"
+        " (fitted.gemm_hopper_word_row * 0.0 + fitted.gemm_hopper_zero_fill *"
+        " float(max(tile.p - cdiv(P, max(E, 1)), 0) * 0) * float(tile.n) * float(launch.bytes) +"
+        " (0.0 + fitted.gemm_hopper_gather * float(tile.p * tile.n) * float(launch.bytes) * 0.0 +"
+        " fitted.gemm_hopper_gather * float(tile.k * tile.n) * float(launch.bytes) * 0.0) + fitted.gemm_hopper_load *"
+        f" float(tile.p * tile.n * bytes_of(T) + tile.k * tile.n * bytes_of(T)) * {MIN_6} * rate.clock / rate.l2)"
+    ),
+    "estimate.gemm.computing": (
+        "0.0 + ((5.0 if bytes_of(T) == 4 else fitted.gemm_hopper_promotes) *"
+        " (estimate.gemm.steps * 1.0 * float(tile.p) * float(tile.k)) / rate.lanes if bytes_of(T) == 4 else 0.0)"
+    ),
+    "estimate.gemm.fetching": (
+        "estimate.gemm.steps * fitted.gemm_hopper_latency_cycles / (estimate.gemm.occupancy * float(config.stages - 1))"
+    ),
+    "estimate.gemm.tile": (
+        f"{OVERLAPPED} + ((2.0 * (fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy + {PART_21}) +"
+        f" (estimate.gemm.turns - 1.0) * max(fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy + {PART_21} -"
+        f" {OVERLAPPED} / 2.0, 0.0)) / estimate.gemm.turns if config.pingpong == 'yes'"
+        f" else fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy + {PART_21})"
+    ),
+    "hopper.promotes": "False",
+    "fitted.gemm_hopper_start_cycles": "2630.0",
+    "fitted.gemm_hopper_idle": "0.162",
+    "fitted.gemm_hopper_memory": "1.18",
+    "fitted.gemm_hopper_word_row": "2.52",
+    "fitted.gemm_hopper_zero_fill": "0.0511",
+    "fitted.gemm_hopper_gather": "0.0143",
+    "fitted.gemm_hopper_load": "0.301",
+    "fitted.gemm_hopper_promotes": "1.59",
+    "fitted.gemm_hopper_latency_cycles": "1480.0",
+    "fitted.gemm_hopper_steps": "1.03",
+    "fitted.gemm_hopper_load_power": "0.043",
+    "fitted.gemm_hopper_contention": "0.0922",
+    "fitted.gemm_hopper_step_cycles": "61.9",
+    "fitted.gemm_hopper_wait_cycles": "165.0",
+    "fitted.gemm_hopper_gather_cycles": "674.0",
+    "fitted.gemm_hopper_tile_cycles": "208.0",
+    "fitted.gemm_hopper_partials": "5.4",
+    "fitted.gemm_hopper_piece_cycles": "172.0",
+    "fitted.gemm_hopper_epilogue": "0.623",
+    "fitted.gemm_hopper_pointers": "0.929",
+}
+HOPPER_TERMS = {
+    "hopper.is_joined": (
+        "gpu.joins_tiles and bytes_of(T) != 4 and 1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) +"
+        " min(hopper.rest_3, 1) > 1 and tile.n * launch.bytes == 128"
+        " and not (launch.swap and gpu.tma and operands.stride2.dy == 1 or not launch.swap and gpu.tma"
+        " and operands.stride1.w == 1)"
+    ),
+}
+PART_22 = "(bytes_of(T) == 1 or bytes_of(T) == 2 or bytes_of(T) == 4)"
+PART_23 = f"((cdiv(N, 16) * 16 if P > 1 else 0) if not {PART} else stride2.dy)"
+PART_24 = f"((1 if cdiv(K, 16) * 16 > 1 else 0) if not {PART_2} else stride1.w)"
+PART_25 = f"({PART_23} if {PART_23} == 1 else (1 if cdiv(N, 16) * 16 > 1 else 0) if not {PART} else stride1.dy)"
+DESCRIBABLE_3 = (
+    f"describable(N if {PART_23} == 1 else P, ((1 if cdiv(N, 16) * 16 > 1 else 0) if not {PART} else stride1.dy)"
+    f" if {PART_23} == 1 else (cdiv(N, 16) * 16 if P > 1 else 0) if not {PART} else stride2.dy, bytes.dy)"
+)
+PREFERRED = (
+    "cdiv(P, max(E, 1)) > 16 and not (N * bytes_of(T) <= 512"
+    " and ((E + 1) * cdiv(P, max(E, 1)) * K <= 24576 * gpu.sms or K % 16 > 0))"
+)
+PART_26 = (
+    "(bytes_of(T) == 2 or (not (gpu.tma and stride2.dy == 1 and stride1.w == 1) if bytes_of(T) == 4"
+    " else not (gpu.tma and stride2.dy == 1 or gpu.tma and stride1.w == 1)))"
+)
+DESCRIBABLE_4 = "describable(N if stride2.dy == 1 else P, stride1.dy if stride2.dy == 1 else stride2.dy, bytes.dy)"
+DESCRIBABLE_5 = "describable(N if stride1.w == 1 else K, stride2.w if stride1.w == 1 else stride1.w, bytes.w)"
+TILE_P_VALUES = (8, 16, 32, 48, 64, 80, 96, 112, 128, 144, 160, 176, 192, 208, 224, 240, 256)
+MAX_2 = "max(launch.batches * cdiv(launch.width, 128), 1)"
+CDIV = f"cdiv({MAX_2} * cdiv(launch.height, 256), gpu.sms)"
+MAX_3 = f"max(cdiv(launch.height, max({CDIV} * gpu.sms // {MAX_2}, 1)), 64)"
+NEXT_POWER_OF_2 = f"next_power_of_2(max(128 if {CDIV} > 3 else {MAX_3}, 8))"
+MAX_4 = f"max(cdiv(launch.height, max(({CDIV} + 1) * gpu.sms // {MAX_2}, 1)), 64)"
+NEXT_POWER_OF_2_2 = f"next_power_of_2(max(128 if {CDIV} > 3 else {MAX_4}, 8))"
+TILE_P_KNOB_2 = runtime.Knob(
+    "tile.p",
+    TILE_P_VALUES,
+    "fit(max(launch.height, 8), 128)",
+    alternatives=(
+        "fit(max(launch.height, 8), 128 if launch.height > 512 else 64)",
+        "fit(max(launch.height, 8), 256)",
+        "fit(max(2 * launch.height, 8), 128)",
+        (
+            f"(128 if (128 if {CDIV} > 3 else {MAX_3}) > 160"
+            f" else min({NEXT_POWER_OF_2} // 2 + next_power_of_2(max((128 if {CDIV} > 3 else {MAX_3}) -"
+            f" {NEXT_POWER_OF_2} // 2, 16)) if {NEXT_POWER_OF_2} > 64 else {NEXT_POWER_OF_2}, 256))"
+            " if launch.height > 256 else min(next_power_of_2(max(launch.height, 8)) // 2 +"
+            " next_power_of_2(max(launch.height - next_power_of_2(max(launch.height, 8)) // 2, 16))"
+            " if next_power_of_2(max(launch.height, 8)) > 64 else next_power_of_2(max(launch.height, 8)), 256)"
+        ),
+        (
+            f"(128 if (128 if {CDIV} > 3 else {MAX_4}) > 160"
+            f" else min({NEXT_POWER_OF_2_2} // 2 +"
+            f" next_power_of_2(max((128 if {CDIV} > 3 else {MAX_4}) - {NEXT_POWER_OF_2_2} // 2, 16))"
+            f" if {NEXT_POWER_OF_2_2} > 64 else {NEXT_POWER_OF_2_2}, 256)) if launch.height > 256"
+            " else 16 * cdiv(launch.height, 32) if launch.height > 128 else fit(max(launch.height, 8), 128)"
+        ),
+    ),
+)
+NEXT_POWER_OF_2_3 = "next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+MIN_7 = (
+    "min(128, 128 if tile.p > 128 or tile.p > 64 and tile.p < 128 and launch.height > 256"
+    f" else 256, next_power_of_2(max(launch.width, 8)) // 2 + {NEXT_POWER_OF_2_3}"
+    " if next_power_of_2(max(launch.width, 8)) > 64 else next_power_of_2(max(launch.width, 8)), 256)"
+)
+MIN_8 = (
+    "min(256, 128 if tile.p > 128 or tile.p > 64 and tile.p < 128 and launch.height > 256"
+    f" else 256, next_power_of_2(max(launch.width, 8)) // 2 + {NEXT_POWER_OF_2_3}"
+    " if next_power_of_2(max(launch.width, 8)) > 64 else next_power_of_2(max(launch.width, 8)))"
+)
+MIN_9 = (
+    "min(192, 128 if tile.p > 128 or tile.p > 64 and tile.p < 128 and launch.height > 256"
+    f" else 256, next_power_of_2(max(launch.width, 8)) // 2 + {NEXT_POWER_OF_2_3}"
+    " if next_power_of_2(max(launch.width, 8)) > 64 else next_power_of_2(max(launch.width, 8)), 256)"
+)
+MAX_5 = "max(launch.batches * cdiv(launch.height, tile.p), 1)"
+CDIV_2 = f"cdiv({MAX_5} * cdiv(launch.width, 256), gpu.sms)"
+MAX_6 = f"max(cdiv(launch.width, max({CDIV_2} * gpu.sms // {MAX_5}, 1)), 64)"
+NEXT_POWER_OF_2_4 = f"next_power_of_2(max(128 if {CDIV_2} > 3 else {MAX_6}, 128, 8))"
+MIN_10 = (
+    f"min({NEXT_POWER_OF_2_4} // 2 + next_power_of_2(max(max(128 if {CDIV_2} > 3 else {MAX_6}, 128) -"
+    f" {NEXT_POWER_OF_2_4} // 2, 16)) if {NEXT_POWER_OF_2_4} > 64 else {NEXT_POWER_OF_2_4}, 256, 128"
+    " if tile.p > 128 or tile.p > 64 and tile.p < 128 and launch.height > 256"
+    f" else 256, next_power_of_2(max(launch.width, 8)) // 2 + {NEXT_POWER_OF_2_3}"
+    " if next_power_of_2(max(launch.width, 8)) > 64 else next_power_of_2(max(launch.width, 8)))"
+)
+MAX_7 = f"max(cdiv(launch.width, max(({CDIV_2} + 1) * gpu.sms // {MAX_5}, 1)), 64)"
+NEXT_POWER_OF_2_5 = f"next_power_of_2(max(128 if {CDIV_2} > 3 else {MAX_7}, 128, 8))"
+MIN_11 = (
+    f"min({NEXT_POWER_OF_2_5} // 2 + next_power_of_2(max(max(128 if {CDIV_2} > 3 else {MAX_7}, 128) -"
+    f" {NEXT_POWER_OF_2_5} // 2, 16)) if {NEXT_POWER_OF_2_5} > 64 else {NEXT_POWER_OF_2_5}, 256, 128"
+    " if tile.p > 128 or tile.p > 64 and tile.p < 128 and launch.height > 256"
+    f" else 256, next_power_of_2(max(launch.width, 8)) // 2 + {NEXT_POWER_OF_2_3}"
+    " if next_power_of_2(max(launch.width, 8)) > 64 else next_power_of_2(max(launch.width, 8)))"
+)
+MIN_12 = (
+    "min(64 if bytes_of(T) == 4 else 128, 128 if tile.p > 128 or tile.p > 64 and tile.p < 128"
+    f" and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 + {NEXT_POWER_OF_2_3}"
+    " if next_power_of_2(max(launch.width, 8)) > 64 else next_power_of_2(max(launch.width, 8)), 256)"
+)
+MIN_13 = (
+    "min(32 if bytes_of(T) == 4 else 128, 128 if tile.p > 128 or tile.p > 64 and tile.p < 128"
+    f" and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 + {NEXT_POWER_OF_2_3}"
+    " if next_power_of_2(max(launch.width, 8)) > 64 else next_power_of_2(max(launch.width, 8)), 256)"
+)
+PINGPONG_KNOB = runtime.Knob(
+    "pingpong",
+    ("no", "yes"),
+    (
+        "'yes' if (tile.k if launch.swap else tile.p) == 64 or bytes_of(T) != 4"
+        " and (tile.k if launch.swap else tile.p) == 128 and (tile.p if launch.swap else tile.k) >= 128"
+        " and (tile.p if launch.swap else tile.k) <= 128 and (tile.p if launch.swap else tile.k) % 64 == 0 else 'no'"
+    ),
+)
+TILE_N_KNOB_2 = runtime.Knob(
+    "tile.n",
+    (32, 64, 128, 256),
+    (
+        "(2 if (tile.p if launch.swap else tile.k) *"
+        " ((tile.k if launch.swap else tile.p) // ((1 if config.pingpong == 'yes' else 2) * 64)) <= 32"
+        " and launch.length >= 512 and bytes_of(T) != 4 else 1) * 128 // launch.bytes"
+    ),
+)
+MIN_14 = "min(gpu.sms // max(launch.tiles, 1), launch.steps // 2, 64)"
+SPLIT_N_KNOB_2 = runtime.Knob(
+    "split.n",
+    (1, 2, 3, 4, 6, 8, 12, 16, 32, 64),
+    "1",
+    alternatives=(
+        (
+            f"max(fit({MIN_14}, {MIN_14}), 3 * fit({MIN_14} // 3, {MIN_14} // 3) * int({MIN_14} >= 3)"
+            f" if {MIN_14} < 16 else 1)"
+        ),
+    ),
+)
+GRID_KNOB_2 = runtime.Knob(
+    "grid",
+    ("persistent", "paired", "dynamic"),
+    "'dynamic' if split.n * launch.tiles > gpu.sms and launch.steps >= 32 else 'persistent'",
+)
+UNROLL_KNOB = runtime.Knob("unroll", (1, 2), "1")
+MIN_15 = (
+    "min((hopper.room - 128 * (min(hopper.main, hopper.main // 4) + min(hopper.rest, hopper.main // 4)) * bytes_of(T))"
+    " // launch.stage_bytes, 5, launch.steps + 1)"
+)
+PIECES_KNOB_2 = runtime.Knob(
+    "pieces",
+    (1, 2, 4),
+    (
+        "min(1 if (hopper.room - 128 * (hopper.main + min(hopper.rest, hopper.main)) * bytes_of(T)) //"
+        f" launch.stage_bytes >= {MIN_15} else 2"
+        " if (hopper.room - 128 * (min(hopper.main, hopper.main // 2) + min(hopper.rest, hopper.main // 2)) *"
+        f" bytes_of(T)) // launch.stage_bytes >= {MIN_15}"
+        " else 4, max(hopper.main // (32 if launch.width % 16 == 0 or launch.swap else 64), 1))"
+    ),
+)
+STAGES_KNOB_2 = runtime.Knob(
+    "stages",
+    (2, 3, 4, 5, 6, 7, 8),
+    "max((hopper.room - launch.result_bytes) // launch.stage_bytes, 2)",
+)
+PART_27 = (
+    "(fitted.gemm_hopper_start_cycles * 2.0 +"
+    " (estimate.gemm.turns - fitted.gemm_hopper_idle *"
+    " (estimate.gemm.turns - estimate.gemm.tiles * float(split.n) / float(gpu.sms))) * estimate.gemm.tile)"
+)
+LEGAL = "config.stages * launch.stage_bytes + launch.result_bytes <= hopper.room"
+LEGAL_2 = (
+    "(tile.k if launch.swap else tile.p) == 128 or (tile.k if launch.swap else tile.p) == 256"
+    " or config.pingpong == 'yes' and (tile.k if launch.swap else tile.p) == 64"
+)
+LEGAL_3 = "hopper.is_joined > 0 or hopper.main + hopper.rest == (tile.p if launch.swap else tile.k)"
+LEGAL_4 = "hopper.registers <= (80 if launch.resident > 1 else 208)"
+LEGAL_5 = (
+    "(tile.k if launch.swap else tile.p) // ((1 if config.pingpong == 'yes' else 2) * 64) *"
+    " (tile.p if launch.swap else tile.k) // 2 <= 128"
+)
+MIN_16 = "min((tile.p if launch.swap else tile.k) & -(tile.p if launch.swap else tile.k), hopper.main)"
+LEGAL_6 = (
+    f"(((tile.k if launch.swap else tile.p) if not launch.swap else {MIN_16}) if gpu.tma"
+    " and operands.stride2.dy == 1 else tile.n) * bytes_of(T) >= 32"
+)
+PART_28 = f"((tile.k if launch.swap else tile.p) if launch.swap else {MIN_16})"
+PART_29 = "(1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) + min(hopper.rest_3, 1))"
+SENSIBLE_14 = "tile.p < 2 * max(launch.height, 8 if launch.swap else 128)"
+SENSIBLE_15 = (
+    "(tile.p if launch.swap else tile.k) >= min(launch.height if launch.swap else launch.width, 64)"
+    " or launch.tiles <= 2 * gpu.sms"
+)
+SENSIBLE_16 = "split.n == 1 or split.n <= launch.steps // 2 and split.n * launch.tiles <= 4 * gpu.sms"
+SENSIBLE_17 = "config.pieces == 1 or hopper.main >= 32 * config.pieces"
+TILE_COUNTER_TENSOR = runtime.Tensor(
+    "tile_counter",
+    "i32",
+    ("1",),
+    role="scratch",
+    exists="config.grid == 'dynamic'",
+    cleared="True",
+)
+OPTIONS_2 = (
+    ("debug", "True"),
+    ("sanitize_overflow", "False"),
+)
+CHECKS = (
+    runtime.Launch(
+        "grouped_linear_backward_dx_check",
+        programs="tiles(E + 1, fit(E + 1, 4096))",
+        warps="fit(8, fit(E + 1, 4096) // 512)",
+        pdl="False",
+        tensors=("starts",),
+        scalars=(),
+        values=(
+            "E",
+            "P",
+            "dtype(call.int)",
+            "fit(E + 1, 4096)",
+            (
+                "0 if stride1.starts == 1 and E + 1 > 0 and (E + 1) % 2 == 1 else gcd(16, E + 1)"
+                " if gcd(16, E + 1) < 16 else 1"
+            ),
+            "divides(fit(E + 1, 4096), E + 1)",
+            "'none'",
+            "gpu.sms * (64 // fit(8, fit(E + 1, 4096) // 512))",
+            "cdiv(fit(E + 1, 4096), 16)",
+        ),
+        options=OPTIONS_2,
+    ),
+)
+VALUE_2 = "1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) + min(hopper.rest_3, 1)"
+VALUE_3 = "(96 if bytes_of(T) == 4 else 104) if launch.resident > 1 else 216 if bytes_of(T) == 4 else 232"
+VALUE_4 = "min(hopper.main, hopper.main // config.pieces)"
+VALUE_5 = "min(hopper.rest, hopper.main // config.pieces)"
+VALUE_6 = "min(hopper.rest_2, hopper.main // config.pieces)"
+VALUE_7 = "min(hopper.rest_3, hopper.main // config.pieces)"
+VALUE_8 = "(tile.k if launch.swap else tile.p) // ((1 if config.pingpong == 'yes' else 2) * 64)"
+PART_30 = "((tile.k if launch.swap else tile.p) if not launch.swap else hopper.main)"
+DY_ALIGNED_DESCRIPTOR_2 = runtime.Descriptor(
+    "dy_aligned",
+    when=f"{PART_30} > 0",
+    shape=SHAPE,
+    strides=STRIDES,
+    block=(
+        (
+            "tile.n if operands.stride2.dy == 1 else (tile.k if launch.swap else tile.p) if not launch.swap"
+            " else hopper.main"
+        ),
+        f"{PART_30} if operands.stride2.dy == 1 else tile.n",
+    ),
+    offset="0",
+)
+DY_ALIGNED_DESCRIPTOR_3 = runtime.Descriptor(
+    "dy_aligned",
+    when="(0 if not launch.swap else hopper.rest) > 0",
+    shape=SHAPE,
+    strides=STRIDES,
+    block=(
+        "tile.n if operands.stride2.dy == 1 else 0 if not launch.swap else hopper.rest",
+        "(0 if not launch.swap else hopper.rest) if operands.stride2.dy == 1 else tile.n",
+    ),
+    offset="0",
+)
+DY_ALIGNED_DESCRIPTOR_4 = runtime.Descriptor(
+    "dy_aligned",
+    when="(0 if not launch.swap else hopper.rest_2) > 0",
+    shape=SHAPE,
+    strides=STRIDES,
+    block=(
+        "tile.n if operands.stride2.dy == 1 else 0 if not launch.swap else hopper.rest_2",
+        "(0 if not launch.swap else hopper.rest_2) if operands.stride2.dy == 1 else tile.n",
+    ),
+    offset="0",
+)
+DY_ALIGNED_DESCRIPTOR_5 = runtime.Descriptor(
+    "dy_aligned",
+    when="(0 if not launch.swap else hopper.rest_3) > 0",
+    shape=SHAPE,
+    strides=STRIDES,
+    block=(
+        "tile.n if operands.stride2.dy == 1 else 0 if not launch.swap else hopper.rest_3",
+        "(0 if not launch.swap else hopper.rest_3) if operands.stride2.dy == 1 else tile.n",
+    ),
+    offset="0",
+)
+PART_31 = "((tile.k if launch.swap else tile.p) if launch.swap else hopper.main)"
+OPTIONS_3 = (
+    ("maxnreg", "80 if launch.resident > 1 else 168"),
+)
+HOPPER = runtime.Variant(
+    name="hopper",
+    digest="7e8fdf7f2add",
+    applies=(
+        f"gpu.capability == 90 and {PART_22} and"
+        f" (bytes_of(T) == 2 or (not (gpu.tma and {PART_23} == 1 and {PART_24} == 1) if bytes_of(T) == 4"
+        f" else not (gpu.tma and {PART_23} == 1 or gpu.tma and {PART_24} == 1))) and gpu.tma and {PART_23} != 1"
+        f" and (1 if not {PART} else aligned.dy) and {PART_25} == 1 and (P if {PART_23} == 1 else N) > 0"
+        f" and {DESCRIBABLE_3} and (1 if not {PART_2} else aligned.w)"
+        f" and ({PART_24} if {PART_24} == 1 else (cdiv(K, 16) * 16 if N > 1 else 0) if not {PART_2} else stride2.w) =="
+        f" 1 and (K if {PART_24} == 1 else N) > 0"
+        f" and describable(E, (N * cdiv(K, 16) * 16 if E > 1 else 0) if not {PART_2} else stride3.w, bytes.w)"
+        f" and describable(N if {PART_24} == 1 else K,"
+        f" ((cdiv(K, 16) * 16 if N > 1 else 0) if not {PART_2} else stride2.w) if {PART_24} == 1"
+        f" else (1 if cdiv(K, 16) * 16 > 1 else 0) if not {PART_2} else stride1.w, bytes.w) and E + 1 <= 2048"
+    ),
+    preferred=PREFERRED,
+    knobs=(
+        runtime.Knob(
+            "operands",
+            ("given", "aligned"),
+            (
+                f"'given' if gpu.capability == 90 and {PART_22} and {PART_26} and gpu.tma and stride2.dy != 1"
+                " and aligned.dy and (stride2.dy if stride2.dy == 1 else stride1.dy) == 1"
+                f" and (P if stride2.dy == 1 else N) > 0 and {DESCRIBABLE_4} and aligned.w"
+                " and (stride1.w if stride1.w == 1 else stride2.w) == 1 and (K if stride1.w == 1 else N) > 0"
+                f" and describable(E, stride3.w, bytes.w) and {DESCRIBABLE_5} and E + 1 <= 2048 else 'aligned'"
+            ),
+            alternatives=(
+                (
+                    f"'aligned' if not {PART} or not {PART_2} else 'given' if gpu.capability == 90 and {PART_22}"
+                    f" and {PART_26} and gpu.tma and stride2.dy != 1 and aligned.dy"
+                    " and (stride2.dy if stride2.dy == 1 else stride1.dy) == 1"
+                    f" and (P if stride2.dy == 1 else N) > 0 and {DESCRIBABLE_4} and aligned.w"
+                    " and (stride1.w if stride1.w == 1 else stride2.w) == 1 and (K if stride1.w == 1 else N) > 0"
+                    f" and describable(E, stride3.w, bytes.w) and {DESCRIBABLE_5} and E + 1 <= 2048 else 'aligned'"
+                ),
+            ),
+        ),
+        TILE_P_KNOB_2,
+        runtime.Knob(
+            "tile.k",
+            TILE_P_VALUES,
+            (
+                f"max(next_power_of_2({MIN_7}), 128) if not (tile.p == 128 or tile.p == 256) or bytes_of(T) == 4"
+                f" and gpu.tma and operands.stride1.w == 1 else {MIN_7}"
+            ),
+            alternatives=(
+                (
+                    f"max(next_power_of_2({MIN_8}), 128) if not (tile.p == 128 or tile.p == 256)"
+                    f" or bytes_of(T) == 4 and gpu.tma and operands.stride1.w == 1 else {MIN_8}"
+                ),
+                (
+                    f"max(next_power_of_2({MIN_9}), 128) if not (tile.p == 128 or tile.p == 256)"
+                    f" or bytes_of(T) == 4 and gpu.tma and operands.stride1.w == 1 else {MIN_9}"
+                ),
+                (
+                    f"max(next_power_of_2({MIN_10}), 128) if not (tile.p == 128 or tile.p == 256)"
+                    f" or bytes_of(T) == 4 and gpu.tma and operands.stride1.w == 1 else {MIN_10}"
+                ),
+                (
+                    f"max(next_power_of_2({MIN_11}), 128) if not (tile.p == 128 or tile.p == 256)"
+                    f" or bytes_of(T) == 4 and gpu.tma and operands.stride1.w == 1 else {MIN_11}"
+                ),
+                (
+                    f"max(next_power_of_2({MIN_12}), 128) if not (tile.p == 128 or tile.p == 256)"
+                    f" or bytes_of(T) == 4 and gpu.tma and operands.stride1.w == 1 else {MIN_12}"
+                ),
+                (
+                    f"max(next_power_of_2({MIN_13}), 128) if not (tile.p == 128 or tile.p == 256)"
+                    f" or bytes_of(T) == 4 and gpu.tma and operands.stride1.w == 1 else {MIN_13}"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "swap",
+            ("no", "yes"),
+            (
+                "'yes' if not (tile.p == 128 or tile.p == 256) or bytes_of(T) == 4 and gpu.tma"
+                " and operands.stride1.w == 1 else 'no'"
+            ),
+        ),
+        PINGPONG_KNOB,
+        TILE_N_KNOB_2,
+        SPLIT_N_KNOB_2,
+        GRID_KNOB_2,
+        UNROLL_KNOB,
+        PIECES_KNOB_2,
+        STAGES_KNOB_2,
+        GROUP_KNOB,
+        OVERLAP_KNOB,
+    ),
+    estimate=(
+        f"0.0 + {PART_16} + {PART_17} + (fitted.gemm_launch_cycles / rate.clock +"
+        f" overlapped({PART_27} / rate.clock, fitted.gemm_hopper_memory * {PART_18} / rate.memory)) + {PART_19}"
+    ),
+    terms=(
+        *SHARED_TERMS.items(), *SHARED_TERMS_2.items(), *SHARED_TERMS_4.items(), *SHARED_TERMS_5.items(),
+        *HOPPER_TERMS.items(),
+    ),
+    legal=(
+        LEGAL,
+        LEGAL_2,
+        "config.pingpong == 'no' or bytes_of(T) != 4",
+        "config.stages > config.unroll",
+        LEGAL_3,
+        "launch.resident == 1 or hopper.main <= 64",
+        LEGAL_4,
+        LEGAL_5,
+        "tile.n * launch.bytes >= 128",
+        "hopper.main >= 32 * (config.pieces - 1)",
+        LEGAL_6,
+        f"({PART_28} if gpu.tma and operands.stride1.w == 1 else tile.n) * bytes_of(T) >= 32",
+        (
+            "bytes_of(T) != 4 or (tile.k if launch.swap else tile.p) // ((1 if config.pingpong == 'yes' else 2) * 64)"
+            f" * {PART_29} * config.unroll * launch.resident == 1 and tile.n * 4 == 128"
+            " and not (gpu.tma and operands.stride2.dy == 1 if launch.swap else gpu.tma and operands.stride1.w == 1)"
+        ),
+        (
+            f"gpu.capability == 90 and {PART_22} and"
+            " (bytes_of(T) == 2 or (not (gpu.tma and operands.stride2.dy == 1 and operands.stride1.w == 1)"
+            " if bytes_of(T) == 4 else not (gpu.tma and operands.stride2.dy == 1 or gpu.tma"
+            " and operands.stride1.w == 1))) and gpu.tma and operands.stride2.dy != 1 and operands.aligned.dy"
+            f" and {PART_5} == 1 and (P if operands.stride2.dy == 1 else N) > 0 and {DESCRIBABLE}"
+            f" and operands.aligned.w and {PART_7} == 1 and (K if operands.stride1.w == 1 else N) > 0"
+            f" and describable(E, operands.stride3.w, bytes.w) and {DESCRIBABLE_2} and E + 1 <= 2048"
+        ),
+    ),
+    sensible=(
+        SENSIBLE_14,
+        SENSIBLE_15,
+        SENSIBLE_16,
+        SENSIBLE_17,
+        SENSIBLE_13,
+    ),
+    scratch=(
+        DY_ALIGNED_TENSOR,
+        W_ALIGNED_TENSOR,
+        PARTIAL_TENSOR,
+        TILE_COUNTER_TENSOR,
+    ),
+    checks=CHECKS,
+    launches=(
+        GROUPED_LINEAR_BACKWARD_DX_PRODUCT_ALIGN_LAUNCH,
+        GROUPED_LINEAR_BACKWARD_DX_PRODUCT_ALIGN_2_LAUNCH,
+        runtime.Launch(
+            "grouped_linear_backward_dx_hopper",
+            programs=PROGRAMS,
+            warps="4",
+            pdl=PDL,
+            tensors=("dy_aligned", "w_aligned", "starts", "dx", "tile_counter", "partial"),
+            scalars=(),
+            values=(
+                "N", "K", "E", "P", "split.n", "tiles(K, tile.k)", "dtype(T)", "config.stages", "launch.swap", "tile.p",
+                "hopper.main", "hopper.rest", "hopper.rest_2", "hopper.rest_3", VALUE_2, "tile.n",
+                "gpu.tma and operands.stride2.dy == 1", "hopper.is_joined > 0", "tile.k",
+                "gpu.tma and operands.stride1.w == 1", "config.pingpong == 'yes'", "bytes_of(T) == 4",
+                "config.grid == 'dynamic'", "dtype(call.int)", VALUE, VALUE_3, "next_power_of_2(E + 1)", "split.n > 1",
+                "config.group", VALUE_4, VALUE_5, VALUE_6, VALUE_7, VALUE_8, "config.unroll",
+            ),
+            descriptors=(
+                DY_ALIGNED_DESCRIPTOR_2,
+                DY_ALIGNED_DESCRIPTOR_3,
+                DY_ALIGNED_DESCRIPTOR_4,
+                DY_ALIGNED_DESCRIPTOR_5,
+                runtime.Descriptor(
+                    "w_aligned",
+                    when=f"{PART_31} > 0",
+                    shape=SHAPE_2,
+                    strides=STRIDES_2,
+                    block=(
+                        "1",
+                        (
+                            "tile.n if operands.stride1.w == 1 else (tile.k if launch.swap else tile.p)"
+                            " if launch.swap else hopper.main"
+                        ),
+                        f"{PART_31} if operands.stride1.w == 1 else tile.n",
+                    ),
+                    offset="0",
+                ),
+                runtime.Descriptor(
+                    "w_aligned",
+                    when="(0 if launch.swap else hopper.rest) > 0",
+                    shape=SHAPE_2,
+                    strides=STRIDES_2,
+                    block=(
+                        "1",
+                        "tile.n if operands.stride1.w == 1 else 0 if launch.swap else hopper.rest",
+                        "(0 if launch.swap else hopper.rest) if operands.stride1.w == 1 else tile.n",
+                    ),
+                    offset="0",
+                ),
+                runtime.Descriptor(
+                    "w_aligned",
+                    when="(0 if launch.swap else hopper.rest_2) > 0",
+                    shape=SHAPE_2,
+                    strides=STRIDES_2,
+                    block=(
+                        "1",
+                        "tile.n if operands.stride1.w == 1 else 0 if launch.swap else hopper.rest_2",
+                        "(0 if launch.swap else hopper.rest_2) if operands.stride1.w == 1 else tile.n",
+                    ),
+                    offset="0",
+                ),
+                runtime.Descriptor(
+                    "w_aligned",
+                    when="(0 if launch.swap else hopper.rest_3) > 0",
+                    shape=SHAPE_2,
+                    strides=STRIDES_2,
+                    block=(
+                        "1",
+                        "tile.n if operands.stride1.w == 1 else 0 if launch.swap else hopper.rest_3",
+                        "(0 if launch.swap else hopper.rest_3) if operands.stride1.w == 1 else tile.n",
+                    ),
+                    offset="0",
+                ),
+            ),
+            options=OPTIONS_3,
+        ),
+        runtime.Launch(
+            "grouped_linear_backward_dx_hopper_merge",
+            programs=PROGRAMS_2,
+            warps="4",
+            pdl=PDL,
+            tensors=("starts", "dx", "partial"),
+            scalars=(),
+            values=VALUES,
+        ),
+    ),
+    is_portable=False,
+)
+ESTIMATE_PART1_1 = "tiles(E, tile.e_1) * tiles(K, tile.k_1) * tiles(N, tile.n_1)"
+ESTIMATE_PART6_1 = "gcd(16, K, N, stride3.w, stride2.w, stride3.w_copy, stride2.w_copy)"
+SHARED_TERMS_6 = {
+    "aligned.w_copy": "True",
+    "bytes.w_copy": "bytes_of(T)",
+    "stride3.w_copy": "K * cdiv(N, 16) * 16 if E > 1 else 0",
+    "stride2.w_copy": "cdiv(N, 16) * 16 if K > 1 else 0",
+    "stride1.w_copy": "1 if N > 1 else 0",
+    "span.w_copy": "E * K * cdiv(N, 16) * 16",
+    "launch.elements_1": "tile.e_1 * tile.k_1 * tile.n_1",
+    "estimate.part0_1": "float(E * K * N * bytes_of(T))",
+    "estimate.part1_1": ESTIMATE_PART1_1,
+    "estimate.part2_1": "float(max(N, 1)) / float(cdiv(max(N, 1), tile.n_1))",
+    "estimate.part3_1": "float(max(K, 1)) / float(cdiv(max(K, 1), tile.k_1))",
+    "estimate.part4_1": "float(max(E, 1)) / float(cdiv(max(E, 1), tile.e_1))",
+    "estimate.part5_1": "1.0 * estimate.part2_1 * estimate.part3_1 * estimate.part4_1 * float(bytes_of(T))",
+    "estimate.part6_1": ESTIMATE_PART6_1,
+    "estimate.part7_1": "max(estimate.part6_1 if estimate.part6_1 < 16 else 1, 1)",
+    "estimate.part8_1": (
+        "max(min(min(estimate.part7_1 if gcd(16, stride2.w, stride1.w, E) < 16"
+        " else gcd(16, stride2.w, stride1.w, E), 16, 16 // bytes_of(T)) if stride3.w == 1 else 1, tile.e_1),"
+        " min(min(estimate.part7_1 if gcd(16, stride3.w, stride1.w, N) < 16"
+        " else gcd(16, stride3.w, stride1.w, N), 16, 16 // bytes_of(T)) if stride2.w == 1 else 1, tile.n_1),"
+        " min(min(estimate.part7_1 if gcd(16, stride3.w, stride2.w, K) < 16"
+        " else gcd(16, stride3.w, stride2.w, K), 16, 16 // bytes_of(T)) if stride1.w == 1 else 1, tile.k_1))"
+    ),
+    "estimate.part9_1": (
+        "max(min(estimate.part8_1, tile.e_1 * tile.k_1 * tile.n_1 // (config.warps_1 * gpu.warp_size)), 1)"
+    ),
+    "estimate.part10_1": (
+        "cdiv(tile.n_1, min(config.warps_1 * gpu.warp_size, cdiv(tile.n_1, estimate.part9_1))) *"
+        " cdiv(tile.k_1, min(tile.k_1, cdiv(config.warps_1 * gpu.warp_size * estimate.part9_1, tile.n_1))) *"
+        " cdiv(tile.e_1, min(tile.e_1, cdiv(config.warps_1 * gpu.warp_size * estimate.part9_1, tile.k_1 * tile.n_1)))"
+    ),
+    "estimate.part11_1": (
+        "16.0 + (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part8_1 > 1 else fitted.nest_scalar_registers) *"
+        " float(estimate.part10_1) + 0.0 + fitted.nest_registers * float(estimate.part10_1)) + 1.0"
+    ),
+    "estimate.part12_1": "min(min(estimate.part11_1, 255.0), rate.registers / float(config.warps_1 * gpu.warp_size))",
+    "estimate.part13_1": (
+        "(0.0 + 1.0 * (0.0 + estimate.part5_1 *"
+        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part4_1 if stride3.w == 1 else 1.0),"
+        " estimate.part2_1 * (estimate.part4_1 if estimate.part2_1 >= float(stride3.w) else 1.0)"
+        " if stride2.w == 1 else 1.0), estimate.part3_1 *"
+        " (estimate.part2_1 if estimate.part3_1 >= float(stride2.w) else 1.0) if stride1.w == 1 else 1.0) *"
+        " float(bytes_of(T)))) * 1.0 / 1.0 + estimate.part5_1 *"
+        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part4_1 if stride3.w_copy == 1 else 1.0),"
+        " estimate.part3_1 * (estimate.part4_1 if estimate.part3_1 >= float(stride3.w_copy) else 1.0)"
+        " if stride2.w_copy == 1 else 1.0), estimate.part2_1 *"
+        " (estimate.part3_1 if estimate.part2_1 >= float(stride2.w_copy) else 1.0) if stride1.w_copy == 1 else 1.0) *"
+        " float(bytes_of(T))))) + fitted.nest_spill_bytes *"
+        " ((estimate.part11_1 - estimate.part12_1) * float(config.warps_1 * gpu.warp_size) * 1.0)) /"
+        " fitted.nest_sm_bytes"
+    ),
+    "estimate.part14_1": "float(cdiv(estimate.part1_1, gpu.sms)) * estimate.part13_1 / rate.clock",
+    "estimate.part15_1": (
+        "max(min(min(estimate.part7_1 if gcd(16, stride2.w_copy, stride1.w_copy, E) < 16"
+        " else gcd(16, stride2.w_copy, stride1.w_copy, E), 16, 16 // bytes_of(T)) if stride3.w_copy == 1"
+        " else 1, tile.e_1), min(min(estimate.part7_1 if gcd(16, stride3.w_copy, stride1.w_copy, K) < 16"
+        " else gcd(16, stride3.w_copy, stride1.w_copy, K), 16, 16 // bytes_of(T)) if stride2.w_copy == 1"
+        " else 1, tile.k_1), min(min(estimate.part7_1 if gcd(16, stride3.w_copy, stride2.w_copy, N) < 16"
+        " else gcd(16, stride3.w_copy, stride2.w_copy, N), 16, 16 // bytes_of(T)) if stride1.w_copy == 1"
+        " else 1, tile.n_1))"
+    ),
+    "estimate.part16_1": (
+        "fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue * float(estimate.part10_1) +"
+        " (0.0 + fitted.nest_access * float(cdiv(estimate.part10_1, estimate.part8_1)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part10_1, estimate.part15_1)) +"
+        " (0.0 if min(estimate.part15_1, cdiv(tile.n_1 * tile.k_1 * tile.e_1, config.warps_1 * gpu.warp_size)) =="
+        " estimate.part9_1 else fitted.nest_conversion + fitted.nest_converted * float(estimate.part10_1))) / 1.0) +"
+        " 0.0 + 0.0))"
+    ),
+    "estimate.part17_1": (
+        "float(cdiv(estimate.part1_1, gpu.sms) * config.warps_1 * gpu.warp_size) * estimate.part16_1 / rate.lanes /"
+        " rate.clock"
+    ),
+    "estimate.part18_1": (
+        "max(float(cdiv(estimate.part1_1, gpu.sms)) /"
+        " max(min(min(min(rate.registers / estimate.part12_1, rate.threads) / float(config.warps_1 * gpu.warp_size),"
+        " float(gpu.shared_bytes) / max(0.0 * (0.0 + estimate.part5_1), 1.0)), 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part19_1": "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))",
+    "estimate.part20_1": "float(estimate.part1_1) * fitted.nest_dispatch / rate.clock",
+    "fitted.nest_l2_share": "0.305",
+    "fitted.nest_l2_bypassed": "1.85",
+}
+SHARED_TERMS_7 = {
+    "fitted.nest_launch": "964.0",
+    "fitted.nest_warp_start": "4.06",
+    "fitted.nest_dram": "1.08",
+    "fitted.nest_memory_latency": "169.0",
+    "fitted.nest_shuffle_latency": "9.58",
+    "fitted.nest_instruction_latency": "2.87",
+    "fitted.nest_queueing": "126.0",
+    "fitted.nest_not_overlapped": "0.0927",
+    "fitted.nest_scalar_registers": "1.6",
+    "fitted.nest_registers": "1.03",
+    "fitted.nest_load_run": "52.6",
+    "fitted.nest_store_run": "143.0",
+    "fitted.nest_spill_bytes": "5.32",
+    "fitted.nest_sm_bytes": "48.1",
+    "fitted.nest_prologue": "40.1",
+    "fitted.nest_issue": "0.414",
+    "fitted.nest_access": "7.56",
+    "fitted.nest_conversion": "8.58",
+    "fitted.nest_converted": "1.04",
+    "fitted.nest_pipelined": "0.837",
+    "fitted.nest_dispatch": "1.96",
+}
+PART_32 = "(stride2.w_copy if stride2.w_copy == 1 else stride1.w_copy)"
+DESCRIBABLE_6 = (
+    "describable(N if stride2.w_copy == 1 else K, stride1.w_copy if stride2.w_copy == 1"
+    " else stride2.w_copy, bytes.w_copy)"
+)
+PART_33 = (
+    "(stride1.w_copy == 1 and 0 % (16 // bytes_of(T)) == 0 and N % (16 // bytes_of(T)) == 0"
+    " and stride3.w_copy % (16 // bytes_of(T)) == 0 and stride2.w_copy % (16 // bytes_of(T)) == 0"
+    " or stride2.w_copy == 1 and K % 16 == 0 and stride3.w_copy % 16 == 0 and stride1.w_copy % 16 == 0)"
+)
+STAGED_OPERANDS_PRODUCT_TERMS = {
+    "launch.is_narrow": (
+        f"not {PART_6} and N == launch.length or not"
+        f" (gpu.tma and aligned.w_copy and {PART_32} == 1 and (K if stride2.w_copy == 1 else N) > 0"
+        f" and describable(E, stride3.w_copy, bytes.w_copy) and {DESCRIBABLE_6} or aligned.w_copy and {PART_33})"
+        " and N == launch.length"
+    ),
+    "estimate.gemm.registers": (
+        "float(launch.registers + 56) + float(3 *"
+        f" (tile.p * tile.n * {PART_9} + tile.k * tile.n *"
+        f" (0 if launch.tma and aligned.w_copy and {PART_32} == 1 and (K if stride2.w_copy == 1 else N) > 0"
+        f" and describable(E, stride3.w_copy, bytes.w_copy) and {DESCRIBABLE_6} or aligned.w_copy and {PART_33}"
+        " else 1))) / float(config.warps * gpu.warp_size)"
+    ),
+    "estimate.gemm.narrow": (
+        "0.0 + float(cdiv(cdiv(N, tile.n), split.n)) *"
+        f" (0.0 + float(tile.p * tile.n) * {PART_10} + float(tile.k * tile.n) *"
+        f" (0.0 if launch.tma and aligned.w_copy and {PART_32} == 1 and (K if stride2.w_copy == 1 else N) > 0"
+        f" and describable(E, stride3.w_copy, bytes.w_copy) and {DESCRIBABLE_6} or aligned.w_copy and {PART_33}"
+        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+        " float(min(N, 16) if stride1.w_copy == 1 else 16 if stride2.w_copy == 1 else 1)))"
+    ),
+    "estimate.gemm.computing": (
+        "(0.0 + float(cdiv(cdiv(N, tile.n), split.n)) *"
+        f" (0.0 + float(tile.p * tile.n) * {PART_11} + float(tile.k * tile.n) *"
+        f" (0.0 if launch.tma and aligned.w_copy and {PART_32} == 1 and (K if stride2.w_copy == 1 else N) > 0"
+        f" and describable(E, stride3.w_copy, bytes.w_copy) and {DESCRIBABLE_6} else fitted.gemm_address) + {PART_13}"
+        f" + float(tile.p * tile.k) * {PART_14}) + 0.0) / rate.lanes"
+    ),
+}
+TILE_N_1_VALUES = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768)
+MIN_17 = "min(gpu.tile, max(512, E * K * N // (2 * gpu.sms)), 64)"
+TILE_N_1_KNOB = runtime.Knob(
+    "tile.n_1",
+    TILE_N_1_VALUES,
+    f"fit(N, {MIN_17})",
+    alternatives=(
+        (
+            "fit(N, min(gpu.tile, max(512, E * K * N // (2 * gpu.sms)), 64 if 8 * N >= 448 * cdiv(N, 64) else 32"
+            f" if 8 * N >= 224 * cdiv(N, 32) else 16) if 5 * N < 4 * fit(N, {MIN_17}) * cdiv(N, fit(N, {MIN_17}))"
+            f" else {MIN_17})"
+        ),
+    ),
+    group="_1",
+)
+CACHE_1_KNOB = runtime.Knob(
+    "cache_1",
+    ("default", "stream", "bypass"),
+    "'stream' if 0.0 + float(E * K * N * bytes_of(T)) <= rate.l2_bytes else 'default'",
+    group="_1",
+)
+ORDER_1_KNOB = runtime.Knob("order_1", ("inner", "outer"), "'inner'", group="_1")
+MIN_18 = "min(gpu.tile, max(512, E * K * N // (2 * gpu.sms)))"
+TILE_K_1_KNOB = runtime.Knob(
+    "tile.k_1",
+    TILE_N_1_VALUES,
+    f"fit(K, {MIN_18} // tile.n_1)",
+    alternatives=(
+        (
+            f"fit(K, min({MIN_18} // tile.n_1, 64) if stride1.w > 1"
+            f" or 5 * K < 4 * fit(K, {MIN_18} // tile.n_1) * cdiv(K, fit(K, {MIN_18} // tile.n_1))"
+            f" else {MIN_18} // tile.n_1)"
+        ),
+        (
+            f"fit(K, min({MIN_18} // tile.n_1, 64 if 8 * K >= 448 * cdiv(K, 64) else 32"
+            " if 8 * K >= 224 * cdiv(K, 32) else 16)"
+            f" if 5 * K < 4 * fit(K, {MIN_18} // tile.n_1) * cdiv(K, fit(K, {MIN_18} // tile.n_1))"
+            f" else {MIN_18} // tile.n_1)"
+        ),
+    ),
+    group="_1",
+)
+TILE_E_1_KNOB = runtime.Knob("tile.e_1", TILE_N_1_VALUES, f"fit(E, {MIN_18} // (tile.k_1 * tile.n_1))", group="_1")
+WARPS_1_KNOB = runtime.Knob(
+    "warps_1",
+    (1, 2, 4, 8, 16, 32),
+    "fit(16, max(launch.elements_1 // 512, min(launch.elements_1 // 128, 4)))",
+    group="_1",
+)
+OVERLAP_1_KNOB = runtime.Knob(
+    "overlap_1",
+    ("none", "late", "early", "prefetch"),
+    (
+        "('late' if cdiv(E, tile.e_1) * cdiv(K, tile.k_1) * cdiv(N, tile.n_1) * tile.e_1 * tile.k_1 * tile.n_1 > 16384"
+        " * gpu.sms and cdiv(E, tile.e_1) * cdiv(K, tile.k_1) * cdiv(N, tile.n_1) * tile.e_1 * tile.k_1 * tile.n_1 <="
+        " 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none'"
+    ),
+    group="_1",
+)
+PART_34 = (
+    "((fitted.nest_launch + fitted.nest_warp_start * float(config.warps_1)) / rate.clock +"
+    " overlapped(fitted.nest_dram * (0.0 + float(min(E * K * N, E * N * K) * bytes_of(T)) +"
+    " (0.0 + estimate.part0_1 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes *"
+    " (fitted.nest_l2_bypassed if config.cache_1 == 'bypass' else 1.0) / max(estimate.part0_1, 1.0), 0.0))) /"
+    " rate.memory, estimate.part14_1, estimate.part17_1,"
+    " (estimate.part18_1 * (estimate.part19_1 * fitted.nest_memory_latency + 0.0 * fitted.nest_shuffle_latency +"
+    " estimate.part16_1 * max(float(config.warps_1) / 4.0, fitted.nest_instruction_latency) + estimate.part13_1) +"
+    " max(estimate.part18_1 * estimate.part19_1 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part20_1) +"
+    " fitted.nest_not_overlapped * (estimate.part14_1 + estimate.part17_1 + estimate.part20_1))"
+)
+PART_35 = (
+    "(0.0 + 1.0 * float(P * N * bytes_of(T)) + (1.0 - exp(float(-P) / float(max(E, 1)))) *"
+    " float(min(K * (E + 1) * N, E * K * N) * bytes_of(T)) + 1.0 * float(min(K * P, P * K) * bytes_of(T)))"
+)
+SENSIBLE_18 = "min(64, next_power_of_2(N) * next_power_of_2(K) * next_power_of_2(E)) <= launch.elements_1"
+SENSIBLE_19 = "config.warps_1 == 1 or 2 * config.warps_1 * gpu.warp_size <= launch.elements_1"
+SENSIBLE_20 = "launch.elements_1 <= 128 * config.warps_1 * gpu.warp_size"
+W_COPY_TENSOR = runtime.Tensor(
+    "w_copy",
+    "T",
+    ("E", "K", "N"),
+    role="scratch",
+    strides=("K * cdiv(N, 16) * 16", "cdiv(N, 16) * 16", "1"),
+)
+GROUPED_LINEAR_BACKWARD_DX_W_COPY_TILED_LAUNCH = runtime.Launch(
+    "grouped_linear_backward_dx_w_copy_tiled",
+    programs=ESTIMATE_PART1_1,
+    warps="config.warps_1",
+    pdl="config.overlap_1 != 'none' and config.overlap_1 != 'within'",
+    tensors=("w", "w_copy"),
+    scalars=(),
+    values=(
+        "tiles(E, tile.e_1)", "tiles(N, tile.n_1)", "tiles(K, tile.k_1)", "K", "N", "E", "config.order_1 == 'outer'",
+        "dtype(call.int)", "tile.e_1", "tile.k_1", f"{ESTIMATE_PART6_1} if {ESTIMATE_PART6_1} < 16 else 1",
+        "divides(tile.k_1, K)", "tile.n_1", "divides(tile.n_1, N)", "config.overlap_1",
+        "gpu.sms * (64 // config.warps_1)", "cdiv(tile.k_1, 16)",
+    ),
+)
+GCD_4 = "gcd(16, N, operands.stride2.dy, stride3.w_copy, stride2.w_copy)"
+SHAPE_3 = ("E", "N if stride2.w_copy == 1 else K", "K if stride2.w_copy == 1 else N")
+STRIDES_3 = (
+    "stride3.w_copy", "stride1.w_copy if stride2.w_copy == 1 else stride2.w_copy",
+    "stride2.w_copy if stride2.w_copy == 1 else stride1.w_copy",
+)
+STAGED_OPERANDS_PRODUCT = runtime.Variant(
+    name="staged_operands_product",
+    digest="0de34dcf470b",
+    applies="E + 1 <= 16384",
+    preferred="True",
+    knobs=(
+        TILE_N_1_KNOB,
+        CACHE_1_KNOB,
+        ORDER_1_KNOB,
+        TILE_K_1_KNOB,
+        TILE_E_1_KNOB,
+        WARPS_1_KNOB,
+        OVERLAP_1_KNOB,
+        runtime.Knob(
+            "operands",
+            ("given", "aligned"),
+            "'given' if E + 1 <= 16384 else 'aligned'",
+            alternatives=(
+                f"'aligned' if not {PART} else 'given' if E + 1 <= 16384 else 'aligned'",
+            ),
+        ),
+        TILE_P_KNOB,
+        TILE_K_KNOB,
+        TILE_N_KNOB,
+        SPLIT_N_KNOB,
+        WARPS_KNOB,
+        runtime.Knob(
+            "loads",
+            ("pointers", "tma"),
+            (
+                "'tma' if gpu.tma and (tile.p > 32 and launch.height > 48"
+                " or not (operands.aligned.dy and operands.stride1.dy == 1 and 0 % (16 // bytes_of(T)) == 0"
+                " and N % (16 // bytes_of(T)) == 0 and operands.stride2.dy % (16 // bytes_of(T)) == 0"
+                f" and aligned.w_copy and {PART_33})) else 'pointers'"
+            ),
+        ),
+        runtime.Knob(
+            "swap",
+            ("no", "yes"),
+            (
+                "'yes' if gpu.capability == 90 and tile.k >= 64"
+                " and (tile.p < 64 or bytes_of(T) == 4 and launch.tma and stride2.w_copy == 1"
+                " and not (launch.tma and operands.stride2.dy == 1)) else 'no'"
+            ),
+        ),
+        GRID_KNOB,
+        PIECES_KNOB,
+        STAGES_KNOB,
+        GROUP_KNOB,
+        TAIL_KNOB,
+        OVERLAP_KNOB,
+    ),
+    estimate=(
+        f"0.0 + {PART_34} + (0.0 + {PART_16} + (fitted.gemm_launch_cycles / rate.clock +"
+        f" overlapped(estimate.gemm.turns * estimate.gemm.tile / rate.clock, fitted.gemm_memory * {PART_35} /"
+        f" rate.memory)) + {PART_19})"
+    ),
+    terms=(
+        *SHARED_TERMS.items(), *SHARED_TERMS_3.items(), *SHARED_TERMS_4.items(), *SHARED_TERMS_6.items(),
+        *SHARED_TERMS_7.items(), *STAGED_OPERANDS_PRODUCT_TERMS.items(),
+    ),
+    legal=(
+        "launch.shared_bytes <= gpu.shared_bytes",
+        "launch.registers <= 512",
+        "tile.n >= max(16, 32 // bytes_of(T))",
+        "gpu.tma or not launch.tma",
+        "tile.k >= 16 * config.pieces",
+        "config.tail != 'halved' or tile.p >= 32",
+        "gpu.pdl or config.overlap == 'none'",
+        "E + 1 <= 16384",
+        "max(launch.elements_1, 1) <= 65536",
+        "config.warps_1 * gpu.warp_size <= 1024",
+        "gpu.pdl or config.overlap_1 == 'none'",
+    ),
+    sensible=(
+        SENSIBLE,
+        SENSIBLE_2,
+        SENSIBLE_3,
+        SENSIBLE_4,
+        SENSIBLE_5,
+        SENSIBLE_6,
+        SENSIBLE_7,
+        "config.warps == 4 or launch.registers >= 4",
+        "launch.registers <= 128 * launch.accumulators",
+        SENSIBLE_8,
+        SENSIBLE_9,
+        SENSIBLE_10,
+        "config.stages >= min(launch.steps, 2)",
+        SENSIBLE_11,
+        SENSIBLE_12,
+        f"config.operands == 'given' or not {PART}",
+        "tile.n_1 <= next_power_of_2(N)",
+        "tile.k_1 <= next_power_of_2(K)",
+        "tile.e_1 <= next_power_of_2(E)",
+        SENSIBLE_18,
+        SENSIBLE_19,
+        SENSIBLE_20,
+    ),
+    scratch=(
+        W_COPY_TENSOR,
+        DY_ALIGNED_TENSOR,
+        PARTIAL_TENSOR,
+    ),
+    launches=(
+        GROUPED_LINEAR_BACKWARD_DX_W_COPY_TILED_LAUNCH,
+        GROUPED_LINEAR_BACKWARD_DX_PRODUCT_ALIGN_LAUNCH,
+        runtime.Launch(
+            "grouped_linear_backward_dx_staged_operands_product",
+            programs=PROGRAMS,
+            checkers=CHECKERS,
+            warps="config.warps",
+            pdl=PDL,
+            tensors=("dy_aligned", "starts", "dx", "w_copy", "partial"),
+            scalars=(),
+            values=(
+                "K", "N", CHECKERS, "E + 1", "P", "E", "split.n", "tiles(K, tile.k)", "dtype(call.int)", VALUE,
+                "2 * config.warps * gpu.warp_size", "gpu.capability == 90", "next_power_of_2(E + 1)", "tile.p",
+                "split.n > 1", "config.group", "tile.k", "config.tail == 'halved'", "divides(tile.k, K)", "launch.swap",
+                f"{GCD_4} if {GCD_4} < 16 else 1", "tile.n", "config.stages", "divides(tile.n, N)",
+                "launch.tma and operands.stride2.dy == 1", "launch.tma and stride2.w_copy == 1",
+                "'tf32x3' if gpu.capability > 0 else 'ieee'", "config.pieces", "dtype(T)",
+            ),
+            descriptors=(
+                DY_ALIGNED_DESCRIPTOR,
+                runtime.Descriptor(
+                    "w_copy",
+                    when=(
+                        f"launch.tma and aligned.w_copy and {PART_32} == 1"
+                        " and (K if stride2.w_copy == 1 else N) > 0"
+                        f" and describable(E, stride3.w_copy, bytes.w_copy) and {DESCRIBABLE_6}"
+                    ),
+                    shape=SHAPE_3,
+                    strides=STRIDES_3,
+                    block=(
+                        "1", "tile.n if stride2.w_copy == 1 else tile.k", "tile.k if stride2.w_copy == 1 else tile.n",
+                    ),
+                    offset="0",
+                ),
+            ),
+            options=OPTIONS,
+        ),
+        runtime.Launch(
+            "grouped_linear_backward_dx_staged_operands_product_merge",
+            programs=PROGRAMS_2,
+            warps="4",
+            pdl=PDL,
+            tensors=("starts", "dx", "partial"),
+            scalars=(),
+            values=VALUES,
+        ),
+    ),
+)
+STAGED_OPERANDS_HOPPER_TERMS = {
+    "hopper.is_joined": (
+        "gpu.joins_tiles and bytes_of(T) != 4 and 1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) +"
+        " min(hopper.rest_3, 1) > 1 and tile.n * launch.bytes == 128"
+        " and not (launch.swap and gpu.tma and operands.stride2.dy == 1 or not launch.swap and gpu.tma"
+        " and stride2.w_copy == 1)"
+    ),
+}
+PART_36 = (
+    "(bytes_of(T) == 2 or (not (gpu.tma and stride2.dy == 1 and stride2.w_copy == 1) if bytes_of(T) == 4"
+    " else not (gpu.tma and stride2.dy == 1 or gpu.tma and stride2.w_copy == 1)))"
+)
+STAGED_OPERANDS_HOPPER = runtime.Variant(
+    name="staged_operands_hopper",
+    digest="94fe95215b1c",
+    applies=(
+        f"gpu.capability == 90 and {PART_22} and"
+        f" (bytes_of(T) == 2 or (not (gpu.tma and {PART_23} == 1 and stride2.w_copy == 1) if bytes_of(T) == 4"
+        f" else not (gpu.tma and {PART_23} == 1 or gpu.tma and stride2.w_copy == 1))) and gpu.tma"
+        f" and {PART_23} != 1 and (1 if not {PART} else aligned.dy) and {PART_25} == 1"
+        f" and (P if {PART_23} == 1 else N) > 0 and {DESCRIBABLE_3} and aligned.w_copy and {PART_32} == 1"
+        " and (K if stride2.w_copy == 1 else N) > 0 and describable(E, stride3.w_copy, bytes.w_copy)"
+        f" and {DESCRIBABLE_6} and E + 1 <= 2048"
+    ),
+    preferred=PREFERRED,
+    knobs=(
+        TILE_N_1_KNOB,
+        CACHE_1_KNOB,
+        ORDER_1_KNOB,
+        TILE_K_1_KNOB,
+        TILE_E_1_KNOB,
+        WARPS_1_KNOB,
+        OVERLAP_1_KNOB,
+        runtime.Knob(
+            "operands",
+            ("given", "aligned"),
+            (
+                f"'given' if gpu.capability == 90 and {PART_22} and {PART_36} and gpu.tma and stride2.dy != 1"
+                " and aligned.dy and (stride2.dy if stride2.dy == 1 else stride1.dy) == 1"
+                f" and (P if stride2.dy == 1 else N) > 0 and {DESCRIBABLE_4} and aligned.w_copy and {PART_32} == 1"
+                " and (K if stride2.w_copy == 1 else N) > 0 and describable(E, stride3.w_copy, bytes.w_copy)"
+                f" and {DESCRIBABLE_6} and E + 1 <= 2048 else 'aligned'"
+            ),
+            alternatives=(
+                (
+                    f"'aligned' if not {PART} else 'given' if gpu.capability == 90 and {PART_22} and {PART_36}"
+                    " and gpu.tma and stride2.dy != 1 and aligned.dy"
+                    " and (stride2.dy if stride2.dy == 1 else stride1.dy) == 1"
+                    f" and (P if stride2.dy == 1 else N) > 0 and {DESCRIBABLE_4} and aligned.w_copy"
+                    f" and {PART_32} == 1 and (K if stride2.w_copy == 1 else N) > 0"
+                    f" and describable(E, stride3.w_copy, bytes.w_copy) and {DESCRIBABLE_6} and E + 1 <= 2048"
+                    " else 'aligned'"
+                ),
+            ),
+        ),
+        TILE_P_KNOB_2,
+        runtime.Knob(
+            "tile.k",
+            TILE_P_VALUES,
+            (
+                f"max(next_power_of_2({MIN_7}), 128) if not (tile.p == 128 or tile.p == 256) or bytes_of(T) == 4"
+                f" and gpu.tma and stride2.w_copy == 1 else {MIN_7}"
+            ),
+            alternatives=(
+                (
+                    f"max(next_power_of_2({MIN_8}), 128) if not (tile.p == 128 or tile.p == 256)"
+                    f" or bytes_of(T) == 4 and gpu.tma and stride2.w_copy == 1 else {MIN_8}"
+                ),
+                (
+                    f"max(next_power_of_2({MIN_9}), 128) if not (tile.p == 128 or tile.p == 256)"
+                    f" or bytes_of(T) == 4 and gpu.tma and stride2.w_copy == 1 else {MIN_9}"
+                ),
+                (
+                    f"max(next_power_of_2({MIN_10}), 128) if not (tile.p == 128 or tile.p == 256)"
+                    f" or bytes_of(T) == 4 and gpu.tma and stride2.w_copy == 1 else {MIN_10}"
+                ),
+                (
+                    f"max(next_power_of_2({MIN_11}), 128) if not (tile.p == 128 or tile.p == 256)"
+                    f" or bytes_of(T) == 4 and gpu.tma and stride2.w_copy == 1 else {MIN_11}"
+                ),
+                (
+                    f"max(next_power_of_2({MIN_12}), 128) if not (tile.p == 128 or tile.p == 256)"
+                    f" or bytes_of(T) == 4 and gpu.tma and stride2.w_copy == 1 else {MIN_12}"
+                ),
+                (
+                    f"max(next_power_of_2({MIN_13}), 128) if not (tile.p == 128 or tile.p == 256)"
+                    f" or bytes_of(T) == 4 and gpu.tma and stride2.w_copy == 1 else {MIN_13}"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "swap",
+            ("no", "yes"),
+            (
+                "'yes' if not (tile.p == 128 or tile.p == 256) or bytes_of(T) == 4 and gpu.tma"
+                " and stride2.w_copy == 1 else 'no'"
+            ),
+        ),
+        PINGPONG_KNOB,
+        TILE_N_KNOB_2,
+        SPLIT_N_KNOB_2,
+        GRID_KNOB_2,
+        UNROLL_KNOB,
+        PIECES_KNOB_2,
+        STAGES_KNOB_2,
+        GROUP_KNOB,
+        OVERLAP_KNOB,
+    ),
+    estimate=(
+        f"0.0 + {PART_34} + (0.0 + {PART_16} + (fitted.gemm_launch_cycles / rate.clock +"
+        f" overlapped({PART_27} / rate.clock, fitted.gemm_hopper_memory * {PART_35} / rate.memory)) + {PART_19})"
+    ),
+    terms=(
+        *SHARED_TERMS.items(), *SHARED_TERMS_4.items(), *SHARED_TERMS_5.items(), *SHARED_TERMS_6.items(),
+        *SHARED_TERMS_7.items(), *STAGED_OPERANDS_HOPPER_TERMS.items(),
+    ),
+    legal=(
+        LEGAL,
+        LEGAL_2,
+        "config.pingpong == 'no' or bytes_of(T) != 4",
+        "config.stages > config.unroll",
+        LEGAL_3,
+        "launch.resident == 1 or hopper.main <= 64",
+        LEGAL_4,
+        LEGAL_5,
+        "tile.n * launch.bytes >= 128",
+        "hopper.main >= 32 * (config.pieces - 1)",
+        LEGAL_6,
+        f"({PART_28} if gpu.tma and stride2.w_copy == 1 else tile.n) * bytes_of(T) >= 32",
+        (
+            "bytes_of(T) != 4 or (tile.k if launch.swap else tile.p) // ((1 if config.pingpong == 'yes' else 2) * 64)"
+            f" * {PART_29} * config.unroll * launch.resident == 1 and tile.n * 4 == 128"
+            " and not (gpu.tma and operands.stride2.dy == 1 if launch.swap else gpu.tma and stride2.w_copy == 1)"
+        ),
+        (
+            f"gpu.capability == 90 and {PART_22} and"
+            " (bytes_of(T) == 2 or (not (gpu.tma and operands.stride2.dy == 1 and stride2.w_copy == 1)"
+            " if bytes_of(T) == 4 else not (gpu.tma and operands.stride2.dy == 1 or gpu.tma"
+            " and stride2.w_copy == 1))) and gpu.tma and operands.stride2.dy != 1 and operands.aligned.dy"
+            f" and {PART_5} == 1 and (P if operands.stride2.dy == 1 else N) > 0 and {DESCRIBABLE}"
+            f" and aligned.w_copy and {PART_32} == 1 and (K if stride2.w_copy == 1 else N) > 0"
+            f" and describable(E, stride3.w_copy, bytes.w_copy) and {DESCRIBABLE_6} and E + 1 <= 2048"
+        ),
+        "max(launch.elements_1, 1) <= 65536",
+        "config.warps_1 * gpu.warp_size <= 1024",
+        "gpu.pdl or config.overlap_1 == 'none'",
+    ),
+    sensible=(
+        SENSIBLE_14,
+        SENSIBLE_15,
+        SENSIBLE_16,
+        SENSIBLE_17,
+        f"config.operands == 'given' or not {PART}",
+        "tile.n_1 <= next_power_of_2(N)",
+        "tile.k_1 <= next_power_of_2(K)",
+        "tile.e_1 <= next_power_of_2(E)",
+        SENSIBLE_18,
+        SENSIBLE_19,
+        SENSIBLE_20,
+    ),
+    scratch=(
+        W_COPY_TENSOR,
+        DY_ALIGNED_TENSOR,
+        PARTIAL_TENSOR,
+        TILE_COUNTER_TENSOR,
+    ),
+    checks=CHECKS,
+    launches=(
+        GROUPED_LINEAR_BACKWARD_DX_W_COPY_TILED_LAUNCH,
+        GROUPED_LINEAR_BACKWARD_DX_PRODUCT_ALIGN_LAUNCH,
+        runtime.Launch(
+            "grouped_linear_backward_dx_staged_operands_hopper",
+            programs=PROGRAMS,
+            warps="4",
+            pdl=PDL,
+            tensors=("dy_aligned", "starts", "dx", "tile_counter", "partial", "w_copy"),
+            scalars=(),
+            values=(
+                "N", "K", "E", "P", "split.n", "tiles(K, tile.k)", "dtype(T)", "config.stages", "launch.swap", "tile.p",
+                "hopper.main", "hopper.rest", "hopper.rest_2", "hopper.rest_3", VALUE_2, "tile.n",
+                "gpu.tma and operands.stride2.dy == 1", "hopper.is_joined > 0", "tile.k",
+                "gpu.tma and stride2.w_copy == 1", "config.pingpong == 'yes'", "bytes_of(T) == 4",
+                "config.grid == 'dynamic'", "dtype(call.int)", VALUE, VALUE_3, "next_power_of_2(E + 1)", "split.n > 1",
+                "config.group", VALUE_4, VALUE_5, VALUE_6, VALUE_7, VALUE_8, "config.unroll",
+            ),
+            descriptors=(
+                DY_ALIGNED_DESCRIPTOR_2,
+                DY_ALIGNED_DESCRIPTOR_3,
+                DY_ALIGNED_DESCRIPTOR_4,
+                DY_ALIGNED_DESCRIPTOR_5,
+                runtime.Descriptor(
+                    "w_copy",
+                    when=f"{PART_31} > 0",
+                    shape=SHAPE_3,
+                    strides=STRIDES_3,
+                    block=(
+                        "1",
+                        (
+                            "tile.n if stride2.w_copy == 1 else (tile.k if launch.swap else tile.p)"
+                            " if launch.swap else hopper.main"
+                        ),
+                        f"{PART_31} if stride2.w_copy == 1 else tile.n",
+                    ),
+                    offset="0",
+                ),
+                runtime.Descriptor(
+                    "w_copy",
+                    when="(0 if launch.swap else hopper.rest) > 0",
+                    shape=SHAPE_3,
+                    strides=STRIDES_3,
+                    block=(
+                        "1",
+                        "tile.n if stride2.w_copy == 1 else 0 if launch.swap else hopper.rest",
+                        "(0 if launch.swap else hopper.rest) if stride2.w_copy == 1 else tile.n",
+                    ),
+                    offset="0",
+                ),
+                runtime.Descriptor(
+                    "w_copy",
+                    when="(0 if launch.swap else hopper.rest_2) > 0",
+                    shape=SHAPE_3,
+                    strides=STRIDES_3,
+                    block=(
+                        "1",
+                        "tile.n if stride2.w_copy == 1 else 0 if launch.swap else hopper.rest_2",
+                        "(0 if launch.swap else hopper.rest_2) if stride2.w_copy == 1 else tile.n",
+                    ),
+                    offset="0",
+                ),
+                runtime.Descriptor(
+                    "w_copy",
+                    when="(0 if launch.swap else hopper.rest_3) > 0",
+                    shape=SHAPE_3,
+                    strides=STRIDES_3,
+                    block=(
+                        "1",
+                        "tile.n if stride2.w_copy == 1 else 0 if launch.swap else hopper.rest_3",
+                        "(0 if launch.swap else hopper.rest_3) if stride2.w_copy == 1 else tile.n",
+                    ),
+                    offset="0",
+                ),
+            ),
+            options=OPTIONS_3,
+        ),
+        runtime.Launch(
+            "grouped_linear_backward_dx_staged_operands_hopper_merge",
+            programs=PROGRAMS_2,
+            warps="4",
+            pdl=PDL,
+            tensors=("starts", "dx", "partial"),
+            scalars=(),
+            values=VALUES,
+        ),
+    ),
+    is_portable=False,
+)
+ESTIMATE_PART2 = "tiles(E + 1, 1) * tiles(K, tile.k) * tiles(split.p, 1)"
+ESTIMATE_PART11 = "gcd(16, N, K, stride2.dy, stride3.w, stride2.w, stride2.dx)"
+MIN_19 = "min(gpu.warp_size, cdiv(tile.n, estimate.part14))"
+LOOPED_TERMS = {
+    "launch.elements": "tile.p * tile.k * tile.n",
+    "estimate.part0": "float(P * N * bytes_of(T))",
+    "estimate.part1": FLOAT_2,
+    "estimate.part2": ESTIMATE_PART2,
+    "estimate.part3": "cdiv(P, max(E + 1 - 1, 1))",
+    "estimate.part4": "cdiv(cdiv(estimate.part3, tile.p), split.p) * cdiv(N, tile.n)",
+    "estimate.part5": "float(max(N, 1)) / float(cdiv(max(N, 1), tile.n))",
+    "estimate.part6": "float(max(estimate.part3, 1)) / float(cdiv(max(estimate.part3, 1), tile.p))",
+    "estimate.part7": "1.0 * estimate.part5 * estimate.part6 * float(bytes_of(T))",
+    "estimate.part8": "float(max(K, 1)) / float(cdiv(max(K, 1), tile.k))",
+    "estimate.part9": "1.0 * estimate.part5 * estimate.part8 * float(bytes_of(T))",
+    "estimate.part10": "float(cdiv(cdiv(estimate.part3, tile.p), split.p))",
+    "estimate.part11": ESTIMATE_PART11,
+    "estimate.part12": "max(estimate.part11 if estimate.part11 < 16 else 1, 1)",
+    "estimate.part13": (
+        "max(min(min(estimate.part12 if gcd(16, stride1.dy) < 16 else gcd(16, stride1.dy), 16, 16 // bytes_of(T))"
+        " if stride2.dy == 1 else 1, tile.p), min(min(estimate.part12 if gcd(16, stride2.dy, N) < 16"
+        " else gcd(16, stride2.dy, N), 16, 16 // bytes_of(T)) if stride1.dy == 1 else 1, tile.n))"
+    ),
+    "estimate.part14": "max(min(estimate.part13, tile.p * tile.k * tile.n // (config.warps * gpu.warp_size)), 1)",
+    "estimate.part15": "min(config.warps * gpu.warp_size, cdiv(tile.n, estimate.part14))",
+    "estimate.part16": (
+        "cdiv(tile.p, min(tile.p, cdiv(config.warps * gpu.warp_size * estimate.part14, tile.k * tile.n)))"
+    ),
+    "estimate.part17": (
+        "max(min(min(estimate.part12 if gcd(16, stride3.w, stride1.w, N) < 16"
+        " else gcd(16, stride3.w, stride1.w, N), 16, 16 // bytes_of(T)) if stride2.w == 1 else 1, tile.n),"
+        " min(min(estimate.part12 if gcd(16, stride3.w, stride2.w, K) < 16"
+        " else gcd(16, stride3.w, stride2.w, K), 16, 16 // bytes_of(T)) if stride1.w == 1 else 1, tile.k))"
+    ),
+    "estimate.part18": "cdiv(tile.k, min(tile.k, cdiv(config.warps * gpu.warp_size * estimate.part14, tile.n)))",
+    "estimate.part19": "float(cdiv(tile.n, estimate.part15) * estimate.part18)",
+    "estimate.part20": "cdiv(tile.n, estimate.part15) * estimate.part18 * estimate.part16",
+    "estimate.part21": (
+        "16.0 + (0.0 + fitted.nest_registers * 1.0) +"
+        " max(0.0 + (float(bytes_of(T)) / 4.0 if estimate.part13 > 1 else fitted.nest_scalar_registers) *"
+        " float(cdiv(tile.n, estimate.part15) * estimate.part16) +"
+        " (float(bytes_of(T)) / 4.0 if estimate.part17 > 1 else fitted.nest_scalar_registers) * estimate.part19 +"
+        " float(estimate.part20) + fitted.nest_registers *"
+        " float(max(cdiv(tile.n, estimate.part15) * estimate.part16, cdiv(tile.n, estimate.part15) *"
+        " estimate.part18)), 0.0 + fitted.nest_registers * float(estimate.part18 * estimate.part16))"
+    ),
+    "estimate.part22": "min(min(estimate.part21, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+    "estimate.part23": (
+        "(0.0 + float(estimate.part4) * (0.0 + estimate.part7 *"
+        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part6 if stride2.dy == 1 else 1.0), estimate.part5 *"
+        " (estimate.part6 if estimate.part5 >= float(stride2.dy) else 1.0) if stride1.dy == 1 else 1.0) *"
+        " float(bytes_of(T)))) * (fitted.nest_l1_hit if estimate.part0 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0"
+        " + estimate.part9 * (1.0 + fitted.nest_load_run /"
+        " (max(max(1.0, estimate.part5 if stride2.w == 1 else 1.0), estimate.part8 *"
+        " (estimate.part5 if estimate.part8 >= float(stride2.w) else 1.0) if stride1.w == 1 else 1.0) *"
+        " float(bytes_of(T)))) * (fitted.nest_l1_hit if estimate.part1 <= float(gpu.shared_bytes // 2) else 1.0) /"
+        " 1.0) + estimate.part10 * (0.0 + 1.0 * estimate.part8 * estimate.part6 * float(bytes_of(T)) *"
+        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part6 if stride2.dx == 1 else 1.0), estimate.part8 *"
+        " (estimate.part6 if estimate.part8 >= float(stride2.dx) else 1.0) if stride1.dx == 1 else 1.0) *"
+        " float(bytes_of(T))))) + 0.0 + fitted.nest_spill_bytes *"
+        " ((estimate.part21 - estimate.part22) * float(config.warps * gpu.warp_size) *"
+        " float(max(estimate.part4, cdiv(cdiv(estimate.part3, tile.p), split.p), 1)))) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part24": "float(cdiv(estimate.part2, gpu.sms)) * estimate.part23 / rate.clock",
+    "estimate.part25": "config.stages if estimate.part14 > 1 else 1",
+    "estimate.part26": (
+        "max(min(min(estimate.part12 if gcd(16, stride1.dx) < 16 else gcd(16, stride1.dx), 16, 16 // bytes_of(T))"
+        " if stride2.dx == 1 else 1, tile.p), min(min(estimate.part12 if gcd(16, stride2.dx, K) < 16"
+        " else gcd(16, stride2.dx, K), 16, 16 // bytes_of(T)) if stride1.dx == 1 else 1, tile.k))"
+    ),
+    "estimate.part27": (
+        "fitted.nest_prologue + (0.0 + float(estimate.part4) *"
+        " (fitted.nest_issue * float(estimate.part20 * 3 + cdiv(tile.n, estimate.part15) * estimate.part16 +"
+        " cdiv(tile.n, estimate.part15) * estimate.part18) +"
+        " (0.0 + fitted.nest_access * float(cdiv(cdiv(tile.n, estimate.part15) * estimate.part16, estimate.part13)) /"
+        " 1.0 + (fitted.nest_access * float(cdiv(cdiv(tile.n, estimate.part15) * estimate.part18, estimate.part17)) +"
+        " (0.0 if min(estimate.part17, cdiv(tile.n * tile.k, config.warps * gpu.warp_size)) == 0"
+        " else fitted.nest_conversion + fitted.nest_converted * estimate.part19)) / 1.0) + 0.0 +"
+        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part25 > 1 else 0.0))) + estimate.part10 *"
+        " (fitted.nest_issue * float(estimate.part18 * estimate.part16) +"
+        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part18 * estimate.part16, estimate.part26)) +"
+        " (0.0 if min(estimate.part26, cdiv(tile.k * tile.p, config.warps * gpu.warp_size)) == 0"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part18 * estimate.part16))) / 1.0) +"
+        " (0.0 + float(estimate.part18 * estimate.part16) *"
+        f" (fitted.nest_shuffle * log2(float({MIN_19})) +"
+        f" (fitted.nest_across_warps if estimate.part15 > {MIN_19} else 0.0)) * 1.0) + (fitted.nest_step / 1.0 + 0.0))"
+        " + 1.0 * (fitted.nest_issue * 1.0 + 0.0 + 0.0 + 0.0))"
+    ),
+    "estimate.part28": (
+        "float(cdiv(estimate.part2, gpu.sms) * config.warps * gpu.warp_size) * estimate.part27 / rate.lanes /"
+        " rate.clock"
+    ),
+    "estimate.part29": (
+        "max(float(cdiv(estimate.part2, gpu.sms)) /"
+        " max(min(min(min(rate.registers / estimate.part22, rate.threads) / float(config.warps * gpu.warp_size),"
+        " float(gpu.shared_bytes) / max(max(float(estimate.part25 - 1) * (0.0 + estimate.part7 + estimate.part9),"
+        " 0.0), 1.0)), 32.0), 1.0), max(1.0 + log(float(max(E, 1))) / 2.0, 1.0))"
+    ),
+    "estimate.part30": "0.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0))",
+    "estimate.part31": (
+        "0.0 + float(estimate.part4) * (2.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part25 - 1)))) +"
+        " estimate.part10 * estimate.part30 + 1.0 * estimate.part30"
+    ),
+    "estimate.part32": "float(estimate.part2) * fitted.nest_dispatch / rate.clock",
+    "fitted.nest_l1_hit": "0.235",
+    "fitted.nest_step": "24.6",
+    "fitted.nest_staged": "21.1",
+    "fitted.nest_shuffle": "0.876",
+    "fitted.nest_across_warps": "25.9",
+}
+MAX_8 = "max(4 * gpu.sms // max((E + 1) * cdiv(K, tile.k), 1), 1)"
+LOOPED = runtime.Variant(
+    name="looped",
+    digest="d0dca9b59164",
+    applies="E + 1 > 16384",
+    preferred="True",
+    knobs=(
+        runtime.Knob(
+            "tile.n",
+            TILE_N_1_VALUES,
+            "fit(N, min(2 * gpu.tile, 64))",
+            alternatives=(
+                (
+                    "fit(N, min(2 * gpu.tile, 64 if 8 * N >= 448 * cdiv(N, 64) else 32"
+                    " if 8 * N >= 224 * cdiv(N, 32) else 16)"
+                    " if 5 * N < 4 * fit(N, min(2 * gpu.tile, 64)) * cdiv(N, fit(N, min(2 * gpu.tile, 64)))"
+                    " else min(2 * gpu.tile, 64))"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "tile.k",
+            TILE_N_1_VALUES,
+            "fit(K, 2 * gpu.tile // tile.n)",
+            alternatives=(
+                (
+                    "fit(K, min(2 * gpu.tile // tile.n, 64) if stride1.dy > 1 or stride1.w > 1"
+                    " or 5 * K < 4 * fit(K, 2 * gpu.tile // tile.n) * cdiv(K, fit(K, 2 * gpu.tile // tile.n))"
+                    " else 2 * gpu.tile // tile.n)"
+                ),
+                (
+                    "fit(K, min(2 * gpu.tile // tile.n, 64 if 8 * K >= 448 * cdiv(K, 64) else 32"
+                    " if 8 * K >= 224 * cdiv(K, 32) else 16)"
+                    " if 5 * K < 4 * fit(K, 2 * gpu.tile // tile.n) * cdiv(K, fit(K, 2 * gpu.tile // tile.n))"
+                    " else 2 * gpu.tile // tile.n)"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "tile.p",
+            TILE_N_1_VALUES,
+            "fit(cdiv(P, max(E + 1 - 1, 1)), 2 * gpu.tile // (tile.k * tile.n))",
+            alternatives=(
+                (
+                    "fit(cdiv(P, max(E + 1 - 1, 1)), min(2 * gpu.tile // (tile.k * tile.n), gpu.tile // 2 //"
+                    " (tile.k * tile.n)))"
+                ),
+                "fit(cdiv(P, max(E + 1 - 1, 1)), 4 * (2 * gpu.tile // (tile.k * tile.n)))",
+            ),
+        ),
+        runtime.Knob(
+            "split.p",
+            (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
+            f"fit(cdiv(P, tile.p), {MAX_8})",
+            alternatives=(
+                f"fit(cdiv(P, tile.p), 4 * {MAX_8})",
+            ),
+        ),
+        runtime.Knob(
+            "warps",
+            (1, 2, 4, 8, 16, 32),
+            (
+                "fit(32, launch.elements // 1024) if gpu.tile < launch.elements"
+                " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
+            ),
+            alternatives=(
+                "fit(32, launch.elements // 1024)",
+            ),
+        ),
+        runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 4096 else 1"),
+        runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
+        runtime.Knob(
+            "overlap",
+            ("none", "late", "early", "prefetch"),
+            (
+                "('late' if ((E + 1) * cdiv(K, tile.k) * split.p * tile.p * tile.k * tile.n > 16384 * gpu.sms"
+                " or cdiv(cdiv(cdiv(P, max(E + 1 - 1, 1)), tile.p), split.p) > 2)"
+                " and (E + 1) * cdiv(K, tile.k) * split.p * tile.p * tile.k * tile.n <= 32768 * gpu.sms"
+                " else 'prefetch') if gpu.pdl else 'none'"
+            ),
+        ),
+    ),
+    estimate=(
+        "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
+        " overlapped(fitted.nest_dram * (0.0 + estimate.part0 + estimate.part1 +"
+        " (0.0 + float(min(K * P, P * K) * bytes_of(T)))) / rate.memory, estimate.part24, estimate.part28,"
+        " (estimate.part29 * (estimate.part31 * fitted.nest_memory_latency +"
+        " (0.0 + estimate.part10 * (0.0 + log2(float(estimate.part15)) * 1.0) + 0.0) * fitted.nest_shuffle_latency +"
+        " estimate.part27 * max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part23) +"
+        " max(estimate.part29 * estimate.part31 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part32) +"
+        " fitted.nest_not_overlapped * (estimate.part24 + estimate.part28 + estimate.part32))"
+    ),
+    terms=(*SHARED_TERMS_4.items(), *SHARED_TERMS_7.items(), *LOOPED_TERMS.items()),
+    legal=(
+        "max(launch.elements, 1) <= 65536",
+        "config.warps * gpu.warp_size <= 1024",
+        "gpu.pdl or config.overlap == 'none'",
+    ),
+    sensible=(
+        "tile.n <= next_power_of_2(N)",
+        "tile.k <= next_power_of_2(K)",
+        "tile.p <= next_power_of_2(P)",
+        "min(64, next_power_of_2(N) * next_power_of_2(K) * next_power_of_2(P)) <= launch.elements",
+        "split.p <= next_power_of_2(cdiv(P, tile.p))",
+        "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
+        "launch.elements <= 128 * config.warps * gpu.warp_size",
+    ),
+    launches=(
+        runtime.Launch(
+            "grouped_linear_backward_dx_looped",
+            programs=ESTIMATE_PART2,
+            checkers=CHECKERS,
+            warps="config.warps",
+            pdl=PDL,
+            tensors=("dy", "w", "starts", "dx"),
+            scalars=(),
+            values=(
+                "tiles(split.p, 1)",
+                "tiles(K, tile.k)",
+                "K",
+                "N",
+                CHECKERS,
+                "E + 1",
+                "P",
+                "E",
+                "split.p",
+                "dtype(call.int)",
+                "config.overlap",
+                "2 * config.warps * gpu.warp_size",
+                "tile.k",
+                f"{ESTIMATE_PART11} if {ESTIMATE_PART11} < 16 else 1",
+                "divides(tile.k, K)",
+                "tile.p",
+                "config.stages",
+                (
+                    "0 if stride1.dx == 1 and K > 0 and K % 2 == 1 else gcd(16, K, stride2.dx)"
+                    " if gcd(16, K, stride2.dx) < 16 else 1"
+                ),
+                "dtype(T)",
+                "'evict_first' if config.cache == 'bypass' else ''",
+                "tile.n",
+                "divides(tile.n, N)",
+                "'' if config.cache == 'default' else 'evict_first'",
+            ),
+            options=OPTIONS_2,
+        ),
+    ),
+)
 DESCRIPTION = runtime.Description(
     name="grouped_linear_backward_dx",
-    digest="44d485593b7c",
+    digest="32ede2157bea",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -24,4546 +2185,5 @@ DESCRIPTION = runtime.Description(
         ),
     ),
     multiplied=("T",),
-    variants=(
-        runtime.Variant(
-            name="product",
-            digest="9e1774bef9c4",
-            applies="E + 1 <= 16384",
-            preferred="True",
-            knobs=(
-                runtime.Knob(
-                    "operands",
-                    ("given", "aligned"),
-                    "'given' if E + 1 <= 16384 else 'aligned'",
-                    alternatives=(
-                        (
-                            "'aligned' if not (aligned.dy and"
-                            " (stride1.dy == 1 and stride2.dy * bytes.dy % 16 == 0 or bytes_of(T) > 1"
-                            " and stride2.dy == 1 and stride1.dy * bytes.dy % 16 == 0))"
-                            " or not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
-                            " or stride2.w == 1 and stride1.w * bytes.w % 16 == 0) and stride3.w * bytes.w % 16 == 0)"
-                            " else 'given' if E + 1 <= 16384 else 'aligned'"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.p",
-                    (16, 32, 64, 128, 256),
-                    "max(fit(launch.height, 128), 16)",
-                    alternatives=(
-                        "max(fit(launch.height, 64), 16)",
-                        (
-                            "max(fit(launch.height, min(256 if launch.width <= 128 or launch.needs_work"
-                            " else 128, 256)), 16)"
-                        ),
-                        "max(fit(2 * launch.height, 128), 16)",
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.k",
-                    (16, 32, 64, 128, 256),
-                    (
-                        "max(fit(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                        " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                        " tile.p, 256 if tile.p > 32 else 64)), 3 * launch.batches * cdiv(launch.height, tile.p) *"
-                        " launch.width // (2 * gpu.sms)),"
-                        " min(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                        " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                        " tile.p, 256 if tile.p > 32 else 64)), 128 if tile.p > 64 and not launch.needs_work"
-                        " and not launch.is_narrow else 64), 16)"
-                    ),
-                    alternatives=(
-                        (
-                            "max(fit(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                            " tile.p, 256 if tile.p > 32 else 64)),"
-                            " fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                            " tile.p, 256 if tile.p > 32 else 64))),"
-                            " min(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                            " tile.p, 256 if tile.p > 32 else 64)), 128 if tile.p > 64 and not launch.needs_work"
-                            " and not launch.is_narrow else 64), 16)"
-                        ),
-                        (
-                            "max(fit(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                            " tile.p, 256 if tile.p > 32 else 64)),"
-                            " fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                            " tile.p, 256 if tile.p > 32 else 64)) // 2),"
-                            " min(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                            " tile.p, 256 if tile.p > 32 else 64)), 128 if tile.p > 64 and not launch.needs_work"
-                            " and not launch.is_narrow else 64), 16)"
-                        ),
-                        (
-                            "max(fit(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                            " tile.p, 256 if tile.p > 32 else 64)),"
-                            " fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                            " tile.p, 256 if tile.p > 32 else 64)) // 4),"
-                            " min(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                            " tile.p, 256 if tile.p > 32 else 64)), 128 if tile.p > 64 and not launch.needs_work"
-                            " and not launch.is_narrow else 64), 16)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.n",
-                    (16, 32, 64, 128, 256, 512),
-                    (
-                        "max(fit(launch.length, min(min((128"
-                        " if tile.p * tile.k * max(launch.bytes // 2, 1) >="
-                        " (16384 if gpu.tma and operands.stride2.dy == 1 else 8192) or gpu.shared_bytes <= 160000"
-                        " else 256) // launch.bytes, 32 if tile.p * tile.k >= 8192 else 64) if launch.is_narrow"
-                        " else (128 if tile.p * tile.k * max(launch.bytes // 2, 1) >="
-                        " (16384 if gpu.tma and operands.stride2.dy == 1 else 8192) or gpu.shared_bytes <= 160000"
-                        " else 256) // launch.bytes, (gpu.shared_bytes - 16384) //"
-                        " (2 * (tile.p + tile.k) * launch.bytes))), 16, 32 // bytes_of(T))"
-                    ),
-                ),
-                runtime.Knob(
-                    "split.n",
-                    (1, 2, 3, 4, 6, 8, 12, 16, 32, 64),
-                    (
-                        "max(fit(min(gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64),"
-                        " min(gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64)), 3 *"
-                        " fit(min(gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64) // 3,"
-                        " min(gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64) // 3) *"
-                        " int(min(gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64) >= 3)"
-                        " if min(gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64) < 16 else 1)"
-                    ),
-                    alternatives=(
-                        "1",
-                        (
-                            "max(fit(min((2 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
-                            " launch.steps // 4, 64), min((2 if launch.stage_bytes <= 16384 else 1) * gpu.sms //"
-                            " max(launch.tiles, 1), launch.steps // 4, 64)), 3 *"
-                            " fit(min((2 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
-                            " launch.steps // 4, 64) // 3, min((2 if launch.stage_bytes <= 16384 else 1) * gpu.sms //"
-                            " max(launch.tiles, 1), launch.steps // 4, 64) // 3) *"
-                            " int(min((2 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
-                            " launch.steps // 4, 64) >= 3) if"
-                            " min((2 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
-                            " launch.steps // 4, 64) < 16 else 1)"
-                        ),
-                        (
-                            "max(fit(min((4 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
-                            " launch.steps // 4, 64), min((4 if launch.stage_bytes <= 16384 else 1) * gpu.sms //"
-                            " max(launch.tiles, 1), launch.steps // 4, 64)), 3 *"
-                            " fit(min((4 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
-                            " launch.steps // 4, 64) // 3, min((4 if launch.stage_bytes <= 16384 else 1) * gpu.sms //"
-                            " max(launch.tiles, 1), launch.steps // 4, 64) // 3) *"
-                            " int(min((4 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
-                            " launch.steps // 4, 64) >= 3) if"
-                            " min((4 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
-                            " launch.steps // 4, 64) < 16 else 1)"
-                        ),
-                        (
-                            "max(fit(min((8 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
-                            " launch.steps // 4, 64), min((8 if launch.stage_bytes <= 16384 else 1) * gpu.sms //"
-                            " max(launch.tiles, 1), launch.steps // 4, 64)), 3 *"
-                            " fit(min((8 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
-                            " launch.steps // 4, 64) // 3, min((8 if launch.stage_bytes <= 16384 else 1) * gpu.sms //"
-                            " max(launch.tiles, 1), launch.steps // 4, 64) // 3) *"
-                            " int(min((8 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
-                            " launch.steps // 4, 64) >= 3) if"
-                            " min((8 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
-                            " launch.steps // 4, 64) < 16 else 1)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "warps",
-                    (2, 4, 8),
-                    (
-                        "8 if tile.p * tile.k * max(launch.bytes // 2, 1) >"
-                        " (16384 if gpu.shared_bytes > 160000 and gpu.tma else 8192)"
-                        " or launch.accumulators * tile.p * tile.k > 16384 or launch.is_narrow and tile.p > 64 else 4"
-                    ),
-                ),
-                runtime.Knob(
-                    "loads",
-                    ("pointers", "tma"),
-                    (
-                        "'tma' if gpu.tma and (tile.p > 32 and launch.height > 48"
-                        " or not (operands.aligned.dy and operands.stride1.dy == 1"
-                        " and 0 % (16 // bytes_of(T)) == 0 and N % (16 // bytes_of(T)) == 0"
-                        " and operands.stride2.dy % (16 // bytes_of(T)) == 0 and operands.aligned.w"
-                        " and (operands.stride2.w == 1 and N % 16 == 0 and operands.stride3.w % 16 == 0"
-                        " and operands.stride1.w % 16 == 0 or operands.stride1.w == 1"
-                        " and 0 % (16 // bytes_of(T)) == 0 and K % (16 // bytes_of(T)) == 0"
-                        " and operands.stride3.w % (16 // bytes_of(T)) == 0"
-                        " and operands.stride2.w % (16 // bytes_of(T)) == 0))) else 'pointers'"
-                    ),
-                ),
-                runtime.Knob(
-                    "swap",
-                    ("no", "yes"),
-                    (
-                        "'yes' if gpu.capability == 90 and tile.k >= 64"
-                        " and (tile.p < 64 or bytes_of(T) == 4 and launch.tma and operands.stride1.w == 1"
-                        " and not (launch.tma and operands.stride2.dy == 1)) else 'no'"
-                    ),
-                ),
-                runtime.Knob("grid", ("tiles", "persistent", "paired"), "'tiles'"),
-                runtime.Knob(
-                    "pieces",
-                    (1, 2, 4),
-                    (
-                        "fit(tile.k // 16, min(launch.registers // 32, 4))"
-                        " if not (aligned.dx and stride1.dx == 1 and K % 16 == 0 and stride2.dx % 16 == 0)"
-                        " and split.n == 1 else 2 if launch.resident and tile.k > 128 else 1"
-                    ),
-                ),
-                runtime.Knob(
-                    "stages",
-                    (1, 2, 3, 4, 5, 6, 7, 8),
-                    (
-                        "max(min((gpu.shared_bytes // (2 if 2 * (3 * launch.stage_bytes + launch.other_bytes) <="
-                        " gpu.shared_bytes and split.n * launch.tiles > gpu.sms and config.warps < 8"
-                        " and tile.p > 32 else 1) - launch.other_bytes - (16384 if launch.resident else 0)) //"
-                        " launch.stage_bytes, 8 if tile.p > 32 and split.n * launch.tiles <= gpu.sms else 3"
-                        " if tile.p <= 32 and cdiv(split.n * launch.tiles, gpu.sms) == 3"
-                        " and launch.stage_bytes > 16384 else 4, launch.steps + 1), 1)"
-                    ),
-                ),
-                runtime.Knob("group", (1, 4, 8, 16), "8"),
-                runtime.Knob(
-                    "tail",
-                    ("whole", "halved"),
-                    "'halved' if tile.p >= 128 and launch.height <= 256 and not launch.needs_work else 'whole'",
-                ),
-                runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.pdl else 'none'"),
-            ),
-            estimate=(
-                "0.0 + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy * float(P * N) *"
-                " float(bytes_of(T)) / rate.memory if config.operands == 'aligned'"
-                " and not (aligned.dy and (stride1.dy == 1 and stride2.dy * bytes.dy % 16 == 0 or bytes_of(T) > 1"
-                " and stride2.dy == 1 and stride1.dy * bytes.dy % 16 == 0)) else 0.0) +"
-                " (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
-                " (estimate.part0 if abs(estimate.part0) >= 4.611686018427388e+18 else float(E * N * K)) *"
-                " float(bytes_of(T)) / rate.memory if config.operands == 'aligned'"
-                " and not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or stride2.w == 1"
-                " and stride1.w * bytes.w % 16 == 0) and stride3.w * bytes.w % 16 == 0) else 0.0) +"
-                " (fitted.gemm_launch_cycles / rate.clock +"
-                " overlapped(estimate.gemm.turns * estimate.gemm.tile / rate.clock, fitted.gemm_memory *"
-                " (0.0 + 1.0 * float(P * N * bytes_of(T)) + (1.0 - exp(float(-P) / float(max(E, 1)))) *"
-                " float(min(K * (E + 1) * N, E * N * K) * bytes_of(T)) + 1.0 * float(min(K * P, P * K) * bytes_of(T)))"
-                " / rate.memory)) + (fitted.gemm_merge_cycles / rate.clock + fitted.gemm_partial_traffic *"
-                " float(4 * split.n * launch.batches * launch.height * launch.width) / rate.l2 if split.n > 1 else 0.0)"
-            ),
-            terms=(
-                ("aligned.dy_aligned", "True"),
-                ("bytes.dy_aligned", "bytes_of(T)"),
-                ("stride2.dy_aligned", "cdiv(N, 16) * 16 if P > 1 else 0"),
-                ("stride1.dy_aligned", "1 if cdiv(N, 16) * 16 > 1 else 0"),
-                ("aligned.w_aligned", "True"),
-                ("bytes.w_aligned", "bytes_of(T)"),
-                ("stride3.w_aligned", "N * cdiv(K, 16) * 16 if E > 1 else 0"),
-                ("stride2.w_aligned", "cdiv(K, 16) * 16 if N > 1 else 0"),
-                ("stride1.w_aligned", "1 if cdiv(K, 16) * 16 > 1 else 0"),
-                (
-                    "operands.aligned.dy",
-                    (
-                        "1 if config.operands == 'aligned'"
-                        " and not (aligned.dy and (stride1.dy == 1 and stride2.dy * bytes.dy % 16 == 0"
-                        " or bytes_of(T) > 1 and stride2.dy == 1 and stride1.dy * bytes.dy % 16 == 0)) else aligned.dy"
-                    ),
-                ),
-                (
-                    "operands.span.dy",
-                    (
-                        "P * cdiv(N, 16) * 16 if config.operands == 'aligned'"
-                        " and not (aligned.dy and (stride1.dy == 1 and stride2.dy * bytes.dy % 16 == 0"
-                        " or bytes_of(T) > 1 and stride2.dy == 1 and stride1.dy * bytes.dy % 16 == 0)) else span.dy"
-                    ),
-                ),
-                (
-                    "operands.stride2.dy",
-                    (
-                        "(cdiv(N, 16) * 16 if P > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.dy and (stride1.dy == 1 and stride2.dy * bytes.dy % 16 == 0"
-                        " or bytes_of(T) > 1 and stride2.dy == 1 and stride1.dy * bytes.dy % 16 == 0)) else stride2.dy"
-                    ),
-                ),
-                (
-                    "operands.stride1.dy",
-                    (
-                        "(1 if cdiv(N, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.dy and (stride1.dy == 1 and stride2.dy * bytes.dy % 16 == 0"
-                        " or bytes_of(T) > 1 and stride2.dy == 1 and stride1.dy * bytes.dy % 16 == 0)) else stride1.dy"
-                    ),
-                ),
-                (
-                    "operands.aligned.w",
-                    (
-                        "1 if config.operands == 'aligned'"
-                        " and not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
-                        " or stride2.w == 1 and stride1.w * bytes.w % 16 == 0) and stride3.w * bytes.w % 16 == 0)"
-                        " else aligned.w"
-                    ),
-                ),
-                (
-                    "operands.span.w",
-                    (
-                        "E * N * cdiv(K, 16) * 16 if config.operands == 'aligned'"
-                        " and not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
-                        " or stride2.w == 1 and stride1.w * bytes.w % 16 == 0) and stride3.w * bytes.w % 16 == 0)"
-                        " else span.w"
-                    ),
-                ),
-                (
-                    "operands.stride3.w",
-                    (
-                        "(N * cdiv(K, 16) * 16 if E > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
-                        " or stride2.w == 1 and stride1.w * bytes.w % 16 == 0) and stride3.w * bytes.w % 16 == 0)"
-                        " else stride3.w"
-                    ),
-                ),
-                (
-                    "operands.stride2.w",
-                    (
-                        "(cdiv(K, 16) * 16 if N > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
-                        " or stride2.w == 1 and stride1.w * bytes.w % 16 == 0) and stride3.w * bytes.w % 16 == 0)"
-                        " else stride2.w"
-                    ),
-                ),
-                (
-                    "operands.stride1.w",
-                    (
-                        "(1 if cdiv(K, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
-                        " or stride2.w == 1 and stride1.w * bytes.w % 16 == 0) and stride3.w * bytes.w % 16 == 0)"
-                        " else stride1.w"
-                    ),
-                ),
-                ("launch.tma", "config.loads == 'tma'"),
-                ("launch.swap", "config.swap == 'yes'"),
-                ("launch.resident", "0 if config.grid == 'tiles' else 1 if config.grid == 'persistent' else 2"),
-                ("launch.height", "cdiv(P, max(E, 1))"),
-                ("launch.width", "K"),
-                ("launch.length", "N"),
-                ("launch.batches", "E + 1"),
-                ("launch.bytes", "bytes_of(T)"),
-                ("launch.needs_work", "False"),
-                (
-                    "launch.is_narrow",
-                    (
-                        "not (gpu.tma and operands.stride2.dy != 1 and operands.aligned.dy"
-                        " and (operands.stride2.dy if operands.stride2.dy == 1 else operands.stride1.dy) == 1"
-                        " and (P if operands.stride2.dy == 1 else N) > 0"
-                        " and describable(N if operands.stride2.dy == 1 else P, operands.stride1.dy"
-                        " if operands.stride2.dy == 1 else operands.stride2.dy, bytes.dy) or operands.aligned.dy"
-                        " and operands.stride1.dy == 1 and 0 % (16 // bytes_of(T)) == 0"
-                        " and N % (16 // bytes_of(T)) == 0 and operands.stride2.dy % (16 // bytes_of(T)) == 0)"
-                        " and N == launch.length or not (gpu.tma and operands.aligned.w"
-                        " and (operands.stride1.w if operands.stride1.w == 1 else operands.stride2.w) == 1"
-                        " and (K if operands.stride1.w == 1 else N) > 0"
-                        " and describable(E, operands.stride3.w, bytes.w)"
-                        " and describable(N if operands.stride1.w == 1 else K, operands.stride2.w"
-                        " if operands.stride1.w == 1 else operands.stride1.w, bytes.w) or operands.aligned.w"
-                        " and (operands.stride2.w == 1 and N % 16 == 0 and operands.stride3.w % 16 == 0"
-                        " and operands.stride1.w % 16 == 0 or operands.stride1.w == 1"
-                        " and 0 % (16 // bytes_of(T)) == 0 and K % (16 // bytes_of(T)) == 0"
-                        " and operands.stride3.w % (16 // bytes_of(T)) == 0"
-                        " and operands.stride2.w % (16 // bytes_of(T)) == 0)) and N == launch.length"
-                    ),
-                ),
-                ("launch.accumulators", "1 if bytes_of(T) == 2 else 2"),
-                ("launch.registers", "launch.accumulators * tile.p * tile.k // (config.warps * gpu.warp_size)"),
-                ("launch.tiles", "min(P // tile.p + E + 1, P) * tiles(K, tile.k)"),
-                ("launch.steps", "cdiv(launch.length, tile.n)"),
-                ("launch.first_tile", "0"),
-                ("launch.column_tiles", "tiles(launch.width, tile.k)"),
-                (
-                    "launch.stage_bytes",
-                    "max((tile.p * tile.n * 8 * bytes_of(T) + tile.k * tile.n * 8 * bytes_of(T)) // 8, 1)",
-                ),
-                ("launch.result_bytes", "bytes_of(T) * tile.p * tile.k // config.pieces"),
-                (
-                    "launch.other_bytes",
-                    (
-                        "(tile.p * tile.n * (64 if bytes_of(T) > 2 else 0) + tile.k * tile.n *"
-                        " (64 if bytes_of(T) > 2 else 0)) // 8 + 2048 + (launch.result_bytes if launch.resident else 0)"
-                    ),
-                ),
-                (
-                    "launch.shared_bytes",
-                    "max(config.stages * launch.stage_bytes + launch.other_bytes, launch.result_bytes)",
-                ),
-                (
-                    "estimate.gemm.tiles",
-                    (
-                        "max((1.0 - exp(float(-P) / float(max(E, 1)))) * float(E), float(P) / float(tile.p) +"
-                        " (1.0 - exp(float(-P) / float(max(E, 1)))) * float(E) * 0.5) * float(cdiv(K, tile.k))"
-                    ),
-                ),
-                ("estimate.gemm.turns", "ceil(estimate.gemm.tiles * float(split.n) / float(gpu.sms))"),
-                (
-                    "estimate.gemm.registers",
-                    (
-                        "float(launch.registers + 56) + float(3 *"
-                        " (tile.p * tile.n * (0 if launch.tma and operands.stride2.dy != 1 and operands.aligned.dy"
-                        " and (operands.stride2.dy if operands.stride2.dy == 1 else operands.stride1.dy) == 1"
-                        " and (P if operands.stride2.dy == 1 else N) > 0"
-                        " and describable(N if operands.stride2.dy == 1 else P, operands.stride1.dy"
-                        " if operands.stride2.dy == 1 else operands.stride2.dy, bytes.dy) or operands.aligned.dy"
-                        " and operands.stride1.dy == 1 and 0 % (16 // bytes_of(T)) == 0"
-                        " and N % (16 // bytes_of(T)) == 0 and operands.stride2.dy % (16 // bytes_of(T)) == 0 else 1)"
-                        " + tile.k * tile.n * (0 if launch.tma and operands.aligned.w"
-                        " and (operands.stride1.w if operands.stride1.w == 1 else operands.stride2.w) == 1"
-                        " and (K if operands.stride1.w == 1 else N) > 0"
-                        " and describable(E, operands.stride3.w, bytes.w)"
-                        " and describable(N if operands.stride1.w == 1 else K, operands.stride2.w"
-                        " if operands.stride1.w == 1 else operands.stride1.w, bytes.w) or operands.aligned.w"
-                        " and (operands.stride2.w == 1 and N % 16 == 0 and operands.stride3.w % 16 == 0"
-                        " and operands.stride1.w % 16 == 0 or operands.stride1.w == 1"
-                        " and 0 % (16 // bytes_of(T)) == 0 and K % (16 // bytes_of(T)) == 0"
-                        " and operands.stride3.w % (16 // bytes_of(T)) == 0"
-                        " and operands.stride2.w % (16 // bytes_of(T)) == 0) else 1))) /"
-                        " float(config.warps * gpu.warp_size)"
-                    ),
-                ),
-                (
-                    "estimate.gemm.occupancy",
-                    (
-                        "estimate.gemm.turns / ceil(estimate.gemm.turns /"
-                        " (float(launch.resident) if launch.resident > 0"
-                        " else floor(max(min(float(gpu.shared_bytes) / float(launch.shared_bytes), rate.registers /"
-                        " (float(config.warps * gpu.warp_size) * min(estimate.gemm.registers, 255.0))), 1.0))))"
-                    ),
-                ),
-                ("estimate.gemm.steps", "cdiv(cdiv(N, tile.n), split.n)"),
-                (
-                    "estimate.gemm.multiplying",
-                    (
-                        "0.0 + float(cdiv(cdiv(N, tile.n), split.n)) *"
-                        " (0.0 + float(tile.k if launch.swap else tile.p) *"
-                        " ((float(max(tile.p if launch.swap"
-                        " else tile.k, 32 + (tile.p if launch.swap else tile.k) // 2))"
-                        " if (tile.k if launch.swap else tile.p) >= 64 and config.warps >= 4"
-                        " else 1.5 * float(tile.p if launch.swap else tile.k)) if gpu.capability >= 90"
-                        " else float(tile.p if launch.swap else tile.k)) *"
-                        " (float(tile.n * bytes_of(T) * (3 if bytes_of(T) > 2 else 1)) / rate.mma))"
-                    ),
-                ),
-                (
-                    "estimate.gemm.narrow",
-                    (
-                        "0.0 + float(cdiv(cdiv(N, tile.n), split.n)) *"
-                        " (0.0 + float(tile.p * tile.n) *"
-                        " (0.0 if launch.tma and operands.stride2.dy != 1 and operands.aligned.dy"
-                        " and (operands.stride2.dy if operands.stride2.dy == 1 else operands.stride1.dy) == 1"
-                        " and (P if operands.stride2.dy == 1 else N) > 0"
-                        " and describable(N if operands.stride2.dy == 1 else P, operands.stride1.dy"
-                        " if operands.stride2.dy == 1 else operands.stride2.dy, bytes.dy) or operands.aligned.dy"
-                        " and operands.stride1.dy == 1 and 0 % (16 // bytes_of(T)) == 0"
-                        " and N % (16 // bytes_of(T)) == 0 and operands.stride2.dy % (16 // bytes_of(T)) == 0"
-                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(N, 16) if operands.stride1.dy == 1 else 16 if operands.stride2.dy == 1 else 1)) +"
-                        " float(tile.k * tile.n) * (0.0 if launch.tma and operands.aligned.w"
-                        " and (operands.stride1.w if operands.stride1.w == 1 else operands.stride2.w) == 1"
-                        " and (K if operands.stride1.w == 1 else N) > 0"
-                        " and describable(E, operands.stride3.w, bytes.w)"
-                        " and describable(N if operands.stride1.w == 1 else K, operands.stride2.w"
-                        " if operands.stride1.w == 1 else operands.stride1.w, bytes.w) or operands.aligned.w"
-                        " and (operands.stride2.w == 1 and N % 16 == 0 and operands.stride3.w % 16 == 0"
-                        " and operands.stride1.w % 16 == 0 or operands.stride1.w == 1"
-                        " and 0 % (16 // bytes_of(T)) == 0 and K % (16 // bytes_of(T)) == 0"
-                        " and operands.stride3.w % (16 // bytes_of(T)) == 0"
-                        " and operands.stride2.w % (16 // bytes_of(T)) == 0)"
-                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(N, 16) if operands.stride2.w == 1 else 16 if operands.stride1.w == 1 else 1)))"
-                    ),
-                ),
-                (
-                    "estimate.gemm.loading",
-                    (
-                        "0.0 + float(cdiv(cdiv(N, tile.n), split.n)) *"
-                        " (fitted.gemm_load * (float((tile.p * tile.n * 8 * bytes_of(T) + tile.k * tile.n * 8 *"
-                        " bytes_of(T)) // 8) + fitted.gemm_zero_fill * 0.0) /"
-                        " (rate.l2 / (rate.clock * float(gpu.sms)))) + estimate.gemm.narrow"
-                    ),
-                ),
-                (
-                    "estimate.gemm.computing",
-                    (
-                        "(0.0 + float(cdiv(cdiv(N, tile.n), split.n)) *"
-                        " (0.0 + float(tile.p * tile.n) *"
-                        " (0.0 if launch.tma and operands.stride2.dy != 1 and operands.aligned.dy"
-                        " and (operands.stride2.dy if operands.stride2.dy == 1 else operands.stride1.dy) == 1"
-                        " and (P if operands.stride2.dy == 1 else N) > 0"
-                        " and describable(N if operands.stride2.dy == 1 else P, operands.stride1.dy"
-                        " if operands.stride2.dy == 1 else operands.stride2.dy, bytes.dy) else fitted.gemm_address) +"
-                        " float(tile.k * tile.n) * (0.0 if launch.tma and operands.aligned.w"
-                        " and (operands.stride1.w if operands.stride1.w == 1 else operands.stride2.w) == 1"
-                        " and (K if operands.stride1.w == 1 else N) > 0"
-                        " and describable(E, operands.stride3.w, bytes.w)"
-                        " and describable(N if operands.stride1.w == 1 else K, operands.stride2.w"
-                        " if operands.stride1.w == 1 else operands.stride1.w, bytes.w) else fitted.gemm_address) +"
-                        " (0.0 + float(tile.p * tile.n) *"
-                        " (((fitted.gemm_split_f32 if (tile.k if launch.swap else tile.p) >= 64"
-                        " and config.warps >= 4 else fitted.gemm_split_f32_by_warps) if bytes_of(T) > 2"
-                        " else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0) + 0.0) +"
-                        " float(tile.k * tile.n) * (((fitted.gemm_split_f32"
-                        " if (tile.k if launch.swap else tile.p) >= 64 and config.warps >= 4"
-                        " else fitted.gemm_split_f32_by_warps) if bytes_of(T) > 2 else fitted.gemm_staging"
-                        " if bytes_of(T) < bytes_of(T) else 0.0) + 0.0)) + float(tile.p * tile.k) *"
-                        " (float((launch.accumulators - 1) * tile.n) / 128.0)) + 0.0) / rate.lanes"
-                    ),
-                ),
-                (
-                    "estimate.gemm.fetching",
-                    (
-                        "estimate.gemm.steps * fitted.gemm_latency_cycles /"
-                        " (estimate.gemm.occupancy * float(max(config.stages - 1, 1)))"
-                    ),
-                ),
-                (
-                    "estimate.gemm.tile",
-                    (
-                        "(overlapped(estimate.gemm.multiplying + estimate.gemm.computing, estimate.gemm.loading,"
-                        " estimate.gemm.fetching) + (fitted.gemm_sum_wait_cycles *"
-                        " float(cdiv(cdiv(N, tile.n), split.n) * cdiv(tile.n, 128) if launch.accumulators > 1 else 0)"
-                        " + 0.0 * fitted.gemm_mask_wait_cycles + fitted.gemm_stalls *"
-                        " (estimate.gemm.computing + estimate.gemm.narrow)) / estimate.gemm.occupancy) *"
-                        " (1.0 + 0.01 * max(estimate.gemm.registers - 255.0, 0.0)) + 2.0 * fitted.gemm_tile_cycles /"
-                        " estimate.gemm.occupancy + float(tile.p * tile.k) *"
-                        " (4.0 * fitted.gemm_store * 1.0 if split.n > 1"
-                        " else 1.0 / rate.lanes + (0.0 + (fitted.gemm_store * float(bytes_of(T)) +"
-                        " (0.0 if aligned.dx and stride1.dx == 1 and K % 16 == 0 and stride2.dx % 16 == 0"
-                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(K, 16) if stride1.dx == 1 else 16 if stride2.dx == 1 else 1)) / 2.0)))"
-                    ),
-                ),
-                ("estimate.part0", "float(E * N) * float(K)"),
-                ("fitted.planner_copy_launch", "2500.0"),
-                ("fitted.planner_copy", "1.25"),
-                ("fitted.gemm_launch_cycles", "2640.0"),
-                ("fitted.gemm_memory", "1.17"),
-                ("fitted.gemm_merge_cycles", "1520.0"),
-                ("fitted.gemm_partial_traffic", "1.79"),
-                ("fitted.gemm_narrow_cycles", "0.0906"),
-                ("fitted.gemm_sector_cycles", "0.575"),
-                ("fitted.gemm_load", "0.337"),
-                ("fitted.gemm_zero_fill", "1.57"),
-                ("fitted.gemm_address", "0.188"),
-                ("fitted.gemm_split_f32", "6.14"),
-                ("fitted.gemm_split_f32_by_warps", "43.9"),
-                ("fitted.gemm_staging", "0.141"),
-                ("fitted.gemm_latency_cycles", "1410.0"),
-                ("fitted.gemm_sum_wait_cycles", "133.0"),
-                ("fitted.gemm_mask_wait_cycles", "2000.0"),
-                ("fitted.gemm_stalls", "0.994"),
-                ("fitted.gemm_tile_cycles", "2410.0"),
-                ("fitted.gemm_store", "0.0384"),
-                ("invariance.batch", "P + E"),
-                ("invariance.is_requested", "False"),
-                ("invariance.columns", "K"),
-            ),
-            legal=(
-                "launch.shared_bytes <= gpu.shared_bytes",
-                "launch.registers <= 512",
-                "tile.n >= max(16, 32 // bytes_of(T))",
-                "gpu.tma or not launch.tma",
-                "tile.k >= 16 * config.pieces",
-                "config.tail != 'halved' or tile.p >= 32",
-                "gpu.pdl or config.overlap == 'none'",
-                "E + 1 <= 16384",
-            ),
-            sensible=(
-                "tile.p <= max(next_power_of_2(2 * launch.height), 16)",
-                "tile.p >= min(next_power_of_2(launch.height) // 2, 64)",
-                "tile.k <= max(next_power_of_2(launch.width), 16)",
-                "tile.k >= min(next_power_of_2(launch.width), 64) or launch.tiles <= 8 * gpu.sms",
-                "tile.n <= max(next_power_of_2(launch.length), 16, 32 // bytes_of(T))",
-                "tile.n * launch.bytes >= min(64, launch.length)",
-                "split.n == 1 or split.n <= launch.steps // 2 and split.n * launch.tiles <= 8 * gpu.sms",
-                "config.warps == 4 or launch.registers >= 4",
-                "launch.registers <= 128 * launch.accumulators",
-                "not launch.resident or launch.resident * gpu.sms < split.n * launch.tiles",
-                "config.pieces == 1 or split.n == 1 and tile.p * tile.k >= 8192 * config.pieces",
-                "launch.resident * launch.shared_bytes <= gpu.shared_bytes",
-                "config.stages >= min(launch.steps, 2)",
-                "config.tail != 'halved' or tile.p >= (64 if launch.swap else 128)",
-                "config.group == 8 or min(P // tile.p + E + 1, P) > max(config.group // 2, 4)",
-                (
-                    "config.operands == 'given' or not"
-                    " (aligned.dy and (stride1.dy == 1 and stride2.dy * bytes.dy % 16 == 0 or bytes_of(T) > 1"
-                    " and stride2.dy == 1 and stride1.dy * bytes.dy % 16 == 0))"
-                    " or not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or stride2.w == 1"
-                    " and stride1.w * bytes.w % 16 == 0) and stride3.w * bytes.w % 16 == 0)"
-                ),
-            ),
-            scratch=(
-                runtime.Tensor(
-                    "dy_aligned",
-                    "T",
-                    ("P", "cdiv(N, 16) * 16"),
-                    role="scratch",
-                    exists=(
-                        "config.operands == 'aligned' and not"
-                        " (aligned.dy and (stride1.dy == 1 and stride2.dy * bytes.dy % 16 == 0 or bytes_of(T) > 1"
-                        " and stride2.dy == 1 and stride1.dy * bytes.dy % 16 == 0))"
-                    ),
-                    strides=("cdiv(N, 16) * 16", "1"),
-                    otherwise="dy",
-                ),
-                runtime.Tensor(
-                    "w_aligned",
-                    "T",
-                    ("E", "N", "cdiv(K, 16) * 16"),
-                    role="scratch",
-                    exists=(
-                        "config.operands == 'aligned' and not"
-                        " (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or stride2.w == 1"
-                        " and stride1.w * bytes.w % 16 == 0) and stride3.w * bytes.w % 16 == 0)"
-                    ),
-                    strides=("N * cdiv(K, 16) * 16", "cdiv(K, 16) * 16", "1"),
-                    otherwise="w",
-                ),
-                runtime.Tensor("partial", "f32", ("1", "split.n", "P", "K"), role="scratch", exists="split.n > 1"),
-            ),
-            launches=(
-                runtime.Launch(
-                    "grouped_linear_backward_dx_product_align",
-                    programs=(
-                        "tiles(P, fit(P, 2048 // fit(cdiv(N, 16) * 16, 2048 if stride1.dy == 1 else 64))) *"
-                        " tiles(cdiv(N, 16) * 16, fit(cdiv(N, 16) * 16, 2048 if stride1.dy == 1 else 64))"
-                        " if config.operands == 'aligned'"
-                        " and not (aligned.dy and (stride1.dy == 1 and stride2.dy * bytes.dy % 16 == 0"
-                        " or bytes_of(T) > 1 and stride2.dy == 1 and stride1.dy * bytes.dy % 16 == 0)) else 0"
-                    ),
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("dy", "dy_aligned"),
-                    scalars=(),
-                    values=(
-                        "tiles(cdiv(N, 16) * 16, fit(cdiv(N, 16) * 16, 2048 if stride1.dy == 1 else 64))",
-                        "N",
-                        "P",
-                        "dtype(call.int)",
-                        "fit(P, 2048 // fit(cdiv(N, 16) * 16, 2048 if stride1.dy == 1 else 64))",
-                        "fit(cdiv(N, 16) * 16, 2048 if stride1.dy == 1 else 64)",
-                        (
-                            "0 if stride1.dy == 1 and stride1.dy_aligned == 1 and cdiv(N, 16) * 16 > 0"
-                            " and cdiv(N, 16) * 16 % 2 == 1"
-                            " else gcd(16, cdiv(N, 16) * 16, stride2.dy, stride2.dy_aligned)"
-                            " if gcd(16, cdiv(N, 16) * 16, stride2.dy, stride2.dy_aligned) < 16 else 1"
-                        ),
-                        "divides(fit(cdiv(N, 16) * 16, 2048 if stride1.dy == 1 else 64), cdiv(N, 16) * 16)",
-                        "config.overlap",
-                        "gpu.sms * 16",
-                        "cdiv(fit(cdiv(N, 16) * 16, 2048 if stride1.dy == 1 else 64), 16)",
-                    ),
-                ),
-                runtime.Launch(
-                    "grouped_linear_backward_dx_product_align_2",
-                    programs=(
-                        "tiles(E, fit(E, 2048 // (fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64) *"
-                        " fit(N, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64))))) *"
-                        " tiles(N, fit(N, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64))) *"
-                        " tiles(cdiv(K, 16) * 16, fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64))"
-                        " if config.operands == 'aligned'"
-                        " and not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
-                        " or stride2.w == 1 and stride1.w * bytes.w % 16 == 0) and stride3.w * bytes.w % 16 == 0)"
-                        " else 0"
-                    ),
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("w", "w_aligned"),
-                    scalars=(),
-                    values=(
-                        "tiles(cdiv(K, 16) * 16, fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64))",
-                        "tiles(N, fit(N, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64)))",
-                        "N",
-                        "K",
-                        "E",
-                        "dtype(call.int)",
-                        (
-                            "fit(E, 2048 // (fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64) *"
-                            " fit(N, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64))))"
-                        ),
-                        "fit(N, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64))",
-                        "fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64)",
-                        (
-                            "0 if stride1.w == 1 and stride1.w_aligned == 1 and cdiv(K, 16) * 16 > 0"
-                            " and cdiv(K, 16) * 16 % 2 == 1"
-                            " else gcd(16, cdiv(K, 16) * 16, stride3.w, stride2.w, stride3.w_aligned,"
-                            " stride2.w_aligned) if gcd(16, cdiv(K, 16) * 16, stride3.w, stride2.w, stride3.w_aligned,"
-                            " stride2.w_aligned) < 16 else 1"
-                        ),
-                        "divides(fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64), cdiv(K, 16) * 16)",
-                        "config.overlap",
-                        "gpu.sms * 16",
-                        "cdiv(fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64), 16)",
-                    ),
-                ),
-                runtime.Launch(
-                    "grouped_linear_backward_dx_product",
-                    programs=(
-                        "min(split.n * min(P // tile.p + E + 1, P) * launch.column_tiles, launch.resident * gpu.sms)"
-                        " if launch.resident else split.n * min(P // tile.p + E + 1, P) * launch.column_tiles"
-                    ),
-                    checkers="tiles(E + 1, 2 * config.warps * gpu.warp_size)",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("dy_aligned", "w_aligned", "starts", "dx", "partial"),
-                    scalars=(),
-                    values=(
-                        "K",
-                        "N",
-                        "tiles(E + 1, 2 * config.warps * gpu.warp_size)",
-                        "E + 1",
-                        "P",
-                        "E",
-                        "split.n",
-                        "tiles(K, tile.k)",
-                        "dtype(call.int)",
-                        "'early' if config.overlap == 'late' and split.n > 1 else config.overlap",
-                        "2 * config.warps * gpu.warp_size",
-                        "gpu.capability == 90",
-                        "next_power_of_2(E + 1)",
-                        "tile.p",
-                        "split.n > 1",
-                        "config.group",
-                        "tile.k",
-                        "config.tail == 'halved'",
-                        (
-                            "gcd(16, N, K, operands.stride2.dy, operands.stride3.w, operands.stride2.w)"
-                            " if gcd(16, N, K, operands.stride2.dy, operands.stride3.w, operands.stride2.w) < 16 else 1"
-                        ),
-                        "divides(tile.k, K)",
-                        "launch.swap",
-                        "tile.n",
-                        "config.stages",
-                        "divides(tile.n, N)",
-                        "launch.tma and operands.stride2.dy == 1",
-                        "launch.tma and operands.stride1.w == 1",
-                        "'tf32x3' if gpu.capability > 0 else 'ieee'",
-                        "config.pieces",
-                        "dtype(T)",
-                    ),
-                    descriptors=(
-                        runtime.Descriptor(
-                            "dy_aligned",
-                            when=(
-                                "launch.tma and operands.stride2.dy != 1 and operands.aligned.dy"
-                                " and (operands.stride2.dy if operands.stride2.dy == 1 else operands.stride1.dy) == 1"
-                                " and (P if operands.stride2.dy == 1 else N) > 0"
-                                " and describable(N if operands.stride2.dy == 1 else P, operands.stride1.dy"
-                                " if operands.stride2.dy == 1 else operands.stride2.dy, bytes.dy)"
-                            ),
-                            shape=("N if operands.stride2.dy == 1 else P", "P if operands.stride2.dy == 1 else N"),
-                            strides=(
-                                "operands.stride1.dy if operands.stride2.dy == 1 else operands.stride2.dy",
-                                "operands.stride2.dy if operands.stride2.dy == 1 else operands.stride1.dy",
-                            ),
-                            block=(
-                                "tile.n if operands.stride2.dy == 1 else tile.p",
-                                "tile.p if operands.stride2.dy == 1 else tile.n",
-                            ),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "w_aligned",
-                            when=(
-                                "launch.tma and operands.aligned.w"
-                                " and (operands.stride1.w if operands.stride1.w == 1 else operands.stride2.w) == 1"
-                                " and (K if operands.stride1.w == 1 else N) > 0"
-                                " and describable(E, operands.stride3.w, bytes.w)"
-                                " and describable(N if operands.stride1.w == 1 else K, operands.stride2.w"
-                                " if operands.stride1.w == 1 else operands.stride1.w, bytes.w)"
-                            ),
-                            shape=("E", "N if operands.stride1.w == 1 else K", "K if operands.stride1.w == 1 else N"),
-                            strides=(
-                                "operands.stride3.w",
-                                "operands.stride2.w if operands.stride1.w == 1 else operands.stride1.w",
-                                "operands.stride1.w if operands.stride1.w == 1 else operands.stride2.w",
-                            ),
-                            block=(
-                                "1", "tile.n if operands.stride1.w == 1 else tile.k",
-                                "tile.k if operands.stride1.w == 1 else tile.n",
-                            ),
-                            offset="0",
-                        ),
-                    ),
-                    options=(
-                        ("num_stages", "config.stages"),
-                        ("debug", "True"),
-                        ("sanitize_overflow", "False"),
-                    ),
-                ),
-                runtime.Launch(
-                    "grouped_linear_backward_dx_product_merge",
-                    programs="min(P // 4 + E + 1, P) * tiles(K, fit(launch.width, 128)) if split.n > 1 else 0",
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("starts", "dx", "partial"),
-                    scalars=(),
-                    values=(
-                        "K", "E", "P", "tiles(K, fit(launch.width, 128))", "split.n", "dtype(call.int)",
-                        "config.overlap", "next_power_of_2(E + 1)", "4", "fit(launch.width, 128)", "dtype(T)",
-                    ),
-                ),
-            ),
-        ),
-        runtime.Variant(
-            name="hopper",
-            digest="84b4b9c2637f",
-            applies=(
-                "gpu.capability == 90 and (bytes_of(T) == 1 or bytes_of(T) == 2)"
-                " and (bytes_of(T) == 2 or not (gpu.tma"
-                " and ((cdiv(N, 16) * 16 if P > 1 else 0)"
-                " if not (aligned.dy and (stride1.dy == 1 and stride2.dy * bytes.dy % 16 == 0 or bytes_of(T) > 1"
-                " and stride2.dy == 1 and stride1.dy * bytes.dy % 16 == 0)) else stride2.dy) == 1)) and gpu.tma"
-                " and ((cdiv(N, 16) * 16 if P > 1 else 0)"
-                " if not (aligned.dy and (stride1.dy == 1 and stride2.dy * bytes.dy % 16 == 0 or bytes_of(T) > 1"
-                " and stride2.dy == 1 and stride1.dy * bytes.dy % 16 == 0)) else stride2.dy) != 1"
-                " and (1 if not (aligned.dy and (stride1.dy == 1 and stride2.dy * bytes.dy % 16 == 0"
-                " or bytes_of(T) > 1 and stride2.dy == 1 and stride1.dy * bytes.dy % 16 == 0)) else aligned.dy)"
-                " and (((cdiv(N, 16) * 16 if P > 1 else 0)"
-                " if not (aligned.dy and (stride1.dy == 1 and stride2.dy * bytes.dy % 16 == 0 or bytes_of(T) > 1"
-                " and stride2.dy == 1 and stride1.dy * bytes.dy % 16 == 0)) else stride2.dy)"
-                " if ((cdiv(N, 16) * 16 if P > 1 else 0)"
-                " if not (aligned.dy and (stride1.dy == 1 and stride2.dy * bytes.dy % 16 == 0 or bytes_of(T) > 1"
-                " and stride2.dy == 1 and stride1.dy * bytes.dy % 16 == 0)) else stride2.dy) == 1"
-                " else (1 if cdiv(N, 16) * 16 > 1 else 0)"
-                " if not (aligned.dy and (stride1.dy == 1 and stride2.dy * bytes.dy % 16 == 0 or bytes_of(T) > 1"
-                " and stride2.dy == 1 and stride1.dy * bytes.dy % 16 == 0)) else stride1.dy) == 1"
-                " and (P if ((cdiv(N, 16) * 16 if P > 1 else 0)"
-                " if not (aligned.dy and (stride1.dy == 1 and stride2.dy * bytes.dy % 16 == 0 or bytes_of(T) > 1"
-                " and stride2.dy == 1 and stride1.dy * bytes.dy % 16 == 0)) else stride2.dy) == 1 else N) > 0"
-                " and describable(N if ((cdiv(N, 16) * 16 if P > 1 else 0)"
-                " if not (aligned.dy and (stride1.dy == 1 and stride2.dy * bytes.dy % 16 == 0 or bytes_of(T) > 1"
-                " and stride2.dy == 1 and stride1.dy * bytes.dy % 16 == 0)) else stride2.dy) == 1"
-                " else P, ((1 if cdiv(N, 16) * 16 > 1 else 0)"
-                " if not (aligned.dy and (stride1.dy == 1 and stride2.dy * bytes.dy % 16 == 0 or bytes_of(T) > 1"
-                " and stride2.dy == 1 and stride1.dy * bytes.dy % 16 == 0)) else stride1.dy)"
-                " if ((cdiv(N, 16) * 16 if P > 1 else 0)"
-                " if not (aligned.dy and (stride1.dy == 1 and stride2.dy * bytes.dy % 16 == 0 or bytes_of(T) > 1"
-                " and stride2.dy == 1 and stride1.dy * bytes.dy % 16 == 0)) else stride2.dy) == 1"
-                " else (cdiv(N, 16) * 16 if P > 1 else 0)"
-                " if not (aligned.dy and (stride1.dy == 1 and stride2.dy * bytes.dy % 16 == 0 or bytes_of(T) > 1"
-                " and stride2.dy == 1 and stride1.dy * bytes.dy % 16 == 0)) else stride2.dy, bytes.dy)"
-                " and (bytes_of(T) == 2 or not (gpu.tma"
-                " and ((1 if cdiv(K, 16) * 16 > 1 else 0)"
-                " if not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or stride2.w == 1"
-                " and stride1.w * bytes.w % 16 == 0) and stride3.w * bytes.w % 16 == 0) else stride1.w) == 1))"
-                " and (1 if not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or stride2.w == 1"
-                " and stride1.w * bytes.w % 16 == 0) and stride3.w * bytes.w % 16 == 0) else aligned.w)"
-                " and (((1 if cdiv(K, 16) * 16 > 1 else 0)"
-                " if not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or stride2.w == 1"
-                " and stride1.w * bytes.w % 16 == 0) and stride3.w * bytes.w % 16 == 0) else stride1.w)"
-                " if ((1 if cdiv(K, 16) * 16 > 1 else 0)"
-                " if not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or stride2.w == 1"
-                " and stride1.w * bytes.w % 16 == 0) and stride3.w * bytes.w % 16 == 0) else stride1.w) == 1"
-                " else (cdiv(K, 16) * 16 if N > 1 else 0)"
-                " if not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or stride2.w == 1"
-                " and stride1.w * bytes.w % 16 == 0) and stride3.w * bytes.w % 16 == 0) else stride2.w) == 1"
-                " and (K if ((1 if cdiv(K, 16) * 16 > 1 else 0)"
-                " if not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or stride2.w == 1"
-                " and stride1.w * bytes.w % 16 == 0) and stride3.w * bytes.w % 16 == 0) else stride1.w) == 1 else N) >"
-                " 0 and describable(E, (N * cdiv(K, 16) * 16 if E > 1 else 0)"
-                " if not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or stride2.w == 1"
-                " and stride1.w * bytes.w % 16 == 0) and stride3.w * bytes.w % 16 == 0) else stride3.w, bytes.w)"
-                " and describable(N if ((1 if cdiv(K, 16) * 16 > 1 else 0)"
-                " if not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or stride2.w == 1"
-                " and stride1.w * bytes.w % 16 == 0) and stride3.w * bytes.w % 16 == 0) else stride1.w) == 1"
-                " else K, ((cdiv(K, 16) * 16 if N > 1 else 0)"
-                " if not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or stride2.w == 1"
-                " and stride1.w * bytes.w % 16 == 0) and stride3.w * bytes.w % 16 == 0) else stride2.w)"
-                " if ((1 if cdiv(K, 16) * 16 > 1 else 0)"
-                " if not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or stride2.w == 1"
-                " and stride1.w * bytes.w % 16 == 0) and stride3.w * bytes.w % 16 == 0) else stride1.w) == 1"
-                " else (1 if cdiv(K, 16) * 16 > 1 else 0)"
-                " if not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or stride2.w == 1"
-                " and stride1.w * bytes.w % 16 == 0) and stride3.w * bytes.w % 16 == 0) else stride1.w, bytes.w)"
-                " and E + 1 <= 2048"
-            ),
-            preferred=(
-                "cdiv(P, max(E, 1)) > 16 and not (N * bytes_of(T) <= 512"
-                " and ((E + 1) * cdiv(P, max(E, 1)) * K <= 24576 * gpu.sms or K % 16 > 0))"
-            ),
-            knobs=(
-                runtime.Knob(
-                    "operands",
-                    ("given", "aligned"),
-                    (
-                        "'given' if gpu.capability == 90 and (bytes_of(T) == 1 or bytes_of(T) == 2)"
-                        " and (bytes_of(T) == 2 or not (gpu.tma and stride2.dy == 1)) and gpu.tma"
-                        " and stride2.dy != 1 and aligned.dy"
-                        " and (stride2.dy if stride2.dy == 1 else stride1.dy) == 1"
-                        " and (P if stride2.dy == 1 else N) > 0"
-                        " and describable(N if stride2.dy == 1 else P, stride1.dy if stride2.dy == 1"
-                        " else stride2.dy, bytes.dy) and (bytes_of(T) == 2 or not (gpu.tma and stride1.w == 1))"
-                        " and aligned.w and (stride1.w if stride1.w == 1 else stride2.w) == 1"
-                        " and (K if stride1.w == 1 else N) > 0 and describable(E, stride3.w, bytes.w)"
-                        " and describable(N if stride1.w == 1 else K, stride2.w if stride1.w == 1"
-                        " else stride1.w, bytes.w) and E + 1 <= 2048 else 'aligned'"
-                    ),
-                    alternatives=(
-                        (
-                            "'aligned' if not (aligned.dy and"
-                            " (stride1.dy == 1 and stride2.dy * bytes.dy % 16 == 0 or bytes_of(T) > 1"
-                            " and stride2.dy == 1 and stride1.dy * bytes.dy % 16 == 0))"
-                            " or not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
-                            " or stride2.w == 1 and stride1.w * bytes.w % 16 == 0) and stride3.w * bytes.w % 16 == 0)"
-                            " else 'given' if gpu.capability == 90 and (bytes_of(T) == 1 or bytes_of(T) == 2)"
-                            " and (bytes_of(T) == 2 or not (gpu.tma and stride2.dy == 1)) and gpu.tma"
-                            " and stride2.dy != 1 and aligned.dy"
-                            " and (stride2.dy if stride2.dy == 1 else stride1.dy) == 1"
-                            " and (P if stride2.dy == 1 else N) > 0"
-                            " and describable(N if stride2.dy == 1 else P, stride1.dy if stride2.dy == 1"
-                            " else stride2.dy, bytes.dy) and (bytes_of(T) == 2 or not (gpu.tma and stride1.w == 1))"
-                            " and aligned.w and (stride1.w if stride1.w == 1 else stride2.w) == 1"
-                            " and (K if stride1.w == 1 else N) > 0 and describable(E, stride3.w, bytes.w)"
-                            " and describable(N if stride1.w == 1 else K, stride2.w if stride1.w == 1"
-                            " else stride1.w, bytes.w) and E + 1 <= 2048 else 'aligned'"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.p",
-                    (8, 16, 32, 48, 64, 80, 96, 112, 128, 144, 160, 176, 192, 208, 224, 240, 256),
-                    "fit(max(launch.height, 8), 128)",
-                    alternatives=(
-                        "fit(max(launch.height, 8), 128 if launch.height > 512 else 64)",
-                        "fit(max(launch.height, 8), 256)",
-                        "fit(max(2 * launch.height, 8), 128)",
-                        (
-                            "(128 if (128 if cdiv(max(launch.batches * cdiv(launch.width, 128), 1) *"
-                            " cdiv(launch.height, 256), gpu.sms) > 3"
-                            " else max(cdiv(launch.height, max(cdiv(max(launch.batches * cdiv(launch.width, 128), 1) *"
-                            " cdiv(launch.height, 256), gpu.sms) * gpu.sms //"
-                            " max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64)) > 160"
-                            " else min(next_power_of_2(max(128"
-                            " if cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.height,"
-                            " max(cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
-                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64), 8)) //"
-                            " 2 + next_power_of_2(max((128 if"
-                            " cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.height,"
-                            " max(cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
-                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64)) -"
-                            " next_power_of_2(max(128 if cdiv(max(launch.batches * cdiv(launch.width, 128), 1) *"
-                            " cdiv(launch.height, 256), gpu.sms) > 3"
-                            " else max(cdiv(launch.height, max(cdiv(max(launch.batches * cdiv(launch.width, 128), 1) *"
-                            " cdiv(launch.height, 256), gpu.sms) * gpu.sms //"
-                            " max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64), 8)) // 2, 16))"
-                            " if next_power_of_2(max(128 if"
-                            " cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.height,"
-                            " max(cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
-                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64), 8)) >"
-                            " 64 else next_power_of_2(max(128"
-                            " if cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.height,"
-                            " max(cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
-                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64), 8)),"
-                            " 256)) if launch.height > 256 else"
-                            " min(next_power_of_2(max(launch.height, 8)) // 2 +"
-                            " next_power_of_2(max(launch.height - next_power_of_2(max(launch.height, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.height, 8)) > 64"
-                            " else next_power_of_2(max(launch.height, 8)), 256)"
-                        ),
-                        (
-                            "(128 if (128 if cdiv(max(launch.batches * cdiv(launch.width, 128), 1) *"
-                            " cdiv(launch.height, 256), gpu.sms) > 3"
-                            " else max(cdiv(launch.height, max((cdiv(max(launch.batches * cdiv(launch.width, 128), 1)"
-                            " * cdiv(launch.height, 256), gpu.sms) + 1) * gpu.sms //"
-                            " max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64)) > 160"
-                            " else min(next_power_of_2(max(128"
-                            " if cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.height,"
-                            " max((cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
-                            " gpu.sms) + 1) * gpu.sms // max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64),"
-                            " 8)) // 2 + next_power_of_2(max((128"
-                            " if cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.height,"
-                            " max((cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
-                            " gpu.sms) + 1) * gpu.sms // max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64)) -"
-                            " next_power_of_2(max(128 if cdiv(max(launch.batches * cdiv(launch.width, 128), 1) *"
-                            " cdiv(launch.height, 256), gpu.sms) > 3"
-                            " else max(cdiv(launch.height, max((cdiv(max(launch.batches * cdiv(launch.width, 128), 1)"
-                            " * cdiv(launch.height, 256), gpu.sms) + 1) * gpu.sms //"
-                            " max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64), 8)) // 2, 16))"
-                            " if next_power_of_2(max(128 if"
-                            " cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.height,"
-                            " max((cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
-                            " gpu.sms) + 1) * gpu.sms // max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64),"
-                            " 8)) > 64 else next_power_of_2(max(128"
-                            " if cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.height,"
-                            " max((cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
-                            " gpu.sms) + 1) * gpu.sms // max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64),"
-                            " 8)), 256)) if launch.height > 256 else 16 * cdiv(launch.height, 32)"
-                            " if launch.height > 128 else fit(max(launch.height, 8), 128)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.k",
-                    (8, 16, 32, 48, 64, 80, 96, 112, 128, 144, 160, 176, 192, 208, 224, 240, 256),
-                    (
-                        "max(next_power_of_2(min(128, 128 if tile.p > 128 or tile.p > 64 and tile.p < 128"
-                        " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                        " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                        " if next_power_of_2(max(launch.width, 8)) > 64"
-                        " else next_power_of_2(max(launch.width, 8)), 256)), 128)"
-                        " if not (tile.p == 128 or tile.p == 256)"
-                        " else min(128, 128 if tile.p > 128 or tile.p > 64 and tile.p < 128"
-                        " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                        " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                        " if next_power_of_2(max(launch.width, 8)) > 64"
-                        " else next_power_of_2(max(launch.width, 8)), 256)"
-                    ),
-                    alternatives=(
-                        (
-                            "max(next_power_of_2(min(256, 128 if tile.p > 128 or tile.p > 64 and tile.p < 128"
-                            " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width, 8)) > 64"
-                            " else next_power_of_2(max(launch.width, 8)))), 128)"
-                            " if not (tile.p == 128 or tile.p == 256)"
-                            " else min(256, 128 if tile.p > 128 or tile.p > 64 and tile.p < 128"
-                            " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width, 8)) > 64 else next_power_of_2(max(launch.width, 8)))"
-                        ),
-                        (
-                            "max(next_power_of_2(min(192, 128 if tile.p > 128 or tile.p > 64 and tile.p < 128"
-                            " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width, 8)) > 64"
-                            " else next_power_of_2(max(launch.width, 8)), 256)), 128)"
-                            " if not (tile.p == 128 or tile.p == 256)"
-                            " else min(192, 128 if tile.p > 128 or tile.p > 64 and tile.p < 128"
-                            " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width, 8)) > 64"
-                            " else next_power_of_2(max(launch.width, 8)), 256)"
-                        ),
-                        (
-                            "max(next_power_of_2(min(next_power_of_2(max(128"
-                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.p), 1), 1)), 64),"
-                            " 128, 8)) // 2 + next_power_of_2(max(max(128"
-                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.p), 1), 1)), 64),"
-                            " 128) - next_power_of_2(max(128"
-                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.p), 1), 1)), 64),"
-                            " 128, 8)) // 2, 16)) if next_power_of_2(max(128"
-                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.p), 1), 1)), 64),"
-                            " 128, 8)) > 64 else next_power_of_2(max(128"
-                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.p), 1), 1)), 64),"
-                            " 128, 8)), 256, 128 if tile.p > 128 or tile.p > 64 and tile.p < 128"
-                            " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width, 8)) > 64"
-                            " else next_power_of_2(max(launch.width, 8)))), 128)"
-                            " if not (tile.p == 128 or tile.p == 256)"
-                            " else min(next_power_of_2(max(128"
-                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.p), 1), 1)), 64),"
-                            " 128, 8)) // 2 + next_power_of_2(max(max(128"
-                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.p), 1), 1)), 64),"
-                            " 128) - next_power_of_2(max(128"
-                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.p), 1), 1)), 64),"
-                            " 128, 8)) // 2, 16)) if next_power_of_2(max(128"
-                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.p), 1), 1)), 64),"
-                            " 128, 8)) > 64 else next_power_of_2(max(128"
-                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.p), 1), 1)), 64),"
-                            " 128, 8)), 256, 128 if tile.p > 128 or tile.p > 64 and tile.p < 128"
-                            " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width, 8)) > 64 else next_power_of_2(max(launch.width, 8)))"
-                        ),
-                        (
-                            "max(next_power_of_2(min(next_power_of_2(max(128"
-                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) *"
-                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
-                            " max(launch.batches * cdiv(launch.height, tile.p), 1), 1)), 64), 128, 8)) // 2 +"
-                            " next_power_of_2(max(max(128 if"
-                            " cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) *"
-                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
-                            " max(launch.batches * cdiv(launch.height, tile.p), 1), 1)), 64), 128) -"
-                            " next_power_of_2(max(128 if cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) *"
-                            " cdiv(launch.width, 256), gpu.sms) > 3"
-                            " else max(cdiv(launch.width, max((cdiv(max(launch.batches * cdiv(launch.height, tile.p),"
-                            " 1) * cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
-                            " max(launch.batches * cdiv(launch.height, tile.p), 1), 1)), 64), 128, 8)) // 2, 16))"
-                            " if next_power_of_2(max(128 if"
-                            " cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) *"
-                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
-                            " max(launch.batches * cdiv(launch.height, tile.p), 1), 1)), 64), 128, 8)) > 64"
-                            " else next_power_of_2(max(128 if"
-                            " cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) *"
-                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
-                            " max(launch.batches * cdiv(launch.height, tile.p), 1), 1)), 64), 128, 8)), 256, 128"
-                            " if tile.p > 128 or tile.p > 64 and tile.p < 128 and launch.height > 256"
-                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width, 8)) > 64"
-                            " else next_power_of_2(max(launch.width, 8)))), 128)"
-                            " if not (tile.p == 128 or tile.p == 256)"
-                            " else min(next_power_of_2(max(128"
-                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) *"
-                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
-                            " max(launch.batches * cdiv(launch.height, tile.p), 1), 1)), 64), 128, 8)) // 2 +"
-                            " next_power_of_2(max(max(128 if"
-                            " cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) *"
-                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
-                            " max(launch.batches * cdiv(launch.height, tile.p), 1), 1)), 64), 128) -"
-                            " next_power_of_2(max(128 if cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) *"
-                            " cdiv(launch.width, 256), gpu.sms) > 3"
-                            " else max(cdiv(launch.width, max((cdiv(max(launch.batches * cdiv(launch.height, tile.p),"
-                            " 1) * cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
-                            " max(launch.batches * cdiv(launch.height, tile.p), 1), 1)), 64), 128, 8)) // 2, 16))"
-                            " if next_power_of_2(max(128 if"
-                            " cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) *"
-                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
-                            " max(launch.batches * cdiv(launch.height, tile.p), 1), 1)), 64), 128, 8)) > 64"
-                            " else next_power_of_2(max(128 if"
-                            " cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) *"
-                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
-                            " max(launch.batches * cdiv(launch.height, tile.p), 1), 1)), 64), 128, 8)), 256, 128"
-                            " if tile.p > 128 or tile.p > 64 and tile.p < 128 and launch.height > 256"
-                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width, 8)) > 64 else next_power_of_2(max(launch.width, 8)))"
-                        ),
-                    ),
-                ),
-                runtime.Knob("swap", ("no", "yes"), "'yes' if not (tile.p == 128 or tile.p == 256) else 'no'"),
-                runtime.Knob(
-                    "pingpong",
-                    ("no", "yes"),
-                    (
-                        "'yes' if (tile.k if launch.swap else tile.p) == 64"
-                        " or (tile.k if launch.swap else tile.p) == 128"
-                        " and (tile.p if launch.swap else tile.k) >= 128"
-                        " and (tile.p if launch.swap else tile.k) <= 128"
-                        " and (tile.p if launch.swap else tile.k) % 64 == 0 else 'no'"
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.n",
-                    (32, 64, 128, 256),
-                    (
-                        "(2 if (tile.p if launch.swap else tile.k) *"
-                        " ((tile.k if launch.swap else tile.p) // ((1 if config.pingpong == 'yes' else 2) * 64)) <= 32"
-                        " and launch.length >= 512 else 1) * 128 // launch.bytes"
-                    ),
-                ),
-                runtime.Knob(
-                    "split.n",
-                    (1, 2, 3, 4, 6, 8, 12, 16, 32, 64),
-                    "1",
-                    alternatives=(
-                        (
-                            "max(fit(min(gpu.sms // max(launch.tiles, 1), launch.steps // 2, 64),"
-                            " min(gpu.sms // max(launch.tiles, 1), launch.steps // 2, 64)), 3 *"
-                            " fit(min(gpu.sms // max(launch.tiles, 1), launch.steps // 2, 64) // 3,"
-                            " min(gpu.sms // max(launch.tiles, 1), launch.steps // 2, 64) // 3) *"
-                            " int(min(gpu.sms // max(launch.tiles, 1), launch.steps // 2, 64) >= 3)"
-                            " if min(gpu.sms // max(launch.tiles, 1), launch.steps // 2, 64) < 16 else 1)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "grid",
-                    ("persistent", "paired", "dynamic"),
-                    "'dynamic' if split.n * launch.tiles > gpu.sms and launch.steps >= 32 else 'persistent'",
-                ),
-                runtime.Knob("unroll", (1, 2), "1"),
-                runtime.Knob(
-                    "pieces",
-                    (1, 2, 4),
-                    (
-                        "min(1 if (hopper.room - 128 * (hopper.main + min(hopper.rest, hopper.main)) * bytes_of(T)) //"
-                        " launch.stage_bytes >= min((hopper.room - 128 *"
-                        " (min(hopper.main, hopper.main // 4) + min(hopper.rest, hopper.main // 4)) * bytes_of(T)) //"
-                        " launch.stage_bytes, 5, launch.steps + 1) else 2"
-                        " if (hopper.room - 128 * (min(hopper.main, hopper.main // 2) +"
-                        " min(hopper.rest, hopper.main // 2)) * bytes_of(T)) // launch.stage_bytes >="
-                        " min((hopper.room - 128 * (min(hopper.main, hopper.main // 4) +"
-                        " min(hopper.rest, hopper.main // 4)) * bytes_of(T)) // launch.stage_bytes, 5, launch.steps +"
-                        " 1) else 4, max(hopper.main // (32 if launch.width % 16 == 0 or launch.swap else 64), 1))"
-                    ),
-                ),
-                runtime.Knob(
-                    "stages",
-                    (2, 3, 4, 5, 6, 7, 8),
-                    "max((hopper.room - launch.result_bytes) // launch.stage_bytes, 2)",
-                ),
-                runtime.Knob("group", (1, 4, 8, 16), "8"),
-                runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.pdl else 'none'"),
-            ),
-            estimate=(
-                "0.0 + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy * float(P * N) *"
-                " float(bytes_of(T)) / rate.memory if config.operands == 'aligned'"
-                " and not (aligned.dy and (stride1.dy == 1 and stride2.dy * bytes.dy % 16 == 0 or bytes_of(T) > 1"
-                " and stride2.dy == 1 and stride1.dy * bytes.dy % 16 == 0)) else 0.0) +"
-                " (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
-                " (estimate.part0 if abs(estimate.part0) >= 4.611686018427388e+18 else float(E * N * K)) *"
-                " float(bytes_of(T)) / rate.memory if config.operands == 'aligned'"
-                " and not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or stride2.w == 1"
-                " and stride1.w * bytes.w % 16 == 0) and stride3.w * bytes.w % 16 == 0) else 0.0) +"
-                " (fitted.gemm_launch_cycles / rate.clock +"
-                " overlapped((fitted.gemm_hopper_start_cycles +"
-                " (estimate.gemm.turns - fitted.gemm_hopper_idle *"
-                " (estimate.gemm.turns - estimate.gemm.tiles * float(split.n) / float(gpu.sms))) * estimate.gemm.tile)"
-                " / rate.clock, fitted.gemm_hopper_memory *"
-                " (0.0 + 1.0 * float(P * N * bytes_of(T)) + (1.0 - exp(float(-P) / float(max(E, 1)))) *"
-                " float(min(K * (E + 1) * N, E * N * K) * bytes_of(T)) + 1.0 * float(min(K * P, P * K) * bytes_of(T)))"
-                " / rate.memory)) + (fitted.gemm_merge_cycles / rate.clock + fitted.gemm_partial_traffic *"
-                " float(4 * split.n * launch.batches * launch.height * launch.width) / rate.l2 if split.n > 1 else 0.0)"
-            ),
-            terms=(
-                ("aligned.dy_aligned", "True"),
-                ("bytes.dy_aligned", "bytes_of(T)"),
-                ("stride2.dy_aligned", "cdiv(N, 16) * 16 if P > 1 else 0"),
-                ("stride1.dy_aligned", "1 if cdiv(N, 16) * 16 > 1 else 0"),
-                ("aligned.w_aligned", "True"),
-                ("bytes.w_aligned", "bytes_of(T)"),
-                ("stride3.w_aligned", "N * cdiv(K, 16) * 16 if E > 1 else 0"),
-                ("stride2.w_aligned", "cdiv(K, 16) * 16 if N > 1 else 0"),
-                ("stride1.w_aligned", "1 if cdiv(K, 16) * 16 > 1 else 0"),
-                (
-                    "operands.aligned.dy",
-                    (
-                        "1 if config.operands == 'aligned'"
-                        " and not (aligned.dy and (stride1.dy == 1 and stride2.dy * bytes.dy % 16 == 0"
-                        " or bytes_of(T) > 1 and stride2.dy == 1 and stride1.dy * bytes.dy % 16 == 0)) else aligned.dy"
-                    ),
-                ),
-                (
-                    "operands.span.dy",
-                    (
-                        "P * cdiv(N, 16) * 16 if config.operands == 'aligned'"
-                        " and not (aligned.dy and (stride1.dy == 1 and stride2.dy * bytes.dy % 16 == 0"
-                        " or bytes_of(T) > 1 and stride2.dy == 1 and stride1.dy * bytes.dy % 16 == 0)) else span.dy"
-                    ),
-                ),
-                (
-                    "operands.stride2.dy",
-                    (
-                        "(cdiv(N, 16) * 16 if P > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.dy and (stride1.dy == 1 and stride2.dy * bytes.dy % 16 == 0"
-                        " or bytes_of(T) > 1 and stride2.dy == 1 and stride1.dy * bytes.dy % 16 == 0)) else stride2.dy"
-                    ),
-                ),
-                (
-                    "operands.stride1.dy",
-                    (
-                        "(1 if cdiv(N, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.dy and (stride1.dy == 1 and stride2.dy * bytes.dy % 16 == 0"
-                        " or bytes_of(T) > 1 and stride2.dy == 1 and stride1.dy * bytes.dy % 16 == 0)) else stride1.dy"
-                    ),
-                ),
-                (
-                    "operands.aligned.w",
-                    (
-                        "1 if config.operands == 'aligned'"
-                        " and not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
-                        " or stride2.w == 1 and stride1.w * bytes.w % 16 == 0) and stride3.w * bytes.w % 16 == 0)"
-                        " else aligned.w"
-                    ),
-                ),
-                (
-                    "operands.span.w",
-                    (
-                        "E * N * cdiv(K, 16) * 16 if config.operands == 'aligned'"
-                        " and not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
-                        " or stride2.w == 1 and stride1.w * bytes.w % 16 == 0) and stride3.w * bytes.w % 16 == 0)"
-                        " else span.w"
-                    ),
-                ),
-                (
-                    "operands.stride3.w",
-                    (
-                        "(N * cdiv(K, 16) * 16 if E > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
-                        " or stride2.w == 1 and stride1.w * bytes.w % 16 == 0) and stride3.w * bytes.w % 16 == 0)"
-                        " else stride3.w"
-                    ),
-                ),
-                (
-                    "operands.stride2.w",
-                    (
-                        "(cdiv(K, 16) * 16 if N > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
-                        " or stride2.w == 1 and stride1.w * bytes.w % 16 == 0) and stride3.w * bytes.w % 16 == 0)"
-                        " else stride2.w"
-                    ),
-                ),
-                (
-                    "operands.stride1.w",
-                    (
-                        "(1 if cdiv(K, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
-                        " or stride2.w == 1 and stride1.w * bytes.w % 16 == 0) and stride3.w * bytes.w % 16 == 0)"
-                        " else stride1.w"
-                    ),
-                ),
-                ("launch.swap", "config.swap == 'yes'"),
-                ("launch.resident", "2 if config.grid == 'paired' else 1"),
-                ("launch.height", "cdiv(P, max(E, 1))"),
-                ("launch.width", "K"),
-                ("launch.length", "N"),
-                ("launch.batches", "E + 1"),
-                ("launch.bytes", "bytes_of(T)"),
-                ("launch.tiles", "min(P // tile.p + E + 1, P) * tiles(K, tile.k)"),
-                ("launch.steps", "cdiv(launch.length, tile.n)"),
-                ("launch.column_tiles", "tiles(launch.width, tile.k)"),
-                (
-                    "hopper.main",
-                    (
-                        "fit(tile.p if launch.swap else tile.k, tile.p if launch.swap else tile.k)"
-                        " if (tile.p if launch.swap else tile.k) > 0 else 0"
-                    ),
-                ),
-                (
-                    "hopper.rest",
-                    (
-                        "fit((tile.p if launch.swap else tile.k) - hopper.main, (tile.p if launch.swap else tile.k) -"
-                        " hopper.main) if (tile.p if launch.swap else tile.k) - hopper.main > 0 else 0"
-                    ),
-                ),
-                (
-                    "hopper.rest_2",
-                    (
-                        "fit((tile.p if launch.swap else tile.k) - hopper.main - hopper.rest,"
-                        " (tile.p if launch.swap else tile.k) - hopper.main - hopper.rest)"
-                        " if (tile.p if launch.swap else tile.k) - hopper.main - hopper.rest > 0 else 0"
-                    ),
-                ),
-                (
-                    "hopper.rest_3",
-                    (
-                        "fit((tile.p if launch.swap else tile.k) - hopper.main - hopper.rest - hopper.rest_2,"
-                        " (tile.p if launch.swap else tile.k) - hopper.main - hopper.rest - hopper.rest_2)"
-                        " if (tile.p if launch.swap else tile.k) - hopper.main - hopper.rest - hopper.rest_2 > 0 else 0"
-                    ),
-                ),
-                (
-                    "hopper.is_joined",
-                    (
-                        "gpu.joins_tiles and 1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) + min(hopper.rest_3, 1) >"
-                        " 1 and tile.n * launch.bytes == 128"
-                        " and not (launch.swap and gpu.tma and operands.stride2.dy == 1 or not launch.swap"
-                        " and gpu.tma and operands.stride1.w == 1)"
-                    ),
-                ),
-                (
-                    "hopper.is_eager",
-                    (
-                        "(tile.k if launch.swap else tile.p) // ((1 if config.pingpong == 'yes' else 2) * 64) *"
-                        " (tile.p if launch.swap else tile.k) // 2 + config.unroll *"
-                        " ((tile.k if launch.swap else tile.p) // ((1 if config.pingpong == 'yes' else 2) * 64) *"
-                        " (tile.p if launch.swap else tile.k) // 2) <= 192"
-                    ),
-                ),
-                (
-                    "hopper.registers",
-                    (
-                        "(tile.k if launch.swap else tile.p) // ((1 if config.pingpong == 'yes' else 2) * 64) *"
-                        " (tile.p if launch.swap else tile.k) // 2"
-                    ),
-                ),
-                ("launch.stage_bytes", "tile.p * tile.n * bytes_of(T) + tile.k * tile.n * bytes_of(T)"),
-                ("hopper.room", "gpu.shared_bytes // launch.resident - (3072 + 1024 * (launch.resident - 1))"),
-                (
-                    "launch.result_bytes",
-                    (
-                        "128 * (min(hopper.main, hopper.main // config.pieces) +"
-                        " min(hopper.rest, hopper.main // config.pieces)) * bytes_of(T)"
-                    ),
-                ),
-                (
-                    "estimate.gemm.tiles",
-                    (
-                        "max((1.0 - exp(float(-P) / float(max(E, 1)))) * float(E), float(P) / float(tile.p) +"
-                        " (1.0 - exp(float(-P) / float(max(E, 1)))) * float(E) *"
-                        " (0.5 if launch.swap or config.pingpong == 'yes' else 0.3)) * float(cdiv(K, tile.k))"
-                    ),
-                ),
-                ("estimate.gemm.turns", "ceil(estimate.gemm.tiles * float(split.n) / float(gpu.sms))"),
-                ("estimate.gemm.occupancy", "min(estimate.gemm.turns, float(launch.resident))"),
-                ("estimate.gemm.steps", "cdiv(cdiv(N, tile.n), split.n)"),
-                (
-                    "estimate.gemm.multiplying",
-                    (
-                        "estimate.gemm.steps * float((tile.k if launch.swap else tile.p) *"
-                        " (max(tile.p if launch.swap else tile.k, 32 + (tile.p if launch.swap else tile.k) // 2)"
-                        " if hopper.is_joined > 0 else (max(hopper.main, 32 + hopper.main // 2)"
-                        " if hopper.main > 0 else 0) + (max(hopper.rest, 32 + hopper.rest // 2)"
-                        " if hopper.rest > 0 else 0) + (max(hopper.rest_2, 32 + hopper.rest_2 // 2)"
-                        " if hopper.rest_2 > 0 else 0) + (max(hopper.rest_3, 32 + hopper.rest_3 // 2)"
-                        " if hopper.rest_3 > 0 else 0))) *"
-                        " (0.0 + float(tile.n * bytes_of(T) * (3 if bytes_of(T) > 2 else 1)) / rate.mma)"
-                    ),
-                ),
-                ("estimate.gemm.narrow", "0"),
-                (
-                    "estimate.gemm.loading",
-                    (
-                        "estimate.gemm.steps * (fitted.gemm_hopper_word_row * 0.0 + fitted.gemm_hopper_zero_fill *"
-                        " float(max(tile.p - cdiv(P, max(E, 1)), 0) * 0) * float(tile.n) * float(launch.bytes) +"
-                        " fitted.gemm_hopper_load * float(launch.stage_bytes) *"
-                        " min(estimate.gemm.tiles * float(split.n), float(gpu.sms)) * rate.clock / rate.l2 +"
-                        " (0.0 + fitted.gemm_hopper_gather * float(tile.p * tile.n) * float(launch.bytes) * 0.0 +"
-                        " fitted.gemm_hopper_gather * float(tile.k * tile.n) * float(launch.bytes) * 0.0))"
-                    ),
-                ),
-                ("estimate.gemm.computing", "estimate.gemm.steps * 0.0 + 0.0"),
-                (
-                    "estimate.gemm.fetching",
-                    (
-                        "estimate.gemm.steps * fitted.gemm_hopper_latency_cycles /"
-                        " (estimate.gemm.occupancy * float(config.stages - 1))"
-                    ),
-                ),
-                (
-                    "estimate.gemm.tile",
-                    (
-                        "overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying +"
-                        " fitted.gemm_hopper_load_power * estimate.gemm.loading + fitted.gemm_hopper_contention *"
-                        " estimate.gemm.computing, estimate.gemm.loading, estimate.gemm.computing,"
-                        " (0.0 + estimate.gemm.steps * (fitted.gemm_hopper_step_cycles +"
-                        " fitted.gemm_hopper_wait_cycles * (0.0 / float(config.unroll)))) / estimate.gemm.occupancy,"
-                        " estimate.gemm.steps * fitted.gemm_hopper_gather_cycles * 0.0, estimate.gemm.fetching) +"
-                        " ((2.0 * (fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy +"
-                        " (fitted.gemm_hopper_partials * (float(tile.p * tile.k) *"
-                        " (4.0 * fitted.gemm_store * 1.0 if split.n > 1"
-                        " else 1.0 / rate.lanes + (0.0 + (fitted.gemm_store * float(bytes_of(T)) +"
-                        " (0.0 if aligned.dx and stride1.dx == 1 and K % 16 == 0 and stride2.dx % 16 == 0"
-                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(K, 16) if stride1.dx == 1 else 16 if stride2.dx == 1 else 1)) / 2.0))))"
-                        " if split.n > 1 else float((tile.k if launch.swap else tile.p) *"
-                        " (config.pieces + 1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) + min(hopper.rest_3, 1) -"
-                        " 1)) / 128.0 * fitted.gemm_hopper_piece_cycles + fitted.gemm_hopper_epilogue *"
-                        " (float(tile.p * tile.k) * (4.0 * fitted.gemm_store * 1.0 if split.n > 1"
-                        " else 1.0 / rate.lanes + (0.0 + (fitted.gemm_store * float(bytes_of(T)) +"
-                        " (0.0 if aligned.dx and stride1.dx == 1 and K % 16 == 0 and stride2.dx % 16 == 0"
-                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(K, 16) if stride1.dx == 1 else 16 if stride2.dx == 1 else 1)) / 2.0)))) +"
-                        " max(fitted.gemm_hopper_pointers * float(bytes_of(T) * tile.p * tile.k) *"
-                        " min(estimate.gemm.tiles * float(split.n), float(gpu.sms)) * rate.clock / rate.memory -"
-                        " overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying +"
-                        " fitted.gemm_hopper_load_power * estimate.gemm.loading + fitted.gemm_hopper_contention *"
-                        " estimate.gemm.computing, estimate.gemm.loading, estimate.gemm.computing,"
-                        " (0.0 + estimate.gemm.steps * (fitted.gemm_hopper_step_cycles +"
-                        " fitted.gemm_hopper_wait_cycles * (0.0 / float(config.unroll)))) / estimate.gemm.occupancy,"
-                        " estimate.gemm.steps * fitted.gemm_hopper_gather_cycles * 0.0, estimate.gemm.fetching),"
-                        " 0.0))) + (estimate.gemm.turns - 1.0) *"
-                        " max(fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy +"
-                        " (fitted.gemm_hopper_partials * (float(tile.p * tile.k) *"
-                        " (4.0 * fitted.gemm_store * 1.0 if split.n > 1"
-                        " else 1.0 / rate.lanes + (0.0 + (fitted.gemm_store * float(bytes_of(T)) +"
-                        " (0.0 if aligned.dx and stride1.dx == 1 and K % 16 == 0 and stride2.dx % 16 == 0"
-                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(K, 16) if stride1.dx == 1 else 16 if stride2.dx == 1 else 1)) / 2.0))))"
-                        " if split.n > 1 else float((tile.k if launch.swap else tile.p) *"
-                        " (config.pieces + 1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) + min(hopper.rest_3, 1) -"
-                        " 1)) / 128.0 * fitted.gemm_hopper_piece_cycles + fitted.gemm_hopper_epilogue *"
-                        " (float(tile.p * tile.k) * (4.0 * fitted.gemm_store * 1.0 if split.n > 1"
-                        " else 1.0 / rate.lanes + (0.0 + (fitted.gemm_store * float(bytes_of(T)) +"
-                        " (0.0 if aligned.dx and stride1.dx == 1 and K % 16 == 0 and stride2.dx % 16 == 0"
-                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(K, 16) if stride1.dx == 1 else 16 if stride2.dx == 1 else 1)) / 2.0)))) +"
-                        " max(fitted.gemm_hopper_pointers * float(bytes_of(T) * tile.p * tile.k) *"
-                        " min(estimate.gemm.tiles * float(split.n), float(gpu.sms)) * rate.clock / rate.memory -"
-                        " overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying +"
-                        " fitted.gemm_hopper_load_power * estimate.gemm.loading + fitted.gemm_hopper_contention *"
-                        " estimate.gemm.computing, estimate.gemm.loading, estimate.gemm.computing,"
-                        " (0.0 + estimate.gemm.steps * (fitted.gemm_hopper_step_cycles +"
-                        " fitted.gemm_hopper_wait_cycles * (0.0 / float(config.unroll)))) / estimate.gemm.occupancy,"
-                        " estimate.gemm.steps * fitted.gemm_hopper_gather_cycles * 0.0, estimate.gemm.fetching), 0.0))"
-                        " - overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying +"
-                        " fitted.gemm_hopper_load_power * estimate.gemm.loading + fitted.gemm_hopper_contention *"
-                        " estimate.gemm.computing, estimate.gemm.loading, estimate.gemm.computing,"
-                        " (0.0 + estimate.gemm.steps * (fitted.gemm_hopper_step_cycles +"
-                        " fitted.gemm_hopper_wait_cycles * (0.0 / float(config.unroll)))) / estimate.gemm.occupancy,"
-                        " estimate.gemm.steps * fitted.gemm_hopper_gather_cycles * 0.0, estimate.gemm.fetching) / 2.0,"
-                        " 0.0)) / estimate.gemm.turns if config.pingpong == 'yes'"
-                        " else fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy +"
-                        " (fitted.gemm_hopper_partials * (float(tile.p * tile.k) *"
-                        " (4.0 * fitted.gemm_store * 1.0 if split.n > 1"
-                        " else 1.0 / rate.lanes + (0.0 + (fitted.gemm_store * float(bytes_of(T)) +"
-                        " (0.0 if aligned.dx and stride1.dx == 1 and K % 16 == 0 and stride2.dx % 16 == 0"
-                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(K, 16) if stride1.dx == 1 else 16 if stride2.dx == 1 else 1)) / 2.0))))"
-                        " if split.n > 1 else float((tile.k if launch.swap else tile.p) *"
-                        " (config.pieces + 1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) + min(hopper.rest_3, 1) -"
-                        " 1)) / 128.0 * fitted.gemm_hopper_piece_cycles + fitted.gemm_hopper_epilogue *"
-                        " (float(tile.p * tile.k) * (4.0 * fitted.gemm_store * 1.0 if split.n > 1"
-                        " else 1.0 / rate.lanes + (0.0 + (fitted.gemm_store * float(bytes_of(T)) +"
-                        " (0.0 if aligned.dx and stride1.dx == 1 and K % 16 == 0 and stride2.dx % 16 == 0"
-                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(K, 16) if stride1.dx == 1 else 16 if stride2.dx == 1 else 1)) / 2.0)))) +"
-                        " max(fitted.gemm_hopper_pointers * float(bytes_of(T) * tile.p * tile.k) *"
-                        " min(estimate.gemm.tiles * float(split.n), float(gpu.sms)) * rate.clock / rate.memory -"
-                        " overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying +"
-                        " fitted.gemm_hopper_load_power * estimate.gemm.loading + fitted.gemm_hopper_contention *"
-                        " estimate.gemm.computing, estimate.gemm.loading, estimate.gemm.computing,"
-                        " (0.0 + estimate.gemm.steps * (fitted.gemm_hopper_step_cycles +"
-                        " fitted.gemm_hopper_wait_cycles * (0.0 / float(config.unroll)))) / estimate.gemm.occupancy,"
-                        " estimate.gemm.steps * fitted.gemm_hopper_gather_cycles * 0.0, estimate.gemm.fetching), 0.0)))"
-                    ),
-                ),
-                ("hopper.promotes", "False"),
-                ("estimate.part0", "float(E * N) * float(K)"),
-                ("fitted.planner_copy_launch", "2500.0"),
-                ("fitted.planner_copy", "1.25"),
-                ("fitted.gemm_launch_cycles", "2640.0"),
-                ("fitted.gemm_hopper_start_cycles", "2630.0"),
-                ("fitted.gemm_hopper_idle", "0.162"),
-                ("fitted.gemm_hopper_memory", "1.18"),
-                ("fitted.gemm_merge_cycles", "1520.0"),
-                ("fitted.gemm_partial_traffic", "1.79"),
-                ("fitted.gemm_hopper_word_row", "2.52"),
-                ("fitted.gemm_hopper_zero_fill", "0.0511"),
-                ("fitted.gemm_hopper_load", "0.301"),
-                ("fitted.gemm_hopper_gather", "0.0143"),
-                ("fitted.gemm_hopper_latency_cycles", "1480.0"),
-                ("fitted.gemm_hopper_steps", "1.03"),
-                ("fitted.gemm_hopper_load_power", "0.043"),
-                ("fitted.gemm_hopper_contention", "0.0922"),
-                ("fitted.gemm_hopper_step_cycles", "61.9"),
-                ("fitted.gemm_hopper_wait_cycles", "165.0"),
-                ("fitted.gemm_hopper_gather_cycles", "674.0"),
-                ("fitted.gemm_hopper_tile_cycles", "208.0"),
-                ("fitted.gemm_hopper_partials", "5.4"),
-                ("fitted.gemm_store", "0.0384"),
-                ("fitted.gemm_narrow_cycles", "0.0906"),
-                ("fitted.gemm_sector_cycles", "0.575"),
-                ("fitted.gemm_hopper_piece_cycles", "172.0"),
-                ("fitted.gemm_hopper_epilogue", "0.623"),
-                ("fitted.gemm_hopper_pointers", "0.929"),
-                ("invariance.batch", "P + E"),
-                ("invariance.is_requested", "False"),
-                ("invariance.columns", "K"),
-            ),
-            legal=(
-                "config.stages * launch.stage_bytes + launch.result_bytes <= hopper.room",
-                (
-                    "(tile.k if launch.swap else tile.p) == 128 or (tile.k if launch.swap else tile.p) == 256"
-                    " or config.pingpong == 'yes' and (tile.k if launch.swap else tile.p) == 64"
-                ),
-                "config.stages > config.unroll",
-                "hopper.is_joined > 0 or hopper.main + hopper.rest == (tile.p if launch.swap else tile.k)",
-                "launch.resident == 1 or hopper.main <= 64",
-                "hopper.registers <= (80 if launch.resident > 1 else 208)",
-                (
-                    "(tile.k if launch.swap else tile.p) // ((1 if config.pingpong == 'yes' else 2) * 64) *"
-                    " (tile.p if launch.swap else tile.k) // 2 <= 128"
-                ),
-                "tile.n * launch.bytes >= 128",
-                "hopper.main >= 32 * (config.pieces - 1)",
-                (
-                    "(((tile.k if launch.swap else tile.p) if not launch.swap"
-                    " else min((tile.p if launch.swap else tile.k) & -(tile.p if launch.swap else tile.k),"
-                    " hopper.main)) if gpu.tma and operands.stride2.dy == 1 else tile.n) * bytes_of(T) >= 32"
-                ),
-                (
-                    "(((tile.k if launch.swap else tile.p) if launch.swap"
-                    " else min((tile.p if launch.swap else tile.k) & -(tile.p if launch.swap else tile.k),"
-                    " hopper.main)) if gpu.tma and operands.stride1.w == 1 else tile.n) * bytes_of(T) >= 32"
-                ),
-                (
-                    "gpu.capability == 90 and (bytes_of(T) == 1 or bytes_of(T) == 2)"
-                    " and (bytes_of(T) == 2 or not (gpu.tma and operands.stride2.dy == 1)) and gpu.tma"
-                    " and operands.stride2.dy != 1 and operands.aligned.dy"
-                    " and (operands.stride2.dy if operands.stride2.dy == 1 else operands.stride1.dy) == 1"
-                    " and (P if operands.stride2.dy == 1 else N) > 0"
-                    " and describable(N if operands.stride2.dy == 1 else P, operands.stride1.dy"
-                    " if operands.stride2.dy == 1 else operands.stride2.dy, bytes.dy)"
-                    " and (bytes_of(T) == 2 or not (gpu.tma and operands.stride1.w == 1)) and operands.aligned.w"
-                    " and (operands.stride1.w if operands.stride1.w == 1 else operands.stride2.w) == 1"
-                    " and (K if operands.stride1.w == 1 else N) > 0"
-                    " and describable(E, operands.stride3.w, bytes.w)"
-                    " and describable(N if operands.stride1.w == 1 else K, operands.stride2.w"
-                    " if operands.stride1.w == 1 else operands.stride1.w, bytes.w) and E + 1 <= 2048"
-                ),
-            ),
-            sensible=(
-                "tile.p < 2 * max(launch.height, 8 if launch.swap else 128)",
-                (
-                    "(tile.p if launch.swap else tile.k) >= min(launch.height if launch.swap else launch.width, 64)"
-                    " or launch.tiles <= 2 * gpu.sms"
-                ),
-                "split.n == 1 or split.n <= launch.steps // 2 and split.n * launch.tiles <= 4 * gpu.sms",
-                "config.pieces == 1 or hopper.main >= 32 * config.pieces",
-                (
-                    "config.operands == 'given' or not"
-                    " (aligned.dy and (stride1.dy == 1 and stride2.dy * bytes.dy % 16 == 0 or bytes_of(T) > 1"
-                    " and stride2.dy == 1 and stride1.dy * bytes.dy % 16 == 0))"
-                    " or not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or stride2.w == 1"
-                    " and stride1.w * bytes.w % 16 == 0) and stride3.w * bytes.w % 16 == 0)"
-                ),
-            ),
-            scratch=(
-                runtime.Tensor(
-                    "dy_aligned",
-                    "T",
-                    ("P", "cdiv(N, 16) * 16"),
-                    role="scratch",
-                    exists=(
-                        "config.operands == 'aligned' and not"
-                        " (aligned.dy and (stride1.dy == 1 and stride2.dy * bytes.dy % 16 == 0 or bytes_of(T) > 1"
-                        " and stride2.dy == 1 and stride1.dy * bytes.dy % 16 == 0))"
-                    ),
-                    strides=("cdiv(N, 16) * 16", "1"),
-                    otherwise="dy",
-                ),
-                runtime.Tensor(
-                    "w_aligned",
-                    "T",
-                    ("E", "N", "cdiv(K, 16) * 16"),
-                    role="scratch",
-                    exists=(
-                        "config.operands == 'aligned' and not"
-                        " (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or stride2.w == 1"
-                        " and stride1.w * bytes.w % 16 == 0) and stride3.w * bytes.w % 16 == 0)"
-                    ),
-                    strides=("N * cdiv(K, 16) * 16", "cdiv(K, 16) * 16", "1"),
-                    otherwise="w",
-                ),
-                runtime.Tensor("partial", "f32", ("1", "split.n", "P", "K"), role="scratch", exists="split.n > 1"),
-                runtime.Tensor(
-                    "tile_counter",
-                    "i32",
-                    ("1",),
-                    role="scratch",
-                    exists="config.grid == 'dynamic'",
-                    cleared="True",
-                ),
-            ),
-            checks=(
-                runtime.Launch(
-                    "grouped_linear_backward_dx_check",
-                    programs="tiles(E + 1, fit(E + 1, 4096))",
-                    warps="fit(8, fit(E + 1, 4096) // 512)",
-                    pdl="False",
-                    tensors=("starts",),
-                    scalars=(),
-                    values=(
-                        "E",
-                        "P",
-                        "dtype(call.int)",
-                        "fit(E + 1, 4096)",
-                        (
-                            "0 if stride1.starts == 1 and E + 1 > 0 and (E + 1) % 2 == 1 else gcd(16, E + 1)"
-                            " if gcd(16, E + 1) < 16 else 1"
-                        ),
-                        "divides(fit(E + 1, 4096), E + 1)",
-                        "'none'",
-                        "gpu.sms * (64 // fit(8, fit(E + 1, 4096) // 512))",
-                        "cdiv(fit(E + 1, 4096), 16)",
-                    ),
-                    options=(
-                        ("debug", "True"),
-                        ("sanitize_overflow", "False"),
-                    ),
-                ),
-            ),
-            launches=(
-                runtime.Launch(
-                    "grouped_linear_backward_dx_product_align",
-                    programs=(
-                        "tiles(P, fit(P, 2048 // fit(cdiv(N, 16) * 16, 2048 if stride1.dy == 1 else 64))) *"
-                        " tiles(cdiv(N, 16) * 16, fit(cdiv(N, 16) * 16, 2048 if stride1.dy == 1 else 64))"
-                        " if config.operands == 'aligned'"
-                        " and not (aligned.dy and (stride1.dy == 1 and stride2.dy * bytes.dy % 16 == 0"
-                        " or bytes_of(T) > 1 and stride2.dy == 1 and stride1.dy * bytes.dy % 16 == 0)) else 0"
-                    ),
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("dy", "dy_aligned"),
-                    scalars=(),
-                    values=(
-                        "tiles(cdiv(N, 16) * 16, fit(cdiv(N, 16) * 16, 2048 if stride1.dy == 1 else 64))",
-                        "N",
-                        "P",
-                        "dtype(call.int)",
-                        "fit(P, 2048 // fit(cdiv(N, 16) * 16, 2048 if stride1.dy == 1 else 64))",
-                        "fit(cdiv(N, 16) * 16, 2048 if stride1.dy == 1 else 64)",
-                        (
-                            "0 if stride1.dy == 1 and stride1.dy_aligned == 1 and cdiv(N, 16) * 16 > 0"
-                            " and cdiv(N, 16) * 16 % 2 == 1"
-                            " else gcd(16, cdiv(N, 16) * 16, stride2.dy, stride2.dy_aligned)"
-                            " if gcd(16, cdiv(N, 16) * 16, stride2.dy, stride2.dy_aligned) < 16 else 1"
-                        ),
-                        "divides(fit(cdiv(N, 16) * 16, 2048 if stride1.dy == 1 else 64), cdiv(N, 16) * 16)",
-                        "config.overlap",
-                        "gpu.sms * 16",
-                        "cdiv(fit(cdiv(N, 16) * 16, 2048 if stride1.dy == 1 else 64), 16)",
-                    ),
-                ),
-                runtime.Launch(
-                    "grouped_linear_backward_dx_product_align_2",
-                    programs=(
-                        "tiles(E, fit(E, 2048 // (fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64) *"
-                        " fit(N, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64))))) *"
-                        " tiles(N, fit(N, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64))) *"
-                        " tiles(cdiv(K, 16) * 16, fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64))"
-                        " if config.operands == 'aligned'"
-                        " and not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
-                        " or stride2.w == 1 and stride1.w * bytes.w % 16 == 0) and stride3.w * bytes.w % 16 == 0)"
-                        " else 0"
-                    ),
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("w", "w_aligned"),
-                    scalars=(),
-                    values=(
-                        "tiles(cdiv(K, 16) * 16, fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64))",
-                        "tiles(N, fit(N, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64)))",
-                        "N",
-                        "K",
-                        "E",
-                        "dtype(call.int)",
-                        (
-                            "fit(E, 2048 // (fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64) *"
-                            " fit(N, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64))))"
-                        ),
-                        "fit(N, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64))",
-                        "fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64)",
-                        (
-                            "0 if stride1.w == 1 and stride1.w_aligned == 1 and cdiv(K, 16) * 16 > 0"
-                            " and cdiv(K, 16) * 16 % 2 == 1"
-                            " else gcd(16, cdiv(K, 16) * 16, stride3.w, stride2.w, stride3.w_aligned,"
-                            " stride2.w_aligned) if gcd(16, cdiv(K, 16) * 16, stride3.w, stride2.w, stride3.w_aligned,"
-                            " stride2.w_aligned) < 16 else 1"
-                        ),
-                        "divides(fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64), cdiv(K, 16) * 16)",
-                        "config.overlap",
-                        "gpu.sms * 16",
-                        "cdiv(fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64), 16)",
-                    ),
-                ),
-                runtime.Launch(
-                    "grouped_linear_backward_dx_hopper",
-                    programs=(
-                        "min(split.n * min(P // tile.p + E + 1, P) * launch.column_tiles, launch.resident * gpu.sms)"
-                        " if launch.resident else split.n * min(P // tile.p + E + 1, P) * launch.column_tiles"
-                    ),
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("dy_aligned", "w_aligned", "starts", "dx", "tile_counter", "partial"),
-                    scalars=(),
-                    values=(
-                        "N",
-                        "K",
-                        "E",
-                        "P",
-                        "split.n",
-                        "tiles(K, tile.k)",
-                        "dtype(T)",
-                        "config.stages",
-                        "launch.swap",
-                        "tile.p",
-                        "hopper.main",
-                        "hopper.rest",
-                        "hopper.rest_2",
-                        "hopper.rest_3",
-                        "1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) + min(hopper.rest_3, 1)",
-                        "tile.n",
-                        "gpu.tma and operands.stride2.dy == 1",
-                        "hopper.is_joined > 0",
-                        "tile.k",
-                        "gpu.tma and operands.stride1.w == 1",
-                        "config.pingpong == 'yes'",
-                        "config.grid == 'dynamic'",
-                        "dtype(call.int)",
-                        "'early' if config.overlap == 'late' and split.n > 1 else config.overlap",
-                        "104 if launch.resident > 1 else 232",
-                        "next_power_of_2(E + 1)",
-                        "split.n > 1",
-                        "config.group",
-                        "min(hopper.main, hopper.main // config.pieces)",
-                        "min(hopper.rest, hopper.main // config.pieces)",
-                        "min(hopper.rest_2, hopper.main // config.pieces)",
-                        "min(hopper.rest_3, hopper.main // config.pieces)",
-                        "(tile.k if launch.swap else tile.p) // ((1 if config.pingpong == 'yes' else 2) * 64)",
-                        "config.unroll",
-                    ),
-                    descriptors=(
-                        runtime.Descriptor(
-                            "dy_aligned",
-                            when="((tile.k if launch.swap else tile.p) if not launch.swap else hopper.main) > 0",
-                            shape=("N if operands.stride2.dy == 1 else P", "P if operands.stride2.dy == 1 else N"),
-                            strides=(
-                                "operands.stride1.dy if operands.stride2.dy == 1 else operands.stride2.dy",
-                                "operands.stride2.dy if operands.stride2.dy == 1 else operands.stride1.dy",
-                            ),
-                            block=(
-                                (
-                                    "tile.n if operands.stride2.dy == 1 else (tile.k if launch.swap else tile.p)"
-                                    " if not launch.swap else hopper.main"
-                                ),
-                                (
-                                    "((tile.k if launch.swap else tile.p) if not launch.swap else hopper.main)"
-                                    " if operands.stride2.dy == 1 else tile.n"
-                                ),
-                            ),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "dy_aligned",
-                            when="(0 if not launch.swap else hopper.rest) > 0",
-                            shape=("N if operands.stride2.dy == 1 else P", "P if operands.stride2.dy == 1 else N"),
-                            strides=(
-                                "operands.stride1.dy if operands.stride2.dy == 1 else operands.stride2.dy",
-                                "operands.stride2.dy if operands.stride2.dy == 1 else operands.stride1.dy",
-                            ),
-                            block=(
-                                "tile.n if operands.stride2.dy == 1 else 0 if not launch.swap else hopper.rest",
-                                "(0 if not launch.swap else hopper.rest) if operands.stride2.dy == 1 else tile.n",
-                            ),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "dy_aligned",
-                            when="(0 if not launch.swap else hopper.rest_2) > 0",
-                            shape=("N if operands.stride2.dy == 1 else P", "P if operands.stride2.dy == 1 else N"),
-                            strides=(
-                                "operands.stride1.dy if operands.stride2.dy == 1 else operands.stride2.dy",
-                                "operands.stride2.dy if operands.stride2.dy == 1 else operands.stride1.dy",
-                            ),
-                            block=(
-                                "tile.n if operands.stride2.dy == 1 else 0 if not launch.swap else hopper.rest_2",
-                                "(0 if not launch.swap else hopper.rest_2) if operands.stride2.dy == 1 else tile.n",
-                            ),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "dy_aligned",
-                            when="(0 if not launch.swap else hopper.rest_3) > 0",
-                            shape=("N if operands.stride2.dy == 1 else P", "P if operands.stride2.dy == 1 else N"),
-                            strides=(
-                                "operands.stride1.dy if operands.stride2.dy == 1 else operands.stride2.dy",
-                                "operands.stride2.dy if operands.stride2.dy == 1 else operands.stride1.dy",
-                            ),
-                            block=(
-                                "tile.n if operands.stride2.dy == 1 else 0 if not launch.swap else hopper.rest_3",
-                                "(0 if not launch.swap else hopper.rest_3) if operands.stride2.dy == 1 else tile.n",
-                            ),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "w_aligned",
-                            when="((tile.k if launch.swap else tile.p) if launch.swap else hopper.main) > 0",
-                            shape=("E", "N if operands.stride1.w == 1 else K", "K if operands.stride1.w == 1 else N"),
-                            strides=(
-                                "operands.stride3.w",
-                                "operands.stride2.w if operands.stride1.w == 1 else operands.stride1.w",
-                                "operands.stride1.w if operands.stride1.w == 1 else operands.stride2.w",
-                            ),
-                            block=(
-                                "1",
-                                (
-                                    "tile.n if operands.stride1.w == 1 else (tile.k if launch.swap else tile.p)"
-                                    " if launch.swap else hopper.main"
-                                ),
-                                (
-                                    "((tile.k if launch.swap else tile.p) if launch.swap else hopper.main)"
-                                    " if operands.stride1.w == 1 else tile.n"
-                                ),
-                            ),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "w_aligned",
-                            when="(0 if launch.swap else hopper.rest) > 0",
-                            shape=("E", "N if operands.stride1.w == 1 else K", "K if operands.stride1.w == 1 else N"),
-                            strides=(
-                                "operands.stride3.w",
-                                "operands.stride2.w if operands.stride1.w == 1 else operands.stride1.w",
-                                "operands.stride1.w if operands.stride1.w == 1 else operands.stride2.w",
-                            ),
-                            block=(
-                                "1",
-                                "tile.n if operands.stride1.w == 1 else 0 if launch.swap else hopper.rest",
-                                "(0 if launch.swap else hopper.rest) if operands.stride1.w == 1 else tile.n",
-                            ),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "w_aligned",
-                            when="(0 if launch.swap else hopper.rest_2) > 0",
-                            shape=("E", "N if operands.stride1.w == 1 else K", "K if operands.stride1.w == 1 else N"),
-                            strides=(
-                                "operands.stride3.w",
-                                "operands.stride2.w if operands.stride1.w == 1 else operands.stride1.w",
-                                "operands.stride1.w if operands.stride1.w == 1 else operands.stride2.w",
-                            ),
-                            block=(
-                                "1",
-                                "tile.n if operands.stride1.w == 1 else 0 if launch.swap else hopper.rest_2",
-                                "(0 if launch.swap else hopper.rest_2) if operands.stride1.w == 1 else tile.n",
-                            ),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "w_aligned",
-                            when="(0 if launch.swap else hopper.rest_3) > 0",
-                            shape=("E", "N if operands.stride1.w == 1 else K", "K if operands.stride1.w == 1 else N"),
-                            strides=(
-                                "operands.stride3.w",
-                                "operands.stride2.w if operands.stride1.w == 1 else operands.stride1.w",
-                                "operands.stride1.w if operands.stride1.w == 1 else operands.stride2.w",
-                            ),
-                            block=(
-                                "1",
-                                "tile.n if operands.stride1.w == 1 else 0 if launch.swap else hopper.rest_3",
-                                "(0 if launch.swap else hopper.rest_3) if operands.stride1.w == 1 else tile.n",
-                            ),
-                            offset="0",
-                        ),
-                    ),
-                    options=(
-                        ("maxnreg", "80 if launch.resident > 1 else 168"),
-                    ),
-                ),
-                runtime.Launch(
-                    "grouped_linear_backward_dx_hopper_merge",
-                    programs="min(P // 4 + E + 1, P) * tiles(K, fit(launch.width, 128)) if split.n > 1 else 0",
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("starts", "dx", "partial"),
-                    scalars=(),
-                    values=(
-                        "K", "E", "P", "tiles(K, fit(launch.width, 128))", "split.n", "dtype(call.int)",
-                        "config.overlap", "next_power_of_2(E + 1)", "4", "fit(launch.width, 128)", "dtype(T)",
-                    ),
-                ),
-            ),
-            is_portable=False,
-        ),
-        runtime.Variant(
-            name="staged_operands_product",
-            digest="0de34dcf470b",
-            applies="E + 1 <= 16384",
-            preferred="True",
-            knobs=(
-                runtime.Knob(
-                    "tile.n_1",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(N, min(gpu.tile, max(512, E * K * N // (2 * gpu.sms)), 64))",
-                    alternatives=(
-                        (
-                            "fit(N, min(gpu.tile, max(512, E * K * N // (2 * gpu.sms)), 64"
-                            " if 8 * N >= 448 * cdiv(N, 64) else 32 if 8 * N >= 224 * cdiv(N, 32) else 16)"
-                            " if 5 * N < 4 * fit(N, min(gpu.tile, max(512, E * K * N // (2 * gpu.sms)), 64)) *"
-                            " cdiv(N, fit(N, min(gpu.tile, max(512, E * K * N // (2 * gpu.sms)), 64)))"
-                            " else min(gpu.tile, max(512, E * K * N // (2 * gpu.sms)), 64))"
-                        ),
-                    ),
-                    group="_1",
-                ),
-                runtime.Knob(
-                    "cache_1",
-                    ("default", "stream", "bypass"),
-                    "'stream' if 0.0 + float(E * K * N * bytes_of(T)) <= rate.l2_bytes else 'default'",
-                    group="_1",
-                ),
-                runtime.Knob("order_1", ("inner", "outer"), "'inner'", group="_1"),
-                runtime.Knob(
-                    "tile.k_1",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(K, min(gpu.tile, max(512, E * K * N // (2 * gpu.sms))) // tile.n_1)",
-                    alternatives=(
-                        (
-                            "fit(K, min(min(gpu.tile, max(512, E * K * N // (2 * gpu.sms))) // tile.n_1, 64)"
-                            " if stride1.w > 1 or 5 * K < 4 *"
-                            " fit(K, min(gpu.tile, max(512, E * K * N // (2 * gpu.sms))) // tile.n_1) *"
-                            " cdiv(K, fit(K, min(gpu.tile, max(512, E * K * N // (2 * gpu.sms))) // tile.n_1))"
-                            " else min(gpu.tile, max(512, E * K * N // (2 * gpu.sms))) // tile.n_1)"
-                        ),
-                        (
-                            "fit(K, min(min(gpu.tile, max(512, E * K * N // (2 * gpu.sms))) // tile.n_1, 64"
-                            " if 8 * K >= 448 * cdiv(K, 64) else 32 if 8 * K >= 224 * cdiv(K, 32) else 16)"
-                            " if 5 * K < 4 * fit(K, min(gpu.tile, max(512, E * K * N // (2 * gpu.sms))) // tile.n_1) *"
-                            " cdiv(K, fit(K, min(gpu.tile, max(512, E * K * N // (2 * gpu.sms))) // tile.n_1))"
-                            " else min(gpu.tile, max(512, E * K * N // (2 * gpu.sms))) // tile.n_1)"
-                        ),
-                    ),
-                    group="_1",
-                ),
-                runtime.Knob(
-                    "tile.e_1",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(E, min(gpu.tile, max(512, E * K * N // (2 * gpu.sms))) // (tile.k_1 * tile.n_1))",
-                    group="_1",
-                ),
-                runtime.Knob(
-                    "warps_1",
-                    (1, 2, 4, 8, 16, 32),
-                    "fit(16, max(launch.elements_1 // 512, min(launch.elements_1 // 128, 4)))",
-                    group="_1",
-                ),
-                runtime.Knob(
-                    "overlap_1",
-                    ("none", "late", "early", "prefetch"),
-                    (
-                        "('late' if cdiv(E, tile.e_1) * cdiv(K, tile.k_1) * cdiv(N, tile.n_1) * tile.e_1 * tile.k_1 *"
-                        " tile.n_1 > 16384 * gpu.sms and cdiv(E, tile.e_1) * cdiv(K, tile.k_1) * cdiv(N, tile.n_1) *"
-                        " tile.e_1 * tile.k_1 * tile.n_1 <= 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none'"
-                    ),
-                    group="_1",
-                ),
-                runtime.Knob(
-                    "operands",
-                    ("given", "aligned"),
-                    "'given' if E + 1 <= 16384 else 'aligned'",
-                    alternatives=(
-                        (
-                            "'aligned' if not (aligned.dy and"
-                            " (stride1.dy == 1 and stride2.dy * bytes.dy % 16 == 0 or bytes_of(T) > 1"
-                            " and stride2.dy == 1 and stride1.dy * bytes.dy % 16 == 0)) else 'given'"
-                            " if E + 1 <= 16384 else 'aligned'"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.p",
-                    (16, 32, 64, 128, 256),
-                    "max(fit(launch.height, 128), 16)",
-                    alternatives=(
-                        "max(fit(launch.height, 64), 16)",
-                        (
-                            "max(fit(launch.height, min(256 if launch.width <= 128 or launch.needs_work"
-                            " else 128, 256)), 16)"
-                        ),
-                        "max(fit(2 * launch.height, 128), 16)",
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.k",
-                    (16, 32, 64, 128, 256),
-                    (
-                        "max(fit(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                        " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                        " tile.p, 256 if tile.p > 32 else 64)), 3 * launch.batches * cdiv(launch.height, tile.p) *"
-                        " launch.width // (2 * gpu.sms)),"
-                        " min(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                        " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                        " tile.p, 256 if tile.p > 32 else 64)), 128 if tile.p > 64 and not launch.needs_work"
-                        " and not launch.is_narrow else 64), 16)"
-                    ),
-                    alternatives=(
-                        (
-                            "max(fit(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                            " tile.p, 256 if tile.p > 32 else 64)),"
-                            " fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                            " tile.p, 256 if tile.p > 32 else 64))),"
-                            " min(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                            " tile.p, 256 if tile.p > 32 else 64)), 128 if tile.p > 64 and not launch.needs_work"
-                            " and not launch.is_narrow else 64), 16)"
-                        ),
-                        (
-                            "max(fit(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                            " tile.p, 256 if tile.p > 32 else 64)),"
-                            " fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                            " tile.p, 256 if tile.p > 32 else 64)) // 2),"
-                            " min(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                            " tile.p, 256 if tile.p > 32 else 64)), 128 if tile.p > 64 and not launch.needs_work"
-                            " and not launch.is_narrow else 64), 16)"
-                        ),
-                        (
-                            "max(fit(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                            " tile.p, 256 if tile.p > 32 else 64)),"
-                            " fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                            " tile.p, 256 if tile.p > 32 else 64)) // 4),"
-                            " min(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                            " tile.p, 256 if tile.p > 32 else 64)), 128 if tile.p > 64 and not launch.needs_work"
-                            " and not launch.is_narrow else 64), 16)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.n",
-                    (16, 32, 64, 128, 256, 512),
-                    (
-                        "max(fit(launch.length, min(min((128"
-                        " if tile.p * tile.k * max(launch.bytes // 2, 1) >="
-                        " (16384 if gpu.tma and operands.stride2.dy == 1 else 8192) or gpu.shared_bytes <= 160000"
-                        " else 256) // launch.bytes, 32 if tile.p * tile.k >= 8192 else 64) if launch.is_narrow"
-                        " else (128 if tile.p * tile.k * max(launch.bytes // 2, 1) >="
-                        " (16384 if gpu.tma and operands.stride2.dy == 1 else 8192) or gpu.shared_bytes <= 160000"
-                        " else 256) // launch.bytes, (gpu.shared_bytes - 16384) //"
-                        " (2 * (tile.p + tile.k) * launch.bytes))), 16, 32 // bytes_of(T))"
-                    ),
-                ),
-                runtime.Knob(
-                    "split.n",
-                    (1, 2, 3, 4, 6, 8, 12, 16, 32, 64),
-                    (
-                        "max(fit(min(gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64),"
-                        " min(gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64)), 3 *"
-                        " fit(min(gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64) // 3,"
-                        " min(gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64) // 3) *"
-                        " int(min(gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64) >= 3)"
-                        " if min(gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64) < 16 else 1)"
-                    ),
-                    alternatives=(
-                        "1",
-                        (
-                            "max(fit(min((2 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
-                            " launch.steps // 4, 64), min((2 if launch.stage_bytes <= 16384 else 1) * gpu.sms //"
-                            " max(launch.tiles, 1), launch.steps // 4, 64)), 3 *"
-                            " fit(min((2 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
-                            " launch.steps // 4, 64) // 3, min((2 if launch.stage_bytes <= 16384 else 1) * gpu.sms //"
-                            " max(launch.tiles, 1), launch.steps // 4, 64) // 3) *"
-                            " int(min((2 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
-                            " launch.steps // 4, 64) >= 3) if"
-                            " min((2 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
-                            " launch.steps // 4, 64) < 16 else 1)"
-                        ),
-                        (
-                            "max(fit(min((4 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
-                            " launch.steps // 4, 64), min((4 if launch.stage_bytes <= 16384 else 1) * gpu.sms //"
-                            " max(launch.tiles, 1), launch.steps // 4, 64)), 3 *"
-                            " fit(min((4 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
-                            " launch.steps // 4, 64) // 3, min((4 if launch.stage_bytes <= 16384 else 1) * gpu.sms //"
-                            " max(launch.tiles, 1), launch.steps // 4, 64) // 3) *"
-                            " int(min((4 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
-                            " launch.steps // 4, 64) >= 3) if"
-                            " min((4 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
-                            " launch.steps // 4, 64) < 16 else 1)"
-                        ),
-                        (
-                            "max(fit(min((8 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
-                            " launch.steps // 4, 64), min((8 if launch.stage_bytes <= 16384 else 1) * gpu.sms //"
-                            " max(launch.tiles, 1), launch.steps // 4, 64)), 3 *"
-                            " fit(min((8 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
-                            " launch.steps // 4, 64) // 3, min((8 if launch.stage_bytes <= 16384 else 1) * gpu.sms //"
-                            " max(launch.tiles, 1), launch.steps // 4, 64) // 3) *"
-                            " int(min((8 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
-                            " launch.steps // 4, 64) >= 3) if"
-                            " min((8 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
-                            " launch.steps // 4, 64) < 16 else 1)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "warps",
-                    (2, 4, 8),
-                    (
-                        "8 if tile.p * tile.k * max(launch.bytes // 2, 1) >"
-                        " (16384 if gpu.shared_bytes > 160000 and gpu.tma else 8192)"
-                        " or launch.accumulators * tile.p * tile.k > 16384 or launch.is_narrow and tile.p > 64 else 4"
-                    ),
-                ),
-                runtime.Knob(
-                    "loads",
-                    ("pointers", "tma"),
-                    (
-                        "'tma' if gpu.tma and (tile.p > 32 and launch.height > 48"
-                        " or not (operands.aligned.dy and operands.stride1.dy == 1"
-                        " and 0 % (16 // bytes_of(T)) == 0 and N % (16 // bytes_of(T)) == 0"
-                        " and operands.stride2.dy % (16 // bytes_of(T)) == 0 and aligned.w_copy"
-                        " and (stride1.w_copy == 1 and 0 % (16 // bytes_of(T)) == 0"
-                        " and N % (16 // bytes_of(T)) == 0 and stride3.w_copy % (16 // bytes_of(T)) == 0"
-                        " and stride2.w_copy % (16 // bytes_of(T)) == 0 or stride2.w_copy == 1 and K % 16 == 0"
-                        " and stride3.w_copy % 16 == 0 and stride1.w_copy % 16 == 0))) else 'pointers'"
-                    ),
-                ),
-                runtime.Knob(
-                    "swap",
-                    ("no", "yes"),
-                    (
-                        "'yes' if gpu.capability == 90 and tile.k >= 64"
-                        " and (tile.p < 64 or bytes_of(T) == 4 and launch.tma and stride2.w_copy == 1"
-                        " and not (launch.tma and operands.stride2.dy == 1)) else 'no'"
-                    ),
-                ),
-                runtime.Knob("grid", ("tiles", "persistent", "paired"), "'tiles'"),
-                runtime.Knob(
-                    "pieces",
-                    (1, 2, 4),
-                    (
-                        "fit(tile.k // 16, min(launch.registers // 32, 4))"
-                        " if not (aligned.dx and stride1.dx == 1 and K % 16 == 0 and stride2.dx % 16 == 0)"
-                        " and split.n == 1 else 2 if launch.resident and tile.k > 128 else 1"
-                    ),
-                ),
-                runtime.Knob(
-                    "stages",
-                    (1, 2, 3, 4, 5, 6, 7, 8),
-                    (
-                        "max(min((gpu.shared_bytes // (2 if 2 * (3 * launch.stage_bytes + launch.other_bytes) <="
-                        " gpu.shared_bytes and split.n * launch.tiles > gpu.sms and config.warps < 8"
-                        " and tile.p > 32 else 1) - launch.other_bytes - (16384 if launch.resident else 0)) //"
-                        " launch.stage_bytes, 8 if tile.p > 32 and split.n * launch.tiles <= gpu.sms else 3"
-                        " if tile.p <= 32 and cdiv(split.n * launch.tiles, gpu.sms) == 3"
-                        " and launch.stage_bytes > 16384 else 4, launch.steps + 1), 1)"
-                    ),
-                ),
-                runtime.Knob("group", (1, 4, 8, 16), "8"),
-                runtime.Knob(
-                    "tail",
-                    ("whole", "halved"),
-                    "'halved' if tile.p >= 128 and launch.height <= 256 and not launch.needs_work else 'whole'",
-                ),
-                runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.pdl else 'none'"),
-            ),
-            estimate=(
-                "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps_1)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + float(min(E * K * N, E * N * K) * bytes_of(T)) +"
-                " (0.0 + estimate.part0_1 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes *"
-                " (fitted.nest_l2_bypassed if config.cache_1 == 'bypass' else 1.0) / max(estimate.part0_1, 1.0),"
-                " 0.0))) / rate.memory, estimate.part14_1, estimate.part17_1,"
-                " (estimate.part18_1 * (estimate.part19_1 * fitted.nest_memory_latency + 0.0 *"
-                " fitted.nest_shuffle_latency + estimate.part16_1 *"
-                " max(float(config.warps_1) / 4.0, fitted.nest_instruction_latency) + estimate.part13_1) +"
-                " max(estimate.part18_1 * estimate.part19_1 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part20_1) + fitted.nest_not_overlapped *"
-                " (estimate.part14_1 + estimate.part17_1 + estimate.part20_1)) +"
-                " (0.0 + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy * float(P * N) *"
-                " float(bytes_of(T)) / rate.memory if config.operands == 'aligned'"
-                " and not (aligned.dy and (stride1.dy == 1 and stride2.dy * bytes.dy % 16 == 0 or bytes_of(T) > 1"
-                " and stride2.dy == 1 and stride1.dy * bytes.dy % 16 == 0)) else 0.0) +"
-                " (fitted.gemm_launch_cycles / rate.clock +"
-                " overlapped(estimate.gemm.turns * estimate.gemm.tile / rate.clock, fitted.gemm_memory *"
-                " (0.0 + 1.0 * float(P * N * bytes_of(T)) + (1.0 - exp(float(-P) / float(max(E, 1)))) *"
-                " float(min(K * (E + 1) * N, E * K * N) * bytes_of(T)) + 1.0 * float(min(K * P, P * K) * bytes_of(T)))"
-                " / rate.memory)) + (fitted.gemm_merge_cycles / rate.clock + fitted.gemm_partial_traffic *"
-                " float(4 * split.n * launch.batches * launch.height * launch.width) / rate.l2 if split.n > 1"
-                " else 0.0))"
-            ),
-            terms=(
-                ("aligned.w_copy", "True"),
-                ("bytes.w_copy", "bytes_of(T)"),
-                ("stride3.w_copy", "K * cdiv(N, 16) * 16 if E > 1 else 0"),
-                ("stride2.w_copy", "cdiv(N, 16) * 16 if K > 1 else 0"),
-                ("stride1.w_copy", "1 if N > 1 else 0"),
-                ("span.w_copy", "E * K * cdiv(N, 16) * 16"),
-                ("launch.elements_1", "tile.e_1 * tile.k_1 * tile.n_1"),
-                ("estimate.part0_1", "float(E * K * N * bytes_of(T))"),
-                ("estimate.part1_1", "tiles(E, tile.e_1) * tiles(K, tile.k_1) * tiles(N, tile.n_1)"),
-                ("estimate.part2_1", "float(max(N, 1)) / float(cdiv(max(N, 1), tile.n_1))"),
-                ("estimate.part3_1", "float(max(K, 1)) / float(cdiv(max(K, 1), tile.k_1))"),
-                ("estimate.part4_1", "float(max(E, 1)) / float(cdiv(max(E, 1), tile.e_1))"),
-                (
-                    "estimate.part5_1",
-                    "1.0 * estimate.part2_1 * estimate.part3_1 * estimate.part4_1 * float(bytes_of(T))",
-                ),
-                ("estimate.part6_1", "gcd(16, K, N, stride3.w, stride2.w, stride3.w_copy, stride2.w_copy)"),
-                ("estimate.part7_1", "max(estimate.part6_1 if estimate.part6_1 < 16 else 1, 1)"),
-                (
-                    "estimate.part8_1",
-                    (
-                        "max(min(min(estimate.part7_1 if gcd(16, stride2.w, stride1.w, E) < 16"
-                        " else gcd(16, stride2.w, stride1.w, E), 16, 16 // bytes_of(T)) if stride3.w == 1"
-                        " else 1, tile.e_1), min(min(estimate.part7_1 if gcd(16, stride3.w, stride1.w, N) < 16"
-                        " else gcd(16, stride3.w, stride1.w, N), 16, 16 // bytes_of(T)) if stride2.w == 1"
-                        " else 1, tile.n_1), min(min(estimate.part7_1 if gcd(16, stride3.w, stride2.w, K) < 16"
-                        " else gcd(16, stride3.w, stride2.w, K), 16, 16 // bytes_of(T)) if stride1.w == 1"
-                        " else 1, tile.k_1))"
-                    ),
-                ),
-                (
-                    "estimate.part9_1",
-                    "max(min(estimate.part8_1, tile.e_1 * tile.k_1 * tile.n_1 // (config.warps_1 * gpu.warp_size)), 1)",
-                ),
-                (
-                    "estimate.part10_1",
-                    (
-                        "cdiv(tile.n_1, min(config.warps_1 * gpu.warp_size, cdiv(tile.n_1, estimate.part9_1))) *"
-                        " cdiv(tile.k_1, min(tile.k_1, cdiv(config.warps_1 * gpu.warp_size * estimate.part9_1,"
-                        " tile.n_1))) * cdiv(tile.e_1, min(tile.e_1,"
-                        " cdiv(config.warps_1 * gpu.warp_size * estimate.part9_1, tile.k_1 * tile.n_1)))"
-                    ),
-                ),
-                (
-                    "estimate.part11_1",
-                    (
-                        "16.0 + (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part8_1 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part10_1) + 0.0 + fitted.nest_registers"
-                        " * float(estimate.part10_1)) + 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part12_1",
-                    "min(min(estimate.part11_1, 255.0), rate.registers / float(config.warps_1 * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part13_1",
-                    (
-                        "(0.0 + 1.0 * (0.0 + estimate.part5_1 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part4_1 if stride3.w == 1"
-                        " else 1.0), estimate.part2_1 * (estimate.part4_1 if estimate.part2_1 >= float(stride3.w)"
-                        " else 1.0) if stride2.w == 1 else 1.0), estimate.part3_1 *"
-                        " (estimate.part2_1 if estimate.part3_1 >= float(stride2.w) else 1.0) if stride1.w == 1"
-                        " else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 + estimate.part5_1 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part4_1"
-                        " if stride3.w_copy == 1 else 1.0), estimate.part3_1 *"
-                        " (estimate.part4_1 if estimate.part3_1 >= float(stride3.w_copy) else 1.0)"
-                        " if stride2.w_copy == 1 else 1.0), estimate.part2_1 *"
-                        " (estimate.part3_1 if estimate.part2_1 >= float(stride2.w_copy) else 1.0)"
-                        " if stride1.w_copy == 1 else 1.0) * float(bytes_of(T))))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part11_1 - estimate.part12_1) * float(config.warps_1 * gpu.warp_size) * 1.0)) /"
-                        " fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part14_1", "float(cdiv(estimate.part1_1, gpu.sms)) * estimate.part13_1 / rate.clock"),
-                (
-                    "estimate.part15_1",
-                    (
-                        "max(min(min(estimate.part7_1 if gcd(16, stride2.w_copy, stride1.w_copy, E) < 16"
-                        " else gcd(16, stride2.w_copy, stride1.w_copy, E), 16, 16 // bytes_of(T))"
-                        " if stride3.w_copy == 1 else 1, tile.e_1),"
-                        " min(min(estimate.part7_1 if gcd(16, stride3.w_copy, stride1.w_copy, K) < 16"
-                        " else gcd(16, stride3.w_copy, stride1.w_copy, K), 16, 16 // bytes_of(T))"
-                        " if stride2.w_copy == 1 else 1, tile.k_1),"
-                        " min(min(estimate.part7_1 if gcd(16, stride3.w_copy, stride2.w_copy, N) < 16"
-                        " else gcd(16, stride3.w_copy, stride2.w_copy, N), 16, 16 // bytes_of(T))"
-                        " if stride1.w_copy == 1 else 1, tile.n_1))"
-                    ),
-                ),
-                (
-                    "estimate.part16_1",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part10_1) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part10_1, estimate.part8_1)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part10_1, estimate.part15_1)) +"
-                        " (0.0 if min(estimate.part15_1, cdiv(tile.n_1 * tile.k_1 * tile.e_1, config.warps_1 *"
-                        " gpu.warp_size)) == estimate.part9_1"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part10_1))) / 1.0) +"
-                        " 0.0 + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part17_1",
-                    (
-                        "float(cdiv(estimate.part1_1, gpu.sms) * config.warps_1 * gpu.warp_size) * estimate.part16_1 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part18_1",
-                    (
-                        "max(float(cdiv(estimate.part1_1, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part12_1, rate.threads) /"
-                        " float(config.warps_1 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part5_1), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part19_1", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part20_1", "float(estimate.part1_1) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.nest_warp_start", "4.06"),
-                ("fitted.nest_dram", "1.08"),
-                ("fitted.nest_l2_share", "0.305"),
-                ("fitted.nest_l2_bypassed", "1.85"),
-                ("fitted.nest_memory_latency", "169.0"),
-                ("fitted.nest_shuffle_latency", "9.58"),
-                ("fitted.nest_instruction_latency", "2.87"),
-                ("fitted.nest_queueing", "126.0"),
-                ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.nest_scalar_registers", "1.6"),
-                ("fitted.nest_registers", "1.03"),
-                ("fitted.nest_load_run", "52.6"),
-                ("fitted.nest_store_run", "143.0"),
-                ("fitted.nest_spill_bytes", "5.32"),
-                ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_prologue", "40.1"),
-                ("fitted.nest_issue", "0.414"),
-                ("fitted.nest_access", "7.56"),
-                ("fitted.nest_conversion", "8.58"),
-                ("fitted.nest_converted", "1.04"),
-                ("fitted.nest_pipelined", "0.837"),
-                ("fitted.nest_dispatch", "1.96"),
-                ("aligned.dy_aligned", "True"),
-                ("bytes.dy_aligned", "bytes_of(T)"),
-                ("stride2.dy_aligned", "cdiv(N, 16) * 16 if P > 1 else 0"),
-                ("stride1.dy_aligned", "1 if cdiv(N, 16) * 16 > 1 else 0"),
-                (
-                    "operands.aligned.dy",
-                    (
-                        "1 if config.operands == 'aligned'"
-                        " and not (aligned.dy and (stride1.dy == 1 and stride2.dy * bytes.dy % 16 == 0"
-                        " or bytes_of(T) > 1 and stride2.dy == 1 and stride1.dy * bytes.dy % 16 == 0)) else aligned.dy"
-                    ),
-                ),
-                (
-                    "operands.span.dy",
-                    (
-                        "P * cdiv(N, 16) * 16 if config.operands == 'aligned'"
-                        " and not (aligned.dy and (stride1.dy == 1 and stride2.dy * bytes.dy % 16 == 0"
-                        " or bytes_of(T) > 1 and stride2.dy == 1 and stride1.dy * bytes.dy % 16 == 0)) else span.dy"
-                    ),
-                ),
-                (
-                    "operands.stride2.dy",
-                    (
-                        "(cdiv(N, 16) * 16 if P > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.dy and (stride1.dy == 1 and stride2.dy * bytes.dy % 16 == 0"
-                        " or bytes_of(T) > 1 and stride2.dy == 1 and stride1.dy * bytes.dy % 16 == 0)) else stride2.dy"
-                    ),
-                ),
-                (
-                    "operands.stride1.dy",
-                    (
-                        "(1 if cdiv(N, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.dy and (stride1.dy == 1 and stride2.dy * bytes.dy % 16 == 0"
-                        " or bytes_of(T) > 1 and stride2.dy == 1 and stride1.dy * bytes.dy % 16 == 0)) else stride1.dy"
-                    ),
-                ),
-                ("launch.tma", "config.loads == 'tma'"),
-                ("launch.swap", "config.swap == 'yes'"),
-                ("launch.resident", "0 if config.grid == 'tiles' else 1 if config.grid == 'persistent' else 2"),
-                ("launch.height", "cdiv(P, max(E, 1))"),
-                ("launch.width", "K"),
-                ("launch.length", "N"),
-                ("launch.batches", "E + 1"),
-                ("launch.bytes", "bytes_of(T)"),
-                ("launch.needs_work", "False"),
-                (
-                    "launch.is_narrow",
-                    (
-                        "not (gpu.tma and operands.stride2.dy != 1 and operands.aligned.dy"
-                        " and (operands.stride2.dy if operands.stride2.dy == 1 else operands.stride1.dy) == 1"
-                        " and (P if operands.stride2.dy == 1 else N) > 0"
-                        " and describable(N if operands.stride2.dy == 1 else P, operands.stride1.dy"
-                        " if operands.stride2.dy == 1 else operands.stride2.dy, bytes.dy) or operands.aligned.dy"
-                        " and operands.stride1.dy == 1 and 0 % (16 // bytes_of(T)) == 0"
-                        " and N % (16 // bytes_of(T)) == 0 and operands.stride2.dy % (16 // bytes_of(T)) == 0)"
-                        " and N == launch.length or not (gpu.tma and aligned.w_copy"
-                        " and (stride2.w_copy if stride2.w_copy == 1 else stride1.w_copy) == 1"
-                        " and (K if stride2.w_copy == 1 else N) > 0"
-                        " and describable(E, stride3.w_copy, bytes.w_copy)"
-                        " and describable(N if stride2.w_copy == 1 else K, stride1.w_copy if stride2.w_copy == 1"
-                        " else stride2.w_copy, bytes.w_copy) or aligned.w_copy"
-                        " and (stride1.w_copy == 1 and 0 % (16 // bytes_of(T)) == 0"
-                        " and N % (16 // bytes_of(T)) == 0 and stride3.w_copy % (16 // bytes_of(T)) == 0"
-                        " and stride2.w_copy % (16 // bytes_of(T)) == 0 or stride2.w_copy == 1 and K % 16 == 0"
-                        " and stride3.w_copy % 16 == 0 and stride1.w_copy % 16 == 0)) and N == launch.length"
-                    ),
-                ),
-                ("launch.accumulators", "1 if bytes_of(T) == 2 else 2"),
-                ("launch.registers", "launch.accumulators * tile.p * tile.k // (config.warps * gpu.warp_size)"),
-                ("launch.tiles", "min(P // tile.p + E + 1, P) * tiles(K, tile.k)"),
-                ("launch.steps", "cdiv(launch.length, tile.n)"),
-                ("launch.first_tile", "0"),
-                ("launch.column_tiles", "tiles(launch.width, tile.k)"),
-                (
-                    "launch.stage_bytes",
-                    "max((tile.p * tile.n * 8 * bytes_of(T) + tile.k * tile.n * 8 * bytes_of(T)) // 8, 1)",
-                ),
-                ("launch.result_bytes", "bytes_of(T) * tile.p * tile.k // config.pieces"),
-                (
-                    "launch.other_bytes",
-                    (
-                        "(tile.p * tile.n * (64 if bytes_of(T) > 2 else 0) + tile.k * tile.n *"
-                        " (64 if bytes_of(T) > 2 else 0)) // 8 + 2048 + (launch.result_bytes if launch.resident else 0)"
-                    ),
-                ),
-                (
-                    "launch.shared_bytes",
-                    "max(config.stages * launch.stage_bytes + launch.other_bytes, launch.result_bytes)",
-                ),
-                (
-                    "estimate.gemm.tiles",
-                    (
-                        "max((1.0 - exp(float(-P) / float(max(E, 1)))) * float(E), float(P) / float(tile.p) +"
-                        " (1.0 - exp(float(-P) / float(max(E, 1)))) * float(E) * 0.5) * float(cdiv(K, tile.k))"
-                    ),
-                ),
-                ("estimate.gemm.turns", "ceil(estimate.gemm.tiles * float(split.n) / float(gpu.sms))"),
-                (
-                    "estimate.gemm.registers",
-                    (
-                        "float(launch.registers + 56) + float(3 *"
-                        " (tile.p * tile.n * (0 if launch.tma and operands.stride2.dy != 1 and operands.aligned.dy"
-                        " and (operands.stride2.dy if operands.stride2.dy == 1 else operands.stride1.dy) == 1"
-                        " and (P if operands.stride2.dy == 1 else N) > 0"
-                        " and describable(N if operands.stride2.dy == 1 else P, operands.stride1.dy"
-                        " if operands.stride2.dy == 1 else operands.stride2.dy, bytes.dy) or operands.aligned.dy"
-                        " and operands.stride1.dy == 1 and 0 % (16 // bytes_of(T)) == 0"
-                        " and N % (16 // bytes_of(T)) == 0 and operands.stride2.dy % (16 // bytes_of(T)) == 0 else 1)"
-                        " + tile.k * tile.n * (0 if launch.tma and aligned.w_copy"
-                        " and (stride2.w_copy if stride2.w_copy == 1 else stride1.w_copy) == 1"
-                        " and (K if stride2.w_copy == 1 else N) > 0"
-                        " and describable(E, stride3.w_copy, bytes.w_copy)"
-                        " and describable(N if stride2.w_copy == 1 else K, stride1.w_copy if stride2.w_copy == 1"
-                        " else stride2.w_copy, bytes.w_copy) or aligned.w_copy"
-                        " and (stride1.w_copy == 1 and 0 % (16 // bytes_of(T)) == 0"
-                        " and N % (16 // bytes_of(T)) == 0 and stride3.w_copy % (16 // bytes_of(T)) == 0"
-                        " and stride2.w_copy % (16 // bytes_of(T)) == 0 or stride2.w_copy == 1 and K % 16 == 0"
-                        " and stride3.w_copy % 16 == 0 and stride1.w_copy % 16 == 0) else 1))) /"
-                        " float(config.warps * gpu.warp_size)"
-                    ),
-                ),
-                (
-                    "estimate.gemm.occupancy",
-                    (
-                        "estimate.gemm.turns / ceil(estimate.gemm.turns /"
-                        " (float(launch.resident) if launch.resident > 0"
-                        " else floor(max(min(float(gpu.shared_bytes) / float(launch.shared_bytes), rate.registers /"
-                        " (float(config.warps * gpu.warp_size) * min(estimate.gemm.registers, 255.0))), 1.0))))"
-                    ),
-                ),
-                ("estimate.gemm.steps", "cdiv(cdiv(N, tile.n), split.n)"),
-                (
-                    "estimate.gemm.multiplying",
-                    (
-                        "0.0 + float(cdiv(cdiv(N, tile.n), split.n)) *"
-                        " (0.0 + float(tile.k if launch.swap else tile.p) *"
-                        " ((float(max(tile.p if launch.swap"
-                        " else tile.k, 32 + (tile.p if launch.swap else tile.k) // 2))"
-                        " if (tile.k if launch.swap else tile.p) >= 64 and config.warps >= 4"
-                        " else 1.5 * float(tile.p if launch.swap else tile.k)) if gpu.capability >= 90"
-                        " else float(tile.p if launch.swap else tile.k)) *"
-                        " (float(tile.n * bytes_of(T) * (3 if bytes_of(T) > 2 else 1)) / rate.mma))"
-                    ),
-                ),
-                (
-                    "estimate.gemm.narrow",
-                    (
-                        "0.0 + float(cdiv(cdiv(N, tile.n), split.n)) *"
-                        " (0.0 + float(tile.p * tile.n) *"
-                        " (0.0 if launch.tma and operands.stride2.dy != 1 and operands.aligned.dy"
-                        " and (operands.stride2.dy if operands.stride2.dy == 1 else operands.stride1.dy) == 1"
-                        " and (P if operands.stride2.dy == 1 else N) > 0"
-                        " and describable(N if operands.stride2.dy == 1 else P, operands.stride1.dy"
-                        " if operands.stride2.dy == 1 else operands.stride2.dy, bytes.dy) or operands.aligned.dy"
-                        " and operands.stride1.dy == 1 and 0 % (16 // bytes_of(T)) == 0"
-                        " and N % (16 // bytes_of(T)) == 0 and operands.stride2.dy % (16 // bytes_of(T)) == 0"
-                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(N, 16) if operands.stride1.dy == 1 else 16 if operands.stride2.dy == 1 else 1)) +"
-                        " float(tile.k * tile.n) * (0.0 if launch.tma and aligned.w_copy"
-                        " and (stride2.w_copy if stride2.w_copy == 1 else stride1.w_copy) == 1"
-                        " and (K if stride2.w_copy == 1 else N) > 0"
-                        " and describable(E, stride3.w_copy, bytes.w_copy)"
-                        " and describable(N if stride2.w_copy == 1 else K, stride1.w_copy if stride2.w_copy == 1"
-                        " else stride2.w_copy, bytes.w_copy) or aligned.w_copy"
-                        " and (stride1.w_copy == 1 and 0 % (16 // bytes_of(T)) == 0"
-                        " and N % (16 // bytes_of(T)) == 0 and stride3.w_copy % (16 // bytes_of(T)) == 0"
-                        " and stride2.w_copy % (16 // bytes_of(T)) == 0 or stride2.w_copy == 1 and K % 16 == 0"
-                        " and stride3.w_copy % 16 == 0 and stride1.w_copy % 16 == 0)"
-                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(N, 16) if stride1.w_copy == 1 else 16 if stride2.w_copy == 1 else 1)))"
-                    ),
-                ),
-                (
-                    "estimate.gemm.loading",
-                    (
-                        "0.0 + float(cdiv(cdiv(N, tile.n), split.n)) *"
-                        " (fitted.gemm_load * (float((tile.p * tile.n * 8 * bytes_of(T) + tile.k * tile.n * 8 *"
-                        " bytes_of(T)) // 8) + fitted.gemm_zero_fill * 0.0) /"
-                        " (rate.l2 / (rate.clock * float(gpu.sms)))) + estimate.gemm.narrow"
-                    ),
-                ),
-                (
-                    "estimate.gemm.computing",
-                    (
-                        "(0.0 + float(cdiv(cdiv(N, tile.n), split.n)) *"
-                        " (0.0 + float(tile.p * tile.n) *"
-                        " (0.0 if launch.tma and operands.stride2.dy != 1 and operands.aligned.dy"
-                        " and (operands.stride2.dy if operands.stride2.dy == 1 else operands.stride1.dy) == 1"
-                        " and (P if operands.stride2.dy == 1 else N) > 0"
-                        " and describable(N if operands.stride2.dy == 1 else P, operands.stride1.dy"
-                        " if operands.stride2.dy == 1 else operands.stride2.dy, bytes.dy) else fitted.gemm_address) +"
-                        " float(tile.k * tile.n) * (0.0 if launch.tma and aligned.w_copy"
-                        " and (stride2.w_copy if stride2.w_copy == 1 else stride1.w_copy) == 1"
-                        " and (K if stride2.w_copy == 1 else N) > 0"
-                        " and describable(E, stride3.w_copy, bytes.w_copy)"
-                        " and describable(N if stride2.w_copy == 1 else K, stride1.w_copy if stride2.w_copy == 1"
-                        " else stride2.w_copy, bytes.w_copy) else fitted.gemm_address) +"
-                        " (0.0 + float(tile.p * tile.n) *"
-                        " (((fitted.gemm_split_f32 if (tile.k if launch.swap else tile.p) >= 64"
-                        " and config.warps >= 4 else fitted.gemm_split_f32_by_warps) if bytes_of(T) > 2"
-                        " else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0) + 0.0) +"
-                        " float(tile.k * tile.n) * (((fitted.gemm_split_f32"
-                        " if (tile.k if launch.swap else tile.p) >= 64 and config.warps >= 4"
-                        " else fitted.gemm_split_f32_by_warps) if bytes_of(T) > 2 else fitted.gemm_staging"
-                        " if bytes_of(T) < bytes_of(T) else 0.0) + 0.0)) + float(tile.p * tile.k) *"
-                        " (float((launch.accumulators - 1) * tile.n) / 128.0)) + 0.0) / rate.lanes"
-                    ),
-                ),
-                (
-                    "estimate.gemm.fetching",
-                    (
-                        "estimate.gemm.steps * fitted.gemm_latency_cycles /"
-                        " (estimate.gemm.occupancy * float(max(config.stages - 1, 1)))"
-                    ),
-                ),
-                (
-                    "estimate.gemm.tile",
-                    (
-                        "(overlapped(estimate.gemm.multiplying + estimate.gemm.computing, estimate.gemm.loading,"
-                        " estimate.gemm.fetching) + (fitted.gemm_sum_wait_cycles *"
-                        " float(cdiv(cdiv(N, tile.n), split.n) * cdiv(tile.n, 128) if launch.accumulators > 1 else 0)"
-                        " + 0.0 * fitted.gemm_mask_wait_cycles + fitted.gemm_stalls *"
-                        " (estimate.gemm.computing + estimate.gemm.narrow)) / estimate.gemm.occupancy) *"
-                        " (1.0 + 0.01 * max(estimate.gemm.registers - 255.0, 0.0)) + 2.0 * fitted.gemm_tile_cycles /"
-                        " estimate.gemm.occupancy + float(tile.p * tile.k) *"
-                        " (4.0 * fitted.gemm_store * 1.0 if split.n > 1"
-                        " else 1.0 / rate.lanes + (0.0 + (fitted.gemm_store * float(bytes_of(T)) +"
-                        " (0.0 if aligned.dx and stride1.dx == 1 and K % 16 == 0 and stride2.dx % 16 == 0"
-                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(K, 16) if stride1.dx == 1 else 16 if stride2.dx == 1 else 1)) / 2.0)))"
-                    ),
-                ),
-                ("fitted.planner_copy_launch", "2500.0"),
-                ("fitted.planner_copy", "1.25"),
-                ("fitted.gemm_launch_cycles", "2640.0"),
-                ("fitted.gemm_memory", "1.17"),
-                ("fitted.gemm_merge_cycles", "1520.0"),
-                ("fitted.gemm_partial_traffic", "1.79"),
-                ("fitted.gemm_narrow_cycles", "0.0906"),
-                ("fitted.gemm_sector_cycles", "0.575"),
-                ("fitted.gemm_load", "0.337"),
-                ("fitted.gemm_zero_fill", "1.57"),
-                ("fitted.gemm_address", "0.188"),
-                ("fitted.gemm_split_f32", "6.14"),
-                ("fitted.gemm_split_f32_by_warps", "43.9"),
-                ("fitted.gemm_staging", "0.141"),
-                ("fitted.gemm_latency_cycles", "1410.0"),
-                ("fitted.gemm_sum_wait_cycles", "133.0"),
-                ("fitted.gemm_mask_wait_cycles", "2000.0"),
-                ("fitted.gemm_stalls", "0.994"),
-                ("fitted.gemm_tile_cycles", "2410.0"),
-                ("fitted.gemm_store", "0.0384"),
-                ("invariance.batch", "P + E"),
-                ("invariance.is_requested", "False"),
-                ("invariance.columns", "K"),
-            ),
-            legal=(
-                "launch.shared_bytes <= gpu.shared_bytes",
-                "launch.registers <= 512",
-                "tile.n >= max(16, 32 // bytes_of(T))",
-                "gpu.tma or not launch.tma",
-                "tile.k >= 16 * config.pieces",
-                "config.tail != 'halved' or tile.p >= 32",
-                "gpu.pdl or config.overlap == 'none'",
-                "E + 1 <= 16384",
-                "max(launch.elements_1, 1) <= 65536",
-                "config.warps_1 * gpu.warp_size <= 1024",
-                "gpu.pdl or config.overlap_1 == 'none'",
-            ),
-            sensible=(
-                "tile.p <= max(next_power_of_2(2 * launch.height), 16)",
-                "tile.p >= min(next_power_of_2(launch.height) // 2, 64)",
-                "tile.k <= max(next_power_of_2(launch.width), 16)",
-                "tile.k >= min(next_power_of_2(launch.width), 64) or launch.tiles <= 8 * gpu.sms",
-                "tile.n <= max(next_power_of_2(launch.length), 16, 32 // bytes_of(T))",
-                "tile.n * launch.bytes >= min(64, launch.length)",
-                "split.n == 1 or split.n <= launch.steps // 2 and split.n * launch.tiles <= 8 * gpu.sms",
-                "config.warps == 4 or launch.registers >= 4",
-                "launch.registers <= 128 * launch.accumulators",
-                "not launch.resident or launch.resident * gpu.sms < split.n * launch.tiles",
-                "config.pieces == 1 or split.n == 1 and tile.p * tile.k >= 8192 * config.pieces",
-                "launch.resident * launch.shared_bytes <= gpu.shared_bytes",
-                "config.stages >= min(launch.steps, 2)",
-                "config.tail != 'halved' or tile.p >= (64 if launch.swap else 128)",
-                "config.group == 8 or min(P // tile.p + E + 1, P) > max(config.group // 2, 4)",
-                (
-                    "config.operands == 'given' or not"
-                    " (aligned.dy and (stride1.dy == 1 and stride2.dy * bytes.dy % 16 == 0 or bytes_of(T) > 1"
-                    " and stride2.dy == 1 and stride1.dy * bytes.dy % 16 == 0))"
-                ),
-                "tile.n_1 <= next_power_of_2(N)",
-                "tile.k_1 <= next_power_of_2(K)",
-                "tile.e_1 <= next_power_of_2(E)",
-                "min(64, next_power_of_2(N) * next_power_of_2(K) * next_power_of_2(E)) <= launch.elements_1",
-                "config.warps_1 == 1 or 2 * config.warps_1 * gpu.warp_size <= launch.elements_1",
-                "launch.elements_1 <= 128 * config.warps_1 * gpu.warp_size",
-            ),
-            scratch=(
-                runtime.Tensor(
-                    "w_copy",
-                    "T",
-                    ("E", "K", "N"),
-                    role="scratch",
-                    strides=("K * cdiv(N, 16) * 16", "cdiv(N, 16) * 16", "1"),
-                ),
-                runtime.Tensor(
-                    "dy_aligned",
-                    "T",
-                    ("P", "cdiv(N, 16) * 16"),
-                    role="scratch",
-                    exists=(
-                        "config.operands == 'aligned' and not"
-                        " (aligned.dy and (stride1.dy == 1 and stride2.dy * bytes.dy % 16 == 0 or bytes_of(T) > 1"
-                        " and stride2.dy == 1 and stride1.dy * bytes.dy % 16 == 0))"
-                    ),
-                    strides=("cdiv(N, 16) * 16", "1"),
-                    otherwise="dy",
-                ),
-                runtime.Tensor("partial", "f32", ("1", "split.n", "P", "K"), role="scratch", exists="split.n > 1"),
-            ),
-            launches=(
-                runtime.Launch(
-                    "grouped_linear_backward_dx_w_copy_tiled",
-                    programs="tiles(E, tile.e_1) * tiles(K, tile.k_1) * tiles(N, tile.n_1)",
-                    warps="config.warps_1",
-                    pdl="config.overlap_1 != 'none' and config.overlap_1 != 'within'",
-                    tensors=("w", "w_copy"),
-                    scalars=(),
-                    values=(
-                        "tiles(E, tile.e_1)",
-                        "tiles(N, tile.n_1)",
-                        "tiles(K, tile.k_1)",
-                        "K",
-                        "N",
-                        "E",
-                        "config.order_1 == 'outer'",
-                        "dtype(call.int)",
-                        "tile.e_1",
-                        "tile.k_1",
-                        (
-                            "gcd(16, K, N, stride3.w, stride2.w, stride3.w_copy, stride2.w_copy)"
-                            " if gcd(16, K, N, stride3.w, stride2.w, stride3.w_copy, stride2.w_copy) < 16 else 1"
-                        ),
-                        "divides(tile.k_1, K)",
-                        "tile.n_1",
-                        "divides(tile.n_1, N)",
-                        "config.overlap_1",
-                        "gpu.sms * (64 // config.warps_1)",
-                        "cdiv(tile.k_1, 16)",
-                    ),
-                ),
-                runtime.Launch(
-                    "grouped_linear_backward_dx_product_align",
-                    programs=(
-                        "tiles(P, fit(P, 2048 // fit(cdiv(N, 16) * 16, 2048 if stride1.dy == 1 else 64))) *"
-                        " tiles(cdiv(N, 16) * 16, fit(cdiv(N, 16) * 16, 2048 if stride1.dy == 1 else 64))"
-                        " if config.operands == 'aligned'"
-                        " and not (aligned.dy and (stride1.dy == 1 and stride2.dy * bytes.dy % 16 == 0"
-                        " or bytes_of(T) > 1 and stride2.dy == 1 and stride1.dy * bytes.dy % 16 == 0)) else 0"
-                    ),
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("dy", "dy_aligned"),
-                    scalars=(),
-                    values=(
-                        "tiles(cdiv(N, 16) * 16, fit(cdiv(N, 16) * 16, 2048 if stride1.dy == 1 else 64))",
-                        "N",
-                        "P",
-                        "dtype(call.int)",
-                        "fit(P, 2048 // fit(cdiv(N, 16) * 16, 2048 if stride1.dy == 1 else 64))",
-                        "fit(cdiv(N, 16) * 16, 2048 if stride1.dy == 1 else 64)",
-                        (
-                            "0 if stride1.dy == 1 and stride1.dy_aligned == 1 and cdiv(N, 16) * 16 > 0"
-                            " and cdiv(N, 16) * 16 % 2 == 1"
-                            " else gcd(16, cdiv(N, 16) * 16, stride2.dy, stride2.dy_aligned)"
-                            " if gcd(16, cdiv(N, 16) * 16, stride2.dy, stride2.dy_aligned) < 16 else 1"
-                        ),
-                        "divides(fit(cdiv(N, 16) * 16, 2048 if stride1.dy == 1 else 64), cdiv(N, 16) * 16)",
-                        "config.overlap",
-                        "gpu.sms * 16",
-                        "cdiv(fit(cdiv(N, 16) * 16, 2048 if stride1.dy == 1 else 64), 16)",
-                    ),
-                ),
-                runtime.Launch(
-                    "grouped_linear_backward_dx_staged_operands_product",
-                    programs=(
-                        "min(split.n * min(P // tile.p + E + 1, P) * launch.column_tiles, launch.resident * gpu.sms)"
-                        " if launch.resident else split.n * min(P // tile.p + E + 1, P) * launch.column_tiles"
-                    ),
-                    checkers="tiles(E + 1, 2 * config.warps * gpu.warp_size)",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("dy_aligned", "starts", "dx", "w_copy", "partial"),
-                    scalars=(),
-                    values=(
-                        "K",
-                        "N",
-                        "tiles(E + 1, 2 * config.warps * gpu.warp_size)",
-                        "E + 1",
-                        "P",
-                        "E",
-                        "split.n",
-                        "tiles(K, tile.k)",
-                        "dtype(call.int)",
-                        "'early' if config.overlap == 'late' and split.n > 1 else config.overlap",
-                        "2 * config.warps * gpu.warp_size",
-                        "gpu.capability == 90",
-                        "next_power_of_2(E + 1)",
-                        "tile.p",
-                        "split.n > 1",
-                        "config.group",
-                        "tile.k",
-                        "config.tail == 'halved'",
-                        "divides(tile.k, K)",
-                        "launch.swap",
-                        (
-                            "gcd(16, N, operands.stride2.dy, stride3.w_copy, stride2.w_copy)"
-                            " if gcd(16, N, operands.stride2.dy, stride3.w_copy, stride2.w_copy) < 16 else 1"
-                        ),
-                        "tile.n",
-                        "config.stages",
-                        "divides(tile.n, N)",
-                        "launch.tma and operands.stride2.dy == 1",
-                        "launch.tma and stride2.w_copy == 1",
-                        "'tf32x3' if gpu.capability > 0 else 'ieee'",
-                        "config.pieces",
-                        "dtype(T)",
-                    ),
-                    descriptors=(
-                        runtime.Descriptor(
-                            "dy_aligned",
-                            when=(
-                                "launch.tma and operands.stride2.dy != 1 and operands.aligned.dy"
-                                " and (operands.stride2.dy if operands.stride2.dy == 1 else operands.stride1.dy) == 1"
-                                " and (P if operands.stride2.dy == 1 else N) > 0"
-                                " and describable(N if operands.stride2.dy == 1 else P, operands.stride1.dy"
-                                " if operands.stride2.dy == 1 else operands.stride2.dy, bytes.dy)"
-                            ),
-                            shape=("N if operands.stride2.dy == 1 else P", "P if operands.stride2.dy == 1 else N"),
-                            strides=(
-                                "operands.stride1.dy if operands.stride2.dy == 1 else operands.stride2.dy",
-                                "operands.stride2.dy if operands.stride2.dy == 1 else operands.stride1.dy",
-                            ),
-                            block=(
-                                "tile.n if operands.stride2.dy == 1 else tile.p",
-                                "tile.p if operands.stride2.dy == 1 else tile.n",
-                            ),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "w_copy",
-                            when=(
-                                "launch.tma and aligned.w_copy"
-                                " and (stride2.w_copy if stride2.w_copy == 1 else stride1.w_copy) == 1"
-                                " and (K if stride2.w_copy == 1 else N) > 0"
-                                " and describable(E, stride3.w_copy, bytes.w_copy)"
-                                " and describable(N if stride2.w_copy == 1 else K, stride1.w_copy"
-                                " if stride2.w_copy == 1 else stride2.w_copy, bytes.w_copy)"
-                            ),
-                            shape=("E", "N if stride2.w_copy == 1 else K", "K if stride2.w_copy == 1 else N"),
-                            strides=(
-                                "stride3.w_copy", "stride1.w_copy if stride2.w_copy == 1 else stride2.w_copy",
-                                "stride2.w_copy if stride2.w_copy == 1 else stride1.w_copy",
-                            ),
-                            block=(
-                                "1", "tile.n if stride2.w_copy == 1 else tile.k",
-                                "tile.k if stride2.w_copy == 1 else tile.n",
-                            ),
-                            offset="0",
-                        ),
-                    ),
-                    options=(
-                        ("num_stages", "config.stages"),
-                        ("debug", "True"),
-                        ("sanitize_overflow", "False"),
-                    ),
-                ),
-                runtime.Launch(
-                    "grouped_linear_backward_dx_staged_operands_product_merge",
-                    programs="min(P // 4 + E + 1, P) * tiles(K, fit(launch.width, 128)) if split.n > 1 else 0",
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("starts", "dx", "partial"),
-                    scalars=(),
-                    values=(
-                        "K", "E", "P", "tiles(K, fit(launch.width, 128))", "split.n", "dtype(call.int)",
-                        "config.overlap", "next_power_of_2(E + 1)", "4", "fit(launch.width, 128)", "dtype(T)",
-                    ),
-                ),
-            ),
-        ),
-        runtime.Variant(
-            name="staged_operands_hopper",
-            digest="a5054738f1c8",
-            applies=(
-                "gpu.capability == 90 and (bytes_of(T) == 1 or bytes_of(T) == 2)"
-                " and (bytes_of(T) == 2 or not (gpu.tma"
-                " and ((cdiv(N, 16) * 16 if P > 1 else 0)"
-                " if not (aligned.dy and (stride1.dy == 1 and stride2.dy * bytes.dy % 16 == 0 or bytes_of(T) > 1"
-                " and stride2.dy == 1 and stride1.dy * bytes.dy % 16 == 0)) else stride2.dy) == 1)) and gpu.tma"
-                " and ((cdiv(N, 16) * 16 if P > 1 else 0)"
-                " if not (aligned.dy and (stride1.dy == 1 and stride2.dy * bytes.dy % 16 == 0 or bytes_of(T) > 1"
-                " and stride2.dy == 1 and stride1.dy * bytes.dy % 16 == 0)) else stride2.dy) != 1"
-                " and (1 if not (aligned.dy and (stride1.dy == 1 and stride2.dy * bytes.dy % 16 == 0"
-                " or bytes_of(T) > 1 and stride2.dy == 1 and stride1.dy * bytes.dy % 16 == 0)) else aligned.dy)"
-                " and (((cdiv(N, 16) * 16 if P > 1 else 0)"
-                " if not (aligned.dy and (stride1.dy == 1 and stride2.dy * bytes.dy % 16 == 0 or bytes_of(T) > 1"
-                " and stride2.dy == 1 and stride1.dy * bytes.dy % 16 == 0)) else stride2.dy)"
-                " if ((cdiv(N, 16) * 16 if P > 1 else 0)"
-                " if not (aligned.dy and (stride1.dy == 1 and stride2.dy * bytes.dy % 16 == 0 or bytes_of(T) > 1"
-                " and stride2.dy == 1 and stride1.dy * bytes.dy % 16 == 0)) else stride2.dy) == 1"
-                " else (1 if cdiv(N, 16) * 16 > 1 else 0)"
-                " if not (aligned.dy and (stride1.dy == 1 and stride2.dy * bytes.dy % 16 == 0 or bytes_of(T) > 1"
-                " and stride2.dy == 1 and stride1.dy * bytes.dy % 16 == 0)) else stride1.dy) == 1"
-                " and (P if ((cdiv(N, 16) * 16 if P > 1 else 0)"
-                " if not (aligned.dy and (stride1.dy == 1 and stride2.dy * bytes.dy % 16 == 0 or bytes_of(T) > 1"
-                " and stride2.dy == 1 and stride1.dy * bytes.dy % 16 == 0)) else stride2.dy) == 1 else N) > 0"
-                " and describable(N if ((cdiv(N, 16) * 16 if P > 1 else 0)"
-                " if not (aligned.dy and (stride1.dy == 1 and stride2.dy * bytes.dy % 16 == 0 or bytes_of(T) > 1"
-                " and stride2.dy == 1 and stride1.dy * bytes.dy % 16 == 0)) else stride2.dy) == 1"
-                " else P, ((1 if cdiv(N, 16) * 16 > 1 else 0)"
-                " if not (aligned.dy and (stride1.dy == 1 and stride2.dy * bytes.dy % 16 == 0 or bytes_of(T) > 1"
-                " and stride2.dy == 1 and stride1.dy * bytes.dy % 16 == 0)) else stride1.dy)"
-                " if ((cdiv(N, 16) * 16 if P > 1 else 0)"
-                " if not (aligned.dy and (stride1.dy == 1 and stride2.dy * bytes.dy % 16 == 0 or bytes_of(T) > 1"
-                " and stride2.dy == 1 and stride1.dy * bytes.dy % 16 == 0)) else stride2.dy) == 1"
-                " else (cdiv(N, 16) * 16 if P > 1 else 0)"
-                " if not (aligned.dy and (stride1.dy == 1 and stride2.dy * bytes.dy % 16 == 0 or bytes_of(T) > 1"
-                " and stride2.dy == 1 and stride1.dy * bytes.dy % 16 == 0)) else stride2.dy, bytes.dy)"
-                " and (bytes_of(T) == 2 or not (gpu.tma and stride2.w_copy == 1)) and aligned.w_copy"
-                " and (stride2.w_copy if stride2.w_copy == 1 else stride1.w_copy) == 1"
-                " and (K if stride2.w_copy == 1 else N) > 0 and describable(E, stride3.w_copy, bytes.w_copy)"
-                " and describable(N if stride2.w_copy == 1 else K, stride1.w_copy if stride2.w_copy == 1"
-                " else stride2.w_copy, bytes.w_copy) and E + 1 <= 2048"
-            ),
-            preferred=(
-                "cdiv(P, max(E, 1)) > 16 and not (N * bytes_of(T) <= 512"
-                " and ((E + 1) * cdiv(P, max(E, 1)) * K <= 24576 * gpu.sms or K % 16 > 0))"
-            ),
-            knobs=(
-                runtime.Knob(
-                    "tile.n_1",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(N, min(gpu.tile, max(512, E * K * N // (2 * gpu.sms)), 64))",
-                    alternatives=(
-                        (
-                            "fit(N, min(gpu.tile, max(512, E * K * N // (2 * gpu.sms)), 64"
-                            " if 8 * N >= 448 * cdiv(N, 64) else 32 if 8 * N >= 224 * cdiv(N, 32) else 16)"
-                            " if 5 * N < 4 * fit(N, min(gpu.tile, max(512, E * K * N // (2 * gpu.sms)), 64)) *"
-                            " cdiv(N, fit(N, min(gpu.tile, max(512, E * K * N // (2 * gpu.sms)), 64)))"
-                            " else min(gpu.tile, max(512, E * K * N // (2 * gpu.sms)), 64))"
-                        ),
-                    ),
-                    group="_1",
-                ),
-                runtime.Knob(
-                    "cache_1",
-                    ("default", "stream", "bypass"),
-                    "'stream' if 0.0 + float(E * K * N * bytes_of(T)) <= rate.l2_bytes else 'default'",
-                    group="_1",
-                ),
-                runtime.Knob("order_1", ("inner", "outer"), "'inner'", group="_1"),
-                runtime.Knob(
-                    "tile.k_1",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(K, min(gpu.tile, max(512, E * K * N // (2 * gpu.sms))) // tile.n_1)",
-                    alternatives=(
-                        (
-                            "fit(K, min(min(gpu.tile, max(512, E * K * N // (2 * gpu.sms))) // tile.n_1, 64)"
-                            " if stride1.w > 1 or 5 * K < 4 *"
-                            " fit(K, min(gpu.tile, max(512, E * K * N // (2 * gpu.sms))) // tile.n_1) *"
-                            " cdiv(K, fit(K, min(gpu.tile, max(512, E * K * N // (2 * gpu.sms))) // tile.n_1))"
-                            " else min(gpu.tile, max(512, E * K * N // (2 * gpu.sms))) // tile.n_1)"
-                        ),
-                        (
-                            "fit(K, min(min(gpu.tile, max(512, E * K * N // (2 * gpu.sms))) // tile.n_1, 64"
-                            " if 8 * K >= 448 * cdiv(K, 64) else 32 if 8 * K >= 224 * cdiv(K, 32) else 16)"
-                            " if 5 * K < 4 * fit(K, min(gpu.tile, max(512, E * K * N // (2 * gpu.sms))) // tile.n_1) *"
-                            " cdiv(K, fit(K, min(gpu.tile, max(512, E * K * N // (2 * gpu.sms))) // tile.n_1))"
-                            " else min(gpu.tile, max(512, E * K * N // (2 * gpu.sms))) // tile.n_1)"
-                        ),
-                    ),
-                    group="_1",
-                ),
-                runtime.Knob(
-                    "tile.e_1",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(E, min(gpu.tile, max(512, E * K * N // (2 * gpu.sms))) // (tile.k_1 * tile.n_1))",
-                    group="_1",
-                ),
-                runtime.Knob(
-                    "warps_1",
-                    (1, 2, 4, 8, 16, 32),
-                    "fit(16, max(launch.elements_1 // 512, min(launch.elements_1 // 128, 4)))",
-                    group="_1",
-                ),
-                runtime.Knob(
-                    "overlap_1",
-                    ("none", "late", "early", "prefetch"),
-                    (
-                        "('late' if cdiv(E, tile.e_1) * cdiv(K, tile.k_1) * cdiv(N, tile.n_1) * tile.e_1 * tile.k_1 *"
-                        " tile.n_1 > 16384 * gpu.sms and cdiv(E, tile.e_1) * cdiv(K, tile.k_1) * cdiv(N, tile.n_1) *"
-                        " tile.e_1 * tile.k_1 * tile.n_1 <= 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none'"
-                    ),
-                    group="_1",
-                ),
-                runtime.Knob(
-                    "operands",
-                    ("given", "aligned"),
-                    (
-                        "'given' if gpu.capability == 90 and (bytes_of(T) == 1 or bytes_of(T) == 2)"
-                        " and (bytes_of(T) == 2 or not (gpu.tma and stride2.dy == 1)) and gpu.tma"
-                        " and stride2.dy != 1 and aligned.dy"
-                        " and (stride2.dy if stride2.dy == 1 else stride1.dy) == 1"
-                        " and (P if stride2.dy == 1 else N) > 0"
-                        " and describable(N if stride2.dy == 1 else P, stride1.dy if stride2.dy == 1"
-                        " else stride2.dy, bytes.dy) and (bytes_of(T) == 2 or not (gpu.tma and stride2.w_copy == 1))"
-                        " and aligned.w_copy and (stride2.w_copy if stride2.w_copy == 1 else stride1.w_copy) == 1"
-                        " and (K if stride2.w_copy == 1 else N) > 0"
-                        " and describable(E, stride3.w_copy, bytes.w_copy)"
-                        " and describable(N if stride2.w_copy == 1 else K, stride1.w_copy if stride2.w_copy == 1"
-                        " else stride2.w_copy, bytes.w_copy) and E + 1 <= 2048 else 'aligned'"
-                    ),
-                    alternatives=(
-                        (
-                            "'aligned' if not (aligned.dy and"
-                            " (stride1.dy == 1 and stride2.dy * bytes.dy % 16 == 0 or bytes_of(T) > 1"
-                            " and stride2.dy == 1 and stride1.dy * bytes.dy % 16 == 0)) else 'given'"
-                            " if gpu.capability == 90 and (bytes_of(T) == 1 or bytes_of(T) == 2)"
-                            " and (bytes_of(T) == 2 or not (gpu.tma and stride2.dy == 1)) and gpu.tma"
-                            " and stride2.dy != 1 and aligned.dy"
-                            " and (stride2.dy if stride2.dy == 1 else stride1.dy) == 1"
-                            " and (P if stride2.dy == 1 else N) > 0"
-                            " and describable(N if stride2.dy == 1 else P, stride1.dy if stride2.dy == 1"
-                            " else stride2.dy, bytes.dy) and"
-                            " (bytes_of(T) == 2 or not (gpu.tma and stride2.w_copy == 1)) and aligned.w_copy"
-                            " and (stride2.w_copy if stride2.w_copy == 1 else stride1.w_copy) == 1"
-                            " and (K if stride2.w_copy == 1 else N) > 0"
-                            " and describable(E, stride3.w_copy, bytes.w_copy)"
-                            " and describable(N if stride2.w_copy == 1 else K, stride1.w_copy"
-                            " if stride2.w_copy == 1 else stride2.w_copy, bytes.w_copy) and E + 1 <= 2048"
-                            " else 'aligned'"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.p",
-                    (8, 16, 32, 48, 64, 80, 96, 112, 128, 144, 160, 176, 192, 208, 224, 240, 256),
-                    "fit(max(launch.height, 8), 128)",
-                    alternatives=(
-                        "fit(max(launch.height, 8), 128 if launch.height > 512 else 64)",
-                        "fit(max(launch.height, 8), 256)",
-                        "fit(max(2 * launch.height, 8), 128)",
-                        (
-                            "(128 if (128 if cdiv(max(launch.batches * cdiv(launch.width, 128), 1) *"
-                            " cdiv(launch.height, 256), gpu.sms) > 3"
-                            " else max(cdiv(launch.height, max(cdiv(max(launch.batches * cdiv(launch.width, 128), 1) *"
-                            " cdiv(launch.height, 256), gpu.sms) * gpu.sms //"
-                            " max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64)) > 160"
-                            " else min(next_power_of_2(max(128"
-                            " if cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.height,"
-                            " max(cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
-                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64), 8)) //"
-                            " 2 + next_power_of_2(max((128 if"
-                            " cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.height,"
-                            " max(cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
-                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64)) -"
-                            " next_power_of_2(max(128 if cdiv(max(launch.batches * cdiv(launch.width, 128), 1) *"
-                            " cdiv(launch.height, 256), gpu.sms) > 3"
-                            " else max(cdiv(launch.height, max(cdiv(max(launch.batches * cdiv(launch.width, 128), 1) *"
-                            " cdiv(launch.height, 256), gpu.sms) * gpu.sms //"
-                            " max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64), 8)) // 2, 16))"
-                            " if next_power_of_2(max(128 if"
-                            " cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.height,"
-                            " max(cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
-                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64), 8)) >"
-                            " 64 else next_power_of_2(max(128"
-                            " if cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.height,"
-                            " max(cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
-                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64), 8)),"
-                            " 256)) if launch.height > 256 else"
-                            " min(next_power_of_2(max(launch.height, 8)) // 2 +"
-                            " next_power_of_2(max(launch.height - next_power_of_2(max(launch.height, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.height, 8)) > 64"
-                            " else next_power_of_2(max(launch.height, 8)), 256)"
-                        ),
-                        (
-                            "(128 if (128 if cdiv(max(launch.batches * cdiv(launch.width, 128), 1) *"
-                            " cdiv(launch.height, 256), gpu.sms) > 3"
-                            " else max(cdiv(launch.height, max((cdiv(max(launch.batches * cdiv(launch.width, 128), 1)"
-                            " * cdiv(launch.height, 256), gpu.sms) + 1) * gpu.sms //"
-                            " max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64)) > 160"
-                            " else min(next_power_of_2(max(128"
-                            " if cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.height,"
-                            " max((cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
-                            " gpu.sms) + 1) * gpu.sms // max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64),"
-                            " 8)) // 2 + next_power_of_2(max((128"
-                            " if cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.height,"
-                            " max((cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
-                            " gpu.sms) + 1) * gpu.sms // max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64)) -"
-                            " next_power_of_2(max(128 if cdiv(max(launch.batches * cdiv(launch.width, 128), 1) *"
-                            " cdiv(launch.height, 256), gpu.sms) > 3"
-                            " else max(cdiv(launch.height, max((cdiv(max(launch.batches * cdiv(launch.width, 128), 1)"
-                            " * cdiv(launch.height, 256), gpu.sms) + 1) * gpu.sms //"
-                            " max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64), 8)) // 2, 16))"
-                            " if next_power_of_2(max(128 if"
-                            " cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.height,"
-                            " max((cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
-                            " gpu.sms) + 1) * gpu.sms // max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64),"
-                            " 8)) > 64 else next_power_of_2(max(128"
-                            " if cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.height,"
-                            " max((cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
-                            " gpu.sms) + 1) * gpu.sms // max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64),"
-                            " 8)), 256)) if launch.height > 256 else 16 * cdiv(launch.height, 32)"
-                            " if launch.height > 128 else fit(max(launch.height, 8), 128)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.k",
-                    (8, 16, 32, 48, 64, 80, 96, 112, 128, 144, 160, 176, 192, 208, 224, 240, 256),
-                    (
-                        "max(next_power_of_2(min(128, 128 if tile.p > 128 or tile.p > 64 and tile.p < 128"
-                        " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                        " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                        " if next_power_of_2(max(launch.width, 8)) > 64"
-                        " else next_power_of_2(max(launch.width, 8)), 256)), 128)"
-                        " if not (tile.p == 128 or tile.p == 256)"
-                        " else min(128, 128 if tile.p > 128 or tile.p > 64 and tile.p < 128"
-                        " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                        " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                        " if next_power_of_2(max(launch.width, 8)) > 64"
-                        " else next_power_of_2(max(launch.width, 8)), 256)"
-                    ),
-                    alternatives=(
-                        (
-                            "max(next_power_of_2(min(256, 128 if tile.p > 128 or tile.p > 64 and tile.p < 128"
-                            " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width, 8)) > 64"
-                            " else next_power_of_2(max(launch.width, 8)))), 128)"
-                            " if not (tile.p == 128 or tile.p == 256)"
-                            " else min(256, 128 if tile.p > 128 or tile.p > 64 and tile.p < 128"
-                            " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width, 8)) > 64 else next_power_of_2(max(launch.width, 8)))"
-                        ),
-                        (
-                            "max(next_power_of_2(min(192, 128 if tile.p > 128 or tile.p > 64 and tile.p < 128"
-                            " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width, 8)) > 64"
-                            " else next_power_of_2(max(launch.width, 8)), 256)), 128)"
-                            " if not (tile.p == 128 or tile.p == 256)"
-                            " else min(192, 128 if tile.p > 128 or tile.p > 64 and tile.p < 128"
-                            " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width, 8)) > 64"
-                            " else next_power_of_2(max(launch.width, 8)), 256)"
-                        ),
-                        (
-                            "max(next_power_of_2(min(next_power_of_2(max(128"
-                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.p), 1), 1)), 64),"
-                            " 128, 8)) // 2 + next_power_of_2(max(max(128"
-                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.p), 1), 1)), 64),"
-                            " 128) - next_power_of_2(max(128"
-                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.p), 1), 1)), 64),"
-                            " 128, 8)) // 2, 16)) if next_power_of_2(max(128"
-                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.p), 1), 1)), 64),"
-                            " 128, 8)) > 64 else next_power_of_2(max(128"
-                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.p), 1), 1)), 64),"
-                            " 128, 8)), 256, 128 if tile.p > 128 or tile.p > 64 and tile.p < 128"
-                            " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width, 8)) > 64"
-                            " else next_power_of_2(max(launch.width, 8)))), 128)"
-                            " if not (tile.p == 128 or tile.p == 256)"
-                            " else min(next_power_of_2(max(128"
-                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.p), 1), 1)), 64),"
-                            " 128, 8)) // 2 + next_power_of_2(max(max(128"
-                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.p), 1), 1)), 64),"
-                            " 128) - next_power_of_2(max(128"
-                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.p), 1), 1)), 64),"
-                            " 128, 8)) // 2, 16)) if next_power_of_2(max(128"
-                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.p), 1), 1)), 64),"
-                            " 128, 8)) > 64 else next_power_of_2(max(128"
-                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.p), 1), 1)), 64),"
-                            " 128, 8)), 256, 128 if tile.p > 128 or tile.p > 64 and tile.p < 128"
-                            " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width, 8)) > 64 else next_power_of_2(max(launch.width, 8)))"
-                        ),
-                        (
-                            "max(next_power_of_2(min(next_power_of_2(max(128"
-                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) *"
-                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
-                            " max(launch.batches * cdiv(launch.height, tile.p), 1), 1)), 64), 128, 8)) // 2 +"
-                            " next_power_of_2(max(max(128 if"
-                            " cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) *"
-                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
-                            " max(launch.batches * cdiv(launch.height, tile.p), 1), 1)), 64), 128) -"
-                            " next_power_of_2(max(128 if cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) *"
-                            " cdiv(launch.width, 256), gpu.sms) > 3"
-                            " else max(cdiv(launch.width, max((cdiv(max(launch.batches * cdiv(launch.height, tile.p),"
-                            " 1) * cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
-                            " max(launch.batches * cdiv(launch.height, tile.p), 1), 1)), 64), 128, 8)) // 2, 16))"
-                            " if next_power_of_2(max(128 if"
-                            " cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) *"
-                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
-                            " max(launch.batches * cdiv(launch.height, tile.p), 1), 1)), 64), 128, 8)) > 64"
-                            " else next_power_of_2(max(128 if"
-                            " cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) *"
-                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
-                            " max(launch.batches * cdiv(launch.height, tile.p), 1), 1)), 64), 128, 8)), 256, 128"
-                            " if tile.p > 128 or tile.p > 64 and tile.p < 128 and launch.height > 256"
-                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width, 8)) > 64"
-                            " else next_power_of_2(max(launch.width, 8)))), 128)"
-                            " if not (tile.p == 128 or tile.p == 256)"
-                            " else min(next_power_of_2(max(128"
-                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) *"
-                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
-                            " max(launch.batches * cdiv(launch.height, tile.p), 1), 1)), 64), 128, 8)) // 2 +"
-                            " next_power_of_2(max(max(128 if"
-                            " cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) *"
-                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
-                            " max(launch.batches * cdiv(launch.height, tile.p), 1), 1)), 64), 128) -"
-                            " next_power_of_2(max(128 if cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) *"
-                            " cdiv(launch.width, 256), gpu.sms) > 3"
-                            " else max(cdiv(launch.width, max((cdiv(max(launch.batches * cdiv(launch.height, tile.p),"
-                            " 1) * cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
-                            " max(launch.batches * cdiv(launch.height, tile.p), 1), 1)), 64), 128, 8)) // 2, 16))"
-                            " if next_power_of_2(max(128 if"
-                            " cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) *"
-                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
-                            " max(launch.batches * cdiv(launch.height, tile.p), 1), 1)), 64), 128, 8)) > 64"
-                            " else next_power_of_2(max(128 if"
-                            " cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) *"
-                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
-                            " max(launch.batches * cdiv(launch.height, tile.p), 1), 1)), 64), 128, 8)), 256, 128"
-                            " if tile.p > 128 or tile.p > 64 and tile.p < 128 and launch.height > 256"
-                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width, 8)) > 64 else next_power_of_2(max(launch.width, 8)))"
-                        ),
-                    ),
-                ),
-                runtime.Knob("swap", ("no", "yes"), "'yes' if not (tile.p == 128 or tile.p == 256) else 'no'"),
-                runtime.Knob(
-                    "pingpong",
-                    ("no", "yes"),
-                    (
-                        "'yes' if (tile.k if launch.swap else tile.p) == 64"
-                        " or (tile.k if launch.swap else tile.p) == 128"
-                        " and (tile.p if launch.swap else tile.k) >= 128"
-                        " and (tile.p if launch.swap else tile.k) <= 128"
-                        " and (tile.p if launch.swap else tile.k) % 64 == 0 else 'no'"
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.n",
-                    (32, 64, 128, 256),
-                    (
-                        "(2 if (tile.p if launch.swap else tile.k) *"
-                        " ((tile.k if launch.swap else tile.p) // ((1 if config.pingpong == 'yes' else 2) * 64)) <= 32"
-                        " and launch.length >= 512 else 1) * 128 // launch.bytes"
-                    ),
-                ),
-                runtime.Knob(
-                    "split.n",
-                    (1, 2, 3, 4, 6, 8, 12, 16, 32, 64),
-                    "1",
-                    alternatives=(
-                        (
-                            "max(fit(min(gpu.sms // max(launch.tiles, 1), launch.steps // 2, 64),"
-                            " min(gpu.sms // max(launch.tiles, 1), launch.steps // 2, 64)), 3 *"
-                            " fit(min(gpu.sms // max(launch.tiles, 1), launch.steps // 2, 64) // 3,"
-                            " min(gpu.sms // max(launch.tiles, 1), launch.steps // 2, 64) // 3) *"
-                            " int(min(gpu.sms // max(launch.tiles, 1), launch.steps // 2, 64) >= 3)"
-                            " if min(gpu.sms // max(launch.tiles, 1), launch.steps // 2, 64) < 16 else 1)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "grid",
-                    ("persistent", "paired", "dynamic"),
-                    "'dynamic' if split.n * launch.tiles > gpu.sms and launch.steps >= 32 else 'persistent'",
-                ),
-                runtime.Knob("unroll", (1, 2), "1"),
-                runtime.Knob(
-                    "pieces",
-                    (1, 2, 4),
-                    (
-                        "min(1 if (hopper.room - 128 * (hopper.main + min(hopper.rest, hopper.main)) * bytes_of(T)) //"
-                        " launch.stage_bytes >= min((hopper.room - 128 *"
-                        " (min(hopper.main, hopper.main // 4) + min(hopper.rest, hopper.main // 4)) * bytes_of(T)) //"
-                        " launch.stage_bytes, 5, launch.steps + 1) else 2"
-                        " if (hopper.room - 128 * (min(hopper.main, hopper.main // 2) +"
-                        " min(hopper.rest, hopper.main // 2)) * bytes_of(T)) // launch.stage_bytes >="
-                        " min((hopper.room - 128 * (min(hopper.main, hopper.main // 4) +"
-                        " min(hopper.rest, hopper.main // 4)) * bytes_of(T)) // launch.stage_bytes, 5, launch.steps +"
-                        " 1) else 4, max(hopper.main // (32 if launch.width % 16 == 0 or launch.swap else 64), 1))"
-                    ),
-                ),
-                runtime.Knob(
-                    "stages",
-                    (2, 3, 4, 5, 6, 7, 8),
-                    "max((hopper.room - launch.result_bytes) // launch.stage_bytes, 2)",
-                ),
-                runtime.Knob("group", (1, 4, 8, 16), "8"),
-                runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.pdl else 'none'"),
-            ),
-            estimate=(
-                "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps_1)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + float(min(E * K * N, E * N * K) * bytes_of(T)) +"
-                " (0.0 + estimate.part0_1 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes *"
-                " (fitted.nest_l2_bypassed if config.cache_1 == 'bypass' else 1.0) / max(estimate.part0_1, 1.0),"
-                " 0.0))) / rate.memory, estimate.part14_1, estimate.part17_1,"
-                " (estimate.part18_1 * (estimate.part19_1 * fitted.nest_memory_latency + 0.0 *"
-                " fitted.nest_shuffle_latency + estimate.part16_1 *"
-                " max(float(config.warps_1) / 4.0, fitted.nest_instruction_latency) + estimate.part13_1) +"
-                " max(estimate.part18_1 * estimate.part19_1 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part20_1) + fitted.nest_not_overlapped *"
-                " (estimate.part14_1 + estimate.part17_1 + estimate.part20_1)) +"
-                " (0.0 + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy * float(P * N) *"
-                " float(bytes_of(T)) / rate.memory if config.operands == 'aligned'"
-                " and not (aligned.dy and (stride1.dy == 1 and stride2.dy * bytes.dy % 16 == 0 or bytes_of(T) > 1"
-                " and stride2.dy == 1 and stride1.dy * bytes.dy % 16 == 0)) else 0.0) +"
-                " (fitted.gemm_launch_cycles / rate.clock +"
-                " overlapped((fitted.gemm_hopper_start_cycles +"
-                " (estimate.gemm.turns - fitted.gemm_hopper_idle *"
-                " (estimate.gemm.turns - estimate.gemm.tiles * float(split.n) / float(gpu.sms))) * estimate.gemm.tile)"
-                " / rate.clock, fitted.gemm_hopper_memory *"
-                " (0.0 + 1.0 * float(P * N * bytes_of(T)) + (1.0 - exp(float(-P) / float(max(E, 1)))) *"
-                " float(min(K * (E + 1) * N, E * K * N) * bytes_of(T)) + 1.0 * float(min(K * P, P * K) * bytes_of(T)))"
-                " / rate.memory)) + (fitted.gemm_merge_cycles / rate.clock + fitted.gemm_partial_traffic *"
-                " float(4 * split.n * launch.batches * launch.height * launch.width) / rate.l2 if split.n > 1"
-                " else 0.0))"
-            ),
-            terms=(
-                ("aligned.w_copy", "True"),
-                ("bytes.w_copy", "bytes_of(T)"),
-                ("stride3.w_copy", "K * cdiv(N, 16) * 16 if E > 1 else 0"),
-                ("stride2.w_copy", "cdiv(N, 16) * 16 if K > 1 else 0"),
-                ("stride1.w_copy", "1 if N > 1 else 0"),
-                ("span.w_copy", "E * K * cdiv(N, 16) * 16"),
-                ("launch.elements_1", "tile.e_1 * tile.k_1 * tile.n_1"),
-                ("estimate.part0_1", "float(E * K * N * bytes_of(T))"),
-                ("estimate.part1_1", "tiles(E, tile.e_1) * tiles(K, tile.k_1) * tiles(N, tile.n_1)"),
-                ("estimate.part2_1", "float(max(N, 1)) / float(cdiv(max(N, 1), tile.n_1))"),
-                ("estimate.part3_1", "float(max(K, 1)) / float(cdiv(max(K, 1), tile.k_1))"),
-                ("estimate.part4_1", "float(max(E, 1)) / float(cdiv(max(E, 1), tile.e_1))"),
-                (
-                    "estimate.part5_1",
-                    "1.0 * estimate.part2_1 * estimate.part3_1 * estimate.part4_1 * float(bytes_of(T))",
-                ),
-                ("estimate.part6_1", "gcd(16, K, N, stride3.w, stride2.w, stride3.w_copy, stride2.w_copy)"),
-                ("estimate.part7_1", "max(estimate.part6_1 if estimate.part6_1 < 16 else 1, 1)"),
-                (
-                    "estimate.part8_1",
-                    (
-                        "max(min(min(estimate.part7_1 if gcd(16, stride2.w, stride1.w, E) < 16"
-                        " else gcd(16, stride2.w, stride1.w, E), 16, 16 // bytes_of(T)) if stride3.w == 1"
-                        " else 1, tile.e_1), min(min(estimate.part7_1 if gcd(16, stride3.w, stride1.w, N) < 16"
-                        " else gcd(16, stride3.w, stride1.w, N), 16, 16 // bytes_of(T)) if stride2.w == 1"
-                        " else 1, tile.n_1), min(min(estimate.part7_1 if gcd(16, stride3.w, stride2.w, K) < 16"
-                        " else gcd(16, stride3.w, stride2.w, K), 16, 16 // bytes_of(T)) if stride1.w == 1"
-                        " else 1, tile.k_1))"
-                    ),
-                ),
-                (
-                    "estimate.part9_1",
-                    "max(min(estimate.part8_1, tile.e_1 * tile.k_1 * tile.n_1 // (config.warps_1 * gpu.warp_size)), 1)",
-                ),
-                (
-                    "estimate.part10_1",
-                    (
-                        "cdiv(tile.n_1, min(config.warps_1 * gpu.warp_size, cdiv(tile.n_1, estimate.part9_1))) *"
-                        " cdiv(tile.k_1, min(tile.k_1, cdiv(config.warps_1 * gpu.warp_size * estimate.part9_1,"
-                        " tile.n_1))) * cdiv(tile.e_1, min(tile.e_1,"
-                        " cdiv(config.warps_1 * gpu.warp_size * estimate.part9_1, tile.k_1 * tile.n_1)))"
-                    ),
-                ),
-                (
-                    "estimate.part11_1",
-                    (
-                        "16.0 + (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part8_1 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part10_1) + 0.0 + fitted.nest_registers"
-                        " * float(estimate.part10_1)) + 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part12_1",
-                    "min(min(estimate.part11_1, 255.0), rate.registers / float(config.warps_1 * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part13_1",
-                    (
-                        "(0.0 + 1.0 * (0.0 + estimate.part5_1 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part4_1 if stride3.w == 1"
-                        " else 1.0), estimate.part2_1 * (estimate.part4_1 if estimate.part2_1 >= float(stride3.w)"
-                        " else 1.0) if stride2.w == 1 else 1.0), estimate.part3_1 *"
-                        " (estimate.part2_1 if estimate.part3_1 >= float(stride2.w) else 1.0) if stride1.w == 1"
-                        " else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 + estimate.part5_1 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part4_1"
-                        " if stride3.w_copy == 1 else 1.0), estimate.part3_1 *"
-                        " (estimate.part4_1 if estimate.part3_1 >= float(stride3.w_copy) else 1.0)"
-                        " if stride2.w_copy == 1 else 1.0), estimate.part2_1 *"
-                        " (estimate.part3_1 if estimate.part2_1 >= float(stride2.w_copy) else 1.0)"
-                        " if stride1.w_copy == 1 else 1.0) * float(bytes_of(T))))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part11_1 - estimate.part12_1) * float(config.warps_1 * gpu.warp_size) * 1.0)) /"
-                        " fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part14_1", "float(cdiv(estimate.part1_1, gpu.sms)) * estimate.part13_1 / rate.clock"),
-                (
-                    "estimate.part15_1",
-                    (
-                        "max(min(min(estimate.part7_1 if gcd(16, stride2.w_copy, stride1.w_copy, E) < 16"
-                        " else gcd(16, stride2.w_copy, stride1.w_copy, E), 16, 16 // bytes_of(T))"
-                        " if stride3.w_copy == 1 else 1, tile.e_1),"
-                        " min(min(estimate.part7_1 if gcd(16, stride3.w_copy, stride1.w_copy, K) < 16"
-                        " else gcd(16, stride3.w_copy, stride1.w_copy, K), 16, 16 // bytes_of(T))"
-                        " if stride2.w_copy == 1 else 1, tile.k_1),"
-                        " min(min(estimate.part7_1 if gcd(16, stride3.w_copy, stride2.w_copy, N) < 16"
-                        " else gcd(16, stride3.w_copy, stride2.w_copy, N), 16, 16 // bytes_of(T))"
-                        " if stride1.w_copy == 1 else 1, tile.n_1))"
-                    ),
-                ),
-                (
-                    "estimate.part16_1",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part10_1) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part10_1, estimate.part8_1)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part10_1, estimate.part15_1)) +"
-                        " (0.0 if min(estimate.part15_1, cdiv(tile.n_1 * tile.k_1 * tile.e_1, config.warps_1 *"
-                        " gpu.warp_size)) == estimate.part9_1"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part10_1))) / 1.0) +"
-                        " 0.0 + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part17_1",
-                    (
-                        "float(cdiv(estimate.part1_1, gpu.sms) * config.warps_1 * gpu.warp_size) * estimate.part16_1 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part18_1",
-                    (
-                        "max(float(cdiv(estimate.part1_1, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part12_1, rate.threads) /"
-                        " float(config.warps_1 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part5_1), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part19_1", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part20_1", "float(estimate.part1_1) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.nest_warp_start", "4.06"),
-                ("fitted.nest_dram", "1.08"),
-                ("fitted.nest_l2_share", "0.305"),
-                ("fitted.nest_l2_bypassed", "1.85"),
-                ("fitted.nest_memory_latency", "169.0"),
-                ("fitted.nest_shuffle_latency", "9.58"),
-                ("fitted.nest_instruction_latency", "2.87"),
-                ("fitted.nest_queueing", "126.0"),
-                ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.nest_scalar_registers", "1.6"),
-                ("fitted.nest_registers", "1.03"),
-                ("fitted.nest_load_run", "52.6"),
-                ("fitted.nest_store_run", "143.0"),
-                ("fitted.nest_spill_bytes", "5.32"),
-                ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_prologue", "40.1"),
-                ("fitted.nest_issue", "0.414"),
-                ("fitted.nest_access", "7.56"),
-                ("fitted.nest_conversion", "8.58"),
-                ("fitted.nest_converted", "1.04"),
-                ("fitted.nest_pipelined", "0.837"),
-                ("fitted.nest_dispatch", "1.96"),
-                ("aligned.dy_aligned", "True"),
-                ("bytes.dy_aligned", "bytes_of(T)"),
-                ("stride2.dy_aligned", "cdiv(N, 16) * 16 if P > 1 else 0"),
-                ("stride1.dy_aligned", "1 if cdiv(N, 16) * 16 > 1 else 0"),
-                (
-                    "operands.aligned.dy",
-                    (
-                        "1 if config.operands == 'aligned'"
-                        " and not (aligned.dy and (stride1.dy == 1 and stride2.dy * bytes.dy % 16 == 0"
-                        " or bytes_of(T) > 1 and stride2.dy == 1 and stride1.dy * bytes.dy % 16 == 0)) else aligned.dy"
-                    ),
-                ),
-                (
-                    "operands.span.dy",
-                    (
-                        "P * cdiv(N, 16) * 16 if config.operands == 'aligned'"
-                        " and not (aligned.dy and (stride1.dy == 1 and stride2.dy * bytes.dy % 16 == 0"
-                        " or bytes_of(T) > 1 and stride2.dy == 1 and stride1.dy * bytes.dy % 16 == 0)) else span.dy"
-                    ),
-                ),
-                (
-                    "operands.stride2.dy",
-                    (
-                        "(cdiv(N, 16) * 16 if P > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.dy and (stride1.dy == 1 and stride2.dy * bytes.dy % 16 == 0"
-                        " or bytes_of(T) > 1 and stride2.dy == 1 and stride1.dy * bytes.dy % 16 == 0)) else stride2.dy"
-                    ),
-                ),
-                (
-                    "operands.stride1.dy",
-                    (
-                        "(1 if cdiv(N, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.dy and (stride1.dy == 1 and stride2.dy * bytes.dy % 16 == 0"
-                        " or bytes_of(T) > 1 and stride2.dy == 1 and stride1.dy * bytes.dy % 16 == 0)) else stride1.dy"
-                    ),
-                ),
-                ("launch.swap", "config.swap == 'yes'"),
-                ("launch.resident", "2 if config.grid == 'paired' else 1"),
-                ("launch.height", "cdiv(P, max(E, 1))"),
-                ("launch.width", "K"),
-                ("launch.length", "N"),
-                ("launch.batches", "E + 1"),
-                ("launch.bytes", "bytes_of(T)"),
-                ("launch.tiles", "min(P // tile.p + E + 1, P) * tiles(K, tile.k)"),
-                ("launch.steps", "cdiv(launch.length, tile.n)"),
-                ("launch.column_tiles", "tiles(launch.width, tile.k)"),
-                (
-                    "hopper.main",
-                    (
-                        "fit(tile.p if launch.swap else tile.k, tile.p if launch.swap else tile.k)"
-                        " if (tile.p if launch.swap else tile.k) > 0 else 0"
-                    ),
-                ),
-                (
-                    "hopper.rest",
-                    (
-                        "fit((tile.p if launch.swap else tile.k) - hopper.main, (tile.p if launch.swap else tile.k) -"
-                        " hopper.main) if (tile.p if launch.swap else tile.k) - hopper.main > 0 else 0"
-                    ),
-                ),
-                (
-                    "hopper.rest_2",
-                    (
-                        "fit((tile.p if launch.swap else tile.k) - hopper.main - hopper.rest,"
-                        " (tile.p if launch.swap else tile.k) - hopper.main - hopper.rest)"
-                        " if (tile.p if launch.swap else tile.k) - hopper.main - hopper.rest > 0 else 0"
-                    ),
-                ),
-                (
-                    "hopper.rest_3",
-                    (
-                        "fit((tile.p if launch.swap else tile.k) - hopper.main - hopper.rest - hopper.rest_2,"
-                        " (tile.p if launch.swap else tile.k) - hopper.main - hopper.rest - hopper.rest_2)"
-                        " if (tile.p if launch.swap else tile.k) - hopper.main - hopper.rest - hopper.rest_2 > 0 else 0"
-                    ),
-                ),
-                (
-                    "hopper.is_joined",
-                    (
-                        "gpu.joins_tiles and 1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) + min(hopper.rest_3, 1) >"
-                        " 1 and tile.n * launch.bytes == 128"
-                        " and not (launch.swap and gpu.tma and operands.stride2.dy == 1 or not launch.swap"
-                        " and gpu.tma and stride2.w_copy == 1)"
-                    ),
-                ),
-                (
-                    "hopper.is_eager",
-                    (
-                        "(tile.k if launch.swap else tile.p) // ((1 if config.pingpong == 'yes' else 2) * 64) *"
-                        " (tile.p if launch.swap else tile.k) // 2 + config.unroll *"
-                        " ((tile.k if launch.swap else tile.p) // ((1 if config.pingpong == 'yes' else 2) * 64) *"
-                        " (tile.p if launch.swap else tile.k) // 2) <= 192"
-                    ),
-                ),
-                (
-                    "hopper.registers",
-                    (
-                        "(tile.k if launch.swap else tile.p) // ((1 if config.pingpong == 'yes' else 2) * 64) *"
-                        " (tile.p if launch.swap else tile.k) // 2"
-                    ),
-                ),
-                ("launch.stage_bytes", "tile.p * tile.n * bytes_of(T) + tile.k * tile.n * bytes_of(T)"),
-                ("hopper.room", "gpu.shared_bytes // launch.resident - (3072 + 1024 * (launch.resident - 1))"),
-                (
-                    "launch.result_bytes",
-                    (
-                        "128 * (min(hopper.main, hopper.main // config.pieces) +"
-                        " min(hopper.rest, hopper.main // config.pieces)) * bytes_of(T)"
-                    ),
-                ),
-                (
-                    "estimate.gemm.tiles",
-                    (
-                        "max((1.0 - exp(float(-P) / float(max(E, 1)))) * float(E), float(P) / float(tile.p) +"
-                        " (1.0 - exp(float(-P) / float(max(E, 1)))) * float(E) *"
-                        " (0.5 if launch.swap or config.pingpong == 'yes' else 0.3)) * float(cdiv(K, tile.k))"
-                    ),
-                ),
-                ("estimate.gemm.turns", "ceil(estimate.gemm.tiles * float(split.n) / float(gpu.sms))"),
-                ("estimate.gemm.occupancy", "min(estimate.gemm.turns, float(launch.resident))"),
-                ("estimate.gemm.steps", "cdiv(cdiv(N, tile.n), split.n)"),
-                (
-                    "estimate.gemm.multiplying",
-                    (
-                        "estimate.gemm.steps * float((tile.k if launch.swap else tile.p) *"
-                        " (max(tile.p if launch.swap else tile.k, 32 + (tile.p if launch.swap else tile.k) // 2)"
-                        " if hopper.is_joined > 0 else (max(hopper.main, 32 + hopper.main // 2)"
-                        " if hopper.main > 0 else 0) + (max(hopper.rest, 32 + hopper.rest // 2)"
-                        " if hopper.rest > 0 else 0) + (max(hopper.rest_2, 32 + hopper.rest_2 // 2)"
-                        " if hopper.rest_2 > 0 else 0) + (max(hopper.rest_3, 32 + hopper.rest_3 // 2)"
-                        " if hopper.rest_3 > 0 else 0))) *"
-                        " (0.0 + float(tile.n * bytes_of(T) * (3 if bytes_of(T) > 2 else 1)) / rate.mma)"
-                    ),
-                ),
-                ("estimate.gemm.narrow", "0"),
-                (
-                    "estimate.gemm.loading",
-                    (
-                        "estimate.gemm.steps * (fitted.gemm_hopper_word_row * 0.0 + fitted.gemm_hopper_zero_fill *"
-                        " float(max(tile.p - cdiv(P, max(E, 1)), 0) * 0) * float(tile.n) * float(launch.bytes) +"
-                        " fitted.gemm_hopper_load * float(launch.stage_bytes) *"
-                        " min(estimate.gemm.tiles * float(split.n), float(gpu.sms)) * rate.clock / rate.l2 +"
-                        " (0.0 + fitted.gemm_hopper_gather * float(tile.p * tile.n) * float(launch.bytes) * 0.0 +"
-                        " fitted.gemm_hopper_gather * float(tile.k * tile.n) * float(launch.bytes) * 0.0))"
-                    ),
-                ),
-                ("estimate.gemm.computing", "estimate.gemm.steps * 0.0 + 0.0"),
-                (
-                    "estimate.gemm.fetching",
-                    (
-                        "estimate.gemm.steps * fitted.gemm_hopper_latency_cycles /"
-                        " (estimate.gemm.occupancy * float(config.stages - 1))"
-                    ),
-                ),
-                (
-                    "estimate.gemm.tile",
-                    (
-                        "overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying +"
-                        " fitted.gemm_hopper_load_power * estimate.gemm.loading + fitted.gemm_hopper_contention *"
-                        " estimate.gemm.computing, estimate.gemm.loading, estimate.gemm.computing,"
-                        " (0.0 + estimate.gemm.steps * (fitted.gemm_hopper_step_cycles +"
-                        " fitted.gemm_hopper_wait_cycles * (0.0 / float(config.unroll)))) / estimate.gemm.occupancy,"
-                        " estimate.gemm.steps * fitted.gemm_hopper_gather_cycles * 0.0, estimate.gemm.fetching) +"
-                        " ((2.0 * (fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy +"
-                        " (fitted.gemm_hopper_partials * (float(tile.p * tile.k) *"
-                        " (4.0 * fitted.gemm_store * 1.0 if split.n > 1"
-                        " else 1.0 / rate.lanes + (0.0 + (fitted.gemm_store * float(bytes_of(T)) +"
-                        " (0.0 if aligned.dx and stride1.dx == 1 and K % 16 == 0 and stride2.dx % 16 == 0"
-                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(K, 16) if stride1.dx == 1 else 16 if stride2.dx == 1 else 1)) / 2.0))))"
-                        " if split.n > 1 else float((tile.k if launch.swap else tile.p) *"
-                        " (config.pieces + 1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) + min(hopper.rest_3, 1) -"
-                        " 1)) / 128.0 * fitted.gemm_hopper_piece_cycles + fitted.gemm_hopper_epilogue *"
-                        " (float(tile.p * tile.k) * (4.0 * fitted.gemm_store * 1.0 if split.n > 1"
-                        " else 1.0 / rate.lanes + (0.0 + (fitted.gemm_store * float(bytes_of(T)) +"
-                        " (0.0 if aligned.dx and stride1.dx == 1 and K % 16 == 0 and stride2.dx % 16 == 0"
-                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(K, 16) if stride1.dx == 1 else 16 if stride2.dx == 1 else 1)) / 2.0)))) +"
-                        " max(fitted.gemm_hopper_pointers * float(bytes_of(T) * tile.p * tile.k) *"
-                        " min(estimate.gemm.tiles * float(split.n), float(gpu.sms)) * rate.clock / rate.memory -"
-                        " overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying +"
-                        " fitted.gemm_hopper_load_power * estimate.gemm.loading + fitted.gemm_hopper_contention *"
-                        " estimate.gemm.computing, estimate.gemm.loading, estimate.gemm.computing,"
-                        " (0.0 + estimate.gemm.steps * (fitted.gemm_hopper_step_cycles +"
-                        " fitted.gemm_hopper_wait_cycles * (0.0 / float(config.unroll)))) / estimate.gemm.occupancy,"
-                        " estimate.gemm.steps * fitted.gemm_hopper_gather_cycles * 0.0, estimate.gemm.fetching),"
-                        " 0.0))) + (estimate.gemm.turns - 1.0) *"
-                        " max(fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy +"
-                        " (fitted.gemm_hopper_partials * (float(tile.p * tile.k) *"
-                        " (4.0 * fitted.gemm_store * 1.0 if split.n > 1"
-                        " else 1.0 / rate.lanes + (0.0 + (fitted.gemm_store * float(bytes_of(T)) +"
-                        " (0.0 if aligned.dx and stride1.dx == 1 and K % 16 == 0 and stride2.dx % 16 == 0"
-                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(K, 16) if stride1.dx == 1 else 16 if stride2.dx == 1 else 1)) / 2.0))))"
-                        " if split.n > 1 else float((tile.k if launch.swap else tile.p) *"
-                        " (config.pieces + 1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) + min(hopper.rest_3, 1) -"
-                        " 1)) / 128.0 * fitted.gemm_hopper_piece_cycles + fitted.gemm_hopper_epilogue *"
-                        " (float(tile.p * tile.k) * (4.0 * fitted.gemm_store * 1.0 if split.n > 1"
-                        " else 1.0 / rate.lanes + (0.0 + (fitted.gemm_store * float(bytes_of(T)) +"
-                        " (0.0 if aligned.dx and stride1.dx == 1 and K % 16 == 0 and stride2.dx % 16 == 0"
-                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(K, 16) if stride1.dx == 1 else 16 if stride2.dx == 1 else 1)) / 2.0)))) +"
-                        " max(fitted.gemm_hopper_pointers * float(bytes_of(T) * tile.p * tile.k) *"
-                        " min(estimate.gemm.tiles * float(split.n), float(gpu.sms)) * rate.clock / rate.memory -"
-                        " overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying +"
-                        " fitted.gemm_hopper_load_power * estimate.gemm.loading + fitted.gemm_hopper_contention *"
-                        " estimate.gemm.computing, estimate.gemm.loading, estimate.gemm.computing,"
-                        " (0.0 + estimate.gemm.steps * (fitted.gemm_hopper_step_cycles +"
-                        " fitted.gemm_hopper_wait_cycles * (0.0 / float(config.unroll)))) / estimate.gemm.occupancy,"
-                        " estimate.gemm.steps * fitted.gemm_hopper_gather_cycles * 0.0, estimate.gemm.fetching), 0.0))"
-                        " - overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying +"
-                        " fitted.gemm_hopper_load_power * estimate.gemm.loading + fitted.gemm_hopper_contention *"
-                        " estimate.gemm.computing, estimate.gemm.loading, estimate.gemm.computing,"
-                        " (0.0 + estimate.gemm.steps * (fitted.gemm_hopper_step_cycles +"
-                        " fitted.gemm_hopper_wait_cycles * (0.0 / float(config.unroll)))) / estimate.gemm.occupancy,"
-                        " estimate.gemm.steps * fitted.gemm_hopper_gather_cycles * 0.0, estimate.gemm.fetching) / 2.0,"
-                        " 0.0)) / estimate.gemm.turns if config.pingpong == 'yes'"
-                        " else fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy +"
-                        " (fitted.gemm_hopper_partials * (float(tile.p * tile.k) *"
-                        " (4.0 * fitted.gemm_store * 1.0 if split.n > 1"
-                        " else 1.0 / rate.lanes + (0.0 + (fitted.gemm_store * float(bytes_of(T)) +"
-                        " (0.0 if aligned.dx and stride1.dx == 1 and K % 16 == 0 and stride2.dx % 16 == 0"
-                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(K, 16) if stride1.dx == 1 else 16 if stride2.dx == 1 else 1)) / 2.0))))"
-                        " if split.n > 1 else float((tile.k if launch.swap else tile.p) *"
-                        " (config.pieces + 1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) + min(hopper.rest_3, 1) -"
-                        " 1)) / 128.0 * fitted.gemm_hopper_piece_cycles + fitted.gemm_hopper_epilogue *"
-                        " (float(tile.p * tile.k) * (4.0 * fitted.gemm_store * 1.0 if split.n > 1"
-                        " else 1.0 / rate.lanes + (0.0 + (fitted.gemm_store * float(bytes_of(T)) +"
-                        " (0.0 if aligned.dx and stride1.dx == 1 and K % 16 == 0 and stride2.dx % 16 == 0"
-                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(K, 16) if stride1.dx == 1 else 16 if stride2.dx == 1 else 1)) / 2.0)))) +"
-                        " max(fitted.gemm_hopper_pointers * float(bytes_of(T) * tile.p * tile.k) *"
-                        " min(estimate.gemm.tiles * float(split.n), float(gpu.sms)) * rate.clock / rate.memory -"
-                        " overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying +"
-                        " fitted.gemm_hopper_load_power * estimate.gemm.loading + fitted.gemm_hopper_contention *"
-                        " estimate.gemm.computing, estimate.gemm.loading, estimate.gemm.computing,"
-                        " (0.0 + estimate.gemm.steps * (fitted.gemm_hopper_step_cycles +"
-                        " fitted.gemm_hopper_wait_cycles * (0.0 / float(config.unroll)))) / estimate.gemm.occupancy,"
-                        " estimate.gemm.steps * fitted.gemm_hopper_gather_cycles * 0.0, estimate.gemm.fetching), 0.0)))"
-                    ),
-                ),
-                ("hopper.promotes", "False"),
-                ("fitted.planner_copy_launch", "2500.0"),
-                ("fitted.planner_copy", "1.25"),
-                ("fitted.gemm_launch_cycles", "2640.0"),
-                ("fitted.gemm_hopper_start_cycles", "2630.0"),
-                ("fitted.gemm_hopper_idle", "0.162"),
-                ("fitted.gemm_hopper_memory", "1.18"),
-                ("fitted.gemm_merge_cycles", "1520.0"),
-                ("fitted.gemm_partial_traffic", "1.79"),
-                ("fitted.gemm_hopper_word_row", "2.52"),
-                ("fitted.gemm_hopper_zero_fill", "0.0511"),
-                ("fitted.gemm_hopper_load", "0.301"),
-                ("fitted.gemm_hopper_gather", "0.0143"),
-                ("fitted.gemm_hopper_latency_cycles", "1480.0"),
-                ("fitted.gemm_hopper_steps", "1.03"),
-                ("fitted.gemm_hopper_load_power", "0.043"),
-                ("fitted.gemm_hopper_contention", "0.0922"),
-                ("fitted.gemm_hopper_step_cycles", "61.9"),
-                ("fitted.gemm_hopper_wait_cycles", "165.0"),
-                ("fitted.gemm_hopper_gather_cycles", "674.0"),
-                ("fitted.gemm_hopper_tile_cycles", "208.0"),
-                ("fitted.gemm_hopper_partials", "5.4"),
-                ("fitted.gemm_store", "0.0384"),
-                ("fitted.gemm_narrow_cycles", "0.0906"),
-                ("fitted.gemm_sector_cycles", "0.575"),
-                ("fitted.gemm_hopper_piece_cycles", "172.0"),
-                ("fitted.gemm_hopper_epilogue", "0.623"),
-                ("fitted.gemm_hopper_pointers", "0.929"),
-                ("invariance.batch", "P + E"),
-                ("invariance.is_requested", "False"),
-                ("invariance.columns", "K"),
-            ),
-            legal=(
-                "config.stages * launch.stage_bytes + launch.result_bytes <= hopper.room",
-                (
-                    "(tile.k if launch.swap else tile.p) == 128 or (tile.k if launch.swap else tile.p) == 256"
-                    " or config.pingpong == 'yes' and (tile.k if launch.swap else tile.p) == 64"
-                ),
-                "config.stages > config.unroll",
-                "hopper.is_joined > 0 or hopper.main + hopper.rest == (tile.p if launch.swap else tile.k)",
-                "launch.resident == 1 or hopper.main <= 64",
-                "hopper.registers <= (80 if launch.resident > 1 else 208)",
-                (
-                    "(tile.k if launch.swap else tile.p) // ((1 if config.pingpong == 'yes' else 2) * 64) *"
-                    " (tile.p if launch.swap else tile.k) // 2 <= 128"
-                ),
-                "tile.n * launch.bytes >= 128",
-                "hopper.main >= 32 * (config.pieces - 1)",
-                (
-                    "(((tile.k if launch.swap else tile.p) if not launch.swap"
-                    " else min((tile.p if launch.swap else tile.k) & -(tile.p if launch.swap else tile.k),"
-                    " hopper.main)) if gpu.tma and operands.stride2.dy == 1 else tile.n) * bytes_of(T) >= 32"
-                ),
-                (
-                    "(((tile.k if launch.swap else tile.p) if launch.swap"
-                    " else min((tile.p if launch.swap else tile.k) & -(tile.p if launch.swap else tile.k),"
-                    " hopper.main)) if gpu.tma and stride2.w_copy == 1 else tile.n) * bytes_of(T) >= 32"
-                ),
-                (
-                    "gpu.capability == 90 and (bytes_of(T) == 1 or bytes_of(T) == 2)"
-                    " and (bytes_of(T) == 2 or not (gpu.tma and operands.stride2.dy == 1)) and gpu.tma"
-                    " and operands.stride2.dy != 1 and operands.aligned.dy"
-                    " and (operands.stride2.dy if operands.stride2.dy == 1 else operands.stride1.dy) == 1"
-                    " and (P if operands.stride2.dy == 1 else N) > 0"
-                    " and describable(N if operands.stride2.dy == 1 else P, operands.stride1.dy"
-                    " if operands.stride2.dy == 1 else operands.stride2.dy, bytes.dy)"
-                    " and (bytes_of(T) == 2 or not (gpu.tma and stride2.w_copy == 1)) and aligned.w_copy"
-                    " and (stride2.w_copy if stride2.w_copy == 1 else stride1.w_copy) == 1"
-                    " and (K if stride2.w_copy == 1 else N) > 0 and describable(E, stride3.w_copy, bytes.w_copy)"
-                    " and describable(N if stride2.w_copy == 1 else K, stride1.w_copy if stride2.w_copy == 1"
-                    " else stride2.w_copy, bytes.w_copy) and E + 1 <= 2048"
-                ),
-                "max(launch.elements_1, 1) <= 65536",
-                "config.warps_1 * gpu.warp_size <= 1024",
-                "gpu.pdl or config.overlap_1 == 'none'",
-            ),
-            sensible=(
-                "tile.p < 2 * max(launch.height, 8 if launch.swap else 128)",
-                (
-                    "(tile.p if launch.swap else tile.k) >= min(launch.height if launch.swap else launch.width, 64)"
-                    " or launch.tiles <= 2 * gpu.sms"
-                ),
-                "split.n == 1 or split.n <= launch.steps // 2 and split.n * launch.tiles <= 4 * gpu.sms",
-                "config.pieces == 1 or hopper.main >= 32 * config.pieces",
-                (
-                    "config.operands == 'given' or not"
-                    " (aligned.dy and (stride1.dy == 1 and stride2.dy * bytes.dy % 16 == 0 or bytes_of(T) > 1"
-                    " and stride2.dy == 1 and stride1.dy * bytes.dy % 16 == 0))"
-                ),
-                "tile.n_1 <= next_power_of_2(N)",
-                "tile.k_1 <= next_power_of_2(K)",
-                "tile.e_1 <= next_power_of_2(E)",
-                "min(64, next_power_of_2(N) * next_power_of_2(K) * next_power_of_2(E)) <= launch.elements_1",
-                "config.warps_1 == 1 or 2 * config.warps_1 * gpu.warp_size <= launch.elements_1",
-                "launch.elements_1 <= 128 * config.warps_1 * gpu.warp_size",
-            ),
-            scratch=(
-                runtime.Tensor(
-                    "w_copy",
-                    "T",
-                    ("E", "K", "N"),
-                    role="scratch",
-                    strides=("K * cdiv(N, 16) * 16", "cdiv(N, 16) * 16", "1"),
-                ),
-                runtime.Tensor(
-                    "dy_aligned",
-                    "T",
-                    ("P", "cdiv(N, 16) * 16"),
-                    role="scratch",
-                    exists=(
-                        "config.operands == 'aligned' and not"
-                        " (aligned.dy and (stride1.dy == 1 and stride2.dy * bytes.dy % 16 == 0 or bytes_of(T) > 1"
-                        " and stride2.dy == 1 and stride1.dy * bytes.dy % 16 == 0))"
-                    ),
-                    strides=("cdiv(N, 16) * 16", "1"),
-                    otherwise="dy",
-                ),
-                runtime.Tensor("partial", "f32", ("1", "split.n", "P", "K"), role="scratch", exists="split.n > 1"),
-                runtime.Tensor(
-                    "tile_counter",
-                    "i32",
-                    ("1",),
-                    role="scratch",
-                    exists="config.grid == 'dynamic'",
-                    cleared="True",
-                ),
-            ),
-            checks=(
-                runtime.Launch(
-                    "grouped_linear_backward_dx_check",
-                    programs="tiles(E + 1, fit(E + 1, 4096))",
-                    warps="fit(8, fit(E + 1, 4096) // 512)",
-                    pdl="False",
-                    tensors=("starts",),
-                    scalars=(),
-                    values=(
-                        "E",
-                        "P",
-                        "dtype(call.int)",
-                        "fit(E + 1, 4096)",
-                        (
-                            "0 if stride1.starts == 1 and E + 1 > 0 and (E + 1) % 2 == 1 else gcd(16, E + 1)"
-                            " if gcd(16, E + 1) < 16 else 1"
-                        ),
-                        "divides(fit(E + 1, 4096), E + 1)",
-                        "'none'",
-                        "gpu.sms * (64 // fit(8, fit(E + 1, 4096) // 512))",
-                        "cdiv(fit(E + 1, 4096), 16)",
-                    ),
-                    options=(
-                        ("debug", "True"),
-                        ("sanitize_overflow", "False"),
-                    ),
-                ),
-            ),
-            launches=(
-                runtime.Launch(
-                    "grouped_linear_backward_dx_w_copy_tiled",
-                    programs="tiles(E, tile.e_1) * tiles(K, tile.k_1) * tiles(N, tile.n_1)",
-                    warps="config.warps_1",
-                    pdl="config.overlap_1 != 'none' and config.overlap_1 != 'within'",
-                    tensors=("w", "w_copy"),
-                    scalars=(),
-                    values=(
-                        "tiles(E, tile.e_1)",
-                        "tiles(N, tile.n_1)",
-                        "tiles(K, tile.k_1)",
-                        "K",
-                        "N",
-                        "E",
-                        "config.order_1 == 'outer'",
-                        "dtype(call.int)",
-                        "tile.e_1",
-                        "tile.k_1",
-                        (
-                            "gcd(16, K, N, stride3.w, stride2.w, stride3.w_copy, stride2.w_copy)"
-                            " if gcd(16, K, N, stride3.w, stride2.w, stride3.w_copy, stride2.w_copy) < 16 else 1"
-                        ),
-                        "divides(tile.k_1, K)",
-                        "tile.n_1",
-                        "divides(tile.n_1, N)",
-                        "config.overlap_1",
-                        "gpu.sms * (64 // config.warps_1)",
-                        "cdiv(tile.k_1, 16)",
-                    ),
-                ),
-                runtime.Launch(
-                    "grouped_linear_backward_dx_product_align",
-                    programs=(
-                        "tiles(P, fit(P, 2048 // fit(cdiv(N, 16) * 16, 2048 if stride1.dy == 1 else 64))) *"
-                        " tiles(cdiv(N, 16) * 16, fit(cdiv(N, 16) * 16, 2048 if stride1.dy == 1 else 64))"
-                        " if config.operands == 'aligned'"
-                        " and not (aligned.dy and (stride1.dy == 1 and stride2.dy * bytes.dy % 16 == 0"
-                        " or bytes_of(T) > 1 and stride2.dy == 1 and stride1.dy * bytes.dy % 16 == 0)) else 0"
-                    ),
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("dy", "dy_aligned"),
-                    scalars=(),
-                    values=(
-                        "tiles(cdiv(N, 16) * 16, fit(cdiv(N, 16) * 16, 2048 if stride1.dy == 1 else 64))",
-                        "N",
-                        "P",
-                        "dtype(call.int)",
-                        "fit(P, 2048 // fit(cdiv(N, 16) * 16, 2048 if stride1.dy == 1 else 64))",
-                        "fit(cdiv(N, 16) * 16, 2048 if stride1.dy == 1 else 64)",
-                        (
-                            "0 if stride1.dy == 1 and stride1.dy_aligned == 1 and cdiv(N, 16) * 16 > 0"
-                            " and cdiv(N, 16) * 16 % 2 == 1"
-                            " else gcd(16, cdiv(N, 16) * 16, stride2.dy, stride2.dy_aligned)"
-                            " if gcd(16, cdiv(N, 16) * 16, stride2.dy, stride2.dy_aligned) < 16 else 1"
-                        ),
-                        "divides(fit(cdiv(N, 16) * 16, 2048 if stride1.dy == 1 else 64), cdiv(N, 16) * 16)",
-                        "config.overlap",
-                        "gpu.sms * 16",
-                        "cdiv(fit(cdiv(N, 16) * 16, 2048 if stride1.dy == 1 else 64), 16)",
-                    ),
-                ),
-                runtime.Launch(
-                    "grouped_linear_backward_dx_staged_operands_hopper",
-                    programs=(
-                        "min(split.n * min(P // tile.p + E + 1, P) * launch.column_tiles, launch.resident * gpu.sms)"
-                        " if launch.resident else split.n * min(P // tile.p + E + 1, P) * launch.column_tiles"
-                    ),
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("dy_aligned", "starts", "dx", "tile_counter", "partial", "w_copy"),
-                    scalars=(),
-                    values=(
-                        "N",
-                        "K",
-                        "E",
-                        "P",
-                        "split.n",
-                        "tiles(K, tile.k)",
-                        "dtype(T)",
-                        "config.stages",
-                        "launch.swap",
-                        "tile.p",
-                        "hopper.main",
-                        "hopper.rest",
-                        "hopper.rest_2",
-                        "hopper.rest_3",
-                        "1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) + min(hopper.rest_3, 1)",
-                        "tile.n",
-                        "gpu.tma and operands.stride2.dy == 1",
-                        "hopper.is_joined > 0",
-                        "tile.k",
-                        "gpu.tma and stride2.w_copy == 1",
-                        "config.pingpong == 'yes'",
-                        "config.grid == 'dynamic'",
-                        "dtype(call.int)",
-                        "'early' if config.overlap == 'late' and split.n > 1 else config.overlap",
-                        "104 if launch.resident > 1 else 232",
-                        "next_power_of_2(E + 1)",
-                        "split.n > 1",
-                        "config.group",
-                        "min(hopper.main, hopper.main // config.pieces)",
-                        "min(hopper.rest, hopper.main // config.pieces)",
-                        "min(hopper.rest_2, hopper.main // config.pieces)",
-                        "min(hopper.rest_3, hopper.main // config.pieces)",
-                        "(tile.k if launch.swap else tile.p) // ((1 if config.pingpong == 'yes' else 2) * 64)",
-                        "config.unroll",
-                    ),
-                    descriptors=(
-                        runtime.Descriptor(
-                            "dy_aligned",
-                            when="((tile.k if launch.swap else tile.p) if not launch.swap else hopper.main) > 0",
-                            shape=("N if operands.stride2.dy == 1 else P", "P if operands.stride2.dy == 1 else N"),
-                            strides=(
-                                "operands.stride1.dy if operands.stride2.dy == 1 else operands.stride2.dy",
-                                "operands.stride2.dy if operands.stride2.dy == 1 else operands.stride1.dy",
-                            ),
-                            block=(
-                                (
-                                    "tile.n if operands.stride2.dy == 1 else (tile.k if launch.swap else tile.p)"
-                                    " if not launch.swap else hopper.main"
-                                ),
-                                (
-                                    "((tile.k if launch.swap else tile.p) if not launch.swap else hopper.main)"
-                                    " if operands.stride2.dy == 1 else tile.n"
-                                ),
-                            ),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "dy_aligned",
-                            when="(0 if not launch.swap else hopper.rest) > 0",
-                            shape=("N if operands.stride2.dy == 1 else P", "P if operands.stride2.dy == 1 else N"),
-                            strides=(
-                                "operands.stride1.dy if operands.stride2.dy == 1 else operands.stride2.dy",
-                                "operands.stride2.dy if operands.stride2.dy == 1 else operands.stride1.dy",
-                            ),
-                            block=(
-                                "tile.n if operands.stride2.dy == 1 else 0 if not launch.swap else hopper.rest",
-                                "(0 if not launch.swap else hopper.rest) if operands.stride2.dy == 1 else tile.n",
-                            ),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "dy_aligned",
-                            when="(0 if not launch.swap else hopper.rest_2) > 0",
-                            shape=("N if operands.stride2.dy == 1 else P", "P if operands.stride2.dy == 1 else N"),
-                            strides=(
-                                "operands.stride1.dy if operands.stride2.dy == 1 else operands.stride2.dy",
-                                "operands.stride2.dy if operands.stride2.dy == 1 else operands.stride1.dy",
-                            ),
-                            block=(
-                                "tile.n if operands.stride2.dy == 1 else 0 if not launch.swap else hopper.rest_2",
-                                "(0 if not launch.swap else hopper.rest_2) if operands.stride2.dy == 1 else tile.n",
-                            ),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "dy_aligned",
-                            when="(0 if not launch.swap else hopper.rest_3) > 0",
-                            shape=("N if operands.stride2.dy == 1 else P", "P if operands.stride2.dy == 1 else N"),
-                            strides=(
-                                "operands.stride1.dy if operands.stride2.dy == 1 else operands.stride2.dy",
-                                "operands.stride2.dy if operands.stride2.dy == 1 else operands.stride1.dy",
-                            ),
-                            block=(
-                                "tile.n if operands.stride2.dy == 1 else 0 if not launch.swap else hopper.rest_3",
-                                "(0 if not launch.swap else hopper.rest_3) if operands.stride2.dy == 1 else tile.n",
-                            ),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "w_copy",
-                            when="((tile.k if launch.swap else tile.p) if launch.swap else hopper.main) > 0",
-                            shape=("E", "N if stride2.w_copy == 1 else K", "K if stride2.w_copy == 1 else N"),
-                            strides=(
-                                "stride3.w_copy", "stride1.w_copy if stride2.w_copy == 1 else stride2.w_copy",
-                                "stride2.w_copy if stride2.w_copy == 1 else stride1.w_copy",
-                            ),
-                            block=(
-                                "1",
-                                (
-                                    "tile.n if stride2.w_copy == 1 else (tile.k if launch.swap else tile.p)"
-                                    " if launch.swap else hopper.main"
-                                ),
-                                (
-                                    "((tile.k if launch.swap else tile.p) if launch.swap else hopper.main)"
-                                    " if stride2.w_copy == 1 else tile.n"
-                                ),
-                            ),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "w_copy",
-                            when="(0 if launch.swap else hopper.rest) > 0",
-                            shape=("E", "N if stride2.w_copy == 1 else K", "K if stride2.w_copy == 1 else N"),
-                            strides=(
-                                "stride3.w_copy", "stride1.w_copy if stride2.w_copy == 1 else stride2.w_copy",
-                                "stride2.w_copy if stride2.w_copy == 1 else stride1.w_copy",
-                            ),
-                            block=(
-                                "1",
-                                "tile.n if stride2.w_copy == 1 else 0 if launch.swap else hopper.rest",
-                                "(0 if launch.swap else hopper.rest) if stride2.w_copy == 1 else tile.n",
-                            ),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "w_copy",
-                            when="(0 if launch.swap else hopper.rest_2) > 0",
-                            shape=("E", "N if stride2.w_copy == 1 else K", "K if stride2.w_copy == 1 else N"),
-                            strides=(
-                                "stride3.w_copy", "stride1.w_copy if stride2.w_copy == 1 else stride2.w_copy",
-                                "stride2.w_copy if stride2.w_copy == 1 else stride1.w_copy",
-                            ),
-                            block=(
-                                "1",
-                                "tile.n if stride2.w_copy == 1 else 0 if launch.swap else hopper.rest_2",
-                                "(0 if launch.swap else hopper.rest_2) if stride2.w_copy == 1 else tile.n",
-                            ),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "w_copy",
-                            when="(0 if launch.swap else hopper.rest_3) > 0",
-                            shape=("E", "N if stride2.w_copy == 1 else K", "K if stride2.w_copy == 1 else N"),
-                            strides=(
-                                "stride3.w_copy", "stride1.w_copy if stride2.w_copy == 1 else stride2.w_copy",
-                                "stride2.w_copy if stride2.w_copy == 1 else stride1.w_copy",
-                            ),
-                            block=(
-                                "1",
-                                "tile.n if stride2.w_copy == 1 else 0 if launch.swap else hopper.rest_3",
-                                "(0 if launch.swap else hopper.rest_3) if stride2.w_copy == 1 else tile.n",
-                            ),
-                            offset="0",
-                        ),
-                    ),
-                    options=(
-                        ("maxnreg", "80 if launch.resident > 1 else 168"),
-                    ),
-                ),
-                runtime.Launch(
-                    "grouped_linear_backward_dx_staged_operands_hopper_merge",
-                    programs="min(P // 4 + E + 1, P) * tiles(K, fit(launch.width, 128)) if split.n > 1 else 0",
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("starts", "dx", "partial"),
-                    scalars=(),
-                    values=(
-                        "K", "E", "P", "tiles(K, fit(launch.width, 128))", "split.n", "dtype(call.int)",
-                        "config.overlap", "next_power_of_2(E + 1)", "4", "fit(launch.width, 128)", "dtype(T)",
-                    ),
-                ),
-            ),
-            is_portable=False,
-        ),
-        runtime.Variant(
-            name="looped",
-            digest="d0dca9b59164",
-            applies="E + 1 > 16384",
-            preferred="True",
-            knobs=(
-                runtime.Knob(
-                    "tile.n",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(N, min(2 * gpu.tile, 64))",
-                    alternatives=(
-                        (
-                            "fit(N, min(2 * gpu.tile, 64 if 8 * N >= 448 * cdiv(N, 64) else 32"
-                            " if 8 * N >= 224 * cdiv(N, 32) else 16)"
-                            " if 5 * N < 4 * fit(N, min(2 * gpu.tile, 64)) * cdiv(N, fit(N, min(2 * gpu.tile, 64)))"
-                            " else min(2 * gpu.tile, 64))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.k",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(K, 2 * gpu.tile // tile.n)",
-                    alternatives=(
-                        (
-                            "fit(K, min(2 * gpu.tile // tile.n, 64) if stride1.dy > 1 or stride1.w > 1"
-                            " or 5 * K < 4 * fit(K, 2 * gpu.tile // tile.n) * cdiv(K, fit(K, 2 * gpu.tile // tile.n))"
-                            " else 2 * gpu.tile // tile.n)"
-                        ),
-                        (
-                            "fit(K, min(2 * gpu.tile // tile.n, 64 if 8 * K >= 448 * cdiv(K, 64) else 32"
-                            " if 8 * K >= 224 * cdiv(K, 32) else 16)"
-                            " if 5 * K < 4 * fit(K, 2 * gpu.tile // tile.n) * cdiv(K, fit(K, 2 * gpu.tile // tile.n))"
-                            " else 2 * gpu.tile // tile.n)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.p",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(cdiv(P, max(E + 1 - 1, 1)), 2 * gpu.tile // (tile.k * tile.n))",
-                    alternatives=(
-                        (
-                            "fit(cdiv(P, max(E + 1 - 1, 1)),"
-                            " min(2 * gpu.tile // (tile.k * tile.n), gpu.tile // 2 // (tile.k * tile.n)))"
-                        ),
-                        "fit(cdiv(P, max(E + 1 - 1, 1)), 4 * (2 * gpu.tile // (tile.k * tile.n)))",
-                    ),
-                ),
-                runtime.Knob(
-                    "split.p",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
-                    "fit(cdiv(P, tile.p), max(4 * gpu.sms // max((E + 1) * cdiv(K, tile.k), 1), 1))",
-                    alternatives=(
-                        "fit(cdiv(P, tile.p), 4 * max(4 * gpu.sms // max((E + 1) * cdiv(K, tile.k), 1), 1))",
-                    ),
-                ),
-                runtime.Knob(
-                    "warps",
-                    (1, 2, 4, 8, 16, 32),
-                    (
-                        "fit(32, launch.elements // 1024) if gpu.tile < launch.elements"
-                        " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
-                    ),
-                    alternatives=(
-                        "fit(32, launch.elements // 1024)",
-                    ),
-                ),
-                runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 4096 else 1"),
-                runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
-                runtime.Knob(
-                    "overlap",
-                    ("none", "late", "early", "prefetch"),
-                    (
-                        "('late' if ((E + 1) * cdiv(K, tile.k) * split.p * tile.p * tile.k * tile.n > 16384 * gpu.sms"
-                        " or cdiv(cdiv(cdiv(P, max(E + 1 - 1, 1)), tile.p), split.p) > 2)"
-                        " and (E + 1) * cdiv(K, tile.k) * split.p * tile.p * tile.k * tile.n <= 32768 * gpu.sms"
-                        " else 'prefetch') if gpu.pdl else 'none'"
-                    ),
-                ),
-            ),
-            estimate=(
-                "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part0 + estimate.part1 +"
-                " (0.0 + float(min(K * P, P * K) * bytes_of(T)))) / rate.memory, estimate.part24, estimate.part28,"
-                " (estimate.part29 * (estimate.part31 * fitted.nest_memory_latency +"
-                " (0.0 + estimate.part10 * (0.0 + log2(float(estimate.part15)) * 1.0) + 0.0) *"
-                " fitted.nest_shuffle_latency + estimate.part27 *"
-                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part23) +"
-                " max(estimate.part29 * estimate.part31 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part32) + fitted.nest_not_overlapped *"
-                " (estimate.part24 + estimate.part28 + estimate.part32))"
-            ),
-            terms=(
-                ("launch.elements", "tile.p * tile.k * tile.n"),
-                ("estimate.part0", "float(P * N * bytes_of(T))"),
-                ("estimate.part1", "float(min(K * (E + 1) * N, E * N * K) * bytes_of(T))"),
-                ("estimate.part2", "tiles(E + 1, 1) * tiles(K, tile.k) * tiles(split.p, 1)"),
-                ("estimate.part3", "cdiv(P, max(E + 1 - 1, 1))"),
-                ("estimate.part4", "cdiv(cdiv(estimate.part3, tile.p), split.p) * cdiv(N, tile.n)"),
-                ("estimate.part5", "float(max(N, 1)) / float(cdiv(max(N, 1), tile.n))"),
-                ("estimate.part6", "float(max(estimate.part3, 1)) / float(cdiv(max(estimate.part3, 1), tile.p))"),
-                ("estimate.part7", "1.0 * estimate.part5 * estimate.part6 * float(bytes_of(T))"),
-                ("estimate.part8", "float(max(K, 1)) / float(cdiv(max(K, 1), tile.k))"),
-                ("estimate.part9", "1.0 * estimate.part5 * estimate.part8 * float(bytes_of(T))"),
-                ("estimate.part10", "float(cdiv(cdiv(estimate.part3, tile.p), split.p))"),
-                ("estimate.part11", "gcd(16, N, K, stride2.dy, stride3.w, stride2.w, stride2.dx)"),
-                ("estimate.part12", "max(estimate.part11 if estimate.part11 < 16 else 1, 1)"),
-                (
-                    "estimate.part13",
-                    (
-                        "max(min(min(estimate.part12 if gcd(16, stride1.dy) < 16"
-                        " else gcd(16, stride1.dy), 16, 16 // bytes_of(T)) if stride2.dy == 1 else 1, tile.p),"
-                        " min(min(estimate.part12 if gcd(16, stride2.dy, N) < 16"
-                        " else gcd(16, stride2.dy, N), 16, 16 // bytes_of(T)) if stride1.dy == 1 else 1, tile.n))"
-                    ),
-                ),
-                (
-                    "estimate.part14",
-                    "max(min(estimate.part13, tile.p * tile.k * tile.n // (config.warps * gpu.warp_size)), 1)",
-                ),
-                ("estimate.part15", "min(config.warps * gpu.warp_size, cdiv(tile.n, estimate.part14))"),
-                (
-                    "estimate.part16",
-                    "cdiv(tile.p, min(tile.p, cdiv(config.warps * gpu.warp_size * estimate.part14, tile.k * tile.n)))",
-                ),
-                (
-                    "estimate.part17",
-                    (
-                        "max(min(min(estimate.part12 if gcd(16, stride3.w, stride1.w, N) < 16"
-                        " else gcd(16, stride3.w, stride1.w, N), 16, 16 // bytes_of(T)) if stride2.w == 1"
-                        " else 1, tile.n), min(min(estimate.part12 if gcd(16, stride3.w, stride2.w, K) < 16"
-                        " else gcd(16, stride3.w, stride2.w, K), 16, 16 // bytes_of(T)) if stride1.w == 1"
-                        " else 1, tile.k))"
-                    ),
-                ),
-                (
-                    "estimate.part18",
-                    "cdiv(tile.k, min(tile.k, cdiv(config.warps * gpu.warp_size * estimate.part14, tile.n)))",
-                ),
-                ("estimate.part19", "float(cdiv(tile.n, estimate.part15) * estimate.part18)"),
-                ("estimate.part20", "cdiv(tile.n, estimate.part15) * estimate.part18 * estimate.part16"),
-                (
-                    "estimate.part21",
-                    (
-                        "16.0 + (0.0 + fitted.nest_registers * 1.0) +"
-                        " max(0.0 + (float(bytes_of(T)) / 4.0 if estimate.part13 > 1"
-                        " else fitted.nest_scalar_registers) * float(cdiv(tile.n, estimate.part15) * estimate.part16)"
-                        " + (float(bytes_of(T)) / 4.0 if estimate.part17 > 1 else fitted.nest_scalar_registers) *"
-                        " estimate.part19 + float(estimate.part20) + fitted.nest_registers *"
-                        " float(max(cdiv(tile.n, estimate.part15) * estimate.part16, cdiv(tile.n, estimate.part15) *"
-                        " estimate.part18)), 0.0 + fitted.nest_registers * float(estimate.part18 * estimate.part16))"
-                    ),
-                ),
-                (
-                    "estimate.part22",
-                    "min(min(estimate.part21, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part23",
-                    (
-                        "(0.0 + float(estimate.part4) * (0.0 + estimate.part7 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part6 if stride2.dy == 1 else 1.0),"
-                        " estimate.part5 * (estimate.part6 if estimate.part5 >= float(stride2.dy) else 1.0)"
-                        " if stride1.dy == 1 else 1.0) * float(bytes_of(T)))) *"
-                        " (fitted.nest_l1_hit if estimate.part0 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
-                        " estimate.part9 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part5 if stride2.w == 1 else 1.0), estimate.part8 *"
-                        " (estimate.part5 if estimate.part8 >= float(stride2.w) else 1.0) if stride1.w == 1 else 1.0)"
-                        " * float(bytes_of(T)))) * (fitted.nest_l1_hit"
-                        " if estimate.part1 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0) + estimate.part10 *"
-                        " (0.0 + 1.0 * estimate.part8 * estimate.part6 * float(bytes_of(T)) *"
-                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part6 if stride2.dx == 1 else 1.0),"
-                        " estimate.part8 * (estimate.part6 if estimate.part8 >= float(stride2.dx) else 1.0)"
-                        " if stride1.dx == 1 else 1.0) * float(bytes_of(T))))) + 0.0 + fitted.nest_spill_bytes *"
-                        " ((estimate.part21 - estimate.part22) * float(config.warps * gpu.warp_size) *"
-                        " float(max(estimate.part4, cdiv(cdiv(estimate.part3, tile.p), split.p), 1)))) /"
-                        " fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part24", "float(cdiv(estimate.part2, gpu.sms)) * estimate.part23 / rate.clock"),
-                ("estimate.part25", "config.stages if estimate.part14 > 1 else 1"),
-                (
-                    "estimate.part26",
-                    (
-                        "max(min(min(estimate.part12 if gcd(16, stride1.dx) < 16"
-                        " else gcd(16, stride1.dx), 16, 16 // bytes_of(T)) if stride2.dx == 1 else 1, tile.p),"
-                        " min(min(estimate.part12 if gcd(16, stride2.dx, K) < 16"
-                        " else gcd(16, stride2.dx, K), 16, 16 // bytes_of(T)) if stride1.dx == 1 else 1, tile.k))"
-                    ),
-                ),
-                (
-                    "estimate.part27",
-                    (
-                        "fitted.nest_prologue + (0.0 + float(estimate.part4) *"
-                        " (fitted.nest_issue * float(estimate.part20 * 3 + cdiv(tile.n, estimate.part15) *"
-                        " estimate.part16 + cdiv(tile.n, estimate.part15) * estimate.part18) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(cdiv(tile.n, estimate.part15) * estimate.part16,"
-                        " estimate.part13)) / 1.0 + (fitted.nest_access *"
-                        " float(cdiv(cdiv(tile.n, estimate.part15) * estimate.part18, estimate.part17)) +"
-                        " (0.0 if min(estimate.part17, cdiv(tile.n * tile.k, config.warps * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part19)) / 1.0) + 0.0 +"
-                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part25 > 1 else 0.0))) +"
-                        " estimate.part10 * (fitted.nest_issue * float(estimate.part18 * estimate.part16) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part18 * estimate.part16, estimate.part26))"
-                        " + (0.0 if min(estimate.part26, cdiv(tile.k * tile.p, config.warps * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part18 * estimate.part16))) / 1.0) +"
-                        " (0.0 + float(estimate.part18 * estimate.part16) *"
-                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, cdiv(tile.n, estimate.part14)))) +"
-                        " (fitted.nest_across_warps if estimate.part15 >"
-                        " min(gpu.warp_size, cdiv(tile.n, estimate.part14)) else 0.0)) * 1.0) +"
-                        " (fitted.nest_step / 1.0 + 0.0)) + 1.0 * (fitted.nest_issue * 1.0 + 0.0 + 0.0 + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part28",
-                    (
-                        "float(cdiv(estimate.part2, gpu.sms) * config.warps * gpu.warp_size) * estimate.part27 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part29",
-                    (
-                        "max(float(cdiv(estimate.part2, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part22, rate.threads) /"
-                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(float(estimate.part25 - 1) * (0.0 + estimate.part7 + estimate.part9), 0.0), 1.0)),"
-                        " 32.0), 1.0), max(1.0 + log(float(max(E, 1))) / 2.0, 1.0))"
-                    ),
-                ),
-                ("estimate.part30", "0.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0))"),
-                (
-                    "estimate.part31",
-                    (
-                        "0.0 + float(estimate.part4) * (2.0 /"
-                        " (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part25 - 1)))) + estimate.part10 *"
-                        " estimate.part30 + 1.0 * estimate.part30"
-                    ),
-                ),
-                ("estimate.part32", "float(estimate.part2) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.nest_warp_start", "4.06"),
-                ("fitted.nest_dram", "1.08"),
-                ("fitted.nest_memory_latency", "169.0"),
-                ("fitted.nest_shuffle_latency", "9.58"),
-                ("fitted.nest_instruction_latency", "2.87"),
-                ("fitted.nest_queueing", "126.0"),
-                ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.nest_registers", "1.03"),
-                ("fitted.nest_scalar_registers", "1.6"),
-                ("fitted.nest_load_run", "52.6"),
-                ("fitted.nest_l1_hit", "0.235"),
-                ("fitted.nest_store_run", "143.0"),
-                ("fitted.nest_spill_bytes", "5.32"),
-                ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_prologue", "40.1"),
-                ("fitted.nest_issue", "0.414"),
-                ("fitted.nest_access", "7.56"),
-                ("fitted.nest_conversion", "8.58"),
-                ("fitted.nest_converted", "1.04"),
-                ("fitted.nest_step", "24.6"),
-                ("fitted.nest_staged", "21.1"),
-                ("fitted.nest_shuffle", "0.876"),
-                ("fitted.nest_across_warps", "25.9"),
-                ("fitted.nest_pipelined", "0.837"),
-                ("fitted.nest_dispatch", "1.96"),
-                ("invariance.batch", "P + E"),
-                ("invariance.is_requested", "False"),
-                ("invariance.columns", "K"),
-            ),
-            legal=(
-                "max(launch.elements, 1) <= 65536",
-                "config.warps * gpu.warp_size <= 1024",
-                "gpu.pdl or config.overlap == 'none'",
-            ),
-            sensible=(
-                "tile.n <= next_power_of_2(N)",
-                "tile.k <= next_power_of_2(K)",
-                "tile.p <= next_power_of_2(P)",
-                "min(64, next_power_of_2(N) * next_power_of_2(K) * next_power_of_2(P)) <= launch.elements",
-                "split.p <= next_power_of_2(cdiv(P, tile.p))",
-                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
-                "launch.elements <= 128 * config.warps * gpu.warp_size",
-            ),
-            launches=(
-                runtime.Launch(
-                    "grouped_linear_backward_dx_looped",
-                    programs="tiles(E + 1, 1) * tiles(K, tile.k) * tiles(split.p, 1)",
-                    checkers="tiles(E + 1, 2 * config.warps * gpu.warp_size)",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("dy", "w", "starts", "dx"),
-                    scalars=(),
-                    values=(
-                        "tiles(split.p, 1)",
-                        "tiles(K, tile.k)",
-                        "K",
-                        "N",
-                        "tiles(E + 1, 2 * config.warps * gpu.warp_size)",
-                        "E + 1",
-                        "P",
-                        "E",
-                        "split.p",
-                        "dtype(call.int)",
-                        "config.overlap",
-                        "2 * config.warps * gpu.warp_size",
-                        "tile.k",
-                        (
-                            "gcd(16, N, K, stride2.dy, stride3.w, stride2.w, stride2.dx)"
-                            " if gcd(16, N, K, stride2.dy, stride3.w, stride2.w, stride2.dx) < 16 else 1"
-                        ),
-                        "divides(tile.k, K)",
-                        "tile.p",
-                        "config.stages",
-                        (
-                            "0 if stride1.dx == 1 and K > 0 and K % 2 == 1 else gcd(16, K, stride2.dx)"
-                            " if gcd(16, K, stride2.dx) < 16 else 1"
-                        ),
-                        "dtype(T)",
-                        "'evict_first' if config.cache == 'bypass' else ''",
-                        "tile.n",
-                        "divides(tile.n, N)",
-                        "'' if config.cache == 'default' else 'evict_first'",
-                    ),
-                    options=(
-                        ("debug", "True"),
-                        ("sanitize_overflow", "False"),
-                    ),
-                ),
-            ),
-        ),
-    ),
+    variants=(PRODUCT, HOPPER, STAGED_OPERANDS_PRODUCT, STAGED_OPERANDS_HOPPER, LOOPED),
 )

@@ -3,9 +3,1524 @@
 
 from kdsl import runtime
 
+PART = (
+    "(aligned.x and (stride1.x == 1 and stride2.x * bytes.x % 16 == 0 or bytes_of(T) > 1 and stride2.x == 1"
+    " and stride1.x * bytes.x % 16 == 0))"
+)
+PART_2 = (
+    "(aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or bytes_of(T) > 1 and stride2.w == 1"
+    " and stride1.w * bytes.w % 16 == 0) and stride3.w * bytes.w % 16 == 0)"
+)
+SHARED_TERMS = {
+    "aligned.x_aligned": "True",
+    "bytes.x_aligned": "bytes_of(T)",
+    "stride2.x_aligned": "cdiv(K, 16) * 16 if P > 1 else 0",
+    "stride1.x_aligned": "1 if cdiv(K, 16) * 16 > 1 else 0",
+    "aligned.w_aligned": "True",
+    "bytes.w_aligned": "bytes_of(T)",
+    "stride3.w_aligned": "N * cdiv(K, 16) * 16 if E > 1 else 0",
+    "stride2.w_aligned": "cdiv(K, 16) * 16 if N > 1 else 0",
+    "stride1.w_aligned": "1 if cdiv(K, 16) * 16 > 1 else 0",
+    "operands.aligned.x": f"1 if config.operands == 'aligned' and not {PART} else aligned.x",
+    "operands.span.x": f"P * cdiv(K, 16) * 16 if config.operands == 'aligned' and not {PART} else span.x",
+    "operands.stride2.x": (
+        f"(cdiv(K, 16) * 16 if P > 1 else 0) if config.operands == 'aligned' and not {PART} else stride2.x"
+    ),
+    "operands.stride1.x": (
+        f"(1 if cdiv(K, 16) * 16 > 1 else 0) if config.operands == 'aligned' and not {PART} else stride1.x"
+    ),
+    "operands.aligned.w": f"1 if config.operands == 'aligned' and not {PART_2} else aligned.w",
+    "operands.span.w": f"E * N * cdiv(K, 16) * 16 if config.operands == 'aligned' and not {PART_2} else span.w",
+    "operands.stride3.w": (
+        f"(N * cdiv(K, 16) * 16 if E > 1 else 0) if config.operands == 'aligned' and not {PART_2} else stride3.w"
+    ),
+    "operands.stride2.w": (
+        f"(cdiv(K, 16) * 16 if N > 1 else 0) if config.operands == 'aligned' and not {PART_2} else stride2.w"
+    ),
+    "operands.stride1.w": (
+        f"(1 if cdiv(K, 16) * 16 > 1 else 0) if config.operands == 'aligned' and not {PART_2} else stride1.w"
+    ),
+    "launch.swap": "config.swap == 'yes'",
+    "launch.height": "cdiv(P, max(E, 1))",
+    "launch.width": "N",
+    "launch.length": "K",
+    "launch.batches": "E + 1",
+    "launch.bytes": "bytes_of(T)",
+    "launch.tiles": "min(P // tile.p + E + 1, P) * tiles(N, tile.n)",
+    "launch.steps": "cdiv(launch.length, tile.k)",
+    "launch.column_tiles": "tiles(launch.width, tile.n)",
+    "estimate.gemm.turns": "ceil(estimate.gemm.tiles * float(split.k) / float(gpu.sms))",
+    "estimate.gemm.steps": "cdiv(cdiv(K, tile.k), split.k)",
+    "estimate.part0": "float(E * N) * float(K)",
+    "estimate.part1": "1.0 - exp(float(-P) / float(max(E, 1)))",
+    "fitted.planner_copy_launch": "2500.0",
+    "fitted.planner_copy": "1.25",
+    "fitted.gemm_launch_cycles": "2640.0",
+    "fitted.gemm_merge_cycles": "1520.0",
+    "fitted.gemm_partial_traffic": "1.79",
+    "fitted.gemm_narrow_cycles": "0.0906",
+    "fitted.gemm_sector_cycles": "0.575",
+    "fitted.gemm_store": "0.0384",
+}
+PART_3 = "(operands.stride2.x if operands.stride2.x == 1 else operands.stride1.x)"
+DESCRIBABLE = (
+    "describable(K if operands.stride2.x == 1 else P, operands.stride1.x if operands.stride2.x == 1"
+    " else operands.stride2.x, bytes.x)"
+)
+PART_4 = "(operands.stride2.w if operands.stride2.w == 1 else operands.stride1.w)"
+DESCRIBABLE_2 = (
+    "describable(K if operands.stride2.w == 1 else N, operands.stride1.w if operands.stride2.w == 1"
+    " else operands.stride2.w, bytes.w)"
+)
+PART_5 = (
+    "(operands.stride1.w == 1 and 0 % (16 // bytes_of(T)) == 0 and K % (16 // bytes_of(T)) == 0"
+    " and operands.stride3.w % (16 // bytes_of(T)) == 0 and operands.stride2.w % (16 // bytes_of(T)) == 0"
+    " or operands.stride2.w == 1 and N % 16 == 0 and operands.stride3.w % 16 == 0 and operands.stride1.w % 16 == 0)"
+)
+PART_6 = "(tile.p * tile.k * 8 * bytes_of(T) + tile.n * tile.k * 8 * bytes_of(T))"
+MAX = "max(tile.p if launch.swap else tile.n, 32 + (tile.p if launch.swap else tile.n) // 2)"
+FLOAT = "float(tile.k * bytes_of(T) * (3 if bytes_of(T) > 2 else 1))"
+PART_7 = (
+    "(((fitted.gemm_split_f32 if (tile.n if launch.swap else tile.p) >= 64 and config.warps >= 4"
+    " else fitted.gemm_split_f32_by_warps) if bytes_of(T) > 2 else fitted.gemm_staging"
+    " if bytes_of(T) < bytes_of(T) else 0.0) + 0.0)"
+)
+PART_8 = (
+    "(4.0 * fitted.gemm_store * 1.0 if split.k > 1"
+    " else float((1 if given.bias else 0) + 2) / rate.lanes +"
+    " (0.0 + (fitted.gemm_store * float(bytes_of(T)) +"
+    " (0.0 if aligned.y and stride1.y == 1 and N % 16 == 0 and stride2.y % 16 == 0"
+    " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+    " float(min(N, 16) if stride1.y == 1 else 16 if stride2.y == 1 else 1)) / 2.0)))"
+)
+PRODUCT_TERMS = {
+    "launch.tma": "config.loads == 'tma'",
+    "launch.resident": "0 if config.grid == 'tiles' else 1 if config.grid == 'persistent' else 2",
+    "launch.needs_work": "False",
+    "launch.is_narrow": (
+        f"not (gpu.tma and operands.stride2.x != 1 and operands.aligned.x and {PART_3} == 1"
+        f" and (P if operands.stride2.x == 1 else K) > 0 and {DESCRIBABLE} or operands.aligned.x"
+        " and operands.stride1.x == 1 and 0 % (16 // bytes_of(T)) == 0 and K % (16 // bytes_of(T)) == 0"
+        " and operands.stride2.x % (16 // bytes_of(T)) == 0) and K == launch.length"
+        f" or not (gpu.tma and operands.aligned.w and {PART_4} == 1 and (N if operands.stride2.w == 1 else K) > 0"
+        f" and describable(E, operands.stride3.w, bytes.w) and {DESCRIBABLE_2} or operands.aligned.w and {PART_5})"
+        " and K == launch.length"
+    ),
+    "launch.accumulators": "1 if bytes_of(T) == 2 else 2",
+    "launch.registers": "launch.accumulators * tile.p * tile.n // (config.warps * gpu.warp_size)",
+    "launch.first_tile": "0",
+    "launch.stage_bytes": f"max({PART_6} // 8, 1)",
+    "launch.result_bytes": "bytes_of(T) * tile.p * tile.n // config.pieces",
+    "launch.other_bytes": (
+        "(tile.p * tile.k * (64 if bytes_of(T) > 2 else 0) + tile.n * tile.k * (64 if bytes_of(T) > 2 else 0)) // 8 +"
+        " 2048 + (launch.result_bytes if launch.resident else 0)"
+    ),
+    "launch.shared_bytes": "max(config.stages * launch.stage_bytes + launch.other_bytes, launch.result_bytes)",
+    "estimate.gemm.tiles": (
+        "max((1.0 - exp(float(-P) / float(max(E, 1)))) * float(E), float(P) / float(tile.p) +"
+        " (1.0 - exp(float(-P) / float(max(E, 1)))) * float(E) * 0.5) * float(cdiv(N, tile.n))"
+    ),
+    "estimate.gemm.registers": (
+        "float(launch.registers + 56) + float(3 *"
+        " (tile.p * tile.k * (0 if launch.tma and operands.stride2.x != 1 and operands.aligned.x"
+        f" and {PART_3} == 1 and (P if operands.stride2.x == 1 else K) > 0 and {DESCRIBABLE} or operands.aligned.x"
+        " and operands.stride1.x == 1 and 0 % (16 // bytes_of(T)) == 0 and K % (16 // bytes_of(T)) == 0"
+        " and operands.stride2.x % (16 // bytes_of(T)) == 0 else 1) + tile.n * tile.k *"
+        f" (0 if launch.tma and operands.aligned.w and {PART_4} == 1 and (N if operands.stride2.w == 1 else K) > 0"
+        f" and describable(E, operands.stride3.w, bytes.w) and {DESCRIBABLE_2} or operands.aligned.w and {PART_5}"
+        " else 1))) / float(config.warps * gpu.warp_size)"
+    ),
+    "estimate.gemm.occupancy": (
+        "estimate.gemm.turns / ceil(estimate.gemm.turns /"
+        " (float(launch.resident) if launch.resident > 0"
+        " else floor(max(min(float(gpu.shared_bytes) / float(launch.shared_bytes), rate.registers /"
+        " (float(config.warps * gpu.warp_size) * min(estimate.gemm.registers, 255.0))), 1.0))))"
+    ),
+    "estimate.gemm.multiplying": (
+        "0.0 + float(cdiv(cdiv(K, tile.k), split.k)) *"
+        " (0.0 + float(tile.n if launch.swap else tile.p) *"
+        f" ((float({MAX}) if (tile.n if launch.swap else tile.p) >= 64 and config.warps >= 4"
+        " else 1.5 * float(tile.p if launch.swap else tile.n)) if gpu.capability >= 90"
+        f" else float(tile.p if launch.swap else tile.n)) * ({FLOAT} / rate.mma))"
+    ),
+    "estimate.gemm.narrow": (
+        "0.0 + float(cdiv(cdiv(K, tile.k), split.k)) *"
+        " (0.0 + float(tile.p * tile.k) * (0.0 if launch.tma and operands.stride2.x != 1 and operands.aligned.x"
+        f" and {PART_3} == 1 and (P if operands.stride2.x == 1 else K) > 0 and {DESCRIBABLE} or operands.aligned.x"
+        " and operands.stride1.x == 1 and 0 % (16 // bytes_of(T)) == 0 and K % (16 // bytes_of(T)) == 0"
+        " and operands.stride2.x % (16 // bytes_of(T)) == 0"
+        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+        " float(min(K, 16) if operands.stride1.x == 1 else 16 if operands.stride2.x == 1 else 1)) +"
+        f" float(tile.n * tile.k) * (0.0 if launch.tma and operands.aligned.w and {PART_4} == 1"
+        " and (N if operands.stride2.w == 1 else K) > 0 and describable(E, operands.stride3.w, bytes.w)"
+        f" and {DESCRIBABLE_2} or operands.aligned.w and {PART_5}"
+        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+        " float(min(K, 16) if operands.stride1.w == 1 else 16 if operands.stride2.w == 1 else 1)))"
+    ),
+    "estimate.gemm.loading": (
+        "0.0 + float(cdiv(cdiv(K, tile.k), split.k)) *"
+        f" (fitted.gemm_load * (float({PART_6} // 8) + fitted.gemm_zero_fill * 0.0) /"
+        " (rate.l2 / (rate.clock * float(gpu.sms)))) + estimate.gemm.narrow"
+    ),
+    "estimate.gemm.computing": (
+        "(0.0 + float(cdiv(cdiv(K, tile.k), split.k)) *"
+        " (0.0 + float(tile.p * tile.k) * (0.0 if launch.tma and operands.stride2.x != 1 and operands.aligned.x"
+        f" and {PART_3} == 1 and (P if operands.stride2.x == 1 else K) > 0 and {DESCRIBABLE} else fitted.gemm_address)"
+        f" + float(tile.n * tile.k) * (0.0 if launch.tma and operands.aligned.w and {PART_4} == 1"
+        " and (N if operands.stride2.w == 1 else K) > 0 and describable(E, operands.stride3.w, bytes.w)"
+        f" and {DESCRIBABLE_2} else fitted.gemm_address) +"
+        f" (0.0 + float(tile.p * tile.k) * {PART_7} + float(tile.n * tile.k) * {PART_7}) + float(tile.p * tile.n) *"
+        " (float((launch.accumulators - 1) * tile.k) / 128.0)) + 0.0) / rate.lanes"
+    ),
+    "estimate.gemm.fetching": (
+        "estimate.gemm.steps * fitted.gemm_latency_cycles /"
+        " (estimate.gemm.occupancy * float(max(config.stages - 1, 1)))"
+    ),
+    "estimate.gemm.tile": (
+        "(overlapped(estimate.gemm.multiplying + estimate.gemm.computing, estimate.gemm.loading,"
+        " estimate.gemm.fetching) + (fitted.gemm_sum_wait_cycles *"
+        " float(cdiv(cdiv(K, tile.k), split.k) * cdiv(tile.k, 128) if launch.accumulators > 1 else 0) + 0.0 *"
+        " fitted.gemm_mask_wait_cycles + fitted.gemm_stalls * (estimate.gemm.computing + estimate.gemm.narrow)) /"
+        " estimate.gemm.occupancy) * (1.0 + 0.01 * max(estimate.gemm.registers - 255.0, 0.0)) +"
+        f" (2.0 * fitted.gemm_tile_cycles + 0.0) / estimate.gemm.occupancy + float(tile.p * tile.n) * {PART_8}"
+    ),
+    "fitted.gemm_memory": "1.17",
+    "fitted.gemm_load": "0.337",
+    "fitted.gemm_zero_fill": "1.57",
+    "fitted.gemm_address": "0.188",
+    "fitted.gemm_split_f32": "6.14",
+    "fitted.gemm_split_f32_by_warps": "43.9",
+    "fitted.gemm_staging": "0.141",
+    "fitted.gemm_latency_cycles": "1410.0",
+    "fitted.gemm_sum_wait_cycles": "133.0",
+    "fitted.gemm_mask_wait_cycles": "2000.0",
+    "fitted.gemm_stalls": "0.994",
+    "fitted.gemm_tile_cycles": "2410.0",
+}
+SHARED_TERMS_2 = {
+    "invariance.batch": "P + E",
+    "invariance.is_requested": "False",
+    "invariance.columns": "N",
+}
+FIT = (
+    "fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma and not launch.is_narrow"
+    " and not launch.needs_work else 16384) // launch.accumulators // tile.p, 256 if tile.p > 32 else 64))"
+)
+MIN = f"min({FIT}, 128 if tile.p > 64 and not launch.needs_work and not launch.is_narrow else 64)"
+PART_9 = (
+    "(128 if tile.p * tile.n * max(launch.bytes // 2, 1) >= (16384 if gpu.tma and operands.stride2.x == 1 else 8192)"
+    " or gpu.shared_bytes <= 160000 else 256)"
+)
+MIN_2 = "min(gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64)"
+MIN_3 = "min((2 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64)"
+MIN_4 = "min((4 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64)"
+MIN_5 = "min((8 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64)"
+GROUP_KNOB = runtime.Knob("group", (1, 4, 8, 16), "8")
+OVERLAP_KNOB = runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.pdl else 'none'")
+PART_10 = (
+    "(fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy * float(P * K) * float(bytes_of(T)) /"
+    f" rate.memory if config.operands == 'aligned' and not {PART} else 0.0)"
+)
+PART_11 = (
+    "(fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
+    " (estimate.part0 if abs(estimate.part0) >= 4.611686018427388e+18 else float(E * N * K)) * float(bytes_of(T)) /"
+    f" rate.memory if config.operands == 'aligned' and not {PART_2} else 0.0)"
+)
+FLOAT_2 = "float(min(N * (E + 1) * K, E * N * K) * bytes_of(T))"
+PART_12 = (
+    f"(0.0 + 1.0 * float(P * K * bytes_of(T)) + estimate.part1 * {FLOAT_2} +"
+    " (estimate.part1 * float(min(N * (E + 1), E * N) * bytes_of(T)) if given.bias else 0.0) + 1.0 *"
+    " float(min(N * P, P * N) * bytes_of(T)))"
+)
+PART_13 = (
+    "(fitted.gemm_merge_cycles / rate.clock + fitted.gemm_partial_traffic *"
+    " float(4 * split.k * launch.batches * launch.height * launch.width) / rate.l2 if split.k > 1 else 0.0)"
+)
+SENSIBLE = f"config.operands == 'given' or not {PART} or not {PART_2}"
+X_ALIGNED_TENSOR = runtime.Tensor(
+    "x_aligned",
+    "T",
+    ("P", "cdiv(K, 16) * 16"),
+    role="scratch",
+    exists=f"config.operands == 'aligned' and not {PART}",
+    strides=("cdiv(K, 16) * 16", "1"),
+    otherwise="x",
+)
+W_ALIGNED_TENSOR = runtime.Tensor(
+    "w_aligned",
+    "T",
+    ("E", "N", "cdiv(K, 16) * 16"),
+    role="scratch",
+    exists=f"config.operands == 'aligned' and not {PART_2}",
+    strides=("N * cdiv(K, 16) * 16", "cdiv(K, 16) * 16", "1"),
+    otherwise="w",
+)
+PARTIAL_TENSOR = runtime.Tensor("partial", "f32", ("1", "split.k", "P", "N"), role="scratch", exists="split.k > 1")
+FIT_2 = "fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64)"
+PDL = "config.overlap != 'none' and config.overlap != 'within'"
+GCD = "gcd(16, cdiv(K, 16) * 16, stride2.x, stride2.x_aligned)"
+GROUPED_LINEAR_PRODUCT_ALIGN_LAUNCH = runtime.Launch(
+    "grouped_linear_product_align",
+    programs=(
+        f"tiles(P, fit(P, 2048 // {FIT_2})) * tiles(cdiv(K, 16) * 16, {FIT_2}) if config.operands == 'aligned'"
+        f" and not {PART} else 0"
+    ),
+    warps="4",
+    pdl=PDL,
+    tensors=("x", "x_aligned"),
+    scalars=(),
+    values=(
+        f"tiles(cdiv(K, 16) * 16, {FIT_2})",
+        "K",
+        "P",
+        "dtype(call.int)",
+        f"fit(P, 2048 // {FIT_2})",
+        FIT_2,
+        (
+            "0 if stride1.x == 1 and stride1.x_aligned == 1 and cdiv(K, 16) * 16 > 0"
+            f" and cdiv(K, 16) * 16 % 2 == 1 else {GCD} if {GCD} < 16 else 1"
+        ),
+        f"divides({FIT_2}, cdiv(K, 16) * 16)",
+        "config.overlap",
+        "gpu.sms * 16",
+        f"cdiv({FIT_2}, 16)",
+    ),
+)
+FIT_3 = "fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64)"
+FIT_4 = f"fit(E, 2048 // ({FIT_3} * fit(N, 2048 // {FIT_3})))"
+GCD_2 = "gcd(16, cdiv(K, 16) * 16, stride3.w, stride2.w, stride3.w_aligned, stride2.w_aligned)"
+GROUPED_LINEAR_PRODUCT_ALIGN_2_LAUNCH = runtime.Launch(
+    "grouped_linear_product_align_2",
+    programs=(
+        f"tiles(E, {FIT_4}) * tiles(N, fit(N, 2048 // {FIT_3})) * tiles(cdiv(K, 16) * 16, {FIT_3})"
+        f" if config.operands == 'aligned' and not {PART_2} else 0"
+    ),
+    warps="4",
+    pdl=PDL,
+    tensors=("w", "w_aligned"),
+    scalars=(),
+    values=(
+        f"tiles(cdiv(K, 16) * 16, {FIT_3})",
+        f"tiles(N, fit(N, 2048 // {FIT_3}))",
+        "N",
+        "K",
+        "E",
+        "dtype(call.int)",
+        FIT_4,
+        f"fit(N, 2048 // {FIT_3})",
+        FIT_3,
+        (
+            "0 if stride1.w == 1 and stride1.w_aligned == 1 and cdiv(K, 16) * 16 > 0"
+            f" and cdiv(K, 16) * 16 % 2 == 1 else {GCD_2} if {GCD_2} < 16 else 1"
+        ),
+        f"divides({FIT_3}, cdiv(K, 16) * 16)",
+        "config.overlap",
+        "gpu.sms * 16",
+        f"cdiv({FIT_3}, 16)",
+    ),
+)
+PROGRAMS = (
+    "min(split.k * min(P // tile.p + E + 1, P) * launch.column_tiles, launch.resident * gpu.sms)"
+    " if launch.resident else split.k * min(P // tile.p + E + 1, P) * launch.column_tiles"
+)
+CHECKERS = "tiles(E + 1, 2 * config.warps * gpu.warp_size)"
+VALUE = "'early' if config.overlap == 'late' and split.k > 1 else config.overlap"
+GCD_3 = "gcd(16, K, operands.stride2.x, operands.stride3.w, operands.stride2.w)"
+SHAPE = ("K if operands.stride2.x == 1 else P", "P if operands.stride2.x == 1 else K")
+STRIDES = (
+    "operands.stride1.x if operands.stride2.x == 1 else operands.stride2.x",
+    "operands.stride2.x if operands.stride2.x == 1 else operands.stride1.x",
+)
+SHAPE_2 = ("E", "K if operands.stride2.w == 1 else N", "N if operands.stride2.w == 1 else K")
+STRIDES_2 = (
+    "operands.stride3.w",
+    "operands.stride1.w if operands.stride2.w == 1 else operands.stride2.w",
+    "operands.stride2.w if operands.stride2.w == 1 else operands.stride1.w",
+)
+PROGRAMS_2 = "min(P // 4 + E + 1, P) * tiles(N, fit(launch.width, 128)) if split.k > 1 else 0"
+VALUES = (
+    "N", "E", "P", "tiles(N, fit(launch.width, 128))", "split.k", "dtype(call.int)", "config.overlap",
+    "next_power_of_2(E + 1)", "4", "fit(launch.width, 128)", "given.bias", "dtype(T)",
+)
+PRODUCT = runtime.Variant(
+    name="product",
+    digest="f1ae573c64e7",
+    applies="E + 1 <= 16384",
+    preferred="True",
+    knobs=(
+        runtime.Knob(
+            "operands",
+            ("given", "aligned"),
+            "'given' if E + 1 <= 16384 else 'aligned'",
+            alternatives=(
+                f"'aligned' if not {PART} or not {PART_2} else 'given' if E + 1 <= 16384 else 'aligned'",
+            ),
+        ),
+        runtime.Knob(
+            "tile.p",
+            (16, 32, 64, 128, 256),
+            "max(fit(launch.height, 128), 16)",
+            alternatives=(
+                "max(fit(launch.height, 64), 16)",
+                "max(fit(launch.height, min(256 if launch.width <= 128 or launch.needs_work else 128, 256)), 16)",
+                "max(fit(2 * launch.height, 128), 16)",
+                (
+                    "max(16 if gpu.tma and gpu.shared_bytes > 160000 and not launch.needs_work"
+                    " and not launch.is_narrow and launch.bytes == 2"
+                    " and launch.batches * launch.height >= 12 * gpu.sms and launch.height > 32"
+                    " and launch.length >= 2048 and launch.width <= 32 else fit(launch.height, 128), 16)"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "tile.n",
+            (16, 32, 64, 128, 256),
+            (
+                f"max(fit({FIT}, 3 * launch.batches * cdiv(launch.height, tile.p) * launch.width // (2 * gpu.sms)),"
+                f" {MIN}, 16)"
+            ),
+            alternatives=(
+                f"max(fit({FIT}, {FIT}), {MIN}, 16)",
+                f"max(fit({FIT}, {FIT} // 2), {MIN}, 16)",
+                f"max(fit({FIT}, {FIT} // 4), {MIN}, 16)",
+            ),
+        ),
+        runtime.Knob(
+            "tile.k",
+            (16, 32, 64, 128, 256, 512),
+            (
+                "max(fit(launch.length, min(min(256 if gpu.tma and gpu.shared_bytes > 160000"
+                " and not launch.needs_work and not launch.is_narrow and launch.bytes == 2"
+                " and launch.batches * launch.height >= 12 * gpu.sms and launch.height > 32"
+                " and launch.length >= 2048 and launch.width <= 32 and tile.p == 16"
+                f" else {PART_9} // launch.bytes, 32 if tile.p * tile.n >= 8192 else 64) if launch.is_narrow"
+                " else 256 if gpu.tma and gpu.shared_bytes > 160000 and not launch.needs_work"
+                " and not launch.is_narrow and launch.bytes == 2"
+                " and launch.batches * launch.height >= 12 * gpu.sms and launch.height > 32"
+                " and launch.length >= 2048 and launch.width <= 32 and tile.p == 16"
+                f" else {PART_9} // launch.bytes, (gpu.shared_bytes - 16384) //"
+                " (2 * (tile.p + tile.n) * launch.bytes))), 16, 32 // bytes_of(T))"
+            ),
+        ),
+        runtime.Knob(
+            "split.k",
+            (1, 2, 3, 4, 6, 8, 12, 16, 32, 64),
+            (
+                f"max(fit({MIN_2}, {MIN_2}), 3 * fit({MIN_2} // 3, {MIN_2} // 3) * int({MIN_2} >= 3)"
+                f" if {MIN_2} < 16 else 1)"
+            ),
+            alternatives=(
+                "1",
+                (
+                    f"max(fit({MIN_3}, {MIN_3}), 3 * fit({MIN_3} // 3, {MIN_3} // 3) * int({MIN_3} >= 3)"
+                    f" if {MIN_3} < 16 else 1)"
+                ),
+                (
+                    f"max(fit({MIN_4}, {MIN_4}), 3 * fit({MIN_4} // 3, {MIN_4} // 3) * int({MIN_4} >= 3)"
+                    f" if {MIN_4} < 16 else 1)"
+                ),
+                (
+                    f"max(fit({MIN_5}, {MIN_5}), 3 * fit({MIN_5} // 3, {MIN_5} // 3) * int({MIN_5} >= 3)"
+                    f" if {MIN_5} < 16 else 1)"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "warps",
+            (2, 4, 8),
+            (
+                "8 if tile.p * tile.n * max(launch.bytes // 2, 1) >"
+                " (16384 if gpu.shared_bytes > 160000 and gpu.tma else 8192)"
+                " or launch.accumulators * tile.p * tile.n > 16384 or launch.is_narrow and tile.p > 64 else 4"
+            ),
+        ),
+        runtime.Knob(
+            "loads",
+            ("pointers", "tma"),
+            (
+                "'tma' if gpu.tma and (tile.p > 32 and launch.height > 48"
+                " or not (operands.aligned.x and operands.stride1.x == 1 and 0 % (16 // bytes_of(T)) == 0"
+                " and K % (16 // bytes_of(T)) == 0 and operands.stride2.x % (16 // bytes_of(T)) == 0"
+                f" and operands.aligned.w and {PART_5})) else 'pointers'"
+            ),
+        ),
+        runtime.Knob(
+            "swap",
+            ("no", "yes"),
+            (
+                "'yes' if gpu.capability == 90 and tile.n >= 64"
+                " and (tile.p < 64 or bytes_of(T) == 4 and launch.tma and operands.stride2.w == 1"
+                " and not (launch.tma and operands.stride2.x == 1)) else 'no'"
+            ),
+        ),
+        runtime.Knob("grid", ("tiles", "persistent", "paired"), "'tiles'"),
+        runtime.Knob(
+            "pieces",
+            (1, 2, 4),
+            (
+                "fit(tile.n // 16, min(launch.registers // 32, 4))"
+                " if not (aligned.y and stride1.y == 1 and N % 16 == 0 and stride2.y % 16 == 0) and split.k == 1"
+                " else 2 if launch.resident and tile.n > 128 else 1"
+            ),
+        ),
+        runtime.Knob(
+            "stages",
+            (1, 2, 3, 4, 5, 6, 7, 8),
+            (
+                "max(min((gpu.shared_bytes // (2 if 2 * (3 * launch.stage_bytes + launch.other_bytes) <="
+                " gpu.shared_bytes and split.k * launch.tiles > gpu.sms and config.warps < 8 and tile.p > 32 else 1) -"
+                " launch.other_bytes - (16384 if launch.resident else 0)) // launch.stage_bytes, 6 if gpu.tma"
+                " and gpu.shared_bytes > 160000 and not launch.needs_work and not launch.is_narrow"
+                " and launch.bytes == 2 and launch.batches * launch.height >= 12 * gpu.sms and launch.height > 32"
+                " and launch.length >= 2048 and launch.width <= 32 and tile.p == 16 else 8 if tile.p > 32"
+                " and split.k * launch.tiles <= gpu.sms else 3 if tile.p <= 32"
+                " and cdiv(split.k * launch.tiles, gpu.sms) == 3 and launch.stage_bytes > 16384"
+                " else 4, launch.steps + 1), 1)"
+            ),
+        ),
+        GROUP_KNOB,
+        runtime.Knob(
+            "tail",
+            ("whole", "halved"),
+            "'halved' if tile.p >= 128 and launch.height <= 256 and not launch.needs_work else 'whole'",
+        ),
+        OVERLAP_KNOB,
+    ),
+    estimate=(
+        f"0.0 + {PART_10} + {PART_11} + (fitted.gemm_launch_cycles / rate.clock +"
+        f" overlapped(estimate.gemm.turns * estimate.gemm.tile / rate.clock, fitted.gemm_memory * {PART_12} /"
+        f" rate.memory)) + {PART_13}"
+    ),
+    terms=(*SHARED_TERMS.items(), *PRODUCT_TERMS.items(), *SHARED_TERMS_2.items()),
+    legal=(
+        "launch.shared_bytes <= gpu.shared_bytes",
+        "launch.registers <= 512",
+        "tile.k >= max(16, 32 // bytes_of(T))",
+        "gpu.tma or not launch.tma",
+        "tile.n >= 16 * config.pieces",
+        "config.tail != 'halved' or tile.p >= 32",
+        "gpu.pdl or config.overlap == 'none'",
+        "E + 1 <= 16384",
+    ),
+    sensible=(
+        "tile.p <= max(next_power_of_2(2 * launch.height), 16)",
+        "tile.p >= min(next_power_of_2(launch.height) // 2, 64)",
+        "tile.n <= max(next_power_of_2(launch.width), 16)",
+        "tile.n >= min(next_power_of_2(launch.width), 64) or launch.tiles <= 8 * gpu.sms",
+        "tile.k <= max(next_power_of_2(launch.length), 16, 32 // bytes_of(T))",
+        "tile.k * launch.bytes >= min(64, launch.length)",
+        "split.k == 1 or split.k <= launch.steps // 2 and split.k * launch.tiles <= 8 * gpu.sms",
+        "config.warps == 4 or launch.registers >= 4",
+        "launch.registers <= 128 * launch.accumulators",
+        "not launch.resident or launch.resident * gpu.sms < split.k * launch.tiles",
+        "config.pieces == 1 or split.k == 1 and tile.p * tile.n >= 8192 * config.pieces",
+        "launch.resident * launch.shared_bytes <= gpu.shared_bytes",
+        "config.stages >= min(launch.steps, 2)",
+        "config.tail != 'halved' or tile.p >= (64 if launch.swap else 128)",
+        "config.group == 8 or min(P // tile.p + E + 1, P) > max(config.group // 2, 4)",
+        SENSIBLE,
+    ),
+    scratch=(
+        X_ALIGNED_TENSOR,
+        W_ALIGNED_TENSOR,
+        PARTIAL_TENSOR,
+    ),
+    launches=(
+        GROUPED_LINEAR_PRODUCT_ALIGN_LAUNCH,
+        GROUPED_LINEAR_PRODUCT_ALIGN_2_LAUNCH,
+        runtime.Launch(
+            "grouped_linear_product",
+            programs=PROGRAMS,
+            checkers=CHECKERS,
+            warps="config.warps",
+            pdl=PDL,
+            tensors=("x_aligned", "w_aligned", "starts", "bias", "y", "partial"),
+            scalars=(),
+            values=(
+                "N", "K", CHECKERS, "E + 1", "P", "E", "split.k", "tiles(N, tile.n)", "dtype(call.int)", VALUE,
+                "2 * config.warps * gpu.warp_size", "gpu.capability == 90", "next_power_of_2(E + 1)", "tile.p",
+                "split.k > 1", "config.group", "tile.n", "config.tail == 'halved'", "divides(tile.n, N)", "launch.swap",
+                f"{GCD_3} if {GCD_3} < 16 else 1", "tile.k", "config.stages", "divides(tile.k, K)",
+                "launch.tma and operands.stride2.x == 1", "launch.tma and operands.stride2.w == 1",
+                "'tf32x3' if gpu.capability > 0 else 'ieee'", "config.pieces", "given.bias", "dtype(T)",
+            ),
+            descriptors=(
+                runtime.Descriptor(
+                    "x_aligned",
+                    when=(
+                        f"launch.tma and operands.stride2.x != 1 and operands.aligned.x and {PART_3} == 1"
+                        f" and (P if operands.stride2.x == 1 else K) > 0 and {DESCRIBABLE}"
+                    ),
+                    shape=SHAPE,
+                    strides=STRIDES,
+                    block=(
+                        "tile.k if operands.stride2.x == 1 else tile.p",
+                        "tile.p if operands.stride2.x == 1 else tile.k",
+                    ),
+                    offset="0",
+                ),
+                runtime.Descriptor(
+                    "w_aligned",
+                    when=(
+                        f"launch.tma and operands.aligned.w and {PART_4} == 1"
+                        " and (N if operands.stride2.w == 1 else K) > 0"
+                        f" and describable(E, operands.stride3.w, bytes.w) and {DESCRIBABLE_2}"
+                    ),
+                    shape=SHAPE_2,
+                    strides=STRIDES_2,
+                    block=(
+                        "1", "tile.k if operands.stride2.w == 1 else tile.n",
+                        "tile.n if operands.stride2.w == 1 else tile.k",
+                    ),
+                    offset="0",
+                ),
+            ),
+            options=(
+                ("num_stages", "config.stages"),
+                ("debug", "True"),
+                ("sanitize_overflow", "False"),
+            ),
+        ),
+        runtime.Launch(
+            "grouped_linear_product_merge",
+            programs=PROGRAMS_2,
+            warps="4",
+            pdl=PDL,
+            tensors=("starts", "bias", "y", "partial"),
+            scalars=(),
+            values=VALUES,
+        ),
+    ),
+)
+MIN_6 = "min(estimate.gemm.tiles * float(split.k), float(gpu.sms))"
+OVERLAPPED = (
+    "overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying + fitted.gemm_hopper_load_power *"
+    " estimate.gemm.loading + fitted.gemm_hopper_contention * estimate.gemm.computing, estimate.gemm.loading,"
+    " estimate.gemm.computing, (((estimate.gemm.multiplying + estimate.gemm.computing) /"
+    " (1.0 if config.pingpong == 'yes' else 2.0) if bytes_of(T) == 4 else 0.0) + estimate.gemm.steps *"
+    " (fitted.gemm_hopper_step_cycles + fitted.gemm_hopper_wait_cycles *"
+    " (2.0 if bytes_of(T) == 4 else 0.0 / float(config.unroll)))) / estimate.gemm.occupancy, estimate.gemm.steps *"
+    " fitted.gemm_hopper_gather_cycles * 0.0, estimate.gemm.fetching)"
+)
+PART_14 = "((tile.n if launch.swap else tile.p) // ((1 if config.pingpong == 'yes' else 2) * 64))"
+PART_15 = f"(float(((1 if given.bias else 0) + 2) * {PART_14} * (tile.p if launch.swap else tile.n)) / 2.0)"
+PART_16 = (
+    f"(fitted.gemm_hopper_partials * (float(tile.p * tile.n) * {PART_8}) if split.k > 1"
+    " else float((tile.n if launch.swap else tile.p) *"
+    " (config.pieces + 1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) + min(hopper.rest_3, 1) - 1)) / 128.0 *"
+    f" fitted.gemm_hopper_piece_cycles + max(fitted.gemm_hopper_epilogue * (float(tile.p * tile.n) * {PART_8}), 4.0 *"
+    f" {PART_15} * (1.0 if config.pingpong == 'yes' else 2.0) if 2.0 * {PART_15} > 5000.0 else 0.0) +"
+    f" max(fitted.gemm_hopper_pointers * float(bytes_of(T) * tile.p * tile.n) * {MIN_6} * rate.clock / rate.memory -"
+    f" {OVERLAPPED}, 0.0))"
+)
+HOPPER_TERMS = {
+    "launch.resident": "2 if config.grid == 'paired' else 1",
+    "hopper.main": (
+        "fit(tile.p if launch.swap else tile.n, tile.p if launch.swap else tile.n)"
+        " if (tile.p if launch.swap else tile.n) > 0 else 0"
+    ),
+    "hopper.rest": (
+        "fit((tile.p if launch.swap else tile.n) - hopper.main, (tile.p if launch.swap else tile.n) - hopper.main)"
+        " if (tile.p if launch.swap else tile.n) - hopper.main > 0 else 0"
+    ),
+    "hopper.rest_2": (
+        "fit((tile.p if launch.swap else tile.n) - hopper.main - hopper.rest, (tile.p if launch.swap else tile.n) -"
+        " hopper.main - hopper.rest) if (tile.p if launch.swap else tile.n) - hopper.main - hopper.rest > 0 else 0"
+    ),
+    "hopper.rest_3": (
+        "fit((tile.p if launch.swap else tile.n) - hopper.main - hopper.rest - hopper.rest_2,"
+        " (tile.p if launch.swap else tile.n) - hopper.main - hopper.rest - hopper.rest_2)"
+        " if (tile.p if launch.swap else tile.n) - hopper.main - hopper.rest - hopper.rest_2 > 0 else 0"
+    ),
+    "hopper.is_joined": (
+        "gpu.joins_tiles and bytes_of(T) != 4 and 1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) +"
+        " min(hopper.rest_3, 1) > 1 and tile.k * launch.bytes == 128"
+        " and not (launch.swap and gpu.tma and operands.stride2.x == 1 or not launch.swap and gpu.tma"
+        " and operands.stride2.w == 1)"
+    ),
+    "hopper.is_eager": (
+        "(tile.n if launch.swap else tile.p) // ((1 if config.pingpong == 'yes' else 2) * 64) *"
+        " (tile.p if launch.swap else tile.n) // 2 + config.unroll *"
+        " ((tile.n if launch.swap else tile.p) // ((1 if config.pingpong == 'yes' else 2) * 64) *"
+        " (tile.p if launch.swap else tile.n) // 2) <= 192"
+    ),
+    "hopper.registers": (
+        "(tile.n if launch.swap else tile.p) // ((1 if config.pingpong == 'yes' else 2) * 64) *"
+        " (tile.p if launch.swap else tile.n) // 2 + (hopper.main // 2 + tile.k if bytes_of(T) == 4 else 0)"
+    ),
+    "launch.stage_bytes": (
+        "tile.p * tile.k * bytes_of(T) * (2 if bytes_of(T) == 4 and launch.swap else 1) + tile.n * tile.k *"
+        " bytes_of(T) * (2 if bytes_of(T) == 4 and not launch.swap else 1)"
+    ),
+    "hopper.room": "gpu.shared_bytes // launch.resident - (3072 + 1024 * (launch.resident - 1))",
+    "launch.result_bytes": (
+        "128 * (min(hopper.main, hopper.main // config.pieces) + min(hopper.rest, hopper.main // config.pieces)) *"
+        " bytes_of(T)"
+    ),
+    "estimate.gemm.tiles": (
+        "max((1.0 - exp(float(-P) / float(max(E, 1)))) * float(E), float(P) / float(tile.p) +"
+        " (1.0 - exp(float(-P) / float(max(E, 1)))) * float(E) *"
+        " (0.5 if launch.swap or config.pingpong == 'yes' else 0.3)) * float(cdiv(N, tile.n))"
+    ),
+    "estimate.gemm.occupancy": "min(estimate.gemm.turns, float(launch.resident))",
+    "estimate.gemm.multiplying": (
+        "0.0 + float(cdiv(cdiv(K, tile.k), split.k)) *"
+        " (float((tile.n if launch.swap else tile.p) *"
+        f" ({MAX} if hopper.is_joined > 0 else (max(hopper.main, 32 + hopper.main // 2) if hopper.main > 0 else 0) +"
+        " (max(hopper.rest, 32 + hopper.rest // 2) if hopper.rest > 0 else 0) +"
+        " (max(hopper.rest_2, 32 + hopper.rest_2 // 2) if hopper.rest_2 > 0 else 0) +"
+        f" (max(hopper.rest_3, 32 + hopper.rest_3 // 2) if hopper.rest_3 > 0 else 0))) * (0.0 + {FLOAT} / rate.mma))"
+    ),
+    "estimate.gemm.narrow": "0",
+    "estimate.gemm.loading": (
+        "0.0 + float(cdiv(cdiv(K, tile.k), split.k)) *"
+        " (fitted.gemm_hopper_word_row * 0.0 + fitted.gemm_hopper_zero_fill *"
+        " float(max(tile.p - cdiv(P, max(E, 1)), 0) * 0) * float(tile.k) * float(launch.bytes) +"
+        " (0.0 + fitted.gemm_hopper_gather * float(tile.p * tile.k) * float(launch.bytes) * 0.0 +"
+        " fitted.gemm_hopper_gather * float(tile.n * tile.k) * float(launch.bytes) * 0.0) + fitted.gemm_hopper_load *"
+        f" float(tile.p * tile.k * bytes_of(T) + tile.n * tile.k * bytes_of(T)) * {MIN_6} * rate.clock / rate.l2)"
+    ),
+    "estimate.gemm.computing": (
+        "0.0 + ((5.0 if bytes_of(T) == 4 else fitted.gemm_hopper_promotes) *"
+        " (estimate.gemm.steps * 1.0 * float(tile.p) * float(tile.n)) / rate.lanes if bytes_of(T) == 4 else 0.0)"
+    ),
+    "estimate.gemm.fetching": (
+        "estimate.gemm.steps * fitted.gemm_hopper_latency_cycles / (estimate.gemm.occupancy * float(config.stages - 1))"
+    ),
+    "estimate.gemm.tile": (
+        f"{OVERLAPPED} + ((2.0 * (fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy + {PART_16}) +"
+        f" (estimate.gemm.turns - 1.0) * max(fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy + {PART_16} -"
+        f" {OVERLAPPED} / 2.0, 0.0)) / estimate.gemm.turns if config.pingpong == 'yes'"
+        f" else fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy + {PART_16})"
+    ),
+    "hopper.promotes": "False",
+    "fitted.gemm_hopper_start_cycles": "2630.0",
+    "fitted.gemm_hopper_idle": "0.162",
+    "fitted.gemm_hopper_memory": "1.18",
+    "fitted.gemm_hopper_word_row": "2.52",
+    "fitted.gemm_hopper_zero_fill": "0.0511",
+    "fitted.gemm_hopper_gather": "0.0143",
+    "fitted.gemm_hopper_load": "0.301",
+    "fitted.gemm_hopper_promotes": "1.59",
+    "fitted.gemm_hopper_latency_cycles": "1480.0",
+    "fitted.gemm_hopper_steps": "1.03",
+    "fitted.gemm_hopper_load_power": "0.043",
+    "fitted.gemm_hopper_contention": "0.0922",
+    "fitted.gemm_hopper_step_cycles": "61.9",
+    "fitted.gemm_hopper_wait_cycles": "165.0",
+    "fitted.gemm_hopper_gather_cycles": "674.0",
+    "fitted.gemm_hopper_tile_cycles": "208.0",
+    "fitted.gemm_hopper_partials": "5.4",
+    "fitted.gemm_hopper_piece_cycles": "172.0",
+    "fitted.gemm_hopper_epilogue": "0.623",
+    "fitted.gemm_hopper_pointers": "0.929",
+}
+PART_17 = "(bytes_of(T) == 1 or bytes_of(T) == 2 or bytes_of(T) == 4)"
+PART_18 = f"((cdiv(K, 16) * 16 if P > 1 else 0) if not {PART} else stride2.x)"
+PART_19 = f"((cdiv(K, 16) * 16 if N > 1 else 0) if not {PART_2} else stride2.w)"
+PART_20 = (
+    "(bytes_of(T) == 2 or (not (gpu.tma and stride2.x == 1 and stride2.w == 1) if bytes_of(T) == 4"
+    " else not (gpu.tma and stride2.x == 1 or gpu.tma and stride2.w == 1)))"
+)
+DESCRIBABLE_3 = "describable(K if stride2.x == 1 else P, stride1.x if stride2.x == 1 else stride2.x, bytes.x)"
+DESCRIBABLE_4 = "describable(K if stride2.w == 1 else N, stride1.w if stride2.w == 1 else stride2.w, bytes.w)"
+TILE_P_VALUES = (8, 16, 32, 48, 64, 80, 96, 112, 128, 144, 160, 176, 192, 208, 224, 240, 256)
+MAX_2 = "max(launch.batches * cdiv(launch.width, 128), 1)"
+CDIV = f"cdiv({MAX_2} * cdiv(launch.height, 256), gpu.sms)"
+MAX_3 = f"max(cdiv(launch.height, max({CDIV} * gpu.sms // {MAX_2}, 1)), 64)"
+NEXT_POWER_OF_2 = f"next_power_of_2(max(128 if {CDIV} > 3 else {MAX_3}, 8))"
+MAX_4 = f"max(cdiv(launch.height, max(({CDIV} + 1) * gpu.sms // {MAX_2}, 1)), 64)"
+NEXT_POWER_OF_2_2 = f"next_power_of_2(max(128 if {CDIV} > 3 else {MAX_4}, 8))"
+NEXT_POWER_OF_2_3 = "next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+MIN_7 = (
+    "min(128, 128 if tile.p > 128 or tile.p > 64 and tile.p < 128 and launch.height > 256"
+    f" else 256, next_power_of_2(max(launch.width, 8)) // 2 + {NEXT_POWER_OF_2_3}"
+    " if next_power_of_2(max(launch.width, 8)) > 64 else next_power_of_2(max(launch.width, 8)), 256)"
+)
+MIN_8 = (
+    "min(256, 128 if tile.p > 128 or tile.p > 64 and tile.p < 128 and launch.height > 256"
+    f" else 256, next_power_of_2(max(launch.width, 8)) // 2 + {NEXT_POWER_OF_2_3}"
+    " if next_power_of_2(max(launch.width, 8)) > 64 else next_power_of_2(max(launch.width, 8)))"
+)
+MIN_9 = (
+    "min(192, 128 if tile.p > 128 or tile.p > 64 and tile.p < 128 and launch.height > 256"
+    f" else 256, next_power_of_2(max(launch.width, 8)) // 2 + {NEXT_POWER_OF_2_3}"
+    " if next_power_of_2(max(launch.width, 8)) > 64 else next_power_of_2(max(launch.width, 8)), 256)"
+)
+MAX_5 = "max(launch.batches * cdiv(launch.height, tile.p), 1)"
+CDIV_2 = f"cdiv({MAX_5} * cdiv(launch.width, 256), gpu.sms)"
+MAX_6 = f"max(cdiv(launch.width, max({CDIV_2} * gpu.sms // {MAX_5}, 1)), 64)"
+NEXT_POWER_OF_2_4 = f"next_power_of_2(max(128 if {CDIV_2} > 3 else {MAX_6}, 128, 8))"
+MIN_10 = (
+    f"min({NEXT_POWER_OF_2_4} // 2 + next_power_of_2(max(max(128 if {CDIV_2} > 3 else {MAX_6}, 128) -"
+    f" {NEXT_POWER_OF_2_4} // 2, 16)) if {NEXT_POWER_OF_2_4} > 64 else {NEXT_POWER_OF_2_4}, 256, 128"
+    " if tile.p > 128 or tile.p > 64 and tile.p < 128 and launch.height > 256"
+    f" else 256, next_power_of_2(max(launch.width, 8)) // 2 + {NEXT_POWER_OF_2_3}"
+    " if next_power_of_2(max(launch.width, 8)) > 64 else next_power_of_2(max(launch.width, 8)))"
+)
+MAX_7 = f"max(cdiv(launch.width, max(({CDIV_2} + 1) * gpu.sms // {MAX_5}, 1)), 64)"
+NEXT_POWER_OF_2_5 = f"next_power_of_2(max(128 if {CDIV_2} > 3 else {MAX_7}, 128, 8))"
+MIN_11 = (
+    f"min({NEXT_POWER_OF_2_5} // 2 + next_power_of_2(max(max(128 if {CDIV_2} > 3 else {MAX_7}, 128) -"
+    f" {NEXT_POWER_OF_2_5} // 2, 16)) if {NEXT_POWER_OF_2_5} > 64 else {NEXT_POWER_OF_2_5}, 256, 128"
+    " if tile.p > 128 or tile.p > 64 and tile.p < 128 and launch.height > 256"
+    f" else 256, next_power_of_2(max(launch.width, 8)) // 2 + {NEXT_POWER_OF_2_3}"
+    " if next_power_of_2(max(launch.width, 8)) > 64 else next_power_of_2(max(launch.width, 8)))"
+)
+MIN_12 = (
+    "min(64 if bytes_of(T) == 4 else 128, 128 if tile.p > 128 or tile.p > 64 and tile.p < 128"
+    f" and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 + {NEXT_POWER_OF_2_3}"
+    " if next_power_of_2(max(launch.width, 8)) > 64 else next_power_of_2(max(launch.width, 8)), 256)"
+)
+MIN_13 = (
+    "min(32 if bytes_of(T) == 4 else 128, 128 if tile.p > 128 or tile.p > 64 and tile.p < 128"
+    f" and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 + {NEXT_POWER_OF_2_3}"
+    " if next_power_of_2(max(launch.width, 8)) > 64 else next_power_of_2(max(launch.width, 8)), 256)"
+)
+MIN_14 = "min(gpu.sms // max(launch.tiles, 1), launch.steps // 2, 64)"
+MIN_15 = (
+    "min((hopper.room - 128 * (min(hopper.main, hopper.main // 4) + min(hopper.rest, hopper.main // 4)) * bytes_of(T))"
+    " // launch.stage_bytes, 5, launch.steps + 1)"
+)
+MIN_16 = "min((tile.p if launch.swap else tile.n) & -(tile.p if launch.swap else tile.n), hopper.main)"
+OPTIONS = (
+    ("debug", "True"),
+    ("sanitize_overflow", "False"),
+)
+PART_21 = "((tile.n if launch.swap else tile.p) if not launch.swap else hopper.main)"
+PART_22 = "((tile.n if launch.swap else tile.p) if launch.swap else hopper.main)"
+HOPPER = runtime.Variant(
+    name="hopper",
+    digest="af9b7a508b44",
+    applies=(
+        f"gpu.capability == 90 and {PART_17} and"
+        f" (bytes_of(T) == 2 or (not (gpu.tma and {PART_18} == 1 and {PART_19} == 1) if bytes_of(T) == 4"
+        f" else not (gpu.tma and {PART_18} == 1 or gpu.tma and {PART_19} == 1))) and gpu.tma and {PART_18} != 1"
+        f" and (1 if not {PART} else aligned.x)"
+        f" and ({PART_18} if {PART_18} == 1 else (1 if cdiv(K, 16) * 16 > 1 else 0) if not {PART} else stride1.x) == 1"
+        f" and (P if {PART_18} == 1 else K) > 0"
+        f" and describable(K if {PART_18} == 1 else P,"
+        f" ((1 if cdiv(K, 16) * 16 > 1 else 0) if not {PART} else stride1.x) if {PART_18} == 1"
+        f" else (cdiv(K, 16) * 16 if P > 1 else 0) if not {PART} else stride2.x, bytes.x)"
+        f" and (1 if not {PART_2} else aligned.w)"
+        f" and ({PART_19} if {PART_19} == 1 else (1 if cdiv(K, 16) * 16 > 1 else 0) if not {PART_2} else stride1.w) =="
+        f" 1 and (N if {PART_19} == 1 else K) > 0"
+        f" and describable(E, (N * cdiv(K, 16) * 16 if E > 1 else 0) if not {PART_2} else stride3.w, bytes.w)"
+        f" and describable(K if {PART_19} == 1 else N,"
+        f" ((1 if cdiv(K, 16) * 16 > 1 else 0) if not {PART_2} else stride1.w) if {PART_19} == 1"
+        f" else (cdiv(K, 16) * 16 if N > 1 else 0) if not {PART_2} else stride2.w, bytes.w) and E + 1 <= 2048"
+    ),
+    preferred=(
+        "cdiv(P, max(E, 1)) > 16 and not (K * bytes_of(T) <= 512"
+        " and ((E + 1) * cdiv(P, max(E, 1)) * N <= 24576 * gpu.sms or N % 16 > 0))"
+    ),
+    knobs=(
+        runtime.Knob(
+            "operands",
+            ("given", "aligned"),
+            (
+                f"'given' if gpu.capability == 90 and {PART_17} and {PART_20} and gpu.tma and stride2.x != 1"
+                " and aligned.x and (stride2.x if stride2.x == 1 else stride1.x) == 1"
+                f" and (P if stride2.x == 1 else K) > 0 and {DESCRIBABLE_3} and aligned.w"
+                " and (stride2.w if stride2.w == 1 else stride1.w) == 1 and (N if stride2.w == 1 else K) > 0"
+                f" and describable(E, stride3.w, bytes.w) and {DESCRIBABLE_4} and E + 1 <= 2048 else 'aligned'"
+            ),
+            alternatives=(
+                (
+                    f"'aligned' if not {PART} or not {PART_2} else 'given' if gpu.capability == 90 and {PART_17}"
+                    f" and {PART_20} and gpu.tma and stride2.x != 1 and aligned.x"
+                    " and (stride2.x if stride2.x == 1 else stride1.x) == 1 and (P if stride2.x == 1 else K) > 0"
+                    f" and {DESCRIBABLE_3} and aligned.w and (stride2.w if stride2.w == 1 else stride1.w) == 1"
+                    " and (N if stride2.w == 1 else K) > 0 and describable(E, stride3.w, bytes.w)"
+                    f" and {DESCRIBABLE_4} and E + 1 <= 2048 else 'aligned'"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "tile.p",
+            TILE_P_VALUES,
+            "fit(max(launch.height, 8), 128)",
+            alternatives=(
+                "fit(max(launch.height, 8), 128 if launch.height > 512 else 64)",
+                "fit(max(launch.height, 8), 256)",
+                "fit(max(2 * launch.height, 8), 128)",
+                (
+                    f"(128 if (128 if {CDIV} > 3 else {MAX_3}) > 160"
+                    f" else min({NEXT_POWER_OF_2} // 2 +"
+                    f" next_power_of_2(max((128 if {CDIV} > 3 else {MAX_3}) - {NEXT_POWER_OF_2} // 2, 16))"
+                    f" if {NEXT_POWER_OF_2} > 64 else {NEXT_POWER_OF_2}, 256)) if launch.height > 256"
+                    " else min(next_power_of_2(max(launch.height, 8)) // 2 +"
+                    " next_power_of_2(max(launch.height - next_power_of_2(max(launch.height, 8)) // 2, 16))"
+                    " if next_power_of_2(max(launch.height, 8)) > 64 else next_power_of_2(max(launch.height, 8)), 256)"
+                ),
+                (
+                    f"(128 if (128 if {CDIV} > 3 else {MAX_4}) > 160"
+                    f" else min({NEXT_POWER_OF_2_2} // 2 +"
+                    f" next_power_of_2(max((128 if {CDIV} > 3 else {MAX_4}) - {NEXT_POWER_OF_2_2} // 2, 16))"
+                    f" if {NEXT_POWER_OF_2_2} > 64 else {NEXT_POWER_OF_2_2}, 256)) if launch.height > 256"
+                    " else 16 * cdiv(launch.height, 32) if launch.height > 128 else fit(max(launch.height, 8), 128)"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "tile.n",
+            TILE_P_VALUES,
+            (
+                f"max(next_power_of_2({MIN_7}), 128) if not (tile.p == 128 or tile.p == 256) or bytes_of(T) == 4"
+                f" and gpu.tma and operands.stride2.w == 1 else {MIN_7}"
+            ),
+            alternatives=(
+                (
+                    f"max(next_power_of_2({MIN_8}), 128) if not (tile.p == 128 or tile.p == 256)"
+                    f" or bytes_of(T) == 4 and gpu.tma and operands.stride2.w == 1 else {MIN_8}"
+                ),
+                (
+                    f"max(next_power_of_2({MIN_9}), 128) if not (tile.p == 128 or tile.p == 256)"
+                    f" or bytes_of(T) == 4 and gpu.tma and operands.stride2.w == 1 else {MIN_9}"
+                ),
+                (
+                    f"max(next_power_of_2({MIN_10}), 128) if not (tile.p == 128 or tile.p == 256)"
+                    f" or bytes_of(T) == 4 and gpu.tma and operands.stride2.w == 1 else {MIN_10}"
+                ),
+                (
+                    f"max(next_power_of_2({MIN_11}), 128) if not (tile.p == 128 or tile.p == 256)"
+                    f" or bytes_of(T) == 4 and gpu.tma and operands.stride2.w == 1 else {MIN_11}"
+                ),
+                (
+                    f"max(next_power_of_2({MIN_12}), 128) if not (tile.p == 128 or tile.p == 256)"
+                    f" or bytes_of(T) == 4 and gpu.tma and operands.stride2.w == 1 else {MIN_12}"
+                ),
+                (
+                    f"max(next_power_of_2({MIN_13}), 128) if not (tile.p == 128 or tile.p == 256)"
+                    f" or bytes_of(T) == 4 and gpu.tma and operands.stride2.w == 1 else {MIN_13}"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "swap",
+            ("no", "yes"),
+            (
+                "'yes' if not (tile.p == 128 or tile.p == 256) or bytes_of(T) == 4 and gpu.tma"
+                " and operands.stride2.w == 1 else 'no'"
+            ),
+        ),
+        runtime.Knob(
+            "pingpong",
+            ("no", "yes"),
+            (
+                "'yes' if (tile.n if launch.swap else tile.p) == 64 or bytes_of(T) != 4"
+                " and (tile.n if launch.swap else tile.p) == 128 and (tile.p if launch.swap else tile.n) >= 128"
+                " and (tile.p if launch.swap else tile.n) <= 128"
+                " and (tile.p if launch.swap else tile.n) % 64 == 0 else 'no'"
+            ),
+        ),
+        runtime.Knob(
+            "tile.k",
+            (32, 64, 128, 256),
+            (
+                f"(2 if (tile.p if launch.swap else tile.n) * {PART_14} <= 32 and launch.length >= 512"
+                " and bytes_of(T) != 4 else 1) * 128 // launch.bytes"
+            ),
+        ),
+        runtime.Knob(
+            "split.k",
+            (1, 2, 3, 4, 6, 8, 12, 16, 32, 64),
+            "1",
+            alternatives=(
+                (
+                    f"max(fit({MIN_14}, {MIN_14}), 3 * fit({MIN_14} // 3, {MIN_14} // 3) * int({MIN_14} >= 3)"
+                    f" if {MIN_14} < 16 else 1)"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "grid",
+            ("persistent", "paired", "dynamic"),
+            "'dynamic' if split.k * launch.tiles > gpu.sms and launch.steps >= 32 else 'persistent'",
+        ),
+        runtime.Knob("unroll", (1, 2), "1"),
+        runtime.Knob(
+            "pieces",
+            (1, 2, 4),
+            (
+                "min(1 if (hopper.room - 128 * (hopper.main + min(hopper.rest, hopper.main)) * bytes_of(T)) //"
+                f" launch.stage_bytes >= {MIN_15} else 2"
+                " if (hopper.room - 128 * (min(hopper.main, hopper.main // 2) + min(hopper.rest, hopper.main // 2)) *"
+                f" bytes_of(T)) // launch.stage_bytes >= {MIN_15}"
+                " else 4, max(hopper.main // (32 if launch.width % 16 == 0 or launch.swap else 64), 1))"
+            ),
+        ),
+        runtime.Knob(
+            "stages",
+            (2, 3, 4, 5, 6, 7, 8),
+            "max((hopper.room - launch.result_bytes) // launch.stage_bytes, 2)",
+        ),
+        GROUP_KNOB,
+        OVERLAP_KNOB,
+    ),
+    estimate=(
+        f"0.0 + {PART_10} + {PART_11} + (fitted.gemm_launch_cycles / rate.clock +"
+        " overlapped((fitted.gemm_hopper_start_cycles * 2.0 +"
+        " (estimate.gemm.turns - fitted.gemm_hopper_idle *"
+        " (estimate.gemm.turns - estimate.gemm.tiles * float(split.k) / float(gpu.sms))) * estimate.gemm.tile) /"
+        f" rate.clock, fitted.gemm_hopper_memory * {PART_12} / rate.memory)) + {PART_13}"
+    ),
+    terms=(*SHARED_TERMS.items(), *SHARED_TERMS_2.items(), *HOPPER_TERMS.items()),
+    legal=(
+        "config.stages * launch.stage_bytes + launch.result_bytes <= hopper.room",
+        (
+            "(tile.n if launch.swap else tile.p) == 128 or (tile.n if launch.swap else tile.p) == 256"
+            " or config.pingpong == 'yes' and (tile.n if launch.swap else tile.p) == 64"
+        ),
+        "config.pingpong == 'no' or bytes_of(T) != 4",
+        "config.stages > config.unroll",
+        "hopper.is_joined > 0 or hopper.main + hopper.rest == (tile.p if launch.swap else tile.n)",
+        "launch.resident == 1 or hopper.main <= 64",
+        "hopper.registers <= (80 if launch.resident > 1 else 208)",
+        (
+            "(tile.n if launch.swap else tile.p) // ((1 if config.pingpong == 'yes' else 2) * 64) *"
+            " (tile.p if launch.swap else tile.n) // 2 <= 128"
+        ),
+        "tile.k * launch.bytes >= 128",
+        "hopper.main >= 32 * (config.pieces - 1)",
+        (
+            f"(((tile.n if launch.swap else tile.p) if not launch.swap else {MIN_16}) if gpu.tma"
+            " and operands.stride2.x == 1 else tile.k) * bytes_of(T) >= 32"
+        ),
+        (
+            f"(((tile.n if launch.swap else tile.p) if launch.swap else {MIN_16}) if gpu.tma"
+            " and operands.stride2.w == 1 else tile.k) * bytes_of(T) >= 32"
+        ),
+        (
+            "bytes_of(T) != 4 or (tile.n if launch.swap else tile.p) // ((1 if config.pingpong == 'yes' else 2) * 64)"
+            " * (1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) + min(hopper.rest_3, 1)) * config.unroll *"
+            " launch.resident == 1 and tile.k * 4 == 128"
+            " and not (gpu.tma and operands.stride2.x == 1 if launch.swap else gpu.tma and operands.stride2.w == 1)"
+        ),
+        (
+            f"gpu.capability == 90 and {PART_17} and"
+            " (bytes_of(T) == 2 or (not (gpu.tma and operands.stride2.x == 1 and operands.stride2.w == 1)"
+            " if bytes_of(T) == 4 else not (gpu.tma and operands.stride2.x == 1 or gpu.tma"
+            " and operands.stride2.w == 1))) and gpu.tma and operands.stride2.x != 1 and operands.aligned.x"
+            f" and {PART_3} == 1 and (P if operands.stride2.x == 1 else K) > 0 and {DESCRIBABLE}"
+            f" and operands.aligned.w and {PART_4} == 1 and (N if operands.stride2.w == 1 else K) > 0"
+            f" and describable(E, operands.stride3.w, bytes.w) and {DESCRIBABLE_2} and E + 1 <= 2048"
+        ),
+    ),
+    sensible=(
+        "tile.p < 2 * max(launch.height, 8 if launch.swap else 128)",
+        (
+            "(tile.p if launch.swap else tile.n) >= min(launch.height if launch.swap else launch.width, 64)"
+            " or launch.tiles <= 2 * gpu.sms"
+        ),
+        "split.k == 1 or split.k <= launch.steps // 2 and split.k * launch.tiles <= 4 * gpu.sms",
+        "config.pieces == 1 or hopper.main >= 32 * config.pieces",
+        SENSIBLE,
+    ),
+    scratch=(
+        X_ALIGNED_TENSOR,
+        W_ALIGNED_TENSOR,
+        PARTIAL_TENSOR,
+        runtime.Tensor(
+            "tile_counter",
+            "i32",
+            ("1",),
+            role="scratch",
+            exists="config.grid == 'dynamic'",
+            cleared="True",
+        ),
+    ),
+    checks=(
+        runtime.Launch(
+            "grouped_linear_check",
+            programs="tiles(E + 1, fit(E + 1, 4096))",
+            warps="fit(8, fit(E + 1, 4096) // 512)",
+            pdl="False",
+            tensors=("starts",),
+            scalars=(),
+            values=(
+                "E",
+                "P",
+                "dtype(call.int)",
+                "fit(E + 1, 4096)",
+                (
+                    "0 if stride1.starts == 1 and E + 1 > 0 and (E + 1) % 2 == 1 else gcd(16, E + 1)"
+                    " if gcd(16, E + 1) < 16 else 1"
+                ),
+                "divides(fit(E + 1, 4096), E + 1)",
+                "'none'",
+                "gpu.sms * (64 // fit(8, fit(E + 1, 4096) // 512))",
+                "cdiv(fit(E + 1, 4096), 16)",
+            ),
+            options=OPTIONS,
+        ),
+    ),
+    launches=(
+        GROUPED_LINEAR_PRODUCT_ALIGN_LAUNCH,
+        GROUPED_LINEAR_PRODUCT_ALIGN_2_LAUNCH,
+        runtime.Launch(
+            "grouped_linear_hopper",
+            programs=PROGRAMS,
+            warps="4",
+            pdl=PDL,
+            tensors=("x_aligned", "w_aligned", "starts", "bias", "y", "tile_counter", "partial"),
+            scalars=(),
+            values=(
+                "K",
+                "N",
+                "E",
+                "P",
+                "split.k",
+                "tiles(N, tile.n)",
+                "dtype(T)",
+                "config.stages",
+                "launch.swap",
+                "tile.p",
+                "hopper.main",
+                "hopper.rest",
+                "hopper.rest_2",
+                "hopper.rest_3",
+                "1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) + min(hopper.rest_3, 1)",
+                "tile.k",
+                "gpu.tma and operands.stride2.x == 1",
+                "hopper.is_joined > 0",
+                "tile.n",
+                "gpu.tma and operands.stride2.w == 1",
+                "config.pingpong == 'yes'",
+                "bytes_of(T) == 4",
+                "config.grid == 'dynamic'",
+                "dtype(call.int)",
+                VALUE,
+                "(96 if bytes_of(T) == 4 else 104) if launch.resident > 1 else 216 if bytes_of(T) == 4 else 232",
+                "next_power_of_2(E + 1)",
+                "split.k > 1",
+                "config.group",
+                "min(hopper.main, hopper.main // config.pieces)",
+                "min(hopper.rest, hopper.main // config.pieces)",
+                "min(hopper.rest_2, hopper.main // config.pieces)",
+                "min(hopper.rest_3, hopper.main // config.pieces)",
+                "(tile.n if launch.swap else tile.p) // ((1 if config.pingpong == 'yes' else 2) * 64)",
+                "config.pieces",
+                "given.bias",
+                "config.unroll",
+            ),
+            descriptors=(
+                runtime.Descriptor(
+                    "x_aligned",
+                    when=f"{PART_21} > 0",
+                    shape=SHAPE,
+                    strides=STRIDES,
+                    block=(
+                        (
+                            "tile.k if operands.stride2.x == 1 else (tile.n if launch.swap else tile.p)"
+                            " if not launch.swap else hopper.main"
+                        ),
+                        f"{PART_21} if operands.stride2.x == 1 else tile.k",
+                    ),
+                    offset="0",
+                ),
+                runtime.Descriptor(
+                    "x_aligned",
+                    when="(0 if not launch.swap else hopper.rest) > 0",
+                    shape=SHAPE,
+                    strides=STRIDES,
+                    block=(
+                        "tile.k if operands.stride2.x == 1 else 0 if not launch.swap else hopper.rest",
+                        "(0 if not launch.swap else hopper.rest) if operands.stride2.x == 1 else tile.k",
+                    ),
+                    offset="0",
+                ),
+                runtime.Descriptor(
+                    "x_aligned",
+                    when="(0 if not launch.swap else hopper.rest_2) > 0",
+                    shape=SHAPE,
+                    strides=STRIDES,
+                    block=(
+                        "tile.k if operands.stride2.x == 1 else 0 if not launch.swap else hopper.rest_2",
+                        "(0 if not launch.swap else hopper.rest_2) if operands.stride2.x == 1 else tile.k",
+                    ),
+                    offset="0",
+                ),
+                runtime.Descriptor(
+                    "x_aligned",
+                    when="(0 if not launch.swap else hopper.rest_3) > 0",
+                    shape=SHAPE,
+                    strides=STRIDES,
+                    block=(
+                        "tile.k if operands.stride2.x == 1 else 0 if not launch.swap else hopper.rest_3",
+                        "(0 if not launch.swap else hopper.rest_3) if operands.stride2.x == 1 else tile.k",
+                    ),
+                    offset="0",
+                ),
+                runtime.Descriptor(
+                    "w_aligned",
+                    when=f"{PART_22} > 0",
+                    shape=SHAPE_2,
+                    strides=STRIDES_2,
+                    block=(
+                        "1",
+                        (
+                            "tile.k if operands.stride2.w == 1 else (tile.n if launch.swap else tile.p)"
+                            " if launch.swap else hopper.main"
+                        ),
+                        f"{PART_22} if operands.stride2.w == 1 else tile.k",
+                    ),
+                    offset="0",
+                ),
+                runtime.Descriptor(
+                    "w_aligned",
+                    when="(0 if launch.swap else hopper.rest) > 0",
+                    shape=SHAPE_2,
+                    strides=STRIDES_2,
+                    block=(
+                        "1",
+                        "tile.k if operands.stride2.w == 1 else 0 if launch.swap else hopper.rest",
+                        "(0 if launch.swap else hopper.rest) if operands.stride2.w == 1 else tile.k",
+                    ),
+                    offset="0",
+                ),
+                runtime.Descriptor(
+                    "w_aligned",
+                    when="(0 if launch.swap else hopper.rest_2) > 0",
+                    shape=SHAPE_2,
+                    strides=STRIDES_2,
+                    block=(
+                        "1",
+                        "tile.k if operands.stride2.w == 1 else 0 if launch.swap else hopper.rest_2",
+                        "(0 if launch.swap else hopper.rest_2) if operands.stride2.w == 1 else tile.k",
+                    ),
+                    offset="0",
+                ),
+                runtime.Descriptor(
+                    "w_aligned",
+                    when="(0 if launch.swap else hopper.rest_3) > 0",
+                    shape=SHAPE_2,
+                    strides=STRIDES_2,
+                    block=(
+                        "1",
+                        "tile.k if operands.stride2.w == 1 else 0 if launch.swap else hopper.rest_3",
+                        "(0 if launch.swap else hopper.rest_3) if operands.stride2.w == 1 else tile.k",
+                    ),
+                    offset="0",
+                ),
+            ),
+            options=(
+                ("maxnreg", "80 if launch.resident > 1 else 168"),
+            ),
+        ),
+        runtime.Launch(
+            "grouped_linear_hopper_merge",
+            programs=PROGRAMS_2,
+            warps="4",
+            pdl=PDL,
+            tensors=("starts", "bias", "y", "partial"),
+            scalars=(),
+            values=VALUES,
+        ),
+    ),
+    is_portable=False,
+)
+ESTIMATE_PART3 = "tiles(E + 1, 1) * tiles(N, tile.n) * tiles(split.p, 1)"
+ESTIMATE_PART14 = "gcd(16, K, N, stride2.x, stride3.w, stride2.w, stride2.bias if given.bias else 0, stride2.y)"
+MIN_17 = "min(gpu.warp_size, cdiv(tile.k, estimate.part18))"
+LOOPED_TERMS = {
+    "launch.elements": "tile.p * tile.n * tile.k",
+    "estimate.part0": "float(P * K * bytes_of(T))",
+    "estimate.part1": FLOAT_2,
+    "estimate.part2": "float(min(N * (E + 1), E * N) * bytes_of(T))",
+    "estimate.part3": ESTIMATE_PART3,
+    "estimate.part4": "cdiv(P, max(E + 1 - 1, 1))",
+    "estimate.part5": "cdiv(cdiv(estimate.part4, tile.p), split.p) * cdiv(K, tile.k)",
+    "estimate.part6": "float(max(K, 1)) / float(cdiv(max(K, 1), tile.k))",
+    "estimate.part7": "float(max(estimate.part4, 1)) / float(cdiv(max(estimate.part4, 1), tile.p))",
+    "estimate.part8": "1.0 * estimate.part6 * estimate.part7 * float(bytes_of(T))",
+    "estimate.part9": "float(max(N, 1)) / float(cdiv(max(N, 1), tile.n))",
+    "estimate.part10": "1.0 * estimate.part6 * estimate.part9 * float(bytes_of(T))",
+    "estimate.part11": "float(cdiv(cdiv(estimate.part4, tile.p), split.p))",
+    "estimate.part12": "1.0 * estimate.part9 * float(bytes_of(T))",
+    "estimate.part13": "gcd(16, stride2.bias if given.bias else 0, N)",
+    "estimate.part14": ESTIMATE_PART14,
+    "estimate.part15": "max(estimate.part14 if estimate.part14 < 16 else 1, 1)",
+    "estimate.part16": (
+        "min(min(estimate.part15 if estimate.part13 < 16 else estimate.part13, 16, 16 // bytes_of(T))"
+        " if stride1.bias == 1 else 1, tile.n)"
+    ),
+    "estimate.part17": (
+        "max(min(min(estimate.part15 if gcd(16, stride1.x) < 16 else gcd(16, stride1.x), 16, 16 // bytes_of(T))"
+        " if stride2.x == 1 else 1, tile.p), min(min(estimate.part15 if gcd(16, stride2.x, K) < 16"
+        " else gcd(16, stride2.x, K), 16, 16 // bytes_of(T)) if stride1.x == 1 else 1, tile.k))"
+    ),
+    "estimate.part18": "max(min(estimate.part17, tile.p * tile.n * tile.k // (config.warps * gpu.warp_size)), 1)",
+    "estimate.part19": "cdiv(tile.n, min(tile.n, cdiv(config.warps * gpu.warp_size * estimate.part18, tile.k)))",
+    "estimate.part20": "min(config.warps * gpu.warp_size, cdiv(tile.k, estimate.part18))",
+    "estimate.part21": (
+        "cdiv(tile.p, min(tile.p, cdiv(config.warps * gpu.warp_size * estimate.part18, tile.n * tile.k)))"
+    ),
+    "estimate.part22": (
+        "max(min(min(estimate.part15 if gcd(16, stride3.w, stride1.w, N) < 16"
+        " else gcd(16, stride3.w, stride1.w, N), 16, 16 // bytes_of(T)) if stride2.w == 1 else 1, tile.n),"
+        " min(min(estimate.part15 if gcd(16, stride3.w, stride2.w, K) < 16"
+        " else gcd(16, stride3.w, stride2.w, K), 16, 16 // bytes_of(T)) if stride1.w == 1 else 1, tile.k))"
+    ),
+    "estimate.part23": "float(cdiv(tile.k, estimate.part20) * estimate.part19)",
+    "estimate.part24": "cdiv(tile.k, estimate.part20) * estimate.part19 * estimate.part21",
+    "estimate.part25": (
+        "16.0 + (0.0 + ((float(bytes_of(T)) / 4.0 if estimate.part16 > 1 else fitted.nest_scalar_registers) *"
+        " float(estimate.part19) if given.bias else 0.0) + 0.0 + fitted.nest_registers * float(estimate.part19)) +"
+        " max(0.0 + (float(bytes_of(T)) / 4.0 if estimate.part17 > 1 else fitted.nest_scalar_registers) *"
+        " float(cdiv(tile.k, estimate.part20) * estimate.part21) +"
+        " (float(bytes_of(T)) / 4.0 if estimate.part22 > 1 else fitted.nest_scalar_registers) * estimate.part23 +"
+        " float(estimate.part24) + fitted.nest_registers *"
+        " float(max(cdiv(tile.k, estimate.part20) * estimate.part21, cdiv(tile.k, estimate.part20) *"
+        " estimate.part19)), 0.0 + fitted.nest_registers * float(estimate.part19 * estimate.part21))"
+    ),
+    "estimate.part26": "min(min(estimate.part25, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+    "estimate.part27": (
+        "(0.0 + float(estimate.part5) * (0.0 + estimate.part8 *"
+        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part7 if stride2.x == 1 else 1.0), estimate.part6 *"
+        " (estimate.part7 if estimate.part6 >= float(stride2.x) else 1.0) if stride1.x == 1 else 1.0) *"
+        " float(bytes_of(T)))) * (fitted.nest_l1_hit if estimate.part0 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0"
+        " + estimate.part10 * (1.0 + fitted.nest_load_run /"
+        " (max(max(1.0, estimate.part9 if stride2.w == 1 else 1.0), estimate.part6 *"
+        " (estimate.part9 if estimate.part6 >= float(stride2.w) else 1.0) if stride1.w == 1 else 1.0) *"
+        " float(bytes_of(T)))) * (fitted.nest_l1_hit if estimate.part1 <= float(gpu.shared_bytes // 2) else 1.0) /"
+        " 1.0) + estimate.part11 * (0.0 + 1.0 * estimate.part9 * estimate.part7 * float(bytes_of(T)) *"
+        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part7 if stride2.y == 1 else 1.0), estimate.part9 *"
+        " (estimate.part7 if estimate.part9 >= float(stride2.y) else 1.0) if stride1.y == 1 else 1.0) *"
+        " float(bytes_of(T))))) + 1.0 * (0.0 +"
+        " (estimate.part12 * (1.0 + fitted.nest_load_run /"
+        " (max(1.0, estimate.part9 if stride1.bias == 1 else 1.0) * float(bytes_of(T)))) if given.bias else 0.0) *"
+        " (fitted.nest_l1_hit if estimate.part2 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0) +"
+        " fitted.nest_spill_bytes * ((estimate.part25 - estimate.part26) * float(config.warps * gpu.warp_size) *"
+        " float(max(estimate.part5, cdiv(cdiv(estimate.part4, tile.p), split.p), 1)))) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part28": "float(cdiv(estimate.part3, gpu.sms)) * estimate.part27 / rate.clock",
+    "estimate.part29": "config.stages if estimate.part18 > 1 else 1",
+    "estimate.part30": (
+        "max(min(min(estimate.part15 if gcd(16, stride1.y) < 16 else gcd(16, stride1.y), 16, 16 // bytes_of(T))"
+        " if stride2.y == 1 else 1, tile.p), min(min(estimate.part15 if gcd(16, stride2.y, N) < 16"
+        " else gcd(16, stride2.y, N), 16, 16 // bytes_of(T)) if stride1.y == 1 else 1, tile.n))"
+    ),
+    "estimate.part31": (
+        "fitted.nest_prologue + (0.0 + float(estimate.part5) *"
+        " (fitted.nest_issue * float(estimate.part24 * 3 + cdiv(tile.k, estimate.part20) * estimate.part21 +"
+        " cdiv(tile.k, estimate.part20) * estimate.part19) +"
+        " (0.0 + fitted.nest_access * float(cdiv(cdiv(tile.k, estimate.part20) * estimate.part21, estimate.part17)) /"
+        " 1.0 + (fitted.nest_access * float(cdiv(cdiv(tile.k, estimate.part20) * estimate.part19, estimate.part22)) +"
+        " (0.0 if min(estimate.part22, cdiv(tile.k * tile.n, config.warps * gpu.warp_size)) == estimate.part18"
+        " else fitted.nest_conversion + fitted.nest_converted * estimate.part23)) / 1.0) + 0.0 +"
+        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part29 > 1 else 0.0))) + estimate.part11 *"
+        " (fitted.nest_issue * float(estimate.part19 * estimate.part21 * 3) +"
+        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part19 * estimate.part21, estimate.part30)) +"
+        " (0.0 if min(estimate.part30, cdiv(tile.n * tile.p, config.warps * gpu.warp_size)) == 0"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part19 * estimate.part21))) / 1.0) +"
+        " (0.0 + float(estimate.part19 * estimate.part21) *"
+        f" (fitted.nest_shuffle * log2(float({MIN_17})) +"
+        f" (fitted.nest_across_warps if estimate.part20 > {MIN_17} else 0.0)) * 1.0) + (fitted.nest_step / 1.0 + 0.0))"
+        " + 1.0 * (fitted.nest_issue * float(1 + estimate.part19) +"
+        " (0.0 + ((fitted.nest_access * float(cdiv(estimate.part19, estimate.part16)) +"
+        " (0.0 if min(estimate.part16, cdiv(tile.n, config.warps * gpu.warp_size)) == 0"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part19))) / 1.0 if given.bias"
+        " else 0.0)) + 0.0 + 0.0))"
+    ),
+    "estimate.part32": (
+        "float(cdiv(estimate.part3, gpu.sms) * config.warps * gpu.warp_size) * estimate.part31 / rate.lanes /"
+        " rate.clock"
+    ),
+    "estimate.part33": (
+        "max(float(cdiv(estimate.part3, gpu.sms)) /"
+        " max(min(min(min(rate.registers / estimate.part26, rate.threads) / float(config.warps * gpu.warp_size),"
+        " float(gpu.shared_bytes) / max(max(max(float(estimate.part29 - 1) * (0.0 + estimate.part8 + estimate.part10),"
+        " 0.0), 0.0 * (0.0 + (estimate.part12 if given.bias else 0.0))), 1.0)), 32.0), 1.0),"
+        " max(1.0 + log(float(max(E, 1))) / 2.0, 1.0))"
+    ),
+    "estimate.part34": "1.0 * (1.0 + fitted.nest_pipelined * 0.0)",
+    "estimate.part35": (
+        "0.0 + float(estimate.part5) * (2.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part29 - 1)))) +"
+        " estimate.part11 * (0.0 / estimate.part34) + 1.0 * (1.0 / estimate.part34)"
+    ),
+    "estimate.part36": "float(estimate.part3) * fitted.nest_dispatch / rate.clock",
+    "fitted.nest_launch": "964.0",
+    "fitted.nest_warp_start": "4.06",
+    "fitted.nest_dram": "1.08",
+    "fitted.nest_memory_latency": "169.0",
+    "fitted.nest_shuffle_latency": "9.58",
+    "fitted.nest_instruction_latency": "2.87",
+    "fitted.nest_queueing": "126.0",
+    "fitted.nest_not_overlapped": "0.0927",
+    "fitted.nest_scalar_registers": "1.6",
+    "fitted.nest_registers": "1.03",
+    "fitted.nest_load_run": "52.6",
+    "fitted.nest_l1_hit": "0.235",
+    "fitted.nest_store_run": "143.0",
+    "fitted.nest_spill_bytes": "5.32",
+    "fitted.nest_sm_bytes": "48.1",
+    "fitted.nest_prologue": "40.1",
+    "fitted.nest_issue": "0.414",
+    "fitted.nest_access": "7.56",
+    "fitted.nest_conversion": "8.58",
+    "fitted.nest_converted": "1.04",
+    "fitted.nest_step": "24.6",
+    "fitted.nest_staged": "21.1",
+    "fitted.nest_shuffle": "0.876",
+    "fitted.nest_across_warps": "25.9",
+    "fitted.nest_pipelined": "0.837",
+    "fitted.nest_dispatch": "1.96",
+}
+TILE_K_VALUES = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768)
+MAX_8 = "max(4 * gpu.sms // max((E + 1) * cdiv(N, tile.n), 1), 1)"
+LOOPED = runtime.Variant(
+    name="looped",
+    digest="0aa49fbb27c9",
+    applies="E + 1 > 16384",
+    preferred="True",
+    knobs=(
+        runtime.Knob(
+            "tile.k",
+            TILE_K_VALUES,
+            "fit(K, min(2 * gpu.tile, 64))",
+            alternatives=(
+                (
+                    "fit(K, min(2 * gpu.tile, 64 if 8 * K >= 448 * cdiv(K, 64) else 32"
+                    " if 8 * K >= 224 * cdiv(K, 32) else 16)"
+                    " if 5 * K < 4 * fit(K, min(2 * gpu.tile, 64)) * cdiv(K, fit(K, min(2 * gpu.tile, 64)))"
+                    " else min(2 * gpu.tile, 64))"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "tile.n",
+            TILE_K_VALUES,
+            "fit(N, 2 * gpu.tile // tile.k)",
+            alternatives=(
+                (
+                    "fit(N, min(2 * gpu.tile // tile.k, 64) if stride1.x > 1 or stride1.w > 1"
+                    " or 5 * N < 4 * fit(N, 2 * gpu.tile // tile.k) * cdiv(N, fit(N, 2 * gpu.tile // tile.k))"
+                    " else 2 * gpu.tile // tile.k)"
+                ),
+                (
+                    "fit(N, min(2 * gpu.tile // tile.k, 64 if 8 * N >= 448 * cdiv(N, 64) else 32"
+                    " if 8 * N >= 224 * cdiv(N, 32) else 16)"
+                    " if 5 * N < 4 * fit(N, 2 * gpu.tile // tile.k) * cdiv(N, fit(N, 2 * gpu.tile // tile.k))"
+                    " else 2 * gpu.tile // tile.k)"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "tile.p",
+            TILE_K_VALUES,
+            "fit(cdiv(P, max(E + 1 - 1, 1)), 2 * gpu.tile // (tile.n * tile.k))",
+            alternatives=(
+                (
+                    "fit(cdiv(P, max(E + 1 - 1, 1)), min(2 * gpu.tile // (tile.n * tile.k), gpu.tile // 2 //"
+                    " (tile.n * tile.k)))"
+                ),
+                "fit(cdiv(P, max(E + 1 - 1, 1)), 4 * (2 * gpu.tile // (tile.n * tile.k)))",
+            ),
+        ),
+        runtime.Knob(
+            "split.p",
+            (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
+            f"fit(cdiv(P, tile.p), {MAX_8})",
+            alternatives=(
+                f"fit(cdiv(P, tile.p), 4 * {MAX_8})",
+            ),
+        ),
+        runtime.Knob(
+            "warps",
+            (1, 2, 4, 8, 16, 32),
+            (
+                "fit(32, launch.elements // 1024) if gpu.tile < launch.elements"
+                " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
+            ),
+            alternatives=(
+                "fit(32, launch.elements // 1024)",
+            ),
+        ),
+        runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 4096 else 1"),
+        runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
+        runtime.Knob(
+            "overlap",
+            ("none", "late", "early", "prefetch"),
+            (
+                "('late' if ((E + 1) * cdiv(N, tile.n) * split.p * tile.p * tile.n * tile.k > 16384 * gpu.sms"
+                " or cdiv(cdiv(cdiv(P, max(E + 1 - 1, 1)), tile.p), split.p) > 2)"
+                " and (E + 1) * cdiv(N, tile.n) * split.p * tile.p * tile.n * tile.k <= 32768 * gpu.sms"
+                " else 'prefetch') if gpu.pdl else 'none'"
+            ),
+        ),
+    ),
+    estimate=(
+        "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
+        " overlapped(fitted.nest_dram * (0.0 + estimate.part0 + estimate.part1 +"
+        " (estimate.part2 if given.bias else 0.0) + (0.0 + float(min(N * P, P * N) * bytes_of(T)))) / rate.memory,"
+        " estimate.part28, estimate.part32, (estimate.part33 *"
+        " (estimate.part35 * fitted.nest_memory_latency +"
+        " (0.0 + estimate.part11 * (0.0 + log2(float(estimate.part20)) * 1.0) + 0.0) * fitted.nest_shuffle_latency +"
+        " estimate.part31 * max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part27) +"
+        " max(estimate.part33 * estimate.part35 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part36) +"
+        " fitted.nest_not_overlapped * (estimate.part28 + estimate.part32 + estimate.part36))"
+    ),
+    terms=(*SHARED_TERMS_2.items(), *LOOPED_TERMS.items()),
+    legal=(
+        "max(launch.elements, 1) <= 65536",
+        "config.warps * gpu.warp_size <= 1024",
+        "gpu.pdl or config.overlap == 'none'",
+    ),
+    sensible=(
+        "tile.k <= next_power_of_2(K)",
+        "tile.n <= next_power_of_2(N)",
+        "tile.p <= next_power_of_2(P)",
+        "min(64, next_power_of_2(K) * next_power_of_2(N) * next_power_of_2(P)) <= launch.elements",
+        "split.p <= next_power_of_2(cdiv(P, tile.p))",
+        "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
+        "launch.elements <= 128 * config.warps * gpu.warp_size",
+    ),
+    launches=(
+        runtime.Launch(
+            "grouped_linear_looped",
+            programs=ESTIMATE_PART3,
+            checkers=CHECKERS,
+            warps="config.warps",
+            pdl=PDL,
+            tensors=("x", "w", "starts", "bias", "y"),
+            scalars=(),
+            values=(
+                "tiles(split.p, 1)",
+                "tiles(N, tile.n)",
+                "N",
+                "K",
+                CHECKERS,
+                "E + 1",
+                "P",
+                "E",
+                "split.p",
+                "dtype(call.int)",
+                "config.overlap",
+                "2 * config.warps * gpu.warp_size",
+                "tile.n",
+                f"{ESTIMATE_PART14} if {ESTIMATE_PART14} < 16 else 1",
+                "divides(tile.n, N)",
+                "tile.p",
+                "config.stages",
+                (
+                    "0 if stride1.y == 1 and N > 0 and N % 2 == 1 else gcd(16, N, stride2.y)"
+                    " if gcd(16, N, stride2.y) < 16 else 1"
+                ),
+                "dtype(T)",
+                "'evict_first' if config.cache == 'bypass' else ''",
+                "given.bias",
+                "'' if config.cache == 'default' else 'evict_first'",
+                "tile.k",
+                "divides(tile.k, K)",
+            ),
+            options=OPTIONS,
+        ),
+    ),
+)
 DESCRIPTION = runtime.Description(
     name="grouped_linear",
-    digest="4dce64cf505a",
+    digest="5949c681474e",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -37,2355 +1552,5 @@ DESCRIPTION = runtime.Description(
             runtime.BackwardStep("grouped_linear_backward_dbias", ("x", "w", "bias"), ()),
         ),
     ),
-    variants=(
-        runtime.Variant(
-            name="product",
-            digest="f1ae573c64e7",
-            applies="E + 1 <= 16384",
-            preferred="True",
-            knobs=(
-                runtime.Knob(
-                    "operands",
-                    ("given", "aligned"),
-                    "'given' if E + 1 <= 16384 else 'aligned'",
-                    alternatives=(
-                        (
-                            "'aligned' if not (aligned.x and"
-                            " (stride1.x == 1 and stride2.x * bytes.x % 16 == 0 or bytes_of(T) > 1"
-                            " and stride2.x == 1 and stride1.x * bytes.x % 16 == 0))"
-                            " or not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
-                            " or bytes_of(T) > 1 and stride2.w == 1 and stride1.w * bytes.w % 16 == 0)"
-                            " and stride3.w * bytes.w % 16 == 0) else 'given' if E + 1 <= 16384 else 'aligned'"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.p",
-                    (16, 32, 64, 128, 256),
-                    "max(fit(launch.height, 128), 16)",
-                    alternatives=(
-                        "max(fit(launch.height, 64), 16)",
-                        (
-                            "max(fit(launch.height, min(256 if launch.width <= 128 or launch.needs_work"
-                            " else 128, 256)), 16)"
-                        ),
-                        "max(fit(2 * launch.height, 128), 16)",
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.n",
-                    (16, 32, 64, 128, 256),
-                    (
-                        "max(fit(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                        " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                        " tile.p, 256 if tile.p > 32 else 64)), 3 * launch.batches * cdiv(launch.height, tile.p) *"
-                        " launch.width // (2 * gpu.sms)),"
-                        " min(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                        " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                        " tile.p, 256 if tile.p > 32 else 64)), 128 if tile.p > 64 and not launch.needs_work"
-                        " and not launch.is_narrow else 64), 16)"
-                    ),
-                    alternatives=(
-                        (
-                            "max(fit(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                            " tile.p, 256 if tile.p > 32 else 64)),"
-                            " fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                            " tile.p, 256 if tile.p > 32 else 64))),"
-                            " min(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                            " tile.p, 256 if tile.p > 32 else 64)), 128 if tile.p > 64 and not launch.needs_work"
-                            " and not launch.is_narrow else 64), 16)"
-                        ),
-                        (
-                            "max(fit(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                            " tile.p, 256 if tile.p > 32 else 64)),"
-                            " fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                            " tile.p, 256 if tile.p > 32 else 64)) // 2),"
-                            " min(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                            " tile.p, 256 if tile.p > 32 else 64)), 128 if tile.p > 64 and not launch.needs_work"
-                            " and not launch.is_narrow else 64), 16)"
-                        ),
-                        (
-                            "max(fit(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                            " tile.p, 256 if tile.p > 32 else 64)),"
-                            " fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                            " tile.p, 256 if tile.p > 32 else 64)) // 4),"
-                            " min(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                            " tile.p, 256 if tile.p > 32 else 64)), 128 if tile.p > 64 and not launch.needs_work"
-                            " and not launch.is_narrow else 64), 16)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.k",
-                    (16, 32, 64, 128, 256, 512),
-                    (
-                        "max(fit(launch.length, min(min((128"
-                        " if tile.p * tile.n * max(launch.bytes // 2, 1) >="
-                        " (16384 if gpu.tma and operands.stride2.x == 1 else 8192) or gpu.shared_bytes <= 160000"
-                        " else 256) // launch.bytes, 32 if tile.p * tile.n >= 8192 else 64) if launch.is_narrow"
-                        " else (128 if tile.p * tile.n * max(launch.bytes // 2, 1) >="
-                        " (16384 if gpu.tma and operands.stride2.x == 1 else 8192) or gpu.shared_bytes <= 160000"
-                        " else 256) // launch.bytes, (gpu.shared_bytes - 16384) //"
-                        " (2 * (tile.p + tile.n) * launch.bytes))), 16, 32 // bytes_of(T))"
-                    ),
-                ),
-                runtime.Knob(
-                    "split.k",
-                    (1, 2, 3, 4, 6, 8, 12, 16, 32, 64),
-                    (
-                        "max(fit(min(gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64),"
-                        " min(gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64)), 3 *"
-                        " fit(min(gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64) // 3,"
-                        " min(gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64) // 3) *"
-                        " int(min(gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64) >= 3)"
-                        " if min(gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64) < 16 else 1)"
-                    ),
-                    alternatives=(
-                        "1",
-                        (
-                            "max(fit(min((2 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
-                            " launch.steps // 4, 64), min((2 if launch.stage_bytes <= 16384 else 1) * gpu.sms //"
-                            " max(launch.tiles, 1), launch.steps // 4, 64)), 3 *"
-                            " fit(min((2 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
-                            " launch.steps // 4, 64) // 3, min((2 if launch.stage_bytes <= 16384 else 1) * gpu.sms //"
-                            " max(launch.tiles, 1), launch.steps // 4, 64) // 3) *"
-                            " int(min((2 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
-                            " launch.steps // 4, 64) >= 3) if"
-                            " min((2 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
-                            " launch.steps // 4, 64) < 16 else 1)"
-                        ),
-                        (
-                            "max(fit(min((4 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
-                            " launch.steps // 4, 64), min((4 if launch.stage_bytes <= 16384 else 1) * gpu.sms //"
-                            " max(launch.tiles, 1), launch.steps // 4, 64)), 3 *"
-                            " fit(min((4 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
-                            " launch.steps // 4, 64) // 3, min((4 if launch.stage_bytes <= 16384 else 1) * gpu.sms //"
-                            " max(launch.tiles, 1), launch.steps // 4, 64) // 3) *"
-                            " int(min((4 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
-                            " launch.steps // 4, 64) >= 3) if"
-                            " min((4 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
-                            " launch.steps // 4, 64) < 16 else 1)"
-                        ),
-                        (
-                            "max(fit(min((8 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
-                            " launch.steps // 4, 64), min((8 if launch.stage_bytes <= 16384 else 1) * gpu.sms //"
-                            " max(launch.tiles, 1), launch.steps // 4, 64)), 3 *"
-                            " fit(min((8 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
-                            " launch.steps // 4, 64) // 3, min((8 if launch.stage_bytes <= 16384 else 1) * gpu.sms //"
-                            " max(launch.tiles, 1), launch.steps // 4, 64) // 3) *"
-                            " int(min((8 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
-                            " launch.steps // 4, 64) >= 3) if"
-                            " min((8 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
-                            " launch.steps // 4, 64) < 16 else 1)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "warps",
-                    (2, 4, 8),
-                    (
-                        "8 if tile.p * tile.n * max(launch.bytes // 2, 1) >"
-                        " (16384 if gpu.shared_bytes > 160000 and gpu.tma else 8192)"
-                        " or launch.accumulators * tile.p * tile.n > 16384 or launch.is_narrow and tile.p > 64 else 4"
-                    ),
-                ),
-                runtime.Knob(
-                    "loads",
-                    ("pointers", "tma"),
-                    (
-                        "'tma' if gpu.tma and (tile.p > 32 and launch.height > 48"
-                        " or not (operands.aligned.x and operands.stride1.x == 1 and 0 % (16 // bytes_of(T)) == 0"
-                        " and K % (16 // bytes_of(T)) == 0 and operands.stride2.x % (16 // bytes_of(T)) == 0"
-                        " and operands.aligned.w and (operands.stride1.w == 1 and 0 % (16 // bytes_of(T)) == 0"
-                        " and K % (16 // bytes_of(T)) == 0 and operands.stride3.w % (16 // bytes_of(T)) == 0"
-                        " and operands.stride2.w % (16 // bytes_of(T)) == 0 or operands.stride2.w == 1"
-                        " and N % 16 == 0 and operands.stride3.w % 16 == 0 and operands.stride1.w % 16 == 0)))"
-                        " else 'pointers'"
-                    ),
-                ),
-                runtime.Knob(
-                    "swap",
-                    ("no", "yes"),
-                    (
-                        "'yes' if gpu.capability == 90 and tile.n >= 64"
-                        " and (tile.p < 64 or bytes_of(T) == 4 and launch.tma and operands.stride2.w == 1"
-                        " and not (launch.tma and operands.stride2.x == 1)) else 'no'"
-                    ),
-                ),
-                runtime.Knob("grid", ("tiles", "persistent", "paired"), "'tiles'"),
-                runtime.Knob(
-                    "pieces",
-                    (1, 2, 4),
-                    (
-                        "fit(tile.n // 16, min(launch.registers // 32, 4))"
-                        " if not (aligned.y and stride1.y == 1 and N % 16 == 0 and stride2.y % 16 == 0)"
-                        " and split.k == 1 else 2 if launch.resident and tile.n > 128 else 1"
-                    ),
-                ),
-                runtime.Knob(
-                    "stages",
-                    (1, 2, 3, 4, 5, 6, 7, 8),
-                    (
-                        "max(min((gpu.shared_bytes // (2 if 2 * (3 * launch.stage_bytes + launch.other_bytes) <="
-                        " gpu.shared_bytes and split.k * launch.tiles > gpu.sms and config.warps < 8"
-                        " and tile.p > 32 else 1) - launch.other_bytes - (16384 if launch.resident else 0)) //"
-                        " launch.stage_bytes, 8 if tile.p > 32 and split.k * launch.tiles <= gpu.sms else 3"
-                        " if tile.p <= 32 and cdiv(split.k * launch.tiles, gpu.sms) == 3"
-                        " and launch.stage_bytes > 16384 else 4, launch.steps + 1), 1)"
-                    ),
-                ),
-                runtime.Knob("group", (1, 4, 8, 16), "8"),
-                runtime.Knob(
-                    "tail",
-                    ("whole", "halved"),
-                    "'halved' if tile.p >= 128 and launch.height <= 256 and not launch.needs_work else 'whole'",
-                ),
-                runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.pdl else 'none'"),
-            ),
-            estimate=(
-                "0.0 + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy * float(P * K) *"
-                " float(bytes_of(T)) / rate.memory if config.operands == 'aligned'"
-                " and not (aligned.x and (stride1.x == 1 and stride2.x * bytes.x % 16 == 0 or bytes_of(T) > 1"
-                " and stride2.x == 1 and stride1.x * bytes.x % 16 == 0)) else 0.0) +"
-                " (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
-                " (estimate.part0 if abs(estimate.part0) >= 4.611686018427388e+18 else float(E * N * K)) *"
-                " float(bytes_of(T)) / rate.memory if config.operands == 'aligned'"
-                " and not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or bytes_of(T) > 1"
-                " and stride2.w == 1 and stride1.w * bytes.w % 16 == 0) and stride3.w * bytes.w % 16 == 0) else 0.0) +"
-                " (fitted.gemm_launch_cycles / rate.clock +"
-                " overlapped(estimate.gemm.turns * estimate.gemm.tile / rate.clock, fitted.gemm_memory *"
-                " (0.0 + 1.0 * float(P * K * bytes_of(T)) + estimate.part1 *"
-                " float(min(N * (E + 1) * K, E * N * K) * bytes_of(T)) +"
-                " (estimate.part1 * float(min(N * (E + 1), E * N) * bytes_of(T)) if given.bias else 0.0) + 1.0 *"
-                " float(min(N * P, P * N) * bytes_of(T))) / rate.memory)) +"
-                " (fitted.gemm_merge_cycles / rate.clock + fitted.gemm_partial_traffic *"
-                " float(4 * split.k * launch.batches * launch.height * launch.width) / rate.l2 if split.k > 1 else 0.0)"
-            ),
-            terms=(
-                ("aligned.x_aligned", "True"),
-                ("bytes.x_aligned", "bytes_of(T)"),
-                ("stride2.x_aligned", "cdiv(K, 16) * 16 if P > 1 else 0"),
-                ("stride1.x_aligned", "1 if cdiv(K, 16) * 16 > 1 else 0"),
-                ("aligned.w_aligned", "True"),
-                ("bytes.w_aligned", "bytes_of(T)"),
-                ("stride3.w_aligned", "N * cdiv(K, 16) * 16 if E > 1 else 0"),
-                ("stride2.w_aligned", "cdiv(K, 16) * 16 if N > 1 else 0"),
-                ("stride1.w_aligned", "1 if cdiv(K, 16) * 16 > 1 else 0"),
-                (
-                    "operands.aligned.x",
-                    (
-                        "1 if config.operands == 'aligned'"
-                        " and not (aligned.x and (stride1.x == 1 and stride2.x * bytes.x % 16 == 0"
-                        " or bytes_of(T) > 1 and stride2.x == 1 and stride1.x * bytes.x % 16 == 0)) else aligned.x"
-                    ),
-                ),
-                (
-                    "operands.span.x",
-                    (
-                        "P * cdiv(K, 16) * 16 if config.operands == 'aligned'"
-                        " and not (aligned.x and (stride1.x == 1 and stride2.x * bytes.x % 16 == 0"
-                        " or bytes_of(T) > 1 and stride2.x == 1 and stride1.x * bytes.x % 16 == 0)) else span.x"
-                    ),
-                ),
-                (
-                    "operands.stride2.x",
-                    (
-                        "(cdiv(K, 16) * 16 if P > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.x and (stride1.x == 1 and stride2.x * bytes.x % 16 == 0"
-                        " or bytes_of(T) > 1 and stride2.x == 1 and stride1.x * bytes.x % 16 == 0)) else stride2.x"
-                    ),
-                ),
-                (
-                    "operands.stride1.x",
-                    (
-                        "(1 if cdiv(K, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.x and (stride1.x == 1 and stride2.x * bytes.x % 16 == 0"
-                        " or bytes_of(T) > 1 and stride2.x == 1 and stride1.x * bytes.x % 16 == 0)) else stride1.x"
-                    ),
-                ),
-                (
-                    "operands.aligned.w",
-                    (
-                        "1 if config.operands == 'aligned'"
-                        " and not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
-                        " or bytes_of(T) > 1 and stride2.w == 1 and stride1.w * bytes.w % 16 == 0)"
-                        " and stride3.w * bytes.w % 16 == 0) else aligned.w"
-                    ),
-                ),
-                (
-                    "operands.span.w",
-                    (
-                        "E * N * cdiv(K, 16) * 16 if config.operands == 'aligned'"
-                        " and not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
-                        " or bytes_of(T) > 1 and stride2.w == 1 and stride1.w * bytes.w % 16 == 0)"
-                        " and stride3.w * bytes.w % 16 == 0) else span.w"
-                    ),
-                ),
-                (
-                    "operands.stride3.w",
-                    (
-                        "(N * cdiv(K, 16) * 16 if E > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
-                        " or bytes_of(T) > 1 and stride2.w == 1 and stride1.w * bytes.w % 16 == 0)"
-                        " and stride3.w * bytes.w % 16 == 0) else stride3.w"
-                    ),
-                ),
-                (
-                    "operands.stride2.w",
-                    (
-                        "(cdiv(K, 16) * 16 if N > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
-                        " or bytes_of(T) > 1 and stride2.w == 1 and stride1.w * bytes.w % 16 == 0)"
-                        " and stride3.w * bytes.w % 16 == 0) else stride2.w"
-                    ),
-                ),
-                (
-                    "operands.stride1.w",
-                    (
-                        "(1 if cdiv(K, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
-                        " or bytes_of(T) > 1 and stride2.w == 1 and stride1.w * bytes.w % 16 == 0)"
-                        " and stride3.w * bytes.w % 16 == 0) else stride1.w"
-                    ),
-                ),
-                ("launch.tma", "config.loads == 'tma'"),
-                ("launch.swap", "config.swap == 'yes'"),
-                ("launch.resident", "0 if config.grid == 'tiles' else 1 if config.grid == 'persistent' else 2"),
-                ("launch.height", "cdiv(P, max(E, 1))"),
-                ("launch.width", "N"),
-                ("launch.length", "K"),
-                ("launch.batches", "E + 1"),
-                ("launch.bytes", "bytes_of(T)"),
-                ("launch.needs_work", "False"),
-                (
-                    "launch.is_narrow",
-                    (
-                        "not (gpu.tma and operands.stride2.x != 1 and operands.aligned.x"
-                        " and (operands.stride2.x if operands.stride2.x == 1 else operands.stride1.x) == 1"
-                        " and (P if operands.stride2.x == 1 else K) > 0"
-                        " and describable(K if operands.stride2.x == 1 else P, operands.stride1.x"
-                        " if operands.stride2.x == 1 else operands.stride2.x, bytes.x) or operands.aligned.x"
-                        " and operands.stride1.x == 1 and 0 % (16 // bytes_of(T)) == 0"
-                        " and K % (16 // bytes_of(T)) == 0 and operands.stride2.x % (16 // bytes_of(T)) == 0)"
-                        " and K == launch.length or not (gpu.tma and operands.aligned.w"
-                        " and (operands.stride2.w if operands.stride2.w == 1 else operands.stride1.w) == 1"
-                        " and (N if operands.stride2.w == 1 else K) > 0"
-                        " and describable(E, operands.stride3.w, bytes.w)"
-                        " and describable(K if operands.stride2.w == 1 else N, operands.stride1.w"
-                        " if operands.stride2.w == 1 else operands.stride2.w, bytes.w) or operands.aligned.w"
-                        " and (operands.stride1.w == 1 and 0 % (16 // bytes_of(T)) == 0"
-                        " and K % (16 // bytes_of(T)) == 0 and operands.stride3.w % (16 // bytes_of(T)) == 0"
-                        " and operands.stride2.w % (16 // bytes_of(T)) == 0 or operands.stride2.w == 1"
-                        " and N % 16 == 0 and operands.stride3.w % 16 == 0 and operands.stride1.w % 16 == 0))"
-                        " and K == launch.length"
-                    ),
-                ),
-                ("launch.accumulators", "1 if bytes_of(T) == 2 else 2"),
-                ("launch.registers", "launch.accumulators * tile.p * tile.n // (config.warps * gpu.warp_size)"),
-                ("launch.tiles", "min(P // tile.p + E + 1, P) * tiles(N, tile.n)"),
-                ("launch.steps", "cdiv(launch.length, tile.k)"),
-                ("launch.first_tile", "0"),
-                ("launch.column_tiles", "tiles(launch.width, tile.n)"),
-                (
-                    "launch.stage_bytes",
-                    "max((tile.p * tile.k * 8 * bytes_of(T) + tile.n * tile.k * 8 * bytes_of(T)) // 8, 1)",
-                ),
-                ("launch.result_bytes", "bytes_of(T) * tile.p * tile.n // config.pieces"),
-                (
-                    "launch.other_bytes",
-                    (
-                        "(tile.p * tile.k * (64 if bytes_of(T) > 2 else 0) + tile.n * tile.k *"
-                        " (64 if bytes_of(T) > 2 else 0)) // 8 + 2048 + (launch.result_bytes if launch.resident else 0)"
-                    ),
-                ),
-                (
-                    "launch.shared_bytes",
-                    "max(config.stages * launch.stage_bytes + launch.other_bytes, launch.result_bytes)",
-                ),
-                (
-                    "estimate.gemm.tiles",
-                    (
-                        "max((1.0 - exp(float(-P) / float(max(E, 1)))) * float(E), float(P) / float(tile.p) +"
-                        " (1.0 - exp(float(-P) / float(max(E, 1)))) * float(E) * 0.5) * float(cdiv(N, tile.n))"
-                    ),
-                ),
-                ("estimate.gemm.turns", "ceil(estimate.gemm.tiles * float(split.k) / float(gpu.sms))"),
-                (
-                    "estimate.gemm.registers",
-                    (
-                        "float(launch.registers + 56) + float(3 *"
-                        " (tile.p * tile.k * (0 if launch.tma and operands.stride2.x != 1 and operands.aligned.x"
-                        " and (operands.stride2.x if operands.stride2.x == 1 else operands.stride1.x) == 1"
-                        " and (P if operands.stride2.x == 1 else K) > 0"
-                        " and describable(K if operands.stride2.x == 1 else P, operands.stride1.x"
-                        " if operands.stride2.x == 1 else operands.stride2.x, bytes.x) or operands.aligned.x"
-                        " and operands.stride1.x == 1 and 0 % (16 // bytes_of(T)) == 0"
-                        " and K % (16 // bytes_of(T)) == 0 and operands.stride2.x % (16 // bytes_of(T)) == 0 else 1) +"
-                        " tile.n * tile.k * (0 if launch.tma and operands.aligned.w"
-                        " and (operands.stride2.w if operands.stride2.w == 1 else operands.stride1.w) == 1"
-                        " and (N if operands.stride2.w == 1 else K) > 0"
-                        " and describable(E, operands.stride3.w, bytes.w)"
-                        " and describable(K if operands.stride2.w == 1 else N, operands.stride1.w"
-                        " if operands.stride2.w == 1 else operands.stride2.w, bytes.w) or operands.aligned.w"
-                        " and (operands.stride1.w == 1 and 0 % (16 // bytes_of(T)) == 0"
-                        " and K % (16 // bytes_of(T)) == 0 and operands.stride3.w % (16 // bytes_of(T)) == 0"
-                        " and operands.stride2.w % (16 // bytes_of(T)) == 0 or operands.stride2.w == 1"
-                        " and N % 16 == 0 and operands.stride3.w % 16 == 0 and operands.stride1.w % 16 == 0) else 1)))"
-                        " / float(config.warps * gpu.warp_size)"
-                    ),
-                ),
-                (
-                    "estimate.gemm.occupancy",
-                    (
-                        "estimate.gemm.turns / ceil(estimate.gemm.turns /"
-                        " (float(launch.resident) if launch.resident > 0"
-                        " else floor(max(min(float(gpu.shared_bytes) / float(launch.shared_bytes), rate.registers /"
-                        " (float(config.warps * gpu.warp_size) * min(estimate.gemm.registers, 255.0))), 1.0))))"
-                    ),
-                ),
-                ("estimate.gemm.steps", "cdiv(cdiv(K, tile.k), split.k)"),
-                (
-                    "estimate.gemm.multiplying",
-                    (
-                        "0.0 + float(cdiv(cdiv(K, tile.k), split.k)) *"
-                        " (0.0 + float(tile.n if launch.swap else tile.p) *"
-                        " ((float(max(tile.p if launch.swap"
-                        " else tile.n, 32 + (tile.p if launch.swap else tile.n) // 2))"
-                        " if (tile.n if launch.swap else tile.p) >= 64 and config.warps >= 4"
-                        " else 1.5 * float(tile.p if launch.swap else tile.n)) if gpu.capability >= 90"
-                        " else float(tile.p if launch.swap else tile.n)) *"
-                        " (float(tile.k * bytes_of(T) * (3 if bytes_of(T) > 2 else 1)) / rate.mma))"
-                    ),
-                ),
-                (
-                    "estimate.gemm.narrow",
-                    (
-                        "0.0 + float(cdiv(cdiv(K, tile.k), split.k)) *"
-                        " (0.0 + float(tile.p * tile.k) *"
-                        " (0.0 if launch.tma and operands.stride2.x != 1 and operands.aligned.x"
-                        " and (operands.stride2.x if operands.stride2.x == 1 else operands.stride1.x) == 1"
-                        " and (P if operands.stride2.x == 1 else K) > 0"
-                        " and describable(K if operands.stride2.x == 1 else P, operands.stride1.x"
-                        " if operands.stride2.x == 1 else operands.stride2.x, bytes.x) or operands.aligned.x"
-                        " and operands.stride1.x == 1 and 0 % (16 // bytes_of(T)) == 0"
-                        " and K % (16 // bytes_of(T)) == 0 and operands.stride2.x % (16 // bytes_of(T)) == 0"
-                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(K, 16) if operands.stride1.x == 1 else 16 if operands.stride2.x == 1 else 1)) +"
-                        " float(tile.n * tile.k) * (0.0 if launch.tma and operands.aligned.w"
-                        " and (operands.stride2.w if operands.stride2.w == 1 else operands.stride1.w) == 1"
-                        " and (N if operands.stride2.w == 1 else K) > 0"
-                        " and describable(E, operands.stride3.w, bytes.w)"
-                        " and describable(K if operands.stride2.w == 1 else N, operands.stride1.w"
-                        " if operands.stride2.w == 1 else operands.stride2.w, bytes.w) or operands.aligned.w"
-                        " and (operands.stride1.w == 1 and 0 % (16 // bytes_of(T)) == 0"
-                        " and K % (16 // bytes_of(T)) == 0 and operands.stride3.w % (16 // bytes_of(T)) == 0"
-                        " and operands.stride2.w % (16 // bytes_of(T)) == 0 or operands.stride2.w == 1"
-                        " and N % 16 == 0 and operands.stride3.w % 16 == 0 and operands.stride1.w % 16 == 0)"
-                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(K, 16) if operands.stride1.w == 1 else 16 if operands.stride2.w == 1 else 1)))"
-                    ),
-                ),
-                (
-                    "estimate.gemm.loading",
-                    (
-                        "0.0 + float(cdiv(cdiv(K, tile.k), split.k)) *"
-                        " (fitted.gemm_load * (float((tile.p * tile.k * 8 * bytes_of(T) + tile.n * tile.k * 8 *"
-                        " bytes_of(T)) // 8) + fitted.gemm_zero_fill * 0.0) /"
-                        " (rate.l2 / (rate.clock * float(gpu.sms)))) + estimate.gemm.narrow"
-                    ),
-                ),
-                (
-                    "estimate.gemm.computing",
-                    (
-                        "(0.0 + float(cdiv(cdiv(K, tile.k), split.k)) *"
-                        " (0.0 + float(tile.p * tile.k) *"
-                        " (0.0 if launch.tma and operands.stride2.x != 1 and operands.aligned.x"
-                        " and (operands.stride2.x if operands.stride2.x == 1 else operands.stride1.x) == 1"
-                        " and (P if operands.stride2.x == 1 else K) > 0"
-                        " and describable(K if operands.stride2.x == 1 else P, operands.stride1.x"
-                        " if operands.stride2.x == 1 else operands.stride2.x, bytes.x) else fitted.gemm_address) +"
-                        " float(tile.n * tile.k) * (0.0 if launch.tma and operands.aligned.w"
-                        " and (operands.stride2.w if operands.stride2.w == 1 else operands.stride1.w) == 1"
-                        " and (N if operands.stride2.w == 1 else K) > 0"
-                        " and describable(E, operands.stride3.w, bytes.w)"
-                        " and describable(K if operands.stride2.w == 1 else N, operands.stride1.w"
-                        " if operands.stride2.w == 1 else operands.stride2.w, bytes.w) else fitted.gemm_address) +"
-                        " (0.0 + float(tile.p * tile.k) *"
-                        " (((fitted.gemm_split_f32 if (tile.n if launch.swap else tile.p) >= 64"
-                        " and config.warps >= 4 else fitted.gemm_split_f32_by_warps) if bytes_of(T) > 2"
-                        " else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0) + 0.0) +"
-                        " float(tile.n * tile.k) * (((fitted.gemm_split_f32"
-                        " if (tile.n if launch.swap else tile.p) >= 64 and config.warps >= 4"
-                        " else fitted.gemm_split_f32_by_warps) if bytes_of(T) > 2 else fitted.gemm_staging"
-                        " if bytes_of(T) < bytes_of(T) else 0.0) + 0.0)) + float(tile.p * tile.n) *"
-                        " (float((launch.accumulators - 1) * tile.k) / 128.0)) + 0.0) / rate.lanes"
-                    ),
-                ),
-                (
-                    "estimate.gemm.fetching",
-                    (
-                        "estimate.gemm.steps * fitted.gemm_latency_cycles /"
-                        " (estimate.gemm.occupancy * float(max(config.stages - 1, 1)))"
-                    ),
-                ),
-                (
-                    "estimate.gemm.tile",
-                    (
-                        "(overlapped(estimate.gemm.multiplying + estimate.gemm.computing, estimate.gemm.loading,"
-                        " estimate.gemm.fetching) + (fitted.gemm_sum_wait_cycles *"
-                        " float(cdiv(cdiv(K, tile.k), split.k) * cdiv(tile.k, 128) if launch.accumulators > 1 else 0)"
-                        " + 0.0 * fitted.gemm_mask_wait_cycles + fitted.gemm_stalls *"
-                        " (estimate.gemm.computing + estimate.gemm.narrow)) / estimate.gemm.occupancy) *"
-                        " (1.0 + 0.01 * max(estimate.gemm.registers - 255.0, 0.0)) + 2.0 * fitted.gemm_tile_cycles /"
-                        " estimate.gemm.occupancy + float(tile.p * tile.n) *"
-                        " (4.0 * fitted.gemm_store * 1.0 if split.k > 1"
-                        " else float((1 if given.bias else 0) + 2) / rate.lanes +"
-                        " (0.0 + (fitted.gemm_store * float(bytes_of(T)) +"
-                        " (0.0 if aligned.y and stride1.y == 1 and N % 16 == 0 and stride2.y % 16 == 0"
-                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(N, 16) if stride1.y == 1 else 16 if stride2.y == 1 else 1)) / 2.0)))"
-                    ),
-                ),
-                ("estimate.part0", "float(E * N) * float(K)"),
-                ("estimate.part1", "1.0 - exp(float(-P) / float(max(E, 1)))"),
-                ("fitted.planner_copy_launch", "2500.0"),
-                ("fitted.planner_copy", "1.25"),
-                ("fitted.gemm_launch_cycles", "2640.0"),
-                ("fitted.gemm_memory", "1.17"),
-                ("fitted.gemm_merge_cycles", "1520.0"),
-                ("fitted.gemm_partial_traffic", "1.79"),
-                ("fitted.gemm_narrow_cycles", "0.0906"),
-                ("fitted.gemm_sector_cycles", "0.575"),
-                ("fitted.gemm_load", "0.337"),
-                ("fitted.gemm_zero_fill", "1.57"),
-                ("fitted.gemm_address", "0.188"),
-                ("fitted.gemm_split_f32", "6.14"),
-                ("fitted.gemm_split_f32_by_warps", "43.9"),
-                ("fitted.gemm_staging", "0.141"),
-                ("fitted.gemm_latency_cycles", "1410.0"),
-                ("fitted.gemm_sum_wait_cycles", "133.0"),
-                ("fitted.gemm_mask_wait_cycles", "2000.0"),
-                ("fitted.gemm_stalls", "0.994"),
-                ("fitted.gemm_tile_cycles", "2410.0"),
-                ("fitted.gemm_store", "0.0384"),
-                ("invariance.batch", "P + E"),
-                ("invariance.is_requested", "False"),
-                ("invariance.columns", "N"),
-            ),
-            legal=(
-                "launch.shared_bytes <= gpu.shared_bytes",
-                "launch.registers <= 512",
-                "tile.k >= max(16, 32 // bytes_of(T))",
-                "gpu.tma or not launch.tma",
-                "tile.n >= 16 * config.pieces",
-                "config.tail != 'halved' or tile.p >= 32",
-                "gpu.pdl or config.overlap == 'none'",
-                "E + 1 <= 16384",
-            ),
-            sensible=(
-                "tile.p <= max(next_power_of_2(2 * launch.height), 16)",
-                "tile.p >= min(next_power_of_2(launch.height) // 2, 64)",
-                "tile.n <= max(next_power_of_2(launch.width), 16)",
-                "tile.n >= min(next_power_of_2(launch.width), 64) or launch.tiles <= 8 * gpu.sms",
-                "tile.k <= max(next_power_of_2(launch.length), 16, 32 // bytes_of(T))",
-                "tile.k * launch.bytes >= min(64, launch.length)",
-                "split.k == 1 or split.k <= launch.steps // 2 and split.k * launch.tiles <= 8 * gpu.sms",
-                "config.warps == 4 or launch.registers >= 4",
-                "launch.registers <= 128 * launch.accumulators",
-                "not launch.resident or launch.resident * gpu.sms < split.k * launch.tiles",
-                "config.pieces == 1 or split.k == 1 and tile.p * tile.n >= 8192 * config.pieces",
-                "launch.resident * launch.shared_bytes <= gpu.shared_bytes",
-                "config.stages >= min(launch.steps, 2)",
-                "config.tail != 'halved' or tile.p >= (64 if launch.swap else 128)",
-                "config.group == 8 or min(P // tile.p + E + 1, P) > max(config.group // 2, 4)",
-                (
-                    "config.operands == 'given' or not"
-                    " (aligned.x and (stride1.x == 1 and stride2.x * bytes.x % 16 == 0 or bytes_of(T) > 1"
-                    " and stride2.x == 1 and stride1.x * bytes.x % 16 == 0))"
-                    " or not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or bytes_of(T) > 1"
-                    " and stride2.w == 1 and stride1.w * bytes.w % 16 == 0) and stride3.w * bytes.w % 16 == 0)"
-                ),
-            ),
-            scratch=(
-                runtime.Tensor(
-                    "x_aligned",
-                    "T",
-                    ("P", "cdiv(K, 16) * 16"),
-                    role="scratch",
-                    exists=(
-                        "config.operands == 'aligned' and not"
-                        " (aligned.x and (stride1.x == 1 and stride2.x * bytes.x % 16 == 0 or bytes_of(T) > 1"
-                        " and stride2.x == 1 and stride1.x * bytes.x % 16 == 0))"
-                    ),
-                    strides=("cdiv(K, 16) * 16", "1"),
-                    otherwise="x",
-                ),
-                runtime.Tensor(
-                    "w_aligned",
-                    "T",
-                    ("E", "N", "cdiv(K, 16) * 16"),
-                    role="scratch",
-                    exists=(
-                        "config.operands == 'aligned' and not"
-                        " (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or bytes_of(T) > 1"
-                        " and stride2.w == 1 and stride1.w * bytes.w % 16 == 0) and stride3.w * bytes.w % 16 == 0)"
-                    ),
-                    strides=("N * cdiv(K, 16) * 16", "cdiv(K, 16) * 16", "1"),
-                    otherwise="w",
-                ),
-                runtime.Tensor("partial", "f32", ("1", "split.k", "P", "N"), role="scratch", exists="split.k > 1"),
-            ),
-            launches=(
-                runtime.Launch(
-                    "grouped_linear_product_align",
-                    programs=(
-                        "tiles(P, fit(P, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64))) *"
-                        " tiles(cdiv(K, 16) * 16, fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64))"
-                        " if config.operands == 'aligned'"
-                        " and not (aligned.x and (stride1.x == 1 and stride2.x * bytes.x % 16 == 0"
-                        " or bytes_of(T) > 1 and stride2.x == 1 and stride1.x * bytes.x % 16 == 0)) else 0"
-                    ),
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("x", "x_aligned"),
-                    scalars=(),
-                    values=(
-                        "tiles(cdiv(K, 16) * 16, fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64))",
-                        "K",
-                        "P",
-                        "dtype(call.int)",
-                        "fit(P, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64))",
-                        "fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64)",
-                        (
-                            "0 if stride1.x == 1 and stride1.x_aligned == 1 and cdiv(K, 16) * 16 > 0"
-                            " and cdiv(K, 16) * 16 % 2 == 1"
-                            " else gcd(16, cdiv(K, 16) * 16, stride2.x, stride2.x_aligned)"
-                            " if gcd(16, cdiv(K, 16) * 16, stride2.x, stride2.x_aligned) < 16 else 1"
-                        ),
-                        "divides(fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64), cdiv(K, 16) * 16)",
-                        "config.overlap",
-                        "gpu.sms * 16",
-                        "cdiv(fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64), 16)",
-                    ),
-                ),
-                runtime.Launch(
-                    "grouped_linear_product_align_2",
-                    programs=(
-                        "tiles(E, fit(E, 2048 // (fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64) *"
-                        " fit(N, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64))))) *"
-                        " tiles(N, fit(N, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64))) *"
-                        " tiles(cdiv(K, 16) * 16, fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64))"
-                        " if config.operands == 'aligned'"
-                        " and not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
-                        " or bytes_of(T) > 1 and stride2.w == 1 and stride1.w * bytes.w % 16 == 0)"
-                        " and stride3.w * bytes.w % 16 == 0) else 0"
-                    ),
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("w", "w_aligned"),
-                    scalars=(),
-                    values=(
-                        "tiles(cdiv(K, 16) * 16, fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64))",
-                        "tiles(N, fit(N, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64)))",
-                        "N",
-                        "K",
-                        "E",
-                        "dtype(call.int)",
-                        (
-                            "fit(E, 2048 // (fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64) *"
-                            " fit(N, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64))))"
-                        ),
-                        "fit(N, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64))",
-                        "fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64)",
-                        (
-                            "0 if stride1.w == 1 and stride1.w_aligned == 1 and cdiv(K, 16) * 16 > 0"
-                            " and cdiv(K, 16) * 16 % 2 == 1"
-                            " else gcd(16, cdiv(K, 16) * 16, stride3.w, stride2.w, stride3.w_aligned,"
-                            " stride2.w_aligned) if gcd(16, cdiv(K, 16) * 16, stride3.w, stride2.w, stride3.w_aligned,"
-                            " stride2.w_aligned) < 16 else 1"
-                        ),
-                        "divides(fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64), cdiv(K, 16) * 16)",
-                        "config.overlap",
-                        "gpu.sms * 16",
-                        "cdiv(fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64), 16)",
-                    ),
-                ),
-                runtime.Launch(
-                    "grouped_linear_product",
-                    programs=(
-                        "min(split.k * min(P // tile.p + E + 1, P) * launch.column_tiles, launch.resident * gpu.sms)"
-                        " if launch.resident else split.k * min(P // tile.p + E + 1, P) * launch.column_tiles"
-                    ),
-                    checkers="tiles(E + 1, 2 * config.warps * gpu.warp_size)",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("x_aligned", "w_aligned", "starts", "bias", "y", "partial"),
-                    scalars=(),
-                    values=(
-                        "N",
-                        "K",
-                        "tiles(E + 1, 2 * config.warps * gpu.warp_size)",
-                        "E + 1",
-                        "P",
-                        "E",
-                        "split.k",
-                        "tiles(N, tile.n)",
-                        "dtype(call.int)",
-                        "'early' if config.overlap == 'late' and split.k > 1 else config.overlap",
-                        "2 * config.warps * gpu.warp_size",
-                        "gpu.capability == 90",
-                        "next_power_of_2(E + 1)",
-                        "tile.p",
-                        "split.k > 1",
-                        "config.group",
-                        "tile.n",
-                        "config.tail == 'halved'",
-                        "divides(tile.n, N)",
-                        "launch.swap",
-                        (
-                            "gcd(16, K, operands.stride2.x, operands.stride3.w, operands.stride2.w)"
-                            " if gcd(16, K, operands.stride2.x, operands.stride3.w, operands.stride2.w) < 16 else 1"
-                        ),
-                        "tile.k",
-                        "config.stages",
-                        "divides(tile.k, K)",
-                        "launch.tma and operands.stride2.x == 1",
-                        "launch.tma and operands.stride2.w == 1",
-                        "'tf32x3' if gpu.capability > 0 else 'ieee'",
-                        "config.pieces",
-                        "given.bias",
-                        "dtype(T)",
-                    ),
-                    descriptors=(
-                        runtime.Descriptor(
-                            "x_aligned",
-                            when=(
-                                "launch.tma and operands.stride2.x != 1 and operands.aligned.x"
-                                " and (operands.stride2.x if operands.stride2.x == 1 else operands.stride1.x) == 1"
-                                " and (P if operands.stride2.x == 1 else K) > 0"
-                                " and describable(K if operands.stride2.x == 1 else P, operands.stride1.x"
-                                " if operands.stride2.x == 1 else operands.stride2.x, bytes.x)"
-                            ),
-                            shape=("K if operands.stride2.x == 1 else P", "P if operands.stride2.x == 1 else K"),
-                            strides=(
-                                "operands.stride1.x if operands.stride2.x == 1 else operands.stride2.x",
-                                "operands.stride2.x if operands.stride2.x == 1 else operands.stride1.x",
-                            ),
-                            block=(
-                                "tile.k if operands.stride2.x == 1 else tile.p",
-                                "tile.p if operands.stride2.x == 1 else tile.k",
-                            ),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "w_aligned",
-                            when=(
-                                "launch.tma and operands.aligned.w"
-                                " and (operands.stride2.w if operands.stride2.w == 1 else operands.stride1.w) == 1"
-                                " and (N if operands.stride2.w == 1 else K) > 0"
-                                " and describable(E, operands.stride3.w, bytes.w)"
-                                " and describable(K if operands.stride2.w == 1 else N, operands.stride1.w"
-                                " if operands.stride2.w == 1 else operands.stride2.w, bytes.w)"
-                            ),
-                            shape=("E", "K if operands.stride2.w == 1 else N", "N if operands.stride2.w == 1 else K"),
-                            strides=(
-                                "operands.stride3.w",
-                                "operands.stride1.w if operands.stride2.w == 1 else operands.stride2.w",
-                                "operands.stride2.w if operands.stride2.w == 1 else operands.stride1.w",
-                            ),
-                            block=(
-                                "1", "tile.k if operands.stride2.w == 1 else tile.n",
-                                "tile.n if operands.stride2.w == 1 else tile.k",
-                            ),
-                            offset="0",
-                        ),
-                    ),
-                    options=(
-                        ("num_stages", "config.stages"),
-                        ("debug", "True"),
-                        ("sanitize_overflow", "False"),
-                    ),
-                ),
-                runtime.Launch(
-                    "grouped_linear_product_merge",
-                    programs="min(P // 4 + E + 1, P) * tiles(N, fit(launch.width, 128)) if split.k > 1 else 0",
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("starts", "bias", "y", "partial"),
-                    scalars=(),
-                    values=(
-                        "N", "E", "P", "tiles(N, fit(launch.width, 128))", "split.k", "dtype(call.int)",
-                        "config.overlap", "next_power_of_2(E + 1)", "4", "fit(launch.width, 128)", "given.bias",
-                        "dtype(T)",
-                    ),
-                ),
-            ),
-        ),
-        runtime.Variant(
-            name="hopper",
-            digest="5f43d9cd91d1",
-            applies=(
-                "gpu.capability == 90 and (bytes_of(T) == 1 or bytes_of(T) == 2)"
-                " and (bytes_of(T) == 2 or not (gpu.tma"
-                " and ((cdiv(K, 16) * 16 if P > 1 else 0)"
-                " if not (aligned.x and (stride1.x == 1 and stride2.x * bytes.x % 16 == 0 or bytes_of(T) > 1"
-                " and stride2.x == 1 and stride1.x * bytes.x % 16 == 0)) else stride2.x) == 1)) and gpu.tma"
-                " and ((cdiv(K, 16) * 16 if P > 1 else 0)"
-                " if not (aligned.x and (stride1.x == 1 and stride2.x * bytes.x % 16 == 0 or bytes_of(T) > 1"
-                " and stride2.x == 1 and stride1.x * bytes.x % 16 == 0)) else stride2.x) != 1"
-                " and (1 if not (aligned.x and (stride1.x == 1 and stride2.x * bytes.x % 16 == 0"
-                " or bytes_of(T) > 1 and stride2.x == 1 and stride1.x * bytes.x % 16 == 0)) else aligned.x)"
-                " and (((cdiv(K, 16) * 16 if P > 1 else 0)"
-                " if not (aligned.x and (stride1.x == 1 and stride2.x * bytes.x % 16 == 0 or bytes_of(T) > 1"
-                " and stride2.x == 1 and stride1.x * bytes.x % 16 == 0)) else stride2.x)"
-                " if ((cdiv(K, 16) * 16 if P > 1 else 0)"
-                " if not (aligned.x and (stride1.x == 1 and stride2.x * bytes.x % 16 == 0 or bytes_of(T) > 1"
-                " and stride2.x == 1 and stride1.x * bytes.x % 16 == 0)) else stride2.x) == 1"
-                " else (1 if cdiv(K, 16) * 16 > 1 else 0)"
-                " if not (aligned.x and (stride1.x == 1 and stride2.x * bytes.x % 16 == 0 or bytes_of(T) > 1"
-                " and stride2.x == 1 and stride1.x * bytes.x % 16 == 0)) else stride1.x) == 1"
-                " and (P if ((cdiv(K, 16) * 16 if P > 1 else 0)"
-                " if not (aligned.x and (stride1.x == 1 and stride2.x * bytes.x % 16 == 0 or bytes_of(T) > 1"
-                " and stride2.x == 1 and stride1.x * bytes.x % 16 == 0)) else stride2.x) == 1 else K) > 0"
-                " and describable(K if ((cdiv(K, 16) * 16 if P > 1 else 0)"
-                " if not (aligned.x and (stride1.x == 1 and stride2.x * bytes.x % 16 == 0 or bytes_of(T) > 1"
-                " and stride2.x == 1 and stride1.x * bytes.x % 16 == 0)) else stride2.x) == 1"
-                " else P, ((1 if cdiv(K, 16) * 16 > 1 else 0)"
-                " if not (aligned.x and (stride1.x == 1 and stride2.x * bytes.x % 16 == 0 or bytes_of(T) > 1"
-                " and stride2.x == 1 and stride1.x * bytes.x % 16 == 0)) else stride1.x)"
-                " if ((cdiv(K, 16) * 16 if P > 1 else 0)"
-                " if not (aligned.x and (stride1.x == 1 and stride2.x * bytes.x % 16 == 0 or bytes_of(T) > 1"
-                " and stride2.x == 1 and stride1.x * bytes.x % 16 == 0)) else stride2.x) == 1"
-                " else (cdiv(K, 16) * 16 if P > 1 else 0)"
-                " if not (aligned.x and (stride1.x == 1 and stride2.x * bytes.x % 16 == 0 or bytes_of(T) > 1"
-                " and stride2.x == 1 and stride1.x * bytes.x % 16 == 0)) else stride2.x, bytes.x)"
-                " and (bytes_of(T) == 2 or not (gpu.tma"
-                " and ((cdiv(K, 16) * 16 if N > 1 else 0)"
-                " if not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or bytes_of(T) > 1"
-                " and stride2.w == 1 and stride1.w * bytes.w % 16 == 0) and stride3.w * bytes.w % 16 == 0)"
-                " else stride2.w) == 1)) and (1 if not"
-                " (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or bytes_of(T) > 1"
-                " and stride2.w == 1 and stride1.w * bytes.w % 16 == 0) and stride3.w * bytes.w % 16 == 0)"
-                " else aligned.w) and (((cdiv(K, 16) * 16 if N > 1 else 0)"
-                " if not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or bytes_of(T) > 1"
-                " and stride2.w == 1 and stride1.w * bytes.w % 16 == 0) and stride3.w * bytes.w % 16 == 0)"
-                " else stride2.w) if ((cdiv(K, 16) * 16 if N > 1 else 0)"
-                " if not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or bytes_of(T) > 1"
-                " and stride2.w == 1 and stride1.w * bytes.w % 16 == 0) and stride3.w * bytes.w % 16 == 0)"
-                " else stride2.w) == 1 else (1 if cdiv(K, 16) * 16 > 1 else 0)"
-                " if not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or bytes_of(T) > 1"
-                " and stride2.w == 1 and stride1.w * bytes.w % 16 == 0) and stride3.w * bytes.w % 16 == 0)"
-                " else stride1.w) == 1 and (N if ((cdiv(K, 16) * 16 if N > 1 else 0)"
-                " if not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or bytes_of(T) > 1"
-                " and stride2.w == 1 and stride1.w * bytes.w % 16 == 0) and stride3.w * bytes.w % 16 == 0)"
-                " else stride2.w) == 1 else K) > 0 and"
-                " describable(E, (N * cdiv(K, 16) * 16 if E > 1 else 0)"
-                " if not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or bytes_of(T) > 1"
-                " and stride2.w == 1 and stride1.w * bytes.w % 16 == 0) and stride3.w * bytes.w % 16 == 0)"
-                " else stride3.w, bytes.w) and describable(K"
-                " if ((cdiv(K, 16) * 16 if N > 1 else 0)"
-                " if not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or bytes_of(T) > 1"
-                " and stride2.w == 1 and stride1.w * bytes.w % 16 == 0) and stride3.w * bytes.w % 16 == 0)"
-                " else stride2.w) == 1 else N, ((1 if cdiv(K, 16) * 16 > 1 else 0)"
-                " if not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or bytes_of(T) > 1"
-                " and stride2.w == 1 and stride1.w * bytes.w % 16 == 0) and stride3.w * bytes.w % 16 == 0)"
-                " else stride1.w) if ((cdiv(K, 16) * 16 if N > 1 else 0)"
-                " if not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or bytes_of(T) > 1"
-                " and stride2.w == 1 and stride1.w * bytes.w % 16 == 0) and stride3.w * bytes.w % 16 == 0)"
-                " else stride2.w) == 1 else (cdiv(K, 16) * 16 if N > 1 else 0)"
-                " if not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or bytes_of(T) > 1"
-                " and stride2.w == 1 and stride1.w * bytes.w % 16 == 0) and stride3.w * bytes.w % 16 == 0)"
-                " else stride2.w, bytes.w) and E + 1 <= 2048"
-            ),
-            preferred=(
-                "cdiv(P, max(E, 1)) > 16 and not (K * bytes_of(T) <= 512"
-                " and ((E + 1) * cdiv(P, max(E, 1)) * N <= 24576 * gpu.sms or N % 16 > 0))"
-            ),
-            knobs=(
-                runtime.Knob(
-                    "operands",
-                    ("given", "aligned"),
-                    (
-                        "'given' if gpu.capability == 90 and (bytes_of(T) == 1 or bytes_of(T) == 2)"
-                        " and (bytes_of(T) == 2 or not (gpu.tma and stride2.x == 1)) and gpu.tma"
-                        " and stride2.x != 1 and aligned.x and (stride2.x if stride2.x == 1 else stride1.x) == 1"
-                        " and (P if stride2.x == 1 else K) > 0"
-                        " and describable(K if stride2.x == 1 else P, stride1.x if stride2.x == 1"
-                        " else stride2.x, bytes.x) and (bytes_of(T) == 2 or not (gpu.tma and stride2.w == 1))"
-                        " and aligned.w and (stride2.w if stride2.w == 1 else stride1.w) == 1"
-                        " and (N if stride2.w == 1 else K) > 0 and describable(E, stride3.w, bytes.w)"
-                        " and describable(K if stride2.w == 1 else N, stride1.w if stride2.w == 1"
-                        " else stride2.w, bytes.w) and E + 1 <= 2048 else 'aligned'"
-                    ),
-                    alternatives=(
-                        (
-                            "'aligned' if not (aligned.x and"
-                            " (stride1.x == 1 and stride2.x * bytes.x % 16 == 0 or bytes_of(T) > 1"
-                            " and stride2.x == 1 and stride1.x * bytes.x % 16 == 0))"
-                            " or not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
-                            " or bytes_of(T) > 1 and stride2.w == 1 and stride1.w * bytes.w % 16 == 0)"
-                            " and stride3.w * bytes.w % 16 == 0) else 'given' if gpu.capability == 90"
-                            " and (bytes_of(T) == 1 or bytes_of(T) == 2)"
-                            " and (bytes_of(T) == 2 or not (gpu.tma and stride2.x == 1)) and gpu.tma"
-                            " and stride2.x != 1 and aligned.x"
-                            " and (stride2.x if stride2.x == 1 else stride1.x) == 1"
-                            " and (P if stride2.x == 1 else K) > 0"
-                            " and describable(K if stride2.x == 1 else P, stride1.x if stride2.x == 1"
-                            " else stride2.x, bytes.x) and (bytes_of(T) == 2 or not (gpu.tma and stride2.w == 1))"
-                            " and aligned.w and (stride2.w if stride2.w == 1 else stride1.w) == 1"
-                            " and (N if stride2.w == 1 else K) > 0 and describable(E, stride3.w, bytes.w)"
-                            " and describable(K if stride2.w == 1 else N, stride1.w if stride2.w == 1"
-                            " else stride2.w, bytes.w) and E + 1 <= 2048 else 'aligned'"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.p",
-                    (8, 16, 32, 48, 64, 80, 96, 112, 128, 144, 160, 176, 192, 208, 224, 240, 256),
-                    "fit(max(launch.height, 8), 128)",
-                    alternatives=(
-                        "fit(max(launch.height, 8), 128 if launch.height > 512 else 64)",
-                        "fit(max(launch.height, 8), 256)",
-                        "fit(max(2 * launch.height, 8), 128)",
-                        (
-                            "(128 if (128 if cdiv(max(launch.batches * cdiv(launch.width, 128), 1) *"
-                            " cdiv(launch.height, 256), gpu.sms) > 3"
-                            " else max(cdiv(launch.height, max(cdiv(max(launch.batches * cdiv(launch.width, 128), 1) *"
-                            " cdiv(launch.height, 256), gpu.sms) * gpu.sms //"
-                            " max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64)) > 160"
-                            " else min(next_power_of_2(max(128"
-                            " if cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.height,"
-                            " max(cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
-                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64), 8)) //"
-                            " 2 + next_power_of_2(max((128 if"
-                            " cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.height,"
-                            " max(cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
-                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64)) -"
-                            " next_power_of_2(max(128 if cdiv(max(launch.batches * cdiv(launch.width, 128), 1) *"
-                            " cdiv(launch.height, 256), gpu.sms) > 3"
-                            " else max(cdiv(launch.height, max(cdiv(max(launch.batches * cdiv(launch.width, 128), 1) *"
-                            " cdiv(launch.height, 256), gpu.sms) * gpu.sms //"
-                            " max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64), 8)) // 2, 16))"
-                            " if next_power_of_2(max(128 if"
-                            " cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.height,"
-                            " max(cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
-                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64), 8)) >"
-                            " 64 else next_power_of_2(max(128"
-                            " if cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.height,"
-                            " max(cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
-                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64), 8)),"
-                            " 256)) if launch.height > 256 else"
-                            " min(next_power_of_2(max(launch.height, 8)) // 2 +"
-                            " next_power_of_2(max(launch.height - next_power_of_2(max(launch.height, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.height, 8)) > 64"
-                            " else next_power_of_2(max(launch.height, 8)), 256)"
-                        ),
-                        (
-                            "(128 if (128 if cdiv(max(launch.batches * cdiv(launch.width, 128), 1) *"
-                            " cdiv(launch.height, 256), gpu.sms) > 3"
-                            " else max(cdiv(launch.height, max((cdiv(max(launch.batches * cdiv(launch.width, 128), 1)"
-                            " * cdiv(launch.height, 256), gpu.sms) + 1) * gpu.sms //"
-                            " max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64)) > 160"
-                            " else min(next_power_of_2(max(128"
-                            " if cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.height,"
-                            " max((cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
-                            " gpu.sms) + 1) * gpu.sms // max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64),"
-                            " 8)) // 2 + next_power_of_2(max((128"
-                            " if cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.height,"
-                            " max((cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
-                            " gpu.sms) + 1) * gpu.sms // max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64)) -"
-                            " next_power_of_2(max(128 if cdiv(max(launch.batches * cdiv(launch.width, 128), 1) *"
-                            " cdiv(launch.height, 256), gpu.sms) > 3"
-                            " else max(cdiv(launch.height, max((cdiv(max(launch.batches * cdiv(launch.width, 128), 1)"
-                            " * cdiv(launch.height, 256), gpu.sms) + 1) * gpu.sms //"
-                            " max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64), 8)) // 2, 16))"
-                            " if next_power_of_2(max(128 if"
-                            " cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.height,"
-                            " max((cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
-                            " gpu.sms) + 1) * gpu.sms // max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64),"
-                            " 8)) > 64 else next_power_of_2(max(128"
-                            " if cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.height,"
-                            " max((cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
-                            " gpu.sms) + 1) * gpu.sms // max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64),"
-                            " 8)), 256)) if launch.height > 256 else 16 * cdiv(launch.height, 32)"
-                            " if launch.height > 128 else fit(max(launch.height, 8), 128)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.n",
-                    (8, 16, 32, 48, 64, 80, 96, 112, 128, 144, 160, 176, 192, 208, 224, 240, 256),
-                    (
-                        "max(next_power_of_2(min(128, 128 if tile.p > 128 or tile.p > 64 and tile.p < 128"
-                        " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                        " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                        " if next_power_of_2(max(launch.width, 8)) > 64"
-                        " else next_power_of_2(max(launch.width, 8)), 256)), 128)"
-                        " if not (tile.p == 128 or tile.p == 256)"
-                        " else min(128, 128 if tile.p > 128 or tile.p > 64 and tile.p < 128"
-                        " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                        " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                        " if next_power_of_2(max(launch.width, 8)) > 64"
-                        " else next_power_of_2(max(launch.width, 8)), 256)"
-                    ),
-                    alternatives=(
-                        (
-                            "max(next_power_of_2(min(256, 128 if tile.p > 128 or tile.p > 64 and tile.p < 128"
-                            " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width, 8)) > 64"
-                            " else next_power_of_2(max(launch.width, 8)))), 128)"
-                            " if not (tile.p == 128 or tile.p == 256)"
-                            " else min(256, 128 if tile.p > 128 or tile.p > 64 and tile.p < 128"
-                            " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width, 8)) > 64 else next_power_of_2(max(launch.width, 8)))"
-                        ),
-                        (
-                            "max(next_power_of_2(min(192, 128 if tile.p > 128 or tile.p > 64 and tile.p < 128"
-                            " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width, 8)) > 64"
-                            " else next_power_of_2(max(launch.width, 8)), 256)), 128)"
-                            " if not (tile.p == 128 or tile.p == 256)"
-                            " else min(192, 128 if tile.p > 128 or tile.p > 64 and tile.p < 128"
-                            " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width, 8)) > 64"
-                            " else next_power_of_2(max(launch.width, 8)), 256)"
-                        ),
-                        (
-                            "max(next_power_of_2(min(next_power_of_2(max(128"
-                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.p), 1), 1)), 64),"
-                            " 128, 8)) // 2 + next_power_of_2(max(max(128"
-                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.p), 1), 1)), 64),"
-                            " 128) - next_power_of_2(max(128"
-                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.p), 1), 1)), 64),"
-                            " 128, 8)) // 2, 16)) if next_power_of_2(max(128"
-                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.p), 1), 1)), 64),"
-                            " 128, 8)) > 64 else next_power_of_2(max(128"
-                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.p), 1), 1)), 64),"
-                            " 128, 8)), 256, 128 if tile.p > 128 or tile.p > 64 and tile.p < 128"
-                            " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width, 8)) > 64"
-                            " else next_power_of_2(max(launch.width, 8)))), 128)"
-                            " if not (tile.p == 128 or tile.p == 256)"
-                            " else min(next_power_of_2(max(128"
-                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.p), 1), 1)), 64),"
-                            " 128, 8)) // 2 + next_power_of_2(max(max(128"
-                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.p), 1), 1)), 64),"
-                            " 128) - next_power_of_2(max(128"
-                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.p), 1), 1)), 64),"
-                            " 128, 8)) // 2, 16)) if next_power_of_2(max(128"
-                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.p), 1), 1)), 64),"
-                            " 128, 8)) > 64 else next_power_of_2(max(128"
-                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.p), 1), 1)), 64),"
-                            " 128, 8)), 256, 128 if tile.p > 128 or tile.p > 64 and tile.p < 128"
-                            " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width, 8)) > 64 else next_power_of_2(max(launch.width, 8)))"
-                        ),
-                        (
-                            "max(next_power_of_2(min(next_power_of_2(max(128"
-                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) *"
-                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
-                            " max(launch.batches * cdiv(launch.height, tile.p), 1), 1)), 64), 128, 8)) // 2 +"
-                            " next_power_of_2(max(max(128 if"
-                            " cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) *"
-                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
-                            " max(launch.batches * cdiv(launch.height, tile.p), 1), 1)), 64), 128) -"
-                            " next_power_of_2(max(128 if cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) *"
-                            " cdiv(launch.width, 256), gpu.sms) > 3"
-                            " else max(cdiv(launch.width, max((cdiv(max(launch.batches * cdiv(launch.height, tile.p),"
-                            " 1) * cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
-                            " max(launch.batches * cdiv(launch.height, tile.p), 1), 1)), 64), 128, 8)) // 2, 16))"
-                            " if next_power_of_2(max(128 if"
-                            " cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) *"
-                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
-                            " max(launch.batches * cdiv(launch.height, tile.p), 1), 1)), 64), 128, 8)) > 64"
-                            " else next_power_of_2(max(128 if"
-                            " cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) *"
-                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
-                            " max(launch.batches * cdiv(launch.height, tile.p), 1), 1)), 64), 128, 8)), 256, 128"
-                            " if tile.p > 128 or tile.p > 64 and tile.p < 128 and launch.height > 256"
-                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width, 8)) > 64"
-                            " else next_power_of_2(max(launch.width, 8)))), 128)"
-                            " if not (tile.p == 128 or tile.p == 256)"
-                            " else min(next_power_of_2(max(128"
-                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) *"
-                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
-                            " max(launch.batches * cdiv(launch.height, tile.p), 1), 1)), 64), 128, 8)) // 2 +"
-                            " next_power_of_2(max(max(128 if"
-                            " cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) *"
-                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
-                            " max(launch.batches * cdiv(launch.height, tile.p), 1), 1)), 64), 128) -"
-                            " next_power_of_2(max(128 if cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) *"
-                            " cdiv(launch.width, 256), gpu.sms) > 3"
-                            " else max(cdiv(launch.width, max((cdiv(max(launch.batches * cdiv(launch.height, tile.p),"
-                            " 1) * cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
-                            " max(launch.batches * cdiv(launch.height, tile.p), 1), 1)), 64), 128, 8)) // 2, 16))"
-                            " if next_power_of_2(max(128 if"
-                            " cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) *"
-                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
-                            " max(launch.batches * cdiv(launch.height, tile.p), 1), 1)), 64), 128, 8)) > 64"
-                            " else next_power_of_2(max(128 if"
-                            " cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) *"
-                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
-                            " max(launch.batches * cdiv(launch.height, tile.p), 1), 1)), 64), 128, 8)), 256, 128"
-                            " if tile.p > 128 or tile.p > 64 and tile.p < 128 and launch.height > 256"
-                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width, 8)) > 64 else next_power_of_2(max(launch.width, 8)))"
-                        ),
-                    ),
-                ),
-                runtime.Knob("swap", ("no", "yes"), "'yes' if not (tile.p == 128 or tile.p == 256) else 'no'"),
-                runtime.Knob(
-                    "pingpong",
-                    ("no", "yes"),
-                    (
-                        "'yes' if (tile.n if launch.swap else tile.p) == 64"
-                        " or (tile.n if launch.swap else tile.p) == 128"
-                        " and (tile.p if launch.swap else tile.n) >= 128"
-                        " and (tile.p if launch.swap else tile.n) <= 128"
-                        " and (tile.p if launch.swap else tile.n) % 64 == 0 else 'no'"
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.k",
-                    (32, 64, 128, 256),
-                    (
-                        "(2 if (tile.p if launch.swap else tile.n) *"
-                        " ((tile.n if launch.swap else tile.p) // ((1 if config.pingpong == 'yes' else 2) * 64)) <= 32"
-                        " and launch.length >= 512 else 1) * 128 // launch.bytes"
-                    ),
-                ),
-                runtime.Knob(
-                    "split.k",
-                    (1, 2, 3, 4, 6, 8, 12, 16, 32, 64),
-                    "1",
-                    alternatives=(
-                        (
-                            "max(fit(min(gpu.sms // max(launch.tiles, 1), launch.steps // 2, 64),"
-                            " min(gpu.sms // max(launch.tiles, 1), launch.steps // 2, 64)), 3 *"
-                            " fit(min(gpu.sms // max(launch.tiles, 1), launch.steps // 2, 64) // 3,"
-                            " min(gpu.sms // max(launch.tiles, 1), launch.steps // 2, 64) // 3) *"
-                            " int(min(gpu.sms // max(launch.tiles, 1), launch.steps // 2, 64) >= 3)"
-                            " if min(gpu.sms // max(launch.tiles, 1), launch.steps // 2, 64) < 16 else 1)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "grid",
-                    ("persistent", "paired", "dynamic"),
-                    "'dynamic' if split.k * launch.tiles > gpu.sms and launch.steps >= 32 else 'persistent'",
-                ),
-                runtime.Knob("unroll", (1, 2), "1"),
-                runtime.Knob(
-                    "pieces",
-                    (1, 2, 4),
-                    (
-                        "min(1 if (hopper.room - 128 * (hopper.main + min(hopper.rest, hopper.main)) * bytes_of(T)) //"
-                        " launch.stage_bytes >= min((hopper.room - 128 *"
-                        " (min(hopper.main, hopper.main // 4) + min(hopper.rest, hopper.main // 4)) * bytes_of(T)) //"
-                        " launch.stage_bytes, 5, launch.steps + 1) else 2"
-                        " if (hopper.room - 128 * (min(hopper.main, hopper.main // 2) +"
-                        " min(hopper.rest, hopper.main // 2)) * bytes_of(T)) // launch.stage_bytes >="
-                        " min((hopper.room - 128 * (min(hopper.main, hopper.main // 4) +"
-                        " min(hopper.rest, hopper.main // 4)) * bytes_of(T)) // launch.stage_bytes, 5, launch.steps +"
-                        " 1) else 4, max(hopper.main // (32 if launch.width % 16 == 0 or launch.swap else 64), 1))"
-                    ),
-                ),
-                runtime.Knob(
-                    "stages",
-                    (2, 3, 4, 5, 6, 7, 8),
-                    "max((hopper.room - launch.result_bytes) // launch.stage_bytes, 2)",
-                ),
-                runtime.Knob("group", (1, 4, 8, 16), "8"),
-                runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.pdl else 'none'"),
-            ),
-            estimate=(
-                "0.0 + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy * float(P * K) *"
-                " float(bytes_of(T)) / rate.memory if config.operands == 'aligned'"
-                " and not (aligned.x and (stride1.x == 1 and stride2.x * bytes.x % 16 == 0 or bytes_of(T) > 1"
-                " and stride2.x == 1 and stride1.x * bytes.x % 16 == 0)) else 0.0) +"
-                " (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
-                " (estimate.part0 if abs(estimate.part0) >= 4.611686018427388e+18 else float(E * N * K)) *"
-                " float(bytes_of(T)) / rate.memory if config.operands == 'aligned'"
-                " and not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or bytes_of(T) > 1"
-                " and stride2.w == 1 and stride1.w * bytes.w % 16 == 0) and stride3.w * bytes.w % 16 == 0) else 0.0) +"
-                " (fitted.gemm_launch_cycles / rate.clock +"
-                " overlapped((fitted.gemm_hopper_start_cycles +"
-                " (estimate.gemm.turns - fitted.gemm_hopper_idle *"
-                " (estimate.gemm.turns - estimate.gemm.tiles * float(split.k) / float(gpu.sms))) * estimate.gemm.tile)"
-                " / rate.clock, fitted.gemm_hopper_memory *"
-                " (0.0 + 1.0 * float(P * K * bytes_of(T)) + estimate.part1 *"
-                " float(min(N * (E + 1) * K, E * N * K) * bytes_of(T)) +"
-                " (estimate.part1 * float(min(N * (E + 1), E * N) * bytes_of(T)) if given.bias else 0.0) + 1.0 *"
-                " float(min(N * P, P * N) * bytes_of(T))) / rate.memory)) +"
-                " (fitted.gemm_merge_cycles / rate.clock + fitted.gemm_partial_traffic *"
-                " float(4 * split.k * launch.batches * launch.height * launch.width) / rate.l2 if split.k > 1 else 0.0)"
-            ),
-            terms=(
-                ("aligned.x_aligned", "True"),
-                ("bytes.x_aligned", "bytes_of(T)"),
-                ("stride2.x_aligned", "cdiv(K, 16) * 16 if P > 1 else 0"),
-                ("stride1.x_aligned", "1 if cdiv(K, 16) * 16 > 1 else 0"),
-                ("aligned.w_aligned", "True"),
-                ("bytes.w_aligned", "bytes_of(T)"),
-                ("stride3.w_aligned", "N * cdiv(K, 16) * 16 if E > 1 else 0"),
-                ("stride2.w_aligned", "cdiv(K, 16) * 16 if N > 1 else 0"),
-                ("stride1.w_aligned", "1 if cdiv(K, 16) * 16 > 1 else 0"),
-                (
-                    "operands.aligned.x",
-                    (
-                        "1 if config.operands == 'aligned'"
-                        " and not (aligned.x and (stride1.x == 1 and stride2.x * bytes.x % 16 == 0"
-                        " or bytes_of(T) > 1 and stride2.x == 1 and stride1.x * bytes.x % 16 == 0)) else aligned.x"
-                    ),
-                ),
-                (
-                    "operands.span.x",
-                    (
-                        "P * cdiv(K, 16) * 16 if config.operands == 'aligned'"
-                        " and not (aligned.x and (stride1.x == 1 and stride2.x * bytes.x % 16 == 0"
-                        " or bytes_of(T) > 1 and stride2.x == 1 and stride1.x * bytes.x % 16 == 0)) else span.x"
-                    ),
-                ),
-                (
-                    "operands.stride2.x",
-                    (
-                        "(cdiv(K, 16) * 16 if P > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.x and (stride1.x == 1 and stride2.x * bytes.x % 16 == 0"
-                        " or bytes_of(T) > 1 and stride2.x == 1 and stride1.x * bytes.x % 16 == 0)) else stride2.x"
-                    ),
-                ),
-                (
-                    "operands.stride1.x",
-                    (
-                        "(1 if cdiv(K, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.x and (stride1.x == 1 and stride2.x * bytes.x % 16 == 0"
-                        " or bytes_of(T) > 1 and stride2.x == 1 and stride1.x * bytes.x % 16 == 0)) else stride1.x"
-                    ),
-                ),
-                (
-                    "operands.aligned.w",
-                    (
-                        "1 if config.operands == 'aligned'"
-                        " and not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
-                        " or bytes_of(T) > 1 and stride2.w == 1 and stride1.w * bytes.w % 16 == 0)"
-                        " and stride3.w * bytes.w % 16 == 0) else aligned.w"
-                    ),
-                ),
-                (
-                    "operands.span.w",
-                    (
-                        "E * N * cdiv(K, 16) * 16 if config.operands == 'aligned'"
-                        " and not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
-                        " or bytes_of(T) > 1 and stride2.w == 1 and stride1.w * bytes.w % 16 == 0)"
-                        " and stride3.w * bytes.w % 16 == 0) else span.w"
-                    ),
-                ),
-                (
-                    "operands.stride3.w",
-                    (
-                        "(N * cdiv(K, 16) * 16 if E > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
-                        " or bytes_of(T) > 1 and stride2.w == 1 and stride1.w * bytes.w % 16 == 0)"
-                        " and stride3.w * bytes.w % 16 == 0) else stride3.w"
-                    ),
-                ),
-                (
-                    "operands.stride2.w",
-                    (
-                        "(cdiv(K, 16) * 16 if N > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
-                        " or bytes_of(T) > 1 and stride2.w == 1 and stride1.w * bytes.w % 16 == 0)"
-                        " and stride3.w * bytes.w % 16 == 0) else stride2.w"
-                    ),
-                ),
-                (
-                    "operands.stride1.w",
-                    (
-                        "(1 if cdiv(K, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
-                        " or bytes_of(T) > 1 and stride2.w == 1 and stride1.w * bytes.w % 16 == 0)"
-                        " and stride3.w * bytes.w % 16 == 0) else stride1.w"
-                    ),
-                ),
-                ("launch.swap", "config.swap == 'yes'"),
-                ("launch.resident", "2 if config.grid == 'paired' else 1"),
-                ("launch.height", "cdiv(P, max(E, 1))"),
-                ("launch.width", "N"),
-                ("launch.length", "K"),
-                ("launch.batches", "E + 1"),
-                ("launch.bytes", "bytes_of(T)"),
-                ("launch.tiles", "min(P // tile.p + E + 1, P) * tiles(N, tile.n)"),
-                ("launch.steps", "cdiv(launch.length, tile.k)"),
-                ("launch.column_tiles", "tiles(launch.width, tile.n)"),
-                (
-                    "hopper.main",
-                    (
-                        "fit(tile.p if launch.swap else tile.n, tile.p if launch.swap else tile.n)"
-                        " if (tile.p if launch.swap else tile.n) > 0 else 0"
-                    ),
-                ),
-                (
-                    "hopper.rest",
-                    (
-                        "fit((tile.p if launch.swap else tile.n) - hopper.main, (tile.p if launch.swap else tile.n) -"
-                        " hopper.main) if (tile.p if launch.swap else tile.n) - hopper.main > 0 else 0"
-                    ),
-                ),
-                (
-                    "hopper.rest_2",
-                    (
-                        "fit((tile.p if launch.swap else tile.n) - hopper.main - hopper.rest,"
-                        " (tile.p if launch.swap else tile.n) - hopper.main - hopper.rest)"
-                        " if (tile.p if launch.swap else tile.n) - hopper.main - hopper.rest > 0 else 0"
-                    ),
-                ),
-                (
-                    "hopper.rest_3",
-                    (
-                        "fit((tile.p if launch.swap else tile.n) - hopper.main - hopper.rest - hopper.rest_2,"
-                        " (tile.p if launch.swap else tile.n) - hopper.main - hopper.rest - hopper.rest_2)"
-                        " if (tile.p if launch.swap else tile.n) - hopper.main - hopper.rest - hopper.rest_2 > 0 else 0"
-                    ),
-                ),
-                (
-                    "hopper.is_joined",
-                    (
-                        "gpu.joins_tiles and 1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) + min(hopper.rest_3, 1) >"
-                        " 1 and tile.k * launch.bytes == 128"
-                        " and not (launch.swap and gpu.tma and operands.stride2.x == 1 or not launch.swap"
-                        " and gpu.tma and operands.stride2.w == 1)"
-                    ),
-                ),
-                (
-                    "hopper.is_eager",
-                    (
-                        "(tile.n if launch.swap else tile.p) // ((1 if config.pingpong == 'yes' else 2) * 64) *"
-                        " (tile.p if launch.swap else tile.n) // 2 + config.unroll *"
-                        " ((tile.n if launch.swap else tile.p) // ((1 if config.pingpong == 'yes' else 2) * 64) *"
-                        " (tile.p if launch.swap else tile.n) // 2) <= 192"
-                    ),
-                ),
-                (
-                    "hopper.registers",
-                    (
-                        "(tile.n if launch.swap else tile.p) // ((1 if config.pingpong == 'yes' else 2) * 64) *"
-                        " (tile.p if launch.swap else tile.n) // 2"
-                    ),
-                ),
-                ("launch.stage_bytes", "tile.p * tile.k * bytes_of(T) + tile.n * tile.k * bytes_of(T)"),
-                ("hopper.room", "gpu.shared_bytes // launch.resident - (3072 + 1024 * (launch.resident - 1))"),
-                (
-                    "launch.result_bytes",
-                    (
-                        "128 * (min(hopper.main, hopper.main // config.pieces) +"
-                        " min(hopper.rest, hopper.main // config.pieces)) * bytes_of(T)"
-                    ),
-                ),
-                (
-                    "estimate.gemm.tiles",
-                    (
-                        "max((1.0 - exp(float(-P) / float(max(E, 1)))) * float(E), float(P) / float(tile.p) +"
-                        " (1.0 - exp(float(-P) / float(max(E, 1)))) * float(E) *"
-                        " (0.5 if launch.swap or config.pingpong == 'yes' else 0.3)) * float(cdiv(N, tile.n))"
-                    ),
-                ),
-                ("estimate.gemm.turns", "ceil(estimate.gemm.tiles * float(split.k) / float(gpu.sms))"),
-                ("estimate.gemm.occupancy", "min(estimate.gemm.turns, float(launch.resident))"),
-                ("estimate.gemm.steps", "cdiv(cdiv(K, tile.k), split.k)"),
-                (
-                    "estimate.gemm.multiplying",
-                    (
-                        "estimate.gemm.steps * float((tile.n if launch.swap else tile.p) *"
-                        " (max(tile.p if launch.swap else tile.n, 32 + (tile.p if launch.swap else tile.n) // 2)"
-                        " if hopper.is_joined > 0 else (max(hopper.main, 32 + hopper.main // 2)"
-                        " if hopper.main > 0 else 0) + (max(hopper.rest, 32 + hopper.rest // 2)"
-                        " if hopper.rest > 0 else 0) + (max(hopper.rest_2, 32 + hopper.rest_2 // 2)"
-                        " if hopper.rest_2 > 0 else 0) + (max(hopper.rest_3, 32 + hopper.rest_3 // 2)"
-                        " if hopper.rest_3 > 0 else 0))) *"
-                        " (0.0 + float(tile.k * bytes_of(T) * (3 if bytes_of(T) > 2 else 1)) / rate.mma)"
-                    ),
-                ),
-                ("estimate.gemm.narrow", "0"),
-                (
-                    "estimate.gemm.loading",
-                    (
-                        "estimate.gemm.steps * (fitted.gemm_hopper_word_row * 0.0 + fitted.gemm_hopper_zero_fill *"
-                        " float(max(tile.p - cdiv(P, max(E, 1)), 0) * 0) * float(tile.k) * float(launch.bytes) +"
-                        " fitted.gemm_hopper_load * float(launch.stage_bytes) *"
-                        " min(estimate.gemm.tiles * float(split.k), float(gpu.sms)) * rate.clock / rate.l2 +"
-                        " (0.0 + fitted.gemm_hopper_gather * float(tile.p * tile.k) * float(launch.bytes) * 0.0 +"
-                        " fitted.gemm_hopper_gather * float(tile.n * tile.k) * float(launch.bytes) * 0.0))"
-                    ),
-                ),
-                ("estimate.gemm.computing", "estimate.gemm.steps * 0.0 + 0.0"),
-                (
-                    "estimate.gemm.fetching",
-                    (
-                        "estimate.gemm.steps * fitted.gemm_hopper_latency_cycles /"
-                        " (estimate.gemm.occupancy * float(config.stages - 1))"
-                    ),
-                ),
-                (
-                    "estimate.gemm.tile",
-                    (
-                        "overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying +"
-                        " fitted.gemm_hopper_load_power * estimate.gemm.loading + fitted.gemm_hopper_contention *"
-                        " estimate.gemm.computing, estimate.gemm.loading, estimate.gemm.computing,"
-                        " (0.0 + estimate.gemm.steps * (fitted.gemm_hopper_step_cycles +"
-                        " fitted.gemm_hopper_wait_cycles * (0.0 / float(config.unroll)))) / estimate.gemm.occupancy,"
-                        " estimate.gemm.steps * fitted.gemm_hopper_gather_cycles * 0.0, estimate.gemm.fetching) +"
-                        " ((2.0 * (fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy +"
-                        " (fitted.gemm_hopper_partials * (float(tile.p * tile.n) *"
-                        " (4.0 * fitted.gemm_store * 1.0 if split.k > 1"
-                        " else float((1 if given.bias else 0) + 2) / rate.lanes +"
-                        " (0.0 + (fitted.gemm_store * float(bytes_of(T)) +"
-                        " (0.0 if aligned.y and stride1.y == 1 and N % 16 == 0 and stride2.y % 16 == 0"
-                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(N, 16) if stride1.y == 1 else 16 if stride2.y == 1 else 1)) / 2.0))))"
-                        " if split.k > 1 else float((tile.n if launch.swap else tile.p) *"
-                        " (config.pieces + 1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) + min(hopper.rest_3, 1) -"
-                        " 1)) / 128.0 * fitted.gemm_hopper_piece_cycles + fitted.gemm_hopper_epilogue *"
-                        " (float(tile.p * tile.n) * (4.0 * fitted.gemm_store * 1.0 if split.k > 1"
-                        " else float((1 if given.bias else 0) + 2) / rate.lanes +"
-                        " (0.0 + (fitted.gemm_store * float(bytes_of(T)) +"
-                        " (0.0 if aligned.y and stride1.y == 1 and N % 16 == 0 and stride2.y % 16 == 0"
-                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(N, 16) if stride1.y == 1 else 16 if stride2.y == 1 else 1)) / 2.0)))) +"
-                        " max(fitted.gemm_hopper_pointers * float(bytes_of(T) * tile.p * tile.n) *"
-                        " min(estimate.gemm.tiles * float(split.k), float(gpu.sms)) * rate.clock / rate.memory -"
-                        " overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying +"
-                        " fitted.gemm_hopper_load_power * estimate.gemm.loading + fitted.gemm_hopper_contention *"
-                        " estimate.gemm.computing, estimate.gemm.loading, estimate.gemm.computing,"
-                        " (0.0 + estimate.gemm.steps * (fitted.gemm_hopper_step_cycles +"
-                        " fitted.gemm_hopper_wait_cycles * (0.0 / float(config.unroll)))) / estimate.gemm.occupancy,"
-                        " estimate.gemm.steps * fitted.gemm_hopper_gather_cycles * 0.0, estimate.gemm.fetching),"
-                        " 0.0))) + (estimate.gemm.turns - 1.0) *"
-                        " max(fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy +"
-                        " (fitted.gemm_hopper_partials * (float(tile.p * tile.n) *"
-                        " (4.0 * fitted.gemm_store * 1.0 if split.k > 1"
-                        " else float((1 if given.bias else 0) + 2) / rate.lanes +"
-                        " (0.0 + (fitted.gemm_store * float(bytes_of(T)) +"
-                        " (0.0 if aligned.y and stride1.y == 1 and N % 16 == 0 and stride2.y % 16 == 0"
-                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(N, 16) if stride1.y == 1 else 16 if stride2.y == 1 else 1)) / 2.0))))"
-                        " if split.k > 1 else float((tile.n if launch.swap else tile.p) *"
-                        " (config.pieces + 1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) + min(hopper.rest_3, 1) -"
-                        " 1)) / 128.0 * fitted.gemm_hopper_piece_cycles + fitted.gemm_hopper_epilogue *"
-                        " (float(tile.p * tile.n) * (4.0 * fitted.gemm_store * 1.0 if split.k > 1"
-                        " else float((1 if given.bias else 0) + 2) / rate.lanes +"
-                        " (0.0 + (fitted.gemm_store * float(bytes_of(T)) +"
-                        " (0.0 if aligned.y and stride1.y == 1 and N % 16 == 0 and stride2.y % 16 == 0"
-                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(N, 16) if stride1.y == 1 else 16 if stride2.y == 1 else 1)) / 2.0)))) +"
-                        " max(fitted.gemm_hopper_pointers * float(bytes_of(T) * tile.p * tile.n) *"
-                        " min(estimate.gemm.tiles * float(split.k), float(gpu.sms)) * rate.clock / rate.memory -"
-                        " overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying +"
-                        " fitted.gemm_hopper_load_power * estimate.gemm.loading + fitted.gemm_hopper_contention *"
-                        " estimate.gemm.computing, estimate.gemm.loading, estimate.gemm.computing,"
-                        " (0.0 + estimate.gemm.steps * (fitted.gemm_hopper_step_cycles +"
-                        " fitted.gemm_hopper_wait_cycles * (0.0 / float(config.unroll)))) / estimate.gemm.occupancy,"
-                        " estimate.gemm.steps * fitted.gemm_hopper_gather_cycles * 0.0, estimate.gemm.fetching), 0.0))"
-                        " - overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying +"
-                        " fitted.gemm_hopper_load_power * estimate.gemm.loading + fitted.gemm_hopper_contention *"
-                        " estimate.gemm.computing, estimate.gemm.loading, estimate.gemm.computing,"
-                        " (0.0 + estimate.gemm.steps * (fitted.gemm_hopper_step_cycles +"
-                        " fitted.gemm_hopper_wait_cycles * (0.0 / float(config.unroll)))) / estimate.gemm.occupancy,"
-                        " estimate.gemm.steps * fitted.gemm_hopper_gather_cycles * 0.0, estimate.gemm.fetching) / 2.0,"
-                        " 0.0)) / estimate.gemm.turns if config.pingpong == 'yes'"
-                        " else fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy +"
-                        " (fitted.gemm_hopper_partials * (float(tile.p * tile.n) *"
-                        " (4.0 * fitted.gemm_store * 1.0 if split.k > 1"
-                        " else float((1 if given.bias else 0) + 2) / rate.lanes +"
-                        " (0.0 + (fitted.gemm_store * float(bytes_of(T)) +"
-                        " (0.0 if aligned.y and stride1.y == 1 and N % 16 == 0 and stride2.y % 16 == 0"
-                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(N, 16) if stride1.y == 1 else 16 if stride2.y == 1 else 1)) / 2.0))))"
-                        " if split.k > 1 else float((tile.n if launch.swap else tile.p) *"
-                        " (config.pieces + 1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) + min(hopper.rest_3, 1) -"
-                        " 1)) / 128.0 * fitted.gemm_hopper_piece_cycles + fitted.gemm_hopper_epilogue *"
-                        " (float(tile.p * tile.n) * (4.0 * fitted.gemm_store * 1.0 if split.k > 1"
-                        " else float((1 if given.bias else 0) + 2) / rate.lanes +"
-                        " (0.0 + (fitted.gemm_store * float(bytes_of(T)) +"
-                        " (0.0 if aligned.y and stride1.y == 1 and N % 16 == 0 and stride2.y % 16 == 0"
-                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(N, 16) if stride1.y == 1 else 16 if stride2.y == 1 else 1)) / 2.0)))) +"
-                        " max(fitted.gemm_hopper_pointers * float(bytes_of(T) * tile.p * tile.n) *"
-                        " min(estimate.gemm.tiles * float(split.k), float(gpu.sms)) * rate.clock / rate.memory -"
-                        " overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying +"
-                        " fitted.gemm_hopper_load_power * estimate.gemm.loading + fitted.gemm_hopper_contention *"
-                        " estimate.gemm.computing, estimate.gemm.loading, estimate.gemm.computing,"
-                        " (0.0 + estimate.gemm.steps * (fitted.gemm_hopper_step_cycles +"
-                        " fitted.gemm_hopper_wait_cycles * (0.0 / float(config.unroll)))) / estimate.gemm.occupancy,"
-                        " estimate.gemm.steps * fitted.gemm_hopper_gather_cycles * 0.0, estimate.gemm.fetching), 0.0)))"
-                    ),
-                ),
-                ("hopper.promotes", "False"),
-                ("estimate.part0", "float(E * N) * float(K)"),
-                ("estimate.part1", "1.0 - exp(float(-P) / float(max(E, 1)))"),
-                ("fitted.planner_copy_launch", "2500.0"),
-                ("fitted.planner_copy", "1.25"),
-                ("fitted.gemm_launch_cycles", "2640.0"),
-                ("fitted.gemm_hopper_start_cycles", "2630.0"),
-                ("fitted.gemm_hopper_idle", "0.162"),
-                ("fitted.gemm_hopper_memory", "1.18"),
-                ("fitted.gemm_merge_cycles", "1520.0"),
-                ("fitted.gemm_partial_traffic", "1.79"),
-                ("fitted.gemm_hopper_word_row", "2.52"),
-                ("fitted.gemm_hopper_zero_fill", "0.0511"),
-                ("fitted.gemm_hopper_load", "0.301"),
-                ("fitted.gemm_hopper_gather", "0.0143"),
-                ("fitted.gemm_hopper_latency_cycles", "1480.0"),
-                ("fitted.gemm_hopper_steps", "1.03"),
-                ("fitted.gemm_hopper_load_power", "0.043"),
-                ("fitted.gemm_hopper_contention", "0.0922"),
-                ("fitted.gemm_hopper_step_cycles", "61.9"),
-                ("fitted.gemm_hopper_wait_cycles", "165.0"),
-                ("fitted.gemm_hopper_gather_cycles", "674.0"),
-                ("fitted.gemm_hopper_tile_cycles", "208.0"),
-                ("fitted.gemm_hopper_partials", "5.4"),
-                ("fitted.gemm_store", "0.0384"),
-                ("fitted.gemm_narrow_cycles", "0.0906"),
-                ("fitted.gemm_sector_cycles", "0.575"),
-                ("fitted.gemm_hopper_piece_cycles", "172.0"),
-                ("fitted.gemm_hopper_epilogue", "0.623"),
-                ("fitted.gemm_hopper_pointers", "0.929"),
-                ("invariance.batch", "P + E"),
-                ("invariance.is_requested", "False"),
-                ("invariance.columns", "N"),
-            ),
-            legal=(
-                "config.stages * launch.stage_bytes + launch.result_bytes <= hopper.room",
-                (
-                    "(tile.n if launch.swap else tile.p) == 128 or (tile.n if launch.swap else tile.p) == 256"
-                    " or config.pingpong == 'yes' and (tile.n if launch.swap else tile.p) == 64"
-                ),
-                "config.stages > config.unroll",
-                "hopper.is_joined > 0 or hopper.main + hopper.rest == (tile.p if launch.swap else tile.n)",
-                "launch.resident == 1 or hopper.main <= 64",
-                "hopper.registers <= (80 if launch.resident > 1 else 208)",
-                (
-                    "(tile.n if launch.swap else tile.p) // ((1 if config.pingpong == 'yes' else 2) * 64) *"
-                    " (tile.p if launch.swap else tile.n) // 2 <= 128"
-                ),
-                "tile.k * launch.bytes >= 128",
-                "hopper.main >= 32 * (config.pieces - 1)",
-                (
-                    "(((tile.n if launch.swap else tile.p) if not launch.swap"
-                    " else min((tile.p if launch.swap else tile.n) & -(tile.p if launch.swap else tile.n),"
-                    " hopper.main)) if gpu.tma and operands.stride2.x == 1 else tile.k) * bytes_of(T) >= 32"
-                ),
-                (
-                    "(((tile.n if launch.swap else tile.p) if launch.swap"
-                    " else min((tile.p if launch.swap else tile.n) & -(tile.p if launch.swap else tile.n),"
-                    " hopper.main)) if gpu.tma and operands.stride2.w == 1 else tile.k) * bytes_of(T) >= 32"
-                ),
-                (
-                    "gpu.capability == 90 and (bytes_of(T) == 1 or bytes_of(T) == 2)"
-                    " and (bytes_of(T) == 2 or not (gpu.tma and operands.stride2.x == 1)) and gpu.tma"
-                    " and operands.stride2.x != 1 and operands.aligned.x"
-                    " and (operands.stride2.x if operands.stride2.x == 1 else operands.stride1.x) == 1"
-                    " and (P if operands.stride2.x == 1 else K) > 0"
-                    " and describable(K if operands.stride2.x == 1 else P, operands.stride1.x"
-                    " if operands.stride2.x == 1 else operands.stride2.x, bytes.x)"
-                    " and (bytes_of(T) == 2 or not (gpu.tma and operands.stride2.w == 1)) and operands.aligned.w"
-                    " and (operands.stride2.w if operands.stride2.w == 1 else operands.stride1.w) == 1"
-                    " and (N if operands.stride2.w == 1 else K) > 0"
-                    " and describable(E, operands.stride3.w, bytes.w)"
-                    " and describable(K if operands.stride2.w == 1 else N, operands.stride1.w"
-                    " if operands.stride2.w == 1 else operands.stride2.w, bytes.w) and E + 1 <= 2048"
-                ),
-            ),
-            sensible=(
-                "tile.p < 2 * max(launch.height, 8 if launch.swap else 128)",
-                (
-                    "(tile.p if launch.swap else tile.n) >= min(launch.height if launch.swap else launch.width, 64)"
-                    " or launch.tiles <= 2 * gpu.sms"
-                ),
-                "split.k == 1 or split.k <= launch.steps // 2 and split.k * launch.tiles <= 4 * gpu.sms",
-                "config.pieces == 1 or hopper.main >= 32 * config.pieces",
-                (
-                    "config.operands == 'given' or not"
-                    " (aligned.x and (stride1.x == 1 and stride2.x * bytes.x % 16 == 0 or bytes_of(T) > 1"
-                    " and stride2.x == 1 and stride1.x * bytes.x % 16 == 0))"
-                    " or not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or bytes_of(T) > 1"
-                    " and stride2.w == 1 and stride1.w * bytes.w % 16 == 0) and stride3.w * bytes.w % 16 == 0)"
-                ),
-            ),
-            scratch=(
-                runtime.Tensor(
-                    "x_aligned",
-                    "T",
-                    ("P", "cdiv(K, 16) * 16"),
-                    role="scratch",
-                    exists=(
-                        "config.operands == 'aligned' and not"
-                        " (aligned.x and (stride1.x == 1 and stride2.x * bytes.x % 16 == 0 or bytes_of(T) > 1"
-                        " and stride2.x == 1 and stride1.x * bytes.x % 16 == 0))"
-                    ),
-                    strides=("cdiv(K, 16) * 16", "1"),
-                    otherwise="x",
-                ),
-                runtime.Tensor(
-                    "w_aligned",
-                    "T",
-                    ("E", "N", "cdiv(K, 16) * 16"),
-                    role="scratch",
-                    exists=(
-                        "config.operands == 'aligned' and not"
-                        " (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or bytes_of(T) > 1"
-                        " and stride2.w == 1 and stride1.w * bytes.w % 16 == 0) and stride3.w * bytes.w % 16 == 0)"
-                    ),
-                    strides=("N * cdiv(K, 16) * 16", "cdiv(K, 16) * 16", "1"),
-                    otherwise="w",
-                ),
-                runtime.Tensor("partial", "f32", ("1", "split.k", "P", "N"), role="scratch", exists="split.k > 1"),
-                runtime.Tensor(
-                    "tile_counter",
-                    "i32",
-                    ("1",),
-                    role="scratch",
-                    exists="config.grid == 'dynamic'",
-                    cleared="True",
-                ),
-            ),
-            checks=(
-                runtime.Launch(
-                    "grouped_linear_check",
-                    programs="tiles(E + 1, fit(E + 1, 4096))",
-                    warps="fit(8, fit(E + 1, 4096) // 512)",
-                    pdl="False",
-                    tensors=("starts",),
-                    scalars=(),
-                    values=(
-                        "E",
-                        "P",
-                        "dtype(call.int)",
-                        "fit(E + 1, 4096)",
-                        (
-                            "0 if stride1.starts == 1 and E + 1 > 0 and (E + 1) % 2 == 1 else gcd(16, E + 1)"
-                            " if gcd(16, E + 1) < 16 else 1"
-                        ),
-                        "divides(fit(E + 1, 4096), E + 1)",
-                        "'none'",
-                        "gpu.sms * (64 // fit(8, fit(E + 1, 4096) // 512))",
-                        "cdiv(fit(E + 1, 4096), 16)",
-                    ),
-                    options=(
-                        ("debug", "True"),
-                        ("sanitize_overflow", "False"),
-                    ),
-                ),
-            ),
-            launches=(
-                runtime.Launch(
-                    "grouped_linear_product_align",
-                    programs=(
-                        "tiles(P, fit(P, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64))) *"
-                        " tiles(cdiv(K, 16) * 16, fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64))"
-                        " if config.operands == 'aligned'"
-                        " and not (aligned.x and (stride1.x == 1 and stride2.x * bytes.x % 16 == 0"
-                        " or bytes_of(T) > 1 and stride2.x == 1 and stride1.x * bytes.x % 16 == 0)) else 0"
-                    ),
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("x", "x_aligned"),
-                    scalars=(),
-                    values=(
-                        "tiles(cdiv(K, 16) * 16, fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64))",
-                        "K",
-                        "P",
-                        "dtype(call.int)",
-                        "fit(P, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64))",
-                        "fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64)",
-                        (
-                            "0 if stride1.x == 1 and stride1.x_aligned == 1 and cdiv(K, 16) * 16 > 0"
-                            " and cdiv(K, 16) * 16 % 2 == 1"
-                            " else gcd(16, cdiv(K, 16) * 16, stride2.x, stride2.x_aligned)"
-                            " if gcd(16, cdiv(K, 16) * 16, stride2.x, stride2.x_aligned) < 16 else 1"
-                        ),
-                        "divides(fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64), cdiv(K, 16) * 16)",
-                        "config.overlap",
-                        "gpu.sms * 16",
-                        "cdiv(fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64), 16)",
-                    ),
-                ),
-                runtime.Launch(
-                    "grouped_linear_product_align_2",
-                    programs=(
-                        "tiles(E, fit(E, 2048 // (fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64) *"
-                        " fit(N, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64))))) *"
-                        " tiles(N, fit(N, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64))) *"
-                        " tiles(cdiv(K, 16) * 16, fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64))"
-                        " if config.operands == 'aligned'"
-                        " and not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
-                        " or bytes_of(T) > 1 and stride2.w == 1 and stride1.w * bytes.w % 16 == 0)"
-                        " and stride3.w * bytes.w % 16 == 0) else 0"
-                    ),
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("w", "w_aligned"),
-                    scalars=(),
-                    values=(
-                        "tiles(cdiv(K, 16) * 16, fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64))",
-                        "tiles(N, fit(N, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64)))",
-                        "N",
-                        "K",
-                        "E",
-                        "dtype(call.int)",
-                        (
-                            "fit(E, 2048 // (fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64) *"
-                            " fit(N, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64))))"
-                        ),
-                        "fit(N, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64))",
-                        "fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64)",
-                        (
-                            "0 if stride1.w == 1 and stride1.w_aligned == 1 and cdiv(K, 16) * 16 > 0"
-                            " and cdiv(K, 16) * 16 % 2 == 1"
-                            " else gcd(16, cdiv(K, 16) * 16, stride3.w, stride2.w, stride3.w_aligned,"
-                            " stride2.w_aligned) if gcd(16, cdiv(K, 16) * 16, stride3.w, stride2.w, stride3.w_aligned,"
-                            " stride2.w_aligned) < 16 else 1"
-                        ),
-                        "divides(fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64), cdiv(K, 16) * 16)",
-                        "config.overlap",
-                        "gpu.sms * 16",
-                        "cdiv(fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64), 16)",
-                    ),
-                ),
-                runtime.Launch(
-                    "grouped_linear_hopper",
-                    programs=(
-                        "min(split.k * min(P // tile.p + E + 1, P) * launch.column_tiles, launch.resident * gpu.sms)"
-                        " if launch.resident else split.k * min(P // tile.p + E + 1, P) * launch.column_tiles"
-                    ),
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("x_aligned", "w_aligned", "starts", "bias", "y", "tile_counter", "partial"),
-                    scalars=(),
-                    values=(
-                        "K",
-                        "N",
-                        "E",
-                        "P",
-                        "split.k",
-                        "tiles(N, tile.n)",
-                        "dtype(T)",
-                        "config.stages",
-                        "launch.swap",
-                        "tile.p",
-                        "hopper.main",
-                        "hopper.rest",
-                        "hopper.rest_2",
-                        "hopper.rest_3",
-                        "1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) + min(hopper.rest_3, 1)",
-                        "tile.k",
-                        "gpu.tma and operands.stride2.x == 1",
-                        "hopper.is_joined > 0",
-                        "tile.n",
-                        "gpu.tma and operands.stride2.w == 1",
-                        "config.pingpong == 'yes'",
-                        "config.grid == 'dynamic'",
-                        "dtype(call.int)",
-                        "'early' if config.overlap == 'late' and split.k > 1 else config.overlap",
-                        "104 if launch.resident > 1 else 232",
-                        "next_power_of_2(E + 1)",
-                        "split.k > 1",
-                        "config.group",
-                        "min(hopper.main, hopper.main // config.pieces)",
-                        "min(hopper.rest, hopper.main // config.pieces)",
-                        "min(hopper.rest_2, hopper.main // config.pieces)",
-                        "min(hopper.rest_3, hopper.main // config.pieces)",
-                        "(tile.n if launch.swap else tile.p) // ((1 if config.pingpong == 'yes' else 2) * 64)",
-                        "config.pieces",
-                        "given.bias",
-                        "config.unroll",
-                    ),
-                    descriptors=(
-                        runtime.Descriptor(
-                            "x_aligned",
-                            when="((tile.n if launch.swap else tile.p) if not launch.swap else hopper.main) > 0",
-                            shape=("K if operands.stride2.x == 1 else P", "P if operands.stride2.x == 1 else K"),
-                            strides=(
-                                "operands.stride1.x if operands.stride2.x == 1 else operands.stride2.x",
-                                "operands.stride2.x if operands.stride2.x == 1 else operands.stride1.x",
-                            ),
-                            block=(
-                                (
-                                    "tile.k if operands.stride2.x == 1 else (tile.n if launch.swap else tile.p)"
-                                    " if not launch.swap else hopper.main"
-                                ),
-                                (
-                                    "((tile.n if launch.swap else tile.p) if not launch.swap else hopper.main)"
-                                    " if operands.stride2.x == 1 else tile.k"
-                                ),
-                            ),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "x_aligned",
-                            when="(0 if not launch.swap else hopper.rest) > 0",
-                            shape=("K if operands.stride2.x == 1 else P", "P if operands.stride2.x == 1 else K"),
-                            strides=(
-                                "operands.stride1.x if operands.stride2.x == 1 else operands.stride2.x",
-                                "operands.stride2.x if operands.stride2.x == 1 else operands.stride1.x",
-                            ),
-                            block=(
-                                "tile.k if operands.stride2.x == 1 else 0 if not launch.swap else hopper.rest",
-                                "(0 if not launch.swap else hopper.rest) if operands.stride2.x == 1 else tile.k",
-                            ),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "x_aligned",
-                            when="(0 if not launch.swap else hopper.rest_2) > 0",
-                            shape=("K if operands.stride2.x == 1 else P", "P if operands.stride2.x == 1 else K"),
-                            strides=(
-                                "operands.stride1.x if operands.stride2.x == 1 else operands.stride2.x",
-                                "operands.stride2.x if operands.stride2.x == 1 else operands.stride1.x",
-                            ),
-                            block=(
-                                "tile.k if operands.stride2.x == 1 else 0 if not launch.swap else hopper.rest_2",
-                                "(0 if not launch.swap else hopper.rest_2) if operands.stride2.x == 1 else tile.k",
-                            ),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "x_aligned",
-                            when="(0 if not launch.swap else hopper.rest_3) > 0",
-                            shape=("K if operands.stride2.x == 1 else P", "P if operands.stride2.x == 1 else K"),
-                            strides=(
-                                "operands.stride1.x if operands.stride2.x == 1 else operands.stride2.x",
-                                "operands.stride2.x if operands.stride2.x == 1 else operands.stride1.x",
-                            ),
-                            block=(
-                                "tile.k if operands.stride2.x == 1 else 0 if not launch.swap else hopper.rest_3",
-                                "(0 if not launch.swap else hopper.rest_3) if operands.stride2.x == 1 else tile.k",
-                            ),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "w_aligned",
-                            when="((tile.n if launch.swap else tile.p) if launch.swap else hopper.main) > 0",
-                            shape=("E", "K if operands.stride2.w == 1 else N", "N if operands.stride2.w == 1 else K"),
-                            strides=(
-                                "operands.stride3.w",
-                                "operands.stride1.w if operands.stride2.w == 1 else operands.stride2.w",
-                                "operands.stride2.w if operands.stride2.w == 1 else operands.stride1.w",
-                            ),
-                            block=(
-                                "1",
-                                (
-                                    "tile.k if operands.stride2.w == 1 else (tile.n if launch.swap else tile.p)"
-                                    " if launch.swap else hopper.main"
-                                ),
-                                (
-                                    "((tile.n if launch.swap else tile.p) if launch.swap else hopper.main)"
-                                    " if operands.stride2.w == 1 else tile.k"
-                                ),
-                            ),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "w_aligned",
-                            when="(0 if launch.swap else hopper.rest) > 0",
-                            shape=("E", "K if operands.stride2.w == 1 else N", "N if operands.stride2.w == 1 else K"),
-                            strides=(
-                                "operands.stride3.w",
-                                "operands.stride1.w if operands.stride2.w == 1 else operands.stride2.w",
-                                "operands.stride2.w if operands.stride2.w == 1 else operands.stride1.w",
-                            ),
-                            block=(
-                                "1",
-                                "tile.k if operands.stride2.w == 1 else 0 if launch.swap else hopper.rest",
-                                "(0 if launch.swap else hopper.rest) if operands.stride2.w == 1 else tile.k",
-                            ),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "w_aligned",
-                            when="(0 if launch.swap else hopper.rest_2) > 0",
-                            shape=("E", "K if operands.stride2.w == 1 else N", "N if operands.stride2.w == 1 else K"),
-                            strides=(
-                                "operands.stride3.w",
-                                "operands.stride1.w if operands.stride2.w == 1 else operands.stride2.w",
-                                "operands.stride2.w if operands.stride2.w == 1 else operands.stride1.w",
-                            ),
-                            block=(
-                                "1",
-                                "tile.k if operands.stride2.w == 1 else 0 if launch.swap else hopper.rest_2",
-                                "(0 if launch.swap else hopper.rest_2) if operands.stride2.w == 1 else tile.k",
-                            ),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "w_aligned",
-                            when="(0 if launch.swap else hopper.rest_3) > 0",
-                            shape=("E", "K if operands.stride2.w == 1 else N", "N if operands.stride2.w == 1 else K"),
-                            strides=(
-                                "operands.stride3.w",
-                                "operands.stride1.w if operands.stride2.w == 1 else operands.stride2.w",
-                                "operands.stride2.w if operands.stride2.w == 1 else operands.stride1.w",
-                            ),
-                            block=(
-                                "1",
-                                "tile.k if operands.stride2.w == 1 else 0 if launch.swap else hopper.rest_3",
-                                "(0 if launch.swap else hopper.rest_3) if operands.stride2.w == 1 else tile.k",
-                            ),
-                            offset="0",
-                        ),
-                    ),
-                    options=(
-                        ("maxnreg", "80 if launch.resident > 1 else 168"),
-                    ),
-                ),
-                runtime.Launch(
-                    "grouped_linear_hopper_merge",
-                    programs="min(P // 4 + E + 1, P) * tiles(N, fit(launch.width, 128)) if split.k > 1 else 0",
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("starts", "bias", "y", "partial"),
-                    scalars=(),
-                    values=(
-                        "N", "E", "P", "tiles(N, fit(launch.width, 128))", "split.k", "dtype(call.int)",
-                        "config.overlap", "next_power_of_2(E + 1)", "4", "fit(launch.width, 128)", "given.bias",
-                        "dtype(T)",
-                    ),
-                ),
-            ),
-            is_portable=False,
-        ),
-        runtime.Variant(
-            name="looped",
-            digest="0aa49fbb27c9",
-            applies="E + 1 > 16384",
-            preferred="True",
-            knobs=(
-                runtime.Knob(
-                    "tile.k",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(K, min(2 * gpu.tile, 64))",
-                    alternatives=(
-                        (
-                            "fit(K, min(2 * gpu.tile, 64 if 8 * K >= 448 * cdiv(K, 64) else 32"
-                            " if 8 * K >= 224 * cdiv(K, 32) else 16)"
-                            " if 5 * K < 4 * fit(K, min(2 * gpu.tile, 64)) * cdiv(K, fit(K, min(2 * gpu.tile, 64)))"
-                            " else min(2 * gpu.tile, 64))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.n",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(N, 2 * gpu.tile // tile.k)",
-                    alternatives=(
-                        (
-                            "fit(N, min(2 * gpu.tile // tile.k, 64) if stride1.x > 1 or stride1.w > 1"
-                            " or 5 * N < 4 * fit(N, 2 * gpu.tile // tile.k) * cdiv(N, fit(N, 2 * gpu.tile // tile.k))"
-                            " else 2 * gpu.tile // tile.k)"
-                        ),
-                        (
-                            "fit(N, min(2 * gpu.tile // tile.k, 64 if 8 * N >= 448 * cdiv(N, 64) else 32"
-                            " if 8 * N >= 224 * cdiv(N, 32) else 16)"
-                            " if 5 * N < 4 * fit(N, 2 * gpu.tile // tile.k) * cdiv(N, fit(N, 2 * gpu.tile // tile.k))"
-                            " else 2 * gpu.tile // tile.k)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.p",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(cdiv(P, max(E + 1 - 1, 1)), 2 * gpu.tile // (tile.n * tile.k))",
-                    alternatives=(
-                        (
-                            "fit(cdiv(P, max(E + 1 - 1, 1)),"
-                            " min(2 * gpu.tile // (tile.n * tile.k), gpu.tile // 2 // (tile.n * tile.k)))"
-                        ),
-                        "fit(cdiv(P, max(E + 1 - 1, 1)), 4 * (2 * gpu.tile // (tile.n * tile.k)))",
-                    ),
-                ),
-                runtime.Knob(
-                    "split.p",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
-                    "fit(cdiv(P, tile.p), max(4 * gpu.sms // max((E + 1) * cdiv(N, tile.n), 1), 1))",
-                    alternatives=(
-                        "fit(cdiv(P, tile.p), 4 * max(4 * gpu.sms // max((E + 1) * cdiv(N, tile.n), 1), 1))",
-                    ),
-                ),
-                runtime.Knob(
-                    "warps",
-                    (1, 2, 4, 8, 16, 32),
-                    (
-                        "fit(32, launch.elements // 1024) if gpu.tile < launch.elements"
-                        " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
-                    ),
-                    alternatives=(
-                        "fit(32, launch.elements // 1024)",
-                    ),
-                ),
-                runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 4096 else 1"),
-                runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
-                runtime.Knob(
-                    "overlap",
-                    ("none", "late", "early", "prefetch"),
-                    (
-                        "('late' if ((E + 1) * cdiv(N, tile.n) * split.p * tile.p * tile.n * tile.k > 16384 * gpu.sms"
-                        " or cdiv(cdiv(cdiv(P, max(E + 1 - 1, 1)), tile.p), split.p) > 2)"
-                        " and (E + 1) * cdiv(N, tile.n) * split.p * tile.p * tile.n * tile.k <= 32768 * gpu.sms"
-                        " else 'prefetch') if gpu.pdl else 'none'"
-                    ),
-                ),
-            ),
-            estimate=(
-                "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part0 + estimate.part1 +"
-                " (estimate.part2 if given.bias else 0.0) + (0.0 + float(min(N * P, P * N) * bytes_of(T)))) /"
-                " rate.memory, estimate.part28, estimate.part32,"
-                " (estimate.part33 * (estimate.part35 * fitted.nest_memory_latency +"
-                " (0.0 + estimate.part11 * (0.0 + log2(float(estimate.part20)) * 1.0) + 0.0) *"
-                " fitted.nest_shuffle_latency + estimate.part31 *"
-                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part27) +"
-                " max(estimate.part33 * estimate.part35 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part36) + fitted.nest_not_overlapped *"
-                " (estimate.part28 + estimate.part32 + estimate.part36))"
-            ),
-            terms=(
-                ("launch.elements", "tile.p * tile.n * tile.k"),
-                ("estimate.part0", "float(P * K * bytes_of(T))"),
-                ("estimate.part1", "float(min(N * (E + 1) * K, E * N * K) * bytes_of(T))"),
-                ("estimate.part2", "float(min(N * (E + 1), E * N) * bytes_of(T))"),
-                ("estimate.part3", "tiles(E + 1, 1) * tiles(N, tile.n) * tiles(split.p, 1)"),
-                ("estimate.part4", "cdiv(P, max(E + 1 - 1, 1))"),
-                ("estimate.part5", "cdiv(cdiv(estimate.part4, tile.p), split.p) * cdiv(K, tile.k)"),
-                ("estimate.part6", "float(max(K, 1)) / float(cdiv(max(K, 1), tile.k))"),
-                ("estimate.part7", "float(max(estimate.part4, 1)) / float(cdiv(max(estimate.part4, 1), tile.p))"),
-                ("estimate.part8", "1.0 * estimate.part6 * estimate.part7 * float(bytes_of(T))"),
-                ("estimate.part9", "float(max(N, 1)) / float(cdiv(max(N, 1), tile.n))"),
-                ("estimate.part10", "1.0 * estimate.part6 * estimate.part9 * float(bytes_of(T))"),
-                ("estimate.part11", "float(cdiv(cdiv(estimate.part4, tile.p), split.p))"),
-                ("estimate.part12", "1.0 * estimate.part9 * float(bytes_of(T))"),
-                ("estimate.part13", "gcd(16, stride2.bias if given.bias else 0, N)"),
-                (
-                    "estimate.part14",
-                    "gcd(16, K, N, stride2.x, stride3.w, stride2.w, stride2.bias if given.bias else 0, stride2.y)",
-                ),
-                ("estimate.part15", "max(estimate.part14 if estimate.part14 < 16 else 1, 1)"),
-                (
-                    "estimate.part16",
-                    (
-                        "min(min(estimate.part15 if estimate.part13 < 16 else estimate.part13, 16, 16 // bytes_of(T))"
-                        " if stride1.bias == 1 else 1, tile.n)"
-                    ),
-                ),
-                (
-                    "estimate.part17",
-                    (
-                        "max(min(min(estimate.part15 if gcd(16, stride1.x) < 16"
-                        " else gcd(16, stride1.x), 16, 16 // bytes_of(T)) if stride2.x == 1 else 1, tile.p),"
-                        " min(min(estimate.part15 if gcd(16, stride2.x, K) < 16"
-                        " else gcd(16, stride2.x, K), 16, 16 // bytes_of(T)) if stride1.x == 1 else 1, tile.k))"
-                    ),
-                ),
-                (
-                    "estimate.part18",
-                    "max(min(estimate.part17, tile.p * tile.n * tile.k // (config.warps * gpu.warp_size)), 1)",
-                ),
-                (
-                    "estimate.part19",
-                    "cdiv(tile.n, min(tile.n, cdiv(config.warps * gpu.warp_size * estimate.part18, tile.k)))",
-                ),
-                ("estimate.part20", "min(config.warps * gpu.warp_size, cdiv(tile.k, estimate.part18))"),
-                (
-                    "estimate.part21",
-                    "cdiv(tile.p, min(tile.p, cdiv(config.warps * gpu.warp_size * estimate.part18, tile.n * tile.k)))",
-                ),
-                (
-                    "estimate.part22",
-                    (
-                        "max(min(min(estimate.part15 if gcd(16, stride3.w, stride1.w, N) < 16"
-                        " else gcd(16, stride3.w, stride1.w, N), 16, 16 // bytes_of(T)) if stride2.w == 1"
-                        " else 1, tile.n), min(min(estimate.part15 if gcd(16, stride3.w, stride2.w, K) < 16"
-                        " else gcd(16, stride3.w, stride2.w, K), 16, 16 // bytes_of(T)) if stride1.w == 1"
-                        " else 1, tile.k))"
-                    ),
-                ),
-                ("estimate.part23", "float(cdiv(tile.k, estimate.part20) * estimate.part19)"),
-                ("estimate.part24", "cdiv(tile.k, estimate.part20) * estimate.part19 * estimate.part21"),
-                (
-                    "estimate.part25",
-                    (
-                        "16.0 + (0.0 + ((float(bytes_of(T)) / 4.0 if estimate.part16 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part19) if given.bias else 0.0) + 0.0 +"
-                        " fitted.nest_registers * float(estimate.part19)) +"
-                        " max(0.0 + (float(bytes_of(T)) / 4.0 if estimate.part17 > 1"
-                        " else fitted.nest_scalar_registers) * float(cdiv(tile.k, estimate.part20) * estimate.part21)"
-                        " + (float(bytes_of(T)) / 4.0 if estimate.part22 > 1 else fitted.nest_scalar_registers) *"
-                        " estimate.part23 + float(estimate.part24) + fitted.nest_registers *"
-                        " float(max(cdiv(tile.k, estimate.part20) * estimate.part21, cdiv(tile.k, estimate.part20) *"
-                        " estimate.part19)), 0.0 + fitted.nest_registers * float(estimate.part19 * estimate.part21))"
-                    ),
-                ),
-                (
-                    "estimate.part26",
-                    "min(min(estimate.part25, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part27",
-                    (
-                        "(0.0 + float(estimate.part5) * (0.0 + estimate.part8 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part7 if stride2.x == 1 else 1.0),"
-                        " estimate.part6 * (estimate.part7 if estimate.part6 >= float(stride2.x) else 1.0)"
-                        " if stride1.x == 1 else 1.0) * float(bytes_of(T)))) *"
-                        " (fitted.nest_l1_hit if estimate.part0 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
-                        " estimate.part10 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part9 if stride2.w == 1 else 1.0), estimate.part6 *"
-                        " (estimate.part9 if estimate.part6 >= float(stride2.w) else 1.0) if stride1.w == 1 else 1.0)"
-                        " * float(bytes_of(T)))) * (fitted.nest_l1_hit"
-                        " if estimate.part1 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0) + estimate.part11 *"
-                        " (0.0 + 1.0 * estimate.part9 * estimate.part7 * float(bytes_of(T)) *"
-                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part7 if stride2.y == 1 else 1.0),"
-                        " estimate.part9 * (estimate.part7 if estimate.part9 >= float(stride2.y) else 1.0)"
-                        " if stride1.y == 1 else 1.0) * float(bytes_of(T))))) + 1.0 *"
-                        " (0.0 + (estimate.part12 * (1.0 + fitted.nest_load_run /"
-                        " (max(1.0, estimate.part9 if stride1.bias == 1 else 1.0) * float(bytes_of(T))))"
-                        " if given.bias else 0.0) * (fitted.nest_l1_hit"
-                        " if estimate.part2 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0) + fitted.nest_spill_bytes"
-                        " * ((estimate.part25 - estimate.part26) * float(config.warps * gpu.warp_size) *"
-                        " float(max(estimate.part5, cdiv(cdiv(estimate.part4, tile.p), split.p), 1)))) /"
-                        " fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part28", "float(cdiv(estimate.part3, gpu.sms)) * estimate.part27 / rate.clock"),
-                ("estimate.part29", "config.stages if estimate.part18 > 1 else 1"),
-                (
-                    "estimate.part30",
-                    (
-                        "max(min(min(estimate.part15 if gcd(16, stride1.y) < 16"
-                        " else gcd(16, stride1.y), 16, 16 // bytes_of(T)) if stride2.y == 1 else 1, tile.p),"
-                        " min(min(estimate.part15 if gcd(16, stride2.y, N) < 16"
-                        " else gcd(16, stride2.y, N), 16, 16 // bytes_of(T)) if stride1.y == 1 else 1, tile.n))"
-                    ),
-                ),
-                (
-                    "estimate.part31",
-                    (
-                        "fitted.nest_prologue + (0.0 + float(estimate.part5) *"
-                        " (fitted.nest_issue * float(estimate.part24 * 3 + cdiv(tile.k, estimate.part20) *"
-                        " estimate.part21 + cdiv(tile.k, estimate.part20) * estimate.part19) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(cdiv(tile.k, estimate.part20) * estimate.part21,"
-                        " estimate.part17)) / 1.0 + (fitted.nest_access *"
-                        " float(cdiv(cdiv(tile.k, estimate.part20) * estimate.part19, estimate.part22)) +"
-                        " (0.0 if min(estimate.part22, cdiv(tile.k * tile.n, config.warps * gpu.warp_size)) =="
-                        " estimate.part18 else fitted.nest_conversion + fitted.nest_converted * estimate.part23)) /"
-                        " 1.0) + 0.0 + (fitted.nest_step / 1.0 +"
-                        " (fitted.nest_staged * 2.0 if estimate.part29 > 1 else 0.0))) + estimate.part11 *"
-                        " (fitted.nest_issue * float(estimate.part19 * estimate.part21 * 3) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part19 * estimate.part21, estimate.part30))"
-                        " + (0.0 if min(estimate.part30, cdiv(tile.n * tile.p, config.warps * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part19 * estimate.part21))) / 1.0) +"
-                        " (0.0 + float(estimate.part19 * estimate.part21) *"
-                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, cdiv(tile.k, estimate.part18)))) +"
-                        " (fitted.nest_across_warps if estimate.part20 >"
-                        " min(gpu.warp_size, cdiv(tile.k, estimate.part18)) else 0.0)) * 1.0) +"
-                        " (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
-                        " (fitted.nest_issue * float(1 + estimate.part19) +"
-                        " (0.0 + ((fitted.nest_access * float(cdiv(estimate.part19, estimate.part16)) +"
-                        " (0.0 if min(estimate.part16, cdiv(tile.n, config.warps * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part19))) / 1.0"
-                        " if given.bias else 0.0)) + 0.0 + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part32",
-                    (
-                        "float(cdiv(estimate.part3, gpu.sms) * config.warps * gpu.warp_size) * estimate.part31 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part33",
-                    (
-                        "max(float(cdiv(estimate.part3, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part26, rate.threads) /"
-                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(max(float(estimate.part29 - 1) * (0.0 + estimate.part8 + estimate.part10), 0.0), 0.0"
-                        " * (0.0 + (estimate.part12 if given.bias else 0.0))), 1.0)), 32.0), 1.0),"
-                        " max(1.0 + log(float(max(E, 1))) / 2.0, 1.0))"
-                    ),
-                ),
-                ("estimate.part34", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
-                (
-                    "estimate.part35",
-                    (
-                        "0.0 + float(estimate.part5) * (2.0 /"
-                        " (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part29 - 1)))) + estimate.part11 *"
-                        " (0.0 / estimate.part34) + 1.0 * (1.0 / estimate.part34)"
-                    ),
-                ),
-                ("estimate.part36", "float(estimate.part3) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.nest_warp_start", "4.06"),
-                ("fitted.nest_dram", "1.08"),
-                ("fitted.nest_memory_latency", "169.0"),
-                ("fitted.nest_shuffle_latency", "9.58"),
-                ("fitted.nest_instruction_latency", "2.87"),
-                ("fitted.nest_queueing", "126.0"),
-                ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.nest_scalar_registers", "1.6"),
-                ("fitted.nest_registers", "1.03"),
-                ("fitted.nest_load_run", "52.6"),
-                ("fitted.nest_l1_hit", "0.235"),
-                ("fitted.nest_store_run", "143.0"),
-                ("fitted.nest_spill_bytes", "5.32"),
-                ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_prologue", "40.1"),
-                ("fitted.nest_issue", "0.414"),
-                ("fitted.nest_access", "7.56"),
-                ("fitted.nest_conversion", "8.58"),
-                ("fitted.nest_converted", "1.04"),
-                ("fitted.nest_step", "24.6"),
-                ("fitted.nest_staged", "21.1"),
-                ("fitted.nest_shuffle", "0.876"),
-                ("fitted.nest_across_warps", "25.9"),
-                ("fitted.nest_pipelined", "0.837"),
-                ("fitted.nest_dispatch", "1.96"),
-                ("invariance.batch", "P + E"),
-                ("invariance.is_requested", "False"),
-                ("invariance.columns", "N"),
-            ),
-            legal=(
-                "max(launch.elements, 1) <= 65536",
-                "config.warps * gpu.warp_size <= 1024",
-                "gpu.pdl or config.overlap == 'none'",
-            ),
-            sensible=(
-                "tile.k <= next_power_of_2(K)",
-                "tile.n <= next_power_of_2(N)",
-                "tile.p <= next_power_of_2(P)",
-                "min(64, next_power_of_2(K) * next_power_of_2(N) * next_power_of_2(P)) <= launch.elements",
-                "split.p <= next_power_of_2(cdiv(P, tile.p))",
-                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
-                "launch.elements <= 128 * config.warps * gpu.warp_size",
-            ),
-            launches=(
-                runtime.Launch(
-                    "grouped_linear_looped",
-                    programs="tiles(E + 1, 1) * tiles(N, tile.n) * tiles(split.p, 1)",
-                    checkers="tiles(E + 1, 2 * config.warps * gpu.warp_size)",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("x", "w", "starts", "bias", "y"),
-                    scalars=(),
-                    values=(
-                        "tiles(split.p, 1)",
-                        "tiles(N, tile.n)",
-                        "N",
-                        "K",
-                        "tiles(E + 1, 2 * config.warps * gpu.warp_size)",
-                        "E + 1",
-                        "P",
-                        "E",
-                        "split.p",
-                        "dtype(call.int)",
-                        "config.overlap",
-                        "2 * config.warps * gpu.warp_size",
-                        "tile.n",
-                        (
-                            "gcd(16, K, N, stride2.x, stride3.w, stride2.w, stride2.bias if given.bias"
-                            " else 0, stride2.y) if gcd(16, K, N, stride2.x, stride3.w, stride2.w, stride2.bias"
-                            " if given.bias else 0, stride2.y) < 16 else 1"
-                        ),
-                        "divides(tile.n, N)",
-                        "tile.p",
-                        "config.stages",
-                        (
-                            "0 if stride1.y == 1 and N > 0 and N % 2 == 1 else gcd(16, N, stride2.y)"
-                            " if gcd(16, N, stride2.y) < 16 else 1"
-                        ),
-                        "dtype(T)",
-                        "'evict_first' if config.cache == 'bypass' else ''",
-                        "given.bias",
-                        "'' if config.cache == 'default' else 'evict_first'",
-                        "tile.k",
-                        "divides(tile.k, K)",
-                    ),
-                    options=(
-                        ("debug", "True"),
-                        ("sanitize_overflow", "False"),
-                    ),
-                ),
-            ),
-        ),
-    ),
+    variants=(PRODUCT, HOPPER, LOOPED),
 )

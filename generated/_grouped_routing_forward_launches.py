@@ -3,6 +3,3949 @@
 
 from kdsl import runtime
 
+LAUNCH_ELEMENTS = (
+    "max(tile.m * next_power_of_2(K), tile.m * next_power_of_2(groups) * next_power_of_2(E // groups),"
+    " next_power_of_2(2) * tile.m * next_power_of_2(groups), next_power_of_2(kept) * tile.m * next_power_of_2(E))"
+)
+ESTIMATE_PART4 = "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"
+ESTIMATE_PART12 = "gcd(16, E // groups, E, K, stride2.logits, stride2.ids, stride2.gates, stride2.saved_expert)"
+MIN = "min(estimate.part13 if estimate.part11 else gcd(16, stride1.logits, M), 16, 16 // bytes_of(T))"
+CDIV = (
+    "cdiv(next_power_of_2(E // groups), 8 if next_power_of_2(E // groups) >= 1024 and divides(64, E // groups) else 4)"
+)
+MIN_2 = "min(config.warps * gpu.warp_size, estimate.part19)"
+CDIV_2 = "cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
+ESTIMATE_PART30 = (
+    "min(min(1 if estimate.part11 else gcd(16, stride1.logits, M), 16, 16 // bytes_of(T)) if stride2.logits == 1"
+    " else 1, tile.m)"
+)
+CDIV_3 = "cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024 and divides(64, K) else 4)"
+PART = "(1.0 + fitted.nest_load_run / (max(1.0, estimate.part7 if stride1.bias == 1 else 1.0) * 4.0))"
+PART_2 = "(fitted.nest_l1_hit if float(min(groups * (E // groups), E) * 4) <= float(gpu.shared_bytes // 2) else 1.0)"
+PART_3 = "(fitted.nest_l1_hit if float(E * 4) <= float(gpu.shared_bytes // 2) else 1.0)"
+FLOAT = "float(cdiv(tiles(M, tile.m), gpu.sms) * config.warps * gpu.warp_size)"
+ESTIMATE_PART64 = "float(tiles(M, tile.m)) * fitted.nest_dispatch / rate.clock"
+ROW_TERMS = {
+    "launch.elements": LAUNCH_ELEMENTS,
+    "estimate.part0": "float(M * K * 4)",
+    "estimate.part1": "float(cdiv(tiles(M, tile.m), gpu.sms))",
+    "estimate.part2": "float(max(E // groups, 1))",
+    "estimate.part3": "1.0 * estimate.part2 * float(max(groups, 1))",
+    "estimate.part4": ESTIMATE_PART4,
+    "estimate.part5": "estimate.part3 * estimate.part4 * float(bytes_of(T))",
+    "estimate.part6": "max(1.0, estimate.part4 if stride2.logits == 1 else 1.0)",
+    "estimate.part7": "estimate.part2 * (float(max(groups, 1)) if estimate.part2 >= float(E // groups) else 1.0)",
+    "estimate.part8": "1.0 * float(max(E, 1))",
+    "estimate.part9": "estimate.part8 * estimate.part4 * float(bytes_of(T))",
+    "estimate.part10": "1.0 * float(max(K, 1)) * estimate.part4",
+    "estimate.part12": ESTIMATE_PART12,
+    "estimate.part14": f"min({MIN} if stride2.logits == 1 else 1, tile.m)",
+    "estimate.part15": "gcd(16, stride2.logits, E // groups)",
+    "estimate.part16": (
+        "max(estimate.part14, min(min(estimate.part13 if estimate.part15 < 16"
+        " else estimate.part15, gcd(16, E // groups), 16 // bytes_of(T)) if stride1.logits == 1"
+        " else 1, next_power_of_2(E // groups)))"
+    ),
+    "estimate.part17": f"{CDIV} if next_power_of_2(E // groups) >= 128 else next_power_of_2(E // groups)",
+    "estimate.part18": (
+        f"max(min(estimate.part16, min({LAUNCH_ELEMENTS}, next_power_of_2(E)) // (config.warps * gpu.warp_size)), 1)"
+    ),
+    "estimate.part19": "cdiv(next_power_of_2(E // groups), estimate.part18)",
+    "estimate.part20": f"cdiv(cdiv(max(E // groups, 1), estimate.part17) * estimate.part17, {MIN_2})",
+    "estimate.part21": (
+        "min(next_power_of_2(groups), cdiv(config.warps * gpu.warp_size * estimate.part18,"
+        " next_power_of_2(E // groups)))"
+    ),
+    "estimate.part22": "estimate.part20 * cdiv(next_power_of_2(groups), estimate.part21)",
+    "estimate.part23": (
+        "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part18, next_power_of_2(K))))"
+    ),
+    "estimate.part24": (
+        "min(min(estimate.part13 if gcd(16, E // groups) < 16 else gcd(16, E // groups), gcd(16, E // groups), 4)"
+        " if stride1.bias == 1 else 1, next_power_of_2(E // groups))"
+    ),
+    "estimate.part25": (
+        "max(estimate.part14, min(min(estimate.part13 if gcd(16, stride2.logits, E) < 16"
+        " else gcd(16, stride2.logits, E), 16, 16 // bytes_of(T)) if stride1.logits == 1 else 1, next_power_of_2(E)))"
+    ),
+    "estimate.part26": f"{CDIV_2} if next_power_of_2(E) >= 128 else next_power_of_2(E)",
+    "estimate.part27": "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(E), estimate.part18))",
+    "estimate.part28": "cdiv(cdiv(max(E, 1), estimate.part26) * estimate.part26, estimate.part27)",
+    "estimate.part29": (
+        "min(min(estimate.part13 if gcd(16, E) < 16 else gcd(16, E), 16, 4) if stride1.bias == 1"
+        " else 1, next_power_of_2(E))"
+    ),
+    "estimate.part30": ESTIMATE_PART30,
+    "estimate.part31": f"{CDIV_3} if next_power_of_2(K) >= 128 else next_power_of_2(K)",
+    "estimate.part32": "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(K), estimate.part18))",
+    "estimate.part33": "cdiv(cdiv(max(K, 1), estimate.part31) * estimate.part31, estimate.part32) * estimate.part23",
+    "estimate.part34": (
+        "16.0 + (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part16 > 1 else fitted.nest_scalar_registers) *"
+        " float(estimate.part22 * estimate.part23) +"
+        " ((1.0 if estimate.part24 > 1 else fitted.nest_scalar_registers) * float(estimate.part22) if given.bias"
+        " else 0.0) + (float(bytes_of(T)) / 4.0 if estimate.part25 > 1 else fitted.nest_scalar_registers) *"
+        " float(estimate.part28 * estimate.part23) +"
+        " ((1.0 if estimate.part29 > 1 else fitted.nest_scalar_registers) * float(estimate.part28) if given.bias"
+        " else 0.0) + (float(bytes_of(T)) / 4.0 if estimate.part30 > 1 else fitted.nest_scalar_registers) *"
+        " float(estimate.part33) + 0.0 + fitted.nest_registers *"
+        " float(max(estimate.part22 * estimate.part23, estimate.part22, estimate.part28 * estimate.part23,"
+        " estimate.part28, estimate.part33))) + 1.0"
+    ),
+    "estimate.part35": "min(min(estimate.part34, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+    "estimate.part36": (
+        "(0.0 + 1.0 * (0.0 + estimate.part5 * (1.0 + fitted.nest_load_run /"
+        " (max(estimate.part6, estimate.part7 * (estimate.part4 if estimate.part7 >= float(stride2.logits) else 1.0)"
+        " if stride1.logits == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 +"
+        f" (estimate.part3 * 4.0 * {PART} if given.bias else 0.0) * {PART_2} / 1.0 + estimate.part9 *"
+        " (1.0 + fitted.nest_load_run / (max(estimate.part6, float(max(E, 1)) *"
+        " (estimate.part4 if float(max(E, 1)) >= float(stride2.logits) else 1.0) if stride1.logits == 1 else 1.0) *"
+        " float(bytes_of(T)))) * 1.0 / 1.0 + (estimate.part8 * 4.0 *"
+        " (1.0 + fitted.nest_load_run / (max(1.0, float(max(E, 1)) if stride1.bias == 1 else 1.0) * 4.0))"
+        f" if given.bias else 0.0) * {PART_3} / 1.0 + estimate.part10 * float(bytes_of(T)) *"
+        " (1.0 + fitted.nest_load_run / (estimate.part6 * float(bytes_of(T)))) * 1.0 / 1.0 + estimate.part10 * 4.0 *"
+        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part4 if stride2.ids == 1 else 1.0), float(max(K, 1))"
+        " * (estimate.part4 if float(max(K, 1)) >= float(stride2.ids) else 1.0) if stride1.ids == 1 else 1.0) * 4.0))"
+        " + estimate.part10 * 4.0 * (1.0 + fitted.nest_store_run /"
+        " (max(max(1.0, estimate.part4 if stride2.gates == 1 else 1.0), float(max(K, 1)) *"
+        " (estimate.part4 if float(max(K, 1)) >= float(stride2.gates) else 1.0) if stride1.gates == 1 else 1.0) *"
+        " 4.0)) + estimate.part10 * 4.0 * (1.0 + fitted.nest_store_run /"
+        " (max(max(1.0, estimate.part4 if stride2.saved_expert == 1 else 1.0), float(max(K, 1)) *"
+        " (estimate.part4 if float(max(K, 1)) >= float(stride2.saved_expert) else 1.0)"
+        " if stride1.saved_expert == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
+        " ((estimate.part34 - estimate.part35) * float(config.warps * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part37": "max(K, 1) if K <= 16 else 0",
+    "estimate.part38": "next_power_of_2(max(min(K, E), 1))",
+    "estimate.part39": (
+        "(log2(float(estimate.part38)) * (log2(float(estimate.part38)) + 1.0) / 2.0 +"
+        " (log2(float(estimate.part38)) + 1.0 if next_power_of_2(E) > estimate.part38 else 0.0)) *"
+        " max(float(estimate.part38) / float(next_power_of_2(E)), 1.0)"
+    ),
+    "estimate.part40": (
+        "min(next_power_of_2(kept), cdiv(config.warps * gpu.warp_size * estimate.part18, tile.m * next_power_of_2(E)))"
+    ),
+    "estimate.part41": "estimate.part23 * cdiv(next_power_of_2(kept), estimate.part40)",
+    "estimate.part42": "cdiv(next_power_of_2(groups), estimate.part21) * estimate.part23",
+    "estimate.part43": "max(kept, 1) if kept <= 16 else 0",
+    "estimate.part44": "next_power_of_2(max(min(kept, groups), 1))",
+    "estimate.part45": (
+        "(log2(float(estimate.part44)) * (log2(float(estimate.part44)) + 1.0) / 2.0 +"
+        " (log2(float(estimate.part44)) + 1.0 if next_power_of_2(groups) > estimate.part44 else 0.0)) *"
+        " max(float(estimate.part44) / float(next_power_of_2(groups)), 1.0)"
+    ),
+    "estimate.part46": (
+        "min(next_power_of_2(2), cdiv(config.warps * gpu.warp_size * estimate.part18, tile.m *"
+        " next_power_of_2(groups)))"
+    ),
+    "estimate.part47": "estimate.part42 * cdiv(next_power_of_2(2), estimate.part46)",
+    "estimate.part48": "cdiv(next_power_of_2(K) * tile.m, config.warps * gpu.warp_size)",
+    "estimate.part49": "fitted.nest_conversion + fitted.nest_converted * float(estimate.part33)",
+    "estimate.part50": (
+        "max(min(min(estimate.part13 if gcd(16, stride1.ids, M) < 16 else gcd(16, stride1.ids, M), 16, 4)"
+        " if stride2.ids == 1 else 1, tile.m),"
+        " min(min(estimate.part13 if gcd(16, stride2.ids, K) < 16 else gcd(16, stride2.ids, K), 16, 4)"
+        " if stride1.ids == 1 else 1, next_power_of_2(K)))"
+    ),
+    "estimate.part51": (
+        "max(min(min(estimate.part13 if gcd(16, stride1.gates, M) < 16 else gcd(16, stride1.gates, M), 16, 4)"
+        " if stride2.gates == 1 else 1, tile.m),"
+        " min(min(estimate.part13 if gcd(16, stride2.gates, K) < 16 else gcd(16, stride2.gates, K), 16, 4)"
+        " if stride1.gates == 1 else 1, next_power_of_2(K)))"
+    ),
+    "estimate.part52": (
+        "max(min(min(estimate.part13 if gcd(16, stride1.saved_expert, M) < 16"
+        " else gcd(16, stride1.saved_expert, M), 16, 4) if stride2.saved_expert == 1 else 1, tile.m),"
+        " min(min(estimate.part13 if gcd(16, stride2.saved_expert, K) < 16"
+        " else gcd(16, stride2.saved_expert, K), 16, 4) if stride1.saved_expert == 1 else 1, next_power_of_2(K)))"
+    ),
+    "estimate.part53": "min(gpu.warp_size, cdiv(next_power_of_2(E), estimate.part18))",
+    "estimate.part54": (
+        "float(estimate.part37 * 2) if estimate.part37 > 0"
+        " else fitted.select_exchange_crossings * estimate.part39 / log2(float(max(next_power_of_2(E), 2)))"
+    ),
+    "estimate.part55": "min(next_power_of_2(kept), cdiv(gpu.warp_size * estimate.part18, tile.m * next_power_of_2(E)))",
+    "estimate.part56": (
+        "min(next_power_of_2(groups), cdiv(gpu.warp_size * estimate.part18, next_power_of_2(E // groups)))"
+    ),
+    "estimate.part57": (
+        "float(estimate.part43 * 2) if estimate.part43 > 0"
+        " else fitted.select_exchange_crossings * estimate.part45 / log2(float(max(next_power_of_2(groups), 2)))"
+    ),
+    "estimate.part58": (
+        "min(next_power_of_2(2), cdiv(gpu.warp_size * estimate.part18, tile.m * next_power_of_2(groups)))"
+    ),
+    "estimate.part59": "min(gpu.warp_size, cdiv(next_power_of_2(K), estimate.part18))",
+    "estimate.part60": (
+        "fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue *"
+        " (float(estimate.part23 * (1 if normalise else 0) + estimate.part33 * (25 + (10 if normalise else 0))) +"
+        " float(estimate.part28 * estimate.part23) *"
+        " (0.0 + (0.0 + (fitted.select_extract * float(estimate.part37) if estimate.part37 > 0"
+        " else fitted.select_exchange * estimate.part39) * 2.0 + 1.0 + 1.0 + 1.0 + 5.0 + 1.0 + 1.0 + 1.0 + 1.0 + 1.0"
+        " + 16.0 + 1.0 + 1.0 + 1.0 + 1.0 + 0.0) + (1.0 if given.bias else 0.0)) + float(estimate.part28 * 24) +"
+        " float(estimate.part28 * estimate.part23 * cdiv(next_power_of_2(kept), estimate.part40) * 4) + 0.0 +"
+        " float(estimate.part41 * 6) + float(estimate.part42) *"
+        " (0.0 + (0.0 + (fitted.select_extract * float(estimate.part43) if estimate.part43 > 0"
+        " else fitted.select_exchange * estimate.part45) * 2.0 + 1.0 + 1.0 + 1.0 + 5.0 + 1.0 + 1.0 + 1.0 + 0.0)) +"
+        " float(cdiv(next_power_of_2(groups), estimate.part21) * 4) + float(estimate.part47 * 11) + 0.0 +"
+        " float(estimate.part22 * estimate.part23) *"
+        " (0.0 + (0.0 + fitted.select_extract * 2.0 * 2.0 + 1.0 + 1.0 + 1.0 + 5.0 + 1.0 + 16.0 + 1.0 + 1.0 + 1.0 +"
+        " 1.0 + 0.0) + (1.0 if given.bias else 0.0)) + float(estimate.part20 * 3) + float(estimate.part22 * 2)) +"
+        " (0.0 + fitted.nest_access * float(cdiv(estimate.part22 * estimate.part23, estimate.part16)) / 1.0 +"
+        " ((fitted.nest_access * float(cdiv(estimate.part22, estimate.part24)) +"
+        " (0.0 if min(estimate.part24, cdiv(next_power_of_2(E // groups) * next_power_of_2(groups), config.warps *"
+        " gpu.warp_size)) == estimate.part18 else fitted.nest_conversion + fitted.nest_converted *"
+        " float(estimate.part22))) / 1.0 if given.bias else 0.0) +"
+        " (fitted.nest_access * float(cdiv(estimate.part28 * estimate.part23, estimate.part25)) +"
+        " (0.0 if min(estimate.part25, cdiv(next_power_of_2(E) * tile.m, config.warps * gpu.warp_size)) =="
+        " estimate.part18 else fitted.nest_conversion + fitted.nest_converted *"
+        " float(estimate.part28 * estimate.part23))) / 1.0 +"
+        " ((fitted.nest_access * float(cdiv(estimate.part28, estimate.part29)) +"
+        " (0.0 if min(estimate.part29, cdiv(next_power_of_2(E), config.warps * gpu.warp_size)) == estimate.part18"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part28))) / 1.0 if given.bias"
+        " else 0.0) + (fitted.nest_access * float(cdiv(estimate.part33, estimate.part30)) +"
+        " (0.0 if min(estimate.part30, estimate.part48) == 0 else estimate.part49)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part33, estimate.part50)) +"
+        " (0.0 if min(estimate.part50, estimate.part48) == estimate.part18 else estimate.part49)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part33, estimate.part51)) +"
+        " (0.0 if min(estimate.part51, estimate.part48) == estimate.part18 else estimate.part49)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part33, estimate.part52)) +"
+        " (0.0 if min(estimate.part52, estimate.part48) == estimate.part18 else estimate.part49)) / 1.0) +"
+        " (0.0 + float(estimate.part33) * (fitted.nest_shuffle * log2(float(estimate.part53)) +"
+        " (fitted.nest_across_warps if estimate.part27 > estimate.part53 else 0.0)) * estimate.part54 +"
+        " float(estimate.part28 * estimate.part23) *"
+        " (fitted.nest_shuffle * log2(float(estimate.part55)) +"
+        " (fitted.nest_across_warps if estimate.part40 > estimate.part55 else 0.0)) * 1.0 + float(estimate.part41) *"
+        " (fitted.nest_shuffle * log2(float(estimate.part56)) +"
+        " (fitted.nest_across_warps if estimate.part21 > estimate.part56 else 0.0)) * estimate.part57 +"
+        " float(estimate.part42) * (fitted.nest_shuffle * log2(float(estimate.part58)) +"
+        " (fitted.nest_across_warps if estimate.part46 > estimate.part58 else 0.0)) * 1.0 + float(estimate.part47) *"
+        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, estimate.part19))) +"
+        f" (fitted.nest_across_warps if {MIN_2} > min(gpu.warp_size, estimate.part19) else 0.0)) * 4.0 +"
+        " float(estimate.part23) * (fitted.nest_shuffle * log2(float(estimate.part59)) +"
+        " (fitted.nest_across_warps if estimate.part32 > estimate.part59 else 0.0)) * 1.0) + 0.0))"
+    ),
+    "estimate.part61": f"{FLOAT} * estimate.part60 / rate.lanes / rate.clock",
+    "estimate.part62": (
+        "max(estimate.part1 / max(min(min(min(rate.registers / estimate.part35, rate.threads) /"
+        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
+        " max(0.0 * (0.0 + estimate.part5 + (estimate.part3 * 4.0 if given.bias else 0.0) + estimate.part9 +"
+        " (estimate.part8 * 4.0 if given.bias else 0.0) + estimate.part10 * float(bytes_of(T))), 1.0)), 32.0), 1.0),"
+        " 1.0)"
+    ),
+    "estimate.part63": "0.0 + 1.0 * (2.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))",
+    "estimate.part64": ESTIMATE_PART64,
+}
+SHARED_TERMS = {
+    "estimate.part11": "gcd(16, stride1.logits, M) < 16",
+    "estimate.part13": "max(estimate.part12 if estimate.part12 < 16 else 1, 1)",
+}
+SHARED_TERMS_2 = {
+    "fitted.nest_launch": "964.0",
+    "fitted.nest_warp_start": "4.06",
+    "fitted.nest_dram": "1.08",
+    "fitted.nest_memory_latency": "169.0",
+    "fitted.nest_shuffle_latency": "9.58",
+    "fitted.nest_instruction_latency": "2.87",
+    "fitted.nest_queueing": "126.0",
+    "fitted.nest_not_overlapped": "0.0927",
+    "fitted.nest_scalar_registers": "1.6",
+    "fitted.nest_registers": "1.03",
+    "fitted.nest_load_run": "52.6",
+    "fitted.nest_l1_hit": "0.235",
+    "fitted.nest_store_run": "143.0",
+    "fitted.nest_spill_bytes": "5.32",
+    "fitted.nest_sm_bytes": "48.1",
+    "fitted.nest_conversion": "8.58",
+    "fitted.nest_converted": "1.04",
+    "fitted.nest_prologue": "40.1",
+    "fitted.nest_issue": "0.414",
+    "fitted.nest_access": "7.56",
+    "fitted.nest_shuffle": "0.876",
+    "fitted.nest_across_warps": "25.9",
+    "fitted.nest_pipelined": "0.837",
+    "fitted.nest_dispatch": "1.96",
+    "invariance.batch": "M",
+    "invariance.is_requested": "False",
+}
+SHARED_TERMS_3 = {
+    "fitted.select_exchange_crossings": "2.37",
+    "fitted.select_exchange": "13.5",
+}
+SHARED_TERMS_4 = {
+    "fitted.select_extract": "29.9",
+}
+MAX = (
+    "max(next_power_of_2(K), next_power_of_2(groups) * next_power_of_2(E // groups), next_power_of_2(2) *"
+    " next_power_of_2(groups), next_power_of_2(kept) * next_power_of_2(E))"
+)
+TILE_M_VALUES = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768)
+PART_4 = f"(min(gpu.tile, max(512, M * K // (2 * gpu.sms))) // {MAX})"
+WARPS_DEFAULT = "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
+CACHE_KNOB = runtime.Knob("cache", ("default", "stream", "bypass"), "'default'")
+CDIV_4 = f"cdiv(max(K, 1), {CDIV_3} if next_power_of_2(K) >= 128 else next_power_of_2(K))"
+PART_5 = f"({CDIV_3} if next_power_of_2(K) >= 128 else next_power_of_2(K))"
+CDIV_5 = f"cdiv(max(E // groups, 1), {CDIV} if next_power_of_2(E // groups) >= 128 else next_power_of_2(E // groups))"
+PART_6 = f"({CDIV} if next_power_of_2(E // groups) >= 128 else next_power_of_2(E // groups))"
+CDIV_6 = f"cdiv(max(E, 1), {CDIV_2} if next_power_of_2(E) >= 128 else next_power_of_2(E))"
+PART_7 = f"({CDIV_2} if next_power_of_2(E) >= 128 else next_power_of_2(E))"
+MAX_2 = (
+    f"max(tile.m * {CDIV_4} * {PART_5}, tile.m * next_power_of_2(groups) * {CDIV_5} * {PART_6}, next_power_of_2(2) *"
+    f" tile.m * next_power_of_2(groups), next_power_of_2(kept) * tile.m * {CDIV_6} * {PART_7})"
+)
+PART_8 = "(fitted.nest_launch + fitted.nest_warp_start * float(config.warps))"
+FLOAT_2 = "float(min(M * groups * (E // groups) + M * E + M * K, M * E) * bytes_of(T))"
+MAX_3 = "max(float(config.warps) / 4.0, fitted.nest_instruction_latency)"
+LEGAL = (
+    "max(launch.elements, 1) <= 65536",
+    "config.warps * gpu.warp_size <= 1024",
+    "gpu.pdl or config.overlap == 'none'",
+)
+SENSIBLE = "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements"
+SENSIBLE_2 = "launch.elements <= 128 * config.warps * gpu.warp_size"
+PDL = "config.overlap != 'none' and config.overlap != 'within'"
+TENSORS = ("logits", "bias", "ids", "gates", "saved_expert")
+VALUE = f"{ESTIMATE_PART12} if {ESTIMATE_PART12} < 16 else 1"
+VALUE_2 = "'' if config.cache == 'default' else 'evict_first'"
+VALUE_3 = "'evict_first' if config.cache == 'bypass' else ''"
+ROW = runtime.Variant(
+    name="row",
+    digest="c8863525843c",
+    applies=(
+        "next_power_of_2(max(min(2, E // groups), 1)) <= 4096"
+        " and next_power_of_2(max(min(kept, groups), 1)) <= 4096 and next_power_of_2(max(min(K, E), 1)) <= 4096"
+    ),
+    preferred=f"{MAX} <= 32768",
+    knobs=(
+        runtime.Knob(
+            "tile.m",
+            TILE_M_VALUES,
+            f"fit(M, min(gpu.tile, max(512, M * K // (2 * gpu.sms))) // {MAX})",
+            alternatives=(
+                f"fit(M, min(min(gpu.tile, max(512, M * K // (2 * gpu.sms))) // {MAX}, gpu.tile // 2 // {MAX}))",
+                (
+                    f"fit(M, 2 * {PART_4} if min(gpu.tile, max(512, M * K // (2 * gpu.sms))) // {MAX} > 1"
+                    f" else min(gpu.tile, max(512, M * K // (2 * gpu.sms))) // {MAX})"
+                ),
+                f"fit(M, 4 * {PART_4})",
+            ),
+        ),
+        runtime.Knob(
+            "warps",
+            (1, 2, 4, 8, 16, 32),
+            WARPS_DEFAULT,
+            alternatives=(
+                "fit(16, launch.elements // 512)",
+                "fit(32, launch.elements // 1024)",
+                (
+                    "fit(16, launch.elements // 64) if (kept > 64 or K > 64) and launch.elements >= 1024"
+                    f" else {WARPS_DEFAULT}"
+                ),
+            ),
+        ),
+        CACHE_KNOB,
+        runtime.Knob(
+            "overlap",
+            ("none", "late", "early", "prefetch"),
+            (
+                f"('late' if cdiv(M, tile.m) * {MAX_2} > 16384 * gpu.sms"
+                f" and cdiv(M, tile.m) * {MAX_2} <= 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none'"
+            ),
+        ),
+    ),
+    estimate=(
+        f"0.0 + ({PART_8} / rate.clock + overlapped(fitted.nest_dram *"
+        f" (0.0 + {FLOAT_2} + (float(min(groups * (E // groups) + E, E) * 4) if given.bias else 0.0) +"
+        " (0.0 + estimate.part0 + estimate.part0 + estimate.part0)) / rate.memory, estimate.part1 * estimate.part36 /"
+        " rate.clock, estimate.part61, (estimate.part62 *"
+        " (estimate.part63 * fitted.nest_memory_latency +"
+        " (0.0 + 1.0 * (0.0 + log2(float(estimate.part27)) * estimate.part54 + log2(float(estimate.part40)) * 1.0 +"
+        f" log2(float(estimate.part21)) * estimate.part57 + log2(float(estimate.part46)) * 1.0 + log2(float({MIN_2}))"
+        f" * 4.0 + log2(float(estimate.part32)) * 1.0)) * fitted.nest_shuffle_latency + estimate.part60 * {MAX_3} +"
+        " estimate.part36) + max(estimate.part62 * estimate.part63 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+        " estimate.part64) + fitted.nest_not_overlapped *"
+        " (estimate.part1 * estimate.part36 / rate.clock + estimate.part61 + estimate.part64))"
+    ),
+    terms=(
+        *ROW_TERMS.items(), *SHARED_TERMS.items(), *SHARED_TERMS_2.items(), *SHARED_TERMS_3.items(),
+        *SHARED_TERMS_4.items(),
+    ),
+    legal=LEGAL,
+    sensible=(
+        "tile.m <= next_power_of_2(M)",
+        "min(64, next_power_of_2(M)) <= launch.elements",
+        SENSIBLE,
+        SENSIBLE_2,
+    ),
+    launches=(
+        runtime.Launch(
+            "grouped_routing_forward_row",
+            programs="tiles(M, tile.m)",
+            warps="config.warps",
+            pdl=PDL,
+            tensors=TENSORS,
+            scalars=("scale",),
+            values=(
+                "M",
+                "dtype(call.int)",
+                "tile.m",
+                "next_power_of_2(K)",
+                "K",
+                f"divides({CDIV_4} * {PART_5}, K)",
+                f"{CDIV_4} * {PART_5} - {PART_5}",
+                f"{CDIV_4} * {PART_5}",
+                "next_power_of_2(E)",
+                "E",
+                f"divides({CDIV_6} * {PART_7}, E)",
+                f"{CDIV_6} * {PART_7} - {PART_7}",
+                f"{CDIV_6} * {PART_7}",
+                "next_power_of_2(kept)",
+                "kept",
+                "divides(next_power_of_2(kept), kept)",
+                "next_power_of_2(groups)",
+                "groups",
+                "divides(next_power_of_2(groups), groups)",
+                "next_power_of_2(2)",
+                "divides(next_power_of_2(2), 2)",
+                "next_power_of_2(E // groups)",
+                VALUE,
+                f"divides({CDIV_5} * {PART_6}, E // groups)",
+                f"{CDIV_5} * {PART_6} - {PART_6}",
+                f"{CDIV_5} * {PART_6}",
+                "config.overlap",
+                "cdiv(next_power_of_2(E // groups), 16)",
+                "given.bias",
+                "cdiv(next_power_of_2(E), 16)",
+                VALUE_2,
+                "max(K, 1) if K <= 16 else 0",
+                "max(kept, 1) if kept <= 16 else 0",
+                "2",
+                "next_power_of_2(max(min(2, E // groups), 1))",
+                "next_power_of_2(2) == next_power_of_2(max(min(2, E // groups), 1))",
+                "next_power_of_2(max(min(kept, groups), 1))",
+                "next_power_of_2(kept) == next_power_of_2(max(min(kept, groups), 1))",
+                "next_power_of_2(max(min(K, E), 1))",
+                "next_power_of_2(K) == next_power_of_2(max(min(K, E), 1))",
+                "2 if gpu.capability > 0 else 1",
+                VALUE_3,
+                "normalise",
+            ),
+        ),
+    ),
+)
+ESTIMATE_PART5 = "fitted.nest_l2_share * rate.l2_bytes * (fitted.nest_l2_bypassed if config.cache == 'bypass' else 1.0)"
+ESTIMATE_PART10 = "float(max(groups, 1)) / float(cdiv(max(groups, 1), tile.g))"
+CDIV_7 = "cdiv(next_power_of_2(16), 8 if next_power_of_2(16) >= 1024 and divides(64, 16) else 4)"
+PART_9 = "(fitted.nest_l1_hit if estimate.part3 <= float(gpu.shared_bytes // 2) else 1.0)"
+MIN_3 = "min(min(estimate.part29, 255.0), estimate.part30)"
+GCD = "gcd(16, stride2.block_maxima, stride1.block_maxima, M)"
+GCD_2 = "gcd(16, stride3.block_maxima, stride1.block_maxima, groups)"
+GCD_3 = "gcd(16, stride3.block_maxima, stride2.block_maxima, estimate.part1)"
+GCD_4 = "gcd(16, stride2.group_maxima, stride1.group_maxima, M)"
+GCD_5 = "gcd(16, stride3.group_maxima, stride1.group_maxima, groups)"
+GCD_6 = "gcd(16, stride3.group_maxima, stride2.group_maxima, 16)"
+ESTIMATE_PART54 = "float(min(M * groups * 2, M * max(groups, 0) * 2) * 8)"
+CDIV_8 = "cdiv(next_power_of_2(estimate.part1), estimate.part65)"
+CDIV_9 = "cdiv(next_power_of_2(2), 8 if next_power_of_2(2) >= 1024 and divides(64, 2) else 4)"
+ESTIMATE_PART93 = (
+    "gcd(16, 2, E, K, stride3.best, stride2.best, stride2.logits, stride2.ids, stride2.gates, stride2.saved_expert)"
+)
+MAX_4 = "max(tile.g * tile.m * tile.q2, tile.q * tile.g * tile.m, tile.q * tile.m * tile.e, tile.m * tile.r * tile.e)"
+ESTIMATE_PART115 = "float(max(E, 1)) / float(cdiv(max(E, 1), tile.e))"
+ESTIMATE_PART117 = "float(max(K, 1)) / float(cdiv(max(K, 1), tile.r))"
+MIN_4 = "min(min(estimate.part111, 255.0), estimate.part30)"
+ESTIMATE_PART121 = "float(min(M * E + M * K, M * E) * bytes_of(T))"
+MIN_5 = "min(gpu.warp_size, cdiv(tile.q2, estimate.part96))"
+CDIV_10 = "cdiv(tile.e * tile.m, config.warps * gpu.warp_size)"
+ESTIMATE_PART139 = "cdiv(tile.r * tile.m, config.warps * gpu.warp_size)"
+MIN_6 = "min(gpu.warp_size, cdiv(tile.e, estimate.part96))"
+GROUPS_TERMS = {
+    "stride3.block_maxima": "max(groups, 0) * cdiv(max(E // groups, 0), 256) if M > 1 else 0",
+    "stride2.block_maxima": "cdiv(max(E // groups, 0), 256) if max(groups, 0) > 1 else 0",
+    "stride1.block_maxima": "1 if cdiv(max(E // groups, 0), 256) > 1 else 0",
+    "stride3.group_maxima": "max(groups, 0) * cdiv(max(E // groups, 0), 256) * 16 if M > 1 else 0",
+    "stride2.group_maxima": "cdiv(max(E // groups, 0), 256) * 16 if max(groups, 0) > 1 else 0",
+    "stride1.group_maxima": "1 if cdiv(max(E // groups, 0), 256) * 16 > 1 else 0",
+    "stride3.best": "max(groups, 0) * 2 if M > 1 else 0",
+    "stride2.best": "2 if max(groups, 0) > 1 else 0",
+    "stride1.best": "1",
+    "aligned.block_maxima": "True",
+    "bytes.block_maxima": "8",
+    "aligned.group_maxima": "True",
+    "bytes.group_maxima": "8",
+    "aligned.best": "True",
+    "bytes.best": "8",
+    "launch.elements": (
+        "max(tile.m * tile.g * tile.i_block * next_power_of_2(16) * next_power_of_2(16), tile.g * tile.m * tile.q2,"
+        " tile.q * tile.g * tile.m, tile.q * tile.m * tile.e, tile.m * tile.r * tile.e)"
+    ),
+    "estimate.part0": f"{PART_8} / rate.clock",
+    "estimate.part1": "cdiv(max(E // groups, 0), 256)",
+    "estimate.part2": "M * groups * estimate.part1 * 16",
+    "estimate.part3": "float(min(groups * estimate.part1 * 16 * 16, E) * 4)",
+    "estimate.part4": "float(min(M * groups * estimate.part1, M * max(groups, 0) * estimate.part1) * 8)",
+    "estimate.part5": ESTIMATE_PART5,
+    "estimate.part6": "M * max(groups, 0) * estimate.part1 * 16",
+    "estimate.part7": "float(min(estimate.part2, estimate.part6) * 8)",
+    "estimate.part8": "tiles(M, tile.m) * tiles(groups, tile.g) * tiles(estimate.part1, tile.i_block)",
+    "estimate.part9": "float(max(estimate.part1, 1)) / float(cdiv(max(estimate.part1, 1), tile.i_block))",
+    "estimate.part10": ESTIMATE_PART10,
+    "estimate.part11": ESTIMATE_PART4,
+    "estimate.part12": "256.0 * estimate.part9 * estimate.part10 * estimate.part11 * float(bytes_of(T))",
+    "estimate.part14": "256.0 * estimate.part9 * estimate.part10 * 4.0",
+    "estimate.part15": "gcd(16, stride1.logits, M) < 16",
+    "estimate.part16": "max(gcd(16, 16, stride2.logits) if gcd(16, 16, stride2.logits) < 16 else 1, 1)",
+    "estimate.part17": "gcd(16, E // groups, 256, 16)",
+    "estimate.part18": (
+        "max(min(min(estimate.part16 if estimate.part15 else gcd(16, stride1.logits, M), 16, 16 // bytes_of(T))"
+        " if stride2.logits == 1 else 1, tile.m),"
+        " min(min(estimate.part16 if gcd(16, stride2.logits, 16) < 16"
+        " else gcd(16, stride2.logits, 16), estimate.part17, 16 // bytes_of(T)) if stride1.logits == 1"
+        " else 1, next_power_of_2(16)))"
+    ),
+    "estimate.part19": f"{CDIV_7} if next_power_of_2(16) >= 128 else next_power_of_2(16)",
+    "estimate.part20": (
+        "max(min(estimate.part18, tile.m * tile.g * tile.i_block * next_power_of_2(16) * next_power_of_2(16) //"
+        " (config.warps * gpu.warp_size)), 1)"
+    ),
+    "estimate.part21": "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(16), estimate.part20))",
+    "estimate.part22": (
+        "min(next_power_of_2(16), cdiv(config.warps * gpu.warp_size * estimate.part20, next_power_of_2(16)))"
+    ),
+    "estimate.part23": (
+        "cdiv(tile.i_block, min(tile.i_block, cdiv(config.warps * gpu.warp_size * estimate.part20, next_power_of_2(16)"
+        " * next_power_of_2(16))))"
+    ),
+    "estimate.part24": (
+        "cdiv(cdiv(16, estimate.part19) * estimate.part19, estimate.part21) *"
+        " cdiv(next_power_of_2(16), estimate.part22) * estimate.part23"
+    ),
+    "estimate.part25": (
+        "cdiv(tile.g, min(tile.g, cdiv(config.warps * gpu.warp_size * estimate.part20, tile.i_block *"
+        " next_power_of_2(16) * next_power_of_2(16))))"
+    ),
+    "estimate.part26": (
+        "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part20, tile.g * tile.i_block *"
+        " next_power_of_2(16) * next_power_of_2(16))))"
+    ),
+    "estimate.part27": (
+        "min(min(estimate.part16 if gcd(16, 16) < 16 else gcd(16, 16), estimate.part17, 4) if stride1.bias == 1"
+        " else 1, next_power_of_2(16))"
+    ),
+    "estimate.part28": "cdiv(next_power_of_2(16), estimate.part22) * estimate.part23",
+    "estimate.part29": (
+        "16.0 + (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part18 > 1 else fitted.nest_scalar_registers) *"
+        " float(estimate.part24 * estimate.part25 * estimate.part26) +"
+        " ((1.0 if estimate.part27 > 1 else fitted.nest_scalar_registers) * float(estimate.part24 * estimate.part25)"
+        " if given.bias else 0.0) + 0.0 + fitted.nest_registers *"
+        " float(max(estimate.part24 * estimate.part25 * estimate.part26, estimate.part24 * estimate.part25,"
+        " estimate.part23 * estimate.part25 * estimate.part26, estimate.part28 * estimate.part25 * estimate.part26)))"
+        " + 1.0"
+    ),
+    "estimate.part30": "rate.registers / float(config.warps * gpu.warp_size)",
+    "estimate.part31": (
+        "(0.0 + 1.0 * (0.0 + estimate.part12 *"
+        " (1.0 + fitted.nest_load_run / (max(estimate.part13, 256.0 *"
+        " (estimate.part11 if 256.0 >= float(stride2.logits) else 1.0) if stride1.logits == 1 else 1.0) *"
+        " float(bytes_of(T)))) * 1.0 / 1.0 + (estimate.part14 *"
+        " (1.0 + fitted.nest_load_run / (max(1.0, 256.0 if stride1.bias == 1 else 1.0) * 4.0)) if given.bias"
+        f" else 0.0) * {PART_9} / 1.0 + 1.0 * estimate.part9 * estimate.part10 * estimate.part11 * 8.0 *"
+        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part11 if stride3.block_maxima == 1 else 1.0),"
+        " estimate.part10 * (estimate.part11 if estimate.part10 >= float(stride3.block_maxima) else 1.0)"
+        " if stride2.block_maxima == 1 else 1.0), estimate.part9 *"
+        " (estimate.part10 if estimate.part9 >= float(stride2.block_maxima) else 1.0)"
+        " if stride1.block_maxima == 1 else 1.0) * 8.0)) + 16.0 * estimate.part9 * estimate.part10 * estimate.part11"
+        " * 8.0 * (1.0 + fitted.nest_store_run /"
+        " (max(max(max(1.0, estimate.part11 if stride3.group_maxima == 1 else 1.0), estimate.part10 *"
+        " (estimate.part11 if estimate.part10 >= float(stride3.group_maxima) else 1.0)"
+        " if stride2.group_maxima == 1 else 1.0), 16.0 * estimate.part9 *"
+        " (estimate.part10 if 16.0 * estimate.part9 >= float(stride2.group_maxima) else 1.0)"
+        " if stride1.group_maxima == 1 else 1.0) * 8.0))) + fitted.nest_spill_bytes *"
+        f" ((estimate.part29 - {MIN_3}) * float(config.warps * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part32": "float(cdiv(estimate.part8, gpu.sms)) * estimate.part31 / rate.clock",
+    "estimate.part33": f"min(1 if {GCD} < 16 else {GCD}, 16, 2) if stride3.block_maxima == 1 else 1",
+    "estimate.part34": f"min(1 if {GCD_2} < 16 else {GCD_2}, 16, 2) if stride2.block_maxima == 1 else 1",
+    "estimate.part35": f"min(1 if {GCD_3} < 16 else {GCD_3}, 16, 2) if stride1.block_maxima == 1 else 1",
+    "estimate.part36": (
+        "max(min(estimate.part33, tile.m), min(estimate.part34, tile.g), min(estimate.part35, tile.i_block))"
+    ),
+    "estimate.part37": "float(estimate.part23 * estimate.part25 * estimate.part26)",
+    "estimate.part38": f"min(1 if {GCD_4} < 16 else {GCD_4}, 16, 2) if stride3.group_maxima == 1 else 1",
+    "estimate.part39": f"min(1 if {GCD_5} < 16 else {GCD_5}, 16, 2) if stride2.group_maxima == 1 else 1",
+    "estimate.part40": (
+        "max(min(estimate.part38, tile.m), min(estimate.part39, tile.g),"
+        f" min(min(1 if {GCD_6} < 16 else {GCD_6}, gcd(16, 16), 2) if stride1.group_maxima == 1"
+        " else 1, next_power_of_2(16)))"
+    ),
+    "estimate.part41": "float(estimate.part28 * estimate.part25 * estimate.part26)",
+    "estimate.part42": "min(next_power_of_2(16), cdiv(gpu.warp_size * estimate.part20, next_power_of_2(16)))",
+    "estimate.part43": "min(gpu.warp_size, cdiv(next_power_of_2(16), estimate.part20))",
+    "estimate.part44": (
+        "fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue *"
+        " float(estimate.part25 + estimate.part23 + estimate.part28 * estimate.part25 * estimate.part26 * 2 +"
+        " estimate.part24 * estimate.part25 * estimate.part26 * (31 + (1 if given.bias else 0)) + estimate.part24 * 5"
+        " + estimate.part28 * 2 + estimate.part24 * estimate.part25 * 2) +"
+        " (0.0 + fitted.nest_access * float(cdiv(estimate.part24 * estimate.part25 * estimate.part26,"
+        " estimate.part18)) / 1.0 + ((fitted.nest_access *"
+        " float(cdiv(estimate.part24 * estimate.part25, estimate.part27)) +"
+        " (0.0 if min(estimate.part27, cdiv(next_power_of_2(16) * next_power_of_2(16) * tile.i_block * tile.g,"
+        " config.warps * gpu.warp_size)) == estimate.part20"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part24 * estimate.part25))) / 1.0"
+        " if given.bias else 0.0) + (fitted.nest_access *"
+        " float(cdiv(estimate.part23 * estimate.part25 * estimate.part26, estimate.part36)) +"
+        " (0.0 if min(estimate.part36, cdiv(tile.i_block * tile.g * tile.m, config.warps * gpu.warp_size)) == 0"
+        " else fitted.nest_conversion + fitted.nest_converted * estimate.part37)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part28 * estimate.part25 * estimate.part26, estimate.part40)) +"
+        " (0.0 if min(estimate.part40, cdiv(next_power_of_2(16) * tile.i_block * tile.g * tile.m, config.warps *"
+        " gpu.warp_size)) == 0 else fitted.nest_conversion + fitted.nest_converted * estimate.part41)) / 1.0) +"
+        " (0.0 + estimate.part37 * (fitted.nest_shuffle * log2(float(estimate.part42)) +"
+        " (fitted.nest_across_warps if estimate.part22 > estimate.part42 else 0.0)) * 1.0 + estimate.part41 *"
+        " (fitted.nest_shuffle * log2(float(estimate.part43)) +"
+        " (fitted.nest_across_warps if estimate.part21 > estimate.part43 else 0.0)) * 1.0) + 0.0))"
+    ),
+    "estimate.part45": (
+        "float(cdiv(estimate.part8, gpu.sms) * config.warps * gpu.warp_size) * estimate.part44 / rate.lanes /"
+        " rate.clock"
+    ),
+    "estimate.part46": (
+        "max(float(cdiv(estimate.part8, gpu.sms)) /"
+        f" max(min(min(min(rate.registers / {MIN_3}, rate.threads) / float(config.warps * gpu.warp_size),"
+        " float(gpu.shared_bytes) / max(0.0 * (0.0 + estimate.part12 + (estimate.part14 if given.bias else 0.0)),"
+        " 1.0)), 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part47": "1.0 * (1.0 + fitted.nest_pipelined * 0.0)",
+    "estimate.part48": "0.0 + 1.0 * (1.0 / estimate.part47)",
+    "estimate.part49": MAX_3,
+    "estimate.part50": "float(estimate.part8) * fitted.nest_dispatch / rate.clock",
+    "estimate.part51": "max(next_power_of_2(2), next_power_of_2(estimate.part1), next_power_of_2(32))",
+    "estimate.part52": "float(fit(32, estimate.part51 // gpu.warp_size))",
+    "estimate.part53": "float(min(M * groups * 32, estimate.part6) * 8)",
+    "estimate.part54": ESTIMATE_PART54,
+    "estimate.part55": "tiles(M, 1) * tiles(groups, 1)",
+    "estimate.part56": "float(max(groups, 1)) / float(max(groups, 1))",
+    "estimate.part57": "float(max(M, 1)) / float(max(M, 1))",
+    "estimate.part58": "1.0 * float(max(estimate.part1, 1)) * estimate.part56 * estimate.part57 * 8.0",
+    "estimate.part59": "32.0 * estimate.part56 * estimate.part57 * 8.0",
+    "estimate.part60": "32.0 * estimate.part56 * estimate.part57 * float(bytes_of(T))",
+    "estimate.part61": "32.0 * estimate.part56 * estimate.part57 * 4.0",
+    "estimate.part62": (
+        "max(min(estimate.part33, 1), min(estimate.part34, 1), min(estimate.part35, next_power_of_2(estimate.part1)))"
+    ),
+    "estimate.part63": (
+        "cdiv(next_power_of_2(estimate.part1), 8 if next_power_of_2(estimate.part1) >= 1024"
+        " and divides(64, estimate.part1) else 4) if next_power_of_2(estimate.part1) >= 128"
+        " else next_power_of_2(estimate.part1)"
+    ),
+    "estimate.part64": "fit(32, estimate.part51 // gpu.warp_size) * gpu.warp_size",
+    "estimate.part65": "max(min(estimate.part62, estimate.part51 // estimate.part64), 1)",
+    "estimate.part66": f"min(estimate.part64, {CDIV_8})",
+    "estimate.part67": "cdiv(1, min(1, cdiv(estimate.part64 * estimate.part65, next_power_of_2(2))))",
+    "estimate.part68": (
+        "cdiv(cdiv(max(estimate.part1, 1), estimate.part63) * estimate.part63, estimate.part66) * estimate.part67 *"
+        " estimate.part67"
+    ),
+    "estimate.part69": "max(min(estimate.part38, 1), min(estimate.part39, 1))",
+    "estimate.part70": "min(estimate.part64, cdiv(next_power_of_2(32), estimate.part65))",
+    "estimate.part71": "cdiv(next_power_of_2(32), estimate.part70) * estimate.part67 * estimate.part67",
+    "estimate.part72": (
+        "min(1 if estimate.part15 else gcd(16, stride1.logits, M), 16, 16 // bytes_of(T)) if stride2.logits == 1 else 1"
+    ),
+    "estimate.part73": f"{CDIV_9} if next_power_of_2(2) >= 128 else next_power_of_2(2)",
+    "estimate.part74": (
+        "cdiv(cdiv(2, estimate.part73) * estimate.part73,"
+        " min(estimate.part64, cdiv(next_power_of_2(2), estimate.part65))) * estimate.part67 * estimate.part67"
+    ),
+    "estimate.part75": (
+        "16.0 + (0.0 + (2.0 if estimate.part62 > 1 else fitted.nest_scalar_registers) * float(estimate.part68) +"
+        " (2.0 if estimate.part69 > 1 else fitted.nest_scalar_registers) * float(estimate.part71) +"
+        " (float(bytes_of(T)) / 4.0 if min(estimate.part72, 1) > 1 else fitted.nest_scalar_registers) *"
+        " float(estimate.part71) + (fitted.nest_scalar_registers * float(estimate.part71) if given.bias else 0.0) +"
+        " 0.0 + fitted.nest_registers * float(max(estimate.part68, estimate.part71, estimate.part74))) + 1.0"
+    ),
+    "estimate.part76": "min(min(estimate.part75, 255.0), rate.registers / float(estimate.part64))",
+    "estimate.part77": (
+        "(0.0 + 1.0 * (0.0 + estimate.part58 *"
+        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part57 if stride3.block_maxima == 1 else 1.0),"
+        " estimate.part56 * (estimate.part57 if estimate.part56 >= float(stride3.block_maxima) else 1.0)"
+        " if stride2.block_maxima == 1 else 1.0), float(max(estimate.part1, 1)) *"
+        " (estimate.part56 if float(max(estimate.part1, 1)) >= float(stride2.block_maxima) else 1.0)"
+        " if stride1.block_maxima == 1 else 1.0) * 8.0)) * 1.0 / 1.0 + estimate.part59 *"
+        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part57 if stride3.group_maxima == 1 else 1.0),"
+        " estimate.part56 * (estimate.part57 if estimate.part56 >= float(stride3.group_maxima) else 1.0)"
+        " if stride2.group_maxima == 1 else 1.0) * 8.0)) * 1.0 / 1.0 + estimate.part60 *"
+        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part57 if stride2.logits == 1 else 1.0) *"
+        " float(bytes_of(T)))) * 1.0 / 1.0 + (estimate.part61 * (1.0 + fitted.nest_load_run / 4.0) if given.bias"
+        " else 0.0) * 1.0 / 1.0 + 2.0 * estimate.part56 * estimate.part57 * 8.0 *"
+        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part57 if stride3.best == 1 else 1.0),"
+        " estimate.part56 * (estimate.part57 if estimate.part56 >= float(stride3.best) else 1.0)"
+        " if stride2.best == 1 else 1.0), 2.0 * (estimate.part56 if 2.0 >= float(stride2.best) else 1.0)"
+        " if stride1.best == 1 else 1.0) * 8.0))) + fitted.nest_spill_bytes *"
+        " ((estimate.part75 - estimate.part76) * float(estimate.part64) * 1.0)) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part78": "float(cdiv(estimate.part55, gpu.sms)) * estimate.part77 / rate.clock",
+    "estimate.part79": "0.0 + fitted.select_extract * 2.0 * 2.0 + 1.0",
+    "estimate.part80": "fitted.nest_conversion + fitted.nest_converted * float(estimate.part71)",
+    "estimate.part81": "gcd(16, stride2.best, stride1.best, M) < 16",
+    "estimate.part82": "gcd(16, stride3.best, stride1.best, groups) < 16",
+    "estimate.part83": "gcd(16, stride3.best, stride2.best, 2) < 16",
+    "estimate.part84": (
+        "max(min(min(1 if estimate.part81 else gcd(16, stride2.best, stride1.best, M), 16, 2)"
+        " if stride3.best == 1 else 1, 1), min(min(1 if estimate.part82"
+        " else gcd(16, stride3.best, stride1.best, groups), 16, 2) if stride2.best == 1 else 1, 1),"
+        " min(min(1 if estimate.part83 else gcd(16, stride3.best, stride2.best, 2), 16, 2) if stride1.best == 1"
+        " else 1, next_power_of_2(2)))"
+    ),
+    "estimate.part85": "min(gpu.warp_size, cdiv(next_power_of_2(32), estimate.part65))",
+    "estimate.part86": (
+        "fitted.nest_shuffle * log2(float(estimate.part85)) +"
+        " (fitted.nest_across_warps if estimate.part70 > estimate.part85 else 0.0)"
+    ),
+    "estimate.part87": f"min(gpu.warp_size, {CDIV_8})",
+    "estimate.part88": (
+        "fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue *"
+        " (float(estimate.part67) + float(estimate.part71) *"
+        " (0.0 + (estimate.part79 + 1.0 + fitted.select_extract * 2.0 * 2.0 + 1.0 + 1.0 + 1.0 + 1.0 + 1.0 + 1.0 + 1.0"
+        " + 1.0 + 1.0 + 1.0 + 1.0 + 1.0 + 1.0 + 1.0 + 1.0 + 1.0 + 1.0 + 1.0 + 1.0 + 1.0 + 5.0 + 1.0 + 16.0 + 1.0 + 1.0"
+        " + 1.0 + 1.0 + 1.0 + 1.0 + 1.0 + 1.0 + 0.0) + (2.0 if given.bias else 0.0)) +"
+        " float(cdiv(next_power_of_2(32), estimate.part70) * 8) + float(estimate.part68) * (0.0 + estimate.part79) +"
+        " 0.0) + (0.0 + fitted.nest_access * float(cdiv(estimate.part68, estimate.part62)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part71, estimate.part69)) +"
+        " (0.0 if min(estimate.part69, cdiv(next_power_of_2(32), estimate.part64)) == 0 else estimate.part80)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part71, min(estimate.part72, 1))) +"
+        " (0.0 if min(estimate.part72, 1, cdiv(next_power_of_2(32), estimate.part64)) == 0 else estimate.part80)) /"
+        " 1.0 + ((fitted.nest_access * float(estimate.part71) +"
+        " (0.0 if min(1, cdiv(next_power_of_2(32), estimate.part64)) == 0 else estimate.part80)) / 1.0"
+        " if given.bias else 0.0) + (fitted.nest_access * float(cdiv(estimate.part74, estimate.part84)) +"
+        " (0.0 if min(estimate.part84, cdiv(next_power_of_2(2), estimate.part64)) == estimate.part65"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part74))) / 1.0) +"
+        " (0.0 + float(estimate.part74) * estimate.part86 * 4.0 + float(estimate.part71) * estimate.part86 * 4.0 +"
+        " float(estimate.part71) * (fitted.nest_shuffle * log2(float(estimate.part87)) +"
+        " (fitted.nest_across_warps if estimate.part66 > estimate.part87 else 0.0)) * 4.0) + 0.0))"
+    ),
+    "estimate.part89": (
+        "float(cdiv(estimate.part55, gpu.sms) * estimate.part64) * estimate.part88 / rate.lanes / rate.clock"
+    ),
+    "estimate.part90": (
+        "max(float(cdiv(estimate.part55, gpu.sms)) /"
+        " max(min(min(min(rate.registers / estimate.part76, rate.threads) / float(estimate.part64),"
+        " float(gpu.shared_bytes) / max(0.0 * (0.0 + estimate.part58 + estimate.part59 + estimate.part60 +"
+        " (estimate.part61 if given.bias else 0.0)), 1.0)), 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part91": "0.0 + 1.0 * (3.0 / estimate.part47)",
+    "estimate.part92": "float(estimate.part55) * fitted.nest_dispatch / rate.clock",
+    "estimate.part93": ESTIMATE_PART93,
+    "estimate.part94": "max(estimate.part93 if estimate.part93 < 16 else 1, 1)",
+    "estimate.part95": (
+        "max(min(min(estimate.part94 if estimate.part81 else gcd(16, stride2.best, stride1.best, M), 16, 2)"
+        " if stride3.best == 1 else 1, tile.m),"
+        " min(min(estimate.part94 if estimate.part82 else gcd(16, stride3.best, stride1.best, groups), 16, 2)"
+        " if stride2.best == 1 else 1, tile.g),"
+        " min(min(estimate.part94 if estimate.part83 else gcd(16, stride3.best, stride2.best, 2), 16, 2)"
+        " if stride1.best == 1 else 1, tile.q2))"
+    ),
+    "estimate.part96": f"max(min(estimate.part95, min({MAX_4}, tile.e) // (config.warps * gpu.warp_size)), 1)",
+    "estimate.part97": "min(config.warps * gpu.warp_size, cdiv(tile.q2, estimate.part96))",
+    "estimate.part98": "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part96, tile.q2)))",
+    "estimate.part99": "min(tile.g, cdiv(config.warps * gpu.warp_size * estimate.part96, tile.m * tile.q2))",
+    "estimate.part100": "cdiv(tile.q2, estimate.part97) * estimate.part98 * cdiv(tile.g, estimate.part99)",
+    "estimate.part101": "min(tile.q, cdiv(config.warps * gpu.warp_size * estimate.part96, tile.g * tile.m))",
+    "estimate.part102": "float(estimate.part98 * cdiv(tile.g, estimate.part99) * cdiv(tile.q, estimate.part101))",
+    "estimate.part103": (
+        "max(min(min(estimate.part94 if estimate.part15 else gcd(16, stride1.logits, M), 16, 16 // bytes_of(T))"
+        " if stride2.logits == 1 else 1, tile.m),"
+        " min(min(estimate.part94 if gcd(16, stride2.logits, E) < 16"
+        " else gcd(16, stride2.logits, E), 16, 16 // bytes_of(T)) if stride1.logits == 1 else 1, tile.e))"
+    ),
+    "estimate.part104": "min(config.warps * gpu.warp_size, cdiv(tile.e, estimate.part96))",
+    "estimate.part105": "float(cdiv(tile.e, estimate.part104) * estimate.part98)",
+    "estimate.part106": (
+        "min(min(estimate.part94 if gcd(16, E) < 16 else gcd(16, E), 16, 4) if stride1.bias == 1 else 1, tile.e)"
+    ),
+    "estimate.part107": "min(tile.r, cdiv(config.warps * gpu.warp_size * estimate.part96, tile.e))",
+    "estimate.part108": "float(cdiv(tile.e, estimate.part104) * cdiv(tile.r, estimate.part107) * estimate.part98)",
+    "estimate.part109": "float(cdiv(tile.r, estimate.part107) * estimate.part98)",
+    "estimate.part110": (
+        "0.0 + (float(bytes_of(T)) / 4.0 if min(estimate.part72, tile.m) > 1 else fitted.nest_scalar_registers) *"
+        " estimate.part109"
+    ),
+    "estimate.part111": (
+        "16.0 + (0.0 + fitted.nest_registers * 1.0) +"
+        " max(max(max(max(max(0.0 + (2.0 if estimate.part95 > 1 else fitted.nest_scalar_registers) *"
+        " float(estimate.part100) + float(estimate.part100) + fitted.nest_registers * float(estimate.part100),"
+        " estimate.part102 + fitted.nest_registers * 1.0), 0.0 + fitted.nest_registers * 1.0), 0.0 +"
+        " (float(bytes_of(T)) / 4.0 if estimate.part103 > 1 else fitted.nest_scalar_registers) * estimate.part105 +"
+        " ((1.0 if estimate.part106 > 1 else fitted.nest_scalar_registers) * float(cdiv(tile.e, estimate.part104))"
+        " if given.bias else 0.0) + estimate.part108 + fitted.nest_registers *"
+        " float(max(cdiv(tile.e, estimate.part104) * estimate.part98, cdiv(tile.e, estimate.part104)))),"
+        " estimate.part110 + estimate.part109 + fitted.nest_registers * estimate.part109), estimate.part110 + 0.0 +"
+        " fitted.nest_registers * estimate.part109)"
+    ),
+    "estimate.part112": "config.stages if estimate.part96 > 1 else 1",
+    "estimate.part113": "2.0 / float(cdiv(2, tile.q2))",
+    "estimate.part114": "1.0 * estimate.part113 * estimate.part11 * estimate.part10 * 8.0",
+    "estimate.part115": ESTIMATE_PART115,
+    "estimate.part116": "1.0 * estimate.part115 * estimate.part11 * float(bytes_of(T))",
+    "estimate.part117": ESTIMATE_PART117,
+    "estimate.part118": "1.0 * estimate.part117 * estimate.part11 * float(bytes_of(T))",
+    "estimate.part119": (
+        f"max(min(min(min(rate.registers / {MIN_4}, rate.threads) / float(config.warps * gpu.warp_size),"
+        " float(gpu.shared_bytes) / max(max(max(max(float(estimate.part112 - 1) * (0.0 + estimate.part114), 0.0), 0.0"
+        " * (0.0 + estimate.part116 + (1.0 * estimate.part115 * 4.0 if given.bias else 0.0))), 0.0 *"
+        " (0.0 + estimate.part118)), 1.0)), 32.0), 1.0)"
+    ),
+    "estimate.part120": "float(cdiv(tiles(M, tile.m), gpu.sms))",
+    "estimate.part121": ESTIMATE_PART121,
+    "estimate.part122": "float(M * K * 4)",
+    "estimate.part123": "cdiv(K, tile.r) * cdiv(E, tile.e)",
+    "estimate.part124": "estimate.part123 * cdiv(kept, tile.q) * cdiv(groups, tile.g)",
+    "estimate.part125": "estimate.part124 * cdiv(2, tile.q2) * 144",
+    "estimate.part126": (
+        "float(estimate.part125) * (0.0 + estimate.part114 *"
+        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part11 if stride3.best == 1 else 1.0),"
+        " estimate.part10 * (estimate.part11 if estimate.part10 >= float(stride3.best) else 1.0)"
+        " if stride2.best == 1 else 1.0), estimate.part113 *"
+        " (estimate.part10 if estimate.part113 >= float(stride2.best) else 1.0) if stride1.best == 1 else 1.0) * 8.0))"
+        " * 1.0 / 1.0)"
+    ),
+    "estimate.part127": (
+        "float(estimate.part123 * 12) * (0.0 + estimate.part116 *"
+        " (1.0 + fitted.nest_load_run / (max(estimate.part13, estimate.part115 *"
+        " (estimate.part11 if estimate.part115 >= float(stride2.logits) else 1.0) if stride1.logits == 1 else 1.0) *"
+        " float(bytes_of(T)))) * 1.0 / 1.0 + (1.0 * estimate.part115 * 4.0 *"
+        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part115 if stride1.bias == 1 else 1.0) * 4.0))"
+        f" if given.bias else 0.0) * {PART_3} / 1.0)"
+    ),
+    "estimate.part128": (
+        "0.0 + estimate.part118 * (1.0 + fitted.nest_load_run / (estimate.part13 * float(bytes_of(T)))) * 1.0 / 1.0"
+    ),
+    "estimate.part129": "1.0 * estimate.part117 * estimate.part11 * 4.0",
+    "estimate.part130": "estimate.part123 * cdiv(kept, tile.q) * 12",
+    "estimate.part131": (
+        "(0.0 + estimate.part126 + 0.0 + 0.0 + estimate.part127 + float(cdiv(K, tile.r)) * estimate.part128 +"
+        " estimate.part126 + 0.0 + 0.0 + estimate.part127 + float(cdiv(K, tile.r)) *"
+        " (estimate.part128 + estimate.part129 *"
+        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part11 if stride2.ids == 1 else 1.0),"
+        " estimate.part117 * (estimate.part11 if estimate.part117 >= float(stride2.ids) else 1.0)"
+        " if stride1.ids == 1 else 1.0) * 4.0)) + estimate.part129 *"
+        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part11 if stride2.gates == 1 else 1.0),"
+        " estimate.part117 * (estimate.part11 if estimate.part117 >= float(stride2.gates) else 1.0)"
+        " if stride1.gates == 1 else 1.0) * 4.0)) + estimate.part129 *"
+        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part11 if stride2.saved_expert == 1 else 1.0),"
+        " estimate.part117 * (estimate.part11 if estimate.part117 >= float(stride2.saved_expert) else 1.0)"
+        " if stride1.saved_expert == 1 else 1.0) * 4.0))) + 0.0 + fitted.nest_spill_bytes *"
+        f" ((estimate.part111 - {MIN_4}) * float(config.warps * gpu.warp_size) *"
+        " float(max(estimate.part125, estimate.part124 * 144, estimate.part130, estimate.part123 * 12,"
+        " cdiv(K, tile.r), 1)))) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part132": (
+        "float(estimate.part125) * (fitted.nest_issue * float(estimate.part100 * 12) +"
+        " (0.0 + fitted.nest_access * float(cdiv(estimate.part100, estimate.part95)) / 1.0) + 0.0 +"
+        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 1.0 if estimate.part112 > 1 else 0.0)))"
+    ),
+    "estimate.part133": "0.0 + (0.0 + fitted.select_pass * 1.0 * 2.0)",
+    "estimate.part134": (
+        "float(estimate.part124 * 144) * (fitted.nest_issue *"
+        " (float(cdiv(tile.g, estimate.part99) * 3 + estimate.part98 * cdiv(tile.g, estimate.part99) * 11) +"
+        " estimate.part102 * estimate.part133) + 0.0 +"
+        " (0.0 + float(estimate.part98 * cdiv(tile.g, estimate.part99)) *"
+        f" (fitted.nest_shuffle * log2(float({MIN_5})) +"
+        f" (fitted.nest_across_warps if estimate.part97 > {MIN_5} else 0.0)) * 1.0) + (fitted.nest_step / 1.0 + 0.0))"
+    ),
+    "estimate.part135": "min(tile.g, cdiv(gpu.warp_size * estimate.part96, tile.m * tile.q2))",
+    "estimate.part136": (
+        "float(estimate.part130) * (fitted.nest_issue *"
+        " float(cdiv(tile.e, estimate.part104) * estimate.part98 * cdiv(tile.q, estimate.part101) * 4 +"
+        " estimate.part98 * cdiv(tile.q, estimate.part101) * 6) + 0.0 +"
+        " (0.0 + float(estimate.part98 * cdiv(tile.q, estimate.part101)) *"
+        " (fitted.nest_shuffle * log2(float(estimate.part135)) +"
+        " (fitted.nest_across_warps if estimate.part99 > estimate.part135 else 0.0)) *"
+        " (fitted.select_pass_crossings * 12.0)) + (fitted.nest_step / 1.0 + 0.0))"
+    ),
+    "estimate.part137": "min(tile.q, cdiv(gpu.warp_size * estimate.part96, tile.g * tile.m))",
+    "estimate.part138": (
+        "float(estimate.part123 * 12) * (fitted.nest_issue *"
+        " (float(cdiv(tile.e, estimate.part104) * 24 + cdiv(tile.e, estimate.part104) * estimate.part98 *"
+        " (33 + (1 if given.bias else 0))) + estimate.part108 * estimate.part133) +"
+        " (0.0 + (fitted.nest_access * float(cdiv(cdiv(tile.e, estimate.part104) * estimate.part98,"
+        f" estimate.part103)) + (0.0 if min(estimate.part103, {CDIV_10}) == estimate.part96"
+        " else fitted.nest_conversion + fitted.nest_converted * estimate.part105)) / 1.0 +"
+        " ((fitted.nest_access * float(cdiv(cdiv(tile.e, estimate.part104), estimate.part106)) +"
+        " (0.0 if min(estimate.part106, cdiv(tile.e, config.warps * gpu.warp_size)) == estimate.part96"
+        " else fitted.nest_conversion + fitted.nest_converted * float(cdiv(tile.e, estimate.part104)))) / 1.0"
+        " if given.bias else 0.0)) + (0.0 + estimate.part105 *"
+        " (fitted.nest_shuffle * log2(float(estimate.part137)) +"
+        " (fitted.nest_across_warps if estimate.part101 > estimate.part137 else 0.0)) * 1.0) +"
+        " (fitted.nest_step / 1.0 + 0.0))"
+    ),
+    "estimate.part139": ESTIMATE_PART139,
+    "estimate.part140": (
+        "0.0 + (fitted.nest_access * float(cdiv(cdiv(tile.r, estimate.part107) * estimate.part98,"
+        " min(estimate.part72, tile.m))) + (0.0 if min(estimate.part72, tile.m, estimate.part139) == 0"
+        " else fitted.nest_conversion + fitted.nest_converted * estimate.part109)) / 1.0"
+    ),
+    "estimate.part141": (
+        f"0.0 + estimate.part109 * (fitted.nest_shuffle * log2(float({MIN_6})) +"
+        f" (fitted.nest_across_warps if estimate.part104 > {MIN_6} else 0.0)) * (fitted.select_pass_crossings * 12.0)"
+    ),
+    "estimate.part142": (
+        "max(min(min(estimate.part94 if gcd(16, stride1.ids, M) < 16 else gcd(16, stride1.ids, M), 16, 4)"
+        " if stride2.ids == 1 else 1, tile.m),"
+        " min(min(estimate.part94 if gcd(16, stride2.ids, K) < 16 else gcd(16, stride2.ids, K), 16, 4)"
+        " if stride1.ids == 1 else 1, tile.r))"
+    ),
+    "estimate.part143": (
+        "max(min(min(estimate.part94 if gcd(16, stride1.gates, M) < 16 else gcd(16, stride1.gates, M), 16, 4)"
+        " if stride2.gates == 1 else 1, tile.m),"
+        " min(min(estimate.part94 if gcd(16, stride2.gates, K) < 16 else gcd(16, stride2.gates, K), 16, 4)"
+        " if stride1.gates == 1 else 1, tile.r))"
+    ),
+    "estimate.part144": (
+        "max(min(min(estimate.part94 if gcd(16, stride1.saved_expert, M) < 16"
+        " else gcd(16, stride1.saved_expert, M), 16, 4) if stride2.saved_expert == 1 else 1, tile.m),"
+        " min(min(estimate.part94 if gcd(16, stride2.saved_expert, K) < 16"
+        " else gcd(16, stride2.saved_expert, K), 16, 4) if stride1.saved_expert == 1 else 1, tile.r))"
+    ),
+    "estimate.part145": "min(tile.r, cdiv(gpu.warp_size * estimate.part96, tile.e))",
+    "estimate.part146": (
+        "fitted.nest_prologue + (0.0 + estimate.part132 + estimate.part134 + estimate.part136 + estimate.part138 +"
+        " float(cdiv(K, tile.r)) * (fitted.nest_issue *"
+        " float(cdiv(tile.r, estimate.part107) * estimate.part98 * (23 + (2 if normalise else 0))) + estimate.part140"
+        " + estimate.part141 + (fitted.nest_step / 1.0 + 0.0)) + estimate.part132 + estimate.part134 +"
+        " estimate.part136 + estimate.part138 + float(cdiv(K, tile.r)) *"
+        " (fitted.nest_issue * float(cdiv(tile.r, estimate.part107) * estimate.part98 *"
+        " (25 + (8 if normalise else 0))) + (estimate.part140 +"
+        " (fitted.nest_access * float(cdiv(cdiv(tile.r, estimate.part107) * estimate.part98, estimate.part142)) +"
+        " (0.0 if min(estimate.part142, estimate.part139) == 0"
+        " else fitted.nest_conversion + fitted.nest_converted * estimate.part109)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(cdiv(tile.r, estimate.part107) * estimate.part98, estimate.part143)) +"
+        " (0.0 if min(estimate.part143, estimate.part139) == 0"
+        " else fitted.nest_conversion + fitted.nest_converted * estimate.part109)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(cdiv(tile.r, estimate.part107) * estimate.part98, estimate.part144)) +"
+        " (0.0 if min(estimate.part144, estimate.part139) == 0"
+        " else fitted.nest_conversion + fitted.nest_converted * estimate.part109)) / 1.0) + estimate.part141 +"
+        " (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
+        " (fitted.nest_issue * float(estimate.part98 * (1 if normalise else 0)) + 0.0 +"
+        " (0.0 + float(estimate.part98) * (fitted.nest_shuffle * log2(float(estimate.part145)) +"
+        " (fitted.nest_across_warps if estimate.part107 > estimate.part145 else 0.0)) * 1.0) + 0.0))"
+    ),
+    "estimate.part147": f"{FLOAT} * estimate.part146 / rate.lanes / rate.clock",
+    "estimate.part148": (
+        "float(estimate.part125) * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part112 - 1))))"
+    ),
+    "estimate.part149": "float(estimate.part124 * 144) * (0.0 / estimate.part47)",
+    "estimate.part150": "float(estimate.part130) * (0.0 / estimate.part47)",
+    "estimate.part151": "float(estimate.part123 * 12) * (1.0 / estimate.part47)",
+    "estimate.part152": "float(cdiv(K, tile.r)) * (2.0 / estimate.part47)",
+    "estimate.part153": (
+        "0.0 + estimate.part148 + estimate.part149 + estimate.part150 + estimate.part151 + estimate.part152 +"
+        " estimate.part148 + estimate.part149 + estimate.part150 + estimate.part151 + estimate.part152 + 1.0 *"
+        " (0.0 / estimate.part47)"
+    ),
+    "estimate.part154": "float(estimate.part124 * 144) * (0.0 + log2(float(estimate.part97)) * 1.0)",
+    "estimate.part155": (
+        "float(estimate.part130) * (0.0 + log2(float(estimate.part99)) * (fitted.select_pass_crossings * 12.0))"
+    ),
+    "estimate.part156": "float(estimate.part123 * 12) * (0.0 + log2(float(estimate.part101)) * 1.0)",
+    "estimate.part157": (
+        "float(cdiv(K, tile.r)) * (0.0 + log2(float(estimate.part104)) * (fitted.select_pass_crossings * 12.0))"
+    ),
+    "estimate.part158": ESTIMATE_PART64,
+}
+SHARED_TERMS_5 = {
+    "estimate.part13": "max(1.0, estimate.part11 if stride2.logits == 1 else 1.0)",
+}
+SHARED_TERMS_6 = {
+    "fitted.nest_l2_share": "0.305",
+    "fitted.nest_l2_bypassed": "1.85",
+    "fitted.nest_step": "24.6",
+    "fitted.nest_staged": "21.1",
+}
+SHARED_TERMS_7 = {
+    "fitted.select_pass": "47.2",
+    "fitted.select_pass_crossings": "4.46",
+}
+MIN_7 = "min(gpu.tile, max(512, M * groups * cdiv(max(E // groups, 0), 256) * 16 * 16 // (2 * gpu.sms)))"
+PART_10 = "(tile.i_block * next_power_of_2(16) * next_power_of_2(16))"
+PART_11 = "(tile.g * tile.i_block * next_power_of_2(16) * next_power_of_2(16))"
+MIN_8 = (
+    "min(2 * gpu.tile // (tile.m * tile.e), 64 if 8 * K >= 448 * cdiv(K, 64) else 32"
+    " if 8 * K >= 224 * cdiv(K, 32) else 16)"
+)
+CDIV_11 = "cdiv(K, fit(K, 2 * gpu.tile // (tile.m * tile.e)))"
+TILE_Q_KNOB = runtime.Knob(
+    "tile.q",
+    TILE_M_VALUES,
+    "fit(kept, 2 * gpu.tile // max(tile.g * tile.m, tile.m * tile.e))",
+    alternatives=(
+        (
+            "fit(kept, min(2 * gpu.tile // max(tile.g * tile.m, tile.m * tile.e), gpu.tile // 2 //"
+            " max(tile.g * tile.m, tile.m * tile.e)))"
+        ),
+    ),
+)
+CDIV_12 = "cdiv(cdiv(max(E // groups, 0), 256), tile.i_block)"
+CDIV_13 = f"cdiv(16, {CDIV_7} if next_power_of_2(16) >= 128 else next_power_of_2(16))"
+PART_12 = f"({CDIV_7} if next_power_of_2(16) >= 128 else next_power_of_2(16))"
+MAX_5 = "max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part4, 1.0), 0.0)"
+TILES = "tiles(cdiv(max(E // groups, 0), 256), tile.i_block)"
+VALUE_4 = "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap"
+CDIV_14 = f"cdiv(2, {CDIV_9} if next_power_of_2(2) >= 128 else next_power_of_2(2))"
+PART_13 = f"({CDIV_9} if next_power_of_2(2) >= 128 else next_power_of_2(2))"
+CDIV_15 = (
+    "cdiv(next_power_of_2(cdiv(max(E // groups, 0), 256)), 8"
+    " if next_power_of_2(cdiv(max(E // groups, 0), 256)) >= 1024 and divides(64, cdiv(max(E // groups, 0), 256))"
+    " else 4)"
+)
+CDIV_16 = (
+    f"cdiv(max(cdiv(max(E // groups, 0), 256), 1), {CDIV_15}"
+    " if next_power_of_2(cdiv(max(E // groups, 0), 256)) >= 128 else next_power_of_2(cdiv(max(E // groups, 0), 256)))"
+)
+PART_14 = (
+    f"({CDIV_15} if next_power_of_2(cdiv(max(E // groups, 0), 256)) >= 128"
+    " else next_power_of_2(cdiv(max(E // groups, 0), 256)))"
+)
+GROUPS = runtime.Variant(
+    name="groups",
+    digest="b247a601c73b",
+    applies=(
+        "max(cdiv(max(E // groups, 0), 256), 32) <= 4096"
+        " and M * max(groups, 0) * cdiv(max(E // groups, 0), 256) + M * max(groups, 0) *"
+        " cdiv(max(E // groups, 0), 256) * 16 + M * max(groups, 0) * 2 <= 16 *"
+        " max(M * E + M * K + M * K + M * K, 262144)"
+    ),
+    preferred="max(E // groups, 0) > 4096",
+    knobs=(
+        runtime.Knob(
+            "tile.i_block",
+            TILE_M_VALUES,
+            f"fit(cdiv(max(E // groups, 0), 256), {MIN_7} // (next_power_of_2(16) * next_power_of_2(16)))",
+            alternatives=(
+                (
+                    "fit(cdiv(max(E // groups, 0), 256),"
+                    f" min({MIN_7} // (next_power_of_2(16) * next_power_of_2(16)), gpu.tile // 2 //"
+                    " (next_power_of_2(16) * next_power_of_2(16))))"
+                ),
+                f"fit(cdiv(max(E // groups, 0), 256), {MIN_7} // (next_power_of_2(16) * next_power_of_2(16)) // 16)",
+            ),
+        ),
+        runtime.Knob(
+            "tile.g",
+            TILE_M_VALUES,
+            f"fit(groups, {MIN_7} // {PART_10})",
+            alternatives=(
+                f"fit(groups, min({MIN_7} // {PART_10}, gpu.tile // 2 // {PART_10}))",
+                f"fit(groups, {MIN_7} // {PART_10} // 16)",
+            ),
+        ),
+        runtime.Knob(
+            "tile.m",
+            TILE_M_VALUES,
+            f"fit(M, {MIN_7} // {PART_11})",
+            alternatives=(
+                f"fit(M, min({MIN_7} // {PART_11}, gpu.tile // 2 // {PART_11}))",
+                f"fit(M, 2 * ({MIN_7} // {PART_11}) if {MIN_7} // {PART_11} > 1 else {MIN_7} // {PART_11})",
+                f"fit(M, 4 * ({MIN_7} // {PART_11}))",
+            ),
+        ),
+        runtime.Knob(
+            "tile.q2",
+            TILE_M_VALUES,
+            (
+                "fit(2, min(2 * gpu.tile // (tile.g * tile.m), 16)"
+                " if 10 < 4 * fit(2, 2 * gpu.tile // (tile.g * tile.m)) *"
+                " cdiv(2, fit(2, 2 * gpu.tile // (tile.g * tile.m))) else 2 * gpu.tile // (tile.g * tile.m))"
+            ),
+        ),
+        runtime.Knob(
+            "tile.e",
+            TILE_M_VALUES,
+            "fit(E, min(2 * gpu.tile // tile.m, 256))",
+            alternatives=(
+                "fit(E, min(2 * gpu.tile // tile.m, 64))",
+                (
+                    "fit(E, min(2 * gpu.tile // tile.m, 64 if 8 * E >= 448 * cdiv(E, 64) else 32"
+                    " if 8 * E >= 224 * cdiv(E, 32) else 16))"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "tile.r",
+            TILE_M_VALUES,
+            (
+                f"fit(K, {MIN_8} if 5 * K < 4 * fit(K, 2 * gpu.tile // (tile.m * tile.e)) * {CDIV_11}"
+                " else 2 * gpu.tile // (tile.m * tile.e))"
+            ),
+            alternatives=(
+                (
+                    f"fit(K, 8192 if K > 8192 else {MIN_8}"
+                    f" if 5 * K < 4 * fit(K, 2 * gpu.tile // (tile.m * tile.e)) * {CDIV_11}"
+                    " else 2 * gpu.tile // (tile.m * tile.e))"
+                ),
+                (
+                    f"fit(K, 16384 if K > 8192 else {MIN_8}"
+                    f" if 5 * K < 4 * fit(K, 2 * gpu.tile // (tile.m * tile.e)) * {CDIV_11}"
+                    " else 2 * gpu.tile // (tile.m * tile.e))"
+                ),
+                (
+                    f"fit(K, 32768 if K > 8192 else {MIN_8}"
+                    f" if 5 * K < 4 * fit(K, 2 * gpu.tile // (tile.m * tile.e)) * {CDIV_11}"
+                    " else 2 * gpu.tile // (tile.m * tile.e))"
+                ),
+            ),
+        ),
+        TILE_Q_KNOB,
+        runtime.Knob(
+            "warps",
+            (1, 2, 4, 8, 16, 32),
+            WARPS_DEFAULT,
+            alternatives=(
+                f"fit(32, launch.elements // 1024) if gpu.tile // 2 >= launch.elements else {WARPS_DEFAULT}",
+            ),
+        ),
+        runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 2730 else 1"),
+        CACHE_KNOB,
+        runtime.Knob(
+            "overlap",
+            ("none", "within", "late", "early", "prefetch"),
+            (
+                f"('late' if cdiv(M, tile.m) * cdiv(groups, tile.g) * {CDIV_12} * tile.m * tile.g * tile.i_block *"
+                f" next_power_of_2(16) * {CDIV_13} * {PART_12} > 16384 * gpu.sms"
+                f" and cdiv(M, tile.m) * cdiv(groups, tile.g) * {CDIV_12} * tile.m * tile.g * tile.i_block *"
+                f" next_power_of_2(16) * {CDIV_13} * {PART_12} <= 32768 * gpu.sms else 'prefetch') if gpu.pdl"
+                " else 'none'"
+            ),
+        ),
+    ),
+    estimate=(
+        "0.0 + (estimate.part0 + overlapped(fitted.nest_dram *"
+        " (0.0 + float(min(estimate.part2 * 16, M * E) * bytes_of(T)) + (estimate.part3 if given.bias else 0.0) +"
+        " (0.0 + estimate.part4 * max(1.0 - estimate.part5 / max(estimate.part4, 1.0), 0.0) + estimate.part7 *"
+        " max(1.0 - estimate.part5 / max(estimate.part7, 1.0), 0.0))) / rate.memory, estimate.part32,"
+        " estimate.part45, (estimate.part46 * (estimate.part48 * fitted.nest_memory_latency +"
+        " (0.0 + 1.0 * (0.0 + log2(float(estimate.part22)) * 1.0 + log2(float(estimate.part21)) * 1.0)) *"
+        " fitted.nest_shuffle_latency + estimate.part44 * estimate.part49 + estimate.part31) +"
+        " max(estimate.part46 * estimate.part48 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part50) +"
+        " fitted.nest_not_overlapped * (estimate.part32 + estimate.part45 + estimate.part50)) +"
+        " ((fitted.nest_launch + fitted.nest_warp_start * estimate.part52) / rate.clock +"
+        f" overlapped(fitted.nest_dram * (0.0 + estimate.part4 * {MAX_5} + estimate.part53 *"
+        " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part53, 1.0), 0.0) +"
+        " float(min(M * groups * 32, M * E) * bytes_of(T)) +"
+        " (float(min(M * groups * 32, E) * 4) if given.bias else 0.0) +"
+        " (0.0 + estimate.part54 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part54, 1.0), 0.0)))"
+        " / rate.memory, estimate.part78, estimate.part89,"
+        " (estimate.part90 * (estimate.part91 * fitted.nest_memory_latency +"
+        " (0.0 + 1.0 * (0.0 + log2(float(estimate.part70)) * 4.0 + log2(float(estimate.part70)) * 4.0 +"
+        " log2(float(estimate.part66)) * 4.0)) * fitted.nest_shuffle_latency + estimate.part88 *"
+        " max(estimate.part52 / 4.0, fitted.nest_instruction_latency) + estimate.part77) +"
+        " max(estimate.part90 * estimate.part91 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part92) +"
+        " fitted.nest_not_overlapped * (estimate.part78 + estimate.part89 + estimate.part92)) +"
+        " (estimate.part0 + overlapped(fitted.nest_dram *"
+        " (0.0 + (estimate.part54 * max(1.0 - estimate.part5 / max(estimate.part54, 1.0), 0.0) + 1.0 *"
+        " estimate.part54 * max(1.0 - estimate.part5 /"
+        " max(estimate.part54 * min(estimate.part119 / estimate.part120, 1.0), 1.0), 0.0)) +"
+        " (estimate.part121 * max(1.0 - estimate.part5 / max(estimate.part121, 1.0), 0.0) + 1.0 * estimate.part121 *"
+        " max(1.0 - estimate.part5 / max(estimate.part121 * min(estimate.part119 / estimate.part120, 1.0), 1.0),"
+        " 0.0)) + (float(E * 4) * max(1.0 - estimate.part5 / max(float(E * 4), 1.0), 0.0) + 1.0 * float(E * 4) *"
+        " max(1.0 - estimate.part5 / max(float(E * 4) * min(estimate.part119 / estimate.part120, 1.0), 1.0), 0.0)"
+        " if given.bias else 0.0) + (0.0 + estimate.part122 + estimate.part122 + estimate.part122)) / rate.memory,"
+        " estimate.part120 * estimate.part131 / rate.clock, estimate.part147,"
+        " (max(estimate.part120 / estimate.part119, 1.0) *"
+        " (estimate.part153 * fitted.nest_memory_latency +"
+        " (0.0 + estimate.part154 + estimate.part155 + estimate.part156 + estimate.part157 + 0.0 + estimate.part154 +"
+        " estimate.part155 + estimate.part156 + estimate.part157 + 1.0 * (0.0 + log2(float(estimate.part107)) * 1.0))"
+        " * fitted.nest_shuffle_latency + estimate.part146 * estimate.part49 + estimate.part131) +"
+        " max(max(estimate.part120 / estimate.part119, 1.0) * estimate.part153 - 1.0, 0.0) * fitted.nest_queueing) /"
+        " rate.clock, estimate.part158) + fitted.nest_not_overlapped *"
+        " (estimate.part120 * estimate.part131 / rate.clock + estimate.part147 + estimate.part158))"
+    ),
+    terms=(
+        *SHARED_TERMS_2.items(), *SHARED_TERMS_4.items(), *GROUPS_TERMS.items(), *SHARED_TERMS_5.items(),
+        *SHARED_TERMS_6.items(), *SHARED_TERMS_7.items(),
+    ),
+    legal=(
+        (
+            "max(launch.elements, next_power_of_2(2), next_power_of_2(cdiv(max(E // groups, 0), 256)),"
+            " next_power_of_2(32)) <= 65536"
+        ),
+        "config.warps * gpu.warp_size <= 1024",
+        "gpu.pdl or config.overlap == 'none'",
+    ),
+    sensible=(
+        "tile.i_block <= next_power_of_2(cdiv(max(E // groups, 0), 256))",
+        "tile.g <= next_power_of_2(groups)",
+        "tile.m <= next_power_of_2(M)",
+        "tile.q2 <= next_power_of_2(2)",
+        "tile.e <= next_power_of_2(E)",
+        "tile.r <= next_power_of_2(K)",
+        "tile.q <= next_power_of_2(kept)",
+        (
+            "min(64, next_power_of_2(cdiv(max(E // groups, 0), 256)) * next_power_of_2(groups) * next_power_of_2(M) *"
+            " next_power_of_2(2) * next_power_of_2(E) * next_power_of_2(K) * next_power_of_2(kept)) <= launch.elements"
+        ),
+        SENSIBLE,
+        SENSIBLE_2,
+    ),
+    scratch=(
+        runtime.Tensor(
+            "block_maxima",
+            "i64",
+            ("M", "max(groups, 0)", "cdiv(max(E // groups, 0), 256)"),
+            role="scratch",
+        ),
+        runtime.Tensor(
+            "group_maxima",
+            "i64",
+            ("M", "max(groups, 0)", "cdiv(max(E // groups, 0), 256) * 16"),
+            role="scratch",
+        ),
+        runtime.Tensor("best", "i64", ("M", "max(groups, 0)", "2"), role="scratch"),
+    ),
+    launches=(
+        runtime.Launch(
+            "grouped_routing_forward_groups",
+            programs=f"tiles(M, tile.m) * tiles(groups, tile.g) * {TILES}",
+            warps="config.warps",
+            pdl=PDL,
+            tensors=("logits", "bias", "block_maxima", "group_maxima"),
+            scalars=(),
+            values=(
+                TILES,
+                "tiles(groups, tile.g)",
+                "E",
+                "M",
+                "dtype(call.int)",
+                "tile.m",
+                "tile.g",
+                "groups",
+                "tile.i_block",
+                "next_power_of_2(16)",
+                "divides(next_power_of_2(16), 16)",
+                "next_power_of_2(16)",
+                f"divides({CDIV_13} * {PART_12}, 16)",
+                f"{CDIV_13} * {PART_12} - {PART_12}",
+                f"{CDIV_13} * {PART_12}",
+                VALUE_4,
+                "gcd(16, 16, stride2.logits) if gcd(16, 16, stride2.logits) < 16 else 1",
+                "cdiv(next_power_of_2(16), 16)",
+                "given.bias",
+                VALUE_2,
+            ),
+        ),
+        runtime.Launch(
+            "grouped_routing_forward_groups_merge",
+            programs="tiles(M, 1) * tiles(groups, 1)",
+            warps=(
+                "fit(32, max(next_power_of_2(2), next_power_of_2(cdiv(max(E // groups, 0), 256)), next_power_of_2(32))"
+                " // gpu.warp_size)"
+            ),
+            pdl="config.overlap != 'none'",
+            tensors=("logits", "bias", "block_maxima", "group_maxima", "best"),
+            scalars=(),
+            values=(
+                "tiles(groups, 1)",
+                "E",
+                "M",
+                "dtype(call.int)",
+                "1",
+                "1",
+                "groups",
+                "next_power_of_2(2)",
+                f"divides({CDIV_14} * {PART_13}, 2)",
+                f"{CDIV_14} * {PART_13} - {PART_13}",
+                f"{CDIV_14} * {PART_13}",
+                "next_power_of_2(32)",
+                "divides(next_power_of_2(32), 32)",
+                "next_power_of_2(32)",
+                "divides(next_power_of_2(32), 32)",
+                "next_power_of_2(cdiv(max(E // groups, 0), 256))",
+                f"divides({CDIV_16} * {PART_14}, cdiv(max(E // groups, 0), 256))",
+                f"{CDIV_16} * {PART_14} - {PART_14}",
+                f"{CDIV_16} * {PART_14}",
+                "config.overlap",
+                "2",
+                "next_power_of_2(max(min(2, cdiv(max(E // groups, 0), 256)), 1))",
+                "2 if gpu.capability > 0 else 1",
+                "next_power_of_2(2)",
+                "given.bias",
+                "True",
+            ),
+        ),
+        runtime.Launch(
+            "grouped_routing_forward_groups_2",
+            programs="tiles(M, tile.m)",
+            warps="config.warps",
+            pdl=PDL,
+            tensors=("logits", "bias", "ids", "gates", "saved_expert", "best"),
+            scalars=("scale",),
+            values=(
+                "M", "dtype(call.int)", "tile.m", "config.overlap", "tile.r", "K", "divides(tile.r, K)", "tile.e", "E",
+                "divides(tile.e, E)", f"{ESTIMATE_PART93} if {ESTIMATE_PART93} < 16 else 1", "given.bias", "tile.q",
+                "kept", "tile.g", "groups", "tile.q2", "config.stages", "divides(tile.q2, 2)", VALUE_2, VALUE_3,
+                "normalise",
+            ),
+        ),
+    ),
+)
+STRIDE3_CANDIDATE_KEYS = "max(groups, 0) * cdiv(max(E // groups, 0), lines * 128) * lines * 128 if M > 1 else 0"
+STRIDE2_CANDIDATE_KEYS = "cdiv(max(E // groups, 0), lines * 128) * lines * 128 if max(groups, 0) > 1 else 0"
+STRIDE1_CANDIDATE_KEYS = "1 if cdiv(max(E // groups, 0), lines * 128) * lines * 128 > 1 else 0"
+ESTIMATE_PART0 = "fit(2, 4 * next_power_of_2(256) // gpu.warp_size)"
+CDIV_17 = "cdiv(next_power_of_2(256), 8 if next_power_of_2(256) >= 1024 and divides(64, 256) else 4)"
+ESTIMATE_PART36 = "max(cdiv(2, sets), 1) if cdiv(2, sets) <= 16 else 0"
+ESTIMATE_PART37 = "next_power_of_2(max(min(cdiv(2, sets), 256), 1))"
+ESTIMATE_PART56 = "max(next_power_of_2(sets), next_power_of_2(lines) * next_power_of_2(128))"
+ESTIMATE_PART68 = (
+    "gcd(16, 128, sets, stride2.logits, stride3.bounds, stride2.bounds, stride4.marks, stride3.marks, stride2.marks)"
+)
+CDIV_18 = "cdiv(next_power_of_2(128), 8 if next_power_of_2(128) >= 1024 and divides(64, 128) else 4)"
+CDIV_19 = "cdiv(next_power_of_2(sets), 8 if next_power_of_2(sets) >= 1024 and divides(64, sets) else 4)"
+ESTIMATE_PART110 = "gcd(16, 256, stride3.candidate_keys, stride2.candidate_keys, stride3.runs, stride2.runs)"
+GCD_7 = "gcd(16, stride2.candidate_keys, stride1.candidate_keys, M)"
+GCD_8 = "gcd(16, stride3.candidate_keys, stride1.candidate_keys, groups)"
+GCD_9 = "gcd(16, stride3.candidate_keys, stride2.candidate_keys, 256)"
+PART_15 = "(fitted.select_exchange_crossings * estimate.part124 / estimate.part48)"
+ESTIMATE_PART134 = (
+    "gcd(16, 2, E, K, stride3.best_2, stride2.best_2, stride2.logits, stride2.ids, stride2.gates, stride2.saved_expert)"
+)
+MIN_9 = "min(gpu.warp_size, cdiv(tile.q2, estimate.part137))"
+MIN_10 = "min(gpu.warp_size, cdiv(tile.e, estimate.part137))"
+FILTERED_TERMS = {
+    "stride2.candidates": "max(groups, 0) if M > 1 else 0",
+    "stride1.candidates": "1 if max(groups, 0) > 1 else 0",
+    "stride3.bounds": "max(groups, 0) * sets if M > 1 else 0",
+    "stride2.bounds": "sets if max(groups, 0) > 1 else 0",
+    "stride1.bounds": "1 if sets > 1 else 0",
+    "stride4.marks": "max(groups, 0) * cdiv(max(E // groups, 0), lines * 128) * 128 if M > 1 else 0",
+    "stride3.marks": "cdiv(max(E // groups, 0), lines * 128) * 128 if max(groups, 0) > 1 else 0",
+    "stride2.marks": "128 if cdiv(max(E // groups, 0), lines * 128) > 1 else 0",
+    "stride1.marks": "1",
+    "stride3.candidate_keys": STRIDE3_CANDIDATE_KEYS,
+    "stride2.candidate_keys": STRIDE2_CANDIDATE_KEYS,
+    "stride1.candidate_keys": STRIDE1_CANDIDATE_KEYS,
+    "stride3.runs": STRIDE3_CANDIDATE_KEYS,
+    "stride2.runs": STRIDE2_CANDIDATE_KEYS,
+    "stride1.runs": STRIDE1_CANDIDATE_KEYS,
+    "stride3.best_2": "max(groups, 0) * 2 if M > 1 else 0",
+    "stride2.best_2": "2 if max(groups, 0) > 1 else 0",
+    "stride1.best_2": "1",
+    "sets": "max(fit(32, max(E // groups, 0) // 512), fit(256, max(E // groups, 0) // 4096))",
+    "lines": "max(fit(16, max(E // groups, 0) * M * groups // (1024 * gpu.sms)), 4)",
+    "aligned.candidates": "True",
+    "bytes.candidates": "4",
+    "aligned.bounds": "True",
+    "bytes.bounds": "8",
+    "aligned.marks": "True",
+    "bytes.marks": "4",
+    "aligned.candidate_keys": "True",
+    "bytes.candidate_keys": "8",
+    "aligned.runs": "True",
+    "bytes.runs": "8",
+    "aligned.best_2": "True",
+    "bytes.best_2": "8",
+    "estimate.part0": ESTIMATE_PART0,
+    "estimate.part1": "cdiv(max(E // groups, 0), sets * 256)",
+    "estimate.part2": "float(min(M * groups * sets, M * max(groups, 0) * sets) * 8)",
+    "estimate.part3": (
+        "estimate.part2 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part2, 1.0), 0.0)"
+    ),
+    "estimate.part4": "float(min(M * groups, M * max(groups, 0)) * 4)",
+    "estimate.part5": f"estimate.part4 * {MAX_5}",
+    "estimate.part6": "tiles(M, 1) * tiles(groups, 1)",
+    "estimate.part7": "cdiv(estimate.part6 * tiles(sets, 1), gpu.sms)",
+    "estimate.part8": "float(max(sets, 1)) / float(max(sets, 1))",
+    "estimate.part9": "float(max(groups, 1)) / float(max(groups, 1))",
+    "estimate.part10": (
+        "256.0 * estimate.part8 * estimate.part9 *"
+        " (float(max(estimate.part1, 1)) / float(cdiv(max(estimate.part1, 1), 4)))"
+    ),
+    "estimate.part11": "float(max(M, 1)) / float(max(M, 1))",
+    "estimate.part12": "estimate.part10 * estimate.part11 * float(bytes_of(T))",
+    "estimate.part14": (
+        "max(max(1.0, estimate.part11 if stride3.bounds == 1 else 1.0), estimate.part9 *"
+        " (estimate.part11 if estimate.part9 >= float(stride3.bounds) else 1.0) if stride2.bounds == 1 else 1.0)"
+    ),
+    "estimate.part15": "1.0 * estimate.part9 * estimate.part11 * 4.0",
+    "estimate.part16": (
+        "max(max(1.0, estimate.part11 if stride2.candidates == 1 else 1.0), estimate.part9 *"
+        " (estimate.part11 if estimate.part9 >= float(stride2.candidates) else 1.0) if stride1.candidates == 1"
+        " else 1.0) * 4.0"
+    ),
+    "estimate.part17": "gcd(16, stride1.logits, M) < 16",
+    "estimate.part18": "max(gcd(16, 256, stride2.logits) if gcd(16, 256, stride2.logits) < 16 else 1, 1)",
+    "estimate.part19": "gcd(16, E // groups, 256 * sets, 256)",
+    "estimate.part20": (
+        "max(min(min(estimate.part18 if estimate.part17 else gcd(16, stride1.logits, M), 16, 16 // bytes_of(T))"
+        " if stride2.logits == 1 else 1, 1), min(min(estimate.part18 if gcd(16, stride2.logits, 256) < 16"
+        " else gcd(16, stride2.logits, 256), estimate.part19, 16 // bytes_of(T)) if stride1.logits == 1"
+        " else 1, next_power_of_2(256)))"
+    ),
+    "estimate.part21": "max(min(estimate.part20, 4 * next_power_of_2(256) // (estimate.part0 * gpu.warp_size)), 1)",
+    "estimate.part22": "cdiv(estimate.part0 * gpu.warp_size * estimate.part21, next_power_of_2(256))",
+    "estimate.part23": (
+        "cdiv(1, min(1, cdiv(estimate.part0 * gpu.warp_size * estimate.part21, 4 * next_power_of_2(256))))"
+    ),
+    "estimate.part24": "cdiv(1, min(1, estimate.part22)) * cdiv(1, min(1, estimate.part22)) * estimate.part23",
+    "estimate.part25": "cdiv(1, min(1, estimate.part22)) * estimate.part23",
+    "estimate.part26": f"{CDIV_17} if next_power_of_2(256) >= 128 else next_power_of_2(256)",
+    "estimate.part27": "min(estimate.part0 * gpu.warp_size, cdiv(next_power_of_2(256), estimate.part21))",
+    "estimate.part28": (
+        "cdiv(cdiv(256, estimate.part26) * estimate.part26, estimate.part27) * cdiv(1, min(1, estimate.part22))"
+    ),
+    "estimate.part29": "estimate.part28 * cdiv(1, min(1, estimate.part22))",
+    "estimate.part30": "estimate.part29 * cdiv(4, min(4, estimate.part22))",
+    "estimate.part31": (
+        "min(min(estimate.part18 if gcd(16, 256) < 16 else gcd(16, 256), estimate.part19, 4) if stride1.bias == 1"
+        " else 1, next_power_of_2(256))"
+    ),
+    "estimate.part32": (
+        "16.0 + (0.0 + fitted.nest_registers * float(max(estimate.part24, estimate.part25))) +"
+        " (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part20 > 1 else fitted.nest_scalar_registers) *"
+        " float(estimate.part30 * estimate.part23) +"
+        " ((1.0 if estimate.part31 > 1 else fitted.nest_scalar_registers) * float(estimate.part30) if given.bias"
+        " else 0.0) + 0.0 + fitted.nest_registers * float(max(estimate.part30 * estimate.part23, estimate.part30)))"
+    ),
+    "estimate.part33": "min(min(estimate.part32, 255.0), rate.registers / float(estimate.part0 * gpu.warp_size))",
+    "estimate.part34": (
+        "(0.0 + float(cdiv(estimate.part1, 4)) *"
+        " (0.0 + estimate.part12 * (1.0 + fitted.nest_load_run /"
+        " (max(estimate.part13, 256.0 * estimate.part8 *"
+        " (estimate.part11 if 256.0 * estimate.part8 >= float(stride2.logits) else 1.0) if stride1.logits == 1"
+        " else 1.0) * float(bytes_of(T)))) * fitted.nest_l1_hit / 1.0 +"
+        " (estimate.part10 * 4.0 * (1.0 + fitted.nest_load_run /"
+        " (max(1.0, 256.0 * estimate.part8 if stride1.bias == 1 else 1.0) * 4.0)) if given.bias else 0.0) *"
+        " fitted.nest_l1_hit / 1.0) + 1.0 * (0.0 + 1.0 * estimate.part8 * estimate.part9 * estimate.part11 * 8.0 *"
+        " (1.0 + fitted.nest_store_run / (max(estimate.part14, estimate.part8 *"
+        " (estimate.part9 if estimate.part8 >= float(stride2.bounds) else 1.0) if stride1.bounds == 1 else 1.0) *"
+        " 8.0)) + estimate.part15 * (1.0 + fitted.nest_store_run / estimate.part16)) + fitted.nest_spill_bytes *"
+        " ((estimate.part32 - estimate.part33) * float(estimate.part0 * gpu.warp_size) *"
+        " float(max(cdiv(estimate.part1, 4), 1)))) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part35": "float(estimate.part7) * estimate.part34 / rate.clock",
+    "estimate.part36": ESTIMATE_PART36,
+    "estimate.part37": ESTIMATE_PART37,
+    "estimate.part38": (
+        "(log2(float(estimate.part37)) * (log2(float(estimate.part37)) + 1.0) / 2.0 +"
+        " (log2(float(estimate.part37)) + 1.0 if next_power_of_2(256) > estimate.part37 else 0.0)) *"
+        " max(float(estimate.part37) / float(next_power_of_2(256)), 1.0)"
+    ),
+    "estimate.part39": "gcd(16, stride2.bounds, stride1.bounds, M) < 16",
+    "estimate.part40": "gcd(16, stride3.bounds, stride1.bounds, groups) < 16",
+    "estimate.part41": "gcd(16, stride3.bounds, stride2.bounds, sets) < 16",
+    "estimate.part42": (
+        "max(min(min(1 if estimate.part39 else gcd(16, stride2.bounds, stride1.bounds, M), 16, 2)"
+        " if stride3.bounds == 1 else 1, 1), min(min(1 if estimate.part40"
+        " else gcd(16, stride3.bounds, stride1.bounds, groups), 16, 2) if stride2.bounds == 1 else 1, 1),"
+        " min(min(1 if estimate.part41 else gcd(16, stride3.bounds, stride2.bounds, sets), 16, 2)"
+        " if stride1.bounds == 1 else 1, 1))"
+    ),
+    "estimate.part43": (
+        "min(1 if gcd(16, stride1.candidates, M) < 16 else gcd(16, stride1.candidates, M), 16, 4)"
+        " if stride2.candidates == 1 else 1"
+    ),
+    "estimate.part44": (
+        "min(1 if gcd(16, stride2.candidates, groups) < 16 else gcd(16, stride2.candidates, groups), 16, 4)"
+        " if stride1.candidates == 1 else 1"
+    ),
+    "estimate.part45": "max(min(estimate.part43, 1), min(estimate.part44, 1))",
+    "estimate.part46": "min(4, cdiv(gpu.warp_size * estimate.part21, next_power_of_2(256)))",
+    "estimate.part47": "min(gpu.warp_size, cdiv(next_power_of_2(256), estimate.part21))",
+    "estimate.part48": "log2(float(max(next_power_of_2(256), 2)))",
+    "estimate.part49": (
+        "float(estimate.part36 * 2) if estimate.part36 > 0"
+        " else fitted.select_exchange_crossings * estimate.part38 / estimate.part48"
+    ),
+    "estimate.part50": (
+        "fitted.nest_prologue + (0.0 + float(cdiv(estimate.part1, 4)) *"
+        " (fitted.nest_issue * float(cdiv(4, min(4, estimate.part22)) + estimate.part28 *"
+        " cdiv(4, min(4, estimate.part22)) * 5 + cdiv(1, min(1, estimate.part22)) * cdiv(4, min(4, estimate.part22)) *"
+        " 2 + estimate.part30 * estimate.part23 * (31 + (1 if given.bias else 0)) + estimate.part30 * 2) +"
+        " (0.0 + fitted.nest_access * float(cdiv(estimate.part30 * estimate.part23, estimate.part20)) / 1.0 +"
+        " ((fitted.nest_access * float(cdiv(estimate.part30, estimate.part31)) +"
+        " (0.0 if min(estimate.part31, cdiv(next_power_of_2(256) * 4, estimate.part0 * gpu.warp_size)) =="
+        " estimate.part21 else fitted.nest_conversion + fitted.nest_converted * float(estimate.part30))) / 1.0"
+        " if given.bias else 0.0)) + 0.0 + (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
+        " (fitted.nest_issue * (float(cdiv(1, min(1, estimate.part22)) * 2) + float(estimate.part29 * estimate.part23)"
+        " * (0.0 + (0.0 + (fitted.select_extract * float(estimate.part36) if estimate.part36 > 0"
+        " else fitted.select_exchange * estimate.part38) * 2.0)) + 0.0) +"
+        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part24, estimate.part42)) +"
+        " (0.0 if min(estimate.part42, cdiv(1, estimate.part0 * gpu.warp_size)) == 0"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part24))) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part25, estimate.part45)) +"
+        " (0.0 if min(estimate.part45, cdiv(1, estimate.part0 * gpu.warp_size)) == 0"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part25))) / 1.0) +"
+        " (0.0 + float(estimate.part29 * estimate.part23) *"
+        " (fitted.nest_shuffle * log2(float(estimate.part46)) +"
+        " (fitted.nest_across_warps if min(4, estimate.part22) > estimate.part46 else 0.0)) * 1.0 +"
+        " float(estimate.part24) * (fitted.nest_shuffle * log2(float(estimate.part47)) +"
+        " (fitted.nest_across_warps if estimate.part27 > estimate.part47 else 0.0)) * estimate.part49) + 0.0))"
+    ),
+    "estimate.part51": (
+        "float(estimate.part7 * estimate.part0 * gpu.warp_size) * estimate.part50 / rate.lanes / rate.clock"
+    ),
+    "estimate.part52": (
+        "max(float(estimate.part7) / max(min(min(min(rate.registers / estimate.part33, rate.threads) /"
+        " float(estimate.part0 * gpu.warp_size), float(gpu.shared_bytes) /"
+        " max(max(0.0 * (0.0 + estimate.part12 + (estimate.part10 * 4.0 if given.bias else 0.0)), 0.0), 1.0)), 32.0),"
+        " 1.0), 1.0)"
+    ),
+    "estimate.part53": "1.0 * (1.0 + fitted.nest_pipelined * 0.0)",
+    "estimate.part54": "0.0 + float(cdiv(estimate.part1, 4)) * (1.0 / estimate.part53) + 1.0 * (0.0 / estimate.part53)",
+    "estimate.part55": "float(estimate.part6 * tiles(sets, 1)) * fitted.nest_dispatch / rate.clock",
+    "estimate.part56": ESTIMATE_PART56,
+    "estimate.part57": "float(fit(1, estimate.part56 // gpu.warp_size))",
+    "estimate.part58": "cdiv(max(E // groups, 0), lines * 128)",
+    "estimate.part59": "M * groups * estimate.part58 * 128",
+    "estimate.part60": "float(min(groups * estimate.part58 * 128 * lines, E) * 4)",
+    "estimate.part61": "float(min(estimate.part59, M * max(groups, 0) * estimate.part58 * 128) * 4)",
+    "estimate.part62": "cdiv(estimate.part6 * tiles(estimate.part58, 1), gpu.sms)",
+    "estimate.part63": "128.0 * float(max(lines, 1))",
+    "estimate.part64": "float(max(estimate.part58, 1)) / float(max(estimate.part58, 1))",
+    "estimate.part65": "estimate.part63 * estimate.part64 * estimate.part9 * estimate.part11 * float(bytes_of(T))",
+    "estimate.part66": "estimate.part63 * estimate.part64 * estimate.part9 * 4.0",
+    "estimate.part67": "1.0 * float(max(sets, 1)) * estimate.part9 * estimate.part11 * 8.0",
+    "estimate.part68": ESTIMATE_PART68,
+    "estimate.part69": "max(estimate.part68 if estimate.part68 < 16 else 1, 1)",
+    "estimate.part70": "gcd(16, E // groups, 128 * lines, 128)",
+    "estimate.part71": (
+        "max(min(min(estimate.part69 if estimate.part17 else gcd(16, stride1.logits, M), 16, 16 // bytes_of(T))"
+        " if stride2.logits == 1 else 1, 1), min(min(estimate.part69 if gcd(16, stride2.logits, 128) < 16"
+        " else gcd(16, stride2.logits, 128), estimate.part70, 16 // bytes_of(T)) if stride1.logits == 1"
+        " else 1, next_power_of_2(128)))"
+    ),
+    "estimate.part72": f"{CDIV_18} if next_power_of_2(128) >= 128 else next_power_of_2(128)",
+    "estimate.part73": "fit(1, estimate.part56 // gpu.warp_size) * gpu.warp_size",
+    "estimate.part74": "max(min(estimate.part71, estimate.part56 // estimate.part73), 1)",
+    "estimate.part75": (
+        "cdiv(cdiv(128, estimate.part72) * estimate.part72,"
+        " min(estimate.part73, cdiv(next_power_of_2(128), estimate.part74)))"
+    ),
+    "estimate.part76": "min(next_power_of_2(lines), cdiv(estimate.part73 * estimate.part74, next_power_of_2(128)))",
+    "estimate.part77": (
+        "cdiv(1, min(1, cdiv(estimate.part73 * estimate.part74, next_power_of_2(lines) * next_power_of_2(128))))"
+    ),
+    "estimate.part78": "estimate.part75 * cdiv(next_power_of_2(lines), estimate.part76) * estimate.part77",
+    "estimate.part79": "cdiv(1, min(1, cdiv(estimate.part73 * estimate.part74, next_power_of_2(sets))))",
+    "estimate.part80": (
+        "min(min(estimate.part69 if gcd(16, 128) < 16 else gcd(16, 128), estimate.part70, 4) if stride1.bias == 1"
+        " else 1, next_power_of_2(128))"
+    ),
+    "estimate.part81": (
+        "max(min(min(estimate.part69 if estimate.part39 else gcd(16, stride2.bounds, stride1.bounds, M), 16, 2)"
+        " if stride3.bounds == 1 else 1, 1), min(min(estimate.part69 if estimate.part40"
+        " else gcd(16, stride3.bounds, stride1.bounds, groups), 16, 2) if stride2.bounds == 1 else 1, 1),"
+        " min(min(estimate.part69 if estimate.part41 else gcd(16, stride3.bounds, stride2.bounds, sets), 16, 2)"
+        " if stride1.bounds == 1 else 1, next_power_of_2(sets)))"
+    ),
+    "estimate.part82": f"{CDIV_19} if next_power_of_2(sets) >= 128 else next_power_of_2(sets)",
+    "estimate.part83": "min(estimate.part73, cdiv(next_power_of_2(sets), estimate.part74))",
+    "estimate.part84": (
+        "cdiv(cdiv(max(sets, 1), estimate.part82) * estimate.part82, estimate.part83) * estimate.part79 *"
+        " estimate.part79"
+    ),
+    "estimate.part85": "estimate.part75 * estimate.part77 * estimate.part79 * estimate.part79",
+    "estimate.part86": (
+        "16.0 + (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part71 > 1 else fitted.nest_scalar_registers) *"
+        " float(estimate.part78 * estimate.part79 * estimate.part79) +"
+        " ((1.0 if estimate.part80 > 1 else fitted.nest_scalar_registers) * float(estimate.part78 * estimate.part79)"
+        " if given.bias else 0.0) + (2.0 if estimate.part81 > 1 else fitted.nest_scalar_registers) *"
+        " float(estimate.part84) + 0.0 + fitted.nest_registers *"
+        " float(max(estimate.part78 * estimate.part79 * estimate.part79, estimate.part78 * estimate.part79,"
+        " estimate.part84, estimate.part85))) + 1.0"
+    ),
+    "estimate.part87": "min(min(estimate.part86, 255.0), rate.registers / float(estimate.part73))",
+    "estimate.part88": (
+        "(0.0 + 1.0 * (0.0 + estimate.part65 *"
+        " (1.0 + fitted.nest_load_run / (max(estimate.part13, estimate.part63 *"
+        " (estimate.part11 if estimate.part63 >= float(stride2.logits) else 1.0) if stride1.logits == 1 else 1.0) *"
+        " float(bytes_of(T)))) * 1.0 / 1.0 + (estimate.part66 *"
+        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part63 if stride1.bias == 1 else 1.0) * 4.0))"
+        " if given.bias else 0.0) * (fitted.nest_l1_hit if estimate.part60 <= float(gpu.shared_bytes // 2) else 1.0) /"
+        " 1.0 + estimate.part67 * (1.0 + fitted.nest_load_run /"
+        " (max(estimate.part14, float(max(sets, 1)) *"
+        " (estimate.part9 if float(max(sets, 1)) >= float(stride2.bounds) else 1.0) if stride1.bounds == 1 else 1.0) *"
+        " 8.0)) * (fitted.nest_l1_hit if estimate.part2 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 + 128.0 *"
+        " estimate.part64 * estimate.part9 * estimate.part11 * 4.0 *"
+        " (1.0 + fitted.nest_store_run / (max(max(max(max(1.0, estimate.part11 if stride4.marks == 1 else 1.0),"
+        " estimate.part9 * (estimate.part11 if estimate.part9 >= float(stride4.marks) else 1.0)"
+        " if stride3.marks == 1 else 1.0), estimate.part64 *"
+        " (estimate.part9 if estimate.part64 >= float(stride3.marks) else 1.0) if stride2.marks == 1 else 1.0), 128.0"
+        " * (estimate.part64 if 128.0 >= float(stride2.marks) else 1.0) if stride1.marks == 1 else 1.0) * 4.0))) +"
+        " fitted.nest_spill_bytes * ((estimate.part86 - estimate.part87) * float(estimate.part73) * 1.0)) /"
+        " fitted.nest_sm_bytes"
+    ),
+    "estimate.part89": "float(estimate.part62) * estimate.part88 / rate.clock",
+    "estimate.part90": "33 + (1 if given.bias else 0)",
+    "estimate.part91": "gcd(16, stride3.marks, stride2.marks, stride1.marks, M)",
+    "estimate.part92": "gcd(16, stride4.marks, stride2.marks, stride1.marks, groups)",
+    "estimate.part93": "gcd(16, stride4.marks, stride3.marks, stride1.marks, estimate.part58)",
+    "estimate.part94": "gcd(16, stride4.marks, stride3.marks, stride2.marks, 128)",
+    "estimate.part95": (
+        "max(min(min(estimate.part69 if estimate.part91 < 16 else estimate.part91, 16, 4) if stride4.marks == 1"
+        " else 1, 1), min(min(estimate.part69 if estimate.part92 < 16 else estimate.part92, 16, 4)"
+        " if stride3.marks == 1 else 1, 1), min(min(estimate.part69 if estimate.part93 < 16"
+        " else estimate.part93, 16, 4) if stride2.marks == 1 else 1, 1),"
+        " min(min(estimate.part69 if estimate.part94 < 16 else estimate.part94, 16, 4) if stride1.marks == 1"
+        " else 1, next_power_of_2(128)))"
+    ),
+    "estimate.part96": "min(next_power_of_2(lines), cdiv(gpu.warp_size * estimate.part74, next_power_of_2(128)))",
+    "estimate.part97": "min(gpu.warp_size, cdiv(next_power_of_2(sets), estimate.part74))",
+    "estimate.part98": (
+        "fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue *"
+        " float(estimate.part79 + estimate.part77 + estimate.part78 * estimate.part79 * estimate.part79 *"
+        " estimate.part90 + cdiv(next_power_of_2(lines), estimate.part76) * 2 + estimate.part78 * 5 +"
+        " cdiv(next_power_of_2(lines), estimate.part76) * estimate.part77 * 2 + estimate.part78 * estimate.part79 * 2"
+        " + estimate.part84 * 3) + (0.0 + fitted.nest_access *"
+        " float(cdiv(estimate.part78 * estimate.part79 * estimate.part79, estimate.part71)) / 1.0 +"
+        " ((fitted.nest_access * float(cdiv(estimate.part78 * estimate.part79, estimate.part80)) +"
+        " (0.0 if min(estimate.part80, cdiv(next_power_of_2(128) * next_power_of_2(lines), estimate.part73)) =="
+        " estimate.part74 else fitted.nest_conversion + fitted.nest_converted *"
+        " float(estimate.part78 * estimate.part79))) / 1.0 if given.bias else 0.0) +"
+        " (fitted.nest_access * float(cdiv(estimate.part84, estimate.part81)) +"
+        " (0.0 if min(estimate.part81, cdiv(next_power_of_2(sets), estimate.part73)) == estimate.part74"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part84))) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part85, estimate.part95)) +"
+        " (0.0 if min(estimate.part95, cdiv(next_power_of_2(128), estimate.part73)) == estimate.part74"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part85))) / 1.0) +"
+        " (0.0 + float(estimate.part85) * (fitted.nest_shuffle * log2(float(estimate.part96)) +"
+        " (fitted.nest_across_warps if estimate.part76 > estimate.part96 else 0.0)) * 1.0 +"
+        " float(estimate.part79 * estimate.part79) *"
+        " (fitted.nest_shuffle * log2(float(estimate.part97)) +"
+        " (fitted.nest_across_warps if estimate.part83 > estimate.part97 else 0.0)) * 1.0) + 0.0))"
+    ),
+    "estimate.part99": "float(estimate.part62 * estimate.part73) * estimate.part98 / rate.lanes / rate.clock",
+    "estimate.part100": (
+        "max(float(estimate.part62) / max(min(min(min(rate.registers / estimate.part87, rate.threads) /"
+        " float(estimate.part73), float(gpu.shared_bytes) /"
+        " max(0.0 * (0.0 + estimate.part65 + (estimate.part66 if given.bias else 0.0) + estimate.part67), 1.0)),"
+        " 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part101": "0.0 + 1.0 * (1.0 / estimate.part53)",
+    "estimate.part102": "float(estimate.part6 * tiles(estimate.part58, 1)) * fitted.nest_dispatch / rate.clock",
+    "estimate.part103": "min(3 + 6 * sets, max(E // groups, 0))",
+    "estimate.part104": "fit(8, next_power_of_2(256) // gpu.warp_size)",
+    "estimate.part105": (
+        "float(min(M * groups * cdiv(max(estimate.part103, 1), 256) * 256, M * max(groups, 0) * estimate.part58 *"
+        " lines * 128) * 8)"
+    ),
+    "estimate.part106": (
+        "0.0 + estimate.part105 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part105, 1.0), 0.0)"
+    ),
+    "estimate.part107": "estimate.part6 * tiles(cdiv(max(estimate.part103, 1), 256), 1)",
+    "estimate.part108": "float(max(cdiv(max(estimate.part103, 1), 256), 1))",
+    "estimate.part109": "256.0 * (estimate.part108 / estimate.part108) * estimate.part9 * estimate.part11 * 8.0",
+    "estimate.part110": ESTIMATE_PART110,
+    "estimate.part111": "max(estimate.part110 if estimate.part110 < 16 else 1, 1)",
+    "estimate.part112": "gcd(16, 256 * cdiv(max(estimate.part103, 1), 256), 256)",
+    "estimate.part113": (
+        f"max(min(min(estimate.part111 if {GCD_7} < 16 else {GCD_7}, 16, 2) if stride3.candidate_keys == 1 else 1, 1),"
+        f" min(min(estimate.part111 if {GCD_8} < 16 else {GCD_8}, 16, 2) if stride2.candidate_keys == 1 else 1, 1),"
+        f" min(min(estimate.part111 if {GCD_9} < 16 else {GCD_9}, estimate.part112, 2)"
+        " if stride1.candidate_keys == 1 else 1, next_power_of_2(256)))"
+    ),
+    "estimate.part114": "max(min(estimate.part113, next_power_of_2(256) // (estimate.part104 * gpu.warp_size)), 1)",
+    "estimate.part115": (
+        "cdiv(1, min(1, cdiv(estimate.part104 * gpu.warp_size * estimate.part114, next_power_of_2(256))))"
+    ),
+    "estimate.part116": "min(estimate.part104 * gpu.warp_size, cdiv(next_power_of_2(256), estimate.part114))",
+    "estimate.part117": (
+        "cdiv(cdiv(256, estimate.part26) * estimate.part26, estimate.part116) * estimate.part115 * estimate.part115"
+    ),
+    "estimate.part118": "float(estimate.part117 * estimate.part115 * estimate.part115)",
+    "estimate.part119": (
+        "16.0 + (0.0 + (1.0 if estimate.part45 > 1 else fitted.nest_scalar_registers) *"
+        " float(estimate.part115 * estimate.part115) + 0.0 + fitted.nest_registers *"
+        " float(estimate.part115 * estimate.part115)) +"
+        " (0.0 + (2.0 if estimate.part113 > 1 else fitted.nest_scalar_registers) * estimate.part118 + 0.0 +"
+        " fitted.nest_registers * estimate.part118)"
+    ),
+    "estimate.part120": "min(min(estimate.part119, 255.0), rate.registers / float(estimate.part104 * gpu.warp_size))",
+    "estimate.part121": (
+        "(0.0 + 1.0 * (0.0 + estimate.part109 *"
+        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part11 if stride3.candidate_keys == 1 else 1.0),"
+        " estimate.part9 * (estimate.part11 if estimate.part9 >= float(stride3.candidate_keys) else 1.0)"
+        " if stride2.candidate_keys == 1 else 1.0), 256.0 * (estimate.part108 / estimate.part108) *"
+        " (estimate.part9 if 256.0 * (estimate.part108 / estimate.part108) >= float(stride2.candidate_keys) else 1.0)"
+        " if stride1.candidate_keys == 1 else 1.0) * 8.0)) * 1.0 / 1.0 + estimate.part109 *"
+        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part11 if stride3.runs == 1 else 1.0),"
+        " estimate.part9 * (estimate.part11 if estimate.part9 >= float(stride3.runs) else 1.0)"
+        " if stride2.runs == 1 else 1.0), 256.0 * (estimate.part108 / estimate.part108) *"
+        " (estimate.part9 if 256.0 * (estimate.part108 / estimate.part108) >= float(stride2.runs) else 1.0)"
+        " if stride1.runs == 1 else 1.0) * 8.0))) + 1.0 *"
+        " (0.0 + estimate.part15 * (1.0 + fitted.nest_load_run / estimate.part16) *"
+        " (fitted.nest_l1_hit if estimate.part4 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0) +"
+        " fitted.nest_spill_bytes * ((estimate.part119 - estimate.part120) * float(estimate.part104 * gpu.warp_size) *"
+        " 1.0)) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part122": "float(cdiv(estimate.part107, gpu.sms)) * estimate.part121 / rate.clock",
+    "estimate.part123": "log2(float(next_power_of_2(256))) + 1.0",
+    "estimate.part124": (
+        "(log2(float(next_power_of_2(256))) * estimate.part123 / 2.0 +"
+        " (estimate.part123 if next_power_of_2(256) > next_power_of_2(256) else 0.0)) *"
+        " max(float(next_power_of_2(256)) / float(next_power_of_2(256)), 1.0)"
+    ),
+    "estimate.part125": (
+        "max(min(min(estimate.part111 if gcd(16, stride2.runs, stride1.runs, M) < 16"
+        " else gcd(16, stride2.runs, stride1.runs, M), 16, 2) if stride3.runs == 1 else 1, 1),"
+        " min(min(estimate.part111 if gcd(16, stride3.runs, stride1.runs, groups) < 16"
+        " else gcd(16, stride3.runs, stride1.runs, groups), 16, 2) if stride2.runs == 1 else 1, 1),"
+        " min(min(estimate.part111 if gcd(16, stride3.runs, stride2.runs, 256) < 16"
+        " else gcd(16, stride3.runs, stride2.runs, 256), estimate.part112, 2) if stride1.runs == 1"
+        " else 1, next_power_of_2(256)))"
+    ),
+    "estimate.part126": "min(gpu.warp_size, cdiv(next_power_of_2(256), estimate.part114))",
+    "estimate.part127": (
+        "fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue *"
+        " (float(estimate.part115 + estimate.part117 * 2 + estimate.part115 * estimate.part115 * 2) +"
+        " estimate.part118 * (0.0 + (0.0 + fitted.select_exchange * estimate.part124 * 2.0 + 1.0 + 1.0))) +"
+        " (0.0 + fitted.nest_access * float(cdiv(estimate.part117 * estimate.part115 * estimate.part115,"
+        " estimate.part113)) / 1.0 + (fitted.nest_access *"
+        " float(cdiv(estimate.part117 * estimate.part115 * estimate.part115, estimate.part125)) +"
+        " (0.0 if min(estimate.part125, cdiv(next_power_of_2(256), estimate.part104 * gpu.warp_size)) =="
+        " estimate.part114 else fitted.nest_conversion + fitted.nest_converted * estimate.part118)) / 1.0) +"
+        " (0.0 + estimate.part118 * (fitted.nest_shuffle * log2(float(estimate.part126)) +"
+        f" (fitted.nest_across_warps if estimate.part116 > estimate.part126 else 0.0)) * {PART_15}) +"
+        " (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
+        " (fitted.nest_issue * float(estimate.part115 * estimate.part115) +"
+        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part115 * estimate.part115, estimate.part45)) +"
+        " (0.0 if min(estimate.part45, cdiv(1, estimate.part104 * gpu.warp_size)) == 0"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part115 * estimate.part115))) / 1.0) +"
+        " 0.0 + 0.0))"
+    ),
+    "estimate.part128": (
+        "float(cdiv(estimate.part107, gpu.sms) * estimate.part104 * gpu.warp_size) * estimate.part127 / rate.lanes /"
+        " rate.clock"
+    ),
+    "estimate.part129": (
+        "max(float(cdiv(estimate.part107, gpu.sms)) /"
+        " max(min(min(min(rate.registers / estimate.part120, rate.threads) / float(estimate.part104 * gpu.warp_size),"
+        " float(gpu.shared_bytes) / max(max(0.0 * (0.0 + estimate.part109), 0.0 * (0.0 + estimate.part15)), 1.0)),"
+        " 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part130": "estimate.part101 + 1.0 * (1.0 / estimate.part53)",
+    "estimate.part131": "float(estimate.part107) * fitted.nest_dispatch / rate.clock",
+    "estimate.part132": ESTIMATE_PART54,
+    "estimate.part133": ESTIMATE_PART5,
+    "estimate.part134": ESTIMATE_PART134,
+    "estimate.part135": "max(estimate.part134 if estimate.part134 < 16 else 1, 1)",
+    "estimate.part136": (
+        "max(min(min(estimate.part135 if gcd(16, stride2.best_2, stride1.best_2, M) < 16"
+        " else gcd(16, stride2.best_2, stride1.best_2, M), 16, 2) if stride3.best_2 == 1 else 1, tile.m),"
+        " min(min(estimate.part135 if gcd(16, stride3.best_2, stride1.best_2, groups) < 16"
+        " else gcd(16, stride3.best_2, stride1.best_2, groups), 16, 2) if stride2.best_2 == 1 else 1, tile.g),"
+        " min(min(estimate.part135 if gcd(16, stride3.best_2, stride2.best_2, 2) < 16"
+        " else gcd(16, stride3.best_2, stride2.best_2, 2), 16, 2) if stride1.best_2 == 1 else 1, tile.q2))"
+    ),
+    "estimate.part137": f"max(min(estimate.part136, min({MAX_4}, tile.e) // (config.warps * gpu.warp_size)), 1)",
+    "estimate.part138": "min(config.warps * gpu.warp_size, cdiv(tile.q2, estimate.part137))",
+    "estimate.part139": "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part137, tile.q2)))",
+    "estimate.part140": "min(tile.g, cdiv(config.warps * gpu.warp_size * estimate.part137, tile.m * tile.q2))",
+    "estimate.part141": "cdiv(tile.q2, estimate.part138) * estimate.part139 * cdiv(tile.g, estimate.part140)",
+    "estimate.part142": "max(min(estimate.part43, tile.m), min(estimate.part44, tile.g))",
+    "estimate.part143": "float(estimate.part139 * cdiv(tile.g, estimate.part140))",
+    "estimate.part144": "min(tile.q, cdiv(config.warps * gpu.warp_size * estimate.part137, tile.g * tile.m))",
+    "estimate.part145": "float(estimate.part139 * cdiv(tile.g, estimate.part140) * cdiv(tile.q, estimate.part144))",
+    "estimate.part146": (
+        "max(min(min(estimate.part135 if estimate.part17 else gcd(16, stride1.logits, M), 16, 16 // bytes_of(T))"
+        " if stride2.logits == 1 else 1, tile.m),"
+        " min(min(estimate.part135 if gcd(16, stride2.logits, E) < 16"
+        " else gcd(16, stride2.logits, E), 16, 16 // bytes_of(T)) if stride1.logits == 1 else 1, tile.e))"
+    ),
+    "estimate.part147": "min(config.warps * gpu.warp_size, cdiv(tile.e, estimate.part137))",
+    "estimate.part148": "float(cdiv(tile.e, estimate.part147) * estimate.part139)",
+    "estimate.part149": (
+        "min(min(estimate.part135 if gcd(16, E) < 16 else gcd(16, E), 16, 4) if stride1.bias == 1 else 1, tile.e)"
+    ),
+    "estimate.part150": "min(tile.r, cdiv(config.warps * gpu.warp_size * estimate.part137, tile.e))",
+    "estimate.part151": "float(cdiv(tile.e, estimate.part147) * cdiv(tile.r, estimate.part150) * estimate.part139)",
+    "estimate.part152": (
+        "min(min(1 if estimate.part17 else gcd(16, stride1.logits, M), 16, 16 // bytes_of(T))"
+        " if stride2.logits == 1 else 1, tile.m)"
+    ),
+    "estimate.part153": "float(cdiv(tile.r, estimate.part150) * estimate.part139)",
+    "estimate.part154": (
+        "0.0 + (float(bytes_of(T)) / 4.0 if estimate.part152 > 1 else fitted.nest_scalar_registers) * estimate.part153"
+    ),
+    "estimate.part155": (
+        "16.0 + (0.0 + fitted.nest_registers * 1.0) +"
+        " max(max(max(max(max(0.0 + (2.0 if estimate.part136 > 1 else fitted.nest_scalar_registers) *"
+        " float(estimate.part141) + float(estimate.part141) + fitted.nest_registers * float(estimate.part141), 0.0 +"
+        " (1.0 if estimate.part142 > 1 else fitted.nest_scalar_registers) * estimate.part143 + estimate.part145 +"
+        " fitted.nest_registers * estimate.part143), 0.0 + fitted.nest_registers * 1.0), 0.0 +"
+        " (float(bytes_of(T)) / 4.0 if estimate.part146 > 1 else fitted.nest_scalar_registers) * estimate.part148 +"
+        " ((1.0 if estimate.part149 > 1 else fitted.nest_scalar_registers) * float(cdiv(tile.e, estimate.part147))"
+        " if given.bias else 0.0) + estimate.part151 + fitted.nest_registers *"
+        " float(max(cdiv(tile.e, estimate.part147) * estimate.part139, cdiv(tile.e, estimate.part147)))),"
+        " estimate.part154 + estimate.part153 + fitted.nest_registers * estimate.part153), estimate.part154 + 0.0 +"
+        " fitted.nest_registers * estimate.part153)"
+    ),
+    "estimate.part156": "min(min(estimate.part155, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+    "estimate.part157": "config.stages if estimate.part137 > 1 else 1",
+    "estimate.part158": "2.0 / float(cdiv(2, tile.q2))",
+    "estimate.part159": ESTIMATE_PART4,
+    "estimate.part160": ESTIMATE_PART10,
+    "estimate.part161": "1.0 * estimate.part158 * estimate.part159 * estimate.part160 * 8.0",
+    "estimate.part162": "1.0 * estimate.part159 * estimate.part160 * 4.0",
+    "estimate.part163": ESTIMATE_PART115,
+    "estimate.part164": "1.0 * estimate.part163 * estimate.part159 * float(bytes_of(T))",
+    "estimate.part165": ESTIMATE_PART117,
+    "estimate.part166": "1.0 * estimate.part165 * estimate.part159 * float(bytes_of(T))",
+    "estimate.part167": (
+        "max(min(min(min(rate.registers / estimate.part156, rate.threads) / float(config.warps * gpu.warp_size),"
+        " float(gpu.shared_bytes) / max(max(max(max(max(float(estimate.part157 - 1) * (0.0 + estimate.part161), 0.0 *"
+        " (0.0 + estimate.part162)), 0.0), 0.0 *"
+        " (0.0 + estimate.part164 + (1.0 * estimate.part163 * 4.0 if given.bias else 0.0))), 0.0 *"
+        " (0.0 + estimate.part166)), 1.0)), 32.0), 1.0)"
+    ),
+    "estimate.part168": "float(cdiv(tiles(M, tile.m), gpu.sms))",
+    "estimate.part169": ESTIMATE_PART121,
+    "estimate.part170": "float(M * K * 4)",
+    "estimate.part171": "cdiv(K, tile.r) * cdiv(E, tile.e)",
+    "estimate.part172": "estimate.part171 * cdiv(kept, tile.q) * cdiv(groups, tile.g)",
+    "estimate.part173": "estimate.part172 * cdiv(2, tile.q2) * 144",
+    "estimate.part174": (
+        "float(estimate.part173) * (0.0 + estimate.part161 *"
+        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part159 if stride3.best_2 == 1 else 1.0),"
+        " estimate.part160 * (estimate.part159 if estimate.part160 >= float(stride3.best_2) else 1.0)"
+        " if stride2.best_2 == 1 else 1.0), estimate.part158 *"
+        " (estimate.part160 if estimate.part158 >= float(stride2.best_2) else 1.0) if stride1.best_2 == 1 else 1.0) *"
+        " 8.0)) * 1.0 / 1.0)"
+    ),
+    "estimate.part175": (
+        "float(estimate.part172 * 144) * (0.0 + estimate.part162 *"
+        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part159 if stride2.candidates == 1 else 1.0),"
+        " estimate.part160 * (estimate.part159 if estimate.part160 >= float(stride2.candidates) else 1.0)"
+        " if stride1.candidates == 1 else 1.0) * 4.0)) * 1.0 / 1.0)"
+    ),
+    "estimate.part176": "max(1.0, estimate.part159 if stride2.logits == 1 else 1.0)",
+    "estimate.part177": (
+        "float(estimate.part171 * 12) * (0.0 + estimate.part164 *"
+        " (1.0 + fitted.nest_load_run / (max(estimate.part176, estimate.part163 *"
+        " (estimate.part159 if estimate.part163 >= float(stride2.logits) else 1.0) if stride1.logits == 1 else 1.0) *"
+        " float(bytes_of(T)))) * 1.0 / 1.0 + (1.0 * estimate.part163 * 4.0 *"
+        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part163 if stride1.bias == 1 else 1.0) * 4.0))"
+        f" if given.bias else 0.0) * {PART_3} / 1.0)"
+    ),
+    "estimate.part178": (
+        "0.0 + estimate.part166 * (1.0 + fitted.nest_load_run / (estimate.part176 * float(bytes_of(T)))) * 1.0 / 1.0"
+    ),
+    "estimate.part179": "1.0 * estimate.part165 * estimate.part159 * 4.0",
+    "estimate.part180": "estimate.part171 * cdiv(kept, tile.q) * 12",
+    "estimate.part181": (
+        "(0.0 + estimate.part174 + estimate.part175 + 0.0 + estimate.part177 + float(cdiv(K, tile.r)) *"
+        " estimate.part178 + estimate.part174 + estimate.part175 + 0.0 + estimate.part177 + float(cdiv(K, tile.r)) *"
+        " (estimate.part178 + estimate.part179 *"
+        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part159 if stride2.ids == 1 else 1.0),"
+        " estimate.part165 * (estimate.part159 if estimate.part165 >= float(stride2.ids) else 1.0)"
+        " if stride1.ids == 1 else 1.0) * 4.0)) + estimate.part179 *"
+        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part159 if stride2.gates == 1 else 1.0),"
+        " estimate.part165 * (estimate.part159 if estimate.part165 >= float(stride2.gates) else 1.0)"
+        " if stride1.gates == 1 else 1.0) * 4.0)) + estimate.part179 *"
+        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part159 if stride2.saved_expert == 1 else 1.0),"
+        " estimate.part165 * (estimate.part159 if estimate.part165 >= float(stride2.saved_expert) else 1.0)"
+        " if stride1.saved_expert == 1 else 1.0) * 4.0))) + 0.0 + fitted.nest_spill_bytes *"
+        " ((estimate.part155 - estimate.part156) * float(config.warps * gpu.warp_size) *"
+        " float(max(estimate.part173, estimate.part172 * 144, estimate.part180, estimate.part171 * 12,"
+        " cdiv(K, tile.r), 1)))) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part182": (
+        "float(estimate.part173) * (fitted.nest_issue * float(estimate.part141 * 14) +"
+        " (0.0 + fitted.nest_access * float(cdiv(estimate.part141, estimate.part136)) / 1.0) + 0.0 +"
+        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 1.0 if estimate.part157 > 1 else 0.0)))"
+    ),
+    "estimate.part183": "0.0 + (0.0 + fitted.select_pass * 1.0 * 2.0)",
+    "estimate.part184": (
+        "float(estimate.part172 * 144) * (fitted.nest_issue *"
+        " (float(cdiv(tile.g, estimate.part140) * 3 + estimate.part139 * cdiv(tile.g, estimate.part140) * 12) +"
+        " estimate.part145 * estimate.part183) +"
+        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part139 * cdiv(tile.g, estimate.part140),"
+        " estimate.part142)) + (0.0 if min(estimate.part142, cdiv(tile.m * tile.g, config.warps * gpu.warp_size)) =="
+        " 0 else fitted.nest_conversion + fitted.nest_converted * estimate.part143)) / 1.0) +"
+        f" (0.0 + estimate.part143 * (fitted.nest_shuffle * log2(float({MIN_9})) +"
+        f" (fitted.nest_across_warps if estimate.part138 > {MIN_9} else 0.0)) * 1.0) + (fitted.nest_step / 1.0 + 0.0))"
+    ),
+    "estimate.part185": "min(tile.g, cdiv(gpu.warp_size * estimate.part137, tile.m * tile.q2))",
+    "estimate.part186": (
+        "float(estimate.part180) * (fitted.nest_issue *"
+        " float(cdiv(tile.e, estimate.part147) * estimate.part139 * cdiv(tile.q, estimate.part144) * 4 +"
+        " estimate.part139 * cdiv(tile.q, estimate.part144) * 6) + 0.0 +"
+        " (0.0 + float(estimate.part139 * cdiv(tile.q, estimate.part144)) *"
+        " (fitted.nest_shuffle * log2(float(estimate.part185)) +"
+        " (fitted.nest_across_warps if estimate.part140 > estimate.part185 else 0.0)) *"
+        " (fitted.select_pass_crossings * 12.0)) + (fitted.nest_step / 1.0 + 0.0))"
+    ),
+    "estimate.part187": "min(tile.q, cdiv(gpu.warp_size * estimate.part137, tile.g * tile.m))",
+    "estimate.part188": (
+        "float(estimate.part171 * 12) * (fitted.nest_issue *"
+        " (float(cdiv(tile.e, estimate.part147) * 24 + cdiv(tile.e, estimate.part147) * estimate.part139 *"
+        " estimate.part90) + estimate.part151 * estimate.part183) +"
+        " (0.0 + (fitted.nest_access * float(cdiv(cdiv(tile.e, estimate.part147) * estimate.part139,"
+        f" estimate.part146)) + (0.0 if min(estimate.part146, {CDIV_10}) == estimate.part137"
+        " else fitted.nest_conversion + fitted.nest_converted * estimate.part148)) / 1.0 +"
+        " ((fitted.nest_access * float(cdiv(cdiv(tile.e, estimate.part147), estimate.part149)) +"
+        " (0.0 if min(estimate.part149, cdiv(tile.e, config.warps * gpu.warp_size)) == estimate.part137"
+        " else fitted.nest_conversion + fitted.nest_converted * float(cdiv(tile.e, estimate.part147)))) / 1.0"
+        " if given.bias else 0.0)) + (0.0 + estimate.part148 *"
+        " (fitted.nest_shuffle * log2(float(estimate.part187)) +"
+        " (fitted.nest_across_warps if estimate.part144 > estimate.part187 else 0.0)) * 1.0) +"
+        " (fitted.nest_step / 1.0 + 0.0))"
+    ),
+    "estimate.part189": ESTIMATE_PART139,
+    "estimate.part190": (
+        "0.0 + (fitted.nest_access * float(cdiv(cdiv(tile.r, estimate.part150) * estimate.part139, estimate.part152))"
+        " + (0.0 if min(estimate.part152, estimate.part189) == 0"
+        " else fitted.nest_conversion + fitted.nest_converted * estimate.part153)) / 1.0"
+    ),
+    "estimate.part191": (
+        f"0.0 + estimate.part153 * (fitted.nest_shuffle * log2(float({MIN_10})) +"
+        f" (fitted.nest_across_warps if estimate.part147 > {MIN_10} else 0.0)) * (fitted.select_pass_crossings * 12.0)"
+    ),
+    "estimate.part192": (
+        "max(min(min(estimate.part135 if gcd(16, stride1.ids, M) < 16 else gcd(16, stride1.ids, M), 16, 4)"
+        " if stride2.ids == 1 else 1, tile.m),"
+        " min(min(estimate.part135 if gcd(16, stride2.ids, K) < 16 else gcd(16, stride2.ids, K), 16, 4)"
+        " if stride1.ids == 1 else 1, tile.r))"
+    ),
+    "estimate.part193": (
+        "max(min(min(estimate.part135 if gcd(16, stride1.gates, M) < 16 else gcd(16, stride1.gates, M), 16, 4)"
+        " if stride2.gates == 1 else 1, tile.m),"
+        " min(min(estimate.part135 if gcd(16, stride2.gates, K) < 16 else gcd(16, stride2.gates, K), 16, 4)"
+        " if stride1.gates == 1 else 1, tile.r))"
+    ),
+    "estimate.part194": (
+        "max(min(min(estimate.part135 if gcd(16, stride1.saved_expert, M) < 16"
+        " else gcd(16, stride1.saved_expert, M), 16, 4) if stride2.saved_expert == 1 else 1, tile.m),"
+        " min(min(estimate.part135 if gcd(16, stride2.saved_expert, K) < 16"
+        " else gcd(16, stride2.saved_expert, K), 16, 4) if stride1.saved_expert == 1 else 1, tile.r))"
+    ),
+    "estimate.part195": "min(tile.r, cdiv(gpu.warp_size * estimate.part137, tile.e))",
+    "estimate.part196": (
+        "fitted.nest_prologue + (0.0 + estimate.part182 + estimate.part184 + estimate.part186 + estimate.part188 +"
+        " float(cdiv(K, tile.r)) * (fitted.nest_issue *"
+        " float(cdiv(tile.r, estimate.part150) * estimate.part139 * (23 + (2 if normalise else 0))) + estimate.part190"
+        " + estimate.part191 + (fitted.nest_step / 1.0 + 0.0)) + estimate.part182 + estimate.part184 +"
+        " estimate.part186 + estimate.part188 + float(cdiv(K, tile.r)) *"
+        " (fitted.nest_issue * float(cdiv(tile.r, estimate.part150) * estimate.part139 *"
+        " (25 + (8 if normalise else 0))) + (estimate.part190 +"
+        " (fitted.nest_access * float(cdiv(cdiv(tile.r, estimate.part150) * estimate.part139, estimate.part192)) +"
+        " (0.0 if min(estimate.part192, estimate.part189) == 0"
+        " else fitted.nest_conversion + fitted.nest_converted * estimate.part153)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(cdiv(tile.r, estimate.part150) * estimate.part139, estimate.part193)) +"
+        " (0.0 if min(estimate.part193, estimate.part189) == 0"
+        " else fitted.nest_conversion + fitted.nest_converted * estimate.part153)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(cdiv(tile.r, estimate.part150) * estimate.part139, estimate.part194)) +"
+        " (0.0 if min(estimate.part194, estimate.part189) == 0"
+        " else fitted.nest_conversion + fitted.nest_converted * estimate.part153)) / 1.0) + estimate.part191 +"
+        " (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
+        " (fitted.nest_issue * float(estimate.part139 * (1 if normalise else 0)) + 0.0 +"
+        " (0.0 + float(estimate.part139) * (fitted.nest_shuffle * log2(float(estimate.part195)) +"
+        " (fitted.nest_across_warps if estimate.part150 > estimate.part195 else 0.0)) * 1.0) + 0.0))"
+    ),
+    "estimate.part197": f"{FLOAT} * estimate.part196 / rate.lanes / rate.clock",
+    "estimate.part198": (
+        "float(estimate.part173) * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part157 - 1))))"
+    ),
+    "estimate.part199": "float(estimate.part172 * 144) * (1.0 / estimate.part53)",
+    "estimate.part200": "float(estimate.part180) * (0.0 / estimate.part53)",
+    "estimate.part201": "float(estimate.part171 * 12) * (1.0 / estimate.part53)",
+    "estimate.part202": "float(cdiv(K, tile.r)) * (2.0 / estimate.part53)",
+    "estimate.part203": (
+        "0.0 + estimate.part198 + estimate.part199 + estimate.part200 + estimate.part201 + estimate.part202 +"
+        " estimate.part198 + estimate.part199 + estimate.part200 + estimate.part201 + estimate.part202 + 1.0 *"
+        " (0.0 / estimate.part53)"
+    ),
+    "estimate.part204": "float(estimate.part172 * 144) * (0.0 + log2(float(estimate.part138)) * 1.0)",
+    "estimate.part205": (
+        "float(estimate.part180) * (0.0 + log2(float(estimate.part140)) * (fitted.select_pass_crossings * 12.0))"
+    ),
+    "estimate.part206": "float(estimate.part171 * 12) * (0.0 + log2(float(estimate.part144)) * 1.0)",
+    "estimate.part207": (
+        "float(cdiv(K, tile.r)) * (0.0 + log2(float(estimate.part147)) * (fitted.select_pass_crossings * 12.0))"
+    ),
+    "estimate.part208": ESTIMATE_PART64,
+    "fitted.select_visit_cycles": "4470.0",
+    "fitted.select_visit_word": "4.36",
+    "fitted.select_visit_key": "4.83",
+    "fitted.select_place_cycles": "981.0",
+    "fitted.select_place_key": "2.0",
+}
+SHARED_TERMS_8 = {
+    "launch.elements": MAX_4,
+}
+TILE_Q2_KNOB = runtime.Knob(
+    "tile.q2",
+    TILE_M_VALUES,
+    "fit(2, min(2 * gpu.tile, 16) if 10 < 4 * fit(2, 2 * gpu.tile) * cdiv(2, fit(2, 2 * gpu.tile)) else 2 * gpu.tile)",
+    alternatives=(
+        (
+            "fit(2, min(min(2 * gpu.tile, 16) if 10 < 4 * fit(2, 2 * gpu.tile) * cdiv(2, fit(2, 2 * gpu.tile))"
+            " else 2 * gpu.tile, 16) if 10 < 4 * fit(2, 2 * gpu.tile) * cdiv(2, fit(2, 2 * gpu.tile))"
+            " else min(2 * gpu.tile, 16) if 10 < 4 * fit(2, 2 * gpu.tile) * cdiv(2, fit(2, 2 * gpu.tile))"
+            " else 2 * gpu.tile)"
+        ),
+    ),
+)
+MIN_11 = "min(2 * gpu.tile, 64 if 8 * E >= 448 * cdiv(E, 64) else 32 if 8 * E >= 224 * cdiv(E, 32) else 16)"
+TILE_E_KNOB = runtime.Knob(
+    "tile.e",
+    TILE_M_VALUES,
+    "fit(E, min(2 * gpu.tile, 256))",
+    alternatives=(
+        "fit(E, min(2 * gpu.tile, 64))",
+        f"fit(E, {MIN_11})",
+    ),
+)
+MIN_12 = "min(2 * gpu.tile // tile.e, 64 if 8 * K >= 448 * cdiv(K, 64) else 32 if 8 * K >= 224 * cdiv(K, 32) else 16)"
+TILE_R_KNOB = runtime.Knob(
+    "tile.r",
+    TILE_M_VALUES,
+    (
+        f"fit(K, {MIN_12} if 5 * K < 4 * fit(K, 2 * gpu.tile // tile.e) * cdiv(K, fit(K, 2 * gpu.tile // tile.e))"
+        " else 2 * gpu.tile // tile.e)"
+    ),
+    alternatives=(
+        (
+            f"fit(K, 8192 if K > 8192 else {MIN_12}"
+            " if 5 * K < 4 * fit(K, 2 * gpu.tile // tile.e) * cdiv(K, fit(K, 2 * gpu.tile // tile.e))"
+            " else 2 * gpu.tile // tile.e)"
+        ),
+        (
+            f"fit(K, 16384 if K > 8192 else {MIN_12}"
+            " if 5 * K < 4 * fit(K, 2 * gpu.tile // tile.e) * cdiv(K, fit(K, 2 * gpu.tile // tile.e))"
+            " else 2 * gpu.tile // tile.e)"
+        ),
+        (
+            f"fit(K, 32768 if K > 8192 else {MIN_12}"
+            " if 5 * K < 4 * fit(K, 2 * gpu.tile // tile.e) * cdiv(K, fit(K, 2 * gpu.tile // tile.e))"
+            " else 2 * gpu.tile // tile.e)"
+        ),
+        (
+            f"fit(K, min({MIN_12} if 5 * K < 4 * fit(K, 2 * gpu.tile // tile.e) *"
+            " cdiv(K, fit(K, 2 * gpu.tile // tile.e)) else 2 * gpu.tile // tile.e, 64"
+            " if 8 * K >= 448 * cdiv(K, 64) else 32 if 8 * K >= 224 * cdiv(K, 32) else 16)"
+            " if 5 * K < 4 * fit(K, 2 * gpu.tile // tile.e) * cdiv(K, fit(K, 2 * gpu.tile // tile.e))"
+            f" else {MIN_12} if 5 * K < 4 * fit(K, 2 * gpu.tile // tile.e) * cdiv(K, fit(K, 2 * gpu.tile // tile.e))"
+            " else 2 * gpu.tile // tile.e)"
+        ),
+    ),
+)
+MIN_13 = "min(2 * gpu.tile // max(tile.q2, 1, tile.e, tile.r * tile.e), M // (2 * gpu.sms))"
+TILE_M_KNOB = runtime.Knob(
+    "tile.m",
+    TILE_M_VALUES,
+    f"fit(M, {MIN_13})",
+    alternatives=(
+        (
+            "fit(M, min(2 * gpu.tile // max(tile.q2, 1, tile.e, tile.r * tile.e), gpu.tile // 2 //"
+            " max(tile.q2, 1, tile.e, tile.r * tile.e), M // (2 * gpu.sms)))"
+        ),
+        f"fit(M, {MIN_13} // 16)",
+    ),
+)
+TILE_G_KNOB = runtime.Knob(
+    "tile.g",
+    TILE_M_VALUES,
+    "fit(groups, 2 * gpu.tile // max(tile.m * tile.q2, tile.m))",
+    alternatives=(
+        (
+            "fit(groups, min(2 * gpu.tile // max(tile.m * tile.q2, tile.m), gpu.tile // 2 //"
+            " max(tile.m * tile.q2, tile.m)))"
+        ),
+        "fit(groups, 2 * gpu.tile // max(tile.m * tile.q2, tile.m) // 16)",
+    ),
+)
+WARPS_KNOB = runtime.Knob(
+    "warps",
+    (1, 2, 4, 8, 16, 32),
+    f"fit(32, launch.elements // 1024) if gpu.tile < launch.elements else {WARPS_DEFAULT}",
+    alternatives=(
+        "fit(32, launch.elements // 1024)",
+    ),
+)
+STAGES_KNOB = runtime.Knob("stages", (1, 2, 3, 4), "1")
+CACHE_KNOB_2 = runtime.Knob(
+    "cache",
+    ("default", "stream", "bypass"),
+    "'bypass' if 2 * gpu.tile < launch.elements else 'default'",
+)
+OVERLAP_KNOB = runtime.Knob(
+    "overlap",
+    ("none", "within", "late", "early", "prefetch"),
+    (
+        f"('late' if (cdiv(M, tile.m) * {MAX_4} > 16384 * gpu.sms or cdiv(K, tile.r) > 2)"
+        f" and cdiv(M, tile.m) * {MAX_4} <= 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none'"
+    ),
+)
+PART_16 = "(fitted.nest_launch + fitted.nest_warp_start * float(estimate.part0))"
+MAX_6 = "max(float(estimate.part0) / 4.0, fitted.nest_instruction_latency)"
+SENSIBLE_3 = (
+    "tile.q2 <= next_power_of_2(2)",
+    "tile.e <= next_power_of_2(E)",
+    "tile.r <= next_power_of_2(K)",
+    "tile.m <= next_power_of_2(M)",
+    "tile.g <= next_power_of_2(groups)",
+    "tile.q <= next_power_of_2(kept)",
+    (
+        "min(64, next_power_of_2(2) * next_power_of_2(E) * next_power_of_2(K) * next_power_of_2(M) *"
+        " next_power_of_2(groups) * next_power_of_2(kept)) <= launch.elements"
+    ),
+    SENSIBLE,
+    SENSIBLE_2,
+)
+CANDIDATE_KEYS_SHAPE = ("M", "max(groups, 0)", "cdiv(max(E // groups, 0), lines * 128) * lines * 128")
+CDIV_20 = f"cdiv(256, {CDIV_17} if next_power_of_2(256) >= 128 else next_power_of_2(256))"
+PART_17 = f"({CDIV_17} if next_power_of_2(256) >= 128 else next_power_of_2(256))"
+TILES_2 = "tiles(cdiv(max(E // groups, 0), lines * 128), 1)"
+CDIV_21 = f"cdiv(128, {CDIV_18} if next_power_of_2(128) >= 128 else next_power_of_2(128))"
+PART_18 = f"({CDIV_18} if next_power_of_2(128) >= 128 else next_power_of_2(128))"
+CDIV_22 = f"cdiv(max(sets, 1), {CDIV_19} if next_power_of_2(sets) >= 128 else next_power_of_2(sets))"
+PART_19 = f"({CDIV_19} if next_power_of_2(sets) >= 128 else next_power_of_2(sets))"
+GCD_10 = (
+    "gcd(16, 128, stride4.marks, stride3.marks, stride2.marks, stride2.logits, stride3.candidate_keys,"
+    " stride2.candidate_keys)"
+)
+TILES_3 = "tiles(cdiv(max(min(3 + 6 * sets, max(E // groups, 0)), 1), 256), 1)"
+TILES_4 = "tiles(cdiv(max(min(3 + 6 * sets, max(E // groups, 0)), 1), 64), 1)"
+FILTERED = runtime.Variant(
+    name="filtered",
+    digest="575579a877bf",
+    applies=(
+        "M * max(groups, 0) + M * max(groups, 0) * sets + M * max(groups, 0) * cdiv(max(E // groups, 0), lines * 128)"
+        " * 128 + M * max(groups, 0) * cdiv(max(E // groups, 0), lines * 128) * lines * 128 + M * max(groups, 0) *"
+        " cdiv(max(E // groups, 0), lines * 128) * lines * 128 + M * max(groups, 0) * 2 <= 16 *"
+        " max(M * E + M * K + M * K + M * K, 262144)"
+    ),
+    preferred="max(E // groups, 0) > 4096",
+    knobs=(
+        runtime.Knob("merge", (8, 16, 32, 64, 128, 256), "32"),
+        TILE_Q2_KNOB,
+        TILE_E_KNOB,
+        TILE_R_KNOB,
+        TILE_M_KNOB,
+        TILE_G_KNOB,
+        TILE_Q_KNOB,
+        WARPS_KNOB,
+        STAGES_KNOB,
+        CACHE_KNOB_2,
+        OVERLAP_KNOB,
+    ),
+    estimate=(
+        f"0.0 + ({PART_16} / rate.clock + overlapped(fitted.nest_dram *"
+        " (0.0 + float(min(M * groups * sets * 256 * estimate.part1, M * E) * bytes_of(T)) +"
+        " (float(min(groups * sets * 256 * estimate.part1, E) * 4) if given.bias else 0.0) +"
+        " (0.0 + estimate.part3 + estimate.part5)) / rate.memory, estimate.part35, estimate.part51,"
+        " (estimate.part52 * (estimate.part54 * fitted.nest_memory_latency +"
+        " (0.0 + 1.0 * (0.0 + log2(float(min(4, estimate.part22))) * 1.0 + log2(float(estimate.part27)) *"
+        f" estimate.part49)) * fitted.nest_shuffle_latency + estimate.part50 * {MAX_6} + estimate.part34) +"
+        " max(estimate.part52 * estimate.part54 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part55) +"
+        " fitted.nest_not_overlapped * (estimate.part35 + estimate.part51 + estimate.part55)) +"
+        " ((fitted.nest_launch + fitted.nest_warp_start * estimate.part57) / rate.clock +"
+        " overlapped(fitted.nest_dram * (0.0 + float(min(estimate.part59 * lines, M * E) * bytes_of(T)) +"
+        " (estimate.part60 if given.bias else 0.0) + estimate.part3 +"
+        " (0.0 + estimate.part61 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part61, 1.0), 0.0)))"
+        " / rate.memory, estimate.part89, estimate.part99,"
+        " (estimate.part100 * (estimate.part101 * fitted.nest_memory_latency +"
+        " (0.0 + 1.0 * (0.0 + log2(float(estimate.part76)) * 1.0 + log2(float(estimate.part83)) * 1.0)) *"
+        " fitted.nest_shuffle_latency + estimate.part98 * max(estimate.part57 / 4.0, fitted.nest_instruction_latency)"
+        " + estimate.part88) + max(estimate.part100 * estimate.part101 - 1.0, 0.0) * fitted.nest_queueing) /"
+        " rate.clock, estimate.part102) + fitted.nest_not_overlapped *"
+        " (estimate.part89 + estimate.part99 + estimate.part102)) +"
+        " ((fitted.nest_launch + fitted.select_visit_cycles) / rate.clock + float(M * groups) *"
+        " (float(estimate.part58 * 128) * fitted.select_visit_word + float(estimate.part103) *"
+        " fitted.select_visit_key) / float(gpu.sms) / rate.clock) +"
+        " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part104)) / rate.clock +"
+        " overlapped(fitted.nest_dram * (estimate.part106 + estimate.part5 + estimate.part106) / rate.memory,"
+        " estimate.part122, estimate.part128, (estimate.part129 *"
+        " (estimate.part130 * fitted.nest_memory_latency +"
+        f" (0.0 + 1.0 * (0.0 + log2(float(estimate.part116)) * {PART_15}) + 0.0) * fitted.nest_shuffle_latency +"
+        " estimate.part127 * max(float(estimate.part104) / 4.0, fitted.nest_instruction_latency) + estimate.part121)"
+        " + max(estimate.part129 * estimate.part130 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+        " estimate.part131) + fitted.nest_not_overlapped * (estimate.part122 + estimate.part128 + estimate.part131))"
+        " + ((fitted.nest_launch + float(cdiv(max(estimate.part103, 1), 1024)) * fitted.select_place_cycles) /"
+        " rate.clock + float(M * groups) * (float(cdiv(max(estimate.part103, 1), 1024) * 4 *"
+        " max(estimate.part103, 1)) * fitted.select_place_key) / float(gpu.sms) / rate.clock) +"
+        f" ({PART_8} / rate.clock + overlapped(fitted.nest_dram *"
+        " (0.0 + (estimate.part132 * max(1.0 - estimate.part133 / max(estimate.part132, 1.0), 0.0) + 1.0 *"
+        " estimate.part132 * max(1.0 - estimate.part133 /"
+        " max(estimate.part132 * min(estimate.part167 / estimate.part168, 1.0), 1.0), 0.0)) +"
+        " (estimate.part4 * max(1.0 - estimate.part133 / max(estimate.part4, 1.0), 0.0) + 1.0 * estimate.part4 *"
+        " max(1.0 - estimate.part133 / max(estimate.part4 * min(estimate.part167 / estimate.part168, 1.0), 1.0),"
+        " 0.0)) + (estimate.part169 * max(1.0 - estimate.part133 / max(estimate.part169, 1.0), 0.0) + 1.0 *"
+        " estimate.part169 * max(1.0 - estimate.part133 /"
+        " max(estimate.part169 * min(estimate.part167 / estimate.part168, 1.0), 1.0), 0.0)) +"
+        " (float(E * 4) * max(1.0 - estimate.part133 / max(float(E * 4), 1.0), 0.0) + 1.0 * float(E * 4) *"
+        " max(1.0 - estimate.part133 / max(float(E * 4) * min(estimate.part167 / estimate.part168, 1.0), 1.0), 0.0)"
+        " if given.bias else 0.0) + (0.0 + estimate.part170 + estimate.part170 + estimate.part170)) / rate.memory,"
+        " estimate.part168 * estimate.part181 / rate.clock, estimate.part197,"
+        " (max(estimate.part168 / estimate.part167, 1.0) *"
+        " (estimate.part203 * fitted.nest_memory_latency +"
+        " (0.0 + estimate.part204 + estimate.part205 + estimate.part206 + estimate.part207 + 0.0 + estimate.part204 +"
+        " estimate.part205 + estimate.part206 + estimate.part207 + 1.0 * (0.0 + log2(float(estimate.part150)) * 1.0))"
+        f" * fitted.nest_shuffle_latency + estimate.part196 * {MAX_3} + estimate.part181) +"
+        " max(max(estimate.part168 / estimate.part167, 1.0) * estimate.part203 - 1.0, 0.0) * fitted.nest_queueing) /"
+        " rate.clock, estimate.part208) + fitted.nest_not_overlapped *"
+        " (estimate.part168 * estimate.part181 / rate.clock + estimate.part197 + estimate.part208))"
+    ),
+    terms=(
+        *SHARED_TERMS_2.items(), *SHARED_TERMS_3.items(), *SHARED_TERMS_4.items(), *SHARED_TERMS_5.items(),
+        *SHARED_TERMS_6.items(), *SHARED_TERMS_7.items(), *FILTERED_TERMS.items(), *SHARED_TERMS_8.items(),
+    ),
+    legal=(
+        (
+            "max(launch.elements, next_power_of_2(256), next_power_of_2(sets), next_power_of_2(lines) *"
+            " next_power_of_2(128), next_power_of_2(128), next_power_of_2(4) * next_power_of_2(64)) <= 65536"
+        ),
+        "config.warps * gpu.warp_size <= 1024",
+        "gpu.pdl or config.overlap == 'none'",
+    ),
+    sensible=SENSIBLE_3,
+    scratch=(
+        runtime.Tensor("candidates", "call.int", ("M", "max(groups, 0)"), role="scratch"),
+        runtime.Tensor("bounds", "i64", ("M", "max(groups, 0)", "sets"), role="scratch"),
+        runtime.Tensor(
+            "marks",
+            "call.int",
+            ("M", "max(groups, 0)", "cdiv(max(E // groups, 0), lines * 128)", "128"),
+            role="scratch",
+        ),
+        runtime.Tensor("candidate_keys", "i64", CANDIDATE_KEYS_SHAPE, role="scratch"),
+        runtime.Tensor("runs", "i64", CANDIDATE_KEYS_SHAPE, role="scratch"),
+        runtime.Tensor("best_2", "i64", ("M", "max(groups, 0)", "2"), role="scratch"),
+    ),
+    launches=(
+        runtime.Launch(
+            "grouped_routing_forward_filtered",
+            programs="tiles(M, 1) * tiles(groups, 1) * tiles(sets, 1)",
+            warps=ESTIMATE_PART0,
+            pdl="config.overlap != 'none'",
+            tensors=("logits", "bias", "bounds", "candidates"),
+            scalars=(),
+            values=(
+                "tiles(sets, 1)",
+                "tiles(groups, 1)",
+                "E",
+                "M",
+                "dtype(call.int)",
+                "1",
+                "1",
+                "groups",
+                "1",
+                "sets",
+                "next_power_of_2(256)",
+                f"divides({CDIV_20} * {PART_17}, 256)",
+                f"{CDIV_20} * {PART_17} - {PART_17}",
+                f"{CDIV_20} * {PART_17}",
+                VALUE_4,
+                "4",
+                "gcd(16, 256, stride2.logits) if gcd(16, 256, stride2.logits) < 16 else 1",
+                "cdiv(next_power_of_2(256), 16)",
+                "given.bias",
+                "1",
+                ESTIMATE_PART36,
+                ESTIMATE_PART37,
+            ),
+        ),
+        runtime.Launch(
+            "grouped_routing_forward_filtered_2",
+            programs=f"tiles(M, 1) * tiles(groups, 1) * {TILES_2}",
+            warps=f"fit(1, {ESTIMATE_PART56} // gpu.warp_size)",
+            pdl="config.overlap != 'none'",
+            tensors=("logits", "bias", "bounds", "marks"),
+            scalars=(),
+            values=(
+                TILES_2, "tiles(groups, 1)", "E", "sets", "M", "dtype(call.int)", "1", "1", "groups", "1", "lines",
+                "next_power_of_2(128)", f"divides({CDIV_21} * {PART_18}, 128)", f"{CDIV_21} * {PART_18} - {PART_18}",
+                f"{CDIV_21} * {PART_18}", "next_power_of_2(lines)", "divides(next_power_of_2(lines), lines)",
+                "next_power_of_2(sets)", f"{ESTIMATE_PART68} if {ESTIMATE_PART68} < 16 else 1",
+                f"divides({CDIV_22} * {PART_19}, sets)", f"{CDIV_22} * {PART_19} - {PART_19}", f"{CDIV_22} * {PART_19}",
+                VALUE_4, "cdiv(next_power_of_2(128), 16)", "given.bias",
+            ),
+        ),
+        runtime.Launch(
+            "grouped_routing_forward_filtered_3",
+            programs=f"tiles(M, 1) * tiles(groups, 1) * {TILES_2}",
+            warps="fit(4, next_power_of_2(128) // gpu.warp_size)",
+            pdl="config.overlap != 'none'",
+            tensors=("logits", "bias", "marks", "candidates", "candidate_keys"),
+            scalars=(),
+            values=(
+                TILES_2, "tiles(groups, 1)", "E", "dtype(call.int)", "next_power_of_2(128)",
+                f"divides({CDIV_21} * {PART_18}, 128)", f"{CDIV_21} * {PART_18} - {PART_18}", f"{CDIV_21} * {PART_18}",
+                VALUE_4, f"{GCD_10} if {GCD_10} < 16 else 1", "1", "groups", "lines", "given.bias",
+            ),
+        ),
+        runtime.Launch(
+            "grouped_routing_forward_filtered_4",
+            programs=f"tiles(M, 1) * tiles(groups, 1) * {TILES_3}",
+            warps="fit(8, next_power_of_2(256) // gpu.warp_size)",
+            pdl="config.overlap != 'none'",
+            tensors=("candidates", "candidate_keys", "runs"),
+            scalars=(),
+            values=(
+                TILES_3, "tiles(groups, 1)", "lines", "dtype(call.int)", "1", "sets", "E", "groups",
+                "next_power_of_2(256)", f"divides({CDIV_20} * {PART_17}, 256)", f"{CDIV_20} * {PART_17} - {PART_17}",
+                f"{CDIV_20} * {PART_17}", "next_power_of_2(256)", f"divides({CDIV_20} * {PART_17}, 256)",
+                f"{CDIV_20} * {PART_17} - {PART_17}", f"{CDIV_20} * {PART_17}", VALUE_4, "1",
+                f"{ESTIMATE_PART110} if {ESTIMATE_PART110} < 16 else 1", "0", "next_power_of_2(256)", "True",
+            ),
+        ),
+        runtime.Launch(
+            "grouped_routing_forward_filtered_5",
+            programs=f"tiles(M, 1) * tiles(groups, 1) * {TILES_4}",
+            warps="fit(4, next_power_of_2(4) * next_power_of_2(64) // gpu.warp_size)",
+            pdl="config.overlap != 'none'",
+            tensors=("candidates", "runs", "best_2"),
+            scalars=(),
+            values=(
+                TILES_4, "tiles(groups, 1)", "lines", "dtype(call.int)", "1", "sets", "E", "groups",
+                "next_power_of_2(64)", "divides(next_power_of_2(64), 64)", "next_power_of_2(4)",
+                "divides(next_power_of_2(4), 4)", "config.overlap", "1", "1", "2 if gpu.capability > 0 else 1",
+            ),
+        ),
+        runtime.Launch(
+            "grouped_routing_forward_filtered_6",
+            programs="tiles(M, tile.m)",
+            warps="config.warps",
+            pdl=PDL,
+            tensors=("logits", "bias", "ids", "gates", "saved_expert", "candidates", "best_2"),
+            scalars=("scale",),
+            values=(
+                "M", "dtype(call.int)", "tile.m", "config.overlap", "tile.r", "K", "divides(tile.r, K)", "tile.e", "E",
+                "divides(tile.e, E)", f"{ESTIMATE_PART134} if {ESTIMATE_PART134} < 16 else 1", "given.bias", "tile.q",
+                "kept", "tile.g", "groups", "tile.q2", "config.stages", "divides(tile.q2, 2)", VALUE_2, VALUE_3,
+                "normalise",
+            ),
+        ),
+    ),
+)
+STRIDE3_RUNS_2 = "max(groups, 0) * cdiv(max(E // groups, 0), 512) * 512 if M > 1 else 0"
+STRIDE2_RUNS_2 = "cdiv(max(E // groups, 0), 512) * 512 if max(groups, 0) > 1 else 0"
+STRIDE1_RUNS_2 = "1 if cdiv(max(E // groups, 0), 512) * 512 > 1 else 0"
+ESTIMATE_PART12_2 = "gcd(16, 512, stride2.logits, stride3.runs_2, stride2.runs_2)"
+CDIV_23 = "cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512) else 4)"
+ESTIMATE_PART44 = (
+    "gcd(16, 2, E, K, stride3.runs_2, stride2.runs_2, stride3.merged, stride2.merged, stride2.logits, stride2.ids,"
+    " stride2.gates, stride2.saved_expert)"
+)
+MIN_14 = "min(gpu.warp_size, cdiv(tile.q2, estimate.part47))"
+MIN_15 = "min(gpu.warp_size, cdiv(tile.e, estimate.part47))"
+MERGED_TERMS = {
+    "stride3.runs_2": STRIDE3_RUNS_2,
+    "stride2.runs_2": STRIDE2_RUNS_2,
+    "stride1.runs_2": STRIDE1_RUNS_2,
+    "stride3.merged": STRIDE3_RUNS_2,
+    "stride2.merged": STRIDE2_RUNS_2,
+    "stride1.merged": STRIDE1_RUNS_2,
+    "merges": (
+        "int(max(E // groups, 0) > 512) + int(max(E // groups, 0) > 1024) + int(max(E // groups, 0) > 2048) +"
+        " int(max(E // groups, 0) > 4096) + int(max(E // groups, 0) > 8192) + int(max(E // groups, 0) > 16384) +"
+        " int(max(E // groups, 0) > 32768) + int(max(E // groups, 0) > 65536) + int(max(E // groups, 0) > 131072) +"
+        " int(max(E // groups, 0) > 262144) + int(max(E // groups, 0) > 524288) + int(max(E // groups, 0) > 1048576) +"
+        " int(max(E // groups, 0) > 2097152) + int(max(E // groups, 0) > 4194304) + int(max(E // groups, 0) > 8388608)"
+        " + int(max(E // groups, 0) > 16777216) + int(max(E // groups, 0) > 33554432) +"
+        " int(max(E // groups, 0) > 67108864) + int(max(E // groups, 0) > 134217728) +"
+        " int(max(E // groups, 0) > 268435456) + int(max(E // groups, 0) > 536870912) +"
+        " int(max(E // groups, 0) > 1073741824)"
+    ),
+    "aligned.runs_2": "True",
+    "bytes.runs_2": "8",
+    "aligned.merged": "True",
+    "bytes.merged": "8",
+    "estimate.part0": "fit(1, next_power_of_2(512) // gpu.warp_size)",
+    "estimate.part1": "cdiv(max(E // groups, 0), 512)",
+    "estimate.part2": "M * groups * estimate.part1 * 512",
+    "estimate.part3": "float(min(groups * estimate.part1 * 512, E) * 4)",
+    "estimate.part4": "M * max(groups, 0) * estimate.part1 * 512",
+    "estimate.part5": "float(min(estimate.part2, estimate.part4) * 8)",
+    "estimate.part6": "tiles(M, 1) * tiles(groups, 1) * tiles(estimate.part1, 1)",
+    "estimate.part7": "512.0 * (float(max(estimate.part1, 1)) / float(max(estimate.part1, 1)))",
+    "estimate.part8": "float(max(groups, 1)) / float(max(groups, 1))",
+    "estimate.part9": "float(max(M, 1)) / float(max(M, 1))",
+    "estimate.part10": "estimate.part7 * estimate.part8 * estimate.part9 * float(bytes_of(T))",
+    "estimate.part12": ESTIMATE_PART12_2,
+    "estimate.part14": "gcd(16, E // groups, 512)",
+    "estimate.part15": (
+        f"max(min({MIN} if stride2.logits == 1 else 1, 1),"
+        " min(min(estimate.part13 if gcd(16, stride2.logits, 512) < 16"
+        " else gcd(16, stride2.logits, 512), estimate.part14, 16 // bytes_of(T)) if stride1.logits == 1"
+        " else 1, next_power_of_2(512)))"
+    ),
+    "estimate.part16": f"{CDIV_23} if next_power_of_2(512) >= 128 else next_power_of_2(512)",
+    "estimate.part17": "max(min(estimate.part15, next_power_of_2(512) // (estimate.part0 * gpu.warp_size)), 1)",
+    "estimate.part18": "min(estimate.part0 * gpu.warp_size, cdiv(next_power_of_2(512), estimate.part17))",
+    "estimate.part19": "cdiv(1, min(1, cdiv(estimate.part0 * gpu.warp_size * estimate.part17, next_power_of_2(512))))",
+    "estimate.part20": "cdiv(cdiv(512, estimate.part16) * estimate.part16, estimate.part18) * estimate.part19",
+    "estimate.part21": "float(estimate.part20 * estimate.part19 * estimate.part19)",
+    "estimate.part22": (
+        "min(min(estimate.part13 if gcd(16, 512) < 16 else gcd(16, 512), estimate.part14, 4) if stride1.bias == 1"
+        " else 1, next_power_of_2(512))"
+    ),
+    "estimate.part23": (
+        "16.0 + (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part15 > 1 else fitted.nest_scalar_registers) *"
+        " estimate.part21 + ((1.0 if estimate.part22 > 1 else fitted.nest_scalar_registers) *"
+        " float(estimate.part20 * estimate.part19) if given.bias else 0.0) + 0.0 + fitted.nest_registers *"
+        " float(max(estimate.part20 * estimate.part19 * estimate.part19, estimate.part20 * estimate.part19))) + 1.0"
+    ),
+    "estimate.part24": "min(min(estimate.part23, 255.0), rate.registers / float(estimate.part0 * gpu.warp_size))",
+    "estimate.part25": (
+        "(0.0 + 1.0 * (0.0 + estimate.part10 *"
+        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part9 if stride2.logits == 1 else 1.0), estimate.part7"
+        " * (estimate.part9 if estimate.part7 >= float(stride2.logits) else 1.0) if stride1.logits == 1 else 1.0) *"
+        f" float(bytes_of(T)))) * 1.0 / 1.0 + (estimate.part7 * estimate.part8 * 4.0 * {PART} if given.bias else 0.0)"
+        f" * {PART_9} / 1.0 + estimate.part7 * estimate.part8 * estimate.part9 * 8.0 *"
+        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part9 if stride3.runs_2 == 1 else 1.0),"
+        " estimate.part8 * (estimate.part9 if estimate.part8 >= float(stride3.runs_2) else 1.0)"
+        " if stride2.runs_2 == 1 else 1.0), estimate.part7 *"
+        " (estimate.part8 if estimate.part7 >= float(stride2.runs_2) else 1.0) if stride1.runs_2 == 1 else 1.0) *"
+        " 8.0))) + fitted.nest_spill_bytes * ((estimate.part23 - estimate.part24) *"
+        " float(estimate.part0 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part26": "float(cdiv(estimate.part6, gpu.sms)) * estimate.part25 / rate.clock",
+    "estimate.part27": "log2(float(next_power_of_2(512))) + 1.0",
+    "estimate.part28": (
+        "(log2(float(next_power_of_2(512))) * estimate.part27 / 2.0 +"
+        " (estimate.part27 if next_power_of_2(512) > next_power_of_2(512) else 0.0)) *"
+        " max(float(next_power_of_2(512)) / float(next_power_of_2(512)), 1.0)"
+    ),
+    "estimate.part29": "cdiv(next_power_of_2(512), estimate.part0 * gpu.warp_size)",
+    "estimate.part30": "gcd(16, stride2.runs_2, stride1.runs_2, M) < 16",
+    "estimate.part31": "gcd(16, stride3.runs_2, stride1.runs_2, groups) < 16",
+    "estimate.part32": (
+        "max(min(min(estimate.part13 if estimate.part30 else gcd(16, stride2.runs_2, stride1.runs_2, M), 16, 2)"
+        " if stride3.runs_2 == 1 else 1, 1), min(min(estimate.part13 if estimate.part31"
+        " else gcd(16, stride3.runs_2, stride1.runs_2, groups), 16, 2) if stride2.runs_2 == 1 else 1, 1),"
+        " min(min(estimate.part13 if gcd(16, stride3.runs_2, stride2.runs_2, 512) < 16"
+        " else gcd(16, stride3.runs_2, stride2.runs_2, 512), gcd(16, 512), 2) if stride1.runs_2 == 1"
+        " else 1, next_power_of_2(512)))"
+    ),
+    "estimate.part33": "min(gpu.warp_size, cdiv(next_power_of_2(512), estimate.part17))",
+    "estimate.part34": "fitted.select_exchange_crossings * estimate.part28 / log2(float(max(next_power_of_2(512), 2)))",
+    "estimate.part35": (
+        "fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue *"
+        " (float(estimate.part19 * 2 + estimate.part20 * 6) + estimate.part21 *"
+        " (0.0 + (0.0 + fitted.select_exchange * estimate.part28 * 2.0 + 1.0 + 1.0 + 1.0 + 5.0 + 1.0 + 16.0 + 1.0 +"
+        " 1.0 + 1.0 + 1.0 + 0.0) + (1.0 if given.bias else 0.0)) + float(estimate.part20 * estimate.part19 * 2)) +"
+        " (0.0 + fitted.nest_access * float(cdiv(estimate.part20 * estimate.part19 * estimate.part19,"
+        " estimate.part15)) / 1.0 + ((fitted.nest_access *"
+        " float(cdiv(estimate.part20 * estimate.part19, estimate.part22)) +"
+        " (0.0 if min(estimate.part22, estimate.part29) == estimate.part17"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part20 * estimate.part19))) / 1.0"
+        " if given.bias else 0.0) + (fitted.nest_access *"
+        " float(cdiv(estimate.part20 * estimate.part19 * estimate.part19, estimate.part32)) +"
+        " (0.0 if min(estimate.part32, estimate.part29) == estimate.part17"
+        " else fitted.nest_conversion + fitted.nest_converted * estimate.part21)) / 1.0) +"
+        " (0.0 + estimate.part21 * (fitted.nest_shuffle * log2(float(estimate.part33)) +"
+        " (fitted.nest_across_warps if estimate.part18 > estimate.part33 else 0.0)) * estimate.part34) + 0.0))"
+    ),
+    "estimate.part36": (
+        "float(cdiv(estimate.part6, gpu.sms) * estimate.part0 * gpu.warp_size) * estimate.part35 / rate.lanes /"
+        " rate.clock"
+    ),
+    "estimate.part37": (
+        "max(float(cdiv(estimate.part6, gpu.sms)) /"
+        " max(min(min(min(rate.registers / estimate.part24, rate.threads) / float(estimate.part0 * gpu.warp_size),"
+        " float(gpu.shared_bytes) / max(0.0 * (0.0 + estimate.part10 +"
+        " (estimate.part7 * estimate.part8 * 4.0 if given.bias else 0.0)), 1.0)), 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part38": "1.0 * (1.0 + fitted.nest_pipelined * 0.0)",
+    "estimate.part39": "0.0 + 1.0 * (1.0 / estimate.part38)",
+    "estimate.part40": "float(estimate.part6) * fitted.nest_dispatch / rate.clock",
+    "estimate.part41": (
+        "(fitted.nest_launch + fitted.select_merge_cycles) / rate.clock + float(M * groups) *"
+        " (float(max(E // groups, 0)) * fitted.select_merge_key) / float(gpu.sms) / rate.clock"
+    ),
+    "estimate.part42": "float(min(M * groups * 2, estimate.part4) * 8)",
+    "estimate.part43": ESTIMATE_PART5,
+    "estimate.part44": ESTIMATE_PART44,
+    "estimate.part45": "max(estimate.part44 if estimate.part44 < 16 else 1, 1)",
+    "estimate.part46": (
+        "max(min(min(estimate.part45 if estimate.part30 else gcd(16, stride2.runs_2, stride1.runs_2, M), 16, 2)"
+        " if stride3.runs_2 == 1 else 1, tile.m),"
+        " min(min(estimate.part45 if estimate.part31 else gcd(16, stride3.runs_2, stride1.runs_2, groups), 16, 2)"
+        " if stride2.runs_2 == 1 else 1, tile.g),"
+        " min(min(estimate.part45 if gcd(16, stride3.runs_2, stride2.runs_2, 2) < 16"
+        " else gcd(16, stride3.runs_2, stride2.runs_2, 2), 16, 2) if stride1.runs_2 == 1 else 1, tile.q2))"
+    ),
+    "estimate.part47": f"max(min(estimate.part46, min({MAX_4}, tile.e) // (config.warps * gpu.warp_size)), 1)",
+    "estimate.part48": "min(config.warps * gpu.warp_size, cdiv(tile.q2, estimate.part47))",
+    "estimate.part49": "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part47, tile.q2)))",
+    "estimate.part50": "min(tile.g, cdiv(config.warps * gpu.warp_size * estimate.part47, tile.m * tile.q2))",
+    "estimate.part51": "cdiv(tile.q2, estimate.part48) * estimate.part49 * cdiv(tile.g, estimate.part50)",
+    "estimate.part52": (
+        "max(min(min(estimate.part45 if gcd(16, stride2.merged, stride1.merged, M) < 16"
+        " else gcd(16, stride2.merged, stride1.merged, M), 16, 2) if stride3.merged == 1 else 1, tile.m),"
+        " min(min(estimate.part45 if gcd(16, stride3.merged, stride1.merged, groups) < 16"
+        " else gcd(16, stride3.merged, stride1.merged, groups), 16, 2) if stride2.merged == 1 else 1, tile.g),"
+        " min(min(estimate.part45 if gcd(16, stride3.merged, stride2.merged, 2) < 16"
+        " else gcd(16, stride3.merged, stride2.merged, 2), 16, 2) if stride1.merged == 1 else 1, tile.q2))"
+    ),
+    "estimate.part53": "min(tile.q, cdiv(config.warps * gpu.warp_size * estimate.part47, tile.g * tile.m))",
+    "estimate.part54": "float(estimate.part49 * cdiv(tile.g, estimate.part50) * cdiv(tile.q, estimate.part53))",
+    "estimate.part55": (
+        "max(min(min(estimate.part45 if estimate.part11 else gcd(16, stride1.logits, M), 16, 16 // bytes_of(T))"
+        " if stride2.logits == 1 else 1, tile.m),"
+        " min(min(estimate.part45 if gcd(16, stride2.logits, E) < 16"
+        " else gcd(16, stride2.logits, E), 16, 16 // bytes_of(T)) if stride1.logits == 1 else 1, tile.e))"
+    ),
+    "estimate.part56": "min(config.warps * gpu.warp_size, cdiv(tile.e, estimate.part47))",
+    "estimate.part57": "float(cdiv(tile.e, estimate.part56) * estimate.part49)",
+    "estimate.part58": (
+        "min(min(estimate.part45 if gcd(16, E) < 16 else gcd(16, E), 16, 4) if stride1.bias == 1 else 1, tile.e)"
+    ),
+    "estimate.part59": "min(tile.r, cdiv(config.warps * gpu.warp_size * estimate.part47, tile.e))",
+    "estimate.part60": "float(cdiv(tile.e, estimate.part56) * cdiv(tile.r, estimate.part59) * estimate.part49)",
+    "estimate.part61": ESTIMATE_PART30,
+    "estimate.part62": "float(cdiv(tile.r, estimate.part59) * estimate.part49)",
+    "estimate.part63": (
+        "0.0 + (float(bytes_of(T)) / 4.0 if estimate.part61 > 1 else fitted.nest_scalar_registers) * estimate.part62"
+    ),
+    "estimate.part64": (
+        "16.0 + (0.0 + fitted.nest_registers * 1.0) +"
+        " max(max(max(max(max(0.0 + (2.0 if estimate.part46 > 1 else fitted.nest_scalar_registers) *"
+        " float(estimate.part51) + (2.0 if estimate.part52 > 1 else fitted.nest_scalar_registers) *"
+        " float(estimate.part51) + float(estimate.part51) + fitted.nest_registers * float(estimate.part51),"
+        " estimate.part54 + fitted.nest_registers * 1.0), 0.0 + fitted.nest_registers * 1.0), 0.0 +"
+        " (float(bytes_of(T)) / 4.0 if estimate.part55 > 1 else fitted.nest_scalar_registers) * estimate.part57 +"
+        " ((1.0 if estimate.part58 > 1 else fitted.nest_scalar_registers) * float(cdiv(tile.e, estimate.part56))"
+        " if given.bias else 0.0) + estimate.part60 + fitted.nest_registers *"
+        " float(max(cdiv(tile.e, estimate.part56) * estimate.part49, cdiv(tile.e, estimate.part56)))), estimate.part63"
+        " + estimate.part62 + fitted.nest_registers * estimate.part62), estimate.part63 + 0.0 + fitted.nest_registers"
+        " * estimate.part62)"
+    ),
+    "estimate.part65": "min(min(estimate.part64, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+    "estimate.part66": "config.stages if estimate.part47 > 1 else 1",
+    "estimate.part67": "2.0 / float(cdiv(2, tile.q2))",
+    "estimate.part68": ESTIMATE_PART4,
+    "estimate.part69": ESTIMATE_PART10,
+    "estimate.part70": "1.0 * estimate.part67 * estimate.part68 * estimate.part69 * 8.0",
+    "estimate.part71": ESTIMATE_PART115,
+    "estimate.part72": "1.0 * estimate.part71 * estimate.part68 * float(bytes_of(T))",
+    "estimate.part73": ESTIMATE_PART117,
+    "estimate.part74": "1.0 * estimate.part73 * estimate.part68 * float(bytes_of(T))",
+    "estimate.part75": (
+        "max(min(min(min(rate.registers / estimate.part65, rate.threads) / float(config.warps * gpu.warp_size),"
+        " float(gpu.shared_bytes) / max(max(max(max(float(estimate.part66 - 1) *"
+        " (0.0 + estimate.part70 + estimate.part70), 0.0), 0.0 *"
+        " (0.0 + estimate.part72 + (1.0 * estimate.part71 * 4.0 if given.bias else 0.0))), 0.0 *"
+        " (0.0 + estimate.part74)), 1.0)), 32.0), 1.0)"
+    ),
+    "estimate.part76": "float(cdiv(tiles(M, tile.m), gpu.sms))",
+    "estimate.part77": (
+        "estimate.part42 * max(1.0 - estimate.part43 / max(estimate.part42, 1.0), 0.0) + 1.0 * estimate.part42 *"
+        " max(1.0 - estimate.part43 / max(estimate.part42 * min(estimate.part75 / estimate.part76, 1.0), 1.0), 0.0)"
+    ),
+    "estimate.part78": ESTIMATE_PART121,
+    "estimate.part79": "float(M * K * 4)",
+    "estimate.part80": "cdiv(K, tile.r) * cdiv(E, tile.e)",
+    "estimate.part81": "estimate.part80 * cdiv(kept, tile.q) * cdiv(groups, tile.g)",
+    "estimate.part82": "estimate.part81 * cdiv(2, tile.q2) * 144",
+    "estimate.part83": (
+        "float(estimate.part82) * (0.0 + estimate.part70 *"
+        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part68 if stride3.runs_2 == 1 else 1.0),"
+        " estimate.part69 * (estimate.part68 if estimate.part69 >= float(stride3.runs_2) else 1.0)"
+        " if stride2.runs_2 == 1 else 1.0), estimate.part67 *"
+        " (estimate.part69 if estimate.part67 >= float(stride2.runs_2) else 1.0) if stride1.runs_2 == 1 else 1.0) *"
+        " 8.0)) * 1.0 / 1.0 + estimate.part70 *"
+        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part68 if stride3.merged == 1 else 1.0),"
+        " estimate.part69 * (estimate.part68 if estimate.part69 >= float(stride3.merged) else 1.0)"
+        " if stride2.merged == 1 else 1.0), estimate.part67 *"
+        " (estimate.part69 if estimate.part67 >= float(stride2.merged) else 1.0) if stride1.merged == 1 else 1.0) *"
+        " 8.0)) * 1.0 / 1.0)"
+    ),
+    "estimate.part84": "max(1.0, estimate.part68 if stride2.logits == 1 else 1.0)",
+    "estimate.part85": (
+        "float(estimate.part80 * 12) * (0.0 + estimate.part72 *"
+        " (1.0 + fitted.nest_load_run / (max(estimate.part84, estimate.part71 *"
+        " (estimate.part68 if estimate.part71 >= float(stride2.logits) else 1.0) if stride1.logits == 1 else 1.0) *"
+        " float(bytes_of(T)))) * 1.0 / 1.0 + (1.0 * estimate.part71 * 4.0 *"
+        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part71 if stride1.bias == 1 else 1.0) * 4.0))"
+        f" if given.bias else 0.0) * {PART_3} / 1.0)"
+    ),
+    "estimate.part86": (
+        "0.0 + estimate.part74 * (1.0 + fitted.nest_load_run / (estimate.part84 * float(bytes_of(T)))) * 1.0 / 1.0"
+    ),
+    "estimate.part87": "1.0 * estimate.part73 * estimate.part68 * 4.0",
+    "estimate.part88": "estimate.part80 * cdiv(kept, tile.q) * 12",
+    "estimate.part89": (
+        "(0.0 + estimate.part83 + 0.0 + 0.0 + estimate.part85 + float(cdiv(K, tile.r)) * estimate.part86 +"
+        " estimate.part83 + 0.0 + 0.0 + estimate.part85 + float(cdiv(K, tile.r)) *"
+        " (estimate.part86 + estimate.part87 *"
+        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part68 if stride2.ids == 1 else 1.0), estimate.part73"
+        " * (estimate.part68 if estimate.part73 >= float(stride2.ids) else 1.0) if stride1.ids == 1 else 1.0) * 4.0))"
+        " + estimate.part87 * (1.0 + fitted.nest_store_run /"
+        " (max(max(1.0, estimate.part68 if stride2.gates == 1 else 1.0), estimate.part73 *"
+        " (estimate.part68 if estimate.part73 >= float(stride2.gates) else 1.0) if stride1.gates == 1 else 1.0) *"
+        " 4.0)) + estimate.part87 * (1.0 + fitted.nest_store_run /"
+        " (max(max(1.0, estimate.part68 if stride2.saved_expert == 1 else 1.0), estimate.part73 *"
+        " (estimate.part68 if estimate.part73 >= float(stride2.saved_expert) else 1.0)"
+        " if stride1.saved_expert == 1 else 1.0) * 4.0))) + 0.0 + fitted.nest_spill_bytes *"
+        " ((estimate.part64 - estimate.part65) * float(config.warps * gpu.warp_size) *"
+        " float(max(estimate.part82, estimate.part81 * 144, estimate.part88, estimate.part80 * 12, cdiv(K, tile.r),"
+        " 1)))) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part90": (
+        "float(estimate.part82) * (fitted.nest_issue * float(cdiv(tile.q2, estimate.part48) + estimate.part51 * 16) +"
+        " (0.0 + fitted.nest_access * float(cdiv(estimate.part51, estimate.part46)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part51, estimate.part52)) +"
+        " (0.0 if min(estimate.part52, cdiv(tile.q2 * tile.m * tile.g, config.warps * gpu.warp_size)) =="
+        " estimate.part47 else fitted.nest_conversion + fitted.nest_converted * float(estimate.part51))) / 1.0) + 0.0"
+        " + (fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part66 > 1 else 0.0)))"
+    ),
+    "estimate.part91": "0.0 + (0.0 + fitted.select_pass * 1.0 * 2.0)",
+    "estimate.part92": (
+        "float(estimate.part81 * 144) * (fitted.nest_issue *"
+        " (float(cdiv(tile.g, estimate.part50) * 3 + estimate.part49 * cdiv(tile.g, estimate.part50) * 11) +"
+        " estimate.part54 * estimate.part91) + 0.0 +"
+        " (0.0 + float(estimate.part49 * cdiv(tile.g, estimate.part50)) *"
+        f" (fitted.nest_shuffle * log2(float({MIN_14})) +"
+        f" (fitted.nest_across_warps if estimate.part48 > {MIN_14} else 0.0)) * 1.0) + (fitted.nest_step / 1.0 + 0.0))"
+    ),
+    "estimate.part93": "min(tile.g, cdiv(gpu.warp_size * estimate.part47, tile.m * tile.q2))",
+    "estimate.part94": (
+        "float(estimate.part88) * (fitted.nest_issue *"
+        " float(cdiv(tile.e, estimate.part56) * estimate.part49 * cdiv(tile.q, estimate.part53) * 4 + estimate.part49"
+        " * cdiv(tile.q, estimate.part53) * 6) + 0.0 +"
+        " (0.0 + float(estimate.part49 * cdiv(tile.q, estimate.part53)) *"
+        " (fitted.nest_shuffle * log2(float(estimate.part93)) +"
+        " (fitted.nest_across_warps if estimate.part50 > estimate.part93 else 0.0)) *"
+        " (fitted.select_pass_crossings * 12.0)) + (fitted.nest_step / 1.0 + 0.0))"
+    ),
+    "estimate.part95": "min(tile.q, cdiv(gpu.warp_size * estimate.part47, tile.g * tile.m))",
+    "estimate.part96": (
+        "float(estimate.part80 * 12) * (fitted.nest_issue *"
+        " (float(cdiv(tile.e, estimate.part56) * 24 + cdiv(tile.e, estimate.part56) * estimate.part49 *"
+        " (33 + (1 if given.bias else 0))) + estimate.part60 * estimate.part91) +"
+        " (0.0 + (fitted.nest_access * float(cdiv(cdiv(tile.e, estimate.part56) * estimate.part49, estimate.part55))"
+        f" + (0.0 if min(estimate.part55, {CDIV_10}) == estimate.part47"
+        " else fitted.nest_conversion + fitted.nest_converted * estimate.part57)) / 1.0 +"
+        " ((fitted.nest_access * float(cdiv(cdiv(tile.e, estimate.part56), estimate.part58)) +"
+        " (0.0 if min(estimate.part58, cdiv(tile.e, config.warps * gpu.warp_size)) == estimate.part47"
+        " else fitted.nest_conversion + fitted.nest_converted * float(cdiv(tile.e, estimate.part56)))) / 1.0"
+        " if given.bias else 0.0)) + (0.0 + estimate.part57 *"
+        " (fitted.nest_shuffle * log2(float(estimate.part95)) +"
+        " (fitted.nest_across_warps if estimate.part53 > estimate.part95 else 0.0)) * 1.0) +"
+        " (fitted.nest_step / 1.0 + 0.0))"
+    ),
+    "estimate.part97": ESTIMATE_PART139,
+    "estimate.part98": (
+        "0.0 + (fitted.nest_access * float(cdiv(cdiv(tile.r, estimate.part59) * estimate.part49, estimate.part61)) +"
+        " (0.0 if min(estimate.part61, estimate.part97) == 0"
+        " else fitted.nest_conversion + fitted.nest_converted * estimate.part62)) / 1.0"
+    ),
+    "estimate.part99": (
+        f"0.0 + estimate.part62 * (fitted.nest_shuffle * log2(float({MIN_15})) +"
+        f" (fitted.nest_across_warps if estimate.part56 > {MIN_15} else 0.0)) * (fitted.select_pass_crossings * 12.0)"
+    ),
+    "estimate.part100": (
+        "max(min(min(estimate.part45 if gcd(16, stride1.ids, M) < 16 else gcd(16, stride1.ids, M), 16, 4)"
+        " if stride2.ids == 1 else 1, tile.m),"
+        " min(min(estimate.part45 if gcd(16, stride2.ids, K) < 16 else gcd(16, stride2.ids, K), 16, 4)"
+        " if stride1.ids == 1 else 1, tile.r))"
+    ),
+    "estimate.part101": (
+        "max(min(min(estimate.part45 if gcd(16, stride1.gates, M) < 16 else gcd(16, stride1.gates, M), 16, 4)"
+        " if stride2.gates == 1 else 1, tile.m),"
+        " min(min(estimate.part45 if gcd(16, stride2.gates, K) < 16 else gcd(16, stride2.gates, K), 16, 4)"
+        " if stride1.gates == 1 else 1, tile.r))"
+    ),
+    "estimate.part102": (
+        "max(min(min(estimate.part45 if gcd(16, stride1.saved_expert, M) < 16"
+        " else gcd(16, stride1.saved_expert, M), 16, 4) if stride2.saved_expert == 1 else 1, tile.m),"
+        " min(min(estimate.part45 if gcd(16, stride2.saved_expert, K) < 16"
+        " else gcd(16, stride2.saved_expert, K), 16, 4) if stride1.saved_expert == 1 else 1, tile.r))"
+    ),
+    "estimate.part103": "min(tile.r, cdiv(gpu.warp_size * estimate.part47, tile.e))",
+    "estimate.part104": (
+        "fitted.nest_prologue + (0.0 + estimate.part90 + estimate.part92 + estimate.part94 + estimate.part96 +"
+        " float(cdiv(K, tile.r)) * (fitted.nest_issue *"
+        " float(cdiv(tile.r, estimate.part59) * estimate.part49 * (23 + (2 if normalise else 0))) + estimate.part98 +"
+        " estimate.part99 + (fitted.nest_step / 1.0 + 0.0)) + estimate.part90 + estimate.part92 + estimate.part94 +"
+        " estimate.part96 + float(cdiv(K, tile.r)) *"
+        " (fitted.nest_issue * float(cdiv(tile.r, estimate.part59) * estimate.part49 * (25 + (8 if normalise else 0)))"
+        " + (estimate.part98 + (fitted.nest_access *"
+        " float(cdiv(cdiv(tile.r, estimate.part59) * estimate.part49, estimate.part100)) +"
+        " (0.0 if min(estimate.part100, estimate.part97) == 0"
+        " else fitted.nest_conversion + fitted.nest_converted * estimate.part62)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(cdiv(tile.r, estimate.part59) * estimate.part49, estimate.part101)) +"
+        " (0.0 if min(estimate.part101, estimate.part97) == 0"
+        " else fitted.nest_conversion + fitted.nest_converted * estimate.part62)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(cdiv(tile.r, estimate.part59) * estimate.part49, estimate.part102)) +"
+        " (0.0 if min(estimate.part102, estimate.part97) == 0"
+        " else fitted.nest_conversion + fitted.nest_converted * estimate.part62)) / 1.0) + estimate.part99 +"
+        " (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
+        " (fitted.nest_issue * float(estimate.part49 * (1 if normalise else 0)) + 0.0 +"
+        " (0.0 + float(estimate.part49) * (fitted.nest_shuffle * log2(float(estimate.part103)) +"
+        " (fitted.nest_across_warps if estimate.part59 > estimate.part103 else 0.0)) * 1.0) + 0.0))"
+    ),
+    "estimate.part105": f"{FLOAT} * estimate.part104 / rate.lanes / rate.clock",
+    "estimate.part106": (
+        "float(estimate.part82) * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part66 - 1))))"
+    ),
+    "estimate.part107": "float(estimate.part81 * 144) * (0.0 / estimate.part38)",
+    "estimate.part108": "float(estimate.part88) * (0.0 / estimate.part38)",
+    "estimate.part109": "float(estimate.part80 * 12) * (1.0 / estimate.part38)",
+    "estimate.part110": "float(cdiv(K, tile.r)) * (2.0 / estimate.part38)",
+    "estimate.part111": (
+        "0.0 + estimate.part106 + estimate.part107 + estimate.part108 + estimate.part109 + estimate.part110 +"
+        " estimate.part106 + estimate.part107 + estimate.part108 + estimate.part109 + estimate.part110 + 1.0 *"
+        " (0.0 / estimate.part38)"
+    ),
+    "estimate.part112": "float(estimate.part81 * 144) * (0.0 + log2(float(estimate.part48)) * 1.0)",
+    "estimate.part113": (
+        "float(estimate.part88) * (0.0 + log2(float(estimate.part50)) * (fitted.select_pass_crossings * 12.0))"
+    ),
+    "estimate.part114": "float(estimate.part80 * 12) * (0.0 + log2(float(estimate.part53)) * 1.0)",
+    "estimate.part115": (
+        "float(cdiv(K, tile.r)) * (0.0 + log2(float(estimate.part56)) * (fitted.select_pass_crossings * 12.0))"
+    ),
+    "estimate.part116": ESTIMATE_PART64,
+    "fitted.select_merge_cycles": "3000.0",
+    "fitted.select_merge_key": "1.5",
+}
+RUNS_2_SHAPE = ("M", "max(groups, 0)", "cdiv(max(E // groups, 0), 512) * 512")
+CDIV_24 = f"cdiv(512, {CDIV_23} if next_power_of_2(512) >= 128 else next_power_of_2(512))"
+PART_20 = f"({CDIV_23} if next_power_of_2(512) >= 128 else next_power_of_2(512))"
+VALUE_5 = "gcd(16, 512, stride3.merged, stride2.merged) if gcd(16, 512, stride3.merged, stride2.merged) < 16 else 1"
+MERGED = runtime.Variant(
+    name="merged",
+    digest="0c72968b335b",
+    applies=(
+        "max(E // groups, 0) <= 2147483136 and M * max(groups, 0) * cdiv(max(E // groups, 0), 512) * 512 + M *"
+        " max(groups, 0) * cdiv(max(E // groups, 0), 512) * 512 <= 16 * max(M * E + M * K + M * K + M * K, 262144)"
+    ),
+    preferred="max(E // groups, 0) > 4096",
+    knobs=(
+        TILE_Q2_KNOB,
+        TILE_E_KNOB,
+        TILE_R_KNOB,
+        TILE_M_KNOB,
+        TILE_G_KNOB,
+        TILE_Q_KNOB,
+        WARPS_KNOB,
+        STAGES_KNOB,
+        CACHE_KNOB_2,
+        OVERLAP_KNOB,
+    ),
+    estimate=(
+        f"0.0 + ({PART_16} / rate.clock + overlapped(fitted.nest_dram *"
+        " (0.0 + float(min(estimate.part2, M * E) * bytes_of(T)) + (estimate.part3 if given.bias else 0.0) +"
+        " (0.0 + estimate.part5 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part5, 1.0), 0.0))) /"
+        " rate.memory, estimate.part26, estimate.part36,"
+        " (estimate.part37 * (estimate.part39 * fitted.nest_memory_latency +"
+        " (0.0 + 1.0 * (0.0 + log2(float(estimate.part18)) * estimate.part34)) * fitted.nest_shuffle_latency +"
+        f" estimate.part35 * {MAX_6} + estimate.part25) + max(estimate.part37 * estimate.part39 - 1.0, 0.0) *"
+        " fitted.nest_queueing) / rate.clock, estimate.part40) + fitted.nest_not_overlapped *"
+        " (estimate.part26 + estimate.part36 + estimate.part40)) +"
+        " (estimate.part41 if max(E // groups, 0) > 512 else 0.0) +"
+        " (estimate.part41 if max(E // groups, 0) > 1024 else 0.0) +"
+        " (estimate.part41 if max(E // groups, 0) > 2048 else 0.0) +"
+        " (estimate.part41 if max(E // groups, 0) > 4096 else 0.0) +"
+        " (estimate.part41 if max(E // groups, 0) > 8192 else 0.0) +"
+        " (estimate.part41 if max(E // groups, 0) > 16384 else 0.0) +"
+        " (estimate.part41 if max(E // groups, 0) > 32768 else 0.0) +"
+        " (estimate.part41 if max(E // groups, 0) > 65536 else 0.0) +"
+        " (estimate.part41 if max(E // groups, 0) > 131072 else 0.0) +"
+        " (estimate.part41 if max(E // groups, 0) > 262144 else 0.0) +"
+        " (estimate.part41 if max(E // groups, 0) > 524288 else 0.0) +"
+        " (estimate.part41 if max(E // groups, 0) > 1048576 else 0.0) +"
+        " (estimate.part41 if max(E // groups, 0) > 2097152 else 0.0) +"
+        " (estimate.part41 if max(E // groups, 0) > 4194304 else 0.0) +"
+        " (estimate.part41 if max(E // groups, 0) > 8388608 else 0.0) +"
+        " (estimate.part41 if max(E // groups, 0) > 16777216 else 0.0) +"
+        " (estimate.part41 if max(E // groups, 0) > 33554432 else 0.0) +"
+        " (estimate.part41 if max(E // groups, 0) > 67108864 else 0.0) +"
+        " (estimate.part41 if max(E // groups, 0) > 134217728 else 0.0) +"
+        " (estimate.part41 if max(E // groups, 0) > 268435456 else 0.0) +"
+        " (estimate.part41 if max(E // groups, 0) > 536870912 else 0.0) +"
+        " (estimate.part41 if max(E // groups, 0) > 1073741824 else 0.0) +"
+        f" ({PART_8} / rate.clock + overlapped(fitted.nest_dram *"
+        " (0.0 + estimate.part77 + estimate.part77 +"
+        " (estimate.part78 * max(1.0 - estimate.part43 / max(estimate.part78, 1.0), 0.0) + 1.0 * estimate.part78 *"
+        " max(1.0 - estimate.part43 / max(estimate.part78 * min(estimate.part75 / estimate.part76, 1.0), 1.0), 0.0))"
+        " + (float(E * 4) * max(1.0 - estimate.part43 / max(float(E * 4), 1.0), 0.0) + 1.0 * float(E * 4) *"
+        " max(1.0 - estimate.part43 / max(float(E * 4) * min(estimate.part75 / estimate.part76, 1.0), 1.0), 0.0)"
+        " if given.bias else 0.0) + (0.0 + estimate.part79 + estimate.part79 + estimate.part79)) / rate.memory,"
+        " estimate.part76 * estimate.part89 / rate.clock, estimate.part105,"
+        " (max(estimate.part76 / estimate.part75, 1.0) *"
+        " (estimate.part111 * fitted.nest_memory_latency +"
+        " (0.0 + estimate.part112 + estimate.part113 + estimate.part114 + estimate.part115 + 0.0 + estimate.part112 +"
+        " estimate.part113 + estimate.part114 + estimate.part115 + 1.0 * (0.0 + log2(float(estimate.part59)) * 1.0))"
+        f" * fitted.nest_shuffle_latency + estimate.part104 * {MAX_3} + estimate.part89) +"
+        " max(max(estimate.part76 / estimate.part75, 1.0) * estimate.part111 - 1.0, 0.0) * fitted.nest_queueing) /"
+        " rate.clock, estimate.part116) + fitted.nest_not_overlapped *"
+        " (estimate.part76 * estimate.part89 / rate.clock + estimate.part105 + estimate.part116))"
+    ),
+    terms=(
+        *SHARED_TERMS.items(), *SHARED_TERMS_2.items(), *SHARED_TERMS_3.items(), *SHARED_TERMS_6.items(),
+        *SHARED_TERMS_7.items(), *SHARED_TERMS_8.items(), *MERGED_TERMS.items(),
+    ),
+    legal=(
+        "max(launch.elements, next_power_of_2(512)) <= 65536",
+        "config.warps * gpu.warp_size <= 1024",
+        "gpu.pdl or config.overlap == 'none'",
+    ),
+    sensible=SENSIBLE_3,
+    scratch=(
+        runtime.Tensor("runs_2", "i64", RUNS_2_SHAPE, role="scratch"),
+        runtime.Tensor("merged", "i64", RUNS_2_SHAPE, role="scratch"),
+    ),
+    launches=(
+        runtime.Launch(
+            "grouped_routing_forward_merged",
+            programs="tiles(M, 1) * tiles(groups, 1) * tiles(cdiv(max(E // groups, 0), 512), 1)",
+            warps="fit(1, next_power_of_2(512) // gpu.warp_size)",
+            pdl="config.overlap != 'none'",
+            tensors=("logits", "bias", "runs_2"),
+            scalars=(),
+            values=(
+                "tiles(cdiv(max(E // groups, 0), 512), 1)", "tiles(groups, 1)", "E", "M", "dtype(call.int)", "1", "1",
+                "groups", "1", "next_power_of_2(512)", f"divides({CDIV_24} * {PART_20}, 512)",
+                f"{CDIV_24} * {PART_20} - {PART_20}", f"{CDIV_24} * {PART_20}", "next_power_of_2(512)",
+                f"divides({CDIV_24} * {PART_20}, 512)", f"{CDIV_24} * {PART_20} - {PART_20}", f"{CDIV_24} * {PART_20}",
+                VALUE_4, f"{ESTIMATE_PART12_2} if {ESTIMATE_PART12_2} < 16 else 1", "cdiv(next_power_of_2(512), 16)",
+                "given.bias", "0", "next_power_of_2(512)", "True",
+            ),
+        ),
+        runtime.Launch(
+            "grouped_routing_forward_merged_2",
+            programs=(
+                "tiles(M, 1) * tiles(groups, 1) * tiles(cdiv(max(E // groups, 0), 512), 1)"
+                " if max(E // groups, 0) > 512 else 0"
+            ),
+            warps="fit(1, next_power_of_2(512) // gpu.warp_size)",
+            pdl="config.overlap != 'none'",
+            tensors=("runs_2", "merged"),
+            scalars=(),
+            values=(
+                "tiles(cdiv(max(E // groups, 0), 512), 1)", "tiles(groups, 1)", "E", "9", "M", "dtype(call.int)", "1",
+                "1", "groups", "1", "next_power_of_2(512)", f"divides({CDIV_24} * {PART_20}, 512)",
+                f"{CDIV_24} * {PART_20} - {PART_20}", f"{CDIV_24} * {PART_20}", "config.overlap", VALUE_5,
+            ),
+        ),
+        runtime.Launch(
+            "grouped_routing_forward_merged_2",
+            programs=(
+                "tiles(M, 1) * tiles(groups, 1) * tiles(cdiv(max(E // groups, 0), 512), 1)"
+                " if max(E // groups, 0) > 1024 else 0"
+            ),
+            warps="fit(1, next_power_of_2(512) // gpu.warp_size)",
+            pdl="config.overlap != 'none'",
+            tensors=("merged", "runs_2"),
+            scalars=(),
+            values=(
+                "tiles(cdiv(max(E // groups, 0), 512), 1)", "tiles(groups, 1)", "E", "10", "M", "dtype(call.int)", "1",
+                "1", "groups", "1", "next_power_of_2(512)", f"divides({CDIV_24} * {PART_20}, 512)",
+                f"{CDIV_24} * {PART_20} - {PART_20}", f"{CDIV_24} * {PART_20}", "config.overlap", VALUE_5,
+            ),
+        ),
+        runtime.Launch(
+            "grouped_routing_forward_merged_2",
+            programs=(
+                "tiles(M, 1) * tiles(groups, 1) * tiles(cdiv(max(E // groups, 0), 512), 1)"
+                " if max(E // groups, 0) > 2048 else 0"
+            ),
+            warps="fit(1, next_power_of_2(512) // gpu.warp_size)",
+            pdl="config.overlap != 'none'",
+            tensors=("runs_2", "merged"),
+            scalars=(),
+            values=(
+                "tiles(cdiv(max(E // groups, 0), 512), 1)", "tiles(groups, 1)", "E", "11", "M", "dtype(call.int)", "1",
+                "1", "groups", "1", "next_power_of_2(512)", f"divides({CDIV_24} * {PART_20}, 512)",
+                f"{CDIV_24} * {PART_20} - {PART_20}", f"{CDIV_24} * {PART_20}", "config.overlap", VALUE_5,
+            ),
+        ),
+        runtime.Launch(
+            "grouped_routing_forward_merged_2",
+            programs=(
+                "tiles(M, 1) * tiles(groups, 1) * tiles(cdiv(max(E // groups, 0), 512), 1)"
+                " if max(E // groups, 0) > 4096 else 0"
+            ),
+            warps="fit(1, next_power_of_2(512) // gpu.warp_size)",
+            pdl="config.overlap != 'none'",
+            tensors=("merged", "runs_2"),
+            scalars=(),
+            values=(
+                "tiles(cdiv(max(E // groups, 0), 512), 1)", "tiles(groups, 1)", "E", "12", "M", "dtype(call.int)", "1",
+                "1", "groups", "1", "next_power_of_2(512)", f"divides({CDIV_24} * {PART_20}, 512)",
+                f"{CDIV_24} * {PART_20} - {PART_20}", f"{CDIV_24} * {PART_20}", "config.overlap", VALUE_5,
+            ),
+        ),
+        runtime.Launch(
+            "grouped_routing_forward_merged_2",
+            programs=(
+                "tiles(M, 1) * tiles(groups, 1) * tiles(cdiv(max(E // groups, 0), 512), 1)"
+                " if max(E // groups, 0) > 8192 else 0"
+            ),
+            warps="fit(1, next_power_of_2(512) // gpu.warp_size)",
+            pdl="config.overlap != 'none'",
+            tensors=("runs_2", "merged"),
+            scalars=(),
+            values=(
+                "tiles(cdiv(max(E // groups, 0), 512), 1)", "tiles(groups, 1)", "E", "13", "M", "dtype(call.int)", "1",
+                "1", "groups", "1", "next_power_of_2(512)", f"divides({CDIV_24} * {PART_20}, 512)",
+                f"{CDIV_24} * {PART_20} - {PART_20}", f"{CDIV_24} * {PART_20}", "config.overlap", VALUE_5,
+            ),
+        ),
+        runtime.Launch(
+            "grouped_routing_forward_merged_2",
+            programs=(
+                "tiles(M, 1) * tiles(groups, 1) * tiles(cdiv(max(E // groups, 0), 512), 1)"
+                " if max(E // groups, 0) > 16384 else 0"
+            ),
+            warps="fit(1, next_power_of_2(512) // gpu.warp_size)",
+            pdl="config.overlap != 'none'",
+            tensors=("merged", "runs_2"),
+            scalars=(),
+            values=(
+                "tiles(cdiv(max(E // groups, 0), 512), 1)", "tiles(groups, 1)", "E", "14", "M", "dtype(call.int)", "1",
+                "1", "groups", "1", "next_power_of_2(512)", f"divides({CDIV_24} * {PART_20}, 512)",
+                f"{CDIV_24} * {PART_20} - {PART_20}", f"{CDIV_24} * {PART_20}", "config.overlap", VALUE_5,
+            ),
+        ),
+        runtime.Launch(
+            "grouped_routing_forward_merged_2",
+            programs=(
+                "tiles(M, 1) * tiles(groups, 1) * tiles(cdiv(max(E // groups, 0), 512), 1)"
+                " if max(E // groups, 0) > 32768 else 0"
+            ),
+            warps="fit(1, next_power_of_2(512) // gpu.warp_size)",
+            pdl="config.overlap != 'none'",
+            tensors=("runs_2", "merged"),
+            scalars=(),
+            values=(
+                "tiles(cdiv(max(E // groups, 0), 512), 1)", "tiles(groups, 1)", "E", "15", "M", "dtype(call.int)", "1",
+                "1", "groups", "1", "next_power_of_2(512)", f"divides({CDIV_24} * {PART_20}, 512)",
+                f"{CDIV_24} * {PART_20} - {PART_20}", f"{CDIV_24} * {PART_20}", "config.overlap", VALUE_5,
+            ),
+        ),
+        runtime.Launch(
+            "grouped_routing_forward_merged_2",
+            programs=(
+                "tiles(M, 1) * tiles(groups, 1) * tiles(cdiv(max(E // groups, 0), 512), 1)"
+                " if max(E // groups, 0) > 65536 else 0"
+            ),
+            warps="fit(1, next_power_of_2(512) // gpu.warp_size)",
+            pdl="config.overlap != 'none'",
+            tensors=("merged", "runs_2"),
+            scalars=(),
+            values=(
+                "tiles(cdiv(max(E // groups, 0), 512), 1)", "tiles(groups, 1)", "E", "16", "M", "dtype(call.int)", "1",
+                "1", "groups", "1", "next_power_of_2(512)", f"divides({CDIV_24} * {PART_20}, 512)",
+                f"{CDIV_24} * {PART_20} - {PART_20}", f"{CDIV_24} * {PART_20}", "config.overlap", VALUE_5,
+            ),
+        ),
+        runtime.Launch(
+            "grouped_routing_forward_merged_2",
+            programs=(
+                "tiles(M, 1) * tiles(groups, 1) * tiles(cdiv(max(E // groups, 0), 512), 1)"
+                " if max(E // groups, 0) > 131072 else 0"
+            ),
+            warps="fit(1, next_power_of_2(512) // gpu.warp_size)",
+            pdl="config.overlap != 'none'",
+            tensors=("runs_2", "merged"),
+            scalars=(),
+            values=(
+                "tiles(cdiv(max(E // groups, 0), 512), 1)", "tiles(groups, 1)", "E", "17", "M", "dtype(call.int)", "1",
+                "1", "groups", "1", "next_power_of_2(512)", f"divides({CDIV_24} * {PART_20}, 512)",
+                f"{CDIV_24} * {PART_20} - {PART_20}", f"{CDIV_24} * {PART_20}", "config.overlap", VALUE_5,
+            ),
+        ),
+        runtime.Launch(
+            "grouped_routing_forward_merged_2",
+            programs=(
+                "tiles(M, 1) * tiles(groups, 1) * tiles(cdiv(max(E // groups, 0), 512), 1)"
+                " if max(E // groups, 0) > 262144 else 0"
+            ),
+            warps="fit(1, next_power_of_2(512) // gpu.warp_size)",
+            pdl="config.overlap != 'none'",
+            tensors=("merged", "runs_2"),
+            scalars=(),
+            values=(
+                "tiles(cdiv(max(E // groups, 0), 512), 1)", "tiles(groups, 1)", "E", "18", "M", "dtype(call.int)", "1",
+                "1", "groups", "1", "next_power_of_2(512)", f"divides({CDIV_24} * {PART_20}, 512)",
+                f"{CDIV_24} * {PART_20} - {PART_20}", f"{CDIV_24} * {PART_20}", "config.overlap", VALUE_5,
+            ),
+        ),
+        runtime.Launch(
+            "grouped_routing_forward_merged_2",
+            programs=(
+                "tiles(M, 1) * tiles(groups, 1) * tiles(cdiv(max(E // groups, 0), 512), 1)"
+                " if max(E // groups, 0) > 524288 else 0"
+            ),
+            warps="fit(1, next_power_of_2(512) // gpu.warp_size)",
+            pdl="config.overlap != 'none'",
+            tensors=("runs_2", "merged"),
+            scalars=(),
+            values=(
+                "tiles(cdiv(max(E // groups, 0), 512), 1)", "tiles(groups, 1)", "E", "19", "M", "dtype(call.int)", "1",
+                "1", "groups", "1", "next_power_of_2(512)", f"divides({CDIV_24} * {PART_20}, 512)",
+                f"{CDIV_24} * {PART_20} - {PART_20}", f"{CDIV_24} * {PART_20}", "config.overlap", VALUE_5,
+            ),
+        ),
+        runtime.Launch(
+            "grouped_routing_forward_merged_2",
+            programs=(
+                "tiles(M, 1) * tiles(groups, 1) * tiles(cdiv(max(E // groups, 0), 512), 1)"
+                " if max(E // groups, 0) > 1048576 else 0"
+            ),
+            warps="fit(1, next_power_of_2(512) // gpu.warp_size)",
+            pdl="config.overlap != 'none'",
+            tensors=("merged", "runs_2"),
+            scalars=(),
+            values=(
+                "tiles(cdiv(max(E // groups, 0), 512), 1)", "tiles(groups, 1)", "E", "20", "M", "dtype(call.int)", "1",
+                "1", "groups", "1", "next_power_of_2(512)", f"divides({CDIV_24} * {PART_20}, 512)",
+                f"{CDIV_24} * {PART_20} - {PART_20}", f"{CDIV_24} * {PART_20}", "config.overlap", VALUE_5,
+            ),
+        ),
+        runtime.Launch(
+            "grouped_routing_forward_merged_2",
+            programs=(
+                "tiles(M, 1) * tiles(groups, 1) * tiles(cdiv(max(E // groups, 0), 512), 1)"
+                " if max(E // groups, 0) > 2097152 else 0"
+            ),
+            warps="fit(1, next_power_of_2(512) // gpu.warp_size)",
+            pdl="config.overlap != 'none'",
+            tensors=("runs_2", "merged"),
+            scalars=(),
+            values=(
+                "tiles(cdiv(max(E // groups, 0), 512), 1)", "tiles(groups, 1)", "E", "21", "M", "dtype(call.int)", "1",
+                "1", "groups", "1", "next_power_of_2(512)", f"divides({CDIV_24} * {PART_20}, 512)",
+                f"{CDIV_24} * {PART_20} - {PART_20}", f"{CDIV_24} * {PART_20}", "config.overlap", VALUE_5,
+            ),
+        ),
+        runtime.Launch(
+            "grouped_routing_forward_merged_2",
+            programs=(
+                "tiles(M, 1) * tiles(groups, 1) * tiles(cdiv(max(E // groups, 0), 512), 1)"
+                " if max(E // groups, 0) > 4194304 else 0"
+            ),
+            warps="fit(1, next_power_of_2(512) // gpu.warp_size)",
+            pdl="config.overlap != 'none'",
+            tensors=("merged", "runs_2"),
+            scalars=(),
+            values=(
+                "tiles(cdiv(max(E // groups, 0), 512), 1)", "tiles(groups, 1)", "E", "22", "M", "dtype(call.int)", "1",
+                "1", "groups", "1", "next_power_of_2(512)", f"divides({CDIV_24} * {PART_20}, 512)",
+                f"{CDIV_24} * {PART_20} - {PART_20}", f"{CDIV_24} * {PART_20}", "config.overlap", VALUE_5,
+            ),
+        ),
+        runtime.Launch(
+            "grouped_routing_forward_merged_2",
+            programs=(
+                "tiles(M, 1) * tiles(groups, 1) * tiles(cdiv(max(E // groups, 0), 512), 1)"
+                " if max(E // groups, 0) > 8388608 else 0"
+            ),
+            warps="fit(1, next_power_of_2(512) // gpu.warp_size)",
+            pdl="config.overlap != 'none'",
+            tensors=("runs_2", "merged"),
+            scalars=(),
+            values=(
+                "tiles(cdiv(max(E // groups, 0), 512), 1)", "tiles(groups, 1)", "E", "23", "M", "dtype(call.int)", "1",
+                "1", "groups", "1", "next_power_of_2(512)", f"divides({CDIV_24} * {PART_20}, 512)",
+                f"{CDIV_24} * {PART_20} - {PART_20}", f"{CDIV_24} * {PART_20}", "config.overlap", VALUE_5,
+            ),
+        ),
+        runtime.Launch(
+            "grouped_routing_forward_merged_2",
+            programs=(
+                "tiles(M, 1) * tiles(groups, 1) * tiles(cdiv(max(E // groups, 0), 512), 1)"
+                " if max(E // groups, 0) > 16777216 else 0"
+            ),
+            warps="fit(1, next_power_of_2(512) // gpu.warp_size)",
+            pdl="config.overlap != 'none'",
+            tensors=("merged", "runs_2"),
+            scalars=(),
+            values=(
+                "tiles(cdiv(max(E // groups, 0), 512), 1)", "tiles(groups, 1)", "E", "24", "M", "dtype(call.int)", "1",
+                "1", "groups", "1", "next_power_of_2(512)", f"divides({CDIV_24} * {PART_20}, 512)",
+                f"{CDIV_24} * {PART_20} - {PART_20}", f"{CDIV_24} * {PART_20}", "config.overlap", VALUE_5,
+            ),
+        ),
+        runtime.Launch(
+            "grouped_routing_forward_merged_2",
+            programs=(
+                "tiles(M, 1) * tiles(groups, 1) * tiles(cdiv(max(E // groups, 0), 512), 1)"
+                " if max(E // groups, 0) > 33554432 else 0"
+            ),
+            warps="fit(1, next_power_of_2(512) // gpu.warp_size)",
+            pdl="config.overlap != 'none'",
+            tensors=("runs_2", "merged"),
+            scalars=(),
+            values=(
+                "tiles(cdiv(max(E // groups, 0), 512), 1)", "tiles(groups, 1)", "E", "25", "M", "dtype(call.int)", "1",
+                "1", "groups", "1", "next_power_of_2(512)", f"divides({CDIV_24} * {PART_20}, 512)",
+                f"{CDIV_24} * {PART_20} - {PART_20}", f"{CDIV_24} * {PART_20}", "config.overlap", VALUE_5,
+            ),
+        ),
+        runtime.Launch(
+            "grouped_routing_forward_merged_2",
+            programs=(
+                "tiles(M, 1) * tiles(groups, 1) * tiles(cdiv(max(E // groups, 0), 512), 1)"
+                " if max(E // groups, 0) > 67108864 else 0"
+            ),
+            warps="fit(1, next_power_of_2(512) // gpu.warp_size)",
+            pdl="config.overlap != 'none'",
+            tensors=("merged", "runs_2"),
+            scalars=(),
+            values=(
+                "tiles(cdiv(max(E // groups, 0), 512), 1)", "tiles(groups, 1)", "E", "26", "M", "dtype(call.int)", "1",
+                "1", "groups", "1", "next_power_of_2(512)", f"divides({CDIV_24} * {PART_20}, 512)",
+                f"{CDIV_24} * {PART_20} - {PART_20}", f"{CDIV_24} * {PART_20}", "config.overlap", VALUE_5,
+            ),
+        ),
+        runtime.Launch(
+            "grouped_routing_forward_merged_2",
+            programs=(
+                "tiles(M, 1) * tiles(groups, 1) * tiles(cdiv(max(E // groups, 0), 512), 1)"
+                " if max(E // groups, 0) > 134217728 else 0"
+            ),
+            warps="fit(1, next_power_of_2(512) // gpu.warp_size)",
+            pdl="config.overlap != 'none'",
+            tensors=("runs_2", "merged"),
+            scalars=(),
+            values=(
+                "tiles(cdiv(max(E // groups, 0), 512), 1)", "tiles(groups, 1)", "E", "27", "M", "dtype(call.int)", "1",
+                "1", "groups", "1", "next_power_of_2(512)", f"divides({CDIV_24} * {PART_20}, 512)",
+                f"{CDIV_24} * {PART_20} - {PART_20}", f"{CDIV_24} * {PART_20}", "config.overlap", VALUE_5,
+            ),
+        ),
+        runtime.Launch(
+            "grouped_routing_forward_merged_2",
+            programs=(
+                "tiles(M, 1) * tiles(groups, 1) * tiles(cdiv(max(E // groups, 0), 512), 1)"
+                " if max(E // groups, 0) > 268435456 else 0"
+            ),
+            warps="fit(1, next_power_of_2(512) // gpu.warp_size)",
+            pdl="config.overlap != 'none'",
+            tensors=("merged", "runs_2"),
+            scalars=(),
+            values=(
+                "tiles(cdiv(max(E // groups, 0), 512), 1)", "tiles(groups, 1)", "E", "28", "M", "dtype(call.int)", "1",
+                "1", "groups", "1", "next_power_of_2(512)", f"divides({CDIV_24} * {PART_20}, 512)",
+                f"{CDIV_24} * {PART_20} - {PART_20}", f"{CDIV_24} * {PART_20}", "config.overlap", VALUE_5,
+            ),
+        ),
+        runtime.Launch(
+            "grouped_routing_forward_merged_2",
+            programs=(
+                "tiles(M, 1) * tiles(groups, 1) * tiles(cdiv(max(E // groups, 0), 512), 1)"
+                " if max(E // groups, 0) > 536870912 else 0"
+            ),
+            warps="fit(1, next_power_of_2(512) // gpu.warp_size)",
+            pdl="config.overlap != 'none'",
+            tensors=("runs_2", "merged"),
+            scalars=(),
+            values=(
+                "tiles(cdiv(max(E // groups, 0), 512), 1)", "tiles(groups, 1)", "E", "29", "M", "dtype(call.int)", "1",
+                "1", "groups", "1", "next_power_of_2(512)", f"divides({CDIV_24} * {PART_20}, 512)",
+                f"{CDIV_24} * {PART_20} - {PART_20}", f"{CDIV_24} * {PART_20}", "config.overlap", VALUE_5,
+            ),
+        ),
+        runtime.Launch(
+            "grouped_routing_forward_merged_2",
+            programs=(
+                "tiles(M, 1) * tiles(groups, 1) * tiles(cdiv(max(E // groups, 0), 512), 1)"
+                " if max(E // groups, 0) > 1073741824 else 0"
+            ),
+            warps="fit(1, next_power_of_2(512) // gpu.warp_size)",
+            pdl="config.overlap != 'none'",
+            tensors=("merged", "runs_2"),
+            scalars=(),
+            values=(
+                "tiles(cdiv(max(E // groups, 0), 512), 1)", "tiles(groups, 1)", "E", "30", "M", "dtype(call.int)", "1",
+                "1", "groups", "1", "next_power_of_2(512)", f"divides({CDIV_24} * {PART_20}, 512)",
+                f"{CDIV_24} * {PART_20} - {PART_20}", f"{CDIV_24} * {PART_20}", "config.overlap", VALUE_5,
+            ),
+        ),
+        runtime.Launch(
+            "grouped_routing_forward_merged_3",
+            programs="tiles(M, tile.m)",
+            warps="config.warps",
+            pdl=PDL,
+            tensors=("logits", "bias", "ids", "gates", "saved_expert", "runs_2", "merged"),
+            scalars=("scale",),
+            values=(
+                "merges", "M", "dtype(call.int)", "tile.m", "config.overlap", "tile.r", "K", "divides(tile.r, K)",
+                "tile.e", "E", "divides(tile.e, E)", f"{ESTIMATE_PART44} if {ESTIMATE_PART44} < 16 else 1",
+                "given.bias", "tile.q", "kept", "tile.g", "groups", "tile.q2", "config.stages", "divides(tile.q2, 2)",
+                VALUE_2, VALUE_3, "normalise",
+            ),
+        ),
+    ),
+)
+LAUNCH_ELEMENTS_2 = (
+    "max(tile.m * tile.r, tile.m * tile.g * tile.i, tile.q2 * tile.m * tile.g, tile.q * tile.m * tile.e)"
+)
+CDIV_25 = "cdiv(config.warps * gpu.warp_size * estimate.part8, tile.m * tile.g)"
+ESTIMATE_PART16 = "float(cdiv(tile.g, estimate.part10) * estimate.part12)"
+ESTIMATE_PART21 = (
+    "min(min(1 if estimate.part2 else gcd(16, stride1.logits, M), 16, 16 // bytes_of(T)) if stride2.logits == 1"
+    " else 1, tile.m)"
+)
+MAX_7 = (
+    "max(max(max(0.0 + (float(bytes_of(T)) / 4.0 if estimate.part7 > 1 else fitted.nest_scalar_registers) *"
+    " float(estimate.part11 * estimate.part12) +"
+    " ((1.0 if estimate.part13 > 1 else fitted.nest_scalar_registers) * float(estimate.part11) if given.bias else 0.0)"
+    " + float(estimate.part11 * estimate.part12) + fitted.nest_registers *"
+    " float(max(estimate.part11 * estimate.part12, estimate.part11)), float(estimate.part15) + fitted.nest_registers *"
+    " 1.0), estimate.part16 + fitted.nest_registers * 1.0), 0.0 + fitted.nest_registers * 1.0)"
+)
+PART_21 = "(float(bytes_of(T)) / 4.0 if estimate.part17 > 1 else fitted.nest_scalar_registers)"
+PART_22 = (
+    "((1.0 if estimate.part20 > 1 else fitted.nest_scalar_registers) * float(cdiv(tile.e, estimate.part18))"
+    " if given.bias else 0.0)"
+)
+FLOAT_3 = "float(max(cdiv(tile.e, estimate.part18) * estimate.part12, cdiv(tile.e, estimate.part18)))"
+ESTIMATE_PART28 = "float(max(E // groups, 1)) / float(cdiv(max(E // groups, 1), tile.i))"
+PART_23 = (
+    "(0.0 + fitted.nest_access * float(cdiv(estimate.part11 * estimate.part12, estimate.part7)) / 1.0 +"
+    " ((fitted.nest_access * float(cdiv(estimate.part11, estimate.part13)) +"
+    " (0.0 if min(estimate.part13, cdiv(tile.i * tile.g, config.warps * gpu.warp_size)) == estimate.part8"
+    " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part11))) / 1.0 if given.bias else 0.0))"
+)
+MIN_16 = "min(gpu.warp_size, cdiv(tile.i, estimate.part8))"
+PART_24 = (
+    f"(fitted.nest_shuffle * log2(float({MIN_16})) + (fitted.nest_across_warps if estimate.part9 > {MIN_16} else 0.0))"
+)
+CDIV_26 = "cdiv(gpu.warp_size * estimate.part8, tile.m * tile.g)"
+PART_25 = (
+    "(fitted.nest_shuffle * log2(float(estimate.part63)) +"
+    " (fitted.nest_across_warps if estimate.part10 > estimate.part63 else 0.0))"
+)
+PART_26 = (
+    "(0.0 + (fitted.nest_access * float(cdiv(cdiv(tile.e, estimate.part18) * estimate.part12, estimate.part17)) +"
+    f" (0.0 if min(estimate.part17, {CDIV_10}) == estimate.part8"
+    " else fitted.nest_conversion + fitted.nest_converted * estimate.part19)) / 1.0 +"
+    " ((fitted.nest_access * float(cdiv(cdiv(tile.e, estimate.part18), estimate.part20)) +"
+    " (0.0 if min(estimate.part20, cdiv(tile.e, config.warps * gpu.warp_size)) == estimate.part8"
+    " else fitted.nest_conversion + fitted.nest_converted * float(cdiv(tile.e, estimate.part18)))) / 1.0"
+    " if given.bias else 0.0))"
+)
+MIN_17 = "min(gpu.warp_size, cdiv(tile.e, estimate.part8))"
+PART_27 = (
+    f"(fitted.nest_shuffle * log2(float({MIN_17})) + (fitted.nest_across_warps if estimate.part18 > {MIN_17} else 0.0))"
+)
+ESTIMATE_PART74 = (
+    "max(min(min(estimate.part4 if gcd(16, stride1.ids, M) < 16 else gcd(16, stride1.ids, M), 16, 4)"
+    " if stride2.ids == 1 else 1, tile.m), min(min(estimate.part4 if gcd(16, stride2.ids, K) < 16"
+    " else gcd(16, stride2.ids, K), 16, 4) if stride1.ids == 1 else 1, tile.r))"
+)
+ESTIMATE_PART75 = (
+    "max(min(min(estimate.part4 if gcd(16, stride1.gates, M) < 16 else gcd(16, stride1.gates, M), 16, 4)"
+    " if stride2.gates == 1 else 1, tile.m),"
+    " min(min(estimate.part4 if gcd(16, stride2.gates, K) < 16 else gcd(16, stride2.gates, K), 16, 4)"
+    " if stride1.gates == 1 else 1, tile.r))"
+)
+ESTIMATE_PART76 = (
+    "max(min(min(estimate.part4 if gcd(16, stride1.saved_expert, M) < 16 else gcd(16, stride1.saved_expert, M), 16, 4)"
+    " if stride2.saved_expert == 1 else 1, tile.m),"
+    " min(min(estimate.part4 if gcd(16, stride2.saved_expert, K) < 16 else gcd(16, stride2.saved_expert, K), 16, 4)"
+    " if stride1.saved_expert == 1 else 1, tile.r))"
+)
+FLOAT_4 = "float(estimate.part12 * (1 if normalise else 0))"
+MIN_18 = "min(gpu.warp_size, cdiv(tile.r, estimate.part8))"
+STREAMED_TERMS = {
+    "launch.elements": LAUNCH_ELEMENTS_2,
+    "estimate.part8": (
+        f"max(min(estimate.part7, min({LAUNCH_ELEMENTS_2}, tile.e) // (config.warps * gpu.warp_size)), 1)"
+    ),
+    "estimate.part12": "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part8, tile.r)))",
+    "estimate.part14": f"min(tile.q2, {CDIV_25})",
+    "estimate.part15": "cdiv(tile.g, estimate.part10) * estimate.part12 * cdiv(tile.q2, estimate.part14)",
+    "estimate.part16": ESTIMATE_PART16,
+    "estimate.part21": ESTIMATE_PART21,
+    "estimate.part22": "min(config.warps * gpu.warp_size, cdiv(tile.r, estimate.part8))",
+    "estimate.part23": "float(cdiv(tile.r, estimate.part22) * estimate.part12)",
+    "estimate.part24": (
+        "0.0 + (float(bytes_of(T)) / 4.0 if estimate.part21 > 1 else fitted.nest_scalar_registers) * estimate.part23"
+    ),
+    "estimate.part25": (
+        "16.0 + (0.0 + fitted.nest_registers * 1.0) +"
+        f" max(max(max({MAX_7}, 0.0 + {PART_21} * estimate.part19 + {PART_22} + estimate.part19 +"
+        f" fitted.nest_registers * {FLOAT_3}), estimate.part24 + estimate.part23 + fitted.nest_registers *"
+        " estimate.part23), estimate.part24 + 0.0 + fitted.nest_registers * estimate.part23)"
+    ),
+    "estimate.part26": "min(min(estimate.part25, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+    "estimate.part27": "config.stages if estimate.part8 > 1 else 1",
+    "estimate.part28": ESTIMATE_PART28,
+    "estimate.part29": ESTIMATE_PART10,
+    "estimate.part30": ESTIMATE_PART4,
+    "estimate.part31": "1.0 * estimate.part28 * estimate.part29 * estimate.part30 * float(bytes_of(T))",
+    "estimate.part32": "1.0 * estimate.part28 * estimate.part29 * 4.0",
+    "estimate.part33": ESTIMATE_PART115,
+    "estimate.part34": "1.0 * estimate.part33 * estimate.part30 * float(bytes_of(T))",
+    "estimate.part35": ESTIMATE_PART117,
+    "estimate.part36": "1.0 * estimate.part35 * estimate.part30 * float(bytes_of(T))",
+    "estimate.part37": (
+        "max(min(min(min(rate.registers / estimate.part26, rate.threads) / float(config.warps * gpu.warp_size),"
+        " float(gpu.shared_bytes) / max(max(max(max(float(estimate.part27 - 1) *"
+        " (0.0 + estimate.part31 + (estimate.part32 if given.bias else 0.0)), 0.0), 0.0 *"
+        " (0.0 + estimate.part34 + (1.0 * estimate.part33 * 4.0 if given.bias else 0.0))), 0.0 *"
+        " (0.0 + estimate.part36)), 1.0)), 32.0), 1.0)"
+    ),
+    "estimate.part38": "float(cdiv(tiles(M, tile.m), gpu.sms))",
+    "estimate.part39": "float(min(groups * (E // groups) + E, E) * 4)",
+    "estimate.part40": "float(M * K * 4)",
+    "estimate.part41": "cdiv(K, tile.r) * cdiv(E, tile.e)",
+    "estimate.part42": "estimate.part41 * cdiv(kept, tile.q) * cdiv(groups, tile.g)",
+    "estimate.part43": "estimate.part42 * cdiv(2, tile.q2) * cdiv(E // groups, tile.i)",
+    "estimate.part44": "max(1.0, estimate.part30 if stride2.logits == 1 else 1.0)",
+    "estimate.part45": "estimate.part28 * (estimate.part29 if estimate.part28 >= float(E // groups) else 1.0)",
+    "estimate.part46": (
+        "float(estimate.part43) * (0.0 + estimate.part31 *"
+        " (1.0 + fitted.nest_load_run / (max(estimate.part44, estimate.part45 *"
+        " (estimate.part30 if estimate.part45 >= float(stride2.logits) else 1.0) if stride1.logits == 1 else 1.0) *"
+        " float(bytes_of(T)))) * 1.0 / 1.0 + (estimate.part32 *"
+        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part45 if stride1.bias == 1 else 1.0) * 4.0))"
+        f" if given.bias else 0.0) * {PART_2} / 1.0)"
+    ),
+    "estimate.part47": (
+        "float(estimate.part41) * (0.0 + estimate.part34 *"
+        " (1.0 + fitted.nest_load_run / (max(estimate.part44, estimate.part33 *"
+        " (estimate.part30 if estimate.part33 >= float(stride2.logits) else 1.0) if stride1.logits == 1 else 1.0) *"
+        " float(bytes_of(T)))) * 1.0 / 1.0 + (1.0 * estimate.part33 * 4.0 *"
+        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part33 if stride1.bias == 1 else 1.0) * 4.0))"
+        f" if given.bias else 0.0) * {PART_3} / 1.0)"
+    ),
+    "estimate.part48": (
+        "0.0 + estimate.part36 * (1.0 + fitted.nest_load_run / (estimate.part44 * float(bytes_of(T)))) * 1.0 / 1.0"
+    ),
+    "estimate.part49": "1.0 * estimate.part35 * estimate.part30 * 4.0",
+    "estimate.part50": (
+        "(0.0 + estimate.part46 + 0.0 + 0.0 + 0.0 + estimate.part47 + float(cdiv(K, tile.r)) * estimate.part48 +"
+        " estimate.part46 + 0.0 + 0.0 + 0.0 + estimate.part47 + float(cdiv(K, tile.r)) *"
+        " (estimate.part48 + estimate.part49 *"
+        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part30 if stride2.ids == 1 else 1.0), estimate.part35"
+        " * (estimate.part30 if estimate.part35 >= float(stride2.ids) else 1.0) if stride1.ids == 1 else 1.0) * 4.0))"
+        " + estimate.part49 * (1.0 + fitted.nest_store_run /"
+        " (max(max(1.0, estimate.part30 if stride2.gates == 1 else 1.0), estimate.part35 *"
+        " (estimate.part30 if estimate.part35 >= float(stride2.gates) else 1.0) if stride1.gates == 1 else 1.0) *"
+        " 4.0)) + estimate.part49 * (1.0 + fitted.nest_store_run /"
+        " (max(max(1.0, estimate.part30 if stride2.saved_expert == 1 else 1.0), estimate.part35 *"
+        " (estimate.part30 if estimate.part35 >= float(stride2.saved_expert) else 1.0)"
+        " if stride1.saved_expert == 1 else 1.0) * 4.0))) + 0.0 + fitted.nest_spill_bytes *"
+        " ((estimate.part25 - estimate.part26) * float(config.warps * gpu.warp_size) *"
+        " float(max(estimate.part43, estimate.part42 * cdiv(2, tile.q2), estimate.part42, estimate.part41 *"
+        " cdiv(kept, tile.q), estimate.part41, cdiv(K, tile.r), 1)))) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part51": "next_power_of_2(max(min(2, E // groups), 1))",
+    "estimate.part52": (
+        "(log2(float(estimate.part51)) * (log2(float(estimate.part51)) + 1.0) / 2.0 +"
+        " (log2(float(estimate.part51)) + 1.0 if tile.i > estimate.part51 else 0.0)) *"
+        " max(float(estimate.part51) / float(tile.i), 1.0)"
+    ),
+    "estimate.part53": (
+        "float(estimate.part43) * (fitted.nest_issue *"
+        " (float(cdiv(tile.i, estimate.part9) * 3) + float(estimate.part11 * estimate.part12) *"
+        " (0.0 + (29.0 + fitted.select_exchange * estimate.part52 * 2.0) + (1.0 if given.bias else 0.0)) +"
+        f" float(estimate.part11 * 2)) + {PART_23} + 0.0 +"
+        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part27 > 1 else 0.0)))"
+    ),
+    "estimate.part54": "float(estimate.part42 * cdiv(2, tile.q2))",
+    "estimate.part55": "fitted.select_exchange_crossings * estimate.part52 / log2(float(max(tile.i, 2)))",
+    "estimate.part56": (
+        "estimate.part54 * (fitted.nest_issue * float(estimate.part15 * 11) + 0.0 +"
+        f" (0.0 + float(estimate.part15) * {PART_24} * estimate.part55) + (fitted.nest_step / 1.0 + 0.0))"
+    ),
+    "estimate.part57": "next_power_of_2(max(min(kept, groups), 1))",
+    "estimate.part58": (
+        "(log2(float(estimate.part57)) * (log2(float(estimate.part57)) + 1.0) / 2.0 +"
+        " (log2(float(estimate.part57)) + 1.0 if tile.g > estimate.part57 else 0.0)) *"
+        " max(float(estimate.part57) / float(tile.g), 1.0)"
+    ),
+    "estimate.part59": f"min(tile.q2, {CDIV_26})",
+    "estimate.part60": (
+        "float(estimate.part42) * (fitted.nest_issue *"
+        " (float(cdiv(tile.g, estimate.part10) * 4) + estimate.part16 *"
+        " (0.0 + (11.0 + fitted.select_exchange * estimate.part58 * 2.0))) + 0.0 +"
+        " (0.0 + estimate.part16 * (fitted.nest_shuffle * log2(float(estimate.part59)) +"
+        " (fitted.nest_across_warps if estimate.part14 > estimate.part59 else 0.0)) * 1.0) +"
+        " (fitted.nest_step / 1.0 + 0.0))"
+    ),
+    "estimate.part61": "float(estimate.part41 * cdiv(kept, tile.q))",
+    "estimate.part62": "min(tile.q, cdiv(config.warps * gpu.warp_size * estimate.part8, tile.m * tile.e))",
+    "estimate.part64": "fitted.select_exchange_crossings * estimate.part58 / log2(float(max(tile.g, 2)))",
+    "estimate.part65": (
+        "estimate.part61 * (fitted.nest_issue *"
+        " float(cdiv(tile.e, estimate.part18) * estimate.part12 * cdiv(tile.q, estimate.part62) * 4 + estimate.part12"
+        " * cdiv(tile.q, estimate.part62) * 6) + 0.0 +"
+        f" (0.0 + float(estimate.part12 * cdiv(tile.q, estimate.part62)) * {PART_25} * estimate.part64) +"
+        " (fitted.nest_step / 1.0 + 0.0))"
+    ),
+    "estimate.part66": "next_power_of_2(max(min(K, E), 1))",
+    "estimate.part67": (
+        "(log2(float(estimate.part66)) * (log2(float(estimate.part66)) + 1.0) / 2.0 +"
+        " (log2(float(estimate.part66)) + 1.0 if tile.e > estimate.part66 else 0.0)) *"
+        " max(float(estimate.part66) / float(tile.e), 1.0)"
+    ),
+    "estimate.part68": "min(tile.q, cdiv(gpu.warp_size * estimate.part8, tile.m * tile.e))",
+    "estimate.part69": (
+        "float(estimate.part41) * (fitted.nest_issue *"
+        " (float(cdiv(tile.e, estimate.part18) * 24) + estimate.part19 *"
+        f" (0.0 + (33.0 + fitted.select_exchange * estimate.part67 * 2.0) + (1.0 if given.bias else 0.0))) + {PART_26}"
+        " + (0.0 + estimate.part19 * (fitted.nest_shuffle * log2(float(estimate.part68)) +"
+        " (fitted.nest_across_warps if estimate.part62 > estimate.part68 else 0.0)) * 1.0) +"
+        " (fitted.nest_step / 1.0 + 0.0))"
+    ),
+    "estimate.part70": ESTIMATE_PART139,
+    "estimate.part71": (
+        "0.0 + (fitted.nest_access * float(cdiv(cdiv(tile.r, estimate.part22) * estimate.part12, estimate.part21)) +"
+        " (0.0 if min(estimate.part21, estimate.part70) == 0"
+        " else fitted.nest_conversion + fitted.nest_converted * estimate.part23)) / 1.0"
+    ),
+    "estimate.part72": "fitted.select_exchange_crossings * estimate.part67 / log2(float(max(tile.e, 2)))",
+    "estimate.part73": f"0.0 + estimate.part23 * {PART_27} * estimate.part72",
+    "estimate.part74": ESTIMATE_PART74,
+    "estimate.part75": ESTIMATE_PART75,
+    "estimate.part76": ESTIMATE_PART76,
+    "estimate.part77": (
+        "fitted.nest_prologue + (0.0 + estimate.part53 + estimate.part56 + estimate.part60 + estimate.part65 +"
+        " estimate.part69 + float(cdiv(K, tile.r)) *"
+        " (fitted.nest_issue * float(cdiv(tile.r, estimate.part22) * estimate.part12 *"
+        " (23 + (2 if normalise else 0))) + estimate.part71 + estimate.part73 + (fitted.nest_step / 1.0 + 0.0)) +"
+        " estimate.part53 + estimate.part56 + estimate.part60 + estimate.part65 + estimate.part69 +"
+        " float(cdiv(K, tile.r)) * (fitted.nest_issue *"
+        " float(cdiv(tile.r, estimate.part22) * estimate.part12 * (25 + (8 if normalise else 0))) +"
+        " (estimate.part71 + (fitted.nest_access *"
+        " float(cdiv(cdiv(tile.r, estimate.part22) * estimate.part12, estimate.part74)) +"
+        " (0.0 if min(estimate.part74, estimate.part70) == estimate.part8"
+        " else fitted.nest_conversion + fitted.nest_converted * estimate.part23)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(cdiv(tile.r, estimate.part22) * estimate.part12, estimate.part75)) +"
+        " (0.0 if min(estimate.part75, estimate.part70) == estimate.part8"
+        " else fitted.nest_conversion + fitted.nest_converted * estimate.part23)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(cdiv(tile.r, estimate.part22) * estimate.part12, estimate.part76)) +"
+        " (0.0 if min(estimate.part76, estimate.part70) == estimate.part8"
+        " else fitted.nest_conversion + fitted.nest_converted * estimate.part23)) / 1.0) + estimate.part73 +"
+        " (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
+        f" (fitted.nest_issue * {FLOAT_4} + 0.0 +"
+        f" (0.0 + float(estimate.part12) * (fitted.nest_shuffle * log2(float({MIN_18})) +"
+        f" (fitted.nest_across_warps if estimate.part22 > {MIN_18} else 0.0)) * 1.0) + 0.0))"
+    ),
+    "estimate.part78": f"{FLOAT} * estimate.part77 / rate.lanes / rate.clock",
+    "estimate.part79": (
+        "float(estimate.part43) * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part27 - 1))))"
+    ),
+    "estimate.part80": "1.0 * (1.0 + fitted.nest_pipelined * 0.0)",
+    "estimate.part81": "float(estimate.part42) * (0.0 / estimate.part80)",
+    "estimate.part82": "float(estimate.part41) * (1.0 / estimate.part80)",
+    "estimate.part83": "float(cdiv(K, tile.r)) * (2.0 / estimate.part80)",
+    "estimate.part84": (
+        "0.0 + estimate.part79 + estimate.part54 * (0.0 / estimate.part80) + estimate.part81 + estimate.part61 *"
+        " (0.0 / estimate.part80) + estimate.part82 + estimate.part83 + estimate.part79 + estimate.part54 *"
+        " (0.0 / estimate.part80) + estimate.part81 + estimate.part61 * (0.0 / estimate.part80) + estimate.part82 +"
+        " estimate.part83 + 1.0 * (0.0 / estimate.part80)"
+    ),
+    "estimate.part85": "estimate.part54 * (0.0 + log2(float(estimate.part9)) * estimate.part55)",
+    "estimate.part86": "float(estimate.part42) * (0.0 + log2(float(estimate.part14)) * 1.0)",
+    "estimate.part87": "estimate.part61 * (0.0 + log2(float(estimate.part10)) * estimate.part64)",
+    "estimate.part88": "float(estimate.part41) * (0.0 + log2(float(estimate.part62)) * 1.0)",
+    "estimate.part89": "float(cdiv(K, tile.r)) * (0.0 + log2(float(estimate.part18)) * estimate.part72)",
+    "estimate.part90": ESTIMATE_PART64,
+}
+SHARED_TERMS_9 = {
+    "estimate.part0": FLOAT_2,
+    "estimate.part1": ESTIMATE_PART5,
+    "estimate.part2": "gcd(16, stride1.logits, M) < 16",
+    "estimate.part3": ESTIMATE_PART12,
+    "estimate.part4": "max(estimate.part3 if estimate.part3 < 16 else 1, 1)",
+    "estimate.part5": (
+        "min(min(estimate.part4 if estimate.part2 else gcd(16, stride1.logits, M), 16, 16 // bytes_of(T))"
+        " if stride2.logits == 1 else 1, tile.m)"
+    ),
+    "estimate.part6": "gcd(16, stride2.logits, E // groups)",
+    "estimate.part7": (
+        "max(estimate.part5, min(min(estimate.part4 if estimate.part6 < 16"
+        " else estimate.part6, gcd(16, E // groups), 16 // bytes_of(T)) if stride1.logits == 1 else 1, tile.i))"
+    ),
+    "estimate.part9": "min(config.warps * gpu.warp_size, cdiv(tile.i, estimate.part8))",
+    "estimate.part10": "min(tile.g, cdiv(config.warps * gpu.warp_size * estimate.part8, tile.i))",
+    "estimate.part11": "cdiv(tile.i, estimate.part9) * cdiv(tile.g, estimate.part10)",
+    "estimate.part13": (
+        "min(min(estimate.part4 if gcd(16, E // groups) < 16 else gcd(16, E // groups), gcd(16, E // groups), 4)"
+        " if stride1.bias == 1 else 1, tile.i)"
+    ),
+    "estimate.part17": (
+        "max(estimate.part5, min(min(estimate.part4 if gcd(16, stride2.logits, E) < 16"
+        " else gcd(16, stride2.logits, E), 16, 16 // bytes_of(T)) if stride1.logits == 1 else 1, tile.e))"
+    ),
+    "estimate.part18": "min(config.warps * gpu.warp_size, cdiv(tile.e, estimate.part8))",
+    "estimate.part19": "float(cdiv(tile.e, estimate.part18) * estimate.part12)",
+    "estimate.part20": (
+        "min(min(estimate.part4 if gcd(16, E) < 16 else gcd(16, E), 16, 4) if stride1.bias == 1 else 1, tile.e)"
+    ),
+    "estimate.part63": "min(tile.g, cdiv(gpu.warp_size * estimate.part8, tile.i))",
+}
+PREFERRED = (
+    "not (not (E // groups > 4096 or groups > 4096 or E > 4096)"
+    " and next_power_of_2(max(min(2, E // groups), 1)) <= 4096"
+    " and next_power_of_2(max(min(kept, groups), 1)) <= 4096 and next_power_of_2(max(min(K, E), 1)) <= 4096"
+    f" and {MAX} <= 32768)"
+)
+MIN_19 = (
+    "min(2 * gpu.tile, 64 if 8 * (E // groups) >= 448 * cdiv(E // groups, 64) else 32"
+    " if 8 * (E // groups) >= 224 * cdiv(E // groups, 32) else 16)"
+)
+CDIV_27 = "cdiv(E // groups, fit(E // groups, 2 * gpu.tile))"
+ALTERNATIVE = (
+    f"fit(E // groups, {MIN_19} if 5 * (E // groups) < 4 * fit(E // groups, 2 * gpu.tile) * {CDIV_27}"
+    " else 2 * gpu.tile)"
+)
+TILE_G_KNOB_2 = runtime.Knob(
+    "tile.g",
+    TILE_M_VALUES,
+    "fit(groups, 2 * gpu.tile // max(tile.i, 1))",
+    alternatives=(
+        "fit(groups, min(2 * gpu.tile // max(tile.i, 1), gpu.tile // 2 // max(tile.i, 1)))",
+        "fit(groups, 2 * gpu.tile // max(tile.i, 1) // 16)",
+    ),
+)
+MIN_20 = "min(2 * gpu.tile // max(tile.r, tile.g * tile.i, tile.g, tile.e), M // (2 * gpu.sms))"
+TILE_Q2_KNOB_2 = runtime.Knob(
+    "tile.q2",
+    TILE_M_VALUES,
+    "fit(2, 2 * gpu.tile // (tile.m * tile.g))",
+    alternatives=(
+        "fit(2, min(2 * gpu.tile // (tile.m * tile.g), gpu.tile // 2 // (tile.m * tile.g)))",
+        "fit(2, 4 * (2 * gpu.tile // (tile.m * tile.g)))",
+    ),
+)
+SENSIBLE_4 = (
+    "tile.i <= next_power_of_2(E // groups)",
+    "tile.e <= next_power_of_2(E)",
+    "tile.r <= next_power_of_2(K)",
+    "tile.g <= next_power_of_2(groups)",
+    "tile.m <= next_power_of_2(M)",
+    "tile.q2 <= next_power_of_2(2)",
+    "tile.q <= next_power_of_2(kept)",
+    (
+        "min(64, next_power_of_2(E // groups) * next_power_of_2(E) * next_power_of_2(K) * next_power_of_2(groups) *"
+        " next_power_of_2(M) * next_power_of_2(2) * next_power_of_2(kept)) <= launch.elements"
+    ),
+    SENSIBLE,
+    SENSIBLE_2,
+)
+STREAMED = runtime.Variant(
+    name="streamed",
+    digest="2a4faf44e6d0",
+    applies="kept <= 1024 and K <= 1024",
+    preferred=PREFERRED,
+    knobs=(
+        runtime.Knob(
+            "tile.i",
+            TILE_M_VALUES,
+            "fit(E // groups, 2 * gpu.tile)",
+            alternatives=(
+                "fit(E // groups, min(2 * gpu.tile, 256))",
+                "fit(E // groups, min(2 * gpu.tile, 16))",
+                ALTERNATIVE,
+            ),
+        ),
+        runtime.Knob(
+            "tile.e",
+            TILE_M_VALUES,
+            "fit(E, 2 * gpu.tile)",
+            alternatives=(
+                "fit(E, min(2 * gpu.tile, 256))",
+                "fit(E, min(2 * gpu.tile, 16))",
+                (
+                    f"fit(E, {MIN_11} if 5 * E < 4 * fit(E, 2 * gpu.tile) * cdiv(E, fit(E, 2 * gpu.tile))"
+                    " else 2 * gpu.tile)"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "tile.r",
+            TILE_M_VALUES,
+            "fit(K, 2 * gpu.tile)",
+            alternatives=(
+                "fit(K, 8192 if K > 8192 else 2 * gpu.tile)",
+                "fit(K, 16384 if K > 8192 else 2 * gpu.tile)",
+                "fit(K, 32768 if K > 8192 else 2 * gpu.tile)",
+                (
+                    "fit(K, min(2 * gpu.tile, 64 if 8 * K >= 448 * cdiv(K, 64) else 32"
+                    " if 8 * K >= 224 * cdiv(K, 32) else 16)"
+                    " if 5 * K < 4 * fit(K, 2 * gpu.tile) * cdiv(K, fit(K, 2 * gpu.tile)) else 2 * gpu.tile)"
+                ),
+            ),
+        ),
+        TILE_G_KNOB_2,
+        runtime.Knob(
+            "tile.m",
+            TILE_M_VALUES,
+            f"fit(M, {MIN_20})",
+            alternatives=(
+                (
+                    "fit(M, min(2 * gpu.tile // max(tile.r, tile.g * tile.i, tile.g, tile.e), gpu.tile // 2 //"
+                    " max(tile.r, tile.g * tile.i, tile.g, tile.e), M // (2 * gpu.sms)))"
+                ),
+                f"fit(M, {MIN_20} // 16)",
+            ),
+        ),
+        TILE_Q2_KNOB_2,
+        runtime.Knob(
+            "tile.q",
+            TILE_M_VALUES,
+            "fit(kept, 2 * gpu.tile // (tile.m * tile.e))",
+            alternatives=(
+                "fit(kept, min(2 * gpu.tile // (tile.m * tile.e), gpu.tile // 2 // (tile.m * tile.e)))",
+                "fit(kept, 4 * (2 * gpu.tile // (tile.m * tile.e)))",
+            ),
+        ),
+        WARPS_KNOB,
+        STAGES_KNOB,
+        CACHE_KNOB_2,
+        runtime.Knob(
+            "overlap",
+            ("none", "late", "early", "prefetch"),
+            (
+                f"('late' if (cdiv(M, tile.m) * {LAUNCH_ELEMENTS_2} > 16384 * gpu.sms or cdiv(K, tile.r) > 2)"
+                f" and cdiv(M, tile.m) * {LAUNCH_ELEMENTS_2} <= 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none'"
+            ),
+        ),
+    ),
+    estimate=(
+        f"0.0 + ({PART_8} / rate.clock + overlapped(fitted.nest_dram *"
+        " (0.0 + (estimate.part0 + 1.0 * estimate.part0 *"
+        " max(1.0 - estimate.part1 / max(estimate.part0 * min(estimate.part37 / estimate.part38, 1.0), 1.0), 0.0)) +"
+        " (estimate.part39 + 1.0 * estimate.part39 *"
+        " max(1.0 - estimate.part1 / max(estimate.part39 * min(estimate.part37 / estimate.part38, 1.0), 1.0), 0.0)"
+        " if given.bias else 0.0) + (0.0 + estimate.part40 + estimate.part40 + estimate.part40)) / rate.memory,"
+        " estimate.part38 * estimate.part50 / rate.clock, estimate.part78,"
+        " (max(estimate.part38 / estimate.part37, 1.0) *"
+        " (estimate.part84 * fitted.nest_memory_latency +"
+        " (0.0 + estimate.part85 + estimate.part86 + estimate.part87 + estimate.part88 + estimate.part89 + 0.0 +"
+        " estimate.part85 + estimate.part86 + estimate.part87 + estimate.part88 + estimate.part89 + 1.0 *"
+        f" (0.0 + log2(float(estimate.part22)) * 1.0)) * fitted.nest_shuffle_latency + estimate.part77 * {MAX_3} +"
+        " estimate.part50) + max(max(estimate.part38 / estimate.part37, 1.0) * estimate.part84 - 1.0, 0.0) *"
+        " fitted.nest_queueing) / rate.clock, estimate.part90) + fitted.nest_not_overlapped *"
+        " (estimate.part38 * estimate.part50 / rate.clock + estimate.part78 + estimate.part90))"
+    ),
+    terms=(
+        *SHARED_TERMS_2.items(), *SHARED_TERMS_3.items(), *SHARED_TERMS_6.items(), *STREAMED_TERMS.items(),
+        *SHARED_TERMS_9.items(),
+    ),
+    legal=LEGAL,
+    sensible=SENSIBLE_4,
+    launches=(
+        runtime.Launch(
+            "grouped_routing_forward_streamed",
+            programs="tiles(M, tile.m)",
+            warps="config.warps",
+            pdl=PDL,
+            tensors=TENSORS,
+            scalars=("scale",),
+            values=(
+                "M", "dtype(call.int)", "tile.m", "config.overlap", "tile.r", "K", "divides(tile.r, K)",
+                "next_power_of_2(max(min(K, E), 1))", "E", "tile.e", "divides(tile.e, E)", VALUE, "given.bias",
+                "tile.q", "kept", "next_power_of_2(max(min(kept, groups), 1))", "groups", "tile.g", "tile.q2",
+                "next_power_of_2(max(min(2, E // groups), 1))", "tile.i", "config.stages",
+                "divides(tile.i, E // groups)", "2 if gpu.capability > 0 else 1", VALUE_2, VALUE_3, "normalise",
+            ),
+        ),
+    ),
+)
+LAUNCH_ELEMENTS_3 = (
+    "max(tile.m * tile.g * tile.i, tile.q2 * tile.m * tile.g, tile.q * tile.m * tile.g, tile.q * tile.m * tile.e,"
+    " tile.m * tile.r * tile.e)"
+)
+LOOPED_TERMS = {
+    "launch.elements": LAUNCH_ELEMENTS_3,
+    "estimate.part8": (
+        f"max(min(estimate.part7, min({LAUNCH_ELEMENTS_3}, tile.e) // (config.warps * gpu.warp_size)), 1)"
+    ),
+    "estimate.part12": (
+        "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part8, tile.g * tile.i)))"
+    ),
+    "estimate.part14": CDIV_25,
+    "estimate.part15": "cdiv(tile.g, estimate.part10) * estimate.part12 * cdiv(tile.q2, min(tile.q2, estimate.part14))",
+    "estimate.part16": (
+        "float(cdiv(tile.g, estimate.part10) * estimate.part12 * cdiv(tile.q, min(tile.q, estimate.part14)))"
+    ),
+    "estimate.part21": "min(tile.r, cdiv(config.warps * gpu.warp_size * estimate.part8, tile.e))",
+    "estimate.part22": "float(cdiv(tile.e, estimate.part18) * cdiv(tile.r, estimate.part21) * estimate.part12)",
+    "estimate.part23": ESTIMATE_PART21,
+    "estimate.part24": "float(cdiv(tile.r, estimate.part21) * estimate.part12)",
+    "estimate.part25": (
+        "0.0 + (float(bytes_of(T)) / 4.0 if estimate.part23 > 1 else fitted.nest_scalar_registers) * estimate.part24"
+    ),
+    "estimate.part26": (
+        "16.0 + (0.0 + fitted.nest_registers * 1.0) +"
+        f" max(max(max({MAX_7}, 0.0 + {PART_21} * estimate.part19 + {PART_22} + estimate.part22 +"
+        f" fitted.nest_registers * {FLOAT_3}), estimate.part25 + estimate.part24 + fitted.nest_registers *"
+        " estimate.part24), estimate.part25 + 0.0 + fitted.nest_registers * estimate.part24)"
+    ),
+    "estimate.part27": "min(min(estimate.part26, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+    "estimate.part28": "config.stages if estimate.part8 > 1 else 1",
+    "estimate.part29": ESTIMATE_PART28,
+    "estimate.part30": ESTIMATE_PART10,
+    "estimate.part31": ESTIMATE_PART4,
+    "estimate.part32": "1.0 * estimate.part29 * estimate.part30 * estimate.part31 * float(bytes_of(T))",
+    "estimate.part33": "1.0 * estimate.part29 * estimate.part30 * 4.0",
+    "estimate.part34": ESTIMATE_PART115,
+    "estimate.part35": "1.0 * estimate.part34 * estimate.part31 * float(bytes_of(T))",
+    "estimate.part36": ESTIMATE_PART117,
+    "estimate.part37": "1.0 * estimate.part36 * estimate.part31 * float(bytes_of(T))",
+    "estimate.part38": (
+        "max(min(min(min(rate.registers / estimate.part27, rate.threads) / float(config.warps * gpu.warp_size),"
+        " float(gpu.shared_bytes) / max(max(max(max(float(estimate.part28 - 1) *"
+        " (0.0 + estimate.part32 + (estimate.part33 if given.bias else 0.0)), 0.0), 0.0 *"
+        " (0.0 + estimate.part35 + (1.0 * estimate.part34 * 4.0 if given.bias else 0.0))), 0.0 *"
+        " (0.0 + estimate.part37)), 1.0)), 32.0), 1.0)"
+    ),
+    "estimate.part39": "float(cdiv(tiles(M, tile.m), gpu.sms))",
+    "estimate.part40": "float(min(groups * (E // groups) + E, E) * 4)",
+    "estimate.part41": "float(M * K * 4)",
+    "estimate.part42": "cdiv(K, tile.r) * cdiv(E, tile.e)",
+    "estimate.part43": "estimate.part42 * cdiv(kept, tile.q) * cdiv(groups, tile.g)",
+    "estimate.part44": "estimate.part43 * cdiv(2, tile.q2) * cdiv(E // groups, tile.i) * 144",
+    "estimate.part45": "max(1.0, estimate.part31 if stride2.logits == 1 else 1.0)",
+    "estimate.part46": "estimate.part29 * (estimate.part30 if estimate.part29 >= float(E // groups) else 1.0)",
+    "estimate.part47": (
+        "float(estimate.part44) * (0.0 + estimate.part32 *"
+        " (1.0 + fitted.nest_load_run / (max(estimate.part45, estimate.part46 *"
+        " (estimate.part31 if estimate.part46 >= float(stride2.logits) else 1.0) if stride1.logits == 1 else 1.0) *"
+        " float(bytes_of(T)))) * 1.0 / 1.0 + (estimate.part33 *"
+        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part46 if stride1.bias == 1 else 1.0) * 4.0))"
+        f" if given.bias else 0.0) * {PART_2} / 1.0)"
+    ),
+    "estimate.part48": (
+        "float(estimate.part42 * 12) * (0.0 + estimate.part35 *"
+        " (1.0 + fitted.nest_load_run / (max(estimate.part45, estimate.part34 *"
+        " (estimate.part31 if estimate.part34 >= float(stride2.logits) else 1.0) if stride1.logits == 1 else 1.0) *"
+        " float(bytes_of(T)))) * 1.0 / 1.0 + (1.0 * estimate.part34 * 4.0 *"
+        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part34 if stride1.bias == 1 else 1.0) * 4.0))"
+        f" if given.bias else 0.0) * {PART_3} / 1.0)"
+    ),
+    "estimate.part49": (
+        "0.0 + estimate.part37 * (1.0 + fitted.nest_load_run / (estimate.part45 * float(bytes_of(T)))) * 1.0 / 1.0"
+    ),
+    "estimate.part50": "1.0 * estimate.part36 * estimate.part31 * 4.0",
+    "estimate.part51": "estimate.part43 * cdiv(2, tile.q2) * 144",
+    "estimate.part52": "estimate.part42 * cdiv(kept, tile.q) * 12",
+    "estimate.part53": (
+        "(0.0 + estimate.part47 + 0.0 + 0.0 + 0.0 + estimate.part48 + float(cdiv(K, tile.r)) * estimate.part49 +"
+        " estimate.part47 + 0.0 + 0.0 + 0.0 + estimate.part48 + float(cdiv(K, tile.r)) *"
+        " (estimate.part49 + estimate.part50 *"
+        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part31 if stride2.ids == 1 else 1.0), estimate.part36"
+        " * (estimate.part31 if estimate.part36 >= float(stride2.ids) else 1.0) if stride1.ids == 1 else 1.0) * 4.0))"
+        " + estimate.part50 * (1.0 + fitted.nest_store_run /"
+        " (max(max(1.0, estimate.part31 if stride2.gates == 1 else 1.0), estimate.part36 *"
+        " (estimate.part31 if estimate.part36 >= float(stride2.gates) else 1.0) if stride1.gates == 1 else 1.0) *"
+        " 4.0)) + estimate.part50 * (1.0 + fitted.nest_store_run /"
+        " (max(max(1.0, estimate.part31 if stride2.saved_expert == 1 else 1.0), estimate.part36 *"
+        " (estimate.part31 if estimate.part36 >= float(stride2.saved_expert) else 1.0)"
+        " if stride1.saved_expert == 1 else 1.0) * 4.0))) + 0.0 + fitted.nest_spill_bytes *"
+        " ((estimate.part26 - estimate.part27) * float(config.warps * gpu.warp_size) *"
+        " float(max(estimate.part44, estimate.part51, estimate.part43 * 144, estimate.part52, estimate.part42 * 12,"
+        " cdiv(K, tile.r), 1)))) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part54": "next_power_of_2(max(min(2, E // groups), 1))",
+    "estimate.part55": (
+        "(log2(float(estimate.part54)) * (log2(float(estimate.part54)) + 1.0) / 2.0 +"
+        " (log2(float(estimate.part54)) + 1.0 if tile.i > estimate.part54 else 0.0)) *"
+        " max(float(estimate.part54) / float(tile.i), 1.0)"
+    ),
+    "estimate.part56": (
+        "float(estimate.part44) * (fitted.nest_issue *"
+        " (float(cdiv(tile.i, estimate.part9) * 3) + float(estimate.part11 * estimate.part12) *"
+        " (0.0 + (29.0 + fitted.select_exchange * estimate.part55 * 2.0) + (1.0 if given.bias else 0.0)) +"
+        f" float(estimate.part11 * 2)) + {PART_23} + 0.0 +"
+        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part28 > 1 else 0.0)))"
+    ),
+    "estimate.part57": "fitted.select_exchange_crossings * estimate.part55 / log2(float(max(tile.i, 2)))",
+    "estimate.part58": (
+        "float(estimate.part51) * (fitted.nest_issue * float(estimate.part15 * 11) + 0.0 +"
+        f" (0.0 + float(estimate.part15) * {PART_24} * estimate.part57) + (fitted.nest_step / 1.0 + 0.0))"
+    ),
+    "estimate.part59": "0.0 + (0.0 + fitted.select_pass * 1.0 * 2.0)",
+    "estimate.part60": CDIV_26,
+    "estimate.part61": (
+        "float(estimate.part43 * 144) * (fitted.nest_issue *"
+        " (float(cdiv(tile.g, estimate.part10) * 4 + cdiv(tile.g, estimate.part10) * estimate.part12 * 11) +"
+        " estimate.part16 * estimate.part59) + 0.0 +"
+        f" (0.0 + {ESTIMATE_PART16} * (fitted.nest_shuffle * log2(float(min(tile.q2, estimate.part60))) +"
+        " (fitted.nest_across_warps if min(tile.q2, estimate.part14) > min(tile.q2, estimate.part60) else 0.0)) *"
+        " 1.0) + (fitted.nest_step / 1.0 + 0.0))"
+    ),
+    "estimate.part62": "estimate.part12 * cdiv(tile.q, min(tile.q, estimate.part14))",
+    "estimate.part64": (
+        "float(estimate.part52) * (fitted.nest_issue *"
+        " float(cdiv(tile.e, estimate.part18) * estimate.part12 * cdiv(tile.q, min(tile.q, estimate.part14)) * 4 +"
+        f" estimate.part62 * 6) + 0.0 + (0.0 + float(estimate.part62) * {PART_25} *"
+        " (fitted.select_pass_crossings * 12.0)) + (fitted.nest_step / 1.0 + 0.0))"
+    ),
+    "estimate.part65": (
+        "float(estimate.part42 * 12) * (fitted.nest_issue *"
+        " (float(cdiv(tile.e, estimate.part18) * 24 + cdiv(tile.e, estimate.part18) * estimate.part12 *"
+        f" (33 + (1 if given.bias else 0))) + estimate.part22 * estimate.part59) + {PART_26} +"
+        " (0.0 + estimate.part19 * (fitted.nest_shuffle * log2(float(min(tile.q, estimate.part60))) +"
+        " (fitted.nest_across_warps if min(tile.q, estimate.part14) > min(tile.q, estimate.part60) else 0.0)) * 1.0)"
+        " + (fitted.nest_step / 1.0 + 0.0))"
+    ),
+    "estimate.part66": ESTIMATE_PART139,
+    "estimate.part67": (
+        "0.0 + (fitted.nest_access * float(cdiv(cdiv(tile.r, estimate.part21) * estimate.part12, estimate.part23)) +"
+        " (0.0 if min(estimate.part23, estimate.part66) == 0"
+        " else fitted.nest_conversion + fitted.nest_converted * estimate.part24)) / 1.0"
+    ),
+    "estimate.part68": f"0.0 + estimate.part24 * {PART_27} * (fitted.select_pass_crossings * 12.0)",
+    "estimate.part69": ESTIMATE_PART74,
+    "estimate.part70": ESTIMATE_PART75,
+    "estimate.part71": ESTIMATE_PART76,
+    "estimate.part72": "min(tile.r, cdiv(gpu.warp_size * estimate.part8, tile.e))",
+    "estimate.part73": (
+        "fitted.nest_prologue + (0.0 + estimate.part56 + estimate.part58 + estimate.part61 + estimate.part64 +"
+        " estimate.part65 + float(cdiv(K, tile.r)) *"
+        " (fitted.nest_issue * float(cdiv(tile.r, estimate.part21) * estimate.part12 *"
+        " (23 + (2 if normalise else 0))) + estimate.part67 + estimate.part68 + (fitted.nest_step / 1.0 + 0.0)) +"
+        " estimate.part56 + estimate.part58 + estimate.part61 + estimate.part64 + estimate.part65 +"
+        " float(cdiv(K, tile.r)) * (fitted.nest_issue *"
+        " float(cdiv(tile.r, estimate.part21) * estimate.part12 * (25 + (8 if normalise else 0))) +"
+        " (estimate.part67 + (fitted.nest_access *"
+        " float(cdiv(cdiv(tile.r, estimate.part21) * estimate.part12, estimate.part69)) +"
+        " (0.0 if min(estimate.part69, estimate.part66) == 0"
+        " else fitted.nest_conversion + fitted.nest_converted * estimate.part24)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(cdiv(tile.r, estimate.part21) * estimate.part12, estimate.part70)) +"
+        " (0.0 if min(estimate.part70, estimate.part66) == 0"
+        " else fitted.nest_conversion + fitted.nest_converted * estimate.part24)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(cdiv(tile.r, estimate.part21) * estimate.part12, estimate.part71)) +"
+        " (0.0 if min(estimate.part71, estimate.part66) == 0"
+        " else fitted.nest_conversion + fitted.nest_converted * estimate.part24)) / 1.0) + estimate.part68 +"
+        " (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
+        f" (fitted.nest_issue * {FLOAT_4} + 0.0 +"
+        " (0.0 + float(estimate.part12) * (fitted.nest_shuffle * log2(float(estimate.part72)) +"
+        " (fitted.nest_across_warps if estimate.part21 > estimate.part72 else 0.0)) * 1.0) + 0.0))"
+    ),
+    "estimate.part74": f"{FLOAT} * estimate.part73 / rate.lanes / rate.clock",
+    "estimate.part75": (
+        "float(estimate.part44) * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part28 - 1))))"
+    ),
+    "estimate.part76": "1.0 * (1.0 + fitted.nest_pipelined * 0.0)",
+    "estimate.part77": "float(estimate.part51) * (0.0 / estimate.part76)",
+    "estimate.part78": "float(estimate.part43 * 144) * (0.0 / estimate.part76)",
+    "estimate.part79": "float(estimate.part52) * (0.0 / estimate.part76)",
+    "estimate.part80": "float(estimate.part42 * 12) * (1.0 / estimate.part76)",
+    "estimate.part81": "float(cdiv(K, tile.r)) * (2.0 / estimate.part76)",
+    "estimate.part82": (
+        "0.0 + estimate.part75 + estimate.part77 + estimate.part78 + estimate.part79 + estimate.part80 +"
+        " estimate.part81 + estimate.part75 + estimate.part77 + estimate.part78 + estimate.part79 + estimate.part80 +"
+        " estimate.part81 + 1.0 * (0.0 / estimate.part76)"
+    ),
+    "estimate.part83": "float(estimate.part51) * (0.0 + log2(float(estimate.part9)) * estimate.part57)",
+    "estimate.part84": "float(estimate.part43 * 144) * (0.0 + log2(float(min(tile.q2, estimate.part14))) * 1.0)",
+    "estimate.part85": (
+        "float(estimate.part52) * (0.0 + log2(float(estimate.part10)) * (fitted.select_pass_crossings * 12.0))"
+    ),
+    "estimate.part86": "float(estimate.part42 * 12) * (0.0 + log2(float(min(tile.q, estimate.part14))) * 1.0)",
+    "estimate.part87": (
+        "float(cdiv(K, tile.r)) * (0.0 + log2(float(estimate.part18)) * (fitted.select_pass_crossings * 12.0))"
+    ),
+    "estimate.part88": ESTIMATE_PART64,
+}
+MAX_8 = "max(tile.g * tile.i, tile.g, tile.e, tile.r * tile.e)"
+MIN_21 = f"min(2 * gpu.tile // {MAX_8}, M // (2 * gpu.sms))"
+LOOPED = runtime.Variant(
+    name="looped",
+    digest="91019eac5549",
+    applies="not (kept <= 1024 and K <= 1024)",
+    preferred=PREFERRED,
+    knobs=(
+        runtime.Knob(
+            "tile.i",
+            TILE_M_VALUES,
+            ALTERNATIVE,
+            alternatives=(
+                "fit(E // groups, min(2 * gpu.tile, 256))",
+                (
+                    f"fit(E // groups, min({MIN_19} if 5 * (E // groups) < 4 * fit(E // groups, 2 * gpu.tile) *"
+                    f" {CDIV_27} else 2 * gpu.tile, 16))"
+                ),
+                (
+                    f"fit(E // groups, min({MIN_19} if 5 * (E // groups) < 4 * fit(E // groups, 2 * gpu.tile) *"
+                    f" {CDIV_27} else 2 * gpu.tile, 64 if 8 * (E // groups) >= 448 * cdiv(E // groups, 64) else 32"
+                    " if 8 * (E // groups) >= 224 * cdiv(E // groups, 32) else 16)"
+                    f" if 5 * (E // groups) < 4 * fit(E // groups, 2 * gpu.tile) * {CDIV_27} else {MIN_19}"
+                    f" if 5 * (E // groups) < 4 * fit(E // groups, 2 * gpu.tile) * {CDIV_27} else 2 * gpu.tile)"
+                ),
+            ),
+        ),
+        TILE_E_KNOB,
+        TILE_R_KNOB,
+        TILE_G_KNOB_2,
+        runtime.Knob(
+            "tile.m",
+            TILE_M_VALUES,
+            f"fit(M, {MIN_21})",
+            alternatives=(
+                f"fit(M, min(2 * gpu.tile // {MAX_8}, gpu.tile // 2 // {MAX_8}, M // (2 * gpu.sms)))",
+                f"fit(M, {MIN_21} // 16)",
+            ),
+        ),
+        TILE_Q2_KNOB_2,
+        runtime.Knob(
+            "tile.q",
+            TILE_M_VALUES,
+            "fit(kept, 2 * gpu.tile // max(tile.m * tile.g, tile.m * tile.e))",
+            alternatives=(
+                (
+                    "fit(kept, min(2 * gpu.tile // max(tile.m * tile.g, tile.m * tile.e), gpu.tile // 2 //"
+                    " max(tile.m * tile.g, tile.m * tile.e)))"
+                ),
+                "fit(kept, 4 * (2 * gpu.tile // max(tile.m * tile.g, tile.m * tile.e)))",
+            ),
+        ),
+        WARPS_KNOB,
+        STAGES_KNOB,
+        CACHE_KNOB_2,
+        runtime.Knob(
+            "overlap",
+            ("none", "late", "early", "prefetch"),
+            (
+                f"('late' if (cdiv(M, tile.m) * {LAUNCH_ELEMENTS_3} > 16384 * gpu.sms or cdiv(K, tile.r) > 2)"
+                f" and cdiv(M, tile.m) * {LAUNCH_ELEMENTS_3} <= 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none'"
+            ),
+        ),
+    ),
+    estimate=(
+        f"0.0 + ({PART_8} / rate.clock + overlapped(fitted.nest_dram *"
+        " (0.0 + (estimate.part0 + 1.0 * estimate.part0 *"
+        " max(1.0 - estimate.part1 / max(estimate.part0 * min(estimate.part38 / estimate.part39, 1.0), 1.0), 0.0)) +"
+        " (estimate.part40 + 1.0 * estimate.part40 *"
+        " max(1.0 - estimate.part1 / max(estimate.part40 * min(estimate.part38 / estimate.part39, 1.0), 1.0), 0.0)"
+        " if given.bias else 0.0) + (0.0 + estimate.part41 + estimate.part41 + estimate.part41)) / rate.memory,"
+        " estimate.part39 * estimate.part53 / rate.clock, estimate.part74,"
+        " (max(estimate.part39 / estimate.part38, 1.0) *"
+        " (estimate.part82 * fitted.nest_memory_latency +"
+        " (0.0 + estimate.part83 + estimate.part84 + estimate.part85 + estimate.part86 + estimate.part87 + 0.0 +"
+        " estimate.part83 + estimate.part84 + estimate.part85 + estimate.part86 + estimate.part87 + 1.0 *"
+        f" (0.0 + log2(float(estimate.part21)) * 1.0)) * fitted.nest_shuffle_latency + estimate.part73 * {MAX_3} +"
+        " estimate.part53) + max(max(estimate.part39 / estimate.part38, 1.0) * estimate.part82 - 1.0, 0.0) *"
+        " fitted.nest_queueing) / rate.clock, estimate.part88) + fitted.nest_not_overlapped *"
+        " (estimate.part39 * estimate.part53 / rate.clock + estimate.part74 + estimate.part88))"
+    ),
+    terms=(
+        *SHARED_TERMS_2.items(), *SHARED_TERMS_3.items(), *SHARED_TERMS_6.items(), *SHARED_TERMS_7.items(),
+        *SHARED_TERMS_9.items(), *LOOPED_TERMS.items(),
+    ),
+    legal=LEGAL,
+    sensible=SENSIBLE_4,
+    launches=(
+        runtime.Launch(
+            "grouped_routing_forward_looped",
+            programs="tiles(M, tile.m)",
+            warps="config.warps",
+            pdl=PDL,
+            tensors=TENSORS,
+            scalars=("scale",),
+            values=(
+                "M", "dtype(call.int)", "tile.m", "config.overlap", "tile.r", "K", "divides(tile.r, K)", "tile.e", "E",
+                "divides(tile.e, E)", VALUE, "given.bias", "tile.q", "kept", "tile.g", "groups", "tile.q2",
+                "next_power_of_2(max(min(2, E // groups), 1))", "tile.i", "config.stages",
+                "divides(tile.i, E // groups)", VALUE_2, VALUE_3, "normalise",
+            ),
+        ),
+    ),
+)
 DESCRIPTION = runtime.Description(
     name="grouped_routing_forward",
     digest="7ff72e3a010c",
@@ -45,7069 +3988,5 @@ DESCRIPTION = runtime.Description(
             "abs(E // groups)",
         ),
     ),
-    variants=(
-        runtime.Variant(
-            name="row",
-            digest="c8863525843c",
-            applies=(
-                "next_power_of_2(max(min(2, E // groups), 1)) <= 4096"
-                " and next_power_of_2(max(min(kept, groups), 1)) <= 4096 and next_power_of_2(max(min(K, E), 1)) <= 4096"
-            ),
-            preferred=(
-                "max(next_power_of_2(K), next_power_of_2(groups) * next_power_of_2(E // groups), next_power_of_2(2) *"
-                " next_power_of_2(groups), next_power_of_2(kept) * next_power_of_2(E)) <= 32768"
-            ),
-            knobs=(
-                runtime.Knob(
-                    "tile.m",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    (
-                        "fit(M, min(gpu.tile, max(512, M * K // (2 * gpu.sms))) //"
-                        " max(next_power_of_2(K), next_power_of_2(groups) * next_power_of_2(E // groups),"
-                        " next_power_of_2(2) * next_power_of_2(groups), next_power_of_2(kept) * next_power_of_2(E)))"
-                    ),
-                    alternatives=(
-                        (
-                            "fit(M, min(min(gpu.tile, max(512, M * K // (2 * gpu.sms))) //"
-                            " max(next_power_of_2(K), next_power_of_2(groups) * next_power_of_2(E // groups),"
-                            " next_power_of_2(2) * next_power_of_2(groups), next_power_of_2(kept) *"
-                            " next_power_of_2(E)), gpu.tile // 2 //"
-                            " max(next_power_of_2(K), next_power_of_2(groups) * next_power_of_2(E // groups),"
-                            " next_power_of_2(2) * next_power_of_2(groups), next_power_of_2(kept) *"
-                            " next_power_of_2(E))))"
-                        ),
-                        (
-                            "fit(M, 2 * (min(gpu.tile, max(512, M * K // (2 * gpu.sms))) //"
-                            " max(next_power_of_2(K), next_power_of_2(groups) * next_power_of_2(E // groups),"
-                            " next_power_of_2(2) * next_power_of_2(groups), next_power_of_2(kept) *"
-                            " next_power_of_2(E))) if min(gpu.tile, max(512, M * K // (2 * gpu.sms))) //"
-                            " max(next_power_of_2(K), next_power_of_2(groups) * next_power_of_2(E // groups),"
-                            " next_power_of_2(2) * next_power_of_2(groups), next_power_of_2(kept) *"
-                            " next_power_of_2(E)) > 1 else min(gpu.tile, max(512, M * K // (2 * gpu.sms))) //"
-                            " max(next_power_of_2(K), next_power_of_2(groups) * next_power_of_2(E // groups),"
-                            " next_power_of_2(2) * next_power_of_2(groups), next_power_of_2(kept) *"
-                            " next_power_of_2(E)))"
-                        ),
-                        (
-                            "fit(M, 4 * (min(gpu.tile, max(512, M * K // (2 * gpu.sms))) //"
-                            " max(next_power_of_2(K), next_power_of_2(groups) * next_power_of_2(E // groups),"
-                            " next_power_of_2(2) * next_power_of_2(groups), next_power_of_2(kept) *"
-                            " next_power_of_2(E))))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "warps",
-                    (1, 2, 4, 8, 16, 32),
-                    "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))",
-                    alternatives=(
-                        "fit(16, launch.elements // 512)",
-                        "fit(32, launch.elements // 1024)",
-                        (
-                            "fit(16, launch.elements // 64) if (kept > 64 or K > 64) and launch.elements >= 1024"
-                            " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
-                        ),
-                    ),
-                ),
-                runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
-                runtime.Knob(
-                    "overlap",
-                    ("none", "late", "early", "prefetch"),
-                    (
-                        "('late' if cdiv(M, tile.m) * max(tile.m *"
-                        " cdiv(max(K, 1), cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024"
-                        " and divides(64, K) else 4) if next_power_of_2(K) >= 128 else next_power_of_2(K)) *"
-                        " (cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024 and divides(64, K) else 4)"
-                        " if next_power_of_2(K) >= 128 else next_power_of_2(K)), tile.m * next_power_of_2(groups) *"
-                        " cdiv(max(E // groups, 1), cdiv(next_power_of_2(E // groups), 8"
-                        " if next_power_of_2(E // groups) >= 1024 and divides(64, E // groups) else 4)"
-                        " if next_power_of_2(E // groups) >= 128 else next_power_of_2(E // groups)) *"
-                        " (cdiv(next_power_of_2(E // groups), 8 if next_power_of_2(E // groups) >= 1024"
-                        " and divides(64, E // groups) else 4) if next_power_of_2(E // groups) >= 128"
-                        " else next_power_of_2(E // groups)), next_power_of_2(2) * tile.m * next_power_of_2(groups),"
-                        " next_power_of_2(kept) * tile.m *"
-                        " cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
-                        " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
-                        " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
-                        " if next_power_of_2(E) >= 128 else next_power_of_2(E))) > 16384 * gpu.sms"
-                        " and cdiv(M, tile.m) * max(tile.m *"
-                        " cdiv(max(K, 1), cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024"
-                        " and divides(64, K) else 4) if next_power_of_2(K) >= 128 else next_power_of_2(K)) *"
-                        " (cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024 and divides(64, K) else 4)"
-                        " if next_power_of_2(K) >= 128 else next_power_of_2(K)), tile.m * next_power_of_2(groups) *"
-                        " cdiv(max(E // groups, 1), cdiv(next_power_of_2(E // groups), 8"
-                        " if next_power_of_2(E // groups) >= 1024 and divides(64, E // groups) else 4)"
-                        " if next_power_of_2(E // groups) >= 128 else next_power_of_2(E // groups)) *"
-                        " (cdiv(next_power_of_2(E // groups), 8 if next_power_of_2(E // groups) >= 1024"
-                        " and divides(64, E // groups) else 4) if next_power_of_2(E // groups) >= 128"
-                        " else next_power_of_2(E // groups)), next_power_of_2(2) * tile.m * next_power_of_2(groups),"
-                        " next_power_of_2(kept) * tile.m *"
-                        " cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
-                        " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
-                        " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
-                        " if next_power_of_2(E) >= 128 else next_power_of_2(E))) <= 32768 * gpu.sms else 'prefetch')"
-                        " if gpu.pdl else 'none'"
-                    ),
-                ),
-            ),
-            estimate=(
-                "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 +"
-                " float(min(M * groups * (E // groups) + M * E + M * K, M * E) * bytes_of(T)) +"
-                " (float(min(groups * (E // groups) + E, E) * 4) if given.bias else 0.0) +"
-                " (0.0 + estimate.part0 + estimate.part0 + estimate.part0)) / rate.memory, estimate.part1 *"
-                " estimate.part36 / rate.clock, estimate.part61,"
-                " (estimate.part62 * (estimate.part63 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part27)) * estimate.part54 + log2(float(estimate.part40)) *"
-                " 1.0 + log2(float(estimate.part21)) * estimate.part57 + log2(float(estimate.part46)) * 1.0 +"
-                " log2(float(min(config.warps * gpu.warp_size, estimate.part19))) * 4.0 + log2(float(estimate.part32))"
-                " * 1.0)) * fitted.nest_shuffle_latency + estimate.part60 *"
-                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part36) +"
-                " max(estimate.part62 * estimate.part63 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part64) + fitted.nest_not_overlapped *"
-                " (estimate.part1 * estimate.part36 / rate.clock + estimate.part61 + estimate.part64))"
-            ),
-            terms=(
-                (
-                    "launch.elements",
-                    (
-                        "max(tile.m * next_power_of_2(K), tile.m * next_power_of_2(groups) *"
-                        " next_power_of_2(E // groups), next_power_of_2(2) * tile.m * next_power_of_2(groups),"
-                        " next_power_of_2(kept) * tile.m * next_power_of_2(E))"
-                    ),
-                ),
-                ("estimate.part0", "float(M * K * 4)"),
-                ("estimate.part1", "float(cdiv(tiles(M, tile.m), gpu.sms))"),
-                ("estimate.part2", "float(max(E // groups, 1))"),
-                ("estimate.part3", "1.0 * estimate.part2 * float(max(groups, 1))"),
-                ("estimate.part4", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"),
-                ("estimate.part5", "estimate.part3 * estimate.part4 * float(bytes_of(T))"),
-                ("estimate.part6", "max(1.0, estimate.part4 if stride2.logits == 1 else 1.0)"),
-                (
-                    "estimate.part7",
-                    "estimate.part2 * (float(max(groups, 1)) if estimate.part2 >= float(E // groups) else 1.0)",
-                ),
-                ("estimate.part8", "1.0 * float(max(E, 1))"),
-                ("estimate.part9", "estimate.part8 * estimate.part4 * float(bytes_of(T))"),
-                ("estimate.part10", "1.0 * float(max(K, 1)) * estimate.part4"),
-                ("estimate.part11", "gcd(16, stride1.logits, M) < 16"),
-                (
-                    "estimate.part12",
-                    "gcd(16, E // groups, E, K, stride2.logits, stride2.ids, stride2.gates, stride2.saved_expert)",
-                ),
-                ("estimate.part13", "max(estimate.part12 if estimate.part12 < 16 else 1, 1)"),
-                (
-                    "estimate.part14",
-                    (
-                        "min(min(estimate.part13 if estimate.part11"
-                        " else gcd(16, stride1.logits, M), 16, 16 // bytes_of(T)) if stride2.logits == 1"
-                        " else 1, tile.m)"
-                    ),
-                ),
-                ("estimate.part15", "gcd(16, stride2.logits, E // groups)"),
-                (
-                    "estimate.part16",
-                    (
-                        "max(estimate.part14, min(min(estimate.part13 if estimate.part15 < 16"
-                        " else estimate.part15, gcd(16, E // groups), 16 // bytes_of(T)) if stride1.logits == 1"
-                        " else 1, next_power_of_2(E // groups)))"
-                    ),
-                ),
-                (
-                    "estimate.part17",
-                    (
-                        "cdiv(next_power_of_2(E // groups), 8 if next_power_of_2(E // groups) >= 1024"
-                        " and divides(64, E // groups) else 4) if next_power_of_2(E // groups) >= 128"
-                        " else next_power_of_2(E // groups)"
-                    ),
-                ),
-                (
-                    "estimate.part18",
-                    (
-                        "max(min(estimate.part16, min(max(tile.m * next_power_of_2(K), tile.m *"
-                        " next_power_of_2(groups) * next_power_of_2(E // groups), next_power_of_2(2) * tile.m *"
-                        " next_power_of_2(groups), next_power_of_2(kept) * tile.m * next_power_of_2(E)),"
-                        " next_power_of_2(E)) // (config.warps * gpu.warp_size)), 1)"
-                    ),
-                ),
-                ("estimate.part19", "cdiv(next_power_of_2(E // groups), estimate.part18)"),
-                (
-                    "estimate.part20",
-                    (
-                        "cdiv(cdiv(max(E // groups, 1), estimate.part17) * estimate.part17,"
-                        " min(config.warps * gpu.warp_size, estimate.part19))"
-                    ),
-                ),
-                (
-                    "estimate.part21",
-                    (
-                        "min(next_power_of_2(groups), cdiv(config.warps * gpu.warp_size * estimate.part18,"
-                        " next_power_of_2(E // groups)))"
-                    ),
-                ),
-                ("estimate.part22", "estimate.part20 * cdiv(next_power_of_2(groups), estimate.part21)"),
-                (
-                    "estimate.part23",
-                    (
-                        "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part18,"
-                        " next_power_of_2(K))))"
-                    ),
-                ),
-                (
-                    "estimate.part24",
-                    (
-                        "min(min(estimate.part13 if gcd(16, E // groups) < 16"
-                        " else gcd(16, E // groups), gcd(16, E // groups), 4) if stride1.bias == 1"
-                        " else 1, next_power_of_2(E // groups))"
-                    ),
-                ),
-                (
-                    "estimate.part25",
-                    (
-                        "max(estimate.part14, min(min(estimate.part13 if gcd(16, stride2.logits, E) < 16"
-                        " else gcd(16, stride2.logits, E), 16, 16 // bytes_of(T)) if stride1.logits == 1"
-                        " else 1, next_power_of_2(E)))"
-                    ),
-                ),
-                (
-                    "estimate.part26",
-                    (
-                        "cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
-                        " if next_power_of_2(E) >= 128 else next_power_of_2(E)"
-                    ),
-                ),
-                ("estimate.part27", "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(E), estimate.part18))"),
-                ("estimate.part28", "cdiv(cdiv(max(E, 1), estimate.part26) * estimate.part26, estimate.part27)"),
-                (
-                    "estimate.part29",
-                    (
-                        "min(min(estimate.part13 if gcd(16, E) < 16 else gcd(16, E), 16, 4) if stride1.bias == 1"
-                        " else 1, next_power_of_2(E))"
-                    ),
-                ),
-                (
-                    "estimate.part30",
-                    (
-                        "min(min(1 if estimate.part11 else gcd(16, stride1.logits, M), 16, 16 // bytes_of(T))"
-                        " if stride2.logits == 1 else 1, tile.m)"
-                    ),
-                ),
-                (
-                    "estimate.part31",
-                    (
-                        "cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024 and divides(64, K) else 4)"
-                        " if next_power_of_2(K) >= 128 else next_power_of_2(K)"
-                    ),
-                ),
-                ("estimate.part32", "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(K), estimate.part18))"),
-                (
-                    "estimate.part33",
-                    "cdiv(cdiv(max(K, 1), estimate.part31) * estimate.part31, estimate.part32) * estimate.part23",
-                ),
-                (
-                    "estimate.part34",
-                    (
-                        "16.0 + (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part16 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part22 * estimate.part23) +"
-                        " ((1.0 if estimate.part24 > 1 else fitted.nest_scalar_registers) * float(estimate.part22)"
-                        " if given.bias else 0.0) + (float(bytes_of(T)) / 4.0 if estimate.part25 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part28 * estimate.part23) +"
-                        " ((1.0 if estimate.part29 > 1 else fitted.nest_scalar_registers) * float(estimate.part28)"
-                        " if given.bias else 0.0) + (float(bytes_of(T)) / 4.0 if estimate.part30 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part33) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part22 * estimate.part23, estimate.part22, estimate.part28 *"
-                        " estimate.part23, estimate.part28, estimate.part33))) + 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part35",
-                    "min(min(estimate.part34, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part36",
-                    (
-                        "(0.0 + 1.0 * (0.0 + estimate.part5 *"
-                        " (1.0 + fitted.nest_load_run / (max(estimate.part6, estimate.part7 *"
-                        " (estimate.part4 if estimate.part7 >= float(stride2.logits) else 1.0)"
-                        " if stride1.logits == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 +"
-                        " (estimate.part3 * 4.0 * (1.0 + fitted.nest_load_run /"
-                        " (max(1.0, estimate.part7 if stride1.bias == 1 else 1.0) * 4.0)) if given.bias else 0.0) *"
-                        " (fitted.nest_l1_hit if float(min(groups * (E // groups), E) * 4) <="
-                        " float(gpu.shared_bytes // 2) else 1.0) / 1.0 + estimate.part9 *"
-                        " (1.0 + fitted.nest_load_run / (max(estimate.part6, float(max(E, 1)) *"
-                        " (estimate.part4 if float(max(E, 1)) >= float(stride2.logits) else 1.0)"
-                        " if stride1.logits == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 +"
-                        " (estimate.part8 * 4.0 * (1.0 + fitted.nest_load_run /"
-                        " (max(1.0, float(max(E, 1)) if stride1.bias == 1 else 1.0) * 4.0)) if given.bias else 0.0) *"
-                        " (fitted.nest_l1_hit if float(E * 4) <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
-                        " estimate.part10 * float(bytes_of(T)) *"
-                        " (1.0 + fitted.nest_load_run / (estimate.part6 * float(bytes_of(T)))) * 1.0 / 1.0 +"
-                        " estimate.part10 * 4.0 * (1.0 + fitted.nest_store_run /"
-                        " (max(max(1.0, estimate.part4 if stride2.ids == 1 else 1.0), float(max(K, 1)) *"
-                        " (estimate.part4 if float(max(K, 1)) >= float(stride2.ids) else 1.0) if stride1.ids == 1"
-                        " else 1.0) * 4.0)) + estimate.part10 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part4 if stride2.gates == 1 else 1.0),"
-                        " float(max(K, 1)) * (estimate.part4 if float(max(K, 1)) >= float(stride2.gates) else 1.0)"
-                        " if stride1.gates == 1 else 1.0) * 4.0)) + estimate.part10 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part4"
-                        " if stride2.saved_expert == 1 else 1.0), float(max(K, 1)) *"
-                        " (estimate.part4 if float(max(K, 1)) >= float(stride2.saved_expert) else 1.0)"
-                        " if stride1.saved_expert == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part34 - estimate.part35) * float(config.warps * gpu.warp_size) * 1.0)) /"
-                        " fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part37", "max(K, 1) if K <= 16 else 0"),
-                ("estimate.part38", "next_power_of_2(max(min(K, E), 1))"),
-                (
-                    "estimate.part39",
-                    (
-                        "(log2(float(estimate.part38)) * (log2(float(estimate.part38)) + 1.0) / 2.0 +"
-                        " (log2(float(estimate.part38)) + 1.0 if next_power_of_2(E) > estimate.part38 else 0.0)) *"
-                        " max(float(estimate.part38) / float(next_power_of_2(E)), 1.0)"
-                    ),
-                ),
-                (
-                    "estimate.part40",
-                    (
-                        "min(next_power_of_2(kept), cdiv(config.warps * gpu.warp_size * estimate.part18, tile.m *"
-                        " next_power_of_2(E)))"
-                    ),
-                ),
-                ("estimate.part41", "estimate.part23 * cdiv(next_power_of_2(kept), estimate.part40)"),
-                ("estimate.part42", "cdiv(next_power_of_2(groups), estimate.part21) * estimate.part23"),
-                ("estimate.part43", "max(kept, 1) if kept <= 16 else 0"),
-                ("estimate.part44", "next_power_of_2(max(min(kept, groups), 1))"),
-                (
-                    "estimate.part45",
-                    (
-                        "(log2(float(estimate.part44)) * (log2(float(estimate.part44)) + 1.0) / 2.0 +"
-                        " (log2(float(estimate.part44)) + 1.0 if next_power_of_2(groups) > estimate.part44 else 0.0))"
-                        " * max(float(estimate.part44) / float(next_power_of_2(groups)), 1.0)"
-                    ),
-                ),
-                (
-                    "estimate.part46",
-                    (
-                        "min(next_power_of_2(2), cdiv(config.warps * gpu.warp_size * estimate.part18, tile.m *"
-                        " next_power_of_2(groups)))"
-                    ),
-                ),
-                ("estimate.part47", "estimate.part42 * cdiv(next_power_of_2(2), estimate.part46)"),
-                ("estimate.part48", "cdiv(next_power_of_2(K) * tile.m, config.warps * gpu.warp_size)"),
-                ("estimate.part49", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part33)"),
-                (
-                    "estimate.part50",
-                    (
-                        "max(min(min(estimate.part13 if gcd(16, stride1.ids, M) < 16"
-                        " else gcd(16, stride1.ids, M), 16, 4) if stride2.ids == 1 else 1, tile.m),"
-                        " min(min(estimate.part13 if gcd(16, stride2.ids, K) < 16 else gcd(16, stride2.ids, K), 16, 4)"
-                        " if stride1.ids == 1 else 1, next_power_of_2(K)))"
-                    ),
-                ),
-                (
-                    "estimate.part51",
-                    (
-                        "max(min(min(estimate.part13 if gcd(16, stride1.gates, M) < 16"
-                        " else gcd(16, stride1.gates, M), 16, 4) if stride2.gates == 1 else 1, tile.m),"
-                        " min(min(estimate.part13 if gcd(16, stride2.gates, K) < 16"
-                        " else gcd(16, stride2.gates, K), 16, 4) if stride1.gates == 1 else 1, next_power_of_2(K)))"
-                    ),
-                ),
-                (
-                    "estimate.part52",
-                    (
-                        "max(min(min(estimate.part13 if gcd(16, stride1.saved_expert, M) < 16"
-                        " else gcd(16, stride1.saved_expert, M), 16, 4) if stride2.saved_expert == 1 else 1, tile.m),"
-                        " min(min(estimate.part13 if gcd(16, stride2.saved_expert, K) < 16"
-                        " else gcd(16, stride2.saved_expert, K), 16, 4) if stride1.saved_expert == 1"
-                        " else 1, next_power_of_2(K)))"
-                    ),
-                ),
-                ("estimate.part53", "min(gpu.warp_size, cdiv(next_power_of_2(E), estimate.part18))"),
-                (
-                    "estimate.part54",
-                    (
-                        "float(estimate.part37 * 2) if estimate.part37 > 0"
-                        " else fitted.select_exchange_crossings * estimate.part39 /"
-                        " log2(float(max(next_power_of_2(E), 2)))"
-                    ),
-                ),
-                (
-                    "estimate.part55",
-                    "min(next_power_of_2(kept), cdiv(gpu.warp_size * estimate.part18, tile.m * next_power_of_2(E)))",
-                ),
-                (
-                    "estimate.part56",
-                    "min(next_power_of_2(groups), cdiv(gpu.warp_size * estimate.part18, next_power_of_2(E // groups)))",
-                ),
-                (
-                    "estimate.part57",
-                    (
-                        "float(estimate.part43 * 2) if estimate.part43 > 0"
-                        " else fitted.select_exchange_crossings * estimate.part45 /"
-                        " log2(float(max(next_power_of_2(groups), 2)))"
-                    ),
-                ),
-                (
-                    "estimate.part58",
-                    "min(next_power_of_2(2), cdiv(gpu.warp_size * estimate.part18, tile.m * next_power_of_2(groups)))",
-                ),
-                ("estimate.part59", "min(gpu.warp_size, cdiv(next_power_of_2(K), estimate.part18))"),
-                (
-                    "estimate.part60",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * (float(estimate.part23 * (1 if normalise else 0) + estimate.part33 *"
-                        " (25 + (10 if normalise else 0))) + float(estimate.part28 * estimate.part23) *"
-                        " (0.0 + (0.0 + (fitted.select_extract * float(estimate.part37) if estimate.part37 > 0"
-                        " else fitted.select_exchange * estimate.part39) * 2.0 + 1.0 + 1.0 + 1.0 + 5.0 + 1.0 + 1.0 +"
-                        " 1.0 + 1.0 + 1.0 + 16.0 + 1.0 + 1.0 + 1.0 + 1.0 + 0.0) + (1.0 if given.bias else 0.0)) +"
-                        " float(estimate.part28 * 24) + float(estimate.part28 * estimate.part23 *"
-                        " cdiv(next_power_of_2(kept), estimate.part40) * 4) + 0.0 + float(estimate.part41 * 6) +"
-                        " float(estimate.part42) * (0.0 +"
-                        " (0.0 + (fitted.select_extract * float(estimate.part43) if estimate.part43 > 0"
-                        " else fitted.select_exchange * estimate.part45) * 2.0 + 1.0 + 1.0 + 1.0 + 5.0 + 1.0 + 1.0 +"
-                        " 1.0 + 0.0)) + float(cdiv(next_power_of_2(groups), estimate.part21) * 4) +"
-                        " float(estimate.part47 * 11) + 0.0 + float(estimate.part22 * estimate.part23) *"
-                        " (0.0 + (0.0 + fitted.select_extract * 2.0 * 2.0 + 1.0 + 1.0 + 1.0 + 5.0 + 1.0 + 16.0 + 1.0 +"
-                        " 1.0 + 1.0 + 1.0 + 0.0) + (1.0 if given.bias else 0.0)) + float(estimate.part20 * 3) +"
-                        " float(estimate.part22 * 2)) + (0.0 + fitted.nest_access *"
-                        " float(cdiv(estimate.part22 * estimate.part23, estimate.part16)) / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part22, estimate.part24)) +"
-                        " (0.0 if min(estimate.part24, cdiv(next_power_of_2(E // groups) * next_power_of_2(groups),"
-                        " config.warps * gpu.warp_size)) == estimate.part18"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part22))) / 1.0"
-                        " if given.bias else 0.0) + (fitted.nest_access *"
-                        " float(cdiv(estimate.part28 * estimate.part23, estimate.part25)) +"
-                        " (0.0 if min(estimate.part25, cdiv(next_power_of_2(E) * tile.m, config.warps *"
-                        " gpu.warp_size)) == estimate.part18"
-                        " else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part28 * estimate.part23))) / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part28, estimate.part29)) +"
-                        " (0.0 if min(estimate.part29, cdiv(next_power_of_2(E), config.warps * gpu.warp_size)) =="
-                        " estimate.part18 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part28))) / 1.0 if given.bias else 0.0) +"
-                        " (fitted.nest_access * float(cdiv(estimate.part33, estimate.part30)) +"
-                        " (0.0 if min(estimate.part30, estimate.part48) == 0 else estimate.part49)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part33, estimate.part50)) +"
-                        " (0.0 if min(estimate.part50, estimate.part48) == estimate.part18 else estimate.part49)) /"
-                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part33, estimate.part51)) +"
-                        " (0.0 if min(estimate.part51, estimate.part48) == estimate.part18 else estimate.part49)) /"
-                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part33, estimate.part52)) +"
-                        " (0.0 if min(estimate.part52, estimate.part48) == estimate.part18 else estimate.part49)) /"
-                        " 1.0) + (0.0 + float(estimate.part33) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part53)) +"
-                        " (fitted.nest_across_warps if estimate.part27 > estimate.part53 else 0.0)) * estimate.part54"
-                        " + float(estimate.part28 * estimate.part23) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part55)) +"
-                        " (fitted.nest_across_warps if estimate.part40 > estimate.part55 else 0.0)) * 1.0 +"
-                        " float(estimate.part41) * (fitted.nest_shuffle * log2(float(estimate.part56)) +"
-                        " (fitted.nest_across_warps if estimate.part21 > estimate.part56 else 0.0)) * estimate.part57"
-                        " + float(estimate.part42) * (fitted.nest_shuffle * log2(float(estimate.part58)) +"
-                        " (fitted.nest_across_warps if estimate.part46 > estimate.part58 else 0.0)) * 1.0 +"
-                        " float(estimate.part47) * (fitted.nest_shuffle *"
-                        " log2(float(min(gpu.warp_size, estimate.part19))) +"
-                        " (fitted.nest_across_warps if min(config.warps * gpu.warp_size, estimate.part19) >"
-                        " min(gpu.warp_size, estimate.part19) else 0.0)) * 4.0 + float(estimate.part23) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part59)) +"
-                        " (fitted.nest_across_warps if estimate.part32 > estimate.part59 else 0.0)) * 1.0) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part61",
-                    (
-                        "float(cdiv(tiles(M, tile.m), gpu.sms) * config.warps * gpu.warp_size) * estimate.part60 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part62",
-                    (
-                        "max(estimate.part1 / max(min(min(min(rate.registers / estimate.part35, rate.threads) /"
-                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part5 + (estimate.part3 * 4.0 if given.bias else 0.0) +"
-                        " estimate.part9 + (estimate.part8 * 4.0 if given.bias else 0.0) + estimate.part10 *"
-                        " float(bytes_of(T))), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part63", "0.0 + 1.0 * (2.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part64", "float(tiles(M, tile.m)) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.nest_warp_start", "4.06"),
-                ("fitted.nest_dram", "1.08"),
-                ("fitted.nest_memory_latency", "169.0"),
-                ("fitted.nest_shuffle_latency", "9.58"),
-                ("fitted.nest_instruction_latency", "2.87"),
-                ("fitted.nest_queueing", "126.0"),
-                ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.nest_scalar_registers", "1.6"),
-                ("fitted.nest_registers", "1.03"),
-                ("fitted.nest_load_run", "52.6"),
-                ("fitted.nest_l1_hit", "0.235"),
-                ("fitted.nest_store_run", "143.0"),
-                ("fitted.nest_spill_bytes", "5.32"),
-                ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_conversion", "8.58"),
-                ("fitted.nest_converted", "1.04"),
-                ("fitted.select_exchange_crossings", "2.37"),
-                ("fitted.nest_prologue", "40.1"),
-                ("fitted.nest_issue", "0.414"),
-                ("fitted.select_extract", "29.9"),
-                ("fitted.select_exchange", "13.5"),
-                ("fitted.nest_access", "7.56"),
-                ("fitted.nest_shuffle", "0.876"),
-                ("fitted.nest_across_warps", "25.9"),
-                ("fitted.nest_pipelined", "0.837"),
-                ("fitted.nest_dispatch", "1.96"),
-                ("invariance.batch", "M"),
-                ("invariance.is_requested", "False"),
-            ),
-            legal=(
-                "max(launch.elements, 1) <= 65536",
-                "config.warps * gpu.warp_size <= 1024",
-                "gpu.pdl or config.overlap == 'none'",
-            ),
-            sensible=(
-                "tile.m <= next_power_of_2(M)",
-                "min(64, next_power_of_2(M)) <= launch.elements",
-                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
-                "launch.elements <= 128 * config.warps * gpu.warp_size",
-            ),
-            launches=(
-                runtime.Launch(
-                    "grouped_routing_forward_row",
-                    programs="tiles(M, tile.m)",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("logits", "bias", "ids", "gates", "saved_expert"),
-                    scalars=("scale",),
-                    values=(
-                        "M",
-                        "dtype(call.int)",
-                        "tile.m",
-                        "next_power_of_2(K)",
-                        "K",
-                        (
-                            "divides(cdiv(max(K, 1), cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024"
-                            " and divides(64, K) else 4) if next_power_of_2(K) >= 128 else next_power_of_2(K)) *"
-                            " (cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024 and divides(64, K) else 4)"
-                            " if next_power_of_2(K) >= 128 else next_power_of_2(K)), K)"
-                        ),
-                        (
-                            "cdiv(max(K, 1), cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024"
-                            " and divides(64, K) else 4) if next_power_of_2(K) >= 128 else next_power_of_2(K)) *"
-                            " (cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024 and divides(64, K) else 4)"
-                            " if next_power_of_2(K) >= 128 else next_power_of_2(K)) -"
-                            " (cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024 and divides(64, K) else 4)"
-                            " if next_power_of_2(K) >= 128 else next_power_of_2(K))"
-                        ),
-                        (
-                            "cdiv(max(K, 1), cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024"
-                            " and divides(64, K) else 4) if next_power_of_2(K) >= 128 else next_power_of_2(K)) *"
-                            " (cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024 and divides(64, K) else 4)"
-                            " if next_power_of_2(K) >= 128 else next_power_of_2(K))"
-                        ),
-                        "next_power_of_2(E)",
-                        "E",
-                        (
-                            "divides(cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
-                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
-                            " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
-                            " if next_power_of_2(E) >= 128 else next_power_of_2(E)), E)"
-                        ),
-                        (
-                            "cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
-                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
-                            " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
-                            " if next_power_of_2(E) >= 128 else next_power_of_2(E)) -"
-                            " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
-                            " if next_power_of_2(E) >= 128 else next_power_of_2(E))"
-                        ),
-                        (
-                            "cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
-                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
-                            " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
-                            " if next_power_of_2(E) >= 128 else next_power_of_2(E))"
-                        ),
-                        "next_power_of_2(kept)",
-                        "kept",
-                        "divides(next_power_of_2(kept), kept)",
-                        "next_power_of_2(groups)",
-                        "groups",
-                        "divides(next_power_of_2(groups), groups)",
-                        "next_power_of_2(2)",
-                        "divides(next_power_of_2(2), 2)",
-                        "next_power_of_2(E // groups)",
-                        (
-                            "gcd(16, E // groups, E, K, stride2.logits, stride2.ids, stride2.gates,"
-                            " stride2.saved_expert) if gcd(16, E // groups, E, K, stride2.logits, stride2.ids,"
-                            " stride2.gates, stride2.saved_expert) < 16 else 1"
-                        ),
-                        (
-                            "divides(cdiv(max(E // groups, 1),"
-                            " cdiv(next_power_of_2(E // groups), 8 if next_power_of_2(E // groups) >= 1024"
-                            " and divides(64, E // groups) else 4) if next_power_of_2(E // groups) >= 128"
-                            " else next_power_of_2(E // groups)) *"
-                            " (cdiv(next_power_of_2(E // groups), 8 if next_power_of_2(E // groups) >= 1024"
-                            " and divides(64, E // groups) else 4) if next_power_of_2(E // groups) >= 128"
-                            " else next_power_of_2(E // groups)), E // groups)"
-                        ),
-                        (
-                            "cdiv(max(E // groups, 1), cdiv(next_power_of_2(E // groups), 8"
-                            " if next_power_of_2(E // groups) >= 1024 and divides(64, E // groups) else 4)"
-                            " if next_power_of_2(E // groups) >= 128 else next_power_of_2(E // groups)) *"
-                            " (cdiv(next_power_of_2(E // groups), 8 if next_power_of_2(E // groups) >= 1024"
-                            " and divides(64, E // groups) else 4) if next_power_of_2(E // groups) >= 128"
-                            " else next_power_of_2(E // groups)) -"
-                            " (cdiv(next_power_of_2(E // groups), 8 if next_power_of_2(E // groups) >= 1024"
-                            " and divides(64, E // groups) else 4) if next_power_of_2(E // groups) >= 128"
-                            " else next_power_of_2(E // groups))"
-                        ),
-                        (
-                            "cdiv(max(E // groups, 1), cdiv(next_power_of_2(E // groups), 8"
-                            " if next_power_of_2(E // groups) >= 1024 and divides(64, E // groups) else 4)"
-                            " if next_power_of_2(E // groups) >= 128 else next_power_of_2(E // groups)) *"
-                            " (cdiv(next_power_of_2(E // groups), 8 if next_power_of_2(E // groups) >= 1024"
-                            " and divides(64, E // groups) else 4) if next_power_of_2(E // groups) >= 128"
-                            " else next_power_of_2(E // groups))"
-                        ),
-                        "config.overlap",
-                        "cdiv(next_power_of_2(E // groups), 16)",
-                        "given.bias",
-                        "cdiv(next_power_of_2(E), 16)",
-                        "'' if config.cache == 'default' else 'evict_first'",
-                        "max(K, 1) if K <= 16 else 0",
-                        "max(kept, 1) if kept <= 16 else 0",
-                        "2",
-                        "next_power_of_2(max(min(2, E // groups), 1))",
-                        "next_power_of_2(2) == next_power_of_2(max(min(2, E // groups), 1))",
-                        "next_power_of_2(max(min(kept, groups), 1))",
-                        "next_power_of_2(kept) == next_power_of_2(max(min(kept, groups), 1))",
-                        "next_power_of_2(max(min(K, E), 1))",
-                        "next_power_of_2(K) == next_power_of_2(max(min(K, E), 1))",
-                        "2 if gpu.capability > 0 else 1",
-                        "'evict_first' if config.cache == 'bypass' else ''",
-                        "normalise",
-                    ),
-                ),
-            ),
-        ),
-        runtime.Variant(
-            name="groups",
-            digest="b247a601c73b",
-            applies=(
-                "max(cdiv(max(E // groups, 0), 256), 32) <= 4096"
-                " and M * max(groups, 0) * cdiv(max(E // groups, 0), 256) + M * max(groups, 0) *"
-                " cdiv(max(E // groups, 0), 256) * 16 + M * max(groups, 0) * 2 <= 16 *"
-                " max(M * E + M * K + M * K + M * K, 262144)"
-            ),
-            preferred="max(E // groups, 0) > 4096",
-            knobs=(
-                runtime.Knob(
-                    "tile.i_block",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    (
-                        "fit(cdiv(max(E // groups, 0), 256),"
-                        " min(gpu.tile, max(512, M * groups * cdiv(max(E // groups, 0), 256) * 16 * 16 //"
-                        " (2 * gpu.sms))) // (next_power_of_2(16) * next_power_of_2(16)))"
-                    ),
-                    alternatives=(
-                        (
-                            "fit(cdiv(max(E // groups, 0), 256),"
-                            " min(min(gpu.tile, max(512, M * groups * cdiv(max(E // groups, 0), 256) * 16 * 16 //"
-                            " (2 * gpu.sms))) // (next_power_of_2(16) * next_power_of_2(16)), gpu.tile // 2 //"
-                            " (next_power_of_2(16) * next_power_of_2(16))))"
-                        ),
-                        (
-                            "fit(cdiv(max(E // groups, 0), 256),"
-                            " min(gpu.tile, max(512, M * groups * cdiv(max(E // groups, 0), 256) * 16 * 16 //"
-                            " (2 * gpu.sms))) // (next_power_of_2(16) * next_power_of_2(16)) // 16)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.g",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    (
-                        "fit(groups, min(gpu.tile, max(512, M * groups * cdiv(max(E // groups, 0), 256) * 16 * 16 //"
-                        " (2 * gpu.sms))) // (tile.i_block * next_power_of_2(16) * next_power_of_2(16)))"
-                    ),
-                    alternatives=(
-                        (
-                            "fit(groups, min(min(gpu.tile, max(512, M * groups * cdiv(max(E // groups, 0), 256) * 16 *"
-                            " 16 // (2 * gpu.sms))) // (tile.i_block * next_power_of_2(16) * next_power_of_2(16)),"
-                            " gpu.tile // 2 // (tile.i_block * next_power_of_2(16) * next_power_of_2(16))))"
-                        ),
-                        (
-                            "fit(groups, min(gpu.tile, max(512, M * groups * cdiv(max(E // groups, 0), 256) * 16 * 16"
-                            " // (2 * gpu.sms))) // (tile.i_block * next_power_of_2(16) * next_power_of_2(16)) // 16)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.m",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    (
-                        "fit(M, min(gpu.tile, max(512, M * groups * cdiv(max(E // groups, 0), 256) * 16 * 16 //"
-                        " (2 * gpu.sms))) // (tile.g * tile.i_block * next_power_of_2(16) * next_power_of_2(16)))"
-                    ),
-                    alternatives=(
-                        (
-                            "fit(M, min(min(gpu.tile, max(512, M * groups * cdiv(max(E // groups, 0), 256) * 16 * 16"
-                            " // (2 * gpu.sms))) // (tile.g * tile.i_block * next_power_of_2(16) *"
-                            " next_power_of_2(16)), gpu.tile // 2 //"
-                            " (tile.g * tile.i_block * next_power_of_2(16) * next_power_of_2(16))))"
-                        ),
-                        (
-                            "fit(M, 2 * (min(gpu.tile, max(512, M * groups * cdiv(max(E // groups, 0), 256) * 16 * 16"
-                            " // (2 * gpu.sms))) // (tile.g * tile.i_block * next_power_of_2(16) *"
-                            " next_power_of_2(16))) if min(gpu.tile,"
-                            " max(512, M * groups * cdiv(max(E // groups, 0), 256) * 16 * 16 // (2 * gpu.sms))) //"
-                            " (tile.g * tile.i_block * next_power_of_2(16) * next_power_of_2(16)) > 1"
-                            " else min(gpu.tile, max(512, M * groups * cdiv(max(E // groups, 0), 256) * 16 * 16 //"
-                            " (2 * gpu.sms))) // (tile.g * tile.i_block * next_power_of_2(16) * next_power_of_2(16)))"
-                        ),
-                        (
-                            "fit(M, 4 * (min(gpu.tile, max(512, M * groups * cdiv(max(E // groups, 0), 256) * 16 * 16"
-                            " // (2 * gpu.sms))) // (tile.g * tile.i_block * next_power_of_2(16) *"
-                            " next_power_of_2(16))))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.q2",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    (
-                        "fit(2, min(2 * gpu.tile // (tile.g * tile.m), 16)"
-                        " if 10 < 4 * fit(2, 2 * gpu.tile // (tile.g * tile.m)) *"
-                        " cdiv(2, fit(2, 2 * gpu.tile // (tile.g * tile.m))) else 2 * gpu.tile // (tile.g * tile.m))"
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.e",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(E, min(2 * gpu.tile // tile.m, 256))",
-                    alternatives=(
-                        "fit(E, min(2 * gpu.tile // tile.m, 64))",
-                        (
-                            "fit(E, min(2 * gpu.tile // tile.m, 64 if 8 * E >= 448 * cdiv(E, 64) else 32"
-                            " if 8 * E >= 224 * cdiv(E, 32) else 16))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.r",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    (
-                        "fit(K, min(2 * gpu.tile // (tile.m * tile.e), 64 if 8 * K >= 448 * cdiv(K, 64) else 32"
-                        " if 8 * K >= 224 * cdiv(K, 32) else 16)"
-                        " if 5 * K < 4 * fit(K, 2 * gpu.tile // (tile.m * tile.e)) *"
-                        " cdiv(K, fit(K, 2 * gpu.tile // (tile.m * tile.e))) else 2 * gpu.tile // (tile.m * tile.e))"
-                    ),
-                    alternatives=(
-                        (
-                            "fit(K, 8192 if K > 8192 else min(2 * gpu.tile // (tile.m * tile.e), 64"
-                            " if 8 * K >= 448 * cdiv(K, 64) else 32 if 8 * K >= 224 * cdiv(K, 32) else 16)"
-                            " if 5 * K < 4 * fit(K, 2 * gpu.tile // (tile.m * tile.e)) *"
-                            " cdiv(K, fit(K, 2 * gpu.tile // (tile.m * tile.e)))"
-                            " else 2 * gpu.tile // (tile.m * tile.e))"
-                        ),
-                        (
-                            "fit(K, 16384 if K > 8192 else min(2 * gpu.tile // (tile.m * tile.e), 64"
-                            " if 8 * K >= 448 * cdiv(K, 64) else 32 if 8 * K >= 224 * cdiv(K, 32) else 16)"
-                            " if 5 * K < 4 * fit(K, 2 * gpu.tile // (tile.m * tile.e)) *"
-                            " cdiv(K, fit(K, 2 * gpu.tile // (tile.m * tile.e)))"
-                            " else 2 * gpu.tile // (tile.m * tile.e))"
-                        ),
-                        (
-                            "fit(K, 32768 if K > 8192 else min(2 * gpu.tile // (tile.m * tile.e), 64"
-                            " if 8 * K >= 448 * cdiv(K, 64) else 32 if 8 * K >= 224 * cdiv(K, 32) else 16)"
-                            " if 5 * K < 4 * fit(K, 2 * gpu.tile // (tile.m * tile.e)) *"
-                            " cdiv(K, fit(K, 2 * gpu.tile // (tile.m * tile.e)))"
-                            " else 2 * gpu.tile // (tile.m * tile.e))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.q",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(kept, 2 * gpu.tile // max(tile.g * tile.m, tile.m * tile.e))",
-                    alternatives=(
-                        (
-                            "fit(kept, min(2 * gpu.tile // max(tile.g * tile.m, tile.m * tile.e), gpu.tile // 2 //"
-                            " max(tile.g * tile.m, tile.m * tile.e)))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "warps",
-                    (1, 2, 4, 8, 16, 32),
-                    "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))",
-                    alternatives=(
-                        (
-                            "fit(32, launch.elements // 1024) if gpu.tile // 2 >= launch.elements"
-                            " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
-                        ),
-                    ),
-                ),
-                runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 2730 else 1"),
-                runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
-                runtime.Knob(
-                    "overlap",
-                    ("none", "within", "late", "early", "prefetch"),
-                    (
-                        "('late' if cdiv(M, tile.m) * cdiv(groups, tile.g) *"
-                        " cdiv(cdiv(max(E // groups, 0), 256), tile.i_block) * tile.m * tile.g * tile.i_block *"
-                        " next_power_of_2(16) * cdiv(16, cdiv(next_power_of_2(16), 8"
-                        " if next_power_of_2(16) >= 1024 and divides(64, 16) else 4)"
-                        " if next_power_of_2(16) >= 128 else next_power_of_2(16)) *"
-                        " (cdiv(next_power_of_2(16), 8 if next_power_of_2(16) >= 1024 and divides(64, 16) else 4)"
-                        " if next_power_of_2(16) >= 128 else next_power_of_2(16)) > 16384 * gpu.sms"
-                        " and cdiv(M, tile.m) * cdiv(groups, tile.g) *"
-                        " cdiv(cdiv(max(E // groups, 0), 256), tile.i_block) * tile.m * tile.g * tile.i_block *"
-                        " next_power_of_2(16) * cdiv(16, cdiv(next_power_of_2(16), 8"
-                        " if next_power_of_2(16) >= 1024 and divides(64, 16) else 4)"
-                        " if next_power_of_2(16) >= 128 else next_power_of_2(16)) *"
-                        " (cdiv(next_power_of_2(16), 8 if next_power_of_2(16) >= 1024 and divides(64, 16) else 4)"
-                        " if next_power_of_2(16) >= 128 else next_power_of_2(16)) <= 32768 * gpu.sms else 'prefetch')"
-                        " if gpu.pdl else 'none'"
-                    ),
-                ),
-            ),
-            estimate=(
-                "0.0 + (estimate.part0 + overlapped(fitted.nest_dram *"
-                " (0.0 + float(min(estimate.part2 * 16, M * E) * bytes_of(T)) +"
-                " (estimate.part3 if given.bias else 0.0) +"
-                " (0.0 + estimate.part4 * max(1.0 - estimate.part5 / max(estimate.part4, 1.0), 0.0) + estimate.part7 *"
-                " max(1.0 - estimate.part5 / max(estimate.part7, 1.0), 0.0))) / rate.memory, estimate.part32,"
-                " estimate.part45, (estimate.part46 *"
-                " (estimate.part48 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part22)) * 1.0 + log2(float(estimate.part21)) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part44 * estimate.part49 + estimate.part31) +"
-                " max(estimate.part46 * estimate.part48 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part50) + fitted.nest_not_overlapped *"
-                " (estimate.part32 + estimate.part45 + estimate.part50)) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * estimate.part52) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part4 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part4, 1.0), 0.0) + estimate.part53 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part53, 1.0), 0.0) +"
-                " float(min(M * groups * 32, M * E) * bytes_of(T)) +"
-                " (float(min(M * groups * 32, E) * 4) if given.bias else 0.0) +"
-                " (0.0 + estimate.part54 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part54, 1.0),"
-                " 0.0))) / rate.memory, estimate.part78, estimate.part89,"
-                " (estimate.part90 * (estimate.part91 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part70)) * 4.0 + log2(float(estimate.part70)) * 4.0 +"
-                " log2(float(estimate.part66)) * 4.0)) * fitted.nest_shuffle_latency + estimate.part88 *"
-                " max(estimate.part52 / 4.0, fitted.nest_instruction_latency) + estimate.part77) +"
-                " max(estimate.part90 * estimate.part91 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part92) + fitted.nest_not_overlapped *"
-                " (estimate.part78 + estimate.part89 + estimate.part92)) +"
-                " (estimate.part0 + overlapped(fitted.nest_dram *"
-                " (0.0 + (estimate.part54 * max(1.0 - estimate.part5 / max(estimate.part54, 1.0), 0.0) + 1.0 *"
-                " estimate.part54 * max(1.0 - estimate.part5 /"
-                " max(estimate.part54 * min(estimate.part119 / estimate.part120, 1.0), 1.0), 0.0)) +"
-                " (estimate.part121 * max(1.0 - estimate.part5 / max(estimate.part121, 1.0), 0.0) + 1.0 *"
-                " estimate.part121 * max(1.0 - estimate.part5 /"
-                " max(estimate.part121 * min(estimate.part119 / estimate.part120, 1.0), 1.0), 0.0)) +"
-                " (float(E * 4) * max(1.0 - estimate.part5 / max(float(E * 4), 1.0), 0.0) + 1.0 * float(E * 4) *"
-                " max(1.0 - estimate.part5 / max(float(E * 4) * min(estimate.part119 / estimate.part120, 1.0), 1.0),"
-                " 0.0) if given.bias else 0.0) + (0.0 + estimate.part122 + estimate.part122 + estimate.part122)) /"
-                " rate.memory, estimate.part120 * estimate.part131 / rate.clock, estimate.part147,"
-                " (max(estimate.part120 / estimate.part119, 1.0) *"
-                " (estimate.part153 * fitted.nest_memory_latency +"
-                " (0.0 + estimate.part154 + estimate.part155 + estimate.part156 + estimate.part157 + 0.0 +"
-                " estimate.part154 + estimate.part155 + estimate.part156 + estimate.part157 + 1.0 *"
-                " (0.0 + log2(float(estimate.part107)) * 1.0)) * fitted.nest_shuffle_latency + estimate.part146 *"
-                " estimate.part49 + estimate.part131) +"
-                " max(max(estimate.part120 / estimate.part119, 1.0) * estimate.part153 - 1.0, 0.0) *"
-                " fitted.nest_queueing) / rate.clock, estimate.part158) + fitted.nest_not_overlapped *"
-                " (estimate.part120 * estimate.part131 / rate.clock + estimate.part147 + estimate.part158))"
-            ),
-            terms=(
-                ("stride3.block_maxima", "max(groups, 0) * cdiv(max(E // groups, 0), 256) if M > 1 else 0"),
-                ("stride2.block_maxima", "cdiv(max(E // groups, 0), 256) if max(groups, 0) > 1 else 0"),
-                ("stride1.block_maxima", "1 if cdiv(max(E // groups, 0), 256) > 1 else 0"),
-                ("stride3.group_maxima", "max(groups, 0) * cdiv(max(E // groups, 0), 256) * 16 if M > 1 else 0"),
-                ("stride2.group_maxima", "cdiv(max(E // groups, 0), 256) * 16 if max(groups, 0) > 1 else 0"),
-                ("stride1.group_maxima", "1 if cdiv(max(E // groups, 0), 256) * 16 > 1 else 0"),
-                ("stride3.best", "max(groups, 0) * 2 if M > 1 else 0"),
-                ("stride2.best", "2 if max(groups, 0) > 1 else 0"),
-                ("stride1.best", "1"),
-                ("aligned.block_maxima", "True"),
-                ("bytes.block_maxima", "8"),
-                ("aligned.group_maxima", "True"),
-                ("bytes.group_maxima", "8"),
-                ("aligned.best", "True"),
-                ("bytes.best", "8"),
-                (
-                    "launch.elements",
-                    (
-                        "max(tile.m * tile.g * tile.i_block * next_power_of_2(16) * next_power_of_2(16), tile.g *"
-                        " tile.m * tile.q2, tile.q * tile.g * tile.m, tile.q * tile.m * tile.e, tile.m * tile.r *"
-                        " tile.e)"
-                    ),
-                ),
-                ("estimate.part0", "(fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock"),
-                ("estimate.part1", "cdiv(max(E // groups, 0), 256)"),
-                ("estimate.part2", "M * groups * estimate.part1 * 16"),
-                ("estimate.part3", "float(min(groups * estimate.part1 * 16 * 16, E) * 4)"),
-                ("estimate.part4", "float(min(M * groups * estimate.part1, M * max(groups, 0) * estimate.part1) * 8)"),
-                (
-                    "estimate.part5",
-                    (
-                        "fitted.nest_l2_share * rate.l2_bytes *"
-                        " (fitted.nest_l2_bypassed if config.cache == 'bypass' else 1.0)"
-                    ),
-                ),
-                ("estimate.part6", "M * max(groups, 0) * estimate.part1 * 16"),
-                ("estimate.part7", "float(min(estimate.part2, estimate.part6) * 8)"),
-                ("estimate.part8", "tiles(M, tile.m) * tiles(groups, tile.g) * tiles(estimate.part1, tile.i_block)"),
-                ("estimate.part9", "float(max(estimate.part1, 1)) / float(cdiv(max(estimate.part1, 1), tile.i_block))"),
-                ("estimate.part10", "float(max(groups, 1)) / float(cdiv(max(groups, 1), tile.g))"),
-                ("estimate.part11", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"),
-                ("estimate.part12", "256.0 * estimate.part9 * estimate.part10 * estimate.part11 * float(bytes_of(T))"),
-                ("estimate.part13", "max(1.0, estimate.part11 if stride2.logits == 1 else 1.0)"),
-                ("estimate.part14", "256.0 * estimate.part9 * estimate.part10 * 4.0"),
-                ("estimate.part15", "gcd(16, stride1.logits, M) < 16"),
-                ("estimate.part16", "max(gcd(16, 16, stride2.logits) if gcd(16, 16, stride2.logits) < 16 else 1, 1)"),
-                ("estimate.part17", "gcd(16, E // groups, 256, 16)"),
-                (
-                    "estimate.part18",
-                    (
-                        "max(min(min(estimate.part16 if estimate.part15"
-                        " else gcd(16, stride1.logits, M), 16, 16 // bytes_of(T)) if stride2.logits == 1"
-                        " else 1, tile.m), min(min(estimate.part16 if gcd(16, stride2.logits, 16) < 16"
-                        " else gcd(16, stride2.logits, 16), estimate.part17, 16 // bytes_of(T))"
-                        " if stride1.logits == 1 else 1, next_power_of_2(16)))"
-                    ),
-                ),
-                (
-                    "estimate.part19",
-                    (
-                        "cdiv(next_power_of_2(16), 8 if next_power_of_2(16) >= 1024 and divides(64, 16) else 4)"
-                        " if next_power_of_2(16) >= 128 else next_power_of_2(16)"
-                    ),
-                ),
-                (
-                    "estimate.part20",
-                    (
-                        "max(min(estimate.part18, tile.m * tile.g * tile.i_block * next_power_of_2(16) *"
-                        " next_power_of_2(16) // (config.warps * gpu.warp_size)), 1)"
-                    ),
-                ),
-                ("estimate.part21", "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(16), estimate.part20))"),
-                (
-                    "estimate.part22",
-                    (
-                        "min(next_power_of_2(16), cdiv(config.warps * gpu.warp_size * estimate.part20,"
-                        " next_power_of_2(16)))"
-                    ),
-                ),
-                (
-                    "estimate.part23",
-                    (
-                        "cdiv(tile.i_block, min(tile.i_block,"
-                        " cdiv(config.warps * gpu.warp_size * estimate.part20, next_power_of_2(16) *"
-                        " next_power_of_2(16))))"
-                    ),
-                ),
-                (
-                    "estimate.part24",
-                    (
-                        "cdiv(cdiv(16, estimate.part19) * estimate.part19, estimate.part21) *"
-                        " cdiv(next_power_of_2(16), estimate.part22) * estimate.part23"
-                    ),
-                ),
-                (
-                    "estimate.part25",
-                    (
-                        "cdiv(tile.g, min(tile.g, cdiv(config.warps * gpu.warp_size * estimate.part20, tile.i_block *"
-                        " next_power_of_2(16) * next_power_of_2(16))))"
-                    ),
-                ),
-                (
-                    "estimate.part26",
-                    (
-                        "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part20, tile.g *"
-                        " tile.i_block * next_power_of_2(16) * next_power_of_2(16))))"
-                    ),
-                ),
-                (
-                    "estimate.part27",
-                    (
-                        "min(min(estimate.part16 if gcd(16, 16) < 16 else gcd(16, 16), estimate.part17, 4)"
-                        " if stride1.bias == 1 else 1, next_power_of_2(16))"
-                    ),
-                ),
-                ("estimate.part28", "cdiv(next_power_of_2(16), estimate.part22) * estimate.part23"),
-                (
-                    "estimate.part29",
-                    (
-                        "16.0 + (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part18 > 1"
-                        " else fitted.nest_scalar_registers) *"
-                        " float(estimate.part24 * estimate.part25 * estimate.part26) +"
-                        " ((1.0 if estimate.part27 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part24 * estimate.part25) if given.bias else 0.0) + 0.0 +"
-                        " fitted.nest_registers * float(max(estimate.part24 * estimate.part25 * estimate.part26,"
-                        " estimate.part24 * estimate.part25, estimate.part23 * estimate.part25 * estimate.part26,"
-                        " estimate.part28 * estimate.part25 * estimate.part26))) + 1.0"
-                    ),
-                ),
-                ("estimate.part30", "rate.registers / float(config.warps * gpu.warp_size)"),
-                (
-                    "estimate.part31",
-                    (
-                        "(0.0 + 1.0 * (0.0 + estimate.part12 *"
-                        " (1.0 + fitted.nest_load_run / (max(estimate.part13, 256.0 *"
-                        " (estimate.part11 if 256.0 >= float(stride2.logits) else 1.0) if stride1.logits == 1"
-                        " else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 +"
-                        " (estimate.part14 * (1.0 + fitted.nest_load_run /"
-                        " (max(1.0, 256.0 if stride1.bias == 1 else 1.0) * 4.0)) if given.bias else 0.0) *"
-                        " (fitted.nest_l1_hit if estimate.part3 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 + 1.0"
-                        " * estimate.part9 * estimate.part10 * estimate.part11 * 8.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part11"
-                        " if stride3.block_maxima == 1 else 1.0), estimate.part10 *"
-                        " (estimate.part11 if estimate.part10 >= float(stride3.block_maxima) else 1.0)"
-                        " if stride2.block_maxima == 1 else 1.0), estimate.part9 *"
-                        " (estimate.part10 if estimate.part9 >= float(stride2.block_maxima) else 1.0)"
-                        " if stride1.block_maxima == 1 else 1.0) * 8.0)) + 16.0 * estimate.part9 * estimate.part10 *"
-                        " estimate.part11 * 8.0 * (1.0 + fitted.nest_store_run /"
-                        " (max(max(max(1.0, estimate.part11 if stride3.group_maxima == 1 else 1.0), estimate.part10 *"
-                        " (estimate.part11 if estimate.part10 >= float(stride3.group_maxima) else 1.0)"
-                        " if stride2.group_maxima == 1 else 1.0), 16.0 * estimate.part9 *"
-                        " (estimate.part10 if 16.0 * estimate.part9 >= float(stride2.group_maxima) else 1.0)"
-                        " if stride1.group_maxima == 1 else 1.0) * 8.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part29 - min(min(estimate.part29, 255.0), estimate.part30)) *"
-                        " float(config.warps * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part32", "float(cdiv(estimate.part8, gpu.sms)) * estimate.part31 / rate.clock"),
-                (
-                    "estimate.part33",
-                    (
-                        "min(1 if gcd(16, stride2.block_maxima, stride1.block_maxima, M) < 16"
-                        " else gcd(16, stride2.block_maxima, stride1.block_maxima, M), 16, 2)"
-                        " if stride3.block_maxima == 1 else 1"
-                    ),
-                ),
-                (
-                    "estimate.part34",
-                    (
-                        "min(1 if gcd(16, stride3.block_maxima, stride1.block_maxima, groups) < 16"
-                        " else gcd(16, stride3.block_maxima, stride1.block_maxima, groups), 16, 2)"
-                        " if stride2.block_maxima == 1 else 1"
-                    ),
-                ),
-                (
-                    "estimate.part35",
-                    (
-                        "min(1 if gcd(16, stride3.block_maxima, stride2.block_maxima, estimate.part1) < 16"
-                        " else gcd(16, stride3.block_maxima, stride2.block_maxima, estimate.part1), 16, 2)"
-                        " if stride1.block_maxima == 1 else 1"
-                    ),
-                ),
-                (
-                    "estimate.part36",
-                    (
-                        "max(min(estimate.part33, tile.m), min(estimate.part34, tile.g),"
-                        " min(estimate.part35, tile.i_block))"
-                    ),
-                ),
-                ("estimate.part37", "float(estimate.part23 * estimate.part25 * estimate.part26)"),
-                (
-                    "estimate.part38",
-                    (
-                        "min(1 if gcd(16, stride2.group_maxima, stride1.group_maxima, M) < 16"
-                        " else gcd(16, stride2.group_maxima, stride1.group_maxima, M), 16, 2)"
-                        " if stride3.group_maxima == 1 else 1"
-                    ),
-                ),
-                (
-                    "estimate.part39",
-                    (
-                        "min(1 if gcd(16, stride3.group_maxima, stride1.group_maxima, groups) < 16"
-                        " else gcd(16, stride3.group_maxima, stride1.group_maxima, groups), 16, 2)"
-                        " if stride2.group_maxima == 1 else 1"
-                    ),
-                ),
-                (
-                    "estimate.part40",
-                    (
-                        "max(min(estimate.part38, tile.m), min(estimate.part39, tile.g),"
-                        " min(min(1 if gcd(16, stride3.group_maxima, stride2.group_maxima, 16) < 16"
-                        " else gcd(16, stride3.group_maxima, stride2.group_maxima, 16), gcd(16, 16), 2)"
-                        " if stride1.group_maxima == 1 else 1, next_power_of_2(16)))"
-                    ),
-                ),
-                ("estimate.part41", "float(estimate.part28 * estimate.part25 * estimate.part26)"),
-                (
-                    "estimate.part42",
-                    "min(next_power_of_2(16), cdiv(gpu.warp_size * estimate.part20, next_power_of_2(16)))",
-                ),
-                ("estimate.part43", "min(gpu.warp_size, cdiv(next_power_of_2(16), estimate.part20))"),
-                (
-                    "estimate.part44",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part25 + estimate.part23 + estimate.part28 *"
-                        " estimate.part25 * estimate.part26 * 2 + estimate.part24 * estimate.part25 * estimate.part26"
-                        " * (31 + (1 if given.bias else 0)) + estimate.part24 * 5 + estimate.part28 * 2 +"
-                        " estimate.part24 * estimate.part25 * 2) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part24 * estimate.part25 * estimate.part26,"
-                        " estimate.part18)) / 1.0 + ((fitted.nest_access *"
-                        " float(cdiv(estimate.part24 * estimate.part25, estimate.part27)) +"
-                        " (0.0 if min(estimate.part27, cdiv(next_power_of_2(16) * next_power_of_2(16) * tile.i_block *"
-                        " tile.g, config.warps * gpu.warp_size)) == estimate.part20"
-                        " else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part24 * estimate.part25))) / 1.0 if given.bias else 0.0) +"
-                        " (fitted.nest_access * float(cdiv(estimate.part23 * estimate.part25 * estimate.part26,"
-                        " estimate.part36)) + (0.0 if min(estimate.part36,"
-                        " cdiv(tile.i_block * tile.g * tile.m, config.warps * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part37)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part28 * estimate.part25 * estimate.part26,"
-                        " estimate.part40)) + (0.0 if min(estimate.part40,"
-                        " cdiv(next_power_of_2(16) * tile.i_block * tile.g * tile.m, config.warps * gpu.warp_size)) =="
-                        " 0 else fitted.nest_conversion + fitted.nest_converted * estimate.part41)) / 1.0) +"
-                        " (0.0 + estimate.part37 * (fitted.nest_shuffle * log2(float(estimate.part42)) +"
-                        " (fitted.nest_across_warps if estimate.part22 > estimate.part42 else 0.0)) * 1.0 +"
-                        " estimate.part41 * (fitted.nest_shuffle * log2(float(estimate.part43)) +"
-                        " (fitted.nest_across_warps if estimate.part21 > estimate.part43 else 0.0)) * 1.0) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part45",
-                    (
-                        "float(cdiv(estimate.part8, gpu.sms) * config.warps * gpu.warp_size) * estimate.part44 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part46",
-                    (
-                        "max(float(cdiv(estimate.part8, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / min(min(estimate.part29, 255.0), estimate.part30),"
-                        " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part12 + (estimate.part14 if given.bias else 0.0)), 1.0)), 32.0),"
-                        " 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part47", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
-                ("estimate.part48", "0.0 + 1.0 * (1.0 / estimate.part47)"),
-                ("estimate.part49", "max(float(config.warps) / 4.0, fitted.nest_instruction_latency)"),
-                ("estimate.part50", "float(estimate.part8) * fitted.nest_dispatch / rate.clock"),
-                ("estimate.part51", "max(next_power_of_2(2), next_power_of_2(estimate.part1), next_power_of_2(32))"),
-                ("estimate.part52", "float(fit(32, estimate.part51 // gpu.warp_size))"),
-                ("estimate.part53", "float(min(M * groups * 32, estimate.part6) * 8)"),
-                ("estimate.part54", "float(min(M * groups * 2, M * max(groups, 0) * 2) * 8)"),
-                ("estimate.part55", "tiles(M, 1) * tiles(groups, 1)"),
-                ("estimate.part56", "float(max(groups, 1)) / float(max(groups, 1))"),
-                ("estimate.part57", "float(max(M, 1)) / float(max(M, 1))"),
-                ("estimate.part58", "1.0 * float(max(estimate.part1, 1)) * estimate.part56 * estimate.part57 * 8.0"),
-                ("estimate.part59", "32.0 * estimate.part56 * estimate.part57 * 8.0"),
-                ("estimate.part60", "32.0 * estimate.part56 * estimate.part57 * float(bytes_of(T))"),
-                ("estimate.part61", "32.0 * estimate.part56 * estimate.part57 * 4.0"),
-                (
-                    "estimate.part62",
-                    (
-                        "max(min(estimate.part33, 1), min(estimate.part34, 1),"
-                        " min(estimate.part35, next_power_of_2(estimate.part1)))"
-                    ),
-                ),
-                (
-                    "estimate.part63",
-                    (
-                        "cdiv(next_power_of_2(estimate.part1), 8 if next_power_of_2(estimate.part1) >= 1024"
-                        " and divides(64, estimate.part1) else 4) if next_power_of_2(estimate.part1) >= 128"
-                        " else next_power_of_2(estimate.part1)"
-                    ),
-                ),
-                ("estimate.part64", "fit(32, estimate.part51 // gpu.warp_size) * gpu.warp_size"),
-                ("estimate.part65", "max(min(estimate.part62, estimate.part51 // estimate.part64), 1)"),
-                ("estimate.part66", "min(estimate.part64, cdiv(next_power_of_2(estimate.part1), estimate.part65))"),
-                ("estimate.part67", "cdiv(1, min(1, cdiv(estimate.part64 * estimate.part65, next_power_of_2(2))))"),
-                (
-                    "estimate.part68",
-                    (
-                        "cdiv(cdiv(max(estimate.part1, 1), estimate.part63) * estimate.part63, estimate.part66) *"
-                        " estimate.part67 * estimate.part67"
-                    ),
-                ),
-                ("estimate.part69", "max(min(estimate.part38, 1), min(estimate.part39, 1))"),
-                ("estimate.part70", "min(estimate.part64, cdiv(next_power_of_2(32), estimate.part65))"),
-                ("estimate.part71", "cdiv(next_power_of_2(32), estimate.part70) * estimate.part67 * estimate.part67"),
-                (
-                    "estimate.part72",
-                    (
-                        "min(1 if estimate.part15 else gcd(16, stride1.logits, M), 16, 16 // bytes_of(T))"
-                        " if stride2.logits == 1 else 1"
-                    ),
-                ),
-                (
-                    "estimate.part73",
-                    (
-                        "cdiv(next_power_of_2(2), 8 if next_power_of_2(2) >= 1024 and divides(64, 2) else 4)"
-                        " if next_power_of_2(2) >= 128 else next_power_of_2(2)"
-                    ),
-                ),
-                (
-                    "estimate.part74",
-                    (
-                        "cdiv(cdiv(2, estimate.part73) * estimate.part73,"
-                        " min(estimate.part64, cdiv(next_power_of_2(2), estimate.part65))) * estimate.part67 *"
-                        " estimate.part67"
-                    ),
-                ),
-                (
-                    "estimate.part75",
-                    (
-                        "16.0 + (0.0 + (2.0 if estimate.part62 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part68) + (2.0 if estimate.part69 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part71) + (float(bytes_of(T)) / 4.0 if min(estimate.part72, 1) > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part71) +"
-                        " (fitted.nest_scalar_registers * float(estimate.part71) if given.bias else 0.0) + 0.0 +"
-                        " fitted.nest_registers * float(max(estimate.part68, estimate.part71, estimate.part74))) + 1.0"
-                    ),
-                ),
-                ("estimate.part76", "min(min(estimate.part75, 255.0), rate.registers / float(estimate.part64))"),
-                (
-                    "estimate.part77",
-                    (
-                        "(0.0 + 1.0 * (0.0 + estimate.part58 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part57"
-                        " if stride3.block_maxima == 1 else 1.0), estimate.part56 *"
-                        " (estimate.part57 if estimate.part56 >= float(stride3.block_maxima) else 1.0)"
-                        " if stride2.block_maxima == 1 else 1.0), float(max(estimate.part1, 1)) *"
-                        " (estimate.part56 if float(max(estimate.part1, 1)) >= float(stride2.block_maxima) else 1.0)"
-                        " if stride1.block_maxima == 1 else 1.0) * 8.0)) * 1.0 / 1.0 + estimate.part59 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part57"
-                        " if stride3.group_maxima == 1 else 1.0), estimate.part56 *"
-                        " (estimate.part57 if estimate.part56 >= float(stride3.group_maxima) else 1.0)"
-                        " if stride2.group_maxima == 1 else 1.0) * 8.0)) * 1.0 / 1.0 + estimate.part60 *"
-                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part57 if stride2.logits == 1 else 1.0) *"
-                        " float(bytes_of(T)))) * 1.0 / 1.0 +"
-                        " (estimate.part61 * (1.0 + fitted.nest_load_run / 4.0) if given.bias else 0.0) * 1.0 / 1.0 +"
-                        " 2.0 * estimate.part56 * estimate.part57 * 8.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part57 if stride3.best == 1"
-                        " else 1.0), estimate.part56 * (estimate.part57 if estimate.part56 >= float(stride3.best)"
-                        " else 1.0) if stride2.best == 1 else 1.0), 2.0 *"
-                        " (estimate.part56 if 2.0 >= float(stride2.best) else 1.0) if stride1.best == 1 else 1.0) *"
-                        " 8.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part75 - estimate.part76) * float(estimate.part64) * 1.0)) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part78", "float(cdiv(estimate.part55, gpu.sms)) * estimate.part77 / rate.clock"),
-                ("estimate.part79", "0.0 + fitted.select_extract * 2.0 * 2.0 + 1.0"),
-                ("estimate.part80", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part71)"),
-                ("estimate.part81", "gcd(16, stride2.best, stride1.best, M) < 16"),
-                ("estimate.part82", "gcd(16, stride3.best, stride1.best, groups) < 16"),
-                ("estimate.part83", "gcd(16, stride3.best, stride2.best, 2) < 16"),
-                (
-                    "estimate.part84",
-                    (
-                        "max(min(min(1 if estimate.part81 else gcd(16, stride2.best, stride1.best, M), 16, 2)"
-                        " if stride3.best == 1 else 1, 1),"
-                        " min(min(1 if estimate.part82 else gcd(16, stride3.best, stride1.best, groups), 16, 2)"
-                        " if stride2.best == 1 else 1, 1),"
-                        " min(min(1 if estimate.part83 else gcd(16, stride3.best, stride2.best, 2), 16, 2)"
-                        " if stride1.best == 1 else 1, next_power_of_2(2)))"
-                    ),
-                ),
-                ("estimate.part85", "min(gpu.warp_size, cdiv(next_power_of_2(32), estimate.part65))"),
-                (
-                    "estimate.part86",
-                    (
-                        "fitted.nest_shuffle * log2(float(estimate.part85)) +"
-                        " (fitted.nest_across_warps if estimate.part70 > estimate.part85 else 0.0)"
-                    ),
-                ),
-                ("estimate.part87", "min(gpu.warp_size, cdiv(next_power_of_2(estimate.part1), estimate.part65))"),
-                (
-                    "estimate.part88",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * (float(estimate.part67) + float(estimate.part71) *"
-                        " (0.0 + (estimate.part79 + 1.0 + fitted.select_extract * 2.0 * 2.0 + 1.0 + 1.0 + 1.0 + 1.0 +"
-                        " 1.0 + 1.0 + 1.0 + 1.0 + 1.0 + 1.0 + 1.0 + 1.0 + 1.0 + 1.0 + 1.0 + 1.0 + 1.0 + 1.0 + 1.0 +"
-                        " 1.0 + 5.0 + 1.0 + 16.0 + 1.0 + 1.0 + 1.0 + 1.0 + 1.0 + 1.0 + 1.0 + 1.0 + 0.0) +"
-                        " (2.0 if given.bias else 0.0)) + float(cdiv(next_power_of_2(32), estimate.part70) * 8) +"
-                        " float(estimate.part68) * (0.0 + estimate.part79) + 0.0) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part68, estimate.part62)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part71, estimate.part69)) +"
-                        " (0.0 if min(estimate.part69, cdiv(next_power_of_2(32), estimate.part64)) == 0"
-                        " else estimate.part80)) / 1.0 + (fitted.nest_access *"
-                        " float(cdiv(estimate.part71, min(estimate.part72, 1))) +"
-                        " (0.0 if min(estimate.part72, 1, cdiv(next_power_of_2(32), estimate.part64)) == 0"
-                        " else estimate.part80)) / 1.0 + ((fitted.nest_access * float(estimate.part71) +"
-                        " (0.0 if min(1, cdiv(next_power_of_2(32), estimate.part64)) == 0 else estimate.part80)) / 1.0"
-                        " if given.bias else 0.0) + (fitted.nest_access *"
-                        " float(cdiv(estimate.part74, estimate.part84)) +"
-                        " (0.0 if min(estimate.part84, cdiv(next_power_of_2(2), estimate.part64)) == estimate.part65"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part74))) / 1.0) +"
-                        " (0.0 + float(estimate.part74) * estimate.part86 * 4.0 + float(estimate.part71) *"
-                        " estimate.part86 * 4.0 + float(estimate.part71) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part87)) +"
-                        " (fitted.nest_across_warps if estimate.part66 > estimate.part87 else 0.0)) * 4.0) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part89",
-                    (
-                        "float(cdiv(estimate.part55, gpu.sms) * estimate.part64) * estimate.part88 / rate.lanes /"
-                        " rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part90",
-                    (
-                        "max(float(cdiv(estimate.part55, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part76, rate.threads) / float(estimate.part64),"
-                        " float(gpu.shared_bytes) / max(0.0 *"
-                        " (0.0 + estimate.part58 + estimate.part59 + estimate.part60 +"
-                        " (estimate.part61 if given.bias else 0.0)), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part91", "0.0 + 1.0 * (3.0 / estimate.part47)"),
-                ("estimate.part92", "float(estimate.part55) * fitted.nest_dispatch / rate.clock"),
-                (
-                    "estimate.part93",
-                    (
-                        "gcd(16, 2, E, K, stride3.best, stride2.best, stride2.logits, stride2.ids, stride2.gates,"
-                        " stride2.saved_expert)"
-                    ),
-                ),
-                ("estimate.part94", "max(estimate.part93 if estimate.part93 < 16 else 1, 1)"),
-                (
-                    "estimate.part95",
-                    (
-                        "max(min(min(estimate.part94 if estimate.part81"
-                        " else gcd(16, stride2.best, stride1.best, M), 16, 2) if stride3.best == 1 else 1, tile.m),"
-                        " min(min(estimate.part94 if estimate.part82"
-                        " else gcd(16, stride3.best, stride1.best, groups), 16, 2) if stride2.best == 1"
-                        " else 1, tile.g), min(min(estimate.part94 if estimate.part83"
-                        " else gcd(16, stride3.best, stride2.best, 2), 16, 2) if stride1.best == 1 else 1, tile.q2))"
-                    ),
-                ),
-                (
-                    "estimate.part96",
-                    (
-                        "max(min(estimate.part95, min(max(tile.g * tile.m * tile.q2, tile.q * tile.g * tile.m, tile.q"
-                        " * tile.m * tile.e, tile.m * tile.r * tile.e), tile.e) // (config.warps * gpu.warp_size)), 1)"
-                    ),
-                ),
-                ("estimate.part97", "min(config.warps * gpu.warp_size, cdiv(tile.q2, estimate.part96))"),
-                (
-                    "estimate.part98",
-                    "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part96, tile.q2)))",
-                ),
-                (
-                    "estimate.part99",
-                    "min(tile.g, cdiv(config.warps * gpu.warp_size * estimate.part96, tile.m * tile.q2))",
-                ),
-                (
-                    "estimate.part100",
-                    "cdiv(tile.q2, estimate.part97) * estimate.part98 * cdiv(tile.g, estimate.part99)",
-                ),
-                (
-                    "estimate.part101",
-                    "min(tile.q, cdiv(config.warps * gpu.warp_size * estimate.part96, tile.g * tile.m))",
-                ),
-                (
-                    "estimate.part102",
-                    "float(estimate.part98 * cdiv(tile.g, estimate.part99) * cdiv(tile.q, estimate.part101))",
-                ),
-                (
-                    "estimate.part103",
-                    (
-                        "max(min(min(estimate.part94 if estimate.part15"
-                        " else gcd(16, stride1.logits, M), 16, 16 // bytes_of(T)) if stride2.logits == 1"
-                        " else 1, tile.m), min(min(estimate.part94 if gcd(16, stride2.logits, E) < 16"
-                        " else gcd(16, stride2.logits, E), 16, 16 // bytes_of(T)) if stride1.logits == 1"
-                        " else 1, tile.e))"
-                    ),
-                ),
-                ("estimate.part104", "min(config.warps * gpu.warp_size, cdiv(tile.e, estimate.part96))"),
-                ("estimate.part105", "float(cdiv(tile.e, estimate.part104) * estimate.part98)"),
-                (
-                    "estimate.part106",
-                    (
-                        "min(min(estimate.part94 if gcd(16, E) < 16 else gcd(16, E), 16, 4) if stride1.bias == 1"
-                        " else 1, tile.e)"
-                    ),
-                ),
-                ("estimate.part107", "min(tile.r, cdiv(config.warps * gpu.warp_size * estimate.part96, tile.e))"),
-                (
-                    "estimate.part108",
-                    "float(cdiv(tile.e, estimate.part104) * cdiv(tile.r, estimate.part107) * estimate.part98)",
-                ),
-                ("estimate.part109", "float(cdiv(tile.r, estimate.part107) * estimate.part98)"),
-                (
-                    "estimate.part110",
-                    (
-                        "0.0 + (float(bytes_of(T)) / 4.0 if min(estimate.part72, tile.m) > 1"
-                        " else fitted.nest_scalar_registers) * estimate.part109"
-                    ),
-                ),
-                (
-                    "estimate.part111",
-                    (
-                        "16.0 + (0.0 + fitted.nest_registers * 1.0) +"
-                        " max(max(max(max(max(0.0 + (2.0 if estimate.part95 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part100) + float(estimate.part100) + fitted.nest_registers *"
-                        " float(estimate.part100), estimate.part102 + fitted.nest_registers * 1.0), 0.0 +"
-                        " fitted.nest_registers * 1.0), 0.0 +"
-                        " (float(bytes_of(T)) / 4.0 if estimate.part103 > 1 else fitted.nest_scalar_registers) *"
-                        " estimate.part105 + ((1.0 if estimate.part106 > 1 else fitted.nest_scalar_registers) *"
-                        " float(cdiv(tile.e, estimate.part104)) if given.bias else 0.0) + estimate.part108 +"
-                        " fitted.nest_registers * float(max(cdiv(tile.e, estimate.part104) * estimate.part98,"
-                        " cdiv(tile.e, estimate.part104)))), estimate.part110 + estimate.part109 +"
-                        " fitted.nest_registers * estimate.part109), estimate.part110 + 0.0 + fitted.nest_registers *"
-                        " estimate.part109)"
-                    ),
-                ),
-                ("estimate.part112", "config.stages if estimate.part96 > 1 else 1"),
-                ("estimate.part113", "2.0 / float(cdiv(2, tile.q2))"),
-                ("estimate.part114", "1.0 * estimate.part113 * estimate.part11 * estimate.part10 * 8.0"),
-                ("estimate.part115", "float(max(E, 1)) / float(cdiv(max(E, 1), tile.e))"),
-                ("estimate.part116", "1.0 * estimate.part115 * estimate.part11 * float(bytes_of(T))"),
-                ("estimate.part117", "float(max(K, 1)) / float(cdiv(max(K, 1), tile.r))"),
-                ("estimate.part118", "1.0 * estimate.part117 * estimate.part11 * float(bytes_of(T))"),
-                (
-                    "estimate.part119",
-                    (
-                        "max(min(min(min(rate.registers / min(min(estimate.part111, 255.0), estimate.part30),"
-                        " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(max(max(float(estimate.part112 - 1) * (0.0 + estimate.part114), 0.0), 0.0 *"
-                        " (0.0 + estimate.part116 + (1.0 * estimate.part115 * 4.0 if given.bias else 0.0))), 0.0 *"
-                        " (0.0 + estimate.part118)), 1.0)), 32.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part120", "float(cdiv(tiles(M, tile.m), gpu.sms))"),
-                ("estimate.part121", "float(min(M * E + M * K, M * E) * bytes_of(T))"),
-                ("estimate.part122", "float(M * K * 4)"),
-                ("estimate.part123", "cdiv(K, tile.r) * cdiv(E, tile.e)"),
-                ("estimate.part124", "estimate.part123 * cdiv(kept, tile.q) * cdiv(groups, tile.g)"),
-                ("estimate.part125", "estimate.part124 * cdiv(2, tile.q2) * 144"),
-                (
-                    "estimate.part126",
-                    (
-                        "float(estimate.part125) * (0.0 + estimate.part114 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part11 if stride3.best == 1"
-                        " else 1.0), estimate.part10 * (estimate.part11 if estimate.part10 >= float(stride3.best)"
-                        " else 1.0) if stride2.best == 1 else 1.0), estimate.part113 *"
-                        " (estimate.part10 if estimate.part113 >= float(stride2.best) else 1.0)"
-                        " if stride1.best == 1 else 1.0) * 8.0)) * 1.0 / 1.0)"
-                    ),
-                ),
-                (
-                    "estimate.part127",
-                    (
-                        "float(estimate.part123 * 12) * (0.0 + estimate.part116 *"
-                        " (1.0 + fitted.nest_load_run / (max(estimate.part13, estimate.part115 *"
-                        " (estimate.part11 if estimate.part115 >= float(stride2.logits) else 1.0)"
-                        " if stride1.logits == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 +"
-                        " (1.0 * estimate.part115 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part115 if stride1.bias == 1 else 1.0) *"
-                        " 4.0)) if given.bias else 0.0) *"
-                        " (fitted.nest_l1_hit if float(E * 4) <= float(gpu.shared_bytes // 2) else 1.0) / 1.0)"
-                    ),
-                ),
-                (
-                    "estimate.part128",
-                    (
-                        "0.0 + estimate.part118 * (1.0 + fitted.nest_load_run /"
-                        " (estimate.part13 * float(bytes_of(T)))) * 1.0 / 1.0"
-                    ),
-                ),
-                ("estimate.part129", "1.0 * estimate.part117 * estimate.part11 * 4.0"),
-                ("estimate.part130", "estimate.part123 * cdiv(kept, tile.q) * 12"),
-                (
-                    "estimate.part131",
-                    (
-                        "(0.0 + estimate.part126 + 0.0 + 0.0 + estimate.part127 + float(cdiv(K, tile.r)) *"
-                        " estimate.part128 + estimate.part126 + 0.0 + 0.0 + estimate.part127 + float(cdiv(K, tile.r))"
-                        " * (estimate.part128 + estimate.part129 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part11 if stride2.ids == 1 else 1.0),"
-                        " estimate.part117 * (estimate.part11 if estimate.part117 >= float(stride2.ids) else 1.0)"
-                        " if stride1.ids == 1 else 1.0) * 4.0)) + estimate.part129 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part11 if stride2.gates == 1"
-                        " else 1.0), estimate.part117 * (estimate.part11"
-                        " if estimate.part117 >= float(stride2.gates) else 1.0) if stride1.gates == 1 else 1.0) *"
-                        " 4.0)) + estimate.part129 * (1.0 + fitted.nest_store_run /"
-                        " (max(max(1.0, estimate.part11 if stride2.saved_expert == 1 else 1.0), estimate.part117 *"
-                        " (estimate.part11 if estimate.part117 >= float(stride2.saved_expert) else 1.0)"
-                        " if stride1.saved_expert == 1 else 1.0) * 4.0))) + 0.0 + fitted.nest_spill_bytes *"
-                        " ((estimate.part111 - min(min(estimate.part111, 255.0), estimate.part30)) *"
-                        " float(config.warps * gpu.warp_size) *"
-                        " float(max(estimate.part125, estimate.part124 * 144, estimate.part130, estimate.part123 * 12,"
-                        " cdiv(K, tile.r), 1)))) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                (
-                    "estimate.part132",
-                    (
-                        "float(estimate.part125) * (fitted.nest_issue * float(estimate.part100 * 12) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part100, estimate.part95)) / 1.0) + 0.0 +"
-                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 1.0 if estimate.part112 > 1 else 0.0)))"
-                    ),
-                ),
-                ("estimate.part133", "0.0 + (0.0 + fitted.select_pass * 1.0 * 2.0)"),
-                (
-                    "estimate.part134",
-                    (
-                        "float(estimate.part124 * 144) * (fitted.nest_issue *"
-                        " (float(cdiv(tile.g, estimate.part99) * 3 + estimate.part98 * cdiv(tile.g, estimate.part99) *"
-                        " 11) + estimate.part102 * estimate.part133) + 0.0 +"
-                        " (0.0 + float(estimate.part98 * cdiv(tile.g, estimate.part99)) *"
-                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, cdiv(tile.q2, estimate.part96)))) +"
-                        " (fitted.nest_across_warps if estimate.part97 >"
-                        " min(gpu.warp_size, cdiv(tile.q2, estimate.part96)) else 0.0)) * 1.0) +"
-                        " (fitted.nest_step / 1.0 + 0.0))"
-                    ),
-                ),
-                ("estimate.part135", "min(tile.g, cdiv(gpu.warp_size * estimate.part96, tile.m * tile.q2))"),
-                (
-                    "estimate.part136",
-                    (
-                        "float(estimate.part130) * (fitted.nest_issue *"
-                        " float(cdiv(tile.e, estimate.part104) * estimate.part98 * cdiv(tile.q, estimate.part101) * 4"
-                        " + estimate.part98 * cdiv(tile.q, estimate.part101) * 6) + 0.0 +"
-                        " (0.0 + float(estimate.part98 * cdiv(tile.q, estimate.part101)) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part135)) +"
-                        " (fitted.nest_across_warps if estimate.part99 > estimate.part135 else 0.0)) *"
-                        " (fitted.select_pass_crossings * 12.0)) + (fitted.nest_step / 1.0 + 0.0))"
-                    ),
-                ),
-                ("estimate.part137", "min(tile.q, cdiv(gpu.warp_size * estimate.part96, tile.g * tile.m))"),
-                (
-                    "estimate.part138",
-                    (
-                        "float(estimate.part123 * 12) * (fitted.nest_issue *"
-                        " (float(cdiv(tile.e, estimate.part104) * 24 + cdiv(tile.e, estimate.part104) *"
-                        " estimate.part98 * (33 + (1 if given.bias else 0))) + estimate.part108 * estimate.part133) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(cdiv(tile.e, estimate.part104) * estimate.part98,"
-                        " estimate.part103)) + (0.0 if min(estimate.part103,"
-                        " cdiv(tile.e * tile.m, config.warps * gpu.warp_size)) == estimate.part96"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part105)) / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(cdiv(tile.e, estimate.part104), estimate.part106)) +"
-                        " (0.0 if min(estimate.part106, cdiv(tile.e, config.warps * gpu.warp_size)) == estimate.part96"
-                        " else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(cdiv(tile.e, estimate.part104)))) / 1.0 if given.bias else 0.0)) +"
-                        " (0.0 + estimate.part105 * (fitted.nest_shuffle * log2(float(estimate.part137)) +"
-                        " (fitted.nest_across_warps if estimate.part101 > estimate.part137 else 0.0)) * 1.0) +"
-                        " (fitted.nest_step / 1.0 + 0.0))"
-                    ),
-                ),
-                ("estimate.part139", "cdiv(tile.r * tile.m, config.warps * gpu.warp_size)"),
-                (
-                    "estimate.part140",
-                    (
-                        "0.0 + (fitted.nest_access * float(cdiv(cdiv(tile.r, estimate.part107) * estimate.part98,"
-                        " min(estimate.part72, tile.m))) +"
-                        " (0.0 if min(estimate.part72, tile.m, estimate.part139) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part109)) / 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part141",
-                    (
-                        "0.0 + estimate.part109 * (fitted.nest_shuffle *"
-                        " log2(float(min(gpu.warp_size, cdiv(tile.e, estimate.part96)))) +"
-                        " (fitted.nest_across_warps if estimate.part104 >"
-                        " min(gpu.warp_size, cdiv(tile.e, estimate.part96)) else 0.0)) *"
-                        " (fitted.select_pass_crossings * 12.0)"
-                    ),
-                ),
-                (
-                    "estimate.part142",
-                    (
-                        "max(min(min(estimate.part94 if gcd(16, stride1.ids, M) < 16"
-                        " else gcd(16, stride1.ids, M), 16, 4) if stride2.ids == 1 else 1, tile.m),"
-                        " min(min(estimate.part94 if gcd(16, stride2.ids, K) < 16 else gcd(16, stride2.ids, K), 16, 4)"
-                        " if stride1.ids == 1 else 1, tile.r))"
-                    ),
-                ),
-                (
-                    "estimate.part143",
-                    (
-                        "max(min(min(estimate.part94 if gcd(16, stride1.gates, M) < 16"
-                        " else gcd(16, stride1.gates, M), 16, 4) if stride2.gates == 1 else 1, tile.m),"
-                        " min(min(estimate.part94 if gcd(16, stride2.gates, K) < 16"
-                        " else gcd(16, stride2.gates, K), 16, 4) if stride1.gates == 1 else 1, tile.r))"
-                    ),
-                ),
-                (
-                    "estimate.part144",
-                    (
-                        "max(min(min(estimate.part94 if gcd(16, stride1.saved_expert, M) < 16"
-                        " else gcd(16, stride1.saved_expert, M), 16, 4) if stride2.saved_expert == 1 else 1, tile.m),"
-                        " min(min(estimate.part94 if gcd(16, stride2.saved_expert, K) < 16"
-                        " else gcd(16, stride2.saved_expert, K), 16, 4) if stride1.saved_expert == 1 else 1, tile.r))"
-                    ),
-                ),
-                ("estimate.part145", "min(tile.r, cdiv(gpu.warp_size * estimate.part96, tile.e))"),
-                (
-                    "estimate.part146",
-                    (
-                        "fitted.nest_prologue + (0.0 + estimate.part132 + estimate.part134 + estimate.part136 +"
-                        " estimate.part138 + float(cdiv(K, tile.r)) *"
-                        " (fitted.nest_issue * float(cdiv(tile.r, estimate.part107) * estimate.part98 *"
-                        " (23 + (2 if normalise else 0))) + estimate.part140 + estimate.part141 +"
-                        " (fitted.nest_step / 1.0 + 0.0)) + estimate.part132 + estimate.part134 + estimate.part136 +"
-                        " estimate.part138 + float(cdiv(K, tile.r)) *"
-                        " (fitted.nest_issue * float(cdiv(tile.r, estimate.part107) * estimate.part98 *"
-                        " (25 + (8 if normalise else 0))) +"
-                        " (estimate.part140 + (fitted.nest_access *"
-                        " float(cdiv(cdiv(tile.r, estimate.part107) * estimate.part98, estimate.part142)) +"
-                        " (0.0 if min(estimate.part142, estimate.part139) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part109)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(cdiv(tile.r, estimate.part107) * estimate.part98,"
-                        " estimate.part143)) + (0.0 if min(estimate.part143, estimate.part139) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part109)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(cdiv(tile.r, estimate.part107) * estimate.part98,"
-                        " estimate.part144)) + (0.0 if min(estimate.part144, estimate.part139) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part109)) / 1.0) +"
-                        " estimate.part141 + (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part98 * (1 if normalise else 0)) + 0.0 +"
-                        " (0.0 + float(estimate.part98) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part145)) +"
-                        " (fitted.nest_across_warps if estimate.part107 > estimate.part145 else 0.0)) * 1.0) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part147",
-                    (
-                        "float(cdiv(tiles(M, tile.m), gpu.sms) * config.warps * gpu.warp_size) * estimate.part146 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part148",
-                    (
-                        "float(estimate.part125) * (1.0 /"
-                        " (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part112 - 1))))"
-                    ),
-                ),
-                ("estimate.part149", "float(estimate.part124 * 144) * (0.0 / estimate.part47)"),
-                ("estimate.part150", "float(estimate.part130) * (0.0 / estimate.part47)"),
-                ("estimate.part151", "float(estimate.part123 * 12) * (1.0 / estimate.part47)"),
-                ("estimate.part152", "float(cdiv(K, tile.r)) * (2.0 / estimate.part47)"),
-                (
-                    "estimate.part153",
-                    (
-                        "0.0 + estimate.part148 + estimate.part149 + estimate.part150 + estimate.part151 +"
-                        " estimate.part152 + estimate.part148 + estimate.part149 + estimate.part150 + estimate.part151"
-                        " + estimate.part152 + 1.0 * (0.0 / estimate.part47)"
-                    ),
-                ),
-                ("estimate.part154", "float(estimate.part124 * 144) * (0.0 + log2(float(estimate.part97)) * 1.0)"),
-                (
-                    "estimate.part155",
-                    (
-                        "float(estimate.part130) * (0.0 + log2(float(estimate.part99)) *"
-                        " (fitted.select_pass_crossings * 12.0))"
-                    ),
-                ),
-                ("estimate.part156", "float(estimate.part123 * 12) * (0.0 + log2(float(estimate.part101)) * 1.0)"),
-                (
-                    "estimate.part157",
-                    (
-                        "float(cdiv(K, tile.r)) * (0.0 + log2(float(estimate.part104)) *"
-                        " (fitted.select_pass_crossings * 12.0))"
-                    ),
-                ),
-                ("estimate.part158", "float(tiles(M, tile.m)) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_dram", "1.08"),
-                ("fitted.nest_memory_latency", "169.0"),
-                ("fitted.nest_shuffle_latency", "9.58"),
-                ("fitted.nest_queueing", "126.0"),
-                ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.nest_warp_start", "4.06"),
-                ("fitted.nest_l2_share", "0.305"),
-                ("fitted.nest_instruction_latency", "2.87"),
-                ("fitted.nest_l2_bypassed", "1.85"),
-                ("fitted.nest_scalar_registers", "1.6"),
-                ("fitted.nest_registers", "1.03"),
-                ("fitted.nest_load_run", "52.6"),
-                ("fitted.nest_l1_hit", "0.235"),
-                ("fitted.nest_store_run", "143.0"),
-                ("fitted.nest_spill_bytes", "5.32"),
-                ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_prologue", "40.1"),
-                ("fitted.nest_issue", "0.414"),
-                ("fitted.nest_access", "7.56"),
-                ("fitted.nest_conversion", "8.58"),
-                ("fitted.nest_converted", "1.04"),
-                ("fitted.nest_shuffle", "0.876"),
-                ("fitted.nest_across_warps", "25.9"),
-                ("fitted.nest_pipelined", "0.837"),
-                ("fitted.nest_dispatch", "1.96"),
-                ("fitted.select_extract", "29.9"),
-                ("fitted.nest_step", "24.6"),
-                ("fitted.nest_staged", "21.1"),
-                ("fitted.select_pass", "47.2"),
-                ("fitted.select_pass_crossings", "4.46"),
-                ("invariance.batch", "M"),
-                ("invariance.is_requested", "False"),
-            ),
-            legal=(
-                (
-                    "max(launch.elements, next_power_of_2(2), next_power_of_2(cdiv(max(E // groups, 0), 256)),"
-                    " next_power_of_2(32)) <= 65536"
-                ),
-                "config.warps * gpu.warp_size <= 1024",
-                "gpu.pdl or config.overlap == 'none'",
-            ),
-            sensible=(
-                "tile.i_block <= next_power_of_2(cdiv(max(E // groups, 0), 256))",
-                "tile.g <= next_power_of_2(groups)",
-                "tile.m <= next_power_of_2(M)",
-                "tile.q2 <= next_power_of_2(2)",
-                "tile.e <= next_power_of_2(E)",
-                "tile.r <= next_power_of_2(K)",
-                "tile.q <= next_power_of_2(kept)",
-                (
-                    "min(64, next_power_of_2(cdiv(max(E // groups, 0), 256)) * next_power_of_2(groups) *"
-                    " next_power_of_2(M) * next_power_of_2(2) * next_power_of_2(E) * next_power_of_2(K) *"
-                    " next_power_of_2(kept)) <= launch.elements"
-                ),
-                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
-                "launch.elements <= 128 * config.warps * gpu.warp_size",
-            ),
-            scratch=(
-                runtime.Tensor(
-                    "block_maxima",
-                    "i64",
-                    ("M", "max(groups, 0)", "cdiv(max(E // groups, 0), 256)"),
-                    role="scratch",
-                ),
-                runtime.Tensor(
-                    "group_maxima",
-                    "i64",
-                    ("M", "max(groups, 0)", "cdiv(max(E // groups, 0), 256) * 16"),
-                    role="scratch",
-                ),
-                runtime.Tensor("best", "i64", ("M", "max(groups, 0)", "2"), role="scratch"),
-            ),
-            launches=(
-                runtime.Launch(
-                    "grouped_routing_forward_groups",
-                    programs=(
-                        "tiles(M, tile.m) * tiles(groups, tile.g) * tiles(cdiv(max(E // groups, 0), 256), tile.i_block)"
-                    ),
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("logits", "bias", "block_maxima", "group_maxima"),
-                    scalars=(),
-                    values=(
-                        "tiles(cdiv(max(E // groups, 0), 256), tile.i_block)",
-                        "tiles(groups, tile.g)",
-                        "E",
-                        "M",
-                        "dtype(call.int)",
-                        "tile.m",
-                        "tile.g",
-                        "groups",
-                        "tile.i_block",
-                        "next_power_of_2(16)",
-                        "divides(next_power_of_2(16), 16)",
-                        "next_power_of_2(16)",
-                        (
-                            "divides(cdiv(16, cdiv(next_power_of_2(16), 8 if next_power_of_2(16) >= 1024"
-                            " and divides(64, 16) else 4) if next_power_of_2(16) >= 128 else next_power_of_2(16)) *"
-                            " (cdiv(next_power_of_2(16), 8 if next_power_of_2(16) >= 1024 and divides(64, 16) else 4)"
-                            " if next_power_of_2(16) >= 128 else next_power_of_2(16)), 16)"
-                        ),
-                        (
-                            "cdiv(16, cdiv(next_power_of_2(16), 8 if next_power_of_2(16) >= 1024"
-                            " and divides(64, 16) else 4) if next_power_of_2(16) >= 128 else next_power_of_2(16)) *"
-                            " (cdiv(next_power_of_2(16), 8 if next_power_of_2(16) >= 1024 and divides(64, 16) else 4)"
-                            " if next_power_of_2(16) >= 128 else next_power_of_2(16)) -"
-                            " (cdiv(next_power_of_2(16), 8 if next_power_of_2(16) >= 1024 and divides(64, 16) else 4)"
-                            " if next_power_of_2(16) >= 128 else next_power_of_2(16))"
-                        ),
-                        (
-                            "cdiv(16, cdiv(next_power_of_2(16), 8 if next_power_of_2(16) >= 1024"
-                            " and divides(64, 16) else 4) if next_power_of_2(16) >= 128 else next_power_of_2(16)) *"
-                            " (cdiv(next_power_of_2(16), 8 if next_power_of_2(16) >= 1024 and divides(64, 16) else 4)"
-                            " if next_power_of_2(16) >= 128 else next_power_of_2(16))"
-                        ),
-                        "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
-                        "gcd(16, 16, stride2.logits) if gcd(16, 16, stride2.logits) < 16 else 1",
-                        "cdiv(next_power_of_2(16), 16)",
-                        "given.bias",
-                        "'' if config.cache == 'default' else 'evict_first'",
-                    ),
-                ),
-                runtime.Launch(
-                    "grouped_routing_forward_groups_merge",
-                    programs="tiles(M, 1) * tiles(groups, 1)",
-                    warps=(
-                        "fit(32, max(next_power_of_2(2), next_power_of_2(cdiv(max(E // groups, 0), 256)),"
-                        " next_power_of_2(32)) // gpu.warp_size)"
-                    ),
-                    pdl="config.overlap != 'none'",
-                    tensors=("logits", "bias", "block_maxima", "group_maxima", "best"),
-                    scalars=(),
-                    values=(
-                        "tiles(groups, 1)",
-                        "E",
-                        "M",
-                        "dtype(call.int)",
-                        "1",
-                        "1",
-                        "groups",
-                        "next_power_of_2(2)",
-                        (
-                            "divides(cdiv(2, cdiv(next_power_of_2(2), 8 if next_power_of_2(2) >= 1024"
-                            " and divides(64, 2) else 4) if next_power_of_2(2) >= 128 else next_power_of_2(2)) *"
-                            " (cdiv(next_power_of_2(2), 8 if next_power_of_2(2) >= 1024 and divides(64, 2) else 4)"
-                            " if next_power_of_2(2) >= 128 else next_power_of_2(2)), 2)"
-                        ),
-                        (
-                            "cdiv(2, cdiv(next_power_of_2(2), 8 if next_power_of_2(2) >= 1024 and divides(64, 2)"
-                            " else 4) if next_power_of_2(2) >= 128 else next_power_of_2(2)) *"
-                            " (cdiv(next_power_of_2(2), 8 if next_power_of_2(2) >= 1024 and divides(64, 2) else 4)"
-                            " if next_power_of_2(2) >= 128 else next_power_of_2(2)) -"
-                            " (cdiv(next_power_of_2(2), 8 if next_power_of_2(2) >= 1024 and divides(64, 2) else 4)"
-                            " if next_power_of_2(2) >= 128 else next_power_of_2(2))"
-                        ),
-                        (
-                            "cdiv(2, cdiv(next_power_of_2(2), 8 if next_power_of_2(2) >= 1024 and divides(64, 2)"
-                            " else 4) if next_power_of_2(2) >= 128 else next_power_of_2(2)) *"
-                            " (cdiv(next_power_of_2(2), 8 if next_power_of_2(2) >= 1024 and divides(64, 2) else 4)"
-                            " if next_power_of_2(2) >= 128 else next_power_of_2(2))"
-                        ),
-                        "next_power_of_2(32)",
-                        "divides(next_power_of_2(32), 32)",
-                        "next_power_of_2(32)",
-                        "divides(next_power_of_2(32), 32)",
-                        "next_power_of_2(cdiv(max(E // groups, 0), 256))",
-                        (
-                            "divides(cdiv(max(cdiv(max(E // groups, 0), 256), 1),"
-                            " cdiv(next_power_of_2(cdiv(max(E // groups, 0), 256)), 8"
-                            " if next_power_of_2(cdiv(max(E // groups, 0), 256)) >= 1024"
-                            " and divides(64, cdiv(max(E // groups, 0), 256)) else 4)"
-                            " if next_power_of_2(cdiv(max(E // groups, 0), 256)) >= 128"
-                            " else next_power_of_2(cdiv(max(E // groups, 0), 256))) *"
-                            " (cdiv(next_power_of_2(cdiv(max(E // groups, 0), 256)), 8"
-                            " if next_power_of_2(cdiv(max(E // groups, 0), 256)) >= 1024"
-                            " and divides(64, cdiv(max(E // groups, 0), 256)) else 4)"
-                            " if next_power_of_2(cdiv(max(E // groups, 0), 256)) >= 128"
-                            " else next_power_of_2(cdiv(max(E // groups, 0), 256))), cdiv(max(E // groups, 0), 256))"
-                        ),
-                        (
-                            "cdiv(max(cdiv(max(E // groups, 0), 256), 1),"
-                            " cdiv(next_power_of_2(cdiv(max(E // groups, 0), 256)), 8"
-                            " if next_power_of_2(cdiv(max(E // groups, 0), 256)) >= 1024"
-                            " and divides(64, cdiv(max(E // groups, 0), 256)) else 4)"
-                            " if next_power_of_2(cdiv(max(E // groups, 0), 256)) >= 128"
-                            " else next_power_of_2(cdiv(max(E // groups, 0), 256))) *"
-                            " (cdiv(next_power_of_2(cdiv(max(E // groups, 0), 256)), 8"
-                            " if next_power_of_2(cdiv(max(E // groups, 0), 256)) >= 1024"
-                            " and divides(64, cdiv(max(E // groups, 0), 256)) else 4)"
-                            " if next_power_of_2(cdiv(max(E // groups, 0), 256)) >= 128"
-                            " else next_power_of_2(cdiv(max(E // groups, 0), 256))) -"
-                            " (cdiv(next_power_of_2(cdiv(max(E // groups, 0), 256)), 8"
-                            " if next_power_of_2(cdiv(max(E // groups, 0), 256)) >= 1024"
-                            " and divides(64, cdiv(max(E // groups, 0), 256)) else 4)"
-                            " if next_power_of_2(cdiv(max(E // groups, 0), 256)) >= 128"
-                            " else next_power_of_2(cdiv(max(E // groups, 0), 256)))"
-                        ),
-                        (
-                            "cdiv(max(cdiv(max(E // groups, 0), 256), 1),"
-                            " cdiv(next_power_of_2(cdiv(max(E // groups, 0), 256)), 8"
-                            " if next_power_of_2(cdiv(max(E // groups, 0), 256)) >= 1024"
-                            " and divides(64, cdiv(max(E // groups, 0), 256)) else 4)"
-                            " if next_power_of_2(cdiv(max(E // groups, 0), 256)) >= 128"
-                            " else next_power_of_2(cdiv(max(E // groups, 0), 256))) *"
-                            " (cdiv(next_power_of_2(cdiv(max(E // groups, 0), 256)), 8"
-                            " if next_power_of_2(cdiv(max(E // groups, 0), 256)) >= 1024"
-                            " and divides(64, cdiv(max(E // groups, 0), 256)) else 4)"
-                            " if next_power_of_2(cdiv(max(E // groups, 0), 256)) >= 128"
-                            " else next_power_of_2(cdiv(max(E // groups, 0), 256)))"
-                        ),
-                        "config.overlap",
-                        "2",
-                        "next_power_of_2(max(min(2, cdiv(max(E // groups, 0), 256)), 1))",
-                        "2 if gpu.capability > 0 else 1",
-                        "next_power_of_2(2)",
-                        "given.bias",
-                        "True",
-                    ),
-                ),
-                runtime.Launch(
-                    "grouped_routing_forward_groups_2",
-                    programs="tiles(M, tile.m)",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("logits", "bias", "ids", "gates", "saved_expert", "best"),
-                    scalars=("scale",),
-                    values=(
-                        "M",
-                        "dtype(call.int)",
-                        "tile.m",
-                        "config.overlap",
-                        "tile.r",
-                        "K",
-                        "divides(tile.r, K)",
-                        "tile.e",
-                        "E",
-                        "divides(tile.e, E)",
-                        (
-                            "gcd(16, 2, E, K, stride3.best, stride2.best, stride2.logits, stride2.ids, stride2.gates,"
-                            " stride2.saved_expert) if gcd(16, 2, E, K, stride3.best, stride2.best, stride2.logits,"
-                            " stride2.ids, stride2.gates, stride2.saved_expert) < 16 else 1"
-                        ),
-                        "given.bias",
-                        "tile.q",
-                        "kept",
-                        "tile.g",
-                        "groups",
-                        "tile.q2",
-                        "config.stages",
-                        "divides(tile.q2, 2)",
-                        "'' if config.cache == 'default' else 'evict_first'",
-                        "'evict_first' if config.cache == 'bypass' else ''",
-                        "normalise",
-                    ),
-                ),
-            ),
-        ),
-        runtime.Variant(
-            name="filtered",
-            digest="575579a877bf",
-            applies=(
-                "M * max(groups, 0) + M * max(groups, 0) * sets + M * max(groups, 0) *"
-                " cdiv(max(E // groups, 0), lines * 128) * 128 + M * max(groups, 0) *"
-                " cdiv(max(E // groups, 0), lines * 128) * lines * 128 + M * max(groups, 0) *"
-                " cdiv(max(E // groups, 0), lines * 128) * lines * 128 + M * max(groups, 0) * 2 <= 16 *"
-                " max(M * E + M * K + M * K + M * K, 262144)"
-            ),
-            preferred="max(E // groups, 0) > 4096",
-            knobs=(
-                runtime.Knob("merge", (8, 16, 32, 64, 128, 256), "32"),
-                runtime.Knob(
-                    "tile.q2",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    (
-                        "fit(2, min(2 * gpu.tile, 16) if 10 < 4 * fit(2, 2 * gpu.tile) * cdiv(2, fit(2, 2 * gpu.tile))"
-                        " else 2 * gpu.tile)"
-                    ),
-                    alternatives=(
-                        (
-                            "fit(2, min(min(2 * gpu.tile, 16)"
-                            " if 10 < 4 * fit(2, 2 * gpu.tile) * cdiv(2, fit(2, 2 * gpu.tile)) else 2 * gpu.tile, 16)"
-                            " if 10 < 4 * fit(2, 2 * gpu.tile) * cdiv(2, fit(2, 2 * gpu.tile))"
-                            " else min(2 * gpu.tile, 16) if 10 < 4 * fit(2, 2 * gpu.tile) *"
-                            " cdiv(2, fit(2, 2 * gpu.tile)) else 2 * gpu.tile)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.e",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(E, min(2 * gpu.tile, 256))",
-                    alternatives=(
-                        "fit(E, min(2 * gpu.tile, 64))",
-                        (
-                            "fit(E, min(2 * gpu.tile, 64 if 8 * E >= 448 * cdiv(E, 64) else 32"
-                            " if 8 * E >= 224 * cdiv(E, 32) else 16))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.r",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    (
-                        "fit(K, min(2 * gpu.tile // tile.e, 64 if 8 * K >= 448 * cdiv(K, 64) else 32"
-                        " if 8 * K >= 224 * cdiv(K, 32) else 16)"
-                        " if 5 * K < 4 * fit(K, 2 * gpu.tile // tile.e) * cdiv(K, fit(K, 2 * gpu.tile // tile.e))"
-                        " else 2 * gpu.tile // tile.e)"
-                    ),
-                    alternatives=(
-                        (
-                            "fit(K, 8192 if K > 8192 else min(2 * gpu.tile // tile.e, 64"
-                            " if 8 * K >= 448 * cdiv(K, 64) else 32 if 8 * K >= 224 * cdiv(K, 32) else 16)"
-                            " if 5 * K < 4 * fit(K, 2 * gpu.tile // tile.e) * cdiv(K, fit(K, 2 * gpu.tile // tile.e))"
-                            " else 2 * gpu.tile // tile.e)"
-                        ),
-                        (
-                            "fit(K, 16384 if K > 8192 else min(2 * gpu.tile // tile.e, 64"
-                            " if 8 * K >= 448 * cdiv(K, 64) else 32 if 8 * K >= 224 * cdiv(K, 32) else 16)"
-                            " if 5 * K < 4 * fit(K, 2 * gpu.tile // tile.e) * cdiv(K, fit(K, 2 * gpu.tile // tile.e))"
-                            " else 2 * gpu.tile // tile.e)"
-                        ),
-                        (
-                            "fit(K, 32768 if K > 8192 else min(2 * gpu.tile // tile.e, 64"
-                            " if 8 * K >= 448 * cdiv(K, 64) else 32 if 8 * K >= 224 * cdiv(K, 32) else 16)"
-                            " if 5 * K < 4 * fit(K, 2 * gpu.tile // tile.e) * cdiv(K, fit(K, 2 * gpu.tile // tile.e))"
-                            " else 2 * gpu.tile // tile.e)"
-                        ),
-                        (
-                            "fit(K, min(min(2 * gpu.tile // tile.e, 64 if 8 * K >= 448 * cdiv(K, 64) else 32"
-                            " if 8 * K >= 224 * cdiv(K, 32) else 16)"
-                            " if 5 * K < 4 * fit(K, 2 * gpu.tile // tile.e) * cdiv(K, fit(K, 2 * gpu.tile // tile.e))"
-                            " else 2 * gpu.tile // tile.e, 64 if 8 * K >= 448 * cdiv(K, 64) else 32"
-                            " if 8 * K >= 224 * cdiv(K, 32) else 16)"
-                            " if 5 * K < 4 * fit(K, 2 * gpu.tile // tile.e) * cdiv(K, fit(K, 2 * gpu.tile // tile.e))"
-                            " else min(2 * gpu.tile // tile.e, 64 if 8 * K >= 448 * cdiv(K, 64) else 32"
-                            " if 8 * K >= 224 * cdiv(K, 32) else 16)"
-                            " if 5 * K < 4 * fit(K, 2 * gpu.tile // tile.e) * cdiv(K, fit(K, 2 * gpu.tile // tile.e))"
-                            " else 2 * gpu.tile // tile.e)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.m",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(M, min(2 * gpu.tile // max(tile.q2, 1, tile.e, tile.r * tile.e), M // (2 * gpu.sms)))",
-                    alternatives=(
-                        (
-                            "fit(M, min(2 * gpu.tile // max(tile.q2, 1, tile.e, tile.r * tile.e), gpu.tile // 2 //"
-                            " max(tile.q2, 1, tile.e, tile.r * tile.e), M // (2 * gpu.sms)))"
-                        ),
-                        (
-                            "fit(M, min(2 * gpu.tile // max(tile.q2, 1, tile.e, tile.r * tile.e), M // (2 * gpu.sms))"
-                            " // 16)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.g",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(groups, 2 * gpu.tile // max(tile.m * tile.q2, tile.m))",
-                    alternatives=(
-                        (
-                            "fit(groups, min(2 * gpu.tile // max(tile.m * tile.q2, tile.m), gpu.tile // 2 //"
-                            " max(tile.m * tile.q2, tile.m)))"
-                        ),
-                        "fit(groups, 2 * gpu.tile // max(tile.m * tile.q2, tile.m) // 16)",
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.q",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(kept, 2 * gpu.tile // max(tile.g * tile.m, tile.m * tile.e))",
-                    alternatives=(
-                        (
-                            "fit(kept, min(2 * gpu.tile // max(tile.g * tile.m, tile.m * tile.e), gpu.tile // 2 //"
-                            " max(tile.g * tile.m, tile.m * tile.e)))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "warps",
-                    (1, 2, 4, 8, 16, 32),
-                    (
-                        "fit(32, launch.elements // 1024) if gpu.tile < launch.elements"
-                        " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
-                    ),
-                    alternatives=(
-                        "fit(32, launch.elements // 1024)",
-                    ),
-                ),
-                runtime.Knob("stages", (1, 2, 3, 4), "1"),
-                runtime.Knob(
-                    "cache",
-                    ("default", "stream", "bypass"),
-                    "'bypass' if 2 * gpu.tile < launch.elements else 'default'",
-                ),
-                runtime.Knob(
-                    "overlap",
-                    ("none", "within", "late", "early", "prefetch"),
-                    (
-                        "('late' if (cdiv(M, tile.m) * max(tile.g * tile.m * tile.q2, tile.q * tile.g * tile.m, tile.q"
-                        " * tile.m * tile.e, tile.m * tile.r * tile.e) > 16384 * gpu.sms or cdiv(K, tile.r) > 2)"
-                        " and cdiv(M, tile.m) * max(tile.g * tile.m * tile.q2, tile.q * tile.g * tile.m, tile.q *"
-                        " tile.m * tile.e, tile.m * tile.r * tile.e) <= 32768 * gpu.sms else 'prefetch')"
-                        " if gpu.pdl else 'none'"
-                    ),
-                ),
-            ),
-            estimate=(
-                "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part0)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 +"
-                " float(min(M * groups * sets * 256 * estimate.part1, M * E) * bytes_of(T)) +"
-                " (float(min(groups * sets * 256 * estimate.part1, E) * 4) if given.bias else 0.0) +"
-                " (0.0 + estimate.part3 + estimate.part5)) / rate.memory, estimate.part35, estimate.part51,"
-                " (estimate.part52 * (estimate.part54 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(min(4, estimate.part22))) * 1.0 + log2(float(estimate.part27)) *"
-                " estimate.part49)) * fitted.nest_shuffle_latency + estimate.part50 *"
-                " max(float(estimate.part0) / 4.0, fitted.nest_instruction_latency) + estimate.part34) +"
-                " max(estimate.part52 * estimate.part54 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part55) + fitted.nest_not_overlapped *"
-                " (estimate.part35 + estimate.part51 + estimate.part55)) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * estimate.part57) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + float(min(estimate.part59 * lines, M * E) * bytes_of(T)) +"
-                " (estimate.part60 if given.bias else 0.0) + estimate.part3 +"
-                " (0.0 + estimate.part61 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part61, 1.0),"
-                " 0.0))) / rate.memory, estimate.part89, estimate.part99,"
-                " (estimate.part100 * (estimate.part101 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part76)) * 1.0 + log2(float(estimate.part83)) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part98 *"
-                " max(estimate.part57 / 4.0, fitted.nest_instruction_latency) + estimate.part88) +"
-                " max(estimate.part100 * estimate.part101 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part102) + fitted.nest_not_overlapped *"
-                " (estimate.part89 + estimate.part99 + estimate.part102)) +"
-                " ((fitted.nest_launch + fitted.select_visit_cycles) / rate.clock + float(M * groups) *"
-                " (float(estimate.part58 * 128) * fitted.select_visit_word + float(estimate.part103) *"
-                " fitted.select_visit_key) / float(gpu.sms) / rate.clock) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part104)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (estimate.part106 + estimate.part5 + estimate.part106) / rate.memory,"
-                " estimate.part122, estimate.part128,"
-                " (estimate.part129 * (estimate.part130 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part116)) *"
-                " (fitted.select_exchange_crossings * estimate.part124 / estimate.part48)) + 0.0) *"
-                " fitted.nest_shuffle_latency + estimate.part127 *"
-                " max(float(estimate.part104) / 4.0, fitted.nest_instruction_latency) + estimate.part121) +"
-                " max(estimate.part129 * estimate.part130 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part131) + fitted.nest_not_overlapped *"
-                " (estimate.part122 + estimate.part128 + estimate.part131)) +"
-                " ((fitted.nest_launch + float(cdiv(max(estimate.part103, 1), 1024)) * fitted.select_place_cycles) /"
-                " rate.clock + float(M * groups) * (float(cdiv(max(estimate.part103, 1), 1024) * 4 *"
-                " max(estimate.part103, 1)) * fitted.select_place_key) / float(gpu.sms) / rate.clock) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 +"
-                " (estimate.part132 * max(1.0 - estimate.part133 / max(estimate.part132, 1.0), 0.0) + 1.0 *"
-                " estimate.part132 * max(1.0 - estimate.part133 /"
-                " max(estimate.part132 * min(estimate.part167 / estimate.part168, 1.0), 1.0), 0.0)) +"
-                " (estimate.part4 * max(1.0 - estimate.part133 / max(estimate.part4, 1.0), 0.0) + 1.0 * estimate.part4"
-                " * max(1.0 - estimate.part133 / max(estimate.part4 * min(estimate.part167 / estimate.part168, 1.0),"
-                " 1.0), 0.0)) + (estimate.part169 * max(1.0 - estimate.part133 / max(estimate.part169, 1.0), 0.0) +"
-                " 1.0 * estimate.part169 * max(1.0 - estimate.part133 /"
-                " max(estimate.part169 * min(estimate.part167 / estimate.part168, 1.0), 1.0), 0.0)) +"
-                " (float(E * 4) * max(1.0 - estimate.part133 / max(float(E * 4), 1.0), 0.0) + 1.0 * float(E * 4) *"
-                " max(1.0 - estimate.part133 / max(float(E * 4) * min(estimate.part167 / estimate.part168, 1.0), 1.0),"
-                " 0.0) if given.bias else 0.0) + (0.0 + estimate.part170 + estimate.part170 + estimate.part170)) /"
-                " rate.memory, estimate.part168 * estimate.part181 / rate.clock, estimate.part197,"
-                " (max(estimate.part168 / estimate.part167, 1.0) *"
-                " (estimate.part203 * fitted.nest_memory_latency +"
-                " (0.0 + estimate.part204 + estimate.part205 + estimate.part206 + estimate.part207 + 0.0 +"
-                " estimate.part204 + estimate.part205 + estimate.part206 + estimate.part207 + 1.0 *"
-                " (0.0 + log2(float(estimate.part150)) * 1.0)) * fitted.nest_shuffle_latency + estimate.part196 *"
-                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part181) +"
-                " max(max(estimate.part168 / estimate.part167, 1.0) * estimate.part203 - 1.0, 0.0) *"
-                " fitted.nest_queueing) / rate.clock, estimate.part208) + fitted.nest_not_overlapped *"
-                " (estimate.part168 * estimate.part181 / rate.clock + estimate.part197 + estimate.part208))"
-            ),
-            terms=(
-                ("stride2.candidates", "max(groups, 0) if M > 1 else 0"),
-                ("stride1.candidates", "1 if max(groups, 0) > 1 else 0"),
-                ("stride3.bounds", "max(groups, 0) * sets if M > 1 else 0"),
-                ("stride2.bounds", "sets if max(groups, 0) > 1 else 0"),
-                ("stride1.bounds", "1 if sets > 1 else 0"),
-                ("stride4.marks", "max(groups, 0) * cdiv(max(E // groups, 0), lines * 128) * 128 if M > 1 else 0"),
-                ("stride3.marks", "cdiv(max(E // groups, 0), lines * 128) * 128 if max(groups, 0) > 1 else 0"),
-                ("stride2.marks", "128 if cdiv(max(E // groups, 0), lines * 128) > 1 else 0"),
-                ("stride1.marks", "1"),
-                (
-                    "stride3.candidate_keys",
-                    "max(groups, 0) * cdiv(max(E // groups, 0), lines * 128) * lines * 128 if M > 1 else 0",
-                ),
-                (
-                    "stride2.candidate_keys",
-                    "cdiv(max(E // groups, 0), lines * 128) * lines * 128 if max(groups, 0) > 1 else 0",
-                ),
-                ("stride1.candidate_keys", "1 if cdiv(max(E // groups, 0), lines * 128) * lines * 128 > 1 else 0"),
-                (
-                    "stride3.runs",
-                    "max(groups, 0) * cdiv(max(E // groups, 0), lines * 128) * lines * 128 if M > 1 else 0",
-                ),
-                ("stride2.runs", "cdiv(max(E // groups, 0), lines * 128) * lines * 128 if max(groups, 0) > 1 else 0"),
-                ("stride1.runs", "1 if cdiv(max(E // groups, 0), lines * 128) * lines * 128 > 1 else 0"),
-                ("stride3.best_2", "max(groups, 0) * 2 if M > 1 else 0"),
-                ("stride2.best_2", "2 if max(groups, 0) > 1 else 0"),
-                ("stride1.best_2", "1"),
-                ("sets", "max(fit(32, max(E // groups, 0) // 512), fit(256, max(E // groups, 0) // 4096))"),
-                ("lines", "max(fit(16, max(E // groups, 0) * M * groups // (1024 * gpu.sms)), 4)"),
-                ("aligned.candidates", "True"),
-                ("bytes.candidates", "4"),
-                ("aligned.bounds", "True"),
-                ("bytes.bounds", "8"),
-                ("aligned.marks", "True"),
-                ("bytes.marks", "4"),
-                ("aligned.candidate_keys", "True"),
-                ("bytes.candidate_keys", "8"),
-                ("aligned.runs", "True"),
-                ("bytes.runs", "8"),
-                ("aligned.best_2", "True"),
-                ("bytes.best_2", "8"),
-                (
-                    "launch.elements",
-                    (
-                        "max(tile.g * tile.m * tile.q2, tile.q * tile.g * tile.m, tile.q * tile.m * tile.e, tile.m *"
-                        " tile.r * tile.e)"
-                    ),
-                ),
-                ("estimate.part0", "fit(2, 4 * next_power_of_2(256) // gpu.warp_size)"),
-                ("estimate.part1", "cdiv(max(E // groups, 0), sets * 256)"),
-                ("estimate.part2", "float(min(M * groups * sets, M * max(groups, 0) * sets) * 8)"),
-                (
-                    "estimate.part3",
-                    "estimate.part2 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part2, 1.0), 0.0)",
-                ),
-                ("estimate.part4", "float(min(M * groups, M * max(groups, 0)) * 4)"),
-                (
-                    "estimate.part5",
-                    "estimate.part4 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part4, 1.0), 0.0)",
-                ),
-                ("estimate.part6", "tiles(M, 1) * tiles(groups, 1)"),
-                ("estimate.part7", "cdiv(estimate.part6 * tiles(sets, 1), gpu.sms)"),
-                ("estimate.part8", "float(max(sets, 1)) / float(max(sets, 1))"),
-                ("estimate.part9", "float(max(groups, 1)) / float(max(groups, 1))"),
-                (
-                    "estimate.part10",
-                    (
-                        "256.0 * estimate.part8 * estimate.part9 *"
-                        " (float(max(estimate.part1, 1)) / float(cdiv(max(estimate.part1, 1), 4)))"
-                    ),
-                ),
-                ("estimate.part11", "float(max(M, 1)) / float(max(M, 1))"),
-                ("estimate.part12", "estimate.part10 * estimate.part11 * float(bytes_of(T))"),
-                ("estimate.part13", "max(1.0, estimate.part11 if stride2.logits == 1 else 1.0)"),
-                (
-                    "estimate.part14",
-                    (
-                        "max(max(1.0, estimate.part11 if stride3.bounds == 1 else 1.0), estimate.part9 *"
-                        " (estimate.part11 if estimate.part9 >= float(stride3.bounds) else 1.0)"
-                        " if stride2.bounds == 1 else 1.0)"
-                    ),
-                ),
-                ("estimate.part15", "1.0 * estimate.part9 * estimate.part11 * 4.0"),
-                (
-                    "estimate.part16",
-                    (
-                        "max(max(1.0, estimate.part11 if stride2.candidates == 1 else 1.0), estimate.part9 *"
-                        " (estimate.part11 if estimate.part9 >= float(stride2.candidates) else 1.0)"
-                        " if stride1.candidates == 1 else 1.0) * 4.0"
-                    ),
-                ),
-                ("estimate.part17", "gcd(16, stride1.logits, M) < 16"),
-                ("estimate.part18", "max(gcd(16, 256, stride2.logits) if gcd(16, 256, stride2.logits) < 16 else 1, 1)"),
-                ("estimate.part19", "gcd(16, E // groups, 256 * sets, 256)"),
-                (
-                    "estimate.part20",
-                    (
-                        "max(min(min(estimate.part18 if estimate.part17"
-                        " else gcd(16, stride1.logits, M), 16, 16 // bytes_of(T)) if stride2.logits == 1 else 1, 1),"
-                        " min(min(estimate.part18 if gcd(16, stride2.logits, 256) < 16"
-                        " else gcd(16, stride2.logits, 256), estimate.part19, 16 // bytes_of(T))"
-                        " if stride1.logits == 1 else 1, next_power_of_2(256)))"
-                    ),
-                ),
-                (
-                    "estimate.part21",
-                    "max(min(estimate.part20, 4 * next_power_of_2(256) // (estimate.part0 * gpu.warp_size)), 1)",
-                ),
-                ("estimate.part22", "cdiv(estimate.part0 * gpu.warp_size * estimate.part21, next_power_of_2(256))"),
-                (
-                    "estimate.part23",
-                    "cdiv(1, min(1, cdiv(estimate.part0 * gpu.warp_size * estimate.part21, 4 * next_power_of_2(256))))",
-                ),
-                (
-                    "estimate.part24",
-                    "cdiv(1, min(1, estimate.part22)) * cdiv(1, min(1, estimate.part22)) * estimate.part23",
-                ),
-                ("estimate.part25", "cdiv(1, min(1, estimate.part22)) * estimate.part23"),
-                (
-                    "estimate.part26",
-                    (
-                        "cdiv(next_power_of_2(256), 8 if next_power_of_2(256) >= 1024 and divides(64, 256) else 4)"
-                        " if next_power_of_2(256) >= 128 else next_power_of_2(256)"
-                    ),
-                ),
-                ("estimate.part27", "min(estimate.part0 * gpu.warp_size, cdiv(next_power_of_2(256), estimate.part21))"),
-                (
-                    "estimate.part28",
-                    (
-                        "cdiv(cdiv(256, estimate.part26) * estimate.part26, estimate.part27) *"
-                        " cdiv(1, min(1, estimate.part22))"
-                    ),
-                ),
-                ("estimate.part29", "estimate.part28 * cdiv(1, min(1, estimate.part22))"),
-                ("estimate.part30", "estimate.part29 * cdiv(4, min(4, estimate.part22))"),
-                (
-                    "estimate.part31",
-                    (
-                        "min(min(estimate.part18 if gcd(16, 256) < 16 else gcd(16, 256), estimate.part19, 4)"
-                        " if stride1.bias == 1 else 1, next_power_of_2(256))"
-                    ),
-                ),
-                (
-                    "estimate.part32",
-                    (
-                        "16.0 + (0.0 + fitted.nest_registers * float(max(estimate.part24, estimate.part25))) +"
-                        " (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part20 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part30 * estimate.part23) +"
-                        " ((1.0 if estimate.part31 > 1 else fitted.nest_scalar_registers) * float(estimate.part30)"
-                        " if given.bias else 0.0) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part30 * estimate.part23, estimate.part30)))"
-                    ),
-                ),
-                (
-                    "estimate.part33",
-                    "min(min(estimate.part32, 255.0), rate.registers / float(estimate.part0 * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part34",
-                    (
-                        "(0.0 + float(cdiv(estimate.part1, 4)) *"
-                        " (0.0 + estimate.part12 * (1.0 + fitted.nest_load_run /"
-                        " (max(estimate.part13, 256.0 * estimate.part8 *"
-                        " (estimate.part11 if 256.0 * estimate.part8 >= float(stride2.logits) else 1.0)"
-                        " if stride1.logits == 1 else 1.0) * float(bytes_of(T)))) * fitted.nest_l1_hit / 1.0 +"
-                        " (estimate.part10 * 4.0 * (1.0 + fitted.nest_load_run /"
-                        " (max(1.0, 256.0 * estimate.part8 if stride1.bias == 1 else 1.0) * 4.0)) if given.bias"
-                        " else 0.0) * fitted.nest_l1_hit / 1.0) + 1.0 *"
-                        " (0.0 + 1.0 * estimate.part8 * estimate.part9 * estimate.part11 * 8.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(estimate.part14, estimate.part8 *"
-                        " (estimate.part9 if estimate.part8 >= float(stride2.bounds) else 1.0)"
-                        " if stride1.bounds == 1 else 1.0) * 8.0)) + estimate.part15 *"
-                        " (1.0 + fitted.nest_store_run / estimate.part16)) + fitted.nest_spill_bytes *"
-                        " ((estimate.part32 - estimate.part33) * float(estimate.part0 * gpu.warp_size) *"
-                        " float(max(cdiv(estimate.part1, 4), 1)))) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part35", "float(estimate.part7) * estimate.part34 / rate.clock"),
-                ("estimate.part36", "max(cdiv(2, sets), 1) if cdiv(2, sets) <= 16 else 0"),
-                ("estimate.part37", "next_power_of_2(max(min(cdiv(2, sets), 256), 1))"),
-                (
-                    "estimate.part38",
-                    (
-                        "(log2(float(estimate.part37)) * (log2(float(estimate.part37)) + 1.0) / 2.0 +"
-                        " (log2(float(estimate.part37)) + 1.0 if next_power_of_2(256) > estimate.part37 else 0.0)) *"
-                        " max(float(estimate.part37) / float(next_power_of_2(256)), 1.0)"
-                    ),
-                ),
-                ("estimate.part39", "gcd(16, stride2.bounds, stride1.bounds, M) < 16"),
-                ("estimate.part40", "gcd(16, stride3.bounds, stride1.bounds, groups) < 16"),
-                ("estimate.part41", "gcd(16, stride3.bounds, stride2.bounds, sets) < 16"),
-                (
-                    "estimate.part42",
-                    (
-                        "max(min(min(1 if estimate.part39 else gcd(16, stride2.bounds, stride1.bounds, M), 16, 2)"
-                        " if stride3.bounds == 1 else 1, 1),"
-                        " min(min(1 if estimate.part40 else gcd(16, stride3.bounds, stride1.bounds, groups), 16, 2)"
-                        " if stride2.bounds == 1 else 1, 1),"
-                        " min(min(1 if estimate.part41 else gcd(16, stride3.bounds, stride2.bounds, sets), 16, 2)"
-                        " if stride1.bounds == 1 else 1, 1))"
-                    ),
-                ),
-                (
-                    "estimate.part43",
-                    (
-                        "min(1 if gcd(16, stride1.candidates, M) < 16 else gcd(16, stride1.candidates, M), 16, 4)"
-                        " if stride2.candidates == 1 else 1"
-                    ),
-                ),
-                (
-                    "estimate.part44",
-                    (
-                        "min(1 if gcd(16, stride2.candidates, groups) < 16"
-                        " else gcd(16, stride2.candidates, groups), 16, 4) if stride1.candidates == 1 else 1"
-                    ),
-                ),
-                ("estimate.part45", "max(min(estimate.part43, 1), min(estimate.part44, 1))"),
-                ("estimate.part46", "min(4, cdiv(gpu.warp_size * estimate.part21, next_power_of_2(256)))"),
-                ("estimate.part47", "min(gpu.warp_size, cdiv(next_power_of_2(256), estimate.part21))"),
-                ("estimate.part48", "log2(float(max(next_power_of_2(256), 2)))"),
-                (
-                    "estimate.part49",
-                    (
-                        "float(estimate.part36 * 2) if estimate.part36 > 0"
-                        " else fitted.select_exchange_crossings * estimate.part38 / estimate.part48"
-                    ),
-                ),
-                (
-                    "estimate.part50",
-                    (
-                        "fitted.nest_prologue + (0.0 + float(cdiv(estimate.part1, 4)) *"
-                        " (fitted.nest_issue * float(cdiv(4, min(4, estimate.part22)) + estimate.part28 *"
-                        " cdiv(4, min(4, estimate.part22)) * 5 + cdiv(1, min(1, estimate.part22)) *"
-                        " cdiv(4, min(4, estimate.part22)) * 2 + estimate.part30 * estimate.part23 *"
-                        " (31 + (1 if given.bias else 0)) + estimate.part30 * 2) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part30 * estimate.part23, estimate.part20))"
-                        " / 1.0 + ((fitted.nest_access * float(cdiv(estimate.part30, estimate.part31)) +"
-                        " (0.0 if min(estimate.part31, cdiv(next_power_of_2(256) * 4, estimate.part0 * gpu.warp_size))"
-                        " == estimate.part21 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part30))) / 1.0 if given.bias else 0.0)) + 0.0 +"
-                        " (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
-                        " (fitted.nest_issue * (float(cdiv(1, min(1, estimate.part22)) * 2) +"
-                        " float(estimate.part29 * estimate.part23) *"
-                        " (0.0 + (0.0 + (fitted.select_extract * float(estimate.part36) if estimate.part36 > 0"
-                        " else fitted.select_exchange * estimate.part38) * 2.0)) + 0.0) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part24, estimate.part42)) +"
-                        " (0.0 if min(estimate.part42, cdiv(1, estimate.part0 * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part24))) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part25, estimate.part45)) +"
-                        " (0.0 if min(estimate.part45, cdiv(1, estimate.part0 * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part25))) / 1.0) +"
-                        " (0.0 + float(estimate.part29 * estimate.part23) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part46)) +"
-                        " (fitted.nest_across_warps if min(4, estimate.part22) > estimate.part46 else 0.0)) * 1.0 +"
-                        " float(estimate.part24) * (fitted.nest_shuffle * log2(float(estimate.part47)) +"
-                        " (fitted.nest_across_warps if estimate.part27 > estimate.part47 else 0.0)) * estimate.part49)"
-                        " + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part51",
-                    (
-                        "float(estimate.part7 * estimate.part0 * gpu.warp_size) * estimate.part50 / rate.lanes /"
-                        " rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part52",
-                    (
-                        "max(float(estimate.part7) / max(min(min(min(rate.registers / estimate.part33, rate.threads) /"
-                        " float(estimate.part0 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(0.0 * (0.0 + estimate.part12 + (estimate.part10 * 4.0 if given.bias else 0.0)),"
-                        " 0.0), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part53", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
-                (
-                    "estimate.part54",
-                    "0.0 + float(cdiv(estimate.part1, 4)) * (1.0 / estimate.part53) + 1.0 * (0.0 / estimate.part53)",
-                ),
-                ("estimate.part55", "float(estimate.part6 * tiles(sets, 1)) * fitted.nest_dispatch / rate.clock"),
-                ("estimate.part56", "max(next_power_of_2(sets), next_power_of_2(lines) * next_power_of_2(128))"),
-                ("estimate.part57", "float(fit(1, estimate.part56 // gpu.warp_size))"),
-                ("estimate.part58", "cdiv(max(E // groups, 0), lines * 128)"),
-                ("estimate.part59", "M * groups * estimate.part58 * 128"),
-                ("estimate.part60", "float(min(groups * estimate.part58 * 128 * lines, E) * 4)"),
-                ("estimate.part61", "float(min(estimate.part59, M * max(groups, 0) * estimate.part58 * 128) * 4)"),
-                ("estimate.part62", "cdiv(estimate.part6 * tiles(estimate.part58, 1), gpu.sms)"),
-                ("estimate.part63", "128.0 * float(max(lines, 1))"),
-                ("estimate.part64", "float(max(estimate.part58, 1)) / float(max(estimate.part58, 1))"),
-                (
-                    "estimate.part65",
-                    "estimate.part63 * estimate.part64 * estimate.part9 * estimate.part11 * float(bytes_of(T))",
-                ),
-                ("estimate.part66", "estimate.part63 * estimate.part64 * estimate.part9 * 4.0"),
-                ("estimate.part67", "1.0 * float(max(sets, 1)) * estimate.part9 * estimate.part11 * 8.0"),
-                (
-                    "estimate.part68",
-                    (
-                        "gcd(16, 128, sets, stride2.logits, stride3.bounds, stride2.bounds, stride4.marks,"
-                        " stride3.marks, stride2.marks)"
-                    ),
-                ),
-                ("estimate.part69", "max(estimate.part68 if estimate.part68 < 16 else 1, 1)"),
-                ("estimate.part70", "gcd(16, E // groups, 128 * lines, 128)"),
-                (
-                    "estimate.part71",
-                    (
-                        "max(min(min(estimate.part69 if estimate.part17"
-                        " else gcd(16, stride1.logits, M), 16, 16 // bytes_of(T)) if stride2.logits == 1 else 1, 1),"
-                        " min(min(estimate.part69 if gcd(16, stride2.logits, 128) < 16"
-                        " else gcd(16, stride2.logits, 128), estimate.part70, 16 // bytes_of(T))"
-                        " if stride1.logits == 1 else 1, next_power_of_2(128)))"
-                    ),
-                ),
-                (
-                    "estimate.part72",
-                    (
-                        "cdiv(next_power_of_2(128), 8 if next_power_of_2(128) >= 1024 and divides(64, 128) else 4)"
-                        " if next_power_of_2(128) >= 128 else next_power_of_2(128)"
-                    ),
-                ),
-                ("estimate.part73", "fit(1, estimate.part56 // gpu.warp_size) * gpu.warp_size"),
-                ("estimate.part74", "max(min(estimate.part71, estimate.part56 // estimate.part73), 1)"),
-                (
-                    "estimate.part75",
-                    (
-                        "cdiv(cdiv(128, estimate.part72) * estimate.part72,"
-                        " min(estimate.part73, cdiv(next_power_of_2(128), estimate.part74)))"
-                    ),
-                ),
-                (
-                    "estimate.part76",
-                    "min(next_power_of_2(lines), cdiv(estimate.part73 * estimate.part74, next_power_of_2(128)))",
-                ),
-                (
-                    "estimate.part77",
-                    (
-                        "cdiv(1, min(1, cdiv(estimate.part73 * estimate.part74, next_power_of_2(lines) *"
-                        " next_power_of_2(128))))"
-                    ),
-                ),
-                (
-                    "estimate.part78",
-                    "estimate.part75 * cdiv(next_power_of_2(lines), estimate.part76) * estimate.part77",
-                ),
-                ("estimate.part79", "cdiv(1, min(1, cdiv(estimate.part73 * estimate.part74, next_power_of_2(sets))))"),
-                (
-                    "estimate.part80",
-                    (
-                        "min(min(estimate.part69 if gcd(16, 128) < 16 else gcd(16, 128), estimate.part70, 4)"
-                        " if stride1.bias == 1 else 1, next_power_of_2(128))"
-                    ),
-                ),
-                (
-                    "estimate.part81",
-                    (
-                        "max(min(min(estimate.part69 if estimate.part39"
-                        " else gcd(16, stride2.bounds, stride1.bounds, M), 16, 2) if stride3.bounds == 1 else 1, 1),"
-                        " min(min(estimate.part69 if estimate.part40"
-                        " else gcd(16, stride3.bounds, stride1.bounds, groups), 16, 2) if stride2.bounds == 1"
-                        " else 1, 1), min(min(estimate.part69 if estimate.part41"
-                        " else gcd(16, stride3.bounds, stride2.bounds, sets), 16, 2) if stride1.bounds == 1"
-                        " else 1, next_power_of_2(sets)))"
-                    ),
-                ),
-                (
-                    "estimate.part82",
-                    (
-                        "cdiv(next_power_of_2(sets), 8 if next_power_of_2(sets) >= 1024 and divides(64, sets) else 4)"
-                        " if next_power_of_2(sets) >= 128 else next_power_of_2(sets)"
-                    ),
-                ),
-                ("estimate.part83", "min(estimate.part73, cdiv(next_power_of_2(sets), estimate.part74))"),
-                (
-                    "estimate.part84",
-                    (
-                        "cdiv(cdiv(max(sets, 1), estimate.part82) * estimate.part82, estimate.part83) *"
-                        " estimate.part79 * estimate.part79"
-                    ),
-                ),
-                ("estimate.part85", "estimate.part75 * estimate.part77 * estimate.part79 * estimate.part79"),
-                (
-                    "estimate.part86",
-                    (
-                        "16.0 + (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part71 > 1"
-                        " else fitted.nest_scalar_registers) *"
-                        " float(estimate.part78 * estimate.part79 * estimate.part79) +"
-                        " ((1.0 if estimate.part80 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part78 * estimate.part79) if given.bias else 0.0) +"
-                        " (2.0 if estimate.part81 > 1 else fitted.nest_scalar_registers) * float(estimate.part84) +"
-                        " 0.0 + fitted.nest_registers * float(max(estimate.part78 * estimate.part79 * estimate.part79,"
-                        " estimate.part78 * estimate.part79, estimate.part84, estimate.part85))) + 1.0"
-                    ),
-                ),
-                ("estimate.part87", "min(min(estimate.part86, 255.0), rate.registers / float(estimate.part73))"),
-                (
-                    "estimate.part88",
-                    (
-                        "(0.0 + 1.0 * (0.0 + estimate.part65 *"
-                        " (1.0 + fitted.nest_load_run / (max(estimate.part13, estimate.part63 *"
-                        " (estimate.part11 if estimate.part63 >= float(stride2.logits) else 1.0)"
-                        " if stride1.logits == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 +"
-                        " (estimate.part66 * (1.0 + fitted.nest_load_run /"
-                        " (max(1.0, estimate.part63 if stride1.bias == 1 else 1.0) * 4.0)) if given.bias else 0.0) *"
-                        " (fitted.nest_l1_hit if estimate.part60 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
-                        " estimate.part67 * (1.0 + fitted.nest_load_run /"
-                        " (max(estimate.part14, float(max(sets, 1)) *"
-                        " (estimate.part9 if float(max(sets, 1)) >= float(stride2.bounds) else 1.0)"
-                        " if stride1.bounds == 1 else 1.0) * 8.0)) *"
-                        " (fitted.nest_l1_hit if estimate.part2 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
-                        " 128.0 * estimate.part64 * estimate.part9 * estimate.part11 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(max(max(1.0, estimate.part11"
-                        " if stride4.marks == 1 else 1.0), estimate.part9 *"
-                        " (estimate.part11 if estimate.part9 >= float(stride4.marks) else 1.0)"
-                        " if stride3.marks == 1 else 1.0), estimate.part64 *"
-                        " (estimate.part9 if estimate.part64 >= float(stride3.marks) else 1.0)"
-                        " if stride2.marks == 1 else 1.0), 128.0 *"
-                        " (estimate.part64 if 128.0 >= float(stride2.marks) else 1.0) if stride1.marks == 1 else 1.0)"
-                        " * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part86 - estimate.part87) * float(estimate.part73) * 1.0)) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part89", "float(estimate.part62) * estimate.part88 / rate.clock"),
-                ("estimate.part90", "33 + (1 if given.bias else 0)"),
-                ("estimate.part91", "gcd(16, stride3.marks, stride2.marks, stride1.marks, M)"),
-                ("estimate.part92", "gcd(16, stride4.marks, stride2.marks, stride1.marks, groups)"),
-                ("estimate.part93", "gcd(16, stride4.marks, stride3.marks, stride1.marks, estimate.part58)"),
-                ("estimate.part94", "gcd(16, stride4.marks, stride3.marks, stride2.marks, 128)"),
-                (
-                    "estimate.part95",
-                    (
-                        "max(min(min(estimate.part69 if estimate.part91 < 16 else estimate.part91, 16, 4)"
-                        " if stride4.marks == 1 else 1, 1),"
-                        " min(min(estimate.part69 if estimate.part92 < 16 else estimate.part92, 16, 4)"
-                        " if stride3.marks == 1 else 1, 1),"
-                        " min(min(estimate.part69 if estimate.part93 < 16 else estimate.part93, 16, 4)"
-                        " if stride2.marks == 1 else 1, 1),"
-                        " min(min(estimate.part69 if estimate.part94 < 16 else estimate.part94, 16, 4)"
-                        " if stride1.marks == 1 else 1, next_power_of_2(128)))"
-                    ),
-                ),
-                (
-                    "estimate.part96",
-                    "min(next_power_of_2(lines), cdiv(gpu.warp_size * estimate.part74, next_power_of_2(128)))",
-                ),
-                ("estimate.part97", "min(gpu.warp_size, cdiv(next_power_of_2(sets), estimate.part74))"),
-                (
-                    "estimate.part98",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part79 + estimate.part77 + estimate.part78 *"
-                        " estimate.part79 * estimate.part79 * estimate.part90 +"
-                        " cdiv(next_power_of_2(lines), estimate.part76) * 2 + estimate.part78 * 5 +"
-                        " cdiv(next_power_of_2(lines), estimate.part76) * estimate.part77 * 2 + estimate.part78 *"
-                        " estimate.part79 * 2 + estimate.part84 * 3) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part78 * estimate.part79 * estimate.part79,"
-                        " estimate.part71)) / 1.0 + ((fitted.nest_access *"
-                        " float(cdiv(estimate.part78 * estimate.part79, estimate.part80)) +"
-                        " (0.0 if min(estimate.part80, cdiv(next_power_of_2(128) * next_power_of_2(lines),"
-                        " estimate.part73)) == estimate.part74"
-                        " else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part78 * estimate.part79))) / 1.0 if given.bias else 0.0) +"
-                        " (fitted.nest_access * float(cdiv(estimate.part84, estimate.part81)) +"
-                        " (0.0 if min(estimate.part81, cdiv(next_power_of_2(sets), estimate.part73)) =="
-                        " estimate.part74 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part84))) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part85, estimate.part95)) +"
-                        " (0.0 if min(estimate.part95, cdiv(next_power_of_2(128), estimate.part73)) == estimate.part74"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part85))) / 1.0) +"
-                        " (0.0 + float(estimate.part85) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part96)) +"
-                        " (fitted.nest_across_warps if estimate.part76 > estimate.part96 else 0.0)) * 1.0 +"
-                        " float(estimate.part79 * estimate.part79) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part97)) +"
-                        " (fitted.nest_across_warps if estimate.part83 > estimate.part97 else 0.0)) * 1.0) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part99",
-                    "float(estimate.part62 * estimate.part73) * estimate.part98 / rate.lanes / rate.clock",
-                ),
-                (
-                    "estimate.part100",
-                    (
-                        "max(float(estimate.part62) / max(min(min(min(rate.registers / estimate.part87, rate.threads)"
-                        " / float(estimate.part73), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part65 + (estimate.part66 if given.bias else 0.0) +"
-                        " estimate.part67), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part101", "0.0 + 1.0 * (1.0 / estimate.part53)"),
-                (
-                    "estimate.part102",
-                    "float(estimate.part6 * tiles(estimate.part58, 1)) * fitted.nest_dispatch / rate.clock",
-                ),
-                ("estimate.part103", "min(3 + 6 * sets, max(E // groups, 0))"),
-                ("estimate.part104", "fit(8, next_power_of_2(256) // gpu.warp_size)"),
-                (
-                    "estimate.part105",
-                    (
-                        "float(min(M * groups * cdiv(max(estimate.part103, 1), 256) * 256, M * max(groups, 0) *"
-                        " estimate.part58 * lines * 128) * 8)"
-                    ),
-                ),
-                (
-                    "estimate.part106",
-                    (
-                        "0.0 + estimate.part105 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes /"
-                        " max(estimate.part105, 1.0), 0.0)"
-                    ),
-                ),
-                ("estimate.part107", "estimate.part6 * tiles(cdiv(max(estimate.part103, 1), 256), 1)"),
-                ("estimate.part108", "float(max(cdiv(max(estimate.part103, 1), 256), 1))"),
-                (
-                    "estimate.part109",
-                    "256.0 * (estimate.part108 / estimate.part108) * estimate.part9 * estimate.part11 * 8.0",
-                ),
-                (
-                    "estimate.part110",
-                    "gcd(16, 256, stride3.candidate_keys, stride2.candidate_keys, stride3.runs, stride2.runs)",
-                ),
-                ("estimate.part111", "max(estimate.part110 if estimate.part110 < 16 else 1, 1)"),
-                ("estimate.part112", "gcd(16, 256 * cdiv(max(estimate.part103, 1), 256), 256)"),
-                (
-                    "estimate.part113",
-                    (
-                        "max(min(min(estimate.part111 if gcd(16, stride2.candidate_keys, stride1.candidate_keys, M) <"
-                        " 16 else gcd(16, stride2.candidate_keys, stride1.candidate_keys, M), 16, 2)"
-                        " if stride3.candidate_keys == 1 else 1, 1),"
-                        " min(min(estimate.part111 if gcd(16, stride3.candidate_keys, stride1.candidate_keys, groups)"
-                        " < 16 else gcd(16, stride3.candidate_keys, stride1.candidate_keys, groups), 16, 2)"
-                        " if stride2.candidate_keys == 1 else 1, 1),"
-                        " min(min(estimate.part111 if gcd(16, stride3.candidate_keys, stride2.candidate_keys, 256) <"
-                        " 16 else gcd(16, stride3.candidate_keys, stride2.candidate_keys, 256), estimate.part112, 2)"
-                        " if stride1.candidate_keys == 1 else 1, next_power_of_2(256)))"
-                    ),
-                ),
-                (
-                    "estimate.part114",
-                    "max(min(estimate.part113, next_power_of_2(256) // (estimate.part104 * gpu.warp_size)), 1)",
-                ),
-                (
-                    "estimate.part115",
-                    "cdiv(1, min(1, cdiv(estimate.part104 * gpu.warp_size * estimate.part114, next_power_of_2(256))))",
-                ),
-                (
-                    "estimate.part116",
-                    "min(estimate.part104 * gpu.warp_size, cdiv(next_power_of_2(256), estimate.part114))",
-                ),
-                (
-                    "estimate.part117",
-                    (
-                        "cdiv(cdiv(256, estimate.part26) * estimate.part26, estimate.part116) * estimate.part115 *"
-                        " estimate.part115"
-                    ),
-                ),
-                ("estimate.part118", "float(estimate.part117 * estimate.part115 * estimate.part115)"),
-                (
-                    "estimate.part119",
-                    (
-                        "16.0 + (0.0 + (1.0 if estimate.part45 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part115 * estimate.part115) + 0.0 + fitted.nest_registers *"
-                        " float(estimate.part115 * estimate.part115)) +"
-                        " (0.0 + (2.0 if estimate.part113 > 1 else fitted.nest_scalar_registers) * estimate.part118 +"
-                        " 0.0 + fitted.nest_registers * estimate.part118)"
-                    ),
-                ),
-                (
-                    "estimate.part120",
-                    "min(min(estimate.part119, 255.0), rate.registers / float(estimate.part104 * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part121",
-                    (
-                        "(0.0 + 1.0 * (0.0 + estimate.part109 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part11"
-                        " if stride3.candidate_keys == 1 else 1.0), estimate.part9 *"
-                        " (estimate.part11 if estimate.part9 >= float(stride3.candidate_keys) else 1.0)"
-                        " if stride2.candidate_keys == 1 else 1.0), 256.0 * (estimate.part108 / estimate.part108) *"
-                        " (estimate.part9 if 256.0 * (estimate.part108 / estimate.part108) >="
-                        " float(stride2.candidate_keys) else 1.0) if stride1.candidate_keys == 1 else 1.0) * 8.0)) *"
-                        " 1.0 / 1.0 + estimate.part109 * (1.0 + fitted.nest_store_run /"
-                        " (max(max(max(1.0, estimate.part11 if stride3.runs == 1 else 1.0), estimate.part9 *"
-                        " (estimate.part11 if estimate.part9 >= float(stride3.runs) else 1.0)"
-                        " if stride2.runs == 1 else 1.0), 256.0 * (estimate.part108 / estimate.part108) *"
-                        " (estimate.part9 if 256.0 * (estimate.part108 / estimate.part108) >= float(stride2.runs)"
-                        " else 1.0) if stride1.runs == 1 else 1.0) * 8.0))) + 1.0 *"
-                        " (0.0 + estimate.part15 * (1.0 + fitted.nest_load_run / estimate.part16) *"
-                        " (fitted.nest_l1_hit if estimate.part4 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0) +"
-                        " fitted.nest_spill_bytes * ((estimate.part119 - estimate.part120) *"
-                        " float(estimate.part104 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part122", "float(cdiv(estimate.part107, gpu.sms)) * estimate.part121 / rate.clock"),
-                ("estimate.part123", "log2(float(next_power_of_2(256))) + 1.0"),
-                (
-                    "estimate.part124",
-                    (
-                        "(log2(float(next_power_of_2(256))) * estimate.part123 / 2.0 +"
-                        " (estimate.part123 if next_power_of_2(256) > next_power_of_2(256) else 0.0)) *"
-                        " max(float(next_power_of_2(256)) / float(next_power_of_2(256)), 1.0)"
-                    ),
-                ),
-                (
-                    "estimate.part125",
-                    (
-                        "max(min(min(estimate.part111 if gcd(16, stride2.runs, stride1.runs, M) < 16"
-                        " else gcd(16, stride2.runs, stride1.runs, M), 16, 2) if stride3.runs == 1 else 1, 1),"
-                        " min(min(estimate.part111 if gcd(16, stride3.runs, stride1.runs, groups) < 16"
-                        " else gcd(16, stride3.runs, stride1.runs, groups), 16, 2) if stride2.runs == 1 else 1, 1),"
-                        " min(min(estimate.part111 if gcd(16, stride3.runs, stride2.runs, 256) < 16"
-                        " else gcd(16, stride3.runs, stride2.runs, 256), estimate.part112, 2)"
-                        " if stride1.runs == 1 else 1, next_power_of_2(256)))"
-                    ),
-                ),
-                ("estimate.part126", "min(gpu.warp_size, cdiv(next_power_of_2(256), estimate.part114))"),
-                (
-                    "estimate.part127",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * (float(estimate.part115 + estimate.part117 * 2 + estimate.part115 *"
-                        " estimate.part115 * 2) + estimate.part118 *"
-                        " (0.0 + (0.0 + fitted.select_exchange * estimate.part124 * 2.0 + 1.0 + 1.0))) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part117 * estimate.part115 *"
-                        " estimate.part115, estimate.part113)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part117 * estimate.part115 * estimate.part115,"
-                        " estimate.part125)) + (0.0 if min(estimate.part125,"
-                        " cdiv(next_power_of_2(256), estimate.part104 * gpu.warp_size)) == estimate.part114"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part118)) / 1.0) +"
-                        " (0.0 + estimate.part118 * (fitted.nest_shuffle * log2(float(estimate.part126)) +"
-                        " (fitted.nest_across_warps if estimate.part116 > estimate.part126 else 0.0)) *"
-                        " (fitted.select_exchange_crossings * estimate.part124 / estimate.part48)) +"
-                        " (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part115 * estimate.part115) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part115 * estimate.part115,"
-                        " estimate.part45)) + (0.0 if min(estimate.part45, cdiv(1, estimate.part104 * gpu.warp_size))"
-                        " == 0 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part115 * estimate.part115))) / 1.0) + 0.0 + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part128",
-                    (
-                        "float(cdiv(estimate.part107, gpu.sms) * estimate.part104 * gpu.warp_size) * estimate.part127"
-                        " / rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part129",
-                    (
-                        "max(float(cdiv(estimate.part107, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part120, rate.threads) /"
-                        " float(estimate.part104 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(0.0 * (0.0 + estimate.part109), 0.0 * (0.0 + estimate.part15)), 1.0)), 32.0), 1.0),"
-                        " 1.0)"
-                    ),
-                ),
-                ("estimate.part130", "estimate.part101 + 1.0 * (1.0 / estimate.part53)"),
-                ("estimate.part131", "float(estimate.part107) * fitted.nest_dispatch / rate.clock"),
-                ("estimate.part132", "float(min(M * groups * 2, M * max(groups, 0) * 2) * 8)"),
-                (
-                    "estimate.part133",
-                    (
-                        "fitted.nest_l2_share * rate.l2_bytes *"
-                        " (fitted.nest_l2_bypassed if config.cache == 'bypass' else 1.0)"
-                    ),
-                ),
-                (
-                    "estimate.part134",
-                    (
-                        "gcd(16, 2, E, K, stride3.best_2, stride2.best_2, stride2.logits, stride2.ids, stride2.gates,"
-                        " stride2.saved_expert)"
-                    ),
-                ),
-                ("estimate.part135", "max(estimate.part134 if estimate.part134 < 16 else 1, 1)"),
-                (
-                    "estimate.part136",
-                    (
-                        "max(min(min(estimate.part135 if gcd(16, stride2.best_2, stride1.best_2, M) < 16"
-                        " else gcd(16, stride2.best_2, stride1.best_2, M), 16, 2) if stride3.best_2 == 1"
-                        " else 1, tile.m), min(min(estimate.part135"
-                        " if gcd(16, stride3.best_2, stride1.best_2, groups) < 16"
-                        " else gcd(16, stride3.best_2, stride1.best_2, groups), 16, 2) if stride2.best_2 == 1"
-                        " else 1, tile.g), min(min(estimate.part135"
-                        " if gcd(16, stride3.best_2, stride2.best_2, 2) < 16"
-                        " else gcd(16, stride3.best_2, stride2.best_2, 2), 16, 2) if stride1.best_2 == 1"
-                        " else 1, tile.q2))"
-                    ),
-                ),
-                (
-                    "estimate.part137",
-                    (
-                        "max(min(estimate.part136, min(max(tile.g * tile.m * tile.q2, tile.q * tile.g * tile.m, tile.q"
-                        " * tile.m * tile.e, tile.m * tile.r * tile.e), tile.e) // (config.warps * gpu.warp_size)), 1)"
-                    ),
-                ),
-                ("estimate.part138", "min(config.warps * gpu.warp_size, cdiv(tile.q2, estimate.part137))"),
-                (
-                    "estimate.part139",
-                    "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part137, tile.q2)))",
-                ),
-                (
-                    "estimate.part140",
-                    "min(tile.g, cdiv(config.warps * gpu.warp_size * estimate.part137, tile.m * tile.q2))",
-                ),
-                (
-                    "estimate.part141",
-                    "cdiv(tile.q2, estimate.part138) * estimate.part139 * cdiv(tile.g, estimate.part140)",
-                ),
-                ("estimate.part142", "max(min(estimate.part43, tile.m), min(estimate.part44, tile.g))"),
-                ("estimate.part143", "float(estimate.part139 * cdiv(tile.g, estimate.part140))"),
-                (
-                    "estimate.part144",
-                    "min(tile.q, cdiv(config.warps * gpu.warp_size * estimate.part137, tile.g * tile.m))",
-                ),
-                (
-                    "estimate.part145",
-                    "float(estimate.part139 * cdiv(tile.g, estimate.part140) * cdiv(tile.q, estimate.part144))",
-                ),
-                (
-                    "estimate.part146",
-                    (
-                        "max(min(min(estimate.part135 if estimate.part17"
-                        " else gcd(16, stride1.logits, M), 16, 16 // bytes_of(T)) if stride2.logits == 1"
-                        " else 1, tile.m), min(min(estimate.part135 if gcd(16, stride2.logits, E) < 16"
-                        " else gcd(16, stride2.logits, E), 16, 16 // bytes_of(T)) if stride1.logits == 1"
-                        " else 1, tile.e))"
-                    ),
-                ),
-                ("estimate.part147", "min(config.warps * gpu.warp_size, cdiv(tile.e, estimate.part137))"),
-                ("estimate.part148", "float(cdiv(tile.e, estimate.part147) * estimate.part139)"),
-                (
-                    "estimate.part149",
-                    (
-                        "min(min(estimate.part135 if gcd(16, E) < 16 else gcd(16, E), 16, 4) if stride1.bias == 1"
-                        " else 1, tile.e)"
-                    ),
-                ),
-                ("estimate.part150", "min(tile.r, cdiv(config.warps * gpu.warp_size * estimate.part137, tile.e))"),
-                (
-                    "estimate.part151",
-                    "float(cdiv(tile.e, estimate.part147) * cdiv(tile.r, estimate.part150) * estimate.part139)",
-                ),
-                (
-                    "estimate.part152",
-                    (
-                        "min(min(1 if estimate.part17 else gcd(16, stride1.logits, M), 16, 16 // bytes_of(T))"
-                        " if stride2.logits == 1 else 1, tile.m)"
-                    ),
-                ),
-                ("estimate.part153", "float(cdiv(tile.r, estimate.part150) * estimate.part139)"),
-                (
-                    "estimate.part154",
-                    (
-                        "0.0 + (float(bytes_of(T)) / 4.0 if estimate.part152 > 1 else fitted.nest_scalar_registers) *"
-                        " estimate.part153"
-                    ),
-                ),
-                (
-                    "estimate.part155",
-                    (
-                        "16.0 + (0.0 + fitted.nest_registers * 1.0) +"
-                        " max(max(max(max(max(0.0 + (2.0 if estimate.part136 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part141) + float(estimate.part141) + fitted.nest_registers *"
-                        " float(estimate.part141), 0.0 + (1.0 if estimate.part142 > 1"
-                        " else fitted.nest_scalar_registers) * estimate.part143 + estimate.part145 +"
-                        " fitted.nest_registers * estimate.part143), 0.0 + fitted.nest_registers * 1.0), 0.0 +"
-                        " (float(bytes_of(T)) / 4.0 if estimate.part146 > 1 else fitted.nest_scalar_registers) *"
-                        " estimate.part148 + ((1.0 if estimate.part149 > 1 else fitted.nest_scalar_registers) *"
-                        " float(cdiv(tile.e, estimate.part147)) if given.bias else 0.0) + estimate.part151 +"
-                        " fitted.nest_registers * float(max(cdiv(tile.e, estimate.part147) * estimate.part139,"
-                        " cdiv(tile.e, estimate.part147)))), estimate.part154 + estimate.part153 +"
-                        " fitted.nest_registers * estimate.part153), estimate.part154 + 0.0 + fitted.nest_registers *"
-                        " estimate.part153)"
-                    ),
-                ),
-                (
-                    "estimate.part156",
-                    "min(min(estimate.part155, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
-                ),
-                ("estimate.part157", "config.stages if estimate.part137 > 1 else 1"),
-                ("estimate.part158", "2.0 / float(cdiv(2, tile.q2))"),
-                ("estimate.part159", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"),
-                ("estimate.part160", "float(max(groups, 1)) / float(cdiv(max(groups, 1), tile.g))"),
-                ("estimate.part161", "1.0 * estimate.part158 * estimate.part159 * estimate.part160 * 8.0"),
-                ("estimate.part162", "1.0 * estimate.part159 * estimate.part160 * 4.0"),
-                ("estimate.part163", "float(max(E, 1)) / float(cdiv(max(E, 1), tile.e))"),
-                ("estimate.part164", "1.0 * estimate.part163 * estimate.part159 * float(bytes_of(T))"),
-                ("estimate.part165", "float(max(K, 1)) / float(cdiv(max(K, 1), tile.r))"),
-                ("estimate.part166", "1.0 * estimate.part165 * estimate.part159 * float(bytes_of(T))"),
-                (
-                    "estimate.part167",
-                    (
-                        "max(min(min(min(rate.registers / estimate.part156, rate.threads) /"
-                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(max(max(max(float(estimate.part157 - 1) * (0.0 + estimate.part161), 0.0 *"
-                        " (0.0 + estimate.part162)), 0.0), 0.0 *"
-                        " (0.0 + estimate.part164 + (1.0 * estimate.part163 * 4.0 if given.bias else 0.0))), 0.0 *"
-                        " (0.0 + estimate.part166)), 1.0)), 32.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part168", "float(cdiv(tiles(M, tile.m), gpu.sms))"),
-                ("estimate.part169", "float(min(M * E + M * K, M * E) * bytes_of(T))"),
-                ("estimate.part170", "float(M * K * 4)"),
-                ("estimate.part171", "cdiv(K, tile.r) * cdiv(E, tile.e)"),
-                ("estimate.part172", "estimate.part171 * cdiv(kept, tile.q) * cdiv(groups, tile.g)"),
-                ("estimate.part173", "estimate.part172 * cdiv(2, tile.q2) * 144"),
-                (
-                    "estimate.part174",
-                    (
-                        "float(estimate.part173) * (0.0 + estimate.part161 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part159 if stride3.best_2 == 1"
-                        " else 1.0), estimate.part160 * (estimate.part159"
-                        " if estimate.part160 >= float(stride3.best_2) else 1.0) if stride2.best_2 == 1 else 1.0),"
-                        " estimate.part158 * (estimate.part160 if estimate.part158 >= float(stride2.best_2) else 1.0)"
-                        " if stride1.best_2 == 1 else 1.0) * 8.0)) * 1.0 / 1.0)"
-                    ),
-                ),
-                (
-                    "estimate.part175",
-                    (
-                        "float(estimate.part172 * 144) * (0.0 + estimate.part162 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part159 if stride2.candidates == 1"
-                        " else 1.0), estimate.part160 * (estimate.part159"
-                        " if estimate.part160 >= float(stride2.candidates) else 1.0) if stride1.candidates == 1"
-                        " else 1.0) * 4.0)) * 1.0 / 1.0)"
-                    ),
-                ),
-                ("estimate.part176", "max(1.0, estimate.part159 if stride2.logits == 1 else 1.0)"),
-                (
-                    "estimate.part177",
-                    (
-                        "float(estimate.part171 * 12) * (0.0 + estimate.part164 *"
-                        " (1.0 + fitted.nest_load_run / (max(estimate.part176, estimate.part163 *"
-                        " (estimate.part159 if estimate.part163 >= float(stride2.logits) else 1.0)"
-                        " if stride1.logits == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 +"
-                        " (1.0 * estimate.part163 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part163 if stride1.bias == 1 else 1.0) *"
-                        " 4.0)) if given.bias else 0.0) *"
-                        " (fitted.nest_l1_hit if float(E * 4) <= float(gpu.shared_bytes // 2) else 1.0) / 1.0)"
-                    ),
-                ),
-                (
-                    "estimate.part178",
-                    (
-                        "0.0 + estimate.part166 * (1.0 + fitted.nest_load_run /"
-                        " (estimate.part176 * float(bytes_of(T)))) * 1.0 / 1.0"
-                    ),
-                ),
-                ("estimate.part179", "1.0 * estimate.part165 * estimate.part159 * 4.0"),
-                ("estimate.part180", "estimate.part171 * cdiv(kept, tile.q) * 12"),
-                (
-                    "estimate.part181",
-                    (
-                        "(0.0 + estimate.part174 + estimate.part175 + 0.0 + estimate.part177 + float(cdiv(K, tile.r))"
-                        " * estimate.part178 + estimate.part174 + estimate.part175 + 0.0 + estimate.part177 +"
-                        " float(cdiv(K, tile.r)) * (estimate.part178 + estimate.part179 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part159 if stride2.ids == 1 else 1.0),"
-                        " estimate.part165 * (estimate.part159 if estimate.part165 >= float(stride2.ids) else 1.0)"
-                        " if stride1.ids == 1 else 1.0) * 4.0)) + estimate.part179 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part159 if stride2.gates == 1"
-                        " else 1.0), estimate.part165 * (estimate.part159"
-                        " if estimate.part165 >= float(stride2.gates) else 1.0) if stride1.gates == 1 else 1.0) *"
-                        " 4.0)) + estimate.part179 * (1.0 + fitted.nest_store_run /"
-                        " (max(max(1.0, estimate.part159 if stride2.saved_expert == 1 else 1.0), estimate.part165 *"
-                        " (estimate.part159 if estimate.part165 >= float(stride2.saved_expert) else 1.0)"
-                        " if stride1.saved_expert == 1 else 1.0) * 4.0))) + 0.0 + fitted.nest_spill_bytes *"
-                        " ((estimate.part155 - estimate.part156) * float(config.warps * gpu.warp_size) *"
-                        " float(max(estimate.part173, estimate.part172 * 144, estimate.part180, estimate.part171 * 12,"
-                        " cdiv(K, tile.r), 1)))) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                (
-                    "estimate.part182",
-                    (
-                        "float(estimate.part173) * (fitted.nest_issue * float(estimate.part141 * 14) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part141, estimate.part136)) / 1.0) + 0.0 +"
-                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 1.0 if estimate.part157 > 1 else 0.0)))"
-                    ),
-                ),
-                ("estimate.part183", "0.0 + (0.0 + fitted.select_pass * 1.0 * 2.0)"),
-                (
-                    "estimate.part184",
-                    (
-                        "float(estimate.part172 * 144) * (fitted.nest_issue *"
-                        " (float(cdiv(tile.g, estimate.part140) * 3 + estimate.part139 *"
-                        " cdiv(tile.g, estimate.part140) * 12) + estimate.part145 * estimate.part183) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part139 * cdiv(tile.g, estimate.part140),"
-                        " estimate.part142)) + (0.0 if min(estimate.part142,"
-                        " cdiv(tile.m * tile.g, config.warps * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part143)) / 1.0) +"
-                        " (0.0 + estimate.part143 * (fitted.nest_shuffle *"
-                        " log2(float(min(gpu.warp_size, cdiv(tile.q2, estimate.part137)))) +"
-                        " (fitted.nest_across_warps if estimate.part138 >"
-                        " min(gpu.warp_size, cdiv(tile.q2, estimate.part137)) else 0.0)) * 1.0) +"
-                        " (fitted.nest_step / 1.0 + 0.0))"
-                    ),
-                ),
-                ("estimate.part185", "min(tile.g, cdiv(gpu.warp_size * estimate.part137, tile.m * tile.q2))"),
-                (
-                    "estimate.part186",
-                    (
-                        "float(estimate.part180) * (fitted.nest_issue *"
-                        " float(cdiv(tile.e, estimate.part147) * estimate.part139 * cdiv(tile.q, estimate.part144) * 4"
-                        " + estimate.part139 * cdiv(tile.q, estimate.part144) * 6) + 0.0 +"
-                        " (0.0 + float(estimate.part139 * cdiv(tile.q, estimate.part144)) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part185)) +"
-                        " (fitted.nest_across_warps if estimate.part140 > estimate.part185 else 0.0)) *"
-                        " (fitted.select_pass_crossings * 12.0)) + (fitted.nest_step / 1.0 + 0.0))"
-                    ),
-                ),
-                ("estimate.part187", "min(tile.q, cdiv(gpu.warp_size * estimate.part137, tile.g * tile.m))"),
-                (
-                    "estimate.part188",
-                    (
-                        "float(estimate.part171 * 12) * (fitted.nest_issue *"
-                        " (float(cdiv(tile.e, estimate.part147) * 24 + cdiv(tile.e, estimate.part147) *"
-                        " estimate.part139 * estimate.part90) + estimate.part151 * estimate.part183) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(cdiv(tile.e, estimate.part147) * estimate.part139,"
-                        " estimate.part146)) + (0.0 if min(estimate.part146,"
-                        " cdiv(tile.e * tile.m, config.warps * gpu.warp_size)) == estimate.part137"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part148)) / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(cdiv(tile.e, estimate.part147), estimate.part149)) +"
-                        " (0.0 if min(estimate.part149, cdiv(tile.e, config.warps * gpu.warp_size)) =="
-                        " estimate.part137 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(cdiv(tile.e, estimate.part147)))) / 1.0 if given.bias else 0.0)) +"
-                        " (0.0 + estimate.part148 * (fitted.nest_shuffle * log2(float(estimate.part187)) +"
-                        " (fitted.nest_across_warps if estimate.part144 > estimate.part187 else 0.0)) * 1.0) +"
-                        " (fitted.nest_step / 1.0 + 0.0))"
-                    ),
-                ),
-                ("estimate.part189", "cdiv(tile.r * tile.m, config.warps * gpu.warp_size)"),
-                (
-                    "estimate.part190",
-                    (
-                        "0.0 + (fitted.nest_access * float(cdiv(cdiv(tile.r, estimate.part150) * estimate.part139,"
-                        " estimate.part152)) + (0.0 if min(estimate.part152, estimate.part189) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part153)) / 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part191",
-                    (
-                        "0.0 + estimate.part153 * (fitted.nest_shuffle *"
-                        " log2(float(min(gpu.warp_size, cdiv(tile.e, estimate.part137)))) +"
-                        " (fitted.nest_across_warps if estimate.part147 >"
-                        " min(gpu.warp_size, cdiv(tile.e, estimate.part137)) else 0.0)) *"
-                        " (fitted.select_pass_crossings * 12.0)"
-                    ),
-                ),
-                (
-                    "estimate.part192",
-                    (
-                        "max(min(min(estimate.part135 if gcd(16, stride1.ids, M) < 16"
-                        " else gcd(16, stride1.ids, M), 16, 4) if stride2.ids == 1 else 1, tile.m),"
-                        " min(min(estimate.part135 if gcd(16, stride2.ids, K) < 16"
-                        " else gcd(16, stride2.ids, K), 16, 4) if stride1.ids == 1 else 1, tile.r))"
-                    ),
-                ),
-                (
-                    "estimate.part193",
-                    (
-                        "max(min(min(estimate.part135 if gcd(16, stride1.gates, M) < 16"
-                        " else gcd(16, stride1.gates, M), 16, 4) if stride2.gates == 1 else 1, tile.m),"
-                        " min(min(estimate.part135 if gcd(16, stride2.gates, K) < 16"
-                        " else gcd(16, stride2.gates, K), 16, 4) if stride1.gates == 1 else 1, tile.r))"
-                    ),
-                ),
-                (
-                    "estimate.part194",
-                    (
-                        "max(min(min(estimate.part135 if gcd(16, stride1.saved_expert, M) < 16"
-                        " else gcd(16, stride1.saved_expert, M), 16, 4) if stride2.saved_expert == 1 else 1, tile.m),"
-                        " min(min(estimate.part135 if gcd(16, stride2.saved_expert, K) < 16"
-                        " else gcd(16, stride2.saved_expert, K), 16, 4) if stride1.saved_expert == 1 else 1, tile.r))"
-                    ),
-                ),
-                ("estimate.part195", "min(tile.r, cdiv(gpu.warp_size * estimate.part137, tile.e))"),
-                (
-                    "estimate.part196",
-                    (
-                        "fitted.nest_prologue + (0.0 + estimate.part182 + estimate.part184 + estimate.part186 +"
-                        " estimate.part188 + float(cdiv(K, tile.r)) *"
-                        " (fitted.nest_issue * float(cdiv(tile.r, estimate.part150) * estimate.part139 *"
-                        " (23 + (2 if normalise else 0))) + estimate.part190 + estimate.part191 +"
-                        " (fitted.nest_step / 1.0 + 0.0)) + estimate.part182 + estimate.part184 + estimate.part186 +"
-                        " estimate.part188 + float(cdiv(K, tile.r)) *"
-                        " (fitted.nest_issue * float(cdiv(tile.r, estimate.part150) * estimate.part139 *"
-                        " (25 + (8 if normalise else 0))) +"
-                        " (estimate.part190 + (fitted.nest_access *"
-                        " float(cdiv(cdiv(tile.r, estimate.part150) * estimate.part139, estimate.part192)) +"
-                        " (0.0 if min(estimate.part192, estimate.part189) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part153)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(cdiv(tile.r, estimate.part150) * estimate.part139,"
-                        " estimate.part193)) + (0.0 if min(estimate.part193, estimate.part189) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part153)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(cdiv(tile.r, estimate.part150) * estimate.part139,"
-                        " estimate.part194)) + (0.0 if min(estimate.part194, estimate.part189) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part153)) / 1.0) +"
-                        " estimate.part191 + (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part139 * (1 if normalise else 0)) + 0.0 +"
-                        " (0.0 + float(estimate.part139) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part195)) +"
-                        " (fitted.nest_across_warps if estimate.part150 > estimate.part195 else 0.0)) * 1.0) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part197",
-                    (
-                        "float(cdiv(tiles(M, tile.m), gpu.sms) * config.warps * gpu.warp_size) * estimate.part196 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part198",
-                    (
-                        "float(estimate.part173) * (1.0 /"
-                        " (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part157 - 1))))"
-                    ),
-                ),
-                ("estimate.part199", "float(estimate.part172 * 144) * (1.0 / estimate.part53)"),
-                ("estimate.part200", "float(estimate.part180) * (0.0 / estimate.part53)"),
-                ("estimate.part201", "float(estimate.part171 * 12) * (1.0 / estimate.part53)"),
-                ("estimate.part202", "float(cdiv(K, tile.r)) * (2.0 / estimate.part53)"),
-                (
-                    "estimate.part203",
-                    (
-                        "0.0 + estimate.part198 + estimate.part199 + estimate.part200 + estimate.part201 +"
-                        " estimate.part202 + estimate.part198 + estimate.part199 + estimate.part200 + estimate.part201"
-                        " + estimate.part202 + 1.0 * (0.0 / estimate.part53)"
-                    ),
-                ),
-                ("estimate.part204", "float(estimate.part172 * 144) * (0.0 + log2(float(estimate.part138)) * 1.0)"),
-                (
-                    "estimate.part205",
-                    (
-                        "float(estimate.part180) * (0.0 + log2(float(estimate.part140)) *"
-                        " (fitted.select_pass_crossings * 12.0))"
-                    ),
-                ),
-                ("estimate.part206", "float(estimate.part171 * 12) * (0.0 + log2(float(estimate.part144)) * 1.0)"),
-                (
-                    "estimate.part207",
-                    (
-                        "float(cdiv(K, tile.r)) * (0.0 + log2(float(estimate.part147)) *"
-                        " (fitted.select_pass_crossings * 12.0))"
-                    ),
-                ),
-                ("estimate.part208", "float(tiles(M, tile.m)) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.nest_warp_start", "4.06"),
-                ("fitted.nest_dram", "1.08"),
-                ("fitted.nest_memory_latency", "169.0"),
-                ("fitted.nest_shuffle_latency", "9.58"),
-                ("fitted.nest_instruction_latency", "2.87"),
-                ("fitted.nest_queueing", "126.0"),
-                ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.nest_l2_share", "0.305"),
-                ("fitted.select_visit_cycles", "4470.0"),
-                ("fitted.select_visit_word", "4.36"),
-                ("fitted.select_visit_key", "4.83"),
-                ("fitted.select_exchange_crossings", "2.37"),
-                ("fitted.select_place_cycles", "981.0"),
-                ("fitted.select_place_key", "2.0"),
-                ("fitted.nest_registers", "1.03"),
-                ("fitted.nest_scalar_registers", "1.6"),
-                ("fitted.nest_load_run", "52.6"),
-                ("fitted.nest_l1_hit", "0.235"),
-                ("fitted.nest_store_run", "143.0"),
-                ("fitted.nest_spill_bytes", "5.32"),
-                ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_prologue", "40.1"),
-                ("fitted.nest_issue", "0.414"),
-                ("fitted.nest_access", "7.56"),
-                ("fitted.nest_conversion", "8.58"),
-                ("fitted.nest_converted", "1.04"),
-                ("fitted.nest_step", "24.6"),
-                ("fitted.select_extract", "29.9"),
-                ("fitted.select_exchange", "13.5"),
-                ("fitted.nest_shuffle", "0.876"),
-                ("fitted.nest_across_warps", "25.9"),
-                ("fitted.nest_pipelined", "0.837"),
-                ("fitted.nest_dispatch", "1.96"),
-                ("fitted.nest_l2_bypassed", "1.85"),
-                ("fitted.nest_staged", "21.1"),
-                ("fitted.select_pass", "47.2"),
-                ("fitted.select_pass_crossings", "4.46"),
-                ("invariance.batch", "M"),
-                ("invariance.is_requested", "False"),
-            ),
-            legal=(
-                (
-                    "max(launch.elements, next_power_of_2(256), next_power_of_2(sets), next_power_of_2(lines) *"
-                    " next_power_of_2(128), next_power_of_2(128), next_power_of_2(4) * next_power_of_2(64)) <= 65536"
-                ),
-                "config.warps * gpu.warp_size <= 1024",
-                "gpu.pdl or config.overlap == 'none'",
-            ),
-            sensible=(
-                "tile.q2 <= next_power_of_2(2)",
-                "tile.e <= next_power_of_2(E)",
-                "tile.r <= next_power_of_2(K)",
-                "tile.m <= next_power_of_2(M)",
-                "tile.g <= next_power_of_2(groups)",
-                "tile.q <= next_power_of_2(kept)",
-                (
-                    "min(64, next_power_of_2(2) * next_power_of_2(E) * next_power_of_2(K) * next_power_of_2(M) *"
-                    " next_power_of_2(groups) * next_power_of_2(kept)) <= launch.elements"
-                ),
-                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
-                "launch.elements <= 128 * config.warps * gpu.warp_size",
-            ),
-            scratch=(
-                runtime.Tensor("candidates", "call.int", ("M", "max(groups, 0)"), role="scratch"),
-                runtime.Tensor("bounds", "i64", ("M", "max(groups, 0)", "sets"), role="scratch"),
-                runtime.Tensor(
-                    "marks",
-                    "call.int",
-                    ("M", "max(groups, 0)", "cdiv(max(E // groups, 0), lines * 128)", "128"),
-                    role="scratch",
-                ),
-                runtime.Tensor(
-                    "candidate_keys",
-                    "i64",
-                    ("M", "max(groups, 0)", "cdiv(max(E // groups, 0), lines * 128) * lines * 128"),
-                    role="scratch",
-                ),
-                runtime.Tensor(
-                    "runs",
-                    "i64",
-                    ("M", "max(groups, 0)", "cdiv(max(E // groups, 0), lines * 128) * lines * 128"),
-                    role="scratch",
-                ),
-                runtime.Tensor("best_2", "i64", ("M", "max(groups, 0)", "2"), role="scratch"),
-            ),
-            launches=(
-                runtime.Launch(
-                    "grouped_routing_forward_filtered",
-                    programs="tiles(M, 1) * tiles(groups, 1) * tiles(sets, 1)",
-                    warps="fit(2, 4 * next_power_of_2(256) // gpu.warp_size)",
-                    pdl="config.overlap != 'none'",
-                    tensors=("logits", "bias", "bounds", "candidates"),
-                    scalars=(),
-                    values=(
-                        "tiles(sets, 1)",
-                        "tiles(groups, 1)",
-                        "E",
-                        "M",
-                        "dtype(call.int)",
-                        "1",
-                        "1",
-                        "groups",
-                        "1",
-                        "sets",
-                        "next_power_of_2(256)",
-                        (
-                            "divides(cdiv(256, cdiv(next_power_of_2(256), 8 if next_power_of_2(256) >= 1024"
-                            " and divides(64, 256) else 4) if next_power_of_2(256) >= 128 else next_power_of_2(256)) *"
-                            " (cdiv(next_power_of_2(256), 8 if next_power_of_2(256) >= 1024 and divides(64, 256)"
-                            " else 4) if next_power_of_2(256) >= 128 else next_power_of_2(256)), 256)"
-                        ),
-                        (
-                            "cdiv(256, cdiv(next_power_of_2(256), 8 if next_power_of_2(256) >= 1024"
-                            " and divides(64, 256) else 4) if next_power_of_2(256) >= 128 else next_power_of_2(256)) *"
-                            " (cdiv(next_power_of_2(256), 8 if next_power_of_2(256) >= 1024 and divides(64, 256)"
-                            " else 4) if next_power_of_2(256) >= 128 else next_power_of_2(256)) -"
-                            " (cdiv(next_power_of_2(256), 8 if next_power_of_2(256) >= 1024 and divides(64, 256)"
-                            " else 4) if next_power_of_2(256) >= 128 else next_power_of_2(256))"
-                        ),
-                        (
-                            "cdiv(256, cdiv(next_power_of_2(256), 8 if next_power_of_2(256) >= 1024"
-                            " and divides(64, 256) else 4) if next_power_of_2(256) >= 128 else next_power_of_2(256)) *"
-                            " (cdiv(next_power_of_2(256), 8 if next_power_of_2(256) >= 1024 and divides(64, 256)"
-                            " else 4) if next_power_of_2(256) >= 128 else next_power_of_2(256))"
-                        ),
-                        "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
-                        "4",
-                        "gcd(16, 256, stride2.logits) if gcd(16, 256, stride2.logits) < 16 else 1",
-                        "cdiv(next_power_of_2(256), 16)",
-                        "given.bias",
-                        "1",
-                        "max(cdiv(2, sets), 1) if cdiv(2, sets) <= 16 else 0",
-                        "next_power_of_2(max(min(cdiv(2, sets), 256), 1))",
-                    ),
-                ),
-                runtime.Launch(
-                    "grouped_routing_forward_filtered_2",
-                    programs="tiles(M, 1) * tiles(groups, 1) * tiles(cdiv(max(E // groups, 0), lines * 128), 1)",
-                    warps=(
-                        "fit(1, max(next_power_of_2(sets), next_power_of_2(lines) * next_power_of_2(128)) //"
-                        " gpu.warp_size)"
-                    ),
-                    pdl="config.overlap != 'none'",
-                    tensors=("logits", "bias", "bounds", "marks"),
-                    scalars=(),
-                    values=(
-                        "tiles(cdiv(max(E // groups, 0), lines * 128), 1)",
-                        "tiles(groups, 1)",
-                        "E",
-                        "sets",
-                        "M",
-                        "dtype(call.int)",
-                        "1",
-                        "1",
-                        "groups",
-                        "1",
-                        "lines",
-                        "next_power_of_2(128)",
-                        (
-                            "divides(cdiv(128, cdiv(next_power_of_2(128), 8 if next_power_of_2(128) >= 1024"
-                            " and divides(64, 128) else 4) if next_power_of_2(128) >= 128 else next_power_of_2(128)) *"
-                            " (cdiv(next_power_of_2(128), 8 if next_power_of_2(128) >= 1024 and divides(64, 128)"
-                            " else 4) if next_power_of_2(128) >= 128 else next_power_of_2(128)), 128)"
-                        ),
-                        (
-                            "cdiv(128, cdiv(next_power_of_2(128), 8 if next_power_of_2(128) >= 1024"
-                            " and divides(64, 128) else 4) if next_power_of_2(128) >= 128 else next_power_of_2(128)) *"
-                            " (cdiv(next_power_of_2(128), 8 if next_power_of_2(128) >= 1024 and divides(64, 128)"
-                            " else 4) if next_power_of_2(128) >= 128 else next_power_of_2(128)) -"
-                            " (cdiv(next_power_of_2(128), 8 if next_power_of_2(128) >= 1024 and divides(64, 128)"
-                            " else 4) if next_power_of_2(128) >= 128 else next_power_of_2(128))"
-                        ),
-                        (
-                            "cdiv(128, cdiv(next_power_of_2(128), 8 if next_power_of_2(128) >= 1024"
-                            " and divides(64, 128) else 4) if next_power_of_2(128) >= 128 else next_power_of_2(128)) *"
-                            " (cdiv(next_power_of_2(128), 8 if next_power_of_2(128) >= 1024 and divides(64, 128)"
-                            " else 4) if next_power_of_2(128) >= 128 else next_power_of_2(128))"
-                        ),
-                        "next_power_of_2(lines)",
-                        "divides(next_power_of_2(lines), lines)",
-                        "next_power_of_2(sets)",
-                        (
-                            "gcd(16, 128, sets, stride2.logits, stride3.bounds, stride2.bounds, stride4.marks,"
-                            " stride3.marks, stride2.marks)"
-                            " if gcd(16, 128, sets, stride2.logits, stride3.bounds, stride2.bounds, stride4.marks,"
-                            " stride3.marks, stride2.marks) < 16 else 1"
-                        ),
-                        (
-                            "divides(cdiv(max(sets, 1), cdiv(next_power_of_2(sets), 8"
-                            " if next_power_of_2(sets) >= 1024 and divides(64, sets) else 4)"
-                            " if next_power_of_2(sets) >= 128 else next_power_of_2(sets)) *"
-                            " (cdiv(next_power_of_2(sets), 8 if next_power_of_2(sets) >= 1024"
-                            " and divides(64, sets) else 4) if next_power_of_2(sets) >= 128"
-                            " else next_power_of_2(sets)), sets)"
-                        ),
-                        (
-                            "cdiv(max(sets, 1), cdiv(next_power_of_2(sets), 8 if next_power_of_2(sets) >= 1024"
-                            " and divides(64, sets) else 4) if next_power_of_2(sets) >= 128"
-                            " else next_power_of_2(sets)) *"
-                            " (cdiv(next_power_of_2(sets), 8 if next_power_of_2(sets) >= 1024"
-                            " and divides(64, sets) else 4) if next_power_of_2(sets) >= 128"
-                            " else next_power_of_2(sets)) -"
-                            " (cdiv(next_power_of_2(sets), 8 if next_power_of_2(sets) >= 1024"
-                            " and divides(64, sets) else 4) if next_power_of_2(sets) >= 128 else next_power_of_2(sets))"
-                        ),
-                        (
-                            "cdiv(max(sets, 1), cdiv(next_power_of_2(sets), 8 if next_power_of_2(sets) >= 1024"
-                            " and divides(64, sets) else 4) if next_power_of_2(sets) >= 128"
-                            " else next_power_of_2(sets)) *"
-                            " (cdiv(next_power_of_2(sets), 8 if next_power_of_2(sets) >= 1024"
-                            " and divides(64, sets) else 4) if next_power_of_2(sets) >= 128 else next_power_of_2(sets))"
-                        ),
-                        "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
-                        "cdiv(next_power_of_2(128), 16)",
-                        "given.bias",
-                    ),
-                ),
-                runtime.Launch(
-                    "grouped_routing_forward_filtered_3",
-                    programs="tiles(M, 1) * tiles(groups, 1) * tiles(cdiv(max(E // groups, 0), lines * 128), 1)",
-                    warps="fit(4, next_power_of_2(128) // gpu.warp_size)",
-                    pdl="config.overlap != 'none'",
-                    tensors=("logits", "bias", "marks", "candidates", "candidate_keys"),
-                    scalars=(),
-                    values=(
-                        "tiles(cdiv(max(E // groups, 0), lines * 128), 1)",
-                        "tiles(groups, 1)",
-                        "E",
-                        "dtype(call.int)",
-                        "next_power_of_2(128)",
-                        (
-                            "divides(cdiv(128, cdiv(next_power_of_2(128), 8 if next_power_of_2(128) >= 1024"
-                            " and divides(64, 128) else 4) if next_power_of_2(128) >= 128 else next_power_of_2(128)) *"
-                            " (cdiv(next_power_of_2(128), 8 if next_power_of_2(128) >= 1024 and divides(64, 128)"
-                            " else 4) if next_power_of_2(128) >= 128 else next_power_of_2(128)), 128)"
-                        ),
-                        (
-                            "cdiv(128, cdiv(next_power_of_2(128), 8 if next_power_of_2(128) >= 1024"
-                            " and divides(64, 128) else 4) if next_power_of_2(128) >= 128 else next_power_of_2(128)) *"
-                            " (cdiv(next_power_of_2(128), 8 if next_power_of_2(128) >= 1024 and divides(64, 128)"
-                            " else 4) if next_power_of_2(128) >= 128 else next_power_of_2(128)) -"
-                            " (cdiv(next_power_of_2(128), 8 if next_power_of_2(128) >= 1024 and divides(64, 128)"
-                            " else 4) if next_power_of_2(128) >= 128 else next_power_of_2(128))"
-                        ),
-                        (
-                            "cdiv(128, cdiv(next_power_of_2(128), 8 if next_power_of_2(128) >= 1024"
-                            " and divides(64, 128) else 4) if next_power_of_2(128) >= 128 else next_power_of_2(128)) *"
-                            " (cdiv(next_power_of_2(128), 8 if next_power_of_2(128) >= 1024 and divides(64, 128)"
-                            " else 4) if next_power_of_2(128) >= 128 else next_power_of_2(128))"
-                        ),
-                        "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
-                        (
-                            "gcd(16, 128, stride4.marks, stride3.marks, stride2.marks, stride2.logits,"
-                            " stride3.candidate_keys, stride2.candidate_keys)"
-                            " if gcd(16, 128, stride4.marks, stride3.marks, stride2.marks, stride2.logits,"
-                            " stride3.candidate_keys, stride2.candidate_keys) < 16 else 1"
-                        ),
-                        "1",
-                        "groups",
-                        "lines",
-                        "given.bias",
-                    ),
-                ),
-                runtime.Launch(
-                    "grouped_routing_forward_filtered_4",
-                    programs=(
-                        "tiles(M, 1) * tiles(groups, 1) *"
-                        " tiles(cdiv(max(min(3 + 6 * sets, max(E // groups, 0)), 1), 256), 1)"
-                    ),
-                    warps="fit(8, next_power_of_2(256) // gpu.warp_size)",
-                    pdl="config.overlap != 'none'",
-                    tensors=("candidates", "candidate_keys", "runs"),
-                    scalars=(),
-                    values=(
-                        "tiles(cdiv(max(min(3 + 6 * sets, max(E // groups, 0)), 1), 256), 1)",
-                        "tiles(groups, 1)",
-                        "lines",
-                        "dtype(call.int)",
-                        "1",
-                        "sets",
-                        "E",
-                        "groups",
-                        "next_power_of_2(256)",
-                        (
-                            "divides(cdiv(256, cdiv(next_power_of_2(256), 8 if next_power_of_2(256) >= 1024"
-                            " and divides(64, 256) else 4) if next_power_of_2(256) >= 128 else next_power_of_2(256)) *"
-                            " (cdiv(next_power_of_2(256), 8 if next_power_of_2(256) >= 1024 and divides(64, 256)"
-                            " else 4) if next_power_of_2(256) >= 128 else next_power_of_2(256)), 256)"
-                        ),
-                        (
-                            "cdiv(256, cdiv(next_power_of_2(256), 8 if next_power_of_2(256) >= 1024"
-                            " and divides(64, 256) else 4) if next_power_of_2(256) >= 128 else next_power_of_2(256)) *"
-                            " (cdiv(next_power_of_2(256), 8 if next_power_of_2(256) >= 1024 and divides(64, 256)"
-                            " else 4) if next_power_of_2(256) >= 128 else next_power_of_2(256)) -"
-                            " (cdiv(next_power_of_2(256), 8 if next_power_of_2(256) >= 1024 and divides(64, 256)"
-                            " else 4) if next_power_of_2(256) >= 128 else next_power_of_2(256))"
-                        ),
-                        (
-                            "cdiv(256, cdiv(next_power_of_2(256), 8 if next_power_of_2(256) >= 1024"
-                            " and divides(64, 256) else 4) if next_power_of_2(256) >= 128 else next_power_of_2(256)) *"
-                            " (cdiv(next_power_of_2(256), 8 if next_power_of_2(256) >= 1024 and divides(64, 256)"
-                            " else 4) if next_power_of_2(256) >= 128 else next_power_of_2(256))"
-                        ),
-                        "next_power_of_2(256)",
-                        (
-                            "divides(cdiv(256, cdiv(next_power_of_2(256), 8 if next_power_of_2(256) >= 1024"
-                            " and divides(64, 256) else 4) if next_power_of_2(256) >= 128 else next_power_of_2(256)) *"
-                            " (cdiv(next_power_of_2(256), 8 if next_power_of_2(256) >= 1024 and divides(64, 256)"
-                            " else 4) if next_power_of_2(256) >= 128 else next_power_of_2(256)), 256)"
-                        ),
-                        (
-                            "cdiv(256, cdiv(next_power_of_2(256), 8 if next_power_of_2(256) >= 1024"
-                            " and divides(64, 256) else 4) if next_power_of_2(256) >= 128 else next_power_of_2(256)) *"
-                            " (cdiv(next_power_of_2(256), 8 if next_power_of_2(256) >= 1024 and divides(64, 256)"
-                            " else 4) if next_power_of_2(256) >= 128 else next_power_of_2(256)) -"
-                            " (cdiv(next_power_of_2(256), 8 if next_power_of_2(256) >= 1024 and divides(64, 256)"
-                            " else 4) if next_power_of_2(256) >= 128 else next_power_of_2(256))"
-                        ),
-                        (
-                            "cdiv(256, cdiv(next_power_of_2(256), 8 if next_power_of_2(256) >= 1024"
-                            " and divides(64, 256) else 4) if next_power_of_2(256) >= 128 else next_power_of_2(256)) *"
-                            " (cdiv(next_power_of_2(256), 8 if next_power_of_2(256) >= 1024 and divides(64, 256)"
-                            " else 4) if next_power_of_2(256) >= 128 else next_power_of_2(256))"
-                        ),
-                        "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
-                        "1",
-                        (
-                            "gcd(16, 256, stride3.candidate_keys, stride2.candidate_keys, stride3.runs, stride2.runs)"
-                            " if gcd(16, 256, stride3.candidate_keys, stride2.candidate_keys, stride3.runs,"
-                            " stride2.runs) < 16 else 1"
-                        ),
-                        "0",
-                        "next_power_of_2(256)",
-                        "True",
-                    ),
-                ),
-                runtime.Launch(
-                    "grouped_routing_forward_filtered_5",
-                    programs=(
-                        "tiles(M, 1) * tiles(groups, 1) *"
-                        " tiles(cdiv(max(min(3 + 6 * sets, max(E // groups, 0)), 1), 64), 1)"
-                    ),
-                    warps="fit(4, next_power_of_2(4) * next_power_of_2(64) // gpu.warp_size)",
-                    pdl="config.overlap != 'none'",
-                    tensors=("candidates", "runs", "best_2"),
-                    scalars=(),
-                    values=(
-                        "tiles(cdiv(max(min(3 + 6 * sets, max(E // groups, 0)), 1), 64), 1)",
-                        "tiles(groups, 1)",
-                        "lines",
-                        "dtype(call.int)",
-                        "1",
-                        "sets",
-                        "E",
-                        "groups",
-                        "next_power_of_2(64)",
-                        "divides(next_power_of_2(64), 64)",
-                        "next_power_of_2(4)",
-                        "divides(next_power_of_2(4), 4)",
-                        "config.overlap",
-                        "1",
-                        "1",
-                        "2 if gpu.capability > 0 else 1",
-                    ),
-                ),
-                runtime.Launch(
-                    "grouped_routing_forward_filtered_6",
-                    programs="tiles(M, tile.m)",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("logits", "bias", "ids", "gates", "saved_expert", "candidates", "best_2"),
-                    scalars=("scale",),
-                    values=(
-                        "M",
-                        "dtype(call.int)",
-                        "tile.m",
-                        "config.overlap",
-                        "tile.r",
-                        "K",
-                        "divides(tile.r, K)",
-                        "tile.e",
-                        "E",
-                        "divides(tile.e, E)",
-                        (
-                            "gcd(16, 2, E, K, stride3.best_2, stride2.best_2, stride2.logits, stride2.ids,"
-                            " stride2.gates, stride2.saved_expert)"
-                            " if gcd(16, 2, E, K, stride3.best_2, stride2.best_2, stride2.logits, stride2.ids,"
-                            " stride2.gates, stride2.saved_expert) < 16 else 1"
-                        ),
-                        "given.bias",
-                        "tile.q",
-                        "kept",
-                        "tile.g",
-                        "groups",
-                        "tile.q2",
-                        "config.stages",
-                        "divides(tile.q2, 2)",
-                        "'' if config.cache == 'default' else 'evict_first'",
-                        "'evict_first' if config.cache == 'bypass' else ''",
-                        "normalise",
-                    ),
-                ),
-            ),
-        ),
-        runtime.Variant(
-            name="merged",
-            digest="0c72968b335b",
-            applies=(
-                "max(E // groups, 0) <= 2147483136 and M * max(groups, 0) * cdiv(max(E // groups, 0), 512) * 512 + M *"
-                " max(groups, 0) * cdiv(max(E // groups, 0), 512) * 512 <= 16 *"
-                " max(M * E + M * K + M * K + M * K, 262144)"
-            ),
-            preferred="max(E // groups, 0) > 4096",
-            knobs=(
-                runtime.Knob(
-                    "tile.q2",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    (
-                        "fit(2, min(2 * gpu.tile, 16) if 10 < 4 * fit(2, 2 * gpu.tile) * cdiv(2, fit(2, 2 * gpu.tile))"
-                        " else 2 * gpu.tile)"
-                    ),
-                    alternatives=(
-                        (
-                            "fit(2, min(min(2 * gpu.tile, 16)"
-                            " if 10 < 4 * fit(2, 2 * gpu.tile) * cdiv(2, fit(2, 2 * gpu.tile)) else 2 * gpu.tile, 16)"
-                            " if 10 < 4 * fit(2, 2 * gpu.tile) * cdiv(2, fit(2, 2 * gpu.tile))"
-                            " else min(2 * gpu.tile, 16) if 10 < 4 * fit(2, 2 * gpu.tile) *"
-                            " cdiv(2, fit(2, 2 * gpu.tile)) else 2 * gpu.tile)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.e",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(E, min(2 * gpu.tile, 256))",
-                    alternatives=(
-                        "fit(E, min(2 * gpu.tile, 64))",
-                        (
-                            "fit(E, min(2 * gpu.tile, 64 if 8 * E >= 448 * cdiv(E, 64) else 32"
-                            " if 8 * E >= 224 * cdiv(E, 32) else 16))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.r",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    (
-                        "fit(K, min(2 * gpu.tile // tile.e, 64 if 8 * K >= 448 * cdiv(K, 64) else 32"
-                        " if 8 * K >= 224 * cdiv(K, 32) else 16)"
-                        " if 5 * K < 4 * fit(K, 2 * gpu.tile // tile.e) * cdiv(K, fit(K, 2 * gpu.tile // tile.e))"
-                        " else 2 * gpu.tile // tile.e)"
-                    ),
-                    alternatives=(
-                        (
-                            "fit(K, 8192 if K > 8192 else min(2 * gpu.tile // tile.e, 64"
-                            " if 8 * K >= 448 * cdiv(K, 64) else 32 if 8 * K >= 224 * cdiv(K, 32) else 16)"
-                            " if 5 * K < 4 * fit(K, 2 * gpu.tile // tile.e) * cdiv(K, fit(K, 2 * gpu.tile // tile.e))"
-                            " else 2 * gpu.tile // tile.e)"
-                        ),
-                        (
-                            "fit(K, 16384 if K > 8192 else min(2 * gpu.tile // tile.e, 64"
-                            " if 8 * K >= 448 * cdiv(K, 64) else 32 if 8 * K >= 224 * cdiv(K, 32) else 16)"
-                            " if 5 * K < 4 * fit(K, 2 * gpu.tile // tile.e) * cdiv(K, fit(K, 2 * gpu.tile // tile.e))"
-                            " else 2 * gpu.tile // tile.e)"
-                        ),
-                        (
-                            "fit(K, 32768 if K > 8192 else min(2 * gpu.tile // tile.e, 64"
-                            " if 8 * K >= 448 * cdiv(K, 64) else 32 if 8 * K >= 224 * cdiv(K, 32) else 16)"
-                            " if 5 * K < 4 * fit(K, 2 * gpu.tile // tile.e) * cdiv(K, fit(K, 2 * gpu.tile // tile.e))"
-                            " else 2 * gpu.tile // tile.e)"
-                        ),
-                        (
-                            "fit(K, min(min(2 * gpu.tile // tile.e, 64 if 8 * K >= 448 * cdiv(K, 64) else 32"
-                            " if 8 * K >= 224 * cdiv(K, 32) else 16)"
-                            " if 5 * K < 4 * fit(K, 2 * gpu.tile // tile.e) * cdiv(K, fit(K, 2 * gpu.tile // tile.e))"
-                            " else 2 * gpu.tile // tile.e, 64 if 8 * K >= 448 * cdiv(K, 64) else 32"
-                            " if 8 * K >= 224 * cdiv(K, 32) else 16)"
-                            " if 5 * K < 4 * fit(K, 2 * gpu.tile // tile.e) * cdiv(K, fit(K, 2 * gpu.tile // tile.e))"
-                            " else min(2 * gpu.tile // tile.e, 64 if 8 * K >= 448 * cdiv(K, 64) else 32"
-                            " if 8 * K >= 224 * cdiv(K, 32) else 16)"
-                            " if 5 * K < 4 * fit(K, 2 * gpu.tile // tile.e) * cdiv(K, fit(K, 2 * gpu.tile // tile.e))"
-                            " else 2 * gpu.tile // tile.e)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.m",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(M, min(2 * gpu.tile // max(tile.q2, 1, tile.e, tile.r * tile.e), M // (2 * gpu.sms)))",
-                    alternatives=(
-                        (
-                            "fit(M, min(2 * gpu.tile // max(tile.q2, 1, tile.e, tile.r * tile.e), gpu.tile // 2 //"
-                            " max(tile.q2, 1, tile.e, tile.r * tile.e), M // (2 * gpu.sms)))"
-                        ),
-                        (
-                            "fit(M, min(2 * gpu.tile // max(tile.q2, 1, tile.e, tile.r * tile.e), M // (2 * gpu.sms))"
-                            " // 16)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.g",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(groups, 2 * gpu.tile // max(tile.m * tile.q2, tile.m))",
-                    alternatives=(
-                        (
-                            "fit(groups, min(2 * gpu.tile // max(tile.m * tile.q2, tile.m), gpu.tile // 2 //"
-                            " max(tile.m * tile.q2, tile.m)))"
-                        ),
-                        "fit(groups, 2 * gpu.tile // max(tile.m * tile.q2, tile.m) // 16)",
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.q",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(kept, 2 * gpu.tile // max(tile.g * tile.m, tile.m * tile.e))",
-                    alternatives=(
-                        (
-                            "fit(kept, min(2 * gpu.tile // max(tile.g * tile.m, tile.m * tile.e), gpu.tile // 2 //"
-                            " max(tile.g * tile.m, tile.m * tile.e)))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "warps",
-                    (1, 2, 4, 8, 16, 32),
-                    (
-                        "fit(32, launch.elements // 1024) if gpu.tile < launch.elements"
-                        " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
-                    ),
-                    alternatives=(
-                        "fit(32, launch.elements // 1024)",
-                    ),
-                ),
-                runtime.Knob("stages", (1, 2, 3, 4), "1"),
-                runtime.Knob(
-                    "cache",
-                    ("default", "stream", "bypass"),
-                    "'bypass' if 2 * gpu.tile < launch.elements else 'default'",
-                ),
-                runtime.Knob(
-                    "overlap",
-                    ("none", "within", "late", "early", "prefetch"),
-                    (
-                        "('late' if (cdiv(M, tile.m) * max(tile.g * tile.m * tile.q2, tile.q * tile.g * tile.m, tile.q"
-                        " * tile.m * tile.e, tile.m * tile.r * tile.e) > 16384 * gpu.sms or cdiv(K, tile.r) > 2)"
-                        " and cdiv(M, tile.m) * max(tile.g * tile.m * tile.q2, tile.q * tile.g * tile.m, tile.q *"
-                        " tile.m * tile.e, tile.m * tile.r * tile.e) <= 32768 * gpu.sms else 'prefetch')"
-                        " if gpu.pdl else 'none'"
-                    ),
-                ),
-            ),
-            estimate=(
-                "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part0)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + float(min(estimate.part2, M * E) * bytes_of(T)) +"
-                " (estimate.part3 if given.bias else 0.0) +"
-                " (0.0 + estimate.part5 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part5, 1.0),"
-                " 0.0))) / rate.memory, estimate.part26, estimate.part36,"
-                " (estimate.part37 * (estimate.part39 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part18)) * estimate.part34)) * fitted.nest_shuffle_latency +"
-                " estimate.part35 * max(float(estimate.part0) / 4.0, fitted.nest_instruction_latency) +"
-                " estimate.part25) + max(estimate.part37 * estimate.part39 - 1.0, 0.0) * fitted.nest_queueing) /"
-                " rate.clock, estimate.part40) + fitted.nest_not_overlapped *"
-                " (estimate.part26 + estimate.part36 + estimate.part40)) +"
-                " (estimate.part41 if max(E // groups, 0) > 512 else 0.0) +"
-                " (estimate.part41 if max(E // groups, 0) > 1024 else 0.0) +"
-                " (estimate.part41 if max(E // groups, 0) > 2048 else 0.0) +"
-                " (estimate.part41 if max(E // groups, 0) > 4096 else 0.0) +"
-                " (estimate.part41 if max(E // groups, 0) > 8192 else 0.0) +"
-                " (estimate.part41 if max(E // groups, 0) > 16384 else 0.0) +"
-                " (estimate.part41 if max(E // groups, 0) > 32768 else 0.0) +"
-                " (estimate.part41 if max(E // groups, 0) > 65536 else 0.0) +"
-                " (estimate.part41 if max(E // groups, 0) > 131072 else 0.0) +"
-                " (estimate.part41 if max(E // groups, 0) > 262144 else 0.0) +"
-                " (estimate.part41 if max(E // groups, 0) > 524288 else 0.0) +"
-                " (estimate.part41 if max(E // groups, 0) > 1048576 else 0.0) +"
-                " (estimate.part41 if max(E // groups, 0) > 2097152 else 0.0) +"
-                " (estimate.part41 if max(E // groups, 0) > 4194304 else 0.0) +"
-                " (estimate.part41 if max(E // groups, 0) > 8388608 else 0.0) +"
-                " (estimate.part41 if max(E // groups, 0) > 16777216 else 0.0) +"
-                " (estimate.part41 if max(E // groups, 0) > 33554432 else 0.0) +"
-                " (estimate.part41 if max(E // groups, 0) > 67108864 else 0.0) +"
-                " (estimate.part41 if max(E // groups, 0) > 134217728 else 0.0) +"
-                " (estimate.part41 if max(E // groups, 0) > 268435456 else 0.0) +"
-                " (estimate.part41 if max(E // groups, 0) > 536870912 else 0.0) +"
-                " (estimate.part41 if max(E // groups, 0) > 1073741824 else 0.0) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part77 + estimate.part77 +"
-                " (estimate.part78 * max(1.0 - estimate.part43 / max(estimate.part78, 1.0), 0.0) + 1.0 *"
-                " estimate.part78 * max(1.0 - estimate.part43 /"
-                " max(estimate.part78 * min(estimate.part75 / estimate.part76, 1.0), 1.0), 0.0)) +"
-                " (float(E * 4) * max(1.0 - estimate.part43 / max(float(E * 4), 1.0), 0.0) + 1.0 * float(E * 4) *"
-                " max(1.0 - estimate.part43 / max(float(E * 4) * min(estimate.part75 / estimate.part76, 1.0), 1.0),"
-                " 0.0) if given.bias else 0.0) + (0.0 + estimate.part79 + estimate.part79 + estimate.part79)) /"
-                " rate.memory, estimate.part76 * estimate.part89 / rate.clock, estimate.part105,"
-                " (max(estimate.part76 / estimate.part75, 1.0) *"
-                " (estimate.part111 * fitted.nest_memory_latency +"
-                " (0.0 + estimate.part112 + estimate.part113 + estimate.part114 + estimate.part115 + 0.0 +"
-                " estimate.part112 + estimate.part113 + estimate.part114 + estimate.part115 + 1.0 *"
-                " (0.0 + log2(float(estimate.part59)) * 1.0)) * fitted.nest_shuffle_latency + estimate.part104 *"
-                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part89) +"
-                " max(max(estimate.part76 / estimate.part75, 1.0) * estimate.part111 - 1.0, 0.0) *"
-                " fitted.nest_queueing) / rate.clock, estimate.part116) + fitted.nest_not_overlapped *"
-                " (estimate.part76 * estimate.part89 / rate.clock + estimate.part105 + estimate.part116))"
-            ),
-            terms=(
-                ("stride3.runs_2", "max(groups, 0) * cdiv(max(E // groups, 0), 512) * 512 if M > 1 else 0"),
-                ("stride2.runs_2", "cdiv(max(E // groups, 0), 512) * 512 if max(groups, 0) > 1 else 0"),
-                ("stride1.runs_2", "1 if cdiv(max(E // groups, 0), 512) * 512 > 1 else 0"),
-                ("stride3.merged", "max(groups, 0) * cdiv(max(E // groups, 0), 512) * 512 if M > 1 else 0"),
-                ("stride2.merged", "cdiv(max(E // groups, 0), 512) * 512 if max(groups, 0) > 1 else 0"),
-                ("stride1.merged", "1 if cdiv(max(E // groups, 0), 512) * 512 > 1 else 0"),
-                (
-                    "merges",
-                    (
-                        "int(max(E // groups, 0) > 512) + int(max(E // groups, 0) > 1024) +"
-                        " int(max(E // groups, 0) > 2048) + int(max(E // groups, 0) > 4096) +"
-                        " int(max(E // groups, 0) > 8192) + int(max(E // groups, 0) > 16384) +"
-                        " int(max(E // groups, 0) > 32768) + int(max(E // groups, 0) > 65536) +"
-                        " int(max(E // groups, 0) > 131072) + int(max(E // groups, 0) > 262144) +"
-                        " int(max(E // groups, 0) > 524288) + int(max(E // groups, 0) > 1048576) +"
-                        " int(max(E // groups, 0) > 2097152) + int(max(E // groups, 0) > 4194304) +"
-                        " int(max(E // groups, 0) > 8388608) + int(max(E // groups, 0) > 16777216) +"
-                        " int(max(E // groups, 0) > 33554432) + int(max(E // groups, 0) > 67108864) +"
-                        " int(max(E // groups, 0) > 134217728) + int(max(E // groups, 0) > 268435456) +"
-                        " int(max(E // groups, 0) > 536870912) + int(max(E // groups, 0) > 1073741824)"
-                    ),
-                ),
-                ("aligned.runs_2", "True"),
-                ("bytes.runs_2", "8"),
-                ("aligned.merged", "True"),
-                ("bytes.merged", "8"),
-                (
-                    "launch.elements",
-                    (
-                        "max(tile.g * tile.m * tile.q2, tile.q * tile.g * tile.m, tile.q * tile.m * tile.e, tile.m *"
-                        " tile.r * tile.e)"
-                    ),
-                ),
-                ("estimate.part0", "fit(1, next_power_of_2(512) // gpu.warp_size)"),
-                ("estimate.part1", "cdiv(max(E // groups, 0), 512)"),
-                ("estimate.part2", "M * groups * estimate.part1 * 512"),
-                ("estimate.part3", "float(min(groups * estimate.part1 * 512, E) * 4)"),
-                ("estimate.part4", "M * max(groups, 0) * estimate.part1 * 512"),
-                ("estimate.part5", "float(min(estimate.part2, estimate.part4) * 8)"),
-                ("estimate.part6", "tiles(M, 1) * tiles(groups, 1) * tiles(estimate.part1, 1)"),
-                ("estimate.part7", "512.0 * (float(max(estimate.part1, 1)) / float(max(estimate.part1, 1)))"),
-                ("estimate.part8", "float(max(groups, 1)) / float(max(groups, 1))"),
-                ("estimate.part9", "float(max(M, 1)) / float(max(M, 1))"),
-                ("estimate.part10", "estimate.part7 * estimate.part8 * estimate.part9 * float(bytes_of(T))"),
-                ("estimate.part11", "gcd(16, stride1.logits, M) < 16"),
-                ("estimate.part12", "gcd(16, 512, stride2.logits, stride3.runs_2, stride2.runs_2)"),
-                ("estimate.part13", "max(estimate.part12 if estimate.part12 < 16 else 1, 1)"),
-                ("estimate.part14", "gcd(16, E // groups, 512)"),
-                (
-                    "estimate.part15",
-                    (
-                        "max(min(min(estimate.part13 if estimate.part11"
-                        " else gcd(16, stride1.logits, M), 16, 16 // bytes_of(T)) if stride2.logits == 1 else 1, 1),"
-                        " min(min(estimate.part13 if gcd(16, stride2.logits, 512) < 16"
-                        " else gcd(16, stride2.logits, 512), estimate.part14, 16 // bytes_of(T))"
-                        " if stride1.logits == 1 else 1, next_power_of_2(512)))"
-                    ),
-                ),
-                (
-                    "estimate.part16",
-                    (
-                        "cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512) else 4)"
-                        " if next_power_of_2(512) >= 128 else next_power_of_2(512)"
-                    ),
-                ),
-                (
-                    "estimate.part17",
-                    "max(min(estimate.part15, next_power_of_2(512) // (estimate.part0 * gpu.warp_size)), 1)",
-                ),
-                ("estimate.part18", "min(estimate.part0 * gpu.warp_size, cdiv(next_power_of_2(512), estimate.part17))"),
-                (
-                    "estimate.part19",
-                    "cdiv(1, min(1, cdiv(estimate.part0 * gpu.warp_size * estimate.part17, next_power_of_2(512))))",
-                ),
-                (
-                    "estimate.part20",
-                    "cdiv(cdiv(512, estimate.part16) * estimate.part16, estimate.part18) * estimate.part19",
-                ),
-                ("estimate.part21", "float(estimate.part20 * estimate.part19 * estimate.part19)"),
-                (
-                    "estimate.part22",
-                    (
-                        "min(min(estimate.part13 if gcd(16, 512) < 16 else gcd(16, 512), estimate.part14, 4)"
-                        " if stride1.bias == 1 else 1, next_power_of_2(512))"
-                    ),
-                ),
-                (
-                    "estimate.part23",
-                    (
-                        "16.0 + (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part15 > 1"
-                        " else fitted.nest_scalar_registers) * estimate.part21 +"
-                        " ((1.0 if estimate.part22 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part20 * estimate.part19) if given.bias else 0.0) + 0.0 +"
-                        " fitted.nest_registers * float(max(estimate.part20 * estimate.part19 * estimate.part19,"
-                        " estimate.part20 * estimate.part19))) + 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part24",
-                    "min(min(estimate.part23, 255.0), rate.registers / float(estimate.part0 * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part25",
-                    (
-                        "(0.0 + 1.0 * (0.0 + estimate.part10 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part9 if stride2.logits == 1 else 1.0),"
-                        " estimate.part7 * (estimate.part9 if estimate.part7 >= float(stride2.logits) else 1.0)"
-                        " if stride1.logits == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 +"
-                        " (estimate.part7 * estimate.part8 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part7 if stride1.bias == 1 else 1.0) *"
-                        " 4.0)) if given.bias else 0.0) *"
-                        " (fitted.nest_l1_hit if estimate.part3 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
-                        " estimate.part7 * estimate.part8 * estimate.part9 * 8.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part9 if stride3.runs_2 == 1"
-                        " else 1.0), estimate.part8 * (estimate.part9 if estimate.part8 >= float(stride3.runs_2)"
-                        " else 1.0) if stride2.runs_2 == 1 else 1.0), estimate.part7 *"
-                        " (estimate.part8 if estimate.part7 >= float(stride2.runs_2) else 1.0)"
-                        " if stride1.runs_2 == 1 else 1.0) * 8.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part23 - estimate.part24) * float(estimate.part0 * gpu.warp_size) * 1.0)) /"
-                        " fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part26", "float(cdiv(estimate.part6, gpu.sms)) * estimate.part25 / rate.clock"),
-                ("estimate.part27", "log2(float(next_power_of_2(512))) + 1.0"),
-                (
-                    "estimate.part28",
-                    (
-                        "(log2(float(next_power_of_2(512))) * estimate.part27 / 2.0 +"
-                        " (estimate.part27 if next_power_of_2(512) > next_power_of_2(512) else 0.0)) *"
-                        " max(float(next_power_of_2(512)) / float(next_power_of_2(512)), 1.0)"
-                    ),
-                ),
-                ("estimate.part29", "cdiv(next_power_of_2(512), estimate.part0 * gpu.warp_size)"),
-                ("estimate.part30", "gcd(16, stride2.runs_2, stride1.runs_2, M) < 16"),
-                ("estimate.part31", "gcd(16, stride3.runs_2, stride1.runs_2, groups) < 16"),
-                (
-                    "estimate.part32",
-                    (
-                        "max(min(min(estimate.part13 if estimate.part30"
-                        " else gcd(16, stride2.runs_2, stride1.runs_2, M), 16, 2) if stride3.runs_2 == 1 else 1, 1),"
-                        " min(min(estimate.part13 if estimate.part31"
-                        " else gcd(16, stride3.runs_2, stride1.runs_2, groups), 16, 2) if stride2.runs_2 == 1"
-                        " else 1, 1), min(min(estimate.part13"
-                        " if gcd(16, stride3.runs_2, stride2.runs_2, 512) < 16"
-                        " else gcd(16, stride3.runs_2, stride2.runs_2, 512), gcd(16, 512), 2)"
-                        " if stride1.runs_2 == 1 else 1, next_power_of_2(512)))"
-                    ),
-                ),
-                ("estimate.part33", "min(gpu.warp_size, cdiv(next_power_of_2(512), estimate.part17))"),
-                (
-                    "estimate.part34",
-                    "fitted.select_exchange_crossings * estimate.part28 / log2(float(max(next_power_of_2(512), 2)))",
-                ),
-                (
-                    "estimate.part35",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * (float(estimate.part19 * 2 + estimate.part20 * 6) + estimate.part21 *"
-                        " (0.0 + (0.0 + fitted.select_exchange * estimate.part28 * 2.0 + 1.0 + 1.0 + 1.0 + 5.0 + 1.0 +"
-                        " 16.0 + 1.0 + 1.0 + 1.0 + 1.0 + 0.0) + (1.0 if given.bias else 0.0)) +"
-                        " float(estimate.part20 * estimate.part19 * 2)) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part20 * estimate.part19 * estimate.part19,"
-                        " estimate.part15)) / 1.0 + ((fitted.nest_access *"
-                        " float(cdiv(estimate.part20 * estimate.part19, estimate.part22)) +"
-                        " (0.0 if min(estimate.part22, estimate.part29) == estimate.part17"
-                        " else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part20 * estimate.part19))) / 1.0 if given.bias else 0.0) +"
-                        " (fitted.nest_access * float(cdiv(estimate.part20 * estimate.part19 * estimate.part19,"
-                        " estimate.part32)) + (0.0 if min(estimate.part32, estimate.part29) == estimate.part17"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part21)) / 1.0) +"
-                        " (0.0 + estimate.part21 * (fitted.nest_shuffle * log2(float(estimate.part33)) +"
-                        " (fitted.nest_across_warps if estimate.part18 > estimate.part33 else 0.0)) * estimate.part34)"
-                        " + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part36",
-                    (
-                        "float(cdiv(estimate.part6, gpu.sms) * estimate.part0 * gpu.warp_size) * estimate.part35 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part37",
-                    (
-                        "max(float(cdiv(estimate.part6, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part24, rate.threads) /"
-                        " float(estimate.part0 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part10 +"
-                        " (estimate.part7 * estimate.part8 * 4.0 if given.bias else 0.0)), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part38", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
-                ("estimate.part39", "0.0 + 1.0 * (1.0 / estimate.part38)"),
-                ("estimate.part40", "float(estimate.part6) * fitted.nest_dispatch / rate.clock"),
-                (
-                    "estimate.part41",
-                    (
-                        "(fitted.nest_launch + fitted.select_merge_cycles) / rate.clock + float(M * groups) *"
-                        " (float(max(E // groups, 0)) * fitted.select_merge_key) / float(gpu.sms) / rate.clock"
-                    ),
-                ),
-                ("estimate.part42", "float(min(M * groups * 2, estimate.part4) * 8)"),
-                (
-                    "estimate.part43",
-                    (
-                        "fitted.nest_l2_share * rate.l2_bytes *"
-                        " (fitted.nest_l2_bypassed if config.cache == 'bypass' else 1.0)"
-                    ),
-                ),
-                (
-                    "estimate.part44",
-                    (
-                        "gcd(16, 2, E, K, stride3.runs_2, stride2.runs_2, stride3.merged, stride2.merged,"
-                        " stride2.logits, stride2.ids, stride2.gates, stride2.saved_expert)"
-                    ),
-                ),
-                ("estimate.part45", "max(estimate.part44 if estimate.part44 < 16 else 1, 1)"),
-                (
-                    "estimate.part46",
-                    (
-                        "max(min(min(estimate.part45 if estimate.part30"
-                        " else gcd(16, stride2.runs_2, stride1.runs_2, M), 16, 2) if stride3.runs_2 == 1"
-                        " else 1, tile.m), min(min(estimate.part45 if estimate.part31"
-                        " else gcd(16, stride3.runs_2, stride1.runs_2, groups), 16, 2) if stride2.runs_2 == 1"
-                        " else 1, tile.g), min(min(estimate.part45"
-                        " if gcd(16, stride3.runs_2, stride2.runs_2, 2) < 16"
-                        " else gcd(16, stride3.runs_2, stride2.runs_2, 2), 16, 2) if stride1.runs_2 == 1"
-                        " else 1, tile.q2))"
-                    ),
-                ),
-                (
-                    "estimate.part47",
-                    (
-                        "max(min(estimate.part46, min(max(tile.g * tile.m * tile.q2, tile.q * tile.g * tile.m, tile.q"
-                        " * tile.m * tile.e, tile.m * tile.r * tile.e), tile.e) // (config.warps * gpu.warp_size)), 1)"
-                    ),
-                ),
-                ("estimate.part48", "min(config.warps * gpu.warp_size, cdiv(tile.q2, estimate.part47))"),
-                (
-                    "estimate.part49",
-                    "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part47, tile.q2)))",
-                ),
-                (
-                    "estimate.part50",
-                    "min(tile.g, cdiv(config.warps * gpu.warp_size * estimate.part47, tile.m * tile.q2))",
-                ),
-                ("estimate.part51", "cdiv(tile.q2, estimate.part48) * estimate.part49 * cdiv(tile.g, estimate.part50)"),
-                (
-                    "estimate.part52",
-                    (
-                        "max(min(min(estimate.part45 if gcd(16, stride2.merged, stride1.merged, M) < 16"
-                        " else gcd(16, stride2.merged, stride1.merged, M), 16, 2) if stride3.merged == 1"
-                        " else 1, tile.m), min(min(estimate.part45"
-                        " if gcd(16, stride3.merged, stride1.merged, groups) < 16"
-                        " else gcd(16, stride3.merged, stride1.merged, groups), 16, 2) if stride2.merged == 1"
-                        " else 1, tile.g), min(min(estimate.part45"
-                        " if gcd(16, stride3.merged, stride2.merged, 2) < 16"
-                        " else gcd(16, stride3.merged, stride2.merged, 2), 16, 2) if stride1.merged == 1"
-                        " else 1, tile.q2))"
-                    ),
-                ),
-                (
-                    "estimate.part53",
-                    "min(tile.q, cdiv(config.warps * gpu.warp_size * estimate.part47, tile.g * tile.m))",
-                ),
-                (
-                    "estimate.part54",
-                    "float(estimate.part49 * cdiv(tile.g, estimate.part50) * cdiv(tile.q, estimate.part53))",
-                ),
-                (
-                    "estimate.part55",
-                    (
-                        "max(min(min(estimate.part45 if estimate.part11"
-                        " else gcd(16, stride1.logits, M), 16, 16 // bytes_of(T)) if stride2.logits == 1"
-                        " else 1, tile.m), min(min(estimate.part45 if gcd(16, stride2.logits, E) < 16"
-                        " else gcd(16, stride2.logits, E), 16, 16 // bytes_of(T)) if stride1.logits == 1"
-                        " else 1, tile.e))"
-                    ),
-                ),
-                ("estimate.part56", "min(config.warps * gpu.warp_size, cdiv(tile.e, estimate.part47))"),
-                ("estimate.part57", "float(cdiv(tile.e, estimate.part56) * estimate.part49)"),
-                (
-                    "estimate.part58",
-                    (
-                        "min(min(estimate.part45 if gcd(16, E) < 16 else gcd(16, E), 16, 4) if stride1.bias == 1"
-                        " else 1, tile.e)"
-                    ),
-                ),
-                ("estimate.part59", "min(tile.r, cdiv(config.warps * gpu.warp_size * estimate.part47, tile.e))"),
-                (
-                    "estimate.part60",
-                    "float(cdiv(tile.e, estimate.part56) * cdiv(tile.r, estimate.part59) * estimate.part49)",
-                ),
-                (
-                    "estimate.part61",
-                    (
-                        "min(min(1 if estimate.part11 else gcd(16, stride1.logits, M), 16, 16 // bytes_of(T))"
-                        " if stride2.logits == 1 else 1, tile.m)"
-                    ),
-                ),
-                ("estimate.part62", "float(cdiv(tile.r, estimate.part59) * estimate.part49)"),
-                (
-                    "estimate.part63",
-                    (
-                        "0.0 + (float(bytes_of(T)) / 4.0 if estimate.part61 > 1 else fitted.nest_scalar_registers) *"
-                        " estimate.part62"
-                    ),
-                ),
-                (
-                    "estimate.part64",
-                    (
-                        "16.0 + (0.0 + fitted.nest_registers * 1.0) +"
-                        " max(max(max(max(max(0.0 + (2.0 if estimate.part46 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part51) + (2.0 if estimate.part52 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part51) + float(estimate.part51) + fitted.nest_registers *"
-                        " float(estimate.part51), estimate.part54 + fitted.nest_registers * 1.0), 0.0 +"
-                        " fitted.nest_registers * 1.0), 0.0 +"
-                        " (float(bytes_of(T)) / 4.0 if estimate.part55 > 1 else fitted.nest_scalar_registers) *"
-                        " estimate.part57 + ((1.0 if estimate.part58 > 1 else fitted.nest_scalar_registers) *"
-                        " float(cdiv(tile.e, estimate.part56)) if given.bias else 0.0) + estimate.part60 +"
-                        " fitted.nest_registers * float(max(cdiv(tile.e, estimate.part56) * estimate.part49,"
-                        " cdiv(tile.e, estimate.part56)))), estimate.part63 + estimate.part62 + fitted.nest_registers"
-                        " * estimate.part62), estimate.part63 + 0.0 + fitted.nest_registers * estimate.part62)"
-                    ),
-                ),
-                (
-                    "estimate.part65",
-                    "min(min(estimate.part64, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
-                ),
-                ("estimate.part66", "config.stages if estimate.part47 > 1 else 1"),
-                ("estimate.part67", "2.0 / float(cdiv(2, tile.q2))"),
-                ("estimate.part68", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"),
-                ("estimate.part69", "float(max(groups, 1)) / float(cdiv(max(groups, 1), tile.g))"),
-                ("estimate.part70", "1.0 * estimate.part67 * estimate.part68 * estimate.part69 * 8.0"),
-                ("estimate.part71", "float(max(E, 1)) / float(cdiv(max(E, 1), tile.e))"),
-                ("estimate.part72", "1.0 * estimate.part71 * estimate.part68 * float(bytes_of(T))"),
-                ("estimate.part73", "float(max(K, 1)) / float(cdiv(max(K, 1), tile.r))"),
-                ("estimate.part74", "1.0 * estimate.part73 * estimate.part68 * float(bytes_of(T))"),
-                (
-                    "estimate.part75",
-                    (
-                        "max(min(min(min(rate.registers / estimate.part65, rate.threads) /"
-                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(max(max(float(estimate.part66 - 1) * (0.0 + estimate.part70 + estimate.part70),"
-                        " 0.0), 0.0 * (0.0 + estimate.part72 + (1.0 * estimate.part71 * 4.0 if given.bias else 0.0))),"
-                        " 0.0 * (0.0 + estimate.part74)), 1.0)), 32.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part76", "float(cdiv(tiles(M, tile.m), gpu.sms))"),
-                (
-                    "estimate.part77",
-                    (
-                        "estimate.part42 * max(1.0 - estimate.part43 / max(estimate.part42, 1.0), 0.0) + 1.0 *"
-                        " estimate.part42 * max(1.0 - estimate.part43 /"
-                        " max(estimate.part42 * min(estimate.part75 / estimate.part76, 1.0), 1.0), 0.0)"
-                    ),
-                ),
-                ("estimate.part78", "float(min(M * E + M * K, M * E) * bytes_of(T))"),
-                ("estimate.part79", "float(M * K * 4)"),
-                ("estimate.part80", "cdiv(K, tile.r) * cdiv(E, tile.e)"),
-                ("estimate.part81", "estimate.part80 * cdiv(kept, tile.q) * cdiv(groups, tile.g)"),
-                ("estimate.part82", "estimate.part81 * cdiv(2, tile.q2) * 144"),
-                (
-                    "estimate.part83",
-                    (
-                        "float(estimate.part82) * (0.0 + estimate.part70 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part68 if stride3.runs_2 == 1"
-                        " else 1.0), estimate.part69 * (estimate.part68"
-                        " if estimate.part69 >= float(stride3.runs_2) else 1.0) if stride2.runs_2 == 1 else 1.0),"
-                        " estimate.part67 * (estimate.part69 if estimate.part67 >= float(stride2.runs_2) else 1.0)"
-                        " if stride1.runs_2 == 1 else 1.0) * 8.0)) * 1.0 / 1.0 + estimate.part70 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part68 if stride3.merged == 1"
-                        " else 1.0), estimate.part69 * (estimate.part68"
-                        " if estimate.part69 >= float(stride3.merged) else 1.0) if stride2.merged == 1 else 1.0),"
-                        " estimate.part67 * (estimate.part69 if estimate.part67 >= float(stride2.merged) else 1.0)"
-                        " if stride1.merged == 1 else 1.0) * 8.0)) * 1.0 / 1.0)"
-                    ),
-                ),
-                ("estimate.part84", "max(1.0, estimate.part68 if stride2.logits == 1 else 1.0)"),
-                (
-                    "estimate.part85",
-                    (
-                        "float(estimate.part80 * 12) * (0.0 + estimate.part72 *"
-                        " (1.0 + fitted.nest_load_run / (max(estimate.part84, estimate.part71 *"
-                        " (estimate.part68 if estimate.part71 >= float(stride2.logits) else 1.0)"
-                        " if stride1.logits == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 +"
-                        " (1.0 * estimate.part71 * 4.0 * (1.0 + fitted.nest_load_run /"
-                        " (max(1.0, estimate.part71 if stride1.bias == 1 else 1.0) * 4.0)) if given.bias else 0.0) *"
-                        " (fitted.nest_l1_hit if float(E * 4) <= float(gpu.shared_bytes // 2) else 1.0) / 1.0)"
-                    ),
-                ),
-                (
-                    "estimate.part86",
-                    (
-                        "0.0 + estimate.part74 * (1.0 + fitted.nest_load_run / (estimate.part84 * float(bytes_of(T))))"
-                        " * 1.0 / 1.0"
-                    ),
-                ),
-                ("estimate.part87", "1.0 * estimate.part73 * estimate.part68 * 4.0"),
-                ("estimate.part88", "estimate.part80 * cdiv(kept, tile.q) * 12"),
-                (
-                    "estimate.part89",
-                    (
-                        "(0.0 + estimate.part83 + 0.0 + 0.0 + estimate.part85 + float(cdiv(K, tile.r)) *"
-                        " estimate.part86 + estimate.part83 + 0.0 + 0.0 + estimate.part85 + float(cdiv(K, tile.r)) *"
-                        " (estimate.part86 + estimate.part87 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part68 if stride2.ids == 1 else 1.0),"
-                        " estimate.part73 * (estimate.part68 if estimate.part73 >= float(stride2.ids) else 1.0)"
-                        " if stride1.ids == 1 else 1.0) * 4.0)) + estimate.part87 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part68 if stride2.gates == 1"
-                        " else 1.0), estimate.part73 * (estimate.part68"
-                        " if estimate.part73 >= float(stride2.gates) else 1.0) if stride1.gates == 1 else 1.0) * 4.0))"
-                        " + estimate.part87 * (1.0 + fitted.nest_store_run /"
-                        " (max(max(1.0, estimate.part68 if stride2.saved_expert == 1 else 1.0), estimate.part73 *"
-                        " (estimate.part68 if estimate.part73 >= float(stride2.saved_expert) else 1.0)"
-                        " if stride1.saved_expert == 1 else 1.0) * 4.0))) + 0.0 + fitted.nest_spill_bytes *"
-                        " ((estimate.part64 - estimate.part65) * float(config.warps * gpu.warp_size) *"
-                        " float(max(estimate.part82, estimate.part81 * 144, estimate.part88, estimate.part80 * 12,"
-                        " cdiv(K, tile.r), 1)))) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                (
-                    "estimate.part90",
-                    (
-                        "float(estimate.part82) * (fitted.nest_issue *"
-                        " float(cdiv(tile.q2, estimate.part48) + estimate.part51 * 16) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part51, estimate.part46)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part51, estimate.part52)) +"
-                        " (0.0 if min(estimate.part52, cdiv(tile.q2 * tile.m * tile.g, config.warps * gpu.warp_size))"
-                        " == estimate.part47 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part51))) / 1.0) + 0.0 +"
-                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part66 > 1 else 0.0)))"
-                    ),
-                ),
-                ("estimate.part91", "0.0 + (0.0 + fitted.select_pass * 1.0 * 2.0)"),
-                (
-                    "estimate.part92",
-                    (
-                        "float(estimate.part81 * 144) * (fitted.nest_issue *"
-                        " (float(cdiv(tile.g, estimate.part50) * 3 + estimate.part49 * cdiv(tile.g, estimate.part50) *"
-                        " 11) + estimate.part54 * estimate.part91) + 0.0 +"
-                        " (0.0 + float(estimate.part49 * cdiv(tile.g, estimate.part50)) *"
-                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, cdiv(tile.q2, estimate.part47)))) +"
-                        " (fitted.nest_across_warps if estimate.part48 >"
-                        " min(gpu.warp_size, cdiv(tile.q2, estimate.part47)) else 0.0)) * 1.0) +"
-                        " (fitted.nest_step / 1.0 + 0.0))"
-                    ),
-                ),
-                ("estimate.part93", "min(tile.g, cdiv(gpu.warp_size * estimate.part47, tile.m * tile.q2))"),
-                (
-                    "estimate.part94",
-                    (
-                        "float(estimate.part88) * (fitted.nest_issue *"
-                        " float(cdiv(tile.e, estimate.part56) * estimate.part49 * cdiv(tile.q, estimate.part53) * 4 +"
-                        " estimate.part49 * cdiv(tile.q, estimate.part53) * 6) + 0.0 +"
-                        " (0.0 + float(estimate.part49 * cdiv(tile.q, estimate.part53)) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part93)) +"
-                        " (fitted.nest_across_warps if estimate.part50 > estimate.part93 else 0.0)) *"
-                        " (fitted.select_pass_crossings * 12.0)) + (fitted.nest_step / 1.0 + 0.0))"
-                    ),
-                ),
-                ("estimate.part95", "min(tile.q, cdiv(gpu.warp_size * estimate.part47, tile.g * tile.m))"),
-                (
-                    "estimate.part96",
-                    (
-                        "float(estimate.part80 * 12) * (fitted.nest_issue *"
-                        " (float(cdiv(tile.e, estimate.part56) * 24 + cdiv(tile.e, estimate.part56) * estimate.part49"
-                        " * (33 + (1 if given.bias else 0))) + estimate.part60 * estimate.part91) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(cdiv(tile.e, estimate.part56) * estimate.part49,"
-                        " estimate.part55)) + (0.0 if min(estimate.part55,"
-                        " cdiv(tile.e * tile.m, config.warps * gpu.warp_size)) == estimate.part47"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part57)) / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(cdiv(tile.e, estimate.part56), estimate.part58)) +"
-                        " (0.0 if min(estimate.part58, cdiv(tile.e, config.warps * gpu.warp_size)) == estimate.part47"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(cdiv(tile.e, estimate.part56))))"
-                        " / 1.0 if given.bias else 0.0)) +"
-                        " (0.0 + estimate.part57 * (fitted.nest_shuffle * log2(float(estimate.part95)) +"
-                        " (fitted.nest_across_warps if estimate.part53 > estimate.part95 else 0.0)) * 1.0) +"
-                        " (fitted.nest_step / 1.0 + 0.0))"
-                    ),
-                ),
-                ("estimate.part97", "cdiv(tile.r * tile.m, config.warps * gpu.warp_size)"),
-                (
-                    "estimate.part98",
-                    (
-                        "0.0 + (fitted.nest_access * float(cdiv(cdiv(tile.r, estimate.part59) * estimate.part49,"
-                        " estimate.part61)) + (0.0 if min(estimate.part61, estimate.part97) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part62)) / 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part99",
-                    (
-                        "0.0 + estimate.part62 * (fitted.nest_shuffle *"
-                        " log2(float(min(gpu.warp_size, cdiv(tile.e, estimate.part47)))) +"
-                        " (fitted.nest_across_warps if estimate.part56 >"
-                        " min(gpu.warp_size, cdiv(tile.e, estimate.part47)) else 0.0)) *"
-                        " (fitted.select_pass_crossings * 12.0)"
-                    ),
-                ),
-                (
-                    "estimate.part100",
-                    (
-                        "max(min(min(estimate.part45 if gcd(16, stride1.ids, M) < 16"
-                        " else gcd(16, stride1.ids, M), 16, 4) if stride2.ids == 1 else 1, tile.m),"
-                        " min(min(estimate.part45 if gcd(16, stride2.ids, K) < 16 else gcd(16, stride2.ids, K), 16, 4)"
-                        " if stride1.ids == 1 else 1, tile.r))"
-                    ),
-                ),
-                (
-                    "estimate.part101",
-                    (
-                        "max(min(min(estimate.part45 if gcd(16, stride1.gates, M) < 16"
-                        " else gcd(16, stride1.gates, M), 16, 4) if stride2.gates == 1 else 1, tile.m),"
-                        " min(min(estimate.part45 if gcd(16, stride2.gates, K) < 16"
-                        " else gcd(16, stride2.gates, K), 16, 4) if stride1.gates == 1 else 1, tile.r))"
-                    ),
-                ),
-                (
-                    "estimate.part102",
-                    (
-                        "max(min(min(estimate.part45 if gcd(16, stride1.saved_expert, M) < 16"
-                        " else gcd(16, stride1.saved_expert, M), 16, 4) if stride2.saved_expert == 1 else 1, tile.m),"
-                        " min(min(estimate.part45 if gcd(16, stride2.saved_expert, K) < 16"
-                        " else gcd(16, stride2.saved_expert, K), 16, 4) if stride1.saved_expert == 1 else 1, tile.r))"
-                    ),
-                ),
-                ("estimate.part103", "min(tile.r, cdiv(gpu.warp_size * estimate.part47, tile.e))"),
-                (
-                    "estimate.part104",
-                    (
-                        "fitted.nest_prologue + (0.0 + estimate.part90 + estimate.part92 + estimate.part94 +"
-                        " estimate.part96 + float(cdiv(K, tile.r)) *"
-                        " (fitted.nest_issue * float(cdiv(tile.r, estimate.part59) * estimate.part49 *"
-                        " (23 + (2 if normalise else 0))) + estimate.part98 + estimate.part99 +"
-                        " (fitted.nest_step / 1.0 + 0.0)) + estimate.part90 + estimate.part92 + estimate.part94 +"
-                        " estimate.part96 + float(cdiv(K, tile.r)) *"
-                        " (fitted.nest_issue * float(cdiv(tile.r, estimate.part59) * estimate.part49 *"
-                        " (25 + (8 if normalise else 0))) +"
-                        " (estimate.part98 + (fitted.nest_access *"
-                        " float(cdiv(cdiv(tile.r, estimate.part59) * estimate.part49, estimate.part100)) +"
-                        " (0.0 if min(estimate.part100, estimate.part97) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part62)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(cdiv(tile.r, estimate.part59) * estimate.part49,"
-                        " estimate.part101)) + (0.0 if min(estimate.part101, estimate.part97) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part62)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(cdiv(tile.r, estimate.part59) * estimate.part49,"
-                        " estimate.part102)) + (0.0 if min(estimate.part102, estimate.part97) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part62)) / 1.0) +"
-                        " estimate.part99 + (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part49 * (1 if normalise else 0)) + 0.0 +"
-                        " (0.0 + float(estimate.part49) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part103)) +"
-                        " (fitted.nest_across_warps if estimate.part59 > estimate.part103 else 0.0)) * 1.0) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part105",
-                    (
-                        "float(cdiv(tiles(M, tile.m), gpu.sms) * config.warps * gpu.warp_size) * estimate.part104 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part106",
-                    (
-                        "float(estimate.part82) * (1.0 / (1.0 *"
-                        " (1.0 + fitted.nest_pipelined * float(estimate.part66 - 1))))"
-                    ),
-                ),
-                ("estimate.part107", "float(estimate.part81 * 144) * (0.0 / estimate.part38)"),
-                ("estimate.part108", "float(estimate.part88) * (0.0 / estimate.part38)"),
-                ("estimate.part109", "float(estimate.part80 * 12) * (1.0 / estimate.part38)"),
-                ("estimate.part110", "float(cdiv(K, tile.r)) * (2.0 / estimate.part38)"),
-                (
-                    "estimate.part111",
-                    (
-                        "0.0 + estimate.part106 + estimate.part107 + estimate.part108 + estimate.part109 +"
-                        " estimate.part110 + estimate.part106 + estimate.part107 + estimate.part108 + estimate.part109"
-                        " + estimate.part110 + 1.0 * (0.0 / estimate.part38)"
-                    ),
-                ),
-                ("estimate.part112", "float(estimate.part81 * 144) * (0.0 + log2(float(estimate.part48)) * 1.0)"),
-                (
-                    "estimate.part113",
-                    (
-                        "float(estimate.part88) * (0.0 + log2(float(estimate.part50)) *"
-                        " (fitted.select_pass_crossings * 12.0))"
-                    ),
-                ),
-                ("estimate.part114", "float(estimate.part80 * 12) * (0.0 + log2(float(estimate.part53)) * 1.0)"),
-                (
-                    "estimate.part115",
-                    (
-                        "float(cdiv(K, tile.r)) * (0.0 + log2(float(estimate.part56)) *"
-                        " (fitted.select_pass_crossings * 12.0))"
-                    ),
-                ),
-                ("estimate.part116", "float(tiles(M, tile.m)) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.nest_warp_start", "4.06"),
-                ("fitted.nest_dram", "1.08"),
-                ("fitted.nest_l2_share", "0.305"),
-                ("fitted.nest_memory_latency", "169.0"),
-                ("fitted.nest_shuffle_latency", "9.58"),
-                ("fitted.nest_instruction_latency", "2.87"),
-                ("fitted.nest_queueing", "126.0"),
-                ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.nest_scalar_registers", "1.6"),
-                ("fitted.nest_registers", "1.03"),
-                ("fitted.nest_load_run", "52.6"),
-                ("fitted.nest_l1_hit", "0.235"),
-                ("fitted.nest_store_run", "143.0"),
-                ("fitted.nest_spill_bytes", "5.32"),
-                ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.select_exchange_crossings", "2.37"),
-                ("fitted.nest_prologue", "40.1"),
-                ("fitted.nest_issue", "0.414"),
-                ("fitted.select_exchange", "13.5"),
-                ("fitted.nest_access", "7.56"),
-                ("fitted.nest_conversion", "8.58"),
-                ("fitted.nest_converted", "1.04"),
-                ("fitted.nest_shuffle", "0.876"),
-                ("fitted.nest_across_warps", "25.9"),
-                ("fitted.nest_pipelined", "0.837"),
-                ("fitted.nest_dispatch", "1.96"),
-                ("fitted.select_merge_cycles", "3000.0"),
-                ("fitted.select_merge_key", "1.5"),
-                ("fitted.nest_l2_bypassed", "1.85"),
-                ("fitted.nest_step", "24.6"),
-                ("fitted.nest_staged", "21.1"),
-                ("fitted.select_pass", "47.2"),
-                ("fitted.select_pass_crossings", "4.46"),
-                ("invariance.batch", "M"),
-                ("invariance.is_requested", "False"),
-            ),
-            legal=(
-                "max(launch.elements, next_power_of_2(512)) <= 65536",
-                "config.warps * gpu.warp_size <= 1024",
-                "gpu.pdl or config.overlap == 'none'",
-            ),
-            sensible=(
-                "tile.q2 <= next_power_of_2(2)",
-                "tile.e <= next_power_of_2(E)",
-                "tile.r <= next_power_of_2(K)",
-                "tile.m <= next_power_of_2(M)",
-                "tile.g <= next_power_of_2(groups)",
-                "tile.q <= next_power_of_2(kept)",
-                (
-                    "min(64, next_power_of_2(2) * next_power_of_2(E) * next_power_of_2(K) * next_power_of_2(M) *"
-                    " next_power_of_2(groups) * next_power_of_2(kept)) <= launch.elements"
-                ),
-                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
-                "launch.elements <= 128 * config.warps * gpu.warp_size",
-            ),
-            scratch=(
-                runtime.Tensor(
-                    "runs_2",
-                    "i64",
-                    ("M", "max(groups, 0)", "cdiv(max(E // groups, 0), 512) * 512"),
-                    role="scratch",
-                ),
-                runtime.Tensor(
-                    "merged",
-                    "i64",
-                    ("M", "max(groups, 0)", "cdiv(max(E // groups, 0), 512) * 512"),
-                    role="scratch",
-                ),
-            ),
-            launches=(
-                runtime.Launch(
-                    "grouped_routing_forward_merged",
-                    programs="tiles(M, 1) * tiles(groups, 1) * tiles(cdiv(max(E // groups, 0), 512), 1)",
-                    warps="fit(1, next_power_of_2(512) // gpu.warp_size)",
-                    pdl="config.overlap != 'none'",
-                    tensors=("logits", "bias", "runs_2"),
-                    scalars=(),
-                    values=(
-                        "tiles(cdiv(max(E // groups, 0), 512), 1)",
-                        "tiles(groups, 1)",
-                        "E",
-                        "M",
-                        "dtype(call.int)",
-                        "1",
-                        "1",
-                        "groups",
-                        "1",
-                        "next_power_of_2(512)",
-                        (
-                            "divides(cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
-                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
-                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
-                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)), 512)"
-                        ),
-                        (
-                            "cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
-                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
-                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
-                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) -"
-                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
-                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512))"
-                        ),
-                        (
-                            "cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
-                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
-                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
-                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512))"
-                        ),
-                        "next_power_of_2(512)",
-                        (
-                            "divides(cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
-                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
-                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
-                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)), 512)"
-                        ),
-                        (
-                            "cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
-                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
-                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
-                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) -"
-                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
-                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512))"
-                        ),
-                        (
-                            "cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
-                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
-                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
-                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512))"
-                        ),
-                        "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
-                        (
-                            "gcd(16, 512, stride2.logits, stride3.runs_2, stride2.runs_2)"
-                            " if gcd(16, 512, stride2.logits, stride3.runs_2, stride2.runs_2) < 16 else 1"
-                        ),
-                        "cdiv(next_power_of_2(512), 16)",
-                        "given.bias",
-                        "0",
-                        "next_power_of_2(512)",
-                        "True",
-                    ),
-                ),
-                runtime.Launch(
-                    "grouped_routing_forward_merged_2",
-                    programs=(
-                        "tiles(M, 1) * tiles(groups, 1) * tiles(cdiv(max(E // groups, 0), 512), 1)"
-                        " if max(E // groups, 0) > 512 else 0"
-                    ),
-                    warps="fit(1, next_power_of_2(512) // gpu.warp_size)",
-                    pdl="config.overlap != 'none'",
-                    tensors=("runs_2", "merged"),
-                    scalars=(),
-                    values=(
-                        "tiles(cdiv(max(E // groups, 0), 512), 1)",
-                        "tiles(groups, 1)",
-                        "E",
-                        "9",
-                        "M",
-                        "dtype(call.int)",
-                        "1",
-                        "1",
-                        "groups",
-                        "1",
-                        "next_power_of_2(512)",
-                        (
-                            "divides(cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
-                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
-                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
-                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)), 512)"
-                        ),
-                        (
-                            "cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
-                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
-                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
-                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) -"
-                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
-                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512))"
-                        ),
-                        (
-                            "cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
-                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
-                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
-                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512))"
-                        ),
-                        "config.overlap",
-                        (
-                            "gcd(16, 512, stride3.merged, stride2.merged)"
-                            " if gcd(16, 512, stride3.merged, stride2.merged) < 16 else 1"
-                        ),
-                    ),
-                ),
-                runtime.Launch(
-                    "grouped_routing_forward_merged_2",
-                    programs=(
-                        "tiles(M, 1) * tiles(groups, 1) * tiles(cdiv(max(E // groups, 0), 512), 1)"
-                        " if max(E // groups, 0) > 1024 else 0"
-                    ),
-                    warps="fit(1, next_power_of_2(512) // gpu.warp_size)",
-                    pdl="config.overlap != 'none'",
-                    tensors=("merged", "runs_2"),
-                    scalars=(),
-                    values=(
-                        "tiles(cdiv(max(E // groups, 0), 512), 1)",
-                        "tiles(groups, 1)",
-                        "E",
-                        "10",
-                        "M",
-                        "dtype(call.int)",
-                        "1",
-                        "1",
-                        "groups",
-                        "1",
-                        "next_power_of_2(512)",
-                        (
-                            "divides(cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
-                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
-                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
-                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)), 512)"
-                        ),
-                        (
-                            "cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
-                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
-                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
-                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) -"
-                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
-                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512))"
-                        ),
-                        (
-                            "cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
-                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
-                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
-                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512))"
-                        ),
-                        "config.overlap",
-                        (
-                            "gcd(16, 512, stride3.merged, stride2.merged)"
-                            " if gcd(16, 512, stride3.merged, stride2.merged) < 16 else 1"
-                        ),
-                    ),
-                ),
-                runtime.Launch(
-                    "grouped_routing_forward_merged_2",
-                    programs=(
-                        "tiles(M, 1) * tiles(groups, 1) * tiles(cdiv(max(E // groups, 0), 512), 1)"
-                        " if max(E // groups, 0) > 2048 else 0"
-                    ),
-                    warps="fit(1, next_power_of_2(512) // gpu.warp_size)",
-                    pdl="config.overlap != 'none'",
-                    tensors=("runs_2", "merged"),
-                    scalars=(),
-                    values=(
-                        "tiles(cdiv(max(E // groups, 0), 512), 1)",
-                        "tiles(groups, 1)",
-                        "E",
-                        "11",
-                        "M",
-                        "dtype(call.int)",
-                        "1",
-                        "1",
-                        "groups",
-                        "1",
-                        "next_power_of_2(512)",
-                        (
-                            "divides(cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
-                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
-                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
-                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)), 512)"
-                        ),
-                        (
-                            "cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
-                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
-                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
-                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) -"
-                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
-                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512))"
-                        ),
-                        (
-                            "cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
-                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
-                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
-                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512))"
-                        ),
-                        "config.overlap",
-                        (
-                            "gcd(16, 512, stride3.merged, stride2.merged)"
-                            " if gcd(16, 512, stride3.merged, stride2.merged) < 16 else 1"
-                        ),
-                    ),
-                ),
-                runtime.Launch(
-                    "grouped_routing_forward_merged_2",
-                    programs=(
-                        "tiles(M, 1) * tiles(groups, 1) * tiles(cdiv(max(E // groups, 0), 512), 1)"
-                        " if max(E // groups, 0) > 4096 else 0"
-                    ),
-                    warps="fit(1, next_power_of_2(512) // gpu.warp_size)",
-                    pdl="config.overlap != 'none'",
-                    tensors=("merged", "runs_2"),
-                    scalars=(),
-                    values=(
-                        "tiles(cdiv(max(E // groups, 0), 512), 1)",
-                        "tiles(groups, 1)",
-                        "E",
-                        "12",
-                        "M",
-                        "dtype(call.int)",
-                        "1",
-                        "1",
-                        "groups",
-                        "1",
-                        "next_power_of_2(512)",
-                        (
-                            "divides(cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
-                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
-                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
-                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)), 512)"
-                        ),
-                        (
-                            "cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
-                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
-                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
-                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) -"
-                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
-                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512))"
-                        ),
-                        (
-                            "cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
-                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
-                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
-                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512))"
-                        ),
-                        "config.overlap",
-                        (
-                            "gcd(16, 512, stride3.merged, stride2.merged)"
-                            " if gcd(16, 512, stride3.merged, stride2.merged) < 16 else 1"
-                        ),
-                    ),
-                ),
-                runtime.Launch(
-                    "grouped_routing_forward_merged_2",
-                    programs=(
-                        "tiles(M, 1) * tiles(groups, 1) * tiles(cdiv(max(E // groups, 0), 512), 1)"
-                        " if max(E // groups, 0) > 8192 else 0"
-                    ),
-                    warps="fit(1, next_power_of_2(512) // gpu.warp_size)",
-                    pdl="config.overlap != 'none'",
-                    tensors=("runs_2", "merged"),
-                    scalars=(),
-                    values=(
-                        "tiles(cdiv(max(E // groups, 0), 512), 1)",
-                        "tiles(groups, 1)",
-                        "E",
-                        "13",
-                        "M",
-                        "dtype(call.int)",
-                        "1",
-                        "1",
-                        "groups",
-                        "1",
-                        "next_power_of_2(512)",
-                        (
-                            "divides(cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
-                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
-                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
-                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)), 512)"
-                        ),
-                        (
-                            "cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
-                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
-                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
-                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) -"
-                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
-                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512))"
-                        ),
-                        (
-                            "cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
-                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
-                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
-                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512))"
-                        ),
-                        "config.overlap",
-                        (
-                            "gcd(16, 512, stride3.merged, stride2.merged)"
-                            " if gcd(16, 512, stride3.merged, stride2.merged) < 16 else 1"
-                        ),
-                    ),
-                ),
-                runtime.Launch(
-                    "grouped_routing_forward_merged_2",
-                    programs=(
-                        "tiles(M, 1) * tiles(groups, 1) * tiles(cdiv(max(E // groups, 0), 512), 1)"
-                        " if max(E // groups, 0) > 16384 else 0"
-                    ),
-                    warps="fit(1, next_power_of_2(512) // gpu.warp_size)",
-                    pdl="config.overlap != 'none'",
-                    tensors=("merged", "runs_2"),
-                    scalars=(),
-                    values=(
-                        "tiles(cdiv(max(E // groups, 0), 512), 1)",
-                        "tiles(groups, 1)",
-                        "E",
-                        "14",
-                        "M",
-                        "dtype(call.int)",
-                        "1",
-                        "1",
-                        "groups",
-                        "1",
-                        "next_power_of_2(512)",
-                        (
-                            "divides(cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
-                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
-                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
-                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)), 512)"
-                        ),
-                        (
-                            "cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
-                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
-                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
-                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) -"
-                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
-                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512))"
-                        ),
-                        (
-                            "cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
-                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
-                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
-                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512))"
-                        ),
-                        "config.overlap",
-                        (
-                            "gcd(16, 512, stride3.merged, stride2.merged)"
-                            " if gcd(16, 512, stride3.merged, stride2.merged) < 16 else 1"
-                        ),
-                    ),
-                ),
-                runtime.Launch(
-                    "grouped_routing_forward_merged_2",
-                    programs=(
-                        "tiles(M, 1) * tiles(groups, 1) * tiles(cdiv(max(E // groups, 0), 512), 1)"
-                        " if max(E // groups, 0) > 32768 else 0"
-                    ),
-                    warps="fit(1, next_power_of_2(512) // gpu.warp_size)",
-                    pdl="config.overlap != 'none'",
-                    tensors=("runs_2", "merged"),
-                    scalars=(),
-                    values=(
-                        "tiles(cdiv(max(E // groups, 0), 512), 1)",
-                        "tiles(groups, 1)",
-                        "E",
-                        "15",
-                        "M",
-                        "dtype(call.int)",
-                        "1",
-                        "1",
-                        "groups",
-                        "1",
-                        "next_power_of_2(512)",
-                        (
-                            "divides(cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
-                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
-                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
-                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)), 512)"
-                        ),
-                        (
-                            "cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
-                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
-                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
-                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) -"
-                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
-                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512))"
-                        ),
-                        (
-                            "cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
-                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
-                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
-                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512))"
-                        ),
-                        "config.overlap",
-                        (
-                            "gcd(16, 512, stride3.merged, stride2.merged)"
-                            " if gcd(16, 512, stride3.merged, stride2.merged) < 16 else 1"
-                        ),
-                    ),
-                ),
-                runtime.Launch(
-                    "grouped_routing_forward_merged_2",
-                    programs=(
-                        "tiles(M, 1) * tiles(groups, 1) * tiles(cdiv(max(E // groups, 0), 512), 1)"
-                        " if max(E // groups, 0) > 65536 else 0"
-                    ),
-                    warps="fit(1, next_power_of_2(512) // gpu.warp_size)",
-                    pdl="config.overlap != 'none'",
-                    tensors=("merged", "runs_2"),
-                    scalars=(),
-                    values=(
-                        "tiles(cdiv(max(E // groups, 0), 512), 1)",
-                        "tiles(groups, 1)",
-                        "E",
-                        "16",
-                        "M",
-                        "dtype(call.int)",
-                        "1",
-                        "1",
-                        "groups",
-                        "1",
-                        "next_power_of_2(512)",
-                        (
-                            "divides(cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
-                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
-                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
-                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)), 512)"
-                        ),
-                        (
-                            "cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
-                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
-                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
-                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) -"
-                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
-                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512))"
-                        ),
-                        (
-                            "cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
-                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
-                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
-                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512))"
-                        ),
-                        "config.overlap",
-                        (
-                            "gcd(16, 512, stride3.merged, stride2.merged)"
-                            " if gcd(16, 512, stride3.merged, stride2.merged) < 16 else 1"
-                        ),
-                    ),
-                ),
-                runtime.Launch(
-                    "grouped_routing_forward_merged_2",
-                    programs=(
-                        "tiles(M, 1) * tiles(groups, 1) * tiles(cdiv(max(E // groups, 0), 512), 1)"
-                        " if max(E // groups, 0) > 131072 else 0"
-                    ),
-                    warps="fit(1, next_power_of_2(512) // gpu.warp_size)",
-                    pdl="config.overlap != 'none'",
-                    tensors=("runs_2", "merged"),
-                    scalars=(),
-                    values=(
-                        "tiles(cdiv(max(E // groups, 0), 512), 1)",
-                        "tiles(groups, 1)",
-                        "E",
-                        "17",
-                        "M",
-                        "dtype(call.int)",
-                        "1",
-                        "1",
-                        "groups",
-                        "1",
-                        "next_power_of_2(512)",
-                        (
-                            "divides(cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
-                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
-                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
-                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)), 512)"
-                        ),
-                        (
-                            "cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
-                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
-                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
-                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) -"
-                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
-                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512))"
-                        ),
-                        (
-                            "cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
-                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
-                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
-                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512))"
-                        ),
-                        "config.overlap",
-                        (
-                            "gcd(16, 512, stride3.merged, stride2.merged)"
-                            " if gcd(16, 512, stride3.merged, stride2.merged) < 16 else 1"
-                        ),
-                    ),
-                ),
-                runtime.Launch(
-                    "grouped_routing_forward_merged_2",
-                    programs=(
-                        "tiles(M, 1) * tiles(groups, 1) * tiles(cdiv(max(E // groups, 0), 512), 1)"
-                        " if max(E // groups, 0) > 262144 else 0"
-                    ),
-                    warps="fit(1, next_power_of_2(512) // gpu.warp_size)",
-                    pdl="config.overlap != 'none'",
-                    tensors=("merged", "runs_2"),
-                    scalars=(),
-                    values=(
-                        "tiles(cdiv(max(E // groups, 0), 512), 1)",
-                        "tiles(groups, 1)",
-                        "E",
-                        "18",
-                        "M",
-                        "dtype(call.int)",
-                        "1",
-                        "1",
-                        "groups",
-                        "1",
-                        "next_power_of_2(512)",
-                        (
-                            "divides(cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
-                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
-                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
-                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)), 512)"
-                        ),
-                        (
-                            "cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
-                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
-                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
-                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) -"
-                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
-                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512))"
-                        ),
-                        (
-                            "cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
-                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
-                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
-                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512))"
-                        ),
-                        "config.overlap",
-                        (
-                            "gcd(16, 512, stride3.merged, stride2.merged)"
-                            " if gcd(16, 512, stride3.merged, stride2.merged) < 16 else 1"
-                        ),
-                    ),
-                ),
-                runtime.Launch(
-                    "grouped_routing_forward_merged_2",
-                    programs=(
-                        "tiles(M, 1) * tiles(groups, 1) * tiles(cdiv(max(E // groups, 0), 512), 1)"
-                        " if max(E // groups, 0) > 524288 else 0"
-                    ),
-                    warps="fit(1, next_power_of_2(512) // gpu.warp_size)",
-                    pdl="config.overlap != 'none'",
-                    tensors=("runs_2", "merged"),
-                    scalars=(),
-                    values=(
-                        "tiles(cdiv(max(E // groups, 0), 512), 1)",
-                        "tiles(groups, 1)",
-                        "E",
-                        "19",
-                        "M",
-                        "dtype(call.int)",
-                        "1",
-                        "1",
-                        "groups",
-                        "1",
-                        "next_power_of_2(512)",
-                        (
-                            "divides(cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
-                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
-                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
-                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)), 512)"
-                        ),
-                        (
-                            "cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
-                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
-                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
-                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) -"
-                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
-                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512))"
-                        ),
-                        (
-                            "cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
-                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
-                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
-                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512))"
-                        ),
-                        "config.overlap",
-                        (
-                            "gcd(16, 512, stride3.merged, stride2.merged)"
-                            " if gcd(16, 512, stride3.merged, stride2.merged) < 16 else 1"
-                        ),
-                    ),
-                ),
-                runtime.Launch(
-                    "grouped_routing_forward_merged_2",
-                    programs=(
-                        "tiles(M, 1) * tiles(groups, 1) * tiles(cdiv(max(E // groups, 0), 512), 1)"
-                        " if max(E // groups, 0) > 1048576 else 0"
-                    ),
-                    warps="fit(1, next_power_of_2(512) // gpu.warp_size)",
-                    pdl="config.overlap != 'none'",
-                    tensors=("merged", "runs_2"),
-                    scalars=(),
-                    values=(
-                        "tiles(cdiv(max(E // groups, 0), 512), 1)",
-                        "tiles(groups, 1)",
-                        "E",
-                        "20",
-                        "M",
-                        "dtype(call.int)",
-                        "1",
-                        "1",
-                        "groups",
-                        "1",
-                        "next_power_of_2(512)",
-                        (
-                            "divides(cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
-                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
-                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
-                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)), 512)"
-                        ),
-                        (
-                            "cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
-                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
-                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
-                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) -"
-                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
-                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512))"
-                        ),
-                        (
-                            "cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
-                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
-                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
-                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512))"
-                        ),
-                        "config.overlap",
-                        (
-                            "gcd(16, 512, stride3.merged, stride2.merged)"
-                            " if gcd(16, 512, stride3.merged, stride2.merged) < 16 else 1"
-                        ),
-                    ),
-                ),
-                runtime.Launch(
-                    "grouped_routing_forward_merged_2",
-                    programs=(
-                        "tiles(M, 1) * tiles(groups, 1) * tiles(cdiv(max(E // groups, 0), 512), 1)"
-                        " if max(E // groups, 0) > 2097152 else 0"
-                    ),
-                    warps="fit(1, next_power_of_2(512) // gpu.warp_size)",
-                    pdl="config.overlap != 'none'",
-                    tensors=("runs_2", "merged"),
-                    scalars=(),
-                    values=(
-                        "tiles(cdiv(max(E // groups, 0), 512), 1)",
-                        "tiles(groups, 1)",
-                        "E",
-                        "21",
-                        "M",
-                        "dtype(call.int)",
-                        "1",
-                        "1",
-                        "groups",
-                        "1",
-                        "next_power_of_2(512)",
-                        (
-                            "divides(cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
-                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
-                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
-                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)), 512)"
-                        ),
-                        (
-                            "cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
-                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
-                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
-                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) -"
-                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
-                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512))"
-                        ),
-                        (
-                            "cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
-                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
-                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
-                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512))"
-                        ),
-                        "config.overlap",
-                        (
-                            "gcd(16, 512, stride3.merged, stride2.merged)"
-                            " if gcd(16, 512, stride3.merged, stride2.merged) < 16 else 1"
-                        ),
-                    ),
-                ),
-                runtime.Launch(
-                    "grouped_routing_forward_merged_2",
-                    programs=(
-                        "tiles(M, 1) * tiles(groups, 1) * tiles(cdiv(max(E // groups, 0), 512), 1)"
-                        " if max(E // groups, 0) > 4194304 else 0"
-                    ),
-                    warps="fit(1, next_power_of_2(512) // gpu.warp_size)",
-                    pdl="config.overlap != 'none'",
-                    tensors=("merged", "runs_2"),
-                    scalars=(),
-                    values=(
-                        "tiles(cdiv(max(E // groups, 0), 512), 1)",
-                        "tiles(groups, 1)",
-                        "E",
-                        "22",
-                        "M",
-                        "dtype(call.int)",
-                        "1",
-                        "1",
-                        "groups",
-                        "1",
-                        "next_power_of_2(512)",
-                        (
-                            "divides(cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
-                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
-                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
-                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)), 512)"
-                        ),
-                        (
-                            "cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
-                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
-                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
-                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) -"
-                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
-                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512))"
-                        ),
-                        (
-                            "cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
-                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
-                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
-                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512))"
-                        ),
-                        "config.overlap",
-                        (
-                            "gcd(16, 512, stride3.merged, stride2.merged)"
-                            " if gcd(16, 512, stride3.merged, stride2.merged) < 16 else 1"
-                        ),
-                    ),
-                ),
-                runtime.Launch(
-                    "grouped_routing_forward_merged_2",
-                    programs=(
-                        "tiles(M, 1) * tiles(groups, 1) * tiles(cdiv(max(E // groups, 0), 512), 1)"
-                        " if max(E // groups, 0) > 8388608 else 0"
-                    ),
-                    warps="fit(1, next_power_of_2(512) // gpu.warp_size)",
-                    pdl="config.overlap != 'none'",
-                    tensors=("runs_2", "merged"),
-                    scalars=(),
-                    values=(
-                        "tiles(cdiv(max(E // groups, 0), 512), 1)",
-                        "tiles(groups, 1)",
-                        "E",
-                        "23",
-                        "M",
-                        "dtype(call.int)",
-                        "1",
-                        "1",
-                        "groups",
-                        "1",
-                        "next_power_of_2(512)",
-                        (
-                            "divides(cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
-                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
-                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
-                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)), 512)"
-                        ),
-                        (
-                            "cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
-                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
-                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
-                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) -"
-                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
-                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512))"
-                        ),
-                        (
-                            "cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
-                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
-                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
-                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512))"
-                        ),
-                        "config.overlap",
-                        (
-                            "gcd(16, 512, stride3.merged, stride2.merged)"
-                            " if gcd(16, 512, stride3.merged, stride2.merged) < 16 else 1"
-                        ),
-                    ),
-                ),
-                runtime.Launch(
-                    "grouped_routing_forward_merged_2",
-                    programs=(
-                        "tiles(M, 1) * tiles(groups, 1) * tiles(cdiv(max(E // groups, 0), 512), 1)"
-                        " if max(E // groups, 0) > 16777216 else 0"
-                    ),
-                    warps="fit(1, next_power_of_2(512) // gpu.warp_size)",
-                    pdl="config.overlap != 'none'",
-                    tensors=("merged", "runs_2"),
-                    scalars=(),
-                    values=(
-                        "tiles(cdiv(max(E // groups, 0), 512), 1)",
-                        "tiles(groups, 1)",
-                        "E",
-                        "24",
-                        "M",
-                        "dtype(call.int)",
-                        "1",
-                        "1",
-                        "groups",
-                        "1",
-                        "next_power_of_2(512)",
-                        (
-                            "divides(cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
-                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
-                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
-                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)), 512)"
-                        ),
-                        (
-                            "cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
-                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
-                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
-                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) -"
-                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
-                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512))"
-                        ),
-                        (
-                            "cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
-                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
-                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
-                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512))"
-                        ),
-                        "config.overlap",
-                        (
-                            "gcd(16, 512, stride3.merged, stride2.merged)"
-                            " if gcd(16, 512, stride3.merged, stride2.merged) < 16 else 1"
-                        ),
-                    ),
-                ),
-                runtime.Launch(
-                    "grouped_routing_forward_merged_2",
-                    programs=(
-                        "tiles(M, 1) * tiles(groups, 1) * tiles(cdiv(max(E // groups, 0), 512), 1)"
-                        " if max(E // groups, 0) > 33554432 else 0"
-                    ),
-                    warps="fit(1, next_power_of_2(512) // gpu.warp_size)",
-                    pdl="config.overlap != 'none'",
-                    tensors=("runs_2", "merged"),
-                    scalars=(),
-                    values=(
-                        "tiles(cdiv(max(E // groups, 0), 512), 1)",
-                        "tiles(groups, 1)",
-                        "E",
-                        "25",
-                        "M",
-                        "dtype(call.int)",
-                        "1",
-                        "1",
-                        "groups",
-                        "1",
-                        "next_power_of_2(512)",
-                        (
-                            "divides(cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
-                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
-                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
-                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)), 512)"
-                        ),
-                        (
-                            "cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
-                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
-                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
-                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) -"
-                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
-                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512))"
-                        ),
-                        (
-                            "cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
-                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
-                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
-                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512))"
-                        ),
-                        "config.overlap",
-                        (
-                            "gcd(16, 512, stride3.merged, stride2.merged)"
-                            " if gcd(16, 512, stride3.merged, stride2.merged) < 16 else 1"
-                        ),
-                    ),
-                ),
-                runtime.Launch(
-                    "grouped_routing_forward_merged_2",
-                    programs=(
-                        "tiles(M, 1) * tiles(groups, 1) * tiles(cdiv(max(E // groups, 0), 512), 1)"
-                        " if max(E // groups, 0) > 67108864 else 0"
-                    ),
-                    warps="fit(1, next_power_of_2(512) // gpu.warp_size)",
-                    pdl="config.overlap != 'none'",
-                    tensors=("merged", "runs_2"),
-                    scalars=(),
-                    values=(
-                        "tiles(cdiv(max(E // groups, 0), 512), 1)",
-                        "tiles(groups, 1)",
-                        "E",
-                        "26",
-                        "M",
-                        "dtype(call.int)",
-                        "1",
-                        "1",
-                        "groups",
-                        "1",
-                        "next_power_of_2(512)",
-                        (
-                            "divides(cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
-                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
-                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
-                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)), 512)"
-                        ),
-                        (
-                            "cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
-                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
-                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
-                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) -"
-                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
-                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512))"
-                        ),
-                        (
-                            "cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
-                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
-                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
-                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512))"
-                        ),
-                        "config.overlap",
-                        (
-                            "gcd(16, 512, stride3.merged, stride2.merged)"
-                            " if gcd(16, 512, stride3.merged, stride2.merged) < 16 else 1"
-                        ),
-                    ),
-                ),
-                runtime.Launch(
-                    "grouped_routing_forward_merged_2",
-                    programs=(
-                        "tiles(M, 1) * tiles(groups, 1) * tiles(cdiv(max(E // groups, 0), 512), 1)"
-                        " if max(E // groups, 0) > 134217728 else 0"
-                    ),
-                    warps="fit(1, next_power_of_2(512) // gpu.warp_size)",
-                    pdl="config.overlap != 'none'",
-                    tensors=("runs_2", "merged"),
-                    scalars=(),
-                    values=(
-                        "tiles(cdiv(max(E // groups, 0), 512), 1)",
-                        "tiles(groups, 1)",
-                        "E",
-                        "27",
-                        "M",
-                        "dtype(call.int)",
-                        "1",
-                        "1",
-                        "groups",
-                        "1",
-                        "next_power_of_2(512)",
-                        (
-                            "divides(cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
-                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
-                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
-                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)), 512)"
-                        ),
-                        (
-                            "cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
-                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
-                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
-                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) -"
-                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
-                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512))"
-                        ),
-                        (
-                            "cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
-                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
-                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
-                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512))"
-                        ),
-                        "config.overlap",
-                        (
-                            "gcd(16, 512, stride3.merged, stride2.merged)"
-                            " if gcd(16, 512, stride3.merged, stride2.merged) < 16 else 1"
-                        ),
-                    ),
-                ),
-                runtime.Launch(
-                    "grouped_routing_forward_merged_2",
-                    programs=(
-                        "tiles(M, 1) * tiles(groups, 1) * tiles(cdiv(max(E // groups, 0), 512), 1)"
-                        " if max(E // groups, 0) > 268435456 else 0"
-                    ),
-                    warps="fit(1, next_power_of_2(512) // gpu.warp_size)",
-                    pdl="config.overlap != 'none'",
-                    tensors=("merged", "runs_2"),
-                    scalars=(),
-                    values=(
-                        "tiles(cdiv(max(E // groups, 0), 512), 1)",
-                        "tiles(groups, 1)",
-                        "E",
-                        "28",
-                        "M",
-                        "dtype(call.int)",
-                        "1",
-                        "1",
-                        "groups",
-                        "1",
-                        "next_power_of_2(512)",
-                        (
-                            "divides(cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
-                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
-                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
-                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)), 512)"
-                        ),
-                        (
-                            "cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
-                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
-                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
-                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) -"
-                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
-                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512))"
-                        ),
-                        (
-                            "cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
-                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
-                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
-                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512))"
-                        ),
-                        "config.overlap",
-                        (
-                            "gcd(16, 512, stride3.merged, stride2.merged)"
-                            " if gcd(16, 512, stride3.merged, stride2.merged) < 16 else 1"
-                        ),
-                    ),
-                ),
-                runtime.Launch(
-                    "grouped_routing_forward_merged_2",
-                    programs=(
-                        "tiles(M, 1) * tiles(groups, 1) * tiles(cdiv(max(E // groups, 0), 512), 1)"
-                        " if max(E // groups, 0) > 536870912 else 0"
-                    ),
-                    warps="fit(1, next_power_of_2(512) // gpu.warp_size)",
-                    pdl="config.overlap != 'none'",
-                    tensors=("runs_2", "merged"),
-                    scalars=(),
-                    values=(
-                        "tiles(cdiv(max(E // groups, 0), 512), 1)",
-                        "tiles(groups, 1)",
-                        "E",
-                        "29",
-                        "M",
-                        "dtype(call.int)",
-                        "1",
-                        "1",
-                        "groups",
-                        "1",
-                        "next_power_of_2(512)",
-                        (
-                            "divides(cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
-                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
-                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
-                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)), 512)"
-                        ),
-                        (
-                            "cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
-                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
-                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
-                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) -"
-                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
-                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512))"
-                        ),
-                        (
-                            "cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
-                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
-                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
-                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512))"
-                        ),
-                        "config.overlap",
-                        (
-                            "gcd(16, 512, stride3.merged, stride2.merged)"
-                            " if gcd(16, 512, stride3.merged, stride2.merged) < 16 else 1"
-                        ),
-                    ),
-                ),
-                runtime.Launch(
-                    "grouped_routing_forward_merged_2",
-                    programs=(
-                        "tiles(M, 1) * tiles(groups, 1) * tiles(cdiv(max(E // groups, 0), 512), 1)"
-                        " if max(E // groups, 0) > 1073741824 else 0"
-                    ),
-                    warps="fit(1, next_power_of_2(512) // gpu.warp_size)",
-                    pdl="config.overlap != 'none'",
-                    tensors=("merged", "runs_2"),
-                    scalars=(),
-                    values=(
-                        "tiles(cdiv(max(E // groups, 0), 512), 1)",
-                        "tiles(groups, 1)",
-                        "E",
-                        "30",
-                        "M",
-                        "dtype(call.int)",
-                        "1",
-                        "1",
-                        "groups",
-                        "1",
-                        "next_power_of_2(512)",
-                        (
-                            "divides(cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
-                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
-                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
-                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)), 512)"
-                        ),
-                        (
-                            "cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
-                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
-                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
-                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) -"
-                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
-                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512))"
-                        ),
-                        (
-                            "cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
-                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
-                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
-                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512))"
-                        ),
-                        "config.overlap",
-                        (
-                            "gcd(16, 512, stride3.merged, stride2.merged)"
-                            " if gcd(16, 512, stride3.merged, stride2.merged) < 16 else 1"
-                        ),
-                    ),
-                ),
-                runtime.Launch(
-                    "grouped_routing_forward_merged_3",
-                    programs="tiles(M, tile.m)",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("logits", "bias", "ids", "gates", "saved_expert", "runs_2", "merged"),
-                    scalars=("scale",),
-                    values=(
-                        "merges",
-                        "M",
-                        "dtype(call.int)",
-                        "tile.m",
-                        "config.overlap",
-                        "tile.r",
-                        "K",
-                        "divides(tile.r, K)",
-                        "tile.e",
-                        "E",
-                        "divides(tile.e, E)",
-                        (
-                            "gcd(16, 2, E, K, stride3.runs_2, stride2.runs_2, stride3.merged, stride2.merged,"
-                            " stride2.logits, stride2.ids, stride2.gates, stride2.saved_expert)"
-                            " if gcd(16, 2, E, K, stride3.runs_2, stride2.runs_2, stride3.merged, stride2.merged,"
-                            " stride2.logits, stride2.ids, stride2.gates, stride2.saved_expert) < 16 else 1"
-                        ),
-                        "given.bias",
-                        "tile.q",
-                        "kept",
-                        "tile.g",
-                        "groups",
-                        "tile.q2",
-                        "config.stages",
-                        "divides(tile.q2, 2)",
-                        "'' if config.cache == 'default' else 'evict_first'",
-                        "'evict_first' if config.cache == 'bypass' else ''",
-                        "normalise",
-                    ),
-                ),
-            ),
-        ),
-        runtime.Variant(
-            name="streamed",
-            digest="2a4faf44e6d0",
-            applies="kept <= 1024 and K <= 1024",
-            preferred=(
-                "not (not (E // groups > 4096 or groups > 4096 or E > 4096)"
-                " and next_power_of_2(max(min(2, E // groups), 1)) <= 4096"
-                " and next_power_of_2(max(min(kept, groups), 1)) <= 4096"
-                " and next_power_of_2(max(min(K, E), 1)) <= 4096"
-                " and max(next_power_of_2(K), next_power_of_2(groups) * next_power_of_2(E // groups),"
-                " next_power_of_2(2) * next_power_of_2(groups), next_power_of_2(kept) * next_power_of_2(E)) <= 32768)"
-            ),
-            knobs=(
-                runtime.Knob(
-                    "tile.i",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(E // groups, 2 * gpu.tile)",
-                    alternatives=(
-                        "fit(E // groups, min(2 * gpu.tile, 256))",
-                        "fit(E // groups, min(2 * gpu.tile, 16))",
-                        (
-                            "fit(E // groups, min(2 * gpu.tile, 64"
-                            " if 8 * (E // groups) >= 448 * cdiv(E // groups, 64) else 32"
-                            " if 8 * (E // groups) >= 224 * cdiv(E // groups, 32) else 16)"
-                            " if 5 * (E // groups) < 4 * fit(E // groups, 2 * gpu.tile) *"
-                            " cdiv(E // groups, fit(E // groups, 2 * gpu.tile)) else 2 * gpu.tile)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.e",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(E, 2 * gpu.tile)",
-                    alternatives=(
-                        "fit(E, min(2 * gpu.tile, 256))",
-                        "fit(E, min(2 * gpu.tile, 16))",
-                        (
-                            "fit(E, min(2 * gpu.tile, 64 if 8 * E >= 448 * cdiv(E, 64) else 32"
-                            " if 8 * E >= 224 * cdiv(E, 32) else 16)"
-                            " if 5 * E < 4 * fit(E, 2 * gpu.tile) * cdiv(E, fit(E, 2 * gpu.tile)) else 2 * gpu.tile)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.r",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(K, 2 * gpu.tile)",
-                    alternatives=(
-                        "fit(K, 8192 if K > 8192 else 2 * gpu.tile)",
-                        "fit(K, 16384 if K > 8192 else 2 * gpu.tile)",
-                        "fit(K, 32768 if K > 8192 else 2 * gpu.tile)",
-                        (
-                            "fit(K, min(2 * gpu.tile, 64 if 8 * K >= 448 * cdiv(K, 64) else 32"
-                            " if 8 * K >= 224 * cdiv(K, 32) else 16)"
-                            " if 5 * K < 4 * fit(K, 2 * gpu.tile) * cdiv(K, fit(K, 2 * gpu.tile)) else 2 * gpu.tile)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.g",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(groups, 2 * gpu.tile // max(tile.i, 1))",
-                    alternatives=(
-                        "fit(groups, min(2 * gpu.tile // max(tile.i, 1), gpu.tile // 2 // max(tile.i, 1)))",
-                        "fit(groups, 2 * gpu.tile // max(tile.i, 1) // 16)",
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.m",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(M, min(2 * gpu.tile // max(tile.r, tile.g * tile.i, tile.g, tile.e), M // (2 * gpu.sms)))",
-                    alternatives=(
-                        (
-                            "fit(M, min(2 * gpu.tile // max(tile.r, tile.g * tile.i, tile.g, tile.e), gpu.tile // 2 //"
-                            " max(tile.r, tile.g * tile.i, tile.g, tile.e), M // (2 * gpu.sms)))"
-                        ),
-                        (
-                            "fit(M, min(2 * gpu.tile // max(tile.r, tile.g * tile.i, tile.g, tile.e), M //"
-                            " (2 * gpu.sms)) // 16)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.q2",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(2, 2 * gpu.tile // (tile.m * tile.g))",
-                    alternatives=(
-                        "fit(2, min(2 * gpu.tile // (tile.m * tile.g), gpu.tile // 2 // (tile.m * tile.g)))",
-                        "fit(2, 4 * (2 * gpu.tile // (tile.m * tile.g)))",
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.q",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(kept, 2 * gpu.tile // (tile.m * tile.e))",
-                    alternatives=(
-                        "fit(kept, min(2 * gpu.tile // (tile.m * tile.e), gpu.tile // 2 // (tile.m * tile.e)))",
-                        "fit(kept, 4 * (2 * gpu.tile // (tile.m * tile.e)))",
-                    ),
-                ),
-                runtime.Knob(
-                    "warps",
-                    (1, 2, 4, 8, 16, 32),
-                    (
-                        "fit(32, launch.elements // 1024) if gpu.tile < launch.elements"
-                        " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
-                    ),
-                    alternatives=(
-                        "fit(32, launch.elements // 1024)",
-                    ),
-                ),
-                runtime.Knob("stages", (1, 2, 3, 4), "1"),
-                runtime.Knob(
-                    "cache",
-                    ("default", "stream", "bypass"),
-                    "'bypass' if 2 * gpu.tile < launch.elements else 'default'",
-                ),
-                runtime.Knob(
-                    "overlap",
-                    ("none", "late", "early", "prefetch"),
-                    (
-                        "('late' if (cdiv(M, tile.m) * max(tile.m * tile.r, tile.m * tile.g * tile.i, tile.q2 * tile.m"
-                        " * tile.g, tile.q * tile.m * tile.e) > 16384 * gpu.sms or cdiv(K, tile.r) > 2)"
-                        " and cdiv(M, tile.m) * max(tile.m * tile.r, tile.m * tile.g * tile.i, tile.q2 * tile.m *"
-                        " tile.g, tile.q * tile.m * tile.e) <= 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none'"
-                    ),
-                ),
-            ),
-            estimate=(
-                "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 +"
-                " (estimate.part0 + 1.0 * estimate.part0 *"
-                " max(1.0 - estimate.part1 / max(estimate.part0 * min(estimate.part37 / estimate.part38, 1.0), 1.0),"
-                " 0.0)) + (estimate.part39 + 1.0 * estimate.part39 *"
-                " max(1.0 - estimate.part1 / max(estimate.part39 * min(estimate.part37 / estimate.part38, 1.0), 1.0),"
-                " 0.0) if given.bias else 0.0) + (0.0 + estimate.part40 + estimate.part40 + estimate.part40)) /"
-                " rate.memory, estimate.part38 * estimate.part50 / rate.clock, estimate.part78,"
-                " (max(estimate.part38 / estimate.part37, 1.0) *"
-                " (estimate.part84 * fitted.nest_memory_latency +"
-                " (0.0 + estimate.part85 + estimate.part86 + estimate.part87 + estimate.part88 + estimate.part89 + 0.0"
-                " + estimate.part85 + estimate.part86 + estimate.part87 + estimate.part88 + estimate.part89 + 1.0 *"
-                " (0.0 + log2(float(estimate.part22)) * 1.0)) * fitted.nest_shuffle_latency + estimate.part77 *"
-                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part50) +"
-                " max(max(estimate.part38 / estimate.part37, 1.0) * estimate.part84 - 1.0, 0.0) *"
-                " fitted.nest_queueing) / rate.clock, estimate.part90) + fitted.nest_not_overlapped *"
-                " (estimate.part38 * estimate.part50 / rate.clock + estimate.part78 + estimate.part90))"
-            ),
-            terms=(
-                (
-                    "launch.elements",
-                    (
-                        "max(tile.m * tile.r, tile.m * tile.g * tile.i, tile.q2 * tile.m * tile.g, tile.q * tile.m *"
-                        " tile.e)"
-                    ),
-                ),
-                ("estimate.part0", "float(min(M * groups * (E // groups) + M * E + M * K, M * E) * bytes_of(T))"),
-                (
-                    "estimate.part1",
-                    (
-                        "fitted.nest_l2_share * rate.l2_bytes *"
-                        " (fitted.nest_l2_bypassed if config.cache == 'bypass' else 1.0)"
-                    ),
-                ),
-                ("estimate.part2", "gcd(16, stride1.logits, M) < 16"),
-                (
-                    "estimate.part3",
-                    "gcd(16, E // groups, E, K, stride2.logits, stride2.ids, stride2.gates, stride2.saved_expert)",
-                ),
-                ("estimate.part4", "max(estimate.part3 if estimate.part3 < 16 else 1, 1)"),
-                (
-                    "estimate.part5",
-                    (
-                        "min(min(estimate.part4 if estimate.part2"
-                        " else gcd(16, stride1.logits, M), 16, 16 // bytes_of(T)) if stride2.logits == 1"
-                        " else 1, tile.m)"
-                    ),
-                ),
-                ("estimate.part6", "gcd(16, stride2.logits, E // groups)"),
-                (
-                    "estimate.part7",
-                    (
-                        "max(estimate.part5, min(min(estimate.part4 if estimate.part6 < 16"
-                        " else estimate.part6, gcd(16, E // groups), 16 // bytes_of(T)) if stride1.logits == 1"
-                        " else 1, tile.i))"
-                    ),
-                ),
-                (
-                    "estimate.part8",
-                    (
-                        "max(min(estimate.part7, min(max(tile.m * tile.r, tile.m * tile.g * tile.i, tile.q2 * tile.m *"
-                        " tile.g, tile.q * tile.m * tile.e), tile.e) // (config.warps * gpu.warp_size)), 1)"
-                    ),
-                ),
-                ("estimate.part9", "min(config.warps * gpu.warp_size, cdiv(tile.i, estimate.part8))"),
-                ("estimate.part10", "min(tile.g, cdiv(config.warps * gpu.warp_size * estimate.part8, tile.i))"),
-                ("estimate.part11", "cdiv(tile.i, estimate.part9) * cdiv(tile.g, estimate.part10)"),
-                (
-                    "estimate.part12",
-                    "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part8, tile.r)))",
-                ),
-                (
-                    "estimate.part13",
-                    (
-                        "min(min(estimate.part4 if gcd(16, E // groups) < 16"
-                        " else gcd(16, E // groups), gcd(16, E // groups), 4) if stride1.bias == 1 else 1, tile.i)"
-                    ),
-                ),
-                (
-                    "estimate.part14",
-                    "min(tile.q2, cdiv(config.warps * gpu.warp_size * estimate.part8, tile.m * tile.g))",
-                ),
-                ("estimate.part15", "cdiv(tile.g, estimate.part10) * estimate.part12 * cdiv(tile.q2, estimate.part14)"),
-                ("estimate.part16", "float(cdiv(tile.g, estimate.part10) * estimate.part12)"),
-                (
-                    "estimate.part17",
-                    (
-                        "max(estimate.part5, min(min(estimate.part4 if gcd(16, stride2.logits, E) < 16"
-                        " else gcd(16, stride2.logits, E), 16, 16 // bytes_of(T)) if stride1.logits == 1"
-                        " else 1, tile.e))"
-                    ),
-                ),
-                ("estimate.part18", "min(config.warps * gpu.warp_size, cdiv(tile.e, estimate.part8))"),
-                ("estimate.part19", "float(cdiv(tile.e, estimate.part18) * estimate.part12)"),
-                (
-                    "estimate.part20",
-                    (
-                        "min(min(estimate.part4 if gcd(16, E) < 16 else gcd(16, E), 16, 4) if stride1.bias == 1"
-                        " else 1, tile.e)"
-                    ),
-                ),
-                (
-                    "estimate.part21",
-                    (
-                        "min(min(1 if estimate.part2 else gcd(16, stride1.logits, M), 16, 16 // bytes_of(T))"
-                        " if stride2.logits == 1 else 1, tile.m)"
-                    ),
-                ),
-                ("estimate.part22", "min(config.warps * gpu.warp_size, cdiv(tile.r, estimate.part8))"),
-                ("estimate.part23", "float(cdiv(tile.r, estimate.part22) * estimate.part12)"),
-                (
-                    "estimate.part24",
-                    (
-                        "0.0 + (float(bytes_of(T)) / 4.0 if estimate.part21 > 1 else fitted.nest_scalar_registers) *"
-                        " estimate.part23"
-                    ),
-                ),
-                (
-                    "estimate.part25",
-                    (
-                        "16.0 + (0.0 + fitted.nest_registers * 1.0) +"
-                        " max(max(max(max(max(max(0.0 + (float(bytes_of(T)) / 4.0 if estimate.part7 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part11 * estimate.part12) +"
-                        " ((1.0 if estimate.part13 > 1 else fitted.nest_scalar_registers) * float(estimate.part11)"
-                        " if given.bias else 0.0) + float(estimate.part11 * estimate.part12) + fitted.nest_registers *"
-                        " float(max(estimate.part11 * estimate.part12, estimate.part11)), float(estimate.part15) +"
-                        " fitted.nest_registers * 1.0), estimate.part16 + fitted.nest_registers * 1.0), 0.0 +"
-                        " fitted.nest_registers * 1.0), 0.0 +"
-                        " (float(bytes_of(T)) / 4.0 if estimate.part17 > 1 else fitted.nest_scalar_registers) *"
-                        " estimate.part19 + ((1.0 if estimate.part20 > 1 else fitted.nest_scalar_registers) *"
-                        " float(cdiv(tile.e, estimate.part18)) if given.bias else 0.0) + estimate.part19 +"
-                        " fitted.nest_registers * float(max(cdiv(tile.e, estimate.part18) * estimate.part12,"
-                        " cdiv(tile.e, estimate.part18)))), estimate.part24 + estimate.part23 + fitted.nest_registers"
-                        " * estimate.part23), estimate.part24 + 0.0 + fitted.nest_registers * estimate.part23)"
-                    ),
-                ),
-                (
-                    "estimate.part26",
-                    "min(min(estimate.part25, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
-                ),
-                ("estimate.part27", "config.stages if estimate.part8 > 1 else 1"),
-                ("estimate.part28", "float(max(E // groups, 1)) / float(cdiv(max(E // groups, 1), tile.i))"),
-                ("estimate.part29", "float(max(groups, 1)) / float(cdiv(max(groups, 1), tile.g))"),
-                ("estimate.part30", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"),
-                ("estimate.part31", "1.0 * estimate.part28 * estimate.part29 * estimate.part30 * float(bytes_of(T))"),
-                ("estimate.part32", "1.0 * estimate.part28 * estimate.part29 * 4.0"),
-                ("estimate.part33", "float(max(E, 1)) / float(cdiv(max(E, 1), tile.e))"),
-                ("estimate.part34", "1.0 * estimate.part33 * estimate.part30 * float(bytes_of(T))"),
-                ("estimate.part35", "float(max(K, 1)) / float(cdiv(max(K, 1), tile.r))"),
-                ("estimate.part36", "1.0 * estimate.part35 * estimate.part30 * float(bytes_of(T))"),
-                (
-                    "estimate.part37",
-                    (
-                        "max(min(min(min(rate.registers / estimate.part26, rate.threads) /"
-                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(max(max(float(estimate.part27 - 1) *"
-                        " (0.0 + estimate.part31 + (estimate.part32 if given.bias else 0.0)), 0.0), 0.0 *"
-                        " (0.0 + estimate.part34 + (1.0 * estimate.part33 * 4.0 if given.bias else 0.0))), 0.0 *"
-                        " (0.0 + estimate.part36)), 1.0)), 32.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part38", "float(cdiv(tiles(M, tile.m), gpu.sms))"),
-                ("estimate.part39", "float(min(groups * (E // groups) + E, E) * 4)"),
-                ("estimate.part40", "float(M * K * 4)"),
-                ("estimate.part41", "cdiv(K, tile.r) * cdiv(E, tile.e)"),
-                ("estimate.part42", "estimate.part41 * cdiv(kept, tile.q) * cdiv(groups, tile.g)"),
-                ("estimate.part43", "estimate.part42 * cdiv(2, tile.q2) * cdiv(E // groups, tile.i)"),
-                ("estimate.part44", "max(1.0, estimate.part30 if stride2.logits == 1 else 1.0)"),
-                (
-                    "estimate.part45",
-                    "estimate.part28 * (estimate.part29 if estimate.part28 >= float(E // groups) else 1.0)",
-                ),
-                (
-                    "estimate.part46",
-                    (
-                        "float(estimate.part43) * (0.0 + estimate.part31 *"
-                        " (1.0 + fitted.nest_load_run / (max(estimate.part44, estimate.part45 *"
-                        " (estimate.part30 if estimate.part45 >= float(stride2.logits) else 1.0)"
-                        " if stride1.logits == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 +"
-                        " (estimate.part32 * (1.0 + fitted.nest_load_run /"
-                        " (max(1.0, estimate.part45 if stride1.bias == 1 else 1.0) * 4.0)) if given.bias else 0.0) *"
-                        " (fitted.nest_l1_hit if float(min(groups * (E // groups), E) * 4) <="
-                        " float(gpu.shared_bytes // 2) else 1.0) / 1.0)"
-                    ),
-                ),
-                (
-                    "estimate.part47",
-                    (
-                        "float(estimate.part41) * (0.0 + estimate.part34 *"
-                        " (1.0 + fitted.nest_load_run / (max(estimate.part44, estimate.part33 *"
-                        " (estimate.part30 if estimate.part33 >= float(stride2.logits) else 1.0)"
-                        " if stride1.logits == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 +"
-                        " (1.0 * estimate.part33 * 4.0 * (1.0 + fitted.nest_load_run /"
-                        " (max(1.0, estimate.part33 if stride1.bias == 1 else 1.0) * 4.0)) if given.bias else 0.0) *"
-                        " (fitted.nest_l1_hit if float(E * 4) <= float(gpu.shared_bytes // 2) else 1.0) / 1.0)"
-                    ),
-                ),
-                (
-                    "estimate.part48",
-                    (
-                        "0.0 + estimate.part36 * (1.0 + fitted.nest_load_run / (estimate.part44 * float(bytes_of(T))))"
-                        " * 1.0 / 1.0"
-                    ),
-                ),
-                ("estimate.part49", "1.0 * estimate.part35 * estimate.part30 * 4.0"),
-                (
-                    "estimate.part50",
-                    (
-                        "(0.0 + estimate.part46 + 0.0 + 0.0 + 0.0 + estimate.part47 + float(cdiv(K, tile.r)) *"
-                        " estimate.part48 + estimate.part46 + 0.0 + 0.0 + 0.0 + estimate.part47 +"
-                        " float(cdiv(K, tile.r)) * (estimate.part48 + estimate.part49 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part30 if stride2.ids == 1 else 1.0),"
-                        " estimate.part35 * (estimate.part30 if estimate.part35 >= float(stride2.ids) else 1.0)"
-                        " if stride1.ids == 1 else 1.0) * 4.0)) + estimate.part49 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part30 if stride2.gates == 1"
-                        " else 1.0), estimate.part35 * (estimate.part30"
-                        " if estimate.part35 >= float(stride2.gates) else 1.0) if stride1.gates == 1 else 1.0) * 4.0))"
-                        " + estimate.part49 * (1.0 + fitted.nest_store_run /"
-                        " (max(max(1.0, estimate.part30 if stride2.saved_expert == 1 else 1.0), estimate.part35 *"
-                        " (estimate.part30 if estimate.part35 >= float(stride2.saved_expert) else 1.0)"
-                        " if stride1.saved_expert == 1 else 1.0) * 4.0))) + 0.0 + fitted.nest_spill_bytes *"
-                        " ((estimate.part25 - estimate.part26) * float(config.warps * gpu.warp_size) *"
-                        " float(max(estimate.part43, estimate.part42 * cdiv(2, tile.q2), estimate.part42,"
-                        " estimate.part41 * cdiv(kept, tile.q), estimate.part41, cdiv(K, tile.r), 1)))) /"
-                        " fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part51", "next_power_of_2(max(min(2, E // groups), 1))"),
-                (
-                    "estimate.part52",
-                    (
-                        "(log2(float(estimate.part51)) * (log2(float(estimate.part51)) + 1.0) / 2.0 +"
-                        " (log2(float(estimate.part51)) + 1.0 if tile.i > estimate.part51 else 0.0)) *"
-                        " max(float(estimate.part51) / float(tile.i), 1.0)"
-                    ),
-                ),
-                (
-                    "estimate.part53",
-                    (
-                        "float(estimate.part43) * (fitted.nest_issue *"
-                        " (float(cdiv(tile.i, estimate.part9) * 3) + float(estimate.part11 * estimate.part12) *"
-                        " (0.0 + (29.0 + fitted.select_exchange * estimate.part52 * 2.0) +"
-                        " (1.0 if given.bias else 0.0)) + float(estimate.part11 * 2)) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part11 * estimate.part12, estimate.part7)) /"
-                        " 1.0 + ((fitted.nest_access * float(cdiv(estimate.part11, estimate.part13)) +"
-                        " (0.0 if min(estimate.part13, cdiv(tile.i * tile.g, config.warps * gpu.warp_size)) =="
-                        " estimate.part8 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part11))) / 1.0 if given.bias else 0.0)) + 0.0 +"
-                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part27 > 1 else 0.0)))"
-                    ),
-                ),
-                ("estimate.part54", "float(estimate.part42 * cdiv(2, tile.q2))"),
-                ("estimate.part55", "fitted.select_exchange_crossings * estimate.part52 / log2(float(max(tile.i, 2)))"),
-                (
-                    "estimate.part56",
-                    (
-                        "estimate.part54 * (fitted.nest_issue * float(estimate.part15 * 11) + 0.0 +"
-                        " (0.0 + float(estimate.part15) *"
-                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, cdiv(tile.i, estimate.part8)))) +"
-                        " (fitted.nest_across_warps if estimate.part9 >"
-                        " min(gpu.warp_size, cdiv(tile.i, estimate.part8)) else 0.0)) * estimate.part55) +"
-                        " (fitted.nest_step / 1.0 + 0.0))"
-                    ),
-                ),
-                ("estimate.part57", "next_power_of_2(max(min(kept, groups), 1))"),
-                (
-                    "estimate.part58",
-                    (
-                        "(log2(float(estimate.part57)) * (log2(float(estimate.part57)) + 1.0) / 2.0 +"
-                        " (log2(float(estimate.part57)) + 1.0 if tile.g > estimate.part57 else 0.0)) *"
-                        " max(float(estimate.part57) / float(tile.g), 1.0)"
-                    ),
-                ),
-                ("estimate.part59", "min(tile.q2, cdiv(gpu.warp_size * estimate.part8, tile.m * tile.g))"),
-                (
-                    "estimate.part60",
-                    (
-                        "float(estimate.part42) * (fitted.nest_issue *"
-                        " (float(cdiv(tile.g, estimate.part10) * 4) + estimate.part16 *"
-                        " (0.0 + (11.0 + fitted.select_exchange * estimate.part58 * 2.0))) + 0.0 +"
-                        " (0.0 + estimate.part16 * (fitted.nest_shuffle * log2(float(estimate.part59)) +"
-                        " (fitted.nest_across_warps if estimate.part14 > estimate.part59 else 0.0)) * 1.0) +"
-                        " (fitted.nest_step / 1.0 + 0.0))"
-                    ),
-                ),
-                ("estimate.part61", "float(estimate.part41 * cdiv(kept, tile.q))"),
-                (
-                    "estimate.part62",
-                    "min(tile.q, cdiv(config.warps * gpu.warp_size * estimate.part8, tile.m * tile.e))",
-                ),
-                ("estimate.part63", "min(tile.g, cdiv(gpu.warp_size * estimate.part8, tile.i))"),
-                ("estimate.part64", "fitted.select_exchange_crossings * estimate.part58 / log2(float(max(tile.g, 2)))"),
-                (
-                    "estimate.part65",
-                    (
-                        "estimate.part61 * (fitted.nest_issue *"
-                        " float(cdiv(tile.e, estimate.part18) * estimate.part12 * cdiv(tile.q, estimate.part62) * 4 +"
-                        " estimate.part12 * cdiv(tile.q, estimate.part62) * 6) + 0.0 +"
-                        " (0.0 + float(estimate.part12 * cdiv(tile.q, estimate.part62)) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part63)) +"
-                        " (fitted.nest_across_warps if estimate.part10 > estimate.part63 else 0.0)) * estimate.part64)"
-                        " + (fitted.nest_step / 1.0 + 0.0))"
-                    ),
-                ),
-                ("estimate.part66", "next_power_of_2(max(min(K, E), 1))"),
-                (
-                    "estimate.part67",
-                    (
-                        "(log2(float(estimate.part66)) * (log2(float(estimate.part66)) + 1.0) / 2.0 +"
-                        " (log2(float(estimate.part66)) + 1.0 if tile.e > estimate.part66 else 0.0)) *"
-                        " max(float(estimate.part66) / float(tile.e), 1.0)"
-                    ),
-                ),
-                ("estimate.part68", "min(tile.q, cdiv(gpu.warp_size * estimate.part8, tile.m * tile.e))"),
-                (
-                    "estimate.part69",
-                    (
-                        "float(estimate.part41) * (fitted.nest_issue *"
-                        " (float(cdiv(tile.e, estimate.part18) * 24) + estimate.part19 *"
-                        " (0.0 + (33.0 + fitted.select_exchange * estimate.part67 * 2.0) +"
-                        " (1.0 if given.bias else 0.0))) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(cdiv(tile.e, estimate.part18) * estimate.part12,"
-                        " estimate.part17)) + (0.0 if min(estimate.part17,"
-                        " cdiv(tile.e * tile.m, config.warps * gpu.warp_size)) == estimate.part8"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part19)) / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(cdiv(tile.e, estimate.part18), estimate.part20)) +"
-                        " (0.0 if min(estimate.part20, cdiv(tile.e, config.warps * gpu.warp_size)) == estimate.part8"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(cdiv(tile.e, estimate.part18))))"
-                        " / 1.0 if given.bias else 0.0)) +"
-                        " (0.0 + estimate.part19 * (fitted.nest_shuffle * log2(float(estimate.part68)) +"
-                        " (fitted.nest_across_warps if estimate.part62 > estimate.part68 else 0.0)) * 1.0) +"
-                        " (fitted.nest_step / 1.0 + 0.0))"
-                    ),
-                ),
-                ("estimate.part70", "cdiv(tile.r * tile.m, config.warps * gpu.warp_size)"),
-                (
-                    "estimate.part71",
-                    (
-                        "0.0 + (fitted.nest_access * float(cdiv(cdiv(tile.r, estimate.part22) * estimate.part12,"
-                        " estimate.part21)) + (0.0 if min(estimate.part21, estimate.part70) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part23)) / 1.0"
-                    ),
-                ),
-                ("estimate.part72", "fitted.select_exchange_crossings * estimate.part67 / log2(float(max(tile.e, 2)))"),
-                (
-                    "estimate.part73",
-                    (
-                        "0.0 + estimate.part23 * (fitted.nest_shuffle *"
-                        " log2(float(min(gpu.warp_size, cdiv(tile.e, estimate.part8)))) +"
-                        " (fitted.nest_across_warps if estimate.part18 >"
-                        " min(gpu.warp_size, cdiv(tile.e, estimate.part8)) else 0.0)) * estimate.part72"
-                    ),
-                ),
-                (
-                    "estimate.part74",
-                    (
-                        "max(min(min(estimate.part4 if gcd(16, stride1.ids, M) < 16"
-                        " else gcd(16, stride1.ids, M), 16, 4) if stride2.ids == 1 else 1, tile.m),"
-                        " min(min(estimate.part4 if gcd(16, stride2.ids, K) < 16 else gcd(16, stride2.ids, K), 16, 4)"
-                        " if stride1.ids == 1 else 1, tile.r))"
-                    ),
-                ),
-                (
-                    "estimate.part75",
-                    (
-                        "max(min(min(estimate.part4 if gcd(16, stride1.gates, M) < 16"
-                        " else gcd(16, stride1.gates, M), 16, 4) if stride2.gates == 1 else 1, tile.m),"
-                        " min(min(estimate.part4 if gcd(16, stride2.gates, K) < 16"
-                        " else gcd(16, stride2.gates, K), 16, 4) if stride1.gates == 1 else 1, tile.r))"
-                    ),
-                ),
-                (
-                    "estimate.part76",
-                    (
-                        "max(min(min(estimate.part4 if gcd(16, stride1.saved_expert, M) < 16"
-                        " else gcd(16, stride1.saved_expert, M), 16, 4) if stride2.saved_expert == 1 else 1, tile.m),"
-                        " min(min(estimate.part4 if gcd(16, stride2.saved_expert, K) < 16"
-                        " else gcd(16, stride2.saved_expert, K), 16, 4) if stride1.saved_expert == 1 else 1, tile.r))"
-                    ),
-                ),
-                (
-                    "estimate.part77",
-                    (
-                        "fitted.nest_prologue + (0.0 + estimate.part53 + estimate.part56 + estimate.part60 +"
-                        " estimate.part65 + estimate.part69 + float(cdiv(K, tile.r)) *"
-                        " (fitted.nest_issue * float(cdiv(tile.r, estimate.part22) * estimate.part12 *"
-                        " (23 + (2 if normalise else 0))) + estimate.part71 + estimate.part73 +"
-                        " (fitted.nest_step / 1.0 + 0.0)) + estimate.part53 + estimate.part56 + estimate.part60 +"
-                        " estimate.part65 + estimate.part69 + float(cdiv(K, tile.r)) *"
-                        " (fitted.nest_issue * float(cdiv(tile.r, estimate.part22) * estimate.part12 *"
-                        " (25 + (8 if normalise else 0))) +"
-                        " (estimate.part71 + (fitted.nest_access *"
-                        " float(cdiv(cdiv(tile.r, estimate.part22) * estimate.part12, estimate.part74)) +"
-                        " (0.0 if min(estimate.part74, estimate.part70) == estimate.part8"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part23)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(cdiv(tile.r, estimate.part22) * estimate.part12,"
-                        " estimate.part75)) + (0.0 if min(estimate.part75, estimate.part70) == estimate.part8"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part23)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(cdiv(tile.r, estimate.part22) * estimate.part12,"
-                        " estimate.part76)) + (0.0 if min(estimate.part76, estimate.part70) == estimate.part8"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part23)) / 1.0) +"
-                        " estimate.part73 + (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part12 * (1 if normalise else 0)) + 0.0 +"
-                        " (0.0 + float(estimate.part12) *"
-                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, cdiv(tile.r, estimate.part8)))) +"
-                        " (fitted.nest_across_warps if estimate.part22 >"
-                        " min(gpu.warp_size, cdiv(tile.r, estimate.part8)) else 0.0)) * 1.0) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part78",
-                    (
-                        "float(cdiv(tiles(M, tile.m), gpu.sms) * config.warps * gpu.warp_size) * estimate.part77 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part79",
-                    (
-                        "float(estimate.part43) * (1.0 / (1.0 *"
-                        " (1.0 + fitted.nest_pipelined * float(estimate.part27 - 1))))"
-                    ),
-                ),
-                ("estimate.part80", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
-                ("estimate.part81", "float(estimate.part42) * (0.0 / estimate.part80)"),
-                ("estimate.part82", "float(estimate.part41) * (1.0 / estimate.part80)"),
-                ("estimate.part83", "float(cdiv(K, tile.r)) * (2.0 / estimate.part80)"),
-                (
-                    "estimate.part84",
-                    (
-                        "0.0 + estimate.part79 + estimate.part54 * (0.0 / estimate.part80) + estimate.part81 +"
-                        " estimate.part61 * (0.0 / estimate.part80) + estimate.part82 + estimate.part83 +"
-                        " estimate.part79 + estimate.part54 * (0.0 / estimate.part80) + estimate.part81 +"
-                        " estimate.part61 * (0.0 / estimate.part80) + estimate.part82 + estimate.part83 + 1.0 *"
-                        " (0.0 / estimate.part80)"
-                    ),
-                ),
-                ("estimate.part85", "estimate.part54 * (0.0 + log2(float(estimate.part9)) * estimate.part55)"),
-                ("estimate.part86", "float(estimate.part42) * (0.0 + log2(float(estimate.part14)) * 1.0)"),
-                ("estimate.part87", "estimate.part61 * (0.0 + log2(float(estimate.part10)) * estimate.part64)"),
-                ("estimate.part88", "float(estimate.part41) * (0.0 + log2(float(estimate.part62)) * 1.0)"),
-                ("estimate.part89", "float(cdiv(K, tile.r)) * (0.0 + log2(float(estimate.part18)) * estimate.part72)"),
-                ("estimate.part90", "float(tiles(M, tile.m)) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.nest_warp_start", "4.06"),
-                ("fitted.nest_dram", "1.08"),
-                ("fitted.nest_memory_latency", "169.0"),
-                ("fitted.nest_shuffle_latency", "9.58"),
-                ("fitted.nest_instruction_latency", "2.87"),
-                ("fitted.nest_queueing", "126.0"),
-                ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.nest_l2_share", "0.305"),
-                ("fitted.nest_l2_bypassed", "1.85"),
-                ("fitted.nest_scalar_registers", "1.6"),
-                ("fitted.nest_registers", "1.03"),
-                ("fitted.nest_load_run", "52.6"),
-                ("fitted.nest_l1_hit", "0.235"),
-                ("fitted.nest_store_run", "143.0"),
-                ("fitted.nest_spill_bytes", "5.32"),
-                ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_issue", "0.414"),
-                ("fitted.select_exchange", "13.5"),
-                ("fitted.nest_access", "7.56"),
-                ("fitted.nest_conversion", "8.58"),
-                ("fitted.nest_converted", "1.04"),
-                ("fitted.nest_step", "24.6"),
-                ("fitted.nest_staged", "21.1"),
-                ("fitted.select_exchange_crossings", "2.37"),
-                ("fitted.nest_shuffle", "0.876"),
-                ("fitted.nest_across_warps", "25.9"),
-                ("fitted.nest_prologue", "40.1"),
-                ("fitted.nest_pipelined", "0.837"),
-                ("fitted.nest_dispatch", "1.96"),
-                ("invariance.batch", "M"),
-                ("invariance.is_requested", "False"),
-            ),
-            legal=(
-                "max(launch.elements, 1) <= 65536",
-                "config.warps * gpu.warp_size <= 1024",
-                "gpu.pdl or config.overlap == 'none'",
-            ),
-            sensible=(
-                "tile.i <= next_power_of_2(E // groups)",
-                "tile.e <= next_power_of_2(E)",
-                "tile.r <= next_power_of_2(K)",
-                "tile.g <= next_power_of_2(groups)",
-                "tile.m <= next_power_of_2(M)",
-                "tile.q2 <= next_power_of_2(2)",
-                "tile.q <= next_power_of_2(kept)",
-                (
-                    "min(64, next_power_of_2(E // groups) * next_power_of_2(E) * next_power_of_2(K) *"
-                    " next_power_of_2(groups) * next_power_of_2(M) * next_power_of_2(2) * next_power_of_2(kept)) <="
-                    " launch.elements"
-                ),
-                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
-                "launch.elements <= 128 * config.warps * gpu.warp_size",
-            ),
-            launches=(
-                runtime.Launch(
-                    "grouped_routing_forward_streamed",
-                    programs="tiles(M, tile.m)",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("logits", "bias", "ids", "gates", "saved_expert"),
-                    scalars=("scale",),
-                    values=(
-                        "M",
-                        "dtype(call.int)",
-                        "tile.m",
-                        "config.overlap",
-                        "tile.r",
-                        "K",
-                        "divides(tile.r, K)",
-                        "next_power_of_2(max(min(K, E), 1))",
-                        "E",
-                        "tile.e",
-                        "divides(tile.e, E)",
-                        (
-                            "gcd(16, E // groups, E, K, stride2.logits, stride2.ids, stride2.gates,"
-                            " stride2.saved_expert) if gcd(16, E // groups, E, K, stride2.logits, stride2.ids,"
-                            " stride2.gates, stride2.saved_expert) < 16 else 1"
-                        ),
-                        "given.bias",
-                        "tile.q",
-                        "kept",
-                        "next_power_of_2(max(min(kept, groups), 1))",
-                        "groups",
-                        "tile.g",
-                        "tile.q2",
-                        "next_power_of_2(max(min(2, E // groups), 1))",
-                        "tile.i",
-                        "config.stages",
-                        "divides(tile.i, E // groups)",
-                        "2 if gpu.capability > 0 else 1",
-                        "'' if config.cache == 'default' else 'evict_first'",
-                        "'evict_first' if config.cache == 'bypass' else ''",
-                        "normalise",
-                    ),
-                ),
-            ),
-        ),
-        runtime.Variant(
-            name="looped",
-            digest="91019eac5549",
-            applies="not (kept <= 1024 and K <= 1024)",
-            preferred=(
-                "not (not (E // groups > 4096 or groups > 4096 or E > 4096)"
-                " and next_power_of_2(max(min(2, E // groups), 1)) <= 4096"
-                " and next_power_of_2(max(min(kept, groups), 1)) <= 4096"
-                " and next_power_of_2(max(min(K, E), 1)) <= 4096"
-                " and max(next_power_of_2(K), next_power_of_2(groups) * next_power_of_2(E // groups),"
-                " next_power_of_2(2) * next_power_of_2(groups), next_power_of_2(kept) * next_power_of_2(E)) <= 32768)"
-            ),
-            knobs=(
-                runtime.Knob(
-                    "tile.i",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    (
-                        "fit(E // groups, min(2 * gpu.tile, 64"
-                        " if 8 * (E // groups) >= 448 * cdiv(E // groups, 64) else 32"
-                        " if 8 * (E // groups) >= 224 * cdiv(E // groups, 32) else 16)"
-                        " if 5 * (E // groups) < 4 * fit(E // groups, 2 * gpu.tile) *"
-                        " cdiv(E // groups, fit(E // groups, 2 * gpu.tile)) else 2 * gpu.tile)"
-                    ),
-                    alternatives=(
-                        "fit(E // groups, min(2 * gpu.tile, 256))",
-                        (
-                            "fit(E // groups, min(min(2 * gpu.tile, 64"
-                            " if 8 * (E // groups) >= 448 * cdiv(E // groups, 64) else 32"
-                            " if 8 * (E // groups) >= 224 * cdiv(E // groups, 32) else 16)"
-                            " if 5 * (E // groups) < 4 * fit(E // groups, 2 * gpu.tile) *"
-                            " cdiv(E // groups, fit(E // groups, 2 * gpu.tile)) else 2 * gpu.tile, 16))"
-                        ),
-                        (
-                            "fit(E // groups, min(min(2 * gpu.tile, 64"
-                            " if 8 * (E // groups) >= 448 * cdiv(E // groups, 64) else 32"
-                            " if 8 * (E // groups) >= 224 * cdiv(E // groups, 32) else 16)"
-                            " if 5 * (E // groups) < 4 * fit(E // groups, 2 * gpu.tile) *"
-                            " cdiv(E // groups, fit(E // groups, 2 * gpu.tile)) else 2 * gpu.tile, 64"
-                            " if 8 * (E // groups) >= 448 * cdiv(E // groups, 64) else 32"
-                            " if 8 * (E // groups) >= 224 * cdiv(E // groups, 32) else 16)"
-                            " if 5 * (E // groups) < 4 * fit(E // groups, 2 * gpu.tile) *"
-                            " cdiv(E // groups, fit(E // groups, 2 * gpu.tile))"
-                            " else min(2 * gpu.tile, 64 if 8 * (E // groups) >= 448 * cdiv(E // groups, 64) else 32"
-                            " if 8 * (E // groups) >= 224 * cdiv(E // groups, 32) else 16)"
-                            " if 5 * (E // groups) < 4 * fit(E // groups, 2 * gpu.tile) *"
-                            " cdiv(E // groups, fit(E // groups, 2 * gpu.tile)) else 2 * gpu.tile)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.e",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(E, min(2 * gpu.tile, 256))",
-                    alternatives=(
-                        "fit(E, min(2 * gpu.tile, 64))",
-                        (
-                            "fit(E, min(2 * gpu.tile, 64 if 8 * E >= 448 * cdiv(E, 64) else 32"
-                            " if 8 * E >= 224 * cdiv(E, 32) else 16))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.r",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    (
-                        "fit(K, min(2 * gpu.tile // tile.e, 64 if 8 * K >= 448 * cdiv(K, 64) else 32"
-                        " if 8 * K >= 224 * cdiv(K, 32) else 16)"
-                        " if 5 * K < 4 * fit(K, 2 * gpu.tile // tile.e) * cdiv(K, fit(K, 2 * gpu.tile // tile.e))"
-                        " else 2 * gpu.tile // tile.e)"
-                    ),
-                    alternatives=(
-                        (
-                            "fit(K, 8192 if K > 8192 else min(2 * gpu.tile // tile.e, 64"
-                            " if 8 * K >= 448 * cdiv(K, 64) else 32 if 8 * K >= 224 * cdiv(K, 32) else 16)"
-                            " if 5 * K < 4 * fit(K, 2 * gpu.tile // tile.e) * cdiv(K, fit(K, 2 * gpu.tile // tile.e))"
-                            " else 2 * gpu.tile // tile.e)"
-                        ),
-                        (
-                            "fit(K, 16384 if K > 8192 else min(2 * gpu.tile // tile.e, 64"
-                            " if 8 * K >= 448 * cdiv(K, 64) else 32 if 8 * K >= 224 * cdiv(K, 32) else 16)"
-                            " if 5 * K < 4 * fit(K, 2 * gpu.tile // tile.e) * cdiv(K, fit(K, 2 * gpu.tile // tile.e))"
-                            " else 2 * gpu.tile // tile.e)"
-                        ),
-                        (
-                            "fit(K, 32768 if K > 8192 else min(2 * gpu.tile // tile.e, 64"
-                            " if 8 * K >= 448 * cdiv(K, 64) else 32 if 8 * K >= 224 * cdiv(K, 32) else 16)"
-                            " if 5 * K < 4 * fit(K, 2 * gpu.tile // tile.e) * cdiv(K, fit(K, 2 * gpu.tile // tile.e))"
-                            " else 2 * gpu.tile // tile.e)"
-                        ),
-                        (
-                            "fit(K, min(min(2 * gpu.tile // tile.e, 64 if 8 * K >= 448 * cdiv(K, 64) else 32"
-                            " if 8 * K >= 224 * cdiv(K, 32) else 16)"
-                            " if 5 * K < 4 * fit(K, 2 * gpu.tile // tile.e) * cdiv(K, fit(K, 2 * gpu.tile // tile.e))"
-                            " else 2 * gpu.tile // tile.e, 64 if 8 * K >= 448 * cdiv(K, 64) else 32"
-                            " if 8 * K >= 224 * cdiv(K, 32) else 16)"
-                            " if 5 * K < 4 * fit(K, 2 * gpu.tile // tile.e) * cdiv(K, fit(K, 2 * gpu.tile // tile.e))"
-                            " else min(2 * gpu.tile // tile.e, 64 if 8 * K >= 448 * cdiv(K, 64) else 32"
-                            " if 8 * K >= 224 * cdiv(K, 32) else 16)"
-                            " if 5 * K < 4 * fit(K, 2 * gpu.tile // tile.e) * cdiv(K, fit(K, 2 * gpu.tile // tile.e))"
-                            " else 2 * gpu.tile // tile.e)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.g",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(groups, 2 * gpu.tile // max(tile.i, 1))",
-                    alternatives=(
-                        "fit(groups, min(2 * gpu.tile // max(tile.i, 1), gpu.tile // 2 // max(tile.i, 1)))",
-                        "fit(groups, 2 * gpu.tile // max(tile.i, 1) // 16)",
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.m",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    (
-                        "fit(M, min(2 * gpu.tile // max(tile.g * tile.i, tile.g, tile.e, tile.r * tile.e), M //"
-                        " (2 * gpu.sms)))"
-                    ),
-                    alternatives=(
-                        (
-                            "fit(M, min(2 * gpu.tile // max(tile.g * tile.i, tile.g, tile.e, tile.r * tile.e),"
-                            " gpu.tile // 2 // max(tile.g * tile.i, tile.g, tile.e, tile.r * tile.e), M //"
-                            " (2 * gpu.sms)))"
-                        ),
-                        (
-                            "fit(M, min(2 * gpu.tile // max(tile.g * tile.i, tile.g, tile.e, tile.r * tile.e), M //"
-                            " (2 * gpu.sms)) // 16)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.q2",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(2, 2 * gpu.tile // (tile.m * tile.g))",
-                    alternatives=(
-                        "fit(2, min(2 * gpu.tile // (tile.m * tile.g), gpu.tile // 2 // (tile.m * tile.g)))",
-                        "fit(2, 4 * (2 * gpu.tile // (tile.m * tile.g)))",
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.q",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(kept, 2 * gpu.tile // max(tile.m * tile.g, tile.m * tile.e))",
-                    alternatives=(
-                        (
-                            "fit(kept, min(2 * gpu.tile // max(tile.m * tile.g, tile.m * tile.e), gpu.tile // 2 //"
-                            " max(tile.m * tile.g, tile.m * tile.e)))"
-                        ),
-                        "fit(kept, 4 * (2 * gpu.tile // max(tile.m * tile.g, tile.m * tile.e)))",
-                    ),
-                ),
-                runtime.Knob(
-                    "warps",
-                    (1, 2, 4, 8, 16, 32),
-                    (
-                        "fit(32, launch.elements // 1024) if gpu.tile < launch.elements"
-                        " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
-                    ),
-                    alternatives=(
-                        "fit(32, launch.elements // 1024)",
-                    ),
-                ),
-                runtime.Knob("stages", (1, 2, 3, 4), "1"),
-                runtime.Knob(
-                    "cache",
-                    ("default", "stream", "bypass"),
-                    "'bypass' if 2 * gpu.tile < launch.elements else 'default'",
-                ),
-                runtime.Knob(
-                    "overlap",
-                    ("none", "late", "early", "prefetch"),
-                    (
-                        "('late' if (cdiv(M, tile.m) * max(tile.m * tile.g * tile.i, tile.q2 * tile.m * tile.g, tile.q"
-                        " * tile.m * tile.g, tile.q * tile.m * tile.e, tile.m * tile.r * tile.e) > 16384 * gpu.sms"
-                        " or cdiv(K, tile.r) > 2) and cdiv(M, tile.m) *"
-                        " max(tile.m * tile.g * tile.i, tile.q2 * tile.m * tile.g, tile.q * tile.m * tile.g, tile.q *"
-                        " tile.m * tile.e, tile.m * tile.r * tile.e) <= 32768 * gpu.sms else 'prefetch')"
-                        " if gpu.pdl else 'none'"
-                    ),
-                ),
-            ),
-            estimate=(
-                "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 +"
-                " (estimate.part0 + 1.0 * estimate.part0 *"
-                " max(1.0 - estimate.part1 / max(estimate.part0 * min(estimate.part38 / estimate.part39, 1.0), 1.0),"
-                " 0.0)) + (estimate.part40 + 1.0 * estimate.part40 *"
-                " max(1.0 - estimate.part1 / max(estimate.part40 * min(estimate.part38 / estimate.part39, 1.0), 1.0),"
-                " 0.0) if given.bias else 0.0) + (0.0 + estimate.part41 + estimate.part41 + estimate.part41)) /"
-                " rate.memory, estimate.part39 * estimate.part53 / rate.clock, estimate.part74,"
-                " (max(estimate.part39 / estimate.part38, 1.0) *"
-                " (estimate.part82 * fitted.nest_memory_latency +"
-                " (0.0 + estimate.part83 + estimate.part84 + estimate.part85 + estimate.part86 + estimate.part87 + 0.0"
-                " + estimate.part83 + estimate.part84 + estimate.part85 + estimate.part86 + estimate.part87 + 1.0 *"
-                " (0.0 + log2(float(estimate.part21)) * 1.0)) * fitted.nest_shuffle_latency + estimate.part73 *"
-                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part53) +"
-                " max(max(estimate.part39 / estimate.part38, 1.0) * estimate.part82 - 1.0, 0.0) *"
-                " fitted.nest_queueing) / rate.clock, estimate.part88) + fitted.nest_not_overlapped *"
-                " (estimate.part39 * estimate.part53 / rate.clock + estimate.part74 + estimate.part88))"
-            ),
-            terms=(
-                (
-                    "launch.elements",
-                    (
-                        "max(tile.m * tile.g * tile.i, tile.q2 * tile.m * tile.g, tile.q * tile.m * tile.g, tile.q *"
-                        " tile.m * tile.e, tile.m * tile.r * tile.e)"
-                    ),
-                ),
-                ("estimate.part0", "float(min(M * groups * (E // groups) + M * E + M * K, M * E) * bytes_of(T))"),
-                (
-                    "estimate.part1",
-                    (
-                        "fitted.nest_l2_share * rate.l2_bytes *"
-                        " (fitted.nest_l2_bypassed if config.cache == 'bypass' else 1.0)"
-                    ),
-                ),
-                ("estimate.part2", "gcd(16, stride1.logits, M) < 16"),
-                (
-                    "estimate.part3",
-                    "gcd(16, E // groups, E, K, stride2.logits, stride2.ids, stride2.gates, stride2.saved_expert)",
-                ),
-                ("estimate.part4", "max(estimate.part3 if estimate.part3 < 16 else 1, 1)"),
-                (
-                    "estimate.part5",
-                    (
-                        "min(min(estimate.part4 if estimate.part2"
-                        " else gcd(16, stride1.logits, M), 16, 16 // bytes_of(T)) if stride2.logits == 1"
-                        " else 1, tile.m)"
-                    ),
-                ),
-                ("estimate.part6", "gcd(16, stride2.logits, E // groups)"),
-                (
-                    "estimate.part7",
-                    (
-                        "max(estimate.part5, min(min(estimate.part4 if estimate.part6 < 16"
-                        " else estimate.part6, gcd(16, E // groups), 16 // bytes_of(T)) if stride1.logits == 1"
-                        " else 1, tile.i))"
-                    ),
-                ),
-                (
-                    "estimate.part8",
-                    (
-                        "max(min(estimate.part7, min(max(tile.m * tile.g * tile.i, tile.q2 * tile.m * tile.g, tile.q *"
-                        " tile.m * tile.g, tile.q * tile.m * tile.e, tile.m * tile.r * tile.e), tile.e) //"
-                        " (config.warps * gpu.warp_size)), 1)"
-                    ),
-                ),
-                ("estimate.part9", "min(config.warps * gpu.warp_size, cdiv(tile.i, estimate.part8))"),
-                ("estimate.part10", "min(tile.g, cdiv(config.warps * gpu.warp_size * estimate.part8, tile.i))"),
-                ("estimate.part11", "cdiv(tile.i, estimate.part9) * cdiv(tile.g, estimate.part10)"),
-                (
-                    "estimate.part12",
-                    "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part8, tile.g * tile.i)))",
-                ),
-                (
-                    "estimate.part13",
-                    (
-                        "min(min(estimate.part4 if gcd(16, E // groups) < 16"
-                        " else gcd(16, E // groups), gcd(16, E // groups), 4) if stride1.bias == 1 else 1, tile.i)"
-                    ),
-                ),
-                ("estimate.part14", "cdiv(config.warps * gpu.warp_size * estimate.part8, tile.m * tile.g)"),
-                (
-                    "estimate.part15",
-                    "cdiv(tile.g, estimate.part10) * estimate.part12 * cdiv(tile.q2, min(tile.q2, estimate.part14))",
-                ),
-                (
-                    "estimate.part16",
-                    (
-                        "float(cdiv(tile.g, estimate.part10) * estimate.part12 *"
-                        " cdiv(tile.q, min(tile.q, estimate.part14)))"
-                    ),
-                ),
-                (
-                    "estimate.part17",
-                    (
-                        "max(estimate.part5, min(min(estimate.part4 if gcd(16, stride2.logits, E) < 16"
-                        " else gcd(16, stride2.logits, E), 16, 16 // bytes_of(T)) if stride1.logits == 1"
-                        " else 1, tile.e))"
-                    ),
-                ),
-                ("estimate.part18", "min(config.warps * gpu.warp_size, cdiv(tile.e, estimate.part8))"),
-                ("estimate.part19", "float(cdiv(tile.e, estimate.part18) * estimate.part12)"),
-                (
-                    "estimate.part20",
-                    (
-                        "min(min(estimate.part4 if gcd(16, E) < 16 else gcd(16, E), 16, 4) if stride1.bias == 1"
-                        " else 1, tile.e)"
-                    ),
-                ),
-                ("estimate.part21", "min(tile.r, cdiv(config.warps * gpu.warp_size * estimate.part8, tile.e))"),
-                (
-                    "estimate.part22",
-                    "float(cdiv(tile.e, estimate.part18) * cdiv(tile.r, estimate.part21) * estimate.part12)",
-                ),
-                (
-                    "estimate.part23",
-                    (
-                        "min(min(1 if estimate.part2 else gcd(16, stride1.logits, M), 16, 16 // bytes_of(T))"
-                        " if stride2.logits == 1 else 1, tile.m)"
-                    ),
-                ),
-                ("estimate.part24", "float(cdiv(tile.r, estimate.part21) * estimate.part12)"),
-                (
-                    "estimate.part25",
-                    (
-                        "0.0 + (float(bytes_of(T)) / 4.0 if estimate.part23 > 1 else fitted.nest_scalar_registers) *"
-                        " estimate.part24"
-                    ),
-                ),
-                (
-                    "estimate.part26",
-                    (
-                        "16.0 + (0.0 + fitted.nest_registers * 1.0) +"
-                        " max(max(max(max(max(max(0.0 + (float(bytes_of(T)) / 4.0 if estimate.part7 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part11 * estimate.part12) +"
-                        " ((1.0 if estimate.part13 > 1 else fitted.nest_scalar_registers) * float(estimate.part11)"
-                        " if given.bias else 0.0) + float(estimate.part11 * estimate.part12) + fitted.nest_registers *"
-                        " float(max(estimate.part11 * estimate.part12, estimate.part11)), float(estimate.part15) +"
-                        " fitted.nest_registers * 1.0), estimate.part16 + fitted.nest_registers * 1.0), 0.0 +"
-                        " fitted.nest_registers * 1.0), 0.0 +"
-                        " (float(bytes_of(T)) / 4.0 if estimate.part17 > 1 else fitted.nest_scalar_registers) *"
-                        " estimate.part19 + ((1.0 if estimate.part20 > 1 else fitted.nest_scalar_registers) *"
-                        " float(cdiv(tile.e, estimate.part18)) if given.bias else 0.0) + estimate.part22 +"
-                        " fitted.nest_registers * float(max(cdiv(tile.e, estimate.part18) * estimate.part12,"
-                        " cdiv(tile.e, estimate.part18)))), estimate.part25 + estimate.part24 + fitted.nest_registers"
-                        " * estimate.part24), estimate.part25 + 0.0 + fitted.nest_registers * estimate.part24)"
-                    ),
-                ),
-                (
-                    "estimate.part27",
-                    "min(min(estimate.part26, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
-                ),
-                ("estimate.part28", "config.stages if estimate.part8 > 1 else 1"),
-                ("estimate.part29", "float(max(E // groups, 1)) / float(cdiv(max(E // groups, 1), tile.i))"),
-                ("estimate.part30", "float(max(groups, 1)) / float(cdiv(max(groups, 1), tile.g))"),
-                ("estimate.part31", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"),
-                ("estimate.part32", "1.0 * estimate.part29 * estimate.part30 * estimate.part31 * float(bytes_of(T))"),
-                ("estimate.part33", "1.0 * estimate.part29 * estimate.part30 * 4.0"),
-                ("estimate.part34", "float(max(E, 1)) / float(cdiv(max(E, 1), tile.e))"),
-                ("estimate.part35", "1.0 * estimate.part34 * estimate.part31 * float(bytes_of(T))"),
-                ("estimate.part36", "float(max(K, 1)) / float(cdiv(max(K, 1), tile.r))"),
-                ("estimate.part37", "1.0 * estimate.part36 * estimate.part31 * float(bytes_of(T))"),
-                (
-                    "estimate.part38",
-                    (
-                        "max(min(min(min(rate.registers / estimate.part27, rate.threads) /"
-                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(max(max(float(estimate.part28 - 1) *"
-                        " (0.0 + estimate.part32 + (estimate.part33 if given.bias else 0.0)), 0.0), 0.0 *"
-                        " (0.0 + estimate.part35 + (1.0 * estimate.part34 * 4.0 if given.bias else 0.0))), 0.0 *"
-                        " (0.0 + estimate.part37)), 1.0)), 32.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part39", "float(cdiv(tiles(M, tile.m), gpu.sms))"),
-                ("estimate.part40", "float(min(groups * (E // groups) + E, E) * 4)"),
-                ("estimate.part41", "float(M * K * 4)"),
-                ("estimate.part42", "cdiv(K, tile.r) * cdiv(E, tile.e)"),
-                ("estimate.part43", "estimate.part42 * cdiv(kept, tile.q) * cdiv(groups, tile.g)"),
-                ("estimate.part44", "estimate.part43 * cdiv(2, tile.q2) * cdiv(E // groups, tile.i) * 144"),
-                ("estimate.part45", "max(1.0, estimate.part31 if stride2.logits == 1 else 1.0)"),
-                (
-                    "estimate.part46",
-                    "estimate.part29 * (estimate.part30 if estimate.part29 >= float(E // groups) else 1.0)",
-                ),
-                (
-                    "estimate.part47",
-                    (
-                        "float(estimate.part44) * (0.0 + estimate.part32 *"
-                        " (1.0 + fitted.nest_load_run / (max(estimate.part45, estimate.part46 *"
-                        " (estimate.part31 if estimate.part46 >= float(stride2.logits) else 1.0)"
-                        " if stride1.logits == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 +"
-                        " (estimate.part33 * (1.0 + fitted.nest_load_run /"
-                        " (max(1.0, estimate.part46 if stride1.bias == 1 else 1.0) * 4.0)) if given.bias else 0.0) *"
-                        " (fitted.nest_l1_hit if float(min(groups * (E // groups), E) * 4) <="
-                        " float(gpu.shared_bytes // 2) else 1.0) / 1.0)"
-                    ),
-                ),
-                (
-                    "estimate.part48",
-                    (
-                        "float(estimate.part42 * 12) * (0.0 + estimate.part35 *"
-                        " (1.0 + fitted.nest_load_run / (max(estimate.part45, estimate.part34 *"
-                        " (estimate.part31 if estimate.part34 >= float(stride2.logits) else 1.0)"
-                        " if stride1.logits == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 +"
-                        " (1.0 * estimate.part34 * 4.0 * (1.0 + fitted.nest_load_run /"
-                        " (max(1.0, estimate.part34 if stride1.bias == 1 else 1.0) * 4.0)) if given.bias else 0.0) *"
-                        " (fitted.nest_l1_hit if float(E * 4) <= float(gpu.shared_bytes // 2) else 1.0) / 1.0)"
-                    ),
-                ),
-                (
-                    "estimate.part49",
-                    (
-                        "0.0 + estimate.part37 * (1.0 + fitted.nest_load_run / (estimate.part45 * float(bytes_of(T))))"
-                        " * 1.0 / 1.0"
-                    ),
-                ),
-                ("estimate.part50", "1.0 * estimate.part36 * estimate.part31 * 4.0"),
-                ("estimate.part51", "estimate.part43 * cdiv(2, tile.q2) * 144"),
-                ("estimate.part52", "estimate.part42 * cdiv(kept, tile.q) * 12"),
-                (
-                    "estimate.part53",
-                    (
-                        "(0.0 + estimate.part47 + 0.0 + 0.0 + 0.0 + estimate.part48 + float(cdiv(K, tile.r)) *"
-                        " estimate.part49 + estimate.part47 + 0.0 + 0.0 + 0.0 + estimate.part48 +"
-                        " float(cdiv(K, tile.r)) * (estimate.part49 + estimate.part50 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part31 if stride2.ids == 1 else 1.0),"
-                        " estimate.part36 * (estimate.part31 if estimate.part36 >= float(stride2.ids) else 1.0)"
-                        " if stride1.ids == 1 else 1.0) * 4.0)) + estimate.part50 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part31 if stride2.gates == 1"
-                        " else 1.0), estimate.part36 * (estimate.part31"
-                        " if estimate.part36 >= float(stride2.gates) else 1.0) if stride1.gates == 1 else 1.0) * 4.0))"
-                        " + estimate.part50 * (1.0 + fitted.nest_store_run /"
-                        " (max(max(1.0, estimate.part31 if stride2.saved_expert == 1 else 1.0), estimate.part36 *"
-                        " (estimate.part31 if estimate.part36 >= float(stride2.saved_expert) else 1.0)"
-                        " if stride1.saved_expert == 1 else 1.0) * 4.0))) + 0.0 + fitted.nest_spill_bytes *"
-                        " ((estimate.part26 - estimate.part27) * float(config.warps * gpu.warp_size) *"
-                        " float(max(estimate.part44, estimate.part51, estimate.part43 * 144, estimate.part52,"
-                        " estimate.part42 * 12, cdiv(K, tile.r), 1)))) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part54", "next_power_of_2(max(min(2, E // groups), 1))"),
-                (
-                    "estimate.part55",
-                    (
-                        "(log2(float(estimate.part54)) * (log2(float(estimate.part54)) + 1.0) / 2.0 +"
-                        " (log2(float(estimate.part54)) + 1.0 if tile.i > estimate.part54 else 0.0)) *"
-                        " max(float(estimate.part54) / float(tile.i), 1.0)"
-                    ),
-                ),
-                (
-                    "estimate.part56",
-                    (
-                        "float(estimate.part44) * (fitted.nest_issue *"
-                        " (float(cdiv(tile.i, estimate.part9) * 3) + float(estimate.part11 * estimate.part12) *"
-                        " (0.0 + (29.0 + fitted.select_exchange * estimate.part55 * 2.0) +"
-                        " (1.0 if given.bias else 0.0)) + float(estimate.part11 * 2)) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part11 * estimate.part12, estimate.part7)) /"
-                        " 1.0 + ((fitted.nest_access * float(cdiv(estimate.part11, estimate.part13)) +"
-                        " (0.0 if min(estimate.part13, cdiv(tile.i * tile.g, config.warps * gpu.warp_size)) =="
-                        " estimate.part8 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part11))) / 1.0 if given.bias else 0.0)) + 0.0 +"
-                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part28 > 1 else 0.0)))"
-                    ),
-                ),
-                ("estimate.part57", "fitted.select_exchange_crossings * estimate.part55 / log2(float(max(tile.i, 2)))"),
-                (
-                    "estimate.part58",
-                    (
-                        "float(estimate.part51) * (fitted.nest_issue * float(estimate.part15 * 11) + 0.0 +"
-                        " (0.0 + float(estimate.part15) *"
-                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, cdiv(tile.i, estimate.part8)))) +"
-                        " (fitted.nest_across_warps if estimate.part9 >"
-                        " min(gpu.warp_size, cdiv(tile.i, estimate.part8)) else 0.0)) * estimate.part57) +"
-                        " (fitted.nest_step / 1.0 + 0.0))"
-                    ),
-                ),
-                ("estimate.part59", "0.0 + (0.0 + fitted.select_pass * 1.0 * 2.0)"),
-                ("estimate.part60", "cdiv(gpu.warp_size * estimate.part8, tile.m * tile.g)"),
-                (
-                    "estimate.part61",
-                    (
-                        "float(estimate.part43 * 144) * (fitted.nest_issue *"
-                        " (float(cdiv(tile.g, estimate.part10) * 4 + cdiv(tile.g, estimate.part10) * estimate.part12 *"
-                        " 11) + estimate.part16 * estimate.part59) + 0.0 +"
-                        " (0.0 + float(cdiv(tile.g, estimate.part10) * estimate.part12) *"
-                        " (fitted.nest_shuffle * log2(float(min(tile.q2, estimate.part60))) +"
-                        " (fitted.nest_across_warps if min(tile.q2, estimate.part14) > min(tile.q2, estimate.part60)"
-                        " else 0.0)) * 1.0) + (fitted.nest_step / 1.0 + 0.0))"
-                    ),
-                ),
-                ("estimate.part62", "estimate.part12 * cdiv(tile.q, min(tile.q, estimate.part14))"),
-                ("estimate.part63", "min(tile.g, cdiv(gpu.warp_size * estimate.part8, tile.i))"),
-                (
-                    "estimate.part64",
-                    (
-                        "float(estimate.part52) * (fitted.nest_issue *"
-                        " float(cdiv(tile.e, estimate.part18) * estimate.part12 *"
-                        " cdiv(tile.q, min(tile.q, estimate.part14)) * 4 + estimate.part62 * 6) + 0.0 +"
-                        " (0.0 + float(estimate.part62) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part63)) +"
-                        " (fitted.nest_across_warps if estimate.part10 > estimate.part63 else 0.0)) *"
-                        " (fitted.select_pass_crossings * 12.0)) + (fitted.nest_step / 1.0 + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part65",
-                    (
-                        "float(estimate.part42 * 12) * (fitted.nest_issue *"
-                        " (float(cdiv(tile.e, estimate.part18) * 24 + cdiv(tile.e, estimate.part18) * estimate.part12"
-                        " * (33 + (1 if given.bias else 0))) + estimate.part22 * estimate.part59) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(cdiv(tile.e, estimate.part18) * estimate.part12,"
-                        " estimate.part17)) + (0.0 if min(estimate.part17,"
-                        " cdiv(tile.e * tile.m, config.warps * gpu.warp_size)) == estimate.part8"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part19)) / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(cdiv(tile.e, estimate.part18), estimate.part20)) +"
-                        " (0.0 if min(estimate.part20, cdiv(tile.e, config.warps * gpu.warp_size)) == estimate.part8"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(cdiv(tile.e, estimate.part18))))"
-                        " / 1.0 if given.bias else 0.0)) +"
-                        " (0.0 + estimate.part19 * (fitted.nest_shuffle * log2(float(min(tile.q, estimate.part60))) +"
-                        " (fitted.nest_across_warps if min(tile.q, estimate.part14) > min(tile.q, estimate.part60)"
-                        " else 0.0)) * 1.0) + (fitted.nest_step / 1.0 + 0.0))"
-                    ),
-                ),
-                ("estimate.part66", "cdiv(tile.r * tile.m, config.warps * gpu.warp_size)"),
-                (
-                    "estimate.part67",
-                    (
-                        "0.0 + (fitted.nest_access * float(cdiv(cdiv(tile.r, estimate.part21) * estimate.part12,"
-                        " estimate.part23)) + (0.0 if min(estimate.part23, estimate.part66) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part24)) / 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part68",
-                    (
-                        "0.0 + estimate.part24 * (fitted.nest_shuffle *"
-                        " log2(float(min(gpu.warp_size, cdiv(tile.e, estimate.part8)))) +"
-                        " (fitted.nest_across_warps if estimate.part18 >"
-                        " min(gpu.warp_size, cdiv(tile.e, estimate.part8)) else 0.0)) *"
-                        " (fitted.select_pass_crossings * 12.0)"
-                    ),
-                ),
-                (
-                    "estimate.part69",
-                    (
-                        "max(min(min(estimate.part4 if gcd(16, stride1.ids, M) < 16"
-                        " else gcd(16, stride1.ids, M), 16, 4) if stride2.ids == 1 else 1, tile.m),"
-                        " min(min(estimate.part4 if gcd(16, stride2.ids, K) < 16 else gcd(16, stride2.ids, K), 16, 4)"
-                        " if stride1.ids == 1 else 1, tile.r))"
-                    ),
-                ),
-                (
-                    "estimate.part70",
-                    (
-                        "max(min(min(estimate.part4 if gcd(16, stride1.gates, M) < 16"
-                        " else gcd(16, stride1.gates, M), 16, 4) if stride2.gates == 1 else 1, tile.m),"
-                        " min(min(estimate.part4 if gcd(16, stride2.gates, K) < 16"
-                        " else gcd(16, stride2.gates, K), 16, 4) if stride1.gates == 1 else 1, tile.r))"
-                    ),
-                ),
-                (
-                    "estimate.part71",
-                    (
-                        "max(min(min(estimate.part4 if gcd(16, stride1.saved_expert, M) < 16"
-                        " else gcd(16, stride1.saved_expert, M), 16, 4) if stride2.saved_expert == 1 else 1, tile.m),"
-                        " min(min(estimate.part4 if gcd(16, stride2.saved_expert, K) < 16"
-                        " else gcd(16, stride2.saved_expert, K), 16, 4) if stride1.saved_expert == 1 else 1, tile.r))"
-                    ),
-                ),
-                ("estimate.part72", "min(tile.r, cdiv(gpu.warp_size * estimate.part8, tile.e))"),
-                (
-                    "estimate.part73",
-                    (
-                        "fitted.nest_prologue + (0.0 + estimate.part56 + estimate.part58 + estimate.part61 +"
-                        " estimate.part64 + estimate.part65 + float(cdiv(K, tile.r)) *"
-                        " (fitted.nest_issue * float(cdiv(tile.r, estimate.part21) * estimate.part12 *"
-                        " (23 + (2 if normalise else 0))) + estimate.part67 + estimate.part68 +"
-                        " (fitted.nest_step / 1.0 + 0.0)) + estimate.part56 + estimate.part58 + estimate.part61 +"
-                        " estimate.part64 + estimate.part65 + float(cdiv(K, tile.r)) *"
-                        " (fitted.nest_issue * float(cdiv(tile.r, estimate.part21) * estimate.part12 *"
-                        " (25 + (8 if normalise else 0))) +"
-                        " (estimate.part67 + (fitted.nest_access *"
-                        " float(cdiv(cdiv(tile.r, estimate.part21) * estimate.part12, estimate.part69)) +"
-                        " (0.0 if min(estimate.part69, estimate.part66) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part24)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(cdiv(tile.r, estimate.part21) * estimate.part12,"
-                        " estimate.part70)) + (0.0 if min(estimate.part70, estimate.part66) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part24)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(cdiv(tile.r, estimate.part21) * estimate.part12,"
-                        " estimate.part71)) + (0.0 if min(estimate.part71, estimate.part66) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part24)) / 1.0) +"
-                        " estimate.part68 + (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part12 * (1 if normalise else 0)) + 0.0 +"
-                        " (0.0 + float(estimate.part12) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part72)) +"
-                        " (fitted.nest_across_warps if estimate.part21 > estimate.part72 else 0.0)) * 1.0) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part74",
-                    (
-                        "float(cdiv(tiles(M, tile.m), gpu.sms) * config.warps * gpu.warp_size) * estimate.part73 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part75",
-                    (
-                        "float(estimate.part44) * (1.0 / (1.0 *"
-                        " (1.0 + fitted.nest_pipelined * float(estimate.part28 - 1))))"
-                    ),
-                ),
-                ("estimate.part76", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
-                ("estimate.part77", "float(estimate.part51) * (0.0 / estimate.part76)"),
-                ("estimate.part78", "float(estimate.part43 * 144) * (0.0 / estimate.part76)"),
-                ("estimate.part79", "float(estimate.part52) * (0.0 / estimate.part76)"),
-                ("estimate.part80", "float(estimate.part42 * 12) * (1.0 / estimate.part76)"),
-                ("estimate.part81", "float(cdiv(K, tile.r)) * (2.0 / estimate.part76)"),
-                (
-                    "estimate.part82",
-                    (
-                        "0.0 + estimate.part75 + estimate.part77 + estimate.part78 + estimate.part79 + estimate.part80"
-                        " + estimate.part81 + estimate.part75 + estimate.part77 + estimate.part78 + estimate.part79 +"
-                        " estimate.part80 + estimate.part81 + 1.0 * (0.0 / estimate.part76)"
-                    ),
-                ),
-                ("estimate.part83", "float(estimate.part51) * (0.0 + log2(float(estimate.part9)) * estimate.part57)"),
-                (
-                    "estimate.part84",
-                    "float(estimate.part43 * 144) * (0.0 + log2(float(min(tile.q2, estimate.part14))) * 1.0)",
-                ),
-                (
-                    "estimate.part85",
-                    (
-                        "float(estimate.part52) * (0.0 + log2(float(estimate.part10)) *"
-                        " (fitted.select_pass_crossings * 12.0))"
-                    ),
-                ),
-                (
-                    "estimate.part86",
-                    "float(estimate.part42 * 12) * (0.0 + log2(float(min(tile.q, estimate.part14))) * 1.0)",
-                ),
-                (
-                    "estimate.part87",
-                    (
-                        "float(cdiv(K, tile.r)) * (0.0 + log2(float(estimate.part18)) *"
-                        " (fitted.select_pass_crossings * 12.0))"
-                    ),
-                ),
-                ("estimate.part88", "float(tiles(M, tile.m)) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.nest_warp_start", "4.06"),
-                ("fitted.nest_dram", "1.08"),
-                ("fitted.nest_memory_latency", "169.0"),
-                ("fitted.nest_shuffle_latency", "9.58"),
-                ("fitted.nest_instruction_latency", "2.87"),
-                ("fitted.nest_queueing", "126.0"),
-                ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.nest_l2_share", "0.305"),
-                ("fitted.nest_l2_bypassed", "1.85"),
-                ("fitted.nest_scalar_registers", "1.6"),
-                ("fitted.nest_registers", "1.03"),
-                ("fitted.nest_load_run", "52.6"),
-                ("fitted.nest_l1_hit", "0.235"),
-                ("fitted.nest_store_run", "143.0"),
-                ("fitted.nest_spill_bytes", "5.32"),
-                ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_issue", "0.414"),
-                ("fitted.select_exchange", "13.5"),
-                ("fitted.nest_access", "7.56"),
-                ("fitted.nest_conversion", "8.58"),
-                ("fitted.nest_converted", "1.04"),
-                ("fitted.nest_step", "24.6"),
-                ("fitted.nest_staged", "21.1"),
-                ("fitted.select_exchange_crossings", "2.37"),
-                ("fitted.nest_shuffle", "0.876"),
-                ("fitted.nest_across_warps", "25.9"),
-                ("fitted.select_pass", "47.2"),
-                ("fitted.select_pass_crossings", "4.46"),
-                ("fitted.nest_prologue", "40.1"),
-                ("fitted.nest_pipelined", "0.837"),
-                ("fitted.nest_dispatch", "1.96"),
-                ("invariance.batch", "M"),
-                ("invariance.is_requested", "False"),
-            ),
-            legal=(
-                "max(launch.elements, 1) <= 65536",
-                "config.warps * gpu.warp_size <= 1024",
-                "gpu.pdl or config.overlap == 'none'",
-            ),
-            sensible=(
-                "tile.i <= next_power_of_2(E // groups)",
-                "tile.e <= next_power_of_2(E)",
-                "tile.r <= next_power_of_2(K)",
-                "tile.g <= next_power_of_2(groups)",
-                "tile.m <= next_power_of_2(M)",
-                "tile.q2 <= next_power_of_2(2)",
-                "tile.q <= next_power_of_2(kept)",
-                (
-                    "min(64, next_power_of_2(E // groups) * next_power_of_2(E) * next_power_of_2(K) *"
-                    " next_power_of_2(groups) * next_power_of_2(M) * next_power_of_2(2) * next_power_of_2(kept)) <="
-                    " launch.elements"
-                ),
-                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
-                "launch.elements <= 128 * config.warps * gpu.warp_size",
-            ),
-            launches=(
-                runtime.Launch(
-                    "grouped_routing_forward_looped",
-                    programs="tiles(M, tile.m)",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("logits", "bias", "ids", "gates", "saved_expert"),
-                    scalars=("scale",),
-                    values=(
-                        "M",
-                        "dtype(call.int)",
-                        "tile.m",
-                        "config.overlap",
-                        "tile.r",
-                        "K",
-                        "divides(tile.r, K)",
-                        "tile.e",
-                        "E",
-                        "divides(tile.e, E)",
-                        (
-                            "gcd(16, E // groups, E, K, stride2.logits, stride2.ids, stride2.gates,"
-                            " stride2.saved_expert) if gcd(16, E // groups, E, K, stride2.logits, stride2.ids,"
-                            " stride2.gates, stride2.saved_expert) < 16 else 1"
-                        ),
-                        "given.bias",
-                        "tile.q",
-                        "kept",
-                        "tile.g",
-                        "groups",
-                        "tile.q2",
-                        "next_power_of_2(max(min(2, E // groups), 1))",
-                        "tile.i",
-                        "config.stages",
-                        "divides(tile.i, E // groups)",
-                        "'' if config.cache == 'default' else 'evict_first'",
-                        "'evict_first' if config.cache == 'bypass' else ''",
-                        "normalise",
-                    ),
-                ),
-            ),
-        ),
-    ),
+    variants=(ROW, GROUPS, FILTERED, MERGED, STREAMED, LOOPED),
 )

@@ -3,6 +3,404 @@
 
 from kdsl import runtime
 
+LAUNCH_ELEMENTS = (
+    "max(tile.m * next_power_of_2(K), tile.m * next_power_of_2(groups) * next_power_of_2(E // groups),"
+    " next_power_of_2(2) * tile.m * next_power_of_2(groups), next_power_of_2(kept) * tile.m * next_power_of_2(E))"
+)
+ESTIMATE_PART12 = "gcd(16, E // groups, E, K, stride2.logits, stride2.ids, stride2.gates)"
+CDIV = (
+    "cdiv(next_power_of_2(E // groups), 8 if next_power_of_2(E // groups) >= 1024 and divides(64, E // groups) else 4)"
+)
+MIN = "min(config.warps * gpu.warp_size, estimate.part19)"
+CDIV_2 = "cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
+CDIV_3 = "cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024 and divides(64, K) else 4)"
+ROW_TERMS = {
+    "launch.elements": LAUNCH_ELEMENTS,
+    "estimate.part0": "float(M * K * 4)",
+    "estimate.part1": "float(cdiv(tiles(M, tile.m), gpu.sms))",
+    "estimate.part2": "float(max(E // groups, 1))",
+    "estimate.part3": "1.0 * estimate.part2 * float(max(groups, 1))",
+    "estimate.part4": "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))",
+    "estimate.part5": "estimate.part3 * estimate.part4 * float(bytes_of(T))",
+    "estimate.part6": "max(1.0, estimate.part4 if stride2.logits == 1 else 1.0)",
+    "estimate.part7": "estimate.part2 * (float(max(groups, 1)) if estimate.part2 >= float(E // groups) else 1.0)",
+    "estimate.part8": "1.0 * float(max(E, 1))",
+    "estimate.part9": "estimate.part8 * estimate.part4 * float(bytes_of(T))",
+    "estimate.part10": "1.0 * float(max(K, 1)) * estimate.part4",
+    "estimate.part11": "gcd(16, stride1.logits, M) < 16",
+    "estimate.part12": ESTIMATE_PART12,
+    "estimate.part13": "max(estimate.part12 if estimate.part12 < 16 else 1, 1)",
+    "estimate.part14": (
+        "min(min(estimate.part13 if estimate.part11 else gcd(16, stride1.logits, M), 16, 16 // bytes_of(T))"
+        " if stride2.logits == 1 else 1, tile.m)"
+    ),
+    "estimate.part15": "gcd(16, stride2.logits, E // groups)",
+    "estimate.part16": (
+        "max(estimate.part14, min(min(estimate.part13 if estimate.part15 < 16"
+        " else estimate.part15, gcd(16, E // groups), 16 // bytes_of(T)) if stride1.logits == 1"
+        " else 1, next_power_of_2(E // groups)))"
+    ),
+    "estimate.part17": f"{CDIV} if next_power_of_2(E // groups) >= 128 else next_power_of_2(E // groups)",
+    "estimate.part18": (
+        f"max(min(estimate.part16, min({LAUNCH_ELEMENTS}, next_power_of_2(E)) // (config.warps * gpu.warp_size)), 1)"
+    ),
+    "estimate.part19": "cdiv(next_power_of_2(E // groups), estimate.part18)",
+    "estimate.part20": f"cdiv(cdiv(max(E // groups, 1), estimate.part17) * estimate.part17, {MIN})",
+    "estimate.part21": (
+        "min(next_power_of_2(groups), cdiv(config.warps * gpu.warp_size * estimate.part18,"
+        " next_power_of_2(E // groups)))"
+    ),
+    "estimate.part22": "estimate.part20 * cdiv(next_power_of_2(groups), estimate.part21)",
+    "estimate.part23": (
+        "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part18, next_power_of_2(K))))"
+    ),
+    "estimate.part24": (
+        "min(min(estimate.part13 if gcd(16, E // groups) < 16 else gcd(16, E // groups), gcd(16, E // groups), 4)"
+        " if stride1.bias == 1 else 1, next_power_of_2(E // groups))"
+    ),
+    "estimate.part25": (
+        "max(estimate.part14, min(min(estimate.part13 if gcd(16, stride2.logits, E) < 16"
+        " else gcd(16, stride2.logits, E), 16, 16 // bytes_of(T)) if stride1.logits == 1 else 1, next_power_of_2(E)))"
+    ),
+    "estimate.part26": f"{CDIV_2} if next_power_of_2(E) >= 128 else next_power_of_2(E)",
+    "estimate.part27": "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(E), estimate.part18))",
+    "estimate.part28": "cdiv(cdiv(max(E, 1), estimate.part26) * estimate.part26, estimate.part27)",
+    "estimate.part29": (
+        "min(min(estimate.part13 if gcd(16, E) < 16 else gcd(16, E), 16, 4) if stride1.bias == 1"
+        " else 1, next_power_of_2(E))"
+    ),
+    "estimate.part30": (
+        "min(min(1 if estimate.part11 else gcd(16, stride1.logits, M), 16, 16 // bytes_of(T))"
+        " if stride2.logits == 1 else 1, tile.m)"
+    ),
+    "estimate.part31": f"{CDIV_3} if next_power_of_2(K) >= 128 else next_power_of_2(K)",
+    "estimate.part32": "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(K), estimate.part18))",
+    "estimate.part33": "cdiv(cdiv(max(K, 1), estimate.part31) * estimate.part31, estimate.part32) * estimate.part23",
+    "estimate.part34": (
+        "16.0 + (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part16 > 1 else fitted.nest_scalar_registers) *"
+        " float(estimate.part22 * estimate.part23) +"
+        " ((1.0 if estimate.part24 > 1 else fitted.nest_scalar_registers) * float(estimate.part22) if given.bias"
+        " else 0.0) + (float(bytes_of(T)) / 4.0 if estimate.part25 > 1 else fitted.nest_scalar_registers) *"
+        " float(estimate.part28 * estimate.part23) +"
+        " ((1.0 if estimate.part29 > 1 else fitted.nest_scalar_registers) * float(estimate.part28) if given.bias"
+        " else 0.0) + (float(bytes_of(T)) / 4.0 if estimate.part30 > 1 else fitted.nest_scalar_registers) *"
+        " float(estimate.part33) + 0.0 + fitted.nest_registers *"
+        " float(max(estimate.part22 * estimate.part23, estimate.part22, estimate.part28 * estimate.part23,"
+        " estimate.part28, estimate.part33))) + 1.0"
+    ),
+    "estimate.part35": "min(min(estimate.part34, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+    "estimate.part36": (
+        "(0.0 + 1.0 * (0.0 + estimate.part5 * (1.0 + fitted.nest_load_run /"
+        " (max(estimate.part6, estimate.part7 * (estimate.part4 if estimate.part7 >= float(stride2.logits) else 1.0)"
+        " if stride1.logits == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 +"
+        " (estimate.part3 * 4.0 * (1.0 + fitted.nest_load_run /"
+        " (max(1.0, estimate.part7 if stride1.bias == 1 else 1.0) * 4.0)) if given.bias else 0.0) *"
+        " (fitted.nest_l1_hit if float(min(groups * (E // groups), E) * 4) <= float(gpu.shared_bytes // 2) else 1.0) /"
+        " 1.0 + estimate.part9 * (1.0 + fitted.nest_load_run /"
+        " (max(estimate.part6, float(max(E, 1)) *"
+        " (estimate.part4 if float(max(E, 1)) >= float(stride2.logits) else 1.0) if stride1.logits == 1 else 1.0) *"
+        " float(bytes_of(T)))) * 1.0 / 1.0 + (estimate.part8 * 4.0 *"
+        " (1.0 + fitted.nest_load_run / (max(1.0, float(max(E, 1)) if stride1.bias == 1 else 1.0) * 4.0))"
+        " if given.bias else 0.0) * (fitted.nest_l1_hit if float(E * 4) <= float(gpu.shared_bytes // 2) else 1.0) /"
+        " 1.0 + estimate.part10 * float(bytes_of(T)) *"
+        " (1.0 + fitted.nest_load_run / (estimate.part6 * float(bytes_of(T)))) * 1.0 / 1.0 + estimate.part10 * 4.0 *"
+        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part4 if stride2.ids == 1 else 1.0), float(max(K, 1))"
+        " * (estimate.part4 if float(max(K, 1)) >= float(stride2.ids) else 1.0) if stride1.ids == 1 else 1.0) * 4.0))"
+        " + estimate.part10 * 4.0 * (1.0 + fitted.nest_store_run /"
+        " (max(max(1.0, estimate.part4 if stride2.gates == 1 else 1.0), float(max(K, 1)) *"
+        " (estimate.part4 if float(max(K, 1)) >= float(stride2.gates) else 1.0) if stride1.gates == 1 else 1.0) *"
+        " 4.0))) + fitted.nest_spill_bytes * ((estimate.part34 - estimate.part35) *"
+        " float(config.warps * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part37": "max(K, 1) if K <= 16 else 0",
+    "estimate.part38": "next_power_of_2(max(min(K, E), 1))",
+    "estimate.part39": (
+        "(log2(float(estimate.part38)) * (log2(float(estimate.part38)) + 1.0) / 2.0 +"
+        " (log2(float(estimate.part38)) + 1.0 if next_power_of_2(E) > estimate.part38 else 0.0)) *"
+        " max(float(estimate.part38) / float(next_power_of_2(E)), 1.0)"
+    ),
+    "estimate.part40": (
+        "min(next_power_of_2(kept), cdiv(config.warps * gpu.warp_size * estimate.part18, tile.m * next_power_of_2(E)))"
+    ),
+    "estimate.part41": "estimate.part23 * cdiv(next_power_of_2(kept), estimate.part40)",
+    "estimate.part42": "cdiv(next_power_of_2(groups), estimate.part21) * estimate.part23",
+    "estimate.part43": "max(kept, 1) if kept <= 16 else 0",
+    "estimate.part44": "next_power_of_2(max(min(kept, groups), 1))",
+    "estimate.part45": (
+        "(log2(float(estimate.part44)) * (log2(float(estimate.part44)) + 1.0) / 2.0 +"
+        " (log2(float(estimate.part44)) + 1.0 if next_power_of_2(groups) > estimate.part44 else 0.0)) *"
+        " max(float(estimate.part44) / float(next_power_of_2(groups)), 1.0)"
+    ),
+    "estimate.part46": (
+        "min(next_power_of_2(2), cdiv(config.warps * gpu.warp_size * estimate.part18, tile.m *"
+        " next_power_of_2(groups)))"
+    ),
+    "estimate.part47": "estimate.part42 * cdiv(next_power_of_2(2), estimate.part46)",
+    "estimate.part48": "cdiv(next_power_of_2(K) * tile.m, config.warps * gpu.warp_size)",
+    "estimate.part49": "fitted.nest_conversion + fitted.nest_converted * float(estimate.part33)",
+    "estimate.part50": (
+        "max(min(min(estimate.part13 if gcd(16, stride1.ids, M) < 16 else gcd(16, stride1.ids, M), 16, 4)"
+        " if stride2.ids == 1 else 1, tile.m),"
+        " min(min(estimate.part13 if gcd(16, stride2.ids, K) < 16 else gcd(16, stride2.ids, K), 16, 4)"
+        " if stride1.ids == 1 else 1, next_power_of_2(K)))"
+    ),
+    "estimate.part51": (
+        "max(min(min(estimate.part13 if gcd(16, stride1.gates, M) < 16 else gcd(16, stride1.gates, M), 16, 4)"
+        " if stride2.gates == 1 else 1, tile.m),"
+        " min(min(estimate.part13 if gcd(16, stride2.gates, K) < 16 else gcd(16, stride2.gates, K), 16, 4)"
+        " if stride1.gates == 1 else 1, next_power_of_2(K)))"
+    ),
+    "estimate.part52": "min(gpu.warp_size, cdiv(next_power_of_2(E), estimate.part18))",
+    "estimate.part53": (
+        "float(estimate.part37 * 2) if estimate.part37 > 0"
+        " else fitted.select_exchange_crossings * estimate.part39 / log2(float(max(next_power_of_2(E), 2)))"
+    ),
+    "estimate.part54": "min(next_power_of_2(kept), cdiv(gpu.warp_size * estimate.part18, tile.m * next_power_of_2(E)))",
+    "estimate.part55": (
+        "min(next_power_of_2(groups), cdiv(gpu.warp_size * estimate.part18, next_power_of_2(E // groups)))"
+    ),
+    "estimate.part56": (
+        "float(estimate.part43 * 2) if estimate.part43 > 0"
+        " else fitted.select_exchange_crossings * estimate.part45 / log2(float(max(next_power_of_2(groups), 2)))"
+    ),
+    "estimate.part57": (
+        "min(next_power_of_2(2), cdiv(gpu.warp_size * estimate.part18, tile.m * next_power_of_2(groups)))"
+    ),
+    "estimate.part58": "min(gpu.warp_size, cdiv(next_power_of_2(K), estimate.part18))",
+    "estimate.part59": (
+        "fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue *"
+        " (float(estimate.part23 * (1 if normalise else 0) + estimate.part33 * (25 + (10 if normalise else 0))) +"
+        " float(estimate.part28 * estimate.part23) *"
+        " (0.0 + (0.0 + (fitted.select_extract * float(estimate.part37) if estimate.part37 > 0"
+        " else fitted.select_exchange * estimate.part39) * 2.0 + 1.0 + 1.0 + 1.0 + 5.0 + 1.0 + 1.0 + 1.0 + 16.0 + 1.0"
+        " + 1.0 + 1.0 + 1.0 + 0.0) + (1.0 if given.bias else 0.0)) + float(estimate.part28 * 24) +"
+        " float(estimate.part28 * estimate.part23 * cdiv(next_power_of_2(kept), estimate.part40) * 4) + 0.0 +"
+        " float(estimate.part41 * 6) + float(estimate.part42) *"
+        " (0.0 + (0.0 + (fitted.select_extract * float(estimate.part43) if estimate.part43 > 0"
+        " else fitted.select_exchange * estimate.part45) * 2.0 + 1.0 + 1.0 + 1.0 + 5.0 + 1.0 + 1.0 + 1.0 + 0.0)) +"
+        " float(cdiv(next_power_of_2(groups), estimate.part21) * 4) + float(estimate.part47 * 11) + 0.0 +"
+        " float(estimate.part22 * estimate.part23) *"
+        " (0.0 + (0.0 + fitted.select_extract * 2.0 * 2.0 + 1.0 + 1.0 + 1.0 + 5.0 + 1.0 + 16.0 + 1.0 + 1.0 + 1.0 +"
+        " 1.0 + 0.0) + (1.0 if given.bias else 0.0)) + float(estimate.part20 * 3) + float(estimate.part22 * 2)) +"
+        " (0.0 + fitted.nest_access * float(cdiv(estimate.part22 * estimate.part23, estimate.part16)) / 1.0 +"
+        " ((fitted.nest_access * float(cdiv(estimate.part22, estimate.part24)) +"
+        " (0.0 if min(estimate.part24, cdiv(next_power_of_2(E // groups) * next_power_of_2(groups), config.warps *"
+        " gpu.warp_size)) == estimate.part18 else fitted.nest_conversion + fitted.nest_converted *"
+        " float(estimate.part22))) / 1.0 if given.bias else 0.0) +"
+        " (fitted.nest_access * float(cdiv(estimate.part28 * estimate.part23, estimate.part25)) +"
+        " (0.0 if min(estimate.part25, cdiv(next_power_of_2(E) * tile.m, config.warps * gpu.warp_size)) =="
+        " estimate.part18 else fitted.nest_conversion + fitted.nest_converted *"
+        " float(estimate.part28 * estimate.part23))) / 1.0 +"
+        " ((fitted.nest_access * float(cdiv(estimate.part28, estimate.part29)) +"
+        " (0.0 if min(estimate.part29, cdiv(next_power_of_2(E), config.warps * gpu.warp_size)) == estimate.part18"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part28))) / 1.0 if given.bias"
+        " else 0.0) + (fitted.nest_access * float(cdiv(estimate.part33, estimate.part30)) +"
+        " (0.0 if min(estimate.part30, estimate.part48) == 0 else estimate.part49)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part33, estimate.part50)) +"
+        " (0.0 if min(estimate.part50, estimate.part48) == estimate.part18 else estimate.part49)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part33, estimate.part51)) +"
+        " (0.0 if min(estimate.part51, estimate.part48) == estimate.part18 else estimate.part49)) / 1.0) +"
+        " (0.0 + float(estimate.part33) * (fitted.nest_shuffle * log2(float(estimate.part52)) +"
+        " (fitted.nest_across_warps if estimate.part27 > estimate.part52 else 0.0)) * estimate.part53 +"
+        " float(estimate.part28 * estimate.part23) *"
+        " (fitted.nest_shuffle * log2(float(estimate.part54)) +"
+        " (fitted.nest_across_warps if estimate.part40 > estimate.part54 else 0.0)) * 1.0 + float(estimate.part41) *"
+        " (fitted.nest_shuffle * log2(float(estimate.part55)) +"
+        " (fitted.nest_across_warps if estimate.part21 > estimate.part55 else 0.0)) * estimate.part56 +"
+        " float(estimate.part42) * (fitted.nest_shuffle * log2(float(estimate.part57)) +"
+        " (fitted.nest_across_warps if estimate.part46 > estimate.part57 else 0.0)) * 1.0 + float(estimate.part47) *"
+        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, estimate.part19))) +"
+        f" (fitted.nest_across_warps if {MIN} > min(gpu.warp_size, estimate.part19) else 0.0)) * 4.0 +"
+        " float(estimate.part23) * (fitted.nest_shuffle * log2(float(estimate.part58)) +"
+        " (fitted.nest_across_warps if estimate.part32 > estimate.part58 else 0.0)) * 1.0) + 0.0))"
+    ),
+    "estimate.part60": (
+        "float(cdiv(tiles(M, tile.m), gpu.sms) * config.warps * gpu.warp_size) * estimate.part59 / rate.lanes /"
+        " rate.clock"
+    ),
+    "estimate.part61": (
+        "max(estimate.part1 / max(min(min(min(rate.registers / estimate.part35, rate.threads) /"
+        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
+        " max(0.0 * (0.0 + estimate.part5 + (estimate.part3 * 4.0 if given.bias else 0.0) + estimate.part9 +"
+        " (estimate.part8 * 4.0 if given.bias else 0.0) + estimate.part10 * float(bytes_of(T))), 1.0)), 32.0), 1.0),"
+        " 1.0)"
+    ),
+    "estimate.part62": "0.0 + 1.0 * (2.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))",
+    "estimate.part63": "float(tiles(M, tile.m)) * fitted.nest_dispatch / rate.clock",
+    "fitted.nest_launch": "964.0",
+    "fitted.nest_warp_start": "4.06",
+    "fitted.nest_dram": "1.08",
+    "fitted.nest_memory_latency": "169.0",
+    "fitted.nest_shuffle_latency": "9.58",
+    "fitted.nest_instruction_latency": "2.87",
+    "fitted.nest_queueing": "126.0",
+    "fitted.nest_not_overlapped": "0.0927",
+    "fitted.nest_scalar_registers": "1.6",
+    "fitted.nest_registers": "1.03",
+    "fitted.nest_load_run": "52.6",
+    "fitted.nest_l1_hit": "0.235",
+    "fitted.nest_store_run": "143.0",
+    "fitted.nest_spill_bytes": "5.32",
+    "fitted.nest_sm_bytes": "48.1",
+    "fitted.nest_conversion": "8.58",
+    "fitted.nest_converted": "1.04",
+    "fitted.select_exchange_crossings": "2.37",
+    "fitted.nest_prologue": "40.1",
+    "fitted.nest_issue": "0.414",
+    "fitted.select_extract": "29.9",
+    "fitted.select_exchange": "13.5",
+    "fitted.nest_access": "7.56",
+    "fitted.nest_shuffle": "0.876",
+    "fitted.nest_across_warps": "25.9",
+    "fitted.nest_pipelined": "0.837",
+    "fitted.nest_dispatch": "1.96",
+    "invariance.batch": "M",
+    "invariance.is_requested": "False",
+}
+MAX = (
+    "max(next_power_of_2(K), next_power_of_2(groups) * next_power_of_2(E // groups), next_power_of_2(2) *"
+    " next_power_of_2(groups), next_power_of_2(kept) * next_power_of_2(E))"
+)
+PART = f"(min(gpu.tile, max(512, M * K // (2 * gpu.sms))) // {MAX})"
+WARPS_DEFAULT = "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
+CDIV_4 = f"cdiv(max(K, 1), {CDIV_3} if next_power_of_2(K) >= 128 else next_power_of_2(K))"
+PART_2 = f"({CDIV_3} if next_power_of_2(K) >= 128 else next_power_of_2(K))"
+CDIV_5 = f"cdiv(max(E // groups, 1), {CDIV} if next_power_of_2(E // groups) >= 128 else next_power_of_2(E // groups))"
+PART_3 = f"({CDIV} if next_power_of_2(E // groups) >= 128 else next_power_of_2(E // groups))"
+CDIV_6 = f"cdiv(max(E, 1), {CDIV_2} if next_power_of_2(E) >= 128 else next_power_of_2(E))"
+PART_4 = f"({CDIV_2} if next_power_of_2(E) >= 128 else next_power_of_2(E))"
+MAX_2 = (
+    f"max(tile.m * {CDIV_4} * {PART_2}, tile.m * next_power_of_2(groups) * {CDIV_5} * {PART_3}, next_power_of_2(2) *"
+    f" tile.m * next_power_of_2(groups), next_power_of_2(kept) * tile.m * {CDIV_6} * {PART_4})"
+)
+ROW = runtime.Variant(
+    name="row",
+    digest="f93c215c70c7",
+    applies=(
+        "next_power_of_2(max(min(2, E // groups), 1)) <= 4096"
+        " and next_power_of_2(max(min(kept, groups), 1)) <= 4096 and next_power_of_2(max(min(K, E), 1)) <= 4096"
+    ),
+    preferred=f"{MAX} <= 32768",
+    knobs=(
+        runtime.Knob(
+            "tile.m",
+            (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
+            f"fit(M, min(gpu.tile, max(512, M * K // (2 * gpu.sms))) // {MAX})",
+            alternatives=(
+                f"fit(M, min(min(gpu.tile, max(512, M * K // (2 * gpu.sms))) // {MAX}, gpu.tile // 2 // {MAX}))",
+                (
+                    f"fit(M, 2 * {PART} if min(gpu.tile, max(512, M * K // (2 * gpu.sms))) // {MAX} > 1"
+                    f" else min(gpu.tile, max(512, M * K // (2 * gpu.sms))) // {MAX})"
+                ),
+                f"fit(M, 4 * {PART})",
+            ),
+        ),
+        runtime.Knob(
+            "warps",
+            (1, 2, 4, 8, 16, 32),
+            WARPS_DEFAULT,
+            alternatives=(
+                "fit(16, launch.elements // 512)",
+                "fit(32, launch.elements // 1024)",
+                (
+                    "fit(16, launch.elements // 64) if (kept > 64 or K > 64) and launch.elements >= 1024"
+                    f" else {WARPS_DEFAULT}"
+                ),
+            ),
+        ),
+        runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
+        runtime.Knob(
+            "overlap",
+            ("none", "late", "early", "prefetch"),
+            (
+                f"('late' if cdiv(M, tile.m) * {MAX_2} > 16384 * gpu.sms"
+                f" and cdiv(M, tile.m) * {MAX_2} <= 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none'"
+            ),
+        ),
+    ),
+    estimate=(
+        "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
+        " overlapped(fitted.nest_dram * (0.0 +"
+        " float(min(M * groups * (E // groups) + M * E + M * K, M * E) * bytes_of(T)) +"
+        " (float(min(groups * (E // groups) + E, E) * 4) if given.bias else 0.0) +"
+        " (0.0 + estimate.part0 + estimate.part0)) / rate.memory, estimate.part1 * estimate.part36 / rate.clock,"
+        " estimate.part60, (estimate.part61 * (estimate.part62 * fitted.nest_memory_latency +"
+        " (0.0 + 1.0 * (0.0 + log2(float(estimate.part27)) * estimate.part53 + log2(float(estimate.part40)) * 1.0 +"
+        f" log2(float(estimate.part21)) * estimate.part56 + log2(float(estimate.part46)) * 1.0 + log2(float({MIN})) *"
+        " 4.0 + log2(float(estimate.part32)) * 1.0)) * fitted.nest_shuffle_latency + estimate.part59 *"
+        " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part36) +"
+        " max(estimate.part61 * estimate.part62 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part63) +"
+        " fitted.nest_not_overlapped * (estimate.part1 * estimate.part36 / rate.clock + estimate.part60 +"
+        " estimate.part63))"
+    ),
+    terms=(*ROW_TERMS.items(),),
+    legal=(
+        "max(launch.elements, 1) <= 65536",
+        "config.warps * gpu.warp_size <= 1024",
+        "gpu.pdl or config.overlap == 'none'",
+    ),
+    sensible=(
+        "tile.m <= next_power_of_2(M)",
+        "min(64, next_power_of_2(M)) <= launch.elements",
+        "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
+        "launch.elements <= 128 * config.warps * gpu.warp_size",
+    ),
+    launches=(
+        runtime.Launch(
+            "grouped_routing_row",
+            programs="tiles(M, tile.m)",
+            warps="config.warps",
+            pdl="config.overlap != 'none' and config.overlap != 'within'",
+            tensors=("logits", "bias", "ids", "gates"),
+            scalars=("scale",),
+            values=(
+                "M",
+                "dtype(call.int)",
+                "tile.m",
+                "next_power_of_2(K)",
+                "K",
+                f"divides({CDIV_4} * {PART_2}, K)",
+                f"{CDIV_4} * {PART_2} - {PART_2}",
+                f"{CDIV_4} * {PART_2}",
+                "next_power_of_2(E)",
+                "E",
+                f"divides({CDIV_6} * {PART_4}, E)",
+                f"{CDIV_6} * {PART_4} - {PART_4}",
+                f"{CDIV_6} * {PART_4}",
+                "next_power_of_2(kept)",
+                "kept",
+                "divides(next_power_of_2(kept), kept)",
+                "next_power_of_2(groups)",
+                "groups",
+                "divides(next_power_of_2(groups), groups)",
+                "next_power_of_2(2)",
+                "divides(next_power_of_2(2), 2)",
+                "next_power_of_2(E // groups)",
+                f"{ESTIMATE_PART12} if {ESTIMATE_PART12} < 16 else 1",
+                f"divides({CDIV_5} * {PART_3}, E // groups)",
+                f"{CDIV_5} * {PART_3} - {PART_3}",
+                f"{CDIV_5} * {PART_3}",
+                "config.overlap",
+                "cdiv(next_power_of_2(E // groups), 16)",
+                "given.bias",
+                "cdiv(next_power_of_2(E), 16)",
+                "'' if config.cache == 'default' else 'evict_first'",
+                "max(K, 1) if K <= 16 else 0",
+                "max(kept, 1) if kept <= 16 else 0",
+                "2",
+                "next_power_of_2(max(min(2, E // groups), 1))",
+                "next_power_of_2(2) == next_power_of_2(max(min(2, E // groups), 1))",
+                "next_power_of_2(max(min(kept, groups), 1))",
+                "next_power_of_2(kept) == next_power_of_2(max(min(kept, groups), 1))",
+                "next_power_of_2(max(min(K, E), 1))",
+                "next_power_of_2(K) == next_power_of_2(max(min(K, E), 1))",
+                "2 if gpu.capability > 0 else 1",
+                "'evict_first' if config.cache == 'bypass' else ''",
+                "normalise",
+            ),
+        ),
+    ),
+)
 DESCRIPTION = runtime.Description(
     name="grouped_routing",
     digest="00670399f50b",
@@ -56,633 +454,5 @@ DESCRIPTION = runtime.Description(
             runtime.BackwardStep("grouped_routing_backward", ("bias",), ()),
         ),
     ),
-    variants=(
-        runtime.Variant(
-            name="row",
-            digest="f93c215c70c7",
-            applies=(
-                "next_power_of_2(max(min(2, E // groups), 1)) <= 4096"
-                " and next_power_of_2(max(min(kept, groups), 1)) <= 4096 and next_power_of_2(max(min(K, E), 1)) <= 4096"
-            ),
-            preferred=(
-                "max(next_power_of_2(K), next_power_of_2(groups) * next_power_of_2(E // groups), next_power_of_2(2) *"
-                " next_power_of_2(groups), next_power_of_2(kept) * next_power_of_2(E)) <= 32768"
-            ),
-            knobs=(
-                runtime.Knob(
-                    "tile.m",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    (
-                        "fit(M, min(gpu.tile, max(512, M * K // (2 * gpu.sms))) //"
-                        " max(next_power_of_2(K), next_power_of_2(groups) * next_power_of_2(E // groups),"
-                        " next_power_of_2(2) * next_power_of_2(groups), next_power_of_2(kept) * next_power_of_2(E)))"
-                    ),
-                    alternatives=(
-                        (
-                            "fit(M, min(min(gpu.tile, max(512, M * K // (2 * gpu.sms))) //"
-                            " max(next_power_of_2(K), next_power_of_2(groups) * next_power_of_2(E // groups),"
-                            " next_power_of_2(2) * next_power_of_2(groups), next_power_of_2(kept) *"
-                            " next_power_of_2(E)), gpu.tile // 2 //"
-                            " max(next_power_of_2(K), next_power_of_2(groups) * next_power_of_2(E // groups),"
-                            " next_power_of_2(2) * next_power_of_2(groups), next_power_of_2(kept) *"
-                            " next_power_of_2(E))))"
-                        ),
-                        (
-                            "fit(M, 2 * (min(gpu.tile, max(512, M * K // (2 * gpu.sms))) //"
-                            " max(next_power_of_2(K), next_power_of_2(groups) * next_power_of_2(E // groups),"
-                            " next_power_of_2(2) * next_power_of_2(groups), next_power_of_2(kept) *"
-                            " next_power_of_2(E))) if min(gpu.tile, max(512, M * K // (2 * gpu.sms))) //"
-                            " max(next_power_of_2(K), next_power_of_2(groups) * next_power_of_2(E // groups),"
-                            " next_power_of_2(2) * next_power_of_2(groups), next_power_of_2(kept) *"
-                            " next_power_of_2(E)) > 1 else min(gpu.tile, max(512, M * K // (2 * gpu.sms))) //"
-                            " max(next_power_of_2(K), next_power_of_2(groups) * next_power_of_2(E // groups),"
-                            " next_power_of_2(2) * next_power_of_2(groups), next_power_of_2(kept) *"
-                            " next_power_of_2(E)))"
-                        ),
-                        (
-                            "fit(M, 4 * (min(gpu.tile, max(512, M * K // (2 * gpu.sms))) //"
-                            " max(next_power_of_2(K), next_power_of_2(groups) * next_power_of_2(E // groups),"
-                            " next_power_of_2(2) * next_power_of_2(groups), next_power_of_2(kept) *"
-                            " next_power_of_2(E))))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "warps",
-                    (1, 2, 4, 8, 16, 32),
-                    "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))",
-                    alternatives=(
-                        "fit(16, launch.elements // 512)",
-                        "fit(32, launch.elements // 1024)",
-                        (
-                            "fit(16, launch.elements // 64) if (kept > 64 or K > 64) and launch.elements >= 1024"
-                            " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
-                        ),
-                    ),
-                ),
-                runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
-                runtime.Knob(
-                    "overlap",
-                    ("none", "late", "early", "prefetch"),
-                    (
-                        "('late' if cdiv(M, tile.m) * max(tile.m *"
-                        " cdiv(max(K, 1), cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024"
-                        " and divides(64, K) else 4) if next_power_of_2(K) >= 128 else next_power_of_2(K)) *"
-                        " (cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024 and divides(64, K) else 4)"
-                        " if next_power_of_2(K) >= 128 else next_power_of_2(K)), tile.m * next_power_of_2(groups) *"
-                        " cdiv(max(E // groups, 1), cdiv(next_power_of_2(E // groups), 8"
-                        " if next_power_of_2(E // groups) >= 1024 and divides(64, E // groups) else 4)"
-                        " if next_power_of_2(E // groups) >= 128 else next_power_of_2(E // groups)) *"
-                        " (cdiv(next_power_of_2(E // groups), 8 if next_power_of_2(E // groups) >= 1024"
-                        " and divides(64, E // groups) else 4) if next_power_of_2(E // groups) >= 128"
-                        " else next_power_of_2(E // groups)), next_power_of_2(2) * tile.m * next_power_of_2(groups),"
-                        " next_power_of_2(kept) * tile.m *"
-                        " cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
-                        " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
-                        " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
-                        " if next_power_of_2(E) >= 128 else next_power_of_2(E))) > 16384 * gpu.sms"
-                        " and cdiv(M, tile.m) * max(tile.m *"
-                        " cdiv(max(K, 1), cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024"
-                        " and divides(64, K) else 4) if next_power_of_2(K) >= 128 else next_power_of_2(K)) *"
-                        " (cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024 and divides(64, K) else 4)"
-                        " if next_power_of_2(K) >= 128 else next_power_of_2(K)), tile.m * next_power_of_2(groups) *"
-                        " cdiv(max(E // groups, 1), cdiv(next_power_of_2(E // groups), 8"
-                        " if next_power_of_2(E // groups) >= 1024 and divides(64, E // groups) else 4)"
-                        " if next_power_of_2(E // groups) >= 128 else next_power_of_2(E // groups)) *"
-                        " (cdiv(next_power_of_2(E // groups), 8 if next_power_of_2(E // groups) >= 1024"
-                        " and divides(64, E // groups) else 4) if next_power_of_2(E // groups) >= 128"
-                        " else next_power_of_2(E // groups)), next_power_of_2(2) * tile.m * next_power_of_2(groups),"
-                        " next_power_of_2(kept) * tile.m *"
-                        " cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
-                        " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
-                        " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
-                        " if next_power_of_2(E) >= 128 else next_power_of_2(E))) <= 32768 * gpu.sms else 'prefetch')"
-                        " if gpu.pdl else 'none'"
-                    ),
-                ),
-            ),
-            estimate=(
-                "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 +"
-                " float(min(M * groups * (E // groups) + M * E + M * K, M * E) * bytes_of(T)) +"
-                " (float(min(groups * (E // groups) + E, E) * 4) if given.bias else 0.0) +"
-                " (0.0 + estimate.part0 + estimate.part0)) / rate.memory, estimate.part1 * estimate.part36 /"
-                " rate.clock, estimate.part60, (estimate.part61 *"
-                " (estimate.part62 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part27)) * estimate.part53 + log2(float(estimate.part40)) *"
-                " 1.0 + log2(float(estimate.part21)) * estimate.part56 + log2(float(estimate.part46)) * 1.0 +"
-                " log2(float(min(config.warps * gpu.warp_size, estimate.part19))) * 4.0 + log2(float(estimate.part32))"
-                " * 1.0)) * fitted.nest_shuffle_latency + estimate.part59 *"
-                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part36) +"
-                " max(estimate.part61 * estimate.part62 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part63) + fitted.nest_not_overlapped *"
-                " (estimate.part1 * estimate.part36 / rate.clock + estimate.part60 + estimate.part63))"
-            ),
-            terms=(
-                (
-                    "launch.elements",
-                    (
-                        "max(tile.m * next_power_of_2(K), tile.m * next_power_of_2(groups) *"
-                        " next_power_of_2(E // groups), next_power_of_2(2) * tile.m * next_power_of_2(groups),"
-                        " next_power_of_2(kept) * tile.m * next_power_of_2(E))"
-                    ),
-                ),
-                ("estimate.part0", "float(M * K * 4)"),
-                ("estimate.part1", "float(cdiv(tiles(M, tile.m), gpu.sms))"),
-                ("estimate.part2", "float(max(E // groups, 1))"),
-                ("estimate.part3", "1.0 * estimate.part2 * float(max(groups, 1))"),
-                ("estimate.part4", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"),
-                ("estimate.part5", "estimate.part3 * estimate.part4 * float(bytes_of(T))"),
-                ("estimate.part6", "max(1.0, estimate.part4 if stride2.logits == 1 else 1.0)"),
-                (
-                    "estimate.part7",
-                    "estimate.part2 * (float(max(groups, 1)) if estimate.part2 >= float(E // groups) else 1.0)",
-                ),
-                ("estimate.part8", "1.0 * float(max(E, 1))"),
-                ("estimate.part9", "estimate.part8 * estimate.part4 * float(bytes_of(T))"),
-                ("estimate.part10", "1.0 * float(max(K, 1)) * estimate.part4"),
-                ("estimate.part11", "gcd(16, stride1.logits, M) < 16"),
-                ("estimate.part12", "gcd(16, E // groups, E, K, stride2.logits, stride2.ids, stride2.gates)"),
-                ("estimate.part13", "max(estimate.part12 if estimate.part12 < 16 else 1, 1)"),
-                (
-                    "estimate.part14",
-                    (
-                        "min(min(estimate.part13 if estimate.part11"
-                        " else gcd(16, stride1.logits, M), 16, 16 // bytes_of(T)) if stride2.logits == 1"
-                        " else 1, tile.m)"
-                    ),
-                ),
-                ("estimate.part15", "gcd(16, stride2.logits, E // groups)"),
-                (
-                    "estimate.part16",
-                    (
-                        "max(estimate.part14, min(min(estimate.part13 if estimate.part15 < 16"
-                        " else estimate.part15, gcd(16, E // groups), 16 // bytes_of(T)) if stride1.logits == 1"
-                        " else 1, next_power_of_2(E // groups)))"
-                    ),
-                ),
-                (
-                    "estimate.part17",
-                    (
-                        "cdiv(next_power_of_2(E // groups), 8 if next_power_of_2(E // groups) >= 1024"
-                        " and divides(64, E // groups) else 4) if next_power_of_2(E // groups) >= 128"
-                        " else next_power_of_2(E // groups)"
-                    ),
-                ),
-                (
-                    "estimate.part18",
-                    (
-                        "max(min(estimate.part16, min(max(tile.m * next_power_of_2(K), tile.m *"
-                        " next_power_of_2(groups) * next_power_of_2(E // groups), next_power_of_2(2) * tile.m *"
-                        " next_power_of_2(groups), next_power_of_2(kept) * tile.m * next_power_of_2(E)),"
-                        " next_power_of_2(E)) // (config.warps * gpu.warp_size)), 1)"
-                    ),
-                ),
-                ("estimate.part19", "cdiv(next_power_of_2(E // groups), estimate.part18)"),
-                (
-                    "estimate.part20",
-                    (
-                        "cdiv(cdiv(max(E // groups, 1), estimate.part17) * estimate.part17,"
-                        " min(config.warps * gpu.warp_size, estimate.part19))"
-                    ),
-                ),
-                (
-                    "estimate.part21",
-                    (
-                        "min(next_power_of_2(groups), cdiv(config.warps * gpu.warp_size * estimate.part18,"
-                        " next_power_of_2(E // groups)))"
-                    ),
-                ),
-                ("estimate.part22", "estimate.part20 * cdiv(next_power_of_2(groups), estimate.part21)"),
-                (
-                    "estimate.part23",
-                    (
-                        "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part18,"
-                        " next_power_of_2(K))))"
-                    ),
-                ),
-                (
-                    "estimate.part24",
-                    (
-                        "min(min(estimate.part13 if gcd(16, E // groups) < 16"
-                        " else gcd(16, E // groups), gcd(16, E // groups), 4) if stride1.bias == 1"
-                        " else 1, next_power_of_2(E // groups))"
-                    ),
-                ),
-                (
-                    "estimate.part25",
-                    (
-                        "max(estimate.part14, min(min(estimate.part13 if gcd(16, stride2.logits, E) < 16"
-                        " else gcd(16, stride2.logits, E), 16, 16 // bytes_of(T)) if stride1.logits == 1"
-                        " else 1, next_power_of_2(E)))"
-                    ),
-                ),
-                (
-                    "estimate.part26",
-                    (
-                        "cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
-                        " if next_power_of_2(E) >= 128 else next_power_of_2(E)"
-                    ),
-                ),
-                ("estimate.part27", "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(E), estimate.part18))"),
-                ("estimate.part28", "cdiv(cdiv(max(E, 1), estimate.part26) * estimate.part26, estimate.part27)"),
-                (
-                    "estimate.part29",
-                    (
-                        "min(min(estimate.part13 if gcd(16, E) < 16 else gcd(16, E), 16, 4) if stride1.bias == 1"
-                        " else 1, next_power_of_2(E))"
-                    ),
-                ),
-                (
-                    "estimate.part30",
-                    (
-                        "min(min(1 if estimate.part11 else gcd(16, stride1.logits, M), 16, 16 // bytes_of(T))"
-                        " if stride2.logits == 1 else 1, tile.m)"
-                    ),
-                ),
-                (
-                    "estimate.part31",
-                    (
-                        "cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024 and divides(64, K) else 4)"
-                        " if next_power_of_2(K) >= 128 else next_power_of_2(K)"
-                    ),
-                ),
-                ("estimate.part32", "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(K), estimate.part18))"),
-                (
-                    "estimate.part33",
-                    "cdiv(cdiv(max(K, 1), estimate.part31) * estimate.part31, estimate.part32) * estimate.part23",
-                ),
-                (
-                    "estimate.part34",
-                    (
-                        "16.0 + (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part16 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part22 * estimate.part23) +"
-                        " ((1.0 if estimate.part24 > 1 else fitted.nest_scalar_registers) * float(estimate.part22)"
-                        " if given.bias else 0.0) + (float(bytes_of(T)) / 4.0 if estimate.part25 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part28 * estimate.part23) +"
-                        " ((1.0 if estimate.part29 > 1 else fitted.nest_scalar_registers) * float(estimate.part28)"
-                        " if given.bias else 0.0) + (float(bytes_of(T)) / 4.0 if estimate.part30 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part33) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part22 * estimate.part23, estimate.part22, estimate.part28 *"
-                        " estimate.part23, estimate.part28, estimate.part33))) + 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part35",
-                    "min(min(estimate.part34, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part36",
-                    (
-                        "(0.0 + 1.0 * (0.0 + estimate.part5 *"
-                        " (1.0 + fitted.nest_load_run / (max(estimate.part6, estimate.part7 *"
-                        " (estimate.part4 if estimate.part7 >= float(stride2.logits) else 1.0)"
-                        " if stride1.logits == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 +"
-                        " (estimate.part3 * 4.0 * (1.0 + fitted.nest_load_run /"
-                        " (max(1.0, estimate.part7 if stride1.bias == 1 else 1.0) * 4.0)) if given.bias else 0.0) *"
-                        " (fitted.nest_l1_hit if float(min(groups * (E // groups), E) * 4) <="
-                        " float(gpu.shared_bytes // 2) else 1.0) / 1.0 + estimate.part9 *"
-                        " (1.0 + fitted.nest_load_run / (max(estimate.part6, float(max(E, 1)) *"
-                        " (estimate.part4 if float(max(E, 1)) >= float(stride2.logits) else 1.0)"
-                        " if stride1.logits == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 +"
-                        " (estimate.part8 * 4.0 * (1.0 + fitted.nest_load_run /"
-                        " (max(1.0, float(max(E, 1)) if stride1.bias == 1 else 1.0) * 4.0)) if given.bias else 0.0) *"
-                        " (fitted.nest_l1_hit if float(E * 4) <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
-                        " estimate.part10 * float(bytes_of(T)) *"
-                        " (1.0 + fitted.nest_load_run / (estimate.part6 * float(bytes_of(T)))) * 1.0 / 1.0 +"
-                        " estimate.part10 * 4.0 * (1.0 + fitted.nest_store_run /"
-                        " (max(max(1.0, estimate.part4 if stride2.ids == 1 else 1.0), float(max(K, 1)) *"
-                        " (estimate.part4 if float(max(K, 1)) >= float(stride2.ids) else 1.0) if stride1.ids == 1"
-                        " else 1.0) * 4.0)) + estimate.part10 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part4 if stride2.gates == 1 else 1.0),"
-                        " float(max(K, 1)) * (estimate.part4 if float(max(K, 1)) >= float(stride2.gates) else 1.0)"
-                        " if stride1.gates == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part34 - estimate.part35) * float(config.warps * gpu.warp_size) * 1.0)) /"
-                        " fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part37", "max(K, 1) if K <= 16 else 0"),
-                ("estimate.part38", "next_power_of_2(max(min(K, E), 1))"),
-                (
-                    "estimate.part39",
-                    (
-                        "(log2(float(estimate.part38)) * (log2(float(estimate.part38)) + 1.0) / 2.0 +"
-                        " (log2(float(estimate.part38)) + 1.0 if next_power_of_2(E) > estimate.part38 else 0.0)) *"
-                        " max(float(estimate.part38) / float(next_power_of_2(E)), 1.0)"
-                    ),
-                ),
-                (
-                    "estimate.part40",
-                    (
-                        "min(next_power_of_2(kept), cdiv(config.warps * gpu.warp_size * estimate.part18, tile.m *"
-                        " next_power_of_2(E)))"
-                    ),
-                ),
-                ("estimate.part41", "estimate.part23 * cdiv(next_power_of_2(kept), estimate.part40)"),
-                ("estimate.part42", "cdiv(next_power_of_2(groups), estimate.part21) * estimate.part23"),
-                ("estimate.part43", "max(kept, 1) if kept <= 16 else 0"),
-                ("estimate.part44", "next_power_of_2(max(min(kept, groups), 1))"),
-                (
-                    "estimate.part45",
-                    (
-                        "(log2(float(estimate.part44)) * (log2(float(estimate.part44)) + 1.0) / 2.0 +"
-                        " (log2(float(estimate.part44)) + 1.0 if next_power_of_2(groups) > estimate.part44 else 0.0))"
-                        " * max(float(estimate.part44) / float(next_power_of_2(groups)), 1.0)"
-                    ),
-                ),
-                (
-                    "estimate.part46",
-                    (
-                        "min(next_power_of_2(2), cdiv(config.warps * gpu.warp_size * estimate.part18, tile.m *"
-                        " next_power_of_2(groups)))"
-                    ),
-                ),
-                ("estimate.part47", "estimate.part42 * cdiv(next_power_of_2(2), estimate.part46)"),
-                ("estimate.part48", "cdiv(next_power_of_2(K) * tile.m, config.warps * gpu.warp_size)"),
-                ("estimate.part49", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part33)"),
-                (
-                    "estimate.part50",
-                    (
-                        "max(min(min(estimate.part13 if gcd(16, stride1.ids, M) < 16"
-                        " else gcd(16, stride1.ids, M), 16, 4) if stride2.ids == 1 else 1, tile.m),"
-                        " min(min(estimate.part13 if gcd(16, stride2.ids, K) < 16 else gcd(16, stride2.ids, K), 16, 4)"
-                        " if stride1.ids == 1 else 1, next_power_of_2(K)))"
-                    ),
-                ),
-                (
-                    "estimate.part51",
-                    (
-                        "max(min(min(estimate.part13 if gcd(16, stride1.gates, M) < 16"
-                        " else gcd(16, stride1.gates, M), 16, 4) if stride2.gates == 1 else 1, tile.m),"
-                        " min(min(estimate.part13 if gcd(16, stride2.gates, K) < 16"
-                        " else gcd(16, stride2.gates, K), 16, 4) if stride1.gates == 1 else 1, next_power_of_2(K)))"
-                    ),
-                ),
-                ("estimate.part52", "min(gpu.warp_size, cdiv(next_power_of_2(E), estimate.part18))"),
-                (
-                    "estimate.part53",
-                    (
-                        "float(estimate.part37 * 2) if estimate.part37 > 0"
-                        " else fitted.select_exchange_crossings * estimate.part39 /"
-                        " log2(float(max(next_power_of_2(E), 2)))"
-                    ),
-                ),
-                (
-                    "estimate.part54",
-                    "min(next_power_of_2(kept), cdiv(gpu.warp_size * estimate.part18, tile.m * next_power_of_2(E)))",
-                ),
-                (
-                    "estimate.part55",
-                    "min(next_power_of_2(groups), cdiv(gpu.warp_size * estimate.part18, next_power_of_2(E // groups)))",
-                ),
-                (
-                    "estimate.part56",
-                    (
-                        "float(estimate.part43 * 2) if estimate.part43 > 0"
-                        " else fitted.select_exchange_crossings * estimate.part45 /"
-                        " log2(float(max(next_power_of_2(groups), 2)))"
-                    ),
-                ),
-                (
-                    "estimate.part57",
-                    "min(next_power_of_2(2), cdiv(gpu.warp_size * estimate.part18, tile.m * next_power_of_2(groups)))",
-                ),
-                ("estimate.part58", "min(gpu.warp_size, cdiv(next_power_of_2(K), estimate.part18))"),
-                (
-                    "estimate.part59",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * (float(estimate.part23 * (1 if normalise else 0) + estimate.part33 *"
-                        " (25 + (10 if normalise else 0))) + float(estimate.part28 * estimate.part23) *"
-                        " (0.0 + (0.0 + (fitted.select_extract * float(estimate.part37) if estimate.part37 > 0"
-                        " else fitted.select_exchange * estimate.part39) * 2.0 + 1.0 + 1.0 + 1.0 + 5.0 + 1.0 + 1.0 +"
-                        " 1.0 + 16.0 + 1.0 + 1.0 + 1.0 + 1.0 + 0.0) + (1.0 if given.bias else 0.0)) +"
-                        " float(estimate.part28 * 24) + float(estimate.part28 * estimate.part23 *"
-                        " cdiv(next_power_of_2(kept), estimate.part40) * 4) + 0.0 + float(estimate.part41 * 6) +"
-                        " float(estimate.part42) * (0.0 +"
-                        " (0.0 + (fitted.select_extract * float(estimate.part43) if estimate.part43 > 0"
-                        " else fitted.select_exchange * estimate.part45) * 2.0 + 1.0 + 1.0 + 1.0 + 5.0 + 1.0 + 1.0 +"
-                        " 1.0 + 0.0)) + float(cdiv(next_power_of_2(groups), estimate.part21) * 4) +"
-                        " float(estimate.part47 * 11) + 0.0 + float(estimate.part22 * estimate.part23) *"
-                        " (0.0 + (0.0 + fitted.select_extract * 2.0 * 2.0 + 1.0 + 1.0 + 1.0 + 5.0 + 1.0 + 16.0 + 1.0 +"
-                        " 1.0 + 1.0 + 1.0 + 0.0) + (1.0 if given.bias else 0.0)) + float(estimate.part20 * 3) +"
-                        " float(estimate.part22 * 2)) + (0.0 + fitted.nest_access *"
-                        " float(cdiv(estimate.part22 * estimate.part23, estimate.part16)) / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part22, estimate.part24)) +"
-                        " (0.0 if min(estimate.part24, cdiv(next_power_of_2(E // groups) * next_power_of_2(groups),"
-                        " config.warps * gpu.warp_size)) == estimate.part18"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part22))) / 1.0"
-                        " if given.bias else 0.0) + (fitted.nest_access *"
-                        " float(cdiv(estimate.part28 * estimate.part23, estimate.part25)) +"
-                        " (0.0 if min(estimate.part25, cdiv(next_power_of_2(E) * tile.m, config.warps *"
-                        " gpu.warp_size)) == estimate.part18"
-                        " else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part28 * estimate.part23))) / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part28, estimate.part29)) +"
-                        " (0.0 if min(estimate.part29, cdiv(next_power_of_2(E), config.warps * gpu.warp_size)) =="
-                        " estimate.part18 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part28))) / 1.0 if given.bias else 0.0) +"
-                        " (fitted.nest_access * float(cdiv(estimate.part33, estimate.part30)) +"
-                        " (0.0 if min(estimate.part30, estimate.part48) == 0 else estimate.part49)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part33, estimate.part50)) +"
-                        " (0.0 if min(estimate.part50, estimate.part48) == estimate.part18 else estimate.part49)) /"
-                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part33, estimate.part51)) +"
-                        " (0.0 if min(estimate.part51, estimate.part48) == estimate.part18 else estimate.part49)) /"
-                        " 1.0) + (0.0 + float(estimate.part33) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part52)) +"
-                        " (fitted.nest_across_warps if estimate.part27 > estimate.part52 else 0.0)) * estimate.part53"
-                        " + float(estimate.part28 * estimate.part23) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part54)) +"
-                        " (fitted.nest_across_warps if estimate.part40 > estimate.part54 else 0.0)) * 1.0 +"
-                        " float(estimate.part41) * (fitted.nest_shuffle * log2(float(estimate.part55)) +"
-                        " (fitted.nest_across_warps if estimate.part21 > estimate.part55 else 0.0)) * estimate.part56"
-                        " + float(estimate.part42) * (fitted.nest_shuffle * log2(float(estimate.part57)) +"
-                        " (fitted.nest_across_warps if estimate.part46 > estimate.part57 else 0.0)) * 1.0 +"
-                        " float(estimate.part47) * (fitted.nest_shuffle *"
-                        " log2(float(min(gpu.warp_size, estimate.part19))) +"
-                        " (fitted.nest_across_warps if min(config.warps * gpu.warp_size, estimate.part19) >"
-                        " min(gpu.warp_size, estimate.part19) else 0.0)) * 4.0 + float(estimate.part23) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part58)) +"
-                        " (fitted.nest_across_warps if estimate.part32 > estimate.part58 else 0.0)) * 1.0) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part60",
-                    (
-                        "float(cdiv(tiles(M, tile.m), gpu.sms) * config.warps * gpu.warp_size) * estimate.part59 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part61",
-                    (
-                        "max(estimate.part1 / max(min(min(min(rate.registers / estimate.part35, rate.threads) /"
-                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part5 + (estimate.part3 * 4.0 if given.bias else 0.0) +"
-                        " estimate.part9 + (estimate.part8 * 4.0 if given.bias else 0.0) + estimate.part10 *"
-                        " float(bytes_of(T))), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part62", "0.0 + 1.0 * (2.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part63", "float(tiles(M, tile.m)) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.nest_warp_start", "4.06"),
-                ("fitted.nest_dram", "1.08"),
-                ("fitted.nest_memory_latency", "169.0"),
-                ("fitted.nest_shuffle_latency", "9.58"),
-                ("fitted.nest_instruction_latency", "2.87"),
-                ("fitted.nest_queueing", "126.0"),
-                ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.nest_scalar_registers", "1.6"),
-                ("fitted.nest_registers", "1.03"),
-                ("fitted.nest_load_run", "52.6"),
-                ("fitted.nest_l1_hit", "0.235"),
-                ("fitted.nest_store_run", "143.0"),
-                ("fitted.nest_spill_bytes", "5.32"),
-                ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_conversion", "8.58"),
-                ("fitted.nest_converted", "1.04"),
-                ("fitted.select_exchange_crossings", "2.37"),
-                ("fitted.nest_prologue", "40.1"),
-                ("fitted.nest_issue", "0.414"),
-                ("fitted.select_extract", "29.9"),
-                ("fitted.select_exchange", "13.5"),
-                ("fitted.nest_access", "7.56"),
-                ("fitted.nest_shuffle", "0.876"),
-                ("fitted.nest_across_warps", "25.9"),
-                ("fitted.nest_pipelined", "0.837"),
-                ("fitted.nest_dispatch", "1.96"),
-                ("invariance.batch", "M"),
-                ("invariance.is_requested", "False"),
-            ),
-            legal=(
-                "max(launch.elements, 1) <= 65536",
-                "config.warps * gpu.warp_size <= 1024",
-                "gpu.pdl or config.overlap == 'none'",
-            ),
-            sensible=(
-                "tile.m <= next_power_of_2(M)",
-                "min(64, next_power_of_2(M)) <= launch.elements",
-                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
-                "launch.elements <= 128 * config.warps * gpu.warp_size",
-            ),
-            launches=(
-                runtime.Launch(
-                    "grouped_routing_row",
-                    programs="tiles(M, tile.m)",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("logits", "bias", "ids", "gates"),
-                    scalars=("scale",),
-                    values=(
-                        "M",
-                        "dtype(call.int)",
-                        "tile.m",
-                        "next_power_of_2(K)",
-                        "K",
-                        (
-                            "divides(cdiv(max(K, 1), cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024"
-                            " and divides(64, K) else 4) if next_power_of_2(K) >= 128 else next_power_of_2(K)) *"
-                            " (cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024 and divides(64, K) else 4)"
-                            " if next_power_of_2(K) >= 128 else next_power_of_2(K)), K)"
-                        ),
-                        (
-                            "cdiv(max(K, 1), cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024"
-                            " and divides(64, K) else 4) if next_power_of_2(K) >= 128 else next_power_of_2(K)) *"
-                            " (cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024 and divides(64, K) else 4)"
-                            " if next_power_of_2(K) >= 128 else next_power_of_2(K)) -"
-                            " (cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024 and divides(64, K) else 4)"
-                            " if next_power_of_2(K) >= 128 else next_power_of_2(K))"
-                        ),
-                        (
-                            "cdiv(max(K, 1), cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024"
-                            " and divides(64, K) else 4) if next_power_of_2(K) >= 128 else next_power_of_2(K)) *"
-                            " (cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024 and divides(64, K) else 4)"
-                            " if next_power_of_2(K) >= 128 else next_power_of_2(K))"
-                        ),
-                        "next_power_of_2(E)",
-                        "E",
-                        (
-                            "divides(cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
-                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
-                            " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
-                            " if next_power_of_2(E) >= 128 else next_power_of_2(E)), E)"
-                        ),
-                        (
-                            "cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
-                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
-                            " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
-                            " if next_power_of_2(E) >= 128 else next_power_of_2(E)) -"
-                            " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
-                            " if next_power_of_2(E) >= 128 else next_power_of_2(E))"
-                        ),
-                        (
-                            "cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
-                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
-                            " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
-                            " if next_power_of_2(E) >= 128 else next_power_of_2(E))"
-                        ),
-                        "next_power_of_2(kept)",
-                        "kept",
-                        "divides(next_power_of_2(kept), kept)",
-                        "next_power_of_2(groups)",
-                        "groups",
-                        "divides(next_power_of_2(groups), groups)",
-                        "next_power_of_2(2)",
-                        "divides(next_power_of_2(2), 2)",
-                        "next_power_of_2(E // groups)",
-                        (
-                            "gcd(16, E // groups, E, K, stride2.logits, stride2.ids, stride2.gates)"
-                            " if gcd(16, E // groups, E, K, stride2.logits, stride2.ids, stride2.gates) < 16 else 1"
-                        ),
-                        (
-                            "divides(cdiv(max(E // groups, 1),"
-                            " cdiv(next_power_of_2(E // groups), 8 if next_power_of_2(E // groups) >= 1024"
-                            " and divides(64, E // groups) else 4) if next_power_of_2(E // groups) >= 128"
-                            " else next_power_of_2(E // groups)) *"
-                            " (cdiv(next_power_of_2(E // groups), 8 if next_power_of_2(E // groups) >= 1024"
-                            " and divides(64, E // groups) else 4) if next_power_of_2(E // groups) >= 128"
-                            " else next_power_of_2(E // groups)), E // groups)"
-                        ),
-                        (
-                            "cdiv(max(E // groups, 1), cdiv(next_power_of_2(E // groups), 8"
-                            " if next_power_of_2(E // groups) >= 1024 and divides(64, E // groups) else 4)"
-                            " if next_power_of_2(E // groups) >= 128 else next_power_of_2(E // groups)) *"
-                            " (cdiv(next_power_of_2(E // groups), 8 if next_power_of_2(E // groups) >= 1024"
-                            " and divides(64, E // groups) else 4) if next_power_of_2(E // groups) >= 128"
-                            " else next_power_of_2(E // groups)) -"
-                            " (cdiv(next_power_of_2(E // groups), 8 if next_power_of_2(E // groups) >= 1024"
-                            " and divides(64, E // groups) else 4) if next_power_of_2(E // groups) >= 128"
-                            " else next_power_of_2(E // groups))"
-                        ),
-                        (
-                            "cdiv(max(E // groups, 1), cdiv(next_power_of_2(E // groups), 8"
-                            " if next_power_of_2(E // groups) >= 1024 and divides(64, E // groups) else 4)"
-                            " if next_power_of_2(E // groups) >= 128 else next_power_of_2(E // groups)) *"
-                            " (cdiv(next_power_of_2(E // groups), 8 if next_power_of_2(E // groups) >= 1024"
-                            " and divides(64, E // groups) else 4) if next_power_of_2(E // groups) >= 128"
-                            " else next_power_of_2(E // groups))"
-                        ),
-                        "config.overlap",
-                        "cdiv(next_power_of_2(E // groups), 16)",
-                        "given.bias",
-                        "cdiv(next_power_of_2(E), 16)",
-                        "'' if config.cache == 'default' else 'evict_first'",
-                        "max(K, 1) if K <= 16 else 0",
-                        "max(kept, 1) if kept <= 16 else 0",
-                        "2",
-                        "next_power_of_2(max(min(2, E // groups), 1))",
-                        "next_power_of_2(2) == next_power_of_2(max(min(2, E // groups), 1))",
-                        "next_power_of_2(max(min(kept, groups), 1))",
-                        "next_power_of_2(kept) == next_power_of_2(max(min(kept, groups), 1))",
-                        "next_power_of_2(max(min(K, E), 1))",
-                        "next_power_of_2(K) == next_power_of_2(max(min(K, E), 1))",
-                        "2 if gpu.capability > 0 else 1",
-                        "'evict_first' if config.cache == 'bypass' else ''",
-                        "normalise",
-                    ),
-                ),
-            ),
-        ),
-    ),
+    variants=(ROW,),
 )

@@ -193,49 +193,50 @@ def int4_linear_hopper(
     K, N, splits, m_tiles, n_tiles, M,
     T: tl.constexpr, STAGES: tl.constexpr, MAIN: tl.constexpr, REST: tl.constexpr, REST_2: tl.constexpr,
     REST_3: tl.constexpr, PARTS: tl.constexpr, BLOCK_K: tl.constexpr, X_TRANSPOSED: tl.constexpr, JOINED: tl.constexpr,
-    BLOCK_N: tl.constexpr, W_TRANSPOSED: tl.constexpr, PINGPONG: tl.constexpr, OVERLAP: tl.constexpr,
-    REGISTERS: tl.constexpr, INT: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr, BACKS_UP: tl.constexpr,
-    BLOCK_M: tl.constexpr, HAS_ZERO: tl.constexpr, BLOCK_K_RUN: tl.constexpr, RUN: tl.constexpr, Z: tl.constexpr,
-    MAIN_PIECE: tl.constexpr, REST_PIECE: tl.constexpr, REST_2_PIECE: tl.constexpr, REST_3_PIECE: tl.constexpr,
-    STACKED: tl.constexpr, UNROLL: tl.constexpr, EVEN_K: tl.constexpr, NATIVE: tl.constexpr,
+    BLOCK_N: tl.constexpr, W_TRANSPOSED: tl.constexpr, PINGPONG: tl.constexpr, PERMUTES: tl.constexpr,
+    OVERLAP: tl.constexpr, REGISTERS: tl.constexpr, INT: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr,
+    BACKS_UP: tl.constexpr, BLOCK_M: tl.constexpr, HAS_ZERO: tl.constexpr, BLOCK_K_RUN: tl.constexpr, RUN: tl.constexpr,
+    Z: tl.constexpr, MAIN_PIECE: tl.constexpr, REST_PIECE: tl.constexpr, REST_2_PIECE: tl.constexpr,
+    REST_3_PIECE: tl.constexpr, STACKED: tl.constexpr, UNROLL: tl.constexpr, EVEN_K: tl.constexpr, NATIVE: tl.constexpr,
     x_desc, x_rest_desc, x_rest_2_desc, x_rest_3_desc, w_desc, y_desc, y_rest_desc, y_rest_2_desc, y_rest_3_desc,
 ):
     """One warp group loads, and two multiply. Writes y."""
     x_tiles = hopper.allocate_parts(T, STAGES, (MAIN, REST, REST_2, REST_3)[:PARTS], BLOCK_K, X_TRANSPOSED, JOINED)
     w_tiles = hopper.allocate_parts(tl.uint8, STAGES, (BLOCK_N,), BLOCK_K // 2, W_TRANSPOSED, False)
     ring = hopper.make_operand_ring(x_tiles + w_tiles, STAGES, True, False, 1 if PINGPONG else 2)
+    permuted = hopper.make_permuted_ring(ring) if PERMUTES else ()
     kl.pdl_wait(OVERLAP)
     gl.warp_specialize(
         [
             (
                 int4_linear_hopper_producer,
                 (
-                    ring, x_tiles, w_tiles, scale_ptr, zero_ptr, scale_stride_0, scale_stride_1, zero_stride_0,
-                    zero_stride_1, K, N, splits, m_tiles, n_tiles, M, INT, SPLIT, GROUP, BACKS_UP, BLOCK_M, BLOCK_N,
-                    BLOCK_K, PARTS, MAIN, REST, REST_2, REST_3, X_TRANSPOSED, W_TRANSPOSED, HAS_ZERO, BLOCK_K_RUN, RUN,
-                    Z, x_desc, x_rest_desc, x_rest_2_desc, x_rest_3_desc, w_desc
+                    ring, x_tiles, w_tiles, permuted, scale_ptr, zero_ptr, scale_stride_0, scale_stride_1,
+                    zero_stride_0, zero_stride_1, K, N, splits, m_tiles, n_tiles, M, INT, SPLIT, GROUP, BACKS_UP,
+                    BLOCK_M, BLOCK_N, BLOCK_K, PARTS, MAIN, REST, REST_2, REST_3, X_TRANSPOSED, W_TRANSPOSED, HAS_ZERO,
+                    BLOCK_K_RUN, RUN, Z, PERMUTES, x_desc, x_rest_desc, x_rest_2_desc, x_rest_3_desc, w_desc
                 )
             ),
             (
                 int4_linear_hopper_consumer,
                 (
-                    0, ring, w_tiles, x_tiles, scale_ptr, zero_ptr, y_ptr, partial_ptr, scale_stride_0, scale_stride_1,
-                    zero_stride_0, zero_stride_1, y_stride_0, y_stride_1, partial_stride_1, partial_stride_2,
-                    partial_stride_3, K, N, splits, m_tiles, n_tiles, M, PINGPONG, MAIN, REST, REST_2, MAIN_PIECE,
-                    PARTS, REST_PIECE, REST_2_PIECE, REST_3_PIECE, REST_3, INT, SPLIT, GROUP, BACKS_UP, BLOCK_M,
-                    BLOCK_N, BLOCK_K, STACKED, UNROLL, HAS_ZERO, BLOCK_K_RUN, RUN, Z, W_TRANSPOSED, EVEN_K, T, NATIVE,
-                    X_TRANSPOSED, JOINED, y_desc, y_rest_desc, y_rest_2_desc, y_rest_3_desc
+                    0, ring, permuted, w_tiles, x_tiles, scale_ptr, zero_ptr, y_ptr, partial_ptr, scale_stride_0,
+                    scale_stride_1, zero_stride_0, zero_stride_1, y_stride_0, y_stride_1, partial_stride_1,
+                    partial_stride_2, partial_stride_3, K, N, splits, m_tiles, n_tiles, M, PINGPONG, MAIN, REST, REST_2,
+                    MAIN_PIECE, PARTS, REST_PIECE, REST_2_PIECE, REST_3_PIECE, REST_3, INT, SPLIT, GROUP, BACKS_UP,
+                    BLOCK_M, BLOCK_N, BLOCK_K, STACKED, UNROLL, HAS_ZERO, BLOCK_K_RUN, RUN, Z, PERMUTES, W_TRANSPOSED,
+                    EVEN_K, T, NATIVE, X_TRANSPOSED, JOINED, y_desc, y_rest_desc, y_rest_2_desc, y_rest_3_desc
                 )
             ),
             (
                 int4_linear_hopper_consumer,
                 (
-                    1, ring, w_tiles, x_tiles, scale_ptr, zero_ptr, y_ptr, partial_ptr, scale_stride_0, scale_stride_1,
-                    zero_stride_0, zero_stride_1, y_stride_0, y_stride_1, partial_stride_1, partial_stride_2,
-                    partial_stride_3, K, N, splits, m_tiles, n_tiles, M, PINGPONG, MAIN, REST, REST_2, MAIN_PIECE,
-                    PARTS, REST_PIECE, REST_2_PIECE, REST_3_PIECE, REST_3, INT, SPLIT, GROUP, BACKS_UP, BLOCK_M,
-                    BLOCK_N, BLOCK_K, STACKED, UNROLL, HAS_ZERO, BLOCK_K_RUN, RUN, Z, W_TRANSPOSED, EVEN_K, T, NATIVE,
-                    X_TRANSPOSED, JOINED, y_desc, y_rest_desc, y_rest_2_desc, y_rest_3_desc
+                    1, ring, permuted, w_tiles, x_tiles, scale_ptr, zero_ptr, y_ptr, partial_ptr, scale_stride_0,
+                    scale_stride_1, zero_stride_0, zero_stride_1, y_stride_0, y_stride_1, partial_stride_1,
+                    partial_stride_2, partial_stride_3, K, N, splits, m_tiles, n_tiles, M, PINGPONG, MAIN, REST, REST_2,
+                    MAIN_PIECE, PARTS, REST_PIECE, REST_2_PIECE, REST_3_PIECE, REST_3, INT, SPLIT, GROUP, BACKS_UP,
+                    BLOCK_M, BLOCK_N, BLOCK_K, STACKED, UNROLL, HAS_ZERO, BLOCK_K_RUN, RUN, Z, PERMUTES, W_TRANSPOSED,
+                    EVEN_K, T, NATIVE, X_TRANSPOSED, JOINED, y_desc, y_rest_desc, y_rest_2_desc, y_rest_3_desc
                 )
             ),
         ],
@@ -246,14 +247,14 @@ def int4_linear_hopper(
 
 @gluon.jit
 def int4_linear_hopper_producer(
-    ring, x_tiles, w_tiles,
+    ring, x_tiles, w_tiles, permuted,
     scale_ptr, zero_ptr,
     scale_stride_0, scale_stride_1, zero_stride_0, zero_stride_1,
     K, N, splits, m_tiles, n_tiles, M,
     INT: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr, BACKS_UP: tl.constexpr, BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, PARTS: tl.constexpr, MAIN: tl.constexpr, REST: tl.constexpr,
     REST_2: tl.constexpr, REST_3: tl.constexpr, X_TRANSPOSED: tl.constexpr, W_TRANSPOSED: tl.constexpr,
-    HAS_ZERO: tl.constexpr, BLOCK_K_RUN: tl.constexpr, RUN: tl.constexpr, Z: tl.constexpr,
+    HAS_ZERO: tl.constexpr, BLOCK_K_RUN: tl.constexpr, RUN: tl.constexpr, Z: tl.constexpr, PERMUTES: tl.constexpr,
     x_desc, x_rest_desc, x_rest_2_desc, x_rest_3_desc, w_desc,
 ):
     """Keeps the ring full."""
@@ -287,12 +288,18 @@ def int4_linear_hopper_producer(
             scale_ptrs = scale_ptr + k_run * scale_stride_0 + n_ahead * scale_stride_1
             k_run_mask = k_run < K // Z
             kl.prefetch(scale_ptrs, n_ahead_mask & k_run_mask)
+            if PERMUTES:
+                if k_tile > k_first:
+                    hopper.permute_terms(ring, step - 1, x_tiles, permuted)
             step += 1
+        if PERMUTES:
+            if k_end > k_first:
+                hopper.permute_terms(ring, step - 1, x_tiles, permuted)
 
 
 @gluon.jit
 def int4_linear_hopper_consumer(
-    CONSUMER: tl.constexpr, ring, w_tiles, x_tiles,
+    CONSUMER: tl.constexpr, ring, permuted, w_tiles, x_tiles,
     scale_ptr, zero_ptr, y_ptr, partial_ptr,
     scale_stride_0, scale_stride_1, zero_stride_0, zero_stride_1, y_stride_0, y_stride_1, partial_stride_1,
     partial_stride_2, partial_stride_3,
@@ -301,8 +308,9 @@ def int4_linear_hopper_consumer(
     PARTS: tl.constexpr, REST_PIECE: tl.constexpr, REST_2_PIECE: tl.constexpr, REST_3_PIECE: tl.constexpr,
     REST_3: tl.constexpr, INT: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr, BACKS_UP: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, STACKED: tl.constexpr, UNROLL: tl.constexpr,
-    HAS_ZERO: tl.constexpr, BLOCK_K_RUN: tl.constexpr, RUN: tl.constexpr, Z: tl.constexpr, W_TRANSPOSED: tl.constexpr,
-    EVEN_K: tl.constexpr, T: tl.constexpr, NATIVE: tl.constexpr, X_TRANSPOSED: tl.constexpr, JOINED: tl.constexpr,
+    HAS_ZERO: tl.constexpr, BLOCK_K_RUN: tl.constexpr, RUN: tl.constexpr, Z: tl.constexpr, PERMUTES: tl.constexpr,
+    W_TRANSPOSED: tl.constexpr, EVEN_K: tl.constexpr, T: tl.constexpr, NATIVE: tl.constexpr, X_TRANSPOSED: tl.constexpr,
+    JOINED: tl.constexpr,
     y_desc, y_rest_desc, y_rest_2_desc, y_rest_3_desc,
 ):
     """Works out half of each tile, or every second tile."""
@@ -372,6 +380,8 @@ def int4_linear_hopper_consumer(
                 for k_tile in range(first, end, COUNT * BLOCK_K):
                     scales = hopper.taken(scales_ahead, step)
                     hopper.wait_full(ring, step, True)
+                    if PERMUTES:
+                        hopper.wait_full(permuted, step, True)
                     scales_ahead = ()
                     for ahead in tl.static_range(COUNT * STACKED):
                         k_tile_plus_ahead = k_tile + COUNT * BLOCK_K + ahead // STACKED * BLOCK_K
@@ -402,22 +412,37 @@ def int4_linear_hopper_consumer(
                         number = step + chunk
                         if chunk > 0:
                             hopper.wait_full(ring, number, True)
+                            if PERMUTES:
+                                hopper.wait_full(permuted, number, True)
                         for stack in tl.static_range(STACKED):
-                            w = hopper.first_operand(
-                                ring, number, w_tiles, (HALF * STACKED + stack) * 64, W_TRANSPOSED
-                            ).load(hopper.operand_layout(BLOCK_K, BLOCK_K // 2))
+                            if PERMUTES:
+                                w = hopper.whole_words(
+                                    ring, number, w_tiles, (HALF * STACKED + stack) * 64, W_TRANSPOSED
+                                )
+                            else:
+                                w = hopper.first_operand(
+                                    ring, number, w_tiles, (HALF * STACKED + stack) * 64, W_TRANSPOSED
+                                ).load(hopper.operand_layout(BLOCK_K, BLOCK_K // 2))
                             k = (
                                 k_tile + chunk * BLOCK_K
                                 + hopper.lanes(BLOCK_K, 1, hopper.operand_layout(BLOCK_K, BLOCK_K), INT)
                             )
                             k_mask = (k < K) | EVEN_K
                             words = w.to(INT)
-                            codes = hopper.as_terms(kl.unpack_as(words, (0, 4), 4, 1, 0, T, NATIVE))
+                            codes = kl.unpack_as(words, (0, 16, 4, 20, 8, 24, 12, 28), 4, 1, 0, T, NATIVE)
+                            if PERMUTES:
+                                codes = hopper.as_permuted_terms(codes)
+                            else:
+                                codes = hopper.as_terms(kl.unpack_as(words, (0, 4), 4, 1, 0, T, NATIVE))
                             scales_convert = kl.convert(scales[(chunk * STACKED + stack) * 2].to(INT), T)
+                            words_unpack_as = kl.unpack_as(words, (0, 16, 4, 20, 8, 24, 12, 28), 4, 1, 8, T, NATIVE)
+                            words_as_terms = hopper.as_terms(kl.unpack_as(words, (0, 4), 4, 1, 8, T, NATIVE))
                             if HAS_ZERO:
                                 codes = kl.half_subtract(codes, hopper.repeat(scales_convert, BLOCK_K, BLOCK_K), NATIVE)
+                            elif PERMUTES:
+                                codes = hopper.as_permuted_terms(words_unpack_as)
                             else:
-                                codes = hopper.as_terms(kl.unpack_as(words, (0, 4), 4, 1, 8, T, NATIVE))
+                                codes = words_as_terms
                             scales_2 = hopper.repeat(scales[(chunk * STACKED + stack) * 2 + 1], BLOCK_K, BLOCK_K)
                             w = tl.where(k_mask, kl.half_multiply(codes, scales_2, NATIVE), tl.cast(0.0, T))
                             b = hopper.second_operands(
@@ -987,4 +1012,4 @@ def int4_linear_staged_operands_hopper_merge(
     tl.store(y_ptr + kl.unfold(m, y_stride_0) + n * y_stride_1, total.to(T), m_mask & n_mask)
 
 
-KERNEL = runtime.Kernel(int4_linear, DESCRIPTION, digest="041d68a87fa5")
+KERNEL = runtime.Kernel(int4_linear, DESCRIPTION, digest="1e311dedfcf2")

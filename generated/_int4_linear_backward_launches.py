@@ -3,6 +3,1625 @@
 
 from kdsl import runtime
 
+PART = (
+    "(aligned.dy and (stride1.dy == 1 and folded2.dy * bytes.dy % 16 == 0 or folded2.dy == 1"
+    " and stride1.dy * bytes.dy % 16 == 0))"
+)
+SHARED_TERMS = {
+    "aligned.dy_aligned": "True",
+    "bytes.dy_aligned": "2",
+    "stride2.dy_aligned": "cdiv(N, 16) * 16 if M > 1 else 0",
+    "stride1.dy_aligned": "1 if cdiv(N, 16) * 16 > 1 else 0",
+    "operands.aligned.dy": f"1 if config.operands == 'aligned' and not {PART} else aligned.dy",
+    "operands.span.dy": f"M * cdiv(N, 16) * 16 if config.operands == 'aligned' and not {PART} else span.dy",
+    "operands.folded2.dy": (
+        f"(cdiv(N, 16) * 16 if M > 1 else 0) if config.operands == 'aligned' and not {PART} else folded2.dy"
+    ),
+    "operands.stride1.dy": (
+        f"(1 if cdiv(N, 16) * 16 > 1 else 0) if config.operands == 'aligned' and not {PART} else stride1.dy"
+    ),
+    "launch.swap": "config.swap == 'yes'",
+    "launch.height": "M",
+    "launch.width": "K",
+    "launch.length": "N",
+    "launch.batches": "1",
+    "launch.bytes": "2",
+    "launch.tiles": "tiles(M, tile.m) * tiles(K, tile.k)",
+    "launch.steps": "cdiv(launch.length, tile.n)",
+    "estimate.gemm.tiles": "float(tiles(M, tile.m) * tiles(K, tile.k))",
+    "estimate.gemm.turns": "ceil(estimate.gemm.tiles * float(split.n) / float(gpu.sms))",
+    "estimate.gemm.steps": "cdiv(cdiv(N, tile.n), split.n)",
+    "fitted.planner_copy_launch": "2500.0",
+    "fitted.planner_copy": "1.25",
+    "fitted.gemm_launch_cycles": "2640.0",
+    "fitted.gemm_merge_cycles": "1520.0",
+    "fitted.gemm_partial_traffic": "1.79",
+    "fitted.gemm_narrow_cycles": "0.0906",
+    "fitted.gemm_sector_cycles": "0.575",
+    "fitted.gemm_store": "0.0384",
+    "invariance.batch": "M",
+    "invariance.is_requested": "False",
+    "invariance.columns": "K",
+}
+MAX = "max(tile.m if launch.swap else tile.k, 32 + (tile.m if launch.swap else tile.k) // 2)"
+PART_2 = (
+    "(stride1.dx == 1 and K % 16 == 0 and folded2.dx % 16 == 0 or folded2.dx == 1 and M % 16 == 0"
+    " and stride1.dx % 16 == 0)"
+)
+FLOAT = "float(min(K, 16) if stride1.dx == 1 else 16 if folded2.dx == 1 else 1)"
+SHARED_TERMS_2 = {
+    "launch.tma": "config.loads == 'tma'",
+    "launch.resident": "0 if config.grid == 'tiles' else 1 if config.grid == 'persistent' else 2",
+    "launch.accumulators": "1",
+    "launch.registers": "launch.accumulators * tile.m * tile.k // (config.warps * gpu.warp_size)",
+    "launch.first_tile": "0",
+    "launch.column_tiles": "launch.full_waves if config.tail == 'halved' else tiles(K, tile.k)",
+    "launch.result_bytes": "2 * tile.m * tile.k // config.pieces",
+    "launch.shared_bytes": "max(config.stages * launch.stage_bytes + launch.other_bytes, launch.result_bytes)",
+    "estimate.gemm.occupancy": (
+        "estimate.gemm.turns / ceil(estimate.gemm.turns /"
+        " (float(launch.resident) if launch.resident > 0"
+        " else floor(max(min(float(gpu.shared_bytes) / float(launch.shared_bytes), rate.registers /"
+        " (float(config.warps * gpu.warp_size) * min(estimate.gemm.registers, 255.0))), 1.0))))"
+    ),
+    "estimate.gemm.multiplying": (
+        "0.0 + float(cdiv(cdiv(N, tile.n), split.n)) *"
+        " (0.0 + float(tile.k if launch.swap else tile.m) *"
+        f" ((float({MAX}) if (tile.k if launch.swap else tile.m) >= 64 and config.warps >= 4"
+        " else 1.5 * float(tile.m if launch.swap else tile.k)) if gpu.capability >= 90"
+        " else float(tile.m if launch.swap else tile.k)) * (float(tile.n * 2) / rate.mma))"
+    ),
+    "estimate.gemm.fetching": (
+        "estimate.gemm.steps * fitted.gemm_latency_cycles /"
+        " (estimate.gemm.occupancy * float(max(config.stages - 1, 1)))"
+    ),
+    "estimate.gemm.tile": (
+        "(overlapped(estimate.gemm.multiplying + estimate.gemm.computing, estimate.gemm.loading,"
+        " estimate.gemm.fetching) + (fitted.gemm_sum_wait_cycles *"
+        " float(cdiv(cdiv(N, tile.n), split.n) * cdiv(tile.n, 128) if launch.accumulators > 1 else 0) + 0.0 *"
+        " fitted.gemm_mask_wait_cycles + fitted.gemm_stalls * (estimate.gemm.computing + estimate.gemm.narrow)) /"
+        " estimate.gemm.occupancy) * (1.0 + 0.01 * max(estimate.gemm.registers - 255.0, 0.0)) +"
+        " (1.0 * (fitted.gemm_flat_tile_cycles if launch.resident > 0 and estimate.gemm.turns > 1.0"
+        " and split.n == 1 else fitted.gemm_tile_cycles) +"
+        " (0.045 * float(tile.m) * float(tile.k) if launch.width * 2 % 32 == 16 and launch.tma and split.n == 1"
+        " else 0.0)) / estimate.gemm.occupancy + float(tile.m * tile.k) *"
+        " (4.0 * fitted.gemm_store * 1.0 if split.n > 1"
+        " else 0.0 / rate.lanes + (0.0 + (fitted.gemm_store * 2.0 +"
+        " (0.0 if launch.tma and K * bytes.dx % 16 == 0 and aligned.dx and stride1.dx == 1 and K > 0"
+        f" and describable(M, folded2.dx, bytes.dx) or aligned.dx and {PART_2}"
+        f" else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles / {FLOAT}) / 2.0)))"
+    ),
+    "launch.row_tiles": "max(tiles(M, tile.m), 1)",
+    "launch.full_waves": "launch.row_tiles * tiles(K, tile.k) // gpu.sms * gpu.sms // launch.row_tiles",
+    "launch.tail_tiles": "tiles(K - launch.full_waves * tile.k, tile.k // 2)",
+    "fitted.gemm_memory": "1.17",
+    "fitted.gemm_tail_share": "0.707",
+    "fitted.gemm_load": "0.337",
+    "fitted.gemm_zero_fill": "1.57",
+    "fitted.gemm_address": "0.188",
+    "fitted.gemm_latency_cycles": "1410.0",
+    "fitted.gemm_sum_wait_cycles": "133.0",
+    "fitted.gemm_mask_wait_cycles": "2000.0",
+    "fitted.gemm_stalls": "0.994",
+    "fitted.gemm_flat_tile_cycles": "1540.0",
+    "fitted.gemm_tile_cycles": "2410.0",
+}
+PART_3 = "(operands.folded2.dy if operands.folded2.dy == 1 else operands.stride1.dy)"
+DESCRIBABLE = (
+    "describable(N if operands.folded2.dy == 1 else M, operands.stride1.dy if operands.folded2.dy == 1"
+    " else operands.folded2.dy, bytes.dy)"
+)
+PART_4 = (
+    "(operands.stride1.dy == 1 and N % 8 == 0 and operands.folded2.dy % 8 == 0 or operands.folded2.dy == 1"
+    " and M % 16 == 0 and operands.stride1.dy % 16 == 0)"
+)
+PART_5 = (
+    f"(gpu.tma and operands.aligned.dy and {PART_3} == 1 and (M if operands.folded2.dy == 1 else N) > 0"
+    f" and {DESCRIBABLE} or operands.aligned.dy and {PART_4})"
+)
+PART_6 = (
+    "(not given.zero or aligned.zero and stride1.zero == 1 and N % 16 == 0"
+    " and (stride2.zero if given.zero else 0) % 16 == 0)"
+)
+PART_7 = (
+    f"(0 if launch.tma and operands.aligned.dy and {PART_3} == 1 and (M if operands.folded2.dy == 1 else N) > 0"
+    f" and {DESCRIBABLE} or operands.aligned.dy and {PART_4} else 1)"
+)
+PART_8 = (
+    f"(0.0 if launch.tma and operands.aligned.dy and {PART_3} == 1 and (M if operands.folded2.dy == 1 else N) > 0"
+    f" and {DESCRIBABLE} or operands.aligned.dy and {PART_4}"
+    " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+    " float(min(N, 16) if operands.stride1.dy == 1 else 16 if operands.folded2.dy == 1 else 1))"
+)
+FLOAT_2 = "float(max(tile.m - M, 0) * tile.n * 2 if launch.tma else 0)"
+PART_9 = (
+    f"(0.0 if launch.tma and operands.aligned.dy and {PART_3} == 1 and (M if operands.folded2.dy == 1 else N) > 0"
+    f" and {DESCRIBABLE} else fitted.gemm_address)"
+)
+PART_10 = "(float((launch.accumulators - 1) * tile.n) / 128.0)"
+PRODUCT_TERMS = {
+    "launch.needs_work": "True",
+    "launch.is_narrow": (
+        f"not {PART_5} and N == launch.length or not {PART_6} and N == launch.length"
+        " or not (aligned.scale and stride1.scale == 1 and N % 8 == 0 and stride2.scale % 8 == 0)"
+        " and N == launch.length"
+    ),
+    "launch.stage_bytes": "max((tile.m * tile.n * 16 + tile.k * tile.n * 28) // 8, 1)",
+    "launch.other_bytes": "tile.k * tile.n * 16 // 8 + 2048 + (launch.result_bytes if launch.resident else 0)",
+    "estimate.gemm.registers": (
+        "float(launch.registers + 56) + float(3 *"
+        f" (tile.m * tile.n * {PART_7} + tile.k * tile.n *"
+        " (0 if not given.zero or aligned.zero and stride1.zero == 1 and N % 16 == 0"
+        " and (stride2.zero if given.zero else 0) % 16 == 0 else 1) + tile.k * tile.n *"
+        " (0 if aligned.scale and stride1.scale == 1 and N % 8 == 0 and stride2.scale % 8 == 0 else 1))) /"
+        " float(config.warps * gpu.warp_size)"
+    ),
+    "estimate.gemm.narrow": (
+        "0.0 + float(cdiv(cdiv(N, tile.n), split.n)) *"
+        f" (0.0 + float(tile.m * tile.n) * {PART_8} + float(tile.k * tile.n) *"
+        " (0.0 if not given.zero or aligned.zero and stride1.zero == 1 and N % 16 == 0"
+        " and (stride2.zero if given.zero else 0) % 16 == 0"
+        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles / float(min(N, 16) if stride1.zero == 1 else 1))"
+        " + float(tile.k * tile.n) * (0.0 if aligned.scale and stride1.scale == 1 and N % 8 == 0"
+        " and stride2.scale % 8 == 0 else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+        " float(min(N, 16) if stride1.scale == 1 else 1)))"
+    ),
+    "estimate.gemm.loading": (
+        "0.0 + float(cdiv(cdiv(N, tile.n), split.n)) *"
+        " (fitted.gemm_load * (float((tile.m * tile.n * 16 + tile.k * tile.n * 28) // 8) + fitted.gemm_zero_fill *"
+        f" {FLOAT_2}) / (rate.l2 / (rate.clock * float(gpu.sms)))) + estimate.gemm.narrow"
+    ),
+    "estimate.gemm.computing": (
+        "(0.0 + float(cdiv(cdiv(N, tile.n), split.n)) *"
+        f" (0.0 + float(tile.m * tile.n) * {PART_9} + float(tile.k * tile.n) * fitted.gemm_address +"
+        " float(tile.k * tile.n) * fitted.gemm_address +"
+        " (0.0 + float(tile.m * tile.n) * 0.0 + float(tile.k * tile.n) * fitted.gemm_unpack_staged) +"
+        f" float(tile.m * tile.k) * {PART_10}) + 0.0) / rate.lanes"
+    ),
+    "launch.tail_stages": (
+        "min(config.stages * launch.stage_bytes // max((tile.m * tile.n * 16 + tile.k // 2 * tile.n * 28) // 8, 1), 8)"
+    ),
+    "estimate.part0": "min(K * N, K / Z * N)",
+    "fitted.gemm_unpack_staged": "6.55",
+}
+OPERANDS_KNOB = runtime.Knob(
+    "operands",
+    ("given", "aligned"),
+    "'given'",
+    alternatives=(
+        f"'aligned' if not {PART} else 'given'",
+    ),
+)
+TILE_M_KNOB = runtime.Knob(
+    "tile.m",
+    (16, 32, 64, 128, 256),
+    "max(fit(launch.height, 128), 16)",
+    alternatives=(
+        "max(fit(launch.height, 64), 16)",
+        "max(fit(launch.height, min(256 if launch.width <= 128 or launch.needs_work else 128, 256)), 16)",
+        (
+            "max(16 if gpu.tma and gpu.shared_bytes > 160000 and not launch.needs_work and not launch.is_narrow"
+            " and launch.bytes == 2 and launch.batches * launch.height >= 12 * gpu.sms and launch.height > 32"
+            " and launch.length >= 2048 and launch.width <= 32 else fit(launch.height, 128), 16)"
+        ),
+    ),
+)
+PART_11 = (
+    "(32768 if gpu.shared_bytes > 160000 and gpu.tma and not launch.is_narrow and not launch.needs_work else 16384)"
+)
+FIT = f"fit(launch.width, min({PART_11} // launch.accumulators // tile.m, 256 if tile.m > 32 else 128))"
+MIN = f"min({FIT}, 128 if tile.m > 64 and not launch.needs_work and not launch.is_narrow else 64)"
+TILE_N_DEFAULT = (
+    "max(fit(launch.length, min(((64 if launch.length % 128 == 64 else 128) if gpu.shared_bytes > 160000 else 128)"
+    " if tile.m <= 32 else 64, (gpu.shared_bytes - 16384) // (2 * (tile.m + tile.k) * launch.bytes))), 32)"
+)
+MIN_2 = "min(gpu.sms // max(launch.tiles, 1), launch.steps, 64)"
+MIN_3 = "min(2 * gpu.sms // max(launch.tiles, 1), launch.steps, 64)"
+MIN_4 = "min(4 * gpu.sms // max(launch.tiles, 1), launch.steps, 64)"
+MIN_5 = "min(8 * gpu.sms // max(launch.tiles, 1), launch.steps, 64)"
+WARPS_KNOB = runtime.Knob(
+    "warps",
+    (2, 4, 8),
+    (
+        "8 if tile.m * tile.k * max(launch.bytes // 2, 1) > (16384 if gpu.shared_bytes > 160000 and gpu.tma else 8192)"
+        " or launch.accumulators * tile.m * tile.k > 16384 or launch.is_narrow and tile.m > 64 else 4"
+    ),
+)
+GRID_KNOB = runtime.Knob(
+    "grid",
+    ("tiles", "persistent", "paired"),
+    (
+        "'persistent' if (1 if (split.n * launch.tiles > gpu.sms or tile.m * tile.k >= 32768 and split.n == 1)"
+        " and launch.tma and config.warps == 8 and not launch.is_narrow else 0) else 'tiles'"
+    ),
+)
+PIECES_KNOB = runtime.Knob(
+    "pieces",
+    (1, 2, 4),
+    (
+        "fit(tile.k // 16, min(launch.registers // 32, 4))"
+        " if not (launch.tma and K * bytes.dx % 16 == 0 and aligned.dx and stride1.dx == 1 and K > 0"
+        f" and describable(M, folded2.dx, bytes.dx) or aligned.dx and {PART_2}) and split.n == 1 else 2"
+        " if launch.resident and tile.k > 128 else 1"
+    ),
+)
+PART_12 = (
+    "(gpu.shared_bytes // (2 if 2 * (3 * launch.stage_bytes + launch.other_bytes) <= gpu.shared_bytes"
+    " and split.n * launch.tiles > gpu.sms and config.warps < 8 and tile.m > 32 else 1) - launch.other_bytes)"
+)
+GROUP_KNOB = runtime.Knob("group", (1, 4, 8, 16), "8")
+TAIL_KNOB = runtime.Knob(
+    "tail",
+    ("whole", "halved"),
+    "'whole'",
+    alternatives=(
+        (
+            "'halved' if launch.full_waves > 0 and launch.tail_tiles > 0"
+            " and launch.row_tiles * launch.tail_tiles <= gpu.sms and split.n == 1 and tile.m > 64"
+            " and tile.k >= (128 if launch.swap else 64) and config.warps == 8 else 'whole'"
+        ),
+    ),
+)
+OVERLAP_KNOB = runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.pdl else 'none'")
+PART_13 = (
+    "(fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy * float(M * N) * 2.0 / rate.memory"
+    f" if config.operands == 'aligned' and not {PART} else 0.0)"
+)
+FLOAT_3 = "float(cdiv(launch.row_tiles * launch.column_tiles * split.n, gpu.sms))"
+PART_14 = (
+    "((fitted.gemm_launch_cycles + fitted.gemm_tail_share * estimate.gemm.tile) / rate.clock"
+    " if config.tail == 'halved' else 0.0)"
+)
+PART_15 = (
+    "(fitted.gemm_merge_cycles / rate.clock + fitted.gemm_partial_traffic *"
+    " float(4 * split.n * launch.batches * launch.height * launch.width) / rate.l2 if split.n > 1 else 0.0)"
+)
+LEGAL = "config.tail != 'halved' or split.n == 1 and tile.k >= 64"
+SENSIBLE = "tile.m <= max(next_power_of_2(launch.height), 16)"
+SENSIBLE_2 = "tile.m >= min(next_power_of_2(launch.height) // 2, 64)"
+SENSIBLE_3 = "tile.k <= max(next_power_of_2(launch.width), 16)"
+SENSIBLE_4 = "tile.k >= min(next_power_of_2(launch.width), 64) or launch.tiles <= 8 * gpu.sms"
+SENSIBLE_5 = "tile.n * launch.bytes >= min(64, launch.length)"
+SENSIBLE_6 = "not launch.resident or launch.resident * gpu.sms < split.n * launch.tiles"
+SENSIBLE_7 = "config.pieces == 1 or split.n == 1 and tile.m * tile.k >= 8192 * config.pieces"
+SENSIBLE_8 = "launch.resident * launch.shared_bytes <= gpu.shared_bytes"
+SENSIBLE_9 = (
+    "config.tail != 'halved' or launch.full_waves > 0 and launch.tail_tiles > 0"
+    " and launch.row_tiles * launch.tail_tiles <= gpu.sms and split.n == 1 and tile.m > 64"
+    " and tile.k >= (128 if launch.swap else 64)"
+)
+SENSIBLE_10 = "config.group == 8 or tiles(M, tile.m) > max(config.group // 2, 4)"
+DY_ALIGNED_TENSOR = runtime.Tensor(
+    "dy_aligned",
+    "T",
+    ("M", "cdiv(N, 16) * 16"),
+    role="scratch",
+    exists=f"config.operands == 'aligned' and not {PART}",
+    strides=("cdiv(N, 16) * 16", "1"),
+    otherwise="dy",
+)
+PARTIAL_TENSOR = runtime.Tensor("partial", "f32", ("1", "split.n", "M", "K"), role="scratch", exists="split.n > 1")
+FIT_2 = "fit(cdiv(N, 16) * 16, 2048 if stride1.dy == 1 else 64)"
+PDL = "config.overlap != 'none' and config.overlap != 'within'"
+GCD = "gcd(16, cdiv(N, 16) * 16, folded2.dy, stride2.dy_aligned)"
+INT4_LINEAR_BACKWARD_PRODUCT_ALIGN_LAUNCH = runtime.Launch(
+    "int4_linear_backward_product_align",
+    programs=(
+        f"tiles(M, fit(M, 2048 // {FIT_2})) * tiles(cdiv(N, 16) * 16, {FIT_2}) if config.operands == 'aligned'"
+        f" and not {PART} else 0"
+    ),
+    warps="4",
+    pdl=PDL,
+    tensors=("dy", "dy_aligned"),
+    scalars=(),
+    values=(
+        f"tiles(cdiv(N, 16) * 16, {FIT_2})",
+        "N",
+        "M",
+        "dtype(call.int)",
+        f"fit(M, 2048 // {FIT_2})",
+        FIT_2,
+        (
+            "0 if stride1.dy == 1 and stride1.dy_aligned == 1 and cdiv(N, 16) * 16 > 0"
+            f" and cdiv(N, 16) * 16 % 2 == 1 else {GCD} if {GCD} < 16 else 1"
+        ),
+        f"divides({FIT_2}, cdiv(N, 16) * 16)",
+        "config.overlap",
+        "gpu.sms * 16",
+        f"cdiv({FIT_2}, 16)",
+    ),
+)
+PROGRAMS = (
+    "min(split.n * tiles(M, tile.m) * launch.column_tiles, launch.resident * gpu.sms) if launch.resident"
+    " else split.n * tiles(M, tile.m) * launch.column_tiles"
+)
+TENSORS = ("dy_aligned", "w", "scale", "zero", "dx", "partial")
+VALUE = "'early' if config.overlap == 'late' and split.n > 1 else config.overlap"
+VALUE_2 = "launch.tma and not (launch.tma and operands.folded2.dy == 1)"
+GCD_2 = "gcd(16, N, operands.folded2.dy, stride2.zero if given.zero else 0, stride2.scale)"
+VALUE_3 = "(True if launch.swap else False) and gpu.reuses_registers"
+SHAPE = ("N if operands.folded2.dy == 1 else M", "M if operands.folded2.dy == 1 else N")
+STRIDES = (
+    "operands.stride1.dy if operands.folded2.dy == 1 else operands.folded2.dy",
+    "operands.folded2.dy if operands.folded2.dy == 1 else operands.stride1.dy",
+)
+DY_ALIGNED_DESCRIPTOR = runtime.Descriptor(
+    "dy_aligned",
+    when=(
+        f"launch.tma and operands.aligned.dy and {PART_3} == 1 and (M if operands.folded2.dy == 1 else N) > 0"
+        f" and {DESCRIBABLE}"
+    ),
+    shape=SHAPE,
+    strides=STRIDES,
+    block=("tile.n if operands.folded2.dy == 1 else tile.m", "tile.m if operands.folded2.dy == 1 else tile.n"),
+    offset="0",
+)
+WHEN = (
+    "launch.tma and K * bytes.dx % 16 == 0 and aligned.dx and stride1.dx == 1 and K > 0"
+    " and describable(M, folded2.dx, bytes.dx)"
+)
+DX_DESCRIPTOR = runtime.Descriptor(
+    "dx",
+    when=WHEN,
+    shape=("M", "K"),
+    strides=("folded2.dx", "stride1.dx"),
+    block=("tile.m", "tile.k // config.pieces"),
+    offset="0",
+)
+PROGRAMS_2 = "launch.row_tiles * launch.tail_tiles if config.tail == 'halved' else 0"
+DX_DESCRIPTOR_2 = runtime.Descriptor(
+    "dx",
+    when=WHEN,
+    shape=("M", "K"),
+    strides=("folded2.dx", "stride1.dx"),
+    block=("tile.m", "tile.k // 2"),
+    offset="0",
+)
+PROGRAMS_3 = "tiles(M, 4) * tiles(K, fit(launch.width, 128)) if split.n > 1 else 0"
+VALUES = (
+    "K", "tiles(M, 4)", "tiles(K, fit(launch.width, 128))", "M", "split.n", "dtype(call.int)", "config.overlap", "4",
+    "fit(launch.width, 128)", "dtype(T)",
+)
+PRODUCT = runtime.Variant(
+    name="product",
+    digest="6ceecb185c8c",
+    preferred="True",
+    knobs=(
+        OPERANDS_KNOB,
+        TILE_M_KNOB,
+        runtime.Knob(
+            "tile.k",
+            (16, 32, 64, 128, 256),
+            (
+                f"max(fit({FIT}, 3 * launch.batches * cdiv(launch.height, tile.m) * launch.width // (2 * gpu.sms)),"
+                f" {MIN}, 16)"
+            ),
+            alternatives=(
+                f"max(fit({FIT}, {FIT}), {MIN}, 16)",
+                f"max(fit({FIT}, {FIT} // 2), {MIN}, 16)",
+                f"max(fit({FIT}, {FIT} // 4), {MIN}, 16)",
+            ),
+        ),
+        runtime.Knob(
+            "tile.n",
+            (16, 32, 64, 128, 256, 512),
+            TILE_N_DEFAULT,
+            alternatives=(
+                (
+                    "256 if gpu.tma and gpu.shared_bytes > 160000 and not launch.needs_work"
+                    " and not launch.is_narrow and launch.bytes == 2 and tile.m == 16 and tile.k == 64"
+                    f" and launch.length >= 2048 else {TILE_N_DEFAULT}"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "split.n",
+            (1, 2, 3, 4, 6, 8, 12, 16, 32, 64),
+            (
+                f"max(fit({MIN_2}, {MIN_2}), 3 * fit({MIN_2} // 3, {MIN_2} // 3) * int({MIN_2} >= 3)"
+                f" if {MIN_2} < 16 else 1)"
+            ),
+            alternatives=(
+                "1",
+                (
+                    f"max(fit({MIN_3}, {MIN_3}), 3 * fit({MIN_3} // 3, {MIN_3} // 3) * int({MIN_3} >= 3)"
+                    f" if {MIN_3} < 16 else 1)"
+                ),
+                (
+                    f"max(fit({MIN_4}, {MIN_4}), 3 * fit({MIN_4} // 3, {MIN_4} // 3) * int({MIN_4} >= 3)"
+                    f" if {MIN_4} < 16 else 1)"
+                ),
+                (
+                    f"max(fit({MIN_5}, {MIN_5}), 3 * fit({MIN_5} // 3, {MIN_5} // 3) * int({MIN_5} >= 3)"
+                    f" if {MIN_5} < 16 else 1)"
+                ),
+            ),
+        ),
+        WARPS_KNOB,
+        runtime.Knob(
+            "loads",
+            ("pointers", "tma"),
+            (
+                "'tma' if gpu.tma and (tile.m > 32 and launch.height > 48 or gpu.tma"
+                " and gpu.shared_bytes > 160000 and not launch.needs_work and not launch.is_narrow"
+                " and launch.bytes == 2 and tile.m == 16 and tile.k == 64 and launch.length >= 2048"
+                f" and tile.n == 256 or not (operands.aligned.dy and {PART_4} and {PART_6} and aligned.scale"
+                " and stride1.scale == 1 and N % 8 == 0 and stride2.scale % 8 == 0)) else 'pointers'"
+            ),
+        ),
+        runtime.Knob("swap", ("no", "yes"), "'yes' if gpu.capability == 90 and tile.k >= 64 else 'no'"),
+        GRID_KNOB,
+        PIECES_KNOB,
+        runtime.Knob(
+            "stages",
+            (1, 2, 3, 4, 5, 6, 7, 8),
+            (
+                f"max(min({PART_12} // launch.stage_bytes, 6 if gpu.tma and gpu.shared_bytes > 160000"
+                " and not launch.needs_work and not launch.is_narrow and launch.bytes == 2"
+                " and launch.batches * launch.height >= 12 * gpu.sms and launch.height > 32"
+                " and launch.length >= 2048 and launch.width <= 32 and tile.m == 16 else 3, launch.steps + 1), 1)"
+            ),
+        ),
+        GROUP_KNOB,
+        TAIL_KNOB,
+        OVERLAP_KNOB,
+    ),
+    estimate=(
+        f"0.0 + {PART_13} + (fitted.gemm_launch_cycles / rate.clock +"
+        f" overlapped({FLOAT_3} * estimate.gemm.tile / rate.clock, fitted.gemm_memory *"
+        " (0.0 + 1.0 * float(M * N * 2) + 1.0 * float(min(K * N, N * (K / 2))) +"
+        " (1.0 * float(estimate.part0) if given.zero else 0.0) + 1.0 * float(estimate.part0 * 2) + 1.0 *"
+        f" float(M * K * 2)) / rate.memory)) + {PART_14} + {PART_15}"
+    ),
+    terms=(*SHARED_TERMS.items(), *SHARED_TERMS_2.items(), *PRODUCT_TERMS.items()),
+    legal=(
+        "launch.shared_bytes <= gpu.shared_bytes",
+        "launch.registers <= 512",
+        "tile.n >= 32",
+        "tile.k >= 2",
+        "gpu.tma or not launch.tma",
+        "tile.k >= 16 * config.pieces",
+        LEGAL,
+        "gpu.pdl or config.overlap == 'none'",
+    ),
+    sensible=(
+        SENSIBLE,
+        SENSIBLE_2,
+        SENSIBLE_3,
+        SENSIBLE_4,
+        "tile.n <= max(next_power_of_2(launch.length), 32)",
+        SENSIBLE_5,
+        "split.n == 1 or split.n <= launch.steps and split.n * launch.tiles <= 8 * gpu.sms",
+        "config.warps == 4 or launch.registers >= 4",
+        "launch.registers <= 128 * launch.accumulators",
+        SENSIBLE_6,
+        SENSIBLE_7,
+        SENSIBLE_8,
+        "config.stages >= min(launch.steps, 2)",
+        SENSIBLE_9,
+        SENSIBLE_10,
+        f"config.operands == 'given' or not {PART}",
+    ),
+    scratch=(
+        DY_ALIGNED_TENSOR,
+        PARTIAL_TENSOR,
+    ),
+    launches=(
+        INT4_LINEAR_BACKWARD_PRODUCT_ALIGN_LAUNCH,
+        runtime.Launch(
+            "int4_linear_backward_product",
+            programs=PROGRAMS,
+            warps="config.warps",
+            pdl=PDL,
+            tensors=TENSORS,
+            scalars=(),
+            values=(
+                "K", "N", "split.n", "tiles(M, tile.m)", "launch.column_tiles", "M", "launch.first_tile",
+                "dtype(call.int)", VALUE, "launch.resident > 0", "split.n > 1", "launch.resident > 0 and split.n == 1",
+                "config.group", VALUE_2, "tile.m", "tile.k", "divides(tile.k, K)", "launch.swap",
+                f"{GCD_2} if {GCD_2} < 16 else 1", "tile.n", "config.stages", "divides(tile.n, N)",
+                "launch.tma and operands.folded2.dy == 1", "given.zero", "tile.k // 2", "dtype(T)",
+                "gpu.capability >= 80", "Z", VALUE_3, "config.pieces",
+            ),
+            descriptors=(
+                DY_ALIGNED_DESCRIPTOR,
+                DX_DESCRIPTOR,
+            ),
+            options=(
+                ("num_stages", "config.stages"),
+            ),
+        ),
+        runtime.Launch(
+            "int4_linear_backward_product",
+            programs=PROGRAMS_2,
+            warps="config.warps",
+            pdl=PDL,
+            tensors=TENSORS,
+            scalars=(),
+            values=(
+                "K", "N", "split.n", "tiles(M, tile.m)", "launch.tail_tiles", "M", "2 * launch.full_waves",
+                "dtype(call.int)", VALUE, "False", "split.n > 1", "False", "config.group", VALUE_2, "tile.m",
+                "tile.k // 2", "divides(tile.k // 2, K)", "launch.swap", f"{GCD_2} if {GCD_2} < 16 else 1", "tile.n",
+                "launch.tail_stages", "divides(tile.n, N)", "launch.tma and operands.folded2.dy == 1", "given.zero",
+                "tile.k // 2 // 2", "dtype(T)", "gpu.capability >= 80", "Z", VALUE_3, "1",
+            ),
+            descriptors=(
+                DY_ALIGNED_DESCRIPTOR,
+                DX_DESCRIPTOR_2,
+            ),
+            options=(
+                ("num_stages", "launch.tail_stages"),
+            ),
+        ),
+        runtime.Launch(
+            "int4_linear_backward_product_merge",
+            programs=PROGRAMS_3,
+            warps="4",
+            pdl=PDL,
+            tensors=("dx", "partial"),
+            scalars=(),
+            values=VALUES,
+        ),
+    ),
+)
+ESTIMATE_PART12_1 = "gcd(16, N, K, stride2.zero if given.zero else 0, stride2.scale, stride2.w_staged)"
+MAX_2 = "max(M * N + M * K + N * (K / 2) + K / Z * N + M * K, 262144)"
+SHARED_TERMS_3 = {
+    "aligned.w_staged": "True",
+    "bytes.w_staged": "2",
+    "stride2.w_staged": "cdiv(K, 16) * 16 if N > 1 else 0",
+    "stride1.w_staged": "1 if K > 1 else 0",
+    "span.w_staged": "N * cdiv(K, 16) * 16",
+    "launch.elements_1": "tile.n_1 * tile.k_1",
+    "estimate.part0_1": "min(N * K, K / Z * N)",
+    "estimate.part1_1": "float(N * K * 2)",
+    "estimate.part2_1": "tiles(N, tile.n_1) * tiles(K, tile.k_1)",
+    "estimate.part3_1": "float(max(K, 1)) / float(cdiv(max(K, 1), tile.k_1))",
+    "estimate.part4_1": "float(max(N, 1)) / float(cdiv(max(N, 1), tile.n_1))",
+    "estimate.part5_1": "1.0 * estimate.part3_1 * estimate.part4_1 * 1.0",
+    "estimate.part6_1": "1.0 * estimate.part3_1 * estimate.part4_1 * 2.0",
+    "estimate.part7_1": (
+        "min(min(1 if gcd(16, stride1.w, N) < 16 else gcd(16, stride1.w, N), 16) if stride2.w == 1 else 1, tile.n_1)"
+    ),
+    "estimate.part8_1": "max(min(estimate.part7_1, tile.n_1 * tile.k_1 // (config.warps_1 * gpu.warp_size)), 1)",
+    "estimate.part9_1": "cdiv(tile.k_1, min(config.warps_1 * gpu.warp_size, cdiv(tile.k_1, estimate.part8_1)))",
+    "estimate.part10_1": (
+        "estimate.part9_1 * cdiv(tile.n_1, min(tile.n_1,"
+        " cdiv(config.warps_1 * gpu.warp_size * estimate.part8_1, tile.k_1)))"
+    ),
+    "estimate.part11_1": "gcd(16, stride2.zero if given.zero else 0, N)",
+    "estimate.part12_1": ESTIMATE_PART12_1,
+    "estimate.part13_1": "max(estimate.part12_1 if estimate.part12_1 < 16 else 1, 1)",
+    "estimate.part14_1": (
+        "min(min(estimate.part13_1 if estimate.part11_1 < 16 else estimate.part11_1, 16) if stride1.zero == 1"
+        " else 1, tile.n_1)"
+    ),
+    "estimate.part15_1": (
+        "min(min(estimate.part13_1 if gcd(16, stride2.scale, N) < 16 else gcd(16, stride2.scale, N), 16, 8)"
+        " if stride1.scale == 1 else 1, tile.n_1)"
+    ),
+    "estimate.part16_1": (
+        "16.0 + (0.0 + (0.25 if estimate.part7_1 > 1 else fitted.nest_scalar_registers) * float(estimate.part10_1) +"
+        " ((0.25 if estimate.part14_1 > 1 else fitted.nest_scalar_registers) * float(estimate.part10_1)"
+        " if given.zero else 0.0) + (0.5 if estimate.part15_1 > 1 else fitted.nest_scalar_registers) *"
+        " float(estimate.part10_1) + 0.0 + fitted.nest_registers * float(estimate.part10_1)) + 1.0"
+    ),
+    "estimate.part17_1": "min(min(estimate.part16_1, 255.0), rate.registers / float(config.warps_1 * gpu.warp_size))",
+    "estimate.part18_1": (
+        "(0.0 + 1.0 * (0.0 + estimate.part5_1 *"
+        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part4_1 if stride2.w == 1 else 1.0), estimate.part3_1 /"
+        " 4.0) * 1.0)) * 1.0 / 1.0 + (estimate.part5_1 *"
+        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part4_1 if stride1.zero == 1 else 1.0) * 1.0))"
+        " if given.zero else 0.0) * 1.0 / 1.0 + estimate.part6_1 *"
+        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part4_1 if stride1.scale == 1 else 1.0) * 2.0)) * 1.0 / 1.0"
+        " + estimate.part6_1 * (1.0 + fitted.nest_store_run /"
+        " (max(max(1.0, estimate.part4_1 if stride2.w_staged == 1 else 1.0), estimate.part3_1 *"
+        " (estimate.part4_1 if estimate.part3_1 >= float(stride2.w_staged) else 1.0) if stride1.w_staged == 1"
+        " else 1.0) * 2.0))) + fitted.nest_spill_bytes *"
+        " ((estimate.part16_1 - estimate.part17_1) * float(config.warps_1 * gpu.warp_size) * 1.0)) /"
+        " fitted.nest_sm_bytes"
+    ),
+    "estimate.part19_1": "float(cdiv(estimate.part2_1, gpu.sms)) * estimate.part18_1 / rate.clock",
+    "estimate.part20_1": "cdiv(tile.k_1 * tile.n_1, config.warps_1 * gpu.warp_size)",
+    "estimate.part21_1": "fitted.nest_conversion + fitted.nest_converted * float(estimate.part10_1)",
+    "estimate.part22_1": (
+        "max(min(min(estimate.part13_1 if gcd(16, stride1.w_staged, N) < 16 else gcd(16, stride1.w_staged, N), 16, 8)"
+        " if stride2.w_staged == 1 else 1, tile.n_1),"
+        " min(min(estimate.part13_1 if gcd(16, stride2.w_staged, K) < 16 else gcd(16, stride2.w_staged, K), 16, 8)"
+        " if stride1.w_staged == 1 else 1, tile.k_1))"
+    ),
+    "estimate.part23_1": (
+        "fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue *"
+        " float(estimate.part9_1 * 25 + estimate.part10_1 * (8 + (1 if given.zero else 0))) +"
+        " (0.0 + fitted.nest_access * float(cdiv(estimate.part10_1, estimate.part7_1)) / 1.0 +"
+        " ((fitted.nest_access * float(cdiv(estimate.part10_1, estimate.part14_1)) +"
+        " (0.0 if min(estimate.part14_1, estimate.part20_1) == 0 else estimate.part21_1)) / 1.0 if given.zero"
+        " else 0.0) + (fitted.nest_access * float(cdiv(estimate.part10_1, estimate.part15_1)) +"
+        " (0.0 if min(estimate.part15_1, estimate.part20_1) == 0 else estimate.part21_1)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part10_1, estimate.part22_1)) +"
+        " (0.0 if min(estimate.part22_1, estimate.part20_1) == estimate.part8_1 else estimate.part21_1)) / 1.0) + 0.0"
+        " + 0.0))"
+    ),
+    "estimate.part24_1": (
+        "float(cdiv(estimate.part2_1, gpu.sms) * config.warps_1 * gpu.warp_size) * estimate.part23_1 / rate.lanes /"
+        " rate.clock"
+    ),
+    "estimate.part25_1": (
+        "max(float(cdiv(estimate.part2_1, gpu.sms)) /"
+        " max(min(min(min(rate.registers / estimate.part17_1, rate.threads) / float(config.warps_1 * gpu.warp_size),"
+        " float(gpu.shared_bytes) / max(0.0 * (0.0 + estimate.part5_1 + (estimate.part5_1 if given.zero else 0.0) +"
+        " estimate.part6_1), 1.0)), 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part26_1": "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))",
+    "estimate.part27_1": "float(estimate.part2_1) * fitted.nest_dispatch / rate.clock",
+    "fitted.nest_launch": "964.0",
+    "fitted.nest_warp_start": "4.06",
+    "fitted.nest_dram": "1.08",
+    "fitted.nest_l2_share": "0.305",
+    "fitted.nest_l2_bypassed": "1.85",
+    "fitted.nest_memory_latency": "169.0",
+    "fitted.nest_shuffle_latency": "9.58",
+    "fitted.nest_instruction_latency": "2.87",
+    "fitted.nest_queueing": "126.0",
+    "fitted.nest_not_overlapped": "0.0927",
+    "fitted.nest_scalar_registers": "1.6",
+    "fitted.nest_registers": "1.03",
+    "fitted.nest_load_run": "52.6",
+    "fitted.nest_store_run": "143.0",
+    "fitted.nest_spill_bytes": "5.32",
+    "fitted.nest_sm_bytes": "48.1",
+    "fitted.nest_conversion": "8.58",
+    "fitted.nest_converted": "1.04",
+    "fitted.nest_prologue": "40.1",
+    "fitted.nest_issue": "0.414",
+    "fitted.nest_access": "7.56",
+    "fitted.nest_pipelined": "0.837",
+    "fitted.nest_dispatch": "1.96",
+    "invariance.outgrows_plan": f"N * K > 16 * {MAX_2}",
+}
+PART_16 = "(stride1.w_staged if stride1.w_staged == 1 else stride2.w_staged)"
+DESCRIBABLE_2 = (
+    "describable(N if stride1.w_staged == 1 else K, stride2.w_staged if stride1.w_staged == 1"
+    " else stride1.w_staged, bytes.w_staged)"
+)
+PART_17 = (
+    "(stride2.w_staged == 1 and N % 16 == 0 and stride1.w_staged % 16 == 0 or stride1.w_staged == 1 and K % 8 == 0"
+    " and stride2.w_staged % 8 == 0)"
+)
+STAGED_OPERANDS_PRODUCT_TERMS = {
+    "launch.needs_work": "False",
+    "launch.is_narrow": (
+        f"not {PART_5} and N == launch.length or not"
+        f" (gpu.tma and aligned.w_staged and {PART_16} == 1 and (K if stride1.w_staged == 1 else N) > 0"
+        f" and {DESCRIBABLE_2} or aligned.w_staged and {PART_17}) and N == launch.length"
+    ),
+    "launch.stage_bytes": "max((tile.m * tile.n * 16 + tile.k * tile.n * 16) // 8, 1)",
+    "launch.other_bytes": "2048 + (launch.result_bytes if launch.resident else 0)",
+    "estimate.gemm.registers": (
+        "float(launch.registers + 56) + float(3 *"
+        f" (tile.m * tile.n * {PART_7} + tile.k * tile.n *"
+        f" (0 if launch.tma and aligned.w_staged and {PART_16} == 1 and (K if stride1.w_staged == 1 else N) > 0"
+        f" and {DESCRIBABLE_2} or aligned.w_staged and {PART_17} else 1))) / float(config.warps * gpu.warp_size)"
+    ),
+    "estimate.gemm.narrow": (
+        "0.0 + float(cdiv(cdiv(N, tile.n), split.n)) *"
+        f" (0.0 + float(tile.m * tile.n) * {PART_8} + float(tile.k * tile.n) *"
+        f" (0.0 if launch.tma and aligned.w_staged and {PART_16} == 1 and (K if stride1.w_staged == 1 else N) > 0"
+        f" and {DESCRIBABLE_2} or aligned.w_staged and {PART_17}"
+        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+        " float(min(N, 16) if stride2.w_staged == 1 else 16 if stride1.w_staged == 1 else 1)))"
+    ),
+    "estimate.gemm.loading": (
+        "0.0 + float(cdiv(cdiv(N, tile.n), split.n)) *"
+        " (fitted.gemm_load * (float((tile.m * tile.n * 16 + tile.k * tile.n * 16) // 8) + fitted.gemm_zero_fill *"
+        f" {FLOAT_2}) / (rate.l2 / (rate.clock * float(gpu.sms)))) + estimate.gemm.narrow"
+    ),
+    "estimate.gemm.computing": (
+        "(0.0 + float(cdiv(cdiv(N, tile.n), split.n)) *"
+        f" (0.0 + float(tile.m * tile.n) * {PART_9} + float(tile.k * tile.n) *"
+        f" (0.0 if launch.tma and aligned.w_staged and {PART_16} == 1 and (K if stride1.w_staged == 1 else N) > 0"
+        f" and {DESCRIBABLE_2} else fitted.gemm_address) +"
+        f" (0.0 + float(tile.m * tile.n) * 0.0 + float(tile.k * tile.n) * 0.0) + float(tile.m * tile.k) * {PART_10}) +"
+        " 0.0) / rate.lanes"
+    ),
+    "launch.tail_stages": (
+        "min(config.stages * launch.stage_bytes // max((tile.m * tile.n * 16 + tile.k // 2 * tile.n * 16) // 8, 1), 8)"
+    ),
+}
+TILE_K_1_VALUES = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768)
+MIN_6 = "min(gpu.tile, max(512, N * K // (2 * gpu.sms)), 64)"
+TILE_K_1_KNOB = runtime.Knob(
+    "tile.k_1",
+    TILE_K_1_VALUES,
+    f"fit(K, {MIN_6})",
+    alternatives=(
+        (
+            "fit(K, min(gpu.tile, max(512, N * K // (2 * gpu.sms)), 64 if 8 * K >= 448 * cdiv(K, 64) else 32"
+            f" if 8 * K >= 224 * cdiv(K, 32) else 16) if 5 * K < 4 * fit(K, {MIN_6}) * cdiv(K, fit(K, {MIN_6}))"
+            f" else {MIN_6})"
+        ),
+    ),
+    group="_1",
+)
+CACHE_1_KNOB = runtime.Knob(
+    "cache_1",
+    ("default", "stream", "bypass"),
+    "'stream' if 0.0 + float(N * K * 2) <= rate.l2_bytes else 'default'",
+    group="_1",
+)
+ORDER_1_KNOB = runtime.Knob("order_1", ("inner", "outer"), "'inner'", group="_1")
+TILE_N_1_KNOB = runtime.Knob(
+    "tile.n_1",
+    TILE_K_1_VALUES,
+    "fit(N, min(gpu.tile, max(512, N * K // (2 * gpu.sms))) // tile.k_1)",
+    group="_1",
+)
+WARPS_1_KNOB = runtime.Knob(
+    "warps_1",
+    (1, 2, 4, 8, 16, 32),
+    "fit(16, max(launch.elements_1 // 512, min(launch.elements_1 // 128, 4)))",
+    group="_1",
+)
+OVERLAP_1_KNOB = runtime.Knob(
+    "overlap_1",
+    ("none", "late", "early", "prefetch"),
+    (
+        "('late' if cdiv(N, tile.n_1) * cdiv(K, tile.k_1) * tile.n_1 * tile.k_1 > 16384 * gpu.sms"
+        " and cdiv(N, tile.n_1) * cdiv(K, tile.k_1) * tile.n_1 * tile.k_1 <= 32768 * gpu.sms else 'prefetch')"
+        " if gpu.pdl else 'none'"
+    ),
+    group="_1",
+)
+FIT_3 = f"fit(launch.width, min({PART_11} // launch.accumulators // tile.m, 256 if tile.m > 32 else 64))"
+MIN_7 = f"min({FIT_3}, 128 if tile.m > 64 and not launch.needs_work and not launch.is_narrow else 64)"
+PART_18 = (
+    "(128 if tile.m * tile.k * max(launch.bytes // 2, 1) >= (16384 if gpu.tma and operands.folded2.dy == 1 else 8192)"
+    " or gpu.shared_bytes <= 160000 else 256)"
+)
+TILE_N_DEFAULT_2 = (
+    "max(fit(launch.length, min(min(256 if gpu.tma and gpu.shared_bytes > 160000 and not launch.needs_work"
+    " and not launch.is_narrow and launch.bytes == 2 and launch.batches * launch.height >= 12 * gpu.sms"
+    " and launch.height > 32 and launch.length >= 2048 and launch.width <= 32 and tile.m == 16"
+    f" else {PART_18} // launch.bytes, 32 if tile.m * tile.k >= 8192 else 64) if launch.is_narrow else 256"
+    " if gpu.tma and gpu.shared_bytes > 160000 and not launch.needs_work and not launch.is_narrow"
+    " and launch.bytes == 2 and launch.batches * launch.height >= 12 * gpu.sms and launch.height > 32"
+    " and launch.length >= 2048 and launch.width <= 32 and tile.m == 16"
+    f" else {PART_18} // launch.bytes, (gpu.shared_bytes - 16384) // (2 * (tile.m + tile.k) * launch.bytes))), 16)"
+)
+MIN_8 = "min(gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64)"
+MIN_9 = "min((2 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64)"
+MIN_10 = "min((4 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64)"
+MIN_11 = "min((8 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64)"
+PART_19 = (
+    "((fitted.nest_launch + fitted.nest_warp_start * float(config.warps_1)) / rate.clock +"
+    " overlapped(fitted.nest_dram * (0.0 + float(min(N * K, N * (K / 2))) +"
+    " (float(estimate.part0_1) if given.zero else 0.0) + float(estimate.part0_1 * 2) +"
+    " (0.0 + estimate.part1_1 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes *"
+    " (fitted.nest_l2_bypassed if config.cache_1 == 'bypass' else 1.0) / max(estimate.part1_1, 1.0), 0.0))) /"
+    " rate.memory, estimate.part19_1, estimate.part24_1,"
+    " (estimate.part25_1 * (estimate.part26_1 * fitted.nest_memory_latency + 0.0 * fitted.nest_shuffle_latency +"
+    " estimate.part23_1 * max(float(config.warps_1) / 4.0, fitted.nest_instruction_latency) + estimate.part18_1) +"
+    " max(estimate.part25_1 * estimate.part26_1 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part27_1) +"
+    " fitted.nest_not_overlapped * (estimate.part19_1 + estimate.part24_1 + estimate.part27_1))"
+)
+PART_20 = "(0.0 + 1.0 * float(M * N * 2) + 1.0 * float(min(K * N, N * K) * 2) + 1.0 * float(M * K * 2))"
+SENSIBLE_11 = "min(64, next_power_of_2(K) * next_power_of_2(N)) <= launch.elements_1"
+SENSIBLE_12 = "config.warps_1 == 1 or 2 * config.warps_1 * gpu.warp_size <= launch.elements_1"
+SENSIBLE_13 = "launch.elements_1 <= 128 * config.warps_1 * gpu.warp_size"
+SCRATCH = (
+    runtime.Tensor("w_staged", "T", ("N", "K"), role="scratch", strides=("cdiv(K, 16) * 16", "1")),
+    DY_ALIGNED_TENSOR,
+    PARTIAL_TENSOR,
+)
+INT4_LINEAR_BACKWARD_W_STAGED_TILED_LAUNCH = runtime.Launch(
+    "int4_linear_backward_w_staged_tiled",
+    programs="tiles(N, tile.n_1) * tiles(K, tile.k_1)",
+    warps="config.warps_1",
+    pdl="config.overlap_1 != 'none' and config.overlap_1 != 'within'",
+    tensors=("w", "scale", "zero", "w_staged"),
+    scalars=(),
+    values=(
+        "tiles(N, tile.n_1)", "tiles(K, tile.k_1)", "N", "K", "config.order_1 == 'outer'", "dtype(call.int)",
+        "tile.n_1", f"{ESTIMATE_PART12_1} if {ESTIMATE_PART12_1} < 16 else 1", "divides(tile.n_1, N)", "tile.k_1",
+        "divides(tile.k_1, K)", "config.overlap_1", "gpu.sms * (64 // config.warps_1)", "given.zero", "Z",
+        "cdiv(tile.n_1, 16)", "'' if config.cache_1 == 'default' else 'evict_first'", "dtype(T)",
+    ),
+)
+GCD_3 = "gcd(16, N, K, operands.folded2.dy, stride2.w_staged)"
+WHEN_2 = (
+    f"launch.tma and aligned.w_staged and {PART_16} == 1 and (K if stride1.w_staged == 1 else N) > 0"
+    f" and {DESCRIBABLE_2}"
+)
+SHAPE_2 = ("N if stride1.w_staged == 1 else K", "K if stride1.w_staged == 1 else N")
+STRIDES_2 = (
+    "stride2.w_staged if stride1.w_staged == 1 else stride1.w_staged",
+    "stride1.w_staged if stride1.w_staged == 1 else stride2.w_staged",
+)
+STAGED_OPERANDS_PRODUCT = runtime.Variant(
+    name="staged_operands_product",
+    digest="174cd1ba8e06",
+    applies=f"N * K <= 16 * {MAX_2}",
+    preferred="True",
+    knobs=(
+        TILE_K_1_KNOB,
+        CACHE_1_KNOB,
+        ORDER_1_KNOB,
+        TILE_N_1_KNOB,
+        WARPS_1_KNOB,
+        OVERLAP_1_KNOB,
+        OPERANDS_KNOB,
+        TILE_M_KNOB,
+        runtime.Knob(
+            "tile.k",
+            (16, 32, 64, 128, 256),
+            (
+                f"max(fit({FIT_3}, 3 * launch.batches * cdiv(launch.height, tile.m) * launch.width // (2 * gpu.sms)),"
+                f" {MIN_7}, 16)"
+            ),
+            alternatives=(
+                f"max(fit({FIT_3}, {FIT_3}), {MIN_7}, 16)",
+                f"max(fit({FIT_3}, {FIT_3} // 2), {MIN_7}, 16)",
+                f"max(fit({FIT_3}, {FIT_3} // 4), {MIN_7}, 16)",
+            ),
+        ),
+        runtime.Knob(
+            "tile.n",
+            (16, 32, 64, 128, 256, 512),
+            TILE_N_DEFAULT_2,
+            alternatives=(
+                (
+                    "256 if gpu.tma and gpu.shared_bytes > 160000 and not launch.needs_work"
+                    " and not launch.is_narrow and launch.bytes == 2 and tile.m == 16 and tile.k == 64"
+                    f" and launch.length >= 2048 else {TILE_N_DEFAULT_2}"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "split.n",
+            (1, 2, 3, 4, 6, 8, 12, 16, 32, 64),
+            (
+                f"max(fit({MIN_8}, {MIN_8}), 3 * fit({MIN_8} // 3, {MIN_8} // 3) * int({MIN_8} >= 3)"
+                f" if {MIN_8} < 16 else 1)"
+            ),
+            alternatives=(
+                "1",
+                (
+                    f"max(fit({MIN_9}, {MIN_9}), 3 * fit({MIN_9} // 3, {MIN_9} // 3) * int({MIN_9} >= 3)"
+                    f" if {MIN_9} < 16 else 1)"
+                ),
+                (
+                    f"max(fit({MIN_10}, {MIN_10}), 3 * fit({MIN_10} // 3, {MIN_10} // 3) * int({MIN_10} >= 3)"
+                    f" if {MIN_10} < 16 else 1)"
+                ),
+                (
+                    f"max(fit({MIN_11}, {MIN_11}), 3 * fit({MIN_11} // 3, {MIN_11} // 3) * int({MIN_11} >= 3)"
+                    f" if {MIN_11} < 16 else 1)"
+                ),
+            ),
+        ),
+        WARPS_KNOB,
+        runtime.Knob(
+            "loads",
+            ("pointers", "tma"),
+            (
+                "'tma' if gpu.tma and (tile.m > 32 and launch.height > 48 or gpu.tma"
+                " and gpu.shared_bytes > 160000 and not launch.needs_work and not launch.is_narrow"
+                " and launch.bytes == 2 and tile.m == 16 and tile.k == 64 and launch.length >= 2048"
+                f" and tile.n == 256 or not (operands.aligned.dy and {PART_4} and aligned.w_staged and {PART_17}))"
+                " else 'pointers'"
+            ),
+        ),
+        runtime.Knob("swap", ("no", "yes"), "'yes' if gpu.capability == 90 and tile.k >= 64 and tile.m < 64 else 'no'"),
+        GRID_KNOB,
+        PIECES_KNOB,
+        runtime.Knob(
+            "stages",
+            (1, 2, 3, 4, 5, 6, 7, 8),
+            (
+                f"max(min({PART_12} // launch.stage_bytes, 6 if gpu.tma and gpu.shared_bytes > 160000"
+                " and not launch.needs_work and not launch.is_narrow and launch.bytes == 2"
+                " and launch.batches * launch.height >= 12 * gpu.sms and launch.height > 32"
+                " and launch.length >= 2048 and launch.width <= 32 and tile.m == 16 else 8 if tile.m > 32"
+                " and split.n * launch.tiles <= gpu.sms or gpu.tma and gpu.shared_bytes > 160000"
+                " and not launch.needs_work and not launch.is_narrow and launch.bytes == 2 and tile.m == 16"
+                " and tile.k == 64 and launch.length >= 2048 and tile.n == 256 else 3 if tile.m <= 32"
+                " and cdiv(split.n * launch.tiles, gpu.sms) == 3 and launch.stage_bytes > 16384"
+                " else 4, launch.steps + 1), 1)"
+            ),
+        ),
+        GROUP_KNOB,
+        TAIL_KNOB,
+        OVERLAP_KNOB,
+    ),
+    estimate=(
+        f"0.0 + {PART_19} + (0.0 + {PART_13} + (fitted.gemm_launch_cycles / rate.clock +"
+        f" overlapped({FLOAT_3} * estimate.gemm.tile / rate.clock, fitted.gemm_memory * {PART_20} / rate.memory)) +"
+        f" {PART_14} + {PART_15})"
+    ),
+    terms=(
+        *SHARED_TERMS.items(), *SHARED_TERMS_2.items(), *SHARED_TERMS_3.items(), *STAGED_OPERANDS_PRODUCT_TERMS.items(),
+    ),
+    legal=(
+        "launch.shared_bytes <= gpu.shared_bytes",
+        "launch.registers <= 512",
+        "tile.n >= 16",
+        "gpu.tma or not launch.tma",
+        "tile.k >= 16 * config.pieces",
+        LEGAL,
+        "gpu.pdl or config.overlap == 'none'",
+        "max(launch.elements_1, 1) <= 65536",
+        "config.warps_1 * gpu.warp_size <= 1024",
+        "gpu.pdl or config.overlap_1 == 'none'",
+    ),
+    sensible=(
+        SENSIBLE,
+        SENSIBLE_2,
+        SENSIBLE_3,
+        SENSIBLE_4,
+        "tile.n <= max(next_power_of_2(launch.length), 16)",
+        SENSIBLE_5,
+        "split.n == 1 or split.n <= launch.steps // 2 and split.n * launch.tiles <= 8 * gpu.sms",
+        "config.warps == 4 or launch.registers >= 4",
+        "launch.registers <= 128 * launch.accumulators",
+        SENSIBLE_6,
+        SENSIBLE_7,
+        SENSIBLE_8,
+        "config.stages >= min(launch.steps, 2)",
+        SENSIBLE_9,
+        SENSIBLE_10,
+        f"config.operands == 'given' or not {PART}",
+        "tile.k_1 <= next_power_of_2(K)",
+        "tile.n_1 <= next_power_of_2(N)",
+        SENSIBLE_11,
+        SENSIBLE_12,
+        SENSIBLE_13,
+    ),
+    scratch=SCRATCH,
+    launches=(
+        INT4_LINEAR_BACKWARD_W_STAGED_TILED_LAUNCH,
+        INT4_LINEAR_BACKWARD_PRODUCT_ALIGN_LAUNCH,
+        runtime.Launch(
+            "int4_linear_backward_staged_operands_product",
+            programs=PROGRAMS,
+            warps="config.warps",
+            pdl=PDL,
+            tensors=("dy_aligned", "dx", "w_staged", "partial"),
+            scalars=(),
+            values=(
+                "K", "N", "split.n", "tiles(M, tile.m)", "launch.column_tiles", "M", "launch.first_tile",
+                "dtype(call.int)", VALUE, "launch.resident > 0", "split.n > 1", "launch.resident > 0 and split.n == 1",
+                "config.group", VALUE_2, "tile.m", "tile.k", f"{GCD_3} if {GCD_3} < 16 else 1", "divides(tile.k, K)",
+                "launch.swap", "tile.n", "config.stages", "divides(tile.n, N)",
+                "launch.tma and operands.folded2.dy == 1", "launch.tma and stride1.w_staged == 1", "config.pieces",
+                "dtype(T)",
+            ),
+            descriptors=(
+                DY_ALIGNED_DESCRIPTOR,
+                runtime.Descriptor(
+                    "w_staged",
+                    when=WHEN_2,
+                    shape=SHAPE_2,
+                    strides=STRIDES_2,
+                    block=(
+                        "tile.n if stride1.w_staged == 1 else tile.k", "tile.k if stride1.w_staged == 1 else tile.n",
+                    ),
+                    offset="0",
+                ),
+                DX_DESCRIPTOR,
+            ),
+            options=(
+                ("num_stages", "config.stages"),
+            ),
+        ),
+        runtime.Launch(
+            "int4_linear_backward_staged_operands_product",
+            programs=PROGRAMS_2,
+            warps="config.warps",
+            pdl=PDL,
+            tensors=("dy_aligned", "dx", "w_staged", "partial"),
+            scalars=(),
+            values=(
+                "K", "N", "split.n", "tiles(M, tile.m)", "launch.tail_tiles", "M", "2 * launch.full_waves",
+                "dtype(call.int)", VALUE, "False", "split.n > 1", "False", "config.group", VALUE_2, "tile.m",
+                "tile.k // 2", f"{GCD_3} if {GCD_3} < 16 else 1", "divides(tile.k // 2, K)", "launch.swap", "tile.n",
+                "launch.tail_stages", "divides(tile.n, N)", "launch.tma and operands.folded2.dy == 1",
+                "launch.tma and stride1.w_staged == 1", "1", "dtype(T)",
+            ),
+            descriptors=(
+                DY_ALIGNED_DESCRIPTOR,
+                runtime.Descriptor(
+                    "w_staged",
+                    when=WHEN_2,
+                    shape=SHAPE_2,
+                    strides=STRIDES_2,
+                    block=(
+                        "tile.n if stride1.w_staged == 1 else tile.k // 2",
+                        "tile.k // 2 if stride1.w_staged == 1 else tile.n",
+                    ),
+                    offset="0",
+                ),
+                DX_DESCRIPTOR_2,
+            ),
+            options=(
+                ("num_stages", "launch.tail_stages"),
+            ),
+        ),
+        runtime.Launch(
+            "int4_linear_backward_staged_operands_product_merge",
+            programs=PROGRAMS_3,
+            warps="4",
+            pdl=PDL,
+            tensors=("dx", "partial"),
+            scalars=(),
+            values=VALUES,
+        ),
+    ),
+)
+MIN_12 = "min(estimate.gemm.tiles * float(split.n), float(gpu.sms))"
+OVERLAPPED = (
+    "overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying + fitted.gemm_hopper_load_power *"
+    " estimate.gemm.loading + fitted.gemm_hopper_contention * estimate.gemm.computing, estimate.gemm.loading,"
+    " estimate.gemm.computing, (0.0 + estimate.gemm.steps *"
+    " (fitted.gemm_hopper_step_cycles + fitted.gemm_hopper_wait_cycles * (0.0 / float(config.unroll)))) /"
+    " estimate.gemm.occupancy, estimate.gemm.steps * fitted.gemm_hopper_gather_cycles * 0.0, estimate.gemm.fetching)"
+)
+PART_21 = (
+    "(float(tile.m * tile.k) * (4.0 * fitted.gemm_store * 1.0 if split.n > 1"
+    " else 0.0 / rate.lanes + (0.0 + (fitted.gemm_store * 2.0 +"
+    " (0.0 if gpu.tma and K * bytes.dx % 16 == 0 and aligned.dx and stride1.dx == 1 and K > 0"
+    f" and describable(M, folded2.dx, bytes.dx) or aligned.dx and {PART_2}"
+    f" else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles / {FLOAT}) / 2.0))))"
+)
+PART_22 = (
+    f"(fitted.gemm_hopper_partials * {PART_21} if split.n > 1"
+    " else float((tile.k if launch.swap else tile.m) *"
+    " (config.pieces + 1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) + min(hopper.rest_3, 1) - 1)) / 128.0 *"
+    f" fitted.gemm_hopper_piece_cycles + max(fitted.gemm_hopper_epilogue * {PART_21}, 0.0) +"
+    f" max(fitted.gemm_hopper_pointers * 0.0 * {MIN_12} * rate.clock / rate.memory - {OVERLAPPED}, 0.0))"
+)
+STAGED_OPERANDS_HOPPER_TERMS = {
+    "launch.resident": "2 if config.grid == 'paired' else 1",
+    "launch.column_tiles": "tiles(launch.width, tile.k)",
+    "hopper.main": (
+        "fit(tile.m if launch.swap else tile.k, tile.m if launch.swap else tile.k)"
+        " if (tile.m if launch.swap else tile.k) > 0 else 0"
+    ),
+    "hopper.rest": (
+        "fit((tile.m if launch.swap else tile.k) - hopper.main, (tile.m if launch.swap else tile.k) - hopper.main)"
+        " if (tile.m if launch.swap else tile.k) - hopper.main > 0 else 0"
+    ),
+    "hopper.rest_2": (
+        "fit((tile.m if launch.swap else tile.k) - hopper.main - hopper.rest, (tile.m if launch.swap else tile.k) -"
+        " hopper.main - hopper.rest) if (tile.m if launch.swap else tile.k) - hopper.main - hopper.rest > 0 else 0"
+    ),
+    "hopper.rest_3": (
+        "fit((tile.m if launch.swap else tile.k) - hopper.main - hopper.rest - hopper.rest_2,"
+        " (tile.m if launch.swap else tile.k) - hopper.main - hopper.rest - hopper.rest_2)"
+        " if (tile.m if launch.swap else tile.k) - hopper.main - hopper.rest - hopper.rest_2 > 0 else 0"
+    ),
+    "hopper.is_joined": (
+        "gpu.joins_tiles and 1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) + min(hopper.rest_3, 1) > 1"
+        " and tile.n * launch.bytes == 128 and not"
+        " (launch.swap and gpu.tma and operands.folded2.dy == 1 or not launch.swap and gpu.tma"
+        " and stride1.w_staged == 1)"
+    ),
+    "hopper.is_eager": (
+        "(tile.k if launch.swap else tile.m) // ((1 if config.pingpong == 'yes' else 2) * 64) *"
+        " (tile.m if launch.swap else tile.k) // 2 + config.unroll *"
+        " ((tile.k if launch.swap else tile.m) // ((1 if config.pingpong == 'yes' else 2) * 64) *"
+        " (tile.m if launch.swap else tile.k) // 2) <= 192"
+    ),
+    "hopper.registers": (
+        "(tile.k if launch.swap else tile.m) // ((1 if config.pingpong == 'yes' else 2) * 64) *"
+        " (tile.m if launch.swap else tile.k) // 2"
+    ),
+    "launch.stage_bytes": "tile.m * tile.n * 2 + tile.k * tile.n * 2",
+    "hopper.room": "gpu.shared_bytes // launch.resident - (3072 + 1024 * (launch.resident - 1))",
+    "launch.result_bytes": (
+        "128 * (min(hopper.main, hopper.main // config.pieces) + min(hopper.rest, hopper.main // config.pieces)) * 2"
+    ),
+    "estimate.gemm.occupancy": "min(estimate.gemm.turns, float(launch.resident))",
+    "estimate.gemm.multiplying": (
+        "0.0 + float(cdiv(cdiv(N, tile.n), split.n)) *"
+        " (float((tile.k if launch.swap else tile.m) *"
+        f" ({MAX} if hopper.is_joined > 0 else (max(hopper.main, 32 + hopper.main // 2) if hopper.main > 0 else 0) +"
+        " (max(hopper.rest, 32 + hopper.rest // 2) if hopper.rest > 0 else 0) +"
+        " (max(hopper.rest_2, 32 + hopper.rest_2 // 2) if hopper.rest_2 > 0 else 0) +"
+        " (max(hopper.rest_3, 32 + hopper.rest_3 // 2) if hopper.rest_3 > 0 else 0))) *"
+        " (0.0 + float(tile.n * 2) / rate.mma))"
+    ),
+    "estimate.gemm.narrow": "0",
+    "estimate.gemm.loading": (
+        "0.0 + float(cdiv(cdiv(N, tile.n), split.n)) *"
+        " (fitted.gemm_hopper_word_row * 0.0 + fitted.gemm_hopper_zero_fill * float(max(tile.m - M, 0)) *"
+        " float(tile.n) * float(launch.bytes) +"
+        " (0.0 + fitted.gemm_hopper_gather * float(tile.m * tile.n) * float(launch.bytes) * 0.0 +"
+        " fitted.gemm_hopper_gather * float(tile.k * tile.n) * float(launch.bytes) * 0.0) + fitted.gemm_hopper_load *"
+        f" float(tile.m * tile.n * 2 + tile.k * tile.n * 2) * {MIN_12} * rate.clock / rate.l2)"
+    ),
+    "estimate.gemm.computing": "0.0",
+    "estimate.gemm.fetching": (
+        "estimate.gemm.steps * fitted.gemm_hopper_latency_cycles / (estimate.gemm.occupancy * float(config.stages - 1))"
+    ),
+    "estimate.gemm.tile": (
+        f"{OVERLAPPED} + ((2.0 * (fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy + {PART_22}) +"
+        f" (estimate.gemm.turns - 1.0) * max(fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy + {PART_22} -"
+        f" {OVERLAPPED} / 2.0, 0.0)) / estimate.gemm.turns if config.pingpong == 'yes'"
+        f" else fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy + {PART_22})"
+    ),
+    "hopper.promotes": "False",
+    "fitted.gemm_hopper_start_cycles": "2630.0",
+    "fitted.gemm_hopper_idle": "0.162",
+    "fitted.gemm_hopper_memory": "1.18",
+    "fitted.gemm_hopper_word_row": "2.52",
+    "fitted.gemm_hopper_zero_fill": "0.0511",
+    "fitted.gemm_hopper_gather": "0.0143",
+    "fitted.gemm_hopper_load": "0.301",
+    "fitted.gemm_hopper_latency_cycles": "1480.0",
+    "fitted.gemm_hopper_steps": "1.03",
+    "fitted.gemm_hopper_load_power": "0.043",
+    "fitted.gemm_hopper_contention": "0.0922",
+    "fitted.gemm_hopper_step_cycles": "61.9",
+    "fitted.gemm_hopper_wait_cycles": "165.0",
+    "fitted.gemm_hopper_gather_cycles": "674.0",
+    "fitted.gemm_hopper_tile_cycles": "208.0",
+    "fitted.gemm_hopper_partials": "5.4",
+    "fitted.gemm_hopper_piece_cycles": "172.0",
+    "fitted.gemm_hopper_epilogue": "0.623",
+    "fitted.gemm_hopper_pointers": "0.929",
+}
+PART_23 = f"((cdiv(N, 16) * 16 if M > 1 else 0) if not {PART} else folded2.dy)"
+DESCRIBABLE_3 = "describable(N if folded2.dy == 1 else M, stride1.dy if folded2.dy == 1 else folded2.dy, bytes.dy)"
+TILE_M_VALUES = (8, 16, 32, 48, 64, 80, 96, 112, 128, 144, 160, 176, 192, 208, 224, 240, 256)
+MAX_3 = "max(launch.batches * cdiv(launch.width, 128), 1)"
+CDIV = f"cdiv({MAX_3} * cdiv(launch.height, 256), gpu.sms)"
+MAX_4 = f"max(cdiv(launch.height, max({CDIV} * gpu.sms // {MAX_3}, 1)), 64)"
+NEXT_POWER_OF_2 = f"next_power_of_2(max(128 if {CDIV} > 3 else {MAX_4}, 8))"
+MAX_5 = f"max(cdiv(launch.height, max(({CDIV} + 1) * gpu.sms // {MAX_3}, 1)), 64)"
+NEXT_POWER_OF_2_2 = f"next_power_of_2(max(128 if {CDIV} > 3 else {MAX_5}, 8))"
+NEXT_POWER_OF_2_3 = "next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+MIN_13 = (
+    "min(128, 128 if tile.m > 128 or tile.m > 64 and tile.m < 128 and launch.height > 256"
+    f" else 256, next_power_of_2(max(launch.width, 8)) // 2 + {NEXT_POWER_OF_2_3}"
+    " if next_power_of_2(max(launch.width, 8)) > 64 else next_power_of_2(max(launch.width, 8)), 256)"
+)
+MIN_14 = (
+    "min(256, 128 if tile.m > 128 or tile.m > 64 and tile.m < 128 and launch.height > 256"
+    f" else 256, next_power_of_2(max(launch.width, 8)) // 2 + {NEXT_POWER_OF_2_3}"
+    " if next_power_of_2(max(launch.width, 8)) > 64 else next_power_of_2(max(launch.width, 8)))"
+)
+MIN_15 = (
+    "min(192, 128 if tile.m > 128 or tile.m > 64 and tile.m < 128 and launch.height > 256"
+    f" else 256, next_power_of_2(max(launch.width, 8)) // 2 + {NEXT_POWER_OF_2_3}"
+    " if next_power_of_2(max(launch.width, 8)) > 64 else next_power_of_2(max(launch.width, 8)), 256)"
+)
+MAX_6 = "max(launch.batches * cdiv(launch.height, tile.m), 1)"
+CDIV_2 = f"cdiv({MAX_6} * cdiv(launch.width, 256), gpu.sms)"
+MAX_7 = f"max(cdiv(launch.width, max({CDIV_2} * gpu.sms // {MAX_6}, 1)), 64)"
+NEXT_POWER_OF_2_4 = f"next_power_of_2(max(128 if {CDIV_2} > 3 else {MAX_7}, 128, 8))"
+MIN_16 = (
+    f"min({NEXT_POWER_OF_2_4} // 2 + next_power_of_2(max(max(128 if {CDIV_2} > 3 else {MAX_7}, 128) -"
+    f" {NEXT_POWER_OF_2_4} // 2, 16)) if {NEXT_POWER_OF_2_4} > 64 else {NEXT_POWER_OF_2_4}, 256, 128"
+    " if tile.m > 128 or tile.m > 64 and tile.m < 128 and launch.height > 256"
+    f" else 256, next_power_of_2(max(launch.width, 8)) // 2 + {NEXT_POWER_OF_2_3}"
+    " if next_power_of_2(max(launch.width, 8)) > 64 else next_power_of_2(max(launch.width, 8)))"
+)
+MAX_8 = f"max(cdiv(launch.width, max(({CDIV_2} + 1) * gpu.sms // {MAX_6}, 1)), 64)"
+NEXT_POWER_OF_2_5 = f"next_power_of_2(max(128 if {CDIV_2} > 3 else {MAX_8}, 128, 8))"
+MIN_17 = (
+    f"min({NEXT_POWER_OF_2_5} // 2 + next_power_of_2(max(max(128 if {CDIV_2} > 3 else {MAX_8}, 128) -"
+    f" {NEXT_POWER_OF_2_5} // 2, 16)) if {NEXT_POWER_OF_2_5} > 64 else {NEXT_POWER_OF_2_5}, 256, 128"
+    " if tile.m > 128 or tile.m > 64 and tile.m < 128 and launch.height > 256"
+    f" else 256, next_power_of_2(max(launch.width, 8)) // 2 + {NEXT_POWER_OF_2_3}"
+    " if next_power_of_2(max(launch.width, 8)) > 64 else next_power_of_2(max(launch.width, 8)))"
+)
+MIN_18 = "min(gpu.sms // max(launch.tiles, 1), launch.steps // 2, 64)"
+MIN_19 = (
+    "min((hopper.room - 128 * (min(hopper.main, hopper.main // 4) + min(hopper.rest, hopper.main // 4)) * 2) //"
+    " launch.stage_bytes, 5, launch.steps + 1)"
+)
+MIN_20 = "min((tile.m if launch.swap else tile.k) & -(tile.m if launch.swap else tile.k), hopper.main)"
+VALUE_4 = "min(hopper.rest_2, hopper.main // config.pieces)"
+VALUE_5 = "min(hopper.rest_3, hopper.main // config.pieces)"
+PART_24 = "((tile.k if launch.swap else tile.m) if not launch.swap else hopper.main)"
+PART_25 = "((tile.k if launch.swap else tile.m) if launch.swap else hopper.main)"
+STAGED_OPERANDS_HOPPER = runtime.Variant(
+    name="staged_operands_hopper",
+    digest="0efe9d3285c6",
+    applies=(
+        f"N * K <= 16 * {MAX_2} and gpu.capability == 90 and gpu.tma and (1 if not {PART} else aligned.dy)"
+        f" and ({PART_23} if {PART_23} == 1 else (1 if cdiv(N, 16) * 16 > 1 else 0) if not {PART} else stride1.dy) =="
+        f" 1 and (M if {PART_23} == 1 else N) > 0"
+        f" and describable(N if {PART_23} == 1 else M,"
+        f" ((1 if cdiv(N, 16) * 16 > 1 else 0) if not {PART} else stride1.dy) if {PART_23} == 1"
+        f" else (cdiv(N, 16) * 16 if M > 1 else 0) if not {PART} else folded2.dy, bytes.dy) and aligned.w_staged"
+        f" and {PART_16} == 1 and (K if stride1.w_staged == 1 else N) > 0 and {DESCRIBABLE_2}"
+    ),
+    preferred="M > 64 and not (N * 2 <= 512 and (M * K <= 24576 * gpu.sms or K % 16 > 0))",
+    knobs=(
+        TILE_K_1_KNOB,
+        CACHE_1_KNOB,
+        ORDER_1_KNOB,
+        TILE_N_1_KNOB,
+        WARPS_1_KNOB,
+        OVERLAP_1_KNOB,
+        runtime.Knob(
+            "operands",
+            ("given", "aligned"),
+            (
+                "'given' if gpu.capability == 90 and gpu.tma and aligned.dy"
+                " and (folded2.dy if folded2.dy == 1 else stride1.dy) == 1 and (M if folded2.dy == 1 else N) > 0"
+                f" and {DESCRIBABLE_3} and aligned.w_staged and {PART_16} == 1"
+                f" and (K if stride1.w_staged == 1 else N) > 0 and {DESCRIBABLE_2} else 'aligned'"
+            ),
+            alternatives=(
+                (
+                    f"'aligned' if not {PART} else 'given' if gpu.capability == 90 and gpu.tma and aligned.dy"
+                    " and (folded2.dy if folded2.dy == 1 else stride1.dy) == 1"
+                    f" and (M if folded2.dy == 1 else N) > 0 and {DESCRIBABLE_3} and aligned.w_staged"
+                    f" and {PART_16} == 1 and (K if stride1.w_staged == 1 else N) > 0 and {DESCRIBABLE_2}"
+                    " else 'aligned'"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "tile.m",
+            TILE_M_VALUES,
+            "fit(max(launch.height, 8), 128)",
+            alternatives=(
+                "fit(max(launch.height, 8), 128 if launch.height > 512 else 64)",
+                "fit(max(launch.height, 8), 256)",
+                (
+                    f"(128 if (128 if {CDIV} > 3 else {MAX_4}) > 160"
+                    f" else min({NEXT_POWER_OF_2} // 2 +"
+                    f" next_power_of_2(max((128 if {CDIV} > 3 else {MAX_4}) - {NEXT_POWER_OF_2} // 2, 16))"
+                    f" if {NEXT_POWER_OF_2} > 64 else {NEXT_POWER_OF_2}, 256)) if launch.height > 256"
+                    " else min(next_power_of_2(max(launch.height, 8)) // 2 +"
+                    " next_power_of_2(max(launch.height - next_power_of_2(max(launch.height, 8)) // 2, 16))"
+                    " if next_power_of_2(max(launch.height, 8)) > 64 else next_power_of_2(max(launch.height, 8)), 256)"
+                ),
+                (
+                    f"(128 if (128 if {CDIV} > 3 else {MAX_5}) > 160"
+                    f" else min({NEXT_POWER_OF_2_2} // 2 +"
+                    f" next_power_of_2(max((128 if {CDIV} > 3 else {MAX_5}) - {NEXT_POWER_OF_2_2} // 2, 16))"
+                    f" if {NEXT_POWER_OF_2_2} > 64 else {NEXT_POWER_OF_2_2}, 256)) if launch.height > 256"
+                    " else 16 * cdiv(launch.height, 32) if launch.height > 128 else fit(max(launch.height, 8), 128)"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "tile.k",
+            TILE_M_VALUES,
+            f"max(next_power_of_2({MIN_13}), 128) if not (tile.m == 128 or tile.m == 256) else {MIN_13}",
+            alternatives=(
+                f"max(next_power_of_2({MIN_14}), 128) if not (tile.m == 128 or tile.m == 256) else {MIN_14}",
+                f"max(next_power_of_2({MIN_15}), 128) if not (tile.m == 128 or tile.m == 256) else {MIN_15}",
+                f"max(next_power_of_2({MIN_16}), 128) if not (tile.m == 128 or tile.m == 256) else {MIN_16}",
+                f"max(next_power_of_2({MIN_17}), 128) if not (tile.m == 128 or tile.m == 256) else {MIN_17}",
+            ),
+        ),
+        runtime.Knob("swap", ("no", "yes"), "'yes' if not (tile.m == 128 or tile.m == 256) else 'no'"),
+        runtime.Knob(
+            "pingpong",
+            ("no", "yes"),
+            (
+                "'yes' if (tile.k if launch.swap else tile.m) == 64 or (tile.k if launch.swap else tile.m) == 128"
+                " and (tile.m if launch.swap else tile.k) >= 128 and (tile.m if launch.swap else tile.k) <= 192"
+                " and (tile.m if launch.swap else tile.k) % 64 == 0 else 'no'"
+            ),
+        ),
+        runtime.Knob(
+            "tile.n",
+            (32, 64, 128, 256),
+            (
+                "(2 if (tile.m if launch.swap else tile.k) *"
+                " ((tile.k if launch.swap else tile.m) // ((1 if config.pingpong == 'yes' else 2) * 64)) <= 32"
+                " and launch.length >= 512 else 1) * 128 // launch.bytes"
+            ),
+        ),
+        runtime.Knob(
+            "split.n",
+            (1, 2, 3, 4, 6, 8, 12, 16, 32, 64),
+            "1",
+            alternatives=(
+                (
+                    f"max(fit({MIN_18}, {MIN_18}), 3 * fit({MIN_18} // 3, {MIN_18} // 3) * int({MIN_18} >= 3)"
+                    f" if {MIN_18} < 16 else 1)"
+                ),
+            ),
+        ),
+        runtime.Knob("grid", ("persistent", "paired"), "'persistent'"),
+        runtime.Knob("unroll", (1, 2), "1"),
+        runtime.Knob(
+            "pieces",
+            (1, 2, 4),
+            (
+                "min(1 if (hopper.room - 128 * (hopper.main + min(hopper.rest, hopper.main)) * 2) //"
+                f" launch.stage_bytes >= {MIN_19} else 2"
+                " if (hopper.room - 128 * (min(hopper.main, hopper.main // 2) + min(hopper.rest, hopper.main // 2)) *"
+                f" 2) // launch.stage_bytes >= {MIN_19}"
+                " else 4, max(hopper.main // (32 if launch.width % 16 == 0 or launch.swap else 64), 1))"
+            ),
+        ),
+        runtime.Knob(
+            "stages",
+            (2, 3, 4, 5, 6, 7, 8),
+            "max((hopper.room - launch.result_bytes) // launch.stage_bytes, 2)",
+        ),
+        GROUP_KNOB,
+        OVERLAP_KNOB,
+    ),
+    estimate=(
+        f"0.0 + {PART_19} + (0.0 + {PART_13} + (fitted.gemm_launch_cycles / rate.clock +"
+        " overlapped((fitted.gemm_hopper_start_cycles * 1.0 +"
+        " (estimate.gemm.turns - fitted.gemm_hopper_idle *"
+        " (estimate.gemm.turns - estimate.gemm.tiles * float(split.n) / float(gpu.sms))) * estimate.gemm.tile) /"
+        f" rate.clock, fitted.gemm_hopper_memory * {PART_20} / rate.memory)) + {PART_15})"
+    ),
+    terms=(*SHARED_TERMS.items(), *SHARED_TERMS_3.items(), *STAGED_OPERANDS_HOPPER_TERMS.items()),
+    legal=(
+        "config.stages * launch.stage_bytes + launch.result_bytes <= hopper.room",
+        (
+            "(tile.k if launch.swap else tile.m) == 128 or (tile.k if launch.swap else tile.m) == 256"
+            " or config.pingpong == 'yes' and (tile.k if launch.swap else tile.m) == 64"
+        ),
+        "config.stages > config.unroll",
+        "hopper.is_joined > 0 or hopper.main + hopper.rest == (tile.m if launch.swap else tile.k)",
+        "launch.resident == 1 or hopper.main <= 64",
+        "hopper.registers <= (80 if launch.resident > 1 else 208)",
+        (
+            "(tile.k if launch.swap else tile.m) // ((1 if config.pingpong == 'yes' else 2) * 64) *"
+            " (tile.m if launch.swap else tile.k) // 2 <= 192"
+        ),
+        "tile.n * launch.bytes >= 128",
+        "hopper.main >= 32 * (config.pieces - 1)",
+        (
+            f"(((tile.k if launch.swap else tile.m) if not launch.swap else {MIN_20}) if gpu.tma"
+            " and operands.folded2.dy == 1 else tile.n) * 2 >= 32"
+        ),
+        (
+            f"(((tile.k if launch.swap else tile.m) if launch.swap else {MIN_20}) if gpu.tma"
+            " and stride1.w_staged == 1 else tile.n) * 2 >= 32"
+        ),
+        (
+            "(64 if launch.swap else min((tile.m if launch.swap else tile.k) & -(tile.m if launch.swap else tile.k),"
+            " hopper.main, hopper.main // config.pieces)) * 2 >= 32"
+        ),
+        (
+            f"gpu.capability == 90 and gpu.tma and operands.aligned.dy and {PART_3} == 1"
+            f" and (M if operands.folded2.dy == 1 else N) > 0 and {DESCRIBABLE} and aligned.w_staged"
+            f" and {PART_16} == 1 and (K if stride1.w_staged == 1 else N) > 0 and {DESCRIBABLE_2}"
+        ),
+        "max(launch.elements_1, 1) <= 65536",
+        "config.warps_1 * gpu.warp_size <= 1024",
+        "gpu.pdl or config.overlap_1 == 'none'",
+    ),
+    sensible=(
+        "tile.m < 2 * max(launch.height, 8 if launch.swap else 128)",
+        (
+            "(tile.m if launch.swap else tile.k) >= min(launch.height if launch.swap else launch.width, 64)"
+            " or launch.tiles <= 2 * gpu.sms"
+        ),
+        "split.n == 1 or split.n <= launch.steps // 2 and split.n * launch.tiles <= 4 * gpu.sms",
+        "config.pieces == 1 or hopper.main >= 32 * config.pieces",
+        f"config.operands == 'given' or not {PART}",
+        "tile.k_1 <= next_power_of_2(K)",
+        "tile.n_1 <= next_power_of_2(N)",
+        SENSIBLE_11,
+        SENSIBLE_12,
+        SENSIBLE_13,
+    ),
+    scratch=SCRATCH,
+    launches=(
+        INT4_LINEAR_BACKWARD_W_STAGED_TILED_LAUNCH,
+        INT4_LINEAR_BACKWARD_PRODUCT_ALIGN_LAUNCH,
+        runtime.Launch(
+            "int4_linear_backward_staged_operands_hopper",
+            programs="cdiv(split.n * launch.tiles, max(cdiv(split.n * launch.tiles, launch.resident * gpu.sms), 1))",
+            warps="4",
+            pdl=PDL,
+            tensors=("dy_aligned", "dx", "partial", "w_staged"),
+            scalars=(),
+            values=(
+                "K",
+                "N",
+                "split.n",
+                "tiles(M, tile.m)",
+                "tiles(K, tile.k)",
+                "M",
+                "dtype(T)",
+                "config.stages",
+                "launch.swap",
+                "tile.m",
+                "hopper.main",
+                "hopper.rest",
+                "hopper.rest_2",
+                "hopper.rest_3",
+                "1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) + min(hopper.rest_3, 1)",
+                "tile.n",
+                "gpu.tma and operands.folded2.dy == 1",
+                "hopper.is_joined > 0",
+                "tile.k",
+                "gpu.tma and stride1.w_staged == 1",
+                "config.pingpong == 'yes'",
+                VALUE,
+                "104 if launch.resident > 1 else 232",
+                "dtype(call.int)",
+                "split.n > 1",
+                "config.group",
+                "gpu.tma and not (gpu.tma and operands.folded2.dy == 1)",
+                "gpu.tma and not (gpu.tma and operands.folded2.dy == 1) and K % 8 == 0",
+                "min(hopper.main, hopper.main // config.pieces)",
+                "min(hopper.rest, hopper.main // config.pieces)",
+                VALUE_4,
+                VALUE_5,
+                "(tile.k if launch.swap else tile.m) // ((1 if config.pingpong == 'yes' else 2) * 64)",
+                "config.unroll",
+            ),
+            descriptors=(
+                runtime.Descriptor(
+                    "dy_aligned",
+                    when=f"{PART_24} > 0",
+                    shape=SHAPE,
+                    strides=STRIDES,
+                    block=(
+                        (
+                            "tile.n if operands.folded2.dy == 1 else (tile.k if launch.swap else tile.m)"
+                            " if not launch.swap else hopper.main"
+                        ),
+                        f"{PART_24} if operands.folded2.dy == 1 else tile.n",
+                    ),
+                    offset="0",
+                ),
+                runtime.Descriptor(
+                    "dy_aligned",
+                    when="(0 if not launch.swap else hopper.rest) > 0",
+                    shape=SHAPE,
+                    strides=STRIDES,
+                    block=(
+                        "tile.n if operands.folded2.dy == 1 else 0 if not launch.swap else hopper.rest",
+                        "(0 if not launch.swap else hopper.rest) if operands.folded2.dy == 1 else tile.n",
+                    ),
+                    offset="0",
+                ),
+                runtime.Descriptor(
+                    "dy_aligned",
+                    when="(0 if not launch.swap else hopper.rest_2) > 0",
+                    shape=SHAPE,
+                    strides=STRIDES,
+                    block=(
+                        "tile.n if operands.folded2.dy == 1 else 0 if not launch.swap else hopper.rest_2",
+                        "(0 if not launch.swap else hopper.rest_2) if operands.folded2.dy == 1 else tile.n",
+                    ),
+                    offset="0",
+                ),
+                runtime.Descriptor(
+                    "dy_aligned",
+                    when="(0 if not launch.swap else hopper.rest_3) > 0",
+                    shape=SHAPE,
+                    strides=STRIDES,
+                    block=(
+                        "tile.n if operands.folded2.dy == 1 else 0 if not launch.swap else hopper.rest_3",
+                        "(0 if not launch.swap else hopper.rest_3) if operands.folded2.dy == 1 else tile.n",
+                    ),
+                    offset="0",
+                ),
+                runtime.Descriptor(
+                    "w_staged",
+                    when=f"{PART_25} > 0",
+                    shape=SHAPE_2,
+                    strides=STRIDES_2,
+                    block=(
+                        (
+                            "tile.n if stride1.w_staged == 1 else (tile.k if launch.swap else tile.m)"
+                            " if launch.swap else hopper.main"
+                        ),
+                        f"{PART_25} if stride1.w_staged == 1 else tile.n",
+                    ),
+                    offset="0",
+                ),
+                runtime.Descriptor(
+                    "w_staged",
+                    when="(0 if launch.swap else hopper.rest) > 0",
+                    shape=SHAPE_2,
+                    strides=STRIDES_2,
+                    block=(
+                        "tile.n if stride1.w_staged == 1 else 0 if launch.swap else hopper.rest",
+                        "(0 if launch.swap else hopper.rest) if stride1.w_staged == 1 else tile.n",
+                    ),
+                    offset="0",
+                ),
+                runtime.Descriptor(
+                    "w_staged",
+                    when="(0 if launch.swap else hopper.rest_2) > 0",
+                    shape=SHAPE_2,
+                    strides=STRIDES_2,
+                    block=(
+                        "tile.n if stride1.w_staged == 1 else 0 if launch.swap else hopper.rest_2",
+                        "(0 if launch.swap else hopper.rest_2) if stride1.w_staged == 1 else tile.n",
+                    ),
+                    offset="0",
+                ),
+                runtime.Descriptor(
+                    "w_staged",
+                    when="(0 if launch.swap else hopper.rest_3) > 0",
+                    shape=SHAPE_2,
+                    strides=STRIDES_2,
+                    block=(
+                        "tile.n if stride1.w_staged == 1 else 0 if launch.swap else hopper.rest_3",
+                        "(0 if launch.swap else hopper.rest_3) if stride1.w_staged == 1 else tile.n",
+                    ),
+                    offset="0",
+                ),
+                runtime.Descriptor(
+                    "dx",
+                    when=(
+                        "split.n == 1 and min(hopper.main, hopper.main // config.pieces) > 0"
+                        " and K * bytes.dx % 16 == 0 and aligned.dx and stride1.dx == 1 and K > 0"
+                        " and describable(M, folded2.dx, bytes.dx)"
+                    ),
+                    shape=("M", "K"),
+                    strides=("folded2.dx", "stride1.dx"),
+                    block=(
+                        "min(hopper.main, hopper.main // config.pieces) if launch.swap else 64",
+                        "64 if launch.swap else min(hopper.main, hopper.main // config.pieces)",
+                    ),
+                    offset="0",
+                ),
+                runtime.Descriptor(
+                    "dx",
+                    when=(
+                        "split.n == 1 and min(hopper.rest, hopper.main // config.pieces) > 0"
+                        " and K * bytes.dx % 16 == 0 and aligned.dx and stride1.dx == 1 and K > 0"
+                        " and describable(M, folded2.dx, bytes.dx)"
+                    ),
+                    shape=("M", "K"),
+                    strides=("folded2.dx", "stride1.dx"),
+                    block=(
+                        "min(hopper.rest, hopper.main // config.pieces) if launch.swap else 64",
+                        "64 if launch.swap else min(hopper.rest, hopper.main // config.pieces)",
+                    ),
+                    offset="0",
+                ),
+                runtime.Descriptor(
+                    "dx",
+                    when=(
+                        f"split.n == 1 and {VALUE_4} > 0 and K * bytes.dx % 16 == 0 and aligned.dx"
+                        " and stride1.dx == 1 and K > 0 and describable(M, folded2.dx, bytes.dx)"
+                    ),
+                    shape=("M", "K"),
+                    strides=("folded2.dx", "stride1.dx"),
+                    block=(f"{VALUE_4} if launch.swap else 64", f"64 if launch.swap else {VALUE_4}"),
+                    offset="0",
+                ),
+                runtime.Descriptor(
+                    "dx",
+                    when=(
+                        f"split.n == 1 and {VALUE_5} > 0 and K * bytes.dx % 16 == 0 and aligned.dx"
+                        " and stride1.dx == 1 and K > 0 and describable(M, folded2.dx, bytes.dx)"
+                    ),
+                    shape=("M", "K"),
+                    strides=("folded2.dx", "stride1.dx"),
+                    block=(f"{VALUE_5} if launch.swap else 64", f"64 if launch.swap else {VALUE_5}"),
+                    offset="0",
+                ),
+            ),
+            options=(
+                ("maxnreg", "80 if launch.resident > 1 else 168"),
+            ),
+        ),
+        runtime.Launch(
+            "int4_linear_backward_staged_operands_hopper_merge",
+            programs=PROGRAMS_3,
+            warps="4",
+            pdl=PDL,
+            tensors=("dx", "partial"),
+            scalars=(),
+            values=VALUES,
+        ),
+    ),
+    is_portable=False,
+)
 DESCRIPTION = runtime.Description(
     name="int4_linear_backward",
     digest="59918e7f9a93",
@@ -23,3068 +1642,5 @@ DESCRIPTION = runtime.Description(
             ("not (0 < M and 0 < N and 0 < K and Z == 0)", "a subscript of scale[k // Z, n] is out of range"),
         ),
     ),
-    variants=(
-        runtime.Variant(
-            name="product",
-            digest="6ceecb185c8c",
-            preferred="True",
-            knobs=(
-                runtime.Knob(
-                    "operands",
-                    ("given", "aligned"),
-                    "'given'",
-                    alternatives=(
-                        (
-                            "'aligned' if not (aligned.dy and"
-                            " (stride1.dy == 1 and folded2.dy * bytes.dy % 16 == 0 or folded2.dy == 1"
-                            " and stride1.dy * bytes.dy % 16 == 0)) else 'given'"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.m",
-                    (16, 32, 64, 128, 256),
-                    "max(fit(launch.height, 128), 16)",
-                    alternatives=(
-                        "max(fit(launch.height, 64), 16)",
-                        (
-                            "max(fit(launch.height, min(256 if launch.width <= 128 or launch.needs_work"
-                            " else 128, 256)), 16)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.k",
-                    (16, 32, 64, 128, 256),
-                    (
-                        "max(fit(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                        " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                        " tile.m, 256 if tile.m > 32 else 128)), 3 * launch.batches * cdiv(launch.height, tile.m) *"
-                        " launch.width // (2 * gpu.sms)),"
-                        " min(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                        " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                        " tile.m, 256 if tile.m > 32 else 128)), 128 if tile.m > 64 and not launch.needs_work"
-                        " and not launch.is_narrow else 64), 16)"
-                    ),
-                    alternatives=(
-                        (
-                            "max(fit(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                            " tile.m, 256 if tile.m > 32 else 128)),"
-                            " fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                            " tile.m, 256 if tile.m > 32 else 128))),"
-                            " min(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                            " tile.m, 256 if tile.m > 32 else 128)), 128 if tile.m > 64 and not launch.needs_work"
-                            " and not launch.is_narrow else 64), 16)"
-                        ),
-                        (
-                            "max(fit(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                            " tile.m, 256 if tile.m > 32 else 128)),"
-                            " fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                            " tile.m, 256 if tile.m > 32 else 128)) // 2),"
-                            " min(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                            " tile.m, 256 if tile.m > 32 else 128)), 128 if tile.m > 64 and not launch.needs_work"
-                            " and not launch.is_narrow else 64), 16)"
-                        ),
-                        (
-                            "max(fit(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                            " tile.m, 256 if tile.m > 32 else 128)),"
-                            " fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                            " tile.m, 256 if tile.m > 32 else 128)) // 4),"
-                            " min(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                            " tile.m, 256 if tile.m > 32 else 128)), 128 if tile.m > 64 and not launch.needs_work"
-                            " and not launch.is_narrow else 64), 16)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.n",
-                    (16, 32, 64, 128, 256, 512),
-                    (
-                        "max(fit(launch.length, min(((64 if launch.length % 128 == 64 else 128)"
-                        " if gpu.shared_bytes > 160000 else 128) if tile.m <= 32"
-                        " else 64, (gpu.shared_bytes - 16384) // (2 * (tile.m + tile.k) * launch.bytes))), 32)"
-                    ),
-                    alternatives=(
-                        (
-                            "256 if gpu.tma and gpu.shared_bytes > 160000 and not launch.needs_work"
-                            " and not launch.is_narrow and launch.bytes == 2 and tile.m == 16 and tile.k == 64"
-                            " and launch.length >= 2048 else"
-                            " max(fit(launch.length, min(((64 if launch.length % 128 == 64 else 128)"
-                            " if gpu.shared_bytes > 160000 else 128) if tile.m <= 32"
-                            " else 64, (gpu.shared_bytes - 16384) // (2 * (tile.m + tile.k) * launch.bytes))), 32)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "split.n",
-                    (1, 2, 3, 4, 6, 8, 12, 16, 32, 64),
-                    (
-                        "max(fit(min(gpu.sms // max(launch.tiles, 1), launch.steps, 64),"
-                        " min(gpu.sms // max(launch.tiles, 1), launch.steps, 64)), 3 *"
-                        " fit(min(gpu.sms // max(launch.tiles, 1), launch.steps, 64) // 3,"
-                        " min(gpu.sms // max(launch.tiles, 1), launch.steps, 64) // 3) *"
-                        " int(min(gpu.sms // max(launch.tiles, 1), launch.steps, 64) >= 3)"
-                        " if min(gpu.sms // max(launch.tiles, 1), launch.steps, 64) < 16 else 1)"
-                    ),
-                    alternatives=(
-                        "1",
-                        (
-                            "max(fit(min(2 * gpu.sms // max(launch.tiles, 1), launch.steps, 64),"
-                            " min(2 * gpu.sms // max(launch.tiles, 1), launch.steps, 64)), 3 *"
-                            " fit(min(2 * gpu.sms // max(launch.tiles, 1), launch.steps, 64) // 3,"
-                            " min(2 * gpu.sms // max(launch.tiles, 1), launch.steps, 64) // 3) *"
-                            " int(min(2 * gpu.sms // max(launch.tiles, 1), launch.steps, 64) >= 3)"
-                            " if min(2 * gpu.sms // max(launch.tiles, 1), launch.steps, 64) < 16 else 1)"
-                        ),
-                        (
-                            "max(fit(min(4 * gpu.sms // max(launch.tiles, 1), launch.steps, 64),"
-                            " min(4 * gpu.sms // max(launch.tiles, 1), launch.steps, 64)), 3 *"
-                            " fit(min(4 * gpu.sms // max(launch.tiles, 1), launch.steps, 64) // 3,"
-                            " min(4 * gpu.sms // max(launch.tiles, 1), launch.steps, 64) // 3) *"
-                            " int(min(4 * gpu.sms // max(launch.tiles, 1), launch.steps, 64) >= 3)"
-                            " if min(4 * gpu.sms // max(launch.tiles, 1), launch.steps, 64) < 16 else 1)"
-                        ),
-                        (
-                            "max(fit(min(8 * gpu.sms // max(launch.tiles, 1), launch.steps, 64),"
-                            " min(8 * gpu.sms // max(launch.tiles, 1), launch.steps, 64)), 3 *"
-                            " fit(min(8 * gpu.sms // max(launch.tiles, 1), launch.steps, 64) // 3,"
-                            " min(8 * gpu.sms // max(launch.tiles, 1), launch.steps, 64) // 3) *"
-                            " int(min(8 * gpu.sms // max(launch.tiles, 1), launch.steps, 64) >= 3)"
-                            " if min(8 * gpu.sms // max(launch.tiles, 1), launch.steps, 64) < 16 else 1)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "warps",
-                    (2, 4, 8),
-                    (
-                        "8 if tile.m * tile.k * max(launch.bytes // 2, 1) >"
-                        " (16384 if gpu.shared_bytes > 160000 and gpu.tma else 8192)"
-                        " or launch.accumulators * tile.m * tile.k > 16384 or launch.is_narrow and tile.m > 64 else 4"
-                    ),
-                ),
-                runtime.Knob(
-                    "loads",
-                    ("pointers", "tma"),
-                    (
-                        "'tma' if gpu.tma and (tile.m > 32 and launch.height > 48 or gpu.tma"
-                        " and gpu.shared_bytes > 160000 and not launch.needs_work and not launch.is_narrow"
-                        " and launch.bytes == 2 and tile.m == 16 and tile.k == 64 and launch.length >= 2048"
-                        " and tile.n == 256 or not (operands.aligned.dy"
-                        " and (operands.stride1.dy == 1 and N % 8 == 0 and operands.folded2.dy % 8 == 0"
-                        " or operands.folded2.dy == 1 and M % 16 == 0 and operands.stride1.dy % 16 == 0)"
-                        " and (not given.zero or aligned.zero and stride1.zero == 1 and N % 16 == 0"
-                        " and (stride2.zero if given.zero else 0) % 16 == 0) and aligned.scale"
-                        " and stride1.scale == 1 and N % 8 == 0 and stride2.scale % 8 == 0)) else 'pointers'"
-                    ),
-                ),
-                runtime.Knob("swap", ("no", "yes"), "'yes' if gpu.capability == 90 and tile.k >= 64 else 'no'"),
-                runtime.Knob(
-                    "grid",
-                    ("tiles", "persistent", "paired"),
-                    (
-                        "'persistent' if (1 if (split.n * launch.tiles > gpu.sms or tile.m * tile.k >= 32768"
-                        " and split.n == 1) and launch.tma and config.warps == 8 and not launch.is_narrow else 0)"
-                        " else 'tiles'"
-                    ),
-                ),
-                runtime.Knob(
-                    "pieces",
-                    (1, 2, 4),
-                    (
-                        "fit(tile.k // 16, min(launch.registers // 32, 4))"
-                        " if not (launch.tma and K * bytes.dx % 16 == 0 and aligned.dx and stride1.dx == 1"
-                        " and K > 0 and describable(M, folded2.dx, bytes.dx) or aligned.dx"
-                        " and (stride1.dx == 1 and K % 16 == 0 and folded2.dx % 16 == 0 or folded2.dx == 1"
-                        " and M % 16 == 0 and stride1.dx % 16 == 0)) and split.n == 1 else 2 if launch.resident"
-                        " and tile.k > 128 else 1"
-                    ),
-                ),
-                runtime.Knob(
-                    "stages",
-                    (1, 2, 3, 4, 5, 6, 7, 8),
-                    (
-                        "max(min((gpu.shared_bytes // (2 if 2 * (3 * launch.stage_bytes + launch.other_bytes) <="
-                        " gpu.shared_bytes and split.n * launch.tiles > gpu.sms and config.warps < 8"
-                        " and tile.m > 32 else 1) - launch.other_bytes) // launch.stage_bytes, 3, launch.steps + 1), 1)"
-                    ),
-                ),
-                runtime.Knob("group", (1, 4, 8, 16), "8"),
-                runtime.Knob(
-                    "tail",
-                    ("whole", "halved"),
-                    "'whole'",
-                    alternatives=(
-                        (
-                            "'halved' if launch.full_waves > 0 and launch.tail_tiles > 0"
-                            " and launch.row_tiles * launch.tail_tiles <= gpu.sms and split.n == 1 and tile.m > 64"
-                            " and tile.k >= (128 if launch.swap else 64) and config.warps == 8 else 'whole'"
-                        ),
-                    ),
-                ),
-                runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.pdl else 'none'"),
-            ),
-            estimate=(
-                "0.0 + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy * float(M * N) * 2.0 /"
-                " rate.memory if config.operands == 'aligned'"
-                " and not (aligned.dy and (stride1.dy == 1 and folded2.dy * bytes.dy % 16 == 0 or folded2.dy == 1"
-                " and stride1.dy * bytes.dy % 16 == 0)) else 0.0) +"
-                " (fitted.gemm_launch_cycles / rate.clock +"
-                " overlapped(float(cdiv(launch.row_tiles * launch.column_tiles * split.n, gpu.sms)) *"
-                " estimate.gemm.tile / rate.clock, fitted.gemm_memory *"
-                " (0.0 + 1.0 * float(M * N * 2) + 1.0 * float(min(K * N, N * (K / 2))) +"
-                " (1.0 * float(estimate.part0) if given.zero else 0.0) + 1.0 * float(estimate.part0 * 2) + 1.0 *"
-                " float(M * K * 2)) / rate.memory)) +"
-                " ((fitted.gemm_launch_cycles + fitted.gemm_tail_share * estimate.gemm.tile) / rate.clock"
-                " if config.tail == 'halved' else 0.0) +"
-                " (fitted.gemm_merge_cycles / rate.clock + fitted.gemm_partial_traffic *"
-                " float(4 * split.n * launch.batches * launch.height * launch.width) / rate.l2 if split.n > 1 else 0.0)"
-            ),
-            terms=(
-                ("aligned.dy_aligned", "True"),
-                ("bytes.dy_aligned", "2"),
-                ("stride2.dy_aligned", "cdiv(N, 16) * 16 if M > 1 else 0"),
-                ("stride1.dy_aligned", "1 if cdiv(N, 16) * 16 > 1 else 0"),
-                (
-                    "operands.aligned.dy",
-                    (
-                        "1 if config.operands == 'aligned'"
-                        " and not (aligned.dy and (stride1.dy == 1 and folded2.dy * bytes.dy % 16 == 0"
-                        " or folded2.dy == 1 and stride1.dy * bytes.dy % 16 == 0)) else aligned.dy"
-                    ),
-                ),
-                (
-                    "operands.span.dy",
-                    (
-                        "M * cdiv(N, 16) * 16 if config.operands == 'aligned'"
-                        " and not (aligned.dy and (stride1.dy == 1 and folded2.dy * bytes.dy % 16 == 0"
-                        " or folded2.dy == 1 and stride1.dy * bytes.dy % 16 == 0)) else span.dy"
-                    ),
-                ),
-                (
-                    "operands.folded2.dy",
-                    (
-                        "(cdiv(N, 16) * 16 if M > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.dy and (stride1.dy == 1 and folded2.dy * bytes.dy % 16 == 0"
-                        " or folded2.dy == 1 and stride1.dy * bytes.dy % 16 == 0)) else folded2.dy"
-                    ),
-                ),
-                (
-                    "operands.stride1.dy",
-                    (
-                        "(1 if cdiv(N, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.dy and (stride1.dy == 1 and folded2.dy * bytes.dy % 16 == 0"
-                        " or folded2.dy == 1 and stride1.dy * bytes.dy % 16 == 0)) else stride1.dy"
-                    ),
-                ),
-                ("launch.tma", "config.loads == 'tma'"),
-                ("launch.swap", "config.swap == 'yes'"),
-                ("launch.resident", "0 if config.grid == 'tiles' else 1 if config.grid == 'persistent' else 2"),
-                ("launch.height", "M"),
-                ("launch.width", "K"),
-                ("launch.length", "N"),
-                ("launch.batches", "1"),
-                ("launch.bytes", "2"),
-                ("launch.needs_work", "True"),
-                (
-                    "launch.is_narrow",
-                    (
-                        "not (gpu.tma and operands.aligned.dy"
-                        " and (operands.folded2.dy if operands.folded2.dy == 1 else operands.stride1.dy) == 1"
-                        " and (M if operands.folded2.dy == 1 else N) > 0"
-                        " and describable(N if operands.folded2.dy == 1 else M, operands.stride1.dy"
-                        " if operands.folded2.dy == 1 else operands.folded2.dy, bytes.dy) or operands.aligned.dy"
-                        " and (operands.stride1.dy == 1 and N % 8 == 0 and operands.folded2.dy % 8 == 0"
-                        " or operands.folded2.dy == 1 and M % 16 == 0 and operands.stride1.dy % 16 == 0))"
-                        " and N == launch.length or not (not given.zero or aligned.zero and stride1.zero == 1"
-                        " and N % 16 == 0 and (stride2.zero if given.zero else 0) % 16 == 0) and N == launch.length"
-                        " or not (aligned.scale and stride1.scale == 1 and N % 8 == 0 and stride2.scale % 8 == 0)"
-                        " and N == launch.length"
-                    ),
-                ),
-                ("launch.accumulators", "1"),
-                ("launch.registers", "launch.accumulators * tile.m * tile.k // (config.warps * gpu.warp_size)"),
-                ("launch.tiles", "tiles(M, tile.m) * tiles(K, tile.k)"),
-                ("launch.steps", "cdiv(launch.length, tile.n)"),
-                ("launch.first_tile", "0"),
-                ("launch.column_tiles", "launch.full_waves if config.tail == 'halved' else tiles(K, tile.k)"),
-                ("launch.stage_bytes", "max((tile.m * tile.n * 16 + tile.k * tile.n * 28) // 8, 1)"),
-                ("launch.result_bytes", "2 * tile.m * tile.k // config.pieces"),
-                (
-                    "launch.other_bytes",
-                    "tile.k * tile.n * 16 // 8 + 2048 + (launch.result_bytes if launch.resident else 0)",
-                ),
-                (
-                    "launch.shared_bytes",
-                    "max(config.stages * launch.stage_bytes + launch.other_bytes, launch.result_bytes)",
-                ),
-                ("estimate.gemm.tiles", "float(tiles(M, tile.m) * tiles(K, tile.k))"),
-                ("estimate.gemm.turns", "ceil(estimate.gemm.tiles * float(split.n) / float(gpu.sms))"),
-                (
-                    "estimate.gemm.registers",
-                    (
-                        "float(launch.registers + 56) + float(3 *"
-                        " (tile.m * tile.n * (0 if launch.tma and operands.aligned.dy"
-                        " and (operands.folded2.dy if operands.folded2.dy == 1 else operands.stride1.dy) == 1"
-                        " and (M if operands.folded2.dy == 1 else N) > 0"
-                        " and describable(N if operands.folded2.dy == 1 else M, operands.stride1.dy"
-                        " if operands.folded2.dy == 1 else operands.folded2.dy, bytes.dy) or operands.aligned.dy"
-                        " and (operands.stride1.dy == 1 and N % 8 == 0 and operands.folded2.dy % 8 == 0"
-                        " or operands.folded2.dy == 1 and M % 16 == 0 and operands.stride1.dy % 16 == 0) else 1) +"
-                        " tile.k * tile.n * (0 if not given.zero or aligned.zero and stride1.zero == 1"
-                        " and N % 16 == 0 and (stride2.zero if given.zero else 0) % 16 == 0 else 1) + tile.k * tile.n"
-                        " * (0 if aligned.scale and stride1.scale == 1 and N % 8 == 0 and stride2.scale % 8 == 0"
-                        " else 1))) / float(config.warps * gpu.warp_size)"
-                    ),
-                ),
-                (
-                    "estimate.gemm.occupancy",
-                    (
-                        "estimate.gemm.turns / ceil(estimate.gemm.turns /"
-                        " (float(launch.resident) if launch.resident > 0"
-                        " else floor(max(min(float(gpu.shared_bytes) / float(launch.shared_bytes), rate.registers /"
-                        " (float(config.warps * gpu.warp_size) * min(estimate.gemm.registers, 255.0))), 1.0))))"
-                    ),
-                ),
-                ("estimate.gemm.steps", "cdiv(cdiv(N, tile.n), split.n)"),
-                (
-                    "estimate.gemm.multiplying",
-                    (
-                        "0.0 + float(cdiv(cdiv(N, tile.n), split.n)) *"
-                        " (0.0 + float(tile.k if launch.swap else tile.m) *"
-                        " ((float(max(tile.m if launch.swap"
-                        " else tile.k, 32 + (tile.m if launch.swap else tile.k) // 2))"
-                        " if (tile.k if launch.swap else tile.m) >= 64 and config.warps >= 4"
-                        " else 1.5 * float(tile.m if launch.swap else tile.k)) if gpu.capability >= 90"
-                        " else float(tile.m if launch.swap else tile.k)) * (float(tile.n * 2) / rate.mma))"
-                    ),
-                ),
-                (
-                    "estimate.gemm.narrow",
-                    (
-                        "0.0 + float(cdiv(cdiv(N, tile.n), split.n)) *"
-                        " (0.0 + float(tile.m * tile.n) *"
-                        " (0.0 if launch.tma and operands.aligned.dy"
-                        " and (operands.folded2.dy if operands.folded2.dy == 1 else operands.stride1.dy) == 1"
-                        " and (M if operands.folded2.dy == 1 else N) > 0"
-                        " and describable(N if operands.folded2.dy == 1 else M, operands.stride1.dy"
-                        " if operands.folded2.dy == 1 else operands.folded2.dy, bytes.dy) or operands.aligned.dy"
-                        " and (operands.stride1.dy == 1 and N % 8 == 0 and operands.folded2.dy % 8 == 0"
-                        " or operands.folded2.dy == 1 and M % 16 == 0 and operands.stride1.dy % 16 == 0)"
-                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(N, 16) if operands.stride1.dy == 1 else 16 if operands.folded2.dy == 1 else 1)) +"
-                        " float(tile.k * tile.n) * (0.0 if not given.zero or aligned.zero and stride1.zero == 1"
-                        " and N % 16 == 0 and (stride2.zero if given.zero else 0) % 16 == 0"
-                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(N, 16) if stride1.zero == 1 else 1)) + float(tile.k * tile.n) *"
-                        " (0.0 if aligned.scale and stride1.scale == 1 and N % 8 == 0 and stride2.scale % 8 == 0"
-                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(N, 16) if stride1.scale == 1 else 1)))"
-                    ),
-                ),
-                (
-                    "estimate.gemm.loading",
-                    (
-                        "0.0 + float(cdiv(cdiv(N, tile.n), split.n)) *"
-                        " (fitted.gemm_load * (float((tile.m * tile.n * 16 + tile.k * tile.n * 28) // 8) +"
-                        " fitted.gemm_zero_fill * float(max(tile.m - M, 0) * tile.n * 2 if launch.tma else 0)) /"
-                        " (rate.l2 / (rate.clock * float(gpu.sms)))) + estimate.gemm.narrow"
-                    ),
-                ),
-                (
-                    "estimate.gemm.computing",
-                    (
-                        "(0.0 + float(cdiv(cdiv(N, tile.n), split.n)) *"
-                        " (0.0 + float(tile.m * tile.n) *"
-                        " (0.0 if launch.tma and operands.aligned.dy"
-                        " and (operands.folded2.dy if operands.folded2.dy == 1 else operands.stride1.dy) == 1"
-                        " and (M if operands.folded2.dy == 1 else N) > 0"
-                        " and describable(N if operands.folded2.dy == 1 else M, operands.stride1.dy"
-                        " if operands.folded2.dy == 1 else operands.folded2.dy, bytes.dy) else fitted.gemm_address) +"
-                        " float(tile.k * tile.n) * fitted.gemm_address + float(tile.k * tile.n) * fitted.gemm_address"
-                        " + (0.0 + float(tile.m * tile.n) * 0.0 + float(tile.k * tile.n) * fitted.gemm_unpack_staged)"
-                        " + float(tile.m * tile.k) * (float((launch.accumulators - 1) * tile.n) / 128.0)) + 0.0) /"
-                        " rate.lanes"
-                    ),
-                ),
-                (
-                    "estimate.gemm.fetching",
-                    (
-                        "estimate.gemm.steps * fitted.gemm_latency_cycles /"
-                        " (estimate.gemm.occupancy * float(max(config.stages - 1, 1)))"
-                    ),
-                ),
-                (
-                    "estimate.gemm.tile",
-                    (
-                        "(overlapped(estimate.gemm.multiplying + estimate.gemm.computing, estimate.gemm.loading,"
-                        " estimate.gemm.fetching) + (fitted.gemm_sum_wait_cycles *"
-                        " float(cdiv(cdiv(N, tile.n), split.n) * cdiv(tile.n, 128) if launch.accumulators > 1 else 0)"
-                        " + 0.0 * fitted.gemm_mask_wait_cycles + fitted.gemm_stalls *"
-                        " (estimate.gemm.computing + estimate.gemm.narrow)) / estimate.gemm.occupancy) *"
-                        " (1.0 + 0.01 * max(estimate.gemm.registers - 255.0, 0.0)) +"
-                        " (fitted.gemm_flat_tile_cycles if launch.resident > 0 and estimate.gemm.turns > 1.0"
-                        " and split.n == 1 else fitted.gemm_tile_cycles) / estimate.gemm.occupancy +"
-                        " float(tile.m * tile.k) * (4.0 * fitted.gemm_store * 1.0 if split.n > 1"
-                        " else 0.0 / rate.lanes + (0.0 + (fitted.gemm_store * 2.0 +"
-                        " (0.0 if launch.tma and K * bytes.dx % 16 == 0 and aligned.dx and stride1.dx == 1"
-                        " and K > 0 and describable(M, folded2.dx, bytes.dx) or aligned.dx"
-                        " and (stride1.dx == 1 and K % 16 == 0 and folded2.dx % 16 == 0 or folded2.dx == 1"
-                        " and M % 16 == 0 and stride1.dx % 16 == 0)"
-                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(K, 16) if stride1.dx == 1 else 16 if folded2.dx == 1 else 1)) / 2.0)))"
-                    ),
-                ),
-                ("launch.row_tiles", "max(tiles(M, tile.m), 1)"),
-                ("launch.full_waves", "launch.row_tiles * tiles(K, tile.k) // gpu.sms * gpu.sms // launch.row_tiles"),
-                ("launch.tail_tiles", "tiles(K - launch.full_waves * tile.k, tile.k // 2)"),
-                (
-                    "launch.tail_stages",
-                    (
-                        "min(config.stages * launch.stage_bytes //"
-                        " max((tile.m * tile.n * 16 + tile.k // 2 * tile.n * 28) // 8, 1), 8)"
-                    ),
-                ),
-                ("estimate.part0", "min(K * N, K / Z * N)"),
-                ("fitted.planner_copy_launch", "2500.0"),
-                ("fitted.planner_copy", "1.25"),
-                ("fitted.gemm_launch_cycles", "2640.0"),
-                ("fitted.gemm_memory", "1.17"),
-                ("fitted.gemm_tail_share", "0.707"),
-                ("fitted.gemm_merge_cycles", "1520.0"),
-                ("fitted.gemm_partial_traffic", "1.79"),
-                ("fitted.gemm_narrow_cycles", "0.0906"),
-                ("fitted.gemm_sector_cycles", "0.575"),
-                ("fitted.gemm_load", "0.337"),
-                ("fitted.gemm_zero_fill", "1.57"),
-                ("fitted.gemm_address", "0.188"),
-                ("fitted.gemm_unpack_staged", "6.55"),
-                ("fitted.gemm_latency_cycles", "1410.0"),
-                ("fitted.gemm_sum_wait_cycles", "133.0"),
-                ("fitted.gemm_mask_wait_cycles", "2000.0"),
-                ("fitted.gemm_stalls", "0.994"),
-                ("fitted.gemm_flat_tile_cycles", "1540.0"),
-                ("fitted.gemm_tile_cycles", "2410.0"),
-                ("fitted.gemm_store", "0.0384"),
-                ("invariance.batch", "M"),
-                ("invariance.is_requested", "False"),
-                ("invariance.columns", "K"),
-            ),
-            legal=(
-                "launch.shared_bytes <= gpu.shared_bytes",
-                "launch.registers <= 512",
-                "tile.n >= 32",
-                "tile.k >= 2",
-                "gpu.tma or not launch.tma",
-                "tile.k >= 16 * config.pieces",
-                "config.tail != 'halved' or split.n == 1 and tile.k >= 64",
-                "gpu.pdl or config.overlap == 'none'",
-            ),
-            sensible=(
-                "tile.m <= max(next_power_of_2(launch.height), 16)",
-                "tile.m >= min(next_power_of_2(launch.height) // 2, 64)",
-                "tile.k <= max(next_power_of_2(launch.width), 16)",
-                "tile.k >= min(next_power_of_2(launch.width), 64) or launch.tiles <= 8 * gpu.sms",
-                "tile.n <= max(next_power_of_2(launch.length), 32)",
-                "tile.n * launch.bytes >= min(64, launch.length)",
-                "split.n == 1 or split.n <= launch.steps and split.n * launch.tiles <= 8 * gpu.sms",
-                "config.warps == 4 or launch.registers >= 4",
-                "launch.registers <= 128 * launch.accumulators",
-                "not launch.resident or launch.resident * gpu.sms < split.n * launch.tiles",
-                "config.pieces == 1 or split.n == 1 and tile.m * tile.k >= 8192 * config.pieces",
-                "launch.resident * launch.shared_bytes <= gpu.shared_bytes",
-                "config.stages >= min(launch.steps, 2)",
-                (
-                    "config.tail != 'halved' or launch.full_waves > 0 and launch.tail_tiles > 0"
-                    " and launch.row_tiles * launch.tail_tiles <= gpu.sms and split.n == 1 and tile.m > 64"
-                    " and tile.k >= (128 if launch.swap else 64)"
-                ),
-                "config.group == 8 or tiles(M, tile.m) > max(config.group // 2, 4)",
-                (
-                    "config.operands == 'given' or not"
-                    " (aligned.dy and (stride1.dy == 1 and folded2.dy * bytes.dy % 16 == 0 or folded2.dy == 1"
-                    " and stride1.dy * bytes.dy % 16 == 0))"
-                ),
-            ),
-            scratch=(
-                runtime.Tensor(
-                    "dy_aligned",
-                    "T",
-                    ("M", "cdiv(N, 16) * 16"),
-                    role="scratch",
-                    exists=(
-                        "config.operands == 'aligned' and not"
-                        " (aligned.dy and (stride1.dy == 1 and folded2.dy * bytes.dy % 16 == 0 or folded2.dy == 1"
-                        " and stride1.dy * bytes.dy % 16 == 0))"
-                    ),
-                    strides=("cdiv(N, 16) * 16", "1"),
-                    otherwise="dy",
-                ),
-                runtime.Tensor("partial", "f32", ("1", "split.n", "M", "K"), role="scratch", exists="split.n > 1"),
-            ),
-            launches=(
-                runtime.Launch(
-                    "int4_linear_backward_product_align",
-                    programs=(
-                        "tiles(M, fit(M, 2048 // fit(cdiv(N, 16) * 16, 2048 if stride1.dy == 1 else 64))) *"
-                        " tiles(cdiv(N, 16) * 16, fit(cdiv(N, 16) * 16, 2048 if stride1.dy == 1 else 64))"
-                        " if config.operands == 'aligned'"
-                        " and not (aligned.dy and (stride1.dy == 1 and folded2.dy * bytes.dy % 16 == 0"
-                        " or folded2.dy == 1 and stride1.dy * bytes.dy % 16 == 0)) else 0"
-                    ),
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("dy", "dy_aligned"),
-                    scalars=(),
-                    values=(
-                        "tiles(cdiv(N, 16) * 16, fit(cdiv(N, 16) * 16, 2048 if stride1.dy == 1 else 64))",
-                        "N",
-                        "M",
-                        "dtype(call.int)",
-                        "fit(M, 2048 // fit(cdiv(N, 16) * 16, 2048 if stride1.dy == 1 else 64))",
-                        "fit(cdiv(N, 16) * 16, 2048 if stride1.dy == 1 else 64)",
-                        (
-                            "0 if stride1.dy == 1 and stride1.dy_aligned == 1 and cdiv(N, 16) * 16 > 0"
-                            " and cdiv(N, 16) * 16 % 2 == 1"
-                            " else gcd(16, cdiv(N, 16) * 16, folded2.dy, stride2.dy_aligned)"
-                            " if gcd(16, cdiv(N, 16) * 16, folded2.dy, stride2.dy_aligned) < 16 else 1"
-                        ),
-                        "divides(fit(cdiv(N, 16) * 16, 2048 if stride1.dy == 1 else 64), cdiv(N, 16) * 16)",
-                        "config.overlap",
-                        "gpu.sms * 16",
-                        "cdiv(fit(cdiv(N, 16) * 16, 2048 if stride1.dy == 1 else 64), 16)",
-                    ),
-                ),
-                runtime.Launch(
-                    "int4_linear_backward_product",
-                    programs=(
-                        "min(split.n * tiles(M, tile.m) * launch.column_tiles, launch.resident * gpu.sms)"
-                        " if launch.resident else split.n * tiles(M, tile.m) * launch.column_tiles"
-                    ),
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("dy_aligned", "w", "scale", "zero", "dx", "partial"),
-                    scalars=(),
-                    values=(
-                        "K",
-                        "N",
-                        "split.n",
-                        "tiles(M, tile.m)",
-                        "launch.column_tiles",
-                        "M",
-                        "launch.first_tile",
-                        "dtype(call.int)",
-                        "'early' if config.overlap == 'late' and split.n > 1 else config.overlap",
-                        "launch.resident > 0",
-                        "split.n > 1",
-                        "launch.resident > 0 and split.n == 1",
-                        "config.group",
-                        "launch.tma and not (launch.tma and operands.folded2.dy == 1)",
-                        "tile.m",
-                        "tile.k",
-                        "divides(tile.k, K)",
-                        "launch.swap",
-                        (
-                            "gcd(16, N, operands.folded2.dy, stride2.zero if given.zero else 0, stride2.scale)"
-                            " if gcd(16, N, operands.folded2.dy, stride2.zero if given.zero else 0, stride2.scale) <"
-                            " 16 else 1"
-                        ),
-                        "tile.n",
-                        "config.stages",
-                        "divides(tile.n, N)",
-                        "launch.tma and operands.folded2.dy == 1",
-                        "given.zero",
-                        "tile.k // 2",
-                        "dtype(T)",
-                        "gpu.capability >= 80",
-                        "Z",
-                        "(True if launch.swap else False) and gpu.reuses_registers",
-                        "config.pieces",
-                    ),
-                    descriptors=(
-                        runtime.Descriptor(
-                            "dy_aligned",
-                            when=(
-                                "launch.tma and operands.aligned.dy"
-                                " and (operands.folded2.dy if operands.folded2.dy == 1 else operands.stride1.dy) == 1"
-                                " and (M if operands.folded2.dy == 1 else N) > 0"
-                                " and describable(N if operands.folded2.dy == 1 else M, operands.stride1.dy"
-                                " if operands.folded2.dy == 1 else operands.folded2.dy, bytes.dy)"
-                            ),
-                            shape=("N if operands.folded2.dy == 1 else M", "M if operands.folded2.dy == 1 else N"),
-                            strides=(
-                                "operands.stride1.dy if operands.folded2.dy == 1 else operands.folded2.dy",
-                                "operands.folded2.dy if operands.folded2.dy == 1 else operands.stride1.dy",
-                            ),
-                            block=(
-                                "tile.n if operands.folded2.dy == 1 else tile.m",
-                                "tile.m if operands.folded2.dy == 1 else tile.n",
-                            ),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "dx",
-                            when=(
-                                "launch.tma and K * bytes.dx % 16 == 0 and aligned.dx and stride1.dx == 1"
-                                " and K > 0 and describable(M, folded2.dx, bytes.dx)"
-                            ),
-                            shape=("M", "K"),
-                            strides=("folded2.dx", "stride1.dx"),
-                            block=("tile.m", "tile.k // config.pieces"),
-                            offset="0",
-                        ),
-                    ),
-                    options=(
-                        ("num_stages", "config.stages"),
-                    ),
-                ),
-                runtime.Launch(
-                    "int4_linear_backward_product",
-                    programs="launch.row_tiles * launch.tail_tiles if config.tail == 'halved' else 0",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("dy_aligned", "w", "scale", "zero", "dx", "partial"),
-                    scalars=(),
-                    values=(
-                        "K",
-                        "N",
-                        "split.n",
-                        "tiles(M, tile.m)",
-                        "launch.tail_tiles",
-                        "M",
-                        "2 * launch.full_waves",
-                        "dtype(call.int)",
-                        "'early' if config.overlap == 'late' and split.n > 1 else config.overlap",
-                        "False",
-                        "split.n > 1",
-                        "False",
-                        "config.group",
-                        "launch.tma and not (launch.tma and operands.folded2.dy == 1)",
-                        "tile.m",
-                        "tile.k // 2",
-                        "divides(tile.k // 2, K)",
-                        "launch.swap",
-                        (
-                            "gcd(16, N, operands.folded2.dy, stride2.zero if given.zero else 0, stride2.scale)"
-                            " if gcd(16, N, operands.folded2.dy, stride2.zero if given.zero else 0, stride2.scale) <"
-                            " 16 else 1"
-                        ),
-                        "tile.n",
-                        "launch.tail_stages",
-                        "divides(tile.n, N)",
-                        "launch.tma and operands.folded2.dy == 1",
-                        "given.zero",
-                        "tile.k // 2 // 2",
-                        "dtype(T)",
-                        "gpu.capability >= 80",
-                        "Z",
-                        "(True if launch.swap else False) and gpu.reuses_registers",
-                        "1",
-                    ),
-                    descriptors=(
-                        runtime.Descriptor(
-                            "dy_aligned",
-                            when=(
-                                "launch.tma and operands.aligned.dy"
-                                " and (operands.folded2.dy if operands.folded2.dy == 1 else operands.stride1.dy) == 1"
-                                " and (M if operands.folded2.dy == 1 else N) > 0"
-                                " and describable(N if operands.folded2.dy == 1 else M, operands.stride1.dy"
-                                " if operands.folded2.dy == 1 else operands.folded2.dy, bytes.dy)"
-                            ),
-                            shape=("N if operands.folded2.dy == 1 else M", "M if operands.folded2.dy == 1 else N"),
-                            strides=(
-                                "operands.stride1.dy if operands.folded2.dy == 1 else operands.folded2.dy",
-                                "operands.folded2.dy if operands.folded2.dy == 1 else operands.stride1.dy",
-                            ),
-                            block=(
-                                "tile.n if operands.folded2.dy == 1 else tile.m",
-                                "tile.m if operands.folded2.dy == 1 else tile.n",
-                            ),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "dx",
-                            when=(
-                                "launch.tma and K * bytes.dx % 16 == 0 and aligned.dx and stride1.dx == 1"
-                                " and K > 0 and describable(M, folded2.dx, bytes.dx)"
-                            ),
-                            shape=("M", "K"),
-                            strides=("folded2.dx", "stride1.dx"),
-                            block=("tile.m", "tile.k // 2"),
-                            offset="0",
-                        ),
-                    ),
-                    options=(
-                        ("num_stages", "launch.tail_stages"),
-                    ),
-                ),
-                runtime.Launch(
-                    "int4_linear_backward_product_merge",
-                    programs="tiles(M, 4) * tiles(K, fit(launch.width, 128)) if split.n > 1 else 0",
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("dx", "partial"),
-                    scalars=(),
-                    values=(
-                        "K", "tiles(M, 4)", "tiles(K, fit(launch.width, 128))", "M", "split.n", "dtype(call.int)",
-                        "config.overlap", "4", "fit(launch.width, 128)", "dtype(T)",
-                    ),
-                ),
-            ),
-        ),
-        runtime.Variant(
-            name="staged_operands_product",
-            digest="174cd1ba8e06",
-            applies="N * K <= 16 * max(M * N + M * K + N * (K / 2) + K / Z * N + M * K, 262144)",
-            preferred="True",
-            knobs=(
-                runtime.Knob(
-                    "tile.k_1",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(K, min(gpu.tile, max(512, N * K // (2 * gpu.sms)), 64))",
-                    alternatives=(
-                        (
-                            "fit(K, min(gpu.tile, max(512, N * K // (2 * gpu.sms)), 64"
-                            " if 8 * K >= 448 * cdiv(K, 64) else 32 if 8 * K >= 224 * cdiv(K, 32) else 16)"
-                            " if 5 * K < 4 * fit(K, min(gpu.tile, max(512, N * K // (2 * gpu.sms)), 64)) *"
-                            " cdiv(K, fit(K, min(gpu.tile, max(512, N * K // (2 * gpu.sms)), 64)))"
-                            " else min(gpu.tile, max(512, N * K // (2 * gpu.sms)), 64))"
-                        ),
-                    ),
-                    group="_1",
-                ),
-                runtime.Knob(
-                    "cache_1",
-                    ("default", "stream", "bypass"),
-                    "'stream' if 0.0 + float(N * K * 2) <= rate.l2_bytes else 'default'",
-                    group="_1",
-                ),
-                runtime.Knob("order_1", ("inner", "outer"), "'inner'", group="_1"),
-                runtime.Knob(
-                    "tile.n_1",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(N, min(gpu.tile, max(512, N * K // (2 * gpu.sms))) // tile.k_1)",
-                    group="_1",
-                ),
-                runtime.Knob(
-                    "warps_1",
-                    (1, 2, 4, 8, 16, 32),
-                    "fit(16, max(launch.elements_1 // 512, min(launch.elements_1 // 128, 4)))",
-                    group="_1",
-                ),
-                runtime.Knob(
-                    "overlap_1",
-                    ("none", "late", "early", "prefetch"),
-                    (
-                        "('late' if cdiv(N, tile.n_1) * cdiv(K, tile.k_1) * tile.n_1 * tile.k_1 > 16384 * gpu.sms"
-                        " and cdiv(N, tile.n_1) * cdiv(K, tile.k_1) * tile.n_1 * tile.k_1 <= 32768 * gpu.sms"
-                        " else 'prefetch') if gpu.pdl else 'none'"
-                    ),
-                    group="_1",
-                ),
-                runtime.Knob(
-                    "operands",
-                    ("given", "aligned"),
-                    "'given'",
-                    alternatives=(
-                        (
-                            "'aligned' if not (aligned.dy and"
-                            " (stride1.dy == 1 and folded2.dy * bytes.dy % 16 == 0 or folded2.dy == 1"
-                            " and stride1.dy * bytes.dy % 16 == 0)) else 'given'"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.m",
-                    (16, 32, 64, 128, 256),
-                    "max(fit(launch.height, 128), 16)",
-                    alternatives=(
-                        "max(fit(launch.height, 64), 16)",
-                        (
-                            "max(fit(launch.height, min(256 if launch.width <= 128 or launch.needs_work"
-                            " else 128, 256)), 16)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.k",
-                    (16, 32, 64, 128, 256),
-                    (
-                        "max(fit(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                        " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                        " tile.m, 256 if tile.m > 32 else 64)), 3 * launch.batches * cdiv(launch.height, tile.m) *"
-                        " launch.width // (2 * gpu.sms)),"
-                        " min(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                        " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                        " tile.m, 256 if tile.m > 32 else 64)), 128 if tile.m > 64 and not launch.needs_work"
-                        " and not launch.is_narrow else 64), 16)"
-                    ),
-                    alternatives=(
-                        (
-                            "max(fit(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                            " tile.m, 256 if tile.m > 32 else 64)),"
-                            " fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                            " tile.m, 256 if tile.m > 32 else 64))),"
-                            " min(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                            " tile.m, 256 if tile.m > 32 else 64)), 128 if tile.m > 64 and not launch.needs_work"
-                            " and not launch.is_narrow else 64), 16)"
-                        ),
-                        (
-                            "max(fit(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                            " tile.m, 256 if tile.m > 32 else 64)),"
-                            " fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                            " tile.m, 256 if tile.m > 32 else 64)) // 2),"
-                            " min(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                            " tile.m, 256 if tile.m > 32 else 64)), 128 if tile.m > 64 and not launch.needs_work"
-                            " and not launch.is_narrow else 64), 16)"
-                        ),
-                        (
-                            "max(fit(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                            " tile.m, 256 if tile.m > 32 else 64)),"
-                            " fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                            " tile.m, 256 if tile.m > 32 else 64)) // 4),"
-                            " min(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                            " tile.m, 256 if tile.m > 32 else 64)), 128 if tile.m > 64 and not launch.needs_work"
-                            " and not launch.is_narrow else 64), 16)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.n",
-                    (16, 32, 64, 128, 256, 512),
-                    (
-                        "max(fit(launch.length, min(min((128"
-                        " if tile.m * tile.k * max(launch.bytes // 2, 1) >="
-                        " (16384 if gpu.tma and operands.folded2.dy == 1 else 8192) or gpu.shared_bytes <= 160000"
-                        " else 256) // launch.bytes, 32 if tile.m * tile.k >= 8192 else 64) if launch.is_narrow"
-                        " else (128 if tile.m * tile.k * max(launch.bytes // 2, 1) >="
-                        " (16384 if gpu.tma and operands.folded2.dy == 1 else 8192) or gpu.shared_bytes <= 160000"
-                        " else 256) // launch.bytes, (gpu.shared_bytes - 16384) //"
-                        " (2 * (tile.m + tile.k) * launch.bytes))), 16)"
-                    ),
-                    alternatives=(
-                        (
-                            "256 if gpu.tma and gpu.shared_bytes > 160000 and not launch.needs_work"
-                            " and not launch.is_narrow and launch.bytes == 2 and tile.m == 16 and tile.k == 64"
-                            " and launch.length >= 2048 else"
-                            " max(fit(launch.length, min(min((128"
-                            " if tile.m * tile.k * max(launch.bytes // 2, 1) >="
-                            " (16384 if gpu.tma and operands.folded2.dy == 1 else 8192)"
-                            " or gpu.shared_bytes <= 160000 else 256) // launch.bytes, 32"
-                            " if tile.m * tile.k >= 8192 else 64) if launch.is_narrow"
-                            " else (128 if tile.m * tile.k * max(launch.bytes // 2, 1) >="
-                            " (16384 if gpu.tma and operands.folded2.dy == 1 else 8192)"
-                            " or gpu.shared_bytes <= 160000 else 256) // launch.bytes, (gpu.shared_bytes - 16384) //"
-                            " (2 * (tile.m + tile.k) * launch.bytes))), 16)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "split.n",
-                    (1, 2, 3, 4, 6, 8, 12, 16, 32, 64),
-                    (
-                        "max(fit(min(gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64),"
-                        " min(gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64)), 3 *"
-                        " fit(min(gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64) // 3,"
-                        " min(gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64) // 3) *"
-                        " int(min(gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64) >= 3)"
-                        " if min(gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64) < 16 else 1)"
-                    ),
-                    alternatives=(
-                        "1",
-                        (
-                            "max(fit(min((2 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
-                            " launch.steps // 4, 64), min((2 if launch.stage_bytes <= 16384 else 1) * gpu.sms //"
-                            " max(launch.tiles, 1), launch.steps // 4, 64)), 3 *"
-                            " fit(min((2 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
-                            " launch.steps // 4, 64) // 3, min((2 if launch.stage_bytes <= 16384 else 1) * gpu.sms //"
-                            " max(launch.tiles, 1), launch.steps // 4, 64) // 3) *"
-                            " int(min((2 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
-                            " launch.steps // 4, 64) >= 3) if"
-                            " min((2 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
-                            " launch.steps // 4, 64) < 16 else 1)"
-                        ),
-                        (
-                            "max(fit(min((4 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
-                            " launch.steps // 4, 64), min((4 if launch.stage_bytes <= 16384 else 1) * gpu.sms //"
-                            " max(launch.tiles, 1), launch.steps // 4, 64)), 3 *"
-                            " fit(min((4 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
-                            " launch.steps // 4, 64) // 3, min((4 if launch.stage_bytes <= 16384 else 1) * gpu.sms //"
-                            " max(launch.tiles, 1), launch.steps // 4, 64) // 3) *"
-                            " int(min((4 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
-                            " launch.steps // 4, 64) >= 3) if"
-                            " min((4 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
-                            " launch.steps // 4, 64) < 16 else 1)"
-                        ),
-                        (
-                            "max(fit(min((8 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
-                            " launch.steps // 4, 64), min((8 if launch.stage_bytes <= 16384 else 1) * gpu.sms //"
-                            " max(launch.tiles, 1), launch.steps // 4, 64)), 3 *"
-                            " fit(min((8 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
-                            " launch.steps // 4, 64) // 3, min((8 if launch.stage_bytes <= 16384 else 1) * gpu.sms //"
-                            " max(launch.tiles, 1), launch.steps // 4, 64) // 3) *"
-                            " int(min((8 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
-                            " launch.steps // 4, 64) >= 3) if"
-                            " min((8 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
-                            " launch.steps // 4, 64) < 16 else 1)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "warps",
-                    (2, 4, 8),
-                    (
-                        "8 if tile.m * tile.k * max(launch.bytes // 2, 1) >"
-                        " (16384 if gpu.shared_bytes > 160000 and gpu.tma else 8192)"
-                        " or launch.accumulators * tile.m * tile.k > 16384 or launch.is_narrow and tile.m > 64 else 4"
-                    ),
-                ),
-                runtime.Knob(
-                    "loads",
-                    ("pointers", "tma"),
-                    (
-                        "'tma' if gpu.tma and (tile.m > 32 and launch.height > 48 or gpu.tma"
-                        " and gpu.shared_bytes > 160000 and not launch.needs_work and not launch.is_narrow"
-                        " and launch.bytes == 2 and tile.m == 16 and tile.k == 64 and launch.length >= 2048"
-                        " and tile.n == 256 or not (operands.aligned.dy"
-                        " and (operands.stride1.dy == 1 and N % 8 == 0 and operands.folded2.dy % 8 == 0"
-                        " or operands.folded2.dy == 1 and M % 16 == 0 and operands.stride1.dy % 16 == 0)"
-                        " and aligned.w_staged and (stride2.w_staged == 1 and N % 16 == 0"
-                        " and stride1.w_staged % 16 == 0 or stride1.w_staged == 1 and K % 8 == 0"
-                        " and stride2.w_staged % 8 == 0))) else 'pointers'"
-                    ),
-                ),
-                runtime.Knob(
-                    "swap",
-                    ("no", "yes"),
-                    "'yes' if gpu.capability == 90 and tile.k >= 64 and tile.m < 64 else 'no'",
-                ),
-                runtime.Knob(
-                    "grid",
-                    ("tiles", "persistent", "paired"),
-                    (
-                        "'persistent' if (1 if (split.n * launch.tiles > gpu.sms or tile.m * tile.k >= 32768"
-                        " and split.n == 1) and launch.tma and config.warps == 8 and not launch.is_narrow else 0)"
-                        " else 'tiles'"
-                    ),
-                ),
-                runtime.Knob(
-                    "pieces",
-                    (1, 2, 4),
-                    (
-                        "fit(tile.k // 16, min(launch.registers // 32, 4))"
-                        " if not (launch.tma and K * bytes.dx % 16 == 0 and aligned.dx and stride1.dx == 1"
-                        " and K > 0 and describable(M, folded2.dx, bytes.dx) or aligned.dx"
-                        " and (stride1.dx == 1 and K % 16 == 0 and folded2.dx % 16 == 0 or folded2.dx == 1"
-                        " and M % 16 == 0 and stride1.dx % 16 == 0)) and split.n == 1 else 2 if launch.resident"
-                        " and tile.k > 128 else 1"
-                    ),
-                ),
-                runtime.Knob(
-                    "stages",
-                    (1, 2, 3, 4, 5, 6, 7, 8),
-                    (
-                        "max(min((gpu.shared_bytes // (2 if 2 * (3 * launch.stage_bytes + launch.other_bytes) <="
-                        " gpu.shared_bytes and split.n * launch.tiles > gpu.sms and config.warps < 8"
-                        " and tile.m > 32 else 1) - launch.other_bytes) // launch.stage_bytes, 8 if tile.m > 32"
-                        " and split.n * launch.tiles <= gpu.sms or gpu.tma and gpu.shared_bytes > 160000"
-                        " and not launch.needs_work and not launch.is_narrow and launch.bytes == 2"
-                        " and tile.m == 16 and tile.k == 64 and launch.length >= 2048 and tile.n == 256 else 3"
-                        " if tile.m <= 32 and cdiv(split.n * launch.tiles, gpu.sms) == 3"
-                        " and launch.stage_bytes > 16384 else 4, launch.steps + 1), 1)"
-                    ),
-                ),
-                runtime.Knob("group", (1, 4, 8, 16), "8"),
-                runtime.Knob(
-                    "tail",
-                    ("whole", "halved"),
-                    "'whole'",
-                    alternatives=(
-                        (
-                            "'halved' if launch.full_waves > 0 and launch.tail_tiles > 0"
-                            " and launch.row_tiles * launch.tail_tiles <= gpu.sms and split.n == 1 and tile.m > 64"
-                            " and tile.k >= (128 if launch.swap else 64) and config.warps == 8 else 'whole'"
-                        ),
-                    ),
-                ),
-                runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.pdl else 'none'"),
-            ),
-            estimate=(
-                "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps_1)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + float(min(N * K, N * (K / 2))) +"
-                " (float(estimate.part0_1) if given.zero else 0.0) + float(estimate.part0_1 * 2) +"
-                " (0.0 + estimate.part1_1 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes *"
-                " (fitted.nest_l2_bypassed if config.cache_1 == 'bypass' else 1.0) / max(estimate.part1_1, 1.0),"
-                " 0.0))) / rate.memory, estimate.part19_1, estimate.part24_1,"
-                " (estimate.part25_1 * (estimate.part26_1 * fitted.nest_memory_latency + 0.0 *"
-                " fitted.nest_shuffle_latency + estimate.part23_1 *"
-                " max(float(config.warps_1) / 4.0, fitted.nest_instruction_latency) + estimate.part18_1) +"
-                " max(estimate.part25_1 * estimate.part26_1 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part27_1) + fitted.nest_not_overlapped *"
-                " (estimate.part19_1 + estimate.part24_1 + estimate.part27_1)) +"
-                " (0.0 + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy * float(M * N) * 2.0 /"
-                " rate.memory if config.operands == 'aligned'"
-                " and not (aligned.dy and (stride1.dy == 1 and folded2.dy * bytes.dy % 16 == 0 or folded2.dy == 1"
-                " and stride1.dy * bytes.dy % 16 == 0)) else 0.0) +"
-                " (fitted.gemm_launch_cycles / rate.clock +"
-                " overlapped(float(cdiv(launch.row_tiles * launch.column_tiles * split.n, gpu.sms)) *"
-                " estimate.gemm.tile / rate.clock, fitted.gemm_memory *"
-                " (0.0 + 1.0 * float(M * N * 2) + 1.0 * float(min(K * N, N * K) * 2) + 1.0 * float(M * K * 2)) /"
-                " rate.memory)) + ((fitted.gemm_launch_cycles + fitted.gemm_tail_share * estimate.gemm.tile) /"
-                " rate.clock if config.tail == 'halved' else 0.0) +"
-                " (fitted.gemm_merge_cycles / rate.clock + fitted.gemm_partial_traffic *"
-                " float(4 * split.n * launch.batches * launch.height * launch.width) / rate.l2 if split.n > 1"
-                " else 0.0))"
-            ),
-            terms=(
-                ("aligned.w_staged", "True"),
-                ("bytes.w_staged", "2"),
-                ("stride2.w_staged", "cdiv(K, 16) * 16 if N > 1 else 0"),
-                ("stride1.w_staged", "1 if K > 1 else 0"),
-                ("span.w_staged", "N * cdiv(K, 16) * 16"),
-                ("launch.elements_1", "tile.n_1 * tile.k_1"),
-                ("estimate.part0_1", "min(N * K, K / Z * N)"),
-                ("estimate.part1_1", "float(N * K * 2)"),
-                ("estimate.part2_1", "tiles(N, tile.n_1) * tiles(K, tile.k_1)"),
-                ("estimate.part3_1", "float(max(K, 1)) / float(cdiv(max(K, 1), tile.k_1))"),
-                ("estimate.part4_1", "float(max(N, 1)) / float(cdiv(max(N, 1), tile.n_1))"),
-                ("estimate.part5_1", "1.0 * estimate.part3_1 * estimate.part4_1 * 1.0"),
-                ("estimate.part6_1", "1.0 * estimate.part3_1 * estimate.part4_1 * 2.0"),
-                (
-                    "estimate.part7_1",
-                    (
-                        "min(min(1 if gcd(16, stride1.w, N) < 16 else gcd(16, stride1.w, N), 16)"
-                        " if stride2.w == 1 else 1, tile.n_1)"
-                    ),
-                ),
-                (
-                    "estimate.part8_1",
-                    "max(min(estimate.part7_1, tile.n_1 * tile.k_1 // (config.warps_1 * gpu.warp_size)), 1)",
-                ),
-                (
-                    "estimate.part9_1",
-                    "cdiv(tile.k_1, min(config.warps_1 * gpu.warp_size, cdiv(tile.k_1, estimate.part8_1)))",
-                ),
-                (
-                    "estimate.part10_1",
-                    (
-                        "estimate.part9_1 * cdiv(tile.n_1,"
-                        " min(tile.n_1, cdiv(config.warps_1 * gpu.warp_size * estimate.part8_1, tile.k_1)))"
-                    ),
-                ),
-                ("estimate.part11_1", "gcd(16, stride2.zero if given.zero else 0, N)"),
-                (
-                    "estimate.part12_1",
-                    "gcd(16, N, K, stride2.zero if given.zero else 0, stride2.scale, stride2.w_staged)",
-                ),
-                ("estimate.part13_1", "max(estimate.part12_1 if estimate.part12_1 < 16 else 1, 1)"),
-                (
-                    "estimate.part14_1",
-                    (
-                        "min(min(estimate.part13_1 if estimate.part11_1 < 16 else estimate.part11_1, 16)"
-                        " if stride1.zero == 1 else 1, tile.n_1)"
-                    ),
-                ),
-                (
-                    "estimate.part15_1",
-                    (
-                        "min(min(estimate.part13_1 if gcd(16, stride2.scale, N) < 16"
-                        " else gcd(16, stride2.scale, N), 16, 8) if stride1.scale == 1 else 1, tile.n_1)"
-                    ),
-                ),
-                (
-                    "estimate.part16_1",
-                    (
-                        "16.0 + (0.0 + (0.25 if estimate.part7_1 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part10_1) + ((0.25 if estimate.part14_1 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part10_1) if given.zero else 0.0) +"
-                        " (0.5 if estimate.part15_1 > 1 else fitted.nest_scalar_registers) * float(estimate.part10_1)"
-                        " + 0.0 + fitted.nest_registers * float(estimate.part10_1)) + 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part17_1",
-                    "min(min(estimate.part16_1, 255.0), rate.registers / float(config.warps_1 * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part18_1",
-                    (
-                        "(0.0 + 1.0 * (0.0 + estimate.part5_1 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part4_1 if stride2.w == 1 else 1.0),"
-                        " estimate.part3_1 / 4.0) * 1.0)) * 1.0 / 1.0 +"
-                        " (estimate.part5_1 * (1.0 + fitted.nest_load_run /"
-                        " (max(1.0, estimate.part4_1 if stride1.zero == 1 else 1.0) * 1.0)) if given.zero else 0.0) *"
-                        " 1.0 / 1.0 + estimate.part6_1 * (1.0 + fitted.nest_load_run /"
-                        " (max(1.0, estimate.part4_1 if stride1.scale == 1 else 1.0) * 2.0)) * 1.0 / 1.0 +"
-                        " estimate.part6_1 * (1.0 + fitted.nest_store_run /"
-                        " (max(max(1.0, estimate.part4_1 if stride2.w_staged == 1 else 1.0), estimate.part3_1 *"
-                        " (estimate.part4_1 if estimate.part3_1 >= float(stride2.w_staged) else 1.0)"
-                        " if stride1.w_staged == 1 else 1.0) * 2.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part16_1 - estimate.part17_1) * float(config.warps_1 * gpu.warp_size) * 1.0)) /"
-                        " fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part19_1", "float(cdiv(estimate.part2_1, gpu.sms)) * estimate.part18_1 / rate.clock"),
-                ("estimate.part20_1", "cdiv(tile.k_1 * tile.n_1, config.warps_1 * gpu.warp_size)"),
-                ("estimate.part21_1", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part10_1)"),
-                (
-                    "estimate.part22_1",
-                    (
-                        "max(min(min(estimate.part13_1 if gcd(16, stride1.w_staged, N) < 16"
-                        " else gcd(16, stride1.w_staged, N), 16, 8) if stride2.w_staged == 1 else 1, tile.n_1),"
-                        " min(min(estimate.part13_1 if gcd(16, stride2.w_staged, K) < 16"
-                        " else gcd(16, stride2.w_staged, K), 16, 8) if stride1.w_staged == 1 else 1, tile.k_1))"
-                    ),
-                ),
-                (
-                    "estimate.part23_1",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part9_1 * 25 + estimate.part10_1 *"
-                        " (8 + (1 if given.zero else 0))) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part10_1, estimate.part7_1)) / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part10_1, estimate.part14_1)) +"
-                        " (0.0 if min(estimate.part14_1, estimate.part20_1) == 0 else estimate.part21_1)) / 1.0"
-                        " if given.zero else 0.0) + (fitted.nest_access *"
-                        " float(cdiv(estimate.part10_1, estimate.part15_1)) +"
-                        " (0.0 if min(estimate.part15_1, estimate.part20_1) == 0 else estimate.part21_1)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part10_1, estimate.part22_1)) +"
-                        " (0.0 if min(estimate.part22_1, estimate.part20_1) == estimate.part8_1"
-                        " else estimate.part21_1)) / 1.0) + 0.0 + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part24_1",
-                    (
-                        "float(cdiv(estimate.part2_1, gpu.sms) * config.warps_1 * gpu.warp_size) * estimate.part23_1 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part25_1",
-                    (
-                        "max(float(cdiv(estimate.part2_1, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part17_1, rate.threads) /"
-                        " float(config.warps_1 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part5_1 + (estimate.part5_1 if given.zero else 0.0) +"
-                        " estimate.part6_1), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part26_1", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part27_1", "float(estimate.part2_1) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.nest_warp_start", "4.06"),
-                ("fitted.nest_dram", "1.08"),
-                ("fitted.nest_l2_share", "0.305"),
-                ("fitted.nest_l2_bypassed", "1.85"),
-                ("fitted.nest_memory_latency", "169.0"),
-                ("fitted.nest_shuffle_latency", "9.58"),
-                ("fitted.nest_instruction_latency", "2.87"),
-                ("fitted.nest_queueing", "126.0"),
-                ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.nest_scalar_registers", "1.6"),
-                ("fitted.nest_registers", "1.03"),
-                ("fitted.nest_load_run", "52.6"),
-                ("fitted.nest_store_run", "143.0"),
-                ("fitted.nest_spill_bytes", "5.32"),
-                ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_conversion", "8.58"),
-                ("fitted.nest_converted", "1.04"),
-                ("fitted.nest_prologue", "40.1"),
-                ("fitted.nest_issue", "0.414"),
-                ("fitted.nest_access", "7.56"),
-                ("fitted.nest_pipelined", "0.837"),
-                ("fitted.nest_dispatch", "1.96"),
-                ("aligned.dy_aligned", "True"),
-                ("bytes.dy_aligned", "2"),
-                ("stride2.dy_aligned", "cdiv(N, 16) * 16 if M > 1 else 0"),
-                ("stride1.dy_aligned", "1 if cdiv(N, 16) * 16 > 1 else 0"),
-                (
-                    "operands.aligned.dy",
-                    (
-                        "1 if config.operands == 'aligned'"
-                        " and not (aligned.dy and (stride1.dy == 1 and folded2.dy * bytes.dy % 16 == 0"
-                        " or folded2.dy == 1 and stride1.dy * bytes.dy % 16 == 0)) else aligned.dy"
-                    ),
-                ),
-                (
-                    "operands.span.dy",
-                    (
-                        "M * cdiv(N, 16) * 16 if config.operands == 'aligned'"
-                        " and not (aligned.dy and (stride1.dy == 1 and folded2.dy * bytes.dy % 16 == 0"
-                        " or folded2.dy == 1 and stride1.dy * bytes.dy % 16 == 0)) else span.dy"
-                    ),
-                ),
-                (
-                    "operands.folded2.dy",
-                    (
-                        "(cdiv(N, 16) * 16 if M > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.dy and (stride1.dy == 1 and folded2.dy * bytes.dy % 16 == 0"
-                        " or folded2.dy == 1 and stride1.dy * bytes.dy % 16 == 0)) else folded2.dy"
-                    ),
-                ),
-                (
-                    "operands.stride1.dy",
-                    (
-                        "(1 if cdiv(N, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.dy and (stride1.dy == 1 and folded2.dy * bytes.dy % 16 == 0"
-                        " or folded2.dy == 1 and stride1.dy * bytes.dy % 16 == 0)) else stride1.dy"
-                    ),
-                ),
-                ("launch.tma", "config.loads == 'tma'"),
-                ("launch.swap", "config.swap == 'yes'"),
-                ("launch.resident", "0 if config.grid == 'tiles' else 1 if config.grid == 'persistent' else 2"),
-                ("launch.height", "M"),
-                ("launch.width", "K"),
-                ("launch.length", "N"),
-                ("launch.batches", "1"),
-                ("launch.bytes", "2"),
-                ("launch.needs_work", "False"),
-                (
-                    "launch.is_narrow",
-                    (
-                        "not (gpu.tma and operands.aligned.dy"
-                        " and (operands.folded2.dy if operands.folded2.dy == 1 else operands.stride1.dy) == 1"
-                        " and (M if operands.folded2.dy == 1 else N) > 0"
-                        " and describable(N if operands.folded2.dy == 1 else M, operands.stride1.dy"
-                        " if operands.folded2.dy == 1 else operands.folded2.dy, bytes.dy) or operands.aligned.dy"
-                        " and (operands.stride1.dy == 1 and N % 8 == 0 and operands.folded2.dy % 8 == 0"
-                        " or operands.folded2.dy == 1 and M % 16 == 0 and operands.stride1.dy % 16 == 0))"
-                        " and N == launch.length or not (gpu.tma and aligned.w_staged"
-                        " and (stride1.w_staged if stride1.w_staged == 1 else stride2.w_staged) == 1"
-                        " and (K if stride1.w_staged == 1 else N) > 0"
-                        " and describable(N if stride1.w_staged == 1 else K, stride2.w_staged"
-                        " if stride1.w_staged == 1 else stride1.w_staged, bytes.w_staged) or aligned.w_staged"
-                        " and (stride2.w_staged == 1 and N % 16 == 0 and stride1.w_staged % 16 == 0"
-                        " or stride1.w_staged == 1 and K % 8 == 0 and stride2.w_staged % 8 == 0))"
-                        " and N == launch.length"
-                    ),
-                ),
-                ("launch.accumulators", "1"),
-                ("launch.registers", "launch.accumulators * tile.m * tile.k // (config.warps * gpu.warp_size)"),
-                ("launch.tiles", "tiles(M, tile.m) * tiles(K, tile.k)"),
-                ("launch.steps", "cdiv(launch.length, tile.n)"),
-                ("launch.first_tile", "0"),
-                ("launch.column_tiles", "launch.full_waves if config.tail == 'halved' else tiles(K, tile.k)"),
-                ("launch.stage_bytes", "max((tile.m * tile.n * 16 + tile.k * tile.n * 16) // 8, 1)"),
-                ("launch.result_bytes", "2 * tile.m * tile.k // config.pieces"),
-                ("launch.other_bytes", "2048 + (launch.result_bytes if launch.resident else 0)"),
-                (
-                    "launch.shared_bytes",
-                    "max(config.stages * launch.stage_bytes + launch.other_bytes, launch.result_bytes)",
-                ),
-                ("estimate.gemm.tiles", "float(tiles(M, tile.m) * tiles(K, tile.k))"),
-                ("estimate.gemm.turns", "ceil(estimate.gemm.tiles * float(split.n) / float(gpu.sms))"),
-                (
-                    "estimate.gemm.registers",
-                    (
-                        "float(launch.registers + 56) + float(3 *"
-                        " (tile.m * tile.n * (0 if launch.tma and operands.aligned.dy"
-                        " and (operands.folded2.dy if operands.folded2.dy == 1 else operands.stride1.dy) == 1"
-                        " and (M if operands.folded2.dy == 1 else N) > 0"
-                        " and describable(N if operands.folded2.dy == 1 else M, operands.stride1.dy"
-                        " if operands.folded2.dy == 1 else operands.folded2.dy, bytes.dy) or operands.aligned.dy"
-                        " and (operands.stride1.dy == 1 and N % 8 == 0 and operands.folded2.dy % 8 == 0"
-                        " or operands.folded2.dy == 1 and M % 16 == 0 and operands.stride1.dy % 16 == 0) else 1) +"
-                        " tile.k * tile.n * (0 if launch.tma and aligned.w_staged"
-                        " and (stride1.w_staged if stride1.w_staged == 1 else stride2.w_staged) == 1"
-                        " and (K if stride1.w_staged == 1 else N) > 0"
-                        " and describable(N if stride1.w_staged == 1 else K, stride2.w_staged"
-                        " if stride1.w_staged == 1 else stride1.w_staged, bytes.w_staged) or aligned.w_staged"
-                        " and (stride2.w_staged == 1 and N % 16 == 0 and stride1.w_staged % 16 == 0"
-                        " or stride1.w_staged == 1 and K % 8 == 0 and stride2.w_staged % 8 == 0) else 1))) /"
-                        " float(config.warps * gpu.warp_size)"
-                    ),
-                ),
-                (
-                    "estimate.gemm.occupancy",
-                    (
-                        "estimate.gemm.turns / ceil(estimate.gemm.turns /"
-                        " (float(launch.resident) if launch.resident > 0"
-                        " else floor(max(min(float(gpu.shared_bytes) / float(launch.shared_bytes), rate.registers /"
-                        " (float(config.warps * gpu.warp_size) * min(estimate.gemm.registers, 255.0))), 1.0))))"
-                    ),
-                ),
-                ("estimate.gemm.steps", "cdiv(cdiv(N, tile.n), split.n)"),
-                (
-                    "estimate.gemm.multiplying",
-                    (
-                        "0.0 + float(cdiv(cdiv(N, tile.n), split.n)) *"
-                        " (0.0 + float(tile.k if launch.swap else tile.m) *"
-                        " ((float(max(tile.m if launch.swap"
-                        " else tile.k, 32 + (tile.m if launch.swap else tile.k) // 2))"
-                        " if (tile.k if launch.swap else tile.m) >= 64 and config.warps >= 4"
-                        " else 1.5 * float(tile.m if launch.swap else tile.k)) if gpu.capability >= 90"
-                        " else float(tile.m if launch.swap else tile.k)) * (float(tile.n * 2) / rate.mma))"
-                    ),
-                ),
-                (
-                    "estimate.gemm.narrow",
-                    (
-                        "0.0 + float(cdiv(cdiv(N, tile.n), split.n)) *"
-                        " (0.0 + float(tile.m * tile.n) *"
-                        " (0.0 if launch.tma and operands.aligned.dy"
-                        " and (operands.folded2.dy if operands.folded2.dy == 1 else operands.stride1.dy) == 1"
-                        " and (M if operands.folded2.dy == 1 else N) > 0"
-                        " and describable(N if operands.folded2.dy == 1 else M, operands.stride1.dy"
-                        " if operands.folded2.dy == 1 else operands.folded2.dy, bytes.dy) or operands.aligned.dy"
-                        " and (operands.stride1.dy == 1 and N % 8 == 0 and operands.folded2.dy % 8 == 0"
-                        " or operands.folded2.dy == 1 and M % 16 == 0 and operands.stride1.dy % 16 == 0)"
-                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(N, 16) if operands.stride1.dy == 1 else 16 if operands.folded2.dy == 1 else 1)) +"
-                        " float(tile.k * tile.n) * (0.0 if launch.tma and aligned.w_staged"
-                        " and (stride1.w_staged if stride1.w_staged == 1 else stride2.w_staged) == 1"
-                        " and (K if stride1.w_staged == 1 else N) > 0"
-                        " and describable(N if stride1.w_staged == 1 else K, stride2.w_staged"
-                        " if stride1.w_staged == 1 else stride1.w_staged, bytes.w_staged) or aligned.w_staged"
-                        " and (stride2.w_staged == 1 and N % 16 == 0 and stride1.w_staged % 16 == 0"
-                        " or stride1.w_staged == 1 and K % 8 == 0 and stride2.w_staged % 8 == 0)"
-                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(N, 16) if stride2.w_staged == 1 else 16 if stride1.w_staged == 1 else 1)))"
-                    ),
-                ),
-                (
-                    "estimate.gemm.loading",
-                    (
-                        "0.0 + float(cdiv(cdiv(N, tile.n), split.n)) *"
-                        " (fitted.gemm_load * (float((tile.m * tile.n * 16 + tile.k * tile.n * 16) // 8) +"
-                        " fitted.gemm_zero_fill * float(max(tile.m - M, 0) * tile.n * 2 if launch.tma else 0)) /"
-                        " (rate.l2 / (rate.clock * float(gpu.sms)))) + estimate.gemm.narrow"
-                    ),
-                ),
-                (
-                    "estimate.gemm.computing",
-                    (
-                        "(0.0 + float(cdiv(cdiv(N, tile.n), split.n)) *"
-                        " (0.0 + float(tile.m * tile.n) *"
-                        " (0.0 if launch.tma and operands.aligned.dy"
-                        " and (operands.folded2.dy if operands.folded2.dy == 1 else operands.stride1.dy) == 1"
-                        " and (M if operands.folded2.dy == 1 else N) > 0"
-                        " and describable(N if operands.folded2.dy == 1 else M, operands.stride1.dy"
-                        " if operands.folded2.dy == 1 else operands.folded2.dy, bytes.dy) else fitted.gemm_address) +"
-                        " float(tile.k * tile.n) * (0.0 if launch.tma and aligned.w_staged"
-                        " and (stride1.w_staged if stride1.w_staged == 1 else stride2.w_staged) == 1"
-                        " and (K if stride1.w_staged == 1 else N) > 0"
-                        " and describable(N if stride1.w_staged == 1 else K, stride2.w_staged"
-                        " if stride1.w_staged == 1 else stride1.w_staged, bytes.w_staged) else fitted.gemm_address) +"
-                        " (0.0 + float(tile.m * tile.n) * 0.0 + float(tile.k * tile.n) * 0.0) + float(tile.m * tile.k)"
-                        " * (float((launch.accumulators - 1) * tile.n) / 128.0)) + 0.0) / rate.lanes"
-                    ),
-                ),
-                (
-                    "estimate.gemm.fetching",
-                    (
-                        "estimate.gemm.steps * fitted.gemm_latency_cycles /"
-                        " (estimate.gemm.occupancy * float(max(config.stages - 1, 1)))"
-                    ),
-                ),
-                (
-                    "estimate.gemm.tile",
-                    (
-                        "(overlapped(estimate.gemm.multiplying + estimate.gemm.computing, estimate.gemm.loading,"
-                        " estimate.gemm.fetching) + (fitted.gemm_sum_wait_cycles *"
-                        " float(cdiv(cdiv(N, tile.n), split.n) * cdiv(tile.n, 128) if launch.accumulators > 1 else 0)"
-                        " + 0.0 * fitted.gemm_mask_wait_cycles + fitted.gemm_stalls *"
-                        " (estimate.gemm.computing + estimate.gemm.narrow)) / estimate.gemm.occupancy) *"
-                        " (1.0 + 0.01 * max(estimate.gemm.registers - 255.0, 0.0)) +"
-                        " (fitted.gemm_flat_tile_cycles if launch.resident > 0 and estimate.gemm.turns > 1.0"
-                        " and split.n == 1 else fitted.gemm_tile_cycles) / estimate.gemm.occupancy +"
-                        " float(tile.m * tile.k) * (4.0 * fitted.gemm_store * 1.0 if split.n > 1"
-                        " else 0.0 / rate.lanes + (0.0 + (fitted.gemm_store * 2.0 +"
-                        " (0.0 if launch.tma and K * bytes.dx % 16 == 0 and aligned.dx and stride1.dx == 1"
-                        " and K > 0 and describable(M, folded2.dx, bytes.dx) or aligned.dx"
-                        " and (stride1.dx == 1 and K % 16 == 0 and folded2.dx % 16 == 0 or folded2.dx == 1"
-                        " and M % 16 == 0 and stride1.dx % 16 == 0)"
-                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(K, 16) if stride1.dx == 1 else 16 if folded2.dx == 1 else 1)) / 2.0)))"
-                    ),
-                ),
-                ("launch.row_tiles", "max(tiles(M, tile.m), 1)"),
-                ("launch.full_waves", "launch.row_tiles * tiles(K, tile.k) // gpu.sms * gpu.sms // launch.row_tiles"),
-                ("launch.tail_tiles", "tiles(K - launch.full_waves * tile.k, tile.k // 2)"),
-                (
-                    "launch.tail_stages",
-                    (
-                        "min(config.stages * launch.stage_bytes //"
-                        " max((tile.m * tile.n * 16 + tile.k // 2 * tile.n * 16) // 8, 1), 8)"
-                    ),
-                ),
-                ("fitted.planner_copy_launch", "2500.0"),
-                ("fitted.planner_copy", "1.25"),
-                ("fitted.gemm_launch_cycles", "2640.0"),
-                ("fitted.gemm_memory", "1.17"),
-                ("fitted.gemm_tail_share", "0.707"),
-                ("fitted.gemm_merge_cycles", "1520.0"),
-                ("fitted.gemm_partial_traffic", "1.79"),
-                ("fitted.gemm_narrow_cycles", "0.0906"),
-                ("fitted.gemm_sector_cycles", "0.575"),
-                ("fitted.gemm_load", "0.337"),
-                ("fitted.gemm_zero_fill", "1.57"),
-                ("fitted.gemm_address", "0.188"),
-                ("fitted.gemm_latency_cycles", "1410.0"),
-                ("fitted.gemm_sum_wait_cycles", "133.0"),
-                ("fitted.gemm_mask_wait_cycles", "2000.0"),
-                ("fitted.gemm_stalls", "0.994"),
-                ("fitted.gemm_flat_tile_cycles", "1540.0"),
-                ("fitted.gemm_tile_cycles", "2410.0"),
-                ("fitted.gemm_store", "0.0384"),
-                (
-                    "invariance.outgrows_plan",
-                    "N * K > 16 * max(M * N + M * K + N * (K / 2) + K / Z * N + M * K, 262144)",
-                ),
-                ("invariance.batch", "M"),
-                ("invariance.is_requested", "False"),
-                ("invariance.columns", "K"),
-            ),
-            legal=(
-                "launch.shared_bytes <= gpu.shared_bytes",
-                "launch.registers <= 512",
-                "tile.n >= 16",
-                "gpu.tma or not launch.tma",
-                "tile.k >= 16 * config.pieces",
-                "config.tail != 'halved' or split.n == 1 and tile.k >= 64",
-                "gpu.pdl or config.overlap == 'none'",
-                "max(launch.elements_1, 1) <= 65536",
-                "config.warps_1 * gpu.warp_size <= 1024",
-                "gpu.pdl or config.overlap_1 == 'none'",
-            ),
-            sensible=(
-                "tile.m <= max(next_power_of_2(launch.height), 16)",
-                "tile.m >= min(next_power_of_2(launch.height) // 2, 64)",
-                "tile.k <= max(next_power_of_2(launch.width), 16)",
-                "tile.k >= min(next_power_of_2(launch.width), 64) or launch.tiles <= 8 * gpu.sms",
-                "tile.n <= max(next_power_of_2(launch.length), 16)",
-                "tile.n * launch.bytes >= min(64, launch.length)",
-                "split.n == 1 or split.n <= launch.steps // 2 and split.n * launch.tiles <= 8 * gpu.sms",
-                "config.warps == 4 or launch.registers >= 4",
-                "launch.registers <= 128 * launch.accumulators",
-                "not launch.resident or launch.resident * gpu.sms < split.n * launch.tiles",
-                "config.pieces == 1 or split.n == 1 and tile.m * tile.k >= 8192 * config.pieces",
-                "launch.resident * launch.shared_bytes <= gpu.shared_bytes",
-                "config.stages >= min(launch.steps, 2)",
-                (
-                    "config.tail != 'halved' or launch.full_waves > 0 and launch.tail_tiles > 0"
-                    " and launch.row_tiles * launch.tail_tiles <= gpu.sms and split.n == 1 and tile.m > 64"
-                    " and tile.k >= (128 if launch.swap else 64)"
-                ),
-                "config.group == 8 or tiles(M, tile.m) > max(config.group // 2, 4)",
-                (
-                    "config.operands == 'given' or not"
-                    " (aligned.dy and (stride1.dy == 1 and folded2.dy * bytes.dy % 16 == 0 or folded2.dy == 1"
-                    " and stride1.dy * bytes.dy % 16 == 0))"
-                ),
-                "tile.k_1 <= next_power_of_2(K)",
-                "tile.n_1 <= next_power_of_2(N)",
-                "min(64, next_power_of_2(K) * next_power_of_2(N)) <= launch.elements_1",
-                "config.warps_1 == 1 or 2 * config.warps_1 * gpu.warp_size <= launch.elements_1",
-                "launch.elements_1 <= 128 * config.warps_1 * gpu.warp_size",
-            ),
-            scratch=(
-                runtime.Tensor("w_staged", "T", ("N", "K"), role="scratch", strides=("cdiv(K, 16) * 16", "1")),
-                runtime.Tensor(
-                    "dy_aligned",
-                    "T",
-                    ("M", "cdiv(N, 16) * 16"),
-                    role="scratch",
-                    exists=(
-                        "config.operands == 'aligned' and not"
-                        " (aligned.dy and (stride1.dy == 1 and folded2.dy * bytes.dy % 16 == 0 or folded2.dy == 1"
-                        " and stride1.dy * bytes.dy % 16 == 0))"
-                    ),
-                    strides=("cdiv(N, 16) * 16", "1"),
-                    otherwise="dy",
-                ),
-                runtime.Tensor("partial", "f32", ("1", "split.n", "M", "K"), role="scratch", exists="split.n > 1"),
-            ),
-            launches=(
-                runtime.Launch(
-                    "int4_linear_backward_w_staged_tiled",
-                    programs="tiles(N, tile.n_1) * tiles(K, tile.k_1)",
-                    warps="config.warps_1",
-                    pdl="config.overlap_1 != 'none' and config.overlap_1 != 'within'",
-                    tensors=("w", "scale", "zero", "w_staged"),
-                    scalars=(),
-                    values=(
-                        "tiles(N, tile.n_1)",
-                        "tiles(K, tile.k_1)",
-                        "N",
-                        "K",
-                        "config.order_1 == 'outer'",
-                        "dtype(call.int)",
-                        "tile.n_1",
-                        (
-                            "gcd(16, N, K, stride2.zero if given.zero else 0, stride2.scale, stride2.w_staged)"
-                            " if gcd(16, N, K, stride2.zero if given.zero else 0, stride2.scale, stride2.w_staged) <"
-                            " 16 else 1"
-                        ),
-                        "divides(tile.n_1, N)",
-                        "tile.k_1",
-                        "divides(tile.k_1, K)",
-                        "config.overlap_1",
-                        "gpu.sms * (64 // config.warps_1)",
-                        "given.zero",
-                        "Z",
-                        "cdiv(tile.n_1, 16)",
-                        "'' if config.cache_1 == 'default' else 'evict_first'",
-                        "dtype(T)",
-                    ),
-                ),
-                runtime.Launch(
-                    "int4_linear_backward_product_align",
-                    programs=(
-                        "tiles(M, fit(M, 2048 // fit(cdiv(N, 16) * 16, 2048 if stride1.dy == 1 else 64))) *"
-                        " tiles(cdiv(N, 16) * 16, fit(cdiv(N, 16) * 16, 2048 if stride1.dy == 1 else 64))"
-                        " if config.operands == 'aligned'"
-                        " and not (aligned.dy and (stride1.dy == 1 and folded2.dy * bytes.dy % 16 == 0"
-                        " or folded2.dy == 1 and stride1.dy * bytes.dy % 16 == 0)) else 0"
-                    ),
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("dy", "dy_aligned"),
-                    scalars=(),
-                    values=(
-                        "tiles(cdiv(N, 16) * 16, fit(cdiv(N, 16) * 16, 2048 if stride1.dy == 1 else 64))",
-                        "N",
-                        "M",
-                        "dtype(call.int)",
-                        "fit(M, 2048 // fit(cdiv(N, 16) * 16, 2048 if stride1.dy == 1 else 64))",
-                        "fit(cdiv(N, 16) * 16, 2048 if stride1.dy == 1 else 64)",
-                        (
-                            "0 if stride1.dy == 1 and stride1.dy_aligned == 1 and cdiv(N, 16) * 16 > 0"
-                            " and cdiv(N, 16) * 16 % 2 == 1"
-                            " else gcd(16, cdiv(N, 16) * 16, folded2.dy, stride2.dy_aligned)"
-                            " if gcd(16, cdiv(N, 16) * 16, folded2.dy, stride2.dy_aligned) < 16 else 1"
-                        ),
-                        "divides(fit(cdiv(N, 16) * 16, 2048 if stride1.dy == 1 else 64), cdiv(N, 16) * 16)",
-                        "config.overlap",
-                        "gpu.sms * 16",
-                        "cdiv(fit(cdiv(N, 16) * 16, 2048 if stride1.dy == 1 else 64), 16)",
-                    ),
-                ),
-                runtime.Launch(
-                    "int4_linear_backward_staged_operands_product",
-                    programs=(
-                        "min(split.n * tiles(M, tile.m) * launch.column_tiles, launch.resident * gpu.sms)"
-                        " if launch.resident else split.n * tiles(M, tile.m) * launch.column_tiles"
-                    ),
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("dy_aligned", "dx", "w_staged", "partial"),
-                    scalars=(),
-                    values=(
-                        "K",
-                        "N",
-                        "split.n",
-                        "tiles(M, tile.m)",
-                        "launch.column_tiles",
-                        "M",
-                        "launch.first_tile",
-                        "dtype(call.int)",
-                        "'early' if config.overlap == 'late' and split.n > 1 else config.overlap",
-                        "launch.resident > 0",
-                        "split.n > 1",
-                        "launch.resident > 0 and split.n == 1",
-                        "config.group",
-                        "launch.tma and not (launch.tma and operands.folded2.dy == 1)",
-                        "tile.m",
-                        "tile.k",
-                        (
-                            "gcd(16, N, K, operands.folded2.dy, stride2.w_staged)"
-                            " if gcd(16, N, K, operands.folded2.dy, stride2.w_staged) < 16 else 1"
-                        ),
-                        "divides(tile.k, K)",
-                        "launch.swap",
-                        "tile.n",
-                        "config.stages",
-                        "divides(tile.n, N)",
-                        "launch.tma and operands.folded2.dy == 1",
-                        "launch.tma and stride1.w_staged == 1",
-                        "config.pieces",
-                        "dtype(T)",
-                    ),
-                    descriptors=(
-                        runtime.Descriptor(
-                            "dy_aligned",
-                            when=(
-                                "launch.tma and operands.aligned.dy"
-                                " and (operands.folded2.dy if operands.folded2.dy == 1 else operands.stride1.dy) == 1"
-                                " and (M if operands.folded2.dy == 1 else N) > 0"
-                                " and describable(N if operands.folded2.dy == 1 else M, operands.stride1.dy"
-                                " if operands.folded2.dy == 1 else operands.folded2.dy, bytes.dy)"
-                            ),
-                            shape=("N if operands.folded2.dy == 1 else M", "M if operands.folded2.dy == 1 else N"),
-                            strides=(
-                                "operands.stride1.dy if operands.folded2.dy == 1 else operands.folded2.dy",
-                                "operands.folded2.dy if operands.folded2.dy == 1 else operands.stride1.dy",
-                            ),
-                            block=(
-                                "tile.n if operands.folded2.dy == 1 else tile.m",
-                                "tile.m if operands.folded2.dy == 1 else tile.n",
-                            ),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "w_staged",
-                            when=(
-                                "launch.tma and aligned.w_staged"
-                                " and (stride1.w_staged if stride1.w_staged == 1 else stride2.w_staged) == 1"
-                                " and (K if stride1.w_staged == 1 else N) > 0"
-                                " and describable(N if stride1.w_staged == 1 else K, stride2.w_staged"
-                                " if stride1.w_staged == 1 else stride1.w_staged, bytes.w_staged)"
-                            ),
-                            shape=("N if stride1.w_staged == 1 else K", "K if stride1.w_staged == 1 else N"),
-                            strides=(
-                                "stride2.w_staged if stride1.w_staged == 1 else stride1.w_staged",
-                                "stride1.w_staged if stride1.w_staged == 1 else stride2.w_staged",
-                            ),
-                            block=(
-                                "tile.n if stride1.w_staged == 1 else tile.k",
-                                "tile.k if stride1.w_staged == 1 else tile.n",
-                            ),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "dx",
-                            when=(
-                                "launch.tma and K * bytes.dx % 16 == 0 and aligned.dx and stride1.dx == 1"
-                                " and K > 0 and describable(M, folded2.dx, bytes.dx)"
-                            ),
-                            shape=("M", "K"),
-                            strides=("folded2.dx", "stride1.dx"),
-                            block=("tile.m", "tile.k // config.pieces"),
-                            offset="0",
-                        ),
-                    ),
-                    options=(
-                        ("num_stages", "config.stages"),
-                    ),
-                ),
-                runtime.Launch(
-                    "int4_linear_backward_staged_operands_product",
-                    programs="launch.row_tiles * launch.tail_tiles if config.tail == 'halved' else 0",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("dy_aligned", "dx", "w_staged", "partial"),
-                    scalars=(),
-                    values=(
-                        "K",
-                        "N",
-                        "split.n",
-                        "tiles(M, tile.m)",
-                        "launch.tail_tiles",
-                        "M",
-                        "2 * launch.full_waves",
-                        "dtype(call.int)",
-                        "'early' if config.overlap == 'late' and split.n > 1 else config.overlap",
-                        "False",
-                        "split.n > 1",
-                        "False",
-                        "config.group",
-                        "launch.tma and not (launch.tma and operands.folded2.dy == 1)",
-                        "tile.m",
-                        "tile.k // 2",
-                        (
-                            "gcd(16, N, K, operands.folded2.dy, stride2.w_staged)"
-                            " if gcd(16, N, K, operands.folded2.dy, stride2.w_staged) < 16 else 1"
-                        ),
-                        "divides(tile.k // 2, K)",
-                        "launch.swap",
-                        "tile.n",
-                        "launch.tail_stages",
-                        "divides(tile.n, N)",
-                        "launch.tma and operands.folded2.dy == 1",
-                        "launch.tma and stride1.w_staged == 1",
-                        "1",
-                        "dtype(T)",
-                    ),
-                    descriptors=(
-                        runtime.Descriptor(
-                            "dy_aligned",
-                            when=(
-                                "launch.tma and operands.aligned.dy"
-                                " and (operands.folded2.dy if operands.folded2.dy == 1 else operands.stride1.dy) == 1"
-                                " and (M if operands.folded2.dy == 1 else N) > 0"
-                                " and describable(N if operands.folded2.dy == 1 else M, operands.stride1.dy"
-                                " if operands.folded2.dy == 1 else operands.folded2.dy, bytes.dy)"
-                            ),
-                            shape=("N if operands.folded2.dy == 1 else M", "M if operands.folded2.dy == 1 else N"),
-                            strides=(
-                                "operands.stride1.dy if operands.folded2.dy == 1 else operands.folded2.dy",
-                                "operands.folded2.dy if operands.folded2.dy == 1 else operands.stride1.dy",
-                            ),
-                            block=(
-                                "tile.n if operands.folded2.dy == 1 else tile.m",
-                                "tile.m if operands.folded2.dy == 1 else tile.n",
-                            ),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "w_staged",
-                            when=(
-                                "launch.tma and aligned.w_staged"
-                                " and (stride1.w_staged if stride1.w_staged == 1 else stride2.w_staged) == 1"
-                                " and (K if stride1.w_staged == 1 else N) > 0"
-                                " and describable(N if stride1.w_staged == 1 else K, stride2.w_staged"
-                                " if stride1.w_staged == 1 else stride1.w_staged, bytes.w_staged)"
-                            ),
-                            shape=("N if stride1.w_staged == 1 else K", "K if stride1.w_staged == 1 else N"),
-                            strides=(
-                                "stride2.w_staged if stride1.w_staged == 1 else stride1.w_staged",
-                                "stride1.w_staged if stride1.w_staged == 1 else stride2.w_staged",
-                            ),
-                            block=(
-                                "tile.n if stride1.w_staged == 1 else tile.k // 2",
-                                "tile.k // 2 if stride1.w_staged == 1 else tile.n",
-                            ),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "dx",
-                            when=(
-                                "launch.tma and K * bytes.dx % 16 == 0 and aligned.dx and stride1.dx == 1"
-                                " and K > 0 and describable(M, folded2.dx, bytes.dx)"
-                            ),
-                            shape=("M", "K"),
-                            strides=("folded2.dx", "stride1.dx"),
-                            block=("tile.m", "tile.k // 2"),
-                            offset="0",
-                        ),
-                    ),
-                    options=(
-                        ("num_stages", "launch.tail_stages"),
-                    ),
-                ),
-                runtime.Launch(
-                    "int4_linear_backward_staged_operands_product_merge",
-                    programs="tiles(M, 4) * tiles(K, fit(launch.width, 128)) if split.n > 1 else 0",
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("dx", "partial"),
-                    scalars=(),
-                    values=(
-                        "K", "tiles(M, 4)", "tiles(K, fit(launch.width, 128))", "M", "split.n", "dtype(call.int)",
-                        "config.overlap", "4", "fit(launch.width, 128)", "dtype(T)",
-                    ),
-                ),
-            ),
-        ),
-        runtime.Variant(
-            name="staged_operands_hopper",
-            digest="0efe9d3285c6",
-            applies=(
-                "N * K <= 16 * max(M * N + M * K + N * (K / 2) + K / Z * N + M * K, 262144)"
-                " and gpu.capability == 90 and gpu.tma"
-                " and (1 if not (aligned.dy and (stride1.dy == 1 and folded2.dy * bytes.dy % 16 == 0"
-                " or folded2.dy == 1 and stride1.dy * bytes.dy % 16 == 0)) else aligned.dy)"
-                " and (((cdiv(N, 16) * 16 if M > 1 else 0)"
-                " if not (aligned.dy and (stride1.dy == 1 and folded2.dy * bytes.dy % 16 == 0 or folded2.dy == 1"
-                " and stride1.dy * bytes.dy % 16 == 0)) else folded2.dy)"
-                " if ((cdiv(N, 16) * 16 if M > 1 else 0)"
-                " if not (aligned.dy and (stride1.dy == 1 and folded2.dy * bytes.dy % 16 == 0 or folded2.dy == 1"
-                " and stride1.dy * bytes.dy % 16 == 0)) else folded2.dy) == 1"
-                " else (1 if cdiv(N, 16) * 16 > 1 else 0)"
-                " if not (aligned.dy and (stride1.dy == 1 and folded2.dy * bytes.dy % 16 == 0 or folded2.dy == 1"
-                " and stride1.dy * bytes.dy % 16 == 0)) else stride1.dy) == 1"
-                " and (M if ((cdiv(N, 16) * 16 if M > 1 else 0)"
-                " if not (aligned.dy and (stride1.dy == 1 and folded2.dy * bytes.dy % 16 == 0 or folded2.dy == 1"
-                " and stride1.dy * bytes.dy % 16 == 0)) else folded2.dy) == 1 else N) > 0"
-                " and describable(N if ((cdiv(N, 16) * 16 if M > 1 else 0)"
-                " if not (aligned.dy and (stride1.dy == 1 and folded2.dy * bytes.dy % 16 == 0 or folded2.dy == 1"
-                " and stride1.dy * bytes.dy % 16 == 0)) else folded2.dy) == 1"
-                " else M, ((1 if cdiv(N, 16) * 16 > 1 else 0)"
-                " if not (aligned.dy and (stride1.dy == 1 and folded2.dy * bytes.dy % 16 == 0 or folded2.dy == 1"
-                " and stride1.dy * bytes.dy % 16 == 0)) else stride1.dy)"
-                " if ((cdiv(N, 16) * 16 if M > 1 else 0)"
-                " if not (aligned.dy and (stride1.dy == 1 and folded2.dy * bytes.dy % 16 == 0 or folded2.dy == 1"
-                " and stride1.dy * bytes.dy % 16 == 0)) else folded2.dy) == 1"
-                " else (cdiv(N, 16) * 16 if M > 1 else 0)"
-                " if not (aligned.dy and (stride1.dy == 1 and folded2.dy * bytes.dy % 16 == 0 or folded2.dy == 1"
-                " and stride1.dy * bytes.dy % 16 == 0)) else folded2.dy, bytes.dy) and aligned.w_staged"
-                " and (stride1.w_staged if stride1.w_staged == 1 else stride2.w_staged) == 1"
-                " and (K if stride1.w_staged == 1 else N) > 0"
-                " and describable(N if stride1.w_staged == 1 else K, stride2.w_staged if stride1.w_staged == 1"
-                " else stride1.w_staged, bytes.w_staged)"
-            ),
-            preferred="M > 64 and not (N * 2 <= 512 and (M * K <= 24576 * gpu.sms or K % 16 > 0))",
-            knobs=(
-                runtime.Knob(
-                    "tile.k_1",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(K, min(gpu.tile, max(512, N * K // (2 * gpu.sms)), 64))",
-                    alternatives=(
-                        (
-                            "fit(K, min(gpu.tile, max(512, N * K // (2 * gpu.sms)), 64"
-                            " if 8 * K >= 448 * cdiv(K, 64) else 32 if 8 * K >= 224 * cdiv(K, 32) else 16)"
-                            " if 5 * K < 4 * fit(K, min(gpu.tile, max(512, N * K // (2 * gpu.sms)), 64)) *"
-                            " cdiv(K, fit(K, min(gpu.tile, max(512, N * K // (2 * gpu.sms)), 64)))"
-                            " else min(gpu.tile, max(512, N * K // (2 * gpu.sms)), 64))"
-                        ),
-                    ),
-                    group="_1",
-                ),
-                runtime.Knob(
-                    "cache_1",
-                    ("default", "stream", "bypass"),
-                    "'stream' if 0.0 + float(N * K * 2) <= rate.l2_bytes else 'default'",
-                    group="_1",
-                ),
-                runtime.Knob("order_1", ("inner", "outer"), "'inner'", group="_1"),
-                runtime.Knob(
-                    "tile.n_1",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(N, min(gpu.tile, max(512, N * K // (2 * gpu.sms))) // tile.k_1)",
-                    group="_1",
-                ),
-                runtime.Knob(
-                    "warps_1",
-                    (1, 2, 4, 8, 16, 32),
-                    "fit(16, max(launch.elements_1 // 512, min(launch.elements_1 // 128, 4)))",
-                    group="_1",
-                ),
-                runtime.Knob(
-                    "overlap_1",
-                    ("none", "late", "early", "prefetch"),
-                    (
-                        "('late' if cdiv(N, tile.n_1) * cdiv(K, tile.k_1) * tile.n_1 * tile.k_1 > 16384 * gpu.sms"
-                        " and cdiv(N, tile.n_1) * cdiv(K, tile.k_1) * tile.n_1 * tile.k_1 <= 32768 * gpu.sms"
-                        " else 'prefetch') if gpu.pdl else 'none'"
-                    ),
-                    group="_1",
-                ),
-                runtime.Knob(
-                    "operands",
-                    ("given", "aligned"),
-                    (
-                        "'given' if gpu.capability == 90 and gpu.tma and aligned.dy"
-                        " and (folded2.dy if folded2.dy == 1 else stride1.dy) == 1"
-                        " and (M if folded2.dy == 1 else N) > 0"
-                        " and describable(N if folded2.dy == 1 else M, stride1.dy if folded2.dy == 1"
-                        " else folded2.dy, bytes.dy) and aligned.w_staged"
-                        " and (stride1.w_staged if stride1.w_staged == 1 else stride2.w_staged) == 1"
-                        " and (K if stride1.w_staged == 1 else N) > 0"
-                        " and describable(N if stride1.w_staged == 1 else K, stride2.w_staged"
-                        " if stride1.w_staged == 1 else stride1.w_staged, bytes.w_staged) else 'aligned'"
-                    ),
-                    alternatives=(
-                        (
-                            "'aligned' if not (aligned.dy and"
-                            " (stride1.dy == 1 and folded2.dy * bytes.dy % 16 == 0 or folded2.dy == 1"
-                            " and stride1.dy * bytes.dy % 16 == 0)) else 'given' if gpu.capability == 90"
-                            " and gpu.tma and aligned.dy and (folded2.dy if folded2.dy == 1 else stride1.dy) == 1"
-                            " and (M if folded2.dy == 1 else N) > 0"
-                            " and describable(N if folded2.dy == 1 else M, stride1.dy if folded2.dy == 1"
-                            " else folded2.dy, bytes.dy) and aligned.w_staged"
-                            " and (stride1.w_staged if stride1.w_staged == 1 else stride2.w_staged) == 1"
-                            " and (K if stride1.w_staged == 1 else N) > 0"
-                            " and describable(N if stride1.w_staged == 1 else K, stride2.w_staged"
-                            " if stride1.w_staged == 1 else stride1.w_staged, bytes.w_staged) else 'aligned'"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.m",
-                    (8, 16, 32, 48, 64, 80, 96, 112, 128, 144, 160, 176, 192, 208, 224, 240, 256),
-                    "fit(max(launch.height, 8), 128)",
-                    alternatives=(
-                        "fit(max(launch.height, 8), 128 if launch.height > 512 else 64)",
-                        "fit(max(launch.height, 8), 256)",
-                        (
-                            "(128 if (128 if cdiv(max(launch.batches * cdiv(launch.width, 128), 1) *"
-                            " cdiv(launch.height, 256), gpu.sms) > 3"
-                            " else max(cdiv(launch.height, max(cdiv(max(launch.batches * cdiv(launch.width, 128), 1) *"
-                            " cdiv(launch.height, 256), gpu.sms) * gpu.sms //"
-                            " max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64)) > 160"
-                            " else min(next_power_of_2(max(128"
-                            " if cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.height,"
-                            " max(cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
-                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64), 8)) //"
-                            " 2 + next_power_of_2(max((128 if"
-                            " cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.height,"
-                            " max(cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
-                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64)) -"
-                            " next_power_of_2(max(128 if cdiv(max(launch.batches * cdiv(launch.width, 128), 1) *"
-                            " cdiv(launch.height, 256), gpu.sms) > 3"
-                            " else max(cdiv(launch.height, max(cdiv(max(launch.batches * cdiv(launch.width, 128), 1) *"
-                            " cdiv(launch.height, 256), gpu.sms) * gpu.sms //"
-                            " max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64), 8)) // 2, 16))"
-                            " if next_power_of_2(max(128 if"
-                            " cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.height,"
-                            " max(cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
-                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64), 8)) >"
-                            " 64 else next_power_of_2(max(128"
-                            " if cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.height,"
-                            " max(cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
-                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64), 8)),"
-                            " 256)) if launch.height > 256 else"
-                            " min(next_power_of_2(max(launch.height, 8)) // 2 +"
-                            " next_power_of_2(max(launch.height - next_power_of_2(max(launch.height, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.height, 8)) > 64"
-                            " else next_power_of_2(max(launch.height, 8)), 256)"
-                        ),
-                        (
-                            "(128 if (128 if cdiv(max(launch.batches * cdiv(launch.width, 128), 1) *"
-                            " cdiv(launch.height, 256), gpu.sms) > 3"
-                            " else max(cdiv(launch.height, max((cdiv(max(launch.batches * cdiv(launch.width, 128), 1)"
-                            " * cdiv(launch.height, 256), gpu.sms) + 1) * gpu.sms //"
-                            " max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64)) > 160"
-                            " else min(next_power_of_2(max(128"
-                            " if cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.height,"
-                            " max((cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
-                            " gpu.sms) + 1) * gpu.sms // max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64),"
-                            " 8)) // 2 + next_power_of_2(max((128"
-                            " if cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.height,"
-                            " max((cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
-                            " gpu.sms) + 1) * gpu.sms // max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64)) -"
-                            " next_power_of_2(max(128 if cdiv(max(launch.batches * cdiv(launch.width, 128), 1) *"
-                            " cdiv(launch.height, 256), gpu.sms) > 3"
-                            " else max(cdiv(launch.height, max((cdiv(max(launch.batches * cdiv(launch.width, 128), 1)"
-                            " * cdiv(launch.height, 256), gpu.sms) + 1) * gpu.sms //"
-                            " max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64), 8)) // 2, 16))"
-                            " if next_power_of_2(max(128 if"
-                            " cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.height,"
-                            " max((cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
-                            " gpu.sms) + 1) * gpu.sms // max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64),"
-                            " 8)) > 64 else next_power_of_2(max(128"
-                            " if cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.height,"
-                            " max((cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
-                            " gpu.sms) + 1) * gpu.sms // max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64),"
-                            " 8)), 256)) if launch.height > 256 else 16 * cdiv(launch.height, 32)"
-                            " if launch.height > 128 else fit(max(launch.height, 8), 128)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.k",
-                    (8, 16, 32, 48, 64, 80, 96, 112, 128, 144, 160, 176, 192, 208, 224, 240, 256),
-                    (
-                        "max(next_power_of_2(min(128, 128 if tile.m > 128 or tile.m > 64 and tile.m < 128"
-                        " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                        " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                        " if next_power_of_2(max(launch.width, 8)) > 64"
-                        " else next_power_of_2(max(launch.width, 8)), 256)), 128)"
-                        " if not (tile.m == 128 or tile.m == 256)"
-                        " else min(128, 128 if tile.m > 128 or tile.m > 64 and tile.m < 128"
-                        " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                        " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                        " if next_power_of_2(max(launch.width, 8)) > 64"
-                        " else next_power_of_2(max(launch.width, 8)), 256)"
-                    ),
-                    alternatives=(
-                        (
-                            "max(next_power_of_2(min(256, 128 if tile.m > 128 or tile.m > 64 and tile.m < 128"
-                            " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width, 8)) > 64"
-                            " else next_power_of_2(max(launch.width, 8)))), 128)"
-                            " if not (tile.m == 128 or tile.m == 256)"
-                            " else min(256, 128 if tile.m > 128 or tile.m > 64 and tile.m < 128"
-                            " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width, 8)) > 64 else next_power_of_2(max(launch.width, 8)))"
-                        ),
-                        (
-                            "max(next_power_of_2(min(192, 128 if tile.m > 128 or tile.m > 64 and tile.m < 128"
-                            " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width, 8)) > 64"
-                            " else next_power_of_2(max(launch.width, 8)), 256)), 128)"
-                            " if not (tile.m == 128 or tile.m == 256)"
-                            " else min(192, 128 if tile.m > 128 or tile.m > 64 and tile.m < 128"
-                            " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width, 8)) > 64"
-                            " else next_power_of_2(max(launch.width, 8)), 256)"
-                        ),
-                        (
-                            "max(next_power_of_2(min(next_power_of_2(max(128"
-                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64),"
-                            " 128, 8)) // 2 + next_power_of_2(max(max(128"
-                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64),"
-                            " 128) - next_power_of_2(max(128"
-                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64),"
-                            " 128, 8)) // 2, 16)) if next_power_of_2(max(128"
-                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64),"
-                            " 128, 8)) > 64 else next_power_of_2(max(128"
-                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64),"
-                            " 128, 8)), 256, 128 if tile.m > 128 or tile.m > 64 and tile.m < 128"
-                            " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width, 8)) > 64"
-                            " else next_power_of_2(max(launch.width, 8)))), 128)"
-                            " if not (tile.m == 128 or tile.m == 256)"
-                            " else min(next_power_of_2(max(128"
-                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64),"
-                            " 128, 8)) // 2 + next_power_of_2(max(max(128"
-                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64),"
-                            " 128) - next_power_of_2(max(128"
-                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64),"
-                            " 128, 8)) // 2, 16)) if next_power_of_2(max(128"
-                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64),"
-                            " 128, 8)) > 64 else next_power_of_2(max(128"
-                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64),"
-                            " 128, 8)), 256, 128 if tile.m > 128 or tile.m > 64 and tile.m < 128"
-                            " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width, 8)) > 64 else next_power_of_2(max(launch.width, 8)))"
-                        ),
-                        (
-                            "max(next_power_of_2(min(next_power_of_2(max(128"
-                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) *"
-                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
-                            " max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64), 128, 8)) // 2 +"
-                            " next_power_of_2(max(max(128 if"
-                            " cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) *"
-                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
-                            " max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64), 128) -"
-                            " next_power_of_2(max(128 if cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) *"
-                            " cdiv(launch.width, 256), gpu.sms) > 3"
-                            " else max(cdiv(launch.width, max((cdiv(max(launch.batches * cdiv(launch.height, tile.m),"
-                            " 1) * cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
-                            " max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64), 128, 8)) // 2, 16))"
-                            " if next_power_of_2(max(128 if"
-                            " cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) *"
-                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
-                            " max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64), 128, 8)) > 64"
-                            " else next_power_of_2(max(128 if"
-                            " cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) *"
-                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
-                            " max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64), 128, 8)), 256, 128"
-                            " if tile.m > 128 or tile.m > 64 and tile.m < 128 and launch.height > 256"
-                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width, 8)) > 64"
-                            " else next_power_of_2(max(launch.width, 8)))), 128)"
-                            " if not (tile.m == 128 or tile.m == 256)"
-                            " else min(next_power_of_2(max(128"
-                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) *"
-                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
-                            " max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64), 128, 8)) // 2 +"
-                            " next_power_of_2(max(max(128 if"
-                            " cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) *"
-                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
-                            " max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64), 128) -"
-                            " next_power_of_2(max(128 if cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) *"
-                            " cdiv(launch.width, 256), gpu.sms) > 3"
-                            " else max(cdiv(launch.width, max((cdiv(max(launch.batches * cdiv(launch.height, tile.m),"
-                            " 1) * cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
-                            " max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64), 128, 8)) // 2, 16))"
-                            " if next_power_of_2(max(128 if"
-                            " cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) *"
-                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
-                            " max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64), 128, 8)) > 64"
-                            " else next_power_of_2(max(128 if"
-                            " cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) *"
-                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
-                            " max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64), 128, 8)), 256, 128"
-                            " if tile.m > 128 or tile.m > 64 and tile.m < 128 and launch.height > 256"
-                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width, 8)) > 64 else next_power_of_2(max(launch.width, 8)))"
-                        ),
-                    ),
-                ),
-                runtime.Knob("swap", ("no", "yes"), "'yes' if not (tile.m == 128 or tile.m == 256) else 'no'"),
-                runtime.Knob(
-                    "pingpong",
-                    ("no", "yes"),
-                    (
-                        "'yes' if (tile.k if launch.swap else tile.m) == 64"
-                        " or (tile.k if launch.swap else tile.m) == 128"
-                        " and (tile.m if launch.swap else tile.k) >= 128"
-                        " and (tile.m if launch.swap else tile.k) <= 192"
-                        " and (tile.m if launch.swap else tile.k) % 64 == 0 else 'no'"
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.n",
-                    (32, 64, 128, 256),
-                    (
-                        "(2 if (tile.m if launch.swap else tile.k) *"
-                        " ((tile.k if launch.swap else tile.m) // ((1 if config.pingpong == 'yes' else 2) * 64)) <= 32"
-                        " and launch.length >= 512 else 1) * 128 // launch.bytes"
-                    ),
-                ),
-                runtime.Knob(
-                    "split.n",
-                    (1, 2, 3, 4, 6, 8, 12, 16, 32, 64),
-                    "1",
-                    alternatives=(
-                        (
-                            "max(fit(min(gpu.sms // max(launch.tiles, 1), launch.steps // 2, 64),"
-                            " min(gpu.sms // max(launch.tiles, 1), launch.steps // 2, 64)), 3 *"
-                            " fit(min(gpu.sms // max(launch.tiles, 1), launch.steps // 2, 64) // 3,"
-                            " min(gpu.sms // max(launch.tiles, 1), launch.steps // 2, 64) // 3) *"
-                            " int(min(gpu.sms // max(launch.tiles, 1), launch.steps // 2, 64) >= 3)"
-                            " if min(gpu.sms // max(launch.tiles, 1), launch.steps // 2, 64) < 16 else 1)"
-                        ),
-                    ),
-                ),
-                runtime.Knob("grid", ("persistent", "paired"), "'persistent'"),
-                runtime.Knob("unroll", (1, 2), "1"),
-                runtime.Knob(
-                    "pieces",
-                    (1, 2, 4),
-                    (
-                        "min(1 if (hopper.room - 128 * (hopper.main + min(hopper.rest, hopper.main)) * 2) //"
-                        " launch.stage_bytes >= min((hopper.room - 128 *"
-                        " (min(hopper.main, hopper.main // 4) + min(hopper.rest, hopper.main // 4)) * 2) //"
-                        " launch.stage_bytes, 5, launch.steps + 1) else 2"
-                        " if (hopper.room - 128 * (min(hopper.main, hopper.main // 2) +"
-                        " min(hopper.rest, hopper.main // 2)) * 2) // launch.stage_bytes >="
-                        " min((hopper.room - 128 * (min(hopper.main, hopper.main // 4) +"
-                        " min(hopper.rest, hopper.main // 4)) * 2) // launch.stage_bytes, 5, launch.steps + 1)"
-                        " else 4, max(hopper.main // (32 if launch.width % 16 == 0 or launch.swap else 64), 1))"
-                    ),
-                ),
-                runtime.Knob(
-                    "stages",
-                    (2, 3, 4, 5, 6, 7, 8),
-                    "max((hopper.room - launch.result_bytes) // launch.stage_bytes, 2)",
-                ),
-                runtime.Knob("group", (1, 4, 8, 16), "8"),
-                runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.pdl else 'none'"),
-            ),
-            estimate=(
-                "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps_1)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + float(min(N * K, N * (K / 2))) +"
-                " (float(estimate.part0_1) if given.zero else 0.0) + float(estimate.part0_1 * 2) +"
-                " (0.0 + estimate.part1_1 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes *"
-                " (fitted.nest_l2_bypassed if config.cache_1 == 'bypass' else 1.0) / max(estimate.part1_1, 1.0),"
-                " 0.0))) / rate.memory, estimate.part19_1, estimate.part24_1,"
-                " (estimate.part25_1 * (estimate.part26_1 * fitted.nest_memory_latency + 0.0 *"
-                " fitted.nest_shuffle_latency + estimate.part23_1 *"
-                " max(float(config.warps_1) / 4.0, fitted.nest_instruction_latency) + estimate.part18_1) +"
-                " max(estimate.part25_1 * estimate.part26_1 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part27_1) + fitted.nest_not_overlapped *"
-                " (estimate.part19_1 + estimate.part24_1 + estimate.part27_1)) +"
-                " (0.0 + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy * float(M * N) * 2.0 /"
-                " rate.memory if config.operands == 'aligned'"
-                " and not (aligned.dy and (stride1.dy == 1 and folded2.dy * bytes.dy % 16 == 0 or folded2.dy == 1"
-                " and stride1.dy * bytes.dy % 16 == 0)) else 0.0) +"
-                " (fitted.gemm_launch_cycles / rate.clock +"
-                " overlapped((fitted.gemm_hopper_start_cycles +"
-                " (estimate.gemm.turns - fitted.gemm_hopper_idle *"
-                " (estimate.gemm.turns - estimate.gemm.tiles * float(split.n) / float(gpu.sms))) * estimate.gemm.tile)"
-                " / rate.clock, fitted.gemm_hopper_memory *"
-                " (0.0 + 1.0 * float(M * N * 2) + 1.0 * float(min(K * N, N * K) * 2) + 1.0 * float(M * K * 2)) /"
-                " rate.memory)) + (fitted.gemm_merge_cycles / rate.clock + fitted.gemm_partial_traffic *"
-                " float(4 * split.n * launch.batches * launch.height * launch.width) / rate.l2 if split.n > 1"
-                " else 0.0))"
-            ),
-            terms=(
-                ("aligned.w_staged", "True"),
-                ("bytes.w_staged", "2"),
-                ("stride2.w_staged", "cdiv(K, 16) * 16 if N > 1 else 0"),
-                ("stride1.w_staged", "1 if K > 1 else 0"),
-                ("span.w_staged", "N * cdiv(K, 16) * 16"),
-                ("launch.elements_1", "tile.n_1 * tile.k_1"),
-                ("estimate.part0_1", "min(N * K, K / Z * N)"),
-                ("estimate.part1_1", "float(N * K * 2)"),
-                ("estimate.part2_1", "tiles(N, tile.n_1) * tiles(K, tile.k_1)"),
-                ("estimate.part3_1", "float(max(K, 1)) / float(cdiv(max(K, 1), tile.k_1))"),
-                ("estimate.part4_1", "float(max(N, 1)) / float(cdiv(max(N, 1), tile.n_1))"),
-                ("estimate.part5_1", "1.0 * estimate.part3_1 * estimate.part4_1 * 1.0"),
-                ("estimate.part6_1", "1.0 * estimate.part3_1 * estimate.part4_1 * 2.0"),
-                (
-                    "estimate.part7_1",
-                    (
-                        "min(min(1 if gcd(16, stride1.w, N) < 16 else gcd(16, stride1.w, N), 16)"
-                        " if stride2.w == 1 else 1, tile.n_1)"
-                    ),
-                ),
-                (
-                    "estimate.part8_1",
-                    "max(min(estimate.part7_1, tile.n_1 * tile.k_1 // (config.warps_1 * gpu.warp_size)), 1)",
-                ),
-                (
-                    "estimate.part9_1",
-                    "cdiv(tile.k_1, min(config.warps_1 * gpu.warp_size, cdiv(tile.k_1, estimate.part8_1)))",
-                ),
-                (
-                    "estimate.part10_1",
-                    (
-                        "estimate.part9_1 * cdiv(tile.n_1,"
-                        " min(tile.n_1, cdiv(config.warps_1 * gpu.warp_size * estimate.part8_1, tile.k_1)))"
-                    ),
-                ),
-                ("estimate.part11_1", "gcd(16, stride2.zero if given.zero else 0, N)"),
-                (
-                    "estimate.part12_1",
-                    "gcd(16, N, K, stride2.zero if given.zero else 0, stride2.scale, stride2.w_staged)",
-                ),
-                ("estimate.part13_1", "max(estimate.part12_1 if estimate.part12_1 < 16 else 1, 1)"),
-                (
-                    "estimate.part14_1",
-                    (
-                        "min(min(estimate.part13_1 if estimate.part11_1 < 16 else estimate.part11_1, 16)"
-                        " if stride1.zero == 1 else 1, tile.n_1)"
-                    ),
-                ),
-                (
-                    "estimate.part15_1",
-                    (
-                        "min(min(estimate.part13_1 if gcd(16, stride2.scale, N) < 16"
-                        " else gcd(16, stride2.scale, N), 16, 8) if stride1.scale == 1 else 1, tile.n_1)"
-                    ),
-                ),
-                (
-                    "estimate.part16_1",
-                    (
-                        "16.0 + (0.0 + (0.25 if estimate.part7_1 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part10_1) + ((0.25 if estimate.part14_1 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part10_1) if given.zero else 0.0) +"
-                        " (0.5 if estimate.part15_1 > 1 else fitted.nest_scalar_registers) * float(estimate.part10_1)"
-                        " + 0.0 + fitted.nest_registers * float(estimate.part10_1)) + 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part17_1",
-                    "min(min(estimate.part16_1, 255.0), rate.registers / float(config.warps_1 * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part18_1",
-                    (
-                        "(0.0 + 1.0 * (0.0 + estimate.part5_1 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part4_1 if stride2.w == 1 else 1.0),"
-                        " estimate.part3_1 / 4.0) * 1.0)) * 1.0 / 1.0 +"
-                        " (estimate.part5_1 * (1.0 + fitted.nest_load_run /"
-                        " (max(1.0, estimate.part4_1 if stride1.zero == 1 else 1.0) * 1.0)) if given.zero else 0.0) *"
-                        " 1.0 / 1.0 + estimate.part6_1 * (1.0 + fitted.nest_load_run /"
-                        " (max(1.0, estimate.part4_1 if stride1.scale == 1 else 1.0) * 2.0)) * 1.0 / 1.0 +"
-                        " estimate.part6_1 * (1.0 + fitted.nest_store_run /"
-                        " (max(max(1.0, estimate.part4_1 if stride2.w_staged == 1 else 1.0), estimate.part3_1 *"
-                        " (estimate.part4_1 if estimate.part3_1 >= float(stride2.w_staged) else 1.0)"
-                        " if stride1.w_staged == 1 else 1.0) * 2.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part16_1 - estimate.part17_1) * float(config.warps_1 * gpu.warp_size) * 1.0)) /"
-                        " fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part19_1", "float(cdiv(estimate.part2_1, gpu.sms)) * estimate.part18_1 / rate.clock"),
-                ("estimate.part20_1", "cdiv(tile.k_1 * tile.n_1, config.warps_1 * gpu.warp_size)"),
-                ("estimate.part21_1", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part10_1)"),
-                (
-                    "estimate.part22_1",
-                    (
-                        "max(min(min(estimate.part13_1 if gcd(16, stride1.w_staged, N) < 16"
-                        " else gcd(16, stride1.w_staged, N), 16, 8) if stride2.w_staged == 1 else 1, tile.n_1),"
-                        " min(min(estimate.part13_1 if gcd(16, stride2.w_staged, K) < 16"
-                        " else gcd(16, stride2.w_staged, K), 16, 8) if stride1.w_staged == 1 else 1, tile.k_1))"
-                    ),
-                ),
-                (
-                    "estimate.part23_1",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part9_1 * 25 + estimate.part10_1 *"
-                        " (8 + (1 if given.zero else 0))) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part10_1, estimate.part7_1)) / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part10_1, estimate.part14_1)) +"
-                        " (0.0 if min(estimate.part14_1, estimate.part20_1) == 0 else estimate.part21_1)) / 1.0"
-                        " if given.zero else 0.0) + (fitted.nest_access *"
-                        " float(cdiv(estimate.part10_1, estimate.part15_1)) +"
-                        " (0.0 if min(estimate.part15_1, estimate.part20_1) == 0 else estimate.part21_1)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part10_1, estimate.part22_1)) +"
-                        " (0.0 if min(estimate.part22_1, estimate.part20_1) == estimate.part8_1"
-                        " else estimate.part21_1)) / 1.0) + 0.0 + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part24_1",
-                    (
-                        "float(cdiv(estimate.part2_1, gpu.sms) * config.warps_1 * gpu.warp_size) * estimate.part23_1 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part25_1",
-                    (
-                        "max(float(cdiv(estimate.part2_1, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part17_1, rate.threads) /"
-                        " float(config.warps_1 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part5_1 + (estimate.part5_1 if given.zero else 0.0) +"
-                        " estimate.part6_1), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part26_1", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part27_1", "float(estimate.part2_1) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.nest_warp_start", "4.06"),
-                ("fitted.nest_dram", "1.08"),
-                ("fitted.nest_l2_share", "0.305"),
-                ("fitted.nest_l2_bypassed", "1.85"),
-                ("fitted.nest_memory_latency", "169.0"),
-                ("fitted.nest_shuffle_latency", "9.58"),
-                ("fitted.nest_instruction_latency", "2.87"),
-                ("fitted.nest_queueing", "126.0"),
-                ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.nest_scalar_registers", "1.6"),
-                ("fitted.nest_registers", "1.03"),
-                ("fitted.nest_load_run", "52.6"),
-                ("fitted.nest_store_run", "143.0"),
-                ("fitted.nest_spill_bytes", "5.32"),
-                ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_conversion", "8.58"),
-                ("fitted.nest_converted", "1.04"),
-                ("fitted.nest_prologue", "40.1"),
-                ("fitted.nest_issue", "0.414"),
-                ("fitted.nest_access", "7.56"),
-                ("fitted.nest_pipelined", "0.837"),
-                ("fitted.nest_dispatch", "1.96"),
-                ("aligned.dy_aligned", "True"),
-                ("bytes.dy_aligned", "2"),
-                ("stride2.dy_aligned", "cdiv(N, 16) * 16 if M > 1 else 0"),
-                ("stride1.dy_aligned", "1 if cdiv(N, 16) * 16 > 1 else 0"),
-                (
-                    "operands.aligned.dy",
-                    (
-                        "1 if config.operands == 'aligned'"
-                        " and not (aligned.dy and (stride1.dy == 1 and folded2.dy * bytes.dy % 16 == 0"
-                        " or folded2.dy == 1 and stride1.dy * bytes.dy % 16 == 0)) else aligned.dy"
-                    ),
-                ),
-                (
-                    "operands.span.dy",
-                    (
-                        "M * cdiv(N, 16) * 16 if config.operands == 'aligned'"
-                        " and not (aligned.dy and (stride1.dy == 1 and folded2.dy * bytes.dy % 16 == 0"
-                        " or folded2.dy == 1 and stride1.dy * bytes.dy % 16 == 0)) else span.dy"
-                    ),
-                ),
-                (
-                    "operands.folded2.dy",
-                    (
-                        "(cdiv(N, 16) * 16 if M > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.dy and (stride1.dy == 1 and folded2.dy * bytes.dy % 16 == 0"
-                        " or folded2.dy == 1 and stride1.dy * bytes.dy % 16 == 0)) else folded2.dy"
-                    ),
-                ),
-                (
-                    "operands.stride1.dy",
-                    (
-                        "(1 if cdiv(N, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.dy and (stride1.dy == 1 and folded2.dy * bytes.dy % 16 == 0"
-                        " or folded2.dy == 1 and stride1.dy * bytes.dy % 16 == 0)) else stride1.dy"
-                    ),
-                ),
-                ("launch.swap", "config.swap == 'yes'"),
-                ("launch.resident", "2 if config.grid == 'paired' else 1"),
-                ("launch.height", "M"),
-                ("launch.width", "K"),
-                ("launch.length", "N"),
-                ("launch.batches", "1"),
-                ("launch.bytes", "2"),
-                ("launch.tiles", "tiles(M, tile.m) * tiles(K, tile.k)"),
-                ("launch.steps", "cdiv(launch.length, tile.n)"),
-                ("launch.column_tiles", "tiles(launch.width, tile.k)"),
-                (
-                    "hopper.main",
-                    (
-                        "fit(tile.m if launch.swap else tile.k, tile.m if launch.swap else tile.k)"
-                        " if (tile.m if launch.swap else tile.k) > 0 else 0"
-                    ),
-                ),
-                (
-                    "hopper.rest",
-                    (
-                        "fit((tile.m if launch.swap else tile.k) - hopper.main, (tile.m if launch.swap else tile.k) -"
-                        " hopper.main) if (tile.m if launch.swap else tile.k) - hopper.main > 0 else 0"
-                    ),
-                ),
-                (
-                    "hopper.rest_2",
-                    (
-                        "fit((tile.m if launch.swap else tile.k) - hopper.main - hopper.rest,"
-                        " (tile.m if launch.swap else tile.k) - hopper.main - hopper.rest)"
-                        " if (tile.m if launch.swap else tile.k) - hopper.main - hopper.rest > 0 else 0"
-                    ),
-                ),
-                (
-                    "hopper.rest_3",
-                    (
-                        "fit((tile.m if launch.swap else tile.k) - hopper.main - hopper.rest - hopper.rest_2,"
-                        " (tile.m if launch.swap else tile.k) - hopper.main - hopper.rest - hopper.rest_2)"
-                        " if (tile.m if launch.swap else tile.k) - hopper.main - hopper.rest - hopper.rest_2 > 0 else 0"
-                    ),
-                ),
-                (
-                    "hopper.is_joined",
-                    (
-                        "gpu.joins_tiles and 1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) + min(hopper.rest_3, 1) >"
-                        " 1 and tile.n * launch.bytes == 128"
-                        " and not (launch.swap and gpu.tma and operands.folded2.dy == 1 or not launch.swap"
-                        " and gpu.tma and stride1.w_staged == 1)"
-                    ),
-                ),
-                (
-                    "hopper.is_eager",
-                    (
-                        "(tile.k if launch.swap else tile.m) // ((1 if config.pingpong == 'yes' else 2) * 64) *"
-                        " (tile.m if launch.swap else tile.k) // 2 + config.unroll *"
-                        " ((tile.k if launch.swap else tile.m) // ((1 if config.pingpong == 'yes' else 2) * 64) *"
-                        " (tile.m if launch.swap else tile.k) // 2) <= 192"
-                    ),
-                ),
-                (
-                    "hopper.registers",
-                    (
-                        "(tile.k if launch.swap else tile.m) // ((1 if config.pingpong == 'yes' else 2) * 64) *"
-                        " (tile.m if launch.swap else tile.k) // 2"
-                    ),
-                ),
-                ("launch.stage_bytes", "tile.m * tile.n * 2 + tile.k * tile.n * 2"),
-                ("hopper.room", "gpu.shared_bytes // launch.resident - (3072 + 1024 * (launch.resident - 1))"),
-                (
-                    "launch.result_bytes",
-                    (
-                        "128 * (min(hopper.main, hopper.main // config.pieces) +"
-                        " min(hopper.rest, hopper.main // config.pieces)) * 2"
-                    ),
-                ),
-                ("estimate.gemm.tiles", "float(tiles(M, tile.m) * tiles(K, tile.k))"),
-                ("estimate.gemm.turns", "ceil(estimate.gemm.tiles * float(split.n) / float(gpu.sms))"),
-                ("estimate.gemm.occupancy", "min(estimate.gemm.turns, float(launch.resident))"),
-                ("estimate.gemm.steps", "cdiv(cdiv(N, tile.n), split.n)"),
-                (
-                    "estimate.gemm.multiplying",
-                    (
-                        "estimate.gemm.steps * float((tile.k if launch.swap else tile.m) *"
-                        " (max(tile.m if launch.swap else tile.k, 32 + (tile.m if launch.swap else tile.k) // 2)"
-                        " if hopper.is_joined > 0 else (max(hopper.main, 32 + hopper.main // 2)"
-                        " if hopper.main > 0 else 0) + (max(hopper.rest, 32 + hopper.rest // 2)"
-                        " if hopper.rest > 0 else 0) + (max(hopper.rest_2, 32 + hopper.rest_2 // 2)"
-                        " if hopper.rest_2 > 0 else 0) + (max(hopper.rest_3, 32 + hopper.rest_3 // 2)"
-                        " if hopper.rest_3 > 0 else 0))) * (0.0 + float(tile.n * 2) / rate.mma)"
-                    ),
-                ),
-                ("estimate.gemm.narrow", "0"),
-                (
-                    "estimate.gemm.loading",
-                    (
-                        "estimate.gemm.steps * (fitted.gemm_hopper_word_row * 0.0 + fitted.gemm_hopper_zero_fill *"
-                        " float(max(tile.m - M, 0)) * float(tile.n) * float(launch.bytes) + fitted.gemm_hopper_load *"
-                        " float(launch.stage_bytes) * min(estimate.gemm.tiles * float(split.n), float(gpu.sms)) *"
-                        " rate.clock / rate.l2 + (0.0 + fitted.gemm_hopper_gather * float(tile.m * tile.n) *"
-                        " float(launch.bytes) * 0.0 + fitted.gemm_hopper_gather * float(tile.k * tile.n) *"
-                        " float(launch.bytes) * 0.0))"
-                    ),
-                ),
-                ("estimate.gemm.computing", "estimate.gemm.steps * 0.0 + 0.0"),
-                (
-                    "estimate.gemm.fetching",
-                    (
-                        "estimate.gemm.steps * fitted.gemm_hopper_latency_cycles /"
-                        " (estimate.gemm.occupancy * float(config.stages - 1))"
-                    ),
-                ),
-                (
-                    "estimate.gemm.tile",
-                    (
-                        "overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying +"
-                        " fitted.gemm_hopper_load_power * estimate.gemm.loading + fitted.gemm_hopper_contention *"
-                        " estimate.gemm.computing, estimate.gemm.loading, estimate.gemm.computing,"
-                        " (0.0 + estimate.gemm.steps * (fitted.gemm_hopper_step_cycles +"
-                        " fitted.gemm_hopper_wait_cycles * (0.0 / float(config.unroll)))) / estimate.gemm.occupancy,"
-                        " estimate.gemm.steps * fitted.gemm_hopper_gather_cycles * 0.0, estimate.gemm.fetching) +"
-                        " ((2.0 * (fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy +"
-                        " (fitted.gemm_hopper_partials * (float(tile.m * tile.k) *"
-                        " (4.0 * fitted.gemm_store * 1.0 if split.n > 1"
-                        " else 0.0 / rate.lanes + (0.0 + (fitted.gemm_store * 2.0 +"
-                        " (0.0 if gpu.tma and K * bytes.dx % 16 == 0 and aligned.dx and stride1.dx == 1 and K > 0"
-                        " and describable(M, folded2.dx, bytes.dx) or aligned.dx"
-                        " and (stride1.dx == 1 and K % 16 == 0 and folded2.dx % 16 == 0 or folded2.dx == 1"
-                        " and M % 16 == 0 and stride1.dx % 16 == 0)"
-                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(K, 16) if stride1.dx == 1 else 16 if folded2.dx == 1 else 1)) / 2.0))))"
-                        " if split.n > 1 else float((tile.k if launch.swap else tile.m) *"
-                        " (config.pieces + 1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) + min(hopper.rest_3, 1) -"
-                        " 1)) / 128.0 * fitted.gemm_hopper_piece_cycles + fitted.gemm_hopper_epilogue *"
-                        " (float(tile.m * tile.k) * (4.0 * fitted.gemm_store * 1.0 if split.n > 1"
-                        " else 0.0 / rate.lanes + (0.0 + (fitted.gemm_store * 2.0 +"
-                        " (0.0 if gpu.tma and K * bytes.dx % 16 == 0 and aligned.dx and stride1.dx == 1 and K > 0"
-                        " and describable(M, folded2.dx, bytes.dx) or aligned.dx"
-                        " and (stride1.dx == 1 and K % 16 == 0 and folded2.dx % 16 == 0 or folded2.dx == 1"
-                        " and M % 16 == 0 and stride1.dx % 16 == 0)"
-                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(K, 16) if stride1.dx == 1 else 16 if folded2.dx == 1 else 1)) / 2.0)))) +"
-                        " max(fitted.gemm_hopper_pointers * 0.0 *"
-                        " min(estimate.gemm.tiles * float(split.n), float(gpu.sms)) * rate.clock / rate.memory -"
-                        " overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying +"
-                        " fitted.gemm_hopper_load_power * estimate.gemm.loading + fitted.gemm_hopper_contention *"
-                        " estimate.gemm.computing, estimate.gemm.loading, estimate.gemm.computing,"
-                        " (0.0 + estimate.gemm.steps * (fitted.gemm_hopper_step_cycles +"
-                        " fitted.gemm_hopper_wait_cycles * (0.0 / float(config.unroll)))) / estimate.gemm.occupancy,"
-                        " estimate.gemm.steps * fitted.gemm_hopper_gather_cycles * 0.0, estimate.gemm.fetching),"
-                        " 0.0))) + (estimate.gemm.turns - 1.0) *"
-                        " max(fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy +"
-                        " (fitted.gemm_hopper_partials * (float(tile.m * tile.k) *"
-                        " (4.0 * fitted.gemm_store * 1.0 if split.n > 1"
-                        " else 0.0 / rate.lanes + (0.0 + (fitted.gemm_store * 2.0 +"
-                        " (0.0 if gpu.tma and K * bytes.dx % 16 == 0 and aligned.dx and stride1.dx == 1 and K > 0"
-                        " and describable(M, folded2.dx, bytes.dx) or aligned.dx"
-                        " and (stride1.dx == 1 and K % 16 == 0 and folded2.dx % 16 == 0 or folded2.dx == 1"
-                        " and M % 16 == 0 and stride1.dx % 16 == 0)"
-                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(K, 16) if stride1.dx == 1 else 16 if folded2.dx == 1 else 1)) / 2.0))))"
-                        " if split.n > 1 else float((tile.k if launch.swap else tile.m) *"
-                        " (config.pieces + 1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) + min(hopper.rest_3, 1) -"
-                        " 1)) / 128.0 * fitted.gemm_hopper_piece_cycles + fitted.gemm_hopper_epilogue *"
-                        " (float(tile.m * tile.k) * (4.0 * fitted.gemm_store * 1.0 if split.n > 1"
-                        " else 0.0 / rate.lanes + (0.0 + (fitted.gemm_store * 2.0 +"
-                        " (0.0 if gpu.tma and K * bytes.dx % 16 == 0 and aligned.dx and stride1.dx == 1 and K > 0"
-                        " and describable(M, folded2.dx, bytes.dx) or aligned.dx"
-                        " and (stride1.dx == 1 and K % 16 == 0 and folded2.dx % 16 == 0 or folded2.dx == 1"
-                        " and M % 16 == 0 and stride1.dx % 16 == 0)"
-                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(K, 16) if stride1.dx == 1 else 16 if folded2.dx == 1 else 1)) / 2.0)))) +"
-                        " max(fitted.gemm_hopper_pointers * 0.0 *"
-                        " min(estimate.gemm.tiles * float(split.n), float(gpu.sms)) * rate.clock / rate.memory -"
-                        " overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying +"
-                        " fitted.gemm_hopper_load_power * estimate.gemm.loading + fitted.gemm_hopper_contention *"
-                        " estimate.gemm.computing, estimate.gemm.loading, estimate.gemm.computing,"
-                        " (0.0 + estimate.gemm.steps * (fitted.gemm_hopper_step_cycles +"
-                        " fitted.gemm_hopper_wait_cycles * (0.0 / float(config.unroll)))) / estimate.gemm.occupancy,"
-                        " estimate.gemm.steps * fitted.gemm_hopper_gather_cycles * 0.0, estimate.gemm.fetching), 0.0))"
-                        " - overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying +"
-                        " fitted.gemm_hopper_load_power * estimate.gemm.loading + fitted.gemm_hopper_contention *"
-                        " estimate.gemm.computing, estimate.gemm.loading, estimate.gemm.computing,"
-                        " (0.0 + estimate.gemm.steps * (fitted.gemm_hopper_step_cycles +"
-                        " fitted.gemm_hopper_wait_cycles * (0.0 / float(config.unroll)))) / estimate.gemm.occupancy,"
-                        " estimate.gemm.steps * fitted.gemm_hopper_gather_cycles * 0.0, estimate.gemm.fetching) / 2.0,"
-                        " 0.0)) / estimate.gemm.turns if config.pingpong == 'yes'"
-                        " else fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy +"
-                        " (fitted.gemm_hopper_partials * (float(tile.m * tile.k) *"
-                        " (4.0 * fitted.gemm_store * 1.0 if split.n > 1"
-                        " else 0.0 / rate.lanes + (0.0 + (fitted.gemm_store * 2.0 +"
-                        " (0.0 if gpu.tma and K * bytes.dx % 16 == 0 and aligned.dx and stride1.dx == 1 and K > 0"
-                        " and describable(M, folded2.dx, bytes.dx) or aligned.dx"
-                        " and (stride1.dx == 1 and K % 16 == 0 and folded2.dx % 16 == 0 or folded2.dx == 1"
-                        " and M % 16 == 0 and stride1.dx % 16 == 0)"
-                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(K, 16) if stride1.dx == 1 else 16 if folded2.dx == 1 else 1)) / 2.0))))"
-                        " if split.n > 1 else float((tile.k if launch.swap else tile.m) *"
-                        " (config.pieces + 1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) + min(hopper.rest_3, 1) -"
-                        " 1)) / 128.0 * fitted.gemm_hopper_piece_cycles + fitted.gemm_hopper_epilogue *"
-                        " (float(tile.m * tile.k) * (4.0 * fitted.gemm_store * 1.0 if split.n > 1"
-                        " else 0.0 / rate.lanes + (0.0 + (fitted.gemm_store * 2.0 +"
-                        " (0.0 if gpu.tma and K * bytes.dx % 16 == 0 and aligned.dx and stride1.dx == 1 and K > 0"
-                        " and describable(M, folded2.dx, bytes.dx) or aligned.dx"
-                        " and (stride1.dx == 1 and K % 16 == 0 and folded2.dx % 16 == 0 or folded2.dx == 1"
-                        " and M % 16 == 0 and stride1.dx % 16 == 0)"
-                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(K, 16) if stride1.dx == 1 else 16 if folded2.dx == 1 else 1)) / 2.0)))) +"
-                        " max(fitted.gemm_hopper_pointers * 0.0 *"
-                        " min(estimate.gemm.tiles * float(split.n), float(gpu.sms)) * rate.clock / rate.memory -"
-                        " overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying +"
-                        " fitted.gemm_hopper_load_power * estimate.gemm.loading + fitted.gemm_hopper_contention *"
-                        " estimate.gemm.computing, estimate.gemm.loading, estimate.gemm.computing,"
-                        " (0.0 + estimate.gemm.steps * (fitted.gemm_hopper_step_cycles +"
-                        " fitted.gemm_hopper_wait_cycles * (0.0 / float(config.unroll)))) / estimate.gemm.occupancy,"
-                        " estimate.gemm.steps * fitted.gemm_hopper_gather_cycles * 0.0, estimate.gemm.fetching), 0.0)))"
-                    ),
-                ),
-                ("hopper.promotes", "False"),
-                ("fitted.planner_copy_launch", "2500.0"),
-                ("fitted.planner_copy", "1.25"),
-                ("fitted.gemm_launch_cycles", "2640.0"),
-                ("fitted.gemm_hopper_start_cycles", "2630.0"),
-                ("fitted.gemm_hopper_idle", "0.162"),
-                ("fitted.gemm_hopper_memory", "1.18"),
-                ("fitted.gemm_merge_cycles", "1520.0"),
-                ("fitted.gemm_partial_traffic", "1.79"),
-                ("fitted.gemm_hopper_word_row", "2.52"),
-                ("fitted.gemm_hopper_zero_fill", "0.0511"),
-                ("fitted.gemm_hopper_load", "0.301"),
-                ("fitted.gemm_hopper_gather", "0.0143"),
-                ("fitted.gemm_hopper_latency_cycles", "1480.0"),
-                ("fitted.gemm_hopper_steps", "1.03"),
-                ("fitted.gemm_hopper_load_power", "0.043"),
-                ("fitted.gemm_hopper_contention", "0.0922"),
-                ("fitted.gemm_hopper_step_cycles", "61.9"),
-                ("fitted.gemm_hopper_wait_cycles", "165.0"),
-                ("fitted.gemm_hopper_gather_cycles", "674.0"),
-                ("fitted.gemm_hopper_tile_cycles", "208.0"),
-                ("fitted.gemm_hopper_partials", "5.4"),
-                ("fitted.gemm_store", "0.0384"),
-                ("fitted.gemm_narrow_cycles", "0.0906"),
-                ("fitted.gemm_sector_cycles", "0.575"),
-                ("fitted.gemm_hopper_piece_cycles", "172.0"),
-                ("fitted.gemm_hopper_epilogue", "0.623"),
-                ("fitted.gemm_hopper_pointers", "0.929"),
-                (
-                    "invariance.outgrows_plan",
-                    "N * K > 16 * max(M * N + M * K + N * (K / 2) + K / Z * N + M * K, 262144)",
-                ),
-                ("invariance.batch", "M"),
-                ("invariance.is_requested", "False"),
-                ("invariance.columns", "K"),
-            ),
-            legal=(
-                "config.stages * launch.stage_bytes + launch.result_bytes <= hopper.room",
-                (
-                    "(tile.k if launch.swap else tile.m) == 128 or (tile.k if launch.swap else tile.m) == 256"
-                    " or config.pingpong == 'yes' and (tile.k if launch.swap else tile.m) == 64"
-                ),
-                "config.stages > config.unroll",
-                "hopper.is_joined > 0 or hopper.main + hopper.rest == (tile.m if launch.swap else tile.k)",
-                "launch.resident == 1 or hopper.main <= 64",
-                "hopper.registers <= (80 if launch.resident > 1 else 208)",
-                (
-                    "(tile.k if launch.swap else tile.m) // ((1 if config.pingpong == 'yes' else 2) * 64) *"
-                    " (tile.m if launch.swap else tile.k) // 2 <= 192"
-                ),
-                "tile.n * launch.bytes >= 128",
-                "hopper.main >= 32 * (config.pieces - 1)",
-                (
-                    "(((tile.k if launch.swap else tile.m) if not launch.swap"
-                    " else min((tile.m if launch.swap else tile.k) & -(tile.m if launch.swap else tile.k),"
-                    " hopper.main)) if gpu.tma and operands.folded2.dy == 1 else tile.n) * 2 >= 32"
-                ),
-                (
-                    "(((tile.k if launch.swap else tile.m) if launch.swap"
-                    " else min((tile.m if launch.swap else tile.k) & -(tile.m if launch.swap else tile.k),"
-                    " hopper.main)) if gpu.tma and stride1.w_staged == 1 else tile.n) * 2 >= 32"
-                ),
-                (
-                    "(64 if launch.swap else min((tile.m if launch.swap else tile.k) &"
-                    " -(tile.m if launch.swap else tile.k), hopper.main, hopper.main // config.pieces)) * 2 >= 32"
-                ),
-                (
-                    "gpu.capability == 90 and gpu.tma and operands.aligned.dy"
-                    " and (operands.folded2.dy if operands.folded2.dy == 1 else operands.stride1.dy) == 1"
-                    " and (M if operands.folded2.dy == 1 else N) > 0"
-                    " and describable(N if operands.folded2.dy == 1 else M, operands.stride1.dy"
-                    " if operands.folded2.dy == 1 else operands.folded2.dy, bytes.dy) and aligned.w_staged"
-                    " and (stride1.w_staged if stride1.w_staged == 1 else stride2.w_staged) == 1"
-                    " and (K if stride1.w_staged == 1 else N) > 0"
-                    " and describable(N if stride1.w_staged == 1 else K, stride2.w_staged"
-                    " if stride1.w_staged == 1 else stride1.w_staged, bytes.w_staged)"
-                ),
-                "max(launch.elements_1, 1) <= 65536",
-                "config.warps_1 * gpu.warp_size <= 1024",
-                "gpu.pdl or config.overlap_1 == 'none'",
-            ),
-            sensible=(
-                "tile.m < 2 * max(launch.height, 8 if launch.swap else 128)",
-                (
-                    "(tile.m if launch.swap else tile.k) >= min(launch.height if launch.swap else launch.width, 64)"
-                    " or launch.tiles <= 2 * gpu.sms"
-                ),
-                "split.n == 1 or split.n <= launch.steps // 2 and split.n * launch.tiles <= 4 * gpu.sms",
-                "config.pieces == 1 or hopper.main >= 32 * config.pieces",
-                (
-                    "config.operands == 'given' or not"
-                    " (aligned.dy and (stride1.dy == 1 and folded2.dy * bytes.dy % 16 == 0 or folded2.dy == 1"
-                    " and stride1.dy * bytes.dy % 16 == 0))"
-                ),
-                "tile.k_1 <= next_power_of_2(K)",
-                "tile.n_1 <= next_power_of_2(N)",
-                "min(64, next_power_of_2(K) * next_power_of_2(N)) <= launch.elements_1",
-                "config.warps_1 == 1 or 2 * config.warps_1 * gpu.warp_size <= launch.elements_1",
-                "launch.elements_1 <= 128 * config.warps_1 * gpu.warp_size",
-            ),
-            scratch=(
-                runtime.Tensor("w_staged", "T", ("N", "K"), role="scratch", strides=("cdiv(K, 16) * 16", "1")),
-                runtime.Tensor(
-                    "dy_aligned",
-                    "T",
-                    ("M", "cdiv(N, 16) * 16"),
-                    role="scratch",
-                    exists=(
-                        "config.operands == 'aligned' and not"
-                        " (aligned.dy and (stride1.dy == 1 and folded2.dy * bytes.dy % 16 == 0 or folded2.dy == 1"
-                        " and stride1.dy * bytes.dy % 16 == 0))"
-                    ),
-                    strides=("cdiv(N, 16) * 16", "1"),
-                    otherwise="dy",
-                ),
-                runtime.Tensor("partial", "f32", ("1", "split.n", "M", "K"), role="scratch", exists="split.n > 1"),
-            ),
-            launches=(
-                runtime.Launch(
-                    "int4_linear_backward_w_staged_tiled",
-                    programs="tiles(N, tile.n_1) * tiles(K, tile.k_1)",
-                    warps="config.warps_1",
-                    pdl="config.overlap_1 != 'none' and config.overlap_1 != 'within'",
-                    tensors=("w", "scale", "zero", "w_staged"),
-                    scalars=(),
-                    values=(
-                        "tiles(N, tile.n_1)",
-                        "tiles(K, tile.k_1)",
-                        "N",
-                        "K",
-                        "config.order_1 == 'outer'",
-                        "dtype(call.int)",
-                        "tile.n_1",
-                        (
-                            "gcd(16, N, K, stride2.zero if given.zero else 0, stride2.scale, stride2.w_staged)"
-                            " if gcd(16, N, K, stride2.zero if given.zero else 0, stride2.scale, stride2.w_staged) <"
-                            " 16 else 1"
-                        ),
-                        "divides(tile.n_1, N)",
-                        "tile.k_1",
-                        "divides(tile.k_1, K)",
-                        "config.overlap_1",
-                        "gpu.sms * (64 // config.warps_1)",
-                        "given.zero",
-                        "Z",
-                        "cdiv(tile.n_1, 16)",
-                        "'' if config.cache_1 == 'default' else 'evict_first'",
-                        "dtype(T)",
-                    ),
-                ),
-                runtime.Launch(
-                    "int4_linear_backward_product_align",
-                    programs=(
-                        "tiles(M, fit(M, 2048 // fit(cdiv(N, 16) * 16, 2048 if stride1.dy == 1 else 64))) *"
-                        " tiles(cdiv(N, 16) * 16, fit(cdiv(N, 16) * 16, 2048 if stride1.dy == 1 else 64))"
-                        " if config.operands == 'aligned'"
-                        " and not (aligned.dy and (stride1.dy == 1 and folded2.dy * bytes.dy % 16 == 0"
-                        " or folded2.dy == 1 and stride1.dy * bytes.dy % 16 == 0)) else 0"
-                    ),
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("dy", "dy_aligned"),
-                    scalars=(),
-                    values=(
-                        "tiles(cdiv(N, 16) * 16, fit(cdiv(N, 16) * 16, 2048 if stride1.dy == 1 else 64))",
-                        "N",
-                        "M",
-                        "dtype(call.int)",
-                        "fit(M, 2048 // fit(cdiv(N, 16) * 16, 2048 if stride1.dy == 1 else 64))",
-                        "fit(cdiv(N, 16) * 16, 2048 if stride1.dy == 1 else 64)",
-                        (
-                            "0 if stride1.dy == 1 and stride1.dy_aligned == 1 and cdiv(N, 16) * 16 > 0"
-                            " and cdiv(N, 16) * 16 % 2 == 1"
-                            " else gcd(16, cdiv(N, 16) * 16, folded2.dy, stride2.dy_aligned)"
-                            " if gcd(16, cdiv(N, 16) * 16, folded2.dy, stride2.dy_aligned) < 16 else 1"
-                        ),
-                        "divides(fit(cdiv(N, 16) * 16, 2048 if stride1.dy == 1 else 64), cdiv(N, 16) * 16)",
-                        "config.overlap",
-                        "gpu.sms * 16",
-                        "cdiv(fit(cdiv(N, 16) * 16, 2048 if stride1.dy == 1 else 64), 16)",
-                    ),
-                ),
-                runtime.Launch(
-                    "int4_linear_backward_staged_operands_hopper",
-                    programs=(
-                        "cdiv(split.n * launch.tiles, max(cdiv(split.n * launch.tiles, launch.resident * gpu.sms), 1))"
-                    ),
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("dy_aligned", "dx", "partial", "w_staged"),
-                    scalars=(),
-                    values=(
-                        "K",
-                        "N",
-                        "split.n",
-                        "tiles(M, tile.m)",
-                        "tiles(K, tile.k)",
-                        "M",
-                        "dtype(T)",
-                        "config.stages",
-                        "launch.swap",
-                        "tile.m",
-                        "hopper.main",
-                        "hopper.rest",
-                        "hopper.rest_2",
-                        "hopper.rest_3",
-                        "1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) + min(hopper.rest_3, 1)",
-                        "tile.n",
-                        "gpu.tma and operands.folded2.dy == 1",
-                        "hopper.is_joined > 0",
-                        "tile.k",
-                        "gpu.tma and stride1.w_staged == 1",
-                        "config.pingpong == 'yes'",
-                        "'early' if config.overlap == 'late' and split.n > 1 else config.overlap",
-                        "104 if launch.resident > 1 else 232",
-                        "dtype(call.int)",
-                        "split.n > 1",
-                        "config.group",
-                        "gpu.tma and not (gpu.tma and operands.folded2.dy == 1)",
-                        "gpu.tma and not (gpu.tma and operands.folded2.dy == 1) and K % 8 == 0",
-                        "min(hopper.main, hopper.main // config.pieces)",
-                        "min(hopper.rest, hopper.main // config.pieces)",
-                        "min(hopper.rest_2, hopper.main // config.pieces)",
-                        "min(hopper.rest_3, hopper.main // config.pieces)",
-                        "(tile.k if launch.swap else tile.m) // ((1 if config.pingpong == 'yes' else 2) * 64)",
-                        "config.unroll",
-                    ),
-                    descriptors=(
-                        runtime.Descriptor(
-                            "dy_aligned",
-                            when="((tile.k if launch.swap else tile.m) if not launch.swap else hopper.main) > 0",
-                            shape=("N if operands.folded2.dy == 1 else M", "M if operands.folded2.dy == 1 else N"),
-                            strides=(
-                                "operands.stride1.dy if operands.folded2.dy == 1 else operands.folded2.dy",
-                                "operands.folded2.dy if operands.folded2.dy == 1 else operands.stride1.dy",
-                            ),
-                            block=(
-                                (
-                                    "tile.n if operands.folded2.dy == 1 else (tile.k if launch.swap else tile.m)"
-                                    " if not launch.swap else hopper.main"
-                                ),
-                                (
-                                    "((tile.k if launch.swap else tile.m) if not launch.swap else hopper.main)"
-                                    " if operands.folded2.dy == 1 else tile.n"
-                                ),
-                            ),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "dy_aligned",
-                            when="(0 if not launch.swap else hopper.rest) > 0",
-                            shape=("N if operands.folded2.dy == 1 else M", "M if operands.folded2.dy == 1 else N"),
-                            strides=(
-                                "operands.stride1.dy if operands.folded2.dy == 1 else operands.folded2.dy",
-                                "operands.folded2.dy if operands.folded2.dy == 1 else operands.stride1.dy",
-                            ),
-                            block=(
-                                "tile.n if operands.folded2.dy == 1 else 0 if not launch.swap else hopper.rest",
-                                "(0 if not launch.swap else hopper.rest) if operands.folded2.dy == 1 else tile.n",
-                            ),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "dy_aligned",
-                            when="(0 if not launch.swap else hopper.rest_2) > 0",
-                            shape=("N if operands.folded2.dy == 1 else M", "M if operands.folded2.dy == 1 else N"),
-                            strides=(
-                                "operands.stride1.dy if operands.folded2.dy == 1 else operands.folded2.dy",
-                                "operands.folded2.dy if operands.folded2.dy == 1 else operands.stride1.dy",
-                            ),
-                            block=(
-                                "tile.n if operands.folded2.dy == 1 else 0 if not launch.swap else hopper.rest_2",
-                                "(0 if not launch.swap else hopper.rest_2) if operands.folded2.dy == 1 else tile.n",
-                            ),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "dy_aligned",
-                            when="(0 if not launch.swap else hopper.rest_3) > 0",
-                            shape=("N if operands.folded2.dy == 1 else M", "M if operands.folded2.dy == 1 else N"),
-                            strides=(
-                                "operands.stride1.dy if operands.folded2.dy == 1 else operands.folded2.dy",
-                                "operands.folded2.dy if operands.folded2.dy == 1 else operands.stride1.dy",
-                            ),
-                            block=(
-                                "tile.n if operands.folded2.dy == 1 else 0 if not launch.swap else hopper.rest_3",
-                                "(0 if not launch.swap else hopper.rest_3) if operands.folded2.dy == 1 else tile.n",
-                            ),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "w_staged",
-                            when="((tile.k if launch.swap else tile.m) if launch.swap else hopper.main) > 0",
-                            shape=("N if stride1.w_staged == 1 else K", "K if stride1.w_staged == 1 else N"),
-                            strides=(
-                                "stride2.w_staged if stride1.w_staged == 1 else stride1.w_staged",
-                                "stride1.w_staged if stride1.w_staged == 1 else stride2.w_staged",
-                            ),
-                            block=(
-                                (
-                                    "tile.n if stride1.w_staged == 1 else (tile.k if launch.swap else tile.m)"
-                                    " if launch.swap else hopper.main"
-                                ),
-                                (
-                                    "((tile.k if launch.swap else tile.m) if launch.swap else hopper.main)"
-                                    " if stride1.w_staged == 1 else tile.n"
-                                ),
-                            ),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "w_staged",
-                            when="(0 if launch.swap else hopper.rest) > 0",
-                            shape=("N if stride1.w_staged == 1 else K", "K if stride1.w_staged == 1 else N"),
-                            strides=(
-                                "stride2.w_staged if stride1.w_staged == 1 else stride1.w_staged",
-                                "stride1.w_staged if stride1.w_staged == 1 else stride2.w_staged",
-                            ),
-                            block=(
-                                "tile.n if stride1.w_staged == 1 else 0 if launch.swap else hopper.rest",
-                                "(0 if launch.swap else hopper.rest) if stride1.w_staged == 1 else tile.n",
-                            ),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "w_staged",
-                            when="(0 if launch.swap else hopper.rest_2) > 0",
-                            shape=("N if stride1.w_staged == 1 else K", "K if stride1.w_staged == 1 else N"),
-                            strides=(
-                                "stride2.w_staged if stride1.w_staged == 1 else stride1.w_staged",
-                                "stride1.w_staged if stride1.w_staged == 1 else stride2.w_staged",
-                            ),
-                            block=(
-                                "tile.n if stride1.w_staged == 1 else 0 if launch.swap else hopper.rest_2",
-                                "(0 if launch.swap else hopper.rest_2) if stride1.w_staged == 1 else tile.n",
-                            ),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "w_staged",
-                            when="(0 if launch.swap else hopper.rest_3) > 0",
-                            shape=("N if stride1.w_staged == 1 else K", "K if stride1.w_staged == 1 else N"),
-                            strides=(
-                                "stride2.w_staged if stride1.w_staged == 1 else stride1.w_staged",
-                                "stride1.w_staged if stride1.w_staged == 1 else stride2.w_staged",
-                            ),
-                            block=(
-                                "tile.n if stride1.w_staged == 1 else 0 if launch.swap else hopper.rest_3",
-                                "(0 if launch.swap else hopper.rest_3) if stride1.w_staged == 1 else tile.n",
-                            ),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "dx",
-                            when=(
-                                "split.n == 1 and min(hopper.main, hopper.main // config.pieces) > 0"
-                                " and K * bytes.dx % 16 == 0 and aligned.dx and stride1.dx == 1 and K > 0"
-                                " and describable(M, folded2.dx, bytes.dx)"
-                            ),
-                            shape=("M", "K"),
-                            strides=("folded2.dx", "stride1.dx"),
-                            block=(
-                                "min(hopper.main, hopper.main // config.pieces) if launch.swap else 64",
-                                "64 if launch.swap else min(hopper.main, hopper.main // config.pieces)",
-                            ),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "dx",
-                            when=(
-                                "split.n == 1 and min(hopper.rest, hopper.main // config.pieces) > 0"
-                                " and K * bytes.dx % 16 == 0 and aligned.dx and stride1.dx == 1 and K > 0"
-                                " and describable(M, folded2.dx, bytes.dx)"
-                            ),
-                            shape=("M", "K"),
-                            strides=("folded2.dx", "stride1.dx"),
-                            block=(
-                                "min(hopper.rest, hopper.main // config.pieces) if launch.swap else 64",
-                                "64 if launch.swap else min(hopper.rest, hopper.main // config.pieces)",
-                            ),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "dx",
-                            when=(
-                                "split.n == 1 and min(hopper.rest_2, hopper.main // config.pieces) > 0"
-                                " and K * bytes.dx % 16 == 0 and aligned.dx and stride1.dx == 1 and K > 0"
-                                " and describable(M, folded2.dx, bytes.dx)"
-                            ),
-                            shape=("M", "K"),
-                            strides=("folded2.dx", "stride1.dx"),
-                            block=(
-                                "min(hopper.rest_2, hopper.main // config.pieces) if launch.swap else 64",
-                                "64 if launch.swap else min(hopper.rest_2, hopper.main // config.pieces)",
-                            ),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "dx",
-                            when=(
-                                "split.n == 1 and min(hopper.rest_3, hopper.main // config.pieces) > 0"
-                                " and K * bytes.dx % 16 == 0 and aligned.dx and stride1.dx == 1 and K > 0"
-                                " and describable(M, folded2.dx, bytes.dx)"
-                            ),
-                            shape=("M", "K"),
-                            strides=("folded2.dx", "stride1.dx"),
-                            block=(
-                                "min(hopper.rest_3, hopper.main // config.pieces) if launch.swap else 64",
-                                "64 if launch.swap else min(hopper.rest_3, hopper.main // config.pieces)",
-                            ),
-                            offset="0",
-                        ),
-                    ),
-                    options=(
-                        ("maxnreg", "80 if launch.resident > 1 else 168"),
-                    ),
-                ),
-                runtime.Launch(
-                    "int4_linear_backward_staged_operands_hopper_merge",
-                    programs="tiles(M, 4) * tiles(K, fit(launch.width, 128)) if split.n > 1 else 0",
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("dx", "partial"),
-                    scalars=(),
-                    values=(
-                        "K", "tiles(M, 4)", "tiles(K, fit(launch.width, 128))", "M", "split.n", "dtype(call.int)",
-                        "config.overlap", "4", "fit(launch.width, 128)", "dtype(T)",
-                    ),
-                ),
-            ),
-            is_portable=False,
-        ),
-    ),
+    variants=(PRODUCT, STAGED_OPERANDS_PRODUCT, STAGED_OPERANDS_HOPPER),
 )

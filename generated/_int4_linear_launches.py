@@ -3,9 +3,1991 @@
 
 from kdsl import runtime
 
+PART = (
+    "(aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or folded2.x == 1"
+    " and stride1.x * bytes.x % 16 == 0))"
+)
+SHARED_TERMS = {
+    "aligned.x_aligned": "True",
+    "bytes.x_aligned": "2",
+    "stride2.x_aligned": "cdiv(K, 16) * 16 if M > 1 else 0",
+    "stride1.x_aligned": "1 if cdiv(K, 16) * 16 > 1 else 0",
+    "operands.aligned.x": f"1 if config.operands == 'aligned' and not {PART} else aligned.x",
+    "operands.span.x": f"M * cdiv(K, 16) * 16 if config.operands == 'aligned' and not {PART} else span.x",
+    "operands.folded2.x": (
+        f"(cdiv(K, 16) * 16 if M > 1 else 0) if config.operands == 'aligned' and not {PART} else folded2.x"
+    ),
+    "operands.stride1.x": (
+        f"(1 if cdiv(K, 16) * 16 > 1 else 0) if config.operands == 'aligned' and not {PART} else stride1.x"
+    ),
+    "launch.swap": "config.swap == 'yes'",
+    "launch.height": "M",
+    "launch.width": "N",
+    "launch.length": "K",
+    "launch.batches": "1",
+    "launch.bytes": "2",
+    "launch.tiles": "tiles(M, tile.m) * tiles(N, tile.n)",
+    "launch.steps": "cdiv(launch.length, tile.k)",
+    "estimate.gemm.tiles": "float(tiles(M, tile.m) * tiles(N, tile.n))",
+    "estimate.gemm.turns": "ceil(estimate.gemm.tiles * float(split.k) / float(gpu.sms))",
+    "estimate.gemm.steps": "cdiv(cdiv(K, tile.k), split.k)",
+    "fitted.planner_copy_launch": "2500.0",
+    "fitted.planner_copy": "1.25",
+    "fitted.gemm_launch_cycles": "2640.0",
+    "fitted.gemm_merge_cycles": "1520.0",
+    "fitted.gemm_partial_traffic": "1.79",
+    "fitted.gemm_narrow_cycles": "0.0906",
+    "fitted.gemm_sector_cycles": "0.575",
+    "fitted.gemm_store": "0.0384",
+    "invariance.batch": "M",
+    "invariance.is_requested": "False",
+    "invariance.columns": "N",
+}
+MAX = "max(tile.m if launch.swap else tile.n, 32 + (tile.m if launch.swap else tile.n) // 2)"
+PART_2 = (
+    "(stride1.y == 1 and N % 16 == 0 and folded2.y % 16 == 0 or folded2.y == 1 and M % 16 == 0 and stride1.y % 16 == 0)"
+)
+FLOAT = "float(min(N, 16) if stride1.y == 1 else 16 if folded2.y == 1 else 1)"
+SHARED_TERMS_2 = {
+    "launch.tma": "config.loads == 'tma'",
+    "launch.resident": "0 if config.grid == 'tiles' else 1 if config.grid == 'persistent' else 2",
+    "launch.accumulators": "1",
+    "launch.registers": "launch.accumulators * tile.m * tile.n // (config.warps * gpu.warp_size)",
+    "launch.first_tile": "0",
+    "launch.column_tiles": "launch.full_waves if config.tail == 'halved' else tiles(N, tile.n)",
+    "launch.result_bytes": "2 * tile.m * tile.n // config.pieces",
+    "launch.shared_bytes": "max(config.stages * launch.stage_bytes + launch.other_bytes, launch.result_bytes)",
+    "estimate.gemm.occupancy": (
+        "estimate.gemm.turns / ceil(estimate.gemm.turns /"
+        " (float(launch.resident) if launch.resident > 0"
+        " else floor(max(min(float(gpu.shared_bytes) / float(launch.shared_bytes), rate.registers /"
+        " (float(config.warps * gpu.warp_size) * min(estimate.gemm.registers, 255.0))), 1.0))))"
+    ),
+    "estimate.gemm.multiplying": (
+        "0.0 + float(cdiv(cdiv(K, tile.k), split.k)) *"
+        " (0.0 + float(tile.n if launch.swap else tile.m) *"
+        f" ((float({MAX}) if (tile.n if launch.swap else tile.m) >= 64 and config.warps >= 4"
+        " else 1.5 * float(tile.m if launch.swap else tile.n)) if gpu.capability >= 90"
+        " else float(tile.m if launch.swap else tile.n)) * (float(tile.k * 2) / rate.mma))"
+    ),
+    "estimate.gemm.fetching": (
+        "estimate.gemm.steps * fitted.gemm_latency_cycles /"
+        " (estimate.gemm.occupancy * float(max(config.stages - 1, 1)))"
+    ),
+    "estimate.gemm.tile": (
+        "(overlapped(estimate.gemm.multiplying + estimate.gemm.computing, estimate.gemm.loading,"
+        " estimate.gemm.fetching) + (fitted.gemm_sum_wait_cycles *"
+        " float(cdiv(cdiv(K, tile.k), split.k) * cdiv(tile.k, 128) if launch.accumulators > 1 else 0) + 0.0 *"
+        " fitted.gemm_mask_wait_cycles + fitted.gemm_stalls * (estimate.gemm.computing + estimate.gemm.narrow)) /"
+        " estimate.gemm.occupancy) * (1.0 + 0.01 * max(estimate.gemm.registers - 255.0, 0.0)) +"
+        " (1.0 * (fitted.gemm_flat_tile_cycles if launch.resident > 0 and estimate.gemm.turns > 1.0"
+        " and split.k == 1 else fitted.gemm_tile_cycles) +"
+        " (0.045 * float(tile.m) * float(tile.n) if launch.width * 2 % 32 == 16 and launch.tma and split.k == 1"
+        " else 0.0)) / estimate.gemm.occupancy + float(tile.m * tile.n) *"
+        " (4.0 * fitted.gemm_store * 1.0 if split.k > 1"
+        " else 0.0 / rate.lanes + (0.0 + (fitted.gemm_store * 2.0 +"
+        " (0.0 if launch.tma and N * bytes.y % 16 == 0 and aligned.y and stride1.y == 1 and N > 0"
+        f" and describable(M, folded2.y, bytes.y) or aligned.y and {PART_2}"
+        f" else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles / {FLOAT}) / 2.0)))"
+    ),
+    "launch.row_tiles": "max(tiles(M, tile.m), 1)",
+    "launch.full_waves": "launch.row_tiles * tiles(N, tile.n) // gpu.sms * gpu.sms // launch.row_tiles",
+    "launch.tail_tiles": "tiles(N - launch.full_waves * tile.n, tile.n // 2)",
+    "fitted.gemm_memory": "1.17",
+    "fitted.gemm_tail_share": "0.707",
+    "fitted.gemm_load": "0.337",
+    "fitted.gemm_zero_fill": "1.57",
+    "fitted.gemm_address": "0.188",
+    "fitted.gemm_latency_cycles": "1410.0",
+    "fitted.gemm_sum_wait_cycles": "133.0",
+    "fitted.gemm_mask_wait_cycles": "2000.0",
+    "fitted.gemm_stalls": "0.994",
+    "fitted.gemm_flat_tile_cycles": "1540.0",
+    "fitted.gemm_tile_cycles": "2410.0",
+}
+PART_3 = "(operands.folded2.x if operands.folded2.x == 1 else operands.stride1.x)"
+DESCRIBABLE = (
+    "describable(K if operands.folded2.x == 1 else M, operands.stride1.x if operands.folded2.x == 1"
+    " else operands.folded2.x, bytes.x)"
+)
+PART_4 = (
+    "(operands.stride1.x == 1 and K % 8 == 0 and operands.folded2.x % 8 == 0 or operands.folded2.x == 1"
+    " and M % 16 == 0 and operands.stride1.x % 16 == 0)"
+)
+PART_5 = (
+    f"(gpu.tma and operands.aligned.x and {PART_3} == 1 and (M if operands.folded2.x == 1 else K) > 0"
+    f" and {DESCRIBABLE} or operands.aligned.x and {PART_4})"
+)
+PART_6 = (
+    f"(0 if launch.tma and operands.aligned.x and {PART_3} == 1 and (M if operands.folded2.x == 1 else K) > 0"
+    f" and {DESCRIBABLE} or operands.aligned.x and {PART_4} else 1)"
+)
+PART_7 = (
+    f"(0.0 if launch.tma and operands.aligned.x and {PART_3} == 1 and (M if operands.folded2.x == 1 else K) > 0"
+    f" and {DESCRIBABLE} or operands.aligned.x and {PART_4}"
+    " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+    " float(min(K, 16) if operands.stride1.x == 1 else 16 if operands.folded2.x == 1 else 1))"
+)
+FLOAT_2 = "float(max(tile.m - M, 0) * tile.k * 2 if launch.tma else 0)"
+PART_8 = (
+    f"(0.0 if launch.tma and operands.aligned.x and {PART_3} == 1 and (M if operands.folded2.x == 1 else K) > 0"
+    f" and {DESCRIBABLE} else fitted.gemm_address)"
+)
+PART_9 = "(float((launch.accumulators - 1) * tile.k) / 128.0)"
+PRODUCT_TERMS = {
+    "launch.needs_work": "True",
+    "launch.is_narrow": f"not {PART_5} and K == launch.length",
+    "launch.stage_bytes": "max((tile.m * tile.k * 16 + tile.n * tile.k * 6) // 8, 1)",
+    "launch.other_bytes": "tile.n * tile.k * 16 // 8 + 2048 + (launch.result_bytes if launch.resident else 0)",
+    "estimate.gemm.registers": (
+        f"float(launch.registers + 56) + float(3 * tile.m * tile.k * {PART_6}) / float(config.warps * gpu.warp_size)"
+    ),
+    "estimate.gemm.narrow": f"0.0 + float(cdiv(cdiv(K, tile.k), split.k)) * (0.0 + float(tile.m * tile.k) * {PART_7})",
+    "estimate.gemm.loading": (
+        "0.0 + float(cdiv(cdiv(K, tile.k), split.k)) *"
+        " (fitted.gemm_load * (float((tile.m * tile.k * 16 + tile.n * tile.k * 6) // 8) + fitted.gemm_zero_fill *"
+        f" {FLOAT_2}) / (rate.l2 / (rate.clock * float(gpu.sms)))) + estimate.gemm.narrow"
+    ),
+    "estimate.gemm.computing": (
+        "(0.0 + float(cdiv(cdiv(K, tile.k), split.k)) *"
+        f" (0.0 + float(tile.m * tile.k) * {PART_8} +"
+        " (0.0 + float(tile.m * tile.k) * 0.0 + float(tile.n * tile.k) * fitted.gemm_unpack) + float(tile.m * tile.n)"
+        f" * {PART_9}) + 0.0) / rate.lanes"
+    ),
+    "launch.tail_stages": (
+        "min(config.stages * launch.stage_bytes // max((tile.m * tile.k * 16 + tile.n // 2 * tile.k * 6) // 8, 1), 8)"
+    ),
+    "fitted.gemm_unpack": "3.35",
+}
+SHARED_TERMS_3 = {
+    "estimate.part0": "min(N * K, K / Z * N)",
+}
+OPERANDS_KNOB = runtime.Knob(
+    "operands",
+    ("given", "aligned"),
+    "'given'",
+    alternatives=(
+        f"'aligned' if not {PART} else 'given'",
+    ),
+)
+TILE_M_KNOB = runtime.Knob(
+    "tile.m",
+    (16, 32, 64, 128, 256),
+    "max(fit(launch.height, 128), 16)",
+    alternatives=(
+        "max(fit(launch.height, 64), 16)",
+        "max(fit(launch.height, min(256 if launch.width <= 128 or launch.needs_work else 128, 256)), 16)",
+        (
+            "max(16 if gpu.tma and gpu.shared_bytes > 160000 and not launch.needs_work and not launch.is_narrow"
+            " and launch.bytes == 2 and launch.batches * launch.height >= 12 * gpu.sms and launch.height > 32"
+            " and launch.length >= 2048 and launch.width <= 32 else fit(launch.height, 128), 16)"
+        ),
+    ),
+)
+PART_10 = (
+    "(32768 if gpu.shared_bytes > 160000 and gpu.tma and not launch.is_narrow and not launch.needs_work else 16384)"
+)
+FIT = f"fit(launch.width, min({PART_10} // launch.accumulators // tile.m, 256 if tile.m > 32 else 128))"
+MIN = f"min({FIT}, 128 if tile.m > 64 and not launch.needs_work and not launch.is_narrow else 64)"
+TILE_K_DEFAULT = (
+    "max(fit(launch.length, min(((256 if launch.length % 256 == 0 else 64 if launch.length % 128 == 64 else 128)"
+    " if gpu.shared_bytes > 160000 else 128) if tile.m <= 32"
+    " else 64, (gpu.shared_bytes - 16384) // (2 * (tile.m + tile.n) * launch.bytes))), 32)"
+)
+MIN_2 = "min(gpu.sms // max(launch.tiles, 1), launch.steps, 64)"
+MIN_3 = "min(2 * gpu.sms // max(launch.tiles, 1), launch.steps, 64)"
+MIN_4 = "min(4 * gpu.sms // max(launch.tiles, 1), launch.steps, 64)"
+MIN_5 = "min(8 * gpu.sms // max(launch.tiles, 1), launch.steps, 64)"
+WARPS_KNOB = runtime.Knob(
+    "warps",
+    (2, 4, 8),
+    (
+        "8 if tile.m * tile.n * max(launch.bytes // 2, 1) > (16384 if gpu.shared_bytes > 160000 and gpu.tma else 8192)"
+        " or launch.accumulators * tile.m * tile.n > 16384 or launch.is_narrow and tile.m > 64 else 4"
+    ),
+)
+GRID_KNOB = runtime.Knob(
+    "grid",
+    ("tiles", "persistent", "paired"),
+    (
+        "'persistent' if (1 if (split.k * launch.tiles > gpu.sms or tile.m * tile.n >= 32768 and split.k == 1)"
+        " and launch.tma and config.warps == 8 and not launch.is_narrow else 0) else 'tiles'"
+    ),
+)
+PIECES_KNOB = runtime.Knob(
+    "pieces",
+    (1, 2, 4),
+    (
+        "fit(tile.n // 16, min(launch.registers // 32, 4))"
+        " if not (launch.tma and N * bytes.y % 16 == 0 and aligned.y and stride1.y == 1 and N > 0"
+        f" and describable(M, folded2.y, bytes.y) or aligned.y and {PART_2}) and split.k == 1 else 2"
+        " if launch.resident and tile.n > 128 else 1"
+    ),
+)
+PART_11 = (
+    "(gpu.shared_bytes // (2 if 2 * (3 * launch.stage_bytes + launch.other_bytes) <= gpu.shared_bytes"
+    " and split.k * launch.tiles > gpu.sms and config.warps < 8 and tile.m > 32 else 1) - launch.other_bytes)"
+)
+GROUP_KNOB = runtime.Knob("group", (1, 4, 8, 16), "8")
+TAIL_KNOB = runtime.Knob(
+    "tail",
+    ("whole", "halved"),
+    "'whole'",
+    alternatives=(
+        (
+            "'halved' if launch.full_waves > 0 and launch.tail_tiles > 0"
+            " and launch.row_tiles * launch.tail_tiles <= gpu.sms and split.k == 1 and tile.m > 64"
+            " and tile.n >= (128 if launch.swap else 64) and config.warps == 8 else 'whole'"
+        ),
+    ),
+)
+OVERLAP_KNOB = runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.pdl else 'none'")
+PART_12 = (
+    "(fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy * float(M * K) * 2.0 / rate.memory"
+    f" if config.operands == 'aligned' and not {PART} else 0.0)"
+)
+FLOAT_3 = "float(cdiv(launch.row_tiles * launch.column_tiles * split.k, gpu.sms))"
+PART_13 = (
+    "(0.0 + 1.0 * float(M * K * 2) + 1.0 * float(min(N * K, N * (K / 2))) +"
+    " (1.0 * float(estimate.part0) if given.zero else 0.0) + 1.0 * float(estimate.part0 * 2) + 1.0 * float(M * N * 2))"
+)
+PART_14 = (
+    "((fitted.gemm_launch_cycles + fitted.gemm_tail_share * estimate.gemm.tile) / rate.clock"
+    " if config.tail == 'halved' else 0.0)"
+)
+PART_15 = (
+    "(fitted.gemm_merge_cycles / rate.clock + fitted.gemm_partial_traffic *"
+    " float(4 * split.k * launch.batches * launch.height * launch.width) / rate.l2 if split.k > 1 else 0.0)"
+)
+LEGAL = "config.tail != 'halved' or split.k == 1 and tile.n >= 64"
+SENSIBLE = "tile.m <= max(next_power_of_2(launch.height), 16)"
+SENSIBLE_2 = "tile.m >= min(next_power_of_2(launch.height) // 2, 64)"
+SENSIBLE_3 = "tile.n <= max(next_power_of_2(launch.width), 16)"
+SENSIBLE_4 = "tile.n >= min(next_power_of_2(launch.width), 64) or launch.tiles <= 8 * gpu.sms"
+SENSIBLE_5 = "tile.k * launch.bytes >= min(64, launch.length)"
+SENSIBLE_6 = "not launch.resident or launch.resident * gpu.sms < split.k * launch.tiles"
+SENSIBLE_7 = "config.pieces == 1 or split.k == 1 and tile.m * tile.n >= 8192 * config.pieces"
+SENSIBLE_8 = "launch.resident * launch.shared_bytes <= gpu.shared_bytes"
+SENSIBLE_9 = (
+    "config.tail != 'halved' or launch.full_waves > 0 and launch.tail_tiles > 0"
+    " and launch.row_tiles * launch.tail_tiles <= gpu.sms and split.k == 1 and tile.m > 64"
+    " and tile.n >= (128 if launch.swap else 64)"
+)
+SENSIBLE_10 = "config.group == 8 or tiles(M, tile.m) > max(config.group // 2, 4)"
+X_ALIGNED_TENSOR = runtime.Tensor(
+    "x_aligned",
+    "T",
+    ("M", "cdiv(K, 16) * 16"),
+    role="scratch",
+    exists=f"config.operands == 'aligned' and not {PART}",
+    strides=("cdiv(K, 16) * 16", "1"),
+    otherwise="x",
+)
+PARTIAL_TENSOR = runtime.Tensor("partial", "f32", ("1", "split.k", "M", "N"), role="scratch", exists="split.k > 1")
+FIT_2 = "fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64)"
+PDL = "config.overlap != 'none' and config.overlap != 'within'"
+GCD = "gcd(16, cdiv(K, 16) * 16, folded2.x, stride2.x_aligned)"
+INT4_LINEAR_PRODUCT_ALIGN_LAUNCH = runtime.Launch(
+    "int4_linear_product_align",
+    programs=(
+        f"tiles(M, fit(M, 2048 // {FIT_2})) * tiles(cdiv(K, 16) * 16, {FIT_2}) if config.operands == 'aligned'"
+        f" and not {PART} else 0"
+    ),
+    warps="4",
+    pdl=PDL,
+    tensors=("x", "x_aligned"),
+    scalars=(),
+    values=(
+        f"tiles(cdiv(K, 16) * 16, {FIT_2})",
+        "K",
+        "M",
+        "dtype(call.int)",
+        f"fit(M, 2048 // {FIT_2})",
+        FIT_2,
+        (
+            "0 if stride1.x == 1 and stride1.x_aligned == 1 and cdiv(K, 16) * 16 > 0"
+            f" and cdiv(K, 16) * 16 % 2 == 1 else {GCD} if {GCD} < 16 else 1"
+        ),
+        f"divides({FIT_2}, cdiv(K, 16) * 16)",
+        "config.overlap",
+        "gpu.sms * 16",
+        f"cdiv({FIT_2}, 16)",
+    ),
+)
+PROGRAMS = (
+    "min(split.k * tiles(M, tile.m) * launch.column_tiles, launch.resident * gpu.sms) if launch.resident"
+    " else split.k * tiles(M, tile.m) * launch.column_tiles"
+)
+TENSORS = ("x_aligned", "w", "scale", "zero", "y", "partial")
+VALUE = "'early' if config.overlap == 'late' and split.k > 1 else config.overlap"
+VALUE_2 = "launch.tma and not (launch.tma and operands.folded2.x == 1)"
+VALUE_3 = "gcd(16, K, operands.folded2.x) if gcd(16, K, operands.folded2.x) < 16 else 1"
+VALUE_4 = "(True if launch.swap else False) and gpu.reuses_registers"
+SHAPE = ("K if operands.folded2.x == 1 else M", "M if operands.folded2.x == 1 else K")
+STRIDES = (
+    "operands.stride1.x if operands.folded2.x == 1 else operands.folded2.x",
+    "operands.folded2.x if operands.folded2.x == 1 else operands.stride1.x",
+)
+X_ALIGNED_DESCRIPTOR = runtime.Descriptor(
+    "x_aligned",
+    when=(
+        f"launch.tma and operands.aligned.x and {PART_3} == 1 and (M if operands.folded2.x == 1 else K) > 0"
+        f" and {DESCRIBABLE}"
+    ),
+    shape=SHAPE,
+    strides=STRIDES,
+    block=("tile.k if operands.folded2.x == 1 else tile.m", "tile.m if operands.folded2.x == 1 else tile.k"),
+    offset="0",
+)
+WHEN = (
+    "launch.tma and N * bytes.y % 16 == 0 and aligned.y and stride1.y == 1 and N > 0"
+    " and describable(M, folded2.y, bytes.y)"
+)
+Y_DESCRIPTOR = runtime.Descriptor(
+    "y",
+    when=WHEN,
+    shape=("M", "N"),
+    strides=("folded2.y", "stride1.y"),
+    block=("tile.m", "tile.n // config.pieces"),
+    offset="0",
+)
+PROGRAMS_2 = "launch.row_tiles * launch.tail_tiles if config.tail == 'halved' else 0"
+Y_DESCRIPTOR_2 = runtime.Descriptor(
+    "y",
+    when=WHEN,
+    shape=("M", "N"),
+    strides=("folded2.y", "stride1.y"),
+    block=("tile.m", "tile.n // 2"),
+    offset="0",
+)
+PROGRAMS_3 = "tiles(M, 4) * tiles(N, fit(launch.width, 128)) if split.k > 1 else 0"
+VALUES = (
+    "N", "tiles(M, 4)", "tiles(N, fit(launch.width, 128))", "M", "split.k", "dtype(call.int)", "config.overlap", "4",
+    "fit(launch.width, 128)", "dtype(T)",
+)
+PRODUCT = runtime.Variant(
+    name="product",
+    digest="1065ab93c7a0",
+    preferred="True",
+    knobs=(
+        OPERANDS_KNOB,
+        TILE_M_KNOB,
+        runtime.Knob(
+            "tile.n",
+            (16, 32, 64, 128, 256),
+            (
+                f"max(fit({FIT}, 3 * launch.batches * cdiv(launch.height, tile.m) * launch.width // (2 * gpu.sms)),"
+                f" {MIN}, 16)"
+            ),
+            alternatives=(
+                f"max(fit({FIT}, {FIT}), {MIN}, 16)",
+                f"max(fit({FIT}, {FIT} // 2), {MIN}, 16)",
+                f"max(fit({FIT}, {FIT} // 4), {MIN}, 16)",
+            ),
+        ),
+        runtime.Knob(
+            "tile.k",
+            (16, 32, 64, 128, 256, 512),
+            TILE_K_DEFAULT,
+            alternatives=(
+                (
+                    "256 if gpu.tma and gpu.shared_bytes > 160000 and not launch.needs_work"
+                    " and not launch.is_narrow and launch.bytes == 2 and tile.m == 16 and tile.n == 64"
+                    f" and launch.length >= 2048 else {TILE_K_DEFAULT}"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "split.k",
+            (1, 2, 3, 4, 6, 8, 12, 16, 32, 64),
+            (
+                f"max(fit({MIN_2}, {MIN_2}), 3 * fit({MIN_2} // 3, {MIN_2} // 3) * int({MIN_2} >= 3)"
+                f" if {MIN_2} < 16 else 1)"
+            ),
+            alternatives=(
+                "1",
+                (
+                    f"max(fit({MIN_3}, {MIN_3}), 3 * fit({MIN_3} // 3, {MIN_3} // 3) * int({MIN_3} >= 3)"
+                    f" if {MIN_3} < 16 else 1)"
+                ),
+                (
+                    f"max(fit({MIN_4}, {MIN_4}), 3 * fit({MIN_4} // 3, {MIN_4} // 3) * int({MIN_4} >= 3)"
+                    f" if {MIN_4} < 16 else 1)"
+                ),
+                (
+                    f"max(fit({MIN_5}, {MIN_5}), 3 * fit({MIN_5} // 3, {MIN_5} // 3) * int({MIN_5} >= 3)"
+                    f" if {MIN_5} < 16 else 1)"
+                ),
+            ),
+        ),
+        WARPS_KNOB,
+        runtime.Knob(
+            "loads",
+            ("pointers", "tma"),
+            (
+                "'tma' if gpu.tma and (tile.m > 32 and launch.height > 48 or gpu.tma"
+                " and gpu.shared_bytes > 160000 and not launch.needs_work and not launch.is_narrow"
+                " and launch.bytes == 2 and tile.m == 16 and tile.n == 64 and launch.length >= 2048"
+                f" and tile.k == 256 or not (operands.aligned.x and {PART_4})) else 'pointers'"
+            ),
+        ),
+        runtime.Knob(
+            "swap",
+            ("no", "yes"),
+            "'yes' if gpu.capability == 90 and tile.n >= 64 and tile.m >= 64 else 'no'",
+        ),
+        GRID_KNOB,
+        PIECES_KNOB,
+        runtime.Knob(
+            "stages",
+            (1, 2, 3, 4, 5, 6, 7, 8),
+            (
+                f"max(min({PART_11} // launch.stage_bytes, 6 if gpu.tma and gpu.shared_bytes > 160000"
+                " and not launch.needs_work and not launch.is_narrow and launch.bytes == 2"
+                " and launch.batches * launch.height >= 12 * gpu.sms and launch.height > 32"
+                " and launch.length >= 2048 and launch.width <= 32 and tile.m == 16 else 3, launch.steps + 1), 1)"
+            ),
+        ),
+        GROUP_KNOB,
+        TAIL_KNOB,
+        OVERLAP_KNOB,
+    ),
+    estimate=(
+        f"0.0 + {PART_12} + (fitted.gemm_launch_cycles / rate.clock +"
+        f" overlapped({FLOAT_3} * estimate.gemm.tile / rate.clock, fitted.gemm_memory * {PART_13} / rate.memory)) +"
+        f" {PART_14} + {PART_15}"
+    ),
+    terms=(*SHARED_TERMS.items(), *SHARED_TERMS_2.items(), *PRODUCT_TERMS.items(), *SHARED_TERMS_3.items()),
+    legal=(
+        "launch.shared_bytes <= gpu.shared_bytes",
+        "launch.registers <= 512",
+        "tile.k >= 32",
+        "gpu.tma or not launch.tma",
+        "tile.n >= 16 * config.pieces",
+        LEGAL,
+        "gpu.pdl or config.overlap == 'none'",
+    ),
+    sensible=(
+        SENSIBLE,
+        SENSIBLE_2,
+        SENSIBLE_3,
+        SENSIBLE_4,
+        "tile.k <= max(next_power_of_2(launch.length), 32)",
+        SENSIBLE_5,
+        "split.k == 1 or split.k <= launch.steps and split.k * launch.tiles <= 8 * gpu.sms",
+        "config.warps == 4 or launch.registers >= 4",
+        "launch.registers <= 128 * launch.accumulators",
+        SENSIBLE_6,
+        SENSIBLE_7,
+        SENSIBLE_8,
+        "config.stages >= min(launch.steps, 2)",
+        SENSIBLE_9,
+        SENSIBLE_10,
+        f"config.operands == 'given' or not {PART}",
+    ),
+    scratch=(
+        X_ALIGNED_TENSOR,
+        PARTIAL_TENSOR,
+    ),
+    launches=(
+        INT4_LINEAR_PRODUCT_ALIGN_LAUNCH,
+        runtime.Launch(
+            "int4_linear_product",
+            programs=PROGRAMS,
+            warps="config.warps",
+            pdl=PDL,
+            tensors=TENSORS,
+            scalars=(),
+            values=(
+                "N",
+                "K",
+                "split.k",
+                "tiles(M, tile.m)",
+                "launch.column_tiles",
+                "M",
+                "launch.first_tile",
+                "dtype(call.int)",
+                VALUE,
+                "launch.resident > 0",
+                "split.k > 1",
+                "launch.resident > 0 and split.k == 1",
+                "config.group",
+                VALUE_2,
+                "tile.m",
+                "tile.n",
+                "divides(tile.n, N)",
+                "launch.swap",
+                VALUE_3,
+                "tile.k",
+                "config.stages",
+                "divides(tile.k, K)",
+                "launch.tma and operands.folded2.x == 1",
+                "given.zero",
+                "tile.k // 2",
+                "dtype(T)",
+                "gpu.capability >= 80",
+                "Z",
+                (
+                    "max(tile.k // ((tile.k | Z) & -(tile.k | Z)),"
+                    " min(4 * config.warps * gpu.warp_size // tile.n, tile.k // 16))"
+                ),
+                "Z",
+                (
+                    "max(tile.k // ((tile.k | Z) & -(tile.k | Z)),"
+                    " min(2 * config.warps * gpu.warp_size // tile.n, tile.k // 16))"
+                ),
+                VALUE_4,
+                "config.pieces",
+            ),
+            descriptors=(
+                X_ALIGNED_DESCRIPTOR,
+                Y_DESCRIPTOR,
+            ),
+            options=(
+                ("num_stages", "config.stages"),
+            ),
+        ),
+        runtime.Launch(
+            "int4_linear_product",
+            programs=PROGRAMS_2,
+            warps="config.warps",
+            pdl=PDL,
+            tensors=TENSORS,
+            scalars=(),
+            values=(
+                "N",
+                "K",
+                "split.k",
+                "tiles(M, tile.m)",
+                "launch.tail_tiles",
+                "M",
+                "2 * launch.full_waves",
+                "dtype(call.int)",
+                VALUE,
+                "False",
+                "split.k > 1",
+                "False",
+                "config.group",
+                VALUE_2,
+                "tile.m",
+                "tile.n // 2",
+                "divides(tile.n // 2, N)",
+                "launch.swap",
+                VALUE_3,
+                "tile.k",
+                "launch.tail_stages",
+                "divides(tile.k, K)",
+                "launch.tma and operands.folded2.x == 1",
+                "given.zero",
+                "tile.k // 2",
+                "dtype(T)",
+                "gpu.capability >= 80",
+                "Z",
+                (
+                    "max(tile.k // ((tile.k | Z) & -(tile.k | Z)),"
+                    " min(4 * config.warps * gpu.warp_size // (tile.n // 2), tile.k // 16))"
+                ),
+                "Z",
+                (
+                    "max(tile.k // ((tile.k | Z) & -(tile.k | Z)),"
+                    " min(2 * config.warps * gpu.warp_size // (tile.n // 2), tile.k // 16))"
+                ),
+                VALUE_4,
+                "1",
+            ),
+            descriptors=(
+                X_ALIGNED_DESCRIPTOR,
+                Y_DESCRIPTOR_2,
+            ),
+            options=(
+                ("num_stages", "launch.tail_stages"),
+            ),
+        ),
+        runtime.Launch(
+            "int4_linear_product_merge",
+            programs=PROGRAMS_3,
+            warps="4",
+            pdl=PDL,
+            tensors=("y", "partial"),
+            scalars=(),
+            values=VALUES,
+        ),
+    ),
+)
+SHARED_TERMS_4 = {
+    "launch.resident": "2 if config.grid == 'paired' else 1",
+    "launch.column_tiles": "tiles(launch.width, tile.n)",
+    "hopper.main": (
+        "fit(tile.m if launch.swap else tile.n, tile.m if launch.swap else tile.n)"
+        " if (tile.m if launch.swap else tile.n) > 0 else 0"
+    ),
+    "hopper.rest": (
+        "fit((tile.m if launch.swap else tile.n) - hopper.main, (tile.m if launch.swap else tile.n) - hopper.main)"
+        " if (tile.m if launch.swap else tile.n) - hopper.main > 0 else 0"
+    ),
+    "hopper.rest_2": (
+        "fit((tile.m if launch.swap else tile.n) - hopper.main - hopper.rest, (tile.m if launch.swap else tile.n) -"
+        " hopper.main - hopper.rest) if (tile.m if launch.swap else tile.n) - hopper.main - hopper.rest > 0 else 0"
+    ),
+    "hopper.rest_3": (
+        "fit((tile.m if launch.swap else tile.n) - hopper.main - hopper.rest - hopper.rest_2,"
+        " (tile.m if launch.swap else tile.n) - hopper.main - hopper.rest - hopper.rest_2)"
+        " if (tile.m if launch.swap else tile.n) - hopper.main - hopper.rest - hopper.rest_2 > 0 else 0"
+    ),
+    "hopper.is_eager": (
+        "(tile.n if launch.swap else tile.m) // ((1 if config.pingpong == 'yes' else 2) * 64) *"
+        " (tile.m if launch.swap else tile.n) // 2 + config.unroll *"
+        " ((tile.n if launch.swap else tile.m) // ((1 if config.pingpong == 'yes' else 2) * 64) *"
+        " (tile.m if launch.swap else tile.n) // 2) <= 192"
+    ),
+    "hopper.room": "gpu.shared_bytes // launch.resident - (3072 + 1024 * (launch.resident - 1))",
+    "launch.result_bytes": (
+        "128 * (min(hopper.main, hopper.main // config.pieces) + min(hopper.rest, hopper.main // config.pieces)) * 2"
+    ),
+    "estimate.gemm.occupancy": "min(estimate.gemm.turns, float(launch.resident))",
+    "estimate.gemm.multiplying": (
+        "0.0 + float(cdiv(cdiv(K, tile.k), split.k)) *"
+        " (float((tile.n if launch.swap else tile.m) *"
+        f" ({MAX} if hopper.is_joined > 0 else (max(hopper.main, 32 + hopper.main // 2) if hopper.main > 0 else 0) +"
+        " (max(hopper.rest, 32 + hopper.rest // 2) if hopper.rest > 0 else 0) +"
+        " (max(hopper.rest_2, 32 + hopper.rest_2 // 2) if hopper.rest_2 > 0 else 0) +"
+        " (max(hopper.rest_3, 32 + hopper.rest_3 // 2) if hopper.rest_3 > 0 else 0))) *"
+        " (0.0 + float(tile.k * 2) / rate.mma))"
+    ),
+    "estimate.gemm.narrow": "0",
+    "estimate.gemm.fetching": (
+        "estimate.gemm.steps * fitted.gemm_hopper_latency_cycles / (estimate.gemm.occupancy * float(config.stages - 1))"
+    ),
+    "hopper.promotes": "False",
+    "fitted.gemm_hopper_start_cycles": "2630.0",
+    "fitted.gemm_hopper_idle": "0.162",
+    "fitted.gemm_hopper_memory": "1.18",
+    "fitted.gemm_hopper_word_row": "2.52",
+    "fitted.gemm_hopper_zero_fill": "0.0511",
+    "fitted.gemm_hopper_gather": "0.0143",
+    "fitted.gemm_hopper_load": "0.301",
+    "fitted.gemm_hopper_latency_cycles": "1480.0",
+    "fitted.gemm_hopper_steps": "1.03",
+    "fitted.gemm_hopper_load_power": "0.043",
+    "fitted.gemm_hopper_contention": "0.0922",
+    "fitted.gemm_hopper_step_cycles": "61.9",
+    "fitted.gemm_hopper_wait_cycles": "165.0",
+    "fitted.gemm_hopper_gather_cycles": "674.0",
+    "fitted.gemm_hopper_tile_cycles": "208.0",
+    "fitted.gemm_hopper_partials": "5.4",
+    "fitted.gemm_hopper_piece_cycles": "172.0",
+    "fitted.gemm_hopper_epilogue": "0.623",
+    "fitted.gemm_hopper_pointers": "0.929",
+}
+PART_16 = (
+    "(0.0 + fitted.gemm_hopper_gather * float(tile.m * tile.k) * float(launch.bytes) * 0.0 + fitted.gemm_hopper_gather"
+    " * float(tile.n * tile.k) * float(launch.bytes) * 0.0)"
+)
+MIN_6 = "min(estimate.gemm.tiles * float(split.k), float(gpu.sms))"
+OVERLAPPED = (
+    "overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying + fitted.gemm_hopper_load_power *"
+    " estimate.gemm.loading + fitted.gemm_hopper_contention * estimate.gemm.computing, estimate.gemm.loading,"
+    " estimate.gemm.computing, ((estimate.gemm.multiplying + estimate.gemm.computing) /"
+    " (1.0 if config.pingpong == 'yes' else 2.0) + estimate.gemm.steps *"
+    " (fitted.gemm_hopper_step_cycles + fitted.gemm_hopper_wait_cycles * (1.0 / float(config.unroll)))) /"
+    " estimate.gemm.occupancy, estimate.gemm.steps * fitted.gemm_hopper_gather_cycles * 0.0, estimate.gemm.fetching)"
+)
+PART_17 = (
+    "(float(tile.m * tile.n) * (4.0 * fitted.gemm_store * 1.0 if split.k > 1"
+    " else 0.0 / rate.lanes + (0.0 + (fitted.gemm_store * 2.0 +"
+    " (0.0 if gpu.tma and N * bytes.y % 16 == 0 and aligned.y and stride1.y == 1 and N > 0"
+    f" and describable(M, folded2.y, bytes.y) or aligned.y and {PART_2}"
+    f" else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles / {FLOAT}) / 2.0))))"
+)
+FLOAT_4 = (
+    "float((tile.n if launch.swap else tile.m) *"
+    " (config.pieces + 1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) + min(hopper.rest_3, 1) - 1))"
+)
+MAX_2 = f"max(fitted.gemm_hopper_epilogue * {PART_17}, 0.0)"
+PART_18 = (
+    f"(fitted.gemm_hopper_partials * {PART_17} if split.k > 1"
+    f" else {FLOAT_4} / 128.0 * fitted.gemm_hopper_piece_cycles + {MAX_2} +"
+    f" max(fitted.gemm_hopper_pointers * 0.0 * {MIN_6} * rate.clock / rate.memory - {OVERLAPPED}, 0.0))"
+)
+HOPPER_TERMS = {
+    "hopper.is_joined": (
+        "gpu.joins_tiles and 1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) + min(hopper.rest_3, 1) > 1"
+        " and tile.k * launch.bytes == 128 and not"
+        " (launch.swap and gpu.tma and operands.folded2.x == 1 or not launch.swap and gpu.tma and stride2.w == 1)"
+    ),
+    "hopper.registers": (
+        "(tile.n if launch.swap else tile.m) // ((1 if config.pingpong == 'yes' else 2) * 64) *"
+        " (tile.m if launch.swap else tile.n) // 2 +"
+        " min((tile.n if launch.swap else tile.m) // ((1 if config.pingpong == 'yes' else 2) * 64) * config.unroll, 2)"
+        " * tile.k // 4"
+    ),
+    "launch.stage_bytes": "tile.m * tile.k * 2 + tile.n * (tile.k // 2)",
+    "estimate.gemm.loading": (
+        "0.0 + float(cdiv(cdiv(K, tile.k), split.k)) *"
+        " (fitted.gemm_hopper_word_row * float(tile.n) + fitted.gemm_hopper_zero_fill * float(max(tile.m - M, 0)) *"
+        f" float(tile.k) * float(launch.bytes) + {PART_16} + fitted.gemm_hopper_load *"
+        f" float(tile.m * tile.k * 2 + tile.n * (tile.k // 2)) * {MIN_6} * rate.clock / rate.l2)"
+    ),
+    "estimate.gemm.computing": (
+        "0.0 + float(cdiv(cdiv(K, tile.k), split.k)) *"
+        " (0.0 + float(tile.n * tile.k) * (fitted.gemm_hopper_unpack * 1.0 + 0.0) / rate.lanes) + 0.0"
+    ),
+    "estimate.gemm.tile": (
+        f"{OVERLAPPED} + ((2.0 * (fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy + {PART_18}) +"
+        f" (estimate.gemm.turns - 1.0) * max(fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy + {PART_18} -"
+        f" {OVERLAPPED} / 2.0, 0.0)) / estimate.gemm.turns if config.pingpong == 'yes'"
+        f" else fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy + {PART_18})"
+    ),
+    "fitted.gemm_hopper_unpack": "5.25",
+}
+PART_19 = f"((cdiv(K, 16) * 16 if M > 1 else 0) if not {PART} else folded2.x)"
+PART_20 = f"({PART_19} if {PART_19} == 1 else (1 if cdiv(K, 16) * 16 > 1 else 0) if not {PART} else stride1.x)"
+DESCRIBABLE_2 = (
+    f"describable(K if {PART_19} == 1 else M, ((1 if cdiv(K, 16) * 16 > 1 else 0) if not {PART} else stride1.x)"
+    f" if {PART_19} == 1 else (cdiv(K, 16) * 16 if M > 1 else 0) if not {PART} else folded2.x, bytes.x)"
+)
+DESCRIBABLE_3 = "describable(K / 2 if stride2.w == 1 else N, stride1.w if stride2.w == 1 else stride2.w, bytes.w)"
+DESCRIBABLE_4 = "describable(K if folded2.x == 1 else M, stride1.x if folded2.x == 1 else folded2.x, bytes.x)"
+TILE_M_VALUES = (8, 16, 32, 48, 64, 80, 96, 112, 128, 144, 160, 176, 192, 208, 224, 240, 256)
+ALTERNATIVE = "fit(max(launch.height, 8), 128 if launch.height > 512 else 64)"
+NEXT_POWER_OF_2 = "next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+MIN_7 = (
+    "min(128, 128 if tile.m > 128 or tile.m > 64 and tile.m < 128 and launch.height > 256"
+    f" else 256, next_power_of_2(max(launch.width, 8)) // 2 + {NEXT_POWER_OF_2}"
+    " if next_power_of_2(max(launch.width, 8)) > 64 else next_power_of_2(max(launch.width, 8)), 256)"
+)
+MIN_8 = (
+    "min(256, 128 if tile.m > 128 or tile.m > 64 and tile.m < 128 and launch.height > 256"
+    f" else 256, next_power_of_2(max(launch.width, 8)) // 2 + {NEXT_POWER_OF_2}"
+    " if next_power_of_2(max(launch.width, 8)) > 64 else next_power_of_2(max(launch.width, 8)))"
+)
+MIN_9 = (
+    "min(192, 128 if tile.m > 128 or tile.m > 64 and tile.m < 128 and launch.height > 256"
+    f" else 256, next_power_of_2(max(launch.width, 8)) // 2 + {NEXT_POWER_OF_2}"
+    " if next_power_of_2(max(launch.width, 8)) > 64 else next_power_of_2(max(launch.width, 8)), 256)"
+)
+MAX_3 = "max(launch.batches * cdiv(launch.height, tile.m), 1)"
+CDIV = f"cdiv({MAX_3} * cdiv(launch.width, 256), gpu.sms)"
+MAX_4 = f"max(cdiv(launch.width, max({CDIV} * gpu.sms // {MAX_3}, 1)), 64)"
+NEXT_POWER_OF_2_2 = f"next_power_of_2(max(128 if {CDIV} > 3 else {MAX_4}, 128, 8))"
+MIN_10 = (
+    f"min({NEXT_POWER_OF_2_2} // 2 + next_power_of_2(max(max(128 if {CDIV} > 3 else {MAX_4}, 128) -"
+    f" {NEXT_POWER_OF_2_2} // 2, 16)) if {NEXT_POWER_OF_2_2} > 64 else {NEXT_POWER_OF_2_2}, 256, 128"
+    " if tile.m > 128 or tile.m > 64 and tile.m < 128 and launch.height > 256"
+    f" else 256, next_power_of_2(max(launch.width, 8)) // 2 + {NEXT_POWER_OF_2}"
+    " if next_power_of_2(max(launch.width, 8)) > 64 else next_power_of_2(max(launch.width, 8)))"
+)
+MAX_5 = f"max(cdiv(launch.width, max(({CDIV} + 1) * gpu.sms // {MAX_3}, 1)), 64)"
+NEXT_POWER_OF_2_3 = f"next_power_of_2(max(128 if {CDIV} > 3 else {MAX_5}, 128, 8))"
+MIN_11 = (
+    f"min({NEXT_POWER_OF_2_3} // 2 + next_power_of_2(max(max(128 if {CDIV} > 3 else {MAX_5}, 128) -"
+    f" {NEXT_POWER_OF_2_3} // 2, 16)) if {NEXT_POWER_OF_2_3} > 64 else {NEXT_POWER_OF_2_3}, 256, 128"
+    " if tile.m > 128 or tile.m > 64 and tile.m < 128 and launch.height > 256"
+    f" else 256, next_power_of_2(max(launch.width, 8)) // 2 + {NEXT_POWER_OF_2}"
+    " if next_power_of_2(max(launch.width, 8)) > 64 else next_power_of_2(max(launch.width, 8)))"
+)
+PART_21 = "((tile.n if launch.swap else tile.m) // ((1 if config.pingpong == 'yes' else 2) * 64))"
+MIN_12 = "min(gpu.sms // max(launch.tiles, 1), launch.steps // 2, 64)"
+ALTERNATIVE_2 = (
+    f"max(fit({MIN_12}, {MIN_12}), 3 * fit({MIN_12} // 3, {MIN_12} // 3) * int({MIN_12} >= 3) if {MIN_12} < 16 else 1)"
+)
+MIN_13 = (
+    "min((2 if (tile.n if launch.swap else tile.m) // ((1 if config.pingpong == 'yes' else 2) * 64) *"
+    " (tile.m if launch.swap else tile.n) // 2 <= 16"
+    " and (tile.n if launch.swap else tile.m) // ((1 if config.pingpong == 'yes' else 2) * 64) == 1 else 1) * gpu.sms"
+    " // max(launch.tiles, 1), launch.steps // 2, 64)"
+)
+MIN_14 = (
+    "min((hopper.room - 128 * (min(hopper.main, hopper.main // 4) + min(hopper.rest, hopper.main // 4)) * 2) //"
+    " launch.stage_bytes, 5, launch.steps + 1)"
+)
+PIECES_KNOB_2 = runtime.Knob(
+    "pieces",
+    (1, 2, 4),
+    (
+        "min(1 if (hopper.room - 128 * (hopper.main + min(hopper.rest, hopper.main)) * 2) // launch.stage_bytes >="
+        f" {MIN_14} else 2 if (hopper.room - 128 *"
+        " (min(hopper.main, hopper.main // 2) + min(hopper.rest, hopper.main // 2)) * 2) // launch.stage_bytes >="
+        f" {MIN_14} else 4, max(hopper.main // (32 if launch.width % 16 == 0 or launch.swap else 64), 1))"
+    ),
+)
+STAGES_KNOB = runtime.Knob(
+    "stages",
+    (2, 3, 4, 5, 6, 7, 8),
+    "max((hopper.room - launch.result_bytes) // launch.stage_bytes, 2)",
+)
+PART_22 = (
+    "(fitted.gemm_hopper_start_cycles * 1.0 +"
+    " (estimate.gemm.turns - fitted.gemm_hopper_idle *"
+    " (estimate.gemm.turns - estimate.gemm.tiles * float(split.k) / float(gpu.sms))) * estimate.gemm.tile)"
+)
+LEGAL_2 = "config.stages * launch.stage_bytes + launch.result_bytes <= hopper.room"
+LEGAL_3 = (
+    "(tile.n if launch.swap else tile.m) == 128 or (tile.n if launch.swap else tile.m) == 256"
+    " or config.pingpong == 'yes' and (tile.n if launch.swap else tile.m) == 64"
+)
+LEGAL_4 = "hopper.is_joined > 0 or hopper.main + hopper.rest == (tile.m if launch.swap else tile.n)"
+LEGAL_5 = "hopper.registers <= (80 if launch.resident > 1 else 208)"
+LEGAL_6 = (
+    "(tile.n if launch.swap else tile.m) // ((1 if config.pingpong == 'yes' else 2) * 64) *"
+    " (tile.m if launch.swap else tile.n) // 2 <= 192"
+)
+MIN_15 = "min((tile.m if launch.swap else tile.n) & -(tile.m if launch.swap else tile.n), hopper.main)"
+LEGAL_7 = (
+    f"(((tile.n if launch.swap else tile.m) if not launch.swap else {MIN_15}) if gpu.tma"
+    " and operands.folded2.x == 1 else tile.k) * 2 >= 32"
+)
+PART_23 = f"((tile.n if launch.swap else tile.m) if launch.swap else {MIN_15})"
+LEGAL_8 = (
+    "(64 if launch.swap else min((tile.m if launch.swap else tile.n) & -(tile.m if launch.swap else tile.n),"
+    " hopper.main, hopper.main // config.pieces)) * 2 >= 32"
+)
+SENSIBLE_11 = "tile.m < 2 * max(launch.height, 8 if launch.swap else 128)"
+SENSIBLE_12 = (
+    "(tile.m if launch.swap else tile.n) >= min(launch.height if launch.swap else launch.width, 64)"
+    " or launch.tiles <= 2 * gpu.sms"
+)
+SENSIBLE_13 = "split.k == 1 or split.k <= launch.steps // 2 and split.k * launch.tiles <= 4 * gpu.sms"
+SENSIBLE_14 = "config.pieces == 1 or hopper.main >= 32 * config.pieces"
+PROGRAMS_4 = "cdiv(split.k * launch.tiles, max(cdiv(split.k * launch.tiles, launch.resident * gpu.sms), 1))"
+VALUE_5 = "1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) + min(hopper.rest_3, 1)"
+VALUE_6 = "gpu.tma and not (gpu.tma and operands.folded2.x == 1)"
+VALUE_7 = "min(hopper.main, hopper.main // config.pieces)"
+VALUE_8 = "min(hopper.rest, hopper.main // config.pieces)"
+VALUE_9 = "min(hopper.rest_2, hopper.main // config.pieces)"
+VALUE_10 = "min(hopper.rest_3, hopper.main // config.pieces)"
+VALUE_11 = "(tile.n if launch.swap else tile.m) // ((1 if config.pingpong == 'yes' else 2) * 64)"
+PART_24 = "((tile.n if launch.swap else tile.m) if not launch.swap else hopper.main)"
+X_ALIGNED_DESCRIPTOR_2 = runtime.Descriptor(
+    "x_aligned",
+    when=f"{PART_24} > 0",
+    shape=SHAPE,
+    strides=STRIDES,
+    block=(
+        (
+            "tile.k if operands.folded2.x == 1 else (tile.n if launch.swap else tile.m) if not launch.swap"
+            " else hopper.main"
+        ),
+        f"{PART_24} if operands.folded2.x == 1 else tile.k",
+    ),
+    offset="0",
+)
+X_ALIGNED_DESCRIPTOR_3 = runtime.Descriptor(
+    "x_aligned",
+    when="(0 if not launch.swap else hopper.rest) > 0",
+    shape=SHAPE,
+    strides=STRIDES,
+    block=(
+        "tile.k if operands.folded2.x == 1 else 0 if not launch.swap else hopper.rest",
+        "(0 if not launch.swap else hopper.rest) if operands.folded2.x == 1 else tile.k",
+    ),
+    offset="0",
+)
+X_ALIGNED_DESCRIPTOR_4 = runtime.Descriptor(
+    "x_aligned",
+    when="(0 if not launch.swap else hopper.rest_2) > 0",
+    shape=SHAPE,
+    strides=STRIDES,
+    block=(
+        "tile.k if operands.folded2.x == 1 else 0 if not launch.swap else hopper.rest_2",
+        "(0 if not launch.swap else hopper.rest_2) if operands.folded2.x == 1 else tile.k",
+    ),
+    offset="0",
+)
+X_ALIGNED_DESCRIPTOR_5 = runtime.Descriptor(
+    "x_aligned",
+    when="(0 if not launch.swap else hopper.rest_3) > 0",
+    shape=SHAPE,
+    strides=STRIDES,
+    block=(
+        "tile.k if operands.folded2.x == 1 else 0 if not launch.swap else hopper.rest_3",
+        "(0 if not launch.swap else hopper.rest_3) if operands.folded2.x == 1 else tile.k",
+    ),
+    offset="0",
+)
+PART_25 = "((tile.n if launch.swap else tile.m) if launch.swap else hopper.main)"
+Y_DESCRIPTOR_3 = runtime.Descriptor(
+    "y",
+    when=(
+        "split.k == 1 and min(hopper.main, hopper.main // config.pieces) > 0 and N * bytes.y % 16 == 0"
+        " and aligned.y and stride1.y == 1 and N > 0 and describable(M, folded2.y, bytes.y)"
+    ),
+    shape=("M", "N"),
+    strides=("folded2.y", "stride1.y"),
+    block=(
+        "min(hopper.main, hopper.main // config.pieces) if launch.swap else 64",
+        "64 if launch.swap else min(hopper.main, hopper.main // config.pieces)",
+    ),
+    offset="0",
+)
+Y_DESCRIPTOR_4 = runtime.Descriptor(
+    "y",
+    when=(
+        "split.k == 1 and min(hopper.rest, hopper.main // config.pieces) > 0 and N * bytes.y % 16 == 0"
+        " and aligned.y and stride1.y == 1 and N > 0 and describable(M, folded2.y, bytes.y)"
+    ),
+    shape=("M", "N"),
+    strides=("folded2.y", "stride1.y"),
+    block=(
+        "min(hopper.rest, hopper.main // config.pieces) if launch.swap else 64",
+        "64 if launch.swap else min(hopper.rest, hopper.main // config.pieces)",
+    ),
+    offset="0",
+)
+Y_DESCRIPTOR_5 = runtime.Descriptor(
+    "y",
+    when=(
+        f"split.k == 1 and {VALUE_9} > 0 and N * bytes.y % 16 == 0 and aligned.y and stride1.y == 1 and N > 0"
+        " and describable(M, folded2.y, bytes.y)"
+    ),
+    shape=("M", "N"),
+    strides=("folded2.y", "stride1.y"),
+    block=(f"{VALUE_9} if launch.swap else 64", f"64 if launch.swap else {VALUE_9}"),
+    offset="0",
+)
+Y_DESCRIPTOR_6 = runtime.Descriptor(
+    "y",
+    when=(
+        f"split.k == 1 and {VALUE_10} > 0 and N * bytes.y % 16 == 0 and aligned.y and stride1.y == 1 and N > 0"
+        " and describable(M, folded2.y, bytes.y)"
+    ),
+    shape=("M", "N"),
+    strides=("folded2.y", "stride1.y"),
+    block=(f"{VALUE_10} if launch.swap else 64", f"64 if launch.swap else {VALUE_10}"),
+    offset="0",
+)
+OPTIONS = (
+    ("maxnreg", "80 if launch.resident > 1 else 168"),
+)
+HOPPER = runtime.Variant(
+    name="hopper",
+    digest="fa02b436af64",
+    applies=(
+        f"gpu.capability == 90 and gpu.tma and (1 if not {PART} else aligned.x) and {PART_20} == 1"
+        f" and (M if {PART_19} == 1 else K) > 0 and {DESCRIBABLE_2} and aligned.w"
+        " and (stride2.w if stride2.w == 1 else stride1.w) == 1 and (N if stride2.w == 1 else K / 2) > 0"
+        f" and {DESCRIBABLE_3}"
+    ),
+    preferred="True",
+    knobs=(
+        runtime.Knob(
+            "operands",
+            ("given", "aligned"),
+            (
+                "'given' if gpu.capability == 90 and gpu.tma and aligned.x"
+                " and (folded2.x if folded2.x == 1 else stride1.x) == 1 and (M if folded2.x == 1 else K) > 0"
+                f" and {DESCRIBABLE_4} and aligned.w and (stride2.w if stride2.w == 1 else stride1.w) == 1"
+                f" and (N if stride2.w == 1 else K / 2) > 0 and {DESCRIBABLE_3} else 'aligned'"
+            ),
+            alternatives=(
+                (
+                    f"'aligned' if not {PART} else 'given' if gpu.capability == 90 and gpu.tma and aligned.x"
+                    " and (folded2.x if folded2.x == 1 else stride1.x) == 1 and (M if folded2.x == 1 else K) > 0"
+                    f" and {DESCRIBABLE_4} and aligned.w and (stride2.w if stride2.w == 1 else stride1.w) == 1"
+                    f" and (N if stride2.w == 1 else K / 2) > 0 and {DESCRIBABLE_3} else 'aligned'"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "tile.m",
+            TILE_M_VALUES,
+            "fit(max(launch.height, 8), 128)",
+            alternatives=(
+                ALTERNATIVE,
+                "fit(max(launch.height, 8), 256)",
+                "160 if launch.height > 128 else fit(max(launch.height, 8), 128)",
+                "192 if launch.height > 128 else fit(max(launch.height, 8), 128)",
+            ),
+        ),
+        runtime.Knob(
+            "tile.n",
+            TILE_M_VALUES,
+            f"max(next_power_of_2({MIN_7}), 128)",
+            alternatives=(
+                f"max(next_power_of_2({MIN_8}), 128)",
+                f"max(next_power_of_2({MIN_9}), 128)",
+                f"max(next_power_of_2({MIN_10}), 128)",
+                f"max(next_power_of_2({MIN_11}), 128)",
+            ),
+        ),
+        runtime.Knob("swap", ("yes",), "'yes'"),
+        runtime.Knob("pingpong", ("no", "yes"), "'yes' if (tile.n if launch.swap else tile.m) == 64 else 'no'"),
+        runtime.Knob(
+            "tile.k",
+            (32, 64, 128, 256),
+            (
+                f"min(256 if (tile.m if launch.swap else tile.n) * {PART_21} <= 32 else 128"
+                " if (tile.m if launch.swap else tile.n) <= 128 else 64, max(launch.length & -launch.length, 64))"
+            ),
+        ),
+        runtime.Knob(
+            "split.k",
+            (1, 2, 3, 4, 6, 8, 12, 16, 32, 64),
+            "1",
+            alternatives=(
+                ALTERNATIVE_2,
+                (
+                    f"max(fit({MIN_13}, {MIN_13}), 3 * fit({MIN_13} // 3, {MIN_13} // 3) * int({MIN_13} >= 3)"
+                    f" if {MIN_13} < 16 else 1)"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "grid",
+            ("persistent", "paired"),
+            (
+                "'paired' if (tile.n if launch.swap else tile.m) // ((1 if config.pingpong == 'yes' else 2) * 64) *"
+                " (tile.m if launch.swap else tile.n) // 2 <= 16"
+                " and (tile.n if launch.swap else tile.m) // ((1 if config.pingpong == 'yes' else 2) * 64) == 1"
+                " and split.k * launch.tiles > gpu.sms else 'persistent'"
+            ),
+        ),
+        runtime.Knob(
+            "unroll",
+            (1, 2),
+            (
+                "2 if (tile.m if launch.swap else tile.n) < 256"
+                " and (tile.n if launch.swap else tile.m) // ((1 if config.pingpong == 'yes' else 2) * 64) *"
+                " launch.resident == 1 else 1"
+            ),
+        ),
+        PIECES_KNOB_2,
+        STAGES_KNOB,
+        GROUP_KNOB,
+        OVERLAP_KNOB,
+    ),
+    estimate=(
+        f"0.0 + {PART_12} + (fitted.gemm_launch_cycles / rate.clock +"
+        f" overlapped({PART_22} / rate.clock, fitted.gemm_hopper_memory * {PART_13} / rate.memory)) + {PART_15}"
+    ),
+    terms=(*SHARED_TERMS.items(), *SHARED_TERMS_3.items(), *SHARED_TERMS_4.items(), *HOPPER_TERMS.items()),
+    legal=(
+        LEGAL_2,
+        LEGAL_3,
+        "config.stages > config.unroll",
+        LEGAL_4,
+        "launch.resident == 1 or hopper.main <= 64",
+        LEGAL_5,
+        LEGAL_6,
+        "tile.k * launch.bytes >= 128",
+        "hopper.main >= 32 * (config.pieces - 1)",
+        LEGAL_7,
+        f"({PART_23} if gpu.tma and stride2.w == 1 else tile.k // 2) >= 32",
+        LEGAL_8,
+        (
+            f"gpu.capability == 90 and gpu.tma and operands.aligned.x and {PART_3} == 1"
+            f" and (M if operands.folded2.x == 1 else K) > 0 and {DESCRIBABLE} and aligned.w"
+            " and (stride2.w if stride2.w == 1 else stride1.w) == 1 and (N if stride2.w == 1 else K / 2) > 0"
+            f" and {DESCRIBABLE_3}"
+        ),
+    ),
+    sensible=(
+        SENSIBLE_11,
+        SENSIBLE_12,
+        SENSIBLE_13,
+        SENSIBLE_14,
+        f"config.operands == 'given' or not {PART}",
+    ),
+    scratch=(
+        X_ALIGNED_TENSOR,
+        PARTIAL_TENSOR,
+    ),
+    launches=(
+        INT4_LINEAR_PRODUCT_ALIGN_LAUNCH,
+        runtime.Launch(
+            "int4_linear_hopper",
+            programs=PROGRAMS_4,
+            warps="4",
+            pdl=PDL,
+            tensors=TENSORS,
+            scalars=(),
+            values=(
+                "K",
+                "N",
+                "split.k",
+                "tiles(M, tile.m)",
+                "tiles(N, tile.n)",
+                "M",
+                "dtype(T)",
+                "config.stages",
+                "hopper.main",
+                "hopper.rest",
+                "hopper.rest_2",
+                "hopper.rest_3",
+                VALUE_5,
+                "tile.k",
+                "gpu.tma and operands.folded2.x == 1",
+                "hopper.is_joined > 0",
+                "tile.n",
+                "gpu.tma and stride2.w == 1",
+                "config.pingpong == 'yes'",
+                (
+                    "K % 32 == 0 and Z % 32 == 0 and not"
+                    " (gpu.tma and operands.folded2.x == 1 or gpu.tma and stride2.w == 1)"
+                    " and (tile.m if launch.swap else tile.n) <= 16 and tile.k >= 128"
+                ),
+                VALUE,
+                "104 if launch.resident > 1 else 232",
+                "dtype(call.int)",
+                "split.k > 1",
+                "config.group",
+                VALUE_6,
+                "tile.m",
+                "given.zero",
+                "max(tile.k // ((tile.k | Z) & -(tile.k | Z)), min(0, tile.k // 16))",
+                "Z",
+                "Z",
+                VALUE_7,
+                VALUE_8,
+                VALUE_9,
+                VALUE_10,
+                VALUE_11,
+                "config.unroll",
+                "divides(tile.k, K)",
+                "gpu.capability >= 80",
+            ),
+            descriptors=(
+                X_ALIGNED_DESCRIPTOR_2,
+                X_ALIGNED_DESCRIPTOR_3,
+                X_ALIGNED_DESCRIPTOR_4,
+                X_ALIGNED_DESCRIPTOR_5,
+                runtime.Descriptor(
+                    "w",
+                    when=f"{PART_25} > 0",
+                    shape=("K / 2 if stride2.w == 1 else N", "N if stride2.w == 1 else K / 2"),
+                    strides=(
+                        "stride1.w if stride2.w == 1 else stride2.w", "stride2.w if stride2.w == 1 else stride1.w",
+                    ),
+                    block=(
+                        (
+                            "tile.k // 2 if stride2.w == 1 else (tile.n if launch.swap else tile.m)"
+                            " if launch.swap else hopper.main"
+                        ),
+                        f"{PART_25} if stride2.w == 1 else tile.k // 2",
+                    ),
+                    offset="0",
+                ),
+                Y_DESCRIPTOR_3,
+                Y_DESCRIPTOR_4,
+                Y_DESCRIPTOR_5,
+                Y_DESCRIPTOR_6,
+            ),
+            options=OPTIONS,
+        ),
+        runtime.Launch(
+            "int4_linear_hopper_merge",
+            programs=PROGRAMS_3,
+            warps="4",
+            pdl=PDL,
+            tensors=("y", "partial"),
+            scalars=(),
+            values=VALUES,
+        ),
+    ),
+    is_portable=False,
+)
+ESTIMATE_PART12_1 = "gcd(16, N, K, stride2.zero if given.zero else 0, stride2.scale, stride2.w_staged)"
+MAX_6 = "max(M * K + N * (K / 2) + K / Z * N + M * N, 262144)"
+SHARED_TERMS_5 = {
+    "aligned.w_staged": "True",
+    "bytes.w_staged": "2",
+    "stride2.w_staged": "cdiv(K, 16) * 16 if N > 1 else 0",
+    "stride1.w_staged": "1 if K > 1 else 0",
+    "span.w_staged": "N * cdiv(K, 16) * 16",
+    "launch.elements_1": "tile.n_1 * tile.k_1",
+    "estimate.part0_1": "min(N * K, K / Z * N)",
+    "estimate.part1_1": "float(N * K * 2)",
+    "estimate.part2_1": "tiles(N, tile.n_1) * tiles(K, tile.k_1)",
+    "estimate.part3_1": "float(max(K, 1)) / float(cdiv(max(K, 1), tile.k_1))",
+    "estimate.part4_1": "float(max(N, 1)) / float(cdiv(max(N, 1), tile.n_1))",
+    "estimate.part5_1": "1.0 * estimate.part3_1 * estimate.part4_1 * 1.0",
+    "estimate.part6_1": "1.0 * estimate.part3_1 * estimate.part4_1 * 2.0",
+    "estimate.part7_1": (
+        "min(min(1 if gcd(16, stride1.w, N) < 16 else gcd(16, stride1.w, N), 16) if stride2.w == 1 else 1, tile.n_1)"
+    ),
+    "estimate.part8_1": "max(min(estimate.part7_1, tile.n_1 * tile.k_1 // (config.warps_1 * gpu.warp_size)), 1)",
+    "estimate.part9_1": "cdiv(tile.k_1, min(config.warps_1 * gpu.warp_size, cdiv(tile.k_1, estimate.part8_1)))",
+    "estimate.part10_1": (
+        "estimate.part9_1 * cdiv(tile.n_1, min(tile.n_1,"
+        " cdiv(config.warps_1 * gpu.warp_size * estimate.part8_1, tile.k_1)))"
+    ),
+    "estimate.part11_1": "gcd(16, stride2.zero if given.zero else 0, N)",
+    "estimate.part12_1": ESTIMATE_PART12_1,
+    "estimate.part13_1": "max(estimate.part12_1 if estimate.part12_1 < 16 else 1, 1)",
+    "estimate.part14_1": (
+        "min(min(estimate.part13_1 if estimate.part11_1 < 16 else estimate.part11_1, 16) if stride1.zero == 1"
+        " else 1, tile.n_1)"
+    ),
+    "estimate.part15_1": (
+        "min(min(estimate.part13_1 if gcd(16, stride2.scale, N) < 16 else gcd(16, stride2.scale, N), 16, 8)"
+        " if stride1.scale == 1 else 1, tile.n_1)"
+    ),
+    "estimate.part16_1": (
+        "16.0 + (0.0 + (0.25 if estimate.part7_1 > 1 else fitted.nest_scalar_registers) * float(estimate.part10_1) +"
+        " ((0.25 if estimate.part14_1 > 1 else fitted.nest_scalar_registers) * float(estimate.part10_1)"
+        " if given.zero else 0.0) + (0.5 if estimate.part15_1 > 1 else fitted.nest_scalar_registers) *"
+        " float(estimate.part10_1) + 0.0 + fitted.nest_registers * float(estimate.part10_1)) + 1.0"
+    ),
+    "estimate.part17_1": "min(min(estimate.part16_1, 255.0), rate.registers / float(config.warps_1 * gpu.warp_size))",
+    "estimate.part18_1": (
+        "(0.0 + 1.0 * (0.0 + estimate.part5_1 *"
+        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part4_1 if stride2.w == 1 else 1.0), estimate.part3_1 /"
+        " 4.0) * 1.0)) * 1.0 / 1.0 + (estimate.part5_1 *"
+        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part4_1 if stride1.zero == 1 else 1.0) * 1.0))"
+        " if given.zero else 0.0) * 1.0 / 1.0 + estimate.part6_1 *"
+        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part4_1 if stride1.scale == 1 else 1.0) * 2.0)) * 1.0 / 1.0"
+        " + estimate.part6_1 * (1.0 + fitted.nest_store_run /"
+        " (max(max(1.0, estimate.part4_1 if stride2.w_staged == 1 else 1.0), estimate.part3_1 *"
+        " (estimate.part4_1 if estimate.part3_1 >= float(stride2.w_staged) else 1.0) if stride1.w_staged == 1"
+        " else 1.0) * 2.0))) + fitted.nest_spill_bytes *"
+        " ((estimate.part16_1 - estimate.part17_1) * float(config.warps_1 * gpu.warp_size) * 1.0)) /"
+        " fitted.nest_sm_bytes"
+    ),
+    "estimate.part19_1": "float(cdiv(estimate.part2_1, gpu.sms)) * estimate.part18_1 / rate.clock",
+    "estimate.part20_1": "cdiv(tile.k_1 * tile.n_1, config.warps_1 * gpu.warp_size)",
+    "estimate.part21_1": "fitted.nest_conversion + fitted.nest_converted * float(estimate.part10_1)",
+    "estimate.part22_1": (
+        "max(min(min(estimate.part13_1 if gcd(16, stride1.w_staged, N) < 16 else gcd(16, stride1.w_staged, N), 16, 8)"
+        " if stride2.w_staged == 1 else 1, tile.n_1),"
+        " min(min(estimate.part13_1 if gcd(16, stride2.w_staged, K) < 16 else gcd(16, stride2.w_staged, K), 16, 8)"
+        " if stride1.w_staged == 1 else 1, tile.k_1))"
+    ),
+    "estimate.part23_1": (
+        "fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue *"
+        " float(estimate.part9_1 * 25 + estimate.part10_1 * (8 + (1 if given.zero else 0))) +"
+        " (0.0 + fitted.nest_access * float(cdiv(estimate.part10_1, estimate.part7_1)) / 1.0 +"
+        " ((fitted.nest_access * float(cdiv(estimate.part10_1, estimate.part14_1)) +"
+        " (0.0 if min(estimate.part14_1, estimate.part20_1) == 0 else estimate.part21_1)) / 1.0 if given.zero"
+        " else 0.0) + (fitted.nest_access * float(cdiv(estimate.part10_1, estimate.part15_1)) +"
+        " (0.0 if min(estimate.part15_1, estimate.part20_1) == 0 else estimate.part21_1)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part10_1, estimate.part22_1)) +"
+        " (0.0 if min(estimate.part22_1, estimate.part20_1) == estimate.part8_1 else estimate.part21_1)) / 1.0) + 0.0"
+        " + 0.0))"
+    ),
+    "estimate.part24_1": (
+        "float(cdiv(estimate.part2_1, gpu.sms) * config.warps_1 * gpu.warp_size) * estimate.part23_1 / rate.lanes /"
+        " rate.clock"
+    ),
+    "estimate.part25_1": (
+        "max(float(cdiv(estimate.part2_1, gpu.sms)) /"
+        " max(min(min(min(rate.registers / estimate.part17_1, rate.threads) / float(config.warps_1 * gpu.warp_size),"
+        " float(gpu.shared_bytes) / max(0.0 * (0.0 + estimate.part5_1 + (estimate.part5_1 if given.zero else 0.0) +"
+        " estimate.part6_1), 1.0)), 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part26_1": "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))",
+    "estimate.part27_1": "float(estimate.part2_1) * fitted.nest_dispatch / rate.clock",
+    "fitted.nest_launch": "964.0",
+    "fitted.nest_warp_start": "4.06",
+    "fitted.nest_dram": "1.08",
+    "fitted.nest_l2_share": "0.305",
+    "fitted.nest_l2_bypassed": "1.85",
+    "fitted.nest_memory_latency": "169.0",
+    "fitted.nest_shuffle_latency": "9.58",
+    "fitted.nest_instruction_latency": "2.87",
+    "fitted.nest_queueing": "126.0",
+    "fitted.nest_not_overlapped": "0.0927",
+    "fitted.nest_scalar_registers": "1.6",
+    "fitted.nest_registers": "1.03",
+    "fitted.nest_load_run": "52.6",
+    "fitted.nest_store_run": "143.0",
+    "fitted.nest_spill_bytes": "5.32",
+    "fitted.nest_sm_bytes": "48.1",
+    "fitted.nest_conversion": "8.58",
+    "fitted.nest_converted": "1.04",
+    "fitted.nest_prologue": "40.1",
+    "fitted.nest_issue": "0.414",
+    "fitted.nest_access": "7.56",
+    "fitted.nest_pipelined": "0.837",
+    "fitted.nest_dispatch": "1.96",
+    "invariance.outgrows_plan": f"N * K > 16 * {MAX_6}",
+}
+PART_26 = "(stride2.w_staged if stride2.w_staged == 1 else stride1.w_staged)"
+DESCRIBABLE_5 = (
+    "describable(K if stride2.w_staged == 1 else N, stride1.w_staged if stride2.w_staged == 1"
+    " else stride2.w_staged, bytes.w_staged)"
+)
+PART_27 = (
+    "(stride1.w_staged == 1 and K % 8 == 0 and stride2.w_staged % 8 == 0 or stride2.w_staged == 1 and N % 16 == 0"
+    " and stride1.w_staged % 16 == 0)"
+)
+STAGED_OPERANDS_PRODUCT_TERMS = {
+    "launch.needs_work": "False",
+    "launch.is_narrow": (
+        f"not {PART_5} and K == launch.length or not"
+        f" (gpu.tma and aligned.w_staged and {PART_26} == 1 and (N if stride2.w_staged == 1 else K) > 0"
+        f" and {DESCRIBABLE_5} or aligned.w_staged and {PART_27}) and K == launch.length"
+    ),
+    "launch.stage_bytes": "max((tile.m * tile.k * 16 + tile.n * tile.k * 16) // 8, 1)",
+    "launch.other_bytes": "2048 + (launch.result_bytes if launch.resident else 0)",
+    "estimate.gemm.registers": (
+        "float(launch.registers + 56) + float(3 *"
+        f" (tile.m * tile.k * {PART_6} + tile.n * tile.k *"
+        f" (0 if launch.tma and aligned.w_staged and {PART_26} == 1 and (N if stride2.w_staged == 1 else K) > 0"
+        f" and {DESCRIBABLE_5} or aligned.w_staged and {PART_27} else 1))) / float(config.warps * gpu.warp_size)"
+    ),
+    "estimate.gemm.narrow": (
+        "0.0 + float(cdiv(cdiv(K, tile.k), split.k)) *"
+        f" (0.0 + float(tile.m * tile.k) * {PART_7} + float(tile.n * tile.k) *"
+        f" (0.0 if launch.tma and aligned.w_staged and {PART_26} == 1 and (N if stride2.w_staged == 1 else K) > 0"
+        f" and {DESCRIBABLE_5} or aligned.w_staged and {PART_27}"
+        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+        " float(min(K, 16) if stride1.w_staged == 1 else 16 if stride2.w_staged == 1 else 1)))"
+    ),
+    "estimate.gemm.loading": (
+        "0.0 + float(cdiv(cdiv(K, tile.k), split.k)) *"
+        " (fitted.gemm_load * (float((tile.m * tile.k * 16 + tile.n * tile.k * 16) // 8) + fitted.gemm_zero_fill *"
+        f" {FLOAT_2}) / (rate.l2 / (rate.clock * float(gpu.sms)))) + estimate.gemm.narrow"
+    ),
+    "estimate.gemm.computing": (
+        "(0.0 + float(cdiv(cdiv(K, tile.k), split.k)) *"
+        f" (0.0 + float(tile.m * tile.k) * {PART_8} + float(tile.n * tile.k) *"
+        f" (0.0 if launch.tma and aligned.w_staged and {PART_26} == 1 and (N if stride2.w_staged == 1 else K) > 0"
+        f" and {DESCRIBABLE_5} else fitted.gemm_address) +"
+        f" (0.0 + float(tile.m * tile.k) * 0.0 + float(tile.n * tile.k) * 0.0) + float(tile.m * tile.n) * {PART_9}) +"
+        " 0.0) / rate.lanes"
+    ),
+    "launch.tail_stages": (
+        "min(config.stages * launch.stage_bytes // max((tile.m * tile.k * 16 + tile.n // 2 * tile.k * 16) // 8, 1), 8)"
+    ),
+}
+TILE_K_1_VALUES = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768)
+MIN_16 = "min(gpu.tile, max(512, N * K // (2 * gpu.sms)), 64)"
+TILE_K_1_KNOB = runtime.Knob(
+    "tile.k_1",
+    TILE_K_1_VALUES,
+    f"fit(K, {MIN_16})",
+    alternatives=(
+        (
+            "fit(K, min(gpu.tile, max(512, N * K // (2 * gpu.sms)), 64 if 8 * K >= 448 * cdiv(K, 64) else 32"
+            f" if 8 * K >= 224 * cdiv(K, 32) else 16) if 5 * K < 4 * fit(K, {MIN_16}) * cdiv(K, fit(K, {MIN_16}))"
+            f" else {MIN_16})"
+        ),
+    ),
+    group="_1",
+)
+CACHE_1_KNOB = runtime.Knob(
+    "cache_1",
+    ("default", "stream", "bypass"),
+    "'stream' if 0.0 + float(N * K * 2) <= rate.l2_bytes else 'default'",
+    group="_1",
+)
+ORDER_1_KNOB = runtime.Knob("order_1", ("inner", "outer"), "'inner'", group="_1")
+TILE_N_1_KNOB = runtime.Knob(
+    "tile.n_1",
+    TILE_K_1_VALUES,
+    "fit(N, min(gpu.tile, max(512, N * K // (2 * gpu.sms))) // tile.k_1)",
+    group="_1",
+)
+WARPS_1_KNOB = runtime.Knob(
+    "warps_1",
+    (1, 2, 4, 8, 16, 32),
+    "fit(16, max(launch.elements_1 // 512, min(launch.elements_1 // 128, 4)))",
+    group="_1",
+)
+OVERLAP_1_KNOB = runtime.Knob(
+    "overlap_1",
+    ("none", "late", "early", "prefetch"),
+    (
+        "('late' if cdiv(N, tile.n_1) * cdiv(K, tile.k_1) * tile.n_1 * tile.k_1 > 16384 * gpu.sms"
+        " and cdiv(N, tile.n_1) * cdiv(K, tile.k_1) * tile.n_1 * tile.k_1 <= 32768 * gpu.sms else 'prefetch')"
+        " if gpu.pdl else 'none'"
+    ),
+    group="_1",
+)
+FIT_3 = f"fit(launch.width, min({PART_10} // launch.accumulators // tile.m, 256 if tile.m > 32 else 64))"
+MIN_17 = f"min({FIT_3}, 128 if tile.m > 64 and not launch.needs_work and not launch.is_narrow else 64)"
+PART_28 = (
+    "(128 if tile.m * tile.n * max(launch.bytes // 2, 1) >= (16384 if gpu.tma and operands.folded2.x == 1 else 8192)"
+    " or gpu.shared_bytes <= 160000 else 256)"
+)
+TILE_K_DEFAULT_2 = (
+    "max(fit(launch.length, min(min(256 if gpu.tma and gpu.shared_bytes > 160000 and not launch.needs_work"
+    " and not launch.is_narrow and launch.bytes == 2 and launch.batches * launch.height >= 12 * gpu.sms"
+    " and launch.height > 32 and launch.length >= 2048 and launch.width <= 32 and tile.m == 16"
+    f" else {PART_28} // launch.bytes, 32 if tile.m * tile.n >= 8192 else 64) if launch.is_narrow else 256"
+    " if gpu.tma and gpu.shared_bytes > 160000 and not launch.needs_work and not launch.is_narrow"
+    " and launch.bytes == 2 and launch.batches * launch.height >= 12 * gpu.sms and launch.height > 32"
+    " and launch.length >= 2048 and launch.width <= 32 and tile.m == 16"
+    f" else {PART_28} // launch.bytes, (gpu.shared_bytes - 16384) // (2 * (tile.m + tile.n) * launch.bytes))), 16)"
+)
+MIN_18 = "min(gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64)"
+MIN_19 = "min((2 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64)"
+MIN_20 = "min((4 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64)"
+MIN_21 = "min((8 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64)"
+PART_29 = (
+    "((fitted.nest_launch + fitted.nest_warp_start * float(config.warps_1)) / rate.clock +"
+    " overlapped(fitted.nest_dram * (0.0 + float(min(N * K, N * (K / 2))) +"
+    " (float(estimate.part0_1) if given.zero else 0.0) + float(estimate.part0_1 * 2) +"
+    " (0.0 + estimate.part1_1 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes *"
+    " (fitted.nest_l2_bypassed if config.cache_1 == 'bypass' else 1.0) / max(estimate.part1_1, 1.0), 0.0))) /"
+    " rate.memory, estimate.part19_1, estimate.part24_1,"
+    " (estimate.part25_1 * (estimate.part26_1 * fitted.nest_memory_latency + 0.0 * fitted.nest_shuffle_latency +"
+    " estimate.part23_1 * max(float(config.warps_1) / 4.0, fitted.nest_instruction_latency) + estimate.part18_1) +"
+    " max(estimate.part25_1 * estimate.part26_1 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part27_1) +"
+    " fitted.nest_not_overlapped * (estimate.part19_1 + estimate.part24_1 + estimate.part27_1))"
+)
+PART_30 = "(0.0 + 1.0 * float(M * K * 2) + 1.0 * float(N * K * 2) + 1.0 * float(M * N * 2))"
+SENSIBLE_15 = "min(64, next_power_of_2(K) * next_power_of_2(N)) <= launch.elements_1"
+SENSIBLE_16 = "config.warps_1 == 1 or 2 * config.warps_1 * gpu.warp_size <= launch.elements_1"
+SENSIBLE_17 = "launch.elements_1 <= 128 * config.warps_1 * gpu.warp_size"
+SCRATCH = (
+    runtime.Tensor("w_staged", "T", ("N", "K"), role="scratch", strides=("cdiv(K, 16) * 16", "1")),
+    X_ALIGNED_TENSOR,
+    PARTIAL_TENSOR,
+)
+INT4_LINEAR_W_STAGED_TILED_LAUNCH = runtime.Launch(
+    "int4_linear_w_staged_tiled",
+    programs="tiles(N, tile.n_1) * tiles(K, tile.k_1)",
+    warps="config.warps_1",
+    pdl="config.overlap_1 != 'none' and config.overlap_1 != 'within'",
+    tensors=("w", "scale", "zero", "w_staged"),
+    scalars=(),
+    values=(
+        "tiles(N, tile.n_1)", "tiles(K, tile.k_1)", "N", "K", "config.order_1 == 'outer'", "dtype(call.int)",
+        "tile.n_1", f"{ESTIMATE_PART12_1} if {ESTIMATE_PART12_1} < 16 else 1", "divides(tile.n_1, N)", "tile.k_1",
+        "divides(tile.k_1, K)", "config.overlap_1", "gpu.sms * (64 // config.warps_1)", "given.zero", "Z",
+        "cdiv(tile.n_1, 16)", "'' if config.cache_1 == 'default' else 'evict_first'", "dtype(T)",
+    ),
+)
+GCD_2 = "gcd(16, K, operands.folded2.x, stride2.w_staged)"
+WHEN_2 = (
+    f"launch.tma and aligned.w_staged and {PART_26} == 1 and (N if stride2.w_staged == 1 else K) > 0"
+    f" and {DESCRIBABLE_5}"
+)
+SHAPE_2 = ("K if stride2.w_staged == 1 else N", "N if stride2.w_staged == 1 else K")
+STRIDES_2 = (
+    "stride1.w_staged if stride2.w_staged == 1 else stride2.w_staged",
+    "stride2.w_staged if stride2.w_staged == 1 else stride1.w_staged",
+)
+STAGED_OPERANDS_PRODUCT = runtime.Variant(
+    name="staged_operands_product",
+    digest="fc10f17ad13a",
+    applies=f"N * K <= 16 * {MAX_6}",
+    preferred="True",
+    knobs=(
+        TILE_K_1_KNOB,
+        CACHE_1_KNOB,
+        ORDER_1_KNOB,
+        TILE_N_1_KNOB,
+        WARPS_1_KNOB,
+        OVERLAP_1_KNOB,
+        OPERANDS_KNOB,
+        TILE_M_KNOB,
+        runtime.Knob(
+            "tile.n",
+            (16, 32, 64, 128, 256),
+            (
+                f"max(fit({FIT_3}, 3 * launch.batches * cdiv(launch.height, tile.m) * launch.width // (2 * gpu.sms)),"
+                f" {MIN_17}, 16)"
+            ),
+            alternatives=(
+                f"max(fit({FIT_3}, {FIT_3}), {MIN_17}, 16)",
+                f"max(fit({FIT_3}, {FIT_3} // 2), {MIN_17}, 16)",
+                f"max(fit({FIT_3}, {FIT_3} // 4), {MIN_17}, 16)",
+            ),
+        ),
+        runtime.Knob(
+            "tile.k",
+            (16, 32, 64, 128, 256, 512),
+            TILE_K_DEFAULT_2,
+            alternatives=(
+                (
+                    "256 if gpu.tma and gpu.shared_bytes > 160000 and not launch.needs_work"
+                    " and not launch.is_narrow and launch.bytes == 2 and tile.m == 16 and tile.n == 64"
+                    f" and launch.length >= 2048 else {TILE_K_DEFAULT_2}"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "split.k",
+            (1, 2, 3, 4, 6, 8, 12, 16, 32, 64),
+            (
+                f"max(fit({MIN_18}, {MIN_18}), 3 * fit({MIN_18} // 3, {MIN_18} // 3) * int({MIN_18} >= 3)"
+                f" if {MIN_18} < 16 else 1)"
+            ),
+            alternatives=(
+                "1",
+                (
+                    f"max(fit({MIN_19}, {MIN_19}), 3 * fit({MIN_19} // 3, {MIN_19} // 3) * int({MIN_19} >= 3)"
+                    f" if {MIN_19} < 16 else 1)"
+                ),
+                (
+                    f"max(fit({MIN_20}, {MIN_20}), 3 * fit({MIN_20} // 3, {MIN_20} // 3) * int({MIN_20} >= 3)"
+                    f" if {MIN_20} < 16 else 1)"
+                ),
+                (
+                    f"max(fit({MIN_21}, {MIN_21}), 3 * fit({MIN_21} // 3, {MIN_21} // 3) * int({MIN_21} >= 3)"
+                    f" if {MIN_21} < 16 else 1)"
+                ),
+            ),
+        ),
+        WARPS_KNOB,
+        runtime.Knob(
+            "loads",
+            ("pointers", "tma"),
+            (
+                "'tma' if gpu.tma and (tile.m > 32 and launch.height > 48 or gpu.tma"
+                " and gpu.shared_bytes > 160000 and not launch.needs_work and not launch.is_narrow"
+                " and launch.bytes == 2 and tile.m == 16 and tile.n == 64 and launch.length >= 2048"
+                f" and tile.k == 256 or not (operands.aligned.x and {PART_4} and aligned.w_staged and {PART_27}))"
+                " else 'pointers'"
+            ),
+        ),
+        runtime.Knob("swap", ("no", "yes"), "'yes' if gpu.capability == 90 and tile.n >= 64 and tile.m < 64 else 'no'"),
+        GRID_KNOB,
+        PIECES_KNOB,
+        runtime.Knob(
+            "stages",
+            (1, 2, 3, 4, 5, 6, 7, 8),
+            (
+                f"max(min({PART_11} // launch.stage_bytes, 6 if gpu.tma and gpu.shared_bytes > 160000"
+                " and not launch.needs_work and not launch.is_narrow and launch.bytes == 2"
+                " and launch.batches * launch.height >= 12 * gpu.sms and launch.height > 32"
+                " and launch.length >= 2048 and launch.width <= 32 and tile.m == 16 else 8 if tile.m > 32"
+                " and split.k * launch.tiles <= gpu.sms or gpu.tma and gpu.shared_bytes > 160000"
+                " and not launch.needs_work and not launch.is_narrow and launch.bytes == 2 and tile.m == 16"
+                " and tile.n == 64 and launch.length >= 2048 and tile.k == 256 else 3 if tile.m <= 32"
+                " and cdiv(split.k * launch.tiles, gpu.sms) == 3 and launch.stage_bytes > 16384"
+                " else 4, launch.steps + 1), 1)"
+            ),
+        ),
+        GROUP_KNOB,
+        TAIL_KNOB,
+        OVERLAP_KNOB,
+    ),
+    estimate=(
+        f"0.0 + {PART_29} + (0.0 + {PART_12} + (fitted.gemm_launch_cycles / rate.clock +"
+        f" overlapped({FLOAT_3} * estimate.gemm.tile / rate.clock, fitted.gemm_memory * {PART_30} / rate.memory)) +"
+        f" {PART_14} + {PART_15})"
+    ),
+    terms=(
+        *SHARED_TERMS.items(), *SHARED_TERMS_2.items(), *SHARED_TERMS_5.items(), *STAGED_OPERANDS_PRODUCT_TERMS.items(),
+    ),
+    legal=(
+        "launch.shared_bytes <= gpu.shared_bytes",
+        "launch.registers <= 512",
+        "tile.k >= 16",
+        "gpu.tma or not launch.tma",
+        "tile.n >= 16 * config.pieces",
+        LEGAL,
+        "gpu.pdl or config.overlap == 'none'",
+        "max(launch.elements_1, 1) <= 65536",
+        "config.warps_1 * gpu.warp_size <= 1024",
+        "gpu.pdl or config.overlap_1 == 'none'",
+    ),
+    sensible=(
+        SENSIBLE,
+        SENSIBLE_2,
+        SENSIBLE_3,
+        SENSIBLE_4,
+        "tile.k <= max(next_power_of_2(launch.length), 16)",
+        SENSIBLE_5,
+        "split.k == 1 or split.k <= launch.steps // 2 and split.k * launch.tiles <= 8 * gpu.sms",
+        "config.warps == 4 or launch.registers >= 4",
+        "launch.registers <= 128 * launch.accumulators",
+        SENSIBLE_6,
+        SENSIBLE_7,
+        SENSIBLE_8,
+        "config.stages >= min(launch.steps, 2)",
+        SENSIBLE_9,
+        SENSIBLE_10,
+        f"config.operands == 'given' or not {PART}",
+        "tile.k_1 <= next_power_of_2(K)",
+        "tile.n_1 <= next_power_of_2(N)",
+        SENSIBLE_15,
+        SENSIBLE_16,
+        SENSIBLE_17,
+    ),
+    scratch=SCRATCH,
+    launches=(
+        INT4_LINEAR_W_STAGED_TILED_LAUNCH,
+        INT4_LINEAR_PRODUCT_ALIGN_LAUNCH,
+        runtime.Launch(
+            "int4_linear_staged_operands_product",
+            programs=PROGRAMS,
+            warps="config.warps",
+            pdl=PDL,
+            tensors=("x_aligned", "y", "w_staged", "partial"),
+            scalars=(),
+            values=(
+                "N", "K", "split.k", "tiles(M, tile.m)", "launch.column_tiles", "M", "launch.first_tile",
+                "dtype(call.int)", VALUE, "launch.resident > 0", "split.k > 1", "launch.resident > 0 and split.k == 1",
+                "config.group", VALUE_2, "tile.m", "tile.n", "divides(tile.n, N)", "launch.swap",
+                f"{GCD_2} if {GCD_2} < 16 else 1", "tile.k", "config.stages", "divides(tile.k, K)",
+                "launch.tma and operands.folded2.x == 1", "launch.tma and stride2.w_staged == 1", "config.pieces",
+                "dtype(T)",
+            ),
+            descriptors=(
+                X_ALIGNED_DESCRIPTOR,
+                runtime.Descriptor(
+                    "w_staged",
+                    when=WHEN_2,
+                    shape=SHAPE_2,
+                    strides=STRIDES_2,
+                    block=(
+                        "tile.k if stride2.w_staged == 1 else tile.n", "tile.n if stride2.w_staged == 1 else tile.k",
+                    ),
+                    offset="0",
+                ),
+                Y_DESCRIPTOR,
+            ),
+            options=(
+                ("num_stages", "config.stages"),
+            ),
+        ),
+        runtime.Launch(
+            "int4_linear_staged_operands_product",
+            programs=PROGRAMS_2,
+            warps="config.warps",
+            pdl=PDL,
+            tensors=("x_aligned", "y", "w_staged", "partial"),
+            scalars=(),
+            values=(
+                "N", "K", "split.k", "tiles(M, tile.m)", "launch.tail_tiles", "M", "2 * launch.full_waves",
+                "dtype(call.int)", VALUE, "False", "split.k > 1", "False", "config.group", VALUE_2, "tile.m",
+                "tile.n // 2", "divides(tile.n // 2, N)", "launch.swap", f"{GCD_2} if {GCD_2} < 16 else 1", "tile.k",
+                "launch.tail_stages", "divides(tile.k, K)", "launch.tma and operands.folded2.x == 1",
+                "launch.tma and stride2.w_staged == 1", "1", "dtype(T)",
+            ),
+            descriptors=(
+                X_ALIGNED_DESCRIPTOR,
+                runtime.Descriptor(
+                    "w_staged",
+                    when=WHEN_2,
+                    shape=SHAPE_2,
+                    strides=STRIDES_2,
+                    block=(
+                        "tile.k if stride2.w_staged == 1 else tile.n // 2",
+                        "tile.n // 2 if stride2.w_staged == 1 else tile.k",
+                    ),
+                    offset="0",
+                ),
+                Y_DESCRIPTOR_2,
+            ),
+            options=(
+                ("num_stages", "launch.tail_stages"),
+            ),
+        ),
+        runtime.Launch(
+            "int4_linear_staged_operands_product_merge",
+            programs=PROGRAMS_3,
+            warps="4",
+            pdl=PDL,
+            tensors=("y", "partial"),
+            scalars=(),
+            values=VALUES,
+        ),
+    ),
+)
+OVERLAPPED_2 = (
+    "overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying + fitted.gemm_hopper_load_power *"
+    " estimate.gemm.loading + fitted.gemm_hopper_contention * estimate.gemm.computing, estimate.gemm.loading,"
+    " estimate.gemm.computing, (0.0 + estimate.gemm.steps *"
+    " (fitted.gemm_hopper_step_cycles + fitted.gemm_hopper_wait_cycles * (0.0 / float(config.unroll)))) /"
+    " estimate.gemm.occupancy, estimate.gemm.steps * fitted.gemm_hopper_gather_cycles * 0.0, estimate.gemm.fetching)"
+)
+PART_31 = (
+    f"(fitted.gemm_hopper_partials * {PART_17} if split.k > 1"
+    f" else {FLOAT_4} / 128.0 * fitted.gemm_hopper_piece_cycles + {MAX_2} +"
+    f" max(fitted.gemm_hopper_pointers * 0.0 * {MIN_6} * rate.clock / rate.memory - {OVERLAPPED_2}, 0.0))"
+)
+STAGED_OPERANDS_HOPPER_TERMS = {
+    "hopper.is_joined": (
+        "gpu.joins_tiles and 1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) + min(hopper.rest_3, 1) > 1"
+        " and tile.k * launch.bytes == 128 and not"
+        " (launch.swap and gpu.tma and operands.folded2.x == 1 or not launch.swap and gpu.tma"
+        " and stride2.w_staged == 1)"
+    ),
+    "hopper.registers": (
+        "(tile.n if launch.swap else tile.m) // ((1 if config.pingpong == 'yes' else 2) * 64) *"
+        " (tile.m if launch.swap else tile.n) // 2"
+    ),
+    "launch.stage_bytes": "tile.m * tile.k * 2 + tile.n * tile.k * 2",
+    "estimate.gemm.loading": (
+        "0.0 + float(cdiv(cdiv(K, tile.k), split.k)) *"
+        " (fitted.gemm_hopper_word_row * 0.0 + fitted.gemm_hopper_zero_fill * float(max(tile.m - M, 0)) *"
+        f" float(tile.k) * float(launch.bytes) + {PART_16} + fitted.gemm_hopper_load *"
+        f" float(tile.m * tile.k * 2 + tile.n * tile.k * 2) * {MIN_6} * rate.clock / rate.l2)"
+    ),
+    "estimate.gemm.computing": "0.0",
+    "estimate.gemm.tile": (
+        f"{OVERLAPPED_2} + ((2.0 * (fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy + {PART_31}) +"
+        f" (estimate.gemm.turns - 1.0) * max(fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy + {PART_31} -"
+        f" {OVERLAPPED_2} / 2.0, 0.0)) / estimate.gemm.turns if config.pingpong == 'yes'"
+        f" else fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy + {PART_31})"
+    ),
+}
+MAX_7 = "max(launch.batches * cdiv(launch.width, 128), 1)"
+CDIV_2 = f"cdiv({MAX_7} * cdiv(launch.height, 256), gpu.sms)"
+MAX_8 = f"max(cdiv(launch.height, max({CDIV_2} * gpu.sms // {MAX_7}, 1)), 64)"
+NEXT_POWER_OF_2_4 = f"next_power_of_2(max(128 if {CDIV_2} > 3 else {MAX_8}, 8))"
+MAX_9 = f"max(cdiv(launch.height, max(({CDIV_2} + 1) * gpu.sms // {MAX_7}, 1)), 64)"
+NEXT_POWER_OF_2_5 = f"next_power_of_2(max(128 if {CDIV_2} > 3 else {MAX_9}, 8))"
+STAGED_OPERANDS_HOPPER = runtime.Variant(
+    name="staged_operands_hopper",
+    digest="203a66f9d905",
+    applies=(
+        f"N * K <= 16 * {MAX_6} and gpu.capability == 90 and gpu.tma and (1 if not {PART} else aligned.x)"
+        f" and {PART_20} == 1 and (M if {PART_19} == 1 else K) > 0 and {DESCRIBABLE_2} and aligned.w_staged"
+        f" and {PART_26} == 1 and (N if stride2.w_staged == 1 else K) > 0 and {DESCRIBABLE_5}"
+    ),
+    preferred="M > 64 and not (K * 2 <= 512 and (M * N <= 24576 * gpu.sms or N % 16 > 0))",
+    knobs=(
+        TILE_K_1_KNOB,
+        CACHE_1_KNOB,
+        ORDER_1_KNOB,
+        TILE_N_1_KNOB,
+        WARPS_1_KNOB,
+        OVERLAP_1_KNOB,
+        runtime.Knob(
+            "operands",
+            ("given", "aligned"),
+            (
+                "'given' if gpu.capability == 90 and gpu.tma and aligned.x"
+                " and (folded2.x if folded2.x == 1 else stride1.x) == 1 and (M if folded2.x == 1 else K) > 0"
+                f" and {DESCRIBABLE_4} and aligned.w_staged and {PART_26} == 1"
+                f" and (N if stride2.w_staged == 1 else K) > 0 and {DESCRIBABLE_5} else 'aligned'"
+            ),
+            alternatives=(
+                (
+                    f"'aligned' if not {PART} else 'given' if gpu.capability == 90 and gpu.tma and aligned.x"
+                    " and (folded2.x if folded2.x == 1 else stride1.x) == 1 and (M if folded2.x == 1 else K) > 0"
+                    f" and {DESCRIBABLE_4} and aligned.w_staged and {PART_26} == 1"
+                    f" and (N if stride2.w_staged == 1 else K) > 0 and {DESCRIBABLE_5} else 'aligned'"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "tile.m",
+            TILE_M_VALUES,
+            "fit(max(launch.height, 8), 128)",
+            alternatives=(
+                ALTERNATIVE,
+                "fit(max(launch.height, 8), 256)",
+                (
+                    f"(128 if (128 if {CDIV_2} > 3 else {MAX_8}) > 160"
+                    f" else min({NEXT_POWER_OF_2_4} // 2 +"
+                    f" next_power_of_2(max((128 if {CDIV_2} > 3 else {MAX_8}) - {NEXT_POWER_OF_2_4} // 2, 16))"
+                    f" if {NEXT_POWER_OF_2_4} > 64 else {NEXT_POWER_OF_2_4}, 256)) if launch.height > 256"
+                    " else min(next_power_of_2(max(launch.height, 8)) // 2 +"
+                    " next_power_of_2(max(launch.height - next_power_of_2(max(launch.height, 8)) // 2, 16))"
+                    " if next_power_of_2(max(launch.height, 8)) > 64 else next_power_of_2(max(launch.height, 8)), 256)"
+                ),
+                (
+                    f"(128 if (128 if {CDIV_2} > 3 else {MAX_9}) > 160"
+                    f" else min({NEXT_POWER_OF_2_5} // 2 +"
+                    f" next_power_of_2(max((128 if {CDIV_2} > 3 else {MAX_9}) - {NEXT_POWER_OF_2_5} // 2, 16))"
+                    f" if {NEXT_POWER_OF_2_5} > 64 else {NEXT_POWER_OF_2_5}, 256)) if launch.height > 256"
+                    " else 16 * cdiv(launch.height, 32) if launch.height > 128 else fit(max(launch.height, 8), 128)"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "tile.n",
+            TILE_M_VALUES,
+            f"max(next_power_of_2({MIN_7}), 128) if not (tile.m == 128 or tile.m == 256) else {MIN_7}",
+            alternatives=(
+                f"max(next_power_of_2({MIN_8}), 128) if not (tile.m == 128 or tile.m == 256) else {MIN_8}",
+                f"max(next_power_of_2({MIN_9}), 128) if not (tile.m == 128 or tile.m == 256) else {MIN_9}",
+                f"max(next_power_of_2({MIN_10}), 128) if not (tile.m == 128 or tile.m == 256) else {MIN_10}",
+                f"max(next_power_of_2({MIN_11}), 128) if not (tile.m == 128 or tile.m == 256) else {MIN_11}",
+            ),
+        ),
+        runtime.Knob("swap", ("no", "yes"), "'yes' if not (tile.m == 128 or tile.m == 256) else 'no'"),
+        runtime.Knob(
+            "pingpong",
+            ("no", "yes"),
+            (
+                "'yes' if (tile.n if launch.swap else tile.m) == 64 or (tile.n if launch.swap else tile.m) == 128"
+                " and (tile.m if launch.swap else tile.n) >= 128 and (tile.m if launch.swap else tile.n) <= 192"
+                " and (tile.m if launch.swap else tile.n) % 64 == 0 else 'no'"
+            ),
+        ),
+        runtime.Knob(
+            "tile.k",
+            (32, 64, 128, 256),
+            (
+                f"(2 if (tile.m if launch.swap else tile.n) * {PART_21} <= 32 and launch.length >= 512 else 1) * 128"
+                " // launch.bytes"
+            ),
+        ),
+        runtime.Knob(
+            "split.k",
+            (1, 2, 3, 4, 6, 8, 12, 16, 32, 64),
+            "1",
+            alternatives=(
+                ALTERNATIVE_2,
+            ),
+        ),
+        runtime.Knob("grid", ("persistent", "paired"), "'persistent'"),
+        runtime.Knob("unroll", (1, 2), "1"),
+        PIECES_KNOB_2,
+        STAGES_KNOB,
+        GROUP_KNOB,
+        OVERLAP_KNOB,
+    ),
+    estimate=(
+        f"0.0 + {PART_29} + (0.0 + {PART_12} + (fitted.gemm_launch_cycles / rate.clock +"
+        f" overlapped({PART_22} / rate.clock, fitted.gemm_hopper_memory * {PART_30} / rate.memory)) + {PART_15})"
+    ),
+    terms=(
+        *SHARED_TERMS.items(), *SHARED_TERMS_4.items(), *SHARED_TERMS_5.items(), *STAGED_OPERANDS_HOPPER_TERMS.items(),
+    ),
+    legal=(
+        LEGAL_2,
+        LEGAL_3,
+        "config.stages > config.unroll",
+        LEGAL_4,
+        "launch.resident == 1 or hopper.main <= 64",
+        LEGAL_5,
+        LEGAL_6,
+        "tile.k * launch.bytes >= 128",
+        "hopper.main >= 32 * (config.pieces - 1)",
+        LEGAL_7,
+        f"({PART_23} if gpu.tma and stride2.w_staged == 1 else tile.k) * 2 >= 32",
+        LEGAL_8,
+        (
+            f"gpu.capability == 90 and gpu.tma and operands.aligned.x and {PART_3} == 1"
+            f" and (M if operands.folded2.x == 1 else K) > 0 and {DESCRIBABLE} and aligned.w_staged"
+            f" and {PART_26} == 1 and (N if stride2.w_staged == 1 else K) > 0 and {DESCRIBABLE_5}"
+        ),
+        "max(launch.elements_1, 1) <= 65536",
+        "config.warps_1 * gpu.warp_size <= 1024",
+        "gpu.pdl or config.overlap_1 == 'none'",
+    ),
+    sensible=(
+        SENSIBLE_11,
+        SENSIBLE_12,
+        SENSIBLE_13,
+        SENSIBLE_14,
+        f"config.operands == 'given' or not {PART}",
+        "tile.k_1 <= next_power_of_2(K)",
+        "tile.n_1 <= next_power_of_2(N)",
+        SENSIBLE_15,
+        SENSIBLE_16,
+        SENSIBLE_17,
+    ),
+    scratch=SCRATCH,
+    launches=(
+        INT4_LINEAR_W_STAGED_TILED_LAUNCH,
+        INT4_LINEAR_PRODUCT_ALIGN_LAUNCH,
+        runtime.Launch(
+            "int4_linear_staged_operands_hopper",
+            programs=PROGRAMS_4,
+            warps="4",
+            pdl=PDL,
+            tensors=("x_aligned", "y", "partial", "w_staged"),
+            scalars=(),
+            values=(
+                "N",
+                "K",
+                "split.k",
+                "tiles(M, tile.m)",
+                "tiles(N, tile.n)",
+                "M",
+                "dtype(T)",
+                "config.stages",
+                "launch.swap",
+                "tile.m",
+                "hopper.main",
+                "hopper.rest",
+                "hopper.rest_2",
+                "hopper.rest_3",
+                VALUE_5,
+                "tile.k",
+                "gpu.tma and operands.folded2.x == 1",
+                "hopper.is_joined > 0",
+                "tile.n",
+                "gpu.tma and stride2.w_staged == 1",
+                "config.pingpong == 'yes'",
+                VALUE,
+                "104 if launch.resident > 1 else 232",
+                "dtype(call.int)",
+                "split.k > 1",
+                "config.group",
+                VALUE_6,
+                "gpu.tma and not (gpu.tma and operands.folded2.x == 1) and N % 8 == 0",
+                VALUE_7,
+                VALUE_8,
+                VALUE_9,
+                VALUE_10,
+                VALUE_11,
+                "config.unroll",
+            ),
+            descriptors=(
+                X_ALIGNED_DESCRIPTOR_2,
+                X_ALIGNED_DESCRIPTOR_3,
+                X_ALIGNED_DESCRIPTOR_4,
+                X_ALIGNED_DESCRIPTOR_5,
+                runtime.Descriptor(
+                    "w_staged",
+                    when=f"{PART_25} > 0",
+                    shape=SHAPE_2,
+                    strides=STRIDES_2,
+                    block=(
+                        (
+                            "tile.k if stride2.w_staged == 1 else (tile.n if launch.swap else tile.m)"
+                            " if launch.swap else hopper.main"
+                        ),
+                        f"{PART_25} if stride2.w_staged == 1 else tile.k",
+                    ),
+                    offset="0",
+                ),
+                runtime.Descriptor(
+                    "w_staged",
+                    when="(0 if launch.swap else hopper.rest) > 0",
+                    shape=SHAPE_2,
+                    strides=STRIDES_2,
+                    block=(
+                        "tile.k if stride2.w_staged == 1 else 0 if launch.swap else hopper.rest",
+                        "(0 if launch.swap else hopper.rest) if stride2.w_staged == 1 else tile.k",
+                    ),
+                    offset="0",
+                ),
+                runtime.Descriptor(
+                    "w_staged",
+                    when="(0 if launch.swap else hopper.rest_2) > 0",
+                    shape=SHAPE_2,
+                    strides=STRIDES_2,
+                    block=(
+                        "tile.k if stride2.w_staged == 1 else 0 if launch.swap else hopper.rest_2",
+                        "(0 if launch.swap else hopper.rest_2) if stride2.w_staged == 1 else tile.k",
+                    ),
+                    offset="0",
+                ),
+                runtime.Descriptor(
+                    "w_staged",
+                    when="(0 if launch.swap else hopper.rest_3) > 0",
+                    shape=SHAPE_2,
+                    strides=STRIDES_2,
+                    block=(
+                        "tile.k if stride2.w_staged == 1 else 0 if launch.swap else hopper.rest_3",
+                        "(0 if launch.swap else hopper.rest_3) if stride2.w_staged == 1 else tile.k",
+                    ),
+                    offset="0",
+                ),
+                Y_DESCRIPTOR_3,
+                Y_DESCRIPTOR_4,
+                Y_DESCRIPTOR_5,
+                Y_DESCRIPTOR_6,
+            ),
+            options=OPTIONS,
+        ),
+        runtime.Launch(
+            "int4_linear_staged_operands_hopper_merge",
+            programs=PROGRAMS_3,
+            warps="4",
+            pdl=PDL,
+            tensors=("y", "partial"),
+            scalars=(),
+            values=VALUES,
+        ),
+    ),
+    is_portable=False,
+)
 DESCRIPTION = runtime.Description(
     name="int4_linear",
-    digest="041d68a87fa5",
+    digest="1e311dedfcf2",
     signature=runtime.Signature(
         types=(
             ("T", ("f16", "bf16")),
@@ -34,3967 +2016,5 @@ DESCRIPTION = runtime.Description(
             runtime.BackwardStep("int4_linear_backward", ("x",), ()),
         ),
     ),
-    variants=(
-        runtime.Variant(
-            name="product",
-            digest="1065ab93c7a0",
-            preferred="True",
-            knobs=(
-                runtime.Knob(
-                    "operands",
-                    ("given", "aligned"),
-                    "'given'",
-                    alternatives=(
-                        (
-                            "'aligned' if not (aligned.x and"
-                            " (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or folded2.x == 1"
-                            " and stride1.x * bytes.x % 16 == 0)) else 'given'"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.m",
-                    (16, 32, 64, 128, 256),
-                    "max(fit(launch.height, 128), 16)",
-                    alternatives=(
-                        "max(fit(launch.height, 64), 16)",
-                        (
-                            "max(fit(launch.height, min(256 if launch.width <= 128 or launch.needs_work"
-                            " else 128, 256)), 16)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.n",
-                    (16, 32, 64, 128, 256),
-                    (
-                        "max(fit(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                        " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                        " tile.m, 256 if tile.m > 32 else 128)), 3 * launch.batches * cdiv(launch.height, tile.m) *"
-                        " launch.width // (2 * gpu.sms)),"
-                        " min(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                        " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                        " tile.m, 256 if tile.m > 32 else 128)), 128 if tile.m > 64 and not launch.needs_work"
-                        " and not launch.is_narrow else 64), 16)"
-                    ),
-                    alternatives=(
-                        (
-                            "max(fit(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                            " tile.m, 256 if tile.m > 32 else 128)),"
-                            " fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                            " tile.m, 256 if tile.m > 32 else 128))),"
-                            " min(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                            " tile.m, 256 if tile.m > 32 else 128)), 128 if tile.m > 64 and not launch.needs_work"
-                            " and not launch.is_narrow else 64), 16)"
-                        ),
-                        (
-                            "max(fit(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                            " tile.m, 256 if tile.m > 32 else 128)),"
-                            " fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                            " tile.m, 256 if tile.m > 32 else 128)) // 2),"
-                            " min(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                            " tile.m, 256 if tile.m > 32 else 128)), 128 if tile.m > 64 and not launch.needs_work"
-                            " and not launch.is_narrow else 64), 16)"
-                        ),
-                        (
-                            "max(fit(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                            " tile.m, 256 if tile.m > 32 else 128)),"
-                            " fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                            " tile.m, 256 if tile.m > 32 else 128)) // 4),"
-                            " min(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                            " tile.m, 256 if tile.m > 32 else 128)), 128 if tile.m > 64 and not launch.needs_work"
-                            " and not launch.is_narrow else 64), 16)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.k",
-                    (16, 32, 64, 128, 256, 512),
-                    (
-                        "max(fit(launch.length, min(((256 if launch.length % 256 == 0 else 64"
-                        " if launch.length % 128 == 64 else 128) if gpu.shared_bytes > 160000 else 128)"
-                        " if tile.m <= 32 else 64, (gpu.shared_bytes - 16384) //"
-                        " (2 * (tile.m + tile.n) * launch.bytes))), 32)"
-                    ),
-                    alternatives=(
-                        (
-                            "256 if gpu.tma and gpu.shared_bytes > 160000 and not launch.needs_work"
-                            " and not launch.is_narrow and launch.bytes == 2 and tile.m == 16 and tile.n == 64"
-                            " and launch.length >= 2048 else"
-                            " max(fit(launch.length, min(((256 if launch.length % 256 == 0 else 64"
-                            " if launch.length % 128 == 64 else 128) if gpu.shared_bytes > 160000 else 128)"
-                            " if tile.m <= 32 else 64, (gpu.shared_bytes - 16384) //"
-                            " (2 * (tile.m + tile.n) * launch.bytes))), 32)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "split.k",
-                    (1, 2, 3, 4, 6, 8, 12, 16, 32, 64),
-                    (
-                        "max(fit(min(gpu.sms // max(launch.tiles, 1), launch.steps, 64),"
-                        " min(gpu.sms // max(launch.tiles, 1), launch.steps, 64)), 3 *"
-                        " fit(min(gpu.sms // max(launch.tiles, 1), launch.steps, 64) // 3,"
-                        " min(gpu.sms // max(launch.tiles, 1), launch.steps, 64) // 3) *"
-                        " int(min(gpu.sms // max(launch.tiles, 1), launch.steps, 64) >= 3)"
-                        " if min(gpu.sms // max(launch.tiles, 1), launch.steps, 64) < 16 else 1)"
-                    ),
-                    alternatives=(
-                        "1",
-                        (
-                            "max(fit(min(2 * gpu.sms // max(launch.tiles, 1), launch.steps, 64),"
-                            " min(2 * gpu.sms // max(launch.tiles, 1), launch.steps, 64)), 3 *"
-                            " fit(min(2 * gpu.sms // max(launch.tiles, 1), launch.steps, 64) // 3,"
-                            " min(2 * gpu.sms // max(launch.tiles, 1), launch.steps, 64) // 3) *"
-                            " int(min(2 * gpu.sms // max(launch.tiles, 1), launch.steps, 64) >= 3)"
-                            " if min(2 * gpu.sms // max(launch.tiles, 1), launch.steps, 64) < 16 else 1)"
-                        ),
-                        (
-                            "max(fit(min(4 * gpu.sms // max(launch.tiles, 1), launch.steps, 64),"
-                            " min(4 * gpu.sms // max(launch.tiles, 1), launch.steps, 64)), 3 *"
-                            " fit(min(4 * gpu.sms // max(launch.tiles, 1), launch.steps, 64) // 3,"
-                            " min(4 * gpu.sms // max(launch.tiles, 1), launch.steps, 64) // 3) *"
-                            " int(min(4 * gpu.sms // max(launch.tiles, 1), launch.steps, 64) >= 3)"
-                            " if min(4 * gpu.sms // max(launch.tiles, 1), launch.steps, 64) < 16 else 1)"
-                        ),
-                        (
-                            "max(fit(min(8 * gpu.sms // max(launch.tiles, 1), launch.steps, 64),"
-                            " min(8 * gpu.sms // max(launch.tiles, 1), launch.steps, 64)), 3 *"
-                            " fit(min(8 * gpu.sms // max(launch.tiles, 1), launch.steps, 64) // 3,"
-                            " min(8 * gpu.sms // max(launch.tiles, 1), launch.steps, 64) // 3) *"
-                            " int(min(8 * gpu.sms // max(launch.tiles, 1), launch.steps, 64) >= 3)"
-                            " if min(8 * gpu.sms // max(launch.tiles, 1), launch.steps, 64) < 16 else 1)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "warps",
-                    (2, 4, 8),
-                    (
-                        "8 if tile.m * tile.n * max(launch.bytes // 2, 1) >"
-                        " (16384 if gpu.shared_bytes > 160000 and gpu.tma else 8192)"
-                        " or launch.accumulators * tile.m * tile.n > 16384 or launch.is_narrow and tile.m > 64 else 4"
-                    ),
-                ),
-                runtime.Knob(
-                    "loads",
-                    ("pointers", "tma"),
-                    (
-                        "'tma' if gpu.tma and (tile.m > 32 and launch.height > 48 or gpu.tma"
-                        " and gpu.shared_bytes > 160000 and not launch.needs_work and not launch.is_narrow"
-                        " and launch.bytes == 2 and tile.m == 16 and tile.n == 64 and launch.length >= 2048"
-                        " and tile.k == 256 or not (operands.aligned.x"
-                        " and (operands.stride1.x == 1 and K % 8 == 0 and operands.folded2.x % 8 == 0"
-                        " or operands.folded2.x == 1 and M % 16 == 0 and operands.stride1.x % 16 == 0)))"
-                        " else 'pointers'"
-                    ),
-                ),
-                runtime.Knob(
-                    "swap",
-                    ("no", "yes"),
-                    "'yes' if gpu.capability == 90 and tile.n >= 64 and tile.m >= 64 else 'no'",
-                ),
-                runtime.Knob(
-                    "grid",
-                    ("tiles", "persistent", "paired"),
-                    (
-                        "'persistent' if (1 if (split.k * launch.tiles > gpu.sms or tile.m * tile.n >= 32768"
-                        " and split.k == 1) and launch.tma and config.warps == 8 and not launch.is_narrow else 0)"
-                        " else 'tiles'"
-                    ),
-                ),
-                runtime.Knob(
-                    "pieces",
-                    (1, 2, 4),
-                    (
-                        "fit(tile.n // 16, min(launch.registers // 32, 4))"
-                        " if not (launch.tma and N * bytes.y % 16 == 0 and aligned.y and stride1.y == 1 and N > 0"
-                        " and describable(M, folded2.y, bytes.y) or aligned.y"
-                        " and (stride1.y == 1 and N % 16 == 0 and folded2.y % 16 == 0 or folded2.y == 1"
-                        " and M % 16 == 0 and stride1.y % 16 == 0)) and split.k == 1 else 2 if launch.resident"
-                        " and tile.n > 128 else 1"
-                    ),
-                ),
-                runtime.Knob(
-                    "stages",
-                    (1, 2, 3, 4, 5, 6, 7, 8),
-                    (
-                        "max(min((gpu.shared_bytes // (2 if 2 * (3 * launch.stage_bytes + launch.other_bytes) <="
-                        " gpu.shared_bytes and split.k * launch.tiles > gpu.sms and config.warps < 8"
-                        " and tile.m > 32 else 1) - launch.other_bytes) // launch.stage_bytes, 3, launch.steps + 1), 1)"
-                    ),
-                ),
-                runtime.Knob("group", (1, 4, 8, 16), "8"),
-                runtime.Knob(
-                    "tail",
-                    ("whole", "halved"),
-                    "'whole'",
-                    alternatives=(
-                        (
-                            "'halved' if launch.full_waves > 0 and launch.tail_tiles > 0"
-                            " and launch.row_tiles * launch.tail_tiles <= gpu.sms and split.k == 1 and tile.m > 64"
-                            " and tile.n >= (128 if launch.swap else 64) and config.warps == 8 else 'whole'"
-                        ),
-                    ),
-                ),
-                runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.pdl else 'none'"),
-            ),
-            estimate=(
-                "0.0 + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy * float(M * K) * 2.0 /"
-                " rate.memory if config.operands == 'aligned'"
-                " and not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or folded2.x == 1"
-                " and stride1.x * bytes.x % 16 == 0)) else 0.0) +"
-                " (fitted.gemm_launch_cycles / rate.clock +"
-                " overlapped(float(cdiv(launch.row_tiles * launch.column_tiles * split.k, gpu.sms)) *"
-                " estimate.gemm.tile / rate.clock, fitted.gemm_memory *"
-                " (0.0 + 1.0 * float(M * K * 2) + 1.0 * float(min(N * K, N * (K / 2))) +"
-                " (1.0 * float(estimate.part0) if given.zero else 0.0) + 1.0 * float(estimate.part0 * 2) + 1.0 *"
-                " float(M * N * 2)) / rate.memory)) +"
-                " ((fitted.gemm_launch_cycles + fitted.gemm_tail_share * estimate.gemm.tile) / rate.clock"
-                " if config.tail == 'halved' else 0.0) +"
-                " (fitted.gemm_merge_cycles / rate.clock + fitted.gemm_partial_traffic *"
-                " float(4 * split.k * launch.batches * launch.height * launch.width) / rate.l2 if split.k > 1 else 0.0)"
-            ),
-            terms=(
-                ("aligned.x_aligned", "True"),
-                ("bytes.x_aligned", "2"),
-                ("stride2.x_aligned", "cdiv(K, 16) * 16 if M > 1 else 0"),
-                ("stride1.x_aligned", "1 if cdiv(K, 16) * 16 > 1 else 0"),
-                (
-                    "operands.aligned.x",
-                    (
-                        "1 if config.operands == 'aligned'"
-                        " and not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0"
-                        " or folded2.x == 1 and stride1.x * bytes.x % 16 == 0)) else aligned.x"
-                    ),
-                ),
-                (
-                    "operands.span.x",
-                    (
-                        "M * cdiv(K, 16) * 16 if config.operands == 'aligned'"
-                        " and not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0"
-                        " or folded2.x == 1 and stride1.x * bytes.x % 16 == 0)) else span.x"
-                    ),
-                ),
-                (
-                    "operands.folded2.x",
-                    (
-                        "(cdiv(K, 16) * 16 if M > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0"
-                        " or folded2.x == 1 and stride1.x * bytes.x % 16 == 0)) else folded2.x"
-                    ),
-                ),
-                (
-                    "operands.stride1.x",
-                    (
-                        "(1 if cdiv(K, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0"
-                        " or folded2.x == 1 and stride1.x * bytes.x % 16 == 0)) else stride1.x"
-                    ),
-                ),
-                ("launch.tma", "config.loads == 'tma'"),
-                ("launch.swap", "config.swap == 'yes'"),
-                ("launch.resident", "0 if config.grid == 'tiles' else 1 if config.grid == 'persistent' else 2"),
-                ("launch.height", "M"),
-                ("launch.width", "N"),
-                ("launch.length", "K"),
-                ("launch.batches", "1"),
-                ("launch.bytes", "2"),
-                ("launch.needs_work", "True"),
-                (
-                    "launch.is_narrow",
-                    (
-                        "not (gpu.tma and operands.aligned.x"
-                        " and (operands.folded2.x if operands.folded2.x == 1 else operands.stride1.x) == 1"
-                        " and (M if operands.folded2.x == 1 else K) > 0"
-                        " and describable(K if operands.folded2.x == 1 else M, operands.stride1.x"
-                        " if operands.folded2.x == 1 else operands.folded2.x, bytes.x) or operands.aligned.x"
-                        " and (operands.stride1.x == 1 and K % 8 == 0 and operands.folded2.x % 8 == 0"
-                        " or operands.folded2.x == 1 and M % 16 == 0 and operands.stride1.x % 16 == 0))"
-                        " and K == launch.length"
-                    ),
-                ),
-                ("launch.accumulators", "1"),
-                ("launch.registers", "launch.accumulators * tile.m * tile.n // (config.warps * gpu.warp_size)"),
-                ("launch.tiles", "tiles(M, tile.m) * tiles(N, tile.n)"),
-                ("launch.steps", "cdiv(launch.length, tile.k)"),
-                ("launch.first_tile", "0"),
-                ("launch.column_tiles", "launch.full_waves if config.tail == 'halved' else tiles(N, tile.n)"),
-                ("launch.stage_bytes", "max((tile.m * tile.k * 16 + tile.n * tile.k * 6) // 8, 1)"),
-                ("launch.result_bytes", "2 * tile.m * tile.n // config.pieces"),
-                (
-                    "launch.other_bytes",
-                    "tile.n * tile.k * 16 // 8 + 2048 + (launch.result_bytes if launch.resident else 0)",
-                ),
-                (
-                    "launch.shared_bytes",
-                    "max(config.stages * launch.stage_bytes + launch.other_bytes, launch.result_bytes)",
-                ),
-                ("estimate.gemm.tiles", "float(tiles(M, tile.m) * tiles(N, tile.n))"),
-                ("estimate.gemm.turns", "ceil(estimate.gemm.tiles * float(split.k) / float(gpu.sms))"),
-                (
-                    "estimate.gemm.registers",
-                    (
-                        "float(launch.registers + 56) + float(3 * tile.m * tile.k *"
-                        " (0 if launch.tma and operands.aligned.x"
-                        " and (operands.folded2.x if operands.folded2.x == 1 else operands.stride1.x) == 1"
-                        " and (M if operands.folded2.x == 1 else K) > 0"
-                        " and describable(K if operands.folded2.x == 1 else M, operands.stride1.x"
-                        " if operands.folded2.x == 1 else operands.folded2.x, bytes.x) or operands.aligned.x"
-                        " and (operands.stride1.x == 1 and K % 8 == 0 and operands.folded2.x % 8 == 0"
-                        " or operands.folded2.x == 1 and M % 16 == 0 and operands.stride1.x % 16 == 0) else 1)) /"
-                        " float(config.warps * gpu.warp_size)"
-                    ),
-                ),
-                (
-                    "estimate.gemm.occupancy",
-                    (
-                        "estimate.gemm.turns / ceil(estimate.gemm.turns /"
-                        " (float(launch.resident) if launch.resident > 0"
-                        " else floor(max(min(float(gpu.shared_bytes) / float(launch.shared_bytes), rate.registers /"
-                        " (float(config.warps * gpu.warp_size) * min(estimate.gemm.registers, 255.0))), 1.0))))"
-                    ),
-                ),
-                ("estimate.gemm.steps", "cdiv(cdiv(K, tile.k), split.k)"),
-                (
-                    "estimate.gemm.multiplying",
-                    (
-                        "0.0 + float(cdiv(cdiv(K, tile.k), split.k)) *"
-                        " (0.0 + float(tile.n if launch.swap else tile.m) *"
-                        " ((float(max(tile.m if launch.swap"
-                        " else tile.n, 32 + (tile.m if launch.swap else tile.n) // 2))"
-                        " if (tile.n if launch.swap else tile.m) >= 64 and config.warps >= 4"
-                        " else 1.5 * float(tile.m if launch.swap else tile.n)) if gpu.capability >= 90"
-                        " else float(tile.m if launch.swap else tile.n)) * (float(tile.k * 2) / rate.mma))"
-                    ),
-                ),
-                (
-                    "estimate.gemm.narrow",
-                    (
-                        "0.0 + float(cdiv(cdiv(K, tile.k), split.k)) *"
-                        " (0.0 + float(tile.m * tile.k) *"
-                        " (0.0 if launch.tma and operands.aligned.x"
-                        " and (operands.folded2.x if operands.folded2.x == 1 else operands.stride1.x) == 1"
-                        " and (M if operands.folded2.x == 1 else K) > 0"
-                        " and describable(K if operands.folded2.x == 1 else M, operands.stride1.x"
-                        " if operands.folded2.x == 1 else operands.folded2.x, bytes.x) or operands.aligned.x"
-                        " and (operands.stride1.x == 1 and K % 8 == 0 and operands.folded2.x % 8 == 0"
-                        " or operands.folded2.x == 1 and M % 16 == 0 and operands.stride1.x % 16 == 0)"
-                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(K, 16) if operands.stride1.x == 1 else 16 if operands.folded2.x == 1 else 1)))"
-                    ),
-                ),
-                (
-                    "estimate.gemm.loading",
-                    (
-                        "0.0 + float(cdiv(cdiv(K, tile.k), split.k)) *"
-                        " (fitted.gemm_load * (float((tile.m * tile.k * 16 + tile.n * tile.k * 6) // 8) +"
-                        " fitted.gemm_zero_fill * float(max(tile.m - M, 0) * tile.k * 2 if launch.tma else 0)) /"
-                        " (rate.l2 / (rate.clock * float(gpu.sms)))) + estimate.gemm.narrow"
-                    ),
-                ),
-                (
-                    "estimate.gemm.computing",
-                    (
-                        "(0.0 + float(cdiv(cdiv(K, tile.k), split.k)) *"
-                        " (0.0 + float(tile.m * tile.k) *"
-                        " (0.0 if launch.tma and operands.aligned.x"
-                        " and (operands.folded2.x if operands.folded2.x == 1 else operands.stride1.x) == 1"
-                        " and (M if operands.folded2.x == 1 else K) > 0"
-                        " and describable(K if operands.folded2.x == 1 else M, operands.stride1.x"
-                        " if operands.folded2.x == 1 else operands.folded2.x, bytes.x) else fitted.gemm_address) +"
-                        " (0.0 + float(tile.m * tile.k) * 0.0 + float(tile.n * tile.k) * fitted.gemm_unpack) +"
-                        " float(tile.m * tile.n) * (float((launch.accumulators - 1) * tile.k) / 128.0)) + 0.0) /"
-                        " rate.lanes"
-                    ),
-                ),
-                (
-                    "estimate.gemm.fetching",
-                    (
-                        "estimate.gemm.steps * fitted.gemm_latency_cycles /"
-                        " (estimate.gemm.occupancy * float(max(config.stages - 1, 1)))"
-                    ),
-                ),
-                (
-                    "estimate.gemm.tile",
-                    (
-                        "(overlapped(estimate.gemm.multiplying + estimate.gemm.computing, estimate.gemm.loading,"
-                        " estimate.gemm.fetching) + (fitted.gemm_sum_wait_cycles *"
-                        " float(cdiv(cdiv(K, tile.k), split.k) * cdiv(tile.k, 128) if launch.accumulators > 1 else 0)"
-                        " + 0.0 * fitted.gemm_mask_wait_cycles + fitted.gemm_stalls *"
-                        " (estimate.gemm.computing + estimate.gemm.narrow)) / estimate.gemm.occupancy) *"
-                        " (1.0 + 0.01 * max(estimate.gemm.registers - 255.0, 0.0)) +"
-                        " (fitted.gemm_flat_tile_cycles if launch.resident > 0 and estimate.gemm.turns > 1.0"
-                        " and split.k == 1 else fitted.gemm_tile_cycles) / estimate.gemm.occupancy +"
-                        " float(tile.m * tile.n) * (4.0 * fitted.gemm_store * 1.0 if split.k > 1"
-                        " else 0.0 / rate.lanes + (0.0 + (fitted.gemm_store * 2.0 +"
-                        " (0.0 if launch.tma and N * bytes.y % 16 == 0 and aligned.y and stride1.y == 1 and N > 0"
-                        " and describable(M, folded2.y, bytes.y) or aligned.y"
-                        " and (stride1.y == 1 and N % 16 == 0 and folded2.y % 16 == 0 or folded2.y == 1"
-                        " and M % 16 == 0 and stride1.y % 16 == 0)"
-                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(N, 16) if stride1.y == 1 else 16 if folded2.y == 1 else 1)) / 2.0)))"
-                    ),
-                ),
-                ("launch.row_tiles", "max(tiles(M, tile.m), 1)"),
-                ("launch.full_waves", "launch.row_tiles * tiles(N, tile.n) // gpu.sms * gpu.sms // launch.row_tiles"),
-                ("launch.tail_tiles", "tiles(N - launch.full_waves * tile.n, tile.n // 2)"),
-                (
-                    "launch.tail_stages",
-                    (
-                        "min(config.stages * launch.stage_bytes //"
-                        " max((tile.m * tile.k * 16 + tile.n // 2 * tile.k * 6) // 8, 1), 8)"
-                    ),
-                ),
-                ("estimate.part0", "min(N * K, K / Z * N)"),
-                ("fitted.planner_copy_launch", "2500.0"),
-                ("fitted.planner_copy", "1.25"),
-                ("fitted.gemm_launch_cycles", "2640.0"),
-                ("fitted.gemm_memory", "1.17"),
-                ("fitted.gemm_tail_share", "0.707"),
-                ("fitted.gemm_merge_cycles", "1520.0"),
-                ("fitted.gemm_partial_traffic", "1.79"),
-                ("fitted.gemm_narrow_cycles", "0.0906"),
-                ("fitted.gemm_sector_cycles", "0.575"),
-                ("fitted.gemm_load", "0.337"),
-                ("fitted.gemm_zero_fill", "1.57"),
-                ("fitted.gemm_address", "0.188"),
-                ("fitted.gemm_unpack", "3.35"),
-                ("fitted.gemm_latency_cycles", "1410.0"),
-                ("fitted.gemm_sum_wait_cycles", "133.0"),
-                ("fitted.gemm_mask_wait_cycles", "2000.0"),
-                ("fitted.gemm_stalls", "0.994"),
-                ("fitted.gemm_flat_tile_cycles", "1540.0"),
-                ("fitted.gemm_tile_cycles", "2410.0"),
-                ("fitted.gemm_store", "0.0384"),
-                ("invariance.batch", "M"),
-                ("invariance.is_requested", "False"),
-                ("invariance.columns", "N"),
-            ),
-            legal=(
-                "launch.shared_bytes <= gpu.shared_bytes",
-                "launch.registers <= 512",
-                "tile.k >= 32",
-                "gpu.tma or not launch.tma",
-                "tile.n >= 16 * config.pieces",
-                "config.tail != 'halved' or split.k == 1 and tile.n >= 64",
-                "gpu.pdl or config.overlap == 'none'",
-            ),
-            sensible=(
-                "tile.m <= max(next_power_of_2(launch.height), 16)",
-                "tile.m >= min(next_power_of_2(launch.height) // 2, 64)",
-                "tile.n <= max(next_power_of_2(launch.width), 16)",
-                "tile.n >= min(next_power_of_2(launch.width), 64) or launch.tiles <= 8 * gpu.sms",
-                "tile.k <= max(next_power_of_2(launch.length), 32)",
-                "tile.k * launch.bytes >= min(64, launch.length)",
-                "split.k == 1 or split.k <= launch.steps and split.k * launch.tiles <= 8 * gpu.sms",
-                "config.warps == 4 or launch.registers >= 4",
-                "launch.registers <= 128 * launch.accumulators",
-                "not launch.resident or launch.resident * gpu.sms < split.k * launch.tiles",
-                "config.pieces == 1 or split.k == 1 and tile.m * tile.n >= 8192 * config.pieces",
-                "launch.resident * launch.shared_bytes <= gpu.shared_bytes",
-                "config.stages >= min(launch.steps, 2)",
-                (
-                    "config.tail != 'halved' or launch.full_waves > 0 and launch.tail_tiles > 0"
-                    " and launch.row_tiles * launch.tail_tiles <= gpu.sms and split.k == 1 and tile.m > 64"
-                    " and tile.n >= (128 if launch.swap else 64)"
-                ),
-                "config.group == 8 or tiles(M, tile.m) > max(config.group // 2, 4)",
-                (
-                    "config.operands == 'given' or not"
-                    " (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or folded2.x == 1"
-                    " and stride1.x * bytes.x % 16 == 0))"
-                ),
-            ),
-            scratch=(
-                runtime.Tensor(
-                    "x_aligned",
-                    "T",
-                    ("M", "cdiv(K, 16) * 16"),
-                    role="scratch",
-                    exists=(
-                        "config.operands == 'aligned' and not"
-                        " (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or folded2.x == 1"
-                        " and stride1.x * bytes.x % 16 == 0))"
-                    ),
-                    strides=("cdiv(K, 16) * 16", "1"),
-                    otherwise="x",
-                ),
-                runtime.Tensor("partial", "f32", ("1", "split.k", "M", "N"), role="scratch", exists="split.k > 1"),
-            ),
-            launches=(
-                runtime.Launch(
-                    "int4_linear_product_align",
-                    programs=(
-                        "tiles(M, fit(M, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64))) *"
-                        " tiles(cdiv(K, 16) * 16, fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64))"
-                        " if config.operands == 'aligned'"
-                        " and not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0"
-                        " or folded2.x == 1 and stride1.x * bytes.x % 16 == 0)) else 0"
-                    ),
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("x", "x_aligned"),
-                    scalars=(),
-                    values=(
-                        "tiles(cdiv(K, 16) * 16, fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64))",
-                        "K",
-                        "M",
-                        "dtype(call.int)",
-                        "fit(M, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64))",
-                        "fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64)",
-                        (
-                            "0 if stride1.x == 1 and stride1.x_aligned == 1 and cdiv(K, 16) * 16 > 0"
-                            " and cdiv(K, 16) * 16 % 2 == 1"
-                            " else gcd(16, cdiv(K, 16) * 16, folded2.x, stride2.x_aligned)"
-                            " if gcd(16, cdiv(K, 16) * 16, folded2.x, stride2.x_aligned) < 16 else 1"
-                        ),
-                        "divides(fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64), cdiv(K, 16) * 16)",
-                        "config.overlap",
-                        "gpu.sms * 16",
-                        "cdiv(fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64), 16)",
-                    ),
-                ),
-                runtime.Launch(
-                    "int4_linear_product",
-                    programs=(
-                        "min(split.k * tiles(M, tile.m) * launch.column_tiles, launch.resident * gpu.sms)"
-                        " if launch.resident else split.k * tiles(M, tile.m) * launch.column_tiles"
-                    ),
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("x_aligned", "w", "scale", "zero", "y", "partial"),
-                    scalars=(),
-                    values=(
-                        "N",
-                        "K",
-                        "split.k",
-                        "tiles(M, tile.m)",
-                        "launch.column_tiles",
-                        "M",
-                        "launch.first_tile",
-                        "dtype(call.int)",
-                        "'early' if config.overlap == 'late' and split.k > 1 else config.overlap",
-                        "launch.resident > 0",
-                        "split.k > 1",
-                        "launch.resident > 0 and split.k == 1",
-                        "config.group",
-                        "launch.tma and not (launch.tma and operands.folded2.x == 1)",
-                        "tile.m",
-                        "tile.n",
-                        "divides(tile.n, N)",
-                        "launch.swap",
-                        "gcd(16, K, operands.folded2.x) if gcd(16, K, operands.folded2.x) < 16 else 1",
-                        "tile.k",
-                        "config.stages",
-                        "divides(tile.k, K)",
-                        "launch.tma and operands.folded2.x == 1",
-                        "given.zero",
-                        "tile.k // 2",
-                        "dtype(T)",
-                        "gpu.capability >= 80",
-                        "Z",
-                        (
-                            "max(tile.k // ((tile.k | Z) & -(tile.k | Z)),"
-                            " min(4 * config.warps * gpu.warp_size // tile.n, tile.k // 16))"
-                        ),
-                        "Z",
-                        (
-                            "max(tile.k // ((tile.k | Z) & -(tile.k | Z)),"
-                            " min(2 * config.warps * gpu.warp_size // tile.n, tile.k // 16))"
-                        ),
-                        "(True if launch.swap else False) and gpu.reuses_registers",
-                        "config.pieces",
-                    ),
-                    descriptors=(
-                        runtime.Descriptor(
-                            "x_aligned",
-                            when=(
-                                "launch.tma and operands.aligned.x"
-                                " and (operands.folded2.x if operands.folded2.x == 1 else operands.stride1.x) == 1"
-                                " and (M if operands.folded2.x == 1 else K) > 0"
-                                " and describable(K if operands.folded2.x == 1 else M, operands.stride1.x"
-                                " if operands.folded2.x == 1 else operands.folded2.x, bytes.x)"
-                            ),
-                            shape=("K if operands.folded2.x == 1 else M", "M if operands.folded2.x == 1 else K"),
-                            strides=(
-                                "operands.stride1.x if operands.folded2.x == 1 else operands.folded2.x",
-                                "operands.folded2.x if operands.folded2.x == 1 else operands.stride1.x",
-                            ),
-                            block=(
-                                "tile.k if operands.folded2.x == 1 else tile.m",
-                                "tile.m if operands.folded2.x == 1 else tile.k",
-                            ),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "y",
-                            when=(
-                                "launch.tma and N * bytes.y % 16 == 0 and aligned.y and stride1.y == 1 and N > 0"
-                                " and describable(M, folded2.y, bytes.y)"
-                            ),
-                            shape=("M", "N"),
-                            strides=("folded2.y", "stride1.y"),
-                            block=("tile.m", "tile.n // config.pieces"),
-                            offset="0",
-                        ),
-                    ),
-                    options=(
-                        ("num_stages", "config.stages"),
-                    ),
-                ),
-                runtime.Launch(
-                    "int4_linear_product",
-                    programs="launch.row_tiles * launch.tail_tiles if config.tail == 'halved' else 0",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("x_aligned", "w", "scale", "zero", "y", "partial"),
-                    scalars=(),
-                    values=(
-                        "N",
-                        "K",
-                        "split.k",
-                        "tiles(M, tile.m)",
-                        "launch.tail_tiles",
-                        "M",
-                        "2 * launch.full_waves",
-                        "dtype(call.int)",
-                        "'early' if config.overlap == 'late' and split.k > 1 else config.overlap",
-                        "False",
-                        "split.k > 1",
-                        "False",
-                        "config.group",
-                        "launch.tma and not (launch.tma and operands.folded2.x == 1)",
-                        "tile.m",
-                        "tile.n // 2",
-                        "divides(tile.n // 2, N)",
-                        "launch.swap",
-                        "gcd(16, K, operands.folded2.x) if gcd(16, K, operands.folded2.x) < 16 else 1",
-                        "tile.k",
-                        "launch.tail_stages",
-                        "divides(tile.k, K)",
-                        "launch.tma and operands.folded2.x == 1",
-                        "given.zero",
-                        "tile.k // 2",
-                        "dtype(T)",
-                        "gpu.capability >= 80",
-                        "Z",
-                        (
-                            "max(tile.k // ((tile.k | Z) & -(tile.k | Z)),"
-                            " min(4 * config.warps * gpu.warp_size // (tile.n // 2), tile.k // 16))"
-                        ),
-                        "Z",
-                        (
-                            "max(tile.k // ((tile.k | Z) & -(tile.k | Z)),"
-                            " min(2 * config.warps * gpu.warp_size // (tile.n // 2), tile.k // 16))"
-                        ),
-                        "(True if launch.swap else False) and gpu.reuses_registers",
-                        "1",
-                    ),
-                    descriptors=(
-                        runtime.Descriptor(
-                            "x_aligned",
-                            when=(
-                                "launch.tma and operands.aligned.x"
-                                " and (operands.folded2.x if operands.folded2.x == 1 else operands.stride1.x) == 1"
-                                " and (M if operands.folded2.x == 1 else K) > 0"
-                                " and describable(K if operands.folded2.x == 1 else M, operands.stride1.x"
-                                " if operands.folded2.x == 1 else operands.folded2.x, bytes.x)"
-                            ),
-                            shape=("K if operands.folded2.x == 1 else M", "M if operands.folded2.x == 1 else K"),
-                            strides=(
-                                "operands.stride1.x if operands.folded2.x == 1 else operands.folded2.x",
-                                "operands.folded2.x if operands.folded2.x == 1 else operands.stride1.x",
-                            ),
-                            block=(
-                                "tile.k if operands.folded2.x == 1 else tile.m",
-                                "tile.m if operands.folded2.x == 1 else tile.k",
-                            ),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "y",
-                            when=(
-                                "launch.tma and N * bytes.y % 16 == 0 and aligned.y and stride1.y == 1 and N > 0"
-                                " and describable(M, folded2.y, bytes.y)"
-                            ),
-                            shape=("M", "N"),
-                            strides=("folded2.y", "stride1.y"),
-                            block=("tile.m", "tile.n // 2"),
-                            offset="0",
-                        ),
-                    ),
-                    options=(
-                        ("num_stages", "launch.tail_stages"),
-                    ),
-                ),
-                runtime.Launch(
-                    "int4_linear_product_merge",
-                    programs="tiles(M, 4) * tiles(N, fit(launch.width, 128)) if split.k > 1 else 0",
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("y", "partial"),
-                    scalars=(),
-                    values=(
-                        "N", "tiles(M, 4)", "tiles(N, fit(launch.width, 128))", "M", "split.k", "dtype(call.int)",
-                        "config.overlap", "4", "fit(launch.width, 128)", "dtype(T)",
-                    ),
-                ),
-            ),
-        ),
-        runtime.Variant(
-            name="hopper",
-            digest="1ac2bb14636d",
-            applies=(
-                "gpu.capability == 90 and gpu.tma and"
-                " (1 if not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or folded2.x == 1"
-                " and stride1.x * bytes.x % 16 == 0)) else aligned.x)"
-                " and (((cdiv(K, 16) * 16 if M > 1 else 0)"
-                " if not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or folded2.x == 1"
-                " and stride1.x * bytes.x % 16 == 0)) else folded2.x)"
-                " if ((cdiv(K, 16) * 16 if M > 1 else 0)"
-                " if not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or folded2.x == 1"
-                " and stride1.x * bytes.x % 16 == 0)) else folded2.x) == 1 else (1 if cdiv(K, 16) * 16 > 1 else 0)"
-                " if not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or folded2.x == 1"
-                " and stride1.x * bytes.x % 16 == 0)) else stride1.x) == 1"
-                " and (M if ((cdiv(K, 16) * 16 if M > 1 else 0)"
-                " if not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or folded2.x == 1"
-                " and stride1.x * bytes.x % 16 == 0)) else folded2.x) == 1 else K) > 0"
-                " and describable(K if ((cdiv(K, 16) * 16 if M > 1 else 0)"
-                " if not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or folded2.x == 1"
-                " and stride1.x * bytes.x % 16 == 0)) else folded2.x) == 1"
-                " else M, ((1 if cdiv(K, 16) * 16 > 1 else 0)"
-                " if not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or folded2.x == 1"
-                " and stride1.x * bytes.x % 16 == 0)) else stride1.x)"
-                " if ((cdiv(K, 16) * 16 if M > 1 else 0)"
-                " if not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or folded2.x == 1"
-                " and stride1.x * bytes.x % 16 == 0)) else folded2.x) == 1 else (cdiv(K, 16) * 16 if M > 1 else 0)"
-                " if not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or folded2.x == 1"
-                " and stride1.x * bytes.x % 16 == 0)) else folded2.x, bytes.x) and aligned.w"
-                " and (stride2.w if stride2.w == 1 else stride1.w) == 1 and (N if stride2.w == 1 else K / 2) > 0"
-                " and describable(K / 2 if stride2.w == 1 else N, stride1.w if stride2.w == 1 else stride2.w, bytes.w)"
-            ),
-            preferred="True",
-            knobs=(
-                runtime.Knob(
-                    "operands",
-                    ("given", "aligned"),
-                    (
-                        "'given' if gpu.capability == 90 and gpu.tma and aligned.x"
-                        " and (folded2.x if folded2.x == 1 else stride1.x) == 1"
-                        " and (M if folded2.x == 1 else K) > 0"
-                        " and describable(K if folded2.x == 1 else M, stride1.x if folded2.x == 1"
-                        " else folded2.x, bytes.x) and aligned.w"
-                        " and (stride2.w if stride2.w == 1 else stride1.w) == 1"
-                        " and (N if stride2.w == 1 else K / 2) > 0"
-                        " and describable(K / 2 if stride2.w == 1 else N, stride1.w if stride2.w == 1"
-                        " else stride2.w, bytes.w) else 'aligned'"
-                    ),
-                    alternatives=(
-                        (
-                            "'aligned' if not (aligned.x and"
-                            " (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or folded2.x == 1"
-                            " and stride1.x * bytes.x % 16 == 0)) else 'given' if gpu.capability == 90 and gpu.tma"
-                            " and aligned.x and (folded2.x if folded2.x == 1 else stride1.x) == 1"
-                            " and (M if folded2.x == 1 else K) > 0"
-                            " and describable(K if folded2.x == 1 else M, stride1.x if folded2.x == 1"
-                            " else folded2.x, bytes.x) and aligned.w"
-                            " and (stride2.w if stride2.w == 1 else stride1.w) == 1"
-                            " and (N if stride2.w == 1 else K / 2) > 0"
-                            " and describable(K / 2 if stride2.w == 1 else N, stride1.w if stride2.w == 1"
-                            " else stride2.w, bytes.w) else 'aligned'"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.m",
-                    (8, 16, 32, 48, 64, 80, 96, 112, 128, 144, 160, 176, 192, 208, 224, 240, 256),
-                    "fit(max(launch.height, 8), 128)",
-                    alternatives=(
-                        "fit(max(launch.height, 8), 128 if launch.height > 512 else 64)",
-                        "fit(max(launch.height, 8), 256)",
-                        "160 if launch.height > 128 else fit(max(launch.height, 8), 128)",
-                        "192 if launch.height > 128 else fit(max(launch.height, 8), 128)",
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.n",
-                    (8, 16, 32, 48, 64, 80, 96, 112, 128, 144, 160, 176, 192, 208, 224, 240, 256),
-                    (
-                        "max(next_power_of_2(min(128, 128 if tile.m > 128 or tile.m > 64 and tile.m < 128"
-                        " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                        " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                        " if next_power_of_2(max(launch.width, 8)) > 64"
-                        " else next_power_of_2(max(launch.width, 8)), 256)), 128)"
-                    ),
-                    alternatives=(
-                        (
-                            "max(next_power_of_2(min(256, 128 if tile.m > 128 or tile.m > 64 and tile.m < 128"
-                            " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width, 8)) > 64"
-                            " else next_power_of_2(max(launch.width, 8)))), 128)"
-                        ),
-                        (
-                            "max(next_power_of_2(min(192, 128 if tile.m > 128 or tile.m > 64 and tile.m < 128"
-                            " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width, 8)) > 64"
-                            " else next_power_of_2(max(launch.width, 8)), 256)), 128)"
-                        ),
-                        (
-                            "max(next_power_of_2(min(next_power_of_2(max(128"
-                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64),"
-                            " 128, 8)) // 2 + next_power_of_2(max(max(128"
-                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64),"
-                            " 128) - next_power_of_2(max(128"
-                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64),"
-                            " 128, 8)) // 2, 16)) if next_power_of_2(max(128"
-                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64),"
-                            " 128, 8)) > 64 else next_power_of_2(max(128"
-                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64),"
-                            " 128, 8)), 256, 128 if tile.m > 128 or tile.m > 64 and tile.m < 128"
-                            " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width, 8)) > 64"
-                            " else next_power_of_2(max(launch.width, 8)))), 128)"
-                        ),
-                        (
-                            "max(next_power_of_2(min(next_power_of_2(max(128"
-                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) *"
-                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
-                            " max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64), 128, 8)) // 2 +"
-                            " next_power_of_2(max(max(128 if"
-                            " cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) *"
-                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
-                            " max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64), 128) -"
-                            " next_power_of_2(max(128 if cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) *"
-                            " cdiv(launch.width, 256), gpu.sms) > 3"
-                            " else max(cdiv(launch.width, max((cdiv(max(launch.batches * cdiv(launch.height, tile.m),"
-                            " 1) * cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
-                            " max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64), 128, 8)) // 2, 16))"
-                            " if next_power_of_2(max(128 if"
-                            " cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) *"
-                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
-                            " max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64), 128, 8)) > 64"
-                            " else next_power_of_2(max(128 if"
-                            " cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) *"
-                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
-                            " max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64), 128, 8)), 256, 128"
-                            " if tile.m > 128 or tile.m > 64 and tile.m < 128 and launch.height > 256"
-                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width, 8)) > 64"
-                            " else next_power_of_2(max(launch.width, 8)))), 128)"
-                        ),
-                    ),
-                ),
-                runtime.Knob("swap", ("yes",), "'yes'"),
-                runtime.Knob("pingpong", ("no", "yes"), "'yes' if (tile.n if launch.swap else tile.m) == 64 else 'no'"),
-                runtime.Knob(
-                    "tile.k",
-                    (32, 64, 128, 256),
-                    (
-                        "min(256 if (tile.m if launch.swap else tile.n) *"
-                        " ((tile.n if launch.swap else tile.m) // ((1 if config.pingpong == 'yes' else 2) * 64)) <= 32"
-                        " else 128 if (tile.m if launch.swap else tile.n) <= 128"
-                        " else 64, max(launch.length & -launch.length, 64))"
-                    ),
-                ),
-                runtime.Knob(
-                    "split.k",
-                    (1, 2, 3, 4, 6, 8, 12, 16, 32, 64),
-                    "1",
-                    alternatives=(
-                        (
-                            "max(fit(min(gpu.sms // max(launch.tiles, 1), launch.steps // 2, 64),"
-                            " min(gpu.sms // max(launch.tiles, 1), launch.steps // 2, 64)), 3 *"
-                            " fit(min(gpu.sms // max(launch.tiles, 1), launch.steps // 2, 64) // 3,"
-                            " min(gpu.sms // max(launch.tiles, 1), launch.steps // 2, 64) // 3) *"
-                            " int(min(gpu.sms // max(launch.tiles, 1), launch.steps // 2, 64) >= 3)"
-                            " if min(gpu.sms // max(launch.tiles, 1), launch.steps // 2, 64) < 16 else 1)"
-                        ),
-                        (
-                            "max(fit(min((2 if (tile.n if launch.swap else tile.m) //"
-                            " ((1 if config.pingpong == 'yes' else 2) * 64) * (tile.m if launch.swap else tile.n) // 2"
-                            " <= 16 and (tile.n if launch.swap else tile.m) //"
-                            " ((1 if config.pingpong == 'yes' else 2) * 64) == 1 else 1) * gpu.sms //"
-                            " max(launch.tiles, 1), launch.steps // 2, 64),"
-                            " min((2 if (tile.n if launch.swap else tile.m) //"
-                            " ((1 if config.pingpong == 'yes' else 2) * 64) * (tile.m if launch.swap else tile.n) // 2"
-                            " <= 16 and (tile.n if launch.swap else tile.m) //"
-                            " ((1 if config.pingpong == 'yes' else 2) * 64) == 1 else 1) * gpu.sms //"
-                            " max(launch.tiles, 1), launch.steps // 2, 64)), 3 *"
-                            " fit(min((2 if (tile.n if launch.swap else tile.m) //"
-                            " ((1 if config.pingpong == 'yes' else 2) * 64) * (tile.m if launch.swap else tile.n) // 2"
-                            " <= 16 and (tile.n if launch.swap else tile.m) //"
-                            " ((1 if config.pingpong == 'yes' else 2) * 64) == 1 else 1) * gpu.sms //"
-                            " max(launch.tiles, 1), launch.steps // 2, 64) // 3,"
-                            " min((2 if (tile.n if launch.swap else tile.m) //"
-                            " ((1 if config.pingpong == 'yes' else 2) * 64) * (tile.m if launch.swap else tile.n) // 2"
-                            " <= 16 and (tile.n if launch.swap else tile.m) //"
-                            " ((1 if config.pingpong == 'yes' else 2) * 64) == 1 else 1) * gpu.sms //"
-                            " max(launch.tiles, 1), launch.steps // 2, 64) // 3) *"
-                            " int(min((2 if (tile.n if launch.swap else tile.m) //"
-                            " ((1 if config.pingpong == 'yes' else 2) * 64) * (tile.m if launch.swap else tile.n) // 2"
-                            " <= 16 and (tile.n if launch.swap else tile.m) //"
-                            " ((1 if config.pingpong == 'yes' else 2) * 64) == 1 else 1) * gpu.sms //"
-                            " max(launch.tiles, 1), launch.steps // 2, 64) >= 3)"
-                            " if min((2 if (tile.n if launch.swap else tile.m) //"
-                            " ((1 if config.pingpong == 'yes' else 2) * 64) * (tile.m if launch.swap else tile.n) // 2"
-                            " <= 16 and (tile.n if launch.swap else tile.m) //"
-                            " ((1 if config.pingpong == 'yes' else 2) * 64) == 1 else 1) * gpu.sms //"
-                            " max(launch.tiles, 1), launch.steps // 2, 64) < 16 else 1)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "grid",
-                    ("persistent", "paired"),
-                    (
-                        "'paired' if (tile.n if launch.swap else tile.m) //"
-                        " ((1 if config.pingpong == 'yes' else 2) * 64) * (tile.m if launch.swap else tile.n) // 2 <="
-                        " 16 and (tile.n if launch.swap else tile.m) // ((1 if config.pingpong == 'yes' else 2) * 64)"
-                        " == 1 and split.k * launch.tiles > gpu.sms else 'persistent'"
-                    ),
-                ),
-                runtime.Knob(
-                    "unroll",
-                    (1, 2),
-                    (
-                        "2 if (tile.m if launch.swap else tile.n) < 256"
-                        " and (tile.n if launch.swap else tile.m) // ((1 if config.pingpong == 'yes' else 2) * 64) *"
-                        " launch.resident == 1 else 1"
-                    ),
-                ),
-                runtime.Knob(
-                    "pieces",
-                    (1, 2, 4),
-                    (
-                        "min(1 if (hopper.room - 128 * (hopper.main + min(hopper.rest, hopper.main)) * 2) //"
-                        " launch.stage_bytes >= min((hopper.room - 128 *"
-                        " (min(hopper.main, hopper.main // 4) + min(hopper.rest, hopper.main // 4)) * 2) //"
-                        " launch.stage_bytes, 5, launch.steps + 1) else 2"
-                        " if (hopper.room - 128 * (min(hopper.main, hopper.main // 2) +"
-                        " min(hopper.rest, hopper.main // 2)) * 2) // launch.stage_bytes >="
-                        " min((hopper.room - 128 * (min(hopper.main, hopper.main // 4) +"
-                        " min(hopper.rest, hopper.main // 4)) * 2) // launch.stage_bytes, 5, launch.steps + 1)"
-                        " else 4, max(hopper.main // (32 if launch.width % 16 == 0 or launch.swap else 64), 1))"
-                    ),
-                ),
-                runtime.Knob(
-                    "stages",
-                    (2, 3, 4, 5, 6, 7, 8),
-                    "max((hopper.room - launch.result_bytes) // launch.stage_bytes, 2)",
-                ),
-                runtime.Knob("group", (1, 4, 8, 16), "8"),
-                runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.pdl else 'none'"),
-            ),
-            estimate=(
-                "0.0 + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy * float(M * K) * 2.0 /"
-                " rate.memory if config.operands == 'aligned'"
-                " and not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or folded2.x == 1"
-                " and stride1.x * bytes.x % 16 == 0)) else 0.0) +"
-                " (fitted.gemm_launch_cycles / rate.clock +"
-                " overlapped((fitted.gemm_hopper_start_cycles +"
-                " (estimate.gemm.turns - fitted.gemm_hopper_idle *"
-                " (estimate.gemm.turns - estimate.gemm.tiles * float(split.k) / float(gpu.sms))) * estimate.gemm.tile)"
-                " / rate.clock, fitted.gemm_hopper_memory *"
-                " (0.0 + 1.0 * float(M * K * 2) + 1.0 * float(min(N * K, N * (K / 2))) +"
-                " (1.0 * float(estimate.part0) if given.zero else 0.0) + 1.0 * float(estimate.part0 * 2) + 1.0 *"
-                " float(M * N * 2)) / rate.memory)) +"
-                " (fitted.gemm_merge_cycles / rate.clock + fitted.gemm_partial_traffic *"
-                " float(4 * split.k * launch.batches * launch.height * launch.width) / rate.l2 if split.k > 1 else 0.0)"
-            ),
-            terms=(
-                ("aligned.x_aligned", "True"),
-                ("bytes.x_aligned", "2"),
-                ("stride2.x_aligned", "cdiv(K, 16) * 16 if M > 1 else 0"),
-                ("stride1.x_aligned", "1 if cdiv(K, 16) * 16 > 1 else 0"),
-                (
-                    "operands.aligned.x",
-                    (
-                        "1 if config.operands == 'aligned'"
-                        " and not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0"
-                        " or folded2.x == 1 and stride1.x * bytes.x % 16 == 0)) else aligned.x"
-                    ),
-                ),
-                (
-                    "operands.span.x",
-                    (
-                        "M * cdiv(K, 16) * 16 if config.operands == 'aligned'"
-                        " and not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0"
-                        " or folded2.x == 1 and stride1.x * bytes.x % 16 == 0)) else span.x"
-                    ),
-                ),
-                (
-                    "operands.folded2.x",
-                    (
-                        "(cdiv(K, 16) * 16 if M > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0"
-                        " or folded2.x == 1 and stride1.x * bytes.x % 16 == 0)) else folded2.x"
-                    ),
-                ),
-                (
-                    "operands.stride1.x",
-                    (
-                        "(1 if cdiv(K, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0"
-                        " or folded2.x == 1 and stride1.x * bytes.x % 16 == 0)) else stride1.x"
-                    ),
-                ),
-                ("launch.swap", "config.swap == 'yes'"),
-                ("launch.resident", "2 if config.grid == 'paired' else 1"),
-                ("launch.height", "M"),
-                ("launch.width", "N"),
-                ("launch.length", "K"),
-                ("launch.batches", "1"),
-                ("launch.bytes", "2"),
-                ("launch.tiles", "tiles(M, tile.m) * tiles(N, tile.n)"),
-                ("launch.steps", "cdiv(launch.length, tile.k)"),
-                ("launch.column_tiles", "tiles(launch.width, tile.n)"),
-                (
-                    "hopper.main",
-                    (
-                        "fit(tile.m if launch.swap else tile.n, tile.m if launch.swap else tile.n)"
-                        " if (tile.m if launch.swap else tile.n) > 0 else 0"
-                    ),
-                ),
-                (
-                    "hopper.rest",
-                    (
-                        "fit((tile.m if launch.swap else tile.n) - hopper.main, (tile.m if launch.swap else tile.n) -"
-                        " hopper.main) if (tile.m if launch.swap else tile.n) - hopper.main > 0 else 0"
-                    ),
-                ),
-                (
-                    "hopper.rest_2",
-                    (
-                        "fit((tile.m if launch.swap else tile.n) - hopper.main - hopper.rest,"
-                        " (tile.m if launch.swap else tile.n) - hopper.main - hopper.rest)"
-                        " if (tile.m if launch.swap else tile.n) - hopper.main - hopper.rest > 0 else 0"
-                    ),
-                ),
-                (
-                    "hopper.rest_3",
-                    (
-                        "fit((tile.m if launch.swap else tile.n) - hopper.main - hopper.rest - hopper.rest_2,"
-                        " (tile.m if launch.swap else tile.n) - hopper.main - hopper.rest - hopper.rest_2)"
-                        " if (tile.m if launch.swap else tile.n) - hopper.main - hopper.rest - hopper.rest_2 > 0 else 0"
-                    ),
-                ),
-                (
-                    "hopper.is_joined",
-                    (
-                        "gpu.joins_tiles and 1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) + min(hopper.rest_3, 1) >"
-                        " 1 and tile.k * launch.bytes == 128"
-                        " and not (launch.swap and gpu.tma and operands.folded2.x == 1 or not launch.swap"
-                        " and gpu.tma and stride2.w == 1)"
-                    ),
-                ),
-                (
-                    "hopper.is_eager",
-                    (
-                        "(tile.n if launch.swap else tile.m) // ((1 if config.pingpong == 'yes' else 2) * 64) *"
-                        " (tile.m if launch.swap else tile.n) // 2 + config.unroll *"
-                        " ((tile.n if launch.swap else tile.m) // ((1 if config.pingpong == 'yes' else 2) * 64) *"
-                        " (tile.m if launch.swap else tile.n) // 2) <= 192"
-                    ),
-                ),
-                (
-                    "hopper.registers",
-                    (
-                        "(tile.n if launch.swap else tile.m) // ((1 if config.pingpong == 'yes' else 2) * 64) *"
-                        " (tile.m if launch.swap else tile.n) // 2 +"
-                        " min((tile.n if launch.swap else tile.m) // ((1 if config.pingpong == 'yes' else 2) * 64) *"
-                        " config.unroll, 2) * tile.k // 4"
-                    ),
-                ),
-                ("launch.stage_bytes", "tile.m * tile.k * 2 + tile.n * (tile.k // 2)"),
-                ("hopper.room", "gpu.shared_bytes // launch.resident - (3072 + 1024 * (launch.resident - 1))"),
-                (
-                    "launch.result_bytes",
-                    (
-                        "128 * (min(hopper.main, hopper.main // config.pieces) +"
-                        " min(hopper.rest, hopper.main // config.pieces)) * 2"
-                    ),
-                ),
-                ("estimate.gemm.tiles", "float(tiles(M, tile.m) * tiles(N, tile.n))"),
-                ("estimate.gemm.turns", "ceil(estimate.gemm.tiles * float(split.k) / float(gpu.sms))"),
-                ("estimate.gemm.occupancy", "min(estimate.gemm.turns, float(launch.resident))"),
-                ("estimate.gemm.steps", "cdiv(cdiv(K, tile.k), split.k)"),
-                (
-                    "estimate.gemm.multiplying",
-                    (
-                        "estimate.gemm.steps * float((tile.n if launch.swap else tile.m) *"
-                        " (max(tile.m if launch.swap else tile.n, 32 + (tile.m if launch.swap else tile.n) // 2)"
-                        " if hopper.is_joined > 0 else (max(hopper.main, 32 + hopper.main // 2)"
-                        " if hopper.main > 0 else 0) + (max(hopper.rest, 32 + hopper.rest // 2)"
-                        " if hopper.rest > 0 else 0) + (max(hopper.rest_2, 32 + hopper.rest_2 // 2)"
-                        " if hopper.rest_2 > 0 else 0) + (max(hopper.rest_3, 32 + hopper.rest_3 // 2)"
-                        " if hopper.rest_3 > 0 else 0))) * (0.0 + float(tile.k * 2) / rate.mma)"
-                    ),
-                ),
-                ("estimate.gemm.narrow", "0"),
-                (
-                    "estimate.gemm.loading",
-                    (
-                        "estimate.gemm.steps * (fitted.gemm_hopper_word_row * float(tile.n) +"
-                        " fitted.gemm_hopper_zero_fill * float(max(tile.m - M, 0)) * float(tile.k) *"
-                        " float(launch.bytes) + fitted.gemm_hopper_load * float(launch.stage_bytes) *"
-                        " min(estimate.gemm.tiles * float(split.k), float(gpu.sms)) * rate.clock / rate.l2 +"
-                        " (0.0 + fitted.gemm_hopper_gather * float(tile.m * tile.k) * float(launch.bytes) * 0.0 +"
-                        " fitted.gemm_hopper_gather * float(tile.n * tile.k) * float(launch.bytes) * 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.gemm.computing",
-                    (
-                        "estimate.gemm.steps * (0.0 + float(tile.n * tile.k) * (fitted.gemm_hopper_unpack + 0.0) /"
-                        " rate.lanes) + 0.0"
-                    ),
-                ),
-                (
-                    "estimate.gemm.fetching",
-                    (
-                        "estimate.gemm.steps * fitted.gemm_hopper_latency_cycles /"
-                        " (estimate.gemm.occupancy * float(config.stages - 1))"
-                    ),
-                ),
-                (
-                    "estimate.gemm.tile",
-                    (
-                        "overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying +"
-                        " fitted.gemm_hopper_load_power * estimate.gemm.loading + fitted.gemm_hopper_contention *"
-                        " estimate.gemm.computing, estimate.gemm.loading, estimate.gemm.computing,"
-                        " ((estimate.gemm.multiplying + estimate.gemm.computing) /"
-                        " (1.0 if config.pingpong == 'yes' else 2.0) + estimate.gemm.steps *"
-                        " (fitted.gemm_hopper_step_cycles + fitted.gemm_hopper_wait_cycles *"
-                        " (1.0 / float(config.unroll)))) / estimate.gemm.occupancy, estimate.gemm.steps *"
-                        " fitted.gemm_hopper_gather_cycles * 0.0, estimate.gemm.fetching) +"
-                        " ((2.0 * (fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy +"
-                        " (fitted.gemm_hopper_partials * (float(tile.m * tile.n) *"
-                        " (4.0 * fitted.gemm_store * 1.0 if split.k > 1"
-                        " else 0.0 / rate.lanes + (0.0 + (fitted.gemm_store * 2.0 +"
-                        " (0.0 if gpu.tma and N * bytes.y % 16 == 0 and aligned.y and stride1.y == 1 and N > 0"
-                        " and describable(M, folded2.y, bytes.y) or aligned.y"
-                        " and (stride1.y == 1 and N % 16 == 0 and folded2.y % 16 == 0 or folded2.y == 1"
-                        " and M % 16 == 0 and stride1.y % 16 == 0)"
-                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(N, 16) if stride1.y == 1 else 16 if folded2.y == 1 else 1)) / 2.0))))"
-                        " if split.k > 1 else float((tile.n if launch.swap else tile.m) *"
-                        " (config.pieces + 1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) + min(hopper.rest_3, 1) -"
-                        " 1)) / 128.0 * fitted.gemm_hopper_piece_cycles + fitted.gemm_hopper_epilogue *"
-                        " (float(tile.m * tile.n) * (4.0 * fitted.gemm_store * 1.0 if split.k > 1"
-                        " else 0.0 / rate.lanes + (0.0 + (fitted.gemm_store * 2.0 +"
-                        " (0.0 if gpu.tma and N * bytes.y % 16 == 0 and aligned.y and stride1.y == 1 and N > 0"
-                        " and describable(M, folded2.y, bytes.y) or aligned.y"
-                        " and (stride1.y == 1 and N % 16 == 0 and folded2.y % 16 == 0 or folded2.y == 1"
-                        " and M % 16 == 0 and stride1.y % 16 == 0)"
-                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(N, 16) if stride1.y == 1 else 16 if folded2.y == 1 else 1)) / 2.0)))) +"
-                        " max(fitted.gemm_hopper_pointers * 0.0 *"
-                        " min(estimate.gemm.tiles * float(split.k), float(gpu.sms)) * rate.clock / rate.memory -"
-                        " overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying +"
-                        " fitted.gemm_hopper_load_power * estimate.gemm.loading + fitted.gemm_hopper_contention *"
-                        " estimate.gemm.computing, estimate.gemm.loading, estimate.gemm.computing,"
-                        " ((estimate.gemm.multiplying + estimate.gemm.computing) /"
-                        " (1.0 if config.pingpong == 'yes' else 2.0) + estimate.gemm.steps *"
-                        " (fitted.gemm_hopper_step_cycles + fitted.gemm_hopper_wait_cycles *"
-                        " (1.0 / float(config.unroll)))) / estimate.gemm.occupancy, estimate.gemm.steps *"
-                        " fitted.gemm_hopper_gather_cycles * 0.0, estimate.gemm.fetching), 0.0))) +"
-                        " (estimate.gemm.turns - 1.0) * max(fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy +"
-                        " (fitted.gemm_hopper_partials * (float(tile.m * tile.n) *"
-                        " (4.0 * fitted.gemm_store * 1.0 if split.k > 1"
-                        " else 0.0 / rate.lanes + (0.0 + (fitted.gemm_store * 2.0 +"
-                        " (0.0 if gpu.tma and N * bytes.y % 16 == 0 and aligned.y and stride1.y == 1 and N > 0"
-                        " and describable(M, folded2.y, bytes.y) or aligned.y"
-                        " and (stride1.y == 1 and N % 16 == 0 and folded2.y % 16 == 0 or folded2.y == 1"
-                        " and M % 16 == 0 and stride1.y % 16 == 0)"
-                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(N, 16) if stride1.y == 1 else 16 if folded2.y == 1 else 1)) / 2.0))))"
-                        " if split.k > 1 else float((tile.n if launch.swap else tile.m) *"
-                        " (config.pieces + 1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) + min(hopper.rest_3, 1) -"
-                        " 1)) / 128.0 * fitted.gemm_hopper_piece_cycles + fitted.gemm_hopper_epilogue *"
-                        " (float(tile.m * tile.n) * (4.0 * fitted.gemm_store * 1.0 if split.k > 1"
-                        " else 0.0 / rate.lanes + (0.0 + (fitted.gemm_store * 2.0 +"
-                        " (0.0 if gpu.tma and N * bytes.y % 16 == 0 and aligned.y and stride1.y == 1 and N > 0"
-                        " and describable(M, folded2.y, bytes.y) or aligned.y"
-                        " and (stride1.y == 1 and N % 16 == 0 and folded2.y % 16 == 0 or folded2.y == 1"
-                        " and M % 16 == 0 and stride1.y % 16 == 0)"
-                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(N, 16) if stride1.y == 1 else 16 if folded2.y == 1 else 1)) / 2.0)))) +"
-                        " max(fitted.gemm_hopper_pointers * 0.0 *"
-                        " min(estimate.gemm.tiles * float(split.k), float(gpu.sms)) * rate.clock / rate.memory -"
-                        " overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying +"
-                        " fitted.gemm_hopper_load_power * estimate.gemm.loading + fitted.gemm_hopper_contention *"
-                        " estimate.gemm.computing, estimate.gemm.loading, estimate.gemm.computing,"
-                        " ((estimate.gemm.multiplying + estimate.gemm.computing) /"
-                        " (1.0 if config.pingpong == 'yes' else 2.0) + estimate.gemm.steps *"
-                        " (fitted.gemm_hopper_step_cycles + fitted.gemm_hopper_wait_cycles *"
-                        " (1.0 / float(config.unroll)))) / estimate.gemm.occupancy, estimate.gemm.steps *"
-                        " fitted.gemm_hopper_gather_cycles * 0.0, estimate.gemm.fetching), 0.0)) -"
-                        " overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying +"
-                        " fitted.gemm_hopper_load_power * estimate.gemm.loading + fitted.gemm_hopper_contention *"
-                        " estimate.gemm.computing, estimate.gemm.loading, estimate.gemm.computing,"
-                        " ((estimate.gemm.multiplying + estimate.gemm.computing) /"
-                        " (1.0 if config.pingpong == 'yes' else 2.0) + estimate.gemm.steps *"
-                        " (fitted.gemm_hopper_step_cycles + fitted.gemm_hopper_wait_cycles *"
-                        " (1.0 / float(config.unroll)))) / estimate.gemm.occupancy, estimate.gemm.steps *"
-                        " fitted.gemm_hopper_gather_cycles * 0.0, estimate.gemm.fetching) / 2.0, 0.0)) /"
-                        " estimate.gemm.turns if config.pingpong == 'yes'"
-                        " else fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy +"
-                        " (fitted.gemm_hopper_partials * (float(tile.m * tile.n) *"
-                        " (4.0 * fitted.gemm_store * 1.0 if split.k > 1"
-                        " else 0.0 / rate.lanes + (0.0 + (fitted.gemm_store * 2.0 +"
-                        " (0.0 if gpu.tma and N * bytes.y % 16 == 0 and aligned.y and stride1.y == 1 and N > 0"
-                        " and describable(M, folded2.y, bytes.y) or aligned.y"
-                        " and (stride1.y == 1 and N % 16 == 0 and folded2.y % 16 == 0 or folded2.y == 1"
-                        " and M % 16 == 0 and stride1.y % 16 == 0)"
-                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(N, 16) if stride1.y == 1 else 16 if folded2.y == 1 else 1)) / 2.0))))"
-                        " if split.k > 1 else float((tile.n if launch.swap else tile.m) *"
-                        " (config.pieces + 1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) + min(hopper.rest_3, 1) -"
-                        " 1)) / 128.0 * fitted.gemm_hopper_piece_cycles + fitted.gemm_hopper_epilogue *"
-                        " (float(tile.m * tile.n) * (4.0 * fitted.gemm_store * 1.0 if split.k > 1"
-                        " else 0.0 / rate.lanes + (0.0 + (fitted.gemm_store * 2.0 +"
-                        " (0.0 if gpu.tma and N * bytes.y % 16 == 0 and aligned.y and stride1.y == 1 and N > 0"
-                        " and describable(M, folded2.y, bytes.y) or aligned.y"
-                        " and (stride1.y == 1 and N % 16 == 0 and folded2.y % 16 == 0 or folded2.y == 1"
-                        " and M % 16 == 0 and stride1.y % 16 == 0)"
-                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(N, 16) if stride1.y == 1 else 16 if folded2.y == 1 else 1)) / 2.0)))) +"
-                        " max(fitted.gemm_hopper_pointers * 0.0 *"
-                        " min(estimate.gemm.tiles * float(split.k), float(gpu.sms)) * rate.clock / rate.memory -"
-                        " overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying +"
-                        " fitted.gemm_hopper_load_power * estimate.gemm.loading + fitted.gemm_hopper_contention *"
-                        " estimate.gemm.computing, estimate.gemm.loading, estimate.gemm.computing,"
-                        " ((estimate.gemm.multiplying + estimate.gemm.computing) /"
-                        " (1.0 if config.pingpong == 'yes' else 2.0) + estimate.gemm.steps *"
-                        " (fitted.gemm_hopper_step_cycles + fitted.gemm_hopper_wait_cycles *"
-                        " (1.0 / float(config.unroll)))) / estimate.gemm.occupancy, estimate.gemm.steps *"
-                        " fitted.gemm_hopper_gather_cycles * 0.0, estimate.gemm.fetching), 0.0)))"
-                    ),
-                ),
-                ("hopper.promotes", "False"),
-                ("estimate.part0", "min(N * K, K / Z * N)"),
-                ("fitted.planner_copy_launch", "2500.0"),
-                ("fitted.planner_copy", "1.25"),
-                ("fitted.gemm_launch_cycles", "2640.0"),
-                ("fitted.gemm_hopper_start_cycles", "2630.0"),
-                ("fitted.gemm_hopper_idle", "0.162"),
-                ("fitted.gemm_hopper_memory", "1.18"),
-                ("fitted.gemm_merge_cycles", "1520.0"),
-                ("fitted.gemm_partial_traffic", "1.79"),
-                ("fitted.gemm_hopper_word_row", "2.52"),
-                ("fitted.gemm_hopper_zero_fill", "0.0511"),
-                ("fitted.gemm_hopper_load", "0.301"),
-                ("fitted.gemm_hopper_gather", "0.0143"),
-                ("fitted.gemm_hopper_unpack", "5.25"),
-                ("fitted.gemm_hopper_latency_cycles", "1480.0"),
-                ("fitted.gemm_hopper_steps", "1.03"),
-                ("fitted.gemm_hopper_load_power", "0.043"),
-                ("fitted.gemm_hopper_contention", "0.0922"),
-                ("fitted.gemm_hopper_step_cycles", "61.9"),
-                ("fitted.gemm_hopper_wait_cycles", "165.0"),
-                ("fitted.gemm_hopper_gather_cycles", "674.0"),
-                ("fitted.gemm_hopper_tile_cycles", "208.0"),
-                ("fitted.gemm_hopper_partials", "5.4"),
-                ("fitted.gemm_store", "0.0384"),
-                ("fitted.gemm_narrow_cycles", "0.0906"),
-                ("fitted.gemm_sector_cycles", "0.575"),
-                ("fitted.gemm_hopper_piece_cycles", "172.0"),
-                ("fitted.gemm_hopper_epilogue", "0.623"),
-                ("fitted.gemm_hopper_pointers", "0.929"),
-                ("invariance.batch", "M"),
-                ("invariance.is_requested", "False"),
-                ("invariance.columns", "N"),
-            ),
-            legal=(
-                "config.stages * launch.stage_bytes + launch.result_bytes <= hopper.room",
-                (
-                    "(tile.n if launch.swap else tile.m) == 128 or (tile.n if launch.swap else tile.m) == 256"
-                    " or config.pingpong == 'yes' and (tile.n if launch.swap else tile.m) == 64"
-                ),
-                "config.stages > config.unroll",
-                "hopper.is_joined > 0 or hopper.main + hopper.rest == (tile.m if launch.swap else tile.n)",
-                "launch.resident == 1 or hopper.main <= 64",
-                "hopper.registers <= (80 if launch.resident > 1 else 208)",
-                (
-                    "(tile.n if launch.swap else tile.m) // ((1 if config.pingpong == 'yes' else 2) * 64) *"
-                    " (tile.m if launch.swap else tile.n) // 2 <= 192"
-                ),
-                "tile.k * launch.bytes >= 128",
-                "hopper.main >= 32 * (config.pieces - 1)",
-                (
-                    "(((tile.n if launch.swap else tile.m) if not launch.swap"
-                    " else min((tile.m if launch.swap else tile.n) & -(tile.m if launch.swap else tile.n),"
-                    " hopper.main)) if gpu.tma and operands.folded2.x == 1 else tile.k) * 2 >= 32"
-                ),
-                (
-                    "(((tile.n if launch.swap else tile.m) if launch.swap"
-                    " else min((tile.m if launch.swap else tile.n) & -(tile.m if launch.swap else tile.n),"
-                    " hopper.main)) if gpu.tma and stride2.w == 1 else tile.k // 2) >= 32"
-                ),
-                (
-                    "(64 if launch.swap else min((tile.m if launch.swap else tile.n) &"
-                    " -(tile.m if launch.swap else tile.n), hopper.main, hopper.main // config.pieces)) * 2 >= 32"
-                ),
-                (
-                    "gpu.capability == 90 and gpu.tma and operands.aligned.x"
-                    " and (operands.folded2.x if operands.folded2.x == 1 else operands.stride1.x) == 1"
-                    " and (M if operands.folded2.x == 1 else K) > 0"
-                    " and describable(K if operands.folded2.x == 1 else M, operands.stride1.x"
-                    " if operands.folded2.x == 1 else operands.folded2.x, bytes.x) and aligned.w"
-                    " and (stride2.w if stride2.w == 1 else stride1.w) == 1"
-                    " and (N if stride2.w == 1 else K / 2) > 0"
-                    " and describable(K / 2 if stride2.w == 1 else N, stride1.w if stride2.w == 1"
-                    " else stride2.w, bytes.w)"
-                ),
-            ),
-            sensible=(
-                "tile.m < 2 * max(launch.height, 8 if launch.swap else 128)",
-                (
-                    "(tile.m if launch.swap else tile.n) >= min(launch.height if launch.swap else launch.width, 64)"
-                    " or launch.tiles <= 2 * gpu.sms"
-                ),
-                "split.k == 1 or split.k <= launch.steps // 2 and split.k * launch.tiles <= 4 * gpu.sms",
-                "config.pieces == 1 or hopper.main >= 32 * config.pieces",
-                (
-                    "config.operands == 'given' or not"
-                    " (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or folded2.x == 1"
-                    " and stride1.x * bytes.x % 16 == 0))"
-                ),
-            ),
-            scratch=(
-                runtime.Tensor(
-                    "x_aligned",
-                    "T",
-                    ("M", "cdiv(K, 16) * 16"),
-                    role="scratch",
-                    exists=(
-                        "config.operands == 'aligned' and not"
-                        " (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or folded2.x == 1"
-                        " and stride1.x * bytes.x % 16 == 0))"
-                    ),
-                    strides=("cdiv(K, 16) * 16", "1"),
-                    otherwise="x",
-                ),
-                runtime.Tensor("partial", "f32", ("1", "split.k", "M", "N"), role="scratch", exists="split.k > 1"),
-            ),
-            launches=(
-                runtime.Launch(
-                    "int4_linear_product_align",
-                    programs=(
-                        "tiles(M, fit(M, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64))) *"
-                        " tiles(cdiv(K, 16) * 16, fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64))"
-                        " if config.operands == 'aligned'"
-                        " and not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0"
-                        " or folded2.x == 1 and stride1.x * bytes.x % 16 == 0)) else 0"
-                    ),
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("x", "x_aligned"),
-                    scalars=(),
-                    values=(
-                        "tiles(cdiv(K, 16) * 16, fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64))",
-                        "K",
-                        "M",
-                        "dtype(call.int)",
-                        "fit(M, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64))",
-                        "fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64)",
-                        (
-                            "0 if stride1.x == 1 and stride1.x_aligned == 1 and cdiv(K, 16) * 16 > 0"
-                            " and cdiv(K, 16) * 16 % 2 == 1"
-                            " else gcd(16, cdiv(K, 16) * 16, folded2.x, stride2.x_aligned)"
-                            " if gcd(16, cdiv(K, 16) * 16, folded2.x, stride2.x_aligned) < 16 else 1"
-                        ),
-                        "divides(fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64), cdiv(K, 16) * 16)",
-                        "config.overlap",
-                        "gpu.sms * 16",
-                        "cdiv(fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64), 16)",
-                    ),
-                ),
-                runtime.Launch(
-                    "int4_linear_hopper",
-                    programs=(
-                        "cdiv(split.k * launch.tiles, max(cdiv(split.k * launch.tiles, launch.resident * gpu.sms), 1))"
-                    ),
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("x_aligned", "w", "scale", "zero", "y", "partial"),
-                    scalars=(),
-                    values=(
-                        "K",
-                        "N",
-                        "split.k",
-                        "tiles(M, tile.m)",
-                        "tiles(N, tile.n)",
-                        "M",
-                        "dtype(T)",
-                        "config.stages",
-                        "hopper.main",
-                        "hopper.rest",
-                        "hopper.rest_2",
-                        "hopper.rest_3",
-                        "1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) + min(hopper.rest_3, 1)",
-                        "tile.k",
-                        "gpu.tma and operands.folded2.x == 1",
-                        "hopper.is_joined > 0",
-                        "tile.n",
-                        "gpu.tma and stride2.w == 1",
-                        "config.pingpong == 'yes'",
-                        "'early' if config.overlap == 'late' and split.k > 1 else config.overlap",
-                        "104 if launch.resident > 1 else 232",
-                        "dtype(call.int)",
-                        "split.k > 1",
-                        "config.group",
-                        "gpu.tma and not (gpu.tma and operands.folded2.x == 1)",
-                        "tile.m",
-                        "given.zero",
-                        "max(tile.k // ((tile.k | Z) & -(tile.k | Z)), min(0, tile.k // 16))",
-                        "Z",
-                        "Z",
-                        "min(hopper.main, hopper.main // config.pieces)",
-                        "min(hopper.rest, hopper.main // config.pieces)",
-                        "min(hopper.rest_2, hopper.main // config.pieces)",
-                        "min(hopper.rest_3, hopper.main // config.pieces)",
-                        "(tile.n if launch.swap else tile.m) // ((1 if config.pingpong == 'yes' else 2) * 64)",
-                        "config.unroll",
-                        "divides(tile.k, K)",
-                        "gpu.capability >= 80",
-                    ),
-                    descriptors=(
-                        runtime.Descriptor(
-                            "x_aligned",
-                            when="((tile.n if launch.swap else tile.m) if not launch.swap else hopper.main) > 0",
-                            shape=("K if operands.folded2.x == 1 else M", "M if operands.folded2.x == 1 else K"),
-                            strides=(
-                                "operands.stride1.x if operands.folded2.x == 1 else operands.folded2.x",
-                                "operands.folded2.x if operands.folded2.x == 1 else operands.stride1.x",
-                            ),
-                            block=(
-                                (
-                                    "tile.k if operands.folded2.x == 1 else (tile.n if launch.swap else tile.m)"
-                                    " if not launch.swap else hopper.main"
-                                ),
-                                (
-                                    "((tile.n if launch.swap else tile.m) if not launch.swap else hopper.main)"
-                                    " if operands.folded2.x == 1 else tile.k"
-                                ),
-                            ),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "x_aligned",
-                            when="(0 if not launch.swap else hopper.rest) > 0",
-                            shape=("K if operands.folded2.x == 1 else M", "M if operands.folded2.x == 1 else K"),
-                            strides=(
-                                "operands.stride1.x if operands.folded2.x == 1 else operands.folded2.x",
-                                "operands.folded2.x if operands.folded2.x == 1 else operands.stride1.x",
-                            ),
-                            block=(
-                                "tile.k if operands.folded2.x == 1 else 0 if not launch.swap else hopper.rest",
-                                "(0 if not launch.swap else hopper.rest) if operands.folded2.x == 1 else tile.k",
-                            ),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "x_aligned",
-                            when="(0 if not launch.swap else hopper.rest_2) > 0",
-                            shape=("K if operands.folded2.x == 1 else M", "M if operands.folded2.x == 1 else K"),
-                            strides=(
-                                "operands.stride1.x if operands.folded2.x == 1 else operands.folded2.x",
-                                "operands.folded2.x if operands.folded2.x == 1 else operands.stride1.x",
-                            ),
-                            block=(
-                                "tile.k if operands.folded2.x == 1 else 0 if not launch.swap else hopper.rest_2",
-                                "(0 if not launch.swap else hopper.rest_2) if operands.folded2.x == 1 else tile.k",
-                            ),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "x_aligned",
-                            when="(0 if not launch.swap else hopper.rest_3) > 0",
-                            shape=("K if operands.folded2.x == 1 else M", "M if operands.folded2.x == 1 else K"),
-                            strides=(
-                                "operands.stride1.x if operands.folded2.x == 1 else operands.folded2.x",
-                                "operands.folded2.x if operands.folded2.x == 1 else operands.stride1.x",
-                            ),
-                            block=(
-                                "tile.k if operands.folded2.x == 1 else 0 if not launch.swap else hopper.rest_3",
-                                "(0 if not launch.swap else hopper.rest_3) if operands.folded2.x == 1 else tile.k",
-                            ),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "w",
-                            when="((tile.n if launch.swap else tile.m) if launch.swap else hopper.main) > 0",
-                            shape=("K / 2 if stride2.w == 1 else N", "N if stride2.w == 1 else K / 2"),
-                            strides=(
-                                "stride1.w if stride2.w == 1 else stride2.w",
-                                "stride2.w if stride2.w == 1 else stride1.w",
-                            ),
-                            block=(
-                                (
-                                    "tile.k // 2 if stride2.w == 1 else (tile.n if launch.swap else tile.m)"
-                                    " if launch.swap else hopper.main"
-                                ),
-                                (
-                                    "((tile.n if launch.swap else tile.m) if launch.swap else hopper.main)"
-                                    " if stride2.w == 1 else tile.k // 2"
-                                ),
-                            ),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "y",
-                            when=(
-                                "split.k == 1 and min(hopper.main, hopper.main // config.pieces) > 0"
-                                " and N * bytes.y % 16 == 0 and aligned.y and stride1.y == 1 and N > 0"
-                                " and describable(M, folded2.y, bytes.y)"
-                            ),
-                            shape=("M", "N"),
-                            strides=("folded2.y", "stride1.y"),
-                            block=(
-                                "min(hopper.main, hopper.main // config.pieces) if launch.swap else 64",
-                                "64 if launch.swap else min(hopper.main, hopper.main // config.pieces)",
-                            ),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "y",
-                            when=(
-                                "split.k == 1 and min(hopper.rest, hopper.main // config.pieces) > 0"
-                                " and N * bytes.y % 16 == 0 and aligned.y and stride1.y == 1 and N > 0"
-                                " and describable(M, folded2.y, bytes.y)"
-                            ),
-                            shape=("M", "N"),
-                            strides=("folded2.y", "stride1.y"),
-                            block=(
-                                "min(hopper.rest, hopper.main // config.pieces) if launch.swap else 64",
-                                "64 if launch.swap else min(hopper.rest, hopper.main // config.pieces)",
-                            ),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "y",
-                            when=(
-                                "split.k == 1 and min(hopper.rest_2, hopper.main // config.pieces) > 0"
-                                " and N * bytes.y % 16 == 0 and aligned.y and stride1.y == 1 and N > 0"
-                                " and describable(M, folded2.y, bytes.y)"
-                            ),
-                            shape=("M", "N"),
-                            strides=("folded2.y", "stride1.y"),
-                            block=(
-                                "min(hopper.rest_2, hopper.main // config.pieces) if launch.swap else 64",
-                                "64 if launch.swap else min(hopper.rest_2, hopper.main // config.pieces)",
-                            ),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "y",
-                            when=(
-                                "split.k == 1 and min(hopper.rest_3, hopper.main // config.pieces) > 0"
-                                " and N * bytes.y % 16 == 0 and aligned.y and stride1.y == 1 and N > 0"
-                                " and describable(M, folded2.y, bytes.y)"
-                            ),
-                            shape=("M", "N"),
-                            strides=("folded2.y", "stride1.y"),
-                            block=(
-                                "min(hopper.rest_3, hopper.main // config.pieces) if launch.swap else 64",
-                                "64 if launch.swap else min(hopper.rest_3, hopper.main // config.pieces)",
-                            ),
-                            offset="0",
-                        ),
-                    ),
-                    options=(
-                        ("maxnreg", "80 if launch.resident > 1 else 168"),
-                    ),
-                ),
-                runtime.Launch(
-                    "int4_linear_hopper_merge",
-                    programs="tiles(M, 4) * tiles(N, fit(launch.width, 128)) if split.k > 1 else 0",
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("y", "partial"),
-                    scalars=(),
-                    values=(
-                        "N", "tiles(M, 4)", "tiles(N, fit(launch.width, 128))", "M", "split.k", "dtype(call.int)",
-                        "config.overlap", "4", "fit(launch.width, 128)", "dtype(T)",
-                    ),
-                ),
-            ),
-            is_portable=False,
-        ),
-        runtime.Variant(
-            name="staged_operands_product",
-            digest="fc10f17ad13a",
-            applies="N * K <= 16 * max(M * K + N * (K / 2) + K / Z * N + M * N, 262144)",
-            preferred="True",
-            knobs=(
-                runtime.Knob(
-                    "tile.k_1",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(K, min(gpu.tile, max(512, N * K // (2 * gpu.sms)), 64))",
-                    alternatives=(
-                        (
-                            "fit(K, min(gpu.tile, max(512, N * K // (2 * gpu.sms)), 64"
-                            " if 8 * K >= 448 * cdiv(K, 64) else 32 if 8 * K >= 224 * cdiv(K, 32) else 16)"
-                            " if 5 * K < 4 * fit(K, min(gpu.tile, max(512, N * K // (2 * gpu.sms)), 64)) *"
-                            " cdiv(K, fit(K, min(gpu.tile, max(512, N * K // (2 * gpu.sms)), 64)))"
-                            " else min(gpu.tile, max(512, N * K // (2 * gpu.sms)), 64))"
-                        ),
-                    ),
-                    group="_1",
-                ),
-                runtime.Knob(
-                    "cache_1",
-                    ("default", "stream", "bypass"),
-                    "'stream' if 0.0 + float(N * K * 2) <= rate.l2_bytes else 'default'",
-                    group="_1",
-                ),
-                runtime.Knob("order_1", ("inner", "outer"), "'inner'", group="_1"),
-                runtime.Knob(
-                    "tile.n_1",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(N, min(gpu.tile, max(512, N * K // (2 * gpu.sms))) // tile.k_1)",
-                    group="_1",
-                ),
-                runtime.Knob(
-                    "warps_1",
-                    (1, 2, 4, 8, 16, 32),
-                    "fit(16, max(launch.elements_1 // 512, min(launch.elements_1 // 128, 4)))",
-                    group="_1",
-                ),
-                runtime.Knob(
-                    "overlap_1",
-                    ("none", "late", "early", "prefetch"),
-                    (
-                        "('late' if cdiv(N, tile.n_1) * cdiv(K, tile.k_1) * tile.n_1 * tile.k_1 > 16384 * gpu.sms"
-                        " and cdiv(N, tile.n_1) * cdiv(K, tile.k_1) * tile.n_1 * tile.k_1 <= 32768 * gpu.sms"
-                        " else 'prefetch') if gpu.pdl else 'none'"
-                    ),
-                    group="_1",
-                ),
-                runtime.Knob(
-                    "operands",
-                    ("given", "aligned"),
-                    "'given'",
-                    alternatives=(
-                        (
-                            "'aligned' if not (aligned.x and"
-                            " (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or folded2.x == 1"
-                            " and stride1.x * bytes.x % 16 == 0)) else 'given'"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.m",
-                    (16, 32, 64, 128, 256),
-                    "max(fit(launch.height, 128), 16)",
-                    alternatives=(
-                        "max(fit(launch.height, 64), 16)",
-                        (
-                            "max(fit(launch.height, min(256 if launch.width <= 128 or launch.needs_work"
-                            " else 128, 256)), 16)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.n",
-                    (16, 32, 64, 128, 256),
-                    (
-                        "max(fit(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                        " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                        " tile.m, 256 if tile.m > 32 else 64)), 3 * launch.batches * cdiv(launch.height, tile.m) *"
-                        " launch.width // (2 * gpu.sms)),"
-                        " min(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                        " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                        " tile.m, 256 if tile.m > 32 else 64)), 128 if tile.m > 64 and not launch.needs_work"
-                        " and not launch.is_narrow else 64), 16)"
-                    ),
-                    alternatives=(
-                        (
-                            "max(fit(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                            " tile.m, 256 if tile.m > 32 else 64)),"
-                            " fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                            " tile.m, 256 if tile.m > 32 else 64))),"
-                            " min(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                            " tile.m, 256 if tile.m > 32 else 64)), 128 if tile.m > 64 and not launch.needs_work"
-                            " and not launch.is_narrow else 64), 16)"
-                        ),
-                        (
-                            "max(fit(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                            " tile.m, 256 if tile.m > 32 else 64)),"
-                            " fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                            " tile.m, 256 if tile.m > 32 else 64)) // 2),"
-                            " min(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                            " tile.m, 256 if tile.m > 32 else 64)), 128 if tile.m > 64 and not launch.needs_work"
-                            " and not launch.is_narrow else 64), 16)"
-                        ),
-                        (
-                            "max(fit(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                            " tile.m, 256 if tile.m > 32 else 64)),"
-                            " fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                            " tile.m, 256 if tile.m > 32 else 64)) // 4),"
-                            " min(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                            " tile.m, 256 if tile.m > 32 else 64)), 128 if tile.m > 64 and not launch.needs_work"
-                            " and not launch.is_narrow else 64), 16)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.k",
-                    (16, 32, 64, 128, 256, 512),
-                    (
-                        "max(fit(launch.length, min(min((128"
-                        " if tile.m * tile.n * max(launch.bytes // 2, 1) >="
-                        " (16384 if gpu.tma and operands.folded2.x == 1 else 8192) or gpu.shared_bytes <= 160000"
-                        " else 256) // launch.bytes, 32 if tile.m * tile.n >= 8192 else 64) if launch.is_narrow"
-                        " else (128 if tile.m * tile.n * max(launch.bytes // 2, 1) >="
-                        " (16384 if gpu.tma and operands.folded2.x == 1 else 8192) or gpu.shared_bytes <= 160000"
-                        " else 256) // launch.bytes, (gpu.shared_bytes - 16384) //"
-                        " (2 * (tile.m + tile.n) * launch.bytes))), 16)"
-                    ),
-                    alternatives=(
-                        (
-                            "256 if gpu.tma and gpu.shared_bytes > 160000 and not launch.needs_work"
-                            " and not launch.is_narrow and launch.bytes == 2 and tile.m == 16 and tile.n == 64"
-                            " and launch.length >= 2048 else"
-                            " max(fit(launch.length, min(min((128"
-                            " if tile.m * tile.n * max(launch.bytes // 2, 1) >="
-                            " (16384 if gpu.tma and operands.folded2.x == 1 else 8192)"
-                            " or gpu.shared_bytes <= 160000 else 256) // launch.bytes, 32"
-                            " if tile.m * tile.n >= 8192 else 64) if launch.is_narrow"
-                            " else (128 if tile.m * tile.n * max(launch.bytes // 2, 1) >="
-                            " (16384 if gpu.tma and operands.folded2.x == 1 else 8192)"
-                            " or gpu.shared_bytes <= 160000 else 256) // launch.bytes, (gpu.shared_bytes - 16384) //"
-                            " (2 * (tile.m + tile.n) * launch.bytes))), 16)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "split.k",
-                    (1, 2, 3, 4, 6, 8, 12, 16, 32, 64),
-                    (
-                        "max(fit(min(gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64),"
-                        " min(gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64)), 3 *"
-                        " fit(min(gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64) // 3,"
-                        " min(gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64) // 3) *"
-                        " int(min(gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64) >= 3)"
-                        " if min(gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64) < 16 else 1)"
-                    ),
-                    alternatives=(
-                        "1",
-                        (
-                            "max(fit(min((2 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
-                            " launch.steps // 4, 64), min((2 if launch.stage_bytes <= 16384 else 1) * gpu.sms //"
-                            " max(launch.tiles, 1), launch.steps // 4, 64)), 3 *"
-                            " fit(min((2 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
-                            " launch.steps // 4, 64) // 3, min((2 if launch.stage_bytes <= 16384 else 1) * gpu.sms //"
-                            " max(launch.tiles, 1), launch.steps // 4, 64) // 3) *"
-                            " int(min((2 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
-                            " launch.steps // 4, 64) >= 3) if"
-                            " min((2 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
-                            " launch.steps // 4, 64) < 16 else 1)"
-                        ),
-                        (
-                            "max(fit(min((4 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
-                            " launch.steps // 4, 64), min((4 if launch.stage_bytes <= 16384 else 1) * gpu.sms //"
-                            " max(launch.tiles, 1), launch.steps // 4, 64)), 3 *"
-                            " fit(min((4 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
-                            " launch.steps // 4, 64) // 3, min((4 if launch.stage_bytes <= 16384 else 1) * gpu.sms //"
-                            " max(launch.tiles, 1), launch.steps // 4, 64) // 3) *"
-                            " int(min((4 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
-                            " launch.steps // 4, 64) >= 3) if"
-                            " min((4 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
-                            " launch.steps // 4, 64) < 16 else 1)"
-                        ),
-                        (
-                            "max(fit(min((8 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
-                            " launch.steps // 4, 64), min((8 if launch.stage_bytes <= 16384 else 1) * gpu.sms //"
-                            " max(launch.tiles, 1), launch.steps // 4, 64)), 3 *"
-                            " fit(min((8 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
-                            " launch.steps // 4, 64) // 3, min((8 if launch.stage_bytes <= 16384 else 1) * gpu.sms //"
-                            " max(launch.tiles, 1), launch.steps // 4, 64) // 3) *"
-                            " int(min((8 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
-                            " launch.steps // 4, 64) >= 3) if"
-                            " min((8 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
-                            " launch.steps // 4, 64) < 16 else 1)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "warps",
-                    (2, 4, 8),
-                    (
-                        "8 if tile.m * tile.n * max(launch.bytes // 2, 1) >"
-                        " (16384 if gpu.shared_bytes > 160000 and gpu.tma else 8192)"
-                        " or launch.accumulators * tile.m * tile.n > 16384 or launch.is_narrow and tile.m > 64 else 4"
-                    ),
-                ),
-                runtime.Knob(
-                    "loads",
-                    ("pointers", "tma"),
-                    (
-                        "'tma' if gpu.tma and (tile.m > 32 and launch.height > 48 or gpu.tma"
-                        " and gpu.shared_bytes > 160000 and not launch.needs_work and not launch.is_narrow"
-                        " and launch.bytes == 2 and tile.m == 16 and tile.n == 64 and launch.length >= 2048"
-                        " and tile.k == 256 or not (operands.aligned.x"
-                        " and (operands.stride1.x == 1 and K % 8 == 0 and operands.folded2.x % 8 == 0"
-                        " or operands.folded2.x == 1 and M % 16 == 0 and operands.stride1.x % 16 == 0)"
-                        " and aligned.w_staged and (stride1.w_staged == 1 and K % 8 == 0"
-                        " and stride2.w_staged % 8 == 0 or stride2.w_staged == 1 and N % 16 == 0"
-                        " and stride1.w_staged % 16 == 0))) else 'pointers'"
-                    ),
-                ),
-                runtime.Knob(
-                    "swap",
-                    ("no", "yes"),
-                    "'yes' if gpu.capability == 90 and tile.n >= 64 and tile.m < 64 else 'no'",
-                ),
-                runtime.Knob(
-                    "grid",
-                    ("tiles", "persistent", "paired"),
-                    (
-                        "'persistent' if (1 if (split.k * launch.tiles > gpu.sms or tile.m * tile.n >= 32768"
-                        " and split.k == 1) and launch.tma and config.warps == 8 and not launch.is_narrow else 0)"
-                        " else 'tiles'"
-                    ),
-                ),
-                runtime.Knob(
-                    "pieces",
-                    (1, 2, 4),
-                    (
-                        "fit(tile.n // 16, min(launch.registers // 32, 4))"
-                        " if not (launch.tma and N * bytes.y % 16 == 0 and aligned.y and stride1.y == 1 and N > 0"
-                        " and describable(M, folded2.y, bytes.y) or aligned.y"
-                        " and (stride1.y == 1 and N % 16 == 0 and folded2.y % 16 == 0 or folded2.y == 1"
-                        " and M % 16 == 0 and stride1.y % 16 == 0)) and split.k == 1 else 2 if launch.resident"
-                        " and tile.n > 128 else 1"
-                    ),
-                ),
-                runtime.Knob(
-                    "stages",
-                    (1, 2, 3, 4, 5, 6, 7, 8),
-                    (
-                        "max(min((gpu.shared_bytes // (2 if 2 * (3 * launch.stage_bytes + launch.other_bytes) <="
-                        " gpu.shared_bytes and split.k * launch.tiles > gpu.sms and config.warps < 8"
-                        " and tile.m > 32 else 1) - launch.other_bytes) // launch.stage_bytes, 8 if tile.m > 32"
-                        " and split.k * launch.tiles <= gpu.sms or gpu.tma and gpu.shared_bytes > 160000"
-                        " and not launch.needs_work and not launch.is_narrow and launch.bytes == 2"
-                        " and tile.m == 16 and tile.n == 64 and launch.length >= 2048 and tile.k == 256 else 3"
-                        " if tile.m <= 32 and cdiv(split.k * launch.tiles, gpu.sms) == 3"
-                        " and launch.stage_bytes > 16384 else 4, launch.steps + 1), 1)"
-                    ),
-                ),
-                runtime.Knob("group", (1, 4, 8, 16), "8"),
-                runtime.Knob(
-                    "tail",
-                    ("whole", "halved"),
-                    "'whole'",
-                    alternatives=(
-                        (
-                            "'halved' if launch.full_waves > 0 and launch.tail_tiles > 0"
-                            " and launch.row_tiles * launch.tail_tiles <= gpu.sms and split.k == 1 and tile.m > 64"
-                            " and tile.n >= (128 if launch.swap else 64) and config.warps == 8 else 'whole'"
-                        ),
-                    ),
-                ),
-                runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.pdl else 'none'"),
-            ),
-            estimate=(
-                "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps_1)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + float(min(N * K, N * (K / 2))) +"
-                " (float(estimate.part0_1) if given.zero else 0.0) + float(estimate.part0_1 * 2) +"
-                " (0.0 + estimate.part1_1 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes *"
-                " (fitted.nest_l2_bypassed if config.cache_1 == 'bypass' else 1.0) / max(estimate.part1_1, 1.0),"
-                " 0.0))) / rate.memory, estimate.part19_1, estimate.part24_1,"
-                " (estimate.part25_1 * (estimate.part26_1 * fitted.nest_memory_latency + 0.0 *"
-                " fitted.nest_shuffle_latency + estimate.part23_1 *"
-                " max(float(config.warps_1) / 4.0, fitted.nest_instruction_latency) + estimate.part18_1) +"
-                " max(estimate.part25_1 * estimate.part26_1 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part27_1) + fitted.nest_not_overlapped *"
-                " (estimate.part19_1 + estimate.part24_1 + estimate.part27_1)) +"
-                " (0.0 + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy * float(M * K) * 2.0 /"
-                " rate.memory if config.operands == 'aligned'"
-                " and not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or folded2.x == 1"
-                " and stride1.x * bytes.x % 16 == 0)) else 0.0) +"
-                " (fitted.gemm_launch_cycles / rate.clock +"
-                " overlapped(float(cdiv(launch.row_tiles * launch.column_tiles * split.k, gpu.sms)) *"
-                " estimate.gemm.tile / rate.clock, fitted.gemm_memory *"
-                " (0.0 + 1.0 * float(M * K * 2) + 1.0 * float(N * K * 2) + 1.0 * float(M * N * 2)) / rate.memory)) +"
-                " ((fitted.gemm_launch_cycles + fitted.gemm_tail_share * estimate.gemm.tile) / rate.clock"
-                " if config.tail == 'halved' else 0.0) +"
-                " (fitted.gemm_merge_cycles / rate.clock + fitted.gemm_partial_traffic *"
-                " float(4 * split.k * launch.batches * launch.height * launch.width) / rate.l2 if split.k > 1"
-                " else 0.0))"
-            ),
-            terms=(
-                ("aligned.w_staged", "True"),
-                ("bytes.w_staged", "2"),
-                ("stride2.w_staged", "cdiv(K, 16) * 16 if N > 1 else 0"),
-                ("stride1.w_staged", "1 if K > 1 else 0"),
-                ("span.w_staged", "N * cdiv(K, 16) * 16"),
-                ("launch.elements_1", "tile.n_1 * tile.k_1"),
-                ("estimate.part0_1", "min(N * K, K / Z * N)"),
-                ("estimate.part1_1", "float(N * K * 2)"),
-                ("estimate.part2_1", "tiles(N, tile.n_1) * tiles(K, tile.k_1)"),
-                ("estimate.part3_1", "float(max(K, 1)) / float(cdiv(max(K, 1), tile.k_1))"),
-                ("estimate.part4_1", "float(max(N, 1)) / float(cdiv(max(N, 1), tile.n_1))"),
-                ("estimate.part5_1", "1.0 * estimate.part3_1 * estimate.part4_1 * 1.0"),
-                ("estimate.part6_1", "1.0 * estimate.part3_1 * estimate.part4_1 * 2.0"),
-                (
-                    "estimate.part7_1",
-                    (
-                        "min(min(1 if gcd(16, stride1.w, N) < 16 else gcd(16, stride1.w, N), 16)"
-                        " if stride2.w == 1 else 1, tile.n_1)"
-                    ),
-                ),
-                (
-                    "estimate.part8_1",
-                    "max(min(estimate.part7_1, tile.n_1 * tile.k_1 // (config.warps_1 * gpu.warp_size)), 1)",
-                ),
-                (
-                    "estimate.part9_1",
-                    "cdiv(tile.k_1, min(config.warps_1 * gpu.warp_size, cdiv(tile.k_1, estimate.part8_1)))",
-                ),
-                (
-                    "estimate.part10_1",
-                    (
-                        "estimate.part9_1 * cdiv(tile.n_1,"
-                        " min(tile.n_1, cdiv(config.warps_1 * gpu.warp_size * estimate.part8_1, tile.k_1)))"
-                    ),
-                ),
-                ("estimate.part11_1", "gcd(16, stride2.zero if given.zero else 0, N)"),
-                (
-                    "estimate.part12_1",
-                    "gcd(16, N, K, stride2.zero if given.zero else 0, stride2.scale, stride2.w_staged)",
-                ),
-                ("estimate.part13_1", "max(estimate.part12_1 if estimate.part12_1 < 16 else 1, 1)"),
-                (
-                    "estimate.part14_1",
-                    (
-                        "min(min(estimate.part13_1 if estimate.part11_1 < 16 else estimate.part11_1, 16)"
-                        " if stride1.zero == 1 else 1, tile.n_1)"
-                    ),
-                ),
-                (
-                    "estimate.part15_1",
-                    (
-                        "min(min(estimate.part13_1 if gcd(16, stride2.scale, N) < 16"
-                        " else gcd(16, stride2.scale, N), 16, 8) if stride1.scale == 1 else 1, tile.n_1)"
-                    ),
-                ),
-                (
-                    "estimate.part16_1",
-                    (
-                        "16.0 + (0.0 + (0.25 if estimate.part7_1 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part10_1) + ((0.25 if estimate.part14_1 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part10_1) if given.zero else 0.0) +"
-                        " (0.5 if estimate.part15_1 > 1 else fitted.nest_scalar_registers) * float(estimate.part10_1)"
-                        " + 0.0 + fitted.nest_registers * float(estimate.part10_1)) + 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part17_1",
-                    "min(min(estimate.part16_1, 255.0), rate.registers / float(config.warps_1 * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part18_1",
-                    (
-                        "(0.0 + 1.0 * (0.0 + estimate.part5_1 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part4_1 if stride2.w == 1 else 1.0),"
-                        " estimate.part3_1 / 4.0) * 1.0)) * 1.0 / 1.0 +"
-                        " (estimate.part5_1 * (1.0 + fitted.nest_load_run /"
-                        " (max(1.0, estimate.part4_1 if stride1.zero == 1 else 1.0) * 1.0)) if given.zero else 0.0) *"
-                        " 1.0 / 1.0 + estimate.part6_1 * (1.0 + fitted.nest_load_run /"
-                        " (max(1.0, estimate.part4_1 if stride1.scale == 1 else 1.0) * 2.0)) * 1.0 / 1.0 +"
-                        " estimate.part6_1 * (1.0 + fitted.nest_store_run /"
-                        " (max(max(1.0, estimate.part4_1 if stride2.w_staged == 1 else 1.0), estimate.part3_1 *"
-                        " (estimate.part4_1 if estimate.part3_1 >= float(stride2.w_staged) else 1.0)"
-                        " if stride1.w_staged == 1 else 1.0) * 2.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part16_1 - estimate.part17_1) * float(config.warps_1 * gpu.warp_size) * 1.0)) /"
-                        " fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part19_1", "float(cdiv(estimate.part2_1, gpu.sms)) * estimate.part18_1 / rate.clock"),
-                ("estimate.part20_1", "cdiv(tile.k_1 * tile.n_1, config.warps_1 * gpu.warp_size)"),
-                ("estimate.part21_1", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part10_1)"),
-                (
-                    "estimate.part22_1",
-                    (
-                        "max(min(min(estimate.part13_1 if gcd(16, stride1.w_staged, N) < 16"
-                        " else gcd(16, stride1.w_staged, N), 16, 8) if stride2.w_staged == 1 else 1, tile.n_1),"
-                        " min(min(estimate.part13_1 if gcd(16, stride2.w_staged, K) < 16"
-                        " else gcd(16, stride2.w_staged, K), 16, 8) if stride1.w_staged == 1 else 1, tile.k_1))"
-                    ),
-                ),
-                (
-                    "estimate.part23_1",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part9_1 * 25 + estimate.part10_1 *"
-                        " (8 + (1 if given.zero else 0))) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part10_1, estimate.part7_1)) / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part10_1, estimate.part14_1)) +"
-                        " (0.0 if min(estimate.part14_1, estimate.part20_1) == 0 else estimate.part21_1)) / 1.0"
-                        " if given.zero else 0.0) + (fitted.nest_access *"
-                        " float(cdiv(estimate.part10_1, estimate.part15_1)) +"
-                        " (0.0 if min(estimate.part15_1, estimate.part20_1) == 0 else estimate.part21_1)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part10_1, estimate.part22_1)) +"
-                        " (0.0 if min(estimate.part22_1, estimate.part20_1) == estimate.part8_1"
-                        " else estimate.part21_1)) / 1.0) + 0.0 + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part24_1",
-                    (
-                        "float(cdiv(estimate.part2_1, gpu.sms) * config.warps_1 * gpu.warp_size) * estimate.part23_1 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part25_1",
-                    (
-                        "max(float(cdiv(estimate.part2_1, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part17_1, rate.threads) /"
-                        " float(config.warps_1 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part5_1 + (estimate.part5_1 if given.zero else 0.0) +"
-                        " estimate.part6_1), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part26_1", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part27_1", "float(estimate.part2_1) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.nest_warp_start", "4.06"),
-                ("fitted.nest_dram", "1.08"),
-                ("fitted.nest_l2_share", "0.305"),
-                ("fitted.nest_l2_bypassed", "1.85"),
-                ("fitted.nest_memory_latency", "169.0"),
-                ("fitted.nest_shuffle_latency", "9.58"),
-                ("fitted.nest_instruction_latency", "2.87"),
-                ("fitted.nest_queueing", "126.0"),
-                ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.nest_scalar_registers", "1.6"),
-                ("fitted.nest_registers", "1.03"),
-                ("fitted.nest_load_run", "52.6"),
-                ("fitted.nest_store_run", "143.0"),
-                ("fitted.nest_spill_bytes", "5.32"),
-                ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_conversion", "8.58"),
-                ("fitted.nest_converted", "1.04"),
-                ("fitted.nest_prologue", "40.1"),
-                ("fitted.nest_issue", "0.414"),
-                ("fitted.nest_access", "7.56"),
-                ("fitted.nest_pipelined", "0.837"),
-                ("fitted.nest_dispatch", "1.96"),
-                ("aligned.x_aligned", "True"),
-                ("bytes.x_aligned", "2"),
-                ("stride2.x_aligned", "cdiv(K, 16) * 16 if M > 1 else 0"),
-                ("stride1.x_aligned", "1 if cdiv(K, 16) * 16 > 1 else 0"),
-                (
-                    "operands.aligned.x",
-                    (
-                        "1 if config.operands == 'aligned'"
-                        " and not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0"
-                        " or folded2.x == 1 and stride1.x * bytes.x % 16 == 0)) else aligned.x"
-                    ),
-                ),
-                (
-                    "operands.span.x",
-                    (
-                        "M * cdiv(K, 16) * 16 if config.operands == 'aligned'"
-                        " and not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0"
-                        " or folded2.x == 1 and stride1.x * bytes.x % 16 == 0)) else span.x"
-                    ),
-                ),
-                (
-                    "operands.folded2.x",
-                    (
-                        "(cdiv(K, 16) * 16 if M > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0"
-                        " or folded2.x == 1 and stride1.x * bytes.x % 16 == 0)) else folded2.x"
-                    ),
-                ),
-                (
-                    "operands.stride1.x",
-                    (
-                        "(1 if cdiv(K, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0"
-                        " or folded2.x == 1 and stride1.x * bytes.x % 16 == 0)) else stride1.x"
-                    ),
-                ),
-                ("launch.tma", "config.loads == 'tma'"),
-                ("launch.swap", "config.swap == 'yes'"),
-                ("launch.resident", "0 if config.grid == 'tiles' else 1 if config.grid == 'persistent' else 2"),
-                ("launch.height", "M"),
-                ("launch.width", "N"),
-                ("launch.length", "K"),
-                ("launch.batches", "1"),
-                ("launch.bytes", "2"),
-                ("launch.needs_work", "False"),
-                (
-                    "launch.is_narrow",
-                    (
-                        "not (gpu.tma and operands.aligned.x"
-                        " and (operands.folded2.x if operands.folded2.x == 1 else operands.stride1.x) == 1"
-                        " and (M if operands.folded2.x == 1 else K) > 0"
-                        " and describable(K if operands.folded2.x == 1 else M, operands.stride1.x"
-                        " if operands.folded2.x == 1 else operands.folded2.x, bytes.x) or operands.aligned.x"
-                        " and (operands.stride1.x == 1 and K % 8 == 0 and operands.folded2.x % 8 == 0"
-                        " or operands.folded2.x == 1 and M % 16 == 0 and operands.stride1.x % 16 == 0))"
-                        " and K == launch.length or not (gpu.tma and aligned.w_staged"
-                        " and (stride2.w_staged if stride2.w_staged == 1 else stride1.w_staged) == 1"
-                        " and (N if stride2.w_staged == 1 else K) > 0"
-                        " and describable(K if stride2.w_staged == 1 else N, stride1.w_staged"
-                        " if stride2.w_staged == 1 else stride2.w_staged, bytes.w_staged) or aligned.w_staged"
-                        " and (stride1.w_staged == 1 and K % 8 == 0 and stride2.w_staged % 8 == 0"
-                        " or stride2.w_staged == 1 and N % 16 == 0 and stride1.w_staged % 16 == 0))"
-                        " and K == launch.length"
-                    ),
-                ),
-                ("launch.accumulators", "1"),
-                ("launch.registers", "launch.accumulators * tile.m * tile.n // (config.warps * gpu.warp_size)"),
-                ("launch.tiles", "tiles(M, tile.m) * tiles(N, tile.n)"),
-                ("launch.steps", "cdiv(launch.length, tile.k)"),
-                ("launch.first_tile", "0"),
-                ("launch.column_tiles", "launch.full_waves if config.tail == 'halved' else tiles(N, tile.n)"),
-                ("launch.stage_bytes", "max((tile.m * tile.k * 16 + tile.n * tile.k * 16) // 8, 1)"),
-                ("launch.result_bytes", "2 * tile.m * tile.n // config.pieces"),
-                ("launch.other_bytes", "2048 + (launch.result_bytes if launch.resident else 0)"),
-                (
-                    "launch.shared_bytes",
-                    "max(config.stages * launch.stage_bytes + launch.other_bytes, launch.result_bytes)",
-                ),
-                ("estimate.gemm.tiles", "float(tiles(M, tile.m) * tiles(N, tile.n))"),
-                ("estimate.gemm.turns", "ceil(estimate.gemm.tiles * float(split.k) / float(gpu.sms))"),
-                (
-                    "estimate.gemm.registers",
-                    (
-                        "float(launch.registers + 56) + float(3 *"
-                        " (tile.m * tile.k * (0 if launch.tma and operands.aligned.x"
-                        " and (operands.folded2.x if operands.folded2.x == 1 else operands.stride1.x) == 1"
-                        " and (M if operands.folded2.x == 1 else K) > 0"
-                        " and describable(K if operands.folded2.x == 1 else M, operands.stride1.x"
-                        " if operands.folded2.x == 1 else operands.folded2.x, bytes.x) or operands.aligned.x"
-                        " and (operands.stride1.x == 1 and K % 8 == 0 and operands.folded2.x % 8 == 0"
-                        " or operands.folded2.x == 1 and M % 16 == 0 and operands.stride1.x % 16 == 0) else 1) +"
-                        " tile.n * tile.k * (0 if launch.tma and aligned.w_staged"
-                        " and (stride2.w_staged if stride2.w_staged == 1 else stride1.w_staged) == 1"
-                        " and (N if stride2.w_staged == 1 else K) > 0"
-                        " and describable(K if stride2.w_staged == 1 else N, stride1.w_staged"
-                        " if stride2.w_staged == 1 else stride2.w_staged, bytes.w_staged) or aligned.w_staged"
-                        " and (stride1.w_staged == 1 and K % 8 == 0 and stride2.w_staged % 8 == 0"
-                        " or stride2.w_staged == 1 and N % 16 == 0 and stride1.w_staged % 16 == 0) else 1))) /"
-                        " float(config.warps * gpu.warp_size)"
-                    ),
-                ),
-                (
-                    "estimate.gemm.occupancy",
-                    (
-                        "estimate.gemm.turns / ceil(estimate.gemm.turns /"
-                        " (float(launch.resident) if launch.resident > 0"
-                        " else floor(max(min(float(gpu.shared_bytes) / float(launch.shared_bytes), rate.registers /"
-                        " (float(config.warps * gpu.warp_size) * min(estimate.gemm.registers, 255.0))), 1.0))))"
-                    ),
-                ),
-                ("estimate.gemm.steps", "cdiv(cdiv(K, tile.k), split.k)"),
-                (
-                    "estimate.gemm.multiplying",
-                    (
-                        "0.0 + float(cdiv(cdiv(K, tile.k), split.k)) *"
-                        " (0.0 + float(tile.n if launch.swap else tile.m) *"
-                        " ((float(max(tile.m if launch.swap"
-                        " else tile.n, 32 + (tile.m if launch.swap else tile.n) // 2))"
-                        " if (tile.n if launch.swap else tile.m) >= 64 and config.warps >= 4"
-                        " else 1.5 * float(tile.m if launch.swap else tile.n)) if gpu.capability >= 90"
-                        " else float(tile.m if launch.swap else tile.n)) * (float(tile.k * 2) / rate.mma))"
-                    ),
-                ),
-                (
-                    "estimate.gemm.narrow",
-                    (
-                        "0.0 + float(cdiv(cdiv(K, tile.k), split.k)) *"
-                        " (0.0 + float(tile.m * tile.k) *"
-                        " (0.0 if launch.tma and operands.aligned.x"
-                        " and (operands.folded2.x if operands.folded2.x == 1 else operands.stride1.x) == 1"
-                        " and (M if operands.folded2.x == 1 else K) > 0"
-                        " and describable(K if operands.folded2.x == 1 else M, operands.stride1.x"
-                        " if operands.folded2.x == 1 else operands.folded2.x, bytes.x) or operands.aligned.x"
-                        " and (operands.stride1.x == 1 and K % 8 == 0 and operands.folded2.x % 8 == 0"
-                        " or operands.folded2.x == 1 and M % 16 == 0 and operands.stride1.x % 16 == 0)"
-                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(K, 16) if operands.stride1.x == 1 else 16 if operands.folded2.x == 1 else 1)) +"
-                        " float(tile.n * tile.k) * (0.0 if launch.tma and aligned.w_staged"
-                        " and (stride2.w_staged if stride2.w_staged == 1 else stride1.w_staged) == 1"
-                        " and (N if stride2.w_staged == 1 else K) > 0"
-                        " and describable(K if stride2.w_staged == 1 else N, stride1.w_staged"
-                        " if stride2.w_staged == 1 else stride2.w_staged, bytes.w_staged) or aligned.w_staged"
-                        " and (stride1.w_staged == 1 and K % 8 == 0 and stride2.w_staged % 8 == 0"
-                        " or stride2.w_staged == 1 and N % 16 == 0 and stride1.w_staged % 16 == 0)"
-                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(K, 16) if stride1.w_staged == 1 else 16 if stride2.w_staged == 1 else 1)))"
-                    ),
-                ),
-                (
-                    "estimate.gemm.loading",
-                    (
-                        "0.0 + float(cdiv(cdiv(K, tile.k), split.k)) *"
-                        " (fitted.gemm_load * (float((tile.m * tile.k * 16 + tile.n * tile.k * 16) // 8) +"
-                        " fitted.gemm_zero_fill * float(max(tile.m - M, 0) * tile.k * 2 if launch.tma else 0)) /"
-                        " (rate.l2 / (rate.clock * float(gpu.sms)))) + estimate.gemm.narrow"
-                    ),
-                ),
-                (
-                    "estimate.gemm.computing",
-                    (
-                        "(0.0 + float(cdiv(cdiv(K, tile.k), split.k)) *"
-                        " (0.0 + float(tile.m * tile.k) *"
-                        " (0.0 if launch.tma and operands.aligned.x"
-                        " and (operands.folded2.x if operands.folded2.x == 1 else operands.stride1.x) == 1"
-                        " and (M if operands.folded2.x == 1 else K) > 0"
-                        " and describable(K if operands.folded2.x == 1 else M, operands.stride1.x"
-                        " if operands.folded2.x == 1 else operands.folded2.x, bytes.x) else fitted.gemm_address) +"
-                        " float(tile.n * tile.k) * (0.0 if launch.tma and aligned.w_staged"
-                        " and (stride2.w_staged if stride2.w_staged == 1 else stride1.w_staged) == 1"
-                        " and (N if stride2.w_staged == 1 else K) > 0"
-                        " and describable(K if stride2.w_staged == 1 else N, stride1.w_staged"
-                        " if stride2.w_staged == 1 else stride2.w_staged, bytes.w_staged) else fitted.gemm_address) +"
-                        " (0.0 + float(tile.m * tile.k) * 0.0 + float(tile.n * tile.k) * 0.0) + float(tile.m * tile.n)"
-                        " * (float((launch.accumulators - 1) * tile.k) / 128.0)) + 0.0) / rate.lanes"
-                    ),
-                ),
-                (
-                    "estimate.gemm.fetching",
-                    (
-                        "estimate.gemm.steps * fitted.gemm_latency_cycles /"
-                        " (estimate.gemm.occupancy * float(max(config.stages - 1, 1)))"
-                    ),
-                ),
-                (
-                    "estimate.gemm.tile",
-                    (
-                        "(overlapped(estimate.gemm.multiplying + estimate.gemm.computing, estimate.gemm.loading,"
-                        " estimate.gemm.fetching) + (fitted.gemm_sum_wait_cycles *"
-                        " float(cdiv(cdiv(K, tile.k), split.k) * cdiv(tile.k, 128) if launch.accumulators > 1 else 0)"
-                        " + 0.0 * fitted.gemm_mask_wait_cycles + fitted.gemm_stalls *"
-                        " (estimate.gemm.computing + estimate.gemm.narrow)) / estimate.gemm.occupancy) *"
-                        " (1.0 + 0.01 * max(estimate.gemm.registers - 255.0, 0.0)) +"
-                        " (fitted.gemm_flat_tile_cycles if launch.resident > 0 and estimate.gemm.turns > 1.0"
-                        " and split.k == 1 else fitted.gemm_tile_cycles) / estimate.gemm.occupancy +"
-                        " float(tile.m * tile.n) * (4.0 * fitted.gemm_store * 1.0 if split.k > 1"
-                        " else 0.0 / rate.lanes + (0.0 + (fitted.gemm_store * 2.0 +"
-                        " (0.0 if launch.tma and N * bytes.y % 16 == 0 and aligned.y and stride1.y == 1 and N > 0"
-                        " and describable(M, folded2.y, bytes.y) or aligned.y"
-                        " and (stride1.y == 1 and N % 16 == 0 and folded2.y % 16 == 0 or folded2.y == 1"
-                        " and M % 16 == 0 and stride1.y % 16 == 0)"
-                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(N, 16) if stride1.y == 1 else 16 if folded2.y == 1 else 1)) / 2.0)))"
-                    ),
-                ),
-                ("launch.row_tiles", "max(tiles(M, tile.m), 1)"),
-                ("launch.full_waves", "launch.row_tiles * tiles(N, tile.n) // gpu.sms * gpu.sms // launch.row_tiles"),
-                ("launch.tail_tiles", "tiles(N - launch.full_waves * tile.n, tile.n // 2)"),
-                (
-                    "launch.tail_stages",
-                    (
-                        "min(config.stages * launch.stage_bytes //"
-                        " max((tile.m * tile.k * 16 + tile.n // 2 * tile.k * 16) // 8, 1), 8)"
-                    ),
-                ),
-                ("fitted.planner_copy_launch", "2500.0"),
-                ("fitted.planner_copy", "1.25"),
-                ("fitted.gemm_launch_cycles", "2640.0"),
-                ("fitted.gemm_memory", "1.17"),
-                ("fitted.gemm_tail_share", "0.707"),
-                ("fitted.gemm_merge_cycles", "1520.0"),
-                ("fitted.gemm_partial_traffic", "1.79"),
-                ("fitted.gemm_narrow_cycles", "0.0906"),
-                ("fitted.gemm_sector_cycles", "0.575"),
-                ("fitted.gemm_load", "0.337"),
-                ("fitted.gemm_zero_fill", "1.57"),
-                ("fitted.gemm_address", "0.188"),
-                ("fitted.gemm_latency_cycles", "1410.0"),
-                ("fitted.gemm_sum_wait_cycles", "133.0"),
-                ("fitted.gemm_mask_wait_cycles", "2000.0"),
-                ("fitted.gemm_stalls", "0.994"),
-                ("fitted.gemm_flat_tile_cycles", "1540.0"),
-                ("fitted.gemm_tile_cycles", "2410.0"),
-                ("fitted.gemm_store", "0.0384"),
-                ("invariance.outgrows_plan", "N * K > 16 * max(M * K + N * (K / 2) + K / Z * N + M * N, 262144)"),
-                ("invariance.batch", "M"),
-                ("invariance.is_requested", "False"),
-                ("invariance.columns", "N"),
-            ),
-            legal=(
-                "launch.shared_bytes <= gpu.shared_bytes",
-                "launch.registers <= 512",
-                "tile.k >= 16",
-                "gpu.tma or not launch.tma",
-                "tile.n >= 16 * config.pieces",
-                "config.tail != 'halved' or split.k == 1 and tile.n >= 64",
-                "gpu.pdl or config.overlap == 'none'",
-                "max(launch.elements_1, 1) <= 65536",
-                "config.warps_1 * gpu.warp_size <= 1024",
-                "gpu.pdl or config.overlap_1 == 'none'",
-            ),
-            sensible=(
-                "tile.m <= max(next_power_of_2(launch.height), 16)",
-                "tile.m >= min(next_power_of_2(launch.height) // 2, 64)",
-                "tile.n <= max(next_power_of_2(launch.width), 16)",
-                "tile.n >= min(next_power_of_2(launch.width), 64) or launch.tiles <= 8 * gpu.sms",
-                "tile.k <= max(next_power_of_2(launch.length), 16)",
-                "tile.k * launch.bytes >= min(64, launch.length)",
-                "split.k == 1 or split.k <= launch.steps // 2 and split.k * launch.tiles <= 8 * gpu.sms",
-                "config.warps == 4 or launch.registers >= 4",
-                "launch.registers <= 128 * launch.accumulators",
-                "not launch.resident or launch.resident * gpu.sms < split.k * launch.tiles",
-                "config.pieces == 1 or split.k == 1 and tile.m * tile.n >= 8192 * config.pieces",
-                "launch.resident * launch.shared_bytes <= gpu.shared_bytes",
-                "config.stages >= min(launch.steps, 2)",
-                (
-                    "config.tail != 'halved' or launch.full_waves > 0 and launch.tail_tiles > 0"
-                    " and launch.row_tiles * launch.tail_tiles <= gpu.sms and split.k == 1 and tile.m > 64"
-                    " and tile.n >= (128 if launch.swap else 64)"
-                ),
-                "config.group == 8 or tiles(M, tile.m) > max(config.group // 2, 4)",
-                (
-                    "config.operands == 'given' or not"
-                    " (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or folded2.x == 1"
-                    " and stride1.x * bytes.x % 16 == 0))"
-                ),
-                "tile.k_1 <= next_power_of_2(K)",
-                "tile.n_1 <= next_power_of_2(N)",
-                "min(64, next_power_of_2(K) * next_power_of_2(N)) <= launch.elements_1",
-                "config.warps_1 == 1 or 2 * config.warps_1 * gpu.warp_size <= launch.elements_1",
-                "launch.elements_1 <= 128 * config.warps_1 * gpu.warp_size",
-            ),
-            scratch=(
-                runtime.Tensor("w_staged", "T", ("N", "K"), role="scratch", strides=("cdiv(K, 16) * 16", "1")),
-                runtime.Tensor(
-                    "x_aligned",
-                    "T",
-                    ("M", "cdiv(K, 16) * 16"),
-                    role="scratch",
-                    exists=(
-                        "config.operands == 'aligned' and not"
-                        " (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or folded2.x == 1"
-                        " and stride1.x * bytes.x % 16 == 0))"
-                    ),
-                    strides=("cdiv(K, 16) * 16", "1"),
-                    otherwise="x",
-                ),
-                runtime.Tensor("partial", "f32", ("1", "split.k", "M", "N"), role="scratch", exists="split.k > 1"),
-            ),
-            launches=(
-                runtime.Launch(
-                    "int4_linear_w_staged_tiled",
-                    programs="tiles(N, tile.n_1) * tiles(K, tile.k_1)",
-                    warps="config.warps_1",
-                    pdl="config.overlap_1 != 'none' and config.overlap_1 != 'within'",
-                    tensors=("w", "scale", "zero", "w_staged"),
-                    scalars=(),
-                    values=(
-                        "tiles(N, tile.n_1)",
-                        "tiles(K, tile.k_1)",
-                        "N",
-                        "K",
-                        "config.order_1 == 'outer'",
-                        "dtype(call.int)",
-                        "tile.n_1",
-                        (
-                            "gcd(16, N, K, stride2.zero if given.zero else 0, stride2.scale, stride2.w_staged)"
-                            " if gcd(16, N, K, stride2.zero if given.zero else 0, stride2.scale, stride2.w_staged) <"
-                            " 16 else 1"
-                        ),
-                        "divides(tile.n_1, N)",
-                        "tile.k_1",
-                        "divides(tile.k_1, K)",
-                        "config.overlap_1",
-                        "gpu.sms * (64 // config.warps_1)",
-                        "given.zero",
-                        "Z",
-                        "cdiv(tile.n_1, 16)",
-                        "'' if config.cache_1 == 'default' else 'evict_first'",
-                        "dtype(T)",
-                    ),
-                ),
-                runtime.Launch(
-                    "int4_linear_product_align",
-                    programs=(
-                        "tiles(M, fit(M, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64))) *"
-                        " tiles(cdiv(K, 16) * 16, fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64))"
-                        " if config.operands == 'aligned'"
-                        " and not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0"
-                        " or folded2.x == 1 and stride1.x * bytes.x % 16 == 0)) else 0"
-                    ),
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("x", "x_aligned"),
-                    scalars=(),
-                    values=(
-                        "tiles(cdiv(K, 16) * 16, fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64))",
-                        "K",
-                        "M",
-                        "dtype(call.int)",
-                        "fit(M, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64))",
-                        "fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64)",
-                        (
-                            "0 if stride1.x == 1 and stride1.x_aligned == 1 and cdiv(K, 16) * 16 > 0"
-                            " and cdiv(K, 16) * 16 % 2 == 1"
-                            " else gcd(16, cdiv(K, 16) * 16, folded2.x, stride2.x_aligned)"
-                            " if gcd(16, cdiv(K, 16) * 16, folded2.x, stride2.x_aligned) < 16 else 1"
-                        ),
-                        "divides(fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64), cdiv(K, 16) * 16)",
-                        "config.overlap",
-                        "gpu.sms * 16",
-                        "cdiv(fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64), 16)",
-                    ),
-                ),
-                runtime.Launch(
-                    "int4_linear_staged_operands_product",
-                    programs=(
-                        "min(split.k * tiles(M, tile.m) * launch.column_tiles, launch.resident * gpu.sms)"
-                        " if launch.resident else split.k * tiles(M, tile.m) * launch.column_tiles"
-                    ),
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("x_aligned", "y", "w_staged", "partial"),
-                    scalars=(),
-                    values=(
-                        "N",
-                        "K",
-                        "split.k",
-                        "tiles(M, tile.m)",
-                        "launch.column_tiles",
-                        "M",
-                        "launch.first_tile",
-                        "dtype(call.int)",
-                        "'early' if config.overlap == 'late' and split.k > 1 else config.overlap",
-                        "launch.resident > 0",
-                        "split.k > 1",
-                        "launch.resident > 0 and split.k == 1",
-                        "config.group",
-                        "launch.tma and not (launch.tma and operands.folded2.x == 1)",
-                        "tile.m",
-                        "tile.n",
-                        "divides(tile.n, N)",
-                        "launch.swap",
-                        (
-                            "gcd(16, K, operands.folded2.x, stride2.w_staged)"
-                            " if gcd(16, K, operands.folded2.x, stride2.w_staged) < 16 else 1"
-                        ),
-                        "tile.k",
-                        "config.stages",
-                        "divides(tile.k, K)",
-                        "launch.tma and operands.folded2.x == 1",
-                        "launch.tma and stride2.w_staged == 1",
-                        "config.pieces",
-                        "dtype(T)",
-                    ),
-                    descriptors=(
-                        runtime.Descriptor(
-                            "x_aligned",
-                            when=(
-                                "launch.tma and operands.aligned.x"
-                                " and (operands.folded2.x if operands.folded2.x == 1 else operands.stride1.x) == 1"
-                                " and (M if operands.folded2.x == 1 else K) > 0"
-                                " and describable(K if operands.folded2.x == 1 else M, operands.stride1.x"
-                                " if operands.folded2.x == 1 else operands.folded2.x, bytes.x)"
-                            ),
-                            shape=("K if operands.folded2.x == 1 else M", "M if operands.folded2.x == 1 else K"),
-                            strides=(
-                                "operands.stride1.x if operands.folded2.x == 1 else operands.folded2.x",
-                                "operands.folded2.x if operands.folded2.x == 1 else operands.stride1.x",
-                            ),
-                            block=(
-                                "tile.k if operands.folded2.x == 1 else tile.m",
-                                "tile.m if operands.folded2.x == 1 else tile.k",
-                            ),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "w_staged",
-                            when=(
-                                "launch.tma and aligned.w_staged"
-                                " and (stride2.w_staged if stride2.w_staged == 1 else stride1.w_staged) == 1"
-                                " and (N if stride2.w_staged == 1 else K) > 0"
-                                " and describable(K if stride2.w_staged == 1 else N, stride1.w_staged"
-                                " if stride2.w_staged == 1 else stride2.w_staged, bytes.w_staged)"
-                            ),
-                            shape=("K if stride2.w_staged == 1 else N", "N if stride2.w_staged == 1 else K"),
-                            strides=(
-                                "stride1.w_staged if stride2.w_staged == 1 else stride2.w_staged",
-                                "stride2.w_staged if stride2.w_staged == 1 else stride1.w_staged",
-                            ),
-                            block=(
-                                "tile.k if stride2.w_staged == 1 else tile.n",
-                                "tile.n if stride2.w_staged == 1 else tile.k",
-                            ),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "y",
-                            when=(
-                                "launch.tma and N * bytes.y % 16 == 0 and aligned.y and stride1.y == 1 and N > 0"
-                                " and describable(M, folded2.y, bytes.y)"
-                            ),
-                            shape=("M", "N"),
-                            strides=("folded2.y", "stride1.y"),
-                            block=("tile.m", "tile.n // config.pieces"),
-                            offset="0",
-                        ),
-                    ),
-                    options=(
-                        ("num_stages", "config.stages"),
-                    ),
-                ),
-                runtime.Launch(
-                    "int4_linear_staged_operands_product",
-                    programs="launch.row_tiles * launch.tail_tiles if config.tail == 'halved' else 0",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("x_aligned", "y", "w_staged", "partial"),
-                    scalars=(),
-                    values=(
-                        "N",
-                        "K",
-                        "split.k",
-                        "tiles(M, tile.m)",
-                        "launch.tail_tiles",
-                        "M",
-                        "2 * launch.full_waves",
-                        "dtype(call.int)",
-                        "'early' if config.overlap == 'late' and split.k > 1 else config.overlap",
-                        "False",
-                        "split.k > 1",
-                        "False",
-                        "config.group",
-                        "launch.tma and not (launch.tma and operands.folded2.x == 1)",
-                        "tile.m",
-                        "tile.n // 2",
-                        "divides(tile.n // 2, N)",
-                        "launch.swap",
-                        (
-                            "gcd(16, K, operands.folded2.x, stride2.w_staged)"
-                            " if gcd(16, K, operands.folded2.x, stride2.w_staged) < 16 else 1"
-                        ),
-                        "tile.k",
-                        "launch.tail_stages",
-                        "divides(tile.k, K)",
-                        "launch.tma and operands.folded2.x == 1",
-                        "launch.tma and stride2.w_staged == 1",
-                        "1",
-                        "dtype(T)",
-                    ),
-                    descriptors=(
-                        runtime.Descriptor(
-                            "x_aligned",
-                            when=(
-                                "launch.tma and operands.aligned.x"
-                                " and (operands.folded2.x if operands.folded2.x == 1 else operands.stride1.x) == 1"
-                                " and (M if operands.folded2.x == 1 else K) > 0"
-                                " and describable(K if operands.folded2.x == 1 else M, operands.stride1.x"
-                                " if operands.folded2.x == 1 else operands.folded2.x, bytes.x)"
-                            ),
-                            shape=("K if operands.folded2.x == 1 else M", "M if operands.folded2.x == 1 else K"),
-                            strides=(
-                                "operands.stride1.x if operands.folded2.x == 1 else operands.folded2.x",
-                                "operands.folded2.x if operands.folded2.x == 1 else operands.stride1.x",
-                            ),
-                            block=(
-                                "tile.k if operands.folded2.x == 1 else tile.m",
-                                "tile.m if operands.folded2.x == 1 else tile.k",
-                            ),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "w_staged",
-                            when=(
-                                "launch.tma and aligned.w_staged"
-                                " and (stride2.w_staged if stride2.w_staged == 1 else stride1.w_staged) == 1"
-                                " and (N if stride2.w_staged == 1 else K) > 0"
-                                " and describable(K if stride2.w_staged == 1 else N, stride1.w_staged"
-                                " if stride2.w_staged == 1 else stride2.w_staged, bytes.w_staged)"
-                            ),
-                            shape=("K if stride2.w_staged == 1 else N", "N if stride2.w_staged == 1 else K"),
-                            strides=(
-                                "stride1.w_staged if stride2.w_staged == 1 else stride2.w_staged",
-                                "stride2.w_staged if stride2.w_staged == 1 else stride1.w_staged",
-                            ),
-                            block=(
-                                "tile.k if stride2.w_staged == 1 else tile.n // 2",
-                                "tile.n // 2 if stride2.w_staged == 1 else tile.k",
-                            ),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "y",
-                            when=(
-                                "launch.tma and N * bytes.y % 16 == 0 and aligned.y and stride1.y == 1 and N > 0"
-                                " and describable(M, folded2.y, bytes.y)"
-                            ),
-                            shape=("M", "N"),
-                            strides=("folded2.y", "stride1.y"),
-                            block=("tile.m", "tile.n // 2"),
-                            offset="0",
-                        ),
-                    ),
-                    options=(
-                        ("num_stages", "launch.tail_stages"),
-                    ),
-                ),
-                runtime.Launch(
-                    "int4_linear_staged_operands_product_merge",
-                    programs="tiles(M, 4) * tiles(N, fit(launch.width, 128)) if split.k > 1 else 0",
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("y", "partial"),
-                    scalars=(),
-                    values=(
-                        "N", "tiles(M, 4)", "tiles(N, fit(launch.width, 128))", "M", "split.k", "dtype(call.int)",
-                        "config.overlap", "4", "fit(launch.width, 128)", "dtype(T)",
-                    ),
-                ),
-            ),
-        ),
-        runtime.Variant(
-            name="staged_operands_hopper",
-            digest="203a66f9d905",
-            applies=(
-                "N * K <= 16 * max(M * K + N * (K / 2) + K / Z * N + M * N, 262144) and gpu.capability == 90"
-                " and gpu.tma and (1 if not (aligned.x"
-                " and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or folded2.x == 1"
-                " and stride1.x * bytes.x % 16 == 0)) else aligned.x)"
-                " and (((cdiv(K, 16) * 16 if M > 1 else 0)"
-                " if not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or folded2.x == 1"
-                " and stride1.x * bytes.x % 16 == 0)) else folded2.x)"
-                " if ((cdiv(K, 16) * 16 if M > 1 else 0)"
-                " if not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or folded2.x == 1"
-                " and stride1.x * bytes.x % 16 == 0)) else folded2.x) == 1 else (1 if cdiv(K, 16) * 16 > 1 else 0)"
-                " if not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or folded2.x == 1"
-                " and stride1.x * bytes.x % 16 == 0)) else stride1.x) == 1"
-                " and (M if ((cdiv(K, 16) * 16 if M > 1 else 0)"
-                " if not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or folded2.x == 1"
-                " and stride1.x * bytes.x % 16 == 0)) else folded2.x) == 1 else K) > 0"
-                " and describable(K if ((cdiv(K, 16) * 16 if M > 1 else 0)"
-                " if not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or folded2.x == 1"
-                " and stride1.x * bytes.x % 16 == 0)) else folded2.x) == 1"
-                " else M, ((1 if cdiv(K, 16) * 16 > 1 else 0)"
-                " if not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or folded2.x == 1"
-                " and stride1.x * bytes.x % 16 == 0)) else stride1.x)"
-                " if ((cdiv(K, 16) * 16 if M > 1 else 0)"
-                " if not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or folded2.x == 1"
-                " and stride1.x * bytes.x % 16 == 0)) else folded2.x) == 1 else (cdiv(K, 16) * 16 if M > 1 else 0)"
-                " if not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or folded2.x == 1"
-                " and stride1.x * bytes.x % 16 == 0)) else folded2.x, bytes.x) and aligned.w_staged"
-                " and (stride2.w_staged if stride2.w_staged == 1 else stride1.w_staged) == 1"
-                " and (N if stride2.w_staged == 1 else K) > 0"
-                " and describable(K if stride2.w_staged == 1 else N, stride1.w_staged if stride2.w_staged == 1"
-                " else stride2.w_staged, bytes.w_staged)"
-            ),
-            preferred="M > 64 and not (K * 2 <= 512 and (M * N <= 24576 * gpu.sms or N % 16 > 0))",
-            knobs=(
-                runtime.Knob(
-                    "tile.k_1",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(K, min(gpu.tile, max(512, N * K // (2 * gpu.sms)), 64))",
-                    alternatives=(
-                        (
-                            "fit(K, min(gpu.tile, max(512, N * K // (2 * gpu.sms)), 64"
-                            " if 8 * K >= 448 * cdiv(K, 64) else 32 if 8 * K >= 224 * cdiv(K, 32) else 16)"
-                            " if 5 * K < 4 * fit(K, min(gpu.tile, max(512, N * K // (2 * gpu.sms)), 64)) *"
-                            " cdiv(K, fit(K, min(gpu.tile, max(512, N * K // (2 * gpu.sms)), 64)))"
-                            " else min(gpu.tile, max(512, N * K // (2 * gpu.sms)), 64))"
-                        ),
-                    ),
-                    group="_1",
-                ),
-                runtime.Knob(
-                    "cache_1",
-                    ("default", "stream", "bypass"),
-                    "'stream' if 0.0 + float(N * K * 2) <= rate.l2_bytes else 'default'",
-                    group="_1",
-                ),
-                runtime.Knob("order_1", ("inner", "outer"), "'inner'", group="_1"),
-                runtime.Knob(
-                    "tile.n_1",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(N, min(gpu.tile, max(512, N * K // (2 * gpu.sms))) // tile.k_1)",
-                    group="_1",
-                ),
-                runtime.Knob(
-                    "warps_1",
-                    (1, 2, 4, 8, 16, 32),
-                    "fit(16, max(launch.elements_1 // 512, min(launch.elements_1 // 128, 4)))",
-                    group="_1",
-                ),
-                runtime.Knob(
-                    "overlap_1",
-                    ("none", "late", "early", "prefetch"),
-                    (
-                        "('late' if cdiv(N, tile.n_1) * cdiv(K, tile.k_1) * tile.n_1 * tile.k_1 > 16384 * gpu.sms"
-                        " and cdiv(N, tile.n_1) * cdiv(K, tile.k_1) * tile.n_1 * tile.k_1 <= 32768 * gpu.sms"
-                        " else 'prefetch') if gpu.pdl else 'none'"
-                    ),
-                    group="_1",
-                ),
-                runtime.Knob(
-                    "operands",
-                    ("given", "aligned"),
-                    (
-                        "'given' if gpu.capability == 90 and gpu.tma and aligned.x"
-                        " and (folded2.x if folded2.x == 1 else stride1.x) == 1"
-                        " and (M if folded2.x == 1 else K) > 0"
-                        " and describable(K if folded2.x == 1 else M, stride1.x if folded2.x == 1"
-                        " else folded2.x, bytes.x) and aligned.w_staged"
-                        " and (stride2.w_staged if stride2.w_staged == 1 else stride1.w_staged) == 1"
-                        " and (N if stride2.w_staged == 1 else K) > 0"
-                        " and describable(K if stride2.w_staged == 1 else N, stride1.w_staged"
-                        " if stride2.w_staged == 1 else stride2.w_staged, bytes.w_staged) else 'aligned'"
-                    ),
-                    alternatives=(
-                        (
-                            "'aligned' if not (aligned.x and"
-                            " (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or folded2.x == 1"
-                            " and stride1.x * bytes.x % 16 == 0)) else 'given' if gpu.capability == 90 and gpu.tma"
-                            " and aligned.x and (folded2.x if folded2.x == 1 else stride1.x) == 1"
-                            " and (M if folded2.x == 1 else K) > 0"
-                            " and describable(K if folded2.x == 1 else M, stride1.x if folded2.x == 1"
-                            " else folded2.x, bytes.x) and aligned.w_staged"
-                            " and (stride2.w_staged if stride2.w_staged == 1 else stride1.w_staged) == 1"
-                            " and (N if stride2.w_staged == 1 else K) > 0"
-                            " and describable(K if stride2.w_staged == 1 else N, stride1.w_staged"
-                            " if stride2.w_staged == 1 else stride2.w_staged, bytes.w_staged) else 'aligned'"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.m",
-                    (8, 16, 32, 48, 64, 80, 96, 112, 128, 144, 160, 176, 192, 208, 224, 240, 256),
-                    "fit(max(launch.height, 8), 128)",
-                    alternatives=(
-                        "fit(max(launch.height, 8), 128 if launch.height > 512 else 64)",
-                        "fit(max(launch.height, 8), 256)",
-                        (
-                            "(128 if (128 if cdiv(max(launch.batches * cdiv(launch.width, 128), 1) *"
-                            " cdiv(launch.height, 256), gpu.sms) > 3"
-                            " else max(cdiv(launch.height, max(cdiv(max(launch.batches * cdiv(launch.width, 128), 1) *"
-                            " cdiv(launch.height, 256), gpu.sms) * gpu.sms //"
-                            " max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64)) > 160"
-                            " else min(next_power_of_2(max(128"
-                            " if cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.height,"
-                            " max(cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
-                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64), 8)) //"
-                            " 2 + next_power_of_2(max((128 if"
-                            " cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.height,"
-                            " max(cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
-                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64)) -"
-                            " next_power_of_2(max(128 if cdiv(max(launch.batches * cdiv(launch.width, 128), 1) *"
-                            " cdiv(launch.height, 256), gpu.sms) > 3"
-                            " else max(cdiv(launch.height, max(cdiv(max(launch.batches * cdiv(launch.width, 128), 1) *"
-                            " cdiv(launch.height, 256), gpu.sms) * gpu.sms //"
-                            " max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64), 8)) // 2, 16))"
-                            " if next_power_of_2(max(128 if"
-                            " cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.height,"
-                            " max(cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
-                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64), 8)) >"
-                            " 64 else next_power_of_2(max(128"
-                            " if cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.height,"
-                            " max(cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
-                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64), 8)),"
-                            " 256)) if launch.height > 256 else"
-                            " min(next_power_of_2(max(launch.height, 8)) // 2 +"
-                            " next_power_of_2(max(launch.height - next_power_of_2(max(launch.height, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.height, 8)) > 64"
-                            " else next_power_of_2(max(launch.height, 8)), 256)"
-                        ),
-                        (
-                            "(128 if (128 if cdiv(max(launch.batches * cdiv(launch.width, 128), 1) *"
-                            " cdiv(launch.height, 256), gpu.sms) > 3"
-                            " else max(cdiv(launch.height, max((cdiv(max(launch.batches * cdiv(launch.width, 128), 1)"
-                            " * cdiv(launch.height, 256), gpu.sms) + 1) * gpu.sms //"
-                            " max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64)) > 160"
-                            " else min(next_power_of_2(max(128"
-                            " if cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.height,"
-                            " max((cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
-                            " gpu.sms) + 1) * gpu.sms // max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64),"
-                            " 8)) // 2 + next_power_of_2(max((128"
-                            " if cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.height,"
-                            " max((cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
-                            " gpu.sms) + 1) * gpu.sms // max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64)) -"
-                            " next_power_of_2(max(128 if cdiv(max(launch.batches * cdiv(launch.width, 128), 1) *"
-                            " cdiv(launch.height, 256), gpu.sms) > 3"
-                            " else max(cdiv(launch.height, max((cdiv(max(launch.batches * cdiv(launch.width, 128), 1)"
-                            " * cdiv(launch.height, 256), gpu.sms) + 1) * gpu.sms //"
-                            " max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64), 8)) // 2, 16))"
-                            " if next_power_of_2(max(128 if"
-                            " cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.height,"
-                            " max((cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
-                            " gpu.sms) + 1) * gpu.sms // max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64),"
-                            " 8)) > 64 else next_power_of_2(max(128"
-                            " if cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.height,"
-                            " max((cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
-                            " gpu.sms) + 1) * gpu.sms // max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64),"
-                            " 8)), 256)) if launch.height > 256 else 16 * cdiv(launch.height, 32)"
-                            " if launch.height > 128 else fit(max(launch.height, 8), 128)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.n",
-                    (8, 16, 32, 48, 64, 80, 96, 112, 128, 144, 160, 176, 192, 208, 224, 240, 256),
-                    (
-                        "max(next_power_of_2(min(128, 128 if tile.m > 128 or tile.m > 64 and tile.m < 128"
-                        " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                        " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                        " if next_power_of_2(max(launch.width, 8)) > 64"
-                        " else next_power_of_2(max(launch.width, 8)), 256)), 128)"
-                        " if not (tile.m == 128 or tile.m == 256)"
-                        " else min(128, 128 if tile.m > 128 or tile.m > 64 and tile.m < 128"
-                        " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                        " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                        " if next_power_of_2(max(launch.width, 8)) > 64"
-                        " else next_power_of_2(max(launch.width, 8)), 256)"
-                    ),
-                    alternatives=(
-                        (
-                            "max(next_power_of_2(min(256, 128 if tile.m > 128 or tile.m > 64 and tile.m < 128"
-                            " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width, 8)) > 64"
-                            " else next_power_of_2(max(launch.width, 8)))), 128)"
-                            " if not (tile.m == 128 or tile.m == 256)"
-                            " else min(256, 128 if tile.m > 128 or tile.m > 64 and tile.m < 128"
-                            " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width, 8)) > 64 else next_power_of_2(max(launch.width, 8)))"
-                        ),
-                        (
-                            "max(next_power_of_2(min(192, 128 if tile.m > 128 or tile.m > 64 and tile.m < 128"
-                            " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width, 8)) > 64"
-                            " else next_power_of_2(max(launch.width, 8)), 256)), 128)"
-                            " if not (tile.m == 128 or tile.m == 256)"
-                            " else min(192, 128 if tile.m > 128 or tile.m > 64 and tile.m < 128"
-                            " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width, 8)) > 64"
-                            " else next_power_of_2(max(launch.width, 8)), 256)"
-                        ),
-                        (
-                            "max(next_power_of_2(min(next_power_of_2(max(128"
-                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64),"
-                            " 128, 8)) // 2 + next_power_of_2(max(max(128"
-                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64),"
-                            " 128) - next_power_of_2(max(128"
-                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64),"
-                            " 128, 8)) // 2, 16)) if next_power_of_2(max(128"
-                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64),"
-                            " 128, 8)) > 64 else next_power_of_2(max(128"
-                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64),"
-                            " 128, 8)), 256, 128 if tile.m > 128 or tile.m > 64 and tile.m < 128"
-                            " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width, 8)) > 64"
-                            " else next_power_of_2(max(launch.width, 8)))), 128)"
-                            " if not (tile.m == 128 or tile.m == 256)"
-                            " else min(next_power_of_2(max(128"
-                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64),"
-                            " 128, 8)) // 2 + next_power_of_2(max(max(128"
-                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64),"
-                            " 128) - next_power_of_2(max(128"
-                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64),"
-                            " 128, 8)) // 2, 16)) if next_power_of_2(max(128"
-                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64),"
-                            " 128, 8)) > 64 else next_power_of_2(max(128"
-                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64),"
-                            " 128, 8)), 256, 128 if tile.m > 128 or tile.m > 64 and tile.m < 128"
-                            " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width, 8)) > 64 else next_power_of_2(max(launch.width, 8)))"
-                        ),
-                        (
-                            "max(next_power_of_2(min(next_power_of_2(max(128"
-                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) *"
-                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
-                            " max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64), 128, 8)) // 2 +"
-                            " next_power_of_2(max(max(128 if"
-                            " cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) *"
-                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
-                            " max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64), 128) -"
-                            " next_power_of_2(max(128 if cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) *"
-                            " cdiv(launch.width, 256), gpu.sms) > 3"
-                            " else max(cdiv(launch.width, max((cdiv(max(launch.batches * cdiv(launch.height, tile.m),"
-                            " 1) * cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
-                            " max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64), 128, 8)) // 2, 16))"
-                            " if next_power_of_2(max(128 if"
-                            " cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) *"
-                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
-                            " max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64), 128, 8)) > 64"
-                            " else next_power_of_2(max(128 if"
-                            " cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) *"
-                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
-                            " max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64), 128, 8)), 256, 128"
-                            " if tile.m > 128 or tile.m > 64 and tile.m < 128 and launch.height > 256"
-                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width, 8)) > 64"
-                            " else next_power_of_2(max(launch.width, 8)))), 128)"
-                            " if not (tile.m == 128 or tile.m == 256)"
-                            " else min(next_power_of_2(max(128"
-                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) *"
-                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
-                            " max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64), 128, 8)) // 2 +"
-                            " next_power_of_2(max(max(128 if"
-                            " cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) *"
-                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
-                            " max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64), 128) -"
-                            " next_power_of_2(max(128 if cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) *"
-                            " cdiv(launch.width, 256), gpu.sms) > 3"
-                            " else max(cdiv(launch.width, max((cdiv(max(launch.batches * cdiv(launch.height, tile.m),"
-                            " 1) * cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
-                            " max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64), 128, 8)) // 2, 16))"
-                            " if next_power_of_2(max(128 if"
-                            " cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) *"
-                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
-                            " max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64), 128, 8)) > 64"
-                            " else next_power_of_2(max(128 if"
-                            " cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) *"
-                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
-                            " max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64), 128, 8)), 256, 128"
-                            " if tile.m > 128 or tile.m > 64 and tile.m < 128 and launch.height > 256"
-                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width, 8)) > 64 else next_power_of_2(max(launch.width, 8)))"
-                        ),
-                    ),
-                ),
-                runtime.Knob("swap", ("no", "yes"), "'yes' if not (tile.m == 128 or tile.m == 256) else 'no'"),
-                runtime.Knob(
-                    "pingpong",
-                    ("no", "yes"),
-                    (
-                        "'yes' if (tile.n if launch.swap else tile.m) == 64"
-                        " or (tile.n if launch.swap else tile.m) == 128"
-                        " and (tile.m if launch.swap else tile.n) >= 128"
-                        " and (tile.m if launch.swap else tile.n) <= 192"
-                        " and (tile.m if launch.swap else tile.n) % 64 == 0 else 'no'"
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.k",
-                    (32, 64, 128, 256),
-                    (
-                        "(2 if (tile.m if launch.swap else tile.n) *"
-                        " ((tile.n if launch.swap else tile.m) // ((1 if config.pingpong == 'yes' else 2) * 64)) <= 32"
-                        " and launch.length >= 512 else 1) * 128 // launch.bytes"
-                    ),
-                ),
-                runtime.Knob(
-                    "split.k",
-                    (1, 2, 3, 4, 6, 8, 12, 16, 32, 64),
-                    "1",
-                    alternatives=(
-                        (
-                            "max(fit(min(gpu.sms // max(launch.tiles, 1), launch.steps // 2, 64),"
-                            " min(gpu.sms // max(launch.tiles, 1), launch.steps // 2, 64)), 3 *"
-                            " fit(min(gpu.sms // max(launch.tiles, 1), launch.steps // 2, 64) // 3,"
-                            " min(gpu.sms // max(launch.tiles, 1), launch.steps // 2, 64) // 3) *"
-                            " int(min(gpu.sms // max(launch.tiles, 1), launch.steps // 2, 64) >= 3)"
-                            " if min(gpu.sms // max(launch.tiles, 1), launch.steps // 2, 64) < 16 else 1)"
-                        ),
-                    ),
-                ),
-                runtime.Knob("grid", ("persistent", "paired"), "'persistent'"),
-                runtime.Knob("unroll", (1, 2), "1"),
-                runtime.Knob(
-                    "pieces",
-                    (1, 2, 4),
-                    (
-                        "min(1 if (hopper.room - 128 * (hopper.main + min(hopper.rest, hopper.main)) * 2) //"
-                        " launch.stage_bytes >= min((hopper.room - 128 *"
-                        " (min(hopper.main, hopper.main // 4) + min(hopper.rest, hopper.main // 4)) * 2) //"
-                        " launch.stage_bytes, 5, launch.steps + 1) else 2"
-                        " if (hopper.room - 128 * (min(hopper.main, hopper.main // 2) +"
-                        " min(hopper.rest, hopper.main // 2)) * 2) // launch.stage_bytes >="
-                        " min((hopper.room - 128 * (min(hopper.main, hopper.main // 4) +"
-                        " min(hopper.rest, hopper.main // 4)) * 2) // launch.stage_bytes, 5, launch.steps + 1)"
-                        " else 4, max(hopper.main // (32 if launch.width % 16 == 0 or launch.swap else 64), 1))"
-                    ),
-                ),
-                runtime.Knob(
-                    "stages",
-                    (2, 3, 4, 5, 6, 7, 8),
-                    "max((hopper.room - launch.result_bytes) // launch.stage_bytes, 2)",
-                ),
-                runtime.Knob("group", (1, 4, 8, 16), "8"),
-                runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.pdl else 'none'"),
-            ),
-            estimate=(
-                "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps_1)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + float(min(N * K, N * (K / 2))) +"
-                " (float(estimate.part0_1) if given.zero else 0.0) + float(estimate.part0_1 * 2) +"
-                " (0.0 + estimate.part1_1 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes *"
-                " (fitted.nest_l2_bypassed if config.cache_1 == 'bypass' else 1.0) / max(estimate.part1_1, 1.0),"
-                " 0.0))) / rate.memory, estimate.part19_1, estimate.part24_1,"
-                " (estimate.part25_1 * (estimate.part26_1 * fitted.nest_memory_latency + 0.0 *"
-                " fitted.nest_shuffle_latency + estimate.part23_1 *"
-                " max(float(config.warps_1) / 4.0, fitted.nest_instruction_latency) + estimate.part18_1) +"
-                " max(estimate.part25_1 * estimate.part26_1 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part27_1) + fitted.nest_not_overlapped *"
-                " (estimate.part19_1 + estimate.part24_1 + estimate.part27_1)) +"
-                " (0.0 + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy * float(M * K) * 2.0 /"
-                " rate.memory if config.operands == 'aligned'"
-                " and not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or folded2.x == 1"
-                " and stride1.x * bytes.x % 16 == 0)) else 0.0) +"
-                " (fitted.gemm_launch_cycles / rate.clock +"
-                " overlapped((fitted.gemm_hopper_start_cycles +"
-                " (estimate.gemm.turns - fitted.gemm_hopper_idle *"
-                " (estimate.gemm.turns - estimate.gemm.tiles * float(split.k) / float(gpu.sms))) * estimate.gemm.tile)"
-                " / rate.clock, fitted.gemm_hopper_memory *"
-                " (0.0 + 1.0 * float(M * K * 2) + 1.0 * float(N * K * 2) + 1.0 * float(M * N * 2)) / rate.memory)) +"
-                " (fitted.gemm_merge_cycles / rate.clock + fitted.gemm_partial_traffic *"
-                " float(4 * split.k * launch.batches * launch.height * launch.width) / rate.l2 if split.k > 1"
-                " else 0.0))"
-            ),
-            terms=(
-                ("aligned.w_staged", "True"),
-                ("bytes.w_staged", "2"),
-                ("stride2.w_staged", "cdiv(K, 16) * 16 if N > 1 else 0"),
-                ("stride1.w_staged", "1 if K > 1 else 0"),
-                ("span.w_staged", "N * cdiv(K, 16) * 16"),
-                ("launch.elements_1", "tile.n_1 * tile.k_1"),
-                ("estimate.part0_1", "min(N * K, K / Z * N)"),
-                ("estimate.part1_1", "float(N * K * 2)"),
-                ("estimate.part2_1", "tiles(N, tile.n_1) * tiles(K, tile.k_1)"),
-                ("estimate.part3_1", "float(max(K, 1)) / float(cdiv(max(K, 1), tile.k_1))"),
-                ("estimate.part4_1", "float(max(N, 1)) / float(cdiv(max(N, 1), tile.n_1))"),
-                ("estimate.part5_1", "1.0 * estimate.part3_1 * estimate.part4_1 * 1.0"),
-                ("estimate.part6_1", "1.0 * estimate.part3_1 * estimate.part4_1 * 2.0"),
-                (
-                    "estimate.part7_1",
-                    (
-                        "min(min(1 if gcd(16, stride1.w, N) < 16 else gcd(16, stride1.w, N), 16)"
-                        " if stride2.w == 1 else 1, tile.n_1)"
-                    ),
-                ),
-                (
-                    "estimate.part8_1",
-                    "max(min(estimate.part7_1, tile.n_1 * tile.k_1 // (config.warps_1 * gpu.warp_size)), 1)",
-                ),
-                (
-                    "estimate.part9_1",
-                    "cdiv(tile.k_1, min(config.warps_1 * gpu.warp_size, cdiv(tile.k_1, estimate.part8_1)))",
-                ),
-                (
-                    "estimate.part10_1",
-                    (
-                        "estimate.part9_1 * cdiv(tile.n_1,"
-                        " min(tile.n_1, cdiv(config.warps_1 * gpu.warp_size * estimate.part8_1, tile.k_1)))"
-                    ),
-                ),
-                ("estimate.part11_1", "gcd(16, stride2.zero if given.zero else 0, N)"),
-                (
-                    "estimate.part12_1",
-                    "gcd(16, N, K, stride2.zero if given.zero else 0, stride2.scale, stride2.w_staged)",
-                ),
-                ("estimate.part13_1", "max(estimate.part12_1 if estimate.part12_1 < 16 else 1, 1)"),
-                (
-                    "estimate.part14_1",
-                    (
-                        "min(min(estimate.part13_1 if estimate.part11_1 < 16 else estimate.part11_1, 16)"
-                        " if stride1.zero == 1 else 1, tile.n_1)"
-                    ),
-                ),
-                (
-                    "estimate.part15_1",
-                    (
-                        "min(min(estimate.part13_1 if gcd(16, stride2.scale, N) < 16"
-                        " else gcd(16, stride2.scale, N), 16, 8) if stride1.scale == 1 else 1, tile.n_1)"
-                    ),
-                ),
-                (
-                    "estimate.part16_1",
-                    (
-                        "16.0 + (0.0 + (0.25 if estimate.part7_1 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part10_1) + ((0.25 if estimate.part14_1 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part10_1) if given.zero else 0.0) +"
-                        " (0.5 if estimate.part15_1 > 1 else fitted.nest_scalar_registers) * float(estimate.part10_1)"
-                        " + 0.0 + fitted.nest_registers * float(estimate.part10_1)) + 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part17_1",
-                    "min(min(estimate.part16_1, 255.0), rate.registers / float(config.warps_1 * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part18_1",
-                    (
-                        "(0.0 + 1.0 * (0.0 + estimate.part5_1 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part4_1 if stride2.w == 1 else 1.0),"
-                        " estimate.part3_1 / 4.0) * 1.0)) * 1.0 / 1.0 +"
-                        " (estimate.part5_1 * (1.0 + fitted.nest_load_run /"
-                        " (max(1.0, estimate.part4_1 if stride1.zero == 1 else 1.0) * 1.0)) if given.zero else 0.0) *"
-                        " 1.0 / 1.0 + estimate.part6_1 * (1.0 + fitted.nest_load_run /"
-                        " (max(1.0, estimate.part4_1 if stride1.scale == 1 else 1.0) * 2.0)) * 1.0 / 1.0 +"
-                        " estimate.part6_1 * (1.0 + fitted.nest_store_run /"
-                        " (max(max(1.0, estimate.part4_1 if stride2.w_staged == 1 else 1.0), estimate.part3_1 *"
-                        " (estimate.part4_1 if estimate.part3_1 >= float(stride2.w_staged) else 1.0)"
-                        " if stride1.w_staged == 1 else 1.0) * 2.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part16_1 - estimate.part17_1) * float(config.warps_1 * gpu.warp_size) * 1.0)) /"
-                        " fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part19_1", "float(cdiv(estimate.part2_1, gpu.sms)) * estimate.part18_1 / rate.clock"),
-                ("estimate.part20_1", "cdiv(tile.k_1 * tile.n_1, config.warps_1 * gpu.warp_size)"),
-                ("estimate.part21_1", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part10_1)"),
-                (
-                    "estimate.part22_1",
-                    (
-                        "max(min(min(estimate.part13_1 if gcd(16, stride1.w_staged, N) < 16"
-                        " else gcd(16, stride1.w_staged, N), 16, 8) if stride2.w_staged == 1 else 1, tile.n_1),"
-                        " min(min(estimate.part13_1 if gcd(16, stride2.w_staged, K) < 16"
-                        " else gcd(16, stride2.w_staged, K), 16, 8) if stride1.w_staged == 1 else 1, tile.k_1))"
-                    ),
-                ),
-                (
-                    "estimate.part23_1",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part9_1 * 25 + estimate.part10_1 *"
-                        " (8 + (1 if given.zero else 0))) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part10_1, estimate.part7_1)) / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part10_1, estimate.part14_1)) +"
-                        " (0.0 if min(estimate.part14_1, estimate.part20_1) == 0 else estimate.part21_1)) / 1.0"
-                        " if given.zero else 0.0) + (fitted.nest_access *"
-                        " float(cdiv(estimate.part10_1, estimate.part15_1)) +"
-                        " (0.0 if min(estimate.part15_1, estimate.part20_1) == 0 else estimate.part21_1)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part10_1, estimate.part22_1)) +"
-                        " (0.0 if min(estimate.part22_1, estimate.part20_1) == estimate.part8_1"
-                        " else estimate.part21_1)) / 1.0) + 0.0 + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part24_1",
-                    (
-                        "float(cdiv(estimate.part2_1, gpu.sms) * config.warps_1 * gpu.warp_size) * estimate.part23_1 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part25_1",
-                    (
-                        "max(float(cdiv(estimate.part2_1, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part17_1, rate.threads) /"
-                        " float(config.warps_1 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part5_1 + (estimate.part5_1 if given.zero else 0.0) +"
-                        " estimate.part6_1), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part26_1", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part27_1", "float(estimate.part2_1) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.nest_warp_start", "4.06"),
-                ("fitted.nest_dram", "1.08"),
-                ("fitted.nest_l2_share", "0.305"),
-                ("fitted.nest_l2_bypassed", "1.85"),
-                ("fitted.nest_memory_latency", "169.0"),
-                ("fitted.nest_shuffle_latency", "9.58"),
-                ("fitted.nest_instruction_latency", "2.87"),
-                ("fitted.nest_queueing", "126.0"),
-                ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.nest_scalar_registers", "1.6"),
-                ("fitted.nest_registers", "1.03"),
-                ("fitted.nest_load_run", "52.6"),
-                ("fitted.nest_store_run", "143.0"),
-                ("fitted.nest_spill_bytes", "5.32"),
-                ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_conversion", "8.58"),
-                ("fitted.nest_converted", "1.04"),
-                ("fitted.nest_prologue", "40.1"),
-                ("fitted.nest_issue", "0.414"),
-                ("fitted.nest_access", "7.56"),
-                ("fitted.nest_pipelined", "0.837"),
-                ("fitted.nest_dispatch", "1.96"),
-                ("aligned.x_aligned", "True"),
-                ("bytes.x_aligned", "2"),
-                ("stride2.x_aligned", "cdiv(K, 16) * 16 if M > 1 else 0"),
-                ("stride1.x_aligned", "1 if cdiv(K, 16) * 16 > 1 else 0"),
-                (
-                    "operands.aligned.x",
-                    (
-                        "1 if config.operands == 'aligned'"
-                        " and not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0"
-                        " or folded2.x == 1 and stride1.x * bytes.x % 16 == 0)) else aligned.x"
-                    ),
-                ),
-                (
-                    "operands.span.x",
-                    (
-                        "M * cdiv(K, 16) * 16 if config.operands == 'aligned'"
-                        " and not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0"
-                        " or folded2.x == 1 and stride1.x * bytes.x % 16 == 0)) else span.x"
-                    ),
-                ),
-                (
-                    "operands.folded2.x",
-                    (
-                        "(cdiv(K, 16) * 16 if M > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0"
-                        " or folded2.x == 1 and stride1.x * bytes.x % 16 == 0)) else folded2.x"
-                    ),
-                ),
-                (
-                    "operands.stride1.x",
-                    (
-                        "(1 if cdiv(K, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0"
-                        " or folded2.x == 1 and stride1.x * bytes.x % 16 == 0)) else stride1.x"
-                    ),
-                ),
-                ("launch.swap", "config.swap == 'yes'"),
-                ("launch.resident", "2 if config.grid == 'paired' else 1"),
-                ("launch.height", "M"),
-                ("launch.width", "N"),
-                ("launch.length", "K"),
-                ("launch.batches", "1"),
-                ("launch.bytes", "2"),
-                ("launch.tiles", "tiles(M, tile.m) * tiles(N, tile.n)"),
-                ("launch.steps", "cdiv(launch.length, tile.k)"),
-                ("launch.column_tiles", "tiles(launch.width, tile.n)"),
-                (
-                    "hopper.main",
-                    (
-                        "fit(tile.m if launch.swap else tile.n, tile.m if launch.swap else tile.n)"
-                        " if (tile.m if launch.swap else tile.n) > 0 else 0"
-                    ),
-                ),
-                (
-                    "hopper.rest",
-                    (
-                        "fit((tile.m if launch.swap else tile.n) - hopper.main, (tile.m if launch.swap else tile.n) -"
-                        " hopper.main) if (tile.m if launch.swap else tile.n) - hopper.main > 0 else 0"
-                    ),
-                ),
-                (
-                    "hopper.rest_2",
-                    (
-                        "fit((tile.m if launch.swap else tile.n) - hopper.main - hopper.rest,"
-                        " (tile.m if launch.swap else tile.n) - hopper.main - hopper.rest)"
-                        " if (tile.m if launch.swap else tile.n) - hopper.main - hopper.rest > 0 else 0"
-                    ),
-                ),
-                (
-                    "hopper.rest_3",
-                    (
-                        "fit((tile.m if launch.swap else tile.n) - hopper.main - hopper.rest - hopper.rest_2,"
-                        " (tile.m if launch.swap else tile.n) - hopper.main - hopper.rest - hopper.rest_2)"
-                        " if (tile.m if launch.swap else tile.n) - hopper.main - hopper.rest - hopper.rest_2 > 0 else 0"
-                    ),
-                ),
-                (
-                    "hopper.is_joined",
-                    (
-                        "gpu.joins_tiles and 1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) + min(hopper.rest_3, 1) >"
-                        " 1 and tile.k * launch.bytes == 128"
-                        " and not (launch.swap and gpu.tma and operands.folded2.x == 1 or not launch.swap"
-                        " and gpu.tma and stride2.w_staged == 1)"
-                    ),
-                ),
-                (
-                    "hopper.is_eager",
-                    (
-                        "(tile.n if launch.swap else tile.m) // ((1 if config.pingpong == 'yes' else 2) * 64) *"
-                        " (tile.m if launch.swap else tile.n) // 2 + config.unroll *"
-                        " ((tile.n if launch.swap else tile.m) // ((1 if config.pingpong == 'yes' else 2) * 64) *"
-                        " (tile.m if launch.swap else tile.n) // 2) <= 192"
-                    ),
-                ),
-                (
-                    "hopper.registers",
-                    (
-                        "(tile.n if launch.swap else tile.m) // ((1 if config.pingpong == 'yes' else 2) * 64) *"
-                        " (tile.m if launch.swap else tile.n) // 2"
-                    ),
-                ),
-                ("launch.stage_bytes", "tile.m * tile.k * 2 + tile.n * tile.k * 2"),
-                ("hopper.room", "gpu.shared_bytes // launch.resident - (3072 + 1024 * (launch.resident - 1))"),
-                (
-                    "launch.result_bytes",
-                    (
-                        "128 * (min(hopper.main, hopper.main // config.pieces) +"
-                        " min(hopper.rest, hopper.main // config.pieces)) * 2"
-                    ),
-                ),
-                ("estimate.gemm.tiles", "float(tiles(M, tile.m) * tiles(N, tile.n))"),
-                ("estimate.gemm.turns", "ceil(estimate.gemm.tiles * float(split.k) / float(gpu.sms))"),
-                ("estimate.gemm.occupancy", "min(estimate.gemm.turns, float(launch.resident))"),
-                ("estimate.gemm.steps", "cdiv(cdiv(K, tile.k), split.k)"),
-                (
-                    "estimate.gemm.multiplying",
-                    (
-                        "estimate.gemm.steps * float((tile.n if launch.swap else tile.m) *"
-                        " (max(tile.m if launch.swap else tile.n, 32 + (tile.m if launch.swap else tile.n) // 2)"
-                        " if hopper.is_joined > 0 else (max(hopper.main, 32 + hopper.main // 2)"
-                        " if hopper.main > 0 else 0) + (max(hopper.rest, 32 + hopper.rest // 2)"
-                        " if hopper.rest > 0 else 0) + (max(hopper.rest_2, 32 + hopper.rest_2 // 2)"
-                        " if hopper.rest_2 > 0 else 0) + (max(hopper.rest_3, 32 + hopper.rest_3 // 2)"
-                        " if hopper.rest_3 > 0 else 0))) * (0.0 + float(tile.k * 2) / rate.mma)"
-                    ),
-                ),
-                ("estimate.gemm.narrow", "0"),
-                (
-                    "estimate.gemm.loading",
-                    (
-                        "estimate.gemm.steps * (fitted.gemm_hopper_word_row * 0.0 + fitted.gemm_hopper_zero_fill *"
-                        " float(max(tile.m - M, 0)) * float(tile.k) * float(launch.bytes) + fitted.gemm_hopper_load *"
-                        " float(launch.stage_bytes) * min(estimate.gemm.tiles * float(split.k), float(gpu.sms)) *"
-                        " rate.clock / rate.l2 + (0.0 + fitted.gemm_hopper_gather * float(tile.m * tile.k) *"
-                        " float(launch.bytes) * 0.0 + fitted.gemm_hopper_gather * float(tile.n * tile.k) *"
-                        " float(launch.bytes) * 0.0))"
-                    ),
-                ),
-                ("estimate.gemm.computing", "estimate.gemm.steps * 0.0 + 0.0"),
-                (
-                    "estimate.gemm.fetching",
-                    (
-                        "estimate.gemm.steps * fitted.gemm_hopper_latency_cycles /"
-                        " (estimate.gemm.occupancy * float(config.stages - 1))"
-                    ),
-                ),
-                (
-                    "estimate.gemm.tile",
-                    (
-                        "overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying +"
-                        " fitted.gemm_hopper_load_power * estimate.gemm.loading + fitted.gemm_hopper_contention *"
-                        " estimate.gemm.computing, estimate.gemm.loading, estimate.gemm.computing,"
-                        " (0.0 + estimate.gemm.steps * (fitted.gemm_hopper_step_cycles +"
-                        " fitted.gemm_hopper_wait_cycles * (0.0 / float(config.unroll)))) / estimate.gemm.occupancy,"
-                        " estimate.gemm.steps * fitted.gemm_hopper_gather_cycles * 0.0, estimate.gemm.fetching) +"
-                        " ((2.0 * (fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy +"
-                        " (fitted.gemm_hopper_partials * (float(tile.m * tile.n) *"
-                        " (4.0 * fitted.gemm_store * 1.0 if split.k > 1"
-                        " else 0.0 / rate.lanes + (0.0 + (fitted.gemm_store * 2.0 +"
-                        " (0.0 if gpu.tma and N * bytes.y % 16 == 0 and aligned.y and stride1.y == 1 and N > 0"
-                        " and describable(M, folded2.y, bytes.y) or aligned.y"
-                        " and (stride1.y == 1 and N % 16 == 0 and folded2.y % 16 == 0 or folded2.y == 1"
-                        " and M % 16 == 0 and stride1.y % 16 == 0)"
-                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(N, 16) if stride1.y == 1 else 16 if folded2.y == 1 else 1)) / 2.0))))"
-                        " if split.k > 1 else float((tile.n if launch.swap else tile.m) *"
-                        " (config.pieces + 1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) + min(hopper.rest_3, 1) -"
-                        " 1)) / 128.0 * fitted.gemm_hopper_piece_cycles + fitted.gemm_hopper_epilogue *"
-                        " (float(tile.m * tile.n) * (4.0 * fitted.gemm_store * 1.0 if split.k > 1"
-                        " else 0.0 / rate.lanes + (0.0 + (fitted.gemm_store * 2.0 +"
-                        " (0.0 if gpu.tma and N * bytes.y % 16 == 0 and aligned.y and stride1.y == 1 and N > 0"
-                        " and describable(M, folded2.y, bytes.y) or aligned.y"
-                        " and (stride1.y == 1 and N % 16 == 0 and folded2.y % 16 == 0 or folded2.y == 1"
-                        " and M % 16 == 0 and stride1.y % 16 == 0)"
-                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(N, 16) if stride1.y == 1 else 16 if folded2.y == 1 else 1)) / 2.0)))) +"
-                        " max(fitted.gemm_hopper_pointers * 0.0 *"
-                        " min(estimate.gemm.tiles * float(split.k), float(gpu.sms)) * rate.clock / rate.memory -"
-                        " overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying +"
-                        " fitted.gemm_hopper_load_power * estimate.gemm.loading + fitted.gemm_hopper_contention *"
-                        " estimate.gemm.computing, estimate.gemm.loading, estimate.gemm.computing,"
-                        " (0.0 + estimate.gemm.steps * (fitted.gemm_hopper_step_cycles +"
-                        " fitted.gemm_hopper_wait_cycles * (0.0 / float(config.unroll)))) / estimate.gemm.occupancy,"
-                        " estimate.gemm.steps * fitted.gemm_hopper_gather_cycles * 0.0, estimate.gemm.fetching),"
-                        " 0.0))) + (estimate.gemm.turns - 1.0) *"
-                        " max(fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy +"
-                        " (fitted.gemm_hopper_partials * (float(tile.m * tile.n) *"
-                        " (4.0 * fitted.gemm_store * 1.0 if split.k > 1"
-                        " else 0.0 / rate.lanes + (0.0 + (fitted.gemm_store * 2.0 +"
-                        " (0.0 if gpu.tma and N * bytes.y % 16 == 0 and aligned.y and stride1.y == 1 and N > 0"
-                        " and describable(M, folded2.y, bytes.y) or aligned.y"
-                        " and (stride1.y == 1 and N % 16 == 0 and folded2.y % 16 == 0 or folded2.y == 1"
-                        " and M % 16 == 0 and stride1.y % 16 == 0)"
-                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(N, 16) if stride1.y == 1 else 16 if folded2.y == 1 else 1)) / 2.0))))"
-                        " if split.k > 1 else float((tile.n if launch.swap else tile.m) *"
-                        " (config.pieces + 1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) + min(hopper.rest_3, 1) -"
-                        " 1)) / 128.0 * fitted.gemm_hopper_piece_cycles + fitted.gemm_hopper_epilogue *"
-                        " (float(tile.m * tile.n) * (4.0 * fitted.gemm_store * 1.0 if split.k > 1"
-                        " else 0.0 / rate.lanes + (0.0 + (fitted.gemm_store * 2.0 +"
-                        " (0.0 if gpu.tma and N * bytes.y % 16 == 0 and aligned.y and stride1.y == 1 and N > 0"
-                        " and describable(M, folded2.y, bytes.y) or aligned.y"
-                        " and (stride1.y == 1 and N % 16 == 0 and folded2.y % 16 == 0 or folded2.y == 1"
-                        " and M % 16 == 0 and stride1.y % 16 == 0)"
-                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(N, 16) if stride1.y == 1 else 16 if folded2.y == 1 else 1)) / 2.0)))) +"
-                        " max(fitted.gemm_hopper_pointers * 0.0 *"
-                        " min(estimate.gemm.tiles * float(split.k), float(gpu.sms)) * rate.clock / rate.memory -"
-                        " overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying +"
-                        " fitted.gemm_hopper_load_power * estimate.gemm.loading + fitted.gemm_hopper_contention *"
-                        " estimate.gemm.computing, estimate.gemm.loading, estimate.gemm.computing,"
-                        " (0.0 + estimate.gemm.steps * (fitted.gemm_hopper_step_cycles +"
-                        " fitted.gemm_hopper_wait_cycles * (0.0 / float(config.unroll)))) / estimate.gemm.occupancy,"
-                        " estimate.gemm.steps * fitted.gemm_hopper_gather_cycles * 0.0, estimate.gemm.fetching), 0.0))"
-                        " - overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying +"
-                        " fitted.gemm_hopper_load_power * estimate.gemm.loading + fitted.gemm_hopper_contention *"
-                        " estimate.gemm.computing, estimate.gemm.loading, estimate.gemm.computing,"
-                        " (0.0 + estimate.gemm.steps * (fitted.gemm_hopper_step_cycles +"
-                        " fitted.gemm_hopper_wait_cycles * (0.0 / float(config.unroll)))) / estimate.gemm.occupancy,"
-                        " estimate.gemm.steps * fitted.gemm_hopper_gather_cycles * 0.0, estimate.gemm.fetching) / 2.0,"
-                        " 0.0)) / estimate.gemm.turns if config.pingpong == 'yes'"
-                        " else fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy +"
-                        " (fitted.gemm_hopper_partials * (float(tile.m * tile.n) *"
-                        " (4.0 * fitted.gemm_store * 1.0 if split.k > 1"
-                        " else 0.0 / rate.lanes + (0.0 + (fitted.gemm_store * 2.0 +"
-                        " (0.0 if gpu.tma and N * bytes.y % 16 == 0 and aligned.y and stride1.y == 1 and N > 0"
-                        " and describable(M, folded2.y, bytes.y) or aligned.y"
-                        " and (stride1.y == 1 and N % 16 == 0 and folded2.y % 16 == 0 or folded2.y == 1"
-                        " and M % 16 == 0 and stride1.y % 16 == 0)"
-                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(N, 16) if stride1.y == 1 else 16 if folded2.y == 1 else 1)) / 2.0))))"
-                        " if split.k > 1 else float((tile.n if launch.swap else tile.m) *"
-                        " (config.pieces + 1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) + min(hopper.rest_3, 1) -"
-                        " 1)) / 128.0 * fitted.gemm_hopper_piece_cycles + fitted.gemm_hopper_epilogue *"
-                        " (float(tile.m * tile.n) * (4.0 * fitted.gemm_store * 1.0 if split.k > 1"
-                        " else 0.0 / rate.lanes + (0.0 + (fitted.gemm_store * 2.0 +"
-                        " (0.0 if gpu.tma and N * bytes.y % 16 == 0 and aligned.y and stride1.y == 1 and N > 0"
-                        " and describable(M, folded2.y, bytes.y) or aligned.y"
-                        " and (stride1.y == 1 and N % 16 == 0 and folded2.y % 16 == 0 or folded2.y == 1"
-                        " and M % 16 == 0 and stride1.y % 16 == 0)"
-                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(N, 16) if stride1.y == 1 else 16 if folded2.y == 1 else 1)) / 2.0)))) +"
-                        " max(fitted.gemm_hopper_pointers * 0.0 *"
-                        " min(estimate.gemm.tiles * float(split.k), float(gpu.sms)) * rate.clock / rate.memory -"
-                        " overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying +"
-                        " fitted.gemm_hopper_load_power * estimate.gemm.loading + fitted.gemm_hopper_contention *"
-                        " estimate.gemm.computing, estimate.gemm.loading, estimate.gemm.computing,"
-                        " (0.0 + estimate.gemm.steps * (fitted.gemm_hopper_step_cycles +"
-                        " fitted.gemm_hopper_wait_cycles * (0.0 / float(config.unroll)))) / estimate.gemm.occupancy,"
-                        " estimate.gemm.steps * fitted.gemm_hopper_gather_cycles * 0.0, estimate.gemm.fetching), 0.0)))"
-                    ),
-                ),
-                ("hopper.promotes", "False"),
-                ("fitted.planner_copy_launch", "2500.0"),
-                ("fitted.planner_copy", "1.25"),
-                ("fitted.gemm_launch_cycles", "2640.0"),
-                ("fitted.gemm_hopper_start_cycles", "2630.0"),
-                ("fitted.gemm_hopper_idle", "0.162"),
-                ("fitted.gemm_hopper_memory", "1.18"),
-                ("fitted.gemm_merge_cycles", "1520.0"),
-                ("fitted.gemm_partial_traffic", "1.79"),
-                ("fitted.gemm_hopper_word_row", "2.52"),
-                ("fitted.gemm_hopper_zero_fill", "0.0511"),
-                ("fitted.gemm_hopper_load", "0.301"),
-                ("fitted.gemm_hopper_gather", "0.0143"),
-                ("fitted.gemm_hopper_latency_cycles", "1480.0"),
-                ("fitted.gemm_hopper_steps", "1.03"),
-                ("fitted.gemm_hopper_load_power", "0.043"),
-                ("fitted.gemm_hopper_contention", "0.0922"),
-                ("fitted.gemm_hopper_step_cycles", "61.9"),
-                ("fitted.gemm_hopper_wait_cycles", "165.0"),
-                ("fitted.gemm_hopper_gather_cycles", "674.0"),
-                ("fitted.gemm_hopper_tile_cycles", "208.0"),
-                ("fitted.gemm_hopper_partials", "5.4"),
-                ("fitted.gemm_store", "0.0384"),
-                ("fitted.gemm_narrow_cycles", "0.0906"),
-                ("fitted.gemm_sector_cycles", "0.575"),
-                ("fitted.gemm_hopper_piece_cycles", "172.0"),
-                ("fitted.gemm_hopper_epilogue", "0.623"),
-                ("fitted.gemm_hopper_pointers", "0.929"),
-                ("invariance.outgrows_plan", "N * K > 16 * max(M * K + N * (K / 2) + K / Z * N + M * N, 262144)"),
-                ("invariance.batch", "M"),
-                ("invariance.is_requested", "False"),
-                ("invariance.columns", "N"),
-            ),
-            legal=(
-                "config.stages * launch.stage_bytes + launch.result_bytes <= hopper.room",
-                (
-                    "(tile.n if launch.swap else tile.m) == 128 or (tile.n if launch.swap else tile.m) == 256"
-                    " or config.pingpong == 'yes' and (tile.n if launch.swap else tile.m) == 64"
-                ),
-                "config.stages > config.unroll",
-                "hopper.is_joined > 0 or hopper.main + hopper.rest == (tile.m if launch.swap else tile.n)",
-                "launch.resident == 1 or hopper.main <= 64",
-                "hopper.registers <= (80 if launch.resident > 1 else 208)",
-                (
-                    "(tile.n if launch.swap else tile.m) // ((1 if config.pingpong == 'yes' else 2) * 64) *"
-                    " (tile.m if launch.swap else tile.n) // 2 <= 192"
-                ),
-                "tile.k * launch.bytes >= 128",
-                "hopper.main >= 32 * (config.pieces - 1)",
-                (
-                    "(((tile.n if launch.swap else tile.m) if not launch.swap"
-                    " else min((tile.m if launch.swap else tile.n) & -(tile.m if launch.swap else tile.n),"
-                    " hopper.main)) if gpu.tma and operands.folded2.x == 1 else tile.k) * 2 >= 32"
-                ),
-                (
-                    "(((tile.n if launch.swap else tile.m) if launch.swap"
-                    " else min((tile.m if launch.swap else tile.n) & -(tile.m if launch.swap else tile.n),"
-                    " hopper.main)) if gpu.tma and stride2.w_staged == 1 else tile.k) * 2 >= 32"
-                ),
-                (
-                    "(64 if launch.swap else min((tile.m if launch.swap else tile.n) &"
-                    " -(tile.m if launch.swap else tile.n), hopper.main, hopper.main // config.pieces)) * 2 >= 32"
-                ),
-                (
-                    "gpu.capability == 90 and gpu.tma and operands.aligned.x"
-                    " and (operands.folded2.x if operands.folded2.x == 1 else operands.stride1.x) == 1"
-                    " and (M if operands.folded2.x == 1 else K) > 0"
-                    " and describable(K if operands.folded2.x == 1 else M, operands.stride1.x"
-                    " if operands.folded2.x == 1 else operands.folded2.x, bytes.x) and aligned.w_staged"
-                    " and (stride2.w_staged if stride2.w_staged == 1 else stride1.w_staged) == 1"
-                    " and (N if stride2.w_staged == 1 else K) > 0"
-                    " and describable(K if stride2.w_staged == 1 else N, stride1.w_staged"
-                    " if stride2.w_staged == 1 else stride2.w_staged, bytes.w_staged)"
-                ),
-                "max(launch.elements_1, 1) <= 65536",
-                "config.warps_1 * gpu.warp_size <= 1024",
-                "gpu.pdl or config.overlap_1 == 'none'",
-            ),
-            sensible=(
-                "tile.m < 2 * max(launch.height, 8 if launch.swap else 128)",
-                (
-                    "(tile.m if launch.swap else tile.n) >= min(launch.height if launch.swap else launch.width, 64)"
-                    " or launch.tiles <= 2 * gpu.sms"
-                ),
-                "split.k == 1 or split.k <= launch.steps // 2 and split.k * launch.tiles <= 4 * gpu.sms",
-                "config.pieces == 1 or hopper.main >= 32 * config.pieces",
-                (
-                    "config.operands == 'given' or not"
-                    " (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or folded2.x == 1"
-                    " and stride1.x * bytes.x % 16 == 0))"
-                ),
-                "tile.k_1 <= next_power_of_2(K)",
-                "tile.n_1 <= next_power_of_2(N)",
-                "min(64, next_power_of_2(K) * next_power_of_2(N)) <= launch.elements_1",
-                "config.warps_1 == 1 or 2 * config.warps_1 * gpu.warp_size <= launch.elements_1",
-                "launch.elements_1 <= 128 * config.warps_1 * gpu.warp_size",
-            ),
-            scratch=(
-                runtime.Tensor("w_staged", "T", ("N", "K"), role="scratch", strides=("cdiv(K, 16) * 16", "1")),
-                runtime.Tensor(
-                    "x_aligned",
-                    "T",
-                    ("M", "cdiv(K, 16) * 16"),
-                    role="scratch",
-                    exists=(
-                        "config.operands == 'aligned' and not"
-                        " (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or folded2.x == 1"
-                        " and stride1.x * bytes.x % 16 == 0))"
-                    ),
-                    strides=("cdiv(K, 16) * 16", "1"),
-                    otherwise="x",
-                ),
-                runtime.Tensor("partial", "f32", ("1", "split.k", "M", "N"), role="scratch", exists="split.k > 1"),
-            ),
-            launches=(
-                runtime.Launch(
-                    "int4_linear_w_staged_tiled",
-                    programs="tiles(N, tile.n_1) * tiles(K, tile.k_1)",
-                    warps="config.warps_1",
-                    pdl="config.overlap_1 != 'none' and config.overlap_1 != 'within'",
-                    tensors=("w", "scale", "zero", "w_staged"),
-                    scalars=(),
-                    values=(
-                        "tiles(N, tile.n_1)",
-                        "tiles(K, tile.k_1)",
-                        "N",
-                        "K",
-                        "config.order_1 == 'outer'",
-                        "dtype(call.int)",
-                        "tile.n_1",
-                        (
-                            "gcd(16, N, K, stride2.zero if given.zero else 0, stride2.scale, stride2.w_staged)"
-                            " if gcd(16, N, K, stride2.zero if given.zero else 0, stride2.scale, stride2.w_staged) <"
-                            " 16 else 1"
-                        ),
-                        "divides(tile.n_1, N)",
-                        "tile.k_1",
-                        "divides(tile.k_1, K)",
-                        "config.overlap_1",
-                        "gpu.sms * (64 // config.warps_1)",
-                        "given.zero",
-                        "Z",
-                        "cdiv(tile.n_1, 16)",
-                        "'' if config.cache_1 == 'default' else 'evict_first'",
-                        "dtype(T)",
-                    ),
-                ),
-                runtime.Launch(
-                    "int4_linear_product_align",
-                    programs=(
-                        "tiles(M, fit(M, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64))) *"
-                        " tiles(cdiv(K, 16) * 16, fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64))"
-                        " if config.operands == 'aligned'"
-                        " and not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0"
-                        " or folded2.x == 1 and stride1.x * bytes.x % 16 == 0)) else 0"
-                    ),
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("x", "x_aligned"),
-                    scalars=(),
-                    values=(
-                        "tiles(cdiv(K, 16) * 16, fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64))",
-                        "K",
-                        "M",
-                        "dtype(call.int)",
-                        "fit(M, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64))",
-                        "fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64)",
-                        (
-                            "0 if stride1.x == 1 and stride1.x_aligned == 1 and cdiv(K, 16) * 16 > 0"
-                            " and cdiv(K, 16) * 16 % 2 == 1"
-                            " else gcd(16, cdiv(K, 16) * 16, folded2.x, stride2.x_aligned)"
-                            " if gcd(16, cdiv(K, 16) * 16, folded2.x, stride2.x_aligned) < 16 else 1"
-                        ),
-                        "divides(fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64), cdiv(K, 16) * 16)",
-                        "config.overlap",
-                        "gpu.sms * 16",
-                        "cdiv(fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64), 16)",
-                    ),
-                ),
-                runtime.Launch(
-                    "int4_linear_staged_operands_hopper",
-                    programs=(
-                        "cdiv(split.k * launch.tiles, max(cdiv(split.k * launch.tiles, launch.resident * gpu.sms), 1))"
-                    ),
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("x_aligned", "y", "partial", "w_staged"),
-                    scalars=(),
-                    values=(
-                        "N",
-                        "K",
-                        "split.k",
-                        "tiles(M, tile.m)",
-                        "tiles(N, tile.n)",
-                        "M",
-                        "dtype(T)",
-                        "config.stages",
-                        "launch.swap",
-                        "tile.m",
-                        "hopper.main",
-                        "hopper.rest",
-                        "hopper.rest_2",
-                        "hopper.rest_3",
-                        "1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) + min(hopper.rest_3, 1)",
-                        "tile.k",
-                        "gpu.tma and operands.folded2.x == 1",
-                        "hopper.is_joined > 0",
-                        "tile.n",
-                        "gpu.tma and stride2.w_staged == 1",
-                        "config.pingpong == 'yes'",
-                        "'early' if config.overlap == 'late' and split.k > 1 else config.overlap",
-                        "104 if launch.resident > 1 else 232",
-                        "dtype(call.int)",
-                        "split.k > 1",
-                        "config.group",
-                        "gpu.tma and not (gpu.tma and operands.folded2.x == 1)",
-                        "gpu.tma and not (gpu.tma and operands.folded2.x == 1) and N % 8 == 0",
-                        "min(hopper.main, hopper.main // config.pieces)",
-                        "min(hopper.rest, hopper.main // config.pieces)",
-                        "min(hopper.rest_2, hopper.main // config.pieces)",
-                        "min(hopper.rest_3, hopper.main // config.pieces)",
-                        "(tile.n if launch.swap else tile.m) // ((1 if config.pingpong == 'yes' else 2) * 64)",
-                        "config.unroll",
-                    ),
-                    descriptors=(
-                        runtime.Descriptor(
-                            "x_aligned",
-                            when="((tile.n if launch.swap else tile.m) if not launch.swap else hopper.main) > 0",
-                            shape=("K if operands.folded2.x == 1 else M", "M if operands.folded2.x == 1 else K"),
-                            strides=(
-                                "operands.stride1.x if operands.folded2.x == 1 else operands.folded2.x",
-                                "operands.folded2.x if operands.folded2.x == 1 else operands.stride1.x",
-                            ),
-                            block=(
-                                (
-                                    "tile.k if operands.folded2.x == 1 else (tile.n if launch.swap else tile.m)"
-                                    " if not launch.swap else hopper.main"
-                                ),
-                                (
-                                    "((tile.n if launch.swap else tile.m) if not launch.swap else hopper.main)"
-                                    " if operands.folded2.x == 1 else tile.k"
-                                ),
-                            ),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "x_aligned",
-                            when="(0 if not launch.swap else hopper.rest) > 0",
-                            shape=("K if operands.folded2.x == 1 else M", "M if operands.folded2.x == 1 else K"),
-                            strides=(
-                                "operands.stride1.x if operands.folded2.x == 1 else operands.folded2.x",
-                                "operands.folded2.x if operands.folded2.x == 1 else operands.stride1.x",
-                            ),
-                            block=(
-                                "tile.k if operands.folded2.x == 1 else 0 if not launch.swap else hopper.rest",
-                                "(0 if not launch.swap else hopper.rest) if operands.folded2.x == 1 else tile.k",
-                            ),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "x_aligned",
-                            when="(0 if not launch.swap else hopper.rest_2) > 0",
-                            shape=("K if operands.folded2.x == 1 else M", "M if operands.folded2.x == 1 else K"),
-                            strides=(
-                                "operands.stride1.x if operands.folded2.x == 1 else operands.folded2.x",
-                                "operands.folded2.x if operands.folded2.x == 1 else operands.stride1.x",
-                            ),
-                            block=(
-                                "tile.k if operands.folded2.x == 1 else 0 if not launch.swap else hopper.rest_2",
-                                "(0 if not launch.swap else hopper.rest_2) if operands.folded2.x == 1 else tile.k",
-                            ),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "x_aligned",
-                            when="(0 if not launch.swap else hopper.rest_3) > 0",
-                            shape=("K if operands.folded2.x == 1 else M", "M if operands.folded2.x == 1 else K"),
-                            strides=(
-                                "operands.stride1.x if operands.folded2.x == 1 else operands.folded2.x",
-                                "operands.folded2.x if operands.folded2.x == 1 else operands.stride1.x",
-                            ),
-                            block=(
-                                "tile.k if operands.folded2.x == 1 else 0 if not launch.swap else hopper.rest_3",
-                                "(0 if not launch.swap else hopper.rest_3) if operands.folded2.x == 1 else tile.k",
-                            ),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "w_staged",
-                            when="((tile.n if launch.swap else tile.m) if launch.swap else hopper.main) > 0",
-                            shape=("K if stride2.w_staged == 1 else N", "N if stride2.w_staged == 1 else K"),
-                            strides=(
-                                "stride1.w_staged if stride2.w_staged == 1 else stride2.w_staged",
-                                "stride2.w_staged if stride2.w_staged == 1 else stride1.w_staged",
-                            ),
-                            block=(
-                                (
-                                    "tile.k if stride2.w_staged == 1 else (tile.n if launch.swap else tile.m)"
-                                    " if launch.swap else hopper.main"
-                                ),
-                                (
-                                    "((tile.n if launch.swap else tile.m) if launch.swap else hopper.main)"
-                                    " if stride2.w_staged == 1 else tile.k"
-                                ),
-                            ),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "w_staged",
-                            when="(0 if launch.swap else hopper.rest) > 0",
-                            shape=("K if stride2.w_staged == 1 else N", "N if stride2.w_staged == 1 else K"),
-                            strides=(
-                                "stride1.w_staged if stride2.w_staged == 1 else stride2.w_staged",
-                                "stride2.w_staged if stride2.w_staged == 1 else stride1.w_staged",
-                            ),
-                            block=(
-                                "tile.k if stride2.w_staged == 1 else 0 if launch.swap else hopper.rest",
-                                "(0 if launch.swap else hopper.rest) if stride2.w_staged == 1 else tile.k",
-                            ),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "w_staged",
-                            when="(0 if launch.swap else hopper.rest_2) > 0",
-                            shape=("K if stride2.w_staged == 1 else N", "N if stride2.w_staged == 1 else K"),
-                            strides=(
-                                "stride1.w_staged if stride2.w_staged == 1 else stride2.w_staged",
-                                "stride2.w_staged if stride2.w_staged == 1 else stride1.w_staged",
-                            ),
-                            block=(
-                                "tile.k if stride2.w_staged == 1 else 0 if launch.swap else hopper.rest_2",
-                                "(0 if launch.swap else hopper.rest_2) if stride2.w_staged == 1 else tile.k",
-                            ),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "w_staged",
-                            when="(0 if launch.swap else hopper.rest_3) > 0",
-                            shape=("K if stride2.w_staged == 1 else N", "N if stride2.w_staged == 1 else K"),
-                            strides=(
-                                "stride1.w_staged if stride2.w_staged == 1 else stride2.w_staged",
-                                "stride2.w_staged if stride2.w_staged == 1 else stride1.w_staged",
-                            ),
-                            block=(
-                                "tile.k if stride2.w_staged == 1 else 0 if launch.swap else hopper.rest_3",
-                                "(0 if launch.swap else hopper.rest_3) if stride2.w_staged == 1 else tile.k",
-                            ),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "y",
-                            when=(
-                                "split.k == 1 and min(hopper.main, hopper.main // config.pieces) > 0"
-                                " and N * bytes.y % 16 == 0 and aligned.y and stride1.y == 1 and N > 0"
-                                " and describable(M, folded2.y, bytes.y)"
-                            ),
-                            shape=("M", "N"),
-                            strides=("folded2.y", "stride1.y"),
-                            block=(
-                                "min(hopper.main, hopper.main // config.pieces) if launch.swap else 64",
-                                "64 if launch.swap else min(hopper.main, hopper.main // config.pieces)",
-                            ),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "y",
-                            when=(
-                                "split.k == 1 and min(hopper.rest, hopper.main // config.pieces) > 0"
-                                " and N * bytes.y % 16 == 0 and aligned.y and stride1.y == 1 and N > 0"
-                                " and describable(M, folded2.y, bytes.y)"
-                            ),
-                            shape=("M", "N"),
-                            strides=("folded2.y", "stride1.y"),
-                            block=(
-                                "min(hopper.rest, hopper.main // config.pieces) if launch.swap else 64",
-                                "64 if launch.swap else min(hopper.rest, hopper.main // config.pieces)",
-                            ),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "y",
-                            when=(
-                                "split.k == 1 and min(hopper.rest_2, hopper.main // config.pieces) > 0"
-                                " and N * bytes.y % 16 == 0 and aligned.y and stride1.y == 1 and N > 0"
-                                " and describable(M, folded2.y, bytes.y)"
-                            ),
-                            shape=("M", "N"),
-                            strides=("folded2.y", "stride1.y"),
-                            block=(
-                                "min(hopper.rest_2, hopper.main // config.pieces) if launch.swap else 64",
-                                "64 if launch.swap else min(hopper.rest_2, hopper.main // config.pieces)",
-                            ),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "y",
-                            when=(
-                                "split.k == 1 and min(hopper.rest_3, hopper.main // config.pieces) > 0"
-                                " and N * bytes.y % 16 == 0 and aligned.y and stride1.y == 1 and N > 0"
-                                " and describable(M, folded2.y, bytes.y)"
-                            ),
-                            shape=("M", "N"),
-                            strides=("folded2.y", "stride1.y"),
-                            block=(
-                                "min(hopper.rest_3, hopper.main // config.pieces) if launch.swap else 64",
-                                "64 if launch.swap else min(hopper.rest_3, hopper.main // config.pieces)",
-                            ),
-                            offset="0",
-                        ),
-                    ),
-                    options=(
-                        ("maxnreg", "80 if launch.resident > 1 else 168"),
-                    ),
-                ),
-                runtime.Launch(
-                    "int4_linear_staged_operands_hopper_merge",
-                    programs="tiles(M, 4) * tiles(N, fit(launch.width, 128)) if split.k > 1 else 0",
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("y", "partial"),
-                    scalars=(),
-                    values=(
-                        "N", "tiles(M, 4)", "tiles(N, fit(launch.width, 128))", "M", "split.k", "dtype(call.int)",
-                        "config.overlap", "4", "fit(launch.width, 128)", "dtype(T)",
-                    ),
-                ),
-            ),
-            is_portable=False,
-        ),
-    ),
+    variants=(PRODUCT, HOPPER, STAGED_OPERANDS_PRODUCT, STAGED_OPERANDS_HOPPER),
 )

@@ -4,6 +4,1005 @@
 
 from kdsl import runtime
 
+SHARED_TERMS = {
+    "estimate.part0": "4 * min(B, B + 1)",
+    "fitted.nest_launch": "964.0",
+    "fitted.scan_dram": "1.53",
+    "invariance.batch": "N + B",
+    "invariance.is_requested": "False",
+    "invariance.columns": "H + E",
+}
+SHARED_TERMS_2 = {
+    "estimate.part1": "4 * min(B * H * E * D, B * H * D * E)",
+    "estimate.part2": "max(cdiv(N, max(B + 1 - 1, 1)), 0)",
+    "estimate.part3": "min(B * H * D * estimate.part2, N * H * D)",
+    "estimate.part4": "bytes_of(U) * min(B * H * estimate.part2, N * H)",
+    "estimate.part5": "bytes_of(T) * min(B * H * E * estimate.part2, N * H * E)",
+}
+ESTIMATE_PART6 = "float(estimate.part0 * tiles(H, 1) * tiles(E, tile.e)) * 8.0"
+ESTIMATE_PART11 = "cdiv(tiles(B, 1) * tiles(H, 1) * tiles(E, tile.e), gpu.sms)"
+SHARED_TERMS_3 = {
+    "estimate.part6": ESTIMATE_PART6,
+    "estimate.part11": ESTIMATE_PART11,
+}
+ESTIMATE_PART10 = "4.0 * min(float(B * H) * float(E) * float(D), float(B * H) * float(D) * float(E))"
+SHARED_TERMS_4 = {
+    "estimate.part7": "max(32.0 / float(4 * tile.e), 1.0)",
+    "estimate.part9": "float(estimate.part5) * max(32.0 / float(bytes_of(T) * tile.e), 1.0)",
+    "estimate.part10": ESTIMATE_PART10,
+}
+FLOAT = "float(bytes_of(T) * estimate.part3 * tiles(E, tile.e))"
+MAX = "max(32.0 / float(bytes_of(T) * max(next_power_of_2(D), 16)), 1.0)"
+FLOAT_2 = "float(tile.t * max(next_power_of_2(D), 16) * 90)"
+FLOAT_3 = "float(28 * tile.t * tile.t * max(next_power_of_2(D), 16))"
+CHUNKED_TERMS = {
+    "estimate.part8": f"{FLOAT} * {MAX}",
+    "estimate.part12": "3 * max(next_power_of_2(D), 16)",
+    "estimate.part13": "2.0 * (log2(float(tile.t)) - 1.0)",
+    "estimate.part14": (
+        "32.0 + float(max(next_power_of_2(D), 16) * tile.e + 2 * tile.t * tile.e + 3 * tile.t * tile.t + 3 * tile.t *"
+        " max(next_power_of_2(D), 16)) / float(config.warps * gpu.warp_size)"
+    ),
+    "estimate.part15": (
+        "(float(tile.t * tile.e * 30 + estimate.part12 * tile.e + 2 * tile.t * max(next_power_of_2(D), 16) * 3) *"
+        f" fitted.scan_chunks_issue + (float(tile.t * tile.t) * (32.0 + 4.0 * estimate.part13) + {FLOAT_2}) *"
+        " fitted.scan_inline_issue + 4.0 * max(estimate.part14 - 255.0, 0.0) * float(config.warps * gpu.warp_size)) /"
+        " rate.lanes"
+    ),
+    "estimate.part16": "2 * (6 if bytes_of(T) > 2 else 1) * tile.t",
+    "estimate.part17": (
+        "(float(estimate.part16 * tile.e * (estimate.part12 + 2 * tile.t)) +"
+        " (float(estimate.part16 * tile.t) * (float(2 * max(next_power_of_2(D), 16)) + estimate.part13 *"
+        f" float(tile.t)) + {FLOAT_3})) / rate.mma"
+    ),
+    "fitted.scan_inline_latency": "12.7",
+    "fitted.scan_inline_issue": "1.02",
+}
+SHARED_TERMS_5 = {
+    "fitted.scan_chunks_latency": "1.53",
+    "fitted.scan_chunks_issue": "1.51",
+}
+TILE_E_KNOB = runtime.Knob(
+    "tile.e",
+    (16, 32, 64, 128, 256),
+    "max(fit(E, min(64, gpu.shared_bytes // (4 * max(next_power_of_2(D), 16) * bytes_of(T)))), 16)",
+)
+PART = "(gpu.shared_bytes - max(next_power_of_2(D), 16) * tile.e * bytes_of(T))"
+WARPS_KNOB = runtime.Knob(
+    "warps",
+    (2, 4, 8, 16),
+    "8 if max(next_power_of_2(D), 16) * tile.e > (4096 if gpu.capability >= 100 else 8192) else 4",
+)
+OVERLAP_KNOB = runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.pdl else 'none'")
+FLOAT_4 = (
+    "float(estimate.part0 + (estimate.part1 if given.first else 0) + estimate.part0 + 4 * estimate.part3 + bytes_of(T)"
+    " * estimate.part3 + estimate.part4 + estimate.part5 + bytes_of(T) * estimate.part3 + estimate.part5 +"
+    " estimate.part1)"
+)
+MAX_2 = "max(32.0 / float(4 * max(next_power_of_2(D), 16)), 1.0)"
+PART_2 = "(estimate.part10 if abs(estimate.part10) >= 4.611686018427388e+18 else float(estimate.part1))"
+LEGAL = (
+    "max(next_power_of_2(D), 16) * max(tile.e, tile.t) <= 65536",
+    "config.warps * gpu.warp_size <= 1024",
+    "gpu.pdl or config.overlap == 'none'",
+)
+SENSIBLE = "tile.t <= max(2 * next_power_of_2(max(cdiv(N, max(B + 1 - 1, 1)), 0)), 16)"
+SENSIBLE_2 = "max(next_power_of_2(D), 16) * tile.e + tile.t * (tile.t + tile.e) <= 160 * config.warps * gpu.warp_size"
+PROGRAMS = "(tiles(B, 1) + 1) * tiles(H, 1) * tiles(E, tile.e)"
+CHECKERS = "tiles(B + 1, 2 * config.warps * gpu.warp_size)"
+PDL = "config.overlap != 'none' and config.overlap != 'within'"
+TENSORS = ("q", "k", "v", "g", "beta", "cu", "first", "o", "last")
+CDIV = "cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024 and divides(64, D) else 4)"
+CDIV_2 = f"cdiv(max(D, 1), {CDIV} if max(next_power_of_2(D), 16) >= 128 else max(next_power_of_2(D), 16))"
+PART_3 = f"({CDIV} if max(next_power_of_2(D), 16) >= 128 else max(next_power_of_2(D), 16))"
+OPTIONS = (
+    ("debug", "True"),
+    ("sanitize_overflow", "False"),
+)
+CHUNKED = runtime.Variant(
+    name="chunked",
+    digest="85c9d01f0ff2",
+    applies="max(next_power_of_2(D), 16) <= 256",
+    preferred="max(cdiv(N, max(B + 1 - 1, 1)), 0) >= 8",
+    knobs=(
+        TILE_E_KNOB,
+        runtime.Knob(
+            "tile.t",
+            (16, 32, 64, 128),
+            (
+                f"max(fit(fit(max(cdiv(N, max(B + 1 - 1, 1)), 0), 64), {PART} //"
+                " ((max(next_power_of_2(D), 16) * 2 + tile.e) * bytes_of(T))), 16)"
+            ),
+        ),
+        WARPS_KNOB,
+        runtime.Knob("stages", (1, 2, 3, 4), "1"),
+        OVERLAP_KNOB,
+    ),
+    estimate=(
+        "0.0 + (fitted.nest_launch / rate.clock +"
+        f" overlapped(fitted.scan_dram * {FLOAT_4} / rate.memory,"
+        " (0.0 + estimate.part6 + float(estimate.part1 if given.first else 0) * estimate.part7 + estimate.part6 +"
+        f" float(4 * estimate.part3 * tiles(E, tile.e)) * {MAX_2} + estimate.part8 +"
+        " float(estimate.part4 * tiles(E, tile.e)) * max(32.0 / float(bytes_of(U)), 1.0) + estimate.part9 +"
+        f" estimate.part8 + estimate.part9 + {PART_2} * estimate.part7) / rate.l2,"
+        " float(estimate.part11 * cdiv(estimate.part2, tile.t)) * (estimate.part15 + estimate.part17) / rate.clock,"
+        " max(float(estimate.part11) / max(min(min(rate.registers /"
+        " (min(estimate.part14, 255.0) * float(config.warps * gpu.warp_size)), rate.threads /"
+        " float(config.warps * gpu.warp_size)), 32.0), 1.0), 1.0 + log(float(max(B, 1))) / 2.0) *"
+        " (float(cdiv(estimate.part2, tile.t)) *"
+        " ((600.0 / float(config.stages) + 750.0) * fitted.scan_chunks_latency +"
+        " (200.0 + 150.0 * (2.0 + estimate.part13 + 7.0)) * fitted.scan_inline_latency + estimate.part17 +"
+        " estimate.part15 * max(4.0 / float(config.warps), 1.0)) + 600.0) / rate.clock))"
+    ),
+    terms=(
+        *SHARED_TERMS.items(), *SHARED_TERMS_2.items(), *SHARED_TERMS_3.items(), *SHARED_TERMS_4.items(),
+        *CHUNKED_TERMS.items(), *SHARED_TERMS_5.items(),
+    ),
+    legal=LEGAL,
+    sensible=(
+        "tile.e <= max(next_power_of_2(E), 16)",
+        SENSIBLE,
+        SENSIBLE_2,
+        (
+            "(config.stages - 1) * tile.t * (max(next_power_of_2(D), 16) * 2 + tile.e) * bytes_of(T) <="
+            " gpu.shared_bytes - max(next_power_of_2(D), 16) * tile.e * bytes_of(T)"
+        ),
+    ),
+    launches=(
+        runtime.Launch(
+            "kimi_delta_attention_chunked",
+            programs=PROGRAMS,
+            checkers=CHECKERS,
+            warps="config.warps",
+            pdl=PDL,
+            tensors=TENSORS,
+            scalars=("scale",),
+            values=(
+                "tiles(E, tile.e)", "tiles(H, 1)", "E", "D", CHECKERS, "B + 1", "N", "B", "dtype(call.int)",
+                "config.overlap", "2 * config.warps * gpu.warp_size", "gpu.capability == 90 and tile.e >= 64", "tile.e",
+                "divides(tile.e, E)", "max(next_power_of_2(D), 16)", f"divides({CDIV_2} * {PART_3}, D)",
+                f"{CDIV_2} * {PART_3} - {PART_3}", f"{CDIV_2} * {PART_3}", "tile.t", "dtype(T)", "given.first",
+                "config.stages", "normalise", "'tf32x3' if gpu.capability > 0 else 'ieee'", "gpu.reuses_registers",
+            ),
+            options=OPTIONS,
+        ),
+    ),
+)
+MAX_3 = "max(next_power_of_2(max(next_power_of_2(D), 16, tile.t) + 3 * tile.t), 64)"
+SHARED_TERMS_6 = {
+    "estimate.part1": "max(cdiv(N, max(B + 1 - 1, 1)), 0)",
+    "estimate.part2": "min(B * H * D * estimate.part1, N * H * D)",
+    "estimate.part3": "bytes_of(U) * min(B * H * estimate.part1, N * H)",
+    "estimate.part4": "N // tile.t + (B + 1 - 1)",
+    "estimate.part5": "bytes_of(T) * estimate.part4 * H * tile.t * max(next_power_of_2(D), 16)",
+    "estimate.part6": "bytes_of(T) * estimate.part4 * H * tile.t * tile.t",
+    "estimate.part7": (
+        f"4 * estimate.part4 * H * {MAX_3} + estimate.part5 + estimate.part5 + estimate.part5 + estimate.part6 +"
+        " estimate.part6"
+    ),
+    "fitted.scan_factors_latency": "1.63",
+    "fitted.scan_factors_issue": "0.473",
+}
+ESTIMATE_PART13 = "float(cdiv(tiles(estimate.part4, 1) * tiles(H, 1), gpu.sms))"
+FLOAT_5 = "float(3 * tile.t * tile.t + 3 * tile.t * max(next_power_of_2(D), 16) * 0)"
+ESTIMATE_PART20 = "bytes_of(T) * min(B * H * E * estimate.part1, N * H * E)"
+CHUNKED_STAGED_TERMS = {
+    "estimate.part8": "float(estimate.part0 * tiles(H, 1)) * 8.0",
+    "estimate.part9": "float(B * H) * float(D)",
+    "estimate.part10": "4.0 * min(estimate.part9 * float(estimate.part1), float(N * H) * float(D))",
+    "estimate.part11": f"float(bytes_of(T) * estimate.part2) * {MAX}",
+    "estimate.part12": "max(32.0 / float(bytes_of(U)), 1.0)",
+    "estimate.part13": ESTIMATE_PART13,
+    "estimate.part14": "2.0 * (log2(float(tile.t)) - 1.0)",
+    "estimate.part15": f"32.0 + {FLOAT_5} / float(4 * gpu.warp_size)",
+    "estimate.part16": (
+        f"((float(tile.t * tile.t) * (32.0 + 4.0 * estimate.part14) + {FLOAT_2}) * fitted.scan_factors_issue + 4.0 *"
+        " max(estimate.part15 - 255.0, 0.0) * float(4 * gpu.warp_size)) / rate.lanes"
+    ),
+    "estimate.part17": "2 * (6 if bytes_of(T) > 2 else 1) * tile.t",
+    "estimate.part18": (
+        "(float(estimate.part17 * tile.t) * (float(2 * max(next_power_of_2(D), 16)) + estimate.part14 *"
+        f" float(tile.t)) + {FLOAT_3}) / rate.mma"
+    ),
+    "estimate.part19": "4 * min(B * H * E * D, B * H * D * E)",
+    "estimate.part20": ESTIMATE_PART20,
+    "estimate.part21": ESTIMATE_PART6,
+    "estimate.part22": "max(32.0 / float(4 * tile.e), 1.0)",
+    "estimate.part23": "float(estimate.part20) * max(32.0 / float(bytes_of(T) * tile.e), 1.0)",
+    "estimate.part24": "4.0 * min(float(B * H) * float(E) * float(D), estimate.part9 * float(E))",
+    "estimate.part25": ESTIMATE_PART11,
+    "estimate.part26": "3 * max(next_power_of_2(D), 16)",
+    "estimate.part27": (
+        "32.0 + float(max(next_power_of_2(D), 16) * tile.e + 2 * tile.t * tile.e) / float(config.warps * gpu.warp_size)"
+    ),
+    "estimate.part28": (
+        "(float(tile.t * tile.e * 30 + estimate.part26 * tile.e + 2 * tile.t * max(next_power_of_2(D), 16) * 3) *"
+        " fitted.scan_chunks_issue + 4.0 * max(estimate.part27 - 255.0, 0.0) * float(config.warps * gpu.warp_size)) /"
+        " rate.lanes"
+    ),
+    "estimate.part29": "float(estimate.part17 * tile.e * (estimate.part26 + 2 * tile.t)) / rate.mma",
+}
+PART_4 = "(max(next_power_of_2(D), 16) * 2 + tile.e + 128)"
+TILE_T_KNOB = runtime.Knob(
+    "tile.t",
+    (16, 32, 64, 128),
+    f"max(fit(fit(max(cdiv(N, max(B + 1 - 1, 1)), 0), 64), {PART} // ({PART_4} * bytes_of(T))), 16)",
+)
+FLOAT_6 = (
+    "float(estimate.part0 + estimate.part0 + 4 * estimate.part2 + bytes_of(T) * estimate.part2 + estimate.part3 +"
+    " bytes_of(T) * estimate.part2 + estimate.part7)"
+)
+CHUNK_VECTORS_TENSOR = runtime.Tensor(
+    "chunk_vectors",
+    "f32",
+    ("N // tile.t + (B + 1 - 1)", "H", MAX_3, "1"),
+    role="scratch",
+)
+CHUNK_QUERY_SHAPE = ("N // tile.t + (B + 1 - 1)", "H", "tile.t", "max(next_power_of_2(D), 16)")
+CHUNK_QUERY_TENSOR = runtime.Tensor("chunk_query", "T", CHUNK_QUERY_SHAPE, role="scratch")
+CHUNK_QUERY_2_TENSOR = runtime.Tensor("chunk_query_2", "T", CHUNK_QUERY_SHAPE, role="scratch")
+CHUNK_KEY_TENSOR = runtime.Tensor("chunk_key", "T", CHUNK_QUERY_SHAPE, role="scratch")
+CHUNK_SCORES_SHAPE = ("N // tile.t + (B + 1 - 1)", "H", "tile.t", "tile.t")
+CHUNK_SCORES_TENSOR = runtime.Tensor("chunk_scores", "T", CHUNK_SCORES_SHAPE, role="scratch")
+CHUNK_INVERSE_TENSOR = runtime.Tensor("chunk_inverse", "T", CHUNK_SCORES_SHAPE, role="scratch")
+TENSORS_2 = (
+    "q", "k", "g", "beta", "cu", "chunk_vectors", "chunk_query", "chunk_query_2", "chunk_key", "chunk_scores",
+    "chunk_inverse",
+)
+VALUE = "max(next_power_of_2(D), 16, tile.t) + 2 * tile.t"
+VALUES = (
+    "tiles(H, 1)", "D", "tile.t", "B", "N", "dtype(call.int)", "max(next_power_of_2(D), 16)",
+    f"divides({CDIV_2} * {PART_3}, D)", f"{CDIV_2} * {PART_3} - {PART_3}", f"{CDIV_2} * {PART_3}", "config.overlap",
+    "tile.t", "min(max(next_power_of_2(D), 16), 32)", "0", "dtype(T)", "'tf32x3' if gpu.capability > 0 else 'ieee'",
+    "max(next_power_of_2(D), 16, tile.t)", "normalise", "max(next_power_of_2(D), 16, tile.t) + tile.t", VALUE,
+)
+CHUNKED_STAGED = runtime.Variant(
+    name="chunked_staged",
+    digest="1777901fd623",
+    applies="max(next_power_of_2(D), 16) <= 256",
+    preferred="max(cdiv(N, max(B + 1 - 1, 1)), 0) >= 8",
+    knobs=(
+        TILE_E_KNOB,
+        TILE_T_KNOB,
+        WARPS_KNOB,
+        runtime.Knob(
+            "stages",
+            (1, 2, 3, 4),
+            (
+                f"2 if 3 * tile.t * {PART_4} * bytes_of(T) <= gpu.shared_bytes - max(next_power_of_2(D), 16) * tile.e"
+                " * bytes_of(T) else 1"
+            ),
+        ),
+        OVERLAP_KNOB,
+    ),
+    estimate=(
+        "0.0 + (fitted.nest_launch / rate.clock +"
+        f" overlapped(fitted.scan_dram * {FLOAT_6} / rate.memory,"
+        " (0.0 + estimate.part8 + estimate.part8 +"
+        f" (estimate.part10 if abs(estimate.part10) >= 4.611686018427388e+18 else float(4 * estimate.part2)) * {MAX_2}"
+        " + estimate.part11 + float(estimate.part3) * estimate.part12 + estimate.part11 + float(estimate.part7)) /"
+        " rate.l2, estimate.part13 * (estimate.part16 + estimate.part18) / rate.clock,"
+        " max(estimate.part13 / max(min(min(rate.registers /"
+        " (min(estimate.part15, 255.0) * float(4 * gpu.warp_size)), rate.threads / float(4 * gpu.warp_size)), 32.0),"
+        " 1.0), 1.0) * (1.0 * ((200.0 + 150.0 * (2.0 + estimate.part14 + 7.0) + 600.0) * fitted.scan_factors_latency"
+        " + estimate.part18 + estimate.part16 * 1.0) + 600.0) / rate.clock) if B + 1 > 1 else 0.0) +"
+        " (fitted.nest_launch / rate.clock + overlapped(fitted.scan_dram *"
+        " float(estimate.part0 + (estimate.part19 if given.first else 0) + estimate.part0 + estimate.part3 +"
+        " estimate.part20 + estimate.part20 + estimate.part19 + estimate.part7) / rate.memory,"
+        " (0.0 + estimate.part21 + float(estimate.part19 if given.first else 0) * estimate.part22 + estimate.part21 +"
+        " float(estimate.part3 * tiles(E, tile.e)) * estimate.part12 + estimate.part23 + estimate.part23 +"
+        " (estimate.part24 if abs(estimate.part24) >= 4.611686018427388e+18 else float(estimate.part19)) *"
+        " estimate.part22 + float(estimate.part7 * tiles(E, tile.e))) / rate.l2,"
+        " float(estimate.part25 * cdiv(estimate.part1, tile.t)) * (estimate.part28 + estimate.part29) / rate.clock,"
+        " max(float(estimate.part25) / max(min(min(rate.registers /"
+        " (min(estimate.part27, 255.0) * float(config.warps * gpu.warp_size)), rate.threads /"
+        " float(config.warps * gpu.warp_size)), 32.0), 1.0), 1.0 + log(float(max(B, 1))) / 2.0) *"
+        " (float(cdiv(estimate.part1, tile.t)) *"
+        " ((600.0 / float(config.stages) + 750.0) * fitted.scan_chunks_latency + estimate.part29 + estimate.part28 *"
+        " max(4.0 / float(config.warps), 1.0)) + 600.0) / rate.clock))"
+    ),
+    terms=(*SHARED_TERMS.items(), *SHARED_TERMS_5.items(), *SHARED_TERMS_6.items(), *CHUNKED_STAGED_TERMS.items()),
+    legal=LEGAL,
+    sensible=(
+        "tile.e <= max(next_power_of_2(E), 16)",
+        SENSIBLE,
+        SENSIBLE_2,
+        (
+            f"(config.stages - 1) * tile.t * {PART_4} * bytes_of(T) <= gpu.shared_bytes - max(next_power_of_2(D), 16)"
+            " * tile.e * bytes_of(T)"
+        ),
+    ),
+    scratch=(
+        CHUNK_VECTORS_TENSOR,
+        CHUNK_QUERY_TENSOR,
+        CHUNK_QUERY_2_TENSOR,
+        CHUNK_KEY_TENSOR,
+        CHUNK_SCORES_TENSOR,
+        CHUNK_INVERSE_TENSOR,
+    ),
+    launches=(
+        runtime.Launch(
+            "kimi_delta_attention_chunked_staged_factors",
+            programs="tiles(N // tile.t + (B + 1 - 1), 1) * tiles(H, 1) if B + 1 > 1 else 0",
+            warps="4",
+            pdl=PDL,
+            tensors=TENSORS_2,
+            scalars=(),
+            values=VALUES,
+        ),
+        runtime.Launch(
+            "kimi_delta_attention_chunked_staged",
+            programs=PROGRAMS,
+            checkers=CHECKERS,
+            warps="config.warps",
+            pdl=PDL,
+            tensors=(
+                "q", "k", "v", "g", "beta", "cu", "first", "o", "last", "chunk_inverse", "chunk_vectors", "chunk_query",
+                "chunk_scores", "chunk_query_2", "chunk_key",
+            ),
+            scalars=("scale",),
+            values=(
+                "tiles(E, tile.e)", "tiles(H, 1)", "E", "D", "tile.t", CHECKERS, "B + 1", "N", "B", "dtype(call.int)",
+                "config.overlap", "2 * config.warps * gpu.warp_size", "gpu.capability == 90 and tile.e >= 64", "tile.e",
+                "divides(tile.e, E)", "max(next_power_of_2(D), 16)", f"divides({CDIV_2} * {PART_3}, D)",
+                f"{CDIV_2} * {PART_3} - {PART_3}", f"{CDIV_2} * {PART_3}", "tile.t", "dtype(T)", "given.first",
+                "config.stages", "max(next_power_of_2(D), 16, tile.t)", "max(next_power_of_2(D), 16, tile.t) + tile.t",
+                "'tf32x3' if gpu.capability > 0 else 'ieee'", VALUE, "0", "gpu.reuses_registers", "normalise",
+            ),
+            options=OPTIONS,
+        ),
+    ),
+)
+CHUNKED_HOPPER_TERMS = {
+    "estimate.part8": f"fitted.scan_dram * {FLOAT_6} / rate.memory",
+    "estimate.part9": "float(estimate.part0 * tiles(H, 1)) * 8.0",
+    "estimate.part10": "float(B * H) * float(D)",
+    "estimate.part11": "4.0 * min(estimate.part10 * float(estimate.part1), float(N * H) * float(D))",
+    "estimate.part12": f"float(bytes_of(T) * estimate.part2) * {MAX}",
+    "estimate.part13": "max(32.0 / float(bytes_of(U)), 1.0)",
+    "estimate.part14": (
+        "(0.0 + estimate.part9 + estimate.part9 +"
+        f" (estimate.part11 if abs(estimate.part11) >= 4.611686018427388e+18 else float(4 * estimate.part2)) * {MAX_2}"
+        " + estimate.part12 + float(estimate.part3) * estimate.part13 + estimate.part12 + float(estimate.part7)) /"
+        " rate.l2"
+    ),
+    "estimate.part15": ESTIMATE_PART13,
+    "estimate.part16": "2.0 * (log2(float(tile.t)) - 1.0)",
+    "estimate.part17": f"float(tile.t * tile.t) * (32.0 + 4.0 * estimate.part16) + {FLOAT_2}",
+    "estimate.part18": FLOAT_5,
+    "estimate.part19": "32.0 + estimate.part18 / float(4 * gpu.warp_size)",
+    "estimate.part20": (
+        "(estimate.part17 * fitted.scan_factors_issue + 4.0 * max(estimate.part19 - 255.0, 0.0) *"
+        " float(4 * gpu.warp_size)) / rate.lanes"
+    ),
+    "estimate.part21": "2 * (6 if bytes_of(T) > 2 else 1) * tile.t",
+    "estimate.part22": "2 * max(next_power_of_2(D), 16)",
+    "estimate.part23": (
+        f"(float(estimate.part21 * tile.t) * (float(estimate.part22) + estimate.part16 * float(tile.t)) + {FLOAT_3}) /"
+        " rate.mma"
+    ),
+    "estimate.part24": "rate.threads / float(4 * gpu.warp_size)",
+    "estimate.part25": "200.0 + 150.0 * (2.0 + estimate.part16 + 7.0) + 600.0",
+    "estimate.part26": "32.0 + estimate.part18 / float(config.warps * gpu.warp_size)",
+    "estimate.part27": (
+        "(estimate.part17 * fitted.scan_fetched_factors_issue + 4.0 * max(estimate.part26 - 255.0, 0.0) *"
+        " float(config.warps * gpu.warp_size)) / rate.lanes"
+    ),
+    "estimate.part28": "4 * min(B * H * E * D, B * H * D * E)",
+    "estimate.part29": ESTIMATE_PART20,
+    "estimate.part30": ESTIMATE_PART6,
+    "estimate.part31": "max(32.0 / float(4 * tile.e), 1.0)",
+    "estimate.part32": "float(estimate.part29) * max(32.0 / float(bytes_of(T) * tile.e), 1.0)",
+    "estimate.part33": "4.0 * min(float(B * H) * float(E) * float(D), estimate.part10 * float(E))",
+    "estimate.part34": ESTIMATE_PART11,
+    "estimate.part35": "32.0 + 0.0 / float(4 * gpu.warp_size)",
+    "estimate.part36": (
+        "(float(tile.t * tile.e * 8 + estimate.part22 * tile.e) * fitted.scan_hopper_issue + 4.0 *"
+        " max(estimate.part35 - 255.0, 0.0) * float(4 * gpu.warp_size)) / rate.lanes"
+    ),
+    "estimate.part37": "float(estimate.part21 * tile.e * (3 * max(next_power_of_2(D), 16) + 2 * tile.t)) / rate.mma",
+    "fitted.scan_fetched_factors_latency": "1.2",
+    "fitted.scan_hopper_latency": "1.64",
+    "fitted.scan_fetched_factors_issue": "0.35",
+    "fitted.scan_hopper_issue": "0.747",
+}
+PART_5 = (
+    f"(tile.t * tile.e * bytes_of(T) + 4 * ({MAX_3} // 4) * 4 + tile.t * max(next_power_of_2(D), 16) * bytes_of(T) +"
+    " tile.t * max(next_power_of_2(D), 16) * bytes_of(T) + tile.t * max(next_power_of_2(D), 16) * bytes_of(T) +"
+    " tile.t * tile.t * bytes_of(T) + tile.t * tile.t * bytes_of(T))"
+)
+PART_6 = "(span.k * bytes.k >= 262144 or gpu.capability <= 90)"
+PART_7 = "(span.q * bytes.q >= 262144 or gpu.capability <= 90)"
+PART_8 = "(span.g * bytes.g >= 262144 or gpu.capability <= 90)"
+MAX_4 = (
+    "max(tile.t * 8 * config.warps * bytes_of(T) + tile.t * 8 * config.warps * bytes_of(T) + tile.t * 8 * config.warps"
+    " * 4, 1)"
+)
+SHAPE = ("(N // tile.t + (B + 1 - 1)) * H * tile.t", "max(next_power_of_2(D), 16)")
+SHAPE_2 = ("(N // tile.t + (B + 1 - 1)) * H * tile.t", "tile.t")
+CHUNKED_HOPPER = runtime.Variant(
+    name="chunked_hopper",
+    digest="3553566f5eda",
+    applies=(
+        "max(next_power_of_2(D), 16) <= 256 and gpu.capability == 90 and bytes_of(T) == 2 and D > 0 and E > 0"
+        " and max(cdiv(N, max(B + 1 - 1, 1)), 0) > 0 and aligned.v and stride1.v == 1"
+        " and describable(256, stride3.v, bytes.v) and stride2.v * bytes.v % 16 == 0"
+        " and (span.v + 256 * stride3.v) * bytes.v < 17179869184"
+        " and (span.v * bytes.v >= 262144 or gpu.capability <= 90) and aligned.o and stride1.o == 1"
+        " and describable(256, stride3.o, bytes.o) and stride2.o * bytes.o % 16 == 0"
+        " and (span.o + 256 * stride3.o) * bytes.o < 17179869184"
+        " and (span.o * bytes.o >= 262144 or gpu.capability <= 90)"
+    ),
+    preferred="max(cdiv(N, max(B + 1 - 1, 1)), 0) >= 8",
+    knobs=(
+        runtime.Knob(
+            "tile.e",
+            (64, 128),
+            "64",
+            alternatives=(
+                "128 if E > 64 else 64",
+            ),
+        ),
+        TILE_T_KNOB,
+        runtime.Knob(
+            "stages",
+            (1, 2, 3, 4),
+            f"max(min((gpu.shared_bytes - 2048 - tile.e // 64 * tile.t * 64 * bytes_of(T)) // {PART_5}, 3), 1)",
+        ),
+        runtime.Knob("warps", (4, 8), "4"),
+        runtime.Knob(
+            "loads",
+            ("pointers", "tma"),
+            (
+                "'tma' if gpu.capability == 90 and T == 'bf16' and tile.t == 64"
+                " and max(next_power_of_2(D), 16) >= 64 and N > 0 and H > 0 and D > 0 and aligned.k"
+                " and stride1.k == 1 and describable(256, stride3.k, bytes.k) and stride2.k * bytes.k % 16 == 0"
+                f" and (span.k + 256 * stride3.k) * bytes.k < 17179869184 and {PART_6} and aligned.q"
+                " and stride1.q == 1 and describable(256, stride3.q, bytes.q) and stride2.q * bytes.q % 16 == 0"
+                f" and (span.q + 256 * stride3.q) * bytes.q < 17179869184 and {PART_7} and aligned.g"
+                " and stride1.g == 1 and describable(256, stride3.g, bytes.g) and stride2.g * bytes.g % 16 == 0"
+                f" and (span.g + 256 * stride3.g) * bytes.g < 17179869184 and {PART_8}"
+                f" and 12288 * config.warps // {MAX_4} >= 1 else 'pointers'"
+            ),
+        ),
+        OVERLAP_KNOB,
+    ),
+    estimate=(
+        "0.0 + (fitted.nest_launch / rate.clock +"
+        " overlapped(estimate.part8, estimate.part14, estimate.part15 * (estimate.part20 + estimate.part23) /"
+        " rate.clock, max(estimate.part15 / max(min(min(rate.registers /"
+        " (min(estimate.part19, 255.0) * float(4 * gpu.warp_size)), estimate.part24), 32.0), 1.0), 1.0) *"
+        " (1.0 * (estimate.part25 * fitted.scan_factors_latency + estimate.part23 + estimate.part20 * 1.0) + 600.0) /"
+        " rate.clock) if B + 1 > 1 and config.loads != 'tma' else 0.0) +"
+        " (fitted.nest_launch / rate.clock + overlapped(estimate.part8, estimate.part14, estimate.part15 *"
+        " (estimate.part27 + estimate.part23) / rate.clock,"
+        " max(estimate.part15 / max(min(min(rate.registers /"
+        " (min(estimate.part26, 255.0) * float(config.warps * gpu.warp_size)), rate.threads /"
+        " float(config.warps * gpu.warp_size)), 32.0), 1.0), 1.0) *"
+        " (1.0 * (estimate.part25 * fitted.scan_fetched_factors_latency + estimate.part23 + estimate.part27 *"
+        " max(4.0 / float(config.warps), 1.0)) + 600.0) / rate.clock) if B + 1 > 1 and config.loads == 'tma' else 0.0)"
+        " + (fitted.nest_launch / rate.clock +"
+        " overlapped(fitted.scan_dram * float(estimate.part0 + (estimate.part28 if given.first else 0) +"
+        " estimate.part0 + estimate.part3 + estimate.part29 + estimate.part29 + estimate.part28 + estimate.part7) /"
+        " rate.memory, (0.0 + estimate.part30 + float(estimate.part28 if given.first else 0) * estimate.part31 +"
+        " estimate.part30 + float(estimate.part3 * tiles(E, tile.e)) * estimate.part13 + estimate.part32 +"
+        " estimate.part32 + (estimate.part33 if abs(estimate.part33) >= 4.611686018427388e+18"
+        " else float(estimate.part28)) * estimate.part31 + float(estimate.part7 * tiles(E, tile.e))) / rate.l2,"
+        " float(estimate.part34 * cdiv(estimate.part1, tile.t)) * (estimate.part36 + estimate.part37) / rate.clock,"
+        " max(float(estimate.part34) / max(min(min(rate.registers /"
+        " (min(estimate.part35, 255.0) * float(4 * gpu.warp_size)), estimate.part24), 1.0), 1.0), 1.0 +"
+        " log(float(max(B, 1))) / 2.0) * (float(cdiv(estimate.part1, tile.t)) *"
+        " (750.0 * fitted.scan_hopper_latency + estimate.part37 + estimate.part36 * 1.0) + 600.0) / rate.clock)) +"
+        " (fitted.nest_launch + 600.0) / rate.clock"
+    ),
+    terms=(*SHARED_TERMS.items(), *SHARED_TERMS_6.items(), *CHUNKED_HOPPER_TERMS.items()),
+    legal=(
+        f"config.stages * {PART_5} <= gpu.shared_bytes - 2048 - tile.e // 64 * tile.t * 64 * bytes_of(T)",
+        f"{MAX_3} <= 1024",
+        "gpu.pdl or config.overlap == 'none'",
+        (
+            "config.loads != 'tma' or gpu.capability == 90 and T == 'bf16' and tile.t == 64"
+            " and max(next_power_of_2(D), 16) >= 64 and N > 0 and H > 0 and D > 0 and aligned.k"
+            " and stride1.k == 1 and describable(256, stride3.k, bytes.k) and stride2.k * bytes.k % 16 == 0"
+            f" and (span.k + 256 * stride3.k) * bytes.k < 17179869184 and {PART_6} and aligned.q"
+            " and stride1.q == 1 and describable(256, stride3.q, bytes.q) and stride2.q * bytes.q % 16 == 0"
+            f" and (span.q + 256 * stride3.q) * bytes.q < 17179869184 and {PART_7} and aligned.g"
+            " and stride1.g == 1 and describable(256, stride3.g, bytes.g) and stride2.g * bytes.g % 16 == 0"
+            f" and (span.g + 256 * stride3.g) * bytes.g < 17179869184 and {PART_8}"
+            f" and 12288 * config.warps // {MAX_4} >= 1"
+        ),
+    ),
+    sensible=(
+        "tile.e <= (128 if E > 64 else 64)",
+        "tile.t == 64 or tile.t <= 32",
+    ),
+    scratch=(
+        CHUNK_VECTORS_TENSOR,
+        CHUNK_QUERY_TENSOR,
+        CHUNK_QUERY_2_TENSOR,
+        CHUNK_KEY_TENSOR,
+        CHUNK_SCORES_TENSOR,
+        CHUNK_INVERSE_TENSOR,
+        runtime.Tensor("is_redone", "i32", ("B", "H", "cdiv(E, 64)"), role="scratch"),
+    ),
+    launches=(
+        runtime.Launch(
+            "kimi_delta_attention_chunked_staged_factors",
+            programs="tiles(N // tile.t + (B + 1 - 1), 1) * tiles(H, 1) if B + 1 > 1 and config.loads != 'tma' else 0",
+            warps="4",
+            pdl=PDL,
+            tensors=TENSORS_2,
+            scalars=(),
+            values=VALUES,
+        ),
+        runtime.Launch(
+            "kimi_delta_attention_chunked_hopper_factors",
+            programs="tiles(N // tile.t + (B + 1 - 1), 1) * tiles(H, 1) if B + 1 > 1 and config.loads == 'tma' else 0",
+            warps="config.warps",
+            pdl=PDL,
+            tensors=TENSORS_2,
+            scalars=(),
+            values=(
+                "tiles(H, 1)",
+                "D",
+                "tile.t",
+                "B",
+                "N",
+                "min(8 * config.warps, 64) * 4 // config.warps",
+                "config.warps",
+                "dtype(call.int)",
+                "config.overlap",
+                "tile.t",
+                "dtype(T)",
+                f"min(12288 * config.warps // {MAX_4}, max(next_power_of_2(D), 16) // (8 * config.warps))",
+                "tile.t",
+                "8 * config.warps",
+                "8 * config.warps",
+                "max(next_power_of_2(D), 16)",
+                f"divides({CDIV_2} * {PART_3}, D)",
+                f"{CDIV_2} * {PART_3} - {PART_3}",
+                f"{CDIV_2} * {PART_3}",
+                "8 * config.warps",
+                "0",
+                "'tf32x3' if gpu.capability > 0 else 'ieee'",
+                "max(next_power_of_2(D), 16, tile.t)",
+                "normalise",
+                "max(next_power_of_2(D), 16, tile.t) + tile.t",
+                VALUE,
+            ),
+            descriptors=(
+                runtime.Descriptor(
+                    "k",
+                    when="True",
+                    shape=("1073741825", "2147483647", "tile.t", "D"),
+                    strides=("17179869168 // bytes.k", "16 // bytes.k", "stride3.k", "stride1.k"),
+                    block=("1", "1", "tile.t", "8 * config.warps"),
+                    offset="0",
+                ),
+                runtime.Descriptor(
+                    "q",
+                    when="True",
+                    shape=("1073741825", "2147483647", "tile.t", "D"),
+                    strides=("17179869168 // bytes.q", "16 // bytes.q", "stride3.q", "stride1.q"),
+                    block=("1", "1", "tile.t", "8 * config.warps"),
+                    offset="0",
+                ),
+                runtime.Descriptor(
+                    "g",
+                    when="True",
+                    shape=("1073741825", "2147483647", "tile.t", "D"),
+                    strides=("17179869168 // bytes.g", "16 // bytes.g", "stride3.g", "stride1.g"),
+                    block=("1", "1", "tile.t", "8 * config.warps"),
+                    offset="0",
+                ),
+            ),
+        ),
+        runtime.Launch(
+            "kimi_delta_attention_chunked_hopper_chunks",
+            programs="tiles(B, 1) * tiles(H, 1) * tiles(E, tile.e)",
+            warps="4",
+            pdl=PDL,
+            tensors=(
+                "v", "cu", "first", "o", "last", "is_redone", "chunk_vectors", "chunk_query", "chunk_query_2",
+                "chunk_key", "chunk_scores", "chunk_inverse",
+            ),
+            scalars=("scale",),
+            values=(
+                "tiles(E, tile.e)", "tiles(H, 1)", "tile.t", "H", "E", "D", "N", "dtype(T)", "config.stages", "tile.t",
+                "tile.e", MAX_3, "max(next_power_of_2(D), 16)", "tile.t", "tile.e // 64", "64", "config.overlap",
+                "dtype(call.int)", "tile.t", "tile.e", "4", "max(next_power_of_2(D), 16)", "given.first",
+                "max(next_power_of_2(D), 16, tile.t)", "0", "max(next_power_of_2(D), 16, tile.t) + tile.t", VALUE,
+            ),
+            descriptors=(
+                runtime.Descriptor(
+                    "v",
+                    when="True",
+                    shape=("1073741825", "2147483647", "tile.t", "E"),
+                    strides=("17179869168 // bytes.v", "16 // bytes.v", "stride3.v", "stride1.v"),
+                    block=("1", "1", "tile.t", "tile.e"),
+                    offset="0",
+                ),
+                runtime.Descriptor(
+                    "chunk_vectors",
+                    when="True",
+                    shape=("(N // tile.t + (B + 1 - 1)) * H * 4", f"{MAX_3} // 4"),
+                    strides=(f"{MAX_3} // 4", "1"),
+                    block=("4", f"{MAX_3} // 4"),
+                    offset="0",
+                ),
+                runtime.Descriptor(
+                    "chunk_query",
+                    when="True",
+                    shape=SHAPE,
+                    strides=("max(next_power_of_2(D), 16)", "1"),
+                    block=("tile.t", "max(next_power_of_2(D), 16)"),
+                    offset="0",
+                ),
+                runtime.Descriptor(
+                    "chunk_query_2",
+                    when="True",
+                    shape=SHAPE,
+                    strides=("max(next_power_of_2(D), 16)", "1"),
+                    block=("tile.t", "max(next_power_of_2(D), 16)"),
+                    offset="0",
+                ),
+                runtime.Descriptor(
+                    "chunk_key",
+                    when="True",
+                    shape=SHAPE,
+                    strides=("max(next_power_of_2(D), 16)", "1"),
+                    block=("tile.t", "max(next_power_of_2(D), 16)"),
+                    offset="0",
+                ),
+                runtime.Descriptor(
+                    "chunk_scores",
+                    when="True",
+                    shape=SHAPE_2,
+                    strides=("tile.t", "1"),
+                    block=("tile.t", "tile.t"),
+                    offset="0",
+                ),
+                runtime.Descriptor(
+                    "chunk_inverse",
+                    when="True",
+                    shape=SHAPE_2,
+                    strides=("tile.t", "1"),
+                    block=("tile.t", "tile.t"),
+                    offset="0",
+                ),
+                runtime.Descriptor(
+                    "o",
+                    when="True",
+                    shape=("1073741825", "2147483647", "tile.t", "E"),
+                    strides=("17179869168 // bytes.o", "16 // bytes.o", "stride3.o", "stride1.o"),
+                    block=("1", "1", "tile.t", "64"),
+                    offset="0",
+                ),
+            ),
+            options=(
+                ("maxnreg", "168"),
+            ),
+        ),
+        runtime.Launch(
+            "kimi_delta_attention_chunked_hopper_redo",
+            programs="(tiles(B, 1) + 1) * tiles(H, 1) * tiles(E, 64)",
+            checkers="tiles(B + 1, 8 * gpu.warp_size)",
+            is_rare=True,
+            warps="4",
+            pdl=PDL,
+            tensors=("q", "k", "v", "g", "beta", "cu", "first", "o", "last", "is_redone"),
+            scalars=("scale",),
+            values=(
+                "tiles(E, 64)", "tiles(H, 1)", "E", "D", "tiles(B + 1, 8 * gpu.warp_size)", "B + 1", "N", "B",
+                "dtype(call.int)", "config.overlap", "8 * gpu.warp_size", "64", "divides(64, E)",
+                "max(next_power_of_2(D), 16)", f"divides({CDIV_2} * {PART_3}, D)", f"{CDIV_2} * {PART_3} - {PART_3}",
+                f"{CDIV_2} * {PART_3}", "tile.t", "dtype(T)", "given.first", "normalise",
+            ),
+            options=OPTIONS,
+        ),
+    ),
+    is_portable=False,
+)
+LOOP_TERMS = {
+    "launch.elements": "tile.h * next_power_of_2(D) * tile.e",
+    "estimate.part6": "float(estimate.part0 * tiles(H, tile.h) * tiles(E, tile.e)) * 8.0",
+    "estimate.part11": "cdiv(tiles(B, 1) * tiles(H, tile.h) * tiles(E, tile.e), gpu.sms)",
+    "estimate.part12": "32.0 + float(3 * tile.h * next_power_of_2(D) * tile.e) / float(config.warps * gpu.warp_size)",
+    "estimate.part13": (
+        "(float(21 * max(next_power_of_2(D) * tile.h, config.warps * gpu.warp_size) + 4 *"
+        " max(next_power_of_2(D) * tile.h * tile.e, config.warps * gpu.warp_size) + 19 *"
+        " max(tile.h, config.warps * gpu.warp_size) + 4 * max(tile.h * tile.e, config.warps * gpu.warp_size)) *"
+        " fitted.scan_loop_issue + 4.0 * max(estimate.part12 - 255.0, 0.0) * float(config.warps * gpu.warp_size)) /"
+        " rate.lanes"
+    ),
+}
+SHARED_TERMS_7 = {
+    "estimate.part8": f"{FLOAT} * max(32.0 / float(bytes_of(T) * next_power_of_2(D)), 1.0)",
+}
+SHARED_TERMS_8 = {
+    "fitted.scan_loop_latency": "1.51",
+    "fitted.scan_loop_issue": "2.19",
+}
+TILE_E_VALUES = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192)
+MAX_5 = (
+    "max(min(min(rate.registers / (min(estimate.part12, 255.0) * float(config.warps * gpu.warp_size)), rate.threads /"
+    " float(config.warps * gpu.warp_size)), 32.0), 1.0)"
+)
+CDIV_3 = "cdiv(next_power_of_2(D), 8 if next_power_of_2(D) >= 1024 and divides(64, D) else 4)"
+CDIV_4 = f"cdiv(max(D, 1), {CDIV_3} if next_power_of_2(D) >= 128 else next_power_of_2(D))"
+PART_9 = f"({CDIV_3} if next_power_of_2(D) >= 128 else next_power_of_2(D))"
+LOOP = runtime.Variant(
+    name="loop",
+    digest="935df5f7dcb2",
+    applies="next_power_of_2(D) <= 32768",
+    preferred="True",
+    knobs=(
+        runtime.Knob(
+            "tile.e",
+            TILE_E_VALUES,
+            "fit(E, max(4096 // next_power_of_2(D), 1))",
+            alternatives=(
+                "fit(E, max(1024 // next_power_of_2(D), 1))",
+                "fit(E, max(256 // next_power_of_2(D), 1))",
+                "fit(E, max(64 // next_power_of_2(D), 1))",
+            ),
+        ),
+        runtime.Knob(
+            "tile.h",
+            TILE_E_VALUES,
+            "fit(H, max(max(4096 // next_power_of_2(D), 1) // tile.e, 1))",
+            alternatives=(
+                "fit(H, max(max(1024 // next_power_of_2(D), 1) // tile.e, 1))",
+                "fit(H, max(max(256 // next_power_of_2(D), 1) // tile.e, 1))",
+                "fit(H, max(max(64 // next_power_of_2(D), 1) // tile.e, 1))",
+            ),
+        ),
+        runtime.Knob(
+            "warps",
+            (1, 2, 4, 8, 16),
+            (
+                "fit(16, max(launch.elements // 1024, 2 * next_power_of_2(D) // gpu.warp_size"
+                " if 16 * next_power_of_2(D) <= launch.elements else 1, 1))"
+            ),
+        ),
+        runtime.Knob("stages", (1, 2, 3, 4), "4 if max(cdiv(N, max(B + 1 - 1, 1)), 0) > 8 else 1"),
+        OVERLAP_KNOB,
+    ),
+    estimate=(
+        "0.0 + (fitted.nest_launch / rate.clock +"
+        f" overlapped(fitted.scan_dram * {FLOAT_4} / rate.memory,"
+        " (0.0 + estimate.part6 + float(estimate.part1 if given.first else 0) * estimate.part7 + estimate.part6 +"
+        " float(4 * estimate.part3 * tiles(E, tile.e)) * max(32.0 / float(4 * next_power_of_2(D)), 1.0) +"
+        " estimate.part8 + float(estimate.part4 * tiles(E, tile.e)) * max(32.0 / float(bytes_of(U) * tile.h), 1.0) +"
+        f" estimate.part9 + estimate.part8 + estimate.part9 + {PART_2} * estimate.part7) / rate.l2,"
+        " float(estimate.part11 * estimate.part2) * (estimate.part13 + 0.0 / rate.mma) / rate.clock,"
+        f" max(float(estimate.part11) / {MAX_5}, 1.0 + log(float(max(B, 1))) / 2.0) *"
+        " (float(estimate.part2) * ((600.0 / float(config.stages) + 320.0) * fitted.scan_loop_latency + 0.0 /"
+        " rate.mma + estimate.part13 * max(4.0 / float(config.warps), 1.0)) + 600.0) / rate.clock))"
+    ),
+    terms=(
+        *SHARED_TERMS.items(), *SHARED_TERMS_2.items(), *SHARED_TERMS_4.items(), *LOOP_TERMS.items(),
+        *SHARED_TERMS_7.items(), *SHARED_TERMS_8.items(),
+    ),
+    legal=(
+        "launch.elements <= 65536",
+        "config.warps * gpu.warp_size <= 1024",
+        "gpu.pdl or config.overlap == 'none'",
+    ),
+    sensible=(
+        "tile.e <= next_power_of_2(E)",
+        "tile.h <= next_power_of_2(H)",
+        "config.warps == 1 or config.warps * gpu.warp_size <= launch.elements",
+        "launch.elements <= 128 * config.warps * gpu.warp_size",
+    ),
+    launches=(
+        runtime.Launch(
+            "kimi_delta_attention_loop",
+            programs="(tiles(B, 1) + 1) * tiles(H, tile.h) * tiles(E, tile.e)",
+            checkers=CHECKERS,
+            warps="config.warps",
+            pdl=PDL,
+            tensors=TENSORS,
+            scalars=("scale",),
+            values=(
+                "tiles(E, tile.e)", "tiles(H, tile.h)", "H", "E", "D", CHECKERS, "B + 1", "N", "B", "dtype(call.int)",
+                "config.overlap", "2 * config.warps * gpu.warp_size", "tile.h", "tile.e", "divides(tile.e, E)",
+                "next_power_of_2(D)", f"divides({CDIV_4} * {PART_9}, D)", f"{CDIV_4} * {PART_9} - {PART_9}",
+                f"{CDIV_4} * {PART_9}", "dtype(T)", "given.first", "config.stages", "normalise",
+            ),
+            options=OPTIONS,
+        ),
+    ),
+)
+LOOP_HOPPER_TERMS = {
+    "estimate.part12": "max(tile.e * lanes.d, config.warps * gpu.warp_size)",
+    "estimate.part13": (
+        "32.0 + 1.5 * float(tile.e) * float(next_power_of_2(D)) * 1.0 / float(config.warps * gpu.warp_size)"
+    ),
+    "estimate.part14": (
+        "((float(4 * max(next_power_of_2(D) * tile.e, config.warps * gpu.warp_size) + 3 *"
+        " max(tile.e, config.warps * gpu.warp_size) + next_power_of_2(D) * 39 + tile.e * 2 + 3 * config.warps *"
+        " gpu.warp_size * cdiv(next_power_of_2(D), 4 * lanes.d) + 2 * estimate.part12) + 2.0 *"
+        " (log2(float(lanes.d)) * 2.0) * float(estimate.part12) - 0.0) * fitted.scan_hopper_loop_issue + 4.0 *"
+        " max(estimate.part13 - 255.0, 0.0) * float(config.warps * gpu.warp_size)) / rate.lanes"
+    ),
+    "fitted.scan_hopper_loop_latency": "1.5",
+    "fitted.scan_hopper_loop_issue": "1.5",
+}
+PART_10 = "(4 if next_power_of_2(D) > gpu.warp_size else 1)"
+FIT = (
+    "fit(64 if max(cdiv(N, max(B + 1 - 1, 1)), 0) <= 8"
+    " else 32, max(B * H * E * next_power_of_2(D) // (gpu.sms * 4 * gpu.warp_size), 4))"
+)
+TILE_E_DEFAULT = f"fit(E, {PART_10} * max(gpu.warp_size * {FIT} // next_power_of_2(D), 1))"
+LOOP_HOPPER = runtime.Variant(
+    name="loop_hopper",
+    digest="ddf79961f13a",
+    applies=(
+        "gpu.capability == 90 and 4 * (next_power_of_2(D) * 3 + 2) <= gpu.shared_bytes // 2"
+        " and next_power_of_2(D) <= 2048"
+    ),
+    preferred="True",
+    knobs=(
+        runtime.Knob("tile.e", TILE_E_VALUES, TILE_E_DEFAULT),
+        runtime.Knob(
+            "warps",
+            (1, 2, 4, 8),
+            (
+                "fit(min(tile.e, 4 if next_power_of_2(D) > gpu.warp_size else 1),"
+                f" max(tile.e * next_power_of_2(D) // (gpu.warp_size * {FIT}), 1))"
+            ),
+        ),
+        runtime.Knob(
+            "lanes.d",
+            (1, 2, 4, 8, 16, 32),
+            (
+                "fit(min(next_power_of_2(D), gpu.warp_size),"
+                " max(2 * config.warps * gpu.warp_size // tile.e, config.warps * gpu.warp_size // tile.e, 1)"
+                " if max(cdiv(N, max(B + 1 - 1, 1)), 0) <= 8 else max(config.warps * gpu.warp_size // tile.e, 1))"
+            ),
+        ),
+        runtime.Knob(
+            "tile.t",
+            (1, 2, 4, 8, 16, 32),
+            (
+                "fit(max(cdiv(N, max(B + 1 - 1, 1)), 0),"
+                f" min(max(16 * {PART_10} * gpu.warp_size // max({TILE_E_DEFAULT}, next_power_of_2(D)), 1), 32))"
+            ),
+        ),
+        OVERLAP_KNOB,
+    ),
+    estimate=(
+        "0.0 + (fitted.nest_launch / rate.clock +"
+        f" overlapped(fitted.scan_dram * {FLOAT_4} / rate.memory,"
+        " (0.0 + estimate.part6 + float(estimate.part1 if given.first else 0) * estimate.part7 + estimate.part6 +"
+        " float(4 * estimate.part3 * tiles(E, tile.e)) * max(32.0 / float(4 * next_power_of_2(D)), 1.0) +"
+        " estimate.part8 + float(estimate.part4 * tiles(E, tile.e)) * max(32.0 / float(bytes_of(U)), 1.0) +"
+        f" estimate.part9 + estimate.part8 + estimate.part9 + {PART_2} * estimate.part7) / rate.l2,"
+        " float(estimate.part11 * estimate.part2) * (estimate.part14 + 0.0 / rate.mma) / rate.clock,"
+        " max(float(estimate.part11) / max(min(min(rate.registers /"
+        " (min(estimate.part13, 255.0) * float(config.warps * gpu.warp_size)), rate.threads /"
+        " float(config.warps * gpu.warp_size)),"
+        " float(min(gpu.shared_bytes // (4 * tile.t * (next_power_of_2(D) * 3 + tile.e * 2) + 1024), 32))), 1.0), 1.0"
+        " + log(float(max(B, 1))) / 2.0) * (float(estimate.part2) *"
+        " ((680.0 / float(tile.t) + 10.0 * (log2(float(lanes.d)) * 2.0)) * fitted.scan_hopper_loop_latency + 0.0 /"
+        " rate.mma + estimate.part14 * max(4.0 / float(config.warps), 1.0)) + 600.0) / rate.clock))"
+    ),
+    terms=(
+        *SHARED_TERMS.items(), *SHARED_TERMS_2.items(), *SHARED_TERMS_3.items(), *SHARED_TERMS_4.items(),
+        *SHARED_TERMS_7.items(), *LOOP_HOPPER_TERMS.items(),
+    ),
+    legal=(
+        "tile.e * next_power_of_2(D) <= 65536",
+        "4 * tile.t * (next_power_of_2(D) * 3 + tile.e * 2) <= gpu.shared_bytes // 2",
+        "gpu.pdl or config.overlap == 'none'",
+    ),
+    sensible=(
+        "tile.e <= next_power_of_2(E)",
+        "tile.t <= next_power_of_2(max(cdiv(N, max(B + 1 - 1, 1)), 0, 1))",
+        "lanes.d <= next_power_of_2(D)",
+        "config.warps == 1 or tile.e * lanes.d >= config.warps * gpu.warp_size",
+        "tile.e * next_power_of_2(D) <= 128 * config.warps * gpu.warp_size",
+    ),
+    launches=(
+        runtime.Launch(
+            "kimi_delta_attention_loop_hopper",
+            programs=PROGRAMS,
+            checkers=CHECKERS,
+            warps="config.warps",
+            pdl=PDL,
+            tensors=TENSORS,
+            scalars=("scale",),
+            values=(
+                "tiles(E, tile.e)",
+                "tiles(H, 1)",
+                "E",
+                "D",
+                CHECKERS,
+                "B + 1",
+                "N",
+                "B",
+                "next_power_of_2(D)",
+                "tile.e",
+                "lanes.d",
+                "config.warps",
+                "dtype(call.int)",
+                "config.overlap",
+                "2 * config.warps * gpu.warp_size",
+                "divides(tile.e, E)",
+                f"divides({CDIV_4} * {PART_9}, D)",
+                f"{CDIV_4} * {PART_9} - {PART_9}",
+                f"{CDIV_4} * {PART_9}",
+                "dtype(T)",
+                "given.first",
+                "tile.t",
+                "normalise",
+                "fit(tile.t, max(256 * config.warps * gpu.warp_size // (tile.e * next_power_of_2(D)), 1))",
+            ),
+            options=OPTIONS,
+        ),
+    ),
+    is_portable=False,
+)
+STEPWISE_TERMS = {
+    "estimate.part6": "float(estimate.part0 * tiles(H, 1) * tiles(E, 1)) * 8.0",
+    "estimate.part7": "max(32.0 / float(bytes_of(T)), 1.0)",
+    "estimate.part8": "float(bytes_of(T) * estimate.part3 * tiles(E, 1)) * estimate.part7",
+    "estimate.part9": ESTIMATE_PART10,
+    "estimate.part10": "cdiv(tiles(B, 1) * tiles(H, 1) * tiles(E, 1), gpu.sms)",
+    "estimate.part11": "23 * max(1, config.warps * gpu.warp_size) + 25 * max(D, config.warps * gpu.warp_size)",
+    "estimate.part12": "32.0 + 12288.0 / float(config.warps * gpu.warp_size)",
+    "estimate.part13": (
+        "(float(2 * estimate.part11) * fitted.scan_loop_issue + 4.0 * max(estimate.part12 - 255.0, 0.0) *"
+        " float(config.warps * gpu.warp_size)) / rate.lanes"
+    ),
+}
+STEPWISE = runtime.Variant(
+    name="stepwise",
+    digest="7b105b92e45e",
+    preferred="next_power_of_2(D) > 32768",
+    knobs=(
+        runtime.Knob("warps", (1, 2, 4, 8, 16), "8"),
+        OVERLAP_KNOB,
+    ),
+    estimate=(
+        "0.0 + (fitted.nest_launch / rate.clock +"
+        f" overlapped(fitted.scan_dram * {FLOAT_4} / rate.memory,"
+        " (0.0 + estimate.part6 + float(estimate.part1 if given.first else 0) * 8.0 + estimate.part6 +"
+        " float(4 * estimate.part3 * tiles(E, 1)) * 8.0 + estimate.part8 + float(estimate.part4 * tiles(E, 1)) *"
+        " max(32.0 / float(bytes_of(U)), 1.0) + float(estimate.part5) * estimate.part7 + estimate.part8 +"
+        " float(estimate.part5) * estimate.part7 +"
+        " (estimate.part9 if abs(estimate.part9) >= 4.611686018427388e+18 else float(estimate.part1)) * 8.0) /"
+        " rate.l2, float(estimate.part10 * estimate.part2) * (estimate.part13 + 0.0 / rate.mma) / rate.clock,"
+        f" max(float(estimate.part10) / {MAX_5}, 1.0 + log(float(max(B, 1))) / 2.0) *"
+        " (float(estimate.part2) * (600.0 * (2.0 + float(estimate.part11) / 4096.0) * fitted.scan_loop_latency + 0.0"
+        " / rate.mma + estimate.part13 * max(4.0 / float(config.warps), 1.0)) + 600.0) / rate.clock))"
+    ),
+    terms=(*SHARED_TERMS.items(), *SHARED_TERMS_2.items(), *SHARED_TERMS_8.items(), *STEPWISE_TERMS.items()),
+    legal=(
+        "config.warps * gpu.warp_size <= 1024",
+        "gpu.pdl or config.overlap == 'none'",
+    ),
+    scratch=(
+        runtime.Tensor("s_copies", "f32", ("2", "B", "H", "D", "E"), role="scratch"),
+    ),
+    launches=(
+        runtime.Launch(
+            "kimi_delta_attention_stepwise",
+            programs="(tiles(B, 1) + 1) * tiles(H, 1) * tiles(E, 1)",
+            checkers=CHECKERS,
+            warps="config.warps",
+            pdl=PDL,
+            tensors=("q", "k", "v", "g", "beta", "cu", "first", "o", "last", "s_copies"),
+            scalars=("scale",),
+            values=(
+                "tiles(E, 1)", "tiles(H, 1)", "D", CHECKERS, "B + 1", "N", "B", "dtype(call.int)", "config.overlap",
+                "2 * config.warps * gpu.warp_size", "dtype(T)", "fit(max(D, 1), 4096)", "given.first", "normalise",
+            ),
+            options=OPTIONS,
+        ),
+    ),
+)
 DESCRIPTION = runtime.Description(
     name="kimi_delta_attention",
     digest="42cef26611c5",
@@ -56,1618 +1055,5 @@ DESCRIPTION = runtime.Description(
             ),
         ),
     ),
-    variants=(
-        runtime.Variant(
-            name="chunked",
-            digest="85c9d01f0ff2",
-            applies="max(next_power_of_2(D), 16) <= 256",
-            preferred="max(cdiv(N, max(B + 1 - 1, 1)), 0) >= 8",
-            knobs=(
-                runtime.Knob(
-                    "tile.e",
-                    (16, 32, 64, 128, 256),
-                    "max(fit(E, min(64, gpu.shared_bytes // (4 * max(next_power_of_2(D), 16) * bytes_of(T)))), 16)",
-                ),
-                runtime.Knob(
-                    "tile.t",
-                    (16, 32, 64, 128),
-                    (
-                        "max(fit(fit(max(cdiv(N, max(B + 1 - 1, 1)), 0), 64),"
-                        " (gpu.shared_bytes - max(next_power_of_2(D), 16) * tile.e * bytes_of(T)) //"
-                        " ((max(next_power_of_2(D), 16) * 2 + tile.e) * bytes_of(T))), 16)"
-                    ),
-                ),
-                runtime.Knob(
-                    "warps",
-                    (2, 4, 8, 16),
-                    "8 if max(next_power_of_2(D), 16) * tile.e > (4096 if gpu.capability >= 100 else 8192) else 4",
-                ),
-                runtime.Knob("stages", (1, 2, 3, 4), "1"),
-                runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.pdl else 'none'"),
-            ),
-            estimate=(
-                "0.0 + (fitted.nest_launch / rate.clock +"
-                " overlapped(fitted.scan_dram * float(estimate.part0 + (estimate.part1 if given.first else 0) +"
-                " estimate.part0 + 4 * estimate.part3 + bytes_of(T) * estimate.part3 + estimate.part4 + estimate.part5"
-                " + bytes_of(T) * estimate.part3 + estimate.part5 + estimate.part1) / rate.memory,"
-                " (0.0 + estimate.part6 + float(estimate.part1 if given.first else 0) * estimate.part7 +"
-                " estimate.part6 + float(4 * estimate.part3 * tiles(E, tile.e)) *"
-                " max(32.0 / float(4 * max(next_power_of_2(D), 16)), 1.0) + estimate.part8 +"
-                " float(estimate.part4 * tiles(E, tile.e)) * max(32.0 / float(bytes_of(U)), 1.0) + estimate.part9 +"
-                " estimate.part8 + estimate.part9 +"
-                " (estimate.part10 if abs(estimate.part10) >= 4.611686018427388e+18 else float(estimate.part1)) *"
-                " estimate.part7) / rate.l2, float(estimate.part11 * cdiv(estimate.part2, tile.t)) *"
-                " (estimate.part15 + estimate.part17) / rate.clock,"
-                " max(float(estimate.part11) / max(min(min(rate.registers /"
-                " (min(estimate.part14, 255.0) * float(config.warps * gpu.warp_size)), rate.threads /"
-                " float(config.warps * gpu.warp_size)), 32.0), 1.0), 1.0 + log(float(max(B, 1))) / 2.0) *"
-                " (float(cdiv(estimate.part2, tile.t)) *"
-                " ((600.0 / float(config.stages) + 750.0) * fitted.scan_chunks_latency +"
-                " (200.0 + 150.0 * (2.0 + estimate.part13 + 7.0)) * fitted.scan_inline_latency + estimate.part17 +"
-                " estimate.part15 * max(4.0 / float(config.warps), 1.0)) + 600.0) / rate.clock))"
-            ),
-            terms=(
-                ("estimate.part0", "4 * min(B, B + 1)"),
-                ("estimate.part1", "4 * min(B * H * E * D, B * H * D * E)"),
-                ("estimate.part2", "max(cdiv(N, max(B + 1 - 1, 1)), 0)"),
-                ("estimate.part3", "min(B * H * D * estimate.part2, N * H * D)"),
-                ("estimate.part4", "bytes_of(U) * min(B * H * estimate.part2, N * H)"),
-                ("estimate.part5", "bytes_of(T) * min(B * H * E * estimate.part2, N * H * E)"),
-                ("estimate.part6", "float(estimate.part0 * tiles(H, 1) * tiles(E, tile.e)) * 8.0"),
-                ("estimate.part7", "max(32.0 / float(4 * tile.e), 1.0)"),
-                (
-                    "estimate.part8",
-                    (
-                        "float(bytes_of(T) * estimate.part3 * tiles(E, tile.e)) *"
-                        " max(32.0 / float(bytes_of(T) * max(next_power_of_2(D), 16)), 1.0)"
-                    ),
-                ),
-                ("estimate.part9", "float(estimate.part5) * max(32.0 / float(bytes_of(T) * tile.e), 1.0)"),
-                (
-                    "estimate.part10",
-                    "4.0 * min(float(B * H) * float(E) * float(D), float(B * H) * float(D) * float(E))",
-                ),
-                ("estimate.part11", "cdiv(tiles(B, 1) * tiles(H, 1) * tiles(E, tile.e), gpu.sms)"),
-                ("estimate.part12", "3 * max(next_power_of_2(D), 16)"),
-                ("estimate.part13", "2.0 * (log2(float(tile.t)) - 1.0)"),
-                (
-                    "estimate.part14",
-                    (
-                        "32.0 + float(max(next_power_of_2(D), 16) * tile.e + 2 * tile.t * tile.e + 3 * tile.t * tile.t"
-                        " + 3 * tile.t * max(next_power_of_2(D), 16)) / float(config.warps * gpu.warp_size)"
-                    ),
-                ),
-                (
-                    "estimate.part15",
-                    (
-                        "(float(tile.t * tile.e * 30 + estimate.part12 * tile.e + 2 * tile.t *"
-                        " max(next_power_of_2(D), 16) * 3) * fitted.scan_chunks_issue +"
-                        " (float(tile.t * tile.t) * (32.0 + 4.0 * estimate.part13) +"
-                        " float(tile.t * max(next_power_of_2(D), 16) * 90)) * fitted.scan_inline_issue + 4.0 *"
-                        " max(estimate.part14 - 255.0, 0.0) * float(config.warps * gpu.warp_size)) / rate.lanes"
-                    ),
-                ),
-                ("estimate.part16", "2 * (6 if bytes_of(T) > 2 else 1) * tile.t"),
-                (
-                    "estimate.part17",
-                    (
-                        "(float(estimate.part16 * tile.e * (estimate.part12 + 2 * tile.t)) +"
-                        " (float(estimate.part16 * tile.t) *"
-                        " (float(2 * max(next_power_of_2(D), 16)) + estimate.part13 * float(tile.t)) +"
-                        " float(28 * tile.t * tile.t * max(next_power_of_2(D), 16)))) / rate.mma"
-                    ),
-                ),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.scan_dram", "1.53"),
-                ("fitted.scan_chunks_latency", "1.53"),
-                ("fitted.scan_inline_latency", "12.7"),
-                ("fitted.scan_chunks_issue", "1.51"),
-                ("fitted.scan_inline_issue", "1.02"),
-                ("invariance.batch", "N + B"),
-                ("invariance.is_requested", "False"),
-                ("invariance.columns", "H + E"),
-            ),
-            legal=(
-                "max(next_power_of_2(D), 16) * max(tile.e, tile.t) <= 65536",
-                "config.warps * gpu.warp_size <= 1024",
-                "gpu.pdl or config.overlap == 'none'",
-            ),
-            sensible=(
-                "tile.e <= max(next_power_of_2(E), 16)",
-                "tile.t <= max(2 * next_power_of_2(max(cdiv(N, max(B + 1 - 1, 1)), 0)), 16)",
-                (
-                    "max(next_power_of_2(D), 16) * tile.e + tile.t * (tile.t + tile.e) <= 160 * config.warps *"
-                    " gpu.warp_size"
-                ),
-                (
-                    "(config.stages - 1) * tile.t * (max(next_power_of_2(D), 16) * 2 + tile.e) * bytes_of(T) <="
-                    " gpu.shared_bytes - max(next_power_of_2(D), 16) * tile.e * bytes_of(T)"
-                ),
-            ),
-            launches=(
-                runtime.Launch(
-                    "kimi_delta_attention_chunked",
-                    programs="(tiles(B, 1) + 1) * tiles(H, 1) * tiles(E, tile.e)",
-                    checkers="tiles(B + 1, 2 * config.warps * gpu.warp_size)",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("q", "k", "v", "g", "beta", "cu", "first", "o", "last"),
-                    scalars=("scale",),
-                    values=(
-                        "tiles(E, tile.e)",
-                        "tiles(H, 1)",
-                        "E",
-                        "D",
-                        "tiles(B + 1, 2 * config.warps * gpu.warp_size)",
-                        "B + 1",
-                        "N",
-                        "B",
-                        "dtype(call.int)",
-                        "config.overlap",
-                        "2 * config.warps * gpu.warp_size",
-                        "gpu.capability == 90 and tile.e >= 64",
-                        "tile.e",
-                        "divides(tile.e, E)",
-                        "max(next_power_of_2(D), 16)",
-                        (
-                            "divides(cdiv(max(D, 1), cdiv(max(next_power_of_2(D), 16), 8"
-                            " if max(next_power_of_2(D), 16) >= 1024 and divides(64, D) else 4)"
-                            " if max(next_power_of_2(D), 16) >= 128 else max(next_power_of_2(D), 16)) *"
-                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
-                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
-                            " else max(next_power_of_2(D), 16)), D)"
-                        ),
-                        (
-                            "cdiv(max(D, 1), cdiv(max(next_power_of_2(D), 16), 8"
-                            " if max(next_power_of_2(D), 16) >= 1024 and divides(64, D) else 4)"
-                            " if max(next_power_of_2(D), 16) >= 128 else max(next_power_of_2(D), 16)) *"
-                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
-                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
-                            " else max(next_power_of_2(D), 16)) -"
-                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
-                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
-                            " else max(next_power_of_2(D), 16))"
-                        ),
-                        (
-                            "cdiv(max(D, 1), cdiv(max(next_power_of_2(D), 16), 8"
-                            " if max(next_power_of_2(D), 16) >= 1024 and divides(64, D) else 4)"
-                            " if max(next_power_of_2(D), 16) >= 128 else max(next_power_of_2(D), 16)) *"
-                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
-                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
-                            " else max(next_power_of_2(D), 16))"
-                        ),
-                        "tile.t",
-                        "dtype(T)",
-                        "given.first",
-                        "config.stages",
-                        "normalise",
-                        "'tf32x3' if gpu.capability > 0 else 'ieee'",
-                        "gpu.reuses_registers",
-                    ),
-                    options=(
-                        ("debug", "True"),
-                        ("sanitize_overflow", "False"),
-                    ),
-                ),
-            ),
-        ),
-        runtime.Variant(
-            name="chunked_staged",
-            digest="1777901fd623",
-            applies="max(next_power_of_2(D), 16) <= 256",
-            preferred="max(cdiv(N, max(B + 1 - 1, 1)), 0) >= 8",
-            knobs=(
-                runtime.Knob(
-                    "tile.e",
-                    (16, 32, 64, 128, 256),
-                    "max(fit(E, min(64, gpu.shared_bytes // (4 * max(next_power_of_2(D), 16) * bytes_of(T)))), 16)",
-                ),
-                runtime.Knob(
-                    "tile.t",
-                    (16, 32, 64, 128),
-                    (
-                        "max(fit(fit(max(cdiv(N, max(B + 1 - 1, 1)), 0), 64),"
-                        " (gpu.shared_bytes - max(next_power_of_2(D), 16) * tile.e * bytes_of(T)) //"
-                        " ((max(next_power_of_2(D), 16) * 2 + tile.e + 128) * bytes_of(T))), 16)"
-                    ),
-                ),
-                runtime.Knob(
-                    "warps",
-                    (2, 4, 8, 16),
-                    "8 if max(next_power_of_2(D), 16) * tile.e > (4096 if gpu.capability >= 100 else 8192) else 4",
-                ),
-                runtime.Knob(
-                    "stages",
-                    (1, 2, 3, 4),
-                    (
-                        "2 if 3 * tile.t * (max(next_power_of_2(D), 16) * 2 + tile.e + 128) * bytes_of(T) <="
-                        " gpu.shared_bytes - max(next_power_of_2(D), 16) * tile.e * bytes_of(T) else 1"
-                    ),
-                ),
-                runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.pdl else 'none'"),
-            ),
-            estimate=(
-                "0.0 + (fitted.nest_launch / rate.clock +"
-                " overlapped(fitted.scan_dram * float(estimate.part0 + estimate.part0 + 4 * estimate.part2 +"
-                " bytes_of(T) * estimate.part2 + estimate.part3 + bytes_of(T) * estimate.part2 + estimate.part7) /"
-                " rate.memory, (0.0 + estimate.part8 + estimate.part8 +"
-                " (estimate.part10 if abs(estimate.part10) >= 4.611686018427388e+18 else float(4 * estimate.part2)) *"
-                " max(32.0 / float(4 * max(next_power_of_2(D), 16)), 1.0) + estimate.part11 + float(estimate.part3) *"
-                " estimate.part12 + estimate.part11 + float(estimate.part7)) / rate.l2, estimate.part13 *"
-                " (estimate.part16 + estimate.part18) / rate.clock,"
-                " max(estimate.part13 / max(min(min(rate.registers /"
-                " (min(estimate.part15, 255.0) * float(4 * gpu.warp_size)), rate.threads / float(4 * gpu.warp_size)),"
-                " 32.0), 1.0), 1.0) * (1.0 * ((200.0 + 150.0 * (2.0 + estimate.part14 + 7.0) + 600.0) *"
-                " fitted.scan_factors_latency + estimate.part18 + estimate.part16 * 1.0) + 600.0) / rate.clock)"
-                " if B + 1 > 1 else 0.0) + (fitted.nest_launch / rate.clock +"
-                " overlapped(fitted.scan_dram * float(estimate.part0 + (estimate.part19 if given.first else 0) +"
-                " estimate.part0 + estimate.part3 + estimate.part20 + estimate.part20 + estimate.part19 +"
-                " estimate.part7) / rate.memory, (0.0 + estimate.part21 + float(estimate.part19 if given.first else 0)"
-                " * estimate.part22 + estimate.part21 + float(estimate.part3 * tiles(E, tile.e)) * estimate.part12 +"
-                " estimate.part23 + estimate.part23 +"
-                " (estimate.part24 if abs(estimate.part24) >= 4.611686018427388e+18 else float(estimate.part19)) *"
-                " estimate.part22 + float(estimate.part7 * tiles(E, tile.e))) / rate.l2,"
-                " float(estimate.part25 * cdiv(estimate.part1, tile.t)) * (estimate.part28 + estimate.part29) /"
-                " rate.clock, max(float(estimate.part25) /"
-                " max(min(min(rate.registers / (min(estimate.part27, 255.0) * float(config.warps * gpu.warp_size)),"
-                " rate.threads / float(config.warps * gpu.warp_size)), 32.0), 1.0), 1.0 + log(float(max(B, 1))) / 2.0)"
-                " * (float(cdiv(estimate.part1, tile.t)) *"
-                " ((600.0 / float(config.stages) + 750.0) * fitted.scan_chunks_latency + estimate.part29 +"
-                " estimate.part28 * max(4.0 / float(config.warps), 1.0)) + 600.0) / rate.clock))"
-            ),
-            terms=(
-                ("estimate.part0", "4 * min(B, B + 1)"),
-                ("estimate.part1", "max(cdiv(N, max(B + 1 - 1, 1)), 0)"),
-                ("estimate.part2", "min(B * H * D * estimate.part1, N * H * D)"),
-                ("estimate.part3", "bytes_of(U) * min(B * H * estimate.part1, N * H)"),
-                ("estimate.part4", "N // tile.t + (B + 1 - 1)"),
-                ("estimate.part5", "bytes_of(T) * estimate.part4 * H * tile.t * max(next_power_of_2(D), 16)"),
-                ("estimate.part6", "bytes_of(T) * estimate.part4 * H * tile.t * tile.t"),
-                (
-                    "estimate.part7",
-                    (
-                        "4 * estimate.part4 * H * max(next_power_of_2(max(next_power_of_2(D), 16, tile.t) + 3 *"
-                        " tile.t), 64) + estimate.part5 + estimate.part5 + estimate.part5 + estimate.part6 +"
-                        " estimate.part6"
-                    ),
-                ),
-                ("estimate.part8", "float(estimate.part0 * tiles(H, 1)) * 8.0"),
-                ("estimate.part9", "float(B * H) * float(D)"),
-                ("estimate.part10", "4.0 * min(estimate.part9 * float(estimate.part1), float(N * H) * float(D))"),
-                (
-                    "estimate.part11",
-                    (
-                        "float(bytes_of(T) * estimate.part2) *"
-                        " max(32.0 / float(bytes_of(T) * max(next_power_of_2(D), 16)), 1.0)"
-                    ),
-                ),
-                ("estimate.part12", "max(32.0 / float(bytes_of(U)), 1.0)"),
-                ("estimate.part13", "float(cdiv(tiles(estimate.part4, 1) * tiles(H, 1), gpu.sms))"),
-                ("estimate.part14", "2.0 * (log2(float(tile.t)) - 1.0)"),
-                (
-                    "estimate.part15",
-                    (
-                        "32.0 + float(3 * tile.t * tile.t + 3 * tile.t * max(next_power_of_2(D), 16) * 0) /"
-                        " float(4 * gpu.warp_size)"
-                    ),
-                ),
-                (
-                    "estimate.part16",
-                    (
-                        "((float(tile.t * tile.t) * (32.0 + 4.0 * estimate.part14) +"
-                        " float(tile.t * max(next_power_of_2(D), 16) * 90)) * fitted.scan_factors_issue + 4.0 *"
-                        " max(estimate.part15 - 255.0, 0.0) * float(4 * gpu.warp_size)) / rate.lanes"
-                    ),
-                ),
-                ("estimate.part17", "2 * (6 if bytes_of(T) > 2 else 1) * tile.t"),
-                (
-                    "estimate.part18",
-                    (
-                        "(float(estimate.part17 * tile.t) *"
-                        " (float(2 * max(next_power_of_2(D), 16)) + estimate.part14 * float(tile.t)) +"
-                        " float(28 * tile.t * tile.t * max(next_power_of_2(D), 16))) / rate.mma"
-                    ),
-                ),
-                ("estimate.part19", "4 * min(B * H * E * D, B * H * D * E)"),
-                ("estimate.part20", "bytes_of(T) * min(B * H * E * estimate.part1, N * H * E)"),
-                ("estimate.part21", "float(estimate.part0 * tiles(H, 1) * tiles(E, tile.e)) * 8.0"),
-                ("estimate.part22", "max(32.0 / float(4 * tile.e), 1.0)"),
-                ("estimate.part23", "float(estimate.part20) * max(32.0 / float(bytes_of(T) * tile.e), 1.0)"),
-                ("estimate.part24", "4.0 * min(float(B * H) * float(E) * float(D), estimate.part9 * float(E))"),
-                ("estimate.part25", "cdiv(tiles(B, 1) * tiles(H, 1) * tiles(E, tile.e), gpu.sms)"),
-                ("estimate.part26", "3 * max(next_power_of_2(D), 16)"),
-                (
-                    "estimate.part27",
-                    (
-                        "32.0 + float(max(next_power_of_2(D), 16) * tile.e + 2 * tile.t * tile.e) /"
-                        " float(config.warps * gpu.warp_size)"
-                    ),
-                ),
-                (
-                    "estimate.part28",
-                    (
-                        "(float(tile.t * tile.e * 30 + estimate.part26 * tile.e + 2 * tile.t *"
-                        " max(next_power_of_2(D), 16) * 3) * fitted.scan_chunks_issue + 4.0 *"
-                        " max(estimate.part27 - 255.0, 0.0) * float(config.warps * gpu.warp_size)) / rate.lanes"
-                    ),
-                ),
-                ("estimate.part29", "float(estimate.part17 * tile.e * (estimate.part26 + 2 * tile.t)) / rate.mma"),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.scan_dram", "1.53"),
-                ("fitted.scan_factors_latency", "1.63"),
-                ("fitted.scan_chunks_latency", "1.53"),
-                ("fitted.scan_factors_issue", "0.473"),
-                ("fitted.scan_chunks_issue", "1.51"),
-                ("invariance.batch", "N + B"),
-                ("invariance.is_requested", "False"),
-                ("invariance.columns", "H + E"),
-            ),
-            legal=(
-                "max(next_power_of_2(D), 16) * max(tile.e, tile.t) <= 65536",
-                "config.warps * gpu.warp_size <= 1024",
-                "gpu.pdl or config.overlap == 'none'",
-            ),
-            sensible=(
-                "tile.e <= max(next_power_of_2(E), 16)",
-                "tile.t <= max(2 * next_power_of_2(max(cdiv(N, max(B + 1 - 1, 1)), 0)), 16)",
-                (
-                    "max(next_power_of_2(D), 16) * tile.e + tile.t * (tile.t + tile.e) <= 160 * config.warps *"
-                    " gpu.warp_size"
-                ),
-                (
-                    "(config.stages - 1) * tile.t * (max(next_power_of_2(D), 16) * 2 + tile.e + 128) * bytes_of(T) <="
-                    " gpu.shared_bytes - max(next_power_of_2(D), 16) * tile.e * bytes_of(T)"
-                ),
-            ),
-            scratch=(
-                runtime.Tensor(
-                    "chunk_vectors",
-                    "f32",
-                    (
-                        "N // tile.t + (B + 1 - 1)",
-                        "H",
-                        "max(next_power_of_2(max(next_power_of_2(D), 16, tile.t) + 3 * tile.t), 64)",
-                        "1",
-                    ),
-                    role="scratch",
-                ),
-                runtime.Tensor(
-                    "chunk_query",
-                    "T",
-                    ("N // tile.t + (B + 1 - 1)", "H", "tile.t", "max(next_power_of_2(D), 16)"),
-                    role="scratch",
-                ),
-                runtime.Tensor(
-                    "chunk_query_2",
-                    "T",
-                    ("N // tile.t + (B + 1 - 1)", "H", "tile.t", "max(next_power_of_2(D), 16)"),
-                    role="scratch",
-                ),
-                runtime.Tensor(
-                    "chunk_key",
-                    "T",
-                    ("N // tile.t + (B + 1 - 1)", "H", "tile.t", "max(next_power_of_2(D), 16)"),
-                    role="scratch",
-                ),
-                runtime.Tensor(
-                    "chunk_scores",
-                    "T",
-                    ("N // tile.t + (B + 1 - 1)", "H", "tile.t", "tile.t"),
-                    role="scratch",
-                ),
-                runtime.Tensor(
-                    "chunk_inverse",
-                    "T",
-                    ("N // tile.t + (B + 1 - 1)", "H", "tile.t", "tile.t"),
-                    role="scratch",
-                ),
-            ),
-            launches=(
-                runtime.Launch(
-                    "kimi_delta_attention_chunked_staged_factors",
-                    programs="tiles(N // tile.t + (B + 1 - 1), 1) * tiles(H, 1) if B + 1 > 1 else 0",
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=(
-                        "q", "k", "g", "beta", "cu", "chunk_vectors", "chunk_query", "chunk_query_2", "chunk_key",
-                        "chunk_scores", "chunk_inverse",
-                    ),
-                    scalars=(),
-                    values=(
-                        "tiles(H, 1)",
-                        "D",
-                        "tile.t",
-                        "B",
-                        "N",
-                        "dtype(call.int)",
-                        "max(next_power_of_2(D), 16)",
-                        (
-                            "divides(cdiv(max(D, 1), cdiv(max(next_power_of_2(D), 16), 8"
-                            " if max(next_power_of_2(D), 16) >= 1024 and divides(64, D) else 4)"
-                            " if max(next_power_of_2(D), 16) >= 128 else max(next_power_of_2(D), 16)) *"
-                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
-                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
-                            " else max(next_power_of_2(D), 16)), D)"
-                        ),
-                        (
-                            "cdiv(max(D, 1), cdiv(max(next_power_of_2(D), 16), 8"
-                            " if max(next_power_of_2(D), 16) >= 1024 and divides(64, D) else 4)"
-                            " if max(next_power_of_2(D), 16) >= 128 else max(next_power_of_2(D), 16)) *"
-                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
-                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
-                            " else max(next_power_of_2(D), 16)) -"
-                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
-                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
-                            " else max(next_power_of_2(D), 16))"
-                        ),
-                        (
-                            "cdiv(max(D, 1), cdiv(max(next_power_of_2(D), 16), 8"
-                            " if max(next_power_of_2(D), 16) >= 1024 and divides(64, D) else 4)"
-                            " if max(next_power_of_2(D), 16) >= 128 else max(next_power_of_2(D), 16)) *"
-                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
-                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
-                            " else max(next_power_of_2(D), 16))"
-                        ),
-                        "config.overlap",
-                        "tile.t",
-                        "min(max(next_power_of_2(D), 16), 32)",
-                        "0",
-                        "dtype(T)",
-                        "'tf32x3' if gpu.capability > 0 else 'ieee'",
-                        "max(next_power_of_2(D), 16, tile.t)",
-                        "normalise",
-                        "max(next_power_of_2(D), 16, tile.t) + tile.t",
-                        "max(next_power_of_2(D), 16, tile.t) + 2 * tile.t",
-                    ),
-                ),
-                runtime.Launch(
-                    "kimi_delta_attention_chunked_staged",
-                    programs="(tiles(B, 1) + 1) * tiles(H, 1) * tiles(E, tile.e)",
-                    checkers="tiles(B + 1, 2 * config.warps * gpu.warp_size)",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=(
-                        "q", "k", "v", "g", "beta", "cu", "first", "o", "last", "chunk_inverse", "chunk_vectors",
-                        "chunk_query", "chunk_scores", "chunk_query_2", "chunk_key",
-                    ),
-                    scalars=("scale",),
-                    values=(
-                        "tiles(E, tile.e)",
-                        "tiles(H, 1)",
-                        "E",
-                        "D",
-                        "tile.t",
-                        "tiles(B + 1, 2 * config.warps * gpu.warp_size)",
-                        "B + 1",
-                        "N",
-                        "B",
-                        "dtype(call.int)",
-                        "config.overlap",
-                        "2 * config.warps * gpu.warp_size",
-                        "gpu.capability == 90 and tile.e >= 64",
-                        "tile.e",
-                        "divides(tile.e, E)",
-                        "max(next_power_of_2(D), 16)",
-                        (
-                            "divides(cdiv(max(D, 1), cdiv(max(next_power_of_2(D), 16), 8"
-                            " if max(next_power_of_2(D), 16) >= 1024 and divides(64, D) else 4)"
-                            " if max(next_power_of_2(D), 16) >= 128 else max(next_power_of_2(D), 16)) *"
-                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
-                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
-                            " else max(next_power_of_2(D), 16)), D)"
-                        ),
-                        (
-                            "cdiv(max(D, 1), cdiv(max(next_power_of_2(D), 16), 8"
-                            " if max(next_power_of_2(D), 16) >= 1024 and divides(64, D) else 4)"
-                            " if max(next_power_of_2(D), 16) >= 128 else max(next_power_of_2(D), 16)) *"
-                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
-                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
-                            " else max(next_power_of_2(D), 16)) -"
-                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
-                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
-                            " else max(next_power_of_2(D), 16))"
-                        ),
-                        (
-                            "cdiv(max(D, 1), cdiv(max(next_power_of_2(D), 16), 8"
-                            " if max(next_power_of_2(D), 16) >= 1024 and divides(64, D) else 4)"
-                            " if max(next_power_of_2(D), 16) >= 128 else max(next_power_of_2(D), 16)) *"
-                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
-                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
-                            " else max(next_power_of_2(D), 16))"
-                        ),
-                        "tile.t",
-                        "dtype(T)",
-                        "given.first",
-                        "config.stages",
-                        "max(next_power_of_2(D), 16, tile.t)",
-                        "max(next_power_of_2(D), 16, tile.t) + tile.t",
-                        "'tf32x3' if gpu.capability > 0 else 'ieee'",
-                        "max(next_power_of_2(D), 16, tile.t) + 2 * tile.t",
-                        "0",
-                        "gpu.reuses_registers",
-                        "normalise",
-                    ),
-                    options=(
-                        ("debug", "True"),
-                        ("sanitize_overflow", "False"),
-                    ),
-                ),
-            ),
-        ),
-        runtime.Variant(
-            name="chunked_hopper",
-            digest="3553566f5eda",
-            applies=(
-                "max(next_power_of_2(D), 16) <= 256 and gpu.capability == 90 and bytes_of(T) == 2 and D > 0"
-                " and E > 0 and max(cdiv(N, max(B + 1 - 1, 1)), 0) > 0 and aligned.v and stride1.v == 1"
-                " and describable(256, stride3.v, bytes.v) and stride2.v * bytes.v % 16 == 0"
-                " and (span.v + 256 * stride3.v) * bytes.v < 17179869184"
-                " and (span.v * bytes.v >= 262144 or gpu.capability <= 90) and aligned.o and stride1.o == 1"
-                " and describable(256, stride3.o, bytes.o) and stride2.o * bytes.o % 16 == 0"
-                " and (span.o + 256 * stride3.o) * bytes.o < 17179869184"
-                " and (span.o * bytes.o >= 262144 or gpu.capability <= 90)"
-            ),
-            preferred="max(cdiv(N, max(B + 1 - 1, 1)), 0) >= 8",
-            knobs=(
-                runtime.Knob(
-                    "tile.e",
-                    (64, 128),
-                    "64",
-                    alternatives=(
-                        "128 if E > 64 else 64",
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.t",
-                    (16, 32, 64, 128),
-                    (
-                        "max(fit(fit(max(cdiv(N, max(B + 1 - 1, 1)), 0), 64),"
-                        " (gpu.shared_bytes - max(next_power_of_2(D), 16) * tile.e * bytes_of(T)) //"
-                        " ((max(next_power_of_2(D), 16) * 2 + tile.e + 128) * bytes_of(T))), 16)"
-                    ),
-                ),
-                runtime.Knob(
-                    "stages",
-                    (1, 2, 3, 4),
-                    (
-                        "max(min((gpu.shared_bytes - 2048 - tile.e // 64 * tile.t * 64 * bytes_of(T)) //"
-                        " (tile.t * tile.e * bytes_of(T) + 4 *"
-                        " (max(next_power_of_2(max(next_power_of_2(D), 16, tile.t) + 3 * tile.t), 64) // 4) * 4 +"
-                        " tile.t * max(next_power_of_2(D), 16) * bytes_of(T) + tile.t * max(next_power_of_2(D), 16) *"
-                        " bytes_of(T) + tile.t * max(next_power_of_2(D), 16) * bytes_of(T) + tile.t * tile.t *"
-                        " bytes_of(T) + tile.t * tile.t * bytes_of(T)), 3), 1)"
-                    ),
-                ),
-                runtime.Knob("warps", (4, 8), "4"),
-                runtime.Knob(
-                    "loads",
-                    ("pointers", "tma"),
-                    (
-                        "'tma' if gpu.capability == 90 and T == 'bf16' and tile.t == 64 and gpu.fetches_row_decays"
-                        " and max(next_power_of_2(D), 16) >= 64 and N > 0 and H > 0 and D > 0 and aligned.k"
-                        " and stride1.k == 1 and describable(256, stride3.k, bytes.k)"
-                        " and stride2.k * bytes.k % 16 == 0 and (span.k + 256 * stride3.k) * bytes.k < 17179869184"
-                        " and (span.k * bytes.k >= 262144 or gpu.capability <= 90) and aligned.q"
-                        " and stride1.q == 1 and describable(256, stride3.q, bytes.q)"
-                        " and stride2.q * bytes.q % 16 == 0 and (span.q + 256 * stride3.q) * bytes.q < 17179869184"
-                        " and (span.q * bytes.q >= 262144 or gpu.capability <= 90) and aligned.g"
-                        " and stride1.g == 1 and describable(256, stride3.g, bytes.g)"
-                        " and stride2.g * bytes.g % 16 == 0 and (span.g + 256 * stride3.g) * bytes.g < 17179869184"
-                        " and (span.g * bytes.g >= 262144 or gpu.capability <= 90)"
-                        " and 12288 * config.warps // max(tile.t * 8 * config.warps * bytes_of(T) + tile.t * 8 *"
-                        " config.warps * bytes_of(T) + tile.t * 8 * config.warps * 4, 1) >= 1 else 'pointers'"
-                    ),
-                ),
-                runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.pdl else 'none'"),
-            ),
-            estimate=(
-                "0.0 + (fitted.nest_launch / rate.clock +"
-                " overlapped(estimate.part8, estimate.part14, estimate.part15 * (estimate.part20 + estimate.part23) /"
-                " rate.clock, max(estimate.part15 /"
-                " max(min(min(rate.registers / (min(estimate.part19, 255.0) * float(4 * gpu.warp_size)),"
-                " estimate.part24), 32.0), 1.0), 1.0) *"
-                " (1.0 * (estimate.part25 * fitted.scan_factors_latency + estimate.part23 + estimate.part20 * 1.0) +"
-                " 600.0) / rate.clock) if B + 1 > 1 and config.loads != 'tma' else 0.0) +"
-                " (fitted.nest_launch / rate.clock +"
-                " overlapped(estimate.part8, estimate.part14, estimate.part15 * (estimate.part27 + estimate.part23) /"
-                " rate.clock, max(estimate.part15 /"
-                " max(min(min(rate.registers / (min(estimate.part26, 255.0) * float(config.warps * gpu.warp_size)),"
-                " rate.threads / float(config.warps * gpu.warp_size)), 32.0), 1.0), 1.0) *"
-                " (1.0 * (estimate.part25 * fitted.scan_fetched_factors_latency + estimate.part23 + estimate.part27 *"
-                " max(4.0 / float(config.warps), 1.0)) + 600.0) / rate.clock) if B + 1 > 1"
-                " and config.loads == 'tma' else 0.0) +"
-                " (fitted.nest_launch / rate.clock +"
-                " overlapped(fitted.scan_dram * float(estimate.part0 + (estimate.part28 if given.first else 0) +"
-                " estimate.part0 + estimate.part3 + estimate.part29 + estimate.part29 + estimate.part28 +"
-                " estimate.part7) / rate.memory, (0.0 + estimate.part30 + float(estimate.part28 if given.first else 0)"
-                " * estimate.part31 + estimate.part30 + float(estimate.part3 * tiles(E, tile.e)) * estimate.part13 +"
-                " estimate.part32 + estimate.part32 +"
-                " (estimate.part33 if abs(estimate.part33) >= 4.611686018427388e+18 else float(estimate.part28)) *"
-                " estimate.part31 + float(estimate.part7 * tiles(E, tile.e))) / rate.l2,"
-                " float(estimate.part34 * cdiv(estimate.part1, tile.t)) * (estimate.part36 + estimate.part37) /"
-                " rate.clock, max(float(estimate.part34) /"
-                " max(min(min(rate.registers / (min(estimate.part35, 255.0) * float(4 * gpu.warp_size)),"
-                " estimate.part24), 1.0), 1.0), 1.0 + log(float(max(B, 1))) / 2.0) *"
-                " (float(cdiv(estimate.part1, tile.t)) *"
-                " (750.0 * fitted.scan_hopper_latency + estimate.part37 + estimate.part36 * 1.0) + 600.0) /"
-                " rate.clock)) + (fitted.nest_launch + 600.0) / rate.clock"
-            ),
-            terms=(
-                ("estimate.part0", "4 * min(B, B + 1)"),
-                ("estimate.part1", "max(cdiv(N, max(B + 1 - 1, 1)), 0)"),
-                ("estimate.part2", "min(B * H * D * estimate.part1, N * H * D)"),
-                ("estimate.part3", "bytes_of(U) * min(B * H * estimate.part1, N * H)"),
-                ("estimate.part4", "N // tile.t + (B + 1 - 1)"),
-                ("estimate.part5", "bytes_of(T) * estimate.part4 * H * tile.t * max(next_power_of_2(D), 16)"),
-                ("estimate.part6", "bytes_of(T) * estimate.part4 * H * tile.t * tile.t"),
-                (
-                    "estimate.part7",
-                    (
-                        "4 * estimate.part4 * H * max(next_power_of_2(max(next_power_of_2(D), 16, tile.t) + 3 *"
-                        " tile.t), 64) + estimate.part5 + estimate.part5 + estimate.part5 + estimate.part6 +"
-                        " estimate.part6"
-                    ),
-                ),
-                (
-                    "estimate.part8",
-                    (
-                        "fitted.scan_dram * float(estimate.part0 + estimate.part0 + 4 * estimate.part2 + bytes_of(T) *"
-                        " estimate.part2 + estimate.part3 + bytes_of(T) * estimate.part2 + estimate.part7) /"
-                        " rate.memory"
-                    ),
-                ),
-                ("estimate.part9", "float(estimate.part0 * tiles(H, 1)) * 8.0"),
-                ("estimate.part10", "float(B * H) * float(D)"),
-                ("estimate.part11", "4.0 * min(estimate.part10 * float(estimate.part1), float(N * H) * float(D))"),
-                (
-                    "estimate.part12",
-                    (
-                        "float(bytes_of(T) * estimate.part2) *"
-                        " max(32.0 / float(bytes_of(T) * max(next_power_of_2(D), 16)), 1.0)"
-                    ),
-                ),
-                ("estimate.part13", "max(32.0 / float(bytes_of(U)), 1.0)"),
-                (
-                    "estimate.part14",
-                    (
-                        "(0.0 + estimate.part9 + estimate.part9 +"
-                        " (estimate.part11 if abs(estimate.part11) >= 4.611686018427388e+18"
-                        " else float(4 * estimate.part2)) * max(32.0 / float(4 * max(next_power_of_2(D), 16)), 1.0) +"
-                        " estimate.part12 + float(estimate.part3) * estimate.part13 + estimate.part12 +"
-                        " float(estimate.part7)) / rate.l2"
-                    ),
-                ),
-                ("estimate.part15", "float(cdiv(tiles(estimate.part4, 1) * tiles(H, 1), gpu.sms))"),
-                ("estimate.part16", "2.0 * (log2(float(tile.t)) - 1.0)"),
-                (
-                    "estimate.part17",
-                    (
-                        "float(tile.t * tile.t) * (32.0 + 4.0 * estimate.part16) +"
-                        " float(tile.t * max(next_power_of_2(D), 16) * 90)"
-                    ),
-                ),
-                ("estimate.part18", "float(3 * tile.t * tile.t + 3 * tile.t * max(next_power_of_2(D), 16) * 0)"),
-                ("estimate.part19", "32.0 + estimate.part18 / float(4 * gpu.warp_size)"),
-                (
-                    "estimate.part20",
-                    (
-                        "(estimate.part17 * fitted.scan_factors_issue + 4.0 * max(estimate.part19 - 255.0, 0.0) *"
-                        " float(4 * gpu.warp_size)) / rate.lanes"
-                    ),
-                ),
-                ("estimate.part21", "2 * (6 if bytes_of(T) > 2 else 1) * tile.t"),
-                ("estimate.part22", "2 * max(next_power_of_2(D), 16)"),
-                (
-                    "estimate.part23",
-                    (
-                        "(float(estimate.part21 * tile.t) * (float(estimate.part22) + estimate.part16 * float(tile.t))"
-                        " + float(28 * tile.t * tile.t * max(next_power_of_2(D), 16))) / rate.mma"
-                    ),
-                ),
-                ("estimate.part24", "rate.threads / float(4 * gpu.warp_size)"),
-                ("estimate.part25", "200.0 + 150.0 * (2.0 + estimate.part16 + 7.0) + 600.0"),
-                ("estimate.part26", "32.0 + estimate.part18 / float(config.warps * gpu.warp_size)"),
-                (
-                    "estimate.part27",
-                    (
-                        "(estimate.part17 * fitted.scan_fetched_factors_issue + 4.0 *"
-                        " max(estimate.part26 - 255.0, 0.0) * float(config.warps * gpu.warp_size)) / rate.lanes"
-                    ),
-                ),
-                ("estimate.part28", "4 * min(B * H * E * D, B * H * D * E)"),
-                ("estimate.part29", "bytes_of(T) * min(B * H * E * estimate.part1, N * H * E)"),
-                ("estimate.part30", "float(estimate.part0 * tiles(H, 1) * tiles(E, tile.e)) * 8.0"),
-                ("estimate.part31", "max(32.0 / float(4 * tile.e), 1.0)"),
-                ("estimate.part32", "float(estimate.part29) * max(32.0 / float(bytes_of(T) * tile.e), 1.0)"),
-                ("estimate.part33", "4.0 * min(float(B * H) * float(E) * float(D), estimate.part10 * float(E))"),
-                ("estimate.part34", "cdiv(tiles(B, 1) * tiles(H, 1) * tiles(E, tile.e), gpu.sms)"),
-                ("estimate.part35", "32.0 + 0.0 / float(4 * gpu.warp_size)"),
-                (
-                    "estimate.part36",
-                    (
-                        "(float(tile.t * tile.e * 8 + estimate.part22 * tile.e) * fitted.scan_hopper_issue + 4.0 *"
-                        " max(estimate.part35 - 255.0, 0.0) * float(4 * gpu.warp_size)) / rate.lanes"
-                    ),
-                ),
-                (
-                    "estimate.part37",
-                    "float(estimate.part21 * tile.e * (3 * max(next_power_of_2(D), 16) + 2 * tile.t)) / rate.mma",
-                ),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.scan_factors_latency", "1.63"),
-                ("fitted.scan_fetched_factors_latency", "1.2"),
-                ("fitted.scan_dram", "1.53"),
-                ("fitted.scan_hopper_latency", "1.64"),
-                ("fitted.scan_factors_issue", "0.473"),
-                ("fitted.scan_fetched_factors_issue", "0.35"),
-                ("fitted.scan_hopper_issue", "0.747"),
-                ("invariance.batch", "N + B"),
-                ("invariance.is_requested", "False"),
-                ("invariance.columns", "H + E"),
-            ),
-            legal=(
-                (
-                    "config.stages * (tile.t * tile.e * bytes_of(T) + 4 *"
-                    " (max(next_power_of_2(max(next_power_of_2(D), 16, tile.t) + 3 * tile.t), 64) // 4) * 4 + tile.t *"
-                    " max(next_power_of_2(D), 16) * bytes_of(T) + tile.t * max(next_power_of_2(D), 16) * bytes_of(T) +"
-                    " tile.t * max(next_power_of_2(D), 16) * bytes_of(T) + tile.t * tile.t * bytes_of(T) + tile.t *"
-                    " tile.t * bytes_of(T)) <= gpu.shared_bytes - 2048 - tile.e // 64 * tile.t * 64 * bytes_of(T)"
-                ),
-                "max(next_power_of_2(max(next_power_of_2(D), 16, tile.t) + 3 * tile.t), 64) <= 1024",
-                "gpu.pdl or config.overlap == 'none'",
-                (
-                    "config.loads != 'tma' or gpu.capability == 90 and T == 'bf16' and tile.t == 64"
-                    " and gpu.fetches_row_decays and max(next_power_of_2(D), 16) >= 64 and N > 0 and H > 0"
-                    " and D > 0 and aligned.k and stride1.k == 1 and describable(256, stride3.k, bytes.k)"
-                    " and stride2.k * bytes.k % 16 == 0 and (span.k + 256 * stride3.k) * bytes.k < 17179869184"
-                    " and (span.k * bytes.k >= 262144 or gpu.capability <= 90) and aligned.q and stride1.q == 1"
-                    " and describable(256, stride3.q, bytes.q) and stride2.q * bytes.q % 16 == 0"
-                    " and (span.q + 256 * stride3.q) * bytes.q < 17179869184"
-                    " and (span.q * bytes.q >= 262144 or gpu.capability <= 90) and aligned.g and stride1.g == 1"
-                    " and describable(256, stride3.g, bytes.g) and stride2.g * bytes.g % 16 == 0"
-                    " and (span.g + 256 * stride3.g) * bytes.g < 17179869184"
-                    " and (span.g * bytes.g >= 262144 or gpu.capability <= 90)"
-                    " and 12288 * config.warps // max(tile.t * 8 * config.warps * bytes_of(T) + tile.t * 8 *"
-                    " config.warps * bytes_of(T) + tile.t * 8 * config.warps * 4, 1) >= 1"
-                ),
-            ),
-            sensible=(
-                "tile.e <= (128 if E > 64 else 64)",
-                "tile.t == 64 or tile.t <= 32",
-            ),
-            scratch=(
-                runtime.Tensor(
-                    "chunk_vectors",
-                    "f32",
-                    (
-                        "N // tile.t + (B + 1 - 1)",
-                        "H",
-                        "max(next_power_of_2(max(next_power_of_2(D), 16, tile.t) + 3 * tile.t), 64)",
-                        "1",
-                    ),
-                    role="scratch",
-                ),
-                runtime.Tensor(
-                    "chunk_query",
-                    "T",
-                    ("N // tile.t + (B + 1 - 1)", "H", "tile.t", "max(next_power_of_2(D), 16)"),
-                    role="scratch",
-                ),
-                runtime.Tensor(
-                    "chunk_query_2",
-                    "T",
-                    ("N // tile.t + (B + 1 - 1)", "H", "tile.t", "max(next_power_of_2(D), 16)"),
-                    role="scratch",
-                ),
-                runtime.Tensor(
-                    "chunk_key",
-                    "T",
-                    ("N // tile.t + (B + 1 - 1)", "H", "tile.t", "max(next_power_of_2(D), 16)"),
-                    role="scratch",
-                ),
-                runtime.Tensor(
-                    "chunk_scores",
-                    "T",
-                    ("N // tile.t + (B + 1 - 1)", "H", "tile.t", "tile.t"),
-                    role="scratch",
-                ),
-                runtime.Tensor(
-                    "chunk_inverse",
-                    "T",
-                    ("N // tile.t + (B + 1 - 1)", "H", "tile.t", "tile.t"),
-                    role="scratch",
-                ),
-                runtime.Tensor("is_redone", "i32", ("B", "H", "cdiv(E, 64)"), role="scratch"),
-            ),
-            launches=(
-                runtime.Launch(
-                    "kimi_delta_attention_chunked_staged_factors",
-                    programs=(
-                        "tiles(N // tile.t + (B + 1 - 1), 1) * tiles(H, 1) if B + 1 > 1 and config.loads != 'tma'"
-                        " else 0"
-                    ),
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=(
-                        "q", "k", "g", "beta", "cu", "chunk_vectors", "chunk_query", "chunk_query_2", "chunk_key",
-                        "chunk_scores", "chunk_inverse",
-                    ),
-                    scalars=(),
-                    values=(
-                        "tiles(H, 1)",
-                        "D",
-                        "tile.t",
-                        "B",
-                        "N",
-                        "dtype(call.int)",
-                        "max(next_power_of_2(D), 16)",
-                        (
-                            "divides(cdiv(max(D, 1), cdiv(max(next_power_of_2(D), 16), 8"
-                            " if max(next_power_of_2(D), 16) >= 1024 and divides(64, D) else 4)"
-                            " if max(next_power_of_2(D), 16) >= 128 else max(next_power_of_2(D), 16)) *"
-                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
-                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
-                            " else max(next_power_of_2(D), 16)), D)"
-                        ),
-                        (
-                            "cdiv(max(D, 1), cdiv(max(next_power_of_2(D), 16), 8"
-                            " if max(next_power_of_2(D), 16) >= 1024 and divides(64, D) else 4)"
-                            " if max(next_power_of_2(D), 16) >= 128 else max(next_power_of_2(D), 16)) *"
-                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
-                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
-                            " else max(next_power_of_2(D), 16)) -"
-                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
-                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
-                            " else max(next_power_of_2(D), 16))"
-                        ),
-                        (
-                            "cdiv(max(D, 1), cdiv(max(next_power_of_2(D), 16), 8"
-                            " if max(next_power_of_2(D), 16) >= 1024 and divides(64, D) else 4)"
-                            " if max(next_power_of_2(D), 16) >= 128 else max(next_power_of_2(D), 16)) *"
-                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
-                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
-                            " else max(next_power_of_2(D), 16))"
-                        ),
-                        "config.overlap",
-                        "tile.t",
-                        "min(max(next_power_of_2(D), 16), 32)",
-                        "0",
-                        "dtype(T)",
-                        "'tf32x3' if gpu.capability > 0 else 'ieee'",
-                        "max(next_power_of_2(D), 16, tile.t)",
-                        "normalise",
-                        "max(next_power_of_2(D), 16, tile.t) + tile.t",
-                        "max(next_power_of_2(D), 16, tile.t) + 2 * tile.t",
-                    ),
-                ),
-                runtime.Launch(
-                    "kimi_delta_attention_chunked_hopper_factors",
-                    programs=(
-                        "tiles(N // tile.t + (B + 1 - 1), 1) * tiles(H, 1) if B + 1 > 1 and config.loads == 'tma'"
-                        " else 0"
-                    ),
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=(
-                        "q", "k", "g", "beta", "cu", "chunk_vectors", "chunk_query", "chunk_query_2", "chunk_key",
-                        "chunk_scores", "chunk_inverse",
-                    ),
-                    scalars=(),
-                    values=(
-                        "tiles(H, 1)",
-                        "D",
-                        "tile.t",
-                        "B",
-                        "N",
-                        "min(8 * config.warps, 64) * 4 // config.warps",
-                        "config.warps",
-                        "dtype(call.int)",
-                        "config.overlap",
-                        "tile.t",
-                        "dtype(T)",
-                        (
-                            "min(12288 * config.warps // max(tile.t * 8 * config.warps * bytes_of(T) + tile.t * 8 *"
-                            " config.warps * bytes_of(T) + tile.t * 8 * config.warps * 4, 1),"
-                            " max(next_power_of_2(D), 16) // (8 * config.warps))"
-                        ),
-                        "tile.t",
-                        "8 * config.warps",
-                        "8 * config.warps",
-                        "max(next_power_of_2(D), 16)",
-                        (
-                            "divides(cdiv(max(D, 1), cdiv(max(next_power_of_2(D), 16), 8"
-                            " if max(next_power_of_2(D), 16) >= 1024 and divides(64, D) else 4)"
-                            " if max(next_power_of_2(D), 16) >= 128 else max(next_power_of_2(D), 16)) *"
-                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
-                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
-                            " else max(next_power_of_2(D), 16)), D)"
-                        ),
-                        (
-                            "cdiv(max(D, 1), cdiv(max(next_power_of_2(D), 16), 8"
-                            " if max(next_power_of_2(D), 16) >= 1024 and divides(64, D) else 4)"
-                            " if max(next_power_of_2(D), 16) >= 128 else max(next_power_of_2(D), 16)) *"
-                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
-                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
-                            " else max(next_power_of_2(D), 16)) -"
-                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
-                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
-                            " else max(next_power_of_2(D), 16))"
-                        ),
-                        (
-                            "cdiv(max(D, 1), cdiv(max(next_power_of_2(D), 16), 8"
-                            " if max(next_power_of_2(D), 16) >= 1024 and divides(64, D) else 4)"
-                            " if max(next_power_of_2(D), 16) >= 128 else max(next_power_of_2(D), 16)) *"
-                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
-                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
-                            " else max(next_power_of_2(D), 16))"
-                        ),
-                        "8 * config.warps",
-                        "0",
-                        "'tf32x3' if gpu.capability > 0 else 'ieee'",
-                        "max(next_power_of_2(D), 16, tile.t)",
-                        "normalise",
-                        "max(next_power_of_2(D), 16, tile.t) + tile.t",
-                        "max(next_power_of_2(D), 16, tile.t) + 2 * tile.t",
-                    ),
-                    descriptors=(
-                        runtime.Descriptor(
-                            "k",
-                            when="True",
-                            shape=("1073741825", "2147483647", "tile.t", "D"),
-                            strides=("17179869168 // bytes.k", "16 // bytes.k", "stride3.k", "stride1.k"),
-                            block=("1", "1", "tile.t", "8 * config.warps"),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "q",
-                            when="True",
-                            shape=("1073741825", "2147483647", "tile.t", "D"),
-                            strides=("17179869168 // bytes.q", "16 // bytes.q", "stride3.q", "stride1.q"),
-                            block=("1", "1", "tile.t", "8 * config.warps"),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "g",
-                            when="True",
-                            shape=("1073741825", "2147483647", "tile.t", "D"),
-                            strides=("17179869168 // bytes.g", "16 // bytes.g", "stride3.g", "stride1.g"),
-                            block=("1", "1", "tile.t", "8 * config.warps"),
-                            offset="0",
-                        ),
-                    ),
-                ),
-                runtime.Launch(
-                    "kimi_delta_attention_chunked_hopper_chunks",
-                    programs="tiles(B, 1) * tiles(H, 1) * tiles(E, tile.e)",
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=(
-                        "v", "cu", "first", "o", "last", "is_redone", "chunk_vectors", "chunk_query", "chunk_query_2",
-                        "chunk_key", "chunk_scores", "chunk_inverse",
-                    ),
-                    scalars=("scale",),
-                    values=(
-                        "tiles(E, tile.e)",
-                        "tiles(H, 1)",
-                        "tile.t",
-                        "H",
-                        "E",
-                        "D",
-                        "N",
-                        "dtype(T)",
-                        "config.stages",
-                        "tile.t",
-                        "tile.e",
-                        "max(next_power_of_2(max(next_power_of_2(D), 16, tile.t) + 3 * tile.t), 64)",
-                        "max(next_power_of_2(D), 16)",
-                        "tile.t",
-                        "tile.e // 64",
-                        "64",
-                        "config.overlap",
-                        "dtype(call.int)",
-                        "tile.t",
-                        "tile.e",
-                        "4",
-                        "max(next_power_of_2(D), 16)",
-                        "given.first",
-                        "max(next_power_of_2(D), 16, tile.t)",
-                        "0",
-                        "max(next_power_of_2(D), 16, tile.t) + tile.t",
-                        "max(next_power_of_2(D), 16, tile.t) + 2 * tile.t",
-                    ),
-                    descriptors=(
-                        runtime.Descriptor(
-                            "v",
-                            when="True",
-                            shape=("1073741825", "2147483647", "tile.t", "E"),
-                            strides=("17179869168 // bytes.v", "16 // bytes.v", "stride3.v", "stride1.v"),
-                            block=("1", "1", "tile.t", "tile.e"),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "chunk_vectors",
-                            when="True",
-                            shape=(
-                                "(N // tile.t + (B + 1 - 1)) * H * 4",
-                                "max(next_power_of_2(max(next_power_of_2(D), 16, tile.t) + 3 * tile.t), 64) // 4",
-                            ),
-                            strides=(
-                                "max(next_power_of_2(max(next_power_of_2(D), 16, tile.t) + 3 * tile.t), 64) // 4",
-                                "1",
-                            ),
-                            block=(
-                                "4",
-                                "max(next_power_of_2(max(next_power_of_2(D), 16, tile.t) + 3 * tile.t), 64) // 4",
-                            ),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "chunk_query",
-                            when="True",
-                            shape=("(N // tile.t + (B + 1 - 1)) * H * tile.t", "max(next_power_of_2(D), 16)"),
-                            strides=("max(next_power_of_2(D), 16)", "1"),
-                            block=("tile.t", "max(next_power_of_2(D), 16)"),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "chunk_query_2",
-                            when="True",
-                            shape=("(N // tile.t + (B + 1 - 1)) * H * tile.t", "max(next_power_of_2(D), 16)"),
-                            strides=("max(next_power_of_2(D), 16)", "1"),
-                            block=("tile.t", "max(next_power_of_2(D), 16)"),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "chunk_key",
-                            when="True",
-                            shape=("(N // tile.t + (B + 1 - 1)) * H * tile.t", "max(next_power_of_2(D), 16)"),
-                            strides=("max(next_power_of_2(D), 16)", "1"),
-                            block=("tile.t", "max(next_power_of_2(D), 16)"),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "chunk_scores",
-                            when="True",
-                            shape=("(N // tile.t + (B + 1 - 1)) * H * tile.t", "tile.t"),
-                            strides=("tile.t", "1"),
-                            block=("tile.t", "tile.t"),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "chunk_inverse",
-                            when="True",
-                            shape=("(N // tile.t + (B + 1 - 1)) * H * tile.t", "tile.t"),
-                            strides=("tile.t", "1"),
-                            block=("tile.t", "tile.t"),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "o",
-                            when="True",
-                            shape=("1073741825", "2147483647", "tile.t", "E"),
-                            strides=("17179869168 // bytes.o", "16 // bytes.o", "stride3.o", "stride1.o"),
-                            block=("1", "1", "tile.t", "64"),
-                            offset="0",
-                        ),
-                    ),
-                    options=(
-                        ("maxnreg", "168"),
-                    ),
-                ),
-                runtime.Launch(
-                    "kimi_delta_attention_chunked_hopper_redo",
-                    programs="(tiles(B, 1) + 1) * tiles(H, 1) * tiles(E, 64)",
-                    checkers="tiles(B + 1, 8 * gpu.warp_size)",
-                    is_rare=True,
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("q", "k", "v", "g", "beta", "cu", "first", "o", "last", "is_redone"),
-                    scalars=("scale",),
-                    values=(
-                        "tiles(E, 64)",
-                        "tiles(H, 1)",
-                        "E",
-                        "D",
-                        "tiles(B + 1, 8 * gpu.warp_size)",
-                        "B + 1",
-                        "N",
-                        "B",
-                        "dtype(call.int)",
-                        "config.overlap",
-                        "8 * gpu.warp_size",
-                        "64",
-                        "divides(64, E)",
-                        "max(next_power_of_2(D), 16)",
-                        (
-                            "divides(cdiv(max(D, 1), cdiv(max(next_power_of_2(D), 16), 8"
-                            " if max(next_power_of_2(D), 16) >= 1024 and divides(64, D) else 4)"
-                            " if max(next_power_of_2(D), 16) >= 128 else max(next_power_of_2(D), 16)) *"
-                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
-                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
-                            " else max(next_power_of_2(D), 16)), D)"
-                        ),
-                        (
-                            "cdiv(max(D, 1), cdiv(max(next_power_of_2(D), 16), 8"
-                            " if max(next_power_of_2(D), 16) >= 1024 and divides(64, D) else 4)"
-                            " if max(next_power_of_2(D), 16) >= 128 else max(next_power_of_2(D), 16)) *"
-                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
-                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
-                            " else max(next_power_of_2(D), 16)) -"
-                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
-                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
-                            " else max(next_power_of_2(D), 16))"
-                        ),
-                        (
-                            "cdiv(max(D, 1), cdiv(max(next_power_of_2(D), 16), 8"
-                            " if max(next_power_of_2(D), 16) >= 1024 and divides(64, D) else 4)"
-                            " if max(next_power_of_2(D), 16) >= 128 else max(next_power_of_2(D), 16)) *"
-                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
-                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
-                            " else max(next_power_of_2(D), 16))"
-                        ),
-                        "tile.t",
-                        "dtype(T)",
-                        "given.first",
-                        "normalise",
-                    ),
-                    options=(
-                        ("debug", "True"),
-                        ("sanitize_overflow", "False"),
-                    ),
-                ),
-            ),
-            is_portable=False,
-        ),
-        runtime.Variant(
-            name="loop",
-            digest="935df5f7dcb2",
-            applies="next_power_of_2(D) <= 32768",
-            preferred="True",
-            knobs=(
-                runtime.Knob(
-                    "tile.e",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192),
-                    "fit(E, max(4096 // next_power_of_2(D), 1))",
-                    alternatives=(
-                        "fit(E, max(1024 // next_power_of_2(D), 1))",
-                        "fit(E, max(256 // next_power_of_2(D), 1))",
-                        "fit(E, max(64 // next_power_of_2(D), 1))",
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.h",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192),
-                    "fit(H, max(max(4096 // next_power_of_2(D), 1) // tile.e, 1))",
-                    alternatives=(
-                        "fit(H, max(max(1024 // next_power_of_2(D), 1) // tile.e, 1))",
-                        "fit(H, max(max(256 // next_power_of_2(D), 1) // tile.e, 1))",
-                        "fit(H, max(max(64 // next_power_of_2(D), 1) // tile.e, 1))",
-                    ),
-                ),
-                runtime.Knob(
-                    "warps",
-                    (1, 2, 4, 8, 16),
-                    (
-                        "fit(16, max(launch.elements // 1024, 2 * next_power_of_2(D) // gpu.warp_size"
-                        " if 16 * next_power_of_2(D) <= launch.elements else 1, 1))"
-                    ),
-                ),
-                runtime.Knob("stages", (1, 2, 3, 4), "4 if max(cdiv(N, max(B + 1 - 1, 1)), 0) > 8 else 1"),
-                runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.pdl else 'none'"),
-            ),
-            estimate=(
-                "0.0 + (fitted.nest_launch / rate.clock +"
-                " overlapped(fitted.scan_dram * float(estimate.part0 + (estimate.part1 if given.first else 0) +"
-                " estimate.part0 + 4 * estimate.part3 + bytes_of(T) * estimate.part3 + estimate.part4 + estimate.part5"
-                " + bytes_of(T) * estimate.part3 + estimate.part5 + estimate.part1) / rate.memory,"
-                " (0.0 + estimate.part6 + float(estimate.part1 if given.first else 0) * estimate.part7 +"
-                " estimate.part6 + float(4 * estimate.part3 * tiles(E, tile.e)) *"
-                " max(32.0 / float(4 * next_power_of_2(D)), 1.0) + estimate.part8 +"
-                " float(estimate.part4 * tiles(E, tile.e)) * max(32.0 / float(bytes_of(U) * tile.h), 1.0) +"
-                " estimate.part9 + estimate.part8 + estimate.part9 +"
-                " (estimate.part10 if abs(estimate.part10) >= 4.611686018427388e+18 else float(estimate.part1)) *"
-                " estimate.part7) / rate.l2, float(estimate.part11 * estimate.part2) *"
-                " (estimate.part13 + 0.0 / rate.mma) / rate.clock,"
-                " max(float(estimate.part11) / max(min(min(rate.registers /"
-                " (min(estimate.part12, 255.0) * float(config.warps * gpu.warp_size)), rate.threads /"
-                " float(config.warps * gpu.warp_size)), 32.0), 1.0), 1.0 + log(float(max(B, 1))) / 2.0) *"
-                " (float(estimate.part2) * ((600.0 / float(config.stages) + 320.0) * fitted.scan_loop_latency + 0.0 /"
-                " rate.mma + estimate.part13 * max(4.0 / float(config.warps), 1.0)) + 600.0) / rate.clock))"
-            ),
-            terms=(
-                ("launch.elements", "tile.h * next_power_of_2(D) * tile.e"),
-                ("estimate.part0", "4 * min(B, B + 1)"),
-                ("estimate.part1", "4 * min(B * H * E * D, B * H * D * E)"),
-                ("estimate.part2", "max(cdiv(N, max(B + 1 - 1, 1)), 0)"),
-                ("estimate.part3", "min(B * H * D * estimate.part2, N * H * D)"),
-                ("estimate.part4", "bytes_of(U) * min(B * H * estimate.part2, N * H)"),
-                ("estimate.part5", "bytes_of(T) * min(B * H * E * estimate.part2, N * H * E)"),
-                ("estimate.part6", "float(estimate.part0 * tiles(H, tile.h) * tiles(E, tile.e)) * 8.0"),
-                ("estimate.part7", "max(32.0 / float(4 * tile.e), 1.0)"),
-                (
-                    "estimate.part8",
-                    (
-                        "float(bytes_of(T) * estimate.part3 * tiles(E, tile.e)) *"
-                        " max(32.0 / float(bytes_of(T) * next_power_of_2(D)), 1.0)"
-                    ),
-                ),
-                ("estimate.part9", "float(estimate.part5) * max(32.0 / float(bytes_of(T) * tile.e), 1.0)"),
-                (
-                    "estimate.part10",
-                    "4.0 * min(float(B * H) * float(E) * float(D), float(B * H) * float(D) * float(E))",
-                ),
-                ("estimate.part11", "cdiv(tiles(B, 1) * tiles(H, tile.h) * tiles(E, tile.e), gpu.sms)"),
-                (
-                    "estimate.part12",
-                    "32.0 + float(3 * tile.h * next_power_of_2(D) * tile.e) / float(config.warps * gpu.warp_size)",
-                ),
-                (
-                    "estimate.part13",
-                    (
-                        "(float(21 * max(next_power_of_2(D) * tile.h, config.warps * gpu.warp_size) + 4 *"
-                        " max(next_power_of_2(D) * tile.h * tile.e, config.warps * gpu.warp_size) + 19 *"
-                        " max(tile.h, config.warps * gpu.warp_size) + 4 *"
-                        " max(tile.h * tile.e, config.warps * gpu.warp_size)) * fitted.scan_loop_issue + 4.0 *"
-                        " max(estimate.part12 - 255.0, 0.0) * float(config.warps * gpu.warp_size)) / rate.lanes"
-                    ),
-                ),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.scan_dram", "1.53"),
-                ("fitted.scan_loop_latency", "1.51"),
-                ("fitted.scan_loop_issue", "2.19"),
-                ("invariance.batch", "N + B"),
-                ("invariance.is_requested", "False"),
-                ("invariance.columns", "H + E"),
-            ),
-            legal=(
-                "launch.elements <= 65536",
-                "config.warps * gpu.warp_size <= 1024",
-                "gpu.pdl or config.overlap == 'none'",
-            ),
-            sensible=(
-                "tile.e <= next_power_of_2(E)",
-                "tile.h <= next_power_of_2(H)",
-                "config.warps == 1 or config.warps * gpu.warp_size <= launch.elements",
-                "launch.elements <= 128 * config.warps * gpu.warp_size",
-            ),
-            launches=(
-                runtime.Launch(
-                    "kimi_delta_attention_loop",
-                    programs="(tiles(B, 1) + 1) * tiles(H, tile.h) * tiles(E, tile.e)",
-                    checkers="tiles(B + 1, 2 * config.warps * gpu.warp_size)",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("q", "k", "v", "g", "beta", "cu", "first", "o", "last"),
-                    scalars=("scale",),
-                    values=(
-                        "tiles(E, tile.e)",
-                        "tiles(H, tile.h)",
-                        "H",
-                        "E",
-                        "D",
-                        "tiles(B + 1, 2 * config.warps * gpu.warp_size)",
-                        "B + 1",
-                        "N",
-                        "B",
-                        "dtype(call.int)",
-                        "config.overlap",
-                        "2 * config.warps * gpu.warp_size",
-                        "tile.h",
-                        "tile.e",
-                        "divides(tile.e, E)",
-                        "next_power_of_2(D)",
-                        (
-                            "divides(cdiv(max(D, 1), cdiv(next_power_of_2(D), 8 if next_power_of_2(D) >= 1024"
-                            " and divides(64, D) else 4) if next_power_of_2(D) >= 128 else next_power_of_2(D)) *"
-                            " (cdiv(next_power_of_2(D), 8 if next_power_of_2(D) >= 1024 and divides(64, D) else 4)"
-                            " if next_power_of_2(D) >= 128 else next_power_of_2(D)), D)"
-                        ),
-                        (
-                            "cdiv(max(D, 1), cdiv(next_power_of_2(D), 8 if next_power_of_2(D) >= 1024"
-                            " and divides(64, D) else 4) if next_power_of_2(D) >= 128 else next_power_of_2(D)) *"
-                            " (cdiv(next_power_of_2(D), 8 if next_power_of_2(D) >= 1024 and divides(64, D) else 4)"
-                            " if next_power_of_2(D) >= 128 else next_power_of_2(D)) -"
-                            " (cdiv(next_power_of_2(D), 8 if next_power_of_2(D) >= 1024 and divides(64, D) else 4)"
-                            " if next_power_of_2(D) >= 128 else next_power_of_2(D))"
-                        ),
-                        (
-                            "cdiv(max(D, 1), cdiv(next_power_of_2(D), 8 if next_power_of_2(D) >= 1024"
-                            " and divides(64, D) else 4) if next_power_of_2(D) >= 128 else next_power_of_2(D)) *"
-                            " (cdiv(next_power_of_2(D), 8 if next_power_of_2(D) >= 1024 and divides(64, D) else 4)"
-                            " if next_power_of_2(D) >= 128 else next_power_of_2(D))"
-                        ),
-                        "dtype(T)",
-                        "given.first",
-                        "config.stages",
-                        "normalise",
-                    ),
-                    options=(
-                        ("debug", "True"),
-                        ("sanitize_overflow", "False"),
-                    ),
-                ),
-            ),
-        ),
-        runtime.Variant(
-            name="loop_hopper",
-            digest="ddf79961f13a",
-            applies=(
-                "gpu.capability == 90 and 4 * (next_power_of_2(D) * 3 + 2) <= gpu.shared_bytes // 2"
-                " and next_power_of_2(D) <= 2048"
-            ),
-            preferred="True",
-            knobs=(
-                runtime.Knob(
-                    "tile.e",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192),
-                    (
-                        "fit(E, (4 if next_power_of_2(D) > gpu.warp_size else 1) *"
-                        " max(gpu.warp_size * fit(64 if max(cdiv(N, max(B + 1 - 1, 1)), 0) <= 8"
-                        " else 32, max(B * H * E * next_power_of_2(D) // (gpu.sms * 4 * gpu.warp_size), 4)) //"
-                        " next_power_of_2(D), 1))"
-                    ),
-                ),
-                runtime.Knob(
-                    "warps",
-                    (1, 2, 4, 8),
-                    (
-                        "fit(min(tile.e, 4 if next_power_of_2(D) > gpu.warp_size else 1),"
-                        " max(tile.e * next_power_of_2(D) //"
-                        " (gpu.warp_size * fit(64 if max(cdiv(N, max(B + 1 - 1, 1)), 0) <= 8"
-                        " else 32, max(B * H * E * next_power_of_2(D) // (gpu.sms * 4 * gpu.warp_size), 4))), 1))"
-                    ),
-                ),
-                runtime.Knob(
-                    "lanes.d",
-                    (1, 2, 4, 8, 16, 32),
-                    (
-                        "fit(min(next_power_of_2(D), gpu.warp_size),"
-                        " max(2 * config.warps * gpu.warp_size // tile.e, config.warps * gpu.warp_size // tile.e, 1)"
-                        " if max(cdiv(N, max(B + 1 - 1, 1)), 0) <= 8"
-                        " else max(config.warps * gpu.warp_size // tile.e, 1))"
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.t",
-                    (1, 2, 4, 8, 16, 32),
-                    (
-                        "fit(max(cdiv(N, max(B + 1 - 1, 1)), 0),"
-                        " min(max(16 * (4 if next_power_of_2(D) > gpu.warp_size else 1) * gpu.warp_size //"
-                        " max(fit(E, (4 if next_power_of_2(D) > gpu.warp_size else 1) *"
-                        " max(gpu.warp_size * fit(64 if max(cdiv(N, max(B + 1 - 1, 1)), 0) <= 8"
-                        " else 32, max(B * H * E * next_power_of_2(D) // (gpu.sms * 4 * gpu.warp_size), 4)) //"
-                        " next_power_of_2(D), 1)), next_power_of_2(D)), 1), 32))"
-                    ),
-                ),
-                runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.pdl else 'none'"),
-            ),
-            estimate=(
-                "0.0 + (fitted.nest_launch / rate.clock +"
-                " overlapped(fitted.scan_dram * float(estimate.part0 + (estimate.part1 if given.first else 0) +"
-                " estimate.part0 + 4 * estimate.part3 + bytes_of(T) * estimate.part3 + estimate.part4 + estimate.part5"
-                " + bytes_of(T) * estimate.part3 + estimate.part5 + estimate.part1) / rate.memory,"
-                " (0.0 + estimate.part6 + float(estimate.part1 if given.first else 0) * estimate.part7 +"
-                " estimate.part6 + float(4 * estimate.part3 * tiles(E, tile.e)) *"
-                " max(32.0 / float(4 * next_power_of_2(D)), 1.0) + estimate.part8 +"
-                " float(estimate.part4 * tiles(E, tile.e)) * max(32.0 / float(bytes_of(U)), 1.0) + estimate.part9 +"
-                " estimate.part8 + estimate.part9 +"
-                " (estimate.part10 if abs(estimate.part10) >= 4.611686018427388e+18 else float(estimate.part1)) *"
-                " estimate.part7) / rate.l2, float(estimate.part11 * estimate.part2) *"
-                " (estimate.part14 + 0.0 / rate.mma) / rate.clock,"
-                " max(float(estimate.part11) / max(min(min(rate.registers /"
-                " (min(estimate.part13, 255.0) * float(config.warps * gpu.warp_size)), rate.threads /"
-                " float(config.warps * gpu.warp_size)),"
-                " float(min(gpu.shared_bytes // (4 * tile.t * (next_power_of_2(D) * 3 + tile.e * 2) + 1024), 32))),"
-                " 1.0), 1.0 + log(float(max(B, 1))) / 2.0) *"
-                " (float(estimate.part2) * ((680.0 / float(tile.t) + 10.0 * (log2(float(lanes.d)) * 2.0)) *"
-                " fitted.scan_hopper_loop_latency + 0.0 / rate.mma + estimate.part14 *"
-                " max(4.0 / float(config.warps), 1.0)) + 600.0) / rate.clock))"
-            ),
-            terms=(
-                ("estimate.part0", "4 * min(B, B + 1)"),
-                ("estimate.part1", "4 * min(B * H * E * D, B * H * D * E)"),
-                ("estimate.part2", "max(cdiv(N, max(B + 1 - 1, 1)), 0)"),
-                ("estimate.part3", "min(B * H * D * estimate.part2, N * H * D)"),
-                ("estimate.part4", "bytes_of(U) * min(B * H * estimate.part2, N * H)"),
-                ("estimate.part5", "bytes_of(T) * min(B * H * E * estimate.part2, N * H * E)"),
-                ("estimate.part6", "float(estimate.part0 * tiles(H, 1) * tiles(E, tile.e)) * 8.0"),
-                ("estimate.part7", "max(32.0 / float(4 * tile.e), 1.0)"),
-                (
-                    "estimate.part8",
-                    (
-                        "float(bytes_of(T) * estimate.part3 * tiles(E, tile.e)) *"
-                        " max(32.0 / float(bytes_of(T) * next_power_of_2(D)), 1.0)"
-                    ),
-                ),
-                ("estimate.part9", "float(estimate.part5) * max(32.0 / float(bytes_of(T) * tile.e), 1.0)"),
-                (
-                    "estimate.part10",
-                    "4.0 * min(float(B * H) * float(E) * float(D), float(B * H) * float(D) * float(E))",
-                ),
-                ("estimate.part11", "cdiv(tiles(B, 1) * tiles(H, 1) * tiles(E, tile.e), gpu.sms)"),
-                ("estimate.part12", "max(tile.e * lanes.d, config.warps * gpu.warp_size)"),
-                (
-                    "estimate.part13",
-                    (
-                        "32.0 + 1.5 * float(tile.e) * float(next_power_of_2(D)) * 1.0 /"
-                        " float(config.warps * gpu.warp_size)"
-                    ),
-                ),
-                (
-                    "estimate.part14",
-                    (
-                        "((float(4 * max(next_power_of_2(D) * tile.e, config.warps * gpu.warp_size) + 3 *"
-                        " max(tile.e, config.warps * gpu.warp_size) + next_power_of_2(D) * 39 + tile.e * 2 + 3 *"
-                        " config.warps * gpu.warp_size * cdiv(next_power_of_2(D), 4 * lanes.d) + 2 * estimate.part12)"
-                        " + 2.0 * (log2(float(lanes.d)) * 2.0) * float(estimate.part12) - 0.0) *"
-                        " fitted.scan_hopper_loop_issue + 4.0 * max(estimate.part13 - 255.0, 0.0) *"
-                        " float(config.warps * gpu.warp_size)) / rate.lanes"
-                    ),
-                ),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.scan_dram", "1.53"),
-                ("fitted.scan_hopper_loop_latency", "1.5"),
-                ("fitted.scan_hopper_loop_issue", "1.5"),
-                ("invariance.batch", "N + B"),
-                ("invariance.is_requested", "False"),
-                ("invariance.columns", "H + E"),
-            ),
-            legal=(
-                "tile.e * next_power_of_2(D) <= 65536",
-                "4 * tile.t * (next_power_of_2(D) * 3 + tile.e * 2) <= gpu.shared_bytes // 2",
-                "gpu.pdl or config.overlap == 'none'",
-            ),
-            sensible=(
-                "tile.e <= next_power_of_2(E)",
-                "tile.t <= next_power_of_2(max(cdiv(N, max(B + 1 - 1, 1)), 0, 1))",
-                "lanes.d <= next_power_of_2(D)",
-                "config.warps == 1 or tile.e * lanes.d >= config.warps * gpu.warp_size",
-                "tile.e * next_power_of_2(D) <= 128 * config.warps * gpu.warp_size",
-            ),
-            launches=(
-                runtime.Launch(
-                    "kimi_delta_attention_loop_hopper",
-                    programs="(tiles(B, 1) + 1) * tiles(H, 1) * tiles(E, tile.e)",
-                    checkers="tiles(B + 1, 2 * config.warps * gpu.warp_size)",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("q", "k", "v", "g", "beta", "cu", "first", "o", "last"),
-                    scalars=("scale",),
-                    values=(
-                        "tiles(E, tile.e)",
-                        "tiles(H, 1)",
-                        "E",
-                        "D",
-                        "tiles(B + 1, 2 * config.warps * gpu.warp_size)",
-                        "B + 1",
-                        "N",
-                        "B",
-                        "next_power_of_2(D)",
-                        "tile.e",
-                        "lanes.d",
-                        "config.warps",
-                        "dtype(call.int)",
-                        "config.overlap",
-                        "2 * config.warps * gpu.warp_size",
-                        "divides(tile.e, E)",
-                        (
-                            "divides(cdiv(max(D, 1), cdiv(next_power_of_2(D), 8 if next_power_of_2(D) >= 1024"
-                            " and divides(64, D) else 4) if next_power_of_2(D) >= 128 else next_power_of_2(D)) *"
-                            " (cdiv(next_power_of_2(D), 8 if next_power_of_2(D) >= 1024 and divides(64, D) else 4)"
-                            " if next_power_of_2(D) >= 128 else next_power_of_2(D)), D)"
-                        ),
-                        (
-                            "cdiv(max(D, 1), cdiv(next_power_of_2(D), 8 if next_power_of_2(D) >= 1024"
-                            " and divides(64, D) else 4) if next_power_of_2(D) >= 128 else next_power_of_2(D)) *"
-                            " (cdiv(next_power_of_2(D), 8 if next_power_of_2(D) >= 1024 and divides(64, D) else 4)"
-                            " if next_power_of_2(D) >= 128 else next_power_of_2(D)) -"
-                            " (cdiv(next_power_of_2(D), 8 if next_power_of_2(D) >= 1024 and divides(64, D) else 4)"
-                            " if next_power_of_2(D) >= 128 else next_power_of_2(D))"
-                        ),
-                        (
-                            "cdiv(max(D, 1), cdiv(next_power_of_2(D), 8 if next_power_of_2(D) >= 1024"
-                            " and divides(64, D) else 4) if next_power_of_2(D) >= 128 else next_power_of_2(D)) *"
-                            " (cdiv(next_power_of_2(D), 8 if next_power_of_2(D) >= 1024 and divides(64, D) else 4)"
-                            " if next_power_of_2(D) >= 128 else next_power_of_2(D))"
-                        ),
-                        "dtype(T)",
-                        "given.first",
-                        "tile.t",
-                        "normalise",
-                        "fit(tile.t, max(256 * config.warps * gpu.warp_size // (tile.e * next_power_of_2(D)), 1))",
-                    ),
-                    options=(
-                        ("debug", "True"),
-                        ("sanitize_overflow", "False"),
-                    ),
-                ),
-            ),
-            is_portable=False,
-        ),
-        runtime.Variant(
-            name="stepwise",
-            digest="7b105b92e45e",
-            preferred="next_power_of_2(D) > 32768",
-            knobs=(
-                runtime.Knob("warps", (1, 2, 4, 8, 16), "8"),
-                runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.pdl else 'none'"),
-            ),
-            estimate=(
-                "0.0 + (fitted.nest_launch / rate.clock +"
-                " overlapped(fitted.scan_dram * float(estimate.part0 + (estimate.part1 if given.first else 0) +"
-                " estimate.part0 + 4 * estimate.part3 + bytes_of(T) * estimate.part3 + estimate.part4 + estimate.part5"
-                " + bytes_of(T) * estimate.part3 + estimate.part5 + estimate.part1) / rate.memory,"
-                " (0.0 + estimate.part6 + float(estimate.part1 if given.first else 0) * 8.0 + estimate.part6 +"
-                " float(4 * estimate.part3 * tiles(E, 1)) * 8.0 + estimate.part8 + float(estimate.part4 * tiles(E, 1))"
-                " * max(32.0 / float(bytes_of(U)), 1.0) + float(estimate.part5) * estimate.part7 + estimate.part8 +"
-                " float(estimate.part5) * estimate.part7 +"
-                " (estimate.part9 if abs(estimate.part9) >= 4.611686018427388e+18 else float(estimate.part1)) * 8.0) /"
-                " rate.l2, float(estimate.part10 * estimate.part2) * (estimate.part13 + 0.0 / rate.mma) / rate.clock,"
-                " max(float(estimate.part10) / max(min(min(rate.registers /"
-                " (min(estimate.part12, 255.0) * float(config.warps * gpu.warp_size)), rate.threads /"
-                " float(config.warps * gpu.warp_size)), 32.0), 1.0), 1.0 + log(float(max(B, 1))) / 2.0) *"
-                " (float(estimate.part2) * (600.0 * (2.0 + float(estimate.part11) / 4096.0) * fitted.scan_loop_latency"
-                " + 0.0 / rate.mma + estimate.part13 * max(4.0 / float(config.warps), 1.0)) + 600.0) / rate.clock))"
-            ),
-            terms=(
-                ("estimate.part0", "4 * min(B, B + 1)"),
-                ("estimate.part1", "4 * min(B * H * E * D, B * H * D * E)"),
-                ("estimate.part2", "max(cdiv(N, max(B + 1 - 1, 1)), 0)"),
-                ("estimate.part3", "min(B * H * D * estimate.part2, N * H * D)"),
-                ("estimate.part4", "bytes_of(U) * min(B * H * estimate.part2, N * H)"),
-                ("estimate.part5", "bytes_of(T) * min(B * H * E * estimate.part2, N * H * E)"),
-                ("estimate.part6", "float(estimate.part0 * tiles(H, 1) * tiles(E, 1)) * 8.0"),
-                ("estimate.part7", "max(32.0 / float(bytes_of(T)), 1.0)"),
-                ("estimate.part8", "float(bytes_of(T) * estimate.part3 * tiles(E, 1)) * estimate.part7"),
-                ("estimate.part9", "4.0 * min(float(B * H) * float(E) * float(D), float(B * H) * float(D) * float(E))"),
-                ("estimate.part10", "cdiv(tiles(B, 1) * tiles(H, 1) * tiles(E, 1), gpu.sms)"),
-                (
-                    "estimate.part11",
-                    "23 * max(1, config.warps * gpu.warp_size) + 25 * max(D, config.warps * gpu.warp_size)",
-                ),
-                ("estimate.part12", "32.0 + 12288.0 / float(config.warps * gpu.warp_size)"),
-                (
-                    "estimate.part13",
-                    (
-                        "(float(2 * estimate.part11) * fitted.scan_loop_issue + 4.0 *"
-                        " max(estimate.part12 - 255.0, 0.0) * float(config.warps * gpu.warp_size)) / rate.lanes"
-                    ),
-                ),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.scan_dram", "1.53"),
-                ("fitted.scan_loop_latency", "1.51"),
-                ("fitted.scan_loop_issue", "2.19"),
-                ("invariance.batch", "N + B"),
-                ("invariance.is_requested", "False"),
-                ("invariance.columns", "H + E"),
-            ),
-            legal=(
-                "config.warps * gpu.warp_size <= 1024",
-                "gpu.pdl or config.overlap == 'none'",
-            ),
-            scratch=(
-                runtime.Tensor("s_copies", "f32", ("2", "B", "H", "D", "E"), role="scratch"),
-            ),
-            launches=(
-                runtime.Launch(
-                    "kimi_delta_attention_stepwise",
-                    programs="(tiles(B, 1) + 1) * tiles(H, 1) * tiles(E, 1)",
-                    checkers="tiles(B + 1, 2 * config.warps * gpu.warp_size)",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("q", "k", "v", "g", "beta", "cu", "first", "o", "last", "s_copies"),
-                    scalars=("scale",),
-                    values=(
-                        "tiles(E, 1)", "tiles(H, 1)", "D", "tiles(B + 1, 2 * config.warps * gpu.warp_size)", "B + 1",
-                        "N", "B", "dtype(call.int)", "config.overlap", "2 * config.warps * gpu.warp_size", "dtype(T)",
-                        "fit(max(D, 1), 4096)", "given.first", "normalise",
-                    ),
-                    options=(
-                        ("debug", "True"),
-                        ("sanitize_overflow", "False"),
-                    ),
-                ),
-            ),
-        ),
-    ),
+    variants=(CHUNKED, CHUNKED_STAGED, CHUNKED_HOPPER, LOOP, LOOP_HOPPER, STEPWISE),
 )

@@ -3,6 +3,1215 @@
 
 from kdsl import runtime
 
+MIN = "min(gpu.tile, max(512, N * G * E // (2 * gpu.sms)))"
+ESTIMATE_PART1 = (
+    "8 if gcd(16, G * D, stride3.k) < 8 and tile.g_d >= 512 and G * D > 0 and stride1.k == 1 and aligned.k > 0"
+    " and stride3.k >= 0 else 1"
+)
+MIN_2 = "min(1 if gcd(16, N) < 16 else gcd(16, N), 16, 2)"
+GCD = "gcd(16, G * D, stride3.k, stride4.kc, stride3.kc)"
+PART = "(0.5 if estimate.part12 > 1 else fitted.nest_scalar_registers)"
+PART_2 = "(fitted.nest_scalar_registers * 1.0 if given.k_scale else 0.0)"
+ESTIMATE_PART17 = "rate.registers / float(config.warps * gpu.warp_size)"
+PART_3 = "(1.0 + fitted.nest_load_run / (max(1.0, estimate.part3 if stride1.slot == 1 else 1.0) * 8.0))"
+MAX = "max(1.0, estimate.part3 if stride3.k == 1 else 1.0)"
+MIN_3 = "min(min(estimate.part16, 255.0), estimate.part17)"
+PART_4 = "(fitted.nest_access * 1.0 / 1.0 if given.k_scale else 0.0)"
+FLOAT = "float(cdiv(estimate.part2, gpu.sms) * config.warps * gpu.warp_size)"
+PART_5 = "(1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"
+ESTIMATE_PART27 = "max(float(config.warps) / 4.0, fitted.nest_instruction_latency)"
+ESTIMATE_PART28 = "float(estimate.part2) * fitted.nest_dispatch / rate.clock"
+ESTIMATE_PART30 = (
+    "8 if gcd(16, G * E, stride3.v) < 8 and tile.g_e >= 512 and G * E > 0 and stride1.v == 1 and aligned.v > 0"
+    " and stride3.v >= 0 else 1"
+)
+GCD_2 = "gcd(16, G * E, stride3.v, stride4.vc, stride3.vc)"
+PART_6 = "(fitted.nest_scalar_registers * 1.0 if given.v_scale else 0.0)"
+MIN_4 = "min(min(estimate.part41, 255.0), estimate.part17)"
+PART_7 = "(fitted.nest_access * 1.0 / 1.0 if given.v_scale else 0.0)"
+SPLIT_FLAT_TERMS = {
+    "launch.elements": f"max(tile.t * tile.g_d, fit(N, {MIN} // tile.g_e) * tile.g_e)",
+    "estimate.part1": ESTIMATE_PART1,
+    "estimate.part2": "tiles(N, tile.t) * tiles(G * D + (estimate.part1 - 1), tile.g_d)",
+    "estimate.part5": "float(max(G * D, 1)) / float(cdiv(max(G * D, 1), tile.g_d))",
+    "estimate.part6": "1.0 * estimate.part5 * estimate.part3 * 2.0",
+    "estimate.part9": f"{MIN_2} if stride1.slot == 1 else 1",
+    "estimate.part10": (
+        "max(1 if estimate.part1 > 1 else 0 if stride1.k == 1 and stride1.kc == 1 and G * D > 0"
+        f" and G * D % 2 == 1 else {GCD}, 1)"
+    ),
+    "estimate.part11": "gcd(16, stride3.k, G * D)",
+    "estimate.part12": (
+        "max(min(min(estimate.part10 if gcd(16, stride1.k, N) < 16 else gcd(16, stride1.k, N), 16, 8)"
+        " if stride3.k == 1 else 1, tile.t), min(min(estimate.part10 if estimate.part11 < 16"
+        " else estimate.part11, 16, 8) if stride1.k == 1 else 1, tile.g_d), min(estimate.part1, 8))"
+    ),
+    "estimate.part13": "max(min(estimate.part12, tile.t * tile.g_d // (config.warps * gpu.warp_size)), 1)",
+    "estimate.part14": "cdiv(tile.t, min(tile.t, cdiv(config.warps * gpu.warp_size * estimate.part13, tile.g_d)))",
+    "estimate.part15": (
+        "cdiv(tile.g_d, min(config.warps * gpu.warp_size, cdiv(tile.g_d, estimate.part13))) * estimate.part14"
+    ),
+    "estimate.part16": (
+        "16.0 + (0.0 + (2.0 if min(estimate.part9, tile.t) > 1 else fitted.nest_scalar_registers) *"
+        f" float(estimate.part14) + {PART} * float(estimate.part15) + {PART_2} + 0.0 + fitted.nest_registers *"
+        " float(max(estimate.part14, estimate.part15, 1))) + 1.0"
+    ),
+    "estimate.part17": ESTIMATE_PART17,
+    "estimate.part18": (
+        f"(0.0 + 1.0 * (0.0 + 1.0 * estimate.part3 * 8.0 * {PART_3} * estimate.part4 / 1.0 + estimate.part6 *"
+        f" (1.0 + fitted.nest_load_run / (max({MAX}, estimate.part5 if stride1.k == 1 else 1.0) * 2.0)) * 1.0 / 1.0 +"
+        " (estimate.part7 if given.k_scale else 0.0) * estimate.part8 / 1.0 + 1.0 * estimate.part5 * estimate.part3 *"
+        " float(bytes_of(C)) * (1.0 + fitted.nest_store_run /"
+        " (max(1.0, estimate.part5 if stride1.kc == 1 else 1.0) * float(bytes_of(C))))) + fitted.nest_spill_bytes *"
+        f" ((estimate.part16 - {MIN_3}) * float(config.warps * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part19": "float(cdiv(estimate.part2, gpu.sms)) * estimate.part18 / rate.clock",
+    "estimate.part20": "gcd(16, stride4.kc, stride3.kc, G * D)",
+    "estimate.part21": (
+        "min(min(estimate.part10 if estimate.part20 < 16 else estimate.part20, 16, 16 // bytes_of(C))"
+        " if stride1.kc == 1 else 1, tile.g_d)"
+    ),
+    "estimate.part22": (
+        "fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue *"
+        " float(estimate.part14 * 42 + 1 + estimate.part15 * (2 + (12 if given.k_scale else 0))) +"
+        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part14, min(estimate.part9, tile.t))) +"
+        " (0.0 if min(estimate.part9, tile.t, cdiv(tile.t, config.warps * gpu.warp_size)) == 0"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part14))) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part15, estimate.part12)) +"
+        f" (fitted.nest_peeled * float(estimate.part15) if estimate.part1 > 1 else 0.0)) / 1.0 + {PART_4} +"
+        " (fitted.nest_access * float(cdiv(estimate.part15, estimate.part21)) +"
+        " (0.0 if min(estimate.part21, cdiv(tile.g_d * tile.t, config.warps * gpu.warp_size)) == estimate.part13"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part15))) / 1.0) + 0.0 + 0.0))"
+    ),
+    "estimate.part23": f"{FLOAT} * estimate.part22 / rate.lanes / rate.clock",
+    "estimate.part24": (
+        "max(float(cdiv(estimate.part2, gpu.sms)) /"
+        f" max(min(min(min(rate.registers / {MIN_3}, rate.threads) / float(config.warps * gpu.warp_size),"
+        " float(gpu.shared_bytes) / max(0.0 * (0.0 + 1.0 * estimate.part3 * 8.0 + estimate.part6 +"
+        " (4.0 if given.k_scale else 0.0)), 1.0)), 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part25": f"0.0 + 1.0 * {PART_5}",
+    "estimate.part26": "estimate.part25 * fitted.nest_memory_latency + 0.0 * fitted.nest_shuffle_latency",
+    "estimate.part27": ESTIMATE_PART27,
+    "estimate.part28": ESTIMATE_PART28,
+    "estimate.part29": f"fit(N, {MIN} // tile.g_e)",
+    "estimate.part30": ESTIMATE_PART30,
+    "estimate.part31": "tiles(N, estimate.part29) * tiles(G * E + (estimate.part30 - 1), tile.g_e)",
+    "estimate.part32": "float(max(N, 1)) / float(cdiv(max(N, 1), estimate.part29))",
+    "estimate.part33": "float(max(G * E, 1)) / float(cdiv(max(G * E, 1), tile.g_e))",
+    "estimate.part34": "1.0 * estimate.part33 * estimate.part32 * 2.0",
+    "estimate.part35": (
+        "max(1 if estimate.part30 > 1 else 0 if stride1.v == 1 and stride1.vc == 1 and G * E > 0"
+        f" and G * E % 2 == 1 else {GCD_2}, 1)"
+    ),
+    "estimate.part36": "gcd(16, stride3.v, G * E)",
+    "estimate.part37": (
+        "max(min(min(estimate.part35 if gcd(16, stride1.v, N) < 16 else gcd(16, stride1.v, N), 16, 8)"
+        " if stride3.v == 1 else 1, estimate.part29),"
+        " min(min(estimate.part35 if estimate.part36 < 16 else estimate.part36, 16, 8) if stride1.v == 1"
+        " else 1, tile.g_e), min(estimate.part30, 8))"
+    ),
+    "estimate.part38": "max(min(estimate.part37, estimate.part29 * tile.g_e // (config.warps * gpu.warp_size)), 1)",
+    "estimate.part39": (
+        "cdiv(estimate.part29, min(estimate.part29, cdiv(config.warps * gpu.warp_size * estimate.part38, tile.g_e)))"
+    ),
+    "estimate.part40": (
+        "cdiv(tile.g_e, min(config.warps * gpu.warp_size, cdiv(tile.g_e, estimate.part38))) * estimate.part39"
+    ),
+    "estimate.part41": (
+        "16.0 + (0.0 + (2.0 if min(estimate.part9, estimate.part29) > 1 else fitted.nest_scalar_registers) *"
+        " float(estimate.part39) + (0.5 if estimate.part37 > 1 else fitted.nest_scalar_registers) *"
+        f" float(estimate.part40) + {PART_6} + 0.0 + fitted.nest_registers *"
+        " float(max(estimate.part39, estimate.part40, 1))) + 1.0"
+    ),
+    "estimate.part42": (
+        "(0.0 + 1.0 * (0.0 + 1.0 * estimate.part32 * 8.0 *"
+        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part32 if stride1.slot == 1 else 1.0) * 8.0)) *"
+        " estimate.part4 / 1.0 + estimate.part34 *"
+        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part32 if stride3.v == 1 else 1.0), estimate.part33"
+        " if stride1.v == 1 else 1.0) * 2.0)) * 1.0 / 1.0 + (estimate.part7 if given.v_scale else 0.0) *"
+        " estimate.part8 / 1.0 + 1.0 * estimate.part33 * estimate.part32 * float(bytes_of(C)) *"
+        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part33 if stride1.vc == 1 else 1.0) *"
+        " float(bytes_of(C))))) + fitted.nest_spill_bytes *"
+        f" ((estimate.part41 - {MIN_4}) * float(config.warps * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part43": "float(cdiv(estimate.part31, gpu.sms)) * estimate.part42 / rate.clock",
+    "estimate.part44": "gcd(16, stride4.vc, stride3.vc, G * E)",
+    "estimate.part45": (
+        "min(min(estimate.part35 if estimate.part44 < 16 else estimate.part44, 16, 16 // bytes_of(C))"
+        " if stride1.vc == 1 else 1, tile.g_e)"
+    ),
+    "estimate.part46": (
+        "fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue *"
+        " float(estimate.part39 * 42 + 1 + estimate.part40 * (2 + (12 if given.v_scale else 0))) +"
+        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part39, min(estimate.part9, estimate.part29))) +"
+        " (0.0 if min(estimate.part9, estimate.part29, cdiv(estimate.part29, config.warps * gpu.warp_size)) == 0"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part39))) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part40, estimate.part37)) +"
+        f" (fitted.nest_peeled * float(estimate.part40) if estimate.part30 > 1 else 0.0)) / 1.0 + {PART_7} +"
+        " (fitted.nest_access * float(cdiv(estimate.part40, estimate.part45)) +"
+        " (0.0 if min(estimate.part45, cdiv(tile.g_e * estimate.part29, config.warps * gpu.warp_size)) =="
+        " estimate.part38 else fitted.nest_conversion + fitted.nest_converted * float(estimate.part40))) / 1.0) + 0.0"
+        " + 0.0))"
+    ),
+    "estimate.part47": (
+        "float(cdiv(estimate.part31, gpu.sms) * config.warps * gpu.warp_size) * estimate.part46 / rate.lanes /"
+        " rate.clock"
+    ),
+    "estimate.part48": (
+        "max(float(cdiv(estimate.part31, gpu.sms)) /"
+        f" max(min(min(min(rate.registers / {MIN_4}, rate.threads) / float(config.warps * gpu.warp_size),"
+        " float(gpu.shared_bytes) / max(0.0 * (0.0 + 1.0 * estimate.part32 * 8.0 + estimate.part34 +"
+        " (4.0 if given.v_scale else 0.0)), 1.0)), 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part49": "float(estimate.part31) * fitted.nest_dispatch / rate.clock",
+}
+PART_8 = "(fitted.nest_launch + fitted.nest_warp_start * float(config.warps))"
+SHARED_TERMS = {
+    "estimate.part0": f"{PART_8} / rate.clock",
+    "estimate.part4": "fitted.nest_l1_hit if float(N * 8) <= float(gpu.shared_bytes // 2) else 1.0",
+    "fitted.nest_l2_share": "0.305",
+    "fitted.nest_l2_bypassed": "1.85",
+    "fitted.nest_peeled": "6.42",
+}
+ESTIMATE_PART3 = "float(max(N, 1)) / float(cdiv(max(N, 1), tile.t))"
+SHARED_TERMS_2 = {
+    "estimate.part3": ESTIMATE_PART3,
+    "invariance.columns": "D + E",
+}
+ESTIMATE_PART8 = "fitted.nest_l1_hit if float(4) <= float(gpu.shared_bytes // 2) else 1.0"
+SHARED_TERMS_3 = {
+    "estimate.part7": "4.0 * (1.0 + fitted.nest_load_run / 4.0)",
+    "estimate.part8": ESTIMATE_PART8,
+}
+SHARED_TERMS_4 = {
+    "fitted.nest_dram": "1.08",
+    "fitted.nest_queueing": "126.0",
+    "fitted.nest_not_overlapped": "0.0927",
+    "fitted.nest_launch": "964.0",
+    "fitted.nest_warp_start": "4.06",
+    "fitted.nest_l1_hit": "0.235",
+    "fitted.nest_load_run": "52.6",
+    "fitted.nest_scalar_registers": "1.6",
+    "fitted.nest_registers": "1.03",
+    "fitted.nest_store_run": "143.0",
+    "fitted.nest_spill_bytes": "5.32",
+    "fitted.nest_sm_bytes": "48.1",
+    "fitted.nest_prologue": "40.1",
+    "fitted.nest_issue": "0.414",
+    "fitted.nest_access": "7.56",
+    "fitted.nest_conversion": "8.58",
+    "fitted.nest_converted": "1.04",
+    "fitted.nest_pipelined": "0.837",
+    "fitted.nest_memory_latency": "169.0",
+    "fitted.nest_shuffle_latency": "9.58",
+    "fitted.nest_instruction_latency": "2.87",
+    "fitted.nest_dispatch": "1.96",
+    "invariance.batch": "N + G + P + S",
+    "invariance.is_requested": "False",
+}
+TILE_G_D_VALUES = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768)
+MIN_5 = "min(gpu.tile, max(512, N * G * D // (2 * gpu.sms)))"
+MIN_6 = "min(gpu.tile, max(512, N * G * D // (2 * gpu.sms)), 64)"
+MIN_7 = "min(gpu.tile, max(512, N * G * E // (2 * gpu.sms)), 64)"
+WARPS_DEFAULT = "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
+WARPS_KNOB = runtime.Knob("warps", (1, 2, 4, 8, 16, 32), WARPS_DEFAULT)
+CACHE_KNOB = runtime.Knob("cache", ("default", "stream", "bypass"), "'default'")
+FLOAT_2 = "float(min(N * G * D, P * S * G * D) * bytes_of(C))"
+MAX_2 = (
+    "max(1.0 - fitted.nest_l2_share * rate.l2_bytes * (fitted.nest_l2_bypassed if config.cache == 'bypass' else 1.0) /"
+    " max(float(N * 8), 1.0), 0.0)"
+)
+FLOAT_3 = "float(min(N * G * E, P * S * G * E) * bytes_of(C))"
+LEGAL = (
+    "max(launch.elements, 1) <= 65536",
+    "config.warps * gpu.warp_size <= 1024",
+    "gpu.pdl or config.overlap == 'none'",
+)
+SENSIBLE = "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements"
+SENSIBLE_2 = "launch.elements <= 128 * config.warps * gpu.warp_size"
+PART_9 = (
+    "(8 if gcd(16, G * D, stride3.k) < 8 and tile.g_d >= 512 and G * D > 0 and stride1.k == 1 and aligned.k > 0"
+    " and stride3.k >= 0 else 1)"
+)
+CHECKERS = "tiles(N, 2 * config.warps * gpu.warp_size) if 0 < G and (0 < D or 0 < E) else 0"
+PDL = "config.overlap != 'none' and config.overlap != 'within'"
+VALUE = "'' if config.cache == 'default' else 'evict_first'"
+VALUE_2 = "'evict_first' if config.cache == 'bypass' else ''"
+OPTIONS = (
+    ("debug", "True"),
+    ("sanitize_overflow", "False"),
+)
+PART_10 = (
+    "(8 if gcd(16, G * E, stride3.v) < 8 and tile.g_e >= 512 and G * E > 0 and stride1.v == 1 and aligned.v > 0"
+    " and stride3.v >= 0 else 1)"
+)
+SPLIT_FLAT = runtime.Variant(
+    name="split_flat",
+    digest="ee427692bd8b",
+    applies=(
+        "(stride2.k == stride1.k * D or G == 1) and (stride2.kc == stride1.kc * D or G == 1)"
+        " and (stride2.v == stride1.v * E or G == 1) and (stride2.vc == stride1.vc * E or G == 1)"
+    ),
+    preferred="not divides(fit(64, max(16, 2 * D - 1)), D) or not divides(fit(64, max(16, 2 * E - 1)), E)",
+    knobs=(
+        runtime.Knob(
+            "tile.g_d",
+            TILE_G_D_VALUES,
+            f"fit(G * D, {MIN_5})",
+            alternatives=(
+                (
+                    f"fit(G * D, {MIN_6} if stride1.k > 1"
+                    f" or 5 * G * D < 4 * fit(G * D, {MIN_5}) * cdiv(G * D, fit(G * D, {MIN_5})) else {MIN_5})"
+                ),
+                (
+                    "fit(G * D, min(gpu.tile, max(512, N * G * D // (2 * gpu.sms)), 64"
+                    " if 8 * G * D >= 448 * cdiv(G * D, 64) else 32 if 8 * G * D >= 224 * cdiv(G * D, 32) else 16)"
+                    f" if 5 * G * D < 4 * fit(G * D, {MIN_5}) * cdiv(G * D, fit(G * D, {MIN_5})) else {MIN_5})"
+                ),
+            ),
+        ),
+        runtime.Knob("tile.t", TILE_G_D_VALUES, f"fit(N, {MIN_5} // tile.g_d)"),
+        runtime.Knob(
+            "tile.g_e",
+            TILE_G_D_VALUES,
+            f"fit(G * E, {MIN})",
+            alternatives=(
+                (
+                    f"fit(G * E, {MIN_7} if stride1.v > 1"
+                    f" or 5 * G * E < 4 * fit(G * E, {MIN}) * cdiv(G * E, fit(G * E, {MIN})) else {MIN})"
+                ),
+                (
+                    "fit(G * E, min(gpu.tile, max(512, N * G * E // (2 * gpu.sms)), 64"
+                    " if 8 * G * E >= 448 * cdiv(G * E, 64) else 32 if 8 * G * E >= 224 * cdiv(G * E, 32) else 16)"
+                    f" if 5 * G * E < 4 * fit(G * E, {MIN}) * cdiv(G * E, fit(G * E, {MIN})) else {MIN})"
+                ),
+            ),
+        ),
+        WARPS_KNOB,
+        CACHE_KNOB,
+        runtime.Knob(
+            "overlap",
+            ("none", "late", "early", "prefetch"),
+            (
+                "('late' if cdiv(N, tile.t) * cdiv(G * D, tile.g_d) * tile.t * tile.g_d > 16384 * gpu.sms"
+                " and cdiv(N, tile.t) * cdiv(G * D, tile.g_d) * tile.t * tile.g_d <= 32768 * gpu.sms else 'prefetch')"
+                " if gpu.pdl else 'none'"
+            ),
+        ),
+    ),
+    estimate=(
+        "0.0 + (estimate.part0 + overlapped(fitted.nest_dram *"
+        " (0.0 + float(N * 8) + float(min(N * G * D, N * G * D) * 2) + (float(4) if given.k_scale else 0.0) +"
+        f" (0.0 + {FLOAT_2})) / rate.memory, estimate.part19, estimate.part23,"
+        " (estimate.part24 * (estimate.part26 + estimate.part22 * estimate.part27 + estimate.part18) +"
+        " max(estimate.part24 * estimate.part25 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part28) +"
+        " fitted.nest_not_overlapped * (estimate.part19 + estimate.part23 + estimate.part28)) +"
+        " (estimate.part0 + overlapped(fitted.nest_dram *"
+        f" (0.0 + float(N * 8) * {MAX_2} + float(min(N * G * E, N * G * E) * 2) + (float(4) if given.v_scale else 0.0)"
+        f" + (0.0 + {FLOAT_3})) / rate.memory, estimate.part43, estimate.part47,"
+        " (estimate.part48 * (estimate.part26 + estimate.part46 * estimate.part27 + estimate.part42) +"
+        " max(estimate.part48 * estimate.part25 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part49) +"
+        " fitted.nest_not_overlapped * (estimate.part43 + estimate.part47 + estimate.part49))"
+    ),
+    terms=(
+        *SPLIT_FLAT_TERMS.items(), *SHARED_TERMS.items(), *SHARED_TERMS_2.items(), *SHARED_TERMS_3.items(),
+        *SHARED_TERMS_4.items(),
+    ),
+    legal=LEGAL,
+    sensible=(
+        "tile.g_d <= next_power_of_2(G * D)",
+        "tile.t <= next_power_of_2(N)",
+        "tile.g_e <= next_power_of_2(G * E)",
+        "min(64, next_power_of_2(G * D) * next_power_of_2(N) * next_power_of_2(G * E)) <= launch.elements",
+        SENSIBLE,
+        SENSIBLE_2,
+    ),
+    launches=(
+        runtime.Launch(
+            "kv_write_split_flat",
+            programs=f"tiles(N, tile.t) * tiles(G * D + ({PART_9} - 1), tile.g_d)",
+            checkers=CHECKERS,
+            warps="config.warps",
+            pdl=PDL,
+            tensors=("k", "kc", "slot", "k_scale"),
+            scalars=(),
+            values=(
+                f"tiles(G * D + ({PART_9} - 1), tile.g_d)",
+                "D",
+                CHECKERS,
+                "N",
+                "P",
+                "N",
+                "G",
+                "dtype(call.int)",
+                "config.overlap",
+                "2 * config.warps * gpu.warp_size",
+                "S",
+                "tile.t",
+                ESTIMATE_PART1,
+                "tile.g_d",
+                (
+                    f"1 if {PART_9} > 1 else 0 if stride1.k == 1 and stride1.kc == 1 and G * D > 0"
+                    f" and G * D % 2 == 1 else {GCD}"
+                ),
+                "divides(tile.g_d, G * D)",
+                "gpu.sms * (64 // config.warps)",
+                "cdiv(tile.g_d, 16)",
+                "given.k_scale",
+                (
+                    f"{PART_9} if {PART_9} > 1 else 1 if {PART_9} > 1 else 0 if stride1.k == 1 and stride1.kc == 1"
+                    f" and G * D > 0 and G * D % 2 == 1 else {GCD}"
+                ),
+                VALUE,
+                "dtype(C)",
+                VALUE_2,
+            ),
+            options=OPTIONS,
+        ),
+        runtime.Launch(
+            "kv_write_split_flat_2",
+            programs=f"tiles(N, fit(N, {MIN} // tile.g_e)) * tiles(G * E + ({PART_10} - 1), tile.g_e)",
+            warps="config.warps",
+            pdl=PDL,
+            tensors=("v", "vc", "slot", "v_scale"),
+            scalars=(),
+            values=(
+                f"tiles(G * E + ({PART_10} - 1), tile.g_e)",
+                "E",
+                "N",
+                "G",
+                "P",
+                "dtype(call.int)",
+                f"fit(N, {MIN} // tile.g_e)",
+                ESTIMATE_PART30,
+                "tile.g_e",
+                (
+                    f"1 if {PART_10} > 1 else 0 if stride1.v == 1 and stride1.vc == 1 and G * E > 0"
+                    f" and G * E % 2 == 1 else {GCD_2}"
+                ),
+                "divides(tile.g_e, G * E)",
+                "config.overlap",
+                "gpu.sms * (64 // config.warps)",
+                "cdiv(tile.g_e, 16)",
+                "given.v_scale",
+                (
+                    f"{PART_10} if {PART_10} > 1 else 1 if {PART_10} > 1 else 0 if stride1.v == 1"
+                    f" and stride1.vc == 1 and G * E > 0 and G * E % 2 == 1 else {GCD_2}"
+                ),
+                VALUE,
+                "S",
+                "dtype(C)",
+                VALUE_2,
+            ),
+        ),
+    ),
+)
+FIT = f"fit(N, {MIN} // (fit(G, {MIN} // tile.e) * tile.e))"
+ESTIMATE_PART1_2 = (
+    "8 if gcd(16, D, stride3.k, stride2.k) < 8 and tile.d >= 512 and D > 0 and stride1.k == 1 and aligned.k > 0"
+    " and stride3.k >= 0 and stride2.k >= 0 else 1"
+)
+ESTIMATE_PART5 = "float(max(D, 1)) / float(cdiv(max(D, 1), tile.d))"
+ESTIMATE_PART6 = "float(max(G, 1)) / float(cdiv(max(G, 1), tile.g))"
+ESTIMATE_PART11 = "gcd(16, D, stride3.k, stride2.k, stride4.kc, stride3.kc, stride2.kc)"
+MIN_8 = "min(min(estimate.part17, 255.0), estimate.part18)"
+ESTIMATE_PART21 = "gcd(16, stride4.kc, stride3.kc, stride1.kc, G)"
+ESTIMATE_PART22 = "gcd(16, stride4.kc, stride3.kc, stride2.kc, D)"
+CDIV = "cdiv(tile.d * tile.g * tile.t, config.warps * gpu.warp_size)"
+ESTIMATE_PART33 = (
+    "8 if gcd(16, E, stride3.v, stride2.v) < 8 and tile.e >= 512 and E > 0 and stride1.v == 1 and aligned.v > 0"
+    " and stride3.v >= 0 and stride2.v >= 0 else 1"
+)
+ESTIMATE_PART36 = "float(max(E, 1)) / float(cdiv(max(E, 1), tile.e))"
+ESTIMATE_PART40 = "gcd(16, E, stride3.v, stride2.v, stride4.vc, stride3.vc, stride2.vc)"
+MIN_9 = "min(min(estimate.part46, 255.0), estimate.part18)"
+ESTIMATE_PART49 = "gcd(16, stride4.vc, stride3.vc, stride1.vc, G)"
+ESTIMATE_PART50 = "gcd(16, stride4.vc, stride3.vc, stride2.vc, E)"
+SPLIT_TERMS = {
+    "launch.elements": f"max(tile.t * tile.g * tile.d, {FIT} * fit(G, {MIN} // tile.e) * tile.e)",
+    "estimate.part1": ESTIMATE_PART1_2,
+    "estimate.part2": "tiles(N, tile.t) * tiles(G, tile.g) * tiles(D + (estimate.part1 - 1), tile.d)",
+    "estimate.part5": ESTIMATE_PART5,
+    "estimate.part6": ESTIMATE_PART6,
+    "estimate.part7": "1.0 * estimate.part5 * estimate.part6 * estimate.part3",
+    "estimate.part8": "4.0 * (1.0 + fitted.nest_load_run / 4.0)",
+    "estimate.part9": ESTIMATE_PART8,
+    "estimate.part10": f"{MIN_2} if stride1.slot == 1 else 1",
+    "estimate.part11": ESTIMATE_PART11,
+    "estimate.part12": (
+        "max(1 if estimate.part1 > 1 else 0 if stride1.k == 1 and stride1.kc == 1 and D > 0 and D % 2 == 1"
+        " else estimate.part11 if estimate.part11 < 16 else 1, 1)"
+    ),
+    "estimate.part13": (
+        "max(min(min(estimate.part12 if gcd(16, stride2.k, stride1.k, N) < 16"
+        " else gcd(16, stride2.k, stride1.k, N), 16, 8) if stride3.k == 1 else 1, tile.t),"
+        " min(min(estimate.part12 if gcd(16, stride3.k, stride1.k, G) < 16"
+        " else gcd(16, stride3.k, stride1.k, G), 16, 8) if stride2.k == 1 else 1, tile.g),"
+        " min(min(estimate.part12 if gcd(16, stride3.k, stride2.k, D) < 16"
+        " else gcd(16, stride3.k, stride2.k, D), 16, 8) if stride1.k == 1 else 1, tile.d), min(estimate.part1, 8))"
+    ),
+    "estimate.part14": "max(min(estimate.part13, tile.t * tile.g * tile.d // (config.warps * gpu.warp_size)), 1)",
+    "estimate.part15": (
+        "cdiv(tile.t, min(tile.t, cdiv(config.warps * gpu.warp_size * estimate.part14, tile.g * tile.d)))"
+    ),
+    "estimate.part16": (
+        "cdiv(tile.d, min(config.warps * gpu.warp_size, cdiv(tile.d, estimate.part14))) *"
+        " cdiv(tile.g, min(tile.g, cdiv(config.warps * gpu.warp_size * estimate.part14, tile.d))) * estimate.part15"
+    ),
+    "estimate.part17": (
+        "16.0 + (0.0 + (2.0 if min(estimate.part10, tile.t) > 1 else fitted.nest_scalar_registers) *"
+        " float(estimate.part15) + (0.5 if estimate.part13 > 1 else fitted.nest_scalar_registers) *"
+        f" float(estimate.part16) + {PART_2} + 0.0 + fitted.nest_registers *"
+        " float(max(estimate.part15, estimate.part16, 1))) + 1.0"
+    ),
+    "estimate.part18": ESTIMATE_PART17,
+    "estimate.part19": (
+        f"(0.0 + 1.0 * (0.0 + 1.0 * estimate.part3 * 8.0 * {PART_3} * estimate.part4 / 1.0 + estimate.part7 * 2.0 *"
+        f" (1.0 + fitted.nest_load_run / (max(max({MAX}, estimate.part6 *"
+        " (estimate.part3 if estimate.part6 >= float(stride3.k) else 1.0) if stride2.k == 1 else 1.0), estimate.part5"
+        " * (estimate.part6 if estimate.part5 >= float(stride2.k) else 1.0) if stride1.k == 1 else 1.0) * 2.0)) * 1.0"
+        " / 1.0 + (estimate.part8 if given.k_scale else 0.0) * estimate.part9 / 1.0 + estimate.part7 *"
+        " float(bytes_of(C)) * (1.0 + fitted.nest_store_run /"
+        " (max(max(1.0, estimate.part6 if stride2.kc == 1 else 1.0), estimate.part5 *"
+        " (estimate.part6 if estimate.part5 >= float(stride2.kc) else 1.0) if stride1.kc == 1 else 1.0) *"
+        " float(bytes_of(C))))) + fitted.nest_spill_bytes *"
+        f" ((estimate.part17 - {MIN_8}) * float(config.warps * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part20": "float(cdiv(estimate.part2, gpu.sms)) * estimate.part19 / rate.clock",
+    "estimate.part21": ESTIMATE_PART21,
+    "estimate.part22": ESTIMATE_PART22,
+    "estimate.part23": (
+        "max(min(min(estimate.part12 if estimate.part21 < 16 else estimate.part21, 16, 16 // bytes_of(C))"
+        " if stride2.kc == 1 else 1, tile.g), min(min(estimate.part12 if estimate.part22 < 16"
+        " else estimate.part22, 16, 16 // bytes_of(C)) if stride1.kc == 1 else 1, tile.d))"
+    ),
+    "estimate.part24": (
+        "fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue *"
+        " float(estimate.part15 * 42 + 1 + estimate.part16 * (2 + (12 if given.k_scale else 0))) +"
+        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part15, min(estimate.part10, tile.t))) +"
+        " (0.0 if min(estimate.part10, tile.t, cdiv(tile.t, config.warps * gpu.warp_size)) == 0"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part15))) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part16, estimate.part13)) +"
+        f" (fitted.nest_peeled * float(estimate.part16) if estimate.part1 > 1 else 0.0)) / 1.0 + {PART_4} +"
+        " (fitted.nest_access * float(cdiv(estimate.part16, estimate.part23)) +"
+        f" (0.0 if min(estimate.part23, {CDIV}) == estimate.part14"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part16))) / 1.0) + 0.0 + 0.0))"
+    ),
+    "estimate.part25": f"{FLOAT} * estimate.part24 / rate.lanes / rate.clock",
+    "estimate.part26": (
+        "max(float(cdiv(estimate.part2, gpu.sms)) /"
+        f" max(min(min(min(rate.registers / {MIN_8}, rate.threads) / float(config.warps * gpu.warp_size),"
+        " float(gpu.shared_bytes) / max(0.0 * (0.0 + 1.0 * estimate.part3 * 8.0 + estimate.part7 * 2.0 +"
+        " (4.0 if given.k_scale else 0.0)), 1.0)), 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part27": f"0.0 + 1.0 * {PART_5}",
+    "estimate.part28": "estimate.part27 * fitted.nest_memory_latency + 0.0 * fitted.nest_shuffle_latency",
+    "estimate.part29": ESTIMATE_PART27,
+    "estimate.part30": ESTIMATE_PART28,
+    "estimate.part31": MIN,
+    "estimate.part32": "fit(G, estimate.part31 // tile.e) * tile.e",
+    "estimate.part33": ESTIMATE_PART33,
+    "estimate.part34": (
+        "tiles(N, fit(N, estimate.part31 // estimate.part32)) * tiles(G, fit(G, estimate.part31 // tile.e)) *"
+        " tiles(E + (estimate.part33 - 1), tile.e)"
+    ),
+    "estimate.part35": "float(max(N, 1)) / float(cdiv(max(N, 1), fit(N, estimate.part31 // estimate.part32)))",
+    "estimate.part36": ESTIMATE_PART36,
+    "estimate.part37": "float(max(G, 1)) / float(cdiv(max(G, 1), fit(G, estimate.part31 // tile.e)))",
+    "estimate.part38": "1.0 * estimate.part36 * estimate.part37 * estimate.part35",
+    "estimate.part39": "min(estimate.part10, fit(N, estimate.part31 // estimate.part32))",
+    "estimate.part40": ESTIMATE_PART40,
+    "estimate.part41": (
+        "max(1 if estimate.part33 > 1 else 0 if stride1.v == 1 and stride1.vc == 1 and E > 0 and E % 2 == 1"
+        " else estimate.part40 if estimate.part40 < 16 else 1, 1)"
+    ),
+    "estimate.part42": (
+        "max(min(min(estimate.part41 if gcd(16, stride2.v, stride1.v, N) < 16"
+        " else gcd(16, stride2.v, stride1.v, N), 16, 8) if stride3.v == 1"
+        " else 1, fit(N, estimate.part31 // estimate.part32)),"
+        " min(min(estimate.part41 if gcd(16, stride3.v, stride1.v, G) < 16"
+        " else gcd(16, stride3.v, stride1.v, G), 16, 8) if stride2.v == 1 else 1, fit(G, estimate.part31 // tile.e)),"
+        " min(min(estimate.part41 if gcd(16, stride3.v, stride2.v, E) < 16"
+        " else gcd(16, stride3.v, stride2.v, E), 16, 8) if stride1.v == 1 else 1, tile.e), min(estimate.part33, 8))"
+    ),
+    "estimate.part43": (
+        "max(min(estimate.part42, fit(N, estimate.part31 // estimate.part32) * fit(G, estimate.part31 // tile.e) *"
+        " tile.e // (config.warps * gpu.warp_size)), 1)"
+    ),
+    "estimate.part44": (
+        "cdiv(fit(N, estimate.part31 // estimate.part32),"
+        " min(fit(N, estimate.part31 // estimate.part32),"
+        " cdiv(config.warps * gpu.warp_size * estimate.part43, estimate.part32)))"
+    ),
+    "estimate.part45": (
+        "cdiv(tile.e, min(config.warps * gpu.warp_size, cdiv(tile.e, estimate.part43))) *"
+        " cdiv(fit(G, estimate.part31 // tile.e),"
+        " min(fit(G, estimate.part31 // tile.e), cdiv(config.warps * gpu.warp_size * estimate.part43, tile.e))) *"
+        " estimate.part44"
+    ),
+    "estimate.part46": (
+        "16.0 + (0.0 + (2.0 if estimate.part39 > 1 else fitted.nest_scalar_registers) * float(estimate.part44) +"
+        f" (0.5 if estimate.part42 > 1 else fitted.nest_scalar_registers) * float(estimate.part45) + {PART_6} + 0.0 +"
+        " fitted.nest_registers * float(max(estimate.part44, estimate.part45, 1))) + 1.0"
+    ),
+    "estimate.part47": (
+        "(0.0 + 1.0 * (0.0 + 1.0 * estimate.part35 * 8.0 *"
+        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part35 if stride1.slot == 1 else 1.0) * 8.0)) *"
+        " estimate.part4 / 1.0 + estimate.part38 * 2.0 *"
+        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part35 if stride3.v == 1 else 1.0),"
+        " estimate.part37 * (estimate.part35 if estimate.part37 >= float(stride3.v) else 1.0) if stride2.v == 1"
+        " else 1.0), estimate.part36 * (estimate.part37 if estimate.part36 >= float(stride2.v) else 1.0)"
+        " if stride1.v == 1 else 1.0) * 2.0)) * 1.0 / 1.0 + (estimate.part8 if given.v_scale else 0.0) *"
+        " estimate.part9 / 1.0 + estimate.part38 * float(bytes_of(C)) *"
+        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part37 if stride2.vc == 1 else 1.0), estimate.part36"
+        " * (estimate.part37 if estimate.part36 >= float(stride2.vc) else 1.0) if stride1.vc == 1 else 1.0) *"
+        " float(bytes_of(C))))) + fitted.nest_spill_bytes *"
+        f" ((estimate.part46 - {MIN_9}) * float(config.warps * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part48": "float(cdiv(estimate.part34, gpu.sms)) * estimate.part47 / rate.clock",
+    "estimate.part49": ESTIMATE_PART49,
+    "estimate.part50": ESTIMATE_PART50,
+    "estimate.part51": (
+        "max(min(min(estimate.part41 if estimate.part49 < 16 else estimate.part49, 16, 16 // bytes_of(C))"
+        " if stride2.vc == 1 else 1, fit(G, estimate.part31 // tile.e)),"
+        " min(min(estimate.part41 if estimate.part50 < 16 else estimate.part50, 16, 16 // bytes_of(C))"
+        " if stride1.vc == 1 else 1, tile.e))"
+    ),
+    "estimate.part52": (
+        "fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue *"
+        " float(estimate.part44 * 42 + 1 + estimate.part45 * (2 + (12 if given.v_scale else 0))) +"
+        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part44, estimate.part39)) +"
+        " (0.0 if min(estimate.part39, cdiv(fit(N, estimate.part31 // estimate.part32), config.warps *"
+        " gpu.warp_size)) == 0 else fitted.nest_conversion + fitted.nest_converted * float(estimate.part44))) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part45, estimate.part42)) +"
+        f" (fitted.nest_peeled * float(estimate.part45) if estimate.part33 > 1 else 0.0)) / 1.0 + {PART_7} +"
+        " (fitted.nest_access * float(cdiv(estimate.part45, estimate.part51)) +"
+        " (0.0 if min(estimate.part51, cdiv(tile.e * fit(G, estimate.part31 // tile.e) *"
+        " fit(N, estimate.part31 // estimate.part32), config.warps * gpu.warp_size)) == estimate.part43"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part45))) / 1.0) + 0.0 + 0.0))"
+    ),
+    "estimate.part53": (
+        "float(cdiv(estimate.part34, gpu.sms) * config.warps * gpu.warp_size) * estimate.part52 / rate.lanes /"
+        " rate.clock"
+    ),
+    "estimate.part54": (
+        "max(float(cdiv(estimate.part34, gpu.sms)) /"
+        f" max(min(min(min(rate.registers / {MIN_9}, rate.threads) / float(config.warps * gpu.warp_size),"
+        " float(gpu.shared_bytes) / max(0.0 * (0.0 + 1.0 * estimate.part35 * 8.0 + estimate.part38 * 2.0 +"
+        " (4.0 if given.v_scale else 0.0)), 1.0)), 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part55": "float(estimate.part34) * fitted.nest_dispatch / rate.clock",
+}
+PART_11 = (
+    "(8 if gcd(16, D, stride3.k, stride2.k) < 8 and tile.d >= 512 and D > 0 and stride1.k == 1 and aligned.k > 0"
+    " and stride3.k >= 0 and stride2.k >= 0 else 1)"
+)
+PART_12 = (
+    "(8 if gcd(16, E, stride3.v, stride2.v) < 8 and tile.e >= 512 and E > 0 and stride1.v == 1 and aligned.v > 0"
+    " and stride3.v >= 0 and stride2.v >= 0 else 1)"
+)
+SPLIT = runtime.Variant(
+    name="split",
+    digest="7ea997d48fbe",
+    preferred=(
+        "not ((stride2.k == stride1.k * D or G == 1) and (stride2.kc == stride1.kc * D or G == 1)"
+        " and (stride2.v == stride1.v * E or G == 1) and (stride2.vc == stride1.vc * E or G == 1)"
+        " and (not divides(fit(64, max(16, 2 * D - 1)), D) or not divides(fit(64, max(16, 2 * E - 1)), E)))"
+    ),
+    knobs=(
+        runtime.Knob(
+            "tile.d",
+            TILE_G_D_VALUES,
+            f"fit(D, {MIN_5})",
+            alternatives=(
+                (
+                    f"fit(D, {MIN_6} if stride1.k > 1 or 5 * D < 4 * fit(D, {MIN_5}) * cdiv(D, fit(D, {MIN_5}))"
+                    f" else {MIN_5})"
+                ),
+                (
+                    "fit(D, min(gpu.tile, max(512, N * G * D // (2 * gpu.sms)), 64 if 8 * D >= 448 * cdiv(D, 64)"
+                    " else 32 if 8 * D >= 224 * cdiv(D, 32) else 16)"
+                    f" if 5 * D < 4 * fit(D, {MIN_5}) * cdiv(D, fit(D, {MIN_5})) else {MIN_5})"
+                ),
+            ),
+        ),
+        runtime.Knob("tile.g", TILE_G_D_VALUES, f"fit(G, {MIN_5} // tile.d)"),
+        runtime.Knob("tile.t", TILE_G_D_VALUES, f"fit(N, {MIN_5} // (tile.g * tile.d))"),
+        runtime.Knob(
+            "tile.e",
+            TILE_G_D_VALUES,
+            f"fit(E, {MIN})",
+            alternatives=(
+                f"fit(E, {MIN_7} if stride1.v > 1 or 5 * E < 4 * fit(E, {MIN}) * cdiv(E, fit(E, {MIN})) else {MIN})",
+                (
+                    "fit(E, min(gpu.tile, max(512, N * G * E // (2 * gpu.sms)), 64 if 8 * E >= 448 * cdiv(E, 64)"
+                    " else 32 if 8 * E >= 224 * cdiv(E, 32) else 16)"
+                    f" if 5 * E < 4 * fit(E, {MIN}) * cdiv(E, fit(E, {MIN})) else {MIN})"
+                ),
+            ),
+        ),
+        WARPS_KNOB,
+        CACHE_KNOB,
+        runtime.Knob(
+            "overlap",
+            ("none", "late", "early", "prefetch"),
+            (
+                "('late' if cdiv(N, tile.t) * cdiv(G, tile.g) * cdiv(D, tile.d) * tile.t * tile.g * tile.d > 16384 *"
+                " gpu.sms and cdiv(N, tile.t) * cdiv(G, tile.g) * cdiv(D, tile.d) * tile.t * tile.g * tile.d <= 32768"
+                " * gpu.sms else 'prefetch') if gpu.pdl else 'none'"
+            ),
+        ),
+    ),
+    estimate=(
+        "0.0 + (estimate.part0 + overlapped(fitted.nest_dram *"
+        f" (0.0 + float(N * 8) + float(N * G * D * 2) + (float(4) if given.k_scale else 0.0) + (0.0 + {FLOAT_2})) /"
+        " rate.memory, estimate.part20, estimate.part25,"
+        " (estimate.part26 * (estimate.part28 + estimate.part24 * estimate.part29 + estimate.part19) +"
+        " max(estimate.part26 * estimate.part27 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part30) +"
+        " fitted.nest_not_overlapped * (estimate.part20 + estimate.part25 + estimate.part30)) +"
+        " (estimate.part0 + overlapped(fitted.nest_dram *"
+        f" (0.0 + float(N * 8) * {MAX_2} + float(N * G * E * 2) + (float(4) if given.v_scale else 0.0) +"
+        f" (0.0 + {FLOAT_3})) / rate.memory, estimate.part48, estimate.part53,"
+        " (estimate.part54 * (estimate.part28 + estimate.part52 * estimate.part29 + estimate.part47) +"
+        " max(estimate.part54 * estimate.part27 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part55) +"
+        " fitted.nest_not_overlapped * (estimate.part48 + estimate.part53 + estimate.part55))"
+    ),
+    terms=(*SHARED_TERMS.items(), *SHARED_TERMS_2.items(), *SHARED_TERMS_4.items(), *SPLIT_TERMS.items()),
+    legal=LEGAL,
+    sensible=(
+        "tile.d <= next_power_of_2(D)",
+        "tile.g <= next_power_of_2(G)",
+        "tile.t <= next_power_of_2(N)",
+        "tile.e <= next_power_of_2(E)",
+        "min(64, next_power_of_2(D) * next_power_of_2(G) * next_power_of_2(N) * next_power_of_2(E)) <= launch.elements",
+        SENSIBLE,
+        SENSIBLE_2,
+    ),
+    launches=(
+        runtime.Launch(
+            "kv_write_split",
+            programs=f"tiles(N, tile.t) * tiles(G, tile.g) * tiles(D + ({PART_11} - 1), tile.d)",
+            checkers=CHECKERS,
+            warps="config.warps",
+            pdl=PDL,
+            tensors=("k", "kc", "slot", "k_scale"),
+            scalars=(),
+            values=(
+                f"tiles(D + ({PART_11} - 1), tile.d)",
+                "tiles(G, tile.g)",
+                "D",
+                CHECKERS,
+                "N",
+                "P",
+                "N",
+                "G",
+                "dtype(call.int)",
+                "config.overlap",
+                "2 * config.warps * gpu.warp_size",
+                "S",
+                "tile.t",
+                "tile.g",
+                ESTIMATE_PART1_2,
+                "tile.d",
+                (
+                    f"1 if {PART_11} > 1 else 0 if stride1.k == 1 and stride1.kc == 1 and D > 0 and D % 2 == 1"
+                    f" else {ESTIMATE_PART11} if {ESTIMATE_PART11} < 16 else 1"
+                ),
+                "divides(tile.d, D)",
+                "gpu.sms * (64 // config.warps)",
+                "cdiv(tile.d, 16)",
+                "given.k_scale",
+                (
+                    f"{PART_11} if {PART_11} > 1 else 1 if {PART_11} > 1 else 0 if stride1.k == 1"
+                    f" and stride1.kc == 1 and D > 0 and D % 2 == 1 else {ESTIMATE_PART11}"
+                    f" if {ESTIMATE_PART11} < 16 else 1"
+                ),
+                VALUE,
+                "dtype(C)",
+                VALUE_2,
+            ),
+            options=OPTIONS,
+        ),
+        runtime.Launch(
+            "kv_write_split_2",
+            programs=f"tiles(N, {FIT}) * tiles(G, fit(G, {MIN} // tile.e)) * tiles(E + ({PART_12} - 1), tile.e)",
+            warps="config.warps",
+            pdl=PDL,
+            tensors=("v", "vc", "slot", "v_scale"),
+            scalars=(),
+            values=(
+                f"tiles(E + ({PART_12} - 1), tile.e)",
+                f"tiles(G, fit(G, {MIN} // tile.e))",
+                "E",
+                "N",
+                "G",
+                "P",
+                "dtype(call.int)",
+                FIT,
+                f"fit(G, {MIN} // tile.e)",
+                ESTIMATE_PART33,
+                "tile.e",
+                (
+                    f"1 if {PART_12} > 1 else 0 if stride1.v == 1 and stride1.vc == 1 and E > 0 and E % 2 == 1"
+                    f" else {ESTIMATE_PART40} if {ESTIMATE_PART40} < 16 else 1"
+                ),
+                "divides(tile.e, E)",
+                "config.overlap",
+                "gpu.sms * (64 // config.warps)",
+                "cdiv(tile.e, 16)",
+                "given.v_scale",
+                (
+                    f"{PART_12} if {PART_12} > 1 else 1 if {PART_12} > 1 else 0 if stride1.v == 1"
+                    f" and stride1.vc == 1 and E > 0 and E % 2 == 1 else {ESTIMATE_PART40}"
+                    f" if {ESTIMATE_PART40} < 16 else 1"
+                ),
+                VALUE,
+                "S",
+                "dtype(C)",
+                VALUE_2,
+            ),
+        ),
+    ),
+)
+LAUNCH_ELEMENTS = "max(tile.t * tile.g * next_power_of_2(D), tile.t * tile.g * next_power_of_2(E))"
+ESTIMATE_PART7 = f"min({MIN_2} if stride1.slot == 1 else 1, tile.t)"
+ESTIMATE_PART8_2 = (
+    "gcd(16, D, E, stride3.k, stride2.k, stride3.v, stride2.v, stride4.kc, stride3.kc, stride2.kc, stride4.vc,"
+    " stride3.vc, stride2.vc)"
+)
+CDIV_2 = "cdiv(next_power_of_2(D), 8 if next_power_of_2(D) >= 1024 and divides(64, D) else 4)"
+CDIV_3 = "cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
+PART_13 = "(fitted.nest_l1_hit if float(N * 8) <= float(gpu.shared_bytes // 2) else 1.0)"
+MAX_3 = "max(1.0, estimate.part2 if stride2.kc == 1 else 1.0)"
+MAX_4 = "max(1.0, estimate.part2 if stride2.vc == 1 else 1.0)"
+ESTIMATE_PART24 = "fitted.nest_conversion + fitted.nest_converted * float(estimate.part18)"
+FLOAT_4 = "float(cdiv(estimate.part0, gpu.sms) * config.warps * gpu.warp_size)"
+MIN_10 = "min(rate.registers / estimate.part20, rate.threads)"
+ESTIMATE_PART35 = "float(estimate.part0) * fitted.nest_dispatch / rate.clock"
+ROW_TERMS = {
+    "launch.elements": LAUNCH_ELEMENTS,
+    "estimate.part1": ESTIMATE_PART3,
+    "estimate.part3": "1.0 * float(max(D, 1)) * estimate.part2 * estimate.part1",
+    "estimate.part4": "4.0 * (1.0 + fitted.nest_load_run / 4.0)",
+    "estimate.part5": ESTIMATE_PART8,
+    "estimate.part6": "1.0 * float(max(E, 1)) * estimate.part2 * estimate.part1",
+    "estimate.part7": ESTIMATE_PART7,
+    "estimate.part8": ESTIMATE_PART8_2,
+    "estimate.part9": "max(estimate.part8 if estimate.part8 < 16 else 1, 1)",
+    "estimate.part10": (
+        "max(min(min(estimate.part9 if gcd(16, stride2.k, stride1.k, N) < 16"
+        " else gcd(16, stride2.k, stride1.k, N), 16, 8) if stride3.k == 1 else 1, tile.t),"
+        " min(min(estimate.part9 if gcd(16, stride3.k, stride1.k, G) < 16"
+        " else gcd(16, stride3.k, stride1.k, G), 16, 8) if stride2.k == 1 else 1, tile.g),"
+        " min(min(estimate.part9 if gcd(16, stride3.k, stride2.k, D) < 16"
+        " else gcd(16, stride3.k, stride2.k, D), 16, 8) if stride1.k == 1 else 1, next_power_of_2(D)))"
+    ),
+    "estimate.part11": f"max(min(estimate.part10, {LAUNCH_ELEMENTS} // (config.warps * gpu.warp_size)), 1)",
+    "estimate.part12": (
+        "cdiv(tile.t, min(tile.t, cdiv(config.warps * gpu.warp_size * estimate.part11, tile.g * next_power_of_2(D))))"
+    ),
+    "estimate.part13": f"{CDIV_2} if next_power_of_2(D) >= 128 else next_power_of_2(D)",
+    "estimate.part14": (
+        "cdiv(tile.g, min(tile.g, cdiv(config.warps * gpu.warp_size * estimate.part11, next_power_of_2(D))))"
+    ),
+    "estimate.part15": (
+        "cdiv(cdiv(max(D, 1), estimate.part13) * estimate.part13,"
+        " min(config.warps * gpu.warp_size, cdiv(next_power_of_2(D), estimate.part11))) * estimate.part14 *"
+        " estimate.part12"
+    ),
+    "estimate.part16": (
+        "max(min(min(estimate.part9 if gcd(16, stride2.v, stride1.v, N) < 16"
+        " else gcd(16, stride2.v, stride1.v, N), 16, 8) if stride3.v == 1 else 1, tile.t),"
+        " min(min(estimate.part9 if gcd(16, stride3.v, stride1.v, G) < 16"
+        " else gcd(16, stride3.v, stride1.v, G), 16, 8) if stride2.v == 1 else 1, tile.g),"
+        " min(min(estimate.part9 if gcd(16, stride3.v, stride2.v, E) < 16"
+        " else gcd(16, stride3.v, stride2.v, E), 16, 8) if stride1.v == 1 else 1, next_power_of_2(E)))"
+    ),
+    "estimate.part17": f"{CDIV_3} if next_power_of_2(E) >= 128 else next_power_of_2(E)",
+    "estimate.part18": (
+        "cdiv(cdiv(max(E, 1), estimate.part17) * estimate.part17,"
+        " min(config.warps * gpu.warp_size, cdiv(next_power_of_2(E), estimate.part11))) * estimate.part14 *"
+        " estimate.part12"
+    ),
+    "estimate.part19": (
+        "16.0 + (0.0 + (2.0 if estimate.part7 > 1 else fitted.nest_scalar_registers) * float(estimate.part12) +"
+        f" (0.5 if estimate.part10 > 1 else fitted.nest_scalar_registers) * float(estimate.part15) + {PART_2} +"
+        f" (0.5 if estimate.part16 > 1 else fitted.nest_scalar_registers) * float(estimate.part18) + {PART_6} + 0.0 +"
+        " fitted.nest_registers * float(max(estimate.part12, estimate.part15, 1, estimate.part18))) + 1.0"
+    ),
+    "estimate.part21": (
+        "(0.0 + 1.0 * (0.0 + 1.0 * estimate.part1 * 8.0 *"
+        f" (1.0 + fitted.nest_load_run / (max(1.0, estimate.part1 if stride1.slot == 1 else 1.0) * 8.0)) * {PART_13} /"
+        " 1.0 + estimate.part3 * 2.0 * (1.0 + fitted.nest_load_run /"
+        " (max(max(max(1.0, estimate.part1 if stride3.k == 1 else 1.0), estimate.part2 *"
+        " (estimate.part1 if estimate.part2 >= float(stride3.k) else 1.0) if stride2.k == 1 else 1.0),"
+        " float(max(D, 1)) * (estimate.part2 if float(max(D, 1)) >= float(stride2.k) else 1.0) if stride1.k == 1"
+        " else 1.0) * 2.0)) * 1.0 / 1.0 + (estimate.part4 if given.k_scale else 0.0) * estimate.part5 / 1.0 +"
+        " estimate.part6 * 2.0 * (1.0 + fitted.nest_load_run /"
+        " (max(max(max(1.0, estimate.part1 if stride3.v == 1 else 1.0), estimate.part2 *"
+        " (estimate.part1 if estimate.part2 >= float(stride3.v) else 1.0) if stride2.v == 1 else 1.0),"
+        " float(max(E, 1)) * (estimate.part2 if float(max(E, 1)) >= float(stride2.v) else 1.0) if stride1.v == 1"
+        " else 1.0) * 2.0)) * 1.0 / 1.0 + (estimate.part4 if given.v_scale else 0.0) * estimate.part5 / 1.0 +"
+        " estimate.part3 * float(bytes_of(C)) *"
+        f" (1.0 + fitted.nest_store_run / (max({MAX_3}, float(max(D, 1)) *"
+        " (estimate.part2 if float(max(D, 1)) >= float(stride2.kc) else 1.0) if stride1.kc == 1 else 1.0) *"
+        " float(bytes_of(C)))) + estimate.part6 * float(bytes_of(C)) *"
+        f" (1.0 + fitted.nest_store_run / (max({MAX_4}, float(max(E, 1)) *"
+        " (estimate.part2 if float(max(E, 1)) >= float(stride2.vc) else 1.0) if stride1.vc == 1 else 1.0) *"
+        " float(bytes_of(C))))) + fitted.nest_spill_bytes *"
+        " ((estimate.part19 - estimate.part20) * float(config.warps * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part23": "cdiv(next_power_of_2(E) * tile.g * tile.t, config.warps * gpu.warp_size)",
+    "estimate.part24": ESTIMATE_PART24,
+    "estimate.part25": ESTIMATE_PART21,
+    "estimate.part26": ESTIMATE_PART22,
+    "estimate.part27": (
+        "max(min(min(estimate.part9 if estimate.part25 < 16 else estimate.part25, 16, 16 // bytes_of(C))"
+        " if stride2.kc == 1 else 1, tile.g), min(min(estimate.part9 if estimate.part26 < 16"
+        " else estimate.part26, 16, 16 // bytes_of(C)) if stride1.kc == 1 else 1, next_power_of_2(D)))"
+    ),
+    "estimate.part28": ESTIMATE_PART49,
+    "estimate.part29": ESTIMATE_PART50,
+    "estimate.part30": (
+        "max(min(min(estimate.part9 if estimate.part28 < 16 else estimate.part28, 16, 16 // bytes_of(C))"
+        " if stride2.vc == 1 else 1, tile.g), min(min(estimate.part9 if estimate.part29 < 16"
+        " else estimate.part29, 16, 16 // bytes_of(C)) if stride1.vc == 1 else 1, next_power_of_2(E)))"
+    ),
+    "estimate.part31": (
+        "fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue *"
+        " float(estimate.part12 * 42 + 2 + estimate.part15 * (2 + (12 if given.k_scale else 0)) + estimate.part18 *"
+        " (2 + (12 if given.v_scale else 0))) +"
+        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part12, estimate.part7)) +"
+        " (0.0 if min(estimate.part7, cdiv(tile.t, config.warps * gpu.warp_size)) == 0"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part12))) / 1.0 + fitted.nest_access *"
+        f" float(cdiv(estimate.part15, estimate.part10)) / 1.0 + {PART_4} +"
+        " (fitted.nest_access * float(cdiv(estimate.part18, estimate.part16)) +"
+        f" (0.0 if min(estimate.part16, estimate.part23) == estimate.part11 else estimate.part24)) / 1.0 + {PART_7} +"
+        " (fitted.nest_access * float(cdiv(estimate.part15, estimate.part27)) +"
+        " (0.0 if min(estimate.part27, cdiv(next_power_of_2(D) * tile.g * tile.t, config.warps * gpu.warp_size)) =="
+        " estimate.part11 else fitted.nest_conversion + fitted.nest_converted * float(estimate.part15))) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part18, estimate.part30)) +"
+        " (0.0 if min(estimate.part30, estimate.part23) == estimate.part11 else estimate.part24)) / 1.0) + 0.0 + 0.0))"
+    ),
+    "estimate.part32": f"{FLOAT_4} * estimate.part31 / rate.lanes / rate.clock",
+    "estimate.part33": (
+        "max(float(cdiv(estimate.part0, gpu.sms)) /"
+        f" max(min(min({MIN_10} / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
+        " max(0.0 * (0.0 + 1.0 * estimate.part1 * 8.0 + estimate.part3 * 2.0 + (4.0 if given.k_scale else 0.0) +"
+        " estimate.part6 * 2.0 + (4.0 if given.v_scale else 0.0)), 1.0)), 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part34": f"0.0 + 1.0 * {PART_5}",
+    "estimate.part35": ESTIMATE_PART35,
+}
+SHARED_TERMS_5 = {
+    "estimate.part0": "tiles(N, tile.t) * tiles(G, tile.g)",
+    "estimate.part2": ESTIMATE_PART6,
+    "estimate.part20": "min(min(estimate.part19, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+    "estimate.part22": "float(cdiv(estimate.part0, gpu.sms)) * estimate.part21 / rate.clock",
+}
+MAX_5 = "max(tile.g * next_power_of_2(D), tile.g * next_power_of_2(E))"
+CDIV_4 = f"cdiv(max(D, 1), {CDIV_2} if next_power_of_2(D) >= 128 else next_power_of_2(D))"
+PART_14 = f"({CDIV_2} if next_power_of_2(D) >= 128 else next_power_of_2(D))"
+CDIV_5 = f"cdiv(max(E, 1), {CDIV_3} if next_power_of_2(E) >= 128 else next_power_of_2(E))"
+PART_15 = f"({CDIV_3} if next_power_of_2(E) >= 128 else next_power_of_2(E))"
+MAX_6 = f"max(tile.t * tile.g * {CDIV_4} * {PART_14}, tile.t * tile.g * {CDIV_5} * {PART_15})"
+TENSORS = ("k", "v", "kc", "vc", "slot", "k_scale", "v_scale")
+VALUE_3 = f"{ESTIMATE_PART8_2} if {ESTIMATE_PART8_2} < 16 else 1"
+ROW = runtime.Variant(
+    name="row",
+    digest="ce7102c403a3",
+    preferred="max(next_power_of_2(D), next_power_of_2(E)) <= 32768",
+    knobs=(
+        runtime.Knob("tile.g", TILE_G_D_VALUES, f"fit(G, {MIN_5} // max(next_power_of_2(D), next_power_of_2(E)))"),
+        runtime.Knob(
+            "tile.t",
+            TILE_G_D_VALUES,
+            f"fit(N, {MIN_5} // {MAX_5})",
+            alternatives=(
+                f"fit(N, 2 * ({MIN_5} // {MAX_5}) if {MIN_5} // {MAX_5} > 1 else {MIN_5} // {MAX_5})",
+            ),
+        ),
+        WARPS_KNOB,
+        runtime.Knob(
+            "cache",
+            ("default", "stream", "bypass"),
+            f"'stream' if 0.0 + {FLOAT_2} + {FLOAT_3} <= rate.l2_bytes else 'default'",
+        ),
+        runtime.Knob(
+            "overlap",
+            ("none", "late", "early", "prefetch"),
+            (
+                f"('late' if cdiv(N, tile.t) * cdiv(G, tile.g) * {MAX_6} > 16384 * gpu.sms"
+                f" and cdiv(N, tile.t) * cdiv(G, tile.g) * {MAX_6} <= 32768 * gpu.sms else 'prefetch') if gpu.pdl"
+                " else 'none'"
+            ),
+        ),
+    ),
+    estimate=(
+        f"0.0 + ({PART_8} / rate.clock + overlapped(fitted.nest_dram *"
+        " (0.0 + float(N * 8) + float(N * G * D * 2) + (float(4) if given.k_scale else 0.0) + float(N * G * E * 2) +"
+        f" (float(4) if given.v_scale else 0.0) + (0.0 + {FLOAT_2} + {FLOAT_3})) / rate.memory, estimate.part22,"
+        " estimate.part32, (estimate.part33 * (estimate.part34 * fitted.nest_memory_latency + 0.0 *"
+        f" fitted.nest_shuffle_latency + estimate.part31 * {ESTIMATE_PART27} + estimate.part21) +"
+        " max(estimate.part33 * estimate.part34 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part35) +"
+        " fitted.nest_not_overlapped * (estimate.part22 + estimate.part32 + estimate.part35))"
+    ),
+    terms=(*SHARED_TERMS_4.items(), *ROW_TERMS.items(), *SHARED_TERMS_5.items()),
+    legal=LEGAL,
+    sensible=(
+        "tile.g <= next_power_of_2(G)",
+        "tile.t <= next_power_of_2(N)",
+        "min(64, next_power_of_2(G) * next_power_of_2(N)) <= launch.elements",
+        SENSIBLE,
+        SENSIBLE_2,
+    ),
+    launches=(
+        runtime.Launch(
+            "kv_write_row",
+            programs="tiles(N, tile.t) * tiles(G, tile.g)",
+            warps="config.warps",
+            pdl=PDL,
+            tensors=TENSORS,
+            scalars=(),
+            values=(
+                "tiles(G, tile.g)", "D", "E", "N", "G", "P", "dtype(call.int)", "tile.t", "tile.g",
+                "next_power_of_2(D)", VALUE_3, f"divides({CDIV_4} * {PART_14}, D)", f"{CDIV_4} * {PART_14} - {PART_14}",
+                f"{CDIV_4} * {PART_14}", "next_power_of_2(E)", f"divides({CDIV_5} * {PART_15}, E)",
+                f"{CDIV_5} * {PART_15} - {PART_15}", f"{CDIV_5} * {PART_15}", "config.overlap",
+                "gpu.sms * (64 // config.warps)", "cdiv(next_power_of_2(D), 16)", "given.k_scale",
+                "cdiv(next_power_of_2(E), 16)", "given.v_scale", VALUE, "S", "dtype(C)", VALUE_2,
+                "0 < G and (0 < D or 0 < E)",
+            ),
+            options=OPTIONS,
+        ),
+    ),
+)
+LAUNCH_ELEMENTS_2 = "max(tile.t * tile.g * tile.d, tile.t * tile.g * tile.e)"
+LOOPED_TERMS = {
+    "launch.elements": LAUNCH_ELEMENTS_2,
+    "estimate.part1": ESTIMATE_PART5,
+    "estimate.part4": "1.0 * estimate.part1 * estimate.part2 * estimate.part3",
+    "estimate.part5": ESTIMATE_PART36,
+    "estimate.part6": "1.0 * estimate.part5 * estimate.part2 * estimate.part3",
+    "estimate.part9": ESTIMATE_PART7,
+    "estimate.part10": ESTIMATE_PART8_2,
+    "estimate.part11": "max(estimate.part10 if estimate.part10 < 16 else 1, 1)",
+    "estimate.part12": (
+        "max(min(min(estimate.part11 if gcd(16, stride2.k, stride1.k, N) < 16"
+        " else gcd(16, stride2.k, stride1.k, N), 16, 8) if stride3.k == 1 else 1, tile.t),"
+        " min(min(estimate.part11 if gcd(16, stride3.k, stride1.k, G) < 16"
+        " else gcd(16, stride3.k, stride1.k, G), 16, 8) if stride2.k == 1 else 1, tile.g),"
+        " min(min(estimate.part11 if gcd(16, stride3.k, stride2.k, D) < 16"
+        " else gcd(16, stride3.k, stride2.k, D), 16, 8) if stride1.k == 1 else 1, tile.d))"
+    ),
+    "estimate.part13": f"max(min(estimate.part12, {LAUNCH_ELEMENTS_2} // (config.warps * gpu.warp_size)), 1)",
+    "estimate.part14": (
+        "cdiv(tile.t, min(tile.t, cdiv(config.warps * gpu.warp_size * estimate.part13, tile.g * tile.d)))"
+    ),
+    "estimate.part15": "cdiv(tile.g, min(tile.g, cdiv(config.warps * gpu.warp_size * estimate.part13, tile.d)))",
+    "estimate.part16": (
+        "cdiv(tile.d, min(config.warps * gpu.warp_size, cdiv(tile.d, estimate.part13))) * estimate.part15 *"
+        " estimate.part14"
+    ),
+    "estimate.part17": (
+        "max(min(min(estimate.part11 if gcd(16, stride2.v, stride1.v, N) < 16"
+        " else gcd(16, stride2.v, stride1.v, N), 16, 8) if stride3.v == 1 else 1, tile.t),"
+        " min(min(estimate.part11 if gcd(16, stride3.v, stride1.v, G) < 16"
+        " else gcd(16, stride3.v, stride1.v, G), 16, 8) if stride2.v == 1 else 1, tile.g),"
+        " min(min(estimate.part11 if gcd(16, stride3.v, stride2.v, E) < 16"
+        " else gcd(16, stride3.v, stride2.v, E), 16, 8) if stride1.v == 1 else 1, tile.e))"
+    ),
+    "estimate.part18": (
+        "cdiv(tile.e, min(config.warps * gpu.warp_size, cdiv(tile.e, estimate.part13))) * estimate.part15 *"
+        " estimate.part14"
+    ),
+    "estimate.part19": (
+        "16.0 + (0.0 + (2.0 if estimate.part9 > 1 else fitted.nest_scalar_registers) * float(estimate.part14) +"
+        f" {PART_2} + {PART_6} + 0.0 + fitted.nest_registers * float(max(estimate.part14, 1))) +"
+        f" max(0.0 + {PART} * float(estimate.part16) + 0.0 + fitted.nest_registers * float(estimate.part16), 0.0 +"
+        " (0.5 if estimate.part17 > 1 else fitted.nest_scalar_registers) * float(estimate.part18) + 0.0 +"
+        " fitted.nest_registers * float(estimate.part18))"
+    ),
+    "estimate.part21": (
+        "(0.0 + float(cdiv(D, tile.d)) * (0.0 + estimate.part4 * 2.0 *"
+        f" (1.0 + fitted.nest_load_run / (max(max({MAX}, estimate.part2 *"
+        " (estimate.part3 if estimate.part2 >= float(stride3.k) else 1.0) if stride2.k == 1 else 1.0), estimate.part1"
+        " * (estimate.part2 if estimate.part1 >= float(stride2.k) else 1.0) if stride1.k == 1 else 1.0) * 2.0)) * 1.0"
+        " / 1.0 + estimate.part4 * float(bytes_of(C)) *"
+        f" (1.0 + fitted.nest_store_run / (max({MAX_3}, estimate.part1 *"
+        " (estimate.part2 if estimate.part1 >= float(stride2.kc) else 1.0) if stride1.kc == 1 else 1.0) *"
+        " float(bytes_of(C))))) + float(cdiv(E, tile.e)) *"
+        " (0.0 + estimate.part6 * 2.0 * (1.0 + fitted.nest_load_run /"
+        " (max(max(max(1.0, estimate.part3 if stride3.v == 1 else 1.0), estimate.part2 *"
+        " (estimate.part3 if estimate.part2 >= float(stride3.v) else 1.0) if stride2.v == 1 else 1.0), estimate.part5"
+        " * (estimate.part2 if estimate.part5 >= float(stride2.v) else 1.0) if stride1.v == 1 else 1.0) * 2.0)) * 1.0"
+        " / 1.0 + estimate.part6 * float(bytes_of(C)) *"
+        f" (1.0 + fitted.nest_store_run / (max({MAX_4}, estimate.part5 *"
+        " (estimate.part2 if estimate.part5 >= float(stride2.vc) else 1.0) if stride1.vc == 1 else 1.0) *"
+        f" float(bytes_of(C))))) + 1.0 * (0.0 + 1.0 * estimate.part3 * 8.0 * {PART_3} * {PART_13} / 1.0 +"
+        " (estimate.part7 if given.k_scale else 0.0) * estimate.part8 / 1.0 +"
+        " (estimate.part7 if given.v_scale else 0.0) * estimate.part8 / 1.0) + fitted.nest_spill_bytes *"
+        " ((estimate.part19 - estimate.part20) * float(config.warps * gpu.warp_size) *"
+        " float(max(cdiv(D, tile.d), cdiv(E, tile.e), 1)))) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part23": ESTIMATE_PART21,
+    "estimate.part24": ESTIMATE_PART22,
+    "estimate.part25": (
+        "max(min(min(estimate.part11 if estimate.part23 < 16 else estimate.part23, 16, 16 // bytes_of(C))"
+        " if stride2.kc == 1 else 1, tile.g), min(min(estimate.part11 if estimate.part24 < 16"
+        " else estimate.part24, 16, 16 // bytes_of(C)) if stride1.kc == 1 else 1, tile.d))"
+    ),
+    "estimate.part26": "config.stages if estimate.part13 > 1 else 1",
+    "estimate.part27": "fitted.nest_step / 1.0 + (fitted.nest_staged * 1.0 if estimate.part26 > 1 else 0.0)",
+    "estimate.part28": "cdiv(tile.e * tile.g * tile.t, config.warps * gpu.warp_size)",
+    "estimate.part29": ESTIMATE_PART24,
+    "estimate.part30": ESTIMATE_PART49,
+    "estimate.part31": ESTIMATE_PART50,
+    "estimate.part32": (
+        "max(min(min(estimate.part11 if estimate.part30 < 16 else estimate.part30, 16, 16 // bytes_of(C))"
+        " if stride2.vc == 1 else 1, tile.g), min(min(estimate.part11 if estimate.part31 < 16"
+        " else estimate.part31, 16, 16 // bytes_of(C)) if stride1.vc == 1 else 1, tile.e))"
+    ),
+    "estimate.part33": (
+        "fitted.nest_prologue + (0.0 + float(cdiv(D, tile.d)) *"
+        " (fitted.nest_issue * float(estimate.part16 * (2 + (12 if given.k_scale else 0))) +"
+        " (0.0 + fitted.nest_access * float(cdiv(estimate.part16, estimate.part12)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part16, estimate.part25)) +"
+        f" (0.0 if min(estimate.part25, {CDIV}) == estimate.part13"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part16))) / 1.0) + 0.0 +"
+        " estimate.part27) + float(cdiv(E, tile.e)) *"
+        " (fitted.nest_issue * float(estimate.part18 * (2 + (12 if given.v_scale else 0))) +"
+        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part18, estimate.part17)) +"
+        " (0.0 if min(estimate.part17, estimate.part28) == estimate.part13 else estimate.part29)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part18, estimate.part32)) +"
+        " (0.0 if min(estimate.part32, estimate.part28) == estimate.part13 else estimate.part29)) / 1.0) + 0.0 +"
+        " estimate.part27) + 1.0 * (fitted.nest_issue * float(estimate.part14 * 42 + 2) +"
+        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part14, estimate.part9)) +"
+        " (0.0 if min(estimate.part9, cdiv(tile.t, config.warps * gpu.warp_size)) == 0"
+        f" else fitted.nest_conversion + fitted.nest_converted * float(estimate.part14))) / 1.0 + {PART_4} + {PART_7})"
+        " + 0.0 + 0.0))"
+    ),
+    "estimate.part34": f"{FLOAT_4} * estimate.part33 / rate.lanes / rate.clock",
+    "estimate.part35": (
+        "max(float(cdiv(estimate.part0, gpu.sms)) /"
+        f" max(min(min({MIN_10} / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
+        " max(max(max(float(estimate.part26 - 1) * (0.0 + estimate.part4 * 2.0), float(estimate.part26 - 1) *"
+        " (0.0 + estimate.part6 * 2.0)), 0.0 *"
+        " (0.0 + 1.0 * estimate.part3 * 8.0 + (4.0 if given.k_scale else 0.0) + (4.0 if given.v_scale else 0.0))),"
+        " 1.0)), 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part36": "1.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part26 - 1)))",
+    "estimate.part37": (
+        f"0.0 + float(cdiv(D, tile.d)) * estimate.part36 + float(cdiv(E, tile.e)) * estimate.part36 + 1.0 * {PART_5}"
+    ),
+    "estimate.part38": ESTIMATE_PART35,
+    "fitted.nest_step": "24.6",
+    "fitted.nest_staged": "21.1",
+}
+LOOPED = runtime.Variant(
+    name="looped",
+    digest="642da07f8029",
+    preferred="max(D, E) > 8192",
+    knobs=(
+        runtime.Knob(
+            "tile.e",
+            TILE_G_D_VALUES,
+            "fit(E, 2 * gpu.tile)",
+            alternatives=(
+                "fit(E, 8192 if E > 8192 else 2 * gpu.tile)",
+                (
+                    "fit(E, min(2 * gpu.tile, 64 if 8 * E >= 448 * cdiv(E, 64) else 32"
+                    " if 8 * E >= 224 * cdiv(E, 32) else 16)"
+                    " if 5 * E < 4 * fit(E, 2 * gpu.tile) * cdiv(E, fit(E, 2 * gpu.tile)) else 2 * gpu.tile)"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "tile.d",
+            TILE_G_D_VALUES,
+            "fit(D, 2 * gpu.tile)",
+            alternatives=(
+                "fit(D, 8192 if D > 8192 else 2 * gpu.tile)",
+                (
+                    "fit(D, min(2 * gpu.tile, 64 if 8 * D >= 448 * cdiv(D, 64) else 32"
+                    " if 8 * D >= 224 * cdiv(D, 32) else 16)"
+                    " if 5 * D < 4 * fit(D, 2 * gpu.tile) * cdiv(D, fit(D, 2 * gpu.tile)) else 2 * gpu.tile)"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "tile.g",
+            TILE_G_D_VALUES,
+            "fit(G, min(2 * gpu.tile // max(tile.d, tile.e), G * N // (2 * gpu.sms)))",
+        ),
+        runtime.Knob(
+            "tile.t",
+            TILE_G_D_VALUES,
+            "fit(N, min(2 * gpu.tile // max(tile.g * tile.d, tile.g * tile.e), N * cdiv(G, tile.g) // (2 * gpu.sms)))",
+        ),
+        runtime.Knob(
+            "warps",
+            (1, 2, 4, 8, 16, 32),
+            f"fit(32, launch.elements // 1024) if gpu.tile < launch.elements else {WARPS_DEFAULT}",
+            alternatives=(
+                "fit(32, launch.elements // 1024)",
+            ),
+        ),
+        runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 4096 else 1"),
+        CACHE_KNOB,
+        runtime.Knob(
+            "overlap",
+            ("none", "late", "early", "prefetch"),
+            (
+                f"('late' if (cdiv(N, tile.t) * cdiv(G, tile.g) * {LAUNCH_ELEMENTS_2} > 16384 * gpu.sms"
+                " or max(cdiv(D, tile.d), cdiv(E, tile.e)) > 2)"
+                f" and cdiv(N, tile.t) * cdiv(G, tile.g) * {LAUNCH_ELEMENTS_2} <= 32768 * gpu.sms else 'prefetch')"
+                " if gpu.pdl else 'none'"
+            ),
+        ),
+    ),
+    estimate=(
+        f"0.0 + ({PART_8} / rate.clock + overlapped(fitted.nest_dram *"
+        " (0.0 + float(N * G * D * 2) + float(N * G * E * 2) + float(N * 8) + (float(4) if given.k_scale else 0.0) +"
+        f" (float(4) if given.v_scale else 0.0) + (0.0 + {FLOAT_2} + {FLOAT_3})) / rate.memory, estimate.part22,"
+        " estimate.part34, (estimate.part35 * (estimate.part37 * fitted.nest_memory_latency + 0.0 *"
+        f" fitted.nest_shuffle_latency + estimate.part33 * {ESTIMATE_PART27} + estimate.part21) +"
+        " max(estimate.part35 * estimate.part37 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part38) +"
+        " fitted.nest_not_overlapped * (estimate.part22 + estimate.part34 + estimate.part38))"
+    ),
+    terms=(
+        *SHARED_TERMS_2.items(), *SHARED_TERMS_3.items(), *SHARED_TERMS_4.items(), *SHARED_TERMS_5.items(),
+        *LOOPED_TERMS.items(),
+    ),
+    legal=LEGAL,
+    sensible=(
+        "tile.e <= next_power_of_2(E)",
+        "tile.d <= next_power_of_2(D)",
+        "tile.g <= next_power_of_2(G)",
+        "tile.t <= next_power_of_2(N)",
+        "min(64, next_power_of_2(E) * next_power_of_2(D) * next_power_of_2(G) * next_power_of_2(N)) <= launch.elements",
+        SENSIBLE,
+        SENSIBLE_2,
+    ),
+    launches=(
+        runtime.Launch(
+            "kv_write_looped",
+            programs="tiles(N, tile.t) * tiles(G, tile.g)",
+            warps="config.warps",
+            pdl=PDL,
+            tensors=TENSORS,
+            scalars=(),
+            values=(
+                "tiles(G, tile.g)", "D", "E", "N", "G", "P", "dtype(call.int)", "tile.t", "tile.g", "config.overlap",
+                "gpu.sms * (64 // config.warps)", VALUE_3, "cdiv(tile.d, 16)", "given.k_scale", "tile.d",
+                "config.stages", "divides(tile.d, D)", "S", "dtype(C)", VALUE_2, "tile.e", "divides(tile.e, E)", VALUE,
+                "given.v_scale", "0 < G and (0 < D or 0 < E)",
+            ),
+            options=OPTIONS,
+        ),
+    ),
+)
 DESCRIPTION = runtime.Description(
     name="kv_write",
     digest="2c499fd30dc4",
@@ -22,1866 +1231,5 @@ DESCRIPTION = runtime.Description(
             runtime.Tensor("v_scale", "f32", (), optional=True),
         ),
     ),
-    variants=(
-        runtime.Variant(
-            name="split_flat",
-            digest="ee427692bd8b",
-            applies=(
-                "(stride2.k == stride1.k * D or G == 1) and (stride2.kc == stride1.kc * D or G == 1)"
-                " and (stride2.v == stride1.v * E or G == 1) and (stride2.vc == stride1.vc * E or G == 1)"
-            ),
-            preferred="not divides(fit(64, max(16, 2 * D - 1)), D) or not divides(fit(64, max(16, 2 * E - 1)), E)",
-            knobs=(
-                runtime.Knob(
-                    "tile.g_d",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(G * D, min(gpu.tile, max(512, N * G * D // (2 * gpu.sms))))",
-                    alternatives=(
-                        (
-                            "fit(G * D, min(gpu.tile, max(512, N * G * D // (2 * gpu.sms)), 64) if stride1.k > 1"
-                            " or 5 * G * D < 4 * fit(G * D, min(gpu.tile, max(512, N * G * D // (2 * gpu.sms)))) *"
-                            " cdiv(G * D, fit(G * D, min(gpu.tile, max(512, N * G * D // (2 * gpu.sms)))))"
-                            " else min(gpu.tile, max(512, N * G * D // (2 * gpu.sms))))"
-                        ),
-                        (
-                            "fit(G * D, min(gpu.tile, max(512, N * G * D // (2 * gpu.sms)), 64"
-                            " if 8 * G * D >= 448 * cdiv(G * D, 64) else 32 if 8 * G * D >= 224 * cdiv(G * D, 32)"
-                            " else 16) if 5 * G * D < 4 * fit(G * D,"
-                            " min(gpu.tile, max(512, N * G * D // (2 * gpu.sms)))) *"
-                            " cdiv(G * D, fit(G * D, min(gpu.tile, max(512, N * G * D // (2 * gpu.sms)))))"
-                            " else min(gpu.tile, max(512, N * G * D // (2 * gpu.sms))))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.t",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(N, min(gpu.tile, max(512, N * G * D // (2 * gpu.sms))) // tile.g_d)",
-                ),
-                runtime.Knob(
-                    "tile.g_e",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(G * E, min(gpu.tile, max(512, N * G * E // (2 * gpu.sms))))",
-                    alternatives=(
-                        (
-                            "fit(G * E, min(gpu.tile, max(512, N * G * E // (2 * gpu.sms)), 64) if stride1.v > 1"
-                            " or 5 * G * E < 4 * fit(G * E, min(gpu.tile, max(512, N * G * E // (2 * gpu.sms)))) *"
-                            " cdiv(G * E, fit(G * E, min(gpu.tile, max(512, N * G * E // (2 * gpu.sms)))))"
-                            " else min(gpu.tile, max(512, N * G * E // (2 * gpu.sms))))"
-                        ),
-                        (
-                            "fit(G * E, min(gpu.tile, max(512, N * G * E // (2 * gpu.sms)), 64"
-                            " if 8 * G * E >= 448 * cdiv(G * E, 64) else 32 if 8 * G * E >= 224 * cdiv(G * E, 32)"
-                            " else 16) if 5 * G * E < 4 * fit(G * E,"
-                            " min(gpu.tile, max(512, N * G * E // (2 * gpu.sms)))) *"
-                            " cdiv(G * E, fit(G * E, min(gpu.tile, max(512, N * G * E // (2 * gpu.sms)))))"
-                            " else min(gpu.tile, max(512, N * G * E // (2 * gpu.sms))))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "warps",
-                    (1, 2, 4, 8, 16, 32),
-                    "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))",
-                ),
-                runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
-                runtime.Knob(
-                    "overlap",
-                    ("none", "late", "early", "prefetch"),
-                    (
-                        "('late' if cdiv(N, tile.t) * cdiv(G * D, tile.g_d) * tile.t * tile.g_d > 16384 * gpu.sms"
-                        " and cdiv(N, tile.t) * cdiv(G * D, tile.g_d) * tile.t * tile.g_d <= 32768 * gpu.sms"
-                        " else 'prefetch') if gpu.pdl else 'none'"
-                    ),
-                ),
-            ),
-            estimate=(
-                "0.0 + (estimate.part0 + overlapped(fitted.nest_dram *"
-                " (0.0 + float(N * 8) + float(min(N * G * D, N * G * D) * 2) + (float(4) if given.k_scale else 0.0) +"
-                " (0.0 + float(min(N * G * D, P * S * G * D) * bytes_of(C)))) / rate.memory, estimate.part19,"
-                " estimate.part23, (estimate.part24 *"
-                " (estimate.part26 + estimate.part22 * estimate.part27 + estimate.part18) +"
-                " max(estimate.part24 * estimate.part25 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part28) + fitted.nest_not_overlapped *"
-                " (estimate.part19 + estimate.part23 + estimate.part28)) +"
-                " (estimate.part0 + overlapped(fitted.nest_dram *"
-                " (0.0 + float(N * 8) * max(1.0 - fitted.nest_l2_share * rate.l2_bytes *"
-                " (fitted.nest_l2_bypassed if config.cache == 'bypass' else 1.0) / max(float(N * 8), 1.0), 0.0) +"
-                " float(min(N * G * E, N * G * E) * 2) + (float(4) if given.v_scale else 0.0) +"
-                " (0.0 + float(min(N * G * E, P * S * G * E) * bytes_of(C)))) / rate.memory, estimate.part43,"
-                " estimate.part47, (estimate.part48 *"
-                " (estimate.part26 + estimate.part46 * estimate.part27 + estimate.part42) +"
-                " max(estimate.part48 * estimate.part25 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part49) + fitted.nest_not_overlapped *"
-                " (estimate.part43 + estimate.part47 + estimate.part49))"
-            ),
-            terms=(
-                (
-                    "launch.elements",
-                    (
-                        "max(tile.t * tile.g_d, fit(N, min(gpu.tile, max(512, N * G * E // (2 * gpu.sms))) //"
-                        " tile.g_e) * tile.g_e)"
-                    ),
-                ),
-                ("estimate.part0", "(fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock"),
-                (
-                    "estimate.part1",
-                    (
-                        "8 if gcd(16, G * D, stride3.k) < 8 and tile.g_d >= 512 and G * D > 0 and stride1.k == 1"
-                        " and aligned.k > 0 and stride3.k >= 0 else 1"
-                    ),
-                ),
-                ("estimate.part2", "tiles(N, tile.t) * tiles(G * D + (estimate.part1 - 1), tile.g_d)"),
-                ("estimate.part3", "float(max(N, 1)) / float(cdiv(max(N, 1), tile.t))"),
-                ("estimate.part4", "fitted.nest_l1_hit if float(N * 8) <= float(gpu.shared_bytes // 2) else 1.0"),
-                ("estimate.part5", "float(max(G * D, 1)) / float(cdiv(max(G * D, 1), tile.g_d))"),
-                ("estimate.part6", "1.0 * estimate.part5 * estimate.part3 * 2.0"),
-                ("estimate.part7", "4.0 * (1.0 + fitted.nest_load_run / 4.0)"),
-                ("estimate.part8", "fitted.nest_l1_hit if float(4) <= float(gpu.shared_bytes // 2) else 1.0"),
-                ("estimate.part9", "min(1 if gcd(16, N) < 16 else gcd(16, N), 16, 2) if stride1.slot == 1 else 1"),
-                (
-                    "estimate.part10",
-                    (
-                        "max(1 if estimate.part1 > 1 else 0 if stride1.k == 1 and stride1.kc == 1 and G * D > 0"
-                        " and G * D % 2 == 1 else gcd(16, G * D, stride3.k, stride4.kc, stride3.kc), 1)"
-                    ),
-                ),
-                ("estimate.part11", "gcd(16, stride3.k, G * D)"),
-                (
-                    "estimate.part12",
-                    (
-                        "max(min(min(estimate.part10 if gcd(16, stride1.k, N) < 16 else gcd(16, stride1.k, N), 16, 8)"
-                        " if stride3.k == 1 else 1, tile.t),"
-                        " min(min(estimate.part10 if estimate.part11 < 16 else estimate.part11, 16, 8)"
-                        " if stride1.k == 1 else 1, tile.g_d), min(estimate.part1, 8))"
-                    ),
-                ),
-                (
-                    "estimate.part13",
-                    "max(min(estimate.part12, tile.t * tile.g_d // (config.warps * gpu.warp_size)), 1)",
-                ),
-                (
-                    "estimate.part14",
-                    "cdiv(tile.t, min(tile.t, cdiv(config.warps * gpu.warp_size * estimate.part13, tile.g_d)))",
-                ),
-                (
-                    "estimate.part15",
-                    (
-                        "cdiv(tile.g_d, min(config.warps * gpu.warp_size, cdiv(tile.g_d, estimate.part13))) *"
-                        " estimate.part14"
-                    ),
-                ),
-                (
-                    "estimate.part16",
-                    (
-                        "16.0 + (0.0 + (2.0 if min(estimate.part9, tile.t) > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part14) + (0.5 if estimate.part12 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part15) + (fitted.nest_scalar_registers * 1.0 if given.k_scale else 0.0) +"
-                        " 0.0 + fitted.nest_registers * float(max(estimate.part14, estimate.part15, 1))) + 1.0"
-                    ),
-                ),
-                ("estimate.part17", "rate.registers / float(config.warps * gpu.warp_size)"),
-                (
-                    "estimate.part18",
-                    (
-                        "(0.0 + 1.0 * (0.0 + 1.0 * estimate.part3 * 8.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part3 if stride1.slot == 1 else 1.0) *"
-                        " 8.0)) * estimate.part4 / 1.0 + estimate.part6 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part3 if stride3.k == 1 else 1.0),"
-                        " estimate.part5 if stride1.k == 1 else 1.0) * 2.0)) * 1.0 / 1.0 +"
-                        " (estimate.part7 if given.k_scale else 0.0) * estimate.part8 / 1.0 + 1.0 * estimate.part5 *"
-                        " estimate.part3 * float(bytes_of(C)) *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part5 if stride1.kc == 1 else 1.0) *"
-                        " float(bytes_of(C))))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part16 - min(min(estimate.part16, 255.0), estimate.part17)) *"
-                        " float(config.warps * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part19", "float(cdiv(estimate.part2, gpu.sms)) * estimate.part18 / rate.clock"),
-                ("estimate.part20", "gcd(16, stride4.kc, stride3.kc, G * D)"),
-                (
-                    "estimate.part21",
-                    (
-                        "min(min(estimate.part10 if estimate.part20 < 16 else estimate.part20, 16, 16 // bytes_of(C))"
-                        " if stride1.kc == 1 else 1, tile.g_d)"
-                    ),
-                ),
-                (
-                    "estimate.part22",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part14 * 42 + 1 + estimate.part15 *"
-                        " (2 + (12 if given.k_scale else 0))) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part14, min(estimate.part9, tile.t))) +"
-                        " (0.0 if min(estimate.part9, tile.t, cdiv(tile.t, config.warps * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part14))) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part15, estimate.part12)) +"
-                        " (fitted.nest_peeled * float(estimate.part15) if estimate.part1 > 1 else 0.0)) / 1.0 +"
-                        " (fitted.nest_access * 1.0 / 1.0 if given.k_scale else 0.0) +"
-                        " (fitted.nest_access * float(cdiv(estimate.part15, estimate.part21)) +"
-                        " (0.0 if min(estimate.part21, cdiv(tile.g_d * tile.t, config.warps * gpu.warp_size)) =="
-                        " estimate.part13 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part15))) / 1.0) + 0.0 + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part23",
-                    (
-                        "float(cdiv(estimate.part2, gpu.sms) * config.warps * gpu.warp_size) * estimate.part22 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part24",
-                    (
-                        "max(float(cdiv(estimate.part2, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / min(min(estimate.part16, 255.0), estimate.part17),"
-                        " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + 1.0 * estimate.part3 * 8.0 + estimate.part6 +"
-                        " (4.0 if given.k_scale else 0.0)), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part25", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part26", "estimate.part25 * fitted.nest_memory_latency + 0.0 * fitted.nest_shuffle_latency"),
-                ("estimate.part27", "max(float(config.warps) / 4.0, fitted.nest_instruction_latency)"),
-                ("estimate.part28", "float(estimate.part2) * fitted.nest_dispatch / rate.clock"),
-                ("estimate.part29", "fit(N, min(gpu.tile, max(512, N * G * E // (2 * gpu.sms))) // tile.g_e)"),
-                (
-                    "estimate.part30",
-                    (
-                        "8 if gcd(16, G * E, stride3.v) < 8 and tile.g_e >= 512 and G * E > 0 and stride1.v == 1"
-                        " and aligned.v > 0 and stride3.v >= 0 else 1"
-                    ),
-                ),
-                ("estimate.part31", "tiles(N, estimate.part29) * tiles(G * E + (estimate.part30 - 1), tile.g_e)"),
-                ("estimate.part32", "float(max(N, 1)) / float(cdiv(max(N, 1), estimate.part29))"),
-                ("estimate.part33", "float(max(G * E, 1)) / float(cdiv(max(G * E, 1), tile.g_e))"),
-                ("estimate.part34", "1.0 * estimate.part33 * estimate.part32 * 2.0"),
-                (
-                    "estimate.part35",
-                    (
-                        "max(1 if estimate.part30 > 1 else 0 if stride1.v == 1 and stride1.vc == 1 and G * E > 0"
-                        " and G * E % 2 == 1 else gcd(16, G * E, stride3.v, stride4.vc, stride3.vc), 1)"
-                    ),
-                ),
-                ("estimate.part36", "gcd(16, stride3.v, G * E)"),
-                (
-                    "estimate.part37",
-                    (
-                        "max(min(min(estimate.part35 if gcd(16, stride1.v, N) < 16 else gcd(16, stride1.v, N), 16, 8)"
-                        " if stride3.v == 1 else 1, estimate.part29),"
-                        " min(min(estimate.part35 if estimate.part36 < 16 else estimate.part36, 16, 8)"
-                        " if stride1.v == 1 else 1, tile.g_e), min(estimate.part30, 8))"
-                    ),
-                ),
-                (
-                    "estimate.part38",
-                    "max(min(estimate.part37, estimate.part29 * tile.g_e // (config.warps * gpu.warp_size)), 1)",
-                ),
-                (
-                    "estimate.part39",
-                    (
-                        "cdiv(estimate.part29, min(estimate.part29,"
-                        " cdiv(config.warps * gpu.warp_size * estimate.part38, tile.g_e)))"
-                    ),
-                ),
-                (
-                    "estimate.part40",
-                    (
-                        "cdiv(tile.g_e, min(config.warps * gpu.warp_size, cdiv(tile.g_e, estimate.part38))) *"
-                        " estimate.part39"
-                    ),
-                ),
-                (
-                    "estimate.part41",
-                    (
-                        "16.0 + (0.0 + (2.0 if min(estimate.part9, estimate.part29) > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part39) +"
-                        " (0.5 if estimate.part37 > 1 else fitted.nest_scalar_registers) * float(estimate.part40) +"
-                        " (fitted.nest_scalar_registers * 1.0 if given.v_scale else 0.0) + 0.0 + fitted.nest_registers"
-                        " * float(max(estimate.part39, estimate.part40, 1))) + 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part42",
-                    (
-                        "(0.0 + 1.0 * (0.0 + 1.0 * estimate.part32 * 8.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part32 if stride1.slot == 1 else 1.0) *"
-                        " 8.0)) * estimate.part4 / 1.0 + estimate.part34 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part32 if stride3.v == 1 else 1.0),"
-                        " estimate.part33 if stride1.v == 1 else 1.0) * 2.0)) * 1.0 / 1.0 +"
-                        " (estimate.part7 if given.v_scale else 0.0) * estimate.part8 / 1.0 + 1.0 * estimate.part33 *"
-                        " estimate.part32 * float(bytes_of(C)) *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part33 if stride1.vc == 1 else 1.0) *"
-                        " float(bytes_of(C))))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part41 - min(min(estimate.part41, 255.0), estimate.part17)) *"
-                        " float(config.warps * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part43", "float(cdiv(estimate.part31, gpu.sms)) * estimate.part42 / rate.clock"),
-                ("estimate.part44", "gcd(16, stride4.vc, stride3.vc, G * E)"),
-                (
-                    "estimate.part45",
-                    (
-                        "min(min(estimate.part35 if estimate.part44 < 16 else estimate.part44, 16, 16 // bytes_of(C))"
-                        " if stride1.vc == 1 else 1, tile.g_e)"
-                    ),
-                ),
-                (
-                    "estimate.part46",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part39 * 42 + 1 + estimate.part40 *"
-                        " (2 + (12 if given.v_scale else 0))) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part39,"
-                        " min(estimate.part9, estimate.part29))) +"
-                        " (0.0 if min(estimate.part9, estimate.part29,"
-                        " cdiv(estimate.part29, config.warps * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part39))) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part40, estimate.part37)) +"
-                        " (fitted.nest_peeled * float(estimate.part40) if estimate.part30 > 1 else 0.0)) / 1.0 +"
-                        " (fitted.nest_access * 1.0 / 1.0 if given.v_scale else 0.0) +"
-                        " (fitted.nest_access * float(cdiv(estimate.part40, estimate.part45)) +"
-                        " (0.0 if min(estimate.part45, cdiv(tile.g_e * estimate.part29, config.warps * gpu.warp_size))"
-                        " == estimate.part38 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part40))) / 1.0) + 0.0 + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part47",
-                    (
-                        "float(cdiv(estimate.part31, gpu.sms) * config.warps * gpu.warp_size) * estimate.part46 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part48",
-                    (
-                        "max(float(cdiv(estimate.part31, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / min(min(estimate.part41, 255.0), estimate.part17),"
-                        " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + 1.0 * estimate.part32 * 8.0 + estimate.part34 +"
-                        " (4.0 if given.v_scale else 0.0)), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part49", "float(estimate.part31) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_dram", "1.08"),
-                ("fitted.nest_queueing", "126.0"),
-                ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.nest_l2_share", "0.305"),
-                ("fitted.nest_l2_bypassed", "1.85"),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.nest_warp_start", "4.06"),
-                ("fitted.nest_l1_hit", "0.235"),
-                ("fitted.nest_load_run", "52.6"),
-                ("fitted.nest_scalar_registers", "1.6"),
-                ("fitted.nest_registers", "1.03"),
-                ("fitted.nest_store_run", "143.0"),
-                ("fitted.nest_spill_bytes", "5.32"),
-                ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_prologue", "40.1"),
-                ("fitted.nest_issue", "0.414"),
-                ("fitted.nest_access", "7.56"),
-                ("fitted.nest_conversion", "8.58"),
-                ("fitted.nest_converted", "1.04"),
-                ("fitted.nest_peeled", "6.42"),
-                ("fitted.nest_pipelined", "0.837"),
-                ("fitted.nest_memory_latency", "169.0"),
-                ("fitted.nest_shuffle_latency", "9.58"),
-                ("fitted.nest_instruction_latency", "2.87"),
-                ("fitted.nest_dispatch", "1.96"),
-                ("invariance.batch", "N + G + P + S"),
-                ("invariance.is_requested", "False"),
-                ("invariance.columns", "D + E"),
-            ),
-            legal=(
-                "max(launch.elements, 1) <= 65536",
-                "config.warps * gpu.warp_size <= 1024",
-                "gpu.pdl or config.overlap == 'none'",
-            ),
-            sensible=(
-                "tile.g_d <= next_power_of_2(G * D)",
-                "tile.t <= next_power_of_2(N)",
-                "tile.g_e <= next_power_of_2(G * E)",
-                "min(64, next_power_of_2(G * D) * next_power_of_2(N) * next_power_of_2(G * E)) <= launch.elements",
-                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
-                "launch.elements <= 128 * config.warps * gpu.warp_size",
-            ),
-            launches=(
-                runtime.Launch(
-                    "kv_write_split_flat",
-                    programs=(
-                        "tiles(N, tile.t) * tiles(G * D +"
-                        " ((8 if gcd(16, G * D, stride3.k) < 8 and tile.g_d >= 512 and G * D > 0"
-                        " and stride1.k == 1 and aligned.k > 0 and stride3.k >= 0 else 1) - 1), tile.g_d)"
-                    ),
-                    checkers="tiles(N, 2 * config.warps * gpu.warp_size) if 0 < G and (0 < D or 0 < E) else 0",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("k", "kc", "slot", "k_scale"),
-                    scalars=(),
-                    values=(
-                        (
-                            "tiles(G * D + ((8 if gcd(16, G * D, stride3.k) < 8 and tile.g_d >= 512 and G * D > 0"
-                            " and stride1.k == 1 and aligned.k > 0 and stride3.k >= 0 else 1) - 1), tile.g_d)"
-                        ),
-                        "D",
-                        "tiles(N, 2 * config.warps * gpu.warp_size) if 0 < G and (0 < D or 0 < E) else 0",
-                        "N",
-                        "P",
-                        "N",
-                        "G",
-                        "dtype(call.int)",
-                        "config.overlap",
-                        "2 * config.warps * gpu.warp_size",
-                        "S",
-                        "tile.t",
-                        (
-                            "8 if gcd(16, G * D, stride3.k) < 8 and tile.g_d >= 512 and G * D > 0"
-                            " and stride1.k == 1 and aligned.k > 0 and stride3.k >= 0 else 1"
-                        ),
-                        "tile.g_d",
-                        (
-                            "1 if (8 if gcd(16, G * D, stride3.k) < 8 and tile.g_d >= 512 and G * D > 0"
-                            " and stride1.k == 1 and aligned.k > 0 and stride3.k >= 0 else 1) > 1 else 0"
-                            " if stride1.k == 1 and stride1.kc == 1 and G * D > 0 and G * D % 2 == 1"
-                            " else gcd(16, G * D, stride3.k, stride4.kc, stride3.kc)"
-                        ),
-                        "divides(tile.g_d, G * D)",
-                        "gpu.sms * (64 // config.warps)",
-                        "cdiv(tile.g_d, 16)",
-                        "given.k_scale",
-                        (
-                            "(8 if gcd(16, G * D, stride3.k) < 8 and tile.g_d >= 512 and G * D > 0"
-                            " and stride1.k == 1 and aligned.k > 0 and stride3.k >= 0 else 1)"
-                            " if (8 if gcd(16, G * D, stride3.k) < 8 and tile.g_d >= 512 and G * D > 0"
-                            " and stride1.k == 1 and aligned.k > 0 and stride3.k >= 0 else 1) > 1 else 1"
-                            " if (8 if gcd(16, G * D, stride3.k) < 8 and tile.g_d >= 512 and G * D > 0"
-                            " and stride1.k == 1 and aligned.k > 0 and stride3.k >= 0 else 1) > 1 else 0"
-                            " if stride1.k == 1 and stride1.kc == 1 and G * D > 0 and G * D % 2 == 1"
-                            " else gcd(16, G * D, stride3.k, stride4.kc, stride3.kc)"
-                        ),
-                        "'' if config.cache == 'default' else 'evict_first'",
-                        "dtype(C)",
-                        "'evict_first' if config.cache == 'bypass' else ''",
-                    ),
-                    options=(
-                        ("debug", "True"),
-                        ("sanitize_overflow", "False"),
-                    ),
-                ),
-                runtime.Launch(
-                    "kv_write_split_flat_2",
-                    programs=(
-                        "tiles(N, fit(N, min(gpu.tile, max(512, N * G * E // (2 * gpu.sms))) // tile.g_e)) *"
-                        " tiles(G * E + ((8 if gcd(16, G * E, stride3.v) < 8 and tile.g_e >= 512 and G * E > 0"
-                        " and stride1.v == 1 and aligned.v > 0 and stride3.v >= 0 else 1) - 1), tile.g_e)"
-                    ),
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("v", "vc", "slot", "v_scale"),
-                    scalars=(),
-                    values=(
-                        (
-                            "tiles(G * E + ((8 if gcd(16, G * E, stride3.v) < 8 and tile.g_e >= 512 and G * E > 0"
-                            " and stride1.v == 1 and aligned.v > 0 and stride3.v >= 0 else 1) - 1), tile.g_e)"
-                        ),
-                        "E",
-                        "N",
-                        "G",
-                        "P",
-                        "dtype(call.int)",
-                        "fit(N, min(gpu.tile, max(512, N * G * E // (2 * gpu.sms))) // tile.g_e)",
-                        (
-                            "8 if gcd(16, G * E, stride3.v) < 8 and tile.g_e >= 512 and G * E > 0"
-                            " and stride1.v == 1 and aligned.v > 0 and stride3.v >= 0 else 1"
-                        ),
-                        "tile.g_e",
-                        (
-                            "1 if (8 if gcd(16, G * E, stride3.v) < 8 and tile.g_e >= 512 and G * E > 0"
-                            " and stride1.v == 1 and aligned.v > 0 and stride3.v >= 0 else 1) > 1 else 0"
-                            " if stride1.v == 1 and stride1.vc == 1 and G * E > 0 and G * E % 2 == 1"
-                            " else gcd(16, G * E, stride3.v, stride4.vc, stride3.vc)"
-                        ),
-                        "divides(tile.g_e, G * E)",
-                        "config.overlap",
-                        "gpu.sms * (64 // config.warps)",
-                        "cdiv(tile.g_e, 16)",
-                        "given.v_scale",
-                        (
-                            "(8 if gcd(16, G * E, stride3.v) < 8 and tile.g_e >= 512 and G * E > 0"
-                            " and stride1.v == 1 and aligned.v > 0 and stride3.v >= 0 else 1)"
-                            " if (8 if gcd(16, G * E, stride3.v) < 8 and tile.g_e >= 512 and G * E > 0"
-                            " and stride1.v == 1 and aligned.v > 0 and stride3.v >= 0 else 1) > 1 else 1"
-                            " if (8 if gcd(16, G * E, stride3.v) < 8 and tile.g_e >= 512 and G * E > 0"
-                            " and stride1.v == 1 and aligned.v > 0 and stride3.v >= 0 else 1) > 1 else 0"
-                            " if stride1.v == 1 and stride1.vc == 1 and G * E > 0 and G * E % 2 == 1"
-                            " else gcd(16, G * E, stride3.v, stride4.vc, stride3.vc)"
-                        ),
-                        "'' if config.cache == 'default' else 'evict_first'",
-                        "S",
-                        "dtype(C)",
-                        "'evict_first' if config.cache == 'bypass' else ''",
-                    ),
-                ),
-            ),
-        ),
-        runtime.Variant(
-            name="split",
-            digest="7ea997d48fbe",
-            preferred=(
-                "not ((stride2.k == stride1.k * D or G == 1) and (stride2.kc == stride1.kc * D or G == 1)"
-                " and (stride2.v == stride1.v * E or G == 1) and (stride2.vc == stride1.vc * E or G == 1)"
-                " and (not divides(fit(64, max(16, 2 * D - 1)), D) or not divides(fit(64, max(16, 2 * E - 1)), E)))"
-            ),
-            knobs=(
-                runtime.Knob(
-                    "tile.d",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(D, min(gpu.tile, max(512, N * G * D // (2 * gpu.sms))))",
-                    alternatives=(
-                        (
-                            "fit(D, min(gpu.tile, max(512, N * G * D // (2 * gpu.sms)), 64) if stride1.k > 1"
-                            " or 5 * D < 4 * fit(D, min(gpu.tile, max(512, N * G * D // (2 * gpu.sms)))) *"
-                            " cdiv(D, fit(D, min(gpu.tile, max(512, N * G * D // (2 * gpu.sms)))))"
-                            " else min(gpu.tile, max(512, N * G * D // (2 * gpu.sms))))"
-                        ),
-                        (
-                            "fit(D, min(gpu.tile, max(512, N * G * D // (2 * gpu.sms)), 64"
-                            " if 8 * D >= 448 * cdiv(D, 64) else 32 if 8 * D >= 224 * cdiv(D, 32) else 16)"
-                            " if 5 * D < 4 * fit(D, min(gpu.tile, max(512, N * G * D // (2 * gpu.sms)))) *"
-                            " cdiv(D, fit(D, min(gpu.tile, max(512, N * G * D // (2 * gpu.sms)))))"
-                            " else min(gpu.tile, max(512, N * G * D // (2 * gpu.sms))))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.g",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(G, min(gpu.tile, max(512, N * G * D // (2 * gpu.sms))) // tile.d)",
-                ),
-                runtime.Knob(
-                    "tile.t",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(N, min(gpu.tile, max(512, N * G * D // (2 * gpu.sms))) // (tile.g * tile.d))",
-                ),
-                runtime.Knob(
-                    "tile.e",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(E, min(gpu.tile, max(512, N * G * E // (2 * gpu.sms))))",
-                    alternatives=(
-                        (
-                            "fit(E, min(gpu.tile, max(512, N * G * E // (2 * gpu.sms)), 64) if stride1.v > 1"
-                            " or 5 * E < 4 * fit(E, min(gpu.tile, max(512, N * G * E // (2 * gpu.sms)))) *"
-                            " cdiv(E, fit(E, min(gpu.tile, max(512, N * G * E // (2 * gpu.sms)))))"
-                            " else min(gpu.tile, max(512, N * G * E // (2 * gpu.sms))))"
-                        ),
-                        (
-                            "fit(E, min(gpu.tile, max(512, N * G * E // (2 * gpu.sms)), 64"
-                            " if 8 * E >= 448 * cdiv(E, 64) else 32 if 8 * E >= 224 * cdiv(E, 32) else 16)"
-                            " if 5 * E < 4 * fit(E, min(gpu.tile, max(512, N * G * E // (2 * gpu.sms)))) *"
-                            " cdiv(E, fit(E, min(gpu.tile, max(512, N * G * E // (2 * gpu.sms)))))"
-                            " else min(gpu.tile, max(512, N * G * E // (2 * gpu.sms))))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "warps",
-                    (1, 2, 4, 8, 16, 32),
-                    "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))",
-                ),
-                runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
-                runtime.Knob(
-                    "overlap",
-                    ("none", "late", "early", "prefetch"),
-                    (
-                        "('late' if cdiv(N, tile.t) * cdiv(G, tile.g) * cdiv(D, tile.d) * tile.t * tile.g * tile.d >"
-                        " 16384 * gpu.sms and cdiv(N, tile.t) * cdiv(G, tile.g) * cdiv(D, tile.d) * tile.t * tile.g *"
-                        " tile.d <= 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none'"
-                    ),
-                ),
-            ),
-            estimate=(
-                "0.0 + (estimate.part0 + overlapped(fitted.nest_dram *"
-                " (0.0 + float(N * 8) + float(N * G * D * 2) + (float(4) if given.k_scale else 0.0) +"
-                " (0.0 + float(min(N * G * D, P * S * G * D) * bytes_of(C)))) / rate.memory, estimate.part20,"
-                " estimate.part25, (estimate.part26 *"
-                " (estimate.part28 + estimate.part24 * estimate.part29 + estimate.part19) +"
-                " max(estimate.part26 * estimate.part27 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part30) + fitted.nest_not_overlapped *"
-                " (estimate.part20 + estimate.part25 + estimate.part30)) +"
-                " (estimate.part0 + overlapped(fitted.nest_dram *"
-                " (0.0 + float(N * 8) * max(1.0 - fitted.nest_l2_share * rate.l2_bytes *"
-                " (fitted.nest_l2_bypassed if config.cache == 'bypass' else 1.0) / max(float(N * 8), 1.0), 0.0) +"
-                " float(N * G * E * 2) + (float(4) if given.v_scale else 0.0) +"
-                " (0.0 + float(min(N * G * E, P * S * G * E) * bytes_of(C)))) / rate.memory, estimate.part48,"
-                " estimate.part53, (estimate.part54 *"
-                " (estimate.part28 + estimate.part52 * estimate.part29 + estimate.part47) +"
-                " max(estimate.part54 * estimate.part27 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part55) + fitted.nest_not_overlapped *"
-                " (estimate.part48 + estimate.part53 + estimate.part55))"
-            ),
-            terms=(
-                (
-                    "launch.elements",
-                    (
-                        "max(tile.t * tile.g * tile.d, fit(N, min(gpu.tile, max(512, N * G * E // (2 * gpu.sms))) //"
-                        " (fit(G, min(gpu.tile, max(512, N * G * E // (2 * gpu.sms))) // tile.e) * tile.e)) *"
-                        " fit(G, min(gpu.tile, max(512, N * G * E // (2 * gpu.sms))) // tile.e) * tile.e)"
-                    ),
-                ),
-                ("estimate.part0", "(fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock"),
-                (
-                    "estimate.part1",
-                    (
-                        "8 if gcd(16, D, stride3.k, stride2.k) < 8 and tile.d >= 512 and D > 0 and stride1.k == 1"
-                        " and aligned.k > 0 and stride3.k >= 0 and stride2.k >= 0 else 1"
-                    ),
-                ),
-                ("estimate.part2", "tiles(N, tile.t) * tiles(G, tile.g) * tiles(D + (estimate.part1 - 1), tile.d)"),
-                ("estimate.part3", "float(max(N, 1)) / float(cdiv(max(N, 1), tile.t))"),
-                ("estimate.part4", "fitted.nest_l1_hit if float(N * 8) <= float(gpu.shared_bytes // 2) else 1.0"),
-                ("estimate.part5", "float(max(D, 1)) / float(cdiv(max(D, 1), tile.d))"),
-                ("estimate.part6", "float(max(G, 1)) / float(cdiv(max(G, 1), tile.g))"),
-                ("estimate.part7", "1.0 * estimate.part5 * estimate.part6 * estimate.part3"),
-                ("estimate.part8", "4.0 * (1.0 + fitted.nest_load_run / 4.0)"),
-                ("estimate.part9", "fitted.nest_l1_hit if float(4) <= float(gpu.shared_bytes // 2) else 1.0"),
-                ("estimate.part10", "min(1 if gcd(16, N) < 16 else gcd(16, N), 16, 2) if stride1.slot == 1 else 1"),
-                ("estimate.part11", "gcd(16, D, stride3.k, stride2.k, stride4.kc, stride3.kc, stride2.kc)"),
-                (
-                    "estimate.part12",
-                    (
-                        "max(1 if estimate.part1 > 1 else 0 if stride1.k == 1 and stride1.kc == 1 and D > 0"
-                        " and D % 2 == 1 else estimate.part11 if estimate.part11 < 16 else 1, 1)"
-                    ),
-                ),
-                (
-                    "estimate.part13",
-                    (
-                        "max(min(min(estimate.part12 if gcd(16, stride2.k, stride1.k, N) < 16"
-                        " else gcd(16, stride2.k, stride1.k, N), 16, 8) if stride3.k == 1 else 1, tile.t),"
-                        " min(min(estimate.part12 if gcd(16, stride3.k, stride1.k, G) < 16"
-                        " else gcd(16, stride3.k, stride1.k, G), 16, 8) if stride2.k == 1 else 1, tile.g),"
-                        " min(min(estimate.part12 if gcd(16, stride3.k, stride2.k, D) < 16"
-                        " else gcd(16, stride3.k, stride2.k, D), 16, 8) if stride1.k == 1 else 1, tile.d),"
-                        " min(estimate.part1, 8))"
-                    ),
-                ),
-                (
-                    "estimate.part14",
-                    "max(min(estimate.part13, tile.t * tile.g * tile.d // (config.warps * gpu.warp_size)), 1)",
-                ),
-                (
-                    "estimate.part15",
-                    "cdiv(tile.t, min(tile.t, cdiv(config.warps * gpu.warp_size * estimate.part14, tile.g * tile.d)))",
-                ),
-                (
-                    "estimate.part16",
-                    (
-                        "cdiv(tile.d, min(config.warps * gpu.warp_size, cdiv(tile.d, estimate.part14))) *"
-                        " cdiv(tile.g, min(tile.g, cdiv(config.warps * gpu.warp_size * estimate.part14, tile.d))) *"
-                        " estimate.part15"
-                    ),
-                ),
-                (
-                    "estimate.part17",
-                    (
-                        "16.0 + (0.0 + (2.0 if min(estimate.part10, tile.t) > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part15) + (0.5 if estimate.part13 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part16) + (fitted.nest_scalar_registers * 1.0 if given.k_scale else 0.0) +"
-                        " 0.0 + fitted.nest_registers * float(max(estimate.part15, estimate.part16, 1))) + 1.0"
-                    ),
-                ),
-                ("estimate.part18", "rate.registers / float(config.warps * gpu.warp_size)"),
-                (
-                    "estimate.part19",
-                    (
-                        "(0.0 + 1.0 * (0.0 + 1.0 * estimate.part3 * 8.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part3 if stride1.slot == 1 else 1.0) *"
-                        " 8.0)) * estimate.part4 / 1.0 + estimate.part7 * 2.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part3 if stride3.k == 1 else 1.0),"
-                        " estimate.part6 * (estimate.part3 if estimate.part6 >= float(stride3.k) else 1.0)"
-                        " if stride2.k == 1 else 1.0), estimate.part5 *"
-                        " (estimate.part6 if estimate.part5 >= float(stride2.k) else 1.0) if stride1.k == 1 else 1.0)"
-                        " * 2.0)) * 1.0 / 1.0 + (estimate.part8 if given.k_scale else 0.0) * estimate.part9 / 1.0 +"
-                        " estimate.part7 * float(bytes_of(C)) *"
-                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part6 if stride2.kc == 1 else 1.0),"
-                        " estimate.part5 * (estimate.part6 if estimate.part5 >= float(stride2.kc) else 1.0)"
-                        " if stride1.kc == 1 else 1.0) * float(bytes_of(C))))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part17 - min(min(estimate.part17, 255.0), estimate.part18)) *"
-                        " float(config.warps * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part20", "float(cdiv(estimate.part2, gpu.sms)) * estimate.part19 / rate.clock"),
-                ("estimate.part21", "gcd(16, stride4.kc, stride3.kc, stride1.kc, G)"),
-                ("estimate.part22", "gcd(16, stride4.kc, stride3.kc, stride2.kc, D)"),
-                (
-                    "estimate.part23",
-                    (
-                        "max(min(min(estimate.part12 if estimate.part21 < 16"
-                        " else estimate.part21, 16, 16 // bytes_of(C)) if stride2.kc == 1 else 1, tile.g),"
-                        " min(min(estimate.part12 if estimate.part22 < 16 else estimate.part22, 16, 16 // bytes_of(C))"
-                        " if stride1.kc == 1 else 1, tile.d))"
-                    ),
-                ),
-                (
-                    "estimate.part24",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part15 * 42 + 1 + estimate.part16 *"
-                        " (2 + (12 if given.k_scale else 0))) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part15, min(estimate.part10, tile.t))) +"
-                        " (0.0 if min(estimate.part10, tile.t, cdiv(tile.t, config.warps * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part15))) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part16, estimate.part13)) +"
-                        " (fitted.nest_peeled * float(estimate.part16) if estimate.part1 > 1 else 0.0)) / 1.0 +"
-                        " (fitted.nest_access * 1.0 / 1.0 if given.k_scale else 0.0) +"
-                        " (fitted.nest_access * float(cdiv(estimate.part16, estimate.part23)) +"
-                        " (0.0 if min(estimate.part23, cdiv(tile.d * tile.g * tile.t, config.warps * gpu.warp_size))"
-                        " == estimate.part14 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part16))) / 1.0) + 0.0 + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part25",
-                    (
-                        "float(cdiv(estimate.part2, gpu.sms) * config.warps * gpu.warp_size) * estimate.part24 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part26",
-                    (
-                        "max(float(cdiv(estimate.part2, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / min(min(estimate.part17, 255.0), estimate.part18),"
-                        " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + 1.0 * estimate.part3 * 8.0 + estimate.part7 * 2.0 +"
-                        " (4.0 if given.k_scale else 0.0)), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part27", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part28", "estimate.part27 * fitted.nest_memory_latency + 0.0 * fitted.nest_shuffle_latency"),
-                ("estimate.part29", "max(float(config.warps) / 4.0, fitted.nest_instruction_latency)"),
-                ("estimate.part30", "float(estimate.part2) * fitted.nest_dispatch / rate.clock"),
-                ("estimate.part31", "min(gpu.tile, max(512, N * G * E // (2 * gpu.sms)))"),
-                ("estimate.part32", "fit(G, estimate.part31 // tile.e) * tile.e"),
-                (
-                    "estimate.part33",
-                    (
-                        "8 if gcd(16, E, stride3.v, stride2.v) < 8 and tile.e >= 512 and E > 0 and stride1.v == 1"
-                        " and aligned.v > 0 and stride3.v >= 0 and stride2.v >= 0 else 1"
-                    ),
-                ),
-                (
-                    "estimate.part34",
-                    (
-                        "tiles(N, fit(N, estimate.part31 // estimate.part32)) *"
-                        " tiles(G, fit(G, estimate.part31 // tile.e)) * tiles(E + (estimate.part33 - 1), tile.e)"
-                    ),
-                ),
-                (
-                    "estimate.part35",
-                    "float(max(N, 1)) / float(cdiv(max(N, 1), fit(N, estimate.part31 // estimate.part32)))",
-                ),
-                ("estimate.part36", "float(max(E, 1)) / float(cdiv(max(E, 1), tile.e))"),
-                ("estimate.part37", "float(max(G, 1)) / float(cdiv(max(G, 1), fit(G, estimate.part31 // tile.e)))"),
-                ("estimate.part38", "1.0 * estimate.part36 * estimate.part37 * estimate.part35"),
-                ("estimate.part39", "min(estimate.part10, fit(N, estimate.part31 // estimate.part32))"),
-                ("estimate.part40", "gcd(16, E, stride3.v, stride2.v, stride4.vc, stride3.vc, stride2.vc)"),
-                (
-                    "estimate.part41",
-                    (
-                        "max(1 if estimate.part33 > 1 else 0 if stride1.v == 1 and stride1.vc == 1 and E > 0"
-                        " and E % 2 == 1 else estimate.part40 if estimate.part40 < 16 else 1, 1)"
-                    ),
-                ),
-                (
-                    "estimate.part42",
-                    (
-                        "max(min(min(estimate.part41 if gcd(16, stride2.v, stride1.v, N) < 16"
-                        " else gcd(16, stride2.v, stride1.v, N), 16, 8) if stride3.v == 1"
-                        " else 1, fit(N, estimate.part31 // estimate.part32)),"
-                        " min(min(estimate.part41 if gcd(16, stride3.v, stride1.v, G) < 16"
-                        " else gcd(16, stride3.v, stride1.v, G), 16, 8) if stride2.v == 1"
-                        " else 1, fit(G, estimate.part31 // tile.e)),"
-                        " min(min(estimate.part41 if gcd(16, stride3.v, stride2.v, E) < 16"
-                        " else gcd(16, stride3.v, stride2.v, E), 16, 8) if stride1.v == 1 else 1, tile.e),"
-                        " min(estimate.part33, 8))"
-                    ),
-                ),
-                (
-                    "estimate.part43",
-                    (
-                        "max(min(estimate.part42, fit(N, estimate.part31 // estimate.part32) *"
-                        " fit(G, estimate.part31 // tile.e) * tile.e // (config.warps * gpu.warp_size)), 1)"
-                    ),
-                ),
-                (
-                    "estimate.part44",
-                    (
-                        "cdiv(fit(N, estimate.part31 // estimate.part32),"
-                        " min(fit(N, estimate.part31 // estimate.part32),"
-                        " cdiv(config.warps * gpu.warp_size * estimate.part43, estimate.part32)))"
-                    ),
-                ),
-                (
-                    "estimate.part45",
-                    (
-                        "cdiv(tile.e, min(config.warps * gpu.warp_size, cdiv(tile.e, estimate.part43))) *"
-                        " cdiv(fit(G, estimate.part31 // tile.e),"
-                        " min(fit(G, estimate.part31 // tile.e),"
-                        " cdiv(config.warps * gpu.warp_size * estimate.part43, tile.e))) * estimate.part44"
-                    ),
-                ),
-                (
-                    "estimate.part46",
-                    (
-                        "16.0 + (0.0 + (2.0 if estimate.part39 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part44) + (0.5 if estimate.part42 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part45) + (fitted.nest_scalar_registers * 1.0 if given.v_scale else 0.0) +"
-                        " 0.0 + fitted.nest_registers * float(max(estimate.part44, estimate.part45, 1))) + 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part47",
-                    (
-                        "(0.0 + 1.0 * (0.0 + 1.0 * estimate.part35 * 8.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part35 if stride1.slot == 1 else 1.0) *"
-                        " 8.0)) * estimate.part4 / 1.0 + estimate.part38 * 2.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part35 if stride3.v == 1 else 1.0),"
-                        " estimate.part37 * (estimate.part35 if estimate.part37 >= float(stride3.v) else 1.0)"
-                        " if stride2.v == 1 else 1.0), estimate.part36 *"
-                        " (estimate.part37 if estimate.part36 >= float(stride2.v) else 1.0) if stride1.v == 1"
-                        " else 1.0) * 2.0)) * 1.0 / 1.0 + (estimate.part8 if given.v_scale else 0.0) * estimate.part9"
-                        " / 1.0 + estimate.part38 * float(bytes_of(C)) *"
-                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part37 if stride2.vc == 1 else 1.0),"
-                        " estimate.part36 * (estimate.part37 if estimate.part36 >= float(stride2.vc) else 1.0)"
-                        " if stride1.vc == 1 else 1.0) * float(bytes_of(C))))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part46 - min(min(estimate.part46, 255.0), estimate.part18)) *"
-                        " float(config.warps * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part48", "float(cdiv(estimate.part34, gpu.sms)) * estimate.part47 / rate.clock"),
-                ("estimate.part49", "gcd(16, stride4.vc, stride3.vc, stride1.vc, G)"),
-                ("estimate.part50", "gcd(16, stride4.vc, stride3.vc, stride2.vc, E)"),
-                (
-                    "estimate.part51",
-                    (
-                        "max(min(min(estimate.part41 if estimate.part49 < 16"
-                        " else estimate.part49, 16, 16 // bytes_of(C)) if stride2.vc == 1"
-                        " else 1, fit(G, estimate.part31 // tile.e)),"
-                        " min(min(estimate.part41 if estimate.part50 < 16 else estimate.part50, 16, 16 // bytes_of(C))"
-                        " if stride1.vc == 1 else 1, tile.e))"
-                    ),
-                ),
-                (
-                    "estimate.part52",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part44 * 42 + 1 + estimate.part45 *"
-                        " (2 + (12 if given.v_scale else 0))) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part44, estimate.part39)) +"
-                        " (0.0 if min(estimate.part39, cdiv(fit(N, estimate.part31 // estimate.part32), config.warps *"
-                        " gpu.warp_size)) == 0 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part44))) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part45, estimate.part42)) +"
-                        " (fitted.nest_peeled * float(estimate.part45) if estimate.part33 > 1 else 0.0)) / 1.0 +"
-                        " (fitted.nest_access * 1.0 / 1.0 if given.v_scale else 0.0) +"
-                        " (fitted.nest_access * float(cdiv(estimate.part45, estimate.part51)) +"
-                        " (0.0 if min(estimate.part51, cdiv(tile.e * fit(G, estimate.part31 // tile.e) *"
-                        " fit(N, estimate.part31 // estimate.part32), config.warps * gpu.warp_size)) =="
-                        " estimate.part43 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part45))) / 1.0) + 0.0 + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part53",
-                    (
-                        "float(cdiv(estimate.part34, gpu.sms) * config.warps * gpu.warp_size) * estimate.part52 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part54",
-                    (
-                        "max(float(cdiv(estimate.part34, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / min(min(estimate.part46, 255.0), estimate.part18),"
-                        " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + 1.0 * estimate.part35 * 8.0 + estimate.part38 * 2.0 +"
-                        " (4.0 if given.v_scale else 0.0)), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part55", "float(estimate.part34) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_dram", "1.08"),
-                ("fitted.nest_queueing", "126.0"),
-                ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.nest_l2_share", "0.305"),
-                ("fitted.nest_l2_bypassed", "1.85"),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.nest_warp_start", "4.06"),
-                ("fitted.nest_l1_hit", "0.235"),
-                ("fitted.nest_load_run", "52.6"),
-                ("fitted.nest_scalar_registers", "1.6"),
-                ("fitted.nest_registers", "1.03"),
-                ("fitted.nest_store_run", "143.0"),
-                ("fitted.nest_spill_bytes", "5.32"),
-                ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_prologue", "40.1"),
-                ("fitted.nest_issue", "0.414"),
-                ("fitted.nest_access", "7.56"),
-                ("fitted.nest_conversion", "8.58"),
-                ("fitted.nest_converted", "1.04"),
-                ("fitted.nest_peeled", "6.42"),
-                ("fitted.nest_pipelined", "0.837"),
-                ("fitted.nest_memory_latency", "169.0"),
-                ("fitted.nest_shuffle_latency", "9.58"),
-                ("fitted.nest_instruction_latency", "2.87"),
-                ("fitted.nest_dispatch", "1.96"),
-                ("invariance.batch", "N + G + P + S"),
-                ("invariance.is_requested", "False"),
-                ("invariance.columns", "D + E"),
-            ),
-            legal=(
-                "max(launch.elements, 1) <= 65536",
-                "config.warps * gpu.warp_size <= 1024",
-                "gpu.pdl or config.overlap == 'none'",
-            ),
-            sensible=(
-                "tile.d <= next_power_of_2(D)",
-                "tile.g <= next_power_of_2(G)",
-                "tile.t <= next_power_of_2(N)",
-                "tile.e <= next_power_of_2(E)",
-                (
-                    "min(64, next_power_of_2(D) * next_power_of_2(G) * next_power_of_2(N) * next_power_of_2(E)) <="
-                    " launch.elements"
-                ),
-                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
-                "launch.elements <= 128 * config.warps * gpu.warp_size",
-            ),
-            launches=(
-                runtime.Launch(
-                    "kv_write_split",
-                    programs=(
-                        "tiles(N, tile.t) * tiles(G, tile.g) *"
-                        " tiles(D + ((8 if gcd(16, D, stride3.k, stride2.k) < 8 and tile.d >= 512 and D > 0"
-                        " and stride1.k == 1 and aligned.k > 0 and stride3.k >= 0 and stride2.k >= 0 else 1) - 1),"
-                        " tile.d)"
-                    ),
-                    checkers="tiles(N, 2 * config.warps * gpu.warp_size) if 0 < G and (0 < D or 0 < E) else 0",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("k", "kc", "slot", "k_scale"),
-                    scalars=(),
-                    values=(
-                        (
-                            "tiles(D + ((8 if gcd(16, D, stride3.k, stride2.k) < 8 and tile.d >= 512 and D > 0"
-                            " and stride1.k == 1 and aligned.k > 0 and stride3.k >= 0 and stride2.k >= 0 else 1) - 1),"
-                            " tile.d)"
-                        ),
-                        "tiles(G, tile.g)",
-                        "D",
-                        "tiles(N, 2 * config.warps * gpu.warp_size) if 0 < G and (0 < D or 0 < E) else 0",
-                        "N",
-                        "P",
-                        "N",
-                        "G",
-                        "dtype(call.int)",
-                        "config.overlap",
-                        "2 * config.warps * gpu.warp_size",
-                        "S",
-                        "tile.t",
-                        "tile.g",
-                        (
-                            "8 if gcd(16, D, stride3.k, stride2.k) < 8 and tile.d >= 512 and D > 0"
-                            " and stride1.k == 1 and aligned.k > 0 and stride3.k >= 0 and stride2.k >= 0 else 1"
-                        ),
-                        "tile.d",
-                        (
-                            "1 if (8 if gcd(16, D, stride3.k, stride2.k) < 8 and tile.d >= 512 and D > 0"
-                            " and stride1.k == 1 and aligned.k > 0 and stride3.k >= 0 and stride2.k >= 0 else 1) > 1"
-                            " else 0 if stride1.k == 1 and stride1.kc == 1 and D > 0 and D % 2 == 1"
-                            " else gcd(16, D, stride3.k, stride2.k, stride4.kc, stride3.kc, stride2.kc)"
-                            " if gcd(16, D, stride3.k, stride2.k, stride4.kc, stride3.kc, stride2.kc) < 16 else 1"
-                        ),
-                        "divides(tile.d, D)",
-                        "gpu.sms * (64 // config.warps)",
-                        "cdiv(tile.d, 16)",
-                        "given.k_scale",
-                        (
-                            "(8 if gcd(16, D, stride3.k, stride2.k) < 8 and tile.d >= 512 and D > 0"
-                            " and stride1.k == 1 and aligned.k > 0 and stride3.k >= 0 and stride2.k >= 0 else 1)"
-                            " if (8 if gcd(16, D, stride3.k, stride2.k) < 8 and tile.d >= 512 and D > 0"
-                            " and stride1.k == 1 and aligned.k > 0 and stride3.k >= 0 and stride2.k >= 0 else 1) > 1"
-                            " else 1 if (8 if gcd(16, D, stride3.k, stride2.k) < 8 and tile.d >= 512 and D > 0"
-                            " and stride1.k == 1 and aligned.k > 0 and stride3.k >= 0 and stride2.k >= 0 else 1) > 1"
-                            " else 0 if stride1.k == 1 and stride1.kc == 1 and D > 0 and D % 2 == 1"
-                            " else gcd(16, D, stride3.k, stride2.k, stride4.kc, stride3.kc, stride2.kc)"
-                            " if gcd(16, D, stride3.k, stride2.k, stride4.kc, stride3.kc, stride2.kc) < 16 else 1"
-                        ),
-                        "'' if config.cache == 'default' else 'evict_first'",
-                        "dtype(C)",
-                        "'evict_first' if config.cache == 'bypass' else ''",
-                    ),
-                    options=(
-                        ("debug", "True"),
-                        ("sanitize_overflow", "False"),
-                    ),
-                ),
-                runtime.Launch(
-                    "kv_write_split_2",
-                    programs=(
-                        "tiles(N, fit(N, min(gpu.tile, max(512, N * G * E // (2 * gpu.sms))) //"
-                        " (fit(G, min(gpu.tile, max(512, N * G * E // (2 * gpu.sms))) // tile.e) * tile.e))) *"
-                        " tiles(G, fit(G, min(gpu.tile, max(512, N * G * E // (2 * gpu.sms))) // tile.e)) *"
-                        " tiles(E + ((8 if gcd(16, E, stride3.v, stride2.v) < 8 and tile.e >= 512 and E > 0"
-                        " and stride1.v == 1 and aligned.v > 0 and stride3.v >= 0 and stride2.v >= 0 else 1) - 1),"
-                        " tile.e)"
-                    ),
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("v", "vc", "slot", "v_scale"),
-                    scalars=(),
-                    values=(
-                        (
-                            "tiles(E + ((8 if gcd(16, E, stride3.v, stride2.v) < 8 and tile.e >= 512 and E > 0"
-                            " and stride1.v == 1 and aligned.v > 0 and stride3.v >= 0 and stride2.v >= 0 else 1) - 1),"
-                            " tile.e)"
-                        ),
-                        "tiles(G, fit(G, min(gpu.tile, max(512, N * G * E // (2 * gpu.sms))) // tile.e))",
-                        "E",
-                        "N",
-                        "G",
-                        "P",
-                        "dtype(call.int)",
-                        (
-                            "fit(N, min(gpu.tile, max(512, N * G * E // (2 * gpu.sms))) //"
-                            " (fit(G, min(gpu.tile, max(512, N * G * E // (2 * gpu.sms))) // tile.e) * tile.e))"
-                        ),
-                        "fit(G, min(gpu.tile, max(512, N * G * E // (2 * gpu.sms))) // tile.e)",
-                        (
-                            "8 if gcd(16, E, stride3.v, stride2.v) < 8 and tile.e >= 512 and E > 0"
-                            " and stride1.v == 1 and aligned.v > 0 and stride3.v >= 0 and stride2.v >= 0 else 1"
-                        ),
-                        "tile.e",
-                        (
-                            "1 if (8 if gcd(16, E, stride3.v, stride2.v) < 8 and tile.e >= 512 and E > 0"
-                            " and stride1.v == 1 and aligned.v > 0 and stride3.v >= 0 and stride2.v >= 0 else 1) > 1"
-                            " else 0 if stride1.v == 1 and stride1.vc == 1 and E > 0 and E % 2 == 1"
-                            " else gcd(16, E, stride3.v, stride2.v, stride4.vc, stride3.vc, stride2.vc)"
-                            " if gcd(16, E, stride3.v, stride2.v, stride4.vc, stride3.vc, stride2.vc) < 16 else 1"
-                        ),
-                        "divides(tile.e, E)",
-                        "config.overlap",
-                        "gpu.sms * (64 // config.warps)",
-                        "cdiv(tile.e, 16)",
-                        "given.v_scale",
-                        (
-                            "(8 if gcd(16, E, stride3.v, stride2.v) < 8 and tile.e >= 512 and E > 0"
-                            " and stride1.v == 1 and aligned.v > 0 and stride3.v >= 0 and stride2.v >= 0 else 1)"
-                            " if (8 if gcd(16, E, stride3.v, stride2.v) < 8 and tile.e >= 512 and E > 0"
-                            " and stride1.v == 1 and aligned.v > 0 and stride3.v >= 0 and stride2.v >= 0 else 1) > 1"
-                            " else 1 if (8 if gcd(16, E, stride3.v, stride2.v) < 8 and tile.e >= 512 and E > 0"
-                            " and stride1.v == 1 and aligned.v > 0 and stride3.v >= 0 and stride2.v >= 0 else 1) > 1"
-                            " else 0 if stride1.v == 1 and stride1.vc == 1 and E > 0 and E % 2 == 1"
-                            " else gcd(16, E, stride3.v, stride2.v, stride4.vc, stride3.vc, stride2.vc)"
-                            " if gcd(16, E, stride3.v, stride2.v, stride4.vc, stride3.vc, stride2.vc) < 16 else 1"
-                        ),
-                        "'' if config.cache == 'default' else 'evict_first'",
-                        "S",
-                        "dtype(C)",
-                        "'evict_first' if config.cache == 'bypass' else ''",
-                    ),
-                ),
-            ),
-        ),
-        runtime.Variant(
-            name="row",
-            digest="ce7102c403a3",
-            preferred="max(next_power_of_2(D), next_power_of_2(E)) <= 32768",
-            knobs=(
-                runtime.Knob(
-                    "tile.g",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    (
-                        "fit(G, min(gpu.tile, max(512, N * G * D // (2 * gpu.sms))) //"
-                        " max(next_power_of_2(D), next_power_of_2(E)))"
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.t",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    (
-                        "fit(N, min(gpu.tile, max(512, N * G * D // (2 * gpu.sms))) //"
-                        " max(tile.g * next_power_of_2(D), tile.g * next_power_of_2(E)))"
-                    ),
-                    alternatives=(
-                        (
-                            "fit(N, 2 * (min(gpu.tile, max(512, N * G * D // (2 * gpu.sms))) //"
-                            " max(tile.g * next_power_of_2(D), tile.g * next_power_of_2(E)))"
-                            " if min(gpu.tile, max(512, N * G * D // (2 * gpu.sms))) //"
-                            " max(tile.g * next_power_of_2(D), tile.g * next_power_of_2(E)) > 1"
-                            " else min(gpu.tile, max(512, N * G * D // (2 * gpu.sms))) //"
-                            " max(tile.g * next_power_of_2(D), tile.g * next_power_of_2(E)))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "warps",
-                    (1, 2, 4, 8, 16, 32),
-                    "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))",
-                ),
-                runtime.Knob(
-                    "cache",
-                    ("default", "stream", "bypass"),
-                    (
-                        "'stream' if 0.0 + float(min(N * G * D, P * S * G * D) * bytes_of(C)) +"
-                        " float(min(N * G * E, P * S * G * E) * bytes_of(C)) <= rate.l2_bytes else 'default'"
-                    ),
-                ),
-                runtime.Knob(
-                    "overlap",
-                    ("none", "late", "early", "prefetch"),
-                    (
-                        "('late' if cdiv(N, tile.t) * cdiv(G, tile.g) *"
-                        " max(tile.t * tile.g * cdiv(max(D, 1),"
-                        " cdiv(next_power_of_2(D), 8 if next_power_of_2(D) >= 1024 and divides(64, D) else 4)"
-                        " if next_power_of_2(D) >= 128 else next_power_of_2(D)) *"
-                        " (cdiv(next_power_of_2(D), 8 if next_power_of_2(D) >= 1024 and divides(64, D) else 4)"
-                        " if next_power_of_2(D) >= 128 else next_power_of_2(D)), tile.t * tile.g *"
-                        " cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
-                        " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
-                        " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
-                        " if next_power_of_2(E) >= 128 else next_power_of_2(E))) > 16384 * gpu.sms"
-                        " and cdiv(N, tile.t) * cdiv(G, tile.g) *"
-                        " max(tile.t * tile.g * cdiv(max(D, 1),"
-                        " cdiv(next_power_of_2(D), 8 if next_power_of_2(D) >= 1024 and divides(64, D) else 4)"
-                        " if next_power_of_2(D) >= 128 else next_power_of_2(D)) *"
-                        " (cdiv(next_power_of_2(D), 8 if next_power_of_2(D) >= 1024 and divides(64, D) else 4)"
-                        " if next_power_of_2(D) >= 128 else next_power_of_2(D)), tile.t * tile.g *"
-                        " cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
-                        " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
-                        " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
-                        " if next_power_of_2(E) >= 128 else next_power_of_2(E))) <= 32768 * gpu.sms else 'prefetch')"
-                        " if gpu.pdl else 'none'"
-                    ),
-                ),
-            ),
-            estimate=(
-                "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + float(N * 8) + float(N * G * D * 2) +"
-                " (float(4) if given.k_scale else 0.0) + float(N * G * E * 2) + (float(4) if given.v_scale else 0.0) +"
-                " (0.0 + float(min(N * G * D, P * S * G * D) * bytes_of(C)) +"
-                " float(min(N * G * E, P * S * G * E) * bytes_of(C)))) / rate.memory, estimate.part22,"
-                " estimate.part32, (estimate.part33 *"
-                " (estimate.part34 * fitted.nest_memory_latency + 0.0 * fitted.nest_shuffle_latency + estimate.part31"
-                " * max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part21) +"
-                " max(estimate.part33 * estimate.part34 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part35) + fitted.nest_not_overlapped *"
-                " (estimate.part22 + estimate.part32 + estimate.part35))"
-            ),
-            terms=(
-                ("launch.elements", "max(tile.t * tile.g * next_power_of_2(D), tile.t * tile.g * next_power_of_2(E))"),
-                ("estimate.part0", "tiles(N, tile.t) * tiles(G, tile.g)"),
-                ("estimate.part1", "float(max(N, 1)) / float(cdiv(max(N, 1), tile.t))"),
-                ("estimate.part2", "float(max(G, 1)) / float(cdiv(max(G, 1), tile.g))"),
-                ("estimate.part3", "1.0 * float(max(D, 1)) * estimate.part2 * estimate.part1"),
-                ("estimate.part4", "4.0 * (1.0 + fitted.nest_load_run / 4.0)"),
-                ("estimate.part5", "fitted.nest_l1_hit if float(4) <= float(gpu.shared_bytes // 2) else 1.0"),
-                ("estimate.part6", "1.0 * float(max(E, 1)) * estimate.part2 * estimate.part1"),
-                (
-                    "estimate.part7",
-                    "min(min(1 if gcd(16, N) < 16 else gcd(16, N), 16, 2) if stride1.slot == 1 else 1, tile.t)",
-                ),
-                (
-                    "estimate.part8",
-                    (
-                        "gcd(16, D, E, stride3.k, stride2.k, stride3.v, stride2.v, stride4.kc, stride3.kc, stride2.kc,"
-                        " stride4.vc, stride3.vc, stride2.vc)"
-                    ),
-                ),
-                ("estimate.part9", "max(estimate.part8 if estimate.part8 < 16 else 1, 1)"),
-                (
-                    "estimate.part10",
-                    (
-                        "max(min(min(estimate.part9 if gcd(16, stride2.k, stride1.k, N) < 16"
-                        " else gcd(16, stride2.k, stride1.k, N), 16, 8) if stride3.k == 1 else 1, tile.t),"
-                        " min(min(estimate.part9 if gcd(16, stride3.k, stride1.k, G) < 16"
-                        " else gcd(16, stride3.k, stride1.k, G), 16, 8) if stride2.k == 1 else 1, tile.g),"
-                        " min(min(estimate.part9 if gcd(16, stride3.k, stride2.k, D) < 16"
-                        " else gcd(16, stride3.k, stride2.k, D), 16, 8) if stride1.k == 1 else 1, next_power_of_2(D)))"
-                    ),
-                ),
-                (
-                    "estimate.part11",
-                    (
-                        "max(min(estimate.part10, max(tile.t * tile.g * next_power_of_2(D), tile.t * tile.g *"
-                        " next_power_of_2(E)) // (config.warps * gpu.warp_size)), 1)"
-                    ),
-                ),
-                (
-                    "estimate.part12",
-                    (
-                        "cdiv(tile.t, min(tile.t, cdiv(config.warps * gpu.warp_size * estimate.part11, tile.g *"
-                        " next_power_of_2(D))))"
-                    ),
-                ),
-                (
-                    "estimate.part13",
-                    (
-                        "cdiv(next_power_of_2(D), 8 if next_power_of_2(D) >= 1024 and divides(64, D) else 4)"
-                        " if next_power_of_2(D) >= 128 else next_power_of_2(D)"
-                    ),
-                ),
-                (
-                    "estimate.part14",
-                    (
-                        "cdiv(tile.g, min(tile.g, cdiv(config.warps * gpu.warp_size * estimate.part11,"
-                        " next_power_of_2(D))))"
-                    ),
-                ),
-                (
-                    "estimate.part15",
-                    (
-                        "cdiv(cdiv(max(D, 1), estimate.part13) * estimate.part13,"
-                        " min(config.warps * gpu.warp_size, cdiv(next_power_of_2(D), estimate.part11))) *"
-                        " estimate.part14 * estimate.part12"
-                    ),
-                ),
-                (
-                    "estimate.part16",
-                    (
-                        "max(min(min(estimate.part9 if gcd(16, stride2.v, stride1.v, N) < 16"
-                        " else gcd(16, stride2.v, stride1.v, N), 16, 8) if stride3.v == 1 else 1, tile.t),"
-                        " min(min(estimate.part9 if gcd(16, stride3.v, stride1.v, G) < 16"
-                        " else gcd(16, stride3.v, stride1.v, G), 16, 8) if stride2.v == 1 else 1, tile.g),"
-                        " min(min(estimate.part9 if gcd(16, stride3.v, stride2.v, E) < 16"
-                        " else gcd(16, stride3.v, stride2.v, E), 16, 8) if stride1.v == 1 else 1, next_power_of_2(E)))"
-                    ),
-                ),
-                (
-                    "estimate.part17",
-                    (
-                        "cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
-                        " if next_power_of_2(E) >= 128 else next_power_of_2(E)"
-                    ),
-                ),
-                (
-                    "estimate.part18",
-                    (
-                        "cdiv(cdiv(max(E, 1), estimate.part17) * estimate.part17,"
-                        " min(config.warps * gpu.warp_size, cdiv(next_power_of_2(E), estimate.part11))) *"
-                        " estimate.part14 * estimate.part12"
-                    ),
-                ),
-                (
-                    "estimate.part19",
-                    (
-                        "16.0 + (0.0 + (2.0 if estimate.part7 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part12) + (0.5 if estimate.part10 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part15) + (fitted.nest_scalar_registers * 1.0 if given.k_scale else 0.0) +"
-                        " (0.5 if estimate.part16 > 1 else fitted.nest_scalar_registers) * float(estimate.part18) +"
-                        " (fitted.nest_scalar_registers * 1.0 if given.v_scale else 0.0) + 0.0 + fitted.nest_registers"
-                        " * float(max(estimate.part12, estimate.part15, 1, estimate.part18))) + 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part20",
-                    "min(min(estimate.part19, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part21",
-                    (
-                        "(0.0 + 1.0 * (0.0 + 1.0 * estimate.part1 * 8.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part1 if stride1.slot == 1 else 1.0) *"
-                        " 8.0)) * (fitted.nest_l1_hit if float(N * 8) <= float(gpu.shared_bytes // 2) else 1.0) / 1.0"
-                        " + estimate.part3 * 2.0 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(max(1.0, estimate.part1 if stride3.k == 1 else 1.0), estimate.part2 *"
-                        " (estimate.part1 if estimate.part2 >= float(stride3.k) else 1.0) if stride2.k == 1 else 1.0),"
-                        " float(max(D, 1)) * (estimate.part2 if float(max(D, 1)) >= float(stride2.k) else 1.0)"
-                        " if stride1.k == 1 else 1.0) * 2.0)) * 1.0 / 1.0 + (estimate.part4 if given.k_scale else 0.0)"
-                        " * estimate.part5 / 1.0 + estimate.part6 * 2.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part1 if stride3.v == 1 else 1.0),"
-                        " estimate.part2 * (estimate.part1 if estimate.part2 >= float(stride3.v) else 1.0)"
-                        " if stride2.v == 1 else 1.0), float(max(E, 1)) *"
-                        " (estimate.part2 if float(max(E, 1)) >= float(stride2.v) else 1.0) if stride1.v == 1"
-                        " else 1.0) * 2.0)) * 1.0 / 1.0 + (estimate.part4 if given.v_scale else 0.0) * estimate.part5"
-                        " / 1.0 + estimate.part3 * float(bytes_of(C)) *"
-                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part2 if stride2.kc == 1 else 1.0),"
-                        " float(max(D, 1)) * (estimate.part2 if float(max(D, 1)) >= float(stride2.kc) else 1.0)"
-                        " if stride1.kc == 1 else 1.0) * float(bytes_of(C)))) + estimate.part6 * float(bytes_of(C)) *"
-                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part2 if stride2.vc == 1 else 1.0),"
-                        " float(max(E, 1)) * (estimate.part2 if float(max(E, 1)) >= float(stride2.vc) else 1.0)"
-                        " if stride1.vc == 1 else 1.0) * float(bytes_of(C))))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part19 - estimate.part20) * float(config.warps * gpu.warp_size) * 1.0)) /"
-                        " fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part22", "float(cdiv(estimate.part0, gpu.sms)) * estimate.part21 / rate.clock"),
-                ("estimate.part23", "cdiv(next_power_of_2(E) * tile.g * tile.t, config.warps * gpu.warp_size)"),
-                ("estimate.part24", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part18)"),
-                ("estimate.part25", "gcd(16, stride4.kc, stride3.kc, stride1.kc, G)"),
-                ("estimate.part26", "gcd(16, stride4.kc, stride3.kc, stride2.kc, D)"),
-                (
-                    "estimate.part27",
-                    (
-                        "max(min(min(estimate.part9 if estimate.part25 < 16"
-                        " else estimate.part25, 16, 16 // bytes_of(C)) if stride2.kc == 1 else 1, tile.g),"
-                        " min(min(estimate.part9 if estimate.part26 < 16 else estimate.part26, 16, 16 // bytes_of(C))"
-                        " if stride1.kc == 1 else 1, next_power_of_2(D)))"
-                    ),
-                ),
-                ("estimate.part28", "gcd(16, stride4.vc, stride3.vc, stride1.vc, G)"),
-                ("estimate.part29", "gcd(16, stride4.vc, stride3.vc, stride2.vc, E)"),
-                (
-                    "estimate.part30",
-                    (
-                        "max(min(min(estimate.part9 if estimate.part28 < 16"
-                        " else estimate.part28, 16, 16 // bytes_of(C)) if stride2.vc == 1 else 1, tile.g),"
-                        " min(min(estimate.part9 if estimate.part29 < 16 else estimate.part29, 16, 16 // bytes_of(C))"
-                        " if stride1.vc == 1 else 1, next_power_of_2(E)))"
-                    ),
-                ),
-                (
-                    "estimate.part31",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part12 * 42 + 2 + estimate.part15 *"
-                        " (2 + (12 if given.k_scale else 0)) + estimate.part18 * (2 + (12 if given.v_scale else 0))) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part12, estimate.part7)) +"
-                        " (0.0 if min(estimate.part7, cdiv(tile.t, config.warps * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part12))) / 1.0 +"
-                        " fitted.nest_access * float(cdiv(estimate.part15, estimate.part10)) / 1.0 +"
-                        " (fitted.nest_access * 1.0 / 1.0 if given.k_scale else 0.0) +"
-                        " (fitted.nest_access * float(cdiv(estimate.part18, estimate.part16)) +"
-                        " (0.0 if min(estimate.part16, estimate.part23) == estimate.part11 else estimate.part24)) /"
-                        " 1.0 + (fitted.nest_access * 1.0 / 1.0 if given.v_scale else 0.0) +"
-                        " (fitted.nest_access * float(cdiv(estimate.part15, estimate.part27)) +"
-                        " (0.0 if min(estimate.part27, cdiv(next_power_of_2(D) * tile.g * tile.t, config.warps *"
-                        " gpu.warp_size)) == estimate.part11"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part15))) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part18, estimate.part30)) +"
-                        " (0.0 if min(estimate.part30, estimate.part23) == estimate.part11 else estimate.part24)) /"
-                        " 1.0) + 0.0 + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part32",
-                    (
-                        "float(cdiv(estimate.part0, gpu.sms) * config.warps * gpu.warp_size) * estimate.part31 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part33",
-                    (
-                        "max(float(cdiv(estimate.part0, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part20, rate.threads) /"
-                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + 1.0 * estimate.part1 * 8.0 + estimate.part3 * 2.0 +"
-                        " (4.0 if given.k_scale else 0.0) + estimate.part6 * 2.0 + (4.0 if given.v_scale else 0.0)),"
-                        " 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part34", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part35", "float(estimate.part0) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.nest_warp_start", "4.06"),
-                ("fitted.nest_dram", "1.08"),
-                ("fitted.nest_memory_latency", "169.0"),
-                ("fitted.nest_shuffle_latency", "9.58"),
-                ("fitted.nest_instruction_latency", "2.87"),
-                ("fitted.nest_queueing", "126.0"),
-                ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.nest_load_run", "52.6"),
-                ("fitted.nest_l1_hit", "0.235"),
-                ("fitted.nest_scalar_registers", "1.6"),
-                ("fitted.nest_registers", "1.03"),
-                ("fitted.nest_store_run", "143.0"),
-                ("fitted.nest_spill_bytes", "5.32"),
-                ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_conversion", "8.58"),
-                ("fitted.nest_converted", "1.04"),
-                ("fitted.nest_prologue", "40.1"),
-                ("fitted.nest_issue", "0.414"),
-                ("fitted.nest_access", "7.56"),
-                ("fitted.nest_pipelined", "0.837"),
-                ("fitted.nest_dispatch", "1.96"),
-                ("invariance.batch", "N + G + P + S"),
-                ("invariance.is_requested", "False"),
-            ),
-            legal=(
-                "max(launch.elements, 1) <= 65536",
-                "config.warps * gpu.warp_size <= 1024",
-                "gpu.pdl or config.overlap == 'none'",
-            ),
-            sensible=(
-                "tile.g <= next_power_of_2(G)",
-                "tile.t <= next_power_of_2(N)",
-                "min(64, next_power_of_2(G) * next_power_of_2(N)) <= launch.elements",
-                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
-                "launch.elements <= 128 * config.warps * gpu.warp_size",
-            ),
-            launches=(
-                runtime.Launch(
-                    "kv_write_row",
-                    programs="tiles(N, tile.t) * tiles(G, tile.g)",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("k", "v", "kc", "vc", "slot", "k_scale", "v_scale"),
-                    scalars=(),
-                    values=(
-                        "tiles(G, tile.g)",
-                        "D",
-                        "E",
-                        "N",
-                        "G",
-                        "P",
-                        "dtype(call.int)",
-                        "tile.t",
-                        "tile.g",
-                        "next_power_of_2(D)",
-                        (
-                            "gcd(16, D, E, stride3.k, stride2.k, stride3.v, stride2.v, stride4.kc, stride3.kc,"
-                            " stride2.kc, stride4.vc, stride3.vc, stride2.vc)"
-                            " if gcd(16, D, E, stride3.k, stride2.k, stride3.v, stride2.v, stride4.kc, stride3.kc,"
-                            " stride2.kc, stride4.vc, stride3.vc, stride2.vc) < 16 else 1"
-                        ),
-                        (
-                            "divides(cdiv(max(D, 1), cdiv(next_power_of_2(D), 8 if next_power_of_2(D) >= 1024"
-                            " and divides(64, D) else 4) if next_power_of_2(D) >= 128 else next_power_of_2(D)) *"
-                            " (cdiv(next_power_of_2(D), 8 if next_power_of_2(D) >= 1024 and divides(64, D) else 4)"
-                            " if next_power_of_2(D) >= 128 else next_power_of_2(D)), D)"
-                        ),
-                        (
-                            "cdiv(max(D, 1), cdiv(next_power_of_2(D), 8 if next_power_of_2(D) >= 1024"
-                            " and divides(64, D) else 4) if next_power_of_2(D) >= 128 else next_power_of_2(D)) *"
-                            " (cdiv(next_power_of_2(D), 8 if next_power_of_2(D) >= 1024 and divides(64, D) else 4)"
-                            " if next_power_of_2(D) >= 128 else next_power_of_2(D)) -"
-                            " (cdiv(next_power_of_2(D), 8 if next_power_of_2(D) >= 1024 and divides(64, D) else 4)"
-                            " if next_power_of_2(D) >= 128 else next_power_of_2(D))"
-                        ),
-                        (
-                            "cdiv(max(D, 1), cdiv(next_power_of_2(D), 8 if next_power_of_2(D) >= 1024"
-                            " and divides(64, D) else 4) if next_power_of_2(D) >= 128 else next_power_of_2(D)) *"
-                            " (cdiv(next_power_of_2(D), 8 if next_power_of_2(D) >= 1024 and divides(64, D) else 4)"
-                            " if next_power_of_2(D) >= 128 else next_power_of_2(D))"
-                        ),
-                        "next_power_of_2(E)",
-                        (
-                            "divides(cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
-                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
-                            " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
-                            " if next_power_of_2(E) >= 128 else next_power_of_2(E)), E)"
-                        ),
-                        (
-                            "cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
-                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
-                            " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
-                            " if next_power_of_2(E) >= 128 else next_power_of_2(E)) -"
-                            " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
-                            " if next_power_of_2(E) >= 128 else next_power_of_2(E))"
-                        ),
-                        (
-                            "cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
-                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
-                            " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
-                            " if next_power_of_2(E) >= 128 else next_power_of_2(E))"
-                        ),
-                        "config.overlap",
-                        "gpu.sms * (64 // config.warps)",
-                        "cdiv(next_power_of_2(D), 16)",
-                        "given.k_scale",
-                        "cdiv(next_power_of_2(E), 16)",
-                        "given.v_scale",
-                        "'' if config.cache == 'default' else 'evict_first'",
-                        "S",
-                        "dtype(C)",
-                        "'evict_first' if config.cache == 'bypass' else ''",
-                        "0 < G and (0 < D or 0 < E)",
-                    ),
-                    options=(
-                        ("debug", "True"),
-                        ("sanitize_overflow", "False"),
-                    ),
-                ),
-            ),
-        ),
-        runtime.Variant(
-            name="looped",
-            digest="642da07f8029",
-            preferred="max(D, E) > 8192",
-            knobs=(
-                runtime.Knob(
-                    "tile.e",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(E, 2 * gpu.tile)",
-                    alternatives=(
-                        "fit(E, 8192 if E > 8192 else 2 * gpu.tile)",
-                        (
-                            "fit(E, min(2 * gpu.tile, 64 if 8 * E >= 448 * cdiv(E, 64) else 32"
-                            " if 8 * E >= 224 * cdiv(E, 32) else 16)"
-                            " if 5 * E < 4 * fit(E, 2 * gpu.tile) * cdiv(E, fit(E, 2 * gpu.tile)) else 2 * gpu.tile)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.d",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(D, 2 * gpu.tile)",
-                    alternatives=(
-                        "fit(D, 8192 if D > 8192 else 2 * gpu.tile)",
-                        (
-                            "fit(D, min(2 * gpu.tile, 64 if 8 * D >= 448 * cdiv(D, 64) else 32"
-                            " if 8 * D >= 224 * cdiv(D, 32) else 16)"
-                            " if 5 * D < 4 * fit(D, 2 * gpu.tile) * cdiv(D, fit(D, 2 * gpu.tile)) else 2 * gpu.tile)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.g",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(G, min(2 * gpu.tile // max(tile.d, tile.e), G * N // (2 * gpu.sms)))",
-                ),
-                runtime.Knob(
-                    "tile.t",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    (
-                        "fit(N, min(2 * gpu.tile // max(tile.g * tile.d, tile.g * tile.e), N * cdiv(G, tile.g) //"
-                        " (2 * gpu.sms)))"
-                    ),
-                ),
-                runtime.Knob(
-                    "warps",
-                    (1, 2, 4, 8, 16, 32),
-                    (
-                        "fit(32, launch.elements // 1024) if gpu.tile < launch.elements"
-                        " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
-                    ),
-                    alternatives=(
-                        "fit(32, launch.elements // 1024)",
-                    ),
-                ),
-                runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 4096 else 1"),
-                runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
-                runtime.Knob(
-                    "overlap",
-                    ("none", "late", "early", "prefetch"),
-                    (
-                        "('late' if (cdiv(N, tile.t) * cdiv(G, tile.g) *"
-                        " max(tile.t * tile.g * tile.d, tile.t * tile.g * tile.e) > 16384 * gpu.sms"
-                        " or max(cdiv(D, tile.d), cdiv(E, tile.e)) > 2)"
-                        " and cdiv(N, tile.t) * cdiv(G, tile.g) *"
-                        " max(tile.t * tile.g * tile.d, tile.t * tile.g * tile.e) <= 32768 * gpu.sms else 'prefetch')"
-                        " if gpu.pdl else 'none'"
-                    ),
-                ),
-            ),
-            estimate=(
-                "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + float(N * G * D * 2) + float(N * G * E * 2) + float(N * 8) +"
-                " (float(4) if given.k_scale else 0.0) + (float(4) if given.v_scale else 0.0) +"
-                " (0.0 + float(min(N * G * D, P * S * G * D) * bytes_of(C)) +"
-                " float(min(N * G * E, P * S * G * E) * bytes_of(C)))) / rate.memory, estimate.part22,"
-                " estimate.part34, (estimate.part35 *"
-                " (estimate.part37 * fitted.nest_memory_latency + 0.0 * fitted.nest_shuffle_latency + estimate.part33"
-                " * max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part21) +"
-                " max(estimate.part35 * estimate.part37 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part38) + fitted.nest_not_overlapped *"
-                " (estimate.part22 + estimate.part34 + estimate.part38))"
-            ),
-            terms=(
-                ("launch.elements", "max(tile.t * tile.g * tile.d, tile.t * tile.g * tile.e)"),
-                ("estimate.part0", "tiles(N, tile.t) * tiles(G, tile.g)"),
-                ("estimate.part1", "float(max(D, 1)) / float(cdiv(max(D, 1), tile.d))"),
-                ("estimate.part2", "float(max(G, 1)) / float(cdiv(max(G, 1), tile.g))"),
-                ("estimate.part3", "float(max(N, 1)) / float(cdiv(max(N, 1), tile.t))"),
-                ("estimate.part4", "1.0 * estimate.part1 * estimate.part2 * estimate.part3"),
-                ("estimate.part5", "float(max(E, 1)) / float(cdiv(max(E, 1), tile.e))"),
-                ("estimate.part6", "1.0 * estimate.part5 * estimate.part2 * estimate.part3"),
-                ("estimate.part7", "4.0 * (1.0 + fitted.nest_load_run / 4.0)"),
-                ("estimate.part8", "fitted.nest_l1_hit if float(4) <= float(gpu.shared_bytes // 2) else 1.0"),
-                (
-                    "estimate.part9",
-                    "min(min(1 if gcd(16, N) < 16 else gcd(16, N), 16, 2) if stride1.slot == 1 else 1, tile.t)",
-                ),
-                (
-                    "estimate.part10",
-                    (
-                        "gcd(16, D, E, stride3.k, stride2.k, stride3.v, stride2.v, stride4.kc, stride3.kc, stride2.kc,"
-                        " stride4.vc, stride3.vc, stride2.vc)"
-                    ),
-                ),
-                ("estimate.part11", "max(estimate.part10 if estimate.part10 < 16 else 1, 1)"),
-                (
-                    "estimate.part12",
-                    (
-                        "max(min(min(estimate.part11 if gcd(16, stride2.k, stride1.k, N) < 16"
-                        " else gcd(16, stride2.k, stride1.k, N), 16, 8) if stride3.k == 1 else 1, tile.t),"
-                        " min(min(estimate.part11 if gcd(16, stride3.k, stride1.k, G) < 16"
-                        " else gcd(16, stride3.k, stride1.k, G), 16, 8) if stride2.k == 1 else 1, tile.g),"
-                        " min(min(estimate.part11 if gcd(16, stride3.k, stride2.k, D) < 16"
-                        " else gcd(16, stride3.k, stride2.k, D), 16, 8) if stride1.k == 1 else 1, tile.d))"
-                    ),
-                ),
-                (
-                    "estimate.part13",
-                    (
-                        "max(min(estimate.part12, max(tile.t * tile.g * tile.d, tile.t * tile.g * tile.e) //"
-                        " (config.warps * gpu.warp_size)), 1)"
-                    ),
-                ),
-                (
-                    "estimate.part14",
-                    "cdiv(tile.t, min(tile.t, cdiv(config.warps * gpu.warp_size * estimate.part13, tile.g * tile.d)))",
-                ),
-                (
-                    "estimate.part15",
-                    "cdiv(tile.g, min(tile.g, cdiv(config.warps * gpu.warp_size * estimate.part13, tile.d)))",
-                ),
-                (
-                    "estimate.part16",
-                    (
-                        "cdiv(tile.d, min(config.warps * gpu.warp_size, cdiv(tile.d, estimate.part13))) *"
-                        " estimate.part15 * estimate.part14"
-                    ),
-                ),
-                (
-                    "estimate.part17",
-                    (
-                        "max(min(min(estimate.part11 if gcd(16, stride2.v, stride1.v, N) < 16"
-                        " else gcd(16, stride2.v, stride1.v, N), 16, 8) if stride3.v == 1 else 1, tile.t),"
-                        " min(min(estimate.part11 if gcd(16, stride3.v, stride1.v, G) < 16"
-                        " else gcd(16, stride3.v, stride1.v, G), 16, 8) if stride2.v == 1 else 1, tile.g),"
-                        " min(min(estimate.part11 if gcd(16, stride3.v, stride2.v, E) < 16"
-                        " else gcd(16, stride3.v, stride2.v, E), 16, 8) if stride1.v == 1 else 1, tile.e))"
-                    ),
-                ),
-                (
-                    "estimate.part18",
-                    (
-                        "cdiv(tile.e, min(config.warps * gpu.warp_size, cdiv(tile.e, estimate.part13))) *"
-                        " estimate.part15 * estimate.part14"
-                    ),
-                ),
-                (
-                    "estimate.part19",
-                    (
-                        "16.0 + (0.0 + (2.0 if estimate.part9 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part14) + (fitted.nest_scalar_registers * 1.0 if given.k_scale else 0.0) +"
-                        " (fitted.nest_scalar_registers * 1.0 if given.v_scale else 0.0) + 0.0 + fitted.nest_registers"
-                        " * float(max(estimate.part14, 1))) +"
-                        " max(0.0 + (0.5 if estimate.part12 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part16) + 0.0 + fitted.nest_registers * float(estimate.part16), 0.0 +"
-                        " (0.5 if estimate.part17 > 1 else fitted.nest_scalar_registers) * float(estimate.part18) +"
-                        " 0.0 + fitted.nest_registers * float(estimate.part18))"
-                    ),
-                ),
-                (
-                    "estimate.part20",
-                    "min(min(estimate.part19, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part21",
-                    (
-                        "(0.0 + float(cdiv(D, tile.d)) * (0.0 + estimate.part4 * 2.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part3 if stride3.k == 1 else 1.0),"
-                        " estimate.part2 * (estimate.part3 if estimate.part2 >= float(stride3.k) else 1.0)"
-                        " if stride2.k == 1 else 1.0), estimate.part1 *"
-                        " (estimate.part2 if estimate.part1 >= float(stride2.k) else 1.0) if stride1.k == 1 else 1.0)"
-                        " * 2.0)) * 1.0 / 1.0 + estimate.part4 * float(bytes_of(C)) *"
-                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part2 if stride2.kc == 1 else 1.0),"
-                        " estimate.part1 * (estimate.part2 if estimate.part1 >= float(stride2.kc) else 1.0)"
-                        " if stride1.kc == 1 else 1.0) * float(bytes_of(C))))) + float(cdiv(E, tile.e)) *"
-                        " (0.0 + estimate.part6 * 2.0 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(max(1.0, estimate.part3 if stride3.v == 1 else 1.0), estimate.part2 *"
-                        " (estimate.part3 if estimate.part2 >= float(stride3.v) else 1.0) if stride2.v == 1 else 1.0),"
-                        " estimate.part5 * (estimate.part2 if estimate.part5 >= float(stride2.v) else 1.0)"
-                        " if stride1.v == 1 else 1.0) * 2.0)) * 1.0 / 1.0 + estimate.part6 * float(bytes_of(C)) *"
-                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part2 if stride2.vc == 1 else 1.0),"
-                        " estimate.part5 * (estimate.part2 if estimate.part5 >= float(stride2.vc) else 1.0)"
-                        " if stride1.vc == 1 else 1.0) * float(bytes_of(C))))) + 1.0 *"
-                        " (0.0 + 1.0 * estimate.part3 * 8.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part3 if stride1.slot == 1 else 1.0) *"
-                        " 8.0)) * (fitted.nest_l1_hit if float(N * 8) <= float(gpu.shared_bytes // 2) else 1.0) / 1.0"
-                        " + (estimate.part7 if given.k_scale else 0.0) * estimate.part8 / 1.0 +"
-                        " (estimate.part7 if given.v_scale else 0.0) * estimate.part8 / 1.0) + fitted.nest_spill_bytes"
-                        " * ((estimate.part19 - estimate.part20) * float(config.warps * gpu.warp_size) *"
-                        " float(max(cdiv(D, tile.d), cdiv(E, tile.e), 1)))) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part22", "float(cdiv(estimate.part0, gpu.sms)) * estimate.part21 / rate.clock"),
-                ("estimate.part23", "gcd(16, stride4.kc, stride3.kc, stride1.kc, G)"),
-                ("estimate.part24", "gcd(16, stride4.kc, stride3.kc, stride2.kc, D)"),
-                (
-                    "estimate.part25",
-                    (
-                        "max(min(min(estimate.part11 if estimate.part23 < 16"
-                        " else estimate.part23, 16, 16 // bytes_of(C)) if stride2.kc == 1 else 1, tile.g),"
-                        " min(min(estimate.part11 if estimate.part24 < 16 else estimate.part24, 16, 16 // bytes_of(C))"
-                        " if stride1.kc == 1 else 1, tile.d))"
-                    ),
-                ),
-                ("estimate.part26", "config.stages if estimate.part13 > 1 else 1"),
-                (
-                    "estimate.part27",
-                    "fitted.nest_step / 1.0 + (fitted.nest_staged * 1.0 if estimate.part26 > 1 else 0.0)",
-                ),
-                ("estimate.part28", "cdiv(tile.e * tile.g * tile.t, config.warps * gpu.warp_size)"),
-                ("estimate.part29", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part18)"),
-                ("estimate.part30", "gcd(16, stride4.vc, stride3.vc, stride1.vc, G)"),
-                ("estimate.part31", "gcd(16, stride4.vc, stride3.vc, stride2.vc, E)"),
-                (
-                    "estimate.part32",
-                    (
-                        "max(min(min(estimate.part11 if estimate.part30 < 16"
-                        " else estimate.part30, 16, 16 // bytes_of(C)) if stride2.vc == 1 else 1, tile.g),"
-                        " min(min(estimate.part11 if estimate.part31 < 16 else estimate.part31, 16, 16 // bytes_of(C))"
-                        " if stride1.vc == 1 else 1, tile.e))"
-                    ),
-                ),
-                (
-                    "estimate.part33",
-                    (
-                        "fitted.nest_prologue + (0.0 + float(cdiv(D, tile.d)) *"
-                        " (fitted.nest_issue * float(estimate.part16 * (2 + (12 if given.k_scale else 0))) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part16, estimate.part12)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part16, estimate.part25)) +"
-                        " (0.0 if min(estimate.part25, cdiv(tile.d * tile.g * tile.t, config.warps * gpu.warp_size))"
-                        " == estimate.part13 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part16))) / 1.0) + 0.0 + estimate.part27) + float(cdiv(E, tile.e)) *"
-                        " (fitted.nest_issue * float(estimate.part18 * (2 + (12 if given.v_scale else 0))) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part18, estimate.part17)) +"
-                        " (0.0 if min(estimate.part17, estimate.part28) == estimate.part13 else estimate.part29)) /"
-                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part18, estimate.part32)) +"
-                        " (0.0 if min(estimate.part32, estimate.part28) == estimate.part13 else estimate.part29)) /"
-                        " 1.0) + 0.0 + estimate.part27) + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part14 * 42 + 2) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part14, estimate.part9)) +"
-                        " (0.0 if min(estimate.part9, cdiv(tile.t, config.warps * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part14))) / 1.0 +"
-                        " (fitted.nest_access * 1.0 / 1.0 if given.k_scale else 0.0) +"
-                        " (fitted.nest_access * 1.0 / 1.0 if given.v_scale else 0.0)) + 0.0 + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part34",
-                    (
-                        "float(cdiv(estimate.part0, gpu.sms) * config.warps * gpu.warp_size) * estimate.part33 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part35",
-                    (
-                        "max(float(cdiv(estimate.part0, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part20, rate.threads) /"
-                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(max(float(estimate.part26 - 1) * (0.0 + estimate.part4 * 2.0),"
-                        " float(estimate.part26 - 1) * (0.0 + estimate.part6 * 2.0)), 0.0 *"
-                        " (0.0 + 1.0 * estimate.part3 * 8.0 + (4.0 if given.k_scale else 0.0) +"
-                        " (4.0 if given.v_scale else 0.0))), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part36", "1.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part26 - 1)))"),
-                (
-                    "estimate.part37",
-                    (
-                        "0.0 + float(cdiv(D, tile.d)) * estimate.part36 + float(cdiv(E, tile.e)) * estimate.part36 +"
-                        " 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"
-                    ),
-                ),
-                ("estimate.part38", "float(estimate.part0) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.nest_warp_start", "4.06"),
-                ("fitted.nest_dram", "1.08"),
-                ("fitted.nest_memory_latency", "169.0"),
-                ("fitted.nest_shuffle_latency", "9.58"),
-                ("fitted.nest_instruction_latency", "2.87"),
-                ("fitted.nest_queueing", "126.0"),
-                ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.nest_load_run", "52.6"),
-                ("fitted.nest_l1_hit", "0.235"),
-                ("fitted.nest_scalar_registers", "1.6"),
-                ("fitted.nest_registers", "1.03"),
-                ("fitted.nest_store_run", "143.0"),
-                ("fitted.nest_spill_bytes", "5.32"),
-                ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_step", "24.6"),
-                ("fitted.nest_staged", "21.1"),
-                ("fitted.nest_conversion", "8.58"),
-                ("fitted.nest_converted", "1.04"),
-                ("fitted.nest_prologue", "40.1"),
-                ("fitted.nest_issue", "0.414"),
-                ("fitted.nest_access", "7.56"),
-                ("fitted.nest_pipelined", "0.837"),
-                ("fitted.nest_dispatch", "1.96"),
-                ("invariance.batch", "N + G + P + S"),
-                ("invariance.is_requested", "False"),
-                ("invariance.columns", "D + E"),
-            ),
-            legal=(
-                "max(launch.elements, 1) <= 65536",
-                "config.warps * gpu.warp_size <= 1024",
-                "gpu.pdl or config.overlap == 'none'",
-            ),
-            sensible=(
-                "tile.e <= next_power_of_2(E)",
-                "tile.d <= next_power_of_2(D)",
-                "tile.g <= next_power_of_2(G)",
-                "tile.t <= next_power_of_2(N)",
-                (
-                    "min(64, next_power_of_2(E) * next_power_of_2(D) * next_power_of_2(G) * next_power_of_2(N)) <="
-                    " launch.elements"
-                ),
-                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
-                "launch.elements <= 128 * config.warps * gpu.warp_size",
-            ),
-            launches=(
-                runtime.Launch(
-                    "kv_write_looped",
-                    programs="tiles(N, tile.t) * tiles(G, tile.g)",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("k", "v", "kc", "vc", "slot", "k_scale", "v_scale"),
-                    scalars=(),
-                    values=(
-                        "tiles(G, tile.g)",
-                        "D",
-                        "E",
-                        "N",
-                        "G",
-                        "P",
-                        "dtype(call.int)",
-                        "tile.t",
-                        "tile.g",
-                        "config.overlap",
-                        "gpu.sms * (64 // config.warps)",
-                        (
-                            "gcd(16, D, E, stride3.k, stride2.k, stride3.v, stride2.v, stride4.kc, stride3.kc,"
-                            " stride2.kc, stride4.vc, stride3.vc, stride2.vc)"
-                            " if gcd(16, D, E, stride3.k, stride2.k, stride3.v, stride2.v, stride4.kc, stride3.kc,"
-                            " stride2.kc, stride4.vc, stride3.vc, stride2.vc) < 16 else 1"
-                        ),
-                        "cdiv(tile.d, 16)",
-                        "given.k_scale",
-                        "tile.d",
-                        "config.stages",
-                        "divides(tile.d, D)",
-                        "S",
-                        "dtype(C)",
-                        "'evict_first' if config.cache == 'bypass' else ''",
-                        "tile.e",
-                        "divides(tile.e, E)",
-                        "'' if config.cache == 'default' else 'evict_first'",
-                        "given.v_scale",
-                        "0 < G and (0 < D or 0 < E)",
-                    ),
-                    options=(
-                        ("debug", "True"),
-                        ("sanitize_overflow", "False"),
-                    ),
-                ),
-            ),
-        ),
-    ),
+    variants=(SPLIT_FLAT, SPLIT, ROW, LOOPED),
 )

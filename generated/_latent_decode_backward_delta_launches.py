@@ -3,6 +3,1315 @@
 
 from kdsl import runtime
 
+ESTIMATE_PART3 = (
+    "8 if gcd(16, E, stride2.do) < 8 and tile.e >= 512 and E > 0 and invariance.is_requested == 0"
+    " and stride1.do == 1 and aligned.do > 0 and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0"
+    " and stride2.o >= 0 and stride2.o % 8 == stride2.do % 8 else 1"
+)
+CDIV = "cdiv(config.warps * gpu.warp_size * estimate.part12, tile.e)"
+ESTIMATE_PART14 = "min(config.warps * gpu.warp_size, cdiv(tile.e, estimate.part12))"
+PART = "(0.5 if estimate.part11 > 1 else fitted.nest_scalar_registers)"
+PART_2 = "(0.5 if estimate.part17 > 1 else fitted.nest_scalar_registers)"
+PART_3 = "((estimate.part18 - estimate.part19) * float(config.warps * gpu.warp_size) * float(max(estimate.part4, 1)))"
+CDIV_2 = "cdiv(tile.e * tile.b_h, config.warps * gpu.warp_size)"
+PART_4 = "(fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part23 > 1 else 0.0))"
+MIN = "min(gpu.warp_size, cdiv(tile.e, estimate.part12))"
+FLOAT = "float(cdiv(estimate.part2, gpu.sms) * config.warps * gpu.warp_size)"
+ESTIMATE_PART28 = (
+    "max(float(cdiv(estimate.part2, gpu.sms)) /"
+    " max(min(min(min(rate.registers / estimate.part19, rate.threads) / float(config.warps * gpu.warp_size),"
+    " float(gpu.shared_bytes) / max(max(float(estimate.part23 - 1) * (0.0 + estimate.part8 + estimate.part8), 0.0),"
+    " 1.0)), 32.0), 1.0), 1.0)"
+)
+PART_5 = "(1.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part23 - 1))))"
+ESTIMATE_PART31 = "float(estimate.part2) * fitted.nest_dispatch / rate.clock"
+MIN_2 = "min(4096 // next_power_of_2(split.e), config.merge)"
+ESTIMATE_PART34 = "float(min(B * H * split.e, split.e * B * H) * 4)"
+MIN_3 = "min(1 if gcd(16, B * H) < 16 else gcd(16, B * H), 16, 4)"
+SPLIT_FLAT_TERMS = {
+    "stride2.partial_sum": "B * H if split.e > 1 else 0",
+    "stride1.partial_sum": "1 if B * H > 1 else 0",
+    "estimate.part2": "tiles(B * H, tile.b_h) * tiles(split.e, 1)",
+    "estimate.part3": ESTIMATE_PART3,
+    "estimate.part6": "float(max(B * H, 1))",
+    "estimate.part7": "estimate.part6 / float(cdiv(max(B * H, 1), tile.b_h))",
+    "estimate.part8": "1.0 * estimate.part5 * estimate.part7 * 2.0",
+    "estimate.part9": "gcd(16, stride1.do, B * H)",
+    "estimate.part10": (
+        "max(1 if estimate.part3 > 1 else 0 if stride1.do == 1 and stride1.o == 1 and E > 0 and E % 2 == 1"
+        " else gcd(16, E, stride2.do, stride2.o) if gcd(16, E, stride2.do, stride2.o) < 16 else 1, 1)"
+    ),
+    "estimate.part11": (
+        "max(min(min(estimate.part10 if estimate.part9 < 16 else estimate.part9, 16, 8) if stride2.do == 1"
+        " else 1, tile.b_h), min(min(estimate.part10 if gcd(16, stride2.do, E) < 16"
+        " else gcd(16, stride2.do, E), 16, 8) if stride1.do == 1 else 1, tile.e), min(estimate.part3, 8))"
+    ),
+    "estimate.part12": "max(min(estimate.part11, tile.b_h * tile.e // (config.warps * gpu.warp_size)), 1)",
+    "estimate.part13": f"cdiv(tile.b_h, min(tile.b_h, {CDIV}))",
+    "estimate.part14": ESTIMATE_PART14,
+    "estimate.part15": "float(cdiv(tile.e, estimate.part14) * estimate.part13)",
+    "estimate.part16": "gcd(16, stride1.o, B * H)",
+    "estimate.part17": (
+        "max(min(min(estimate.part10 if estimate.part16 < 16 else estimate.part16, 16, 8) if stride2.o == 1"
+        " else 1, tile.b_h), min(min(estimate.part10 if gcd(16, stride2.o, E) < 16 else gcd(16, stride2.o, E), 16, 8)"
+        " if stride1.o == 1 else 1, tile.e), min(estimate.part3, 8))"
+    ),
+    "estimate.part18": (
+        "16.0 + (0.0 + fitted.nest_registers * float(estimate.part13)) +"
+        f" (0.0 + {PART} * estimate.part15 + {PART_2} * estimate.part15 + estimate.part15 + fitted.nest_registers *"
+        " estimate.part15)"
+    ),
+    "estimate.part20": (
+        "(0.0 + float(estimate.part4) * (0.0 + estimate.part8 *"
+        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part7 if stride2.do == 1 else 1.0), estimate.part5 *"
+        " (estimate.part7 if estimate.part5 >= float(stride2.do) else 1.0) if stride1.do == 1 else 1.0) * 2.0)) * 1.0"
+        " / 1.0 + estimate.part8 * (1.0 + fitted.nest_load_run /"
+        " (max(max(1.0, estimate.part7 if stride2.o == 1 else 1.0), estimate.part5 *"
+        " (estimate.part7 if estimate.part5 >= float(stride2.o) else 1.0) if stride1.o == 1 else 1.0) * 2.0)) * 1.0 /"
+        " 1.0) + 1.0 * (0.0 + 1.0 * estimate.part7 * 4.0 *"
+        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part7 if stride1.partial_sum == 1 else 1.0) * 4.0))) +"
+        f" fitted.nest_spill_bytes * {PART_3}) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part22": "fitted.nest_peeled * estimate.part15 if estimate.part3 > 1 else 0.0",
+    "estimate.part24": "gcd(16, stride2.partial_sum, B * H)",
+    "estimate.part25": "min(1 if estimate.part24 < 16 else estimate.part24, 16, 4) if stride1.partial_sum == 1 else 1",
+    "estimate.part26": (
+        "fitted.nest_prologue + (0.0 + float(estimate.part4) *"
+        " (fitted.nest_issue * float(cdiv(tile.e, estimate.part14) * estimate.part13 * 5) +"
+        " (0.0 + (fitted.nest_access * float(cdiv(cdiv(tile.e, estimate.part14) * estimate.part13, estimate.part11))"
+        " + estimate.part22) / 1.0 + (fitted.nest_access *"
+        " float(cdiv(cdiv(tile.e, estimate.part14) * estimate.part13, estimate.part17)) + estimate.part22 +"
+        f" (0.0 if min(estimate.part17, {CDIV_2}) == estimate.part12"
+        f" else fitted.nest_conversion + fitted.nest_converted * estimate.part15)) / 1.0) + 0.0 + {PART_4}) + 1.0 *"
+        " (fitted.nest_issue * 0.0 + (0.0 + (fitted.nest_access *"
+        " float(cdiv(estimate.part13, min(estimate.part25, tile.b_h))) +"
+        " (0.0 if min(estimate.part25, tile.b_h, cdiv(tile.b_h, config.warps * gpu.warp_size)) == 0"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part13))) / 1.0) +"
+        f" (0.0 + float(estimate.part13) * (fitted.nest_shuffle * log2(float({MIN})) +"
+        f" (fitted.nest_across_warps if estimate.part14 > {MIN} else 0.0)) * 1.0) + 0.0))"
+    ),
+    "estimate.part27": f"{FLOAT} * estimate.part26 / rate.lanes / rate.clock",
+    "estimate.part28": ESTIMATE_PART28,
+    "estimate.part29": "1.0 * (1.0 + fitted.nest_pipelined * 0.0)",
+    "estimate.part30": f"0.0 + float(estimate.part4) * {PART_5} + 1.0 * (0.0 / estimate.part29)",
+    "estimate.part31": ESTIMATE_PART31,
+    "estimate.part32": f"fit(B * H, {MIN_2})",
+    "estimate.part33": "fit(8, next_power_of_2(split.e) * estimate.part32 // 512)",
+    "estimate.part34": ESTIMATE_PART34,
+    "estimate.part35": "cdiv(tiles(B * H, estimate.part32), gpu.sms)",
+    "estimate.part36": "estimate.part6 / float(cdiv(max(B * H, 1), estimate.part32))",
+    "estimate.part37": "1.0 * estimate.part36 * float(max(split.e, 1)) * 4.0",
+    "estimate.part38": (
+        "max(min(min(1 if gcd(16, stride1.partial_sum, split.e) < 16"
+        " else gcd(16, stride1.partial_sum, split.e), 16, 4) if stride2.partial_sum == 1"
+        " else 1, next_power_of_2(split.e)), min(estimate.part25, estimate.part32))"
+    ),
+    "estimate.part39": (
+        "max(min(estimate.part38, next_power_of_2(split.e) * estimate.part32 // (estimate.part33 * gpu.warp_size)), 1)"
+    ),
+    "estimate.part40": (
+        "cdiv(estimate.part32, min(estimate.part33 * gpu.warp_size, cdiv(estimate.part32, estimate.part39)))"
+    ),
+    "estimate.part41": (
+        "min(next_power_of_2(split.e), cdiv(estimate.part33 * gpu.warp_size * estimate.part39, estimate.part32))"
+    ),
+    "estimate.part42": "estimate.part40 * cdiv(next_power_of_2(split.e), estimate.part41)",
+    "estimate.part43": (
+        "16.0 + (0.0 + (1.0 if estimate.part38 > 1 else fitted.nest_scalar_registers) * float(estimate.part42) + 0.0 +"
+        " fitted.nest_registers * float(max(estimate.part42, estimate.part40))) + 1.0"
+    ),
+    "estimate.part44": "min(min(estimate.part43, 255.0), rate.registers / float(estimate.part33 * gpu.warp_size))",
+    "estimate.part45": (
+        "(0.0 + 1.0 * (0.0 + estimate.part37 *"
+        " (1.0 + fitted.nest_load_run / (max(max(1.0, float(max(split.e, 1)) if stride2.partial_sum == 1 else 1.0),"
+        " estimate.part36 * (float(max(split.e, 1)) if estimate.part36 >= float(stride2.partial_sum) else 1.0)"
+        " if stride1.partial_sum == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + 1.0 * estimate.part36 * 4.0 *"
+        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part36 if stride1.delta == 1 else 1.0) * 4.0))) +"
+        " fitted.nest_spill_bytes * ((estimate.part43 - estimate.part44) * float(estimate.part33 * gpu.warp_size) *"
+        " 1.0)) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part46": "float(estimate.part35) * estimate.part45 / rate.clock",
+    "estimate.part47": f"min({MIN_3} if stride1.delta == 1 else 1, estimate.part32)",
+    "estimate.part48": "min(next_power_of_2(split.e), cdiv(gpu.warp_size * estimate.part39, estimate.part32))",
+    "estimate.part49": (
+        "fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue * float(estimate.part40 + estimate.part42 * 3) +"
+        " (0.0 + fitted.nest_access * float(cdiv(estimate.part42, estimate.part38)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part40, estimate.part47)) +"
+        " (0.0 if min(estimate.part47, cdiv(estimate.part32, estimate.part33 * gpu.warp_size)) == estimate.part39"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part40))) / 1.0) +"
+        " (0.0 + float(estimate.part40) * (fitted.nest_shuffle * log2(float(estimate.part48)) +"
+        " (fitted.nest_across_warps if estimate.part41 > estimate.part48 else 0.0)) * 1.0) + 0.0))"
+    ),
+    "estimate.part50": (
+        "float(estimate.part35 * estimate.part33 * gpu.warp_size) * estimate.part49 / rate.lanes / rate.clock"
+    ),
+    "estimate.part51": (
+        "max(float(estimate.part35) / max(min(min(min(rate.registers / estimate.part44, rate.threads) /"
+        " float(estimate.part33 * gpu.warp_size), float(gpu.shared_bytes) / max(0.0 * (0.0 + estimate.part37), 1.0)),"
+        " 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part52": "0.0 + 1.0 * (1.0 / estimate.part29)",
+    "estimate.part53": "float(tiles(B * H, estimate.part32)) * fitted.nest_dispatch / rate.clock",
+}
+SHARED_TERMS = {
+    "launch.elements": "tile.b_h * tile.e",
+}
+SHARED_TERMS_2 = {
+    "estimate.part0": "float(B * H * E * 2)",
+    "fitted.nest_launch": "964.0",
+    "fitted.nest_warp_start": "4.06",
+    "fitted.nest_dram": "1.08",
+    "fitted.nest_memory_latency": "169.0",
+    "fitted.nest_shuffle_latency": "9.58",
+    "fitted.nest_instruction_latency": "2.87",
+    "fitted.nest_queueing": "126.0",
+    "fitted.nest_not_overlapped": "0.0927",
+    "fitted.nest_registers": "1.03",
+    "fitted.nest_scalar_registers": "1.6",
+    "fitted.nest_load_run": "52.6",
+    "fitted.nest_store_run": "143.0",
+    "fitted.nest_spill_bytes": "5.32",
+    "fitted.nest_sm_bytes": "48.1",
+    "fitted.nest_prologue": "40.1",
+    "fitted.nest_issue": "0.414",
+    "fitted.nest_access": "7.56",
+    "fitted.nest_conversion": "8.58",
+    "fitted.nest_converted": "1.04",
+    "fitted.nest_shuffle": "0.876",
+    "fitted.nest_across_warps": "25.9",
+    "fitted.nest_pipelined": "0.837",
+    "fitted.nest_dispatch": "1.96",
+    "invariance.batch": "B + P + S + W",
+    "invariance.is_requested": "False",
+    "invariance.columns": "H + D",
+}
+ESTIMATE_PART5 = "float(max(E, 1)) / float(cdiv(max(E, 1), tile.e))"
+SHARED_TERMS_3 = {
+    "estimate.part1": "float(split.e * B * H * 4)",
+    "estimate.part4": "cdiv(cdiv(E + (estimate.part3 - 1), tile.e), split.e)",
+    "estimate.part5": ESTIMATE_PART5,
+    "estimate.part19": "min(min(estimate.part18, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+    "estimate.part21": "float(cdiv(estimate.part2, gpu.sms)) * estimate.part20 / rate.clock",
+    "estimate.part23": "config.stages if estimate.part12 > 1 else 1",
+    "fitted.nest_l2_share": "0.305",
+    "fitted.nest_l2_bypassed": "1.85",
+}
+SHARED_TERMS_4 = {
+    "fitted.nest_peeled": "6.42",
+    "fitted.nest_step": "24.6",
+    "fitted.nest_staged": "21.1",
+}
+APPLIES = (
+    "(stride3.do == stride2.do * H or B == 1) and (stride3.o == stride2.o * H or B == 1)"
+    " and (stride2.delta == stride1.delta * H or B == 1)"
+)
+TILE_E_VALUES = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768)
+TILE_E_KNOB = runtime.Knob(
+    "tile.e",
+    TILE_E_VALUES,
+    "fit(E, 2 * gpu.tile)",
+    alternatives=(
+        "fit(E, 8192 if E > 8192 else 2 * gpu.tile)",
+        (
+            "fit(E, min(2 * gpu.tile, 64 if 8 * E >= 448 * cdiv(E, 64) else 32 if 8 * E >= 224 * cdiv(E, 32) else 16)"
+            " if 5 * E < 4 * fit(E, 2 * gpu.tile) * cdiv(E, fit(E, 2 * gpu.tile)) else 2 * gpu.tile)"
+        ),
+    ),
+)
+TILE_B_H_KNOB = runtime.Knob(
+    "tile.b_h",
+    TILE_E_VALUES,
+    "fit(B * H, min(2 * gpu.tile // tile.e, B * H // (2 * gpu.sms)))",
+    alternatives=(
+        "fit(B * H, min(2 * gpu.tile // tile.e, gpu.tile // 2 // tile.e, B * H // (2 * gpu.sms)))",
+    ),
+)
+MAX = "max(4 * gpu.sms // max(cdiv(B * H, tile.b_h), 1), 1)"
+MERGE_KNOB = runtime.Knob("merge", (8, 16, 32, 64, 128, 256), "32")
+FIT = "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
+WARPS_KNOB = runtime.Knob(
+    "warps",
+    (1, 2, 4, 8, 16, 32),
+    f"fit(32, launch.elements // 1024) if gpu.tile < launch.elements else {FIT}",
+    alternatives=(
+        "fit(32, launch.elements // 1024)",
+    ),
+)
+PART_6 = (
+    "(8 if gcd(16, E, stride2.do) < 8 and tile.e >= 512 and E > 0 and invariance.is_requested == 0"
+    " and stride1.do == 1 and aligned.do > 0 and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0"
+    " and stride2.o >= 0 and stride2.o % 8 == stride2.do % 8 else 1)"
+)
+STAGES_KNOB = runtime.Knob("stages", (1, 2, 3, 4), f"1 if {PART_6} > 1 else 3 if launch.elements <= 4096 else 1")
+CACHE_KNOB = runtime.Knob("cache", ("default", "stream", "bypass"), "'default'")
+PART_7 = "(fitted.nest_launch + fitted.nest_warp_start * float(config.warps))"
+PART_8 = (
+    "(0.0 + estimate.part0 + estimate.part0 +"
+    " (0.0 + estimate.part1 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes *"
+    " (fitted.nest_l2_bypassed if config.cache == 'bypass' else 1.0) / max(estimate.part1, 1.0), 0.0)))"
+)
+PART_9 = "(0.0 + 1.0 * (0.0 + log2(float(estimate.part14)) * 1.0))"
+MAX_2 = "max(float(config.warps) / 4.0, fitted.nest_instruction_latency)"
+LEGAL = (
+    "max(launch.elements, next_power_of_2(split.e)) <= 65536",
+    "config.warps * gpu.warp_size <= 1024",
+    "gpu.pdl or config.overlap == 'none'",
+)
+SENSIBLE = "min(64, next_power_of_2(E) * next_power_of_2(B * H)) <= launch.elements"
+SENSIBLE_2 = "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements"
+SENSIBLE_3 = "launch.elements <= 128 * config.warps * gpu.warp_size"
+PDL = "config.overlap != 'none' and config.overlap != 'within'"
+VALUE = "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap"
+VALUE_2 = (
+    f"1 if {PART_6} > 1 else 0 if stride1.do == 1 and stride1.o == 1 and E > 0 and E % 2 == 1"
+    " else gcd(16, E, stride2.do, stride2.o) if gcd(16, E, stride2.do, stride2.o) < 16 else 1"
+)
+VALUE_3 = (
+    f"{PART_6} if {PART_6} > 1 else 1 if {PART_6} > 1 else 0 if stride1.do == 1 and stride1.o == 1 and E > 0"
+    " and E % 2 == 1 else gcd(16, E, stride2.do, stride2.o) if gcd(16, E, stride2.do, stride2.o) < 16 else 1"
+)
+VALUE_4 = "'' if config.cache == 'default' else 'evict_first'"
+SPLIT_FLAT = runtime.Variant(
+    name="split_flat",
+    digest="9d7b72b8c3e1",
+    applies=APPLIES,
+    preferred="B * H < 4 * gpu.sms and E > 8192 and not divides(fit(64, max(16, 2 * H - 1)), H)",
+    knobs=(
+        TILE_E_KNOB,
+        TILE_B_H_KNOB,
+        runtime.Knob(
+            "split.e",
+            (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
+            f"fit(cdiv(E, tile.e), {MAX})",
+            alternatives=(
+                f"fit(cdiv(E, tile.e), 4 * {MAX})",
+            ),
+        ),
+        MERGE_KNOB,
+        WARPS_KNOB,
+        STAGES_KNOB,
+        CACHE_KNOB,
+        runtime.Knob(
+            "overlap",
+            ("none", "within", "late", "early", "prefetch"),
+            (
+                "('late' if (cdiv(B * H, tile.b_h) * split.e * tile.b_h * tile.e > 16384 * gpu.sms"
+                f" or cdiv(cdiv(E + ({PART_6} - 1), tile.e), split.e) > 2)"
+                " and cdiv(B * H, tile.b_h) * split.e * tile.b_h * tile.e <= 32768 * gpu.sms else 'prefetch')"
+                " if gpu.pdl else 'none'"
+            ),
+        ),
+    ),
+    estimate=(
+        f"0.0 + ({PART_7} / rate.clock + overlapped(fitted.nest_dram * {PART_8} / rate.memory, estimate.part21,"
+        f" estimate.part27, (estimate.part28 * (estimate.part30 * fitted.nest_memory_latency + {PART_9} *"
+        f" fitted.nest_shuffle_latency + estimate.part26 * {MAX_2} + estimate.part20) +"
+        " max(estimate.part28 * estimate.part30 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part31) +"
+        " fitted.nest_not_overlapped * (estimate.part21 + estimate.part27 + estimate.part31)) +"
+        " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part33)) / rate.clock +"
+        " overlapped(fitted.nest_dram * (0.0 + estimate.part34 *"
+        " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part34, 1.0), 0.0) +"
+        " (0.0 + float(B * H * 4))) / rate.memory, estimate.part46, estimate.part50,"
+        " (estimate.part51 * (estimate.part52 * fitted.nest_memory_latency +"
+        " (0.0 + 1.0 * (0.0 + log2(float(estimate.part41)) * 1.0)) * fitted.nest_shuffle_latency + estimate.part49 *"
+        " max(float(estimate.part33) / 4.0, fitted.nest_instruction_latency) + estimate.part45) +"
+        " max(estimate.part51 * estimate.part52 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part53) +"
+        " fitted.nest_not_overlapped * (estimate.part46 + estimate.part50 + estimate.part53))"
+    ),
+    terms=(
+        *SPLIT_FLAT_TERMS.items(), *SHARED_TERMS.items(), *SHARED_TERMS_2.items(), *SHARED_TERMS_3.items(),
+        *SHARED_TERMS_4.items(),
+    ),
+    legal=LEGAL,
+    sensible=(
+        "tile.e <= next_power_of_2(E)",
+        "tile.b_h <= next_power_of_2(B * H)",
+        SENSIBLE,
+        "split.e <= next_power_of_2(cdiv(E, tile.e))",
+        SENSIBLE_2,
+        SENSIBLE_3,
+    ),
+    scratch=(
+        runtime.Tensor("partial_sum", "f32", ("split.e", "B * H"), role="scratch"),
+    ),
+    launches=(
+        runtime.Launch(
+            "latent_decode_backward_delta_split_flat_partials",
+            programs="tiles(B * H, tile.b_h) * tiles(split.e, 1)",
+            warps="config.warps",
+            pdl=PDL,
+            tensors=("do", "o", "partial_sum"),
+            scalars=(),
+            values=(
+                "tiles(split.e, 1)", "B", "H", "split.e", "dtype(call.int)", "tile.b_h", VALUE, VALUE_2, "tile.e",
+                "cdiv(tile.e, 16)", "E", f"tiles(E + ({PART_6} - 1), tile.e) == split.e", ESTIMATE_PART3,
+                "config.stages", "divides(tile.e, E)", VALUE_3, VALUE_4,
+            ),
+        ),
+        runtime.Launch(
+            "latent_decode_backward_delta_split_flat_merge",
+            programs=f"tiles(B * H, fit(B * H, {MIN_2}))",
+            warps=f"fit(8, next_power_of_2(split.e) * fit(B * H, {MIN_2}) // 512)",
+            pdl="config.overlap != 'none'",
+            tensors=("delta", "partial_sum"),
+            scalars=(),
+            values=(
+                "B", "H", "split.e", "dtype(call.int)", f"fit(B * H, {MIN_2})", f"divides(fit(B * H, {MIN_2}), B * H)",
+                "next_power_of_2(split.e)", "config.overlap", "E",
+            ),
+        ),
+    ),
+)
+ESTIMATE_PART2 = "float(max(B * H, 1)) / float(cdiv(max(B * H, 1), tile.b_h))"
+CDIV_3 = "cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
+ESTIMATE_PART7 = f"{CDIV_3} if next_power_of_2(E) >= 128 else next_power_of_2(E)"
+PART_10 = "(estimate.part2 if float(max(E, 1)) >= float(stride2.do) else 1.0)"
+PART_11 = "(estimate.part2 if float(max(E, 1)) >= float(stride2.o) else 1.0)"
+ESTIMATE_PART18 = f"min({MIN_3} if stride1.delta == 1 else 1, tile.b_h)"
+FLOAT_2 = "float(estimate.part1 * config.warps * gpu.warp_size)"
+ESTIMATE_PART23 = "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"
+ESTIMATE_PART24 = "float(tiles(B * H, tile.b_h)) * fitted.nest_dispatch / rate.clock"
+ROW_FLAT_TERMS = {
+    "launch.elements": "tile.b_h * next_power_of_2(E)",
+    "estimate.part2": ESTIMATE_PART2,
+    "estimate.part3": "1.0 * float(max(E, 1)) * estimate.part2 * 2.0",
+    "estimate.part4": "gcd(16, stride1.do, B * H)",
+    "estimate.part5": (
+        "max(0 if stride1.do == 1 and stride1.o == 1 and E > 0 and E % 2 == 1"
+        " else gcd(16, E, stride2.do, stride2.o) if gcd(16, E, stride2.do, stride2.o) < 16 else 1, 1)"
+    ),
+    "estimate.part6": (
+        "max(min(min(estimate.part5 if estimate.part4 < 16 else estimate.part4, 16, 8) if stride2.do == 1"
+        " else 1, tile.b_h), min(min(estimate.part5 if gcd(16, stride2.do, E) < 16 else gcd(16, stride2.do, E), 16, 8)"
+        " if stride1.do == 1 else 1, next_power_of_2(E)))"
+    ),
+    "estimate.part7": ESTIMATE_PART7,
+    "estimate.part8": "max(min(estimate.part6, tile.b_h * next_power_of_2(E) // (config.warps * gpu.warp_size)), 1)",
+    "estimate.part9": "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(E), estimate.part8))",
+    "estimate.part10": (
+        "cdiv(tile.b_h, min(tile.b_h, cdiv(config.warps * gpu.warp_size * estimate.part8, next_power_of_2(E))))"
+    ),
+    "estimate.part11": "cdiv(cdiv(max(E, 1), estimate.part7) * estimate.part7, estimate.part9) * estimate.part10",
+    "estimate.part12": "gcd(16, stride1.o, B * H)",
+    "estimate.part13": (
+        "max(min(min(estimate.part5 if estimate.part12 < 16 else estimate.part12, 16, 8) if stride2.o == 1"
+        " else 1, tile.b_h), min(min(estimate.part5 if gcd(16, stride2.o, E) < 16 else gcd(16, stride2.o, E), 16, 8)"
+        " if stride1.o == 1 else 1, next_power_of_2(E)))"
+    ),
+    "estimate.part14": (
+        "16.0 + (0.0 + (0.5 if estimate.part6 > 1 else fitted.nest_scalar_registers) * float(estimate.part11) +"
+        " (0.5 if estimate.part13 > 1 else fitted.nest_scalar_registers) * float(estimate.part11) + 0.0 +"
+        " fitted.nest_registers * float(max(estimate.part11, estimate.part10))) + 1.0"
+    ),
+    "estimate.part15": "min(min(estimate.part14, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+    "estimate.part16": (
+        "(0.0 + 1.0 * (0.0 + estimate.part3 * (1.0 + fitted.nest_load_run /"
+        f" (max(max(1.0, estimate.part2 if stride2.do == 1 else 1.0), float(max(E, 1)) * {PART_10}"
+        " if stride1.do == 1 else 1.0) * 2.0)) * 1.0 / 1.0 + estimate.part3 *"
+        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part2 if stride2.o == 1 else 1.0), float(max(E, 1)) *"
+        f" {PART_11} if stride1.o == 1 else 1.0) * 2.0)) * 1.0 / 1.0 + 1.0 * estimate.part2 * 4.0 *"
+        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part2 if stride1.delta == 1 else 1.0) * 4.0))) +"
+        " fitted.nest_spill_bytes * ((estimate.part14 - estimate.part15) * float(config.warps * gpu.warp_size) *"
+        " 1.0)) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part17": "float(estimate.part1) * estimate.part16 / rate.clock",
+    "estimate.part18": ESTIMATE_PART18,
+    "estimate.part19": "min(gpu.warp_size, cdiv(next_power_of_2(E), estimate.part8))",
+    "estimate.part20": (
+        "fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue * float(estimate.part10 + estimate.part11 * 5) +"
+        " (0.0 + fitted.nest_access * float(cdiv(estimate.part11, estimate.part6)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part11, estimate.part13)) +"
+        " (0.0 if min(estimate.part13, cdiv(next_power_of_2(E) * tile.b_h, config.warps * gpu.warp_size)) =="
+        " estimate.part8 else fitted.nest_conversion + fitted.nest_converted * float(estimate.part11))) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part10, estimate.part18)) +"
+        " (0.0 if min(estimate.part18, cdiv(tile.b_h, config.warps * gpu.warp_size)) == 0"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part10))) / 1.0) +"
+        " (0.0 + float(estimate.part10) * (fitted.nest_shuffle * log2(float(estimate.part19)) +"
+        " (fitted.nest_across_warps if estimate.part9 > estimate.part19 else 0.0)) * 1.0) + 0.0))"
+    ),
+    "estimate.part21": f"{FLOAT_2} * estimate.part20 / rate.lanes / rate.clock",
+    "estimate.part22": (
+        "max(float(estimate.part1) / max(min(min(min(rate.registers / estimate.part15, rate.threads) /"
+        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
+        " max(0.0 * (0.0 + estimate.part3 + estimate.part3), 1.0)), 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part23": ESTIMATE_PART23,
+    "estimate.part24": ESTIMATE_PART24,
+}
+SHARED_TERMS_5 = {
+    "estimate.part1": "cdiv(tiles(B * H, tile.b_h), gpu.sms)",
+}
+MIN_4 = "min(gpu.tile, max(512, B * H * E // (2 * gpu.sms)))"
+MIN_5 = f"min({MIN_4} // next_power_of_2(E), gpu.tile // 2 // next_power_of_2(E))"
+WARPS_KNOB_2 = runtime.Knob(
+    "warps",
+    (1, 2, 4, 8, 16, 32),
+    FIT,
+    alternatives=(
+        "fit(32, launch.elements // 1024)",
+        f"fit(32, launch.elements // 2048) if launch.elements >= 8192 else {FIT}",
+    ),
+)
+CACHE_KNOB_2 = runtime.Knob(
+    "cache",
+    ("default", "stream", "bypass"),
+    "'stream' if 0.0 + float(B * H * 4) <= rate.l2_bytes else 'default'",
+)
+CDIV_4 = f"cdiv(max(E, 1), {CDIV_3} if next_power_of_2(E) >= 128 else next_power_of_2(E))"
+PART_12 = f"({CDIV_3} if next_power_of_2(E) >= 128 else next_power_of_2(E))"
+PART_13 = "(0.0 + estimate.part0 + estimate.part0 + (0.0 + float(B * H * 4)))"
+LEGAL_2 = (
+    "max(launch.elements, 1) <= 65536",
+    "config.warps * gpu.warp_size <= 1024",
+    "gpu.pdl or config.overlap == 'none'",
+)
+VALUE_5 = "'evict_first' if config.cache == 'bypass' else ''"
+ROW_FLAT = runtime.Variant(
+    name="row_flat",
+    digest="acaa3e49729e",
+    applies=APPLIES,
+    preferred="next_power_of_2(E) <= 16384 and not divides(fit(64, max(16, 2 * H - 1)), H)",
+    knobs=(
+        runtime.Knob(
+            "tile.b_h",
+            TILE_E_VALUES,
+            f"fit(B * H, {MIN_4} // next_power_of_2(E))",
+            alternatives=(
+                f"fit(B * H, {MIN_5})",
+            ),
+        ),
+        WARPS_KNOB_2,
+        CACHE_KNOB_2,
+        runtime.Knob(
+            "overlap",
+            ("none", "late", "early", "prefetch"),
+            (
+                f"('late' if cdiv(B * H, tile.b_h) * tile.b_h * {CDIV_4} * {PART_12} > 16384 * gpu.sms"
+                f" and cdiv(B * H, tile.b_h) * tile.b_h * {CDIV_4} * {PART_12} <= 32768 * gpu.sms else 'prefetch')"
+                " if gpu.pdl else 'none'"
+            ),
+        ),
+    ),
+    estimate=(
+        f"0.0 + ({PART_7} / rate.clock + overlapped(fitted.nest_dram * {PART_13} / rate.memory, estimate.part17,"
+        " estimate.part21, (estimate.part22 * (estimate.part23 * fitted.nest_memory_latency +"
+        " (0.0 + 1.0 * (0.0 + log2(float(estimate.part9)) * 1.0)) * fitted.nest_shuffle_latency + estimate.part20 *"
+        f" {MAX_2} + estimate.part16) + max(estimate.part22 * estimate.part23 - 1.0, 0.0) * fitted.nest_queueing) /"
+        " rate.clock, estimate.part24) + fitted.nest_not_overlapped *"
+        " (estimate.part17 + estimate.part21 + estimate.part24))"
+    ),
+    terms=(*SHARED_TERMS_2.items(), *ROW_FLAT_TERMS.items(), *SHARED_TERMS_5.items()),
+    legal=LEGAL_2,
+    sensible=(
+        "tile.b_h <= next_power_of_2(B * H)",
+        "min(64, next_power_of_2(B * H)) <= launch.elements",
+        SENSIBLE_2,
+        SENSIBLE_3,
+    ),
+    launches=(
+        runtime.Launch(
+            "latent_decode_backward_delta_row_flat",
+            programs="tiles(B * H, tile.b_h)",
+            warps="config.warps",
+            pdl=PDL,
+            tensors=("do", "o", "delta"),
+            scalars=(),
+            values=(
+                "B",
+                "H",
+                "dtype(call.int)",
+                "tile.b_h",
+                "next_power_of_2(E)",
+                "E",
+                f"divides({CDIV_4} * {PART_12}, E)",
+                f"{CDIV_4} * {PART_12} - {PART_12}",
+                f"{CDIV_4} * {PART_12}",
+                "config.overlap",
+                (
+                    "0 if stride1.do == 1 and stride1.o == 1 and E > 0 and E % 2 == 1"
+                    " else gcd(16, E, stride2.do, stride2.o) if gcd(16, E, stride2.do, stride2.o) < 16 else 1"
+                ),
+                "cdiv(next_power_of_2(E), 16)",
+                VALUE_4,
+                VALUE_5,
+            ),
+        ),
+    ),
+)
+PART_14 = "(estimate.part5 if estimate.part4 >= float(stride2.do) else 1.0)"
+PART_15 = "(estimate.part5 if estimate.part4 >= float(stride2.o) else 1.0)"
+MIN_6 = "min(gpu.warp_size, cdiv(tile.e, estimate.part10))"
+PART_16 = "(0.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"
+LOOPED_FLAT_TERMS = {
+    "estimate.part2": ESTIMATE_PART3,
+    "estimate.part5": ESTIMATE_PART2,
+    "estimate.part6": "1.0 * estimate.part4 * estimate.part5 * 2.0",
+    "estimate.part7": "gcd(16, stride1.do, B * H)",
+    "estimate.part8": (
+        "max(1 if estimate.part2 > 1 else 0 if stride1.do == 1 and stride1.o == 1 and E > 0 and E % 2 == 1"
+        " else gcd(16, E, stride2.do, stride2.o) if gcd(16, E, stride2.do, stride2.o) < 16 else 1, 1)"
+    ),
+    "estimate.part9": (
+        "max(min(min(estimate.part8 if estimate.part7 < 16 else estimate.part7, 16, 8) if stride2.do == 1"
+        " else 1, tile.b_h), min(min(estimate.part8 if gcd(16, stride2.do, E) < 16 else gcd(16, stride2.do, E), 16, 8)"
+        " if stride1.do == 1 else 1, tile.e), min(estimate.part2, 8))"
+    ),
+    "estimate.part10": "max(min(estimate.part9, tile.b_h * tile.e // (config.warps * gpu.warp_size)), 1)",
+    "estimate.part11": "cdiv(tile.b_h, min(tile.b_h, cdiv(config.warps * gpu.warp_size * estimate.part10, tile.e)))",
+    "estimate.part12": "min(config.warps * gpu.warp_size, cdiv(tile.e, estimate.part10))",
+    "estimate.part13": "float(cdiv(tile.e, estimate.part12) * estimate.part11)",
+    "estimate.part14": "gcd(16, stride1.o, B * H)",
+    "estimate.part15": (
+        "max(min(min(estimate.part8 if estimate.part14 < 16 else estimate.part14, 16, 8) if stride2.o == 1"
+        " else 1, tile.b_h), min(min(estimate.part8 if gcd(16, stride2.o, E) < 16 else gcd(16, stride2.o, E), 16, 8)"
+        " if stride1.o == 1 else 1, tile.e), min(estimate.part2, 8))"
+    ),
+    "estimate.part16": (
+        "16.0 + (0.0 + fitted.nest_registers * float(estimate.part11)) +"
+        " (0.0 + (0.5 if estimate.part9 > 1 else fitted.nest_scalar_registers) * estimate.part13 +"
+        " (0.5 if estimate.part15 > 1 else fitted.nest_scalar_registers) * estimate.part13 + estimate.part13 +"
+        " fitted.nest_registers * estimate.part13)"
+    ),
+    "estimate.part17": "min(min(estimate.part16, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+    "estimate.part18": (
+        "(0.0 + float(estimate.part3) * (0.0 + estimate.part6 *"
+        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part5 if stride2.do == 1 else 1.0), estimate.part4 *"
+        f" {PART_14} if stride1.do == 1 else 1.0) * 2.0)) * 1.0 / 1.0 + estimate.part6 *"
+        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part5 if stride2.o == 1 else 1.0), estimate.part4 *"
+        f" {PART_15} if stride1.o == 1 else 1.0) * 2.0)) * 1.0 / 1.0) + 1.0 *"
+        " (0.0 + 1.0 * estimate.part5 * 4.0 * (1.0 + fitted.nest_store_run /"
+        " (max(1.0, estimate.part5 if stride1.delta == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
+        " ((estimate.part16 - estimate.part17) * float(config.warps * gpu.warp_size) *"
+        " float(max(estimate.part3, 1)))) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part19": "float(estimate.part1) * estimate.part18 / rate.clock",
+    "estimate.part20": "fitted.nest_peeled * estimate.part13 if estimate.part2 > 1 else 0.0",
+    "estimate.part21": "config.stages if estimate.part10 > 1 else 1",
+    "estimate.part22": ESTIMATE_PART18,
+    "estimate.part23": (
+        "fitted.nest_prologue + (0.0 + float(estimate.part3) *"
+        " (fitted.nest_issue * float(cdiv(tile.e, estimate.part12) * estimate.part11 * 5) +"
+        " (0.0 + (fitted.nest_access * float(cdiv(cdiv(tile.e, estimate.part12) * estimate.part11, estimate.part9)) +"
+        " estimate.part20) / 1.0 + (fitted.nest_access *"
+        " float(cdiv(cdiv(tile.e, estimate.part12) * estimate.part11, estimate.part15)) + estimate.part20 +"
+        f" (0.0 if min(estimate.part15, {CDIV_2}) == estimate.part10"
+        " else fitted.nest_conversion + fitted.nest_converted * estimate.part13)) / 1.0) + 0.0 +"
+        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part21 > 1 else 0.0))) + 1.0 *"
+        " (fitted.nest_issue * float(estimate.part11) +"
+        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part11, estimate.part22)) +"
+        " (0.0 if min(estimate.part22, cdiv(tile.b_h, config.warps * gpu.warp_size)) == 0"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part11))) / 1.0) +"
+        f" (0.0 + float(estimate.part11) * (fitted.nest_shuffle * log2(float({MIN_6})) +"
+        f" (fitted.nest_across_warps if estimate.part12 > {MIN_6} else 0.0)) * 1.0) + 0.0))"
+    ),
+    "estimate.part24": f"{FLOAT_2} * estimate.part23 / rate.lanes / rate.clock",
+    "estimate.part25": (
+        "max(float(estimate.part1) / max(min(min(min(rate.registers / estimate.part17, rate.threads) /"
+        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
+        " max(max(float(estimate.part21 - 1) * (0.0 + estimate.part6 + estimate.part6), 0.0), 1.0)), 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part26": (
+        "0.0 + float(estimate.part3) * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part21 - 1)))) +"
+        f" 1.0 * {PART_16}"
+    ),
+    "estimate.part27": ESTIMATE_PART24,
+}
+SHARED_TERMS_6 = {
+    "estimate.part3": "cdiv(E + (estimate.part2 - 1), tile.e)",
+    "estimate.part4": ESTIMATE_PART5,
+}
+LOOPED_FLAT = runtime.Variant(
+    name="looped_flat",
+    digest="1824a4bfedce",
+    applies=APPLIES,
+    preferred="E > 8192 and not divides(fit(64, max(16, 2 * H - 1)), H)",
+    knobs=(
+        TILE_E_KNOB,
+        TILE_B_H_KNOB,
+        WARPS_KNOB,
+        STAGES_KNOB,
+        CACHE_KNOB,
+        runtime.Knob(
+            "overlap",
+            ("none", "late", "early", "prefetch"),
+            (
+                "('late' if (cdiv(B * H, tile.b_h) * tile.b_h * tile.e > 16384 * gpu.sms"
+                f" or cdiv(E + ({PART_6} - 1), tile.e) > 2)"
+                " and cdiv(B * H, tile.b_h) * tile.b_h * tile.e <= 32768 * gpu.sms else 'prefetch') if gpu.pdl"
+                " else 'none'"
+            ),
+        ),
+    ),
+    estimate=(
+        f"0.0 + ({PART_7} / rate.clock + overlapped(fitted.nest_dram * {PART_13} / rate.memory, estimate.part19,"
+        " estimate.part24, (estimate.part25 * (estimate.part26 * fitted.nest_memory_latency +"
+        " (0.0 + 1.0 * (0.0 + log2(float(estimate.part12)) * 1.0)) * fitted.nest_shuffle_latency + estimate.part23 *"
+        f" {MAX_2} + estimate.part18) + max(estimate.part25 * estimate.part26 - 1.0, 0.0) * fitted.nest_queueing) /"
+        " rate.clock, estimate.part27) + fitted.nest_not_overlapped *"
+        " (estimate.part19 + estimate.part24 + estimate.part27))"
+    ),
+    terms=(
+        *SHARED_TERMS.items(), *SHARED_TERMS_2.items(), *SHARED_TERMS_4.items(), *SHARED_TERMS_5.items(),
+        *LOOPED_FLAT_TERMS.items(), *SHARED_TERMS_6.items(),
+    ),
+    legal=LEGAL_2,
+    sensible=(
+        "tile.e <= next_power_of_2(E)",
+        "tile.b_h <= next_power_of_2(B * H)",
+        SENSIBLE,
+        SENSIBLE_2,
+        SENSIBLE_3,
+    ),
+    launches=(
+        runtime.Launch(
+            "latent_decode_backward_delta_looped_flat",
+            programs="tiles(B * H, tile.b_h)",
+            warps="config.warps",
+            pdl=PDL,
+            tensors=("do", "o", "delta"),
+            scalars=(),
+            values=(
+                "B", "H", "dtype(call.int)", "tile.b_h", "config.overlap", "E", VALUE_2, "cdiv(tile.e, 16)", "tile.e",
+                ESTIMATE_PART3, "config.stages", "divides(tile.e, E)", VALUE_3, VALUE_4, VALUE_5,
+            ),
+        ),
+    ),
+)
+ESTIMATE_PART2_2 = "tiles(B, tile.b) * tiles(H, tile.h) * tiles(split.e, 1)"
+ESTIMATE_PART3_2 = (
+    "8 if gcd(16, E, stride3.do, stride2.do) < 8 and tile.e >= 512 and E > 0 and invariance.is_requested == 0"
+    " and stride1.do == 1 and aligned.do > 0 and stride3.do >= 0 and stride2.do >= 0 and stride1.o == 1"
+    " and aligned.o > 0 and stride3.o >= 0 and stride3.o % 8 == stride3.do % 8 and stride2.o >= 0"
+    " and stride2.o % 8 == stride2.do % 8 else 1"
+)
+ESTIMATE_PART6 = "float(max(H, 1)) / float(cdiv(max(H, 1), tile.h))"
+ESTIMATE_PART7_2 = "float(max(B, 1)) / float(cdiv(max(B, 1), tile.b))"
+ESTIMATE_PART9 = "gcd(16, E, stride3.do, stride2.do, stride3.o, stride2.o)"
+GCD = "gcd(16, stride3.partial_sum, stride1.partial_sum, B)"
+GCD_2 = "gcd(16, stride3.partial_sum, stride2.partial_sum, H)"
+CDIV_5 = "cdiv(tile.e * tile.h * tile.b, config.warps * gpu.warp_size)"
+CDIV_6 = "cdiv(tile.h * tile.b, config.warps * gpu.warp_size)"
+GCD_3 = "gcd(16, stride2.partial_sum, stride1.partial_sum, split.e)"
+MIN_7 = "min(1 if gcd(16, stride1.delta, B) < 16 else gcd(16, stride1.delta, B), 16, 4)"
+MIN_8 = "min(1 if gcd(16, stride2.delta, H) < 16 else gcd(16, stride2.delta, H), 16, 4)"
+SPLIT_TERMS = {
+    "stride3.partial_sum": "B * H if split.e > 1 else 0",
+    "stride2.partial_sum": "H if B > 1 else 0",
+    "stride1.partial_sum": "1 if H > 1 else 0",
+    "estimate.part2": ESTIMATE_PART2_2,
+    "estimate.part3": ESTIMATE_PART3_2,
+    "estimate.part6": ESTIMATE_PART6,
+    "estimate.part7": ESTIMATE_PART7_2,
+    "estimate.part8": "1.0 * estimate.part5 * estimate.part6 * estimate.part7 * 2.0",
+    "estimate.part9": ESTIMATE_PART9,
+    "estimate.part10": (
+        "max(1 if estimate.part3 > 1 else 0 if stride1.do == 1 and stride1.o == 1 and E > 0 and E % 2 == 1"
+        " else estimate.part9 if estimate.part9 < 16 else 1, 1)"
+    ),
+    "estimate.part11": (
+        "max(min(min(estimate.part10 if gcd(16, stride2.do, stride1.do, B) < 16"
+        " else gcd(16, stride2.do, stride1.do, B), 16, 8) if stride3.do == 1 else 1, tile.b),"
+        " min(min(estimate.part10 if gcd(16, stride3.do, stride1.do, H) < 16"
+        " else gcd(16, stride3.do, stride1.do, H), 16, 8) if stride2.do == 1 else 1, tile.h),"
+        " min(min(estimate.part10 if gcd(16, stride3.do, stride2.do, E) < 16"
+        " else gcd(16, stride3.do, stride2.do, E), 16, 8) if stride1.do == 1 else 1, tile.e), min(estimate.part3, 8))"
+    ),
+    "estimate.part12": "max(min(estimate.part11, tile.b * tile.h * tile.e // (config.warps * gpu.warp_size)), 1)",
+    "estimate.part13": f"cdiv(tile.h, min(tile.h, {CDIV}))",
+    "estimate.part14": (
+        "cdiv(tile.b, min(tile.b, cdiv(config.warps * gpu.warp_size * estimate.part12, tile.h * tile.e)))"
+    ),
+    "estimate.part15": ESTIMATE_PART14,
+    "estimate.part16": "cdiv(tile.e, estimate.part15) * estimate.part13 * estimate.part14",
+    "estimate.part17": (
+        "max(min(min(estimate.part10 if gcd(16, stride2.o, stride1.o, B) < 16"
+        " else gcd(16, stride2.o, stride1.o, B), 16, 8) if stride3.o == 1 else 1, tile.b),"
+        " min(min(estimate.part10 if gcd(16, stride3.o, stride1.o, H) < 16"
+        " else gcd(16, stride3.o, stride1.o, H), 16, 8) if stride2.o == 1 else 1, tile.h),"
+        " min(min(estimate.part10 if gcd(16, stride3.o, stride2.o, E) < 16"
+        " else gcd(16, stride3.o, stride2.o, E), 16, 8) if stride1.o == 1 else 1, tile.e), min(estimate.part3, 8))"
+    ),
+    "estimate.part18": (
+        "16.0 + (0.0 + fitted.nest_registers * float(estimate.part13 * estimate.part14)) +"
+        f" (0.0 + {PART} * float(estimate.part16) + {PART_2} * float(estimate.part16) + float(estimate.part16) +"
+        " fitted.nest_registers * float(estimate.part16))"
+    ),
+    "estimate.part20": (
+        "(0.0 + float(estimate.part4) * (0.0 + estimate.part8 *"
+        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part7 if stride3.do == 1 else 1.0), estimate.part6"
+        " * (estimate.part7 if estimate.part6 >= float(stride3.do) else 1.0) if stride2.do == 1 else 1.0),"
+        " estimate.part5 * (estimate.part6 if estimate.part5 >= float(stride2.do) else 1.0) if stride1.do == 1"
+        " else 1.0) * 2.0)) * 1.0 / 1.0 + estimate.part8 *"
+        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part7 if stride3.o == 1 else 1.0), estimate.part6"
+        " * (estimate.part7 if estimate.part6 >= float(stride3.o) else 1.0) if stride2.o == 1 else 1.0),"
+        " estimate.part5 * (estimate.part6 if estimate.part5 >= float(stride2.o) else 1.0) if stride1.o == 1"
+        " else 1.0) * 2.0)) * 1.0 / 1.0) + 1.0 *"
+        " (0.0 + 1.0 * estimate.part6 * estimate.part7 * 4.0 *"
+        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part7 if stride2.partial_sum == 1 else 1.0),"
+        " estimate.part6 * (estimate.part7 if estimate.part6 >= float(stride2.partial_sum) else 1.0)"
+        f" if stride1.partial_sum == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes * {PART_3}) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part22": "fitted.nest_peeled * float(estimate.part16) if estimate.part3 > 1 else 0.0",
+    "estimate.part24": f"min(1 if {GCD} < 16 else {GCD}, 16, 4) if stride2.partial_sum == 1 else 1",
+    "estimate.part25": f"min(1 if {GCD_2} < 16 else {GCD_2}, 16, 4) if stride1.partial_sum == 1 else 1",
+    "estimate.part26": "max(min(estimate.part24, tile.b), min(estimate.part25, tile.h))",
+    "estimate.part27": (
+        "fitted.nest_prologue + (0.0 + float(estimate.part4) *"
+        " (fitted.nest_issue * float(estimate.part16 * 5) +"
+        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part16, estimate.part11)) + estimate.part22) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part16, estimate.part17)) + estimate.part22 +"
+        f" (0.0 if min(estimate.part17, {CDIV_5}) == estimate.part12"
+        f" else fitted.nest_conversion + fitted.nest_converted * float(estimate.part16))) / 1.0) + 0.0 + {PART_4}) +"
+        " 1.0 * (fitted.nest_issue * 0.0 + (0.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part13 * estimate.part14, estimate.part26)) +"
+        f" (0.0 if min(estimate.part26, {CDIV_6}) == 0"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part13 * estimate.part14))) / 1.0) +"
+        " (0.0 + float(estimate.part13 * estimate.part14) *"
+        f" (fitted.nest_shuffle * log2(float({MIN})) + (fitted.nest_across_warps if estimate.part15 > {MIN} else 0.0))"
+        " * 1.0) + 0.0))"
+    ),
+    "estimate.part28": f"{FLOAT} * estimate.part27 / rate.lanes / rate.clock",
+    "estimate.part29": ESTIMATE_PART28,
+    "estimate.part30": "1.0 * (1.0 + fitted.nest_pipelined * 0.0)",
+    "estimate.part31": f"0.0 + float(estimate.part4) * {PART_5} + 1.0 * (0.0 / estimate.part30)",
+    "estimate.part32": ESTIMATE_PART31,
+    "estimate.part33": f"fit(H, {MIN_2})",
+    "estimate.part34": "fit(B, 4096 // (next_power_of_2(split.e) * estimate.part33))",
+    "estimate.part35": "next_power_of_2(split.e) * estimate.part34 * estimate.part33",
+    "estimate.part36": "float(fit(8, estimate.part35 // 512))",
+    "estimate.part37": ESTIMATE_PART34,
+    "estimate.part38": "tiles(B, estimate.part34) * tiles(H, estimate.part33)",
+    "estimate.part39": "float(max(H, 1)) / float(cdiv(max(H, 1), estimate.part33))",
+    "estimate.part40": "float(max(B, 1)) / float(cdiv(max(B, 1), estimate.part34))",
+    "estimate.part41": "1.0 * estimate.part39 * estimate.part40 * float(max(split.e, 1)) * 4.0",
+    "estimate.part42": (
+        f"max(min(min(1 if {GCD_3} < 16 else {GCD_3}, 16, 4) if stride3.partial_sum == 1"
+        " else 1, next_power_of_2(split.e)), min(estimate.part24, estimate.part34),"
+        " min(estimate.part25, estimate.part33))"
+    ),
+    "estimate.part43": "fit(8, estimate.part35 // 512) * gpu.warp_size",
+    "estimate.part44": "max(min(estimate.part42, estimate.part35 // estimate.part43), 1)",
+    "estimate.part45": (
+        "cdiv(estimate.part33, min(estimate.part43, cdiv(estimate.part33, estimate.part44))) *"
+        " cdiv(estimate.part34, min(estimate.part34, cdiv(estimate.part43 * estimate.part44, estimate.part33)))"
+    ),
+    "estimate.part46": (
+        "min(next_power_of_2(split.e), cdiv(estimate.part43 * estimate.part44, estimate.part34 * estimate.part33))"
+    ),
+    "estimate.part47": "estimate.part45 * cdiv(next_power_of_2(split.e), estimate.part46)",
+    "estimate.part48": (
+        "16.0 + (0.0 + (1.0 if estimate.part42 > 1 else fitted.nest_scalar_registers) * float(estimate.part47) + 0.0 +"
+        " fitted.nest_registers * float(max(estimate.part47, estimate.part45))) + 1.0"
+    ),
+    "estimate.part49": "min(min(estimate.part48, 255.0), rate.registers / float(estimate.part43))",
+    "estimate.part50": (
+        "(0.0 + 1.0 * (0.0 + estimate.part41 *"
+        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, float(max(split.e, 1)) if stride3.partial_sum == 1"
+        " else 1.0), estimate.part40 * (float(max(split.e, 1)) if estimate.part40 >= float(stride3.partial_sum)"
+        " else 1.0) if stride2.partial_sum == 1 else 1.0), estimate.part39 *"
+        " (estimate.part40 if estimate.part39 >= float(stride2.partial_sum) else 1.0) if stride1.partial_sum == 1"
+        " else 1.0) * 4.0)) * 1.0 / 1.0 + 1.0 * estimate.part39 * estimate.part40 * 4.0 *"
+        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part40 if stride2.delta == 1 else 1.0),"
+        " estimate.part39 * (estimate.part40 if estimate.part39 >= float(stride2.delta) else 1.0)"
+        " if stride1.delta == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
+        " ((estimate.part48 - estimate.part49) * float(estimate.part43) * 1.0)) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part51": "float(cdiv(estimate.part38, gpu.sms)) * estimate.part50 / rate.clock",
+    "estimate.part52": (
+        f"max(min({MIN_7} if stride2.delta == 1 else 1, estimate.part34),"
+        f" min({MIN_8} if stride1.delta == 1 else 1, estimate.part33))"
+    ),
+    "estimate.part53": (
+        "min(next_power_of_2(split.e), cdiv(gpu.warp_size * estimate.part44, estimate.part34 * estimate.part33))"
+    ),
+    "estimate.part54": (
+        "fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue * float(estimate.part45 + estimate.part47 * 3) +"
+        " (0.0 + fitted.nest_access * float(cdiv(estimate.part47, estimate.part42)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part45, estimate.part52)) +"
+        " (0.0 if min(estimate.part52, cdiv(estimate.part33 * estimate.part34, estimate.part43)) == estimate.part44"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part45))) / 1.0) +"
+        " (0.0 + float(estimate.part45) * (fitted.nest_shuffle * log2(float(estimate.part53)) +"
+        " (fitted.nest_across_warps if estimate.part46 > estimate.part53 else 0.0)) * 1.0) + 0.0))"
+    ),
+    "estimate.part55": (
+        "float(cdiv(estimate.part38, gpu.sms) * estimate.part43) * estimate.part54 / rate.lanes / rate.clock"
+    ),
+    "estimate.part56": (
+        "max(float(cdiv(estimate.part38, gpu.sms)) /"
+        " max(min(min(min(rate.registers / estimate.part49, rate.threads) / float(estimate.part43),"
+        " float(gpu.shared_bytes) / max(0.0 * (0.0 + estimate.part41), 1.0)), 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part57": "0.0 + 1.0 * (1.0 / estimate.part30)",
+    "estimate.part58": "float(estimate.part38) * fitted.nest_dispatch / rate.clock",
+}
+SHARED_TERMS_7 = {
+    "launch.elements": "tile.b * tile.h * tile.e",
+}
+PART_17 = (
+    "((stride3.do == stride2.do * H or B == 1) and (stride3.o == stride2.o * H or B == 1)"
+    " and (stride2.delta == stride1.delta * H or B == 1) and not divides(fit(64, max(16, 2 * H - 1)), H))"
+)
+TILE_B_KNOB = runtime.Knob(
+    "tile.b",
+    TILE_E_VALUES,
+    "fit(B, min(2 * gpu.tile // (tile.h * tile.e), B * cdiv(H, tile.h) // (2 * gpu.sms)))",
+    alternatives=(
+        (
+            "fit(B, min(2 * gpu.tile // (tile.h * tile.e), gpu.tile // 2 // (tile.h * tile.e), B * cdiv(H, tile.h) //"
+            " (2 * gpu.sms)))"
+        ),
+    ),
+)
+MAX_3 = "max(4 * gpu.sms // max(cdiv(B, tile.b) * cdiv(H, tile.h), 1), 1)"
+PART_18 = (
+    "(8 if gcd(16, E, stride3.do, stride2.do) < 8 and tile.e >= 512 and E > 0 and invariance.is_requested == 0"
+    " and stride1.do == 1 and aligned.do > 0 and stride3.do >= 0 and stride2.do >= 0 and stride1.o == 1"
+    " and aligned.o > 0 and stride3.o >= 0 and stride3.o % 8 == stride3.do % 8 and stride2.o >= 0"
+    " and stride2.o % 8 == stride2.do % 8 else 1)"
+)
+STAGES_KNOB_2 = runtime.Knob("stages", (1, 2, 3, 4), f"1 if {PART_18} > 1 else 3 if launch.elements <= 4096 else 1")
+SENSIBLE_4 = "min(64, next_power_of_2(E) * next_power_of_2(H) * next_power_of_2(B)) <= launch.elements"
+VALUE_6 = (
+    f"1 if {PART_18} > 1 else 0 if stride1.do == 1 and stride1.o == 1 and E > 0 and E % 2 == 1"
+    f" else {ESTIMATE_PART9} if {ESTIMATE_PART9} < 16 else 1"
+)
+VALUE_7 = (
+    f"{PART_18} if {PART_18} > 1 else 1 if {PART_18} > 1 else 0 if stride1.do == 1 and stride1.o == 1 and E > 0"
+    f" and E % 2 == 1 else {ESTIMATE_PART9} if {ESTIMATE_PART9} < 16 else 1"
+)
+FIT_2 = f"fit(B, 4096 // (next_power_of_2(split.e) * fit(H, {MIN_2})))"
+SPLIT = runtime.Variant(
+    name="split",
+    digest="943cdce5ca5c",
+    preferred=f"B * H < 4 * gpu.sms and E > 8192 and not {PART_17}",
+    knobs=(
+        TILE_E_KNOB,
+        runtime.Knob(
+            "tile.h",
+            TILE_E_VALUES,
+            "fit(H, 2 * gpu.tile // tile.e)",
+            alternatives=(
+                "fit(H, min(2 * gpu.tile // tile.e, gpu.tile // 2 // tile.e))",
+            ),
+        ),
+        TILE_B_KNOB,
+        runtime.Knob(
+            "split.e",
+            (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
+            f"fit(cdiv(E, tile.e), {MAX_3})",
+            alternatives=(
+                f"fit(cdiv(E, tile.e), 4 * {MAX_3})",
+            ),
+        ),
+        MERGE_KNOB,
+        WARPS_KNOB,
+        STAGES_KNOB_2,
+        CACHE_KNOB,
+        runtime.Knob(
+            "overlap",
+            ("none", "within", "late", "early", "prefetch"),
+            (
+                "('late' if (cdiv(B, tile.b) * cdiv(H, tile.h) * split.e * tile.b * tile.h * tile.e > 16384 * gpu.sms"
+                f" or cdiv(cdiv(E + ({PART_18} - 1), tile.e), split.e) > 2)"
+                " and cdiv(B, tile.b) * cdiv(H, tile.h) * split.e * tile.b * tile.h * tile.e <= 32768 * gpu.sms"
+                " else 'prefetch') if gpu.pdl else 'none'"
+            ),
+        ),
+    ),
+    estimate=(
+        f"0.0 + ({PART_7} / rate.clock + overlapped(fitted.nest_dram * {PART_8} / rate.memory, estimate.part21,"
+        " estimate.part28, (estimate.part29 * (estimate.part31 * fitted.nest_memory_latency +"
+        " (0.0 + 1.0 * (0.0 + log2(float(estimate.part15)) * 1.0)) * fitted.nest_shuffle_latency + estimate.part27 *"
+        f" {MAX_2} + estimate.part20) + max(estimate.part29 * estimate.part31 - 1.0, 0.0) * fitted.nest_queueing) /"
+        " rate.clock, estimate.part32) + fitted.nest_not_overlapped *"
+        " (estimate.part21 + estimate.part28 + estimate.part32)) +"
+        " ((fitted.nest_launch + fitted.nest_warp_start * estimate.part36) / rate.clock +"
+        " overlapped(fitted.nest_dram * (0.0 + estimate.part37 *"
+        " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part37, 1.0), 0.0) +"
+        " (0.0 + float(B * H * 4))) / rate.memory, estimate.part51, estimate.part55,"
+        " (estimate.part56 * (estimate.part57 * fitted.nest_memory_latency +"
+        " (0.0 + 1.0 * (0.0 + log2(float(estimate.part46)) * 1.0)) * fitted.nest_shuffle_latency + estimate.part54 *"
+        " max(estimate.part36 / 4.0, fitted.nest_instruction_latency) + estimate.part50) +"
+        " max(estimate.part56 * estimate.part57 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part58) +"
+        " fitted.nest_not_overlapped * (estimate.part51 + estimate.part55 + estimate.part58))"
+    ),
+    terms=(
+        *SHARED_TERMS_2.items(), *SHARED_TERMS_3.items(), *SHARED_TERMS_4.items(), *SPLIT_TERMS.items(),
+        *SHARED_TERMS_7.items(),
+    ),
+    legal=LEGAL,
+    sensible=(
+        "tile.e <= next_power_of_2(E)",
+        "tile.h <= next_power_of_2(H)",
+        "tile.b <= next_power_of_2(B)",
+        SENSIBLE_4,
+        "split.e <= next_power_of_2(cdiv(E, tile.e))",
+        SENSIBLE_2,
+        SENSIBLE_3,
+    ),
+    scratch=(
+        runtime.Tensor("partial_sum", "f32", ("split.e", "B", "H"), role="scratch"),
+    ),
+    launches=(
+        runtime.Launch(
+            "latent_decode_backward_delta_split_partials",
+            programs=ESTIMATE_PART2_2,
+            warps="config.warps",
+            pdl=PDL,
+            tensors=("do", "o", "partial_sum"),
+            scalars=(),
+            values=(
+                "tiles(split.e, 1)", "tiles(H, tile.h)", "B", "H", "split.e", "dtype(call.int)", "tile.b", "tile.h",
+                VALUE, VALUE_6, "tile.e", "cdiv(tile.e, 16)", "E", f"tiles(E + ({PART_18} - 1), tile.e) == split.e",
+                ESTIMATE_PART3_2, "config.stages", "divides(tile.e, E)", VALUE_7, VALUE_4,
+            ),
+        ),
+        runtime.Launch(
+            "latent_decode_backward_delta_split_merge",
+            programs=f"tiles(B, {FIT_2}) * tiles(H, fit(H, {MIN_2}))",
+            warps=f"fit(8, next_power_of_2(split.e) * {FIT_2} * fit(H, {MIN_2}) // 512)",
+            pdl="config.overlap != 'none'",
+            tensors=("delta", "partial_sum"),
+            scalars=(),
+            values=(
+                f"tiles(H, fit(H, {MIN_2}))", "B", "H", "split.e", "dtype(call.int)", FIT_2, f"fit(H, {MIN_2})",
+                f"divides(fit(H, {MIN_2}), H)", "next_power_of_2(split.e)", "config.overlap", "E",
+            ),
+        ),
+    ),
+)
+ESTIMATE_PART19 = (
+    f"max(min({MIN_7} if stride2.delta == 1 else 1, tile.b), min({MIN_8} if stride1.delta == 1 else 1, tile.h))"
+)
+FLOAT_3 = "float(cdiv(estimate.part1, gpu.sms) * config.warps * gpu.warp_size)"
+ESTIMATE_PART25 = "float(estimate.part1) * fitted.nest_dispatch / rate.clock"
+ROW_TERMS = {
+    "launch.elements": "tile.b * tile.h * next_power_of_2(E)",
+    "estimate.part2": ESTIMATE_PART6,
+    "estimate.part3": ESTIMATE_PART7_2,
+    "estimate.part4": "1.0 * float(max(E, 1)) * estimate.part2 * estimate.part3 * 2.0",
+    "estimate.part5": ESTIMATE_PART9,
+    "estimate.part6": (
+        "max(0 if stride1.do == 1 and stride1.o == 1 and E > 0 and E % 2 == 1 else estimate.part5"
+        " if estimate.part5 < 16 else 1, 1)"
+    ),
+    "estimate.part7": (
+        "max(min(min(estimate.part6 if gcd(16, stride2.do, stride1.do, B) < 16"
+        " else gcd(16, stride2.do, stride1.do, B), 16, 8) if stride3.do == 1 else 1, tile.b),"
+        " min(min(estimate.part6 if gcd(16, stride3.do, stride1.do, H) < 16"
+        " else gcd(16, stride3.do, stride1.do, H), 16, 8) if stride2.do == 1 else 1, tile.h),"
+        " min(min(estimate.part6 if gcd(16, stride3.do, stride2.do, E) < 16"
+        " else gcd(16, stride3.do, stride2.do, E), 16, 8) if stride1.do == 1 else 1, next_power_of_2(E)))"
+    ),
+    "estimate.part8": ESTIMATE_PART7,
+    "estimate.part9": (
+        "max(min(estimate.part7, tile.b * tile.h * next_power_of_2(E) // (config.warps * gpu.warp_size)), 1)"
+    ),
+    "estimate.part10": "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(E), estimate.part9))",
+    "estimate.part11": (
+        "cdiv(tile.h, min(tile.h, cdiv(config.warps * gpu.warp_size * estimate.part9, next_power_of_2(E))))"
+    ),
+    "estimate.part12": (
+        "cdiv(tile.b, min(tile.b, cdiv(config.warps * gpu.warp_size * estimate.part9, tile.h * next_power_of_2(E))))"
+    ),
+    "estimate.part13": (
+        "cdiv(cdiv(max(E, 1), estimate.part8) * estimate.part8, estimate.part10) * estimate.part11 * estimate.part12"
+    ),
+    "estimate.part14": (
+        "max(min(min(estimate.part6 if gcd(16, stride2.o, stride1.o, B) < 16"
+        " else gcd(16, stride2.o, stride1.o, B), 16, 8) if stride3.o == 1 else 1, tile.b),"
+        " min(min(estimate.part6 if gcd(16, stride3.o, stride1.o, H) < 16"
+        " else gcd(16, stride3.o, stride1.o, H), 16, 8) if stride2.o == 1 else 1, tile.h),"
+        " min(min(estimate.part6 if gcd(16, stride3.o, stride2.o, E) < 16"
+        " else gcd(16, stride3.o, stride2.o, E), 16, 8) if stride1.o == 1 else 1, next_power_of_2(E)))"
+    ),
+    "estimate.part15": (
+        "16.0 + (0.0 + (0.5 if estimate.part7 > 1 else fitted.nest_scalar_registers) * float(estimate.part13) +"
+        " (0.5 if estimate.part14 > 1 else fitted.nest_scalar_registers) * float(estimate.part13) + 0.0 +"
+        " fitted.nest_registers * float(max(estimate.part13, estimate.part11 * estimate.part12))) + 1.0"
+    ),
+    "estimate.part16": "min(min(estimate.part15, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+    "estimate.part17": (
+        "(0.0 + 1.0 * (0.0 + estimate.part4 * (1.0 + fitted.nest_load_run /"
+        " (max(max(max(1.0, estimate.part3 if stride3.do == 1 else 1.0), estimate.part2 *"
+        " (estimate.part3 if estimate.part2 >= float(stride3.do) else 1.0) if stride2.do == 1 else 1.0),"
+        f" float(max(E, 1)) * {PART_10} if stride1.do == 1 else 1.0) * 2.0)) * 1.0 / 1.0 + estimate.part4 *"
+        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part3 if stride3.o == 1 else 1.0), estimate.part2"
+        " * (estimate.part3 if estimate.part2 >= float(stride3.o) else 1.0) if stride2.o == 1 else 1.0),"
+        f" float(max(E, 1)) * {PART_11} if stride1.o == 1 else 1.0) * 2.0)) * 1.0 / 1.0 + 1.0 * estimate.part2 *"
+        " estimate.part3 * 4.0 * (1.0 + fitted.nest_store_run /"
+        " (max(max(1.0, estimate.part3 if stride2.delta == 1 else 1.0), estimate.part2 *"
+        " (estimate.part3 if estimate.part2 >= float(stride2.delta) else 1.0) if stride1.delta == 1 else 1.0) *"
+        " 4.0))) + fitted.nest_spill_bytes * ((estimate.part15 - estimate.part16) *"
+        " float(config.warps * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part18": "float(cdiv(estimate.part1, gpu.sms)) * estimate.part17 / rate.clock",
+    "estimate.part19": ESTIMATE_PART19,
+    "estimate.part20": "min(gpu.warp_size, cdiv(next_power_of_2(E), estimate.part9))",
+    "estimate.part21": (
+        "fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue *"
+        " float(estimate.part11 * estimate.part12 + estimate.part13 * 5) +"
+        " (0.0 + fitted.nest_access * float(cdiv(estimate.part13, estimate.part7)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part13, estimate.part14)) +"
+        " (0.0 if min(estimate.part14, cdiv(next_power_of_2(E) * tile.h * tile.b, config.warps * gpu.warp_size)) =="
+        " estimate.part9 else fitted.nest_conversion + fitted.nest_converted * float(estimate.part13))) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part11 * estimate.part12, estimate.part19)) +"
+        f" (0.0 if min(estimate.part19, {CDIV_6}) == 0"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part11 * estimate.part12))) / 1.0) +"
+        " (0.0 + float(estimate.part11 * estimate.part12) *"
+        " (fitted.nest_shuffle * log2(float(estimate.part20)) +"
+        " (fitted.nest_across_warps if estimate.part10 > estimate.part20 else 0.0)) * 1.0) + 0.0))"
+    ),
+    "estimate.part22": f"{FLOAT_3} * estimate.part21 / rate.lanes / rate.clock",
+    "estimate.part23": (
+        "max(float(cdiv(estimate.part1, gpu.sms)) /"
+        " max(min(min(min(rate.registers / estimate.part16, rate.threads) / float(config.warps * gpu.warp_size),"
+        " float(gpu.shared_bytes) / max(0.0 * (0.0 + estimate.part4 + estimate.part4), 1.0)), 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part24": ESTIMATE_PART23,
+    "estimate.part25": ESTIMATE_PART25,
+}
+SHARED_TERMS_8 = {
+    "estimate.part1": "tiles(B, tile.b) * tiles(H, tile.h)",
+}
+ROW = runtime.Variant(
+    name="row",
+    digest="ae6b3450e65e",
+    preferred=f"next_power_of_2(E) <= 16384 and not {PART_17}",
+    knobs=(
+        runtime.Knob(
+            "tile.h",
+            TILE_E_VALUES,
+            f"fit(H, {MIN_4} // next_power_of_2(E))",
+            alternatives=(
+                f"fit(H, {MIN_5})",
+            ),
+        ),
+        runtime.Knob(
+            "tile.b",
+            TILE_E_VALUES,
+            f"fit(B, {MIN_4} // (tile.h * next_power_of_2(E)))",
+            alternatives=(
+                (
+                    f"fit(B, min({MIN_4} // (tile.h * next_power_of_2(E)), gpu.tile // 2 //"
+                    " (tile.h * next_power_of_2(E))))"
+                ),
+            ),
+        ),
+        WARPS_KNOB_2,
+        CACHE_KNOB_2,
+        runtime.Knob(
+            "overlap",
+            ("none", "late", "early", "prefetch"),
+            (
+                f"('late' if cdiv(B, tile.b) * cdiv(H, tile.h) * tile.b * tile.h * {CDIV_4} * {PART_12} > 16384 *"
+                f" gpu.sms and cdiv(B, tile.b) * cdiv(H, tile.h) * tile.b * tile.h * {CDIV_4} * {PART_12} <= 32768 *"
+                " gpu.sms else 'prefetch') if gpu.pdl else 'none'"
+            ),
+        ),
+    ),
+    estimate=(
+        f"0.0 + ({PART_7} / rate.clock + overlapped(fitted.nest_dram * {PART_13} / rate.memory, estimate.part18,"
+        " estimate.part22, (estimate.part23 * (estimate.part24 * fitted.nest_memory_latency +"
+        " (0.0 + 1.0 * (0.0 + log2(float(estimate.part10)) * 1.0)) * fitted.nest_shuffle_latency + estimate.part21 *"
+        f" {MAX_2} + estimate.part17) + max(estimate.part23 * estimate.part24 - 1.0, 0.0) * fitted.nest_queueing) /"
+        " rate.clock, estimate.part25) + fitted.nest_not_overlapped *"
+        " (estimate.part18 + estimate.part22 + estimate.part25))"
+    ),
+    terms=(*SHARED_TERMS_2.items(), *ROW_TERMS.items(), *SHARED_TERMS_8.items()),
+    legal=LEGAL_2,
+    sensible=(
+        "tile.h <= next_power_of_2(H)",
+        "tile.b <= next_power_of_2(B)",
+        "min(64, next_power_of_2(H) * next_power_of_2(B)) <= launch.elements",
+        SENSIBLE_2,
+        SENSIBLE_3,
+    ),
+    launches=(
+        runtime.Launch(
+            "latent_decode_backward_delta_row",
+            programs="tiles(B, tile.b) * tiles(H, tile.h)",
+            warps="config.warps",
+            pdl=PDL,
+            tensors=("do", "o", "delta"),
+            scalars=(),
+            values=(
+                "tiles(H, tile.h)",
+                "B",
+                "H",
+                "dtype(call.int)",
+                "tile.b",
+                "tile.h",
+                "next_power_of_2(E)",
+                "E",
+                f"divides({CDIV_4} * {PART_12}, E)",
+                f"{CDIV_4} * {PART_12} - {PART_12}",
+                f"{CDIV_4} * {PART_12}",
+                "config.overlap",
+                (
+                    f"0 if stride1.do == 1 and stride1.o == 1 and E > 0 and E % 2 == 1 else {ESTIMATE_PART9}"
+                    f" if {ESTIMATE_PART9} < 16 else 1"
+                ),
+                "cdiv(next_power_of_2(E), 16)",
+                VALUE_4,
+                VALUE_5,
+            ),
+        ),
+    ),
+)
+MIN_9 = "min(gpu.warp_size, cdiv(tile.e, estimate.part11))"
+LOOPED_TERMS = {
+    "estimate.part2": ESTIMATE_PART3_2,
+    "estimate.part5": ESTIMATE_PART6,
+    "estimate.part6": ESTIMATE_PART7_2,
+    "estimate.part7": "1.0 * estimate.part4 * estimate.part5 * estimate.part6 * 2.0",
+    "estimate.part8": ESTIMATE_PART9,
+    "estimate.part9": (
+        "max(1 if estimate.part2 > 1 else 0 if stride1.do == 1 and stride1.o == 1 and E > 0 and E % 2 == 1"
+        " else estimate.part8 if estimate.part8 < 16 else 1, 1)"
+    ),
+    "estimate.part10": (
+        "max(min(min(estimate.part9 if gcd(16, stride2.do, stride1.do, B) < 16"
+        " else gcd(16, stride2.do, stride1.do, B), 16, 8) if stride3.do == 1 else 1, tile.b),"
+        " min(min(estimate.part9 if gcd(16, stride3.do, stride1.do, H) < 16"
+        " else gcd(16, stride3.do, stride1.do, H), 16, 8) if stride2.do == 1 else 1, tile.h),"
+        " min(min(estimate.part9 if gcd(16, stride3.do, stride2.do, E) < 16"
+        " else gcd(16, stride3.do, stride2.do, E), 16, 8) if stride1.do == 1 else 1, tile.e), min(estimate.part2, 8))"
+    ),
+    "estimate.part11": "max(min(estimate.part10, tile.b * tile.h * tile.e // (config.warps * gpu.warp_size)), 1)",
+    "estimate.part12": "cdiv(tile.h, min(tile.h, cdiv(config.warps * gpu.warp_size * estimate.part11, tile.e)))",
+    "estimate.part13": (
+        "cdiv(tile.b, min(tile.b, cdiv(config.warps * gpu.warp_size * estimate.part11, tile.h * tile.e)))"
+    ),
+    "estimate.part14": "min(config.warps * gpu.warp_size, cdiv(tile.e, estimate.part11))",
+    "estimate.part15": "cdiv(tile.e, estimate.part14) * estimate.part12 * estimate.part13",
+    "estimate.part16": (
+        "max(min(min(estimate.part9 if gcd(16, stride2.o, stride1.o, B) < 16"
+        " else gcd(16, stride2.o, stride1.o, B), 16, 8) if stride3.o == 1 else 1, tile.b),"
+        " min(min(estimate.part9 if gcd(16, stride3.o, stride1.o, H) < 16"
+        " else gcd(16, stride3.o, stride1.o, H), 16, 8) if stride2.o == 1 else 1, tile.h),"
+        " min(min(estimate.part9 if gcd(16, stride3.o, stride2.o, E) < 16"
+        " else gcd(16, stride3.o, stride2.o, E), 16, 8) if stride1.o == 1 else 1, tile.e), min(estimate.part2, 8))"
+    ),
+    "estimate.part17": (
+        "16.0 + (0.0 + fitted.nest_registers * float(estimate.part12 * estimate.part13)) +"
+        " (0.0 + (0.5 if estimate.part10 > 1 else fitted.nest_scalar_registers) * float(estimate.part15) +"
+        " (0.5 if estimate.part16 > 1 else fitted.nest_scalar_registers) * float(estimate.part15) +"
+        " float(estimate.part15) + fitted.nest_registers * float(estimate.part15))"
+    ),
+    "estimate.part18": "min(min(estimate.part17, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+    "estimate.part19": (
+        "(0.0 + float(estimate.part3) * (0.0 + estimate.part7 *"
+        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part6 if stride3.do == 1 else 1.0), estimate.part5"
+        " * (estimate.part6 if estimate.part5 >= float(stride3.do) else 1.0) if stride2.do == 1 else 1.0),"
+        f" estimate.part4 * {PART_14} if stride1.do == 1 else 1.0) * 2.0)) * 1.0 / 1.0 + estimate.part7 *"
+        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part6 if stride3.o == 1 else 1.0), estimate.part5"
+        " * (estimate.part6 if estimate.part5 >= float(stride3.o) else 1.0) if stride2.o == 1 else 1.0),"
+        f" estimate.part4 * {PART_15} if stride1.o == 1 else 1.0) * 2.0)) * 1.0 / 1.0) + 1.0 *"
+        " (0.0 + 1.0 * estimate.part5 * estimate.part6 * 4.0 *"
+        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part6 if stride2.delta == 1 else 1.0), estimate.part5"
+        " * (estimate.part6 if estimate.part5 >= float(stride2.delta) else 1.0) if stride1.delta == 1 else 1.0) *"
+        " 4.0))) + fitted.nest_spill_bytes * ((estimate.part17 - estimate.part18) *"
+        " float(config.warps * gpu.warp_size) * float(max(estimate.part3, 1)))) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part20": "float(cdiv(estimate.part1, gpu.sms)) * estimate.part19 / rate.clock",
+    "estimate.part21": "fitted.nest_peeled * float(estimate.part15) if estimate.part2 > 1 else 0.0",
+    "estimate.part22": "config.stages if estimate.part11 > 1 else 1",
+    "estimate.part23": ESTIMATE_PART19,
+    "estimate.part24": (
+        "fitted.nest_prologue + (0.0 + float(estimate.part3) *"
+        " (fitted.nest_issue * float(estimate.part15 * 5) +"
+        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part15, estimate.part10)) + estimate.part21) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part15, estimate.part16)) + estimate.part21 +"
+        f" (0.0 if min(estimate.part16, {CDIV_5}) == estimate.part11"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part15))) / 1.0) + 0.0 +"
+        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part22 > 1 else 0.0))) + 1.0 *"
+        " (fitted.nest_issue * float(estimate.part12 * estimate.part13) +"
+        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part12 * estimate.part13, estimate.part23)) +"
+        f" (0.0 if min(estimate.part23, {CDIV_6}) == 0"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part12 * estimate.part13))) / 1.0) +"
+        " (0.0 + float(estimate.part12 * estimate.part13) *"
+        f" (fitted.nest_shuffle * log2(float({MIN_9})) +"
+        f" (fitted.nest_across_warps if estimate.part14 > {MIN_9} else 0.0)) * 1.0) + 0.0))"
+    ),
+    "estimate.part25": f"{FLOAT_3} * estimate.part24 / rate.lanes / rate.clock",
+    "estimate.part26": (
+        "max(float(cdiv(estimate.part1, gpu.sms)) /"
+        " max(min(min(min(rate.registers / estimate.part18, rate.threads) / float(config.warps * gpu.warp_size),"
+        " float(gpu.shared_bytes) / max(max(float(estimate.part22 - 1) * (0.0 + estimate.part7 + estimate.part7),"
+        " 0.0), 1.0)), 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part27": (
+        "0.0 + float(estimate.part3) * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part22 - 1)))) +"
+        f" 1.0 * {PART_16}"
+    ),
+    "estimate.part28": ESTIMATE_PART25,
+}
+LOOPED = runtime.Variant(
+    name="looped",
+    digest="aee3b4a98ffd",
+    preferred=f"E > 8192 and not {PART_17}",
+    knobs=(
+        TILE_E_KNOB,
+        runtime.Knob(
+            "tile.h",
+            TILE_E_VALUES,
+            "fit(H, min(2 * gpu.tile // tile.e, H * B // (2 * gpu.sms)))",
+            alternatives=(
+                "fit(H, min(2 * gpu.tile // tile.e, gpu.tile // 2 // tile.e, H * B // (2 * gpu.sms)))",
+            ),
+        ),
+        TILE_B_KNOB,
+        WARPS_KNOB,
+        STAGES_KNOB_2,
+        CACHE_KNOB,
+        runtime.Knob(
+            "overlap",
+            ("none", "late", "early", "prefetch"),
+            (
+                "('late' if (cdiv(B, tile.b) * cdiv(H, tile.h) * tile.b * tile.h * tile.e > 16384 * gpu.sms"
+                f" or cdiv(E + ({PART_18} - 1), tile.e) > 2)"
+                " and cdiv(B, tile.b) * cdiv(H, tile.h) * tile.b * tile.h * tile.e <= 32768 * gpu.sms"
+                " else 'prefetch') if gpu.pdl else 'none'"
+            ),
+        ),
+    ),
+    estimate=(
+        f"0.0 + ({PART_7} / rate.clock + overlapped(fitted.nest_dram * {PART_13} / rate.memory, estimate.part20,"
+        f" estimate.part25, (estimate.part26 * (estimate.part27 * fitted.nest_memory_latency + {PART_9} *"
+        f" fitted.nest_shuffle_latency + estimate.part24 * {MAX_2} + estimate.part19) +"
+        " max(estimate.part26 * estimate.part27 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part28) +"
+        " fitted.nest_not_overlapped * (estimate.part20 + estimate.part25 + estimate.part28))"
+    ),
+    terms=(
+        *SHARED_TERMS_2.items(), *SHARED_TERMS_4.items(), *SHARED_TERMS_6.items(), *SHARED_TERMS_7.items(),
+        *SHARED_TERMS_8.items(), *LOOPED_TERMS.items(),
+    ),
+    legal=LEGAL_2,
+    sensible=(
+        "tile.e <= next_power_of_2(E)",
+        "tile.h <= next_power_of_2(H)",
+        "tile.b <= next_power_of_2(B)",
+        SENSIBLE_4,
+        SENSIBLE_2,
+        SENSIBLE_3,
+    ),
+    launches=(
+        runtime.Launch(
+            "latent_decode_backward_delta_looped",
+            programs="tiles(B, tile.b) * tiles(H, tile.h)",
+            warps="config.warps",
+            pdl=PDL,
+            tensors=("do", "o", "delta"),
+            scalars=(),
+            values=(
+                "tiles(H, tile.h)", "B", "H", "dtype(call.int)", "tile.b", "tile.h", "config.overlap", "E", VALUE_6,
+                "cdiv(tile.e, 16)", "tile.e", ESTIMATE_PART3_2, "config.stages", "divides(tile.e, E)", VALUE_7, VALUE_4,
+                VALUE_5,
+            ),
+        ),
+    ),
+)
 DESCRIPTION = runtime.Description(
     name="latent_decode_backward_delta",
     digest="88b67223fe23",
@@ -35,2306 +1344,5 @@ DESCRIPTION = runtime.Description(
             "abs(E)",
         ),
     ),
-    variants=(
-        runtime.Variant(
-            name="split_flat",
-            digest="9d7b72b8c3e1",
-            applies=(
-                "(stride3.do == stride2.do * H or B == 1) and (stride3.o == stride2.o * H or B == 1)"
-                " and (stride2.delta == stride1.delta * H or B == 1)"
-            ),
-            preferred="B * H < 4 * gpu.sms and E > 8192 and not divides(fit(64, max(16, 2 * H - 1)), H)",
-            knobs=(
-                runtime.Knob(
-                    "tile.e",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(E, 2 * gpu.tile)",
-                    alternatives=(
-                        "fit(E, 8192 if E > 8192 else 2 * gpu.tile)",
-                        (
-                            "fit(E, min(2 * gpu.tile, 64 if 8 * E >= 448 * cdiv(E, 64) else 32"
-                            " if 8 * E >= 224 * cdiv(E, 32) else 16)"
-                            " if 5 * E < 4 * fit(E, 2 * gpu.tile) * cdiv(E, fit(E, 2 * gpu.tile)) else 2 * gpu.tile)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.b_h",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(B * H, min(2 * gpu.tile // tile.e, B * H // (2 * gpu.sms)))",
-                    alternatives=(
-                        "fit(B * H, min(2 * gpu.tile // tile.e, gpu.tile // 2 // tile.e, B * H // (2 * gpu.sms)))",
-                    ),
-                ),
-                runtime.Knob(
-                    "split.e",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
-                    "fit(cdiv(E, tile.e), max(4 * gpu.sms // max(cdiv(B * H, tile.b_h), 1), 1))",
-                    alternatives=(
-                        "fit(cdiv(E, tile.e), 4 * max(4 * gpu.sms // max(cdiv(B * H, tile.b_h), 1), 1))",
-                    ),
-                ),
-                runtime.Knob("merge", (8, 16, 32, 64, 128, 256), "32"),
-                runtime.Knob(
-                    "warps",
-                    (1, 2, 4, 8, 16, 32),
-                    (
-                        "fit(32, launch.elements // 1024) if gpu.tile < launch.elements"
-                        " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
-                    ),
-                    alternatives=(
-                        "fit(32, launch.elements // 1024)",
-                    ),
-                ),
-                runtime.Knob(
-                    "stages",
-                    (1, 2, 3, 4),
-                    (
-                        "1 if (8 if gcd(16, E, stride2.do) < 8 and tile.e >= 512 and E > 0"
-                        " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
-                        " and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0 and stride2.o >= 0"
-                        " and stride2.o % 8 == stride2.do % 8 else 1) > 1 else 3 if launch.elements <= 4096 else 1"
-                    ),
-                ),
-                runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
-                runtime.Knob(
-                    "overlap",
-                    ("none", "within", "late", "early", "prefetch"),
-                    (
-                        "('late' if (cdiv(B * H, tile.b_h) * split.e * tile.b_h * tile.e > 16384 * gpu.sms"
-                        " or cdiv(cdiv(E + ((8 if gcd(16, E, stride2.do) < 8 and tile.e >= 512 and E > 0"
-                        " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
-                        " and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0 and stride2.o >= 0"
-                        " and stride2.o % 8 == stride2.do % 8 else 1) - 1), tile.e), split.e) > 2)"
-                        " and cdiv(B * H, tile.b_h) * split.e * tile.b_h * tile.e <= 32768 * gpu.sms else 'prefetch')"
-                        " if gpu.pdl else 'none'"
-                    ),
-                ),
-            ),
-            estimate=(
-                "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part0 + estimate.part0 +"
-                " (0.0 + estimate.part1 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes *"
-                " (fitted.nest_l2_bypassed if config.cache == 'bypass' else 1.0) / max(estimate.part1, 1.0), 0.0))) /"
-                " rate.memory, estimate.part21, estimate.part27,"
-                " (estimate.part28 * (estimate.part30 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part14)) * 1.0)) * fitted.nest_shuffle_latency +"
-                " estimate.part26 * max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part20)"
-                " + max(estimate.part28 * estimate.part30 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part31) + fitted.nest_not_overlapped *"
-                " (estimate.part21 + estimate.part27 + estimate.part31)) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part33)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part34 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part34, 1.0), 0.0) +"
-                " (0.0 + float(B * H * 4))) / rate.memory, estimate.part46, estimate.part50,"
-                " (estimate.part51 * (estimate.part52 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part41)) * 1.0)) * fitted.nest_shuffle_latency +"
-                " estimate.part49 * max(float(estimate.part33) / 4.0, fitted.nest_instruction_latency) +"
-                " estimate.part45) + max(estimate.part51 * estimate.part52 - 1.0, 0.0) * fitted.nest_queueing) /"
-                " rate.clock, estimate.part53) + fitted.nest_not_overlapped *"
-                " (estimate.part46 + estimate.part50 + estimate.part53))"
-            ),
-            terms=(
-                ("stride2.partial_sum", "B * H if split.e > 1 else 0"),
-                ("stride1.partial_sum", "1 if B * H > 1 else 0"),
-                ("launch.elements", "tile.b_h * tile.e"),
-                ("estimate.part0", "float(B * H * E * 2)"),
-                ("estimate.part1", "float(split.e * B * H * 4)"),
-                ("estimate.part2", "tiles(B * H, tile.b_h) * tiles(split.e, 1)"),
-                (
-                    "estimate.part3",
-                    (
-                        "8 if gcd(16, E, stride2.do) < 8 and tile.e >= 512 and E > 0"
-                        " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
-                        " and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0 and stride2.o >= 0"
-                        " and stride2.o % 8 == stride2.do % 8 else 1"
-                    ),
-                ),
-                ("estimate.part4", "cdiv(cdiv(E + (estimate.part3 - 1), tile.e), split.e)"),
-                ("estimate.part5", "float(max(E, 1)) / float(cdiv(max(E, 1), tile.e))"),
-                ("estimate.part6", "float(max(B * H, 1))"),
-                ("estimate.part7", "estimate.part6 / float(cdiv(max(B * H, 1), tile.b_h))"),
-                ("estimate.part8", "1.0 * estimate.part5 * estimate.part7 * 2.0"),
-                ("estimate.part9", "gcd(16, stride1.do, B * H)"),
-                (
-                    "estimate.part10",
-                    (
-                        "max(1 if estimate.part3 > 1 else 0 if stride1.do == 1 and stride1.o == 1 and E > 0"
-                        " and E % 2 == 1 else gcd(16, E, stride2.do, stride2.o)"
-                        " if gcd(16, E, stride2.do, stride2.o) < 16 else 1, 1)"
-                    ),
-                ),
-                (
-                    "estimate.part11",
-                    (
-                        "max(min(min(estimate.part10 if estimate.part9 < 16 else estimate.part9, 16, 8)"
-                        " if stride2.do == 1 else 1, tile.b_h),"
-                        " min(min(estimate.part10 if gcd(16, stride2.do, E) < 16 else gcd(16, stride2.do, E), 16, 8)"
-                        " if stride1.do == 1 else 1, tile.e), min(estimate.part3, 8))"
-                    ),
-                ),
-                (
-                    "estimate.part12",
-                    "max(min(estimate.part11, tile.b_h * tile.e // (config.warps * gpu.warp_size)), 1)",
-                ),
-                (
-                    "estimate.part13",
-                    "cdiv(tile.b_h, min(tile.b_h, cdiv(config.warps * gpu.warp_size * estimate.part12, tile.e)))",
-                ),
-                ("estimate.part14", "min(config.warps * gpu.warp_size, cdiv(tile.e, estimate.part12))"),
-                ("estimate.part15", "float(cdiv(tile.e, estimate.part14) * estimate.part13)"),
-                ("estimate.part16", "gcd(16, stride1.o, B * H)"),
-                (
-                    "estimate.part17",
-                    (
-                        "max(min(min(estimate.part10 if estimate.part16 < 16 else estimate.part16, 16, 8)"
-                        " if stride2.o == 1 else 1, tile.b_h),"
-                        " min(min(estimate.part10 if gcd(16, stride2.o, E) < 16 else gcd(16, stride2.o, E), 16, 8)"
-                        " if stride1.o == 1 else 1, tile.e), min(estimate.part3, 8))"
-                    ),
-                ),
-                (
-                    "estimate.part18",
-                    (
-                        "16.0 + (0.0 + fitted.nest_registers * float(estimate.part13)) +"
-                        " (0.0 + (0.5 if estimate.part11 > 1 else fitted.nest_scalar_registers) * estimate.part15 +"
-                        " (0.5 if estimate.part17 > 1 else fitted.nest_scalar_registers) * estimate.part15 +"
-                        " estimate.part15 + fitted.nest_registers * estimate.part15)"
-                    ),
-                ),
-                (
-                    "estimate.part19",
-                    "min(min(estimate.part18, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part20",
-                    (
-                        "(0.0 + float(estimate.part4) * (0.0 + estimate.part8 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part7 if stride2.do == 1 else 1.0),"
-                        " estimate.part5 * (estimate.part7 if estimate.part5 >= float(stride2.do) else 1.0)"
-                        " if stride1.do == 1 else 1.0) * 2.0)) * 1.0 / 1.0 + estimate.part8 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part7 if stride2.o == 1 else 1.0),"
-                        " estimate.part5 * (estimate.part7 if estimate.part5 >= float(stride2.o) else 1.0)"
-                        " if stride1.o == 1 else 1.0) * 2.0)) * 1.0 / 1.0) + 1.0 *"
-                        " (0.0 + 1.0 * estimate.part7 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part7 if stride1.partial_sum == 1"
-                        " else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part18 - estimate.part19) * float(config.warps * gpu.warp_size) *"
-                        " float(max(estimate.part4, 1)))) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part21", "float(cdiv(estimate.part2, gpu.sms)) * estimate.part20 / rate.clock"),
-                ("estimate.part22", "fitted.nest_peeled * estimate.part15 if estimate.part3 > 1 else 0.0"),
-                ("estimate.part23", "config.stages if estimate.part12 > 1 else 1"),
-                ("estimate.part24", "gcd(16, stride2.partial_sum, B * H)"),
-                (
-                    "estimate.part25",
-                    "min(1 if estimate.part24 < 16 else estimate.part24, 16, 4) if stride1.partial_sum == 1 else 1",
-                ),
-                (
-                    "estimate.part26",
-                    (
-                        "fitted.nest_prologue + (0.0 + float(estimate.part4) *"
-                        " (fitted.nest_issue * float(cdiv(tile.e, estimate.part14) * estimate.part13 * 5) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(cdiv(tile.e, estimate.part14) * estimate.part13,"
-                        " estimate.part11)) + estimate.part22) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(cdiv(tile.e, estimate.part14) * estimate.part13,"
-                        " estimate.part17)) + estimate.part22 +"
-                        " (0.0 if min(estimate.part17, cdiv(tile.e * tile.b_h, config.warps * gpu.warp_size)) =="
-                        " estimate.part12 else fitted.nest_conversion + fitted.nest_converted * estimate.part15)) /"
-                        " 1.0) + 0.0 + (fitted.nest_step / 1.0 +"
-                        " (fitted.nest_staged * 2.0 if estimate.part23 > 1 else 0.0))) + 1.0 *"
-                        " (fitted.nest_issue * 0.0 + (0.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part13, min(estimate.part25, tile.b_h))) +"
-                        " (0.0 if min(estimate.part25, tile.b_h, cdiv(tile.b_h, config.warps * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part13))) / 1.0) +"
-                        " (0.0 + float(estimate.part13) *"
-                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, cdiv(tile.e, estimate.part12)))) +"
-                        " (fitted.nest_across_warps if estimate.part14 >"
-                        " min(gpu.warp_size, cdiv(tile.e, estimate.part12)) else 0.0)) * 1.0) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part27",
-                    (
-                        "float(cdiv(estimate.part2, gpu.sms) * config.warps * gpu.warp_size) * estimate.part26 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part28",
-                    (
-                        "max(float(cdiv(estimate.part2, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part19, rate.threads) /"
-                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(float(estimate.part23 - 1) * (0.0 + estimate.part8 + estimate.part8), 0.0), 1.0)),"
-                        " 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part29", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
-                (
-                    "estimate.part30",
-                    (
-                        "0.0 + float(estimate.part4) * (1.0 /"
-                        " (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part23 - 1)))) + 1.0 *"
-                        " (0.0 / estimate.part29)"
-                    ),
-                ),
-                ("estimate.part31", "float(estimate.part2) * fitted.nest_dispatch / rate.clock"),
-                ("estimate.part32", "fit(B * H, min(4096 // next_power_of_2(split.e), config.merge))"),
-                ("estimate.part33", "fit(8, next_power_of_2(split.e) * estimate.part32 // 512)"),
-                ("estimate.part34", "float(min(B * H * split.e, split.e * B * H) * 4)"),
-                ("estimate.part35", "cdiv(tiles(B * H, estimate.part32), gpu.sms)"),
-                ("estimate.part36", "estimate.part6 / float(cdiv(max(B * H, 1), estimate.part32))"),
-                ("estimate.part37", "1.0 * estimate.part36 * float(max(split.e, 1)) * 4.0"),
-                (
-                    "estimate.part38",
-                    (
-                        "max(min(min(1 if gcd(16, stride1.partial_sum, split.e) < 16"
-                        " else gcd(16, stride1.partial_sum, split.e), 16, 4) if stride2.partial_sum == 1"
-                        " else 1, next_power_of_2(split.e)), min(estimate.part25, estimate.part32))"
-                    ),
-                ),
-                (
-                    "estimate.part39",
-                    (
-                        "max(min(estimate.part38, next_power_of_2(split.e) * estimate.part32 //"
-                        " (estimate.part33 * gpu.warp_size)), 1)"
-                    ),
-                ),
-                (
-                    "estimate.part40",
-                    (
-                        "cdiv(estimate.part32, min(estimate.part33 * gpu.warp_size,"
-                        " cdiv(estimate.part32, estimate.part39)))"
-                    ),
-                ),
-                (
-                    "estimate.part41",
-                    (
-                        "min(next_power_of_2(split.e), cdiv(estimate.part33 * gpu.warp_size * estimate.part39,"
-                        " estimate.part32))"
-                    ),
-                ),
-                ("estimate.part42", "estimate.part40 * cdiv(next_power_of_2(split.e), estimate.part41)"),
-                (
-                    "estimate.part43",
-                    (
-                        "16.0 + (0.0 + (1.0 if estimate.part38 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part42) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part42, estimate.part40))) + 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part44",
-                    "min(min(estimate.part43, 255.0), rate.registers / float(estimate.part33 * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part45",
-                    (
-                        "(0.0 + 1.0 * (0.0 + estimate.part37 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, float(max(split.e, 1))"
-                        " if stride2.partial_sum == 1 else 1.0), estimate.part36 *"
-                        " (float(max(split.e, 1)) if estimate.part36 >= float(stride2.partial_sum) else 1.0)"
-                        " if stride1.partial_sum == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + 1.0 * estimate.part36 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part36 if stride1.delta == 1 else 1.0) *"
-                        " 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part43 - estimate.part44) * float(estimate.part33 * gpu.warp_size) * 1.0)) /"
-                        " fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part46", "float(estimate.part35) * estimate.part45 / rate.clock"),
-                (
-                    "estimate.part47",
-                    (
-                        "min(min(1 if gcd(16, B * H) < 16 else gcd(16, B * H), 16, 4) if stride1.delta == 1"
-                        " else 1, estimate.part32)"
-                    ),
-                ),
-                (
-                    "estimate.part48",
-                    "min(next_power_of_2(split.e), cdiv(gpu.warp_size * estimate.part39, estimate.part32))",
-                ),
-                (
-                    "estimate.part49",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part40 + estimate.part42 * 3) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part42, estimate.part38)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part40, estimate.part47)) +"
-                        " (0.0 if min(estimate.part47, cdiv(estimate.part32, estimate.part33 * gpu.warp_size)) =="
-                        " estimate.part39 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part40))) / 1.0) +"
-                        " (0.0 + float(estimate.part40) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part48)) +"
-                        " (fitted.nest_across_warps if estimate.part41 > estimate.part48 else 0.0)) * 1.0) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part50",
-                    (
-                        "float(estimate.part35 * estimate.part33 * gpu.warp_size) * estimate.part49 / rate.lanes /"
-                        " rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part51",
-                    (
-                        "max(float(estimate.part35) / max(min(min(min(rate.registers / estimate.part44, rate.threads)"
-                        " / float(estimate.part33 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part37), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part52", "0.0 + 1.0 * (1.0 / estimate.part29)"),
-                ("estimate.part53", "float(tiles(B * H, estimate.part32)) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.nest_warp_start", "4.06"),
-                ("fitted.nest_dram", "1.08"),
-                ("fitted.nest_l2_share", "0.305"),
-                ("fitted.nest_l2_bypassed", "1.85"),
-                ("fitted.nest_memory_latency", "169.0"),
-                ("fitted.nest_shuffle_latency", "9.58"),
-                ("fitted.nest_instruction_latency", "2.87"),
-                ("fitted.nest_queueing", "126.0"),
-                ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.nest_registers", "1.03"),
-                ("fitted.nest_scalar_registers", "1.6"),
-                ("fitted.nest_load_run", "52.6"),
-                ("fitted.nest_store_run", "143.0"),
-                ("fitted.nest_spill_bytes", "5.32"),
-                ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_peeled", "6.42"),
-                ("fitted.nest_prologue", "40.1"),
-                ("fitted.nest_issue", "0.414"),
-                ("fitted.nest_access", "7.56"),
-                ("fitted.nest_conversion", "8.58"),
-                ("fitted.nest_converted", "1.04"),
-                ("fitted.nest_step", "24.6"),
-                ("fitted.nest_staged", "21.1"),
-                ("fitted.nest_shuffle", "0.876"),
-                ("fitted.nest_across_warps", "25.9"),
-                ("fitted.nest_pipelined", "0.837"),
-                ("fitted.nest_dispatch", "1.96"),
-                ("invariance.batch", "B + P + S + W"),
-                ("invariance.is_requested", "False"),
-                ("invariance.columns", "H + D"),
-            ),
-            legal=(
-                "max(launch.elements, next_power_of_2(split.e)) <= 65536",
-                "config.warps * gpu.warp_size <= 1024",
-                "gpu.pdl or config.overlap == 'none'",
-            ),
-            sensible=(
-                "tile.e <= next_power_of_2(E)",
-                "tile.b_h <= next_power_of_2(B * H)",
-                "min(64, next_power_of_2(E) * next_power_of_2(B * H)) <= launch.elements",
-                "split.e <= next_power_of_2(cdiv(E, tile.e))",
-                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
-                "launch.elements <= 128 * config.warps * gpu.warp_size",
-            ),
-            scratch=(
-                runtime.Tensor("partial_sum", "f32", ("split.e", "B * H"), role="scratch"),
-            ),
-            launches=(
-                runtime.Launch(
-                    "latent_decode_backward_delta_split_flat_partials",
-                    programs="tiles(B * H, tile.b_h) * tiles(split.e, 1)",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("do", "o", "partial_sum"),
-                    scalars=(),
-                    values=(
-                        "tiles(split.e, 1)",
-                        "B",
-                        "H",
-                        "split.e",
-                        "dtype(call.int)",
-                        "tile.b_h",
-                        "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
-                        (
-                            "1 if (8 if gcd(16, E, stride2.do) < 8 and tile.e >= 512 and E > 0"
-                            " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
-                            " and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0 and stride2.o >= 0"
-                            " and stride2.o % 8 == stride2.do % 8 else 1) > 1 else 0 if stride1.do == 1"
-                            " and stride1.o == 1 and E > 0 and E % 2 == 1 else gcd(16, E, stride2.do, stride2.o)"
-                            " if gcd(16, E, stride2.do, stride2.o) < 16 else 1"
-                        ),
-                        "tile.e",
-                        "cdiv(tile.e, 16)",
-                        "E",
-                        (
-                            "tiles(E + ((8 if gcd(16, E, stride2.do) < 8 and tile.e >= 512 and E > 0"
-                            " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
-                            " and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0 and stride2.o >= 0"
-                            " and stride2.o % 8 == stride2.do % 8 else 1) - 1), tile.e) == split.e"
-                        ),
-                        (
-                            "8 if gcd(16, E, stride2.do) < 8 and tile.e >= 512 and E > 0"
-                            " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
-                            " and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0 and stride2.o >= 0"
-                            " and stride2.o % 8 == stride2.do % 8 else 1"
-                        ),
-                        "config.stages",
-                        "divides(tile.e, E)",
-                        (
-                            "(8 if gcd(16, E, stride2.do) < 8 and tile.e >= 512 and E > 0"
-                            " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
-                            " and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0 and stride2.o >= 0"
-                            " and stride2.o % 8 == stride2.do % 8 else 1)"
-                            " if (8 if gcd(16, E, stride2.do) < 8 and tile.e >= 512 and E > 0"
-                            " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
-                            " and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0 and stride2.o >= 0"
-                            " and stride2.o % 8 == stride2.do % 8 else 1) > 1 else 1"
-                            " if (8 if gcd(16, E, stride2.do) < 8 and tile.e >= 512 and E > 0"
-                            " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
-                            " and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0 and stride2.o >= 0"
-                            " and stride2.o % 8 == stride2.do % 8 else 1) > 1 else 0 if stride1.do == 1"
-                            " and stride1.o == 1 and E > 0 and E % 2 == 1 else gcd(16, E, stride2.do, stride2.o)"
-                            " if gcd(16, E, stride2.do, stride2.o) < 16 else 1"
-                        ),
-                        "'' if config.cache == 'default' else 'evict_first'",
-                    ),
-                ),
-                runtime.Launch(
-                    "latent_decode_backward_delta_split_flat_merge",
-                    programs="tiles(B * H, fit(B * H, min(4096 // next_power_of_2(split.e), config.merge)))",
-                    warps=(
-                        "fit(8, next_power_of_2(split.e) *"
-                        " fit(B * H, min(4096 // next_power_of_2(split.e), config.merge)) // 512)"
-                    ),
-                    pdl="config.overlap != 'none'",
-                    tensors=("delta", "partial_sum"),
-                    scalars=(),
-                    values=(
-                        "B",
-                        "H",
-                        "split.e",
-                        "dtype(call.int)",
-                        "fit(B * H, min(4096 // next_power_of_2(split.e), config.merge))",
-                        "divides(fit(B * H, min(4096 // next_power_of_2(split.e), config.merge)), B * H)",
-                        "next_power_of_2(split.e)",
-                        "config.overlap",
-                        "E",
-                    ),
-                ),
-            ),
-        ),
-        runtime.Variant(
-            name="row_flat",
-            digest="acaa3e49729e",
-            applies=(
-                "(stride3.do == stride2.do * H or B == 1) and (stride3.o == stride2.o * H or B == 1)"
-                " and (stride2.delta == stride1.delta * H or B == 1)"
-            ),
-            preferred="next_power_of_2(E) <= 16384 and not divides(fit(64, max(16, 2 * H - 1)), H)",
-            knobs=(
-                runtime.Knob(
-                    "tile.b_h",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(B * H, min(gpu.tile, max(512, B * H * E // (2 * gpu.sms))) // next_power_of_2(E))",
-                    alternatives=(
-                        (
-                            "fit(B * H, min(min(gpu.tile, max(512, B * H * E // (2 * gpu.sms))) // next_power_of_2(E),"
-                            " gpu.tile // 2 // next_power_of_2(E)))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "warps",
-                    (1, 2, 4, 8, 16, 32),
-                    "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))",
-                    alternatives=(
-                        "fit(32, launch.elements // 1024)",
-                        (
-                            "fit(32, launch.elements // 2048) if launch.elements >= 8192"
-                            " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "cache",
-                    ("default", "stream", "bypass"),
-                    "'stream' if 0.0 + float(B * H * 4) <= rate.l2_bytes else 'default'",
-                ),
-                runtime.Knob(
-                    "overlap",
-                    ("none", "late", "early", "prefetch"),
-                    (
-                        "('late' if cdiv(B * H, tile.b_h) * tile.b_h *"
-                        " cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
-                        " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
-                        " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
-                        " if next_power_of_2(E) >= 128 else next_power_of_2(E)) > 16384 * gpu.sms"
-                        " and cdiv(B * H, tile.b_h) * tile.b_h *"
-                        " cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
-                        " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
-                        " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
-                        " if next_power_of_2(E) >= 128 else next_power_of_2(E)) <= 32768 * gpu.sms else 'prefetch')"
-                        " if gpu.pdl else 'none'"
-                    ),
-                ),
-            ),
-            estimate=(
-                "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part0 + estimate.part0 + (0.0 + float(B * H * 4))) /"
-                " rate.memory, estimate.part17, estimate.part21,"
-                " (estimate.part22 * (estimate.part23 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part9)) * 1.0)) * fitted.nest_shuffle_latency +"
-                " estimate.part20 * max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part16)"
-                " + max(estimate.part22 * estimate.part23 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part24) + fitted.nest_not_overlapped *"
-                " (estimate.part17 + estimate.part21 + estimate.part24))"
-            ),
-            terms=(
-                ("launch.elements", "tile.b_h * next_power_of_2(E)"),
-                ("estimate.part0", "float(B * H * E * 2)"),
-                ("estimate.part1", "cdiv(tiles(B * H, tile.b_h), gpu.sms)"),
-                ("estimate.part2", "float(max(B * H, 1)) / float(cdiv(max(B * H, 1), tile.b_h))"),
-                ("estimate.part3", "1.0 * float(max(E, 1)) * estimate.part2 * 2.0"),
-                ("estimate.part4", "gcd(16, stride1.do, B * H)"),
-                (
-                    "estimate.part5",
-                    (
-                        "max(0 if stride1.do == 1 and stride1.o == 1 and E > 0 and E % 2 == 1"
-                        " else gcd(16, E, stride2.do, stride2.o) if gcd(16, E, stride2.do, stride2.o) < 16 else 1, 1)"
-                    ),
-                ),
-                (
-                    "estimate.part6",
-                    (
-                        "max(min(min(estimate.part5 if estimate.part4 < 16 else estimate.part4, 16, 8)"
-                        " if stride2.do == 1 else 1, tile.b_h),"
-                        " min(min(estimate.part5 if gcd(16, stride2.do, E) < 16 else gcd(16, stride2.do, E), 16, 8)"
-                        " if stride1.do == 1 else 1, next_power_of_2(E)))"
-                    ),
-                ),
-                (
-                    "estimate.part7",
-                    (
-                        "cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
-                        " if next_power_of_2(E) >= 128 else next_power_of_2(E)"
-                    ),
-                ),
-                (
-                    "estimate.part8",
-                    "max(min(estimate.part6, tile.b_h * next_power_of_2(E) // (config.warps * gpu.warp_size)), 1)",
-                ),
-                ("estimate.part9", "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(E), estimate.part8))"),
-                (
-                    "estimate.part10",
-                    (
-                        "cdiv(tile.b_h, min(tile.b_h, cdiv(config.warps * gpu.warp_size * estimate.part8,"
-                        " next_power_of_2(E))))"
-                    ),
-                ),
-                (
-                    "estimate.part11",
-                    "cdiv(cdiv(max(E, 1), estimate.part7) * estimate.part7, estimate.part9) * estimate.part10",
-                ),
-                ("estimate.part12", "gcd(16, stride1.o, B * H)"),
-                (
-                    "estimate.part13",
-                    (
-                        "max(min(min(estimate.part5 if estimate.part12 < 16 else estimate.part12, 16, 8)"
-                        " if stride2.o == 1 else 1, tile.b_h),"
-                        " min(min(estimate.part5 if gcd(16, stride2.o, E) < 16 else gcd(16, stride2.o, E), 16, 8)"
-                        " if stride1.o == 1 else 1, next_power_of_2(E)))"
-                    ),
-                ),
-                (
-                    "estimate.part14",
-                    (
-                        "16.0 + (0.0 + (0.5 if estimate.part6 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part11) + (0.5 if estimate.part13 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part11) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part11, estimate.part10))) + 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part15",
-                    "min(min(estimate.part14, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part16",
-                    (
-                        "(0.0 + 1.0 * (0.0 + estimate.part3 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part2 if stride2.do == 1 else 1.0),"
-                        " float(max(E, 1)) * (estimate.part2 if float(max(E, 1)) >= float(stride2.do) else 1.0)"
-                        " if stride1.do == 1 else 1.0) * 2.0)) * 1.0 / 1.0 + estimate.part3 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part2 if stride2.o == 1 else 1.0),"
-                        " float(max(E, 1)) * (estimate.part2 if float(max(E, 1)) >= float(stride2.o) else 1.0)"
-                        " if stride1.o == 1 else 1.0) * 2.0)) * 1.0 / 1.0 + 1.0 * estimate.part2 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part2 if stride1.delta == 1 else 1.0) *"
-                        " 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part14 - estimate.part15) * float(config.warps * gpu.warp_size) * 1.0)) /"
-                        " fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part17", "float(estimate.part1) * estimate.part16 / rate.clock"),
-                (
-                    "estimate.part18",
-                    (
-                        "min(min(1 if gcd(16, B * H) < 16 else gcd(16, B * H), 16, 4) if stride1.delta == 1"
-                        " else 1, tile.b_h)"
-                    ),
-                ),
-                ("estimate.part19", "min(gpu.warp_size, cdiv(next_power_of_2(E), estimate.part8))"),
-                (
-                    "estimate.part20",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part10 + estimate.part11 * 5) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part11, estimate.part6)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part11, estimate.part13)) +"
-                        " (0.0 if min(estimate.part13, cdiv(next_power_of_2(E) * tile.b_h, config.warps *"
-                        " gpu.warp_size)) == estimate.part8"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part11))) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part10, estimate.part18)) +"
-                        " (0.0 if min(estimate.part18, cdiv(tile.b_h, config.warps * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part10))) / 1.0) +"
-                        " (0.0 + float(estimate.part10) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part19)) +"
-                        " (fitted.nest_across_warps if estimate.part9 > estimate.part19 else 0.0)) * 1.0) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part21",
-                    "float(estimate.part1 * config.warps * gpu.warp_size) * estimate.part20 / rate.lanes / rate.clock",
-                ),
-                (
-                    "estimate.part22",
-                    (
-                        "max(float(estimate.part1) / max(min(min(min(rate.registers / estimate.part15, rate.threads) /"
-                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part3 + estimate.part3), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part23", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part24", "float(tiles(B * H, tile.b_h)) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.nest_warp_start", "4.06"),
-                ("fitted.nest_dram", "1.08"),
-                ("fitted.nest_memory_latency", "169.0"),
-                ("fitted.nest_shuffle_latency", "9.58"),
-                ("fitted.nest_instruction_latency", "2.87"),
-                ("fitted.nest_queueing", "126.0"),
-                ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.nest_scalar_registers", "1.6"),
-                ("fitted.nest_registers", "1.03"),
-                ("fitted.nest_load_run", "52.6"),
-                ("fitted.nest_store_run", "143.0"),
-                ("fitted.nest_spill_bytes", "5.32"),
-                ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_prologue", "40.1"),
-                ("fitted.nest_issue", "0.414"),
-                ("fitted.nest_access", "7.56"),
-                ("fitted.nest_conversion", "8.58"),
-                ("fitted.nest_converted", "1.04"),
-                ("fitted.nest_shuffle", "0.876"),
-                ("fitted.nest_across_warps", "25.9"),
-                ("fitted.nest_pipelined", "0.837"),
-                ("fitted.nest_dispatch", "1.96"),
-                ("invariance.batch", "B + P + S + W"),
-                ("invariance.is_requested", "False"),
-                ("invariance.columns", "H + D"),
-            ),
-            legal=(
-                "max(launch.elements, 1) <= 65536",
-                "config.warps * gpu.warp_size <= 1024",
-                "gpu.pdl or config.overlap == 'none'",
-            ),
-            sensible=(
-                "tile.b_h <= next_power_of_2(B * H)",
-                "min(64, next_power_of_2(B * H)) <= launch.elements",
-                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
-                "launch.elements <= 128 * config.warps * gpu.warp_size",
-            ),
-            launches=(
-                runtime.Launch(
-                    "latent_decode_backward_delta_row_flat",
-                    programs="tiles(B * H, tile.b_h)",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("do", "o", "delta"),
-                    scalars=(),
-                    values=(
-                        "B",
-                        "H",
-                        "dtype(call.int)",
-                        "tile.b_h",
-                        "next_power_of_2(E)",
-                        "E",
-                        (
-                            "divides(cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
-                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
-                            " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
-                            " if next_power_of_2(E) >= 128 else next_power_of_2(E)), E)"
-                        ),
-                        (
-                            "cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
-                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
-                            " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
-                            " if next_power_of_2(E) >= 128 else next_power_of_2(E)) -"
-                            " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
-                            " if next_power_of_2(E) >= 128 else next_power_of_2(E))"
-                        ),
-                        (
-                            "cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
-                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
-                            " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
-                            " if next_power_of_2(E) >= 128 else next_power_of_2(E))"
-                        ),
-                        "config.overlap",
-                        (
-                            "0 if stride1.do == 1 and stride1.o == 1 and E > 0 and E % 2 == 1"
-                            " else gcd(16, E, stride2.do, stride2.o) if gcd(16, E, stride2.do, stride2.o) < 16 else 1"
-                        ),
-                        "cdiv(next_power_of_2(E), 16)",
-                        "'' if config.cache == 'default' else 'evict_first'",
-                        "'evict_first' if config.cache == 'bypass' else ''",
-                    ),
-                ),
-            ),
-        ),
-        runtime.Variant(
-            name="looped_flat",
-            digest="1824a4bfedce",
-            applies=(
-                "(stride3.do == stride2.do * H or B == 1) and (stride3.o == stride2.o * H or B == 1)"
-                " and (stride2.delta == stride1.delta * H or B == 1)"
-            ),
-            preferred="E > 8192 and not divides(fit(64, max(16, 2 * H - 1)), H)",
-            knobs=(
-                runtime.Knob(
-                    "tile.e",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(E, 2 * gpu.tile)",
-                    alternatives=(
-                        "fit(E, 8192 if E > 8192 else 2 * gpu.tile)",
-                        (
-                            "fit(E, min(2 * gpu.tile, 64 if 8 * E >= 448 * cdiv(E, 64) else 32"
-                            " if 8 * E >= 224 * cdiv(E, 32) else 16)"
-                            " if 5 * E < 4 * fit(E, 2 * gpu.tile) * cdiv(E, fit(E, 2 * gpu.tile)) else 2 * gpu.tile)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.b_h",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(B * H, min(2 * gpu.tile // tile.e, B * H // (2 * gpu.sms)))",
-                    alternatives=(
-                        "fit(B * H, min(2 * gpu.tile // tile.e, gpu.tile // 2 // tile.e, B * H // (2 * gpu.sms)))",
-                    ),
-                ),
-                runtime.Knob(
-                    "warps",
-                    (1, 2, 4, 8, 16, 32),
-                    (
-                        "fit(32, launch.elements // 1024) if gpu.tile < launch.elements"
-                        " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
-                    ),
-                    alternatives=(
-                        "fit(32, launch.elements // 1024)",
-                    ),
-                ),
-                runtime.Knob(
-                    "stages",
-                    (1, 2, 3, 4),
-                    (
-                        "1 if (8 if gcd(16, E, stride2.do) < 8 and tile.e >= 512 and E > 0"
-                        " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
-                        " and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0 and stride2.o >= 0"
-                        " and stride2.o % 8 == stride2.do % 8 else 1) > 1 else 3 if launch.elements <= 4096 else 1"
-                    ),
-                ),
-                runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
-                runtime.Knob(
-                    "overlap",
-                    ("none", "late", "early", "prefetch"),
-                    (
-                        "('late' if (cdiv(B * H, tile.b_h) * tile.b_h * tile.e > 16384 * gpu.sms"
-                        " or cdiv(E + ((8 if gcd(16, E, stride2.do) < 8 and tile.e >= 512 and E > 0"
-                        " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
-                        " and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0 and stride2.o >= 0"
-                        " and stride2.o % 8 == stride2.do % 8 else 1) - 1), tile.e) > 2)"
-                        " and cdiv(B * H, tile.b_h) * tile.b_h * tile.e <= 32768 * gpu.sms else 'prefetch')"
-                        " if gpu.pdl else 'none'"
-                    ),
-                ),
-            ),
-            estimate=(
-                "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part0 + estimate.part0 + (0.0 + float(B * H * 4))) /"
-                " rate.memory, estimate.part19, estimate.part24,"
-                " (estimate.part25 * (estimate.part26 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part12)) * 1.0)) * fitted.nest_shuffle_latency +"
-                " estimate.part23 * max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part18)"
-                " + max(estimate.part25 * estimate.part26 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part27) + fitted.nest_not_overlapped *"
-                " (estimate.part19 + estimate.part24 + estimate.part27))"
-            ),
-            terms=(
-                ("launch.elements", "tile.b_h * tile.e"),
-                ("estimate.part0", "float(B * H * E * 2)"),
-                ("estimate.part1", "cdiv(tiles(B * H, tile.b_h), gpu.sms)"),
-                (
-                    "estimate.part2",
-                    (
-                        "8 if gcd(16, E, stride2.do) < 8 and tile.e >= 512 and E > 0"
-                        " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
-                        " and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0 and stride2.o >= 0"
-                        " and stride2.o % 8 == stride2.do % 8 else 1"
-                    ),
-                ),
-                ("estimate.part3", "cdiv(E + (estimate.part2 - 1), tile.e)"),
-                ("estimate.part4", "float(max(E, 1)) / float(cdiv(max(E, 1), tile.e))"),
-                ("estimate.part5", "float(max(B * H, 1)) / float(cdiv(max(B * H, 1), tile.b_h))"),
-                ("estimate.part6", "1.0 * estimate.part4 * estimate.part5 * 2.0"),
-                ("estimate.part7", "gcd(16, stride1.do, B * H)"),
-                (
-                    "estimate.part8",
-                    (
-                        "max(1 if estimate.part2 > 1 else 0 if stride1.do == 1 and stride1.o == 1 and E > 0"
-                        " and E % 2 == 1 else gcd(16, E, stride2.do, stride2.o)"
-                        " if gcd(16, E, stride2.do, stride2.o) < 16 else 1, 1)"
-                    ),
-                ),
-                (
-                    "estimate.part9",
-                    (
-                        "max(min(min(estimate.part8 if estimate.part7 < 16 else estimate.part7, 16, 8)"
-                        " if stride2.do == 1 else 1, tile.b_h),"
-                        " min(min(estimate.part8 if gcd(16, stride2.do, E) < 16 else gcd(16, stride2.do, E), 16, 8)"
-                        " if stride1.do == 1 else 1, tile.e), min(estimate.part2, 8))"
-                    ),
-                ),
-                ("estimate.part10", "max(min(estimate.part9, tile.b_h * tile.e // (config.warps * gpu.warp_size)), 1)"),
-                (
-                    "estimate.part11",
-                    "cdiv(tile.b_h, min(tile.b_h, cdiv(config.warps * gpu.warp_size * estimate.part10, tile.e)))",
-                ),
-                ("estimate.part12", "min(config.warps * gpu.warp_size, cdiv(tile.e, estimate.part10))"),
-                ("estimate.part13", "float(cdiv(tile.e, estimate.part12) * estimate.part11)"),
-                ("estimate.part14", "gcd(16, stride1.o, B * H)"),
-                (
-                    "estimate.part15",
-                    (
-                        "max(min(min(estimate.part8 if estimate.part14 < 16 else estimate.part14, 16, 8)"
-                        " if stride2.o == 1 else 1, tile.b_h),"
-                        " min(min(estimate.part8 if gcd(16, stride2.o, E) < 16 else gcd(16, stride2.o, E), 16, 8)"
-                        " if stride1.o == 1 else 1, tile.e), min(estimate.part2, 8))"
-                    ),
-                ),
-                (
-                    "estimate.part16",
-                    (
-                        "16.0 + (0.0 + fitted.nest_registers * float(estimate.part11)) +"
-                        " (0.0 + (0.5 if estimate.part9 > 1 else fitted.nest_scalar_registers) * estimate.part13 +"
-                        " (0.5 if estimate.part15 > 1 else fitted.nest_scalar_registers) * estimate.part13 +"
-                        " estimate.part13 + fitted.nest_registers * estimate.part13)"
-                    ),
-                ),
-                (
-                    "estimate.part17",
-                    "min(min(estimate.part16, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part18",
-                    (
-                        "(0.0 + float(estimate.part3) * (0.0 + estimate.part6 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part5 if stride2.do == 1 else 1.0),"
-                        " estimate.part4 * (estimate.part5 if estimate.part4 >= float(stride2.do) else 1.0)"
-                        " if stride1.do == 1 else 1.0) * 2.0)) * 1.0 / 1.0 + estimate.part6 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part5 if stride2.o == 1 else 1.0),"
-                        " estimate.part4 * (estimate.part5 if estimate.part4 >= float(stride2.o) else 1.0)"
-                        " if stride1.o == 1 else 1.0) * 2.0)) * 1.0 / 1.0) + 1.0 *"
-                        " (0.0 + 1.0 * estimate.part5 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part5 if stride1.delta == 1 else 1.0) *"
-                        " 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part16 - estimate.part17) * float(config.warps * gpu.warp_size) *"
-                        " float(max(estimate.part3, 1)))) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part19", "float(estimate.part1) * estimate.part18 / rate.clock"),
-                ("estimate.part20", "fitted.nest_peeled * estimate.part13 if estimate.part2 > 1 else 0.0"),
-                ("estimate.part21", "config.stages if estimate.part10 > 1 else 1"),
-                (
-                    "estimate.part22",
-                    (
-                        "min(min(1 if gcd(16, B * H) < 16 else gcd(16, B * H), 16, 4) if stride1.delta == 1"
-                        " else 1, tile.b_h)"
-                    ),
-                ),
-                (
-                    "estimate.part23",
-                    (
-                        "fitted.nest_prologue + (0.0 + float(estimate.part3) *"
-                        " (fitted.nest_issue * float(cdiv(tile.e, estimate.part12) * estimate.part11 * 5) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(cdiv(tile.e, estimate.part12) * estimate.part11,"
-                        " estimate.part9)) + estimate.part20) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(cdiv(tile.e, estimate.part12) * estimate.part11,"
-                        " estimate.part15)) + estimate.part20 +"
-                        " (0.0 if min(estimate.part15, cdiv(tile.e * tile.b_h, config.warps * gpu.warp_size)) =="
-                        " estimate.part10 else fitted.nest_conversion + fitted.nest_converted * estimate.part13)) /"
-                        " 1.0) + 0.0 + (fitted.nest_step / 1.0 +"
-                        " (fitted.nest_staged * 2.0 if estimate.part21 > 1 else 0.0))) + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part11) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part11, estimate.part22)) +"
-                        " (0.0 if min(estimate.part22, cdiv(tile.b_h, config.warps * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part11))) / 1.0) +"
-                        " (0.0 + float(estimate.part11) *"
-                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, cdiv(tile.e, estimate.part10)))) +"
-                        " (fitted.nest_across_warps if estimate.part12 >"
-                        " min(gpu.warp_size, cdiv(tile.e, estimate.part10)) else 0.0)) * 1.0) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part24",
-                    "float(estimate.part1 * config.warps * gpu.warp_size) * estimate.part23 / rate.lanes / rate.clock",
-                ),
-                (
-                    "estimate.part25",
-                    (
-                        "max(float(estimate.part1) / max(min(min(min(rate.registers / estimate.part17, rate.threads) /"
-                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(float(estimate.part21 - 1) * (0.0 + estimate.part6 + estimate.part6), 0.0), 1.0)),"
-                        " 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                (
-                    "estimate.part26",
-                    (
-                        "0.0 + float(estimate.part3) * (1.0 /"
-                        " (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part21 - 1)))) + 1.0 *"
-                        " (0.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"
-                    ),
-                ),
-                ("estimate.part27", "float(tiles(B * H, tile.b_h)) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.nest_warp_start", "4.06"),
-                ("fitted.nest_dram", "1.08"),
-                ("fitted.nest_memory_latency", "169.0"),
-                ("fitted.nest_shuffle_latency", "9.58"),
-                ("fitted.nest_instruction_latency", "2.87"),
-                ("fitted.nest_queueing", "126.0"),
-                ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.nest_registers", "1.03"),
-                ("fitted.nest_scalar_registers", "1.6"),
-                ("fitted.nest_load_run", "52.6"),
-                ("fitted.nest_store_run", "143.0"),
-                ("fitted.nest_spill_bytes", "5.32"),
-                ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_peeled", "6.42"),
-                ("fitted.nest_prologue", "40.1"),
-                ("fitted.nest_issue", "0.414"),
-                ("fitted.nest_access", "7.56"),
-                ("fitted.nest_conversion", "8.58"),
-                ("fitted.nest_converted", "1.04"),
-                ("fitted.nest_step", "24.6"),
-                ("fitted.nest_staged", "21.1"),
-                ("fitted.nest_shuffle", "0.876"),
-                ("fitted.nest_across_warps", "25.9"),
-                ("fitted.nest_pipelined", "0.837"),
-                ("fitted.nest_dispatch", "1.96"),
-                ("invariance.batch", "B + P + S + W"),
-                ("invariance.is_requested", "False"),
-                ("invariance.columns", "H + D"),
-            ),
-            legal=(
-                "max(launch.elements, 1) <= 65536",
-                "config.warps * gpu.warp_size <= 1024",
-                "gpu.pdl or config.overlap == 'none'",
-            ),
-            sensible=(
-                "tile.e <= next_power_of_2(E)",
-                "tile.b_h <= next_power_of_2(B * H)",
-                "min(64, next_power_of_2(E) * next_power_of_2(B * H)) <= launch.elements",
-                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
-                "launch.elements <= 128 * config.warps * gpu.warp_size",
-            ),
-            launches=(
-                runtime.Launch(
-                    "latent_decode_backward_delta_looped_flat",
-                    programs="tiles(B * H, tile.b_h)",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("do", "o", "delta"),
-                    scalars=(),
-                    values=(
-                        "B",
-                        "H",
-                        "dtype(call.int)",
-                        "tile.b_h",
-                        "config.overlap",
-                        "E",
-                        (
-                            "1 if (8 if gcd(16, E, stride2.do) < 8 and tile.e >= 512 and E > 0"
-                            " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
-                            " and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0 and stride2.o >= 0"
-                            " and stride2.o % 8 == stride2.do % 8 else 1) > 1 else 0 if stride1.do == 1"
-                            " and stride1.o == 1 and E > 0 and E % 2 == 1 else gcd(16, E, stride2.do, stride2.o)"
-                            " if gcd(16, E, stride2.do, stride2.o) < 16 else 1"
-                        ),
-                        "cdiv(tile.e, 16)",
-                        "tile.e",
-                        (
-                            "8 if gcd(16, E, stride2.do) < 8 and tile.e >= 512 and E > 0"
-                            " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
-                            " and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0 and stride2.o >= 0"
-                            " and stride2.o % 8 == stride2.do % 8 else 1"
-                        ),
-                        "config.stages",
-                        "divides(tile.e, E)",
-                        (
-                            "(8 if gcd(16, E, stride2.do) < 8 and tile.e >= 512 and E > 0"
-                            " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
-                            " and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0 and stride2.o >= 0"
-                            " and stride2.o % 8 == stride2.do % 8 else 1)"
-                            " if (8 if gcd(16, E, stride2.do) < 8 and tile.e >= 512 and E > 0"
-                            " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
-                            " and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0 and stride2.o >= 0"
-                            " and stride2.o % 8 == stride2.do % 8 else 1) > 1 else 1"
-                            " if (8 if gcd(16, E, stride2.do) < 8 and tile.e >= 512 and E > 0"
-                            " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
-                            " and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0 and stride2.o >= 0"
-                            " and stride2.o % 8 == stride2.do % 8 else 1) > 1 else 0 if stride1.do == 1"
-                            " and stride1.o == 1 and E > 0 and E % 2 == 1 else gcd(16, E, stride2.do, stride2.o)"
-                            " if gcd(16, E, stride2.do, stride2.o) < 16 else 1"
-                        ),
-                        "'' if config.cache == 'default' else 'evict_first'",
-                        "'evict_first' if config.cache == 'bypass' else ''",
-                    ),
-                ),
-            ),
-        ),
-        runtime.Variant(
-            name="split",
-            digest="943cdce5ca5c",
-            preferred=(
-                "B * H < 4 * gpu.sms and E > 8192 and not"
-                " ((stride3.do == stride2.do * H or B == 1) and (stride3.o == stride2.o * H or B == 1)"
-                " and (stride2.delta == stride1.delta * H or B == 1) and not divides(fit(64, max(16, 2 * H - 1)), H))"
-            ),
-            knobs=(
-                runtime.Knob(
-                    "tile.e",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(E, 2 * gpu.tile)",
-                    alternatives=(
-                        "fit(E, 8192 if E > 8192 else 2 * gpu.tile)",
-                        (
-                            "fit(E, min(2 * gpu.tile, 64 if 8 * E >= 448 * cdiv(E, 64) else 32"
-                            " if 8 * E >= 224 * cdiv(E, 32) else 16)"
-                            " if 5 * E < 4 * fit(E, 2 * gpu.tile) * cdiv(E, fit(E, 2 * gpu.tile)) else 2 * gpu.tile)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.h",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(H, 2 * gpu.tile // tile.e)",
-                    alternatives=(
-                        "fit(H, min(2 * gpu.tile // tile.e, gpu.tile // 2 // tile.e))",
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.b",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(B, min(2 * gpu.tile // (tile.h * tile.e), B * cdiv(H, tile.h) // (2 * gpu.sms)))",
-                    alternatives=(
-                        (
-                            "fit(B, min(2 * gpu.tile // (tile.h * tile.e), gpu.tile // 2 // (tile.h * tile.e), B *"
-                            " cdiv(H, tile.h) // (2 * gpu.sms)))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "split.e",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
-                    "fit(cdiv(E, tile.e), max(4 * gpu.sms // max(cdiv(B, tile.b) * cdiv(H, tile.h), 1), 1))",
-                    alternatives=(
-                        "fit(cdiv(E, tile.e), 4 * max(4 * gpu.sms // max(cdiv(B, tile.b) * cdiv(H, tile.h), 1), 1))",
-                    ),
-                ),
-                runtime.Knob("merge", (8, 16, 32, 64, 128, 256), "32"),
-                runtime.Knob(
-                    "warps",
-                    (1, 2, 4, 8, 16, 32),
-                    (
-                        "fit(32, launch.elements // 1024) if gpu.tile < launch.elements"
-                        " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
-                    ),
-                    alternatives=(
-                        "fit(32, launch.elements // 1024)",
-                    ),
-                ),
-                runtime.Knob(
-                    "stages",
-                    (1, 2, 3, 4),
-                    (
-                        "1 if (8 if gcd(16, E, stride3.do, stride2.do) < 8 and tile.e >= 512 and E > 0"
-                        " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
-                        " and stride3.do >= 0 and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0"
-                        " and stride3.o >= 0 and stride3.o % 8 == stride3.do % 8 and stride2.o >= 0"
-                        " and stride2.o % 8 == stride2.do % 8 else 1) > 1 else 3 if launch.elements <= 4096 else 1"
-                    ),
-                ),
-                runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
-                runtime.Knob(
-                    "overlap",
-                    ("none", "within", "late", "early", "prefetch"),
-                    (
-                        "('late' if (cdiv(B, tile.b) * cdiv(H, tile.h) * split.e * tile.b * tile.h * tile.e > 16384 *"
-                        " gpu.sms or cdiv(cdiv(E + ((8 if gcd(16, E, stride3.do, stride2.do) < 8 and tile.e >= 512"
-                        " and E > 0 and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
-                        " and stride3.do >= 0 and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0"
-                        " and stride3.o >= 0 and stride3.o % 8 == stride3.do % 8 and stride2.o >= 0"
-                        " and stride2.o % 8 == stride2.do % 8 else 1) - 1), tile.e), split.e) > 2)"
-                        " and cdiv(B, tile.b) * cdiv(H, tile.h) * split.e * tile.b * tile.h * tile.e <= 32768 *"
-                        " gpu.sms else 'prefetch') if gpu.pdl else 'none'"
-                    ),
-                ),
-            ),
-            estimate=(
-                "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part0 + estimate.part0 +"
-                " (0.0 + estimate.part1 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes *"
-                " (fitted.nest_l2_bypassed if config.cache == 'bypass' else 1.0) / max(estimate.part1, 1.0), 0.0))) /"
-                " rate.memory, estimate.part21, estimate.part28,"
-                " (estimate.part29 * (estimate.part31 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part15)) * 1.0)) * fitted.nest_shuffle_latency +"
-                " estimate.part27 * max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part20)"
-                " + max(estimate.part29 * estimate.part31 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part32) + fitted.nest_not_overlapped *"
-                " (estimate.part21 + estimate.part28 + estimate.part32)) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * estimate.part36) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part37 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part37, 1.0), 0.0) +"
-                " (0.0 + float(B * H * 4))) / rate.memory, estimate.part51, estimate.part55,"
-                " (estimate.part56 * (estimate.part57 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part46)) * 1.0)) * fitted.nest_shuffle_latency +"
-                " estimate.part54 * max(estimate.part36 / 4.0, fitted.nest_instruction_latency) + estimate.part50) +"
-                " max(estimate.part56 * estimate.part57 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part58) + fitted.nest_not_overlapped *"
-                " (estimate.part51 + estimate.part55 + estimate.part58))"
-            ),
-            terms=(
-                ("stride3.partial_sum", "B * H if split.e > 1 else 0"),
-                ("stride2.partial_sum", "H if B > 1 else 0"),
-                ("stride1.partial_sum", "1 if H > 1 else 0"),
-                ("launch.elements", "tile.b * tile.h * tile.e"),
-                ("estimate.part0", "float(B * H * E * 2)"),
-                ("estimate.part1", "float(split.e * B * H * 4)"),
-                ("estimate.part2", "tiles(B, tile.b) * tiles(H, tile.h) * tiles(split.e, 1)"),
-                (
-                    "estimate.part3",
-                    (
-                        "8 if gcd(16, E, stride3.do, stride2.do) < 8 and tile.e >= 512 and E > 0"
-                        " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
-                        " and stride3.do >= 0 and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0"
-                        " and stride3.o >= 0 and stride3.o % 8 == stride3.do % 8 and stride2.o >= 0"
-                        " and stride2.o % 8 == stride2.do % 8 else 1"
-                    ),
-                ),
-                ("estimate.part4", "cdiv(cdiv(E + (estimate.part3 - 1), tile.e), split.e)"),
-                ("estimate.part5", "float(max(E, 1)) / float(cdiv(max(E, 1), tile.e))"),
-                ("estimate.part6", "float(max(H, 1)) / float(cdiv(max(H, 1), tile.h))"),
-                ("estimate.part7", "float(max(B, 1)) / float(cdiv(max(B, 1), tile.b))"),
-                ("estimate.part8", "1.0 * estimate.part5 * estimate.part6 * estimate.part7 * 2.0"),
-                ("estimate.part9", "gcd(16, E, stride3.do, stride2.do, stride3.o, stride2.o)"),
-                (
-                    "estimate.part10",
-                    (
-                        "max(1 if estimate.part3 > 1 else 0 if stride1.do == 1 and stride1.o == 1 and E > 0"
-                        " and E % 2 == 1 else estimate.part9 if estimate.part9 < 16 else 1, 1)"
-                    ),
-                ),
-                (
-                    "estimate.part11",
-                    (
-                        "max(min(min(estimate.part10 if gcd(16, stride2.do, stride1.do, B) < 16"
-                        " else gcd(16, stride2.do, stride1.do, B), 16, 8) if stride3.do == 1 else 1, tile.b),"
-                        " min(min(estimate.part10 if gcd(16, stride3.do, stride1.do, H) < 16"
-                        " else gcd(16, stride3.do, stride1.do, H), 16, 8) if stride2.do == 1 else 1, tile.h),"
-                        " min(min(estimate.part10 if gcd(16, stride3.do, stride2.do, E) < 16"
-                        " else gcd(16, stride3.do, stride2.do, E), 16, 8) if stride1.do == 1 else 1, tile.e),"
-                        " min(estimate.part3, 8))"
-                    ),
-                ),
-                (
-                    "estimate.part12",
-                    "max(min(estimate.part11, tile.b * tile.h * tile.e // (config.warps * gpu.warp_size)), 1)",
-                ),
-                (
-                    "estimate.part13",
-                    "cdiv(tile.h, min(tile.h, cdiv(config.warps * gpu.warp_size * estimate.part12, tile.e)))",
-                ),
-                (
-                    "estimate.part14",
-                    "cdiv(tile.b, min(tile.b, cdiv(config.warps * gpu.warp_size * estimate.part12, tile.h * tile.e)))",
-                ),
-                ("estimate.part15", "min(config.warps * gpu.warp_size, cdiv(tile.e, estimate.part12))"),
-                ("estimate.part16", "cdiv(tile.e, estimate.part15) * estimate.part13 * estimate.part14"),
-                (
-                    "estimate.part17",
-                    (
-                        "max(min(min(estimate.part10 if gcd(16, stride2.o, stride1.o, B) < 16"
-                        " else gcd(16, stride2.o, stride1.o, B), 16, 8) if stride3.o == 1 else 1, tile.b),"
-                        " min(min(estimate.part10 if gcd(16, stride3.o, stride1.o, H) < 16"
-                        " else gcd(16, stride3.o, stride1.o, H), 16, 8) if stride2.o == 1 else 1, tile.h),"
-                        " min(min(estimate.part10 if gcd(16, stride3.o, stride2.o, E) < 16"
-                        " else gcd(16, stride3.o, stride2.o, E), 16, 8) if stride1.o == 1 else 1, tile.e),"
-                        " min(estimate.part3, 8))"
-                    ),
-                ),
-                (
-                    "estimate.part18",
-                    (
-                        "16.0 + (0.0 + fitted.nest_registers * float(estimate.part13 * estimate.part14)) +"
-                        " (0.0 + (0.5 if estimate.part11 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part16) + (0.5 if estimate.part17 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part16) + float(estimate.part16) + fitted.nest_registers *"
-                        " float(estimate.part16))"
-                    ),
-                ),
-                (
-                    "estimate.part19",
-                    "min(min(estimate.part18, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part20",
-                    (
-                        "(0.0 + float(estimate.part4) * (0.0 + estimate.part8 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part7 if stride3.do == 1 else 1.0),"
-                        " estimate.part6 * (estimate.part7 if estimate.part6 >= float(stride3.do) else 1.0)"
-                        " if stride2.do == 1 else 1.0), estimate.part5 *"
-                        " (estimate.part6 if estimate.part5 >= float(stride2.do) else 1.0) if stride1.do == 1"
-                        " else 1.0) * 2.0)) * 1.0 / 1.0 + estimate.part8 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part7 if stride3.o == 1 else 1.0),"
-                        " estimate.part6 * (estimate.part7 if estimate.part6 >= float(stride3.o) else 1.0)"
-                        " if stride2.o == 1 else 1.0), estimate.part5 *"
-                        " (estimate.part6 if estimate.part5 >= float(stride2.o) else 1.0) if stride1.o == 1 else 1.0)"
-                        " * 2.0)) * 1.0 / 1.0) + 1.0 * (0.0 + 1.0 * estimate.part6 * estimate.part7 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part7 if stride2.partial_sum == 1"
-                        " else 1.0), estimate.part6 * (estimate.part7"
-                        " if estimate.part6 >= float(stride2.partial_sum) else 1.0) if stride1.partial_sum == 1"
-                        " else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part18 - estimate.part19) * float(config.warps * gpu.warp_size) *"
-                        " float(max(estimate.part4, 1)))) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part21", "float(cdiv(estimate.part2, gpu.sms)) * estimate.part20 / rate.clock"),
-                ("estimate.part22", "fitted.nest_peeled * float(estimate.part16) if estimate.part3 > 1 else 0.0"),
-                ("estimate.part23", "config.stages if estimate.part12 > 1 else 1"),
-                (
-                    "estimate.part24",
-                    (
-                        "min(1 if gcd(16, stride3.partial_sum, stride1.partial_sum, B) < 16"
-                        " else gcd(16, stride3.partial_sum, stride1.partial_sum, B), 16, 4)"
-                        " if stride2.partial_sum == 1 else 1"
-                    ),
-                ),
-                (
-                    "estimate.part25",
-                    (
-                        "min(1 if gcd(16, stride3.partial_sum, stride2.partial_sum, H) < 16"
-                        " else gcd(16, stride3.partial_sum, stride2.partial_sum, H), 16, 4)"
-                        " if stride1.partial_sum == 1 else 1"
-                    ),
-                ),
-                ("estimate.part26", "max(min(estimate.part24, tile.b), min(estimate.part25, tile.h))"),
-                (
-                    "estimate.part27",
-                    (
-                        "fitted.nest_prologue + (0.0 + float(estimate.part4) *"
-                        " (fitted.nest_issue * float(estimate.part16 * 5) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part16, estimate.part11)) +"
-                        " estimate.part22) / 1.0 + (fitted.nest_access * float(cdiv(estimate.part16, estimate.part17))"
-                        " + estimate.part22 + (0.0 if min(estimate.part17,"
-                        " cdiv(tile.e * tile.h * tile.b, config.warps * gpu.warp_size)) == estimate.part12"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part16))) / 1.0) + 0.0"
-                        " + (fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part23 > 1 else 0.0))) +"
-                        " 1.0 * (fitted.nest_issue * 0.0 +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part13 * estimate.part14, estimate.part26))"
-                        " + (0.0 if min(estimate.part26, cdiv(tile.h * tile.b, config.warps * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part13 * estimate.part14))) / 1.0) +"
-                        " (0.0 + float(estimate.part13 * estimate.part14) *"
-                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, cdiv(tile.e, estimate.part12)))) +"
-                        " (fitted.nest_across_warps if estimate.part15 >"
-                        " min(gpu.warp_size, cdiv(tile.e, estimate.part12)) else 0.0)) * 1.0) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part28",
-                    (
-                        "float(cdiv(estimate.part2, gpu.sms) * config.warps * gpu.warp_size) * estimate.part27 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part29",
-                    (
-                        "max(float(cdiv(estimate.part2, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part19, rate.threads) /"
-                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(float(estimate.part23 - 1) * (0.0 + estimate.part8 + estimate.part8), 0.0), 1.0)),"
-                        " 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part30", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
-                (
-                    "estimate.part31",
-                    (
-                        "0.0 + float(estimate.part4) * (1.0 /"
-                        " (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part23 - 1)))) + 1.0 *"
-                        " (0.0 / estimate.part30)"
-                    ),
-                ),
-                ("estimate.part32", "float(estimate.part2) * fitted.nest_dispatch / rate.clock"),
-                ("estimate.part33", "fit(H, min(4096 // next_power_of_2(split.e), config.merge))"),
-                ("estimate.part34", "fit(B, 4096 // (next_power_of_2(split.e) * estimate.part33))"),
-                ("estimate.part35", "next_power_of_2(split.e) * estimate.part34 * estimate.part33"),
-                ("estimate.part36", "float(fit(8, estimate.part35 // 512))"),
-                ("estimate.part37", "float(min(B * H * split.e, split.e * B * H) * 4)"),
-                ("estimate.part38", "tiles(B, estimate.part34) * tiles(H, estimate.part33)"),
-                ("estimate.part39", "float(max(H, 1)) / float(cdiv(max(H, 1), estimate.part33))"),
-                ("estimate.part40", "float(max(B, 1)) / float(cdiv(max(B, 1), estimate.part34))"),
-                ("estimate.part41", "1.0 * estimate.part39 * estimate.part40 * float(max(split.e, 1)) * 4.0"),
-                (
-                    "estimate.part42",
-                    (
-                        "max(min(min(1 if gcd(16, stride2.partial_sum, stride1.partial_sum, split.e) < 16"
-                        " else gcd(16, stride2.partial_sum, stride1.partial_sum, split.e), 16, 4)"
-                        " if stride3.partial_sum == 1 else 1, next_power_of_2(split.e)),"
-                        " min(estimate.part24, estimate.part34), min(estimate.part25, estimate.part33))"
-                    ),
-                ),
-                ("estimate.part43", "fit(8, estimate.part35 // 512) * gpu.warp_size"),
-                ("estimate.part44", "max(min(estimate.part42, estimate.part35 // estimate.part43), 1)"),
-                (
-                    "estimate.part45",
-                    (
-                        "cdiv(estimate.part33, min(estimate.part43, cdiv(estimate.part33, estimate.part44))) *"
-                        " cdiv(estimate.part34, min(estimate.part34,"
-                        " cdiv(estimate.part43 * estimate.part44, estimate.part33)))"
-                    ),
-                ),
-                (
-                    "estimate.part46",
-                    (
-                        "min(next_power_of_2(split.e), cdiv(estimate.part43 * estimate.part44, estimate.part34 *"
-                        " estimate.part33))"
-                    ),
-                ),
-                ("estimate.part47", "estimate.part45 * cdiv(next_power_of_2(split.e), estimate.part46)"),
-                (
-                    "estimate.part48",
-                    (
-                        "16.0 + (0.0 + (1.0 if estimate.part42 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part47) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part47, estimate.part45))) + 1.0"
-                    ),
-                ),
-                ("estimate.part49", "min(min(estimate.part48, 255.0), rate.registers / float(estimate.part43))"),
-                (
-                    "estimate.part50",
-                    (
-                        "(0.0 + 1.0 * (0.0 + estimate.part41 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, float(max(split.e, 1))"
-                        " if stride3.partial_sum == 1 else 1.0), estimate.part40 *"
-                        " (float(max(split.e, 1)) if estimate.part40 >= float(stride3.partial_sum) else 1.0)"
-                        " if stride2.partial_sum == 1 else 1.0), estimate.part39 *"
-                        " (estimate.part40 if estimate.part39 >= float(stride2.partial_sum) else 1.0)"
-                        " if stride1.partial_sum == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + 1.0 * estimate.part39 *"
-                        " estimate.part40 * 4.0 * (1.0 + fitted.nest_store_run /"
-                        " (max(max(1.0, estimate.part40 if stride2.delta == 1 else 1.0), estimate.part39 *"
-                        " (estimate.part40 if estimate.part39 >= float(stride2.delta) else 1.0)"
-                        " if stride1.delta == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part48 - estimate.part49) * float(estimate.part43) * 1.0)) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part51", "float(cdiv(estimate.part38, gpu.sms)) * estimate.part50 / rate.clock"),
-                (
-                    "estimate.part52",
-                    (
-                        "max(min(min(1 if gcd(16, stride1.delta, B) < 16 else gcd(16, stride1.delta, B), 16, 4)"
-                        " if stride2.delta == 1 else 1, estimate.part34),"
-                        " min(min(1 if gcd(16, stride2.delta, H) < 16 else gcd(16, stride2.delta, H), 16, 4)"
-                        " if stride1.delta == 1 else 1, estimate.part33))"
-                    ),
-                ),
-                (
-                    "estimate.part53",
-                    (
-                        "min(next_power_of_2(split.e), cdiv(gpu.warp_size * estimate.part44, estimate.part34 *"
-                        " estimate.part33))"
-                    ),
-                ),
-                (
-                    "estimate.part54",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part45 + estimate.part47 * 3) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part47, estimate.part42)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part45, estimate.part52)) +"
-                        " (0.0 if min(estimate.part52, cdiv(estimate.part33 * estimate.part34, estimate.part43)) =="
-                        " estimate.part44 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part45))) / 1.0) +"
-                        " (0.0 + float(estimate.part45) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part53)) +"
-                        " (fitted.nest_across_warps if estimate.part46 > estimate.part53 else 0.0)) * 1.0) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part55",
-                    (
-                        "float(cdiv(estimate.part38, gpu.sms) * estimate.part43) * estimate.part54 / rate.lanes /"
-                        " rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part56",
-                    (
-                        "max(float(cdiv(estimate.part38, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part49, rate.threads) / float(estimate.part43),"
-                        " float(gpu.shared_bytes) / max(0.0 * (0.0 + estimate.part41), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part57", "0.0 + 1.0 * (1.0 / estimate.part30)"),
-                ("estimate.part58", "float(estimate.part38) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.nest_warp_start", "4.06"),
-                ("fitted.nest_dram", "1.08"),
-                ("fitted.nest_l2_share", "0.305"),
-                ("fitted.nest_l2_bypassed", "1.85"),
-                ("fitted.nest_memory_latency", "169.0"),
-                ("fitted.nest_shuffle_latency", "9.58"),
-                ("fitted.nest_instruction_latency", "2.87"),
-                ("fitted.nest_queueing", "126.0"),
-                ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.nest_registers", "1.03"),
-                ("fitted.nest_scalar_registers", "1.6"),
-                ("fitted.nest_load_run", "52.6"),
-                ("fitted.nest_store_run", "143.0"),
-                ("fitted.nest_spill_bytes", "5.32"),
-                ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_peeled", "6.42"),
-                ("fitted.nest_prologue", "40.1"),
-                ("fitted.nest_issue", "0.414"),
-                ("fitted.nest_access", "7.56"),
-                ("fitted.nest_conversion", "8.58"),
-                ("fitted.nest_converted", "1.04"),
-                ("fitted.nest_step", "24.6"),
-                ("fitted.nest_staged", "21.1"),
-                ("fitted.nest_shuffle", "0.876"),
-                ("fitted.nest_across_warps", "25.9"),
-                ("fitted.nest_pipelined", "0.837"),
-                ("fitted.nest_dispatch", "1.96"),
-                ("invariance.batch", "B + P + S + W"),
-                ("invariance.is_requested", "False"),
-                ("invariance.columns", "H + D"),
-            ),
-            legal=(
-                "max(launch.elements, next_power_of_2(split.e)) <= 65536",
-                "config.warps * gpu.warp_size <= 1024",
-                "gpu.pdl or config.overlap == 'none'",
-            ),
-            sensible=(
-                "tile.e <= next_power_of_2(E)",
-                "tile.h <= next_power_of_2(H)",
-                "tile.b <= next_power_of_2(B)",
-                "min(64, next_power_of_2(E) * next_power_of_2(H) * next_power_of_2(B)) <= launch.elements",
-                "split.e <= next_power_of_2(cdiv(E, tile.e))",
-                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
-                "launch.elements <= 128 * config.warps * gpu.warp_size",
-            ),
-            scratch=(
-                runtime.Tensor("partial_sum", "f32", ("split.e", "B", "H"), role="scratch"),
-            ),
-            launches=(
-                runtime.Launch(
-                    "latent_decode_backward_delta_split_partials",
-                    programs="tiles(B, tile.b) * tiles(H, tile.h) * tiles(split.e, 1)",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("do", "o", "partial_sum"),
-                    scalars=(),
-                    values=(
-                        "tiles(split.e, 1)",
-                        "tiles(H, tile.h)",
-                        "B",
-                        "H",
-                        "split.e",
-                        "dtype(call.int)",
-                        "tile.b",
-                        "tile.h",
-                        "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
-                        (
-                            "1 if (8 if gcd(16, E, stride3.do, stride2.do) < 8 and tile.e >= 512 and E > 0"
-                            " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
-                            " and stride3.do >= 0 and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0"
-                            " and stride3.o >= 0 and stride3.o % 8 == stride3.do % 8 and stride2.o >= 0"
-                            " and stride2.o % 8 == stride2.do % 8 else 1) > 1 else 0 if stride1.do == 1"
-                            " and stride1.o == 1 and E > 0 and E % 2 == 1"
-                            " else gcd(16, E, stride3.do, stride2.do, stride3.o, stride2.o)"
-                            " if gcd(16, E, stride3.do, stride2.do, stride3.o, stride2.o) < 16 else 1"
-                        ),
-                        "tile.e",
-                        "cdiv(tile.e, 16)",
-                        "E",
-                        (
-                            "tiles(E + ((8 if gcd(16, E, stride3.do, stride2.do) < 8 and tile.e >= 512 and E > 0"
-                            " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
-                            " and stride3.do >= 0 and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0"
-                            " and stride3.o >= 0 and stride3.o % 8 == stride3.do % 8 and stride2.o >= 0"
-                            " and stride2.o % 8 == stride2.do % 8 else 1) - 1), tile.e) == split.e"
-                        ),
-                        (
-                            "8 if gcd(16, E, stride3.do, stride2.do) < 8 and tile.e >= 512 and E > 0"
-                            " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
-                            " and stride3.do >= 0 and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0"
-                            " and stride3.o >= 0 and stride3.o % 8 == stride3.do % 8 and stride2.o >= 0"
-                            " and stride2.o % 8 == stride2.do % 8 else 1"
-                        ),
-                        "config.stages",
-                        "divides(tile.e, E)",
-                        (
-                            "(8 if gcd(16, E, stride3.do, stride2.do) < 8 and tile.e >= 512 and E > 0"
-                            " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
-                            " and stride3.do >= 0 and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0"
-                            " and stride3.o >= 0 and stride3.o % 8 == stride3.do % 8 and stride2.o >= 0"
-                            " and stride2.o % 8 == stride2.do % 8 else 1)"
-                            " if (8 if gcd(16, E, stride3.do, stride2.do) < 8 and tile.e >= 512 and E > 0"
-                            " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
-                            " and stride3.do >= 0 and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0"
-                            " and stride3.o >= 0 and stride3.o % 8 == stride3.do % 8 and stride2.o >= 0"
-                            " and stride2.o % 8 == stride2.do % 8 else 1) > 1 else 1"
-                            " if (8 if gcd(16, E, stride3.do, stride2.do) < 8 and tile.e >= 512 and E > 0"
-                            " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
-                            " and stride3.do >= 0 and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0"
-                            " and stride3.o >= 0 and stride3.o % 8 == stride3.do % 8 and stride2.o >= 0"
-                            " and stride2.o % 8 == stride2.do % 8 else 1) > 1 else 0 if stride1.do == 1"
-                            " and stride1.o == 1 and E > 0 and E % 2 == 1"
-                            " else gcd(16, E, stride3.do, stride2.do, stride3.o, stride2.o)"
-                            " if gcd(16, E, stride3.do, stride2.do, stride3.o, stride2.o) < 16 else 1"
-                        ),
-                        "'' if config.cache == 'default' else 'evict_first'",
-                    ),
-                ),
-                runtime.Launch(
-                    "latent_decode_backward_delta_split_merge",
-                    programs=(
-                        "tiles(B, fit(B, 4096 // (next_power_of_2(split.e) *"
-                        " fit(H, min(4096 // next_power_of_2(split.e), config.merge))))) *"
-                        " tiles(H, fit(H, min(4096 // next_power_of_2(split.e), config.merge)))"
-                    ),
-                    warps=(
-                        "fit(8, next_power_of_2(split.e) *"
-                        " fit(B, 4096 // (next_power_of_2(split.e) *"
-                        " fit(H, min(4096 // next_power_of_2(split.e), config.merge)))) *"
-                        " fit(H, min(4096 // next_power_of_2(split.e), config.merge)) // 512)"
-                    ),
-                    pdl="config.overlap != 'none'",
-                    tensors=("delta", "partial_sum"),
-                    scalars=(),
-                    values=(
-                        "tiles(H, fit(H, min(4096 // next_power_of_2(split.e), config.merge)))",
-                        "B",
-                        "H",
-                        "split.e",
-                        "dtype(call.int)",
-                        (
-                            "fit(B, 4096 // (next_power_of_2(split.e) *"
-                            " fit(H, min(4096 // next_power_of_2(split.e), config.merge))))"
-                        ),
-                        "fit(H, min(4096 // next_power_of_2(split.e), config.merge))",
-                        "divides(fit(H, min(4096 // next_power_of_2(split.e), config.merge)), H)",
-                        "next_power_of_2(split.e)",
-                        "config.overlap",
-                        "E",
-                    ),
-                ),
-            ),
-        ),
-        runtime.Variant(
-            name="row",
-            digest="ae6b3450e65e",
-            preferred=(
-                "next_power_of_2(E) <= 16384 and not"
-                " ((stride3.do == stride2.do * H or B == 1) and (stride3.o == stride2.o * H or B == 1)"
-                " and (stride2.delta == stride1.delta * H or B == 1) and not divides(fit(64, max(16, 2 * H - 1)), H))"
-            ),
-            knobs=(
-                runtime.Knob(
-                    "tile.h",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(H, min(gpu.tile, max(512, B * H * E // (2 * gpu.sms))) // next_power_of_2(E))",
-                    alternatives=(
-                        (
-                            "fit(H, min(min(gpu.tile, max(512, B * H * E // (2 * gpu.sms))) // next_power_of_2(E),"
-                            " gpu.tile // 2 // next_power_of_2(E)))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.b",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(B, min(gpu.tile, max(512, B * H * E // (2 * gpu.sms))) // (tile.h * next_power_of_2(E)))",
-                    alternatives=(
-                        (
-                            "fit(B, min(min(gpu.tile, max(512, B * H * E // (2 * gpu.sms))) //"
-                            " (tile.h * next_power_of_2(E)), gpu.tile // 2 // (tile.h * next_power_of_2(E))))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "warps",
-                    (1, 2, 4, 8, 16, 32),
-                    "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))",
-                    alternatives=(
-                        "fit(32, launch.elements // 1024)",
-                        (
-                            "fit(32, launch.elements // 2048) if launch.elements >= 8192"
-                            " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "cache",
-                    ("default", "stream", "bypass"),
-                    "'stream' if 0.0 + float(B * H * 4) <= rate.l2_bytes else 'default'",
-                ),
-                runtime.Knob(
-                    "overlap",
-                    ("none", "late", "early", "prefetch"),
-                    (
-                        "('late' if cdiv(B, tile.b) * cdiv(H, tile.h) * tile.b * tile.h *"
-                        " cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
-                        " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
-                        " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
-                        " if next_power_of_2(E) >= 128 else next_power_of_2(E)) > 16384 * gpu.sms"
-                        " and cdiv(B, tile.b) * cdiv(H, tile.h) * tile.b * tile.h *"
-                        " cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
-                        " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
-                        " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
-                        " if next_power_of_2(E) >= 128 else next_power_of_2(E)) <= 32768 * gpu.sms else 'prefetch')"
-                        " if gpu.pdl else 'none'"
-                    ),
-                ),
-            ),
-            estimate=(
-                "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part0 + estimate.part0 + (0.0 + float(B * H * 4))) /"
-                " rate.memory, estimate.part18, estimate.part22,"
-                " (estimate.part23 * (estimate.part24 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part10)) * 1.0)) * fitted.nest_shuffle_latency +"
-                " estimate.part21 * max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part17)"
-                " + max(estimate.part23 * estimate.part24 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part25) + fitted.nest_not_overlapped *"
-                " (estimate.part18 + estimate.part22 + estimate.part25))"
-            ),
-            terms=(
-                ("launch.elements", "tile.b * tile.h * next_power_of_2(E)"),
-                ("estimate.part0", "float(B * H * E * 2)"),
-                ("estimate.part1", "tiles(B, tile.b) * tiles(H, tile.h)"),
-                ("estimate.part2", "float(max(H, 1)) / float(cdiv(max(H, 1), tile.h))"),
-                ("estimate.part3", "float(max(B, 1)) / float(cdiv(max(B, 1), tile.b))"),
-                ("estimate.part4", "1.0 * float(max(E, 1)) * estimate.part2 * estimate.part3 * 2.0"),
-                ("estimate.part5", "gcd(16, E, stride3.do, stride2.do, stride3.o, stride2.o)"),
-                (
-                    "estimate.part6",
-                    (
-                        "max(0 if stride1.do == 1 and stride1.o == 1 and E > 0 and E % 2 == 1 else estimate.part5"
-                        " if estimate.part5 < 16 else 1, 1)"
-                    ),
-                ),
-                (
-                    "estimate.part7",
-                    (
-                        "max(min(min(estimate.part6 if gcd(16, stride2.do, stride1.do, B) < 16"
-                        " else gcd(16, stride2.do, stride1.do, B), 16, 8) if stride3.do == 1 else 1, tile.b),"
-                        " min(min(estimate.part6 if gcd(16, stride3.do, stride1.do, H) < 16"
-                        " else gcd(16, stride3.do, stride1.do, H), 16, 8) if stride2.do == 1 else 1, tile.h),"
-                        " min(min(estimate.part6 if gcd(16, stride3.do, stride2.do, E) < 16"
-                        " else gcd(16, stride3.do, stride2.do, E), 16, 8) if stride1.do == 1"
-                        " else 1, next_power_of_2(E)))"
-                    ),
-                ),
-                (
-                    "estimate.part8",
-                    (
-                        "cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
-                        " if next_power_of_2(E) >= 128 else next_power_of_2(E)"
-                    ),
-                ),
-                (
-                    "estimate.part9",
-                    (
-                        "max(min(estimate.part7, tile.b * tile.h * next_power_of_2(E) //"
-                        " (config.warps * gpu.warp_size)), 1)"
-                    ),
-                ),
-                ("estimate.part10", "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(E), estimate.part9))"),
-                (
-                    "estimate.part11",
-                    (
-                        "cdiv(tile.h, min(tile.h, cdiv(config.warps * gpu.warp_size * estimate.part9,"
-                        " next_power_of_2(E))))"
-                    ),
-                ),
-                (
-                    "estimate.part12",
-                    (
-                        "cdiv(tile.b, min(tile.b, cdiv(config.warps * gpu.warp_size * estimate.part9, tile.h *"
-                        " next_power_of_2(E))))"
-                    ),
-                ),
-                (
-                    "estimate.part13",
-                    (
-                        "cdiv(cdiv(max(E, 1), estimate.part8) * estimate.part8, estimate.part10) * estimate.part11 *"
-                        " estimate.part12"
-                    ),
-                ),
-                (
-                    "estimate.part14",
-                    (
-                        "max(min(min(estimate.part6 if gcd(16, stride2.o, stride1.o, B) < 16"
-                        " else gcd(16, stride2.o, stride1.o, B), 16, 8) if stride3.o == 1 else 1, tile.b),"
-                        " min(min(estimate.part6 if gcd(16, stride3.o, stride1.o, H) < 16"
-                        " else gcd(16, stride3.o, stride1.o, H), 16, 8) if stride2.o == 1 else 1, tile.h),"
-                        " min(min(estimate.part6 if gcd(16, stride3.o, stride2.o, E) < 16"
-                        " else gcd(16, stride3.o, stride2.o, E), 16, 8) if stride1.o == 1 else 1, next_power_of_2(E)))"
-                    ),
-                ),
-                (
-                    "estimate.part15",
-                    (
-                        "16.0 + (0.0 + (0.5 if estimate.part7 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part13) + (0.5 if estimate.part14 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part13) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part13, estimate.part11 * estimate.part12))) + 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part16",
-                    "min(min(estimate.part15, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part17",
-                    (
-                        "(0.0 + 1.0 * (0.0 + estimate.part4 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part3 if stride3.do == 1 else 1.0),"
-                        " estimate.part2 * (estimate.part3 if estimate.part2 >= float(stride3.do) else 1.0)"
-                        " if stride2.do == 1 else 1.0), float(max(E, 1)) *"
-                        " (estimate.part2 if float(max(E, 1)) >= float(stride2.do) else 1.0) if stride1.do == 1"
-                        " else 1.0) * 2.0)) * 1.0 / 1.0 + estimate.part4 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part3 if stride3.o == 1 else 1.0),"
-                        " estimate.part2 * (estimate.part3 if estimate.part2 >= float(stride3.o) else 1.0)"
-                        " if stride2.o == 1 else 1.0), float(max(E, 1)) *"
-                        " (estimate.part2 if float(max(E, 1)) >= float(stride2.o) else 1.0) if stride1.o == 1"
-                        " else 1.0) * 2.0)) * 1.0 / 1.0 + 1.0 * estimate.part2 * estimate.part3 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part3 if stride2.delta == 1 else 1.0),"
-                        " estimate.part2 * (estimate.part3 if estimate.part2 >= float(stride2.delta) else 1.0)"
-                        " if stride1.delta == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part15 - estimate.part16) * float(config.warps * gpu.warp_size) * 1.0)) /"
-                        " fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part18", "float(cdiv(estimate.part1, gpu.sms)) * estimate.part17 / rate.clock"),
-                (
-                    "estimate.part19",
-                    (
-                        "max(min(min(1 if gcd(16, stride1.delta, B) < 16 else gcd(16, stride1.delta, B), 16, 4)"
-                        " if stride2.delta == 1 else 1, tile.b),"
-                        " min(min(1 if gcd(16, stride2.delta, H) < 16 else gcd(16, stride2.delta, H), 16, 4)"
-                        " if stride1.delta == 1 else 1, tile.h))"
-                    ),
-                ),
-                ("estimate.part20", "min(gpu.warp_size, cdiv(next_power_of_2(E), estimate.part9))"),
-                (
-                    "estimate.part21",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part11 * estimate.part12 + estimate.part13 * 5) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part13, estimate.part7)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part13, estimate.part14)) +"
-                        " (0.0 if min(estimate.part14, cdiv(next_power_of_2(E) * tile.h * tile.b, config.warps *"
-                        " gpu.warp_size)) == estimate.part9"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part13))) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part11 * estimate.part12, estimate.part19)) +"
-                        " (0.0 if min(estimate.part19, cdiv(tile.h * tile.b, config.warps * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part11 * estimate.part12))) / 1.0) +"
-                        " (0.0 + float(estimate.part11 * estimate.part12) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part20)) +"
-                        " (fitted.nest_across_warps if estimate.part10 > estimate.part20 else 0.0)) * 1.0) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part22",
-                    (
-                        "float(cdiv(estimate.part1, gpu.sms) * config.warps * gpu.warp_size) * estimate.part21 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part23",
-                    (
-                        "max(float(cdiv(estimate.part1, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part16, rate.threads) /"
-                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part4 + estimate.part4), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part24", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part25", "float(estimate.part1) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.nest_warp_start", "4.06"),
-                ("fitted.nest_dram", "1.08"),
-                ("fitted.nest_memory_latency", "169.0"),
-                ("fitted.nest_shuffle_latency", "9.58"),
-                ("fitted.nest_instruction_latency", "2.87"),
-                ("fitted.nest_queueing", "126.0"),
-                ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.nest_scalar_registers", "1.6"),
-                ("fitted.nest_registers", "1.03"),
-                ("fitted.nest_load_run", "52.6"),
-                ("fitted.nest_store_run", "143.0"),
-                ("fitted.nest_spill_bytes", "5.32"),
-                ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_prologue", "40.1"),
-                ("fitted.nest_issue", "0.414"),
-                ("fitted.nest_access", "7.56"),
-                ("fitted.nest_conversion", "8.58"),
-                ("fitted.nest_converted", "1.04"),
-                ("fitted.nest_shuffle", "0.876"),
-                ("fitted.nest_across_warps", "25.9"),
-                ("fitted.nest_pipelined", "0.837"),
-                ("fitted.nest_dispatch", "1.96"),
-                ("invariance.batch", "B + P + S + W"),
-                ("invariance.is_requested", "False"),
-                ("invariance.columns", "H + D"),
-            ),
-            legal=(
-                "max(launch.elements, 1) <= 65536",
-                "config.warps * gpu.warp_size <= 1024",
-                "gpu.pdl or config.overlap == 'none'",
-            ),
-            sensible=(
-                "tile.h <= next_power_of_2(H)",
-                "tile.b <= next_power_of_2(B)",
-                "min(64, next_power_of_2(H) * next_power_of_2(B)) <= launch.elements",
-                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
-                "launch.elements <= 128 * config.warps * gpu.warp_size",
-            ),
-            launches=(
-                runtime.Launch(
-                    "latent_decode_backward_delta_row",
-                    programs="tiles(B, tile.b) * tiles(H, tile.h)",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("do", "o", "delta"),
-                    scalars=(),
-                    values=(
-                        "tiles(H, tile.h)",
-                        "B",
-                        "H",
-                        "dtype(call.int)",
-                        "tile.b",
-                        "tile.h",
-                        "next_power_of_2(E)",
-                        "E",
-                        (
-                            "divides(cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
-                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
-                            " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
-                            " if next_power_of_2(E) >= 128 else next_power_of_2(E)), E)"
-                        ),
-                        (
-                            "cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
-                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
-                            " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
-                            " if next_power_of_2(E) >= 128 else next_power_of_2(E)) -"
-                            " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
-                            " if next_power_of_2(E) >= 128 else next_power_of_2(E))"
-                        ),
-                        (
-                            "cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
-                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
-                            " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
-                            " if next_power_of_2(E) >= 128 else next_power_of_2(E))"
-                        ),
-                        "config.overlap",
-                        (
-                            "0 if stride1.do == 1 and stride1.o == 1 and E > 0 and E % 2 == 1"
-                            " else gcd(16, E, stride3.do, stride2.do, stride3.o, stride2.o)"
-                            " if gcd(16, E, stride3.do, stride2.do, stride3.o, stride2.o) < 16 else 1"
-                        ),
-                        "cdiv(next_power_of_2(E), 16)",
-                        "'' if config.cache == 'default' else 'evict_first'",
-                        "'evict_first' if config.cache == 'bypass' else ''",
-                    ),
-                ),
-            ),
-        ),
-        runtime.Variant(
-            name="looped",
-            digest="aee3b4a98ffd",
-            preferred=(
-                "E > 8192 and not ((stride3.do == stride2.do * H or B == 1)"
-                " and (stride3.o == stride2.o * H or B == 1) and (stride2.delta == stride1.delta * H or B == 1)"
-                " and not divides(fit(64, max(16, 2 * H - 1)), H))"
-            ),
-            knobs=(
-                runtime.Knob(
-                    "tile.e",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(E, 2 * gpu.tile)",
-                    alternatives=(
-                        "fit(E, 8192 if E > 8192 else 2 * gpu.tile)",
-                        (
-                            "fit(E, min(2 * gpu.tile, 64 if 8 * E >= 448 * cdiv(E, 64) else 32"
-                            " if 8 * E >= 224 * cdiv(E, 32) else 16)"
-                            " if 5 * E < 4 * fit(E, 2 * gpu.tile) * cdiv(E, fit(E, 2 * gpu.tile)) else 2 * gpu.tile)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.h",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(H, min(2 * gpu.tile // tile.e, H * B // (2 * gpu.sms)))",
-                    alternatives=(
-                        "fit(H, min(2 * gpu.tile // tile.e, gpu.tile // 2 // tile.e, H * B // (2 * gpu.sms)))",
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.b",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(B, min(2 * gpu.tile // (tile.h * tile.e), B * cdiv(H, tile.h) // (2 * gpu.sms)))",
-                    alternatives=(
-                        (
-                            "fit(B, min(2 * gpu.tile // (tile.h * tile.e), gpu.tile // 2 // (tile.h * tile.e), B *"
-                            " cdiv(H, tile.h) // (2 * gpu.sms)))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "warps",
-                    (1, 2, 4, 8, 16, 32),
-                    (
-                        "fit(32, launch.elements // 1024) if gpu.tile < launch.elements"
-                        " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
-                    ),
-                    alternatives=(
-                        "fit(32, launch.elements // 1024)",
-                    ),
-                ),
-                runtime.Knob(
-                    "stages",
-                    (1, 2, 3, 4),
-                    (
-                        "1 if (8 if gcd(16, E, stride3.do, stride2.do) < 8 and tile.e >= 512 and E > 0"
-                        " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
-                        " and stride3.do >= 0 and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0"
-                        " and stride3.o >= 0 and stride3.o % 8 == stride3.do % 8 and stride2.o >= 0"
-                        " and stride2.o % 8 == stride2.do % 8 else 1) > 1 else 3 if launch.elements <= 4096 else 1"
-                    ),
-                ),
-                runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
-                runtime.Knob(
-                    "overlap",
-                    ("none", "late", "early", "prefetch"),
-                    (
-                        "('late' if (cdiv(B, tile.b) * cdiv(H, tile.h) * tile.b * tile.h * tile.e > 16384 * gpu.sms"
-                        " or cdiv(E + ((8 if gcd(16, E, stride3.do, stride2.do) < 8 and tile.e >= 512 and E > 0"
-                        " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
-                        " and stride3.do >= 0 and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0"
-                        " and stride3.o >= 0 and stride3.o % 8 == stride3.do % 8 and stride2.o >= 0"
-                        " and stride2.o % 8 == stride2.do % 8 else 1) - 1), tile.e) > 2)"
-                        " and cdiv(B, tile.b) * cdiv(H, tile.h) * tile.b * tile.h * tile.e <= 32768 * gpu.sms"
-                        " else 'prefetch') if gpu.pdl else 'none'"
-                    ),
-                ),
-            ),
-            estimate=(
-                "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part0 + estimate.part0 + (0.0 + float(B * H * 4))) /"
-                " rate.memory, estimate.part20, estimate.part25,"
-                " (estimate.part26 * (estimate.part27 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part14)) * 1.0)) * fitted.nest_shuffle_latency +"
-                " estimate.part24 * max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part19)"
-                " + max(estimate.part26 * estimate.part27 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part28) + fitted.nest_not_overlapped *"
-                " (estimate.part20 + estimate.part25 + estimate.part28))"
-            ),
-            terms=(
-                ("launch.elements", "tile.b * tile.h * tile.e"),
-                ("estimate.part0", "float(B * H * E * 2)"),
-                ("estimate.part1", "tiles(B, tile.b) * tiles(H, tile.h)"),
-                (
-                    "estimate.part2",
-                    (
-                        "8 if gcd(16, E, stride3.do, stride2.do) < 8 and tile.e >= 512 and E > 0"
-                        " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
-                        " and stride3.do >= 0 and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0"
-                        " and stride3.o >= 0 and stride3.o % 8 == stride3.do % 8 and stride2.o >= 0"
-                        " and stride2.o % 8 == stride2.do % 8 else 1"
-                    ),
-                ),
-                ("estimate.part3", "cdiv(E + (estimate.part2 - 1), tile.e)"),
-                ("estimate.part4", "float(max(E, 1)) / float(cdiv(max(E, 1), tile.e))"),
-                ("estimate.part5", "float(max(H, 1)) / float(cdiv(max(H, 1), tile.h))"),
-                ("estimate.part6", "float(max(B, 1)) / float(cdiv(max(B, 1), tile.b))"),
-                ("estimate.part7", "1.0 * estimate.part4 * estimate.part5 * estimate.part6 * 2.0"),
-                ("estimate.part8", "gcd(16, E, stride3.do, stride2.do, stride3.o, stride2.o)"),
-                (
-                    "estimate.part9",
-                    (
-                        "max(1 if estimate.part2 > 1 else 0 if stride1.do == 1 and stride1.o == 1 and E > 0"
-                        " and E % 2 == 1 else estimate.part8 if estimate.part8 < 16 else 1, 1)"
-                    ),
-                ),
-                (
-                    "estimate.part10",
-                    (
-                        "max(min(min(estimate.part9 if gcd(16, stride2.do, stride1.do, B) < 16"
-                        " else gcd(16, stride2.do, stride1.do, B), 16, 8) if stride3.do == 1 else 1, tile.b),"
-                        " min(min(estimate.part9 if gcd(16, stride3.do, stride1.do, H) < 16"
-                        " else gcd(16, stride3.do, stride1.do, H), 16, 8) if stride2.do == 1 else 1, tile.h),"
-                        " min(min(estimate.part9 if gcd(16, stride3.do, stride2.do, E) < 16"
-                        " else gcd(16, stride3.do, stride2.do, E), 16, 8) if stride1.do == 1 else 1, tile.e),"
-                        " min(estimate.part2, 8))"
-                    ),
-                ),
-                (
-                    "estimate.part11",
-                    "max(min(estimate.part10, tile.b * tile.h * tile.e // (config.warps * gpu.warp_size)), 1)",
-                ),
-                (
-                    "estimate.part12",
-                    "cdiv(tile.h, min(tile.h, cdiv(config.warps * gpu.warp_size * estimate.part11, tile.e)))",
-                ),
-                (
-                    "estimate.part13",
-                    "cdiv(tile.b, min(tile.b, cdiv(config.warps * gpu.warp_size * estimate.part11, tile.h * tile.e)))",
-                ),
-                ("estimate.part14", "min(config.warps * gpu.warp_size, cdiv(tile.e, estimate.part11))"),
-                ("estimate.part15", "cdiv(tile.e, estimate.part14) * estimate.part12 * estimate.part13"),
-                (
-                    "estimate.part16",
-                    (
-                        "max(min(min(estimate.part9 if gcd(16, stride2.o, stride1.o, B) < 16"
-                        " else gcd(16, stride2.o, stride1.o, B), 16, 8) if stride3.o == 1 else 1, tile.b),"
-                        " min(min(estimate.part9 if gcd(16, stride3.o, stride1.o, H) < 16"
-                        " else gcd(16, stride3.o, stride1.o, H), 16, 8) if stride2.o == 1 else 1, tile.h),"
-                        " min(min(estimate.part9 if gcd(16, stride3.o, stride2.o, E) < 16"
-                        " else gcd(16, stride3.o, stride2.o, E), 16, 8) if stride1.o == 1 else 1, tile.e),"
-                        " min(estimate.part2, 8))"
-                    ),
-                ),
-                (
-                    "estimate.part17",
-                    (
-                        "16.0 + (0.0 + fitted.nest_registers * float(estimate.part12 * estimate.part13)) +"
-                        " (0.0 + (0.5 if estimate.part10 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part15) + (0.5 if estimate.part16 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part15) + float(estimate.part15) + fitted.nest_registers *"
-                        " float(estimate.part15))"
-                    ),
-                ),
-                (
-                    "estimate.part18",
-                    "min(min(estimate.part17, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part19",
-                    (
-                        "(0.0 + float(estimate.part3) * (0.0 + estimate.part7 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part6 if stride3.do == 1 else 1.0),"
-                        " estimate.part5 * (estimate.part6 if estimate.part5 >= float(stride3.do) else 1.0)"
-                        " if stride2.do == 1 else 1.0), estimate.part4 *"
-                        " (estimate.part5 if estimate.part4 >= float(stride2.do) else 1.0) if stride1.do == 1"
-                        " else 1.0) * 2.0)) * 1.0 / 1.0 + estimate.part7 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part6 if stride3.o == 1 else 1.0),"
-                        " estimate.part5 * (estimate.part6 if estimate.part5 >= float(stride3.o) else 1.0)"
-                        " if stride2.o == 1 else 1.0), estimate.part4 *"
-                        " (estimate.part5 if estimate.part4 >= float(stride2.o) else 1.0) if stride1.o == 1 else 1.0)"
-                        " * 2.0)) * 1.0 / 1.0) + 1.0 * (0.0 + 1.0 * estimate.part5 * estimate.part6 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part6 if stride2.delta == 1 else 1.0),"
-                        " estimate.part5 * (estimate.part6 if estimate.part5 >= float(stride2.delta) else 1.0)"
-                        " if stride1.delta == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part17 - estimate.part18) * float(config.warps * gpu.warp_size) *"
-                        " float(max(estimate.part3, 1)))) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part20", "float(cdiv(estimate.part1, gpu.sms)) * estimate.part19 / rate.clock"),
-                ("estimate.part21", "fitted.nest_peeled * float(estimate.part15) if estimate.part2 > 1 else 0.0"),
-                ("estimate.part22", "config.stages if estimate.part11 > 1 else 1"),
-                (
-                    "estimate.part23",
-                    (
-                        "max(min(min(1 if gcd(16, stride1.delta, B) < 16 else gcd(16, stride1.delta, B), 16, 4)"
-                        " if stride2.delta == 1 else 1, tile.b),"
-                        " min(min(1 if gcd(16, stride2.delta, H) < 16 else gcd(16, stride2.delta, H), 16, 4)"
-                        " if stride1.delta == 1 else 1, tile.h))"
-                    ),
-                ),
-                (
-                    "estimate.part24",
-                    (
-                        "fitted.nest_prologue + (0.0 + float(estimate.part3) *"
-                        " (fitted.nest_issue * float(estimate.part15 * 5) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part15, estimate.part10)) +"
-                        " estimate.part21) / 1.0 + (fitted.nest_access * float(cdiv(estimate.part15, estimate.part16))"
-                        " + estimate.part21 + (0.0 if min(estimate.part16,"
-                        " cdiv(tile.e * tile.h * tile.b, config.warps * gpu.warp_size)) == estimate.part11"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part15))) / 1.0) + 0.0"
-                        " + (fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part22 > 1 else 0.0))) +"
-                        " 1.0 * (fitted.nest_issue * float(estimate.part12 * estimate.part13) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part12 * estimate.part13, estimate.part23))"
-                        " + (0.0 if min(estimate.part23, cdiv(tile.h * tile.b, config.warps * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part12 * estimate.part13))) / 1.0) +"
-                        " (0.0 + float(estimate.part12 * estimate.part13) *"
-                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, cdiv(tile.e, estimate.part11)))) +"
-                        " (fitted.nest_across_warps if estimate.part14 >"
-                        " min(gpu.warp_size, cdiv(tile.e, estimate.part11)) else 0.0)) * 1.0) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part25",
-                    (
-                        "float(cdiv(estimate.part1, gpu.sms) * config.warps * gpu.warp_size) * estimate.part24 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part26",
-                    (
-                        "max(float(cdiv(estimate.part1, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part18, rate.threads) /"
-                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(float(estimate.part22 - 1) * (0.0 + estimate.part7 + estimate.part7), 0.0), 1.0)),"
-                        " 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                (
-                    "estimate.part27",
-                    (
-                        "0.0 + float(estimate.part3) * (1.0 /"
-                        " (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part22 - 1)))) + 1.0 *"
-                        " (0.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"
-                    ),
-                ),
-                ("estimate.part28", "float(estimate.part1) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.nest_warp_start", "4.06"),
-                ("fitted.nest_dram", "1.08"),
-                ("fitted.nest_memory_latency", "169.0"),
-                ("fitted.nest_shuffle_latency", "9.58"),
-                ("fitted.nest_instruction_latency", "2.87"),
-                ("fitted.nest_queueing", "126.0"),
-                ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.nest_registers", "1.03"),
-                ("fitted.nest_scalar_registers", "1.6"),
-                ("fitted.nest_load_run", "52.6"),
-                ("fitted.nest_store_run", "143.0"),
-                ("fitted.nest_spill_bytes", "5.32"),
-                ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_peeled", "6.42"),
-                ("fitted.nest_prologue", "40.1"),
-                ("fitted.nest_issue", "0.414"),
-                ("fitted.nest_access", "7.56"),
-                ("fitted.nest_conversion", "8.58"),
-                ("fitted.nest_converted", "1.04"),
-                ("fitted.nest_step", "24.6"),
-                ("fitted.nest_staged", "21.1"),
-                ("fitted.nest_shuffle", "0.876"),
-                ("fitted.nest_across_warps", "25.9"),
-                ("fitted.nest_pipelined", "0.837"),
-                ("fitted.nest_dispatch", "1.96"),
-                ("invariance.batch", "B + P + S + W"),
-                ("invariance.is_requested", "False"),
-                ("invariance.columns", "H + D"),
-            ),
-            legal=(
-                "max(launch.elements, 1) <= 65536",
-                "config.warps * gpu.warp_size <= 1024",
-                "gpu.pdl or config.overlap == 'none'",
-            ),
-            sensible=(
-                "tile.e <= next_power_of_2(E)",
-                "tile.h <= next_power_of_2(H)",
-                "tile.b <= next_power_of_2(B)",
-                "min(64, next_power_of_2(E) * next_power_of_2(H) * next_power_of_2(B)) <= launch.elements",
-                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
-                "launch.elements <= 128 * config.warps * gpu.warp_size",
-            ),
-            launches=(
-                runtime.Launch(
-                    "latent_decode_backward_delta_looped",
-                    programs="tiles(B, tile.b) * tiles(H, tile.h)",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("do", "o", "delta"),
-                    scalars=(),
-                    values=(
-                        "tiles(H, tile.h)",
-                        "B",
-                        "H",
-                        "dtype(call.int)",
-                        "tile.b",
-                        "tile.h",
-                        "config.overlap",
-                        "E",
-                        (
-                            "1 if (8 if gcd(16, E, stride3.do, stride2.do) < 8 and tile.e >= 512 and E > 0"
-                            " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
-                            " and stride3.do >= 0 and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0"
-                            " and stride3.o >= 0 and stride3.o % 8 == stride3.do % 8 and stride2.o >= 0"
-                            " and stride2.o % 8 == stride2.do % 8 else 1) > 1 else 0 if stride1.do == 1"
-                            " and stride1.o == 1 and E > 0 and E % 2 == 1"
-                            " else gcd(16, E, stride3.do, stride2.do, stride3.o, stride2.o)"
-                            " if gcd(16, E, stride3.do, stride2.do, stride3.o, stride2.o) < 16 else 1"
-                        ),
-                        "cdiv(tile.e, 16)",
-                        "tile.e",
-                        (
-                            "8 if gcd(16, E, stride3.do, stride2.do) < 8 and tile.e >= 512 and E > 0"
-                            " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
-                            " and stride3.do >= 0 and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0"
-                            " and stride3.o >= 0 and stride3.o % 8 == stride3.do % 8 and stride2.o >= 0"
-                            " and stride2.o % 8 == stride2.do % 8 else 1"
-                        ),
-                        "config.stages",
-                        "divides(tile.e, E)",
-                        (
-                            "(8 if gcd(16, E, stride3.do, stride2.do) < 8 and tile.e >= 512 and E > 0"
-                            " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
-                            " and stride3.do >= 0 and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0"
-                            " and stride3.o >= 0 and stride3.o % 8 == stride3.do % 8 and stride2.o >= 0"
-                            " and stride2.o % 8 == stride2.do % 8 else 1)"
-                            " if (8 if gcd(16, E, stride3.do, stride2.do) < 8 and tile.e >= 512 and E > 0"
-                            " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
-                            " and stride3.do >= 0 and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0"
-                            " and stride3.o >= 0 and stride3.o % 8 == stride3.do % 8 and stride2.o >= 0"
-                            " and stride2.o % 8 == stride2.do % 8 else 1) > 1 else 1"
-                            " if (8 if gcd(16, E, stride3.do, stride2.do) < 8 and tile.e >= 512 and E > 0"
-                            " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
-                            " and stride3.do >= 0 and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0"
-                            " and stride3.o >= 0 and stride3.o % 8 == stride3.do % 8 and stride2.o >= 0"
-                            " and stride2.o % 8 == stride2.do % 8 else 1) > 1 else 0 if stride1.do == 1"
-                            " and stride1.o == 1 and E > 0 and E % 2 == 1"
-                            " else gcd(16, E, stride3.do, stride2.do, stride3.o, stride2.o)"
-                            " if gcd(16, E, stride3.do, stride2.do, stride3.o, stride2.o) < 16 else 1"
-                        ),
-                        "'' if config.cache == 'default' else 'evict_first'",
-                        "'evict_first' if config.cache == 'bypass' else ''",
-                    ),
-                ),
-            ),
-        ),
-    ),
+    variants=(SPLIT_FLAT, ROW_FLAT, LOOPED_FLAT, SPLIT, ROW, LOOPED),
 )

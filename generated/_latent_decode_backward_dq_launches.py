@@ -3,6 +3,986 @@
 
 from kdsl import runtime
 
+PART = "(aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0)"
+PART_2 = "(aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0)"
+STREAM_FIRST_ROW_SEES = (
+    "max(min(max(min(stream.columns, -2147483647) if 0 >= E else stream.columns, 0), stream.columns), 1)"
+)
+MAX = "max(tiles(B, 1) * tiles(stream.rows, tile.h), 1)"
+ESTIMATE_PART29 = "8 if split.j <= 8 else 32 if split.j <= 32 else 128"
+STREAM_TERMS = {
+    "stride4.partial_sum": "B * H * D if split.j > 1 else 0",
+    "stride3.partial_sum": "H * D if B > 1 else 0",
+    "stride2.partial_sum": "D if H > 1 else 0",
+    "stride1.partial_sum": "1 if D > 1 else 0",
+    "aligned.q_aligned": "True",
+    "bytes.q_aligned": "2",
+    "stride3.q_aligned": "H * cdiv(D, 16) * 16 if B > 1 else 0",
+    "stride2.q_aligned": "cdiv(D, 16) * 16 if H > 1 else 0",
+    "stride1.q_aligned": "1 if cdiv(D, 16) * 16 > 1 else 0",
+    "aligned.do_aligned": "True",
+    "bytes.do_aligned": "2",
+    "stride3.do_aligned": "H * cdiv(E, 16) * 16 if B > 1 else 0",
+    "stride2.do_aligned": "cdiv(E, 16) * 16 if H > 1 else 0",
+    "stride1.do_aligned": "1 if cdiv(E, 16) * 16 > 1 else 0",
+    "operands.aligned.q": f"1 if config.operands == 'aligned' and not {PART} else aligned.q",
+    "operands.span.q": f"B * H * cdiv(D, 16) * 16 if config.operands == 'aligned' and not {PART} else span.q",
+    "operands.stride3.q": (
+        f"(H * cdiv(D, 16) * 16 if B > 1 else 0) if config.operands == 'aligned' and not {PART} else stride3.q"
+    ),
+    "operands.stride2.q": (
+        f"(cdiv(D, 16) * 16 if H > 1 else 0) if config.operands == 'aligned' and not {PART} else stride2.q"
+    ),
+    "operands.stride1.q": (
+        f"(1 if cdiv(D, 16) * 16 > 1 else 0) if config.operands == 'aligned' and not {PART} else stride1.q"
+    ),
+    "operands.aligned.do": f"1 if config.operands == 'aligned' and not {PART_2} else aligned.do",
+    "operands.span.do": f"B * H * cdiv(E, 16) * 16 if config.operands == 'aligned' and not {PART_2} else span.do",
+    "operands.stride3.do": (
+        f"(H * cdiv(E, 16) * 16 if B > 1 else 0) if config.operands == 'aligned' and not {PART_2} else stride3.do"
+    ),
+    "operands.stride2.do": (
+        f"(cdiv(E, 16) * 16 if H > 1 else 0) if config.operands == 'aligned' and not {PART_2} else stride2.do"
+    ),
+    "operands.stride1.do": (
+        f"(1 if cdiv(E, 16) * 16 > 1 else 0) if config.operands == 'aligned' and not {PART_2} else stride1.do"
+    ),
+    "stream.rows": "max(H, 1)",
+    "stream.columns": "max(W * S, 1)",
+    "stream.head_multiple": (
+        "8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0 and operands.stride3.q % 8 == 0"
+        " and operands.stride2.q % 8 == 0 and stride3.cache % 8 == 0 and stride2.cache % 8 == 0"
+        " and operands.stride3.do % 8 == 0 and operands.stride2.do % 8 == 0 and stride3.dq % 8 == 0"
+        " and stride2.dq % 8 == 0 else 1"
+    ),
+    "stream.width": "max(next_power_of_2(D), 16)",
+    "stream.query_bytes": "main_tile(D, 16) * 2 + rest_tile(D, 16) * 2 + main_tile(E, 16) * 2 + rest_tile(E, 16) * 2",
+    "stream.key_bytes": (
+        "main_tile(D, 16) * 2 + rest_tile(D, 16) * 2 + main_tile(E, 16) * 2 + rest_tile(E, 16) * 2 +"
+        " max(next_power_of_2(D), 16) * 2 - (max(next_power_of_2(D), 16) * 2"
+        " if max(next_power_of_2(D), 16) == main_tile(E, 16) and D == min(E, main_tile(E, 16)) else 0)"
+    ),
+    "stream.staged_bytes": "stream.key_bytes",
+    "stream.first_row_sees": STREAM_FIRST_ROW_SEES,
+    "stream.middle_row_sees": STREAM_FIRST_ROW_SEES,
+    "stream.last_row_sees": STREAM_FIRST_ROW_SEES,
+    "stream.mean_seen": (
+        "(stream.first_row_sees + stream.middle_row_sees + stream.last_row_sees + stream.middle_row_sees) // 4"
+    ),
+    "stream.most_seen": "max(stream.first_row_sees, stream.middle_row_sees, stream.last_row_sees)",
+    "estimate.part0": "float(B * H) * float(D)",
+    "estimate.part1": (
+        "0 if operands.aligned.q and operands.stride1.q == 1"
+        " and (operands.stride3.q % 16 == 0 and operands.stride2.q % 16 == 0 and D % 16 == 0"
+        " or stream.head_multiple > 1) else 1"
+    ),
+    "estimate.part2": (
+        "0 if operands.aligned.do and operands.stride1.do == 1"
+        " and (operands.stride3.do % 16 == 0 and operands.stride2.do % 16 == 0 and E % 16 == 0"
+        " or stream.head_multiple > 1) else 1"
+    ),
+    "estimate.part3": (
+        "fitted.stream_program + float(tile.h) *"
+        " (float(main_tile(D, 16) * estimate.part1 + rest_tile(D, 16) * estimate.part1 + main_tile(E, 16) *"
+        " estimate.part2 + rest_tile(E, 16) * estimate.part2) * fitted.stream_narrow + 0.0 + float(stream.width) *"
+        " fitted.stream_store) / rate.lanes + 0.0 * fitted.stream_search"
+    ),
+    "estimate.part4": f"{MAX} * split.j",
+    "estimate.part5": "min(tile.h, stream.rows) if stream.most_seen < stream.columns else 0",
+    "estimate.part6": "cdiv(min(stream.most_seen + estimate.part5, stream.columns), tile.j)",
+    "estimate.part7": (
+        "max(min((float(stream.mean_seen) + float(max(min(tile.h, stream.rows), tile.j) + estimate.part5) / 2.0) /"
+        " float(tile.j), float(estimate.part6)) / float(split.j), 1.0)"
+        " if stream.mean_seen + 64 < stream.most_seen else float(cdiv(estimate.part6, split.j))"
+    ),
+    "estimate.part8": (
+        "max(((max(float(estimate.part4) / float(gpu.sms), 1.0) if stream.mean_seen + 64 < stream.most_seen"
+        " else float(cdiv(estimate.part4, gpu.sms))) +"
+        " (fitted.stream_imbalance if stream.mean_seen + 64 < stream.most_seen else 0.0)) * estimate.part7,"
+        " float(cdiv(estimate.part6, split.j)))"
+    ),
+    "estimate.part9": "gpu.capability >= 90 and tile.h >= 64 and config.warps >= 4",
+    "estimate.part10": (
+        "float(2 * tile.h * (max(tile.j, 32 + tile.j // 2) *"
+        " (main_tile(D, 16) + rest_tile(D, 16) + main_tile(E, 16) + rest_tile(E, 16)) + tile.j *"
+        " max(next_power_of_2(D), 16))) / rate.mma *"
+        " (fitted.stream_wgmma if estimate.part9 else fitted.stream_mma_sync)"
+    ),
+    "estimate.part11": (
+        "2 * min(D, main_tile(D, 16)) + 2 * min(D, rest_tile(D, 16)) + 2 * min(E, main_tile(E, 16)) + 2 *"
+        " min(E, rest_tile(E, 16))"
+    ),
+    "estimate.part12": (
+        "(float(tile.h * tile.j) * (14.0 * fitted.stream_score + 1.0 * fitted.stream_mask *"
+        " min((2.0 if stream.most_seen < stream.columns else 1.0) / estimate.part7, 1.0) + 1.0 + 0.0 *"
+        " fitted.stream_softmax) + float(tile.h * stream.width) + float(config.warps * gpu.warp_size) *"
+        " (fitted.stream_step + fitted.stream_prologue / estimate.part7) + float(tile.j * estimate.part11) *"
+        " fitted.stream_pointers) / rate.lanes"
+    ),
+    "estimate.part13": "stride3.cache % 16 == 0 and stride2.cache % 16 == 0",
+    "estimate.part14": (
+        "0 if aligned.cache and stride1.cache == 1"
+        " and (estimate.part13 and D % 16 == 0 or stream.head_multiple > 1) else 1"
+    ),
+    "estimate.part15": (
+        "0 if aligned.cache and stride1.cache == 1"
+        " and (estimate.part13 and E % 16 == 0 or stream.head_multiple > 1) else 1"
+    ),
+    "estimate.part16": (
+        "main_tile(D, 16) * estimate.part14 + rest_tile(D, 16) * estimate.part14 + main_tile(E, 16) * estimate.part15"
+        " + rest_tile(E, 16) * estimate.part15"
+    ),
+    "estimate.part17": (
+        "float(tile.j) * (float(estimate.part16) * fitted.stream_narrow + float(tile.h) * 0.0) / rate.lanes"
+    ),
+    "estimate.part18": (
+        "0.0 * (fitted.stream_computed_wgmma if estimate.part9 else fitted.stream_computed) / rate.lanes"
+    ),
+    "estimate.part19": "max(16 * config.warps // tile.h, 1)",
+    "estimate.part20": (
+        "float((tile.h * ((stream.width + tile.j + tile.j // 2) * (estimate.part19 if estimate.part9 else 1) +"
+        " (0 if estimate.part9 else min(stream.query_bytes * estimate.part19 // 4, 96 * config.warps * gpu.warp_size"
+        " // tile.h))) + tile.j * (2 * estimate.part16 + stream.staged_bytes // 8)) // (config.warps * gpu.warp_size)"
+        " + (66 if estimate.part9 else 48))"
+    ),
+    "estimate.part21": "min(float(config.registers), rate.registers // float(config.warps * gpu.warp_size))",
+    "estimate.part22": (
+        "max(estimate.part20 - (estimate.part21 + (32.0 if config.registers <= 168 else 0.0)), 0.0) *"
+        " float(config.warps * gpu.warp_size) * fitted.stream_spill / rate.lanes"
+    ),
+    "estimate.part23": "max((config.stages - 1) // 2, 1)",
+    "estimate.part24": (
+        "max(min(min(float((gpu.shared_bytes + 1024) //"
+        " (tile.h * stream.query_bytes + tile.j * (estimate.part23 + (1 if estimate.part9 else 0)) *"
+        " stream.staged_bytes + 1024)), rate.registers // 4.0 //"
+        " (float(gpu.warp_size) * min(estimate.part20, estimate.part21)) * 4.0 // float(config.warps)), rate.threads"
+        " // float(config.warps * gpu.warp_size)), 1.0)"
+    ),
+    "estimate.part25": (
+        "max(float(estimate.part4) / (estimate.part24 * float(gpu.sms)), 1.0)"
+        " if stream.mean_seen + 64 < stream.most_seen"
+        " else cdiv(float(estimate.part4), estimate.part24 * float(gpu.sms))"
+    ),
+    "estimate.part26": "float(tile.j * estimate.part11) * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2",
+    "estimate.part27": (
+        "overlapped((0.0 + estimate.part10 + estimate.part12 + estimate.part17 + estimate.part18 + estimate.part22) *"
+        " 4.0 / float(min(config.warps, 4)) * fitted.stream_alone + fitted.stream_step_latency,"
+        " fitted.stream_load_latency * 2.0 / float(1 if estimate.part16 > 0 else estimate.part23) + estimate.part26) +"
+        " 0.0"
+    ),
+    "estimate.part28": (
+        "float(tiles(B, 1) * (stream.rows * (estimate.part11 + stream.width * (4 * split.j if split.j > 1 else 2)) +"
+        " min(stream.most_seen + stream.rows, stream.columns) * estimate.part11)) / rate.memory"
+    ),
+    "estimate.part29": ESTIMATE_PART29,
+    "estimate.part30": "fit(D, min(config.merge, 16384 // estimate.part29))",
+    "estimate.part31": "fit(8, estimate.part29 * estimate.part30 // 1024)",
+    "estimate.part32": "float(min(B * H * D * split.j, split.j * B * H * D) * 4)",
+    "estimate.part33": "tiles(B, 1) * tiles(H, 1) * tiles(D, estimate.part30)",
+    "estimate.part34": "float(max(D, 1)) / float(cdiv(max(D, 1), estimate.part30))",
+    "estimate.part35": "float(max(H, 1)) / float(max(H, 1))",
+    "estimate.part36": "float(max(B, 1)) / float(max(B, 1))",
+    "estimate.part37": "1.0 * estimate.part34 * estimate.part35 * estimate.part36",
+    "estimate.part38": "estimate.part37 * float(max(split.j, 1)) * 4.0",
+    "estimate.part39": "gcd(16, stride3.partial_sum, stride2.partial_sum, stride1.partial_sum, split.j)",
+    "estimate.part40": "gcd(16, stride4.partial_sum, stride2.partial_sum, stride1.partial_sum, B)",
+    "estimate.part41": "gcd(16, stride4.partial_sum, stride3.partial_sum, stride1.partial_sum, H)",
+    "estimate.part42": "gcd(16, stride4.partial_sum, stride3.partial_sum, stride2.partial_sum, D)",
+    "estimate.part43": (
+        "max(min(min(1 if estimate.part39 < 16 else estimate.part39, 16, 4) if stride4.partial_sum == 1"
+        " else 1, estimate.part29), min(min(1 if estimate.part40 < 16 else estimate.part40, 16, 4)"
+        " if stride3.partial_sum == 1 else 1, 1),"
+        " min(min(1 if estimate.part41 < 16 else estimate.part41, 16, 4) if stride2.partial_sum == 1 else 1, 1),"
+        " min(min(1 if estimate.part42 < 16 else estimate.part42, 16, 4) if stride1.partial_sum == 1"
+        " else 1, estimate.part30))"
+    ),
+    "estimate.part44": (
+        "max(min(estimate.part43, estimate.part29 * estimate.part30 // (estimate.part31 * gpu.warp_size)), 1)"
+    ),
+    "estimate.part45": "cdiv(estimate.part31 * gpu.warp_size * estimate.part44, estimate.part30)",
+    "estimate.part46": (
+        "cdiv(estimate.part30, min(estimate.part31 * gpu.warp_size, cdiv(estimate.part30, estimate.part44))) *"
+        " cdiv(1, min(1, estimate.part45)) * cdiv(1, min(1, estimate.part45))"
+    ),
+    "estimate.part47": "estimate.part46 * cdiv(estimate.part29, min(estimate.part29, estimate.part45))",
+    "estimate.part48": (
+        "16.0 + (0.0 + (1.0 if estimate.part43 > 1 else fitted.nest_scalar_registers) * float(estimate.part47) + 0.0 +"
+        " fitted.nest_registers * float(max(estimate.part47, estimate.part46))) + 1.0"
+    ),
+    "estimate.part49": "min(min(estimate.part48, 255.0), rate.registers / float(estimate.part31 * gpu.warp_size))",
+    "estimate.part50": (
+        "(0.0 + 1.0 * (0.0 + estimate.part38 *"
+        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.j, 1)) if stride4.partial_sum == 1"
+        " else 1.0), estimate.part36 * (float(max(split.j, 1)) if estimate.part36 >= float(stride4.partial_sum)"
+        " else 1.0) if stride3.partial_sum == 1 else 1.0), estimate.part35 *"
+        " (estimate.part36 if estimate.part35 >= float(stride3.partial_sum) else 1.0) if stride2.partial_sum == 1"
+        " else 1.0), estimate.part34 * (estimate.part35 if estimate.part34 >= float(stride2.partial_sum) else 1.0)"
+        " if stride1.partial_sum == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part37 * 2.0 *"
+        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part36 if stride3.dq == 1 else 1.0),"
+        " estimate.part35 * (estimate.part36 if estimate.part35 >= float(stride3.dq) else 1.0) if stride2.dq == 1"
+        " else 1.0), estimate.part34 * (estimate.part35 if estimate.part34 >= float(stride2.dq) else 1.0)"
+        " if stride1.dq == 1 else 1.0) * 2.0))) + fitted.nest_spill_bytes *"
+        " ((estimate.part48 - estimate.part49) * float(estimate.part31 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part51": "float(cdiv(estimate.part33, gpu.sms)) * estimate.part50 / rate.clock",
+    "estimate.part52": (
+        "max(min(min(1 if gcd(16, stride2.dq, stride1.dq, B) < 16 else gcd(16, stride2.dq, stride1.dq, B), 16, 8)"
+        " if stride3.dq == 1 else 1, 1), min(min(1 if gcd(16, stride3.dq, stride1.dq, H) < 16"
+        " else gcd(16, stride3.dq, stride1.dq, H), 16, 8) if stride2.dq == 1 else 1, 1),"
+        " min(min(1 if gcd(16, stride3.dq, stride2.dq, D) < 16 else gcd(16, stride3.dq, stride2.dq, D), 16, 8)"
+        " if stride1.dq == 1 else 1, estimate.part30))"
+    ),
+    "estimate.part53": "min(estimate.part29, cdiv(gpu.warp_size * estimate.part44, estimate.part30))",
+    "estimate.part54": (
+        "fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue * float(estimate.part46 * 2 + estimate.part47 * 3) +"
+        " (0.0 + fitted.nest_access * float(cdiv(estimate.part47, estimate.part43)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part46, estimate.part52)) +"
+        " (0.0 if min(estimate.part52, cdiv(estimate.part30, estimate.part31 * gpu.warp_size)) == estimate.part44"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part46))) / 1.0) +"
+        " (0.0 + float(estimate.part46) * (fitted.nest_shuffle * log2(float(estimate.part53)) +"
+        " (fitted.nest_across_warps if min(estimate.part29, estimate.part45) > estimate.part53 else 0.0)) * 1.0) +"
+        " 0.0))"
+    ),
+    "estimate.part55": (
+        "float(cdiv(estimate.part33, gpu.sms) * estimate.part31 * gpu.warp_size) * estimate.part54 / rate.lanes /"
+        " rate.clock"
+    ),
+    "estimate.part56": (
+        "max(float(cdiv(estimate.part33, gpu.sms)) /"
+        " max(min(min(min(rate.registers / estimate.part49, rate.threads) / float(estimate.part31 * gpu.warp_size),"
+        " float(gpu.shared_bytes) / max(0.0 * (0.0 + estimate.part38), 1.0)), 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part57": "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))",
+    "estimate.part58": "float(estimate.part33) * fitted.nest_dispatch / rate.clock",
+    "fitted.planner_copy_launch": "2500.0",
+    "fitted.planner_copy": "1.25",
+    "fitted.stream_launch": "710.0",
+    "fitted.stream_tail": "0.83",
+    "fitted.stream_program": "1800.0",
+    "fitted.stream_narrow": "123.0",
+    "fitted.stream_store": "65.1",
+    "fitted.stream_search": "1030.0",
+    "fitted.stream_imbalance": "0.13",
+    "fitted.stream_wgmma": "1.35",
+    "fitted.stream_mma_sync": "4.79",
+    "fitted.stream_score": "0.421",
+    "fitted.stream_mask": "1.31",
+    "fitted.stream_softmax": "3.43",
+    "fitted.stream_step": "55.0",
+    "fitted.stream_prologue": "770.0",
+    "fitted.stream_pointers": "0.534",
+    "fitted.stream_computed_wgmma": "8.7",
+    "fitted.stream_computed": "4.37",
+    "fitted.stream_spill": "14.1",
+    "fitted.stream_l2": "0.514",
+    "fitted.stream_alone": "0.523",
+    "fitted.stream_step_latency": "714.0",
+    "fitted.stream_load_latency": "1130.0",
+}
+SHARED_TERMS = {
+    "fitted.nest_launch": "964.0",
+    "fitted.nest_warp_start": "4.06",
+    "fitted.nest_dram": "1.08",
+    "fitted.nest_l2_share": "0.305",
+    "fitted.nest_memory_latency": "169.0",
+    "fitted.nest_shuffle_latency": "9.58",
+    "fitted.nest_instruction_latency": "2.87",
+    "fitted.nest_queueing": "126.0",
+    "fitted.nest_not_overlapped": "0.0927",
+    "fitted.nest_scalar_registers": "1.6",
+    "fitted.nest_registers": "1.03",
+    "fitted.nest_load_run": "52.6",
+    "fitted.nest_store_run": "143.0",
+    "fitted.nest_spill_bytes": "5.32",
+    "fitted.nest_sm_bytes": "48.1",
+    "fitted.nest_prologue": "40.1",
+    "fitted.nest_issue": "0.414",
+    "fitted.nest_access": "7.56",
+    "fitted.nest_conversion": "8.58",
+    "fitted.nest_converted": "1.04",
+    "fitted.nest_shuffle": "0.876",
+    "fitted.nest_across_warps": "25.9",
+    "fitted.nest_pipelined": "0.837",
+    "fitted.nest_dispatch": "1.96",
+    "invariance.batch": "B + P + S + W",
+    "invariance.is_requested": "False",
+    "invariance.columns": "H",
+}
+APPLIES = "max(D, E) <= 1024 and D <= (1024 if gpu.shared_bytes > 200000 else 512)"
+MIN = "min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes))"
+PART_3 = "(gpu.shared_bytes * 7 // 8 - tile.h * stream.query_bytes)"
+PART_4 = f"(min({PART_3} // 2, 65536) if tile.h < 64 else {PART_3} // 2)"
+STAGES_DEFAULT = f"max(min(3, {PART_3} // (tile.j * stream.key_bytes)), 1)"
+MAX_2 = f"max(min(2, {PART_3} // (tile.j * stream.key_bytes)), 1)"
+MIN_2 = f"min(2 * gpu.sms // {MAX}, cdiv(stream.columns, tile.j) if stream.columns >= 2 * stream.rows else 1)"
+MIN_3 = f"min(0 // {MAX}, cdiv(stream.columns, tile.j) if stream.columns >= 2 * stream.rows else 1)"
+MIN_4 = f"min(gpu.sms // {MAX}, cdiv(stream.columns, tile.j) if stream.columns >= 2 * stream.rows else 1)"
+MIN_5 = f"min(4 * gpu.sms // {MAX}, cdiv(stream.columns, tile.j) if stream.columns >= 2 * stream.rows else 1)"
+MIN_6 = f"min(6 * gpu.sms // {MAX}, cdiv(stream.columns, tile.j) if stream.columns >= 2 * stream.rows else 1)"
+MIN_7 = f"min(8 * gpu.sms // {MAX}, cdiv(stream.columns, tile.j) if stream.columns >= 2 * stream.rows else 1)"
+FIT = "fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64)"
+FIT_2 = f"fit(B, 2048 // ({FIT} * fit(H, 2048 // {FIT})))"
+PDL = "config.overlap != 'none' and config.overlap != 'within'"
+GCD = "gcd(16, cdiv(D, 16) * 16, stride3.q, stride2.q, stride3.q_aligned, stride2.q_aligned)"
+FIT_3 = "fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64)"
+FIT_4 = f"fit(B, 2048 // ({FIT_3} * fit(H, 2048 // {FIT_3})))"
+GCD_2 = "gcd(16, cdiv(E, 16) * 16, stride3.do, stride2.do, stride3.do_aligned, stride2.do_aligned)"
+CHECKERS = (
+    "(tiles(B, 2 * config.warps * gpu.warp_size) if 0 < E and 0 < D and 0 < H else 0) +"
+    " (tiles(W * B, 2 * config.warps * gpu.warp_size) if 0 < E and 0 < D and 0 < H else 0)"
+)
+VALUE = "tiles(B, 2 * config.warps * gpu.warp_size) if 0 < E and 0 < D and 0 < H else 0"
+PART_5 = "(8 if split.j <= 8 else 32 if split.j <= 32 else 128)"
+TILES = f"tiles(D, fit(D, min(config.merge, 16384 // {PART_5})))"
+STREAM = runtime.Variant(
+    name="stream",
+    digest="36b595962efc",
+    applies=APPLIES,
+    preferred="True",
+    knobs=(
+        runtime.Knob(
+            "operands",
+            ("given", "aligned"),
+            "'given' if max(D, E) <= 1024 and D <= (1024 if gpu.shared_bytes > 200000 else 512) else 'aligned'",
+            alternatives=(
+                (
+                    f"'aligned' if not {PART} or not {PART_2} else 'given' if max(D, E) <= 1024"
+                    " and D <= (1024 if gpu.shared_bytes > 200000 else 512) else 'aligned'"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "tile.h",
+            (16, 32, 64, 128, 256),
+            f"fit(16 if stream.rows <= 16 else 64, {MIN})",
+            alternatives=(
+                (
+                    f"min(fit(16 if stream.rows <= 16 else 64, {MIN}), 16 if stream.width > 256"
+                    " and tiles(B, 1) * stream.rows <= 2 * gpu.sms else 32) if stream.rows <= 32"
+                    f" and tiles(B, 1) > gpu.sms or stream.width > 256 else fit(128, {MIN}) if stream.rows >= 512"
+                    " and (stream.width > 128 or gpu.capability != 90)"
+                    f" else fit(16 if stream.rows <= 16 else 64, {MIN})"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "tile.j",
+            (16, 32, 64, 128, 256),
+            (
+                f"max(fit(64 if tile.h > 32 or 4 * {MAX} > gpu.sms or stream.key_bytes > 256"
+                f" else 128, {PART_4} // stream.key_bytes), 16)"
+            ),
+            alternatives=(
+                f"max(fit(32, {PART_4} // stream.key_bytes), 16)",
+                f"max(fit(128, {PART_4} // stream.key_bytes), 16)",
+            ),
+        ),
+        runtime.Knob(
+            "warps",
+            (1, 2, 4, 8, 16),
+            "8 if tile.h * (stream.width + tile.j) > 16384 else 4",
+            alternatives=(
+                (
+                    f"2 if gpu.capability and tile.h == 16 and 4 * {MAX} > gpu.sms"
+                    " and tile.j * stream.key_bytes == 32768 and stream.staged_bytes == stream.key_bytes else 8"
+                    " if tile.h * (stream.width + tile.j) > 16384 else 4"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "stages",
+            (1, 2, 3, 4, 5),
+            STAGES_DEFAULT,
+            alternatives=(
+                f"{MAX_2} if tile.j > 32 else {STAGES_DEFAULT}",
+                f"5 if tile.h < 64 and {MAX_2} > 1 and {MAX} <= gpu.sms else {STAGES_DEFAULT}",
+            ),
+        ),
+        runtime.Knob(
+            "registers",
+            (128, 168, 255),
+            (
+                f"128 if gpu.capability and tile.h == 16 and 4 * {MAX} > gpu.sms"
+                " and max((config.stages - 1) // 2, 1) * tile.j * stream.staged_bytes <= 32768"
+                " and config.warps == 4 else 255"
+            ),
+            alternatives=(
+                (
+                    "168 if stream.key_bytes > stream.key_bytes and tile.h == 64"
+                    " and config.warps * gpu.warp_size == 128 and gpu.capability > 0"
+                    " and 3 * (tile.h * stream.query_bytes + tile.j *"
+                    " (stream.key_bytes + (config.stages - 1) * stream.key_bytes)) < gpu.shared_bytes else 128"
+                    f" if gpu.capability and tile.h == 16 and 4 * {MAX} > gpu.sms"
+                    " and max((config.stages - 1) // 2, 1) * tile.j * stream.staged_bytes <= 32768"
+                    " and config.warps == 4 else 255"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "group",
+            (1, 8, 64, 512),
+            (
+                "(64 if stream.mean_seen + 64 < stream.most_seen and tiles(B, 1) > 8"
+                " and float(min(tiles(B, 1), 64) * (stream.columns * stream.key_bytes + stream.rows *"
+                " (stream.query_bytes + 2 * stream.width))) <= rate.l2_bytes else 8) if tiles(B, 1) > 1 else 1"
+            ),
+        ),
+        runtime.Knob(
+            "split.j",
+            (
+                1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 18, 20, 22, 24, 26, 28, 30, 32, 36, 40, 44, 48,
+                52, 56, 60, 64, 72, 80, 88, 96, 104, 112, 120, 128,
+            ),
+            f"max({MIN_2} // fit(128, {MIN_2} // 8) * fit(128, {MIN_2} // 8), 1)",
+            alternatives=(
+                f"max({MIN_3} // fit(128, {MIN_3} // 8) * fit(128, {MIN_3} // 8), 1)",
+                f"max({MIN_4} // fit(128, {MIN_4} // 8) * fit(128, {MIN_4} // 8), 1)",
+                f"max({MIN_5} // fit(128, {MIN_5} // 8) * fit(128, {MIN_5} // 8), 1)",
+                f"max({MIN_6} // fit(128, {MIN_6} // 8) * fit(128, {MIN_6} // 8), 1)",
+                f"max({MIN_7} // fit(128, {MIN_7} // 8) * fit(128, {MIN_7} // 8), 1)",
+            ),
+        ),
+        runtime.Knob("merge", (8, 16, 32, 64, 128, 256), "128"),
+        runtime.Knob("overlap", ("none", "within", "late", "early"), "'late' if gpu.pdl else 'none'"),
+    ),
+    estimate=(
+        "0.0 + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
+        " (estimate.part0 if abs(estimate.part0) >= 4.611686018427388e+18 else float(B * H * D)) * 2.0 / rate.memory"
+        f" if config.operands == 'aligned' and not {PART} else 0.0) +"
+        " (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy * float(B * H * E) * 2.0 / rate.memory"
+        f" if config.operands == 'aligned' and not {PART_2} else 0.0) +"
+        " ((fitted.stream_launch + estimate.part3) / rate.clock +"
+        " overlapped(0.0 + estimate.part8 * estimate.part10 / rate.clock + estimate.part8 * estimate.part12 /"
+        " rate.clock + estimate.part8 * estimate.part17 / rate.clock + estimate.part8 * estimate.part18 / rate.clock"
+        " + estimate.part8 * estimate.part22 / rate.clock,"
+        " max((estimate.part25 - 1.0) * estimate.part3 + estimate.part25 * estimate.part7 * estimate.part27,"
+        " float(cdiv(estimate.part6, split.j)) * estimate.part27) / rate.clock, estimate.part8 * estimate.part26 /"
+        " rate.clock, estimate.part28 if stream.mean_seen + 64 < stream.most_seen or estimate.part25 <= 1.0"
+        " else max(estimate.part28, estimate.part28 *"
+        " ((estimate.part25 - 1.0) * estimate.part24 * float(gpu.sms) / float(estimate.part4)) + estimate.part7 *"
+        " estimate.part27 * fitted.stream_tail / rate.clock))) +"
+        " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part31)) / rate.clock +"
+        " overlapped(fitted.nest_dram * (0.0 + estimate.part32 *"
+        " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part32, 1.0), 0.0) +"
+        " (0.0 + float(B * H * D * 2))) / rate.memory, estimate.part51, estimate.part55,"
+        " (estimate.part56 * (estimate.part57 * fitted.nest_memory_latency +"
+        " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part29, estimate.part45))) * 1.0)) *"
+        " fitted.nest_shuffle_latency + estimate.part54 *"
+        " max(float(estimate.part31) / 4.0, fitted.nest_instruction_latency) + estimate.part50) +"
+        " max(estimate.part56 * estimate.part57 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part58) +"
+        " fitted.nest_not_overlapped * (estimate.part51 + estimate.part55 + estimate.part58) if split.j > 1 else 0.0)"
+    ),
+    terms=(*STREAM_TERMS.items(), *SHARED_TERMS.items()),
+    legal=(
+        "tile.h * max(stream.width, tile.j) <= 65536",
+        "tile.j >= 16",
+        "config.warps * gpu.warp_size <= 1024",
+        "config.registers == 255 or gpu.capability > 0 and config.registers * config.warps * gpu.warp_size <= 65536",
+        "gpu.pdl or config.overlap == 'none'",
+        APPLIES,
+    ),
+    sensible=(
+        "tile.h <= max(16, next_power_of_2(stream.rows))",
+        "tile.h >= min(64, stream.rows // 4, 8192 // stream.width)",
+        "tile.j <= max(32, next_power_of_2(stream.columns))",
+        "tile.j >= min(32, 32768 // stream.key_bytes)",
+        "tile.h * (stream.width + tile.j) <= min(208 * config.warps * gpu.warp_size, 53248)",
+        (
+            "config.registers == 255 or tile.h * (stream.width + tile.j) <= (config.registers - 64) * config.warps *"
+            " gpu.warp_size"
+        ),
+        "max(tile.h * 2, 128, tile.h * stream.width // 32) >= config.warps * gpu.warp_size",
+        "tile.h < 64 or config.warps >= 4",
+        "tile.h * stream.query_bytes + max(config.stages - 2, 1) * tile.j * stream.key_bytes <= gpu.shared_bytes",
+        "config.group == 1 or config.group < 8 * tiles(B, 1)",
+        f"split.j == 1 or split.j * {MAX} <= 16 * gpu.sms and split.j * tile.j <= stream.columns",
+        "split.j > 1 or config.overlap != 'within' and config.merge == 128",
+        f"config.operands == 'given' or not {PART} or not {PART_2}",
+    ),
+    scratch=(
+        runtime.Tensor(
+            "q_aligned",
+            "T",
+            ("B", "H", "cdiv(D, 16) * 16"),
+            role="scratch",
+            exists=f"config.operands == 'aligned' and not {PART}",
+            strides=("H * cdiv(D, 16) * 16", "cdiv(D, 16) * 16", "1"),
+            otherwise="q",
+        ),
+        runtime.Tensor(
+            "do_aligned",
+            "T",
+            ("B", "H", "cdiv(E, 16) * 16"),
+            role="scratch",
+            exists=f"config.operands == 'aligned' and not {PART_2}",
+            strides=("H * cdiv(E, 16) * 16", "cdiv(E, 16) * 16", "1"),
+            otherwise="do",
+        ),
+        runtime.Tensor("partial_sum", "f32", ("split.j", "B", "H", "D"), role="scratch", exists="split.j > 1"),
+    ),
+    launches=(
+        runtime.Launch(
+            "latent_decode_backward_dq_stream_align",
+            programs=(
+                f"tiles(B, {FIT_2}) * tiles(H, fit(H, 2048 // {FIT})) * tiles(cdiv(D, 16) * 16, {FIT})"
+                f" if config.operands == 'aligned' and not {PART} and 0 < B and 0 < H and 0 < D else 0"
+            ),
+            warps="4",
+            pdl=PDL,
+            tensors=("q", "q_aligned"),
+            scalars=(),
+            values=(
+                f"tiles(cdiv(D, 16) * 16, {FIT})",
+                f"tiles(H, fit(H, 2048 // {FIT}))",
+                "H",
+                "D",
+                "B",
+                "dtype(call.int)",
+                FIT_2,
+                f"fit(H, 2048 // {FIT})",
+                FIT,
+                (
+                    "0 if stride1.q == 1 and stride1.q_aligned == 1 and cdiv(D, 16) * 16 > 0"
+                    f" and cdiv(D, 16) * 16 % 2 == 1 else {GCD} if {GCD} < 16 else 1"
+                ),
+                f"divides({FIT}, cdiv(D, 16) * 16)",
+                "config.overlap",
+                "gpu.sms * 16",
+                f"cdiv({FIT}, 16)",
+            ),
+        ),
+        runtime.Launch(
+            "latent_decode_backward_dq_stream_align_2",
+            programs=(
+                f"tiles(B, {FIT_4}) * tiles(H, fit(H, 2048 // {FIT_3})) * tiles(cdiv(E, 16) * 16, {FIT_3})"
+                f" if config.operands == 'aligned' and not {PART_2} and 0 < B and 0 < H and 0 < D else 0"
+            ),
+            warps="4",
+            pdl=PDL,
+            tensors=("do", "do_aligned"),
+            scalars=(),
+            values=(
+                f"tiles(cdiv(E, 16) * 16, {FIT_3})",
+                f"tiles(H, fit(H, 2048 // {FIT_3}))",
+                "H",
+                "B",
+                "dtype(call.int)",
+                FIT_4,
+                f"fit(H, 2048 // {FIT_3})",
+                FIT_3,
+                "E",
+                (
+                    "0 if stride1.do == 1 and stride1.do_aligned == 1 and cdiv(E, 16) * 16 > 0"
+                    f" and cdiv(E, 16) * 16 % 2 == 1 else {GCD_2} if {GCD_2} < 16 else 1"
+                ),
+                f"divides({FIT_3}, cdiv(E, 16) * 16)",
+                "config.overlap",
+                "gpu.sms * 16",
+                f"cdiv({FIT_3}, 16)",
+            ),
+        ),
+        runtime.Launch(
+            "latent_decode_backward_dq_stream",
+            programs="tiles(H, tile.h) * tiles(B, 1) * split.j if 0 < B and 0 < H and 0 < D else 0",
+            checkers=CHECKERS,
+            warps="config.warps",
+            pdl=PDL,
+            tensors=("do_aligned", "saved_lse", "delta", "q_aligned", "cache", "lens", "table", "dq", "partial_sum"),
+            scalars=("scale",),
+            values=(
+                "H",
+                "D",
+                CHECKERS,
+                VALUE,
+                "B",
+                "W",
+                "W * B",
+                "B",
+                "P",
+                "tiles(H, tile.h)",
+                "split.j",
+                "tiles(B, 1)",
+                "config.group",
+                "dtype(call.int)",
+                (
+                    f"'late' if split.j == 1 and tile.h < 64 and {MAX} > gpu.sms and config.overlap == 'late'"
+                    " else 'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap"
+                ),
+                "2 * config.warps * gpu.warp_size",
+                "S",
+                "gpu.capability == 90 and tile.h >= 64",
+                "stream.head_multiple",
+                "tile.h",
+                "main_tile(D, 16)",
+                "main_tile(D, 16) <= D",
+                "rest_tile(D, 16)",
+                "main_tile(E, 16)",
+                "E",
+                "main_tile(E, 16) <= E",
+                "rest_tile(E, 16)",
+                "tile.j",
+                "split.j > 1",
+                "max(next_power_of_2(D), 16)",
+                "config.stages",
+                "given.saved_lse",
+                "max(next_power_of_2(D), 16) == main_tile(E, 16) and D == min(E, main_tile(E, 16))",
+                "max(next_power_of_2(D), 16) <= D",
+                "dtype(T)",
+            ),
+            options=(
+                ("maxnreg", "config.registers if config.registers < 255 else None"),
+                ("debug", "True"),
+                ("sanitize_overflow", "False"),
+            ),
+        ),
+        runtime.Launch(
+            "latent_decode_backward_dq_stream_merge",
+            programs=f"tiles(B, 1) * tiles(H, 1) * {TILES} if split.j > 1 and 0 < B and 0 < H and 0 < D else 0",
+            warps=f"fit(8, {PART_5} * fit(D, min(config.merge, 16384 // {PART_5})) // 1024)",
+            pdl="config.overlap != 'none'",
+            tensors=("dq", "partial_sum"),
+            scalars=("scale",),
+            values=(
+                TILES, "tiles(H, 1)", "H", "D", "B", "split.j", "dtype(call.int)", "1", "1",
+                f"fit(D, min(config.merge, 16384 // {PART_5}))",
+                f"divides(fit(D, min(config.merge, 16384 // {PART_5})), D)", ESTIMATE_PART29, "config.overlap", "E",
+                "dtype(T)",
+            ),
+        ),
+    ),
+)
+LAUNCH_ELEMENTS = "max(tile.j * tile.h * tile.d, tile.j * tile.h * tile.e)"
+ESTIMATE_PART4 = (
+    "gcd(16, D, E, stride3.q, stride2.q, stride3.cache, stride2.cache, stride3.do, stride2.do, stride3.dq, stride2.dq)"
+)
+MIN_8 = "min(gpu.warp_size, cdiv(tile.d, estimate.part7))"
+MIN_9 = "min(gpu.warp_size, cdiv(tile.e, estimate.part7))"
+LOOPED_TERMS = {
+    "launch.elements": LAUNCH_ELEMENTS,
+    "estimate.part0": "0.0 + float(B * H * D * 2)",
+    "estimate.part1": "float(min(B * D * 128 + B * 128 * E, P * S * D) * 2)",
+    "estimate.part2": "gcd(16, stride2.saved_lse if given.saved_lse else 0, H)",
+    "estimate.part3": (
+        "min(min(1 if estimate.part2 < 16 else estimate.part2, 16, 4) if stride1.saved_lse == 1 else 1, tile.h)"
+    ),
+    "estimate.part4": ESTIMATE_PART4,
+    "estimate.part5": "max(estimate.part4 if estimate.part4 < 16 else 1, 1)",
+    "estimate.part6": (
+        "max(min(min(estimate.part5 if gcd(16, stride3.q, stride1.q, H) < 16"
+        " else gcd(16, stride3.q, stride1.q, H), 16, 8) if stride2.q == 1 else 1, tile.h),"
+        " min(min(estimate.part5 if gcd(16, stride3.q, stride2.q, D) < 16"
+        " else gcd(16, stride3.q, stride2.q, D), 16, 8) if stride1.q == 1 else 1, tile.d))"
+    ),
+    "estimate.part7": f"max(min(estimate.part6, {LAUNCH_ELEMENTS} // (config.warps * gpu.warp_size)), 1)",
+    "estimate.part8": "cdiv(tile.h, min(tile.h, cdiv(config.warps * gpu.warp_size * estimate.part7, tile.d)))",
+    "estimate.part9": (
+        "min(min(1 if gcd(16, stride2.delta, H) < 16 else gcd(16, stride2.delta, H), 16, 4) if stride1.delta == 1"
+        " else 1, tile.h)"
+    ),
+    "estimate.part10": "min(config.warps * gpu.warp_size, cdiv(tile.d, estimate.part7))",
+    "estimate.part11": "float(cdiv(tile.d, estimate.part10) * estimate.part8)",
+    "estimate.part12": (
+        "min(min(estimate.part5 if gcd(16, stride3.cache, stride2.cache, D) < 16"
+        " else gcd(16, stride3.cache, stride2.cache, D), 16, 8) if stride1.cache == 1 else 1, tile.d)"
+    ),
+    "estimate.part13": "min(tile.j, cdiv(config.warps * gpu.warp_size * estimate.part7, tile.h * tile.d))",
+    "estimate.part14": "cdiv(tile.d, estimate.part10) * cdiv(tile.j, estimate.part13)",
+    "estimate.part15": "(0.5 if estimate.part12 > 1 else fitted.nest_scalar_registers) * float(estimate.part14)",
+    "estimate.part16": "cdiv(tile.d, estimate.part10) * estimate.part8 * cdiv(tile.j, estimate.part13)",
+    "estimate.part17": (
+        "max(min(min(estimate.part5 if gcd(16, stride3.do, stride1.do, H) < 16"
+        " else gcd(16, stride3.do, stride1.do, H), 16, 8) if stride2.do == 1 else 1, tile.h),"
+        " min(min(estimate.part5 if gcd(16, stride3.do, stride2.do, E) < 16"
+        " else gcd(16, stride3.do, stride2.do, E), 16, 8) if stride1.do == 1 else 1, tile.e))"
+    ),
+    "estimate.part18": "min(config.warps * gpu.warp_size, cdiv(tile.e, estimate.part7))",
+    "estimate.part19": "float(cdiv(tile.e, estimate.part18) * estimate.part8)",
+    "estimate.part20": (
+        "min(min(estimate.part5 if gcd(16, stride3.cache, stride2.cache, E) < 16"
+        " else gcd(16, stride3.cache, stride2.cache, E), 16, 8) if stride1.cache == 1 else 1, tile.e)"
+    ),
+    "estimate.part21": "cdiv(tile.e, estimate.part18) * cdiv(tile.j, estimate.part13)",
+    "estimate.part22": "cdiv(tile.e, estimate.part18) * estimate.part8 * cdiv(tile.j, estimate.part13)",
+    "estimate.part23": (
+        "16.0 + (0.0 + ((1.0 if estimate.part3 > 1 else fitted.nest_scalar_registers) * float(estimate.part8)"
+        " if given.saved_lse else 0.0) + (1.0 if estimate.part9 > 1 else fitted.nest_scalar_registers) *"
+        " float(estimate.part8) + 0.0 + fitted.nest_registers *"
+        " float(max(estimate.part8, cdiv(tile.d, estimate.part10) * estimate.part8))) +"
+        " max(max(0.0 + (0.5 if estimate.part6 > 1 else fitted.nest_scalar_registers) * estimate.part11 +"
+        " estimate.part15 + float(estimate.part16) + fitted.nest_registers *"
+        " float(max(cdiv(tile.d, estimate.part10) * estimate.part8, estimate.part14)), 0.0 +"
+        " (0.5 if estimate.part17 > 1 else fitted.nest_scalar_registers) * estimate.part19 +"
+        " (0.5 if estimate.part20 > 1 else fitted.nest_scalar_registers) * float(estimate.part21) +"
+        " float(estimate.part22) + fitted.nest_registers *"
+        " float(max(cdiv(tile.e, estimate.part18) * estimate.part8, estimate.part21))), 0.0 + estimate.part15 +"
+        " fitted.nest_scalar_registers * float(cdiv(tile.j, estimate.part13)) + float(estimate.part16) +"
+        " fitted.nest_registers * float(max(estimate.part14, cdiv(tile.j, estimate.part13))))"
+    ),
+    "estimate.part24": "min(min(estimate.part23, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+    "estimate.part25": "config.stages if estimate.part7 > 1 else 1",
+    "estimate.part26": "float(max(D, 1)) / float(cdiv(max(D, 1), tile.d))",
+    "estimate.part27": "float(max(H, 1)) / float(cdiv(max(H, 1), tile.h))",
+    "estimate.part28": "1.0 * estimate.part26 * estimate.part27 * 2.0",
+    "estimate.part29": "128.0 / float(cdiv(128, tile.j))",
+    "estimate.part30": "1.0 * estimate.part26 * estimate.part29 * 2.0",
+    "estimate.part31": "float(max(E, 1)) / float(cdiv(max(E, 1), tile.e))",
+    "estimate.part32": "1.0 * estimate.part31 * estimate.part27 * 2.0",
+    "estimate.part33": "1.0 * estimate.part31 * estimate.part29 * 2.0",
+    "estimate.part34": (
+        "max(min(min(min(rate.registers / estimate.part24, rate.threads) / float(config.warps * gpu.warp_size),"
+        " float(gpu.shared_bytes) / max(max(max(max(float(estimate.part25 - 1) *"
+        " (0.0 + estimate.part28 + estimate.part30), float(estimate.part25 - 1) *"
+        " (0.0 + estimate.part32 + estimate.part33)), 0.0 * (0.0 + estimate.part30 + 1.0 * estimate.part29 * 4.0)),"
+        " 0.0 * (0.0 + (1.0 * estimate.part27 * 4.0 if given.saved_lse else 0.0) + 1.0 * estimate.part27 * 4.0)),"
+        " 1.0)), 32.0), 1.0)"
+    ),
+    "estimate.part35": "tiles(B, 1) * tiles(H, tile.h) * tiles(D, tile.d)",
+    "estimate.part36": "float(B * H * E * 2)",
+    "estimate.part37": "float(min(B * 128, B * W) * 4)",
+    "estimate.part38": "float(B * H * 4)",
+    "estimate.part39": "cdiv(128, tile.j) * cdiv(D, tile.d)",
+    "estimate.part40": (
+        "estimate.part30 * (1.0 + fitted.nest_load_run /"
+        " (max(1.0, estimate.part26 if stride1.cache == 1 else 1.0) * 2.0)) *"
+        " (fitted.nest_l1_hit if float(min(B * D * 128, P * S * D) * 2) <= float(gpu.shared_bytes // 2) else 1.0) / 1.0"
+    ),
+    "estimate.part41": "cdiv(128, tile.j) * cdiv(E, tile.e)",
+    "estimate.part42": "fitted.nest_l1_hit if estimate.part38 <= float(gpu.shared_bytes // 2) else 1.0",
+    "estimate.part43": (
+        "(0.0 + float(estimate.part39) * (0.0 + estimate.part28 *"
+        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part27 if stride2.q == 1 else 1.0), estimate.part26 *"
+        " (estimate.part27 if estimate.part26 >= float(stride2.q) else 1.0) if stride1.q == 1 else 1.0) * 2.0)) * 1.0"
+        " / 1.0 + estimate.part40) + float(estimate.part41) *"
+        " (0.0 + estimate.part32 * (1.0 + fitted.nest_load_run /"
+        " (max(max(1.0, estimate.part27 if stride2.do == 1 else 1.0), estimate.part31 *"
+        " (estimate.part27 if estimate.part31 >= float(stride2.do) else 1.0) if stride1.do == 1 else 1.0) * 2.0)) *"
+        " (fitted.nest_l1_hit if estimate.part36 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 + estimate.part33 *"
+        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part31 if stride1.cache == 1 else 1.0) * 2.0)) *"
+        " (fitted.nest_l1_hit if float(min(B * 128 * E, P * S * D) * 2) <= float(gpu.shared_bytes // 2) else 1.0) /"
+        " 1.0) + float(cdiv(128, tile.j)) * (0.0 + estimate.part40 + 1.0 * estimate.part29 * 4.0 *"
+        " (1.0 + fitted.nest_load_run / 4.0) *"
+        " (fitted.nest_l1_hit if estimate.part37 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0) + 1.0 *"
+        " (0.0 + (1.0 * estimate.part27 * 4.0 *"
+        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part27 if stride1.saved_lse == 1 else 1.0) * 4.0))"
+        " if given.saved_lse else 0.0) * estimate.part42 / 1.0 + 1.0 * estimate.part27 * 4.0 *"
+        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part27 if stride1.delta == 1 else 1.0) * 4.0)) *"
+        " estimate.part42 / 1.0 + estimate.part28 *"
+        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part27 if stride2.dq == 1 else 1.0), estimate.part26 *"
+        " (estimate.part27 if estimate.part26 >= float(stride2.dq) else 1.0) if stride1.dq == 1 else 1.0) * 2.0))) +"
+        " fitted.nest_spill_bytes * ((estimate.part23 - estimate.part24) * float(config.warps * gpu.warp_size) *"
+        " float(max(estimate.part39, estimate.part41, cdiv(128, tile.j), 1)))) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part44": "float(cdiv(estimate.part35, gpu.sms)) * estimate.part43 / rate.clock",
+    "estimate.part45": "3 if 0 < E else 0",
+    "estimate.part46": "1 if 0 < E else 0",
+    "estimate.part47": (
+        "(fitted.nest_access * float(cdiv(estimate.part14, estimate.part12)) +"
+        " (0.0 if min(estimate.part12, cdiv(tile.d * tile.j, config.warps * gpu.warp_size)) == estimate.part7"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part14))) / 1.0"
+    ),
+    "estimate.part48": "fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part25 > 1 else 0.0)",
+    "estimate.part49": "float(estimate.part8 * cdiv(tile.j, estimate.part13))",
+    "estimate.part50": "fitted.nest_conversion + fitted.nest_converted * float(estimate.part8)",
+    "estimate.part51": (
+        "max(min(min(estimate.part5 if gcd(16, stride3.dq, stride1.dq, H) < 16"
+        " else gcd(16, stride3.dq, stride1.dq, H), 16, 8) if stride2.dq == 1 else 1, tile.h),"
+        " min(min(estimate.part5 if gcd(16, stride3.dq, stride2.dq, D) < 16"
+        " else gcd(16, stride3.dq, stride2.dq, D), 16, 8) if stride1.dq == 1 else 1, tile.d))"
+    ),
+    "estimate.part52": "min(tile.j, cdiv(gpu.warp_size * estimate.part7, tile.h * tile.d))",
+    "estimate.part53": (
+        "fitted.nest_prologue + (0.0 + float(estimate.part39) *"
+        " (fitted.nest_issue * float(estimate.part16 * estimate.part45 + cdiv(tile.d, estimate.part10) *"
+        " estimate.part8 + estimate.part14 * estimate.part46) +"
+        " (0.0 + fitted.nest_access * float(cdiv(cdiv(tile.d, estimate.part10) * estimate.part8, estimate.part6)) /"
+        " 1.0 + estimate.part47) + 0.0 + estimate.part48) + float(estimate.part41) *"
+        " (fitted.nest_issue * float(estimate.part22 * estimate.part45 + cdiv(tile.e, estimate.part18) *"
+        " estimate.part8 + estimate.part21 * estimate.part46) +"
+        " (0.0 + (fitted.nest_access * float(cdiv(cdiv(tile.e, estimate.part18) * estimate.part8, estimate.part17)) +"
+        " (0.0 if min(estimate.part17, cdiv(tile.e * tile.h, config.warps * gpu.warp_size)) == estimate.part7"
+        " else fitted.nest_conversion + fitted.nest_converted * estimate.part19)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part21, estimate.part20)) +"
+        " (0.0 if min(estimate.part20, cdiv(tile.e * tile.j, config.warps * gpu.warp_size)) == estimate.part7"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part21))) / 1.0) + 0.0 +"
+        " estimate.part48) + float(cdiv(128, tile.j)) *"
+        " (fitted.nest_issue * float(cdiv(tile.j, estimate.part13) * (41 if 0 < E else 0) + estimate.part16 *"
+        " estimate.part45 + estimate.part8 * cdiv(tile.j, estimate.part13) * (13 if 0 < E else 0) + estimate.part14 *"
+        " estimate.part46) + (0.0 + estimate.part47 +"
+        " (fitted.nest_access * float(cdiv(tile.j, estimate.part13)) +"
+        " (0.0 if min(1, cdiv(tile.j, config.warps * gpu.warp_size)) == 0"
+        " else fitted.nest_conversion + fitted.nest_converted * float(cdiv(tile.j, estimate.part13)))) / 1.0) +"
+        f" (0.0 + estimate.part49 * (fitted.nest_shuffle * log2(float({MIN_8})) +"
+        f" (fitted.nest_across_warps if estimate.part10 > {MIN_8} else 0.0)) * 1.0 + estimate.part49 *"
+        f" (fitted.nest_shuffle * log2(float({MIN_9})) +"
+        f" (fitted.nest_across_warps if estimate.part18 > {MIN_9} else 0.0)) * 1.0) + (fitted.nest_step / 1.0 + 0.0))"
+        " + 1.0 * (fitted.nest_issue * float(estimate.part8 * 5 + cdiv(tile.d, estimate.part10) * estimate.part8 *"
+        " (1 + estimate.part46)) + (0.0 + ((fitted.nest_access * float(cdiv(estimate.part8, estimate.part3)) +"
+        " (0.0 if min(estimate.part3, cdiv(tile.h, config.warps * gpu.warp_size)) == 0 else estimate.part50)) / 1.0"
+        " if given.saved_lse else 0.0) + (fitted.nest_access * float(cdiv(estimate.part8, estimate.part9)) +"
+        " (0.0 if min(estimate.part9, cdiv(tile.h, config.warps * gpu.warp_size)) == 0 else estimate.part50)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(cdiv(tile.d, estimate.part10) * estimate.part8, estimate.part51)) +"
+        " (0.0 if min(estimate.part51, cdiv(tile.d * tile.h, config.warps * gpu.warp_size)) == estimate.part7"
+        " else fitted.nest_conversion + fitted.nest_converted * estimate.part11)) / 1.0) +"
+        " (0.0 + estimate.part11 * (fitted.nest_shuffle * log2(float(estimate.part52)) +"
+        " (fitted.nest_across_warps if estimate.part13 > estimate.part52 else 0.0)) * 1.0) + 0.0))"
+    ),
+    "estimate.part54": (
+        "float(cdiv(estimate.part35, gpu.sms) * config.warps * gpu.warp_size) * estimate.part53 / rate.lanes /"
+        " rate.clock"
+    ),
+    "estimate.part55": "max(float(cdiv(estimate.part35, gpu.sms)) / estimate.part34, 1.0)",
+    "estimate.part56": "3.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part25 - 1)))",
+    "estimate.part57": "1.0 * (1.0 + fitted.nest_pipelined * 0.0)",
+    "estimate.part58": (
+        "0.0 + float(estimate.part39) * estimate.part56 + float(estimate.part41) * estimate.part56 +"
+        " float(cdiv(128, tile.j)) * (3.0 / estimate.part57) + 1.0 * (1.0 / estimate.part57)"
+    ),
+    "estimate.part59": "float(estimate.part35) * fitted.nest_dispatch / rate.clock",
+    "fitted.nest_l2_bypassed": "1.85",
+    "fitted.nest_l1_hit": "0.235",
+    "fitted.nest_step": "24.6",
+    "fitted.nest_staged": "21.1",
+}
+TILE_E_VALUES = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768)
+MIN_10 = "min(2 * gpu.tile // max(tile.d, tile.e), H * B * cdiv(D, tile.d) // (2 * gpu.sms))"
+LOOPED = runtime.Variant(
+    name="looped",
+    digest="2aac5afc0725",
+    applies="not (max(D, E) <= 1024 and D <= (1024 if gpu.shared_bytes > 200000 else 512))",
+    preferred="True",
+    knobs=(
+        runtime.Knob(
+            "tile.e",
+            TILE_E_VALUES,
+            "fit(E, 2 * gpu.tile)",
+            alternatives=(
+                "fit(E, min(2 * gpu.tile, 256))",
+                "fit(E, min(2 * gpu.tile, 16))",
+                (
+                    "fit(E, min(2 * gpu.tile, 64 if 8 * E >= 448 * cdiv(E, 64) else 32"
+                    " if 8 * E >= 224 * cdiv(E, 32) else 16)"
+                    " if 5 * E < 4 * fit(E, 2 * gpu.tile) * cdiv(E, fit(E, 2 * gpu.tile)) else 2 * gpu.tile)"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "tile.d",
+            TILE_E_VALUES,
+            "fit(D, 2 * gpu.tile)",
+            alternatives=(
+                "fit(D, min(2 * gpu.tile, 256))",
+                "fit(D, min(2 * gpu.tile, 64))",
+                (
+                    "fit(D, min(2 * gpu.tile, 64 if 8 * D >= 448 * cdiv(D, 64) else 32"
+                    " if 8 * D >= 224 * cdiv(D, 32) else 16)"
+                    " if 5 * D < 4 * fit(D, 2 * gpu.tile) * cdiv(D, fit(D, 2 * gpu.tile)) else 2 * gpu.tile)"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "tile.h",
+            TILE_E_VALUES,
+            f"fit(H, {MIN_10})",
+            alternatives=(
+                (
+                    "fit(H, min(2 * gpu.tile // max(tile.d, tile.e), gpu.tile // 2 // max(tile.d, tile.e), H * B *"
+                    " cdiv(D, tile.d) // (2 * gpu.sms)))"
+                ),
+                f"fit(H, {MIN_10} // 16)",
+            ),
+        ),
+        runtime.Knob(
+            "tile.j",
+            TILE_E_VALUES,
+            "fit(128, 2 * gpu.tile // max(tile.h * tile.d, tile.h * tile.e))",
+            alternatives=(
+                (
+                    "fit(128, min(2 * gpu.tile // max(tile.h * tile.d, tile.h * tile.e), gpu.tile // 2 //"
+                    " max(tile.h * tile.d, tile.h * tile.e)))"
+                ),
+                "fit(128, 4 * (2 * gpu.tile // max(tile.h * tile.d, tile.h * tile.e)))",
+            ),
+        ),
+        runtime.Knob(
+            "warps",
+            (1, 2, 4, 8, 16, 32),
+            (
+                "fit(32, launch.elements // 1024) if gpu.tile < launch.elements"
+                " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
+            ),
+            alternatives=(
+                "fit(32, launch.elements // 1024)",
+            ),
+        ),
+        runtime.Knob("stages", (1, 2, 3, 4), "1"),
+        runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
+        runtime.Knob(
+            "overlap",
+            ("none", "late", "early", "prefetch"),
+            (
+                f"('late' if (B * cdiv(H, tile.h) * cdiv(D, tile.d) * {LAUNCH_ELEMENTS} > 16384 * gpu.sms"
+                f" or cdiv(128, tile.j) > 2) and B * cdiv(H, tile.h) * cdiv(D, tile.d) * {LAUNCH_ELEMENTS} <= 32768 *"
+                " gpu.sms else 'prefetch') if gpu.pdl else 'none'"
+            ),
+        ),
+    ),
+    estimate=(
+        "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
+        " overlapped(fitted.nest_dram * (estimate.part0 +"
+        " (estimate.part1 + 1.0 * estimate.part1 *"
+        " max(1.0 - fitted.nest_l2_share * rate.l2_bytes *"
+        " (fitted.nest_l2_bypassed if config.cache == 'bypass' else 1.0) /"
+        " max(estimate.part1 * min(estimate.part34 / float(cdiv(estimate.part35, gpu.sms)), 1.0), 1.0), 0.0)) +"
+        " estimate.part36 + estimate.part37 + (estimate.part38 if given.saved_lse else 0.0) + estimate.part38 +"
+        " estimate.part0) / rate.memory, estimate.part44, estimate.part54,"
+        " (estimate.part55 * (estimate.part58 * fitted.nest_memory_latency +"
+        " (0.0 + float(cdiv(128, tile.j)) * (0.0 + log2(float(estimate.part10)) * 1.0 + log2(float(estimate.part18)) *"
+        " 1.0) + 1.0 * (0.0 + log2(float(estimate.part13)) * 1.0)) * fitted.nest_shuffle_latency + estimate.part53 *"
+        " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part43) +"
+        " max(estimate.part55 * estimate.part58 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part59) +"
+        " fitted.nest_not_overlapped * (estimate.part44 + estimate.part54 + estimate.part59))"
+    ),
+    terms=(*SHARED_TERMS.items(), *LOOPED_TERMS.items()),
+    legal=(
+        "max(launch.elements, 1) <= 65536",
+        "config.warps * gpu.warp_size <= 1024",
+        "gpu.pdl or config.overlap == 'none'",
+    ),
+    sensible=(
+        "tile.e <= next_power_of_2(E)",
+        "tile.d <= next_power_of_2(D)",
+        "tile.h <= next_power_of_2(H)",
+        "tile.j <= next_power_of_2(128)",
+        (
+            "min(64, next_power_of_2(E) * next_power_of_2(D) * next_power_of_2(H) * next_power_of_2(128)) <="
+            " launch.elements"
+        ),
+        "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
+        "launch.elements <= 128 * config.warps * gpu.warp_size",
+    ),
+    launches=(
+        runtime.Launch(
+            "latent_decode_backward_dq_looped",
+            programs="tiles(B, 1) * tiles(H, tile.h) * tiles(D, tile.d) if 0 < B and 0 < H and 0 < D else 0",
+            checkers=VALUE,
+            warps="config.warps",
+            pdl=PDL,
+            tensors=("do", "saved_lse", "delta", "q", "cache", "lens", "table", "dq"),
+            scalars=("scale",),
+            values=(
+                "tiles(D, tile.d)", "tiles(H, tile.h)", "H", "D", VALUE, "B", "W", "P", "dtype(call.int)",
+                "config.overlap", "2 * config.warps * gpu.warp_size", "S", "tile.h", "tile.d",
+                f"{ESTIMATE_PART4} if {ESTIMATE_PART4} < 16 else 1", "divides(tile.d, D)", "E", "tile.j",
+                "given.saved_lse", "config.stages if gpu.capability > 0 else 1", "tile.e", "divides(tile.e, E)",
+                "dtype(T)", "0 < E and 0 < D and 0 < H", "'evict_first' if config.cache == 'bypass' else ''",
+            ),
+            options=(
+                ("debug", "True"),
+                ("sanitize_overflow", "False"),
+            ),
+        ),
+    ),
+)
 DESCRIPTION = runtime.Description(
     name="latent_decode_backward_dq",
     digest="1a4ae868c96e",
@@ -37,1449 +1017,5 @@ DESCRIPTION = runtime.Description(
             "abs(S * W)",
         ),
     ),
-    variants=(
-        runtime.Variant(
-            name="stream",
-            digest="36b595962efc",
-            applies="max(D, E) <= 1024 and D <= (1024 if gpu.shared_bytes > 200000 else 512)",
-            preferred="True",
-            knobs=(
-                runtime.Knob(
-                    "operands",
-                    ("given", "aligned"),
-                    "'given' if max(D, E) <= 1024 and D <= (1024 if gpu.shared_bytes > 200000 else 512) else 'aligned'",
-                    alternatives=(
-                        (
-                            "'aligned' if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                            " and stride3.q * bytes.q % 16 == 0)"
-                            " or not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                            " and stride3.do * bytes.do % 16 == 0) else 'given' if max(D, E) <= 1024"
-                            " and D <= (1024 if gpu.shared_bytes > 200000 else 512) else 'aligned'"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.h",
-                    (16, 32, 64, 128, 256),
-                    (
-                        "fit(16 if stream.rows <= 16 else 64,"
-                        " min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes)))"
-                    ),
-                    alternatives=(
-                        (
-                            "min(fit(16 if stream.rows <= 16"
-                            " else 64, min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes))), 16"
-                            " if stream.width > 256 and tiles(B, 1) * stream.rows <= 2 * gpu.sms else 32)"
-                            " if stream.rows <= 32 and tiles(B, 1) > gpu.sms or stream.width > 256"
-                            " else fit(128, min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes)))"
-                            " if stream.rows >= 512 and (stream.width > 128 or gpu.capability != 90)"
-                            " else fit(16 if stream.rows <= 16"
-                            " else 64, min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes)))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.j",
-                    (16, 32, 64, 128, 256),
-                    (
-                        "max(fit(64 if tile.h > 32 or 4 * max(tiles(B, 1) * tiles(stream.rows, tile.h), 1) > gpu.sms"
-                        " or stream.key_bytes > 256 else 128,"
-                        " (min((gpu.shared_bytes * 7 // 8 - tile.h * stream.query_bytes) // 2, 65536)"
-                        " if tile.h < 64 else (gpu.shared_bytes * 7 // 8 - tile.h * stream.query_bytes) // 2) //"
-                        " stream.key_bytes), 16)"
-                    ),
-                    alternatives=(
-                        (
-                            "max(fit(32, (min((gpu.shared_bytes * 7 // 8 - tile.h * stream.query_bytes) // 2, 65536)"
-                            " if tile.h < 64 else (gpu.shared_bytes * 7 // 8 - tile.h * stream.query_bytes) // 2) //"
-                            " stream.key_bytes), 16)"
-                        ),
-                        (
-                            "max(fit(128, (min((gpu.shared_bytes * 7 // 8 - tile.h * stream.query_bytes) // 2, 65536)"
-                            " if tile.h < 64 else (gpu.shared_bytes * 7 // 8 - tile.h * stream.query_bytes) // 2) //"
-                            " stream.key_bytes), 16)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "warps",
-                    (1, 2, 4, 8, 16),
-                    "8 if tile.h * (stream.width + tile.j) > 16384 else 4",
-                    alternatives=(
-                        (
-                            "2 if gpu.capability and tile.h == 16"
-                            " and 4 * max(tiles(B, 1) * tiles(stream.rows, tile.h), 1) > gpu.sms"
-                            " and tile.j * stream.key_bytes == 32768 and stream.staged_bytes == stream.key_bytes"
-                            " else 8 if tile.h * (stream.width + tile.j) > 16384 else 4"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "stages",
-                    (1, 2, 3, 4, 5),
-                    (
-                        "max(min(3, (gpu.shared_bytes * 7 // 8 - tile.h * stream.query_bytes) //"
-                        " (tile.j * stream.key_bytes)), 1)"
-                    ),
-                    alternatives=(
-                        (
-                            "max(min(2, (gpu.shared_bytes * 7 // 8 - tile.h * stream.query_bytes) //"
-                            " (tile.j * stream.key_bytes)), 1) if tile.j > 32"
-                            " else max(min(3, (gpu.shared_bytes * 7 // 8 - tile.h * stream.query_bytes) //"
-                            " (tile.j * stream.key_bytes)), 1)"
-                        ),
-                        (
-                            "5 if tile.h < 64 and max(min(2, (gpu.shared_bytes * 7 // 8 - tile.h * stream.query_bytes)"
-                            " // (tile.j * stream.key_bytes)), 1) > 1"
-                            " and max(tiles(B, 1) * tiles(stream.rows, tile.h), 1) <= gpu.sms"
-                            " else max(min(3, (gpu.shared_bytes * 7 // 8 - tile.h * stream.query_bytes) //"
-                            " (tile.j * stream.key_bytes)), 1)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "registers",
-                    (128, 168, 255),
-                    (
-                        "128 if gpu.capability and tile.h == 16"
-                        " and 4 * max(tiles(B, 1) * tiles(stream.rows, tile.h), 1) > gpu.sms"
-                        " and max((config.stages - 1) // 2, 1) * tile.j * stream.staged_bytes <= 32768"
-                        " and config.warps == 4 else 255"
-                    ),
-                    alternatives=(
-                        (
-                            "168 if stream.key_bytes > stream.key_bytes and tile.h == 64"
-                            " and config.warps * gpu.warp_size == 128 and gpu.capability > 0"
-                            " and 3 * (tile.h * stream.query_bytes + tile.j *"
-                            " (stream.key_bytes + (config.stages - 1) * stream.key_bytes)) < gpu.shared_bytes"
-                            " else 128 if gpu.capability and tile.h == 16"
-                            " and 4 * max(tiles(B, 1) * tiles(stream.rows, tile.h), 1) > gpu.sms"
-                            " and max((config.stages - 1) // 2, 1) * tile.j * stream.staged_bytes <= 32768"
-                            " and config.warps == 4 else 255"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "group",
-                    (1, 8, 64, 512),
-                    (
-                        "(64 if stream.mean_seen + 64 < stream.most_seen and tiles(B, 1) > 8"
-                        " and float(min(tiles(B, 1), 64) *"
-                        " (stream.columns * stream.key_bytes + stream.rows * (stream.query_bytes + 2 * stream.width)))"
-                        " <= rate.l2_bytes else 8) if tiles(B, 1) > 1 else 1"
-                    ),
-                ),
-                runtime.Knob(
-                    "split.j",
-                    (
-                        1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 18, 20, 22, 24, 26, 28, 30, 32, 36, 40,
-                        44, 48, 52, 56, 60, 64, 72, 80, 88, 96, 104, 112, 120, 128,
-                    ),
-                    (
-                        "max(min(2 * gpu.sms // max(tiles(B, 1) * tiles(stream.rows, tile.h), 1),"
-                        " cdiv(stream.columns, tile.j) if stream.columns >= 2 * stream.rows else 1) //"
-                        " fit(128, min(2 * gpu.sms // max(tiles(B, 1) * tiles(stream.rows, tile.h), 1),"
-                        " cdiv(stream.columns, tile.j) if stream.columns >= 2 * stream.rows else 1) // 8) *"
-                        " fit(128, min(2 * gpu.sms // max(tiles(B, 1) * tiles(stream.rows, tile.h), 1),"
-                        " cdiv(stream.columns, tile.j) if stream.columns >= 2 * stream.rows else 1) // 8), 1)"
-                    ),
-                    alternatives=(
-                        (
-                            "max(min(0 // max(tiles(B, 1) * tiles(stream.rows, tile.h), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns >= 2 * stream.rows else 1) //"
-                            " fit(128, min(0 // max(tiles(B, 1) * tiles(stream.rows, tile.h), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns >= 2 * stream.rows else 1) // 8) *"
-                            " fit(128, min(0 // max(tiles(B, 1) * tiles(stream.rows, tile.h), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns >= 2 * stream.rows else 1) // 8), 1)"
-                        ),
-                        (
-                            "max(min(gpu.sms // max(tiles(B, 1) * tiles(stream.rows, tile.h), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns >= 2 * stream.rows else 1) //"
-                            " fit(128, min(gpu.sms // max(tiles(B, 1) * tiles(stream.rows, tile.h), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns >= 2 * stream.rows else 1) // 8) *"
-                            " fit(128, min(gpu.sms // max(tiles(B, 1) * tiles(stream.rows, tile.h), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns >= 2 * stream.rows else 1) // 8), 1)"
-                        ),
-                        (
-                            "max(min(4 * gpu.sms // max(tiles(B, 1) * tiles(stream.rows, tile.h), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns >= 2 * stream.rows else 1) //"
-                            " fit(128, min(4 * gpu.sms // max(tiles(B, 1) * tiles(stream.rows, tile.h), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns >= 2 * stream.rows else 1) // 8) *"
-                            " fit(128, min(4 * gpu.sms // max(tiles(B, 1) * tiles(stream.rows, tile.h), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns >= 2 * stream.rows else 1) // 8), 1)"
-                        ),
-                        (
-                            "max(min(6 * gpu.sms // max(tiles(B, 1) * tiles(stream.rows, tile.h), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns >= 2 * stream.rows else 1) //"
-                            " fit(128, min(6 * gpu.sms // max(tiles(B, 1) * tiles(stream.rows, tile.h), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns >= 2 * stream.rows else 1) // 8) *"
-                            " fit(128, min(6 * gpu.sms // max(tiles(B, 1) * tiles(stream.rows, tile.h), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns >= 2 * stream.rows else 1) // 8), 1)"
-                        ),
-                        (
-                            "max(min(8 * gpu.sms // max(tiles(B, 1) * tiles(stream.rows, tile.h), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns >= 2 * stream.rows else 1) //"
-                            " fit(128, min(8 * gpu.sms // max(tiles(B, 1) * tiles(stream.rows, tile.h), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns >= 2 * stream.rows else 1) // 8) *"
-                            " fit(128, min(8 * gpu.sms // max(tiles(B, 1) * tiles(stream.rows, tile.h), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns >= 2 * stream.rows else 1) // 8), 1)"
-                        ),
-                    ),
-                ),
-                runtime.Knob("merge", (8, 16, 32, 64, 128, 256), "128"),
-                runtime.Knob("overlap", ("none", "within", "late", "early"), "'late' if gpu.pdl else 'none'"),
-            ),
-            estimate=(
-                "0.0 + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
-                " (estimate.part0 if abs(estimate.part0) >= 4.611686018427388e+18 else float(B * H * D)) * 2.0 /"
-                " rate.memory if config.operands == 'aligned'"
-                " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                " and stride3.q * bytes.q % 16 == 0) else 0.0) +"
-                " (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy * float(B * H * E) * 2.0 /"
-                " rate.memory if config.operands == 'aligned'"
-                " and not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                " and stride3.do * bytes.do % 16 == 0) else 0.0) +"
-                " ((fitted.stream_launch + estimate.part3) / rate.clock +"
-                " overlapped(0.0 + estimate.part8 * estimate.part10 / rate.clock + estimate.part8 * estimate.part12 /"
-                " rate.clock + estimate.part8 * estimate.part17 / rate.clock + estimate.part8 *"
-                " (0.0 * fitted.stream_computed / rate.lanes) / rate.clock + estimate.part8 * estimate.part21 /"
-                " rate.clock, max((estimate.part24 - 1.0) * estimate.part3 + estimate.part24 * estimate.part7 *"
-                " estimate.part26, float(cdiv(estimate.part6, split.j)) * estimate.part26) / rate.clock,"
-                " estimate.part8 * estimate.part25 / rate.clock, estimate.part27"
-                " if stream.mean_seen + 64 < stream.most_seen or estimate.part24 <= 1.0"
-                " else max(estimate.part27, estimate.part27 *"
-                " ((estimate.part24 - 1.0) * estimate.part23 * float(gpu.sms) / float(estimate.part4)) +"
-                " estimate.part7 * estimate.part26 * fitted.stream_tail / rate.clock))) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part30)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part31 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part31, 1.0), 0.0) +"
-                " (0.0 + float(B * H * D * 2))) / rate.memory, estimate.part50, estimate.part54,"
-                " (estimate.part55 * (estimate.part56 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part28, estimate.part44))) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part53 *"
-                " max(float(estimate.part30) / 4.0, fitted.nest_instruction_latency) + estimate.part49) +"
-                " max(estimate.part55 * estimate.part56 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part57) + fitted.nest_not_overlapped *"
-                " (estimate.part50 + estimate.part54 + estimate.part57) if split.j > 1 else 0.0)"
-            ),
-            terms=(
-                ("stride4.partial_sum", "B * H * D if split.j > 1 else 0"),
-                ("stride3.partial_sum", "H * D if B > 1 else 0"),
-                ("stride2.partial_sum", "D if H > 1 else 0"),
-                ("stride1.partial_sum", "1 if D > 1 else 0"),
-                ("aligned.q_aligned", "True"),
-                ("bytes.q_aligned", "2"),
-                ("stride3.q_aligned", "H * cdiv(D, 16) * 16 if B > 1 else 0"),
-                ("stride2.q_aligned", "cdiv(D, 16) * 16 if H > 1 else 0"),
-                ("stride1.q_aligned", "1 if cdiv(D, 16) * 16 > 1 else 0"),
-                ("aligned.do_aligned", "True"),
-                ("bytes.do_aligned", "2"),
-                ("stride3.do_aligned", "H * cdiv(E, 16) * 16 if B > 1 else 0"),
-                ("stride2.do_aligned", "cdiv(E, 16) * 16 if H > 1 else 0"),
-                ("stride1.do_aligned", "1 if cdiv(E, 16) * 16 > 1 else 0"),
-                (
-                    "operands.aligned.q",
-                    (
-                        "1 if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride3.q * bytes.q % 16 == 0) else aligned.q"
-                    ),
-                ),
-                (
-                    "operands.span.q",
-                    (
-                        "B * H * cdiv(D, 16) * 16 if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride3.q * bytes.q % 16 == 0) else span.q"
-                    ),
-                ),
-                (
-                    "operands.stride3.q",
-                    (
-                        "(H * cdiv(D, 16) * 16 if B > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride3.q * bytes.q % 16 == 0) else stride3.q"
-                    ),
-                ),
-                (
-                    "operands.stride2.q",
-                    (
-                        "(cdiv(D, 16) * 16 if H > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride3.q * bytes.q % 16 == 0) else stride2.q"
-                    ),
-                ),
-                (
-                    "operands.stride1.q",
-                    (
-                        "(1 if cdiv(D, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride3.q * bytes.q % 16 == 0) else stride1.q"
-                    ),
-                ),
-                (
-                    "operands.aligned.do",
-                    (
-                        "1 if config.operands == 'aligned'"
-                        " and not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                        " and stride3.do * bytes.do % 16 == 0) else aligned.do"
-                    ),
-                ),
-                (
-                    "operands.span.do",
-                    (
-                        "B * H * cdiv(E, 16) * 16 if config.operands == 'aligned'"
-                        " and not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                        " and stride3.do * bytes.do % 16 == 0) else span.do"
-                    ),
-                ),
-                (
-                    "operands.stride3.do",
-                    (
-                        "(H * cdiv(E, 16) * 16 if B > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                        " and stride3.do * bytes.do % 16 == 0) else stride3.do"
-                    ),
-                ),
-                (
-                    "operands.stride2.do",
-                    (
-                        "(cdiv(E, 16) * 16 if H > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                        " and stride3.do * bytes.do % 16 == 0) else stride2.do"
-                    ),
-                ),
-                (
-                    "operands.stride1.do",
-                    (
-                        "(1 if cdiv(E, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                        " and stride3.do * bytes.do % 16 == 0) else stride1.do"
-                    ),
-                ),
-                ("stream.rows", "max(H, 1)"),
-                ("stream.columns", "max(W * S, 1)"),
-                (
-                    "stream.head_multiple",
-                    (
-                        "8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0"
-                        " and operands.stride3.q % 8 == 0 and operands.stride2.q % 8 == 0"
-                        " and stride3.cache % 8 == 0 and stride2.cache % 8 == 0 and operands.stride3.do % 8 == 0"
-                        " and operands.stride2.do % 8 == 0 and stride3.dq % 8 == 0 and stride2.dq % 8 == 0 else 1"
-                    ),
-                ),
-                ("stream.width", "max(next_power_of_2(D), 16)"),
-                (
-                    "stream.query_bytes",
-                    "main_tile(D, 16) * 2 + rest_tile(D, 16) * 2 + main_tile(E, 16) * 2 + rest_tile(E, 16) * 2",
-                ),
-                (
-                    "stream.key_bytes",
-                    (
-                        "main_tile(D, 16) * 2 + rest_tile(D, 16) * 2 + main_tile(E, 16) * 2 + rest_tile(E, 16) * 2 +"
-                        " max(next_power_of_2(D), 16) * 2 -"
-                        " (max(next_power_of_2(D), 16) * 2 if max(next_power_of_2(D), 16) == main_tile(E, 16)"
-                        " and D == min(E, main_tile(E, 16)) else 0)"
-                    ),
-                ),
-                ("stream.staged_bytes", "stream.key_bytes"),
-                (
-                    "stream.first_row_sees",
-                    (
-                        "max(min(max(min(stream.columns, -2147483647) if 0 >= E else stream.columns, 0),"
-                        " stream.columns), 1)"
-                    ),
-                ),
-                (
-                    "stream.middle_row_sees",
-                    (
-                        "max(min(max(min(stream.columns, -2147483647) if 0 >= E else stream.columns, 0),"
-                        " stream.columns), 1)"
-                    ),
-                ),
-                (
-                    "stream.last_row_sees",
-                    (
-                        "max(min(max(min(stream.columns, -2147483647) if 0 >= E else stream.columns, 0),"
-                        " stream.columns), 1)"
-                    ),
-                ),
-                (
-                    "stream.mean_seen",
-                    (
-                        "(stream.first_row_sees + stream.middle_row_sees + stream.last_row_sees +"
-                        " stream.middle_row_sees) // 4"
-                    ),
-                ),
-                ("stream.most_seen", "max(stream.first_row_sees, stream.middle_row_sees, stream.last_row_sees)"),
-                ("estimate.part0", "float(B * H) * float(D)"),
-                (
-                    "estimate.part1",
-                    (
-                        "0 if operands.aligned.q and operands.stride1.q == 1"
-                        " and (operands.stride3.q % 16 == 0 and operands.stride2.q % 16 == 0 and D % 16 == 0"
-                        " or stream.head_multiple > 1) else 1"
-                    ),
-                ),
-                (
-                    "estimate.part2",
-                    (
-                        "0 if operands.aligned.do and operands.stride1.do == 1"
-                        " and (operands.stride3.do % 16 == 0 and operands.stride2.do % 16 == 0 and E % 16 == 0"
-                        " or stream.head_multiple > 1) else 1"
-                    ),
-                ),
-                (
-                    "estimate.part3",
-                    (
-                        "fitted.stream_program + float(tile.h) *"
-                        " (float(main_tile(D, 16) * estimate.part1 + rest_tile(D, 16) * estimate.part1 +"
-                        " main_tile(E, 16) * estimate.part2 + rest_tile(E, 16) * estimate.part2) *"
-                        " fitted.stream_narrow + 0.0 + float(stream.width) * fitted.stream_store) / rate.lanes + 0.0 *"
-                        " fitted.stream_search"
-                    ),
-                ),
-                ("estimate.part4", "max(tiles(B, 1) * tiles(stream.rows, tile.h), 1) * split.j"),
-                ("estimate.part5", "min(tile.h, stream.rows) if stream.most_seen < stream.columns else 0"),
-                ("estimate.part6", "cdiv(min(stream.most_seen + estimate.part5, stream.columns), tile.j)"),
-                (
-                    "estimate.part7",
-                    (
-                        "max(min((float(stream.mean_seen) +"
-                        " float(max(min(tile.h, stream.rows), tile.j) + estimate.part5) / 2.0) / float(tile.j),"
-                        " float(estimate.part6)) / float(split.j), 1.0)"
-                        " if stream.mean_seen + 64 < stream.most_seen else float(cdiv(estimate.part6, split.j))"
-                    ),
-                ),
-                (
-                    "estimate.part8",
-                    (
-                        "max(((max(float(estimate.part4) / float(gpu.sms), 1.0)"
-                        " if stream.mean_seen + 64 < stream.most_seen else float(cdiv(estimate.part4, gpu.sms))) +"
-                        " (fitted.stream_imbalance if stream.mean_seen + 64 < stream.most_seen else 0.0)) *"
-                        " estimate.part7, float(cdiv(estimate.part6, split.j)))"
-                    ),
-                ),
-                ("estimate.part9", "gpu.capability >= 90 and tile.h >= 64 and config.warps >= 4"),
-                (
-                    "estimate.part10",
-                    (
-                        "float(2 * tile.h * (max(tile.j, 32 + tile.j // 2) *"
-                        " (main_tile(D, 16) + rest_tile(D, 16) + main_tile(E, 16) + rest_tile(E, 16)) + tile.j *"
-                        " max(next_power_of_2(D), 16))) / rate.mma *"
-                        " (fitted.stream_wgmma if estimate.part9 else fitted.stream_mma_sync)"
-                    ),
-                ),
-                (
-                    "estimate.part11",
-                    (
-                        "2 * min(D, main_tile(D, 16)) + 2 * min(D, rest_tile(D, 16)) + 2 * min(E, main_tile(E, 16)) +"
-                        " 2 * min(E, rest_tile(E, 16))"
-                    ),
-                ),
-                (
-                    "estimate.part12",
-                    (
-                        "(float(tile.h * tile.j) * (14.0 * fitted.stream_score + 1.0 * fitted.stream_mask *"
-                        " min((2.0 if stream.most_seen < stream.columns else 1.0) / estimate.part7, 1.0) + 1.0 + 0.0 *"
-                        " fitted.stream_softmax) + float(tile.h * stream.width) + float(config.warps * gpu.warp_size)"
-                        " * (fitted.stream_step + fitted.stream_prologue / estimate.part7) +"
-                        " float(tile.j * estimate.part11) * fitted.stream_pointers) / rate.lanes"
-                    ),
-                ),
-                ("estimate.part13", "stride3.cache % 16 == 0 and stride2.cache % 16 == 0"),
-                (
-                    "estimate.part14",
-                    (
-                        "0 if aligned.cache and stride1.cache == 1"
-                        " and (estimate.part13 and D % 16 == 0 or stream.head_multiple > 1) else 1"
-                    ),
-                ),
-                (
-                    "estimate.part15",
-                    (
-                        "0 if aligned.cache and stride1.cache == 1"
-                        " and (estimate.part13 and E % 16 == 0 or stream.head_multiple > 1) else 1"
-                    ),
-                ),
-                (
-                    "estimate.part16",
-                    (
-                        "main_tile(D, 16) * estimate.part14 + rest_tile(D, 16) * estimate.part14 + main_tile(E, 16) *"
-                        " estimate.part15 + rest_tile(E, 16) * estimate.part15"
-                    ),
-                ),
-                (
-                    "estimate.part17",
-                    (
-                        "float(tile.j) * (float(estimate.part16) * fitted.stream_narrow + float(tile.h) * 0.0) /"
-                        " rate.lanes"
-                    ),
-                ),
-                ("estimate.part18", "max(16 * config.warps // tile.h, 1)"),
-                (
-                    "estimate.part19",
-                    (
-                        "float((tile.h * ((stream.width + tile.j + tile.j // 2) *"
-                        " (estimate.part18 if estimate.part9 else 1) +"
-                        " (0 if estimate.part9 else min(stream.query_bytes * estimate.part18 // 4, 96 * config.warps *"
-                        " gpu.warp_size // tile.h))) + tile.j * (2 * estimate.part16 + stream.staged_bytes // 8)) //"
-                        " (config.warps * gpu.warp_size) + (66 if estimate.part9 else 48))"
-                    ),
-                ),
-                (
-                    "estimate.part20",
-                    "min(float(config.registers), rate.registers // float(config.warps * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part21",
-                    (
-                        "max(estimate.part19 - (estimate.part20 + (32.0 if config.registers <= 168 else 0.0)), 0.0) *"
-                        " float(config.warps * gpu.warp_size) * fitted.stream_spill / rate.lanes"
-                    ),
-                ),
-                ("estimate.part22", "max((config.stages - 1) // 2, 1)"),
-                (
-                    "estimate.part23",
-                    (
-                        "max(min(min(float((gpu.shared_bytes + 1024) //"
-                        " (tile.h * stream.query_bytes + tile.j * (estimate.part22 + (1 if estimate.part9 else 0)) *"
-                        " stream.staged_bytes + 1024)), rate.registers // 4.0 //"
-                        " (float(gpu.warp_size) * min(estimate.part19, estimate.part20)) * 4.0 //"
-                        " float(config.warps)), rate.threads // float(config.warps * gpu.warp_size)), 1.0)"
-                    ),
-                ),
-                (
-                    "estimate.part24",
-                    (
-                        "max(float(estimate.part4) / (estimate.part23 * float(gpu.sms)), 1.0)"
-                        " if stream.mean_seen + 64 < stream.most_seen"
-                        " else cdiv(float(estimate.part4), estimate.part23 * float(gpu.sms))"
-                    ),
-                ),
-                (
-                    "estimate.part25",
-                    "float(tile.j * estimate.part11) * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2",
-                ),
-                (
-                    "estimate.part26",
-                    (
-                        "overlapped((0.0 + estimate.part10 + estimate.part12 + estimate.part17 + 0.0 *"
-                        " fitted.stream_computed / rate.lanes + estimate.part21) * 4.0 / float(min(config.warps, 4)) *"
-                        " fitted.stream_alone + fitted.stream_step_latency, fitted.stream_load_latency * 2.0 /"
-                        " float(1 if estimate.part16 > 0 else estimate.part22) + estimate.part25) + 0.0"
-                    ),
-                ),
-                (
-                    "estimate.part27",
-                    (
-                        "float(tiles(B, 1) * (stream.rows *"
-                        " (estimate.part11 + stream.width * (4 * split.j if split.j > 1 else 2)) +"
-                        " min(stream.most_seen + stream.rows, stream.columns) * estimate.part11)) / rate.memory"
-                    ),
-                ),
-                ("estimate.part28", "8 if split.j <= 8 else 32 if split.j <= 32 else 128"),
-                ("estimate.part29", "fit(D, min(config.merge, 16384 // estimate.part28))"),
-                ("estimate.part30", "fit(8, estimate.part28 * estimate.part29 // 1024)"),
-                ("estimate.part31", "float(min(B * H * D * split.j, split.j * B * H * D) * 4)"),
-                ("estimate.part32", "tiles(B, 1) * tiles(H, 1) * tiles(D, estimate.part29)"),
-                ("estimate.part33", "float(max(D, 1)) / float(cdiv(max(D, 1), estimate.part29))"),
-                ("estimate.part34", "float(max(H, 1)) / float(max(H, 1))"),
-                ("estimate.part35", "float(max(B, 1)) / float(max(B, 1))"),
-                ("estimate.part36", "1.0 * estimate.part33 * estimate.part34 * estimate.part35"),
-                ("estimate.part37", "estimate.part36 * float(max(split.j, 1)) * 4.0"),
-                ("estimate.part38", "gcd(16, stride3.partial_sum, stride2.partial_sum, stride1.partial_sum, split.j)"),
-                ("estimate.part39", "gcd(16, stride4.partial_sum, stride2.partial_sum, stride1.partial_sum, B)"),
-                ("estimate.part40", "gcd(16, stride4.partial_sum, stride3.partial_sum, stride1.partial_sum, H)"),
-                ("estimate.part41", "gcd(16, stride4.partial_sum, stride3.partial_sum, stride2.partial_sum, D)"),
-                (
-                    "estimate.part42",
-                    (
-                        "max(min(min(1 if estimate.part38 < 16 else estimate.part38, 16, 4)"
-                        " if stride4.partial_sum == 1 else 1, estimate.part28),"
-                        " min(min(1 if estimate.part39 < 16 else estimate.part39, 16, 4)"
-                        " if stride3.partial_sum == 1 else 1, 1),"
-                        " min(min(1 if estimate.part40 < 16 else estimate.part40, 16, 4)"
-                        " if stride2.partial_sum == 1 else 1, 1),"
-                        " min(min(1 if estimate.part41 < 16 else estimate.part41, 16, 4)"
-                        " if stride1.partial_sum == 1 else 1, estimate.part29))"
-                    ),
-                ),
-                (
-                    "estimate.part43",
-                    (
-                        "max(min(estimate.part42, estimate.part28 * estimate.part29 //"
-                        " (estimate.part30 * gpu.warp_size)), 1)"
-                    ),
-                ),
-                ("estimate.part44", "cdiv(estimate.part30 * gpu.warp_size * estimate.part43, estimate.part29)"),
-                (
-                    "estimate.part45",
-                    (
-                        "cdiv(estimate.part29, min(estimate.part30 * gpu.warp_size,"
-                        " cdiv(estimate.part29, estimate.part43))) * cdiv(1, min(1, estimate.part44)) *"
-                        " cdiv(1, min(1, estimate.part44))"
-                    ),
-                ),
-                ("estimate.part46", "estimate.part45 * cdiv(estimate.part28, min(estimate.part28, estimate.part44))"),
-                (
-                    "estimate.part47",
-                    (
-                        "16.0 + (0.0 + (1.0 if estimate.part42 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part46) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part46, estimate.part45))) + 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part48",
-                    "min(min(estimate.part47, 255.0), rate.registers / float(estimate.part30 * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part49",
-                    (
-                        "(0.0 + 1.0 * (0.0 + estimate.part37 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.j, 1))"
-                        " if stride4.partial_sum == 1 else 1.0), estimate.part35 *"
-                        " (float(max(split.j, 1)) if estimate.part35 >= float(stride4.partial_sum) else 1.0)"
-                        " if stride3.partial_sum == 1 else 1.0), estimate.part34 *"
-                        " (estimate.part35 if estimate.part34 >= float(stride3.partial_sum) else 1.0)"
-                        " if stride2.partial_sum == 1 else 1.0), estimate.part33 *"
-                        " (estimate.part34 if estimate.part33 >= float(stride2.partial_sum) else 1.0)"
-                        " if stride1.partial_sum == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part36 * 2.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part35 if stride3.dq == 1"
-                        " else 1.0), estimate.part34 * (estimate.part35 if estimate.part34 >= float(stride3.dq)"
-                        " else 1.0) if stride2.dq == 1 else 1.0), estimate.part33 *"
-                        " (estimate.part34 if estimate.part33 >= float(stride2.dq) else 1.0) if stride1.dq == 1"
-                        " else 1.0) * 2.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part47 - estimate.part48) * float(estimate.part30 * gpu.warp_size) * 1.0)) /"
-                        " fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part50", "float(cdiv(estimate.part32, gpu.sms)) * estimate.part49 / rate.clock"),
-                (
-                    "estimate.part51",
-                    (
-                        "max(min(min(1 if gcd(16, stride2.dq, stride1.dq, B) < 16"
-                        " else gcd(16, stride2.dq, stride1.dq, B), 16, 8) if stride3.dq == 1 else 1, 1),"
-                        " min(min(1 if gcd(16, stride3.dq, stride1.dq, H) < 16"
-                        " else gcd(16, stride3.dq, stride1.dq, H), 16, 8) if stride2.dq == 1 else 1, 1),"
-                        " min(min(1 if gcd(16, stride3.dq, stride2.dq, D) < 16"
-                        " else gcd(16, stride3.dq, stride2.dq, D), 16, 8) if stride1.dq == 1 else 1, estimate.part29))"
-                    ),
-                ),
-                ("estimate.part52", "min(estimate.part28, cdiv(gpu.warp_size * estimate.part43, estimate.part29))"),
-                (
-                    "estimate.part53",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part45 * 2 + estimate.part46 * 3) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part46, estimate.part42)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part45, estimate.part51)) +"
-                        " (0.0 if min(estimate.part51, cdiv(estimate.part29, estimate.part30 * gpu.warp_size)) =="
-                        " estimate.part43 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part45))) / 1.0) +"
-                        " (0.0 + float(estimate.part45) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part52)) +"
-                        " (fitted.nest_across_warps if min(estimate.part28, estimate.part44) > estimate.part52"
-                        " else 0.0)) * 1.0) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part54",
-                    (
-                        "float(cdiv(estimate.part32, gpu.sms) * estimate.part30 * gpu.warp_size) * estimate.part53 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part55",
-                    (
-                        "max(float(cdiv(estimate.part32, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part48, rate.threads) /"
-                        " float(estimate.part30 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part37), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part56", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part57", "float(estimate.part32) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.planner_copy_launch", "2500.0"),
-                ("fitted.planner_copy", "1.25"),
-                ("fitted.stream_launch", "710.0"),
-                ("fitted.stream_computed", "4.37"),
-                ("fitted.stream_tail", "0.83"),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.nest_warp_start", "4.06"),
-                ("fitted.nest_dram", "1.08"),
-                ("fitted.nest_l2_share", "0.305"),
-                ("fitted.nest_memory_latency", "169.0"),
-                ("fitted.nest_shuffle_latency", "9.58"),
-                ("fitted.nest_instruction_latency", "2.87"),
-                ("fitted.nest_queueing", "126.0"),
-                ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.stream_program", "1800.0"),
-                ("fitted.stream_narrow", "123.0"),
-                ("fitted.stream_store", "65.1"),
-                ("fitted.stream_search", "1030.0"),
-                ("fitted.stream_imbalance", "0.13"),
-                ("fitted.stream_wgmma", "1.35"),
-                ("fitted.stream_mma_sync", "4.79"),
-                ("fitted.stream_score", "0.421"),
-                ("fitted.stream_mask", "1.31"),
-                ("fitted.stream_softmax", "3.43"),
-                ("fitted.stream_step", "55.0"),
-                ("fitted.stream_prologue", "770.0"),
-                ("fitted.stream_pointers", "0.534"),
-                ("fitted.stream_spill", "14.1"),
-                ("fitted.stream_l2", "0.514"),
-                ("fitted.stream_alone", "0.523"),
-                ("fitted.stream_step_latency", "714.0"),
-                ("fitted.stream_load_latency", "1130.0"),
-                ("fitted.nest_scalar_registers", "1.6"),
-                ("fitted.nest_registers", "1.03"),
-                ("fitted.nest_load_run", "52.6"),
-                ("fitted.nest_store_run", "143.0"),
-                ("fitted.nest_spill_bytes", "5.32"),
-                ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_prologue", "40.1"),
-                ("fitted.nest_issue", "0.414"),
-                ("fitted.nest_access", "7.56"),
-                ("fitted.nest_conversion", "8.58"),
-                ("fitted.nest_converted", "1.04"),
-                ("fitted.nest_shuffle", "0.876"),
-                ("fitted.nest_across_warps", "25.9"),
-                ("fitted.nest_pipelined", "0.837"),
-                ("fitted.nest_dispatch", "1.96"),
-                ("invariance.batch", "B + P + S + W"),
-                ("invariance.is_requested", "False"),
-                ("invariance.columns", "H"),
-            ),
-            legal=(
-                "tile.h * max(stream.width, tile.j) <= 65536",
-                "tile.j >= 16",
-                "config.warps * gpu.warp_size <= 1024",
-                (
-                    "config.registers == 255 or gpu.capability > 0"
-                    " and config.registers * config.warps * gpu.warp_size <= 65536"
-                ),
-                "gpu.pdl or config.overlap == 'none'",
-                "max(D, E) <= 1024 and D <= (1024 if gpu.shared_bytes > 200000 else 512)",
-            ),
-            sensible=(
-                "tile.h <= max(16, next_power_of_2(stream.rows))",
-                "tile.h >= min(64, stream.rows // 4, 8192 // stream.width)",
-                "tile.j <= max(32, next_power_of_2(stream.columns))",
-                "tile.j >= min(32, 32768 // stream.key_bytes)",
-                "tile.h * (stream.width + tile.j) <= min(208 * config.warps * gpu.warp_size, 53248)",
-                (
-                    "config.registers == 255 or tile.h * (stream.width + tile.j) <= (config.registers - 64) *"
-                    " config.warps * gpu.warp_size"
-                ),
-                "max(tile.h * 2, 128, tile.h * stream.width // 32) >= config.warps * gpu.warp_size",
-                "tile.h < 64 or config.warps >= 4",
-                (
-                    "tile.h * stream.query_bytes + max(config.stages - 2, 1) * tile.j * stream.key_bytes <="
-                    " gpu.shared_bytes"
-                ),
-                "config.group == 1 or config.group < 8 * tiles(B, 1)",
-                (
-                    "split.j == 1 or split.j * max(tiles(B, 1) * tiles(stream.rows, tile.h), 1) <= 16 * gpu.sms"
-                    " and split.j * tile.j <= stream.columns"
-                ),
-                "split.j > 1 or config.overlap != 'within' and config.merge == 128",
-                (
-                    "config.operands == 'given' or not"
-                    " (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                    " and stride3.q * bytes.q % 16 == 0)"
-                    " or not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                    " and stride3.do * bytes.do % 16 == 0)"
-                ),
-            ),
-            scratch=(
-                runtime.Tensor(
-                    "q_aligned",
-                    "T",
-                    ("B", "H", "cdiv(D, 16) * 16"),
-                    role="scratch",
-                    exists=(
-                        "config.operands == 'aligned' and not"
-                        " (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride3.q * bytes.q % 16 == 0)"
-                    ),
-                    strides=("H * cdiv(D, 16) * 16", "cdiv(D, 16) * 16", "1"),
-                    otherwise="q",
-                ),
-                runtime.Tensor(
-                    "do_aligned",
-                    "T",
-                    ("B", "H", "cdiv(E, 16) * 16"),
-                    role="scratch",
-                    exists=(
-                        "config.operands == 'aligned' and not"
-                        " (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                        " and stride3.do * bytes.do % 16 == 0)"
-                    ),
-                    strides=("H * cdiv(E, 16) * 16", "cdiv(E, 16) * 16", "1"),
-                    otherwise="do",
-                ),
-                runtime.Tensor("partial_sum", "f32", ("split.j", "B", "H", "D"), role="scratch", exists="split.j > 1"),
-            ),
-            launches=(
-                runtime.Launch(
-                    "latent_decode_backward_dq_stream_align",
-                    programs=(
-                        "tiles(B, fit(B, 2048 // (fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64) *"
-                        " fit(H, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))))) *"
-                        " tiles(H, fit(H, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))) *"
-                        " tiles(cdiv(D, 16) * 16, fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))"
-                        " if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride3.q * bytes.q % 16 == 0) and 0 < B and 0 < H and 0 < D else 0"
-                    ),
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("q", "q_aligned"),
-                    scalars=(),
-                    values=(
-                        "tiles(cdiv(D, 16) * 16, fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))",
-                        "tiles(H, fit(H, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64)))",
-                        "H",
-                        "D",
-                        "B",
-                        "dtype(call.int)",
-                        (
-                            "fit(B, 2048 // (fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64) *"
-                            " fit(H, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))))"
-                        ),
-                        "fit(H, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))",
-                        "fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64)",
-                        (
-                            "0 if stride1.q == 1 and stride1.q_aligned == 1 and cdiv(D, 16) * 16 > 0"
-                            " and cdiv(D, 16) * 16 % 2 == 1"
-                            " else gcd(16, cdiv(D, 16) * 16, stride3.q, stride2.q, stride3.q_aligned,"
-                            " stride2.q_aligned) if gcd(16, cdiv(D, 16) * 16, stride3.q, stride2.q, stride3.q_aligned,"
-                            " stride2.q_aligned) < 16 else 1"
-                        ),
-                        "divides(fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64), cdiv(D, 16) * 16)",
-                        "config.overlap",
-                        "gpu.sms * 16",
-                        "cdiv(fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64), 16)",
-                    ),
-                ),
-                runtime.Launch(
-                    "latent_decode_backward_dq_stream_align_2",
-                    programs=(
-                        "tiles(B, fit(B, 2048 // (fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64) *"
-                        " fit(H, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64))))) *"
-                        " tiles(H, fit(H, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64))) *"
-                        " tiles(cdiv(E, 16) * 16, fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64))"
-                        " if config.operands == 'aligned'"
-                        " and not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                        " and stride3.do * bytes.do % 16 == 0) and 0 < B and 0 < H and 0 < D else 0"
-                    ),
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("do", "do_aligned"),
-                    scalars=(),
-                    values=(
-                        "tiles(cdiv(E, 16) * 16, fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64))",
-                        "tiles(H, fit(H, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64)))",
-                        "H",
-                        "B",
-                        "dtype(call.int)",
-                        (
-                            "fit(B, 2048 // (fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64) *"
-                            " fit(H, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64))))"
-                        ),
-                        "fit(H, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64))",
-                        "fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64)",
-                        "E",
-                        (
-                            "0 if stride1.do == 1 and stride1.do_aligned == 1 and cdiv(E, 16) * 16 > 0"
-                            " and cdiv(E, 16) * 16 % 2 == 1"
-                            " else gcd(16, cdiv(E, 16) * 16, stride3.do, stride2.do, stride3.do_aligned,"
-                            " stride2.do_aligned) if gcd(16, cdiv(E, 16) * 16, stride3.do, stride2.do,"
-                            " stride3.do_aligned, stride2.do_aligned) < 16 else 1"
-                        ),
-                        "divides(fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64), cdiv(E, 16) * 16)",
-                        "config.overlap",
-                        "gpu.sms * 16",
-                        "cdiv(fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64), 16)",
-                    ),
-                ),
-                runtime.Launch(
-                    "latent_decode_backward_dq_stream",
-                    programs="tiles(H, tile.h) * tiles(B, 1) * split.j if 0 < B and 0 < H and 0 < D else 0",
-                    checkers=(
-                        "(tiles(B, 2 * config.warps * gpu.warp_size) if 0 < E and 0 < D and 0 < H else 0) +"
-                        " (tiles(W * B, 2 * config.warps * gpu.warp_size) if 0 < E and 0 < D and 0 < H else 0)"
-                    ),
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=(
-                        "do_aligned", "saved_lse", "delta", "q_aligned", "cache", "lens", "table", "dq", "partial_sum",
-                    ),
-                    scalars=("scale",),
-                    values=(
-                        "H",
-                        "D",
-                        (
-                            "(tiles(B, 2 * config.warps * gpu.warp_size) if 0 < E and 0 < D and 0 < H else 0) +"
-                            " (tiles(W * B, 2 * config.warps * gpu.warp_size) if 0 < E and 0 < D and 0 < H else 0)"
-                        ),
-                        "tiles(B, 2 * config.warps * gpu.warp_size) if 0 < E and 0 < D and 0 < H else 0",
-                        "B",
-                        "W",
-                        "W * B",
-                        "B",
-                        "P",
-                        "tiles(H, tile.h)",
-                        "split.j",
-                        "tiles(B, 1)",
-                        "config.group",
-                        "dtype(call.int)",
-                        (
-                            "'late' if split.j == 1 and tile.h < 64"
-                            " and max(tiles(B, 1) * tiles(stream.rows, tile.h), 1) > gpu.sms"
-                            " and config.overlap == 'late' else 'early' if config.overlap == 'late'"
-                            " or config.overlap == 'within' else config.overlap"
-                        ),
-                        "2 * config.warps * gpu.warp_size",
-                        "S",
-                        "gpu.capability == 90 and tile.h >= 64",
-                        "stream.head_multiple",
-                        "tile.h",
-                        "main_tile(D, 16)",
-                        "main_tile(D, 16) <= D",
-                        "rest_tile(D, 16)",
-                        "main_tile(E, 16)",
-                        "E",
-                        "main_tile(E, 16) <= E",
-                        "rest_tile(E, 16)",
-                        "tile.j",
-                        "split.j > 1",
-                        "max(next_power_of_2(D), 16)",
-                        "config.stages",
-                        "given.saved_lse",
-                        "max(next_power_of_2(D), 16) == main_tile(E, 16) and D == min(E, main_tile(E, 16))",
-                        "max(next_power_of_2(D), 16) <= D",
-                        "dtype(T)",
-                    ),
-                    options=(
-                        ("maxnreg", "config.registers if config.registers < 255 else None"),
-                        ("debug", "True"),
-                        ("sanitize_overflow", "False"),
-                    ),
-                ),
-                runtime.Launch(
-                    "latent_decode_backward_dq_stream_merge",
-                    programs=(
-                        "tiles(B, 1) * tiles(H, 1) * tiles(D,"
-                        " fit(D, min(config.merge, 16384 // (8 if split.j <= 8 else 32 if split.j <= 32 else 128))))"
-                        " if split.j > 1 and 0 < B and 0 < H and 0 < D else 0"
-                    ),
-                    warps=(
-                        "fit(8, (8 if split.j <= 8 else 32 if split.j <= 32 else 128) *"
-                        " fit(D, min(config.merge, 16384 // (8 if split.j <= 8 else 32 if split.j <= 32 else 128))) //"
-                        " 1024)"
-                    ),
-                    pdl="config.overlap != 'none'",
-                    tensors=("dq", "partial_sum"),
-                    scalars=("scale",),
-                    values=(
-                        (
-                            "tiles(D, fit(D, min(config.merge, 16384 //"
-                            " (8 if split.j <= 8 else 32 if split.j <= 32 else 128))))"
-                        ),
-                        "tiles(H, 1)",
-                        "H",
-                        "D",
-                        "B",
-                        "split.j",
-                        "dtype(call.int)",
-                        "1",
-                        "1",
-                        "fit(D, min(config.merge, 16384 // (8 if split.j <= 8 else 32 if split.j <= 32 else 128)))",
-                        (
-                            "divides(fit(D, min(config.merge, 16384 //"
-                            " (8 if split.j <= 8 else 32 if split.j <= 32 else 128))), D)"
-                        ),
-                        "8 if split.j <= 8 else 32 if split.j <= 32 else 128",
-                        "config.overlap",
-                        "E",
-                        "dtype(T)",
-                    ),
-                ),
-            ),
-        ),
-        runtime.Variant(
-            name="looped",
-            digest="2aac5afc0725",
-            applies="not (max(D, E) <= 1024 and D <= (1024 if gpu.shared_bytes > 200000 else 512))",
-            preferred="True",
-            knobs=(
-                runtime.Knob(
-                    "tile.e",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(E, 2 * gpu.tile)",
-                    alternatives=(
-                        "fit(E, min(2 * gpu.tile, 256))",
-                        "fit(E, min(2 * gpu.tile, 16))",
-                        (
-                            "fit(E, min(2 * gpu.tile, 64 if 8 * E >= 448 * cdiv(E, 64) else 32"
-                            " if 8 * E >= 224 * cdiv(E, 32) else 16)"
-                            " if 5 * E < 4 * fit(E, 2 * gpu.tile) * cdiv(E, fit(E, 2 * gpu.tile)) else 2 * gpu.tile)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.d",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(D, 2 * gpu.tile)",
-                    alternatives=(
-                        "fit(D, min(2 * gpu.tile, 256))",
-                        "fit(D, min(2 * gpu.tile, 64))",
-                        (
-                            "fit(D, min(2 * gpu.tile, 64 if 8 * D >= 448 * cdiv(D, 64) else 32"
-                            " if 8 * D >= 224 * cdiv(D, 32) else 16)"
-                            " if 5 * D < 4 * fit(D, 2 * gpu.tile) * cdiv(D, fit(D, 2 * gpu.tile)) else 2 * gpu.tile)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.h",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(H, min(2 * gpu.tile // max(tile.d, tile.e), H * B * cdiv(D, tile.d) // (2 * gpu.sms)))",
-                    alternatives=(
-                        (
-                            "fit(H, min(2 * gpu.tile // max(tile.d, tile.e), gpu.tile // 2 // max(tile.d, tile.e), H *"
-                            " B * cdiv(D, tile.d) // (2 * gpu.sms)))"
-                        ),
-                        (
-                            "fit(H, min(2 * gpu.tile // max(tile.d, tile.e), H * B * cdiv(D, tile.d) // (2 * gpu.sms))"
-                            " // 16)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.j",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(128, 2 * gpu.tile // max(tile.h * tile.d, tile.h * tile.e))",
-                    alternatives=(
-                        (
-                            "fit(128, min(2 * gpu.tile // max(tile.h * tile.d, tile.h * tile.e), gpu.tile // 2 //"
-                            " max(tile.h * tile.d, tile.h * tile.e)))"
-                        ),
-                        "fit(128, 4 * (2 * gpu.tile // max(tile.h * tile.d, tile.h * tile.e)))",
-                    ),
-                ),
-                runtime.Knob(
-                    "warps",
-                    (1, 2, 4, 8, 16, 32),
-                    (
-                        "fit(32, launch.elements // 1024) if gpu.tile < launch.elements"
-                        " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
-                    ),
-                    alternatives=(
-                        "fit(32, launch.elements // 1024)",
-                    ),
-                ),
-                runtime.Knob("stages", (1, 2, 3, 4), "1"),
-                runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
-                runtime.Knob(
-                    "overlap",
-                    ("none", "late", "early", "prefetch"),
-                    (
-                        "('late' if (B * cdiv(H, tile.h) * cdiv(D, tile.d) *"
-                        " max(tile.j * tile.h * tile.d, tile.j * tile.h * tile.e) > 16384 * gpu.sms"
-                        " or cdiv(128, tile.j) > 2) and B * cdiv(H, tile.h) * cdiv(D, tile.d) *"
-                        " max(tile.j * tile.h * tile.d, tile.j * tile.h * tile.e) <= 32768 * gpu.sms else 'prefetch')"
-                        " if gpu.pdl else 'none'"
-                    ),
-                ),
-            ),
-            estimate=(
-                "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (estimate.part0 +"
-                " (estimate.part1 + 1.0 * estimate.part1 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes *"
-                " (fitted.nest_l2_bypassed if config.cache == 'bypass' else 1.0) /"
-                " max(estimate.part1 * min(estimate.part34 / float(cdiv(estimate.part35, gpu.sms)), 1.0), 1.0), 0.0))"
-                " + estimate.part36 + estimate.part37 + (estimate.part38 if given.saved_lse else 0.0) +"
-                " estimate.part38 + estimate.part0) / rate.memory, estimate.part44, estimate.part54,"
-                " (estimate.part55 * (estimate.part58 * fitted.nest_memory_latency +"
-                " (0.0 + float(cdiv(128, tile.j)) *"
-                " (0.0 + log2(float(estimate.part10)) * 1.0 + log2(float(estimate.part18)) * 1.0) + 1.0 *"
-                " (0.0 + log2(float(estimate.part13)) * 1.0)) * fitted.nest_shuffle_latency + estimate.part53 *"
-                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part43) +"
-                " max(estimate.part55 * estimate.part58 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part59) + fitted.nest_not_overlapped *"
-                " (estimate.part44 + estimate.part54 + estimate.part59))"
-            ),
-            terms=(
-                ("launch.elements", "max(tile.j * tile.h * tile.d, tile.j * tile.h * tile.e)"),
-                ("estimate.part0", "0.0 + float(B * H * D * 2)"),
-                ("estimate.part1", "float(min(B * D * 128 + B * 128 * E, P * S * D) * 2)"),
-                ("estimate.part2", "gcd(16, stride2.saved_lse if given.saved_lse else 0, H)"),
-                (
-                    "estimate.part3",
-                    (
-                        "min(min(1 if estimate.part2 < 16 else estimate.part2, 16, 4) if stride1.saved_lse == 1"
-                        " else 1, tile.h)"
-                    ),
-                ),
-                (
-                    "estimate.part4",
-                    (
-                        "gcd(16, D, E, stride3.q, stride2.q, stride3.cache, stride2.cache, stride3.do, stride2.do,"
-                        " stride3.dq, stride2.dq)"
-                    ),
-                ),
-                ("estimate.part5", "max(estimate.part4 if estimate.part4 < 16 else 1, 1)"),
-                (
-                    "estimate.part6",
-                    (
-                        "max(min(min(estimate.part5 if gcd(16, stride3.q, stride1.q, H) < 16"
-                        " else gcd(16, stride3.q, stride1.q, H), 16, 8) if stride2.q == 1 else 1, tile.h),"
-                        " min(min(estimate.part5 if gcd(16, stride3.q, stride2.q, D) < 16"
-                        " else gcd(16, stride3.q, stride2.q, D), 16, 8) if stride1.q == 1 else 1, tile.d))"
-                    ),
-                ),
-                (
-                    "estimate.part7",
-                    (
-                        "max(min(estimate.part6, max(tile.j * tile.h * tile.d, tile.j * tile.h * tile.e) //"
-                        " (config.warps * gpu.warp_size)), 1)"
-                    ),
-                ),
-                (
-                    "estimate.part8",
-                    "cdiv(tile.h, min(tile.h, cdiv(config.warps * gpu.warp_size * estimate.part7, tile.d)))",
-                ),
-                (
-                    "estimate.part9",
-                    (
-                        "min(min(1 if gcd(16, stride2.delta, H) < 16 else gcd(16, stride2.delta, H), 16, 4)"
-                        " if stride1.delta == 1 else 1, tile.h)"
-                    ),
-                ),
-                ("estimate.part10", "min(config.warps * gpu.warp_size, cdiv(tile.d, estimate.part7))"),
-                ("estimate.part11", "float(cdiv(tile.d, estimate.part10) * estimate.part8)"),
-                (
-                    "estimate.part12",
-                    (
-                        "min(min(estimate.part5 if gcd(16, stride3.cache, stride2.cache, D) < 16"
-                        " else gcd(16, stride3.cache, stride2.cache, D), 16, 8) if stride1.cache == 1 else 1, tile.d)"
-                    ),
-                ),
-                (
-                    "estimate.part13",
-                    "min(tile.j, cdiv(config.warps * gpu.warp_size * estimate.part7, tile.h * tile.d))",
-                ),
-                ("estimate.part14", "cdiv(tile.d, estimate.part10) * cdiv(tile.j, estimate.part13)"),
-                (
-                    "estimate.part15",
-                    "(0.5 if estimate.part12 > 1 else fitted.nest_scalar_registers) * float(estimate.part14)",
-                ),
-                ("estimate.part16", "cdiv(tile.d, estimate.part10) * estimate.part8 * cdiv(tile.j, estimate.part13)"),
-                (
-                    "estimate.part17",
-                    (
-                        "max(min(min(estimate.part5 if gcd(16, stride3.do, stride1.do, H) < 16"
-                        " else gcd(16, stride3.do, stride1.do, H), 16, 8) if stride2.do == 1 else 1, tile.h),"
-                        " min(min(estimate.part5 if gcd(16, stride3.do, stride2.do, E) < 16"
-                        " else gcd(16, stride3.do, stride2.do, E), 16, 8) if stride1.do == 1 else 1, tile.e))"
-                    ),
-                ),
-                ("estimate.part18", "min(config.warps * gpu.warp_size, cdiv(tile.e, estimate.part7))"),
-                ("estimate.part19", "float(cdiv(tile.e, estimate.part18) * estimate.part8)"),
-                (
-                    "estimate.part20",
-                    (
-                        "min(min(estimate.part5 if gcd(16, stride3.cache, stride2.cache, E) < 16"
-                        " else gcd(16, stride3.cache, stride2.cache, E), 16, 8) if stride1.cache == 1 else 1, tile.e)"
-                    ),
-                ),
-                ("estimate.part21", "cdiv(tile.e, estimate.part18) * cdiv(tile.j, estimate.part13)"),
-                ("estimate.part22", "cdiv(tile.e, estimate.part18) * estimate.part8 * cdiv(tile.j, estimate.part13)"),
-                (
-                    "estimate.part23",
-                    (
-                        "16.0 + (0.0 + ((1.0 if estimate.part3 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part8) if given.saved_lse else 0.0) +"
-                        " (1.0 if estimate.part9 > 1 else fitted.nest_scalar_registers) * float(estimate.part8) + 0.0"
-                        " + fitted.nest_registers * float(max(estimate.part8, cdiv(tile.d, estimate.part10) *"
-                        " estimate.part8))) + max(max(0.0 +"
-                        " (0.5 if estimate.part6 > 1 else fitted.nest_scalar_registers) * estimate.part11 +"
-                        " estimate.part15 + float(estimate.part16) + fitted.nest_registers *"
-                        " float(max(cdiv(tile.d, estimate.part10) * estimate.part8, estimate.part14)), 0.0 +"
-                        " (0.5 if estimate.part17 > 1 else fitted.nest_scalar_registers) * estimate.part19 +"
-                        " (0.5 if estimate.part20 > 1 else fitted.nest_scalar_registers) * float(estimate.part21) +"
-                        " float(estimate.part22) + fitted.nest_registers *"
-                        " float(max(cdiv(tile.e, estimate.part18) * estimate.part8, estimate.part21))), 0.0 +"
-                        " estimate.part15 + fitted.nest_scalar_registers * float(cdiv(tile.j, estimate.part13)) +"
-                        " float(estimate.part16) + fitted.nest_registers *"
-                        " float(max(estimate.part14, cdiv(tile.j, estimate.part13))))"
-                    ),
-                ),
-                (
-                    "estimate.part24",
-                    "min(min(estimate.part23, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
-                ),
-                ("estimate.part25", "config.stages if estimate.part7 > 1 else 1"),
-                ("estimate.part26", "float(max(D, 1)) / float(cdiv(max(D, 1), tile.d))"),
-                ("estimate.part27", "float(max(H, 1)) / float(cdiv(max(H, 1), tile.h))"),
-                ("estimate.part28", "1.0 * estimate.part26 * estimate.part27 * 2.0"),
-                ("estimate.part29", "128.0 / float(cdiv(128, tile.j))"),
-                ("estimate.part30", "1.0 * estimate.part26 * estimate.part29 * 2.0"),
-                ("estimate.part31", "float(max(E, 1)) / float(cdiv(max(E, 1), tile.e))"),
-                ("estimate.part32", "1.0 * estimate.part31 * estimate.part27 * 2.0"),
-                ("estimate.part33", "1.0 * estimate.part31 * estimate.part29 * 2.0"),
-                (
-                    "estimate.part34",
-                    (
-                        "max(min(min(min(rate.registers / estimate.part24, rate.threads) /"
-                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(max(max(float(estimate.part25 - 1) * (0.0 + estimate.part28 + estimate.part30),"
-                        " float(estimate.part25 - 1) * (0.0 + estimate.part32 + estimate.part33)), 0.0 *"
-                        " (0.0 + estimate.part30 + 1.0 * estimate.part29 * 4.0)), 0.0 *"
-                        " (0.0 + (1.0 * estimate.part27 * 4.0 if given.saved_lse else 0.0) + 1.0 * estimate.part27 *"
-                        " 4.0)), 1.0)), 32.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part35", "tiles(B, 1) * tiles(H, tile.h) * tiles(D, tile.d)"),
-                ("estimate.part36", "float(B * H * E * 2)"),
-                ("estimate.part37", "float(min(B * 128, B * W) * 4)"),
-                ("estimate.part38", "float(B * H * 4)"),
-                ("estimate.part39", "cdiv(128, tile.j) * cdiv(D, tile.d)"),
-                (
-                    "estimate.part40",
-                    (
-                        "estimate.part30 * (1.0 + fitted.nest_load_run /"
-                        " (max(1.0, estimate.part26 if stride1.cache == 1 else 1.0) * 2.0)) *"
-                        " (fitted.nest_l1_hit if float(min(B * D * 128, P * S * D) * 2) <="
-                        " float(gpu.shared_bytes // 2) else 1.0) / 1.0"
-                    ),
-                ),
-                ("estimate.part41", "cdiv(128, tile.j) * cdiv(E, tile.e)"),
-                ("estimate.part42", "fitted.nest_l1_hit if estimate.part38 <= float(gpu.shared_bytes // 2) else 1.0"),
-                (
-                    "estimate.part43",
-                    (
-                        "(0.0 + float(estimate.part39) * (0.0 + estimate.part28 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part27 if stride2.q == 1 else 1.0),"
-                        " estimate.part26 * (estimate.part27 if estimate.part26 >= float(stride2.q) else 1.0)"
-                        " if stride1.q == 1 else 1.0) * 2.0)) * 1.0 / 1.0 + estimate.part40) + float(estimate.part41)"
-                        " * (0.0 + estimate.part32 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part27 if stride2.do == 1 else 1.0), estimate.part31 *"
-                        " (estimate.part27 if estimate.part31 >= float(stride2.do) else 1.0) if stride1.do == 1"
-                        " else 1.0) * 2.0)) * (fitted.nest_l1_hit"
-                        " if estimate.part36 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 + estimate.part33 *"
-                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part31 if stride1.cache == 1 else 1.0) *"
-                        " 2.0)) * (fitted.nest_l1_hit if float(min(B * 128 * E, P * S * D) * 2) <="
-                        " float(gpu.shared_bytes // 2) else 1.0) / 1.0) + float(cdiv(128, tile.j)) *"
-                        " (0.0 + estimate.part40 + 1.0 * estimate.part29 * 4.0 * (1.0 + fitted.nest_load_run / 4.0) *"
-                        " (fitted.nest_l1_hit if estimate.part37 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0) +"
-                        " 1.0 * (0.0 + (1.0 * estimate.part27 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part27 if stride1.saved_lse == 1 else 1.0)"
-                        " * 4.0)) if given.saved_lse else 0.0) * estimate.part42 / 1.0 + 1.0 * estimate.part27 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part27 if stride1.delta == 1 else 1.0) *"
-                        " 4.0)) * estimate.part42 / 1.0 + estimate.part28 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part27 if stride2.dq == 1 else 1.0),"
-                        " estimate.part26 * (estimate.part27 if estimate.part26 >= float(stride2.dq) else 1.0)"
-                        " if stride1.dq == 1 else 1.0) * 2.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part23 - estimate.part24) * float(config.warps * gpu.warp_size) *"
-                        " float(max(estimate.part39, estimate.part41, cdiv(128, tile.j), 1)))) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part44", "float(cdiv(estimate.part35, gpu.sms)) * estimate.part43 / rate.clock"),
-                ("estimate.part45", "3 if 0 < E else 0"),
-                ("estimate.part46", "1 if 0 < E else 0"),
-                (
-                    "estimate.part47",
-                    (
-                        "(fitted.nest_access * float(cdiv(estimate.part14, estimate.part12)) +"
-                        " (0.0 if min(estimate.part12, cdiv(tile.d * tile.j, config.warps * gpu.warp_size)) =="
-                        " estimate.part7 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part14))) / 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part48",
-                    "fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part25 > 1 else 0.0)",
-                ),
-                ("estimate.part49", "float(estimate.part8 * cdiv(tile.j, estimate.part13))"),
-                ("estimate.part50", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part8)"),
-                (
-                    "estimate.part51",
-                    (
-                        "max(min(min(estimate.part5 if gcd(16, stride3.dq, stride1.dq, H) < 16"
-                        " else gcd(16, stride3.dq, stride1.dq, H), 16, 8) if stride2.dq == 1 else 1, tile.h),"
-                        " min(min(estimate.part5 if gcd(16, stride3.dq, stride2.dq, D) < 16"
-                        " else gcd(16, stride3.dq, stride2.dq, D), 16, 8) if stride1.dq == 1 else 1, tile.d))"
-                    ),
-                ),
-                ("estimate.part52", "min(tile.j, cdiv(gpu.warp_size * estimate.part7, tile.h * tile.d))"),
-                (
-                    "estimate.part53",
-                    (
-                        "fitted.nest_prologue + (0.0 + float(estimate.part39) *"
-                        " (fitted.nest_issue * float(estimate.part16 * estimate.part45 + cdiv(tile.d, estimate.part10)"
-                        " * estimate.part8 + estimate.part14 * estimate.part46) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(cdiv(tile.d, estimate.part10) * estimate.part8,"
-                        " estimate.part6)) / 1.0 + estimate.part47) + 0.0 + estimate.part48) + float(estimate.part41)"
-                        " * (fitted.nest_issue * float(estimate.part22 * estimate.part45 +"
-                        " cdiv(tile.e, estimate.part18) * estimate.part8 + estimate.part21 * estimate.part46) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(cdiv(tile.e, estimate.part18) * estimate.part8,"
-                        " estimate.part17)) + (0.0 if min(estimate.part17,"
-                        " cdiv(tile.e * tile.h, config.warps * gpu.warp_size)) == estimate.part7"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part19)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part21, estimate.part20)) +"
-                        " (0.0 if min(estimate.part20, cdiv(tile.e * tile.j, config.warps * gpu.warp_size)) =="
-                        " estimate.part7 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part21))) / 1.0) + 0.0 + estimate.part48) + float(cdiv(128, tile.j)) *"
-                        " (fitted.nest_issue * float(cdiv(tile.j, estimate.part13) * (41 if 0 < E else 0) +"
-                        " estimate.part16 * estimate.part45 + estimate.part8 * cdiv(tile.j, estimate.part13) *"
-                        " (13 if 0 < E else 0) + estimate.part14 * estimate.part46) +"
-                        " (0.0 + estimate.part47 + (fitted.nest_access * float(cdiv(tile.j, estimate.part13)) +"
-                        " (0.0 if min(1, cdiv(tile.j, config.warps * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(cdiv(tile.j, estimate.part13))))"
-                        " / 1.0) + (0.0 + estimate.part49 *"
-                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, cdiv(tile.d, estimate.part7)))) +"
-                        " (fitted.nest_across_warps if estimate.part10 >"
-                        " min(gpu.warp_size, cdiv(tile.d, estimate.part7)) else 0.0)) * 1.0 + estimate.part49 *"
-                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, cdiv(tile.e, estimate.part7)))) +"
-                        " (fitted.nest_across_warps if estimate.part18 >"
-                        " min(gpu.warp_size, cdiv(tile.e, estimate.part7)) else 0.0)) * 1.0) +"
-                        " (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part8 * 5 + cdiv(tile.d, estimate.part10) *"
-                        " estimate.part8 * (1 + estimate.part46)) +"
-                        " (0.0 + ((fitted.nest_access * float(cdiv(estimate.part8, estimate.part3)) +"
-                        " (0.0 if min(estimate.part3, cdiv(tile.h, config.warps * gpu.warp_size)) == 0"
-                        " else estimate.part50)) / 1.0 if given.saved_lse else 0.0) +"
-                        " (fitted.nest_access * float(cdiv(estimate.part8, estimate.part9)) +"
-                        " (0.0 if min(estimate.part9, cdiv(tile.h, config.warps * gpu.warp_size)) == 0"
-                        " else estimate.part50)) / 1.0 + (fitted.nest_access *"
-                        " float(cdiv(cdiv(tile.d, estimate.part10) * estimate.part8, estimate.part51)) +"
-                        " (0.0 if min(estimate.part51, cdiv(tile.d * tile.h, config.warps * gpu.warp_size)) =="
-                        " estimate.part7 else fitted.nest_conversion + fitted.nest_converted * estimate.part11)) /"
-                        " 1.0) + (0.0 + estimate.part11 *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part52)) +"
-                        " (fitted.nest_across_warps if estimate.part13 > estimate.part52 else 0.0)) * 1.0) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part54",
-                    (
-                        "float(cdiv(estimate.part35, gpu.sms) * config.warps * gpu.warp_size) * estimate.part53 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                ("estimate.part55", "max(float(cdiv(estimate.part35, gpu.sms)) / estimate.part34, 1.0)"),
-                ("estimate.part56", "3.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part25 - 1)))"),
-                ("estimate.part57", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
-                (
-                    "estimate.part58",
-                    (
-                        "0.0 + float(estimate.part39) * estimate.part56 + float(estimate.part41) * estimate.part56 +"
-                        " float(cdiv(128, tile.j)) * (3.0 / estimate.part57) + 1.0 * (1.0 / estimate.part57)"
-                    ),
-                ),
-                ("estimate.part59", "float(estimate.part35) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.nest_warp_start", "4.06"),
-                ("fitted.nest_dram", "1.08"),
-                ("fitted.nest_l2_share", "0.305"),
-                ("fitted.nest_l2_bypassed", "1.85"),
-                ("fitted.nest_memory_latency", "169.0"),
-                ("fitted.nest_shuffle_latency", "9.58"),
-                ("fitted.nest_instruction_latency", "2.87"),
-                ("fitted.nest_queueing", "126.0"),
-                ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.nest_scalar_registers", "1.6"),
-                ("fitted.nest_registers", "1.03"),
-                ("fitted.nest_load_run", "52.6"),
-                ("fitted.nest_l1_hit", "0.235"),
-                ("fitted.nest_store_run", "143.0"),
-                ("fitted.nest_spill_bytes", "5.32"),
-                ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_access", "7.56"),
-                ("fitted.nest_conversion", "8.58"),
-                ("fitted.nest_converted", "1.04"),
-                ("fitted.nest_step", "24.6"),
-                ("fitted.nest_staged", "21.1"),
-                ("fitted.nest_prologue", "40.1"),
-                ("fitted.nest_issue", "0.414"),
-                ("fitted.nest_shuffle", "0.876"),
-                ("fitted.nest_across_warps", "25.9"),
-                ("fitted.nest_pipelined", "0.837"),
-                ("fitted.nest_dispatch", "1.96"),
-                ("invariance.batch", "B + P + S + W"),
-                ("invariance.is_requested", "False"),
-                ("invariance.columns", "H"),
-            ),
-            legal=(
-                "max(launch.elements, 1) <= 65536",
-                "config.warps * gpu.warp_size <= 1024",
-                "gpu.pdl or config.overlap == 'none'",
-            ),
-            sensible=(
-                "tile.e <= next_power_of_2(E)",
-                "tile.d <= next_power_of_2(D)",
-                "tile.h <= next_power_of_2(H)",
-                "tile.j <= next_power_of_2(128)",
-                (
-                    "min(64, next_power_of_2(E) * next_power_of_2(D) * next_power_of_2(H) * next_power_of_2(128)) <="
-                    " launch.elements"
-                ),
-                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
-                "launch.elements <= 128 * config.warps * gpu.warp_size",
-            ),
-            launches=(
-                runtime.Launch(
-                    "latent_decode_backward_dq_looped",
-                    programs="tiles(B, 1) * tiles(H, tile.h) * tiles(D, tile.d) if 0 < B and 0 < H and 0 < D else 0",
-                    checkers="tiles(B, 2 * config.warps * gpu.warp_size) if 0 < E and 0 < D and 0 < H else 0",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("do", "saved_lse", "delta", "q", "cache", "lens", "table", "dq"),
-                    scalars=("scale",),
-                    values=(
-                        "tiles(D, tile.d)",
-                        "tiles(H, tile.h)",
-                        "H",
-                        "D",
-                        "tiles(B, 2 * config.warps * gpu.warp_size) if 0 < E and 0 < D and 0 < H else 0",
-                        "B",
-                        "W",
-                        "P",
-                        "dtype(call.int)",
-                        "config.overlap",
-                        "2 * config.warps * gpu.warp_size",
-                        "S",
-                        "tile.h",
-                        "tile.d",
-                        (
-                            "gcd(16, D, E, stride3.q, stride2.q, stride3.cache, stride2.cache, stride3.do, stride2.do,"
-                            " stride3.dq, stride2.dq) if gcd(16, D, E, stride3.q, stride2.q, stride3.cache,"
-                            " stride2.cache, stride3.do, stride2.do, stride3.dq, stride2.dq) < 16 else 1"
-                        ),
-                        "divides(tile.d, D)",
-                        "E",
-                        "tile.j",
-                        "given.saved_lse",
-                        "config.stages if gpu.capability > 0 else 1",
-                        "tile.e",
-                        "divides(tile.e, E)",
-                        "dtype(T)",
-                        "0 < E and 0 < D and 0 < H",
-                        "'evict_first' if config.cache == 'bypass' else ''",
-                    ),
-                    options=(
-                        ("debug", "True"),
-                        ("sanitize_overflow", "False"),
-                    ),
-                ),
-            ),
-        ),
-    ),
+    variants=(STREAM, LOOPED),
 )

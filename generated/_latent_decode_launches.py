@@ -3,6 +3,1500 @@
 
 from kdsl import runtime
 
+SHARED_TERMS = {
+    "stride3.partial_max": "B * H if split.j > 1 else 0",
+    "stride2.partial_max": "H if B > 1 else 0",
+    "stride1.partial_max": "1 if H > 1 else 0",
+    "stride3.partial_sum": "B * H if split.j > 1 else 0",
+    "stride2.partial_sum": "H if B > 1 else 0",
+    "stride1.partial_sum": "1 if H > 1 else 0",
+    "stride4.partial_acc": "B * H * E if split.j > 1 else 0",
+    "stride3.partial_acc": "H * E if B > 1 else 0",
+    "stride2.partial_acc": "E if H > 1 else 0",
+    "stride1.partial_acc": "1 if E > 1 else 0",
+    "fitted.stream_launch": "710.0",
+    "fitted.nest_l2_share": "0.305",
+}
+PART = "(aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0)"
+STREAM_FIRST_ROW_SEES = "max(min(max(stream.columns, 0), stream.columns), 1)"
+SHARED_TERMS_2 = {
+    "aligned.q_aligned": "True",
+    "bytes.q_aligned": "2",
+    "stride3.q_aligned": "H * cdiv(D, 16) * 16 if B > 1 else 0",
+    "stride2.q_aligned": "cdiv(D, 16) * 16 if H > 1 else 0",
+    "stride1.q_aligned": "1 if cdiv(D, 16) * 16 > 1 else 0",
+    "operands.aligned.q": f"1 if config.operands == 'aligned' and not {PART} else aligned.q",
+    "operands.span.q": f"B * H * cdiv(D, 16) * 16 if config.operands == 'aligned' and not {PART} else span.q",
+    "operands.stride3.q": (
+        f"(H * cdiv(D, 16) * 16 if B > 1 else 0) if config.operands == 'aligned' and not {PART} else stride3.q"
+    ),
+    "operands.stride2.q": (
+        f"(cdiv(D, 16) * 16 if H > 1 else 0) if config.operands == 'aligned' and not {PART} else stride2.q"
+    ),
+    "operands.stride1.q": (
+        f"(1 if cdiv(D, 16) * 16 > 1 else 0) if config.operands == 'aligned' and not {PART} else stride1.q"
+    ),
+    "stream.rows": "max(H, 1)",
+    "stream.columns": "max(W * S, 1)",
+    "stream.head_multiple": (
+        "8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0 and operands.stride3.q % 8 == 0"
+        " and operands.stride2.q % 8 == 0 and stride3.cache % 8 == 0 and stride2.cache % 8 == 0"
+        " and stride3.o % 8 == 0 and stride2.o % 8 == 0 else 1"
+    ),
+    "stream.first_row_sees": STREAM_FIRST_ROW_SEES,
+    "stream.middle_row_sees": STREAM_FIRST_ROW_SEES,
+    "stream.last_row_sees": STREAM_FIRST_ROW_SEES,
+    "stream.mean_seen": (
+        "(stream.first_row_sees + stream.middle_row_sees + stream.last_row_sees + stream.middle_row_sees) // 4"
+    ),
+    "stream.most_seen": "max(stream.first_row_sees, stream.middle_row_sees, stream.last_row_sees)",
+    "estimate.part0": "float(B * H) * float(D)",
+    "fitted.planner_copy_launch": "2500.0",
+    "fitted.planner_copy": "1.25",
+    "fitted.stream_search": "1030.0",
+    "fitted.stream_imbalance": "0.13",
+}
+PART_2 = "(operands.stride3.q % 16 == 0 and operands.stride2.q % 16 == 0 and D % 16 == 0 or stream.head_multiple > 1)"
+MAX = "max(tiles(B, 1) * tiles(stream.rows, tile.h), 1)"
+ESTIMATE_PART4 = "min(tile.h, stream.rows) if stream.most_seen < stream.columns else 0"
+PART_3 = "(fitted.stream_imbalance if stream.mean_seen + 64 < stream.most_seen else 0.0)"
+PART_4 = "(2.0 if stream.most_seen < stream.columns else 1.0)"
+PART_5 = "(stride3.cache % 16 == 0 and stride2.cache % 16 == 0 and D % 16 == 0 or stream.head_multiple > 1)"
+MIN = "min(stream.most_seen + stream.rows, stream.columns)"
+ESTIMATE_PART26 = "8 if split.j <= 8 else 32 if split.j <= 32 else 128"
+ESTIMATE_PART29 = "float(min(B * H * split.j, split.j * B * H) * 4)"
+ESTIMATE_PART31 = "float(min(B * H * E * split.j, split.j * B * H * E) * 4)"
+GCD = "gcd(16, stride2.partial_max, stride1.partial_max, split.j)"
+GCD_2 = "gcd(16, stride3.partial_max, stride1.partial_max, B)"
+MIN_2 = f"min(min(1 if {GCD_2} < 16 else {GCD_2}, 16, 4) if stride2.partial_max == 1 else 1, 1)"
+GCD_3 = "gcd(16, stride3.partial_max, stride2.partial_max, H)"
+MIN_3 = f"min(min(1 if {GCD_3} < 16 else {GCD_3}, 16, 4) if stride1.partial_max == 1 else 1, 1)"
+ESTIMATE_PART41 = "gcd(16, stride3.partial_acc, stride2.partial_acc, stride1.partial_acc, split.j)"
+ESTIMATE_PART42 = "gcd(16, stride4.partial_acc, stride2.partial_acc, stride1.partial_acc, B)"
+ESTIMATE_PART43 = "gcd(16, stride4.partial_acc, stride3.partial_acc, stride1.partial_acc, H)"
+ESTIMATE_PART44 = "gcd(16, stride4.partial_acc, stride3.partial_acc, stride2.partial_acc, E)"
+CDIV = "cdiv(estimate.part26, min(estimate.part26, estimate.part47))"
+GCD_4 = "gcd(16, stride2.partial_sum, stride1.partial_sum, split.j)"
+GCD_5 = "gcd(16, stride3.partial_sum, stride1.partial_sum, B)"
+MIN_4 = f"min(min(1 if {GCD_5} < 16 else {GCD_5}, 16, 4) if stride2.partial_sum == 1 else 1, 1)"
+GCD_6 = "gcd(16, stride3.partial_sum, stride2.partial_sum, H)"
+MIN_5 = f"min(min(1 if {GCD_6} < 16 else {GCD_6}, 16, 4) if stride1.partial_sum == 1 else 1, 1)"
+MAX_2 = "max(1.0, float(max(split.j, 1)) if stride3.partial_max == 1 else 1.0)"
+MAX_3 = "max(1.0, float(max(split.j, 1)) if stride3.partial_sum == 1 else 1.0)"
+MAX_4 = "max(1.0, float(max(split.j, 1)) if stride4.partial_acc == 1 else 1.0)"
+MIN_6 = (
+    "min(min(1 if gcd(16, stride2.o, stride1.o, B) < 16 else gcd(16, stride2.o, stride1.o, B), 16, 8)"
+    " if stride3.o == 1 else 1, 1)"
+)
+MIN_7 = (
+    "min(min(1 if gcd(16, stride3.o, stride1.o, H) < 16 else gcd(16, stride3.o, stride1.o, H), 16, 8)"
+    " if stride2.o == 1 else 1, 1)"
+)
+MIN_8 = "min(1 if gcd(16, stride3.o, stride2.o, E) < 16 else gcd(16, stride3.o, stride2.o, E), 16, 8)"
+CDIV_2 = "cdiv(estimate.part26, estimate.part28 * gpu.warp_size)"
+ESTIMATE_PART65 = "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"
+STREAM_TERMS = {
+    "stream.width": "max(next_power_of_2(E), 16)",
+    "stream.query_bytes": "main_tile(D, 16) * 2 + rest_tile(D, 16) * 2",
+    "stream.key_bytes": (
+        "main_tile(D, 16) * 2 + rest_tile(D, 16) * 2 + max(next_power_of_2(E), 16) * 2 -"
+        " (max(next_power_of_2(E), 16) * 2 if max(next_power_of_2(E), 16) == main_tile(D, 16)"
+        " and E == min(D, main_tile(D, 16)) else 0)"
+    ),
+    "stream.staged_bytes": "stream.key_bytes",
+    "estimate.part1": f"0 if operands.aligned.q and operands.stride1.q == 1 and {PART_2} else 1",
+    "estimate.part2": (
+        "fitted.stream_program + float(tile.h) *"
+        " (float(main_tile(D, 16) * estimate.part1 + rest_tile(D, 16) * estimate.part1) * fitted.stream_narrow + 0.0 +"
+        " float(stream.width) * fitted.stream_store) / rate.lanes + 0.0 * fitted.stream_search"
+    ),
+    "estimate.part3": f"{MAX} * split.j",
+    "estimate.part4": ESTIMATE_PART4,
+    "estimate.part5": "cdiv(min(stream.most_seen + estimate.part4, stream.columns), tile.j)",
+    "estimate.part6": (
+        "max(min((float(stream.mean_seen) + float(max(min(tile.h, stream.rows), tile.j) + estimate.part4) / 2.0) /"
+        " float(tile.j), float(estimate.part5)) / float(split.j), 1.0)"
+        " if stream.mean_seen + 64 < stream.most_seen else float(cdiv(estimate.part5, split.j))"
+    ),
+    "estimate.part7": (
+        "max(((max(float(estimate.part3) / float(gpu.sms), 1.0) if stream.mean_seen + 64 < stream.most_seen"
+        f" else float(cdiv(estimate.part3, gpu.sms))) + {PART_3}) * estimate.part6,"
+        " float(cdiv(estimate.part5, split.j)))"
+    ),
+    "estimate.part8": "gpu.capability >= 90 and tile.h >= 64 and config.warps >= 4",
+    "estimate.part9": (
+        "float(2 * tile.h * (max(tile.j, 32 + tile.j // 2) * (main_tile(D, 16) + rest_tile(D, 16)) + tile.j *"
+        " max(next_power_of_2(E), 16))) / rate.mma *"
+        " (fitted.stream_wgmma if estimate.part8 else fitted.stream_mma_sync)"
+    ),
+    "estimate.part10": "2 * min(D, main_tile(D, 16)) + 2 * min(D, rest_tile(D, 16))",
+    "estimate.part11": (
+        "(float(tile.h * tile.j) * (0.0 * fitted.stream_score + 1.0 * fitted.stream_mask *"
+        f" min({PART_4} / estimate.part6, 1.0) + 1.0 + 1.0 * fitted.stream_softmax) + float(tile.h * stream.width) +"
+        " float(config.warps * gpu.warp_size) * (fitted.stream_step + fitted.stream_prologue / estimate.part6) +"
+        " float(tile.j * estimate.part10) * fitted.stream_pointers) / rate.lanes"
+    ),
+    "estimate.part12": f"0 if aligned.cache and stride1.cache == 1 and {PART_5} else 1",
+    "estimate.part13": "main_tile(D, 16) * estimate.part12 + rest_tile(D, 16) * estimate.part12",
+    "estimate.part14": (
+        "float(tile.j) * (float(estimate.part13) * fitted.stream_narrow + float(tile.h) * 0.0) / rate.lanes"
+    ),
+    "estimate.part15": (
+        "0.0 * (fitted.stream_computed_wgmma if estimate.part8 else fitted.stream_computed) / rate.lanes"
+    ),
+    "estimate.part16": "max(16 * config.warps // tile.h, 1)",
+    "estimate.part17": (
+        "float((tile.h * ((stream.width + tile.j) * (estimate.part16 if estimate.part8 else 1) +"
+        " (0 if estimate.part8 else min(stream.query_bytes * estimate.part16 // 4, 96 * config.warps * gpu.warp_size"
+        " // tile.h))) + tile.j * (2 * estimate.part13 + stream.staged_bytes // 8)) // (config.warps * gpu.warp_size)"
+        " + (66 if estimate.part8 else 48))"
+    ),
+    "estimate.part18": "min(float(config.registers), rate.registers // float(config.warps * gpu.warp_size))",
+    "estimate.part19": (
+        "max(estimate.part17 - (estimate.part18 + (32.0 if config.registers <= 168 else 0.0)), 0.0) *"
+        " float(config.warps * gpu.warp_size) * fitted.stream_spill / rate.lanes"
+    ),
+    "estimate.part20": "max((config.stages - 1) // 2, 1)",
+    "estimate.part21": (
+        "max(min(min(float((gpu.shared_bytes + 1024) //"
+        " (tile.h * stream.query_bytes + tile.j * (estimate.part20 + (1 if estimate.part8 else 0)) *"
+        " stream.staged_bytes + 1024)), rate.registers // 4.0 //"
+        " (float(gpu.warp_size) * min(estimate.part17, estimate.part18)) * 4.0 // float(config.warps)), rate.threads"
+        " // float(config.warps * gpu.warp_size)), 1.0)"
+    ),
+    "estimate.part22": (
+        "max(float(estimate.part3) / (estimate.part21 * float(gpu.sms)), 1.0)"
+        " if stream.mean_seen + 64 < stream.most_seen"
+        " else cdiv(float(estimate.part3), estimate.part21 * float(gpu.sms))"
+    ),
+    "estimate.part23": "float(tile.j * estimate.part10) * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2",
+    "estimate.part24": (
+        "overlapped((0.0 + estimate.part9 + estimate.part11 + estimate.part14 + estimate.part15 + estimate.part19) *"
+        " 4.0 / float(min(config.warps, 4)) * fitted.stream_alone + fitted.stream_step_latency,"
+        " fitted.stream_load_latency * 2.0 / float(1 if estimate.part13 > 0 else estimate.part20) + estimate.part23) +"
+        " 0.0"
+    ),
+    "estimate.part25": (
+        "float(tiles(B, 1) * (stream.rows * (estimate.part10 + stream.width * (4 * split.j if split.j > 1 else 2)) +"
+        f" {MIN} * estimate.part10)) / rate.memory"
+    ),
+    "estimate.part26": ESTIMATE_PART26,
+    "estimate.part27": "fit(E, min(config.merge, 16384 // estimate.part26))",
+    "estimate.part28": "fit(8, estimate.part26 * estimate.part27 // 1024)",
+    "estimate.part29": ESTIMATE_PART29,
+    "estimate.part30": (
+        "estimate.part29 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part29, 1.0), 0.0)"
+    ),
+    "estimate.part31": ESTIMATE_PART31,
+    "estimate.part32": "tiles(B, 1) * tiles(H, 1) * tiles(E, estimate.part27)",
+    "estimate.part33": "float(max(H, 1)) / float(max(H, 1))",
+    "estimate.part34": "float(max(B, 1)) / float(max(B, 1))",
+    "estimate.part35": "1.0 * estimate.part33 * estimate.part34 * float(max(split.j, 1)) * 4.0",
+    "estimate.part36": "fitted.nest_l1_hit if estimate.part29 <= float(gpu.shared_bytes // 2) else 1.0",
+    "estimate.part37": "float(max(E, 1)) / float(cdiv(max(E, 1), estimate.part27))",
+    "estimate.part38": "1.0 * estimate.part37 * estimate.part33 * estimate.part34",
+    "estimate.part39": "estimate.part38 * float(max(split.j, 1)) * 4.0",
+    "estimate.part40": (
+        f"max(min(min(1 if {GCD} < 16 else {GCD}, 16, 4) if stride3.partial_max == 1 else 1, estimate.part26),"
+        f" {MIN_2}, {MIN_3})"
+    ),
+    "estimate.part41": ESTIMATE_PART41,
+    "estimate.part42": ESTIMATE_PART42,
+    "estimate.part43": ESTIMATE_PART43,
+    "estimate.part44": ESTIMATE_PART44,
+    "estimate.part45": (
+        "max(min(min(1 if estimate.part41 < 16 else estimate.part41, 16, 4) if stride4.partial_acc == 1"
+        " else 1, estimate.part26), min(min(1 if estimate.part42 < 16 else estimate.part42, 16, 4)"
+        " if stride3.partial_acc == 1 else 1, 1),"
+        " min(min(1 if estimate.part43 < 16 else estimate.part43, 16, 4) if stride2.partial_acc == 1 else 1, 1),"
+        " min(min(1 if estimate.part44 < 16 else estimate.part44, 16, 4) if stride1.partial_acc == 1"
+        " else 1, estimate.part27))"
+    ),
+    "estimate.part46": (
+        "max(min(estimate.part45, estimate.part26 * estimate.part27 // (estimate.part28 * gpu.warp_size)), 1)"
+    ),
+    "estimate.part47": "cdiv(estimate.part28 * gpu.warp_size * estimate.part46, estimate.part27)",
+    "estimate.part48": "cdiv(1, min(1, estimate.part47)) * cdiv(1, min(1, estimate.part47))",
+    "estimate.part49": f"estimate.part48 * {CDIV}",
+    "estimate.part50": (
+        f"max(min(min(1 if {GCD_4} < 16 else {GCD_4}, 16, 4) if stride3.partial_sum == 1 else 1, estimate.part26),"
+        f" {MIN_4}, {MIN_5})"
+    ),
+    "estimate.part51": (
+        "cdiv(estimate.part27, min(estimate.part28 * gpu.warp_size, cdiv(estimate.part27, estimate.part46))) *"
+        " cdiv(1, min(1, estimate.part47)) * cdiv(1, min(1, estimate.part47))"
+    ),
+    "estimate.part52": f"estimate.part51 * {CDIV}",
+    "estimate.part53": (
+        "16.0 + (0.0 + (1.0 if estimate.part40 > 1 else fitted.nest_scalar_registers) * float(estimate.part49) +"
+        " (1.0 if estimate.part50 > 1 else fitted.nest_scalar_registers) * float(estimate.part49) +"
+        " (1.0 if estimate.part45 > 1 else fitted.nest_scalar_registers) * float(estimate.part52) + 0.0 +"
+        " fitted.nest_registers * float(max(estimate.part49, estimate.part52, estimate.part51))) + 1.0"
+    ),
+    "estimate.part54": "min(min(estimate.part53, 255.0), rate.registers / float(estimate.part28 * gpu.warp_size))",
+    "estimate.part55": (
+        "(0.0 + 1.0 * (0.0 + estimate.part35 *"
+        f" (1.0 + fitted.nest_load_run / (max(max({MAX_2}, estimate.part34 *"
+        " (float(max(split.j, 1)) if estimate.part34 >= float(stride3.partial_max) else 1.0)"
+        " if stride2.partial_max == 1 else 1.0), estimate.part33 *"
+        " (estimate.part34 if estimate.part33 >= float(stride2.partial_max) else 1.0)"
+        " if stride1.partial_max == 1 else 1.0) * 4.0)) * estimate.part36 / 1.0 + estimate.part35 *"
+        f" (1.0 + fitted.nest_load_run / (max(max({MAX_3}, estimate.part34 *"
+        " (float(max(split.j, 1)) if estimate.part34 >= float(stride3.partial_sum) else 1.0)"
+        " if stride2.partial_sum == 1 else 1.0), estimate.part33 *"
+        " (estimate.part34 if estimate.part33 >= float(stride2.partial_sum) else 1.0)"
+        " if stride1.partial_sum == 1 else 1.0) * 4.0)) * estimate.part36 / 1.0 + estimate.part39 *"
+        f" (1.0 + fitted.nest_load_run / (max(max(max({MAX_4}, estimate.part34 *"
+        " (float(max(split.j, 1)) if estimate.part34 >= float(stride4.partial_acc) else 1.0)"
+        " if stride3.partial_acc == 1 else 1.0), estimate.part33 *"
+        " (estimate.part34 if estimate.part33 >= float(stride3.partial_acc) else 1.0)"
+        " if stride2.partial_acc == 1 else 1.0), estimate.part37 *"
+        " (estimate.part33 if estimate.part37 >= float(stride2.partial_acc) else 1.0)"
+        " if stride1.partial_acc == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part38 * 2.0 *"
+        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part34 if stride3.o == 1 else 1.0),"
+        " estimate.part33 * (estimate.part34 if estimate.part33 >= float(stride3.o) else 1.0) if stride2.o == 1"
+        " else 1.0), estimate.part37 * (estimate.part33 if estimate.part37 >= float(stride2.o) else 1.0)"
+        " if stride1.o == 1 else 1.0) * 2.0))) + fitted.nest_spill_bytes *"
+        " ((estimate.part53 - estimate.part54) * float(estimate.part28 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part56": "float(cdiv(estimate.part32, gpu.sms)) * estimate.part55 / rate.clock",
+    "estimate.part57": "fitted.nest_conversion + fitted.nest_converted * float(estimate.part49)",
+    "estimate.part58": f"max({MIN_6}, {MIN_7}, min({MIN_8} if stride1.o == 1 else 1, estimate.part27))",
+    "estimate.part59": "min(estimate.part26, cdiv(gpu.warp_size * estimate.part46, estimate.part27))",
+    "estimate.part60": (
+        "fitted.nest_shuffle * log2(float(estimate.part59)) +"
+        " (fitted.nest_across_warps if min(estimate.part26, estimate.part47) > estimate.part59 else 0.0)"
+    ),
+    "estimate.part61": "float(estimate.part48) * estimate.part60 * 1.0",
+    "estimate.part62": (
+        "fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue *"
+        " float(estimate.part51 * 9 + estimate.part48 * 2 + estimate.part49 * 16 + estimate.part52 * 4) +"
+        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part49, estimate.part40)) +"
+        f" (0.0 if min(estimate.part40, {CDIV_2}) == 0 else estimate.part57)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part49, estimate.part50)) +"
+        f" (0.0 if min(estimate.part50, {CDIV_2}) == 0 else estimate.part57)) / 1.0 + fitted.nest_access *"
+        " float(cdiv(estimate.part52, estimate.part45)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part51, estimate.part58)) +"
+        " (0.0 if min(estimate.part58, cdiv(estimate.part27, estimate.part28 * gpu.warp_size)) == estimate.part46"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part51))) / 1.0) +"
+        " (0.0 + estimate.part61 + estimate.part61 + float(estimate.part51) * estimate.part60 * 1.0) + 0.0))"
+    ),
+    "estimate.part63": (
+        "float(cdiv(estimate.part32, gpu.sms) * estimate.part28 * gpu.warp_size) * estimate.part62 / rate.lanes /"
+        " rate.clock"
+    ),
+    "estimate.part64": (
+        "max(float(cdiv(estimate.part32, gpu.sms)) /"
+        " max(min(min(min(rate.registers / estimate.part54, rate.threads) / float(estimate.part28 * gpu.warp_size),"
+        " float(gpu.shared_bytes) / max(0.0 * (0.0 + estimate.part35 + estimate.part35 + estimate.part39), 1.0)),"
+        " 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part65": ESTIMATE_PART65,
+    "estimate.part66": "log2(float(min(estimate.part26, estimate.part47))) * 1.0",
+    "estimate.part67": "float(estimate.part32) * fitted.nest_dispatch / rate.clock",
+    "fitted.stream_tail": "0.83",
+    "fitted.stream_program": "1800.0",
+    "fitted.stream_narrow": "123.0",
+    "fitted.stream_store": "65.1",
+    "fitted.stream_wgmma": "1.35",
+    "fitted.stream_mma_sync": "4.79",
+    "fitted.stream_step": "55.0",
+    "fitted.stream_prologue": "770.0",
+    "fitted.stream_pointers": "0.534",
+    "fitted.stream_computed_wgmma": "8.7",
+    "fitted.stream_computed": "4.37",
+    "fitted.stream_spill": "14.1",
+    "fitted.stream_alone": "0.523",
+    "fitted.stream_step_latency": "714.0",
+    "fitted.stream_load_latency": "1130.0",
+}
+SHARED_TERMS_3 = {
+    "fitted.nest_launch": "964.0",
+    "fitted.nest_warp_start": "4.06",
+    "fitted.nest_dram": "1.08",
+    "fitted.nest_memory_latency": "169.0",
+    "fitted.nest_shuffle_latency": "9.58",
+    "fitted.nest_instruction_latency": "2.87",
+    "fitted.nest_queueing": "126.0",
+    "fitted.nest_not_overlapped": "0.0927",
+    "fitted.nest_l1_hit": "0.235",
+    "fitted.nest_scalar_registers": "1.6",
+    "fitted.nest_registers": "1.03",
+    "fitted.nest_load_run": "52.6",
+    "fitted.nest_store_run": "143.0",
+    "fitted.nest_spill_bytes": "5.32",
+    "fitted.nest_sm_bytes": "48.1",
+    "fitted.nest_conversion": "8.58",
+    "fitted.nest_converted": "1.04",
+    "fitted.nest_shuffle": "0.876",
+    "fitted.nest_across_warps": "25.9",
+    "fitted.nest_prologue": "40.1",
+    "fitted.nest_issue": "0.414",
+    "fitted.nest_access": "7.56",
+    "fitted.nest_pipelined": "0.837",
+    "fitted.nest_dispatch": "1.96",
+}
+SHARED_TERMS_4 = {
+    "fitted.stream_score": "0.421",
+    "fitted.stream_mask": "1.31",
+    "fitted.stream_softmax": "3.43",
+    "fitted.stream_l2": "0.514",
+}
+SHARED_TERMS_5 = {
+    "invariance.batch": "B + H + P + S + W",
+    "invariance.is_requested": "False",
+}
+APPLIES = "D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 else 512)"
+MIN_9 = "min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes))"
+TILE_H_DEFAULT = f"fit(16 if stream.rows <= 16 else 64, {MIN_9})"
+PART_6 = "(gpu.shared_bytes * 7 // 8 - tile.h * stream.query_bytes)"
+PART_7 = f"(min({PART_6} // 2, 65536) if tile.h < 64 else {PART_6} // 2)"
+TILE_J_DEFAULT = (
+    f"max(fit(64 if tile.h > 32 or 4 * {MAX} > gpu.sms or stream.key_bytes > 256"
+    f" else 128, {PART_7} // stream.key_bytes), 16)"
+)
+STAGES_DEFAULT = f"max(min(3, {PART_6} // (tile.j * stream.key_bytes)), 1)"
+MAX_5 = f"max(min(2, {PART_6} // (tile.j * stream.key_bytes)), 1)"
+SPLIT_J_VALUES = (
+    1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 18, 20, 22, 24, 26, 28, 30, 32, 36, 40, 44, 48, 52, 56, 60,
+    64, 72, 80, 88, 96, 104, 112, 120, 128,
+)
+MIN_10 = f"min(2 * gpu.sms // {MAX}, cdiv(stream.columns, tile.j) if stream.columns >= 2 * stream.rows else 1)"
+MIN_11 = f"min(0 // {MAX}, cdiv(stream.columns, tile.j) if stream.columns >= 2 * stream.rows else 1)"
+MIN_12 = f"min(gpu.sms // {MAX}, cdiv(stream.columns, tile.j) if stream.columns >= 2 * stream.rows else 1)"
+MIN_13 = f"min(4 * gpu.sms // {MAX}, cdiv(stream.columns, tile.j) if stream.columns >= 2 * stream.rows else 1)"
+MIN_14 = f"min(6 * gpu.sms // {MAX}, cdiv(stream.columns, tile.j) if stream.columns >= 2 * stream.rows else 1)"
+MIN_15 = f"min(8 * gpu.sms // {MAX}, cdiv(stream.columns, tile.j) if stream.columns >= 2 * stream.rows else 1)"
+OVERLAP_KNOB = runtime.Knob("overlap", ("none", "within", "late", "early"), "'late' if gpu.pdl else 'none'")
+PART_8 = (
+    "(fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
+    " (estimate.part0 if abs(estimate.part0) >= 4.611686018427388e+18 else float(B * H * D)) * 2.0 / rate.memory"
+    f" if config.operands == 'aligned' and not {PART} else 0.0)"
+)
+SENSIBLE = "config.group == 1 or config.group < 8 * tiles(B, 1)"
+Q_ALIGNED_TENSOR = runtime.Tensor(
+    "q_aligned",
+    "T",
+    ("B", "H", "cdiv(D, 16) * 16"),
+    role="scratch",
+    exists=f"config.operands == 'aligned' and not {PART}",
+    strides=("H * cdiv(D, 16) * 16", "cdiv(D, 16) * 16", "1"),
+    otherwise="q",
+)
+SCRATCH = (
+    Q_ALIGNED_TENSOR,
+    runtime.Tensor("partial_max", "f32", ("split.j", "B", "H"), role="scratch", exists="split.j > 1"),
+    runtime.Tensor("partial_sum", "f32", ("split.j", "B", "H"), role="scratch", exists="split.j > 1"),
+    runtime.Tensor("partial_acc", "f32", ("split.j", "B", "H", "E"), role="scratch", exists="split.j > 1"),
+)
+FIT = "fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64)"
+FIT_2 = f"fit(B, 2048 // ({FIT} * fit(H, 2048 // {FIT})))"
+PDL = "config.overlap != 'none' and config.overlap != 'within'"
+GCD_7 = "gcd(16, cdiv(D, 16) * 16, stride3.q, stride2.q, stride3.q_aligned, stride2.q_aligned)"
+LATENT_DECODE_STREAM_ALIGN_LAUNCH = runtime.Launch(
+    "latent_decode_stream_align",
+    programs=(
+        f"tiles(B, {FIT_2}) * tiles(H, fit(H, 2048 // {FIT})) * tiles(cdiv(D, 16) * 16, {FIT})"
+        f" if config.operands == 'aligned' and not {PART} and 0 < B and 0 < H and 0 < E else 0"
+    ),
+    warps="4",
+    pdl=PDL,
+    tensors=("q", "q_aligned"),
+    scalars=(),
+    values=(
+        f"tiles(cdiv(D, 16) * 16, {FIT})",
+        f"tiles(H, fit(H, 2048 // {FIT}))",
+        "D",
+        "B",
+        "H",
+        "dtype(call.int)",
+        FIT_2,
+        f"fit(H, 2048 // {FIT})",
+        FIT,
+        (
+            "0 if stride1.q == 1 and stride1.q_aligned == 1 and cdiv(D, 16) * 16 > 0"
+            f" and cdiv(D, 16) * 16 % 2 == 1 else {GCD_7} if {GCD_7} < 16 else 1"
+        ),
+        f"divides({FIT}, cdiv(D, 16) * 16)",
+        "config.overlap",
+        "gpu.sms * 16",
+        f"cdiv({FIT}, 16)",
+    ),
+)
+CHECKERS = (
+    "(tiles(B, 2 * config.warps * gpu.warp_size) if 0 < H and 0 < E else 0) +"
+    " (tiles(W * B, 2 * config.warps * gpu.warp_size) if 0 < H and 0 < E else 0)"
+)
+TENSORS = ("q_aligned", "cache", "lens", "table", "o", "partial_max", "partial_sum", "partial_acc")
+VALUE = "tiles(B, 2 * config.warps * gpu.warp_size) if 0 < H and 0 < E else 0"
+PART_9 = "(8 if split.j <= 8 else 32 if split.j <= 32 else 128)"
+TILES = f"tiles(E, fit(E, min(config.merge, 16384 // {PART_9})))"
+LATENT_DECODE_STREAM_MERGE_LAUNCH = runtime.Launch(
+    "latent_decode_stream_merge",
+    programs=f"tiles(B, 1) * tiles(H, 1) * {TILES} if split.j > 1 and 0 < B and 0 < H and 0 < E else 0",
+    warps=f"fit(8, {PART_9} * fit(E, min(config.merge, 16384 // {PART_9})) // 1024)",
+    pdl="config.overlap != 'none'",
+    tensors=("o", "partial_max", "partial_sum", "partial_acc"),
+    scalars=(),
+    values=(
+        TILES, "tiles(H, 1)", "B", "H", "split.j", "dtype(call.int)", "1", "1",
+        f"fit(E, min(config.merge, 16384 // {PART_9}))", "E",
+        f"divides(fit(E, min(config.merge, 16384 // {PART_9})), E)", ESTIMATE_PART26, "config.overlap", "dtype(T)",
+    ),
+)
+STREAM = runtime.Variant(
+    name="stream",
+    digest="b3ce0c41ec97",
+    applies=APPLIES,
+    preferred="True",
+    knobs=(
+        runtime.Knob(
+            "operands",
+            ("given", "aligned"),
+            "'given' if D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 else 512) else 'aligned'",
+            alternatives=(
+                (
+                    f"'aligned' if not {PART} else 'given' if D <= 1024"
+                    " and E <= (1024 if gpu.shared_bytes > 200000 else 512) else 'aligned'"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "tile.h",
+            (16, 32, 64, 128, 256),
+            TILE_H_DEFAULT,
+            alternatives=(
+                (
+                    f"min({TILE_H_DEFAULT}, 16 if stream.width > 256 and tiles(B, 1) * stream.rows <= 2 * gpu.sms"
+                    " else 32) if stream.rows <= 32 and tiles(B, 1) > gpu.sms or stream.width > 256"
+                    f" else fit(128, {MIN_9}) if stream.rows >= 512"
+                    f" and (stream.width > 128 or gpu.capability != 90) else {TILE_H_DEFAULT}"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "tile.j",
+            (16, 32, 64, 128, 256),
+            TILE_J_DEFAULT,
+            alternatives=(
+                (
+                    f"max(fit(32, {PART_7} // stream.key_bytes), 16) if tile.h < 64 or stream.key_bytes > 512"
+                    " or stream.columns <= 32 or stream.most_seen < stream.columns"
+                    f" and {TILE_J_DEFAULT} < stream.columns else {TILE_J_DEFAULT}"
+                ),
+                f"max(fit(128, {PART_7} // stream.key_bytes), 16)",
+            ),
+        ),
+        runtime.Knob(
+            "warps",
+            (1, 2, 4, 8, 16),
+            "8 if tile.h * (stream.width + tile.j) > 16384 else 4",
+            alternatives=(
+                (
+                    f"2 if gpu.capability and tile.h == 16 and 4 * {MAX} > gpu.sms"
+                    " and tile.j * stream.key_bytes == 32768 and stream.staged_bytes == stream.key_bytes else 8"
+                    " if tile.h * (stream.width + tile.j) > 16384 else 4"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "stages",
+            (1, 2, 3, 4, 5),
+            STAGES_DEFAULT,
+            alternatives=(
+                f"{MAX_5} if tile.j > 32 else {STAGES_DEFAULT}",
+                f"5 if tile.h < 64 and {MAX_5} > 1 and {MAX} <= gpu.sms else {STAGES_DEFAULT}",
+            ),
+        ),
+        runtime.Knob(
+            "registers",
+            (128, 168, 255),
+            (
+                f"128 if gpu.capability and tile.h == 16 and 4 * {MAX} > gpu.sms"
+                " and max((config.stages - 1) // 2, 1) * tile.j * stream.staged_bytes <= 32768"
+                " and config.warps == 4 else 255"
+            ),
+            alternatives=(
+                (
+                    "168 if stream.key_bytes > stream.key_bytes and tile.h == 64"
+                    " and config.warps * gpu.warp_size == 128 and gpu.capability > 0"
+                    " and 3 * (tile.h * stream.query_bytes + tile.j *"
+                    " (stream.key_bytes + (config.stages - 1) * stream.key_bytes)) < gpu.shared_bytes else 128"
+                    f" if gpu.capability and tile.h == 16 and 4 * {MAX} > gpu.sms"
+                    " and max((config.stages - 1) // 2, 1) * tile.j * stream.staged_bytes <= 32768"
+                    " and config.warps == 4 else 255"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "group",
+            (1, 8, 64, 512),
+            (
+                "(64 if stream.mean_seen + 64 < stream.most_seen and tiles(B, 1) > 8"
+                " and float(min(tiles(B, 1), 64) * (stream.columns * stream.key_bytes + stream.rows *"
+                " (stream.query_bytes + 2 * stream.width))) <= rate.l2_bytes else 8) if tiles(B, 1) > 1 else 1"
+            ),
+        ),
+        runtime.Knob(
+            "split.j",
+            SPLIT_J_VALUES,
+            f"max({MIN_10} // fit(128, {MIN_10} // 8) * fit(128, {MIN_10} // 8), 1)",
+            alternatives=(
+                f"max({MIN_11} // fit(128, {MIN_11} // 8) * fit(128, {MIN_11} // 8), 1)",
+                f"max({MIN_12} // fit(128, {MIN_12} // 8) * fit(128, {MIN_12} // 8), 1)",
+                f"max({MIN_13} // fit(128, {MIN_13} // 8) * fit(128, {MIN_13} // 8), 1)",
+                f"max({MIN_14} // fit(128, {MIN_14} // 8) * fit(128, {MIN_14} // 8), 1)",
+                f"max({MIN_15} // fit(128, {MIN_15} // 8) * fit(128, {MIN_15} // 8), 1)",
+            ),
+        ),
+        runtime.Knob("merge", (8, 16, 32, 64, 128, 256), "128"),
+        OVERLAP_KNOB,
+    ),
+    estimate=(
+        f"0.0 + {PART_8} + ((fitted.stream_launch + estimate.part2) / rate.clock +"
+        " overlapped(0.0 + estimate.part7 * estimate.part9 / rate.clock + estimate.part7 * estimate.part11 /"
+        " rate.clock + estimate.part7 * estimate.part14 / rate.clock + estimate.part7 * estimate.part15 / rate.clock"
+        " + estimate.part7 * estimate.part19 / rate.clock,"
+        " max((estimate.part22 - 1.0) * estimate.part2 + estimate.part22 * estimate.part6 * estimate.part24,"
+        " float(cdiv(estimate.part5, split.j)) * estimate.part24) / rate.clock, estimate.part7 * estimate.part23 /"
+        " rate.clock, estimate.part25 if stream.mean_seen + 64 < stream.most_seen or estimate.part22 <= 1.0"
+        " else max(estimate.part25, estimate.part25 *"
+        " ((estimate.part22 - 1.0) * estimate.part21 * float(gpu.sms) / float(estimate.part3)) + estimate.part6 *"
+        " estimate.part24 * fitted.stream_tail / rate.clock))) +"
+        " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part28)) / rate.clock +"
+        " overlapped(fitted.nest_dram * (0.0 + estimate.part30 + estimate.part30 + estimate.part31 *"
+        " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part31, 1.0), 0.0) +"
+        " (0.0 + float(B * H * E * 2))) / rate.memory, estimate.part56, estimate.part63,"
+        " (estimate.part64 * (estimate.part65 * fitted.nest_memory_latency +"
+        " (0.0 + 1.0 * (0.0 + estimate.part66 + estimate.part66 + estimate.part66)) * fitted.nest_shuffle_latency +"
+        " estimate.part62 * max(float(estimate.part28) / 4.0, fitted.nest_instruction_latency) + estimate.part55) +"
+        " max(estimate.part64 * estimate.part65 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part67) +"
+        " fitted.nest_not_overlapped * (estimate.part56 + estimate.part63 + estimate.part67) if split.j > 1 else 0.0)"
+    ),
+    terms=(
+        *SHARED_TERMS.items(), *SHARED_TERMS_2.items(), *STREAM_TERMS.items(), *SHARED_TERMS_3.items(),
+        *SHARED_TERMS_4.items(), *SHARED_TERMS_5.items(),
+    ),
+    legal=(
+        "tile.h * max(stream.width, tile.j) <= 65536",
+        "tile.j >= 16",
+        "config.warps * gpu.warp_size <= 1024",
+        "config.registers == 255 or gpu.capability > 0 and config.registers * config.warps * gpu.warp_size <= 65536",
+        "gpu.pdl or config.overlap == 'none'",
+        APPLIES,
+    ),
+    sensible=(
+        "tile.h <= max(16, next_power_of_2(stream.rows))",
+        "tile.h >= min(64, stream.rows // 4, 8192 // stream.width)",
+        "tile.j <= max(32, next_power_of_2(stream.columns))",
+        "tile.j >= min(32, 32768 // stream.key_bytes)",
+        "tile.h * (stream.width + tile.j) <= min(208 * config.warps * gpu.warp_size, 53248)",
+        (
+            "config.registers == 255 or tile.h * (stream.width + tile.j) <= (config.registers - 64) * config.warps *"
+            " gpu.warp_size"
+        ),
+        "max(tile.h * 2, 128, tile.h * stream.width // 32) >= config.warps * gpu.warp_size",
+        "tile.h < 64 or config.warps >= 4",
+        "tile.h * stream.query_bytes + max(config.stages - 2, 1) * tile.j * stream.key_bytes <= gpu.shared_bytes",
+        SENSIBLE,
+        f"split.j == 1 or split.j * {MAX} <= 16 * gpu.sms and split.j * tile.j <= stream.columns",
+        "split.j > 1 or config.overlap != 'within' and config.merge == 128",
+        f"config.operands == 'given' or not {PART}",
+    ),
+    scratch=SCRATCH,
+    launches=(
+        LATENT_DECODE_STREAM_ALIGN_LAUNCH,
+        runtime.Launch(
+            "latent_decode_stream",
+            programs="tiles(H, tile.h) * tiles(B, 1) * split.j if 0 < B and 0 < H and 0 < E else 0",
+            checkers=CHECKERS,
+            warps="config.warps",
+            pdl=PDL,
+            tensors=TENSORS,
+            scalars=("scale",),
+            values=(
+                "D",
+                CHECKERS,
+                VALUE,
+                "B",
+                "W",
+                "W * B",
+                "B",
+                "P",
+                "tiles(H, tile.h)",
+                "split.j",
+                "tiles(B, 1)",
+                "config.group",
+                "H",
+                "dtype(call.int)",
+                (
+                    f"'late' if split.j == 1 and tile.h < 64 and {MAX} > gpu.sms and config.overlap == 'late'"
+                    " else 'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap"
+                ),
+                "2 * config.warps * gpu.warp_size",
+                "S",
+                "gpu.capability == 90 and tile.h >= 64",
+                "stream.head_multiple",
+                "tile.h",
+                "main_tile(D, 16)",
+                "main_tile(D, 16) <= D",
+                "rest_tile(D, 16)",
+                "tile.j",
+                "split.j > 1",
+                "max(next_power_of_2(E), 16)",
+                "config.stages",
+                "max(next_power_of_2(E), 16) == main_tile(D, 16) and E == min(D, main_tile(D, 16))",
+                "E",
+                "max(next_power_of_2(E), 16) <= E",
+                "dtype(T)",
+            ),
+            options=(
+                ("maxnreg", "config.registers if config.registers < 255 else None"),
+                ("debug", "True"),
+                ("sanitize_overflow", "False"),
+            ),
+        ),
+        LATENT_DECODE_STREAM_MERGE_LAUNCH,
+    ),
+)
+PART_10 = "(config.stages * stream.key_bytes + 2 * stream.widened)"
+CDIV_3 = "cdiv(min(stream.most_seen + estimate.part3, stream.columns), tile.j)"
+HOPPER_TERMS = {
+    "stream.width": "main_tile(E, 16) + rest_tile(E, 16)",
+    "stream.query_bytes": "2 * (main_tile(D, 16) + rest_tile(D, 16))",
+    "stream.key_bytes": "2 * (main_tile(D, 16) + rest_tile(D, 16)) + 2 * (main_tile(E, 16) + rest_tile(E, 16))",
+    "stream.widened": "0",
+    "stream.query_slots": (
+        f"min(2, (gpu.shared_bytes - 2048 - tile.j * {PART_10} - tile.h * min(max(next_power_of_2(E), 16), 128)) //"
+        " (tile.h * stream.query_bytes))"
+    ),
+    "stream.tma_queries": (
+        "operands.aligned.q and operands.stride1.q == 1 and D > 0"
+        " and describable(256, operands.stride2.q, bytes.q) and describable(1, 0, bytes.q)"
+        " and operands.stride3.q * bytes.q % 16 == 0 and operands.stride2.q * bytes.q % 16 == 0"
+        " and (operands.span.q + 256 * operands.stride2.q) * bytes.q < 17179869184"
+        " and (operands.span.q * bytes.q >= 262144 or gpu.capability <= 90) and D * bytes.q % 16 == 0"
+    ),
+    "stream.tma_result": (
+        "aligned.o and stride1.o == 1 and E > 0 and describable(256, stride2.o, bytes.o)"
+        " and describable(1, 0, bytes.o) and stride3.o * bytes.o % 16 == 0 and stride2.o * bytes.o % 16 == 0"
+        " and (span.o + 256 * stride2.o) * bytes.o < 17179869184"
+        " and (span.o * bytes.o >= 262144 or gpu.capability <= 90) and E * bytes.o % 16 == 0"
+        " and tile.h * (stream.query_slots * stream.query_bytes + max(next_power_of_2(E), 16) * 2) <="
+        f" gpu.shared_bytes - 2048 - tile.j * {PART_10}"
+    ),
+    "stream.consumers": "tile.h // 64",
+    "stream.works": "tiles(H, tile.h) * tiles(B, 1)",
+    "estimate.part1": MAX,
+    "estimate.part3": ESTIMATE_PART4,
+    "estimate.part4": f"float({CDIV_3})",
+    "estimate.part5": (
+        "max(min((float(stream.mean_seen) + float(max(min(tile.h, stream.rows), tile.j) + estimate.part3) / 2.0) /"
+        " float(tile.j), estimate.part4) / 1.0, 1.0) if stream.mean_seen + 64 < stream.most_seen else estimate.part4"
+    ),
+    "estimate.part6": f"max((estimate.part2 + {PART_3}) * estimate.part5, estimate.part4)",
+    "estimate.part7": "main_tile(D, 16) + rest_tile(D, 16)",
+    "estimate.part8": "main_tile(E, 16) + rest_tile(E, 16)",
+    "estimate.part9": (
+        "float(2 * tile.h * (max(tile.j, 32 + tile.j // 2) * estimate.part7 + tile.j * estimate.part8)) / rate.mma *"
+        " float(stream.key_bytes) / float(2 * (estimate.part7 + main_tile(E, 16) + rest_tile(E, 16)))"
+    ),
+    "estimate.part10": (
+        "(float(tile.h * tile.j) * (0.0 * fitted.stream_score + 1.0 * fitted.stream_mask *"
+        f" min({PART_4} / estimate.part5, 1.0) + 1.0 + 1.0 * fitted.stream_softmax) + float(tile.h * tile.j) *"
+        " (0.0 if config.softmax == 'speculative' else fitted.stream_hopper_maximum)) / rate.lanes"
+    ),
+    "estimate.part11": "2 * min(D, estimate.part7) + 2 * min(E, estimate.part8)",
+    "fitted.stream_hopper_launch": "6880.0",
+    "fitted.stream_hopper_tile": "31.5",
+    "fitted.stream_hopper_tma_store": "13.4",
+    "fitted.stream_hopper_store": "17.5",
+    "fitted.stream_hopper_first_step": "0.336",
+    "fitted.stream_clear_counter": "6300.0",
+    "fitted.stream_hopper_wgmma": "0.888",
+    "fitted.stream_hopper_lanes": "2.44",
+    "fitted.stream_consumer_mma": "1.04",
+    "fitted.stream_consumer_lanes": "0.93",
+    "fitted.stream_consumer_step": "767.0",
+    "fitted.stream_hopper_pointers": "2.09",
+    "fitted.stream_hopper_widening": "15.4",
+    "fitted.stream_unaligned_bias": "62.0",
+    "fitted.stream_hopper_maximum": "1.05",
+}
+SHARED_TERMS_6 = {
+    "estimate.part2": (
+        "max(float(estimate.part1) / float(gpu.sms), 1.0) if stream.mean_seen + 64 < stream.most_seen"
+        " else float(cdiv(estimate.part1, gpu.sms))"
+    ),
+}
+PART_11 = f"((1 if cdiv(D, 16) * 16 > 1 else 0) if not {PART} else stride1.q)"
+PART_12 = f"((H * cdiv(D, 16) * 16 if B > 1 else 0) if not {PART} else stride3.q)"
+PART_13 = f"((cdiv(D, 16) * 16 if H > 1 else 0) if not {PART} else stride2.q)"
+PART_14 = (
+    f"(8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0 and {PART_12} % 8 == 0"
+    f" and {PART_13} % 8 == 0 and stride3.cache % 8 == 0 and stride2.cache % 8 == 0 and stride3.o % 8 == 0"
+    " and stride2.o % 8 == 0 else 1)"
+)
+PART_15 = f"({PART_12} % 16 == 0 and {PART_13} % 16 == 0 and D % 16 == 0 or {PART_14} > 1)"
+PART_16 = f"(stride3.cache % 16 == 0 and stride2.cache % 16 == 0 and D % 16 == 0 or {PART_14} > 1)"
+PART_17 = (
+    "(8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0 and stride3.q % 8 == 0"
+    " and stride2.q % 8 == 0 and stride3.cache % 8 == 0 and stride2.cache % 8 == 0 and stride3.o % 8 == 0"
+    " and stride2.o % 8 == 0 else 1)"
+)
+PART_18 = f"(stride3.q % 16 == 0 and stride2.q % 16 == 0 and D % 16 == 0 or {PART_17} > 1)"
+PART_19 = f"(stride3.cache % 16 == 0 and stride2.cache % 16 == 0 and D % 16 == 0 or {PART_17} > 1)"
+PART_20 = f"(stride3.cache % 16 == 0 and stride2.cache % 16 == 0 and E % 16 == 0 or {PART_17} > 1)"
+VALUE_2 = (
+    "(tiles(B, 8 * gpu.warp_size) if 0 < H and 0 < E else 0) +"
+    " (tiles(W * B, 8 * gpu.warp_size) if 0 < H and 0 < E else 0)"
+)
+VALUE_3 = "tiles(B, 8 * gpu.warp_size) if 0 < H and 0 < E else 0"
+STRIDES = ("17179869168 // bytes.q", "16 // bytes.q", "operands.stride2.q", "0", "operands.stride1.q")
+HOPPER = runtime.Variant(
+    name="hopper",
+    digest="c24620a1283f",
+    applies=(
+        "gpu.capability == 90 and D >= 16 and D <= 256 and E >= 16 and E <= 256"
+        f" and (1 if not {PART} else aligned.q) and {PART_11} == 1 and {PART_15} and aligned.cache"
+        f" and stride1.cache == 1 and {PART_16}"
+        f" and (stride3.cache % 16 == 0 and stride2.cache % 16 == 0 and E % 16 == 0 or {PART_14} > 1)"
+        " and D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 else 512)"
+    ),
+    preferred="max(H, 1) > 64 and max(W * S, 1) > 32",
+    knobs=(
+        runtime.Knob(
+            "operands",
+            ("given", "aligned"),
+            (
+                "'given' if gpu.capability == 90 and D >= 16 and D <= 256 and E >= 16 and E <= 256 and aligned.q"
+                f" and stride1.q == 1 and {PART_18} and aligned.cache and stride1.cache == 1 and {PART_19}"
+                f" and {PART_20} and D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 else 512) else 'aligned'"
+            ),
+            alternatives=(
+                (
+                    f"'aligned' if not {PART} else 'given' if gpu.capability == 90 and D >= 16 and D <= 256"
+                    f" and E >= 16 and E <= 256 and aligned.q and stride1.q == 1 and {PART_18} and aligned.cache"
+                    f" and stride1.cache == 1 and {PART_19} and {PART_20} and D <= 1024"
+                    " and E <= (1024 if gpu.shared_bytes > 200000 else 512) else 'aligned'"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "tile.h",
+            (128, 192),
+            "128",
+            alternatives=(
+                "192 if stream.width <= 64 else 128",
+            ),
+        ),
+        runtime.Knob(
+            "tile.j",
+            (32, 64, 128, 256),
+            "128 if stream.key_bytes <= 640 and stream.width <= 128 and stream.columns > 64 else 64",
+        ),
+        runtime.Knob(
+            "stages",
+            (2, 3, 4),
+            "3 if stream.key_bytes <= 640 and stream.width <= 128 and tile.j <= 64 else 2",
+        ),
+        runtime.Knob("softmax", ("speculative", "checked"), "'speculative'"),
+        runtime.Knob(
+            "weights",
+            ("under", "after"),
+            (
+                "'under' if config.softmax == 'speculative' and stream.consumers <= 2"
+                " and stream.width + 2 * tile.j <= 384 else 'after'"
+            ),
+        ),
+        runtime.Knob("pingpong", ("on", "off"), "'off'"),
+        runtime.Knob(
+            "grid",
+            ("static", "dynamic"),
+            (
+                "'dynamic' if tiles(H, tile.h) * tiles(B, 1) > 2 * gpu.sms"
+                " and stream.mean_seen + 64 < stream.most_seen else 'static'"
+            ),
+            is_fragile=True,
+        ),
+        runtime.Knob(
+            "group",
+            (1, 8, 64, 512),
+            (
+                "(64 if stream.mean_seen + 64 < stream.most_seen and tiles(B, 1) > 8 and tiles(B, 1) % 8 > 0"
+                " and float(tiles(B, 1) * stream.columns * stream.key_bytes) <= rate.l2_bytes else 8)"
+                " if tiles(B, 1) > 1 else 1"
+            ),
+        ),
+        runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.pdl else 'none'"),
+    ),
+    estimate=(
+        f"0.0 + {PART_8} + ((fitted.stream_hopper_launch + estimate.part2 *"
+        " (fitted.stream_hopper_tile + float(tile.h) *"
+        " (float(stream.width) * (fitted.stream_hopper_tma_store if stream.tma_result"
+        " else fitted.stream_hopper_store) + float(tile.j) * fitted.stream_hopper_first_step) / rate.lanes) + 0.0 *"
+        " fitted.stream_search + (fitted.stream_clear_counter if config.grid == 'dynamic' else 0.0)) / rate.clock +"
+        " overlapped(0.0 + estimate.part6 * (estimate.part9 * fitted.stream_hopper_wgmma) / rate.clock,"
+        " estimate.part6 * (estimate.part10 * fitted.stream_hopper_lanes) / rate.clock, estimate.part6 *"
+        " ((estimate.part9 * fitted.stream_consumer_mma + estimate.part10 * fitted.stream_consumer_lanes) * 64.0 /"
+        " float(tile.h) + fitted.stream_consumer_step + 0.0) / rate.clock, estimate.part6 *"
+        " (float(tile.j * estimate.part11) * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2 *"
+        " fitted.stream_hopper_pointers + float(tile.j * stream.widened) * fitted.stream_hopper_widening /"
+        " rate.lanes) / rate.clock, estimate.part6 *"
+        " (float(tile.h * tile.j) * (0.0 * fitted.stream_unaligned_bias) / rate.lanes) / rate.clock,"
+        f" float(tiles(B, 1) * (stream.rows * (2 * min(D, estimate.part7) + stream.width * 2) + {MIN} *"
+        " estimate.part11)) / rate.memory))"
+    ),
+    terms=(
+        *SHARED_TERMS_2.items(), *SHARED_TERMS_4.items(), *SHARED_TERMS_5.items(), *HOPPER_TERMS.items(),
+        *SHARED_TERMS_6.items(),
+    ),
+    legal=(
+        "1 <= stream.query_slots",
+        "2 * stream.width + 3 * tile.j <= (896 if stream.consumers == 2 else 544)",
+        (
+            "gpu.capability == 90 and D >= 16 and D <= 256 and E >= 16 and E <= 256 and operands.aligned.q"
+            f" and operands.stride1.q == 1 and {PART_2} and aligned.cache and stride1.cache == 1 and {PART_5}"
+            " and (stride3.cache % 16 == 0 and stride2.cache % 16 == 0 and E % 16 == 0 or stream.head_multiple > 1)"
+            " and D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 else 512)"
+        ),
+    ),
+    sensible=(
+        "stream.rows >= 32",
+        "tile.j >= 64 or stream.width > 128",
+        SENSIBLE,
+        f"config.operands == 'given' or not {PART}",
+    ),
+    scratch=(
+        Q_ALIGNED_TENSOR,
+        runtime.Tensor(
+            "tile_counter",
+            "i32",
+            ("1",),
+            role="scratch",
+            exists="config.grid == 'dynamic'",
+            cleared="True",
+            otherwise="redo_flags",
+        ),
+        runtime.Tensor("redo_flags", "i32", ("stream.works",), role="scratch", exists="False"),
+    ),
+    launches=(
+        LATENT_DECODE_STREAM_ALIGN_LAUNCH,
+        runtime.Launch(
+            "latent_decode_hopper",
+            programs="min(tiles(H, tile.h) * tiles(B, 1), gpu.sms) if 0 < B and 0 < H and 0 < E else 0",
+            warps="4",
+            pdl=PDL,
+            tensors=("q_aligned", "cache", "lens", "table", "o", "tile_counter"),
+            scalars=("scale",),
+            values=(
+                "operands.stride2.q", "D", "stride2.o", "tiles(H, tile.h)", "tiles(B, 1)", "config.group", "H", "W",
+                "P", "1 if config.grid == 'dynamic' else 0", VALUE_2, VALUE_3, "B", "W * B", "B",
+                "stream.head_multiple", "dtype(call.int)", "rest_tile(D, 16)", "dtype(T)", "stream.consumers",
+                "stream.query_slots", "64", "main_tile(D, 16)", "stream.tma_queries", "config.stages", "tile.j",
+                "rest_tile(E, 16)", "main_tile(E, 16)", "stream.tma_result", "max(next_power_of_2(E), 16)",
+                "config.overlap", "tile.h", "main_tile(D, 16) <= D", "main_tile(D, 16) + rest_tile(D, 16) <= D", "S",
+                "E", "main_tile(E, 16) <= E", "main_tile(E, 16) + rest_tile(E, 16) <= E", "8 * gpu.warp_size",
+                "config.pingpong == 'on'", "min(main_tile(E, 16), 1) + min(rest_tile(E, 16), 1)",
+                "config.softmax == 'speculative'", "config.weights == 'under'",
+                "min(main_tile(D, 16), 1) + min(rest_tile(D, 16), 1)", "max(next_power_of_2(E), 16) <= E",
+            ),
+            descriptors=(
+                runtime.Descriptor(
+                    "q_aligned",
+                    when="stream.tma_queries and main_tile(D, 16) > 0",
+                    shape=("1073741825", "2147483647", "64", "1", "D"),
+                    strides=STRIDES,
+                    block=("1", "1", "64", "1", "main_tile(D, 16)"),
+                    offset="0",
+                ),
+                runtime.Descriptor(
+                    "q_aligned",
+                    when="stream.tma_queries and rest_tile(D, 16) > 0",
+                    shape=("1073741825", "2147483647", "64", "1", "D"),
+                    strides=STRIDES,
+                    block=("1", "1", "64", "1", "rest_tile(D, 16)"),
+                    offset="0",
+                ),
+                runtime.Descriptor(
+                    "o",
+                    when="stream.tma_result",
+                    shape=("1073741825", "2147483647", "64", "1", "E"),
+                    strides=("17179869168 // bytes.o", "16 // bytes.o", "stride2.o", "0", "stride1.o"),
+                    block=("1", "1", "64", "1", "max(next_power_of_2(E), 16)"),
+                    offset="0",
+                ),
+            ),
+            options=(
+                ("maxnreg", "168 if stream.consumers == 2 else 128"),
+                ("debug", "True"),
+                ("sanitize_overflow", "False"),
+            ),
+        ),
+    ),
+    is_portable=False,
+)
+MAX_6 = "max(next_power_of_2(D - 2 * (next_power_of_2(E) // 2)), 16)"
+PART_21 = f"({MAX_6} if D - 2 * (next_power_of_2(E) // 2) > 0 else 0)"
+MAX_7 = "max(tiles(B, 1) * tiles(stream.rows, stream.height), 1)"
+CDIV_4 = "cdiv(estimate.part6, min(estimate.part6, estimate.part27))"
+CDIV_5 = "cdiv(estimate.part6, estimate.part8 * gpu.warp_size)"
+LATENT_TERMS = {
+    "stream.height": "64",
+    "stream.width": "2 * (next_power_of_2(E) // 2)",
+    "stream.key_bytes": f"2 * (next_power_of_2(E) // 2 + next_power_of_2(E) // 2 + {PART_21})",
+    "stream.allows_tma": (
+        "aligned.cache and stride1.cache == 1 and D > 0 and describable(256, stride2.cache, bytes.cache)"
+        " and stride3.cache * bytes.cache % 16 == 0"
+        " and (span.cache + 256 * stride2.cache) * bytes.cache < 17179869184"
+        " and (span.cache * bytes.cache >= 262144 or gpu.capability <= 90) and S > 0 and S % tile.j == 0"
+    ),
+    "estimate.part1": f"{MAX_7} * split.j",
+    "estimate.part3": "min(stream.height, stream.rows) if stream.most_seen < stream.columns else 0",
+    "estimate.part4": CDIV_3,
+    "estimate.part5": "2 * min(D, next_power_of_2(D)) + 2 * min(D, 0)",
+    "estimate.part6": ESTIMATE_PART26,
+    "estimate.part7": "fit(E, min(config.merge, 16384 // estimate.part6))",
+    "estimate.part8": "fit(8, estimate.part6 * estimate.part7 // 1024)",
+    "estimate.part9": ESTIMATE_PART29,
+    "estimate.part10": (
+        "estimate.part9 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part9, 1.0), 0.0)"
+    ),
+    "estimate.part11": ESTIMATE_PART31,
+    "estimate.part12": "tiles(B, 1) * tiles(H, 1) * tiles(E, estimate.part7)",
+    "estimate.part13": "float(max(H, 1)) / float(max(H, 1))",
+    "estimate.part14": "float(max(B, 1)) / float(max(B, 1))",
+    "estimate.part15": "1.0 * estimate.part13 * estimate.part14 * float(max(split.j, 1)) * 4.0",
+    "estimate.part16": "fitted.nest_l1_hit if estimate.part9 <= float(gpu.shared_bytes // 2) else 1.0",
+    "estimate.part17": "float(max(E, 1)) / float(cdiv(max(E, 1), estimate.part7))",
+    "estimate.part18": "1.0 * estimate.part17 * estimate.part13 * estimate.part14",
+    "estimate.part19": "estimate.part18 * float(max(split.j, 1)) * 4.0",
+    "estimate.part20": (
+        f"max(min(min(1 if {GCD} < 16 else {GCD}, 16, 4) if stride3.partial_max == 1 else 1, estimate.part6), {MIN_2},"
+        f" {MIN_3})"
+    ),
+    "estimate.part21": ESTIMATE_PART41,
+    "estimate.part22": ESTIMATE_PART42,
+    "estimate.part23": ESTIMATE_PART43,
+    "estimate.part24": ESTIMATE_PART44,
+    "estimate.part25": (
+        "max(min(min(1 if estimate.part21 < 16 else estimate.part21, 16, 4) if stride4.partial_acc == 1"
+        " else 1, estimate.part6), min(min(1 if estimate.part22 < 16 else estimate.part22, 16, 4)"
+        " if stride3.partial_acc == 1 else 1, 1),"
+        " min(min(1 if estimate.part23 < 16 else estimate.part23, 16, 4) if stride2.partial_acc == 1 else 1, 1),"
+        " min(min(1 if estimate.part24 < 16 else estimate.part24, 16, 4) if stride1.partial_acc == 1"
+        " else 1, estimate.part7))"
+    ),
+    "estimate.part26": (
+        "max(min(estimate.part25, estimate.part6 * estimate.part7 // (estimate.part8 * gpu.warp_size)), 1)"
+    ),
+    "estimate.part27": "cdiv(estimate.part8 * gpu.warp_size * estimate.part26, estimate.part7)",
+    "estimate.part28": "cdiv(1, min(1, estimate.part27)) * cdiv(1, min(1, estimate.part27))",
+    "estimate.part29": f"estimate.part28 * {CDIV_4}",
+    "estimate.part30": (
+        f"max(min(min(1 if {GCD_4} < 16 else {GCD_4}, 16, 4) if stride3.partial_sum == 1 else 1, estimate.part6),"
+        f" {MIN_4}, {MIN_5})"
+    ),
+    "estimate.part31": (
+        "cdiv(estimate.part7, min(estimate.part8 * gpu.warp_size, cdiv(estimate.part7, estimate.part26))) *"
+        " cdiv(1, min(1, estimate.part27)) * cdiv(1, min(1, estimate.part27))"
+    ),
+    "estimate.part32": f"estimate.part31 * {CDIV_4}",
+    "estimate.part33": (
+        "16.0 + (0.0 + (1.0 if estimate.part20 > 1 else fitted.nest_scalar_registers) * float(estimate.part29) +"
+        " (1.0 if estimate.part30 > 1 else fitted.nest_scalar_registers) * float(estimate.part29) +"
+        " (1.0 if estimate.part25 > 1 else fitted.nest_scalar_registers) * float(estimate.part32) + 0.0 +"
+        " fitted.nest_registers * float(max(estimate.part29, estimate.part32, estimate.part31))) + 1.0"
+    ),
+    "estimate.part34": "min(min(estimate.part33, 255.0), rate.registers / float(estimate.part8 * gpu.warp_size))",
+    "estimate.part35": (
+        "(0.0 + 1.0 * (0.0 + estimate.part15 *"
+        f" (1.0 + fitted.nest_load_run / (max(max({MAX_2}, estimate.part14 *"
+        " (float(max(split.j, 1)) if estimate.part14 >= float(stride3.partial_max) else 1.0)"
+        " if stride2.partial_max == 1 else 1.0), estimate.part13 *"
+        " (estimate.part14 if estimate.part13 >= float(stride2.partial_max) else 1.0)"
+        " if stride1.partial_max == 1 else 1.0) * 4.0)) * estimate.part16 / 1.0 + estimate.part15 *"
+        f" (1.0 + fitted.nest_load_run / (max(max({MAX_3}, estimate.part14 *"
+        " (float(max(split.j, 1)) if estimate.part14 >= float(stride3.partial_sum) else 1.0)"
+        " if stride2.partial_sum == 1 else 1.0), estimate.part13 *"
+        " (estimate.part14 if estimate.part13 >= float(stride2.partial_sum) else 1.0)"
+        " if stride1.partial_sum == 1 else 1.0) * 4.0)) * estimate.part16 / 1.0 + estimate.part19 *"
+        f" (1.0 + fitted.nest_load_run / (max(max(max({MAX_4}, estimate.part14 *"
+        " (float(max(split.j, 1)) if estimate.part14 >= float(stride4.partial_acc) else 1.0)"
+        " if stride3.partial_acc == 1 else 1.0), estimate.part13 *"
+        " (estimate.part14 if estimate.part13 >= float(stride3.partial_acc) else 1.0)"
+        " if stride2.partial_acc == 1 else 1.0), estimate.part17 *"
+        " (estimate.part13 if estimate.part17 >= float(stride2.partial_acc) else 1.0)"
+        " if stride1.partial_acc == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part18 * 2.0 *"
+        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part14 if stride3.o == 1 else 1.0),"
+        " estimate.part13 * (estimate.part14 if estimate.part13 >= float(stride3.o) else 1.0) if stride2.o == 1"
+        " else 1.0), estimate.part17 * (estimate.part13 if estimate.part17 >= float(stride2.o) else 1.0)"
+        " if stride1.o == 1 else 1.0) * 2.0))) + fitted.nest_spill_bytes *"
+        " ((estimate.part33 - estimate.part34) * float(estimate.part8 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part36": "float(cdiv(estimate.part12, gpu.sms)) * estimate.part35 / rate.clock",
+    "estimate.part37": "fitted.nest_conversion + fitted.nest_converted * float(estimate.part29)",
+    "estimate.part38": f"max({MIN_6}, {MIN_7}, min({MIN_8} if stride1.o == 1 else 1, estimate.part7))",
+    "estimate.part39": "min(estimate.part6, cdiv(gpu.warp_size * estimate.part26, estimate.part7))",
+    "estimate.part40": (
+        "fitted.nest_shuffle * log2(float(estimate.part39)) +"
+        " (fitted.nest_across_warps if min(estimate.part6, estimate.part27) > estimate.part39 else 0.0)"
+    ),
+    "estimate.part41": "float(estimate.part28) * estimate.part40 * 1.0",
+    "estimate.part42": (
+        "fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue *"
+        " float(estimate.part31 * 9 + estimate.part28 * 2 + estimate.part29 * 16 + estimate.part32 * 4) +"
+        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part29, estimate.part20)) +"
+        f" (0.0 if min(estimate.part20, {CDIV_5}) == 0 else estimate.part37)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part29, estimate.part30)) +"
+        f" (0.0 if min(estimate.part30, {CDIV_5}) == 0 else estimate.part37)) / 1.0 + fitted.nest_access *"
+        " float(cdiv(estimate.part32, estimate.part25)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part31, estimate.part38)) +"
+        " (0.0 if min(estimate.part38, cdiv(estimate.part7, estimate.part8 * gpu.warp_size)) == estimate.part26"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part31))) / 1.0) +"
+        " (0.0 + estimate.part41 + estimate.part41 + float(estimate.part31) * estimate.part40 * 1.0) + 0.0))"
+    ),
+    "estimate.part43": (
+        "float(cdiv(estimate.part12, gpu.sms) * estimate.part8 * gpu.warp_size) * estimate.part42 / rate.lanes /"
+        " rate.clock"
+    ),
+    "estimate.part44": (
+        "max(float(cdiv(estimate.part12, gpu.sms)) /"
+        " max(min(min(min(rate.registers / estimate.part34, rate.threads) / float(estimate.part8 * gpu.warp_size),"
+        " float(gpu.shared_bytes) / max(0.0 * (0.0 + estimate.part15 + estimate.part15 + estimate.part19), 1.0)),"
+        " 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part45": ESTIMATE_PART65,
+    "estimate.part46": "log2(float(min(estimate.part6, estimate.part27))) * 1.0",
+    "estimate.part47": "float(estimate.part12) * fitted.nest_dispatch / rate.clock",
+    "fitted.stream_latent_program": "7440.0",
+    "fitted.stream_latent_store": "0.0251",
+    "fitted.stream_latent_step": "754.0",
+    "fitted.stream_latent_pointers": "360.0",
+}
+PART_22 = "(gpu.shared_bytes - 2048 - 64 * (stream.key_bytes - stream.width + 2 * tile.j) - tile.j * stream.width)"
+MIN_16 = f"min(gpu.sms // {MAX_7}, cdiv(stream.columns, tile.j))"
+MIN_17 = f"min(0 // {MAX_7}, cdiv(stream.columns, tile.j))"
+MIN_18 = f"min(2 * gpu.sms // {MAX_7}, cdiv(stream.columns, tile.j))"
+MIN_19 = f"min(3 * gpu.sms // {MAX_7}, cdiv(stream.columns, tile.j))"
+MIN_20 = f"min(4 * gpu.sms // {MAX_7}, cdiv(stream.columns, tile.j))"
+MIN_21 = f"min(gpu.sms // (2 * {MAX_7}), cdiv(stream.columns, 2 * tile.j))"
+VALUE_4 = f"{MAX_6} if D - 2 * (next_power_of_2(E) // 2) > 0 else 0"
+STRIDES_2 = ("17179869168 // bytes.cache", "16 // bytes.cache", "stride2.cache", "stride1.cache")
+LATENT = runtime.Variant(
+    name="latent",
+    digest="3b8f207a5804",
+    applies=(
+        "gpu.capability == 90 and (T == 'f16' or T == 'bf16') and E >= 64 and E <= 512 and E <= D"
+        f" and (1 if not {PART} else aligned.q) and {PART_11} == 1 and {PART_15} and aligned.cache"
+        f" and stride1.cache == 1 and {PART_16} and D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 else 512)"
+    ),
+    preferred="True",
+    knobs=(
+        runtime.Knob(
+            "operands",
+            ("given", "aligned"),
+            (
+                "'given' if gpu.capability == 90 and (T == 'f16' or T == 'bf16') and E >= 64 and E <= 512"
+                f" and E <= D and aligned.q and stride1.q == 1 and {PART_18} and aligned.cache"
+                f" and stride1.cache == 1 and {PART_19} and D <= 1024"
+                " and E <= (1024 if gpu.shared_bytes > 200000 else 512) else 'aligned'"
+            ),
+            alternatives=(
+                (
+                    f"'aligned' if not {PART} else 'given' if gpu.capability == 90 and (T == 'f16' or T == 'bf16')"
+                    f" and E >= 64 and E <= 512 and E <= D and aligned.q and stride1.q == 1 and {PART_18}"
+                    f" and aligned.cache and stride1.cache == 1 and {PART_19} and D <= 1024"
+                    " and E <= (1024 if gpu.shared_bytes > 200000 else 512) else 'aligned'"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "tile.j",
+            (16, 32, 64),
+            (
+                "64 if (gpu.shared_bytes - 2048 - 64 * (stream.key_bytes - stream.width + 128) - 64 * stream.width) //"
+                " (64 * stream.key_bytes) >= 2 else 32"
+                " if (gpu.shared_bytes - 2048 - 64 * (stream.key_bytes - stream.width + 64) - 32 * stream.width) //"
+                " (32 * stream.key_bytes) >= 2 else 16"
+            ),
+        ),
+        runtime.Knob("stages", (2, 3, 4), f"max({PART_22} // (tile.j * stream.key_bytes), 2)"),
+        runtime.Knob("group", (1, 8, 64, 512), "1"),
+        runtime.Knob("loads", ("pointers", "tma"), "'tma' if stream.allows_tma else 'pointers'"),
+        runtime.Knob("pingpong", ("on", "off"), "'on'"),
+        runtime.Knob(
+            "split.j",
+            SPLIT_J_VALUES,
+            f"max({MIN_16} // fit(128, {MIN_16} // 8) * fit(128, {MIN_16} // 8), 1)",
+            alternatives=(
+                f"max({MIN_17} // fit(128, {MIN_17} // 8) * fit(128, {MIN_17} // 8), 1)",
+                f"max({MIN_18} // fit(128, {MIN_18} // 8) * fit(128, {MIN_18} // 8), 1)",
+                f"max({MIN_19} // fit(128, {MIN_19} // 8) * fit(128, {MIN_19} // 8), 1)",
+                f"max({MIN_20} // fit(128, {MIN_20} // 8) * fit(128, {MIN_20} // 8), 1)",
+                f"max({MIN_21} // fit(128, {MIN_21} // 8) * fit(128, {MIN_21} // 8), 1)",
+            ),
+        ),
+        runtime.Knob("merge", (8, 16, 32, 64, 128, 256), "512"),
+        OVERLAP_KNOB,
+    ),
+    estimate=(
+        f"0.0 + {PART_8} + ((fitted.stream_launch + estimate.part2 *"
+        " (fitted.stream_latent_program + float(min(stream.height, stream.rows) * stream.width *"
+        " (4 if split.j > 1 else 2)) * fitted.stream_latent_store + 0.0 * fitted.stream_search)) / rate.clock +"
+        f" overlapped(0.0 + max((estimate.part2 + {PART_3}) *"
+        " (max(min((float(stream.mean_seen) + float(max(min(stream.height, stream.rows), tile.j) + estimate.part3) /"
+        " 2.0) / float(tile.j), float(estimate.part4)) / float(split.j), 1.0)"
+        " if stream.mean_seen + 64 < stream.most_seen else float(cdiv(estimate.part4, split.j))),"
+        " float(cdiv(estimate.part4, split.j))) *"
+        " (float(128 * (max(tile.j, 32 + tile.j // 2) * stream.key_bytes // 2 + tile.j * stream.width)) / rate.mma +"
+        " (fitted.stream_latent_step + (0.0 if config.loads == 'tma' else fitted.stream_latent_pointers))) /"
+        " rate.clock, float(tiles(B, 1) * (stream.rows *"
+        f" (estimate.part5 + stream.width * (4 * split.j if split.j > 1 else 2)) + {MIN} * estimate.part5)) /"
+        " rate.memory)) + ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part8)) / rate.clock +"
+        " overlapped(fitted.nest_dram * (0.0 + estimate.part10 + estimate.part10 + estimate.part11 *"
+        " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part11, 1.0), 0.0) +"
+        " (0.0 + float(B * H * E * 2))) / rate.memory, estimate.part36, estimate.part43,"
+        " (estimate.part44 * (estimate.part45 * fitted.nest_memory_latency +"
+        " (0.0 + 1.0 * (0.0 + estimate.part46 + estimate.part46 + estimate.part46)) * fitted.nest_shuffle_latency +"
+        " estimate.part42 * max(float(estimate.part8) / 4.0, fitted.nest_instruction_latency) + estimate.part35) +"
+        " max(estimate.part44 * estimate.part45 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part47) +"
+        " fitted.nest_not_overlapped * (estimate.part36 + estimate.part43 + estimate.part47) if split.j > 1 else 0.0)"
+    ),
+    terms=(
+        *SHARED_TERMS.items(), *SHARED_TERMS_2.items(), *SHARED_TERMS_3.items(), *SHARED_TERMS_5.items(),
+        *SHARED_TERMS_6.items(), *LATENT_TERMS.items(),
+    ),
+    legal=(
+        f"config.stages <= {PART_22} // (tile.j * stream.key_bytes)",
+        "gpu.pdl or config.overlap == 'none'",
+        "config.loads == 'pointers' or stream.allows_tma",
+        (
+            "gpu.capability == 90 and (T == 'f16' or T == 'bf16') and E >= 64 and E <= 512 and E <= D"
+            f" and operands.aligned.q and operands.stride1.q == 1 and {PART_2} and aligned.cache"
+            f" and stride1.cache == 1 and {PART_5} and D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 else 512)"
+        ),
+    ),
+    sensible=(
+        SENSIBLE,
+        f"split.j == 1 or split.j * {MAX_7} <= 8 * gpu.sms and split.j * tile.j <= stream.columns",
+        f"config.operands == 'given' or not {PART}",
+    ),
+    scratch=SCRATCH,
+    launches=(
+        LATENT_DECODE_STREAM_ALIGN_LAUNCH,
+        runtime.Launch(
+            "latent_decode_latent",
+            programs="tiles(H, stream.height) * tiles(B, 1) * split.j if 0 < B and 0 < H and 0 < E else 0",
+            warps="4",
+            pdl=PDL,
+            tensors=TENSORS,
+            scalars=("scale",),
+            values=(
+                "D", "tiles(H, stream.height)", "split.j", "tiles(B, 1)", "config.group", "H", "W", "P", VALUE_2,
+                VALUE_3, "B", "W * B", "B", "stream.head_multiple", VALUE_4, "dtype(T)", "64",
+                "next_power_of_2(E) // 2", "config.stages", "tile.j", "next_power_of_2(E) // 2",
+                "config.loads == 'tma'", "config.overlap", "dtype(call.int)", "stream.height",
+                "next_power_of_2(E) // 2 + next_power_of_2(E) // 2 <= D", "2 * (next_power_of_2(E) // 2)",
+                f"2 * (next_power_of_2(E) // 2) + {PART_21} <= D", "split.j > 1", "S", "next_power_of_2(E) // 2 <= D",
+                "config.pingpong == 'on'", "8 * gpu.warp_size", "next_power_of_2(E) // 2",
+                "min(next_power_of_2(E) // 2, 128)", "E", "2 * (next_power_of_2(E) // 2) <= E",
+            ),
+            descriptors=(
+                runtime.Descriptor(
+                    "cache",
+                    when="config.loads == 'tma' and next_power_of_2(E) // 2 > 0",
+                    shape=("1073741825", "2147483647", "tile.j", "D"),
+                    strides=STRIDES_2,
+                    block=("1", "1", "tile.j", "next_power_of_2(E) // 2"),
+                    offset="0",
+                ),
+                runtime.Descriptor(
+                    "cache",
+                    when=f"config.loads == 'tma' and {PART_21} > 0",
+                    shape=("1073741825", "2147483647", "tile.j", "D"),
+                    strides=STRIDES_2,
+                    block=("1", "1", "tile.j", VALUE_4),
+                    offset="0",
+                ),
+            ),
+            options=(
+                ("maxnreg", "128"),
+                ("debug", "True"),
+                ("sanitize_overflow", "False"),
+            ),
+        ),
+        LATENT_DECODE_STREAM_MERGE_LAUNCH,
+    ),
+    is_portable=False,
+)
+LAUNCH_ELEMENTS = "max(tile.j * tile.h * tile.d, tile.j * tile.h * tile.e)"
+ESTIMATE_PART11 = "gcd(16, D, E, stride3.q, stride2.q, stride3.cache, stride2.cache, stride3.o, stride2.o)"
+MIN_22 = "min(gpu.warp_size, cdiv(tile.d, estimate.part14))"
+LOOPED_TERMS = {
+    "launch.elements": LAUNCH_ELEMENTS,
+    "estimate.part0": "float(B * H * D * 2)",
+    "estimate.part1": "float(min(B * 128, B * W) * 4)",
+    "estimate.part2": "tiles(B, 1) * tiles(H, tile.h) * tiles(E, tile.e)",
+    "estimate.part3": "cdiv(128, tile.j) * cdiv(D, tile.d)",
+    "estimate.part4": "float(max(D, 1)) / float(cdiv(max(D, 1), tile.d))",
+    "estimate.part5": "float(max(H, 1)) / float(cdiv(max(H, 1), tile.h))",
+    "estimate.part6": "1.0 * estimate.part4 * estimate.part5 * 2.0",
+    "estimate.part7": "128.0 / float(cdiv(128, tile.j))",
+    "estimate.part8": "1.0 * estimate.part4 * estimate.part7 * 2.0",
+    "estimate.part9": "float(max(E, 1)) / float(cdiv(max(E, 1), tile.e))",
+    "estimate.part10": "1.0 * estimate.part9 * estimate.part7 * 2.0",
+    "estimate.part11": ESTIMATE_PART11,
+    "estimate.part12": "max(estimate.part11 if estimate.part11 < 16 else 1, 1)",
+    "estimate.part13": (
+        "max(min(min(estimate.part12 if gcd(16, stride3.q, stride1.q, H) < 16"
+        " else gcd(16, stride3.q, stride1.q, H), 16, 8) if stride2.q == 1 else 1, tile.h),"
+        " min(min(estimate.part12 if gcd(16, stride3.q, stride2.q, D) < 16"
+        " else gcd(16, stride3.q, stride2.q, D), 16, 8) if stride1.q == 1 else 1, tile.d))"
+    ),
+    "estimate.part14": f"max(min(estimate.part13, {LAUNCH_ELEMENTS} // (config.warps * gpu.warp_size)), 1)",
+    "estimate.part15": "cdiv(tile.e, min(config.warps * gpu.warp_size, cdiv(tile.e, estimate.part14)))",
+    "estimate.part16": "cdiv(tile.h, min(tile.h, cdiv(config.warps * gpu.warp_size * estimate.part14, tile.d)))",
+    "estimate.part17": "min(config.warps * gpu.warp_size, cdiv(tile.d, estimate.part14))",
+    "estimate.part18": (
+        "min(min(estimate.part12 if gcd(16, stride3.cache, stride2.cache, D) < 16"
+        " else gcd(16, stride3.cache, stride2.cache, D), 16, 8) if stride1.cache == 1 else 1, tile.d)"
+    ),
+    "estimate.part19": "min(tile.j, cdiv(config.warps * gpu.warp_size * estimate.part14, tile.h * tile.d))",
+    "estimate.part20": "cdiv(tile.d, estimate.part17) * cdiv(tile.j, estimate.part19)",
+    "estimate.part21": "cdiv(tile.d, estimate.part17) * estimate.part16 * cdiv(tile.j, estimate.part19)",
+    "estimate.part22": (
+        "min(min(estimate.part12 if gcd(16, stride3.cache, stride2.cache, E) < 16"
+        " else gcd(16, stride3.cache, stride2.cache, E), 16, 8) if stride1.cache == 1 else 1, tile.e)"
+    ),
+    "estimate.part23": "float(estimate.part15 * cdiv(tile.j, estimate.part19))",
+    "estimate.part24": (
+        "16.0 + (0.0 + fitted.nest_registers * float(estimate.part15 * estimate.part16)) +"
+        " max(0.0 + (0.5 if estimate.part13 > 1 else fitted.nest_scalar_registers) *"
+        " float(cdiv(tile.d, estimate.part17) * estimate.part16) +"
+        " (0.5 if estimate.part18 > 1 else fitted.nest_scalar_registers) * float(estimate.part20) +"
+        " float(estimate.part21) + fitted.nest_registers *"
+        " float(max(cdiv(tile.d, estimate.part17) * estimate.part16, estimate.part20)), 0.0 +"
+        " (0.5 if estimate.part22 > 1 else fitted.nest_scalar_registers) * estimate.part23 +"
+        " fitted.nest_scalar_registers * float(cdiv(tile.j, estimate.part19)) + 0.0 + fitted.nest_registers *"
+        " float(max(estimate.part15 * cdiv(tile.j, estimate.part19), cdiv(tile.j, estimate.part19))))"
+    ),
+    "estimate.part25": "min(min(estimate.part24, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+    "estimate.part26": (
+        "(0.0 + float(estimate.part3) * (0.0 + estimate.part6 *"
+        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part5 if stride2.q == 1 else 1.0), estimate.part4 *"
+        " (estimate.part5 if estimate.part4 >= float(stride2.q) else 1.0) if stride1.q == 1 else 1.0) * 2.0)) *"
+        " (fitted.nest_l1_hit if estimate.part0 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 + estimate.part8 *"
+        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part4 if stride1.cache == 1 else 1.0) * 2.0)) *"
+        " (fitted.nest_l1_hit if float(min(B * 128 * D, P * S * D) * 2) <= float(gpu.shared_bytes // 2) else 1.0) /"
+        " 1.0) + float(cdiv(128, tile.j)) * (0.0 + estimate.part10 *"
+        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part9 if stride1.cache == 1 else 1.0) * 2.0)) *"
+        " (fitted.nest_l1_hit if float(min(B * E * 128, P * S * D) * 2) <= float(gpu.shared_bytes // 2) else 1.0) /"
+        " 1.0 + 1.0 * estimate.part7 * 4.0 * (1.0 + fitted.nest_load_run / 4.0) *"
+        " (fitted.nest_l1_hit if estimate.part1 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0) + 1.0 *"
+        " (0.0 + 1.0 * estimate.part9 * estimate.part5 * 2.0 *"
+        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part5 if stride2.o == 1 else 1.0), estimate.part9 *"
+        " (estimate.part5 if estimate.part9 >= float(stride2.o) else 1.0) if stride1.o == 1 else 1.0) * 2.0))) +"
+        " fitted.nest_spill_bytes * ((estimate.part24 - estimate.part25) * float(config.warps * gpu.warp_size) *"
+        " float(max(estimate.part3, cdiv(128, tile.j), 1)))) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part27": "float(cdiv(estimate.part2, gpu.sms)) * estimate.part26 / rate.clock",
+    "estimate.part28": "config.stages if estimate.part14 > 1 else 1",
+    "estimate.part29": (
+        "max(min(min(estimate.part12 if gcd(16, stride3.o, stride1.o, H) < 16"
+        " else gcd(16, stride3.o, stride1.o, H), 16, 8) if stride2.o == 1 else 1, tile.h),"
+        " min(min(estimate.part12 if gcd(16, stride3.o, stride2.o, E) < 16"
+        " else gcd(16, stride3.o, stride2.o, E), 16, 8) if stride1.o == 1 else 1, tile.e))"
+    ),
+    "estimate.part30": "min(tile.j, cdiv(gpu.warp_size * estimate.part14, tile.h * tile.d))",
+    "estimate.part31": (
+        "fitted.nest_shuffle * log2(float(estimate.part30)) +"
+        " (fitted.nest_across_warps if estimate.part19 > estimate.part30 else 0.0)"
+    ),
+    "estimate.part32": (
+        "fitted.nest_prologue + (0.0 + float(estimate.part3) *"
+        " (fitted.nest_issue * float(estimate.part21 * 3 + cdiv(tile.d, estimate.part17) * estimate.part16 +"
+        " estimate.part20) + (0.0 + fitted.nest_access *"
+        " float(cdiv(cdiv(tile.d, estimate.part17) * estimate.part16, estimate.part13)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part20, estimate.part18)) +"
+        " (0.0 if min(estimate.part18, cdiv(tile.d * tile.j, config.warps * gpu.warp_size)) == estimate.part14"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part20))) / 1.0) + 0.0 +"
+        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part28 > 1 else 0.0))) +"
+        " float(cdiv(128, tile.j)) * (fitted.nest_issue *"
+        " float(cdiv(tile.j, estimate.part19) * 41 + estimate.part16 * cdiv(tile.j, estimate.part19) * 9 +"
+        " estimate.part15 * cdiv(tile.j, estimate.part19) + estimate.part15 * estimate.part16 *"
+        " cdiv(tile.j, estimate.part19) * 8) +"
+        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part15 * cdiv(tile.j, estimate.part19), estimate.part22))"
+        " + (0.0 if min(estimate.part22, cdiv(tile.e * tile.j, config.warps * gpu.warp_size)) == estimate.part14"
+        " else fitted.nest_conversion + fitted.nest_converted * estimate.part23)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(tile.j, estimate.part19)) +"
+        " (0.0 if min(1, cdiv(tile.j, config.warps * gpu.warp_size)) == 0"
+        " else fitted.nest_conversion + fitted.nest_converted * float(cdiv(tile.j, estimate.part19)))) / 1.0) +"
+        " (0.0 + float(estimate.part16 * cdiv(tile.j, estimate.part19)) *"
+        f" (fitted.nest_shuffle * log2(float({MIN_22})) +"
+        f" (fitted.nest_across_warps if estimate.part17 > {MIN_22} else 0.0)) * 1.0) + (fitted.nest_step / 1.0 + 0.0))"
+        " + 1.0 * (fitted.nest_issue * float(estimate.part16 + estimate.part15 * estimate.part16 * 9) +"
+        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part15 * estimate.part16, estimate.part29)) +"
+        " (0.0 if min(estimate.part29, cdiv(tile.e * tile.h, config.warps * gpu.warp_size)) == estimate.part14"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part15 * estimate.part16))) / 1.0) +"
+        " (0.0 + float(estimate.part16) * estimate.part31 * 1.0 + float(estimate.part15 * estimate.part16) *"
+        " estimate.part31 * 1.0) + 0.0))"
+    ),
+    "estimate.part33": (
+        "float(cdiv(estimate.part2, gpu.sms) * config.warps * gpu.warp_size) * estimate.part32 / rate.lanes /"
+        " rate.clock"
+    ),
+    "estimate.part34": (
+        "max(float(cdiv(estimate.part2, gpu.sms)) /"
+        " max(min(min(min(rate.registers / estimate.part25, rate.threads) / float(config.warps * gpu.warp_size),"
+        " float(gpu.shared_bytes) / max(max(max(float(estimate.part28 - 1) * (0.0 + estimate.part6 + estimate.part8),"
+        " 0.0 * (0.0 + estimate.part10 + 1.0 * estimate.part7 * 4.0)), 0.0), 1.0)), 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part35": "1.0 * (1.0 + fitted.nest_pipelined * 0.0)",
+    "estimate.part36": (
+        "0.0 + float(estimate.part3) * (3.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part28 - 1)))) +"
+        " float(cdiv(128, tile.j)) * (3.0 / estimate.part35) + 1.0 * (0.0 / estimate.part35)"
+    ),
+    "estimate.part37": "float(estimate.part2) * fitted.nest_dispatch / rate.clock",
+    "fitted.nest_step": "24.6",
+    "fitted.nest_staged": "21.1",
+}
+TILE_D_VALUES = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768)
+MIN_23 = "min(2 * gpu.tile // max(tile.d, tile.e), H * B * cdiv(E, tile.e) // (2 * gpu.sms))"
+LOOPED = runtime.Variant(
+    name="looped",
+    digest="2730799e7dec",
+    applies="not (D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 else 512))",
+    preferred="True",
+    knobs=(
+        runtime.Knob(
+            "tile.d",
+            TILE_D_VALUES,
+            "fit(D, 2 * gpu.tile)",
+            alternatives=(
+                "fit(D, min(2 * gpu.tile, 256))",
+                "fit(D, min(2 * gpu.tile, 16))",
+                (
+                    "fit(D, min(2 * gpu.tile, 64 if 8 * D >= 448 * cdiv(D, 64) else 32"
+                    " if 8 * D >= 224 * cdiv(D, 32) else 16)"
+                    " if 5 * D < 4 * fit(D, 2 * gpu.tile) * cdiv(D, fit(D, 2 * gpu.tile)) else 2 * gpu.tile)"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "tile.e",
+            TILE_D_VALUES,
+            "fit(E, 2 * gpu.tile)",
+            alternatives=(
+                "fit(E, min(2 * gpu.tile, 256))",
+                "fit(E, min(2 * gpu.tile, 64))",
+                (
+                    "fit(E, min(2 * gpu.tile, 64 if 8 * E >= 448 * cdiv(E, 64) else 32"
+                    " if 8 * E >= 224 * cdiv(E, 32) else 16)"
+                    " if 5 * E < 4 * fit(E, 2 * gpu.tile) * cdiv(E, fit(E, 2 * gpu.tile)) else 2 * gpu.tile)"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "tile.h",
+            TILE_D_VALUES,
+            f"fit(H, {MIN_23})",
+            alternatives=(
+                (
+                    "fit(H, min(2 * gpu.tile // max(tile.d, tile.e), gpu.tile // 2 // max(tile.d, tile.e), H * B *"
+                    " cdiv(E, tile.e) // (2 * gpu.sms)))"
+                ),
+                f"fit(H, {MIN_23} // 16)",
+            ),
+        ),
+        runtime.Knob(
+            "tile.j",
+            TILE_D_VALUES,
+            "fit(128, 2 * gpu.tile // max(tile.h * tile.d, tile.h * tile.e))",
+            alternatives=(
+                (
+                    "fit(128, min(2 * gpu.tile // max(tile.h * tile.d, tile.h * tile.e), gpu.tile // 2 //"
+                    " max(tile.h * tile.d, tile.h * tile.e)))"
+                ),
+                "fit(128, 4 * (2 * gpu.tile // max(tile.h * tile.d, tile.h * tile.e)))",
+            ),
+        ),
+        runtime.Knob(
+            "warps",
+            (1, 2, 4, 8, 16, 32),
+            (
+                "fit(32, launch.elements // 1024) if gpu.tile < launch.elements"
+                " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
+            ),
+            alternatives=(
+                "fit(32, launch.elements // 1024)",
+            ),
+        ),
+        runtime.Knob("stages", (1, 2, 3, 4), "1"),
+        runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
+        runtime.Knob(
+            "overlap",
+            ("none", "late", "early", "prefetch"),
+            (
+                f"('late' if (B * cdiv(H, tile.h) * cdiv(E, tile.e) * {LAUNCH_ELEMENTS} > 16384 * gpu.sms"
+                f" or cdiv(128, tile.j) > 2) and B * cdiv(H, tile.h) * cdiv(E, tile.e) * {LAUNCH_ELEMENTS} <= 32768 *"
+                " gpu.sms else 'prefetch') if gpu.pdl else 'none'"
+            ),
+        ),
+    ),
+    estimate=(
+        "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
+        " overlapped(fitted.nest_dram * (0.0 + estimate.part0 + float(min(B * 128 * D + B * E * 128, P * S * D) * 2) +"
+        " estimate.part1 + (0.0 + float(B * H * E * 2))) / rate.memory, estimate.part27, estimate.part33,"
+        " (estimate.part34 * (estimate.part36 * fitted.nest_memory_latency +"
+        " (0.0 + float(cdiv(128, tile.j)) * (0.0 + log2(float(estimate.part17)) * 1.0) + 1.0 *"
+        " (0.0 + log2(float(estimate.part19)) * 1.0 + log2(float(estimate.part19)) * 1.0)) *"
+        " fitted.nest_shuffle_latency + estimate.part32 *"
+        " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part26) +"
+        " max(estimate.part34 * estimate.part36 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part37) +"
+        " fitted.nest_not_overlapped * (estimate.part27 + estimate.part33 + estimate.part37))"
+    ),
+    terms=(*SHARED_TERMS_3.items(), *SHARED_TERMS_5.items(), *LOOPED_TERMS.items()),
+    legal=(
+        "max(launch.elements, 1) <= 65536",
+        "config.warps * gpu.warp_size <= 1024",
+        "gpu.pdl or config.overlap == 'none'",
+    ),
+    sensible=(
+        "tile.d <= next_power_of_2(D)",
+        "tile.e <= next_power_of_2(E)",
+        "tile.h <= next_power_of_2(H)",
+        "tile.j <= next_power_of_2(128)",
+        (
+            "min(64, next_power_of_2(D) * next_power_of_2(E) * next_power_of_2(H) * next_power_of_2(128)) <="
+            " launch.elements"
+        ),
+        "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
+        "launch.elements <= 128 * config.warps * gpu.warp_size",
+    ),
+    launches=(
+        runtime.Launch(
+            "latent_decode_looped",
+            programs="tiles(B, 1) * tiles(H, tile.h) * tiles(E, tile.e) if 0 < B and 0 < H and 0 < E else 0",
+            checkers=VALUE,
+            warps="config.warps",
+            pdl=PDL,
+            tensors=("q", "cache", "lens", "table", "o"),
+            scalars=("scale",),
+            values=(
+                "tiles(E, tile.e)", "tiles(H, tile.h)", "D", VALUE, "B", "W", "H", "P", "dtype(call.int)",
+                "config.overlap", "2 * config.warps * gpu.warp_size", "S", "tile.h", "tile.e", "E",
+                "divides(tile.e, E)", "tile.j", f"{ESTIMATE_PART11} if {ESTIMATE_PART11} < 16 else 1", "tile.d",
+                "config.stages if gpu.capability > 0 else 1", "divides(tile.d, D)", "0 < H and 0 < E", "dtype(T)",
+                "'evict_first' if config.cache == 'bypass' else ''",
+            ),
+            options=(
+                ("debug", "True"),
+                ("sanitize_overflow", "False"),
+            ),
+        ),
+    ),
+)
 DESCRIPTION = runtime.Description(
     name="latent_decode",
     digest="2ca4e51f5187",
@@ -46,2561 +1540,5 @@ DESCRIPTION = runtime.Description(
             runtime.BackwardStep("latent_decode_backward_dq", (), ()),
         ),
     ),
-    variants=(
-        runtime.Variant(
-            name="stream",
-            digest="b3ce0c41ec97",
-            applies="D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 else 512)",
-            preferred="True",
-            knobs=(
-                runtime.Knob(
-                    "operands",
-                    ("given", "aligned"),
-                    "'given' if D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 else 512) else 'aligned'",
-                    alternatives=(
-                        (
-                            "'aligned' if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                            " and stride3.q * bytes.q % 16 == 0) else 'given' if D <= 1024"
-                            " and E <= (1024 if gpu.shared_bytes > 200000 else 512) else 'aligned'"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.h",
-                    (16, 32, 64, 128, 256),
-                    (
-                        "fit(16 if stream.rows <= 16 else 64,"
-                        " min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes)))"
-                    ),
-                    alternatives=(
-                        (
-                            "min(fit(16 if stream.rows <= 16"
-                            " else 64, min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes))), 16"
-                            " if stream.width > 256 and tiles(B, 1) * stream.rows <= 2 * gpu.sms else 32)"
-                            " if stream.rows <= 32 and tiles(B, 1) > gpu.sms or stream.width > 256"
-                            " else fit(128, min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes)))"
-                            " if stream.rows >= 512 and (stream.width > 128 or gpu.capability != 90)"
-                            " else fit(16 if stream.rows <= 16"
-                            " else 64, min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes)))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.j",
-                    (16, 32, 64, 128, 256),
-                    (
-                        "max(fit(64 if tile.h > 32 or 4 * max(tiles(B, 1) * tiles(stream.rows, tile.h), 1) > gpu.sms"
-                        " or stream.key_bytes > 256 else 128,"
-                        " (min((gpu.shared_bytes * 7 // 8 - tile.h * stream.query_bytes) // 2, 65536)"
-                        " if tile.h < 64 else (gpu.shared_bytes * 7 // 8 - tile.h * stream.query_bytes) // 2) //"
-                        " stream.key_bytes), 16)"
-                    ),
-                    alternatives=(
-                        (
-                            "max(fit(32, (min((gpu.shared_bytes * 7 // 8 - tile.h * stream.query_bytes) // 2, 65536)"
-                            " if tile.h < 64 else (gpu.shared_bytes * 7 // 8 - tile.h * stream.query_bytes) // 2) //"
-                            " stream.key_bytes), 16) if tile.h < 64 or stream.key_bytes > 512"
-                            " or stream.columns <= 32 or stream.most_seen < stream.columns"
-                            " and max(fit(64 if tile.h > 32"
-                            " or 4 * max(tiles(B, 1) * tiles(stream.rows, tile.h), 1) > gpu.sms"
-                            " or stream.key_bytes > 256 else 128,"
-                            " (min((gpu.shared_bytes * 7 // 8 - tile.h * stream.query_bytes) // 2, 65536)"
-                            " if tile.h < 64 else (gpu.shared_bytes * 7 // 8 - tile.h * stream.query_bytes) // 2) //"
-                            " stream.key_bytes), 16) < stream.columns"
-                            " else max(fit(64 if tile.h > 32"
-                            " or 4 * max(tiles(B, 1) * tiles(stream.rows, tile.h), 1) > gpu.sms"
-                            " or stream.key_bytes > 256 else 128,"
-                            " (min((gpu.shared_bytes * 7 // 8 - tile.h * stream.query_bytes) // 2, 65536)"
-                            " if tile.h < 64 else (gpu.shared_bytes * 7 // 8 - tile.h * stream.query_bytes) // 2) //"
-                            " stream.key_bytes), 16)"
-                        ),
-                        (
-                            "max(fit(128, (min((gpu.shared_bytes * 7 // 8 - tile.h * stream.query_bytes) // 2, 65536)"
-                            " if tile.h < 64 else (gpu.shared_bytes * 7 // 8 - tile.h * stream.query_bytes) // 2) //"
-                            " stream.key_bytes), 16)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "warps",
-                    (1, 2, 4, 8, 16),
-                    "8 if tile.h * (stream.width + tile.j) > 16384 else 4",
-                    alternatives=(
-                        (
-                            "2 if gpu.capability and tile.h == 16"
-                            " and 4 * max(tiles(B, 1) * tiles(stream.rows, tile.h), 1) > gpu.sms"
-                            " and tile.j * stream.key_bytes == 32768 and stream.staged_bytes == stream.key_bytes"
-                            " else 8 if tile.h * (stream.width + tile.j) > 16384 else 4"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "stages",
-                    (1, 2, 3, 4, 5),
-                    (
-                        "max(min(3, (gpu.shared_bytes * 7 // 8 - tile.h * stream.query_bytes) //"
-                        " (tile.j * stream.key_bytes)), 1)"
-                    ),
-                    alternatives=(
-                        (
-                            "max(min(2, (gpu.shared_bytes * 7 // 8 - tile.h * stream.query_bytes) //"
-                            " (tile.j * stream.key_bytes)), 1) if tile.j > 32"
-                            " else max(min(3, (gpu.shared_bytes * 7 // 8 - tile.h * stream.query_bytes) //"
-                            " (tile.j * stream.key_bytes)), 1)"
-                        ),
-                        (
-                            "5 if tile.h < 64 and max(min(2, (gpu.shared_bytes * 7 // 8 - tile.h * stream.query_bytes)"
-                            " // (tile.j * stream.key_bytes)), 1) > 1"
-                            " and max(tiles(B, 1) * tiles(stream.rows, tile.h), 1) <= gpu.sms"
-                            " else max(min(3, (gpu.shared_bytes * 7 // 8 - tile.h * stream.query_bytes) //"
-                            " (tile.j * stream.key_bytes)), 1)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "registers",
-                    (128, 168, 255),
-                    (
-                        "128 if gpu.capability and tile.h == 16"
-                        " and 4 * max(tiles(B, 1) * tiles(stream.rows, tile.h), 1) > gpu.sms"
-                        " and max((config.stages - 1) // 2, 1) * tile.j * stream.staged_bytes <= 32768"
-                        " and config.warps == 4 else 255"
-                    ),
-                    alternatives=(
-                        (
-                            "168 if stream.key_bytes > stream.key_bytes and tile.h == 64"
-                            " and config.warps * gpu.warp_size == 128 and gpu.capability > 0"
-                            " and 3 * (tile.h * stream.query_bytes + tile.j *"
-                            " (stream.key_bytes + (config.stages - 1) * stream.key_bytes)) < gpu.shared_bytes"
-                            " else 128 if gpu.capability and tile.h == 16"
-                            " and 4 * max(tiles(B, 1) * tiles(stream.rows, tile.h), 1) > gpu.sms"
-                            " and max((config.stages - 1) // 2, 1) * tile.j * stream.staged_bytes <= 32768"
-                            " and config.warps == 4 else 255"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "group",
-                    (1, 8, 64, 512),
-                    (
-                        "(64 if stream.mean_seen + 64 < stream.most_seen and tiles(B, 1) > 8"
-                        " and float(min(tiles(B, 1), 64) *"
-                        " (stream.columns * stream.key_bytes + stream.rows * (stream.query_bytes + 2 * stream.width)))"
-                        " <= rate.l2_bytes else 8) if tiles(B, 1) > 1 else 1"
-                    ),
-                ),
-                runtime.Knob(
-                    "split.j",
-                    (
-                        1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 18, 20, 22, 24, 26, 28, 30, 32, 36, 40,
-                        44, 48, 52, 56, 60, 64, 72, 80, 88, 96, 104, 112, 120, 128,
-                    ),
-                    (
-                        "max(min(2 * gpu.sms // max(tiles(B, 1) * tiles(stream.rows, tile.h), 1),"
-                        " cdiv(stream.columns, tile.j) if stream.columns >= 2 * stream.rows else 1) //"
-                        " fit(128, min(2 * gpu.sms // max(tiles(B, 1) * tiles(stream.rows, tile.h), 1),"
-                        " cdiv(stream.columns, tile.j) if stream.columns >= 2 * stream.rows else 1) // 8) *"
-                        " fit(128, min(2 * gpu.sms // max(tiles(B, 1) * tiles(stream.rows, tile.h), 1),"
-                        " cdiv(stream.columns, tile.j) if stream.columns >= 2 * stream.rows else 1) // 8), 1)"
-                    ),
-                    alternatives=(
-                        (
-                            "max(min(0 // max(tiles(B, 1) * tiles(stream.rows, tile.h), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns >= 2 * stream.rows else 1) //"
-                            " fit(128, min(0 // max(tiles(B, 1) * tiles(stream.rows, tile.h), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns >= 2 * stream.rows else 1) // 8) *"
-                            " fit(128, min(0 // max(tiles(B, 1) * tiles(stream.rows, tile.h), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns >= 2 * stream.rows else 1) // 8), 1)"
-                        ),
-                        (
-                            "max(min(gpu.sms // max(tiles(B, 1) * tiles(stream.rows, tile.h), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns >= 2 * stream.rows else 1) //"
-                            " fit(128, min(gpu.sms // max(tiles(B, 1) * tiles(stream.rows, tile.h), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns >= 2 * stream.rows else 1) // 8) *"
-                            " fit(128, min(gpu.sms // max(tiles(B, 1) * tiles(stream.rows, tile.h), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns >= 2 * stream.rows else 1) // 8), 1)"
-                        ),
-                        (
-                            "max(min(4 * gpu.sms // max(tiles(B, 1) * tiles(stream.rows, tile.h), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns >= 2 * stream.rows else 1) //"
-                            " fit(128, min(4 * gpu.sms // max(tiles(B, 1) * tiles(stream.rows, tile.h), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns >= 2 * stream.rows else 1) // 8) *"
-                            " fit(128, min(4 * gpu.sms // max(tiles(B, 1) * tiles(stream.rows, tile.h), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns >= 2 * stream.rows else 1) // 8), 1)"
-                        ),
-                        (
-                            "max(min(6 * gpu.sms // max(tiles(B, 1) * tiles(stream.rows, tile.h), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns >= 2 * stream.rows else 1) //"
-                            " fit(128, min(6 * gpu.sms // max(tiles(B, 1) * tiles(stream.rows, tile.h), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns >= 2 * stream.rows else 1) // 8) *"
-                            " fit(128, min(6 * gpu.sms // max(tiles(B, 1) * tiles(stream.rows, tile.h), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns >= 2 * stream.rows else 1) // 8), 1)"
-                        ),
-                        (
-                            "max(min(8 * gpu.sms // max(tiles(B, 1) * tiles(stream.rows, tile.h), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns >= 2 * stream.rows else 1) //"
-                            " fit(128, min(8 * gpu.sms // max(tiles(B, 1) * tiles(stream.rows, tile.h), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns >= 2 * stream.rows else 1) // 8) *"
-                            " fit(128, min(8 * gpu.sms // max(tiles(B, 1) * tiles(stream.rows, tile.h), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns >= 2 * stream.rows else 1) // 8), 1)"
-                        ),
-                    ),
-                ),
-                runtime.Knob("merge", (8, 16, 32, 64, 128, 256), "128"),
-                runtime.Knob("overlap", ("none", "within", "late", "early"), "'late' if gpu.pdl else 'none'"),
-            ),
-            estimate=(
-                "0.0 + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
-                " (estimate.part0 if abs(estimate.part0) >= 4.611686018427388e+18 else float(B * H * D)) * 2.0 /"
-                " rate.memory if config.operands == 'aligned'"
-                " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                " and stride3.q * bytes.q % 16 == 0) else 0.0) +"
-                " ((fitted.stream_launch + estimate.part2) / rate.clock +"
-                " overlapped(0.0 + estimate.part7 * estimate.part9 / rate.clock + estimate.part7 * estimate.part11 /"
-                " rate.clock + estimate.part7 * estimate.part14 / rate.clock + estimate.part7 *"
-                " (0.0 * fitted.stream_computed / rate.lanes) / rate.clock + estimate.part7 * estimate.part18 /"
-                " rate.clock, max((estimate.part21 - 1.0) * estimate.part2 + estimate.part21 * estimate.part6 *"
-                " estimate.part23, float(cdiv(estimate.part5, split.j)) * estimate.part23) / rate.clock,"
-                " estimate.part7 * estimate.part22 / rate.clock, estimate.part24"
-                " if stream.mean_seen + 64 < stream.most_seen or estimate.part21 <= 1.0"
-                " else max(estimate.part24, estimate.part24 *"
-                " ((estimate.part21 - 1.0) * estimate.part20 * float(gpu.sms) / float(estimate.part3)) +"
-                " estimate.part6 * estimate.part23 * fitted.stream_tail / rate.clock))) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part27)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part29 + estimate.part29 + estimate.part30 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part30, 1.0), 0.0) +"
-                " (0.0 + float(B * H * E * 2))) / rate.memory, estimate.part55, estimate.part62,"
-                " (estimate.part63 * (estimate.part64 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + estimate.part65 + estimate.part65 + estimate.part65)) *"
-                " fitted.nest_shuffle_latency + estimate.part61 *"
-                " max(float(estimate.part27) / 4.0, fitted.nest_instruction_latency) + estimate.part54) +"
-                " max(estimate.part63 * estimate.part64 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part66) + fitted.nest_not_overlapped *"
-                " (estimate.part55 + estimate.part62 + estimate.part66) if split.j > 1 else 0.0)"
-            ),
-            terms=(
-                ("stride3.partial_max", "B * H if split.j > 1 else 0"),
-                ("stride2.partial_max", "H if B > 1 else 0"),
-                ("stride1.partial_max", "1 if H > 1 else 0"),
-                ("stride3.partial_sum", "B * H if split.j > 1 else 0"),
-                ("stride2.partial_sum", "H if B > 1 else 0"),
-                ("stride1.partial_sum", "1 if H > 1 else 0"),
-                ("stride4.partial_acc", "B * H * E if split.j > 1 else 0"),
-                ("stride3.partial_acc", "H * E if B > 1 else 0"),
-                ("stride2.partial_acc", "E if H > 1 else 0"),
-                ("stride1.partial_acc", "1 if E > 1 else 0"),
-                ("aligned.q_aligned", "True"),
-                ("bytes.q_aligned", "2"),
-                ("stride3.q_aligned", "H * cdiv(D, 16) * 16 if B > 1 else 0"),
-                ("stride2.q_aligned", "cdiv(D, 16) * 16 if H > 1 else 0"),
-                ("stride1.q_aligned", "1 if cdiv(D, 16) * 16 > 1 else 0"),
-                (
-                    "operands.aligned.q",
-                    (
-                        "1 if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride3.q * bytes.q % 16 == 0) else aligned.q"
-                    ),
-                ),
-                (
-                    "operands.span.q",
-                    (
-                        "B * H * cdiv(D, 16) * 16 if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride3.q * bytes.q % 16 == 0) else span.q"
-                    ),
-                ),
-                (
-                    "operands.stride3.q",
-                    (
-                        "(H * cdiv(D, 16) * 16 if B > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride3.q * bytes.q % 16 == 0) else stride3.q"
-                    ),
-                ),
-                (
-                    "operands.stride2.q",
-                    (
-                        "(cdiv(D, 16) * 16 if H > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride3.q * bytes.q % 16 == 0) else stride2.q"
-                    ),
-                ),
-                (
-                    "operands.stride1.q",
-                    (
-                        "(1 if cdiv(D, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride3.q * bytes.q % 16 == 0) else stride1.q"
-                    ),
-                ),
-                ("stream.rows", "max(H, 1)"),
-                ("stream.columns", "max(W * S, 1)"),
-                (
-                    "stream.head_multiple",
-                    (
-                        "8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0"
-                        " and operands.stride3.q % 8 == 0 and operands.stride2.q % 8 == 0"
-                        " and stride3.cache % 8 == 0 and stride2.cache % 8 == 0 and stride3.o % 8 == 0"
-                        " and stride2.o % 8 == 0 else 1"
-                    ),
-                ),
-                ("stream.width", "max(next_power_of_2(E), 16)"),
-                ("stream.query_bytes", "main_tile(D, 16) * 2 + rest_tile(D, 16) * 2"),
-                (
-                    "stream.key_bytes",
-                    (
-                        "main_tile(D, 16) * 2 + rest_tile(D, 16) * 2 + max(next_power_of_2(E), 16) * 2 -"
-                        " (max(next_power_of_2(E), 16) * 2 if max(next_power_of_2(E), 16) == main_tile(D, 16)"
-                        " and E == min(D, main_tile(D, 16)) else 0)"
-                    ),
-                ),
-                ("stream.staged_bytes", "stream.key_bytes"),
-                ("stream.first_row_sees", "max(min(max(stream.columns, 0), stream.columns), 1)"),
-                ("stream.middle_row_sees", "max(min(max(stream.columns, 0), stream.columns), 1)"),
-                ("stream.last_row_sees", "max(min(max(stream.columns, 0), stream.columns), 1)"),
-                (
-                    "stream.mean_seen",
-                    (
-                        "(stream.first_row_sees + stream.middle_row_sees + stream.last_row_sees +"
-                        " stream.middle_row_sees) // 4"
-                    ),
-                ),
-                ("stream.most_seen", "max(stream.first_row_sees, stream.middle_row_sees, stream.last_row_sees)"),
-                ("estimate.part0", "float(B * H) * float(D)"),
-                (
-                    "estimate.part1",
-                    (
-                        "0 if operands.aligned.q and operands.stride1.q == 1"
-                        " and (operands.stride3.q % 16 == 0 and operands.stride2.q % 16 == 0 and D % 16 == 0"
-                        " or stream.head_multiple > 1) else 1"
-                    ),
-                ),
-                (
-                    "estimate.part2",
-                    (
-                        "fitted.stream_program + float(tile.h) *"
-                        " (float(main_tile(D, 16) * estimate.part1 + rest_tile(D, 16) * estimate.part1) *"
-                        " fitted.stream_narrow + 0.0 + float(stream.width) * fitted.stream_store) / rate.lanes + 0.0 *"
-                        " fitted.stream_search"
-                    ),
-                ),
-                ("estimate.part3", "max(tiles(B, 1) * tiles(stream.rows, tile.h), 1) * split.j"),
-                ("estimate.part4", "min(tile.h, stream.rows) if stream.most_seen < stream.columns else 0"),
-                ("estimate.part5", "cdiv(min(stream.most_seen + estimate.part4, stream.columns), tile.j)"),
-                (
-                    "estimate.part6",
-                    (
-                        "max(min((float(stream.mean_seen) +"
-                        " float(max(min(tile.h, stream.rows), tile.j) + estimate.part4) / 2.0) / float(tile.j),"
-                        " float(estimate.part5)) / float(split.j), 1.0)"
-                        " if stream.mean_seen + 64 < stream.most_seen else float(cdiv(estimate.part5, split.j))"
-                    ),
-                ),
-                (
-                    "estimate.part7",
-                    (
-                        "max(((max(float(estimate.part3) / float(gpu.sms), 1.0)"
-                        " if stream.mean_seen + 64 < stream.most_seen else float(cdiv(estimate.part3, gpu.sms))) +"
-                        " (fitted.stream_imbalance if stream.mean_seen + 64 < stream.most_seen else 0.0)) *"
-                        " estimate.part6, float(cdiv(estimate.part5, split.j)))"
-                    ),
-                ),
-                ("estimate.part8", "gpu.capability >= 90 and tile.h >= 64 and config.warps >= 4"),
-                (
-                    "estimate.part9",
-                    (
-                        "float(2 * tile.h * (max(tile.j, 32 + tile.j // 2) * (main_tile(D, 16) + rest_tile(D, 16)) +"
-                        " tile.j * max(next_power_of_2(E), 16))) / rate.mma *"
-                        " (fitted.stream_wgmma if estimate.part8 else fitted.stream_mma_sync)"
-                    ),
-                ),
-                ("estimate.part10", "2 * min(D, main_tile(D, 16)) + 2 * min(D, rest_tile(D, 16))"),
-                (
-                    "estimate.part11",
-                    (
-                        "(float(tile.h * tile.j) * (0.0 * fitted.stream_score + 1.0 * fitted.stream_mask *"
-                        " min((2.0 if stream.most_seen < stream.columns else 1.0) / estimate.part6, 1.0) + 1.0 + 1.0 *"
-                        " fitted.stream_softmax) + float(tile.h * stream.width) + float(config.warps * gpu.warp_size)"
-                        " * (fitted.stream_step + fitted.stream_prologue / estimate.part6) +"
-                        " float(tile.j * estimate.part10) * fitted.stream_pointers) / rate.lanes"
-                    ),
-                ),
-                (
-                    "estimate.part12",
-                    (
-                        "0 if aligned.cache and stride1.cache == 1"
-                        " and (stride3.cache % 16 == 0 and stride2.cache % 16 == 0 and D % 16 == 0"
-                        " or stream.head_multiple > 1) else 1"
-                    ),
-                ),
-                ("estimate.part13", "main_tile(D, 16) * estimate.part12 + rest_tile(D, 16) * estimate.part12"),
-                (
-                    "estimate.part14",
-                    (
-                        "float(tile.j) * (float(estimate.part13) * fitted.stream_narrow + float(tile.h) * 0.0) /"
-                        " rate.lanes"
-                    ),
-                ),
-                ("estimate.part15", "max(16 * config.warps // tile.h, 1)"),
-                (
-                    "estimate.part16",
-                    (
-                        "float((tile.h * ((stream.width + tile.j) * (estimate.part15 if estimate.part8 else 1) +"
-                        " (0 if estimate.part8 else min(stream.query_bytes * estimate.part15 // 4, 96 * config.warps *"
-                        " gpu.warp_size // tile.h))) + tile.j * (2 * estimate.part13 + stream.staged_bytes // 8)) //"
-                        " (config.warps * gpu.warp_size) + (66 if estimate.part8 else 48))"
-                    ),
-                ),
-                (
-                    "estimate.part17",
-                    "min(float(config.registers), rate.registers // float(config.warps * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part18",
-                    (
-                        "max(estimate.part16 - (estimate.part17 + (32.0 if config.registers <= 168 else 0.0)), 0.0) *"
-                        " float(config.warps * gpu.warp_size) * fitted.stream_spill / rate.lanes"
-                    ),
-                ),
-                ("estimate.part19", "max((config.stages - 1) // 2, 1)"),
-                (
-                    "estimate.part20",
-                    (
-                        "max(min(min(float((gpu.shared_bytes + 1024) //"
-                        " (tile.h * stream.query_bytes + tile.j * (estimate.part19 + (1 if estimate.part8 else 0)) *"
-                        " stream.staged_bytes + 1024)), rate.registers // 4.0 //"
-                        " (float(gpu.warp_size) * min(estimate.part16, estimate.part17)) * 4.0 //"
-                        " float(config.warps)), rate.threads // float(config.warps * gpu.warp_size)), 1.0)"
-                    ),
-                ),
-                (
-                    "estimate.part21",
-                    (
-                        "max(float(estimate.part3) / (estimate.part20 * float(gpu.sms)), 1.0)"
-                        " if stream.mean_seen + 64 < stream.most_seen"
-                        " else cdiv(float(estimate.part3), estimate.part20 * float(gpu.sms))"
-                    ),
-                ),
-                (
-                    "estimate.part22",
-                    "float(tile.j * estimate.part10) * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2",
-                ),
-                (
-                    "estimate.part23",
-                    (
-                        "overlapped((0.0 + estimate.part9 + estimate.part11 + estimate.part14 + 0.0 *"
-                        " fitted.stream_computed / rate.lanes + estimate.part18) * 4.0 / float(min(config.warps, 4)) *"
-                        " fitted.stream_alone + fitted.stream_step_latency, fitted.stream_load_latency * 2.0 /"
-                        " float(1 if estimate.part13 > 0 else estimate.part19) + estimate.part22) + 0.0"
-                    ),
-                ),
-                (
-                    "estimate.part24",
-                    (
-                        "float(tiles(B, 1) * (stream.rows *"
-                        " (estimate.part10 + stream.width * (4 * split.j if split.j > 1 else 2)) +"
-                        " min(stream.most_seen + stream.rows, stream.columns) * estimate.part10)) / rate.memory"
-                    ),
-                ),
-                ("estimate.part25", "8 if split.j <= 8 else 32 if split.j <= 32 else 128"),
-                ("estimate.part26", "fit(E, min(config.merge, 16384 // estimate.part25))"),
-                ("estimate.part27", "fit(8, estimate.part25 * estimate.part26 // 1024)"),
-                ("estimate.part28", "float(min(B * H * split.j, split.j * B * H) * 4)"),
-                (
-                    "estimate.part29",
-                    (
-                        "estimate.part28 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part28, 1.0),"
-                        " 0.0)"
-                    ),
-                ),
-                ("estimate.part30", "float(min(B * H * E * split.j, split.j * B * H * E) * 4)"),
-                ("estimate.part31", "tiles(B, 1) * tiles(H, 1) * tiles(E, estimate.part26)"),
-                ("estimate.part32", "float(max(H, 1)) / float(max(H, 1))"),
-                ("estimate.part33", "float(max(B, 1)) / float(max(B, 1))"),
-                ("estimate.part34", "1.0 * estimate.part32 * estimate.part33 * float(max(split.j, 1)) * 4.0"),
-                ("estimate.part35", "fitted.nest_l1_hit if estimate.part28 <= float(gpu.shared_bytes // 2) else 1.0"),
-                ("estimate.part36", "float(max(E, 1)) / float(cdiv(max(E, 1), estimate.part26))"),
-                ("estimate.part37", "1.0 * estimate.part36 * estimate.part32 * estimate.part33"),
-                ("estimate.part38", "estimate.part37 * float(max(split.j, 1)) * 4.0"),
-                (
-                    "estimate.part39",
-                    (
-                        "max(min(min(1 if gcd(16, stride2.partial_max, stride1.partial_max, split.j) < 16"
-                        " else gcd(16, stride2.partial_max, stride1.partial_max, split.j), 16, 4)"
-                        " if stride3.partial_max == 1 else 1, estimate.part25),"
-                        " min(min(1 if gcd(16, stride3.partial_max, stride1.partial_max, B) < 16"
-                        " else gcd(16, stride3.partial_max, stride1.partial_max, B), 16, 4)"
-                        " if stride2.partial_max == 1 else 1, 1),"
-                        " min(min(1 if gcd(16, stride3.partial_max, stride2.partial_max, H) < 16"
-                        " else gcd(16, stride3.partial_max, stride2.partial_max, H), 16, 4)"
-                        " if stride1.partial_max == 1 else 1, 1))"
-                    ),
-                ),
-                ("estimate.part40", "gcd(16, stride3.partial_acc, stride2.partial_acc, stride1.partial_acc, split.j)"),
-                ("estimate.part41", "gcd(16, stride4.partial_acc, stride2.partial_acc, stride1.partial_acc, B)"),
-                ("estimate.part42", "gcd(16, stride4.partial_acc, stride3.partial_acc, stride1.partial_acc, H)"),
-                ("estimate.part43", "gcd(16, stride4.partial_acc, stride3.partial_acc, stride2.partial_acc, E)"),
-                (
-                    "estimate.part44",
-                    (
-                        "max(min(min(1 if estimate.part40 < 16 else estimate.part40, 16, 4)"
-                        " if stride4.partial_acc == 1 else 1, estimate.part25),"
-                        " min(min(1 if estimate.part41 < 16 else estimate.part41, 16, 4)"
-                        " if stride3.partial_acc == 1 else 1, 1),"
-                        " min(min(1 if estimate.part42 < 16 else estimate.part42, 16, 4)"
-                        " if stride2.partial_acc == 1 else 1, 1),"
-                        " min(min(1 if estimate.part43 < 16 else estimate.part43, 16, 4)"
-                        " if stride1.partial_acc == 1 else 1, estimate.part26))"
-                    ),
-                ),
-                (
-                    "estimate.part45",
-                    (
-                        "max(min(estimate.part44, estimate.part25 * estimate.part26 //"
-                        " (estimate.part27 * gpu.warp_size)), 1)"
-                    ),
-                ),
-                ("estimate.part46", "cdiv(estimate.part27 * gpu.warp_size * estimate.part45, estimate.part26)"),
-                ("estimate.part47", "cdiv(1, min(1, estimate.part46)) * cdiv(1, min(1, estimate.part46))"),
-                ("estimate.part48", "estimate.part47 * cdiv(estimate.part25, min(estimate.part25, estimate.part46))"),
-                (
-                    "estimate.part49",
-                    (
-                        "max(min(min(1 if gcd(16, stride2.partial_sum, stride1.partial_sum, split.j) < 16"
-                        " else gcd(16, stride2.partial_sum, stride1.partial_sum, split.j), 16, 4)"
-                        " if stride3.partial_sum == 1 else 1, estimate.part25),"
-                        " min(min(1 if gcd(16, stride3.partial_sum, stride1.partial_sum, B) < 16"
-                        " else gcd(16, stride3.partial_sum, stride1.partial_sum, B), 16, 4)"
-                        " if stride2.partial_sum == 1 else 1, 1),"
-                        " min(min(1 if gcd(16, stride3.partial_sum, stride2.partial_sum, H) < 16"
-                        " else gcd(16, stride3.partial_sum, stride2.partial_sum, H), 16, 4)"
-                        " if stride1.partial_sum == 1 else 1, 1))"
-                    ),
-                ),
-                (
-                    "estimate.part50",
-                    (
-                        "cdiv(estimate.part26, min(estimate.part27 * gpu.warp_size,"
-                        " cdiv(estimate.part26, estimate.part45))) * cdiv(1, min(1, estimate.part46)) *"
-                        " cdiv(1, min(1, estimate.part46))"
-                    ),
-                ),
-                ("estimate.part51", "estimate.part50 * cdiv(estimate.part25, min(estimate.part25, estimate.part46))"),
-                (
-                    "estimate.part52",
-                    (
-                        "16.0 + (0.0 + (1.0 if estimate.part39 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part48) + (1.0 if estimate.part49 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part48) + (1.0 if estimate.part44 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part51) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part48, estimate.part51, estimate.part50))) + 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part53",
-                    "min(min(estimate.part52, 255.0), rate.registers / float(estimate.part27 * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part54",
-                    (
-                        "(0.0 + 1.0 * (0.0 + estimate.part34 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, float(max(split.j, 1))"
-                        " if stride3.partial_max == 1 else 1.0), estimate.part33 *"
-                        " (float(max(split.j, 1)) if estimate.part33 >= float(stride3.partial_max) else 1.0)"
-                        " if stride2.partial_max == 1 else 1.0), estimate.part32 *"
-                        " (estimate.part33 if estimate.part32 >= float(stride2.partial_max) else 1.0)"
-                        " if stride1.partial_max == 1 else 1.0) * 4.0)) * estimate.part35 / 1.0 + estimate.part34 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, float(max(split.j, 1))"
-                        " if stride3.partial_sum == 1 else 1.0), estimate.part33 *"
-                        " (float(max(split.j, 1)) if estimate.part33 >= float(stride3.partial_sum) else 1.0)"
-                        " if stride2.partial_sum == 1 else 1.0), estimate.part32 *"
-                        " (estimate.part33 if estimate.part32 >= float(stride2.partial_sum) else 1.0)"
-                        " if stride1.partial_sum == 1 else 1.0) * 4.0)) * estimate.part35 / 1.0 + estimate.part38 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.j, 1))"
-                        " if stride4.partial_acc == 1 else 1.0), estimate.part33 *"
-                        " (float(max(split.j, 1)) if estimate.part33 >= float(stride4.partial_acc) else 1.0)"
-                        " if stride3.partial_acc == 1 else 1.0), estimate.part32 *"
-                        " (estimate.part33 if estimate.part32 >= float(stride3.partial_acc) else 1.0)"
-                        " if stride2.partial_acc == 1 else 1.0), estimate.part36 *"
-                        " (estimate.part32 if estimate.part36 >= float(stride2.partial_acc) else 1.0)"
-                        " if stride1.partial_acc == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part37 * 2.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part33 if stride3.o == 1"
-                        " else 1.0), estimate.part32 * (estimate.part33 if estimate.part32 >= float(stride3.o)"
-                        " else 1.0) if stride2.o == 1 else 1.0), estimate.part36 *"
-                        " (estimate.part32 if estimate.part36 >= float(stride2.o) else 1.0) if stride1.o == 1"
-                        " else 1.0) * 2.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part52 - estimate.part53) * float(estimate.part27 * gpu.warp_size) * 1.0)) /"
-                        " fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part55", "float(cdiv(estimate.part31, gpu.sms)) * estimate.part54 / rate.clock"),
-                ("estimate.part56", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part48)"),
-                (
-                    "estimate.part57",
-                    (
-                        "max(min(min(1 if gcd(16, stride2.o, stride1.o, B) < 16"
-                        " else gcd(16, stride2.o, stride1.o, B), 16, 8) if stride3.o == 1 else 1, 1),"
-                        " min(min(1 if gcd(16, stride3.o, stride1.o, H) < 16"
-                        " else gcd(16, stride3.o, stride1.o, H), 16, 8) if stride2.o == 1 else 1, 1),"
-                        " min(min(1 if gcd(16, stride3.o, stride2.o, E) < 16"
-                        " else gcd(16, stride3.o, stride2.o, E), 16, 8) if stride1.o == 1 else 1, estimate.part26))"
-                    ),
-                ),
-                ("estimate.part58", "min(estimate.part25, cdiv(gpu.warp_size * estimate.part45, estimate.part26))"),
-                (
-                    "estimate.part59",
-                    (
-                        "fitted.nest_shuffle * log2(float(estimate.part58)) +"
-                        " (fitted.nest_across_warps if min(estimate.part25, estimate.part46) > estimate.part58"
-                        " else 0.0)"
-                    ),
-                ),
-                ("estimate.part60", "float(estimate.part47) * estimate.part59 * 1.0"),
-                (
-                    "estimate.part61",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part50 * 9 + estimate.part47 * 2 + estimate.part48 * 16"
-                        " + estimate.part51 * 4) + (0.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part48, estimate.part39)) +"
-                        " (0.0 if min(estimate.part39, cdiv(estimate.part25, estimate.part27 * gpu.warp_size)) == 0"
-                        " else estimate.part56)) / 1.0 + (fitted.nest_access *"
-                        " float(cdiv(estimate.part48, estimate.part49)) +"
-                        " (0.0 if min(estimate.part49, cdiv(estimate.part25, estimate.part27 * gpu.warp_size)) == 0"
-                        " else estimate.part56)) / 1.0 + fitted.nest_access *"
-                        " float(cdiv(estimate.part51, estimate.part44)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part50, estimate.part57)) +"
-                        " (0.0 if min(estimate.part57, cdiv(estimate.part26, estimate.part27 * gpu.warp_size)) =="
-                        " estimate.part45 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part50))) / 1.0) +"
-                        " (0.0 + estimate.part60 + estimate.part60 + float(estimate.part50) * estimate.part59 * 1.0) +"
-                        " 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part62",
-                    (
-                        "float(cdiv(estimate.part31, gpu.sms) * estimate.part27 * gpu.warp_size) * estimate.part61 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part63",
-                    (
-                        "max(float(cdiv(estimate.part31, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part53, rate.threads) /"
-                        " float(estimate.part27 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part34 + estimate.part34 + estimate.part38), 1.0)), 32.0), 1.0),"
-                        " 1.0)"
-                    ),
-                ),
-                ("estimate.part64", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part65", "log2(float(min(estimate.part25, estimate.part46))) * 1.0"),
-                ("estimate.part66", "float(estimate.part31) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.planner_copy_launch", "2500.0"),
-                ("fitted.planner_copy", "1.25"),
-                ("fitted.stream_launch", "710.0"),
-                ("fitted.stream_computed", "4.37"),
-                ("fitted.stream_tail", "0.83"),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.nest_warp_start", "4.06"),
-                ("fitted.nest_dram", "1.08"),
-                ("fitted.nest_l2_share", "0.305"),
-                ("fitted.nest_memory_latency", "169.0"),
-                ("fitted.nest_shuffle_latency", "9.58"),
-                ("fitted.nest_instruction_latency", "2.87"),
-                ("fitted.nest_queueing", "126.0"),
-                ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.stream_program", "1800.0"),
-                ("fitted.stream_narrow", "123.0"),
-                ("fitted.stream_store", "65.1"),
-                ("fitted.stream_search", "1030.0"),
-                ("fitted.stream_imbalance", "0.13"),
-                ("fitted.stream_wgmma", "1.35"),
-                ("fitted.stream_mma_sync", "4.79"),
-                ("fitted.stream_score", "0.421"),
-                ("fitted.stream_mask", "1.31"),
-                ("fitted.stream_softmax", "3.43"),
-                ("fitted.stream_step", "55.0"),
-                ("fitted.stream_prologue", "770.0"),
-                ("fitted.stream_pointers", "0.534"),
-                ("fitted.stream_spill", "14.1"),
-                ("fitted.stream_l2", "0.514"),
-                ("fitted.stream_alone", "0.523"),
-                ("fitted.stream_step_latency", "714.0"),
-                ("fitted.stream_load_latency", "1130.0"),
-                ("fitted.nest_l1_hit", "0.235"),
-                ("fitted.nest_scalar_registers", "1.6"),
-                ("fitted.nest_registers", "1.03"),
-                ("fitted.nest_load_run", "52.6"),
-                ("fitted.nest_store_run", "143.0"),
-                ("fitted.nest_spill_bytes", "5.32"),
-                ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_conversion", "8.58"),
-                ("fitted.nest_converted", "1.04"),
-                ("fitted.nest_shuffle", "0.876"),
-                ("fitted.nest_across_warps", "25.9"),
-                ("fitted.nest_prologue", "40.1"),
-                ("fitted.nest_issue", "0.414"),
-                ("fitted.nest_access", "7.56"),
-                ("fitted.nest_pipelined", "0.837"),
-                ("fitted.nest_dispatch", "1.96"),
-                ("invariance.batch", "B + H + P + S + W"),
-                ("invariance.is_requested", "False"),
-            ),
-            legal=(
-                "tile.h * max(stream.width, tile.j) <= 65536",
-                "tile.j >= 16",
-                "config.warps * gpu.warp_size <= 1024",
-                (
-                    "config.registers == 255 or gpu.capability > 0"
-                    " and config.registers * config.warps * gpu.warp_size <= 65536"
-                ),
-                "gpu.pdl or config.overlap == 'none'",
-                "D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 else 512)",
-            ),
-            sensible=(
-                "tile.h <= max(16, next_power_of_2(stream.rows))",
-                "tile.h >= min(64, stream.rows // 4, 8192 // stream.width)",
-                "tile.j <= max(32, next_power_of_2(stream.columns))",
-                "tile.j >= min(32, 32768 // stream.key_bytes)",
-                "tile.h * (stream.width + tile.j) <= min(208 * config.warps * gpu.warp_size, 53248)",
-                (
-                    "config.registers == 255 or tile.h * (stream.width + tile.j) <= (config.registers - 64) *"
-                    " config.warps * gpu.warp_size"
-                ),
-                "max(tile.h * 2, 128, tile.h * stream.width // 32) >= config.warps * gpu.warp_size",
-                "tile.h < 64 or config.warps >= 4",
-                (
-                    "tile.h * stream.query_bytes + max(config.stages - 2, 1) * tile.j * stream.key_bytes <="
-                    " gpu.shared_bytes"
-                ),
-                "config.group == 1 or config.group < 8 * tiles(B, 1)",
-                (
-                    "split.j == 1 or split.j * max(tiles(B, 1) * tiles(stream.rows, tile.h), 1) <= 16 * gpu.sms"
-                    " and split.j * tile.j <= stream.columns"
-                ),
-                "split.j > 1 or config.overlap != 'within' and config.merge == 128",
-                (
-                    "config.operands == 'given' or not"
-                    " (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                    " and stride3.q * bytes.q % 16 == 0)"
-                ),
-            ),
-            scratch=(
-                runtime.Tensor(
-                    "q_aligned",
-                    "T",
-                    ("B", "H", "cdiv(D, 16) * 16"),
-                    role="scratch",
-                    exists=(
-                        "config.operands == 'aligned' and not"
-                        " (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride3.q * bytes.q % 16 == 0)"
-                    ),
-                    strides=("H * cdiv(D, 16) * 16", "cdiv(D, 16) * 16", "1"),
-                    otherwise="q",
-                ),
-                runtime.Tensor("partial_max", "f32", ("split.j", "B", "H"), role="scratch", exists="split.j > 1"),
-                runtime.Tensor("partial_sum", "f32", ("split.j", "B", "H"), role="scratch", exists="split.j > 1"),
-                runtime.Tensor("partial_acc", "f32", ("split.j", "B", "H", "E"), role="scratch", exists="split.j > 1"),
-            ),
-            launches=(
-                runtime.Launch(
-                    "latent_decode_stream_align",
-                    programs=(
-                        "tiles(B, fit(B, 2048 // (fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64) *"
-                        " fit(H, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))))) *"
-                        " tiles(H, fit(H, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))) *"
-                        " tiles(cdiv(D, 16) * 16, fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))"
-                        " if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride3.q * bytes.q % 16 == 0) and 0 < B and 0 < H and 0 < E else 0"
-                    ),
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("q", "q_aligned"),
-                    scalars=(),
-                    values=(
-                        "tiles(cdiv(D, 16) * 16, fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))",
-                        "tiles(H, fit(H, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64)))",
-                        "D",
-                        "B",
-                        "H",
-                        "dtype(call.int)",
-                        (
-                            "fit(B, 2048 // (fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64) *"
-                            " fit(H, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))))"
-                        ),
-                        "fit(H, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))",
-                        "fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64)",
-                        (
-                            "0 if stride1.q == 1 and stride1.q_aligned == 1 and cdiv(D, 16) * 16 > 0"
-                            " and cdiv(D, 16) * 16 % 2 == 1"
-                            " else gcd(16, cdiv(D, 16) * 16, stride3.q, stride2.q, stride3.q_aligned,"
-                            " stride2.q_aligned) if gcd(16, cdiv(D, 16) * 16, stride3.q, stride2.q, stride3.q_aligned,"
-                            " stride2.q_aligned) < 16 else 1"
-                        ),
-                        "divides(fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64), cdiv(D, 16) * 16)",
-                        "config.overlap",
-                        "gpu.sms * 16",
-                        "cdiv(fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64), 16)",
-                    ),
-                ),
-                runtime.Launch(
-                    "latent_decode_stream",
-                    programs="tiles(H, tile.h) * tiles(B, 1) * split.j if 0 < B and 0 < H and 0 < E else 0",
-                    checkers=(
-                        "(tiles(B, 2 * config.warps * gpu.warp_size) if 0 < H and 0 < E else 0) +"
-                        " (tiles(W * B, 2 * config.warps * gpu.warp_size) if 0 < H and 0 < E else 0)"
-                    ),
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("q_aligned", "cache", "lens", "table", "o", "partial_max", "partial_sum", "partial_acc"),
-                    scalars=("scale",),
-                    values=(
-                        "D",
-                        (
-                            "(tiles(B, 2 * config.warps * gpu.warp_size) if 0 < H and 0 < E else 0) +"
-                            " (tiles(W * B, 2 * config.warps * gpu.warp_size) if 0 < H and 0 < E else 0)"
-                        ),
-                        "tiles(B, 2 * config.warps * gpu.warp_size) if 0 < H and 0 < E else 0",
-                        "B",
-                        "W",
-                        "W * B",
-                        "B",
-                        "P",
-                        "tiles(H, tile.h)",
-                        "split.j",
-                        "tiles(B, 1)",
-                        "config.group",
-                        "H",
-                        "dtype(call.int)",
-                        (
-                            "'late' if split.j == 1 and tile.h < 64"
-                            " and max(tiles(B, 1) * tiles(stream.rows, tile.h), 1) > gpu.sms"
-                            " and config.overlap == 'late' else 'early' if config.overlap == 'late'"
-                            " or config.overlap == 'within' else config.overlap"
-                        ),
-                        "2 * config.warps * gpu.warp_size",
-                        "S",
-                        "gpu.capability == 90 and tile.h >= 64",
-                        "stream.head_multiple",
-                        "tile.h",
-                        "main_tile(D, 16)",
-                        "main_tile(D, 16) <= D",
-                        "rest_tile(D, 16)",
-                        "tile.j",
-                        "split.j > 1",
-                        "max(next_power_of_2(E), 16)",
-                        "config.stages",
-                        "max(next_power_of_2(E), 16) == main_tile(D, 16) and E == min(D, main_tile(D, 16))",
-                        "E",
-                        "max(next_power_of_2(E), 16) <= E",
-                        "dtype(T)",
-                    ),
-                    options=(
-                        ("maxnreg", "config.registers if config.registers < 255 else None"),
-                        ("debug", "True"),
-                        ("sanitize_overflow", "False"),
-                    ),
-                ),
-                runtime.Launch(
-                    "latent_decode_stream_merge",
-                    programs=(
-                        "tiles(B, 1) * tiles(H, 1) * tiles(E,"
-                        " fit(E, min(config.merge, 16384 // (8 if split.j <= 8 else 32 if split.j <= 32 else 128))))"
-                        " if split.j > 1 and 0 < B and 0 < H and 0 < E else 0"
-                    ),
-                    warps=(
-                        "fit(8, (8 if split.j <= 8 else 32 if split.j <= 32 else 128) *"
-                        " fit(E, min(config.merge, 16384 // (8 if split.j <= 8 else 32 if split.j <= 32 else 128))) //"
-                        " 1024)"
-                    ),
-                    pdl="config.overlap != 'none'",
-                    tensors=("o", "partial_max", "partial_sum", "partial_acc"),
-                    scalars=(),
-                    values=(
-                        (
-                            "tiles(E, fit(E, min(config.merge, 16384 //"
-                            " (8 if split.j <= 8 else 32 if split.j <= 32 else 128))))"
-                        ),
-                        "tiles(H, 1)",
-                        "B",
-                        "H",
-                        "split.j",
-                        "dtype(call.int)",
-                        "1",
-                        "1",
-                        "fit(E, min(config.merge, 16384 // (8 if split.j <= 8 else 32 if split.j <= 32 else 128)))",
-                        "E",
-                        (
-                            "divides(fit(E, min(config.merge, 16384 //"
-                            " (8 if split.j <= 8 else 32 if split.j <= 32 else 128))), E)"
-                        ),
-                        "8 if split.j <= 8 else 32 if split.j <= 32 else 128",
-                        "config.overlap",
-                        "dtype(T)",
-                    ),
-                ),
-            ),
-        ),
-        runtime.Variant(
-            name="hopper",
-            digest="c24620a1283f",
-            applies=(
-                "gpu.capability == 90 and D >= 16 and D <= 256 and E >= 16 and E <= 256"
-                " and (1 if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                " and stride3.q * bytes.q % 16 == 0) else aligned.q)"
-                " and ((1 if cdiv(D, 16) * 16 > 1 else 0)"
-                " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                " and stride3.q * bytes.q % 16 == 0) else stride1.q) == 1"
-                " and (((H * cdiv(D, 16) * 16 if B > 1 else 0)"
-                " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                " and stride3.q * bytes.q % 16 == 0) else stride3.q) % 16 == 0"
-                " and ((cdiv(D, 16) * 16 if H > 1 else 0)"
-                " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                " and stride3.q * bytes.q % 16 == 0) else stride2.q) % 16 == 0 and D % 16 == 0"
-                " or (8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0"
-                " and ((H * cdiv(D, 16) * 16 if B > 1 else 0)"
-                " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                " and stride3.q * bytes.q % 16 == 0) else stride3.q) % 8 == 0"
-                " and ((cdiv(D, 16) * 16 if H > 1 else 0)"
-                " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                " and stride3.q * bytes.q % 16 == 0) else stride2.q) % 8 == 0 and stride3.cache % 8 == 0"
-                " and stride2.cache % 8 == 0 and stride3.o % 8 == 0 and stride2.o % 8 == 0 else 1) > 1)"
-                " and aligned.cache and stride1.cache == 1"
-                " and (stride3.cache % 16 == 0 and stride2.cache % 16 == 0 and D % 16 == 0"
-                " or (8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0"
-                " and ((H * cdiv(D, 16) * 16 if B > 1 else 0)"
-                " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                " and stride3.q * bytes.q % 16 == 0) else stride3.q) % 8 == 0"
-                " and ((cdiv(D, 16) * 16 if H > 1 else 0)"
-                " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                " and stride3.q * bytes.q % 16 == 0) else stride2.q) % 8 == 0 and stride3.cache % 8 == 0"
-                " and stride2.cache % 8 == 0 and stride3.o % 8 == 0 and stride2.o % 8 == 0 else 1) > 1)"
-                " and (stride3.cache % 16 == 0 and stride2.cache % 16 == 0 and E % 16 == 0"
-                " or (8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0"
-                " and ((H * cdiv(D, 16) * 16 if B > 1 else 0)"
-                " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                " and stride3.q * bytes.q % 16 == 0) else stride3.q) % 8 == 0"
-                " and ((cdiv(D, 16) * 16 if H > 1 else 0)"
-                " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                " and stride3.q * bytes.q % 16 == 0) else stride2.q) % 8 == 0 and stride3.cache % 8 == 0"
-                " and stride2.cache % 8 == 0 and stride3.o % 8 == 0 and stride2.o % 8 == 0 else 1) > 1)"
-                " and D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 else 512)"
-            ),
-            preferred="max(H, 1) > 64 and max(W * S, 1) > 32",
-            knobs=(
-                runtime.Knob(
-                    "operands",
-                    ("given", "aligned"),
-                    (
-                        "'given' if gpu.capability == 90 and D >= 16 and D <= 256 and E >= 16 and E <= 256"
-                        " and aligned.q and stride1.q == 1"
-                        " and (stride3.q % 16 == 0 and stride2.q % 16 == 0 and D % 16 == 0"
-                        " or (8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0"
-                        " and stride3.q % 8 == 0 and stride2.q % 8 == 0 and stride3.cache % 8 == 0"
-                        " and stride2.cache % 8 == 0 and stride3.o % 8 == 0 and stride2.o % 8 == 0 else 1) > 1)"
-                        " and aligned.cache and stride1.cache == 1"
-                        " and (stride3.cache % 16 == 0 and stride2.cache % 16 == 0 and D % 16 == 0"
-                        " or (8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0"
-                        " and stride3.q % 8 == 0 and stride2.q % 8 == 0 and stride3.cache % 8 == 0"
-                        " and stride2.cache % 8 == 0 and stride3.o % 8 == 0 and stride2.o % 8 == 0 else 1) > 1)"
-                        " and (stride3.cache % 16 == 0 and stride2.cache % 16 == 0 and E % 16 == 0"
-                        " or (8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0"
-                        " and stride3.q % 8 == 0 and stride2.q % 8 == 0 and stride3.cache % 8 == 0"
-                        " and stride2.cache % 8 == 0 and stride3.o % 8 == 0 and stride2.o % 8 == 0 else 1) > 1)"
-                        " and D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 else 512) else 'aligned'"
-                    ),
-                    alternatives=(
-                        (
-                            "'aligned' if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                            " and stride3.q * bytes.q % 16 == 0) else 'given' if gpu.capability == 90 and D >= 16"
-                            " and D <= 256 and E >= 16 and E <= 256 and aligned.q and stride1.q == 1"
-                            " and (stride3.q % 16 == 0 and stride2.q % 16 == 0 and D % 16 == 0"
-                            " or (8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0"
-                            " and stride3.q % 8 == 0 and stride2.q % 8 == 0 and stride3.cache % 8 == 0"
-                            " and stride2.cache % 8 == 0 and stride3.o % 8 == 0 and stride2.o % 8 == 0 else 1) > 1)"
-                            " and aligned.cache and stride1.cache == 1"
-                            " and (stride3.cache % 16 == 0 and stride2.cache % 16 == 0 and D % 16 == 0"
-                            " or (8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0"
-                            " and stride3.q % 8 == 0 and stride2.q % 8 == 0 and stride3.cache % 8 == 0"
-                            " and stride2.cache % 8 == 0 and stride3.o % 8 == 0 and stride2.o % 8 == 0 else 1) > 1)"
-                            " and (stride3.cache % 16 == 0 and stride2.cache % 16 == 0 and E % 16 == 0"
-                            " or (8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0"
-                            " and stride3.q % 8 == 0 and stride2.q % 8 == 0 and stride3.cache % 8 == 0"
-                            " and stride2.cache % 8 == 0 and stride3.o % 8 == 0 and stride2.o % 8 == 0 else 1) > 1)"
-                            " and D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 else 512) else 'aligned'"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.h",
-                    (128, 192),
-                    "128",
-                    alternatives=(
-                        "192 if stream.width <= 64 else 128",
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.j",
-                    (32, 64, 128, 256),
-                    "128 if stream.key_bytes <= 640 and stream.width <= 128 and stream.columns > 64 else 64",
-                ),
-                runtime.Knob(
-                    "stages",
-                    (2, 3, 4),
-                    "3 if stream.key_bytes <= 640 and stream.width <= 128 and tile.j <= 64 else 2",
-                ),
-                runtime.Knob("softmax", ("speculative", "checked"), "'speculative'"),
-                runtime.Knob(
-                    "weights",
-                    ("under", "after"),
-                    (
-                        "'under' if config.softmax == 'speculative' and stream.consumers <= 2"
-                        " and stream.width + 2 * tile.j <= 384 else 'after'"
-                    ),
-                ),
-                runtime.Knob("pingpong", ("on", "off"), "'off'"),
-                runtime.Knob(
-                    "grid",
-                    ("static", "dynamic"),
-                    (
-                        "'dynamic' if tiles(H, tile.h) * tiles(B, 1) > 2 * gpu.sms"
-                        " and stream.mean_seen + 64 < stream.most_seen else 'static'"
-                    ),
-                    is_fragile=True,
-                ),
-                runtime.Knob(
-                    "group",
-                    (1, 8, 64, 512),
-                    (
-                        "(64 if stream.mean_seen + 64 < stream.most_seen and tiles(B, 1) > 8"
-                        " and tiles(B, 1) % 8 > 0 and float(tiles(B, 1) * stream.columns * stream.key_bytes) <="
-                        " rate.l2_bytes else 8) if tiles(B, 1) > 1 else 1"
-                    ),
-                ),
-                runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.pdl else 'none'"),
-            ),
-            estimate=(
-                "0.0 + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
-                " (estimate.part0 if abs(estimate.part0) >= 4.611686018427388e+18 else float(B * H * D)) * 2.0 /"
-                " rate.memory if config.operands == 'aligned'"
-                " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                " and stride3.q * bytes.q % 16 == 0) else 0.0) +"
-                " ((fitted.stream_hopper_launch + estimate.part2 *"
-                " (fitted.stream_hopper_tile + float(tile.h) *"
-                " (float(stream.width) * (fitted.stream_hopper_tma_store if stream.tma_result"
-                " else fitted.stream_hopper_store) + float(tile.j) * fitted.stream_hopper_first_step) / rate.lanes) +"
-                " 0.0 * fitted.stream_search + (fitted.stream_clear_counter if config.grid == 'dynamic' else 0.0)) /"
-                " rate.clock + overlapped(0.0 + estimate.part6 * (estimate.part9 * fitted.stream_hopper_wgmma) /"
-                " rate.clock, estimate.part6 * (estimate.part10 * fitted.stream_hopper_lanes) / rate.clock,"
-                " estimate.part6 * ((estimate.part9 * fitted.stream_consumer_mma + estimate.part10 *"
-                " fitted.stream_consumer_lanes) * 64.0 / float(tile.h) + fitted.stream_consumer_step + 0.0) /"
-                " rate.clock, estimate.part6 * (float(tile.j * estimate.part11) * fitted.stream_l2 * float(gpu.sms) *"
-                " rate.clock / rate.l2 * fitted.stream_hopper_pointers + float(tile.j * stream.widened) *"
-                " fitted.stream_hopper_widening / rate.lanes) / rate.clock, estimate.part6 *"
-                " (float(tile.h * tile.j) * (0.0 * fitted.stream_unaligned_bias) / rate.lanes) / rate.clock,"
-                " float(tiles(B, 1) * (stream.rows * (2 * min(D, estimate.part7) + stream.width * 2) +"
-                " min(stream.most_seen + stream.rows, stream.columns) * estimate.part11)) / rate.memory))"
-            ),
-            terms=(
-                ("aligned.q_aligned", "True"),
-                ("bytes.q_aligned", "2"),
-                ("stride3.q_aligned", "H * cdiv(D, 16) * 16 if B > 1 else 0"),
-                ("stride2.q_aligned", "cdiv(D, 16) * 16 if H > 1 else 0"),
-                ("stride1.q_aligned", "1 if cdiv(D, 16) * 16 > 1 else 0"),
-                (
-                    "operands.aligned.q",
-                    (
-                        "1 if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride3.q * bytes.q % 16 == 0) else aligned.q"
-                    ),
-                ),
-                (
-                    "operands.span.q",
-                    (
-                        "B * H * cdiv(D, 16) * 16 if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride3.q * bytes.q % 16 == 0) else span.q"
-                    ),
-                ),
-                (
-                    "operands.stride3.q",
-                    (
-                        "(H * cdiv(D, 16) * 16 if B > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride3.q * bytes.q % 16 == 0) else stride3.q"
-                    ),
-                ),
-                (
-                    "operands.stride2.q",
-                    (
-                        "(cdiv(D, 16) * 16 if H > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride3.q * bytes.q % 16 == 0) else stride2.q"
-                    ),
-                ),
-                (
-                    "operands.stride1.q",
-                    (
-                        "(1 if cdiv(D, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride3.q * bytes.q % 16 == 0) else stride1.q"
-                    ),
-                ),
-                ("stream.rows", "max(H, 1)"),
-                ("stream.columns", "max(W * S, 1)"),
-                (
-                    "stream.head_multiple",
-                    (
-                        "8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0"
-                        " and operands.stride3.q % 8 == 0 and operands.stride2.q % 8 == 0"
-                        " and stride3.cache % 8 == 0 and stride2.cache % 8 == 0 and stride3.o % 8 == 0"
-                        " and stride2.o % 8 == 0 else 1"
-                    ),
-                ),
-                ("stream.width", "main_tile(E, 16) + rest_tile(E, 16)"),
-                ("stream.query_bytes", "2 * (main_tile(D, 16) + rest_tile(D, 16))"),
-                (
-                    "stream.key_bytes",
-                    "2 * (main_tile(D, 16) + rest_tile(D, 16)) + 2 * (main_tile(E, 16) + rest_tile(E, 16))",
-                ),
-                ("stream.widened", "0"),
-                (
-                    "stream.query_slots",
-                    (
-                        "min(2, (gpu.shared_bytes - 2048 - tile.j *"
-                        " (config.stages * stream.key_bytes + 2 * stream.widened) - tile.h *"
-                        " min(max(next_power_of_2(E), 16), 128)) // (tile.h * stream.query_bytes))"
-                    ),
-                ),
-                (
-                    "stream.tma_queries",
-                    (
-                        "operands.aligned.q and operands.stride1.q == 1 and D > 0"
-                        " and describable(256, operands.stride2.q, bytes.q) and describable(1, 0, bytes.q)"
-                        " and operands.stride3.q * bytes.q % 16 == 0 and operands.stride2.q * bytes.q % 16 == 0"
-                        " and (operands.span.q + 256 * operands.stride2.q) * bytes.q < 17179869184"
-                        " and (operands.span.q * bytes.q >= 262144 or gpu.capability <= 90) and D * bytes.q % 16 == 0"
-                    ),
-                ),
-                (
-                    "stream.tma_result",
-                    (
-                        "aligned.o and stride1.o == 1 and E > 0 and describable(256, stride2.o, bytes.o)"
-                        " and describable(1, 0, bytes.o) and stride3.o * bytes.o % 16 == 0"
-                        " and stride2.o * bytes.o % 16 == 0 and (span.o + 256 * stride2.o) * bytes.o < 17179869184"
-                        " and (span.o * bytes.o >= 262144 or gpu.capability <= 90) and E * bytes.o % 16 == 0"
-                        " and tile.h * (stream.query_slots * stream.query_bytes + max(next_power_of_2(E), 16) * 2) <="
-                        " gpu.shared_bytes - 2048 - tile.j * (config.stages * stream.key_bytes + 2 * stream.widened)"
-                    ),
-                ),
-                ("stream.consumers", "tile.h // 64"),
-                ("stream.works", "tiles(H, tile.h) * tiles(B, 1)"),
-                ("stream.first_row_sees", "max(min(max(stream.columns, 0), stream.columns), 1)"),
-                ("stream.middle_row_sees", "max(min(max(stream.columns, 0), stream.columns), 1)"),
-                ("stream.last_row_sees", "max(min(max(stream.columns, 0), stream.columns), 1)"),
-                (
-                    "stream.mean_seen",
-                    (
-                        "(stream.first_row_sees + stream.middle_row_sees + stream.last_row_sees +"
-                        " stream.middle_row_sees) // 4"
-                    ),
-                ),
-                ("stream.most_seen", "max(stream.first_row_sees, stream.middle_row_sees, stream.last_row_sees)"),
-                ("estimate.part0", "float(B * H) * float(D)"),
-                ("estimate.part1", "max(tiles(B, 1) * tiles(stream.rows, tile.h), 1)"),
-                (
-                    "estimate.part2",
-                    (
-                        "max(float(estimate.part1) / float(gpu.sms), 1.0)"
-                        " if stream.mean_seen + 64 < stream.most_seen else float(cdiv(estimate.part1, gpu.sms))"
-                    ),
-                ),
-                ("estimate.part3", "min(tile.h, stream.rows) if stream.most_seen < stream.columns else 0"),
-                ("estimate.part4", "float(cdiv(min(stream.most_seen + estimate.part3, stream.columns), tile.j))"),
-                (
-                    "estimate.part5",
-                    (
-                        "max(min((float(stream.mean_seen) +"
-                        " float(max(min(tile.h, stream.rows), tile.j) + estimate.part3) / 2.0) / float(tile.j),"
-                        " estimate.part4) / 1.0, 1.0) if stream.mean_seen + 64 < stream.most_seen else estimate.part4"
-                    ),
-                ),
-                (
-                    "estimate.part6",
-                    (
-                        "max((estimate.part2 + (fitted.stream_imbalance"
-                        " if stream.mean_seen + 64 < stream.most_seen else 0.0)) * estimate.part5, estimate.part4)"
-                    ),
-                ),
-                ("estimate.part7", "main_tile(D, 16) + rest_tile(D, 16)"),
-                ("estimate.part8", "main_tile(E, 16) + rest_tile(E, 16)"),
-                (
-                    "estimate.part9",
-                    (
-                        "float(2 * tile.h * (max(tile.j, 32 + tile.j // 2) * estimate.part7 + tile.j *"
-                        " estimate.part8)) / rate.mma * float(stream.key_bytes) /"
-                        " float(2 * (estimate.part7 + main_tile(E, 16) + rest_tile(E, 16)))"
-                    ),
-                ),
-                (
-                    "estimate.part10",
-                    (
-                        "(float(tile.h * tile.j) * (0.0 * fitted.stream_score + 1.0 * fitted.stream_mask *"
-                        " min((2.0 if stream.most_seen < stream.columns else 1.0) / estimate.part5, 1.0) + 1.0 + 1.0 *"
-                        " fitted.stream_softmax) + float(tile.h * tile.j) *"
-                        " (0.0 if config.softmax == 'speculative' else fitted.stream_hopper_maximum)) / rate.lanes"
-                    ),
-                ),
-                ("estimate.part11", "2 * min(D, estimate.part7) + 2 * min(E, estimate.part8)"),
-                ("fitted.planner_copy_launch", "2500.0"),
-                ("fitted.planner_copy", "1.25"),
-                ("fitted.stream_hopper_launch", "6880.0"),
-                ("fitted.stream_hopper_tile", "31.5"),
-                ("fitted.stream_hopper_tma_store", "13.4"),
-                ("fitted.stream_hopper_store", "17.5"),
-                ("fitted.stream_hopper_first_step", "0.336"),
-                ("fitted.stream_search", "1030.0"),
-                ("fitted.stream_clear_counter", "6300.0"),
-                ("fitted.stream_hopper_wgmma", "0.888"),
-                ("fitted.stream_hopper_lanes", "2.44"),
-                ("fitted.stream_consumer_mma", "1.04"),
-                ("fitted.stream_consumer_lanes", "0.93"),
-                ("fitted.stream_consumer_step", "767.0"),
-                ("fitted.stream_l2", "0.514"),
-                ("fitted.stream_hopper_pointers", "2.09"),
-                ("fitted.stream_hopper_widening", "15.4"),
-                ("fitted.stream_unaligned_bias", "62.0"),
-                ("fitted.stream_imbalance", "0.13"),
-                ("fitted.stream_score", "0.421"),
-                ("fitted.stream_mask", "1.31"),
-                ("fitted.stream_softmax", "3.43"),
-                ("fitted.stream_hopper_maximum", "1.05"),
-                ("invariance.batch", "B + H + P + S + W"),
-                ("invariance.is_requested", "False"),
-            ),
-            legal=(
-                "1 <= stream.query_slots",
-                "2 * stream.width + 3 * tile.j <= (896 if stream.consumers == 2 else 544)",
-                (
-                    "gpu.capability == 90 and D >= 16 and D <= 256 and E >= 16 and E <= 256 and operands.aligned.q"
-                    " and operands.stride1.q == 1 and (operands.stride3.q % 16 == 0"
-                    " and operands.stride2.q % 16 == 0 and D % 16 == 0 or stream.head_multiple > 1)"
-                    " and aligned.cache and stride1.cache == 1"
-                    " and (stride3.cache % 16 == 0 and stride2.cache % 16 == 0 and D % 16 == 0"
-                    " or stream.head_multiple > 1) and"
-                    " (stride3.cache % 16 == 0 and stride2.cache % 16 == 0 and E % 16 == 0"
-                    " or stream.head_multiple > 1) and D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 else 512)"
-                ),
-            ),
-            sensible=(
-                "stream.rows >= 32",
-                "tile.j >= 64 or stream.width > 128",
-                "config.group == 1 or config.group < 8 * tiles(B, 1)",
-                (
-                    "config.operands == 'given' or not"
-                    " (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                    " and stride3.q * bytes.q % 16 == 0)"
-                ),
-            ),
-            scratch=(
-                runtime.Tensor(
-                    "q_aligned",
-                    "T",
-                    ("B", "H", "cdiv(D, 16) * 16"),
-                    role="scratch",
-                    exists=(
-                        "config.operands == 'aligned' and not"
-                        " (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride3.q * bytes.q % 16 == 0)"
-                    ),
-                    strides=("H * cdiv(D, 16) * 16", "cdiv(D, 16) * 16", "1"),
-                    otherwise="q",
-                ),
-                runtime.Tensor(
-                    "tile_counter",
-                    "i32",
-                    ("1",),
-                    role="scratch",
-                    exists="config.grid == 'dynamic'",
-                    cleared="True",
-                    otherwise="redo_flags",
-                ),
-                runtime.Tensor("redo_flags", "i32", ("stream.works",), role="scratch", exists="False"),
-            ),
-            launches=(
-                runtime.Launch(
-                    "latent_decode_stream_align",
-                    programs=(
-                        "tiles(B, fit(B, 2048 // (fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64) *"
-                        " fit(H, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))))) *"
-                        " tiles(H, fit(H, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))) *"
-                        " tiles(cdiv(D, 16) * 16, fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))"
-                        " if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride3.q * bytes.q % 16 == 0) and 0 < B and 0 < H and 0 < E else 0"
-                    ),
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("q", "q_aligned"),
-                    scalars=(),
-                    values=(
-                        "tiles(cdiv(D, 16) * 16, fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))",
-                        "tiles(H, fit(H, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64)))",
-                        "D",
-                        "B",
-                        "H",
-                        "dtype(call.int)",
-                        (
-                            "fit(B, 2048 // (fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64) *"
-                            " fit(H, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))))"
-                        ),
-                        "fit(H, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))",
-                        "fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64)",
-                        (
-                            "0 if stride1.q == 1 and stride1.q_aligned == 1 and cdiv(D, 16) * 16 > 0"
-                            " and cdiv(D, 16) * 16 % 2 == 1"
-                            " else gcd(16, cdiv(D, 16) * 16, stride3.q, stride2.q, stride3.q_aligned,"
-                            " stride2.q_aligned) if gcd(16, cdiv(D, 16) * 16, stride3.q, stride2.q, stride3.q_aligned,"
-                            " stride2.q_aligned) < 16 else 1"
-                        ),
-                        "divides(fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64), cdiv(D, 16) * 16)",
-                        "config.overlap",
-                        "gpu.sms * 16",
-                        "cdiv(fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64), 16)",
-                    ),
-                ),
-                runtime.Launch(
-                    "latent_decode_hopper",
-                    programs="min(tiles(H, tile.h) * tiles(B, 1), gpu.sms) if 0 < B and 0 < H and 0 < E else 0",
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("q_aligned", "cache", "lens", "table", "o", "tile_counter"),
-                    scalars=("scale",),
-                    values=(
-                        "operands.stride2.q",
-                        "D",
-                        "stride2.o",
-                        "tiles(H, tile.h)",
-                        "tiles(B, 1)",
-                        "config.group",
-                        "H",
-                        "W",
-                        "P",
-                        "1 if config.grid == 'dynamic' else 0",
-                        (
-                            "(tiles(B, 8 * gpu.warp_size) if 0 < H and 0 < E else 0) +"
-                            " (tiles(W * B, 8 * gpu.warp_size) if 0 < H and 0 < E else 0)"
-                        ),
-                        "tiles(B, 8 * gpu.warp_size) if 0 < H and 0 < E else 0",
-                        "B",
-                        "W * B",
-                        "B",
-                        "stream.head_multiple",
-                        "dtype(call.int)",
-                        "rest_tile(D, 16)",
-                        "dtype(T)",
-                        "stream.consumers",
-                        "stream.query_slots",
-                        "64",
-                        "main_tile(D, 16)",
-                        "stream.tma_queries",
-                        "config.stages",
-                        "tile.j",
-                        "rest_tile(E, 16)",
-                        "main_tile(E, 16)",
-                        "stream.tma_result",
-                        "max(next_power_of_2(E), 16)",
-                        "config.overlap",
-                        "tile.h",
-                        "main_tile(D, 16) <= D",
-                        "main_tile(D, 16) + rest_tile(D, 16) <= D",
-                        "S",
-                        "E",
-                        "main_tile(E, 16) <= E",
-                        "main_tile(E, 16) + rest_tile(E, 16) <= E",
-                        "8 * gpu.warp_size",
-                        "config.pingpong == 'on'",
-                        "min(main_tile(E, 16), 1) + min(rest_tile(E, 16), 1)",
-                        "config.softmax == 'speculative'",
-                        "config.weights == 'under'",
-                        "min(main_tile(D, 16), 1) + min(rest_tile(D, 16), 1)",
-                        "max(next_power_of_2(E), 16) <= E",
-                    ),
-                    descriptors=(
-                        runtime.Descriptor(
-                            "q_aligned",
-                            when="stream.tma_queries and main_tile(D, 16) > 0",
-                            shape=("1073741825", "2147483647", "64", "1", "D"),
-                            strides=(
-                                "17179869168 // bytes.q", "16 // bytes.q", "operands.stride2.q", "0",
-                                "operands.stride1.q",
-                            ),
-                            block=("1", "1", "64", "1", "main_tile(D, 16)"),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "q_aligned",
-                            when="stream.tma_queries and rest_tile(D, 16) > 0",
-                            shape=("1073741825", "2147483647", "64", "1", "D"),
-                            strides=(
-                                "17179869168 // bytes.q", "16 // bytes.q", "operands.stride2.q", "0",
-                                "operands.stride1.q",
-                            ),
-                            block=("1", "1", "64", "1", "rest_tile(D, 16)"),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "o",
-                            when="stream.tma_result",
-                            shape=("1073741825", "2147483647", "64", "1", "E"),
-                            strides=("17179869168 // bytes.o", "16 // bytes.o", "stride2.o", "0", "stride1.o"),
-                            block=("1", "1", "64", "1", "max(next_power_of_2(E), 16)"),
-                            offset="0",
-                        ),
-                    ),
-                    options=(
-                        ("maxnreg", "168 if stream.consumers == 2 else 128"),
-                        ("debug", "True"),
-                        ("sanitize_overflow", "False"),
-                    ),
-                ),
-            ),
-            is_portable=False,
-        ),
-        runtime.Variant(
-            name="latent",
-            digest="3b8f207a5804",
-            applies=(
-                "gpu.capability == 90 and (T == 'f16' or T == 'bf16') and E >= 64 and E <= 512 and E <= D"
-                " and (1 if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                " and stride3.q * bytes.q % 16 == 0) else aligned.q)"
-                " and ((1 if cdiv(D, 16) * 16 > 1 else 0)"
-                " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                " and stride3.q * bytes.q % 16 == 0) else stride1.q) == 1"
-                " and (((H * cdiv(D, 16) * 16 if B > 1 else 0)"
-                " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                " and stride3.q * bytes.q % 16 == 0) else stride3.q) % 16 == 0"
-                " and ((cdiv(D, 16) * 16 if H > 1 else 0)"
-                " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                " and stride3.q * bytes.q % 16 == 0) else stride2.q) % 16 == 0 and D % 16 == 0"
-                " or (8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0"
-                " and ((H * cdiv(D, 16) * 16 if B > 1 else 0)"
-                " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                " and stride3.q * bytes.q % 16 == 0) else stride3.q) % 8 == 0"
-                " and ((cdiv(D, 16) * 16 if H > 1 else 0)"
-                " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                " and stride3.q * bytes.q % 16 == 0) else stride2.q) % 8 == 0 and stride3.cache % 8 == 0"
-                " and stride2.cache % 8 == 0 and stride3.o % 8 == 0 and stride2.o % 8 == 0 else 1) > 1)"
-                " and aligned.cache and stride1.cache == 1"
-                " and (stride3.cache % 16 == 0 and stride2.cache % 16 == 0 and D % 16 == 0"
-                " or (8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0"
-                " and ((H * cdiv(D, 16) * 16 if B > 1 else 0)"
-                " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                " and stride3.q * bytes.q % 16 == 0) else stride3.q) % 8 == 0"
-                " and ((cdiv(D, 16) * 16 if H > 1 else 0)"
-                " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                " and stride3.q * bytes.q % 16 == 0) else stride2.q) % 8 == 0 and stride3.cache % 8 == 0"
-                " and stride2.cache % 8 == 0 and stride3.o % 8 == 0 and stride2.o % 8 == 0 else 1) > 1)"
-                " and D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 else 512)"
-            ),
-            preferred="True",
-            knobs=(
-                runtime.Knob(
-                    "operands",
-                    ("given", "aligned"),
-                    (
-                        "'given' if gpu.capability == 90 and (T == 'f16' or T == 'bf16') and E >= 64 and E <= 512"
-                        " and E <= D and aligned.q and stride1.q == 1"
-                        " and (stride3.q % 16 == 0 and stride2.q % 16 == 0 and D % 16 == 0"
-                        " or (8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0"
-                        " and stride3.q % 8 == 0 and stride2.q % 8 == 0 and stride3.cache % 8 == 0"
-                        " and stride2.cache % 8 == 0 and stride3.o % 8 == 0 and stride2.o % 8 == 0 else 1) > 1)"
-                        " and aligned.cache and stride1.cache == 1"
-                        " and (stride3.cache % 16 == 0 and stride2.cache % 16 == 0 and D % 16 == 0"
-                        " or (8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0"
-                        " and stride3.q % 8 == 0 and stride2.q % 8 == 0 and stride3.cache % 8 == 0"
-                        " and stride2.cache % 8 == 0 and stride3.o % 8 == 0 and stride2.o % 8 == 0 else 1) > 1)"
-                        " and D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 else 512) else 'aligned'"
-                    ),
-                    alternatives=(
-                        (
-                            "'aligned' if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                            " and stride3.q * bytes.q % 16 == 0) else 'given' if gpu.capability == 90"
-                            " and (T == 'f16' or T == 'bf16') and E >= 64 and E <= 512 and E <= D and aligned.q"
-                            " and stride1.q == 1 and (stride3.q % 16 == 0 and stride2.q % 16 == 0 and D % 16 == 0"
-                            " or (8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0"
-                            " and stride3.q % 8 == 0 and stride2.q % 8 == 0 and stride3.cache % 8 == 0"
-                            " and stride2.cache % 8 == 0 and stride3.o % 8 == 0 and stride2.o % 8 == 0 else 1) > 1)"
-                            " and aligned.cache and stride1.cache == 1"
-                            " and (stride3.cache % 16 == 0 and stride2.cache % 16 == 0 and D % 16 == 0"
-                            " or (8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0"
-                            " and stride3.q % 8 == 0 and stride2.q % 8 == 0 and stride3.cache % 8 == 0"
-                            " and stride2.cache % 8 == 0 and stride3.o % 8 == 0 and stride2.o % 8 == 0 else 1) > 1)"
-                            " and D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 else 512) else 'aligned'"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.j",
-                    (16, 32, 64),
-                    (
-                        "64 if (gpu.shared_bytes - 2048 - 64 * (stream.key_bytes - stream.width + 128) - 64 *"
-                        " stream.width) // (64 * stream.key_bytes) >= 2 else 32"
-                        " if (gpu.shared_bytes - 2048 - 64 * (stream.key_bytes - stream.width + 64) - 32 *"
-                        " stream.width) // (32 * stream.key_bytes) >= 2 else 16"
-                    ),
-                ),
-                runtime.Knob(
-                    "stages",
-                    (2, 3, 4),
-                    (
-                        "max((gpu.shared_bytes - 2048 - 64 * (stream.key_bytes - stream.width + 2 * tile.j) - tile.j *"
-                        " stream.width) // (tile.j * stream.key_bytes), 2)"
-                    ),
-                ),
-                runtime.Knob("group", (1, 8, 64, 512), "1"),
-                runtime.Knob("loads", ("pointers", "tma"), "'tma' if stream.allows_tma else 'pointers'"),
-                runtime.Knob("pingpong", ("on", "off"), "'on'"),
-                runtime.Knob(
-                    "split.j",
-                    (
-                        1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 18, 20, 22, 24, 26, 28, 30, 32, 36, 40,
-                        44, 48, 52, 56, 60, 64, 72, 80, 88, 96, 104, 112, 120, 128,
-                    ),
-                    (
-                        "max(min(gpu.sms // max(tiles(B, 1) * tiles(stream.rows, stream.height), 1),"
-                        " cdiv(stream.columns, tile.j)) //"
-                        " fit(128, min(gpu.sms // max(tiles(B, 1) * tiles(stream.rows, stream.height), 1),"
-                        " cdiv(stream.columns, tile.j)) // 8) *"
-                        " fit(128, min(gpu.sms // max(tiles(B, 1) * tiles(stream.rows, stream.height), 1),"
-                        " cdiv(stream.columns, tile.j)) // 8), 1)"
-                    ),
-                    alternatives=(
-                        (
-                            "max(min(0 // max(tiles(B, 1) * tiles(stream.rows, stream.height), 1),"
-                            " cdiv(stream.columns, tile.j)) //"
-                            " fit(128, min(0 // max(tiles(B, 1) * tiles(stream.rows, stream.height), 1),"
-                            " cdiv(stream.columns, tile.j)) // 8) *"
-                            " fit(128, min(0 // max(tiles(B, 1) * tiles(stream.rows, stream.height), 1),"
-                            " cdiv(stream.columns, tile.j)) // 8), 1)"
-                        ),
-                        (
-                            "max(min(2 * gpu.sms // max(tiles(B, 1) * tiles(stream.rows, stream.height), 1),"
-                            " cdiv(stream.columns, tile.j)) //"
-                            " fit(128, min(2 * gpu.sms // max(tiles(B, 1) * tiles(stream.rows, stream.height), 1),"
-                            " cdiv(stream.columns, tile.j)) // 8) *"
-                            " fit(128, min(2 * gpu.sms // max(tiles(B, 1) * tiles(stream.rows, stream.height), 1),"
-                            " cdiv(stream.columns, tile.j)) // 8), 1)"
-                        ),
-                        (
-                            "max(min(3 * gpu.sms // max(tiles(B, 1) * tiles(stream.rows, stream.height), 1),"
-                            " cdiv(stream.columns, tile.j)) //"
-                            " fit(128, min(3 * gpu.sms // max(tiles(B, 1) * tiles(stream.rows, stream.height), 1),"
-                            " cdiv(stream.columns, tile.j)) // 8) *"
-                            " fit(128, min(3 * gpu.sms // max(tiles(B, 1) * tiles(stream.rows, stream.height), 1),"
-                            " cdiv(stream.columns, tile.j)) // 8), 1)"
-                        ),
-                        (
-                            "max(min(4 * gpu.sms // max(tiles(B, 1) * tiles(stream.rows, stream.height), 1),"
-                            " cdiv(stream.columns, tile.j)) //"
-                            " fit(128, min(4 * gpu.sms // max(tiles(B, 1) * tiles(stream.rows, stream.height), 1),"
-                            " cdiv(stream.columns, tile.j)) // 8) *"
-                            " fit(128, min(4 * gpu.sms // max(tiles(B, 1) * tiles(stream.rows, stream.height), 1),"
-                            " cdiv(stream.columns, tile.j)) // 8), 1)"
-                        ),
-                        (
-                            "max(min(gpu.sms // (2 * max(tiles(B, 1) * tiles(stream.rows, stream.height), 1)),"
-                            " cdiv(stream.columns, 2 * tile.j)) //"
-                            " fit(128, min(gpu.sms // (2 * max(tiles(B, 1) * tiles(stream.rows, stream.height), 1)),"
-                            " cdiv(stream.columns, 2 * tile.j)) // 8) *"
-                            " fit(128, min(gpu.sms // (2 * max(tiles(B, 1) * tiles(stream.rows, stream.height), 1)),"
-                            " cdiv(stream.columns, 2 * tile.j)) // 8), 1)"
-                        ),
-                    ),
-                ),
-                runtime.Knob("merge", (8, 16, 32, 64, 128, 256), "512"),
-                runtime.Knob("overlap", ("none", "within", "late", "early"), "'late' if gpu.pdl else 'none'"),
-            ),
-            estimate=(
-                "0.0 + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
-                " (estimate.part0 if abs(estimate.part0) >= 4.611686018427388e+18 else float(B * H * D)) * 2.0 /"
-                " rate.memory if config.operands == 'aligned'"
-                " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                " and stride3.q * bytes.q % 16 == 0) else 0.0) +"
-                " ((fitted.stream_launch + estimate.part2 *"
-                " (fitted.stream_latent_program + float(min(stream.height, stream.rows) * stream.width *"
-                " (4 if split.j > 1 else 2)) * fitted.stream_latent_store + 0.0 * fitted.stream_search)) / rate.clock"
-                " + overlapped(0.0 + max((estimate.part2 +"
-                " (fitted.stream_imbalance if stream.mean_seen + 64 < stream.most_seen else 0.0)) *"
-                " (max(min((float(stream.mean_seen) +"
-                " float(max(min(stream.height, stream.rows), tile.j) + estimate.part3) / 2.0) / float(tile.j),"
-                " float(estimate.part4)) / float(split.j), 1.0) if stream.mean_seen + 64 < stream.most_seen"
-                " else float(cdiv(estimate.part4, split.j))), float(cdiv(estimate.part4, split.j))) *"
-                " (float(128 * (max(tile.j, 32 + tile.j // 2) * stream.key_bytes // 2 + tile.j * stream.width)) /"
-                " rate.mma + (fitted.stream_latent_step +"
-                " (0.0 if config.loads == 'tma' else fitted.stream_latent_pointers))) / rate.clock,"
-                " float(tiles(B, 1) * (stream.rows *"
-                " (estimate.part5 + stream.width * (4 * split.j if split.j > 1 else 2)) +"
-                " min(stream.most_seen + stream.rows, stream.columns) * estimate.part5)) / rate.memory)) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part8)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part10 + estimate.part10 + estimate.part11 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part11, 1.0), 0.0) +"
-                " (0.0 + float(B * H * E * 2))) / rate.memory, estimate.part36, estimate.part43,"
-                " (estimate.part44 * (estimate.part45 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + estimate.part46 + estimate.part46 + estimate.part46)) *"
-                " fitted.nest_shuffle_latency + estimate.part42 *"
-                " max(float(estimate.part8) / 4.0, fitted.nest_instruction_latency) + estimate.part35) +"
-                " max(estimate.part44 * estimate.part45 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part47) + fitted.nest_not_overlapped *"
-                " (estimate.part36 + estimate.part43 + estimate.part47) if split.j > 1 else 0.0)"
-            ),
-            terms=(
-                ("stride3.partial_max", "B * H if split.j > 1 else 0"),
-                ("stride2.partial_max", "H if B > 1 else 0"),
-                ("stride1.partial_max", "1 if H > 1 else 0"),
-                ("stride3.partial_sum", "B * H if split.j > 1 else 0"),
-                ("stride2.partial_sum", "H if B > 1 else 0"),
-                ("stride1.partial_sum", "1 if H > 1 else 0"),
-                ("stride4.partial_acc", "B * H * E if split.j > 1 else 0"),
-                ("stride3.partial_acc", "H * E if B > 1 else 0"),
-                ("stride2.partial_acc", "E if H > 1 else 0"),
-                ("stride1.partial_acc", "1 if E > 1 else 0"),
-                ("aligned.q_aligned", "True"),
-                ("bytes.q_aligned", "2"),
-                ("stride3.q_aligned", "H * cdiv(D, 16) * 16 if B > 1 else 0"),
-                ("stride2.q_aligned", "cdiv(D, 16) * 16 if H > 1 else 0"),
-                ("stride1.q_aligned", "1 if cdiv(D, 16) * 16 > 1 else 0"),
-                (
-                    "operands.aligned.q",
-                    (
-                        "1 if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride3.q * bytes.q % 16 == 0) else aligned.q"
-                    ),
-                ),
-                (
-                    "operands.span.q",
-                    (
-                        "B * H * cdiv(D, 16) * 16 if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride3.q * bytes.q % 16 == 0) else span.q"
-                    ),
-                ),
-                (
-                    "operands.stride3.q",
-                    (
-                        "(H * cdiv(D, 16) * 16 if B > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride3.q * bytes.q % 16 == 0) else stride3.q"
-                    ),
-                ),
-                (
-                    "operands.stride2.q",
-                    (
-                        "(cdiv(D, 16) * 16 if H > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride3.q * bytes.q % 16 == 0) else stride2.q"
-                    ),
-                ),
-                (
-                    "operands.stride1.q",
-                    (
-                        "(1 if cdiv(D, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride3.q * bytes.q % 16 == 0) else stride1.q"
-                    ),
-                ),
-                ("stream.rows", "max(H, 1)"),
-                ("stream.columns", "max(W * S, 1)"),
-                (
-                    "stream.head_multiple",
-                    (
-                        "8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0"
-                        " and operands.stride3.q % 8 == 0 and operands.stride2.q % 8 == 0"
-                        " and stride3.cache % 8 == 0 and stride2.cache % 8 == 0 and stride3.o % 8 == 0"
-                        " and stride2.o % 8 == 0 else 1"
-                    ),
-                ),
-                ("stream.height", "64"),
-                ("stream.width", "2 * (next_power_of_2(E) // 2)"),
-                (
-                    "stream.key_bytes",
-                    (
-                        "2 * (next_power_of_2(E) // 2 + next_power_of_2(E) // 2 +"
-                        " (max(next_power_of_2(D - 2 * (next_power_of_2(E) // 2)), 16)"
-                        " if D - 2 * (next_power_of_2(E) // 2) > 0 else 0))"
-                    ),
-                ),
-                (
-                    "stream.allows_tma",
-                    (
-                        "aligned.cache and stride1.cache == 1 and D > 0"
-                        " and describable(256, stride2.cache, bytes.cache)"
-                        " and stride3.cache * bytes.cache % 16 == 0"
-                        " and (span.cache + 256 * stride2.cache) * bytes.cache < 17179869184"
-                        " and (span.cache * bytes.cache >= 262144 or gpu.capability <= 90) and S > 0"
-                        " and S % tile.j == 0"
-                    ),
-                ),
-                ("stream.first_row_sees", "max(min(max(stream.columns, 0), stream.columns), 1)"),
-                ("stream.middle_row_sees", "max(min(max(stream.columns, 0), stream.columns), 1)"),
-                ("stream.last_row_sees", "max(min(max(stream.columns, 0), stream.columns), 1)"),
-                (
-                    "stream.mean_seen",
-                    (
-                        "(stream.first_row_sees + stream.middle_row_sees + stream.last_row_sees +"
-                        " stream.middle_row_sees) // 4"
-                    ),
-                ),
-                ("stream.most_seen", "max(stream.first_row_sees, stream.middle_row_sees, stream.last_row_sees)"),
-                ("estimate.part0", "float(B * H) * float(D)"),
-                ("estimate.part1", "max(tiles(B, 1) * tiles(stream.rows, stream.height), 1) * split.j"),
-                (
-                    "estimate.part2",
-                    (
-                        "max(float(estimate.part1) / float(gpu.sms), 1.0)"
-                        " if stream.mean_seen + 64 < stream.most_seen else float(cdiv(estimate.part1, gpu.sms))"
-                    ),
-                ),
-                ("estimate.part3", "min(stream.height, stream.rows) if stream.most_seen < stream.columns else 0"),
-                ("estimate.part4", "cdiv(min(stream.most_seen + estimate.part3, stream.columns), tile.j)"),
-                ("estimate.part5", "2 * min(D, next_power_of_2(D)) + 2 * min(D, 0)"),
-                ("estimate.part6", "8 if split.j <= 8 else 32 if split.j <= 32 else 128"),
-                ("estimate.part7", "fit(E, min(config.merge, 16384 // estimate.part6))"),
-                ("estimate.part8", "fit(8, estimate.part6 * estimate.part7 // 1024)"),
-                ("estimate.part9", "float(min(B * H * split.j, split.j * B * H) * 4)"),
-                (
-                    "estimate.part10",
-                    "estimate.part9 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part9, 1.0), 0.0)",
-                ),
-                ("estimate.part11", "float(min(B * H * E * split.j, split.j * B * H * E) * 4)"),
-                ("estimate.part12", "tiles(B, 1) * tiles(H, 1) * tiles(E, estimate.part7)"),
-                ("estimate.part13", "float(max(H, 1)) / float(max(H, 1))"),
-                ("estimate.part14", "float(max(B, 1)) / float(max(B, 1))"),
-                ("estimate.part15", "1.0 * estimate.part13 * estimate.part14 * float(max(split.j, 1)) * 4.0"),
-                ("estimate.part16", "fitted.nest_l1_hit if estimate.part9 <= float(gpu.shared_bytes // 2) else 1.0"),
-                ("estimate.part17", "float(max(E, 1)) / float(cdiv(max(E, 1), estimate.part7))"),
-                ("estimate.part18", "1.0 * estimate.part17 * estimate.part13 * estimate.part14"),
-                ("estimate.part19", "estimate.part18 * float(max(split.j, 1)) * 4.0"),
-                (
-                    "estimate.part20",
-                    (
-                        "max(min(min(1 if gcd(16, stride2.partial_max, stride1.partial_max, split.j) < 16"
-                        " else gcd(16, stride2.partial_max, stride1.partial_max, split.j), 16, 4)"
-                        " if stride3.partial_max == 1 else 1, estimate.part6),"
-                        " min(min(1 if gcd(16, stride3.partial_max, stride1.partial_max, B) < 16"
-                        " else gcd(16, stride3.partial_max, stride1.partial_max, B), 16, 4)"
-                        " if stride2.partial_max == 1 else 1, 1),"
-                        " min(min(1 if gcd(16, stride3.partial_max, stride2.partial_max, H) < 16"
-                        " else gcd(16, stride3.partial_max, stride2.partial_max, H), 16, 4)"
-                        " if stride1.partial_max == 1 else 1, 1))"
-                    ),
-                ),
-                ("estimate.part21", "gcd(16, stride3.partial_acc, stride2.partial_acc, stride1.partial_acc, split.j)"),
-                ("estimate.part22", "gcd(16, stride4.partial_acc, stride2.partial_acc, stride1.partial_acc, B)"),
-                ("estimate.part23", "gcd(16, stride4.partial_acc, stride3.partial_acc, stride1.partial_acc, H)"),
-                ("estimate.part24", "gcd(16, stride4.partial_acc, stride3.partial_acc, stride2.partial_acc, E)"),
-                (
-                    "estimate.part25",
-                    (
-                        "max(min(min(1 if estimate.part21 < 16 else estimate.part21, 16, 4)"
-                        " if stride4.partial_acc == 1 else 1, estimate.part6),"
-                        " min(min(1 if estimate.part22 < 16 else estimate.part22, 16, 4)"
-                        " if stride3.partial_acc == 1 else 1, 1),"
-                        " min(min(1 if estimate.part23 < 16 else estimate.part23, 16, 4)"
-                        " if stride2.partial_acc == 1 else 1, 1),"
-                        " min(min(1 if estimate.part24 < 16 else estimate.part24, 16, 4)"
-                        " if stride1.partial_acc == 1 else 1, estimate.part7))"
-                    ),
-                ),
-                (
-                    "estimate.part26",
-                    "max(min(estimate.part25, estimate.part6 * estimate.part7 // (estimate.part8 * gpu.warp_size)), 1)",
-                ),
-                ("estimate.part27", "cdiv(estimate.part8 * gpu.warp_size * estimate.part26, estimate.part7)"),
-                ("estimate.part28", "cdiv(1, min(1, estimate.part27)) * cdiv(1, min(1, estimate.part27))"),
-                ("estimate.part29", "estimate.part28 * cdiv(estimate.part6, min(estimate.part6, estimate.part27))"),
-                (
-                    "estimate.part30",
-                    (
-                        "max(min(min(1 if gcd(16, stride2.partial_sum, stride1.partial_sum, split.j) < 16"
-                        " else gcd(16, stride2.partial_sum, stride1.partial_sum, split.j), 16, 4)"
-                        " if stride3.partial_sum == 1 else 1, estimate.part6),"
-                        " min(min(1 if gcd(16, stride3.partial_sum, stride1.partial_sum, B) < 16"
-                        " else gcd(16, stride3.partial_sum, stride1.partial_sum, B), 16, 4)"
-                        " if stride2.partial_sum == 1 else 1, 1),"
-                        " min(min(1 if gcd(16, stride3.partial_sum, stride2.partial_sum, H) < 16"
-                        " else gcd(16, stride3.partial_sum, stride2.partial_sum, H), 16, 4)"
-                        " if stride1.partial_sum == 1 else 1, 1))"
-                    ),
-                ),
-                (
-                    "estimate.part31",
-                    (
-                        "cdiv(estimate.part7, min(estimate.part8 * gpu.warp_size,"
-                        " cdiv(estimate.part7, estimate.part26))) * cdiv(1, min(1, estimate.part27)) *"
-                        " cdiv(1, min(1, estimate.part27))"
-                    ),
-                ),
-                ("estimate.part32", "estimate.part31 * cdiv(estimate.part6, min(estimate.part6, estimate.part27))"),
-                (
-                    "estimate.part33",
-                    (
-                        "16.0 + (0.0 + (1.0 if estimate.part20 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part29) + (1.0 if estimate.part30 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part29) + (1.0 if estimate.part25 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part32) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part29, estimate.part32, estimate.part31))) + 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part34",
-                    "min(min(estimate.part33, 255.0), rate.registers / float(estimate.part8 * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part35",
-                    (
-                        "(0.0 + 1.0 * (0.0 + estimate.part15 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, float(max(split.j, 1))"
-                        " if stride3.partial_max == 1 else 1.0), estimate.part14 *"
-                        " (float(max(split.j, 1)) if estimate.part14 >= float(stride3.partial_max) else 1.0)"
-                        " if stride2.partial_max == 1 else 1.0), estimate.part13 *"
-                        " (estimate.part14 if estimate.part13 >= float(stride2.partial_max) else 1.0)"
-                        " if stride1.partial_max == 1 else 1.0) * 4.0)) * estimate.part16 / 1.0 + estimate.part15 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, float(max(split.j, 1))"
-                        " if stride3.partial_sum == 1 else 1.0), estimate.part14 *"
-                        " (float(max(split.j, 1)) if estimate.part14 >= float(stride3.partial_sum) else 1.0)"
-                        " if stride2.partial_sum == 1 else 1.0), estimate.part13 *"
-                        " (estimate.part14 if estimate.part13 >= float(stride2.partial_sum) else 1.0)"
-                        " if stride1.partial_sum == 1 else 1.0) * 4.0)) * estimate.part16 / 1.0 + estimate.part19 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.j, 1))"
-                        " if stride4.partial_acc == 1 else 1.0), estimate.part14 *"
-                        " (float(max(split.j, 1)) if estimate.part14 >= float(stride4.partial_acc) else 1.0)"
-                        " if stride3.partial_acc == 1 else 1.0), estimate.part13 *"
-                        " (estimate.part14 if estimate.part13 >= float(stride3.partial_acc) else 1.0)"
-                        " if stride2.partial_acc == 1 else 1.0), estimate.part17 *"
-                        " (estimate.part13 if estimate.part17 >= float(stride2.partial_acc) else 1.0)"
-                        " if stride1.partial_acc == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part18 * 2.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part14 if stride3.o == 1"
-                        " else 1.0), estimate.part13 * (estimate.part14 if estimate.part13 >= float(stride3.o)"
-                        " else 1.0) if stride2.o == 1 else 1.0), estimate.part17 *"
-                        " (estimate.part13 if estimate.part17 >= float(stride2.o) else 1.0) if stride1.o == 1"
-                        " else 1.0) * 2.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part33 - estimate.part34) * float(estimate.part8 * gpu.warp_size) * 1.0)) /"
-                        " fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part36", "float(cdiv(estimate.part12, gpu.sms)) * estimate.part35 / rate.clock"),
-                ("estimate.part37", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part29)"),
-                (
-                    "estimate.part38",
-                    (
-                        "max(min(min(1 if gcd(16, stride2.o, stride1.o, B) < 16"
-                        " else gcd(16, stride2.o, stride1.o, B), 16, 8) if stride3.o == 1 else 1, 1),"
-                        " min(min(1 if gcd(16, stride3.o, stride1.o, H) < 16"
-                        " else gcd(16, stride3.o, stride1.o, H), 16, 8) if stride2.o == 1 else 1, 1),"
-                        " min(min(1 if gcd(16, stride3.o, stride2.o, E) < 16"
-                        " else gcd(16, stride3.o, stride2.o, E), 16, 8) if stride1.o == 1 else 1, estimate.part7))"
-                    ),
-                ),
-                ("estimate.part39", "min(estimate.part6, cdiv(gpu.warp_size * estimate.part26, estimate.part7))"),
-                (
-                    "estimate.part40",
-                    (
-                        "fitted.nest_shuffle * log2(float(estimate.part39)) +"
-                        " (fitted.nest_across_warps if min(estimate.part6, estimate.part27) > estimate.part39 else 0.0)"
-                    ),
-                ),
-                ("estimate.part41", "float(estimate.part28) * estimate.part40 * 1.0"),
-                (
-                    "estimate.part42",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part31 * 9 + estimate.part28 * 2 + estimate.part29 * 16"
-                        " + estimate.part32 * 4) + (0.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part29, estimate.part20)) +"
-                        " (0.0 if min(estimate.part20, cdiv(estimate.part6, estimate.part8 * gpu.warp_size)) == 0"
-                        " else estimate.part37)) / 1.0 + (fitted.nest_access *"
-                        " float(cdiv(estimate.part29, estimate.part30)) +"
-                        " (0.0 if min(estimate.part30, cdiv(estimate.part6, estimate.part8 * gpu.warp_size)) == 0"
-                        " else estimate.part37)) / 1.0 + fitted.nest_access *"
-                        " float(cdiv(estimate.part32, estimate.part25)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part31, estimate.part38)) +"
-                        " (0.0 if min(estimate.part38, cdiv(estimate.part7, estimate.part8 * gpu.warp_size)) =="
-                        " estimate.part26 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part31))) / 1.0) +"
-                        " (0.0 + estimate.part41 + estimate.part41 + float(estimate.part31) * estimate.part40 * 1.0) +"
-                        " 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part43",
-                    (
-                        "float(cdiv(estimate.part12, gpu.sms) * estimate.part8 * gpu.warp_size) * estimate.part42 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part44",
-                    (
-                        "max(float(cdiv(estimate.part12, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part34, rate.threads) /"
-                        " float(estimate.part8 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part15 + estimate.part15 + estimate.part19), 1.0)), 32.0), 1.0),"
-                        " 1.0)"
-                    ),
-                ),
-                ("estimate.part45", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part46", "log2(float(min(estimate.part6, estimate.part27))) * 1.0"),
-                ("estimate.part47", "float(estimate.part12) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.planner_copy_launch", "2500.0"),
-                ("fitted.planner_copy", "1.25"),
-                ("fitted.stream_launch", "710.0"),
-                ("fitted.stream_latent_program", "7440.0"),
-                ("fitted.stream_latent_store", "0.0251"),
-                ("fitted.stream_search", "1030.0"),
-                ("fitted.stream_imbalance", "0.13"),
-                ("fitted.stream_latent_step", "754.0"),
-                ("fitted.stream_latent_pointers", "360.0"),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.nest_warp_start", "4.06"),
-                ("fitted.nest_dram", "1.08"),
-                ("fitted.nest_l2_share", "0.305"),
-                ("fitted.nest_memory_latency", "169.0"),
-                ("fitted.nest_shuffle_latency", "9.58"),
-                ("fitted.nest_instruction_latency", "2.87"),
-                ("fitted.nest_queueing", "126.0"),
-                ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.nest_l1_hit", "0.235"),
-                ("fitted.nest_scalar_registers", "1.6"),
-                ("fitted.nest_registers", "1.03"),
-                ("fitted.nest_load_run", "52.6"),
-                ("fitted.nest_store_run", "143.0"),
-                ("fitted.nest_spill_bytes", "5.32"),
-                ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_conversion", "8.58"),
-                ("fitted.nest_converted", "1.04"),
-                ("fitted.nest_shuffle", "0.876"),
-                ("fitted.nest_across_warps", "25.9"),
-                ("fitted.nest_prologue", "40.1"),
-                ("fitted.nest_issue", "0.414"),
-                ("fitted.nest_access", "7.56"),
-                ("fitted.nest_pipelined", "0.837"),
-                ("fitted.nest_dispatch", "1.96"),
-                ("invariance.batch", "B + H + P + S + W"),
-                ("invariance.is_requested", "False"),
-            ),
-            legal=(
-                (
-                    "config.stages <= (gpu.shared_bytes - 2048 - 64 * (stream.key_bytes - stream.width + 2 * tile.j) -"
-                    " tile.j * stream.width) // (tile.j * stream.key_bytes)"
-                ),
-                "gpu.pdl or config.overlap == 'none'",
-                "config.loads == 'pointers' or stream.allows_tma",
-                (
-                    "gpu.capability == 90 and (T == 'f16' or T == 'bf16') and E >= 64 and E <= 512 and E <= D"
-                    " and operands.aligned.q and operands.stride1.q == 1"
-                    " and (operands.stride3.q % 16 == 0 and operands.stride2.q % 16 == 0 and D % 16 == 0"
-                    " or stream.head_multiple > 1) and aligned.cache and stride1.cache == 1"
-                    " and (stride3.cache % 16 == 0 and stride2.cache % 16 == 0 and D % 16 == 0"
-                    " or stream.head_multiple > 1) and D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 else 512)"
-                ),
-            ),
-            sensible=(
-                "config.group == 1 or config.group < 8 * tiles(B, 1)",
-                (
-                    "split.j == 1 or split.j * max(tiles(B, 1) * tiles(stream.rows, stream.height), 1) <= 8 * gpu.sms"
-                    " and split.j * tile.j <= stream.columns"
-                ),
-                (
-                    "config.operands == 'given' or not"
-                    " (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                    " and stride3.q * bytes.q % 16 == 0)"
-                ),
-            ),
-            scratch=(
-                runtime.Tensor(
-                    "q_aligned",
-                    "T",
-                    ("B", "H", "cdiv(D, 16) * 16"),
-                    role="scratch",
-                    exists=(
-                        "config.operands == 'aligned' and not"
-                        " (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride3.q * bytes.q % 16 == 0)"
-                    ),
-                    strides=("H * cdiv(D, 16) * 16", "cdiv(D, 16) * 16", "1"),
-                    otherwise="q",
-                ),
-                runtime.Tensor("partial_max", "f32", ("split.j", "B", "H"), role="scratch", exists="split.j > 1"),
-                runtime.Tensor("partial_sum", "f32", ("split.j", "B", "H"), role="scratch", exists="split.j > 1"),
-                runtime.Tensor("partial_acc", "f32", ("split.j", "B", "H", "E"), role="scratch", exists="split.j > 1"),
-            ),
-            launches=(
-                runtime.Launch(
-                    "latent_decode_stream_align",
-                    programs=(
-                        "tiles(B, fit(B, 2048 // (fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64) *"
-                        " fit(H, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))))) *"
-                        " tiles(H, fit(H, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))) *"
-                        " tiles(cdiv(D, 16) * 16, fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))"
-                        " if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride3.q * bytes.q % 16 == 0) and 0 < B and 0 < H and 0 < E else 0"
-                    ),
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("q", "q_aligned"),
-                    scalars=(),
-                    values=(
-                        "tiles(cdiv(D, 16) * 16, fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))",
-                        "tiles(H, fit(H, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64)))",
-                        "D",
-                        "B",
-                        "H",
-                        "dtype(call.int)",
-                        (
-                            "fit(B, 2048 // (fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64) *"
-                            " fit(H, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))))"
-                        ),
-                        "fit(H, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))",
-                        "fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64)",
-                        (
-                            "0 if stride1.q == 1 and stride1.q_aligned == 1 and cdiv(D, 16) * 16 > 0"
-                            " and cdiv(D, 16) * 16 % 2 == 1"
-                            " else gcd(16, cdiv(D, 16) * 16, stride3.q, stride2.q, stride3.q_aligned,"
-                            " stride2.q_aligned) if gcd(16, cdiv(D, 16) * 16, stride3.q, stride2.q, stride3.q_aligned,"
-                            " stride2.q_aligned) < 16 else 1"
-                        ),
-                        "divides(fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64), cdiv(D, 16) * 16)",
-                        "config.overlap",
-                        "gpu.sms * 16",
-                        "cdiv(fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64), 16)",
-                    ),
-                ),
-                runtime.Launch(
-                    "latent_decode_latent",
-                    programs="tiles(H, stream.height) * tiles(B, 1) * split.j if 0 < B and 0 < H and 0 < E else 0",
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("q_aligned", "cache", "lens", "table", "o", "partial_max", "partial_sum", "partial_acc"),
-                    scalars=("scale",),
-                    values=(
-                        "D",
-                        "tiles(H, stream.height)",
-                        "split.j",
-                        "tiles(B, 1)",
-                        "config.group",
-                        "H",
-                        "W",
-                        "P",
-                        (
-                            "(tiles(B, 8 * gpu.warp_size) if 0 < H and 0 < E else 0) +"
-                            " (tiles(W * B, 8 * gpu.warp_size) if 0 < H and 0 < E else 0)"
-                        ),
-                        "tiles(B, 8 * gpu.warp_size) if 0 < H and 0 < E else 0",
-                        "B",
-                        "W * B",
-                        "B",
-                        "stream.head_multiple",
-                        (
-                            "max(next_power_of_2(D - 2 * (next_power_of_2(E) // 2)), 16)"
-                            " if D - 2 * (next_power_of_2(E) // 2) > 0 else 0"
-                        ),
-                        "dtype(T)",
-                        "64",
-                        "next_power_of_2(E) // 2",
-                        "config.stages",
-                        "tile.j",
-                        "next_power_of_2(E) // 2",
-                        "config.loads == 'tma'",
-                        "config.overlap",
-                        "dtype(call.int)",
-                        "stream.height",
-                        "next_power_of_2(E) // 2 + next_power_of_2(E) // 2 <= D",
-                        "2 * (next_power_of_2(E) // 2)",
-                        (
-                            "2 * (next_power_of_2(E) // 2) +"
-                            " (max(next_power_of_2(D - 2 * (next_power_of_2(E) // 2)), 16)"
-                            " if D - 2 * (next_power_of_2(E) // 2) > 0 else 0) <= D"
-                        ),
-                        "split.j > 1",
-                        "S",
-                        "next_power_of_2(E) // 2 <= D",
-                        "config.pingpong == 'on'",
-                        "8 * gpu.warp_size",
-                        "next_power_of_2(E) // 2",
-                        "min(next_power_of_2(E) // 2, 128)",
-                        "E",
-                        "2 * (next_power_of_2(E) // 2) <= E",
-                    ),
-                    descriptors=(
-                        runtime.Descriptor(
-                            "cache",
-                            when="config.loads == 'tma' and next_power_of_2(E) // 2 > 0",
-                            shape=("1073741825", "2147483647", "tile.j", "D"),
-                            strides=(
-                                "17179869168 // bytes.cache", "16 // bytes.cache", "stride2.cache", "stride1.cache",
-                            ),
-                            block=("1", "1", "tile.j", "next_power_of_2(E) // 2"),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "cache",
-                            when=(
-                                "config.loads == 'tma' and (max(next_power_of_2(D - 2 * (next_power_of_2(E) // 2)),"
-                                " 16) if D - 2 * (next_power_of_2(E) // 2) > 0 else 0) > 0"
-                            ),
-                            shape=("1073741825", "2147483647", "tile.j", "D"),
-                            strides=(
-                                "17179869168 // bytes.cache", "16 // bytes.cache", "stride2.cache", "stride1.cache",
-                            ),
-                            block=(
-                                "1",
-                                "1",
-                                "tile.j",
-                                (
-                                    "max(next_power_of_2(D - 2 * (next_power_of_2(E) // 2)), 16)"
-                                    " if D - 2 * (next_power_of_2(E) // 2) > 0 else 0"
-                                ),
-                            ),
-                            offset="0",
-                        ),
-                    ),
-                    options=(
-                        ("maxnreg", "128"),
-                        ("debug", "True"),
-                        ("sanitize_overflow", "False"),
-                    ),
-                ),
-                runtime.Launch(
-                    "latent_decode_stream_merge",
-                    programs=(
-                        "tiles(B, 1) * tiles(H, 1) * tiles(E,"
-                        " fit(E, min(config.merge, 16384 // (8 if split.j <= 8 else 32 if split.j <= 32 else 128))))"
-                        " if split.j > 1 and 0 < B and 0 < H and 0 < E else 0"
-                    ),
-                    warps=(
-                        "fit(8, (8 if split.j <= 8 else 32 if split.j <= 32 else 128) *"
-                        " fit(E, min(config.merge, 16384 // (8 if split.j <= 8 else 32 if split.j <= 32 else 128))) //"
-                        " 1024)"
-                    ),
-                    pdl="config.overlap != 'none'",
-                    tensors=("o", "partial_max", "partial_sum", "partial_acc"),
-                    scalars=(),
-                    values=(
-                        (
-                            "tiles(E, fit(E, min(config.merge, 16384 //"
-                            " (8 if split.j <= 8 else 32 if split.j <= 32 else 128))))"
-                        ),
-                        "tiles(H, 1)",
-                        "B",
-                        "H",
-                        "split.j",
-                        "dtype(call.int)",
-                        "1",
-                        "1",
-                        "fit(E, min(config.merge, 16384 // (8 if split.j <= 8 else 32 if split.j <= 32 else 128)))",
-                        "E",
-                        (
-                            "divides(fit(E, min(config.merge, 16384 //"
-                            " (8 if split.j <= 8 else 32 if split.j <= 32 else 128))), E)"
-                        ),
-                        "8 if split.j <= 8 else 32 if split.j <= 32 else 128",
-                        "config.overlap",
-                        "dtype(T)",
-                    ),
-                ),
-            ),
-            is_portable=False,
-        ),
-        runtime.Variant(
-            name="looped",
-            digest="2730799e7dec",
-            applies="not (D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 else 512))",
-            preferred="True",
-            knobs=(
-                runtime.Knob(
-                    "tile.d",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(D, 2 * gpu.tile)",
-                    alternatives=(
-                        "fit(D, min(2 * gpu.tile, 256))",
-                        "fit(D, min(2 * gpu.tile, 16))",
-                        (
-                            "fit(D, min(2 * gpu.tile, 64 if 8 * D >= 448 * cdiv(D, 64) else 32"
-                            " if 8 * D >= 224 * cdiv(D, 32) else 16)"
-                            " if 5 * D < 4 * fit(D, 2 * gpu.tile) * cdiv(D, fit(D, 2 * gpu.tile)) else 2 * gpu.tile)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.e",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(E, 2 * gpu.tile)",
-                    alternatives=(
-                        "fit(E, min(2 * gpu.tile, 256))",
-                        "fit(E, min(2 * gpu.tile, 64))",
-                        (
-                            "fit(E, min(2 * gpu.tile, 64 if 8 * E >= 448 * cdiv(E, 64) else 32"
-                            " if 8 * E >= 224 * cdiv(E, 32) else 16)"
-                            " if 5 * E < 4 * fit(E, 2 * gpu.tile) * cdiv(E, fit(E, 2 * gpu.tile)) else 2 * gpu.tile)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.h",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(H, min(2 * gpu.tile // max(tile.d, tile.e), H * B * cdiv(E, tile.e) // (2 * gpu.sms)))",
-                    alternatives=(
-                        (
-                            "fit(H, min(2 * gpu.tile // max(tile.d, tile.e), gpu.tile // 2 // max(tile.d, tile.e), H *"
-                            " B * cdiv(E, tile.e) // (2 * gpu.sms)))"
-                        ),
-                        (
-                            "fit(H, min(2 * gpu.tile // max(tile.d, tile.e), H * B * cdiv(E, tile.e) // (2 * gpu.sms))"
-                            " // 16)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.j",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(128, 2 * gpu.tile // max(tile.h * tile.d, tile.h * tile.e))",
-                    alternatives=(
-                        (
-                            "fit(128, min(2 * gpu.tile // max(tile.h * tile.d, tile.h * tile.e), gpu.tile // 2 //"
-                            " max(tile.h * tile.d, tile.h * tile.e)))"
-                        ),
-                        "fit(128, 4 * (2 * gpu.tile // max(tile.h * tile.d, tile.h * tile.e)))",
-                    ),
-                ),
-                runtime.Knob(
-                    "warps",
-                    (1, 2, 4, 8, 16, 32),
-                    (
-                        "fit(32, launch.elements // 1024) if gpu.tile < launch.elements"
-                        " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
-                    ),
-                    alternatives=(
-                        "fit(32, launch.elements // 1024)",
-                    ),
-                ),
-                runtime.Knob("stages", (1, 2, 3, 4), "1"),
-                runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
-                runtime.Knob(
-                    "overlap",
-                    ("none", "late", "early", "prefetch"),
-                    (
-                        "('late' if (B * cdiv(H, tile.h) * cdiv(E, tile.e) *"
-                        " max(tile.j * tile.h * tile.d, tile.j * tile.h * tile.e) > 16384 * gpu.sms"
-                        " or cdiv(128, tile.j) > 2) and B * cdiv(H, tile.h) * cdiv(E, tile.e) *"
-                        " max(tile.j * tile.h * tile.d, tile.j * tile.h * tile.e) <= 32768 * gpu.sms else 'prefetch')"
-                        " if gpu.pdl else 'none'"
-                    ),
-                ),
-            ),
-            estimate=(
-                "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part0 +"
-                " float(min(B * 128 * D + B * E * 128, P * S * D) * 2) + estimate.part1 +"
-                " (0.0 + float(B * H * E * 2))) / rate.memory, estimate.part27, estimate.part33,"
-                " (estimate.part34 * (estimate.part36 * fitted.nest_memory_latency +"
-                " (0.0 + float(cdiv(128, tile.j)) * (0.0 + log2(float(estimate.part17)) * 1.0) + 1.0 *"
-                " (0.0 + log2(float(estimate.part19)) * 1.0 + log2(float(estimate.part19)) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part32 *"
-                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part26) +"
-                " max(estimate.part34 * estimate.part36 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part37) + fitted.nest_not_overlapped *"
-                " (estimate.part27 + estimate.part33 + estimate.part37))"
-            ),
-            terms=(
-                ("launch.elements", "max(tile.j * tile.h * tile.d, tile.j * tile.h * tile.e)"),
-                ("estimate.part0", "float(B * H * D * 2)"),
-                ("estimate.part1", "float(min(B * 128, B * W) * 4)"),
-                ("estimate.part2", "tiles(B, 1) * tiles(H, tile.h) * tiles(E, tile.e)"),
-                ("estimate.part3", "cdiv(128, tile.j) * cdiv(D, tile.d)"),
-                ("estimate.part4", "float(max(D, 1)) / float(cdiv(max(D, 1), tile.d))"),
-                ("estimate.part5", "float(max(H, 1)) / float(cdiv(max(H, 1), tile.h))"),
-                ("estimate.part6", "1.0 * estimate.part4 * estimate.part5 * 2.0"),
-                ("estimate.part7", "128.0 / float(cdiv(128, tile.j))"),
-                ("estimate.part8", "1.0 * estimate.part4 * estimate.part7 * 2.0"),
-                ("estimate.part9", "float(max(E, 1)) / float(cdiv(max(E, 1), tile.e))"),
-                ("estimate.part10", "1.0 * estimate.part9 * estimate.part7 * 2.0"),
-                (
-                    "estimate.part11",
-                    "gcd(16, D, E, stride3.q, stride2.q, stride3.cache, stride2.cache, stride3.o, stride2.o)",
-                ),
-                ("estimate.part12", "max(estimate.part11 if estimate.part11 < 16 else 1, 1)"),
-                (
-                    "estimate.part13",
-                    (
-                        "max(min(min(estimate.part12 if gcd(16, stride3.q, stride1.q, H) < 16"
-                        " else gcd(16, stride3.q, stride1.q, H), 16, 8) if stride2.q == 1 else 1, tile.h),"
-                        " min(min(estimate.part12 if gcd(16, stride3.q, stride2.q, D) < 16"
-                        " else gcd(16, stride3.q, stride2.q, D), 16, 8) if stride1.q == 1 else 1, tile.d))"
-                    ),
-                ),
-                (
-                    "estimate.part14",
-                    (
-                        "max(min(estimate.part13, max(tile.j * tile.h * tile.d, tile.j * tile.h * tile.e) //"
-                        " (config.warps * gpu.warp_size)), 1)"
-                    ),
-                ),
-                ("estimate.part15", "cdiv(tile.e, min(config.warps * gpu.warp_size, cdiv(tile.e, estimate.part14)))"),
-                (
-                    "estimate.part16",
-                    "cdiv(tile.h, min(tile.h, cdiv(config.warps * gpu.warp_size * estimate.part14, tile.d)))",
-                ),
-                ("estimate.part17", "min(config.warps * gpu.warp_size, cdiv(tile.d, estimate.part14))"),
-                (
-                    "estimate.part18",
-                    (
-                        "min(min(estimate.part12 if gcd(16, stride3.cache, stride2.cache, D) < 16"
-                        " else gcd(16, stride3.cache, stride2.cache, D), 16, 8) if stride1.cache == 1 else 1, tile.d)"
-                    ),
-                ),
-                (
-                    "estimate.part19",
-                    "min(tile.j, cdiv(config.warps * gpu.warp_size * estimate.part14, tile.h * tile.d))",
-                ),
-                ("estimate.part20", "cdiv(tile.d, estimate.part17) * cdiv(tile.j, estimate.part19)"),
-                ("estimate.part21", "cdiv(tile.d, estimate.part17) * estimate.part16 * cdiv(tile.j, estimate.part19)"),
-                (
-                    "estimate.part22",
-                    (
-                        "min(min(estimate.part12 if gcd(16, stride3.cache, stride2.cache, E) < 16"
-                        " else gcd(16, stride3.cache, stride2.cache, E), 16, 8) if stride1.cache == 1 else 1, tile.e)"
-                    ),
-                ),
-                ("estimate.part23", "float(estimate.part15 * cdiv(tile.j, estimate.part19))"),
-                (
-                    "estimate.part24",
-                    (
-                        "16.0 + (0.0 + fitted.nest_registers * float(estimate.part15 * estimate.part16)) +"
-                        " max(0.0 + (0.5 if estimate.part13 > 1 else fitted.nest_scalar_registers) *"
-                        " float(cdiv(tile.d, estimate.part17) * estimate.part16) +"
-                        " (0.5 if estimate.part18 > 1 else fitted.nest_scalar_registers) * float(estimate.part20) +"
-                        " float(estimate.part21) + fitted.nest_registers *"
-                        " float(max(cdiv(tile.d, estimate.part17) * estimate.part16, estimate.part20)), 0.0 +"
-                        " (0.5 if estimate.part22 > 1 else fitted.nest_scalar_registers) * estimate.part23 +"
-                        " fitted.nest_scalar_registers * float(cdiv(tile.j, estimate.part19)) + 0.0 +"
-                        " fitted.nest_registers * float(max(estimate.part15 * cdiv(tile.j, estimate.part19),"
-                        " cdiv(tile.j, estimate.part19))))"
-                    ),
-                ),
-                (
-                    "estimate.part25",
-                    "min(min(estimate.part24, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part26",
-                    (
-                        "(0.0 + float(estimate.part3) * (0.0 + estimate.part6 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part5 if stride2.q == 1 else 1.0),"
-                        " estimate.part4 * (estimate.part5 if estimate.part4 >= float(stride2.q) else 1.0)"
-                        " if stride1.q == 1 else 1.0) * 2.0)) *"
-                        " (fitted.nest_l1_hit if estimate.part0 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
-                        " estimate.part8 * (1.0 + fitted.nest_load_run /"
-                        " (max(1.0, estimate.part4 if stride1.cache == 1 else 1.0) * 2.0)) *"
-                        " (fitted.nest_l1_hit if float(min(B * 128 * D, P * S * D) * 2) <="
-                        " float(gpu.shared_bytes // 2) else 1.0) / 1.0) + float(cdiv(128, tile.j)) *"
-                        " (0.0 + estimate.part10 * (1.0 + fitted.nest_load_run /"
-                        " (max(1.0, estimate.part9 if stride1.cache == 1 else 1.0) * 2.0)) *"
-                        " (fitted.nest_l1_hit if float(min(B * E * 128, P * S * D) * 2) <="
-                        " float(gpu.shared_bytes // 2) else 1.0) / 1.0 + 1.0 * estimate.part7 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / 4.0) *"
-                        " (fitted.nest_l1_hit if estimate.part1 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0) + 1.0"
-                        " * (0.0 + 1.0 * estimate.part9 * estimate.part5 * 2.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part5 if stride2.o == 1 else 1.0),"
-                        " estimate.part9 * (estimate.part5 if estimate.part9 >= float(stride2.o) else 1.0)"
-                        " if stride1.o == 1 else 1.0) * 2.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part24 - estimate.part25) * float(config.warps * gpu.warp_size) *"
-                        " float(max(estimate.part3, cdiv(128, tile.j), 1)))) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part27", "float(cdiv(estimate.part2, gpu.sms)) * estimate.part26 / rate.clock"),
-                ("estimate.part28", "config.stages if estimate.part14 > 1 else 1"),
-                (
-                    "estimate.part29",
-                    (
-                        "max(min(min(estimate.part12 if gcd(16, stride3.o, stride1.o, H) < 16"
-                        " else gcd(16, stride3.o, stride1.o, H), 16, 8) if stride2.o == 1 else 1, tile.h),"
-                        " min(min(estimate.part12 if gcd(16, stride3.o, stride2.o, E) < 16"
-                        " else gcd(16, stride3.o, stride2.o, E), 16, 8) if stride1.o == 1 else 1, tile.e))"
-                    ),
-                ),
-                ("estimate.part30", "min(tile.j, cdiv(gpu.warp_size * estimate.part14, tile.h * tile.d))"),
-                (
-                    "estimate.part31",
-                    (
-                        "fitted.nest_shuffle * log2(float(estimate.part30)) +"
-                        " (fitted.nest_across_warps if estimate.part19 > estimate.part30 else 0.0)"
-                    ),
-                ),
-                (
-                    "estimate.part32",
-                    (
-                        "fitted.nest_prologue + (0.0 + float(estimate.part3) *"
-                        " (fitted.nest_issue * float(estimate.part21 * 3 + cdiv(tile.d, estimate.part17) *"
-                        " estimate.part16 + estimate.part20) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(cdiv(tile.d, estimate.part17) * estimate.part16,"
-                        " estimate.part13)) / 1.0 + (fitted.nest_access *"
-                        " float(cdiv(estimate.part20, estimate.part18)) +"
-                        " (0.0 if min(estimate.part18, cdiv(tile.d * tile.j, config.warps * gpu.warp_size)) =="
-                        " estimate.part14 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part20))) / 1.0) + 0.0 +"
-                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part28 > 1 else 0.0))) +"
-                        " float(cdiv(128, tile.j)) * (fitted.nest_issue *"
-                        " float(cdiv(tile.j, estimate.part19) * 41 + estimate.part16 * cdiv(tile.j, estimate.part19) *"
-                        " 9 + estimate.part15 * cdiv(tile.j, estimate.part19) + estimate.part15 * estimate.part16 *"
-                        " cdiv(tile.j, estimate.part19) * 8) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part15 * cdiv(tile.j, estimate.part19),"
-                        " estimate.part22)) + (0.0 if min(estimate.part22,"
-                        " cdiv(tile.e * tile.j, config.warps * gpu.warp_size)) == estimate.part14"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part23)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(tile.j, estimate.part19)) +"
-                        " (0.0 if min(1, cdiv(tile.j, config.warps * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(cdiv(tile.j, estimate.part19))))"
-                        " / 1.0) + (0.0 + float(estimate.part16 * cdiv(tile.j, estimate.part19)) *"
-                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, cdiv(tile.d, estimate.part14)))) +"
-                        " (fitted.nest_across_warps if estimate.part17 >"
-                        " min(gpu.warp_size, cdiv(tile.d, estimate.part14)) else 0.0)) * 1.0) +"
-                        " (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part16 + estimate.part15 * estimate.part16 * 9) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part15 * estimate.part16, estimate.part29))"
-                        " + (0.0 if min(estimate.part29, cdiv(tile.e * tile.h, config.warps * gpu.warp_size)) =="
-                        " estimate.part14 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part15 * estimate.part16))) / 1.0) +"
-                        " (0.0 + float(estimate.part16) * estimate.part31 * 1.0 +"
-                        " float(estimate.part15 * estimate.part16) * estimate.part31 * 1.0) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part33",
-                    (
-                        "float(cdiv(estimate.part2, gpu.sms) * config.warps * gpu.warp_size) * estimate.part32 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part34",
-                    (
-                        "max(float(cdiv(estimate.part2, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part25, rate.threads) /"
-                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(max(float(estimate.part28 - 1) * (0.0 + estimate.part6 + estimate.part8), 0.0 *"
-                        " (0.0 + estimate.part10 + 1.0 * estimate.part7 * 4.0)), 0.0), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part35", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
-                (
-                    "estimate.part36",
-                    (
-                        "0.0 + float(estimate.part3) * (3.0 /"
-                        " (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part28 - 1)))) +"
-                        " float(cdiv(128, tile.j)) * (3.0 / estimate.part35) + 1.0 * (0.0 / estimate.part35)"
-                    ),
-                ),
-                ("estimate.part37", "float(estimate.part2) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.nest_warp_start", "4.06"),
-                ("fitted.nest_dram", "1.08"),
-                ("fitted.nest_memory_latency", "169.0"),
-                ("fitted.nest_shuffle_latency", "9.58"),
-                ("fitted.nest_instruction_latency", "2.87"),
-                ("fitted.nest_queueing", "126.0"),
-                ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.nest_registers", "1.03"),
-                ("fitted.nest_scalar_registers", "1.6"),
-                ("fitted.nest_load_run", "52.6"),
-                ("fitted.nest_l1_hit", "0.235"),
-                ("fitted.nest_store_run", "143.0"),
-                ("fitted.nest_spill_bytes", "5.32"),
-                ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_shuffle", "0.876"),
-                ("fitted.nest_across_warps", "25.9"),
-                ("fitted.nest_prologue", "40.1"),
-                ("fitted.nest_issue", "0.414"),
-                ("fitted.nest_access", "7.56"),
-                ("fitted.nest_conversion", "8.58"),
-                ("fitted.nest_converted", "1.04"),
-                ("fitted.nest_step", "24.6"),
-                ("fitted.nest_staged", "21.1"),
-                ("fitted.nest_pipelined", "0.837"),
-                ("fitted.nest_dispatch", "1.96"),
-                ("invariance.batch", "B + H + P + S + W"),
-                ("invariance.is_requested", "False"),
-            ),
-            legal=(
-                "max(launch.elements, 1) <= 65536",
-                "config.warps * gpu.warp_size <= 1024",
-                "gpu.pdl or config.overlap == 'none'",
-            ),
-            sensible=(
-                "tile.d <= next_power_of_2(D)",
-                "tile.e <= next_power_of_2(E)",
-                "tile.h <= next_power_of_2(H)",
-                "tile.j <= next_power_of_2(128)",
-                (
-                    "min(64, next_power_of_2(D) * next_power_of_2(E) * next_power_of_2(H) * next_power_of_2(128)) <="
-                    " launch.elements"
-                ),
-                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
-                "launch.elements <= 128 * config.warps * gpu.warp_size",
-            ),
-            launches=(
-                runtime.Launch(
-                    "latent_decode_looped",
-                    programs="tiles(B, 1) * tiles(H, tile.h) * tiles(E, tile.e) if 0 < B and 0 < H and 0 < E else 0",
-                    checkers="tiles(B, 2 * config.warps * gpu.warp_size) if 0 < H and 0 < E else 0",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("q", "cache", "lens", "table", "o"),
-                    scalars=("scale",),
-                    values=(
-                        "tiles(E, tile.e)",
-                        "tiles(H, tile.h)",
-                        "D",
-                        "tiles(B, 2 * config.warps * gpu.warp_size) if 0 < H and 0 < E else 0",
-                        "B",
-                        "W",
-                        "H",
-                        "P",
-                        "dtype(call.int)",
-                        "config.overlap",
-                        "2 * config.warps * gpu.warp_size",
-                        "S",
-                        "tile.h",
-                        "tile.e",
-                        "E",
-                        "divides(tile.e, E)",
-                        "tile.j",
-                        (
-                            "gcd(16, D, E, stride3.q, stride2.q, stride3.cache, stride2.cache, stride3.o, stride2.o)"
-                            " if gcd(16, D, E, stride3.q, stride2.q, stride3.cache, stride2.cache, stride3.o,"
-                            " stride2.o) < 16 else 1"
-                        ),
-                        "tile.d",
-                        "config.stages if gpu.capability > 0 else 1",
-                        "divides(tile.d, D)",
-                        "0 < H and 0 < E",
-                        "dtype(T)",
-                        "'evict_first' if config.cache == 'bypass' else ''",
-                    ),
-                    options=(
-                        ("debug", "True"),
-                        ("sanitize_overflow", "False"),
-                    ),
-                ),
-            ),
-        ),
-    ),
+    variants=(STREAM, HOPPER, LATENT, LOOPED),
 )

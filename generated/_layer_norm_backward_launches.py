@@ -3,6 +3,2289 @@
 
 from kdsl import runtime
 
+SHARED_TERMS = {
+    "launch.elements": "tile.m * next_power_of_2(N)",
+    "estimate.part0": "float(M * N * bytes_of(T))",
+}
+ESTIMATE_PART3 = "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"
+CDIV = "cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024 and divides(64, N) else 4)"
+ESTIMATE_PART8 = f"{CDIV} if next_power_of_2(N) >= 128 else next_power_of_2(N)"
+PART = "(float(bytes_of(T)) / 4.0 if estimate.part13 > 1 else fitted.nest_scalar_registers)"
+PART_2 = "(1.0 + fitted.nest_load_run / (max(1.0, float(max(N, 1)) if stride1.w == 1 else 1.0) * float(bytes_of(W))))"
+PART_3 = "(fitted.nest_l1_hit if float(N * bytes_of(W)) <= float(gpu.shared_bytes // 2) else 1.0)"
+ESTIMATE_PART18 = "cdiv(next_power_of_2(N) * tile.m, config.warps * gpu.warp_size)"
+CDIV_2 = "cdiv(next_power_of_2(N), config.warps * gpu.warp_size)"
+FLOAT = "float(cdiv(tiles(M, tile.m), gpu.sms) * config.warps * gpu.warp_size)"
+PART_4 = "(1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"
+ESTIMATE_PART27 = "float(tiles(M, tile.m)) * fitted.nest_dispatch / rate.clock"
+ROW_TERMS = {
+    "estimate.part1": "float(cdiv(tiles(M, tile.m), gpu.sms))",
+    "estimate.part2": "1.0 * float(max(N, 1))",
+    "estimate.part3": ESTIMATE_PART3,
+    "estimate.part4": "estimate.part2 * estimate.part3 * float(bytes_of(T))",
+    "estimate.part5": "gcd(16, N, folded2.x, folded2.dy, folded2.dx)",
+    "estimate.part6": (
+        "max(0 if stride1.x == 1 and stride1.dy == 1 and (not given.w or stride1.w == 1) and stride1.dx == 1"
+        " and N > 0 and N % 2 == 1 else estimate.part5 if estimate.part5 < 16 else 1, 1)"
+    ),
+    "estimate.part7": (
+        "max(min(min(estimate.part6 if gcd(16, stride1.x, M) < 16 else gcd(16, stride1.x, M), 16, 16 // bytes_of(T))"
+        " if folded2.x == 1 else 1, tile.m), min(min(estimate.part6 if gcd(16, folded2.x, N) < 16"
+        " else gcd(16, folded2.x, N), 16, 16 // bytes_of(T)) if stride1.x == 1 else 1, next_power_of_2(N)))"
+    ),
+    "estimate.part8": ESTIMATE_PART8,
+    "estimate.part9": "max(min(estimate.part7, tile.m * next_power_of_2(N) // (config.warps * gpu.warp_size)), 1)",
+    "estimate.part10": "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(N), estimate.part9))",
+    "estimate.part11": "cdiv(cdiv(max(N, 1), estimate.part8) * estimate.part8, estimate.part10)",
+    "estimate.part12": (
+        "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part9, next_power_of_2(N))))"
+    ),
+    "estimate.part13": (
+        "max(min(min(estimate.part6 if gcd(16, stride1.dy, M) < 16 else gcd(16, stride1.dy, M), 16, 16 // bytes_of(T))"
+        " if folded2.dy == 1 else 1, tile.m), min(min(estimate.part6 if gcd(16, folded2.dy, N) < 16"
+        " else gcd(16, folded2.dy, N), 16, 16 // bytes_of(T)) if stride1.dy == 1 else 1, next_power_of_2(N)))"
+    ),
+    "estimate.part14": (
+        "min(min(estimate.part6 if gcd(16, N) < 16 else gcd(16, N), 16, 16 // bytes_of(W)) if stride1.w == 1"
+        " else 1, next_power_of_2(N))"
+    ),
+    "estimate.part15": (
+        "16.0 + (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part7 > 1 else fitted.nest_scalar_registers) *"
+        f" float(estimate.part11 * estimate.part12) + {PART} * float(estimate.part11 * estimate.part12) +"
+        " ((float(bytes_of(W)) / 4.0 if estimate.part14 > 1 else fitted.nest_scalar_registers) *"
+        " float(estimate.part11) if given.w else 0.0) + 0.0 + fitted.nest_registers *"
+        " float(max(estimate.part11 * estimate.part12, estimate.part11))) + 1.0"
+    ),
+    "estimate.part16": "min(min(estimate.part15, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+    "estimate.part17": (
+        "(0.0 + 1.0 * (0.0 + estimate.part4 * (1.0 + fitted.nest_load_run /"
+        " (max(max(1.0, estimate.part3 if folded2.x == 1 else 1.0), float(max(N, 1)) *"
+        " (estimate.part3 if float(max(N, 1)) >= float(folded2.x) else 1.0) if stride1.x == 1 else 1.0) *"
+        " float(bytes_of(T)))) * 1.0 / 1.0 + estimate.part4 *"
+        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part3 if folded2.dy == 1 else 1.0), float(max(N, 1)) *"
+        " (estimate.part3 if float(max(N, 1)) >= float(folded2.dy) else 1.0) if stride1.dy == 1 else 1.0) *"
+        f" float(bytes_of(T)))) * 1.0 / 1.0 + (estimate.part2 * float(bytes_of(W)) * {PART_2} if given.w else 0.0) *"
+        f" {PART_3} / 1.0 + estimate.part4 * (1.0 + fitted.nest_store_run /"
+        " (max(max(1.0, estimate.part3 if folded2.dx == 1 else 1.0), float(max(N, 1)) *"
+        " (estimate.part3 if float(max(N, 1)) >= float(folded2.dx) else 1.0) if stride1.dx == 1 else 1.0) *"
+        " float(bytes_of(T))))) + fitted.nest_spill_bytes *"
+        " ((estimate.part15 - estimate.part16) * float(config.warps * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part18": ESTIMATE_PART18,
+    "estimate.part19": "fitted.nest_conversion + fitted.nest_converted * float(estimate.part11 * estimate.part12)",
+    "estimate.part20": (
+        "max(min(min(estimate.part6 if gcd(16, stride1.dx, M) < 16 else gcd(16, stride1.dx, M), 16, 16 // bytes_of(T))"
+        " if folded2.dx == 1 else 1, tile.m), min(min(estimate.part6 if gcd(16, folded2.dx, N) < 16"
+        " else gcd(16, folded2.dx, N), 16, 16 // bytes_of(T)) if stride1.dx == 1 else 1, next_power_of_2(N)))"
+    ),
+    "estimate.part21": "min(gpu.warp_size, cdiv(next_power_of_2(N), estimate.part9))",
+    "estimate.part22": (
+        "float(estimate.part12) * (fitted.nest_shuffle * log2(float(estimate.part21)) +"
+        " (fitted.nest_across_warps if estimate.part10 > estimate.part21 else 0.0)) * 1.0"
+    ),
+    "estimate.part23": (
+        "fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue *"
+        " float(estimate.part12 * (42 + (1 if N > 0 else 0)) + estimate.part11 + estimate.part11 * estimate.part12 *"
+        " (17 + (3 if N > 0 else 0))) + (0.0 + fitted.nest_access *"
+        " float(cdiv(estimate.part11 * estimate.part12, estimate.part7)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part11 * estimate.part12, estimate.part13)) +"
+        " (0.0 if min(estimate.part13, estimate.part18) == estimate.part9 else estimate.part19)) / 1.0 +"
+        " ((fitted.nest_access * float(cdiv(estimate.part11, estimate.part14)) +"
+        f" (0.0 if min(estimate.part14, {CDIV_2}) == estimate.part9"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part11))) / 1.0 if given.w else 0.0) +"
+        " (fitted.nest_access * float(cdiv(estimate.part11 * estimate.part12, estimate.part20)) +"
+        " (0.0 if min(estimate.part20, estimate.part18) == estimate.part9 else estimate.part19)) / 1.0) +"
+        " (0.0 + estimate.part22 + estimate.part22 + estimate.part22 + estimate.part22) + 0.0))"
+    ),
+    "estimate.part24": f"{FLOAT} * estimate.part23 / rate.lanes / rate.clock",
+    "estimate.part25": (
+        "max(estimate.part1 / max(min(min(min(rate.registers / estimate.part16, rate.threads) /"
+        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
+        " max(0.0 * (0.0 + estimate.part4 + estimate.part4 +"
+        " (estimate.part2 * float(bytes_of(W)) if given.w else 0.0)), 1.0)), 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part26": f"0.0 + 1.0 * {PART_4}",
+    "estimate.part27": ESTIMATE_PART27,
+}
+SHARED_TERMS_2 = {
+    "fitted.nest_launch": "964.0",
+    "fitted.nest_warp_start": "4.06",
+    "fitted.nest_dram": "1.08",
+    "fitted.nest_memory_latency": "169.0",
+    "fitted.nest_shuffle_latency": "9.58",
+    "fitted.nest_instruction_latency": "2.87",
+    "fitted.nest_queueing": "126.0",
+    "fitted.nest_not_overlapped": "0.0927",
+    "fitted.nest_scalar_registers": "1.6",
+    "fitted.nest_registers": "1.03",
+    "fitted.nest_load_run": "52.6",
+    "fitted.nest_l1_hit": "0.235",
+    "fitted.nest_store_run": "143.0",
+    "fitted.nest_spill_bytes": "5.32",
+    "fitted.nest_sm_bytes": "48.1",
+    "fitted.nest_conversion": "8.58",
+    "fitted.nest_converted": "1.04",
+    "fitted.nest_shuffle": "0.876",
+    "fitted.nest_across_warps": "25.9",
+    "fitted.nest_prologue": "40.1",
+    "fitted.nest_issue": "0.414",
+    "fitted.nest_access": "7.56",
+    "fitted.nest_pipelined": "0.837",
+    "fitted.nest_dispatch": "1.96",
+    "invariance.batch": "M",
+    "invariance.is_requested": "False",
+}
+TILE_M_VALUES = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768)
+WARPS_DEFAULT = "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
+CDIV_3 = f"cdiv(max(N, 1), {CDIV} if next_power_of_2(N) >= 128 else next_power_of_2(N))"
+PART_5 = f"({CDIV} if next_power_of_2(N) >= 128 else next_power_of_2(N))"
+PART_6 = "(fitted.nest_launch + fitted.nest_warp_start * float(config.warps))"
+MAX = "max(float(config.warps) / 4.0, fitted.nest_instruction_latency)"
+LEGAL = (
+    "max(launch.elements, 1) <= 65536",
+    "config.warps * gpu.warp_size <= 1024",
+    "gpu.pdl or config.overlap == 'none'",
+)
+SENSIBLE = "min(64, next_power_of_2(M)) <= launch.elements"
+SENSIBLE_2 = "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements"
+SENSIBLE_3 = "launch.elements <= 128 * config.warps * gpu.warp_size"
+PDL = "config.overlap != 'none' and config.overlap != 'within'"
+VALUE = "'' if config.cache == 'default' else 'evict_first'"
+VALUE_2 = "'evict_first' if config.cache == 'bypass' else ''"
+ROW = runtime.Variant(
+    name="row",
+    digest="44c2aa732673",
+    applies="not (given.w or given.bias)",
+    preferred="next_power_of_2(N) <= 16384",
+    knobs=(
+        runtime.Knob(
+            "tile.m",
+            TILE_M_VALUES,
+            "fit(M, min(gpu.tile, max(512, M * N // (2 * gpu.sms))) // next_power_of_2(N))",
+            alternatives=(
+                (
+                    "fit(M, min(min(gpu.tile, max(512, M * N // (2 * gpu.sms))) // next_power_of_2(N), gpu.tile // 2"
+                    " // next_power_of_2(N)))"
+                ),
+                (
+                    "fit(M, 2 * (min(gpu.tile, max(512, M * N // (2 * gpu.sms))) // next_power_of_2(N))"
+                    " if min(gpu.tile, max(512, M * N // (2 * gpu.sms))) // next_power_of_2(N) > 1"
+                    " else min(gpu.tile, max(512, M * N // (2 * gpu.sms))) // next_power_of_2(N))"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "warps",
+            (1, 2, 4, 8, 16, 32),
+            WARPS_DEFAULT,
+            alternatives=(
+                "fit(32, launch.elements // 1024)",
+                f"fit(32, launch.elements // 2048) if launch.elements >= 8192 else {WARPS_DEFAULT}",
+            ),
+        ),
+        runtime.Knob(
+            "cache",
+            ("default", "stream", "bypass"),
+            "'stream' if 0.0 + float(M * N * bytes_of(T)) <= rate.l2_bytes else 'default'",
+        ),
+        runtime.Knob(
+            "overlap",
+            ("none", "late", "early", "prefetch"),
+            (
+                f"('late' if cdiv(M, tile.m) * tile.m * {CDIV_3} * {PART_5} > 16384 * gpu.sms"
+                f" and cdiv(M, tile.m) * tile.m * {CDIV_3} * {PART_5} <= 32768 * gpu.sms else 'prefetch')"
+                " if gpu.pdl else 'none'"
+            ),
+        ),
+    ),
+    estimate=(
+        f"0.0 + ({PART_6} / rate.clock + overlapped(fitted.nest_dram *"
+        " (0.0 + estimate.part0 + estimate.part0 + (float(N * bytes_of(W)) if given.w else 0.0) +"
+        " (0.0 + estimate.part0)) / rate.memory, estimate.part1 * estimate.part17 / rate.clock, estimate.part24,"
+        " (estimate.part25 * (estimate.part26 * fitted.nest_memory_latency +"
+        " (0.0 + 1.0 * (0.0 + log2(float(estimate.part10)) * 1.0 + log2(float(estimate.part10)) * 1.0 +"
+        " log2(float(estimate.part10)) * 1.0 + log2(float(estimate.part10)) * 1.0)) * fitted.nest_shuffle_latency +"
+        f" estimate.part23 * {MAX} + estimate.part17) + max(estimate.part25 * estimate.part26 - 1.0, 0.0) *"
+        " fitted.nest_queueing) / rate.clock, estimate.part27) + fitted.nest_not_overlapped *"
+        " (estimate.part1 * estimate.part17 / rate.clock + estimate.part24 + estimate.part27))"
+    ),
+    terms=(*SHARED_TERMS.items(), *ROW_TERMS.items(), *SHARED_TERMS_2.items()),
+    legal=LEGAL,
+    sensible=(
+        "tile.m <= next_power_of_2(M)",
+        SENSIBLE,
+        SENSIBLE_2,
+        SENSIBLE_3,
+    ),
+    launches=(
+        runtime.Launch(
+            "layer_norm_backward_row",
+            programs="tiles(M, tile.m)",
+            warps="config.warps",
+            pdl=PDL,
+            tensors=("dy", "x", "w", "dx"),
+            scalars=("eps",),
+            values=(
+                "N",
+                "M",
+                "dtype(call.int)",
+                "tile.m",
+                "next_power_of_2(N)",
+                (
+                    "0 if stride1.x == 1 and stride1.dy == 1 and (not given.w or stride1.w == 1)"
+                    " and stride1.dx == 1 and N > 0 and N % 2 == 1"
+                    " else gcd(16, N, folded2.x, folded2.dy, folded2.dx)"
+                    " if gcd(16, N, folded2.x, folded2.dy, folded2.dx) < 16 else 1"
+                ),
+                f"divides({CDIV_3} * {PART_5}, N)",
+                f"{CDIV_3} * {PART_5} - {PART_5}",
+                f"{CDIV_3} * {PART_5}",
+                "config.overlap",
+                "cdiv(next_power_of_2(N), 16)",
+                "given.w",
+                VALUE,
+                "dtype(T)",
+                VALUE_2,
+            ),
+        ),
+    ),
+)
+PART_7 = "(fitted.nest_l2_bypassed if config.cache == 'bypass' else 1.0)"
+ESTIMATE_PART9 = "gcd(16, N, folded2.x, folded2.dy, folded2.dx, stride2.partial_sum, stride2.partial_sum_2)"
+ESTIMATE_PART42 = "fit(N, min(4096 // next_power_of_2(split.m), config.merge))"
+CDIV_4 = "cdiv(estimate.part42, estimate.part43 * gpu.warp_size)"
+COLUMNS_TERMS = {
+    "stride2.partial_sum": "N if split.m > 1 else 0",
+    "stride1.partial_sum": "1 if N > 1 else 0",
+    "stride2.partial_sum_2": "N if split.m > 1 else 0",
+    "stride1.partial_sum_2": "1 if N > 1 else 0",
+    "estimate.part1": "float(N * bytes_of(W)) if given.w else 0.0",
+    "estimate.part2": "float(split.m * N * 4)",
+    "estimate.part3": (
+        f"estimate.part2 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes * {PART_7} / max(estimate.part2, 1.0), 0.0)"
+    ),
+    "estimate.part4": "float(cdiv(tiles(split.m, 1), gpu.sms))",
+    "estimate.part5": "float(cdiv(cdiv(M, tile.m), split.m))",
+    "estimate.part6": "1.0 * float(max(N, 1))",
+    "estimate.part7": ESTIMATE_PART3,
+    "estimate.part8": "estimate.part6 * estimate.part7 * float(bytes_of(T))",
+    "estimate.part9": ESTIMATE_PART9,
+    "estimate.part10": (
+        "max(0 if stride1.x == 1 and stride1.dy == 1 and (not given.w or stride1.w == 1) and stride1.dx == 1"
+        " and stride1.partial_sum == 1 and stride1.partial_sum_2 == 1 and N > 0 and N % 2 == 1 else estimate.part9"
+        " if estimate.part9 < 16 else 1, 1)"
+    ),
+    "estimate.part11": (
+        "min(min(estimate.part10 if gcd(16, N) < 16 else gcd(16, N), 16, 16 // bytes_of(W)) if stride1.w == 1"
+        " else 1, next_power_of_2(N))"
+    ),
+    "estimate.part12": ESTIMATE_PART8,
+    "estimate.part13": (
+        "max(min(min(estimate.part10 if gcd(16, stride1.x, M) < 16 else gcd(16, stride1.x, M), 16, 16 // bytes_of(T))"
+        " if folded2.x == 1 else 1, tile.m), min(min(estimate.part10 if gcd(16, folded2.x, N) < 16"
+        " else gcd(16, folded2.x, N), 16, 16 // bytes_of(T)) if stride1.x == 1 else 1, next_power_of_2(N)))"
+    ),
+    "estimate.part14": "max(min(estimate.part13, tile.m * next_power_of_2(N) // (config.warps * gpu.warp_size)), 1)",
+    "estimate.part15": "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(N), estimate.part14))",
+    "estimate.part16": "cdiv(cdiv(max(N, 1), estimate.part12) * estimate.part12, estimate.part15)",
+    "estimate.part17": (
+        "max(min(min(estimate.part10 if gcd(16, stride1.dy, M) < 16"
+        " else gcd(16, stride1.dy, M), 16, 16 // bytes_of(T)) if folded2.dy == 1 else 1, tile.m),"
+        " min(min(estimate.part10 if gcd(16, folded2.dy, N) < 16 else gcd(16, folded2.dy, N), 16, 16 // bytes_of(T))"
+        " if stride1.dy == 1 else 1, next_power_of_2(N)))"
+    ),
+    "estimate.part18": "min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part14, next_power_of_2(N)))",
+    "estimate.part19": "float(estimate.part16 * cdiv(tile.m, estimate.part18))",
+    "estimate.part20": (
+        "16.0 + (0.0 + ((float(bytes_of(W)) / 4.0 if estimate.part11 > 1 else fitted.nest_scalar_registers) *"
+        " float(estimate.part16) if given.w else 0.0) + 0.0 + fitted.nest_registers * float(estimate.part16)) +"
+        " (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part17 > 1 else fitted.nest_scalar_registers) *"
+        f" estimate.part19 + {PART} * estimate.part19 +"
+        " float(estimate.part16 * cdiv(tile.m, estimate.part18) + estimate.part16 * cdiv(tile.m, estimate.part18)) +"
+        " fitted.nest_registers * estimate.part19)"
+    ),
+    "estimate.part21": "min(min(estimate.part20, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+    "estimate.part22": (
+        "(0.0 + estimate.part5 * (0.0 + estimate.part8 *"
+        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part7 if folded2.dy == 1 else 1.0), float(max(N, 1)) *"
+        " (estimate.part7 if float(max(N, 1)) >= float(folded2.dy) else 1.0) if stride1.dy == 1 else 1.0) *"
+        " float(bytes_of(T)))) * 1.0 / 1.0 + estimate.part8 *"
+        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part7 if folded2.x == 1 else 1.0), float(max(N, 1)) *"
+        " (estimate.part7 if float(max(N, 1)) >= float(folded2.x) else 1.0) if stride1.x == 1 else 1.0) *"
+        " float(bytes_of(T)))) * 1.0 / 1.0 + estimate.part8 *"
+        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part7 if folded2.dx == 1 else 1.0), float(max(N, 1))"
+        " * (estimate.part7 if float(max(N, 1)) >= float(folded2.dx) else 1.0) if stride1.dx == 1 else 1.0) *"
+        f" float(bytes_of(T))))) + 1.0 * (0.0 + (estimate.part6 * float(bytes_of(W)) * {PART_2} if given.w else 0.0) *"
+        f" {PART_3} / 1.0 + estimate.part6 * 4.0 *"
+        " (1.0 + fitted.nest_store_run / (max(1.0, float(max(N, 1)) if stride1.partial_sum == 1 else 1.0) * 4.0)) +"
+        " estimate.part6 * 4.0 * (1.0 + fitted.nest_store_run /"
+        " (max(1.0, float(max(N, 1)) if stride1.partial_sum_2 == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
+        " ((estimate.part20 - estimate.part21) * float(config.warps * gpu.warp_size) *"
+        " float(max(cdiv(cdiv(M, tile.m), split.m), 1)))) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part23": ESTIMATE_PART18,
+    "estimate.part24": (
+        "max(min(min(estimate.part10 if gcd(16, stride1.dx, M) < 16"
+        " else gcd(16, stride1.dx, M), 16, 16 // bytes_of(T)) if folded2.dx == 1 else 1, tile.m),"
+        " min(min(estimate.part10 if gcd(16, folded2.dx, N) < 16 else gcd(16, folded2.dx, N), 16, 16 // bytes_of(T))"
+        " if stride1.dx == 1 else 1, next_power_of_2(N)))"
+    ),
+    "estimate.part25": "min(gpu.warp_size, cdiv(next_power_of_2(N), estimate.part14))",
+    "estimate.part26": (
+        "float(cdiv(tile.m, estimate.part18)) *"
+        " (fitted.nest_shuffle * log2(float(estimate.part25)) +"
+        " (fitted.nest_across_warps if estimate.part15 > estimate.part25 else 0.0)) * 1.0"
+    ),
+    "estimate.part27": "config.stages if estimate.part14 > 1 else 1",
+    "estimate.part28": CDIV_2,
+    "estimate.part29": "fitted.nest_conversion + fitted.nest_converted * float(estimate.part16)",
+    "estimate.part30": "gcd(16, stride2.partial_sum, N) < 16",
+    "estimate.part31": (
+        "min(min(estimate.part10 if estimate.part30 else gcd(16, stride2.partial_sum, N), 16, 4)"
+        " if stride1.partial_sum == 1 else 1, next_power_of_2(N))"
+    ),
+    "estimate.part32": "gcd(16, stride2.partial_sum_2, N) < 16",
+    "estimate.part33": (
+        "min(min(estimate.part10 if estimate.part32 else gcd(16, stride2.partial_sum_2, N), 16, 4)"
+        " if stride1.partial_sum_2 == 1 else 1, next_power_of_2(N))"
+    ),
+    "estimate.part34": "min(tile.m, cdiv(gpu.warp_size * estimate.part14, next_power_of_2(N)))",
+    "estimate.part35": (
+        "float(estimate.part16) * (fitted.nest_shuffle * log2(float(estimate.part34)) +"
+        " (fitted.nest_across_warps if estimate.part18 > estimate.part34 else 0.0)) * 1.0"
+    ),
+    "estimate.part36": (
+        "fitted.nest_prologue + (0.0 + estimate.part5 *"
+        " (fitted.nest_issue * float(cdiv(tile.m, estimate.part18) * (42 + (1 if N > 0 else 0)) + estimate.part16 *"
+        " cdiv(tile.m, estimate.part18) * (22 + (3 if N > 0 else 0))) +"
+        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part16 * cdiv(tile.m, estimate.part18), estimate.part17)) +"
+        " (0.0 if min(estimate.part17, estimate.part23) == estimate.part14"
+        " else fitted.nest_conversion + fitted.nest_converted * estimate.part19)) / 1.0 + fitted.nest_access *"
+        " float(cdiv(estimate.part16 * cdiv(tile.m, estimate.part18), estimate.part13)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part16 * cdiv(tile.m, estimate.part18), estimate.part24)) +"
+        " (0.0 if min(estimate.part24, estimate.part23) == estimate.part14"
+        " else fitted.nest_conversion + fitted.nest_converted * estimate.part19)) / 1.0) +"
+        " (0.0 + estimate.part26 + estimate.part26 + estimate.part26 + estimate.part26) +"
+        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part27 > 1 else 0.0))) + 1.0 *"
+        " (fitted.nest_issue * float(estimate.part16) +"
+        " (0.0 + ((fitted.nest_access * float(cdiv(estimate.part16, estimate.part11)) +"
+        " (0.0 if min(estimate.part11, estimate.part28) == estimate.part14 else estimate.part29)) / 1.0"
+        " if given.w else 0.0) + (fitted.nest_access * float(cdiv(estimate.part16, estimate.part31)) +"
+        " (0.0 if min(estimate.part31, estimate.part28) == estimate.part14 else estimate.part29)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part16, estimate.part33)) +"
+        " (0.0 if min(estimate.part33, estimate.part28) == estimate.part14 else estimate.part29)) / 1.0) +"
+        " (0.0 + estimate.part35 + estimate.part35) + 0.0))"
+    ),
+    "estimate.part37": (
+        "float(cdiv(tiles(split.m, 1), gpu.sms) * config.warps * gpu.warp_size) * estimate.part36 / rate.lanes /"
+        " rate.clock"
+    ),
+    "estimate.part38": (
+        "max(estimate.part4 / max(min(min(min(rate.registers / estimate.part21, rate.threads) /"
+        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
+        " max(max(float(estimate.part27 - 1) * (0.0 + estimate.part8 + estimate.part8), 0.0 *"
+        " (0.0 + (estimate.part6 * float(bytes_of(W)) if given.w else 0.0))), 1.0)), 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part39": f"1.0 * {PART_4}",
+    "estimate.part40": (
+        "0.0 + estimate.part5 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part27 - 1)))) +"
+        " estimate.part39"
+    ),
+    "estimate.part41": "float(tiles(split.m, 1)) * fitted.nest_dispatch / rate.clock",
+    "estimate.part42": ESTIMATE_PART42,
+    "estimate.part43": "fit(8, next_power_of_2(split.m) * estimate.part42 // 512)",
+    "estimate.part44": "float(min(N * split.m, split.m * N) * 4)",
+    "estimate.part45": (
+        "estimate.part44 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part44, 1.0), 0.0)"
+    ),
+    "estimate.part46": "float(cdiv(tiles(N, estimate.part42), gpu.sms))",
+    "estimate.part47": "float(max(N, 1)) / float(cdiv(max(N, 1), estimate.part42))",
+    "estimate.part48": "1.0 * estimate.part47 * float(max(split.m, 1)) * 4.0",
+    "estimate.part49": "1.0 * estimate.part47 * float(bytes_of(W))",
+    "estimate.part50": (
+        "max(min(min(1 if gcd(16, stride1.partial_sum, split.m) < 16"
+        " else gcd(16, stride1.partial_sum, split.m), 16, 4) if stride2.partial_sum == 1"
+        " else 1, next_power_of_2(split.m)), min(min(1 if estimate.part30 else gcd(16, stride2.partial_sum, N), 16, 4)"
+        " if stride1.partial_sum == 1 else 1, estimate.part42))"
+    ),
+    "estimate.part51": (
+        "max(min(estimate.part50, next_power_of_2(split.m) * estimate.part42 // (estimate.part43 * gpu.warp_size)), 1)"
+    ),
+    "estimate.part52": (
+        "cdiv(estimate.part42, min(estimate.part43 * gpu.warp_size, cdiv(estimate.part42, estimate.part51)))"
+    ),
+    "estimate.part53": (
+        "min(next_power_of_2(split.m), cdiv(estimate.part43 * gpu.warp_size * estimate.part51, estimate.part42))"
+    ),
+    "estimate.part54": "estimate.part52 * cdiv(next_power_of_2(split.m), estimate.part53)",
+    "estimate.part55": (
+        "max(min(min(1 if gcd(16, stride1.partial_sum_2, split.m) < 16"
+        " else gcd(16, stride1.partial_sum_2, split.m), 16, 4) if stride2.partial_sum_2 == 1"
+        " else 1, next_power_of_2(split.m)), min(min(1 if estimate.part32"
+        " else gcd(16, stride2.partial_sum_2, N), 16, 4) if stride1.partial_sum_2 == 1 else 1, estimate.part42))"
+    ),
+    "estimate.part56": (
+        "16.0 + (0.0 + (1.0 if estimate.part50 > 1 else fitted.nest_scalar_registers) * float(estimate.part54) +"
+        " (1.0 if estimate.part55 > 1 else fitted.nest_scalar_registers) * float(estimate.part54) + 0.0 +"
+        " fitted.nest_registers * float(max(estimate.part54, estimate.part52))) + 1.0"
+    ),
+    "estimate.part57": "min(min(estimate.part56, 255.0), rate.registers / float(estimate.part43 * gpu.warp_size))",
+    "estimate.part58": (
+        "(0.0 + 1.0 * (0.0 + estimate.part48 *"
+        " (1.0 + fitted.nest_load_run / (max(max(1.0, float(max(split.m, 1)) if stride2.partial_sum == 1 else 1.0),"
+        " estimate.part47 * (float(max(split.m, 1)) if estimate.part47 >= float(stride2.partial_sum) else 1.0)"
+        " if stride1.partial_sum == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part48 *"
+        " (1.0 + fitted.nest_load_run / (max(max(1.0, float(max(split.m, 1)) if stride2.partial_sum_2 == 1 else 1.0),"
+        " estimate.part47 * (float(max(split.m, 1)) if estimate.part47 >= float(stride2.partial_sum_2) else 1.0)"
+        " if stride1.partial_sum_2 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
+        " (estimate.part49 * (1.0 + fitted.nest_store_run /"
+        " (max(1.0, estimate.part47 if stride1.dw == 1 else 1.0) * float(bytes_of(W)))) if given.w else 0.0) +"
+        " (estimate.part49 * (1.0 + fitted.nest_store_run /"
+        " (max(1.0, estimate.part47 if stride1.dbias == 1 else 1.0) * float(bytes_of(W)))) if given.bias else 0.0)) +"
+        " fitted.nest_spill_bytes * ((estimate.part56 - estimate.part57) * float(estimate.part43 * gpu.warp_size) *"
+        " 1.0)) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part59": "min(1 if gcd(16, N) < 16 else gcd(16, N), 16, 16 // bytes_of(W))",
+    "estimate.part60": "min(estimate.part59 if stride1.dw == 1 else 1, estimate.part42)",
+    "estimate.part61": "fitted.nest_conversion + fitted.nest_converted * float(estimate.part52)",
+    "estimate.part62": "min(estimate.part59 if stride1.dbias == 1 else 1, estimate.part42)",
+    "estimate.part63": "min(next_power_of_2(split.m), cdiv(gpu.warp_size * estimate.part51, estimate.part42))",
+    "estimate.part64": (
+        "float(estimate.part52) * (fitted.nest_shuffle * log2(float(estimate.part63)) +"
+        " (fitted.nest_across_warps if estimate.part53 > estimate.part63 else 0.0)) * 1.0"
+    ),
+    "estimate.part65": (
+        "fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue * float(estimate.part54 * 6) +"
+        " (0.0 + fitted.nest_access * float(cdiv(estimate.part54, estimate.part50)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part54, estimate.part55)) +"
+        " (0.0 if min(estimate.part55, cdiv(estimate.part42 * next_power_of_2(split.m), estimate.part43 *"
+        " gpu.warp_size)) == estimate.part51 else fitted.nest_conversion + fitted.nest_converted *"
+        " float(estimate.part54))) / 1.0 + ((fitted.nest_access * float(cdiv(estimate.part52, estimate.part60)) +"
+        f" (0.0 if min(estimate.part60, {CDIV_4}) == estimate.part51 else estimate.part61)) / 1.0 if given.w else 0.0)"
+        " + ((fitted.nest_access * float(cdiv(estimate.part52, estimate.part62)) +"
+        f" (0.0 if min(estimate.part62, {CDIV_4}) == estimate.part51 else estimate.part61)) / 1.0 if given.bias"
+        " else 0.0)) + (0.0 + estimate.part64 + estimate.part64) + 0.0))"
+    ),
+    "estimate.part66": (
+        "float(cdiv(tiles(N, estimate.part42), gpu.sms) * estimate.part43 * gpu.warp_size) * estimate.part65 /"
+        " rate.lanes / rate.clock"
+    ),
+    "estimate.part67": (
+        "max(estimate.part46 / max(min(min(min(rate.registers / estimate.part57, rate.threads) /"
+        " float(estimate.part43 * gpu.warp_size), float(gpu.shared_bytes) /"
+        " max(0.0 * (0.0 + estimate.part48 + estimate.part48), 1.0)), 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part68": "float(tiles(N, estimate.part42)) * fitted.nest_dispatch / rate.clock",
+}
+SHARED_TERMS_3 = {
+    "fitted.nest_l2_share": "0.305",
+    "fitted.nest_l2_bypassed": "1.85",
+    "fitted.nest_step": "24.6",
+    "fitted.nest_staged": "21.1",
+}
+MAX_2 = "max((1 if next_power_of_2(N) >= 8192 else 2) * gpu.sms, 1)"
+FIT = "fit(32, 2 * next_power_of_2(N) // gpu.warp_size)"
+MAX_3 = f"max(fit(32, launch.elements // 1024), {FIT} if next_power_of_2(N) <= 256 else 1)"
+CACHE_KNOB = runtime.Knob("cache", ("default", "stream", "bypass"), "'default'")
+VALUE_3 = "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap"
+PROGRAMS = f"tiles(N, {ESTIMATE_PART42}) if given.w or given.bias else 0"
+WARPS = f"fit(8, next_power_of_2(split.m) * {ESTIMATE_PART42} // 512)"
+VALUES = (
+    "N", "split.m", "dtype(call.int)", ESTIMATE_PART42, f"divides({ESTIMATE_PART42}, N)", "next_power_of_2(split.m)",
+    "config.overlap", "given.w", "dtype(W)", "given.bias",
+)
+COLUMNS = runtime.Variant(
+    name="columns",
+    digest="da85a4485152",
+    preferred="next_power_of_2(N) <= 16384 and (given.w or given.bias)",
+    knobs=(
+        runtime.Knob(
+            "tile.m",
+            TILE_M_VALUES,
+            "fit(M, min(2 * gpu.tile, M * N // (2 * gpu.sms * 3)) // next_power_of_2(N))",
+            alternatives=(
+                (
+                    "fit(M, min(min(2 * gpu.tile, M * N // (2 * gpu.sms * 3)) // next_power_of_2(N), gpu.tile // 2 //"
+                    " next_power_of_2(N)))"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "split.m",
+            (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
+            f"fit(cdiv(M, tile.m), min({MAX_2}, max(cdiv(M, tile.m) // 2, gpu.sms)))",
+            alternatives=(
+                f"fit(cdiv(M, tile.m), min({MAX_2}, max(cdiv(M, tile.m) // 2, gpu.sms), gpu.sms))",
+            ),
+            splits_batch=True,
+        ),
+        runtime.Knob("merge", (8, 16, 32, 64, 128, 256), "16 if split.m >= 128 else 32"),
+        runtime.Knob(
+            "warps",
+            (1, 2, 4, 8, 16, 32),
+            (
+                f"{MAX_3} if gpu.tile < launch.elements"
+                f" else max({WARPS_DEFAULT}, {FIT} if next_power_of_2(N) <= 256 else 1)"
+            ),
+            alternatives=(
+                MAX_3,
+            ),
+        ),
+        runtime.Knob(
+            "stages",
+            (1, 2, 3, 4),
+            (
+                "3 if launch.elements <= 4096 or 3 * (bytes_of(T) + bytes_of(T)) * launch.elements <= gpu.shared_bytes"
+                " else 1"
+            ),
+        ),
+        CACHE_KNOB,
+        runtime.Knob(
+            "overlap",
+            ("none", "within", "late", "early", "prefetch"),
+            (
+                f"('late' if (split.m * tile.m * {CDIV_3} * {PART_5} > 16384 * gpu.sms"
+                " or cdiv(cdiv(M, tile.m), split.m) > 2)"
+                f" and split.m * tile.m * {CDIV_3} * {PART_5} <= 32768 * gpu.sms else 'prefetch') if gpu.pdl"
+                " else 'none'"
+            ),
+        ),
+    ),
+    estimate=(
+        f"0.0 + ({PART_6} / rate.clock + overlapped(fitted.nest_dram *"
+        " (0.0 + estimate.part0 + estimate.part0 + estimate.part1 +"
+        " (0.0 + estimate.part0 + estimate.part3 + estimate.part3)) / rate.memory, estimate.part4 * estimate.part22 /"
+        " rate.clock, estimate.part37, (estimate.part38 *"
+        " (estimate.part40 * fitted.nest_memory_latency +"
+        " (0.0 + estimate.part5 * (0.0 + log2(float(estimate.part15)) * 1.0 + log2(float(estimate.part15)) * 1.0 +"
+        " log2(float(estimate.part15)) * 1.0 + log2(float(estimate.part15)) * 1.0) + 1.0 *"
+        " (0.0 + log2(float(estimate.part18)) * 1.0 + log2(float(estimate.part18)) * 1.0)) *"
+        f" fitted.nest_shuffle_latency + estimate.part36 * {MAX} + estimate.part22) +"
+        " max(estimate.part38 * estimate.part40 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part41) +"
+        " fitted.nest_not_overlapped * (estimate.part4 * estimate.part22 / rate.clock + estimate.part37 +"
+        " estimate.part41)) + ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part43)) / rate.clock +"
+        " overlapped(fitted.nest_dram * (0.0 + estimate.part45 + estimate.part45 +"
+        " (0.0 + estimate.part1 + (float(N * bytes_of(W)) if given.bias else 0.0))) / rate.memory, estimate.part46 *"
+        " estimate.part58 / rate.clock, estimate.part66,"
+        " (estimate.part67 * ((0.0 + estimate.part39) * fitted.nest_memory_latency +"
+        " (0.0 + 1.0 * (0.0 + log2(float(estimate.part53)) * 1.0 + log2(float(estimate.part53)) * 1.0)) *"
+        " fitted.nest_shuffle_latency + estimate.part65 *"
+        " max(float(estimate.part43) / 4.0, fitted.nest_instruction_latency) + estimate.part58) +"
+        " max(estimate.part67 * (0.0 + estimate.part39) - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+        " estimate.part68) + fitted.nest_not_overlapped *"
+        " (estimate.part46 * estimate.part58 / rate.clock + estimate.part66 + estimate.part68) if given.w"
+        " or given.bias else 0.0)"
+    ),
+    terms=(*SHARED_TERMS.items(), *SHARED_TERMS_2.items(), *COLUMNS_TERMS.items(), *SHARED_TERMS_3.items()),
+    legal=(
+        "max(launch.elements, next_power_of_2(split.m)) <= 65536",
+        "config.warps * gpu.warp_size <= 1024",
+        "gpu.pdl or config.overlap == 'none'",
+    ),
+    sensible=(
+        "tile.m <= next_power_of_2(M)",
+        SENSIBLE,
+        "split.m <= next_power_of_2(cdiv(M, tile.m))",
+        SENSIBLE_2,
+        SENSIBLE_3,
+    ),
+    scratch=(
+        runtime.Tensor("partial_sum", "f32", ("split.m", "N"), role="scratch"),
+        runtime.Tensor("partial_sum_2", "f32", ("split.m", "N"), role="scratch"),
+    ),
+    launches=(
+        runtime.Launch(
+            "layer_norm_backward_columns_partials",
+            programs="tiles(split.m, 1)",
+            warps="config.warps",
+            pdl=PDL,
+            tensors=("dy", "x", "w", "dx", "partial_sum", "partial_sum_2"),
+            scalars=("eps",),
+            values=(
+                "N",
+                "M",
+                "split.m",
+                "dtype(call.int)",
+                "next_power_of_2(N)",
+                (
+                    "0 if stride1.x == 1 and stride1.dy == 1 and (not given.w or stride1.w == 1)"
+                    " and stride1.dx == 1 and stride1.partial_sum == 1 and stride1.partial_sum_2 == 1 and N > 0"
+                    f" and N % 2 == 1 else {ESTIMATE_PART9} if {ESTIMATE_PART9} < 16 else 1"
+                ),
+                f"divides({CDIV_3} * {PART_5}, N)",
+                f"{CDIV_3} * {PART_5} - {PART_5}",
+                f"{CDIV_3} * {PART_5}",
+                VALUE_3,
+                "tile.m",
+                "cdiv(next_power_of_2(N), 16)",
+                "given.w",
+                "tiles(M, tile.m) == split.m",
+                "config.stages",
+                VALUE,
+                "dtype(T)",
+                VALUE_2,
+            ),
+        ),
+        runtime.Launch(
+            "layer_norm_backward_columns_merge",
+            programs=PROGRAMS,
+            warps=WARPS,
+            pdl="config.overlap != 'none'",
+            tensors=("dw", "dbias", "partial_sum", "partial_sum_2"),
+            scalars=(),
+            values=VALUES,
+        ),
+    ),
+)
+LAUNCH_ELEMENTS = "max(tile.m * tile.n, tile.m * next_power_of_2(split.n))"
+ESTIMATE_PART4 = f"fitted.nest_l2_share * rate.l2_bytes * {PART_7}"
+ESTIMATE_PART13 = "float(max(N, 1)) / float(cdiv(max(N, 1), tile.n))"
+ESTIMATE_PART26 = "tile.m * tile.n // (config.warps * gpu.warp_size)"
+MIN = "min(config.warps * gpu.warp_size, estimate.part28)"
+ESTIMATE_PART35 = "rate.registers / float(config.warps * gpu.warp_size)"
+MIN_2 = "min(min(estimate.part34, 255.0), estimate.part35)"
+ESTIMATE_PART40 = "cdiv(tile.n * tile.m, config.warps * gpu.warp_size)"
+MIN_3 = "min(min(estimate.part67, 255.0), estimate.part35)"
+ESTIMATE_PART81 = "fit(M, min(4096 // next_power_of_2(split.n), config.merge))"
+CDIV_5 = "cdiv(estimate.part81, estimate.part82 * gpu.warp_size)"
+MIN_4 = "min(min(estimate.part130, 255.0), estimate.part131)"
+CDIV_6 = "cdiv(estimate.part115, estimate.part116 * gpu.warp_size)"
+MIN_5 = "min(config.warps * gpu.warp_size, estimate.part158)"
+MIN_6 = "min(min(estimate.part162, 255.0), estimate.part35)"
+ESTIMATE_PART176 = "gcd(16, N, folded2.dy, folded2.x, stride2.partial_sum_5)"
+MIN_7 = "min(min(estimate.part184, 255.0), estimate.part35)"
+CDIV_7 = "cdiv(next_power_of_2(split.n), estimate.part204)"
+MIN_8 = "min(min(estimate.part212, 255.0), estimate.part35)"
+MIN_9 = "min(min(estimate.part229, 255.0), estimate.part131)"
+SPLIT_TERMS = {
+    "stride2.partial_count": "M if split.n > 1 else 0",
+    "stride1.partial_count": "1 if M > 1 else 0",
+    "stride2.partial_sum": "M if split.n > 1 else 0",
+    "stride1.partial_sum": "1 if M > 1 else 0",
+    "stride2.partial_deviations": "M if split.n > 1 else 0",
+    "stride1.partial_deviations": "1 if M > 1 else 0",
+    "stride2.partial_sum_2": "M if split.n > 1 else 0",
+    "stride1.partial_sum_2": "1 if M > 1 else 0",
+    "stride2.partial_sum_3": "N if split.m > 1 else 0",
+    "stride1.partial_sum_3": "1 if N > 1 else 0",
+    "stride2.partial_sum_4": "M if split.n > 1 else 0",
+    "stride1.partial_sum_4": "1 if M > 1 else 0",
+    "stride2.partial_sum_5": "N if split.m > 1 else 0",
+    "stride1.partial_sum_5": "1 if N > 1 else 0",
+    "stride1.total": "1 if M > 1 else 0",
+    "stride1.total_2": "1 if M > 1 else 0",
+    "stride1.total_3": "1 if M > 1 else 0",
+    "stride1.total_4": "1 if N > 1 else 0",
+    "launch.elements": LAUNCH_ELEMENTS,
+    "estimate.part2": "float(N * bytes_of(W)) if given.w else 0.0",
+    "estimate.part3": "float(split.n * M * 4)",
+    "estimate.part4": ESTIMATE_PART4,
+    "estimate.part5": "estimate.part3 * max(1.0 - estimate.part4 / max(estimate.part3, 1.0), 0.0)",
+    "estimate.part6": "tiles(M, tile.m) * tiles(split.n, 1)",
+    "estimate.part7": "stride1.x == 1 and aligned.x > 0",
+    "estimate.part8": "stride1.dy == 1 and aligned.dy > 0",
+    "estimate.part9": "folded2.dy % (16 // bytes_of(T))",
+    "estimate.part10": "folded2.x % (16 // bytes_of(T))",
+    "estimate.part11": (
+        "16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512 and N > 0"
+        " and invariance.is_requested == 0 and estimate.part7 and folded2.x >= 0 and estimate.part8"
+        " and folded2.dy >= 0 and estimate.part9 == estimate.part10 else 1"
+    ),
+    "estimate.part12": "cdiv(cdiv(N + (estimate.part11 - 1), tile.n), split.n)",
+    "estimate.part13": ESTIMATE_PART13,
+    "estimate.part14": ESTIMATE_PART3,
+    "estimate.part15": "1.0 * estimate.part13 * estimate.part14 * float(bytes_of(T))",
+    "estimate.part16": (
+        "estimate.part15 * (1.0 + fitted.nest_load_run /"
+        " (max(max(1.0, estimate.part14 if folded2.x == 1 else 1.0), estimate.part13 *"
+        " (estimate.part14 if estimate.part13 >= float(folded2.x) else 1.0) if stride1.x == 1 else 1.0) *"
+        " float(bytes_of(T)))) * 1.0 / 1.0"
+    ),
+    "estimate.part17": (
+        "estimate.part15 * (1.0 + fitted.nest_load_run /"
+        " (max(max(1.0, estimate.part14 if folded2.dy == 1 else 1.0), estimate.part13 *"
+        " (estimate.part14 if estimate.part13 >= float(folded2.dy) else 1.0) if stride1.dy == 1 else 1.0) *"
+        " float(bytes_of(T)))) * 1.0 / 1.0"
+    ),
+    "estimate.part18": "1.0 * estimate.part13 * float(bytes_of(W))",
+    "estimate.part19": (
+        "(estimate.part18 * (1.0 + fitted.nest_load_run /"
+        " (max(1.0, estimate.part13 if stride1.w == 1 else 1.0) * float(bytes_of(W)))) if given.w else 0.0) *"
+        f" {PART_3} / 1.0"
+    ),
+    "estimate.part20": "gcd(16, stride1.x, M) < 16",
+    "estimate.part21": "not given.w or stride1.w == 1",
+    "estimate.part22": (
+        "max(1 if estimate.part11 > 1 else 0 if stride1.x == 1 and stride1.dy == 1 and estimate.part21 and N > 0"
+        " and N % 2 == 1 else gcd(16, N, folded2.x, folded2.dy) if gcd(16, N, folded2.x, folded2.dy) < 16 else 1, 1)"
+    ),
+    "estimate.part23": "gcd(16, folded2.x, N) < 16",
+    "estimate.part24": "min(estimate.part11, 16 // bytes_of(T))",
+    "estimate.part25": (
+        "max(min(min(estimate.part22 if estimate.part20 else gcd(16, stride1.x, M), 16, 16 // bytes_of(T))"
+        " if folded2.x == 1 else 1, tile.m), min(min(estimate.part22 if estimate.part23"
+        " else gcd(16, folded2.x, N), 16, 16 // bytes_of(T)) if stride1.x == 1 else 1, tile.n), estimate.part24)"
+    ),
+    "estimate.part26": ESTIMATE_PART26,
+    "estimate.part27": (
+        "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * max(min(estimate.part25, estimate.part26), 1),"
+        " tile.n)))"
+    ),
+    "estimate.part28": "cdiv(tile.n, max(min(estimate.part25, estimate.part26), 1))",
+    "estimate.part29": f"cdiv(tile.n, {MIN})",
+    "estimate.part30": "gcd(16, stride1.dy, M) < 16",
+    "estimate.part31": "gcd(16, folded2.dy, N) < 16",
+    "estimate.part32": (
+        "max(min(min(estimate.part22 if estimate.part30 else gcd(16, stride1.dy, M), 16, 16 // bytes_of(T))"
+        " if folded2.dy == 1 else 1, tile.m), min(min(estimate.part22 if estimate.part31"
+        " else gcd(16, folded2.dy, N), 16, 16 // bytes_of(T)) if stride1.dy == 1 else 1, tile.n), estimate.part24)"
+    ),
+    "estimate.part33": (
+        "min(min(estimate.part22 if gcd(16, N) < 16 else gcd(16, N), 16, 16 // bytes_of(W)) if stride1.w == 1"
+        " else 1, tile.n)"
+    ),
+    "estimate.part34": (
+        "16.0 + (0.0 + fitted.nest_registers * float(estimate.part27)) +"
+        " (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part25 > 1 else fitted.nest_scalar_registers) *"
+        " float(estimate.part29 * estimate.part27) +"
+        " (float(bytes_of(T)) / 4.0 if estimate.part32 > 1 else fitted.nest_scalar_registers) *"
+        " float(estimate.part29 * estimate.part27) +"
+        " ((float(bytes_of(W)) / 4.0 if estimate.part33 > 1 else fitted.nest_scalar_registers) *"
+        " float(estimate.part29) if given.w else 0.0) +"
+        " float(estimate.part29 * estimate.part27 + estimate.part29 * estimate.part27 + estimate.part29 *"
+        " estimate.part27 + estimate.part29 * estimate.part27) + fitted.nest_registers *"
+        " float(max(estimate.part29 * estimate.part27, estimate.part29)))"
+    ),
+    "estimate.part35": ESTIMATE_PART35,
+    "estimate.part36": (
+        "(0.0 + float(estimate.part12) * (0.0 + estimate.part16 + estimate.part17 + estimate.part19) + 1.0 *"
+        " (0.0 + 1.0 * estimate.part14 * 4.0 *"
+        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part14 if stride1.partial_count == 1 else 1.0) * 4.0)) +"
+        " 1.0 * estimate.part14 * 4.0 * (1.0 + fitted.nest_store_run /"
+        " (max(1.0, estimate.part14 if stride1.partial_sum == 1 else 1.0) * 4.0)) + 1.0 * estimate.part14 * 4.0 *"
+        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part14 if stride1.partial_deviations == 1 else 1.0) *"
+        " 4.0)) + 1.0 * estimate.part14 * 4.0 *"
+        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part14 if stride1.partial_sum_2 == 1 else 1.0) * 4.0))) +"
+        f" fitted.nest_spill_bytes * ((estimate.part34 - {MIN_2}) * float(config.warps * gpu.warp_size) *"
+        " float(max(estimate.part12, 1)))) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part37": "float(cdiv(estimate.part6, gpu.sms)) * estimate.part36 / rate.clock",
+    "estimate.part38": "float(cdiv(estimate.part6, gpu.sms) * config.warps * gpu.warp_size)",
+    "estimate.part39": "fitted.nest_peeled * float(estimate.part29 * estimate.part27) if estimate.part11 > 1 else 0.0",
+    "estimate.part40": ESTIMATE_PART40,
+    "estimate.part41": "config.stages if max(min(estimate.part25, estimate.part26), 1) > 1 else 1",
+    "estimate.part42": (
+        "min(1 if gcd(16, stride2.partial_count, M) < 16 else gcd(16, stride2.partial_count, M), 16, 4)"
+        " if stride1.partial_count == 1 else 1"
+    ),
+    "estimate.part43": "fitted.nest_conversion + fitted.nest_converted * float(estimate.part27)",
+    "estimate.part44": (
+        "min(1 if gcd(16, stride2.partial_sum, M) < 16 else gcd(16, stride2.partial_sum, M), 16, 4)"
+        " if stride1.partial_sum == 1 else 1"
+    ),
+    "estimate.part45": (
+        "min(1 if gcd(16, stride2.partial_deviations, M) < 16 else gcd(16, stride2.partial_deviations, M), 16, 4)"
+        " if stride1.partial_deviations == 1 else 1"
+    ),
+    "estimate.part46": (
+        "min(1 if gcd(16, stride2.partial_sum_2, M) < 16 else gcd(16, stride2.partial_sum_2, M), 16, 4)"
+        " if stride1.partial_sum_2 == 1 else 1"
+    ),
+    "estimate.part47": (
+        "float(estimate.part27) * (fitted.nest_shuffle * log2(float(min(gpu.warp_size, estimate.part28))) +"
+        f" (fitted.nest_across_warps if {MIN} > min(gpu.warp_size, estimate.part28) else 0.0)) * 1.0"
+    ),
+    "estimate.part48": (
+        "fitted.nest_prologue + (0.0 + float(estimate.part12) *"
+        " (fitted.nest_issue * float(estimate.part29 + estimate.part29 * estimate.part27 * 13) +"
+        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part29 * estimate.part27, estimate.part25)) +"
+        " estimate.part39) / 1.0 + (fitted.nest_access *"
+        " float(cdiv(estimate.part29 * estimate.part27, estimate.part32)) + estimate.part39 +"
+        " (0.0 if min(estimate.part32, estimate.part40) == max(min(estimate.part25, estimate.part26), 1)"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part29 * estimate.part27))) / 1.0 +"
+        " ((fitted.nest_access * float(cdiv(estimate.part29, estimate.part33)) +"
+        " (0.0 if min(estimate.part33, cdiv(tile.n, config.warps * gpu.warp_size)) =="
+        " max(min(estimate.part25, estimate.part26), 1)"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part29))) / 1.0 if given.w else 0.0)) +"
+        " 0.0 + (fitted.nest_step / 1.0 + (fitted.nest_staged * 3.0 if estimate.part41 > 1 else 0.0))) + 1.0 *"
+        " (fitted.nest_issue * 0.0 + (0.0 + (fitted.nest_access *"
+        " float(cdiv(estimate.part27, min(estimate.part42, tile.m))) +"
+        " (0.0 if min(estimate.part42, tile.m, cdiv(tile.m, config.warps * gpu.warp_size)) == 0 else estimate.part43))"
+        " / 1.0 + (fitted.nest_access * float(cdiv(estimate.part27, min(estimate.part44, tile.m))) +"
+        " (0.0 if min(estimate.part44, tile.m, cdiv(tile.m, config.warps * gpu.warp_size)) == 0 else estimate.part43))"
+        " / 1.0 + (fitted.nest_access * float(cdiv(estimate.part27, min(estimate.part45, tile.m))) +"
+        " (0.0 if min(estimate.part45, tile.m, cdiv(tile.m, config.warps * gpu.warp_size)) == 0 else estimate.part43))"
+        " / 1.0 + (fitted.nest_access * float(cdiv(estimate.part27, min(estimate.part46, tile.m))) +"
+        " (0.0 if min(estimate.part46, tile.m, cdiv(tile.m, config.warps * gpu.warp_size)) == 0 else estimate.part43))"
+        " / 1.0) + (0.0 + estimate.part47 + estimate.part47 + estimate.part47 + estimate.part47) + 0.0))"
+    ),
+    "estimate.part49": "estimate.part38 * estimate.part48 / rate.lanes / rate.clock",
+    "estimate.part50": (
+        "max(float(cdiv(estimate.part6, gpu.sms)) /"
+        f" max(min(min(min(rate.registers / {MIN_2}, rate.threads) / float(config.warps * gpu.warp_size),"
+        " float(gpu.shared_bytes) / max(max(float(estimate.part41 - 1) *"
+        " (0.0 + estimate.part15 + estimate.part15 + (estimate.part18 if given.w else 0.0)), 0.0), 1.0)), 32.0),"
+        " 1.0), 1.0)"
+    ),
+    "estimate.part51": "1.0 * (1.0 + fitted.nest_pipelined * 0.0)",
+    "estimate.part52": (
+        "0.0 + float(estimate.part12) * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part41 - 1)))) +"
+        " 1.0 * (0.0 / estimate.part51)"
+    ),
+    "estimate.part53": f"log2(float({MIN})) * 1.0",
+    "estimate.part54": MAX,
+    "estimate.part55": "float(estimate.part6) * fitted.nest_dispatch / rate.clock",
+    "estimate.part56": "float(min(N * M, M * N) * bytes_of(T))",
+    "estimate.part57": "estimate.part56 * max(1.0 - estimate.part4 / max(estimate.part56, 1.0), 0.0)",
+    "estimate.part58": "float(split.m * N * 4)",
+    "estimate.part59": "0.0 + estimate.part58 * max(1.0 - estimate.part4 / max(estimate.part58, 1.0), 0.0)",
+    "estimate.part60": "tiles(N, tile.n) * tiles(split.m, 1)",
+    "estimate.part61": "float(cdiv(cdiv(M, tile.m), split.m))",
+    "estimate.part62": (
+        "max(0 if stride1.dy == 1 and stride1.partial_sum_3 == 1 and N > 0 and N % 2 == 1"
+        " else gcd(16, N, folded2.dy, stride2.partial_sum_3)"
+        " if gcd(16, N, folded2.dy, stride2.partial_sum_3) < 16 else 1, 1)"
+    ),
+    "estimate.part63": (
+        "max(min(min(estimate.part62 if estimate.part30 else gcd(16, stride1.dy, M), 16, 16 // bytes_of(T))"
+        " if folded2.dy == 1 else 1, tile.m), min(min(estimate.part62 if estimate.part31"
+        " else gcd(16, folded2.dy, N), 16, 16 // bytes_of(T)) if stride1.dy == 1 else 1, tile.n))"
+    ),
+    "estimate.part64": (
+        "cdiv(tile.n, min(config.warps * gpu.warp_size, cdiv(tile.n, max(min(estimate.part63, estimate.part26), 1))))"
+    ),
+    "estimate.part65": (
+        "min(tile.m, cdiv(config.warps * gpu.warp_size * max(min(estimate.part63, estimate.part26), 1), tile.n))"
+    ),
+    "estimate.part66": "float(estimate.part64 * cdiv(tile.m, estimate.part65))",
+    "estimate.part67": (
+        "16.0 + (0.0 + fitted.nest_registers * float(estimate.part64)) +"
+        " (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part63 > 1 else fitted.nest_scalar_registers) * estimate.part66"
+        " + estimate.part66 + fitted.nest_registers * estimate.part66)"
+    ),
+    "estimate.part68": "float(max(cdiv(cdiv(M, tile.m), split.m), 1))",
+    "estimate.part69": (
+        "(0.0 + estimate.part61 * (0.0 + estimate.part17) + 1.0 *"
+        " (0.0 + 1.0 * estimate.part13 * 4.0 *"
+        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part13 if stride1.partial_sum_3 == 1 else 1.0) * 4.0))) +"
+        f" fitted.nest_spill_bytes * ((estimate.part67 - {MIN_3}) * float(config.warps * gpu.warp_size) *"
+        " estimate.part68)) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part70": "float(cdiv(estimate.part60, gpu.sms)) * estimate.part69 / rate.clock",
+    "estimate.part71": "float(cdiv(estimate.part60, gpu.sms) * config.warps * gpu.warp_size)",
+    "estimate.part72": "config.stages if max(min(estimate.part63, estimate.part26), 1) > 1 else 1",
+    "estimate.part73": "gcd(16, stride2.partial_sum_3, N) < 16",
+    "estimate.part74": (
+        "min(min(estimate.part62 if estimate.part73 else gcd(16, stride2.partial_sum_3, N), 16, 4)"
+        " if stride1.partial_sum_3 == 1 else 1, tile.n)"
+    ),
+    "estimate.part75": "min(tile.m, cdiv(gpu.warp_size * max(min(estimate.part63, estimate.part26), 1), tile.n))",
+    "estimate.part76": (
+        "fitted.nest_prologue + (0.0 + estimate.part61 *"
+        " (fitted.nest_issue * float(estimate.part64 * cdiv(tile.m, estimate.part65) * 3) +"
+        " (0.0 + fitted.nest_access * float(cdiv(estimate.part64 * cdiv(tile.m, estimate.part65), estimate.part63)) /"
+        " 1.0) + 0.0 + (fitted.nest_step / 1.0 + (fitted.nest_staged * 1.0 if estimate.part72 > 1 else 0.0))) + 1.0 *"
+        " (fitted.nest_issue * 0.0 + (0.0 + (fitted.nest_access * float(cdiv(estimate.part64, estimate.part74)) +"
+        " (0.0 if min(estimate.part74, cdiv(tile.n, config.warps * gpu.warp_size)) =="
+        " max(min(estimate.part63, estimate.part26), 1)"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part64))) / 1.0) +"
+        " (0.0 + float(estimate.part64) * (fitted.nest_shuffle * log2(float(estimate.part75)) +"
+        " (fitted.nest_across_warps if estimate.part65 > estimate.part75 else 0.0)) * 1.0) + 0.0))"
+    ),
+    "estimate.part77": "estimate.part71 * estimate.part76 / rate.lanes / rate.clock",
+    "estimate.part78": (
+        "max(float(cdiv(estimate.part60, gpu.sms)) /"
+        f" max(min(min(min(rate.registers / {MIN_3}, rate.threads) / float(config.warps * gpu.warp_size),"
+        " float(gpu.shared_bytes) / max(max(float(estimate.part72 - 1) * (0.0 + estimate.part15), 0.0), 1.0)), 32.0),"
+        " 1.0), 1.0)"
+    ),
+    "estimate.part79": (
+        "0.0 + estimate.part61 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part72 - 1)))) + 1.0 *"
+        " (0.0 / estimate.part51)"
+    ),
+    "estimate.part80": "float(estimate.part60) * fitted.nest_dispatch / rate.clock",
+    "estimate.part81": ESTIMATE_PART81,
+    "estimate.part82": "fit(8, next_power_of_2(split.n) * estimate.part81 // 512)",
+    "estimate.part83": "float(min(M * split.n, split.n * M) * 4)",
+    "estimate.part84": (
+        "estimate.part83 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part83, 1.0), 0.0)"
+    ),
+    "estimate.part85": "max(float(M * 4), 1.0)",
+    "estimate.part86": "float(M * 4) * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / estimate.part85, 0.0)",
+    "estimate.part87": "float(cdiv(tiles(M, estimate.part81), gpu.sms))",
+    "estimate.part88": "float(max(M, 1)) / float(cdiv(max(M, 1), estimate.part81))",
+    "estimate.part89": "1.0 * estimate.part88 * float(max(split.n, 1)) * 4.0",
+    "estimate.part90": (
+        "max(min(min(1 if gcd(16, stride1.partial_deviations, split.n) < 16"
+        " else gcd(16, stride1.partial_deviations, split.n), 16, 4) if stride2.partial_deviations == 1"
+        " else 1, next_power_of_2(split.n)), min(estimate.part45, estimate.part81))"
+    ),
+    "estimate.part91": (
+        "max(min(estimate.part90, next_power_of_2(split.n) * estimate.part81 // (estimate.part82 * gpu.warp_size)), 1)"
+    ),
+    "estimate.part92": (
+        "cdiv(estimate.part81, min(estimate.part82 * gpu.warp_size, cdiv(estimate.part81, estimate.part91)))"
+    ),
+    "estimate.part93": (
+        "min(next_power_of_2(split.n), cdiv(estimate.part82 * gpu.warp_size * estimate.part91, estimate.part81))"
+    ),
+    "estimate.part94": "estimate.part92 * cdiv(next_power_of_2(split.n), estimate.part93)",
+    "estimate.part95": (
+        "max(min(min(1 if gcd(16, stride1.partial_count, split.n) < 16"
+        " else gcd(16, stride1.partial_count, split.n), 16, 4) if stride2.partial_count == 1"
+        " else 1, next_power_of_2(split.n)), min(estimate.part42, estimate.part81))"
+    ),
+    "estimate.part96": (
+        "max(min(min(1 if gcd(16, stride1.partial_sum, split.n) < 16"
+        " else gcd(16, stride1.partial_sum, split.n), 16, 4) if stride2.partial_sum == 1"
+        " else 1, next_power_of_2(split.n)), min(estimate.part44, estimate.part81))"
+    ),
+    "estimate.part97": (
+        "max(min(min(1 if gcd(16, stride1.partial_sum_2, split.n) < 16"
+        " else gcd(16, stride1.partial_sum_2, split.n), 16, 4) if stride2.partial_sum_2 == 1"
+        " else 1, next_power_of_2(split.n)), min(estimate.part46, estimate.part81))"
+    ),
+    "estimate.part98": (
+        "16.0 + (0.0 + (1.0 if estimate.part90 > 1 else fitted.nest_scalar_registers) * float(estimate.part94) +"
+        " (1.0 if estimate.part95 > 1 else fitted.nest_scalar_registers) * float(estimate.part94) +"
+        " (1.0 if estimate.part96 > 1 else fitted.nest_scalar_registers) * float(estimate.part94) +"
+        " (1.0 if estimate.part97 > 1 else fitted.nest_scalar_registers) * float(estimate.part94) + 0.0 +"
+        " fitted.nest_registers * float(max(estimate.part94, estimate.part92))) + 1.0"
+    ),
+    "estimate.part99": "min(min(estimate.part98, 255.0), rate.registers / float(estimate.part82 * gpu.warp_size))",
+    "estimate.part100": (
+        "(0.0 + 1.0 * (0.0 + estimate.part89 *"
+        " (1.0 + fitted.nest_load_run / (max(max(1.0, float(max(split.n, 1)) if stride2.partial_deviations == 1"
+        " else 1.0), estimate.part88 * (float(max(split.n, 1))"
+        " if estimate.part88 >= float(stride2.partial_deviations) else 1.0) if stride1.partial_deviations == 1"
+        " else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part89 *"
+        " (1.0 + fitted.nest_load_run / (max(max(1.0, float(max(split.n, 1)) if stride2.partial_count == 1 else 1.0),"
+        " estimate.part88 * (float(max(split.n, 1)) if estimate.part88 >= float(stride2.partial_count) else 1.0)"
+        " if stride1.partial_count == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part89 *"
+        " (1.0 + fitted.nest_load_run / (max(max(1.0, float(max(split.n, 1)) if stride2.partial_sum == 1 else 1.0),"
+        " estimate.part88 * (float(max(split.n, 1)) if estimate.part88 >= float(stride2.partial_sum) else 1.0)"
+        " if stride1.partial_sum == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part89 *"
+        " (1.0 + fitted.nest_load_run / (max(max(1.0, float(max(split.n, 1)) if stride2.partial_sum_2 == 1 else 1.0),"
+        " estimate.part88 * (float(max(split.n, 1)) if estimate.part88 >= float(stride2.partial_sum_2) else 1.0)"
+        " if stride1.partial_sum_2 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + 1.0 * estimate.part88 * 4.0 *"
+        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part88 if stride1.total == 1 else 1.0) * 4.0)) + 1.0 *"
+        " estimate.part88 * 4.0 * (1.0 + fitted.nest_store_run /"
+        " (max(1.0, estimate.part88 if stride1.total_2 == 1 else 1.0) * 4.0)) + 1.0 * estimate.part88 * 4.0 *"
+        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part88 if stride1.total_3 == 1 else 1.0) * 4.0))) +"
+        " fitted.nest_spill_bytes * ((estimate.part98 - estimate.part99) * float(estimate.part82 * gpu.warp_size) *"
+        " 1.0)) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part101": "cdiv(estimate.part81 * next_power_of_2(split.n), estimate.part82 * gpu.warp_size)",
+    "estimate.part102": "fitted.nest_conversion + fitted.nest_converted * float(estimate.part94)",
+    "estimate.part103": "min(1 if gcd(16, M) < 16 else gcd(16, M), 16, 4)",
+    "estimate.part104": "estimate.part103 if stride1.total == 1 else 1",
+    "estimate.part105": "fitted.nest_conversion + fitted.nest_converted * float(estimate.part92)",
+    "estimate.part106": "estimate.part103 if stride1.total_2 == 1 else 1",
+    "estimate.part107": "estimate.part103 if stride1.total_3 == 1 else 1",
+    "estimate.part108": "min(next_power_of_2(split.n), cdiv(gpu.warp_size * estimate.part91, estimate.part81))",
+    "estimate.part109": (
+        "float(estimate.part92) * (fitted.nest_shuffle * log2(float(estimate.part108)) +"
+        " (fitted.nest_across_warps if estimate.part93 > estimate.part108 else 0.0)) * 1.0"
+    ),
+    "estimate.part110": (
+        "fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue * float(estimate.part92 * 9 + estimate.part94 * 25) +"
+        " (0.0 + fitted.nest_access * float(cdiv(estimate.part94, estimate.part90)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part94, estimate.part95)) +"
+        " (0.0 if min(estimate.part95, estimate.part101) == estimate.part91 else estimate.part102)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part94, estimate.part96)) +"
+        " (0.0 if min(estimate.part96, estimate.part101) == estimate.part91 else estimate.part102)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part94, estimate.part97)) +"
+        " (0.0 if min(estimate.part97, estimate.part101) == estimate.part91 else estimate.part102)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part92, min(estimate.part104, estimate.part81))) +"
+        f" (0.0 if min(estimate.part104, estimate.part81, {CDIV_5}) == estimate.part91 else estimate.part105)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part92, min(estimate.part106, estimate.part81))) +"
+        f" (0.0 if min(estimate.part106, estimate.part81, {CDIV_5}) == estimate.part91 else estimate.part105)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part92, min(estimate.part107, estimate.part81))) +"
+        f" (0.0 if min(estimate.part107, estimate.part81, {CDIV_5}) == estimate.part91 else estimate.part105)) / 1.0)"
+        " + (0.0 + estimate.part109 + estimate.part109 + estimate.part109 + estimate.part109) + 0.0))"
+    ),
+    "estimate.part111": (
+        "float(cdiv(tiles(M, estimate.part81), gpu.sms) * estimate.part82 * gpu.warp_size) * estimate.part110 /"
+        " rate.lanes / rate.clock"
+    ),
+    "estimate.part112": (
+        "max(estimate.part87 / max(min(min(min(rate.registers / estimate.part99, rate.threads) /"
+        " float(estimate.part82 * gpu.warp_size), float(gpu.shared_bytes) /"
+        " max(0.0 * (0.0 + estimate.part89 + estimate.part89 + estimate.part89 + estimate.part89), 1.0)), 32.0), 1.0),"
+        " 1.0)"
+    ),
+    "estimate.part113": "0.0 + 1.0 * (1.0 / estimate.part51)",
+    "estimate.part114": "float(tiles(M, estimate.part81)) * fitted.nest_dispatch / rate.clock",
+    "estimate.part115": ESTIMATE_PART42,
+    "estimate.part116": "fit(8, next_power_of_2(split.m) * estimate.part115 // 512)",
+    "estimate.part117": "(fitted.nest_launch + fitted.nest_warp_start * float(estimate.part116)) / rate.clock",
+    "estimate.part118": "float(min(N * split.m, split.m * N) * 4)",
+    "estimate.part119": (
+        "0.0 + estimate.part118 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part118, 1.0), 0.0)"
+    ),
+    "estimate.part120": "float(N * 4) * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(float(N * 4), 1.0), 0.0)",
+    "estimate.part121": "float(cdiv(tiles(N, estimate.part115), gpu.sms))",
+    "estimate.part122": "float(max(N, 1)) / float(cdiv(max(N, 1), estimate.part115))",
+    "estimate.part123": "1.0 * estimate.part122 * float(max(split.m, 1)) * 4.0",
+    "estimate.part124": "max(1.0, estimate.part122 if stride1.total_4 == 1 else 1.0) * 4.0",
+    "estimate.part125": (
+        "max(min(min(1 if gcd(16, stride1.partial_sum_3, split.m) < 16"
+        " else gcd(16, stride1.partial_sum_3, split.m), 16, 4) if stride2.partial_sum_3 == 1"
+        " else 1, next_power_of_2(split.m)), min(min(1 if estimate.part73"
+        " else gcd(16, stride2.partial_sum_3, N), 16, 4) if stride1.partial_sum_3 == 1 else 1, estimate.part115))"
+    ),
+    "estimate.part126": "next_power_of_2(split.m) * estimate.part115 // (estimate.part116 * gpu.warp_size)",
+    "estimate.part127": (
+        "cdiv(estimate.part115, min(estimate.part116 * gpu.warp_size,"
+        " cdiv(estimate.part115, max(min(estimate.part125, estimate.part126), 1))))"
+    ),
+    "estimate.part128": (
+        "min(next_power_of_2(split.m), cdiv(estimate.part116 * gpu.warp_size *"
+        " max(min(estimate.part125, estimate.part126), 1), estimate.part115))"
+    ),
+    "estimate.part129": "estimate.part127 * cdiv(next_power_of_2(split.m), estimate.part128)",
+    "estimate.part130": (
+        "16.0 + (0.0 + (1.0 if estimate.part125 > 1 else fitted.nest_scalar_registers) * float(estimate.part129) + 0.0"
+        " + fitted.nest_registers * float(max(estimate.part129, estimate.part127))) + 1.0"
+    ),
+    "estimate.part131": "rate.registers / float(estimate.part116 * gpu.warp_size)",
+    "estimate.part132": (
+        "(0.0 + 1.0 * (0.0 + estimate.part123 *"
+        " (1.0 + fitted.nest_load_run / (max(max(1.0, float(max(split.m, 1)) if stride2.partial_sum_3 == 1 else 1.0),"
+        " estimate.part122 * (float(max(split.m, 1)) if estimate.part122 >= float(stride2.partial_sum_3) else 1.0)"
+        " if stride1.partial_sum_3 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + 1.0 * estimate.part122 * 4.0 *"
+        " (1.0 + fitted.nest_store_run / estimate.part124)) + fitted.nest_spill_bytes *"
+        f" ((estimate.part130 - {MIN_4}) * float(estimate.part116 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part133": "float(cdiv(tiles(N, estimate.part115), gpu.sms) * estimate.part116 * gpu.warp_size)",
+    "estimate.part134": "min(1 if gcd(16, N) < 16 else gcd(16, N), 16)",
+    "estimate.part135": "min(min(estimate.part134, 4) if stride1.total_4 == 1 else 1, estimate.part115)",
+    "estimate.part136": f"min(estimate.part135, {CDIV_6})",
+    "estimate.part137": (
+        "min(next_power_of_2(split.m), cdiv(gpu.warp_size * max(min(estimate.part125, estimate.part126), 1),"
+        " estimate.part115))"
+    ),
+    "estimate.part138": (
+        "fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue * float(estimate.part129 * 3) +"
+        " (0.0 + fitted.nest_access * float(cdiv(estimate.part129, estimate.part125)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part127, estimate.part135)) +"
+        " (0.0 if estimate.part136 == max(min(estimate.part125, estimate.part126), 1)"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part127))) / 1.0) +"
+        " (0.0 + float(estimate.part127) * (fitted.nest_shuffle * log2(float(estimate.part137)) +"
+        " (fitted.nest_across_warps if estimate.part128 > estimate.part137 else 0.0)) * 1.0) + 0.0))"
+    ),
+    "estimate.part139": "estimate.part133 * estimate.part138 / rate.lanes / rate.clock",
+    "estimate.part140": (
+        f"max(estimate.part121 / max(min(min(min(rate.registers / {MIN_4}, rate.threads) /"
+        " float(estimate.part116 * gpu.warp_size), float(gpu.shared_bytes) /"
+        " max(0.0 * (0.0 + estimate.part123), 1.0)), 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part141": "max(float(estimate.part116) / 4.0, fitted.nest_instruction_latency)",
+    "estimate.part142": "float(tiles(N, estimate.part115)) * fitted.nest_dispatch / rate.clock",
+    "estimate.part143": "estimate.part1 * max(1.0 - estimate.part4 / max(estimate.part1, 1.0), 0.0)",
+    "estimate.part144": (
+        "float(N * bytes_of(W)) * max(1.0 - estimate.part4 / max(float(N * bytes_of(W)), 1.0), 0.0) if given.w else 0.0"
+    ),
+    "estimate.part145": "float(M * 4) * max(1.0 - estimate.part4 / estimate.part85, 0.0)",
+    "estimate.part146": (
+        "gcd(16, N, folded2.dy) < 16 // bytes_of(T) and tile.n >= 512 and N > 0 and invariance.is_requested == 0"
+    ),
+    "estimate.part147": (
+        "estimate.part8 and folded2.dy >= 0 and estimate.part7 and folded2.x >= 0 and estimate.part10 == estimate.part9"
+    ),
+    "estimate.part148": "16 // bytes_of(T) if estimate.part146 and estimate.part147 else 1",
+    "estimate.part149": "cdiv(cdiv(N + (estimate.part148 - 1), tile.n), split.n)",
+    "estimate.part150": "fitted.nest_l1_hit if float(M * 4) <= float(gpu.shared_bytes // 2) else 1.0",
+    "estimate.part151": (
+        "1.0 * estimate.part14 * 4.0 * (1.0 + fitted.nest_load_run /"
+        " (max(1.0, estimate.part14 if stride1.total_3 == 1 else 1.0) * 4.0)) * estimate.part150 / 1.0"
+    ),
+    "estimate.part152": "1.0 if min(estimate.part107, tile.m) > 1 else fitted.nest_scalar_registers",
+    "estimate.part153": "stride1.dy == 1 and estimate.part21 and stride1.x == 1",
+    "estimate.part154": (
+        "max(1 if estimate.part148 > 1 else 0 if estimate.part153 and N > 0 and N % 2 == 1"
+        " else gcd(16, N, folded2.dy, folded2.x) if gcd(16, N, folded2.dy, folded2.x) < 16 else 1, 1)"
+    ),
+    "estimate.part155": "min(estimate.part148, 16 // bytes_of(T))",
+    "estimate.part156": (
+        "max(min(min(estimate.part154 if estimate.part30 else gcd(16, stride1.dy, M), 16, 16 // bytes_of(T))"
+        " if folded2.dy == 1 else 1, tile.m), min(min(estimate.part154 if estimate.part31"
+        " else gcd(16, folded2.dy, N), 16, 16 // bytes_of(T)) if stride1.dy == 1 else 1, tile.n), estimate.part155)"
+    ),
+    "estimate.part157": (
+        "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * max(min(estimate.part156, estimate.part26), 1),"
+        " tile.n)))"
+    ),
+    "estimate.part158": "cdiv(tile.n, max(min(estimate.part156, estimate.part26), 1))",
+    "estimate.part159": f"cdiv(tile.n, {MIN_5})",
+    "estimate.part160": (
+        "min(min(estimate.part154 if gcd(16, N) < 16 else gcd(16, N), 16, 16 // bytes_of(W)) if stride1.w == 1"
+        " else 1, tile.n)"
+    ),
+    "estimate.part161": (
+        "max(min(min(estimate.part154 if estimate.part20 else gcd(16, stride1.x, M), 16, 16 // bytes_of(T))"
+        " if folded2.x == 1 else 1, tile.m), min(min(estimate.part154 if estimate.part23"
+        " else gcd(16, folded2.x, N), 16, 16 // bytes_of(T)) if stride1.x == 1 else 1, tile.n), estimate.part155)"
+    ),
+    "estimate.part162": (
+        "16.0 + (0.0 + estimate.part152 * float(estimate.part157) + 0.0 + fitted.nest_registers *"
+        " float(estimate.part157)) + (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part156 > 1"
+        " else fitted.nest_scalar_registers) * float(estimate.part159 * estimate.part157) +"
+        " ((float(bytes_of(W)) / 4.0 if estimate.part160 > 1 else fitted.nest_scalar_registers) *"
+        " float(estimate.part159) if given.w else 0.0) +"
+        " (float(bytes_of(T)) / 4.0 if estimate.part161 > 1 else fitted.nest_scalar_registers) *"
+        " float(estimate.part159 * estimate.part157) + float(estimate.part159 * estimate.part157) +"
+        " fitted.nest_registers * float(max(estimate.part159 * estimate.part157, estimate.part159)))"
+    ),
+    "estimate.part163": (
+        "(0.0 + float(estimate.part149) * (0.0 + estimate.part17 + estimate.part19 + estimate.part16) + 1.0 *"
+        " (0.0 + estimate.part151 + 1.0 * estimate.part14 * 4.0 *"
+        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part14 if stride1.partial_sum_4 == 1 else 1.0) * 4.0))) +"
+        f" fitted.nest_spill_bytes * ((estimate.part162 - {MIN_6}) * float(config.warps * gpu.warp_size) *"
+        " float(max(estimate.part149, 1)))) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part164": "float(cdiv(estimate.part6, gpu.sms)) * estimate.part163 / rate.clock",
+    "estimate.part165": (
+        "fitted.nest_peeled * float(estimate.part159 * estimate.part157) if estimate.part148 > 1 else 0.0"
+    ),
+    "estimate.part166": "config.stages if max(min(estimate.part156, estimate.part26), 1) > 1 else 1",
+    "estimate.part167": "min(estimate.part107, tile.m, cdiv(tile.m, config.warps * gpu.warp_size)) == 0",
+    "estimate.part168": "fitted.nest_conversion + fitted.nest_converted * float(estimate.part157)",
+    "estimate.part169": (
+        "min(min(1 if gcd(16, stride2.partial_sum_4, M) < 16 else gcd(16, stride2.partial_sum_4, M), 16, 4)"
+        " if stride1.partial_sum_4 == 1 else 1, tile.m)"
+    ),
+    "estimate.part170": (
+        "fitted.nest_prologue + (0.0 + float(estimate.part149) *"
+        " (fitted.nest_issue * float(estimate.part159 + estimate.part159 * estimate.part157 * 8) +"
+        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part159 * estimate.part157, estimate.part156)) +"
+        " estimate.part165) / 1.0 + ((fitted.nest_access * float(cdiv(estimate.part159, estimate.part160)) +"
+        " (0.0 if min(estimate.part160, cdiv(tile.n, config.warps * gpu.warp_size)) =="
+        " max(min(estimate.part156, estimate.part26), 1)"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part159))) / 1.0 if given.w else 0.0)"
+        " + (fitted.nest_access * float(cdiv(estimate.part159 * estimate.part157, estimate.part161)) +"
+        " estimate.part165 + (0.0 if min(estimate.part161, estimate.part40) =="
+        " max(min(estimate.part156, estimate.part26), 1)"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part159 * estimate.part157))) / 1.0) +"
+        " 0.0 + (fitted.nest_step / 1.0 + (fitted.nest_staged * 3.0 if estimate.part166 > 1 else 0.0))) + 1.0 *"
+        " (fitted.nest_issue * float(estimate.part157 * 9) +"
+        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part157, min(estimate.part107, tile.m))) +"
+        " (0.0 if estimate.part167 else estimate.part168)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part157, estimate.part169)) +"
+        " (0.0 if min(estimate.part169, cdiv(tile.m, config.warps * gpu.warp_size)) == 0 else estimate.part168)) /"
+        " 1.0) + (0.0 + float(estimate.part157) *"
+        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, estimate.part158))) +"
+        f" (fitted.nest_across_warps if {MIN_5} > min(gpu.warp_size, estimate.part158) else 0.0)) * 1.0) + 0.0))"
+    ),
+    "estimate.part171": "estimate.part38 * estimate.part170 / rate.lanes / rate.clock",
+    "estimate.part172": "0.0 + 1.0 * estimate.part14 * 4.0",
+    "estimate.part173": (
+        "max(float(cdiv(estimate.part6, gpu.sms)) /"
+        f" max(min(min(min(rate.registers / {MIN_6}, rate.threads) / float(config.warps * gpu.warp_size),"
+        " float(gpu.shared_bytes) / max(max(float(estimate.part166 - 1) *"
+        " (0.0 + estimate.part15 + (estimate.part18 if given.w else 0.0) + estimate.part15), 0.0 * estimate.part172),"
+        " 1.0)), 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part174": (
+        "0.0 + float(estimate.part149) * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part166 - 1)))) +"
+        " 1.0 * (1.0 / estimate.part51)"
+    ),
+    "estimate.part175": (
+        "1.0 * estimate.part14 * 4.0 * (1.0 + fitted.nest_load_run /"
+        " (max(1.0, estimate.part14 if stride1.total == 1 else 1.0) * 4.0)) * estimate.part150 / 1.0"
+    ),
+    "estimate.part176": ESTIMATE_PART176,
+    "estimate.part177": (
+        "max(0 if stride1.dy == 1 and stride1.x == 1 and stride1.partial_sum_5 == 1 and N > 0 and N % 2 == 1"
+        " else estimate.part176 if estimate.part176 < 16 else 1, 1)"
+    ),
+    "estimate.part178": (
+        "max(min(min(estimate.part177 if estimate.part30 else gcd(16, stride1.dy, M), 16, 16 // bytes_of(T))"
+        " if folded2.dy == 1 else 1, tile.m), min(min(estimate.part177 if estimate.part31"
+        " else gcd(16, folded2.dy, N), 16, 16 // bytes_of(T)) if stride1.dy == 1 else 1, tile.n))"
+    ),
+    "estimate.part179": (
+        "cdiv(tile.n, min(config.warps * gpu.warp_size, cdiv(tile.n, max(min(estimate.part178, estimate.part26), 1))))"
+    ),
+    "estimate.part180": (
+        "min(tile.m, cdiv(config.warps * gpu.warp_size * max(min(estimate.part178, estimate.part26), 1), tile.n))"
+    ),
+    "estimate.part181": "float(estimate.part179 * cdiv(tile.m, estimate.part180))",
+    "estimate.part182": (
+        "max(min(min(estimate.part177 if estimate.part20 else gcd(16, stride1.x, M), 16, 16 // bytes_of(T))"
+        " if folded2.x == 1 else 1, tile.m), min(min(estimate.part177 if estimate.part23"
+        " else gcd(16, folded2.x, N), 16, 16 // bytes_of(T)) if stride1.x == 1 else 1, tile.n))"
+    ),
+    "estimate.part183": "1.0 if min(estimate.part104, tile.m) > 1 else fitted.nest_scalar_registers",
+    "estimate.part184": (
+        "16.0 + (0.0 + fitted.nest_registers * float(estimate.part179)) +"
+        " (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part178 > 1 else fitted.nest_scalar_registers) *"
+        " estimate.part181 + (float(bytes_of(T)) / 4.0 if estimate.part182 > 1 else fitted.nest_scalar_registers) *"
+        " estimate.part181 + estimate.part152 * float(cdiv(tile.m, estimate.part180)) + estimate.part183 *"
+        " float(cdiv(tile.m, estimate.part180)) + estimate.part181 + fitted.nest_registers *"
+        " float(max(estimate.part179 * cdiv(tile.m, estimate.part180), cdiv(tile.m, estimate.part180))))"
+    ),
+    "estimate.part185": (
+        "(0.0 + estimate.part61 * (0.0 + estimate.part17 + estimate.part16 + estimate.part151 + estimate.part175) +"
+        " 1.0 * (0.0 + 1.0 * estimate.part13 * 4.0 *"
+        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part13 if stride1.partial_sum_5 == 1 else 1.0) * 4.0))) +"
+        f" fitted.nest_spill_bytes * ((estimate.part184 - {MIN_7}) * float(config.warps * gpu.warp_size) *"
+        " estimate.part68)) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part186": "float(cdiv(estimate.part60, gpu.sms)) * estimate.part185 / rate.clock",
+    "estimate.part187": "fitted.nest_conversion + fitted.nest_converted * float(cdiv(tile.m, estimate.part180))",
+    "estimate.part188": "min(estimate.part104, tile.m, cdiv(tile.m, config.warps * gpu.warp_size)) == 0",
+    "estimate.part189": "config.stages if max(min(estimate.part178, estimate.part26), 1) > 1 else 1",
+    "estimate.part190": "gcd(16, stride2.partial_sum_5, N) < 16",
+    "estimate.part191": (
+        "min(min(estimate.part177 if estimate.part190 else gcd(16, stride2.partial_sum_5, N), 16, 4)"
+        " if stride1.partial_sum_5 == 1 else 1, tile.n)"
+    ),
+    "estimate.part192": "min(tile.m, cdiv(gpu.warp_size * max(min(estimate.part178, estimate.part26), 1), tile.n))",
+    "estimate.part193": (
+        "fitted.nest_prologue + (0.0 + estimate.part61 *"
+        " (fitted.nest_issue * float(cdiv(tile.m, estimate.part180) * 27 + estimate.part179 *"
+        " cdiv(tile.m, estimate.part180) * 7) +"
+        " (0.0 + fitted.nest_access * float(cdiv(estimate.part179 * cdiv(tile.m, estimate.part180), estimate.part178))"
+        " / 1.0 + (fitted.nest_access * float(cdiv(estimate.part179 * cdiv(tile.m, estimate.part180),"
+        " estimate.part182)) + (0.0 if min(estimate.part182, estimate.part40) =="
+        " max(min(estimate.part178, estimate.part26), 1)"
+        " else fitted.nest_conversion + fitted.nest_converted * estimate.part181)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(cdiv(tile.m, estimate.part180), min(estimate.part107, tile.m))) +"
+        " (0.0 if estimate.part167 else estimate.part187)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(cdiv(tile.m, estimate.part180), min(estimate.part104, tile.m))) +"
+        " (0.0 if estimate.part188 else estimate.part187)) / 1.0) + 0.0 +"
+        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 4.0 if estimate.part189 > 1 else 0.0))) + 1.0 *"
+        " (fitted.nest_issue * 0.0 + (0.0 + (fitted.nest_access * float(cdiv(estimate.part179, estimate.part191)) +"
+        " (0.0 if min(estimate.part191, cdiv(tile.n, config.warps * gpu.warp_size)) =="
+        " max(min(estimate.part178, estimate.part26), 1)"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part179))) / 1.0) +"
+        " (0.0 + float(estimate.part179) * (fitted.nest_shuffle * log2(float(estimate.part192)) +"
+        " (fitted.nest_across_warps if estimate.part180 > estimate.part192 else 0.0)) * 1.0) + 0.0))"
+    ),
+    "estimate.part194": "estimate.part71 * estimate.part193 / rate.lanes / rate.clock",
+    "estimate.part195": (
+        "max(float(cdiv(estimate.part60, gpu.sms)) /"
+        f" max(min(min(min(rate.registers / {MIN_7}, rate.threads) / float(config.warps * gpu.warp_size),"
+        " float(gpu.shared_bytes) / max(max(float(estimate.part189 - 1) *"
+        " (0.0 + estimate.part15 + estimate.part15 + 1.0 * estimate.part14 * 4.0 + 1.0 * estimate.part14 * 4.0),"
+        " 0.0), 1.0)), 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part196": (
+        "0.0 + estimate.part61 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part189 - 1)))) + 1.0 *"
+        " (0.0 / estimate.part51)"
+    ),
+    "estimate.part197": (
+        "16 // bytes_of(T) if estimate.part146 and estimate.part147 and stride1.dx == 1 and aligned.dx > 0"
+        " and folded2.dx >= 0 and folded2.dx % (16 // bytes_of(T)) == estimate.part9 else 1"
+    ),
+    "estimate.part198": "tiles(M, tile.m) * tiles(N + (estimate.part197 - 1), tile.n)",
+    "estimate.part199": "1.0 * float(max(split.n, 1)) * estimate.part14 * 4.0",
+    "estimate.part200": "gcd(16, N, folded2.dy, folded2.x, folded2.dx)",
+    "estimate.part201": (
+        "max(1 if estimate.part197 > 1 else 0 if estimate.part153 and stride1.dx == 1 and N > 0 and N % 2 == 1"
+        " else estimate.part200 if estimate.part200 < 16 else 1, 1)"
+    ),
+    "estimate.part202": "min(estimate.part197, 16 // bytes_of(T))",
+    "estimate.part203": (
+        "max(min(min(estimate.part201 if estimate.part30 else gcd(16, stride1.dy, M), 16, 16 // bytes_of(T))"
+        " if folded2.dy == 1 else 1, tile.m), min(min(estimate.part201 if estimate.part31"
+        " else gcd(16, folded2.dy, N), 16, 16 // bytes_of(T)) if stride1.dy == 1 else 1, tile.n), estimate.part202)"
+    ),
+    "estimate.part204": f"max(min(estimate.part203, {LAUNCH_ELEMENTS} // (config.warps * gpu.warp_size)), 1)",
+    "estimate.part205": "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part204, tile.n)))",
+    "estimate.part206": "cdiv(tile.n, min(config.warps * gpu.warp_size, cdiv(tile.n, estimate.part204)))",
+    "estimate.part207": (
+        "min(min(estimate.part201 if gcd(16, N) < 16 else gcd(16, N), 16, 16 // bytes_of(W)) if stride1.w == 1"
+        " else 1, tile.n)"
+    ),
+    "estimate.part208": (
+        "max(min(min(estimate.part201 if estimate.part20 else gcd(16, stride1.x, M), 16, 16 // bytes_of(T))"
+        " if folded2.x == 1 else 1, tile.m), min(min(estimate.part201 if estimate.part23"
+        " else gcd(16, folded2.x, N), 16, 16 // bytes_of(T)) if stride1.x == 1 else 1, tile.n), estimate.part202)"
+    ),
+    "estimate.part209": (
+        "max(min(min(1 if gcd(16, stride1.partial_sum_4, split.n) < 16"
+        " else gcd(16, stride1.partial_sum_4, split.n), 16, 4) if stride2.partial_sum_4 == 1"
+        " else 1, next_power_of_2(split.n)), estimate.part169)"
+    ),
+    "estimate.part210": f"min(config.warps * gpu.warp_size, {CDIV_7})",
+    "estimate.part211": "cdiv(next_power_of_2(split.n), estimate.part210) * estimate.part205",
+    "estimate.part212": (
+        "16.0 + (0.0 + estimate.part183 * float(estimate.part205) +"
+        " (float(bytes_of(T)) / 4.0 if estimate.part203 > 1 else fitted.nest_scalar_registers) *"
+        " float(estimate.part206 * estimate.part205) +"
+        " ((float(bytes_of(W)) / 4.0 if estimate.part207 > 1 else fitted.nest_scalar_registers) *"
+        " float(estimate.part206) if given.w else 0.0) +"
+        " (1.0 if min(estimate.part106, tile.m) > 1 else fitted.nest_scalar_registers) * float(estimate.part205) +"
+        " (float(bytes_of(T)) / 4.0 if estimate.part208 > 1 else fitted.nest_scalar_registers) *"
+        " float(estimate.part206 * estimate.part205) + estimate.part152 * float(estimate.part205) +"
+        " (1.0 if estimate.part209 > 1 else fitted.nest_scalar_registers) * float(estimate.part211) + 0.0 +"
+        " fitted.nest_registers * float(max(estimate.part205, estimate.part206 * estimate.part205, estimate.part206,"
+        " estimate.part211))) + 1.0"
+    ),
+    "estimate.part213": (
+        "(0.0 + 1.0 * (0.0 + estimate.part175 + estimate.part17 + estimate.part19 + 1.0 * estimate.part14 * 4.0 *"
+        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part14 if stride1.total_2 == 1 else 1.0) * 4.0)) *"
+        " estimate.part150 / 1.0 + estimate.part16 + estimate.part151 + estimate.part199 *"
+        " (1.0 + fitted.nest_load_run / (max(max(1.0, float(max(split.n, 1)) if stride2.partial_sum_4 == 1 else 1.0),"
+        " estimate.part14 * (float(max(split.n, 1)) if estimate.part14 >= float(stride2.partial_sum_4) else 1.0)"
+        " if stride1.partial_sum_4 == 1 else 1.0) * 4.0)) *"
+        " (fitted.nest_l1_hit if estimate.part83 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 + estimate.part15 *"
+        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part14 if folded2.dx == 1 else 1.0), estimate.part13"
+        " * (estimate.part14 if estimate.part13 >= float(folded2.dx) else 1.0) if stride1.dx == 1 else 1.0) *"
+        " float(bytes_of(T))))) + fitted.nest_spill_bytes *"
+        f" ((estimate.part212 - {MIN_8}) * float(config.warps * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part214": "float(cdiv(estimate.part198, gpu.sms)) * estimate.part213 / rate.clock",
+    "estimate.part215": "fitted.nest_conversion + fitted.nest_converted * float(estimate.part205)",
+    "estimate.part216": (
+        "fitted.nest_peeled * float(estimate.part206 * estimate.part205) if estimate.part197 > 1 else 0.0"
+    ),
+    "estimate.part217": "fitted.nest_conversion + fitted.nest_converted * float(estimate.part206 * estimate.part205)",
+    "estimate.part218": (
+        "max(min(min(estimate.part201 if gcd(16, stride1.dx, M) < 16"
+        " else gcd(16, stride1.dx, M), 16, 16 // bytes_of(T)) if folded2.dx == 1 else 1, tile.m),"
+        " min(min(estimate.part201 if gcd(16, folded2.dx, N) < 16 else gcd(16, folded2.dx, N), 16, 16 // bytes_of(T))"
+        " if stride1.dx == 1 else 1, tile.n), estimate.part202)"
+    ),
+    "estimate.part219": f"min(gpu.warp_size, {CDIV_7})",
+    "estimate.part220": (
+        "fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue *"
+        " float(estimate.part205 * (45 + (1 if N > 0 else 0)) + estimate.part206 + estimate.part206 * estimate.part205"
+        " * 10 + estimate.part211 * 3) + (0.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part205, min(estimate.part104, tile.m))) +"
+        " (0.0 if estimate.part188 else estimate.part215)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part206 * estimate.part205, estimate.part203)) + estimate.part216)"
+        " / 1.0 + ((fitted.nest_access * float(cdiv(estimate.part206, estimate.part207)) +"
+        " (0.0 if min(estimate.part207, cdiv(tile.n, config.warps * gpu.warp_size)) == estimate.part204"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part206))) / 1.0 if given.w else 0.0) +"
+        " (fitted.nest_access * float(cdiv(estimate.part205, min(estimate.part106, tile.m))) +"
+        " (0.0 if min(estimate.part106, tile.m, cdiv(tile.m, config.warps * gpu.warp_size)) == 0"
+        " else estimate.part215)) / 1.0 + (fitted.nest_access *"
+        " float(cdiv(estimate.part206 * estimate.part205, estimate.part208)) + estimate.part216 +"
+        " (0.0 if min(estimate.part208, estimate.part40) == estimate.part204 else estimate.part217)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part205, min(estimate.part107, tile.m))) +"
+        " (0.0 if estimate.part167 else estimate.part215)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part211, estimate.part209)) +"
+        " (0.0 if min(estimate.part209, cdiv(next_power_of_2(split.n) * tile.m, config.warps * gpu.warp_size)) == 0"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part211))) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part206 * estimate.part205, estimate.part218)) + estimate.part216"
+        " + (0.0 if min(estimate.part218, estimate.part40) == estimate.part204 else estimate.part217)) / 1.0) +"
+        " (0.0 + float(estimate.part205) * (fitted.nest_shuffle * log2(float(estimate.part219)) +"
+        " (fitted.nest_across_warps if estimate.part210 > estimate.part219 else 0.0)) * 1.0) + 0.0))"
+    ),
+    "estimate.part221": (
+        "float(cdiv(estimate.part198, gpu.sms) * config.warps * gpu.warp_size) * estimate.part220 / rate.lanes /"
+        " rate.clock"
+    ),
+    "estimate.part222": (
+        "max(float(cdiv(estimate.part198, gpu.sms)) /"
+        f" max(min(min(min(rate.registers / {MIN_8}, rate.threads) / float(config.warps * gpu.warp_size),"
+        " float(gpu.shared_bytes) / max(0.0 * (estimate.part172 + estimate.part15 +"
+        " (estimate.part18 if given.w else 0.0) + 1.0 * estimate.part14 * 4.0 + estimate.part15 + 1.0 *"
+        " estimate.part14 * 4.0 + estimate.part199), 1.0)), 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part223": "float(estimate.part198) * fitted.nest_dispatch / rate.clock",
+    "estimate.part224": "1.0 * estimate.part122 * float(bytes_of(W))",
+    "estimate.part225": (
+        "max(min(min(1 if gcd(16, stride1.partial_sum_5, split.m) < 16"
+        " else gcd(16, stride1.partial_sum_5, split.m), 16, 4) if stride2.partial_sum_5 == 1"
+        " else 1, next_power_of_2(split.m)), min(min(1 if estimate.part190"
+        " else gcd(16, stride2.partial_sum_5, N), 16, 4) if stride1.partial_sum_5 == 1 else 1, estimate.part115))"
+    ),
+    "estimate.part226": (
+        "cdiv(estimate.part115, min(estimate.part116 * gpu.warp_size,"
+        " cdiv(estimate.part115, max(min(estimate.part225, estimate.part126), 1))))"
+    ),
+    "estimate.part227": (
+        "min(next_power_of_2(split.m), cdiv(estimate.part116 * gpu.warp_size *"
+        " max(min(estimate.part225, estimate.part126), 1), estimate.part115))"
+    ),
+    "estimate.part228": "estimate.part226 * cdiv(next_power_of_2(split.m), estimate.part227)",
+    "estimate.part229": (
+        "16.0 + (0.0 + (1.0 if estimate.part225 > 1 else fitted.nest_scalar_registers) * float(estimate.part228) +"
+        " (1.0 if estimate.part135 > 1 else fitted.nest_scalar_registers) * float(estimate.part226) + 0.0 +"
+        " fitted.nest_registers * float(max(estimate.part228, estimate.part226))) + 1.0"
+    ),
+    "estimate.part230": (
+        "(0.0 + 1.0 * (0.0 + estimate.part123 *"
+        " (1.0 + fitted.nest_load_run / (max(max(1.0, float(max(split.m, 1)) if stride2.partial_sum_5 == 1 else 1.0),"
+        " estimate.part122 * (float(max(split.m, 1)) if estimate.part122 >= float(stride2.partial_sum_5) else 1.0)"
+        " if stride1.partial_sum_5 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + 1.0 * estimate.part122 * 4.0 *"
+        " (1.0 + fitted.nest_load_run / estimate.part124) * 1.0 / 1.0 +"
+        " (estimate.part224 * (1.0 + fitted.nest_store_run /"
+        " (max(1.0, estimate.part122 if stride1.dw == 1 else 1.0) * float(bytes_of(W)))) if given.w else 0.0) +"
+        " (estimate.part224 * (1.0 + fitted.nest_store_run /"
+        " (max(1.0, estimate.part122 if stride1.dbias == 1 else 1.0) * float(bytes_of(W)))) if given.bias else 0.0))"
+        f" + fitted.nest_spill_bytes * ((estimate.part229 - {MIN_9}) * float(estimate.part116 * gpu.warp_size) * 1.0))"
+        " / fitted.nest_sm_bytes"
+    ),
+    "estimate.part231": "fitted.nest_conversion + fitted.nest_converted * float(estimate.part226)",
+    "estimate.part232": "min(estimate.part134, 16 // bytes_of(W))",
+    "estimate.part233": "min(estimate.part232 if stride1.dw == 1 else 1, estimate.part115)",
+    "estimate.part234": "min(estimate.part232 if stride1.dbias == 1 else 1, estimate.part115)",
+    "estimate.part235": (
+        "min(next_power_of_2(split.m), cdiv(gpu.warp_size * max(min(estimate.part225, estimate.part126), 1),"
+        " estimate.part115))"
+    ),
+    "estimate.part236": (
+        "fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue * float(estimate.part226 + estimate.part228 * 3) +"
+        " (0.0 + fitted.nest_access * float(cdiv(estimate.part228, estimate.part225)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part226, estimate.part135)) +"
+        " (0.0 if estimate.part136 == max(min(estimate.part225, estimate.part126), 1) else estimate.part231)) / 1.0 +"
+        " ((fitted.nest_access * float(cdiv(estimate.part226, estimate.part233)) +"
+        f" (0.0 if min(estimate.part233, {CDIV_6}) == max(min(estimate.part225, estimate.part126), 1)"
+        " else estimate.part231)) / 1.0 if given.w else 0.0) +"
+        " ((fitted.nest_access * float(cdiv(estimate.part226, estimate.part234)) +"
+        f" (0.0 if min(estimate.part234, {CDIV_6}) == max(min(estimate.part225, estimate.part126), 1)"
+        " else estimate.part231)) / 1.0 if given.bias else 0.0)) +"
+        " (0.0 + float(estimate.part226) * (fitted.nest_shuffle * log2(float(estimate.part235)) +"
+        " (fitted.nest_across_warps if estimate.part227 > estimate.part235 else 0.0)) * 1.0) + 0.0))"
+    ),
+    "estimate.part237": "estimate.part133 * estimate.part236 / rate.lanes / rate.clock",
+    "estimate.part238": (
+        f"max(estimate.part121 / max(min(min(min(rate.registers / {MIN_9}, rate.threads) /"
+        " float(estimate.part116 * gpu.warp_size), float(gpu.shared_bytes) /"
+        " max(0.0 * (0.0 + estimate.part123 + 1.0 * estimate.part122 * 4.0), 1.0)), 32.0), 1.0), 1.0)"
+    ),
+}
+SHARED_TERMS_4 = {
+    "estimate.part0": f"{PART_6} / rate.clock",
+    "estimate.part1": "float(M * N * bytes_of(T))",
+    "fitted.nest_peeled": "6.42",
+}
+ALTERNATIVE = (
+    "fit(N, min(2 * gpu.tile, 64 if 8 * N >= 448 * cdiv(N, 64) else 32 if 8 * N >= 224 * cdiv(N, 32) else 16)"
+    " if 5 * N < 4 * fit(N, 2 * gpu.tile) * cdiv(N, fit(N, 2 * gpu.tile)) else 2 * gpu.tile)"
+)
+TILE_M_KNOB = runtime.Knob(
+    "tile.m",
+    TILE_M_VALUES,
+    "fit(M, min(2 * gpu.tile // tile.n, M // (2 * gpu.sms)))",
+    alternatives=(
+        "fit(M, min(2 * gpu.tile // tile.n, gpu.tile // 2 // tile.n, M // (2 * gpu.sms)))",
+    ),
+)
+PART_8 = (
+    "(16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512 and N > 0"
+    " and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0 and stride1.dy == 1"
+    " and aligned.dy > 0 and folded2.dy >= 0"
+    " and folded2.dy % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1)"
+)
+SENSIBLE_4 = "min(64, next_power_of_2(N) * next_power_of_2(M)) <= launch.elements"
+PART_9 = (
+    "(16 // bytes_of(T) if gcd(16, N, folded2.dy) < 16 // bytes_of(T) and tile.n >= 512 and N > 0"
+    " and invariance.is_requested == 0 and stride1.dy == 1 and aligned.dy > 0 and folded2.dy >= 0"
+    " and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
+    " and folded2.x % (16 // bytes_of(T)) == folded2.dy % (16 // bytes_of(T)) else 1)"
+)
+PART_10 = (
+    "(16 // bytes_of(T) if gcd(16, N, folded2.dy) < 16 // bytes_of(T) and tile.n >= 512 and N > 0"
+    " and invariance.is_requested == 0 and stride1.dy == 1 and aligned.dy > 0 and folded2.dy >= 0"
+    " and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
+    " and folded2.x % (16 // bytes_of(T)) == folded2.dy % (16 // bytes_of(T)) and stride1.dx == 1"
+    " and aligned.dx > 0 and folded2.dx >= 0"
+    " and folded2.dx % (16 // bytes_of(T)) == folded2.dy % (16 // bytes_of(T)) else 1)"
+)
+SPLIT = runtime.Variant(
+    name="split",
+    digest="505b05c8920e",
+    preferred="given.w or given.bias",
+    knobs=(
+        runtime.Knob(
+            "tile.n",
+            TILE_M_VALUES,
+            "fit(N, 2 * gpu.tile)",
+            alternatives=(
+                "fit(N, 8192 if N > 8192 else 2 * gpu.tile)",
+                ALTERNATIVE,
+            ),
+        ),
+        TILE_M_KNOB,
+        runtime.Knob(
+            "split.n",
+            (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
+            "fit(cdiv(N, tile.n), max(4 * gpu.sms // max(cdiv(M, tile.m), 1), 1))",
+            alternatives=(
+                "fit(cdiv(N, tile.n), 4 * max(4 * gpu.sms // max(cdiv(M, tile.m), 1), 1))",
+            ),
+        ),
+        runtime.Knob(
+            "split.m",
+            (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
+            "fit(cdiv(M, tile.m), max(4 * gpu.sms // max(cdiv(N, tile.n), 1), 1))",
+            alternatives=(
+                "fit(cdiv(M, tile.m), 4 * max(4 * gpu.sms // max(cdiv(N, tile.n), 1), 1))",
+            ),
+        ),
+        runtime.Knob("merge", (8, 16, 32, 64, 128, 256), "32"),
+        runtime.Knob(
+            "warps",
+            (1, 2, 4, 8, 16, 32),
+            (
+                f"({WARPS_DEFAULT} if {PART_8} > 1 else fit(32, launch.elements // 1024))"
+                f" if gpu.tile < launch.elements else {WARPS_DEFAULT}"
+            ),
+            alternatives=(
+                f"{WARPS_DEFAULT} if {PART_8} > 1 else fit(32, launch.elements // 1024)",
+            ),
+        ),
+        runtime.Knob("stages", (1, 2, 3, 4), f"1 if {PART_8} > 1 else 3 if launch.elements <= 2730 else 1"),
+        CACHE_KNOB,
+        runtime.Knob(
+            "overlap",
+            ("none", "within", "late", "early", "prefetch"),
+            (
+                "('late' if (cdiv(M, tile.m) * split.n * tile.m * tile.n > 16384 * gpu.sms"
+                f" or cdiv(cdiv(N + ({PART_8} - 1), tile.n), split.n) > 2)"
+                " and cdiv(M, tile.m) * split.n * tile.m * tile.n <= 32768 * gpu.sms else 'prefetch') if gpu.pdl"
+                " else 'none'"
+            ),
+        ),
+    ),
+    estimate=(
+        "0.0 + (estimate.part0 + overlapped(fitted.nest_dram *"
+        " (0.0 + estimate.part1 + estimate.part1 + estimate.part2 +"
+        " (0.0 + estimate.part5 + estimate.part5 + estimate.part5 + estimate.part5)) / rate.memory, estimate.part37,"
+        " estimate.part49, (estimate.part50 * (estimate.part52 * fitted.nest_memory_latency +"
+        " (0.0 + 1.0 * (0.0 + estimate.part53 + estimate.part53 + estimate.part53 + estimate.part53)) *"
+        " fitted.nest_shuffle_latency + estimate.part48 * estimate.part54 + estimate.part36) +"
+        " max(estimate.part50 * estimate.part52 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part55) +"
+        " fitted.nest_not_overlapped * (estimate.part37 + estimate.part49 + estimate.part55)) +"
+        " (estimate.part0 + overlapped(fitted.nest_dram * (0.0 + estimate.part57 + estimate.part59) / rate.memory,"
+        " estimate.part70, estimate.part77, (estimate.part78 *"
+        " (estimate.part79 * fitted.nest_memory_latency + (0.0 + 1.0 * (0.0 + log2(float(estimate.part65)) * 1.0)) *"
+        " fitted.nest_shuffle_latency + estimate.part76 * estimate.part54 + estimate.part69) +"
+        " max(estimate.part78 * estimate.part79 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part80) +"
+        " fitted.nest_not_overlapped * (estimate.part70 + estimate.part77 + estimate.part80)) +"
+        " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part82)) / rate.clock +"
+        " overlapped(fitted.nest_dram * (0.0 + estimate.part84 + estimate.part84 + estimate.part84 + estimate.part84"
+        " + (0.0 + estimate.part86 + estimate.part86 + estimate.part86)) / rate.memory, estimate.part87 *"
+        " estimate.part100 / rate.clock, estimate.part111,"
+        " (estimate.part112 * (estimate.part113 * fitted.nest_memory_latency +"
+        " (0.0 + 1.0 * (0.0 + log2(float(estimate.part93)) * 1.0 + log2(float(estimate.part93)) * 1.0 +"
+        " log2(float(estimate.part93)) * 1.0 + log2(float(estimate.part93)) * 1.0)) * fitted.nest_shuffle_latency +"
+        " estimate.part110 * max(float(estimate.part82) / 4.0, fitted.nest_instruction_latency) + estimate.part100) +"
+        " max(estimate.part112 * estimate.part113 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part114)"
+        " + fitted.nest_not_overlapped * (estimate.part87 * estimate.part100 / rate.clock + estimate.part111 +"
+        " estimate.part114)) + (estimate.part117 +"
+        " overlapped(fitted.nest_dram * (estimate.part119 + (0.0 + estimate.part120)) / rate.memory, estimate.part121"
+        " * estimate.part132 / rate.clock, estimate.part139,"
+        " (estimate.part140 * (estimate.part113 * fitted.nest_memory_latency +"
+        " (0.0 + 1.0 * (0.0 + log2(float(estimate.part128)) * 1.0)) * fitted.nest_shuffle_latency + estimate.part138"
+        " * estimate.part141 + estimate.part132) + max(estimate.part140 * estimate.part113 - 1.0, 0.0) *"
+        " fitted.nest_queueing) / rate.clock, estimate.part142) + fitted.nest_not_overlapped *"
+        " (estimate.part121 * estimate.part132 / rate.clock + estimate.part139 + estimate.part142)) +"
+        " (estimate.part0 + overlapped(fitted.nest_dram *"
+        " (0.0 + estimate.part143 + estimate.part144 + estimate.part143 + estimate.part145 + (0.0 + estimate.part5))"
+        " / rate.memory, estimate.part164, estimate.part171,"
+        " (estimate.part173 * (estimate.part174 * fitted.nest_memory_latency +"
+        f" (0.0 + 1.0 * (0.0 + log2(float({MIN_5})) * 1.0)) * fitted.nest_shuffle_latency + estimate.part170 *"
+        " estimate.part54 + estimate.part163) + max(estimate.part173 * estimate.part174 - 1.0, 0.0) *"
+        " fitted.nest_queueing) / rate.clock, estimate.part55) + fitted.nest_not_overlapped *"
+        " (estimate.part164 + estimate.part171 + estimate.part55)) +"
+        " (estimate.part0 + overlapped(fitted.nest_dram *"
+        " (0.0 + estimate.part57 + estimate.part57 + estimate.part145 + estimate.part145 + estimate.part59) /"
+        " rate.memory, estimate.part186, estimate.part194,"
+        " (estimate.part195 * (estimate.part196 * fitted.nest_memory_latency +"
+        " (0.0 + 1.0 * (0.0 + log2(float(estimate.part180)) * 1.0)) * fitted.nest_shuffle_latency + estimate.part193"
+        " * estimate.part54 + estimate.part185) + max(estimate.part195 * estimate.part196 - 1.0, 0.0) *"
+        " fitted.nest_queueing) / rate.clock, estimate.part80) + fitted.nest_not_overlapped *"
+        " (estimate.part186 + estimate.part194 + estimate.part80)) +"
+        " (estimate.part0 + overlapped(fitted.nest_dram *"
+        " (0.0 + estimate.part145 + estimate.part143 + estimate.part144 + estimate.part145 + estimate.part143 +"
+        " estimate.part145 + estimate.part83 * max(1.0 - estimate.part4 / max(estimate.part83, 1.0), 0.0) +"
+        " (0.0 + estimate.part1)) / rate.memory, estimate.part214, estimate.part221,"
+        " (estimate.part222 * (estimate.part113 * fitted.nest_memory_latency +"
+        " (0.0 + 1.0 * (0.0 + log2(float(estimate.part210)) * 1.0)) * fitted.nest_shuffle_latency + estimate.part220"
+        " * estimate.part54 + estimate.part213) + max(estimate.part222 * estimate.part113 - 1.0, 0.0) *"
+        " fitted.nest_queueing) / rate.clock, estimate.part223) + fitted.nest_not_overlapped *"
+        " (estimate.part214 + estimate.part221 + estimate.part223)) +"
+        " (estimate.part117 + overlapped(fitted.nest_dram *"
+        " (estimate.part119 + estimate.part120 +"
+        " (0.0 + estimate.part2 + (float(N * bytes_of(W)) if given.bias else 0.0))) / rate.memory, estimate.part121 *"
+        " estimate.part230 / rate.clock, estimate.part237,"
+        " (estimate.part238 * (estimate.part113 * fitted.nest_memory_latency +"
+        " (0.0 + 1.0 * (0.0 + log2(float(estimate.part227)) * 1.0)) * fitted.nest_shuffle_latency + estimate.part236"
+        " * estimate.part141 + estimate.part230) + max(estimate.part238 * estimate.part113 - 1.0, 0.0) *"
+        " fitted.nest_queueing) / rate.clock, estimate.part142) + fitted.nest_not_overlapped *"
+        " (estimate.part121 * estimate.part230 / rate.clock + estimate.part237 + estimate.part142) if given.w"
+        " or given.bias else 0.0)"
+    ),
+    terms=(*SHARED_TERMS_2.items(), *SHARED_TERMS_3.items(), *SPLIT_TERMS.items(), *SHARED_TERMS_4.items()),
+    legal=(
+        "max(launch.elements, next_power_of_2(split.n), next_power_of_2(split.m)) <= 65536",
+        "config.warps * gpu.warp_size <= 1024",
+        "gpu.pdl or config.overlap == 'none'",
+    ),
+    sensible=(
+        "tile.n <= next_power_of_2(N)",
+        "tile.m <= next_power_of_2(M)",
+        SENSIBLE_4,
+        "split.n <= next_power_of_2(cdiv(N, tile.n))",
+        "split.m <= next_power_of_2(cdiv(M, tile.m))",
+        SENSIBLE_2,
+        SENSIBLE_3,
+    ),
+    scratch=(
+        runtime.Tensor("partial_count", "f32", ("split.n", "M"), role="scratch"),
+        runtime.Tensor("partial_sum", "f32", ("split.n", "M"), role="scratch"),
+        runtime.Tensor("partial_deviations", "f32", ("split.n", "M"), role="scratch"),
+        runtime.Tensor("partial_sum_2", "f32", ("split.n", "M"), role="scratch"),
+        runtime.Tensor("partial_sum_3", "f32", ("split.m", "N"), role="scratch"),
+        runtime.Tensor("partial_sum_4", "f32", ("split.n", "M"), role="scratch"),
+        runtime.Tensor("partial_sum_5", "f32", ("split.m", "N"), role="scratch"),
+        runtime.Tensor("total", "f32", ("M",), role="scratch"),
+        runtime.Tensor("total_2", "f32", ("M",), role="scratch"),
+        runtime.Tensor("total_3", "f32", ("M",), role="scratch"),
+        runtime.Tensor("total_4", "f32", ("N",), role="scratch"),
+    ),
+    launches=(
+        runtime.Launch(
+            "layer_norm_backward_split_partials",
+            programs="tiles(M, tile.m) * tiles(split.n, 1)",
+            warps="config.warps",
+            pdl=PDL,
+            tensors=("dy", "x", "w", "partial_count", "partial_sum", "partial_deviations", "partial_sum_2"),
+            scalars=(),
+            values=(
+                "tiles(split.n, 1)",
+                "N",
+                "M",
+                "split.n",
+                "dtype(call.int)",
+                "tile.m",
+                "config.overlap",
+                (
+                    f"1 if {PART_8} > 1 else 0 if stride1.x == 1 and stride1.dy == 1"
+                    " and (not given.w or stride1.w == 1) and N > 0 and N % 2 == 1"
+                    " else gcd(16, N, folded2.x, folded2.dy) if gcd(16, N, folded2.x, folded2.dy) < 16 else 1"
+                ),
+                "tile.n",
+                "cdiv(tile.n, 16)",
+                "given.w",
+                f"tiles(N + ({PART_8} - 1), tile.n) == split.n",
+                (
+                    "16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512 and N > 0"
+                    " and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
+                    " and stride1.dy == 1 and aligned.dy > 0 and folded2.dy >= 0"
+                    " and folded2.dy % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1"
+                ),
+                "config.stages",
+                "divides(tile.n, N)",
+                (
+                    f"{PART_8} if {PART_8} > 1 else 1 if {PART_8} > 1 else 0 if stride1.x == 1 and stride1.dy == 1"
+                    " and (not given.w or stride1.w == 1) and N > 0 and N % 2 == 1"
+                    " else gcd(16, N, folded2.x, folded2.dy) if gcd(16, N, folded2.x, folded2.dy) < 16 else 1"
+                ),
+                VALUE,
+            ),
+        ),
+        runtime.Launch(
+            "layer_norm_backward_split_partials_2",
+            programs="tiles(N, tile.n) * tiles(split.m, 1)",
+            warps="config.warps",
+            pdl=PDL,
+            tensors=("dy", "partial_sum_3"),
+            scalars=(),
+            values=(
+                "tiles(split.m, 1)",
+                "N",
+                "M",
+                "split.m",
+                "dtype(call.int)",
+                "tile.n",
+                (
+                    "0 if stride1.dy == 1 and stride1.partial_sum_3 == 1 and N > 0 and N % 2 == 1"
+                    " else gcd(16, N, folded2.dy, stride2.partial_sum_3)"
+                    " if gcd(16, N, folded2.dy, stride2.partial_sum_3) < 16 else 1"
+                ),
+                "divides(tile.n, N)",
+                VALUE_3,
+                "tile.m",
+                "cdiv(tile.n, 16)",
+                "tiles(M, tile.m) == split.m",
+                "config.stages",
+                VALUE,
+            ),
+        ),
+        runtime.Launch(
+            "layer_norm_backward_split_merge",
+            programs=f"tiles(M, {ESTIMATE_PART81})",
+            warps=f"fit(8, next_power_of_2(split.n) * {ESTIMATE_PART81} // 512)",
+            pdl="config.overlap != 'none'",
+            tensors=(
+                "partial_deviations", "partial_count", "partial_sum", "partial_sum_2", "total", "total_2", "total_3",
+            ),
+            scalars=(),
+            values=(
+                "M", "split.n", "dtype(call.int)", ESTIMATE_PART81, f"divides({ESTIMATE_PART81}, M)",
+                "next_power_of_2(split.n)", VALUE_3,
+            ),
+        ),
+        runtime.Launch(
+            "layer_norm_backward_split_merge_2",
+            programs=f"tiles(N, {ESTIMATE_PART42})",
+            warps=WARPS,
+            pdl="config.overlap != 'none'",
+            tensors=("partial_sum_3", "total_4"),
+            scalars=(),
+            values=(
+                "N", "split.m", "dtype(call.int)", ESTIMATE_PART42, f"divides({ESTIMATE_PART42}, N)",
+                "next_power_of_2(split.m)", "config.overlap",
+            ),
+        ),
+        runtime.Launch(
+            "layer_norm_backward_split_partials_3",
+            programs="tiles(M, tile.m) * tiles(split.n, 1)",
+            warps="config.warps",
+            pdl=PDL,
+            tensors=("dy", "x", "w", "total_3", "partial_sum_4"),
+            scalars=(),
+            values=(
+                "tiles(split.n, 1)",
+                "N",
+                "M",
+                "split.n",
+                "dtype(call.int)",
+                "tile.m",
+                "config.overlap",
+                (
+                    f"1 if {PART_9} > 1 else 0 if stride1.dy == 1 and (not given.w or stride1.w == 1)"
+                    " and stride1.x == 1 and N > 0 and N % 2 == 1 else gcd(16, N, folded2.dy, folded2.x)"
+                    " if gcd(16, N, folded2.dy, folded2.x) < 16 else 1"
+                ),
+                "tile.n",
+                "cdiv(tile.n, 16)",
+                "given.w",
+                f"tiles(N + ({PART_9} - 1), tile.n) == split.n",
+                (
+                    "16 // bytes_of(T) if gcd(16, N, folded2.dy) < 16 // bytes_of(T) and tile.n >= 512 and N > 0"
+                    " and invariance.is_requested == 0 and stride1.dy == 1 and aligned.dy > 0 and folded2.dy >= 0"
+                    " and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
+                    " and folded2.x % (16 // bytes_of(T)) == folded2.dy % (16 // bytes_of(T)) else 1"
+                ),
+                "config.stages",
+                "divides(tile.n, N)",
+                (
+                    f"{PART_9} if {PART_9} > 1 else 1 if {PART_9} > 1 else 0 if stride1.dy == 1"
+                    " and (not given.w or stride1.w == 1) and stride1.x == 1 and N > 0 and N % 2 == 1"
+                    " else gcd(16, N, folded2.dy, folded2.x) if gcd(16, N, folded2.dy, folded2.x) < 16 else 1"
+                ),
+                VALUE,
+            ),
+        ),
+        runtime.Launch(
+            "layer_norm_backward_split_partials_4",
+            programs="tiles(N, tile.n) * tiles(split.m, 1)",
+            warps="config.warps",
+            pdl=PDL,
+            tensors=("dy", "x", "total_3", "total", "partial_sum_5"),
+            scalars=("eps",),
+            values=(
+                "tiles(split.m, 1)",
+                "N",
+                "M",
+                "split.m",
+                "dtype(call.int)",
+                "tile.n",
+                (
+                    "0 if stride1.dy == 1 and stride1.x == 1 and stride1.partial_sum_5 == 1 and N > 0"
+                    f" and N % 2 == 1 else {ESTIMATE_PART176} if {ESTIMATE_PART176} < 16 else 1"
+                ),
+                "divides(tile.n, N)",
+                "config.overlap",
+                "tile.m",
+                "cdiv(tile.n, 16)",
+                "tiles(M, tile.m) == split.m",
+                "config.stages",
+                VALUE,
+            ),
+        ),
+        runtime.Launch(
+            "layer_norm_backward_split",
+            programs=f"tiles(M, tile.m) * tiles(N + ({PART_10} - 1), tile.n)",
+            warps="config.warps",
+            pdl=PDL,
+            tensors=("dy", "x", "w", "dx", "total", "total_2", "total_3", "partial_sum_4"),
+            scalars=("eps",),
+            values=(
+                f"tiles(N + ({PART_10} - 1), tile.n)",
+                "N",
+                "M",
+                "split.n",
+                "dtype(call.int)",
+                "tile.m",
+                (
+                    "16 // bytes_of(T) if gcd(16, N, folded2.dy) < 16 // bytes_of(T) and tile.n >= 512 and N > 0"
+                    " and invariance.is_requested == 0 and stride1.dy == 1 and aligned.dy > 0 and folded2.dy >= 0"
+                    " and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
+                    " and folded2.x % (16 // bytes_of(T)) == folded2.dy % (16 // bytes_of(T)) and stride1.dx == 1"
+                    " and aligned.dx > 0 and folded2.dx >= 0"
+                    " and folded2.dx % (16 // bytes_of(T)) == folded2.dy % (16 // bytes_of(T)) else 1"
+                ),
+                "tile.n",
+                (
+                    f"1 if {PART_10} > 1 else 0 if stride1.dy == 1 and (not given.w or stride1.w == 1)"
+                    " and stride1.x == 1 and stride1.dx == 1 and N > 0 and N % 2 == 1"
+                    " else gcd(16, N, folded2.dy, folded2.x, folded2.dx)"
+                    " if gcd(16, N, folded2.dy, folded2.x, folded2.dx) < 16 else 1"
+                ),
+                "divides(tile.n, N)",
+                "next_power_of_2(split.n)",
+                VALUE_3,
+                "cdiv(tile.n, 16)",
+                "given.w",
+                (
+                    f"{PART_10} if {PART_10} > 1 else 1 if {PART_10} > 1 else 0 if stride1.dy == 1"
+                    " and (not given.w or stride1.w == 1) and stride1.x == 1 and stride1.dx == 1 and N > 0"
+                    " and N % 2 == 1 else gcd(16, N, folded2.dy, folded2.x, folded2.dx)"
+                    " if gcd(16, N, folded2.dy, folded2.x, folded2.dx) < 16 else 1"
+                ),
+                VALUE,
+                "dtype(T)",
+                VALUE_2,
+            ),
+        ),
+        runtime.Launch(
+            "layer_norm_backward_split_merge_3",
+            programs=PROGRAMS,
+            warps=WARPS,
+            pdl="config.overlap != 'none'",
+            tensors=("dw", "dbias", "partial_sum_5", "total_4"),
+            scalars=(),
+            values=VALUES,
+        ),
+    ),
+)
+MIN_10 = "min(config.warps * gpu.warp_size, estimate.part12)"
+MIN_11 = "min(min(estimate.part24, 255.0), estimate.part25)"
+MIN_12 = "min(config.warps * gpu.warp_size, estimate.part62)"
+MIN_13 = "min(min(estimate.part69, 255.0), estimate.part25)"
+LOOPED_TERMS = {
+    "launch.elements": "tile.m * tile.n",
+    "estimate.part2": ESTIMATE_PART4,
+    "estimate.part3": "gcd(16, stride1.x, M) < 16",
+    "estimate.part4": "folded2.x % (16 // bytes_of(T))",
+    "estimate.part5": (
+        "16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512 and N > 0"
+        " and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
+        " and stride1.dy == 1 and aligned.dy > 0 and folded2.dy >= 0"
+        " and folded2.dy % (16 // bytes_of(T)) == estimate.part4 and stride1.dx == 1 and aligned.dx > 0"
+        " and folded2.dx >= 0 and folded2.dx % (16 // bytes_of(T)) == estimate.part4 else 1"
+    ),
+    "estimate.part6": "gcd(16, N, folded2.x, folded2.dy, folded2.dx)",
+    "estimate.part7": (
+        "max(1 if estimate.part5 > 1 else 0 if stride1.x == 1 and stride1.dy == 1"
+        " and (not given.w or stride1.w == 1) and stride1.dx == 1 and N > 0 and N % 2 == 1 else estimate.part6"
+        " if estimate.part6 < 16 else 1, 1)"
+    ),
+    "estimate.part8": "gcd(16, folded2.x, N) < 16",
+    "estimate.part9": "min(estimate.part5, 16 // bytes_of(T))",
+    "estimate.part10": (
+        "max(min(min(estimate.part7 if estimate.part3 else gcd(16, stride1.x, M), 16, 16 // bytes_of(T))"
+        " if folded2.x == 1 else 1, tile.m), min(min(estimate.part7 if estimate.part8"
+        " else gcd(16, folded2.x, N), 16, 16 // bytes_of(T)) if stride1.x == 1 else 1, tile.n), estimate.part9)"
+    ),
+    "estimate.part11": ESTIMATE_PART26,
+    "estimate.part12": "cdiv(tile.n, max(min(estimate.part10, estimate.part11), 1))",
+    "estimate.part13": f"cdiv(tile.n, {MIN_10})",
+    "estimate.part14": (
+        "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * max(min(estimate.part10, estimate.part11), 1),"
+        " tile.n)))"
+    ),
+    "estimate.part15": (
+        "(float(bytes_of(T)) / 4.0 if estimate.part10 > 1 else fitted.nest_scalar_registers) *"
+        " float(estimate.part13 * estimate.part14)"
+    ),
+    "estimate.part16": "gcd(16, stride1.dy, M) < 16",
+    "estimate.part17": "gcd(16, folded2.dy, N) < 16",
+    "estimate.part18": (
+        "max(min(min(estimate.part7 if estimate.part16 else gcd(16, stride1.dy, M), 16, 16 // bytes_of(T))"
+        " if folded2.dy == 1 else 1, tile.m), min(min(estimate.part7 if estimate.part17"
+        " else gcd(16, folded2.dy, N), 16, 16 // bytes_of(T)) if stride1.dy == 1 else 1, tile.n), estimate.part9)"
+    ),
+    "estimate.part19": (
+        "(float(bytes_of(T)) / 4.0 if estimate.part18 > 1 else fitted.nest_scalar_registers) *"
+        " float(estimate.part13 * estimate.part14)"
+    ),
+    "estimate.part20": (
+        "min(min(estimate.part7 if gcd(16, N) < 16 else gcd(16, N), 16, 16 // bytes_of(W)) if stride1.w == 1"
+        " else 1, tile.n)"
+    ),
+    "estimate.part21": (
+        "(float(bytes_of(W)) / 4.0 if estimate.part20 > 1 else fitted.nest_scalar_registers) * float(estimate.part13)"
+        " if given.w else 0.0"
+    ),
+    "estimate.part22": "fitted.nest_registers * float(max(estimate.part13 * estimate.part14, estimate.part13))",
+    "estimate.part23": "0.0 + estimate.part19 + estimate.part21 + estimate.part15",
+    "estimate.part24": (
+        "16.0 + (0.0 + fitted.nest_registers * 1.0) +"
+        " max(max(0.0 + estimate.part15 + estimate.part19 + estimate.part21 +"
+        " float(estimate.part13 * estimate.part14 + estimate.part13 * estimate.part14 + estimate.part13 *"
+        " estimate.part14) + estimate.part22, estimate.part23 + float(estimate.part13 * estimate.part14) +"
+        " estimate.part22), estimate.part23 + 0.0 + estimate.part22)"
+    ),
+    "estimate.part25": ESTIMATE_PART35,
+    "estimate.part26": "config.stages if max(min(estimate.part10, estimate.part11), 1) > 1 else 1",
+    "estimate.part27": ESTIMATE_PART13,
+    "estimate.part28": ESTIMATE_PART3,
+    "estimate.part29": "1.0 * estimate.part27 * estimate.part28 * float(bytes_of(T))",
+    "estimate.part30": "1.0 * estimate.part27 * float(bytes_of(W))",
+    "estimate.part31": (
+        f"max(min(min(min(rate.registers / {MIN_11}, rate.threads) / float(config.warps * gpu.warp_size),"
+        " float(gpu.shared_bytes) / max(max(max(float(estimate.part26 - 1) *"
+        " (0.0 + estimate.part29 + estimate.part29 + (estimate.part30 if given.w else 0.0)),"
+        " float(estimate.part26 - 1) * (0.0 + estimate.part29 + (estimate.part30 if given.w else 0.0) +"
+        " estimate.part29)), 0.0), 1.0)), 32.0), 1.0)"
+    ),
+    "estimate.part32": "float(cdiv(tiles(M, tile.m), gpu.sms))",
+    "estimate.part33": (
+        "estimate.part1 + 2.0 * estimate.part1 *"
+        " max(1.0 - estimate.part2 / max(estimate.part1 * min(estimate.part31 / estimate.part32, 1.0), 1.0), 0.0)"
+    ),
+    "estimate.part34": "cdiv(N + (estimate.part5 - 1), tile.n)",
+    "estimate.part35": (
+        "estimate.part29 * (1.0 + fitted.nest_load_run /"
+        " (max(max(1.0, estimate.part28 if folded2.x == 1 else 1.0), estimate.part27 *"
+        " (estimate.part28 if estimate.part27 >= float(folded2.x) else 1.0) if stride1.x == 1 else 1.0) *"
+        " float(bytes_of(T)))) * 1.0 / 1.0"
+    ),
+    "estimate.part36": (
+        "estimate.part29 * (1.0 + fitted.nest_load_run /"
+        " (max(max(1.0, estimate.part28 if folded2.dy == 1 else 1.0), estimate.part27 *"
+        " (estimate.part28 if estimate.part27 >= float(folded2.dy) else 1.0) if stride1.dy == 1 else 1.0) *"
+        " float(bytes_of(T)))) * 1.0 / 1.0"
+    ),
+    "estimate.part37": (
+        "(estimate.part30 * (1.0 + fitted.nest_load_run /"
+        " (max(1.0, estimate.part27 if stride1.w == 1 else 1.0) * float(bytes_of(W)))) if given.w else 0.0) *"
+        f" {PART_3} / 1.0"
+    ),
+    "estimate.part38": "0.0 + estimate.part36 + estimate.part37 + estimate.part35",
+    "estimate.part39": (
+        "(0.0 + float(estimate.part34) * (0.0 + estimate.part35 + estimate.part36 + estimate.part37) +"
+        " float(estimate.part34) * estimate.part38 + float(estimate.part34) *"
+        " (estimate.part38 + estimate.part29 *"
+        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part28 if folded2.dx == 1 else 1.0), estimate.part27"
+        " * (estimate.part28 if estimate.part27 >= float(folded2.dx) else 1.0) if stride1.dx == 1 else 1.0) *"
+        " float(bytes_of(T))))) + 0.0 + fitted.nest_spill_bytes *"
+        f" ((estimate.part24 - {MIN_11}) * float(config.warps * gpu.warp_size) * float(max(estimate.part34, 1)))) /"
+        " fitted.nest_sm_bytes"
+    ),
+    "estimate.part40": "fitted.nest_peeled * float(estimate.part13 * estimate.part14) if estimate.part5 > 1 else 0.0",
+    "estimate.part41": (
+        "(fitted.nest_access * float(cdiv(estimate.part13 * estimate.part14, estimate.part10)) + estimate.part40) / 1.0"
+    ),
+    "estimate.part42": ESTIMATE_PART40,
+    "estimate.part43": "fitted.nest_conversion + fitted.nest_converted * float(estimate.part13 * estimate.part14)",
+    "estimate.part44": (
+        "(fitted.nest_access * float(cdiv(estimate.part13 * estimate.part14, estimate.part18)) + estimate.part40 +"
+        " (0.0 if min(estimate.part18, estimate.part42) == max(min(estimate.part10, estimate.part11), 1)"
+        " else estimate.part43)) / 1.0"
+    ),
+    "estimate.part45": (
+        "(fitted.nest_access * float(cdiv(estimate.part13, estimate.part20)) +"
+        " (0.0 if min(estimate.part20, cdiv(tile.n, config.warps * gpu.warp_size)) =="
+        " max(min(estimate.part10, estimate.part11), 1)"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part13))) / 1.0 if given.w else 0.0"
+    ),
+    "estimate.part46": "fitted.nest_step / 1.0 + (fitted.nest_staged * 3.0 if estimate.part26 > 1 else 0.0)",
+    "estimate.part47": "0.0 + estimate.part44 + estimate.part45 + estimate.part41",
+    "estimate.part48": (
+        "max(min(min(estimate.part7 if gcd(16, stride1.dx, M) < 16 else gcd(16, stride1.dx, M), 16, 16 // bytes_of(T))"
+        " if folded2.dx == 1 else 1, tile.m), min(min(estimate.part7 if gcd(16, folded2.dx, N) < 16"
+        " else gcd(16, folded2.dx, N), 16, 16 // bytes_of(T)) if stride1.dx == 1 else 1, tile.n), estimate.part9)"
+    ),
+    "estimate.part49": (
+        "float(estimate.part14) * (fitted.nest_shuffle * log2(float(min(gpu.warp_size, estimate.part12))) +"
+        f" (fitted.nest_across_warps if {MIN_10} > min(gpu.warp_size, estimate.part12) else 0.0)) * 1.0"
+    ),
+    "estimate.part50": (
+        "fitted.nest_prologue + (0.0 + float(estimate.part34) *"
+        " (fitted.nest_issue * float(estimate.part13 + estimate.part13 * estimate.part14 * 13) +"
+        " (0.0 + estimate.part41 + estimate.part44 + estimate.part45) + 0.0 + estimate.part46) +"
+        " float(estimate.part34) * (fitted.nest_issue *"
+        " float(estimate.part13 + estimate.part13 * estimate.part14 * ((3 if N > 0 else 0) + 5)) + estimate.part47 +"
+        " 0.0 + estimate.part46) + float(estimate.part34) *"
+        " (fitted.nest_issue * float(estimate.part13 + estimate.part13 * estimate.part14 * 10) +"
+        " (estimate.part47 + (fitted.nest_access * float(cdiv(estimate.part13 * estimate.part14, estimate.part48)) +"
+        " estimate.part40 + (0.0 if min(estimate.part48, estimate.part42) =="
+        " max(min(estimate.part10, estimate.part11), 1) else estimate.part43)) / 1.0) + 0.0 + estimate.part46) + 1.0 *"
+        " (fitted.nest_issue * float(estimate.part14 * (42 + (1 if N > 0 else 0))) + 0.0 +"
+        " (0.0 + estimate.part49 + estimate.part49 + estimate.part49 + estimate.part49) + 0.0))"
+    ),
+    "estimate.part51": f"{FLOAT} * estimate.part50 / rate.lanes / rate.clock",
+    "estimate.part52": (
+        "float(estimate.part34) * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part26 - 1))))"
+    ),
+    "estimate.part53": "1.0 * (1.0 + fitted.nest_pipelined * 0.0)",
+    "estimate.part54": "0.0 + estimate.part52 + estimate.part52 + estimate.part52 + 1.0 * (0.0 / estimate.part53)",
+    "estimate.part55": f"log2(float({MIN_10})) * 1.0",
+    "estimate.part56": MAX,
+    "estimate.part57": ESTIMATE_PART27,
+    "estimate.part58": "float(min(N * M, M * N) * bytes_of(T))",
+    "estimate.part59": "estimate.part58 * max(1.0 - estimate.part2 / max(estimate.part58, 1.0), 0.0)",
+    "estimate.part60": (
+        "max(0 if stride1.dy == 1 and stride1.x == 1 and (not given.w or stride1.dw == 1)"
+        " and (not given.bias or stride1.dbias == 1) and N > 0 and N % 2 == 1"
+        " else gcd(16, N, folded2.dy, folded2.x) if gcd(16, N, folded2.dy, folded2.x) < 16 else 1, 1)"
+    ),
+    "estimate.part61": (
+        "max(min(min(estimate.part60 if estimate.part16 else gcd(16, stride1.dy, M), 16, 16 // bytes_of(T))"
+        " if folded2.dy == 1 else 1, tile.m), min(min(estimate.part60 if estimate.part17"
+        " else gcd(16, folded2.dy, N), 16, 16 // bytes_of(T)) if stride1.dy == 1 else 1, tile.n))"
+    ),
+    "estimate.part62": "cdiv(tile.n, max(min(estimate.part61, estimate.part11), 1))",
+    "estimate.part63": f"cdiv(tile.n, {MIN_12})",
+    "estimate.part64": (
+        "max(min(min(estimate.part60 if estimate.part3 else gcd(16, stride1.x, M), 16, 16 // bytes_of(T))"
+        " if folded2.x == 1 else 1, tile.m), min(min(estimate.part60 if estimate.part8"
+        " else gcd(16, folded2.x, N), 16, 16 // bytes_of(T)) if stride1.x == 1 else 1, tile.n))"
+    ),
+    "estimate.part65": (
+        "min(tile.m, cdiv(config.warps * gpu.warp_size * max(min(estimate.part61, estimate.part11), 1), tile.n))"
+    ),
+    "estimate.part66": "float(estimate.part63 * cdiv(tile.m, estimate.part65))",
+    "estimate.part67": (
+        "(float(bytes_of(T)) / 4.0 if estimate.part64 > 1 else fitted.nest_scalar_registers) * estimate.part66"
+    ),
+    "estimate.part68": (
+        "float(estimate.part63 * cdiv(tile.m, estimate.part65) + estimate.part63 * cdiv(tile.m, estimate.part65))"
+    ),
+    "estimate.part69": (
+        "16.0 + (0.0 + fitted.nest_registers * float(estimate.part63)) +"
+        " max(0.0 + estimate.part67 + estimate.part68 + fitted.nest_registers * estimate.part66, 0.0 +"
+        " (float(bytes_of(T)) / 4.0 if estimate.part61 > 1 else fitted.nest_scalar_registers) * estimate.part66 +"
+        " estimate.part67 + estimate.part68 + fitted.nest_registers * estimate.part66)"
+    ),
+    "estimate.part70": "config.stages if max(min(estimate.part61, estimate.part11), 1) > 1 else 1",
+    "estimate.part71": (
+        f"max(min(min(min(rate.registers / {MIN_13}, rate.threads) / float(config.warps * gpu.warp_size),"
+        " float(gpu.shared_bytes) / max(max(max(float(estimate.part70 - 1) * (0.0 + estimate.part29), 0.0 *"
+        " (0.0 + estimate.part29 + estimate.part29)), 0.0), 1.0)), 32.0), 1.0)"
+    ),
+    "estimate.part72": "float(cdiv(tiles(N, tile.n), gpu.sms))",
+    "estimate.part73": "cdiv(M, tile.m) * cdiv(N, tile.n)",
+    "estimate.part74": (
+        "(0.0 + float(estimate.part73) * (0.0 + estimate.part35) + float(cdiv(M, tile.m)) *"
+        " (0.0 + estimate.part36 + estimate.part35) + 1.0 *"
+        " (0.0 + (estimate.part30 * (1.0 + fitted.nest_store_run /"
+        " (max(1.0, estimate.part27 if stride1.dw == 1 else 1.0) * float(bytes_of(W)))) if given.w else 0.0) +"
+        " (estimate.part30 * (1.0 + fitted.nest_store_run /"
+        " (max(1.0, estimate.part27 if stride1.dbias == 1 else 1.0) * float(bytes_of(W)))) if given.bias else 0.0)) +"
+        f" fitted.nest_spill_bytes * ((estimate.part69 - {MIN_13}) * float(config.warps * gpu.warp_size) *"
+        " float(max(estimate.part73, cdiv(M, tile.m), 1)))) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part75": (
+        "(fitted.nest_access * float(cdiv(estimate.part63 * cdiv(tile.m, estimate.part65), estimate.part64)) +"
+        " (0.0 if min(estimate.part64, estimate.part42) == max(min(estimate.part61, estimate.part11), 1)"
+        " else fitted.nest_conversion + fitted.nest_converted * estimate.part66)) / 1.0"
+    ),
+    "estimate.part76": (
+        "float(cdiv(tile.m, estimate.part65)) *"
+        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, estimate.part62))) +"
+        f" (fitted.nest_across_warps if {MIN_12} > min(gpu.warp_size, estimate.part62) else 0.0)) * 1.0"
+    ),
+    "estimate.part77": "min(estimate.part60 if gcd(16, N) < 16 else gcd(16, N), 16, 16 // bytes_of(W))",
+    "estimate.part78": "min(estimate.part77 if stride1.dw == 1 else 1, tile.n)",
+    "estimate.part79": "fitted.nest_conversion + fitted.nest_converted * float(estimate.part63)",
+    "estimate.part80": "min(estimate.part77 if stride1.dbias == 1 else 1, tile.n)",
+    "estimate.part81": "min(tile.m, cdiv(gpu.warp_size * max(min(estimate.part61, estimate.part11), 1), tile.n))",
+    "estimate.part82": (
+        "float(estimate.part63) * (fitted.nest_shuffle * log2(float(estimate.part81)) +"
+        " (fitted.nest_across_warps if estimate.part65 > estimate.part81 else 0.0)) * 1.0"
+    ),
+    "estimate.part83": (
+        "fitted.nest_prologue + (0.0 + float(estimate.part73) *"
+        " (fitted.nest_issue * float(estimate.part63 * cdiv(tile.m, estimate.part65) * 8) + (0.0 + estimate.part75) +"
+        " 0.0 + (fitted.nest_step / 1.0 + (fitted.nest_staged * 1.0 if estimate.part70 > 1 else 0.0))) +"
+        " float(cdiv(M, tile.m)) * (fitted.nest_issue *"
+        " float(cdiv(tile.m, estimate.part65) * (25 if given.w else 0) + estimate.part63 *"
+        " cdiv(tile.m, estimate.part65) * ((5 if given.w else 0) + 4)) +"
+        " (0.0 + fitted.nest_access * float(cdiv(estimate.part63 * cdiv(tile.m, estimate.part65), estimate.part61)) /"
+        " 1.0 + estimate.part75) + (0.0 + estimate.part76 + estimate.part76) + (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
+        " (fitted.nest_issue * 0.0 + (0.0 + ((fitted.nest_access * float(cdiv(estimate.part63, estimate.part78)) +"
+        " (0.0 if min(estimate.part78, cdiv(tile.n, config.warps * gpu.warp_size)) =="
+        " max(min(estimate.part61, estimate.part11), 1) else estimate.part79)) / 1.0 if given.w else 0.0) +"
+        " ((fitted.nest_access * float(cdiv(estimate.part63, estimate.part80)) +"
+        " (0.0 if min(estimate.part80, cdiv(tile.n, config.warps * gpu.warp_size)) =="
+        " max(min(estimate.part61, estimate.part11), 1) else estimate.part79)) / 1.0 if given.bias else 0.0)) +"
+        " (0.0 + estimate.part82 + estimate.part82) + 0.0))"
+    ),
+    "estimate.part84": (
+        "float(cdiv(tiles(N, tile.n), gpu.sms) * config.warps * gpu.warp_size) * estimate.part83 / rate.lanes /"
+        " rate.clock"
+    ),
+    "estimate.part85": (
+        "0.0 + float(estimate.part73) * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part70 - 1)))) +"
+        " float(cdiv(M, tile.m)) * (1.0 / estimate.part53) + 1.0 * (0.0 / estimate.part53)"
+    ),
+    "estimate.part86": f"log2(float({MIN_12})) * 1.0",
+    "estimate.part87": "float(tiles(N, tile.n)) * fitted.nest_dispatch / rate.clock",
+}
+PART_11 = (
+    "(16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512 and N > 0"
+    " and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0 and stride1.dy == 1"
+    " and aligned.dy > 0 and folded2.dy >= 0"
+    " and folded2.dy % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) and stride1.dx == 1"
+    " and aligned.dx > 0 and folded2.dx >= 0"
+    " and folded2.dx % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1)"
+)
+LOOPED = runtime.Variant(
+    name="looped",
+    digest="f96768117d04",
+    preferred="M * N > 8192 and (given.w or given.bias)",
+    knobs=(
+        runtime.Knob(
+            "tile.n",
+            TILE_M_VALUES,
+            "fit(N, 2 * gpu.tile)",
+            alternatives=(
+                "fit(N, 8192 if N > 8192 else 2 * gpu.tile)",
+                "fit(N, 16384 if N > 8192 else 2 * gpu.tile)",
+                "fit(N, 32768 if N > 8192 else 2 * gpu.tile)",
+                ALTERNATIVE,
+            ),
+        ),
+        TILE_M_KNOB,
+        runtime.Knob(
+            "warps",
+            (1, 2, 4, 8, 16, 32),
+            (
+                f"({WARPS_DEFAULT} if {PART_11} > 1 else fit(32, launch.elements // 1024))"
+                f" if gpu.tile < launch.elements else {WARPS_DEFAULT}"
+            ),
+            alternatives=(
+                f"{WARPS_DEFAULT} if {PART_11} > 1 else fit(32, launch.elements // 1024)",
+            ),
+        ),
+        runtime.Knob("stages", (1, 2, 3, 4), f"1 if {PART_11} > 1 else 3 if launch.elements <= 4096 else 1"),
+        CACHE_KNOB,
+        runtime.Knob(
+            "overlap",
+            ("none", "late", "early", "prefetch"),
+            (
+                "('late' if (cdiv(M, tile.m) * tile.m * tile.n > 16384 * gpu.sms"
+                f" or cdiv(N + ({PART_11} - 1), tile.n) > 2)"
+                " and cdiv(M, tile.m) * tile.m * tile.n <= 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none'"
+            ),
+        ),
+    ),
+    estimate=(
+        "0.0 + (estimate.part0 + overlapped(fitted.nest_dram *"
+        " (0.0 + estimate.part33 + estimate.part33 +"
+        " (float(N * bytes_of(W)) + 2.0 * float(N * bytes_of(W)) *"
+        " max(1.0 - estimate.part2 / max(float(N * bytes_of(W)) * min(estimate.part31 / estimate.part32, 1.0), 1.0),"
+        " 0.0) if given.w else 0.0) + (0.0 + estimate.part1)) / rate.memory, estimate.part32 * estimate.part39 /"
+        " rate.clock, estimate.part51, (max(estimate.part32 / estimate.part31, 1.0) *"
+        " (estimate.part54 * fitted.nest_memory_latency +"
+        " (0.0 + 1.0 * (0.0 + estimate.part55 + estimate.part55 + estimate.part55 + estimate.part55)) *"
+        " fitted.nest_shuffle_latency + estimate.part50 * estimate.part56 + estimate.part39) +"
+        " max(max(estimate.part32 / estimate.part31, 1.0) * estimate.part54 - 1.0, 0.0) * fitted.nest_queueing) /"
+        " rate.clock, estimate.part57) + fitted.nest_not_overlapped *"
+        " (estimate.part32 * estimate.part39 / rate.clock + estimate.part51 + estimate.part57)) +"
+        " (estimate.part0 + overlapped(fitted.nest_dram *"
+        " (0.0 + (estimate.part59 + 1.0 * estimate.part58 *"
+        " max(1.0 - estimate.part2 / max(estimate.part58 * min(estimate.part71 / estimate.part72, 1.0), 1.0), 0.0)) +"
+        " estimate.part59 + (0.0 + (float(N * bytes_of(W)) if given.w else 0.0) +"
+        " (float(N * bytes_of(W)) if given.bias else 0.0))) / rate.memory, estimate.part72 * estimate.part74 /"
+        " rate.clock, estimate.part84, (max(estimate.part72 / estimate.part71, 1.0) *"
+        " (estimate.part85 * fitted.nest_memory_latency +"
+        " (0.0 + float(cdiv(M, tile.m)) * (0.0 + estimate.part86 + estimate.part86) + 1.0 *"
+        " (0.0 + log2(float(estimate.part65)) * 1.0 + log2(float(estimate.part65)) * 1.0)) *"
+        " fitted.nest_shuffle_latency + estimate.part83 * estimate.part56 + estimate.part74) +"
+        " max(max(estimate.part72 / estimate.part71, 1.0) * estimate.part85 - 1.0, 0.0) * fitted.nest_queueing) /"
+        " rate.clock, estimate.part87) + fitted.nest_not_overlapped *"
+        " (estimate.part72 * estimate.part74 / rate.clock + estimate.part84 + estimate.part87) if given.w"
+        " or given.bias else 0.0)"
+    ),
+    terms=(*SHARED_TERMS_2.items(), *SHARED_TERMS_3.items(), *SHARED_TERMS_4.items(), *LOOPED_TERMS.items()),
+    legal=LEGAL,
+    sensible=(
+        "tile.n <= next_power_of_2(N)",
+        "tile.m <= next_power_of_2(M)",
+        SENSIBLE_4,
+        SENSIBLE_2,
+        SENSIBLE_3,
+    ),
+    launches=(
+        runtime.Launch(
+            "layer_norm_backward_looped",
+            programs="tiles(M, tile.m)",
+            warps="config.warps",
+            pdl=PDL,
+            tensors=("dy", "x", "w", "dx"),
+            scalars=("eps",),
+            values=(
+                "N",
+                "M",
+                "dtype(call.int)",
+                "tile.m",
+                "config.overlap",
+                (
+                    f"1 if {PART_11} > 1 else 0 if stride1.x == 1 and stride1.dy == 1"
+                    " and (not given.w or stride1.w == 1) and stride1.dx == 1 and N > 0 and N % 2 == 1"
+                    " else gcd(16, N, folded2.x, folded2.dy, folded2.dx)"
+                    " if gcd(16, N, folded2.x, folded2.dy, folded2.dx) < 16 else 1"
+                ),
+                "cdiv(tile.n, 16)",
+                "given.w",
+                "tile.n",
+                (
+                    "16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512 and N > 0"
+                    " and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
+                    " and stride1.dy == 1 and aligned.dy > 0 and folded2.dy >= 0"
+                    " and folded2.dy % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) and stride1.dx == 1"
+                    " and aligned.dx > 0 and folded2.dx >= 0"
+                    " and folded2.dx % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1"
+                ),
+                "config.stages",
+                "divides(tile.n, N)",
+                (
+                    f"{PART_11} if {PART_11} > 1 else 1 if {PART_11} > 1 else 0 if stride1.x == 1"
+                    " and stride1.dy == 1 and (not given.w or stride1.w == 1) and stride1.dx == 1 and N > 0"
+                    " and N % 2 == 1 else gcd(16, N, folded2.x, folded2.dy, folded2.dx)"
+                    " if gcd(16, N, folded2.x, folded2.dy, folded2.dx) < 16 else 1"
+                ),
+                VALUE,
+                "dtype(T)",
+                VALUE_2,
+            ),
+        ),
+        runtime.Launch(
+            "layer_norm_backward_looped_2",
+            programs="tiles(N, tile.n) if given.w or given.bias else 0",
+            warps="config.warps",
+            pdl=PDL,
+            tensors=("dy", "x", "dw", "dbias"),
+            scalars=("eps",),
+            values=(
+                "N",
+                "M",
+                "dtype(call.int)",
+                "tile.n",
+                (
+                    "0 if stride1.dy == 1 and stride1.x == 1 and (not given.w or stride1.dw == 1)"
+                    " and (not given.bias or stride1.dbias == 1) and N > 0 and N % 2 == 1"
+                    " else gcd(16, N, folded2.dy, folded2.x) if gcd(16, N, folded2.dy, folded2.x) < 16 else 1"
+                ),
+                "divides(tile.n, N)",
+                "config.overlap",
+                "tile.m",
+                "cdiv(tile.n, 16)",
+                "given.w",
+                VALUE,
+                "config.stages",
+                "given.w",
+                "dtype(W)",
+                VALUE_2,
+                "given.bias",
+            ),
+        ),
+    ),
+)
 DESCRIPTION = runtime.Description(
     name="layer_norm_backward",
     digest="eea9356a0e5a",
@@ -25,3446 +2308,5 @@ DESCRIPTION = runtime.Description(
             runtime.Scalar("eps", "f32", default="1e-05"),
         ),
     ),
-    variants=(
-        runtime.Variant(
-            name="row",
-            digest="44c2aa732673",
-            applies="not (given.w or given.bias)",
-            preferred="next_power_of_2(N) <= 16384",
-            knobs=(
-                runtime.Knob(
-                    "tile.m",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(M, min(gpu.tile, max(512, M * N // (2 * gpu.sms))) // next_power_of_2(N))",
-                    alternatives=(
-                        (
-                            "fit(M, min(min(gpu.tile, max(512, M * N // (2 * gpu.sms))) // next_power_of_2(N),"
-                            " gpu.tile // 2 // next_power_of_2(N)))"
-                        ),
-                        (
-                            "fit(M, 2 * (min(gpu.tile, max(512, M * N // (2 * gpu.sms))) // next_power_of_2(N))"
-                            " if min(gpu.tile, max(512, M * N // (2 * gpu.sms))) // next_power_of_2(N) > 1"
-                            " else min(gpu.tile, max(512, M * N // (2 * gpu.sms))) // next_power_of_2(N))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "warps",
-                    (1, 2, 4, 8, 16, 32),
-                    "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))",
-                    alternatives=(
-                        "fit(32, launch.elements // 1024)",
-                        (
-                            "fit(32, launch.elements // 2048) if launch.elements >= 8192"
-                            " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "cache",
-                    ("default", "stream", "bypass"),
-                    "'stream' if 0.0 + float(M * N * bytes_of(T)) <= rate.l2_bytes else 'default'",
-                ),
-                runtime.Knob(
-                    "overlap",
-                    ("none", "late", "early", "prefetch"),
-                    (
-                        "('late' if cdiv(M, tile.m) * tile.m *"
-                        " cdiv(max(N, 1), cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024"
-                        " and divides(64, N) else 4) if next_power_of_2(N) >= 128 else next_power_of_2(N)) *"
-                        " (cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024 and divides(64, N) else 4)"
-                        " if next_power_of_2(N) >= 128 else next_power_of_2(N)) > 16384 * gpu.sms"
-                        " and cdiv(M, tile.m) * tile.m * cdiv(max(N, 1),"
-                        " cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024 and divides(64, N) else 4)"
-                        " if next_power_of_2(N) >= 128 else next_power_of_2(N)) *"
-                        " (cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024 and divides(64, N) else 4)"
-                        " if next_power_of_2(N) >= 128 else next_power_of_2(N)) <= 32768 * gpu.sms else 'prefetch')"
-                        " if gpu.pdl else 'none'"
-                    ),
-                ),
-            ),
-            estimate=(
-                "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part0 + estimate.part0 +"
-                " (float(N * bytes_of(W)) if given.w else 0.0) + (0.0 + estimate.part0)) / rate.memory, estimate.part1"
-                " * estimate.part17 / rate.clock, estimate.part24,"
-                " (estimate.part25 * (estimate.part26 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part10)) * 1.0 + log2(float(estimate.part10)) * 1.0 +"
-                " log2(float(estimate.part10)) * 1.0 + log2(float(estimate.part10)) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part23 *"
-                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part17) +"
-                " max(estimate.part25 * estimate.part26 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part27) + fitted.nest_not_overlapped *"
-                " (estimate.part1 * estimate.part17 / rate.clock + estimate.part24 + estimate.part27))"
-            ),
-            terms=(
-                ("launch.elements", "tile.m * next_power_of_2(N)"),
-                ("estimate.part0", "float(M * N * bytes_of(T))"),
-                ("estimate.part1", "float(cdiv(tiles(M, tile.m), gpu.sms))"),
-                ("estimate.part2", "1.0 * float(max(N, 1))"),
-                ("estimate.part3", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"),
-                ("estimate.part4", "estimate.part2 * estimate.part3 * float(bytes_of(T))"),
-                ("estimate.part5", "gcd(16, N, folded2.x, folded2.dy, folded2.dx)"),
-                (
-                    "estimate.part6",
-                    (
-                        "max(0 if stride1.x == 1 and stride1.dy == 1 and (not given.w or stride1.w == 1)"
-                        " and stride1.dx == 1 and N > 0 and N % 2 == 1 else estimate.part5 if estimate.part5 < 16"
-                        " else 1, 1)"
-                    ),
-                ),
-                (
-                    "estimate.part7",
-                    (
-                        "max(min(min(estimate.part6 if gcd(16, stride1.x, M) < 16"
-                        " else gcd(16, stride1.x, M), 16, 16 // bytes_of(T)) if folded2.x == 1 else 1, tile.m),"
-                        " min(min(estimate.part6 if gcd(16, folded2.x, N) < 16"
-                        " else gcd(16, folded2.x, N), 16, 16 // bytes_of(T)) if stride1.x == 1"
-                        " else 1, next_power_of_2(N)))"
-                    ),
-                ),
-                (
-                    "estimate.part8",
-                    (
-                        "cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024 and divides(64, N) else 4)"
-                        " if next_power_of_2(N) >= 128 else next_power_of_2(N)"
-                    ),
-                ),
-                (
-                    "estimate.part9",
-                    "max(min(estimate.part7, tile.m * next_power_of_2(N) // (config.warps * gpu.warp_size)), 1)",
-                ),
-                ("estimate.part10", "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(N), estimate.part9))"),
-                ("estimate.part11", "cdiv(cdiv(max(N, 1), estimate.part8) * estimate.part8, estimate.part10)"),
-                (
-                    "estimate.part12",
-                    (
-                        "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part9,"
-                        " next_power_of_2(N))))"
-                    ),
-                ),
-                (
-                    "estimate.part13",
-                    (
-                        "max(min(min(estimate.part6 if gcd(16, stride1.dy, M) < 16"
-                        " else gcd(16, stride1.dy, M), 16, 16 // bytes_of(T)) if folded2.dy == 1 else 1, tile.m),"
-                        " min(min(estimate.part6 if gcd(16, folded2.dy, N) < 16"
-                        " else gcd(16, folded2.dy, N), 16, 16 // bytes_of(T)) if stride1.dy == 1"
-                        " else 1, next_power_of_2(N)))"
-                    ),
-                ),
-                (
-                    "estimate.part14",
-                    (
-                        "min(min(estimate.part6 if gcd(16, N) < 16 else gcd(16, N), 16, 16 // bytes_of(W))"
-                        " if stride1.w == 1 else 1, next_power_of_2(N))"
-                    ),
-                ),
-                (
-                    "estimate.part15",
-                    (
-                        "16.0 + (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part7 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part11 * estimate.part12) +"
-                        " (float(bytes_of(T)) / 4.0 if estimate.part13 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part11 * estimate.part12) +"
-                        " ((float(bytes_of(W)) / 4.0 if estimate.part14 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part11) if given.w else 0.0) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part11 * estimate.part12, estimate.part11))) + 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part16",
-                    "min(min(estimate.part15, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part17",
-                    (
-                        "(0.0 + 1.0 * (0.0 + estimate.part4 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part3 if folded2.x == 1 else 1.0),"
-                        " float(max(N, 1)) * (estimate.part3 if float(max(N, 1)) >= float(folded2.x) else 1.0)"
-                        " if stride1.x == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 + estimate.part4 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part3 if folded2.dy == 1 else 1.0),"
-                        " float(max(N, 1)) * (estimate.part3 if float(max(N, 1)) >= float(folded2.dy) else 1.0)"
-                        " if stride1.dy == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 +"
-                        " (estimate.part2 * float(bytes_of(W)) *"
-                        " (1.0 + fitted.nest_load_run / (max(1.0, float(max(N, 1)) if stride1.w == 1 else 1.0) *"
-                        " float(bytes_of(W)))) if given.w else 0.0) *"
-                        " (fitted.nest_l1_hit if float(N * bytes_of(W)) <= float(gpu.shared_bytes // 2) else 1.0) /"
-                        " 1.0 + estimate.part4 * (1.0 + fitted.nest_store_run /"
-                        " (max(max(1.0, estimate.part3 if folded2.dx == 1 else 1.0), float(max(N, 1)) *"
-                        " (estimate.part3 if float(max(N, 1)) >= float(folded2.dx) else 1.0) if stride1.dx == 1"
-                        " else 1.0) * float(bytes_of(T))))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part15 - estimate.part16) * float(config.warps * gpu.warp_size) * 1.0)) /"
-                        " fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part18", "cdiv(next_power_of_2(N) * tile.m, config.warps * gpu.warp_size)"),
-                (
-                    "estimate.part19",
-                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part11 * estimate.part12)",
-                ),
-                (
-                    "estimate.part20",
-                    (
-                        "max(min(min(estimate.part6 if gcd(16, stride1.dx, M) < 16"
-                        " else gcd(16, stride1.dx, M), 16, 16 // bytes_of(T)) if folded2.dx == 1 else 1, tile.m),"
-                        " min(min(estimate.part6 if gcd(16, folded2.dx, N) < 16"
-                        " else gcd(16, folded2.dx, N), 16, 16 // bytes_of(T)) if stride1.dx == 1"
-                        " else 1, next_power_of_2(N)))"
-                    ),
-                ),
-                ("estimate.part21", "min(gpu.warp_size, cdiv(next_power_of_2(N), estimate.part9))"),
-                (
-                    "estimate.part22",
-                    (
-                        "float(estimate.part12) * (fitted.nest_shuffle * log2(float(estimate.part21)) +"
-                        " (fitted.nest_across_warps if estimate.part10 > estimate.part21 else 0.0)) * 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part23",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part12 * (42 + (1 if N > 0 else 0)) + estimate.part11 +"
-                        " estimate.part11 * estimate.part12 * (17 + (3 if N > 0 else 0))) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part11 * estimate.part12, estimate.part7)) /"
-                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part11 * estimate.part12, estimate.part13))"
-                        " + (0.0 if min(estimate.part13, estimate.part18) == estimate.part9 else estimate.part19)) /"
-                        " 1.0 + ((fitted.nest_access * float(cdiv(estimate.part11, estimate.part14)) +"
-                        " (0.0 if min(estimate.part14, cdiv(next_power_of_2(N), config.warps * gpu.warp_size)) =="
-                        " estimate.part9 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part11))) / 1.0 if given.w else 0.0) +"
-                        " (fitted.nest_access * float(cdiv(estimate.part11 * estimate.part12, estimate.part20)) +"
-                        " (0.0 if min(estimate.part20, estimate.part18) == estimate.part9 else estimate.part19)) /"
-                        " 1.0) + (0.0 + estimate.part22 + estimate.part22 + estimate.part22 + estimate.part22) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part24",
-                    (
-                        "float(cdiv(tiles(M, tile.m), gpu.sms) * config.warps * gpu.warp_size) * estimate.part23 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part25",
-                    (
-                        "max(estimate.part1 / max(min(min(min(rate.registers / estimate.part16, rate.threads) /"
-                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part4 + estimate.part4 +"
-                        " (estimate.part2 * float(bytes_of(W)) if given.w else 0.0)), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part26", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part27", "float(tiles(M, tile.m)) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.nest_warp_start", "4.06"),
-                ("fitted.nest_dram", "1.08"),
-                ("fitted.nest_memory_latency", "169.0"),
-                ("fitted.nest_shuffle_latency", "9.58"),
-                ("fitted.nest_instruction_latency", "2.87"),
-                ("fitted.nest_queueing", "126.0"),
-                ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.nest_scalar_registers", "1.6"),
-                ("fitted.nest_registers", "1.03"),
-                ("fitted.nest_load_run", "52.6"),
-                ("fitted.nest_l1_hit", "0.235"),
-                ("fitted.nest_store_run", "143.0"),
-                ("fitted.nest_spill_bytes", "5.32"),
-                ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_conversion", "8.58"),
-                ("fitted.nest_converted", "1.04"),
-                ("fitted.nest_shuffle", "0.876"),
-                ("fitted.nest_across_warps", "25.9"),
-                ("fitted.nest_prologue", "40.1"),
-                ("fitted.nest_issue", "0.414"),
-                ("fitted.nest_access", "7.56"),
-                ("fitted.nest_pipelined", "0.837"),
-                ("fitted.nest_dispatch", "1.96"),
-                ("invariance.batch", "M"),
-                ("invariance.is_requested", "False"),
-            ),
-            legal=(
-                "max(launch.elements, 1) <= 65536",
-                "config.warps * gpu.warp_size <= 1024",
-                "gpu.pdl or config.overlap == 'none'",
-            ),
-            sensible=(
-                "tile.m <= next_power_of_2(M)",
-                "min(64, next_power_of_2(M)) <= launch.elements",
-                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
-                "launch.elements <= 128 * config.warps * gpu.warp_size",
-            ),
-            launches=(
-                runtime.Launch(
-                    "layer_norm_backward_row",
-                    programs="tiles(M, tile.m)",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("dy", "x", "w", "dx"),
-                    scalars=("eps",),
-                    values=(
-                        "N",
-                        "M",
-                        "dtype(call.int)",
-                        "tile.m",
-                        "next_power_of_2(N)",
-                        (
-                            "0 if stride1.x == 1 and stride1.dy == 1 and (not given.w or stride1.w == 1)"
-                            " and stride1.dx == 1 and N > 0 and N % 2 == 1"
-                            " else gcd(16, N, folded2.x, folded2.dy, folded2.dx)"
-                            " if gcd(16, N, folded2.x, folded2.dy, folded2.dx) < 16 else 1"
-                        ),
-                        (
-                            "divides(cdiv(max(N, 1), cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024"
-                            " and divides(64, N) else 4) if next_power_of_2(N) >= 128 else next_power_of_2(N)) *"
-                            " (cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024 and divides(64, N) else 4)"
-                            " if next_power_of_2(N) >= 128 else next_power_of_2(N)), N)"
-                        ),
-                        (
-                            "cdiv(max(N, 1), cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024"
-                            " and divides(64, N) else 4) if next_power_of_2(N) >= 128 else next_power_of_2(N)) *"
-                            " (cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024 and divides(64, N) else 4)"
-                            " if next_power_of_2(N) >= 128 else next_power_of_2(N)) -"
-                            " (cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024 and divides(64, N) else 4)"
-                            " if next_power_of_2(N) >= 128 else next_power_of_2(N))"
-                        ),
-                        (
-                            "cdiv(max(N, 1), cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024"
-                            " and divides(64, N) else 4) if next_power_of_2(N) >= 128 else next_power_of_2(N)) *"
-                            " (cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024 and divides(64, N) else 4)"
-                            " if next_power_of_2(N) >= 128 else next_power_of_2(N))"
-                        ),
-                        "config.overlap",
-                        "cdiv(next_power_of_2(N), 16)",
-                        "given.w",
-                        "'' if config.cache == 'default' else 'evict_first'",
-                        "dtype(T)",
-                        "'evict_first' if config.cache == 'bypass' else ''",
-                    ),
-                ),
-            ),
-        ),
-        runtime.Variant(
-            name="columns",
-            digest="da85a4485152",
-            preferred="next_power_of_2(N) <= 16384 and (given.w or given.bias)",
-            knobs=(
-                runtime.Knob(
-                    "tile.m",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(M, min(2 * gpu.tile, M * N // (2 * gpu.sms * 3)) // next_power_of_2(N))",
-                    alternatives=(
-                        (
-                            "fit(M, min(min(2 * gpu.tile, M * N // (2 * gpu.sms * 3)) // next_power_of_2(N), gpu.tile"
-                            " // 2 // next_power_of_2(N)))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "split.m",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
-                    (
-                        "fit(cdiv(M, tile.m), min(max((1 if next_power_of_2(N) >= 8192 else 2) * gpu.sms, 1),"
-                        " max(cdiv(M, tile.m) // 2, gpu.sms)))"
-                    ),
-                    alternatives=(
-                        (
-                            "fit(cdiv(M, tile.m), min(max((1 if next_power_of_2(N) >= 8192 else 2) * gpu.sms, 1),"
-                            " max(cdiv(M, tile.m) // 2, gpu.sms), gpu.sms))"
-                        ),
-                    ),
-                    splits_batch=True,
-                ),
-                runtime.Knob("merge", (8, 16, 32, 64, 128, 256), "16 if split.m >= 128 else 32"),
-                runtime.Knob(
-                    "warps",
-                    (1, 2, 4, 8, 16, 32),
-                    (
-                        "max(fit(32, launch.elements // 1024), fit(32, 2 * next_power_of_2(N) // gpu.warp_size)"
-                        " if next_power_of_2(N) <= 256 else 1) if gpu.tile < launch.elements"
-                        " else max(fit(16, max(launch.elements // 512, min(launch.elements // 128, 4))),"
-                        " fit(32, 2 * next_power_of_2(N) // gpu.warp_size) if next_power_of_2(N) <= 256 else 1)"
-                    ),
-                    alternatives=(
-                        (
-                            "max(fit(32, launch.elements // 1024), fit(32, 2 * next_power_of_2(N) // gpu.warp_size)"
-                            " if next_power_of_2(N) <= 256 else 1)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "stages",
-                    (1, 2, 3, 4),
-                    (
-                        "3 if launch.elements <= 4096 or 3 * (bytes_of(T) + bytes_of(T)) * launch.elements <="
-                        " gpu.shared_bytes else 1"
-                    ),
-                ),
-                runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
-                runtime.Knob(
-                    "overlap",
-                    ("none", "within", "late", "early", "prefetch"),
-                    (
-                        "('late' if (split.m * tile.m * cdiv(max(N, 1),"
-                        " cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024 and divides(64, N) else 4)"
-                        " if next_power_of_2(N) >= 128 else next_power_of_2(N)) *"
-                        " (cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024 and divides(64, N) else 4)"
-                        " if next_power_of_2(N) >= 128 else next_power_of_2(N)) > 16384 * gpu.sms"
-                        " or cdiv(cdiv(M, tile.m), split.m) > 2)"
-                        " and split.m * tile.m * cdiv(max(N, 1),"
-                        " cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024 and divides(64, N) else 4)"
-                        " if next_power_of_2(N) >= 128 else next_power_of_2(N)) *"
-                        " (cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024 and divides(64, N) else 4)"
-                        " if next_power_of_2(N) >= 128 else next_power_of_2(N)) <= 32768 * gpu.sms else 'prefetch')"
-                        " if gpu.pdl else 'none'"
-                    ),
-                ),
-            ),
-            estimate=(
-                "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part0 + estimate.part0 + estimate.part1 +"
-                " (0.0 + estimate.part0 + estimate.part3 + estimate.part3)) / rate.memory, estimate.part4 *"
-                " estimate.part22 / rate.clock, estimate.part37,"
-                " (estimate.part38 * (estimate.part40 * fitted.nest_memory_latency +"
-                " (0.0 + estimate.part5 * (0.0 + log2(float(estimate.part15)) * 1.0 + log2(float(estimate.part15)) *"
-                " 1.0 + log2(float(estimate.part15)) * 1.0 + log2(float(estimate.part15)) * 1.0) + 1.0 *"
-                " (0.0 + log2(float(estimate.part18)) * 1.0 + log2(float(estimate.part18)) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part36 *"
-                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part22) +"
-                " max(estimate.part38 * estimate.part40 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part41) + fitted.nest_not_overlapped *"
-                " (estimate.part4 * estimate.part22 / rate.clock + estimate.part37 + estimate.part41)) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part43)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part45 + estimate.part45 +"
-                " (0.0 + estimate.part1 + (float(N * bytes_of(W)) if given.bias else 0.0))) / rate.memory,"
-                " estimate.part46 * estimate.part58 / rate.clock, estimate.part66,"
-                " (estimate.part67 * ((0.0 + estimate.part39) * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part53)) * 1.0 + log2(float(estimate.part53)) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part65 *"
-                " max(float(estimate.part43) / 4.0, fitted.nest_instruction_latency) + estimate.part58) +"
-                " max(estimate.part67 * (0.0 + estimate.part39) - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part68) + fitted.nest_not_overlapped *"
-                " (estimate.part46 * estimate.part58 / rate.clock + estimate.part66 + estimate.part68) if given.w"
-                " or given.bias else 0.0)"
-            ),
-            terms=(
-                ("stride2.partial_sum", "N if split.m > 1 else 0"),
-                ("stride1.partial_sum", "1 if N > 1 else 0"),
-                ("stride2.partial_sum_2", "N if split.m > 1 else 0"),
-                ("stride1.partial_sum_2", "1 if N > 1 else 0"),
-                ("launch.elements", "tile.m * next_power_of_2(N)"),
-                ("estimate.part0", "float(M * N * bytes_of(T))"),
-                ("estimate.part1", "float(N * bytes_of(W)) if given.w else 0.0"),
-                ("estimate.part2", "float(split.m * N * 4)"),
-                (
-                    "estimate.part3",
-                    (
-                        "estimate.part2 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes *"
-                        " (fitted.nest_l2_bypassed if config.cache == 'bypass' else 1.0) / max(estimate.part2, 1.0),"
-                        " 0.0)"
-                    ),
-                ),
-                ("estimate.part4", "float(cdiv(tiles(split.m, 1), gpu.sms))"),
-                ("estimate.part5", "float(cdiv(cdiv(M, tile.m), split.m))"),
-                ("estimate.part6", "1.0 * float(max(N, 1))"),
-                ("estimate.part7", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"),
-                ("estimate.part8", "estimate.part6 * estimate.part7 * float(bytes_of(T))"),
-                (
-                    "estimate.part9",
-                    "gcd(16, N, folded2.x, folded2.dy, folded2.dx, stride2.partial_sum, stride2.partial_sum_2)",
-                ),
-                (
-                    "estimate.part10",
-                    (
-                        "max(0 if stride1.x == 1 and stride1.dy == 1 and (not given.w or stride1.w == 1)"
-                        " and stride1.dx == 1 and stride1.partial_sum == 1 and stride1.partial_sum_2 == 1"
-                        " and N > 0 and N % 2 == 1 else estimate.part9 if estimate.part9 < 16 else 1, 1)"
-                    ),
-                ),
-                (
-                    "estimate.part11",
-                    (
-                        "min(min(estimate.part10 if gcd(16, N) < 16 else gcd(16, N), 16, 16 // bytes_of(W))"
-                        " if stride1.w == 1 else 1, next_power_of_2(N))"
-                    ),
-                ),
-                (
-                    "estimate.part12",
-                    (
-                        "cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024 and divides(64, N) else 4)"
-                        " if next_power_of_2(N) >= 128 else next_power_of_2(N)"
-                    ),
-                ),
-                (
-                    "estimate.part13",
-                    (
-                        "max(min(min(estimate.part10 if gcd(16, stride1.x, M) < 16"
-                        " else gcd(16, stride1.x, M), 16, 16 // bytes_of(T)) if folded2.x == 1 else 1, tile.m),"
-                        " min(min(estimate.part10 if gcd(16, folded2.x, N) < 16"
-                        " else gcd(16, folded2.x, N), 16, 16 // bytes_of(T)) if stride1.x == 1"
-                        " else 1, next_power_of_2(N)))"
-                    ),
-                ),
-                (
-                    "estimate.part14",
-                    "max(min(estimate.part13, tile.m * next_power_of_2(N) // (config.warps * gpu.warp_size)), 1)",
-                ),
-                ("estimate.part15", "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(N), estimate.part14))"),
-                ("estimate.part16", "cdiv(cdiv(max(N, 1), estimate.part12) * estimate.part12, estimate.part15)"),
-                (
-                    "estimate.part17",
-                    (
-                        "max(min(min(estimate.part10 if gcd(16, stride1.dy, M) < 16"
-                        " else gcd(16, stride1.dy, M), 16, 16 // bytes_of(T)) if folded2.dy == 1 else 1, tile.m),"
-                        " min(min(estimate.part10 if gcd(16, folded2.dy, N) < 16"
-                        " else gcd(16, folded2.dy, N), 16, 16 // bytes_of(T)) if stride1.dy == 1"
-                        " else 1, next_power_of_2(N)))"
-                    ),
-                ),
-                (
-                    "estimate.part18",
-                    "min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part14, next_power_of_2(N)))",
-                ),
-                ("estimate.part19", "float(estimate.part16 * cdiv(tile.m, estimate.part18))"),
-                (
-                    "estimate.part20",
-                    (
-                        "16.0 + (0.0 + ((float(bytes_of(W)) / 4.0 if estimate.part11 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part16) if given.w else 0.0) + 0.0 +"
-                        " fitted.nest_registers * float(estimate.part16)) +"
-                        " (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part17 > 1 else fitted.nest_scalar_registers) *"
-                        " estimate.part19 + (float(bytes_of(T)) / 4.0 if estimate.part13 > 1"
-                        " else fitted.nest_scalar_registers) * estimate.part19 +"
-                        " float(estimate.part16 * cdiv(tile.m, estimate.part18) + estimate.part16 *"
-                        " cdiv(tile.m, estimate.part18)) + fitted.nest_registers * estimate.part19)"
-                    ),
-                ),
-                (
-                    "estimate.part21",
-                    "min(min(estimate.part20, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part22",
-                    (
-                        "(0.0 + estimate.part5 * (0.0 + estimate.part8 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part7 if folded2.dy == 1 else 1.0),"
-                        " float(max(N, 1)) * (estimate.part7 if float(max(N, 1)) >= float(folded2.dy) else 1.0)"
-                        " if stride1.dy == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 + estimate.part8 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part7 if folded2.x == 1 else 1.0),"
-                        " float(max(N, 1)) * (estimate.part7 if float(max(N, 1)) >= float(folded2.x) else 1.0)"
-                        " if stride1.x == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 + estimate.part8 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part7 if folded2.dx == 1 else 1.0),"
-                        " float(max(N, 1)) * (estimate.part7 if float(max(N, 1)) >= float(folded2.dx) else 1.0)"
-                        " if stride1.dx == 1 else 1.0) * float(bytes_of(T))))) + 1.0 *"
-                        " (0.0 + (estimate.part6 * float(bytes_of(W)) *"
-                        " (1.0 + fitted.nest_load_run / (max(1.0, float(max(N, 1)) if stride1.w == 1 else 1.0) *"
-                        " float(bytes_of(W)))) if given.w else 0.0) *"
-                        " (fitted.nest_l1_hit if float(N * bytes_of(W)) <= float(gpu.shared_bytes // 2) else 1.0) /"
-                        " 1.0 + estimate.part6 * 4.0 * (1.0 + fitted.nest_store_run /"
-                        " (max(1.0, float(max(N, 1)) if stride1.partial_sum == 1 else 1.0) * 4.0)) + estimate.part6 *"
-                        " 4.0 * (1.0 + fitted.nest_store_run /"
-                        " (max(1.0, float(max(N, 1)) if stride1.partial_sum_2 == 1 else 1.0) * 4.0))) +"
-                        " fitted.nest_spill_bytes * ((estimate.part20 - estimate.part21) *"
-                        " float(config.warps * gpu.warp_size) * float(max(cdiv(cdiv(M, tile.m), split.m), 1)))) /"
-                        " fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part23", "cdiv(next_power_of_2(N) * tile.m, config.warps * gpu.warp_size)"),
-                (
-                    "estimate.part24",
-                    (
-                        "max(min(min(estimate.part10 if gcd(16, stride1.dx, M) < 16"
-                        " else gcd(16, stride1.dx, M), 16, 16 // bytes_of(T)) if folded2.dx == 1 else 1, tile.m),"
-                        " min(min(estimate.part10 if gcd(16, folded2.dx, N) < 16"
-                        " else gcd(16, folded2.dx, N), 16, 16 // bytes_of(T)) if stride1.dx == 1"
-                        " else 1, next_power_of_2(N)))"
-                    ),
-                ),
-                ("estimate.part25", "min(gpu.warp_size, cdiv(next_power_of_2(N), estimate.part14))"),
-                (
-                    "estimate.part26",
-                    (
-                        "float(cdiv(tile.m, estimate.part18)) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part25)) +"
-                        " (fitted.nest_across_warps if estimate.part15 > estimate.part25 else 0.0)) * 1.0"
-                    ),
-                ),
-                ("estimate.part27", "config.stages if estimate.part14 > 1 else 1"),
-                ("estimate.part28", "cdiv(next_power_of_2(N), config.warps * gpu.warp_size)"),
-                ("estimate.part29", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part16)"),
-                ("estimate.part30", "gcd(16, stride2.partial_sum, N) < 16"),
-                (
-                    "estimate.part31",
-                    (
-                        "min(min(estimate.part10 if estimate.part30 else gcd(16, stride2.partial_sum, N), 16, 4)"
-                        " if stride1.partial_sum == 1 else 1, next_power_of_2(N))"
-                    ),
-                ),
-                ("estimate.part32", "gcd(16, stride2.partial_sum_2, N) < 16"),
-                (
-                    "estimate.part33",
-                    (
-                        "min(min(estimate.part10 if estimate.part32 else gcd(16, stride2.partial_sum_2, N), 16, 4)"
-                        " if stride1.partial_sum_2 == 1 else 1, next_power_of_2(N))"
-                    ),
-                ),
-                ("estimate.part34", "min(tile.m, cdiv(gpu.warp_size * estimate.part14, next_power_of_2(N)))"),
-                (
-                    "estimate.part35",
-                    (
-                        "float(estimate.part16) * (fitted.nest_shuffle * log2(float(estimate.part34)) +"
-                        " (fitted.nest_across_warps if estimate.part18 > estimate.part34 else 0.0)) * 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part36",
-                    (
-                        "fitted.nest_prologue + (0.0 + estimate.part5 *"
-                        " (fitted.nest_issue * float(cdiv(tile.m, estimate.part18) * (42 + (1 if N > 0 else 0)) +"
-                        " estimate.part16 * cdiv(tile.m, estimate.part18) * (22 + (3 if N > 0 else 0))) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part16 * cdiv(tile.m, estimate.part18),"
-                        " estimate.part17)) + (0.0 if min(estimate.part17, estimate.part23) == estimate.part14"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part19)) / 1.0 +"
-                        " fitted.nest_access * float(cdiv(estimate.part16 * cdiv(tile.m, estimate.part18),"
-                        " estimate.part13)) / 1.0 + (fitted.nest_access *"
-                        " float(cdiv(estimate.part16 * cdiv(tile.m, estimate.part18), estimate.part24)) +"
-                        " (0.0 if min(estimate.part24, estimate.part23) == estimate.part14"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part19)) / 1.0) +"
-                        " (0.0 + estimate.part26 + estimate.part26 + estimate.part26 + estimate.part26) +"
-                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part27 > 1 else 0.0))) + 1.0"
-                        " * (fitted.nest_issue * float(estimate.part16) +"
-                        " (0.0 + ((fitted.nest_access * float(cdiv(estimate.part16, estimate.part11)) +"
-                        " (0.0 if min(estimate.part11, estimate.part28) == estimate.part14 else estimate.part29)) /"
-                        " 1.0 if given.w else 0.0) + (fitted.nest_access *"
-                        " float(cdiv(estimate.part16, estimate.part31)) +"
-                        " (0.0 if min(estimate.part31, estimate.part28) == estimate.part14 else estimate.part29)) /"
-                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part16, estimate.part33)) +"
-                        " (0.0 if min(estimate.part33, estimate.part28) == estimate.part14 else estimate.part29)) /"
-                        " 1.0) + (0.0 + estimate.part35 + estimate.part35) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part37",
-                    (
-                        "float(cdiv(tiles(split.m, 1), gpu.sms) * config.warps * gpu.warp_size) * estimate.part36 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part38",
-                    (
-                        "max(estimate.part4 / max(min(min(min(rate.registers / estimate.part21, rate.threads) /"
-                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(float(estimate.part27 - 1) * (0.0 + estimate.part8 + estimate.part8), 0.0 *"
-                        " (0.0 + (estimate.part6 * float(bytes_of(W)) if given.w else 0.0))), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part39", "1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                (
-                    "estimate.part40",
-                    (
-                        "0.0 + estimate.part5 * (1.0 / (1.0 *"
-                        " (1.0 + fitted.nest_pipelined * float(estimate.part27 - 1)))) + estimate.part39"
-                    ),
-                ),
-                ("estimate.part41", "float(tiles(split.m, 1)) * fitted.nest_dispatch / rate.clock"),
-                ("estimate.part42", "fit(N, min(4096 // next_power_of_2(split.m), config.merge))"),
-                ("estimate.part43", "fit(8, next_power_of_2(split.m) * estimate.part42 // 512)"),
-                ("estimate.part44", "float(min(N * split.m, split.m * N) * 4)"),
-                (
-                    "estimate.part45",
-                    (
-                        "estimate.part44 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part44, 1.0),"
-                        " 0.0)"
-                    ),
-                ),
-                ("estimate.part46", "float(cdiv(tiles(N, estimate.part42), gpu.sms))"),
-                ("estimate.part47", "float(max(N, 1)) / float(cdiv(max(N, 1), estimate.part42))"),
-                ("estimate.part48", "1.0 * estimate.part47 * float(max(split.m, 1)) * 4.0"),
-                ("estimate.part49", "1.0 * estimate.part47 * float(bytes_of(W))"),
-                (
-                    "estimate.part50",
-                    (
-                        "max(min(min(1 if gcd(16, stride1.partial_sum, split.m) < 16"
-                        " else gcd(16, stride1.partial_sum, split.m), 16, 4) if stride2.partial_sum == 1"
-                        " else 1, next_power_of_2(split.m)),"
-                        " min(min(1 if estimate.part30 else gcd(16, stride2.partial_sum, N), 16, 4)"
-                        " if stride1.partial_sum == 1 else 1, estimate.part42))"
-                    ),
-                ),
-                (
-                    "estimate.part51",
-                    (
-                        "max(min(estimate.part50, next_power_of_2(split.m) * estimate.part42 //"
-                        " (estimate.part43 * gpu.warp_size)), 1)"
-                    ),
-                ),
-                (
-                    "estimate.part52",
-                    (
-                        "cdiv(estimate.part42, min(estimate.part43 * gpu.warp_size,"
-                        " cdiv(estimate.part42, estimate.part51)))"
-                    ),
-                ),
-                (
-                    "estimate.part53",
-                    (
-                        "min(next_power_of_2(split.m), cdiv(estimate.part43 * gpu.warp_size * estimate.part51,"
-                        " estimate.part42))"
-                    ),
-                ),
-                ("estimate.part54", "estimate.part52 * cdiv(next_power_of_2(split.m), estimate.part53)"),
-                (
-                    "estimate.part55",
-                    (
-                        "max(min(min(1 if gcd(16, stride1.partial_sum_2, split.m) < 16"
-                        " else gcd(16, stride1.partial_sum_2, split.m), 16, 4) if stride2.partial_sum_2 == 1"
-                        " else 1, next_power_of_2(split.m)),"
-                        " min(min(1 if estimate.part32 else gcd(16, stride2.partial_sum_2, N), 16, 4)"
-                        " if stride1.partial_sum_2 == 1 else 1, estimate.part42))"
-                    ),
-                ),
-                (
-                    "estimate.part56",
-                    (
-                        "16.0 + (0.0 + (1.0 if estimate.part50 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part54) + (1.0 if estimate.part55 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part54) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part54, estimate.part52))) + 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part57",
-                    "min(min(estimate.part56, 255.0), rate.registers / float(estimate.part43 * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part58",
-                    (
-                        "(0.0 + 1.0 * (0.0 + estimate.part48 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, float(max(split.m, 1))"
-                        " if stride2.partial_sum == 1 else 1.0), estimate.part47 *"
-                        " (float(max(split.m, 1)) if estimate.part47 >= float(stride2.partial_sum) else 1.0)"
-                        " if stride1.partial_sum == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part48 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, float(max(split.m, 1))"
-                        " if stride2.partial_sum_2 == 1 else 1.0), estimate.part47 *"
-                        " (float(max(split.m, 1)) if estimate.part47 >= float(stride2.partial_sum_2) else 1.0)"
-                        " if stride1.partial_sum_2 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
-                        " (estimate.part49 * (1.0 + fitted.nest_store_run /"
-                        " (max(1.0, estimate.part47 if stride1.dw == 1 else 1.0) * float(bytes_of(W))))"
-                        " if given.w else 0.0) + (estimate.part49 *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part47 if stride1.dbias == 1 else 1.0) *"
-                        " float(bytes_of(W)))) if given.bias else 0.0)) + fitted.nest_spill_bytes *"
-                        " ((estimate.part56 - estimate.part57) * float(estimate.part43 * gpu.warp_size) * 1.0)) /"
-                        " fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part59", "min(1 if gcd(16, N) < 16 else gcd(16, N), 16, 16 // bytes_of(W))"),
-                ("estimate.part60", "min(estimate.part59 if stride1.dw == 1 else 1, estimate.part42)"),
-                ("estimate.part61", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part52)"),
-                ("estimate.part62", "min(estimate.part59 if stride1.dbias == 1 else 1, estimate.part42)"),
-                (
-                    "estimate.part63",
-                    "min(next_power_of_2(split.m), cdiv(gpu.warp_size * estimate.part51, estimate.part42))",
-                ),
-                (
-                    "estimate.part64",
-                    (
-                        "float(estimate.part52) * (fitted.nest_shuffle * log2(float(estimate.part63)) +"
-                        " (fitted.nest_across_warps if estimate.part53 > estimate.part63 else 0.0)) * 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part65",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part54 * 6) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part54, estimate.part50)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part54, estimate.part55)) +"
-                        " (0.0 if min(estimate.part55, cdiv(estimate.part42 * next_power_of_2(split.m),"
-                        " estimate.part43 * gpu.warp_size)) == estimate.part51"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part54))) / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part52, estimate.part60)) +"
-                        " (0.0 if min(estimate.part60, cdiv(estimate.part42, estimate.part43 * gpu.warp_size)) =="
-                        " estimate.part51 else estimate.part61)) / 1.0 if given.w else 0.0) +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part52, estimate.part62)) +"
-                        " (0.0 if min(estimate.part62, cdiv(estimate.part42, estimate.part43 * gpu.warp_size)) =="
-                        " estimate.part51 else estimate.part61)) / 1.0 if given.bias else 0.0)) +"
-                        " (0.0 + estimate.part64 + estimate.part64) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part66",
-                    (
-                        "float(cdiv(tiles(N, estimate.part42), gpu.sms) * estimate.part43 * gpu.warp_size) *"
-                        " estimate.part65 / rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part67",
-                    (
-                        "max(estimate.part46 / max(min(min(min(rate.registers / estimate.part57, rate.threads) /"
-                        " float(estimate.part43 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part48 + estimate.part48), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part68", "float(tiles(N, estimate.part42)) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.nest_warp_start", "4.06"),
-                ("fitted.nest_dram", "1.08"),
-                ("fitted.nest_memory_latency", "169.0"),
-                ("fitted.nest_shuffle_latency", "9.58"),
-                ("fitted.nest_instruction_latency", "2.87"),
-                ("fitted.nest_queueing", "126.0"),
-                ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.nest_l2_share", "0.305"),
-                ("fitted.nest_l2_bypassed", "1.85"),
-                ("fitted.nest_scalar_registers", "1.6"),
-                ("fitted.nest_registers", "1.03"),
-                ("fitted.nest_load_run", "52.6"),
-                ("fitted.nest_store_run", "143.0"),
-                ("fitted.nest_l1_hit", "0.235"),
-                ("fitted.nest_spill_bytes", "5.32"),
-                ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_shuffle", "0.876"),
-                ("fitted.nest_across_warps", "25.9"),
-                ("fitted.nest_conversion", "8.58"),
-                ("fitted.nest_converted", "1.04"),
-                ("fitted.nest_prologue", "40.1"),
-                ("fitted.nest_issue", "0.414"),
-                ("fitted.nest_access", "7.56"),
-                ("fitted.nest_step", "24.6"),
-                ("fitted.nest_staged", "21.1"),
-                ("fitted.nest_pipelined", "0.837"),
-                ("fitted.nest_dispatch", "1.96"),
-                ("invariance.batch", "M"),
-                ("invariance.is_requested", "False"),
-            ),
-            legal=(
-                "max(launch.elements, next_power_of_2(split.m)) <= 65536",
-                "config.warps * gpu.warp_size <= 1024",
-                "gpu.pdl or config.overlap == 'none'",
-            ),
-            sensible=(
-                "tile.m <= next_power_of_2(M)",
-                "min(64, next_power_of_2(M)) <= launch.elements",
-                "split.m <= next_power_of_2(cdiv(M, tile.m))",
-                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
-                "launch.elements <= 128 * config.warps * gpu.warp_size",
-            ),
-            scratch=(
-                runtime.Tensor("partial_sum", "f32", ("split.m", "N"), role="scratch"),
-                runtime.Tensor("partial_sum_2", "f32", ("split.m", "N"), role="scratch"),
-            ),
-            launches=(
-                runtime.Launch(
-                    "layer_norm_backward_columns_partials",
-                    programs="tiles(split.m, 1)",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("dy", "x", "w", "dx", "partial_sum", "partial_sum_2"),
-                    scalars=("eps",),
-                    values=(
-                        "N",
-                        "M",
-                        "split.m",
-                        "dtype(call.int)",
-                        "next_power_of_2(N)",
-                        (
-                            "0 if stride1.x == 1 and stride1.dy == 1 and (not given.w or stride1.w == 1)"
-                            " and stride1.dx == 1 and stride1.partial_sum == 1 and stride1.partial_sum_2 == 1"
-                            " and N > 0 and N % 2 == 1 else"
-                            " gcd(16, N, folded2.x, folded2.dy, folded2.dx, stride2.partial_sum,"
-                            " stride2.partial_sum_2) if gcd(16, N, folded2.x, folded2.dy, folded2.dx,"
-                            " stride2.partial_sum, stride2.partial_sum_2) < 16 else 1"
-                        ),
-                        (
-                            "divides(cdiv(max(N, 1), cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024"
-                            " and divides(64, N) else 4) if next_power_of_2(N) >= 128 else next_power_of_2(N)) *"
-                            " (cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024 and divides(64, N) else 4)"
-                            " if next_power_of_2(N) >= 128 else next_power_of_2(N)), N)"
-                        ),
-                        (
-                            "cdiv(max(N, 1), cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024"
-                            " and divides(64, N) else 4) if next_power_of_2(N) >= 128 else next_power_of_2(N)) *"
-                            " (cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024 and divides(64, N) else 4)"
-                            " if next_power_of_2(N) >= 128 else next_power_of_2(N)) -"
-                            " (cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024 and divides(64, N) else 4)"
-                            " if next_power_of_2(N) >= 128 else next_power_of_2(N))"
-                        ),
-                        (
-                            "cdiv(max(N, 1), cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024"
-                            " and divides(64, N) else 4) if next_power_of_2(N) >= 128 else next_power_of_2(N)) *"
-                            " (cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024 and divides(64, N) else 4)"
-                            " if next_power_of_2(N) >= 128 else next_power_of_2(N))"
-                        ),
-                        "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
-                        "tile.m",
-                        "cdiv(next_power_of_2(N), 16)",
-                        "given.w",
-                        "tiles(M, tile.m) == split.m",
-                        "config.stages",
-                        "'' if config.cache == 'default' else 'evict_first'",
-                        "dtype(T)",
-                        "'evict_first' if config.cache == 'bypass' else ''",
-                    ),
-                ),
-                runtime.Launch(
-                    "layer_norm_backward_columns_merge",
-                    programs=(
-                        "tiles(N, fit(N, min(4096 // next_power_of_2(split.m), config.merge))) if given.w"
-                        " or given.bias else 0"
-                    ),
-                    warps=(
-                        "fit(8, next_power_of_2(split.m) * fit(N, min(4096 // next_power_of_2(split.m), config.merge))"
-                        " // 512)"
-                    ),
-                    pdl="config.overlap != 'none'",
-                    tensors=("dw", "dbias", "partial_sum", "partial_sum_2"),
-                    scalars=(),
-                    values=(
-                        "N",
-                        "split.m",
-                        "dtype(call.int)",
-                        "fit(N, min(4096 // next_power_of_2(split.m), config.merge))",
-                        "divides(fit(N, min(4096 // next_power_of_2(split.m), config.merge)), N)",
-                        "next_power_of_2(split.m)",
-                        "config.overlap",
-                        "given.w",
-                        "dtype(W)",
-                        "given.bias",
-                    ),
-                ),
-            ),
-        ),
-        runtime.Variant(
-            name="split",
-            digest="505b05c8920e",
-            preferred="given.w or given.bias",
-            knobs=(
-                runtime.Knob(
-                    "tile.n",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(N, 2 * gpu.tile)",
-                    alternatives=(
-                        "fit(N, 8192 if N > 8192 else 2 * gpu.tile)",
-                        (
-                            "fit(N, min(2 * gpu.tile, 64 if 8 * N >= 448 * cdiv(N, 64) else 32"
-                            " if 8 * N >= 224 * cdiv(N, 32) else 16)"
-                            " if 5 * N < 4 * fit(N, 2 * gpu.tile) * cdiv(N, fit(N, 2 * gpu.tile)) else 2 * gpu.tile)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.m",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(M, min(2 * gpu.tile // tile.n, M // (2 * gpu.sms)))",
-                    alternatives=(
-                        "fit(M, min(2 * gpu.tile // tile.n, gpu.tile // 2 // tile.n, M // (2 * gpu.sms)))",
-                    ),
-                ),
-                runtime.Knob(
-                    "split.n",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
-                    "fit(cdiv(N, tile.n), max(4 * gpu.sms // max(cdiv(M, tile.m), 1), 1))",
-                    alternatives=(
-                        "fit(cdiv(N, tile.n), 4 * max(4 * gpu.sms // max(cdiv(M, tile.m), 1), 1))",
-                    ),
-                ),
-                runtime.Knob(
-                    "split.m",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
-                    "fit(cdiv(M, tile.m), max(4 * gpu.sms // max(cdiv(N, tile.n), 1), 1))",
-                    alternatives=(
-                        "fit(cdiv(M, tile.m), 4 * max(4 * gpu.sms // max(cdiv(N, tile.n), 1), 1))",
-                    ),
-                ),
-                runtime.Knob("merge", (8, 16, 32, 64, 128, 256), "32"),
-                runtime.Knob(
-                    "warps",
-                    (1, 2, 4, 8, 16, 32),
-                    (
-                        "(fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
-                        " if (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512"
-                        " and N > 0 and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0"
-                        " and folded2.x >= 0 and stride1.dy == 1 and aligned.dy > 0 and folded2.dy >= 0"
-                        " and folded2.dy % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) > 1"
-                        " else fit(32, launch.elements // 1024)) if gpu.tile < launch.elements"
-                        " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
-                    ),
-                    alternatives=(
-                        (
-                            "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
-                            " if (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512"
-                            " and N > 0 and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0"
-                            " and folded2.x >= 0 and stride1.dy == 1 and aligned.dy > 0 and folded2.dy >= 0"
-                            " and folded2.dy % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) > 1"
-                            " else fit(32, launch.elements // 1024)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "stages",
-                    (1, 2, 3, 4),
-                    (
-                        "1 if (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512"
-                        " and N > 0 and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0"
-                        " and folded2.x >= 0 and stride1.dy == 1 and aligned.dy > 0 and folded2.dy >= 0"
-                        " and folded2.dy % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) > 1"
-                        " else 3 if launch.elements <= 2730 else 1"
-                    ),
-                ),
-                runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
-                runtime.Knob(
-                    "overlap",
-                    ("none", "within", "late", "early", "prefetch"),
-                    (
-                        "('late' if (cdiv(M, tile.m) * split.n * tile.m * tile.n > 16384 * gpu.sms"
-                        " or cdiv(cdiv(N + ((16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
-                        " and tile.n >= 512 and N > 0 and invariance.is_requested == 0 and stride1.x == 1"
-                        " and aligned.x > 0 and folded2.x >= 0 and stride1.dy == 1 and aligned.dy > 0"
-                        " and folded2.dy >= 0 and folded2.dy % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T))"
-                        " else 1) - 1), tile.n), split.n) > 2)"
-                        " and cdiv(M, tile.m) * split.n * tile.m * tile.n <= 32768 * gpu.sms else 'prefetch')"
-                        " if gpu.pdl else 'none'"
-                    ),
-                ),
-            ),
-            estimate=(
-                "0.0 + (estimate.part0 + overlapped(fitted.nest_dram *"
-                " (0.0 + estimate.part1 + estimate.part1 + estimate.part2 +"
-                " (0.0 + estimate.part5 + estimate.part5 + estimate.part5 + estimate.part5)) / rate.memory,"
-                " estimate.part37, estimate.part49,"
-                " (estimate.part50 * (estimate.part52 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + estimate.part53 + estimate.part53 + estimate.part53 + estimate.part53)) *"
-                " fitted.nest_shuffle_latency + estimate.part48 * estimate.part54 + estimate.part36) +"
-                " max(estimate.part50 * estimate.part52 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part55) + fitted.nest_not_overlapped *"
-                " (estimate.part37 + estimate.part49 + estimate.part55)) +"
-                " (estimate.part0 + overlapped(fitted.nest_dram * (0.0 + estimate.part57 + estimate.part59) /"
-                " rate.memory, estimate.part70, estimate.part77,"
-                " (estimate.part78 * (estimate.part79 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part65)) * 1.0)) * fitted.nest_shuffle_latency +"
-                " estimate.part76 * estimate.part54 + estimate.part69) +"
-                " max(estimate.part78 * estimate.part79 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part80) + fitted.nest_not_overlapped *"
-                " (estimate.part70 + estimate.part77 + estimate.part80)) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part82)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part84 + estimate.part84 + estimate.part84 +"
-                " estimate.part84 + (0.0 + estimate.part86 + estimate.part86 + estimate.part86)) / rate.memory,"
-                " estimate.part87 * estimate.part100 / rate.clock, estimate.part111,"
-                " (estimate.part112 * (estimate.part113 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part93)) * 1.0 + log2(float(estimate.part93)) * 1.0 +"
-                " log2(float(estimate.part93)) * 1.0 + log2(float(estimate.part93)) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part110 *"
-                " max(float(estimate.part82) / 4.0, fitted.nest_instruction_latency) + estimate.part100) +"
-                " max(estimate.part112 * estimate.part113 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part114) + fitted.nest_not_overlapped *"
-                " (estimate.part87 * estimate.part100 / rate.clock + estimate.part111 + estimate.part114)) +"
-                " (estimate.part117 + overlapped(fitted.nest_dram * (estimate.part119 + (0.0 + estimate.part120)) /"
-                " rate.memory, estimate.part121 * estimate.part132 / rate.clock, estimate.part139,"
-                " (estimate.part140 * (estimate.part113 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part128)) * 1.0)) * fitted.nest_shuffle_latency +"
-                " estimate.part138 * estimate.part141 + estimate.part132) +"
-                " max(estimate.part140 * estimate.part113 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part142) + fitted.nest_not_overlapped *"
-                " (estimate.part121 * estimate.part132 / rate.clock + estimate.part139 + estimate.part142)) +"
-                " (estimate.part0 + overlapped(fitted.nest_dram *"
-                " (0.0 + estimate.part143 + estimate.part144 + estimate.part143 + estimate.part145 +"
-                " (0.0 + estimate.part5)) / rate.memory, estimate.part164, estimate.part171,"
-                " (estimate.part173 * (estimate.part174 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(min(config.warps * gpu.warp_size, estimate.part158))) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part170 * estimate.part54 + estimate.part163) +"
-                " max(estimate.part173 * estimate.part174 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part55) + fitted.nest_not_overlapped *"
-                " (estimate.part164 + estimate.part171 + estimate.part55)) +"
-                " (estimate.part0 + overlapped(fitted.nest_dram *"
-                " (0.0 + estimate.part57 + estimate.part57 + estimate.part145 + estimate.part145 + estimate.part59) /"
-                " rate.memory, estimate.part186, estimate.part194,"
-                " (estimate.part195 * (estimate.part196 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part180)) * 1.0)) * fitted.nest_shuffle_latency +"
-                " estimate.part193 * estimate.part54 + estimate.part185) +"
-                " max(estimate.part195 * estimate.part196 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part80) + fitted.nest_not_overlapped *"
-                " (estimate.part186 + estimate.part194 + estimate.part80)) +"
-                " (estimate.part0 + overlapped(fitted.nest_dram *"
-                " (0.0 + estimate.part145 + estimate.part143 + estimate.part144 + estimate.part145 + estimate.part143"
-                " + estimate.part145 + estimate.part83 * max(1.0 - estimate.part4 / max(estimate.part83, 1.0), 0.0) +"
-                " (0.0 + estimate.part1)) / rate.memory, estimate.part214, estimate.part221,"
-                " (estimate.part222 * (estimate.part113 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part210)) * 1.0)) * fitted.nest_shuffle_latency +"
-                " estimate.part220 * estimate.part54 + estimate.part213) +"
-                " max(estimate.part222 * estimate.part113 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part223) + fitted.nest_not_overlapped *"
-                " (estimate.part214 + estimate.part221 + estimate.part223)) +"
-                " (estimate.part117 + overlapped(fitted.nest_dram *"
-                " (estimate.part119 + estimate.part120 +"
-                " (0.0 + estimate.part2 + (float(N * bytes_of(W)) if given.bias else 0.0))) / rate.memory,"
-                " estimate.part121 * estimate.part230 / rate.clock, estimate.part237,"
-                " (estimate.part238 * (estimate.part113 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part227)) * 1.0)) * fitted.nest_shuffle_latency +"
-                " estimate.part236 * estimate.part141 + estimate.part230) +"
-                " max(estimate.part238 * estimate.part113 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part142) + fitted.nest_not_overlapped *"
-                " (estimate.part121 * estimate.part230 / rate.clock + estimate.part237 + estimate.part142)"
-                " if given.w or given.bias else 0.0)"
-            ),
-            terms=(
-                ("stride2.partial_count", "M if split.n > 1 else 0"),
-                ("stride1.partial_count", "1 if M > 1 else 0"),
-                ("stride2.partial_sum", "M if split.n > 1 else 0"),
-                ("stride1.partial_sum", "1 if M > 1 else 0"),
-                ("stride2.partial_deviations", "M if split.n > 1 else 0"),
-                ("stride1.partial_deviations", "1 if M > 1 else 0"),
-                ("stride2.partial_sum_2", "M if split.n > 1 else 0"),
-                ("stride1.partial_sum_2", "1 if M > 1 else 0"),
-                ("stride2.partial_sum_3", "N if split.m > 1 else 0"),
-                ("stride1.partial_sum_3", "1 if N > 1 else 0"),
-                ("stride2.partial_sum_4", "M if split.n > 1 else 0"),
-                ("stride1.partial_sum_4", "1 if M > 1 else 0"),
-                ("stride2.partial_sum_5", "N if split.m > 1 else 0"),
-                ("stride1.partial_sum_5", "1 if N > 1 else 0"),
-                ("stride1.total", "1 if M > 1 else 0"),
-                ("stride1.total_2", "1 if M > 1 else 0"),
-                ("stride1.total_3", "1 if M > 1 else 0"),
-                ("stride1.total_4", "1 if N > 1 else 0"),
-                ("launch.elements", "max(tile.m * tile.n, tile.m * next_power_of_2(split.n))"),
-                ("estimate.part0", "(fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock"),
-                ("estimate.part1", "float(M * N * bytes_of(T))"),
-                ("estimate.part2", "float(N * bytes_of(W)) if given.w else 0.0"),
-                ("estimate.part3", "float(split.n * M * 4)"),
-                (
-                    "estimate.part4",
-                    (
-                        "fitted.nest_l2_share * rate.l2_bytes *"
-                        " (fitted.nest_l2_bypassed if config.cache == 'bypass' else 1.0)"
-                    ),
-                ),
-                ("estimate.part5", "estimate.part3 * max(1.0 - estimate.part4 / max(estimate.part3, 1.0), 0.0)"),
-                ("estimate.part6", "tiles(M, tile.m) * tiles(split.n, 1)"),
-                ("estimate.part7", "stride1.x == 1 and aligned.x > 0"),
-                ("estimate.part8", "stride1.dy == 1 and aligned.dy > 0"),
-                ("estimate.part9", "folded2.dy % (16 // bytes_of(T))"),
-                ("estimate.part10", "folded2.x % (16 // bytes_of(T))"),
-                (
-                    "estimate.part11",
-                    (
-                        "16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512"
-                        " and N > 0 and invariance.is_requested == 0 and estimate.part7 and folded2.x >= 0"
-                        " and estimate.part8 and folded2.dy >= 0 and estimate.part9 == estimate.part10 else 1"
-                    ),
-                ),
-                ("estimate.part12", "cdiv(cdiv(N + (estimate.part11 - 1), tile.n), split.n)"),
-                ("estimate.part13", "float(max(N, 1)) / float(cdiv(max(N, 1), tile.n))"),
-                ("estimate.part14", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"),
-                ("estimate.part15", "1.0 * estimate.part13 * estimate.part14 * float(bytes_of(T))"),
-                (
-                    "estimate.part16",
-                    (
-                        "estimate.part15 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part14 if folded2.x == 1 else 1.0), estimate.part13 *"
-                        " (estimate.part14 if estimate.part13 >= float(folded2.x) else 1.0) if stride1.x == 1"
-                        " else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part17",
-                    (
-                        "estimate.part15 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part14 if folded2.dy == 1 else 1.0), estimate.part13 *"
-                        " (estimate.part14 if estimate.part13 >= float(folded2.dy) else 1.0) if stride1.dy == 1"
-                        " else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0"
-                    ),
-                ),
-                ("estimate.part18", "1.0 * estimate.part13 * float(bytes_of(W))"),
-                (
-                    "estimate.part19",
-                    (
-                        "(estimate.part18 * (1.0 + fitted.nest_load_run /"
-                        " (max(1.0, estimate.part13 if stride1.w == 1 else 1.0) * float(bytes_of(W)))) if given.w"
-                        " else 0.0) * (fitted.nest_l1_hit"
-                        " if float(N * bytes_of(W)) <= float(gpu.shared_bytes // 2) else 1.0) / 1.0"
-                    ),
-                ),
-                ("estimate.part20", "gcd(16, stride1.x, M) < 16"),
-                ("estimate.part21", "not given.w or stride1.w == 1"),
-                (
-                    "estimate.part22",
-                    (
-                        "max(1 if estimate.part11 > 1 else 0 if stride1.x == 1 and stride1.dy == 1"
-                        " and estimate.part21 and N > 0 and N % 2 == 1 else gcd(16, N, folded2.x, folded2.dy)"
-                        " if gcd(16, N, folded2.x, folded2.dy) < 16 else 1, 1)"
-                    ),
-                ),
-                ("estimate.part23", "gcd(16, folded2.x, N) < 16"),
-                ("estimate.part24", "min(estimate.part11, 16 // bytes_of(T))"),
-                (
-                    "estimate.part25",
-                    (
-                        "max(min(min(estimate.part22 if estimate.part20"
-                        " else gcd(16, stride1.x, M), 16, 16 // bytes_of(T)) if folded2.x == 1 else 1, tile.m),"
-                        " min(min(estimate.part22 if estimate.part23"
-                        " else gcd(16, folded2.x, N), 16, 16 // bytes_of(T)) if stride1.x == 1 else 1, tile.n),"
-                        " estimate.part24)"
-                    ),
-                ),
-                ("estimate.part26", "tile.m * tile.n // (config.warps * gpu.warp_size)"),
-                (
-                    "estimate.part27",
-                    (
-                        "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size *"
-                        " max(min(estimate.part25, estimate.part26), 1), tile.n)))"
-                    ),
-                ),
-                ("estimate.part28", "cdiv(tile.n, max(min(estimate.part25, estimate.part26), 1))"),
-                ("estimate.part29", "cdiv(tile.n, min(config.warps * gpu.warp_size, estimate.part28))"),
-                ("estimate.part30", "gcd(16, stride1.dy, M) < 16"),
-                ("estimate.part31", "gcd(16, folded2.dy, N) < 16"),
-                (
-                    "estimate.part32",
-                    (
-                        "max(min(min(estimate.part22 if estimate.part30"
-                        " else gcd(16, stride1.dy, M), 16, 16 // bytes_of(T)) if folded2.dy == 1 else 1, tile.m),"
-                        " min(min(estimate.part22 if estimate.part31"
-                        " else gcd(16, folded2.dy, N), 16, 16 // bytes_of(T)) if stride1.dy == 1 else 1, tile.n),"
-                        " estimate.part24)"
-                    ),
-                ),
-                (
-                    "estimate.part33",
-                    (
-                        "min(min(estimate.part22 if gcd(16, N) < 16 else gcd(16, N), 16, 16 // bytes_of(W))"
-                        " if stride1.w == 1 else 1, tile.n)"
-                    ),
-                ),
-                (
-                    "estimate.part34",
-                    (
-                        "16.0 + (0.0 + fitted.nest_registers * float(estimate.part27)) +"
-                        " (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part25 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part29 * estimate.part27) +"
-                        " (float(bytes_of(T)) / 4.0 if estimate.part32 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part29 * estimate.part27) +"
-                        " ((float(bytes_of(W)) / 4.0 if estimate.part33 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part29) if given.w else 0.0) +"
-                        " float(estimate.part29 * estimate.part27 + estimate.part29 * estimate.part27 +"
-                        " estimate.part29 * estimate.part27 + estimate.part29 * estimate.part27) +"
-                        " fitted.nest_registers * float(max(estimate.part29 * estimate.part27, estimate.part29)))"
-                    ),
-                ),
-                ("estimate.part35", "rate.registers / float(config.warps * gpu.warp_size)"),
-                (
-                    "estimate.part36",
-                    (
-                        "(0.0 + float(estimate.part12) * (0.0 + estimate.part16 + estimate.part17 + estimate.part19) +"
-                        " 1.0 * (0.0 + 1.0 * estimate.part14 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part14 if stride1.partial_count == 1"
-                        " else 1.0) * 4.0)) + 1.0 * estimate.part14 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part14 if stride1.partial_sum == 1"
-                        " else 1.0) * 4.0)) + 1.0 * estimate.part14 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part14"
-                        " if stride1.partial_deviations == 1 else 1.0) * 4.0)) + 1.0 * estimate.part14 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part14 if stride1.partial_sum_2 == 1"
-                        " else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part34 - min(min(estimate.part34, 255.0), estimate.part35)) *"
-                        " float(config.warps * gpu.warp_size) * float(max(estimate.part12, 1)))) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part37", "float(cdiv(estimate.part6, gpu.sms)) * estimate.part36 / rate.clock"),
-                ("estimate.part38", "float(cdiv(estimate.part6, gpu.sms) * config.warps * gpu.warp_size)"),
-                (
-                    "estimate.part39",
-                    "fitted.nest_peeled * float(estimate.part29 * estimate.part27) if estimate.part11 > 1 else 0.0",
-                ),
-                ("estimate.part40", "cdiv(tile.n * tile.m, config.warps * gpu.warp_size)"),
-                ("estimate.part41", "config.stages if max(min(estimate.part25, estimate.part26), 1) > 1 else 1"),
-                (
-                    "estimate.part42",
-                    (
-                        "min(1 if gcd(16, stride2.partial_count, M) < 16"
-                        " else gcd(16, stride2.partial_count, M), 16, 4) if stride1.partial_count == 1 else 1"
-                    ),
-                ),
-                ("estimate.part43", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part27)"),
-                (
-                    "estimate.part44",
-                    (
-                        "min(1 if gcd(16, stride2.partial_sum, M) < 16 else gcd(16, stride2.partial_sum, M), 16, 4)"
-                        " if stride1.partial_sum == 1 else 1"
-                    ),
-                ),
-                (
-                    "estimate.part45",
-                    (
-                        "min(1 if gcd(16, stride2.partial_deviations, M) < 16"
-                        " else gcd(16, stride2.partial_deviations, M), 16, 4) if stride1.partial_deviations == 1 else 1"
-                    ),
-                ),
-                (
-                    "estimate.part46",
-                    (
-                        "min(1 if gcd(16, stride2.partial_sum_2, M) < 16"
-                        " else gcd(16, stride2.partial_sum_2, M), 16, 4) if stride1.partial_sum_2 == 1 else 1"
-                    ),
-                ),
-                (
-                    "estimate.part47",
-                    (
-                        "float(estimate.part27) * (fitted.nest_shuffle *"
-                        " log2(float(min(gpu.warp_size, estimate.part28))) +"
-                        " (fitted.nest_across_warps if min(config.warps * gpu.warp_size, estimate.part28) >"
-                        " min(gpu.warp_size, estimate.part28) else 0.0)) * 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part48",
-                    (
-                        "fitted.nest_prologue + (0.0 + float(estimate.part12) *"
-                        " (fitted.nest_issue * float(estimate.part29 + estimate.part29 * estimate.part27 * 13) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part29 * estimate.part27, estimate.part25))"
-                        " + estimate.part39) / 1.0 + (fitted.nest_access *"
-                        " float(cdiv(estimate.part29 * estimate.part27, estimate.part32)) + estimate.part39 +"
-                        " (0.0 if min(estimate.part32, estimate.part40) =="
-                        " max(min(estimate.part25, estimate.part26), 1)"
-                        " else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part29 * estimate.part27))) / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part29, estimate.part33)) +"
-                        " (0.0 if min(estimate.part33, cdiv(tile.n, config.warps * gpu.warp_size)) =="
-                        " max(min(estimate.part25, estimate.part26), 1)"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part29))) / 1.0"
-                        " if given.w else 0.0)) + 0.0 + (fitted.nest_step / 1.0 +"
-                        " (fitted.nest_staged * 3.0 if estimate.part41 > 1 else 0.0))) + 1.0 *"
-                        " (fitted.nest_issue * 0.0 + (0.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part27, min(estimate.part42, tile.m))) +"
-                        " (0.0 if min(estimate.part42, tile.m, cdiv(tile.m, config.warps * gpu.warp_size)) == 0"
-                        " else estimate.part43)) / 1.0 + (fitted.nest_access *"
-                        " float(cdiv(estimate.part27, min(estimate.part44, tile.m))) +"
-                        " (0.0 if min(estimate.part44, tile.m, cdiv(tile.m, config.warps * gpu.warp_size)) == 0"
-                        " else estimate.part43)) / 1.0 + (fitted.nest_access *"
-                        " float(cdiv(estimate.part27, min(estimate.part45, tile.m))) +"
-                        " (0.0 if min(estimate.part45, tile.m, cdiv(tile.m, config.warps * gpu.warp_size)) == 0"
-                        " else estimate.part43)) / 1.0 + (fitted.nest_access *"
-                        " float(cdiv(estimate.part27, min(estimate.part46, tile.m))) +"
-                        " (0.0 if min(estimate.part46, tile.m, cdiv(tile.m, config.warps * gpu.warp_size)) == 0"
-                        " else estimate.part43)) / 1.0) +"
-                        " (0.0 + estimate.part47 + estimate.part47 + estimate.part47 + estimate.part47) + 0.0))"
-                    ),
-                ),
-                ("estimate.part49", "estimate.part38 * estimate.part48 / rate.lanes / rate.clock"),
-                (
-                    "estimate.part50",
-                    (
-                        "max(float(cdiv(estimate.part6, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / min(min(estimate.part34, 255.0), estimate.part35),"
-                        " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(float(estimate.part41 - 1) *"
-                        " (0.0 + estimate.part15 + estimate.part15 + (estimate.part18 if given.w else 0.0)), 0.0),"
-                        " 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part51", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
-                (
-                    "estimate.part52",
-                    (
-                        "0.0 + float(estimate.part12) * (1.0 /"
-                        " (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part41 - 1)))) + 1.0 *"
-                        " (0.0 / estimate.part51)"
-                    ),
-                ),
-                ("estimate.part53", "log2(float(min(config.warps * gpu.warp_size, estimate.part28))) * 1.0"),
-                ("estimate.part54", "max(float(config.warps) / 4.0, fitted.nest_instruction_latency)"),
-                ("estimate.part55", "float(estimate.part6) * fitted.nest_dispatch / rate.clock"),
-                ("estimate.part56", "float(min(N * M, M * N) * bytes_of(T))"),
-                ("estimate.part57", "estimate.part56 * max(1.0 - estimate.part4 / max(estimate.part56, 1.0), 0.0)"),
-                ("estimate.part58", "float(split.m * N * 4)"),
-                (
-                    "estimate.part59",
-                    "0.0 + estimate.part58 * max(1.0 - estimate.part4 / max(estimate.part58, 1.0), 0.0)",
-                ),
-                ("estimate.part60", "tiles(N, tile.n) * tiles(split.m, 1)"),
-                ("estimate.part61", "float(cdiv(cdiv(M, tile.m), split.m))"),
-                (
-                    "estimate.part62",
-                    (
-                        "max(0 if stride1.dy == 1 and stride1.partial_sum_3 == 1 and N > 0 and N % 2 == 1"
-                        " else gcd(16, N, folded2.dy, stride2.partial_sum_3)"
-                        " if gcd(16, N, folded2.dy, stride2.partial_sum_3) < 16 else 1, 1)"
-                    ),
-                ),
-                (
-                    "estimate.part63",
-                    (
-                        "max(min(min(estimate.part62 if estimate.part30"
-                        " else gcd(16, stride1.dy, M), 16, 16 // bytes_of(T)) if folded2.dy == 1 else 1, tile.m),"
-                        " min(min(estimate.part62 if estimate.part31"
-                        " else gcd(16, folded2.dy, N), 16, 16 // bytes_of(T)) if stride1.dy == 1 else 1, tile.n))"
-                    ),
-                ),
-                (
-                    "estimate.part64",
-                    (
-                        "cdiv(tile.n, min(config.warps * gpu.warp_size,"
-                        " cdiv(tile.n, max(min(estimate.part63, estimate.part26), 1))))"
-                    ),
-                ),
-                (
-                    "estimate.part65",
-                    (
-                        "min(tile.m, cdiv(config.warps * gpu.warp_size *"
-                        " max(min(estimate.part63, estimate.part26), 1), tile.n))"
-                    ),
-                ),
-                ("estimate.part66", "float(estimate.part64 * cdiv(tile.m, estimate.part65))"),
-                (
-                    "estimate.part67",
-                    (
-                        "16.0 + (0.0 + fitted.nest_registers * float(estimate.part64)) +"
-                        " (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part63 > 1 else fitted.nest_scalar_registers) *"
-                        " estimate.part66 + estimate.part66 + fitted.nest_registers * estimate.part66)"
-                    ),
-                ),
-                ("estimate.part68", "float(max(cdiv(cdiv(M, tile.m), split.m), 1))"),
-                (
-                    "estimate.part69",
-                    (
-                        "(0.0 + estimate.part61 * (0.0 + estimate.part17) + 1.0 *"
-                        " (0.0 + 1.0 * estimate.part13 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part13 if stride1.partial_sum_3 == 1"
-                        " else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part67 - min(min(estimate.part67, 255.0), estimate.part35)) *"
-                        " float(config.warps * gpu.warp_size) * estimate.part68)) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part70", "float(cdiv(estimate.part60, gpu.sms)) * estimate.part69 / rate.clock"),
-                ("estimate.part71", "float(cdiv(estimate.part60, gpu.sms) * config.warps * gpu.warp_size)"),
-                ("estimate.part72", "config.stages if max(min(estimate.part63, estimate.part26), 1) > 1 else 1"),
-                ("estimate.part73", "gcd(16, stride2.partial_sum_3, N) < 16"),
-                (
-                    "estimate.part74",
-                    (
-                        "min(min(estimate.part62 if estimate.part73 else gcd(16, stride2.partial_sum_3, N), 16, 4)"
-                        " if stride1.partial_sum_3 == 1 else 1, tile.n)"
-                    ),
-                ),
-                (
-                    "estimate.part75",
-                    "min(tile.m, cdiv(gpu.warp_size * max(min(estimate.part63, estimate.part26), 1), tile.n))",
-                ),
-                (
-                    "estimate.part76",
-                    (
-                        "fitted.nest_prologue + (0.0 + estimate.part61 *"
-                        " (fitted.nest_issue * float(estimate.part64 * cdiv(tile.m, estimate.part65) * 3) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part64 * cdiv(tile.m, estimate.part65),"
-                        " estimate.part63)) / 1.0) + 0.0 +"
-                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 1.0 if estimate.part72 > 1 else 0.0))) + 1.0"
-                        " * (fitted.nest_issue * 0.0 + (0.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part64, estimate.part74)) +"
-                        " (0.0 if min(estimate.part74, cdiv(tile.n, config.warps * gpu.warp_size)) =="
-                        " max(min(estimate.part63, estimate.part26), 1)"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part64))) / 1.0) +"
-                        " (0.0 + float(estimate.part64) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part75)) +"
-                        " (fitted.nest_across_warps if estimate.part65 > estimate.part75 else 0.0)) * 1.0) + 0.0))"
-                    ),
-                ),
-                ("estimate.part77", "estimate.part71 * estimate.part76 / rate.lanes / rate.clock"),
-                (
-                    "estimate.part78",
-                    (
-                        "max(float(cdiv(estimate.part60, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / min(min(estimate.part67, 255.0), estimate.part35),"
-                        " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(float(estimate.part72 - 1) * (0.0 + estimate.part15), 0.0), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                (
-                    "estimate.part79",
-                    (
-                        "0.0 + estimate.part61 * (1.0 / (1.0 *"
-                        " (1.0 + fitted.nest_pipelined * float(estimate.part72 - 1)))) + 1.0 * (0.0 / estimate.part51)"
-                    ),
-                ),
-                ("estimate.part80", "float(estimate.part60) * fitted.nest_dispatch / rate.clock"),
-                ("estimate.part81", "fit(M, min(4096 // next_power_of_2(split.n), config.merge))"),
-                ("estimate.part82", "fit(8, next_power_of_2(split.n) * estimate.part81 // 512)"),
-                ("estimate.part83", "float(min(M * split.n, split.n * M) * 4)"),
-                (
-                    "estimate.part84",
-                    (
-                        "estimate.part83 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part83, 1.0),"
-                        " 0.0)"
-                    ),
-                ),
-                ("estimate.part85", "max(float(M * 4), 1.0)"),
-                (
-                    "estimate.part86",
-                    "float(M * 4) * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / estimate.part85, 0.0)",
-                ),
-                ("estimate.part87", "float(cdiv(tiles(M, estimate.part81), gpu.sms))"),
-                ("estimate.part88", "float(max(M, 1)) / float(cdiv(max(M, 1), estimate.part81))"),
-                ("estimate.part89", "1.0 * estimate.part88 * float(max(split.n, 1)) * 4.0"),
-                (
-                    "estimate.part90",
-                    (
-                        "max(min(min(1 if gcd(16, stride1.partial_deviations, split.n) < 16"
-                        " else gcd(16, stride1.partial_deviations, split.n), 16, 4)"
-                        " if stride2.partial_deviations == 1 else 1, next_power_of_2(split.n)),"
-                        " min(estimate.part45, estimate.part81))"
-                    ),
-                ),
-                (
-                    "estimate.part91",
-                    (
-                        "max(min(estimate.part90, next_power_of_2(split.n) * estimate.part81 //"
-                        " (estimate.part82 * gpu.warp_size)), 1)"
-                    ),
-                ),
-                (
-                    "estimate.part92",
-                    (
-                        "cdiv(estimate.part81, min(estimate.part82 * gpu.warp_size,"
-                        " cdiv(estimate.part81, estimate.part91)))"
-                    ),
-                ),
-                (
-                    "estimate.part93",
-                    (
-                        "min(next_power_of_2(split.n), cdiv(estimate.part82 * gpu.warp_size * estimate.part91,"
-                        " estimate.part81))"
-                    ),
-                ),
-                ("estimate.part94", "estimate.part92 * cdiv(next_power_of_2(split.n), estimate.part93)"),
-                (
-                    "estimate.part95",
-                    (
-                        "max(min(min(1 if gcd(16, stride1.partial_count, split.n) < 16"
-                        " else gcd(16, stride1.partial_count, split.n), 16, 4) if stride2.partial_count == 1"
-                        " else 1, next_power_of_2(split.n)), min(estimate.part42, estimate.part81))"
-                    ),
-                ),
-                (
-                    "estimate.part96",
-                    (
-                        "max(min(min(1 if gcd(16, stride1.partial_sum, split.n) < 16"
-                        " else gcd(16, stride1.partial_sum, split.n), 16, 4) if stride2.partial_sum == 1"
-                        " else 1, next_power_of_2(split.n)), min(estimate.part44, estimate.part81))"
-                    ),
-                ),
-                (
-                    "estimate.part97",
-                    (
-                        "max(min(min(1 if gcd(16, stride1.partial_sum_2, split.n) < 16"
-                        " else gcd(16, stride1.partial_sum_2, split.n), 16, 4) if stride2.partial_sum_2 == 1"
-                        " else 1, next_power_of_2(split.n)), min(estimate.part46, estimate.part81))"
-                    ),
-                ),
-                (
-                    "estimate.part98",
-                    (
-                        "16.0 + (0.0 + (1.0 if estimate.part90 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part94) + (1.0 if estimate.part95 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part94) + (1.0 if estimate.part96 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part94) + (1.0 if estimate.part97 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part94) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part94, estimate.part92))) + 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part99",
-                    "min(min(estimate.part98, 255.0), rate.registers / float(estimate.part82 * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part100",
-                    (
-                        "(0.0 + 1.0 * (0.0 + estimate.part89 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, float(max(split.n, 1))"
-                        " if stride2.partial_deviations == 1 else 1.0), estimate.part88 *"
-                        " (float(max(split.n, 1)) if estimate.part88 >= float(stride2.partial_deviations) else 1.0)"
-                        " if stride1.partial_deviations == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part89 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, float(max(split.n, 1))"
-                        " if stride2.partial_count == 1 else 1.0), estimate.part88 *"
-                        " (float(max(split.n, 1)) if estimate.part88 >= float(stride2.partial_count) else 1.0)"
-                        " if stride1.partial_count == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part89 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, float(max(split.n, 1))"
-                        " if stride2.partial_sum == 1 else 1.0), estimate.part88 *"
-                        " (float(max(split.n, 1)) if estimate.part88 >= float(stride2.partial_sum) else 1.0)"
-                        " if stride1.partial_sum == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part89 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, float(max(split.n, 1))"
-                        " if stride2.partial_sum_2 == 1 else 1.0), estimate.part88 *"
-                        " (float(max(split.n, 1)) if estimate.part88 >= float(stride2.partial_sum_2) else 1.0)"
-                        " if stride1.partial_sum_2 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + 1.0 * estimate.part88 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part88 if stride1.total == 1 else 1.0) *"
-                        " 4.0)) + 1.0 * estimate.part88 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part88 if stride1.total_2 == 1 else 1.0) *"
-                        " 4.0)) + 1.0 * estimate.part88 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part88 if stride1.total_3 == 1 else 1.0) *"
-                        " 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part98 - estimate.part99) * float(estimate.part82 * gpu.warp_size) * 1.0)) /"
-                        " fitted.nest_sm_bytes"
-                    ),
-                ),
-                (
-                    "estimate.part101",
-                    "cdiv(estimate.part81 * next_power_of_2(split.n), estimate.part82 * gpu.warp_size)",
-                ),
-                ("estimate.part102", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part94)"),
-                ("estimate.part103", "min(1 if gcd(16, M) < 16 else gcd(16, M), 16, 4)"),
-                ("estimate.part104", "estimate.part103 if stride1.total == 1 else 1"),
-                ("estimate.part105", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part92)"),
-                ("estimate.part106", "estimate.part103 if stride1.total_2 == 1 else 1"),
-                ("estimate.part107", "estimate.part103 if stride1.total_3 == 1 else 1"),
-                (
-                    "estimate.part108",
-                    "min(next_power_of_2(split.n), cdiv(gpu.warp_size * estimate.part91, estimate.part81))",
-                ),
-                (
-                    "estimate.part109",
-                    (
-                        "float(estimate.part92) * (fitted.nest_shuffle * log2(float(estimate.part108)) +"
-                        " (fitted.nest_across_warps if estimate.part93 > estimate.part108 else 0.0)) * 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part110",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part92 * 9 + estimate.part94 * 25) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part94, estimate.part90)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part94, estimate.part95)) +"
-                        " (0.0 if min(estimate.part95, estimate.part101) == estimate.part91 else estimate.part102)) /"
-                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part94, estimate.part96)) +"
-                        " (0.0 if min(estimate.part96, estimate.part101) == estimate.part91 else estimate.part102)) /"
-                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part94, estimate.part97)) +"
-                        " (0.0 if min(estimate.part97, estimate.part101) == estimate.part91 else estimate.part102)) /"
-                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part92,"
-                        " min(estimate.part104, estimate.part81))) +"
-                        " (0.0 if min(estimate.part104, estimate.part81,"
-                        " cdiv(estimate.part81, estimate.part82 * gpu.warp_size)) == estimate.part91"
-                        " else estimate.part105)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part92, min(estimate.part106, estimate.part81))) +"
-                        " (0.0 if min(estimate.part106, estimate.part81,"
-                        " cdiv(estimate.part81, estimate.part82 * gpu.warp_size)) == estimate.part91"
-                        " else estimate.part105)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part92, min(estimate.part107, estimate.part81))) +"
-                        " (0.0 if min(estimate.part107, estimate.part81,"
-                        " cdiv(estimate.part81, estimate.part82 * gpu.warp_size)) == estimate.part91"
-                        " else estimate.part105)) / 1.0) +"
-                        " (0.0 + estimate.part109 + estimate.part109 + estimate.part109 + estimate.part109) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part111",
-                    (
-                        "float(cdiv(tiles(M, estimate.part81), gpu.sms) * estimate.part82 * gpu.warp_size) *"
-                        " estimate.part110 / rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part112",
-                    (
-                        "max(estimate.part87 / max(min(min(min(rate.registers / estimate.part99, rate.threads) /"
-                        " float(estimate.part82 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part89 + estimate.part89 + estimate.part89 + estimate.part89),"
-                        " 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part113", "0.0 + 1.0 * (1.0 / estimate.part51)"),
-                ("estimate.part114", "float(tiles(M, estimate.part81)) * fitted.nest_dispatch / rate.clock"),
-                ("estimate.part115", "fit(N, min(4096 // next_power_of_2(split.m), config.merge))"),
-                ("estimate.part116", "fit(8, next_power_of_2(split.m) * estimate.part115 // 512)"),
-                (
-                    "estimate.part117",
-                    "(fitted.nest_launch + fitted.nest_warp_start * float(estimate.part116)) / rate.clock",
-                ),
-                ("estimate.part118", "float(min(N * split.m, split.m * N) * 4)"),
-                (
-                    "estimate.part119",
-                    (
-                        "0.0 + estimate.part118 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes /"
-                        " max(estimate.part118, 1.0), 0.0)"
-                    ),
-                ),
-                (
-                    "estimate.part120",
-                    "float(N * 4) * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(float(N * 4), 1.0), 0.0)",
-                ),
-                ("estimate.part121", "float(cdiv(tiles(N, estimate.part115), gpu.sms))"),
-                ("estimate.part122", "float(max(N, 1)) / float(cdiv(max(N, 1), estimate.part115))"),
-                ("estimate.part123", "1.0 * estimate.part122 * float(max(split.m, 1)) * 4.0"),
-                ("estimate.part124", "max(1.0, estimate.part122 if stride1.total_4 == 1 else 1.0) * 4.0"),
-                (
-                    "estimate.part125",
-                    (
-                        "max(min(min(1 if gcd(16, stride1.partial_sum_3, split.m) < 16"
-                        " else gcd(16, stride1.partial_sum_3, split.m), 16, 4) if stride2.partial_sum_3 == 1"
-                        " else 1, next_power_of_2(split.m)),"
-                        " min(min(1 if estimate.part73 else gcd(16, stride2.partial_sum_3, N), 16, 4)"
-                        " if stride1.partial_sum_3 == 1 else 1, estimate.part115))"
-                    ),
-                ),
-                (
-                    "estimate.part126",
-                    "next_power_of_2(split.m) * estimate.part115 // (estimate.part116 * gpu.warp_size)",
-                ),
-                (
-                    "estimate.part127",
-                    (
-                        "cdiv(estimate.part115, min(estimate.part116 * gpu.warp_size,"
-                        " cdiv(estimate.part115, max(min(estimate.part125, estimate.part126), 1))))"
-                    ),
-                ),
-                (
-                    "estimate.part128",
-                    (
-                        "min(next_power_of_2(split.m), cdiv(estimate.part116 * gpu.warp_size *"
-                        " max(min(estimate.part125, estimate.part126), 1), estimate.part115))"
-                    ),
-                ),
-                ("estimate.part129", "estimate.part127 * cdiv(next_power_of_2(split.m), estimate.part128)"),
-                (
-                    "estimate.part130",
-                    (
-                        "16.0 + (0.0 + (1.0 if estimate.part125 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part129) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part129, estimate.part127))) + 1.0"
-                    ),
-                ),
-                ("estimate.part131", "rate.registers / float(estimate.part116 * gpu.warp_size)"),
-                (
-                    "estimate.part132",
-                    (
-                        "(0.0 + 1.0 * (0.0 + estimate.part123 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, float(max(split.m, 1))"
-                        " if stride2.partial_sum_3 == 1 else 1.0), estimate.part122 *"
-                        " (float(max(split.m, 1)) if estimate.part122 >= float(stride2.partial_sum_3) else 1.0)"
-                        " if stride1.partial_sum_3 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + 1.0 * estimate.part122 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / estimate.part124)) + fitted.nest_spill_bytes *"
-                        " ((estimate.part130 - min(min(estimate.part130, 255.0), estimate.part131)) *"
-                        " float(estimate.part116 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                (
-                    "estimate.part133",
-                    "float(cdiv(tiles(N, estimate.part115), gpu.sms) * estimate.part116 * gpu.warp_size)",
-                ),
-                ("estimate.part134", "min(1 if gcd(16, N) < 16 else gcd(16, N), 16)"),
-                ("estimate.part135", "min(min(estimate.part134, 4) if stride1.total_4 == 1 else 1, estimate.part115)"),
-                ("estimate.part136", "min(estimate.part135, cdiv(estimate.part115, estimate.part116 * gpu.warp_size))"),
-                (
-                    "estimate.part137",
-                    (
-                        "min(next_power_of_2(split.m), cdiv(gpu.warp_size *"
-                        " max(min(estimate.part125, estimate.part126), 1), estimate.part115))"
-                    ),
-                ),
-                (
-                    "estimate.part138",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part129 * 3) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part129, estimate.part125)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part127, estimate.part135)) +"
-                        " (0.0 if estimate.part136 == max(min(estimate.part125, estimate.part126), 1)"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part127))) / 1.0) +"
-                        " (0.0 + float(estimate.part127) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part137)) +"
-                        " (fitted.nest_across_warps if estimate.part128 > estimate.part137 else 0.0)) * 1.0) + 0.0))"
-                    ),
-                ),
-                ("estimate.part139", "estimate.part133 * estimate.part138 / rate.lanes / rate.clock"),
-                (
-                    "estimate.part140",
-                    (
-                        "max(estimate.part121 / max(min(min(min(rate.registers /"
-                        " min(min(estimate.part130, 255.0), estimate.part131), rate.threads) /"
-                        " float(estimate.part116 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part123), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part141", "max(float(estimate.part116) / 4.0, fitted.nest_instruction_latency)"),
-                ("estimate.part142", "float(tiles(N, estimate.part115)) * fitted.nest_dispatch / rate.clock"),
-                ("estimate.part143", "estimate.part1 * max(1.0 - estimate.part4 / max(estimate.part1, 1.0), 0.0)"),
-                (
-                    "estimate.part144",
-                    (
-                        "float(N * bytes_of(W)) * max(1.0 - estimate.part4 / max(float(N * bytes_of(W)), 1.0), 0.0)"
-                        " if given.w else 0.0"
-                    ),
-                ),
-                ("estimate.part145", "float(M * 4) * max(1.0 - estimate.part4 / estimate.part85, 0.0)"),
-                (
-                    "estimate.part146",
-                    (
-                        "gcd(16, N, folded2.dy) < 16 // bytes_of(T) and tile.n >= 512 and N > 0"
-                        " and invariance.is_requested == 0"
-                    ),
-                ),
-                (
-                    "estimate.part147",
-                    (
-                        "estimate.part8 and folded2.dy >= 0 and estimate.part7 and folded2.x >= 0"
-                        " and estimate.part10 == estimate.part9"
-                    ),
-                ),
-                ("estimate.part148", "16 // bytes_of(T) if estimate.part146 and estimate.part147 else 1"),
-                ("estimate.part149", "cdiv(cdiv(N + (estimate.part148 - 1), tile.n), split.n)"),
-                ("estimate.part150", "fitted.nest_l1_hit if float(M * 4) <= float(gpu.shared_bytes // 2) else 1.0"),
-                (
-                    "estimate.part151",
-                    (
-                        "1.0 * estimate.part14 * 4.0 * (1.0 + fitted.nest_load_run /"
-                        " (max(1.0, estimate.part14 if stride1.total_3 == 1 else 1.0) * 4.0)) * estimate.part150 / 1.0"
-                    ),
-                ),
-                ("estimate.part152", "1.0 if min(estimate.part107, tile.m) > 1 else fitted.nest_scalar_registers"),
-                ("estimate.part153", "stride1.dy == 1 and estimate.part21 and stride1.x == 1"),
-                (
-                    "estimate.part154",
-                    (
-                        "max(1 if estimate.part148 > 1 else 0 if estimate.part153 and N > 0 and N % 2 == 1"
-                        " else gcd(16, N, folded2.dy, folded2.x) if gcd(16, N, folded2.dy, folded2.x) < 16 else 1, 1)"
-                    ),
-                ),
-                ("estimate.part155", "min(estimate.part148, 16 // bytes_of(T))"),
-                (
-                    "estimate.part156",
-                    (
-                        "max(min(min(estimate.part154 if estimate.part30"
-                        " else gcd(16, stride1.dy, M), 16, 16 // bytes_of(T)) if folded2.dy == 1 else 1, tile.m),"
-                        " min(min(estimate.part154 if estimate.part31"
-                        " else gcd(16, folded2.dy, N), 16, 16 // bytes_of(T)) if stride1.dy == 1 else 1, tile.n),"
-                        " estimate.part155)"
-                    ),
-                ),
-                (
-                    "estimate.part157",
-                    (
-                        "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size *"
-                        " max(min(estimate.part156, estimate.part26), 1), tile.n)))"
-                    ),
-                ),
-                ("estimate.part158", "cdiv(tile.n, max(min(estimate.part156, estimate.part26), 1))"),
-                ("estimate.part159", "cdiv(tile.n, min(config.warps * gpu.warp_size, estimate.part158))"),
-                (
-                    "estimate.part160",
-                    (
-                        "min(min(estimate.part154 if gcd(16, N) < 16 else gcd(16, N), 16, 16 // bytes_of(W))"
-                        " if stride1.w == 1 else 1, tile.n)"
-                    ),
-                ),
-                (
-                    "estimate.part161",
-                    (
-                        "max(min(min(estimate.part154 if estimate.part20"
-                        " else gcd(16, stride1.x, M), 16, 16 // bytes_of(T)) if folded2.x == 1 else 1, tile.m),"
-                        " min(min(estimate.part154 if estimate.part23"
-                        " else gcd(16, folded2.x, N), 16, 16 // bytes_of(T)) if stride1.x == 1 else 1, tile.n),"
-                        " estimate.part155)"
-                    ),
-                ),
-                (
-                    "estimate.part162",
-                    (
-                        "16.0 + (0.0 + estimate.part152 * float(estimate.part157) + 0.0 + fitted.nest_registers *"
-                        " float(estimate.part157)) + (0.0 +"
-                        " (float(bytes_of(T)) / 4.0 if estimate.part156 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part159 * estimate.part157) +"
-                        " ((float(bytes_of(W)) / 4.0 if estimate.part160 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part159) if given.w else 0.0) +"
-                        " (float(bytes_of(T)) / 4.0 if estimate.part161 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part159 * estimate.part157) + float(estimate.part159 * estimate.part157) +"
-                        " fitted.nest_registers * float(max(estimate.part159 * estimate.part157, estimate.part159)))"
-                    ),
-                ),
-                (
-                    "estimate.part163",
-                    (
-                        "(0.0 + float(estimate.part149) * (0.0 + estimate.part17 + estimate.part19 + estimate.part16)"
-                        " + 1.0 * (0.0 + estimate.part151 + 1.0 * estimate.part14 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part14 if stride1.partial_sum_4 == 1"
-                        " else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part162 - min(min(estimate.part162, 255.0), estimate.part35)) *"
-                        " float(config.warps * gpu.warp_size) * float(max(estimate.part149, 1)))) /"
-                        " fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part164", "float(cdiv(estimate.part6, gpu.sms)) * estimate.part163 / rate.clock"),
-                (
-                    "estimate.part165",
-                    "fitted.nest_peeled * float(estimate.part159 * estimate.part157) if estimate.part148 > 1 else 0.0",
-                ),
-                ("estimate.part166", "config.stages if max(min(estimate.part156, estimate.part26), 1) > 1 else 1"),
-                ("estimate.part167", "min(estimate.part107, tile.m, cdiv(tile.m, config.warps * gpu.warp_size)) == 0"),
-                ("estimate.part168", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part157)"),
-                (
-                    "estimate.part169",
-                    (
-                        "min(min(1 if gcd(16, stride2.partial_sum_4, M) < 16"
-                        " else gcd(16, stride2.partial_sum_4, M), 16, 4) if stride1.partial_sum_4 == 1 else 1, tile.m)"
-                    ),
-                ),
-                (
-                    "estimate.part170",
-                    (
-                        "fitted.nest_prologue + (0.0 + float(estimate.part149) *"
-                        " (fitted.nest_issue * float(estimate.part159 + estimate.part159 * estimate.part157 * 8) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part159 * estimate.part157,"
-                        " estimate.part156)) + estimate.part165) / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part159, estimate.part160)) +"
-                        " (0.0 if min(estimate.part160, cdiv(tile.n, config.warps * gpu.warp_size)) =="
-                        " max(min(estimate.part156, estimate.part26), 1)"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part159))) / 1.0"
-                        " if given.w else 0.0) + (fitted.nest_access *"
-                        " float(cdiv(estimate.part159 * estimate.part157, estimate.part161)) + estimate.part165 +"
-                        " (0.0 if min(estimate.part161, estimate.part40) =="
-                        " max(min(estimate.part156, estimate.part26), 1)"
-                        " else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part159 * estimate.part157))) / 1.0) + 0.0 +"
-                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 3.0 if estimate.part166 > 1 else 0.0))) +"
-                        " 1.0 * (fitted.nest_issue * float(estimate.part157 * 9) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part157, min(estimate.part107, tile.m))) +"
-                        " (0.0 if estimate.part167 else estimate.part168)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part157, estimate.part169)) +"
-                        " (0.0 if min(estimate.part169, cdiv(tile.m, config.warps * gpu.warp_size)) == 0"
-                        " else estimate.part168)) / 1.0) +"
-                        " (0.0 + float(estimate.part157) *"
-                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, estimate.part158))) +"
-                        " (fitted.nest_across_warps if min(config.warps * gpu.warp_size, estimate.part158) >"
-                        " min(gpu.warp_size, estimate.part158) else 0.0)) * 1.0) + 0.0))"
-                    ),
-                ),
-                ("estimate.part171", "estimate.part38 * estimate.part170 / rate.lanes / rate.clock"),
-                ("estimate.part172", "0.0 + 1.0 * estimate.part14 * 4.0"),
-                (
-                    "estimate.part173",
-                    (
-                        "max(float(cdiv(estimate.part6, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / min(min(estimate.part162, 255.0), estimate.part35),"
-                        " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(float(estimate.part166 - 1) *"
-                        " (0.0 + estimate.part15 + (estimate.part18 if given.w else 0.0) + estimate.part15), 0.0 *"
-                        " estimate.part172), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                (
-                    "estimate.part174",
-                    (
-                        "0.0 + float(estimate.part149) * (1.0 /"
-                        " (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part166 - 1)))) + 1.0 *"
-                        " (1.0 / estimate.part51)"
-                    ),
-                ),
-                (
-                    "estimate.part175",
-                    (
-                        "1.0 * estimate.part14 * 4.0 * (1.0 + fitted.nest_load_run /"
-                        " (max(1.0, estimate.part14 if stride1.total == 1 else 1.0) * 4.0)) * estimate.part150 / 1.0"
-                    ),
-                ),
-                ("estimate.part176", "gcd(16, N, folded2.dy, folded2.x, stride2.partial_sum_5)"),
-                (
-                    "estimate.part177",
-                    (
-                        "max(0 if stride1.dy == 1 and stride1.x == 1 and stride1.partial_sum_5 == 1 and N > 0"
-                        " and N % 2 == 1 else estimate.part176 if estimate.part176 < 16 else 1, 1)"
-                    ),
-                ),
-                (
-                    "estimate.part178",
-                    (
-                        "max(min(min(estimate.part177 if estimate.part30"
-                        " else gcd(16, stride1.dy, M), 16, 16 // bytes_of(T)) if folded2.dy == 1 else 1, tile.m),"
-                        " min(min(estimate.part177 if estimate.part31"
-                        " else gcd(16, folded2.dy, N), 16, 16 // bytes_of(T)) if stride1.dy == 1 else 1, tile.n))"
-                    ),
-                ),
-                (
-                    "estimate.part179",
-                    (
-                        "cdiv(tile.n, min(config.warps * gpu.warp_size,"
-                        " cdiv(tile.n, max(min(estimate.part178, estimate.part26), 1))))"
-                    ),
-                ),
-                (
-                    "estimate.part180",
-                    (
-                        "min(tile.m, cdiv(config.warps * gpu.warp_size *"
-                        " max(min(estimate.part178, estimate.part26), 1), tile.n))"
-                    ),
-                ),
-                ("estimate.part181", "float(estimate.part179 * cdiv(tile.m, estimate.part180))"),
-                (
-                    "estimate.part182",
-                    (
-                        "max(min(min(estimate.part177 if estimate.part20"
-                        " else gcd(16, stride1.x, M), 16, 16 // bytes_of(T)) if folded2.x == 1 else 1, tile.m),"
-                        " min(min(estimate.part177 if estimate.part23"
-                        " else gcd(16, folded2.x, N), 16, 16 // bytes_of(T)) if stride1.x == 1 else 1, tile.n))"
-                    ),
-                ),
-                ("estimate.part183", "1.0 if min(estimate.part104, tile.m) > 1 else fitted.nest_scalar_registers"),
-                (
-                    "estimate.part184",
-                    (
-                        "16.0 + (0.0 + fitted.nest_registers * float(estimate.part179)) +"
-                        " (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part178 > 1 else fitted.nest_scalar_registers)"
-                        " * estimate.part181 + (float(bytes_of(T)) / 4.0 if estimate.part182 > 1"
-                        " else fitted.nest_scalar_registers) * estimate.part181 + estimate.part152 *"
-                        " float(cdiv(tile.m, estimate.part180)) + estimate.part183 *"
-                        " float(cdiv(tile.m, estimate.part180)) + estimate.part181 + fitted.nest_registers *"
-                        " float(max(estimate.part179 * cdiv(tile.m, estimate.part180),"
-                        " cdiv(tile.m, estimate.part180))))"
-                    ),
-                ),
-                (
-                    "estimate.part185",
-                    (
-                        "(0.0 + estimate.part61 * (0.0 + estimate.part17 + estimate.part16 + estimate.part151 +"
-                        " estimate.part175) + 1.0 * (0.0 + 1.0 * estimate.part13 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part13 if stride1.partial_sum_5 == 1"
-                        " else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part184 - min(min(estimate.part184, 255.0), estimate.part35)) *"
-                        " float(config.warps * gpu.warp_size) * estimate.part68)) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part186", "float(cdiv(estimate.part60, gpu.sms)) * estimate.part185 / rate.clock"),
-                (
-                    "estimate.part187",
-                    "fitted.nest_conversion + fitted.nest_converted * float(cdiv(tile.m, estimate.part180))",
-                ),
-                ("estimate.part188", "min(estimate.part104, tile.m, cdiv(tile.m, config.warps * gpu.warp_size)) == 0"),
-                ("estimate.part189", "config.stages if max(min(estimate.part178, estimate.part26), 1) > 1 else 1"),
-                ("estimate.part190", "gcd(16, stride2.partial_sum_5, N) < 16"),
-                (
-                    "estimate.part191",
-                    (
-                        "min(min(estimate.part177 if estimate.part190 else gcd(16, stride2.partial_sum_5, N), 16, 4)"
-                        " if stride1.partial_sum_5 == 1 else 1, tile.n)"
-                    ),
-                ),
-                (
-                    "estimate.part192",
-                    "min(tile.m, cdiv(gpu.warp_size * max(min(estimate.part178, estimate.part26), 1), tile.n))",
-                ),
-                (
-                    "estimate.part193",
-                    (
-                        "fitted.nest_prologue + (0.0 + estimate.part61 *"
-                        " (fitted.nest_issue * float(cdiv(tile.m, estimate.part180) * 27 + estimate.part179 *"
-                        " cdiv(tile.m, estimate.part180) * 7) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part179 * cdiv(tile.m, estimate.part180),"
-                        " estimate.part178)) / 1.0 + (fitted.nest_access *"
-                        " float(cdiv(estimate.part179 * cdiv(tile.m, estimate.part180), estimate.part182)) +"
-                        " (0.0 if min(estimate.part182, estimate.part40) =="
-                        " max(min(estimate.part178, estimate.part26), 1)"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part181)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(cdiv(tile.m, estimate.part180),"
-                        " min(estimate.part107, tile.m))) + (0.0 if estimate.part167 else estimate.part187)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(cdiv(tile.m, estimate.part180),"
-                        " min(estimate.part104, tile.m))) + (0.0 if estimate.part188 else estimate.part187)) / 1.0) +"
-                        " 0.0 + (fitted.nest_step / 1.0 +"
-                        " (fitted.nest_staged * 4.0 if estimate.part189 > 1 else 0.0))) + 1.0 *"
-                        " (fitted.nest_issue * 0.0 + (0.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part179, estimate.part191)) +"
-                        " (0.0 if min(estimate.part191, cdiv(tile.n, config.warps * gpu.warp_size)) =="
-                        " max(min(estimate.part178, estimate.part26), 1)"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part179))) / 1.0) +"
-                        " (0.0 + float(estimate.part179) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part192)) +"
-                        " (fitted.nest_across_warps if estimate.part180 > estimate.part192 else 0.0)) * 1.0) + 0.0))"
-                    ),
-                ),
-                ("estimate.part194", "estimate.part71 * estimate.part193 / rate.lanes / rate.clock"),
-                (
-                    "estimate.part195",
-                    (
-                        "max(float(cdiv(estimate.part60, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / min(min(estimate.part184, 255.0), estimate.part35),"
-                        " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(float(estimate.part189 - 1) *"
-                        " (0.0 + estimate.part15 + estimate.part15 + 1.0 * estimate.part14 * 4.0 + 1.0 *"
-                        " estimate.part14 * 4.0), 0.0), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                (
-                    "estimate.part196",
-                    (
-                        "0.0 + estimate.part61 * (1.0 / (1.0 *"
-                        " (1.0 + fitted.nest_pipelined * float(estimate.part189 - 1)))) + 1.0 * (0.0 / estimate.part51)"
-                    ),
-                ),
-                (
-                    "estimate.part197",
-                    (
-                        "16 // bytes_of(T) if estimate.part146 and estimate.part147 and stride1.dx == 1"
-                        " and aligned.dx > 0 and folded2.dx >= 0"
-                        " and folded2.dx % (16 // bytes_of(T)) == estimate.part9 else 1"
-                    ),
-                ),
-                ("estimate.part198", "tiles(M, tile.m) * tiles(N + (estimate.part197 - 1), tile.n)"),
-                ("estimate.part199", "1.0 * float(max(split.n, 1)) * estimate.part14 * 4.0"),
-                ("estimate.part200", "gcd(16, N, folded2.dy, folded2.x, folded2.dx)"),
-                (
-                    "estimate.part201",
-                    (
-                        "max(1 if estimate.part197 > 1 else 0 if estimate.part153 and stride1.dx == 1 and N > 0"
-                        " and N % 2 == 1 else estimate.part200 if estimate.part200 < 16 else 1, 1)"
-                    ),
-                ),
-                ("estimate.part202", "min(estimate.part197, 16 // bytes_of(T))"),
-                (
-                    "estimate.part203",
-                    (
-                        "max(min(min(estimate.part201 if estimate.part30"
-                        " else gcd(16, stride1.dy, M), 16, 16 // bytes_of(T)) if folded2.dy == 1 else 1, tile.m),"
-                        " min(min(estimate.part201 if estimate.part31"
-                        " else gcd(16, folded2.dy, N), 16, 16 // bytes_of(T)) if stride1.dy == 1 else 1, tile.n),"
-                        " estimate.part202)"
-                    ),
-                ),
-                (
-                    "estimate.part204",
-                    (
-                        "max(min(estimate.part203, max(tile.m * tile.n, tile.m * next_power_of_2(split.n)) //"
-                        " (config.warps * gpu.warp_size)), 1)"
-                    ),
-                ),
-                (
-                    "estimate.part205",
-                    "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part204, tile.n)))",
-                ),
-                ("estimate.part206", "cdiv(tile.n, min(config.warps * gpu.warp_size, cdiv(tile.n, estimate.part204)))"),
-                (
-                    "estimate.part207",
-                    (
-                        "min(min(estimate.part201 if gcd(16, N) < 16 else gcd(16, N), 16, 16 // bytes_of(W))"
-                        " if stride1.w == 1 else 1, tile.n)"
-                    ),
-                ),
-                (
-                    "estimate.part208",
-                    (
-                        "max(min(min(estimate.part201 if estimate.part20"
-                        " else gcd(16, stride1.x, M), 16, 16 // bytes_of(T)) if folded2.x == 1 else 1, tile.m),"
-                        " min(min(estimate.part201 if estimate.part23"
-                        " else gcd(16, folded2.x, N), 16, 16 // bytes_of(T)) if stride1.x == 1 else 1, tile.n),"
-                        " estimate.part202)"
-                    ),
-                ),
-                (
-                    "estimate.part209",
-                    (
-                        "max(min(min(1 if gcd(16, stride1.partial_sum_4, split.n) < 16"
-                        " else gcd(16, stride1.partial_sum_4, split.n), 16, 4) if stride2.partial_sum_4 == 1"
-                        " else 1, next_power_of_2(split.n)), estimate.part169)"
-                    ),
-                ),
-                (
-                    "estimate.part210",
-                    "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(split.n), estimate.part204))",
-                ),
-                ("estimate.part211", "cdiv(next_power_of_2(split.n), estimate.part210) * estimate.part205"),
-                (
-                    "estimate.part212",
-                    (
-                        "16.0 + (0.0 + estimate.part183 * float(estimate.part205) +"
-                        " (float(bytes_of(T)) / 4.0 if estimate.part203 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part206 * estimate.part205) +"
-                        " ((float(bytes_of(W)) / 4.0 if estimate.part207 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part206) if given.w else 0.0) +"
-                        " (1.0 if min(estimate.part106, tile.m) > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part205) + (float(bytes_of(T)) / 4.0 if estimate.part208 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part206 * estimate.part205) +"
-                        " estimate.part152 * float(estimate.part205) +"
-                        " (1.0 if estimate.part209 > 1 else fitted.nest_scalar_registers) * float(estimate.part211) +"
-                        " 0.0 + fitted.nest_registers * float(max(estimate.part205, estimate.part206 *"
-                        " estimate.part205, estimate.part206, estimate.part211))) + 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part213",
-                    (
-                        "(0.0 + 1.0 * (0.0 + estimate.part175 + estimate.part17 + estimate.part19 + 1.0 *"
-                        " estimate.part14 * 4.0 * (1.0 + fitted.nest_load_run /"
-                        " (max(1.0, estimate.part14 if stride1.total_2 == 1 else 1.0) * 4.0)) * estimate.part150 / 1.0"
-                        " + estimate.part16 + estimate.part151 + estimate.part199 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, float(max(split.n, 1))"
-                        " if stride2.partial_sum_4 == 1 else 1.0), estimate.part14 *"
-                        " (float(max(split.n, 1)) if estimate.part14 >= float(stride2.partial_sum_4) else 1.0)"
-                        " if stride1.partial_sum_4 == 1 else 1.0) * 4.0)) *"
-                        " (fitted.nest_l1_hit if estimate.part83 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
-                        " estimate.part15 * (1.0 + fitted.nest_store_run /"
-                        " (max(max(1.0, estimate.part14 if folded2.dx == 1 else 1.0), estimate.part13 *"
-                        " (estimate.part14 if estimate.part13 >= float(folded2.dx) else 1.0) if stride1.dx == 1"
-                        " else 1.0) * float(bytes_of(T))))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part212 - min(min(estimate.part212, 255.0), estimate.part35)) *"
-                        " float(config.warps * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part214", "float(cdiv(estimate.part198, gpu.sms)) * estimate.part213 / rate.clock"),
-                ("estimate.part215", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part205)"),
-                (
-                    "estimate.part216",
-                    "fitted.nest_peeled * float(estimate.part206 * estimate.part205) if estimate.part197 > 1 else 0.0",
-                ),
-                (
-                    "estimate.part217",
-                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part206 * estimate.part205)",
-                ),
-                (
-                    "estimate.part218",
-                    (
-                        "max(min(min(estimate.part201 if gcd(16, stride1.dx, M) < 16"
-                        " else gcd(16, stride1.dx, M), 16, 16 // bytes_of(T)) if folded2.dx == 1 else 1, tile.m),"
-                        " min(min(estimate.part201 if gcd(16, folded2.dx, N) < 16"
-                        " else gcd(16, folded2.dx, N), 16, 16 // bytes_of(T)) if stride1.dx == 1 else 1, tile.n),"
-                        " estimate.part202)"
-                    ),
-                ),
-                ("estimate.part219", "min(gpu.warp_size, cdiv(next_power_of_2(split.n), estimate.part204))"),
-                (
-                    "estimate.part220",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part205 * (45 + (1 if N > 0 else 0)) + estimate.part206"
-                        " + estimate.part206 * estimate.part205 * 10 + estimate.part211 * 3) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part205, min(estimate.part104, tile.m))) +"
-                        " (0.0 if estimate.part188 else estimate.part215)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part206 * estimate.part205, estimate.part203)) +"
-                        " estimate.part216) / 1.0 + ((fitted.nest_access *"
-                        " float(cdiv(estimate.part206, estimate.part207)) +"
-                        " (0.0 if min(estimate.part207, cdiv(tile.n, config.warps * gpu.warp_size)) =="
-                        " estimate.part204 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part206))) / 1.0 if given.w else 0.0) +"
-                        " (fitted.nest_access * float(cdiv(estimate.part205, min(estimate.part106, tile.m))) +"
-                        " (0.0 if min(estimate.part106, tile.m, cdiv(tile.m, config.warps * gpu.warp_size)) == 0"
-                        " else estimate.part215)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part206 * estimate.part205, estimate.part208)) +"
-                        " estimate.part216 + (0.0 if min(estimate.part208, estimate.part40) == estimate.part204"
-                        " else estimate.part217)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part205, min(estimate.part107, tile.m))) +"
-                        " (0.0 if estimate.part167 else estimate.part215)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part211, estimate.part209)) +"
-                        " (0.0 if min(estimate.part209, cdiv(next_power_of_2(split.n) * tile.m, config.warps *"
-                        " gpu.warp_size)) == 0 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part211))) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part206 * estimate.part205, estimate.part218)) +"
-                        " estimate.part216 + (0.0 if min(estimate.part218, estimate.part40) == estimate.part204"
-                        " else estimate.part217)) / 1.0) +"
-                        " (0.0 + float(estimate.part205) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part219)) +"
-                        " (fitted.nest_across_warps if estimate.part210 > estimate.part219 else 0.0)) * 1.0) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part221",
-                    (
-                        "float(cdiv(estimate.part198, gpu.sms) * config.warps * gpu.warp_size) * estimate.part220 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part222",
-                    (
-                        "max(float(cdiv(estimate.part198, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / min(min(estimate.part212, 255.0), estimate.part35),"
-                        " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (estimate.part172 + estimate.part15 + (estimate.part18 if given.w else 0.0) + 1.0"
-                        " * estimate.part14 * 4.0 + estimate.part15 + 1.0 * estimate.part14 * 4.0 + estimate.part199),"
-                        " 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part223", "float(estimate.part198) * fitted.nest_dispatch / rate.clock"),
-                ("estimate.part224", "1.0 * estimate.part122 * float(bytes_of(W))"),
-                (
-                    "estimate.part225",
-                    (
-                        "max(min(min(1 if gcd(16, stride1.partial_sum_5, split.m) < 16"
-                        " else gcd(16, stride1.partial_sum_5, split.m), 16, 4) if stride2.partial_sum_5 == 1"
-                        " else 1, next_power_of_2(split.m)),"
-                        " min(min(1 if estimate.part190 else gcd(16, stride2.partial_sum_5, N), 16, 4)"
-                        " if stride1.partial_sum_5 == 1 else 1, estimate.part115))"
-                    ),
-                ),
-                (
-                    "estimate.part226",
-                    (
-                        "cdiv(estimate.part115, min(estimate.part116 * gpu.warp_size,"
-                        " cdiv(estimate.part115, max(min(estimate.part225, estimate.part126), 1))))"
-                    ),
-                ),
-                (
-                    "estimate.part227",
-                    (
-                        "min(next_power_of_2(split.m), cdiv(estimate.part116 * gpu.warp_size *"
-                        " max(min(estimate.part225, estimate.part126), 1), estimate.part115))"
-                    ),
-                ),
-                ("estimate.part228", "estimate.part226 * cdiv(next_power_of_2(split.m), estimate.part227)"),
-                (
-                    "estimate.part229",
-                    (
-                        "16.0 + (0.0 + (1.0 if estimate.part225 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part228) + (1.0 if estimate.part135 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part226) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part228, estimate.part226))) + 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part230",
-                    (
-                        "(0.0 + 1.0 * (0.0 + estimate.part123 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, float(max(split.m, 1))"
-                        " if stride2.partial_sum_5 == 1 else 1.0), estimate.part122 *"
-                        " (float(max(split.m, 1)) if estimate.part122 >= float(stride2.partial_sum_5) else 1.0)"
-                        " if stride1.partial_sum_5 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + 1.0 * estimate.part122 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / estimate.part124) * 1.0 / 1.0 +"
-                        " (estimate.part224 * (1.0 + fitted.nest_store_run /"
-                        " (max(1.0, estimate.part122 if stride1.dw == 1 else 1.0) * float(bytes_of(W))))"
-                        " if given.w else 0.0) + (estimate.part224 *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part122 if stride1.dbias == 1 else 1.0) *"
-                        " float(bytes_of(W)))) if given.bias else 0.0)) + fitted.nest_spill_bytes *"
-                        " ((estimate.part229 - min(min(estimate.part229, 255.0), estimate.part131)) *"
-                        " float(estimate.part116 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part231", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part226)"),
-                ("estimate.part232", "min(estimate.part134, 16 // bytes_of(W))"),
-                ("estimate.part233", "min(estimate.part232 if stride1.dw == 1 else 1, estimate.part115)"),
-                ("estimate.part234", "min(estimate.part232 if stride1.dbias == 1 else 1, estimate.part115)"),
-                (
-                    "estimate.part235",
-                    (
-                        "min(next_power_of_2(split.m), cdiv(gpu.warp_size *"
-                        " max(min(estimate.part225, estimate.part126), 1), estimate.part115))"
-                    ),
-                ),
-                (
-                    "estimate.part236",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part226 + estimate.part228 * 3) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part228, estimate.part225)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part226, estimate.part135)) +"
-                        " (0.0 if estimate.part136 == max(min(estimate.part225, estimate.part126), 1)"
-                        " else estimate.part231)) / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part226, estimate.part233)) +"
-                        " (0.0 if min(estimate.part233, cdiv(estimate.part115, estimate.part116 * gpu.warp_size)) =="
-                        " max(min(estimate.part225, estimate.part126), 1) else estimate.part231)) / 1.0"
-                        " if given.w else 0.0) + ((fitted.nest_access *"
-                        " float(cdiv(estimate.part226, estimate.part234)) +"
-                        " (0.0 if min(estimate.part234, cdiv(estimate.part115, estimate.part116 * gpu.warp_size)) =="
-                        " max(min(estimate.part225, estimate.part126), 1) else estimate.part231)) / 1.0"
-                        " if given.bias else 0.0)) + (0.0 + float(estimate.part226) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part235)) +"
-                        " (fitted.nest_across_warps if estimate.part227 > estimate.part235 else 0.0)) * 1.0) + 0.0))"
-                    ),
-                ),
-                ("estimate.part237", "estimate.part133 * estimate.part236 / rate.lanes / rate.clock"),
-                (
-                    "estimate.part238",
-                    (
-                        "max(estimate.part121 / max(min(min(min(rate.registers /"
-                        " min(min(estimate.part229, 255.0), estimate.part131), rate.threads) /"
-                        " float(estimate.part116 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part123 + 1.0 * estimate.part122 * 4.0), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("fitted.nest_dram", "1.08"),
-                ("fitted.nest_memory_latency", "169.0"),
-                ("fitted.nest_shuffle_latency", "9.58"),
-                ("fitted.nest_queueing", "126.0"),
-                ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.nest_warp_start", "4.06"),
-                ("fitted.nest_instruction_latency", "2.87"),
-                ("fitted.nest_l2_share", "0.305"),
-                ("fitted.nest_l2_bypassed", "1.85"),
-                ("fitted.nest_load_run", "52.6"),
-                ("fitted.nest_l1_hit", "0.235"),
-                ("fitted.nest_registers", "1.03"),
-                ("fitted.nest_scalar_registers", "1.6"),
-                ("fitted.nest_store_run", "143.0"),
-                ("fitted.nest_spill_bytes", "5.32"),
-                ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_peeled", "6.42"),
-                ("fitted.nest_conversion", "8.58"),
-                ("fitted.nest_converted", "1.04"),
-                ("fitted.nest_shuffle", "0.876"),
-                ("fitted.nest_across_warps", "25.9"),
-                ("fitted.nest_prologue", "40.1"),
-                ("fitted.nest_issue", "0.414"),
-                ("fitted.nest_access", "7.56"),
-                ("fitted.nest_step", "24.6"),
-                ("fitted.nest_staged", "21.1"),
-                ("fitted.nest_pipelined", "0.837"),
-                ("fitted.nest_dispatch", "1.96"),
-                ("invariance.batch", "M"),
-                ("invariance.is_requested", "False"),
-            ),
-            legal=(
-                "max(launch.elements, next_power_of_2(split.n), next_power_of_2(split.m)) <= 65536",
-                "config.warps * gpu.warp_size <= 1024",
-                "gpu.pdl or config.overlap == 'none'",
-            ),
-            sensible=(
-                "tile.n <= next_power_of_2(N)",
-                "tile.m <= next_power_of_2(M)",
-                "min(64, next_power_of_2(N) * next_power_of_2(M)) <= launch.elements",
-                "split.n <= next_power_of_2(cdiv(N, tile.n))",
-                "split.m <= next_power_of_2(cdiv(M, tile.m))",
-                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
-                "launch.elements <= 128 * config.warps * gpu.warp_size",
-            ),
-            scratch=(
-                runtime.Tensor("partial_count", "f32", ("split.n", "M"), role="scratch"),
-                runtime.Tensor("partial_sum", "f32", ("split.n", "M"), role="scratch"),
-                runtime.Tensor("partial_deviations", "f32", ("split.n", "M"), role="scratch"),
-                runtime.Tensor("partial_sum_2", "f32", ("split.n", "M"), role="scratch"),
-                runtime.Tensor("partial_sum_3", "f32", ("split.m", "N"), role="scratch"),
-                runtime.Tensor("partial_sum_4", "f32", ("split.n", "M"), role="scratch"),
-                runtime.Tensor("partial_sum_5", "f32", ("split.m", "N"), role="scratch"),
-                runtime.Tensor("total", "f32", ("M",), role="scratch"),
-                runtime.Tensor("total_2", "f32", ("M",), role="scratch"),
-                runtime.Tensor("total_3", "f32", ("M",), role="scratch"),
-                runtime.Tensor("total_4", "f32", ("N",), role="scratch"),
-            ),
-            launches=(
-                runtime.Launch(
-                    "layer_norm_backward_split_partials",
-                    programs="tiles(M, tile.m) * tiles(split.n, 1)",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("dy", "x", "w", "partial_count", "partial_sum", "partial_deviations", "partial_sum_2"),
-                    scalars=(),
-                    values=(
-                        "tiles(split.n, 1)",
-                        "N",
-                        "M",
-                        "split.n",
-                        "dtype(call.int)",
-                        "tile.m",
-                        "config.overlap",
-                        (
-                            "1 if (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
-                            " and tile.n >= 512 and N > 0 and invariance.is_requested == 0 and stride1.x == 1"
-                            " and aligned.x > 0 and folded2.x >= 0 and stride1.dy == 1 and aligned.dy > 0"
-                            " and folded2.dy >= 0 and folded2.dy % (16 // bytes_of(T)) == folded2.x %"
-                            " (16 // bytes_of(T)) else 1) > 1 else 0 if stride1.x == 1 and stride1.dy == 1"
-                            " and (not given.w or stride1.w == 1) and N > 0 and N % 2 == 1"
-                            " else gcd(16, N, folded2.x, folded2.dy) if gcd(16, N, folded2.x, folded2.dy) < 16 else 1"
-                        ),
-                        "tile.n",
-                        "cdiv(tile.n, 16)",
-                        "given.w",
-                        (
-                            "tiles(N + ((16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
-                            " and tile.n >= 512 and N > 0 and invariance.is_requested == 0 and stride1.x == 1"
-                            " and aligned.x > 0 and folded2.x >= 0 and stride1.dy == 1 and aligned.dy > 0"
-                            " and folded2.dy >= 0 and folded2.dy % (16 // bytes_of(T)) == folded2.x %"
-                            " (16 // bytes_of(T)) else 1) - 1), tile.n) == split.n"
-                        ),
-                        (
-                            "16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512"
-                            " and N > 0 and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0"
-                            " and folded2.x >= 0 and stride1.dy == 1 and aligned.dy > 0 and folded2.dy >= 0"
-                            " and folded2.dy % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1"
-                        ),
-                        "config.stages",
-                        "divides(tile.n, N)",
-                        (
-                            "(16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512"
-                            " and N > 0 and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0"
-                            " and folded2.x >= 0 and stride1.dy == 1 and aligned.dy > 0 and folded2.dy >= 0"
-                            " and folded2.dy % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1)"
-                            " if (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512"
-                            " and N > 0 and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0"
-                            " and folded2.x >= 0 and stride1.dy == 1 and aligned.dy > 0 and folded2.dy >= 0"
-                            " and folded2.dy % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) > 1"
-                            " else 1 if (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
-                            " and tile.n >= 512 and N > 0 and invariance.is_requested == 0 and stride1.x == 1"
-                            " and aligned.x > 0 and folded2.x >= 0 and stride1.dy == 1 and aligned.dy > 0"
-                            " and folded2.dy >= 0 and folded2.dy % (16 // bytes_of(T)) == folded2.x %"
-                            " (16 // bytes_of(T)) else 1) > 1 else 0 if stride1.x == 1 and stride1.dy == 1"
-                            " and (not given.w or stride1.w == 1) and N > 0 and N % 2 == 1"
-                            " else gcd(16, N, folded2.x, folded2.dy) if gcd(16, N, folded2.x, folded2.dy) < 16 else 1"
-                        ),
-                        "'' if config.cache == 'default' else 'evict_first'",
-                    ),
-                ),
-                runtime.Launch(
-                    "layer_norm_backward_split_partials_2",
-                    programs="tiles(N, tile.n) * tiles(split.m, 1)",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("dy", "partial_sum_3"),
-                    scalars=(),
-                    values=(
-                        "tiles(split.m, 1)",
-                        "N",
-                        "M",
-                        "split.m",
-                        "dtype(call.int)",
-                        "tile.n",
-                        (
-                            "0 if stride1.dy == 1 and stride1.partial_sum_3 == 1 and N > 0 and N % 2 == 1"
-                            " else gcd(16, N, folded2.dy, stride2.partial_sum_3)"
-                            " if gcd(16, N, folded2.dy, stride2.partial_sum_3) < 16 else 1"
-                        ),
-                        "divides(tile.n, N)",
-                        "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
-                        "tile.m",
-                        "cdiv(tile.n, 16)",
-                        "tiles(M, tile.m) == split.m",
-                        "config.stages",
-                        "'' if config.cache == 'default' else 'evict_first'",
-                    ),
-                ),
-                runtime.Launch(
-                    "layer_norm_backward_split_merge",
-                    programs="tiles(M, fit(M, min(4096 // next_power_of_2(split.n), config.merge)))",
-                    warps=(
-                        "fit(8, next_power_of_2(split.n) * fit(M, min(4096 // next_power_of_2(split.n), config.merge))"
-                        " // 512)"
-                    ),
-                    pdl="config.overlap != 'none'",
-                    tensors=(
-                        "partial_deviations", "partial_count", "partial_sum", "partial_sum_2", "total", "total_2",
-                        "total_3",
-                    ),
-                    scalars=(),
-                    values=(
-                        "M",
-                        "split.n",
-                        "dtype(call.int)",
-                        "fit(M, min(4096 // next_power_of_2(split.n), config.merge))",
-                        "divides(fit(M, min(4096 // next_power_of_2(split.n), config.merge)), M)",
-                        "next_power_of_2(split.n)",
-                        "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
-                    ),
-                ),
-                runtime.Launch(
-                    "layer_norm_backward_split_merge_2",
-                    programs="tiles(N, fit(N, min(4096 // next_power_of_2(split.m), config.merge)))",
-                    warps=(
-                        "fit(8, next_power_of_2(split.m) * fit(N, min(4096 // next_power_of_2(split.m), config.merge))"
-                        " // 512)"
-                    ),
-                    pdl="config.overlap != 'none'",
-                    tensors=("partial_sum_3", "total_4"),
-                    scalars=(),
-                    values=(
-                        "N",
-                        "split.m",
-                        "dtype(call.int)",
-                        "fit(N, min(4096 // next_power_of_2(split.m), config.merge))",
-                        "divides(fit(N, min(4096 // next_power_of_2(split.m), config.merge)), N)",
-                        "next_power_of_2(split.m)",
-                        "config.overlap",
-                    ),
-                ),
-                runtime.Launch(
-                    "layer_norm_backward_split_partials_3",
-                    programs="tiles(M, tile.m) * tiles(split.n, 1)",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("dy", "x", "w", "total_3", "partial_sum_4"),
-                    scalars=(),
-                    values=(
-                        "tiles(split.n, 1)",
-                        "N",
-                        "M",
-                        "split.n",
-                        "dtype(call.int)",
-                        "tile.m",
-                        "config.overlap",
-                        (
-                            "1 if (16 // bytes_of(T) if gcd(16, N, folded2.dy) < 16 // bytes_of(T)"
-                            " and tile.n >= 512 and N > 0 and invariance.is_requested == 0 and stride1.dy == 1"
-                            " and aligned.dy > 0 and folded2.dy >= 0 and stride1.x == 1 and aligned.x > 0"
-                            " and folded2.x >= 0 and folded2.x % (16 // bytes_of(T)) == folded2.dy %"
-                            " (16 // bytes_of(T)) else 1) > 1 else 0 if stride1.dy == 1"
-                            " and (not given.w or stride1.w == 1) and stride1.x == 1 and N > 0 and N % 2 == 1"
-                            " else gcd(16, N, folded2.dy, folded2.x) if gcd(16, N, folded2.dy, folded2.x) < 16 else 1"
-                        ),
-                        "tile.n",
-                        "cdiv(tile.n, 16)",
-                        "given.w",
-                        (
-                            "tiles(N + ((16 // bytes_of(T) if gcd(16, N, folded2.dy) < 16 // bytes_of(T)"
-                            " and tile.n >= 512 and N > 0 and invariance.is_requested == 0 and stride1.dy == 1"
-                            " and aligned.dy > 0 and folded2.dy >= 0 and stride1.x == 1 and aligned.x > 0"
-                            " and folded2.x >= 0 and folded2.x % (16 // bytes_of(T)) == folded2.dy %"
-                            " (16 // bytes_of(T)) else 1) - 1), tile.n) == split.n"
-                        ),
-                        (
-                            "16 // bytes_of(T) if gcd(16, N, folded2.dy) < 16 // bytes_of(T) and tile.n >= 512"
-                            " and N > 0 and invariance.is_requested == 0 and stride1.dy == 1 and aligned.dy > 0"
-                            " and folded2.dy >= 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
-                            " and folded2.x % (16 // bytes_of(T)) == folded2.dy % (16 // bytes_of(T)) else 1"
-                        ),
-                        "config.stages",
-                        "divides(tile.n, N)",
-                        (
-                            "(16 // bytes_of(T) if gcd(16, N, folded2.dy) < 16 // bytes_of(T) and tile.n >= 512"
-                            " and N > 0 and invariance.is_requested == 0 and stride1.dy == 1 and aligned.dy > 0"
-                            " and folded2.dy >= 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
-                            " and folded2.x % (16 // bytes_of(T)) == folded2.dy % (16 // bytes_of(T)) else 1)"
-                            " if (16 // bytes_of(T) if gcd(16, N, folded2.dy) < 16 // bytes_of(T)"
-                            " and tile.n >= 512 and N > 0 and invariance.is_requested == 0 and stride1.dy == 1"
-                            " and aligned.dy > 0 and folded2.dy >= 0 and stride1.x == 1 and aligned.x > 0"
-                            " and folded2.x >= 0 and folded2.x % (16 // bytes_of(T)) == folded2.dy %"
-                            " (16 // bytes_of(T)) else 1) > 1 else 1"
-                            " if (16 // bytes_of(T) if gcd(16, N, folded2.dy) < 16 // bytes_of(T)"
-                            " and tile.n >= 512 and N > 0 and invariance.is_requested == 0 and stride1.dy == 1"
-                            " and aligned.dy > 0 and folded2.dy >= 0 and stride1.x == 1 and aligned.x > 0"
-                            " and folded2.x >= 0 and folded2.x % (16 // bytes_of(T)) == folded2.dy %"
-                            " (16 // bytes_of(T)) else 1) > 1 else 0 if stride1.dy == 1"
-                            " and (not given.w or stride1.w == 1) and stride1.x == 1 and N > 0 and N % 2 == 1"
-                            " else gcd(16, N, folded2.dy, folded2.x) if gcd(16, N, folded2.dy, folded2.x) < 16 else 1"
-                        ),
-                        "'' if config.cache == 'default' else 'evict_first'",
-                    ),
-                ),
-                runtime.Launch(
-                    "layer_norm_backward_split_partials_4",
-                    programs="tiles(N, tile.n) * tiles(split.m, 1)",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("dy", "x", "total_3", "total", "partial_sum_5"),
-                    scalars=("eps",),
-                    values=(
-                        "tiles(split.m, 1)",
-                        "N",
-                        "M",
-                        "split.m",
-                        "dtype(call.int)",
-                        "tile.n",
-                        (
-                            "0 if stride1.dy == 1 and stride1.x == 1 and stride1.partial_sum_5 == 1 and N > 0"
-                            " and N % 2 == 1 else gcd(16, N, folded2.dy, folded2.x, stride2.partial_sum_5)"
-                            " if gcd(16, N, folded2.dy, folded2.x, stride2.partial_sum_5) < 16 else 1"
-                        ),
-                        "divides(tile.n, N)",
-                        "config.overlap",
-                        "tile.m",
-                        "cdiv(tile.n, 16)",
-                        "tiles(M, tile.m) == split.m",
-                        "config.stages",
-                        "'' if config.cache == 'default' else 'evict_first'",
-                    ),
-                ),
-                runtime.Launch(
-                    "layer_norm_backward_split",
-                    programs=(
-                        "tiles(M, tile.m) * tiles(N + ((16 // bytes_of(T)"
-                        " if gcd(16, N, folded2.dy) < 16 // bytes_of(T) and tile.n >= 512 and N > 0"
-                        " and invariance.is_requested == 0 and stride1.dy == 1 and aligned.dy > 0"
-                        " and folded2.dy >= 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
-                        " and folded2.x % (16 // bytes_of(T)) == folded2.dy % (16 // bytes_of(T))"
-                        " and stride1.dx == 1 and aligned.dx > 0 and folded2.dx >= 0"
-                        " and folded2.dx % (16 // bytes_of(T)) == folded2.dy % (16 // bytes_of(T)) else 1) - 1),"
-                        " tile.n)"
-                    ),
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("dy", "x", "w", "dx", "total", "total_2", "total_3", "partial_sum_4"),
-                    scalars=("eps",),
-                    values=(
-                        (
-                            "tiles(N + ((16 // bytes_of(T) if gcd(16, N, folded2.dy) < 16 // bytes_of(T)"
-                            " and tile.n >= 512 and N > 0 and invariance.is_requested == 0 and stride1.dy == 1"
-                            " and aligned.dy > 0 and folded2.dy >= 0 and stride1.x == 1 and aligned.x > 0"
-                            " and folded2.x >= 0 and folded2.x % (16 // bytes_of(T)) == folded2.dy %"
-                            " (16 // bytes_of(T)) and stride1.dx == 1 and aligned.dx > 0 and folded2.dx >= 0"
-                            " and folded2.dx % (16 // bytes_of(T)) == folded2.dy % (16 // bytes_of(T)) else 1) - 1),"
-                            " tile.n)"
-                        ),
-                        "N",
-                        "M",
-                        "split.n",
-                        "dtype(call.int)",
-                        "tile.m",
-                        (
-                            "16 // bytes_of(T) if gcd(16, N, folded2.dy) < 16 // bytes_of(T) and tile.n >= 512"
-                            " and N > 0 and invariance.is_requested == 0 and stride1.dy == 1 and aligned.dy > 0"
-                            " and folded2.dy >= 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
-                            " and folded2.x % (16 // bytes_of(T)) == folded2.dy % (16 // bytes_of(T))"
-                            " and stride1.dx == 1 and aligned.dx > 0 and folded2.dx >= 0"
-                            " and folded2.dx % (16 // bytes_of(T)) == folded2.dy % (16 // bytes_of(T)) else 1"
-                        ),
-                        "tile.n",
-                        (
-                            "1 if (16 // bytes_of(T) if gcd(16, N, folded2.dy) < 16 // bytes_of(T)"
-                            " and tile.n >= 512 and N > 0 and invariance.is_requested == 0 and stride1.dy == 1"
-                            " and aligned.dy > 0 and folded2.dy >= 0 and stride1.x == 1 and aligned.x > 0"
-                            " and folded2.x >= 0 and folded2.x % (16 // bytes_of(T)) == folded2.dy %"
-                            " (16 // bytes_of(T)) and stride1.dx == 1 and aligned.dx > 0 and folded2.dx >= 0"
-                            " and folded2.dx % (16 // bytes_of(T)) == folded2.dy % (16 // bytes_of(T)) else 1) > 1"
-                            " else 0 if stride1.dy == 1 and (not given.w or stride1.w == 1) and stride1.x == 1"
-                            " and stride1.dx == 1 and N > 0 and N % 2 == 1"
-                            " else gcd(16, N, folded2.dy, folded2.x, folded2.dx)"
-                            " if gcd(16, N, folded2.dy, folded2.x, folded2.dx) < 16 else 1"
-                        ),
-                        "divides(tile.n, N)",
-                        "next_power_of_2(split.n)",
-                        "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
-                        "cdiv(tile.n, 16)",
-                        "given.w",
-                        (
-                            "(16 // bytes_of(T) if gcd(16, N, folded2.dy) < 16 // bytes_of(T) and tile.n >= 512"
-                            " and N > 0 and invariance.is_requested == 0 and stride1.dy == 1 and aligned.dy > 0"
-                            " and folded2.dy >= 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
-                            " and folded2.x % (16 // bytes_of(T)) == folded2.dy % (16 // bytes_of(T))"
-                            " and stride1.dx == 1 and aligned.dx > 0 and folded2.dx >= 0"
-                            " and folded2.dx % (16 // bytes_of(T)) == folded2.dy % (16 // bytes_of(T)) else 1)"
-                            " if (16 // bytes_of(T) if gcd(16, N, folded2.dy) < 16 // bytes_of(T)"
-                            " and tile.n >= 512 and N > 0 and invariance.is_requested == 0 and stride1.dy == 1"
-                            " and aligned.dy > 0 and folded2.dy >= 0 and stride1.x == 1 and aligned.x > 0"
-                            " and folded2.x >= 0 and folded2.x % (16 // bytes_of(T)) == folded2.dy %"
-                            " (16 // bytes_of(T)) and stride1.dx == 1 and aligned.dx > 0 and folded2.dx >= 0"
-                            " and folded2.dx % (16 // bytes_of(T)) == folded2.dy % (16 // bytes_of(T)) else 1) > 1"
-                            " else 1 if (16 // bytes_of(T) if gcd(16, N, folded2.dy) < 16 // bytes_of(T)"
-                            " and tile.n >= 512 and N > 0 and invariance.is_requested == 0 and stride1.dy == 1"
-                            " and aligned.dy > 0 and folded2.dy >= 0 and stride1.x == 1 and aligned.x > 0"
-                            " and folded2.x >= 0 and folded2.x % (16 // bytes_of(T)) == folded2.dy %"
-                            " (16 // bytes_of(T)) and stride1.dx == 1 and aligned.dx > 0 and folded2.dx >= 0"
-                            " and folded2.dx % (16 // bytes_of(T)) == folded2.dy % (16 // bytes_of(T)) else 1) > 1"
-                            " else 0 if stride1.dy == 1 and (not given.w or stride1.w == 1) and stride1.x == 1"
-                            " and stride1.dx == 1 and N > 0 and N % 2 == 1"
-                            " else gcd(16, N, folded2.dy, folded2.x, folded2.dx)"
-                            " if gcd(16, N, folded2.dy, folded2.x, folded2.dx) < 16 else 1"
-                        ),
-                        "'' if config.cache == 'default' else 'evict_first'",
-                        "dtype(T)",
-                        "'evict_first' if config.cache == 'bypass' else ''",
-                    ),
-                ),
-                runtime.Launch(
-                    "layer_norm_backward_split_merge_3",
-                    programs=(
-                        "tiles(N, fit(N, min(4096 // next_power_of_2(split.m), config.merge))) if given.w"
-                        " or given.bias else 0"
-                    ),
-                    warps=(
-                        "fit(8, next_power_of_2(split.m) * fit(N, min(4096 // next_power_of_2(split.m), config.merge))"
-                        " // 512)"
-                    ),
-                    pdl="config.overlap != 'none'",
-                    tensors=("dw", "dbias", "partial_sum_5", "total_4"),
-                    scalars=(),
-                    values=(
-                        "N",
-                        "split.m",
-                        "dtype(call.int)",
-                        "fit(N, min(4096 // next_power_of_2(split.m), config.merge))",
-                        "divides(fit(N, min(4096 // next_power_of_2(split.m), config.merge)), N)",
-                        "next_power_of_2(split.m)",
-                        "config.overlap",
-                        "given.w",
-                        "dtype(W)",
-                        "given.bias",
-                    ),
-                ),
-            ),
-        ),
-        runtime.Variant(
-            name="looped",
-            digest="f96768117d04",
-            preferred="M * N > 8192 and (given.w or given.bias)",
-            knobs=(
-                runtime.Knob(
-                    "tile.n",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(N, 2 * gpu.tile)",
-                    alternatives=(
-                        "fit(N, 8192 if N > 8192 else 2 * gpu.tile)",
-                        "fit(N, 16384 if N > 8192 else 2 * gpu.tile)",
-                        "fit(N, 32768 if N > 8192 else 2 * gpu.tile)",
-                        (
-                            "fit(N, min(2 * gpu.tile, 64 if 8 * N >= 448 * cdiv(N, 64) else 32"
-                            " if 8 * N >= 224 * cdiv(N, 32) else 16)"
-                            " if 5 * N < 4 * fit(N, 2 * gpu.tile) * cdiv(N, fit(N, 2 * gpu.tile)) else 2 * gpu.tile)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.m",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(M, min(2 * gpu.tile // tile.n, M // (2 * gpu.sms)))",
-                    alternatives=(
-                        "fit(M, min(2 * gpu.tile // tile.n, gpu.tile // 2 // tile.n, M // (2 * gpu.sms)))",
-                    ),
-                ),
-                runtime.Knob(
-                    "warps",
-                    (1, 2, 4, 8, 16, 32),
-                    (
-                        "(fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
-                        " if (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512"
-                        " and N > 0 and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0"
-                        " and folded2.x >= 0 and stride1.dy == 1 and aligned.dy > 0 and folded2.dy >= 0"
-                        " and folded2.dy % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T))"
-                        " and stride1.dx == 1 and aligned.dx > 0 and folded2.dx >= 0"
-                        " and folded2.dx % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) > 1"
-                        " else fit(32, launch.elements // 1024)) if gpu.tile < launch.elements"
-                        " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
-                    ),
-                    alternatives=(
-                        (
-                            "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
-                            " if (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512"
-                            " and N > 0 and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0"
-                            " and folded2.x >= 0 and stride1.dy == 1 and aligned.dy > 0 and folded2.dy >= 0"
-                            " and folded2.dy % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T))"
-                            " and stride1.dx == 1 and aligned.dx > 0 and folded2.dx >= 0"
-                            " and folded2.dx % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) > 1"
-                            " else fit(32, launch.elements // 1024)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "stages",
-                    (1, 2, 3, 4),
-                    (
-                        "1 if (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512"
-                        " and N > 0 and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0"
-                        " and folded2.x >= 0 and stride1.dy == 1 and aligned.dy > 0 and folded2.dy >= 0"
-                        " and folded2.dy % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T))"
-                        " and stride1.dx == 1 and aligned.dx > 0 and folded2.dx >= 0"
-                        " and folded2.dx % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) > 1"
-                        " else 3 if launch.elements <= 4096 else 1"
-                    ),
-                ),
-                runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
-                runtime.Knob(
-                    "overlap",
-                    ("none", "late", "early", "prefetch"),
-                    (
-                        "('late' if (cdiv(M, tile.m) * tile.m * tile.n > 16384 * gpu.sms"
-                        " or cdiv(N + ((16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
-                        " and tile.n >= 512 and N > 0 and invariance.is_requested == 0 and stride1.x == 1"
-                        " and aligned.x > 0 and folded2.x >= 0 and stride1.dy == 1 and aligned.dy > 0"
-                        " and folded2.dy >= 0 and folded2.dy % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T))"
-                        " and stride1.dx == 1 and aligned.dx > 0 and folded2.dx >= 0"
-                        " and folded2.dx % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) - 1),"
-                        " tile.n) > 2) and cdiv(M, tile.m) * tile.m * tile.n <= 32768 * gpu.sms else 'prefetch')"
-                        " if gpu.pdl else 'none'"
-                    ),
-                ),
-            ),
-            estimate=(
-                "0.0 + (estimate.part0 + overlapped(fitted.nest_dram *"
-                " (0.0 + estimate.part33 + estimate.part33 +"
-                " (float(N * bytes_of(W)) + 2.0 * float(N * bytes_of(W)) *"
-                " max(1.0 - estimate.part2 / max(float(N * bytes_of(W)) * min(estimate.part31 / estimate.part32, 1.0),"
-                " 1.0), 0.0) if given.w else 0.0) + (0.0 + estimate.part1)) / rate.memory, estimate.part32 *"
-                " estimate.part39 / rate.clock, estimate.part51,"
-                " (max(estimate.part32 / estimate.part31, 1.0) *"
-                " (estimate.part54 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + estimate.part55 + estimate.part55 + estimate.part55 + estimate.part55)) *"
-                " fitted.nest_shuffle_latency + estimate.part50 * estimate.part56 + estimate.part39) +"
-                " max(max(estimate.part32 / estimate.part31, 1.0) * estimate.part54 - 1.0, 0.0) *"
-                " fitted.nest_queueing) / rate.clock, estimate.part57) + fitted.nest_not_overlapped *"
-                " (estimate.part32 * estimate.part39 / rate.clock + estimate.part51 + estimate.part57)) +"
-                " (estimate.part0 + overlapped(fitted.nest_dram *"
-                " (0.0 + (estimate.part59 + 1.0 * estimate.part58 *"
-                " max(1.0 - estimate.part2 / max(estimate.part58 * min(estimate.part71 / estimate.part72, 1.0), 1.0),"
-                " 0.0)) + estimate.part59 + (0.0 + (float(N * bytes_of(W)) if given.w else 0.0) +"
-                " (float(N * bytes_of(W)) if given.bias else 0.0))) / rate.memory, estimate.part72 * estimate.part74 /"
-                " rate.clock, estimate.part84, (max(estimate.part72 / estimate.part71, 1.0) *"
-                " (estimate.part85 * fitted.nest_memory_latency +"
-                " (0.0 + float(cdiv(M, tile.m)) * (0.0 + estimate.part86 + estimate.part86) + 1.0 *"
-                " (0.0 + log2(float(estimate.part65)) * 1.0 + log2(float(estimate.part65)) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part83 * estimate.part56 + estimate.part74) +"
-                " max(max(estimate.part72 / estimate.part71, 1.0) * estimate.part85 - 1.0, 0.0) *"
-                " fitted.nest_queueing) / rate.clock, estimate.part87) + fitted.nest_not_overlapped *"
-                " (estimate.part72 * estimate.part74 / rate.clock + estimate.part84 + estimate.part87) if given.w"
-                " or given.bias else 0.0)"
-            ),
-            terms=(
-                ("launch.elements", "tile.m * tile.n"),
-                ("estimate.part0", "(fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock"),
-                ("estimate.part1", "float(M * N * bytes_of(T))"),
-                (
-                    "estimate.part2",
-                    (
-                        "fitted.nest_l2_share * rate.l2_bytes *"
-                        " (fitted.nest_l2_bypassed if config.cache == 'bypass' else 1.0)"
-                    ),
-                ),
-                ("estimate.part3", "gcd(16, stride1.x, M) < 16"),
-                ("estimate.part4", "folded2.x % (16 // bytes_of(T))"),
-                (
-                    "estimate.part5",
-                    (
-                        "16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512"
-                        " and N > 0 and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0"
-                        " and folded2.x >= 0 and stride1.dy == 1 and aligned.dy > 0 and folded2.dy >= 0"
-                        " and folded2.dy % (16 // bytes_of(T)) == estimate.part4 and stride1.dx == 1"
-                        " and aligned.dx > 0 and folded2.dx >= 0"
-                        " and folded2.dx % (16 // bytes_of(T)) == estimate.part4 else 1"
-                    ),
-                ),
-                ("estimate.part6", "gcd(16, N, folded2.x, folded2.dy, folded2.dx)"),
-                (
-                    "estimate.part7",
-                    (
-                        "max(1 if estimate.part5 > 1 else 0 if stride1.x == 1 and stride1.dy == 1"
-                        " and (not given.w or stride1.w == 1) and stride1.dx == 1 and N > 0 and N % 2 == 1"
-                        " else estimate.part6 if estimate.part6 < 16 else 1, 1)"
-                    ),
-                ),
-                ("estimate.part8", "gcd(16, folded2.x, N) < 16"),
-                ("estimate.part9", "min(estimate.part5, 16 // bytes_of(T))"),
-                (
-                    "estimate.part10",
-                    (
-                        "max(min(min(estimate.part7 if estimate.part3"
-                        " else gcd(16, stride1.x, M), 16, 16 // bytes_of(T)) if folded2.x == 1 else 1, tile.m),"
-                        " min(min(estimate.part7 if estimate.part8 else gcd(16, folded2.x, N), 16, 16 // bytes_of(T))"
-                        " if stride1.x == 1 else 1, tile.n), estimate.part9)"
-                    ),
-                ),
-                ("estimate.part11", "tile.m * tile.n // (config.warps * gpu.warp_size)"),
-                ("estimate.part12", "cdiv(tile.n, max(min(estimate.part10, estimate.part11), 1))"),
-                ("estimate.part13", "cdiv(tile.n, min(config.warps * gpu.warp_size, estimate.part12))"),
-                (
-                    "estimate.part14",
-                    (
-                        "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size *"
-                        " max(min(estimate.part10, estimate.part11), 1), tile.n)))"
-                    ),
-                ),
-                (
-                    "estimate.part15",
-                    (
-                        "(float(bytes_of(T)) / 4.0 if estimate.part10 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part13 * estimate.part14)"
-                    ),
-                ),
-                ("estimate.part16", "gcd(16, stride1.dy, M) < 16"),
-                ("estimate.part17", "gcd(16, folded2.dy, N) < 16"),
-                (
-                    "estimate.part18",
-                    (
-                        "max(min(min(estimate.part7 if estimate.part16"
-                        " else gcd(16, stride1.dy, M), 16, 16 // bytes_of(T)) if folded2.dy == 1 else 1, tile.m),"
-                        " min(min(estimate.part7 if estimate.part17"
-                        " else gcd(16, folded2.dy, N), 16, 16 // bytes_of(T)) if stride1.dy == 1 else 1, tile.n),"
-                        " estimate.part9)"
-                    ),
-                ),
-                (
-                    "estimate.part19",
-                    (
-                        "(float(bytes_of(T)) / 4.0 if estimate.part18 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part13 * estimate.part14)"
-                    ),
-                ),
-                (
-                    "estimate.part20",
-                    (
-                        "min(min(estimate.part7 if gcd(16, N) < 16 else gcd(16, N), 16, 16 // bytes_of(W))"
-                        " if stride1.w == 1 else 1, tile.n)"
-                    ),
-                ),
-                (
-                    "estimate.part21",
-                    (
-                        "(float(bytes_of(W)) / 4.0 if estimate.part20 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part13) if given.w else 0.0"
-                    ),
-                ),
-                (
-                    "estimate.part22",
-                    "fitted.nest_registers * float(max(estimate.part13 * estimate.part14, estimate.part13))",
-                ),
-                ("estimate.part23", "0.0 + estimate.part19 + estimate.part21 + estimate.part15"),
-                (
-                    "estimate.part24",
-                    (
-                        "16.0 + (0.0 + fitted.nest_registers * 1.0) +"
-                        " max(max(0.0 + estimate.part15 + estimate.part19 + estimate.part21 +"
-                        " float(estimate.part13 * estimate.part14 + estimate.part13 * estimate.part14 +"
-                        " estimate.part13 * estimate.part14) + estimate.part22, estimate.part23 +"
-                        " float(estimate.part13 * estimate.part14) + estimate.part22), estimate.part23 + 0.0 +"
-                        " estimate.part22)"
-                    ),
-                ),
-                ("estimate.part25", "rate.registers / float(config.warps * gpu.warp_size)"),
-                ("estimate.part26", "config.stages if max(min(estimate.part10, estimate.part11), 1) > 1 else 1"),
-                ("estimate.part27", "float(max(N, 1)) / float(cdiv(max(N, 1), tile.n))"),
-                ("estimate.part28", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"),
-                ("estimate.part29", "1.0 * estimate.part27 * estimate.part28 * float(bytes_of(T))"),
-                ("estimate.part30", "1.0 * estimate.part27 * float(bytes_of(W))"),
-                (
-                    "estimate.part31",
-                    (
-                        "max(min(min(min(rate.registers / min(min(estimate.part24, 255.0), estimate.part25),"
-                        " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(max(float(estimate.part26 - 1) *"
-                        " (0.0 + estimate.part29 + estimate.part29 + (estimate.part30 if given.w else 0.0)),"
-                        " float(estimate.part26 - 1) * (0.0 + estimate.part29 + (estimate.part30 if given.w else 0.0)"
-                        " + estimate.part29)), 0.0), 1.0)), 32.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part32", "float(cdiv(tiles(M, tile.m), gpu.sms))"),
-                (
-                    "estimate.part33",
-                    (
-                        "estimate.part1 + 2.0 * estimate.part1 *"
-                        " max(1.0 - estimate.part2 / max(estimate.part1 * min(estimate.part31 / estimate.part32, 1.0),"
-                        " 1.0), 0.0)"
-                    ),
-                ),
-                ("estimate.part34", "cdiv(N + (estimate.part5 - 1), tile.n)"),
-                (
-                    "estimate.part35",
-                    (
-                        "estimate.part29 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part28 if folded2.x == 1 else 1.0), estimate.part27 *"
-                        " (estimate.part28 if estimate.part27 >= float(folded2.x) else 1.0) if stride1.x == 1"
-                        " else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part36",
-                    (
-                        "estimate.part29 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part28 if folded2.dy == 1 else 1.0), estimate.part27 *"
-                        " (estimate.part28 if estimate.part27 >= float(folded2.dy) else 1.0) if stride1.dy == 1"
-                        " else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part37",
-                    (
-                        "(estimate.part30 * (1.0 + fitted.nest_load_run /"
-                        " (max(1.0, estimate.part27 if stride1.w == 1 else 1.0) * float(bytes_of(W)))) if given.w"
-                        " else 0.0) * (fitted.nest_l1_hit"
-                        " if float(N * bytes_of(W)) <= float(gpu.shared_bytes // 2) else 1.0) / 1.0"
-                    ),
-                ),
-                ("estimate.part38", "0.0 + estimate.part36 + estimate.part37 + estimate.part35"),
-                (
-                    "estimate.part39",
-                    (
-                        "(0.0 + float(estimate.part34) * (0.0 + estimate.part35 + estimate.part36 + estimate.part37) +"
-                        " float(estimate.part34) * estimate.part38 + float(estimate.part34) *"
-                        " (estimate.part38 + estimate.part29 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part28 if folded2.dx == 1 else 1.0),"
-                        " estimate.part27 * (estimate.part28 if estimate.part27 >= float(folded2.dx) else 1.0)"
-                        " if stride1.dx == 1 else 1.0) * float(bytes_of(T))))) + 0.0 + fitted.nest_spill_bytes *"
-                        " ((estimate.part24 - min(min(estimate.part24, 255.0), estimate.part25)) *"
-                        " float(config.warps * gpu.warp_size) * float(max(estimate.part34, 1)))) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                (
-                    "estimate.part40",
-                    "fitted.nest_peeled * float(estimate.part13 * estimate.part14) if estimate.part5 > 1 else 0.0",
-                ),
-                (
-                    "estimate.part41",
-                    (
-                        "(fitted.nest_access * float(cdiv(estimate.part13 * estimate.part14, estimate.part10)) +"
-                        " estimate.part40) / 1.0"
-                    ),
-                ),
-                ("estimate.part42", "cdiv(tile.n * tile.m, config.warps * gpu.warp_size)"),
-                (
-                    "estimate.part43",
-                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part13 * estimate.part14)",
-                ),
-                (
-                    "estimate.part44",
-                    (
-                        "(fitted.nest_access * float(cdiv(estimate.part13 * estimate.part14, estimate.part18)) +"
-                        " estimate.part40 + (0.0 if min(estimate.part18, estimate.part42) =="
-                        " max(min(estimate.part10, estimate.part11), 1) else estimate.part43)) / 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part45",
-                    (
-                        "(fitted.nest_access * float(cdiv(estimate.part13, estimate.part20)) +"
-                        " (0.0 if min(estimate.part20, cdiv(tile.n, config.warps * gpu.warp_size)) =="
-                        " max(min(estimate.part10, estimate.part11), 1)"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part13))) / 1.0"
-                        " if given.w else 0.0"
-                    ),
-                ),
-                (
-                    "estimate.part46",
-                    "fitted.nest_step / 1.0 + (fitted.nest_staged * 3.0 if estimate.part26 > 1 else 0.0)",
-                ),
-                ("estimate.part47", "0.0 + estimate.part44 + estimate.part45 + estimate.part41"),
-                (
-                    "estimate.part48",
-                    (
-                        "max(min(min(estimate.part7 if gcd(16, stride1.dx, M) < 16"
-                        " else gcd(16, stride1.dx, M), 16, 16 // bytes_of(T)) if folded2.dx == 1 else 1, tile.m),"
-                        " min(min(estimate.part7 if gcd(16, folded2.dx, N) < 16"
-                        " else gcd(16, folded2.dx, N), 16, 16 // bytes_of(T)) if stride1.dx == 1 else 1, tile.n),"
-                        " estimate.part9)"
-                    ),
-                ),
-                (
-                    "estimate.part49",
-                    (
-                        "float(estimate.part14) * (fitted.nest_shuffle *"
-                        " log2(float(min(gpu.warp_size, estimate.part12))) +"
-                        " (fitted.nest_across_warps if min(config.warps * gpu.warp_size, estimate.part12) >"
-                        " min(gpu.warp_size, estimate.part12) else 0.0)) * 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part50",
-                    (
-                        "fitted.nest_prologue + (0.0 + float(estimate.part34) *"
-                        " (fitted.nest_issue * float(estimate.part13 + estimate.part13 * estimate.part14 * 13) +"
-                        " (0.0 + estimate.part41 + estimate.part44 + estimate.part45) + 0.0 + estimate.part46) +"
-                        " float(estimate.part34) * (fitted.nest_issue *"
-                        " float(estimate.part13 + estimate.part13 * estimate.part14 * ((3 if N > 0 else 0) + 5)) +"
-                        " estimate.part47 + 0.0 + estimate.part46) + float(estimate.part34) *"
-                        " (fitted.nest_issue * float(estimate.part13 + estimate.part13 * estimate.part14 * 10) +"
-                        " (estimate.part47 + (fitted.nest_access *"
-                        " float(cdiv(estimate.part13 * estimate.part14, estimate.part48)) + estimate.part40 +"
-                        " (0.0 if min(estimate.part48, estimate.part42) =="
-                        " max(min(estimate.part10, estimate.part11), 1) else estimate.part43)) / 1.0) + 0.0 +"
-                        " estimate.part46) + 1.0 * (fitted.nest_issue *"
-                        " float(estimate.part14 * (42 + (1 if N > 0 else 0))) + 0.0 +"
-                        " (0.0 + estimate.part49 + estimate.part49 + estimate.part49 + estimate.part49) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part51",
-                    (
-                        "float(cdiv(tiles(M, tile.m), gpu.sms) * config.warps * gpu.warp_size) * estimate.part50 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part52",
-                    (
-                        "float(estimate.part34) * (1.0 / (1.0 *"
-                        " (1.0 + fitted.nest_pipelined * float(estimate.part26 - 1))))"
-                    ),
-                ),
-                ("estimate.part53", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
-                (
-                    "estimate.part54",
-                    "0.0 + estimate.part52 + estimate.part52 + estimate.part52 + 1.0 * (0.0 / estimate.part53)",
-                ),
-                ("estimate.part55", "log2(float(min(config.warps * gpu.warp_size, estimate.part12))) * 1.0"),
-                ("estimate.part56", "max(float(config.warps) / 4.0, fitted.nest_instruction_latency)"),
-                ("estimate.part57", "float(tiles(M, tile.m)) * fitted.nest_dispatch / rate.clock"),
-                ("estimate.part58", "float(min(N * M, M * N) * bytes_of(T))"),
-                ("estimate.part59", "estimate.part58 * max(1.0 - estimate.part2 / max(estimate.part58, 1.0), 0.0)"),
-                (
-                    "estimate.part60",
-                    (
-                        "max(0 if stride1.dy == 1 and stride1.x == 1 and (not given.w or stride1.dw == 1)"
-                        " and (not given.bias or stride1.dbias == 1) and N > 0 and N % 2 == 1"
-                        " else gcd(16, N, folded2.dy, folded2.x) if gcd(16, N, folded2.dy, folded2.x) < 16 else 1, 1)"
-                    ),
-                ),
-                (
-                    "estimate.part61",
-                    (
-                        "max(min(min(estimate.part60 if estimate.part16"
-                        " else gcd(16, stride1.dy, M), 16, 16 // bytes_of(T)) if folded2.dy == 1 else 1, tile.m),"
-                        " min(min(estimate.part60 if estimate.part17"
-                        " else gcd(16, folded2.dy, N), 16, 16 // bytes_of(T)) if stride1.dy == 1 else 1, tile.n))"
-                    ),
-                ),
-                ("estimate.part62", "cdiv(tile.n, max(min(estimate.part61, estimate.part11), 1))"),
-                ("estimate.part63", "cdiv(tile.n, min(config.warps * gpu.warp_size, estimate.part62))"),
-                (
-                    "estimate.part64",
-                    (
-                        "max(min(min(estimate.part60 if estimate.part3"
-                        " else gcd(16, stride1.x, M), 16, 16 // bytes_of(T)) if folded2.x == 1 else 1, tile.m),"
-                        " min(min(estimate.part60 if estimate.part8 else gcd(16, folded2.x, N), 16, 16 // bytes_of(T))"
-                        " if stride1.x == 1 else 1, tile.n))"
-                    ),
-                ),
-                (
-                    "estimate.part65",
-                    (
-                        "min(tile.m, cdiv(config.warps * gpu.warp_size *"
-                        " max(min(estimate.part61, estimate.part11), 1), tile.n))"
-                    ),
-                ),
-                ("estimate.part66", "float(estimate.part63 * cdiv(tile.m, estimate.part65))"),
-                (
-                    "estimate.part67",
-                    (
-                        "(float(bytes_of(T)) / 4.0 if estimate.part64 > 1 else fitted.nest_scalar_registers) *"
-                        " estimate.part66"
-                    ),
-                ),
-                (
-                    "estimate.part68",
-                    (
-                        "float(estimate.part63 * cdiv(tile.m, estimate.part65) + estimate.part63 *"
-                        " cdiv(tile.m, estimate.part65))"
-                    ),
-                ),
-                (
-                    "estimate.part69",
-                    (
-                        "16.0 + (0.0 + fitted.nest_registers * float(estimate.part63)) +"
-                        " max(0.0 + estimate.part67 + estimate.part68 + fitted.nest_registers * estimate.part66, 0.0 +"
-                        " (float(bytes_of(T)) / 4.0 if estimate.part61 > 1 else fitted.nest_scalar_registers) *"
-                        " estimate.part66 + estimate.part67 + estimate.part68 + fitted.nest_registers *"
-                        " estimate.part66)"
-                    ),
-                ),
-                ("estimate.part70", "config.stages if max(min(estimate.part61, estimate.part11), 1) > 1 else 1"),
-                (
-                    "estimate.part71",
-                    (
-                        "max(min(min(min(rate.registers / min(min(estimate.part69, 255.0), estimate.part25),"
-                        " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(max(float(estimate.part70 - 1) * (0.0 + estimate.part29), 0.0 *"
-                        " (0.0 + estimate.part29 + estimate.part29)), 0.0), 1.0)), 32.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part72", "float(cdiv(tiles(N, tile.n), gpu.sms))"),
-                ("estimate.part73", "cdiv(M, tile.m) * cdiv(N, tile.n)"),
-                (
-                    "estimate.part74",
-                    (
-                        "(0.0 + float(estimate.part73) * (0.0 + estimate.part35) + float(cdiv(M, tile.m)) *"
-                        " (0.0 + estimate.part36 + estimate.part35) + 1.0 *"
-                        " (0.0 + (estimate.part30 * (1.0 + fitted.nest_store_run /"
-                        " (max(1.0, estimate.part27 if stride1.dw == 1 else 1.0) * float(bytes_of(W))))"
-                        " if given.w else 0.0) + (estimate.part30 *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part27 if stride1.dbias == 1 else 1.0) *"
-                        " float(bytes_of(W)))) if given.bias else 0.0)) + fitted.nest_spill_bytes *"
-                        " ((estimate.part69 - min(min(estimate.part69, 255.0), estimate.part25)) *"
-                        " float(config.warps * gpu.warp_size) * float(max(estimate.part73, cdiv(M, tile.m), 1)))) /"
-                        " fitted.nest_sm_bytes"
-                    ),
-                ),
-                (
-                    "estimate.part75",
-                    (
-                        "(fitted.nest_access * float(cdiv(estimate.part63 * cdiv(tile.m, estimate.part65),"
-                        " estimate.part64)) + (0.0 if min(estimate.part64, estimate.part42) =="
-                        " max(min(estimate.part61, estimate.part11), 1)"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part66)) / 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part76",
-                    (
-                        "float(cdiv(tile.m, estimate.part65)) *"
-                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, estimate.part62))) +"
-                        " (fitted.nest_across_warps if min(config.warps * gpu.warp_size, estimate.part62) >"
-                        " min(gpu.warp_size, estimate.part62) else 0.0)) * 1.0"
-                    ),
-                ),
-                ("estimate.part77", "min(estimate.part60 if gcd(16, N) < 16 else gcd(16, N), 16, 16 // bytes_of(W))"),
-                ("estimate.part78", "min(estimate.part77 if stride1.dw == 1 else 1, tile.n)"),
-                ("estimate.part79", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part63)"),
-                ("estimate.part80", "min(estimate.part77 if stride1.dbias == 1 else 1, tile.n)"),
-                (
-                    "estimate.part81",
-                    "min(tile.m, cdiv(gpu.warp_size * max(min(estimate.part61, estimate.part11), 1), tile.n))",
-                ),
-                (
-                    "estimate.part82",
-                    (
-                        "float(estimate.part63) * (fitted.nest_shuffle * log2(float(estimate.part81)) +"
-                        " (fitted.nest_across_warps if estimate.part65 > estimate.part81 else 0.0)) * 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part83",
-                    (
-                        "fitted.nest_prologue + (0.0 + float(estimate.part73) *"
-                        " (fitted.nest_issue * float(estimate.part63 * cdiv(tile.m, estimate.part65) * 8) +"
-                        " (0.0 + estimate.part75) + 0.0 +"
-                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 1.0 if estimate.part70 > 1 else 0.0))) +"
-                        " float(cdiv(M, tile.m)) * (fitted.nest_issue *"
-                        " float(cdiv(tile.m, estimate.part65) * (25 if given.w else 0) + estimate.part63 *"
-                        " cdiv(tile.m, estimate.part65) * ((5 if given.w else 0) + 4)) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part63 * cdiv(tile.m, estimate.part65),"
-                        " estimate.part61)) / 1.0 + estimate.part75) + (0.0 + estimate.part76 + estimate.part76) +"
-                        " (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
-                        " (fitted.nest_issue * 0.0 + (0.0 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part63, estimate.part78)) +"
-                        " (0.0 if min(estimate.part78, cdiv(tile.n, config.warps * gpu.warp_size)) =="
-                        " max(min(estimate.part61, estimate.part11), 1) else estimate.part79)) / 1.0 if given.w"
-                        " else 0.0) + ((fitted.nest_access * float(cdiv(estimate.part63, estimate.part80)) +"
-                        " (0.0 if min(estimate.part80, cdiv(tile.n, config.warps * gpu.warp_size)) =="
-                        " max(min(estimate.part61, estimate.part11), 1) else estimate.part79)) / 1.0"
-                        " if given.bias else 0.0)) + (0.0 + estimate.part82 + estimate.part82) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part84",
-                    (
-                        "float(cdiv(tiles(N, tile.n), gpu.sms) * config.warps * gpu.warp_size) * estimate.part83 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part85",
-                    (
-                        "0.0 + float(estimate.part73) * (1.0 /"
-                        " (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part70 - 1)))) + float(cdiv(M, tile.m))"
-                        " * (1.0 / estimate.part53) + 1.0 * (0.0 / estimate.part53)"
-                    ),
-                ),
-                ("estimate.part86", "log2(float(min(config.warps * gpu.warp_size, estimate.part62))) * 1.0"),
-                ("estimate.part87", "float(tiles(N, tile.n)) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_dram", "1.08"),
-                ("fitted.nest_memory_latency", "169.0"),
-                ("fitted.nest_shuffle_latency", "9.58"),
-                ("fitted.nest_queueing", "126.0"),
-                ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.nest_warp_start", "4.06"),
-                ("fitted.nest_l2_share", "0.305"),
-                ("fitted.nest_l2_bypassed", "1.85"),
-                ("fitted.nest_scalar_registers", "1.6"),
-                ("fitted.nest_registers", "1.03"),
-                ("fitted.nest_load_run", "52.6"),
-                ("fitted.nest_l1_hit", "0.235"),
-                ("fitted.nest_store_run", "143.0"),
-                ("fitted.nest_spill_bytes", "5.32"),
-                ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_peeled", "6.42"),
-                ("fitted.nest_access", "7.56"),
-                ("fitted.nest_conversion", "8.58"),
-                ("fitted.nest_converted", "1.04"),
-                ("fitted.nest_step", "24.6"),
-                ("fitted.nest_staged", "21.1"),
-                ("fitted.nest_shuffle", "0.876"),
-                ("fitted.nest_across_warps", "25.9"),
-                ("fitted.nest_prologue", "40.1"),
-                ("fitted.nest_issue", "0.414"),
-                ("fitted.nest_pipelined", "0.837"),
-                ("fitted.nest_instruction_latency", "2.87"),
-                ("fitted.nest_dispatch", "1.96"),
-                ("invariance.batch", "M"),
-                ("invariance.is_requested", "False"),
-            ),
-            legal=(
-                "max(launch.elements, 1) <= 65536",
-                "config.warps * gpu.warp_size <= 1024",
-                "gpu.pdl or config.overlap == 'none'",
-            ),
-            sensible=(
-                "tile.n <= next_power_of_2(N)",
-                "tile.m <= next_power_of_2(M)",
-                "min(64, next_power_of_2(N) * next_power_of_2(M)) <= launch.elements",
-                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
-                "launch.elements <= 128 * config.warps * gpu.warp_size",
-            ),
-            launches=(
-                runtime.Launch(
-                    "layer_norm_backward_looped",
-                    programs="tiles(M, tile.m)",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("dy", "x", "w", "dx"),
-                    scalars=("eps",),
-                    values=(
-                        "N",
-                        "M",
-                        "dtype(call.int)",
-                        "tile.m",
-                        "config.overlap",
-                        (
-                            "1 if (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
-                            " and tile.n >= 512 and N > 0 and invariance.is_requested == 0 and stride1.x == 1"
-                            " and aligned.x > 0 and folded2.x >= 0 and stride1.dy == 1 and aligned.dy > 0"
-                            " and folded2.dy >= 0 and folded2.dy % (16 // bytes_of(T)) == folded2.x %"
-                            " (16 // bytes_of(T)) and stride1.dx == 1 and aligned.dx > 0 and folded2.dx >= 0"
-                            " and folded2.dx % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) > 1"
-                            " else 0 if stride1.x == 1 and stride1.dy == 1 and (not given.w or stride1.w == 1)"
-                            " and stride1.dx == 1 and N > 0 and N % 2 == 1"
-                            " else gcd(16, N, folded2.x, folded2.dy, folded2.dx)"
-                            " if gcd(16, N, folded2.x, folded2.dy, folded2.dx) < 16 else 1"
-                        ),
-                        "cdiv(tile.n, 16)",
-                        "given.w",
-                        "tile.n",
-                        (
-                            "16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512"
-                            " and N > 0 and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0"
-                            " and folded2.x >= 0 and stride1.dy == 1 and aligned.dy > 0 and folded2.dy >= 0"
-                            " and folded2.dy % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T))"
-                            " and stride1.dx == 1 and aligned.dx > 0 and folded2.dx >= 0"
-                            " and folded2.dx % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1"
-                        ),
-                        "config.stages",
-                        "divides(tile.n, N)",
-                        (
-                            "(16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512"
-                            " and N > 0 and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0"
-                            " and folded2.x >= 0 and stride1.dy == 1 and aligned.dy > 0 and folded2.dy >= 0"
-                            " and folded2.dy % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T))"
-                            " and stride1.dx == 1 and aligned.dx > 0 and folded2.dx >= 0"
-                            " and folded2.dx % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1)"
-                            " if (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512"
-                            " and N > 0 and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0"
-                            " and folded2.x >= 0 and stride1.dy == 1 and aligned.dy > 0 and folded2.dy >= 0"
-                            " and folded2.dy % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T))"
-                            " and stride1.dx == 1 and aligned.dx > 0 and folded2.dx >= 0"
-                            " and folded2.dx % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) > 1"
-                            " else 1 if (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
-                            " and tile.n >= 512 and N > 0 and invariance.is_requested == 0 and stride1.x == 1"
-                            " and aligned.x > 0 and folded2.x >= 0 and stride1.dy == 1 and aligned.dy > 0"
-                            " and folded2.dy >= 0 and folded2.dy % (16 // bytes_of(T)) == folded2.x %"
-                            " (16 // bytes_of(T)) and stride1.dx == 1 and aligned.dx > 0 and folded2.dx >= 0"
-                            " and folded2.dx % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) > 1"
-                            " else 0 if stride1.x == 1 and stride1.dy == 1 and (not given.w or stride1.w == 1)"
-                            " and stride1.dx == 1 and N > 0 and N % 2 == 1"
-                            " else gcd(16, N, folded2.x, folded2.dy, folded2.dx)"
-                            " if gcd(16, N, folded2.x, folded2.dy, folded2.dx) < 16 else 1"
-                        ),
-                        "'' if config.cache == 'default' else 'evict_first'",
-                        "dtype(T)",
-                        "'evict_first' if config.cache == 'bypass' else ''",
-                    ),
-                ),
-                runtime.Launch(
-                    "layer_norm_backward_looped_2",
-                    programs="tiles(N, tile.n) if given.w or given.bias else 0",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("dy", "x", "dw", "dbias"),
-                    scalars=("eps",),
-                    values=(
-                        "N",
-                        "M",
-                        "dtype(call.int)",
-                        "tile.n",
-                        (
-                            "0 if stride1.dy == 1 and stride1.x == 1 and (not given.w or stride1.dw == 1)"
-                            " and (not given.bias or stride1.dbias == 1) and N > 0 and N % 2 == 1"
-                            " else gcd(16, N, folded2.dy, folded2.x) if gcd(16, N, folded2.dy, folded2.x) < 16 else 1"
-                        ),
-                        "divides(tile.n, N)",
-                        "config.overlap",
-                        "tile.m",
-                        "cdiv(tile.n, 16)",
-                        "given.w",
-                        "'' if config.cache == 'default' else 'evict_first'",
-                        "config.stages",
-                        "given.w",
-                        "dtype(W)",
-                        "'evict_first' if config.cache == 'bypass' else ''",
-                        "given.bias",
-                    ),
-                ),
-            ),
-        ),
-    ),
+    variants=(ROW, COLUMNS, SPLIT, LOOPED),
 )

@@ -3,6 +3,1005 @@
 
 from kdsl import runtime
 
+PART = "(fitted.nest_launch + fitted.nest_warp_start * float(config.warps))"
+PART_2 = "(fitted.nest_l2_bypassed if config.cache == 'bypass' else 1.0)"
+ESTIMATE_PART10 = "float(max(N, 1)) / float(cdiv(max(N, 1), tile.n))"
+ESTIMATE_PART11 = "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"
+MIN = "min(config.warps * gpu.warp_size, estimate.part20)"
+MIN_2 = "min(min(estimate.part22, 255.0), estimate.part23)"
+ESTIMATE_PART38 = "max(float(config.warps) / 4.0, fitted.nest_instruction_latency)"
+ESTIMATE_PART40 = "fit(M, min(4096 // next_power_of_2(split.n), config.merge))"
+CDIV = "cdiv(estimate.part40, estimate.part41 * gpu.warp_size)"
+ESTIMATE_PART77 = "fitted.nest_l1_hit if float(N * bytes_of(W)) <= float(gpu.shared_bytes // 2) else 1.0"
+MIN_3 = "min(min(estimate.part86, 255.0), estimate.part23)"
+PART_3 = "(5 + (1 if given.bias else 0) + (1 if given.w else 0))"
+CDIV_2 = "cdiv(tile.n * tile.m, config.warps * gpu.warp_size)"
+SPLIT_TERMS = {
+    "stride2.partial_sum": "M if split.n > 1 else 0",
+    "stride1.partial_sum": "1 if M > 1 else 0",
+    "stride2.partial_count": "M if split.n > 1 else 0",
+    "stride1.partial_count": "1 if M > 1 else 0",
+    "stride2.partial_deviations": "M if split.n > 1 else 0",
+    "stride1.partial_deviations": "1 if M > 1 else 0",
+    "stride1.total": "1 if M > 1 else 0",
+    "stride1.total_2": "1 if M > 1 else 0",
+    "estimate.part0": f"{PART} / rate.clock",
+    "estimate.part1": "float(M * N * bytes_of(T))",
+    "estimate.part2": "float(split.n * M * 4)",
+    "estimate.part3": f"fitted.nest_l2_share * rate.l2_bytes * {PART_2}",
+    "estimate.part4": "estimate.part2 * max(1.0 - estimate.part3 / max(estimate.part2, 1.0), 0.0)",
+    "estimate.part5": "tiles(M, tile.m) * tiles(split.n, 1)",
+    "estimate.part6": "gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512 and N > 0",
+    "estimate.part7": "stride1.x == 1 and aligned.x > 0 and folded2.x >= 0",
+    "estimate.part8": "16 // bytes_of(T) if estimate.part6 and invariance.is_requested == 0 and estimate.part7 else 1",
+    "estimate.part9": "cdiv(cdiv(N + (estimate.part8 - 1), tile.n), split.n)",
+    "estimate.part10": ESTIMATE_PART10,
+    "estimate.part11": ESTIMATE_PART11,
+    "estimate.part12": "1.0 * estimate.part10 * estimate.part11 * float(bytes_of(T))",
+    "estimate.part13": (
+        "0.0 + estimate.part12 * (1.0 + fitted.nest_load_run /"
+        " (max(max(1.0, estimate.part11 if folded2.x == 1 else 1.0), estimate.part10 *"
+        " (estimate.part11 if estimate.part10 >= float(folded2.x) else 1.0) if stride1.x == 1 else 1.0) *"
+        " float(bytes_of(T)))) * 1.0 / 1.0"
+    ),
+    "estimate.part14": "gcd(16, stride1.x, M) < 16",
+    "estimate.part15": (
+        "max(1 if estimate.part8 > 1 else 0 if stride1.x == 1 and N > 0 and N % 2 == 1 else gcd(16, N, folded2.x)"
+        " if gcd(16, N, folded2.x) < 16 else 1, 1)"
+    ),
+    "estimate.part16": "gcd(16, folded2.x, N) < 16",
+    "estimate.part17": (
+        "max(min(min(estimate.part15 if estimate.part14 else gcd(16, stride1.x, M), 16, 16 // bytes_of(T))"
+        " if folded2.x == 1 else 1, tile.m), min(min(estimate.part15 if estimate.part16"
+        " else gcd(16, folded2.x, N), 16, 16 // bytes_of(T)) if stride1.x == 1 else 1, tile.n),"
+        " min(estimate.part8, 16 // bytes_of(T)))"
+    ),
+    "estimate.part18": "tile.m * tile.n // (config.warps * gpu.warp_size)",
+    "estimate.part19": (
+        "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * max(min(estimate.part17, estimate.part18), 1),"
+        " tile.n)))"
+    ),
+    "estimate.part20": "cdiv(tile.n, max(min(estimate.part17, estimate.part18), 1))",
+    "estimate.part21": f"cdiv(tile.n, {MIN}) * estimate.part19",
+    "estimate.part22": (
+        "16.0 + (0.0 + fitted.nest_registers * float(estimate.part19)) +"
+        " (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part17 > 1 else fitted.nest_scalar_registers) *"
+        " float(estimate.part21) + float(estimate.part21 + estimate.part21 + estimate.part21) + fitted.nest_registers"
+        " * float(estimate.part21))"
+    ),
+    "estimate.part23": "rate.registers / float(config.warps * gpu.warp_size)",
+    "estimate.part24": (
+        "(0.0 + float(estimate.part9) * estimate.part13 + 1.0 *"
+        " (0.0 + 1.0 * estimate.part11 * 4.0 *"
+        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part11 if stride1.partial_sum == 1 else 1.0) * 4.0)) +"
+        " 1.0 * estimate.part11 * 4.0 * (1.0 + fitted.nest_store_run /"
+        " (max(1.0, estimate.part11 if stride1.partial_count == 1 else 1.0) * 4.0)) + 1.0 * estimate.part11 * 4.0 *"
+        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part11 if stride1.partial_deviations == 1 else 1.0) *"
+        f" 4.0))) + fitted.nest_spill_bytes * ((estimate.part22 - {MIN_2}) * float(config.warps * gpu.warp_size) *"
+        " float(max(estimate.part9, 1)))) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part25": "float(cdiv(estimate.part5, gpu.sms)) * estimate.part24 / rate.clock",
+    "estimate.part26": "config.stages if max(min(estimate.part17, estimate.part18), 1) > 1 else 1",
+    "estimate.part27": (
+        "min(1 if gcd(16, stride2.partial_sum, M) < 16 else gcd(16, stride2.partial_sum, M), 16, 4)"
+        " if stride1.partial_sum == 1 else 1"
+    ),
+    "estimate.part28": "fitted.nest_conversion + fitted.nest_converted * float(estimate.part19)",
+    "estimate.part29": (
+        "min(1 if gcd(16, stride2.partial_count, M) < 16 else gcd(16, stride2.partial_count, M), 16, 4)"
+        " if stride1.partial_count == 1 else 1"
+    ),
+    "estimate.part30": (
+        "min(1 if gcd(16, stride2.partial_deviations, M) < 16 else gcd(16, stride2.partial_deviations, M), 16, 4)"
+        " if stride1.partial_deviations == 1 else 1"
+    ),
+    "estimate.part31": (
+        "float(estimate.part19) * (fitted.nest_shuffle * log2(float(min(gpu.warp_size, estimate.part20))) +"
+        f" (fitted.nest_across_warps if {MIN} > min(gpu.warp_size, estimate.part20) else 0.0)) * 1.0"
+    ),
+    "estimate.part32": (
+        "fitted.nest_prologue + (0.0 + float(estimate.part9) *"
+        " (fitted.nest_issue * float(estimate.part21 * 8) +"
+        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part21, estimate.part17)) +"
+        " (fitted.nest_peeled * float(estimate.part21) if estimate.part8 > 1 else 0.0)) / 1.0) + 0.0 +"
+        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 1.0 if estimate.part26 > 1 else 0.0))) + 1.0 *"
+        " (fitted.nest_issue * 0.0 + (0.0 + (fitted.nest_access *"
+        " float(cdiv(estimate.part19, min(estimate.part27, tile.m))) +"
+        " (0.0 if min(estimate.part27, tile.m, cdiv(tile.m, config.warps * gpu.warp_size)) == 0 else estimate.part28))"
+        " / 1.0 + (fitted.nest_access * float(cdiv(estimate.part19, min(estimate.part29, tile.m))) +"
+        " (0.0 if min(estimate.part29, tile.m, cdiv(tile.m, config.warps * gpu.warp_size)) == 0 else estimate.part28))"
+        " / 1.0 + (fitted.nest_access * float(cdiv(estimate.part19, min(estimate.part30, tile.m))) +"
+        " (0.0 if min(estimate.part30, tile.m, cdiv(tile.m, config.warps * gpu.warp_size)) == 0 else estimate.part28))"
+        " / 1.0) + (0.0 + estimate.part31 + estimate.part31 + estimate.part31) + 0.0))"
+    ),
+    "estimate.part33": (
+        "float(cdiv(estimate.part5, gpu.sms) * config.warps * gpu.warp_size) * estimate.part32 / rate.lanes /"
+        " rate.clock"
+    ),
+    "estimate.part34": (
+        "max(float(cdiv(estimate.part5, gpu.sms)) /"
+        f" max(min(min(min(rate.registers / {MIN_2}, rate.threads) / float(config.warps * gpu.warp_size),"
+        " float(gpu.shared_bytes) / max(max(float(estimate.part26 - 1) * (0.0 + estimate.part12), 0.0), 1.0)), 32.0),"
+        " 1.0), 1.0)"
+    ),
+    "estimate.part35": "1.0 * (1.0 + fitted.nest_pipelined * 0.0)",
+    "estimate.part36": (
+        "0.0 + float(estimate.part9) * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part26 - 1)))) +"
+        " 1.0 * (0.0 / estimate.part35)"
+    ),
+    "estimate.part37": f"log2(float({MIN})) * 1.0",
+    "estimate.part38": ESTIMATE_PART38,
+    "estimate.part39": "float(estimate.part5) * fitted.nest_dispatch / rate.clock",
+    "estimate.part40": ESTIMATE_PART40,
+    "estimate.part41": "fit(8, next_power_of_2(split.n) * estimate.part40 // 512)",
+    "estimate.part42": "float(min(M * split.n, split.n * M) * 4)",
+    "estimate.part43": (
+        "estimate.part42 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part42, 1.0), 0.0)"
+    ),
+    "estimate.part44": "max(float(M * 4), 1.0)",
+    "estimate.part45": "float(M * 4) * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / estimate.part44, 0.0)",
+    "estimate.part46": "float(cdiv(tiles(M, estimate.part40), gpu.sms))",
+    "estimate.part47": "float(max(M, 1)) / float(cdiv(max(M, 1), estimate.part40))",
+    "estimate.part48": "1.0 * estimate.part47 * float(max(split.n, 1)) * 4.0",
+    "estimate.part49": (
+        "max(min(min(1 if gcd(16, stride1.partial_sum, split.n) < 16"
+        " else gcd(16, stride1.partial_sum, split.n), 16, 4) if stride2.partial_sum == 1"
+        " else 1, next_power_of_2(split.n)), min(estimate.part27, estimate.part40))"
+    ),
+    "estimate.part50": (
+        "max(min(estimate.part49, next_power_of_2(split.n) * estimate.part40 // (estimate.part41 * gpu.warp_size)), 1)"
+    ),
+    "estimate.part51": (
+        "cdiv(estimate.part40, min(estimate.part41 * gpu.warp_size, cdiv(estimate.part40, estimate.part50)))"
+    ),
+    "estimate.part52": (
+        "min(next_power_of_2(split.n), cdiv(estimate.part41 * gpu.warp_size * estimate.part50, estimate.part40))"
+    ),
+    "estimate.part53": "estimate.part51 * cdiv(next_power_of_2(split.n), estimate.part52)",
+    "estimate.part54": (
+        "max(min(min(1 if gcd(16, stride1.partial_deviations, split.n) < 16"
+        " else gcd(16, stride1.partial_deviations, split.n), 16, 4) if stride2.partial_deviations == 1"
+        " else 1, next_power_of_2(split.n)), min(estimate.part30, estimate.part40))"
+    ),
+    "estimate.part55": (
+        "max(min(min(1 if gcd(16, stride1.partial_count, split.n) < 16"
+        " else gcd(16, stride1.partial_count, split.n), 16, 4) if stride2.partial_count == 1"
+        " else 1, next_power_of_2(split.n)), min(estimate.part29, estimate.part40))"
+    ),
+    "estimate.part56": (
+        "16.0 + (0.0 + (1.0 if estimate.part49 > 1 else fitted.nest_scalar_registers) * float(estimate.part53) +"
+        " (1.0 if estimate.part54 > 1 else fitted.nest_scalar_registers) * float(estimate.part53) +"
+        " (1.0 if estimate.part55 > 1 else fitted.nest_scalar_registers) * float(estimate.part53) + 0.0 +"
+        " fitted.nest_registers * float(max(estimate.part53, estimate.part51))) + 1.0"
+    ),
+    "estimate.part57": "min(min(estimate.part56, 255.0), rate.registers / float(estimate.part41 * gpu.warp_size))",
+    "estimate.part58": (
+        "(0.0 + 1.0 * (0.0 + estimate.part48 *"
+        " (1.0 + fitted.nest_load_run / (max(max(1.0, float(max(split.n, 1)) if stride2.partial_sum == 1 else 1.0),"
+        " estimate.part47 * (float(max(split.n, 1)) if estimate.part47 >= float(stride2.partial_sum) else 1.0)"
+        " if stride1.partial_sum == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part48 *"
+        " (1.0 + fitted.nest_load_run / (max(max(1.0, float(max(split.n, 1)) if stride2.partial_deviations == 1"
+        " else 1.0), estimate.part47 * (float(max(split.n, 1))"
+        " if estimate.part47 >= float(stride2.partial_deviations) else 1.0) if stride1.partial_deviations == 1"
+        " else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part48 *"
+        " (1.0 + fitted.nest_load_run / (max(max(1.0, float(max(split.n, 1)) if stride2.partial_count == 1 else 1.0),"
+        " estimate.part47 * (float(max(split.n, 1)) if estimate.part47 >= float(stride2.partial_count) else 1.0)"
+        " if stride1.partial_count == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + 1.0 * estimate.part47 * 4.0 *"
+        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part47 if stride1.total == 1 else 1.0) * 4.0)) + 1.0 *"
+        " estimate.part47 * 4.0 * (1.0 + fitted.nest_store_run /"
+        " (max(1.0, estimate.part47 if stride1.total_2 == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
+        " ((estimate.part56 - estimate.part57) * float(estimate.part41 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part59": "cdiv(estimate.part40 * next_power_of_2(split.n), estimate.part41 * gpu.warp_size)",
+    "estimate.part60": "fitted.nest_conversion + fitted.nest_converted * float(estimate.part53)",
+    "estimate.part61": "min(1 if gcd(16, M) < 16 else gcd(16, M), 16, 4)",
+    "estimate.part62": "estimate.part61 if stride1.total == 1 else 1",
+    "estimate.part63": "fitted.nest_conversion + fitted.nest_converted * float(estimate.part51)",
+    "estimate.part64": "estimate.part61 if stride1.total_2 == 1 else 1",
+    "estimate.part65": "min(next_power_of_2(split.n), cdiv(gpu.warp_size * estimate.part50, estimate.part40))",
+    "estimate.part66": (
+        "float(estimate.part51) * (fitted.nest_shuffle * log2(float(estimate.part65)) +"
+        " (fitted.nest_across_warps if estimate.part52 > estimate.part65 else 0.0)) * 1.0"
+    ),
+    "estimate.part67": (
+        "fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue * float(estimate.part51 * 9 + estimate.part53 * 22) +"
+        " (0.0 + fitted.nest_access * float(cdiv(estimate.part53, estimate.part49)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part53, estimate.part54)) +"
+        " (0.0 if min(estimate.part54, estimate.part59) == estimate.part50 else estimate.part60)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part53, estimate.part55)) +"
+        " (0.0 if min(estimate.part55, estimate.part59) == estimate.part50 else estimate.part60)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part51, min(estimate.part62, estimate.part40))) +"
+        f" (0.0 if min(estimate.part62, estimate.part40, {CDIV}) == estimate.part50 else estimate.part63)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part51, min(estimate.part64, estimate.part40))) +"
+        f" (0.0 if min(estimate.part64, estimate.part40, {CDIV}) == estimate.part50 else estimate.part63)) / 1.0) +"
+        " (0.0 + estimate.part66 + estimate.part66 + estimate.part66) + 0.0))"
+    ),
+    "estimate.part68": (
+        "float(cdiv(tiles(M, estimate.part40), gpu.sms) * estimate.part41 * gpu.warp_size) * estimate.part67 /"
+        " rate.lanes / rate.clock"
+    ),
+    "estimate.part69": (
+        "max(estimate.part46 / max(min(min(min(rate.registers / estimate.part57, rate.threads) /"
+        " float(estimate.part41 * gpu.warp_size), float(gpu.shared_bytes) /"
+        " max(0.0 * (0.0 + estimate.part48 + estimate.part48 + estimate.part48), 1.0)), 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part70": "0.0 + 1.0 * (1.0 / estimate.part35)",
+    "estimate.part71": "float(tiles(M, estimate.part40)) * fitted.nest_dispatch / rate.clock",
+    "estimate.part72": "float(M * 4) * max(1.0 - estimate.part3 / estimate.part44, 0.0)",
+    "estimate.part73": (
+        "16 // bytes_of(T) if estimate.part6 and estimate.part7 and stride1.y == 1 and aligned.y > 0"
+        " and folded2.y >= 0 and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1"
+    ),
+    "estimate.part74": "tiles(M, tile.m) * tiles(N + (estimate.part73 - 1), tile.n)",
+    "estimate.part75": "fitted.nest_l1_hit if float(M * 4) <= float(gpu.shared_bytes // 2) else 1.0",
+    "estimate.part76": "1.0 * estimate.part10 * float(bytes_of(W))",
+    "estimate.part77": ESTIMATE_PART77,
+    "estimate.part78": (
+        "max(1 if estimate.part73 > 1 else 0 if stride1.x == 1 and (not given.w or stride1.w == 1)"
+        " and (not given.bias or stride1.bias == 1) and stride1.y == 1 and N > 0 and N % 2 == 1"
+        " else gcd(16, N, folded2.x, folded2.y) if gcd(16, N, folded2.x, folded2.y) < 16 else 1, 1)"
+    ),
+    "estimate.part79": "min(estimate.part73, 16 // bytes_of(T))",
+    "estimate.part80": (
+        "max(min(min(estimate.part78 if estimate.part14 else gcd(16, stride1.x, M), 16, 16 // bytes_of(T))"
+        " if folded2.x == 1 else 1, tile.m), min(min(estimate.part78 if estimate.part16"
+        " else gcd(16, folded2.x, N), 16, 16 // bytes_of(T)) if stride1.x == 1 else 1, tile.n), estimate.part79)"
+    ),
+    "estimate.part81": (
+        "cdiv(tile.n, min(config.warps * gpu.warp_size, cdiv(tile.n, max(min(estimate.part80, estimate.part18), 1))))"
+    ),
+    "estimate.part82": (
+        "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * max(min(estimate.part80, estimate.part18), 1),"
+        " tile.n)))"
+    ),
+    "estimate.part83": "min(estimate.part78 if gcd(16, N) < 16 else gcd(16, N), 16, 16 // bytes_of(W))",
+    "estimate.part84": "min(estimate.part83 if stride1.w == 1 else 1, tile.n)",
+    "estimate.part85": "min(estimate.part83 if stride1.bias == 1 else 1, tile.n)",
+    "estimate.part86": (
+        "16.0 + (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part80 > 1 else fitted.nest_scalar_registers) *"
+        " float(estimate.part81 * estimate.part82) +"
+        " (1.0 if min(estimate.part62, tile.m) > 1 else fitted.nest_scalar_registers) * float(estimate.part82) +"
+        " (1.0 if min(estimate.part64, tile.m) > 1 else fitted.nest_scalar_registers) * float(estimate.part82) +"
+        " ((float(bytes_of(W)) / 4.0 if estimate.part84 > 1 else fitted.nest_scalar_registers) *"
+        " float(estimate.part81) if given.w else 0.0) +"
+        " ((float(bytes_of(W)) / 4.0 if estimate.part85 > 1 else fitted.nest_scalar_registers) *"
+        " float(estimate.part81) if given.bias else 0.0) + 0.0 + fitted.nest_registers *"
+        " float(max(estimate.part81 * estimate.part82, estimate.part82, estimate.part81))) + 1.0"
+    ),
+    "estimate.part87": (
+        "(0.0 + 1.0 * (estimate.part13 + 1.0 * estimate.part11 * 4.0 *"
+        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part11 if stride1.total == 1 else 1.0) * 4.0)) *"
+        " estimate.part75 / 1.0 + 1.0 * estimate.part11 * 4.0 *"
+        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part11 if stride1.total_2 == 1 else 1.0) * 4.0)) *"
+        " estimate.part75 / 1.0 + (estimate.part76 *"
+        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part10 if stride1.w == 1 else 1.0) * float(bytes_of(W))))"
+        " if given.w else 0.0) * estimate.part77 / 1.0 +"
+        " (estimate.part76 * (1.0 + fitted.nest_load_run /"
+        " (max(1.0, estimate.part10 if stride1.bias == 1 else 1.0) * float(bytes_of(W)))) if given.bias else 0.0) *"
+        " estimate.part77 / 1.0 + estimate.part12 *"
+        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part11 if folded2.y == 1 else 1.0), estimate.part10 *"
+        " (estimate.part11 if estimate.part10 >= float(folded2.y) else 1.0) if stride1.y == 1 else 1.0) *"
+        " float(bytes_of(T))))) + fitted.nest_spill_bytes *"
+        f" ((estimate.part86 - {MIN_3}) * float(config.warps * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part88": "float(cdiv(estimate.part74, gpu.sms)) * estimate.part87 / rate.clock",
+    "estimate.part89": "fitted.nest_peeled * float(estimate.part81 * estimate.part82) if estimate.part73 > 1 else 0.0",
+    "estimate.part90": "fitted.nest_conversion + fitted.nest_converted * float(estimate.part82)",
+    "estimate.part91": "fitted.nest_conversion + fitted.nest_converted * float(estimate.part81)",
+    "estimate.part92": (
+        "max(min(min(estimate.part78 if gcd(16, stride1.y, M) < 16 else gcd(16, stride1.y, M), 16, 16 // bytes_of(T))"
+        " if folded2.y == 1 else 1, tile.m), min(min(estimate.part78 if gcd(16, folded2.y, N) < 16"
+        " else gcd(16, folded2.y, N), 16, 16 // bytes_of(T)) if stride1.y == 1 else 1, tile.n), estimate.part79)"
+    ),
+    "estimate.part93": (
+        "fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue *"
+        f" float(estimate.part82 * 27 + estimate.part81 * 2 + estimate.part81 * estimate.part82 * {PART_3}) +"
+        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part81 * estimate.part82, estimate.part80)) +"
+        " estimate.part89) / 1.0 + (fitted.nest_access * float(cdiv(estimate.part82, min(estimate.part62, tile.m))) +"
+        " (0.0 if min(estimate.part62, tile.m, cdiv(tile.m, config.warps * gpu.warp_size)) == 0"
+        " else estimate.part90)) / 1.0 + (fitted.nest_access *"
+        " float(cdiv(estimate.part82, min(estimate.part64, tile.m))) +"
+        " (0.0 if min(estimate.part64, tile.m, cdiv(tile.m, config.warps * gpu.warp_size)) == 0"
+        " else estimate.part90)) / 1.0 + ((fitted.nest_access * float(cdiv(estimate.part81, estimate.part84)) +"
+        " (0.0 if min(estimate.part84, cdiv(tile.n, config.warps * gpu.warp_size)) =="
+        " max(min(estimate.part80, estimate.part18), 1) else estimate.part91)) / 1.0 if given.w else 0.0) +"
+        " ((fitted.nest_access * float(cdiv(estimate.part81, estimate.part85)) +"
+        " (0.0 if min(estimate.part85, cdiv(tile.n, config.warps * gpu.warp_size)) =="
+        " max(min(estimate.part80, estimate.part18), 1) else estimate.part91)) / 1.0 if given.bias else 0.0) +"
+        " (fitted.nest_access * float(cdiv(estimate.part81 * estimate.part82, estimate.part92)) + estimate.part89 +"
+        f" (0.0 if min(estimate.part92, {CDIV_2}) == max(min(estimate.part80, estimate.part18), 1)"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part81 * estimate.part82))) / 1.0) +"
+        " 0.0 + 0.0))"
+    ),
+    "estimate.part94": (
+        "float(cdiv(estimate.part74, gpu.sms) * config.warps * gpu.warp_size) * estimate.part93 / rate.lanes /"
+        " rate.clock"
+    ),
+    "estimate.part95": (
+        "max(float(cdiv(estimate.part74, gpu.sms)) /"
+        f" max(min(min(min(rate.registers / {MIN_3}, rate.threads) / float(config.warps * gpu.warp_size),"
+        " float(gpu.shared_bytes) / max(0.0 * (0.0 + estimate.part12 + 1.0 * estimate.part11 * 4.0 + 1.0 *"
+        " estimate.part11 * 4.0 + (estimate.part76 if given.w else 0.0) + (estimate.part76 if given.bias else 0.0)),"
+        " 1.0)), 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part96": "float(estimate.part74) * fitted.nest_dispatch / rate.clock",
+}
+SHARED_TERMS = {
+    "launch.elements": "tile.m * tile.n",
+    "fitted.nest_l2_share": "0.305",
+    "fitted.nest_l2_bypassed": "1.85",
+    "fitted.nest_peeled": "6.42",
+    "fitted.nest_step": "24.6",
+    "fitted.nest_staged": "21.1",
+}
+SHARED_TERMS_2 = {
+    "fitted.nest_dram": "1.08",
+    "fitted.nest_memory_latency": "169.0",
+    "fitted.nest_shuffle_latency": "9.58",
+    "fitted.nest_queueing": "126.0",
+    "fitted.nest_not_overlapped": "0.0927",
+    "fitted.nest_launch": "964.0",
+    "fitted.nest_warp_start": "4.06",
+    "fitted.nest_instruction_latency": "2.87",
+    "fitted.nest_load_run": "52.6",
+    "fitted.nest_registers": "1.03",
+    "fitted.nest_scalar_registers": "1.6",
+    "fitted.nest_store_run": "143.0",
+    "fitted.nest_spill_bytes": "5.32",
+    "fitted.nest_sm_bytes": "48.1",
+    "fitted.nest_conversion": "8.58",
+    "fitted.nest_converted": "1.04",
+    "fitted.nest_shuffle": "0.876",
+    "fitted.nest_across_warps": "25.9",
+    "fitted.nest_prologue": "40.1",
+    "fitted.nest_issue": "0.414",
+    "fitted.nest_access": "7.56",
+    "fitted.nest_pipelined": "0.837",
+    "fitted.nest_dispatch": "1.96",
+    "fitted.nest_l1_hit": "0.235",
+    "invariance.batch": "M",
+    "invariance.is_requested": "False",
+}
+TILE_N_VALUES = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768)
+ALTERNATIVE = (
+    "fit(N, min(2 * gpu.tile, 64 if 8 * N >= 448 * cdiv(N, 64) else 32 if 8 * N >= 224 * cdiv(N, 32) else 16)"
+    " if 5 * N < 4 * fit(N, 2 * gpu.tile) * cdiv(N, fit(N, 2 * gpu.tile)) else 2 * gpu.tile)"
+)
+TILE_M_KNOB = runtime.Knob(
+    "tile.m",
+    TILE_N_VALUES,
+    "fit(M, min(2 * gpu.tile // tile.n, M // (2 * gpu.sms)))",
+    alternatives=(
+        "fit(M, min(2 * gpu.tile // tile.n, gpu.tile // 2 // tile.n, M // (2 * gpu.sms)))",
+    ),
+)
+FIT = "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
+PART_4 = (
+    "(16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512 and N > 0"
+    " and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0 else 1)"
+)
+SENSIBLE = "min(64, next_power_of_2(N) * next_power_of_2(M)) <= launch.elements"
+SENSIBLE_2 = "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements"
+SENSIBLE_3 = "launch.elements <= 128 * config.warps * gpu.warp_size"
+PDL = "config.overlap != 'none' and config.overlap != 'within'"
+VALUE = "'' if config.cache == 'default' else 'evict_first'"
+PART_5 = (
+    "(16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512 and N > 0"
+    " and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0 and stride1.y == 1 and aligned.y > 0"
+    " and folded2.y >= 0 and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1)"
+)
+VALUE_2 = "'evict_first' if config.cache == 'bypass' else ''"
+SPLIT = runtime.Variant(
+    name="split",
+    digest="b36d5c45e163",
+    preferred="M < 4 * gpu.sms and N > 8192",
+    knobs=(
+        runtime.Knob(
+            "tile.n",
+            TILE_N_VALUES,
+            "fit(N, 2 * gpu.tile)",
+            alternatives=(
+                "fit(N, 8192 if N > 8192 else 2 * gpu.tile)",
+                ALTERNATIVE,
+            ),
+        ),
+        TILE_M_KNOB,
+        runtime.Knob(
+            "split.n",
+            (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
+            "fit(cdiv(N, tile.n), max(4 * gpu.sms // max(cdiv(M, tile.m), 1), 1))",
+            alternatives=(
+                "fit(cdiv(N, tile.n), 4 * max(4 * gpu.sms // max(cdiv(M, tile.m), 1), 1))",
+            ),
+        ),
+        runtime.Knob("merge", (8, 16, 32, 64, 128, 256), "32"),
+        runtime.Knob(
+            "warps",
+            (1, 2, 4, 8, 16, 32),
+            f"fit(32, launch.elements // 1024) if gpu.tile < launch.elements else {FIT}",
+            alternatives=(
+                "fit(32, launch.elements // 1024)",
+            ),
+        ),
+        runtime.Knob("stages", (1, 2, 3, 4), f"1 if {PART_4} > 1 else 3 if launch.elements <= 8192 else 1"),
+        runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
+        runtime.Knob(
+            "overlap",
+            ("none", "within", "late", "early", "prefetch"),
+            (
+                "('late' if (cdiv(M, tile.m) * split.n * tile.m * tile.n > 16384 * gpu.sms"
+                f" or cdiv(cdiv(N + ({PART_4} - 1), tile.n), split.n) > 2)"
+                " and cdiv(M, tile.m) * split.n * tile.m * tile.n <= 32768 * gpu.sms else 'prefetch') if gpu.pdl"
+                " else 'none'"
+            ),
+        ),
+    ),
+    estimate=(
+        "0.0 + (estimate.part0 + overlapped(fitted.nest_dram *"
+        " (0.0 + estimate.part1 + (0.0 + estimate.part4 + estimate.part4 + estimate.part4)) / rate.memory,"
+        " estimate.part25, estimate.part33, (estimate.part34 *"
+        " (estimate.part36 * fitted.nest_memory_latency +"
+        " (0.0 + 1.0 * (0.0 + estimate.part37 + estimate.part37 + estimate.part37)) * fitted.nest_shuffle_latency +"
+        " estimate.part32 * estimate.part38 + estimate.part24) + max(estimate.part34 * estimate.part36 - 1.0, 0.0) *"
+        " fitted.nest_queueing) / rate.clock, estimate.part39) + fitted.nest_not_overlapped *"
+        " (estimate.part25 + estimate.part33 + estimate.part39)) +"
+        " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part41)) / rate.clock +"
+        " overlapped(fitted.nest_dram * (0.0 + estimate.part43 + estimate.part43 + estimate.part43 +"
+        " (0.0 + estimate.part45 + estimate.part45)) / rate.memory, estimate.part46 * estimate.part58 / rate.clock,"
+        " estimate.part68, (estimate.part69 * (estimate.part70 * fitted.nest_memory_latency +"
+        " (0.0 + 1.0 * (0.0 + log2(float(estimate.part52)) * 1.0 + log2(float(estimate.part52)) * 1.0 +"
+        " log2(float(estimate.part52)) * 1.0)) * fitted.nest_shuffle_latency + estimate.part67 *"
+        " max(float(estimate.part41) / 4.0, fitted.nest_instruction_latency) + estimate.part58) +"
+        " max(estimate.part69 * estimate.part70 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part71) +"
+        " fitted.nest_not_overlapped * (estimate.part46 * estimate.part58 / rate.clock + estimate.part68 +"
+        " estimate.part71)) + (estimate.part0 +"
+        " overlapped(fitted.nest_dram * (0.0 + estimate.part1 *"
+        " max(1.0 - estimate.part3 / max(estimate.part1, 1.0), 0.0) + estimate.part72 + estimate.part72 +"
+        " (float(N * bytes_of(W)) if given.w else 0.0) + (float(N * bytes_of(W)) if given.bias else 0.0) +"
+        " (0.0 + estimate.part1)) / rate.memory, estimate.part88, estimate.part94,"
+        " (estimate.part95 * (estimate.part70 * fitted.nest_memory_latency + 0.0 * fitted.nest_shuffle_latency +"
+        " estimate.part93 * estimate.part38 + estimate.part87) + max(estimate.part95 * estimate.part70 - 1.0, 0.0) *"
+        " fitted.nest_queueing) / rate.clock, estimate.part96) + fitted.nest_not_overlapped *"
+        " (estimate.part88 + estimate.part94 + estimate.part96))"
+    ),
+    terms=(*SPLIT_TERMS.items(), *SHARED_TERMS.items(), *SHARED_TERMS_2.items()),
+    legal=(
+        "max(launch.elements, next_power_of_2(split.n)) <= 65536",
+        "config.warps * gpu.warp_size <= 1024",
+        "gpu.pdl or config.overlap == 'none'",
+    ),
+    sensible=(
+        "tile.n <= next_power_of_2(N)",
+        "tile.m <= next_power_of_2(M)",
+        SENSIBLE,
+        "split.n <= next_power_of_2(cdiv(N, tile.n))",
+        SENSIBLE_2,
+        SENSIBLE_3,
+    ),
+    scratch=(
+        runtime.Tensor("partial_sum", "f32", ("split.n", "M"), role="scratch"),
+        runtime.Tensor("partial_count", "f32", ("split.n", "M"), role="scratch"),
+        runtime.Tensor("partial_deviations", "f32", ("split.n", "M"), role="scratch"),
+        runtime.Tensor("total", "f32", ("M",), role="scratch"),
+        runtime.Tensor("total_2", "f32", ("M",), role="scratch"),
+    ),
+    launches=(
+        runtime.Launch(
+            "layer_norm_split_partials",
+            programs="tiles(M, tile.m) * tiles(split.n, 1)",
+            warps="config.warps",
+            pdl=PDL,
+            tensors=("x", "partial_sum", "partial_count", "partial_deviations"),
+            scalars=(),
+            values=(
+                "tiles(split.n, 1)",
+                "N",
+                "M",
+                "split.n",
+                "dtype(call.int)",
+                "tile.m",
+                "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
+                (
+                    f"1 if {PART_4} > 1 else 0 if stride1.x == 1 and N > 0 and N % 2 == 1"
+                    " else gcd(16, N, folded2.x) if gcd(16, N, folded2.x) < 16 else 1"
+                ),
+                "tile.n",
+                "cdiv(tile.n, 16)",
+                f"tiles(N + ({PART_4} - 1), tile.n) == split.n",
+                (
+                    "16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512 and N > 0"
+                    " and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0 else 1"
+                ),
+                "config.stages",
+                "divides(tile.n, N)",
+                (
+                    f"{PART_4} if {PART_4} > 1 else 1 if {PART_4} > 1 else 0 if stride1.x == 1 and N > 0"
+                    " and N % 2 == 1 else gcd(16, N, folded2.x) if gcd(16, N, folded2.x) < 16 else 1"
+                ),
+                VALUE,
+            ),
+        ),
+        runtime.Launch(
+            "layer_norm_split_merge",
+            programs=f"tiles(M, {ESTIMATE_PART40})",
+            warps=f"fit(8, next_power_of_2(split.n) * {ESTIMATE_PART40} // 512)",
+            pdl="config.overlap != 'none'",
+            tensors=("partial_sum", "partial_deviations", "partial_count", "total", "total_2"),
+            scalars=(),
+            values=(
+                "M", "split.n", "dtype(call.int)", ESTIMATE_PART40, f"divides({ESTIMATE_PART40}, M)",
+                "next_power_of_2(split.n)", "config.overlap",
+            ),
+        ),
+        runtime.Launch(
+            "layer_norm_split",
+            programs=f"tiles(M, tile.m) * tiles(N + ({PART_5} - 1), tile.n)",
+            warps="config.warps",
+            pdl=PDL,
+            tensors=("x", "w", "bias", "y", "total", "total_2"),
+            scalars=("eps",),
+            values=(
+                f"tiles(N + ({PART_5} - 1), tile.n)",
+                "N",
+                "M",
+                "dtype(call.int)",
+                "tile.m",
+                (
+                    "16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512 and N > 0"
+                    " and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0 and stride1.y == 1 and aligned.y > 0"
+                    " and folded2.y >= 0 and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1"
+                ),
+                "tile.n",
+                (
+                    f"1 if {PART_5} > 1 else 0 if stride1.x == 1 and (not given.w or stride1.w == 1)"
+                    " and (not given.bias or stride1.bias == 1) and stride1.y == 1 and N > 0 and N % 2 == 1"
+                    " else gcd(16, N, folded2.x, folded2.y) if gcd(16, N, folded2.x, folded2.y) < 16 else 1"
+                ),
+                "divides(tile.n, N)",
+                "config.overlap",
+                "gpu.sms * (64 // config.warps)",
+                "cdiv(tile.n, 16)",
+                "given.w",
+                "given.bias",
+                (
+                    f"{PART_5} if {PART_5} > 1 else 1 if {PART_5} > 1 else 0 if stride1.x == 1"
+                    " and (not given.w or stride1.w == 1) and (not given.bias or stride1.bias == 1)"
+                    " and stride1.y == 1 and N > 0 and N % 2 == 1 else gcd(16, N, folded2.x, folded2.y)"
+                    " if gcd(16, N, folded2.x, folded2.y) < 16 else 1"
+                ),
+                VALUE,
+                "dtype(T)",
+                VALUE_2,
+            ),
+        ),
+    ),
+)
+CDIV_3 = "cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024 and divides(64, N) else 4)"
+FLOAT = "float(cdiv(tiles(M, tile.m), gpu.sms) * config.warps * gpu.warp_size)"
+ESTIMATE_PART28 = "float(tiles(M, tile.m)) * fitted.nest_dispatch / rate.clock"
+ROW_TERMS = {
+    "launch.elements": "tile.m * next_power_of_2(N)",
+    "estimate.part0": "0.0 + float(M * N * bytes_of(T))",
+    "estimate.part1": "float(cdiv(tiles(M, tile.m), gpu.sms))",
+    "estimate.part2": "1.0 * float(max(N, 1))",
+    "estimate.part3": ESTIMATE_PART11,
+    "estimate.part4": "estimate.part2 * estimate.part3 * float(bytes_of(T))",
+    "estimate.part5": ESTIMATE_PART77,
+    "estimate.part6": (
+        "max(0 if stride1.x == 1 and (not given.w or stride1.w == 1) and (not given.bias or stride1.bias == 1)"
+        " and stride1.y == 1 and N > 0 and N % 2 == 1 else gcd(16, N, folded2.x, folded2.y)"
+        " if gcd(16, N, folded2.x, folded2.y) < 16 else 1, 1)"
+    ),
+    "estimate.part7": (
+        "max(min(min(estimate.part6 if gcd(16, stride1.x, M) < 16 else gcd(16, stride1.x, M), 16, 16 // bytes_of(T))"
+        " if folded2.x == 1 else 1, tile.m), min(min(estimate.part6 if gcd(16, folded2.x, N) < 16"
+        " else gcd(16, folded2.x, N), 16, 16 // bytes_of(T)) if stride1.x == 1 else 1, next_power_of_2(N)))"
+    ),
+    "estimate.part8": f"{CDIV_3} if next_power_of_2(N) >= 128 else next_power_of_2(N)",
+    "estimate.part9": "max(min(estimate.part7, tile.m * next_power_of_2(N) // (config.warps * gpu.warp_size)), 1)",
+    "estimate.part10": "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(N), estimate.part9))",
+    "estimate.part11": "cdiv(cdiv(max(N, 1), estimate.part8) * estimate.part8, estimate.part10)",
+    "estimate.part12": (
+        "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part9, next_power_of_2(N))))"
+    ),
+    "estimate.part13": "min(estimate.part6 if gcd(16, N) < 16 else gcd(16, N), 16, 16 // bytes_of(W))",
+    "estimate.part14": "min(estimate.part13 if stride1.w == 1 else 1, next_power_of_2(N))",
+    "estimate.part15": "min(estimate.part13 if stride1.bias == 1 else 1, next_power_of_2(N))",
+    "estimate.part16": (
+        "16.0 + (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part7 > 1 else fitted.nest_scalar_registers) *"
+        " float(estimate.part11 * estimate.part12) +"
+        " ((float(bytes_of(W)) / 4.0 if estimate.part14 > 1 else fitted.nest_scalar_registers) *"
+        " float(estimate.part11) if given.w else 0.0) +"
+        " ((float(bytes_of(W)) / 4.0 if estimate.part15 > 1 else fitted.nest_scalar_registers) *"
+        " float(estimate.part11) if given.bias else 0.0) + 0.0 + fitted.nest_registers *"
+        " float(max(estimate.part11 * estimate.part12, estimate.part11))) + 1.0"
+    ),
+    "estimate.part17": "min(min(estimate.part16, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+    "estimate.part18": (
+        "(0.0 + 1.0 * (0.0 + estimate.part4 * (1.0 + fitted.nest_load_run /"
+        " (max(max(1.0, estimate.part3 if folded2.x == 1 else 1.0), float(max(N, 1)) *"
+        " (estimate.part3 if float(max(N, 1)) >= float(folded2.x) else 1.0) if stride1.x == 1 else 1.0) *"
+        " float(bytes_of(T)))) * 1.0 / 1.0 + (estimate.part2 * float(bytes_of(W)) *"
+        " (1.0 + fitted.nest_load_run / (max(1.0, float(max(N, 1)) if stride1.w == 1 else 1.0) * float(bytes_of(W))))"
+        " if given.w else 0.0) * estimate.part5 / 1.0 +"
+        " (estimate.part2 * float(bytes_of(W)) *"
+        " (1.0 + fitted.nest_load_run / (max(1.0, float(max(N, 1)) if stride1.bias == 1 else 1.0) *"
+        " float(bytes_of(W)))) if given.bias else 0.0) * estimate.part5 / 1.0 + estimate.part4 *"
+        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part3 if folded2.y == 1 else 1.0), float(max(N, 1)) *"
+        " (estimate.part3 if float(max(N, 1)) >= float(folded2.y) else 1.0) if stride1.y == 1 else 1.0) *"
+        " float(bytes_of(T))))) + fitted.nest_spill_bytes *"
+        " ((estimate.part16 - estimate.part17) * float(config.warps * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part19": "cdiv(next_power_of_2(N), config.warps * gpu.warp_size)",
+    "estimate.part20": "fitted.nest_conversion + fitted.nest_converted * float(estimate.part11)",
+    "estimate.part21": (
+        "max(min(min(estimate.part6 if gcd(16, stride1.y, M) < 16 else gcd(16, stride1.y, M), 16, 16 // bytes_of(T))"
+        " if folded2.y == 1 else 1, tile.m), min(min(estimate.part6 if gcd(16, folded2.y, N) < 16"
+        " else gcd(16, folded2.y, N), 16, 16 // bytes_of(T)) if stride1.y == 1 else 1, next_power_of_2(N)))"
+    ),
+    "estimate.part22": "min(gpu.warp_size, cdiv(next_power_of_2(N), estimate.part9))",
+    "estimate.part23": (
+        "float(estimate.part12) * (fitted.nest_shuffle * log2(float(estimate.part22)) +"
+        " (fitted.nest_across_warps if estimate.part10 > estimate.part22 else 0.0)) * 1.0"
+    ),
+    "estimate.part24": (
+        "fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue *"
+        " float(estimate.part12 * 25 + estimate.part11 * 2 + estimate.part11 * estimate.part12 *"
+        " (10 + (1 if given.bias else 0) + (1 if given.w else 0))) +"
+        " (0.0 + fitted.nest_access * float(cdiv(estimate.part11 * estimate.part12, estimate.part7)) / 1.0 +"
+        " ((fitted.nest_access * float(cdiv(estimate.part11, estimate.part14)) +"
+        " (0.0 if min(estimate.part14, estimate.part19) == estimate.part9 else estimate.part20)) / 1.0 if given.w"
+        " else 0.0) + ((fitted.nest_access * float(cdiv(estimate.part11, estimate.part15)) +"
+        " (0.0 if min(estimate.part15, estimate.part19) == estimate.part9 else estimate.part20)) / 1.0"
+        " if given.bias else 0.0) + (fitted.nest_access *"
+        " float(cdiv(estimate.part11 * estimate.part12, estimate.part21)) +"
+        " (0.0 if min(estimate.part21, cdiv(next_power_of_2(N) * tile.m, config.warps * gpu.warp_size)) =="
+        " estimate.part9 else fitted.nest_conversion + fitted.nest_converted *"
+        " float(estimate.part11 * estimate.part12))) / 1.0) + (0.0 + estimate.part23 + estimate.part23) + 0.0))"
+    ),
+    "estimate.part25": f"{FLOAT} * estimate.part24 / rate.lanes / rate.clock",
+    "estimate.part26": (
+        "max(estimate.part1 / max(min(min(min(rate.registers / estimate.part17, rate.threads) /"
+        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
+        " max(0.0 * (0.0 + estimate.part4 + (estimate.part2 * float(bytes_of(W)) if given.w else 0.0) +"
+        " (estimate.part2 * float(bytes_of(W)) if given.bias else 0.0)), 1.0)), 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part27": "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))",
+    "estimate.part28": ESTIMATE_PART28,
+}
+CDIV_4 = f"cdiv(max(N, 1), {CDIV_3} if next_power_of_2(N) >= 128 else next_power_of_2(N))"
+PART_6 = f"({CDIV_3} if next_power_of_2(N) >= 128 else next_power_of_2(N))"
+LEGAL = (
+    "max(launch.elements, 1) <= 65536",
+    "config.warps * gpu.warp_size <= 1024",
+    "gpu.pdl or config.overlap == 'none'",
+)
+ROW = runtime.Variant(
+    name="row",
+    digest="78b99b8b311c",
+    preferred="next_power_of_2(N) <= 16384",
+    knobs=(
+        runtime.Knob(
+            "tile.m",
+            TILE_N_VALUES,
+            "fit(M, min(gpu.tile, max(512, M * N // (2 * gpu.sms))) // next_power_of_2(N))",
+            alternatives=(
+                (
+                    "fit(M, min(min(gpu.tile, max(512, M * N // (2 * gpu.sms))) // next_power_of_2(N), gpu.tile // 2"
+                    " // next_power_of_2(N)))"
+                ),
+                (
+                    "fit(M, 2 * (min(gpu.tile, max(512, M * N // (2 * gpu.sms))) // next_power_of_2(N))"
+                    " if min(gpu.tile, max(512, M * N // (2 * gpu.sms))) // next_power_of_2(N) > 1"
+                    " else min(gpu.tile, max(512, M * N // (2 * gpu.sms))) // next_power_of_2(N))"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "warps",
+            (1, 2, 4, 8, 16, 32),
+            FIT,
+            alternatives=(
+                "fit(32, launch.elements // 1024)",
+                f"fit(32, launch.elements // 2048) if launch.elements >= 8192 else {FIT}",
+            ),
+        ),
+        runtime.Knob(
+            "cache",
+            ("default", "stream", "bypass"),
+            "'stream' if 0.0 + float(M * N * bytes_of(T)) <= rate.l2_bytes else 'default'",
+        ),
+        runtime.Knob(
+            "overlap",
+            ("none", "late", "early", "prefetch"),
+            (
+                f"('late' if cdiv(M, tile.m) * tile.m * {CDIV_4} * {PART_6} > 16384 * gpu.sms"
+                f" and cdiv(M, tile.m) * tile.m * {CDIV_4} * {PART_6} <= 32768 * gpu.sms else 'prefetch')"
+                " if gpu.pdl else 'none'"
+            ),
+        ),
+    ),
+    estimate=(
+        f"0.0 + ({PART} / rate.clock + overlapped(fitted.nest_dram *"
+        " (estimate.part0 + (float(N * bytes_of(W)) if given.w else 0.0) +"
+        " (float(N * bytes_of(W)) if given.bias else 0.0) + estimate.part0) / rate.memory, estimate.part1 *"
+        " estimate.part18 / rate.clock, estimate.part25,"
+        " (estimate.part26 * (estimate.part27 * fitted.nest_memory_latency +"
+        " (0.0 + 1.0 * (0.0 + log2(float(estimate.part10)) * 1.0 + log2(float(estimate.part10)) * 1.0)) *"
+        f" fitted.nest_shuffle_latency + estimate.part24 * {ESTIMATE_PART38} + estimate.part18) +"
+        " max(estimate.part26 * estimate.part27 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part28) +"
+        " fitted.nest_not_overlapped * (estimate.part1 * estimate.part18 / rate.clock + estimate.part25 +"
+        " estimate.part28))"
+    ),
+    terms=(*SHARED_TERMS_2.items(), *ROW_TERMS.items()),
+    legal=LEGAL,
+    sensible=(
+        "tile.m <= next_power_of_2(M)",
+        "min(64, next_power_of_2(M)) <= launch.elements",
+        SENSIBLE_2,
+        SENSIBLE_3,
+    ),
+    launches=(
+        runtime.Launch(
+            "layer_norm_row",
+            programs="tiles(M, tile.m)",
+            warps="config.warps",
+            pdl=PDL,
+            tensors=("x", "w", "bias", "y"),
+            scalars=("eps",),
+            values=(
+                "N",
+                "M",
+                "dtype(call.int)",
+                "tile.m",
+                "next_power_of_2(N)",
+                (
+                    "0 if stride1.x == 1 and (not given.w or stride1.w == 1)"
+                    " and (not given.bias or stride1.bias == 1) and stride1.y == 1 and N > 0 and N % 2 == 1"
+                    " else gcd(16, N, folded2.x, folded2.y) if gcd(16, N, folded2.x, folded2.y) < 16 else 1"
+                ),
+                f"divides({CDIV_4} * {PART_6}, N)",
+                f"{CDIV_4} * {PART_6} - {PART_6}",
+                f"{CDIV_4} * {PART_6}",
+                "config.overlap",
+                "cdiv(next_power_of_2(N), 16)",
+                "given.w",
+                "given.bias",
+                VALUE,
+                "dtype(T)",
+                VALUE_2,
+            ),
+        ),
+    ),
+)
+ESTIMATE_PART1 = (
+    "16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512 and N > 0"
+    " and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0 and stride1.y == 1"
+    " and aligned.y > 0 and folded2.y >= 0 and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T))"
+    " else 1"
+)
+MIN_4 = "min(gpu.warp_size, cdiv(tile.n, estimate.part5))"
+LOOPED_TERMS = {
+    "estimate.part0": "float(M * N * bytes_of(T))",
+    "estimate.part1": ESTIMATE_PART1,
+    "estimate.part2": (
+        "max(1 if estimate.part1 > 1 else 0 if stride1.x == 1 and (not given.w or stride1.w == 1)"
+        " and (not given.bias or stride1.bias == 1) and stride1.y == 1 and N > 0 and N % 2 == 1"
+        " else gcd(16, N, folded2.x, folded2.y) if gcd(16, N, folded2.x, folded2.y) < 16 else 1, 1)"
+    ),
+    "estimate.part3": "min(estimate.part1, 16 // bytes_of(T))",
+    "estimate.part4": (
+        "max(min(min(estimate.part2 if gcd(16, stride1.x, M) < 16 else gcd(16, stride1.x, M), 16, 16 // bytes_of(T))"
+        " if folded2.x == 1 else 1, tile.m), min(min(estimate.part2 if gcd(16, folded2.x, N) < 16"
+        " else gcd(16, folded2.x, N), 16, 16 // bytes_of(T)) if stride1.x == 1 else 1, tile.n), estimate.part3)"
+    ),
+    "estimate.part5": "max(min(estimate.part4, tile.m * tile.n // (config.warps * gpu.warp_size)), 1)",
+    "estimate.part6": "min(config.warps * gpu.warp_size, cdiv(tile.n, estimate.part5))",
+    "estimate.part7": "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part5, tile.n)))",
+    "estimate.part8": "float(cdiv(tile.n, estimate.part6) * estimate.part7)",
+    "estimate.part9": (
+        "0.0 + (float(bytes_of(T)) / 4.0 if estimate.part4 > 1 else fitted.nest_scalar_registers) * estimate.part8"
+    ),
+    "estimate.part10": "min(estimate.part2 if gcd(16, N) < 16 else gcd(16, N), 16, 16 // bytes_of(W))",
+    "estimate.part11": "min(estimate.part10 if stride1.w == 1 else 1, tile.n)",
+    "estimate.part12": "min(estimate.part10 if stride1.bias == 1 else 1, tile.n)",
+    "estimate.part13": (
+        "16.0 + (0.0 + fitted.nest_registers * 1.0) +"
+        " max(estimate.part9 + float(cdiv(tile.n, estimate.part6) * estimate.part7 + cdiv(tile.n, estimate.part6) *"
+        " estimate.part7) + fitted.nest_registers * estimate.part8, estimate.part9 +"
+        " ((float(bytes_of(W)) / 4.0 if estimate.part11 > 1 else fitted.nest_scalar_registers) *"
+        " float(cdiv(tile.n, estimate.part6)) if given.w else 0.0) +"
+        " ((float(bytes_of(W)) / 4.0 if estimate.part12 > 1 else fitted.nest_scalar_registers) *"
+        " float(cdiv(tile.n, estimate.part6)) if given.bias else 0.0) + 0.0 + fitted.nest_registers *"
+        " float(max(cdiv(tile.n, estimate.part6) * estimate.part7, cdiv(tile.n, estimate.part6))))"
+    ),
+    "estimate.part14": "min(min(estimate.part13, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+    "estimate.part15": "config.stages if estimate.part5 > 1 else 1",
+    "estimate.part16": ESTIMATE_PART10,
+    "estimate.part17": ESTIMATE_PART11,
+    "estimate.part18": "1.0 * estimate.part16 * estimate.part17 * float(bytes_of(T))",
+    "estimate.part19": "1.0 * estimate.part16 * float(bytes_of(W))",
+    "estimate.part20": (
+        "max(min(min(min(rate.registers / estimate.part14, rate.threads) / float(config.warps * gpu.warp_size),"
+        " float(gpu.shared_bytes) / max(max(max(float(estimate.part15 - 1) * (0.0 + estimate.part18),"
+        " float(estimate.part15 - 1) * (0.0 + estimate.part18 + (estimate.part19 if given.w else 0.0) +"
+        " (estimate.part19 if given.bias else 0.0))), 0.0), 1.0)), 32.0), 1.0)"
+    ),
+    "estimate.part21": "float(cdiv(tiles(M, tile.m), gpu.sms))",
+    "estimate.part22": "cdiv(N + (estimate.part1 - 1), tile.n)",
+    "estimate.part23": (
+        "0.0 + estimate.part18 * (1.0 + fitted.nest_load_run /"
+        " (max(max(1.0, estimate.part17 if folded2.x == 1 else 1.0), estimate.part16 *"
+        " (estimate.part17 if estimate.part16 >= float(folded2.x) else 1.0) if stride1.x == 1 else 1.0) *"
+        " float(bytes_of(T)))) * 1.0 / 1.0"
+    ),
+    "estimate.part24": ESTIMATE_PART77,
+    "estimate.part25": (
+        "(0.0 + float(estimate.part22) * estimate.part23 + float(estimate.part22) *"
+        " (estimate.part23 + (estimate.part19 *"
+        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part16 if stride1.w == 1 else 1.0) * float(bytes_of(W))))"
+        " if given.w else 0.0) * estimate.part24 / 1.0 +"
+        " (estimate.part19 * (1.0 + fitted.nest_load_run /"
+        " (max(1.0, estimate.part16 if stride1.bias == 1 else 1.0) * float(bytes_of(W)))) if given.bias else 0.0) *"
+        " estimate.part24 / 1.0 + estimate.part18 *"
+        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part17 if folded2.y == 1 else 1.0), estimate.part16 *"
+        " (estimate.part17 if estimate.part16 >= float(folded2.y) else 1.0) if stride1.y == 1 else 1.0) *"
+        " float(bytes_of(T))))) + 0.0 + fitted.nest_spill_bytes *"
+        " ((estimate.part13 - estimate.part14) * float(config.warps * gpu.warp_size) *"
+        " float(max(estimate.part22, 1)))) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part26": "fitted.nest_peeled * estimate.part8 if estimate.part1 > 1 else 0.0",
+    "estimate.part27": (
+        "0.0 + (fitted.nest_access * float(cdiv(cdiv(tile.n, estimate.part6) * estimate.part7, estimate.part4)) +"
+        " estimate.part26) / 1.0"
+    ),
+    "estimate.part28": "fitted.nest_conversion + fitted.nest_converted * float(cdiv(tile.n, estimate.part6))",
+    "estimate.part29": (
+        "max(min(min(estimate.part2 if gcd(16, stride1.y, M) < 16 else gcd(16, stride1.y, M), 16, 16 // bytes_of(T))"
+        " if folded2.y == 1 else 1, tile.m), min(min(estimate.part2 if gcd(16, folded2.y, N) < 16"
+        " else gcd(16, folded2.y, N), 16, 16 // bytes_of(T)) if stride1.y == 1 else 1, tile.n), estimate.part3)"
+    ),
+    "estimate.part30": (
+        f"float(estimate.part7) * (fitted.nest_shuffle * log2(float({MIN_4})) +"
+        f" (fitted.nest_across_warps if estimate.part6 > {MIN_4} else 0.0)) * 1.0"
+    ),
+    "estimate.part31": (
+        "fitted.nest_prologue + (0.0 + float(estimate.part22) *"
+        " (fitted.nest_issue * float(cdiv(tile.n, estimate.part6) * estimate.part7 * 8) + estimate.part27 + 0.0 +"
+        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 1.0 if estimate.part15 > 1 else 0.0))) +"
+        " float(estimate.part22) * (fitted.nest_issue *"
+        f" float(cdiv(tile.n, estimate.part6) * 2 + cdiv(tile.n, estimate.part6) * estimate.part7 * {PART_3}) +"
+        " (estimate.part27 + ((fitted.nest_access * float(cdiv(cdiv(tile.n, estimate.part6), estimate.part11)) +"
+        " (0.0 if min(estimate.part11, cdiv(tile.n, config.warps * gpu.warp_size)) == estimate.part5"
+        " else estimate.part28)) / 1.0 if given.w else 0.0) +"
+        " ((fitted.nest_access * float(cdiv(cdiv(tile.n, estimate.part6), estimate.part12)) +"
+        " (0.0 if min(estimate.part12, cdiv(tile.n, config.warps * gpu.warp_size)) == estimate.part5"
+        " else estimate.part28)) / 1.0 if given.bias else 0.0) +"
+        " (fitted.nest_access * float(cdiv(cdiv(tile.n, estimate.part6) * estimate.part7, estimate.part29)) +"
+        f" estimate.part26 + (0.0 if min(estimate.part29, {CDIV_2}) == estimate.part5"
+        " else fitted.nest_conversion + fitted.nest_converted * estimate.part8)) / 1.0) + 0.0 +"
+        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 3.0 if estimate.part15 > 1 else 0.0))) + 1.0 *"
+        " (fitted.nest_issue * float(estimate.part7 * 25) + 0.0 + (0.0 + estimate.part30 + estimate.part30) + 0.0))"
+    ),
+    "estimate.part32": f"{FLOAT} * estimate.part31 / rate.lanes / rate.clock",
+    "estimate.part33": (
+        "float(estimate.part22) * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part15 - 1))))"
+    ),
+    "estimate.part34": (
+        "0.0 + estimate.part33 + estimate.part33 + 1.0 * (0.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"
+    ),
+    "estimate.part35": ESTIMATE_PART28,
+}
+PART_7 = (
+    "(16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512 and N > 0"
+    " and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0 and stride1.y == 1"
+    " and aligned.y > 0 and folded2.y >= 0 and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T))"
+    " else 1)"
+)
+LOOPED = runtime.Variant(
+    name="looped",
+    digest="02043eea3bed",
+    preferred="N > 8192",
+    knobs=(
+        runtime.Knob(
+            "tile.n",
+            TILE_N_VALUES,
+            "fit(N, 2 * gpu.tile)",
+            alternatives=(
+                "fit(N, 8192 if N > 8192 else 2 * gpu.tile)",
+                "fit(N, 16384 if N > 8192 else 2 * gpu.tile)",
+                "fit(N, 32768 if N > 8192 else 2 * gpu.tile)",
+                ALTERNATIVE,
+            ),
+        ),
+        TILE_M_KNOB,
+        runtime.Knob(
+            "warps",
+            (1, 2, 4, 8, 16, 32),
+            f"({FIT} if {PART_7} > 1 else fit(32, launch.elements // 1024)) if gpu.tile < launch.elements else {FIT}",
+            alternatives=(
+                f"{FIT} if {PART_7} > 1 else fit(32, launch.elements // 1024)",
+            ),
+        ),
+        runtime.Knob("stages", (1, 2, 3, 4), f"1 if {PART_7} > 1 else 3 if launch.elements <= 8192 else 1"),
+        runtime.Knob(
+            "cache",
+            ("default", "stream", "bypass"),
+            "'bypass' if 2 * gpu.tile < launch.elements else 'default'",
+        ),
+        runtime.Knob(
+            "overlap",
+            ("none", "late", "early", "prefetch"),
+            (
+                "('late' if (cdiv(M, tile.m) * tile.m * tile.n > 16384 * gpu.sms"
+                f" or cdiv(N + ({PART_7} - 1), tile.n) > 2)"
+                " and cdiv(M, tile.m) * tile.m * tile.n <= 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none'"
+            ),
+        ),
+    ),
+    estimate=(
+        f"0.0 + ({PART} / rate.clock + overlapped(fitted.nest_dram *"
+        " (0.0 + (estimate.part0 + 1.0 * estimate.part0 *"
+        f" max(1.0 - fitted.nest_l2_share * rate.l2_bytes * {PART_2} /"
+        " max(estimate.part0 * min(estimate.part20 / estimate.part21, 1.0), 1.0), 0.0)) +"
+        " (float(N * bytes_of(W)) if given.w else 0.0) + (float(N * bytes_of(W)) if given.bias else 0.0) +"
+        " (0.0 + estimate.part0)) / rate.memory, estimate.part21 * estimate.part25 / rate.clock, estimate.part32,"
+        " (max(estimate.part21 / estimate.part20, 1.0) *"
+        " (estimate.part34 * fitted.nest_memory_latency +"
+        " (0.0 + 1.0 * (0.0 + log2(float(estimate.part6)) * 1.0 + log2(float(estimate.part6)) * 1.0)) *"
+        f" fitted.nest_shuffle_latency + estimate.part31 * {ESTIMATE_PART38} + estimate.part25) +"
+        " max(max(estimate.part21 / estimate.part20, 1.0) * estimate.part34 - 1.0, 0.0) * fitted.nest_queueing) /"
+        " rate.clock, estimate.part35) + fitted.nest_not_overlapped *"
+        " (estimate.part21 * estimate.part25 / rate.clock + estimate.part32 + estimate.part35))"
+    ),
+    terms=(*SHARED_TERMS.items(), *SHARED_TERMS_2.items(), *LOOPED_TERMS.items()),
+    legal=LEGAL,
+    sensible=(
+        "tile.n <= next_power_of_2(N)",
+        "tile.m <= next_power_of_2(M)",
+        SENSIBLE,
+        SENSIBLE_2,
+        SENSIBLE_3,
+    ),
+    launches=(
+        runtime.Launch(
+            "layer_norm_looped",
+            programs="tiles(M, tile.m)",
+            warps="config.warps",
+            pdl=PDL,
+            tensors=("x", "w", "bias", "y"),
+            scalars=("eps",),
+            values=(
+                "N",
+                "M",
+                "dtype(call.int)",
+                "tile.m",
+                "config.overlap",
+                (
+                    f"1 if {PART_7} > 1 else 0 if stride1.x == 1 and (not given.w or stride1.w == 1)"
+                    " and (not given.bias or stride1.bias == 1) and stride1.y == 1 and N > 0 and N % 2 == 1"
+                    " else gcd(16, N, folded2.x, folded2.y) if gcd(16, N, folded2.x, folded2.y) < 16 else 1"
+                ),
+                "cdiv(tile.n, 16)",
+                ESTIMATE_PART1,
+                "tile.n",
+                "config.stages",
+                "divides(tile.n, N)",
+                (
+                    f"{PART_7} if {PART_7} > 1 else 1 if {PART_7} > 1 else 0 if stride1.x == 1"
+                    " and (not given.w or stride1.w == 1) and (not given.bias or stride1.bias == 1)"
+                    " and stride1.y == 1 and N > 0 and N % 2 == 1 else gcd(16, N, folded2.x, folded2.y)"
+                    " if gcd(16, N, folded2.x, folded2.y) < 16 else 1"
+                ),
+                VALUE,
+                "given.w",
+                "given.bias",
+                "dtype(T)",
+                VALUE_2,
+            ),
+        ),
+    ),
+)
 DESCRIPTION = runtime.Description(
     name="layer_norm",
     digest="9e21ccc1e92b",
@@ -30,1498 +1029,5 @@ DESCRIPTION = runtime.Description(
             (("dy", "dy"), ("x", "x"), ("w", "w"), ("bias", "bias"), ("eps", "eps")),
         ),
     ),
-    variants=(
-        runtime.Variant(
-            name="split",
-            digest="b36d5c45e163",
-            preferred="M < 4 * gpu.sms and N > 8192",
-            knobs=(
-                runtime.Knob(
-                    "tile.n",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(N, 2 * gpu.tile)",
-                    alternatives=(
-                        "fit(N, 8192 if N > 8192 else 2 * gpu.tile)",
-                        (
-                            "fit(N, min(2 * gpu.tile, 64 if 8 * N >= 448 * cdiv(N, 64) else 32"
-                            " if 8 * N >= 224 * cdiv(N, 32) else 16)"
-                            " if 5 * N < 4 * fit(N, 2 * gpu.tile) * cdiv(N, fit(N, 2 * gpu.tile)) else 2 * gpu.tile)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.m",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(M, min(2 * gpu.tile // tile.n, M // (2 * gpu.sms)))",
-                    alternatives=(
-                        "fit(M, min(2 * gpu.tile // tile.n, gpu.tile // 2 // tile.n, M // (2 * gpu.sms)))",
-                    ),
-                ),
-                runtime.Knob(
-                    "split.n",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
-                    "fit(cdiv(N, tile.n), max(4 * gpu.sms // max(cdiv(M, tile.m), 1), 1))",
-                    alternatives=(
-                        "fit(cdiv(N, tile.n), 4 * max(4 * gpu.sms // max(cdiv(M, tile.m), 1), 1))",
-                    ),
-                ),
-                runtime.Knob("merge", (8, 16, 32, 64, 128, 256), "32"),
-                runtime.Knob(
-                    "warps",
-                    (1, 2, 4, 8, 16, 32),
-                    (
-                        "fit(32, launch.elements // 1024) if gpu.tile < launch.elements"
-                        " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
-                    ),
-                    alternatives=(
-                        "fit(32, launch.elements // 1024)",
-                    ),
-                ),
-                runtime.Knob(
-                    "stages",
-                    (1, 2, 3, 4),
-                    (
-                        "1 if (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512"
-                        " and N > 0 and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0"
-                        " and folded2.x >= 0 else 1) > 1 else 3 if launch.elements <= 8192 else 1"
-                    ),
-                ),
-                runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
-                runtime.Knob(
-                    "overlap",
-                    ("none", "within", "late", "early", "prefetch"),
-                    (
-                        "('late' if (cdiv(M, tile.m) * split.n * tile.m * tile.n > 16384 * gpu.sms"
-                        " or cdiv(cdiv(N + ((16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
-                        " and tile.n >= 512 and N > 0 and invariance.is_requested == 0 and stride1.x == 1"
-                        " and aligned.x > 0 and folded2.x >= 0 else 1) - 1), tile.n), split.n) > 2)"
-                        " and cdiv(M, tile.m) * split.n * tile.m * tile.n <= 32768 * gpu.sms else 'prefetch')"
-                        " if gpu.pdl else 'none'"
-                    ),
-                ),
-            ),
-            estimate=(
-                "0.0 + (estimate.part0 + overlapped(fitted.nest_dram *"
-                " (0.0 + estimate.part1 + (0.0 + estimate.part4 + estimate.part4 + estimate.part4)) / rate.memory,"
-                " estimate.part25, estimate.part33,"
-                " (estimate.part34 * (estimate.part36 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + estimate.part37 + estimate.part37 + estimate.part37)) *"
-                " fitted.nest_shuffle_latency + estimate.part32 * estimate.part38 + estimate.part24) +"
-                " max(estimate.part34 * estimate.part36 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part39) + fitted.nest_not_overlapped *"
-                " (estimate.part25 + estimate.part33 + estimate.part39)) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part41)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part43 + estimate.part43 + estimate.part43 +"
-                " (0.0 + estimate.part45 + estimate.part45)) / rate.memory, estimate.part46 * estimate.part58 /"
-                " rate.clock, estimate.part68, (estimate.part69 *"
-                " (estimate.part70 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part52)) * 1.0 + log2(float(estimate.part52)) * 1.0 +"
-                " log2(float(estimate.part52)) * 1.0)) * fitted.nest_shuffle_latency + estimate.part67 *"
-                " max(float(estimate.part41) / 4.0, fitted.nest_instruction_latency) + estimate.part58) +"
-                " max(estimate.part69 * estimate.part70 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part71) + fitted.nest_not_overlapped *"
-                " (estimate.part46 * estimate.part58 / rate.clock + estimate.part68 + estimate.part71)) +"
-                " (estimate.part0 + overlapped(fitted.nest_dram *"
-                " (0.0 + estimate.part1 * max(1.0 - estimate.part3 / max(estimate.part1, 1.0), 0.0) + estimate.part72"
-                " + estimate.part72 + (float(N * bytes_of(W)) if given.w else 0.0) +"
-                " (float(N * bytes_of(W)) if given.bias else 0.0) + (0.0 + estimate.part1)) / rate.memory,"
-                " estimate.part88, estimate.part94,"
-                " (estimate.part95 * (estimate.part70 * fitted.nest_memory_latency + 0.0 * fitted.nest_shuffle_latency"
-                " + estimate.part93 * estimate.part38 + estimate.part87) +"
-                " max(estimate.part95 * estimate.part70 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part96) + fitted.nest_not_overlapped *"
-                " (estimate.part88 + estimate.part94 + estimate.part96))"
-            ),
-            terms=(
-                ("stride2.partial_sum", "M if split.n > 1 else 0"),
-                ("stride1.partial_sum", "1 if M > 1 else 0"),
-                ("stride2.partial_count", "M if split.n > 1 else 0"),
-                ("stride1.partial_count", "1 if M > 1 else 0"),
-                ("stride2.partial_deviations", "M if split.n > 1 else 0"),
-                ("stride1.partial_deviations", "1 if M > 1 else 0"),
-                ("stride1.total", "1 if M > 1 else 0"),
-                ("stride1.total_2", "1 if M > 1 else 0"),
-                ("launch.elements", "tile.m * tile.n"),
-                ("estimate.part0", "(fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock"),
-                ("estimate.part1", "float(M * N * bytes_of(T))"),
-                ("estimate.part2", "float(split.n * M * 4)"),
-                (
-                    "estimate.part3",
-                    (
-                        "fitted.nest_l2_share * rate.l2_bytes *"
-                        " (fitted.nest_l2_bypassed if config.cache == 'bypass' else 1.0)"
-                    ),
-                ),
-                ("estimate.part4", "estimate.part2 * max(1.0 - estimate.part3 / max(estimate.part2, 1.0), 0.0)"),
-                ("estimate.part5", "tiles(M, tile.m) * tiles(split.n, 1)"),
-                ("estimate.part6", "gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512 and N > 0"),
-                ("estimate.part7", "stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"),
-                (
-                    "estimate.part8",
-                    "16 // bytes_of(T) if estimate.part6 and invariance.is_requested == 0 and estimate.part7 else 1",
-                ),
-                ("estimate.part9", "cdiv(cdiv(N + (estimate.part8 - 1), tile.n), split.n)"),
-                ("estimate.part10", "float(max(N, 1)) / float(cdiv(max(N, 1), tile.n))"),
-                ("estimate.part11", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"),
-                ("estimate.part12", "1.0 * estimate.part10 * estimate.part11 * float(bytes_of(T))"),
-                (
-                    "estimate.part13",
-                    (
-                        "0.0 + estimate.part12 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part11 if folded2.x == 1 else 1.0), estimate.part10 *"
-                        " (estimate.part11 if estimate.part10 >= float(folded2.x) else 1.0) if stride1.x == 1"
-                        " else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0"
-                    ),
-                ),
-                ("estimate.part14", "gcd(16, stride1.x, M) < 16"),
-                (
-                    "estimate.part15",
-                    (
-                        "max(1 if estimate.part8 > 1 else 0 if stride1.x == 1 and N > 0 and N % 2 == 1"
-                        " else gcd(16, N, folded2.x) if gcd(16, N, folded2.x) < 16 else 1, 1)"
-                    ),
-                ),
-                ("estimate.part16", "gcd(16, folded2.x, N) < 16"),
-                (
-                    "estimate.part17",
-                    (
-                        "max(min(min(estimate.part15 if estimate.part14"
-                        " else gcd(16, stride1.x, M), 16, 16 // bytes_of(T)) if folded2.x == 1 else 1, tile.m),"
-                        " min(min(estimate.part15 if estimate.part16"
-                        " else gcd(16, folded2.x, N), 16, 16 // bytes_of(T)) if stride1.x == 1 else 1, tile.n),"
-                        " min(estimate.part8, 16 // bytes_of(T)))"
-                    ),
-                ),
-                ("estimate.part18", "tile.m * tile.n // (config.warps * gpu.warp_size)"),
-                (
-                    "estimate.part19",
-                    (
-                        "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size *"
-                        " max(min(estimate.part17, estimate.part18), 1), tile.n)))"
-                    ),
-                ),
-                ("estimate.part20", "cdiv(tile.n, max(min(estimate.part17, estimate.part18), 1))"),
-                (
-                    "estimate.part21",
-                    "cdiv(tile.n, min(config.warps * gpu.warp_size, estimate.part20)) * estimate.part19",
-                ),
-                (
-                    "estimate.part22",
-                    (
-                        "16.0 + (0.0 + fitted.nest_registers * float(estimate.part19)) +"
-                        " (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part17 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part21) + float(estimate.part21 + estimate.part21 + estimate.part21) +"
-                        " fitted.nest_registers * float(estimate.part21))"
-                    ),
-                ),
-                ("estimate.part23", "rate.registers / float(config.warps * gpu.warp_size)"),
-                (
-                    "estimate.part24",
-                    (
-                        "(0.0 + float(estimate.part9) * estimate.part13 + 1.0 *"
-                        " (0.0 + 1.0 * estimate.part11 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part11 if stride1.partial_sum == 1"
-                        " else 1.0) * 4.0)) + 1.0 * estimate.part11 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part11 if stride1.partial_count == 1"
-                        " else 1.0) * 4.0)) + 1.0 * estimate.part11 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part11"
-                        " if stride1.partial_deviations == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part22 - min(min(estimate.part22, 255.0), estimate.part23)) *"
-                        " float(config.warps * gpu.warp_size) * float(max(estimate.part9, 1)))) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part25", "float(cdiv(estimate.part5, gpu.sms)) * estimate.part24 / rate.clock"),
-                ("estimate.part26", "config.stages if max(min(estimate.part17, estimate.part18), 1) > 1 else 1"),
-                (
-                    "estimate.part27",
-                    (
-                        "min(1 if gcd(16, stride2.partial_sum, M) < 16 else gcd(16, stride2.partial_sum, M), 16, 4)"
-                        " if stride1.partial_sum == 1 else 1"
-                    ),
-                ),
-                ("estimate.part28", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part19)"),
-                (
-                    "estimate.part29",
-                    (
-                        "min(1 if gcd(16, stride2.partial_count, M) < 16"
-                        " else gcd(16, stride2.partial_count, M), 16, 4) if stride1.partial_count == 1 else 1"
-                    ),
-                ),
-                (
-                    "estimate.part30",
-                    (
-                        "min(1 if gcd(16, stride2.partial_deviations, M) < 16"
-                        " else gcd(16, stride2.partial_deviations, M), 16, 4) if stride1.partial_deviations == 1 else 1"
-                    ),
-                ),
-                (
-                    "estimate.part31",
-                    (
-                        "float(estimate.part19) * (fitted.nest_shuffle *"
-                        " log2(float(min(gpu.warp_size, estimate.part20))) +"
-                        " (fitted.nest_across_warps if min(config.warps * gpu.warp_size, estimate.part20) >"
-                        " min(gpu.warp_size, estimate.part20) else 0.0)) * 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part32",
-                    (
-                        "fitted.nest_prologue + (0.0 + float(estimate.part9) *"
-                        " (fitted.nest_issue * float(estimate.part21 * 8) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part21, estimate.part17)) +"
-                        " (fitted.nest_peeled * float(estimate.part21) if estimate.part8 > 1 else 0.0)) / 1.0) + 0.0 +"
-                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 1.0 if estimate.part26 > 1 else 0.0))) + 1.0"
-                        " * (fitted.nest_issue * 0.0 + (0.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part19, min(estimate.part27, tile.m))) +"
-                        " (0.0 if min(estimate.part27, tile.m, cdiv(tile.m, config.warps * gpu.warp_size)) == 0"
-                        " else estimate.part28)) / 1.0 + (fitted.nest_access *"
-                        " float(cdiv(estimate.part19, min(estimate.part29, tile.m))) +"
-                        " (0.0 if min(estimate.part29, tile.m, cdiv(tile.m, config.warps * gpu.warp_size)) == 0"
-                        " else estimate.part28)) / 1.0 + (fitted.nest_access *"
-                        " float(cdiv(estimate.part19, min(estimate.part30, tile.m))) +"
-                        " (0.0 if min(estimate.part30, tile.m, cdiv(tile.m, config.warps * gpu.warp_size)) == 0"
-                        " else estimate.part28)) / 1.0) + (0.0 + estimate.part31 + estimate.part31 + estimate.part31)"
-                        " + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part33",
-                    (
-                        "float(cdiv(estimate.part5, gpu.sms) * config.warps * gpu.warp_size) * estimate.part32 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part34",
-                    (
-                        "max(float(cdiv(estimate.part5, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / min(min(estimate.part22, 255.0), estimate.part23),"
-                        " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(float(estimate.part26 - 1) * (0.0 + estimate.part12), 0.0), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part35", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
-                (
-                    "estimate.part36",
-                    (
-                        "0.0 + float(estimate.part9) * (1.0 /"
-                        " (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part26 - 1)))) + 1.0 *"
-                        " (0.0 / estimate.part35)"
-                    ),
-                ),
-                ("estimate.part37", "log2(float(min(config.warps * gpu.warp_size, estimate.part20))) * 1.0"),
-                ("estimate.part38", "max(float(config.warps) / 4.0, fitted.nest_instruction_latency)"),
-                ("estimate.part39", "float(estimate.part5) * fitted.nest_dispatch / rate.clock"),
-                ("estimate.part40", "fit(M, min(4096 // next_power_of_2(split.n), config.merge))"),
-                ("estimate.part41", "fit(8, next_power_of_2(split.n) * estimate.part40 // 512)"),
-                ("estimate.part42", "float(min(M * split.n, split.n * M) * 4)"),
-                (
-                    "estimate.part43",
-                    (
-                        "estimate.part42 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part42, 1.0),"
-                        " 0.0)"
-                    ),
-                ),
-                ("estimate.part44", "max(float(M * 4), 1.0)"),
-                (
-                    "estimate.part45",
-                    "float(M * 4) * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / estimate.part44, 0.0)",
-                ),
-                ("estimate.part46", "float(cdiv(tiles(M, estimate.part40), gpu.sms))"),
-                ("estimate.part47", "float(max(M, 1)) / float(cdiv(max(M, 1), estimate.part40))"),
-                ("estimate.part48", "1.0 * estimate.part47 * float(max(split.n, 1)) * 4.0"),
-                (
-                    "estimate.part49",
-                    (
-                        "max(min(min(1 if gcd(16, stride1.partial_sum, split.n) < 16"
-                        " else gcd(16, stride1.partial_sum, split.n), 16, 4) if stride2.partial_sum == 1"
-                        " else 1, next_power_of_2(split.n)), min(estimate.part27, estimate.part40))"
-                    ),
-                ),
-                (
-                    "estimate.part50",
-                    (
-                        "max(min(estimate.part49, next_power_of_2(split.n) * estimate.part40 //"
-                        " (estimate.part41 * gpu.warp_size)), 1)"
-                    ),
-                ),
-                (
-                    "estimate.part51",
-                    (
-                        "cdiv(estimate.part40, min(estimate.part41 * gpu.warp_size,"
-                        " cdiv(estimate.part40, estimate.part50)))"
-                    ),
-                ),
-                (
-                    "estimate.part52",
-                    (
-                        "min(next_power_of_2(split.n), cdiv(estimate.part41 * gpu.warp_size * estimate.part50,"
-                        " estimate.part40))"
-                    ),
-                ),
-                ("estimate.part53", "estimate.part51 * cdiv(next_power_of_2(split.n), estimate.part52)"),
-                (
-                    "estimate.part54",
-                    (
-                        "max(min(min(1 if gcd(16, stride1.partial_deviations, split.n) < 16"
-                        " else gcd(16, stride1.partial_deviations, split.n), 16, 4)"
-                        " if stride2.partial_deviations == 1 else 1, next_power_of_2(split.n)),"
-                        " min(estimate.part30, estimate.part40))"
-                    ),
-                ),
-                (
-                    "estimate.part55",
-                    (
-                        "max(min(min(1 if gcd(16, stride1.partial_count, split.n) < 16"
-                        " else gcd(16, stride1.partial_count, split.n), 16, 4) if stride2.partial_count == 1"
-                        " else 1, next_power_of_2(split.n)), min(estimate.part29, estimate.part40))"
-                    ),
-                ),
-                (
-                    "estimate.part56",
-                    (
-                        "16.0 + (0.0 + (1.0 if estimate.part49 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part53) + (1.0 if estimate.part54 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part53) + (1.0 if estimate.part55 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part53) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part53, estimate.part51))) + 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part57",
-                    "min(min(estimate.part56, 255.0), rate.registers / float(estimate.part41 * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part58",
-                    (
-                        "(0.0 + 1.0 * (0.0 + estimate.part48 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, float(max(split.n, 1))"
-                        " if stride2.partial_sum == 1 else 1.0), estimate.part47 *"
-                        " (float(max(split.n, 1)) if estimate.part47 >= float(stride2.partial_sum) else 1.0)"
-                        " if stride1.partial_sum == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part48 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, float(max(split.n, 1))"
-                        " if stride2.partial_deviations == 1 else 1.0), estimate.part47 *"
-                        " (float(max(split.n, 1)) if estimate.part47 >= float(stride2.partial_deviations) else 1.0)"
-                        " if stride1.partial_deviations == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part48 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, float(max(split.n, 1))"
-                        " if stride2.partial_count == 1 else 1.0), estimate.part47 *"
-                        " (float(max(split.n, 1)) if estimate.part47 >= float(stride2.partial_count) else 1.0)"
-                        " if stride1.partial_count == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + 1.0 * estimate.part47 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part47 if stride1.total == 1 else 1.0) *"
-                        " 4.0)) + 1.0 * estimate.part47 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part47 if stride1.total_2 == 1 else 1.0) *"
-                        " 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part56 - estimate.part57) * float(estimate.part41 * gpu.warp_size) * 1.0)) /"
-                        " fitted.nest_sm_bytes"
-                    ),
-                ),
-                (
-                    "estimate.part59",
-                    "cdiv(estimate.part40 * next_power_of_2(split.n), estimate.part41 * gpu.warp_size)",
-                ),
-                ("estimate.part60", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part53)"),
-                ("estimate.part61", "min(1 if gcd(16, M) < 16 else gcd(16, M), 16, 4)"),
-                ("estimate.part62", "estimate.part61 if stride1.total == 1 else 1"),
-                ("estimate.part63", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part51)"),
-                ("estimate.part64", "estimate.part61 if stride1.total_2 == 1 else 1"),
-                (
-                    "estimate.part65",
-                    "min(next_power_of_2(split.n), cdiv(gpu.warp_size * estimate.part50, estimate.part40))",
-                ),
-                (
-                    "estimate.part66",
-                    (
-                        "float(estimate.part51) * (fitted.nest_shuffle * log2(float(estimate.part65)) +"
-                        " (fitted.nest_across_warps if estimate.part52 > estimate.part65 else 0.0)) * 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part67",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part51 * 9 + estimate.part53 * 22) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part53, estimate.part49)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part53, estimate.part54)) +"
-                        " (0.0 if min(estimate.part54, estimate.part59) == estimate.part50 else estimate.part60)) /"
-                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part53, estimate.part55)) +"
-                        " (0.0 if min(estimate.part55, estimate.part59) == estimate.part50 else estimate.part60)) /"
-                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part51,"
-                        " min(estimate.part62, estimate.part40))) +"
-                        " (0.0 if min(estimate.part62, estimate.part40,"
-                        " cdiv(estimate.part40, estimate.part41 * gpu.warp_size)) == estimate.part50"
-                        " else estimate.part63)) / 1.0 + (fitted.nest_access *"
-                        " float(cdiv(estimate.part51, min(estimate.part64, estimate.part40))) +"
-                        " (0.0 if min(estimate.part64, estimate.part40,"
-                        " cdiv(estimate.part40, estimate.part41 * gpu.warp_size)) == estimate.part50"
-                        " else estimate.part63)) / 1.0) + (0.0 + estimate.part66 + estimate.part66 + estimate.part66)"
-                        " + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part68",
-                    (
-                        "float(cdiv(tiles(M, estimate.part40), gpu.sms) * estimate.part41 * gpu.warp_size) *"
-                        " estimate.part67 / rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part69",
-                    (
-                        "max(estimate.part46 / max(min(min(min(rate.registers / estimate.part57, rate.threads) /"
-                        " float(estimate.part41 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part48 + estimate.part48 + estimate.part48), 1.0)), 32.0), 1.0),"
-                        " 1.0)"
-                    ),
-                ),
-                ("estimate.part70", "0.0 + 1.0 * (1.0 / estimate.part35)"),
-                ("estimate.part71", "float(tiles(M, estimate.part40)) * fitted.nest_dispatch / rate.clock"),
-                ("estimate.part72", "float(M * 4) * max(1.0 - estimate.part3 / estimate.part44, 0.0)"),
-                (
-                    "estimate.part73",
-                    (
-                        "16 // bytes_of(T) if estimate.part6 and estimate.part7 and stride1.y == 1"
-                        " and aligned.y > 0 and folded2.y >= 0"
-                        " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1"
-                    ),
-                ),
-                ("estimate.part74", "tiles(M, tile.m) * tiles(N + (estimate.part73 - 1), tile.n)"),
-                ("estimate.part75", "fitted.nest_l1_hit if float(M * 4) <= float(gpu.shared_bytes // 2) else 1.0"),
-                ("estimate.part76", "1.0 * estimate.part10 * float(bytes_of(W))"),
-                (
-                    "estimate.part77",
-                    "fitted.nest_l1_hit if float(N * bytes_of(W)) <= float(gpu.shared_bytes // 2) else 1.0",
-                ),
-                (
-                    "estimate.part78",
-                    (
-                        "max(1 if estimate.part73 > 1 else 0 if stride1.x == 1 and (not given.w or stride1.w == 1)"
-                        " and (not given.bias or stride1.bias == 1) and stride1.y == 1 and N > 0 and N % 2 == 1"
-                        " else gcd(16, N, folded2.x, folded2.y) if gcd(16, N, folded2.x, folded2.y) < 16 else 1, 1)"
-                    ),
-                ),
-                ("estimate.part79", "min(estimate.part73, 16 // bytes_of(T))"),
-                (
-                    "estimate.part80",
-                    (
-                        "max(min(min(estimate.part78 if estimate.part14"
-                        " else gcd(16, stride1.x, M), 16, 16 // bytes_of(T)) if folded2.x == 1 else 1, tile.m),"
-                        " min(min(estimate.part78 if estimate.part16"
-                        " else gcd(16, folded2.x, N), 16, 16 // bytes_of(T)) if stride1.x == 1 else 1, tile.n),"
-                        " estimate.part79)"
-                    ),
-                ),
-                (
-                    "estimate.part81",
-                    (
-                        "cdiv(tile.n, min(config.warps * gpu.warp_size,"
-                        " cdiv(tile.n, max(min(estimate.part80, estimate.part18), 1))))"
-                    ),
-                ),
-                (
-                    "estimate.part82",
-                    (
-                        "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size *"
-                        " max(min(estimate.part80, estimate.part18), 1), tile.n)))"
-                    ),
-                ),
-                ("estimate.part83", "min(estimate.part78 if gcd(16, N) < 16 else gcd(16, N), 16, 16 // bytes_of(W))"),
-                ("estimate.part84", "min(estimate.part83 if stride1.w == 1 else 1, tile.n)"),
-                ("estimate.part85", "min(estimate.part83 if stride1.bias == 1 else 1, tile.n)"),
-                (
-                    "estimate.part86",
-                    (
-                        "16.0 + (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part80 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part81 * estimate.part82) +"
-                        " (1.0 if min(estimate.part62, tile.m) > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part82) + (1.0 if min(estimate.part64, tile.m) > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part82) +"
-                        " ((float(bytes_of(W)) / 4.0 if estimate.part84 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part81) if given.w else 0.0) +"
-                        " ((float(bytes_of(W)) / 4.0 if estimate.part85 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part81) if given.bias else 0.0) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part81 * estimate.part82, estimate.part82, estimate.part81))) + 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part87",
-                    (
-                        "(0.0 + 1.0 * (estimate.part13 + 1.0 * estimate.part11 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part11 if stride1.total == 1 else 1.0) *"
-                        " 4.0)) * estimate.part75 / 1.0 + 1.0 * estimate.part11 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part11 if stride1.total_2 == 1 else 1.0) *"
-                        " 4.0)) * estimate.part75 / 1.0 +"
-                        " (estimate.part76 * (1.0 + fitted.nest_load_run /"
-                        " (max(1.0, estimate.part10 if stride1.w == 1 else 1.0) * float(bytes_of(W)))) if given.w"
-                        " else 0.0) * estimate.part77 / 1.0 +"
-                        " (estimate.part76 * (1.0 + fitted.nest_load_run /"
-                        " (max(1.0, estimate.part10 if stride1.bias == 1 else 1.0) * float(bytes_of(W))))"
-                        " if given.bias else 0.0) * estimate.part77 / 1.0 + estimate.part12 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part11 if folded2.y == 1 else 1.0),"
-                        " estimate.part10 * (estimate.part11 if estimate.part10 >= float(folded2.y) else 1.0)"
-                        " if stride1.y == 1 else 1.0) * float(bytes_of(T))))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part86 - min(min(estimate.part86, 255.0), estimate.part23)) *"
-                        " float(config.warps * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part88", "float(cdiv(estimate.part74, gpu.sms)) * estimate.part87 / rate.clock"),
-                (
-                    "estimate.part89",
-                    "fitted.nest_peeled * float(estimate.part81 * estimate.part82) if estimate.part73 > 1 else 0.0",
-                ),
-                ("estimate.part90", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part82)"),
-                ("estimate.part91", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part81)"),
-                (
-                    "estimate.part92",
-                    (
-                        "max(min(min(estimate.part78 if gcd(16, stride1.y, M) < 16"
-                        " else gcd(16, stride1.y, M), 16, 16 // bytes_of(T)) if folded2.y == 1 else 1, tile.m),"
-                        " min(min(estimate.part78 if gcd(16, folded2.y, N) < 16"
-                        " else gcd(16, folded2.y, N), 16, 16 // bytes_of(T)) if stride1.y == 1 else 1, tile.n),"
-                        " estimate.part79)"
-                    ),
-                ),
-                (
-                    "estimate.part93",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part82 * 27 + estimate.part81 * 2 + estimate.part81 *"
-                        " estimate.part82 * (5 + (1 if given.bias else 0) + (1 if given.w else 0))) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part81 * estimate.part82, estimate.part80))"
-                        " + estimate.part89) / 1.0 + (fitted.nest_access *"
-                        " float(cdiv(estimate.part82, min(estimate.part62, tile.m))) +"
-                        " (0.0 if min(estimate.part62, tile.m, cdiv(tile.m, config.warps * gpu.warp_size)) == 0"
-                        " else estimate.part90)) / 1.0 + (fitted.nest_access *"
-                        " float(cdiv(estimate.part82, min(estimate.part64, tile.m))) +"
-                        " (0.0 if min(estimate.part64, tile.m, cdiv(tile.m, config.warps * gpu.warp_size)) == 0"
-                        " else estimate.part90)) / 1.0 + ((fitted.nest_access *"
-                        " float(cdiv(estimate.part81, estimate.part84)) +"
-                        " (0.0 if min(estimate.part84, cdiv(tile.n, config.warps * gpu.warp_size)) =="
-                        " max(min(estimate.part80, estimate.part18), 1) else estimate.part91)) / 1.0 if given.w"
-                        " else 0.0) + ((fitted.nest_access * float(cdiv(estimate.part81, estimate.part85)) +"
-                        " (0.0 if min(estimate.part85, cdiv(tile.n, config.warps * gpu.warp_size)) =="
-                        " max(min(estimate.part80, estimate.part18), 1) else estimate.part91)) / 1.0"
-                        " if given.bias else 0.0) + (fitted.nest_access *"
-                        " float(cdiv(estimate.part81 * estimate.part82, estimate.part92)) + estimate.part89 +"
-                        " (0.0 if min(estimate.part92, cdiv(tile.n * tile.m, config.warps * gpu.warp_size)) =="
-                        " max(min(estimate.part80, estimate.part18), 1)"
-                        " else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part81 * estimate.part82))) / 1.0) + 0.0 + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part94",
-                    (
-                        "float(cdiv(estimate.part74, gpu.sms) * config.warps * gpu.warp_size) * estimate.part93 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part95",
-                    (
-                        "max(float(cdiv(estimate.part74, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / min(min(estimate.part86, 255.0), estimate.part23),"
-                        " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part12 + 1.0 * estimate.part11 * 4.0 + 1.0 * estimate.part11 * 4.0"
-                        " + (estimate.part76 if given.w else 0.0) + (estimate.part76 if given.bias else 0.0)), 1.0)),"
-                        " 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part96", "float(estimate.part74) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_dram", "1.08"),
-                ("fitted.nest_memory_latency", "169.0"),
-                ("fitted.nest_shuffle_latency", "9.58"),
-                ("fitted.nest_queueing", "126.0"),
-                ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.nest_warp_start", "4.06"),
-                ("fitted.nest_instruction_latency", "2.87"),
-                ("fitted.nest_l2_share", "0.305"),
-                ("fitted.nest_l2_bypassed", "1.85"),
-                ("fitted.nest_load_run", "52.6"),
-                ("fitted.nest_registers", "1.03"),
-                ("fitted.nest_scalar_registers", "1.6"),
-                ("fitted.nest_store_run", "143.0"),
-                ("fitted.nest_spill_bytes", "5.32"),
-                ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_conversion", "8.58"),
-                ("fitted.nest_converted", "1.04"),
-                ("fitted.nest_shuffle", "0.876"),
-                ("fitted.nest_across_warps", "25.9"),
-                ("fitted.nest_prologue", "40.1"),
-                ("fitted.nest_issue", "0.414"),
-                ("fitted.nest_access", "7.56"),
-                ("fitted.nest_peeled", "6.42"),
-                ("fitted.nest_step", "24.6"),
-                ("fitted.nest_staged", "21.1"),
-                ("fitted.nest_pipelined", "0.837"),
-                ("fitted.nest_dispatch", "1.96"),
-                ("fitted.nest_l1_hit", "0.235"),
-                ("invariance.batch", "M"),
-                ("invariance.is_requested", "False"),
-            ),
-            legal=(
-                "max(launch.elements, next_power_of_2(split.n)) <= 65536",
-                "config.warps * gpu.warp_size <= 1024",
-                "gpu.pdl or config.overlap == 'none'",
-            ),
-            sensible=(
-                "tile.n <= next_power_of_2(N)",
-                "tile.m <= next_power_of_2(M)",
-                "min(64, next_power_of_2(N) * next_power_of_2(M)) <= launch.elements",
-                "split.n <= next_power_of_2(cdiv(N, tile.n))",
-                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
-                "launch.elements <= 128 * config.warps * gpu.warp_size",
-            ),
-            scratch=(
-                runtime.Tensor("partial_sum", "f32", ("split.n", "M"), role="scratch"),
-                runtime.Tensor("partial_count", "f32", ("split.n", "M"), role="scratch"),
-                runtime.Tensor("partial_deviations", "f32", ("split.n", "M"), role="scratch"),
-                runtime.Tensor("total", "f32", ("M",), role="scratch"),
-                runtime.Tensor("total_2", "f32", ("M",), role="scratch"),
-            ),
-            launches=(
-                runtime.Launch(
-                    "layer_norm_split_partials",
-                    programs="tiles(M, tile.m) * tiles(split.n, 1)",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("x", "partial_sum", "partial_count", "partial_deviations"),
-                    scalars=(),
-                    values=(
-                        "tiles(split.n, 1)",
-                        "N",
-                        "M",
-                        "split.n",
-                        "dtype(call.int)",
-                        "tile.m",
-                        "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
-                        (
-                            "1 if (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
-                            " and tile.n >= 512 and N > 0 and invariance.is_requested == 0 and stride1.x == 1"
-                            " and aligned.x > 0 and folded2.x >= 0 else 1) > 1 else 0 if stride1.x == 1 and N > 0"
-                            " and N % 2 == 1 else gcd(16, N, folded2.x) if gcd(16, N, folded2.x) < 16 else 1"
-                        ),
-                        "tile.n",
-                        "cdiv(tile.n, 16)",
-                        (
-                            "tiles(N + ((16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
-                            " and tile.n >= 512 and N > 0 and invariance.is_requested == 0 and stride1.x == 1"
-                            " and aligned.x > 0 and folded2.x >= 0 else 1) - 1), tile.n) == split.n"
-                        ),
-                        (
-                            "16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512"
-                            " and N > 0 and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0"
-                            " and folded2.x >= 0 else 1"
-                        ),
-                        "config.stages",
-                        "divides(tile.n, N)",
-                        (
-                            "(16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512"
-                            " and N > 0 and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0"
-                            " and folded2.x >= 0 else 1) if"
-                            " (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512"
-                            " and N > 0 and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0"
-                            " and folded2.x >= 0 else 1) > 1 else 1"
-                            " if (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512"
-                            " and N > 0 and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0"
-                            " and folded2.x >= 0 else 1) > 1 else 0 if stride1.x == 1 and N > 0 and N % 2 == 1"
-                            " else gcd(16, N, folded2.x) if gcd(16, N, folded2.x) < 16 else 1"
-                        ),
-                        "'' if config.cache == 'default' else 'evict_first'",
-                    ),
-                ),
-                runtime.Launch(
-                    "layer_norm_split_merge",
-                    programs="tiles(M, fit(M, min(4096 // next_power_of_2(split.n), config.merge)))",
-                    warps=(
-                        "fit(8, next_power_of_2(split.n) * fit(M, min(4096 // next_power_of_2(split.n), config.merge))"
-                        " // 512)"
-                    ),
-                    pdl="config.overlap != 'none'",
-                    tensors=("partial_sum", "partial_deviations", "partial_count", "total", "total_2"),
-                    scalars=(),
-                    values=(
-                        "M",
-                        "split.n",
-                        "dtype(call.int)",
-                        "fit(M, min(4096 // next_power_of_2(split.n), config.merge))",
-                        "divides(fit(M, min(4096 // next_power_of_2(split.n), config.merge)), M)",
-                        "next_power_of_2(split.n)",
-                        "config.overlap",
-                    ),
-                ),
-                runtime.Launch(
-                    "layer_norm_split",
-                    programs=(
-                        "tiles(M, tile.m) * tiles(N + ((16 // bytes_of(T)"
-                        " if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512 and N > 0"
-                        " and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0 and stride1.y == 1"
-                        " and aligned.y > 0 and folded2.y >= 0"
-                        " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) - 1), tile.n)"
-                    ),
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("x", "w", "bias", "y", "total", "total_2"),
-                    scalars=("eps",),
-                    values=(
-                        (
-                            "tiles(N + ((16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
-                            " and tile.n >= 512 and N > 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
-                            " and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0"
-                            " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) - 1),"
-                            " tile.n)"
-                        ),
-                        "N",
-                        "M",
-                        "dtype(call.int)",
-                        "tile.m",
-                        (
-                            "16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512"
-                            " and N > 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0 and stride1.y == 1"
-                            " and aligned.y > 0 and folded2.y >= 0"
-                            " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1"
-                        ),
-                        "tile.n",
-                        (
-                            "1 if (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
-                            " and tile.n >= 512 and N > 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
-                            " and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0"
-                            " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) > 1"
-                            " else 0 if stride1.x == 1 and (not given.w or stride1.w == 1)"
-                            " and (not given.bias or stride1.bias == 1) and stride1.y == 1 and N > 0"
-                            " and N % 2 == 1 else gcd(16, N, folded2.x, folded2.y)"
-                            " if gcd(16, N, folded2.x, folded2.y) < 16 else 1"
-                        ),
-                        "divides(tile.n, N)",
-                        "config.overlap",
-                        "gpu.sms * (64 // config.warps)",
-                        "cdiv(tile.n, 16)",
-                        "given.w",
-                        "given.bias",
-                        (
-                            "(16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512"
-                            " and N > 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0 and stride1.y == 1"
-                            " and aligned.y > 0 and folded2.y >= 0"
-                            " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1)"
-                            " if (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512"
-                            " and N > 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0 and stride1.y == 1"
-                            " and aligned.y > 0 and folded2.y >= 0"
-                            " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) > 1"
-                            " else 1 if (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
-                            " and tile.n >= 512 and N > 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
-                            " and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0"
-                            " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) > 1"
-                            " else 0 if stride1.x == 1 and (not given.w or stride1.w == 1)"
-                            " and (not given.bias or stride1.bias == 1) and stride1.y == 1 and N > 0"
-                            " and N % 2 == 1 else gcd(16, N, folded2.x, folded2.y)"
-                            " if gcd(16, N, folded2.x, folded2.y) < 16 else 1"
-                        ),
-                        "'' if config.cache == 'default' else 'evict_first'",
-                        "dtype(T)",
-                        "'evict_first' if config.cache == 'bypass' else ''",
-                    ),
-                ),
-            ),
-        ),
-        runtime.Variant(
-            name="row",
-            digest="78b99b8b311c",
-            preferred="next_power_of_2(N) <= 16384",
-            knobs=(
-                runtime.Knob(
-                    "tile.m",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(M, min(gpu.tile, max(512, M * N // (2 * gpu.sms))) // next_power_of_2(N))",
-                    alternatives=(
-                        (
-                            "fit(M, min(min(gpu.tile, max(512, M * N // (2 * gpu.sms))) // next_power_of_2(N),"
-                            " gpu.tile // 2 // next_power_of_2(N)))"
-                        ),
-                        (
-                            "fit(M, 2 * (min(gpu.tile, max(512, M * N // (2 * gpu.sms))) // next_power_of_2(N))"
-                            " if min(gpu.tile, max(512, M * N // (2 * gpu.sms))) // next_power_of_2(N) > 1"
-                            " else min(gpu.tile, max(512, M * N // (2 * gpu.sms))) // next_power_of_2(N))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "warps",
-                    (1, 2, 4, 8, 16, 32),
-                    "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))",
-                    alternatives=(
-                        "fit(32, launch.elements // 1024)",
-                        (
-                            "fit(32, launch.elements // 2048) if launch.elements >= 8192"
-                            " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "cache",
-                    ("default", "stream", "bypass"),
-                    "'stream' if 0.0 + float(M * N * bytes_of(T)) <= rate.l2_bytes else 'default'",
-                ),
-                runtime.Knob(
-                    "overlap",
-                    ("none", "late", "early", "prefetch"),
-                    (
-                        "('late' if cdiv(M, tile.m) * tile.m *"
-                        " cdiv(max(N, 1), cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024"
-                        " and divides(64, N) else 4) if next_power_of_2(N) >= 128 else next_power_of_2(N)) *"
-                        " (cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024 and divides(64, N) else 4)"
-                        " if next_power_of_2(N) >= 128 else next_power_of_2(N)) > 16384 * gpu.sms"
-                        " and cdiv(M, tile.m) * tile.m * cdiv(max(N, 1),"
-                        " cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024 and divides(64, N) else 4)"
-                        " if next_power_of_2(N) >= 128 else next_power_of_2(N)) *"
-                        " (cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024 and divides(64, N) else 4)"
-                        " if next_power_of_2(N) >= 128 else next_power_of_2(N)) <= 32768 * gpu.sms else 'prefetch')"
-                        " if gpu.pdl else 'none'"
-                    ),
-                ),
-            ),
-            estimate=(
-                "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (estimate.part0 + (float(N * bytes_of(W)) if given.w else 0.0) +"
-                " (float(N * bytes_of(W)) if given.bias else 0.0) + estimate.part0) / rate.memory, estimate.part1 *"
-                " estimate.part18 / rate.clock, estimate.part25,"
-                " (estimate.part26 * (estimate.part27 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part10)) * 1.0 + log2(float(estimate.part10)) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part24 *"
-                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part18) +"
-                " max(estimate.part26 * estimate.part27 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part28) + fitted.nest_not_overlapped *"
-                " (estimate.part1 * estimate.part18 / rate.clock + estimate.part25 + estimate.part28))"
-            ),
-            terms=(
-                ("launch.elements", "tile.m * next_power_of_2(N)"),
-                ("estimate.part0", "0.0 + float(M * N * bytes_of(T))"),
-                ("estimate.part1", "float(cdiv(tiles(M, tile.m), gpu.sms))"),
-                ("estimate.part2", "1.0 * float(max(N, 1))"),
-                ("estimate.part3", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"),
-                ("estimate.part4", "estimate.part2 * estimate.part3 * float(bytes_of(T))"),
-                (
-                    "estimate.part5",
-                    "fitted.nest_l1_hit if float(N * bytes_of(W)) <= float(gpu.shared_bytes // 2) else 1.0",
-                ),
-                (
-                    "estimate.part6",
-                    (
-                        "max(0 if stride1.x == 1 and (not given.w or stride1.w == 1)"
-                        " and (not given.bias or stride1.bias == 1) and stride1.y == 1 and N > 0 and N % 2 == 1"
-                        " else gcd(16, N, folded2.x, folded2.y) if gcd(16, N, folded2.x, folded2.y) < 16 else 1, 1)"
-                    ),
-                ),
-                (
-                    "estimate.part7",
-                    (
-                        "max(min(min(estimate.part6 if gcd(16, stride1.x, M) < 16"
-                        " else gcd(16, stride1.x, M), 16, 16 // bytes_of(T)) if folded2.x == 1 else 1, tile.m),"
-                        " min(min(estimate.part6 if gcd(16, folded2.x, N) < 16"
-                        " else gcd(16, folded2.x, N), 16, 16 // bytes_of(T)) if stride1.x == 1"
-                        " else 1, next_power_of_2(N)))"
-                    ),
-                ),
-                (
-                    "estimate.part8",
-                    (
-                        "cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024 and divides(64, N) else 4)"
-                        " if next_power_of_2(N) >= 128 else next_power_of_2(N)"
-                    ),
-                ),
-                (
-                    "estimate.part9",
-                    "max(min(estimate.part7, tile.m * next_power_of_2(N) // (config.warps * gpu.warp_size)), 1)",
-                ),
-                ("estimate.part10", "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(N), estimate.part9))"),
-                ("estimate.part11", "cdiv(cdiv(max(N, 1), estimate.part8) * estimate.part8, estimate.part10)"),
-                (
-                    "estimate.part12",
-                    (
-                        "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part9,"
-                        " next_power_of_2(N))))"
-                    ),
-                ),
-                ("estimate.part13", "min(estimate.part6 if gcd(16, N) < 16 else gcd(16, N), 16, 16 // bytes_of(W))"),
-                ("estimate.part14", "min(estimate.part13 if stride1.w == 1 else 1, next_power_of_2(N))"),
-                ("estimate.part15", "min(estimate.part13 if stride1.bias == 1 else 1, next_power_of_2(N))"),
-                (
-                    "estimate.part16",
-                    (
-                        "16.0 + (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part7 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part11 * estimate.part12) +"
-                        " ((float(bytes_of(W)) / 4.0 if estimate.part14 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part11) if given.w else 0.0) +"
-                        " ((float(bytes_of(W)) / 4.0 if estimate.part15 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part11) if given.bias else 0.0) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part11 * estimate.part12, estimate.part11))) + 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part17",
-                    "min(min(estimate.part16, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part18",
-                    (
-                        "(0.0 + 1.0 * (0.0 + estimate.part4 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part3 if folded2.x == 1 else 1.0),"
-                        " float(max(N, 1)) * (estimate.part3 if float(max(N, 1)) >= float(folded2.x) else 1.0)"
-                        " if stride1.x == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 +"
-                        " (estimate.part2 * float(bytes_of(W)) *"
-                        " (1.0 + fitted.nest_load_run / (max(1.0, float(max(N, 1)) if stride1.w == 1 else 1.0) *"
-                        " float(bytes_of(W)))) if given.w else 0.0) * estimate.part5 / 1.0 +"
-                        " (estimate.part2 * float(bytes_of(W)) *"
-                        " (1.0 + fitted.nest_load_run / (max(1.0, float(max(N, 1)) if stride1.bias == 1 else 1.0) *"
-                        " float(bytes_of(W)))) if given.bias else 0.0) * estimate.part5 / 1.0 + estimate.part4 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part3 if folded2.y == 1 else 1.0),"
-                        " float(max(N, 1)) * (estimate.part3 if float(max(N, 1)) >= float(folded2.y) else 1.0)"
-                        " if stride1.y == 1 else 1.0) * float(bytes_of(T))))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part16 - estimate.part17) * float(config.warps * gpu.warp_size) * 1.0)) /"
-                        " fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part19", "cdiv(next_power_of_2(N), config.warps * gpu.warp_size)"),
-                ("estimate.part20", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part11)"),
-                (
-                    "estimate.part21",
-                    (
-                        "max(min(min(estimate.part6 if gcd(16, stride1.y, M) < 16"
-                        " else gcd(16, stride1.y, M), 16, 16 // bytes_of(T)) if folded2.y == 1 else 1, tile.m),"
-                        " min(min(estimate.part6 if gcd(16, folded2.y, N) < 16"
-                        " else gcd(16, folded2.y, N), 16, 16 // bytes_of(T)) if stride1.y == 1"
-                        " else 1, next_power_of_2(N)))"
-                    ),
-                ),
-                ("estimate.part22", "min(gpu.warp_size, cdiv(next_power_of_2(N), estimate.part9))"),
-                (
-                    "estimate.part23",
-                    (
-                        "float(estimate.part12) * (fitted.nest_shuffle * log2(float(estimate.part22)) +"
-                        " (fitted.nest_across_warps if estimate.part10 > estimate.part22 else 0.0)) * 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part24",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part12 * 25 + estimate.part11 * 2 + estimate.part11 *"
-                        " estimate.part12 * (10 + (1 if given.bias else 0) + (1 if given.w else 0))) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part11 * estimate.part12, estimate.part7)) /"
-                        " 1.0 + ((fitted.nest_access * float(cdiv(estimate.part11, estimate.part14)) +"
-                        " (0.0 if min(estimate.part14, estimate.part19) == estimate.part9 else estimate.part20)) / 1.0"
-                        " if given.w else 0.0) + ((fitted.nest_access * float(cdiv(estimate.part11, estimate.part15))"
-                        " + (0.0 if min(estimate.part15, estimate.part19) == estimate.part9 else estimate.part20)) /"
-                        " 1.0 if given.bias else 0.0) + (fitted.nest_access *"
-                        " float(cdiv(estimate.part11 * estimate.part12, estimate.part21)) +"
-                        " (0.0 if min(estimate.part21, cdiv(next_power_of_2(N) * tile.m, config.warps *"
-                        " gpu.warp_size)) == estimate.part9"
-                        " else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part11 * estimate.part12))) / 1.0) +"
-                        " (0.0 + estimate.part23 + estimate.part23) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part25",
-                    (
-                        "float(cdiv(tiles(M, tile.m), gpu.sms) * config.warps * gpu.warp_size) * estimate.part24 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part26",
-                    (
-                        "max(estimate.part1 / max(min(min(min(rate.registers / estimate.part17, rate.threads) /"
-                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part4 + (estimate.part2 * float(bytes_of(W)) if given.w else 0.0)"
-                        " + (estimate.part2 * float(bytes_of(W)) if given.bias else 0.0)), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part27", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part28", "float(tiles(M, tile.m)) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.nest_warp_start", "4.06"),
-                ("fitted.nest_dram", "1.08"),
-                ("fitted.nest_memory_latency", "169.0"),
-                ("fitted.nest_shuffle_latency", "9.58"),
-                ("fitted.nest_instruction_latency", "2.87"),
-                ("fitted.nest_queueing", "126.0"),
-                ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.nest_l1_hit", "0.235"),
-                ("fitted.nest_scalar_registers", "1.6"),
-                ("fitted.nest_registers", "1.03"),
-                ("fitted.nest_load_run", "52.6"),
-                ("fitted.nest_store_run", "143.0"),
-                ("fitted.nest_spill_bytes", "5.32"),
-                ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_conversion", "8.58"),
-                ("fitted.nest_converted", "1.04"),
-                ("fitted.nest_shuffle", "0.876"),
-                ("fitted.nest_across_warps", "25.9"),
-                ("fitted.nest_prologue", "40.1"),
-                ("fitted.nest_issue", "0.414"),
-                ("fitted.nest_access", "7.56"),
-                ("fitted.nest_pipelined", "0.837"),
-                ("fitted.nest_dispatch", "1.96"),
-                ("invariance.batch", "M"),
-                ("invariance.is_requested", "False"),
-            ),
-            legal=(
-                "max(launch.elements, 1) <= 65536",
-                "config.warps * gpu.warp_size <= 1024",
-                "gpu.pdl or config.overlap == 'none'",
-            ),
-            sensible=(
-                "tile.m <= next_power_of_2(M)",
-                "min(64, next_power_of_2(M)) <= launch.elements",
-                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
-                "launch.elements <= 128 * config.warps * gpu.warp_size",
-            ),
-            launches=(
-                runtime.Launch(
-                    "layer_norm_row",
-                    programs="tiles(M, tile.m)",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("x", "w", "bias", "y"),
-                    scalars=("eps",),
-                    values=(
-                        "N",
-                        "M",
-                        "dtype(call.int)",
-                        "tile.m",
-                        "next_power_of_2(N)",
-                        (
-                            "0 if stride1.x == 1 and (not given.w or stride1.w == 1)"
-                            " and (not given.bias or stride1.bias == 1) and stride1.y == 1 and N > 0"
-                            " and N % 2 == 1 else gcd(16, N, folded2.x, folded2.y)"
-                            " if gcd(16, N, folded2.x, folded2.y) < 16 else 1"
-                        ),
-                        (
-                            "divides(cdiv(max(N, 1), cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024"
-                            " and divides(64, N) else 4) if next_power_of_2(N) >= 128 else next_power_of_2(N)) *"
-                            " (cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024 and divides(64, N) else 4)"
-                            " if next_power_of_2(N) >= 128 else next_power_of_2(N)), N)"
-                        ),
-                        (
-                            "cdiv(max(N, 1), cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024"
-                            " and divides(64, N) else 4) if next_power_of_2(N) >= 128 else next_power_of_2(N)) *"
-                            " (cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024 and divides(64, N) else 4)"
-                            " if next_power_of_2(N) >= 128 else next_power_of_2(N)) -"
-                            " (cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024 and divides(64, N) else 4)"
-                            " if next_power_of_2(N) >= 128 else next_power_of_2(N))"
-                        ),
-                        (
-                            "cdiv(max(N, 1), cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024"
-                            " and divides(64, N) else 4) if next_power_of_2(N) >= 128 else next_power_of_2(N)) *"
-                            " (cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024 and divides(64, N) else 4)"
-                            " if next_power_of_2(N) >= 128 else next_power_of_2(N))"
-                        ),
-                        "config.overlap",
-                        "cdiv(next_power_of_2(N), 16)",
-                        "given.w",
-                        "given.bias",
-                        "'' if config.cache == 'default' else 'evict_first'",
-                        "dtype(T)",
-                        "'evict_first' if config.cache == 'bypass' else ''",
-                    ),
-                ),
-            ),
-        ),
-        runtime.Variant(
-            name="looped",
-            digest="02043eea3bed",
-            preferred="N > 8192",
-            knobs=(
-                runtime.Knob(
-                    "tile.n",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(N, 2 * gpu.tile)",
-                    alternatives=(
-                        "fit(N, 8192 if N > 8192 else 2 * gpu.tile)",
-                        "fit(N, 16384 if N > 8192 else 2 * gpu.tile)",
-                        "fit(N, 32768 if N > 8192 else 2 * gpu.tile)",
-                        (
-                            "fit(N, min(2 * gpu.tile, 64 if 8 * N >= 448 * cdiv(N, 64) else 32"
-                            " if 8 * N >= 224 * cdiv(N, 32) else 16)"
-                            " if 5 * N < 4 * fit(N, 2 * gpu.tile) * cdiv(N, fit(N, 2 * gpu.tile)) else 2 * gpu.tile)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.m",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(M, min(2 * gpu.tile // tile.n, M // (2 * gpu.sms)))",
-                    alternatives=(
-                        "fit(M, min(2 * gpu.tile // tile.n, gpu.tile // 2 // tile.n, M // (2 * gpu.sms)))",
-                    ),
-                ),
-                runtime.Knob(
-                    "warps",
-                    (1, 2, 4, 8, 16, 32),
-                    (
-                        "(fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
-                        " if (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512"
-                        " and N > 0 and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0"
-                        " and folded2.x >= 0 and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0"
-                        " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) > 1"
-                        " else fit(32, launch.elements // 1024)) if gpu.tile < launch.elements"
-                        " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
-                    ),
-                    alternatives=(
-                        (
-                            "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
-                            " if (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512"
-                            " and N > 0 and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0"
-                            " and folded2.x >= 0 and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0"
-                            " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) > 1"
-                            " else fit(32, launch.elements // 1024)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "stages",
-                    (1, 2, 3, 4),
-                    (
-                        "1 if (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512"
-                        " and N > 0 and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0"
-                        " and folded2.x >= 0 and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0"
-                        " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) > 1 else 3"
-                        " if launch.elements <= 8192 else 1"
-                    ),
-                ),
-                runtime.Knob(
-                    "cache",
-                    ("default", "stream", "bypass"),
-                    "'bypass' if 2 * gpu.tile < launch.elements else 'default'",
-                ),
-                runtime.Knob(
-                    "overlap",
-                    ("none", "late", "early", "prefetch"),
-                    (
-                        "('late' if (cdiv(M, tile.m) * tile.m * tile.n > 16384 * gpu.sms"
-                        " or cdiv(N + ((16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
-                        " and tile.n >= 512 and N > 0 and invariance.is_requested == 0 and stride1.x == 1"
-                        " and aligned.x > 0 and folded2.x >= 0 and stride1.y == 1 and aligned.y > 0"
-                        " and folded2.y >= 0 and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T))"
-                        " else 1) - 1), tile.n) > 2) and cdiv(M, tile.m) * tile.m * tile.n <= 32768 * gpu.sms"
-                        " else 'prefetch') if gpu.pdl else 'none'"
-                    ),
-                ),
-            ),
-            estimate=(
-                "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 +"
-                " (estimate.part0 + 1.0 * estimate.part0 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes *"
-                " (fitted.nest_l2_bypassed if config.cache == 'bypass' else 1.0) /"
-                " max(estimate.part0 * min(estimate.part20 / estimate.part21, 1.0), 1.0), 0.0)) +"
-                " (float(N * bytes_of(W)) if given.w else 0.0) + (float(N * bytes_of(W)) if given.bias else 0.0) +"
-                " (0.0 + estimate.part0)) / rate.memory, estimate.part21 * estimate.part25 / rate.clock,"
-                " estimate.part32, (max(estimate.part21 / estimate.part20, 1.0) *"
-                " (estimate.part34 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part6)) * 1.0 + log2(float(estimate.part6)) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part31 *"
-                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part25) +"
-                " max(max(estimate.part21 / estimate.part20, 1.0) * estimate.part34 - 1.0, 0.0) *"
-                " fitted.nest_queueing) / rate.clock, estimate.part35) + fitted.nest_not_overlapped *"
-                " (estimate.part21 * estimate.part25 / rate.clock + estimate.part32 + estimate.part35))"
-            ),
-            terms=(
-                ("launch.elements", "tile.m * tile.n"),
-                ("estimate.part0", "float(M * N * bytes_of(T))"),
-                (
-                    "estimate.part1",
-                    (
-                        "16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512"
-                        " and N > 0 and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0"
-                        " and folded2.x >= 0 and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0"
-                        " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1"
-                    ),
-                ),
-                (
-                    "estimate.part2",
-                    (
-                        "max(1 if estimate.part1 > 1 else 0 if stride1.x == 1 and (not given.w or stride1.w == 1)"
-                        " and (not given.bias or stride1.bias == 1) and stride1.y == 1 and N > 0 and N % 2 == 1"
-                        " else gcd(16, N, folded2.x, folded2.y) if gcd(16, N, folded2.x, folded2.y) < 16 else 1, 1)"
-                    ),
-                ),
-                ("estimate.part3", "min(estimate.part1, 16 // bytes_of(T))"),
-                (
-                    "estimate.part4",
-                    (
-                        "max(min(min(estimate.part2 if gcd(16, stride1.x, M) < 16"
-                        " else gcd(16, stride1.x, M), 16, 16 // bytes_of(T)) if folded2.x == 1 else 1, tile.m),"
-                        " min(min(estimate.part2 if gcd(16, folded2.x, N) < 16"
-                        " else gcd(16, folded2.x, N), 16, 16 // bytes_of(T)) if stride1.x == 1 else 1, tile.n),"
-                        " estimate.part3)"
-                    ),
-                ),
-                ("estimate.part5", "max(min(estimate.part4, tile.m * tile.n // (config.warps * gpu.warp_size)), 1)"),
-                ("estimate.part6", "min(config.warps * gpu.warp_size, cdiv(tile.n, estimate.part5))"),
-                (
-                    "estimate.part7",
-                    "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part5, tile.n)))",
-                ),
-                ("estimate.part8", "float(cdiv(tile.n, estimate.part6) * estimate.part7)"),
-                (
-                    "estimate.part9",
-                    (
-                        "0.0 + (float(bytes_of(T)) / 4.0 if estimate.part4 > 1 else fitted.nest_scalar_registers) *"
-                        " estimate.part8"
-                    ),
-                ),
-                ("estimate.part10", "min(estimate.part2 if gcd(16, N) < 16 else gcd(16, N), 16, 16 // bytes_of(W))"),
-                ("estimate.part11", "min(estimate.part10 if stride1.w == 1 else 1, tile.n)"),
-                ("estimate.part12", "min(estimate.part10 if stride1.bias == 1 else 1, tile.n)"),
-                (
-                    "estimate.part13",
-                    (
-                        "16.0 + (0.0 + fitted.nest_registers * 1.0) +"
-                        " max(estimate.part9 + float(cdiv(tile.n, estimate.part6) * estimate.part7 +"
-                        " cdiv(tile.n, estimate.part6) * estimate.part7) + fitted.nest_registers * estimate.part8,"
-                        " estimate.part9 + ((float(bytes_of(W)) / 4.0 if estimate.part11 > 1"
-                        " else fitted.nest_scalar_registers) * float(cdiv(tile.n, estimate.part6)) if given.w"
-                        " else 0.0) + ((float(bytes_of(W)) / 4.0 if estimate.part12 > 1"
-                        " else fitted.nest_scalar_registers) * float(cdiv(tile.n, estimate.part6)) if given.bias"
-                        " else 0.0) + 0.0 + fitted.nest_registers *"
-                        " float(max(cdiv(tile.n, estimate.part6) * estimate.part7, cdiv(tile.n, estimate.part6))))"
-                    ),
-                ),
-                (
-                    "estimate.part14",
-                    "min(min(estimate.part13, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
-                ),
-                ("estimate.part15", "config.stages if estimate.part5 > 1 else 1"),
-                ("estimate.part16", "float(max(N, 1)) / float(cdiv(max(N, 1), tile.n))"),
-                ("estimate.part17", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"),
-                ("estimate.part18", "1.0 * estimate.part16 * estimate.part17 * float(bytes_of(T))"),
-                ("estimate.part19", "1.0 * estimate.part16 * float(bytes_of(W))"),
-                (
-                    "estimate.part20",
-                    (
-                        "max(min(min(min(rate.registers / estimate.part14, rate.threads) /"
-                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(max(float(estimate.part15 - 1) * (0.0 + estimate.part18), float(estimate.part15 - 1)"
-                        " * (0.0 + estimate.part18 + (estimate.part19 if given.w else 0.0) +"
-                        " (estimate.part19 if given.bias else 0.0))), 0.0), 1.0)), 32.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part21", "float(cdiv(tiles(M, tile.m), gpu.sms))"),
-                ("estimate.part22", "cdiv(N + (estimate.part1 - 1), tile.n)"),
-                (
-                    "estimate.part23",
-                    (
-                        "0.0 + estimate.part18 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part17 if folded2.x == 1 else 1.0), estimate.part16 *"
-                        " (estimate.part17 if estimate.part16 >= float(folded2.x) else 1.0) if stride1.x == 1"
-                        " else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part24",
-                    "fitted.nest_l1_hit if float(N * bytes_of(W)) <= float(gpu.shared_bytes // 2) else 1.0",
-                ),
-                (
-                    "estimate.part25",
-                    (
-                        "(0.0 + float(estimate.part22) * estimate.part23 + float(estimate.part22) *"
-                        " (estimate.part23 + (estimate.part19 *"
-                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part16 if stride1.w == 1 else 1.0) *"
-                        " float(bytes_of(W)))) if given.w else 0.0) * estimate.part24 / 1.0 +"
-                        " (estimate.part19 * (1.0 + fitted.nest_load_run /"
-                        " (max(1.0, estimate.part16 if stride1.bias == 1 else 1.0) * float(bytes_of(W))))"
-                        " if given.bias else 0.0) * estimate.part24 / 1.0 + estimate.part18 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part17 if folded2.y == 1 else 1.0),"
-                        " estimate.part16 * (estimate.part17 if estimate.part16 >= float(folded2.y) else 1.0)"
-                        " if stride1.y == 1 else 1.0) * float(bytes_of(T))))) + 0.0 + fitted.nest_spill_bytes *"
-                        " ((estimate.part13 - estimate.part14) * float(config.warps * gpu.warp_size) *"
-                        " float(max(estimate.part22, 1)))) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part26", "fitted.nest_peeled * estimate.part8 if estimate.part1 > 1 else 0.0"),
-                (
-                    "estimate.part27",
-                    (
-                        "0.0 + (fitted.nest_access * float(cdiv(cdiv(tile.n, estimate.part6) * estimate.part7,"
-                        " estimate.part4)) + estimate.part26) / 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part28",
-                    "fitted.nest_conversion + fitted.nest_converted * float(cdiv(tile.n, estimate.part6))",
-                ),
-                (
-                    "estimate.part29",
-                    (
-                        "max(min(min(estimate.part2 if gcd(16, stride1.y, M) < 16"
-                        " else gcd(16, stride1.y, M), 16, 16 // bytes_of(T)) if folded2.y == 1 else 1, tile.m),"
-                        " min(min(estimate.part2 if gcd(16, folded2.y, N) < 16"
-                        " else gcd(16, folded2.y, N), 16, 16 // bytes_of(T)) if stride1.y == 1 else 1, tile.n),"
-                        " estimate.part3)"
-                    ),
-                ),
-                (
-                    "estimate.part30",
-                    (
-                        "float(estimate.part7) * (fitted.nest_shuffle *"
-                        " log2(float(min(gpu.warp_size, cdiv(tile.n, estimate.part5)))) +"
-                        " (fitted.nest_across_warps if estimate.part6 >"
-                        " min(gpu.warp_size, cdiv(tile.n, estimate.part5)) else 0.0)) * 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part31",
-                    (
-                        "fitted.nest_prologue + (0.0 + float(estimate.part22) *"
-                        " (fitted.nest_issue * float(cdiv(tile.n, estimate.part6) * estimate.part7 * 8) +"
-                        " estimate.part27 + 0.0 + (fitted.nest_step / 1.0 +"
-                        " (fitted.nest_staged * 1.0 if estimate.part15 > 1 else 0.0))) + float(estimate.part22) *"
-                        " (fitted.nest_issue * float(cdiv(tile.n, estimate.part6) * 2 + cdiv(tile.n, estimate.part6) *"
-                        " estimate.part7 * (5 + (1 if given.bias else 0) + (1 if given.w else 0))) +"
-                        " (estimate.part27 + ((fitted.nest_access *"
-                        " float(cdiv(cdiv(tile.n, estimate.part6), estimate.part11)) +"
-                        " (0.0 if min(estimate.part11, cdiv(tile.n, config.warps * gpu.warp_size)) == estimate.part5"
-                        " else estimate.part28)) / 1.0 if given.w else 0.0) +"
-                        " ((fitted.nest_access * float(cdiv(cdiv(tile.n, estimate.part6), estimate.part12)) +"
-                        " (0.0 if min(estimate.part12, cdiv(tile.n, config.warps * gpu.warp_size)) == estimate.part5"
-                        " else estimate.part28)) / 1.0 if given.bias else 0.0) +"
-                        " (fitted.nest_access * float(cdiv(cdiv(tile.n, estimate.part6) * estimate.part7,"
-                        " estimate.part29)) + estimate.part26 +"
-                        " (0.0 if min(estimate.part29, cdiv(tile.n * tile.m, config.warps * gpu.warp_size)) =="
-                        " estimate.part5 else fitted.nest_conversion + fitted.nest_converted * estimate.part8)) / 1.0)"
-                        " + 0.0 + (fitted.nest_step / 1.0 +"
-                        " (fitted.nest_staged * 3.0 if estimate.part15 > 1 else 0.0))) + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part7 * 25) + 0.0 +"
-                        " (0.0 + estimate.part30 + estimate.part30) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part32",
-                    (
-                        "float(cdiv(tiles(M, tile.m), gpu.sms) * config.warps * gpu.warp_size) * estimate.part31 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part33",
-                    (
-                        "float(estimate.part22) * (1.0 / (1.0 *"
-                        " (1.0 + fitted.nest_pipelined * float(estimate.part15 - 1))))"
-                    ),
-                ),
-                (
-                    "estimate.part34",
-                    (
-                        "0.0 + estimate.part33 + estimate.part33 + 1.0 *"
-                        " (0.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"
-                    ),
-                ),
-                ("estimate.part35", "float(tiles(M, tile.m)) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.nest_warp_start", "4.06"),
-                ("fitted.nest_dram", "1.08"),
-                ("fitted.nest_l2_share", "0.305"),
-                ("fitted.nest_l2_bypassed", "1.85"),
-                ("fitted.nest_memory_latency", "169.0"),
-                ("fitted.nest_shuffle_latency", "9.58"),
-                ("fitted.nest_instruction_latency", "2.87"),
-                ("fitted.nest_queueing", "126.0"),
-                ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.nest_scalar_registers", "1.6"),
-                ("fitted.nest_registers", "1.03"),
-                ("fitted.nest_load_run", "52.6"),
-                ("fitted.nest_l1_hit", "0.235"),
-                ("fitted.nest_store_run", "143.0"),
-                ("fitted.nest_spill_bytes", "5.32"),
-                ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_peeled", "6.42"),
-                ("fitted.nest_access", "7.56"),
-                ("fitted.nest_conversion", "8.58"),
-                ("fitted.nest_converted", "1.04"),
-                ("fitted.nest_shuffle", "0.876"),
-                ("fitted.nest_across_warps", "25.9"),
-                ("fitted.nest_prologue", "40.1"),
-                ("fitted.nest_issue", "0.414"),
-                ("fitted.nest_step", "24.6"),
-                ("fitted.nest_staged", "21.1"),
-                ("fitted.nest_pipelined", "0.837"),
-                ("fitted.nest_dispatch", "1.96"),
-                ("invariance.batch", "M"),
-                ("invariance.is_requested", "False"),
-            ),
-            legal=(
-                "max(launch.elements, 1) <= 65536",
-                "config.warps * gpu.warp_size <= 1024",
-                "gpu.pdl or config.overlap == 'none'",
-            ),
-            sensible=(
-                "tile.n <= next_power_of_2(N)",
-                "tile.m <= next_power_of_2(M)",
-                "min(64, next_power_of_2(N) * next_power_of_2(M)) <= launch.elements",
-                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
-                "launch.elements <= 128 * config.warps * gpu.warp_size",
-            ),
-            launches=(
-                runtime.Launch(
-                    "layer_norm_looped",
-                    programs="tiles(M, tile.m)",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("x", "w", "bias", "y"),
-                    scalars=("eps",),
-                    values=(
-                        "N",
-                        "M",
-                        "dtype(call.int)",
-                        "tile.m",
-                        "config.overlap",
-                        (
-                            "1 if (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
-                            " and tile.n >= 512 and N > 0 and invariance.is_requested == 0 and stride1.x == 1"
-                            " and aligned.x > 0 and folded2.x >= 0 and stride1.y == 1 and aligned.y > 0"
-                            " and folded2.y >= 0 and folded2.y % (16 // bytes_of(T)) == folded2.x %"
-                            " (16 // bytes_of(T)) else 1) > 1 else 0 if stride1.x == 1"
-                            " and (not given.w or stride1.w == 1) and (not given.bias or stride1.bias == 1)"
-                            " and stride1.y == 1 and N > 0 and N % 2 == 1 else gcd(16, N, folded2.x, folded2.y)"
-                            " if gcd(16, N, folded2.x, folded2.y) < 16 else 1"
-                        ),
-                        "cdiv(tile.n, 16)",
-                        (
-                            "16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512"
-                            " and N > 0 and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0"
-                            " and folded2.x >= 0 and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0"
-                            " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1"
-                        ),
-                        "tile.n",
-                        "config.stages",
-                        "divides(tile.n, N)",
-                        (
-                            "(16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512"
-                            " and N > 0 and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0"
-                            " and folded2.x >= 0 and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0"
-                            " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1)"
-                            " if (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512"
-                            " and N > 0 and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0"
-                            " and folded2.x >= 0 and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0"
-                            " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) > 1"
-                            " else 1 if (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
-                            " and tile.n >= 512 and N > 0 and invariance.is_requested == 0 and stride1.x == 1"
-                            " and aligned.x > 0 and folded2.x >= 0 and stride1.y == 1 and aligned.y > 0"
-                            " and folded2.y >= 0 and folded2.y % (16 // bytes_of(T)) == folded2.x %"
-                            " (16 // bytes_of(T)) else 1) > 1 else 0 if stride1.x == 1"
-                            " and (not given.w or stride1.w == 1) and (not given.bias or stride1.bias == 1)"
-                            " and stride1.y == 1 and N > 0 and N % 2 == 1 else gcd(16, N, folded2.x, folded2.y)"
-                            " if gcd(16, N, folded2.x, folded2.y) < 16 else 1"
-                        ),
-                        "'' if config.cache == 'default' else 'evict_first'",
-                        "given.w",
-                        "given.bias",
-                        "dtype(T)",
-                        "'evict_first' if config.cache == 'bypass' else ''",
-                    ),
-                ),
-            ),
-        ),
-    ),
+    variants=(SPLIT, ROW, LOOPED),
 )

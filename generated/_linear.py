@@ -223,10 +223,10 @@ def linear_hopper(
     T: tl.constexpr, STAGES: tl.constexpr, SWAP: tl.constexpr, BLOCK_M: tl.constexpr, MAIN: tl.constexpr,
     REST: tl.constexpr, REST_2: tl.constexpr, REST_3: tl.constexpr, PARTS: tl.constexpr, BLOCK_K: tl.constexpr,
     X_TRANSPOSED: tl.constexpr, JOINED: tl.constexpr, BLOCK_N: tl.constexpr, W_TRANSPOSED: tl.constexpr,
-    PINGPONG: tl.constexpr, OVERLAP: tl.constexpr, REGISTERS: tl.constexpr, INT: tl.constexpr, SPLIT: tl.constexpr,
-    GROUP: tl.constexpr, BACKS_UP: tl.constexpr, BACKS_LEFT: tl.constexpr, MAIN_PIECE: tl.constexpr,
-    REST_PIECE: tl.constexpr, REST_2_PIECE: tl.constexpr, REST_3_PIECE: tl.constexpr, STACKED: tl.constexpr,
-    PIECES: tl.constexpr, HAS_BIAS: tl.constexpr, UNROLL: tl.constexpr, act: tl.constexpr,
+    PINGPONG: tl.constexpr, SPLITS_F32: tl.constexpr, OVERLAP: tl.constexpr, REGISTERS: tl.constexpr, INT: tl.constexpr,
+    SPLIT: tl.constexpr, GROUP: tl.constexpr, BACKS_UP: tl.constexpr, BACKS_LEFT: tl.constexpr,
+    MAIN_PIECE: tl.constexpr, REST_PIECE: tl.constexpr, REST_2_PIECE: tl.constexpr, REST_3_PIECE: tl.constexpr,
+    STACKED: tl.constexpr, PIECES: tl.constexpr, HAS_BIAS: tl.constexpr, UNROLL: tl.constexpr, act: tl.constexpr,
     x_desc, x_rest_desc, x_rest_2_desc, x_rest_3_desc, w_desc, w_rest_desc, w_rest_2_desc, w_rest_3_desc, y_desc,
     y_rest_desc, y_rest_2_desc, y_rest_3_desc,
 ):
@@ -240,35 +240,39 @@ def linear_hopper(
         JOINED and not SWAP
     )
     ring = hopper.make_operand_ring(x_tiles + w_tiles, STAGES, True, False, 1 if PINGPONG else 2)
+    errors = hopper.make_error_ring(x_tiles if SWAP else w_tiles) if SPLITS_F32 else ()
     kl.pdl_wait(OVERLAP)
     gl.warp_specialize(
         [
             (
                 linear_hopper_producer,
                 (
-                    ring, x_tiles, w_tiles, N, K, splits, m_tiles, n_tiles, M, INT, SPLIT, GROUP, BACKS_UP, BLOCK_M,
-                    BACKS_LEFT, BLOCK_N, BLOCK_K, SWAP, PARTS, MAIN, REST, REST_2, REST_3, X_TRANSPOSED, W_TRANSPOSED,
-                    x_desc, x_rest_desc, x_rest_2_desc, x_rest_3_desc, w_desc, w_rest_desc, w_rest_2_desc, w_rest_3_desc
+                    ring, x_tiles, w_tiles, errors, N, K, splits, m_tiles, n_tiles, M, INT, SPLIT, GROUP, BACKS_UP,
+                    BLOCK_M, BACKS_LEFT, BLOCK_N, BLOCK_K, SWAP, PARTS, MAIN, REST, REST_2, REST_3, X_TRANSPOSED,
+                    W_TRANSPOSED, SPLITS_F32, x_desc, x_rest_desc, x_rest_2_desc, x_rest_3_desc, w_desc, w_rest_desc,
+                    w_rest_2_desc, w_rest_3_desc
                 )
             ),
             (
                 linear_hopper_consumer,
                 (
-                    0, ring, w_tiles, x_tiles, bias_ptr, y_ptr, partial_ptr, bias_stride_0, y_stride_0, y_stride_1,
-                    partial_stride_1, partial_stride_2, partial_stride_3, N, K, splits, m_tiles, n_tiles, M, PINGPONG,
-                    MAIN, REST, REST_2, SWAP, MAIN_PIECE, PARTS, REST_PIECE, REST_2_PIECE, REST_3_PIECE, REST_3, INT,
-                    SPLIT, GROUP, BACKS_UP, BLOCK_M, BACKS_LEFT, BLOCK_N, BLOCK_K, STACKED, PIECES, HAS_BIAS, UNROLL,
-                    W_TRANSPOSED, X_TRANSPOSED, JOINED, act, T, y_desc, y_rest_desc, y_rest_2_desc, y_rest_3_desc
+                    0, ring, errors, w_tiles, x_tiles, bias_ptr, y_ptr, partial_ptr, bias_stride_0, y_stride_0,
+                    y_stride_1, partial_stride_1, partial_stride_2, partial_stride_3, N, K, splits, m_tiles, n_tiles, M,
+                    PINGPONG, MAIN, REST, REST_2, SWAP, MAIN_PIECE, PARTS, REST_PIECE, REST_2_PIECE, REST_3_PIECE,
+                    REST_3, INT, SPLIT, GROUP, BACKS_UP, BLOCK_M, BACKS_LEFT, BLOCK_N, BLOCK_K, STACKED, PIECES,
+                    HAS_BIAS, UNROLL, SPLITS_F32, W_TRANSPOSED, X_TRANSPOSED, JOINED, act, T, y_desc, y_rest_desc,
+                    y_rest_2_desc, y_rest_3_desc
                 )
             ),
             (
                 linear_hopper_consumer,
                 (
-                    1, ring, w_tiles, x_tiles, bias_ptr, y_ptr, partial_ptr, bias_stride_0, y_stride_0, y_stride_1,
-                    partial_stride_1, partial_stride_2, partial_stride_3, N, K, splits, m_tiles, n_tiles, M, PINGPONG,
-                    MAIN, REST, REST_2, SWAP, MAIN_PIECE, PARTS, REST_PIECE, REST_2_PIECE, REST_3_PIECE, REST_3, INT,
-                    SPLIT, GROUP, BACKS_UP, BLOCK_M, BACKS_LEFT, BLOCK_N, BLOCK_K, STACKED, PIECES, HAS_BIAS, UNROLL,
-                    W_TRANSPOSED, X_TRANSPOSED, JOINED, act, T, y_desc, y_rest_desc, y_rest_2_desc, y_rest_3_desc
+                    1, ring, errors, w_tiles, x_tiles, bias_ptr, y_ptr, partial_ptr, bias_stride_0, y_stride_0,
+                    y_stride_1, partial_stride_1, partial_stride_2, partial_stride_3, N, K, splits, m_tiles, n_tiles, M,
+                    PINGPONG, MAIN, REST, REST_2, SWAP, MAIN_PIECE, PARTS, REST_PIECE, REST_2_PIECE, REST_3_PIECE,
+                    REST_3, INT, SPLIT, GROUP, BACKS_UP, BLOCK_M, BACKS_LEFT, BLOCK_N, BLOCK_K, STACKED, PIECES,
+                    HAS_BIAS, UNROLL, SPLITS_F32, W_TRANSPOSED, X_TRANSPOSED, JOINED, act, T, y_desc, y_rest_desc,
+                    y_rest_2_desc, y_rest_3_desc
                 )
             ),
         ],
@@ -279,12 +283,12 @@ def linear_hopper(
 
 @gluon.jit
 def linear_hopper_producer(
-    ring, x_tiles, w_tiles,
+    ring, x_tiles, w_tiles, errors,
     N, K, splits, m_tiles, n_tiles, M,
     INT: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr, BACKS_UP: tl.constexpr, BLOCK_M: tl.constexpr,
     BACKS_LEFT: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, SWAP: tl.constexpr, PARTS: tl.constexpr,
     MAIN: tl.constexpr, REST: tl.constexpr, REST_2: tl.constexpr, REST_3: tl.constexpr, X_TRANSPOSED: tl.constexpr,
-    W_TRANSPOSED: tl.constexpr,
+    W_TRANSPOSED: tl.constexpr, SPLITS_F32: tl.constexpr,
     x_desc, x_rest_desc, x_rest_2_desc, x_rest_3_desc, w_desc, w_rest_desc, w_rest_2_desc, w_rest_3_desc,
 ):
     """Keeps the ring full."""
@@ -315,12 +319,18 @@ def linear_hopper_producer(
                 + (w_desc, w_rest_desc, w_rest_2_desc, w_rest_3_desc)[:1 if SWAP else PARTS],
                 x_at + w_at, x_parts + w_parts
             )
+            if SPLITS_F32:
+                if k_tile > k_first:
+                    hopper.store_errors(ring, step - 1, x_tiles if SWAP else w_tiles, errors)
             step += 1
+        if SPLITS_F32:
+            if k_end > k_first:
+                hopper.store_errors(ring, step - 1, x_tiles if SWAP else w_tiles, errors)
 
 
 @gluon.jit
 def linear_hopper_consumer(
-    CONSUMER: tl.constexpr, ring, w_tiles, x_tiles,
+    CONSUMER: tl.constexpr, ring, errors, w_tiles, x_tiles,
     bias_ptr, y_ptr, partial_ptr,
     bias_stride_0, y_stride_0, y_stride_1, partial_stride_1, partial_stride_2, partial_stride_3,
     N, K, splits, m_tiles, n_tiles, M,
@@ -329,7 +339,8 @@ def linear_hopper_consumer(
     REST_3_PIECE: tl.constexpr, REST_3: tl.constexpr, INT: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr,
     BACKS_UP: tl.constexpr, BLOCK_M: tl.constexpr, BACKS_LEFT: tl.constexpr, BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr, STACKED: tl.constexpr, PIECES: tl.constexpr, HAS_BIAS: tl.constexpr, UNROLL: tl.constexpr,
-    W_TRANSPOSED: tl.constexpr, X_TRANSPOSED: tl.constexpr, JOINED: tl.constexpr, act: tl.constexpr, T: tl.constexpr,
+    SPLITS_F32: tl.constexpr, W_TRANSPOSED: tl.constexpr, X_TRANSPOSED: tl.constexpr, JOINED: tl.constexpr,
+    act: tl.constexpr, T: tl.constexpr,
     y_desc, y_rest_desc, y_rest_2_desc, y_rest_3_desc,
 ):
     """Works out half of each tile, or every second tile."""
@@ -391,46 +402,77 @@ def linear_hopper_consumer(
             # y[m, n] = act(sum(k: x[m, k] * w[n, k]) + (bias[n] ?? 0))
             total_acc = hopper.zero_totals(tl.float32, STACKED, (MAIN, REST, REST_2, REST_3)[:PARTS], SWAP)
             for COUNT in tl.static_range(UNROLL, 0, -1):
-                first, end = hopper.steps_in_groups(k_first, k_end, BLOCK_K, COUNT, UNROLL)
-                for k_tile in range(first, end, COUNT * BLOCK_K):
-                    hopper.wait_full(ring, step, True)
-                    for chunk in tl.static_range(COUNT):
-                        number = step + chunk
-                        if chunk > 0:
-                            hopper.wait_full(ring, number, True)
-                        for stack in tl.static_range(STACKED):
-                            if SWAP:
-                                a = hopper.first_operand(
-                                    ring, number, w_tiles, (HALF * STACKED + stack) * 64, W_TRANSPOSED
-                                )
-                            else:
-                                a = hopper.first_operand(
-                                    ring, number, x_tiles, (HALF * STACKED + stack) * 64, X_TRANSPOSED
-                                )
-                            if SWAP:
-                                b = hopper.second_operands(
-                                    hopper.parts_in_slot(
-                                        ring, number, x_tiles,
-                                        (BLOCK_M,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
-                                    ),
-                                    X_TRANSPOSED
-                                )
-                            else:
-                                b = hopper.second_operands(
-                                    hopper.parts_in_slot(
-                                        ring, number, w_tiles,
-                                        (BLOCK_N,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
-                                    ),
-                                    W_TRANSPOSED
-                                )
-                            total_acc = hopper.multiply_into(total_acc, stack, a, b, SWAP, stack + 1, JOINED)
-                            if stack == 0:
-                                hopper.release_if(ring, number - 1, k_tile + chunk > first)
-                    step += COUNT
-                if PINGPONG and COUNT == 1:
-                    hopper.give_turn(1 - CONSUMER)
-                total_acc = hopper.finished(total_acc, SWAP)
-                hopper.release_if(ring, step - 1, end > first)
+                if SPLITS_F32:
+                    first, end = hopper.steps_in_groups(k_first, k_end, BLOCK_K, COUNT, UNROLL)
+                    for k_tile in range(first, end, COUNT * BLOCK_K):
+                        hopper.wait_full(ring, step, True)
+                        hopper.wait_full(errors, step, True)
+                        if SWAP:
+                            a = hopper.first_operand(ring, step, w_tiles, HALF * STACKED * 64, W_TRANSPOSED)
+                        else:
+                            a = hopper.first_operand(ring, step, x_tiles, HALF * STACKED * 64, X_TRANSPOSED)
+                        if SWAP:
+                            b = hopper.second_operands(
+                                hopper.parts_in_slot(
+                                    ring, step, x_tiles,
+                                    (BLOCK_M,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+                                ),
+                                X_TRANSPOSED
+                            )
+                        else:
+                            b = hopper.second_operands(
+                                hopper.parts_in_slot(
+                                    ring, step, w_tiles, (BLOCK_N,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+                                ),
+                                W_TRANSPOSED
+                            )
+                        b_error = hopper.slot(errors, step, 0)
+                        total_acc = hopper.add_3xtf32(total_acc, a, b, b_error, SWAP)
+                        hopper.release(ring, step)
+                        step += COUNT
+                    if PINGPONG and COUNT == 1:
+                        hopper.give_turn(1 - CONSUMER)
+                else:
+                    first, end = hopper.steps_in_groups(k_first, k_end, BLOCK_K, COUNT, UNROLL)
+                    for k_tile in range(first, end, COUNT * BLOCK_K):
+                        hopper.wait_full(ring, step, True)
+                        for chunk in tl.static_range(COUNT):
+                            number = step + chunk
+                            if chunk > 0:
+                                hopper.wait_full(ring, number, True)
+                            for stack in tl.static_range(STACKED):
+                                if SWAP:
+                                    a = hopper.first_operand(
+                                        ring, number, w_tiles, (HALF * STACKED + stack) * 64, W_TRANSPOSED
+                                    )
+                                else:
+                                    a = hopper.first_operand(
+                                        ring, number, x_tiles, (HALF * STACKED + stack) * 64, X_TRANSPOSED
+                                    )
+                                if SWAP:
+                                    b = hopper.second_operands(
+                                        hopper.parts_in_slot(
+                                            ring, number, x_tiles,
+                                            (BLOCK_M,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+                                        ),
+                                        X_TRANSPOSED
+                                    )
+                                else:
+                                    b = hopper.second_operands(
+                                        hopper.parts_in_slot(
+                                            ring, number, w_tiles,
+                                            (BLOCK_N,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+                                        ),
+                                        W_TRANSPOSED
+                                    )
+                                total_acc = hopper.multiply_into(total_acc, stack, a, b, SWAP, stack + 1, JOINED)
+                                if stack == 0:
+                                    hopper.release_if(ring, number - 1, k_tile + chunk > first)
+                        step += COUNT
+                    if PINGPONG and COUNT == 1:
+                        hopper.give_turn(1 - CONSUMER)
+                    total_acc = hopper.finished(total_acc, SWAP)
+                    hopper.release_if(ring, step - 1, end > first)
             for subtile in tl.static_range(STACKED * PARTS - 1, -1, -1):
                 for piece in tl.static_range(PIECE_COUNTS[subtile % PARTS]):
                     if SPLIT:
@@ -565,4 +607,4 @@ def linear_hopper_merge(
     tl.store(y_ptr + kl.unfold(m, y_stride_0) + n * y_stride_1, y.to(T), m_mask & n_mask)
 
 
-KERNEL = runtime.Kernel(linear, DESCRIPTION, digest="9a31cb2674e3")
+KERNEL = runtime.Kernel(linear, DESCRIPTION, digest="dcfd52c8390c")

@@ -503,10 +503,11 @@ def linear_cross_entropy_backward_hopper(
     K, splits, v_tiles, k_tiles, M, V,
     T: tl.constexpr, STAGES: tl.constexpr, SWAP: tl.constexpr, BLOCK_V: tl.constexpr, MAIN: tl.constexpr,
     REST: tl.constexpr, REST_2: tl.constexpr, REST_3: tl.constexpr, PARTS: tl.constexpr, BLOCK_M: tl.constexpr,
-    JOINED: tl.constexpr, BLOCK_K: tl.constexpr, PINGPONG: tl.constexpr, OVERLAP: tl.constexpr, REGISTERS: tl.constexpr,
-    INT: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr, EVEN_M: tl.constexpr, ALIGN: tl.constexpr,
-    MAIN_PIECE: tl.constexpr, REST_PIECE: tl.constexpr, REST_2_PIECE: tl.constexpr, REST_3_PIECE: tl.constexpr,
-    STACKED: tl.constexpr, UNROLL: tl.constexpr, HAS_DW: tl.constexpr,
+    JOINED: tl.constexpr, BLOCK_K: tl.constexpr, PINGPONG: tl.constexpr, SPLITS_F32: tl.constexpr,
+    OVERLAP: tl.constexpr, REGISTERS: tl.constexpr, INT: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr,
+    EVEN_M: tl.constexpr, ALIGN: tl.constexpr, MAIN_PIECE: tl.constexpr, REST_PIECE: tl.constexpr,
+    REST_2_PIECE: tl.constexpr, REST_3_PIECE: tl.constexpr, STACKED: tl.constexpr, UNROLL: tl.constexpr,
+    HAS_DW: tl.constexpr,
     dw_desc, dw_rest_desc, dw_rest_2_desc, dw_rest_3_desc,
 ):
     """One warp group loads, and two multiply. Writes dw."""
@@ -517,35 +518,36 @@ def linear_cross_entropy_backward_hopper(
         T, STAGES, (BLOCK_K,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS], BLOCK_M, True, JOINED and not SWAP
     )
     ring = hopper.make_operand_ring(t3_tiles + x_tiles, STAGES, False, True, 1 if PINGPONG else 2)
+    errors = hopper.make_error_ring(t3_tiles if SWAP else x_tiles) if SPLITS_F32 else ()
     kl.pdl_wait(OVERLAP)
     gl.warp_specialize(
         [
             (
                 linear_cross_entropy_backward_hopper_producer,
                 (
-                    ring, t3_tiles, x_tiles, x_ptr, label_ptr, t3_ptr, ignore, x_stride_0, x_stride_1, label_stride_0,
-                    t3_stride_0, t3_stride_1, K, splits, v_tiles, k_tiles, M, V, INT, SPLIT, GROUP, BLOCK_V, BLOCK_K,
-                    BLOCK_M, T, EVEN_M, ALIGN
+                    ring, t3_tiles, x_tiles, errors, x_ptr, label_ptr, t3_ptr, ignore, x_stride_0, x_stride_1,
+                    label_stride_0, t3_stride_0, t3_stride_1, K, splits, v_tiles, k_tiles, M, V, INT, SPLIT, GROUP,
+                    BLOCK_V, BLOCK_K, BLOCK_M, T, EVEN_M, ALIGN, SPLITS_F32, SWAP
                 )
             ),
             (
                 linear_cross_entropy_backward_hopper_consumer,
                 (
-                    0, ring, x_tiles, t3_tiles, dw_ptr, partial_ptr, dw_stride_0, dw_stride_1, partial_stride_1,
+                    0, ring, errors, x_tiles, t3_tiles, dw_ptr, partial_ptr, dw_stride_0, dw_stride_1, partial_stride_1,
                     partial_stride_2, partial_stride_3, K, splits, v_tiles, k_tiles, M, V, PINGPONG, MAIN, REST, REST_2,
                     SWAP, MAIN_PIECE, PARTS, REST_PIECE, REST_2_PIECE, REST_3_PIECE, REST_3, INT, SPLIT, GROUP, BLOCK_V,
-                    BLOCK_K, BLOCK_M, STACKED, UNROLL, JOINED, ALIGN, T, HAS_DW, dw_desc, dw_rest_desc, dw_rest_2_desc,
-                    dw_rest_3_desc
+                    BLOCK_K, BLOCK_M, STACKED, UNROLL, SPLITS_F32, JOINED, ALIGN, T, HAS_DW, dw_desc, dw_rest_desc,
+                    dw_rest_2_desc, dw_rest_3_desc
                 )
             ),
             (
                 linear_cross_entropy_backward_hopper_consumer,
                 (
-                    1, ring, x_tiles, t3_tiles, dw_ptr, partial_ptr, dw_stride_0, dw_stride_1, partial_stride_1,
+                    1, ring, errors, x_tiles, t3_tiles, dw_ptr, partial_ptr, dw_stride_0, dw_stride_1, partial_stride_1,
                     partial_stride_2, partial_stride_3, K, splits, v_tiles, k_tiles, M, V, PINGPONG, MAIN, REST, REST_2,
                     SWAP, MAIN_PIECE, PARTS, REST_PIECE, REST_2_PIECE, REST_3_PIECE, REST_3, INT, SPLIT, GROUP, BLOCK_V,
-                    BLOCK_K, BLOCK_M, STACKED, UNROLL, JOINED, ALIGN, T, HAS_DW, dw_desc, dw_rest_desc, dw_rest_2_desc,
-                    dw_rest_3_desc
+                    BLOCK_K, BLOCK_M, STACKED, UNROLL, SPLITS_F32, JOINED, ALIGN, T, HAS_DW, dw_desc, dw_rest_desc,
+                    dw_rest_2_desc, dw_rest_3_desc
                 )
             ),
         ],
@@ -556,13 +558,14 @@ def linear_cross_entropy_backward_hopper(
 
 @gluon.jit
 def linear_cross_entropy_backward_hopper_producer(
-    ring, t3_tiles, x_tiles,
+    ring, t3_tiles, x_tiles, errors,
     x_ptr, label_ptr, t3_ptr,
     ignore,
     x_stride_0, x_stride_1, label_stride_0, t3_stride_0, t3_stride_1,
     K, splits, v_tiles, k_tiles, M, V,
     INT: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr, BLOCK_V: tl.constexpr, BLOCK_K: tl.constexpr,
-    BLOCK_M: tl.constexpr, T: tl.constexpr, EVEN_M: tl.constexpr, ALIGN: tl.constexpr,
+    BLOCK_M: tl.constexpr, T: tl.constexpr, EVEN_M: tl.constexpr, ALIGN: tl.constexpr, SPLITS_F32: tl.constexpr,
+    SWAP: tl.constexpr,
 ):
     """Keeps the ring full."""
     step = 0
@@ -594,12 +597,18 @@ def linear_cross_entropy_backward_hopper_producer(
             x_mask = k_across_mask & m_across_mask & (label != ignore)
             hopper.gather(hopper.in_slot(ring, step, x_tiles), x_ptrs, x_mask)
             hopper.commit_gathers(ring, step)
+            if SPLITS_F32:
+                if k_tile > k_first:
+                    hopper.store_errors(ring, step - 1, t3_tiles if SWAP else x_tiles, errors)
             step += 1
+        if SPLITS_F32:
+            if k_end > k_first:
+                hopper.store_errors(ring, step - 1, t3_tiles if SWAP else x_tiles, errors)
 
 
 @gluon.jit
 def linear_cross_entropy_backward_hopper_consumer(
-    CONSUMER: tl.constexpr, ring, x_tiles, t3_tiles,
+    CONSUMER: tl.constexpr, ring, errors, x_tiles, t3_tiles,
     dw_ptr, partial_ptr,
     dw_stride_0, dw_stride_1, partial_stride_1, partial_stride_2, partial_stride_3,
     K, splits, v_tiles, k_tiles, M, V,
@@ -607,7 +616,7 @@ def linear_cross_entropy_backward_hopper_consumer(
     MAIN_PIECE: tl.constexpr, PARTS: tl.constexpr, REST_PIECE: tl.constexpr, REST_2_PIECE: tl.constexpr,
     REST_3_PIECE: tl.constexpr, REST_3: tl.constexpr, INT: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr,
     BLOCK_V: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK_M: tl.constexpr, STACKED: tl.constexpr, UNROLL: tl.constexpr,
-    JOINED: tl.constexpr, ALIGN: tl.constexpr, T: tl.constexpr, HAS_DW: tl.constexpr,
+    SPLITS_F32: tl.constexpr, JOINED: tl.constexpr, ALIGN: tl.constexpr, T: tl.constexpr, HAS_DW: tl.constexpr,
     dw_desc, dw_rest_desc, dw_rest_2_desc, dw_rest_3_desc,
 ):
     """Works out half of each tile, or every second tile."""
@@ -655,42 +664,75 @@ def linear_cross_entropy_backward_hopper_consumer(
             # dw[v, k] = sum(m if label[m] != ignore: t3 * x[m, k])
             total_acc = hopper.zero_totals(tl.float32, STACKED, (MAIN, REST, REST_2, REST_3)[:PARTS], SWAP)
             for COUNT in tl.static_range(UNROLL, 0, -1):
-                first, end = hopper.steps_in_groups(k_first, k_end, BLOCK_M, COUNT, UNROLL)
-                for k_tile_2 in range(first, end, COUNT * BLOCK_M):
-                    hopper.wait_full(ring, step, False)
-                    for chunk in tl.static_range(COUNT):
-                        number = step + chunk
-                        if chunk > 0:
-                            hopper.wait_full(ring, number, False)
-                        for stack in tl.static_range(STACKED):
-                            if SWAP:
-                                a = hopper.first_operand(ring, number, x_tiles, (HALF * STACKED + stack) * 64, True)
-                            else:
-                                a = hopper.first_operand(ring, number, t3_tiles, (HALF * STACKED + stack) * 64, True)
-                            if SWAP:
-                                b = hopper.second_operands(
-                                    hopper.parts_in_slot(
-                                        ring, number, t3_tiles,
-                                        (BLOCK_V,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
-                                    ),
-                                    True
-                                )
-                            else:
-                                b = hopper.second_operands(
-                                    hopper.parts_in_slot(
-                                        ring, number, x_tiles,
-                                        (BLOCK_K,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
-                                    ),
-                                    True
-                                )
-                            total_acc = hopper.multiply_into(total_acc, stack, a, b, SWAP, stack + 1, JOINED)
-                            if stack == 0:
-                                hopper.release_if(ring, number - 1, k_tile_2 + chunk > first)
-                    step += COUNT
-                if PINGPONG and COUNT == 1:
-                    hopper.give_turn(1 - CONSUMER)
-                total_acc = hopper.finished(total_acc, SWAP)
-                hopper.release_if(ring, step - 1, end > first)
+                if SPLITS_F32:
+                    first, end = hopper.steps_in_groups(k_first, k_end, BLOCK_M, COUNT, UNROLL)
+                    for k_tile_2 in range(first, end, COUNT * BLOCK_M):
+                        hopper.wait_full(ring, step, False)
+                        hopper.wait_full(errors, step, True)
+                        if SWAP:
+                            a = hopper.first_operand(ring, step, x_tiles, HALF * STACKED * 64, True)
+                        else:
+                            a = hopper.first_operand(ring, step, t3_tiles, HALF * STACKED * 64, True)
+                        if SWAP:
+                            b = hopper.second_operands(
+                                hopper.parts_in_slot(
+                                    ring, step, t3_tiles,
+                                    (BLOCK_V,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+                                ),
+                                True
+                            )
+                        else:
+                            b = hopper.second_operands(
+                                hopper.parts_in_slot(
+                                    ring, step, x_tiles, (BLOCK_K,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+                                ),
+                                True
+                            )
+                        b_error = hopper.slot(errors, step, 0)
+                        total_acc = hopper.add_3xtf32(total_acc, a, b, b_error, SWAP)
+                        hopper.release(ring, step)
+                        step += COUNT
+                    if PINGPONG and COUNT == 1:
+                        hopper.give_turn(1 - CONSUMER)
+                else:
+                    first, end = hopper.steps_in_groups(k_first, k_end, BLOCK_M, COUNT, UNROLL)
+                    for k_tile_2 in range(first, end, COUNT * BLOCK_M):
+                        hopper.wait_full(ring, step, False)
+                        for chunk in tl.static_range(COUNT):
+                            number = step + chunk
+                            if chunk > 0:
+                                hopper.wait_full(ring, number, False)
+                            for stack in tl.static_range(STACKED):
+                                if SWAP:
+                                    a = hopper.first_operand(ring, number, x_tiles, (HALF * STACKED + stack) * 64, True)
+                                else:
+                                    a = hopper.first_operand(
+                                        ring, number, t3_tiles, (HALF * STACKED + stack) * 64, True
+                                    )
+                                if SWAP:
+                                    b = hopper.second_operands(
+                                        hopper.parts_in_slot(
+                                            ring, number, t3_tiles,
+                                            (BLOCK_V,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+                                        ),
+                                        True
+                                    )
+                                else:
+                                    b = hopper.second_operands(
+                                        hopper.parts_in_slot(
+                                            ring, number, x_tiles,
+                                            (BLOCK_K,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+                                        ),
+                                        True
+                                    )
+                                total_acc = hopper.multiply_into(total_acc, stack, a, b, SWAP, stack + 1, JOINED)
+                                if stack == 0:
+                                    hopper.release_if(ring, number - 1, k_tile_2 + chunk > first)
+                        step += COUNT
+                    if PINGPONG and COUNT == 1:
+                        hopper.give_turn(1 - CONSUMER)
+                    total_acc = hopper.finished(total_acc, SWAP)
+                    hopper.release_if(ring, step - 1, end > first)
             for subtile in tl.static_range(STACKED * PARTS - 1, -1, -1):
                 for piece in tl.static_range(PIECE_COUNTS[subtile % PARTS]):
                     if SPLIT:
@@ -1040,8 +1082,8 @@ def linear_cross_entropy_backward_t3_hopper(
     T: tl.constexpr, STAGES: tl.constexpr, SWAP: tl.constexpr, BLOCK_M: tl.constexpr, MAIN: tl.constexpr,
     REST: tl.constexpr, REST_2: tl.constexpr, REST_3: tl.constexpr, PARTS: tl.constexpr, BLOCK_K: tl.constexpr,
     X_TRANSPOSED: tl.constexpr, JOINED: tl.constexpr, BLOCK_V: tl.constexpr, W_TRANSPOSED: tl.constexpr,
-    PINGPONG: tl.constexpr, OVERLAP: tl.constexpr, REGISTERS: tl.constexpr, INT: tl.constexpr, SPLIT: tl.constexpr,
-    GROUP: tl.constexpr, BACKS_UP: tl.constexpr, BACKS_LEFT: tl.constexpr, M_LANES: tl.constexpr,
+    PINGPONG: tl.constexpr, SPLITS_F32: tl.constexpr, OVERLAP: tl.constexpr, REGISTERS: tl.constexpr, INT: tl.constexpr,
+    SPLIT: tl.constexpr, GROUP: tl.constexpr, BACKS_UP: tl.constexpr, BACKS_LEFT: tl.constexpr, M_LANES: tl.constexpr,
     MAIN_PIECE: tl.constexpr, REST_PIECE: tl.constexpr, REST_2_PIECE: tl.constexpr, REST_3_PIECE: tl.constexpr,
     STACKED: tl.constexpr, PIECES: tl.constexpr, UNROLL: tl.constexpr, HAS_SOFTCAP: tl.constexpr,
     HAS_Z_LOSS: tl.constexpr, HAS_SMOOTHING: tl.constexpr,
@@ -1058,40 +1100,41 @@ def linear_cross_entropy_backward_t3_hopper(
         JOINED and not SWAP
     )
     ring = hopper.make_operand_ring(x_tiles + w_tiles, STAGES, True, False, 1 if PINGPONG else 2)
+    errors = hopper.make_error_ring(x_tiles if SWAP else w_tiles) if SPLITS_F32 else ()
     kl.pdl_wait(OVERLAP)
     gl.warp_specialize(
         [
             (
                 linear_cross_entropy_backward_t3_hopper_producer,
                 (
-                    ring, x_tiles, w_tiles, label_ptr, ignore, label_stride_0, V, K, splits, m_tiles, v_tiles, M, INT,
-                    SPLIT, GROUP, BACKS_UP, BLOCK_M, BACKS_LEFT, BLOCK_V, M_LANES, BLOCK_K, SWAP, PARTS, MAIN, REST,
-                    REST_2, REST_3, X_TRANSPOSED, W_TRANSPOSED, x_desc, x_rest_desc, x_rest_2_desc, x_rest_3_desc,
-                    w_desc, w_rest_desc, w_rest_2_desc, w_rest_3_desc
+                    ring, x_tiles, w_tiles, errors, label_ptr, ignore, label_stride_0, V, K, splits, m_tiles, v_tiles,
+                    M, INT, SPLIT, GROUP, BACKS_UP, BLOCK_M, BACKS_LEFT, BLOCK_V, M_LANES, BLOCK_K, SWAP, PARTS, MAIN,
+                    REST, REST_2, REST_3, X_TRANSPOSED, W_TRANSPOSED, SPLITS_F32, x_desc, x_rest_desc, x_rest_2_desc,
+                    x_rest_3_desc, w_desc, w_rest_desc, w_rest_2_desc, w_rest_3_desc
                 )
             ),
             (
                 linear_cross_entropy_backward_t3_hopper_consumer,
                 (
-                    0, ring, w_tiles, x_tiles, dloss_ptr, saved_lse_ptr, label_ptr, partial_ptr, t3_ptr, ignore,
+                    0, ring, errors, w_tiles, x_tiles, dloss_ptr, saved_lse_ptr, label_ptr, partial_ptr, t3_ptr, ignore,
                     softcap, z_loss, smoothing, dloss_stride_0, saved_lse_stride_0, label_stride_0, partial_stride_1,
                     partial_stride_2, partial_stride_3, t3_stride_0, t3_stride_1, V, K, splits, m_tiles, v_tiles, M,
                     PINGPONG, MAIN, REST, REST_2, SWAP, MAIN_PIECE, PARTS, REST_PIECE, REST_2_PIECE, REST_3_PIECE,
                     REST_3, INT, SPLIT, GROUP, BACKS_UP, BLOCK_M, BACKS_LEFT, BLOCK_V, M_LANES, BLOCK_K, STACKED,
-                    PIECES, UNROLL, W_TRANSPOSED, X_TRANSPOSED, JOINED, HAS_SOFTCAP, HAS_Z_LOSS, HAS_SMOOTHING, T,
-                    t3_desc, t3_rest_desc, t3_rest_2_desc, t3_rest_3_desc
+                    PIECES, UNROLL, SPLITS_F32, W_TRANSPOSED, X_TRANSPOSED, JOINED, HAS_SOFTCAP, HAS_Z_LOSS,
+                    HAS_SMOOTHING, T, t3_desc, t3_rest_desc, t3_rest_2_desc, t3_rest_3_desc
                 )
             ),
             (
                 linear_cross_entropy_backward_t3_hopper_consumer,
                 (
-                    1, ring, w_tiles, x_tiles, dloss_ptr, saved_lse_ptr, label_ptr, partial_ptr, t3_ptr, ignore,
+                    1, ring, errors, w_tiles, x_tiles, dloss_ptr, saved_lse_ptr, label_ptr, partial_ptr, t3_ptr, ignore,
                     softcap, z_loss, smoothing, dloss_stride_0, saved_lse_stride_0, label_stride_0, partial_stride_1,
                     partial_stride_2, partial_stride_3, t3_stride_0, t3_stride_1, V, K, splits, m_tiles, v_tiles, M,
                     PINGPONG, MAIN, REST, REST_2, SWAP, MAIN_PIECE, PARTS, REST_PIECE, REST_2_PIECE, REST_3_PIECE,
                     REST_3, INT, SPLIT, GROUP, BACKS_UP, BLOCK_M, BACKS_LEFT, BLOCK_V, M_LANES, BLOCK_K, STACKED,
-                    PIECES, UNROLL, W_TRANSPOSED, X_TRANSPOSED, JOINED, HAS_SOFTCAP, HAS_Z_LOSS, HAS_SMOOTHING, T,
-                    t3_desc, t3_rest_desc, t3_rest_2_desc, t3_rest_3_desc
+                    PIECES, UNROLL, SPLITS_F32, W_TRANSPOSED, X_TRANSPOSED, JOINED, HAS_SOFTCAP, HAS_Z_LOSS,
+                    HAS_SMOOTHING, T, t3_desc, t3_rest_desc, t3_rest_2_desc, t3_rest_3_desc
                 )
             ),
         ],
@@ -1102,7 +1145,7 @@ def linear_cross_entropy_backward_t3_hopper(
 
 @gluon.jit
 def linear_cross_entropy_backward_t3_hopper_producer(
-    ring, x_tiles, w_tiles,
+    ring, x_tiles, w_tiles, errors,
     label_ptr,
     ignore,
     label_stride_0,
@@ -1110,7 +1153,7 @@ def linear_cross_entropy_backward_t3_hopper_producer(
     INT: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr, BACKS_UP: tl.constexpr, BLOCK_M: tl.constexpr,
     BACKS_LEFT: tl.constexpr, BLOCK_V: tl.constexpr, M_LANES: tl.constexpr, BLOCK_K: tl.constexpr, SWAP: tl.constexpr,
     PARTS: tl.constexpr, MAIN: tl.constexpr, REST: tl.constexpr, REST_2: tl.constexpr, REST_3: tl.constexpr,
-    X_TRANSPOSED: tl.constexpr, W_TRANSPOSED: tl.constexpr,
+    X_TRANSPOSED: tl.constexpr, W_TRANSPOSED: tl.constexpr, SPLITS_F32: tl.constexpr,
     x_desc, x_rest_desc, x_rest_2_desc, x_rest_3_desc, w_desc, w_rest_desc, w_rest_2_desc, w_rest_3_desc,
 ):
     """Keeps the ring full."""
@@ -1147,12 +1190,18 @@ def linear_cross_entropy_backward_t3_hopper_producer(
                 + (w_desc, w_rest_desc, w_rest_2_desc, w_rest_3_desc)[:1 if SWAP else PARTS],
                 x_at + w_at, x_parts + w_parts
             )
+            if SPLITS_F32:
+                if k_tile > k_first:
+                    hopper.store_errors(ring, step - 1, x_tiles if SWAP else w_tiles, errors)
             step += 1
+        if SPLITS_F32:
+            if k_end > k_first:
+                hopper.store_errors(ring, step - 1, x_tiles if SWAP else w_tiles, errors)
 
 
 @gluon.jit
 def linear_cross_entropy_backward_t3_hopper_consumer(
-    CONSUMER: tl.constexpr, ring, w_tiles, x_tiles,
+    CONSUMER: tl.constexpr, ring, errors, w_tiles, x_tiles,
     dloss_ptr, saved_lse_ptr, label_ptr, partial_ptr, t3_ptr,
     ignore, softcap, z_loss, smoothing,
     dloss_stride_0, saved_lse_stride_0, label_stride_0, partial_stride_1, partial_stride_2, partial_stride_3,
@@ -1163,8 +1212,8 @@ def linear_cross_entropy_backward_t3_hopper_consumer(
     REST_3_PIECE: tl.constexpr, REST_3: tl.constexpr, INT: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr,
     BACKS_UP: tl.constexpr, BLOCK_M: tl.constexpr, BACKS_LEFT: tl.constexpr, BLOCK_V: tl.constexpr,
     M_LANES: tl.constexpr, BLOCK_K: tl.constexpr, STACKED: tl.constexpr, PIECES: tl.constexpr, UNROLL: tl.constexpr,
-    W_TRANSPOSED: tl.constexpr, X_TRANSPOSED: tl.constexpr, JOINED: tl.constexpr, HAS_SOFTCAP: tl.constexpr,
-    HAS_Z_LOSS: tl.constexpr, HAS_SMOOTHING: tl.constexpr, T: tl.constexpr,
+    SPLITS_F32: tl.constexpr, W_TRANSPOSED: tl.constexpr, X_TRANSPOSED: tl.constexpr, JOINED: tl.constexpr,
+    HAS_SOFTCAP: tl.constexpr, HAS_Z_LOSS: tl.constexpr, HAS_SMOOTHING: tl.constexpr, T: tl.constexpr,
     t3_desc, t3_rest_desc, t3_rest_2_desc, t3_rest_3_desc,
 ):
     """Works out half of each tile, or every second tile."""
@@ -1234,46 +1283,77 @@ def linear_cross_entropy_backward_t3_hopper_consumer(
             # let product = sum(k: x[m, k] * w[v, k])
             product_acc = hopper.zero_totals(tl.float32, STACKED, (MAIN, REST, REST_2, REST_3)[:PARTS], SWAP)
             for COUNT in tl.static_range(UNROLL, 0, -1):
-                first, end = hopper.steps_in_groups(k_first, k_end, BLOCK_K, COUNT, UNROLL)
-                for k_tile in range(first, end, COUNT * BLOCK_K):
-                    hopper.wait_full(ring, step, True)
-                    for chunk in tl.static_range(COUNT):
-                        number = step + chunk
-                        if chunk > 0:
-                            hopper.wait_full(ring, number, True)
-                        for stack in tl.static_range(STACKED):
-                            if SWAP:
-                                a = hopper.first_operand(
-                                    ring, number, w_tiles, (HALF * STACKED + stack) * 64, W_TRANSPOSED
-                                )
-                            else:
-                                a = hopper.first_operand(
-                                    ring, number, x_tiles, (HALF * STACKED + stack) * 64, X_TRANSPOSED
-                                )
-                            if SWAP:
-                                b = hopper.second_operands(
-                                    hopper.parts_in_slot(
-                                        ring, number, x_tiles,
-                                        (BLOCK_M,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
-                                    ),
-                                    X_TRANSPOSED
-                                )
-                            else:
-                                b = hopper.second_operands(
-                                    hopper.parts_in_slot(
-                                        ring, number, w_tiles,
-                                        (BLOCK_V,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
-                                    ),
-                                    W_TRANSPOSED
-                                )
-                            product_acc = hopper.multiply_into(product_acc, stack, a, b, SWAP, stack + 1, JOINED)
-                            if stack == 0:
-                                hopper.release_if(ring, number - 1, k_tile + chunk > first)
-                    step += COUNT
-                if PINGPONG and COUNT == 1:
-                    hopper.give_turn(1 - CONSUMER)
-                product_acc = hopper.finished(product_acc, SWAP)
-                hopper.release_if(ring, step - 1, end > first)
+                if SPLITS_F32:
+                    first, end = hopper.steps_in_groups(k_first, k_end, BLOCK_K, COUNT, UNROLL)
+                    for k_tile in range(first, end, COUNT * BLOCK_K):
+                        hopper.wait_full(ring, step, True)
+                        hopper.wait_full(errors, step, True)
+                        if SWAP:
+                            a = hopper.first_operand(ring, step, w_tiles, HALF * STACKED * 64, W_TRANSPOSED)
+                        else:
+                            a = hopper.first_operand(ring, step, x_tiles, HALF * STACKED * 64, X_TRANSPOSED)
+                        if SWAP:
+                            b = hopper.second_operands(
+                                hopper.parts_in_slot(
+                                    ring, step, x_tiles,
+                                    (BLOCK_M,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+                                ),
+                                X_TRANSPOSED
+                            )
+                        else:
+                            b = hopper.second_operands(
+                                hopper.parts_in_slot(
+                                    ring, step, w_tiles, (BLOCK_V,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+                                ),
+                                W_TRANSPOSED
+                            )
+                        b_error = hopper.slot(errors, step, 0)
+                        product_acc = hopper.add_3xtf32(product_acc, a, b, b_error, SWAP)
+                        hopper.release(ring, step)
+                        step += COUNT
+                    if PINGPONG and COUNT == 1:
+                        hopper.give_turn(1 - CONSUMER)
+                else:
+                    first, end = hopper.steps_in_groups(k_first, k_end, BLOCK_K, COUNT, UNROLL)
+                    for k_tile in range(first, end, COUNT * BLOCK_K):
+                        hopper.wait_full(ring, step, True)
+                        for chunk in tl.static_range(COUNT):
+                            number = step + chunk
+                            if chunk > 0:
+                                hopper.wait_full(ring, number, True)
+                            for stack in tl.static_range(STACKED):
+                                if SWAP:
+                                    a = hopper.first_operand(
+                                        ring, number, w_tiles, (HALF * STACKED + stack) * 64, W_TRANSPOSED
+                                    )
+                                else:
+                                    a = hopper.first_operand(
+                                        ring, number, x_tiles, (HALF * STACKED + stack) * 64, X_TRANSPOSED
+                                    )
+                                if SWAP:
+                                    b = hopper.second_operands(
+                                        hopper.parts_in_slot(
+                                            ring, number, x_tiles,
+                                            (BLOCK_M,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+                                        ),
+                                        X_TRANSPOSED
+                                    )
+                                else:
+                                    b = hopper.second_operands(
+                                        hopper.parts_in_slot(
+                                            ring, number, w_tiles,
+                                            (BLOCK_V,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+                                        ),
+                                        W_TRANSPOSED
+                                    )
+                                product_acc = hopper.multiply_into(product_acc, stack, a, b, SWAP, stack + 1, JOINED)
+                                if stack == 0:
+                                    hopper.release_if(ring, number - 1, k_tile + chunk > first)
+                        step += COUNT
+                    if PINGPONG and COUNT == 1:
+                        hopper.give_turn(1 - CONSUMER)
+                    product_acc = hopper.finished(product_acc, SWAP)
+                    hopper.release_if(ring, step - 1, end > first)
             for subtile in tl.static_range(STACKED * PARTS - 1, -1, -1):
                 for piece in tl.static_range(PIECE_COUNTS[subtile % PARTS]):
                     if SPLIT:
@@ -1753,10 +1833,10 @@ def linear_cross_entropy_backward_staged_matmuls_hopper(
     T: tl.constexpr, STAGES: tl.constexpr, SWAP: tl.constexpr, BLOCK_V: tl.constexpr, MAIN: tl.constexpr,
     REST: tl.constexpr, REST_2: tl.constexpr, REST_3: tl.constexpr, PARTS: tl.constexpr, BLOCK_M: tl.constexpr,
     T3_TRANSPOSED: tl.constexpr, JOINED: tl.constexpr, BLOCK_K: tl.constexpr, X_MASKED_TRANSPOSED: tl.constexpr,
-    PINGPONG: tl.constexpr, OVERLAP: tl.constexpr, REGISTERS: tl.constexpr, INT: tl.constexpr, SPLIT: tl.constexpr,
-    GROUP: tl.constexpr, BACKS_UP: tl.constexpr, BACKS_LEFT: tl.constexpr, MAIN_PIECE: tl.constexpr,
-    REST_PIECE: tl.constexpr, REST_2_PIECE: tl.constexpr, REST_3_PIECE: tl.constexpr, STACKED: tl.constexpr,
-    UNROLL: tl.constexpr, HAS_DW: tl.constexpr,
+    PINGPONG: tl.constexpr, SPLITS_F32: tl.constexpr, OVERLAP: tl.constexpr, REGISTERS: tl.constexpr, INT: tl.constexpr,
+    SPLIT: tl.constexpr, GROUP: tl.constexpr, BACKS_UP: tl.constexpr, BACKS_LEFT: tl.constexpr,
+    MAIN_PIECE: tl.constexpr, REST_PIECE: tl.constexpr, REST_2_PIECE: tl.constexpr, REST_3_PIECE: tl.constexpr,
+    STACKED: tl.constexpr, UNROLL: tl.constexpr, HAS_DW: tl.constexpr,
     t3_desc, t3_rest_desc, t3_rest_2_desc, t3_rest_3_desc, x_masked_desc, x_masked_rest_desc, x_masked_rest_2_desc,
     x_masked_rest_3_desc, dw_desc, dw_rest_desc, dw_rest_2_desc, dw_rest_3_desc,
 ):
@@ -1770,36 +1850,39 @@ def linear_cross_entropy_backward_staged_matmuls_hopper(
         JOINED and not SWAP
     )
     ring = hopper.make_operand_ring(t3_tiles + x_masked_tiles, STAGES, True, False, 1 if PINGPONG else 2)
+    errors = hopper.make_error_ring(t3_tiles if SWAP else x_masked_tiles) if SPLITS_F32 else ()
     kl.pdl_wait(OVERLAP)
     gl.warp_specialize(
         [
             (
                 linear_cross_entropy_backward_staged_matmuls_hopper_producer,
                 (
-                    ring, t3_tiles, x_masked_tiles, V, K, splits, v_tiles, k_tiles, M, INT, SPLIT, GROUP, BACKS_UP,
-                    BLOCK_V, BACKS_LEFT, BLOCK_K, BLOCK_M, SWAP, PARTS, MAIN, REST, REST_2, REST_3, T3_TRANSPOSED,
-                    X_MASKED_TRANSPOSED, t3_desc, t3_rest_desc, t3_rest_2_desc, t3_rest_3_desc, x_masked_desc,
-                    x_masked_rest_desc, x_masked_rest_2_desc, x_masked_rest_3_desc
+                    ring, t3_tiles, x_masked_tiles, errors, V, K, splits, v_tiles, k_tiles, M, INT, SPLIT, GROUP,
+                    BACKS_UP, BLOCK_V, BACKS_LEFT, BLOCK_K, BLOCK_M, SWAP, PARTS, MAIN, REST, REST_2, REST_3,
+                    T3_TRANSPOSED, X_MASKED_TRANSPOSED, SPLITS_F32, t3_desc, t3_rest_desc, t3_rest_2_desc,
+                    t3_rest_3_desc, x_masked_desc, x_masked_rest_desc, x_masked_rest_2_desc, x_masked_rest_3_desc
                 )
             ),
             (
                 linear_cross_entropy_backward_staged_matmuls_hopper_consumer,
                 (
-                    0, ring, x_masked_tiles, t3_tiles, dw_ptr, partial_ptr, dw_stride_0, dw_stride_1, partial_stride_1,
-                    partial_stride_2, partial_stride_3, V, K, splits, v_tiles, k_tiles, M, PINGPONG, MAIN, REST, REST_2,
-                    SWAP, MAIN_PIECE, PARTS, REST_PIECE, REST_2_PIECE, REST_3_PIECE, REST_3, INT, SPLIT, GROUP,
-                    BACKS_UP, BLOCK_V, BACKS_LEFT, BLOCK_K, BLOCK_M, STACKED, UNROLL, X_MASKED_TRANSPOSED,
-                    T3_TRANSPOSED, JOINED, T, HAS_DW, dw_desc, dw_rest_desc, dw_rest_2_desc, dw_rest_3_desc
+                    0, ring, errors, x_masked_tiles, t3_tiles, dw_ptr, partial_ptr, dw_stride_0, dw_stride_1,
+                    partial_stride_1, partial_stride_2, partial_stride_3, V, K, splits, v_tiles, k_tiles, M, PINGPONG,
+                    MAIN, REST, REST_2, SWAP, MAIN_PIECE, PARTS, REST_PIECE, REST_2_PIECE, REST_3_PIECE, REST_3, INT,
+                    SPLIT, GROUP, BACKS_UP, BLOCK_V, BACKS_LEFT, BLOCK_K, BLOCK_M, STACKED, UNROLL, SPLITS_F32,
+                    X_MASKED_TRANSPOSED, T3_TRANSPOSED, JOINED, T, HAS_DW, dw_desc, dw_rest_desc, dw_rest_2_desc,
+                    dw_rest_3_desc
                 )
             ),
             (
                 linear_cross_entropy_backward_staged_matmuls_hopper_consumer,
                 (
-                    1, ring, x_masked_tiles, t3_tiles, dw_ptr, partial_ptr, dw_stride_0, dw_stride_1, partial_stride_1,
-                    partial_stride_2, partial_stride_3, V, K, splits, v_tiles, k_tiles, M, PINGPONG, MAIN, REST, REST_2,
-                    SWAP, MAIN_PIECE, PARTS, REST_PIECE, REST_2_PIECE, REST_3_PIECE, REST_3, INT, SPLIT, GROUP,
-                    BACKS_UP, BLOCK_V, BACKS_LEFT, BLOCK_K, BLOCK_M, STACKED, UNROLL, X_MASKED_TRANSPOSED,
-                    T3_TRANSPOSED, JOINED, T, HAS_DW, dw_desc, dw_rest_desc, dw_rest_2_desc, dw_rest_3_desc
+                    1, ring, errors, x_masked_tiles, t3_tiles, dw_ptr, partial_ptr, dw_stride_0, dw_stride_1,
+                    partial_stride_1, partial_stride_2, partial_stride_3, V, K, splits, v_tiles, k_tiles, M, PINGPONG,
+                    MAIN, REST, REST_2, SWAP, MAIN_PIECE, PARTS, REST_PIECE, REST_2_PIECE, REST_3_PIECE, REST_3, INT,
+                    SPLIT, GROUP, BACKS_UP, BLOCK_V, BACKS_LEFT, BLOCK_K, BLOCK_M, STACKED, UNROLL, SPLITS_F32,
+                    X_MASKED_TRANSPOSED, T3_TRANSPOSED, JOINED, T, HAS_DW, dw_desc, dw_rest_desc, dw_rest_2_desc,
+                    dw_rest_3_desc
                 )
             ),
         ],
@@ -1810,12 +1893,12 @@ def linear_cross_entropy_backward_staged_matmuls_hopper(
 
 @gluon.jit
 def linear_cross_entropy_backward_staged_matmuls_hopper_producer(
-    ring, t3_tiles, x_masked_tiles,
+    ring, t3_tiles, x_masked_tiles, errors,
     V, K, splits, v_tiles, k_tiles, M,
     INT: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr, BACKS_UP: tl.constexpr, BLOCK_V: tl.constexpr,
     BACKS_LEFT: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK_M: tl.constexpr, SWAP: tl.constexpr, PARTS: tl.constexpr,
     MAIN: tl.constexpr, REST: tl.constexpr, REST_2: tl.constexpr, REST_3: tl.constexpr, T3_TRANSPOSED: tl.constexpr,
-    X_MASKED_TRANSPOSED: tl.constexpr,
+    X_MASKED_TRANSPOSED: tl.constexpr, SPLITS_F32: tl.constexpr,
     t3_desc, t3_rest_desc, t3_rest_2_desc, t3_rest_3_desc, x_masked_desc, x_masked_rest_desc, x_masked_rest_2_desc,
     x_masked_rest_3_desc,
 ):
@@ -1849,12 +1932,18 @@ def linear_cross_entropy_backward_staged_matmuls_hopper_producer(
                 )[:1 if SWAP else PARTS],
                 t3_at + x_masked_at, t3_parts + x_masked_parts
             )
+            if SPLITS_F32:
+                if k_tile > k_first:
+                    hopper.store_errors(ring, step - 1, t3_tiles if SWAP else x_masked_tiles, errors)
             step += 1
+        if SPLITS_F32:
+            if k_end > k_first:
+                hopper.store_errors(ring, step - 1, t3_tiles if SWAP else x_masked_tiles, errors)
 
 
 @gluon.jit
 def linear_cross_entropy_backward_staged_matmuls_hopper_consumer(
-    CONSUMER: tl.constexpr, ring, x_masked_tiles, t3_tiles,
+    CONSUMER: tl.constexpr, ring, errors, x_masked_tiles, t3_tiles,
     dw_ptr, partial_ptr,
     dw_stride_0, dw_stride_1, partial_stride_1, partial_stride_2, partial_stride_3,
     V, K, splits, v_tiles, k_tiles, M,
@@ -1862,8 +1951,9 @@ def linear_cross_entropy_backward_staged_matmuls_hopper_consumer(
     MAIN_PIECE: tl.constexpr, PARTS: tl.constexpr, REST_PIECE: tl.constexpr, REST_2_PIECE: tl.constexpr,
     REST_3_PIECE: tl.constexpr, REST_3: tl.constexpr, INT: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr,
     BACKS_UP: tl.constexpr, BLOCK_V: tl.constexpr, BACKS_LEFT: tl.constexpr, BLOCK_K: tl.constexpr,
-    BLOCK_M: tl.constexpr, STACKED: tl.constexpr, UNROLL: tl.constexpr, X_MASKED_TRANSPOSED: tl.constexpr,
-    T3_TRANSPOSED: tl.constexpr, JOINED: tl.constexpr, T: tl.constexpr, HAS_DW: tl.constexpr,
+    BLOCK_M: tl.constexpr, STACKED: tl.constexpr, UNROLL: tl.constexpr, SPLITS_F32: tl.constexpr,
+    X_MASKED_TRANSPOSED: tl.constexpr, T3_TRANSPOSED: tl.constexpr, JOINED: tl.constexpr, T: tl.constexpr,
+    HAS_DW: tl.constexpr,
     dw_desc, dw_rest_desc, dw_rest_2_desc, dw_rest_3_desc,
 ):
     """Works out half of each tile, or every second tile."""
@@ -1911,46 +2001,80 @@ def linear_cross_entropy_backward_staged_matmuls_hopper_consumer(
             # dw[v, k] = sum(m if label[m] != ignore: t3 * x[m, k])
             total_acc = hopper.zero_totals(tl.float32, STACKED, (MAIN, REST, REST_2, REST_3)[:PARTS], SWAP)
             for COUNT in tl.static_range(UNROLL, 0, -1):
-                first, end = hopper.steps_in_groups(k_first, k_end, BLOCK_M, COUNT, UNROLL)
-                for k_tile_2 in range(first, end, COUNT * BLOCK_M):
-                    hopper.wait_full(ring, step, True)
-                    for chunk in tl.static_range(COUNT):
-                        number = step + chunk
-                        if chunk > 0:
-                            hopper.wait_full(ring, number, True)
-                        for stack in tl.static_range(STACKED):
-                            if SWAP:
-                                a = hopper.first_operand(
-                                    ring, number, x_masked_tiles, (HALF * STACKED + stack) * 64, X_MASKED_TRANSPOSED
-                                )
-                            else:
-                                a = hopper.first_operand(
-                                    ring, number, t3_tiles, (HALF * STACKED + stack) * 64, T3_TRANSPOSED
-                                )
-                            if SWAP:
-                                b = hopper.second_operands(
-                                    hopper.parts_in_slot(
-                                        ring, number, t3_tiles,
-                                        (BLOCK_V,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
-                                    ),
-                                    T3_TRANSPOSED
-                                )
-                            else:
-                                b = hopper.second_operands(
-                                    hopper.parts_in_slot(
-                                        ring, number, x_masked_tiles,
-                                        (BLOCK_K,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
-                                    ),
-                                    X_MASKED_TRANSPOSED
-                                )
-                            total_acc = hopper.multiply_into(total_acc, stack, a, b, SWAP, stack + 1, JOINED)
-                            if stack == 0:
-                                hopper.release_if(ring, number - 1, k_tile_2 + chunk > first)
-                    step += COUNT
-                if PINGPONG and COUNT == 1:
-                    hopper.give_turn(1 - CONSUMER)
-                total_acc = hopper.finished(total_acc, SWAP)
-                hopper.release_if(ring, step - 1, end > first)
+                if SPLITS_F32:
+                    first, end = hopper.steps_in_groups(k_first, k_end, BLOCK_M, COUNT, UNROLL)
+                    for k_tile_2 in range(first, end, COUNT * BLOCK_M):
+                        hopper.wait_full(ring, step, True)
+                        hopper.wait_full(errors, step, True)
+                        if SWAP:
+                            a = hopper.first_operand(
+                                ring, step, x_masked_tiles, HALF * STACKED * 64, X_MASKED_TRANSPOSED
+                            )
+                        else:
+                            a = hopper.first_operand(ring, step, t3_tiles, HALF * STACKED * 64, T3_TRANSPOSED)
+                        if SWAP:
+                            b = hopper.second_operands(
+                                hopper.parts_in_slot(
+                                    ring, step, t3_tiles,
+                                    (BLOCK_V,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+                                ),
+                                T3_TRANSPOSED
+                            )
+                        else:
+                            b = hopper.second_operands(
+                                hopper.parts_in_slot(
+                                    ring, step, x_masked_tiles,
+                                    (BLOCK_K,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+                                ),
+                                X_MASKED_TRANSPOSED
+                            )
+                        b_error = hopper.slot(errors, step, 0)
+                        total_acc = hopper.add_3xtf32(total_acc, a, b, b_error, SWAP)
+                        hopper.release(ring, step)
+                        step += COUNT
+                    if PINGPONG and COUNT == 1:
+                        hopper.give_turn(1 - CONSUMER)
+                else:
+                    first, end = hopper.steps_in_groups(k_first, k_end, BLOCK_M, COUNT, UNROLL)
+                    for k_tile_2 in range(first, end, COUNT * BLOCK_M):
+                        hopper.wait_full(ring, step, True)
+                        for chunk in tl.static_range(COUNT):
+                            number = step + chunk
+                            if chunk > 0:
+                                hopper.wait_full(ring, number, True)
+                            for stack in tl.static_range(STACKED):
+                                if SWAP:
+                                    a = hopper.first_operand(
+                                        ring, number, x_masked_tiles, (HALF * STACKED + stack) * 64, X_MASKED_TRANSPOSED
+                                    )
+                                else:
+                                    a = hopper.first_operand(
+                                        ring, number, t3_tiles, (HALF * STACKED + stack) * 64, T3_TRANSPOSED
+                                    )
+                                if SWAP:
+                                    b = hopper.second_operands(
+                                        hopper.parts_in_slot(
+                                            ring, number, t3_tiles,
+                                            (BLOCK_V,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+                                        ),
+                                        T3_TRANSPOSED
+                                    )
+                                else:
+                                    b = hopper.second_operands(
+                                        hopper.parts_in_slot(
+                                            ring, number, x_masked_tiles,
+                                            (BLOCK_K,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+                                        ),
+                                        X_MASKED_TRANSPOSED
+                                    )
+                                total_acc = hopper.multiply_into(total_acc, stack, a, b, SWAP, stack + 1, JOINED)
+                                if stack == 0:
+                                    hopper.release_if(ring, number - 1, k_tile_2 + chunk > first)
+                        step += COUNT
+                    if PINGPONG and COUNT == 1:
+                        hopper.give_turn(1 - CONSUMER)
+                    total_acc = hopper.finished(total_acc, SWAP)
+                    hopper.release_if(ring, step - 1, end > first)
             for subtile in tl.static_range(STACKED * PARTS - 1, -1, -1):
                 for piece in tl.static_range(PIECE_COUNTS[subtile % PARTS]):
                     if SPLIT:
@@ -2244,8 +2368,8 @@ def linear_cross_entropy_backward_t3_2_hopper(
     T: tl.constexpr, STAGES: tl.constexpr, SWAP: tl.constexpr, BLOCK_M: tl.constexpr, MAIN: tl.constexpr,
     REST: tl.constexpr, REST_2: tl.constexpr, REST_3: tl.constexpr, PARTS: tl.constexpr, BLOCK_K: tl.constexpr,
     X_TRANSPOSED: tl.constexpr, JOINED: tl.constexpr, BLOCK_V: tl.constexpr, W_TRANSPOSED: tl.constexpr,
-    PINGPONG: tl.constexpr, OVERLAP: tl.constexpr, REGISTERS: tl.constexpr, INT: tl.constexpr, SPLIT: tl.constexpr,
-    GROUP: tl.constexpr, BACKS_UP: tl.constexpr, BACKS_LEFT: tl.constexpr, M_LANES: tl.constexpr,
+    PINGPONG: tl.constexpr, SPLITS_F32: tl.constexpr, OVERLAP: tl.constexpr, REGISTERS: tl.constexpr, INT: tl.constexpr,
+    SPLIT: tl.constexpr, GROUP: tl.constexpr, BACKS_UP: tl.constexpr, BACKS_LEFT: tl.constexpr, M_LANES: tl.constexpr,
     MAIN_PIECE: tl.constexpr, REST_PIECE: tl.constexpr, REST_2_PIECE: tl.constexpr, REST_3_PIECE: tl.constexpr,
     STACKED: tl.constexpr, PIECES: tl.constexpr, UNROLL: tl.constexpr, HAS_SOFTCAP: tl.constexpr,
     HAS_Z_LOSS: tl.constexpr, HAS_SMOOTHING: tl.constexpr,
@@ -2262,40 +2386,43 @@ def linear_cross_entropy_backward_t3_2_hopper(
         JOINED and not SWAP
     )
     ring = hopper.make_operand_ring(x_tiles + w_tiles, STAGES, True, False, 1 if PINGPONG else 2)
+    errors = hopper.make_error_ring(x_tiles if SWAP else w_tiles) if SPLITS_F32 else ()
     kl.pdl_wait(OVERLAP)
     gl.warp_specialize(
         [
             (
                 linear_cross_entropy_backward_t3_2_hopper_producer,
                 (
-                    ring, x_tiles, w_tiles, label_ptr, ignore, label_stride_0, V, m_slab_start, K, splits, m_tiles,
-                    v_tiles, m_slab_length, INT, SPLIT, GROUP, BACKS_UP, BLOCK_M, BACKS_LEFT, BLOCK_V, M_LANES, BLOCK_K,
-                    SWAP, PARTS, MAIN, REST, REST_2, REST_3, X_TRANSPOSED, W_TRANSPOSED, x_desc, x_rest_desc,
-                    x_rest_2_desc, x_rest_3_desc, w_desc, w_rest_desc, w_rest_2_desc, w_rest_3_desc
+                    ring, x_tiles, w_tiles, errors, label_ptr, ignore, label_stride_0, V, m_slab_start, K, splits,
+                    m_tiles, v_tiles, m_slab_length, INT, SPLIT, GROUP, BACKS_UP, BLOCK_M, BACKS_LEFT, BLOCK_V, M_LANES,
+                    BLOCK_K, SWAP, PARTS, MAIN, REST, REST_2, REST_3, X_TRANSPOSED, W_TRANSPOSED, SPLITS_F32, x_desc,
+                    x_rest_desc, x_rest_2_desc, x_rest_3_desc, w_desc, w_rest_desc, w_rest_2_desc, w_rest_3_desc
                 )
             ),
             (
                 linear_cross_entropy_backward_t3_2_hopper_consumer,
                 (
-                    0, ring, w_tiles, x_tiles, dloss_ptr, saved_lse_ptr, label_ptr, partial_ptr, t3_2_ptr, ignore,
-                    softcap, z_loss, smoothing, dloss_stride_0, saved_lse_stride_0, label_stride_0, partial_stride_1,
-                    partial_stride_2, partial_stride_3, t3_2_stride_0, t3_2_stride_1, V, m_slab_start, K, splits,
-                    m_tiles, v_tiles, m_slab_length, PINGPONG, MAIN, REST, REST_2, SWAP, MAIN_PIECE, PARTS, REST_PIECE,
-                    REST_2_PIECE, REST_3_PIECE, REST_3, INT, SPLIT, GROUP, BACKS_UP, BLOCK_M, BACKS_LEFT, BLOCK_V,
-                    M_LANES, BLOCK_K, STACKED, PIECES, UNROLL, W_TRANSPOSED, X_TRANSPOSED, JOINED, HAS_SOFTCAP,
-                    HAS_Z_LOSS, HAS_SMOOTHING, T, t3_2_desc, t3_2_rest_desc, t3_2_rest_2_desc, t3_2_rest_3_desc
+                    0, ring, errors, w_tiles, x_tiles, dloss_ptr, saved_lse_ptr, label_ptr, partial_ptr, t3_2_ptr,
+                    ignore, softcap, z_loss, smoothing, dloss_stride_0, saved_lse_stride_0, label_stride_0,
+                    partial_stride_1, partial_stride_2, partial_stride_3, t3_2_stride_0, t3_2_stride_1, V, m_slab_start,
+                    K, splits, m_tiles, v_tiles, m_slab_length, PINGPONG, MAIN, REST, REST_2, SWAP, MAIN_PIECE, PARTS,
+                    REST_PIECE, REST_2_PIECE, REST_3_PIECE, REST_3, INT, SPLIT, GROUP, BACKS_UP, BLOCK_M, BACKS_LEFT,
+                    BLOCK_V, M_LANES, BLOCK_K, STACKED, PIECES, UNROLL, SPLITS_F32, W_TRANSPOSED, X_TRANSPOSED, JOINED,
+                    HAS_SOFTCAP, HAS_Z_LOSS, HAS_SMOOTHING, T, t3_2_desc, t3_2_rest_desc, t3_2_rest_2_desc,
+                    t3_2_rest_3_desc
                 )
             ),
             (
                 linear_cross_entropy_backward_t3_2_hopper_consumer,
                 (
-                    1, ring, w_tiles, x_tiles, dloss_ptr, saved_lse_ptr, label_ptr, partial_ptr, t3_2_ptr, ignore,
-                    softcap, z_loss, smoothing, dloss_stride_0, saved_lse_stride_0, label_stride_0, partial_stride_1,
-                    partial_stride_2, partial_stride_3, t3_2_stride_0, t3_2_stride_1, V, m_slab_start, K, splits,
-                    m_tiles, v_tiles, m_slab_length, PINGPONG, MAIN, REST, REST_2, SWAP, MAIN_PIECE, PARTS, REST_PIECE,
-                    REST_2_PIECE, REST_3_PIECE, REST_3, INT, SPLIT, GROUP, BACKS_UP, BLOCK_M, BACKS_LEFT, BLOCK_V,
-                    M_LANES, BLOCK_K, STACKED, PIECES, UNROLL, W_TRANSPOSED, X_TRANSPOSED, JOINED, HAS_SOFTCAP,
-                    HAS_Z_LOSS, HAS_SMOOTHING, T, t3_2_desc, t3_2_rest_desc, t3_2_rest_2_desc, t3_2_rest_3_desc
+                    1, ring, errors, w_tiles, x_tiles, dloss_ptr, saved_lse_ptr, label_ptr, partial_ptr, t3_2_ptr,
+                    ignore, softcap, z_loss, smoothing, dloss_stride_0, saved_lse_stride_0, label_stride_0,
+                    partial_stride_1, partial_stride_2, partial_stride_3, t3_2_stride_0, t3_2_stride_1, V, m_slab_start,
+                    K, splits, m_tiles, v_tiles, m_slab_length, PINGPONG, MAIN, REST, REST_2, SWAP, MAIN_PIECE, PARTS,
+                    REST_PIECE, REST_2_PIECE, REST_3_PIECE, REST_3, INT, SPLIT, GROUP, BACKS_UP, BLOCK_M, BACKS_LEFT,
+                    BLOCK_V, M_LANES, BLOCK_K, STACKED, PIECES, UNROLL, SPLITS_F32, W_TRANSPOSED, X_TRANSPOSED, JOINED,
+                    HAS_SOFTCAP, HAS_Z_LOSS, HAS_SMOOTHING, T, t3_2_desc, t3_2_rest_desc, t3_2_rest_2_desc,
+                    t3_2_rest_3_desc
                 )
             ),
         ],
@@ -2306,7 +2433,7 @@ def linear_cross_entropy_backward_t3_2_hopper(
 
 @gluon.jit
 def linear_cross_entropy_backward_t3_2_hopper_producer(
-    ring, x_tiles, w_tiles,
+    ring, x_tiles, w_tiles, errors,
     label_ptr,
     ignore,
     label_stride_0,
@@ -2314,7 +2441,7 @@ def linear_cross_entropy_backward_t3_2_hopper_producer(
     INT: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr, BACKS_UP: tl.constexpr, BLOCK_M: tl.constexpr,
     BACKS_LEFT: tl.constexpr, BLOCK_V: tl.constexpr, M_LANES: tl.constexpr, BLOCK_K: tl.constexpr, SWAP: tl.constexpr,
     PARTS: tl.constexpr, MAIN: tl.constexpr, REST: tl.constexpr, REST_2: tl.constexpr, REST_3: tl.constexpr,
-    X_TRANSPOSED: tl.constexpr, W_TRANSPOSED: tl.constexpr,
+    X_TRANSPOSED: tl.constexpr, W_TRANSPOSED: tl.constexpr, SPLITS_F32: tl.constexpr,
     x_desc, x_rest_desc, x_rest_2_desc, x_rest_3_desc, w_desc, w_rest_desc, w_rest_2_desc, w_rest_3_desc,
 ):
     """Keeps the ring full."""
@@ -2352,12 +2479,18 @@ def linear_cross_entropy_backward_t3_2_hopper_producer(
                 + (w_desc, w_rest_desc, w_rest_2_desc, w_rest_3_desc)[:1 if SWAP else PARTS],
                 x_at + w_at, x_parts + w_parts
             )
+            if SPLITS_F32:
+                if k_tile > k_first:
+                    hopper.store_errors(ring, step - 1, x_tiles if SWAP else w_tiles, errors)
             step += 1
+        if SPLITS_F32:
+            if k_end > k_first:
+                hopper.store_errors(ring, step - 1, x_tiles if SWAP else w_tiles, errors)
 
 
 @gluon.jit
 def linear_cross_entropy_backward_t3_2_hopper_consumer(
-    CONSUMER: tl.constexpr, ring, w_tiles, x_tiles,
+    CONSUMER: tl.constexpr, ring, errors, w_tiles, x_tiles,
     dloss_ptr, saved_lse_ptr, label_ptr, partial_ptr, t3_2_ptr,
     ignore, softcap, z_loss, smoothing,
     dloss_stride_0, saved_lse_stride_0, label_stride_0, partial_stride_1, partial_stride_2, partial_stride_3,
@@ -2368,8 +2501,8 @@ def linear_cross_entropy_backward_t3_2_hopper_consumer(
     REST_3_PIECE: tl.constexpr, REST_3: tl.constexpr, INT: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr,
     BACKS_UP: tl.constexpr, BLOCK_M: tl.constexpr, BACKS_LEFT: tl.constexpr, BLOCK_V: tl.constexpr,
     M_LANES: tl.constexpr, BLOCK_K: tl.constexpr, STACKED: tl.constexpr, PIECES: tl.constexpr, UNROLL: tl.constexpr,
-    W_TRANSPOSED: tl.constexpr, X_TRANSPOSED: tl.constexpr, JOINED: tl.constexpr, HAS_SOFTCAP: tl.constexpr,
-    HAS_Z_LOSS: tl.constexpr, HAS_SMOOTHING: tl.constexpr, T: tl.constexpr,
+    SPLITS_F32: tl.constexpr, W_TRANSPOSED: tl.constexpr, X_TRANSPOSED: tl.constexpr, JOINED: tl.constexpr,
+    HAS_SOFTCAP: tl.constexpr, HAS_Z_LOSS: tl.constexpr, HAS_SMOOTHING: tl.constexpr, T: tl.constexpr,
     t3_2_desc, t3_2_rest_desc, t3_2_rest_2_desc, t3_2_rest_3_desc,
 ):
     """Works out half of each tile, or every second tile."""
@@ -2441,46 +2574,77 @@ def linear_cross_entropy_backward_t3_2_hopper_consumer(
             # let product = sum(k: x[m, k] * w[v, k])
             product_acc = hopper.zero_totals(tl.float32, STACKED, (MAIN, REST, REST_2, REST_3)[:PARTS], SWAP)
             for COUNT in tl.static_range(UNROLL, 0, -1):
-                first, end = hopper.steps_in_groups(k_first, k_end, BLOCK_K, COUNT, UNROLL)
-                for k_tile in range(first, end, COUNT * BLOCK_K):
-                    hopper.wait_full(ring, step, True)
-                    for chunk in tl.static_range(COUNT):
-                        number = step + chunk
-                        if chunk > 0:
-                            hopper.wait_full(ring, number, True)
-                        for stack in tl.static_range(STACKED):
-                            if SWAP:
-                                a = hopper.first_operand(
-                                    ring, number, w_tiles, (HALF * STACKED + stack) * 64, W_TRANSPOSED
-                                )
-                            else:
-                                a = hopper.first_operand(
-                                    ring, number, x_tiles, (HALF * STACKED + stack) * 64, X_TRANSPOSED
-                                )
-                            if SWAP:
-                                b = hopper.second_operands(
-                                    hopper.parts_in_slot(
-                                        ring, number, x_tiles,
-                                        (BLOCK_M,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
-                                    ),
-                                    X_TRANSPOSED
-                                )
-                            else:
-                                b = hopper.second_operands(
-                                    hopper.parts_in_slot(
-                                        ring, number, w_tiles,
-                                        (BLOCK_V,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
-                                    ),
-                                    W_TRANSPOSED
-                                )
-                            product_acc = hopper.multiply_into(product_acc, stack, a, b, SWAP, stack + 1, JOINED)
-                            if stack == 0:
-                                hopper.release_if(ring, number - 1, k_tile + chunk > first)
-                    step += COUNT
-                if PINGPONG and COUNT == 1:
-                    hopper.give_turn(1 - CONSUMER)
-                product_acc = hopper.finished(product_acc, SWAP)
-                hopper.release_if(ring, step - 1, end > first)
+                if SPLITS_F32:
+                    first, end = hopper.steps_in_groups(k_first, k_end, BLOCK_K, COUNT, UNROLL)
+                    for k_tile in range(first, end, COUNT * BLOCK_K):
+                        hopper.wait_full(ring, step, True)
+                        hopper.wait_full(errors, step, True)
+                        if SWAP:
+                            a = hopper.first_operand(ring, step, w_tiles, HALF * STACKED * 64, W_TRANSPOSED)
+                        else:
+                            a = hopper.first_operand(ring, step, x_tiles, HALF * STACKED * 64, X_TRANSPOSED)
+                        if SWAP:
+                            b = hopper.second_operands(
+                                hopper.parts_in_slot(
+                                    ring, step, x_tiles,
+                                    (BLOCK_M,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+                                ),
+                                X_TRANSPOSED
+                            )
+                        else:
+                            b = hopper.second_operands(
+                                hopper.parts_in_slot(
+                                    ring, step, w_tiles, (BLOCK_V,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+                                ),
+                                W_TRANSPOSED
+                            )
+                        b_error = hopper.slot(errors, step, 0)
+                        product_acc = hopper.add_3xtf32(product_acc, a, b, b_error, SWAP)
+                        hopper.release(ring, step)
+                        step += COUNT
+                    if PINGPONG and COUNT == 1:
+                        hopper.give_turn(1 - CONSUMER)
+                else:
+                    first, end = hopper.steps_in_groups(k_first, k_end, BLOCK_K, COUNT, UNROLL)
+                    for k_tile in range(first, end, COUNT * BLOCK_K):
+                        hopper.wait_full(ring, step, True)
+                        for chunk in tl.static_range(COUNT):
+                            number = step + chunk
+                            if chunk > 0:
+                                hopper.wait_full(ring, number, True)
+                            for stack in tl.static_range(STACKED):
+                                if SWAP:
+                                    a = hopper.first_operand(
+                                        ring, number, w_tiles, (HALF * STACKED + stack) * 64, W_TRANSPOSED
+                                    )
+                                else:
+                                    a = hopper.first_operand(
+                                        ring, number, x_tiles, (HALF * STACKED + stack) * 64, X_TRANSPOSED
+                                    )
+                                if SWAP:
+                                    b = hopper.second_operands(
+                                        hopper.parts_in_slot(
+                                            ring, number, x_tiles,
+                                            (BLOCK_M,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+                                        ),
+                                        X_TRANSPOSED
+                                    )
+                                else:
+                                    b = hopper.second_operands(
+                                        hopper.parts_in_slot(
+                                            ring, number, w_tiles,
+                                            (BLOCK_V,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+                                        ),
+                                        W_TRANSPOSED
+                                    )
+                                product_acc = hopper.multiply_into(product_acc, stack, a, b, SWAP, stack + 1, JOINED)
+                                if stack == 0:
+                                    hopper.release_if(ring, number - 1, k_tile + chunk > first)
+                        step += COUNT
+                    if PINGPONG and COUNT == 1:
+                        hopper.give_turn(1 - CONSUMER)
+                    product_acc = hopper.finished(product_acc, SWAP)
+                    hopper.release_if(ring, step - 1, end > first)
             for subtile in tl.static_range(STACKED * PARTS - 1, -1, -1):
                 for piece in tl.static_range(PIECE_COUNTS[subtile % PARTS]):
                     if SPLIT:
@@ -2997,9 +3161,10 @@ def linear_cross_entropy_backward_slabs_m_matmuls_hopper(
     T: tl.constexpr, STAGES: tl.constexpr, SWAP: tl.constexpr, BLOCK_V: tl.constexpr, MAIN: tl.constexpr,
     REST: tl.constexpr, REST_2: tl.constexpr, REST_3: tl.constexpr, PARTS: tl.constexpr, BLOCK_M: tl.constexpr,
     T3_2_TRANSPOSED: tl.constexpr, JOINED: tl.constexpr, BLOCK_K: tl.constexpr, X_MASKED_2_TRANSPOSED: tl.constexpr,
-    PINGPONG: tl.constexpr, OVERLAP: tl.constexpr, REGISTERS: tl.constexpr, INT: tl.constexpr, SPLIT: tl.constexpr,
-    GROUP: tl.constexpr, MAIN_PIECE: tl.constexpr, REST_PIECE: tl.constexpr, REST_2_PIECE: tl.constexpr,
-    REST_3_PIECE: tl.constexpr, STACKED: tl.constexpr, UNROLL: tl.constexpr, HAS_DW_TOTAL: tl.constexpr,
+    PINGPONG: tl.constexpr, SPLITS_F32: tl.constexpr, OVERLAP: tl.constexpr, REGISTERS: tl.constexpr, INT: tl.constexpr,
+    SPLIT: tl.constexpr, GROUP: tl.constexpr, MAIN_PIECE: tl.constexpr, REST_PIECE: tl.constexpr,
+    REST_2_PIECE: tl.constexpr, REST_3_PIECE: tl.constexpr, STACKED: tl.constexpr, UNROLL: tl.constexpr,
+    HAS_DW_TOTAL: tl.constexpr,
     t3_2_desc, t3_2_rest_desc, t3_2_rest_2_desc, t3_2_rest_3_desc, x_masked_2_desc, x_masked_2_rest_desc,
     x_masked_2_rest_2_desc, x_masked_2_rest_3_desc,
 ):
@@ -3014,36 +3179,37 @@ def linear_cross_entropy_backward_slabs_m_matmuls_hopper(
         JOINED and not SWAP
     )
     ring = hopper.make_operand_ring(t3_2_tiles + x_masked_2_tiles, STAGES, True, False, 1 if PINGPONG else 2)
+    errors = hopper.make_error_ring(t3_2_tiles if SWAP else x_masked_2_tiles) if SPLITS_F32 else ()
     kl.pdl_wait(OVERLAP)
     gl.warp_specialize(
         [
             (
                 linear_cross_entropy_backward_slabs_m_matmuls_hopper_producer,
                 (
-                    ring, t3_2_tiles, x_masked_2_tiles, splits, v_tiles, k_tiles, m_slab_length, INT, SPLIT, GROUP,
-                    BLOCK_V, BLOCK_K, BLOCK_M, SWAP, PARTS, MAIN, REST, REST_2, REST_3, T3_2_TRANSPOSED,
-                    X_MASKED_2_TRANSPOSED, t3_2_desc, t3_2_rest_desc, t3_2_rest_2_desc, t3_2_rest_3_desc,
+                    ring, t3_2_tiles, x_masked_2_tiles, errors, splits, v_tiles, k_tiles, m_slab_length, INT, SPLIT,
+                    GROUP, BLOCK_V, BLOCK_K, BLOCK_M, SWAP, PARTS, MAIN, REST, REST_2, REST_3, T3_2_TRANSPOSED,
+                    X_MASKED_2_TRANSPOSED, SPLITS_F32, t3_2_desc, t3_2_rest_desc, t3_2_rest_2_desc, t3_2_rest_3_desc,
                     x_masked_2_desc, x_masked_2_rest_desc, x_masked_2_rest_2_desc, x_masked_2_rest_3_desc
                 )
             ),
             (
                 linear_cross_entropy_backward_slabs_m_matmuls_hopper_consumer,
                 (
-                    0, ring, x_masked_2_tiles, t3_2_tiles, partial_ptr, dw_total_ptr, partial_stride_1,
+                    0, ring, errors, x_masked_2_tiles, t3_2_tiles, partial_ptr, dw_total_ptr, partial_stride_1,
                     partial_stride_2, partial_stride_3, dw_total_stride_0, dw_total_stride_1, V, K, splits, v_tiles,
                     k_tiles, m_slab_length, PINGPONG, MAIN, REST, REST_2, SWAP, MAIN_PIECE, PARTS, REST_PIECE,
                     REST_2_PIECE, REST_3_PIECE, REST_3, INT, SPLIT, GROUP, BLOCK_V, BLOCK_K, BLOCK_M, STACKED, UNROLL,
-                    X_MASKED_2_TRANSPOSED, T3_2_TRANSPOSED, JOINED, HAS_DW_TOTAL
+                    SPLITS_F32, X_MASKED_2_TRANSPOSED, T3_2_TRANSPOSED, JOINED, HAS_DW_TOTAL
                 )
             ),
             (
                 linear_cross_entropy_backward_slabs_m_matmuls_hopper_consumer,
                 (
-                    1, ring, x_masked_2_tiles, t3_2_tiles, partial_ptr, dw_total_ptr, partial_stride_1,
+                    1, ring, errors, x_masked_2_tiles, t3_2_tiles, partial_ptr, dw_total_ptr, partial_stride_1,
                     partial_stride_2, partial_stride_3, dw_total_stride_0, dw_total_stride_1, V, K, splits, v_tiles,
                     k_tiles, m_slab_length, PINGPONG, MAIN, REST, REST_2, SWAP, MAIN_PIECE, PARTS, REST_PIECE,
                     REST_2_PIECE, REST_3_PIECE, REST_3, INT, SPLIT, GROUP, BLOCK_V, BLOCK_K, BLOCK_M, STACKED, UNROLL,
-                    X_MASKED_2_TRANSPOSED, T3_2_TRANSPOSED, JOINED, HAS_DW_TOTAL
+                    SPLITS_F32, X_MASKED_2_TRANSPOSED, T3_2_TRANSPOSED, JOINED, HAS_DW_TOTAL
                 )
             ),
         ],
@@ -3054,11 +3220,12 @@ def linear_cross_entropy_backward_slabs_m_matmuls_hopper(
 
 @gluon.jit
 def linear_cross_entropy_backward_slabs_m_matmuls_hopper_producer(
-    ring, t3_2_tiles, x_masked_2_tiles,
+    ring, t3_2_tiles, x_masked_2_tiles, errors,
     splits, v_tiles, k_tiles, m_slab_length,
     INT: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr, BLOCK_V: tl.constexpr, BLOCK_K: tl.constexpr,
     BLOCK_M: tl.constexpr, SWAP: tl.constexpr, PARTS: tl.constexpr, MAIN: tl.constexpr, REST: tl.constexpr,
     REST_2: tl.constexpr, REST_3: tl.constexpr, T3_2_TRANSPOSED: tl.constexpr, X_MASKED_2_TRANSPOSED: tl.constexpr,
+    SPLITS_F32: tl.constexpr,
     t3_2_desc, t3_2_rest_desc, t3_2_rest_2_desc, t3_2_rest_3_desc, x_masked_2_desc, x_masked_2_rest_desc,
     x_masked_2_rest_2_desc, x_masked_2_rest_3_desc,
 ):
@@ -3092,12 +3259,18 @@ def linear_cross_entropy_backward_slabs_m_matmuls_hopper_producer(
                 )[:1 if SWAP else PARTS],
                 t3_2_at + x_masked_2_at, t3_2_parts + x_masked_2_parts
             )
+            if SPLITS_F32:
+                if k_tile > k_first:
+                    hopper.store_errors(ring, step - 1, t3_2_tiles if SWAP else x_masked_2_tiles, errors)
             step += 1
+        if SPLITS_F32:
+            if k_end > k_first:
+                hopper.store_errors(ring, step - 1, t3_2_tiles if SWAP else x_masked_2_tiles, errors)
 
 
 @gluon.jit
 def linear_cross_entropy_backward_slabs_m_matmuls_hopper_consumer(
-    CONSUMER: tl.constexpr, ring, x_masked_2_tiles, t3_2_tiles,
+    CONSUMER: tl.constexpr, ring, errors, x_masked_2_tiles, t3_2_tiles,
     partial_ptr, dw_total_ptr,
     partial_stride_1, partial_stride_2, partial_stride_3, dw_total_stride_0, dw_total_stride_1,
     V, K, splits, v_tiles, k_tiles, m_slab_length,
@@ -3105,7 +3278,7 @@ def linear_cross_entropy_backward_slabs_m_matmuls_hopper_consumer(
     MAIN_PIECE: tl.constexpr, PARTS: tl.constexpr, REST_PIECE: tl.constexpr, REST_2_PIECE: tl.constexpr,
     REST_3_PIECE: tl.constexpr, REST_3: tl.constexpr, INT: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr,
     BLOCK_V: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK_M: tl.constexpr, STACKED: tl.constexpr, UNROLL: tl.constexpr,
-    X_MASKED_2_TRANSPOSED: tl.constexpr, T3_2_TRANSPOSED: tl.constexpr, JOINED: tl.constexpr,
+    SPLITS_F32: tl.constexpr, X_MASKED_2_TRANSPOSED: tl.constexpr, T3_2_TRANSPOSED: tl.constexpr, JOINED: tl.constexpr,
     HAS_DW_TOTAL: tl.constexpr,
 ):
     """Works out half of each tile, or every second tile."""
@@ -3152,46 +3325,81 @@ def linear_cross_entropy_backward_slabs_m_matmuls_hopper_consumer(
             # dw[v, k] = sum(m if label[m] != ignore: t3 * x[m, k])
             total_acc = hopper.zero_totals(tl.float32, STACKED, (MAIN, REST, REST_2, REST_3)[:PARTS], SWAP)
             for COUNT in tl.static_range(UNROLL, 0, -1):
-                first, end = hopper.steps_in_groups(k_first, k_end, BLOCK_M, COUNT, UNROLL)
-                for k_tile_2 in range(first, end, COUNT * BLOCK_M):
-                    hopper.wait_full(ring, step, True)
-                    for chunk in tl.static_range(COUNT):
-                        number = step + chunk
-                        if chunk > 0:
-                            hopper.wait_full(ring, number, True)
-                        for stack in tl.static_range(STACKED):
-                            if SWAP:
-                                a = hopper.first_operand(
-                                    ring, number, x_masked_2_tiles, (HALF * STACKED + stack) * 64, X_MASKED_2_TRANSPOSED
-                                )
-                            else:
-                                a = hopper.first_operand(
-                                    ring, number, t3_2_tiles, (HALF * STACKED + stack) * 64, T3_2_TRANSPOSED
-                                )
-                            if SWAP:
-                                b = hopper.second_operands(
-                                    hopper.parts_in_slot(
-                                        ring, number, t3_2_tiles,
-                                        (BLOCK_V,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
-                                    ),
-                                    T3_2_TRANSPOSED
-                                )
-                            else:
-                                b = hopper.second_operands(
-                                    hopper.parts_in_slot(
-                                        ring, number, x_masked_2_tiles,
-                                        (BLOCK_K,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
-                                    ),
-                                    X_MASKED_2_TRANSPOSED
-                                )
-                            total_acc = hopper.multiply_into(total_acc, stack, a, b, SWAP, stack + 1, JOINED)
-                            if stack == 0:
-                                hopper.release_if(ring, number - 1, k_tile_2 + chunk > first)
-                    step += COUNT
-                if PINGPONG and COUNT == 1:
-                    hopper.give_turn(1 - CONSUMER)
-                total_acc = hopper.finished(total_acc, SWAP)
-                hopper.release_if(ring, step - 1, end > first)
+                if SPLITS_F32:
+                    first, end = hopper.steps_in_groups(k_first, k_end, BLOCK_M, COUNT, UNROLL)
+                    for k_tile_2 in range(first, end, COUNT * BLOCK_M):
+                        hopper.wait_full(ring, step, True)
+                        hopper.wait_full(errors, step, True)
+                        if SWAP:
+                            a = hopper.first_operand(
+                                ring, step, x_masked_2_tiles, HALF * STACKED * 64, X_MASKED_2_TRANSPOSED
+                            )
+                        else:
+                            a = hopper.first_operand(ring, step, t3_2_tiles, HALF * STACKED * 64, T3_2_TRANSPOSED)
+                        if SWAP:
+                            b = hopper.second_operands(
+                                hopper.parts_in_slot(
+                                    ring, step, t3_2_tiles,
+                                    (BLOCK_V,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+                                ),
+                                T3_2_TRANSPOSED
+                            )
+                        else:
+                            b = hopper.second_operands(
+                                hopper.parts_in_slot(
+                                    ring, step, x_masked_2_tiles,
+                                    (BLOCK_K,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+                                ),
+                                X_MASKED_2_TRANSPOSED
+                            )
+                        b_error = hopper.slot(errors, step, 0)
+                        total_acc = hopper.add_3xtf32(total_acc, a, b, b_error, SWAP)
+                        hopper.release(ring, step)
+                        step += COUNT
+                    if PINGPONG and COUNT == 1:
+                        hopper.give_turn(1 - CONSUMER)
+                else:
+                    first, end = hopper.steps_in_groups(k_first, k_end, BLOCK_M, COUNT, UNROLL)
+                    for k_tile_2 in range(first, end, COUNT * BLOCK_M):
+                        hopper.wait_full(ring, step, True)
+                        for chunk in tl.static_range(COUNT):
+                            number = step + chunk
+                            if chunk > 0:
+                                hopper.wait_full(ring, number, True)
+                            for stack in tl.static_range(STACKED):
+                                if SWAP:
+                                    a = hopper.first_operand(
+                                        ring, number, x_masked_2_tiles, (HALF * STACKED + stack) * 64,
+                                        X_MASKED_2_TRANSPOSED
+                                    )
+                                else:
+                                    a = hopper.first_operand(
+                                        ring, number, t3_2_tiles, (HALF * STACKED + stack) * 64, T3_2_TRANSPOSED
+                                    )
+                                if SWAP:
+                                    b = hopper.second_operands(
+                                        hopper.parts_in_slot(
+                                            ring, number, t3_2_tiles,
+                                            (BLOCK_V,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+                                        ),
+                                        T3_2_TRANSPOSED
+                                    )
+                                else:
+                                    b = hopper.second_operands(
+                                        hopper.parts_in_slot(
+                                            ring, number, x_masked_2_tiles,
+                                            (BLOCK_K,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+                                        ),
+                                        X_MASKED_2_TRANSPOSED
+                                    )
+                                total_acc = hopper.multiply_into(total_acc, stack, a, b, SWAP, stack + 1, JOINED)
+                                if stack == 0:
+                                    hopper.release_if(ring, number - 1, k_tile_2 + chunk > first)
+                        step += COUNT
+                    if PINGPONG and COUNT == 1:
+                        hopper.give_turn(1 - CONSUMER)
+                    total_acc = hopper.finished(total_acc, SWAP)
+                    hopper.release_if(ring, step - 1, end > first)
             for subtile in tl.static_range(STACKED * PARTS - 1, -1, -1):
                 for piece in tl.static_range(PIECE_COUNTS[subtile % PARTS]):
                     if SPLIT:
@@ -3481,8 +3689,8 @@ def linear_cross_entropy_backward_t3_3_hopper(
     T: tl.constexpr, STAGES: tl.constexpr, SWAP: tl.constexpr, BLOCK_V: tl.constexpr, MAIN: tl.constexpr,
     REST: tl.constexpr, REST_2: tl.constexpr, REST_3: tl.constexpr, PARTS: tl.constexpr, BLOCK_K: tl.constexpr,
     W_TRANSPOSED: tl.constexpr, JOINED: tl.constexpr, BLOCK_M: tl.constexpr, X_TRANSPOSED: tl.constexpr,
-    PINGPONG: tl.constexpr, OVERLAP: tl.constexpr, REGISTERS: tl.constexpr, INT: tl.constexpr, SPLIT: tl.constexpr,
-    GROUP: tl.constexpr, BACKS_UP: tl.constexpr, BACKS_LEFT: tl.constexpr, M_LANES: tl.constexpr,
+    PINGPONG: tl.constexpr, SPLITS_F32: tl.constexpr, OVERLAP: tl.constexpr, REGISTERS: tl.constexpr, INT: tl.constexpr,
+    SPLIT: tl.constexpr, GROUP: tl.constexpr, BACKS_UP: tl.constexpr, BACKS_LEFT: tl.constexpr, M_LANES: tl.constexpr,
     MAIN_PIECE: tl.constexpr, REST_PIECE: tl.constexpr, REST_2_PIECE: tl.constexpr, REST_3_PIECE: tl.constexpr,
     STACKED: tl.constexpr, PIECES: tl.constexpr, UNROLL: tl.constexpr, HAS_SOFTCAP: tl.constexpr,
     HAS_Z_LOSS: tl.constexpr, HAS_SMOOTHING: tl.constexpr,
@@ -3499,40 +3707,43 @@ def linear_cross_entropy_backward_t3_3_hopper(
         JOINED and not SWAP
     )
     ring = hopper.make_operand_ring(w_tiles + x_tiles, STAGES, True, False, 1 if PINGPONG else 2)
+    errors = hopper.make_error_ring(w_tiles if SWAP else x_tiles) if SPLITS_F32 else ()
     kl.pdl_wait(OVERLAP)
     gl.warp_specialize(
         [
             (
                 linear_cross_entropy_backward_t3_3_hopper_producer,
                 (
-                    ring, w_tiles, x_tiles, label_ptr, ignore, label_stride_0, M, K, splits, v_tiles, m_tiles,
+                    ring, w_tiles, x_tiles, errors, label_ptr, ignore, label_stride_0, M, K, splits, v_tiles, m_tiles,
                     v_slab_length, INT, SPLIT, GROUP, BACKS_UP, BLOCK_V, BACKS_LEFT, BLOCK_M, M_LANES, BLOCK_K, SWAP,
-                    PARTS, MAIN, REST, REST_2, REST_3, W_TRANSPOSED, X_TRANSPOSED, w_desc, w_rest_desc, w_rest_2_desc,
-                    w_rest_3_desc, x_desc, x_rest_desc, x_rest_2_desc, x_rest_3_desc
+                    PARTS, MAIN, REST, REST_2, REST_3, W_TRANSPOSED, X_TRANSPOSED, SPLITS_F32, w_desc, w_rest_desc,
+                    w_rest_2_desc, w_rest_3_desc, x_desc, x_rest_desc, x_rest_2_desc, x_rest_3_desc
                 )
             ),
             (
                 linear_cross_entropy_backward_t3_3_hopper_consumer,
                 (
-                    0, ring, x_tiles, w_tiles, dloss_ptr, saved_lse_ptr, label_ptr, partial_ptr, t3_3_ptr, ignore,
-                    softcap, z_loss, smoothing, dloss_stride_0, saved_lse_stride_0, label_stride_0, partial_stride_1,
-                    partial_stride_2, partial_stride_3, t3_3_stride_0, t3_3_stride_1, M, K, v_slab_start, splits,
-                    v_tiles, m_tiles, v_slab_length, V, PINGPONG, MAIN, REST, REST_2, SWAP, MAIN_PIECE, PARTS,
-                    REST_PIECE, REST_2_PIECE, REST_3_PIECE, REST_3, INT, SPLIT, GROUP, BACKS_UP, BLOCK_V, BACKS_LEFT,
-                    BLOCK_M, M_LANES, BLOCK_K, STACKED, PIECES, UNROLL, X_TRANSPOSED, W_TRANSPOSED, JOINED, HAS_SOFTCAP,
-                    HAS_Z_LOSS, HAS_SMOOTHING, T, t3_3_desc, t3_3_rest_desc, t3_3_rest_2_desc, t3_3_rest_3_desc
+                    0, ring, errors, x_tiles, w_tiles, dloss_ptr, saved_lse_ptr, label_ptr, partial_ptr, t3_3_ptr,
+                    ignore, softcap, z_loss, smoothing, dloss_stride_0, saved_lse_stride_0, label_stride_0,
+                    partial_stride_1, partial_stride_2, partial_stride_3, t3_3_stride_0, t3_3_stride_1, M, K,
+                    v_slab_start, splits, v_tiles, m_tiles, v_slab_length, V, PINGPONG, MAIN, REST, REST_2, SWAP,
+                    MAIN_PIECE, PARTS, REST_PIECE, REST_2_PIECE, REST_3_PIECE, REST_3, INT, SPLIT, GROUP, BACKS_UP,
+                    BLOCK_V, BACKS_LEFT, BLOCK_M, M_LANES, BLOCK_K, STACKED, PIECES, UNROLL, SPLITS_F32, X_TRANSPOSED,
+                    W_TRANSPOSED, JOINED, HAS_SOFTCAP, HAS_Z_LOSS, HAS_SMOOTHING, T, t3_3_desc, t3_3_rest_desc,
+                    t3_3_rest_2_desc, t3_3_rest_3_desc
                 )
             ),
             (
                 linear_cross_entropy_backward_t3_3_hopper_consumer,
                 (
-                    1, ring, x_tiles, w_tiles, dloss_ptr, saved_lse_ptr, label_ptr, partial_ptr, t3_3_ptr, ignore,
-                    softcap, z_loss, smoothing, dloss_stride_0, saved_lse_stride_0, label_stride_0, partial_stride_1,
-                    partial_stride_2, partial_stride_3, t3_3_stride_0, t3_3_stride_1, M, K, v_slab_start, splits,
-                    v_tiles, m_tiles, v_slab_length, V, PINGPONG, MAIN, REST, REST_2, SWAP, MAIN_PIECE, PARTS,
-                    REST_PIECE, REST_2_PIECE, REST_3_PIECE, REST_3, INT, SPLIT, GROUP, BACKS_UP, BLOCK_V, BACKS_LEFT,
-                    BLOCK_M, M_LANES, BLOCK_K, STACKED, PIECES, UNROLL, X_TRANSPOSED, W_TRANSPOSED, JOINED, HAS_SOFTCAP,
-                    HAS_Z_LOSS, HAS_SMOOTHING, T, t3_3_desc, t3_3_rest_desc, t3_3_rest_2_desc, t3_3_rest_3_desc
+                    1, ring, errors, x_tiles, w_tiles, dloss_ptr, saved_lse_ptr, label_ptr, partial_ptr, t3_3_ptr,
+                    ignore, softcap, z_loss, smoothing, dloss_stride_0, saved_lse_stride_0, label_stride_0,
+                    partial_stride_1, partial_stride_2, partial_stride_3, t3_3_stride_0, t3_3_stride_1, M, K,
+                    v_slab_start, splits, v_tiles, m_tiles, v_slab_length, V, PINGPONG, MAIN, REST, REST_2, SWAP,
+                    MAIN_PIECE, PARTS, REST_PIECE, REST_2_PIECE, REST_3_PIECE, REST_3, INT, SPLIT, GROUP, BACKS_UP,
+                    BLOCK_V, BACKS_LEFT, BLOCK_M, M_LANES, BLOCK_K, STACKED, PIECES, UNROLL, SPLITS_F32, X_TRANSPOSED,
+                    W_TRANSPOSED, JOINED, HAS_SOFTCAP, HAS_Z_LOSS, HAS_SMOOTHING, T, t3_3_desc, t3_3_rest_desc,
+                    t3_3_rest_2_desc, t3_3_rest_3_desc
                 )
             ),
         ],
@@ -3543,7 +3754,7 @@ def linear_cross_entropy_backward_t3_3_hopper(
 
 @gluon.jit
 def linear_cross_entropy_backward_t3_3_hopper_producer(
-    ring, w_tiles, x_tiles,
+    ring, w_tiles, x_tiles, errors,
     label_ptr,
     ignore,
     label_stride_0,
@@ -3551,7 +3762,7 @@ def linear_cross_entropy_backward_t3_3_hopper_producer(
     INT: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr, BACKS_UP: tl.constexpr, BLOCK_V: tl.constexpr,
     BACKS_LEFT: tl.constexpr, BLOCK_M: tl.constexpr, M_LANES: tl.constexpr, BLOCK_K: tl.constexpr, SWAP: tl.constexpr,
     PARTS: tl.constexpr, MAIN: tl.constexpr, REST: tl.constexpr, REST_2: tl.constexpr, REST_3: tl.constexpr,
-    W_TRANSPOSED: tl.constexpr, X_TRANSPOSED: tl.constexpr,
+    W_TRANSPOSED: tl.constexpr, X_TRANSPOSED: tl.constexpr, SPLITS_F32: tl.constexpr,
     w_desc, w_rest_desc, w_rest_2_desc, w_rest_3_desc, x_desc, x_rest_desc, x_rest_2_desc, x_rest_3_desc,
 ):
     """Keeps the ring full."""
@@ -3588,12 +3799,18 @@ def linear_cross_entropy_backward_t3_3_hopper_producer(
                 + (x_desc, x_rest_desc, x_rest_2_desc, x_rest_3_desc)[:1 if SWAP else PARTS],
                 w_at + x_at, w_parts + x_parts
             )
+            if SPLITS_F32:
+                if k_tile > k_first:
+                    hopper.store_errors(ring, step - 1, w_tiles if SWAP else x_tiles, errors)
             step += 1
+        if SPLITS_F32:
+            if k_end > k_first:
+                hopper.store_errors(ring, step - 1, w_tiles if SWAP else x_tiles, errors)
 
 
 @gluon.jit
 def linear_cross_entropy_backward_t3_3_hopper_consumer(
-    CONSUMER: tl.constexpr, ring, x_tiles, w_tiles,
+    CONSUMER: tl.constexpr, ring, errors, x_tiles, w_tiles,
     dloss_ptr, saved_lse_ptr, label_ptr, partial_ptr, t3_3_ptr,
     ignore, softcap, z_loss, smoothing,
     dloss_stride_0, saved_lse_stride_0, label_stride_0, partial_stride_1, partial_stride_2, partial_stride_3,
@@ -3604,8 +3821,8 @@ def linear_cross_entropy_backward_t3_3_hopper_consumer(
     REST_3_PIECE: tl.constexpr, REST_3: tl.constexpr, INT: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr,
     BACKS_UP: tl.constexpr, BLOCK_V: tl.constexpr, BACKS_LEFT: tl.constexpr, BLOCK_M: tl.constexpr,
     M_LANES: tl.constexpr, BLOCK_K: tl.constexpr, STACKED: tl.constexpr, PIECES: tl.constexpr, UNROLL: tl.constexpr,
-    X_TRANSPOSED: tl.constexpr, W_TRANSPOSED: tl.constexpr, JOINED: tl.constexpr, HAS_SOFTCAP: tl.constexpr,
-    HAS_Z_LOSS: tl.constexpr, HAS_SMOOTHING: tl.constexpr, T: tl.constexpr,
+    SPLITS_F32: tl.constexpr, X_TRANSPOSED: tl.constexpr, W_TRANSPOSED: tl.constexpr, JOINED: tl.constexpr,
+    HAS_SOFTCAP: tl.constexpr, HAS_Z_LOSS: tl.constexpr, HAS_SMOOTHING: tl.constexpr, T: tl.constexpr,
     t3_3_desc, t3_3_rest_desc, t3_3_rest_2_desc, t3_3_rest_3_desc,
 ):
     """Works out half of each tile, or every second tile."""
@@ -3675,46 +3892,77 @@ def linear_cross_entropy_backward_t3_3_hopper_consumer(
             # let product = sum(k: x[m, k] * w[v, k])
             product_acc = hopper.zero_totals(tl.float32, STACKED, (MAIN, REST, REST_2, REST_3)[:PARTS], SWAP)
             for COUNT in tl.static_range(UNROLL, 0, -1):
-                first, end = hopper.steps_in_groups(k_first, k_end, BLOCK_K, COUNT, UNROLL)
-                for k_tile in range(first, end, COUNT * BLOCK_K):
-                    hopper.wait_full(ring, step, True)
-                    for chunk in tl.static_range(COUNT):
-                        number = step + chunk
-                        if chunk > 0:
-                            hopper.wait_full(ring, number, True)
-                        for stack in tl.static_range(STACKED):
-                            if SWAP:
-                                a = hopper.first_operand(
-                                    ring, number, x_tiles, (HALF * STACKED + stack) * 64, X_TRANSPOSED
-                                )
-                            else:
-                                a = hopper.first_operand(
-                                    ring, number, w_tiles, (HALF * STACKED + stack) * 64, W_TRANSPOSED
-                                )
-                            if SWAP:
-                                b = hopper.second_operands(
-                                    hopper.parts_in_slot(
-                                        ring, number, w_tiles,
-                                        (BLOCK_V,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
-                                    ),
-                                    W_TRANSPOSED
-                                )
-                            else:
-                                b = hopper.second_operands(
-                                    hopper.parts_in_slot(
-                                        ring, number, x_tiles,
-                                        (BLOCK_M,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
-                                    ),
-                                    X_TRANSPOSED
-                                )
-                            product_acc = hopper.multiply_into(product_acc, stack, a, b, SWAP, stack + 1, JOINED)
-                            if stack == 0:
-                                hopper.release_if(ring, number - 1, k_tile + chunk > first)
-                    step += COUNT
-                if PINGPONG and COUNT == 1:
-                    hopper.give_turn(1 - CONSUMER)
-                product_acc = hopper.finished(product_acc, SWAP)
-                hopper.release_if(ring, step - 1, end > first)
+                if SPLITS_F32:
+                    first, end = hopper.steps_in_groups(k_first, k_end, BLOCK_K, COUNT, UNROLL)
+                    for k_tile in range(first, end, COUNT * BLOCK_K):
+                        hopper.wait_full(ring, step, True)
+                        hopper.wait_full(errors, step, True)
+                        if SWAP:
+                            a = hopper.first_operand(ring, step, x_tiles, HALF * STACKED * 64, X_TRANSPOSED)
+                        else:
+                            a = hopper.first_operand(ring, step, w_tiles, HALF * STACKED * 64, W_TRANSPOSED)
+                        if SWAP:
+                            b = hopper.second_operands(
+                                hopper.parts_in_slot(
+                                    ring, step, w_tiles,
+                                    (BLOCK_V,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+                                ),
+                                W_TRANSPOSED
+                            )
+                        else:
+                            b = hopper.second_operands(
+                                hopper.parts_in_slot(
+                                    ring, step, x_tiles, (BLOCK_M,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+                                ),
+                                X_TRANSPOSED
+                            )
+                        b_error = hopper.slot(errors, step, 0)
+                        product_acc = hopper.add_3xtf32(product_acc, a, b, b_error, SWAP)
+                        hopper.release(ring, step)
+                        step += COUNT
+                    if PINGPONG and COUNT == 1:
+                        hopper.give_turn(1 - CONSUMER)
+                else:
+                    first, end = hopper.steps_in_groups(k_first, k_end, BLOCK_K, COUNT, UNROLL)
+                    for k_tile in range(first, end, COUNT * BLOCK_K):
+                        hopper.wait_full(ring, step, True)
+                        for chunk in tl.static_range(COUNT):
+                            number = step + chunk
+                            if chunk > 0:
+                                hopper.wait_full(ring, number, True)
+                            for stack in tl.static_range(STACKED):
+                                if SWAP:
+                                    a = hopper.first_operand(
+                                        ring, number, x_tiles, (HALF * STACKED + stack) * 64, X_TRANSPOSED
+                                    )
+                                else:
+                                    a = hopper.first_operand(
+                                        ring, number, w_tiles, (HALF * STACKED + stack) * 64, W_TRANSPOSED
+                                    )
+                                if SWAP:
+                                    b = hopper.second_operands(
+                                        hopper.parts_in_slot(
+                                            ring, number, w_tiles,
+                                            (BLOCK_V,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+                                        ),
+                                        W_TRANSPOSED
+                                    )
+                                else:
+                                    b = hopper.second_operands(
+                                        hopper.parts_in_slot(
+                                            ring, number, x_tiles,
+                                            (BLOCK_M,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+                                        ),
+                                        X_TRANSPOSED
+                                    )
+                                product_acc = hopper.multiply_into(product_acc, stack, a, b, SWAP, stack + 1, JOINED)
+                                if stack == 0:
+                                    hopper.release_if(ring, number - 1, k_tile + chunk > first)
+                        step += COUNT
+                    if PINGPONG and COUNT == 1:
+                        hopper.give_turn(1 - CONSUMER)
+                    product_acc = hopper.finished(product_acc, SWAP)
+                    hopper.release_if(ring, step - 1, end > first)
             for subtile in tl.static_range(STACKED * PARTS - 1, -1, -1):
                 for piece in tl.static_range(PIECE_COUNTS[subtile % PARTS]):
                     if SPLIT:
@@ -4293,8 +4541,8 @@ def linear_cross_entropy_backward_slabs_v_matmuls_hopper(
     T: tl.constexpr, STAGES: tl.constexpr, SWAP: tl.constexpr, BLOCK_M: tl.constexpr, MAIN: tl.constexpr,
     REST: tl.constexpr, REST_2: tl.constexpr, REST_3: tl.constexpr, PARTS: tl.constexpr, BLOCK_V: tl.constexpr,
     T3_3_TRANSPOSED: tl.constexpr, JOINED: tl.constexpr, BLOCK_K: tl.constexpr, W_TRANSPOSED: tl.constexpr,
-    PINGPONG: tl.constexpr, OVERLAP: tl.constexpr, REGISTERS: tl.constexpr, INT: tl.constexpr, SPLIT: tl.constexpr,
-    GROUP: tl.constexpr, M_LANES: tl.constexpr, MAIN_PIECE: tl.constexpr, REST_PIECE: tl.constexpr,
+    PINGPONG: tl.constexpr, SPLITS_F32: tl.constexpr, OVERLAP: tl.constexpr, REGISTERS: tl.constexpr, INT: tl.constexpr,
+    SPLIT: tl.constexpr, GROUP: tl.constexpr, M_LANES: tl.constexpr, MAIN_PIECE: tl.constexpr, REST_PIECE: tl.constexpr,
     REST_2_PIECE: tl.constexpr, REST_3_PIECE: tl.constexpr, STACKED: tl.constexpr, UNROLL: tl.constexpr,
     HAS_DX_TOTAL: tl.constexpr,
     t3_3_desc, t3_3_rest_desc, t3_3_rest_2_desc, t3_3_rest_3_desc, w_desc, w_rest_desc, w_rest_2_desc, w_rest_3_desc,
@@ -4310,36 +4558,37 @@ def linear_cross_entropy_backward_slabs_v_matmuls_hopper(
         JOINED and not SWAP
     )
     ring = hopper.make_operand_ring(t3_3_tiles + w_tiles, STAGES, True, False, 1 if PINGPONG else 2)
+    errors = hopper.make_error_ring(t3_3_tiles if SWAP else w_tiles) if SPLITS_F32 else ()
     kl.pdl_wait(OVERLAP)
     gl.warp_specialize(
         [
             (
                 linear_cross_entropy_backward_slabs_v_matmuls_hopper_producer,
                 (
-                    ring, t3_3_tiles, w_tiles, label_ptr, ignore, label_stride_0, M, splits, m_tiles, k_tiles,
+                    ring, t3_3_tiles, w_tiles, errors, label_ptr, ignore, label_stride_0, M, splits, m_tiles, k_tiles,
                     v_slab_length, INT, SPLIT, GROUP, BLOCK_M, BLOCK_K, M_LANES, BLOCK_V, SWAP, PARTS, MAIN, REST,
-                    REST_2, REST_3, T3_3_TRANSPOSED, W_TRANSPOSED, t3_3_desc, t3_3_rest_desc, t3_3_rest_2_desc,
-                    t3_3_rest_3_desc, w_desc, w_rest_desc, w_rest_2_desc, w_rest_3_desc
+                    REST_2, REST_3, T3_3_TRANSPOSED, W_TRANSPOSED, SPLITS_F32, t3_3_desc, t3_3_rest_desc,
+                    t3_3_rest_2_desc, t3_3_rest_3_desc, w_desc, w_rest_desc, w_rest_2_desc, w_rest_3_desc
                 )
             ),
             (
                 linear_cross_entropy_backward_slabs_v_matmuls_hopper_consumer,
                 (
-                    0, ring, w_tiles, t3_3_tiles, label_ptr, partial_ptr, dx_total_ptr, ignore, label_stride_0,
+                    0, ring, errors, w_tiles, t3_3_tiles, label_ptr, partial_ptr, dx_total_ptr, ignore, label_stride_0,
                     partial_stride_1, partial_stride_2, partial_stride_3, dx_total_stride_0, dx_total_stride_1, M, K,
                     splits, m_tiles, k_tiles, v_slab_length, PINGPONG, MAIN, REST, REST_2, SWAP, MAIN_PIECE, PARTS,
                     REST_PIECE, REST_2_PIECE, REST_3_PIECE, REST_3, INT, SPLIT, GROUP, BLOCK_M, BLOCK_K, M_LANES,
-                    BLOCK_V, STACKED, UNROLL, W_TRANSPOSED, T3_3_TRANSPOSED, JOINED, HAS_DX_TOTAL
+                    BLOCK_V, STACKED, UNROLL, SPLITS_F32, W_TRANSPOSED, T3_3_TRANSPOSED, JOINED, HAS_DX_TOTAL
                 )
             ),
             (
                 linear_cross_entropy_backward_slabs_v_matmuls_hopper_consumer,
                 (
-                    1, ring, w_tiles, t3_3_tiles, label_ptr, partial_ptr, dx_total_ptr, ignore, label_stride_0,
+                    1, ring, errors, w_tiles, t3_3_tiles, label_ptr, partial_ptr, dx_total_ptr, ignore, label_stride_0,
                     partial_stride_1, partial_stride_2, partial_stride_3, dx_total_stride_0, dx_total_stride_1, M, K,
                     splits, m_tiles, k_tiles, v_slab_length, PINGPONG, MAIN, REST, REST_2, SWAP, MAIN_PIECE, PARTS,
                     REST_PIECE, REST_2_PIECE, REST_3_PIECE, REST_3, INT, SPLIT, GROUP, BLOCK_M, BLOCK_K, M_LANES,
-                    BLOCK_V, STACKED, UNROLL, W_TRANSPOSED, T3_3_TRANSPOSED, JOINED, HAS_DX_TOTAL
+                    BLOCK_V, STACKED, UNROLL, SPLITS_F32, W_TRANSPOSED, T3_3_TRANSPOSED, JOINED, HAS_DX_TOTAL
                 )
             ),
         ],
@@ -4350,7 +4599,7 @@ def linear_cross_entropy_backward_slabs_v_matmuls_hopper(
 
 @gluon.jit
 def linear_cross_entropy_backward_slabs_v_matmuls_hopper_producer(
-    ring, t3_3_tiles, w_tiles,
+    ring, t3_3_tiles, w_tiles, errors,
     label_ptr,
     ignore,
     label_stride_0,
@@ -4358,7 +4607,7 @@ def linear_cross_entropy_backward_slabs_v_matmuls_hopper_producer(
     INT: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_K: tl.constexpr,
     M_LANES: tl.constexpr, BLOCK_V: tl.constexpr, SWAP: tl.constexpr, PARTS: tl.constexpr, MAIN: tl.constexpr,
     REST: tl.constexpr, REST_2: tl.constexpr, REST_3: tl.constexpr, T3_3_TRANSPOSED: tl.constexpr,
-    W_TRANSPOSED: tl.constexpr,
+    W_TRANSPOSED: tl.constexpr, SPLITS_F32: tl.constexpr,
     t3_3_desc, t3_3_rest_desc, t3_3_rest_2_desc, t3_3_rest_3_desc, w_desc, w_rest_desc, w_rest_2_desc, w_rest_3_desc,
 ):
     """Keeps the ring full."""
@@ -4398,12 +4647,18 @@ def linear_cross_entropy_backward_slabs_v_matmuls_hopper_producer(
                     + (w_desc, w_rest_desc, w_rest_2_desc, w_rest_3_desc)[:1 if SWAP else PARTS],
                     t3_3_at + w_at, t3_3_parts + w_parts
                 )
+                if SPLITS_F32:
+                    if k_tile > k_first:
+                        hopper.store_errors(ring, step - 1, t3_3_tiles if SWAP else w_tiles, errors)
                 step += 1
+            if SPLITS_F32:
+                if k_end > k_first:
+                    hopper.store_errors(ring, step - 1, t3_3_tiles if SWAP else w_tiles, errors)
 
 
 @gluon.jit
 def linear_cross_entropy_backward_slabs_v_matmuls_hopper_consumer(
-    CONSUMER: tl.constexpr, ring, w_tiles, t3_3_tiles,
+    CONSUMER: tl.constexpr, ring, errors, w_tiles, t3_3_tiles,
     label_ptr, partial_ptr, dx_total_ptr,
     ignore,
     label_stride_0, partial_stride_1, partial_stride_2, partial_stride_3, dx_total_stride_0, dx_total_stride_1,
@@ -4412,8 +4667,8 @@ def linear_cross_entropy_backward_slabs_v_matmuls_hopper_consumer(
     MAIN_PIECE: tl.constexpr, PARTS: tl.constexpr, REST_PIECE: tl.constexpr, REST_2_PIECE: tl.constexpr,
     REST_3_PIECE: tl.constexpr, REST_3: tl.constexpr, INT: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_K: tl.constexpr, M_LANES: tl.constexpr, BLOCK_V: tl.constexpr, STACKED: tl.constexpr,
-    UNROLL: tl.constexpr, W_TRANSPOSED: tl.constexpr, T3_3_TRANSPOSED: tl.constexpr, JOINED: tl.constexpr,
-    HAS_DX_TOTAL: tl.constexpr,
+    UNROLL: tl.constexpr, SPLITS_F32: tl.constexpr, W_TRANSPOSED: tl.constexpr, T3_3_TRANSPOSED: tl.constexpr,
+    JOINED: tl.constexpr, HAS_DX_TOTAL: tl.constexpr,
 ):
     """Works out half of each tile, or every second tile."""
     HALF: tl.constexpr = 0 if PINGPONG else CONSUMER
@@ -4467,46 +4722,78 @@ def linear_cross_entropy_backward_slabs_v_matmuls_hopper_consumer(
                 # dx[m, k] = sum(v: t3 * w[v, k]) if label[m] != ignore else 0.0
                 total_acc = hopper.zero_totals(tl.float32, STACKED, (MAIN, REST, REST_2, REST_3)[:PARTS], SWAP)
                 for COUNT in tl.static_range(UNROLL, 0, -1):
-                    first, end = hopper.steps_in_groups(k_first, k_end, BLOCK_V, COUNT, UNROLL)
-                    for k_tile in range(first, end, COUNT * BLOCK_V):
-                        hopper.wait_full(ring, step, True)
-                        for chunk in tl.static_range(COUNT):
-                            number = step + chunk
-                            if chunk > 0:
-                                hopper.wait_full(ring, number, True)
-                            for stack in tl.static_range(STACKED):
-                                if SWAP:
-                                    a = hopper.first_operand(
-                                        ring, number, w_tiles, (HALF * STACKED + stack) * 64, W_TRANSPOSED
-                                    )
-                                else:
-                                    a = hopper.first_operand(
-                                        ring, number, t3_3_tiles, (HALF * STACKED + stack) * 64, T3_3_TRANSPOSED
-                                    )
-                                if SWAP:
-                                    b = hopper.second_operands(
-                                        hopper.parts_in_slot(
-                                            ring, number, t3_3_tiles,
-                                            (BLOCK_M,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
-                                        ),
-                                        T3_3_TRANSPOSED
-                                    )
-                                else:
-                                    b = hopper.second_operands(
-                                        hopper.parts_in_slot(
-                                            ring, number, w_tiles,
-                                            (BLOCK_K,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
-                                        ),
-                                        W_TRANSPOSED
-                                    )
-                                total_acc = hopper.multiply_into(total_acc, stack, a, b, SWAP, stack + 1, JOINED)
-                                if stack == 0:
-                                    hopper.release_if(ring, number - 1, k_tile + chunk > first)
-                        step += COUNT
-                    if PINGPONG and COUNT == 1:
-                        hopper.give_turn(1 - CONSUMER)
-                    total_acc = hopper.finished(total_acc, SWAP)
-                    hopper.release_if(ring, step - 1, end > first)
+                    if SPLITS_F32:
+                        first, end = hopper.steps_in_groups(k_first, k_end, BLOCK_V, COUNT, UNROLL)
+                        for k_tile in range(first, end, COUNT * BLOCK_V):
+                            hopper.wait_full(ring, step, True)
+                            hopper.wait_full(errors, step, True)
+                            if SWAP:
+                                a = hopper.first_operand(ring, step, w_tiles, HALF * STACKED * 64, W_TRANSPOSED)
+                            else:
+                                a = hopper.first_operand(ring, step, t3_3_tiles, HALF * STACKED * 64, T3_3_TRANSPOSED)
+                            if SWAP:
+                                b = hopper.second_operands(
+                                    hopper.parts_in_slot(
+                                        ring, step, t3_3_tiles,
+                                        (BLOCK_M,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+                                    ),
+                                    T3_3_TRANSPOSED
+                                )
+                            else:
+                                b = hopper.second_operands(
+                                    hopper.parts_in_slot(
+                                        ring, step, w_tiles,
+                                        (BLOCK_K,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+                                    ),
+                                    W_TRANSPOSED
+                                )
+                            b_error = hopper.slot(errors, step, 0)
+                            total_acc = hopper.add_3xtf32(total_acc, a, b, b_error, SWAP)
+                            hopper.release(ring, step)
+                            step += COUNT
+                        if PINGPONG and COUNT == 1:
+                            hopper.give_turn(1 - CONSUMER)
+                    else:
+                        first, end = hopper.steps_in_groups(k_first, k_end, BLOCK_V, COUNT, UNROLL)
+                        for k_tile in range(first, end, COUNT * BLOCK_V):
+                            hopper.wait_full(ring, step, True)
+                            for chunk in tl.static_range(COUNT):
+                                number = step + chunk
+                                if chunk > 0:
+                                    hopper.wait_full(ring, number, True)
+                                for stack in tl.static_range(STACKED):
+                                    if SWAP:
+                                        a = hopper.first_operand(
+                                            ring, number, w_tiles, (HALF * STACKED + stack) * 64, W_TRANSPOSED
+                                        )
+                                    else:
+                                        a = hopper.first_operand(
+                                            ring, number, t3_3_tiles, (HALF * STACKED + stack) * 64, T3_3_TRANSPOSED
+                                        )
+                                    if SWAP:
+                                        b = hopper.second_operands(
+                                            hopper.parts_in_slot(
+                                                ring, number, t3_3_tiles,
+                                                (BLOCK_M,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+                                            ),
+                                            T3_3_TRANSPOSED
+                                        )
+                                    else:
+                                        b = hopper.second_operands(
+                                            hopper.parts_in_slot(
+                                                ring, number, w_tiles,
+                                                (BLOCK_K,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+                                            ),
+                                            W_TRANSPOSED
+                                        )
+                                    total_acc = hopper.multiply_into(total_acc, stack, a, b, SWAP, stack + 1, JOINED)
+                                    if stack == 0:
+                                        hopper.release_if(ring, number - 1, k_tile + chunk > first)
+                            step += COUNT
+                        if PINGPONG and COUNT == 1:
+                            hopper.give_turn(1 - CONSUMER)
+                        total_acc = hopper.finished(total_acc, SWAP)
+                        hopper.release_if(ring, step - 1, end > first)
                 for subtile in tl.static_range(STACKED * PARTS - 1, -1, -1):
                     for piece in tl.static_range(PIECE_COUNTS[subtile % PARTS]):
                         if SPLIT:
@@ -4620,4 +4907,4 @@ def linear_cross_entropy_backward_slabs_v_matmuls_hopper_merge(
         tl.atomic_add(dx_total_ptrs, total, m_mask & k_mask & (label != ignore), sem="relaxed")
 
 
-KERNEL = runtime.Kernel(linear_cross_entropy_backward, DESCRIPTION, digest="c9933dcf0e8d")
+KERNEL = runtime.Kernel(linear_cross_entropy_backward, DESCRIPTION, digest="91d754e24239")

@@ -544,9 +544,9 @@ def linear_cross_entropy_forward_product(
     partial_max_3_stride_0, partial_max_3_stride_1, partial_max_4_stride_0, partial_max_4_stride_1,
     partial_sum_3_stride_0, partial_sum_3_stride_1,
     K, m_tiles, v_tiles, M, V, splits,
-    INT: tl.constexpr, OVERLAP: tl.constexpr, PERSISTENT: tl.constexpr, FLATTEN: tl.constexpr, GROUP: tl.constexpr,
-    BLOCK_M: tl.constexpr, BLOCK_V: tl.constexpr, EVEN_V: tl.constexpr, SWAP: tl.constexpr, ALIGN: tl.constexpr,
-    BLOCK_K: tl.constexpr, STAGES: tl.constexpr, EVEN_K: tl.constexpr, X_TRANSPOSED: tl.constexpr,
+    INT: tl.constexpr, OVERLAP: tl.constexpr, PERSISTENT: tl.constexpr, FLATTEN: tl.constexpr, BACKS_UP: tl.constexpr,
+    GROUP: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_V: tl.constexpr, EVEN_V: tl.constexpr, SWAP: tl.constexpr,
+    ALIGN: tl.constexpr, BLOCK_K: tl.constexpr, STAGES: tl.constexpr, EVEN_K: tl.constexpr, X_TRANSPOSED: tl.constexpr,
     W_TRANSPOSED: tl.constexpr, PRECISION: tl.constexpr, PIECES: tl.constexpr, HAS_SOFTCAP: tl.constexpr,
     HAS_PARTIAL_SUM_2: tl.constexpr,
     x_desc, w_desc,
@@ -560,7 +560,7 @@ def linear_cross_entropy_forward_product(
     for turn in tl.range(turns, flatten=FLATTEN):
         tile = pid + turn * tl.num_programs(0)
         _, m_tile, v_tile = kl.grouped_order(tile, m_tiles, v_tiles, GROUP)
-        m_start = m_tile * BLOCK_M
+        m_start = tl.maximum(tl.minimum(m_tile * BLOCK_M, M - BLOCK_M), 0) if BACKS_UP else m_tile * BLOCK_M
         v_start = v_tile * BLOCK_V
         m = m_start + tl.arange(0, BLOCK_M).to(INT)[:, None]
         m_mask = m < M
@@ -780,7 +780,7 @@ def linear_cross_entropy_forward_product_2(
         )
 
 
-@gluon.jit(do_not_specialize=["m_tiles", "v_tiles", "splits", "V", "M"])
+@gluon.jit(do_not_specialize=["m_tiles", "v_tiles", "M", "splits", "V"])
 def linear_cross_entropy_forward_hopper(
     x_ptr, w_ptr, partial_max_ptr, partial_max_2_ptr, partial_sum_ptr, partial_sum_2_ptr, partial_max_3_ptr,
     partial_max_4_ptr, partial_sum_3_ptr,
@@ -789,13 +789,14 @@ def linear_cross_entropy_forward_hopper(
     partial_max_2_stride_1, partial_sum_stride_0, partial_sum_stride_1, partial_sum_2_stride_0, partial_sum_2_stride_1,
     partial_max_3_stride_0, partial_max_3_stride_1, partial_max_4_stride_0, partial_max_4_stride_1,
     partial_sum_3_stride_0, partial_sum_3_stride_1,
-    K, m_tiles, v_tiles, splits, V, M,
+    K, m_tiles, v_tiles, M, splits, V,
     T: tl.constexpr, STAGES: tl.constexpr, SWAP: tl.constexpr, BLOCK_M: tl.constexpr, MAIN: tl.constexpr,
     REST: tl.constexpr, REST_2: tl.constexpr, REST_3: tl.constexpr, PARTS: tl.constexpr, BLOCK_K: tl.constexpr,
     X_TRANSPOSED: tl.constexpr, JOINED: tl.constexpr, BLOCK_V: tl.constexpr, W_TRANSPOSED: tl.constexpr,
-    PINGPONG: tl.constexpr, OVERLAP: tl.constexpr, REGISTERS: tl.constexpr, INT: tl.constexpr, GROUP: tl.constexpr,
-    MAIN_PIECE: tl.constexpr, REST_PIECE: tl.constexpr, REST_2_PIECE: tl.constexpr, REST_3_PIECE: tl.constexpr,
-    STACKED: tl.constexpr, UNROLL: tl.constexpr, HAS_SOFTCAP: tl.constexpr, HAS_PARTIAL_SUM_2: tl.constexpr,
+    PINGPONG: tl.constexpr, SPLITS_F32: tl.constexpr, OVERLAP: tl.constexpr, REGISTERS: tl.constexpr, INT: tl.constexpr,
+    BACKS_UP: tl.constexpr, GROUP: tl.constexpr, MAIN_PIECE: tl.constexpr, REST_PIECE: tl.constexpr,
+    REST_2_PIECE: tl.constexpr, REST_3_PIECE: tl.constexpr, STACKED: tl.constexpr, UNROLL: tl.constexpr,
+    HAS_SOFTCAP: tl.constexpr, HAS_PARTIAL_SUM_2: tl.constexpr,
     x_desc, x_rest_desc, x_rest_2_desc, x_rest_3_desc, w_desc, w_rest_desc, w_rest_2_desc, w_rest_3_desc,
 ):
     """One warp group loads, and two multiply. Writes partial_max, partial_max_2, partial_sum, partial_sum_2,
@@ -809,41 +810,44 @@ def linear_cross_entropy_forward_hopper(
         JOINED and not SWAP
     )
     ring = hopper.make_operand_ring(x_tiles + w_tiles, STAGES, True, False, 1 if PINGPONG else 2)
+    errors = hopper.make_error_ring(x_tiles if SWAP else w_tiles) if SPLITS_F32 else ()
     kl.pdl_wait(OVERLAP)
     gl.warp_specialize(
         [
             (
                 linear_cross_entropy_forward_hopper_producer,
                 (
-                    ring, x_tiles, w_tiles, K, m_tiles, v_tiles, splits, INT, GROUP, BLOCK_M, BLOCK_V, BLOCK_K, SWAP,
-                    PARTS, MAIN, REST, REST_2, REST_3, X_TRANSPOSED, W_TRANSPOSED, x_desc, x_rest_desc, x_rest_2_desc,
-                    x_rest_3_desc, w_desc, w_rest_desc, w_rest_2_desc, w_rest_3_desc
+                    ring, x_tiles, w_tiles, errors, K, m_tiles, v_tiles, M, splits, INT, BACKS_UP, GROUP, BLOCK_M,
+                    BLOCK_V, BLOCK_K, SWAP, PARTS, MAIN, REST, REST_2, REST_3, X_TRANSPOSED, W_TRANSPOSED, SPLITS_F32,
+                    x_desc, x_rest_desc, x_rest_2_desc, x_rest_3_desc, w_desc, w_rest_desc, w_rest_2_desc, w_rest_3_desc
                 )
             ),
             (
                 linear_cross_entropy_forward_hopper_consumer,
                 (
-                    0, ring, w_tiles, x_tiles, partial_max_ptr, partial_max_2_ptr, partial_sum_ptr, partial_sum_2_ptr,
-                    partial_max_3_ptr, partial_max_4_ptr, partial_sum_3_ptr, softcap, partial_max_stride_0,
-                    partial_max_stride_1, partial_max_2_stride_0, partial_max_2_stride_1, partial_sum_stride_0,
-                    partial_sum_stride_1, partial_sum_2_stride_0, partial_sum_2_stride_1, partial_max_3_stride_0,
-                    partial_max_3_stride_1, partial_max_4_stride_0, partial_max_4_stride_1, partial_sum_3_stride_0,
-                    partial_sum_3_stride_1, K, m_tiles, v_tiles, splits, V, M, PINGPONG, MAIN, REST, REST_2, SWAP,
-                    MAIN_PIECE, PARTS, REST_PIECE, REST_2_PIECE, REST_3_PIECE, REST_3, INT, GROUP, BLOCK_M, BLOCK_V,
-                    BLOCK_K, STACKED, UNROLL, W_TRANSPOSED, X_TRANSPOSED, JOINED, HAS_SOFTCAP, HAS_PARTIAL_SUM_2
+                    0, ring, errors, w_tiles, x_tiles, partial_max_ptr, partial_max_2_ptr, partial_sum_ptr,
+                    partial_sum_2_ptr, partial_max_3_ptr, partial_max_4_ptr, partial_sum_3_ptr, softcap,
+                    partial_max_stride_0, partial_max_stride_1, partial_max_2_stride_0, partial_max_2_stride_1,
+                    partial_sum_stride_0, partial_sum_stride_1, partial_sum_2_stride_0, partial_sum_2_stride_1,
+                    partial_max_3_stride_0, partial_max_3_stride_1, partial_max_4_stride_0, partial_max_4_stride_1,
+                    partial_sum_3_stride_0, partial_sum_3_stride_1, K, m_tiles, v_tiles, M, splits, V, PINGPONG, MAIN,
+                    REST, REST_2, SWAP, MAIN_PIECE, PARTS, REST_PIECE, REST_2_PIECE, REST_3_PIECE, REST_3, INT,
+                    BACKS_UP, GROUP, BLOCK_M, BLOCK_V, BLOCK_K, STACKED, UNROLL, SPLITS_F32, W_TRANSPOSED, X_TRANSPOSED,
+                    JOINED, HAS_SOFTCAP, HAS_PARTIAL_SUM_2
                 )
             ),
             (
                 linear_cross_entropy_forward_hopper_consumer,
                 (
-                    1, ring, w_tiles, x_tiles, partial_max_ptr, partial_max_2_ptr, partial_sum_ptr, partial_sum_2_ptr,
-                    partial_max_3_ptr, partial_max_4_ptr, partial_sum_3_ptr, softcap, partial_max_stride_0,
-                    partial_max_stride_1, partial_max_2_stride_0, partial_max_2_stride_1, partial_sum_stride_0,
-                    partial_sum_stride_1, partial_sum_2_stride_0, partial_sum_2_stride_1, partial_max_3_stride_0,
-                    partial_max_3_stride_1, partial_max_4_stride_0, partial_max_4_stride_1, partial_sum_3_stride_0,
-                    partial_sum_3_stride_1, K, m_tiles, v_tiles, splits, V, M, PINGPONG, MAIN, REST, REST_2, SWAP,
-                    MAIN_PIECE, PARTS, REST_PIECE, REST_2_PIECE, REST_3_PIECE, REST_3, INT, GROUP, BLOCK_M, BLOCK_V,
-                    BLOCK_K, STACKED, UNROLL, W_TRANSPOSED, X_TRANSPOSED, JOINED, HAS_SOFTCAP, HAS_PARTIAL_SUM_2
+                    1, ring, errors, w_tiles, x_tiles, partial_max_ptr, partial_max_2_ptr, partial_sum_ptr,
+                    partial_sum_2_ptr, partial_max_3_ptr, partial_max_4_ptr, partial_sum_3_ptr, softcap,
+                    partial_max_stride_0, partial_max_stride_1, partial_max_2_stride_0, partial_max_2_stride_1,
+                    partial_sum_stride_0, partial_sum_stride_1, partial_sum_2_stride_0, partial_sum_2_stride_1,
+                    partial_max_3_stride_0, partial_max_3_stride_1, partial_max_4_stride_0, partial_max_4_stride_1,
+                    partial_sum_3_stride_0, partial_sum_3_stride_1, K, m_tiles, v_tiles, M, splits, V, PINGPONG, MAIN,
+                    REST, REST_2, SWAP, MAIN_PIECE, PARTS, REST_PIECE, REST_2_PIECE, REST_3_PIECE, REST_3, INT,
+                    BACKS_UP, GROUP, BLOCK_M, BLOCK_V, BLOCK_K, STACKED, UNROLL, SPLITS_F32, W_TRANSPOSED, X_TRANSPOSED,
+                    JOINED, HAS_SOFTCAP, HAS_PARTIAL_SUM_2
                 )
             ),
         ],
@@ -854,18 +858,19 @@ def linear_cross_entropy_forward_hopper(
 
 @gluon.jit
 def linear_cross_entropy_forward_hopper_producer(
-    ring, x_tiles, w_tiles,
-    K, m_tiles, v_tiles, splits,
-    INT: tl.constexpr, GROUP: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_V: tl.constexpr, BLOCK_K: tl.constexpr,
-    SWAP: tl.constexpr, PARTS: tl.constexpr, MAIN: tl.constexpr, REST: tl.constexpr, REST_2: tl.constexpr,
-    REST_3: tl.constexpr, X_TRANSPOSED: tl.constexpr, W_TRANSPOSED: tl.constexpr,
+    ring, x_tiles, w_tiles, errors,
+    K, m_tiles, v_tiles, M, splits,
+    INT: tl.constexpr, BACKS_UP: tl.constexpr, GROUP: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_V: tl.constexpr,
+    BLOCK_K: tl.constexpr, SWAP: tl.constexpr, PARTS: tl.constexpr, MAIN: tl.constexpr, REST: tl.constexpr,
+    REST_2: tl.constexpr, REST_3: tl.constexpr, X_TRANSPOSED: tl.constexpr, W_TRANSPOSED: tl.constexpr,
+    SPLITS_F32: tl.constexpr,
     x_desc, x_rest_desc, x_rest_2_desc, x_rest_3_desc, w_desc, w_rest_desc, w_rest_2_desc, w_rest_3_desc,
 ):
     """Keeps the ring full."""
     step = 0
     for tile in range(tl.program_id(0).to(INT), m_tiles * v_tiles, tl.num_programs(0)):
         _, m_tile, v_tile = kl.grouped_order(tile, m_tiles, v_tiles, GROUP)
-        m_start = m_tile * BLOCK_M
+        m_start = tl.maximum(tl.minimum(m_tile * BLOCK_M, M - BLOCK_M), 0) if BACKS_UP else m_tile * BLOCK_M
         v_start = v_tile * BLOCK_V
         k_first, k_end = kl.split_k_range(0, K, 0, splits, BLOCK_K, False)
         for k_tile in range(k_first, k_end, BLOCK_K):
@@ -887,12 +892,18 @@ def linear_cross_entropy_forward_hopper_producer(
                 + (w_desc, w_rest_desc, w_rest_2_desc, w_rest_3_desc)[:1 if SWAP else PARTS],
                 x_at + w_at, x_parts + w_parts
             )
+            if SPLITS_F32:
+                if k_tile > k_first:
+                    hopper.store_errors(ring, step - 1, x_tiles if SWAP else w_tiles, errors)
             step += 1
+        if SPLITS_F32:
+            if k_end > k_first:
+                hopper.store_errors(ring, step - 1, x_tiles if SWAP else w_tiles, errors)
 
 
 @gluon.jit
 def linear_cross_entropy_forward_hopper_consumer(
-    CONSUMER: tl.constexpr, ring, w_tiles, x_tiles,
+    CONSUMER: tl.constexpr, ring, errors, w_tiles, x_tiles,
     partial_max_ptr, partial_max_2_ptr, partial_sum_ptr, partial_sum_2_ptr, partial_max_3_ptr, partial_max_4_ptr,
     partial_sum_3_ptr,
     softcap,
@@ -900,13 +911,13 @@ def linear_cross_entropy_forward_hopper_consumer(
     partial_sum_stride_1, partial_sum_2_stride_0, partial_sum_2_stride_1, partial_max_3_stride_0,
     partial_max_3_stride_1, partial_max_4_stride_0, partial_max_4_stride_1, partial_sum_3_stride_0,
     partial_sum_3_stride_1,
-    K, m_tiles, v_tiles, splits, V, M,
+    K, m_tiles, v_tiles, M, splits, V,
     PINGPONG: tl.constexpr, MAIN: tl.constexpr, REST: tl.constexpr, REST_2: tl.constexpr, SWAP: tl.constexpr,
     MAIN_PIECE: tl.constexpr, PARTS: tl.constexpr, REST_PIECE: tl.constexpr, REST_2_PIECE: tl.constexpr,
-    REST_3_PIECE: tl.constexpr, REST_3: tl.constexpr, INT: tl.constexpr, GROUP: tl.constexpr, BLOCK_M: tl.constexpr,
-    BLOCK_V: tl.constexpr, BLOCK_K: tl.constexpr, STACKED: tl.constexpr, UNROLL: tl.constexpr,
-    W_TRANSPOSED: tl.constexpr, X_TRANSPOSED: tl.constexpr, JOINED: tl.constexpr, HAS_SOFTCAP: tl.constexpr,
-    HAS_PARTIAL_SUM_2: tl.constexpr,
+    REST_3_PIECE: tl.constexpr, REST_3: tl.constexpr, INT: tl.constexpr, BACKS_UP: tl.constexpr, GROUP: tl.constexpr,
+    BLOCK_M: tl.constexpr, BLOCK_V: tl.constexpr, BLOCK_K: tl.constexpr, STACKED: tl.constexpr, UNROLL: tl.constexpr,
+    SPLITS_F32: tl.constexpr, W_TRANSPOSED: tl.constexpr, X_TRANSPOSED: tl.constexpr, JOINED: tl.constexpr,
+    HAS_SOFTCAP: tl.constexpr, HAS_PARTIAL_SUM_2: tl.constexpr,
 ):
     """Works out half of each tile, or every second tile."""
     HALF: tl.constexpr = 0 if PINGPONG else CONSUMER
@@ -940,7 +951,7 @@ def linear_cross_entropy_forward_hopper_consumer(
     step = 0
     for tile in range(tl.program_id(0).to(INT), m_tiles * v_tiles, tl.num_programs(0)):
         _, m_tile, v_tile = kl.grouped_order(tile, m_tiles, v_tiles, GROUP)
-        m_start = m_tile * BLOCK_M
+        m_start = tl.maximum(tl.minimum(m_tile * BLOCK_M, M - BLOCK_M), 0) if BACKS_UP else m_tile * BLOCK_M
         v_start = v_tile * BLOCK_V
         k_first, k_end = kl.split_k_range(0, K, 0, splits, BLOCK_K, False)
         if turn % 2 == CONSUMER if PINGPONG else True:
@@ -950,46 +961,77 @@ def linear_cross_entropy_forward_hopper_consumer(
             # let product = sum(k: x[m, k] * w[v, k])
             product_acc = hopper.zero_totals(tl.float32, STACKED, (MAIN, REST, REST_2, REST_3)[:PARTS], SWAP)
             for COUNT in tl.static_range(UNROLL, 0, -1):
-                first, end = hopper.steps_in_groups(k_first, k_end, BLOCK_K, COUNT, UNROLL)
-                for k_tile in range(first, end, COUNT * BLOCK_K):
-                    hopper.wait_full(ring, step, True)
-                    for chunk in tl.static_range(COUNT):
-                        number = step + chunk
-                        if chunk > 0:
-                            hopper.wait_full(ring, number, True)
-                        for stack in tl.static_range(STACKED):
-                            if SWAP:
-                                a = hopper.first_operand(
-                                    ring, number, w_tiles, (HALF * STACKED + stack) * 64, W_TRANSPOSED
-                                )
-                            else:
-                                a = hopper.first_operand(
-                                    ring, number, x_tiles, (HALF * STACKED + stack) * 64, X_TRANSPOSED
-                                )
-                            if SWAP:
-                                b = hopper.second_operands(
-                                    hopper.parts_in_slot(
-                                        ring, number, x_tiles,
-                                        (BLOCK_M,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
-                                    ),
-                                    X_TRANSPOSED
-                                )
-                            else:
-                                b = hopper.second_operands(
-                                    hopper.parts_in_slot(
-                                        ring, number, w_tiles,
-                                        (BLOCK_V,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
-                                    ),
-                                    W_TRANSPOSED
-                                )
-                            product_acc = hopper.multiply_into(product_acc, stack, a, b, SWAP, stack + 1, JOINED)
-                            if stack == 0:
-                                hopper.release_if(ring, number - 1, k_tile + chunk > first)
-                    step += COUNT
-                if PINGPONG and COUNT == 1:
-                    hopper.give_turn(1 - CONSUMER)
-                product_acc = hopper.finished(product_acc, SWAP)
-                hopper.release_if(ring, step - 1, end > first)
+                if SPLITS_F32:
+                    first, end = hopper.steps_in_groups(k_first, k_end, BLOCK_K, COUNT, UNROLL)
+                    for k_tile in range(first, end, COUNT * BLOCK_K):
+                        hopper.wait_full(ring, step, True)
+                        hopper.wait_full(errors, step, True)
+                        if SWAP:
+                            a = hopper.first_operand(ring, step, w_tiles, HALF * STACKED * 64, W_TRANSPOSED)
+                        else:
+                            a = hopper.first_operand(ring, step, x_tiles, HALF * STACKED * 64, X_TRANSPOSED)
+                        if SWAP:
+                            b = hopper.second_operands(
+                                hopper.parts_in_slot(
+                                    ring, step, x_tiles,
+                                    (BLOCK_M,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+                                ),
+                                X_TRANSPOSED
+                            )
+                        else:
+                            b = hopper.second_operands(
+                                hopper.parts_in_slot(
+                                    ring, step, w_tiles, (BLOCK_V,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+                                ),
+                                W_TRANSPOSED
+                            )
+                        b_error = hopper.slot(errors, step, 0)
+                        product_acc = hopper.add_3xtf32(product_acc, a, b, b_error, SWAP)
+                        hopper.release(ring, step)
+                        step += COUNT
+                    if PINGPONG and COUNT == 1:
+                        hopper.give_turn(1 - CONSUMER)
+                else:
+                    first, end = hopper.steps_in_groups(k_first, k_end, BLOCK_K, COUNT, UNROLL)
+                    for k_tile in range(first, end, COUNT * BLOCK_K):
+                        hopper.wait_full(ring, step, True)
+                        for chunk in tl.static_range(COUNT):
+                            number = step + chunk
+                            if chunk > 0:
+                                hopper.wait_full(ring, number, True)
+                            for stack in tl.static_range(STACKED):
+                                if SWAP:
+                                    a = hopper.first_operand(
+                                        ring, number, w_tiles, (HALF * STACKED + stack) * 64, W_TRANSPOSED
+                                    )
+                                else:
+                                    a = hopper.first_operand(
+                                        ring, number, x_tiles, (HALF * STACKED + stack) * 64, X_TRANSPOSED
+                                    )
+                                if SWAP:
+                                    b = hopper.second_operands(
+                                        hopper.parts_in_slot(
+                                            ring, number, x_tiles,
+                                            (BLOCK_M,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+                                        ),
+                                        X_TRANSPOSED
+                                    )
+                                else:
+                                    b = hopper.second_operands(
+                                        hopper.parts_in_slot(
+                                            ring, number, w_tiles,
+                                            (BLOCK_V,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+                                        ),
+                                        W_TRANSPOSED
+                                    )
+                                product_acc = hopper.multiply_into(product_acc, stack, a, b, SWAP, stack + 1, JOINED)
+                                if stack == 0:
+                                    hopper.release_if(ring, number - 1, k_tile + chunk > first)
+                        step += COUNT
+                    if PINGPONG and COUNT == 1:
+                        hopper.give_turn(1 - CONSUMER)
+                    product_acc = hopper.finished(product_acc, SWAP)
+                    hopper.release_if(ring, step - 1, end > first)
             for subtile in tl.static_range(STACKED * PARTS - 1, -1, -1):
                 for piece in tl.static_range(PIECE_COUNTS[subtile % PARTS]):
                     first_column = (
@@ -1086,4 +1128,4 @@ def linear_cross_entropy_forward_hopper_consumer(
     hopper.wait_for_stores()
 
 
-KERNEL = runtime.Kernel(linear_cross_entropy_forward, DESCRIPTION, digest="4757ce93341a")
+KERNEL = runtime.Kernel(linear_cross_entropy_forward, DESCRIPTION, digest="1513f4fca9fa")

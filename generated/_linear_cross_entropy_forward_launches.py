@@ -3,9 +3,2464 @@
 
 from kdsl import runtime
 
+PART = "(aligned.x and stride1.x == 1 and folded2.x * bytes.x % 16 == 0)"
+PART_2 = "(aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0)"
+STREAM_FIRST_ROW_SEES = "max(min(max(min(V, V if stream.columns != 1024 else -2147483647), 0), stream.columns), 1)"
+SHARED_TERMS = {
+    "stride2.partial_max": "M if split.v > 1 else 0",
+    "stride2.partial_sum": "M if split.v > 1 else 0",
+    "stride2.partial_sum_2": "M if split.v > 1 else 0",
+    "operands.aligned.x": f"1 if config.operands == 'aligned' and not {PART} else aligned.x",
+    "operands.span.x": f"M * cdiv(K, 16) * 16 if config.operands == 'aligned' and not {PART} else span.x",
+    "operands.folded2.x": (
+        f"(cdiv(K, 16) * 16 if M > 1 else 0) if config.operands == 'aligned' and not {PART} else folded2.x"
+    ),
+    "operands.stride1.x": (
+        f"(1 if cdiv(K, 16) * 16 > 1 else 0) if config.operands == 'aligned' and not {PART} else stride1.x"
+    ),
+    "operands.aligned.w": f"1 if config.operands == 'aligned' and not {PART_2} else aligned.w",
+    "operands.span.w": f"V * cdiv(K, 16) * 16 if config.operands == 'aligned' and not {PART_2} else span.w",
+    "operands.stride2.w": (
+        f"(cdiv(K, 16) * 16 if V > 1 else 0) if config.operands == 'aligned' and not {PART_2} else stride2.w"
+    ),
+    "operands.stride1.w": (
+        f"(1 if cdiv(K, 16) * 16 > 1 else 0) if config.operands == 'aligned' and not {PART_2} else stride1.w"
+    ),
+    "stream.rows": "max(M, 1)",
+    "stream.columns": "max(V, 1)",
+    "stream.head_multiple": (
+        "8 if K % 16 != 0 and K % 8 == 0 and operands.folded2.x % 8 == 0 and operands.stride2.w % 8 == 0 else 1"
+    ),
+    "stream.first_row_sees": STREAM_FIRST_ROW_SEES,
+    "stream.middle_row_sees": STREAM_FIRST_ROW_SEES,
+    "stream.last_row_sees": STREAM_FIRST_ROW_SEES,
+    "stream.mean_seen": (
+        "(stream.first_row_sees + stream.middle_row_sees + stream.last_row_sees + stream.middle_row_sees) // 4"
+    ),
+    "stream.most_seen": "max(stream.first_row_sees, stream.middle_row_sees, stream.last_row_sees)",
+    "fitted.stream_launch": "710.0",
+    "fitted.stream_narrow": "123.0",
+    "fitted.stream_imbalance": "0.13",
+    "fitted.stream_mma_sync": "4.79",
+    "fitted.stream_score": "0.421",
+    "fitted.stream_mask": "1.31",
+    "fitted.stream_softmax": "3.43",
+    "fitted.stream_l2": "0.514",
+}
+SHARED_TERMS_2 = {
+    "stride1.partial_max": "1 if M > 1 else 0",
+    "stride1.partial_sum": "1 if M > 1 else 0",
+    "stride1.partial_sum_2": "1 if M > 1 else 0",
+    "aligned.x_aligned": "True",
+    "bytes.x_aligned": "bytes_of(T)",
+    "stride2.x_aligned": "cdiv(K, 16) * 16 if M > 1 else 0",
+    "stride1.x_aligned": "1 if cdiv(K, 16) * 16 > 1 else 0",
+    "aligned.w_aligned": "True",
+    "bytes.w_aligned": "bytes_of(T)",
+    "stride2.w_aligned": "cdiv(K, 16) * 16 if V > 1 else 0",
+    "stride1.w_aligned": "1 if cdiv(K, 16) * 16 > 1 else 0",
+    "fitted.planner_copy_launch": "2500.0",
+    "fitted.planner_copy": "1.25",
+    "fitted.nest_launch": "964.0",
+    "fitted.nest_warp_start": "4.06",
+    "fitted.nest_dram": "1.08",
+    "fitted.nest_memory_latency": "169.0",
+    "fitted.nest_shuffle_latency": "9.58",
+    "fitted.nest_instruction_latency": "2.87",
+    "fitted.nest_queueing": "126.0",
+    "fitted.nest_not_overlapped": "0.0927",
+    "fitted.nest_l2_share": "0.305",
+    "fitted.nest_scalar_registers": "1.6",
+    "fitted.nest_registers": "1.03",
+    "fitted.nest_load_run": "52.6",
+    "fitted.nest_store_run": "143.0",
+    "fitted.nest_spill_bytes": "5.32",
+    "fitted.nest_sm_bytes": "48.1",
+    "fitted.nest_conversion": "8.58",
+    "fitted.nest_converted": "1.04",
+    "fitted.nest_shuffle": "0.876",
+    "fitted.nest_across_warps": "25.9",
+    "fitted.nest_prologue": "40.1",
+    "fitted.nest_issue": "0.414",
+    "fitted.nest_access": "7.56",
+    "fitted.nest_step": "24.6",
+    "fitted.nest_pipelined": "0.837",
+    "fitted.nest_dispatch": "1.96",
+    "invariance.batch": "M + V",
+    "invariance.is_requested": "False",
+}
+STREAM_QUERY_BYTES = (
+    "main_tile(K, max(32 // bytes_of(T), 16)) * (8 if bytes_of(T) == 4 else 2) +"
+    " rest_tile(K, max(32 // bytes_of(T), 16)) * (8 if bytes_of(T) == 4 else 2)"
+)
+PART_3 = "(operands.folded2.x % 16 == 0 and K % 16 == 0 or stream.head_multiple > 1)"
+ESTIMATE_PART6 = "min(tile.m, stream.rows) if stream.most_seen < stream.columns else 0"
+PART_4 = "(fitted.stream_imbalance if stream.mean_seen + 64 < stream.most_seen else 0.0)"
+FLOAT = "float((29 if given.softcap else 0) + (9 if given.softcap else 0))"
+PART_5 = "(2.0 if stream.most_seen < stream.columns else 1.0)"
+PART_6 = "(operands.stride2.w % 16 == 0 and K % 16 == 0 or stream.head_multiple > 1)"
+MIN = "min(stream.most_seen + stream.rows, stream.columns)"
+ESTIMATE_PART29 = "8 if split.v <= 8 else 32 if split.v <= 32 else 128"
+ESTIMATE_PART34 = "float(max(K, 1)) / float(cdiv(max(K, 1), 128))"
+MIN_2 = "min(1 if gcd(16, stride1.partial_max, split.v) < 16 else gcd(16, stride1.partial_max, split.v), 16, 4)"
+MIN_3 = (
+    "min(min(1 if gcd(16, stride2.partial_max, M) < 16 else gcd(16, stride2.partial_max, M), 16, 4)"
+    " if stride1.partial_max == 1 else 1, 1)"
+)
+MIN_4 = "min(estimate.part40, cdiv(estimate.part29, estimate.part42))"
+MIN_5 = "min(1 if gcd(16, stride1.partial_sum, split.v) < 16 else gcd(16, stride1.partial_sum, split.v), 16, 4)"
+MIN_6 = (
+    "min(min(1 if gcd(16, stride2.partial_sum, M) < 16 else gcd(16, stride2.partial_sum, M), 16, 4)"
+    " if stride1.partial_sum == 1 else 1, 1)"
+)
+MIN_7 = "min(1 if gcd(16, stride1.partial_sum_2, split.v) < 16 else gcd(16, stride1.partial_sum_2, split.v), 16, 4)"
+MIN_8 = (
+    "min(min(1 if gcd(16, stride2.partial_sum_2, M) < 16 else gcd(16, stride2.partial_sum_2, M), 16, 4)"
+    " if stride1.partial_sum_2 == 1 else 1, 1)"
+)
+ESTIMATE_PART47 = (
+    "max(min(min(1 if gcd(16, operands.stride1.x, M) < 16 else gcd(16, operands.stride1.x, M), 16, 16 // bytes_of(T))"
+    " if operands.folded2.x == 1 else 1, 1),"
+    " min(min(1 if gcd(16, operands.folded2.x, K) < 16 else gcd(16, operands.folded2.x, K), 16, 16 // bytes_of(T))"
+    " if operands.stride1.x == 1 else 1, 128))"
+)
+MIN_9 = "min(estimate.part40, cdiv(128, estimate.part42))"
+ESTIMATE_PART49 = (
+    "min(min(1 if gcd(16, operands.stride2.w, K) < 16 else gcd(16, operands.stride2.w, K), 16, 16 // bytes_of(T))"
+    " if operands.stride1.w == 1 else 1, 128)"
+)
+PART_7 = "(2.0 if estimate.part39 > 1 else fitted.nest_scalar_registers)"
+MAX = "max(1.0, float(max(split.v, 1)) if stride2.partial_max == 1 else 1.0)"
+MAX_2 = "max(1.0, float(max(split.v, 1)) if stride2.partial_sum == 1 else 1.0)"
+MAX_3 = "max(1.0, float(max(split.v, 1)) if stride2.partial_sum_2 == 1 else 1.0)"
+ESTIMATE_PART55 = "fitted.nest_conversion + fitted.nest_converted * float(estimate.part44)"
+MIN_10 = "min(gpu.warp_size, cdiv(estimate.part29, estimate.part42))"
+PART_8 = "(32 + (2 if given.z_loss else 0) + (11 if given.smoothing else 0) + (29 if given.softcap else 0))"
+ESTIMATE_PART65 = "float(tiles(M, 1)) * fitted.nest_dispatch / rate.clock"
+STREAM_TERMS = {
+    "stream.width": "16",
+    "stream.query_bytes": STREAM_QUERY_BYTES,
+    "stream.key_bytes": STREAM_QUERY_BYTES,
+    "stream.allows_tma": (
+        "gpu.tma and operands.aligned.w and operands.stride1.w == 1 and K > 0"
+        " and describable(256, operands.stride2.w, bytes.w)"
+        " and (operands.span.w + 256 * operands.stride2.w) * bytes.w < 17179869184"
+        " and (operands.span.w * bytes.w >= 262144 or gpu.capability <= 90)"
+    ),
+    "stream.staged_bytes": "stream.key_bytes",
+    "estimate.part0": "max(32 // bytes_of(T), 16)",
+    "estimate.part1": f"0 if operands.aligned.x and operands.stride1.x == 1 and {PART_3} else 1",
+    "estimate.part2": "1 if bytes_of(T) < bytes_of(T) else 0",
+    "estimate.part3": "main_tile(K, estimate.part0) * estimate.part2 + rest_tile(K, estimate.part0) * estimate.part2",
+    "estimate.part4": (
+        "fitted.stream_program + float(tile.m) *"
+        " (float(main_tile(K, estimate.part0) * estimate.part1 + rest_tile(K, estimate.part0) * estimate.part1) *"
+        " fitted.stream_narrow + float(estimate.part3) + float(stream.width) * fitted.stream_store) / rate.lanes + 0.0"
+        " * fitted.stream_search"
+    ),
+    "estimate.part5": "max(tiles(stream.rows, tile.m), 1) * split.v",
+    "estimate.part6": ESTIMATE_PART6,
+    "estimate.part7": "cdiv(min(stream.most_seen + estimate.part6, stream.columns), tile.v)",
+    "estimate.part8": (
+        "max(min((float(stream.mean_seen) + float(max(min(tile.m, stream.rows), tile.v) + estimate.part6) / 2.0) /"
+        " float(tile.v), float(estimate.part7)) / float(split.v), 1.0)"
+        " if stream.mean_seen + 64 < stream.most_seen else float(cdiv(estimate.part7, split.v))"
+    ),
+    "estimate.part9": (
+        "max(((max(float(estimate.part5) / float(gpu.sms), 1.0) if stream.mean_seen + 64 < stream.most_seen"
+        f" else float(cdiv(estimate.part5, gpu.sms))) + {PART_4}) * estimate.part8,"
+        " float(cdiv(estimate.part7, split.v)))"
+    ),
+    "estimate.part10": "6 if bytes_of(T) == 4 else 1",
+    "estimate.part11": "gpu.capability >= 90 and tile.m >= 64 and config.warps >= 4",
+    "estimate.part12": (
+        "float(2 * tile.m * max(tile.v, 32 + tile.v // 2) *"
+        " (main_tile(K, estimate.part0) * estimate.part10 + rest_tile(K, estimate.part0) * estimate.part10)) /"
+        " rate.mma * (fitted.stream_wgmma if estimate.part11 else fitted.stream_mma_sync)"
+    ),
+    "estimate.part13": (
+        "bytes_of(T) * min(K, main_tile(K, estimate.part0)) + bytes_of(T) * min(K, rest_tile(K, estimate.part0))"
+    ),
+    "estimate.part14": (
+        f"(float(tile.m * tile.v) * ({FLOAT} * fitted.stream_score + 3.0 * fitted.stream_mask *"
+        f" min({PART_5} / estimate.part8, 1.0) + 2.0 + 1.0 * fitted.stream_softmax) + float(tile.m * stream.width) +"
+        " float(config.warps * gpu.warp_size) * (fitted.stream_step + fitted.stream_prologue / estimate.part8) +"
+        " (0.0 if config.loads == 'tma' else float(tile.v * estimate.part13) * fitted.stream_pointers)) / rate.lanes"
+    ),
+    "estimate.part15": f"0 if operands.aligned.w and operands.stride1.w == 1 and {PART_6} else 1",
+    "estimate.part16": (
+        "main_tile(K, estimate.part0) * estimate.part15 + rest_tile(K, estimate.part0) * estimate.part15"
+    ),
+    "estimate.part17": "estimate.part16 + -(estimate.part16 if config.loads == 'tma' else 0)",
+    "estimate.part18": (
+        "float(tile.v) * (float(estimate.part17) * fitted.stream_narrow + float(tile.m) * 0.0) / rate.lanes"
+    ),
+    "estimate.part19": (
+        "float(tile.v * estimate.part3) * (fitted.stream_computed_wgmma if estimate.part11"
+        " else fitted.stream_computed) / rate.lanes"
+    ),
+    "estimate.part20": "max(16 * config.warps // tile.m, 1)",
+    "estimate.part21": (
+        "float((tile.m * ((stream.width + tile.v) * (estimate.part20 if estimate.part11 else 1) +"
+        " (0 if estimate.part11 else min(stream.query_bytes * estimate.part20 // 4, 96 * config.warps * gpu.warp_size"
+        " // tile.m))) + tile.v * (2 * estimate.part17 + (0 if config.loads == 'tma' else stream.staged_bytes // 8)))"
+        " // (config.warps * gpu.warp_size) + (66 if estimate.part11 else 48))"
+    ),
+    "estimate.part22": "min(float(config.registers), rate.registers // float(config.warps * gpu.warp_size))",
+    "estimate.part23": (
+        "max(estimate.part21 - (estimate.part22 + (32.0 if config.registers <= 168 else 0.0)), 0.0) *"
+        " float(config.warps * gpu.warp_size) * fitted.stream_spill / rate.lanes"
+    ),
+    "estimate.part24": (
+        "max(min(min(float((gpu.shared_bytes + 1024) //"
+        " (tile.m * stream.query_bytes + tile.v * (max(config.stages - 1, 1) + (1 if estimate.part11 else 0)) *"
+        " stream.staged_bytes + 1024)), rate.registers // 4.0 //"
+        " (float(gpu.warp_size) * min(estimate.part21, estimate.part22)) * 4.0 // float(config.warps)), rate.threads"
+        " // float(config.warps * gpu.warp_size)), 1.0)"
+    ),
+    "estimate.part25": (
+        "max(float(estimate.part5) / (estimate.part24 * float(gpu.sms)), 1.0)"
+        " if stream.mean_seen + 64 < stream.most_seen"
+        " else cdiv(float(estimate.part5), estimate.part24 * float(gpu.sms))"
+    ),
+    "estimate.part26": "float(tile.v * estimate.part13) * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2",
+    "estimate.part27": (
+        "overlapped((0.0 + estimate.part12 + estimate.part14 + estimate.part18 + estimate.part19 + estimate.part23) *"
+        " 4.0 / float(min(config.warps, 4)) * fitted.stream_alone + fitted.stream_step_latency,"
+        " fitted.stream_load_latency * 1.0 / float(1 if estimate.part17 > 0 else max(config.stages - 1, 1)) +"
+        " estimate.part26) + 0.0"
+    ),
+    "estimate.part28": (
+        f"float(stream.rows * (estimate.part13 + stream.width * (4 * split.v if split.v > 1 else 2)) + {MIN} *"
+        " estimate.part13) / rate.memory"
+    ),
+    "estimate.part29": ESTIMATE_PART29,
+    "estimate.part30": "float(fit(8, estimate.part29 // 1024))",
+    "estimate.part31": "float(min(M * split.v, split.v * M) * 4)",
+    "estimate.part32": (
+        "estimate.part31 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part31, 1.0), 0.0)"
+    ),
+    "estimate.part33": "float(cdiv(tiles(M, 1), gpu.sms))",
+    "estimate.part34": ESTIMATE_PART34,
+    "estimate.part35": "float(max(M, 1)) / float(max(M, 1))",
+    "estimate.part36": "1.0 * estimate.part34 * estimate.part35 * float(bytes_of(T))",
+    "estimate.part37": "1.0 * float(max(split.v, 1)) * estimate.part35 * 4.0",
+    "estimate.part38": "min(1 if gcd(16, M) < 16 else gcd(16, M), 16)",
+    "estimate.part39": "min(min(estimate.part38, 2) if folded1.label == 1 else 1, 1)",
+    "estimate.part40": "fit(8, estimate.part29 // 1024) * gpu.warp_size",
+    "estimate.part41": f"max(min({MIN_2} if stride2.partial_max == 1 else 1, estimate.part29), {MIN_3})",
+    "estimate.part42": "max(min(estimate.part41, max(estimate.part29, 128) // estimate.part40), 1)",
+    "estimate.part43": "cdiv(1, min(1, cdiv(estimate.part40 * estimate.part42, estimate.part29)))",
+    "estimate.part44": f"cdiv(estimate.part29, {MIN_4}) * estimate.part43",
+    "estimate.part45": f"max(min({MIN_5} if stride2.partial_sum == 1 else 1, estimate.part29), {MIN_6})",
+    "estimate.part46": f"max(min({MIN_7} if stride2.partial_sum_2 == 1 else 1, estimate.part29), {MIN_8})",
+    "estimate.part47": ESTIMATE_PART47,
+    "estimate.part48": f"cdiv(128, {MIN_9}) * estimate.part43",
+    "estimate.part49": ESTIMATE_PART49,
+    "estimate.part50": (
+        f"16.0 + (0.0 + {PART_7} * float(estimate.part43) +"
+        " (1.0 if estimate.part41 > 1 else fitted.nest_scalar_registers) * float(estimate.part44) +"
+        " (1.0 if estimate.part45 > 1 else fitted.nest_scalar_registers) * float(estimate.part44) +"
+        " (1.0 if estimate.part46 > 1 else fitted.nest_scalar_registers) * float(estimate.part44) + 0.0 +"
+        " fitted.nest_registers * float(max(estimate.part43, estimate.part44))) +"
+        " (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part47 > 1 else fitted.nest_scalar_registers) *"
+        " float(estimate.part48) + (float(bytes_of(T)) / 4.0 if estimate.part49 > 1"
+        " else fitted.nest_scalar_registers) * float(estimate.part48) + float(estimate.part48) +"
+        " fitted.nest_registers * float(estimate.part48))"
+    ),
+    "estimate.part51": "min(min(estimate.part50, 255.0), rate.registers / float(estimate.part40))",
+    "estimate.part52": (
+        "(0.0 + float(cdiv(K, 128)) * (0.0 + estimate.part36 *"
+        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part35 if operands.folded2.x == 1 else 1.0),"
+        " estimate.part34 * (estimate.part35 if estimate.part34 >= float(operands.folded2.x) else 1.0)"
+        " if operands.stride1.x == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 + estimate.part36 *"
+        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part34 if operands.stride1.w == 1 else 1.0) *"
+        " float(bytes_of(T)))) * 1.0 / 1.0) + 1.0 *"
+        " (0.0 + 1.0 * estimate.part35 * 8.0 *"
+        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part35 if folded1.label == 1 else 1.0) * 8.0)) * 1.0 / 1.0"
+        " + estimate.part37 * (1.0 + fitted.nest_load_run /"
+        f" (max({MAX}, estimate.part35 * (float(max(split.v, 1)) if estimate.part35 >= float(stride2.partial_max)"
+        " else 1.0) if stride1.partial_max == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part37 *"
+        f" (1.0 + fitted.nest_load_run / (max({MAX_2}, estimate.part35 *"
+        " (float(max(split.v, 1)) if estimate.part35 >= float(stride2.partial_sum) else 1.0)"
+        " if stride1.partial_sum == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part37 *"
+        f" (1.0 + fitted.nest_load_run / (max({MAX_3}, estimate.part35 *"
+        " (float(max(split.v, 1)) if estimate.part35 >= float(stride2.partial_sum_2) else 1.0)"
+        " if stride1.partial_sum_2 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + 1.0 * estimate.part35 * 4.0 *"
+        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part35 if folded1.loss == 1 else 1.0) * 4.0)) + 1.0 *"
+        " estimate.part35 * 4.0 * (1.0 + fitted.nest_store_run /"
+        " (max(1.0, estimate.part35 if stride1.saved_lse == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
+        " ((estimate.part50 - estimate.part51) * float(estimate.part40) * float(max(cdiv(K, 128), 1)))) /"
+        " fitted.nest_sm_bytes"
+    ),
+    "estimate.part53": "fitted.nest_conversion + fitted.nest_converted * float(estimate.part48)",
+    "estimate.part54": "fitted.nest_conversion + fitted.nest_converted * float(estimate.part43)",
+    "estimate.part55": ESTIMATE_PART55,
+    "estimate.part56": "min(min(estimate.part38, 4) if folded1.loss == 1 else 1, 1)",
+    "estimate.part57": "min(min(estimate.part38, 4) if stride1.saved_lse == 1 else 1, 1)",
+    "estimate.part58": (
+        f"float(estimate.part43) * (fitted.nest_shuffle * log2(float({MIN_10})) +"
+        f" (fitted.nest_across_warps if {MIN_4} > {MIN_10} else 0.0)) * 1.0"
+    ),
+    "estimate.part59": (
+        "fitted.nest_prologue + (0.0 + float(cdiv(K, 128)) *"
+        " (fitted.nest_issue * float(estimate.part48 * 5) +"
+        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part48, estimate.part47)) +"
+        " (0.0 if min(estimate.part47, cdiv(128, estimate.part40)) == estimate.part42 else estimate.part53)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part48, estimate.part49)) +"
+        " (0.0 if min(estimate.part49, cdiv(128, estimate.part40)) == estimate.part42 else estimate.part53)) / 1.0) +"
+        " 0.0 + (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
+        f" (fitted.nest_issue * float(estimate.part43 * {PART_8} + 1 + estimate.part44 * 19) +"
+        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part43, estimate.part39)) +"
+        " (0.0 if min(estimate.part39, cdiv(1, estimate.part40)) == 0 else estimate.part54)) / 1.0 +"
+        " fitted.nest_access * float(cdiv(estimate.part44, estimate.part41)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part44, estimate.part45)) +"
+        " (0.0 if min(estimate.part45, cdiv(estimate.part29, estimate.part40)) == 0 else estimate.part55)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part44, estimate.part46)) +"
+        " (0.0 if min(estimate.part46, cdiv(estimate.part29, estimate.part40)) == 0 else estimate.part55)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part43, estimate.part56)) +"
+        " (0.0 if min(estimate.part56, cdiv(1, estimate.part40)) == 0 else estimate.part54)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part43, estimate.part57)) +"
+        " (0.0 if min(estimate.part57, cdiv(1, estimate.part40)) == 0 else estimate.part54)) / 1.0) +"
+        " (0.0 + float(estimate.part43) * (fitted.nest_shuffle *"
+        " log2(float(min(gpu.warp_size, cdiv(128, estimate.part42)))) +"
+        f" (fitted.nest_across_warps if {MIN_9} > min(gpu.warp_size, cdiv(128, estimate.part42)) else 0.0)) * 1.0 +"
+        " estimate.part58 + estimate.part58 + estimate.part58) + 0.0))"
+    ),
+    "estimate.part60": (
+        "float(cdiv(tiles(M, 1), gpu.sms) * estimate.part40) * estimate.part59 / rate.lanes / rate.clock"
+    ),
+    "estimate.part61": (
+        "max(estimate.part33 / max(min(min(min(rate.registers / estimate.part51, rate.threads) /"
+        " float(estimate.part40), float(gpu.shared_bytes) /"
+        " max(max(0.0 * (0.0 + estimate.part36 + estimate.part36), 0.0 *"
+        " (0.0 + 1.0 * estimate.part35 * 8.0 + estimate.part37 + estimate.part37 + estimate.part37)), 1.0)), 32.0),"
+        " 1.0), 1.0)"
+    ),
+    "estimate.part62": "1.0 * (1.0 + fitted.nest_pipelined * 0.0)",
+    "estimate.part63": "0.0 + float(cdiv(K, 128)) * (2.0 / estimate.part62) + 1.0 * (1.0 / estimate.part62)",
+    "estimate.part64": f"log2(float({MIN_4})) * 1.0",
+    "estimate.part65": ESTIMATE_PART65,
+    "fitted.stream_tail": "0.83",
+    "fitted.stream_program": "1800.0",
+    "fitted.stream_store": "65.1",
+    "fitted.stream_search": "1030.0",
+    "fitted.stream_wgmma": "1.35",
+    "fitted.stream_step": "55.0",
+    "fitted.stream_prologue": "770.0",
+    "fitted.stream_pointers": "0.534",
+    "fitted.stream_computed_wgmma": "8.7",
+    "fitted.stream_computed": "4.37",
+    "fitted.stream_spill": "14.1",
+    "fitted.stream_alone": "0.523",
+    "fitted.stream_step_latency": "714.0",
+    "fitted.stream_load_latency": "1130.0",
+}
+MIN_11 = "min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes))"
+TILE_M_DEFAULT = f"fit(16 if stream.rows <= 16 else 64, {MIN_11})"
+PART_9 = "(gpu.shared_bytes * 7 // 8 - tile.m * stream.query_bytes)"
+PART_10 = f"(min({PART_9} // 2, 65536) if tile.m < 64 else {PART_9} // 2)"
+TILE_V_DEFAULT = (
+    "max(fit(64 if tile.m > 32 or 4 * max(tiles(stream.rows, tile.m), 1) > gpu.sms or stream.key_bytes > 256"
+    f" else 128, {PART_10} // stream.key_bytes), 16)"
+)
+STAGES_DEFAULT = f"max(min(3, {PART_9} // (tile.v * stream.key_bytes)), 1)"
+MAX_4 = f"max(min(2, {PART_9} // (tile.v * stream.key_bytes)), 1)"
+GROUP_KNOB = runtime.Knob("group", (1, 8, 64, 512), "1")
+SPLIT_V_VALUES = (
+    1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 18, 20, 22, 24, 26, 28, 30, 32, 36, 40, 44, 48, 52, 56, 60,
+    64, 72, 80, 88, 96, 104, 112, 120, 128,
+)
+MIN_12 = (
+    "min(2 * gpu.sms // max(tiles(stream.rows, tile.m), 1), cdiv(stream.columns, tile.v)"
+    " if stream.columns >= 2 * stream.rows else 1)"
+)
+MIN_13 = (
+    "min(0 // max(tiles(stream.rows, tile.m), 1), cdiv(stream.columns, tile.v)"
+    " if stream.columns >= 2 * stream.rows else 1)"
+)
+MIN_14 = (
+    "min(gpu.sms // max(tiles(stream.rows, tile.m), 1), cdiv(stream.columns, tile.v)"
+    " if stream.columns >= 2 * stream.rows else 1)"
+)
+MIN_15 = (
+    "min(4 * gpu.sms // max(tiles(stream.rows, tile.m), 1), cdiv(stream.columns, tile.v)"
+    " if stream.columns >= 2 * stream.rows else 1)"
+)
+MIN_16 = (
+    "min(6 * gpu.sms // max(tiles(stream.rows, tile.m), 1), cdiv(stream.columns, tile.v)"
+    " if stream.columns >= 2 * stream.rows else 1)"
+)
+MIN_17 = (
+    "min(8 * gpu.sms // max(tiles(stream.rows, tile.m), 1), cdiv(stream.columns, tile.v)"
+    " if stream.columns >= 2 * stream.rows else 1)"
+)
+OVERLAP_KNOB = runtime.Knob("overlap", ("none", "within", "late", "early"), "'late' if gpu.pdl else 'none'")
+PART_11 = (
+    "(fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy * float(M * K) * float(bytes_of(T)) /"
+    f" rate.memory if config.operands == 'aligned' and not {PART} else 0.0)"
+)
+PART_12 = (
+    "(fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy * float(V * K) * float(bytes_of(T)) /"
+    f" rate.memory if config.operands == 'aligned' and not {PART_2} else 0.0)"
+)
+SENSIBLE = "tile.m <= max(16, next_power_of_2(stream.rows))"
+SENSIBLE_2 = f"config.operands == 'given' or not {PART} or not {PART_2}"
+X_ALIGNED_TENSOR = runtime.Tensor(
+    "x_aligned",
+    "T",
+    ("M", "cdiv(K, 16) * 16"),
+    role="scratch",
+    exists=f"config.operands == 'aligned' and not {PART}",
+    strides=("cdiv(K, 16) * 16", "1"),
+    otherwise="x",
+)
+W_ALIGNED_TENSOR = runtime.Tensor(
+    "w_aligned",
+    "T",
+    ("V", "cdiv(K, 16) * 16"),
+    role="scratch",
+    exists=f"config.operands == 'aligned' and not {PART_2}",
+    strides=("cdiv(K, 16) * 16", "1"),
+    otherwise="w",
+)
+FIT = "fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64)"
+PDL = "config.overlap != 'none' and config.overlap != 'within'"
+GCD = "gcd(16, cdiv(K, 16) * 16, folded2.x, stride2.x_aligned)"
+VALUES = (
+    f"tiles(cdiv(K, 16) * 16, {FIT})",
+    "K",
+    "M",
+    "dtype(call.int)",
+    f"fit(M, 2048 // {FIT})",
+    FIT,
+    (
+        "0 if stride1.x == 1 and stride1.x_aligned == 1 and cdiv(K, 16) * 16 > 0 and cdiv(K, 16) * 16 % 2 == 1"
+        f" else {GCD} if {GCD} < 16 else 1"
+    ),
+    f"divides({FIT}, cdiv(K, 16) * 16)",
+    "config.overlap",
+    "gpu.sms * 16",
+    f"cdiv({FIT}, 16)",
+)
+LINEAR_CROSS_ENTROPY_FORWARD_STREAM_ALIGN_LAUNCH = runtime.Launch(
+    "linear_cross_entropy_forward_stream_align",
+    programs=(
+        f"tiles(M, fit(M, 2048 // {FIT})) * tiles(cdiv(K, 16) * 16, {FIT}) if config.operands == 'aligned'"
+        f" and not {PART} else 0"
+    ),
+    warps="4",
+    pdl=PDL,
+    tensors=("x", "x_aligned"),
+    scalars=(),
+    values=VALUES,
+)
+FIT_2 = "fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64)"
+GCD_2 = "gcd(16, cdiv(K, 16) * 16, stride2.w, stride2.w_aligned)"
+VALUES_2 = (
+    f"tiles(cdiv(K, 16) * 16, {FIT_2})",
+    "K",
+    "V",
+    "dtype(call.int)",
+    f"fit(V, 2048 // {FIT_2})",
+    FIT_2,
+    (
+        "0 if stride1.w == 1 and stride1.w_aligned == 1 and cdiv(K, 16) * 16 > 0 and cdiv(K, 16) * 16 % 2 == 1"
+        f" else {GCD_2} if {GCD_2} < 16 else 1"
+    ),
+    f"divides({FIT_2}, cdiv(K, 16) * 16)",
+    "config.overlap",
+    "gpu.sms * 16",
+    f"cdiv({FIT_2}, 16)",
+)
+LINEAR_CROSS_ENTROPY_FORWARD_STREAM_ALIGN_2_LAUNCH = runtime.Launch(
+    "linear_cross_entropy_forward_stream_align_2",
+    programs=(
+        f"tiles(V, fit(V, 2048 // {FIT_2})) * tiles(cdiv(K, 16) * 16, {FIT_2}) if config.operands == 'aligned'"
+        f" and not {PART_2} else 0"
+    ),
+    warps="4",
+    pdl=PDL,
+    tensors=("w", "w_aligned"),
+    scalars=(),
+    values=VALUES_2,
+)
+CHECKERS = "tiles(M, 2 * config.warps * gpu.warp_size) if 0 < K else 0"
+TENSORS = ("x_aligned", "w_aligned", "label", "loss", "saved_lse", "partial_max", "partial_sum", "partial_sum_2")
+STRIDES = ("17179869168 // bytes.w", "16 // bytes.w", "operands.stride2.w", "operands.stride1.w")
+WARPS = "fit(8, (8 if split.v <= 8 else 32 if split.v <= 32 else 128) // 1024)"
+STREAM = runtime.Variant(
+    name="stream",
+    digest="11b9f0d50ee5",
+    applies="K <= 1024",
+    preferred="True",
+    knobs=(
+        runtime.Knob(
+            "operands",
+            ("given", "aligned"),
+            "'given' if K <= 1024 else 'aligned'",
+            alternatives=(
+                f"'aligned' if not {PART} or not {PART_2} else 'given' if K <= 1024 else 'aligned'",
+            ),
+        ),
+        runtime.Knob(
+            "tile.m",
+            (16, 32, 64, 128, 256),
+            TILE_M_DEFAULT,
+            alternatives=(
+                (
+                    f"min({TILE_M_DEFAULT}, 16 if stream.width > 256 and stream.rows <= 2 * gpu.sms else 32)"
+                    f" if stream.rows <= 32 and 1 > gpu.sms or stream.width > 256 else fit(128, {MIN_11})"
+                    f" if stream.rows >= 512 and (stream.width > 128 or gpu.capability != 90) else {TILE_M_DEFAULT}"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "tile.v",
+            (16, 32, 64, 128, 256),
+            TILE_V_DEFAULT,
+            alternatives=(
+                (
+                    f"max(fit(32, {PART_10} // stream.key_bytes), 16) if tile.m > 16"
+                    " and 4 * max(tiles(stream.rows, tile.m), 1) > gpu.sms"
+                    " and (tile.m < 64 or stream.key_bytes > 512 or stream.columns <= 32"
+                    f" or stream.most_seen < stream.columns and {TILE_V_DEFAULT} < stream.columns)"
+                    f" else {TILE_V_DEFAULT}"
+                ),
+                (
+                    f"max(fit(128, {PART_10} // stream.key_bytes), 16) if tile.m > 16"
+                    f" and 4 * max(tiles(stream.rows, tile.m), 1) > gpu.sms else {TILE_V_DEFAULT}"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "warps",
+            (1, 2, 4, 8, 16),
+            "8 if tile.m * (stream.width + tile.v) > 16384 else 4",
+            alternatives=(
+                (
+                    "2 if gpu.capability and tile.m == 16 and 4 * max(tiles(stream.rows, tile.m), 1) > gpu.sms"
+                    " and tile.m > 16 and tile.v * stream.key_bytes == 32768"
+                    " and stream.staged_bytes == stream.key_bytes else 8"
+                    " if tile.m * (stream.width + tile.v) > 16384 else 4"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "stages",
+            (1, 2, 3, 4, 5),
+            STAGES_DEFAULT,
+            alternatives=(
+                (
+                    f"{MAX_4} if tile.m > 16 and 4 * max(tiles(stream.rows, tile.m), 1) > gpu.sms and tile.v > 32"
+                    f" else {STAGES_DEFAULT}"
+                ),
+                (
+                    f"3 if tile.m < 64 and {MAX_4} > 1 and max(tiles(stream.rows, tile.m), 1) <= gpu.sms"
+                    f" else {STAGES_DEFAULT}"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "registers",
+            (128, 168, 255),
+            (
+                "128 if gpu.capability and tile.m == 16 and 4 * max(tiles(stream.rows, tile.m), 1) > gpu.sms"
+                " and max(config.stages - 1, 1) * tile.v * stream.staged_bytes <= 32768 and config.warps == 4 else 255"
+            ),
+            alternatives=(
+                (
+                    "168 if stream.key_bytes > stream.key_bytes and tile.m == 64"
+                    " and config.warps * gpu.warp_size == 128 and gpu.capability > 0"
+                    " and 3 * (tile.m * stream.query_bytes + tile.v *"
+                    " (stream.key_bytes + (config.stages - 1) * stream.key_bytes)) < gpu.shared_bytes else 128"
+                    " if gpu.capability and tile.m == 16 and 4 * max(tiles(stream.rows, tile.m), 1) > gpu.sms"
+                    " and max(config.stages - 1, 1) * tile.v * stream.staged_bytes <= 32768 and config.warps == 4"
+                    " else 255"
+                ),
+            ),
+        ),
+        GROUP_KNOB,
+        runtime.Knob("loads", ("pointers", "tma"), "'tma' if stream.allows_tma and tile.m >= 64 else 'pointers'"),
+        runtime.Knob(
+            "split.v",
+            SPLIT_V_VALUES,
+            f"max({MIN_12} // fit(128, {MIN_12} // 8) * fit(128, {MIN_12} // 8), 1)",
+            alternatives=(
+                f"max({MIN_13} // fit(128, {MIN_13} // 8) * fit(128, {MIN_13} // 8), 1)",
+                f"max({MIN_14} // fit(128, {MIN_14} // 8) * fit(128, {MIN_14} // 8), 1)",
+                f"max({MIN_15} // fit(128, {MIN_15} // 8) * fit(128, {MIN_15} // 8), 1)",
+                f"max({MIN_16} // fit(128, {MIN_16} // 8) * fit(128, {MIN_16} // 8), 1)",
+                f"max({MIN_17} // fit(128, {MIN_17} // 8) * fit(128, {MIN_17} // 8), 1)",
+            ),
+        ),
+        runtime.Knob("merge", (8, 16, 32, 64, 128, 256), "128"),
+        OVERLAP_KNOB,
+    ),
+    estimate=(
+        f"0.0 + {PART_11} + {PART_12} + ((fitted.stream_launch + estimate.part4) / rate.clock +"
+        " overlapped(0.0 + estimate.part9 * estimate.part12 / rate.clock + estimate.part9 * estimate.part14 /"
+        " rate.clock + estimate.part9 * estimate.part18 / rate.clock + estimate.part9 * estimate.part19 / rate.clock"
+        " + estimate.part9 * estimate.part23 / rate.clock,"
+        " max((estimate.part25 - 1.0) * estimate.part4 + estimate.part25 * estimate.part8 * estimate.part27,"
+        " float(cdiv(estimate.part7, split.v)) * estimate.part27) / rate.clock, estimate.part9 * estimate.part26 /"
+        " rate.clock, estimate.part28 if stream.mean_seen + 64 < stream.most_seen or estimate.part25 <= 1.0"
+        " else max(estimate.part28, estimate.part28 *"
+        " ((estimate.part25 - 1.0) * estimate.part24 * float(gpu.sms) / float(estimate.part5)) + estimate.part8 *"
+        " estimate.part27 * fitted.stream_tail / rate.clock))) +"
+        " ((fitted.nest_launch + fitted.nest_warp_start * estimate.part30) / rate.clock +"
+        " overlapped(fitted.nest_dram * (0.0 + float(M * K * bytes_of(T)) + float(min(M * K, V * K) * bytes_of(T)) +"
+        " float(M * 8) + estimate.part32 + estimate.part32 + estimate.part32 + (0.0 + float(M * 4) + float(M * 4))) /"
+        " rate.memory, estimate.part33 * estimate.part52 / rate.clock, estimate.part60,"
+        " (estimate.part61 * (estimate.part63 * fitted.nest_memory_latency +"
+        f" (0.0 + 1.0 * (0.0 + log2(float({MIN_9})) * 1.0 + estimate.part64 + estimate.part64 + estimate.part64)) *"
+        " fitted.nest_shuffle_latency + estimate.part59 * max(estimate.part30 / 4.0, fitted.nest_instruction_latency)"
+        " + estimate.part52) + max(estimate.part61 * estimate.part63 - 1.0, 0.0) * fitted.nest_queueing) /"
+        " rate.clock, estimate.part65) + fitted.nest_not_overlapped *"
+        " (estimate.part33 * estimate.part52 / rate.clock + estimate.part60 + estimate.part65) if split.v > 1"
+        " else 0.0)"
+    ),
+    terms=(*SHARED_TERMS.items(), *SHARED_TERMS_2.items(), *STREAM_TERMS.items()),
+    legal=(
+        "tile.m * max(stream.width, tile.v) <= 65536",
+        "tile.v >= 16",
+        "config.warps * gpu.warp_size <= 1024",
+        "config.registers == 255 or gpu.capability > 0 and config.registers * config.warps * gpu.warp_size <= 65536",
+        "gpu.pdl or config.overlap == 'none'",
+        "config.loads == 'pointers' or stream.allows_tma",
+        "K <= 1024",
+    ),
+    sensible=(
+        SENSIBLE,
+        "tile.m >= min(64, stream.rows // 4, 8192 // stream.width)",
+        "tile.v <= max(32, next_power_of_2(stream.columns))",
+        "tile.v >= min(32, 32768 // stream.key_bytes)",
+        "tile.m * (stream.width + tile.v) <= min(208 * config.warps * gpu.warp_size, 53248)",
+        (
+            "config.registers == 255 or tile.m * (stream.width + tile.v) <= (config.registers - 64) * config.warps *"
+            " gpu.warp_size"
+        ),
+        "max(tile.m * 2, 128, tile.m * stream.width // 32) >= config.warps * gpu.warp_size",
+        "tile.m < 64 or config.warps >= 4",
+        "tile.m * stream.query_bytes + max(config.stages - 2, 1) * tile.v * stream.key_bytes <= gpu.shared_bytes",
+        "config.group == 1 or config.group < 8",
+        (
+            "split.v == 1 or split.v * max(tiles(stream.rows, tile.m), 1) <= 16 * gpu.sms"
+            " and split.v * tile.v <= stream.columns"
+        ),
+        "split.v > 1 or config.overlap != 'within' and config.merge == 128",
+        SENSIBLE_2,
+    ),
+    scratch=(
+        X_ALIGNED_TENSOR,
+        W_ALIGNED_TENSOR,
+        runtime.Tensor("partial_max", "f32", ("split.v", "M"), role="scratch", exists="split.v > 1"),
+        runtime.Tensor("partial_sum", "f32", ("split.v", "M"), role="scratch", exists="split.v > 1"),
+        runtime.Tensor("partial_sum_2", "f32", ("split.v", "M"), role="scratch", exists="split.v > 1"),
+    ),
+    launches=(
+        LINEAR_CROSS_ENTROPY_FORWARD_STREAM_ALIGN_LAUNCH,
+        LINEAR_CROSS_ENTROPY_FORWARD_STREAM_ALIGN_2_LAUNCH,
+        runtime.Launch(
+            "linear_cross_entropy_forward_stream",
+            programs="tiles(M, tile.m) * split.v",
+            checkers=CHECKERS,
+            warps="config.warps",
+            pdl=PDL,
+            tensors=TENSORS,
+            scalars=("ignore", "softcap", "smoothing", "z_loss"),
+            values=(
+                "K",
+                CHECKERS,
+                "M",
+                "V",
+                "tiles(M, tile.m)",
+                "split.v",
+                "1",
+                "config.group",
+                "M",
+                "dtype(call.int)",
+                (
+                    "'late' if split.v == 1 and tile.m < 64 and max(tiles(stream.rows, tile.m), 1) > gpu.sms"
+                    " and config.overlap == 'late' else 'early' if config.overlap == 'late'"
+                    " or config.overlap == 'within' else config.overlap"
+                ),
+                "2 * config.warps * gpu.warp_size",
+                "gpu.capability == 90 and tile.m >= 64",
+                "stream.head_multiple",
+                "tile.m",
+                "main_tile(K, max(32 // bytes_of(T), 16))",
+                "main_tile(K, max(32 // bytes_of(T), 16)) <= K",
+                "rest_tile(K, max(32 // bytes_of(T), 16))",
+                "tile.v",
+                "split.v > 1",
+                "given.softcap",
+                "config.stages",
+                "'tf32x3' if gpu.capability > 0 else 'ieee'",
+                "gpu.capability >= 75",
+                "given.smoothing",
+                "max(next_power_of_2(K), 16)",
+                "max(next_power_of_2(K), 16) <= K",
+                "given.z_loss",
+            ),
+            descriptors=(
+                runtime.Descriptor(
+                    "w_aligned",
+                    when="config.loads == 'tma' and main_tile(K, max(32 // bytes_of(T), 16)) > 0",
+                    shape=("1073741825", "2147483647", "tile.v", "K"),
+                    strides=STRIDES,
+                    block=("1", "1", "tile.v", "main_tile(K, max(32 // bytes_of(T), 16))"),
+                    offset="0",
+                ),
+                runtime.Descriptor(
+                    "w_aligned",
+                    when="config.loads == 'tma' and rest_tile(K, max(32 // bytes_of(T), 16)) > 0",
+                    shape=("1073741825", "2147483647", "tile.v", "K"),
+                    strides=STRIDES,
+                    block=("1", "1", "tile.v", "rest_tile(K, max(32 // bytes_of(T), 16))"),
+                    offset="0",
+                ),
+            ),
+            options=(
+                ("maxnreg", "config.registers if config.registers < 255 else None"),
+                ("debug", "True"),
+                ("sanitize_overflow", "False"),
+            ),
+        ),
+        runtime.Launch(
+            "linear_cross_entropy_forward_stream_merge",
+            programs="tiles(M, 1) if split.v > 1 else 0",
+            warps=WARPS,
+            pdl="config.overlap != 'none'",
+            tensors=TENSORS,
+            scalars=("ignore", "smoothing", "softcap", "z_loss"),
+            values=(
+                "K", "M", "split.v", "V", "dtype(call.int)", "1", ESTIMATE_PART29, "config.overlap", "128",
+                "divides(128, K)", "given.smoothing", "given.softcap", "given.z_loss",
+            ),
+        ),
+    ),
+)
+MIN_18 = "min(estimate.part19, cdiv(estimate.part8, estimate.part21))"
+MIN_19 = "min(estimate.part19, cdiv(128, estimate.part21))"
+MIN_20 = "min(gpu.warp_size, cdiv(estimate.part8, estimate.part21))"
+DEEP_TERMS = {
+    "stream.width": "1",
+    "estimate.part0": "max(tiles(stream.rows, tile.m), 1) * split.v",
+    "estimate.part1": (
+        "max(float(estimate.part0) / float(gpu.sms), 1.0) if stream.mean_seen + 64 < stream.most_seen"
+        " else float(cdiv(estimate.part0, gpu.sms))"
+    ),
+    "estimate.part2": ESTIMATE_PART6,
+    "estimate.part3": "cdiv(min(stream.most_seen + estimate.part2, stream.columns), tile.v)",
+    "estimate.part4": (
+        "max(min((float(stream.mean_seen) + float(max(min(tile.m, stream.rows), tile.v) + estimate.part2) / 2.0) /"
+        " float(tile.v), float(estimate.part3)) / float(split.v), 1.0)"
+        " if stream.mean_seen + 64 < stream.most_seen else float(cdiv(estimate.part3, split.v))"
+    ),
+    "estimate.part5": f"max((estimate.part1 + {PART_4}) * estimate.part4, float(cdiv(estimate.part3, split.v)))",
+    "estimate.part6": "cdiv(K, tile.k) * tile.k * (1 if bytes_of(T) < bytes_of(T) else 0)",
+    "estimate.part7": "bytes_of(T) * min(K, cdiv(K, tile.k) * tile.k)",
+    "estimate.part8": ESTIMATE_PART29,
+    "estimate.part9": "float(fit(8, estimate.part8 // 1024))",
+    "estimate.part10": "float(min(M * split.v, split.v * M) * 4)",
+    "estimate.part11": (
+        "estimate.part10 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part10, 1.0), 0.0)"
+    ),
+    "estimate.part12": "float(cdiv(tiles(M, 1), gpu.sms))",
+    "estimate.part13": ESTIMATE_PART34,
+    "estimate.part14": "float(max(M, 1)) / float(max(M, 1))",
+    "estimate.part15": "1.0 * estimate.part13 * estimate.part14 * float(bytes_of(T))",
+    "estimate.part16": "1.0 * float(max(split.v, 1)) * estimate.part14 * 4.0",
+    "estimate.part17": "min(1 if gcd(16, M) < 16 else gcd(16, M), 16)",
+    "estimate.part18": "min(min(estimate.part17, 2) if folded1.label == 1 else 1, 1)",
+    "estimate.part19": "fit(8, estimate.part8 // 1024) * gpu.warp_size",
+    "estimate.part20": f"max(min({MIN_2} if stride2.partial_max == 1 else 1, estimate.part8), {MIN_3})",
+    "estimate.part21": "max(min(estimate.part20, max(estimate.part8, 128) // estimate.part19), 1)",
+    "estimate.part22": "cdiv(1, min(1, cdiv(estimate.part19 * estimate.part21, estimate.part8)))",
+    "estimate.part23": f"cdiv(estimate.part8, {MIN_18}) * estimate.part22",
+    "estimate.part24": f"max(min({MIN_5} if stride2.partial_sum == 1 else 1, estimate.part8), {MIN_6})",
+    "estimate.part25": f"max(min({MIN_7} if stride2.partial_sum_2 == 1 else 1, estimate.part8), {MIN_8})",
+    "estimate.part26": ESTIMATE_PART47,
+    "estimate.part27": f"cdiv(128, {MIN_19}) * estimate.part22",
+    "estimate.part28": ESTIMATE_PART49,
+    "estimate.part29": (
+        "16.0 + (0.0 + (2.0 if estimate.part18 > 1 else fitted.nest_scalar_registers) * float(estimate.part22) +"
+        " (1.0 if estimate.part20 > 1 else fitted.nest_scalar_registers) * float(estimate.part23) +"
+        " (1.0 if estimate.part24 > 1 else fitted.nest_scalar_registers) * float(estimate.part23) +"
+        " (1.0 if estimate.part25 > 1 else fitted.nest_scalar_registers) * float(estimate.part23) + 0.0 +"
+        " fitted.nest_registers * float(max(estimate.part22, estimate.part23))) +"
+        " (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part26 > 1 else fitted.nest_scalar_registers) *"
+        " float(estimate.part27) + (float(bytes_of(T)) / 4.0 if estimate.part28 > 1 else fitted.nest_scalar_registers)"
+        " * float(estimate.part27) + float(estimate.part27) + fitted.nest_registers * float(estimate.part27))"
+    ),
+    "estimate.part30": "min(min(estimate.part29, 255.0), rate.registers / float(estimate.part19))",
+    "estimate.part31": (
+        "(0.0 + float(cdiv(K, 128)) * (0.0 + estimate.part15 *"
+        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part14 if operands.folded2.x == 1 else 1.0),"
+        " estimate.part13 * (estimate.part14 if estimate.part13 >= float(operands.folded2.x) else 1.0)"
+        " if operands.stride1.x == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 + estimate.part15 *"
+        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part13 if operands.stride1.w == 1 else 1.0) *"
+        " float(bytes_of(T)))) * 1.0 / 1.0) + 1.0 *"
+        " (0.0 + 1.0 * estimate.part14 * 8.0 *"
+        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part14 if folded1.label == 1 else 1.0) * 8.0)) * 1.0 / 1.0"
+        " + estimate.part16 * (1.0 + fitted.nest_load_run /"
+        f" (max({MAX}, estimate.part14 * (float(max(split.v, 1)) if estimate.part14 >= float(stride2.partial_max)"
+        " else 1.0) if stride1.partial_max == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part16 *"
+        f" (1.0 + fitted.nest_load_run / (max({MAX_2}, estimate.part14 *"
+        " (float(max(split.v, 1)) if estimate.part14 >= float(stride2.partial_sum) else 1.0)"
+        " if stride1.partial_sum == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part16 *"
+        f" (1.0 + fitted.nest_load_run / (max({MAX_3}, estimate.part14 *"
+        " (float(max(split.v, 1)) if estimate.part14 >= float(stride2.partial_sum_2) else 1.0)"
+        " if stride1.partial_sum_2 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + 1.0 * estimate.part14 * 4.0 *"
+        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part14 if folded1.loss == 1 else 1.0) * 4.0)) + 1.0 *"
+        " estimate.part14 * 4.0 * (1.0 + fitted.nest_store_run /"
+        " (max(1.0, estimate.part14 if stride1.saved_lse == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
+        " ((estimate.part29 - estimate.part30) * float(estimate.part19) * float(max(cdiv(K, 128), 1)))) /"
+        " fitted.nest_sm_bytes"
+    ),
+    "estimate.part32": "fitted.nest_conversion + fitted.nest_converted * float(estimate.part27)",
+    "estimate.part33": "fitted.nest_conversion + fitted.nest_converted * float(estimate.part22)",
+    "estimate.part34": "fitted.nest_conversion + fitted.nest_converted * float(estimate.part23)",
+    "estimate.part35": "min(min(estimate.part17, 4) if folded1.loss == 1 else 1, 1)",
+    "estimate.part36": "min(min(estimate.part17, 4) if stride1.saved_lse == 1 else 1, 1)",
+    "estimate.part37": (
+        f"float(estimate.part22) * (fitted.nest_shuffle * log2(float({MIN_20})) +"
+        f" (fitted.nest_across_warps if {MIN_18} > {MIN_20} else 0.0)) * 1.0"
+    ),
+    "estimate.part38": (
+        "fitted.nest_prologue + (0.0 + float(cdiv(K, 128)) *"
+        " (fitted.nest_issue * float(estimate.part27 * 5) +"
+        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part27, estimate.part26)) +"
+        " (0.0 if min(estimate.part26, cdiv(128, estimate.part19)) == estimate.part21 else estimate.part32)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part27, estimate.part28)) +"
+        " (0.0 if min(estimate.part28, cdiv(128, estimate.part19)) == estimate.part21 else estimate.part32)) / 1.0) +"
+        " 0.0 + (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
+        f" (fitted.nest_issue * float(estimate.part22 * {PART_8} + 1 + estimate.part23 * 19) +"
+        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part22, estimate.part18)) +"
+        " (0.0 if min(estimate.part18, cdiv(1, estimate.part19)) == 0 else estimate.part33)) / 1.0 +"
+        " fitted.nest_access * float(cdiv(estimate.part23, estimate.part20)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part23, estimate.part24)) +"
+        " (0.0 if min(estimate.part24, cdiv(estimate.part8, estimate.part19)) == 0 else estimate.part34)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part23, estimate.part25)) +"
+        " (0.0 if min(estimate.part25, cdiv(estimate.part8, estimate.part19)) == 0 else estimate.part34)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part22, estimate.part35)) +"
+        " (0.0 if min(estimate.part35, cdiv(1, estimate.part19)) == 0 else estimate.part33)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part22, estimate.part36)) +"
+        " (0.0 if min(estimate.part36, cdiv(1, estimate.part19)) == 0 else estimate.part33)) / 1.0) +"
+        " (0.0 + float(estimate.part22) * (fitted.nest_shuffle *"
+        " log2(float(min(gpu.warp_size, cdiv(128, estimate.part21)))) +"
+        f" (fitted.nest_across_warps if {MIN_19} > min(gpu.warp_size, cdiv(128, estimate.part21)) else 0.0)) * 1.0 +"
+        " estimate.part37 + estimate.part37 + estimate.part37) + 0.0))"
+    ),
+    "estimate.part39": (
+        "float(cdiv(tiles(M, 1), gpu.sms) * estimate.part19) * estimate.part38 / rate.lanes / rate.clock"
+    ),
+    "estimate.part40": (
+        "max(estimate.part12 / max(min(min(min(rate.registers / estimate.part30, rate.threads) /"
+        " float(estimate.part19), float(gpu.shared_bytes) /"
+        " max(max(0.0 * (0.0 + estimate.part15 + estimate.part15), 0.0 *"
+        " (0.0 + 1.0 * estimate.part14 * 8.0 + estimate.part16 + estimate.part16 + estimate.part16)), 1.0)), 32.0),"
+        " 1.0), 1.0)"
+    ),
+    "estimate.part41": "1.0 * (1.0 + fitted.nest_pipelined * 0.0)",
+    "estimate.part42": "0.0 + float(cdiv(K, 128)) * (2.0 / estimate.part41) + 1.0 * (1.0 / estimate.part41)",
+    "estimate.part43": f"log2(float({MIN_18})) * 1.0",
+    "estimate.part44": ESTIMATE_PART65,
+    "fitted.stream_deep_program": "19600.0",
+    "fitted.stream_deep_step": "787.0",
+    "fitted.stream_deep_l2": "1.46",
+}
+MIN_21 = "min(4 * gpu.sms // max(tiles(stream.rows, tile.m), 1), cdiv(stream.columns, tile.v))"
+MIN_22 = "min(gpu.sms // max(tiles(stream.rows, tile.m), 1), cdiv(stream.columns, tile.v))"
+MIN_23 = "min(2 * gpu.sms // max(tiles(stream.rows, tile.m), 1), cdiv(stream.columns, tile.v))"
+OPTIONS = (
+    ("debug", "True"),
+    ("sanitize_overflow", "False"),
+)
+DEEP = runtime.Variant(
+    name="deep",
+    digest="725ef214ede1",
+    preferred="True",
+    knobs=(
+        runtime.Knob(
+            "operands",
+            ("given", "aligned"),
+            "'given'",
+            alternatives=(
+                f"'aligned' if not {PART} or not {PART_2} else 'given'",
+            ),
+        ),
+        runtime.Knob("tile.m", (16, 32, 64, 128, 256), "fit(stream.rows, 128)"),
+        runtime.Knob(
+            "tile.v",
+            (16, 32, 64, 128, 256),
+            "fit(stream.columns, 128)",
+            alternatives=(
+                "fit(stream.columns, 256 if gpu.shared_bytes > 200000 and tile.m == 128 else 128)",
+            ),
+        ),
+        runtime.Knob("tile.k", (32, 64, 128, 256), "128 // max(2, bytes_of(T))"),
+        runtime.Knob("warps", (2, 4, 8), "8 if tile.m * tile.v > 16384 else 4"),
+        runtime.Knob(
+            "stages",
+            (1, 2, 3, 4, 5),
+            (
+                "max(min(4, gpu.shared_bytes * 7 // 8 //"
+                " ((tile.m + tile.v) * tile.k * max(2, bytes_of(T)) * max(2, bytes_of(T)) // 2)), 1)"
+            ),
+        ),
+        GROUP_KNOB,
+        runtime.Knob(
+            "split.v",
+            SPLIT_V_VALUES,
+            f"max({MIN_21} // fit(128, {MIN_21} // 8) * fit(128, {MIN_21} // 8), min(8, cdiv(stream.columns, tile.v)))",
+            alternatives=(
+                (
+                    f"max({MIN_22} // fit(128, {MIN_22} // 8) * fit(128, {MIN_22} // 8),"
+                    " min(8, cdiv(stream.columns, tile.v)))"
+                ),
+                (
+                    f"max({MIN_23} // fit(128, {MIN_23} // 8) * fit(128, {MIN_23} // 8),"
+                    " min(8, cdiv(stream.columns, tile.v)))"
+                ),
+            ),
+        ),
+        runtime.Knob("merge", (8, 16, 32, 64, 128, 256), "32"),
+        OVERLAP_KNOB,
+    ),
+    estimate=(
+        f"0.0 + {PART_11} + {PART_12} + ((fitted.stream_launch + estimate.part1 * fitted.stream_deep_program) /"
+        " rate.clock + overlapped(0.0 + estimate.part5 *"
+        " (float(2 * tile.m * max(tile.v, 32 + tile.v // 2) * cdiv(K, tile.k) * tile.k *"
+        " (6 if bytes_of(T) == 4 else 1)) / rate.mma *"
+        " (1.0 if gpu.capability >= 90 and tile.m >= 64 and config.warps >= 4 else fitted.stream_mma_sync)) /"
+        " rate.clock + estimate.part5 * (float(tile.m * tile.v) *"
+        f" ({FLOAT} * fitted.stream_score + 3.0 * fitted.stream_mask * min({PART_5} / estimate.part4, 1.0) + 2.0 + 1.0"
+        " * fitted.stream_softmax) / rate.lanes + fitted.stream_deep_step) / rate.clock + estimate.part5 *"
+        " (float(tile.m * cdiv(K, tile.k) * tile.k *"
+        f" (0 if operands.aligned.x and operands.stride1.x == 1 and {PART_3} else 1) + tile.v * cdiv(K, tile.k) *"
+        f" tile.k * (0 if operands.aligned.w and operands.stride1.w == 1 and {PART_6} else 1)) * fitted.stream_narrow"
+        " / rate.lanes) / rate.clock + estimate.part5 *"
+        " (float(tile.m * estimate.part6 + tile.v * estimate.part6) / rate.lanes) / rate.clock, estimate.part5 *"
+        " (float(tile.m * estimate.part7 + tile.v * estimate.part7) * fitted.stream_l2 * float(gpu.sms) * rate.clock"
+        " / rate.l2) * fitted.stream_deep_l2 / rate.clock,"
+        f" float(stream.rows * (estimate.part7 + stream.width * (4 * split.v if split.v > 1 else 2)) + {MIN} *"
+        " estimate.part7) / rate.memory)) + ((fitted.nest_launch + fitted.nest_warp_start * estimate.part9) /"
+        " rate.clock + overlapped(fitted.nest_dram *"
+        " (0.0 + float(M * K * bytes_of(T)) + float(min(M * K, V * K) * bytes_of(T)) + float(M * 8) + estimate.part11"
+        " + estimate.part11 + estimate.part11 + (0.0 + float(M * 4) + float(M * 4))) / rate.memory, estimate.part12 *"
+        " estimate.part31 / rate.clock, estimate.part39,"
+        " (estimate.part40 * (estimate.part42 * fitted.nest_memory_latency +"
+        f" (0.0 + 1.0 * (0.0 + log2(float({MIN_19})) * 1.0 + estimate.part43 + estimate.part43 + estimate.part43)) *"
+        " fitted.nest_shuffle_latency + estimate.part38 * max(estimate.part9 / 4.0, fitted.nest_instruction_latency)"
+        " + estimate.part31) + max(estimate.part40 * estimate.part42 - 1.0, 0.0) * fitted.nest_queueing) /"
+        " rate.clock, estimate.part44) + fitted.nest_not_overlapped *"
+        " (estimate.part12 * estimate.part31 / rate.clock + estimate.part39 + estimate.part44))"
+    ),
+    terms=(*SHARED_TERMS.items(), *SHARED_TERMS_2.items(), *DEEP_TERMS.items()),
+    legal=(
+        "tile.m * tile.v <= 65536",
+        "config.warps * gpu.warp_size <= 1024",
+        "gpu.pdl or config.overlap == 'none'",
+    ),
+    sensible=(
+        SENSIBLE,
+        "tile.m >= min(64, stream.rows)",
+        "tile.v >= min(64, stream.columns)",
+        "tile.m * tile.v <= 128 * config.warps * gpu.warp_size",
+        "config.stages * (tile.m + tile.v) * tile.k * max(2, bytes_of(T)) <= gpu.shared_bytes",
+        "split.v <= cdiv(stream.columns, tile.v)",
+        "config.group == 1 or config.group < 8",
+        SENSIBLE_2,
+    ),
+    scratch=(
+        X_ALIGNED_TENSOR,
+        W_ALIGNED_TENSOR,
+        runtime.Tensor("partial_max", "f32", ("split.v", "M"), role="scratch"),
+        runtime.Tensor("partial_sum", "f32", ("split.v", "M"), role="scratch"),
+        runtime.Tensor("partial_sum_2", "f32", ("split.v", "M"), role="scratch"),
+    ),
+    launches=(
+        LINEAR_CROSS_ENTROPY_FORWARD_STREAM_ALIGN_LAUNCH,
+        LINEAR_CROSS_ENTROPY_FORWARD_STREAM_ALIGN_2_LAUNCH,
+        runtime.Launch(
+            "linear_cross_entropy_forward_deep",
+            programs="tiles(M, tile.m) * split.v",
+            warps="config.warps",
+            pdl=PDL,
+            tensors=("x_aligned", "w_aligned", "label", "partial_max", "partial_sum", "partial_sum_2"),
+            scalars=("ignore", "softcap"),
+            values=(
+                "K",
+                "tiles(M, tile.m)",
+                "split.v",
+                "1",
+                "config.group",
+                "M",
+                "V",
+                "stream.head_multiple",
+                "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
+                "dtype(call.int)",
+                "tile.m",
+                "tile.v",
+                "given.softcap",
+                "config.stages",
+                "tile.k",
+                "'tf32x3' if gpu.capability > 0 else 'ieee'",
+                "gpu.capability >= 75",
+            ),
+        ),
+        runtime.Launch(
+            "linear_cross_entropy_forward_deep_merge",
+            programs="tiles(M, 1)",
+            warps=WARPS,
+            pdl="config.overlap != 'none'",
+            tensors=TENSORS,
+            scalars=("ignore", "smoothing", "softcap", "z_loss"),
+            values=(
+                "K", "M", "split.v", "V", "dtype(call.int)", "1", ESTIMATE_PART29, "config.overlap", "128",
+                "divides(128, K)", "given.smoothing", "given.softcap", "given.z_loss", "0 < K",
+            ),
+            options=OPTIONS,
+        ),
+    ),
+)
+PART_13 = (
+    "(aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or bytes_of(T) > 1 and folded2.x == 1"
+    " and stride1.x * bytes.x % 16 == 0))"
+)
+PART_14 = (
+    "(aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or bytes_of(T) > 1 and stride2.w == 1"
+    " and stride1.w * bytes.w % 16 == 0))"
+)
+ESTIMATE_PART5 = "fit(M, min(4096 // max(1, fit(K, 4096)), 4096))"
+CDIV = "cdiv(cdiv(V, epilogue0.columns), estimate.part6)"
+CDIV_2 = "cdiv(cdiv(V, epilogue1.columns), estimate.part7)"
+CDIV_3 = "cdiv(cdiv(V, epilogue3.columns), estimate.part8)"
+CDIV_4 = "cdiv(cdiv(V, epilogue4.columns), estimate.part9)"
+CDIV_5 = "cdiv(cdiv(V, epilogue5.columns), estimate.part10)"
+ESTIMATE_PART36 = (
+    "gcd(16, M, K, stride2.partial_max, stride2.partial_max_2, stride2.partial_sum, stride2.partial_sum_2"
+    " if given.smoothing else 0, operands.folded2.x, operands.stride2.w, stride2.partial_max_3, stride2.partial_max_4,"
+    " stride2.partial_sum_3)"
+)
+CDIV_6 = "cdiv(estimate.part40 * estimate.part43, estimate.part5)"
+CDIV_7 = "cdiv(gpu.warp_size * estimate.part43, estimate.part5)"
+CDIV_8 = "cdiv(estimate.part5 * estimate.part7, estimate.part40)"
+CDIV_9 = "cdiv(estimate.part5 * estimate.part10, estimate.part40)"
+SHARED_TERMS_3 = {
+    "stride2.partial_max": "M if cdiv(V, epilogue0.columns) > 1 else 0",
+    "stride2.partial_max_2": "M if cdiv(V, epilogue1.columns) > 1 else 0",
+    "stride1.partial_max_2": "1 if M > 1 else 0",
+    "stride2.partial_sum": "M if cdiv(V, epilogue1.columns) > 1 else 0",
+    "stride2.partial_sum_2": "M if cdiv(V, epilogue3.columns) > 1 else 0",
+    "stride2.partial_max_3": "M if cdiv(V, epilogue4.columns) > 1 else 0",
+    "stride1.partial_max_3": "1 if M > 1 else 0",
+    "stride2.partial_max_4": "M if cdiv(V, epilogue5.columns) > 1 else 0",
+    "stride1.partial_max_4": "1 if M > 1 else 0",
+    "stride2.partial_sum_3": "M if cdiv(V, epilogue5.columns) > 1 else 0",
+    "stride1.partial_sum_3": "1 if M > 1 else 0",
+    "operands.aligned.x": f"1 if config.operands == 'aligned' and not {PART_13} else aligned.x",
+    "operands.span.x": f"M * cdiv(K, 16) * 16 if config.operands == 'aligned' and not {PART_13} else span.x",
+    "operands.folded2.x": (
+        f"(cdiv(K, 16) * 16 if M > 1 else 0) if config.operands == 'aligned' and not {PART_13} else folded2.x"
+    ),
+    "operands.stride1.x": (
+        f"(1 if cdiv(K, 16) * 16 > 1 else 0) if config.operands == 'aligned' and not {PART_13} else stride1.x"
+    ),
+    "operands.aligned.w": f"1 if config.operands == 'aligned' and not {PART_14} else aligned.w",
+    "operands.span.w": f"V * cdiv(K, 16) * 16 if config.operands == 'aligned' and not {PART_14} else span.w",
+    "operands.stride2.w": (
+        f"(cdiv(K, 16) * 16 if V > 1 else 0) if config.operands == 'aligned' and not {PART_14} else stride2.w"
+    ),
+    "operands.stride1.w": (
+        f"(1 if cdiv(K, 16) * 16 > 1 else 0) if config.operands == 'aligned' and not {PART_14} else stride1.w"
+    ),
+    "aligned.partial_max": "True",
+    "bytes.partial_max": "4",
+    "aligned.partial_max_2": "True",
+    "bytes.partial_max_2": "4",
+    "aligned.partial_sum": "True",
+    "bytes.partial_sum": "4",
+    "aligned.partial_sum_2": "True",
+    "bytes.partial_sum_2": "4",
+    "aligned.partial_max_3": "True",
+    "bytes.partial_max_3": "4",
+    "aligned.partial_max_4": "True",
+    "bytes.partial_max_4": "4",
+    "aligned.partial_sum_3": "True",
+    "bytes.partial_sum_3": "4",
+    "invariance.follows_sizes": "True",
+    "launch.swap": "config.swap == 'yes'",
+    "launch.height": "M",
+    "launch.width": "V",
+    "launch.length": "K",
+    "launch.batches": "1",
+    "launch.bytes": "bytes_of(T)",
+    "launch.tiles": "tiles(M, tile.m) * tiles(V, tile.v)",
+    "launch.steps": "cdiv(launch.length, tile.k)",
+    "launch.column_tiles": "tiles(launch.width, tile.v)",
+    "estimate.gemm.tiles": "float(tiles(M, tile.m) * tiles(V, tile.v))",
+    "estimate.gemm.turns": "ceil(estimate.gemm.tiles * float(split.k) / float(gpu.sms))",
+    "estimate.gemm.steps": "cdiv(cdiv(K, tile.k), split.k)",
+    "estimate.part0": "float(M * K * bytes_of(T))",
+    "estimate.part1": "float(min(M * cdiv(V, epilogue1.columns), cdiv(V, epilogue1.columns) * M) * 4)",
+    "estimate.part2": "float(min(M * cdiv(V, epilogue3.columns), cdiv(V, epilogue3.columns) * M) * 4)",
+    "estimate.part3": "float(min(M * cdiv(V, epilogue4.columns), cdiv(V, epilogue4.columns) * M) * 4)",
+    "estimate.part4": "float(min(M * cdiv(V, epilogue5.columns), cdiv(V, epilogue5.columns) * M) * 4)",
+    "estimate.part5": ESTIMATE_PART5,
+    "estimate.part6": "fit(cdiv(V, epilogue0.columns), 4096 // estimate.part5)",
+    "estimate.part7": "fit(cdiv(V, epilogue1.columns), 4096 // estimate.part5)",
+    "estimate.part8": "fit(cdiv(V, epilogue3.columns), 4096 // estimate.part5)",
+    "estimate.part9": "fit(cdiv(V, epilogue4.columns), 4096 // estimate.part5)",
+    "estimate.part10": "fit(cdiv(V, epilogue5.columns), 4096 // estimate.part5)",
+    "estimate.part11": (
+        "max(estimate.part6 * estimate.part5, estimate.part7 * estimate.part5, estimate.part8 * estimate.part5,"
+        " estimate.part5 * fit(K, 4096), estimate.part9 * estimate.part5, estimate.part10 * estimate.part5)"
+    ),
+    "estimate.part12": "float(fit(8, estimate.part11 // 512))",
+    "estimate.part13": "float(min(M * cdiv(V, epilogue0.columns), cdiv(V, epilogue0.columns) * M) * 4)",
+    "estimate.part14": (
+        "estimate.part1 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part1, 1.0), 0.0)"
+    ),
+    "estimate.part15": (
+        "estimate.part4 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part4, 1.0), 0.0)"
+    ),
+    "estimate.part16": "float(cdiv(tiles(M, estimate.part5), gpu.sms))",
+    "estimate.part17": f"float({CDIV})",
+    "estimate.part18": "float(max(M, 1)) / float(cdiv(max(M, 1), estimate.part5))",
+    "estimate.part19": (
+        "float(max(cdiv(V, epilogue0.columns), 1)) / float(cdiv(max(cdiv(V, epilogue0.columns), 1), estimate.part6))"
+    ),
+    "estimate.part20": "1.0 * estimate.part18 * estimate.part19 * 4.0",
+    "estimate.part21": f"float({CDIV_2})",
+    "estimate.part22": (
+        "float(max(cdiv(V, epilogue1.columns), 1)) / float(cdiv(max(cdiv(V, epilogue1.columns), 1), estimate.part7))"
+    ),
+    "estimate.part23": "1.0 * estimate.part18 * estimate.part22 * 4.0",
+    "estimate.part24": f"float({CDIV_3})",
+    "estimate.part25": (
+        "float(max(cdiv(V, epilogue3.columns), 1)) / float(cdiv(max(cdiv(V, epilogue3.columns), 1), estimate.part8))"
+    ),
+    "estimate.part26": "1.0 * estimate.part18 * estimate.part25 * 4.0",
+    "estimate.part27": "float(cdiv(K, fit(K, 4096)))",
+    "estimate.part28": "float(max(K, 1)) / float(cdiv(max(K, 1), fit(K, 4096)))",
+    "estimate.part29": "1.0 * estimate.part28 * estimate.part18 * float(bytes_of(T))",
+    "estimate.part30": f"float({CDIV_4})",
+    "estimate.part31": (
+        "float(max(cdiv(V, epilogue4.columns), 1)) / float(cdiv(max(cdiv(V, epilogue4.columns), 1), estimate.part9))"
+    ),
+    "estimate.part32": "1.0 * estimate.part18 * estimate.part31 * 4.0",
+    "estimate.part33": f"float({CDIV_5})",
+    "estimate.part34": (
+        "float(max(cdiv(V, epilogue5.columns), 1)) / float(cdiv(max(cdiv(V, epilogue5.columns), 1), estimate.part10))"
+    ),
+    "estimate.part35": "1.0 * estimate.part18 * estimate.part34 * 4.0",
+    "estimate.part36": ESTIMATE_PART36,
+    "estimate.part37": "max(estimate.part36 if estimate.part36 < 16 else 1, 1)",
+    "estimate.part38": "min(estimate.part37 if gcd(16, M) < 16 else gcd(16, M), 16)",
+    "estimate.part39": "min(min(estimate.part38, 2) if folded1.label == 1 else 1, estimate.part5)",
+    "estimate.part40": "fit(8, estimate.part11 // 512) * gpu.warp_size",
+    "estimate.part41": "gcd(16, stride1.partial_max, cdiv(V, epilogue0.columns))",
+    "estimate.part42": (
+        "max(min(min(estimate.part37 if estimate.part41 < 16 else estimate.part41, 16, 4)"
+        " if stride2.partial_max == 1 else 1, estimate.part6),"
+        " min(min(estimate.part37 if gcd(16, stride2.partial_max, M) < 16 else gcd(16, stride2.partial_max, M), 16, 4)"
+        " if stride1.partial_max == 1 else 1, estimate.part5))"
+    ),
+    "estimate.part43": "max(min(estimate.part42, estimate.part11 // estimate.part40), 1)",
+    "estimate.part44": "cdiv(estimate.part5, min(estimate.part40, cdiv(estimate.part5, estimate.part43)))",
+    "estimate.part45": f"min(estimate.part6, {CDIV_6})",
+    "estimate.part46": "float(estimate.part44 * cdiv(estimate.part6, estimate.part45))",
+    "estimate.part47": "gcd(16, stride1.partial_max_2, cdiv(V, epilogue1.columns))",
+    "estimate.part48": (
+        "max(min(min(estimate.part37 if estimate.part47 < 16 else estimate.part47, 16, 4)"
+        " if stride2.partial_max_2 == 1 else 1, estimate.part7),"
+        " min(min(estimate.part37 if gcd(16, stride2.partial_max_2, M) < 16"
+        " else gcd(16, stride2.partial_max_2, M), 16, 4) if stride1.partial_max_2 == 1 else 1, estimate.part5))"
+    ),
+    "estimate.part49": f"min(estimate.part7, {CDIV_6})",
+    "estimate.part50": "float(estimate.part44 * cdiv(estimate.part7, estimate.part49))",
+    "estimate.part51": "gcd(16, stride1.partial_sum, cdiv(V, epilogue1.columns))",
+    "estimate.part52": (
+        "max(min(min(estimate.part37 if estimate.part51 < 16 else estimate.part51, 16, 4)"
+        " if stride2.partial_sum == 1 else 1, estimate.part7),"
+        " min(min(estimate.part37 if gcd(16, stride2.partial_sum, M) < 16 else gcd(16, stride2.partial_sum, M), 16, 4)"
+        " if stride1.partial_sum == 1 else 1, estimate.part5))"
+    ),
+    "estimate.part53": "gcd(16, stride1.partial_sum_2 if given.smoothing else 0, cdiv(V, epilogue3.columns))",
+    "estimate.part54": "gcd(16, stride2.partial_sum_2 if given.smoothing else 0, M)",
+    "estimate.part55": (
+        "max(min(min(estimate.part37 if estimate.part53 < 16 else estimate.part53, 16, 4)"
+        " if stride2.partial_sum_2 == 1 else 1, estimate.part8),"
+        " min(min(estimate.part37 if estimate.part54 < 16 else estimate.part54, 16, 4)"
+        " if stride1.partial_sum_2 == 1 else 1, estimate.part5))"
+    ),
+    "estimate.part56": f"min(estimate.part8, {CDIV_6})",
+    "estimate.part57": "float(estimate.part44 * cdiv(estimate.part8, estimate.part56))",
+    "estimate.part58": (
+        "max(min(min(estimate.part37 if gcd(16, operands.stride1.x, M) < 16"
+        " else gcd(16, operands.stride1.x, M), 16, 16 // bytes_of(T)) if operands.folded2.x == 1"
+        " else 1, estimate.part5), min(min(estimate.part37 if gcd(16, operands.folded2.x, K) < 16"
+        " else gcd(16, operands.folded2.x, K), 16, 16 // bytes_of(T)) if operands.stride1.x == 1 else 1, fit(K, 4096)))"
+    ),
+    "estimate.part59": "min(estimate.part40, cdiv(fit(K, 4096), estimate.part43))",
+    "estimate.part60": "cdiv(fit(K, 4096), estimate.part59) * estimate.part44",
+    "estimate.part61": (
+        "min(min(estimate.part37 if gcd(16, operands.stride2.w, K) < 16"
+        " else gcd(16, operands.stride2.w, K), 16, 16 // bytes_of(T)) if operands.stride1.w == 1 else 1, fit(K, 4096))"
+    ),
+    "estimate.part62": "gcd(16, stride1.partial_max_3, cdiv(V, epilogue4.columns))",
+    "estimate.part63": (
+        "max(min(min(estimate.part37 if estimate.part62 < 16 else estimate.part62, 16, 4)"
+        " if stride2.partial_max_3 == 1 else 1, estimate.part9),"
+        " min(min(estimate.part37 if gcd(16, stride2.partial_max_3, M) < 16"
+        " else gcd(16, stride2.partial_max_3, M), 16, 4) if stride1.partial_max_3 == 1 else 1, estimate.part5))"
+    ),
+    "estimate.part64": f"min(estimate.part9, {CDIV_6})",
+    "estimate.part65": "float(estimate.part44 * cdiv(estimate.part9, estimate.part64))",
+    "estimate.part66": "gcd(16, stride1.partial_max_4, cdiv(V, epilogue5.columns))",
+    "estimate.part67": (
+        "max(min(min(estimate.part37 if estimate.part66 < 16 else estimate.part66, 16, 4)"
+        " if stride2.partial_max_4 == 1 else 1, estimate.part10),"
+        " min(min(estimate.part37 if gcd(16, stride2.partial_max_4, M) < 16"
+        " else gcd(16, stride2.partial_max_4, M), 16, 4) if stride1.partial_max_4 == 1 else 1, estimate.part5))"
+    ),
+    "estimate.part68": f"min(estimate.part10, {CDIV_6})",
+    "estimate.part69": "float(estimate.part44 * cdiv(estimate.part10, estimate.part68))",
+    "estimate.part70": "gcd(16, stride1.partial_sum_3, cdiv(V, epilogue5.columns))",
+    "estimate.part71": (
+        "max(min(min(estimate.part37 if estimate.part70 < 16 else estimate.part70, 16, 4)"
+        " if stride2.partial_sum_3 == 1 else 1, estimate.part10),"
+        " min(min(estimate.part37 if gcd(16, stride2.partial_sum_3, M) < 16"
+        " else gcd(16, stride2.partial_sum_3, M), 16, 4) if stride1.partial_sum_3 == 1 else 1, estimate.part5))"
+    ),
+    "estimate.part72": (
+        f"16.0 + (0.0 + {PART_7} * float(estimate.part44) + 0.0 + fitted.nest_registers * float(estimate.part44)) +"
+        " max(max(max(max(max(0.0 + (1.0 if estimate.part42 > 1 else fitted.nest_scalar_registers) * estimate.part46"
+        " + 0.0 + fitted.nest_registers * estimate.part46, 0.0 +"
+        " (1.0 if estimate.part48 > 1 else fitted.nest_scalar_registers) * estimate.part50 +"
+        " (1.0 if estimate.part52 > 1 else fitted.nest_scalar_registers) * estimate.part50 + 0.0 +"
+        " fitted.nest_registers * estimate.part50), 0.0 +"
+        " ((1.0 if estimate.part55 > 1 else fitted.nest_scalar_registers) * estimate.part57 if given.smoothing"
+        " else 0.0) + estimate.part57 + fitted.nest_registers * estimate.part57), 0.0 +"
+        " (float(bytes_of(T)) / 4.0 if estimate.part58 > 1 else fitted.nest_scalar_registers) *"
+        " float(estimate.part60) + (float(bytes_of(T)) / 4.0 if estimate.part61 > 1"
+        " else fitted.nest_scalar_registers) * float(estimate.part60) + float(estimate.part60) +"
+        " fitted.nest_registers * float(estimate.part60)), 0.0 +"
+        " (1.0 if estimate.part63 > 1 else fitted.nest_scalar_registers) * estimate.part65 + 0.0 +"
+        " fitted.nest_registers * estimate.part65), 0.0 +"
+        " (1.0 if estimate.part67 > 1 else fitted.nest_scalar_registers) * estimate.part69 +"
+        " (1.0 if estimate.part71 > 1 else fitted.nest_scalar_registers) * estimate.part69 + 0.0 +"
+        " fitted.nest_registers * estimate.part69)"
+    ),
+    "estimate.part73": "min(min(estimate.part72, 255.0), rate.registers / float(estimate.part40))",
+    "estimate.part74": (
+        "(0.0 + estimate.part17 * (0.0 + estimate.part20 *"
+        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part19 if stride2.partial_max == 1 else 1.0),"
+        " estimate.part18 * (estimate.part19 if estimate.part18 >= float(stride2.partial_max) else 1.0)"
+        " if stride1.partial_max == 1 else 1.0) * 4.0)) * 1.0 / 1.0) + estimate.part21 *"
+        " (0.0 + estimate.part23 * (1.0 + fitted.nest_load_run /"
+        " (max(max(1.0, estimate.part22 if stride2.partial_max_2 == 1 else 1.0), estimate.part18 *"
+        " (estimate.part22 if estimate.part18 >= float(stride2.partial_max_2) else 1.0)"
+        " if stride1.partial_max_2 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part23 *"
+        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part22 if stride2.partial_sum == 1 else 1.0),"
+        " estimate.part18 * (estimate.part22 if estimate.part18 >= float(stride2.partial_sum) else 1.0)"
+        " if stride1.partial_sum == 1 else 1.0) * 4.0)) * 1.0 / 1.0) + estimate.part24 *"
+        " (0.0 + (estimate.part26 * (1.0 + fitted.nest_load_run /"
+        " (max(max(1.0, estimate.part25 if stride2.partial_sum_2 == 1 else 1.0), estimate.part18 *"
+        " (estimate.part25 if estimate.part18 >= float(stride2.partial_sum_2) else 1.0)"
+        " if stride1.partial_sum_2 == 1 else 1.0) * 4.0)) if given.smoothing else 0.0) * 1.0 / 1.0) + estimate.part27"
+        " * (0.0 + estimate.part29 * (1.0 + fitted.nest_load_run /"
+        " (max(max(1.0, estimate.part18 if operands.folded2.x == 1 else 1.0), estimate.part28 *"
+        " (estimate.part18 if estimate.part28 >= float(operands.folded2.x) else 1.0) if operands.stride1.x == 1"
+        " else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 + estimate.part29 *"
+        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part28 if operands.stride1.w == 1 else 1.0) *"
+        " float(bytes_of(T)))) * 1.0 / 1.0) + estimate.part30 *"
+        " (0.0 + estimate.part32 * (1.0 + fitted.nest_load_run /"
+        " (max(max(1.0, estimate.part31 if stride2.partial_max_3 == 1 else 1.0), estimate.part18 *"
+        " (estimate.part31 if estimate.part18 >= float(stride2.partial_max_3) else 1.0)"
+        " if stride1.partial_max_3 == 1 else 1.0) * 4.0)) * 1.0 / 1.0) + estimate.part33 *"
+        " (0.0 + estimate.part35 * (1.0 + fitted.nest_load_run /"
+        " (max(max(1.0, estimate.part34 if stride2.partial_max_4 == 1 else 1.0), estimate.part18 *"
+        " (estimate.part34 if estimate.part18 >= float(stride2.partial_max_4) else 1.0)"
+        " if stride1.partial_max_4 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part35 *"
+        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part34 if stride2.partial_sum_3 == 1 else 1.0),"
+        " estimate.part18 * (estimate.part34 if estimate.part18 >= float(stride2.partial_sum_3) else 1.0)"
+        " if stride1.partial_sum_3 == 1 else 1.0) * 4.0)) * 1.0 / 1.0) + 1.0 *"
+        " (0.0 + 1.0 * estimate.part18 * 8.0 *"
+        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part18 if folded1.label == 1 else 1.0) * 8.0)) * 1.0 / 1.0"
+        " + 1.0 * estimate.part18 * 4.0 * (1.0 + fitted.nest_store_run /"
+        " (max(1.0, estimate.part18 if folded1.loss == 1 else 1.0) * 4.0)) + 1.0 * estimate.part18 * 4.0 *"
+        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part18 if stride1.saved_lse == 1 else 1.0) * 4.0))) +"
+        " fitted.nest_spill_bytes * ((estimate.part72 - estimate.part73) * float(estimate.part40) *"
+        f" float(max({CDIV}, {CDIV_2}, {CDIV_3}, cdiv(K, fit(K, 4096)), {CDIV_4}, {CDIV_5}, 1)))) /"
+        " fitted.nest_sm_bytes"
+    ),
+    "estimate.part75": "cdiv(fit(K, 4096) * estimate.part5, estimate.part40)",
+    "estimate.part76": "fitted.nest_conversion + fitted.nest_converted * float(estimate.part60)",
+    "estimate.part77": ESTIMATE_PART55,
+    "estimate.part78": "min(min(estimate.part38, 4) if folded1.loss == 1 else 1, estimate.part5)",
+    "estimate.part79": "min(min(estimate.part38, 4) if stride1.saved_lse == 1 else 1, estimate.part5)",
+    "estimate.part80": f"min(estimate.part6, {CDIV_7})",
+    "estimate.part81": f"min(estimate.part7, {CDIV_7})",
+    "estimate.part82": f"min(estimate.part8, {CDIV_7})",
+    "estimate.part83": "min(gpu.warp_size, cdiv(fit(K, 4096), estimate.part43))",
+    "estimate.part84": f"min(estimate.part9, {CDIV_7})",
+    "estimate.part85": f"min(estimate.part10, {CDIV_7})",
+    "estimate.part86": (
+        "fitted.nest_prologue + (0.0 + estimate.part17 *"
+        " (fitted.nest_issue * float(estimate.part44 * cdiv(estimate.part6, estimate.part45) * 3) +"
+        " (0.0 + fitted.nest_access * float(cdiv(estimate.part44 * cdiv(estimate.part6, estimate.part45),"
+        " estimate.part42)) / 1.0) + 0.0 + (fitted.nest_step / 1.0 + 0.0)) + estimate.part21 *"
+        " (fitted.nest_issue * float(estimate.part44 * cdiv(estimate.part7, estimate.part49) * 10) +"
+        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part44 * cdiv(estimate.part7, estimate.part49),"
+        f" estimate.part48)) + (0.0 if min(estimate.part48, {CDIV_8}) == 0"
+        " else fitted.nest_conversion + fitted.nest_converted * estimate.part50)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part44 * cdiv(estimate.part7, estimate.part49), estimate.part52))"
+        f" + (0.0 if min(estimate.part52, {CDIV_8}) == 0"
+        " else fitted.nest_conversion + fitted.nest_converted * estimate.part50)) / 1.0) + 0.0 +"
+        " (fitted.nest_step / 1.0 + 0.0)) + estimate.part24 *"
+        " (fitted.nest_issue * float(estimate.part44 * cdiv(estimate.part8, estimate.part56) * 3) +"
+        " (0.0 + ((fitted.nest_access * float(cdiv(estimate.part44 * cdiv(estimate.part8, estimate.part56),"
+        " estimate.part55)) + (0.0 if min(estimate.part55, cdiv(estimate.part5 * estimate.part8, estimate.part40)) =="
+        " 0 else fitted.nest_conversion + fitted.nest_converted * estimate.part57)) / 1.0 if given.smoothing"
+        " else 0.0)) + 0.0 + (fitted.nest_step / 1.0 + 0.0)) + estimate.part27 *"
+        " (fitted.nest_issue * float(estimate.part60 * 5) +"
+        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part60, estimate.part58)) +"
+        " (0.0 if min(estimate.part58, estimate.part75) == estimate.part43 else estimate.part76)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part60, estimate.part61)) +"
+        " (0.0 if min(estimate.part61, estimate.part75) == estimate.part43 else estimate.part76)) / 1.0) + 0.0 +"
+        " (fitted.nest_step / 1.0 + 0.0)) + estimate.part30 *"
+        " (fitted.nest_issue * float(estimate.part44 * cdiv(estimate.part9, estimate.part64) * 3) +"
+        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part44 * cdiv(estimate.part9, estimate.part64),"
+        " estimate.part63)) + (0.0 if min(estimate.part63, cdiv(estimate.part5 * estimate.part9, estimate.part40)) =="
+        " 0 else fitted.nest_conversion + fitted.nest_converted * estimate.part65)) / 1.0) + 0.0 +"
+        " (fitted.nest_step / 1.0 + 0.0)) + estimate.part33 *"
+        " (fitted.nest_issue * float(estimate.part44 * cdiv(estimate.part10, estimate.part68) * 10) +"
+        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part44 * cdiv(estimate.part10, estimate.part68),"
+        f" estimate.part67)) + (0.0 if min(estimate.part67, {CDIV_9}) == 0"
+        " else fitted.nest_conversion + fitted.nest_converted * estimate.part69)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part44 * cdiv(estimate.part10, estimate.part68),"
+        f" estimate.part71)) + (0.0 if min(estimate.part71, {CDIV_9}) == 0"
+        " else fitted.nest_conversion + fitted.nest_converted * estimate.part69)) / 1.0) + 0.0 +"
+        " (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
+        " (fitted.nest_issue * float(estimate.part44 *"
+        " (53 + (3 if given.z_loss else 0) + (11 if given.smoothing else 0) + (29 if given.softcap else 0)) + 1) +"
+        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part44, estimate.part39)) +"
+        " (0.0 if min(estimate.part39, cdiv(estimate.part5, estimate.part40)) == 0 else estimate.part77)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part44, estimate.part78)) +"
+        " (0.0 if min(estimate.part78, cdiv(estimate.part5, estimate.part40)) == 0 else estimate.part77)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part44, estimate.part79)) +"
+        " (0.0 if min(estimate.part79, cdiv(estimate.part5, estimate.part40)) == 0 else estimate.part77)) / 1.0) +"
+        " (0.0 + float(estimate.part44) * (fitted.nest_shuffle * log2(float(estimate.part80)) +"
+        " (fitted.nest_across_warps if estimate.part45 > estimate.part80 else 0.0)) * 1.0 + float(estimate.part44) *"
+        " (fitted.nest_shuffle * log2(float(estimate.part81)) +"
+        " (fitted.nest_across_warps if estimate.part49 > estimate.part81 else 0.0)) * 1.0 + float(estimate.part44) *"
+        " (fitted.nest_shuffle * log2(float(estimate.part82)) +"
+        " (fitted.nest_across_warps if estimate.part56 > estimate.part82 else 0.0)) * 1.0 + float(estimate.part44) *"
+        " (fitted.nest_shuffle * log2(float(estimate.part83)) +"
+        " (fitted.nest_across_warps if estimate.part59 > estimate.part83 else 0.0)) * 1.0 + float(estimate.part44) *"
+        " (fitted.nest_shuffle * log2(float(estimate.part84)) +"
+        " (fitted.nest_across_warps if estimate.part64 > estimate.part84 else 0.0)) * 1.0 + float(estimate.part44) *"
+        " (fitted.nest_shuffle * log2(float(estimate.part85)) +"
+        " (fitted.nest_across_warps if estimate.part68 > estimate.part85 else 0.0)) * 1.0) + 0.0))"
+    ),
+    "estimate.part87": (
+        "float(cdiv(tiles(M, estimate.part5), gpu.sms) * estimate.part40) * estimate.part86 / rate.lanes / rate.clock"
+    ),
+    "estimate.part88": (
+        "max(estimate.part16 / max(min(min(min(rate.registers / estimate.part73, rate.threads) /"
+        " float(estimate.part40), float(gpu.shared_bytes) /"
+        " max(max(max(max(max(max(max(0.0 * (0.0 + estimate.part20), 0.0 * (0.0 + estimate.part23 + estimate.part23)),"
+        " 0.0 * (0.0 + (estimate.part26 if given.smoothing else 0.0))), 0.0 *"
+        " (0.0 + estimate.part29 + estimate.part29)), 0.0 * (0.0 + estimate.part32)), 0.0 *"
+        " (0.0 + estimate.part35 + estimate.part35)), 0.0 * (0.0 + 1.0 * estimate.part18 * 8.0)), 1.0)), 32.0), 1.0),"
+        " 1.0)"
+    ),
+    "estimate.part89": "1.0 * (1.0 + fitted.nest_pipelined * 0.0)",
+    "estimate.part90": (
+        "0.0 + estimate.part17 * (1.0 / estimate.part89) + estimate.part21 * (1.0 / estimate.part89) + estimate.part24"
+        " * (1.0 / estimate.part89) + estimate.part27 * (2.0 / estimate.part89) + estimate.part30 *"
+        " (1.0 / estimate.part89) + estimate.part33 * (1.0 / estimate.part89) + 1.0 * (1.0 / estimate.part89)"
+    ),
+    "estimate.part91": "float(tiles(M, estimate.part5)) * fitted.nest_dispatch / rate.clock",
+    "fitted.gemm_launch_cycles": "2640.0",
+    "fitted.gemm_store": "0.0384",
+}
+PART_15 = "(operands.folded2.x if operands.folded2.x == 1 else operands.stride1.x)"
+DESCRIBABLE = (
+    "describable(K if operands.folded2.x == 1 else M, operands.stride1.x if operands.folded2.x == 1"
+    " else operands.folded2.x, bytes.x)"
+)
+PART_16 = (
+    "(operands.stride1.x == 1 and 0 % (16 // bytes_of(T)) == 0 and K % (16 // bytes_of(T)) == 0"
+    " and operands.folded2.x % (16 // bytes_of(T)) == 0 or operands.folded2.x == 1 and M % 16 == 0"
+    " and operands.stride1.x % 16 == 0)"
+)
+PART_17 = "(operands.stride2.w if operands.stride2.w == 1 else operands.stride1.w)"
+DESCRIBABLE_2 = (
+    "describable(K if operands.stride2.w == 1 else V, operands.stride1.w if operands.stride2.w == 1"
+    " else operands.stride2.w, bytes.w)"
+)
+PART_18 = (
+    "(operands.stride1.w == 1 and 0 % (16 // bytes_of(T)) == 0 and K % (16 // bytes_of(T)) == 0"
+    " and operands.stride2.w % (16 // bytes_of(T)) == 0 or operands.stride2.w == 1 and V % 16 == 0"
+    " and operands.stride1.w % 16 == 0)"
+)
+PART_19 = "(tile.m * tile.k * 8 * bytes_of(T) + tile.v * tile.k * 8 * bytes_of(T))"
+MAX_5 = "max(tile.m if launch.swap else tile.v, 32 + (tile.m if launch.swap else tile.v) // 2)"
+FLOAT_2 = "float(tile.k * bytes_of(T) * (3 if bytes_of(T) > 2 else 1))"
+PART_20 = (
+    "(((fitted.gemm_split_f32 if (tile.v if launch.swap else tile.m) >= 64 and config.warps >= 4"
+    " else fitted.gemm_split_f32_by_warps) if bytes_of(T) > 2 else fitted.gemm_staging"
+    " if bytes_of(T) < bytes_of(T) else 0.0) + 0.0)"
+)
+PART_21 = (
+    "(4.0 * fitted.gemm_store * 1.0 if split.k > 1 else float((29 if given.softcap else 0) + 19) / rate.lanes + 0.0)"
+)
+PRODUCT_TERMS = {
+    "launch.tma": "config.loads == 'tma'",
+    "launch.resident": "0 if config.grid == 'tiles' else 1 if config.grid == 'persistent' else 2",
+    "launch.needs_work": "False",
+    "launch.is_narrow": (
+        f"not (gpu.tma and operands.aligned.x and {PART_15} == 1 and (M if operands.folded2.x == 1 else K) > 0"
+        f" and {DESCRIBABLE} or operands.aligned.x and {PART_16}) and K == launch.length"
+        f" or not (gpu.tma and operands.aligned.w and {PART_17} == 1 and (V if operands.stride2.w == 1 else K) > 0"
+        f" and {DESCRIBABLE_2} or operands.aligned.w and {PART_18}) and K == launch.length"
+    ),
+    "launch.accumulators": "1 if bytes_of(T) == 2 else 2",
+    "launch.registers": "launch.accumulators * tile.m * tile.v // (config.warps * gpu.warp_size)",
+    "launch.first_tile": "0",
+    "launch.stage_bytes": f"max({PART_19} // 8, 1)",
+    "launch.result_bytes": "0 // config.pieces",
+    "launch.other_bytes": (
+        "(tile.m * tile.k * (64 if bytes_of(T) > 2 else 0) + tile.v * tile.k * (64 if bytes_of(T) > 2 else 0)) // 8 +"
+        " 2048 + (launch.result_bytes if launch.resident else 0)"
+    ),
+    "launch.shared_bytes": "max(config.stages * launch.stage_bytes + launch.other_bytes, launch.result_bytes)",
+    "epilogue0.columns": "tile.v",
+    "epilogue1.columns": "tile.v",
+    "epilogue3.columns": "tile.v",
+    "epilogue4.columns": "tile.v",
+    "epilogue5.columns": "tile.v",
+    "estimate.gemm.registers": (
+        "float(launch.registers + 56) + float(3 *"
+        f" (tile.m * tile.k * (0 if launch.tma and operands.aligned.x and {PART_15} == 1"
+        f" and (M if operands.folded2.x == 1 else K) > 0 and {DESCRIBABLE} or operands.aligned.x and {PART_16} else 1)"
+        f" + tile.v * tile.k * (0 if launch.tma and operands.aligned.w and {PART_17} == 1"
+        f" and (V if operands.stride2.w == 1 else K) > 0 and {DESCRIBABLE_2} or operands.aligned.w and {PART_18}"
+        " else 1))) / float(config.warps * gpu.warp_size)"
+    ),
+    "estimate.gemm.occupancy": (
+        "estimate.gemm.turns / ceil(estimate.gemm.turns /"
+        " (float(launch.resident) if launch.resident > 0"
+        " else floor(max(min(float(gpu.shared_bytes) / float(launch.shared_bytes), rate.registers /"
+        " (float(config.warps * gpu.warp_size) * min(estimate.gemm.registers, 255.0))), 1.0))))"
+    ),
+    "estimate.gemm.multiplying": (
+        "0.0 + float(cdiv(cdiv(K, tile.k), split.k)) *"
+        " (0.0 + float(tile.v if launch.swap else tile.m) *"
+        f" ((float({MAX_5}) if (tile.v if launch.swap else tile.m) >= 64 and config.warps >= 4"
+        " else 1.5 * float(tile.m if launch.swap else tile.v)) if gpu.capability >= 90"
+        f" else float(tile.m if launch.swap else tile.v)) * ({FLOAT_2} / rate.mma))"
+    ),
+    "estimate.gemm.narrow": (
+        "0.0 + float(cdiv(cdiv(K, tile.k), split.k)) *"
+        f" (0.0 + float(tile.m * tile.k) * (0.0 if launch.tma and operands.aligned.x and {PART_15} == 1"
+        f" and (M if operands.folded2.x == 1 else K) > 0 and {DESCRIBABLE} or operands.aligned.x and {PART_16}"
+        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+        " float(min(K, 16) if operands.stride1.x == 1 else 16 if operands.folded2.x == 1 else 1)) +"
+        f" float(tile.v * tile.k) * (0.0 if launch.tma and operands.aligned.w and {PART_17} == 1"
+        f" and (V if operands.stride2.w == 1 else K) > 0 and {DESCRIBABLE_2} or operands.aligned.w and {PART_18}"
+        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+        " float(min(K, 16) if operands.stride1.w == 1 else 16 if operands.stride2.w == 1 else 1)))"
+    ),
+    "estimate.gemm.loading": (
+        "0.0 + float(cdiv(cdiv(K, tile.k), split.k)) *"
+        f" (fitted.gemm_load * (float({PART_19} // 8) + fitted.gemm_zero_fill *"
+        " float(max(tile.m - M, 0) * tile.k * bytes_of(T) if launch.tma else 0)) /"
+        " (rate.l2 / (rate.clock * float(gpu.sms)))) + estimate.gemm.narrow"
+    ),
+    "estimate.gemm.computing": (
+        "(0.0 + float(cdiv(cdiv(K, tile.k), split.k)) *"
+        f" (0.0 + float(tile.m * tile.k) * (0.0 if launch.tma and operands.aligned.x and {PART_15} == 1"
+        f" and (M if operands.folded2.x == 1 else K) > 0 and {DESCRIBABLE} else fitted.gemm_address) +"
+        f" float(tile.v * tile.k) * (0.0 if launch.tma and operands.aligned.w and {PART_17} == 1"
+        f" and (V if operands.stride2.w == 1 else K) > 0 and {DESCRIBABLE_2} else fitted.gemm_address) +"
+        f" (0.0 + float(tile.m * tile.k) * {PART_20} + float(tile.v * tile.k) * {PART_20}) + float(tile.m * tile.v) *"
+        " (float((launch.accumulators - 1) * tile.k) / 128.0)) + 0.0) / rate.lanes"
+    ),
+    "estimate.gemm.fetching": (
+        "estimate.gemm.steps * fitted.gemm_latency_cycles /"
+        " (estimate.gemm.occupancy * float(max(config.stages - 1, 1)))"
+    ),
+    "estimate.gemm.tile": (
+        "(overlapped(estimate.gemm.multiplying + estimate.gemm.computing, estimate.gemm.loading,"
+        " estimate.gemm.fetching) + (fitted.gemm_sum_wait_cycles *"
+        " float(cdiv(cdiv(K, tile.k), split.k) * cdiv(tile.k, 128) if launch.accumulators > 1 else 0) + 0.0 *"
+        " fitted.gemm_mask_wait_cycles + fitted.gemm_stalls * (estimate.gemm.computing + estimate.gemm.narrow)) /"
+        " estimate.gemm.occupancy) * (1.0 + 0.01 * max(estimate.gemm.registers - 255.0, 0.0)) +"
+        " (1.0 * (fitted.gemm_flat_tile_cycles if launch.resident > 0 and estimate.gemm.turns > 1.0"
+        " and split.k == 1 else fitted.gemm_tile_cycles) + 0.0) / estimate.gemm.occupancy + float(tile.m * tile.v) *"
+        f" {PART_21}"
+    ),
+    "fitted.gemm_memory": "1.17",
+    "fitted.gemm_narrow_cycles": "0.0906",
+    "fitted.gemm_sector_cycles": "0.575",
+    "fitted.gemm_load": "0.337",
+    "fitted.gemm_zero_fill": "1.57",
+    "fitted.gemm_address": "0.188",
+    "fitted.gemm_split_f32": "6.14",
+    "fitted.gemm_split_f32_by_warps": "43.9",
+    "fitted.gemm_staging": "0.141",
+    "fitted.gemm_latency_cycles": "1410.0",
+    "fitted.gemm_sum_wait_cycles": "133.0",
+    "fitted.gemm_mask_wait_cycles": "2000.0",
+    "fitted.gemm_stalls": "0.994",
+    "fitted.gemm_flat_tile_cycles": "1540.0",
+    "fitted.gemm_tile_cycles": "2410.0",
+}
+FIT_3 = (
+    "fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma and not launch.is_narrow"
+    " and not launch.needs_work else 16384) // launch.accumulators // tile.m, 256 if tile.m > 32 else 64))"
+)
+MIN_24 = f"min({FIT_3}, 128 if tile.m > 64 and not launch.needs_work and not launch.is_narrow else 64)"
+PART_22 = (
+    "(128 if tile.m * tile.v * max(launch.bytes // 2, 1) >= (16384 if gpu.tma and operands.folded2.x == 1 else 8192)"
+    " or gpu.shared_bytes <= 160000 else 256)"
+)
+TILE_K_DEFAULT = (
+    "max(fit(launch.length, min(min(256 if gpu.tma and gpu.shared_bytes > 160000 and not launch.needs_work"
+    " and not launch.is_narrow and launch.bytes == 2 and launch.batches * launch.height >= 12 * gpu.sms"
+    " and launch.height > 32 and launch.length >= 2048 and launch.width <= 32 and tile.m == 16"
+    f" else {PART_22} // launch.bytes, 32 if tile.m * tile.v >= 8192 else 64) if launch.is_narrow else 256"
+    " if gpu.tma and gpu.shared_bytes > 160000 and not launch.needs_work and not launch.is_narrow"
+    " and launch.bytes == 2 and launch.batches * launch.height >= 12 * gpu.sms and launch.height > 32"
+    " and launch.length >= 2048 and launch.width <= 32 and tile.m == 16"
+    f" else {PART_22} // launch.bytes, (gpu.shared_bytes - 16384) // (2 * (tile.m + tile.v) * launch.bytes))), 16, 32"
+    " // bytes_of(T))"
+)
+SPLIT_K_KNOB = runtime.Knob("split.k", (1,), "1")
+GROUP_KNOB_2 = runtime.Knob("group", (1, 4, 8, 16), "8")
+OVERLAP_KNOB_2 = runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.pdl else 'none'")
+PART_23 = (
+    "(fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy * float(M * K) * float(bytes_of(T)) /"
+    f" rate.memory if config.operands == 'aligned' and not {PART_13} else 0.0)"
+)
+PART_24 = (
+    "(fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy * float(V * K) * float(bytes_of(T)) /"
+    f" rate.memory if config.operands == 'aligned' and not {PART_14} else 0.0)"
+)
+PART_25 = (
+    "(0.0 + 1.0 * estimate.part0 + 1.0 * float(V * K * bytes_of(T)) + 1.0 * float(cdiv(V, epilogue0.columns) * M * 4)"
+    " + 1.0 * estimate.part1 + 1.0 * estimate.part1 + (1.0 * estimate.part2 if given.smoothing else 0.0) + 1.0 *"
+    " estimate.part3 + 1.0 * estimate.part4 + 1.0 * estimate.part4)"
+)
+PART_26 = (
+    "((fitted.nest_launch + fitted.nest_warp_start * estimate.part12) / rate.clock +"
+    " overlapped(fitted.nest_dram * (0.0 + estimate.part13 *"
+    " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part13, 1.0), 0.0) + estimate.part14 +"
+    " estimate.part14 + (estimate.part2 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part2, 1.0),"
+    " 0.0) if given.smoothing else 0.0) + estimate.part0 + float(min(M * K, V * K) * bytes_of(T)) + estimate.part3 *"
+    " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part3, 1.0), 0.0) + estimate.part15 +"
+    " estimate.part15 + float(M * 8) + (0.0 + float(M * 4) + float(M * 4))) / rate.memory, estimate.part16 *"
+    " estimate.part74 / rate.clock, estimate.part87,"
+    " (estimate.part88 * (estimate.part90 * fitted.nest_memory_latency +"
+    " (0.0 + 1.0 * (0.0 + log2(float(estimate.part45)) * 1.0 + log2(float(estimate.part49)) * 1.0 +"
+    " log2(float(estimate.part56)) * 1.0 + log2(float(estimate.part59)) * 1.0 + log2(float(estimate.part64)) * 1.0 +"
+    " log2(float(estimate.part68)) * 1.0)) * fitted.nest_shuffle_latency + estimate.part86 *"
+    " max(estimate.part12 / 4.0, fitted.nest_instruction_latency) + estimate.part74) +"
+    " max(estimate.part88 * estimate.part90 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part91) +"
+    " fitted.nest_not_overlapped * (estimate.part16 * estimate.part74 / rate.clock + estimate.part87 +"
+    " estimate.part91))"
+)
+SENSIBLE_3 = f"config.operands == 'given' or not {PART_13} or not {PART_14}"
+SCRATCH = (
+    runtime.Tensor(
+        "x_aligned",
+        "T",
+        ("M", "cdiv(K, 16) * 16"),
+        role="scratch",
+        exists=f"config.operands == 'aligned' and not {PART_13}",
+        strides=("cdiv(K, 16) * 16", "1"),
+        otherwise="x",
+    ),
+    runtime.Tensor(
+        "w_aligned",
+        "T",
+        ("V", "cdiv(K, 16) * 16"),
+        role="scratch",
+        exists=f"config.operands == 'aligned' and not {PART_14}",
+        strides=("cdiv(K, 16) * 16", "1"),
+        otherwise="w",
+    ),
+    runtime.Tensor("partial_max", "f32", ("cdiv(V, epilogue0.columns)", "M"), role="scratch"),
+    runtime.Tensor("partial_max_2", "f32", ("cdiv(V, epilogue1.columns)", "M"), role="scratch"),
+    runtime.Tensor("partial_sum", "f32", ("cdiv(V, epilogue1.columns)", "M"), role="scratch"),
+    runtime.Tensor(
+        "partial_sum_2",
+        "f32",
+        ("cdiv(V, epilogue3.columns)", "M"),
+        role="scratch",
+        exists="given.smoothing",
+    ),
+    runtime.Tensor("partial_max_3", "f32", ("cdiv(V, epilogue4.columns)", "M"), role="scratch"),
+    runtime.Tensor("partial_max_4", "f32", ("cdiv(V, epilogue5.columns)", "M"), role="scratch"),
+    runtime.Tensor("partial_sum_3", "f32", ("cdiv(V, epilogue5.columns)", "M"), role="scratch"),
+)
+LINEAR_CROSS_ENTROPY_FORWARD_STREAM_ALIGN_LAUNCH_2 = runtime.Launch(
+    "linear_cross_entropy_forward_stream_align",
+    programs=(
+        f"tiles(M, fit(M, 2048 // {FIT})) * tiles(cdiv(K, 16) * 16, {FIT}) if config.operands == 'aligned'"
+        f" and not {PART_13} else 0"
+    ),
+    warps="4",
+    pdl=PDL,
+    tensors=("x", "x_aligned"),
+    scalars=(),
+    values=VALUES,
+)
+LINEAR_CROSS_ENTROPY_FORWARD_STREAM_ALIGN_2_LAUNCH_2 = runtime.Launch(
+    "linear_cross_entropy_forward_stream_align_2",
+    programs=(
+        f"tiles(V, fit(V, 2048 // {FIT_2})) * tiles(cdiv(K, 16) * 16, {FIT_2}) if config.operands == 'aligned'"
+        f" and not {PART_14} else 0"
+    ),
+    warps="4",
+    pdl=PDL,
+    tensors=("w", "w_aligned"),
+    scalars=(),
+    values=VALUES_2,
+)
+TENSORS_2 = (
+    "x_aligned", "w_aligned", "partial_max", "partial_max_2", "partial_sum", "partial_sum_2", "partial_max_3",
+    "partial_max_4", "partial_sum_3",
+)
+GCD_3 = "gcd(16, K, operands.folded2.x, operands.stride2.w)"
+SHAPE = ("K if operands.folded2.x == 1 else M", "M if operands.folded2.x == 1 else K")
+STRIDES_2 = (
+    "operands.stride1.x if operands.folded2.x == 1 else operands.folded2.x",
+    "operands.folded2.x if operands.folded2.x == 1 else operands.stride1.x",
+)
+SHAPE_2 = ("K if operands.stride2.w == 1 else V", "V if operands.stride2.w == 1 else K")
+STRIDES_3 = (
+    "operands.stride1.w if operands.stride2.w == 1 else operands.stride2.w",
+    "operands.stride2.w if operands.stride2.w == 1 else operands.stride1.w",
+)
+FIT_4 = "fit(cdiv(V, epilogue0.columns), 4096 // fit(M, min(4096 // max(1, fit(K, 4096)), 4096)))"
+FIT_5 = "fit(cdiv(V, epilogue1.columns), 4096 // fit(M, min(4096 // max(1, fit(K, 4096)), 4096)))"
+FIT_6 = "fit(cdiv(V, epilogue3.columns), 4096 // fit(M, min(4096 // max(1, fit(K, 4096)), 4096)))"
+FIT_7 = "fit(cdiv(V, epilogue4.columns), 4096 // fit(M, min(4096 // max(1, fit(K, 4096)), 4096)))"
+FIT_8 = "fit(cdiv(V, epilogue5.columns), 4096 // fit(M, min(4096 // max(1, fit(K, 4096)), 4096)))"
+LINEAR_CROSS_ENTROPY_FORWARD_PRODUCT_2_LAUNCH = runtime.Launch(
+    "linear_cross_entropy_forward_product_2",
+    programs="tiles(M, fit(M, min(4096 // max(1, fit(K, 4096)), 4096)))",
+    warps=(
+        f"fit(8, max({FIT_4} * fit(M, min(4096 // max(1, fit(K, 4096)), 4096)), {FIT_5} *"
+        f" fit(M, min(4096 // max(1, fit(K, 4096)), 4096)), {FIT_6} * fit(M, min(4096 // max(1, fit(K, 4096)), 4096)),"
+        f" fit(M, min(4096 // max(1, fit(K, 4096)), 4096)) * fit(K, 4096), {FIT_7} *"
+        f" fit(M, min(4096 // max(1, fit(K, 4096)), 4096)), {FIT_8} * fit(M, min(4096 // max(1, fit(K, 4096)), 4096)))"
+        " // 512)"
+    ),
+    pdl=PDL,
+    tensors=(
+        "x_aligned", "w_aligned", "label", "loss", "saved_lse", "partial_max", "partial_max_2", "partial_sum",
+        "partial_sum_2", "partial_max_3", "partial_max_4", "partial_sum_3",
+    ),
+    scalars=("ignore", "smoothing", "softcap", "z_loss"),
+    values=(
+        "epilogue0.columns",
+        "epilogue1.columns",
+        "epilogue3.columns",
+        "K",
+        "epilogue4.columns",
+        "epilogue5.columns",
+        "M",
+        "V",
+        "dtype(call.int)",
+        ESTIMATE_PART5,
+        f"{ESTIMATE_PART36} if {ESTIMATE_PART36} < 16 else 1",
+        "divides(fit(M, min(4096 // max(1, fit(K, 4096)), 4096)), M)",
+        "config.overlap",
+        FIT_4,
+        FIT_5,
+        FIT_6,
+        "given.smoothing",
+        "fit(K, 4096)",
+        "divides(fit(K, 4096), K)",
+        FIT_7,
+        FIT_8,
+        "given.smoothing",
+        "given.softcap",
+        "given.z_loss",
+        "0 < K",
+    ),
+    options=OPTIONS,
+)
+PRODUCT = runtime.Variant(
+    name="product",
+    digest="c7133e096688",
+    preferred="True",
+    knobs=(
+        runtime.Knob(
+            "operands",
+            ("given", "aligned"),
+            "'given'",
+            alternatives=(
+                f"'aligned' if not {PART_13} or not {PART_14} else 'given'",
+            ),
+        ),
+        runtime.Knob(
+            "tile.m",
+            (16, 32, 64, 128, 256),
+            "max(fit(launch.height, 128), 16)",
+            alternatives=(
+                "max(fit(launch.height, 64), 16)",
+                "max(fit(launch.height, min(256 if launch.width <= 128 or launch.needs_work else 128, 256)), 16)",
+                (
+                    "max(16 if gpu.tma and gpu.shared_bytes > 160000 and not launch.needs_work"
+                    " and not launch.is_narrow and launch.bytes == 2"
+                    " and launch.batches * launch.height >= 12 * gpu.sms and launch.height > 32"
+                    " and launch.length >= 2048 and launch.width <= 32 else fit(launch.height, 128), 16)"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "tile.v",
+            (16, 32, 64, 128, 256),
+            (
+                f"max(fit({FIT_3}, 3 * launch.batches * cdiv(launch.height, tile.m) * launch.width // (2 * gpu.sms)),"
+                f" {MIN_24}, 16)"
+            ),
+            alternatives=(
+                f"max(fit({FIT_3}, {FIT_3}), {MIN_24}, 16)",
+                f"max(fit({FIT_3}, {FIT_3} // 2), {MIN_24}, 16)",
+                f"max(fit({FIT_3}, {FIT_3} // 4), {MIN_24}, 16)",
+            ),
+        ),
+        runtime.Knob(
+            "tile.k",
+            (16, 32, 64, 128, 256, 512),
+            TILE_K_DEFAULT,
+            alternatives=(
+                (
+                    "256 if gpu.tma and gpu.shared_bytes > 160000 and not launch.needs_work"
+                    " and not launch.is_narrow and launch.bytes == 2 and tile.m == 16 and tile.v == 64"
+                    f" and launch.length >= 2048 else {TILE_K_DEFAULT}"
+                ),
+            ),
+        ),
+        SPLIT_K_KNOB,
+        runtime.Knob(
+            "warps",
+            (2, 4, 8),
+            (
+                "8 if tile.m * tile.v * max(launch.bytes // 2, 1) >"
+                " (16384 if gpu.shared_bytes > 160000 and gpu.tma else 8192)"
+                " or launch.accumulators * tile.m * tile.v > 16384 or launch.is_narrow and tile.m > 64 else 4"
+            ),
+        ),
+        runtime.Knob(
+            "loads",
+            ("pointers", "tma"),
+            (
+                "'tma' if gpu.tma and (tile.m > 32 and launch.height > 48 or gpu.tma"
+                " and gpu.shared_bytes > 160000 and not launch.needs_work and not launch.is_narrow"
+                " and launch.bytes == 2 and tile.m == 16 and tile.v == 64 and launch.length >= 2048"
+                f" and tile.k == 256 or not (operands.aligned.x and {PART_16} and operands.aligned.w and {PART_18}))"
+                " else 'pointers'"
+            ),
+        ),
+        runtime.Knob(
+            "swap",
+            ("no", "yes"),
+            (
+                "'yes' if gpu.capability == 90 and tile.v >= 64"
+                " and (tile.m < 64 or bytes_of(T) == 4 and launch.tma and operands.stride2.w == 1"
+                " and not (launch.tma and operands.folded2.x == 1)) else 'no'"
+            ),
+        ),
+        runtime.Knob("grid", ("tiles", "persistent", "paired"), "'tiles'"),
+        runtime.Knob("pieces", (1,), "1"),
+        runtime.Knob(
+            "stages",
+            (1, 2, 3, 4, 5, 6, 7, 8),
+            (
+                "max(min((gpu.shared_bytes // (2 if 2 * (3 * launch.stage_bytes + launch.other_bytes) <="
+                " gpu.shared_bytes and split.k * launch.tiles > gpu.sms and config.warps < 8 and tile.m > 32 else 1) -"
+                " launch.other_bytes) // launch.stage_bytes, 6 if gpu.tma and gpu.shared_bytes > 160000"
+                " and not launch.needs_work and not launch.is_narrow and launch.bytes == 2"
+                " and launch.batches * launch.height >= 12 * gpu.sms and launch.height > 32"
+                " and launch.length >= 2048 and launch.width <= 32 and tile.m == 16 else 8 if tile.m > 32"
+                " and split.k * launch.tiles <= gpu.sms or gpu.tma and gpu.shared_bytes > 160000"
+                " and not launch.needs_work and not launch.is_narrow and launch.bytes == 2 and tile.m == 16"
+                " and tile.v == 64 and launch.length >= 2048 and tile.k == 256 else 3 if tile.m <= 32"
+                " and cdiv(split.k * launch.tiles, gpu.sms) == 3 and launch.stage_bytes > 16384"
+                " else 4, launch.steps + 1), 1)"
+            ),
+        ),
+        GROUP_KNOB_2,
+        OVERLAP_KNOB_2,
+    ),
+    estimate=(
+        f"0.0 + {PART_23} + {PART_24} + (fitted.gemm_launch_cycles / rate.clock +"
+        f" overlapped(estimate.gemm.turns * estimate.gemm.tile / rate.clock, fitted.gemm_memory * {PART_25} /"
+        f" rate.memory)) + {PART_26}"
+    ),
+    terms=(*SHARED_TERMS_2.items(), *SHARED_TERMS_3.items(), *PRODUCT_TERMS.items()),
+    legal=(
+        "launch.shared_bytes <= gpu.shared_bytes",
+        "launch.registers <= 512",
+        "tile.k >= max(16, 32 // bytes_of(T))",
+        "gpu.tma or not launch.tma",
+        "tile.v >= 16 * config.pieces",
+        "gpu.pdl or config.overlap == 'none'",
+    ),
+    sensible=(
+        "tile.m <= max(next_power_of_2(launch.height), 16)",
+        "tile.m >= min(next_power_of_2(launch.height) // 2, 64)",
+        "tile.v <= max(next_power_of_2(launch.width), 16)",
+        "tile.v >= min(next_power_of_2(launch.width), 64) or launch.tiles <= 8 * gpu.sms",
+        "tile.k <= max(next_power_of_2(launch.length), 16, 32 // bytes_of(T))",
+        "tile.k * launch.bytes >= min(64, launch.length)",
+        "split.k == 1 or split.k <= launch.steps // 2 and split.k * launch.tiles <= 8 * gpu.sms",
+        "config.warps == 4 or launch.registers >= 4",
+        "launch.registers <= 128 * launch.accumulators",
+        "not launch.resident or launch.resident * gpu.sms < split.k * launch.tiles",
+        "config.pieces == 1 or split.k == 1 and tile.m * tile.v >= 8192 * config.pieces",
+        "launch.resident * launch.shared_bytes <= gpu.shared_bytes",
+        "config.stages >= min(launch.steps, 2)",
+        "config.group == 8 or tiles(M, tile.m) > max(config.group // 2, 4)",
+        SENSIBLE_3,
+    ),
+    scratch=SCRATCH,
+    launches=(
+        LINEAR_CROSS_ENTROPY_FORWARD_STREAM_ALIGN_LAUNCH_2,
+        LINEAR_CROSS_ENTROPY_FORWARD_STREAM_ALIGN_2_LAUNCH_2,
+        runtime.Launch(
+            "linear_cross_entropy_forward_product",
+            programs=(
+                "min(split.k * tiles(M, tile.m) * launch.column_tiles, launch.resident * gpu.sms)"
+                " if launch.resident else split.k * tiles(M, tile.m) * launch.column_tiles"
+            ),
+            warps="config.warps",
+            pdl=PDL,
+            tensors=TENSORS_2,
+            scalars=("softcap",),
+            values=(
+                "K",
+                "tiles(M, tile.m)",
+                "tiles(V, tile.v)",
+                "M",
+                "V",
+                "split.k",
+                "dtype(call.int)",
+                "config.overlap",
+                "launch.resident > 0",
+                "launch.resident > 0 and split.k == 1",
+                "launch.tma and not (launch.tma and operands.folded2.x == 1) and M % tile.m > 0",
+                "config.group",
+                "tile.m",
+                "tile.v",
+                "divides(tile.v, V)",
+                "launch.swap",
+                f"{GCD_3} if {GCD_3} < 16 else 1",
+                "tile.k",
+                "config.stages",
+                "divides(tile.k, K)",
+                "launch.tma and operands.folded2.x == 1",
+                "launch.tma and operands.stride2.w == 1",
+                "'tf32x3' if gpu.capability > 0 else 'ieee'",
+                "config.pieces",
+                "given.softcap",
+                "given.smoothing",
+            ),
+            descriptors=(
+                runtime.Descriptor(
+                    "x_aligned",
+                    when=(
+                        f"launch.tma and operands.aligned.x and {PART_15} == 1"
+                        f" and (M if operands.folded2.x == 1 else K) > 0 and {DESCRIBABLE}"
+                    ),
+                    shape=SHAPE,
+                    strides=STRIDES_2,
+                    block=(
+                        "tile.k if operands.folded2.x == 1 else tile.m",
+                        "tile.m if operands.folded2.x == 1 else tile.k",
+                    ),
+                    offset="0",
+                ),
+                runtime.Descriptor(
+                    "w_aligned",
+                    when=(
+                        f"launch.tma and operands.aligned.w and {PART_17} == 1"
+                        f" and (V if operands.stride2.w == 1 else K) > 0 and {DESCRIBABLE_2}"
+                    ),
+                    shape=SHAPE_2,
+                    strides=STRIDES_3,
+                    block=(
+                        "tile.k if operands.stride2.w == 1 else tile.v",
+                        "tile.v if operands.stride2.w == 1 else tile.k",
+                    ),
+                    offset="0",
+                ),
+            ),
+            options=(
+                ("num_stages", "config.stages"),
+            ),
+        ),
+        LINEAR_CROSS_ENTROPY_FORWARD_PRODUCT_2_LAUNCH,
+    ),
+)
+EPILOGUE0_COLUMNS = "64 if launch.swap else hopper.main // config.pieces"
+MIN_25 = "min(estimate.gemm.tiles * float(split.k), float(gpu.sms))"
+OVERLAPPED = (
+    "overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying + fitted.gemm_hopper_load_power *"
+    " estimate.gemm.loading + fitted.gemm_hopper_contention * estimate.gemm.computing, estimate.gemm.loading,"
+    " estimate.gemm.computing, (((estimate.gemm.multiplying + estimate.gemm.computing) /"
+    " (1.0 if config.pingpong == 'yes' else 2.0) if bytes_of(T) == 4 else 0.0) + estimate.gemm.steps *"
+    " (fitted.gemm_hopper_step_cycles + fitted.gemm_hopper_wait_cycles *"
+    " (2.0 if bytes_of(T) == 4 else 0.0 / float(config.unroll)))) / estimate.gemm.occupancy, estimate.gemm.steps *"
+    " fitted.gemm_hopper_gather_cycles * 0.0, estimate.gemm.fetching)"
+)
+PART_27 = "(1.4 if tile.m * tile.v <= 16384 and estimate.gemm.turns > 8.0 else 1.0)"
+PART_28 = "((tile.v if launch.swap else tile.m) // ((1 if config.pingpong == 'yes' else 2) * 64))"
+PART_29 = f"(float(((29 if given.softcap else 0) + 19) * {PART_28} * (tile.m if launch.swap else tile.v)) / 2.0)"
+PART_30 = (
+    f"(fitted.gemm_hopper_partials * (float(tile.m * tile.v) * {PART_21}) if split.k > 1"
+    " else float((tile.v if launch.swap else tile.m) *"
+    " (config.pieces + 1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) + min(hopper.rest_3, 1) - 1)) / 128.0 *"
+    f" fitted.gemm_hopper_piece_cycles + max(fitted.gemm_hopper_epilogue * (float(tile.m * tile.v) * {PART_21}), 4.0 *"
+    f" {PART_29} * (1.0 if config.pingpong == 'yes' else 2.0) if 2.0 * {PART_29} > 5000.0 else 0.0) +"
+    f" max(fitted.gemm_hopper_pointers * 0.0 * {MIN_25} * rate.clock / rate.memory - {OVERLAPPED} * {PART_27}, 0.0))"
+)
+HOPPER_TERMS = {
+    "launch.resident": "2 if config.grid == 'paired' else 1",
+    "hopper.main": (
+        "fit(tile.m if launch.swap else tile.v, tile.m if launch.swap else tile.v)"
+        " if (tile.m if launch.swap else tile.v) > 0 else 0"
+    ),
+    "hopper.rest": (
+        "fit((tile.m if launch.swap else tile.v) - hopper.main, (tile.m if launch.swap else tile.v) - hopper.main)"
+        " if (tile.m if launch.swap else tile.v) - hopper.main > 0 else 0"
+    ),
+    "hopper.rest_2": (
+        "fit((tile.m if launch.swap else tile.v) - hopper.main - hopper.rest, (tile.m if launch.swap else tile.v) -"
+        " hopper.main - hopper.rest) if (tile.m if launch.swap else tile.v) - hopper.main - hopper.rest > 0 else 0"
+    ),
+    "hopper.rest_3": (
+        "fit((tile.m if launch.swap else tile.v) - hopper.main - hopper.rest - hopper.rest_2,"
+        " (tile.m if launch.swap else tile.v) - hopper.main - hopper.rest - hopper.rest_2)"
+        " if (tile.m if launch.swap else tile.v) - hopper.main - hopper.rest - hopper.rest_2 > 0 else 0"
+    ),
+    "hopper.is_joined": (
+        "gpu.joins_tiles and bytes_of(T) != 4 and 1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) +"
+        " min(hopper.rest_3, 1) > 1 and tile.k * launch.bytes == 128"
+        " and not (launch.swap and gpu.tma and operands.folded2.x == 1 or not launch.swap and gpu.tma"
+        " and operands.stride2.w == 1)"
+    ),
+    "hopper.is_eager": (
+        "(tile.v if launch.swap else tile.m) // ((1 if config.pingpong == 'yes' else 2) * 64) *"
+        " (tile.m if launch.swap else tile.v) // 2 + config.unroll *"
+        " ((tile.v if launch.swap else tile.m) // ((1 if config.pingpong == 'yes' else 2) * 64) *"
+        " (tile.m if launch.swap else tile.v) // 2) <= 192"
+    ),
+    "hopper.registers": (
+        "(tile.v if launch.swap else tile.m) // ((1 if config.pingpong == 'yes' else 2) * 64) *"
+        " (tile.m if launch.swap else tile.v) // 2 + (hopper.main // 2 + tile.k if bytes_of(T) == 4 else 0)"
+    ),
+    "launch.stage_bytes": (
+        "tile.m * tile.k * bytes_of(T) * (2 if bytes_of(T) == 4 and launch.swap else 1) + tile.v * tile.k *"
+        " bytes_of(T) * (2 if bytes_of(T) == 4 and not launch.swap else 1)"
+    ),
+    "hopper.room": "gpu.shared_bytes // launch.resident - (3072 + 1024 * (launch.resident - 1) + 4096)",
+    "launch.result_bytes": "0",
+    "epilogue0.columns": EPILOGUE0_COLUMNS,
+    "epilogue1.columns": EPILOGUE0_COLUMNS,
+    "epilogue3.columns": EPILOGUE0_COLUMNS,
+    "epilogue4.columns": EPILOGUE0_COLUMNS,
+    "epilogue5.columns": EPILOGUE0_COLUMNS,
+    "estimate.gemm.occupancy": "min(estimate.gemm.turns, float(launch.resident))",
+    "estimate.gemm.multiplying": (
+        "0.0 + float(cdiv(cdiv(K, tile.k), split.k)) *"
+        " (float((tile.v if launch.swap else tile.m) *"
+        f" ({MAX_5} if hopper.is_joined > 0 else (max(hopper.main, 32 + hopper.main // 2) if hopper.main > 0 else 0) +"
+        " (max(hopper.rest, 32 + hopper.rest // 2) if hopper.rest > 0 else 0) +"
+        " (max(hopper.rest_2, 32 + hopper.rest_2 // 2) if hopper.rest_2 > 0 else 0) +"
+        f" (max(hopper.rest_3, 32 + hopper.rest_3 // 2) if hopper.rest_3 > 0 else 0))) * (0.0 + {FLOAT_2} / rate.mma))"
+    ),
+    "estimate.gemm.narrow": "0",
+    "estimate.gemm.loading": (
+        "0.0 + float(cdiv(cdiv(K, tile.k), split.k)) *"
+        " (fitted.gemm_hopper_word_row * 0.0 + fitted.gemm_hopper_zero_fill * float(max(tile.m - M, 0)) *"
+        " float(tile.k) * float(launch.bytes) +"
+        " (0.0 + fitted.gemm_hopper_gather * float(tile.m * tile.k) * float(launch.bytes) * 0.0 +"
+        " fitted.gemm_hopper_gather * float(tile.v * tile.k) * float(launch.bytes) * 0.0) + fitted.gemm_hopper_load *"
+        f" float(tile.m * tile.k * bytes_of(T) + tile.v * tile.k * bytes_of(T)) * {MIN_25} * rate.clock / rate.l2)"
+    ),
+    "estimate.gemm.computing": (
+        "0.0 + ((5.0 if bytes_of(T) == 4 else fitted.gemm_hopper_promotes) *"
+        " (estimate.gemm.steps * 1.0 * float(tile.m) * float(tile.v)) / rate.lanes if bytes_of(T) == 4 else 0.0)"
+    ),
+    "estimate.gemm.fetching": (
+        "estimate.gemm.steps * fitted.gemm_hopper_latency_cycles / (estimate.gemm.occupancy * float(config.stages - 1))"
+    ),
+    "estimate.gemm.tile": (
+        f"{OVERLAPPED} * {PART_27} + ((2.0 * (fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy + {PART_30}) +"
+        f" (estimate.gemm.turns - 1.0) * max(fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy + {PART_30} -"
+        f" {OVERLAPPED} * {PART_27} / 2.0, 0.0)) / estimate.gemm.turns if config.pingpong == 'yes'"
+        f" else fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy + {PART_30})"
+    ),
+    "hopper.promotes": "False",
+    "fitted.gemm_hopper_start_cycles": "2630.0",
+    "fitted.gemm_hopper_idle": "0.162",
+    "fitted.gemm_hopper_memory": "1.18",
+    "fitted.gemm_hopper_word_row": "2.52",
+    "fitted.gemm_hopper_zero_fill": "0.0511",
+    "fitted.gemm_hopper_gather": "0.0143",
+    "fitted.gemm_hopper_load": "0.301",
+    "fitted.gemm_hopper_promotes": "1.59",
+    "fitted.gemm_hopper_latency_cycles": "1480.0",
+    "fitted.gemm_hopper_steps": "1.03",
+    "fitted.gemm_hopper_load_power": "0.043",
+    "fitted.gemm_hopper_contention": "0.0922",
+    "fitted.gemm_hopper_step_cycles": "61.9",
+    "fitted.gemm_hopper_wait_cycles": "165.0",
+    "fitted.gemm_hopper_gather_cycles": "674.0",
+    "fitted.gemm_hopper_tile_cycles": "208.0",
+    "fitted.gemm_hopper_partials": "5.4",
+    "fitted.gemm_hopper_piece_cycles": "172.0",
+    "fitted.gemm_hopper_epilogue": "0.623",
+    "fitted.gemm_hopper_pointers": "0.929",
+}
+PART_31 = "(bytes_of(T) == 1 or bytes_of(T) == 2 or bytes_of(T) == 4)"
+PART_32 = f"((cdiv(K, 16) * 16 if M > 1 else 0) if not {PART_13} else folded2.x)"
+PART_33 = f"((cdiv(K, 16) * 16 if V > 1 else 0) if not {PART_14} else stride2.w)"
+PART_34 = (
+    "(bytes_of(T) == 2 or (not (gpu.tma and folded2.x == 1 and stride2.w == 1) if bytes_of(T) == 4"
+    " else not (gpu.tma and folded2.x == 1 or gpu.tma and stride2.w == 1)))"
+)
+DESCRIBABLE_3 = "describable(K if folded2.x == 1 else M, stride1.x if folded2.x == 1 else folded2.x, bytes.x)"
+DESCRIBABLE_4 = "describable(K if stride2.w == 1 else V, stride1.w if stride2.w == 1 else stride2.w, bytes.w)"
+TILE_M_VALUES = (8, 16, 32, 48, 64, 80, 96, 112, 128, 144, 160, 176, 192, 208, 224, 240, 256)
+MAX_6 = "max(launch.batches * cdiv(launch.width, 128), 1)"
+CDIV_10 = f"cdiv({MAX_6} * cdiv(launch.height, 256), gpu.sms)"
+MAX_7 = f"max(cdiv(launch.height, max({CDIV_10} * gpu.sms // {MAX_6}, 1)), 64)"
+NEXT_POWER_OF_2 = f"next_power_of_2(max(128 if {CDIV_10} > 3 else {MAX_7}, 8))"
+MAX_8 = f"max(cdiv(launch.height, max(({CDIV_10} + 1) * gpu.sms // {MAX_6}, 1)), 64)"
+NEXT_POWER_OF_2_2 = f"next_power_of_2(max(128 if {CDIV_10} > 3 else {MAX_8}, 8))"
+NEXT_POWER_OF_2_3 = "next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+MIN_26 = (
+    "min(128, 128 if tile.m > 128 or tile.m > 64 and tile.m < 128 and launch.height > 256"
+    f" else 256, next_power_of_2(max(launch.width, 8)) // 2 + {NEXT_POWER_OF_2_3}"
+    " if next_power_of_2(max(launch.width, 8)) > 64 else next_power_of_2(max(launch.width, 8)), 256)"
+)
+MIN_27 = (
+    "min(256, 128 if tile.m > 128 or tile.m > 64 and tile.m < 128 and launch.height > 256"
+    f" else 256, next_power_of_2(max(launch.width, 8)) // 2 + {NEXT_POWER_OF_2_3}"
+    " if next_power_of_2(max(launch.width, 8)) > 64 else next_power_of_2(max(launch.width, 8)))"
+)
+MIN_28 = (
+    "min(192, 128 if tile.m > 128 or tile.m > 64 and tile.m < 128 and launch.height > 256"
+    f" else 256, next_power_of_2(max(launch.width, 8)) // 2 + {NEXT_POWER_OF_2_3}"
+    " if next_power_of_2(max(launch.width, 8)) > 64 else next_power_of_2(max(launch.width, 8)), 256)"
+)
+MAX_9 = "max(launch.batches * cdiv(launch.height, tile.m), 1)"
+CDIV_11 = f"cdiv({MAX_9} * cdiv(launch.width, 256), gpu.sms)"
+MAX_10 = f"max(cdiv(launch.width, max({CDIV_11} * gpu.sms // {MAX_9}, 1)), 64)"
+NEXT_POWER_OF_2_4 = f"next_power_of_2(max(128 if {CDIV_11} > 3 else {MAX_10}, 128, 8))"
+MIN_29 = (
+    f"min({NEXT_POWER_OF_2_4} // 2 + next_power_of_2(max(max(128 if {CDIV_11} > 3 else {MAX_10}, 128) -"
+    f" {NEXT_POWER_OF_2_4} // 2, 16)) if {NEXT_POWER_OF_2_4} > 64 else {NEXT_POWER_OF_2_4}, 256, 128"
+    " if tile.m > 128 or tile.m > 64 and tile.m < 128 and launch.height > 256"
+    f" else 256, next_power_of_2(max(launch.width, 8)) // 2 + {NEXT_POWER_OF_2_3}"
+    " if next_power_of_2(max(launch.width, 8)) > 64 else next_power_of_2(max(launch.width, 8)))"
+)
+MAX_11 = f"max(cdiv(launch.width, max(({CDIV_11} + 1) * gpu.sms // {MAX_9}, 1)), 64)"
+NEXT_POWER_OF_2_5 = f"next_power_of_2(max(128 if {CDIV_11} > 3 else {MAX_11}, 128, 8))"
+MIN_30 = (
+    f"min({NEXT_POWER_OF_2_5} // 2 + next_power_of_2(max(max(128 if {CDIV_11} > 3 else {MAX_11}, 128) -"
+    f" {NEXT_POWER_OF_2_5} // 2, 16)) if {NEXT_POWER_OF_2_5} > 64 else {NEXT_POWER_OF_2_5}, 256, 128"
+    " if tile.m > 128 or tile.m > 64 and tile.m < 128 and launch.height > 256"
+    f" else 256, next_power_of_2(max(launch.width, 8)) // 2 + {NEXT_POWER_OF_2_3}"
+    " if next_power_of_2(max(launch.width, 8)) > 64 else next_power_of_2(max(launch.width, 8)))"
+)
+MIN_31 = (
+    "min(64 if bytes_of(T) == 4 else 128, 128 if tile.m > 128 or tile.m > 64 and tile.m < 128"
+    f" and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 + {NEXT_POWER_OF_2_3}"
+    " if next_power_of_2(max(launch.width, 8)) > 64 else next_power_of_2(max(launch.width, 8)), 256)"
+)
+MIN_32 = (
+    "min(32 if bytes_of(T) == 4 else 128, 128 if tile.m > 128 or tile.m > 64 and tile.m < 128"
+    f" and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 + {NEXT_POWER_OF_2_3}"
+    " if next_power_of_2(max(launch.width, 8)) > 64 else next_power_of_2(max(launch.width, 8)), 256)"
+)
+MIN_33 = "min(hopper.room // launch.stage_bytes, 5, launch.steps + 1)"
+MIN_34 = "min((tile.m if launch.swap else tile.v) & -(tile.m if launch.swap else tile.v), hopper.main)"
+PART_35 = "((tile.v if launch.swap else tile.m) if not launch.swap else hopper.main)"
+PART_36 = "((tile.v if launch.swap else tile.m) if launch.swap else hopper.main)"
+HOPPER = runtime.Variant(
+    name="hopper",
+    digest="8567535297df",
+    applies=(
+        f"gpu.capability == 90 and {PART_31} and"
+        f" (bytes_of(T) == 2 or (not (gpu.tma and {PART_32} == 1 and {PART_33} == 1) if bytes_of(T) == 4"
+        f" else not (gpu.tma and {PART_32} == 1 or gpu.tma and {PART_33} == 1))) and gpu.tma"
+        f" and (1 if not {PART_13} else aligned.x)"
+        f" and ({PART_32} if {PART_32} == 1 else (1 if cdiv(K, 16) * 16 > 1 else 0) if not {PART_13} else stride1.x)"
+        f" == 1 and (M if {PART_32} == 1 else K) > 0"
+        f" and describable(K if {PART_32} == 1 else M,"
+        f" ((1 if cdiv(K, 16) * 16 > 1 else 0) if not {PART_13} else stride1.x) if {PART_32} == 1"
+        f" else (cdiv(K, 16) * 16 if M > 1 else 0) if not {PART_13} else folded2.x, bytes.x)"
+        f" and (1 if not {PART_14} else aligned.w)"
+        f" and ({PART_33} if {PART_33} == 1 else (1 if cdiv(K, 16) * 16 > 1 else 0) if not {PART_14} else stride1.w)"
+        f" == 1 and (V if {PART_33} == 1 else K) > 0"
+        f" and describable(K if {PART_33} == 1 else V,"
+        f" ((1 if cdiv(K, 16) * 16 > 1 else 0) if not {PART_14} else stride1.w) if {PART_33} == 1"
+        f" else (cdiv(K, 16) * 16 if V > 1 else 0) if not {PART_14} else stride2.w, bytes.w)"
+    ),
+    preferred="M > 64 and not (K * bytes_of(T) <= 512 and (M * V <= 24576 * gpu.sms or V % 16 > 0))",
+    knobs=(
+        runtime.Knob(
+            "operands",
+            ("given", "aligned"),
+            (
+                f"'given' if gpu.capability == 90 and {PART_31} and {PART_34} and gpu.tma and aligned.x"
+                " and (folded2.x if folded2.x == 1 else stride1.x) == 1 and (M if folded2.x == 1 else K) > 0"
+                f" and {DESCRIBABLE_3} and aligned.w and (stride2.w if stride2.w == 1 else stride1.w) == 1"
+                f" and (V if stride2.w == 1 else K) > 0 and {DESCRIBABLE_4} else 'aligned'"
+            ),
+            alternatives=(
+                (
+                    f"'aligned' if not {PART_13} or not {PART_14} else 'given' if gpu.capability == 90"
+                    f" and {PART_31} and {PART_34} and gpu.tma and aligned.x"
+                    " and (folded2.x if folded2.x == 1 else stride1.x) == 1 and (M if folded2.x == 1 else K) > 0"
+                    f" and {DESCRIBABLE_3} and aligned.w and (stride2.w if stride2.w == 1 else stride1.w) == 1"
+                    f" and (V if stride2.w == 1 else K) > 0 and {DESCRIBABLE_4} else 'aligned'"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "tile.m",
+            TILE_M_VALUES,
+            "fit(max(launch.height, 8), 128)",
+            alternatives=(
+                "fit(max(launch.height, 8), 128 if launch.height > 512 else 64)",
+                "fit(max(launch.height, 8), 256)",
+                (
+                    f"(128 if (128 if {CDIV_10} > 3 else {MAX_7}) > 160"
+                    f" else min({NEXT_POWER_OF_2} // 2 +"
+                    f" next_power_of_2(max((128 if {CDIV_10} > 3 else {MAX_7}) - {NEXT_POWER_OF_2} // 2, 16))"
+                    f" if {NEXT_POWER_OF_2} > 64 else {NEXT_POWER_OF_2}, 256)) if launch.height > 256"
+                    " else min(next_power_of_2(max(launch.height, 8)) // 2 +"
+                    " next_power_of_2(max(launch.height - next_power_of_2(max(launch.height, 8)) // 2, 16))"
+                    " if next_power_of_2(max(launch.height, 8)) > 64 else next_power_of_2(max(launch.height, 8)), 256)"
+                ),
+                (
+                    f"(128 if (128 if {CDIV_10} > 3 else {MAX_8}) > 160"
+                    f" else min({NEXT_POWER_OF_2_2} // 2 +"
+                    f" next_power_of_2(max((128 if {CDIV_10} > 3 else {MAX_8}) - {NEXT_POWER_OF_2_2} // 2, 16))"
+                    f" if {NEXT_POWER_OF_2_2} > 64 else {NEXT_POWER_OF_2_2}, 256)) if launch.height > 256"
+                    " else 16 * cdiv(launch.height, 32) if launch.height > 128 else fit(max(launch.height, 8), 128)"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "tile.v",
+            TILE_M_VALUES,
+            (
+                f"max(next_power_of_2({MIN_26}), 128) if not (tile.m == 128 or tile.m == 256) or bytes_of(T) == 4"
+                f" and gpu.tma and operands.stride2.w == 1 else {MIN_26}"
+            ),
+            alternatives=(
+                (
+                    f"max(next_power_of_2({MIN_27}), 128) if not (tile.m == 128 or tile.m == 256)"
+                    f" or bytes_of(T) == 4 and gpu.tma and operands.stride2.w == 1 else {MIN_27}"
+                ),
+                (
+                    f"max(next_power_of_2({MIN_28}), 128) if not (tile.m == 128 or tile.m == 256)"
+                    f" or bytes_of(T) == 4 and gpu.tma and operands.stride2.w == 1 else {MIN_28}"
+                ),
+                (
+                    f"max(next_power_of_2({MIN_29}), 128) if not (tile.m == 128 or tile.m == 256)"
+                    f" or bytes_of(T) == 4 and gpu.tma and operands.stride2.w == 1 else {MIN_29}"
+                ),
+                (
+                    f"max(next_power_of_2({MIN_30}), 128) if not (tile.m == 128 or tile.m == 256)"
+                    f" or bytes_of(T) == 4 and gpu.tma and operands.stride2.w == 1 else {MIN_30}"
+                ),
+                (
+                    f"max(next_power_of_2({MIN_31}), 128) if not (tile.m == 128 or tile.m == 256)"
+                    f" or bytes_of(T) == 4 and gpu.tma and operands.stride2.w == 1 else {MIN_31}"
+                ),
+                (
+                    f"max(next_power_of_2({MIN_32}), 128) if not (tile.m == 128 or tile.m == 256)"
+                    f" or bytes_of(T) == 4 and gpu.tma and operands.stride2.w == 1 else {MIN_32}"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "swap",
+            ("no", "yes"),
+            (
+                "'yes' if not (tile.m == 128 or tile.m == 256) or bytes_of(T) == 4 and gpu.tma"
+                " and operands.stride2.w == 1 else 'no'"
+            ),
+        ),
+        runtime.Knob(
+            "pingpong",
+            ("no", "yes"),
+            (
+                "'yes' if (tile.v if launch.swap else tile.m) == 64 or bytes_of(T) != 4"
+                " and (tile.v if launch.swap else tile.m) == 128 and (tile.m if launch.swap else tile.v) >= 128"
+                " and (tile.m if launch.swap else tile.v) <= 128"
+                " and (tile.m if launch.swap else tile.v) % 64 == 0 else 'no'"
+            ),
+        ),
+        runtime.Knob(
+            "tile.k",
+            (32, 64, 128, 256),
+            (
+                f"(2 if (tile.m if launch.swap else tile.v) * {PART_28} <= 32 and launch.length >= 512"
+                " and bytes_of(T) != 4 else 1) * 128 // launch.bytes"
+            ),
+        ),
+        SPLIT_K_KNOB,
+        runtime.Knob("grid", ("persistent", "paired"), "'persistent'"),
+        runtime.Knob("unroll", (1, 2), "1"),
+        runtime.Knob(
+            "pieces",
+            (1, 2, 4),
+            (
+                f"min(1 if hopper.room // launch.stage_bytes >= {MIN_33} else 2"
+                f" if hopper.room // launch.stage_bytes >= {MIN_33}"
+                " else 4, max(hopper.main // (32 if launch.width % 16 == 0 or launch.swap else 64), 1))"
+            ),
+        ),
+        runtime.Knob(
+            "stages",
+            (2, 3, 4, 5, 6, 7, 8),
+            "max((hopper.room - launch.result_bytes) // launch.stage_bytes, 2)",
+        ),
+        GROUP_KNOB_2,
+        OVERLAP_KNOB_2,
+    ),
+    estimate=(
+        f"0.0 + {PART_23} + {PART_24} + (fitted.gemm_launch_cycles / rate.clock +"
+        " overlapped((fitted.gemm_hopper_start_cycles * 1.0 +"
+        " (estimate.gemm.turns - fitted.gemm_hopper_idle *"
+        " (estimate.gemm.turns - estimate.gemm.tiles * float(split.k) / float(gpu.sms))) * estimate.gemm.tile) /"
+        f" rate.clock, fitted.gemm_hopper_memory * {PART_25} / rate.memory)) + {PART_26}"
+    ),
+    terms=(*SHARED_TERMS_2.items(), *SHARED_TERMS_3.items(), *HOPPER_TERMS.items()),
+    legal=(
+        "config.stages * launch.stage_bytes + launch.result_bytes <= hopper.room",
+        (
+            "(tile.v if launch.swap else tile.m) == 128 or (tile.v if launch.swap else tile.m) == 256"
+            " or config.pingpong == 'yes' and (tile.v if launch.swap else tile.m) == 64"
+        ),
+        "config.pingpong == 'no' or bytes_of(T) != 4",
+        "config.stages > config.unroll",
+        "hopper.is_joined > 0 or hopper.main + hopper.rest == (tile.m if launch.swap else tile.v)",
+        "launch.resident == 1 or hopper.main <= 64",
+        "hopper.registers <= (80 if launch.resident > 1 else 208)",
+        (
+            "(tile.v if launch.swap else tile.m) // ((1 if config.pingpong == 'yes' else 2) * 64) *"
+            " (tile.m if launch.swap else tile.v) // 2 <= 128"
+        ),
+        "tile.k * launch.bytes >= 128",
+        "hopper.main >= 32 * (config.pieces - 1)",
+        (
+            f"(((tile.v if launch.swap else tile.m) if not launch.swap else {MIN_34}) if gpu.tma"
+            " and operands.folded2.x == 1 else tile.k) * bytes_of(T) >= 32"
+        ),
+        (
+            f"(((tile.v if launch.swap else tile.m) if launch.swap else {MIN_34}) if gpu.tma"
+            " and operands.stride2.w == 1 else tile.k) * bytes_of(T) >= 32"
+        ),
+        "1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) + min(hopper.rest_3, 1) == 1",
+        (
+            "bytes_of(T) != 4 or (tile.v if launch.swap else tile.m) // ((1 if config.pingpong == 'yes' else 2) * 64)"
+            " * (1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) + min(hopper.rest_3, 1)) * config.unroll *"
+            " launch.resident == 1 and tile.k * 4 == 128"
+            " and not (gpu.tma and operands.folded2.x == 1 if launch.swap else gpu.tma and operands.stride2.w == 1)"
+        ),
+        (
+            f"gpu.capability == 90 and {PART_31} and"
+            " (bytes_of(T) == 2 or (not (gpu.tma and operands.folded2.x == 1 and operands.stride2.w == 1)"
+            " if bytes_of(T) == 4 else not (gpu.tma and operands.folded2.x == 1 or gpu.tma"
+            f" and operands.stride2.w == 1))) and gpu.tma and operands.aligned.x and {PART_15} == 1"
+            f" and (M if operands.folded2.x == 1 else K) > 0 and {DESCRIBABLE} and operands.aligned.w"
+            f" and {PART_17} == 1 and (V if operands.stride2.w == 1 else K) > 0 and {DESCRIBABLE_2}"
+        ),
+    ),
+    sensible=(
+        "tile.m < 2 * max(launch.height, 8 if launch.swap else 128)",
+        (
+            "(tile.m if launch.swap else tile.v) >= min(launch.height if launch.swap else launch.width, 64)"
+            " or launch.tiles <= 2 * gpu.sms"
+        ),
+        "split.k == 1 or split.k <= launch.steps // 2 and split.k * launch.tiles <= 4 * gpu.sms",
+        "config.pieces == 1 or hopper.main >= 32 * config.pieces",
+        SENSIBLE_3,
+    ),
+    scratch=SCRATCH,
+    launches=(
+        LINEAR_CROSS_ENTROPY_FORWARD_STREAM_ALIGN_LAUNCH_2,
+        LINEAR_CROSS_ENTROPY_FORWARD_STREAM_ALIGN_2_LAUNCH_2,
+        runtime.Launch(
+            "linear_cross_entropy_forward_hopper",
+            programs="cdiv(split.k * launch.tiles, max(cdiv(split.k * launch.tiles, launch.resident * gpu.sms), 1))",
+            warps="4",
+            pdl=PDL,
+            tensors=TENSORS_2,
+            scalars=("softcap",),
+            values=(
+                "K",
+                "tiles(M, tile.m)",
+                "tiles(V, tile.v)",
+                "M",
+                "split.k",
+                "V",
+                "dtype(T)",
+                "config.stages",
+                "launch.swap",
+                "tile.m",
+                "hopper.main",
+                "hopper.rest",
+                "hopper.rest_2",
+                "hopper.rest_3",
+                "1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) + min(hopper.rest_3, 1)",
+                "tile.k",
+                "gpu.tma and operands.folded2.x == 1",
+                "hopper.is_joined > 0",
+                "tile.v",
+                "gpu.tma and operands.stride2.w == 1",
+                "config.pingpong == 'yes'",
+                "bytes_of(T) == 4",
+                "config.overlap",
+                "(96 if bytes_of(T) == 4 else 104) if launch.resident > 1 else 216 if bytes_of(T) == 4 else 232",
+                "dtype(call.int)",
+                "gpu.tma and not (gpu.tma and operands.folded2.x == 1) and M % tile.m > 0",
+                "config.group",
+                "min(hopper.main, hopper.main // config.pieces)",
+                "min(hopper.rest, hopper.main // config.pieces)",
+                "min(hopper.rest_2, hopper.main // config.pieces)",
+                "min(hopper.rest_3, hopper.main // config.pieces)",
+                "(tile.v if launch.swap else tile.m) // ((1 if config.pingpong == 'yes' else 2) * 64)",
+                "config.unroll",
+                "given.softcap",
+                "given.smoothing",
+            ),
+            descriptors=(
+                runtime.Descriptor(
+                    "x_aligned",
+                    when=f"{PART_35} > 0",
+                    shape=SHAPE,
+                    strides=STRIDES_2,
+                    block=(
+                        (
+                            "tile.k if operands.folded2.x == 1 else (tile.v if launch.swap else tile.m)"
+                            " if not launch.swap else hopper.main"
+                        ),
+                        f"{PART_35} if operands.folded2.x == 1 else tile.k",
+                    ),
+                    offset="0",
+                ),
+                runtime.Descriptor(
+                    "x_aligned",
+                    when="(0 if not launch.swap else hopper.rest) > 0",
+                    shape=SHAPE,
+                    strides=STRIDES_2,
+                    block=(
+                        "tile.k if operands.folded2.x == 1 else 0 if not launch.swap else hopper.rest",
+                        "(0 if not launch.swap else hopper.rest) if operands.folded2.x == 1 else tile.k",
+                    ),
+                    offset="0",
+                ),
+                runtime.Descriptor(
+                    "x_aligned",
+                    when="(0 if not launch.swap else hopper.rest_2) > 0",
+                    shape=SHAPE,
+                    strides=STRIDES_2,
+                    block=(
+                        "tile.k if operands.folded2.x == 1 else 0 if not launch.swap else hopper.rest_2",
+                        "(0 if not launch.swap else hopper.rest_2) if operands.folded2.x == 1 else tile.k",
+                    ),
+                    offset="0",
+                ),
+                runtime.Descriptor(
+                    "x_aligned",
+                    when="(0 if not launch.swap else hopper.rest_3) > 0",
+                    shape=SHAPE,
+                    strides=STRIDES_2,
+                    block=(
+                        "tile.k if operands.folded2.x == 1 else 0 if not launch.swap else hopper.rest_3",
+                        "(0 if not launch.swap else hopper.rest_3) if operands.folded2.x == 1 else tile.k",
+                    ),
+                    offset="0",
+                ),
+                runtime.Descriptor(
+                    "w_aligned",
+                    when=f"{PART_36} > 0",
+                    shape=SHAPE_2,
+                    strides=STRIDES_3,
+                    block=(
+                        (
+                            "tile.k if operands.stride2.w == 1 else (tile.v if launch.swap else tile.m)"
+                            " if launch.swap else hopper.main"
+                        ),
+                        f"{PART_36} if operands.stride2.w == 1 else tile.k",
+                    ),
+                    offset="0",
+                ),
+                runtime.Descriptor(
+                    "w_aligned",
+                    when="(0 if launch.swap else hopper.rest) > 0",
+                    shape=SHAPE_2,
+                    strides=STRIDES_3,
+                    block=(
+                        "tile.k if operands.stride2.w == 1 else 0 if launch.swap else hopper.rest",
+                        "(0 if launch.swap else hopper.rest) if operands.stride2.w == 1 else tile.k",
+                    ),
+                    offset="0",
+                ),
+                runtime.Descriptor(
+                    "w_aligned",
+                    when="(0 if launch.swap else hopper.rest_2) > 0",
+                    shape=SHAPE_2,
+                    strides=STRIDES_3,
+                    block=(
+                        "tile.k if operands.stride2.w == 1 else 0 if launch.swap else hopper.rest_2",
+                        "(0 if launch.swap else hopper.rest_2) if operands.stride2.w == 1 else tile.k",
+                    ),
+                    offset="0",
+                ),
+                runtime.Descriptor(
+                    "w_aligned",
+                    when="(0 if launch.swap else hopper.rest_3) > 0",
+                    shape=SHAPE_2,
+                    strides=STRIDES_3,
+                    block=(
+                        "tile.k if operands.stride2.w == 1 else 0 if launch.swap else hopper.rest_3",
+                        "(0 if launch.swap else hopper.rest_3) if operands.stride2.w == 1 else tile.k",
+                    ),
+                    offset="0",
+                ),
+            ),
+            options=(
+                ("maxnreg", "80 if launch.resident > 1 else 168"),
+            ),
+        ),
+        LINEAR_CROSS_ENTROPY_FORWARD_PRODUCT_2_LAUNCH,
+    ),
+    is_portable=False,
+)
 DESCRIPTION = runtime.Description(
     name="linear_cross_entropy_forward",
-    digest="4757ce93341a",
+    digest="1513f4fca9fa",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -26,4431 +2481,5 @@ DESCRIPTION = runtime.Description(
         ),
     ),
     multiplied=("T",),
-    variants=(
-        runtime.Variant(
-            name="stream",
-            digest="11b9f0d50ee5",
-            applies="K <= 1024",
-            preferred="True",
-            knobs=(
-                runtime.Knob(
-                    "operands",
-                    ("given", "aligned"),
-                    "'given' if K <= 1024 else 'aligned'",
-                    alternatives=(
-                        (
-                            "'aligned' if not (aligned.x and stride1.x == 1 and folded2.x * bytes.x % 16 == 0)"
-                            " or not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else 'given'"
-                            " if K <= 1024 else 'aligned'"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.m",
-                    (16, 32, 64, 128, 256),
-                    (
-                        "fit(16 if stream.rows <= 16 else 64,"
-                        " min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes)))"
-                    ),
-                    alternatives=(
-                        (
-                            "min(fit(16 if stream.rows <= 16"
-                            " else 64, min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes))), 16"
-                            " if stream.width > 256 and stream.rows <= 2 * gpu.sms else 32) if stream.rows <= 32"
-                            " and 1 > gpu.sms or stream.width > 256"
-                            " else fit(128, min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes)))"
-                            " if stream.rows >= 512 and (stream.width > 128 or gpu.capability != 90)"
-                            " else fit(16 if stream.rows <= 16"
-                            " else 64, min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes)))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.v",
-                    (16, 32, 64, 128, 256),
-                    (
-                        "max(fit(64 if tile.m > 32 or 4 * max(tiles(stream.rows, tile.m), 1) > gpu.sms"
-                        " or stream.key_bytes > 256 else 128,"
-                        " (min((gpu.shared_bytes * 7 // 8 - tile.m * stream.query_bytes) // 2, 65536)"
-                        " if tile.m < 64 else (gpu.shared_bytes * 7 // 8 - tile.m * stream.query_bytes) // 2) //"
-                        " stream.key_bytes), 16)"
-                    ),
-                    alternatives=(
-                        (
-                            "max(fit(32, (min((gpu.shared_bytes * 7 // 8 - tile.m * stream.query_bytes) // 2, 65536)"
-                            " if tile.m < 64 else (gpu.shared_bytes * 7 // 8 - tile.m * stream.query_bytes) // 2) //"
-                            " stream.key_bytes), 16) if tile.m > 16"
-                            " and 4 * max(tiles(stream.rows, tile.m), 1) > gpu.sms"
-                            " and (tile.m < 64 or stream.key_bytes > 512 or stream.columns <= 32"
-                            " or stream.most_seen < stream.columns"
-                            " and max(fit(64 if tile.m > 32 or 4 * max(tiles(stream.rows, tile.m), 1) > gpu.sms"
-                            " or stream.key_bytes > 256 else 128,"
-                            " (min((gpu.shared_bytes * 7 // 8 - tile.m * stream.query_bytes) // 2, 65536)"
-                            " if tile.m < 64 else (gpu.shared_bytes * 7 // 8 - tile.m * stream.query_bytes) // 2) //"
-                            " stream.key_bytes), 16) < stream.columns)"
-                            " else max(fit(64 if tile.m > 32 or 4 * max(tiles(stream.rows, tile.m), 1) > gpu.sms"
-                            " or stream.key_bytes > 256 else 128,"
-                            " (min((gpu.shared_bytes * 7 // 8 - tile.m * stream.query_bytes) // 2, 65536)"
-                            " if tile.m < 64 else (gpu.shared_bytes * 7 // 8 - tile.m * stream.query_bytes) // 2) //"
-                            " stream.key_bytes), 16)"
-                        ),
-                        (
-                            "max(fit(128, (min((gpu.shared_bytes * 7 // 8 - tile.m * stream.query_bytes) // 2, 65536)"
-                            " if tile.m < 64 else (gpu.shared_bytes * 7 // 8 - tile.m * stream.query_bytes) // 2) //"
-                            " stream.key_bytes), 16) if tile.m > 16"
-                            " and 4 * max(tiles(stream.rows, tile.m), 1) > gpu.sms"
-                            " else max(fit(64 if tile.m > 32 or 4 * max(tiles(stream.rows, tile.m), 1) > gpu.sms"
-                            " or stream.key_bytes > 256 else 128,"
-                            " (min((gpu.shared_bytes * 7 // 8 - tile.m * stream.query_bytes) // 2, 65536)"
-                            " if tile.m < 64 else (gpu.shared_bytes * 7 // 8 - tile.m * stream.query_bytes) // 2) //"
-                            " stream.key_bytes), 16)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "warps",
-                    (1, 2, 4, 8, 16),
-                    "8 if tile.m * (stream.width + tile.v) > 16384 else 4",
-                    alternatives=(
-                        (
-                            "2 if gpu.capability and tile.m == 16"
-                            " and 4 * max(tiles(stream.rows, tile.m), 1) > gpu.sms and tile.m > 16"
-                            " and tile.v * stream.key_bytes == 32768 and stream.staged_bytes == stream.key_bytes"
-                            " else 8 if tile.m * (stream.width + tile.v) > 16384 else 4"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "stages",
-                    (1, 2, 3, 4, 5),
-                    (
-                        "max(min(3, (gpu.shared_bytes * 7 // 8 - tile.m * stream.query_bytes) //"
-                        " (tile.v * stream.key_bytes)), 1)"
-                    ),
-                    alternatives=(
-                        (
-                            "max(min(2, (gpu.shared_bytes * 7 // 8 - tile.m * stream.query_bytes) //"
-                            " (tile.v * stream.key_bytes)), 1) if tile.m > 16"
-                            " and 4 * max(tiles(stream.rows, tile.m), 1) > gpu.sms and tile.v > 32"
-                            " else max(min(3, (gpu.shared_bytes * 7 // 8 - tile.m * stream.query_bytes) //"
-                            " (tile.v * stream.key_bytes)), 1)"
-                        ),
-                        (
-                            "3 if tile.m < 64 and max(min(2, (gpu.shared_bytes * 7 // 8 - tile.m * stream.query_bytes)"
-                            " // (tile.v * stream.key_bytes)), 1) > 1"
-                            " and max(tiles(stream.rows, tile.m), 1) <= gpu.sms"
-                            " else max(min(3, (gpu.shared_bytes * 7 // 8 - tile.m * stream.query_bytes) //"
-                            " (tile.v * stream.key_bytes)), 1)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "registers",
-                    (128, 168, 255),
-                    (
-                        "128 if gpu.capability and tile.m == 16"
-                        " and 4 * max(tiles(stream.rows, tile.m), 1) > gpu.sms"
-                        " and max(config.stages - 1, 1) * tile.v * stream.staged_bytes <= 32768"
-                        " and config.warps == 4 else 255"
-                    ),
-                    alternatives=(
-                        (
-                            "168 if stream.key_bytes > stream.key_bytes and tile.m == 64"
-                            " and config.warps * gpu.warp_size == 128 and gpu.capability > 0"
-                            " and 3 * (tile.m * stream.query_bytes + tile.v *"
-                            " (stream.key_bytes + (config.stages - 1) * stream.key_bytes)) < gpu.shared_bytes"
-                            " else 128 if gpu.capability and tile.m == 16"
-                            " and 4 * max(tiles(stream.rows, tile.m), 1) > gpu.sms"
-                            " and max(config.stages - 1, 1) * tile.v * stream.staged_bytes <= 32768"
-                            " and config.warps == 4 else 255"
-                        ),
-                    ),
-                ),
-                runtime.Knob("group", (1, 8, 64, 512), "1"),
-                runtime.Knob(
-                    "loads",
-                    ("pointers", "tma"),
-                    "'tma' if stream.allows_tma and tile.m >= 64 else 'pointers'",
-                ),
-                runtime.Knob(
-                    "split.v",
-                    (
-                        1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 18, 20, 22, 24, 26, 28, 30, 32, 36, 40,
-                        44, 48, 52, 56, 60, 64, 72, 80, 88, 96, 104, 112, 120, 128,
-                    ),
-                    (
-                        "max(min(2 * gpu.sms // max(tiles(stream.rows, tile.m), 1), cdiv(stream.columns, tile.v)"
-                        " if stream.columns >= 2 * stream.rows else 1) //"
-                        " fit(128, min(2 * gpu.sms // max(tiles(stream.rows, tile.m), 1), cdiv(stream.columns, tile.v)"
-                        " if stream.columns >= 2 * stream.rows else 1) // 8) *"
-                        " fit(128, min(2 * gpu.sms // max(tiles(stream.rows, tile.m), 1), cdiv(stream.columns, tile.v)"
-                        " if stream.columns >= 2 * stream.rows else 1) // 8), 1)"
-                    ),
-                    alternatives=(
-                        (
-                            "max(min(0 // max(tiles(stream.rows, tile.m), 1), cdiv(stream.columns, tile.v)"
-                            " if stream.columns >= 2 * stream.rows else 1) //"
-                            " fit(128, min(0 // max(tiles(stream.rows, tile.m), 1), cdiv(stream.columns, tile.v)"
-                            " if stream.columns >= 2 * stream.rows else 1) // 8) *"
-                            " fit(128, min(0 // max(tiles(stream.rows, tile.m), 1), cdiv(stream.columns, tile.v)"
-                            " if stream.columns >= 2 * stream.rows else 1) // 8), 1)"
-                        ),
-                        (
-                            "max(min(gpu.sms // max(tiles(stream.rows, tile.m), 1), cdiv(stream.columns, tile.v)"
-                            " if stream.columns >= 2 * stream.rows else 1) //"
-                            " fit(128, min(gpu.sms // max(tiles(stream.rows, tile.m), 1), cdiv(stream.columns, tile.v)"
-                            " if stream.columns >= 2 * stream.rows else 1) // 8) *"
-                            " fit(128, min(gpu.sms // max(tiles(stream.rows, tile.m), 1), cdiv(stream.columns, tile.v)"
-                            " if stream.columns >= 2 * stream.rows else 1) // 8), 1)"
-                        ),
-                        (
-                            "max(min(4 * gpu.sms // max(tiles(stream.rows, tile.m), 1), cdiv(stream.columns, tile.v)"
-                            " if stream.columns >= 2 * stream.rows else 1) //"
-                            " fit(128, min(4 * gpu.sms // max(tiles(stream.rows, tile.m), 1),"
-                            " cdiv(stream.columns, tile.v) if stream.columns >= 2 * stream.rows else 1) // 8) *"
-                            " fit(128, min(4 * gpu.sms // max(tiles(stream.rows, tile.m), 1),"
-                            " cdiv(stream.columns, tile.v) if stream.columns >= 2 * stream.rows else 1) // 8), 1)"
-                        ),
-                        (
-                            "max(min(6 * gpu.sms // max(tiles(stream.rows, tile.m), 1), cdiv(stream.columns, tile.v)"
-                            " if stream.columns >= 2 * stream.rows else 1) //"
-                            " fit(128, min(6 * gpu.sms // max(tiles(stream.rows, tile.m), 1),"
-                            " cdiv(stream.columns, tile.v) if stream.columns >= 2 * stream.rows else 1) // 8) *"
-                            " fit(128, min(6 * gpu.sms // max(tiles(stream.rows, tile.m), 1),"
-                            " cdiv(stream.columns, tile.v) if stream.columns >= 2 * stream.rows else 1) // 8), 1)"
-                        ),
-                        (
-                            "max(min(8 * gpu.sms // max(tiles(stream.rows, tile.m), 1), cdiv(stream.columns, tile.v)"
-                            " if stream.columns >= 2 * stream.rows else 1) //"
-                            " fit(128, min(8 * gpu.sms // max(tiles(stream.rows, tile.m), 1),"
-                            " cdiv(stream.columns, tile.v) if stream.columns >= 2 * stream.rows else 1) // 8) *"
-                            " fit(128, min(8 * gpu.sms // max(tiles(stream.rows, tile.m), 1),"
-                            " cdiv(stream.columns, tile.v) if stream.columns >= 2 * stream.rows else 1) // 8), 1)"
-                        ),
-                    ),
-                ),
-                runtime.Knob("merge", (8, 16, 32, 64, 128, 256), "128"),
-                runtime.Knob("overlap", ("none", "within", "late", "early"), "'late' if gpu.pdl else 'none'"),
-            ),
-            estimate=(
-                "0.0 + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy * float(M * K) *"
-                " float(bytes_of(T)) / rate.memory if config.operands == 'aligned'"
-                " and not (aligned.x and stride1.x == 1 and folded2.x * bytes.x % 16 == 0) else 0.0) +"
-                " (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy * float(V * K) *"
-                " float(bytes_of(T)) / rate.memory if config.operands == 'aligned'"
-                " and not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else 0.0) +"
-                " ((fitted.stream_launch + estimate.part4) / rate.clock +"
-                " overlapped(0.0 + estimate.part9 * estimate.part12 / rate.clock + estimate.part9 * estimate.part14 /"
-                " rate.clock + estimate.part9 * estimate.part18 / rate.clock + estimate.part9 * estimate.part19 /"
-                " rate.clock + estimate.part9 * estimate.part23 / rate.clock,"
-                " max((estimate.part25 - 1.0) * estimate.part4 + estimate.part25 * estimate.part8 * estimate.part27,"
-                " float(cdiv(estimate.part7, split.v)) * estimate.part27) / rate.clock, estimate.part9 *"
-                " estimate.part26 / rate.clock, estimate.part28 if stream.mean_seen + 64 < stream.most_seen"
-                " or estimate.part25 <= 1.0 else max(estimate.part28, estimate.part28 *"
-                " ((estimate.part25 - 1.0) * estimate.part24 * float(gpu.sms) / float(estimate.part5)) +"
-                " estimate.part8 * estimate.part27 * fitted.stream_tail / rate.clock))) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * estimate.part30) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + float(M * K * bytes_of(T)) +"
-                " float(min(M * K, V * K) * bytes_of(T)) + float(M * 8) + estimate.part32 + estimate.part32 +"
-                " estimate.part32 + (0.0 + float(M * 4) + float(M * 4))) / rate.memory, estimate.part33 *"
-                " estimate.part52 / rate.clock, estimate.part60,"
-                " (estimate.part61 * (estimate.part63 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part40, cdiv(128, estimate.part42)))) * 1.0 +"
-                " estimate.part64 + estimate.part64 + estimate.part64)) * fitted.nest_shuffle_latency +"
-                " estimate.part59 * max(estimate.part30 / 4.0, fitted.nest_instruction_latency) + estimate.part52) +"
-                " max(estimate.part61 * estimate.part63 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part65) + fitted.nest_not_overlapped *"
-                " (estimate.part33 * estimate.part52 / rate.clock + estimate.part60 + estimate.part65)"
-                " if split.v > 1 else 0.0)"
-            ),
-            terms=(
-                ("stride2.partial_max", "M if split.v > 1 else 0"),
-                ("stride1.partial_max", "1 if M > 1 else 0"),
-                ("stride2.partial_sum", "M if split.v > 1 else 0"),
-                ("stride1.partial_sum", "1 if M > 1 else 0"),
-                ("stride2.partial_sum_2", "M if split.v > 1 else 0"),
-                ("stride1.partial_sum_2", "1 if M > 1 else 0"),
-                ("aligned.x_aligned", "True"),
-                ("bytes.x_aligned", "bytes_of(T)"),
-                ("stride2.x_aligned", "cdiv(K, 16) * 16 if M > 1 else 0"),
-                ("stride1.x_aligned", "1 if cdiv(K, 16) * 16 > 1 else 0"),
-                ("aligned.w_aligned", "True"),
-                ("bytes.w_aligned", "bytes_of(T)"),
-                ("stride2.w_aligned", "cdiv(K, 16) * 16 if V > 1 else 0"),
-                ("stride1.w_aligned", "1 if cdiv(K, 16) * 16 > 1 else 0"),
-                (
-                    "operands.aligned.x",
-                    (
-                        "1 if config.operands == 'aligned'"
-                        " and not (aligned.x and stride1.x == 1 and folded2.x * bytes.x % 16 == 0) else aligned.x"
-                    ),
-                ),
-                (
-                    "operands.span.x",
-                    (
-                        "M * cdiv(K, 16) * 16 if config.operands == 'aligned'"
-                        " and not (aligned.x and stride1.x == 1 and folded2.x * bytes.x % 16 == 0) else span.x"
-                    ),
-                ),
-                (
-                    "operands.folded2.x",
-                    (
-                        "(cdiv(K, 16) * 16 if M > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.x and stride1.x == 1 and folded2.x * bytes.x % 16 == 0) else folded2.x"
-                    ),
-                ),
-                (
-                    "operands.stride1.x",
-                    (
-                        "(1 if cdiv(K, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.x and stride1.x == 1 and folded2.x * bytes.x % 16 == 0) else stride1.x"
-                    ),
-                ),
-                (
-                    "operands.aligned.w",
-                    (
-                        "1 if config.operands == 'aligned'"
-                        " and not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else aligned.w"
-                    ),
-                ),
-                (
-                    "operands.span.w",
-                    (
-                        "V * cdiv(K, 16) * 16 if config.operands == 'aligned'"
-                        " and not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else span.w"
-                    ),
-                ),
-                (
-                    "operands.stride2.w",
-                    (
-                        "(cdiv(K, 16) * 16 if V > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else stride2.w"
-                    ),
-                ),
-                (
-                    "operands.stride1.w",
-                    (
-                        "(1 if cdiv(K, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else stride1.w"
-                    ),
-                ),
-                ("stream.rows", "max(M, 1)"),
-                ("stream.columns", "max(V, 1)"),
-                (
-                    "stream.head_multiple",
-                    (
-                        "8 if K % 16 != 0 and K % 8 == 0 and operands.folded2.x % 8 == 0"
-                        " and operands.stride2.w % 8 == 0 else 1"
-                    ),
-                ),
-                ("stream.width", "16"),
-                (
-                    "stream.query_bytes",
-                    (
-                        "main_tile(K, max(32 // bytes_of(T), 16)) * (8 if bytes_of(T) == 4 else 2) +"
-                        " rest_tile(K, max(32 // bytes_of(T), 16)) * (8 if bytes_of(T) == 4 else 2)"
-                    ),
-                ),
-                (
-                    "stream.key_bytes",
-                    (
-                        "main_tile(K, max(32 // bytes_of(T), 16)) * (8 if bytes_of(T) == 4 else 2) +"
-                        " rest_tile(K, max(32 // bytes_of(T), 16)) * (8 if bytes_of(T) == 4 else 2)"
-                    ),
-                ),
-                (
-                    "stream.allows_tma",
-                    (
-                        "gpu.tma and operands.aligned.w and operands.stride1.w == 1 and K > 0"
-                        " and describable(256, operands.stride2.w, bytes.w)"
-                        " and (operands.span.w + 256 * operands.stride2.w) * bytes.w < 17179869184"
-                        " and (operands.span.w * bytes.w >= 262144 or gpu.capability <= 90)"
-                    ),
-                ),
-                ("stream.staged_bytes", "stream.key_bytes"),
-                (
-                    "stream.first_row_sees",
-                    "max(min(max(min(V, V if stream.columns != 1024 else -2147483647), 0), stream.columns), 1)",
-                ),
-                (
-                    "stream.middle_row_sees",
-                    "max(min(max(min(V, V if stream.columns != 1024 else -2147483647), 0), stream.columns), 1)",
-                ),
-                (
-                    "stream.last_row_sees",
-                    "max(min(max(min(V, V if stream.columns != 1024 else -2147483647), 0), stream.columns), 1)",
-                ),
-                (
-                    "stream.mean_seen",
-                    (
-                        "(stream.first_row_sees + stream.middle_row_sees + stream.last_row_sees +"
-                        " stream.middle_row_sees) // 4"
-                    ),
-                ),
-                ("stream.most_seen", "max(stream.first_row_sees, stream.middle_row_sees, stream.last_row_sees)"),
-                ("estimate.part0", "max(32 // bytes_of(T), 16)"),
-                (
-                    "estimate.part1",
-                    (
-                        "0 if operands.aligned.x and operands.stride1.x == 1"
-                        " and (operands.folded2.x % 16 == 0 and K % 16 == 0 or stream.head_multiple > 1) else 1"
-                    ),
-                ),
-                ("estimate.part2", "1 if bytes_of(T) < bytes_of(T) else 0"),
-                (
-                    "estimate.part3",
-                    "main_tile(K, estimate.part0) * estimate.part2 + rest_tile(K, estimate.part0) * estimate.part2",
-                ),
-                (
-                    "estimate.part4",
-                    (
-                        "fitted.stream_program + float(tile.m) *"
-                        " (float(main_tile(K, estimate.part0) * estimate.part1 + rest_tile(K, estimate.part0) *"
-                        " estimate.part1) * fitted.stream_narrow + float(estimate.part3) + float(stream.width) *"
-                        " fitted.stream_store) / rate.lanes + 0.0 * fitted.stream_search"
-                    ),
-                ),
-                ("estimate.part5", "max(tiles(stream.rows, tile.m), 1) * split.v"),
-                ("estimate.part6", "min(tile.m, stream.rows) if stream.most_seen < stream.columns else 0"),
-                ("estimate.part7", "cdiv(min(stream.most_seen + estimate.part6, stream.columns), tile.v)"),
-                (
-                    "estimate.part8",
-                    (
-                        "max(min((float(stream.mean_seen) +"
-                        " float(max(min(tile.m, stream.rows), tile.v) + estimate.part6) / 2.0) / float(tile.v),"
-                        " float(estimate.part7)) / float(split.v), 1.0)"
-                        " if stream.mean_seen + 64 < stream.most_seen else float(cdiv(estimate.part7, split.v))"
-                    ),
-                ),
-                (
-                    "estimate.part9",
-                    (
-                        "max(((max(float(estimate.part5) / float(gpu.sms), 1.0)"
-                        " if stream.mean_seen + 64 < stream.most_seen else float(cdiv(estimate.part5, gpu.sms))) +"
-                        " (fitted.stream_imbalance if stream.mean_seen + 64 < stream.most_seen else 0.0)) *"
-                        " estimate.part8, float(cdiv(estimate.part7, split.v)))"
-                    ),
-                ),
-                ("estimate.part10", "6 if bytes_of(T) == 4 else 1"),
-                ("estimate.part11", "gpu.capability >= 90 and tile.m >= 64 and config.warps >= 4"),
-                (
-                    "estimate.part12",
-                    (
-                        "float(2 * tile.m * max(tile.v, 32 + tile.v // 2) *"
-                        " (main_tile(K, estimate.part0) * estimate.part10 + rest_tile(K, estimate.part0) *"
-                        " estimate.part10)) / rate.mma * (fitted.stream_wgmma if estimate.part11"
-                        " else fitted.stream_mma_sync)"
-                    ),
-                ),
-                (
-                    "estimate.part13",
-                    (
-                        "bytes_of(T) * min(K, main_tile(K, estimate.part0)) + bytes_of(T) *"
-                        " min(K, rest_tile(K, estimate.part0))"
-                    ),
-                ),
-                (
-                    "estimate.part14",
-                    (
-                        "(float(tile.m * tile.v) * (float((29 if given.softcap else 0) + (9 if given.softcap else 0))"
-                        " * fitted.stream_score + 3.0 * fitted.stream_mask *"
-                        " min((2.0 if stream.most_seen < stream.columns else 1.0) / estimate.part8, 1.0) + 2.0 + 1.0 *"
-                        " fitted.stream_softmax) + float(tile.m * stream.width) + float(config.warps * gpu.warp_size)"
-                        " * (fitted.stream_step + fitted.stream_prologue / estimate.part8) +"
-                        " (0.0 if config.loads == 'tma' else float(tile.v * estimate.part13) *"
-                        " fitted.stream_pointers)) / rate.lanes"
-                    ),
-                ),
-                (
-                    "estimate.part15",
-                    (
-                        "0 if operands.aligned.w and operands.stride1.w == 1"
-                        " and (operands.stride2.w % 16 == 0 and K % 16 == 0 or stream.head_multiple > 1) else 1"
-                    ),
-                ),
-                (
-                    "estimate.part16",
-                    "main_tile(K, estimate.part0) * estimate.part15 + rest_tile(K, estimate.part0) * estimate.part15",
-                ),
-                ("estimate.part17", "estimate.part16 + -(estimate.part16 if config.loads == 'tma' else 0)"),
-                (
-                    "estimate.part18",
-                    (
-                        "float(tile.v) * (float(estimate.part17) * fitted.stream_narrow + float(tile.m) * 0.0) /"
-                        " rate.lanes"
-                    ),
-                ),
-                ("estimate.part19", "float(tile.v * estimate.part3) * fitted.stream_computed / rate.lanes"),
-                ("estimate.part20", "max(16 * config.warps // tile.m, 1)"),
-                (
-                    "estimate.part21",
-                    (
-                        "float((tile.m * ((stream.width + tile.v) * (estimate.part20 if estimate.part11 else 1) +"
-                        " (0 if estimate.part11 else min(stream.query_bytes * estimate.part20 // 4, 96 * config.warps"
-                        " * gpu.warp_size // tile.m))) + tile.v *"
-                        " (2 * estimate.part17 + (0 if config.loads == 'tma' else stream.staged_bytes // 8))) //"
-                        " (config.warps * gpu.warp_size) + (66 if estimate.part11 else 48))"
-                    ),
-                ),
-                (
-                    "estimate.part22",
-                    "min(float(config.registers), rate.registers // float(config.warps * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part23",
-                    (
-                        "max(estimate.part21 - (estimate.part22 + (32.0 if config.registers <= 168 else 0.0)), 0.0) *"
-                        " float(config.warps * gpu.warp_size) * fitted.stream_spill / rate.lanes"
-                    ),
-                ),
-                (
-                    "estimate.part24",
-                    (
-                        "max(min(min(float((gpu.shared_bytes + 1024) //"
-                        " (tile.m * stream.query_bytes + tile.v *"
-                        " (max(config.stages - 1, 1) + (1 if estimate.part11 else 0)) * stream.staged_bytes + 1024)),"
-                        " rate.registers // 4.0 // (float(gpu.warp_size) * min(estimate.part21, estimate.part22)) *"
-                        " 4.0 // float(config.warps)), rate.threads // float(config.warps * gpu.warp_size)), 1.0)"
-                    ),
-                ),
-                (
-                    "estimate.part25",
-                    (
-                        "max(float(estimate.part5) / (estimate.part24 * float(gpu.sms)), 1.0)"
-                        " if stream.mean_seen + 64 < stream.most_seen"
-                        " else cdiv(float(estimate.part5), estimate.part24 * float(gpu.sms))"
-                    ),
-                ),
-                (
-                    "estimate.part26",
-                    "float(tile.v * estimate.part13) * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2",
-                ),
-                (
-                    "estimate.part27",
-                    (
-                        "overlapped((0.0 + estimate.part12 + estimate.part14 + estimate.part18 + estimate.part19 +"
-                        " estimate.part23) * 4.0 / float(min(config.warps, 4)) * fitted.stream_alone +"
-                        " fitted.stream_step_latency, fitted.stream_load_latency * 1.0 /"
-                        " float(1 if estimate.part17 > 0 else max(config.stages - 1, 1)) + estimate.part26) + 0.0"
-                    ),
-                ),
-                (
-                    "estimate.part28",
-                    (
-                        "float(stream.rows * (estimate.part13 + stream.width * (4 * split.v if split.v > 1 else 2)) +"
-                        " min(stream.most_seen + stream.rows, stream.columns) * estimate.part13) / rate.memory"
-                    ),
-                ),
-                ("estimate.part29", "8 if split.v <= 8 else 32 if split.v <= 32 else 128"),
-                ("estimate.part30", "float(fit(8, estimate.part29 // 1024))"),
-                ("estimate.part31", "float(min(M * split.v, split.v * M) * 4)"),
-                (
-                    "estimate.part32",
-                    (
-                        "estimate.part31 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part31, 1.0),"
-                        " 0.0)"
-                    ),
-                ),
-                ("estimate.part33", "float(cdiv(tiles(M, 1), gpu.sms))"),
-                ("estimate.part34", "float(max(K, 1)) / float(cdiv(max(K, 1), 128))"),
-                ("estimate.part35", "float(max(M, 1)) / float(max(M, 1))"),
-                ("estimate.part36", "1.0 * estimate.part34 * estimate.part35 * float(bytes_of(T))"),
-                ("estimate.part37", "1.0 * float(max(split.v, 1)) * estimate.part35 * 4.0"),
-                ("estimate.part38", "min(1 if gcd(16, M) < 16 else gcd(16, M), 16)"),
-                ("estimate.part39", "min(min(estimate.part38, 2) if folded1.label == 1 else 1, 1)"),
-                ("estimate.part40", "fit(8, estimate.part29 // 1024) * gpu.warp_size"),
-                (
-                    "estimate.part41",
-                    (
-                        "max(min(min(1 if gcd(16, stride1.partial_max, split.v) < 16"
-                        " else gcd(16, stride1.partial_max, split.v), 16, 4) if stride2.partial_max == 1"
-                        " else 1, estimate.part29), min(min(1 if gcd(16, stride2.partial_max, M) < 16"
-                        " else gcd(16, stride2.partial_max, M), 16, 4) if stride1.partial_max == 1 else 1, 1))"
-                    ),
-                ),
-                ("estimate.part42", "max(min(estimate.part41, max(estimate.part29, 128) // estimate.part40), 1)"),
-                ("estimate.part43", "cdiv(1, min(1, cdiv(estimate.part40 * estimate.part42, estimate.part29)))"),
-                (
-                    "estimate.part44",
-                    (
-                        "cdiv(estimate.part29, min(estimate.part40, cdiv(estimate.part29, estimate.part42))) *"
-                        " estimate.part43"
-                    ),
-                ),
-                (
-                    "estimate.part45",
-                    (
-                        "max(min(min(1 if gcd(16, stride1.partial_sum, split.v) < 16"
-                        " else gcd(16, stride1.partial_sum, split.v), 16, 4) if stride2.partial_sum == 1"
-                        " else 1, estimate.part29), min(min(1 if gcd(16, stride2.partial_sum, M) < 16"
-                        " else gcd(16, stride2.partial_sum, M), 16, 4) if stride1.partial_sum == 1 else 1, 1))"
-                    ),
-                ),
-                (
-                    "estimate.part46",
-                    (
-                        "max(min(min(1 if gcd(16, stride1.partial_sum_2, split.v) < 16"
-                        " else gcd(16, stride1.partial_sum_2, split.v), 16, 4) if stride2.partial_sum_2 == 1"
-                        " else 1, estimate.part29), min(min(1 if gcd(16, stride2.partial_sum_2, M) < 16"
-                        " else gcd(16, stride2.partial_sum_2, M), 16, 4) if stride1.partial_sum_2 == 1 else 1, 1))"
-                    ),
-                ),
-                (
-                    "estimate.part47",
-                    (
-                        "max(min(min(1 if gcd(16, operands.stride1.x, M) < 16"
-                        " else gcd(16, operands.stride1.x, M), 16, 16 // bytes_of(T)) if operands.folded2.x == 1"
-                        " else 1, 1), min(min(1 if gcd(16, operands.folded2.x, K) < 16"
-                        " else gcd(16, operands.folded2.x, K), 16, 16 // bytes_of(T)) if operands.stride1.x == 1"
-                        " else 1, 128))"
-                    ),
-                ),
-                ("estimate.part48", "cdiv(128, min(estimate.part40, cdiv(128, estimate.part42))) * estimate.part43"),
-                (
-                    "estimate.part49",
-                    (
-                        "min(min(1 if gcd(16, operands.stride2.w, K) < 16"
-                        " else gcd(16, operands.stride2.w, K), 16, 16 // bytes_of(T)) if operands.stride1.w == 1"
-                        " else 1, 128)"
-                    ),
-                ),
-                (
-                    "estimate.part50",
-                    (
-                        "16.0 + (0.0 + (2.0 if estimate.part39 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part43) + (1.0 if estimate.part41 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part44) + (1.0 if estimate.part45 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part44) + (1.0 if estimate.part46 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part44) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part43, estimate.part44))) +"
-                        " (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part47 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part48) + (float(bytes_of(T)) / 4.0 if estimate.part49 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part48) + float(estimate.part48) +"
-                        " fitted.nest_registers * float(estimate.part48))"
-                    ),
-                ),
-                ("estimate.part51", "min(min(estimate.part50, 255.0), rate.registers / float(estimate.part40))"),
-                (
-                    "estimate.part52",
-                    (
-                        "(0.0 + float(cdiv(K, 128)) * (0.0 + estimate.part36 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part35 if operands.folded2.x == 1"
-                        " else 1.0), estimate.part34 * (estimate.part35"
-                        " if estimate.part34 >= float(operands.folded2.x) else 1.0) if operands.stride1.x == 1"
-                        " else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 + estimate.part36 *"
-                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part34 if operands.stride1.w == 1 else 1.0)"
-                        " * float(bytes_of(T)))) * 1.0 / 1.0) + 1.0 *"
-                        " (0.0 + 1.0 * estimate.part35 * 8.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part35 if folded1.label == 1 else 1.0) *"
-                        " 8.0)) * 1.0 / 1.0 + estimate.part37 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, float(max(split.v, 1))"
-                        " if stride2.partial_max == 1 else 1.0), estimate.part35 *"
-                        " (float(max(split.v, 1)) if estimate.part35 >= float(stride2.partial_max) else 1.0)"
-                        " if stride1.partial_max == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part37 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, float(max(split.v, 1))"
-                        " if stride2.partial_sum == 1 else 1.0), estimate.part35 *"
-                        " (float(max(split.v, 1)) if estimate.part35 >= float(stride2.partial_sum) else 1.0)"
-                        " if stride1.partial_sum == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part37 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, float(max(split.v, 1))"
-                        " if stride2.partial_sum_2 == 1 else 1.0), estimate.part35 *"
-                        " (float(max(split.v, 1)) if estimate.part35 >= float(stride2.partial_sum_2) else 1.0)"
-                        " if stride1.partial_sum_2 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + 1.0 * estimate.part35 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part35 if folded1.loss == 1 else 1.0) *"
-                        " 4.0)) + 1.0 * estimate.part35 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part35 if stride1.saved_lse == 1 else 1.0)"
-                        " * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part50 - estimate.part51) * float(estimate.part40) *"
-                        " float(max(cdiv(K, 128), 1)))) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part53", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part48)"),
-                ("estimate.part54", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part43)"),
-                ("estimate.part55", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part44)"),
-                ("estimate.part56", "min(min(estimate.part38, 4) if folded1.loss == 1 else 1, 1)"),
-                ("estimate.part57", "min(min(estimate.part38, 4) if stride1.saved_lse == 1 else 1, 1)"),
-                (
-                    "estimate.part58",
-                    (
-                        "float(estimate.part43) * (fitted.nest_shuffle *"
-                        " log2(float(min(gpu.warp_size, cdiv(estimate.part29, estimate.part42)))) +"
-                        " (fitted.nest_across_warps if min(estimate.part40, cdiv(estimate.part29, estimate.part42)) >"
-                        " min(gpu.warp_size, cdiv(estimate.part29, estimate.part42)) else 0.0)) * 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part59",
-                    (
-                        "fitted.nest_prologue + (0.0 + float(cdiv(K, 128)) *"
-                        " (fitted.nest_issue * float(estimate.part48 * 5) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part48, estimate.part47)) +"
-                        " (0.0 if min(estimate.part47, cdiv(128, estimate.part40)) == estimate.part42"
-                        " else estimate.part53)) / 1.0 + (fitted.nest_access *"
-                        " float(cdiv(estimate.part48, estimate.part49)) +"
-                        " (0.0 if min(estimate.part49, cdiv(128, estimate.part40)) == estimate.part42"
-                        " else estimate.part53)) / 1.0) + 0.0 + (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part43 *"
-                        " (32 + (2 if given.z_loss else 0) + (11 if given.smoothing else 0) +"
-                        " (29 if given.softcap else 0)) + 1 + estimate.part44 * 19) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part43, estimate.part39)) +"
-                        " (0.0 if min(estimate.part39, cdiv(1, estimate.part40)) == 0 else estimate.part54)) / 1.0 +"
-                        " fitted.nest_access * float(cdiv(estimate.part44, estimate.part41)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part44, estimate.part45)) +"
-                        " (0.0 if min(estimate.part45, cdiv(estimate.part29, estimate.part40)) == 0"
-                        " else estimate.part55)) / 1.0 + (fitted.nest_access *"
-                        " float(cdiv(estimate.part44, estimate.part46)) +"
-                        " (0.0 if min(estimate.part46, cdiv(estimate.part29, estimate.part40)) == 0"
-                        " else estimate.part55)) / 1.0 + (fitted.nest_access *"
-                        " float(cdiv(estimate.part43, estimate.part56)) +"
-                        " (0.0 if min(estimate.part56, cdiv(1, estimate.part40)) == 0 else estimate.part54)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part43, estimate.part57)) +"
-                        " (0.0 if min(estimate.part57, cdiv(1, estimate.part40)) == 0 else estimate.part54)) / 1.0) +"
-                        " (0.0 + float(estimate.part43) *"
-                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, cdiv(128, estimate.part42)))) +"
-                        " (fitted.nest_across_warps if min(estimate.part40, cdiv(128, estimate.part42)) >"
-                        " min(gpu.warp_size, cdiv(128, estimate.part42)) else 0.0)) * 1.0 + estimate.part58 +"
-                        " estimate.part58 + estimate.part58) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part60",
-                    "float(cdiv(tiles(M, 1), gpu.sms) * estimate.part40) * estimate.part59 / rate.lanes / rate.clock",
-                ),
-                (
-                    "estimate.part61",
-                    (
-                        "max(estimate.part33 / max(min(min(min(rate.registers / estimate.part51, rate.threads) /"
-                        " float(estimate.part40), float(gpu.shared_bytes) /"
-                        " max(max(0.0 * (0.0 + estimate.part36 + estimate.part36), 0.0 *"
-                        " (0.0 + 1.0 * estimate.part35 * 8.0 + estimate.part37 + estimate.part37 + estimate.part37)),"
-                        " 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part62", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
-                (
-                    "estimate.part63",
-                    "0.0 + float(cdiv(K, 128)) * (2.0 / estimate.part62) + 1.0 * (1.0 / estimate.part62)",
-                ),
-                ("estimate.part64", "log2(float(min(estimate.part40, cdiv(estimate.part29, estimate.part42)))) * 1.0"),
-                ("estimate.part65", "float(tiles(M, 1)) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.planner_copy_launch", "2500.0"),
-                ("fitted.planner_copy", "1.25"),
-                ("fitted.stream_launch", "710.0"),
-                ("fitted.stream_tail", "0.83"),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.nest_warp_start", "4.06"),
-                ("fitted.nest_dram", "1.08"),
-                ("fitted.nest_memory_latency", "169.0"),
-                ("fitted.nest_shuffle_latency", "9.58"),
-                ("fitted.nest_instruction_latency", "2.87"),
-                ("fitted.nest_queueing", "126.0"),
-                ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.stream_program", "1800.0"),
-                ("fitted.stream_narrow", "123.0"),
-                ("fitted.stream_store", "65.1"),
-                ("fitted.stream_search", "1030.0"),
-                ("fitted.stream_imbalance", "0.13"),
-                ("fitted.stream_wgmma", "1.35"),
-                ("fitted.stream_mma_sync", "4.79"),
-                ("fitted.stream_score", "0.421"),
-                ("fitted.stream_mask", "1.31"),
-                ("fitted.stream_softmax", "3.43"),
-                ("fitted.stream_step", "55.0"),
-                ("fitted.stream_prologue", "770.0"),
-                ("fitted.stream_pointers", "0.534"),
-                ("fitted.stream_computed", "4.37"),
-                ("fitted.stream_spill", "14.1"),
-                ("fitted.stream_l2", "0.514"),
-                ("fitted.stream_alone", "0.523"),
-                ("fitted.stream_step_latency", "714.0"),
-                ("fitted.stream_load_latency", "1130.0"),
-                ("fitted.nest_l2_share", "0.305"),
-                ("fitted.nest_scalar_registers", "1.6"),
-                ("fitted.nest_registers", "1.03"),
-                ("fitted.nest_load_run", "52.6"),
-                ("fitted.nest_store_run", "143.0"),
-                ("fitted.nest_spill_bytes", "5.32"),
-                ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_conversion", "8.58"),
-                ("fitted.nest_converted", "1.04"),
-                ("fitted.nest_shuffle", "0.876"),
-                ("fitted.nest_across_warps", "25.9"),
-                ("fitted.nest_prologue", "40.1"),
-                ("fitted.nest_issue", "0.414"),
-                ("fitted.nest_access", "7.56"),
-                ("fitted.nest_step", "24.6"),
-                ("fitted.nest_pipelined", "0.837"),
-                ("fitted.nest_dispatch", "1.96"),
-                ("invariance.batch", "M + V"),
-                ("invariance.is_requested", "False"),
-            ),
-            legal=(
-                "tile.m * max(stream.width, tile.v) <= 65536",
-                "tile.v >= 16",
-                "config.warps * gpu.warp_size <= 1024",
-                (
-                    "config.registers == 255 or gpu.capability > 0"
-                    " and config.registers * config.warps * gpu.warp_size <= 65536"
-                ),
-                "gpu.pdl or config.overlap == 'none'",
-                "config.loads == 'pointers' or stream.allows_tma",
-                "K <= 1024",
-            ),
-            sensible=(
-                "tile.m <= max(16, next_power_of_2(stream.rows))",
-                "tile.m >= min(64, stream.rows // 4, 8192 // stream.width)",
-                "tile.v <= max(32, next_power_of_2(stream.columns))",
-                "tile.v >= min(32, 32768 // stream.key_bytes)",
-                "tile.m * (stream.width + tile.v) <= min(208 * config.warps * gpu.warp_size, 53248)",
-                (
-                    "config.registers == 255 or tile.m * (stream.width + tile.v) <= (config.registers - 64) *"
-                    " config.warps * gpu.warp_size"
-                ),
-                "max(tile.m * 2, 128, tile.m * stream.width // 32) >= config.warps * gpu.warp_size",
-                "tile.m < 64 or config.warps >= 4",
-                (
-                    "tile.m * stream.query_bytes + max(config.stages - 2, 1) * tile.v * stream.key_bytes <="
-                    " gpu.shared_bytes"
-                ),
-                "config.group == 1 or config.group < 8",
-                (
-                    "split.v == 1 or split.v * max(tiles(stream.rows, tile.m), 1) <= 16 * gpu.sms"
-                    " and split.v * tile.v <= stream.columns"
-                ),
-                "split.v > 1 or config.overlap != 'within' and config.merge == 128",
-                (
-                    "config.operands == 'given' or not"
-                    " (aligned.x and stride1.x == 1 and folded2.x * bytes.x % 16 == 0)"
-                    " or not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0)"
-                ),
-            ),
-            scratch=(
-                runtime.Tensor(
-                    "x_aligned",
-                    "T",
-                    ("M", "cdiv(K, 16) * 16"),
-                    role="scratch",
-                    exists=(
-                        "config.operands == 'aligned' and not"
-                        " (aligned.x and stride1.x == 1 and folded2.x * bytes.x % 16 == 0)"
-                    ),
-                    strides=("cdiv(K, 16) * 16", "1"),
-                    otherwise="x",
-                ),
-                runtime.Tensor(
-                    "w_aligned",
-                    "T",
-                    ("V", "cdiv(K, 16) * 16"),
-                    role="scratch",
-                    exists=(
-                        "config.operands == 'aligned' and not"
-                        " (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0)"
-                    ),
-                    strides=("cdiv(K, 16) * 16", "1"),
-                    otherwise="w",
-                ),
-                runtime.Tensor("partial_max", "f32", ("split.v", "M"), role="scratch", exists="split.v > 1"),
-                runtime.Tensor("partial_sum", "f32", ("split.v", "M"), role="scratch", exists="split.v > 1"),
-                runtime.Tensor("partial_sum_2", "f32", ("split.v", "M"), role="scratch", exists="split.v > 1"),
-            ),
-            launches=(
-                runtime.Launch(
-                    "linear_cross_entropy_forward_stream_align",
-                    programs=(
-                        "tiles(M, fit(M, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64))) *"
-                        " tiles(cdiv(K, 16) * 16, fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64))"
-                        " if config.operands == 'aligned'"
-                        " and not (aligned.x and stride1.x == 1 and folded2.x * bytes.x % 16 == 0) else 0"
-                    ),
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("x", "x_aligned"),
-                    scalars=(),
-                    values=(
-                        "tiles(cdiv(K, 16) * 16, fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64))",
-                        "K",
-                        "M",
-                        "dtype(call.int)",
-                        "fit(M, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64))",
-                        "fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64)",
-                        (
-                            "0 if stride1.x == 1 and stride1.x_aligned == 1 and cdiv(K, 16) * 16 > 0"
-                            " and cdiv(K, 16) * 16 % 2 == 1"
-                            " else gcd(16, cdiv(K, 16) * 16, folded2.x, stride2.x_aligned)"
-                            " if gcd(16, cdiv(K, 16) * 16, folded2.x, stride2.x_aligned) < 16 else 1"
-                        ),
-                        "divides(fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64), cdiv(K, 16) * 16)",
-                        "config.overlap",
-                        "gpu.sms * 16",
-                        "cdiv(fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64), 16)",
-                    ),
-                ),
-                runtime.Launch(
-                    "linear_cross_entropy_forward_stream_align_2",
-                    programs=(
-                        "tiles(V, fit(V, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64))) *"
-                        " tiles(cdiv(K, 16) * 16, fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64))"
-                        " if config.operands == 'aligned'"
-                        " and not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else 0"
-                    ),
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("w", "w_aligned"),
-                    scalars=(),
-                    values=(
-                        "tiles(cdiv(K, 16) * 16, fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64))",
-                        "K",
-                        "V",
-                        "dtype(call.int)",
-                        "fit(V, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64))",
-                        "fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64)",
-                        (
-                            "0 if stride1.w == 1 and stride1.w_aligned == 1 and cdiv(K, 16) * 16 > 0"
-                            " and cdiv(K, 16) * 16 % 2 == 1"
-                            " else gcd(16, cdiv(K, 16) * 16, stride2.w, stride2.w_aligned)"
-                            " if gcd(16, cdiv(K, 16) * 16, stride2.w, stride2.w_aligned) < 16 else 1"
-                        ),
-                        "divides(fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64), cdiv(K, 16) * 16)",
-                        "config.overlap",
-                        "gpu.sms * 16",
-                        "cdiv(fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64), 16)",
-                    ),
-                ),
-                runtime.Launch(
-                    "linear_cross_entropy_forward_stream",
-                    programs="tiles(M, tile.m) * split.v",
-                    checkers="tiles(M, 2 * config.warps * gpu.warp_size) if 0 < K else 0",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=(
-                        "x_aligned", "w_aligned", "label", "loss", "saved_lse", "partial_max", "partial_sum",
-                        "partial_sum_2",
-                    ),
-                    scalars=("ignore", "softcap", "smoothing", "z_loss"),
-                    values=(
-                        "K",
-                        "tiles(M, 2 * config.warps * gpu.warp_size) if 0 < K else 0",
-                        "M",
-                        "V",
-                        "tiles(M, tile.m)",
-                        "split.v",
-                        "1",
-                        "config.group",
-                        "M",
-                        "dtype(call.int)",
-                        (
-                            "'late' if split.v == 1 and tile.m < 64"
-                            " and max(tiles(stream.rows, tile.m), 1) > gpu.sms and config.overlap == 'late'"
-                            " else 'early' if config.overlap == 'late' or config.overlap == 'within'"
-                            " else config.overlap"
-                        ),
-                        "2 * config.warps * gpu.warp_size",
-                        "gpu.capability == 90 and tile.m >= 64",
-                        "stream.head_multiple",
-                        "tile.m",
-                        "main_tile(K, max(32 // bytes_of(T), 16))",
-                        "main_tile(K, max(32 // bytes_of(T), 16)) <= K",
-                        "rest_tile(K, max(32 // bytes_of(T), 16))",
-                        "tile.v",
-                        "split.v > 1",
-                        "given.softcap",
-                        "config.stages",
-                        "'tf32x3' if gpu.capability > 0 else 'ieee'",
-                        "gpu.capability >= 75",
-                        "given.smoothing",
-                        "max(next_power_of_2(K), 16)",
-                        "max(next_power_of_2(K), 16) <= K",
-                        "given.z_loss",
-                    ),
-                    descriptors=(
-                        runtime.Descriptor(
-                            "w_aligned",
-                            when="config.loads == 'tma' and main_tile(K, max(32 // bytes_of(T), 16)) > 0",
-                            shape=("1073741825", "2147483647", "tile.v", "K"),
-                            strides=(
-                                "17179869168 // bytes.w", "16 // bytes.w", "operands.stride2.w", "operands.stride1.w",
-                            ),
-                            block=("1", "1", "tile.v", "main_tile(K, max(32 // bytes_of(T), 16))"),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "w_aligned",
-                            when="config.loads == 'tma' and rest_tile(K, max(32 // bytes_of(T), 16)) > 0",
-                            shape=("1073741825", "2147483647", "tile.v", "K"),
-                            strides=(
-                                "17179869168 // bytes.w", "16 // bytes.w", "operands.stride2.w", "operands.stride1.w",
-                            ),
-                            block=("1", "1", "tile.v", "rest_tile(K, max(32 // bytes_of(T), 16))"),
-                            offset="0",
-                        ),
-                    ),
-                    options=(
-                        ("maxnreg", "config.registers if config.registers < 255 else None"),
-                        ("debug", "True"),
-                        ("sanitize_overflow", "False"),
-                    ),
-                ),
-                runtime.Launch(
-                    "linear_cross_entropy_forward_stream_merge",
-                    programs="tiles(M, 1) if split.v > 1 else 0",
-                    warps="fit(8, (8 if split.v <= 8 else 32 if split.v <= 32 else 128) // 1024)",
-                    pdl="config.overlap != 'none'",
-                    tensors=(
-                        "x_aligned", "w_aligned", "label", "loss", "saved_lse", "partial_max", "partial_sum",
-                        "partial_sum_2",
-                    ),
-                    scalars=("ignore", "smoothing", "softcap", "z_loss"),
-                    values=(
-                        "K", "M", "split.v", "V", "dtype(call.int)", "1",
-                        "8 if split.v <= 8 else 32 if split.v <= 32 else 128", "config.overlap", "128",
-                        "divides(128, K)", "given.smoothing", "given.softcap", "given.z_loss",
-                    ),
-                ),
-            ),
-        ),
-        runtime.Variant(
-            name="deep",
-            digest="725ef214ede1",
-            preferred="True",
-            knobs=(
-                runtime.Knob(
-                    "operands",
-                    ("given", "aligned"),
-                    "'given'",
-                    alternatives=(
-                        (
-                            "'aligned' if not (aligned.x and stride1.x == 1 and folded2.x * bytes.x % 16 == 0)"
-                            " or not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else 'given'"
-                        ),
-                    ),
-                ),
-                runtime.Knob("tile.m", (16, 32, 64, 128, 256), "fit(stream.rows, 128)"),
-                runtime.Knob(
-                    "tile.v",
-                    (16, 32, 64, 128, 256),
-                    "fit(stream.columns, 128)",
-                    alternatives=(
-                        "fit(stream.columns, 256 if gpu.shared_bytes > 200000 and tile.m == 128 else 128)",
-                    ),
-                ),
-                runtime.Knob("tile.k", (32, 64, 128, 256), "128 // max(2, bytes_of(T))"),
-                runtime.Knob("warps", (2, 4, 8), "8 if tile.m * tile.v > 16384 else 4"),
-                runtime.Knob(
-                    "stages",
-                    (1, 2, 3, 4, 5),
-                    (
-                        "max(min(4, gpu.shared_bytes * 7 // 8 //"
-                        " ((tile.m + tile.v) * tile.k * max(2, bytes_of(T)) * max(2, bytes_of(T)) // 2)), 1)"
-                    ),
-                ),
-                runtime.Knob("group", (1, 8, 64, 512), "1"),
-                runtime.Knob(
-                    "split.v",
-                    (
-                        1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 18, 20, 22, 24, 26, 28, 30, 32, 36, 40,
-                        44, 48, 52, 56, 60, 64, 72, 80, 88, 96, 104, 112, 120, 128,
-                    ),
-                    (
-                        "max(min(4 * gpu.sms // max(tiles(stream.rows, tile.m), 1), cdiv(stream.columns, tile.v)) //"
-                        " fit(128, min(4 * gpu.sms // max(tiles(stream.rows, tile.m), 1),"
-                        " cdiv(stream.columns, tile.v)) // 8) *"
-                        " fit(128, min(4 * gpu.sms // max(tiles(stream.rows, tile.m), 1),"
-                        " cdiv(stream.columns, tile.v)) // 8), min(8, cdiv(stream.columns, tile.v)))"
-                    ),
-                    alternatives=(
-                        (
-                            "max(min(gpu.sms // max(tiles(stream.rows, tile.m), 1), cdiv(stream.columns, tile.v)) //"
-                            " fit(128, min(gpu.sms // max(tiles(stream.rows, tile.m), 1),"
-                            " cdiv(stream.columns, tile.v)) // 8) *"
-                            " fit(128, min(gpu.sms // max(tiles(stream.rows, tile.m), 1),"
-                            " cdiv(stream.columns, tile.v)) // 8), min(8, cdiv(stream.columns, tile.v)))"
-                        ),
-                        (
-                            "max(min(2 * gpu.sms // max(tiles(stream.rows, tile.m), 1), cdiv(stream.columns, tile.v))"
-                            " // fit(128, min(2 * gpu.sms // max(tiles(stream.rows, tile.m), 1),"
-                            " cdiv(stream.columns, tile.v)) // 8) *"
-                            " fit(128, min(2 * gpu.sms // max(tiles(stream.rows, tile.m), 1),"
-                            " cdiv(stream.columns, tile.v)) // 8), min(8, cdiv(stream.columns, tile.v)))"
-                        ),
-                    ),
-                ),
-                runtime.Knob("merge", (8, 16, 32, 64, 128, 256), "32"),
-                runtime.Knob("overlap", ("none", "within", "late", "early"), "'late' if gpu.pdl else 'none'"),
-            ),
-            estimate=(
-                "0.0 + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy * float(M * K) *"
-                " float(bytes_of(T)) / rate.memory if config.operands == 'aligned'"
-                " and not (aligned.x and stride1.x == 1 and folded2.x * bytes.x % 16 == 0) else 0.0) +"
-                " (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy * float(V * K) *"
-                " float(bytes_of(T)) / rate.memory if config.operands == 'aligned'"
-                " and not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else 0.0) +"
-                " ((fitted.stream_launch + estimate.part1 * fitted.stream_deep_program) / rate.clock +"
-                " overlapped(0.0 + estimate.part5 *"
-                " (float(2 * tile.m * max(tile.v, 32 + tile.v // 2) * cdiv(K, tile.k) * tile.k *"
-                " (6 if bytes_of(T) == 4 else 1)) / rate.mma *"
-                " (1.0 if gpu.capability >= 90 and tile.m >= 64 and config.warps >= 4 else fitted.stream_mma_sync)) /"
-                " rate.clock + estimate.part5 * (float(tile.m * tile.v) *"
-                " (float((29 if given.softcap else 0) + (9 if given.softcap else 0)) * fitted.stream_score + 3.0 *"
-                " fitted.stream_mask * min((2.0 if stream.most_seen < stream.columns else 1.0) / estimate.part4, 1.0)"
-                " + 2.0 + 1.0 * fitted.stream_softmax) / rate.lanes + fitted.stream_deep_step) / rate.clock +"
-                " estimate.part5 * (float(tile.m * cdiv(K, tile.k) * tile.k *"
-                " (0 if operands.aligned.x and operands.stride1.x == 1"
-                " and (operands.folded2.x % 16 == 0 and K % 16 == 0 or stream.head_multiple > 1) else 1) + tile.v *"
-                " cdiv(K, tile.k) * tile.k * (0 if operands.aligned.w and operands.stride1.w == 1"
-                " and (operands.stride2.w % 16 == 0 and K % 16 == 0 or stream.head_multiple > 1) else 1)) *"
-                " fitted.stream_narrow / rate.lanes) / rate.clock + estimate.part5 *"
-                " (float(tile.m * estimate.part6 + tile.v * estimate.part6) / rate.lanes) / rate.clock, estimate.part5"
-                " * (float(tile.m * estimate.part7 + tile.v * estimate.part7) * fitted.stream_l2 * float(gpu.sms) *"
-                " rate.clock / rate.l2) * fitted.stream_deep_l2 / rate.clock,"
-                " float(stream.rows * (estimate.part7 + stream.width * (4 * split.v if split.v > 1 else 2)) +"
-                " min(stream.most_seen + stream.rows, stream.columns) * estimate.part7) / rate.memory)) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * estimate.part9) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + float(M * K * bytes_of(T)) +"
-                " float(min(M * K, V * K) * bytes_of(T)) + float(M * 8) + estimate.part11 + estimate.part11 +"
-                " estimate.part11 + (0.0 + float(M * 4) + float(M * 4))) / rate.memory, estimate.part12 *"
-                " estimate.part31 / rate.clock, estimate.part39,"
-                " (estimate.part40 * (estimate.part42 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part19, cdiv(128, estimate.part21)))) * 1.0 +"
-                " estimate.part43 + estimate.part43 + estimate.part43)) * fitted.nest_shuffle_latency +"
-                " estimate.part38 * max(estimate.part9 / 4.0, fitted.nest_instruction_latency) + estimate.part31) +"
-                " max(estimate.part40 * estimate.part42 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part44) + fitted.nest_not_overlapped *"
-                " (estimate.part12 * estimate.part31 / rate.clock + estimate.part39 + estimate.part44))"
-            ),
-            terms=(
-                ("stride2.partial_max", "M if split.v > 1 else 0"),
-                ("stride1.partial_max", "1 if M > 1 else 0"),
-                ("stride2.partial_sum", "M if split.v > 1 else 0"),
-                ("stride1.partial_sum", "1 if M > 1 else 0"),
-                ("stride2.partial_sum_2", "M if split.v > 1 else 0"),
-                ("stride1.partial_sum_2", "1 if M > 1 else 0"),
-                ("aligned.x_aligned", "True"),
-                ("bytes.x_aligned", "bytes_of(T)"),
-                ("stride2.x_aligned", "cdiv(K, 16) * 16 if M > 1 else 0"),
-                ("stride1.x_aligned", "1 if cdiv(K, 16) * 16 > 1 else 0"),
-                ("aligned.w_aligned", "True"),
-                ("bytes.w_aligned", "bytes_of(T)"),
-                ("stride2.w_aligned", "cdiv(K, 16) * 16 if V > 1 else 0"),
-                ("stride1.w_aligned", "1 if cdiv(K, 16) * 16 > 1 else 0"),
-                (
-                    "operands.aligned.x",
-                    (
-                        "1 if config.operands == 'aligned'"
-                        " and not (aligned.x and stride1.x == 1 and folded2.x * bytes.x % 16 == 0) else aligned.x"
-                    ),
-                ),
-                (
-                    "operands.span.x",
-                    (
-                        "M * cdiv(K, 16) * 16 if config.operands == 'aligned'"
-                        " and not (aligned.x and stride1.x == 1 and folded2.x * bytes.x % 16 == 0) else span.x"
-                    ),
-                ),
-                (
-                    "operands.folded2.x",
-                    (
-                        "(cdiv(K, 16) * 16 if M > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.x and stride1.x == 1 and folded2.x * bytes.x % 16 == 0) else folded2.x"
-                    ),
-                ),
-                (
-                    "operands.stride1.x",
-                    (
-                        "(1 if cdiv(K, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.x and stride1.x == 1 and folded2.x * bytes.x % 16 == 0) else stride1.x"
-                    ),
-                ),
-                (
-                    "operands.aligned.w",
-                    (
-                        "1 if config.operands == 'aligned'"
-                        " and not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else aligned.w"
-                    ),
-                ),
-                (
-                    "operands.span.w",
-                    (
-                        "V * cdiv(K, 16) * 16 if config.operands == 'aligned'"
-                        " and not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else span.w"
-                    ),
-                ),
-                (
-                    "operands.stride2.w",
-                    (
-                        "(cdiv(K, 16) * 16 if V > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else stride2.w"
-                    ),
-                ),
-                (
-                    "operands.stride1.w",
-                    (
-                        "(1 if cdiv(K, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else stride1.w"
-                    ),
-                ),
-                ("stream.rows", "max(M, 1)"),
-                ("stream.columns", "max(V, 1)"),
-                (
-                    "stream.head_multiple",
-                    (
-                        "8 if K % 16 != 0 and K % 8 == 0 and operands.folded2.x % 8 == 0"
-                        " and operands.stride2.w % 8 == 0 else 1"
-                    ),
-                ),
-                (
-                    "stream.first_row_sees",
-                    "max(min(max(min(V, V if stream.columns != 1024 else -2147483647), 0), stream.columns), 1)",
-                ),
-                (
-                    "stream.middle_row_sees",
-                    "max(min(max(min(V, V if stream.columns != 1024 else -2147483647), 0), stream.columns), 1)",
-                ),
-                (
-                    "stream.last_row_sees",
-                    "max(min(max(min(V, V if stream.columns != 1024 else -2147483647), 0), stream.columns), 1)",
-                ),
-                (
-                    "stream.mean_seen",
-                    (
-                        "(stream.first_row_sees + stream.middle_row_sees + stream.last_row_sees +"
-                        " stream.middle_row_sees) // 4"
-                    ),
-                ),
-                ("stream.most_seen", "max(stream.first_row_sees, stream.middle_row_sees, stream.last_row_sees)"),
-                ("stream.width", "1"),
-                ("estimate.part0", "max(tiles(stream.rows, tile.m), 1) * split.v"),
-                (
-                    "estimate.part1",
-                    (
-                        "max(float(estimate.part0) / float(gpu.sms), 1.0)"
-                        " if stream.mean_seen + 64 < stream.most_seen else float(cdiv(estimate.part0, gpu.sms))"
-                    ),
-                ),
-                ("estimate.part2", "min(tile.m, stream.rows) if stream.most_seen < stream.columns else 0"),
-                ("estimate.part3", "cdiv(min(stream.most_seen + estimate.part2, stream.columns), tile.v)"),
-                (
-                    "estimate.part4",
-                    (
-                        "max(min((float(stream.mean_seen) +"
-                        " float(max(min(tile.m, stream.rows), tile.v) + estimate.part2) / 2.0) / float(tile.v),"
-                        " float(estimate.part3)) / float(split.v), 1.0)"
-                        " if stream.mean_seen + 64 < stream.most_seen else float(cdiv(estimate.part3, split.v))"
-                    ),
-                ),
-                (
-                    "estimate.part5",
-                    (
-                        "max((estimate.part1 + (fitted.stream_imbalance"
-                        " if stream.mean_seen + 64 < stream.most_seen else 0.0)) * estimate.part4,"
-                        " float(cdiv(estimate.part3, split.v)))"
-                    ),
-                ),
-                ("estimate.part6", "cdiv(K, tile.k) * tile.k * (1 if bytes_of(T) < bytes_of(T) else 0)"),
-                ("estimate.part7", "bytes_of(T) * min(K, cdiv(K, tile.k) * tile.k)"),
-                ("estimate.part8", "8 if split.v <= 8 else 32 if split.v <= 32 else 128"),
-                ("estimate.part9", "float(fit(8, estimate.part8 // 1024))"),
-                ("estimate.part10", "float(min(M * split.v, split.v * M) * 4)"),
-                (
-                    "estimate.part11",
-                    (
-                        "estimate.part10 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part10, 1.0),"
-                        " 0.0)"
-                    ),
-                ),
-                ("estimate.part12", "float(cdiv(tiles(M, 1), gpu.sms))"),
-                ("estimate.part13", "float(max(K, 1)) / float(cdiv(max(K, 1), 128))"),
-                ("estimate.part14", "float(max(M, 1)) / float(max(M, 1))"),
-                ("estimate.part15", "1.0 * estimate.part13 * estimate.part14 * float(bytes_of(T))"),
-                ("estimate.part16", "1.0 * float(max(split.v, 1)) * estimate.part14 * 4.0"),
-                ("estimate.part17", "min(1 if gcd(16, M) < 16 else gcd(16, M), 16)"),
-                ("estimate.part18", "min(min(estimate.part17, 2) if folded1.label == 1 else 1, 1)"),
-                ("estimate.part19", "fit(8, estimate.part8 // 1024) * gpu.warp_size"),
-                (
-                    "estimate.part20",
-                    (
-                        "max(min(min(1 if gcd(16, stride1.partial_max, split.v) < 16"
-                        " else gcd(16, stride1.partial_max, split.v), 16, 4) if stride2.partial_max == 1"
-                        " else 1, estimate.part8), min(min(1 if gcd(16, stride2.partial_max, M) < 16"
-                        " else gcd(16, stride2.partial_max, M), 16, 4) if stride1.partial_max == 1 else 1, 1))"
-                    ),
-                ),
-                ("estimate.part21", "max(min(estimate.part20, max(estimate.part8, 128) // estimate.part19), 1)"),
-                ("estimate.part22", "cdiv(1, min(1, cdiv(estimate.part19 * estimate.part21, estimate.part8)))"),
-                (
-                    "estimate.part23",
-                    (
-                        "cdiv(estimate.part8, min(estimate.part19, cdiv(estimate.part8, estimate.part21))) *"
-                        " estimate.part22"
-                    ),
-                ),
-                (
-                    "estimate.part24",
-                    (
-                        "max(min(min(1 if gcd(16, stride1.partial_sum, split.v) < 16"
-                        " else gcd(16, stride1.partial_sum, split.v), 16, 4) if stride2.partial_sum == 1"
-                        " else 1, estimate.part8), min(min(1 if gcd(16, stride2.partial_sum, M) < 16"
-                        " else gcd(16, stride2.partial_sum, M), 16, 4) if stride1.partial_sum == 1 else 1, 1))"
-                    ),
-                ),
-                (
-                    "estimate.part25",
-                    (
-                        "max(min(min(1 if gcd(16, stride1.partial_sum_2, split.v) < 16"
-                        " else gcd(16, stride1.partial_sum_2, split.v), 16, 4) if stride2.partial_sum_2 == 1"
-                        " else 1, estimate.part8), min(min(1 if gcd(16, stride2.partial_sum_2, M) < 16"
-                        " else gcd(16, stride2.partial_sum_2, M), 16, 4) if stride1.partial_sum_2 == 1 else 1, 1))"
-                    ),
-                ),
-                (
-                    "estimate.part26",
-                    (
-                        "max(min(min(1 if gcd(16, operands.stride1.x, M) < 16"
-                        " else gcd(16, operands.stride1.x, M), 16, 16 // bytes_of(T)) if operands.folded2.x == 1"
-                        " else 1, 1), min(min(1 if gcd(16, operands.folded2.x, K) < 16"
-                        " else gcd(16, operands.folded2.x, K), 16, 16 // bytes_of(T)) if operands.stride1.x == 1"
-                        " else 1, 128))"
-                    ),
-                ),
-                ("estimate.part27", "cdiv(128, min(estimate.part19, cdiv(128, estimate.part21))) * estimate.part22"),
-                (
-                    "estimate.part28",
-                    (
-                        "min(min(1 if gcd(16, operands.stride2.w, K) < 16"
-                        " else gcd(16, operands.stride2.w, K), 16, 16 // bytes_of(T)) if operands.stride1.w == 1"
-                        " else 1, 128)"
-                    ),
-                ),
-                (
-                    "estimate.part29",
-                    (
-                        "16.0 + (0.0 + (2.0 if estimate.part18 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part22) + (1.0 if estimate.part20 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part23) + (1.0 if estimate.part24 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part23) + (1.0 if estimate.part25 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part23) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part22, estimate.part23))) +"
-                        " (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part26 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part27) + (float(bytes_of(T)) / 4.0 if estimate.part28 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part27) + float(estimate.part27) +"
-                        " fitted.nest_registers * float(estimate.part27))"
-                    ),
-                ),
-                ("estimate.part30", "min(min(estimate.part29, 255.0), rate.registers / float(estimate.part19))"),
-                (
-                    "estimate.part31",
-                    (
-                        "(0.0 + float(cdiv(K, 128)) * (0.0 + estimate.part15 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part14 if operands.folded2.x == 1"
-                        " else 1.0), estimate.part13 * (estimate.part14"
-                        " if estimate.part13 >= float(operands.folded2.x) else 1.0) if operands.stride1.x == 1"
-                        " else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 + estimate.part15 *"
-                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part13 if operands.stride1.w == 1 else 1.0)"
-                        " * float(bytes_of(T)))) * 1.0 / 1.0) + 1.0 *"
-                        " (0.0 + 1.0 * estimate.part14 * 8.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part14 if folded1.label == 1 else 1.0) *"
-                        " 8.0)) * 1.0 / 1.0 + estimate.part16 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, float(max(split.v, 1))"
-                        " if stride2.partial_max == 1 else 1.0), estimate.part14 *"
-                        " (float(max(split.v, 1)) if estimate.part14 >= float(stride2.partial_max) else 1.0)"
-                        " if stride1.partial_max == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part16 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, float(max(split.v, 1))"
-                        " if stride2.partial_sum == 1 else 1.0), estimate.part14 *"
-                        " (float(max(split.v, 1)) if estimate.part14 >= float(stride2.partial_sum) else 1.0)"
-                        " if stride1.partial_sum == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part16 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, float(max(split.v, 1))"
-                        " if stride2.partial_sum_2 == 1 else 1.0), estimate.part14 *"
-                        " (float(max(split.v, 1)) if estimate.part14 >= float(stride2.partial_sum_2) else 1.0)"
-                        " if stride1.partial_sum_2 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + 1.0 * estimate.part14 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part14 if folded1.loss == 1 else 1.0) *"
-                        " 4.0)) + 1.0 * estimate.part14 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part14 if stride1.saved_lse == 1 else 1.0)"
-                        " * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part29 - estimate.part30) * float(estimate.part19) *"
-                        " float(max(cdiv(K, 128), 1)))) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part32", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part27)"),
-                ("estimate.part33", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part22)"),
-                ("estimate.part34", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part23)"),
-                ("estimate.part35", "min(min(estimate.part17, 4) if folded1.loss == 1 else 1, 1)"),
-                ("estimate.part36", "min(min(estimate.part17, 4) if stride1.saved_lse == 1 else 1, 1)"),
-                (
-                    "estimate.part37",
-                    (
-                        "float(estimate.part22) * (fitted.nest_shuffle *"
-                        " log2(float(min(gpu.warp_size, cdiv(estimate.part8, estimate.part21)))) +"
-                        " (fitted.nest_across_warps if min(estimate.part19, cdiv(estimate.part8, estimate.part21)) >"
-                        " min(gpu.warp_size, cdiv(estimate.part8, estimate.part21)) else 0.0)) * 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part38",
-                    (
-                        "fitted.nest_prologue + (0.0 + float(cdiv(K, 128)) *"
-                        " (fitted.nest_issue * float(estimate.part27 * 5) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part27, estimate.part26)) +"
-                        " (0.0 if min(estimate.part26, cdiv(128, estimate.part19)) == estimate.part21"
-                        " else estimate.part32)) / 1.0 + (fitted.nest_access *"
-                        " float(cdiv(estimate.part27, estimate.part28)) +"
-                        " (0.0 if min(estimate.part28, cdiv(128, estimate.part19)) == estimate.part21"
-                        " else estimate.part32)) / 1.0) + 0.0 + (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part22 *"
-                        " (32 + (2 if given.z_loss else 0) + (11 if given.smoothing else 0) +"
-                        " (29 if given.softcap else 0)) + 1 + estimate.part23 * 19) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part22, estimate.part18)) +"
-                        " (0.0 if min(estimate.part18, cdiv(1, estimate.part19)) == 0 else estimate.part33)) / 1.0 +"
-                        " fitted.nest_access * float(cdiv(estimate.part23, estimate.part20)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part23, estimate.part24)) +"
-                        " (0.0 if min(estimate.part24, cdiv(estimate.part8, estimate.part19)) == 0"
-                        " else estimate.part34)) / 1.0 + (fitted.nest_access *"
-                        " float(cdiv(estimate.part23, estimate.part25)) +"
-                        " (0.0 if min(estimate.part25, cdiv(estimate.part8, estimate.part19)) == 0"
-                        " else estimate.part34)) / 1.0 + (fitted.nest_access *"
-                        " float(cdiv(estimate.part22, estimate.part35)) +"
-                        " (0.0 if min(estimate.part35, cdiv(1, estimate.part19)) == 0 else estimate.part33)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part22, estimate.part36)) +"
-                        " (0.0 if min(estimate.part36, cdiv(1, estimate.part19)) == 0 else estimate.part33)) / 1.0) +"
-                        " (0.0 + float(estimate.part22) *"
-                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, cdiv(128, estimate.part21)))) +"
-                        " (fitted.nest_across_warps if min(estimate.part19, cdiv(128, estimate.part21)) >"
-                        " min(gpu.warp_size, cdiv(128, estimate.part21)) else 0.0)) * 1.0 + estimate.part37 +"
-                        " estimate.part37 + estimate.part37) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part39",
-                    "float(cdiv(tiles(M, 1), gpu.sms) * estimate.part19) * estimate.part38 / rate.lanes / rate.clock",
-                ),
-                (
-                    "estimate.part40",
-                    (
-                        "max(estimate.part12 / max(min(min(min(rate.registers / estimate.part30, rate.threads) /"
-                        " float(estimate.part19), float(gpu.shared_bytes) /"
-                        " max(max(0.0 * (0.0 + estimate.part15 + estimate.part15), 0.0 *"
-                        " (0.0 + 1.0 * estimate.part14 * 8.0 + estimate.part16 + estimate.part16 + estimate.part16)),"
-                        " 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part41", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
-                (
-                    "estimate.part42",
-                    "0.0 + float(cdiv(K, 128)) * (2.0 / estimate.part41) + 1.0 * (1.0 / estimate.part41)",
-                ),
-                ("estimate.part43", "log2(float(min(estimate.part19, cdiv(estimate.part8, estimate.part21)))) * 1.0"),
-                ("estimate.part44", "float(tiles(M, 1)) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.planner_copy_launch", "2500.0"),
-                ("fitted.planner_copy", "1.25"),
-                ("fitted.stream_launch", "710.0"),
-                ("fitted.stream_deep_program", "19600.0"),
-                ("fitted.stream_mma_sync", "4.79"),
-                ("fitted.stream_score", "0.421"),
-                ("fitted.stream_mask", "1.31"),
-                ("fitted.stream_softmax", "3.43"),
-                ("fitted.stream_deep_step", "787.0"),
-                ("fitted.stream_narrow", "123.0"),
-                ("fitted.stream_l2", "0.514"),
-                ("fitted.stream_deep_l2", "1.46"),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.nest_warp_start", "4.06"),
-                ("fitted.nest_dram", "1.08"),
-                ("fitted.nest_memory_latency", "169.0"),
-                ("fitted.nest_shuffle_latency", "9.58"),
-                ("fitted.nest_instruction_latency", "2.87"),
-                ("fitted.nest_queueing", "126.0"),
-                ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.stream_imbalance", "0.13"),
-                ("fitted.nest_l2_share", "0.305"),
-                ("fitted.nest_scalar_registers", "1.6"),
-                ("fitted.nest_registers", "1.03"),
-                ("fitted.nest_load_run", "52.6"),
-                ("fitted.nest_store_run", "143.0"),
-                ("fitted.nest_spill_bytes", "5.32"),
-                ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_conversion", "8.58"),
-                ("fitted.nest_converted", "1.04"),
-                ("fitted.nest_shuffle", "0.876"),
-                ("fitted.nest_across_warps", "25.9"),
-                ("fitted.nest_prologue", "40.1"),
-                ("fitted.nest_issue", "0.414"),
-                ("fitted.nest_access", "7.56"),
-                ("fitted.nest_step", "24.6"),
-                ("fitted.nest_pipelined", "0.837"),
-                ("fitted.nest_dispatch", "1.96"),
-                ("invariance.batch", "M + V"),
-                ("invariance.is_requested", "False"),
-            ),
-            legal=(
-                "tile.m * tile.v <= 65536",
-                "config.warps * gpu.warp_size <= 1024",
-                "gpu.pdl or config.overlap == 'none'",
-            ),
-            sensible=(
-                "tile.m <= max(16, next_power_of_2(stream.rows))",
-                "tile.m >= min(64, stream.rows)",
-                "tile.v >= min(64, stream.columns)",
-                "tile.m * tile.v <= 128 * config.warps * gpu.warp_size",
-                "config.stages * (tile.m + tile.v) * tile.k * max(2, bytes_of(T)) <= gpu.shared_bytes",
-                "split.v <= cdiv(stream.columns, tile.v)",
-                "config.group == 1 or config.group < 8",
-                (
-                    "config.operands == 'given' or not"
-                    " (aligned.x and stride1.x == 1 and folded2.x * bytes.x % 16 == 0)"
-                    " or not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0)"
-                ),
-            ),
-            scratch=(
-                runtime.Tensor(
-                    "x_aligned",
-                    "T",
-                    ("M", "cdiv(K, 16) * 16"),
-                    role="scratch",
-                    exists=(
-                        "config.operands == 'aligned' and not"
-                        " (aligned.x and stride1.x == 1 and folded2.x * bytes.x % 16 == 0)"
-                    ),
-                    strides=("cdiv(K, 16) * 16", "1"),
-                    otherwise="x",
-                ),
-                runtime.Tensor(
-                    "w_aligned",
-                    "T",
-                    ("V", "cdiv(K, 16) * 16"),
-                    role="scratch",
-                    exists=(
-                        "config.operands == 'aligned' and not"
-                        " (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0)"
-                    ),
-                    strides=("cdiv(K, 16) * 16", "1"),
-                    otherwise="w",
-                ),
-                runtime.Tensor("partial_max", "f32", ("split.v", "M"), role="scratch"),
-                runtime.Tensor("partial_sum", "f32", ("split.v", "M"), role="scratch"),
-                runtime.Tensor("partial_sum_2", "f32", ("split.v", "M"), role="scratch"),
-            ),
-            launches=(
-                runtime.Launch(
-                    "linear_cross_entropy_forward_stream_align",
-                    programs=(
-                        "tiles(M, fit(M, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64))) *"
-                        " tiles(cdiv(K, 16) * 16, fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64))"
-                        " if config.operands == 'aligned'"
-                        " and not (aligned.x and stride1.x == 1 and folded2.x * bytes.x % 16 == 0) else 0"
-                    ),
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("x", "x_aligned"),
-                    scalars=(),
-                    values=(
-                        "tiles(cdiv(K, 16) * 16, fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64))",
-                        "K",
-                        "M",
-                        "dtype(call.int)",
-                        "fit(M, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64))",
-                        "fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64)",
-                        (
-                            "0 if stride1.x == 1 and stride1.x_aligned == 1 and cdiv(K, 16) * 16 > 0"
-                            " and cdiv(K, 16) * 16 % 2 == 1"
-                            " else gcd(16, cdiv(K, 16) * 16, folded2.x, stride2.x_aligned)"
-                            " if gcd(16, cdiv(K, 16) * 16, folded2.x, stride2.x_aligned) < 16 else 1"
-                        ),
-                        "divides(fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64), cdiv(K, 16) * 16)",
-                        "config.overlap",
-                        "gpu.sms * 16",
-                        "cdiv(fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64), 16)",
-                    ),
-                ),
-                runtime.Launch(
-                    "linear_cross_entropy_forward_stream_align_2",
-                    programs=(
-                        "tiles(V, fit(V, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64))) *"
-                        " tiles(cdiv(K, 16) * 16, fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64))"
-                        " if config.operands == 'aligned'"
-                        " and not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else 0"
-                    ),
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("w", "w_aligned"),
-                    scalars=(),
-                    values=(
-                        "tiles(cdiv(K, 16) * 16, fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64))",
-                        "K",
-                        "V",
-                        "dtype(call.int)",
-                        "fit(V, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64))",
-                        "fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64)",
-                        (
-                            "0 if stride1.w == 1 and stride1.w_aligned == 1 and cdiv(K, 16) * 16 > 0"
-                            " and cdiv(K, 16) * 16 % 2 == 1"
-                            " else gcd(16, cdiv(K, 16) * 16, stride2.w, stride2.w_aligned)"
-                            " if gcd(16, cdiv(K, 16) * 16, stride2.w, stride2.w_aligned) < 16 else 1"
-                        ),
-                        "divides(fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64), cdiv(K, 16) * 16)",
-                        "config.overlap",
-                        "gpu.sms * 16",
-                        "cdiv(fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64), 16)",
-                    ),
-                ),
-                runtime.Launch(
-                    "linear_cross_entropy_forward_deep",
-                    programs="tiles(M, tile.m) * split.v",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("x_aligned", "w_aligned", "label", "partial_max", "partial_sum", "partial_sum_2"),
-                    scalars=("ignore", "softcap"),
-                    values=(
-                        "K",
-                        "tiles(M, tile.m)",
-                        "split.v",
-                        "1",
-                        "config.group",
-                        "M",
-                        "V",
-                        "stream.head_multiple",
-                        "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
-                        "dtype(call.int)",
-                        "tile.m",
-                        "tile.v",
-                        "given.softcap",
-                        "config.stages",
-                        "tile.k",
-                        "'tf32x3' if gpu.capability > 0 else 'ieee'",
-                        "gpu.capability >= 75",
-                    ),
-                ),
-                runtime.Launch(
-                    "linear_cross_entropy_forward_deep_merge",
-                    programs="tiles(M, 1)",
-                    warps="fit(8, (8 if split.v <= 8 else 32 if split.v <= 32 else 128) // 1024)",
-                    pdl="config.overlap != 'none'",
-                    tensors=(
-                        "x_aligned", "w_aligned", "label", "loss", "saved_lse", "partial_max", "partial_sum",
-                        "partial_sum_2",
-                    ),
-                    scalars=("ignore", "smoothing", "softcap", "z_loss"),
-                    values=(
-                        "K", "M", "split.v", "V", "dtype(call.int)", "1",
-                        "8 if split.v <= 8 else 32 if split.v <= 32 else 128", "config.overlap", "128",
-                        "divides(128, K)", "given.smoothing", "given.softcap", "given.z_loss", "0 < K",
-                    ),
-                    options=(
-                        ("debug", "True"),
-                        ("sanitize_overflow", "False"),
-                    ),
-                ),
-            ),
-        ),
-        runtime.Variant(
-            name="product",
-            digest="2cc16cc7fa3f",
-            preferred="True",
-            knobs=(
-                runtime.Knob(
-                    "operands",
-                    ("given", "aligned"),
-                    "'given'",
-                    alternatives=(
-                        (
-                            "'aligned' if not (aligned.x and"
-                            " (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or bytes_of(T) > 1"
-                            " and folded2.x == 1 and stride1.x * bytes.x % 16 == 0))"
-                            " or not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
-                            " or bytes_of(T) > 1 and stride2.w == 1 and stride1.w * bytes.w % 16 == 0)) else 'given'"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.m",
-                    (16, 32, 64, 128, 256),
-                    "max(fit(launch.height, 128), 16)",
-                    alternatives=(
-                        "max(fit(launch.height, 64), 16)",
-                        (
-                            "max(fit(launch.height, min(256 if launch.width <= 128 or launch.needs_work"
-                            " else 128, 256)), 16)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.v",
-                    (16, 32, 64, 128, 256),
-                    (
-                        "max(fit(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                        " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                        " tile.m, 256 if tile.m > 32 else 64)), 3 * launch.batches * cdiv(launch.height, tile.m) *"
-                        " launch.width // (2 * gpu.sms)),"
-                        " min(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                        " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                        " tile.m, 256 if tile.m > 32 else 64)), 128 if tile.m > 64 and not launch.needs_work"
-                        " and not launch.is_narrow else 64), 16)"
-                    ),
-                    alternatives=(
-                        (
-                            "max(fit(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                            " tile.m, 256 if tile.m > 32 else 64)),"
-                            " fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                            " tile.m, 256 if tile.m > 32 else 64))),"
-                            " min(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                            " tile.m, 256 if tile.m > 32 else 64)), 128 if tile.m > 64 and not launch.needs_work"
-                            " and not launch.is_narrow else 64), 16)"
-                        ),
-                        (
-                            "max(fit(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                            " tile.m, 256 if tile.m > 32 else 64)),"
-                            " fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                            " tile.m, 256 if tile.m > 32 else 64)) // 2),"
-                            " min(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                            " tile.m, 256 if tile.m > 32 else 64)), 128 if tile.m > 64 and not launch.needs_work"
-                            " and not launch.is_narrow else 64), 16)"
-                        ),
-                        (
-                            "max(fit(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                            " tile.m, 256 if tile.m > 32 else 64)),"
-                            " fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                            " tile.m, 256 if tile.m > 32 else 64)) // 4),"
-                            " min(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                            " tile.m, 256 if tile.m > 32 else 64)), 128 if tile.m > 64 and not launch.needs_work"
-                            " and not launch.is_narrow else 64), 16)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.k",
-                    (16, 32, 64, 128, 256, 512),
-                    (
-                        "max(fit(launch.length, min(min((128"
-                        " if tile.m * tile.v * max(launch.bytes // 2, 1) >="
-                        " (16384 if gpu.tma and operands.folded2.x == 1 else 8192) or gpu.shared_bytes <= 160000"
-                        " else 256) // launch.bytes, 32 if tile.m * tile.v >= 8192 else 64) if launch.is_narrow"
-                        " else (128 if tile.m * tile.v * max(launch.bytes // 2, 1) >="
-                        " (16384 if gpu.tma and operands.folded2.x == 1 else 8192) or gpu.shared_bytes <= 160000"
-                        " else 256) // launch.bytes, (gpu.shared_bytes - 16384) //"
-                        " (2 * (tile.m + tile.v) * launch.bytes))), 16, 32 // bytes_of(T))"
-                    ),
-                    alternatives=(
-                        (
-                            "256 if gpu.tma and gpu.shared_bytes > 160000 and not launch.needs_work"
-                            " and not launch.is_narrow and launch.bytes == 2 and tile.m == 16 and tile.v == 64"
-                            " and launch.length >= 2048 else"
-                            " max(fit(launch.length, min(min((128"
-                            " if tile.m * tile.v * max(launch.bytes // 2, 1) >="
-                            " (16384 if gpu.tma and operands.folded2.x == 1 else 8192)"
-                            " or gpu.shared_bytes <= 160000 else 256) // launch.bytes, 32"
-                            " if tile.m * tile.v >= 8192 else 64) if launch.is_narrow"
-                            " else (128 if tile.m * tile.v * max(launch.bytes // 2, 1) >="
-                            " (16384 if gpu.tma and operands.folded2.x == 1 else 8192)"
-                            " or gpu.shared_bytes <= 160000 else 256) // launch.bytes, (gpu.shared_bytes - 16384) //"
-                            " (2 * (tile.m + tile.v) * launch.bytes))), 16, 32 // bytes_of(T))"
-                        ),
-                    ),
-                ),
-                runtime.Knob("split.k", (1,), "1"),
-                runtime.Knob(
-                    "warps",
-                    (2, 4, 8),
-                    (
-                        "8 if tile.m * tile.v * max(launch.bytes // 2, 1) >"
-                        " (16384 if gpu.shared_bytes > 160000 and gpu.tma else 8192)"
-                        " or launch.accumulators * tile.m * tile.v > 16384 or launch.is_narrow and tile.m > 64 else 4"
-                    ),
-                ),
-                runtime.Knob(
-                    "loads",
-                    ("pointers", "tma"),
-                    (
-                        "'tma' if gpu.tma and (tile.m > 32 and launch.height > 48 or gpu.tma"
-                        " and gpu.shared_bytes > 160000 and not launch.needs_work and not launch.is_narrow"
-                        " and launch.bytes == 2 and tile.m == 16 and tile.v == 64 and launch.length >= 2048"
-                        " and tile.k == 256 or not (operands.aligned.x"
-                        " and (operands.stride1.x == 1 and 0 % (16 // bytes_of(T)) == 0"
-                        " and K % (16 // bytes_of(T)) == 0 and operands.folded2.x % (16 // bytes_of(T)) == 0"
-                        " or operands.folded2.x == 1 and M % 16 == 0 and operands.stride1.x % 16 == 0)"
-                        " and operands.aligned.w and (operands.stride1.w == 1 and 0 % (16 // bytes_of(T)) == 0"
-                        " and K % (16 // bytes_of(T)) == 0 and operands.stride2.w % (16 // bytes_of(T)) == 0"
-                        " or operands.stride2.w == 1 and V % 16 == 0 and operands.stride1.w % 16 == 0)))"
-                        " else 'pointers'"
-                    ),
-                ),
-                runtime.Knob(
-                    "swap",
-                    ("no", "yes"),
-                    (
-                        "'yes' if gpu.capability == 90 and tile.v >= 64"
-                        " and (tile.m < 64 or bytes_of(T) == 4 and launch.tma and operands.stride2.w == 1"
-                        " and not (launch.tma and operands.folded2.x == 1)) else 'no'"
-                    ),
-                ),
-                runtime.Knob("grid", ("tiles", "persistent", "paired"), "'tiles'"),
-                runtime.Knob("pieces", (1,), "1"),
-                runtime.Knob(
-                    "stages",
-                    (1, 2, 3, 4, 5, 6, 7, 8),
-                    (
-                        "max(min((gpu.shared_bytes // (2 if 2 * (3 * launch.stage_bytes + launch.other_bytes) <="
-                        " gpu.shared_bytes and split.k * launch.tiles > gpu.sms and config.warps < 8"
-                        " and tile.m > 32 else 1) - launch.other_bytes) // launch.stage_bytes, 8 if tile.m > 32"
-                        " and split.k * launch.tiles <= gpu.sms or gpu.tma and gpu.shared_bytes > 160000"
-                        " and not launch.needs_work and not launch.is_narrow and launch.bytes == 2"
-                        " and tile.m == 16 and tile.v == 64 and launch.length >= 2048 and tile.k == 256 else 3"
-                        " if tile.m <= 32 and cdiv(split.k * launch.tiles, gpu.sms) == 3"
-                        " and launch.stage_bytes > 16384 else 4, launch.steps + 1), 1)"
-                    ),
-                ),
-                runtime.Knob("group", (1, 4, 8, 16), "8"),
-                runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.pdl else 'none'"),
-            ),
-            estimate=(
-                "0.0 + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy * float(M * K) *"
-                " float(bytes_of(T)) / rate.memory if config.operands == 'aligned'"
-                " and not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or bytes_of(T) > 1"
-                " and folded2.x == 1 and stride1.x * bytes.x % 16 == 0)) else 0.0) +"
-                " (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy * float(V * K) *"
-                " float(bytes_of(T)) / rate.memory if config.operands == 'aligned'"
-                " and not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or bytes_of(T) > 1"
-                " and stride2.w == 1 and stride1.w * bytes.w % 16 == 0)) else 0.0) +"
-                " (fitted.gemm_launch_cycles / rate.clock +"
-                " overlapped(estimate.gemm.turns * estimate.gemm.tile / rate.clock, fitted.gemm_memory *"
-                " (0.0 + 1.0 * estimate.part0 + 1.0 * float(V * K * bytes_of(T)) + 1.0 *"
-                " float(cdiv(V, epilogue0.columns) * M * 4) + 1.0 * estimate.part1 + 1.0 * estimate.part1 +"
-                " (1.0 * estimate.part2 if given.smoothing else 0.0) + 1.0 * estimate.part3 + 1.0 * estimate.part4 +"
-                " 1.0 * estimate.part4) / rate.memory)) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * estimate.part12) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part13 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part13, 1.0), 0.0) + estimate.part14 +"
-                " estimate.part14 + (estimate.part2 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part2, 1.0), 0.0)"
-                " if given.smoothing else 0.0) + estimate.part0 + float(min(M * K, V * K) * bytes_of(T)) +"
-                " estimate.part3 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part3, 1.0), 0.0) +"
-                " estimate.part15 + estimate.part15 + float(M * 8) + (0.0 + float(M * 4) + float(M * 4))) /"
-                " rate.memory, estimate.part16 * estimate.part74 / rate.clock, estimate.part87,"
-                " (estimate.part88 * (estimate.part90 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part45)) * 1.0 + log2(float(estimate.part49)) * 1.0 +"
-                " log2(float(estimate.part56)) * 1.0 + log2(float(estimate.part59)) * 1.0 +"
-                " log2(float(estimate.part64)) * 1.0 + log2(float(estimate.part68)) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part86 *"
-                " max(estimate.part12 / 4.0, fitted.nest_instruction_latency) + estimate.part74) +"
-                " max(estimate.part88 * estimate.part90 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part91) + fitted.nest_not_overlapped *"
-                " (estimate.part16 * estimate.part74 / rate.clock + estimate.part87 + estimate.part91))"
-            ),
-            terms=(
-                ("stride2.partial_max", "M if cdiv(V, epilogue0.columns) > 1 else 0"),
-                ("stride1.partial_max", "1 if M > 1 else 0"),
-                ("stride2.partial_max_2", "M if cdiv(V, epilogue1.columns) > 1 else 0"),
-                ("stride1.partial_max_2", "1 if M > 1 else 0"),
-                ("stride2.partial_sum", "M if cdiv(V, epilogue1.columns) > 1 else 0"),
-                ("stride1.partial_sum", "1 if M > 1 else 0"),
-                ("stride2.partial_sum_2", "M if cdiv(V, epilogue3.columns) > 1 else 0"),
-                ("stride1.partial_sum_2", "1 if M > 1 else 0"),
-                ("stride2.partial_max_3", "M if cdiv(V, epilogue4.columns) > 1 else 0"),
-                ("stride1.partial_max_3", "1 if M > 1 else 0"),
-                ("stride2.partial_max_4", "M if cdiv(V, epilogue5.columns) > 1 else 0"),
-                ("stride1.partial_max_4", "1 if M > 1 else 0"),
-                ("stride2.partial_sum_3", "M if cdiv(V, epilogue5.columns) > 1 else 0"),
-                ("stride1.partial_sum_3", "1 if M > 1 else 0"),
-                ("aligned.x_aligned", "True"),
-                ("bytes.x_aligned", "bytes_of(T)"),
-                ("stride2.x_aligned", "cdiv(K, 16) * 16 if M > 1 else 0"),
-                ("stride1.x_aligned", "1 if cdiv(K, 16) * 16 > 1 else 0"),
-                ("aligned.w_aligned", "True"),
-                ("bytes.w_aligned", "bytes_of(T)"),
-                ("stride2.w_aligned", "cdiv(K, 16) * 16 if V > 1 else 0"),
-                ("stride1.w_aligned", "1 if cdiv(K, 16) * 16 > 1 else 0"),
-                (
-                    "operands.aligned.x",
-                    (
-                        "1 if config.operands == 'aligned'"
-                        " and not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0"
-                        " or bytes_of(T) > 1 and folded2.x == 1 and stride1.x * bytes.x % 16 == 0)) else aligned.x"
-                    ),
-                ),
-                (
-                    "operands.span.x",
-                    (
-                        "M * cdiv(K, 16) * 16 if config.operands == 'aligned'"
-                        " and not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0"
-                        " or bytes_of(T) > 1 and folded2.x == 1 and stride1.x * bytes.x % 16 == 0)) else span.x"
-                    ),
-                ),
-                (
-                    "operands.folded2.x",
-                    (
-                        "(cdiv(K, 16) * 16 if M > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0"
-                        " or bytes_of(T) > 1 and folded2.x == 1 and stride1.x * bytes.x % 16 == 0)) else folded2.x"
-                    ),
-                ),
-                (
-                    "operands.stride1.x",
-                    (
-                        "(1 if cdiv(K, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0"
-                        " or bytes_of(T) > 1 and folded2.x == 1 and stride1.x * bytes.x % 16 == 0)) else stride1.x"
-                    ),
-                ),
-                (
-                    "operands.aligned.w",
-                    (
-                        "1 if config.operands == 'aligned'"
-                        " and not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
-                        " or bytes_of(T) > 1 and stride2.w == 1 and stride1.w * bytes.w % 16 == 0)) else aligned.w"
-                    ),
-                ),
-                (
-                    "operands.span.w",
-                    (
-                        "V * cdiv(K, 16) * 16 if config.operands == 'aligned'"
-                        " and not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
-                        " or bytes_of(T) > 1 and stride2.w == 1 and stride1.w * bytes.w % 16 == 0)) else span.w"
-                    ),
-                ),
-                (
-                    "operands.stride2.w",
-                    (
-                        "(cdiv(K, 16) * 16 if V > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
-                        " or bytes_of(T) > 1 and stride2.w == 1 and stride1.w * bytes.w % 16 == 0)) else stride2.w"
-                    ),
-                ),
-                (
-                    "operands.stride1.w",
-                    (
-                        "(1 if cdiv(K, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
-                        " or bytes_of(T) > 1 and stride2.w == 1 and stride1.w * bytes.w % 16 == 0)) else stride1.w"
-                    ),
-                ),
-                ("aligned.partial_max", "True"),
-                ("bytes.partial_max", "4"),
-                ("aligned.partial_max_2", "True"),
-                ("bytes.partial_max_2", "4"),
-                ("aligned.partial_sum", "True"),
-                ("bytes.partial_sum", "4"),
-                ("aligned.partial_sum_2", "True"),
-                ("bytes.partial_sum_2", "4"),
-                ("aligned.partial_max_3", "True"),
-                ("bytes.partial_max_3", "4"),
-                ("aligned.partial_max_4", "True"),
-                ("bytes.partial_max_4", "4"),
-                ("aligned.partial_sum_3", "True"),
-                ("bytes.partial_sum_3", "4"),
-                ("invariance.follows_sizes", "True"),
-                ("launch.tma", "config.loads == 'tma'"),
-                ("launch.swap", "config.swap == 'yes'"),
-                ("launch.resident", "0 if config.grid == 'tiles' else 1 if config.grid == 'persistent' else 2"),
-                ("launch.height", "M"),
-                ("launch.width", "V"),
-                ("launch.length", "K"),
-                ("launch.batches", "1"),
-                ("launch.bytes", "bytes_of(T)"),
-                ("launch.needs_work", "False"),
-                (
-                    "launch.is_narrow",
-                    (
-                        "not (gpu.tma and operands.aligned.x"
-                        " and (operands.folded2.x if operands.folded2.x == 1 else operands.stride1.x) == 1"
-                        " and (M if operands.folded2.x == 1 else K) > 0"
-                        " and describable(K if operands.folded2.x == 1 else M, operands.stride1.x"
-                        " if operands.folded2.x == 1 else operands.folded2.x, bytes.x) or operands.aligned.x"
-                        " and (operands.stride1.x == 1 and 0 % (16 // bytes_of(T)) == 0"
-                        " and K % (16 // bytes_of(T)) == 0 and operands.folded2.x % (16 // bytes_of(T)) == 0"
-                        " or operands.folded2.x == 1 and M % 16 == 0 and operands.stride1.x % 16 == 0))"
-                        " and K == launch.length or not (gpu.tma and operands.aligned.w"
-                        " and (operands.stride2.w if operands.stride2.w == 1 else operands.stride1.w) == 1"
-                        " and (V if operands.stride2.w == 1 else K) > 0"
-                        " and describable(K if operands.stride2.w == 1 else V, operands.stride1.w"
-                        " if operands.stride2.w == 1 else operands.stride2.w, bytes.w) or operands.aligned.w"
-                        " and (operands.stride1.w == 1 and 0 % (16 // bytes_of(T)) == 0"
-                        " and K % (16 // bytes_of(T)) == 0 and operands.stride2.w % (16 // bytes_of(T)) == 0"
-                        " or operands.stride2.w == 1 and V % 16 == 0 and operands.stride1.w % 16 == 0))"
-                        " and K == launch.length"
-                    ),
-                ),
-                ("launch.accumulators", "1 if bytes_of(T) == 2 else 2"),
-                ("launch.registers", "launch.accumulators * tile.m * tile.v // (config.warps * gpu.warp_size)"),
-                ("launch.tiles", "tiles(M, tile.m) * tiles(V, tile.v)"),
-                ("launch.steps", "cdiv(launch.length, tile.k)"),
-                ("launch.first_tile", "0"),
-                ("launch.column_tiles", "tiles(launch.width, tile.v)"),
-                (
-                    "launch.stage_bytes",
-                    "max((tile.m * tile.k * 8 * bytes_of(T) + tile.v * tile.k * 8 * bytes_of(T)) // 8, 1)",
-                ),
-                ("launch.result_bytes", "0 // config.pieces"),
-                (
-                    "launch.other_bytes",
-                    (
-                        "(tile.m * tile.k * (64 if bytes_of(T) > 2 else 0) + tile.v * tile.k *"
-                        " (64 if bytes_of(T) > 2 else 0)) // 8 + 2048 + (launch.result_bytes if launch.resident else 0)"
-                    ),
-                ),
-                (
-                    "launch.shared_bytes",
-                    "max(config.stages * launch.stage_bytes + launch.other_bytes, launch.result_bytes)",
-                ),
-                ("epilogue0.columns", "tile.v"),
-                ("epilogue1.columns", "tile.v"),
-                ("epilogue3.columns", "tile.v"),
-                ("epilogue4.columns", "tile.v"),
-                ("epilogue5.columns", "tile.v"),
-                ("estimate.gemm.tiles", "float(tiles(M, tile.m) * tiles(V, tile.v))"),
-                ("estimate.gemm.turns", "ceil(estimate.gemm.tiles * float(split.k) / float(gpu.sms))"),
-                (
-                    "estimate.gemm.registers",
-                    (
-                        "float(launch.registers + 56) + float(3 *"
-                        " (tile.m * tile.k * (0 if launch.tma and operands.aligned.x"
-                        " and (operands.folded2.x if operands.folded2.x == 1 else operands.stride1.x) == 1"
-                        " and (M if operands.folded2.x == 1 else K) > 0"
-                        " and describable(K if operands.folded2.x == 1 else M, operands.stride1.x"
-                        " if operands.folded2.x == 1 else operands.folded2.x, bytes.x) or operands.aligned.x"
-                        " and (operands.stride1.x == 1 and 0 % (16 // bytes_of(T)) == 0"
-                        " and K % (16 // bytes_of(T)) == 0 and operands.folded2.x % (16 // bytes_of(T)) == 0"
-                        " or operands.folded2.x == 1 and M % 16 == 0 and operands.stride1.x % 16 == 0) else 1) +"
-                        " tile.v * tile.k * (0 if launch.tma and operands.aligned.w"
-                        " and (operands.stride2.w if operands.stride2.w == 1 else operands.stride1.w) == 1"
-                        " and (V if operands.stride2.w == 1 else K) > 0"
-                        " and describable(K if operands.stride2.w == 1 else V, operands.stride1.w"
-                        " if operands.stride2.w == 1 else operands.stride2.w, bytes.w) or operands.aligned.w"
-                        " and (operands.stride1.w == 1 and 0 % (16 // bytes_of(T)) == 0"
-                        " and K % (16 // bytes_of(T)) == 0 and operands.stride2.w % (16 // bytes_of(T)) == 0"
-                        " or operands.stride2.w == 1 and V % 16 == 0 and operands.stride1.w % 16 == 0) else 1))) /"
-                        " float(config.warps * gpu.warp_size)"
-                    ),
-                ),
-                (
-                    "estimate.gemm.occupancy",
-                    (
-                        "estimate.gemm.turns / ceil(estimate.gemm.turns /"
-                        " (float(launch.resident) if launch.resident > 0"
-                        " else floor(max(min(float(gpu.shared_bytes) / float(launch.shared_bytes), rate.registers /"
-                        " (float(config.warps * gpu.warp_size) * min(estimate.gemm.registers, 255.0))), 1.0))))"
-                    ),
-                ),
-                ("estimate.gemm.steps", "cdiv(cdiv(K, tile.k), split.k)"),
-                (
-                    "estimate.gemm.multiplying",
-                    (
-                        "0.0 + float(cdiv(cdiv(K, tile.k), split.k)) *"
-                        " (0.0 + float(tile.v if launch.swap else tile.m) *"
-                        " ((float(max(tile.m if launch.swap"
-                        " else tile.v, 32 + (tile.m if launch.swap else tile.v) // 2))"
-                        " if (tile.v if launch.swap else tile.m) >= 64 and config.warps >= 4"
-                        " else 1.5 * float(tile.m if launch.swap else tile.v)) if gpu.capability >= 90"
-                        " else float(tile.m if launch.swap else tile.v)) *"
-                        " (float(tile.k * bytes_of(T) * (3 if bytes_of(T) > 2 else 1)) / rate.mma))"
-                    ),
-                ),
-                (
-                    "estimate.gemm.narrow",
-                    (
-                        "0.0 + float(cdiv(cdiv(K, tile.k), split.k)) *"
-                        " (0.0 + float(tile.m * tile.k) *"
-                        " (0.0 if launch.tma and operands.aligned.x"
-                        " and (operands.folded2.x if operands.folded2.x == 1 else operands.stride1.x) == 1"
-                        " and (M if operands.folded2.x == 1 else K) > 0"
-                        " and describable(K if operands.folded2.x == 1 else M, operands.stride1.x"
-                        " if operands.folded2.x == 1 else operands.folded2.x, bytes.x) or operands.aligned.x"
-                        " and (operands.stride1.x == 1 and 0 % (16 // bytes_of(T)) == 0"
-                        " and K % (16 // bytes_of(T)) == 0 and operands.folded2.x % (16 // bytes_of(T)) == 0"
-                        " or operands.folded2.x == 1 and M % 16 == 0 and operands.stride1.x % 16 == 0)"
-                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(K, 16) if operands.stride1.x == 1 else 16 if operands.folded2.x == 1 else 1)) +"
-                        " float(tile.v * tile.k) * (0.0 if launch.tma and operands.aligned.w"
-                        " and (operands.stride2.w if operands.stride2.w == 1 else operands.stride1.w) == 1"
-                        " and (V if operands.stride2.w == 1 else K) > 0"
-                        " and describable(K if operands.stride2.w == 1 else V, operands.stride1.w"
-                        " if operands.stride2.w == 1 else operands.stride2.w, bytes.w) or operands.aligned.w"
-                        " and (operands.stride1.w == 1 and 0 % (16 // bytes_of(T)) == 0"
-                        " and K % (16 // bytes_of(T)) == 0 and operands.stride2.w % (16 // bytes_of(T)) == 0"
-                        " or operands.stride2.w == 1 and V % 16 == 0 and operands.stride1.w % 16 == 0)"
-                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(K, 16) if operands.stride1.w == 1 else 16 if operands.stride2.w == 1 else 1)))"
-                    ),
-                ),
-                (
-                    "estimate.gemm.loading",
-                    (
-                        "0.0 + float(cdiv(cdiv(K, tile.k), split.k)) *"
-                        " (fitted.gemm_load * (float((tile.m * tile.k * 8 * bytes_of(T) + tile.v * tile.k * 8 *"
-                        " bytes_of(T)) // 8) + fitted.gemm_zero_fill *"
-                        " float(max(tile.m - M, 0) * tile.k * bytes_of(T) if launch.tma else 0)) /"
-                        " (rate.l2 / (rate.clock * float(gpu.sms)))) + estimate.gemm.narrow"
-                    ),
-                ),
-                (
-                    "estimate.gemm.computing",
-                    (
-                        "(0.0 + float(cdiv(cdiv(K, tile.k), split.k)) *"
-                        " (0.0 + float(tile.m * tile.k) *"
-                        " (0.0 if launch.tma and operands.aligned.x"
-                        " and (operands.folded2.x if operands.folded2.x == 1 else operands.stride1.x) == 1"
-                        " and (M if operands.folded2.x == 1 else K) > 0"
-                        " and describable(K if operands.folded2.x == 1 else M, operands.stride1.x"
-                        " if operands.folded2.x == 1 else operands.folded2.x, bytes.x) else fitted.gemm_address) +"
-                        " float(tile.v * tile.k) * (0.0 if launch.tma and operands.aligned.w"
-                        " and (operands.stride2.w if operands.stride2.w == 1 else operands.stride1.w) == 1"
-                        " and (V if operands.stride2.w == 1 else K) > 0"
-                        " and describable(K if operands.stride2.w == 1 else V, operands.stride1.w"
-                        " if operands.stride2.w == 1 else operands.stride2.w, bytes.w) else fitted.gemm_address) +"
-                        " (0.0 + float(tile.m * tile.k) *"
-                        " (((fitted.gemm_split_f32 if (tile.v if launch.swap else tile.m) >= 64"
-                        " and config.warps >= 4 else fitted.gemm_split_f32_by_warps) if bytes_of(T) > 2"
-                        " else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0) + 0.0) +"
-                        " float(tile.v * tile.k) * (((fitted.gemm_split_f32"
-                        " if (tile.v if launch.swap else tile.m) >= 64 and config.warps >= 4"
-                        " else fitted.gemm_split_f32_by_warps) if bytes_of(T) > 2 else fitted.gemm_staging"
-                        " if bytes_of(T) < bytes_of(T) else 0.0) + 0.0)) + float(tile.m * tile.v) *"
-                        " (float((launch.accumulators - 1) * tile.k) / 128.0)) + 0.0) / rate.lanes"
-                    ),
-                ),
-                (
-                    "estimate.gemm.fetching",
-                    (
-                        "estimate.gemm.steps * fitted.gemm_latency_cycles /"
-                        " (estimate.gemm.occupancy * float(max(config.stages - 1, 1)))"
-                    ),
-                ),
-                (
-                    "estimate.gemm.tile",
-                    (
-                        "(overlapped(estimate.gemm.multiplying + estimate.gemm.computing, estimate.gemm.loading,"
-                        " estimate.gemm.fetching) + (fitted.gemm_sum_wait_cycles *"
-                        " float(cdiv(cdiv(K, tile.k), split.k) * cdiv(tile.k, 128) if launch.accumulators > 1 else 0)"
-                        " + 0.0 * fitted.gemm_mask_wait_cycles + fitted.gemm_stalls *"
-                        " (estimate.gemm.computing + estimate.gemm.narrow)) / estimate.gemm.occupancy) *"
-                        " (1.0 + 0.01 * max(estimate.gemm.registers - 255.0, 0.0)) +"
-                        " (fitted.gemm_flat_tile_cycles if launch.resident > 0 and estimate.gemm.turns > 1.0"
-                        " and split.k == 1 else fitted.gemm_tile_cycles) / estimate.gemm.occupancy +"
-                        " float(tile.m * tile.v) * (4.0 * fitted.gemm_store * 1.0 if split.k > 1"
-                        " else float((29 if given.softcap else 0) + 19) / rate.lanes + 0.0)"
-                    ),
-                ),
-                ("estimate.part0", "float(M * K * bytes_of(T))"),
-                ("estimate.part1", "float(min(M * cdiv(V, epilogue1.columns), cdiv(V, epilogue1.columns) * M) * 4)"),
-                ("estimate.part2", "float(min(M * cdiv(V, epilogue3.columns), cdiv(V, epilogue3.columns) * M) * 4)"),
-                ("estimate.part3", "float(min(M * cdiv(V, epilogue4.columns), cdiv(V, epilogue4.columns) * M) * 4)"),
-                ("estimate.part4", "float(min(M * cdiv(V, epilogue5.columns), cdiv(V, epilogue5.columns) * M) * 4)"),
-                ("estimate.part5", "fit(M, min(4096 // max(1, fit(K, 4096)), 4096))"),
-                ("estimate.part6", "fit(cdiv(V, epilogue0.columns), 4096 // estimate.part5)"),
-                ("estimate.part7", "fit(cdiv(V, epilogue1.columns), 4096 // estimate.part5)"),
-                ("estimate.part8", "fit(cdiv(V, epilogue3.columns), 4096 // estimate.part5)"),
-                ("estimate.part9", "fit(cdiv(V, epilogue4.columns), 4096 // estimate.part5)"),
-                ("estimate.part10", "fit(cdiv(V, epilogue5.columns), 4096 // estimate.part5)"),
-                (
-                    "estimate.part11",
-                    (
-                        "max(estimate.part6 * estimate.part5, estimate.part7 * estimate.part5, estimate.part8 *"
-                        " estimate.part5, estimate.part5 * fit(K, 4096), estimate.part9 * estimate.part5,"
-                        " estimate.part10 * estimate.part5)"
-                    ),
-                ),
-                ("estimate.part12", "float(fit(8, estimate.part11 // 512))"),
-                ("estimate.part13", "float(min(M * cdiv(V, epilogue0.columns), cdiv(V, epilogue0.columns) * M) * 4)"),
-                (
-                    "estimate.part14",
-                    "estimate.part1 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part1, 1.0), 0.0)",
-                ),
-                (
-                    "estimate.part15",
-                    "estimate.part4 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part4, 1.0), 0.0)",
-                ),
-                ("estimate.part16", "float(cdiv(tiles(M, estimate.part5), gpu.sms))"),
-                ("estimate.part17", "float(cdiv(cdiv(V, epilogue0.columns), estimate.part6))"),
-                ("estimate.part18", "float(max(M, 1)) / float(cdiv(max(M, 1), estimate.part5))"),
-                (
-                    "estimate.part19",
-                    (
-                        "float(max(cdiv(V, epilogue0.columns), 1)) /"
-                        " float(cdiv(max(cdiv(V, epilogue0.columns), 1), estimate.part6))"
-                    ),
-                ),
-                ("estimate.part20", "1.0 * estimate.part18 * estimate.part19 * 4.0"),
-                ("estimate.part21", "float(cdiv(cdiv(V, epilogue1.columns), estimate.part7))"),
-                (
-                    "estimate.part22",
-                    (
-                        "float(max(cdiv(V, epilogue1.columns), 1)) /"
-                        " float(cdiv(max(cdiv(V, epilogue1.columns), 1), estimate.part7))"
-                    ),
-                ),
-                ("estimate.part23", "1.0 * estimate.part18 * estimate.part22 * 4.0"),
-                ("estimate.part24", "float(cdiv(cdiv(V, epilogue3.columns), estimate.part8))"),
-                (
-                    "estimate.part25",
-                    (
-                        "float(max(cdiv(V, epilogue3.columns), 1)) /"
-                        " float(cdiv(max(cdiv(V, epilogue3.columns), 1), estimate.part8))"
-                    ),
-                ),
-                ("estimate.part26", "1.0 * estimate.part18 * estimate.part25 * 4.0"),
-                ("estimate.part27", "float(cdiv(K, fit(K, 4096)))"),
-                ("estimate.part28", "float(max(K, 1)) / float(cdiv(max(K, 1), fit(K, 4096)))"),
-                ("estimate.part29", "1.0 * estimate.part28 * estimate.part18 * float(bytes_of(T))"),
-                ("estimate.part30", "float(cdiv(cdiv(V, epilogue4.columns), estimate.part9))"),
-                (
-                    "estimate.part31",
-                    (
-                        "float(max(cdiv(V, epilogue4.columns), 1)) /"
-                        " float(cdiv(max(cdiv(V, epilogue4.columns), 1), estimate.part9))"
-                    ),
-                ),
-                ("estimate.part32", "1.0 * estimate.part18 * estimate.part31 * 4.0"),
-                ("estimate.part33", "float(cdiv(cdiv(V, epilogue5.columns), estimate.part10))"),
-                (
-                    "estimate.part34",
-                    (
-                        "float(max(cdiv(V, epilogue5.columns), 1)) /"
-                        " float(cdiv(max(cdiv(V, epilogue5.columns), 1), estimate.part10))"
-                    ),
-                ),
-                ("estimate.part35", "1.0 * estimate.part18 * estimate.part34 * 4.0"),
-                (
-                    "estimate.part36",
-                    (
-                        "gcd(16, M, K, stride2.partial_max, stride2.partial_max_2, stride2.partial_sum,"
-                        " stride2.partial_sum_2 if given.smoothing"
-                        " else 0, operands.folded2.x, operands.stride2.w, stride2.partial_max_3,"
-                        " stride2.partial_max_4, stride2.partial_sum_3)"
-                    ),
-                ),
-                ("estimate.part37", "max(estimate.part36 if estimate.part36 < 16 else 1, 1)"),
-                ("estimate.part38", "min(estimate.part37 if gcd(16, M) < 16 else gcd(16, M), 16)"),
-                ("estimate.part39", "min(min(estimate.part38, 2) if folded1.label == 1 else 1, estimate.part5)"),
-                ("estimate.part40", "fit(8, estimate.part11 // 512) * gpu.warp_size"),
-                ("estimate.part41", "gcd(16, stride1.partial_max, cdiv(V, epilogue0.columns))"),
-                (
-                    "estimate.part42",
-                    (
-                        "max(min(min(estimate.part37 if estimate.part41 < 16 else estimate.part41, 16, 4)"
-                        " if stride2.partial_max == 1 else 1, estimate.part6),"
-                        " min(min(estimate.part37 if gcd(16, stride2.partial_max, M) < 16"
-                        " else gcd(16, stride2.partial_max, M), 16, 4) if stride1.partial_max == 1"
-                        " else 1, estimate.part5))"
-                    ),
-                ),
-                ("estimate.part43", "max(min(estimate.part42, estimate.part11 // estimate.part40), 1)"),
-                (
-                    "estimate.part44",
-                    "cdiv(estimate.part5, min(estimate.part40, cdiv(estimate.part5, estimate.part43)))",
-                ),
-                ("estimate.part45", "min(estimate.part6, cdiv(estimate.part40 * estimate.part43, estimate.part5))"),
-                ("estimate.part46", "float(estimate.part44 * cdiv(estimate.part6, estimate.part45))"),
-                ("estimate.part47", "gcd(16, stride1.partial_max_2, cdiv(V, epilogue1.columns))"),
-                (
-                    "estimate.part48",
-                    (
-                        "max(min(min(estimate.part37 if estimate.part47 < 16 else estimate.part47, 16, 4)"
-                        " if stride2.partial_max_2 == 1 else 1, estimate.part7),"
-                        " min(min(estimate.part37 if gcd(16, stride2.partial_max_2, M) < 16"
-                        " else gcd(16, stride2.partial_max_2, M), 16, 4) if stride1.partial_max_2 == 1"
-                        " else 1, estimate.part5))"
-                    ),
-                ),
-                ("estimate.part49", "min(estimate.part7, cdiv(estimate.part40 * estimate.part43, estimate.part5))"),
-                ("estimate.part50", "float(estimate.part44 * cdiv(estimate.part7, estimate.part49))"),
-                ("estimate.part51", "gcd(16, stride1.partial_sum, cdiv(V, epilogue1.columns))"),
-                (
-                    "estimate.part52",
-                    (
-                        "max(min(min(estimate.part37 if estimate.part51 < 16 else estimate.part51, 16, 4)"
-                        " if stride2.partial_sum == 1 else 1, estimate.part7),"
-                        " min(min(estimate.part37 if gcd(16, stride2.partial_sum, M) < 16"
-                        " else gcd(16, stride2.partial_sum, M), 16, 4) if stride1.partial_sum == 1"
-                        " else 1, estimate.part5))"
-                    ),
-                ),
-                (
-                    "estimate.part53",
-                    "gcd(16, stride1.partial_sum_2 if given.smoothing else 0, cdiv(V, epilogue3.columns))",
-                ),
-                ("estimate.part54", "gcd(16, stride2.partial_sum_2 if given.smoothing else 0, M)"),
-                (
-                    "estimate.part55",
-                    (
-                        "max(min(min(estimate.part37 if estimate.part53 < 16 else estimate.part53, 16, 4)"
-                        " if stride2.partial_sum_2 == 1 else 1, estimate.part8),"
-                        " min(min(estimate.part37 if estimate.part54 < 16 else estimate.part54, 16, 4)"
-                        " if stride1.partial_sum_2 == 1 else 1, estimate.part5))"
-                    ),
-                ),
-                ("estimate.part56", "min(estimate.part8, cdiv(estimate.part40 * estimate.part43, estimate.part5))"),
-                ("estimate.part57", "float(estimate.part44 * cdiv(estimate.part8, estimate.part56))"),
-                (
-                    "estimate.part58",
-                    (
-                        "max(min(min(estimate.part37 if gcd(16, operands.stride1.x, M) < 16"
-                        " else gcd(16, operands.stride1.x, M), 16, 16 // bytes_of(T)) if operands.folded2.x == 1"
-                        " else 1, estimate.part5), min(min(estimate.part37 if gcd(16, operands.folded2.x, K) < 16"
-                        " else gcd(16, operands.folded2.x, K), 16, 16 // bytes_of(T)) if operands.stride1.x == 1"
-                        " else 1, fit(K, 4096)))"
-                    ),
-                ),
-                ("estimate.part59", "min(estimate.part40, cdiv(fit(K, 4096), estimate.part43))"),
-                ("estimate.part60", "cdiv(fit(K, 4096), estimate.part59) * estimate.part44"),
-                (
-                    "estimate.part61",
-                    (
-                        "min(min(estimate.part37 if gcd(16, operands.stride2.w, K) < 16"
-                        " else gcd(16, operands.stride2.w, K), 16, 16 // bytes_of(T)) if operands.stride1.w == 1"
-                        " else 1, fit(K, 4096))"
-                    ),
-                ),
-                ("estimate.part62", "gcd(16, stride1.partial_max_3, cdiv(V, epilogue4.columns))"),
-                (
-                    "estimate.part63",
-                    (
-                        "max(min(min(estimate.part37 if estimate.part62 < 16 else estimate.part62, 16, 4)"
-                        " if stride2.partial_max_3 == 1 else 1, estimate.part9),"
-                        " min(min(estimate.part37 if gcd(16, stride2.partial_max_3, M) < 16"
-                        " else gcd(16, stride2.partial_max_3, M), 16, 4) if stride1.partial_max_3 == 1"
-                        " else 1, estimate.part5))"
-                    ),
-                ),
-                ("estimate.part64", "min(estimate.part9, cdiv(estimate.part40 * estimate.part43, estimate.part5))"),
-                ("estimate.part65", "float(estimate.part44 * cdiv(estimate.part9, estimate.part64))"),
-                ("estimate.part66", "gcd(16, stride1.partial_max_4, cdiv(V, epilogue5.columns))"),
-                (
-                    "estimate.part67",
-                    (
-                        "max(min(min(estimate.part37 if estimate.part66 < 16 else estimate.part66, 16, 4)"
-                        " if stride2.partial_max_4 == 1 else 1, estimate.part10),"
-                        " min(min(estimate.part37 if gcd(16, stride2.partial_max_4, M) < 16"
-                        " else gcd(16, stride2.partial_max_4, M), 16, 4) if stride1.partial_max_4 == 1"
-                        " else 1, estimate.part5))"
-                    ),
-                ),
-                ("estimate.part68", "min(estimate.part10, cdiv(estimate.part40 * estimate.part43, estimate.part5))"),
-                ("estimate.part69", "float(estimate.part44 * cdiv(estimate.part10, estimate.part68))"),
-                ("estimate.part70", "gcd(16, stride1.partial_sum_3, cdiv(V, epilogue5.columns))"),
-                (
-                    "estimate.part71",
-                    (
-                        "max(min(min(estimate.part37 if estimate.part70 < 16 else estimate.part70, 16, 4)"
-                        " if stride2.partial_sum_3 == 1 else 1, estimate.part10),"
-                        " min(min(estimate.part37 if gcd(16, stride2.partial_sum_3, M) < 16"
-                        " else gcd(16, stride2.partial_sum_3, M), 16, 4) if stride1.partial_sum_3 == 1"
-                        " else 1, estimate.part5))"
-                    ),
-                ),
-                (
-                    "estimate.part72",
-                    (
-                        "16.0 + (0.0 + (2.0 if estimate.part39 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part44) + 0.0 + fitted.nest_registers * float(estimate.part44)) +"
-                        " max(max(max(max(max(0.0 + (1.0 if estimate.part42 > 1 else fitted.nest_scalar_registers) *"
-                        " estimate.part46 + 0.0 + fitted.nest_registers * estimate.part46, 0.0 +"
-                        " (1.0 if estimate.part48 > 1 else fitted.nest_scalar_registers) * estimate.part50 +"
-                        " (1.0 if estimate.part52 > 1 else fitted.nest_scalar_registers) * estimate.part50 + 0.0 +"
-                        " fitted.nest_registers * estimate.part50), 0.0 +"
-                        " ((1.0 if estimate.part55 > 1 else fitted.nest_scalar_registers) * estimate.part57"
-                        " if given.smoothing else 0.0) + estimate.part57 + fitted.nest_registers * estimate.part57),"
-                        " 0.0 + (float(bytes_of(T)) / 4.0 if estimate.part58 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part60) + (float(bytes_of(T)) / 4.0 if estimate.part61 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part60) + float(estimate.part60) +"
-                        " fitted.nest_registers * float(estimate.part60)), 0.0 +"
-                        " (1.0 if estimate.part63 > 1 else fitted.nest_scalar_registers) * estimate.part65 + 0.0 +"
-                        " fitted.nest_registers * estimate.part65), 0.0 +"
-                        " (1.0 if estimate.part67 > 1 else fitted.nest_scalar_registers) * estimate.part69 +"
-                        " (1.0 if estimate.part71 > 1 else fitted.nest_scalar_registers) * estimate.part69 + 0.0 +"
-                        " fitted.nest_registers * estimate.part69)"
-                    ),
-                ),
-                ("estimate.part73", "min(min(estimate.part72, 255.0), rate.registers / float(estimate.part40))"),
-                (
-                    "estimate.part74",
-                    (
-                        "(0.0 + estimate.part17 * (0.0 + estimate.part20 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part19 if stride2.partial_max == 1"
-                        " else 1.0), estimate.part18 * (estimate.part19"
-                        " if estimate.part18 >= float(stride2.partial_max) else 1.0) if stride1.partial_max == 1"
-                        " else 1.0) * 4.0)) * 1.0 / 1.0) + estimate.part21 *"
-                        " (0.0 + estimate.part23 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part22 if stride2.partial_max_2 == 1 else 1.0), estimate.part18 *"
-                        " (estimate.part22 if estimate.part18 >= float(stride2.partial_max_2) else 1.0)"
-                        " if stride1.partial_max_2 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part23 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part22 if stride2.partial_sum == 1"
-                        " else 1.0), estimate.part18 * (estimate.part22"
-                        " if estimate.part18 >= float(stride2.partial_sum) else 1.0) if stride1.partial_sum == 1"
-                        " else 1.0) * 4.0)) * 1.0 / 1.0) + estimate.part24 *"
-                        " (0.0 + (estimate.part26 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part25 if stride2.partial_sum_2 == 1 else 1.0), estimate.part18 *"
-                        " (estimate.part25 if estimate.part18 >= float(stride2.partial_sum_2) else 1.0)"
-                        " if stride1.partial_sum_2 == 1 else 1.0) * 4.0)) if given.smoothing else 0.0) * 1.0 / 1.0) +"
-                        " estimate.part27 * (0.0 + estimate.part29 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part18 if operands.folded2.x == 1"
-                        " else 1.0), estimate.part28 * (estimate.part18"
-                        " if estimate.part28 >= float(operands.folded2.x) else 1.0) if operands.stride1.x == 1"
-                        " else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 + estimate.part29 *"
-                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part28 if operands.stride1.w == 1 else 1.0)"
-                        " * float(bytes_of(T)))) * 1.0 / 1.0) + estimate.part30 *"
-                        " (0.0 + estimate.part32 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part31 if stride2.partial_max_3 == 1 else 1.0), estimate.part18 *"
-                        " (estimate.part31 if estimate.part18 >= float(stride2.partial_max_3) else 1.0)"
-                        " if stride1.partial_max_3 == 1 else 1.0) * 4.0)) * 1.0 / 1.0) + estimate.part33 *"
-                        " (0.0 + estimate.part35 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part34 if stride2.partial_max_4 == 1 else 1.0), estimate.part18 *"
-                        " (estimate.part34 if estimate.part18 >= float(stride2.partial_max_4) else 1.0)"
-                        " if stride1.partial_max_4 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part35 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part34"
-                        " if stride2.partial_sum_3 == 1 else 1.0), estimate.part18 *"
-                        " (estimate.part34 if estimate.part18 >= float(stride2.partial_sum_3) else 1.0)"
-                        " if stride1.partial_sum_3 == 1 else 1.0) * 4.0)) * 1.0 / 1.0) + 1.0 *"
-                        " (0.0 + 1.0 * estimate.part18 * 8.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part18 if folded1.label == 1 else 1.0) *"
-                        " 8.0)) * 1.0 / 1.0 + 1.0 * estimate.part18 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part18 if folded1.loss == 1 else 1.0) *"
-                        " 4.0)) + 1.0 * estimate.part18 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part18 if stride1.saved_lse == 1 else 1.0)"
-                        " * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part72 - estimate.part73) * float(estimate.part40) *"
-                        " float(max(cdiv(cdiv(V, epilogue0.columns), estimate.part6),"
-                        " cdiv(cdiv(V, epilogue1.columns), estimate.part7),"
-                        " cdiv(cdiv(V, epilogue3.columns), estimate.part8), cdiv(K, fit(K, 4096)),"
-                        " cdiv(cdiv(V, epilogue4.columns), estimate.part9),"
-                        " cdiv(cdiv(V, epilogue5.columns), estimate.part10), 1)))) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part75", "cdiv(fit(K, 4096) * estimate.part5, estimate.part40)"),
-                ("estimate.part76", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part60)"),
-                ("estimate.part77", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part44)"),
-                ("estimate.part78", "min(min(estimate.part38, 4) if folded1.loss == 1 else 1, estimate.part5)"),
-                ("estimate.part79", "min(min(estimate.part38, 4) if stride1.saved_lse == 1 else 1, estimate.part5)"),
-                ("estimate.part80", "min(estimate.part6, cdiv(gpu.warp_size * estimate.part43, estimate.part5))"),
-                ("estimate.part81", "min(estimate.part7, cdiv(gpu.warp_size * estimate.part43, estimate.part5))"),
-                ("estimate.part82", "min(estimate.part8, cdiv(gpu.warp_size * estimate.part43, estimate.part5))"),
-                ("estimate.part83", "min(gpu.warp_size, cdiv(fit(K, 4096), estimate.part43))"),
-                ("estimate.part84", "min(estimate.part9, cdiv(gpu.warp_size * estimate.part43, estimate.part5))"),
-                ("estimate.part85", "min(estimate.part10, cdiv(gpu.warp_size * estimate.part43, estimate.part5))"),
-                (
-                    "estimate.part86",
-                    (
-                        "fitted.nest_prologue + (0.0 + estimate.part17 *"
-                        " (fitted.nest_issue * float(estimate.part44 * cdiv(estimate.part6, estimate.part45) * 3) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part44 *"
-                        " cdiv(estimate.part6, estimate.part45), estimate.part42)) / 1.0) + 0.0 +"
-                        " (fitted.nest_step / 1.0 + 0.0)) + estimate.part21 *"
-                        " (fitted.nest_issue * float(estimate.part44 * cdiv(estimate.part7, estimate.part49) * 10) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part44 *"
-                        " cdiv(estimate.part7, estimate.part49), estimate.part48)) +"
-                        " (0.0 if min(estimate.part48, cdiv(estimate.part5 * estimate.part7, estimate.part40)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part50)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part44 * cdiv(estimate.part7, estimate.part49),"
-                        " estimate.part52)) + (0.0 if min(estimate.part52,"
-                        " cdiv(estimate.part5 * estimate.part7, estimate.part40)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part50)) / 1.0) + 0.0 +"
-                        " (fitted.nest_step / 1.0 + 0.0)) + estimate.part24 *"
-                        " (fitted.nest_issue * float(estimate.part44 * cdiv(estimate.part8, estimate.part56) * 3) +"
-                        " (0.0 + ((fitted.nest_access * float(cdiv(estimate.part44 *"
-                        " cdiv(estimate.part8, estimate.part56), estimate.part55)) +"
-                        " (0.0 if min(estimate.part55, cdiv(estimate.part5 * estimate.part8, estimate.part40)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part57)) / 1.0"
-                        " if given.smoothing else 0.0)) + 0.0 + (fitted.nest_step / 1.0 + 0.0)) + estimate.part27 *"
-                        " (fitted.nest_issue * float(estimate.part60 * 5) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part60, estimate.part58)) +"
-                        " (0.0 if min(estimate.part58, estimate.part75) == estimate.part43 else estimate.part76)) /"
-                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part60, estimate.part61)) +"
-                        " (0.0 if min(estimate.part61, estimate.part75) == estimate.part43 else estimate.part76)) /"
-                        " 1.0) + 0.0 + (fitted.nest_step / 1.0 + 0.0)) + estimate.part30 *"
-                        " (fitted.nest_issue * float(estimate.part44 * cdiv(estimate.part9, estimate.part64) * 3) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part44 *"
-                        " cdiv(estimate.part9, estimate.part64), estimate.part63)) +"
-                        " (0.0 if min(estimate.part63, cdiv(estimate.part5 * estimate.part9, estimate.part40)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part65)) / 1.0) + 0.0 +"
-                        " (fitted.nest_step / 1.0 + 0.0)) + estimate.part33 *"
-                        " (fitted.nest_issue * float(estimate.part44 * cdiv(estimate.part10, estimate.part68) * 10) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part44 *"
-                        " cdiv(estimate.part10, estimate.part68), estimate.part67)) +"
-                        " (0.0 if min(estimate.part67, cdiv(estimate.part5 * estimate.part10, estimate.part40)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part69)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part44 * cdiv(estimate.part10, estimate.part68),"
-                        " estimate.part71)) + (0.0 if min(estimate.part71,"
-                        " cdiv(estimate.part5 * estimate.part10, estimate.part40)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part69)) / 1.0) + 0.0 +"
-                        " (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part44 *"
-                        " (53 + (3 if given.z_loss else 0) + (11 if given.smoothing else 0) +"
-                        " (29 if given.softcap else 0)) + 1) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part44, estimate.part39)) +"
-                        " (0.0 if min(estimate.part39, cdiv(estimate.part5, estimate.part40)) == 0"
-                        " else estimate.part77)) / 1.0 + (fitted.nest_access *"
-                        " float(cdiv(estimate.part44, estimate.part78)) +"
-                        " (0.0 if min(estimate.part78, cdiv(estimate.part5, estimate.part40)) == 0"
-                        " else estimate.part77)) / 1.0 + (fitted.nest_access *"
-                        " float(cdiv(estimate.part44, estimate.part79)) +"
-                        " (0.0 if min(estimate.part79, cdiv(estimate.part5, estimate.part40)) == 0"
-                        " else estimate.part77)) / 1.0) +"
-                        " (0.0 + float(estimate.part44) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part80)) +"
-                        " (fitted.nest_across_warps if estimate.part45 > estimate.part80 else 0.0)) * 1.0 +"
-                        " float(estimate.part44) * (fitted.nest_shuffle * log2(float(estimate.part81)) +"
-                        " (fitted.nest_across_warps if estimate.part49 > estimate.part81 else 0.0)) * 1.0 +"
-                        " float(estimate.part44) * (fitted.nest_shuffle * log2(float(estimate.part82)) +"
-                        " (fitted.nest_across_warps if estimate.part56 > estimate.part82 else 0.0)) * 1.0 +"
-                        " float(estimate.part44) * (fitted.nest_shuffle * log2(float(estimate.part83)) +"
-                        " (fitted.nest_across_warps if estimate.part59 > estimate.part83 else 0.0)) * 1.0 +"
-                        " float(estimate.part44) * (fitted.nest_shuffle * log2(float(estimate.part84)) +"
-                        " (fitted.nest_across_warps if estimate.part64 > estimate.part84 else 0.0)) * 1.0 +"
-                        " float(estimate.part44) * (fitted.nest_shuffle * log2(float(estimate.part85)) +"
-                        " (fitted.nest_across_warps if estimate.part68 > estimate.part85 else 0.0)) * 1.0) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part87",
-                    (
-                        "float(cdiv(tiles(M, estimate.part5), gpu.sms) * estimate.part40) * estimate.part86 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part88",
-                    (
-                        "max(estimate.part16 / max(min(min(min(rate.registers / estimate.part73, rate.threads) /"
-                        " float(estimate.part40), float(gpu.shared_bytes) /"
-                        " max(max(max(max(max(max(max(0.0 * (0.0 + estimate.part20), 0.0 *"
-                        " (0.0 + estimate.part23 + estimate.part23)), 0.0 *"
-                        " (0.0 + (estimate.part26 if given.smoothing else 0.0))), 0.0 *"
-                        " (0.0 + estimate.part29 + estimate.part29)), 0.0 * (0.0 + estimate.part32)), 0.0 *"
-                        " (0.0 + estimate.part35 + estimate.part35)), 0.0 * (0.0 + 1.0 * estimate.part18 * 8.0)),"
-                        " 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part89", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
-                (
-                    "estimate.part90",
-                    (
-                        "0.0 + estimate.part17 * (1.0 / estimate.part89) + estimate.part21 * (1.0 / estimate.part89) +"
-                        " estimate.part24 * (1.0 / estimate.part89) + estimate.part27 * (2.0 / estimate.part89) +"
-                        " estimate.part30 * (1.0 / estimate.part89) + estimate.part33 * (1.0 / estimate.part89) + 1.0"
-                        " * (1.0 / estimate.part89)"
-                    ),
-                ),
-                ("estimate.part91", "float(tiles(M, estimate.part5)) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.planner_copy_launch", "2500.0"),
-                ("fitted.planner_copy", "1.25"),
-                ("fitted.gemm_launch_cycles", "2640.0"),
-                ("fitted.gemm_memory", "1.17"),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.nest_warp_start", "4.06"),
-                ("fitted.nest_dram", "1.08"),
-                ("fitted.nest_l2_share", "0.305"),
-                ("fitted.nest_memory_latency", "169.0"),
-                ("fitted.nest_shuffle_latency", "9.58"),
-                ("fitted.nest_instruction_latency", "2.87"),
-                ("fitted.nest_queueing", "126.0"),
-                ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.gemm_narrow_cycles", "0.0906"),
-                ("fitted.gemm_sector_cycles", "0.575"),
-                ("fitted.gemm_load", "0.337"),
-                ("fitted.gemm_zero_fill", "1.57"),
-                ("fitted.gemm_address", "0.188"),
-                ("fitted.gemm_split_f32", "6.14"),
-                ("fitted.gemm_split_f32_by_warps", "43.9"),
-                ("fitted.gemm_staging", "0.141"),
-                ("fitted.gemm_latency_cycles", "1410.0"),
-                ("fitted.gemm_sum_wait_cycles", "133.0"),
-                ("fitted.gemm_mask_wait_cycles", "2000.0"),
-                ("fitted.gemm_stalls", "0.994"),
-                ("fitted.gemm_flat_tile_cycles", "1540.0"),
-                ("fitted.gemm_tile_cycles", "2410.0"),
-                ("fitted.gemm_store", "0.0384"),
-                ("fitted.nest_scalar_registers", "1.6"),
-                ("fitted.nest_registers", "1.03"),
-                ("fitted.nest_load_run", "52.6"),
-                ("fitted.nest_store_run", "143.0"),
-                ("fitted.nest_spill_bytes", "5.32"),
-                ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_conversion", "8.58"),
-                ("fitted.nest_converted", "1.04"),
-                ("fitted.nest_prologue", "40.1"),
-                ("fitted.nest_issue", "0.414"),
-                ("fitted.nest_access", "7.56"),
-                ("fitted.nest_step", "24.6"),
-                ("fitted.nest_shuffle", "0.876"),
-                ("fitted.nest_across_warps", "25.9"),
-                ("fitted.nest_pipelined", "0.837"),
-                ("fitted.nest_dispatch", "1.96"),
-                ("invariance.batch", "M + V"),
-                ("invariance.is_requested", "False"),
-            ),
-            legal=(
-                "launch.shared_bytes <= gpu.shared_bytes",
-                "launch.registers <= 512",
-                "tile.k >= max(16, 32 // bytes_of(T))",
-                "gpu.tma or not launch.tma",
-                "tile.v >= 16 * config.pieces",
-                "gpu.pdl or config.overlap == 'none'",
-            ),
-            sensible=(
-                "tile.m <= max(next_power_of_2(launch.height), 16)",
-                "tile.m >= min(next_power_of_2(launch.height) // 2, 64)",
-                "tile.v <= max(next_power_of_2(launch.width), 16)",
-                "tile.v >= min(next_power_of_2(launch.width), 64) or launch.tiles <= 8 * gpu.sms",
-                "tile.k <= max(next_power_of_2(launch.length), 16, 32 // bytes_of(T))",
-                "tile.k * launch.bytes >= min(64, launch.length)",
-                "split.k == 1 or split.k <= launch.steps // 2 and split.k * launch.tiles <= 8 * gpu.sms",
-                "config.warps == 4 or launch.registers >= 4",
-                "launch.registers <= 128 * launch.accumulators",
-                "not launch.resident or launch.resident * gpu.sms < split.k * launch.tiles",
-                "config.pieces == 1 or split.k == 1 and tile.m * tile.v >= 8192 * config.pieces",
-                "launch.resident * launch.shared_bytes <= gpu.shared_bytes",
-                "config.stages >= min(launch.steps, 2)",
-                "config.group == 8 or tiles(M, tile.m) > max(config.group // 2, 4)",
-                (
-                    "config.operands == 'given' or not"
-                    " (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or bytes_of(T) > 1"
-                    " and folded2.x == 1 and stride1.x * bytes.x % 16 == 0))"
-                    " or not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or bytes_of(T) > 1"
-                    " and stride2.w == 1 and stride1.w * bytes.w % 16 == 0))"
-                ),
-            ),
-            scratch=(
-                runtime.Tensor(
-                    "x_aligned",
-                    "T",
-                    ("M", "cdiv(K, 16) * 16"),
-                    role="scratch",
-                    exists=(
-                        "config.operands == 'aligned' and not"
-                        " (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or bytes_of(T) > 1"
-                        " and folded2.x == 1 and stride1.x * bytes.x % 16 == 0))"
-                    ),
-                    strides=("cdiv(K, 16) * 16", "1"),
-                    otherwise="x",
-                ),
-                runtime.Tensor(
-                    "w_aligned",
-                    "T",
-                    ("V", "cdiv(K, 16) * 16"),
-                    role="scratch",
-                    exists=(
-                        "config.operands == 'aligned' and not"
-                        " (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or bytes_of(T) > 1"
-                        " and stride2.w == 1 and stride1.w * bytes.w % 16 == 0))"
-                    ),
-                    strides=("cdiv(K, 16) * 16", "1"),
-                    otherwise="w",
-                ),
-                runtime.Tensor("partial_max", "f32", ("cdiv(V, epilogue0.columns)", "M"), role="scratch"),
-                runtime.Tensor("partial_max_2", "f32", ("cdiv(V, epilogue1.columns)", "M"), role="scratch"),
-                runtime.Tensor("partial_sum", "f32", ("cdiv(V, epilogue1.columns)", "M"), role="scratch"),
-                runtime.Tensor(
-                    "partial_sum_2",
-                    "f32",
-                    ("cdiv(V, epilogue3.columns)", "M"),
-                    role="scratch",
-                    exists="given.smoothing",
-                ),
-                runtime.Tensor("partial_max_3", "f32", ("cdiv(V, epilogue4.columns)", "M"), role="scratch"),
-                runtime.Tensor("partial_max_4", "f32", ("cdiv(V, epilogue5.columns)", "M"), role="scratch"),
-                runtime.Tensor("partial_sum_3", "f32", ("cdiv(V, epilogue5.columns)", "M"), role="scratch"),
-            ),
-            launches=(
-                runtime.Launch(
-                    "linear_cross_entropy_forward_stream_align",
-                    programs=(
-                        "tiles(M, fit(M, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64))) *"
-                        " tiles(cdiv(K, 16) * 16, fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64))"
-                        " if config.operands == 'aligned'"
-                        " and not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0"
-                        " or bytes_of(T) > 1 and folded2.x == 1 and stride1.x * bytes.x % 16 == 0)) else 0"
-                    ),
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("x", "x_aligned"),
-                    scalars=(),
-                    values=(
-                        "tiles(cdiv(K, 16) * 16, fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64))",
-                        "K",
-                        "M",
-                        "dtype(call.int)",
-                        "fit(M, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64))",
-                        "fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64)",
-                        (
-                            "0 if stride1.x == 1 and stride1.x_aligned == 1 and cdiv(K, 16) * 16 > 0"
-                            " and cdiv(K, 16) * 16 % 2 == 1"
-                            " else gcd(16, cdiv(K, 16) * 16, folded2.x, stride2.x_aligned)"
-                            " if gcd(16, cdiv(K, 16) * 16, folded2.x, stride2.x_aligned) < 16 else 1"
-                        ),
-                        "divides(fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64), cdiv(K, 16) * 16)",
-                        "config.overlap",
-                        "gpu.sms * 16",
-                        "cdiv(fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64), 16)",
-                    ),
-                ),
-                runtime.Launch(
-                    "linear_cross_entropy_forward_stream_align_2",
-                    programs=(
-                        "tiles(V, fit(V, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64))) *"
-                        " tiles(cdiv(K, 16) * 16, fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64))"
-                        " if config.operands == 'aligned'"
-                        " and not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
-                        " or bytes_of(T) > 1 and stride2.w == 1 and stride1.w * bytes.w % 16 == 0)) else 0"
-                    ),
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("w", "w_aligned"),
-                    scalars=(),
-                    values=(
-                        "tiles(cdiv(K, 16) * 16, fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64))",
-                        "K",
-                        "V",
-                        "dtype(call.int)",
-                        "fit(V, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64))",
-                        "fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64)",
-                        (
-                            "0 if stride1.w == 1 and stride1.w_aligned == 1 and cdiv(K, 16) * 16 > 0"
-                            " and cdiv(K, 16) * 16 % 2 == 1"
-                            " else gcd(16, cdiv(K, 16) * 16, stride2.w, stride2.w_aligned)"
-                            " if gcd(16, cdiv(K, 16) * 16, stride2.w, stride2.w_aligned) < 16 else 1"
-                        ),
-                        "divides(fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64), cdiv(K, 16) * 16)",
-                        "config.overlap",
-                        "gpu.sms * 16",
-                        "cdiv(fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64), 16)",
-                    ),
-                ),
-                runtime.Launch(
-                    "linear_cross_entropy_forward_product",
-                    programs=(
-                        "min(split.k * tiles(M, tile.m) * launch.column_tiles, launch.resident * gpu.sms)"
-                        " if launch.resident else split.k * tiles(M, tile.m) * launch.column_tiles"
-                    ),
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=(
-                        "x_aligned", "w_aligned", "partial_max", "partial_max_2", "partial_sum", "partial_sum_2",
-                        "partial_max_3", "partial_max_4", "partial_sum_3",
-                    ),
-                    scalars=("softcap",),
-                    values=(
-                        "K",
-                        "tiles(M, tile.m)",
-                        "tiles(V, tile.v)",
-                        "M",
-                        "V",
-                        "split.k",
-                        "dtype(call.int)",
-                        "config.overlap",
-                        "launch.resident > 0",
-                        "launch.resident > 0 and split.k == 1",
-                        "config.group",
-                        "tile.m",
-                        "tile.v",
-                        "divides(tile.v, V)",
-                        "launch.swap",
-                        (
-                            "gcd(16, K, operands.folded2.x, operands.stride2.w)"
-                            " if gcd(16, K, operands.folded2.x, operands.stride2.w) < 16 else 1"
-                        ),
-                        "tile.k",
-                        "config.stages",
-                        "divides(tile.k, K)",
-                        "launch.tma and operands.folded2.x == 1",
-                        "launch.tma and operands.stride2.w == 1",
-                        "'tf32x3' if gpu.capability > 0 else 'ieee'",
-                        "config.pieces",
-                        "given.softcap",
-                        "given.smoothing",
-                    ),
-                    descriptors=(
-                        runtime.Descriptor(
-                            "x_aligned",
-                            when=(
-                                "launch.tma and operands.aligned.x"
-                                " and (operands.folded2.x if operands.folded2.x == 1 else operands.stride1.x) == 1"
-                                " and (M if operands.folded2.x == 1 else K) > 0"
-                                " and describable(K if operands.folded2.x == 1 else M, operands.stride1.x"
-                                " if operands.folded2.x == 1 else operands.folded2.x, bytes.x)"
-                            ),
-                            shape=("K if operands.folded2.x == 1 else M", "M if operands.folded2.x == 1 else K"),
-                            strides=(
-                                "operands.stride1.x if operands.folded2.x == 1 else operands.folded2.x",
-                                "operands.folded2.x if operands.folded2.x == 1 else operands.stride1.x",
-                            ),
-                            block=(
-                                "tile.k if operands.folded2.x == 1 else tile.m",
-                                "tile.m if operands.folded2.x == 1 else tile.k",
-                            ),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "w_aligned",
-                            when=(
-                                "launch.tma and operands.aligned.w"
-                                " and (operands.stride2.w if operands.stride2.w == 1 else operands.stride1.w) == 1"
-                                " and (V if operands.stride2.w == 1 else K) > 0"
-                                " and describable(K if operands.stride2.w == 1 else V, operands.stride1.w"
-                                " if operands.stride2.w == 1 else operands.stride2.w, bytes.w)"
-                            ),
-                            shape=("K if operands.stride2.w == 1 else V", "V if operands.stride2.w == 1 else K"),
-                            strides=(
-                                "operands.stride1.w if operands.stride2.w == 1 else operands.stride2.w",
-                                "operands.stride2.w if operands.stride2.w == 1 else operands.stride1.w",
-                            ),
-                            block=(
-                                "tile.k if operands.stride2.w == 1 else tile.v",
-                                "tile.v if operands.stride2.w == 1 else tile.k",
-                            ),
-                            offset="0",
-                        ),
-                    ),
-                    options=(
-                        ("num_stages", "config.stages"),
-                    ),
-                ),
-                runtime.Launch(
-                    "linear_cross_entropy_forward_product_2",
-                    programs="tiles(M, fit(M, min(4096 // max(1, fit(K, 4096)), 4096)))",
-                    warps=(
-                        "fit(8, max(fit(cdiv(V, epilogue0.columns), 4096 //"
-                        " fit(M, min(4096 // max(1, fit(K, 4096)), 4096))) *"
-                        " fit(M, min(4096 // max(1, fit(K, 4096)), 4096)),"
-                        " fit(cdiv(V, epilogue1.columns), 4096 // fit(M, min(4096 // max(1, fit(K, 4096)), 4096))) *"
-                        " fit(M, min(4096 // max(1, fit(K, 4096)), 4096)),"
-                        " fit(cdiv(V, epilogue3.columns), 4096 // fit(M, min(4096 // max(1, fit(K, 4096)), 4096))) *"
-                        " fit(M, min(4096 // max(1, fit(K, 4096)), 4096)),"
-                        " fit(M, min(4096 // max(1, fit(K, 4096)), 4096)) * fit(K, 4096),"
-                        " fit(cdiv(V, epilogue4.columns), 4096 // fit(M, min(4096 // max(1, fit(K, 4096)), 4096))) *"
-                        " fit(M, min(4096 // max(1, fit(K, 4096)), 4096)),"
-                        " fit(cdiv(V, epilogue5.columns), 4096 // fit(M, min(4096 // max(1, fit(K, 4096)), 4096))) *"
-                        " fit(M, min(4096 // max(1, fit(K, 4096)), 4096))) // 512)"
-                    ),
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=(
-                        "x_aligned", "w_aligned", "label", "loss", "saved_lse", "partial_max", "partial_max_2",
-                        "partial_sum", "partial_sum_2", "partial_max_3", "partial_max_4", "partial_sum_3",
-                    ),
-                    scalars=("ignore", "smoothing", "softcap", "z_loss"),
-                    values=(
-                        "epilogue0.columns",
-                        "epilogue1.columns",
-                        "epilogue3.columns",
-                        "K",
-                        "epilogue4.columns",
-                        "epilogue5.columns",
-                        "M",
-                        "V",
-                        "dtype(call.int)",
-                        "fit(M, min(4096 // max(1, fit(K, 4096)), 4096))",
-                        (
-                            "gcd(16, M, K, stride2.partial_max, stride2.partial_max_2, stride2.partial_sum,"
-                            " stride2.partial_sum_2 if given.smoothing"
-                            " else 0, operands.folded2.x, operands.stride2.w, stride2.partial_max_3,"
-                            " stride2.partial_max_4, stride2.partial_sum_3)"
-                            " if gcd(16, M, K, stride2.partial_max, stride2.partial_max_2, stride2.partial_sum,"
-                            " stride2.partial_sum_2 if given.smoothing"
-                            " else 0, operands.folded2.x, operands.stride2.w, stride2.partial_max_3,"
-                            " stride2.partial_max_4, stride2.partial_sum_3) < 16 else 1"
-                        ),
-                        "divides(fit(M, min(4096 // max(1, fit(K, 4096)), 4096)), M)",
-                        "config.overlap",
-                        "fit(cdiv(V, epilogue0.columns), 4096 // fit(M, min(4096 // max(1, fit(K, 4096)), 4096)))",
-                        "fit(cdiv(V, epilogue1.columns), 4096 // fit(M, min(4096 // max(1, fit(K, 4096)), 4096)))",
-                        "fit(cdiv(V, epilogue3.columns), 4096 // fit(M, min(4096 // max(1, fit(K, 4096)), 4096)))",
-                        "given.smoothing",
-                        "fit(K, 4096)",
-                        "divides(fit(K, 4096), K)",
-                        "fit(cdiv(V, epilogue4.columns), 4096 // fit(M, min(4096 // max(1, fit(K, 4096)), 4096)))",
-                        "fit(cdiv(V, epilogue5.columns), 4096 // fit(M, min(4096 // max(1, fit(K, 4096)), 4096)))",
-                        "given.smoothing",
-                        "given.softcap",
-                        "given.z_loss",
-                        "0 < K",
-                    ),
-                    options=(
-                        ("debug", "True"),
-                        ("sanitize_overflow", "False"),
-                    ),
-                ),
-            ),
-        ),
-        runtime.Variant(
-            name="hopper",
-            digest="814637563c66",
-            applies=(
-                "gpu.capability == 90 and (bytes_of(T) == 1 or bytes_of(T) == 2)"
-                " and (bytes_of(T) == 2 or not (gpu.tma"
-                " and ((cdiv(K, 16) * 16 if M > 1 else 0)"
-                " if not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or bytes_of(T) > 1"
-                " and folded2.x == 1 and stride1.x * bytes.x % 16 == 0)) else folded2.x) == 1)) and gpu.tma"
-                " and (1 if not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0"
-                " or bytes_of(T) > 1 and folded2.x == 1 and stride1.x * bytes.x % 16 == 0)) else aligned.x)"
-                " and (((cdiv(K, 16) * 16 if M > 1 else 0)"
-                " if not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or bytes_of(T) > 1"
-                " and folded2.x == 1 and stride1.x * bytes.x % 16 == 0)) else folded2.x)"
-                " if ((cdiv(K, 16) * 16 if M > 1 else 0)"
-                " if not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or bytes_of(T) > 1"
-                " and folded2.x == 1 and stride1.x * bytes.x % 16 == 0)) else folded2.x) == 1"
-                " else (1 if cdiv(K, 16) * 16 > 1 else 0)"
-                " if not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or bytes_of(T) > 1"
-                " and folded2.x == 1 and stride1.x * bytes.x % 16 == 0)) else stride1.x) == 1"
-                " and (M if ((cdiv(K, 16) * 16 if M > 1 else 0)"
-                " if not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or bytes_of(T) > 1"
-                " and folded2.x == 1 and stride1.x * bytes.x % 16 == 0)) else folded2.x) == 1 else K) > 0"
-                " and describable(K if ((cdiv(K, 16) * 16 if M > 1 else 0)"
-                " if not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or bytes_of(T) > 1"
-                " and folded2.x == 1 and stride1.x * bytes.x % 16 == 0)) else folded2.x) == 1"
-                " else M, ((1 if cdiv(K, 16) * 16 > 1 else 0)"
-                " if not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or bytes_of(T) > 1"
-                " and folded2.x == 1 and stride1.x * bytes.x % 16 == 0)) else stride1.x)"
-                " if ((cdiv(K, 16) * 16 if M > 1 else 0)"
-                " if not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or bytes_of(T) > 1"
-                " and folded2.x == 1 and stride1.x * bytes.x % 16 == 0)) else folded2.x) == 1"
-                " else (cdiv(K, 16) * 16 if M > 1 else 0)"
-                " if not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or bytes_of(T) > 1"
-                " and folded2.x == 1 and stride1.x * bytes.x % 16 == 0)) else folded2.x, bytes.x)"
-                " and (bytes_of(T) == 2 or not (gpu.tma"
-                " and ((cdiv(K, 16) * 16 if V > 1 else 0)"
-                " if not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or bytes_of(T) > 1"
-                " and stride2.w == 1 and stride1.w * bytes.w % 16 == 0)) else stride2.w) == 1))"
-                " and (1 if not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
-                " or bytes_of(T) > 1 and stride2.w == 1 and stride1.w * bytes.w % 16 == 0)) else aligned.w)"
-                " and (((cdiv(K, 16) * 16 if V > 1 else 0)"
-                " if not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or bytes_of(T) > 1"
-                " and stride2.w == 1 and stride1.w * bytes.w % 16 == 0)) else stride2.w)"
-                " if ((cdiv(K, 16) * 16 if V > 1 else 0)"
-                " if not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or bytes_of(T) > 1"
-                " and stride2.w == 1 and stride1.w * bytes.w % 16 == 0)) else stride2.w) == 1"
-                " else (1 if cdiv(K, 16) * 16 > 1 else 0)"
-                " if not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or bytes_of(T) > 1"
-                " and stride2.w == 1 and stride1.w * bytes.w % 16 == 0)) else stride1.w) == 1"
-                " and (V if ((cdiv(K, 16) * 16 if V > 1 else 0)"
-                " if not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or bytes_of(T) > 1"
-                " and stride2.w == 1 and stride1.w * bytes.w % 16 == 0)) else stride2.w) == 1 else K) > 0"
-                " and describable(K if ((cdiv(K, 16) * 16 if V > 1 else 0)"
-                " if not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or bytes_of(T) > 1"
-                " and stride2.w == 1 and stride1.w * bytes.w % 16 == 0)) else stride2.w) == 1"
-                " else V, ((1 if cdiv(K, 16) * 16 > 1 else 0)"
-                " if not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or bytes_of(T) > 1"
-                " and stride2.w == 1 and stride1.w * bytes.w % 16 == 0)) else stride1.w)"
-                " if ((cdiv(K, 16) * 16 if V > 1 else 0)"
-                " if not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or bytes_of(T) > 1"
-                " and stride2.w == 1 and stride1.w * bytes.w % 16 == 0)) else stride2.w) == 1"
-                " else (cdiv(K, 16) * 16 if V > 1 else 0)"
-                " if not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or bytes_of(T) > 1"
-                " and stride2.w == 1 and stride1.w * bytes.w % 16 == 0)) else stride2.w, bytes.w)"
-            ),
-            preferred="M > 64 and not (K * bytes_of(T) <= 512 and (M * V <= 24576 * gpu.sms or V % 16 > 0))",
-            knobs=(
-                runtime.Knob(
-                    "operands",
-                    ("given", "aligned"),
-                    (
-                        "'given' if gpu.capability == 90 and (bytes_of(T) == 1 or bytes_of(T) == 2)"
-                        " and (bytes_of(T) == 2 or not (gpu.tma and folded2.x == 1)) and gpu.tma and aligned.x"
-                        " and (folded2.x if folded2.x == 1 else stride1.x) == 1"
-                        " and (M if folded2.x == 1 else K) > 0"
-                        " and describable(K if folded2.x == 1 else M, stride1.x if folded2.x == 1"
-                        " else folded2.x, bytes.x) and (bytes_of(T) == 2 or not (gpu.tma and stride2.w == 1))"
-                        " and aligned.w and (stride2.w if stride2.w == 1 else stride1.w) == 1"
-                        " and (V if stride2.w == 1 else K) > 0"
-                        " and describable(K if stride2.w == 1 else V, stride1.w if stride2.w == 1"
-                        " else stride2.w, bytes.w) else 'aligned'"
-                    ),
-                    alternatives=(
-                        (
-                            "'aligned' if not (aligned.x and"
-                            " (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or bytes_of(T) > 1"
-                            " and folded2.x == 1 and stride1.x * bytes.x % 16 == 0))"
-                            " or not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
-                            " or bytes_of(T) > 1 and stride2.w == 1 and stride1.w * bytes.w % 16 == 0))"
-                            " else 'given' if gpu.capability == 90 and (bytes_of(T) == 1 or bytes_of(T) == 2)"
-                            " and (bytes_of(T) == 2 or not (gpu.tma and folded2.x == 1)) and gpu.tma and aligned.x"
-                            " and (folded2.x if folded2.x == 1 else stride1.x) == 1"
-                            " and (M if folded2.x == 1 else K) > 0"
-                            " and describable(K if folded2.x == 1 else M, stride1.x if folded2.x == 1"
-                            " else folded2.x, bytes.x) and (bytes_of(T) == 2 or not (gpu.tma and stride2.w == 1))"
-                            " and aligned.w and (stride2.w if stride2.w == 1 else stride1.w) == 1"
-                            " and (V if stride2.w == 1 else K) > 0"
-                            " and describable(K if stride2.w == 1 else V, stride1.w if stride2.w == 1"
-                            " else stride2.w, bytes.w) else 'aligned'"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.m",
-                    (8, 16, 32, 48, 64, 80, 96, 112, 128, 144, 160, 176, 192, 208, 224, 240, 256),
-                    "fit(max(launch.height, 8), 128)",
-                    alternatives=(
-                        "fit(max(launch.height, 8), 128 if launch.height > 512 else 64)",
-                        "fit(max(launch.height, 8), 256)",
-                        (
-                            "(128 if (128 if cdiv(max(launch.batches * cdiv(launch.width, 128), 1) *"
-                            " cdiv(launch.height, 256), gpu.sms) > 3"
-                            " else max(cdiv(launch.height, max(cdiv(max(launch.batches * cdiv(launch.width, 128), 1) *"
-                            " cdiv(launch.height, 256), gpu.sms) * gpu.sms //"
-                            " max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64)) > 160"
-                            " else min(next_power_of_2(max(128"
-                            " if cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.height,"
-                            " max(cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
-                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64), 8)) //"
-                            " 2 + next_power_of_2(max((128 if"
-                            " cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.height,"
-                            " max(cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
-                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64)) -"
-                            " next_power_of_2(max(128 if cdiv(max(launch.batches * cdiv(launch.width, 128), 1) *"
-                            " cdiv(launch.height, 256), gpu.sms) > 3"
-                            " else max(cdiv(launch.height, max(cdiv(max(launch.batches * cdiv(launch.width, 128), 1) *"
-                            " cdiv(launch.height, 256), gpu.sms) * gpu.sms //"
-                            " max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64), 8)) // 2, 16))"
-                            " if next_power_of_2(max(128 if"
-                            " cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.height,"
-                            " max(cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
-                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64), 8)) >"
-                            " 64 else next_power_of_2(max(128"
-                            " if cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.height,"
-                            " max(cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
-                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64), 8)),"
-                            " 256)) if launch.height > 256 else"
-                            " min(next_power_of_2(max(launch.height, 8)) // 2 +"
-                            " next_power_of_2(max(launch.height - next_power_of_2(max(launch.height, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.height, 8)) > 64"
-                            " else next_power_of_2(max(launch.height, 8)), 256)"
-                        ),
-                        (
-                            "(128 if (128 if cdiv(max(launch.batches * cdiv(launch.width, 128), 1) *"
-                            " cdiv(launch.height, 256), gpu.sms) > 3"
-                            " else max(cdiv(launch.height, max((cdiv(max(launch.batches * cdiv(launch.width, 128), 1)"
-                            " * cdiv(launch.height, 256), gpu.sms) + 1) * gpu.sms //"
-                            " max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64)) > 160"
-                            " else min(next_power_of_2(max(128"
-                            " if cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.height,"
-                            " max((cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
-                            " gpu.sms) + 1) * gpu.sms // max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64),"
-                            " 8)) // 2 + next_power_of_2(max((128"
-                            " if cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.height,"
-                            " max((cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
-                            " gpu.sms) + 1) * gpu.sms // max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64)) -"
-                            " next_power_of_2(max(128 if cdiv(max(launch.batches * cdiv(launch.width, 128), 1) *"
-                            " cdiv(launch.height, 256), gpu.sms) > 3"
-                            " else max(cdiv(launch.height, max((cdiv(max(launch.batches * cdiv(launch.width, 128), 1)"
-                            " * cdiv(launch.height, 256), gpu.sms) + 1) * gpu.sms //"
-                            " max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64), 8)) // 2, 16))"
-                            " if next_power_of_2(max(128 if"
-                            " cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.height,"
-                            " max((cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
-                            " gpu.sms) + 1) * gpu.sms // max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64),"
-                            " 8)) > 64 else next_power_of_2(max(128"
-                            " if cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.height,"
-                            " max((cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
-                            " gpu.sms) + 1) * gpu.sms // max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64),"
-                            " 8)), 256)) if launch.height > 256 else 16 * cdiv(launch.height, 32)"
-                            " if launch.height > 128 else fit(max(launch.height, 8), 128)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.v",
-                    (8, 16, 32, 48, 64, 80, 96, 112, 128, 144, 160, 176, 192, 208, 224, 240, 256),
-                    (
-                        "max(next_power_of_2(min(128, 128 if tile.m > 128 or tile.m > 64 and tile.m < 128"
-                        " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                        " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                        " if next_power_of_2(max(launch.width, 8)) > 64"
-                        " else next_power_of_2(max(launch.width, 8)), 256)), 128)"
-                        " if not (tile.m == 128 or tile.m == 256)"
-                        " else min(128, 128 if tile.m > 128 or tile.m > 64 and tile.m < 128"
-                        " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                        " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                        " if next_power_of_2(max(launch.width, 8)) > 64"
-                        " else next_power_of_2(max(launch.width, 8)), 256)"
-                    ),
-                    alternatives=(
-                        (
-                            "max(next_power_of_2(min(256, 128 if tile.m > 128 or tile.m > 64 and tile.m < 128"
-                            " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width, 8)) > 64"
-                            " else next_power_of_2(max(launch.width, 8)))), 128)"
-                            " if not (tile.m == 128 or tile.m == 256)"
-                            " else min(256, 128 if tile.m > 128 or tile.m > 64 and tile.m < 128"
-                            " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width, 8)) > 64 else next_power_of_2(max(launch.width, 8)))"
-                        ),
-                        (
-                            "max(next_power_of_2(min(192, 128 if tile.m > 128 or tile.m > 64 and tile.m < 128"
-                            " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width, 8)) > 64"
-                            " else next_power_of_2(max(launch.width, 8)), 256)), 128)"
-                            " if not (tile.m == 128 or tile.m == 256)"
-                            " else min(192, 128 if tile.m > 128 or tile.m > 64 and tile.m < 128"
-                            " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width, 8)) > 64"
-                            " else next_power_of_2(max(launch.width, 8)), 256)"
-                        ),
-                        (
-                            "max(next_power_of_2(min(next_power_of_2(max(128"
-                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64),"
-                            " 128, 8)) // 2 + next_power_of_2(max(max(128"
-                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64),"
-                            " 128) - next_power_of_2(max(128"
-                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64),"
-                            " 128, 8)) // 2, 16)) if next_power_of_2(max(128"
-                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64),"
-                            " 128, 8)) > 64 else next_power_of_2(max(128"
-                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64),"
-                            " 128, 8)), 256, 128 if tile.m > 128 or tile.m > 64 and tile.m < 128"
-                            " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width, 8)) > 64"
-                            " else next_power_of_2(max(launch.width, 8)))), 128)"
-                            " if not (tile.m == 128 or tile.m == 256)"
-                            " else min(next_power_of_2(max(128"
-                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64),"
-                            " 128, 8)) // 2 + next_power_of_2(max(max(128"
-                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64),"
-                            " 128) - next_power_of_2(max(128"
-                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64),"
-                            " 128, 8)) // 2, 16)) if next_power_of_2(max(128"
-                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64),"
-                            " 128, 8)) > 64 else next_power_of_2(max(128"
-                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64),"
-                            " 128, 8)), 256, 128 if tile.m > 128 or tile.m > 64 and tile.m < 128"
-                            " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width, 8)) > 64 else next_power_of_2(max(launch.width, 8)))"
-                        ),
-                        (
-                            "max(next_power_of_2(min(next_power_of_2(max(128"
-                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) *"
-                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
-                            " max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64), 128, 8)) // 2 +"
-                            " next_power_of_2(max(max(128 if"
-                            " cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) *"
-                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
-                            " max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64), 128) -"
-                            " next_power_of_2(max(128 if cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) *"
-                            " cdiv(launch.width, 256), gpu.sms) > 3"
-                            " else max(cdiv(launch.width, max((cdiv(max(launch.batches * cdiv(launch.height, tile.m),"
-                            " 1) * cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
-                            " max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64), 128, 8)) // 2, 16))"
-                            " if next_power_of_2(max(128 if"
-                            " cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) *"
-                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
-                            " max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64), 128, 8)) > 64"
-                            " else next_power_of_2(max(128 if"
-                            " cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) *"
-                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
-                            " max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64), 128, 8)), 256, 128"
-                            " if tile.m > 128 or tile.m > 64 and tile.m < 128 and launch.height > 256"
-                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width, 8)) > 64"
-                            " else next_power_of_2(max(launch.width, 8)))), 128)"
-                            " if not (tile.m == 128 or tile.m == 256)"
-                            " else min(next_power_of_2(max(128"
-                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) *"
-                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
-                            " max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64), 128, 8)) // 2 +"
-                            " next_power_of_2(max(max(128 if"
-                            " cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) *"
-                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
-                            " max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64), 128) -"
-                            " next_power_of_2(max(128 if cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) *"
-                            " cdiv(launch.width, 256), gpu.sms) > 3"
-                            " else max(cdiv(launch.width, max((cdiv(max(launch.batches * cdiv(launch.height, tile.m),"
-                            " 1) * cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
-                            " max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64), 128, 8)) // 2, 16))"
-                            " if next_power_of_2(max(128 if"
-                            " cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) *"
-                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
-                            " max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64), 128, 8)) > 64"
-                            " else next_power_of_2(max(128 if"
-                            " cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) *"
-                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
-                            " max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64), 128, 8)), 256, 128"
-                            " if tile.m > 128 or tile.m > 64 and tile.m < 128 and launch.height > 256"
-                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width, 8)) > 64 else next_power_of_2(max(launch.width, 8)))"
-                        ),
-                    ),
-                ),
-                runtime.Knob("swap", ("no", "yes"), "'yes' if not (tile.m == 128 or tile.m == 256) else 'no'"),
-                runtime.Knob(
-                    "pingpong",
-                    ("no", "yes"),
-                    (
-                        "'yes' if (tile.v if launch.swap else tile.m) == 64"
-                        " or (tile.v if launch.swap else tile.m) == 128"
-                        " and (tile.m if launch.swap else tile.v) >= 128"
-                        " and (tile.m if launch.swap else tile.v) <= 128"
-                        " and (tile.m if launch.swap else tile.v) % 64 == 0 else 'no'"
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.k",
-                    (32, 64, 128, 256),
-                    (
-                        "(2 if (tile.m if launch.swap else tile.v) *"
-                        " ((tile.v if launch.swap else tile.m) // ((1 if config.pingpong == 'yes' else 2) * 64)) <= 32"
-                        " and launch.length >= 512 else 1) * 128 // launch.bytes"
-                    ),
-                ),
-                runtime.Knob("split.k", (1,), "1"),
-                runtime.Knob("grid", ("persistent", "paired"), "'persistent'"),
-                runtime.Knob("unroll", (1, 2), "1"),
-                runtime.Knob(
-                    "pieces",
-                    (1, 2, 4),
-                    (
-                        "min(1 if hopper.room // launch.stage_bytes >="
-                        " min(hopper.room // launch.stage_bytes, 5, launch.steps + 1) else 2"
-                        " if hopper.room // launch.stage_bytes >="
-                        " min(hopper.room // launch.stage_bytes, 5, launch.steps + 1)"
-                        " else 4, max(hopper.main // (32 if launch.width % 16 == 0 or launch.swap else 64), 1))"
-                    ),
-                ),
-                runtime.Knob(
-                    "stages",
-                    (2, 3, 4, 5, 6, 7, 8),
-                    "max((hopper.room - launch.result_bytes) // launch.stage_bytes, 2)",
-                ),
-                runtime.Knob("group", (1, 4, 8, 16), "8"),
-                runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.pdl else 'none'"),
-            ),
-            estimate=(
-                "0.0 + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy * float(M * K) *"
-                " float(bytes_of(T)) / rate.memory if config.operands == 'aligned'"
-                " and not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or bytes_of(T) > 1"
-                " and folded2.x == 1 and stride1.x * bytes.x % 16 == 0)) else 0.0) +"
-                " (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy * float(V * K) *"
-                " float(bytes_of(T)) / rate.memory if config.operands == 'aligned'"
-                " and not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or bytes_of(T) > 1"
-                " and stride2.w == 1 and stride1.w * bytes.w % 16 == 0)) else 0.0) +"
-                " (fitted.gemm_launch_cycles / rate.clock +"
-                " overlapped((fitted.gemm_hopper_start_cycles +"
-                " (estimate.gemm.turns - fitted.gemm_hopper_idle *"
-                " (estimate.gemm.turns - estimate.gemm.tiles * float(split.k) / float(gpu.sms))) * estimate.gemm.tile)"
-                " / rate.clock, fitted.gemm_hopper_memory *"
-                " (0.0 + 1.0 * estimate.part0 + 1.0 * float(V * K * bytes_of(T)) + 1.0 *"
-                " float(cdiv(V, epilogue0.columns) * M * 4) + 1.0 * estimate.part1 + 1.0 * estimate.part1 +"
-                " (1.0 * estimate.part2 if given.smoothing else 0.0) + 1.0 * estimate.part3 + 1.0 * estimate.part4 +"
-                " 1.0 * estimate.part4) / rate.memory)) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * estimate.part12) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part13 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part13, 1.0), 0.0) + estimate.part14 +"
-                " estimate.part14 + (estimate.part2 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part2, 1.0), 0.0)"
-                " if given.smoothing else 0.0) + estimate.part0 + float(min(M * K, V * K) * bytes_of(T)) +"
-                " estimate.part3 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part3, 1.0), 0.0) +"
-                " estimate.part15 + estimate.part15 + float(M * 8) + (0.0 + float(M * 4) + float(M * 4))) /"
-                " rate.memory, estimate.part16 * estimate.part74 / rate.clock, estimate.part87,"
-                " (estimate.part88 * (estimate.part90 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part45)) * 1.0 + log2(float(estimate.part49)) * 1.0 +"
-                " log2(float(estimate.part56)) * 1.0 + log2(float(estimate.part59)) * 1.0 +"
-                " log2(float(estimate.part64)) * 1.0 + log2(float(estimate.part68)) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part86 *"
-                " max(estimate.part12 / 4.0, fitted.nest_instruction_latency) + estimate.part74) +"
-                " max(estimate.part88 * estimate.part90 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part91) + fitted.nest_not_overlapped *"
-                " (estimate.part16 * estimate.part74 / rate.clock + estimate.part87 + estimate.part91))"
-            ),
-            terms=(
-                ("stride2.partial_max", "M if cdiv(V, epilogue0.columns) > 1 else 0"),
-                ("stride1.partial_max", "1 if M > 1 else 0"),
-                ("stride2.partial_max_2", "M if cdiv(V, epilogue1.columns) > 1 else 0"),
-                ("stride1.partial_max_2", "1 if M > 1 else 0"),
-                ("stride2.partial_sum", "M if cdiv(V, epilogue1.columns) > 1 else 0"),
-                ("stride1.partial_sum", "1 if M > 1 else 0"),
-                ("stride2.partial_sum_2", "M if cdiv(V, epilogue3.columns) > 1 else 0"),
-                ("stride1.partial_sum_2", "1 if M > 1 else 0"),
-                ("stride2.partial_max_3", "M if cdiv(V, epilogue4.columns) > 1 else 0"),
-                ("stride1.partial_max_3", "1 if M > 1 else 0"),
-                ("stride2.partial_max_4", "M if cdiv(V, epilogue5.columns) > 1 else 0"),
-                ("stride1.partial_max_4", "1 if M > 1 else 0"),
-                ("stride2.partial_sum_3", "M if cdiv(V, epilogue5.columns) > 1 else 0"),
-                ("stride1.partial_sum_3", "1 if M > 1 else 0"),
-                ("aligned.x_aligned", "True"),
-                ("bytes.x_aligned", "bytes_of(T)"),
-                ("stride2.x_aligned", "cdiv(K, 16) * 16 if M > 1 else 0"),
-                ("stride1.x_aligned", "1 if cdiv(K, 16) * 16 > 1 else 0"),
-                ("aligned.w_aligned", "True"),
-                ("bytes.w_aligned", "bytes_of(T)"),
-                ("stride2.w_aligned", "cdiv(K, 16) * 16 if V > 1 else 0"),
-                ("stride1.w_aligned", "1 if cdiv(K, 16) * 16 > 1 else 0"),
-                (
-                    "operands.aligned.x",
-                    (
-                        "1 if config.operands == 'aligned'"
-                        " and not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0"
-                        " or bytes_of(T) > 1 and folded2.x == 1 and stride1.x * bytes.x % 16 == 0)) else aligned.x"
-                    ),
-                ),
-                (
-                    "operands.span.x",
-                    (
-                        "M * cdiv(K, 16) * 16 if config.operands == 'aligned'"
-                        " and not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0"
-                        " or bytes_of(T) > 1 and folded2.x == 1 and stride1.x * bytes.x % 16 == 0)) else span.x"
-                    ),
-                ),
-                (
-                    "operands.folded2.x",
-                    (
-                        "(cdiv(K, 16) * 16 if M > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0"
-                        " or bytes_of(T) > 1 and folded2.x == 1 and stride1.x * bytes.x % 16 == 0)) else folded2.x"
-                    ),
-                ),
-                (
-                    "operands.stride1.x",
-                    (
-                        "(1 if cdiv(K, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0"
-                        " or bytes_of(T) > 1 and folded2.x == 1 and stride1.x * bytes.x % 16 == 0)) else stride1.x"
-                    ),
-                ),
-                (
-                    "operands.aligned.w",
-                    (
-                        "1 if config.operands == 'aligned'"
-                        " and not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
-                        " or bytes_of(T) > 1 and stride2.w == 1 and stride1.w * bytes.w % 16 == 0)) else aligned.w"
-                    ),
-                ),
-                (
-                    "operands.span.w",
-                    (
-                        "V * cdiv(K, 16) * 16 if config.operands == 'aligned'"
-                        " and not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
-                        " or bytes_of(T) > 1 and stride2.w == 1 and stride1.w * bytes.w % 16 == 0)) else span.w"
-                    ),
-                ),
-                (
-                    "operands.stride2.w",
-                    (
-                        "(cdiv(K, 16) * 16 if V > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
-                        " or bytes_of(T) > 1 and stride2.w == 1 and stride1.w * bytes.w % 16 == 0)) else stride2.w"
-                    ),
-                ),
-                (
-                    "operands.stride1.w",
-                    (
-                        "(1 if cdiv(K, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
-                        " or bytes_of(T) > 1 and stride2.w == 1 and stride1.w * bytes.w % 16 == 0)) else stride1.w"
-                    ),
-                ),
-                ("aligned.partial_max", "True"),
-                ("bytes.partial_max", "4"),
-                ("aligned.partial_max_2", "True"),
-                ("bytes.partial_max_2", "4"),
-                ("aligned.partial_sum", "True"),
-                ("bytes.partial_sum", "4"),
-                ("aligned.partial_sum_2", "True"),
-                ("bytes.partial_sum_2", "4"),
-                ("aligned.partial_max_3", "True"),
-                ("bytes.partial_max_3", "4"),
-                ("aligned.partial_max_4", "True"),
-                ("bytes.partial_max_4", "4"),
-                ("aligned.partial_sum_3", "True"),
-                ("bytes.partial_sum_3", "4"),
-                ("invariance.follows_sizes", "True"),
-                ("launch.swap", "config.swap == 'yes'"),
-                ("launch.resident", "2 if config.grid == 'paired' else 1"),
-                ("launch.height", "M"),
-                ("launch.width", "V"),
-                ("launch.length", "K"),
-                ("launch.batches", "1"),
-                ("launch.bytes", "bytes_of(T)"),
-                ("launch.tiles", "tiles(M, tile.m) * tiles(V, tile.v)"),
-                ("launch.steps", "cdiv(launch.length, tile.k)"),
-                ("launch.column_tiles", "tiles(launch.width, tile.v)"),
-                (
-                    "hopper.main",
-                    (
-                        "fit(tile.m if launch.swap else tile.v, tile.m if launch.swap else tile.v)"
-                        " if (tile.m if launch.swap else tile.v) > 0 else 0"
-                    ),
-                ),
-                (
-                    "hopper.rest",
-                    (
-                        "fit((tile.m if launch.swap else tile.v) - hopper.main, (tile.m if launch.swap else tile.v) -"
-                        " hopper.main) if (tile.m if launch.swap else tile.v) - hopper.main > 0 else 0"
-                    ),
-                ),
-                (
-                    "hopper.rest_2",
-                    (
-                        "fit((tile.m if launch.swap else tile.v) - hopper.main - hopper.rest,"
-                        " (tile.m if launch.swap else tile.v) - hopper.main - hopper.rest)"
-                        " if (tile.m if launch.swap else tile.v) - hopper.main - hopper.rest > 0 else 0"
-                    ),
-                ),
-                (
-                    "hopper.rest_3",
-                    (
-                        "fit((tile.m if launch.swap else tile.v) - hopper.main - hopper.rest - hopper.rest_2,"
-                        " (tile.m if launch.swap else tile.v) - hopper.main - hopper.rest - hopper.rest_2)"
-                        " if (tile.m if launch.swap else tile.v) - hopper.main - hopper.rest - hopper.rest_2 > 0 else 0"
-                    ),
-                ),
-                (
-                    "hopper.is_joined",
-                    (
-                        "gpu.joins_tiles and 1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) + min(hopper.rest_3, 1) >"
-                        " 1 and tile.k * launch.bytes == 128"
-                        " and not (launch.swap and gpu.tma and operands.folded2.x == 1 or not launch.swap"
-                        " and gpu.tma and operands.stride2.w == 1)"
-                    ),
-                ),
-                (
-                    "hopper.is_eager",
-                    (
-                        "(tile.v if launch.swap else tile.m) // ((1 if config.pingpong == 'yes' else 2) * 64) *"
-                        " (tile.m if launch.swap else tile.v) // 2 + config.unroll *"
-                        " ((tile.v if launch.swap else tile.m) // ((1 if config.pingpong == 'yes' else 2) * 64) *"
-                        " (tile.m if launch.swap else tile.v) // 2) <= 192"
-                    ),
-                ),
-                (
-                    "hopper.registers",
-                    (
-                        "(tile.v if launch.swap else tile.m) // ((1 if config.pingpong == 'yes' else 2) * 64) *"
-                        " (tile.m if launch.swap else tile.v) // 2"
-                    ),
-                ),
-                ("launch.stage_bytes", "tile.m * tile.k * bytes_of(T) + tile.v * tile.k * bytes_of(T)"),
-                ("hopper.room", "gpu.shared_bytes // launch.resident - (3072 + 1024 * (launch.resident - 1) + 4096)"),
-                ("launch.result_bytes", "0"),
-                ("epilogue0.columns", "64 if launch.swap else hopper.main // config.pieces"),
-                ("epilogue1.columns", "64 if launch.swap else hopper.main // config.pieces"),
-                ("epilogue3.columns", "64 if launch.swap else hopper.main // config.pieces"),
-                ("epilogue4.columns", "64 if launch.swap else hopper.main // config.pieces"),
-                ("epilogue5.columns", "64 if launch.swap else hopper.main // config.pieces"),
-                ("estimate.gemm.tiles", "float(tiles(M, tile.m) * tiles(V, tile.v))"),
-                ("estimate.gemm.turns", "ceil(estimate.gemm.tiles * float(split.k) / float(gpu.sms))"),
-                ("estimate.gemm.occupancy", "min(estimate.gemm.turns, float(launch.resident))"),
-                ("estimate.gemm.steps", "cdiv(cdiv(K, tile.k), split.k)"),
-                (
-                    "estimate.gemm.multiplying",
-                    (
-                        "estimate.gemm.steps * float((tile.v if launch.swap else tile.m) *"
-                        " (max(tile.m if launch.swap else tile.v, 32 + (tile.m if launch.swap else tile.v) // 2)"
-                        " if hopper.is_joined > 0 else (max(hopper.main, 32 + hopper.main // 2)"
-                        " if hopper.main > 0 else 0) + (max(hopper.rest, 32 + hopper.rest // 2)"
-                        " if hopper.rest > 0 else 0) + (max(hopper.rest_2, 32 + hopper.rest_2 // 2)"
-                        " if hopper.rest_2 > 0 else 0) + (max(hopper.rest_3, 32 + hopper.rest_3 // 2)"
-                        " if hopper.rest_3 > 0 else 0))) *"
-                        " (0.0 + float(tile.k * bytes_of(T) * (3 if bytes_of(T) > 2 else 1)) / rate.mma)"
-                    ),
-                ),
-                ("estimate.gemm.narrow", "0"),
-                (
-                    "estimate.gemm.loading",
-                    (
-                        "estimate.gemm.steps * (fitted.gemm_hopper_word_row * 0.0 + fitted.gemm_hopper_zero_fill *"
-                        " float(max(tile.m - M, 0)) * float(tile.k) * float(launch.bytes) + fitted.gemm_hopper_load *"
-                        " float(launch.stage_bytes) * min(estimate.gemm.tiles * float(split.k), float(gpu.sms)) *"
-                        " rate.clock / rate.l2 + (0.0 + fitted.gemm_hopper_gather * float(tile.m * tile.k) *"
-                        " float(launch.bytes) * 0.0 + fitted.gemm_hopper_gather * float(tile.v * tile.k) *"
-                        " float(launch.bytes) * 0.0))"
-                    ),
-                ),
-                ("estimate.gemm.computing", "estimate.gemm.steps * 0.0 + 0.0"),
-                (
-                    "estimate.gemm.fetching",
-                    (
-                        "estimate.gemm.steps * fitted.gemm_hopper_latency_cycles /"
-                        " (estimate.gemm.occupancy * float(config.stages - 1))"
-                    ),
-                ),
-                (
-                    "estimate.gemm.tile",
-                    (
-                        "overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying +"
-                        " fitted.gemm_hopper_load_power * estimate.gemm.loading + fitted.gemm_hopper_contention *"
-                        " estimate.gemm.computing, estimate.gemm.loading, estimate.gemm.computing,"
-                        " (0.0 + estimate.gemm.steps * (fitted.gemm_hopper_step_cycles +"
-                        " fitted.gemm_hopper_wait_cycles * (0.0 / float(config.unroll)))) / estimate.gemm.occupancy,"
-                        " estimate.gemm.steps * fitted.gemm_hopper_gather_cycles * 0.0, estimate.gemm.fetching) +"
-                        " ((2.0 * (fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy +"
-                        " (fitted.gemm_hopper_partials * (float(tile.m * tile.v) *"
-                        " (4.0 * fitted.gemm_store * 1.0 if split.k > 1"
-                        " else float((29 if given.softcap else 0) + 19) / rate.lanes + 0.0)) if split.k > 1"
-                        " else float((tile.v if launch.swap else tile.m) *"
-                        " (config.pieces + 1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) + min(hopper.rest_3, 1) -"
-                        " 1)) / 128.0 * fitted.gemm_hopper_piece_cycles + fitted.gemm_hopper_epilogue *"
-                        " (float(tile.m * tile.v) * (4.0 * fitted.gemm_store * 1.0 if split.k > 1"
-                        " else float((29 if given.softcap else 0) + 19) / rate.lanes + 0.0)) +"
-                        " max(fitted.gemm_hopper_pointers * 0.0 *"
-                        " min(estimate.gemm.tiles * float(split.k), float(gpu.sms)) * rate.clock / rate.memory -"
-                        " overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying +"
-                        " fitted.gemm_hopper_load_power * estimate.gemm.loading + fitted.gemm_hopper_contention *"
-                        " estimate.gemm.computing, estimate.gemm.loading, estimate.gemm.computing,"
-                        " (0.0 + estimate.gemm.steps * (fitted.gemm_hopper_step_cycles +"
-                        " fitted.gemm_hopper_wait_cycles * (0.0 / float(config.unroll)))) / estimate.gemm.occupancy,"
-                        " estimate.gemm.steps * fitted.gemm_hopper_gather_cycles * 0.0, estimate.gemm.fetching),"
-                        " 0.0))) + (estimate.gemm.turns - 1.0) *"
-                        " max(fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy +"
-                        " (fitted.gemm_hopper_partials * (float(tile.m * tile.v) *"
-                        " (4.0 * fitted.gemm_store * 1.0 if split.k > 1"
-                        " else float((29 if given.softcap else 0) + 19) / rate.lanes + 0.0)) if split.k > 1"
-                        " else float((tile.v if launch.swap else tile.m) *"
-                        " (config.pieces + 1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) + min(hopper.rest_3, 1) -"
-                        " 1)) / 128.0 * fitted.gemm_hopper_piece_cycles + fitted.gemm_hopper_epilogue *"
-                        " (float(tile.m * tile.v) * (4.0 * fitted.gemm_store * 1.0 if split.k > 1"
-                        " else float((29 if given.softcap else 0) + 19) / rate.lanes + 0.0)) +"
-                        " max(fitted.gemm_hopper_pointers * 0.0 *"
-                        " min(estimate.gemm.tiles * float(split.k), float(gpu.sms)) * rate.clock / rate.memory -"
-                        " overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying +"
-                        " fitted.gemm_hopper_load_power * estimate.gemm.loading + fitted.gemm_hopper_contention *"
-                        " estimate.gemm.computing, estimate.gemm.loading, estimate.gemm.computing,"
-                        " (0.0 + estimate.gemm.steps * (fitted.gemm_hopper_step_cycles +"
-                        " fitted.gemm_hopper_wait_cycles * (0.0 / float(config.unroll)))) / estimate.gemm.occupancy,"
-                        " estimate.gemm.steps * fitted.gemm_hopper_gather_cycles * 0.0, estimate.gemm.fetching), 0.0))"
-                        " - overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying +"
-                        " fitted.gemm_hopper_load_power * estimate.gemm.loading + fitted.gemm_hopper_contention *"
-                        " estimate.gemm.computing, estimate.gemm.loading, estimate.gemm.computing,"
-                        " (0.0 + estimate.gemm.steps * (fitted.gemm_hopper_step_cycles +"
-                        " fitted.gemm_hopper_wait_cycles * (0.0 / float(config.unroll)))) / estimate.gemm.occupancy,"
-                        " estimate.gemm.steps * fitted.gemm_hopper_gather_cycles * 0.0, estimate.gemm.fetching) / 2.0,"
-                        " 0.0)) / estimate.gemm.turns if config.pingpong == 'yes'"
-                        " else fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy +"
-                        " (fitted.gemm_hopper_partials * (float(tile.m * tile.v) *"
-                        " (4.0 * fitted.gemm_store * 1.0 if split.k > 1"
-                        " else float((29 if given.softcap else 0) + 19) / rate.lanes + 0.0)) if split.k > 1"
-                        " else float((tile.v if launch.swap else tile.m) *"
-                        " (config.pieces + 1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) + min(hopper.rest_3, 1) -"
-                        " 1)) / 128.0 * fitted.gemm_hopper_piece_cycles + fitted.gemm_hopper_epilogue *"
-                        " (float(tile.m * tile.v) * (4.0 * fitted.gemm_store * 1.0 if split.k > 1"
-                        " else float((29 if given.softcap else 0) + 19) / rate.lanes + 0.0)) +"
-                        " max(fitted.gemm_hopper_pointers * 0.0 *"
-                        " min(estimate.gemm.tiles * float(split.k), float(gpu.sms)) * rate.clock / rate.memory -"
-                        " overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying +"
-                        " fitted.gemm_hopper_load_power * estimate.gemm.loading + fitted.gemm_hopper_contention *"
-                        " estimate.gemm.computing, estimate.gemm.loading, estimate.gemm.computing,"
-                        " (0.0 + estimate.gemm.steps * (fitted.gemm_hopper_step_cycles +"
-                        " fitted.gemm_hopper_wait_cycles * (0.0 / float(config.unroll)))) / estimate.gemm.occupancy,"
-                        " estimate.gemm.steps * fitted.gemm_hopper_gather_cycles * 0.0, estimate.gemm.fetching), 0.0)))"
-                    ),
-                ),
-                ("hopper.promotes", "False"),
-                ("estimate.part0", "float(M * K * bytes_of(T))"),
-                ("estimate.part1", "float(min(M * cdiv(V, epilogue1.columns), cdiv(V, epilogue1.columns) * M) * 4)"),
-                ("estimate.part2", "float(min(M * cdiv(V, epilogue3.columns), cdiv(V, epilogue3.columns) * M) * 4)"),
-                ("estimate.part3", "float(min(M * cdiv(V, epilogue4.columns), cdiv(V, epilogue4.columns) * M) * 4)"),
-                ("estimate.part4", "float(min(M * cdiv(V, epilogue5.columns), cdiv(V, epilogue5.columns) * M) * 4)"),
-                ("estimate.part5", "fit(M, min(4096 // max(1, fit(K, 4096)), 4096))"),
-                ("estimate.part6", "fit(cdiv(V, epilogue0.columns), 4096 // estimate.part5)"),
-                ("estimate.part7", "fit(cdiv(V, epilogue1.columns), 4096 // estimate.part5)"),
-                ("estimate.part8", "fit(cdiv(V, epilogue3.columns), 4096 // estimate.part5)"),
-                ("estimate.part9", "fit(cdiv(V, epilogue4.columns), 4096 // estimate.part5)"),
-                ("estimate.part10", "fit(cdiv(V, epilogue5.columns), 4096 // estimate.part5)"),
-                (
-                    "estimate.part11",
-                    (
-                        "max(estimate.part6 * estimate.part5, estimate.part7 * estimate.part5, estimate.part8 *"
-                        " estimate.part5, estimate.part5 * fit(K, 4096), estimate.part9 * estimate.part5,"
-                        " estimate.part10 * estimate.part5)"
-                    ),
-                ),
-                ("estimate.part12", "float(fit(8, estimate.part11 // 512))"),
-                ("estimate.part13", "float(min(M * cdiv(V, epilogue0.columns), cdiv(V, epilogue0.columns) * M) * 4)"),
-                (
-                    "estimate.part14",
-                    "estimate.part1 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part1, 1.0), 0.0)",
-                ),
-                (
-                    "estimate.part15",
-                    "estimate.part4 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part4, 1.0), 0.0)",
-                ),
-                ("estimate.part16", "float(cdiv(tiles(M, estimate.part5), gpu.sms))"),
-                ("estimate.part17", "float(cdiv(cdiv(V, epilogue0.columns), estimate.part6))"),
-                ("estimate.part18", "float(max(M, 1)) / float(cdiv(max(M, 1), estimate.part5))"),
-                (
-                    "estimate.part19",
-                    (
-                        "float(max(cdiv(V, epilogue0.columns), 1)) /"
-                        " float(cdiv(max(cdiv(V, epilogue0.columns), 1), estimate.part6))"
-                    ),
-                ),
-                ("estimate.part20", "1.0 * estimate.part18 * estimate.part19 * 4.0"),
-                ("estimate.part21", "float(cdiv(cdiv(V, epilogue1.columns), estimate.part7))"),
-                (
-                    "estimate.part22",
-                    (
-                        "float(max(cdiv(V, epilogue1.columns), 1)) /"
-                        " float(cdiv(max(cdiv(V, epilogue1.columns), 1), estimate.part7))"
-                    ),
-                ),
-                ("estimate.part23", "1.0 * estimate.part18 * estimate.part22 * 4.0"),
-                ("estimate.part24", "float(cdiv(cdiv(V, epilogue3.columns), estimate.part8))"),
-                (
-                    "estimate.part25",
-                    (
-                        "float(max(cdiv(V, epilogue3.columns), 1)) /"
-                        " float(cdiv(max(cdiv(V, epilogue3.columns), 1), estimate.part8))"
-                    ),
-                ),
-                ("estimate.part26", "1.0 * estimate.part18 * estimate.part25 * 4.0"),
-                ("estimate.part27", "float(cdiv(K, fit(K, 4096)))"),
-                ("estimate.part28", "float(max(K, 1)) / float(cdiv(max(K, 1), fit(K, 4096)))"),
-                ("estimate.part29", "1.0 * estimate.part28 * estimate.part18 * float(bytes_of(T))"),
-                ("estimate.part30", "float(cdiv(cdiv(V, epilogue4.columns), estimate.part9))"),
-                (
-                    "estimate.part31",
-                    (
-                        "float(max(cdiv(V, epilogue4.columns), 1)) /"
-                        " float(cdiv(max(cdiv(V, epilogue4.columns), 1), estimate.part9))"
-                    ),
-                ),
-                ("estimate.part32", "1.0 * estimate.part18 * estimate.part31 * 4.0"),
-                ("estimate.part33", "float(cdiv(cdiv(V, epilogue5.columns), estimate.part10))"),
-                (
-                    "estimate.part34",
-                    (
-                        "float(max(cdiv(V, epilogue5.columns), 1)) /"
-                        " float(cdiv(max(cdiv(V, epilogue5.columns), 1), estimate.part10))"
-                    ),
-                ),
-                ("estimate.part35", "1.0 * estimate.part18 * estimate.part34 * 4.0"),
-                (
-                    "estimate.part36",
-                    (
-                        "gcd(16, M, K, stride2.partial_max, stride2.partial_max_2, stride2.partial_sum,"
-                        " stride2.partial_sum_2 if given.smoothing"
-                        " else 0, operands.folded2.x, operands.stride2.w, stride2.partial_max_3,"
-                        " stride2.partial_max_4, stride2.partial_sum_3)"
-                    ),
-                ),
-                ("estimate.part37", "max(estimate.part36 if estimate.part36 < 16 else 1, 1)"),
-                ("estimate.part38", "min(estimate.part37 if gcd(16, M) < 16 else gcd(16, M), 16)"),
-                ("estimate.part39", "min(min(estimate.part38, 2) if folded1.label == 1 else 1, estimate.part5)"),
-                ("estimate.part40", "fit(8, estimate.part11 // 512) * gpu.warp_size"),
-                ("estimate.part41", "gcd(16, stride1.partial_max, cdiv(V, epilogue0.columns))"),
-                (
-                    "estimate.part42",
-                    (
-                        "max(min(min(estimate.part37 if estimate.part41 < 16 else estimate.part41, 16, 4)"
-                        " if stride2.partial_max == 1 else 1, estimate.part6),"
-                        " min(min(estimate.part37 if gcd(16, stride2.partial_max, M) < 16"
-                        " else gcd(16, stride2.partial_max, M), 16, 4) if stride1.partial_max == 1"
-                        " else 1, estimate.part5))"
-                    ),
-                ),
-                ("estimate.part43", "max(min(estimate.part42, estimate.part11 // estimate.part40), 1)"),
-                (
-                    "estimate.part44",
-                    "cdiv(estimate.part5, min(estimate.part40, cdiv(estimate.part5, estimate.part43)))",
-                ),
-                ("estimate.part45", "min(estimate.part6, cdiv(estimate.part40 * estimate.part43, estimate.part5))"),
-                ("estimate.part46", "float(estimate.part44 * cdiv(estimate.part6, estimate.part45))"),
-                ("estimate.part47", "gcd(16, stride1.partial_max_2, cdiv(V, epilogue1.columns))"),
-                (
-                    "estimate.part48",
-                    (
-                        "max(min(min(estimate.part37 if estimate.part47 < 16 else estimate.part47, 16, 4)"
-                        " if stride2.partial_max_2 == 1 else 1, estimate.part7),"
-                        " min(min(estimate.part37 if gcd(16, stride2.partial_max_2, M) < 16"
-                        " else gcd(16, stride2.partial_max_2, M), 16, 4) if stride1.partial_max_2 == 1"
-                        " else 1, estimate.part5))"
-                    ),
-                ),
-                ("estimate.part49", "min(estimate.part7, cdiv(estimate.part40 * estimate.part43, estimate.part5))"),
-                ("estimate.part50", "float(estimate.part44 * cdiv(estimate.part7, estimate.part49))"),
-                ("estimate.part51", "gcd(16, stride1.partial_sum, cdiv(V, epilogue1.columns))"),
-                (
-                    "estimate.part52",
-                    (
-                        "max(min(min(estimate.part37 if estimate.part51 < 16 else estimate.part51, 16, 4)"
-                        " if stride2.partial_sum == 1 else 1, estimate.part7),"
-                        " min(min(estimate.part37 if gcd(16, stride2.partial_sum, M) < 16"
-                        " else gcd(16, stride2.partial_sum, M), 16, 4) if stride1.partial_sum == 1"
-                        " else 1, estimate.part5))"
-                    ),
-                ),
-                (
-                    "estimate.part53",
-                    "gcd(16, stride1.partial_sum_2 if given.smoothing else 0, cdiv(V, epilogue3.columns))",
-                ),
-                ("estimate.part54", "gcd(16, stride2.partial_sum_2 if given.smoothing else 0, M)"),
-                (
-                    "estimate.part55",
-                    (
-                        "max(min(min(estimate.part37 if estimate.part53 < 16 else estimate.part53, 16, 4)"
-                        " if stride2.partial_sum_2 == 1 else 1, estimate.part8),"
-                        " min(min(estimate.part37 if estimate.part54 < 16 else estimate.part54, 16, 4)"
-                        " if stride1.partial_sum_2 == 1 else 1, estimate.part5))"
-                    ),
-                ),
-                ("estimate.part56", "min(estimate.part8, cdiv(estimate.part40 * estimate.part43, estimate.part5))"),
-                ("estimate.part57", "float(estimate.part44 * cdiv(estimate.part8, estimate.part56))"),
-                (
-                    "estimate.part58",
-                    (
-                        "max(min(min(estimate.part37 if gcd(16, operands.stride1.x, M) < 16"
-                        " else gcd(16, operands.stride1.x, M), 16, 16 // bytes_of(T)) if operands.folded2.x == 1"
-                        " else 1, estimate.part5), min(min(estimate.part37 if gcd(16, operands.folded2.x, K) < 16"
-                        " else gcd(16, operands.folded2.x, K), 16, 16 // bytes_of(T)) if operands.stride1.x == 1"
-                        " else 1, fit(K, 4096)))"
-                    ),
-                ),
-                ("estimate.part59", "min(estimate.part40, cdiv(fit(K, 4096), estimate.part43))"),
-                ("estimate.part60", "cdiv(fit(K, 4096), estimate.part59) * estimate.part44"),
-                (
-                    "estimate.part61",
-                    (
-                        "min(min(estimate.part37 if gcd(16, operands.stride2.w, K) < 16"
-                        " else gcd(16, operands.stride2.w, K), 16, 16 // bytes_of(T)) if operands.stride1.w == 1"
-                        " else 1, fit(K, 4096))"
-                    ),
-                ),
-                ("estimate.part62", "gcd(16, stride1.partial_max_3, cdiv(V, epilogue4.columns))"),
-                (
-                    "estimate.part63",
-                    (
-                        "max(min(min(estimate.part37 if estimate.part62 < 16 else estimate.part62, 16, 4)"
-                        " if stride2.partial_max_3 == 1 else 1, estimate.part9),"
-                        " min(min(estimate.part37 if gcd(16, stride2.partial_max_3, M) < 16"
-                        " else gcd(16, stride2.partial_max_3, M), 16, 4) if stride1.partial_max_3 == 1"
-                        " else 1, estimate.part5))"
-                    ),
-                ),
-                ("estimate.part64", "min(estimate.part9, cdiv(estimate.part40 * estimate.part43, estimate.part5))"),
-                ("estimate.part65", "float(estimate.part44 * cdiv(estimate.part9, estimate.part64))"),
-                ("estimate.part66", "gcd(16, stride1.partial_max_4, cdiv(V, epilogue5.columns))"),
-                (
-                    "estimate.part67",
-                    (
-                        "max(min(min(estimate.part37 if estimate.part66 < 16 else estimate.part66, 16, 4)"
-                        " if stride2.partial_max_4 == 1 else 1, estimate.part10),"
-                        " min(min(estimate.part37 if gcd(16, stride2.partial_max_4, M) < 16"
-                        " else gcd(16, stride2.partial_max_4, M), 16, 4) if stride1.partial_max_4 == 1"
-                        " else 1, estimate.part5))"
-                    ),
-                ),
-                ("estimate.part68", "min(estimate.part10, cdiv(estimate.part40 * estimate.part43, estimate.part5))"),
-                ("estimate.part69", "float(estimate.part44 * cdiv(estimate.part10, estimate.part68))"),
-                ("estimate.part70", "gcd(16, stride1.partial_sum_3, cdiv(V, epilogue5.columns))"),
-                (
-                    "estimate.part71",
-                    (
-                        "max(min(min(estimate.part37 if estimate.part70 < 16 else estimate.part70, 16, 4)"
-                        " if stride2.partial_sum_3 == 1 else 1, estimate.part10),"
-                        " min(min(estimate.part37 if gcd(16, stride2.partial_sum_3, M) < 16"
-                        " else gcd(16, stride2.partial_sum_3, M), 16, 4) if stride1.partial_sum_3 == 1"
-                        " else 1, estimate.part5))"
-                    ),
-                ),
-                (
-                    "estimate.part72",
-                    (
-                        "16.0 + (0.0 + (2.0 if estimate.part39 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part44) + 0.0 + fitted.nest_registers * float(estimate.part44)) +"
-                        " max(max(max(max(max(0.0 + (1.0 if estimate.part42 > 1 else fitted.nest_scalar_registers) *"
-                        " estimate.part46 + 0.0 + fitted.nest_registers * estimate.part46, 0.0 +"
-                        " (1.0 if estimate.part48 > 1 else fitted.nest_scalar_registers) * estimate.part50 +"
-                        " (1.0 if estimate.part52 > 1 else fitted.nest_scalar_registers) * estimate.part50 + 0.0 +"
-                        " fitted.nest_registers * estimate.part50), 0.0 +"
-                        " ((1.0 if estimate.part55 > 1 else fitted.nest_scalar_registers) * estimate.part57"
-                        " if given.smoothing else 0.0) + estimate.part57 + fitted.nest_registers * estimate.part57),"
-                        " 0.0 + (float(bytes_of(T)) / 4.0 if estimate.part58 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part60) + (float(bytes_of(T)) / 4.0 if estimate.part61 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part60) + float(estimate.part60) +"
-                        " fitted.nest_registers * float(estimate.part60)), 0.0 +"
-                        " (1.0 if estimate.part63 > 1 else fitted.nest_scalar_registers) * estimate.part65 + 0.0 +"
-                        " fitted.nest_registers * estimate.part65), 0.0 +"
-                        " (1.0 if estimate.part67 > 1 else fitted.nest_scalar_registers) * estimate.part69 +"
-                        " (1.0 if estimate.part71 > 1 else fitted.nest_scalar_registers) * estimate.part69 + 0.0 +"
-                        " fitted.nest_registers * estimate.part69)"
-                    ),
-                ),
-                ("estimate.part73", "min(min(estimate.part72, 255.0), rate.registers / float(estimate.part40))"),
-                (
-                    "estimate.part74",
-                    (
-                        "(0.0 + estimate.part17 * (0.0 + estimate.part20 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part19 if stride2.partial_max == 1"
-                        " else 1.0), estimate.part18 * (estimate.part19"
-                        " if estimate.part18 >= float(stride2.partial_max) else 1.0) if stride1.partial_max == 1"
-                        " else 1.0) * 4.0)) * 1.0 / 1.0) + estimate.part21 *"
-                        " (0.0 + estimate.part23 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part22 if stride2.partial_max_2 == 1 else 1.0), estimate.part18 *"
-                        " (estimate.part22 if estimate.part18 >= float(stride2.partial_max_2) else 1.0)"
-                        " if stride1.partial_max_2 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part23 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part22 if stride2.partial_sum == 1"
-                        " else 1.0), estimate.part18 * (estimate.part22"
-                        " if estimate.part18 >= float(stride2.partial_sum) else 1.0) if stride1.partial_sum == 1"
-                        " else 1.0) * 4.0)) * 1.0 / 1.0) + estimate.part24 *"
-                        " (0.0 + (estimate.part26 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part25 if stride2.partial_sum_2 == 1 else 1.0), estimate.part18 *"
-                        " (estimate.part25 if estimate.part18 >= float(stride2.partial_sum_2) else 1.0)"
-                        " if stride1.partial_sum_2 == 1 else 1.0) * 4.0)) if given.smoothing else 0.0) * 1.0 / 1.0) +"
-                        " estimate.part27 * (0.0 + estimate.part29 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part18 if operands.folded2.x == 1"
-                        " else 1.0), estimate.part28 * (estimate.part18"
-                        " if estimate.part28 >= float(operands.folded2.x) else 1.0) if operands.stride1.x == 1"
-                        " else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 + estimate.part29 *"
-                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part28 if operands.stride1.w == 1 else 1.0)"
-                        " * float(bytes_of(T)))) * 1.0 / 1.0) + estimate.part30 *"
-                        " (0.0 + estimate.part32 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part31 if stride2.partial_max_3 == 1 else 1.0), estimate.part18 *"
-                        " (estimate.part31 if estimate.part18 >= float(stride2.partial_max_3) else 1.0)"
-                        " if stride1.partial_max_3 == 1 else 1.0) * 4.0)) * 1.0 / 1.0) + estimate.part33 *"
-                        " (0.0 + estimate.part35 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part34 if stride2.partial_max_4 == 1 else 1.0), estimate.part18 *"
-                        " (estimate.part34 if estimate.part18 >= float(stride2.partial_max_4) else 1.0)"
-                        " if stride1.partial_max_4 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part35 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part34"
-                        " if stride2.partial_sum_3 == 1 else 1.0), estimate.part18 *"
-                        " (estimate.part34 if estimate.part18 >= float(stride2.partial_sum_3) else 1.0)"
-                        " if stride1.partial_sum_3 == 1 else 1.0) * 4.0)) * 1.0 / 1.0) + 1.0 *"
-                        " (0.0 + 1.0 * estimate.part18 * 8.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part18 if folded1.label == 1 else 1.0) *"
-                        " 8.0)) * 1.0 / 1.0 + 1.0 * estimate.part18 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part18 if folded1.loss == 1 else 1.0) *"
-                        " 4.0)) + 1.0 * estimate.part18 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part18 if stride1.saved_lse == 1 else 1.0)"
-                        " * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part72 - estimate.part73) * float(estimate.part40) *"
-                        " float(max(cdiv(cdiv(V, epilogue0.columns), estimate.part6),"
-                        " cdiv(cdiv(V, epilogue1.columns), estimate.part7),"
-                        " cdiv(cdiv(V, epilogue3.columns), estimate.part8), cdiv(K, fit(K, 4096)),"
-                        " cdiv(cdiv(V, epilogue4.columns), estimate.part9),"
-                        " cdiv(cdiv(V, epilogue5.columns), estimate.part10), 1)))) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part75", "cdiv(fit(K, 4096) * estimate.part5, estimate.part40)"),
-                ("estimate.part76", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part60)"),
-                ("estimate.part77", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part44)"),
-                ("estimate.part78", "min(min(estimate.part38, 4) if folded1.loss == 1 else 1, estimate.part5)"),
-                ("estimate.part79", "min(min(estimate.part38, 4) if stride1.saved_lse == 1 else 1, estimate.part5)"),
-                ("estimate.part80", "min(estimate.part6, cdiv(gpu.warp_size * estimate.part43, estimate.part5))"),
-                ("estimate.part81", "min(estimate.part7, cdiv(gpu.warp_size * estimate.part43, estimate.part5))"),
-                ("estimate.part82", "min(estimate.part8, cdiv(gpu.warp_size * estimate.part43, estimate.part5))"),
-                ("estimate.part83", "min(gpu.warp_size, cdiv(fit(K, 4096), estimate.part43))"),
-                ("estimate.part84", "min(estimate.part9, cdiv(gpu.warp_size * estimate.part43, estimate.part5))"),
-                ("estimate.part85", "min(estimate.part10, cdiv(gpu.warp_size * estimate.part43, estimate.part5))"),
-                (
-                    "estimate.part86",
-                    (
-                        "fitted.nest_prologue + (0.0 + estimate.part17 *"
-                        " (fitted.nest_issue * float(estimate.part44 * cdiv(estimate.part6, estimate.part45) * 3) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part44 *"
-                        " cdiv(estimate.part6, estimate.part45), estimate.part42)) / 1.0) + 0.0 +"
-                        " (fitted.nest_step / 1.0 + 0.0)) + estimate.part21 *"
-                        " (fitted.nest_issue * float(estimate.part44 * cdiv(estimate.part7, estimate.part49) * 10) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part44 *"
-                        " cdiv(estimate.part7, estimate.part49), estimate.part48)) +"
-                        " (0.0 if min(estimate.part48, cdiv(estimate.part5 * estimate.part7, estimate.part40)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part50)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part44 * cdiv(estimate.part7, estimate.part49),"
-                        " estimate.part52)) + (0.0 if min(estimate.part52,"
-                        " cdiv(estimate.part5 * estimate.part7, estimate.part40)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part50)) / 1.0) + 0.0 +"
-                        " (fitted.nest_step / 1.0 + 0.0)) + estimate.part24 *"
-                        " (fitted.nest_issue * float(estimate.part44 * cdiv(estimate.part8, estimate.part56) * 3) +"
-                        " (0.0 + ((fitted.nest_access * float(cdiv(estimate.part44 *"
-                        " cdiv(estimate.part8, estimate.part56), estimate.part55)) +"
-                        " (0.0 if min(estimate.part55, cdiv(estimate.part5 * estimate.part8, estimate.part40)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part57)) / 1.0"
-                        " if given.smoothing else 0.0)) + 0.0 + (fitted.nest_step / 1.0 + 0.0)) + estimate.part27 *"
-                        " (fitted.nest_issue * float(estimate.part60 * 5) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part60, estimate.part58)) +"
-                        " (0.0 if min(estimate.part58, estimate.part75) == estimate.part43 else estimate.part76)) /"
-                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part60, estimate.part61)) +"
-                        " (0.0 if min(estimate.part61, estimate.part75) == estimate.part43 else estimate.part76)) /"
-                        " 1.0) + 0.0 + (fitted.nest_step / 1.0 + 0.0)) + estimate.part30 *"
-                        " (fitted.nest_issue * float(estimate.part44 * cdiv(estimate.part9, estimate.part64) * 3) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part44 *"
-                        " cdiv(estimate.part9, estimate.part64), estimate.part63)) +"
-                        " (0.0 if min(estimate.part63, cdiv(estimate.part5 * estimate.part9, estimate.part40)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part65)) / 1.0) + 0.0 +"
-                        " (fitted.nest_step / 1.0 + 0.0)) + estimate.part33 *"
-                        " (fitted.nest_issue * float(estimate.part44 * cdiv(estimate.part10, estimate.part68) * 10) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part44 *"
-                        " cdiv(estimate.part10, estimate.part68), estimate.part67)) +"
-                        " (0.0 if min(estimate.part67, cdiv(estimate.part5 * estimate.part10, estimate.part40)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part69)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part44 * cdiv(estimate.part10, estimate.part68),"
-                        " estimate.part71)) + (0.0 if min(estimate.part71,"
-                        " cdiv(estimate.part5 * estimate.part10, estimate.part40)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part69)) / 1.0) + 0.0 +"
-                        " (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part44 *"
-                        " (53 + (3 if given.z_loss else 0) + (11 if given.smoothing else 0) +"
-                        " (29 if given.softcap else 0)) + 1) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part44, estimate.part39)) +"
-                        " (0.0 if min(estimate.part39, cdiv(estimate.part5, estimate.part40)) == 0"
-                        " else estimate.part77)) / 1.0 + (fitted.nest_access *"
-                        " float(cdiv(estimate.part44, estimate.part78)) +"
-                        " (0.0 if min(estimate.part78, cdiv(estimate.part5, estimate.part40)) == 0"
-                        " else estimate.part77)) / 1.0 + (fitted.nest_access *"
-                        " float(cdiv(estimate.part44, estimate.part79)) +"
-                        " (0.0 if min(estimate.part79, cdiv(estimate.part5, estimate.part40)) == 0"
-                        " else estimate.part77)) / 1.0) +"
-                        " (0.0 + float(estimate.part44) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part80)) +"
-                        " (fitted.nest_across_warps if estimate.part45 > estimate.part80 else 0.0)) * 1.0 +"
-                        " float(estimate.part44) * (fitted.nest_shuffle * log2(float(estimate.part81)) +"
-                        " (fitted.nest_across_warps if estimate.part49 > estimate.part81 else 0.0)) * 1.0 +"
-                        " float(estimate.part44) * (fitted.nest_shuffle * log2(float(estimate.part82)) +"
-                        " (fitted.nest_across_warps if estimate.part56 > estimate.part82 else 0.0)) * 1.0 +"
-                        " float(estimate.part44) * (fitted.nest_shuffle * log2(float(estimate.part83)) +"
-                        " (fitted.nest_across_warps if estimate.part59 > estimate.part83 else 0.0)) * 1.0 +"
-                        " float(estimate.part44) * (fitted.nest_shuffle * log2(float(estimate.part84)) +"
-                        " (fitted.nest_across_warps if estimate.part64 > estimate.part84 else 0.0)) * 1.0 +"
-                        " float(estimate.part44) * (fitted.nest_shuffle * log2(float(estimate.part85)) +"
-                        " (fitted.nest_across_warps if estimate.part68 > estimate.part85 else 0.0)) * 1.0) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part87",
-                    (
-                        "float(cdiv(tiles(M, estimate.part5), gpu.sms) * estimate.part40) * estimate.part86 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part88",
-                    (
-                        "max(estimate.part16 / max(min(min(min(rate.registers / estimate.part73, rate.threads) /"
-                        " float(estimate.part40), float(gpu.shared_bytes) /"
-                        " max(max(max(max(max(max(max(0.0 * (0.0 + estimate.part20), 0.0 *"
-                        " (0.0 + estimate.part23 + estimate.part23)), 0.0 *"
-                        " (0.0 + (estimate.part26 if given.smoothing else 0.0))), 0.0 *"
-                        " (0.0 + estimate.part29 + estimate.part29)), 0.0 * (0.0 + estimate.part32)), 0.0 *"
-                        " (0.0 + estimate.part35 + estimate.part35)), 0.0 * (0.0 + 1.0 * estimate.part18 * 8.0)),"
-                        " 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part89", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
-                (
-                    "estimate.part90",
-                    (
-                        "0.0 + estimate.part17 * (1.0 / estimate.part89) + estimate.part21 * (1.0 / estimate.part89) +"
-                        " estimate.part24 * (1.0 / estimate.part89) + estimate.part27 * (2.0 / estimate.part89) +"
-                        " estimate.part30 * (1.0 / estimate.part89) + estimate.part33 * (1.0 / estimate.part89) + 1.0"
-                        " * (1.0 / estimate.part89)"
-                    ),
-                ),
-                ("estimate.part91", "float(tiles(M, estimate.part5)) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.planner_copy_launch", "2500.0"),
-                ("fitted.planner_copy", "1.25"),
-                ("fitted.gemm_launch_cycles", "2640.0"),
-                ("fitted.gemm_hopper_start_cycles", "2630.0"),
-                ("fitted.gemm_hopper_idle", "0.162"),
-                ("fitted.gemm_hopper_memory", "1.18"),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.nest_warp_start", "4.06"),
-                ("fitted.nest_dram", "1.08"),
-                ("fitted.nest_l2_share", "0.305"),
-                ("fitted.nest_memory_latency", "169.0"),
-                ("fitted.nest_shuffle_latency", "9.58"),
-                ("fitted.nest_instruction_latency", "2.87"),
-                ("fitted.nest_queueing", "126.0"),
-                ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.gemm_hopper_word_row", "2.52"),
-                ("fitted.gemm_hopper_zero_fill", "0.0511"),
-                ("fitted.gemm_hopper_load", "0.301"),
-                ("fitted.gemm_hopper_gather", "0.0143"),
-                ("fitted.gemm_hopper_latency_cycles", "1480.0"),
-                ("fitted.gemm_hopper_steps", "1.03"),
-                ("fitted.gemm_hopper_load_power", "0.043"),
-                ("fitted.gemm_hopper_contention", "0.0922"),
-                ("fitted.gemm_hopper_step_cycles", "61.9"),
-                ("fitted.gemm_hopper_wait_cycles", "165.0"),
-                ("fitted.gemm_hopper_gather_cycles", "674.0"),
-                ("fitted.gemm_hopper_tile_cycles", "208.0"),
-                ("fitted.gemm_hopper_partials", "5.4"),
-                ("fitted.gemm_store", "0.0384"),
-                ("fitted.gemm_hopper_piece_cycles", "172.0"),
-                ("fitted.gemm_hopper_epilogue", "0.623"),
-                ("fitted.gemm_hopper_pointers", "0.929"),
-                ("fitted.nest_scalar_registers", "1.6"),
-                ("fitted.nest_registers", "1.03"),
-                ("fitted.nest_load_run", "52.6"),
-                ("fitted.nest_store_run", "143.0"),
-                ("fitted.nest_spill_bytes", "5.32"),
-                ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_conversion", "8.58"),
-                ("fitted.nest_converted", "1.04"),
-                ("fitted.nest_prologue", "40.1"),
-                ("fitted.nest_issue", "0.414"),
-                ("fitted.nest_access", "7.56"),
-                ("fitted.nest_step", "24.6"),
-                ("fitted.nest_shuffle", "0.876"),
-                ("fitted.nest_across_warps", "25.9"),
-                ("fitted.nest_pipelined", "0.837"),
-                ("fitted.nest_dispatch", "1.96"),
-                ("invariance.batch", "M + V"),
-                ("invariance.is_requested", "False"),
-            ),
-            legal=(
-                "config.stages * launch.stage_bytes + launch.result_bytes <= hopper.room",
-                (
-                    "(tile.v if launch.swap else tile.m) == 128 or (tile.v if launch.swap else tile.m) == 256"
-                    " or config.pingpong == 'yes' and (tile.v if launch.swap else tile.m) == 64"
-                ),
-                "config.stages > config.unroll",
-                "hopper.is_joined > 0 or hopper.main + hopper.rest == (tile.m if launch.swap else tile.v)",
-                "launch.resident == 1 or hopper.main <= 64",
-                "hopper.registers <= (80 if launch.resident > 1 else 208)",
-                (
-                    "(tile.v if launch.swap else tile.m) // ((1 if config.pingpong == 'yes' else 2) * 64) *"
-                    " (tile.m if launch.swap else tile.v) // 2 <= 128"
-                ),
-                "tile.k * launch.bytes >= 128",
-                "hopper.main >= 32 * (config.pieces - 1)",
-                (
-                    "(((tile.v if launch.swap else tile.m) if not launch.swap"
-                    " else min((tile.m if launch.swap else tile.v) & -(tile.m if launch.swap else tile.v),"
-                    " hopper.main)) if gpu.tma and operands.folded2.x == 1 else tile.k) * bytes_of(T) >= 32"
-                ),
-                (
-                    "(((tile.v if launch.swap else tile.m) if launch.swap"
-                    " else min((tile.m if launch.swap else tile.v) & -(tile.m if launch.swap else tile.v),"
-                    " hopper.main)) if gpu.tma and operands.stride2.w == 1 else tile.k) * bytes_of(T) >= 32"
-                ),
-                "1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) + min(hopper.rest_3, 1) == 1",
-                (
-                    "gpu.capability == 90 and (bytes_of(T) == 1 or bytes_of(T) == 2)"
-                    " and (bytes_of(T) == 2 or not (gpu.tma and operands.folded2.x == 1)) and gpu.tma"
-                    " and operands.aligned.x and (operands.folded2.x if operands.folded2.x == 1"
-                    " else operands.stride1.x) == 1 and (M if operands.folded2.x == 1 else K) > 0"
-                    " and describable(K if operands.folded2.x == 1 else M, operands.stride1.x"
-                    " if operands.folded2.x == 1 else operands.folded2.x, bytes.x)"
-                    " and (bytes_of(T) == 2 or not (gpu.tma and operands.stride2.w == 1)) and operands.aligned.w"
-                    " and (operands.stride2.w if operands.stride2.w == 1 else operands.stride1.w) == 1"
-                    " and (V if operands.stride2.w == 1 else K) > 0"
-                    " and describable(K if operands.stride2.w == 1 else V, operands.stride1.w"
-                    " if operands.stride2.w == 1 else operands.stride2.w, bytes.w)"
-                ),
-            ),
-            sensible=(
-                "tile.m < 2 * max(launch.height, 8 if launch.swap else 128)",
-                (
-                    "(tile.m if launch.swap else tile.v) >= min(launch.height if launch.swap else launch.width, 64)"
-                    " or launch.tiles <= 2 * gpu.sms"
-                ),
-                "split.k == 1 or split.k <= launch.steps // 2 and split.k * launch.tiles <= 4 * gpu.sms",
-                "config.pieces == 1 or hopper.main >= 32 * config.pieces",
-                (
-                    "config.operands == 'given' or not"
-                    " (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or bytes_of(T) > 1"
-                    " and folded2.x == 1 and stride1.x * bytes.x % 16 == 0))"
-                    " or not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or bytes_of(T) > 1"
-                    " and stride2.w == 1 and stride1.w * bytes.w % 16 == 0))"
-                ),
-            ),
-            scratch=(
-                runtime.Tensor(
-                    "x_aligned",
-                    "T",
-                    ("M", "cdiv(K, 16) * 16"),
-                    role="scratch",
-                    exists=(
-                        "config.operands == 'aligned' and not"
-                        " (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or bytes_of(T) > 1"
-                        " and folded2.x == 1 and stride1.x * bytes.x % 16 == 0))"
-                    ),
-                    strides=("cdiv(K, 16) * 16", "1"),
-                    otherwise="x",
-                ),
-                runtime.Tensor(
-                    "w_aligned",
-                    "T",
-                    ("V", "cdiv(K, 16) * 16"),
-                    role="scratch",
-                    exists=(
-                        "config.operands == 'aligned' and not"
-                        " (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or bytes_of(T) > 1"
-                        " and stride2.w == 1 and stride1.w * bytes.w % 16 == 0))"
-                    ),
-                    strides=("cdiv(K, 16) * 16", "1"),
-                    otherwise="w",
-                ),
-                runtime.Tensor("partial_max", "f32", ("cdiv(V, epilogue0.columns)", "M"), role="scratch"),
-                runtime.Tensor("partial_max_2", "f32", ("cdiv(V, epilogue1.columns)", "M"), role="scratch"),
-                runtime.Tensor("partial_sum", "f32", ("cdiv(V, epilogue1.columns)", "M"), role="scratch"),
-                runtime.Tensor(
-                    "partial_sum_2",
-                    "f32",
-                    ("cdiv(V, epilogue3.columns)", "M"),
-                    role="scratch",
-                    exists="given.smoothing",
-                ),
-                runtime.Tensor("partial_max_3", "f32", ("cdiv(V, epilogue4.columns)", "M"), role="scratch"),
-                runtime.Tensor("partial_max_4", "f32", ("cdiv(V, epilogue5.columns)", "M"), role="scratch"),
-                runtime.Tensor("partial_sum_3", "f32", ("cdiv(V, epilogue5.columns)", "M"), role="scratch"),
-            ),
-            launches=(
-                runtime.Launch(
-                    "linear_cross_entropy_forward_stream_align",
-                    programs=(
-                        "tiles(M, fit(M, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64))) *"
-                        " tiles(cdiv(K, 16) * 16, fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64))"
-                        " if config.operands == 'aligned'"
-                        " and not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0"
-                        " or bytes_of(T) > 1 and folded2.x == 1 and stride1.x * bytes.x % 16 == 0)) else 0"
-                    ),
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("x", "x_aligned"),
-                    scalars=(),
-                    values=(
-                        "tiles(cdiv(K, 16) * 16, fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64))",
-                        "K",
-                        "M",
-                        "dtype(call.int)",
-                        "fit(M, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64))",
-                        "fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64)",
-                        (
-                            "0 if stride1.x == 1 and stride1.x_aligned == 1 and cdiv(K, 16) * 16 > 0"
-                            " and cdiv(K, 16) * 16 % 2 == 1"
-                            " else gcd(16, cdiv(K, 16) * 16, folded2.x, stride2.x_aligned)"
-                            " if gcd(16, cdiv(K, 16) * 16, folded2.x, stride2.x_aligned) < 16 else 1"
-                        ),
-                        "divides(fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64), cdiv(K, 16) * 16)",
-                        "config.overlap",
-                        "gpu.sms * 16",
-                        "cdiv(fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64), 16)",
-                    ),
-                ),
-                runtime.Launch(
-                    "linear_cross_entropy_forward_stream_align_2",
-                    programs=(
-                        "tiles(V, fit(V, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64))) *"
-                        " tiles(cdiv(K, 16) * 16, fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64))"
-                        " if config.operands == 'aligned'"
-                        " and not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
-                        " or bytes_of(T) > 1 and stride2.w == 1 and stride1.w * bytes.w % 16 == 0)) else 0"
-                    ),
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("w", "w_aligned"),
-                    scalars=(),
-                    values=(
-                        "tiles(cdiv(K, 16) * 16, fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64))",
-                        "K",
-                        "V",
-                        "dtype(call.int)",
-                        "fit(V, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64))",
-                        "fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64)",
-                        (
-                            "0 if stride1.w == 1 and stride1.w_aligned == 1 and cdiv(K, 16) * 16 > 0"
-                            " and cdiv(K, 16) * 16 % 2 == 1"
-                            " else gcd(16, cdiv(K, 16) * 16, stride2.w, stride2.w_aligned)"
-                            " if gcd(16, cdiv(K, 16) * 16, stride2.w, stride2.w_aligned) < 16 else 1"
-                        ),
-                        "divides(fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64), cdiv(K, 16) * 16)",
-                        "config.overlap",
-                        "gpu.sms * 16",
-                        "cdiv(fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64), 16)",
-                    ),
-                ),
-                runtime.Launch(
-                    "linear_cross_entropy_forward_hopper",
-                    programs=(
-                        "cdiv(split.k * launch.tiles, max(cdiv(split.k * launch.tiles, launch.resident * gpu.sms), 1))"
-                    ),
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=(
-                        "x_aligned", "w_aligned", "partial_max", "partial_max_2", "partial_sum", "partial_sum_2",
-                        "partial_max_3", "partial_max_4", "partial_sum_3",
-                    ),
-                    scalars=("softcap",),
-                    values=(
-                        "K",
-                        "tiles(M, tile.m)",
-                        "tiles(V, tile.v)",
-                        "split.k",
-                        "V",
-                        "M",
-                        "dtype(T)",
-                        "config.stages",
-                        "launch.swap",
-                        "tile.m",
-                        "hopper.main",
-                        "hopper.rest",
-                        "hopper.rest_2",
-                        "hopper.rest_3",
-                        "1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) + min(hopper.rest_3, 1)",
-                        "tile.k",
-                        "gpu.tma and operands.folded2.x == 1",
-                        "hopper.is_joined > 0",
-                        "tile.v",
-                        "gpu.tma and operands.stride2.w == 1",
-                        "config.pingpong == 'yes'",
-                        "config.overlap",
-                        "104 if launch.resident > 1 else 232",
-                        "dtype(call.int)",
-                        "config.group",
-                        "min(hopper.main, hopper.main // config.pieces)",
-                        "min(hopper.rest, hopper.main // config.pieces)",
-                        "min(hopper.rest_2, hopper.main // config.pieces)",
-                        "min(hopper.rest_3, hopper.main // config.pieces)",
-                        "(tile.v if launch.swap else tile.m) // ((1 if config.pingpong == 'yes' else 2) * 64)",
-                        "config.unroll",
-                        "given.softcap",
-                        "given.smoothing",
-                    ),
-                    descriptors=(
-                        runtime.Descriptor(
-                            "x_aligned",
-                            when="((tile.v if launch.swap else tile.m) if not launch.swap else hopper.main) > 0",
-                            shape=("K if operands.folded2.x == 1 else M", "M if operands.folded2.x == 1 else K"),
-                            strides=(
-                                "operands.stride1.x if operands.folded2.x == 1 else operands.folded2.x",
-                                "operands.folded2.x if operands.folded2.x == 1 else operands.stride1.x",
-                            ),
-                            block=(
-                                (
-                                    "tile.k if operands.folded2.x == 1 else (tile.v if launch.swap else tile.m)"
-                                    " if not launch.swap else hopper.main"
-                                ),
-                                (
-                                    "((tile.v if launch.swap else tile.m) if not launch.swap else hopper.main)"
-                                    " if operands.folded2.x == 1 else tile.k"
-                                ),
-                            ),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "x_aligned",
-                            when="(0 if not launch.swap else hopper.rest) > 0",
-                            shape=("K if operands.folded2.x == 1 else M", "M if operands.folded2.x == 1 else K"),
-                            strides=(
-                                "operands.stride1.x if operands.folded2.x == 1 else operands.folded2.x",
-                                "operands.folded2.x if operands.folded2.x == 1 else operands.stride1.x",
-                            ),
-                            block=(
-                                "tile.k if operands.folded2.x == 1 else 0 if not launch.swap else hopper.rest",
-                                "(0 if not launch.swap else hopper.rest) if operands.folded2.x == 1 else tile.k",
-                            ),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "x_aligned",
-                            when="(0 if not launch.swap else hopper.rest_2) > 0",
-                            shape=("K if operands.folded2.x == 1 else M", "M if operands.folded2.x == 1 else K"),
-                            strides=(
-                                "operands.stride1.x if operands.folded2.x == 1 else operands.folded2.x",
-                                "operands.folded2.x if operands.folded2.x == 1 else operands.stride1.x",
-                            ),
-                            block=(
-                                "tile.k if operands.folded2.x == 1 else 0 if not launch.swap else hopper.rest_2",
-                                "(0 if not launch.swap else hopper.rest_2) if operands.folded2.x == 1 else tile.k",
-                            ),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "x_aligned",
-                            when="(0 if not launch.swap else hopper.rest_3) > 0",
-                            shape=("K if operands.folded2.x == 1 else M", "M if operands.folded2.x == 1 else K"),
-                            strides=(
-                                "operands.stride1.x if operands.folded2.x == 1 else operands.folded2.x",
-                                "operands.folded2.x if operands.folded2.x == 1 else operands.stride1.x",
-                            ),
-                            block=(
-                                "tile.k if operands.folded2.x == 1 else 0 if not launch.swap else hopper.rest_3",
-                                "(0 if not launch.swap else hopper.rest_3) if operands.folded2.x == 1 else tile.k",
-                            ),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "w_aligned",
-                            when="((tile.v if launch.swap else tile.m) if launch.swap else hopper.main) > 0",
-                            shape=("K if operands.stride2.w == 1 else V", "V if operands.stride2.w == 1 else K"),
-                            strides=(
-                                "operands.stride1.w if operands.stride2.w == 1 else operands.stride2.w",
-                                "operands.stride2.w if operands.stride2.w == 1 else operands.stride1.w",
-                            ),
-                            block=(
-                                (
-                                    "tile.k if operands.stride2.w == 1 else (tile.v if launch.swap else tile.m)"
-                                    " if launch.swap else hopper.main"
-                                ),
-                                (
-                                    "((tile.v if launch.swap else tile.m) if launch.swap else hopper.main)"
-                                    " if operands.stride2.w == 1 else tile.k"
-                                ),
-                            ),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "w_aligned",
-                            when="(0 if launch.swap else hopper.rest) > 0",
-                            shape=("K if operands.stride2.w == 1 else V", "V if operands.stride2.w == 1 else K"),
-                            strides=(
-                                "operands.stride1.w if operands.stride2.w == 1 else operands.stride2.w",
-                                "operands.stride2.w if operands.stride2.w == 1 else operands.stride1.w",
-                            ),
-                            block=(
-                                "tile.k if operands.stride2.w == 1 else 0 if launch.swap else hopper.rest",
-                                "(0 if launch.swap else hopper.rest) if operands.stride2.w == 1 else tile.k",
-                            ),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "w_aligned",
-                            when="(0 if launch.swap else hopper.rest_2) > 0",
-                            shape=("K if operands.stride2.w == 1 else V", "V if operands.stride2.w == 1 else K"),
-                            strides=(
-                                "operands.stride1.w if operands.stride2.w == 1 else operands.stride2.w",
-                                "operands.stride2.w if operands.stride2.w == 1 else operands.stride1.w",
-                            ),
-                            block=(
-                                "tile.k if operands.stride2.w == 1 else 0 if launch.swap else hopper.rest_2",
-                                "(0 if launch.swap else hopper.rest_2) if operands.stride2.w == 1 else tile.k",
-                            ),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "w_aligned",
-                            when="(0 if launch.swap else hopper.rest_3) > 0",
-                            shape=("K if operands.stride2.w == 1 else V", "V if operands.stride2.w == 1 else K"),
-                            strides=(
-                                "operands.stride1.w if operands.stride2.w == 1 else operands.stride2.w",
-                                "operands.stride2.w if operands.stride2.w == 1 else operands.stride1.w",
-                            ),
-                            block=(
-                                "tile.k if operands.stride2.w == 1 else 0 if launch.swap else hopper.rest_3",
-                                "(0 if launch.swap else hopper.rest_3) if operands.stride2.w == 1 else tile.k",
-                            ),
-                            offset="0",
-                        ),
-                    ),
-                    options=(
-                        ("maxnreg", "80 if launch.resident > 1 else 168"),
-                    ),
-                ),
-                runtime.Launch(
-                    "linear_cross_entropy_forward_product_2",
-                    programs="tiles(M, fit(M, min(4096 // max(1, fit(K, 4096)), 4096)))",
-                    warps=(
-                        "fit(8, max(fit(cdiv(V, epilogue0.columns), 4096 //"
-                        " fit(M, min(4096 // max(1, fit(K, 4096)), 4096))) *"
-                        " fit(M, min(4096 // max(1, fit(K, 4096)), 4096)),"
-                        " fit(cdiv(V, epilogue1.columns), 4096 // fit(M, min(4096 // max(1, fit(K, 4096)), 4096))) *"
-                        " fit(M, min(4096 // max(1, fit(K, 4096)), 4096)),"
-                        " fit(cdiv(V, epilogue3.columns), 4096 // fit(M, min(4096 // max(1, fit(K, 4096)), 4096))) *"
-                        " fit(M, min(4096 // max(1, fit(K, 4096)), 4096)),"
-                        " fit(M, min(4096 // max(1, fit(K, 4096)), 4096)) * fit(K, 4096),"
-                        " fit(cdiv(V, epilogue4.columns), 4096 // fit(M, min(4096 // max(1, fit(K, 4096)), 4096))) *"
-                        " fit(M, min(4096 // max(1, fit(K, 4096)), 4096)),"
-                        " fit(cdiv(V, epilogue5.columns), 4096 // fit(M, min(4096 // max(1, fit(K, 4096)), 4096))) *"
-                        " fit(M, min(4096 // max(1, fit(K, 4096)), 4096))) // 512)"
-                    ),
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=(
-                        "x_aligned", "w_aligned", "label", "loss", "saved_lse", "partial_max", "partial_max_2",
-                        "partial_sum", "partial_sum_2", "partial_max_3", "partial_max_4", "partial_sum_3",
-                    ),
-                    scalars=("ignore", "smoothing", "softcap", "z_loss"),
-                    values=(
-                        "epilogue0.columns",
-                        "epilogue1.columns",
-                        "epilogue3.columns",
-                        "K",
-                        "epilogue4.columns",
-                        "epilogue5.columns",
-                        "M",
-                        "V",
-                        "dtype(call.int)",
-                        "fit(M, min(4096 // max(1, fit(K, 4096)), 4096))",
-                        (
-                            "gcd(16, M, K, stride2.partial_max, stride2.partial_max_2, stride2.partial_sum,"
-                            " stride2.partial_sum_2 if given.smoothing"
-                            " else 0, operands.folded2.x, operands.stride2.w, stride2.partial_max_3,"
-                            " stride2.partial_max_4, stride2.partial_sum_3)"
-                            " if gcd(16, M, K, stride2.partial_max, stride2.partial_max_2, stride2.partial_sum,"
-                            " stride2.partial_sum_2 if given.smoothing"
-                            " else 0, operands.folded2.x, operands.stride2.w, stride2.partial_max_3,"
-                            " stride2.partial_max_4, stride2.partial_sum_3) < 16 else 1"
-                        ),
-                        "divides(fit(M, min(4096 // max(1, fit(K, 4096)), 4096)), M)",
-                        "config.overlap",
-                        "fit(cdiv(V, epilogue0.columns), 4096 // fit(M, min(4096 // max(1, fit(K, 4096)), 4096)))",
-                        "fit(cdiv(V, epilogue1.columns), 4096 // fit(M, min(4096 // max(1, fit(K, 4096)), 4096)))",
-                        "fit(cdiv(V, epilogue3.columns), 4096 // fit(M, min(4096 // max(1, fit(K, 4096)), 4096)))",
-                        "given.smoothing",
-                        "fit(K, 4096)",
-                        "divides(fit(K, 4096), K)",
-                        "fit(cdiv(V, epilogue4.columns), 4096 // fit(M, min(4096 // max(1, fit(K, 4096)), 4096)))",
-                        "fit(cdiv(V, epilogue5.columns), 4096 // fit(M, min(4096 // max(1, fit(K, 4096)), 4096)))",
-                        "given.smoothing",
-                        "given.softcap",
-                        "given.z_loss",
-                        "0 < K",
-                    ),
-                    options=(
-                        ("debug", "True"),
-                        ("sanitize_overflow", "False"),
-                    ),
-                ),
-            ),
-            is_portable=False,
-        ),
-    ),
+    variants=(STREAM, DEEP, PRODUCT, HOPPER),
 )

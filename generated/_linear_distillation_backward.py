@@ -594,10 +594,10 @@ def linear_distillation_backward_hopper(
     T: tl.constexpr, STAGES: tl.constexpr, SWAP: tl.constexpr, BLOCK_V: tl.constexpr, MAIN: tl.constexpr,
     REST: tl.constexpr, REST_2: tl.constexpr, REST_3: tl.constexpr, PARTS: tl.constexpr, BLOCK_M: tl.constexpr,
     T_TRANSPOSED: tl.constexpr, JOINED: tl.constexpr, BLOCK_K: tl.constexpr, X_TRANSPOSED: tl.constexpr,
-    PINGPONG: tl.constexpr, OVERLAP: tl.constexpr, REGISTERS: tl.constexpr, INT: tl.constexpr, SPLIT: tl.constexpr,
-    GROUP: tl.constexpr, BACKS_UP: tl.constexpr, BACKS_LEFT: tl.constexpr, MAIN_PIECE: tl.constexpr,
-    REST_PIECE: tl.constexpr, REST_2_PIECE: tl.constexpr, REST_3_PIECE: tl.constexpr, STACKED: tl.constexpr,
-    UNROLL: tl.constexpr, HAS_DW: tl.constexpr,
+    PINGPONG: tl.constexpr, SPLITS_F32: tl.constexpr, OVERLAP: tl.constexpr, REGISTERS: tl.constexpr, INT: tl.constexpr,
+    SPLIT: tl.constexpr, GROUP: tl.constexpr, BACKS_UP: tl.constexpr, BACKS_LEFT: tl.constexpr,
+    MAIN_PIECE: tl.constexpr, REST_PIECE: tl.constexpr, REST_2_PIECE: tl.constexpr, REST_3_PIECE: tl.constexpr,
+    STACKED: tl.constexpr, UNROLL: tl.constexpr, HAS_DW: tl.constexpr,
     t_desc, t_rest_desc, t_rest_2_desc, t_rest_3_desc, x_desc, x_rest_desc, x_rest_2_desc, x_rest_3_desc, dw_desc,
     dw_rest_desc, dw_rest_2_desc, dw_rest_3_desc,
 ):
@@ -611,35 +611,37 @@ def linear_distillation_backward_hopper(
         JOINED and not SWAP
     )
     ring = hopper.make_operand_ring(t_tiles + x_tiles, STAGES, True, False, 1 if PINGPONG else 2)
+    errors = hopper.make_error_ring(t_tiles if SWAP else x_tiles) if SPLITS_F32 else ()
     kl.pdl_wait(OVERLAP)
     gl.warp_specialize(
         [
             (
                 linear_distillation_backward_hopper_producer,
                 (
-                    ring, t_tiles, x_tiles, K, splits, v_tiles, k_tiles, V, M, INT, SPLIT, GROUP, BACKS_UP, BLOCK_V,
-                    BACKS_LEFT, BLOCK_K, BLOCK_M, SWAP, PARTS, MAIN, REST, REST_2, REST_3, T_TRANSPOSED, X_TRANSPOSED,
-                    t_desc, t_rest_desc, t_rest_2_desc, t_rest_3_desc, x_desc, x_rest_desc, x_rest_2_desc, x_rest_3_desc
+                    ring, t_tiles, x_tiles, errors, K, splits, v_tiles, k_tiles, V, M, INT, SPLIT, GROUP, BACKS_UP,
+                    BLOCK_V, BACKS_LEFT, BLOCK_K, BLOCK_M, SWAP, PARTS, MAIN, REST, REST_2, REST_3, T_TRANSPOSED,
+                    X_TRANSPOSED, SPLITS_F32, t_desc, t_rest_desc, t_rest_2_desc, t_rest_3_desc, x_desc, x_rest_desc,
+                    x_rest_2_desc, x_rest_3_desc
                 )
             ),
             (
                 linear_distillation_backward_hopper_consumer,
                 (
-                    0, ring, x_tiles, t_tiles, dw_ptr, partial_ptr, temperature, dw_stride_0, dw_stride_1,
+                    0, ring, errors, x_tiles, t_tiles, dw_ptr, partial_ptr, temperature, dw_stride_0, dw_stride_1,
                     partial_stride_1, partial_stride_2, partial_stride_3, K, splits, v_tiles, k_tiles, V, M, PINGPONG,
                     MAIN, REST, REST_2, SWAP, MAIN_PIECE, PARTS, REST_PIECE, REST_2_PIECE, REST_3_PIECE, REST_3, INT,
-                    SPLIT, GROUP, BACKS_UP, BLOCK_V, BACKS_LEFT, BLOCK_K, BLOCK_M, STACKED, UNROLL, X_TRANSPOSED,
-                    T_TRANSPOSED, JOINED, T, HAS_DW, dw_desc, dw_rest_desc, dw_rest_2_desc, dw_rest_3_desc
+                    SPLIT, GROUP, BACKS_UP, BLOCK_V, BACKS_LEFT, BLOCK_K, BLOCK_M, STACKED, UNROLL, SPLITS_F32,
+                    X_TRANSPOSED, T_TRANSPOSED, JOINED, T, HAS_DW, dw_desc, dw_rest_desc, dw_rest_2_desc, dw_rest_3_desc
                 )
             ),
             (
                 linear_distillation_backward_hopper_consumer,
                 (
-                    1, ring, x_tiles, t_tiles, dw_ptr, partial_ptr, temperature, dw_stride_0, dw_stride_1,
+                    1, ring, errors, x_tiles, t_tiles, dw_ptr, partial_ptr, temperature, dw_stride_0, dw_stride_1,
                     partial_stride_1, partial_stride_2, partial_stride_3, K, splits, v_tiles, k_tiles, V, M, PINGPONG,
                     MAIN, REST, REST_2, SWAP, MAIN_PIECE, PARTS, REST_PIECE, REST_2_PIECE, REST_3_PIECE, REST_3, INT,
-                    SPLIT, GROUP, BACKS_UP, BLOCK_V, BACKS_LEFT, BLOCK_K, BLOCK_M, STACKED, UNROLL, X_TRANSPOSED,
-                    T_TRANSPOSED, JOINED, T, HAS_DW, dw_desc, dw_rest_desc, dw_rest_2_desc, dw_rest_3_desc
+                    SPLIT, GROUP, BACKS_UP, BLOCK_V, BACKS_LEFT, BLOCK_K, BLOCK_M, STACKED, UNROLL, SPLITS_F32,
+                    X_TRANSPOSED, T_TRANSPOSED, JOINED, T, HAS_DW, dw_desc, dw_rest_desc, dw_rest_2_desc, dw_rest_3_desc
                 )
             ),
         ],
@@ -650,12 +652,12 @@ def linear_distillation_backward_hopper(
 
 @gluon.jit
 def linear_distillation_backward_hopper_producer(
-    ring, t_tiles, x_tiles,
+    ring, t_tiles, x_tiles, errors,
     K, splits, v_tiles, k_tiles, V, M,
     INT: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr, BACKS_UP: tl.constexpr, BLOCK_V: tl.constexpr,
     BACKS_LEFT: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK_M: tl.constexpr, SWAP: tl.constexpr, PARTS: tl.constexpr,
     MAIN: tl.constexpr, REST: tl.constexpr, REST_2: tl.constexpr, REST_3: tl.constexpr, T_TRANSPOSED: tl.constexpr,
-    X_TRANSPOSED: tl.constexpr,
+    X_TRANSPOSED: tl.constexpr, SPLITS_F32: tl.constexpr,
     t_desc, t_rest_desc, t_rest_2_desc, t_rest_3_desc, x_desc, x_rest_desc, x_rest_2_desc, x_rest_3_desc,
 ):
     """Keeps the ring full."""
@@ -686,12 +688,18 @@ def linear_distillation_backward_hopper_producer(
                 + (x_desc, x_rest_desc, x_rest_2_desc, x_rest_3_desc)[:1 if SWAP else PARTS],
                 t_at + x_at, t_parts + x_parts
             )
+            if SPLITS_F32:
+                if k_tile > k_first:
+                    hopper.store_errors(ring, step - 1, t_tiles if SWAP else x_tiles, errors)
             step += 1
+        if SPLITS_F32:
+            if k_end > k_first:
+                hopper.store_errors(ring, step - 1, t_tiles if SWAP else x_tiles, errors)
 
 
 @gluon.jit
 def linear_distillation_backward_hopper_consumer(
-    CONSUMER: tl.constexpr, ring, x_tiles, t_tiles,
+    CONSUMER: tl.constexpr, ring, errors, x_tiles, t_tiles,
     dw_ptr, partial_ptr,
     temperature,
     dw_stride_0, dw_stride_1, partial_stride_1, partial_stride_2, partial_stride_3,
@@ -700,8 +708,8 @@ def linear_distillation_backward_hopper_consumer(
     MAIN_PIECE: tl.constexpr, PARTS: tl.constexpr, REST_PIECE: tl.constexpr, REST_2_PIECE: tl.constexpr,
     REST_3_PIECE: tl.constexpr, REST_3: tl.constexpr, INT: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr,
     BACKS_UP: tl.constexpr, BLOCK_V: tl.constexpr, BACKS_LEFT: tl.constexpr, BLOCK_K: tl.constexpr,
-    BLOCK_M: tl.constexpr, STACKED: tl.constexpr, UNROLL: tl.constexpr, X_TRANSPOSED: tl.constexpr,
-    T_TRANSPOSED: tl.constexpr, JOINED: tl.constexpr, T: tl.constexpr, HAS_DW: tl.constexpr,
+    BLOCK_M: tl.constexpr, STACKED: tl.constexpr, UNROLL: tl.constexpr, SPLITS_F32: tl.constexpr,
+    X_TRANSPOSED: tl.constexpr, T_TRANSPOSED: tl.constexpr, JOINED: tl.constexpr, T: tl.constexpr, HAS_DW: tl.constexpr,
     dw_desc, dw_rest_desc, dw_rest_2_desc, dw_rest_3_desc,
 ):
     """Works out half of each tile, or every second tile."""
@@ -749,46 +757,77 @@ def linear_distillation_backward_hopper_consumer(
             # dw[v, k] = sum(m: t * x[m, k]) * (1.0 / temperature)
             total_acc = hopper.zero_totals(tl.float32, STACKED, (MAIN, REST, REST_2, REST_3)[:PARTS], SWAP)
             for COUNT in tl.static_range(UNROLL, 0, -1):
-                first, end = hopper.steps_in_groups(k_first, k_end, BLOCK_M, COUNT, UNROLL)
-                for k_tile_2 in range(first, end, COUNT * BLOCK_M):
-                    hopper.wait_full(ring, step, True)
-                    for chunk in tl.static_range(COUNT):
-                        number = step + chunk
-                        if chunk > 0:
-                            hopper.wait_full(ring, number, True)
-                        for stack in tl.static_range(STACKED):
-                            if SWAP:
-                                a = hopper.first_operand(
-                                    ring, number, x_tiles, (HALF * STACKED + stack) * 64, X_TRANSPOSED
-                                )
-                            else:
-                                a = hopper.first_operand(
-                                    ring, number, t_tiles, (HALF * STACKED + stack) * 64, T_TRANSPOSED
-                                )
-                            if SWAP:
-                                b = hopper.second_operands(
-                                    hopper.parts_in_slot(
-                                        ring, number, t_tiles,
-                                        (BLOCK_V,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
-                                    ),
-                                    T_TRANSPOSED
-                                )
-                            else:
-                                b = hopper.second_operands(
-                                    hopper.parts_in_slot(
-                                        ring, number, x_tiles,
-                                        (BLOCK_K,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
-                                    ),
-                                    X_TRANSPOSED
-                                )
-                            total_acc = hopper.multiply_into(total_acc, stack, a, b, SWAP, stack + 1, JOINED)
-                            if stack == 0:
-                                hopper.release_if(ring, number - 1, k_tile_2 + chunk > first)
-                    step += COUNT
-                if PINGPONG and COUNT == 1:
-                    hopper.give_turn(1 - CONSUMER)
-                total_acc = hopper.finished(total_acc, SWAP)
-                hopper.release_if(ring, step - 1, end > first)
+                if SPLITS_F32:
+                    first, end = hopper.steps_in_groups(k_first, k_end, BLOCK_M, COUNT, UNROLL)
+                    for k_tile_2 in range(first, end, COUNT * BLOCK_M):
+                        hopper.wait_full(ring, step, True)
+                        hopper.wait_full(errors, step, True)
+                        if SWAP:
+                            a = hopper.first_operand(ring, step, x_tiles, HALF * STACKED * 64, X_TRANSPOSED)
+                        else:
+                            a = hopper.first_operand(ring, step, t_tiles, HALF * STACKED * 64, T_TRANSPOSED)
+                        if SWAP:
+                            b = hopper.second_operands(
+                                hopper.parts_in_slot(
+                                    ring, step, t_tiles,
+                                    (BLOCK_V,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+                                ),
+                                T_TRANSPOSED
+                            )
+                        else:
+                            b = hopper.second_operands(
+                                hopper.parts_in_slot(
+                                    ring, step, x_tiles, (BLOCK_K,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+                                ),
+                                X_TRANSPOSED
+                            )
+                        b_error = hopper.slot(errors, step, 0)
+                        total_acc = hopper.add_3xtf32(total_acc, a, b, b_error, SWAP)
+                        hopper.release(ring, step)
+                        step += COUNT
+                    if PINGPONG and COUNT == 1:
+                        hopper.give_turn(1 - CONSUMER)
+                else:
+                    first, end = hopper.steps_in_groups(k_first, k_end, BLOCK_M, COUNT, UNROLL)
+                    for k_tile_2 in range(first, end, COUNT * BLOCK_M):
+                        hopper.wait_full(ring, step, True)
+                        for chunk in tl.static_range(COUNT):
+                            number = step + chunk
+                            if chunk > 0:
+                                hopper.wait_full(ring, number, True)
+                            for stack in tl.static_range(STACKED):
+                                if SWAP:
+                                    a = hopper.first_operand(
+                                        ring, number, x_tiles, (HALF * STACKED + stack) * 64, X_TRANSPOSED
+                                    )
+                                else:
+                                    a = hopper.first_operand(
+                                        ring, number, t_tiles, (HALF * STACKED + stack) * 64, T_TRANSPOSED
+                                    )
+                                if SWAP:
+                                    b = hopper.second_operands(
+                                        hopper.parts_in_slot(
+                                            ring, number, t_tiles,
+                                            (BLOCK_V,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+                                        ),
+                                        T_TRANSPOSED
+                                    )
+                                else:
+                                    b = hopper.second_operands(
+                                        hopper.parts_in_slot(
+                                            ring, number, x_tiles,
+                                            (BLOCK_K,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+                                        ),
+                                        X_TRANSPOSED
+                                    )
+                                total_acc = hopper.multiply_into(total_acc, stack, a, b, SWAP, stack + 1, JOINED)
+                                if stack == 0:
+                                    hopper.release_if(ring, number - 1, k_tile_2 + chunk > first)
+                        step += COUNT
+                    if PINGPONG and COUNT == 1:
+                        hopper.give_turn(1 - CONSUMER)
+                    total_acc = hopper.finished(total_acc, SWAP)
+                    hopper.release_if(ring, step - 1, end > first)
             for subtile in tl.static_range(STACKED * PARTS - 1, -1, -1):
                 for piece in tl.static_range(PIECE_COUNTS[subtile % PARTS]):
                     if SPLIT:
@@ -1210,6 +1249,572 @@ def linear_distillation_backward_t_product_merge(
     tl.store(t_ptr + m * t_stride_0 + v * t_stride_1, t.to(T), m_mask & v_mask)
 
 
+@gluon.jit(do_not_specialize=["splits", "m_tiles", "v_tiles", "M"])
+def linear_distillation_backward_t_hopper(
+    dloss_ptr, saved_lse_2_ptr, saved_lse_ptr, x_ptr, w_ptr, teacher_x_ptr, teacher_w_ptr, partial_ptr, t_ptr,
+    temperature: tl.float32,
+    dloss_stride_0, saved_lse_2_stride_0, saved_lse_stride_0, x_stride_0, x_stride_1, w_stride_0, w_stride_1,
+    teacher_x_stride_0, teacher_x_stride_1, teacher_w_stride_0, teacher_w_stride_1,
+    partial_stride_0, partial_stride_1, partial_stride_2, partial_stride_3,
+    t_stride_0, t_stride_1,
+    V, K, J, splits, m_tiles, v_tiles, M,
+    T: tl.constexpr, STAGES: tl.constexpr, SWAP: tl.constexpr, BLOCK_M: tl.constexpr, MAIN: tl.constexpr,
+    REST: tl.constexpr, REST_2: tl.constexpr, REST_3: tl.constexpr, PARTS: tl.constexpr, BLOCK_J: tl.constexpr,
+    X_TRANSPOSED: tl.constexpr, JOINED: tl.constexpr, BLOCK_V: tl.constexpr, W_TRANSPOSED: tl.constexpr,
+    PINGPONG: tl.constexpr, TEACHER_X_TRANSPOSED: tl.constexpr, TEACHER_W_TRANSPOSED: tl.constexpr,
+    SPLITS_F32: tl.constexpr, OVERLAP: tl.constexpr, REGISTERS: tl.constexpr, INT: tl.constexpr, SPLIT: tl.constexpr,
+    GROUP: tl.constexpr, BACKS_UP: tl.constexpr, BACKS_LEFT: tl.constexpr, MAIN_PIECE: tl.constexpr,
+    REST_PIECE: tl.constexpr, REST_2_PIECE: tl.constexpr, REST_3_PIECE: tl.constexpr, STACKED: tl.constexpr,
+    PIECES: tl.constexpr, UNROLL: tl.constexpr,
+    x_desc, x_rest_desc, x_rest_2_desc, x_rest_3_desc, w_desc, w_rest_desc, w_rest_2_desc, w_rest_3_desc,
+    teacher_x_desc, teacher_x_rest_desc, teacher_x_rest_2_desc, teacher_x_rest_3_desc, teacher_w_desc,
+    teacher_w_rest_desc, teacher_w_rest_2_desc, teacher_w_rest_3_desc, t_desc, t_rest_desc, t_rest_2_desc,
+    t_rest_3_desc,
+):
+    """One warp group loads, and two multiply. Writes t."""
+    x_tiles = hopper.allocate_parts(
+        T, STAGES, (BLOCK_M,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS], BLOCK_J, X_TRANSPOSED,
+        JOINED and SWAP
+    )
+    w_tiles = hopper.allocate_parts(
+        T, STAGES, (BLOCK_V,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS], BLOCK_J, W_TRANSPOSED,
+        JOINED and not SWAP
+    )
+    ring = hopper.make_operand_ring(x_tiles + w_tiles, STAGES, True, False, 1 if PINGPONG else 2)
+    teacher_x_tiles = hopper.take_over(x_tiles, TEACHER_X_TRANSPOSED != X_TRANSPOSED)
+    teacher_w_tiles = hopper.take_over(w_tiles, TEACHER_W_TRANSPOSED != W_TRANSPOSED)
+    errors = hopper.make_error_ring(x_tiles if SWAP else w_tiles) if SPLITS_F32 else ()
+    kl.pdl_wait(OVERLAP)
+    gl.warp_specialize(
+        [
+            (
+                linear_distillation_backward_t_hopper_producer,
+                (
+                    ring, x_tiles, w_tiles, errors, teacher_x_tiles, teacher_w_tiles, V, K, J, splits, m_tiles, v_tiles,
+                    M, INT, SPLIT, GROUP, BACKS_UP, BLOCK_M, BACKS_LEFT, BLOCK_V, BLOCK_J, SWAP, PARTS, MAIN, REST,
+                    REST_2, REST_3, X_TRANSPOSED, W_TRANSPOSED, SPLITS_F32, TEACHER_X_TRANSPOSED, TEACHER_W_TRANSPOSED,
+                    x_desc, x_rest_desc, x_rest_2_desc, x_rest_3_desc, w_desc, w_rest_desc, w_rest_2_desc,
+                    w_rest_3_desc, teacher_x_desc, teacher_x_rest_desc, teacher_x_rest_2_desc, teacher_x_rest_3_desc,
+                    teacher_w_desc, teacher_w_rest_desc, teacher_w_rest_2_desc, teacher_w_rest_3_desc
+                )
+            ),
+            (
+                linear_distillation_backward_t_hopper_consumer,
+                (
+                    0, ring, errors, w_tiles, x_tiles, teacher_w_tiles, teacher_x_tiles, dloss_ptr, saved_lse_2_ptr,
+                    saved_lse_ptr, partial_ptr, t_ptr, temperature, dloss_stride_0, saved_lse_2_stride_0,
+                    saved_lse_stride_0, partial_stride_0, partial_stride_1, partial_stride_2, partial_stride_3,
+                    t_stride_0, t_stride_1, V, K, J, splits, m_tiles, v_tiles, M, PINGPONG, MAIN, REST, REST_2, SWAP,
+                    MAIN_PIECE, PARTS, REST_PIECE, REST_2_PIECE, REST_3_PIECE, REST_3, INT, SPLIT, GROUP, BACKS_UP,
+                    BLOCK_M, BACKS_LEFT, BLOCK_V, BLOCK_J, STACKED, PIECES, UNROLL, SPLITS_F32, W_TRANSPOSED,
+                    X_TRANSPOSED, JOINED, TEACHER_W_TRANSPOSED, TEACHER_X_TRANSPOSED, T, t_desc, t_rest_desc,
+                    t_rest_2_desc, t_rest_3_desc
+                )
+            ),
+            (
+                linear_distillation_backward_t_hopper_consumer,
+                (
+                    1, ring, errors, w_tiles, x_tiles, teacher_w_tiles, teacher_x_tiles, dloss_ptr, saved_lse_2_ptr,
+                    saved_lse_ptr, partial_ptr, t_ptr, temperature, dloss_stride_0, saved_lse_2_stride_0,
+                    saved_lse_stride_0, partial_stride_0, partial_stride_1, partial_stride_2, partial_stride_3,
+                    t_stride_0, t_stride_1, V, K, J, splits, m_tiles, v_tiles, M, PINGPONG, MAIN, REST, REST_2, SWAP,
+                    MAIN_PIECE, PARTS, REST_PIECE, REST_2_PIECE, REST_3_PIECE, REST_3, INT, SPLIT, GROUP, BACKS_UP,
+                    BLOCK_M, BACKS_LEFT, BLOCK_V, BLOCK_J, STACKED, PIECES, UNROLL, SPLITS_F32, W_TRANSPOSED,
+                    X_TRANSPOSED, JOINED, TEACHER_W_TRANSPOSED, TEACHER_X_TRANSPOSED, T, t_desc, t_rest_desc,
+                    t_rest_2_desc, t_rest_3_desc
+                )
+            ),
+        ],
+        [4, 4],
+        (REGISTERS, REGISTERS),
+    )
+
+
+@gluon.jit
+def linear_distillation_backward_t_hopper_producer(
+    ring, x_tiles, w_tiles, errors, teacher_x_tiles, teacher_w_tiles,
+    V, K, J, splits, m_tiles, v_tiles, M,
+    INT: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr, BACKS_UP: tl.constexpr, BLOCK_M: tl.constexpr,
+    BACKS_LEFT: tl.constexpr, BLOCK_V: tl.constexpr, BLOCK_J: tl.constexpr, SWAP: tl.constexpr, PARTS: tl.constexpr,
+    MAIN: tl.constexpr, REST: tl.constexpr, REST_2: tl.constexpr, REST_3: tl.constexpr, X_TRANSPOSED: tl.constexpr,
+    W_TRANSPOSED: tl.constexpr, SPLITS_F32: tl.constexpr, TEACHER_X_TRANSPOSED: tl.constexpr,
+    TEACHER_W_TRANSPOSED: tl.constexpr,
+    x_desc, x_rest_desc, x_rest_2_desc, x_rest_3_desc, w_desc, w_rest_desc, w_rest_2_desc, w_rest_3_desc,
+    teacher_x_desc, teacher_x_rest_desc, teacher_x_rest_2_desc, teacher_x_rest_3_desc, teacher_w_desc,
+    teacher_w_rest_desc, teacher_w_rest_2_desc, teacher_w_rest_3_desc,
+):
+    """Keeps the ring full."""
+    step = 0
+    parts = splits if SPLIT else 1
+    for tile in range(tl.program_id(0).to(INT), parts * m_tiles * v_tiles, tl.num_programs(0)):
+        batch, m_tile, v_tile = kl.grouped_order(tile, m_tiles, v_tiles, GROUP)
+        split = batch % parts
+        m_start = tl.maximum(tl.minimum(m_tile * BLOCK_M, M - BLOCK_M), 0) if BACKS_UP else m_tile * BLOCK_M
+        v_start = tl.maximum(tl.minimum(v_tile * BLOCK_V, V - BLOCK_V), 0) if BACKS_LEFT else v_tile * BLOCK_V
+        k_first, k_end = kl.split_k_range(0, K, split, splits, BLOCK_J, SPLIT)
+        j_first, j_end = kl.split_k_range(0, J, split, splits, BLOCK_J, SPLIT)
+        for k_tile in range(k_first, k_end, BLOCK_J):
+            x_at = hopper.part_coordinates(
+                (), m_start, k_tile, (BLOCK_M,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS], X_TRANSPOSED
+            )
+            w_at = hopper.part_coordinates(
+                (), v_start, k_tile, (BLOCK_V,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS], W_TRANSPOSED
+            )
+            x_parts = hopper.parts_in_slot(
+                ring, step, x_tiles, (BLOCK_M,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+            )
+            w_parts = hopper.parts_in_slot(
+                ring, step, w_tiles, (BLOCK_V,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+            )
+            hopper.load_parts(
+                ring, step,
+                (x_desc, x_rest_desc, x_rest_2_desc, x_rest_3_desc)[:1 if not SWAP else PARTS]
+                + (w_desc, w_rest_desc, w_rest_2_desc, w_rest_3_desc)[:1 if SWAP else PARTS],
+                x_at + w_at, x_parts + w_parts
+            )
+            if SPLITS_F32:
+                if k_tile > k_first:
+                    hopper.store_errors(ring, step - 1, x_tiles if SWAP else w_tiles, errors)
+            step += 1
+        if SPLITS_F32:
+            if k_end > k_first:
+                hopper.store_errors(ring, step - 1, x_tiles if SWAP else w_tiles, errors)
+        for k_tile in range(j_first, j_end, BLOCK_J):
+            teacher_x_at = hopper.part_coordinates(
+                (), m_start, k_tile, (BLOCK_M,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS],
+                TEACHER_X_TRANSPOSED
+            )
+            teacher_w_at = hopper.part_coordinates(
+                (), v_start, k_tile, (BLOCK_V,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS], TEACHER_W_TRANSPOSED
+            )
+            teacher_x_parts = hopper.parts_in_slot(
+                ring, step, teacher_x_tiles, (BLOCK_M,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+            )
+            teacher_w_parts = hopper.parts_in_slot(
+                ring, step, teacher_w_tiles, (BLOCK_V,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+            )
+            hopper.load_parts(
+                ring, step,
+                (
+                    teacher_x_desc, teacher_x_rest_desc, teacher_x_rest_2_desc, teacher_x_rest_3_desc
+                )[:1 if not SWAP else PARTS]
+                + (
+                    teacher_w_desc, teacher_w_rest_desc, teacher_w_rest_2_desc, teacher_w_rest_3_desc
+                )[:1 if SWAP else PARTS],
+                teacher_x_at + teacher_w_at, teacher_x_parts + teacher_w_parts
+            )
+            if SPLITS_F32:
+                if k_tile > j_first:
+                    hopper.store_errors(ring, step - 1, x_tiles if SWAP else w_tiles, errors)
+            step += 1
+        if SPLITS_F32:
+            if j_end > j_first:
+                hopper.store_errors(ring, step - 1, x_tiles if SWAP else w_tiles, errors)
+
+
+@gluon.jit
+def linear_distillation_backward_t_hopper_consumer(
+    CONSUMER: tl.constexpr, ring, errors, w_tiles, x_tiles, teacher_w_tiles, teacher_x_tiles,
+    dloss_ptr, saved_lse_2_ptr, saved_lse_ptr, partial_ptr, t_ptr,
+    temperature,
+    dloss_stride_0, saved_lse_2_stride_0, saved_lse_stride_0, partial_stride_0, partial_stride_1, partial_stride_2,
+    partial_stride_3, t_stride_0, t_stride_1,
+    V, K, J, splits, m_tiles, v_tiles, M,
+    PINGPONG: tl.constexpr, MAIN: tl.constexpr, REST: tl.constexpr, REST_2: tl.constexpr, SWAP: tl.constexpr,
+    MAIN_PIECE: tl.constexpr, PARTS: tl.constexpr, REST_PIECE: tl.constexpr, REST_2_PIECE: tl.constexpr,
+    REST_3_PIECE: tl.constexpr, REST_3: tl.constexpr, INT: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr,
+    BACKS_UP: tl.constexpr, BLOCK_M: tl.constexpr, BACKS_LEFT: tl.constexpr, BLOCK_V: tl.constexpr,
+    BLOCK_J: tl.constexpr, STACKED: tl.constexpr, PIECES: tl.constexpr, UNROLL: tl.constexpr, SPLITS_F32: tl.constexpr,
+    W_TRANSPOSED: tl.constexpr, X_TRANSPOSED: tl.constexpr, JOINED: tl.constexpr, TEACHER_W_TRANSPOSED: tl.constexpr,
+    TEACHER_X_TRANSPOSED: tl.constexpr, T: tl.constexpr,
+    t_desc, t_rest_desc, t_rest_2_desc, t_rest_3_desc,
+):
+    """Works out half of each tile, or every second tile."""
+    HALF: tl.constexpr = 0 if PINGPONG else CONSUMER
+    STARTS: tl.constexpr = (0, MAIN, MAIN + REST, MAIN + REST + REST_2)
+    PIECE_HEIGHTS: tl.constexpr = (
+        (
+            MAIN_PIECE, REST_PIECE if PARTS > 1 else MAIN_PIECE, REST_2_PIECE if PARTS > 2 else MAIN_PIECE,
+            REST_3_PIECE if PARTS > 3 else MAIN_PIECE
+        )
+        if SWAP else (64, 64, 64, 64)
+    )
+    PIECE_WIDTHS: tl.constexpr = (
+        (64, 64, 64, 64) if SWAP
+        else (
+            MAIN_PIECE, REST_PIECE if PARTS > 1 else MAIN_PIECE, REST_2_PIECE if PARTS > 2 else MAIN_PIECE,
+            REST_3_PIECE if PARTS > 3 else MAIN_PIECE
+        )
+    )
+    PIECE_LAYOUTS: tl.constexpr = (
+        hopper.result_layout(MAIN_PIECE, SWAP), hopper.result_layout(REST_PIECE if PARTS > 1 else MAIN_PIECE, SWAP),
+        hopper.result_layout(REST_2_PIECE if PARTS > 2 else MAIN_PIECE, SWAP),
+        hopper.result_layout(REST_3_PIECE if PARTS > 3 else MAIN_PIECE, SWAP)
+    )
+    PIECE_COUNTS: tl.constexpr = (
+        (MAIN + MAIN_PIECE - 1) // MAIN_PIECE, (REST + MAIN_PIECE - 1) // MAIN_PIECE,
+        (REST_2 + MAIN_PIECE - 1) // MAIN_PIECE, (REST_3 + MAIN_PIECE - 1) // MAIN_PIECE
+    )
+    t_staging = hopper.allocate_staging((t_desc, t_rest_desc)[:PARTS]) if t_desc is not None else ()
+    turn = 0
+    if PINGPONG and CONSUMER == 1:
+        hopper.give_turn(0)
+    step = 0
+    parts = splits if SPLIT else 1
+    for tile in range(tl.program_id(0).to(INT), parts * m_tiles * v_tiles, tl.num_programs(0)):
+        batch, m_tile, v_tile = kl.grouped_order(tile, m_tiles, v_tiles, GROUP)
+        split = batch % parts
+        m_start = tl.maximum(tl.minimum(m_tile * BLOCK_M, M - BLOCK_M), 0) if BACKS_UP else m_tile * BLOCK_M
+        v_start = tl.maximum(tl.minimum(v_tile * BLOCK_V, V - BLOCK_V), 0) if BACKS_LEFT else v_tile * BLOCK_V
+        k_first, k_end = kl.split_k_range(0, K, split, splits, BLOCK_J, SPLIT)
+        j_first, j_end = kl.split_k_range(0, J, split, splits, BLOCK_J, SPLIT)
+        if turn % 2 == CONSUMER if PINGPONG else True:
+            vectors_ahead = ()
+            for ahead in tl.static_range(STACKED * PARTS * PIECES):
+                first_row = (
+                    m_start
+                    + (
+                        STARTS[ahead // PIECES % PARTS] + ahead % PIECES * MAIN_PIECE if SWAP
+                        else (HALF * STACKED + ahead // PIECES // PARTS) * 64
+                    )
+                )
+                m_ahead = gl.arange(0, PIECE_HEIGHTS[ahead // PIECES % PARTS], hopper.FLAT_LAYOUT)
+                m_ahead = first_row + m_ahead.to(INT)
+                m_ahead_mask = m_ahead < M
+                dloss = tl.load(dloss_ptr + kl.unfold(m_ahead, dloss_stride_0), m_ahead_mask)
+                saved_lse_2 = tl.load(saved_lse_2_ptr + m_ahead * saved_lse_2_stride_0, m_ahead_mask)
+                saved_lse = tl.load(saved_lse_ptr + m_ahead * saved_lse_stride_0, m_ahead_mask)
+                vectors_ahead += (dloss, saved_lse_2, saved_lse)
+            if PINGPONG:
+                hopper.take_turn(CONSUMER)
+
+            # let student = sum(k: x[m, k] * w[v, k]) / temperature
+            total_acc = hopper.zero_totals(tl.float32, STACKED, (MAIN, REST, REST_2, REST_3)[:PARTS], SWAP)
+            for COUNT in tl.static_range(UNROLL, 0, -1):
+                if SPLITS_F32:
+                    first, end = hopper.steps_in_groups(k_first, k_end, BLOCK_J, COUNT, UNROLL)
+                    for k_tile in range(first, end, COUNT * BLOCK_J):
+                        hopper.wait_full(ring, step, True)
+                        hopper.wait_full(errors, step, True)
+                        if SWAP:
+                            a = hopper.first_operand(ring, step, w_tiles, HALF * STACKED * 64, W_TRANSPOSED)
+                        else:
+                            a = hopper.first_operand(ring, step, x_tiles, HALF * STACKED * 64, X_TRANSPOSED)
+                        if SWAP:
+                            b = hopper.second_operands(
+                                hopper.parts_in_slot(
+                                    ring, step, x_tiles,
+                                    (BLOCK_M,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+                                ),
+                                X_TRANSPOSED
+                            )
+                        else:
+                            b = hopper.second_operands(
+                                hopper.parts_in_slot(
+                                    ring, step, w_tiles, (BLOCK_V,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+                                ),
+                                W_TRANSPOSED
+                            )
+                        b_error = hopper.slot(errors, step, 0)
+                        total_acc = hopper.add_3xtf32(total_acc, a, b, b_error, SWAP)
+                        hopper.release(ring, step)
+                        step += COUNT
+                else:
+                    first, end = hopper.steps_in_groups(k_first, k_end, BLOCK_J, COUNT, UNROLL)
+                    for k_tile in range(first, end, COUNT * BLOCK_J):
+                        hopper.wait_full(ring, step, True)
+                        for chunk in tl.static_range(COUNT):
+                            number = step + chunk
+                            if chunk > 0:
+                                hopper.wait_full(ring, number, True)
+                            for stack in tl.static_range(STACKED):
+                                if SWAP:
+                                    a = hopper.first_operand(
+                                        ring, number, w_tiles, (HALF * STACKED + stack) * 64, W_TRANSPOSED
+                                    )
+                                else:
+                                    a = hopper.first_operand(
+                                        ring, number, x_tiles, (HALF * STACKED + stack) * 64, X_TRANSPOSED
+                                    )
+                                if SWAP:
+                                    b = hopper.second_operands(
+                                        hopper.parts_in_slot(
+                                            ring, number, x_tiles,
+                                            (BLOCK_M,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+                                        ),
+                                        X_TRANSPOSED
+                                    )
+                                else:
+                                    b = hopper.second_operands(
+                                        hopper.parts_in_slot(
+                                            ring, number, w_tiles,
+                                            (BLOCK_V,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+                                        ),
+                                        W_TRANSPOSED
+                                    )
+                                total_acc = hopper.multiply_into(total_acc, stack, a, b, SWAP, stack + 1, JOINED)
+                                if stack == 0:
+                                    hopper.release_if(ring, number - 1, k_tile + chunk > first)
+                        step += COUNT
+                    total_acc = hopper.finished(total_acc, SWAP)
+                    hopper.release_if(ring, step - 1, end > first)
+
+            # let teacher = sum(j: teacher_x[m, j] * teacher_w[v, j]) / temperature
+            total_acc_2 = hopper.zero_totals(tl.float32, STACKED, (MAIN, REST, REST_2, REST_3)[:PARTS], SWAP)
+            for COUNT in tl.static_range(UNROLL, 0, -1):
+                if SPLITS_F32:
+                    first, end = hopper.steps_in_groups(j_first, j_end, BLOCK_J, COUNT, UNROLL)
+                    for k_tile in range(first, end, COUNT * BLOCK_J):
+                        hopper.wait_full(ring, step, True)
+                        hopper.wait_full(errors, step, True)
+                        if SWAP:
+                            a = hopper.first_operand(
+                                ring, step, teacher_w_tiles, HALF * STACKED * 64, TEACHER_W_TRANSPOSED
+                            )
+                        else:
+                            a = hopper.first_operand(
+                                ring, step, teacher_x_tiles, HALF * STACKED * 64, TEACHER_X_TRANSPOSED
+                            )
+                        if SWAP:
+                            b = hopper.second_operands(
+                                hopper.parts_in_slot(
+                                    ring, step, teacher_x_tiles,
+                                    (BLOCK_M,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+                                ),
+                                TEACHER_X_TRANSPOSED
+                            )
+                        else:
+                            b = hopper.second_operands(
+                                hopper.parts_in_slot(
+                                    ring, step, teacher_w_tiles,
+                                    (BLOCK_V,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+                                ),
+                                TEACHER_W_TRANSPOSED
+                            )
+                        b_error = hopper.slot(errors, step, 0)
+                        total_acc_2 = hopper.add_3xtf32(total_acc_2, a, b, b_error, SWAP)
+                        hopper.release(ring, step)
+                        step += COUNT
+                    if PINGPONG and COUNT == 1:
+                        hopper.give_turn(1 - CONSUMER)
+                else:
+                    first, end = hopper.steps_in_groups(j_first, j_end, BLOCK_J, COUNT, UNROLL)
+                    for k_tile in range(first, end, COUNT * BLOCK_J):
+                        hopper.wait_full(ring, step, True)
+                        for chunk in tl.static_range(COUNT):
+                            number = step + chunk
+                            if chunk > 0:
+                                hopper.wait_full(ring, number, True)
+                            for stack in tl.static_range(STACKED):
+                                if SWAP:
+                                    a = hopper.first_operand(
+                                        ring, number, teacher_w_tiles, (HALF * STACKED + stack) * 64,
+                                        TEACHER_W_TRANSPOSED
+                                    )
+                                else:
+                                    a = hopper.first_operand(
+                                        ring, number, teacher_x_tiles, (HALF * STACKED + stack) * 64,
+                                        TEACHER_X_TRANSPOSED
+                                    )
+                                if SWAP:
+                                    b = hopper.second_operands(
+                                        hopper.parts_in_slot(
+                                            ring, number, teacher_x_tiles,
+                                            (BLOCK_M,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+                                        ),
+                                        TEACHER_X_TRANSPOSED
+                                    )
+                                else:
+                                    b = hopper.second_operands(
+                                        hopper.parts_in_slot(
+                                            ring, number, teacher_w_tiles,
+                                            (BLOCK_V,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+                                        ),
+                                        TEACHER_W_TRANSPOSED
+                                    )
+                                total_acc_2 = hopper.multiply_into(total_acc_2, stack, a, b, SWAP, stack + 1, JOINED)
+                                if stack == 0:
+                                    hopper.release_if(ring, number - 1, k_tile + chunk > first)
+                        step += COUNT
+                    if PINGPONG and COUNT == 1:
+                        hopper.give_turn(1 - CONSUMER)
+                    total_acc_2 = hopper.finished(total_acc_2, SWAP)
+                    hopper.release_if(ring, step - 1, end > first)
+            for subtile in tl.static_range(STACKED * PARTS - 1, -1, -1):
+                for piece in tl.static_range(PIECE_COUNTS[subtile % PARTS]):
+                    if SPLIT:
+                        first_row = (
+                            m_start
+                            + (
+                                STARTS[subtile % PARTS] + piece * MAIN_PIECE if SWAP
+                                else (HALF * STACKED + subtile // PARTS) * 64
+                            )
+                        )
+                        m_out = (
+                            first_row
+                            + hopper.lanes(PIECE_HEIGHTS[subtile % PARTS], 0, PIECE_LAYOUTS[subtile % PARTS], INT)
+                        )
+                        m_out_mask = m_out < M
+                        first_column = (
+                            v_start
+                            + (
+                                (HALF * STACKED + subtile // PARTS) * 64 if SWAP
+                                else STARTS[subtile % PARTS] + piece * MAIN_PIECE
+                            )
+                        )
+                        v_out = hopper.lanes(PIECE_WIDTHS[subtile % PARTS], 1, PIECE_LAYOUTS[subtile % PARTS], INT)
+                        v_out = first_column + v_out
+                        v_out_mask = v_out < V
+                        partial_offset = m_out * partial_stride_2
+                        partial_offset_2 = v_out * partial_stride_3
+                        partial_ptrs = partial_ptr + split * partial_stride_1 + partial_offset + partial_offset_2
+                        partial_mask = m_out_mask & v_out_mask
+                        tl.store(
+                            partial_ptrs,
+                            hopper.piece_of(total_acc[subtile], piece, PIECE_COUNTS[subtile % PARTS], SWAP),
+                            partial_mask
+                        )
+                        partial_ptrs = (
+                            partial_ptr + partial_stride_0 + split * partial_stride_1 + partial_offset
+                            + partial_offset_2
+                        )
+                        tl.store(
+                            partial_ptrs,
+                            hopper.piece_of(total_acc_2[subtile], piece, PIECE_COUNTS[subtile % PARTS], SWAP),
+                            partial_mask
+                        )
+                    else:
+                        first_row = (
+                            m_start
+                            + (
+                                STARTS[subtile % PARTS] + piece * MAIN_PIECE if SWAP
+                                else (HALF * STACKED + subtile // PARTS) * 64
+                            )
+                        )
+                        first_column = (
+                            v_start
+                            + (
+                                (HALF * STACKED + subtile // PARTS) * 64 if SWAP
+                                else STARTS[subtile % PARTS] + piece * MAIN_PIECE
+                            )
+                        )
+                        dloss = hopper.along_axis(
+                            vectors_ahead[(subtile * PIECES + piece) * 3], 0, PIECE_LAYOUTS[subtile % PARTS]
+                        )
+                        total = hopper.piece_of(total_acc[subtile], piece, PIECE_COUNTS[subtile % PARTS], SWAP)
+
+                        # let student = sum(k: x[m, k] * w[v, k]) / temperature
+                        student = total / temperature
+                        saved_lse_2 = hopper.along_axis(
+                            vectors_ahead[(subtile * PIECES + piece) * 3 + 1], 0, PIECE_LAYOUTS[subtile % PARTS]
+                        )
+
+                        # let shift = 0.0 if saved_lse_2[m] == -inf else saved_lse_2[m]
+                        shift = tl.where(saved_lse_2 == float("-inf"), 0.0, saved_lse_2)
+
+                        # let p = exp(student - shift)
+                        p = tl.exp(student - shift)
+                        total = hopper.piece_of(total_acc_2[subtile], piece, PIECE_COUNTS[subtile % PARTS], SWAP)
+
+                        # let teacher = sum(j: teacher_x[m, j] * teacher_w[v, j]) / temperature
+                        teacher = total / temperature
+                        saved_lse = hopper.along_axis(
+                            vectors_ahead[(subtile * PIECES + piece) * 3 + 2], 0, PIECE_LAYOUTS[subtile % PARTS]
+                        )
+
+                        # let shift2 = 0.0 if saved_lse[m] == -inf else saved_lse[m]
+                        shift2 = tl.where(saved_lse == float("-inf"), 0.0, saved_lse)
+
+                        # let p2 = exp(teacher - shift2)
+                        p2 = tl.exp(teacher - shift2)
+                        t = dloss * (p - p2)
+                        m_moved = (
+                            first_row
+                            + hopper.lanes(
+                                PIECE_HEIGHTS[subtile % PARTS], 0,
+                                hopper.vector_layout(PIECE_WIDTHS[subtile % PARTS], T), INT
+                            )
+                        )
+                        v_moved = hopper.lanes(
+                            PIECE_WIDTHS[subtile % PARTS], 1, hopper.vector_layout(PIECE_WIDTHS[subtile % PARTS], T),
+                            INT
+                        )
+                        v_moved = first_column + v_moved
+                        m_moved_mask = m_moved < M
+                        v_moved_mask = v_moved < V
+                        if t_desc is not None:
+                            hopper.store_piece(
+                                (t_desc, t_rest_desc, t_rest_2_desc, t_rest_3_desc)[subtile % PARTS],
+                                (first_row, first_column), t.to(T), t_staging[subtile % PARTS % 2],
+                                1 if piece == 0 and subtile % PARTS + 1 < PARTS else 0
+                            )
+                        else:
+                            t_ptrs = t_ptr + m_moved * t_stride_0 + v_moved * t_stride_1
+                            t_mask = m_moved_mask & v_moved_mask
+                            tl.store(
+                                t_ptrs,
+                                gl.convert_layout(t.to(T), hopper.vector_layout(PIECE_WIDTHS[subtile % PARTS], T)),
+                                t_mask
+                            )
+        elif PINGPONG:
+            step += hopper.count_steps(k_first, k_end, BLOCK_J) + hopper.count_steps(j_first, j_end, BLOCK_J)
+        turn += 1
+    hopper.wait_for_stores()
+
+
+@triton.jit(do_not_specialize=["m_tiles", "v_tiles", "M", "splits"])
+def linear_distillation_backward_t_hopper_merge(
+    dloss_ptr, saved_lse_2_ptr, saved_lse_ptr, partial_ptr, t_ptr,
+    temperature: tl.float32,
+    dloss_stride_0, saved_lse_2_stride_0, saved_lse_stride_0,
+    partial_stride_0, partial_stride_1, partial_stride_2, partial_stride_3,
+    t_stride_0, t_stride_1,
+    V, m_tiles, v_tiles, M, splits,
+    INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_V: tl.constexpr, T: tl.constexpr,
+):
+    """Merges the partial results. Writes t."""
+    pid = tl.program_id(0).to(INT)
+    kl.pdl_wait(OVERLAP)
+    _, m_tile, v_tile = kl.grouped_order(pid, m_tiles, v_tiles, 1)
+    m_start = m_tile * BLOCK_M
+    v_start = v_tile * BLOCK_V
+    m = m_start + tl.arange(0, BLOCK_M).to(INT)[:, None]
+    m_mask = m < M
+    v = v_start + tl.arange(0, BLOCK_V).to(INT)[None, :]
+    v_mask = v < V
+
+    # let t = T(dloss[m] * (p - p2))
+    dloss = tl.load(dloss_ptr + kl.unfold(m, dloss_stride_0), m_mask)
+    partial_offset = m * partial_stride_2
+    partial_offset_2 = v * partial_stride_3
+    partial_ptrs = partial_ptr + partial_offset + partial_offset_2
+    total = kl.sum_partials(partial_ptrs, partial_stride_1, m_mask & v_mask, splits, tl.float32)
+
+    # let student = sum(k: x[m, k] * w[v, k]) / temperature
+    student = total / temperature
+
+    # let shift = 0.0 if saved_lse_2[m] == -inf else saved_lse_2[m]
+    saved_lse_2 = tl.load(saved_lse_2_ptr + m * saved_lse_2_stride_0, m_mask)
+    shift = tl.where(saved_lse_2 == float("-inf"), 0.0, saved_lse_2)
+
+    # let p = exp(student - shift)
+    p = tl.exp(student - shift)
+    partial_ptrs = partial_ptr + partial_stride_0 + partial_offset + partial_offset_2
+    total = kl.sum_partials(partial_ptrs, partial_stride_1, m_mask & v_mask, splits, tl.float32)
+
+    # let teacher = sum(j: teacher_x[m, j] * teacher_w[v, j]) / temperature
+    teacher = total / temperature
+
+    # let shift2 = 0.0 if saved_lse[m] == -inf else saved_lse[m]
+    saved_lse = tl.load(saved_lse_ptr + m * saved_lse_stride_0, m_mask)
+    shift2 = tl.where(saved_lse == float("-inf"), 0.0, saved_lse)
+
+    # let p2 = exp(teacher - shift2)
+    p2 = tl.exp(teacher - shift2)
+    t = dloss * (p - p2)
+    tl.store(t_ptr + m * t_stride_0 + v * t_stride_1, t.to(T), m_mask & v_mask)
+
+
 @triton.jit(do_not_specialize=["splits", "m_tiles", "k_tiles", "M", "first_k_tile"])
 def linear_distillation_backward_staged_matmuls_product(
     w_ptr, dx_ptr, t_ptr, partial1_ptr,
@@ -1441,10 +2046,10 @@ def linear_distillation_backward_staged_matmuls_hopper(
     T: tl.constexpr, STAGES: tl.constexpr, SWAP: tl.constexpr, BLOCK_V: tl.constexpr, MAIN: tl.constexpr,
     REST: tl.constexpr, REST_2: tl.constexpr, REST_3: tl.constexpr, PARTS: tl.constexpr, BLOCK_M: tl.constexpr,
     T_TRANSPOSED: tl.constexpr, JOINED: tl.constexpr, BLOCK_K: tl.constexpr, X_TRANSPOSED: tl.constexpr,
-    PINGPONG: tl.constexpr, OVERLAP: tl.constexpr, REGISTERS: tl.constexpr, INT: tl.constexpr, SPLIT: tl.constexpr,
-    GROUP: tl.constexpr, BACKS_UP: tl.constexpr, BACKS_LEFT: tl.constexpr, MAIN_PIECE: tl.constexpr,
-    REST_PIECE: tl.constexpr, REST_2_PIECE: tl.constexpr, REST_3_PIECE: tl.constexpr, STACKED: tl.constexpr,
-    UNROLL: tl.constexpr, HAS_DW: tl.constexpr,
+    PINGPONG: tl.constexpr, SPLITS_F32: tl.constexpr, OVERLAP: tl.constexpr, REGISTERS: tl.constexpr, INT: tl.constexpr,
+    SPLIT: tl.constexpr, GROUP: tl.constexpr, BACKS_UP: tl.constexpr, BACKS_LEFT: tl.constexpr,
+    MAIN_PIECE: tl.constexpr, REST_PIECE: tl.constexpr, REST_2_PIECE: tl.constexpr, REST_3_PIECE: tl.constexpr,
+    STACKED: tl.constexpr, UNROLL: tl.constexpr, HAS_DW: tl.constexpr,
     t_desc, t_rest_desc, t_rest_2_desc, t_rest_3_desc, x_desc, x_rest_desc, x_rest_2_desc, x_rest_3_desc, dw_desc,
     dw_rest_desc, dw_rest_2_desc, dw_rest_3_desc,
 ):
@@ -1458,35 +2063,37 @@ def linear_distillation_backward_staged_matmuls_hopper(
         JOINED and not SWAP
     )
     ring = hopper.make_operand_ring(t_tiles + x_tiles, STAGES, True, False, 1 if PINGPONG else 2)
+    errors = hopper.make_error_ring(t_tiles if SWAP else x_tiles) if SPLITS_F32 else ()
     kl.pdl_wait(OVERLAP)
     gl.warp_specialize(
         [
             (
                 linear_distillation_backward_staged_matmuls_hopper_producer,
                 (
-                    ring, t_tiles, x_tiles, V, K, splits, v_tiles, k_tiles, M, INT, SPLIT, GROUP, BACKS_UP, BLOCK_V,
-                    BACKS_LEFT, BLOCK_K, BLOCK_M, SWAP, PARTS, MAIN, REST, REST_2, REST_3, T_TRANSPOSED, X_TRANSPOSED,
-                    t_desc, t_rest_desc, t_rest_2_desc, t_rest_3_desc, x_desc, x_rest_desc, x_rest_2_desc, x_rest_3_desc
+                    ring, t_tiles, x_tiles, errors, V, K, splits, v_tiles, k_tiles, M, INT, SPLIT, GROUP, BACKS_UP,
+                    BLOCK_V, BACKS_LEFT, BLOCK_K, BLOCK_M, SWAP, PARTS, MAIN, REST, REST_2, REST_3, T_TRANSPOSED,
+                    X_TRANSPOSED, SPLITS_F32, t_desc, t_rest_desc, t_rest_2_desc, t_rest_3_desc, x_desc, x_rest_desc,
+                    x_rest_2_desc, x_rest_3_desc
                 )
             ),
             (
                 linear_distillation_backward_staged_matmuls_hopper_consumer,
                 (
-                    0, ring, x_tiles, t_tiles, dw_ptr, partial_ptr, temperature, dw_stride_0, dw_stride_1,
+                    0, ring, errors, x_tiles, t_tiles, dw_ptr, partial_ptr, temperature, dw_stride_0, dw_stride_1,
                     partial_stride_1, partial_stride_2, partial_stride_3, V, K, splits, v_tiles, k_tiles, M, PINGPONG,
                     MAIN, REST, REST_2, SWAP, MAIN_PIECE, PARTS, REST_PIECE, REST_2_PIECE, REST_3_PIECE, REST_3, INT,
-                    SPLIT, GROUP, BACKS_UP, BLOCK_V, BACKS_LEFT, BLOCK_K, BLOCK_M, STACKED, UNROLL, X_TRANSPOSED,
-                    T_TRANSPOSED, JOINED, T, HAS_DW, dw_desc, dw_rest_desc, dw_rest_2_desc, dw_rest_3_desc
+                    SPLIT, GROUP, BACKS_UP, BLOCK_V, BACKS_LEFT, BLOCK_K, BLOCK_M, STACKED, UNROLL, SPLITS_F32,
+                    X_TRANSPOSED, T_TRANSPOSED, JOINED, T, HAS_DW, dw_desc, dw_rest_desc, dw_rest_2_desc, dw_rest_3_desc
                 )
             ),
             (
                 linear_distillation_backward_staged_matmuls_hopper_consumer,
                 (
-                    1, ring, x_tiles, t_tiles, dw_ptr, partial_ptr, temperature, dw_stride_0, dw_stride_1,
+                    1, ring, errors, x_tiles, t_tiles, dw_ptr, partial_ptr, temperature, dw_stride_0, dw_stride_1,
                     partial_stride_1, partial_stride_2, partial_stride_3, V, K, splits, v_tiles, k_tiles, M, PINGPONG,
                     MAIN, REST, REST_2, SWAP, MAIN_PIECE, PARTS, REST_PIECE, REST_2_PIECE, REST_3_PIECE, REST_3, INT,
-                    SPLIT, GROUP, BACKS_UP, BLOCK_V, BACKS_LEFT, BLOCK_K, BLOCK_M, STACKED, UNROLL, X_TRANSPOSED,
-                    T_TRANSPOSED, JOINED, T, HAS_DW, dw_desc, dw_rest_desc, dw_rest_2_desc, dw_rest_3_desc
+                    SPLIT, GROUP, BACKS_UP, BLOCK_V, BACKS_LEFT, BLOCK_K, BLOCK_M, STACKED, UNROLL, SPLITS_F32,
+                    X_TRANSPOSED, T_TRANSPOSED, JOINED, T, HAS_DW, dw_desc, dw_rest_desc, dw_rest_2_desc, dw_rest_3_desc
                 )
             ),
         ],
@@ -1497,12 +2104,12 @@ def linear_distillation_backward_staged_matmuls_hopper(
 
 @gluon.jit
 def linear_distillation_backward_staged_matmuls_hopper_producer(
-    ring, t_tiles, x_tiles,
+    ring, t_tiles, x_tiles, errors,
     V, K, splits, v_tiles, k_tiles, M,
     INT: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr, BACKS_UP: tl.constexpr, BLOCK_V: tl.constexpr,
     BACKS_LEFT: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK_M: tl.constexpr, SWAP: tl.constexpr, PARTS: tl.constexpr,
     MAIN: tl.constexpr, REST: tl.constexpr, REST_2: tl.constexpr, REST_3: tl.constexpr, T_TRANSPOSED: tl.constexpr,
-    X_TRANSPOSED: tl.constexpr,
+    X_TRANSPOSED: tl.constexpr, SPLITS_F32: tl.constexpr,
     t_desc, t_rest_desc, t_rest_2_desc, t_rest_3_desc, x_desc, x_rest_desc, x_rest_2_desc, x_rest_3_desc,
 ):
     """Keeps the ring full."""
@@ -1533,12 +2140,18 @@ def linear_distillation_backward_staged_matmuls_hopper_producer(
                 + (x_desc, x_rest_desc, x_rest_2_desc, x_rest_3_desc)[:1 if SWAP else PARTS],
                 t_at + x_at, t_parts + x_parts
             )
+            if SPLITS_F32:
+                if k_tile > k_first:
+                    hopper.store_errors(ring, step - 1, t_tiles if SWAP else x_tiles, errors)
             step += 1
+        if SPLITS_F32:
+            if k_end > k_first:
+                hopper.store_errors(ring, step - 1, t_tiles if SWAP else x_tiles, errors)
 
 
 @gluon.jit
 def linear_distillation_backward_staged_matmuls_hopper_consumer(
-    CONSUMER: tl.constexpr, ring, x_tiles, t_tiles,
+    CONSUMER: tl.constexpr, ring, errors, x_tiles, t_tiles,
     dw_ptr, partial_ptr,
     temperature,
     dw_stride_0, dw_stride_1, partial_stride_1, partial_stride_2, partial_stride_3,
@@ -1547,8 +2160,8 @@ def linear_distillation_backward_staged_matmuls_hopper_consumer(
     MAIN_PIECE: tl.constexpr, PARTS: tl.constexpr, REST_PIECE: tl.constexpr, REST_2_PIECE: tl.constexpr,
     REST_3_PIECE: tl.constexpr, REST_3: tl.constexpr, INT: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr,
     BACKS_UP: tl.constexpr, BLOCK_V: tl.constexpr, BACKS_LEFT: tl.constexpr, BLOCK_K: tl.constexpr,
-    BLOCK_M: tl.constexpr, STACKED: tl.constexpr, UNROLL: tl.constexpr, X_TRANSPOSED: tl.constexpr,
-    T_TRANSPOSED: tl.constexpr, JOINED: tl.constexpr, T: tl.constexpr, HAS_DW: tl.constexpr,
+    BLOCK_M: tl.constexpr, STACKED: tl.constexpr, UNROLL: tl.constexpr, SPLITS_F32: tl.constexpr,
+    X_TRANSPOSED: tl.constexpr, T_TRANSPOSED: tl.constexpr, JOINED: tl.constexpr, T: tl.constexpr, HAS_DW: tl.constexpr,
     dw_desc, dw_rest_desc, dw_rest_2_desc, dw_rest_3_desc,
 ):
     """Works out half of each tile, or every second tile."""
@@ -1596,46 +2209,77 @@ def linear_distillation_backward_staged_matmuls_hopper_consumer(
             # dw[v, k] = sum(m: t * x[m, k]) * (1.0 / temperature)
             total_acc = hopper.zero_totals(tl.float32, STACKED, (MAIN, REST, REST_2, REST_3)[:PARTS], SWAP)
             for COUNT in tl.static_range(UNROLL, 0, -1):
-                first, end = hopper.steps_in_groups(k_first, k_end, BLOCK_M, COUNT, UNROLL)
-                for k_tile_2 in range(first, end, COUNT * BLOCK_M):
-                    hopper.wait_full(ring, step, True)
-                    for chunk in tl.static_range(COUNT):
-                        number = step + chunk
-                        if chunk > 0:
-                            hopper.wait_full(ring, number, True)
-                        for stack in tl.static_range(STACKED):
-                            if SWAP:
-                                a = hopper.first_operand(
-                                    ring, number, x_tiles, (HALF * STACKED + stack) * 64, X_TRANSPOSED
-                                )
-                            else:
-                                a = hopper.first_operand(
-                                    ring, number, t_tiles, (HALF * STACKED + stack) * 64, T_TRANSPOSED
-                                )
-                            if SWAP:
-                                b = hopper.second_operands(
-                                    hopper.parts_in_slot(
-                                        ring, number, t_tiles,
-                                        (BLOCK_V,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
-                                    ),
-                                    T_TRANSPOSED
-                                )
-                            else:
-                                b = hopper.second_operands(
-                                    hopper.parts_in_slot(
-                                        ring, number, x_tiles,
-                                        (BLOCK_K,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
-                                    ),
-                                    X_TRANSPOSED
-                                )
-                            total_acc = hopper.multiply_into(total_acc, stack, a, b, SWAP, stack + 1, JOINED)
-                            if stack == 0:
-                                hopper.release_if(ring, number - 1, k_tile_2 + chunk > first)
-                    step += COUNT
-                if PINGPONG and COUNT == 1:
-                    hopper.give_turn(1 - CONSUMER)
-                total_acc = hopper.finished(total_acc, SWAP)
-                hopper.release_if(ring, step - 1, end > first)
+                if SPLITS_F32:
+                    first, end = hopper.steps_in_groups(k_first, k_end, BLOCK_M, COUNT, UNROLL)
+                    for k_tile_2 in range(first, end, COUNT * BLOCK_M):
+                        hopper.wait_full(ring, step, True)
+                        hopper.wait_full(errors, step, True)
+                        if SWAP:
+                            a = hopper.first_operand(ring, step, x_tiles, HALF * STACKED * 64, X_TRANSPOSED)
+                        else:
+                            a = hopper.first_operand(ring, step, t_tiles, HALF * STACKED * 64, T_TRANSPOSED)
+                        if SWAP:
+                            b = hopper.second_operands(
+                                hopper.parts_in_slot(
+                                    ring, step, t_tiles,
+                                    (BLOCK_V,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+                                ),
+                                T_TRANSPOSED
+                            )
+                        else:
+                            b = hopper.second_operands(
+                                hopper.parts_in_slot(
+                                    ring, step, x_tiles, (BLOCK_K,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+                                ),
+                                X_TRANSPOSED
+                            )
+                        b_error = hopper.slot(errors, step, 0)
+                        total_acc = hopper.add_3xtf32(total_acc, a, b, b_error, SWAP)
+                        hopper.release(ring, step)
+                        step += COUNT
+                    if PINGPONG and COUNT == 1:
+                        hopper.give_turn(1 - CONSUMER)
+                else:
+                    first, end = hopper.steps_in_groups(k_first, k_end, BLOCK_M, COUNT, UNROLL)
+                    for k_tile_2 in range(first, end, COUNT * BLOCK_M):
+                        hopper.wait_full(ring, step, True)
+                        for chunk in tl.static_range(COUNT):
+                            number = step + chunk
+                            if chunk > 0:
+                                hopper.wait_full(ring, number, True)
+                            for stack in tl.static_range(STACKED):
+                                if SWAP:
+                                    a = hopper.first_operand(
+                                        ring, number, x_tiles, (HALF * STACKED + stack) * 64, X_TRANSPOSED
+                                    )
+                                else:
+                                    a = hopper.first_operand(
+                                        ring, number, t_tiles, (HALF * STACKED + stack) * 64, T_TRANSPOSED
+                                    )
+                                if SWAP:
+                                    b = hopper.second_operands(
+                                        hopper.parts_in_slot(
+                                            ring, number, t_tiles,
+                                            (BLOCK_V,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+                                        ),
+                                        T_TRANSPOSED
+                                    )
+                                else:
+                                    b = hopper.second_operands(
+                                        hopper.parts_in_slot(
+                                            ring, number, x_tiles,
+                                            (BLOCK_K,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+                                        ),
+                                        X_TRANSPOSED
+                                    )
+                                total_acc = hopper.multiply_into(total_acc, stack, a, b, SWAP, stack + 1, JOINED)
+                                if stack == 0:
+                                    hopper.release_if(ring, number - 1, k_tile_2 + chunk > first)
+                        step += COUNT
+                    if PINGPONG and COUNT == 1:
+                        hopper.give_turn(1 - CONSUMER)
+                    total_acc = hopper.finished(total_acc, SWAP)
+                    hopper.release_if(ring, step - 1, end > first)
             for subtile in tl.static_range(STACKED * PARTS - 1, -1, -1):
                 for piece in tl.static_range(PIECE_COUNTS[subtile % PARTS]):
                     if SPLIT:
@@ -1886,6 +2530,574 @@ def linear_distillation_backward_t_2_product(
 
 @triton.jit(do_not_specialize=["m_tiles", "v_tiles", "m_slab_length", "splits"])
 def linear_distillation_backward_t_2_product_merge(
+    dloss_ptr, saved_lse_2_ptr, saved_lse_ptr, partial_ptr, t_2_ptr,
+    temperature: tl.float32,
+    dloss_stride_0, saved_lse_2_stride_0, saved_lse_stride_0,
+    partial_stride_0, partial_stride_1, partial_stride_2, partial_stride_3,
+    t_2_stride_0, t_2_stride_1,
+    V, m_slab_start, m_tiles, v_tiles, m_slab_length, splits,
+    INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_V: tl.constexpr, T: tl.constexpr,
+):
+    """Merges the partial results. Writes t_2."""
+    pid = tl.program_id(0).to(INT)
+    kl.pdl_wait(OVERLAP)
+    _, m_tile, v_tile = kl.grouped_order(pid, m_tiles, v_tiles, 1)
+    m_start = m_tile * BLOCK_M
+    v_start = v_tile * BLOCK_V
+    m = m_start + tl.arange(0, BLOCK_M).to(INT)[:, None]
+    m_mask = m < m_slab_length
+    v = v_start + tl.arange(0, BLOCK_V).to(INT)[None, :]
+    v_mask = v < V
+
+    # let t = T(dloss[m] * (p - p2))
+    dloss = tl.load(dloss_ptr + kl.unfold(m_slab_start + m, dloss_stride_0), m_mask)
+    partial_offset = m * partial_stride_2
+    partial_offset_2 = v * partial_stride_3
+    partial_ptrs = partial_ptr + partial_offset + partial_offset_2
+    total = kl.sum_partials(partial_ptrs, partial_stride_1, m_mask & v_mask, splits, tl.float32)
+
+    # let student = sum(k: x[m, k] * w[v, k]) / temperature
+    student = total / temperature
+
+    # let shift = 0.0 if saved_lse_2[m] == -inf else saved_lse_2[m]
+    saved_lse_2 = tl.load(saved_lse_2_ptr + (m_slab_start + m) * saved_lse_2_stride_0, m_mask)
+    shift = tl.where(saved_lse_2 == float("-inf"), 0.0, saved_lse_2)
+
+    # let p = exp(student - shift)
+    p = tl.exp(student - shift)
+    partial_ptrs = partial_ptr + partial_stride_0 + partial_offset + partial_offset_2
+    total = kl.sum_partials(partial_ptrs, partial_stride_1, m_mask & v_mask, splits, tl.float32)
+
+    # let teacher = sum(j: teacher_x[m, j] * teacher_w[v, j]) / temperature
+    teacher = total / temperature
+
+    # let shift2 = 0.0 if saved_lse[m] == -inf else saved_lse[m]
+    saved_lse = tl.load(saved_lse_ptr + (m_slab_start + m) * saved_lse_stride_0, m_mask)
+    shift2 = tl.where(saved_lse == float("-inf"), 0.0, saved_lse)
+
+    # let p2 = exp(teacher - shift2)
+    p2 = tl.exp(teacher - shift2)
+    t_2 = dloss * (p - p2)
+    tl.store(t_2_ptr + m * t_2_stride_0 + v * t_2_stride_1, t_2.to(T), m_mask & v_mask)
+
+
+@gluon.jit(do_not_specialize=["splits", "m_tiles", "v_tiles", "m_slab_length"])
+def linear_distillation_backward_t_2_hopper(
+    dloss_ptr, saved_lse_2_ptr, saved_lse_ptr, x_ptr, w_ptr, teacher_x_ptr, teacher_w_ptr, partial_ptr, t_2_ptr,
+    temperature: tl.float32,
+    dloss_stride_0, saved_lse_2_stride_0, saved_lse_stride_0, x_stride_0, x_stride_1, w_stride_0, w_stride_1,
+    teacher_x_stride_0, teacher_x_stride_1, teacher_w_stride_0, teacher_w_stride_1,
+    partial_stride_0, partial_stride_1, partial_stride_2, partial_stride_3,
+    t_2_stride_0, t_2_stride_1,
+    V, K, J, m_slab_start, splits, m_tiles, v_tiles, m_slab_length,
+    T: tl.constexpr, STAGES: tl.constexpr, SWAP: tl.constexpr, BLOCK_M: tl.constexpr, MAIN: tl.constexpr,
+    REST: tl.constexpr, REST_2: tl.constexpr, REST_3: tl.constexpr, PARTS: tl.constexpr, BLOCK_J: tl.constexpr,
+    X_TRANSPOSED: tl.constexpr, JOINED: tl.constexpr, BLOCK_V: tl.constexpr, W_TRANSPOSED: tl.constexpr,
+    PINGPONG: tl.constexpr, TEACHER_X_TRANSPOSED: tl.constexpr, TEACHER_W_TRANSPOSED: tl.constexpr,
+    SPLITS_F32: tl.constexpr, OVERLAP: tl.constexpr, REGISTERS: tl.constexpr, INT: tl.constexpr, SPLIT: tl.constexpr,
+    GROUP: tl.constexpr, BACKS_UP: tl.constexpr, BACKS_LEFT: tl.constexpr, MAIN_PIECE: tl.constexpr,
+    REST_PIECE: tl.constexpr, REST_2_PIECE: tl.constexpr, REST_3_PIECE: tl.constexpr, STACKED: tl.constexpr,
+    PIECES: tl.constexpr, UNROLL: tl.constexpr,
+    x_desc, x_rest_desc, x_rest_2_desc, x_rest_3_desc, w_desc, w_rest_desc, w_rest_2_desc, w_rest_3_desc,
+    teacher_x_desc, teacher_x_rest_desc, teacher_x_rest_2_desc, teacher_x_rest_3_desc, teacher_w_desc,
+    teacher_w_rest_desc, teacher_w_rest_2_desc, teacher_w_rest_3_desc, t_2_desc, t_2_rest_desc, t_2_rest_2_desc,
+    t_2_rest_3_desc,
+):
+    """One warp group loads, and two multiply. Writes t_2."""
+    x_tiles = hopper.allocate_parts(
+        T, STAGES, (BLOCK_M,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS], BLOCK_J, X_TRANSPOSED,
+        JOINED and SWAP
+    )
+    w_tiles = hopper.allocate_parts(
+        T, STAGES, (BLOCK_V,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS], BLOCK_J, W_TRANSPOSED,
+        JOINED and not SWAP
+    )
+    ring = hopper.make_operand_ring(x_tiles + w_tiles, STAGES, True, False, 1 if PINGPONG else 2)
+    teacher_x_tiles = hopper.take_over(x_tiles, TEACHER_X_TRANSPOSED != X_TRANSPOSED)
+    teacher_w_tiles = hopper.take_over(w_tiles, TEACHER_W_TRANSPOSED != W_TRANSPOSED)
+    errors = hopper.make_error_ring(x_tiles if SWAP else w_tiles) if SPLITS_F32 else ()
+    kl.pdl_wait(OVERLAP)
+    gl.warp_specialize(
+        [
+            (
+                linear_distillation_backward_t_2_hopper_producer,
+                (
+                    ring, x_tiles, w_tiles, errors, teacher_x_tiles, teacher_w_tiles, V, K, J, splits, m_tiles, v_tiles,
+                    m_slab_length, INT, SPLIT, GROUP, BACKS_UP, BLOCK_M, BACKS_LEFT, BLOCK_V, BLOCK_J, SWAP, PARTS,
+                    MAIN, REST, REST_2, REST_3, X_TRANSPOSED, W_TRANSPOSED, SPLITS_F32, TEACHER_X_TRANSPOSED,
+                    TEACHER_W_TRANSPOSED, x_desc, x_rest_desc, x_rest_2_desc, x_rest_3_desc, w_desc, w_rest_desc,
+                    w_rest_2_desc, w_rest_3_desc, teacher_x_desc, teacher_x_rest_desc, teacher_x_rest_2_desc,
+                    teacher_x_rest_3_desc, teacher_w_desc, teacher_w_rest_desc, teacher_w_rest_2_desc,
+                    teacher_w_rest_3_desc
+                )
+            ),
+            (
+                linear_distillation_backward_t_2_hopper_consumer,
+                (
+                    0, ring, errors, w_tiles, x_tiles, teacher_w_tiles, teacher_x_tiles, dloss_ptr, saved_lse_2_ptr,
+                    saved_lse_ptr, partial_ptr, t_2_ptr, temperature, dloss_stride_0, saved_lse_2_stride_0,
+                    saved_lse_stride_0, partial_stride_0, partial_stride_1, partial_stride_2, partial_stride_3,
+                    t_2_stride_0, t_2_stride_1, V, K, J, m_slab_start, splits, m_tiles, v_tiles, m_slab_length,
+                    PINGPONG, MAIN, REST, REST_2, SWAP, MAIN_PIECE, PARTS, REST_PIECE, REST_2_PIECE, REST_3_PIECE,
+                    REST_3, INT, SPLIT, GROUP, BACKS_UP, BLOCK_M, BACKS_LEFT, BLOCK_V, BLOCK_J, STACKED, PIECES, UNROLL,
+                    SPLITS_F32, W_TRANSPOSED, X_TRANSPOSED, JOINED, TEACHER_W_TRANSPOSED, TEACHER_X_TRANSPOSED, T,
+                    t_2_desc, t_2_rest_desc, t_2_rest_2_desc, t_2_rest_3_desc
+                )
+            ),
+            (
+                linear_distillation_backward_t_2_hopper_consumer,
+                (
+                    1, ring, errors, w_tiles, x_tiles, teacher_w_tiles, teacher_x_tiles, dloss_ptr, saved_lse_2_ptr,
+                    saved_lse_ptr, partial_ptr, t_2_ptr, temperature, dloss_stride_0, saved_lse_2_stride_0,
+                    saved_lse_stride_0, partial_stride_0, partial_stride_1, partial_stride_2, partial_stride_3,
+                    t_2_stride_0, t_2_stride_1, V, K, J, m_slab_start, splits, m_tiles, v_tiles, m_slab_length,
+                    PINGPONG, MAIN, REST, REST_2, SWAP, MAIN_PIECE, PARTS, REST_PIECE, REST_2_PIECE, REST_3_PIECE,
+                    REST_3, INT, SPLIT, GROUP, BACKS_UP, BLOCK_M, BACKS_LEFT, BLOCK_V, BLOCK_J, STACKED, PIECES, UNROLL,
+                    SPLITS_F32, W_TRANSPOSED, X_TRANSPOSED, JOINED, TEACHER_W_TRANSPOSED, TEACHER_X_TRANSPOSED, T,
+                    t_2_desc, t_2_rest_desc, t_2_rest_2_desc, t_2_rest_3_desc
+                )
+            ),
+        ],
+        [4, 4],
+        (REGISTERS, REGISTERS),
+    )
+
+
+@gluon.jit
+def linear_distillation_backward_t_2_hopper_producer(
+    ring, x_tiles, w_tiles, errors, teacher_x_tiles, teacher_w_tiles,
+    V, K, J, splits, m_tiles, v_tiles, m_slab_length,
+    INT: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr, BACKS_UP: tl.constexpr, BLOCK_M: tl.constexpr,
+    BACKS_LEFT: tl.constexpr, BLOCK_V: tl.constexpr, BLOCK_J: tl.constexpr, SWAP: tl.constexpr, PARTS: tl.constexpr,
+    MAIN: tl.constexpr, REST: tl.constexpr, REST_2: tl.constexpr, REST_3: tl.constexpr, X_TRANSPOSED: tl.constexpr,
+    W_TRANSPOSED: tl.constexpr, SPLITS_F32: tl.constexpr, TEACHER_X_TRANSPOSED: tl.constexpr,
+    TEACHER_W_TRANSPOSED: tl.constexpr,
+    x_desc, x_rest_desc, x_rest_2_desc, x_rest_3_desc, w_desc, w_rest_desc, w_rest_2_desc, w_rest_3_desc,
+    teacher_x_desc, teacher_x_rest_desc, teacher_x_rest_2_desc, teacher_x_rest_3_desc, teacher_w_desc,
+    teacher_w_rest_desc, teacher_w_rest_2_desc, teacher_w_rest_3_desc,
+):
+    """Keeps the ring full."""
+    step = 0
+    parts = splits if SPLIT else 1
+    for tile in range(tl.program_id(0).to(INT), parts * m_tiles * v_tiles, tl.num_programs(0)):
+        batch, m_tile, v_tile = kl.grouped_order(tile, m_tiles, v_tiles, GROUP)
+        split = batch % parts
+        m_start = tl.maximum(tl.minimum(m_tile * BLOCK_M, m_slab_length - BLOCK_M), 0) if BACKS_UP else m_tile * BLOCK_M
+        v_start = tl.maximum(tl.minimum(v_tile * BLOCK_V, V - BLOCK_V), 0) if BACKS_LEFT else v_tile * BLOCK_V
+        k_first, k_end = kl.split_k_range(0, K, split, splits, BLOCK_J, SPLIT)
+        j_first, j_end = kl.split_k_range(0, J, split, splits, BLOCK_J, SPLIT)
+        for k_tile in range(k_first, k_end, BLOCK_J):
+            x_at = hopper.part_coordinates(
+                (), m_start, k_tile, (BLOCK_M,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS], X_TRANSPOSED
+            )
+            w_at = hopper.part_coordinates(
+                (), v_start, k_tile, (BLOCK_V,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS], W_TRANSPOSED
+            )
+            x_parts = hopper.parts_in_slot(
+                ring, step, x_tiles, (BLOCK_M,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+            )
+            w_parts = hopper.parts_in_slot(
+                ring, step, w_tiles, (BLOCK_V,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+            )
+            hopper.load_parts(
+                ring, step,
+                (x_desc, x_rest_desc, x_rest_2_desc, x_rest_3_desc)[:1 if not SWAP else PARTS]
+                + (w_desc, w_rest_desc, w_rest_2_desc, w_rest_3_desc)[:1 if SWAP else PARTS],
+                x_at + w_at, x_parts + w_parts
+            )
+            if SPLITS_F32:
+                if k_tile > k_first:
+                    hopper.store_errors(ring, step - 1, x_tiles if SWAP else w_tiles, errors)
+            step += 1
+        if SPLITS_F32:
+            if k_end > k_first:
+                hopper.store_errors(ring, step - 1, x_tiles if SWAP else w_tiles, errors)
+        for k_tile in range(j_first, j_end, BLOCK_J):
+            teacher_x_at = hopper.part_coordinates(
+                (), m_start, k_tile, (BLOCK_M,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS],
+                TEACHER_X_TRANSPOSED
+            )
+            teacher_w_at = hopper.part_coordinates(
+                (), v_start, k_tile, (BLOCK_V,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS], TEACHER_W_TRANSPOSED
+            )
+            teacher_x_parts = hopper.parts_in_slot(
+                ring, step, teacher_x_tiles, (BLOCK_M,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+            )
+            teacher_w_parts = hopper.parts_in_slot(
+                ring, step, teacher_w_tiles, (BLOCK_V,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+            )
+            hopper.load_parts(
+                ring, step,
+                (
+                    teacher_x_desc, teacher_x_rest_desc, teacher_x_rest_2_desc, teacher_x_rest_3_desc
+                )[:1 if not SWAP else PARTS]
+                + (
+                    teacher_w_desc, teacher_w_rest_desc, teacher_w_rest_2_desc, teacher_w_rest_3_desc
+                )[:1 if SWAP else PARTS],
+                teacher_x_at + teacher_w_at, teacher_x_parts + teacher_w_parts
+            )
+            if SPLITS_F32:
+                if k_tile > j_first:
+                    hopper.store_errors(ring, step - 1, x_tiles if SWAP else w_tiles, errors)
+            step += 1
+        if SPLITS_F32:
+            if j_end > j_first:
+                hopper.store_errors(ring, step - 1, x_tiles if SWAP else w_tiles, errors)
+
+
+@gluon.jit
+def linear_distillation_backward_t_2_hopper_consumer(
+    CONSUMER: tl.constexpr, ring, errors, w_tiles, x_tiles, teacher_w_tiles, teacher_x_tiles,
+    dloss_ptr, saved_lse_2_ptr, saved_lse_ptr, partial_ptr, t_2_ptr,
+    temperature,
+    dloss_stride_0, saved_lse_2_stride_0, saved_lse_stride_0, partial_stride_0, partial_stride_1, partial_stride_2,
+    partial_stride_3, t_2_stride_0, t_2_stride_1,
+    V, K, J, m_slab_start, splits, m_tiles, v_tiles, m_slab_length,
+    PINGPONG: tl.constexpr, MAIN: tl.constexpr, REST: tl.constexpr, REST_2: tl.constexpr, SWAP: tl.constexpr,
+    MAIN_PIECE: tl.constexpr, PARTS: tl.constexpr, REST_PIECE: tl.constexpr, REST_2_PIECE: tl.constexpr,
+    REST_3_PIECE: tl.constexpr, REST_3: tl.constexpr, INT: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr,
+    BACKS_UP: tl.constexpr, BLOCK_M: tl.constexpr, BACKS_LEFT: tl.constexpr, BLOCK_V: tl.constexpr,
+    BLOCK_J: tl.constexpr, STACKED: tl.constexpr, PIECES: tl.constexpr, UNROLL: tl.constexpr, SPLITS_F32: tl.constexpr,
+    W_TRANSPOSED: tl.constexpr, X_TRANSPOSED: tl.constexpr, JOINED: tl.constexpr, TEACHER_W_TRANSPOSED: tl.constexpr,
+    TEACHER_X_TRANSPOSED: tl.constexpr, T: tl.constexpr,
+    t_2_desc, t_2_rest_desc, t_2_rest_2_desc, t_2_rest_3_desc,
+):
+    """Works out half of each tile, or every second tile."""
+    HALF: tl.constexpr = 0 if PINGPONG else CONSUMER
+    STARTS: tl.constexpr = (0, MAIN, MAIN + REST, MAIN + REST + REST_2)
+    PIECE_HEIGHTS: tl.constexpr = (
+        (
+            MAIN_PIECE, REST_PIECE if PARTS > 1 else MAIN_PIECE, REST_2_PIECE if PARTS > 2 else MAIN_PIECE,
+            REST_3_PIECE if PARTS > 3 else MAIN_PIECE
+        )
+        if SWAP else (64, 64, 64, 64)
+    )
+    PIECE_WIDTHS: tl.constexpr = (
+        (64, 64, 64, 64) if SWAP
+        else (
+            MAIN_PIECE, REST_PIECE if PARTS > 1 else MAIN_PIECE, REST_2_PIECE if PARTS > 2 else MAIN_PIECE,
+            REST_3_PIECE if PARTS > 3 else MAIN_PIECE
+        )
+    )
+    PIECE_LAYOUTS: tl.constexpr = (
+        hopper.result_layout(MAIN_PIECE, SWAP), hopper.result_layout(REST_PIECE if PARTS > 1 else MAIN_PIECE, SWAP),
+        hopper.result_layout(REST_2_PIECE if PARTS > 2 else MAIN_PIECE, SWAP),
+        hopper.result_layout(REST_3_PIECE if PARTS > 3 else MAIN_PIECE, SWAP)
+    )
+    PIECE_COUNTS: tl.constexpr = (
+        (MAIN + MAIN_PIECE - 1) // MAIN_PIECE, (REST + MAIN_PIECE - 1) // MAIN_PIECE,
+        (REST_2 + MAIN_PIECE - 1) // MAIN_PIECE, (REST_3 + MAIN_PIECE - 1) // MAIN_PIECE
+    )
+    t_2_staging = hopper.allocate_staging((t_2_desc, t_2_rest_desc)[:PARTS]) if t_2_desc is not None else ()
+    turn = 0
+    if PINGPONG and CONSUMER == 1:
+        hopper.give_turn(0)
+    step = 0
+    parts = splits if SPLIT else 1
+    for tile in range(tl.program_id(0).to(INT), parts * m_tiles * v_tiles, tl.num_programs(0)):
+        batch, m_tile, v_tile = kl.grouped_order(tile, m_tiles, v_tiles, GROUP)
+        split = batch % parts
+        m_start = tl.maximum(tl.minimum(m_tile * BLOCK_M, m_slab_length - BLOCK_M), 0) if BACKS_UP else m_tile * BLOCK_M
+        v_start = tl.maximum(tl.minimum(v_tile * BLOCK_V, V - BLOCK_V), 0) if BACKS_LEFT else v_tile * BLOCK_V
+        k_first, k_end = kl.split_k_range(0, K, split, splits, BLOCK_J, SPLIT)
+        j_first, j_end = kl.split_k_range(0, J, split, splits, BLOCK_J, SPLIT)
+        if turn % 2 == CONSUMER if PINGPONG else True:
+            vectors_ahead = ()
+            for ahead in tl.static_range(STACKED * PARTS * PIECES):
+                first_row = (
+                    m_start
+                    + (
+                        STARTS[ahead // PIECES % PARTS] + ahead % PIECES * MAIN_PIECE if SWAP
+                        else (HALF * STACKED + ahead // PIECES // PARTS) * 64
+                    )
+                )
+                m_ahead = gl.arange(0, PIECE_HEIGHTS[ahead // PIECES % PARTS], hopper.FLAT_LAYOUT)
+                m_ahead = first_row + m_ahead.to(INT)
+                m_ahead_term = m_slab_start + m_ahead
+                m_ahead_mask = m_ahead < m_slab_length
+                dloss = tl.load(dloss_ptr + kl.unfold(m_ahead_term, dloss_stride_0), m_ahead_mask)
+                saved_lse_2 = tl.load(saved_lse_2_ptr + m_ahead_term * saved_lse_2_stride_0, m_ahead_mask)
+                saved_lse = tl.load(saved_lse_ptr + m_ahead_term * saved_lse_stride_0, m_ahead_mask)
+                vectors_ahead += (dloss, saved_lse_2, saved_lse)
+            if PINGPONG:
+                hopper.take_turn(CONSUMER)
+
+            # let student = sum(k: x[m, k] * w[v, k]) / temperature
+            total_acc = hopper.zero_totals(tl.float32, STACKED, (MAIN, REST, REST_2, REST_3)[:PARTS], SWAP)
+            for COUNT in tl.static_range(UNROLL, 0, -1):
+                if SPLITS_F32:
+                    first, end = hopper.steps_in_groups(k_first, k_end, BLOCK_J, COUNT, UNROLL)
+                    for k_tile in range(first, end, COUNT * BLOCK_J):
+                        hopper.wait_full(ring, step, True)
+                        hopper.wait_full(errors, step, True)
+                        if SWAP:
+                            a = hopper.first_operand(ring, step, w_tiles, HALF * STACKED * 64, W_TRANSPOSED)
+                        else:
+                            a = hopper.first_operand(ring, step, x_tiles, HALF * STACKED * 64, X_TRANSPOSED)
+                        if SWAP:
+                            b = hopper.second_operands(
+                                hopper.parts_in_slot(
+                                    ring, step, x_tiles,
+                                    (BLOCK_M,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+                                ),
+                                X_TRANSPOSED
+                            )
+                        else:
+                            b = hopper.second_operands(
+                                hopper.parts_in_slot(
+                                    ring, step, w_tiles, (BLOCK_V,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+                                ),
+                                W_TRANSPOSED
+                            )
+                        b_error = hopper.slot(errors, step, 0)
+                        total_acc = hopper.add_3xtf32(total_acc, a, b, b_error, SWAP)
+                        hopper.release(ring, step)
+                        step += COUNT
+                else:
+                    first, end = hopper.steps_in_groups(k_first, k_end, BLOCK_J, COUNT, UNROLL)
+                    for k_tile in range(first, end, COUNT * BLOCK_J):
+                        hopper.wait_full(ring, step, True)
+                        for chunk in tl.static_range(COUNT):
+                            number = step + chunk
+                            if chunk > 0:
+                                hopper.wait_full(ring, number, True)
+                            for stack in tl.static_range(STACKED):
+                                if SWAP:
+                                    a = hopper.first_operand(
+                                        ring, number, w_tiles, (HALF * STACKED + stack) * 64, W_TRANSPOSED
+                                    )
+                                else:
+                                    a = hopper.first_operand(
+                                        ring, number, x_tiles, (HALF * STACKED + stack) * 64, X_TRANSPOSED
+                                    )
+                                if SWAP:
+                                    b = hopper.second_operands(
+                                        hopper.parts_in_slot(
+                                            ring, number, x_tiles,
+                                            (BLOCK_M,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+                                        ),
+                                        X_TRANSPOSED
+                                    )
+                                else:
+                                    b = hopper.second_operands(
+                                        hopper.parts_in_slot(
+                                            ring, number, w_tiles,
+                                            (BLOCK_V,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+                                        ),
+                                        W_TRANSPOSED
+                                    )
+                                total_acc = hopper.multiply_into(total_acc, stack, a, b, SWAP, stack + 1, JOINED)
+                                if stack == 0:
+                                    hopper.release_if(ring, number - 1, k_tile + chunk > first)
+                        step += COUNT
+                    total_acc = hopper.finished(total_acc, SWAP)
+                    hopper.release_if(ring, step - 1, end > first)
+
+            # let teacher = sum(j: teacher_x[m, j] * teacher_w[v, j]) / temperature
+            total_acc_2 = hopper.zero_totals(tl.float32, STACKED, (MAIN, REST, REST_2, REST_3)[:PARTS], SWAP)
+            for COUNT in tl.static_range(UNROLL, 0, -1):
+                if SPLITS_F32:
+                    first, end = hopper.steps_in_groups(j_first, j_end, BLOCK_J, COUNT, UNROLL)
+                    for k_tile in range(first, end, COUNT * BLOCK_J):
+                        hopper.wait_full(ring, step, True)
+                        hopper.wait_full(errors, step, True)
+                        if SWAP:
+                            a = hopper.first_operand(
+                                ring, step, teacher_w_tiles, HALF * STACKED * 64, TEACHER_W_TRANSPOSED
+                            )
+                        else:
+                            a = hopper.first_operand(
+                                ring, step, teacher_x_tiles, HALF * STACKED * 64, TEACHER_X_TRANSPOSED
+                            )
+                        if SWAP:
+                            b = hopper.second_operands(
+                                hopper.parts_in_slot(
+                                    ring, step, teacher_x_tiles,
+                                    (BLOCK_M,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+                                ),
+                                TEACHER_X_TRANSPOSED
+                            )
+                        else:
+                            b = hopper.second_operands(
+                                hopper.parts_in_slot(
+                                    ring, step, teacher_w_tiles,
+                                    (BLOCK_V,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+                                ),
+                                TEACHER_W_TRANSPOSED
+                            )
+                        b_error = hopper.slot(errors, step, 0)
+                        total_acc_2 = hopper.add_3xtf32(total_acc_2, a, b, b_error, SWAP)
+                        hopper.release(ring, step)
+                        step += COUNT
+                    if PINGPONG and COUNT == 1:
+                        hopper.give_turn(1 - CONSUMER)
+                else:
+                    first, end = hopper.steps_in_groups(j_first, j_end, BLOCK_J, COUNT, UNROLL)
+                    for k_tile in range(first, end, COUNT * BLOCK_J):
+                        hopper.wait_full(ring, step, True)
+                        for chunk in tl.static_range(COUNT):
+                            number = step + chunk
+                            if chunk > 0:
+                                hopper.wait_full(ring, number, True)
+                            for stack in tl.static_range(STACKED):
+                                if SWAP:
+                                    a = hopper.first_operand(
+                                        ring, number, teacher_w_tiles, (HALF * STACKED + stack) * 64,
+                                        TEACHER_W_TRANSPOSED
+                                    )
+                                else:
+                                    a = hopper.first_operand(
+                                        ring, number, teacher_x_tiles, (HALF * STACKED + stack) * 64,
+                                        TEACHER_X_TRANSPOSED
+                                    )
+                                if SWAP:
+                                    b = hopper.second_operands(
+                                        hopper.parts_in_slot(
+                                            ring, number, teacher_x_tiles,
+                                            (BLOCK_M,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+                                        ),
+                                        TEACHER_X_TRANSPOSED
+                                    )
+                                else:
+                                    b = hopper.second_operands(
+                                        hopper.parts_in_slot(
+                                            ring, number, teacher_w_tiles,
+                                            (BLOCK_V,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+                                        ),
+                                        TEACHER_W_TRANSPOSED
+                                    )
+                                total_acc_2 = hopper.multiply_into(total_acc_2, stack, a, b, SWAP, stack + 1, JOINED)
+                                if stack == 0:
+                                    hopper.release_if(ring, number - 1, k_tile + chunk > first)
+                        step += COUNT
+                    if PINGPONG and COUNT == 1:
+                        hopper.give_turn(1 - CONSUMER)
+                    total_acc_2 = hopper.finished(total_acc_2, SWAP)
+                    hopper.release_if(ring, step - 1, end > first)
+            for subtile in tl.static_range(STACKED * PARTS - 1, -1, -1):
+                for piece in tl.static_range(PIECE_COUNTS[subtile % PARTS]):
+                    if SPLIT:
+                        first_row = (
+                            m_start
+                            + (
+                                STARTS[subtile % PARTS] + piece * MAIN_PIECE if SWAP
+                                else (HALF * STACKED + subtile // PARTS) * 64
+                            )
+                        )
+                        m_out = (
+                            first_row
+                            + hopper.lanes(PIECE_HEIGHTS[subtile % PARTS], 0, PIECE_LAYOUTS[subtile % PARTS], INT)
+                        )
+                        m_out_mask = m_out < m_slab_length
+                        first_column = (
+                            v_start
+                            + (
+                                (HALF * STACKED + subtile // PARTS) * 64 if SWAP
+                                else STARTS[subtile % PARTS] + piece * MAIN_PIECE
+                            )
+                        )
+                        v_out = hopper.lanes(PIECE_WIDTHS[subtile % PARTS], 1, PIECE_LAYOUTS[subtile % PARTS], INT)
+                        v_out = first_column + v_out
+                        v_out_mask = v_out < V
+                        partial_offset = m_out * partial_stride_2
+                        partial_offset_2 = v_out * partial_stride_3
+                        partial_ptrs = partial_ptr + split * partial_stride_1 + partial_offset + partial_offset_2
+                        partial_mask = m_out_mask & v_out_mask
+                        tl.store(
+                            partial_ptrs,
+                            hopper.piece_of(total_acc[subtile], piece, PIECE_COUNTS[subtile % PARTS], SWAP),
+                            partial_mask
+                        )
+                        partial_ptrs = (
+                            partial_ptr + partial_stride_0 + split * partial_stride_1 + partial_offset
+                            + partial_offset_2
+                        )
+                        tl.store(
+                            partial_ptrs,
+                            hopper.piece_of(total_acc_2[subtile], piece, PIECE_COUNTS[subtile % PARTS], SWAP),
+                            partial_mask
+                        )
+                    else:
+                        first_row = (
+                            m_start
+                            + (
+                                STARTS[subtile % PARTS] + piece * MAIN_PIECE if SWAP
+                                else (HALF * STACKED + subtile // PARTS) * 64
+                            )
+                        )
+                        first_column = (
+                            v_start
+                            + (
+                                (HALF * STACKED + subtile // PARTS) * 64 if SWAP
+                                else STARTS[subtile % PARTS] + piece * MAIN_PIECE
+                            )
+                        )
+                        dloss = hopper.along_axis(
+                            vectors_ahead[(subtile * PIECES + piece) * 3], 0, PIECE_LAYOUTS[subtile % PARTS]
+                        )
+                        total = hopper.piece_of(total_acc[subtile], piece, PIECE_COUNTS[subtile % PARTS], SWAP)
+
+                        # let student = sum(k: x[m, k] * w[v, k]) / temperature
+                        student = total / temperature
+                        saved_lse_2 = hopper.along_axis(
+                            vectors_ahead[(subtile * PIECES + piece) * 3 + 1], 0, PIECE_LAYOUTS[subtile % PARTS]
+                        )
+
+                        # let shift = 0.0 if saved_lse_2[m] == -inf else saved_lse_2[m]
+                        shift = tl.where(saved_lse_2 == float("-inf"), 0.0, saved_lse_2)
+
+                        # let p = exp(student - shift)
+                        p = tl.exp(student - shift)
+                        total = hopper.piece_of(total_acc_2[subtile], piece, PIECE_COUNTS[subtile % PARTS], SWAP)
+
+                        # let teacher = sum(j: teacher_x[m, j] * teacher_w[v, j]) / temperature
+                        teacher = total / temperature
+                        saved_lse = hopper.along_axis(
+                            vectors_ahead[(subtile * PIECES + piece) * 3 + 2], 0, PIECE_LAYOUTS[subtile % PARTS]
+                        )
+
+                        # let shift2 = 0.0 if saved_lse[m] == -inf else saved_lse[m]
+                        shift2 = tl.where(saved_lse == float("-inf"), 0.0, saved_lse)
+
+                        # let p2 = exp(teacher - shift2)
+                        p2 = tl.exp(teacher - shift2)
+                        t_2 = dloss * (p - p2)
+                        m_moved = (
+                            first_row
+                            + hopper.lanes(
+                                PIECE_HEIGHTS[subtile % PARTS], 0,
+                                hopper.vector_layout(PIECE_WIDTHS[subtile % PARTS], T), INT
+                            )
+                        )
+                        v_moved = hopper.lanes(
+                            PIECE_WIDTHS[subtile % PARTS], 1, hopper.vector_layout(PIECE_WIDTHS[subtile % PARTS], T),
+                            INT
+                        )
+                        v_moved = first_column + v_moved
+                        m_moved_mask = m_moved < m_slab_length
+                        v_moved_mask = v_moved < V
+                        if t_2_desc is not None:
+                            hopper.store_piece(
+                                (t_2_desc, t_2_rest_desc, t_2_rest_2_desc, t_2_rest_3_desc)[subtile % PARTS],
+                                (first_row, first_column), t_2.to(T), t_2_staging[subtile % PARTS % 2],
+                                1 if piece == 0 and subtile % PARTS + 1 < PARTS else 0
+                            )
+                        else:
+                            t_2_ptrs = t_2_ptr + m_moved * t_2_stride_0 + v_moved * t_2_stride_1
+                            t_2_mask = m_moved_mask & v_moved_mask
+                            tl.store(
+                                t_2_ptrs,
+                                gl.convert_layout(t_2.to(T), hopper.vector_layout(PIECE_WIDTHS[subtile % PARTS], T)),
+                                t_2_mask
+                            )
+        elif PINGPONG:
+            step += hopper.count_steps(k_first, k_end, BLOCK_J) + hopper.count_steps(j_first, j_end, BLOCK_J)
+        turn += 1
+    hopper.wait_for_stores()
+
+
+@triton.jit(do_not_specialize=["m_tiles", "v_tiles", "m_slab_length", "splits"])
+def linear_distillation_backward_t_2_hopper_merge(
     dloss_ptr, saved_lse_2_ptr, saved_lse_ptr, partial_ptr, t_2_ptr,
     temperature: tl.float32,
     dloss_stride_0, saved_lse_2_stride_0, saved_lse_stride_0,
@@ -2226,9 +3438,10 @@ def linear_distillation_backward_slabs_m_matmuls_hopper(
     T: tl.constexpr, STAGES: tl.constexpr, SWAP: tl.constexpr, BLOCK_V: tl.constexpr, MAIN: tl.constexpr,
     REST: tl.constexpr, REST_2: tl.constexpr, REST_3: tl.constexpr, PARTS: tl.constexpr, BLOCK_M: tl.constexpr,
     T_2_TRANSPOSED: tl.constexpr, JOINED: tl.constexpr, BLOCK_K: tl.constexpr, X_TRANSPOSED: tl.constexpr,
-    PINGPONG: tl.constexpr, OVERLAP: tl.constexpr, REGISTERS: tl.constexpr, INT: tl.constexpr, SPLIT: tl.constexpr,
-    GROUP: tl.constexpr, MAIN_PIECE: tl.constexpr, REST_PIECE: tl.constexpr, REST_2_PIECE: tl.constexpr,
-    REST_3_PIECE: tl.constexpr, STACKED: tl.constexpr, UNROLL: tl.constexpr, HAS_DW_TOTAL: tl.constexpr,
+    PINGPONG: tl.constexpr, SPLITS_F32: tl.constexpr, OVERLAP: tl.constexpr, REGISTERS: tl.constexpr, INT: tl.constexpr,
+    SPLIT: tl.constexpr, GROUP: tl.constexpr, MAIN_PIECE: tl.constexpr, REST_PIECE: tl.constexpr,
+    REST_2_PIECE: tl.constexpr, REST_3_PIECE: tl.constexpr, STACKED: tl.constexpr, UNROLL: tl.constexpr,
+    HAS_DW_TOTAL: tl.constexpr,
     t_2_desc, t_2_rest_desc, t_2_rest_2_desc, t_2_rest_3_desc, x_desc, x_rest_desc, x_rest_2_desc, x_rest_3_desc,
 ):
     """For each slab of m in turn, with t_2 in scratch from earlier launches, one warp group loads, and two multiply.
@@ -2242,35 +3455,37 @@ def linear_distillation_backward_slabs_m_matmuls_hopper(
         JOINED and not SWAP
     )
     ring = hopper.make_operand_ring(t_2_tiles + x_tiles, STAGES, True, False, 1 if PINGPONG else 2)
+    errors = hopper.make_error_ring(t_2_tiles if SWAP else x_tiles) if SPLITS_F32 else ()
     kl.pdl_wait(OVERLAP)
     gl.warp_specialize(
         [
             (
                 linear_distillation_backward_slabs_m_matmuls_hopper_producer,
                 (
-                    ring, t_2_tiles, x_tiles, splits, v_tiles, k_tiles, m_slab_length, INT, SPLIT, GROUP, BLOCK_V,
-                    BLOCK_K, BLOCK_M, SWAP, PARTS, MAIN, REST, REST_2, REST_3, T_2_TRANSPOSED, X_TRANSPOSED, t_2_desc,
-                    t_2_rest_desc, t_2_rest_2_desc, t_2_rest_3_desc, x_desc, x_rest_desc, x_rest_2_desc, x_rest_3_desc
+                    ring, t_2_tiles, x_tiles, errors, splits, v_tiles, k_tiles, m_slab_length, INT, SPLIT, GROUP,
+                    BLOCK_V, BLOCK_K, BLOCK_M, SWAP, PARTS, MAIN, REST, REST_2, REST_3, T_2_TRANSPOSED, X_TRANSPOSED,
+                    SPLITS_F32, t_2_desc, t_2_rest_desc, t_2_rest_2_desc, t_2_rest_3_desc, x_desc, x_rest_desc,
+                    x_rest_2_desc, x_rest_3_desc
                 )
             ),
             (
                 linear_distillation_backward_slabs_m_matmuls_hopper_consumer,
                 (
-                    0, ring, x_tiles, t_2_tiles, partial_ptr, dw_total_ptr, partial_stride_1, partial_stride_2,
+                    0, ring, errors, x_tiles, t_2_tiles, partial_ptr, dw_total_ptr, partial_stride_1, partial_stride_2,
                     partial_stride_3, dw_total_stride_0, dw_total_stride_1, V, K, splits, v_tiles, k_tiles,
                     m_slab_length, PINGPONG, MAIN, REST, REST_2, SWAP, MAIN_PIECE, PARTS, REST_PIECE, REST_2_PIECE,
-                    REST_3_PIECE, REST_3, INT, SPLIT, GROUP, BLOCK_V, BLOCK_K, BLOCK_M, STACKED, UNROLL, X_TRANSPOSED,
-                    T_2_TRANSPOSED, JOINED, HAS_DW_TOTAL
+                    REST_3_PIECE, REST_3, INT, SPLIT, GROUP, BLOCK_V, BLOCK_K, BLOCK_M, STACKED, UNROLL, SPLITS_F32,
+                    X_TRANSPOSED, T_2_TRANSPOSED, JOINED, HAS_DW_TOTAL
                 )
             ),
             (
                 linear_distillation_backward_slabs_m_matmuls_hopper_consumer,
                 (
-                    1, ring, x_tiles, t_2_tiles, partial_ptr, dw_total_ptr, partial_stride_1, partial_stride_2,
+                    1, ring, errors, x_tiles, t_2_tiles, partial_ptr, dw_total_ptr, partial_stride_1, partial_stride_2,
                     partial_stride_3, dw_total_stride_0, dw_total_stride_1, V, K, splits, v_tiles, k_tiles,
                     m_slab_length, PINGPONG, MAIN, REST, REST_2, SWAP, MAIN_PIECE, PARTS, REST_PIECE, REST_2_PIECE,
-                    REST_3_PIECE, REST_3, INT, SPLIT, GROUP, BLOCK_V, BLOCK_K, BLOCK_M, STACKED, UNROLL, X_TRANSPOSED,
-                    T_2_TRANSPOSED, JOINED, HAS_DW_TOTAL
+                    REST_3_PIECE, REST_3, INT, SPLIT, GROUP, BLOCK_V, BLOCK_K, BLOCK_M, STACKED, UNROLL, SPLITS_F32,
+                    X_TRANSPOSED, T_2_TRANSPOSED, JOINED, HAS_DW_TOTAL
                 )
             ),
         ],
@@ -2281,11 +3496,12 @@ def linear_distillation_backward_slabs_m_matmuls_hopper(
 
 @gluon.jit
 def linear_distillation_backward_slabs_m_matmuls_hopper_producer(
-    ring, t_2_tiles, x_tiles,
+    ring, t_2_tiles, x_tiles, errors,
     splits, v_tiles, k_tiles, m_slab_length,
     INT: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr, BLOCK_V: tl.constexpr, BLOCK_K: tl.constexpr,
     BLOCK_M: tl.constexpr, SWAP: tl.constexpr, PARTS: tl.constexpr, MAIN: tl.constexpr, REST: tl.constexpr,
     REST_2: tl.constexpr, REST_3: tl.constexpr, T_2_TRANSPOSED: tl.constexpr, X_TRANSPOSED: tl.constexpr,
+    SPLITS_F32: tl.constexpr,
     t_2_desc, t_2_rest_desc, t_2_rest_2_desc, t_2_rest_3_desc, x_desc, x_rest_desc, x_rest_2_desc, x_rest_3_desc,
 ):
     """Keeps the ring full."""
@@ -2316,12 +3532,18 @@ def linear_distillation_backward_slabs_m_matmuls_hopper_producer(
                 + (x_desc, x_rest_desc, x_rest_2_desc, x_rest_3_desc)[:1 if SWAP else PARTS],
                 t_2_at + x_at, t_2_parts + x_parts
             )
+            if SPLITS_F32:
+                if k_tile > k_first:
+                    hopper.store_errors(ring, step - 1, t_2_tiles if SWAP else x_tiles, errors)
             step += 1
+        if SPLITS_F32:
+            if k_end > k_first:
+                hopper.store_errors(ring, step - 1, t_2_tiles if SWAP else x_tiles, errors)
 
 
 @gluon.jit
 def linear_distillation_backward_slabs_m_matmuls_hopper_consumer(
-    CONSUMER: tl.constexpr, ring, x_tiles, t_2_tiles,
+    CONSUMER: tl.constexpr, ring, errors, x_tiles, t_2_tiles,
     partial_ptr, dw_total_ptr,
     partial_stride_1, partial_stride_2, partial_stride_3, dw_total_stride_0, dw_total_stride_1,
     V, K, splits, v_tiles, k_tiles, m_slab_length,
@@ -2329,7 +3551,8 @@ def linear_distillation_backward_slabs_m_matmuls_hopper_consumer(
     MAIN_PIECE: tl.constexpr, PARTS: tl.constexpr, REST_PIECE: tl.constexpr, REST_2_PIECE: tl.constexpr,
     REST_3_PIECE: tl.constexpr, REST_3: tl.constexpr, INT: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr,
     BLOCK_V: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK_M: tl.constexpr, STACKED: tl.constexpr, UNROLL: tl.constexpr,
-    X_TRANSPOSED: tl.constexpr, T_2_TRANSPOSED: tl.constexpr, JOINED: tl.constexpr, HAS_DW_TOTAL: tl.constexpr,
+    SPLITS_F32: tl.constexpr, X_TRANSPOSED: tl.constexpr, T_2_TRANSPOSED: tl.constexpr, JOINED: tl.constexpr,
+    HAS_DW_TOTAL: tl.constexpr,
 ):
     """Works out half of each tile, or every second tile."""
     HALF: tl.constexpr = 0 if PINGPONG else CONSUMER
@@ -2375,46 +3598,77 @@ def linear_distillation_backward_slabs_m_matmuls_hopper_consumer(
             # dw[v, k] = sum(m: t * x[m, k]) * (1.0 / temperature)
             total_acc = hopper.zero_totals(tl.float32, STACKED, (MAIN, REST, REST_2, REST_3)[:PARTS], SWAP)
             for COUNT in tl.static_range(UNROLL, 0, -1):
-                first, end = hopper.steps_in_groups(k_first, k_end, BLOCK_M, COUNT, UNROLL)
-                for k_tile_2 in range(first, end, COUNT * BLOCK_M):
-                    hopper.wait_full(ring, step, True)
-                    for chunk in tl.static_range(COUNT):
-                        number = step + chunk
-                        if chunk > 0:
-                            hopper.wait_full(ring, number, True)
-                        for stack in tl.static_range(STACKED):
-                            if SWAP:
-                                a = hopper.first_operand(
-                                    ring, number, x_tiles, (HALF * STACKED + stack) * 64, X_TRANSPOSED
-                                )
-                            else:
-                                a = hopper.first_operand(
-                                    ring, number, t_2_tiles, (HALF * STACKED + stack) * 64, T_2_TRANSPOSED
-                                )
-                            if SWAP:
-                                b = hopper.second_operands(
-                                    hopper.parts_in_slot(
-                                        ring, number, t_2_tiles,
-                                        (BLOCK_V,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
-                                    ),
-                                    T_2_TRANSPOSED
-                                )
-                            else:
-                                b = hopper.second_operands(
-                                    hopper.parts_in_slot(
-                                        ring, number, x_tiles,
-                                        (BLOCK_K,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
-                                    ),
-                                    X_TRANSPOSED
-                                )
-                            total_acc = hopper.multiply_into(total_acc, stack, a, b, SWAP, stack + 1, JOINED)
-                            if stack == 0:
-                                hopper.release_if(ring, number - 1, k_tile_2 + chunk > first)
-                    step += COUNT
-                if PINGPONG and COUNT == 1:
-                    hopper.give_turn(1 - CONSUMER)
-                total_acc = hopper.finished(total_acc, SWAP)
-                hopper.release_if(ring, step - 1, end > first)
+                if SPLITS_F32:
+                    first, end = hopper.steps_in_groups(k_first, k_end, BLOCK_M, COUNT, UNROLL)
+                    for k_tile_2 in range(first, end, COUNT * BLOCK_M):
+                        hopper.wait_full(ring, step, True)
+                        hopper.wait_full(errors, step, True)
+                        if SWAP:
+                            a = hopper.first_operand(ring, step, x_tiles, HALF * STACKED * 64, X_TRANSPOSED)
+                        else:
+                            a = hopper.first_operand(ring, step, t_2_tiles, HALF * STACKED * 64, T_2_TRANSPOSED)
+                        if SWAP:
+                            b = hopper.second_operands(
+                                hopper.parts_in_slot(
+                                    ring, step, t_2_tiles,
+                                    (BLOCK_V,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+                                ),
+                                T_2_TRANSPOSED
+                            )
+                        else:
+                            b = hopper.second_operands(
+                                hopper.parts_in_slot(
+                                    ring, step, x_tiles, (BLOCK_K,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+                                ),
+                                X_TRANSPOSED
+                            )
+                        b_error = hopper.slot(errors, step, 0)
+                        total_acc = hopper.add_3xtf32(total_acc, a, b, b_error, SWAP)
+                        hopper.release(ring, step)
+                        step += COUNT
+                    if PINGPONG and COUNT == 1:
+                        hopper.give_turn(1 - CONSUMER)
+                else:
+                    first, end = hopper.steps_in_groups(k_first, k_end, BLOCK_M, COUNT, UNROLL)
+                    for k_tile_2 in range(first, end, COUNT * BLOCK_M):
+                        hopper.wait_full(ring, step, True)
+                        for chunk in tl.static_range(COUNT):
+                            number = step + chunk
+                            if chunk > 0:
+                                hopper.wait_full(ring, number, True)
+                            for stack in tl.static_range(STACKED):
+                                if SWAP:
+                                    a = hopper.first_operand(
+                                        ring, number, x_tiles, (HALF * STACKED + stack) * 64, X_TRANSPOSED
+                                    )
+                                else:
+                                    a = hopper.first_operand(
+                                        ring, number, t_2_tiles, (HALF * STACKED + stack) * 64, T_2_TRANSPOSED
+                                    )
+                                if SWAP:
+                                    b = hopper.second_operands(
+                                        hopper.parts_in_slot(
+                                            ring, number, t_2_tiles,
+                                            (BLOCK_V,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+                                        ),
+                                        T_2_TRANSPOSED
+                                    )
+                                else:
+                                    b = hopper.second_operands(
+                                        hopper.parts_in_slot(
+                                            ring, number, x_tiles,
+                                            (BLOCK_K,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+                                        ),
+                                        X_TRANSPOSED
+                                    )
+                                total_acc = hopper.multiply_into(total_acc, stack, a, b, SWAP, stack + 1, JOINED)
+                                if stack == 0:
+                                    hopper.release_if(ring, number - 1, k_tile_2 + chunk > first)
+                        step += COUNT
+                    if PINGPONG and COUNT == 1:
+                        hopper.give_turn(1 - CONSUMER)
+                    total_acc = hopper.finished(total_acc, SWAP)
+                    hopper.release_if(ring, step - 1, end > first)
             for subtile in tl.static_range(STACKED * PARTS - 1, -1, -1):
                 for piece in tl.static_range(PIECE_COUNTS[subtile % PARTS]):
                     if SPLIT:
@@ -2652,6 +3906,573 @@ def linear_distillation_backward_t_3_product(
 
 @triton.jit(do_not_specialize=["v_tiles", "m_tiles", "v_slab_length", "splits"])
 def linear_distillation_backward_t_3_product_merge(
+    dloss_ptr, saved_lse_2_ptr, saved_lse_ptr, partial_ptr, t_3_ptr,
+    temperature: tl.float32,
+    dloss_stride_0, saved_lse_2_stride_0, saved_lse_stride_0,
+    partial_stride_0, partial_stride_1, partial_stride_2, partial_stride_3,
+    t_3_stride_0, t_3_stride_1,
+    M, v_tiles, m_tiles, v_slab_length, splits,
+    INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_V: tl.constexpr, BLOCK_M: tl.constexpr, T: tl.constexpr,
+):
+    """Merges the partial results. Writes t_3."""
+    pid = tl.program_id(0).to(INT)
+    kl.pdl_wait(OVERLAP)
+    _, v_tile, m_tile = kl.grouped_order(pid, v_tiles, m_tiles, 1)
+    v_start = v_tile * BLOCK_V
+    m_start = m_tile * BLOCK_M
+    v = v_start + tl.arange(0, BLOCK_V).to(INT)[:, None]
+    v_mask = v < v_slab_length
+    m = m_start + tl.arange(0, BLOCK_M).to(INT)[None, :]
+    m_mask = m < M
+
+    # let t = T(dloss[m] * (p - p2))
+    dloss = tl.load(dloss_ptr + kl.unfold(m, dloss_stride_0), m_mask)
+    partial_offset = v * partial_stride_2
+    partial_offset_2 = m * partial_stride_3
+    partial_ptrs = partial_ptr + partial_offset + partial_offset_2
+    total = kl.sum_partials(partial_ptrs, partial_stride_1, v_mask & m_mask, splits, tl.float32)
+
+    # let student = sum(k: x[m, k] * w[v, k]) / temperature
+    student = total / temperature
+
+    # let shift = 0.0 if saved_lse_2[m] == -inf else saved_lse_2[m]
+    saved_lse_2 = tl.load(saved_lse_2_ptr + m * saved_lse_2_stride_0, m_mask)
+    shift = tl.where(saved_lse_2 == float("-inf"), 0.0, saved_lse_2)
+
+    # let p = exp(student - shift)
+    p = tl.exp(student - shift)
+    partial_ptrs = partial_ptr + partial_stride_0 + partial_offset + partial_offset_2
+    total = kl.sum_partials(partial_ptrs, partial_stride_1, v_mask & m_mask, splits, tl.float32)
+
+    # let teacher = sum(j: teacher_x[m, j] * teacher_w[v, j]) / temperature
+    teacher = total / temperature
+
+    # let shift2 = 0.0 if saved_lse[m] == -inf else saved_lse[m]
+    saved_lse = tl.load(saved_lse_ptr + m * saved_lse_stride_0, m_mask)
+    shift2 = tl.where(saved_lse == float("-inf"), 0.0, saved_lse)
+
+    # let p2 = exp(teacher - shift2)
+    p2 = tl.exp(teacher - shift2)
+    t_3 = dloss * (p - p2)
+    tl.store(t_3_ptr + v * t_3_stride_0 + m * t_3_stride_1, t_3.to(T), v_mask & m_mask)
+
+
+@gluon.jit(do_not_specialize=["splits", "v_tiles", "m_tiles", "v_slab_length"])
+def linear_distillation_backward_t_3_hopper(
+    dloss_ptr, saved_lse_2_ptr, saved_lse_ptr, x_ptr, w_ptr, teacher_x_ptr, teacher_w_ptr, partial_ptr, t_3_ptr,
+    temperature: tl.float32,
+    dloss_stride_0, saved_lse_2_stride_0, saved_lse_stride_0, x_stride_0, x_stride_1, w_stride_0, w_stride_1,
+    teacher_x_stride_0, teacher_x_stride_1, teacher_w_stride_0, teacher_w_stride_1,
+    partial_stride_0, partial_stride_1, partial_stride_2, partial_stride_3,
+    t_3_stride_0, t_3_stride_1,
+    M, K, J, splits, v_tiles, m_tiles, v_slab_length,
+    T: tl.constexpr, STAGES: tl.constexpr, SWAP: tl.constexpr, BLOCK_V: tl.constexpr, MAIN: tl.constexpr,
+    REST: tl.constexpr, REST_2: tl.constexpr, REST_3: tl.constexpr, PARTS: tl.constexpr, BLOCK_J: tl.constexpr,
+    W_TRANSPOSED: tl.constexpr, JOINED: tl.constexpr, BLOCK_M: tl.constexpr, X_TRANSPOSED: tl.constexpr,
+    PINGPONG: tl.constexpr, TEACHER_W_TRANSPOSED: tl.constexpr, TEACHER_X_TRANSPOSED: tl.constexpr,
+    SPLITS_F32: tl.constexpr, OVERLAP: tl.constexpr, REGISTERS: tl.constexpr, INT: tl.constexpr, SPLIT: tl.constexpr,
+    GROUP: tl.constexpr, BACKS_UP: tl.constexpr, BACKS_LEFT: tl.constexpr, MAIN_PIECE: tl.constexpr,
+    REST_PIECE: tl.constexpr, REST_2_PIECE: tl.constexpr, REST_3_PIECE: tl.constexpr, STACKED: tl.constexpr,
+    PIECES: tl.constexpr, UNROLL: tl.constexpr,
+    w_desc, w_rest_desc, w_rest_2_desc, w_rest_3_desc, x_desc, x_rest_desc, x_rest_2_desc, x_rest_3_desc,
+    teacher_w_desc, teacher_w_rest_desc, teacher_w_rest_2_desc, teacher_w_rest_3_desc, teacher_x_desc,
+    teacher_x_rest_desc, teacher_x_rest_2_desc, teacher_x_rest_3_desc, t_3_desc, t_3_rest_desc, t_3_rest_2_desc,
+    t_3_rest_3_desc,
+):
+    """One warp group loads, and two multiply. Writes t_3."""
+    w_tiles = hopper.allocate_parts(
+        T, STAGES, (BLOCK_V,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS], BLOCK_J, W_TRANSPOSED,
+        JOINED and SWAP
+    )
+    x_tiles = hopper.allocate_parts(
+        T, STAGES, (BLOCK_M,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS], BLOCK_J, X_TRANSPOSED,
+        JOINED and not SWAP
+    )
+    ring = hopper.make_operand_ring(w_tiles + x_tiles, STAGES, True, False, 1 if PINGPONG else 2)
+    teacher_w_tiles = hopper.take_over(w_tiles, TEACHER_W_TRANSPOSED != W_TRANSPOSED)
+    teacher_x_tiles = hopper.take_over(x_tiles, TEACHER_X_TRANSPOSED != X_TRANSPOSED)
+    errors = hopper.make_error_ring(w_tiles if SWAP else x_tiles) if SPLITS_F32 else ()
+    kl.pdl_wait(OVERLAP)
+    gl.warp_specialize(
+        [
+            (
+                linear_distillation_backward_t_3_hopper_producer,
+                (
+                    ring, w_tiles, x_tiles, errors, teacher_w_tiles, teacher_x_tiles, M, K, J, splits, v_tiles, m_tiles,
+                    v_slab_length, INT, SPLIT, GROUP, BACKS_UP, BLOCK_V, BACKS_LEFT, BLOCK_M, BLOCK_J, SWAP, PARTS,
+                    MAIN, REST, REST_2, REST_3, W_TRANSPOSED, X_TRANSPOSED, SPLITS_F32, TEACHER_W_TRANSPOSED,
+                    TEACHER_X_TRANSPOSED, w_desc, w_rest_desc, w_rest_2_desc, w_rest_3_desc, x_desc, x_rest_desc,
+                    x_rest_2_desc, x_rest_3_desc, teacher_w_desc, teacher_w_rest_desc, teacher_w_rest_2_desc,
+                    teacher_w_rest_3_desc, teacher_x_desc, teacher_x_rest_desc, teacher_x_rest_2_desc,
+                    teacher_x_rest_3_desc
+                )
+            ),
+            (
+                linear_distillation_backward_t_3_hopper_consumer,
+                (
+                    0, ring, errors, x_tiles, w_tiles, teacher_x_tiles, teacher_w_tiles, dloss_ptr, saved_lse_2_ptr,
+                    saved_lse_ptr, partial_ptr, t_3_ptr, temperature, dloss_stride_0, saved_lse_2_stride_0,
+                    saved_lse_stride_0, partial_stride_0, partial_stride_1, partial_stride_2, partial_stride_3,
+                    t_3_stride_0, t_3_stride_1, M, K, J, splits, v_tiles, m_tiles, v_slab_length, PINGPONG, MAIN, REST,
+                    REST_2, SWAP, MAIN_PIECE, PARTS, REST_PIECE, REST_2_PIECE, REST_3_PIECE, REST_3, INT, SPLIT, GROUP,
+                    BACKS_UP, BLOCK_V, BACKS_LEFT, BLOCK_M, BLOCK_J, STACKED, PIECES, UNROLL, SPLITS_F32, X_TRANSPOSED,
+                    W_TRANSPOSED, JOINED, TEACHER_X_TRANSPOSED, TEACHER_W_TRANSPOSED, T, t_3_desc, t_3_rest_desc,
+                    t_3_rest_2_desc, t_3_rest_3_desc
+                )
+            ),
+            (
+                linear_distillation_backward_t_3_hopper_consumer,
+                (
+                    1, ring, errors, x_tiles, w_tiles, teacher_x_tiles, teacher_w_tiles, dloss_ptr, saved_lse_2_ptr,
+                    saved_lse_ptr, partial_ptr, t_3_ptr, temperature, dloss_stride_0, saved_lse_2_stride_0,
+                    saved_lse_stride_0, partial_stride_0, partial_stride_1, partial_stride_2, partial_stride_3,
+                    t_3_stride_0, t_3_stride_1, M, K, J, splits, v_tiles, m_tiles, v_slab_length, PINGPONG, MAIN, REST,
+                    REST_2, SWAP, MAIN_PIECE, PARTS, REST_PIECE, REST_2_PIECE, REST_3_PIECE, REST_3, INT, SPLIT, GROUP,
+                    BACKS_UP, BLOCK_V, BACKS_LEFT, BLOCK_M, BLOCK_J, STACKED, PIECES, UNROLL, SPLITS_F32, X_TRANSPOSED,
+                    W_TRANSPOSED, JOINED, TEACHER_X_TRANSPOSED, TEACHER_W_TRANSPOSED, T, t_3_desc, t_3_rest_desc,
+                    t_3_rest_2_desc, t_3_rest_3_desc
+                )
+            ),
+        ],
+        [4, 4],
+        (REGISTERS, REGISTERS),
+    )
+
+
+@gluon.jit
+def linear_distillation_backward_t_3_hopper_producer(
+    ring, w_tiles, x_tiles, errors, teacher_w_tiles, teacher_x_tiles,
+    M, K, J, splits, v_tiles, m_tiles, v_slab_length,
+    INT: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr, BACKS_UP: tl.constexpr, BLOCK_V: tl.constexpr,
+    BACKS_LEFT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_J: tl.constexpr, SWAP: tl.constexpr, PARTS: tl.constexpr,
+    MAIN: tl.constexpr, REST: tl.constexpr, REST_2: tl.constexpr, REST_3: tl.constexpr, W_TRANSPOSED: tl.constexpr,
+    X_TRANSPOSED: tl.constexpr, SPLITS_F32: tl.constexpr, TEACHER_W_TRANSPOSED: tl.constexpr,
+    TEACHER_X_TRANSPOSED: tl.constexpr,
+    w_desc, w_rest_desc, w_rest_2_desc, w_rest_3_desc, x_desc, x_rest_desc, x_rest_2_desc, x_rest_3_desc,
+    teacher_w_desc, teacher_w_rest_desc, teacher_w_rest_2_desc, teacher_w_rest_3_desc, teacher_x_desc,
+    teacher_x_rest_desc, teacher_x_rest_2_desc, teacher_x_rest_3_desc,
+):
+    """Keeps the ring full."""
+    step = 0
+    parts = splits if SPLIT else 1
+    for tile in range(tl.program_id(0).to(INT), parts * v_tiles * m_tiles, tl.num_programs(0)):
+        batch, v_tile, m_tile = kl.grouped_order(tile, v_tiles, m_tiles, GROUP)
+        split = batch % parts
+        v_start = tl.maximum(tl.minimum(v_tile * BLOCK_V, v_slab_length - BLOCK_V), 0) if BACKS_UP else v_tile * BLOCK_V
+        m_start = tl.maximum(tl.minimum(m_tile * BLOCK_M, M - BLOCK_M), 0) if BACKS_LEFT else m_tile * BLOCK_M
+        k_first, k_end = kl.split_k_range(0, K, split, splits, BLOCK_J, SPLIT)
+        j_first, j_end = kl.split_k_range(0, J, split, splits, BLOCK_J, SPLIT)
+        for k_tile in range(k_first, k_end, BLOCK_J):
+            w_at = hopper.part_coordinates(
+                (), v_start, k_tile, (BLOCK_V,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS], W_TRANSPOSED
+            )
+            x_at = hopper.part_coordinates(
+                (), m_start, k_tile, (BLOCK_M,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS], X_TRANSPOSED
+            )
+            w_parts = hopper.parts_in_slot(
+                ring, step, w_tiles, (BLOCK_V,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+            )
+            x_parts = hopper.parts_in_slot(
+                ring, step, x_tiles, (BLOCK_M,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+            )
+            hopper.load_parts(
+                ring, step,
+                (w_desc, w_rest_desc, w_rest_2_desc, w_rest_3_desc)[:1 if not SWAP else PARTS]
+                + (x_desc, x_rest_desc, x_rest_2_desc, x_rest_3_desc)[:1 if SWAP else PARTS],
+                w_at + x_at, w_parts + x_parts
+            )
+            if SPLITS_F32:
+                if k_tile > k_first:
+                    hopper.store_errors(ring, step - 1, w_tiles if SWAP else x_tiles, errors)
+            step += 1
+        if SPLITS_F32:
+            if k_end > k_first:
+                hopper.store_errors(ring, step - 1, w_tiles if SWAP else x_tiles, errors)
+        for k_tile in range(j_first, j_end, BLOCK_J):
+            teacher_w_at = hopper.part_coordinates(
+                (), v_start, k_tile, (BLOCK_V,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS],
+                TEACHER_W_TRANSPOSED
+            )
+            teacher_x_at = hopper.part_coordinates(
+                (), m_start, k_tile, (BLOCK_M,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS], TEACHER_X_TRANSPOSED
+            )
+            teacher_w_parts = hopper.parts_in_slot(
+                ring, step, teacher_w_tiles, (BLOCK_V,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+            )
+            teacher_x_parts = hopper.parts_in_slot(
+                ring, step, teacher_x_tiles, (BLOCK_M,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+            )
+            hopper.load_parts(
+                ring, step,
+                (
+                    teacher_w_desc, teacher_w_rest_desc, teacher_w_rest_2_desc, teacher_w_rest_3_desc
+                )[:1 if not SWAP else PARTS]
+                + (
+                    teacher_x_desc, teacher_x_rest_desc, teacher_x_rest_2_desc, teacher_x_rest_3_desc
+                )[:1 if SWAP else PARTS],
+                teacher_w_at + teacher_x_at, teacher_w_parts + teacher_x_parts
+            )
+            if SPLITS_F32:
+                if k_tile > j_first:
+                    hopper.store_errors(ring, step - 1, w_tiles if SWAP else x_tiles, errors)
+            step += 1
+        if SPLITS_F32:
+            if j_end > j_first:
+                hopper.store_errors(ring, step - 1, w_tiles if SWAP else x_tiles, errors)
+
+
+@gluon.jit
+def linear_distillation_backward_t_3_hopper_consumer(
+    CONSUMER: tl.constexpr, ring, errors, x_tiles, w_tiles, teacher_x_tiles, teacher_w_tiles,
+    dloss_ptr, saved_lse_2_ptr, saved_lse_ptr, partial_ptr, t_3_ptr,
+    temperature,
+    dloss_stride_0, saved_lse_2_stride_0, saved_lse_stride_0, partial_stride_0, partial_stride_1, partial_stride_2,
+    partial_stride_3, t_3_stride_0, t_3_stride_1,
+    M, K, J, splits, v_tiles, m_tiles, v_slab_length,
+    PINGPONG: tl.constexpr, MAIN: tl.constexpr, REST: tl.constexpr, REST_2: tl.constexpr, SWAP: tl.constexpr,
+    MAIN_PIECE: tl.constexpr, PARTS: tl.constexpr, REST_PIECE: tl.constexpr, REST_2_PIECE: tl.constexpr,
+    REST_3_PIECE: tl.constexpr, REST_3: tl.constexpr, INT: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr,
+    BACKS_UP: tl.constexpr, BLOCK_V: tl.constexpr, BACKS_LEFT: tl.constexpr, BLOCK_M: tl.constexpr,
+    BLOCK_J: tl.constexpr, STACKED: tl.constexpr, PIECES: tl.constexpr, UNROLL: tl.constexpr, SPLITS_F32: tl.constexpr,
+    X_TRANSPOSED: tl.constexpr, W_TRANSPOSED: tl.constexpr, JOINED: tl.constexpr, TEACHER_X_TRANSPOSED: tl.constexpr,
+    TEACHER_W_TRANSPOSED: tl.constexpr, T: tl.constexpr,
+    t_3_desc, t_3_rest_desc, t_3_rest_2_desc, t_3_rest_3_desc,
+):
+    """Works out half of each tile, or every second tile."""
+    HALF: tl.constexpr = 0 if PINGPONG else CONSUMER
+    STARTS: tl.constexpr = (0, MAIN, MAIN + REST, MAIN + REST + REST_2)
+    PIECE_HEIGHTS: tl.constexpr = (
+        (
+            MAIN_PIECE, REST_PIECE if PARTS > 1 else MAIN_PIECE, REST_2_PIECE if PARTS > 2 else MAIN_PIECE,
+            REST_3_PIECE if PARTS > 3 else MAIN_PIECE
+        )
+        if SWAP else (64, 64, 64, 64)
+    )
+    PIECE_WIDTHS: tl.constexpr = (
+        (64, 64, 64, 64) if SWAP
+        else (
+            MAIN_PIECE, REST_PIECE if PARTS > 1 else MAIN_PIECE, REST_2_PIECE if PARTS > 2 else MAIN_PIECE,
+            REST_3_PIECE if PARTS > 3 else MAIN_PIECE
+        )
+    )
+    PIECE_LAYOUTS: tl.constexpr = (
+        hopper.result_layout(MAIN_PIECE, SWAP), hopper.result_layout(REST_PIECE if PARTS > 1 else MAIN_PIECE, SWAP),
+        hopper.result_layout(REST_2_PIECE if PARTS > 2 else MAIN_PIECE, SWAP),
+        hopper.result_layout(REST_3_PIECE if PARTS > 3 else MAIN_PIECE, SWAP)
+    )
+    PIECE_COUNTS: tl.constexpr = (
+        (MAIN + MAIN_PIECE - 1) // MAIN_PIECE, (REST + MAIN_PIECE - 1) // MAIN_PIECE,
+        (REST_2 + MAIN_PIECE - 1) // MAIN_PIECE, (REST_3 + MAIN_PIECE - 1) // MAIN_PIECE
+    )
+    t_3_staging = hopper.allocate_staging((t_3_desc, t_3_rest_desc)[:PARTS]) if t_3_desc is not None else ()
+    turn = 0
+    if PINGPONG and CONSUMER == 1:
+        hopper.give_turn(0)
+    step = 0
+    parts = splits if SPLIT else 1
+    for tile in range(tl.program_id(0).to(INT), parts * v_tiles * m_tiles, tl.num_programs(0)):
+        batch, v_tile, m_tile = kl.grouped_order(tile, v_tiles, m_tiles, GROUP)
+        split = batch % parts
+        v_start = tl.maximum(tl.minimum(v_tile * BLOCK_V, v_slab_length - BLOCK_V), 0) if BACKS_UP else v_tile * BLOCK_V
+        m_start = tl.maximum(tl.minimum(m_tile * BLOCK_M, M - BLOCK_M), 0) if BACKS_LEFT else m_tile * BLOCK_M
+        k_first, k_end = kl.split_k_range(0, K, split, splits, BLOCK_J, SPLIT)
+        j_first, j_end = kl.split_k_range(0, J, split, splits, BLOCK_J, SPLIT)
+        if turn % 2 == CONSUMER if PINGPONG else True:
+            vectors_ahead = ()
+            for ahead in tl.static_range(STACKED * PARTS * PIECES):
+                first_column = (
+                    m_start
+                    + (
+                        (HALF * STACKED + ahead // PIECES // PARTS) * 64 if SWAP
+                        else STARTS[ahead // PIECES % PARTS] + ahead % PIECES * MAIN_PIECE
+                    )
+                )
+                m_ahead = gl.arange(0, PIECE_WIDTHS[ahead // PIECES % PARTS], hopper.FLAT_LAYOUT).to(INT)
+                m_ahead = first_column + m_ahead
+                m_ahead_mask = m_ahead < M
+                dloss = tl.load(dloss_ptr + kl.unfold(m_ahead, dloss_stride_0), m_ahead_mask)
+                saved_lse_2 = tl.load(saved_lse_2_ptr + m_ahead * saved_lse_2_stride_0, m_ahead_mask)
+                saved_lse = tl.load(saved_lse_ptr + m_ahead * saved_lse_stride_0, m_ahead_mask)
+                vectors_ahead += (dloss, saved_lse_2, saved_lse)
+            if PINGPONG:
+                hopper.take_turn(CONSUMER)
+
+            # let student = sum(k: x[m, k] * w[v, k]) / temperature
+            total_acc = hopper.zero_totals(tl.float32, STACKED, (MAIN, REST, REST_2, REST_3)[:PARTS], SWAP)
+            for COUNT in tl.static_range(UNROLL, 0, -1):
+                if SPLITS_F32:
+                    first, end = hopper.steps_in_groups(k_first, k_end, BLOCK_J, COUNT, UNROLL)
+                    for k_tile in range(first, end, COUNT * BLOCK_J):
+                        hopper.wait_full(ring, step, True)
+                        hopper.wait_full(errors, step, True)
+                        if SWAP:
+                            a = hopper.first_operand(ring, step, x_tiles, HALF * STACKED * 64, X_TRANSPOSED)
+                        else:
+                            a = hopper.first_operand(ring, step, w_tiles, HALF * STACKED * 64, W_TRANSPOSED)
+                        if SWAP:
+                            b = hopper.second_operands(
+                                hopper.parts_in_slot(
+                                    ring, step, w_tiles,
+                                    (BLOCK_V,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+                                ),
+                                W_TRANSPOSED
+                            )
+                        else:
+                            b = hopper.second_operands(
+                                hopper.parts_in_slot(
+                                    ring, step, x_tiles, (BLOCK_M,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+                                ),
+                                X_TRANSPOSED
+                            )
+                        b_error = hopper.slot(errors, step, 0)
+                        total_acc = hopper.add_3xtf32(total_acc, a, b, b_error, SWAP)
+                        hopper.release(ring, step)
+                        step += COUNT
+                else:
+                    first, end = hopper.steps_in_groups(k_first, k_end, BLOCK_J, COUNT, UNROLL)
+                    for k_tile in range(first, end, COUNT * BLOCK_J):
+                        hopper.wait_full(ring, step, True)
+                        for chunk in tl.static_range(COUNT):
+                            number = step + chunk
+                            if chunk > 0:
+                                hopper.wait_full(ring, number, True)
+                            for stack in tl.static_range(STACKED):
+                                if SWAP:
+                                    a = hopper.first_operand(
+                                        ring, number, x_tiles, (HALF * STACKED + stack) * 64, X_TRANSPOSED
+                                    )
+                                else:
+                                    a = hopper.first_operand(
+                                        ring, number, w_tiles, (HALF * STACKED + stack) * 64, W_TRANSPOSED
+                                    )
+                                if SWAP:
+                                    b = hopper.second_operands(
+                                        hopper.parts_in_slot(
+                                            ring, number, w_tiles,
+                                            (BLOCK_V,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+                                        ),
+                                        W_TRANSPOSED
+                                    )
+                                else:
+                                    b = hopper.second_operands(
+                                        hopper.parts_in_slot(
+                                            ring, number, x_tiles,
+                                            (BLOCK_M,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+                                        ),
+                                        X_TRANSPOSED
+                                    )
+                                total_acc = hopper.multiply_into(total_acc, stack, a, b, SWAP, stack + 1, JOINED)
+                                if stack == 0:
+                                    hopper.release_if(ring, number - 1, k_tile + chunk > first)
+                        step += COUNT
+                    total_acc = hopper.finished(total_acc, SWAP)
+                    hopper.release_if(ring, step - 1, end > first)
+
+            # let teacher = sum(j: teacher_x[m, j] * teacher_w[v, j]) / temperature
+            total_acc_2 = hopper.zero_totals(tl.float32, STACKED, (MAIN, REST, REST_2, REST_3)[:PARTS], SWAP)
+            for COUNT in tl.static_range(UNROLL, 0, -1):
+                if SPLITS_F32:
+                    first, end = hopper.steps_in_groups(j_first, j_end, BLOCK_J, COUNT, UNROLL)
+                    for k_tile in range(first, end, COUNT * BLOCK_J):
+                        hopper.wait_full(ring, step, True)
+                        hopper.wait_full(errors, step, True)
+                        if SWAP:
+                            a = hopper.first_operand(
+                                ring, step, teacher_x_tiles, HALF * STACKED * 64, TEACHER_X_TRANSPOSED
+                            )
+                        else:
+                            a = hopper.first_operand(
+                                ring, step, teacher_w_tiles, HALF * STACKED * 64, TEACHER_W_TRANSPOSED
+                            )
+                        if SWAP:
+                            b = hopper.second_operands(
+                                hopper.parts_in_slot(
+                                    ring, step, teacher_w_tiles,
+                                    (BLOCK_V,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+                                ),
+                                TEACHER_W_TRANSPOSED
+                            )
+                        else:
+                            b = hopper.second_operands(
+                                hopper.parts_in_slot(
+                                    ring, step, teacher_x_tiles,
+                                    (BLOCK_M,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+                                ),
+                                TEACHER_X_TRANSPOSED
+                            )
+                        b_error = hopper.slot(errors, step, 0)
+                        total_acc_2 = hopper.add_3xtf32(total_acc_2, a, b, b_error, SWAP)
+                        hopper.release(ring, step)
+                        step += COUNT
+                    if PINGPONG and COUNT == 1:
+                        hopper.give_turn(1 - CONSUMER)
+                else:
+                    first, end = hopper.steps_in_groups(j_first, j_end, BLOCK_J, COUNT, UNROLL)
+                    for k_tile in range(first, end, COUNT * BLOCK_J):
+                        hopper.wait_full(ring, step, True)
+                        for chunk in tl.static_range(COUNT):
+                            number = step + chunk
+                            if chunk > 0:
+                                hopper.wait_full(ring, number, True)
+                            for stack in tl.static_range(STACKED):
+                                if SWAP:
+                                    a = hopper.first_operand(
+                                        ring, number, teacher_x_tiles, (HALF * STACKED + stack) * 64,
+                                        TEACHER_X_TRANSPOSED
+                                    )
+                                else:
+                                    a = hopper.first_operand(
+                                        ring, number, teacher_w_tiles, (HALF * STACKED + stack) * 64,
+                                        TEACHER_W_TRANSPOSED
+                                    )
+                                if SWAP:
+                                    b = hopper.second_operands(
+                                        hopper.parts_in_slot(
+                                            ring, number, teacher_w_tiles,
+                                            (BLOCK_V,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+                                        ),
+                                        TEACHER_W_TRANSPOSED
+                                    )
+                                else:
+                                    b = hopper.second_operands(
+                                        hopper.parts_in_slot(
+                                            ring, number, teacher_x_tiles,
+                                            (BLOCK_M,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+                                        ),
+                                        TEACHER_X_TRANSPOSED
+                                    )
+                                total_acc_2 = hopper.multiply_into(total_acc_2, stack, a, b, SWAP, stack + 1, JOINED)
+                                if stack == 0:
+                                    hopper.release_if(ring, number - 1, k_tile + chunk > first)
+                        step += COUNT
+                    if PINGPONG and COUNT == 1:
+                        hopper.give_turn(1 - CONSUMER)
+                    total_acc_2 = hopper.finished(total_acc_2, SWAP)
+                    hopper.release_if(ring, step - 1, end > first)
+            for subtile in tl.static_range(STACKED * PARTS - 1, -1, -1):
+                for piece in tl.static_range(PIECE_COUNTS[subtile % PARTS]):
+                    if SPLIT:
+                        first_row = (
+                            v_start
+                            + (
+                                STARTS[subtile % PARTS] + piece * MAIN_PIECE if SWAP
+                                else (HALF * STACKED + subtile // PARTS) * 64
+                            )
+                        )
+                        v_out = (
+                            first_row
+                            + hopper.lanes(PIECE_HEIGHTS[subtile % PARTS], 0, PIECE_LAYOUTS[subtile % PARTS], INT)
+                        )
+                        v_out_mask = v_out < v_slab_length
+                        first_column = (
+                            m_start
+                            + (
+                                (HALF * STACKED + subtile // PARTS) * 64 if SWAP
+                                else STARTS[subtile % PARTS] + piece * MAIN_PIECE
+                            )
+                        )
+                        m_out = hopper.lanes(PIECE_WIDTHS[subtile % PARTS], 1, PIECE_LAYOUTS[subtile % PARTS], INT)
+                        m_out = first_column + m_out
+                        m_out_mask = m_out < M
+                        partial_offset = v_out * partial_stride_2
+                        partial_offset_2 = m_out * partial_stride_3
+                        partial_ptrs = partial_ptr + split * partial_stride_1 + partial_offset + partial_offset_2
+                        partial_mask = v_out_mask & m_out_mask
+                        tl.store(
+                            partial_ptrs,
+                            hopper.piece_of(total_acc[subtile], piece, PIECE_COUNTS[subtile % PARTS], SWAP),
+                            partial_mask
+                        )
+                        partial_ptrs = (
+                            partial_ptr + partial_stride_0 + split * partial_stride_1 + partial_offset
+                            + partial_offset_2
+                        )
+                        tl.store(
+                            partial_ptrs,
+                            hopper.piece_of(total_acc_2[subtile], piece, PIECE_COUNTS[subtile % PARTS], SWAP),
+                            partial_mask
+                        )
+                    else:
+                        first_row = (
+                            v_start
+                            + (
+                                STARTS[subtile % PARTS] + piece * MAIN_PIECE if SWAP
+                                else (HALF * STACKED + subtile // PARTS) * 64
+                            )
+                        )
+                        first_column = (
+                            m_start
+                            + (
+                                (HALF * STACKED + subtile // PARTS) * 64 if SWAP
+                                else STARTS[subtile % PARTS] + piece * MAIN_PIECE
+                            )
+                        )
+                        dloss = hopper.along_axis(
+                            vectors_ahead[(subtile * PIECES + piece) * 3], 1, PIECE_LAYOUTS[subtile % PARTS]
+                        )
+                        total = hopper.piece_of(total_acc[subtile], piece, PIECE_COUNTS[subtile % PARTS], SWAP)
+
+                        # let student = sum(k: x[m, k] * w[v, k]) / temperature
+                        student = total / temperature
+                        saved_lse_2 = hopper.along_axis(
+                            vectors_ahead[(subtile * PIECES + piece) * 3 + 1], 1, PIECE_LAYOUTS[subtile % PARTS]
+                        )
+
+                        # let shift = 0.0 if saved_lse_2[m] == -inf else saved_lse_2[m]
+                        shift = tl.where(saved_lse_2 == float("-inf"), 0.0, saved_lse_2)
+
+                        # let p = exp(student - shift)
+                        p = tl.exp(student - shift)
+                        total = hopper.piece_of(total_acc_2[subtile], piece, PIECE_COUNTS[subtile % PARTS], SWAP)
+
+                        # let teacher = sum(j: teacher_x[m, j] * teacher_w[v, j]) / temperature
+                        teacher = total / temperature
+                        saved_lse = hopper.along_axis(
+                            vectors_ahead[(subtile * PIECES + piece) * 3 + 2], 1, PIECE_LAYOUTS[subtile % PARTS]
+                        )
+
+                        # let shift2 = 0.0 if saved_lse[m] == -inf else saved_lse[m]
+                        shift2 = tl.where(saved_lse == float("-inf"), 0.0, saved_lse)
+
+                        # let p2 = exp(teacher - shift2)
+                        p2 = tl.exp(teacher - shift2)
+                        t_3 = dloss * (p - p2)
+                        v_moved = (
+                            first_row
+                            + hopper.lanes(
+                                PIECE_HEIGHTS[subtile % PARTS], 0,
+                                hopper.vector_layout(PIECE_WIDTHS[subtile % PARTS], T), INT
+                            )
+                        )
+                        m_moved = hopper.lanes(
+                            PIECE_WIDTHS[subtile % PARTS], 1, hopper.vector_layout(PIECE_WIDTHS[subtile % PARTS], T),
+                            INT
+                        )
+                        m_moved = first_column + m_moved
+                        v_moved_mask = v_moved < v_slab_length
+                        m_moved_mask = m_moved < M
+                        if t_3_desc is not None:
+                            hopper.store_piece(
+                                (t_3_desc, t_3_rest_desc, t_3_rest_2_desc, t_3_rest_3_desc)[subtile % PARTS],
+                                (first_row, first_column), t_3.to(T), t_3_staging[subtile % PARTS % 2],
+                                1 if piece == 0 and subtile % PARTS + 1 < PARTS else 0
+                            )
+                        else:
+                            t_3_ptrs = t_3_ptr + v_moved * t_3_stride_0 + m_moved * t_3_stride_1
+                            t_3_mask = v_moved_mask & m_moved_mask
+                            tl.store(
+                                t_3_ptrs,
+                                gl.convert_layout(t_3.to(T), hopper.vector_layout(PIECE_WIDTHS[subtile % PARTS], T)),
+                                t_3_mask
+                            )
+        elif PINGPONG:
+            step += hopper.count_steps(k_first, k_end, BLOCK_J) + hopper.count_steps(j_first, j_end, BLOCK_J)
+        turn += 1
+    hopper.wait_for_stores()
+
+
+@triton.jit(do_not_specialize=["v_tiles", "m_tiles", "v_slab_length", "splits"])
+def linear_distillation_backward_t_3_hopper_merge(
     dloss_ptr, saved_lse_2_ptr, saved_lse_ptr, partial_ptr, t_3_ptr,
     temperature: tl.float32,
     dloss_stride_0, saved_lse_2_stride_0, saved_lse_stride_0,
@@ -3049,9 +4870,10 @@ def linear_distillation_backward_slabs_v_matmuls_hopper(
     T: tl.constexpr, STAGES: tl.constexpr, SWAP: tl.constexpr, BLOCK_M: tl.constexpr, MAIN: tl.constexpr,
     REST: tl.constexpr, REST_2: tl.constexpr, REST_3: tl.constexpr, PARTS: tl.constexpr, BLOCK_V: tl.constexpr,
     T_3_TRANSPOSED: tl.constexpr, JOINED: tl.constexpr, BLOCK_K: tl.constexpr, W_TRANSPOSED: tl.constexpr,
-    PINGPONG: tl.constexpr, OVERLAP: tl.constexpr, REGISTERS: tl.constexpr, INT: tl.constexpr, SPLIT: tl.constexpr,
-    GROUP: tl.constexpr, MAIN_PIECE: tl.constexpr, REST_PIECE: tl.constexpr, REST_2_PIECE: tl.constexpr,
-    REST_3_PIECE: tl.constexpr, STACKED: tl.constexpr, UNROLL: tl.constexpr, HAS_DX_TOTAL: tl.constexpr,
+    PINGPONG: tl.constexpr, SPLITS_F32: tl.constexpr, OVERLAP: tl.constexpr, REGISTERS: tl.constexpr, INT: tl.constexpr,
+    SPLIT: tl.constexpr, GROUP: tl.constexpr, MAIN_PIECE: tl.constexpr, REST_PIECE: tl.constexpr,
+    REST_2_PIECE: tl.constexpr, REST_3_PIECE: tl.constexpr, STACKED: tl.constexpr, UNROLL: tl.constexpr,
+    HAS_DX_TOTAL: tl.constexpr,
     t_3_desc, t_3_rest_desc, t_3_rest_2_desc, t_3_rest_3_desc, w_desc, w_rest_desc, w_rest_2_desc, w_rest_3_desc,
 ):
     """For each slab of v in turn, with t_3 in scratch from earlier launches, one warp group loads, and two multiply.
@@ -3065,35 +4887,37 @@ def linear_distillation_backward_slabs_v_matmuls_hopper(
         JOINED and not SWAP
     )
     ring = hopper.make_operand_ring(t_3_tiles + w_tiles, STAGES, True, False, 1 if PINGPONG else 2)
+    errors = hopper.make_error_ring(t_3_tiles if SWAP else w_tiles) if SPLITS_F32 else ()
     kl.pdl_wait(OVERLAP)
     gl.warp_specialize(
         [
             (
                 linear_distillation_backward_slabs_v_matmuls_hopper_producer,
                 (
-                    ring, t_3_tiles, w_tiles, splits, m_tiles, k_tiles, v_slab_length, INT, SPLIT, GROUP, BLOCK_M,
-                    BLOCK_K, BLOCK_V, SWAP, PARTS, MAIN, REST, REST_2, REST_3, T_3_TRANSPOSED, W_TRANSPOSED, t_3_desc,
-                    t_3_rest_desc, t_3_rest_2_desc, t_3_rest_3_desc, w_desc, w_rest_desc, w_rest_2_desc, w_rest_3_desc
+                    ring, t_3_tiles, w_tiles, errors, splits, m_tiles, k_tiles, v_slab_length, INT, SPLIT, GROUP,
+                    BLOCK_M, BLOCK_K, BLOCK_V, SWAP, PARTS, MAIN, REST, REST_2, REST_3, T_3_TRANSPOSED, W_TRANSPOSED,
+                    SPLITS_F32, t_3_desc, t_3_rest_desc, t_3_rest_2_desc, t_3_rest_3_desc, w_desc, w_rest_desc,
+                    w_rest_2_desc, w_rest_3_desc
                 )
             ),
             (
                 linear_distillation_backward_slabs_v_matmuls_hopper_consumer,
                 (
-                    0, ring, w_tiles, t_3_tiles, partial_ptr, dx_total_ptr, partial_stride_1, partial_stride_2,
+                    0, ring, errors, w_tiles, t_3_tiles, partial_ptr, dx_total_ptr, partial_stride_1, partial_stride_2,
                     partial_stride_3, dx_total_stride_0, dx_total_stride_1, M, K, splits, m_tiles, k_tiles,
                     v_slab_length, PINGPONG, MAIN, REST, REST_2, SWAP, MAIN_PIECE, PARTS, REST_PIECE, REST_2_PIECE,
-                    REST_3_PIECE, REST_3, INT, SPLIT, GROUP, BLOCK_M, BLOCK_K, BLOCK_V, STACKED, UNROLL, W_TRANSPOSED,
-                    T_3_TRANSPOSED, JOINED, HAS_DX_TOTAL
+                    REST_3_PIECE, REST_3, INT, SPLIT, GROUP, BLOCK_M, BLOCK_K, BLOCK_V, STACKED, UNROLL, SPLITS_F32,
+                    W_TRANSPOSED, T_3_TRANSPOSED, JOINED, HAS_DX_TOTAL
                 )
             ),
             (
                 linear_distillation_backward_slabs_v_matmuls_hopper_consumer,
                 (
-                    1, ring, w_tiles, t_3_tiles, partial_ptr, dx_total_ptr, partial_stride_1, partial_stride_2,
+                    1, ring, errors, w_tiles, t_3_tiles, partial_ptr, dx_total_ptr, partial_stride_1, partial_stride_2,
                     partial_stride_3, dx_total_stride_0, dx_total_stride_1, M, K, splits, m_tiles, k_tiles,
                     v_slab_length, PINGPONG, MAIN, REST, REST_2, SWAP, MAIN_PIECE, PARTS, REST_PIECE, REST_2_PIECE,
-                    REST_3_PIECE, REST_3, INT, SPLIT, GROUP, BLOCK_M, BLOCK_K, BLOCK_V, STACKED, UNROLL, W_TRANSPOSED,
-                    T_3_TRANSPOSED, JOINED, HAS_DX_TOTAL
+                    REST_3_PIECE, REST_3, INT, SPLIT, GROUP, BLOCK_M, BLOCK_K, BLOCK_V, STACKED, UNROLL, SPLITS_F32,
+                    W_TRANSPOSED, T_3_TRANSPOSED, JOINED, HAS_DX_TOTAL
                 )
             ),
         ],
@@ -3104,11 +4928,12 @@ def linear_distillation_backward_slabs_v_matmuls_hopper(
 
 @gluon.jit
 def linear_distillation_backward_slabs_v_matmuls_hopper_producer(
-    ring, t_3_tiles, w_tiles,
+    ring, t_3_tiles, w_tiles, errors,
     splits, m_tiles, k_tiles, v_slab_length,
     INT: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_K: tl.constexpr,
     BLOCK_V: tl.constexpr, SWAP: tl.constexpr, PARTS: tl.constexpr, MAIN: tl.constexpr, REST: tl.constexpr,
     REST_2: tl.constexpr, REST_3: tl.constexpr, T_3_TRANSPOSED: tl.constexpr, W_TRANSPOSED: tl.constexpr,
+    SPLITS_F32: tl.constexpr,
     t_3_desc, t_3_rest_desc, t_3_rest_2_desc, t_3_rest_3_desc, w_desc, w_rest_desc, w_rest_2_desc, w_rest_3_desc,
 ):
     """Keeps the ring full."""
@@ -3139,12 +4964,18 @@ def linear_distillation_backward_slabs_v_matmuls_hopper_producer(
                 + (w_desc, w_rest_desc, w_rest_2_desc, w_rest_3_desc)[:1 if SWAP else PARTS],
                 t_3_at + w_at, t_3_parts + w_parts
             )
+            if SPLITS_F32:
+                if k_tile > k_first:
+                    hopper.store_errors(ring, step - 1, t_3_tiles if SWAP else w_tiles, errors)
             step += 1
+        if SPLITS_F32:
+            if k_end > k_first:
+                hopper.store_errors(ring, step - 1, t_3_tiles if SWAP else w_tiles, errors)
 
 
 @gluon.jit
 def linear_distillation_backward_slabs_v_matmuls_hopper_consumer(
-    CONSUMER: tl.constexpr, ring, w_tiles, t_3_tiles,
+    CONSUMER: tl.constexpr, ring, errors, w_tiles, t_3_tiles,
     partial_ptr, dx_total_ptr,
     partial_stride_1, partial_stride_2, partial_stride_3, dx_total_stride_0, dx_total_stride_1,
     M, K, splits, m_tiles, k_tiles, v_slab_length,
@@ -3152,7 +4983,8 @@ def linear_distillation_backward_slabs_v_matmuls_hopper_consumer(
     MAIN_PIECE: tl.constexpr, PARTS: tl.constexpr, REST_PIECE: tl.constexpr, REST_2_PIECE: tl.constexpr,
     REST_3_PIECE: tl.constexpr, REST_3: tl.constexpr, INT: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK_V: tl.constexpr, STACKED: tl.constexpr, UNROLL: tl.constexpr,
-    W_TRANSPOSED: tl.constexpr, T_3_TRANSPOSED: tl.constexpr, JOINED: tl.constexpr, HAS_DX_TOTAL: tl.constexpr,
+    SPLITS_F32: tl.constexpr, W_TRANSPOSED: tl.constexpr, T_3_TRANSPOSED: tl.constexpr, JOINED: tl.constexpr,
+    HAS_DX_TOTAL: tl.constexpr,
 ):
     """Works out half of each tile, or every second tile."""
     HALF: tl.constexpr = 0 if PINGPONG else CONSUMER
@@ -3198,46 +5030,77 @@ def linear_distillation_backward_slabs_v_matmuls_hopper_consumer(
             # dx[m, k] = sum(v: t * w[v, k]) * (1.0 / temperature)
             total_acc = hopper.zero_totals(tl.float32, STACKED, (MAIN, REST, REST_2, REST_3)[:PARTS], SWAP)
             for COUNT in tl.static_range(UNROLL, 0, -1):
-                first, end = hopper.steps_in_groups(k_first, k_end, BLOCK_V, COUNT, UNROLL)
-                for k_tile_2 in range(first, end, COUNT * BLOCK_V):
-                    hopper.wait_full(ring, step, True)
-                    for chunk in tl.static_range(COUNT):
-                        number = step + chunk
-                        if chunk > 0:
-                            hopper.wait_full(ring, number, True)
-                        for stack in tl.static_range(STACKED):
-                            if SWAP:
-                                a = hopper.first_operand(
-                                    ring, number, w_tiles, (HALF * STACKED + stack) * 64, W_TRANSPOSED
-                                )
-                            else:
-                                a = hopper.first_operand(
-                                    ring, number, t_3_tiles, (HALF * STACKED + stack) * 64, T_3_TRANSPOSED
-                                )
-                            if SWAP:
-                                b = hopper.second_operands(
-                                    hopper.parts_in_slot(
-                                        ring, number, t_3_tiles,
-                                        (BLOCK_M,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
-                                    ),
-                                    T_3_TRANSPOSED
-                                )
-                            else:
-                                b = hopper.second_operands(
-                                    hopper.parts_in_slot(
-                                        ring, number, w_tiles,
-                                        (BLOCK_K,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
-                                    ),
-                                    W_TRANSPOSED
-                                )
-                            total_acc = hopper.multiply_into(total_acc, stack, a, b, SWAP, stack + 1, JOINED)
-                            if stack == 0:
-                                hopper.release_if(ring, number - 1, k_tile_2 + chunk > first)
-                    step += COUNT
-                if PINGPONG and COUNT == 1:
-                    hopper.give_turn(1 - CONSUMER)
-                total_acc = hopper.finished(total_acc, SWAP)
-                hopper.release_if(ring, step - 1, end > first)
+                if SPLITS_F32:
+                    first, end = hopper.steps_in_groups(k_first, k_end, BLOCK_V, COUNT, UNROLL)
+                    for k_tile_2 in range(first, end, COUNT * BLOCK_V):
+                        hopper.wait_full(ring, step, True)
+                        hopper.wait_full(errors, step, True)
+                        if SWAP:
+                            a = hopper.first_operand(ring, step, w_tiles, HALF * STACKED * 64, W_TRANSPOSED)
+                        else:
+                            a = hopper.first_operand(ring, step, t_3_tiles, HALF * STACKED * 64, T_3_TRANSPOSED)
+                        if SWAP:
+                            b = hopper.second_operands(
+                                hopper.parts_in_slot(
+                                    ring, step, t_3_tiles,
+                                    (BLOCK_M,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+                                ),
+                                T_3_TRANSPOSED
+                            )
+                        else:
+                            b = hopper.second_operands(
+                                hopper.parts_in_slot(
+                                    ring, step, w_tiles, (BLOCK_K,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+                                ),
+                                W_TRANSPOSED
+                            )
+                        b_error = hopper.slot(errors, step, 0)
+                        total_acc = hopper.add_3xtf32(total_acc, a, b, b_error, SWAP)
+                        hopper.release(ring, step)
+                        step += COUNT
+                    if PINGPONG and COUNT == 1:
+                        hopper.give_turn(1 - CONSUMER)
+                else:
+                    first, end = hopper.steps_in_groups(k_first, k_end, BLOCK_V, COUNT, UNROLL)
+                    for k_tile_2 in range(first, end, COUNT * BLOCK_V):
+                        hopper.wait_full(ring, step, True)
+                        for chunk in tl.static_range(COUNT):
+                            number = step + chunk
+                            if chunk > 0:
+                                hopper.wait_full(ring, number, True)
+                            for stack in tl.static_range(STACKED):
+                                if SWAP:
+                                    a = hopper.first_operand(
+                                        ring, number, w_tiles, (HALF * STACKED + stack) * 64, W_TRANSPOSED
+                                    )
+                                else:
+                                    a = hopper.first_operand(
+                                        ring, number, t_3_tiles, (HALF * STACKED + stack) * 64, T_3_TRANSPOSED
+                                    )
+                                if SWAP:
+                                    b = hopper.second_operands(
+                                        hopper.parts_in_slot(
+                                            ring, number, t_3_tiles,
+                                            (BLOCK_M,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+                                        ),
+                                        T_3_TRANSPOSED
+                                    )
+                                else:
+                                    b = hopper.second_operands(
+                                        hopper.parts_in_slot(
+                                            ring, number, w_tiles,
+                                            (BLOCK_K,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+                                        ),
+                                        W_TRANSPOSED
+                                    )
+                                total_acc = hopper.multiply_into(total_acc, stack, a, b, SWAP, stack + 1, JOINED)
+                                if stack == 0:
+                                    hopper.release_if(ring, number - 1, k_tile_2 + chunk > first)
+                        step += COUNT
+                    if PINGPONG and COUNT == 1:
+                        hopper.give_turn(1 - CONSUMER)
+                    total_acc = hopper.finished(total_acc, SWAP)
+                    hopper.release_if(ring, step - 1, end > first)
             for subtile in tl.static_range(STACKED * PARTS - 1, -1, -1):
                 for piece in tl.static_range(PIECE_COUNTS[subtile % PARTS]):
                     if SPLIT:
@@ -3343,4 +5206,4 @@ def linear_distillation_backward_slabs_v_matmuls_hopper_merge(
         )
 
 
-KERNEL = runtime.Kernel(linear_distillation_backward, DESCRIPTION, digest="abb3bd93f60e")
+KERNEL = runtime.Kernel(linear_distillation_backward, DESCRIPTION, digest="195d4cec0794")

@@ -2,9 +2,12 @@
 import torch
 import triton
 import triton.language as tl
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
 
 from kdsl import runtime
 
+from ._kdsl_device import hopper
 from ._kdsl_device import language as kl
 from ._linear_distillation_forward_launches import DESCRIPTION
 
@@ -531,11 +534,11 @@ def linear_distillation_forward_product(
     partial_sum_3_stride_1, partial_max_8_stride_0, partial_max_8_stride_1, partial_max_9_stride_0,
     partial_max_9_stride_1, partial_sum_4_stride_0, partial_sum_4_stride_1,
     K, J, m_tiles, v_tiles, M, V, splits,
-    INT: tl.constexpr, OVERLAP: tl.constexpr, PERSISTENT: tl.constexpr, GROUP: tl.constexpr, BLOCK_M: tl.constexpr,
-    BLOCK_V: tl.constexpr, EVEN_V: tl.constexpr, SWAP: tl.constexpr, BLOCK_K: tl.constexpr, STAGES: tl.constexpr,
-    EVEN_K: tl.constexpr, X_TRANSPOSED: tl.constexpr, W_TRANSPOSED: tl.constexpr, PRECISION: tl.constexpr,
-    BLOCK_J: tl.constexpr, EVEN_J: tl.constexpr, TEACHER_X_TRANSPOSED: tl.constexpr, TEACHER_W_TRANSPOSED: tl.constexpr,
-    PIECES: tl.constexpr,
+    INT: tl.constexpr, OVERLAP: tl.constexpr, PERSISTENT: tl.constexpr, BACKS_UP: tl.constexpr, GROUP: tl.constexpr,
+    BLOCK_M: tl.constexpr, BLOCK_V: tl.constexpr, EVEN_V: tl.constexpr, SWAP: tl.constexpr, BLOCK_K: tl.constexpr,
+    STAGES: tl.constexpr, EVEN_K: tl.constexpr, X_TRANSPOSED: tl.constexpr, W_TRANSPOSED: tl.constexpr,
+    PRECISION: tl.constexpr, BLOCK_J: tl.constexpr, EVEN_J: tl.constexpr, TEACHER_X_TRANSPOSED: tl.constexpr,
+    TEACHER_W_TRANSPOSED: tl.constexpr, PIECES: tl.constexpr,
     x_desc, w_desc, teacher_x_desc, teacher_w_desc,
 ):
     """Each program multiplies tiles on the tensor cores. Writes partial_max, partial_max_2, partial_sum, partial_max_3,
@@ -549,7 +552,7 @@ def linear_distillation_forward_product(
     for turn in tl.range(turns, flatten=False):
         tile = pid + turn * tl.num_programs(0)
         _, m_tile, v_tile = kl.grouped_order(tile, m_tiles, v_tiles, GROUP)
-        m_start = m_tile * BLOCK_M
+        m_start = tl.maximum(tl.minimum(m_tile * BLOCK_M, M - BLOCK_M), 0) if BACKS_UP else m_tile * BLOCK_M
         v_start = v_tile * BLOCK_V
         m = m_start + tl.arange(0, BLOCK_M).to(INT)[:, None]
         m_mask = m < M
@@ -835,4 +838,539 @@ def linear_distillation_forward_product_2(
     tl.store(saved_lse_2_ptr + m * saved_lse_2_stride_0, t2, m_mask)
 
 
-KERNEL = runtime.Kernel(linear_distillation_forward, DESCRIPTION, digest="8fd3a34c41e0")
+@gluon.jit(do_not_specialize=["m_tiles", "v_tiles", "M", "splits", "V"])
+def linear_distillation_forward_hopper(
+    x_ptr, w_ptr, teacher_x_ptr, teacher_w_ptr, partial_max_ptr, partial_max_2_ptr, partial_sum_ptr, partial_max_3_ptr,
+    partial_acc_ptr, partial_max_4_ptr, partial_max_5_ptr, partial_sum_2_ptr, partial_max_6_ptr, partial_max_7_ptr,
+    partial_sum_3_ptr, partial_max_8_ptr, partial_max_9_ptr, partial_sum_4_ptr,
+    temperature: tl.float32,
+    x_stride_0, x_stride_1, w_stride_0, w_stride_1, teacher_x_stride_0, teacher_x_stride_1, teacher_w_stride_0,
+    teacher_w_stride_1, partial_max_stride_0, partial_max_stride_1, partial_max_2_stride_0, partial_max_2_stride_1,
+    partial_sum_stride_0, partial_sum_stride_1, partial_max_3_stride_0, partial_max_3_stride_1, partial_acc_stride_0,
+    partial_acc_stride_1, partial_max_4_stride_0, partial_max_4_stride_1, partial_max_5_stride_0,
+    partial_max_5_stride_1, partial_sum_2_stride_0, partial_sum_2_stride_1, partial_max_6_stride_0,
+    partial_max_6_stride_1, partial_max_7_stride_0, partial_max_7_stride_1, partial_sum_3_stride_0,
+    partial_sum_3_stride_1, partial_max_8_stride_0, partial_max_8_stride_1, partial_max_9_stride_0,
+    partial_max_9_stride_1, partial_sum_4_stride_0, partial_sum_4_stride_1,
+    K, J, m_tiles, v_tiles, M, splits, V,
+    T: tl.constexpr, STAGES: tl.constexpr, SWAP: tl.constexpr, BLOCK_M: tl.constexpr, MAIN: tl.constexpr,
+    REST: tl.constexpr, REST_2: tl.constexpr, REST_3: tl.constexpr, PARTS: tl.constexpr, BLOCK_J: tl.constexpr,
+    X_TRANSPOSED: tl.constexpr, JOINED: tl.constexpr, BLOCK_V: tl.constexpr, W_TRANSPOSED: tl.constexpr,
+    PINGPONG: tl.constexpr, TEACHER_X_TRANSPOSED: tl.constexpr, TEACHER_W_TRANSPOSED: tl.constexpr,
+    SPLITS_F32: tl.constexpr, OVERLAP: tl.constexpr, REGISTERS: tl.constexpr, INT: tl.constexpr, BACKS_UP: tl.constexpr,
+    GROUP: tl.constexpr, MAIN_PIECE: tl.constexpr, REST_PIECE: tl.constexpr, REST_2_PIECE: tl.constexpr,
+    REST_3_PIECE: tl.constexpr, STACKED: tl.constexpr, UNROLL: tl.constexpr,
+    x_desc, x_rest_desc, x_rest_2_desc, x_rest_3_desc, w_desc, w_rest_desc, w_rest_2_desc, w_rest_3_desc,
+    teacher_x_desc, teacher_x_rest_desc, teacher_x_rest_2_desc, teacher_x_rest_3_desc, teacher_w_desc,
+    teacher_w_rest_desc, teacher_w_rest_2_desc, teacher_w_rest_3_desc,
+):
+    """One warp group loads, and two multiply. Writes partial_max, partial_max_2, partial_sum, partial_max_3,
+    partial_acc, partial_max_4, partial_max_5, partial_sum_2, partial_max_6, partial_max_7, partial_sum_3,
+    partial_max_8, partial_max_9, partial_sum_4."""
+    x_tiles = hopper.allocate_parts(
+        T, STAGES, (BLOCK_M,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS], BLOCK_J, X_TRANSPOSED,
+        JOINED and SWAP
+    )
+    w_tiles = hopper.allocate_parts(
+        T, STAGES, (BLOCK_V,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS], BLOCK_J, W_TRANSPOSED,
+        JOINED and not SWAP
+    )
+    ring = hopper.make_operand_ring(x_tiles + w_tiles, STAGES, True, False, 1 if PINGPONG else 2)
+    teacher_x_tiles = hopper.take_over(x_tiles, TEACHER_X_TRANSPOSED != X_TRANSPOSED)
+    teacher_w_tiles = hopper.take_over(w_tiles, TEACHER_W_TRANSPOSED != W_TRANSPOSED)
+    errors = hopper.make_error_ring(x_tiles if SWAP else w_tiles) if SPLITS_F32 else ()
+    kl.pdl_wait(OVERLAP)
+    gl.warp_specialize(
+        [
+            (
+                linear_distillation_forward_hopper_producer,
+                (
+                    ring, x_tiles, w_tiles, errors, teacher_x_tiles, teacher_w_tiles, K, J, m_tiles, v_tiles, M, splits,
+                    INT, BACKS_UP, GROUP, BLOCK_M, BLOCK_V, BLOCK_J, SWAP, PARTS, MAIN, REST, REST_2, REST_3,
+                    X_TRANSPOSED, W_TRANSPOSED, SPLITS_F32, TEACHER_X_TRANSPOSED, TEACHER_W_TRANSPOSED, x_desc,
+                    x_rest_desc, x_rest_2_desc, x_rest_3_desc, w_desc, w_rest_desc, w_rest_2_desc, w_rest_3_desc,
+                    teacher_x_desc, teacher_x_rest_desc, teacher_x_rest_2_desc, teacher_x_rest_3_desc, teacher_w_desc,
+                    teacher_w_rest_desc, teacher_w_rest_2_desc, teacher_w_rest_3_desc
+                )
+            ),
+            (
+                linear_distillation_forward_hopper_consumer,
+                (
+                    0, ring, errors, w_tiles, x_tiles, teacher_w_tiles, teacher_x_tiles, partial_max_ptr,
+                    partial_max_2_ptr, partial_sum_ptr, partial_max_3_ptr, partial_acc_ptr, partial_max_4_ptr,
+                    partial_max_5_ptr, partial_sum_2_ptr, partial_max_6_ptr, partial_max_7_ptr, partial_sum_3_ptr,
+                    partial_max_8_ptr, partial_max_9_ptr, partial_sum_4_ptr, temperature, partial_max_stride_0,
+                    partial_max_stride_1, partial_max_2_stride_0, partial_max_2_stride_1, partial_sum_stride_0,
+                    partial_sum_stride_1, partial_max_3_stride_0, partial_max_3_stride_1, partial_acc_stride_0,
+                    partial_acc_stride_1, partial_max_4_stride_0, partial_max_4_stride_1, partial_max_5_stride_0,
+                    partial_max_5_stride_1, partial_sum_2_stride_0, partial_sum_2_stride_1, partial_max_6_stride_0,
+                    partial_max_6_stride_1, partial_max_7_stride_0, partial_max_7_stride_1, partial_sum_3_stride_0,
+                    partial_sum_3_stride_1, partial_max_8_stride_0, partial_max_8_stride_1, partial_max_9_stride_0,
+                    partial_max_9_stride_1, partial_sum_4_stride_0, partial_sum_4_stride_1, K, J, m_tiles, v_tiles, M,
+                    splits, V, PINGPONG, MAIN, REST, REST_2, SWAP, MAIN_PIECE, PARTS, REST_PIECE, REST_2_PIECE,
+                    REST_3_PIECE, REST_3, INT, BACKS_UP, GROUP, BLOCK_M, BLOCK_V, BLOCK_J, STACKED, UNROLL, SPLITS_F32,
+                    W_TRANSPOSED, X_TRANSPOSED, JOINED, TEACHER_W_TRANSPOSED, TEACHER_X_TRANSPOSED
+                )
+            ),
+            (
+                linear_distillation_forward_hopper_consumer,
+                (
+                    1, ring, errors, w_tiles, x_tiles, teacher_w_tiles, teacher_x_tiles, partial_max_ptr,
+                    partial_max_2_ptr, partial_sum_ptr, partial_max_3_ptr, partial_acc_ptr, partial_max_4_ptr,
+                    partial_max_5_ptr, partial_sum_2_ptr, partial_max_6_ptr, partial_max_7_ptr, partial_sum_3_ptr,
+                    partial_max_8_ptr, partial_max_9_ptr, partial_sum_4_ptr, temperature, partial_max_stride_0,
+                    partial_max_stride_1, partial_max_2_stride_0, partial_max_2_stride_1, partial_sum_stride_0,
+                    partial_sum_stride_1, partial_max_3_stride_0, partial_max_3_stride_1, partial_acc_stride_0,
+                    partial_acc_stride_1, partial_max_4_stride_0, partial_max_4_stride_1, partial_max_5_stride_0,
+                    partial_max_5_stride_1, partial_sum_2_stride_0, partial_sum_2_stride_1, partial_max_6_stride_0,
+                    partial_max_6_stride_1, partial_max_7_stride_0, partial_max_7_stride_1, partial_sum_3_stride_0,
+                    partial_sum_3_stride_1, partial_max_8_stride_0, partial_max_8_stride_1, partial_max_9_stride_0,
+                    partial_max_9_stride_1, partial_sum_4_stride_0, partial_sum_4_stride_1, K, J, m_tiles, v_tiles, M,
+                    splits, V, PINGPONG, MAIN, REST, REST_2, SWAP, MAIN_PIECE, PARTS, REST_PIECE, REST_2_PIECE,
+                    REST_3_PIECE, REST_3, INT, BACKS_UP, GROUP, BLOCK_M, BLOCK_V, BLOCK_J, STACKED, UNROLL, SPLITS_F32,
+                    W_TRANSPOSED, X_TRANSPOSED, JOINED, TEACHER_W_TRANSPOSED, TEACHER_X_TRANSPOSED
+                )
+            ),
+        ],
+        [4, 4],
+        (REGISTERS, REGISTERS),
+    )
+
+
+@gluon.jit
+def linear_distillation_forward_hopper_producer(
+    ring, x_tiles, w_tiles, errors, teacher_x_tiles, teacher_w_tiles,
+    K, J, m_tiles, v_tiles, M, splits,
+    INT: tl.constexpr, BACKS_UP: tl.constexpr, GROUP: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_V: tl.constexpr,
+    BLOCK_J: tl.constexpr, SWAP: tl.constexpr, PARTS: tl.constexpr, MAIN: tl.constexpr, REST: tl.constexpr,
+    REST_2: tl.constexpr, REST_3: tl.constexpr, X_TRANSPOSED: tl.constexpr, W_TRANSPOSED: tl.constexpr,
+    SPLITS_F32: tl.constexpr, TEACHER_X_TRANSPOSED: tl.constexpr, TEACHER_W_TRANSPOSED: tl.constexpr,
+    x_desc, x_rest_desc, x_rest_2_desc, x_rest_3_desc, w_desc, w_rest_desc, w_rest_2_desc, w_rest_3_desc,
+    teacher_x_desc, teacher_x_rest_desc, teacher_x_rest_2_desc, teacher_x_rest_3_desc, teacher_w_desc,
+    teacher_w_rest_desc, teacher_w_rest_2_desc, teacher_w_rest_3_desc,
+):
+    """Keeps the ring full."""
+    step = 0
+    for tile in range(tl.program_id(0).to(INT), m_tiles * v_tiles, tl.num_programs(0)):
+        _, m_tile, v_tile = kl.grouped_order(tile, m_tiles, v_tiles, GROUP)
+        m_start = tl.maximum(tl.minimum(m_tile * BLOCK_M, M - BLOCK_M), 0) if BACKS_UP else m_tile * BLOCK_M
+        v_start = v_tile * BLOCK_V
+        k_first, k_end = kl.split_k_range(0, K, 0, splits, BLOCK_J, False)
+        j_first, j_end = kl.split_k_range(0, J, 0, splits, BLOCK_J, False)
+        for k_tile in range(k_first, k_end, BLOCK_J):
+            x_at = hopper.part_coordinates(
+                (), m_start, k_tile, (BLOCK_M,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS], X_TRANSPOSED
+            )
+            w_at = hopper.part_coordinates(
+                (), v_start, k_tile, (BLOCK_V,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS], W_TRANSPOSED
+            )
+            x_parts = hopper.parts_in_slot(
+                ring, step, x_tiles, (BLOCK_M,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+            )
+            w_parts = hopper.parts_in_slot(
+                ring, step, w_tiles, (BLOCK_V,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+            )
+            hopper.load_parts(
+                ring, step,
+                (x_desc, x_rest_desc, x_rest_2_desc, x_rest_3_desc)[:1 if not SWAP else PARTS]
+                + (w_desc, w_rest_desc, w_rest_2_desc, w_rest_3_desc)[:1 if SWAP else PARTS],
+                x_at + w_at, x_parts + w_parts
+            )
+            if SPLITS_F32:
+                if k_tile > k_first:
+                    hopper.store_errors(ring, step - 1, x_tiles if SWAP else w_tiles, errors)
+            step += 1
+        if SPLITS_F32:
+            if k_end > k_first:
+                hopper.store_errors(ring, step - 1, x_tiles if SWAP else w_tiles, errors)
+        for k_tile in range(j_first, j_end, BLOCK_J):
+            teacher_x_at = hopper.part_coordinates(
+                (), m_start, k_tile, (BLOCK_M,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS],
+                TEACHER_X_TRANSPOSED
+            )
+            teacher_w_at = hopper.part_coordinates(
+                (), v_start, k_tile, (BLOCK_V,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS], TEACHER_W_TRANSPOSED
+            )
+            teacher_x_parts = hopper.parts_in_slot(
+                ring, step, teacher_x_tiles, (BLOCK_M,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+            )
+            teacher_w_parts = hopper.parts_in_slot(
+                ring, step, teacher_w_tiles, (BLOCK_V,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+            )
+            hopper.load_parts(
+                ring, step,
+                (
+                    teacher_x_desc, teacher_x_rest_desc, teacher_x_rest_2_desc, teacher_x_rest_3_desc
+                )[:1 if not SWAP else PARTS]
+                + (
+                    teacher_w_desc, teacher_w_rest_desc, teacher_w_rest_2_desc, teacher_w_rest_3_desc
+                )[:1 if SWAP else PARTS],
+                teacher_x_at + teacher_w_at, teacher_x_parts + teacher_w_parts
+            )
+            if SPLITS_F32:
+                if k_tile > j_first:
+                    hopper.store_errors(ring, step - 1, x_tiles if SWAP else w_tiles, errors)
+            step += 1
+        if SPLITS_F32:
+            if j_end > j_first:
+                hopper.store_errors(ring, step - 1, x_tiles if SWAP else w_tiles, errors)
+
+
+@gluon.jit
+def linear_distillation_forward_hopper_consumer(
+    CONSUMER: tl.constexpr, ring, errors, w_tiles, x_tiles, teacher_w_tiles, teacher_x_tiles,
+    partial_max_ptr, partial_max_2_ptr, partial_sum_ptr, partial_max_3_ptr, partial_acc_ptr, partial_max_4_ptr,
+    partial_max_5_ptr, partial_sum_2_ptr, partial_max_6_ptr, partial_max_7_ptr, partial_sum_3_ptr, partial_max_8_ptr,
+    partial_max_9_ptr, partial_sum_4_ptr,
+    temperature,
+    partial_max_stride_0, partial_max_stride_1, partial_max_2_stride_0, partial_max_2_stride_1, partial_sum_stride_0,
+    partial_sum_stride_1, partial_max_3_stride_0, partial_max_3_stride_1, partial_acc_stride_0, partial_acc_stride_1,
+    partial_max_4_stride_0, partial_max_4_stride_1, partial_max_5_stride_0, partial_max_5_stride_1,
+    partial_sum_2_stride_0, partial_sum_2_stride_1, partial_max_6_stride_0, partial_max_6_stride_1,
+    partial_max_7_stride_0, partial_max_7_stride_1, partial_sum_3_stride_0, partial_sum_3_stride_1,
+    partial_max_8_stride_0, partial_max_8_stride_1, partial_max_9_stride_0, partial_max_9_stride_1,
+    partial_sum_4_stride_0, partial_sum_4_stride_1,
+    K, J, m_tiles, v_tiles, M, splits, V,
+    PINGPONG: tl.constexpr, MAIN: tl.constexpr, REST: tl.constexpr, REST_2: tl.constexpr, SWAP: tl.constexpr,
+    MAIN_PIECE: tl.constexpr, PARTS: tl.constexpr, REST_PIECE: tl.constexpr, REST_2_PIECE: tl.constexpr,
+    REST_3_PIECE: tl.constexpr, REST_3: tl.constexpr, INT: tl.constexpr, BACKS_UP: tl.constexpr, GROUP: tl.constexpr,
+    BLOCK_M: tl.constexpr, BLOCK_V: tl.constexpr, BLOCK_J: tl.constexpr, STACKED: tl.constexpr, UNROLL: tl.constexpr,
+    SPLITS_F32: tl.constexpr, W_TRANSPOSED: tl.constexpr, X_TRANSPOSED: tl.constexpr, JOINED: tl.constexpr,
+    TEACHER_W_TRANSPOSED: tl.constexpr, TEACHER_X_TRANSPOSED: tl.constexpr,
+):
+    """Works out half of each tile, or every second tile."""
+    HALF: tl.constexpr = 0 if PINGPONG else CONSUMER
+    STARTS: tl.constexpr = (0, MAIN, MAIN + REST, MAIN + REST + REST_2)
+    PIECE_HEIGHTS: tl.constexpr = (
+        (
+            MAIN_PIECE, REST_PIECE if PARTS > 1 else MAIN_PIECE, REST_2_PIECE if PARTS > 2 else MAIN_PIECE,
+            REST_3_PIECE if PARTS > 3 else MAIN_PIECE
+        )
+        if SWAP else (64, 64, 64, 64)
+    )
+    PIECE_WIDTHS: tl.constexpr = (
+        (64, 64, 64, 64) if SWAP
+        else (
+            MAIN_PIECE, REST_PIECE if PARTS > 1 else MAIN_PIECE, REST_2_PIECE if PARTS > 2 else MAIN_PIECE,
+            REST_3_PIECE if PARTS > 3 else MAIN_PIECE
+        )
+    )
+    PIECE_LAYOUTS: tl.constexpr = (
+        hopper.result_layout(MAIN_PIECE, SWAP), hopper.result_layout(REST_PIECE if PARTS > 1 else MAIN_PIECE, SWAP),
+        hopper.result_layout(REST_2_PIECE if PARTS > 2 else MAIN_PIECE, SWAP),
+        hopper.result_layout(REST_3_PIECE if PARTS > 3 else MAIN_PIECE, SWAP)
+    )
+    PIECE_COUNTS: tl.constexpr = (
+        (MAIN + MAIN_PIECE - 1) // MAIN_PIECE, (REST + MAIN_PIECE - 1) // MAIN_PIECE,
+        (REST_2 + MAIN_PIECE - 1) // MAIN_PIECE, (REST_3 + MAIN_PIECE - 1) // MAIN_PIECE
+    )
+    turn = 0
+    if PINGPONG and CONSUMER == 1:
+        hopper.give_turn(0)
+    step = 0
+    for tile in range(tl.program_id(0).to(INT), m_tiles * v_tiles, tl.num_programs(0)):
+        _, m_tile, v_tile = kl.grouped_order(tile, m_tiles, v_tiles, GROUP)
+        m_start = tl.maximum(tl.minimum(m_tile * BLOCK_M, M - BLOCK_M), 0) if BACKS_UP else m_tile * BLOCK_M
+        v_start = v_tile * BLOCK_V
+        k_first, k_end = kl.split_k_range(0, K, 0, splits, BLOCK_J, False)
+        j_first, j_end = kl.split_k_range(0, J, 0, splits, BLOCK_J, False)
+        if turn % 2 == CONSUMER if PINGPONG else True:
+            if PINGPONG:
+                hopper.take_turn(CONSUMER)
+
+            # let student = sum(k: x[m, k] * w[v, k]) / temperature
+            total_acc = hopper.zero_totals(tl.float32, STACKED, (MAIN, REST, REST_2, REST_3)[:PARTS], SWAP)
+            for COUNT in tl.static_range(UNROLL, 0, -1):
+                if SPLITS_F32:
+                    first, end = hopper.steps_in_groups(k_first, k_end, BLOCK_J, COUNT, UNROLL)
+                    for k_tile in range(first, end, COUNT * BLOCK_J):
+                        hopper.wait_full(ring, step, True)
+                        hopper.wait_full(errors, step, True)
+                        if SWAP:
+                            a = hopper.first_operand(ring, step, w_tiles, HALF * STACKED * 64, W_TRANSPOSED)
+                        else:
+                            a = hopper.first_operand(ring, step, x_tiles, HALF * STACKED * 64, X_TRANSPOSED)
+                        if SWAP:
+                            b = hopper.second_operands(
+                                hopper.parts_in_slot(
+                                    ring, step, x_tiles,
+                                    (BLOCK_M,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+                                ),
+                                X_TRANSPOSED
+                            )
+                        else:
+                            b = hopper.second_operands(
+                                hopper.parts_in_slot(
+                                    ring, step, w_tiles, (BLOCK_V,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+                                ),
+                                W_TRANSPOSED
+                            )
+                        b_error = hopper.slot(errors, step, 0)
+                        total_acc = hopper.add_3xtf32(total_acc, a, b, b_error, SWAP)
+                        hopper.release(ring, step)
+                        step += COUNT
+                else:
+                    first, end = hopper.steps_in_groups(k_first, k_end, BLOCK_J, COUNT, UNROLL)
+                    for k_tile in range(first, end, COUNT * BLOCK_J):
+                        hopper.wait_full(ring, step, True)
+                        for chunk in tl.static_range(COUNT):
+                            number = step + chunk
+                            if chunk > 0:
+                                hopper.wait_full(ring, number, True)
+                            for stack in tl.static_range(STACKED):
+                                if SWAP:
+                                    a = hopper.first_operand(
+                                        ring, number, w_tiles, (HALF * STACKED + stack) * 64, W_TRANSPOSED
+                                    )
+                                else:
+                                    a = hopper.first_operand(
+                                        ring, number, x_tiles, (HALF * STACKED + stack) * 64, X_TRANSPOSED
+                                    )
+                                if SWAP:
+                                    b = hopper.second_operands(
+                                        hopper.parts_in_slot(
+                                            ring, number, x_tiles,
+                                            (BLOCK_M,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+                                        ),
+                                        X_TRANSPOSED
+                                    )
+                                else:
+                                    b = hopper.second_operands(
+                                        hopper.parts_in_slot(
+                                            ring, number, w_tiles,
+                                            (BLOCK_V,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+                                        ),
+                                        W_TRANSPOSED
+                                    )
+                                total_acc = hopper.multiply_into(total_acc, stack, a, b, SWAP, stack + 1, JOINED)
+                                if stack == 0:
+                                    hopper.release_if(ring, number - 1, k_tile + chunk > first)
+                        step += COUNT
+                    total_acc = hopper.finished(total_acc, SWAP)
+                    hopper.release_if(ring, step - 1, end > first)
+
+            # let teacher = sum(j: teacher_x[m, j] * teacher_w[v, j]) / temperature
+            total_acc_2 = hopper.zero_totals(tl.float32, STACKED, (MAIN, REST, REST_2, REST_3)[:PARTS], SWAP)
+            for COUNT in tl.static_range(UNROLL, 0, -1):
+                if SPLITS_F32:
+                    first, end = hopper.steps_in_groups(j_first, j_end, BLOCK_J, COUNT, UNROLL)
+                    for k_tile in range(first, end, COUNT * BLOCK_J):
+                        hopper.wait_full(ring, step, True)
+                        hopper.wait_full(errors, step, True)
+                        if SWAP:
+                            a = hopper.first_operand(
+                                ring, step, teacher_w_tiles, HALF * STACKED * 64, TEACHER_W_TRANSPOSED
+                            )
+                        else:
+                            a = hopper.first_operand(
+                                ring, step, teacher_x_tiles, HALF * STACKED * 64, TEACHER_X_TRANSPOSED
+                            )
+                        if SWAP:
+                            b = hopper.second_operands(
+                                hopper.parts_in_slot(
+                                    ring, step, teacher_x_tiles,
+                                    (BLOCK_M,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+                                ),
+                                TEACHER_X_TRANSPOSED
+                            )
+                        else:
+                            b = hopper.second_operands(
+                                hopper.parts_in_slot(
+                                    ring, step, teacher_w_tiles,
+                                    (BLOCK_V,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+                                ),
+                                TEACHER_W_TRANSPOSED
+                            )
+                        b_error = hopper.slot(errors, step, 0)
+                        total_acc_2 = hopper.add_3xtf32(total_acc_2, a, b, b_error, SWAP)
+                        hopper.release(ring, step)
+                        step += COUNT
+                    if PINGPONG and COUNT == 1:
+                        hopper.give_turn(1 - CONSUMER)
+                else:
+                    first, end = hopper.steps_in_groups(j_first, j_end, BLOCK_J, COUNT, UNROLL)
+                    for k_tile in range(first, end, COUNT * BLOCK_J):
+                        hopper.wait_full(ring, step, True)
+                        for chunk in tl.static_range(COUNT):
+                            number = step + chunk
+                            if chunk > 0:
+                                hopper.wait_full(ring, number, True)
+                            for stack in tl.static_range(STACKED):
+                                if SWAP:
+                                    a = hopper.first_operand(
+                                        ring, number, teacher_w_tiles, (HALF * STACKED + stack) * 64,
+                                        TEACHER_W_TRANSPOSED
+                                    )
+                                else:
+                                    a = hopper.first_operand(
+                                        ring, number, teacher_x_tiles, (HALF * STACKED + stack) * 64,
+                                        TEACHER_X_TRANSPOSED
+                                    )
+                                if SWAP:
+                                    b = hopper.second_operands(
+                                        hopper.parts_in_slot(
+                                            ring, number, teacher_x_tiles,
+                                            (BLOCK_M,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+                                        ),
+                                        TEACHER_X_TRANSPOSED
+                                    )
+                                else:
+                                    b = hopper.second_operands(
+                                        hopper.parts_in_slot(
+                                            ring, number, teacher_w_tiles,
+                                            (BLOCK_V,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+                                        ),
+                                        TEACHER_W_TRANSPOSED
+                                    )
+                                total_acc_2 = hopper.multiply_into(total_acc_2, stack, a, b, SWAP, stack + 1, JOINED)
+                                if stack == 0:
+                                    hopper.release_if(ring, number - 1, k_tile + chunk > first)
+                        step += COUNT
+                    if PINGPONG and COUNT == 1:
+                        hopper.give_turn(1 - CONSUMER)
+                    total_acc_2 = hopper.finished(total_acc_2, SWAP)
+                    hopper.release_if(ring, step - 1, end > first)
+            for subtile in tl.static_range(STACKED * PARTS - 1, -1, -1):
+                for piece in tl.static_range(PIECE_COUNTS[subtile % PARTS]):
+                    first_column = (
+                        v_start
+                        + (
+                            (HALF * STACKED + subtile // PARTS) * 64 if SWAP
+                            else STARTS[subtile % PARTS] + piece * MAIN_PIECE
+                        )
+                    )
+                    v_tile_2 = first_column // PIECE_WIDTHS[subtile % PARTS]
+                    first_row = (
+                        m_start
+                        + (
+                            STARTS[subtile % PARTS] + piece * MAIN_PIECE if SWAP
+                            else (HALF * STACKED + subtile // PARTS) * 64
+                        )
+                    )
+                    m_moved = (
+                        first_row
+                        + hopper.lanes(
+                            PIECE_HEIGHTS[subtile % PARTS], 0,
+                            hopper.reduced_layout(
+                                PIECE_HEIGHTS[subtile % PARTS], PIECE_WIDTHS[subtile % PARTS], SWAP, True, False
+                            ),
+                            INT
+                        )
+                    )
+                    v_out = hopper.lanes(PIECE_WIDTHS[subtile % PARTS], 1, PIECE_LAYOUTS[subtile % PARTS], INT)
+                    v_out = first_column + v_out
+                    v_out_mask = v_out < V
+                    total = hopper.piece_of(total_acc[subtile], piece, PIECE_COUNTS[subtile % PARTS], SWAP)
+
+                    # let student = sum(k: x[m, k] * w[v, k]) / temperature
+                    student = total / temperature
+                    row_max = kl.max(tl.where(v_out_mask, student, float("-inf")), 1, keep_dims=True)
+                    m_moved_mask = m_moved < M
+                    total = hopper.piece_of(total_acc_2[subtile], piece, PIECE_COUNTS[subtile % PARTS], SWAP)
+
+                    # let teacher = sum(j: teacher_x[m, j] * teacher_w[v, j]) / temperature
+                    teacher = total / temperature
+                    row_max_2 = kl.max(tl.where(v_out_mask, teacher, float("-inf")), 1, keep_dims=True)
+                    teacher_exp = tl.exp(teacher - kl.finite_or_zero(row_max_2))
+                    total = tl.sum(tl.where(v_out_mask, teacher_exp, 0.0), 1, keep_dims=True)
+                    teacher_term = tl.where(v_out_mask, teacher_exp * (teacher - student), 0.0)
+                    total_2 = tl.sum(teacher_term, 1, keep_dims=True)
+                    student_term = tl.where(v_out_mask, tl.exp(student - kl.finite_or_zero(row_max)), 0.0)
+                    total_3 = tl.sum(student_term, 1, keep_dims=True)
+                    partial_max_ptrs = (
+                        partial_max_ptr + v_tile_2 * partial_max_stride_0 + m_moved * partial_max_stride_1
+                    )
+                    row_max_convert_layout = gl.convert_layout(
+                        row_max,
+                        hopper.reduced_layout(
+                            PIECE_HEIGHTS[subtile % PARTS], PIECE_WIDTHS[subtile % PARTS], SWAP, True, False
+                        )
+                    )
+                    tl.store(partial_max_ptrs, row_max_convert_layout, (first_column < V) & m_moved_mask)
+                    partial_max_2_ptrs = (
+                        partial_max_2_ptr + v_tile_2 * partial_max_2_stride_0 + m_moved * partial_max_2_stride_1
+                    )
+                    row_max_convert_layout_2 = gl.convert_layout(
+                        row_max_2,
+                        hopper.reduced_layout(
+                            PIECE_HEIGHTS[subtile % PARTS], PIECE_WIDTHS[subtile % PARTS], SWAP, True, False
+                        )
+                    )
+                    tl.store(partial_max_2_ptrs, row_max_convert_layout_2, (first_column < V) & m_moved_mask)
+                    partial_sum_ptrs = (
+                        partial_sum_ptr + v_tile_2 * partial_sum_stride_0 + m_moved * partial_sum_stride_1
+                    )
+                    total_convert_layout = gl.convert_layout(
+                        total,
+                        hopper.reduced_layout(
+                            PIECE_HEIGHTS[subtile % PARTS], PIECE_WIDTHS[subtile % PARTS], SWAP, True, False
+                        )
+                    )
+                    tl.store(partial_sum_ptrs, total_convert_layout, (first_column < V) & m_moved_mask)
+                    partial_max_3_ptrs = (
+                        partial_max_3_ptr + v_tile_2 * partial_max_3_stride_0 + m_moved * partial_max_3_stride_1
+                    )
+                    tl.store(partial_max_3_ptrs, row_max_convert_layout_2, (first_column < V) & m_moved_mask)
+                    partial_acc_ptrs = (
+                        partial_acc_ptr + v_tile_2 * partial_acc_stride_0 + m_moved * partial_acc_stride_1
+                    )
+                    partial_acc_mask = (first_column < V) & m_moved_mask
+                    tl.store(
+                        partial_acc_ptrs,
+                        gl.convert_layout(
+                            total_2,
+                            hopper.reduced_layout(
+                                PIECE_HEIGHTS[subtile % PARTS], PIECE_WIDTHS[subtile % PARTS], SWAP, True, False
+                            )
+                        ),
+                        partial_acc_mask
+                    )
+                    partial_max_4_ptrs = (
+                        partial_max_4_ptr + v_tile_2 * partial_max_4_stride_0 + m_moved * partial_max_4_stride_1
+                    )
+                    tl.store(partial_max_4_ptrs, row_max_convert_layout_2, (first_column < V) & m_moved_mask)
+                    partial_max_5_ptrs = (
+                        partial_max_5_ptr + v_tile_2 * partial_max_5_stride_0 + m_moved * partial_max_5_stride_1
+                    )
+                    tl.store(partial_max_5_ptrs, row_max_convert_layout, (first_column < V) & m_moved_mask)
+                    partial_sum_2_ptrs = (
+                        partial_sum_2_ptr + v_tile_2 * partial_sum_2_stride_0 + m_moved * partial_sum_2_stride_1
+                    )
+                    total_convert_layout_2 = gl.convert_layout(
+                        total_3,
+                        hopper.reduced_layout(
+                            PIECE_HEIGHTS[subtile % PARTS], PIECE_WIDTHS[subtile % PARTS], SWAP, True, False
+                        )
+                    )
+                    tl.store(partial_sum_2_ptrs, total_convert_layout_2, (first_column < V) & m_moved_mask)
+                    partial_max_6_ptrs = (
+                        partial_max_6_ptr + v_tile_2 * partial_max_6_stride_0 + m_moved * partial_max_6_stride_1
+                    )
+                    tl.store(partial_max_6_ptrs, row_max_convert_layout_2, (first_column < V) & m_moved_mask)
+                    partial_max_7_ptrs = (
+                        partial_max_7_ptr + v_tile_2 * partial_max_7_stride_0 + m_moved * partial_max_7_stride_1
+                    )
+                    tl.store(partial_max_7_ptrs, row_max_convert_layout_2, (first_column < V) & m_moved_mask)
+                    partial_sum_3_ptrs = (
+                        partial_sum_3_ptr + v_tile_2 * partial_sum_3_stride_0 + m_moved * partial_sum_3_stride_1
+                    )
+                    tl.store(partial_sum_3_ptrs, total_convert_layout, (first_column < V) & m_moved_mask)
+                    partial_max_8_ptrs = (
+                        partial_max_8_ptr + v_tile_2 * partial_max_8_stride_0 + m_moved * partial_max_8_stride_1
+                    )
+                    tl.store(partial_max_8_ptrs, row_max_convert_layout, (first_column < V) & m_moved_mask)
+                    partial_max_9_ptrs = (
+                        partial_max_9_ptr + v_tile_2 * partial_max_9_stride_0 + m_moved * partial_max_9_stride_1
+                    )
+                    tl.store(partial_max_9_ptrs, row_max_convert_layout, (first_column < V) & m_moved_mask)
+                    partial_sum_4_ptrs = (
+                        partial_sum_4_ptr + v_tile_2 * partial_sum_4_stride_0 + m_moved * partial_sum_4_stride_1
+                    )
+                    tl.store(partial_sum_4_ptrs, total_convert_layout_2, (first_column < V) & m_moved_mask)
+        elif PINGPONG:
+            step += hopper.count_steps(k_first, k_end, BLOCK_J) + hopper.count_steps(j_first, j_end, BLOCK_J)
+        turn += 1
+    hopper.wait_for_stores()
+
+
+KERNEL = runtime.Kernel(linear_distillation_forward, DESCRIPTION, digest="19ae147e8d1b")

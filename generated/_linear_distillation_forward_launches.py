@@ -3,9 +3,3125 @@
 
 from kdsl import runtime
 
+PART = "(aligned.x and stride1.x == 1 and folded2.x * bytes.x % 16 == 0)"
+PART_2 = "(aligned.teacher_x and stride1.teacher_x == 1 and folded2.teacher_x * bytes.teacher_x % 16 == 0)"
+PART_3 = "(aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0)"
+PART_4 = "(aligned.teacher_w and stride1.teacher_w == 1 and stride2.teacher_w * bytes.teacher_w % 16 == 0)"
+SHARED_TERMS = {
+    "stride2.partial_max": "M if split.v > 1 else 0",
+    "stride2.partial_max_2": "M if split.v > 1 else 0",
+    "stride2.partial_sum": "M if split.v > 1 else 0",
+    "stride2.partial_acc": "M if split.v > 1 else 0",
+    "stride2.partial_sum_2": "M if split.v > 1 else 0",
+    "operands.aligned.x": f"1 if config.operands == 'aligned' and not {PART} else aligned.x",
+    "operands.span.x": f"M * cdiv(K, 16) * 16 if config.operands == 'aligned' and not {PART} else span.x",
+    "operands.folded2.x": (
+        f"(cdiv(K, 16) * 16 if M > 1 else 0) if config.operands == 'aligned' and not {PART} else folded2.x"
+    ),
+    "operands.stride1.x": (
+        f"(1 if cdiv(K, 16) * 16 > 1 else 0) if config.operands == 'aligned' and not {PART} else stride1.x"
+    ),
+    "operands.aligned.teacher_x": f"1 if config.operands == 'aligned' and not {PART_2} else aligned.teacher_x",
+    "operands.span.teacher_x": (
+        f"M * cdiv(J, 16) * 16 if config.operands == 'aligned' and not {PART_2} else span.teacher_x"
+    ),
+    "operands.folded2.teacher_x": (
+        f"(cdiv(J, 16) * 16 if M > 1 else 0) if config.operands == 'aligned' and not {PART_2} else folded2.teacher_x"
+    ),
+    "operands.stride1.teacher_x": (
+        f"(1 if cdiv(J, 16) * 16 > 1 else 0) if config.operands == 'aligned' and not {PART_2} else stride1.teacher_x"
+    ),
+    "operands.aligned.w": f"1 if config.operands == 'aligned' and not {PART_3} else aligned.w",
+    "operands.span.w": f"V * cdiv(K, 16) * 16 if config.operands == 'aligned' and not {PART_3} else span.w",
+    "operands.stride2.w": (
+        f"(cdiv(K, 16) * 16 if V > 1 else 0) if config.operands == 'aligned' and not {PART_3} else stride2.w"
+    ),
+    "operands.stride1.w": (
+        f"(1 if cdiv(K, 16) * 16 > 1 else 0) if config.operands == 'aligned' and not {PART_3} else stride1.w"
+    ),
+    "operands.aligned.teacher_w": f"1 if config.operands == 'aligned' and not {PART_4} else aligned.teacher_w",
+    "operands.span.teacher_w": (
+        f"V * cdiv(J, 16) * 16 if config.operands == 'aligned' and not {PART_4} else span.teacher_w"
+    ),
+    "operands.stride2.teacher_w": (
+        f"(cdiv(J, 16) * 16 if V > 1 else 0) if config.operands == 'aligned' and not {PART_4} else stride2.teacher_w"
+    ),
+    "operands.stride1.teacher_w": (
+        f"(1 if cdiv(J, 16) * 16 > 1 else 0) if config.operands == 'aligned' and not {PART_4} else stride1.teacher_w"
+    ),
+    "stream.rows": "max(M, 1)",
+    "stream.columns": "max(V, 1)",
+    "stream.head_multiple": (
+        "8 if not (K % 16 == 0 and J % 16 == 0) and K % 8 == 0 and J % 8 == 0 and operands.folded2.x % 8 == 0"
+        " and operands.stride2.w % 8 == 0 and operands.folded2.teacher_x % 8 == 0"
+        " and operands.stride2.teacher_w % 8 == 0 else 1"
+    ),
+    "stream.first_row_sees": "max(min(max(V, 0), stream.columns), 1)",
+    "stream.middle_row_sees": "max(min(max(V, 0), stream.columns), 1)",
+    "stream.last_row_sees": "max(min(max(V, 0), stream.columns), 1)",
+    "stream.mean_seen": (
+        "(stream.first_row_sees + stream.middle_row_sees + stream.last_row_sees + stream.middle_row_sees) // 4"
+    ),
+    "stream.most_seen": "max(stream.first_row_sees, stream.middle_row_sees, stream.last_row_sees)",
+    "fitted.stream_launch": "710.0",
+    "fitted.stream_narrow": "123.0",
+    "fitted.stream_imbalance": "0.13",
+    "fitted.stream_mma_sync": "4.79",
+    "fitted.stream_score": "0.421",
+    "fitted.stream_mask": "1.31",
+    "fitted.stream_softmax": "3.43",
+    "fitted.stream_l2": "0.514",
+}
+SHARED_TERMS_2 = {
+    "stride1.partial_max": "1 if M > 1 else 0",
+    "stride1.partial_max_2": "1 if M > 1 else 0",
+    "stride1.partial_sum": "1 if M > 1 else 0",
+    "stride1.partial_acc": "1 if M > 1 else 0",
+    "stride1.partial_sum_2": "1 if M > 1 else 0",
+    "aligned.x_aligned": "True",
+    "bytes.x_aligned": "bytes_of(T)",
+    "stride2.x_aligned": "cdiv(K, 16) * 16 if M > 1 else 0",
+    "stride1.x_aligned": "1 if cdiv(K, 16) * 16 > 1 else 0",
+    "aligned.teacher_x_aligned": "True",
+    "bytes.teacher_x_aligned": "bytes_of(T)",
+    "stride2.teacher_x_aligned": "cdiv(J, 16) * 16 if M > 1 else 0",
+    "stride1.teacher_x_aligned": "1 if cdiv(J, 16) * 16 > 1 else 0",
+    "aligned.w_aligned": "True",
+    "bytes.w_aligned": "bytes_of(T)",
+    "stride2.w_aligned": "cdiv(K, 16) * 16 if V > 1 else 0",
+    "stride1.w_aligned": "1 if cdiv(K, 16) * 16 > 1 else 0",
+    "aligned.teacher_w_aligned": "True",
+    "bytes.teacher_w_aligned": "bytes_of(T)",
+    "stride2.teacher_w_aligned": "cdiv(J, 16) * 16 if V > 1 else 0",
+    "stride1.teacher_w_aligned": "1 if cdiv(J, 16) * 16 > 1 else 0",
+    "fitted.planner_copy_launch": "2500.0",
+    "fitted.planner_copy": "1.25",
+    "fitted.nest_launch": "964.0",
+    "fitted.nest_warp_start": "4.06",
+    "fitted.nest_dram": "1.08",
+    "fitted.nest_memory_latency": "169.0",
+    "fitted.nest_shuffle_latency": "9.58",
+    "fitted.nest_instruction_latency": "2.87",
+    "fitted.nest_queueing": "126.0",
+    "fitted.nest_not_overlapped": "0.0927",
+    "fitted.nest_l2_share": "0.305",
+    "fitted.nest_scalar_registers": "1.6",
+    "fitted.nest_registers": "1.03",
+    "fitted.nest_load_run": "52.6",
+    "fitted.nest_store_run": "143.0",
+    "fitted.nest_spill_bytes": "5.32",
+    "fitted.nest_sm_bytes": "48.1",
+    "fitted.nest_conversion": "8.58",
+    "fitted.nest_converted": "1.04",
+    "fitted.nest_shuffle": "0.876",
+    "fitted.nest_across_warps": "25.9",
+    "fitted.nest_prologue": "40.1",
+    "fitted.nest_issue": "0.414",
+    "fitted.nest_access": "7.56",
+    "fitted.nest_pipelined": "0.837",
+    "fitted.nest_dispatch": "1.96",
+    "invariance.batch": "M + V",
+    "invariance.is_requested": "False",
+}
+STREAM_QUERY_BYTES = (
+    "main_tile(K, max(32 // bytes_of(T), 16)) * (8 if bytes_of(T) == 4 else 2) +"
+    " rest_tile(K, max(32 // bytes_of(T), 16)) * (8 if bytes_of(T) == 4 else 2) +"
+    " main_tile(J, max(32 // bytes_of(T), 16)) * (8 if bytes_of(T) == 4 else 2) +"
+    " rest_tile(J, max(32 // bytes_of(T), 16)) * (8 if bytes_of(T) == 4 else 2)"
+)
+PART_5 = "(operands.folded2.x % 16 == 0 and K % 16 == 0 or stream.head_multiple > 1)"
+PART_6 = "(operands.folded2.teacher_x % 16 == 0 and J % 16 == 0 or stream.head_multiple > 1)"
+ESTIMATE_PART7 = "min(tile.m, stream.rows) if stream.most_seen < stream.columns else 0"
+PART_7 = "(fitted.stream_imbalance if stream.mean_seen + 64 < stream.most_seen else 0.0)"
+PART_8 = "(2.0 if stream.most_seen < stream.columns else 1.0)"
+PART_9 = "(operands.stride2.w % 16 == 0 and K % 16 == 0 or stream.head_multiple > 1)"
+PART_10 = "(operands.stride2.teacher_w % 16 == 0 and J % 16 == 0 or stream.head_multiple > 1)"
+MIN = "min(stream.most_seen + stream.rows, stream.columns)"
+ESTIMATE_PART31 = "8 if split.v <= 8 else 32 if split.v <= 32 else 128"
+MIN_2 = "min(1 if gcd(16, stride1.partial_max, split.v) < 16 else gcd(16, stride1.partial_max, split.v), 16, 4)"
+MIN_3 = "min(1 if gcd(16, stride2.partial_max, M) < 16 else gcd(16, stride2.partial_max, M), 16, 4)"
+MIN_4 = "min(1 if gcd(16, stride1.partial_max_2, split.v) < 16 else gcd(16, stride1.partial_max_2, split.v), 16, 4)"
+MIN_5 = "min(1 if gcd(16, stride2.partial_max_2, M) < 16 else gcd(16, stride2.partial_max_2, M), 16, 4)"
+MIN_6 = "min(1 if gcd(16, stride1.partial_sum, split.v) < 16 else gcd(16, stride1.partial_sum, split.v), 16, 4)"
+MIN_7 = "min(1 if gcd(16, stride2.partial_sum, M) < 16 else gcd(16, stride2.partial_sum, M), 16, 4)"
+MIN_8 = "min(1 if gcd(16, stride1.partial_acc, split.v) < 16 else gcd(16, stride1.partial_acc, split.v), 16, 4)"
+MIN_9 = "min(1 if gcd(16, stride2.partial_acc, M) < 16 else gcd(16, stride2.partial_acc, M), 16, 4)"
+MIN_10 = "min(1 if gcd(16, stride1.partial_sum_2, split.v) < 16 else gcd(16, stride1.partial_sum_2, split.v), 16, 4)"
+MIN_11 = "min(1 if gcd(16, stride2.partial_sum_2, M) < 16 else gcd(16, stride2.partial_sum_2, M), 16, 4)"
+MAX = "max(1.0, float(max(split.v, 1)) if stride2.partial_max == 1 else 1.0)"
+MAX_2 = "max(1.0, float(max(split.v, 1)) if stride2.partial_max_2 == 1 else 1.0)"
+MAX_3 = "max(1.0, float(max(split.v, 1)) if stride2.partial_sum == 1 else 1.0)"
+MAX_4 = "max(1.0, float(max(split.v, 1)) if stride2.partial_acc == 1 else 1.0)"
+MAX_5 = "max(1.0, float(max(split.v, 1)) if stride2.partial_sum_2 == 1 else 1.0)"
+ESTIMATE_PART52 = "min(1 if gcd(16, M) < 16 else gcd(16, M), 16, 4)"
+CDIV = "cdiv(estimate.part32, estimate.part33 * gpu.warp_size)"
+ESTIMATE_PART62 = "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"
+STREAM_TERMS = {
+    "stream.width": "16",
+    "stream.query_bytes": STREAM_QUERY_BYTES,
+    "stream.key_bytes": STREAM_QUERY_BYTES,
+    "stream.allows_tma": (
+        "gpu.tma and operands.aligned.w and operands.stride1.w == 1 and K > 0"
+        " and describable(256, operands.stride2.w, bytes.w)"
+        " and (operands.span.w + 256 * operands.stride2.w) * bytes.w < 17179869184"
+        " and (operands.span.w * bytes.w >= 262144 or gpu.capability <= 90) and operands.aligned.teacher_w"
+        " and operands.stride1.teacher_w == 1 and J > 0"
+        " and describable(256, operands.stride2.teacher_w, bytes.teacher_w)"
+        " and (operands.span.teacher_w + 256 * operands.stride2.teacher_w) * bytes.teacher_w < 17179869184"
+        " and (operands.span.teacher_w * bytes.teacher_w >= 262144 or gpu.capability <= 90)"
+    ),
+    "stream.staged_bytes": "stream.key_bytes",
+    "estimate.part0": "max(32 // bytes_of(T), 16)",
+    "estimate.part1": f"0 if operands.aligned.x and operands.stride1.x == 1 and {PART_5} else 1",
+    "estimate.part2": f"0 if operands.aligned.teacher_x and operands.stride1.teacher_x == 1 and {PART_6} else 1",
+    "estimate.part3": "1 if bytes_of(T) < bytes_of(T) else 0",
+    "estimate.part4": (
+        "main_tile(K, estimate.part0) * estimate.part3 + rest_tile(K, estimate.part0) * estimate.part3 +"
+        " main_tile(J, estimate.part0) * estimate.part3 + rest_tile(J, estimate.part0) * estimate.part3"
+    ),
+    "estimate.part5": (
+        "fitted.stream_program + float(tile.m) *"
+        " (float(main_tile(K, estimate.part0) * estimate.part1 + rest_tile(K, estimate.part0) * estimate.part1 +"
+        " main_tile(J, estimate.part0) * estimate.part2 + rest_tile(J, estimate.part0) * estimate.part2) *"
+        " fitted.stream_narrow + float(estimate.part4) + float(stream.width) * fitted.stream_store) / rate.lanes + 0.0"
+        " * fitted.stream_search"
+    ),
+    "estimate.part6": "max(tiles(stream.rows, tile.m), 1) * split.v",
+    "estimate.part7": ESTIMATE_PART7,
+    "estimate.part8": "cdiv(min(stream.most_seen + estimate.part7, stream.columns), tile.v)",
+    "estimate.part9": (
+        "max(min((float(stream.mean_seen) + float(max(min(tile.m, stream.rows), tile.v) + estimate.part7) / 2.0) /"
+        " float(tile.v), float(estimate.part8)) / float(split.v), 1.0)"
+        " if stream.mean_seen + 64 < stream.most_seen else float(cdiv(estimate.part8, split.v))"
+    ),
+    "estimate.part10": (
+        "max(((max(float(estimate.part6) / float(gpu.sms), 1.0) if stream.mean_seen + 64 < stream.most_seen"
+        f" else float(cdiv(estimate.part6, gpu.sms))) + {PART_7}) * estimate.part9,"
+        " float(cdiv(estimate.part8, split.v)))"
+    ),
+    "estimate.part11": "6 if bytes_of(T) == 4 else 1",
+    "estimate.part12": "gpu.capability >= 90 and tile.m >= 64 and config.warps >= 4",
+    "estimate.part13": (
+        "float(2 * tile.m * max(tile.v, 32 + tile.v // 2) *"
+        " (main_tile(K, estimate.part0) * estimate.part11 + rest_tile(K, estimate.part0) * estimate.part11 +"
+        " main_tile(J, estimate.part0) * estimate.part11 + rest_tile(J, estimate.part0) * estimate.part11)) / rate.mma"
+        " * (fitted.stream_wgmma if estimate.part12 else fitted.stream_mma_sync)"
+    ),
+    "estimate.part14": (
+        "bytes_of(T) * min(K, main_tile(K, estimate.part0)) + bytes_of(T) * min(K, rest_tile(K, estimate.part0)) +"
+        " bytes_of(T) * min(J, main_tile(J, estimate.part0)) + bytes_of(T) * min(J, rest_tile(J, estimate.part0))"
+    ),
+    "estimate.part15": (
+        "(float(tile.m * tile.v) * (0.0 * fitted.stream_score + 1.0 * fitted.stream_mask *"
+        f" min({PART_8} / estimate.part9, 1.0) + 2.0 + 2.0 * fitted.stream_softmax) + float(tile.m * stream.width) +"
+        " float(config.warps * gpu.warp_size) * (fitted.stream_step + fitted.stream_prologue / estimate.part9) +"
+        " (0.0 if config.loads == 'tma' else float(tile.v * estimate.part14) * fitted.stream_pointers)) / rate.lanes"
+    ),
+    "estimate.part16": f"0 if operands.aligned.w and operands.stride1.w == 1 and {PART_9} else 1",
+    "estimate.part17": f"0 if operands.aligned.teacher_w and operands.stride1.teacher_w == 1 and {PART_10} else 1",
+    "estimate.part18": (
+        "main_tile(K, estimate.part0) * estimate.part16 + rest_tile(K, estimate.part0) * estimate.part16 +"
+        " main_tile(J, estimate.part0) * estimate.part17 + rest_tile(J, estimate.part0) * estimate.part17"
+    ),
+    "estimate.part19": "estimate.part18 + -(estimate.part18 if config.loads == 'tma' else 0)",
+    "estimate.part20": (
+        "float(tile.v) * (float(estimate.part19) * fitted.stream_narrow + float(tile.m) * 0.0) / rate.lanes"
+    ),
+    "estimate.part21": (
+        "float(tile.v * estimate.part4) * (fitted.stream_computed_wgmma if estimate.part12"
+        " else fitted.stream_computed) / rate.lanes"
+    ),
+    "estimate.part22": "max(16 * config.warps // tile.m, 1)",
+    "estimate.part23": (
+        "float((tile.m * ((stream.width + tile.v) * (estimate.part22 if estimate.part12 else 1) +"
+        " (0 if estimate.part12 else min(stream.query_bytes * estimate.part22 // 4, 96 * config.warps * gpu.warp_size"
+        " // tile.m))) + tile.v * (2 * estimate.part19 + (0 if config.loads == 'tma' else stream.staged_bytes // 8)))"
+        " // (config.warps * gpu.warp_size) + (66 if estimate.part12 else 48))"
+    ),
+    "estimate.part24": "min(float(config.registers), rate.registers // float(config.warps * gpu.warp_size))",
+    "estimate.part25": (
+        "max(estimate.part23 - (estimate.part24 + (32.0 if config.registers <= 168 else 0.0)), 0.0) *"
+        " float(config.warps * gpu.warp_size) * fitted.stream_spill / rate.lanes"
+    ),
+    "estimate.part26": (
+        "max(min(min(float((gpu.shared_bytes + 1024) //"
+        " (tile.m * stream.query_bytes + tile.v * (max(config.stages - 1, 1) + (1 if estimate.part12 else 0)) *"
+        " stream.staged_bytes + 1024)), rate.registers // 4.0 //"
+        " (float(gpu.warp_size) * min(estimate.part23, estimate.part24)) * 4.0 // float(config.warps)), rate.threads"
+        " // float(config.warps * gpu.warp_size)), 1.0)"
+    ),
+    "estimate.part27": (
+        "max(float(estimate.part6) / (estimate.part26 * float(gpu.sms)), 1.0)"
+        " if stream.mean_seen + 64 < stream.most_seen"
+        " else cdiv(float(estimate.part6), estimate.part26 * float(gpu.sms))"
+    ),
+    "estimate.part28": "float(tile.v * estimate.part14) * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2",
+    "estimate.part29": (
+        "overlapped((0.0 + estimate.part13 + estimate.part15 + estimate.part20 + estimate.part21 + estimate.part25) *"
+        " 4.0 / float(min(config.warps, 4)) * fitted.stream_alone + fitted.stream_step_latency,"
+        " fitted.stream_load_latency * 1.0 / float(1 if estimate.part19 > 0 else max(config.stages - 1, 1)) +"
+        " estimate.part28) + 0.0"
+    ),
+    "estimate.part30": (
+        f"float(stream.rows * (estimate.part14 + stream.width * (4 * split.v if split.v > 1 else 2)) + {MIN} *"
+        " estimate.part14) / rate.memory"
+    ),
+    "estimate.part31": ESTIMATE_PART31,
+    "estimate.part32": "fit(M, min(config.merge, 16384 // estimate.part31))",
+    "estimate.part33": "fit(8, estimate.part31 * estimate.part32 // 1024)",
+    "estimate.part34": "float(min(M * split.v, split.v * M) * 4)",
+    "estimate.part35": (
+        "estimate.part34 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part34, 1.0), 0.0)"
+    ),
+    "estimate.part36": "float(cdiv(tiles(M, estimate.part32), gpu.sms))",
+    "estimate.part37": "float(max(M, 1)) / float(cdiv(max(M, 1), estimate.part32))",
+    "estimate.part38": "1.0 * estimate.part37 * float(max(split.v, 1)) * 4.0",
+    "estimate.part39": (
+        f"max(min({MIN_2} if stride2.partial_max == 1 else 1, estimate.part31),"
+        f" min({MIN_3} if stride1.partial_max == 1 else 1, estimate.part32))"
+    ),
+    "estimate.part40": (
+        "max(min(estimate.part39, estimate.part31 * estimate.part32 // (estimate.part33 * gpu.warp_size)), 1)"
+    ),
+    "estimate.part41": (
+        "cdiv(estimate.part32, min(estimate.part33 * gpu.warp_size, cdiv(estimate.part32, estimate.part40)))"
+    ),
+    "estimate.part42": "min(estimate.part31, cdiv(estimate.part33 * gpu.warp_size * estimate.part40, estimate.part32))",
+    "estimate.part43": "float(estimate.part41 * cdiv(estimate.part31, estimate.part42))",
+    "estimate.part44": (
+        f"max(min({MIN_4} if stride2.partial_max_2 == 1 else 1, estimate.part31),"
+        f" min({MIN_5} if stride1.partial_max_2 == 1 else 1, estimate.part32))"
+    ),
+    "estimate.part45": (
+        f"max(min({MIN_6} if stride2.partial_sum == 1 else 1, estimate.part31),"
+        f" min({MIN_7} if stride1.partial_sum == 1 else 1, estimate.part32))"
+    ),
+    "estimate.part46": (
+        f"max(min({MIN_8} if stride2.partial_acc == 1 else 1, estimate.part31),"
+        f" min({MIN_9} if stride1.partial_acc == 1 else 1, estimate.part32))"
+    ),
+    "estimate.part47": (
+        f"max(min({MIN_10} if stride2.partial_sum_2 == 1 else 1, estimate.part31),"
+        f" min({MIN_11} if stride1.partial_sum_2 == 1 else 1, estimate.part32))"
+    ),
+    "estimate.part48": (
+        "16.0 + (0.0 + (1.0 if estimate.part39 > 1 else fitted.nest_scalar_registers) * estimate.part43 +"
+        " (1.0 if estimate.part44 > 1 else fitted.nest_scalar_registers) * estimate.part43 +"
+        " (1.0 if estimate.part45 > 1 else fitted.nest_scalar_registers) * estimate.part43 +"
+        " (1.0 if estimate.part46 > 1 else fitted.nest_scalar_registers) * estimate.part43 +"
+        " (1.0 if estimate.part47 > 1 else fitted.nest_scalar_registers) * estimate.part43 + 0.0 +"
+        " fitted.nest_registers * float(max(estimate.part41 * cdiv(estimate.part31, estimate.part42),"
+        " estimate.part41))) + 1.0"
+    ),
+    "estimate.part49": "min(min(estimate.part48, 255.0), rate.registers / float(estimate.part33 * gpu.warp_size))",
+    "estimate.part50": (
+        "(0.0 + 1.0 * (0.0 + estimate.part38 *"
+        f" (1.0 + fitted.nest_load_run / (max({MAX}, estimate.part37 *"
+        " (float(max(split.v, 1)) if estimate.part37 >= float(stride2.partial_max) else 1.0)"
+        " if stride1.partial_max == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part38 *"
+        f" (1.0 + fitted.nest_load_run / (max({MAX_2}, estimate.part37 *"
+        " (float(max(split.v, 1)) if estimate.part37 >= float(stride2.partial_max_2) else 1.0)"
+        " if stride1.partial_max_2 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part38 *"
+        f" (1.0 + fitted.nest_load_run / (max({MAX_3}, estimate.part37 *"
+        " (float(max(split.v, 1)) if estimate.part37 >= float(stride2.partial_sum) else 1.0)"
+        " if stride1.partial_sum == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part38 *"
+        f" (1.0 + fitted.nest_load_run / (max({MAX_4}, estimate.part37 *"
+        " (float(max(split.v, 1)) if estimate.part37 >= float(stride2.partial_acc) else 1.0)"
+        " if stride1.partial_acc == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part38 *"
+        f" (1.0 + fitted.nest_load_run / (max({MAX_5}, estimate.part37 *"
+        " (float(max(split.v, 1)) if estimate.part37 >= float(stride2.partial_sum_2) else 1.0)"
+        " if stride1.partial_sum_2 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + 1.0 * estimate.part37 * 4.0 *"
+        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part37 if folded1.loss == 1 else 1.0) * 4.0)) + 1.0 *"
+        " estimate.part37 * 4.0 * (1.0 + fitted.nest_store_run /"
+        " (max(1.0, estimate.part37 if stride1.saved_lse == 1 else 1.0) * 4.0)) + 1.0 * estimate.part37 * 4.0 *"
+        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part37 if stride1.saved_lse_2 == 1 else 1.0) * 4.0))) +"
+        " fitted.nest_spill_bytes * ((estimate.part48 - estimate.part49) * float(estimate.part33 * gpu.warp_size) *"
+        " 1.0)) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part51": "cdiv(estimate.part32 * estimate.part31, estimate.part33 * gpu.warp_size)",
+    "estimate.part52": ESTIMATE_PART52,
+    "estimate.part53": "min(estimate.part52 if folded1.loss == 1 else 1, estimate.part32)",
+    "estimate.part54": "fitted.nest_conversion + fitted.nest_converted * float(estimate.part41)",
+    "estimate.part55": "min(estimate.part52 if stride1.saved_lse == 1 else 1, estimate.part32)",
+    "estimate.part56": "min(estimate.part52 if stride1.saved_lse_2 == 1 else 1, estimate.part32)",
+    "estimate.part57": "min(estimate.part31, cdiv(gpu.warp_size * estimate.part40, estimate.part32))",
+    "estimate.part58": (
+        "float(estimate.part41) * (fitted.nest_shuffle * log2(float(estimate.part57)) +"
+        " (fitted.nest_across_warps if estimate.part42 > estimate.part57 else 0.0)) * 1.0"
+    ),
+    "estimate.part59": (
+        "fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue *"
+        " float(estimate.part41 * 58 + estimate.part41 * cdiv(estimate.part31, estimate.part42) * 36) +"
+        " (0.0 + fitted.nest_access * float(cdiv(estimate.part41 * cdiv(estimate.part31, estimate.part42),"
+        " estimate.part39)) / 1.0 + (fitted.nest_access *"
+        " float(cdiv(estimate.part41 * cdiv(estimate.part31, estimate.part42), estimate.part44)) +"
+        " (0.0 if min(estimate.part44, estimate.part51) == estimate.part40"
+        " else fitted.nest_conversion + fitted.nest_converted * estimate.part43)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part41 * cdiv(estimate.part31, estimate.part42),"
+        " estimate.part45)) + (0.0 if min(estimate.part45, estimate.part51) == estimate.part40"
+        " else fitted.nest_conversion + fitted.nest_converted * estimate.part43)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part41 * cdiv(estimate.part31, estimate.part42),"
+        " estimate.part46)) + (0.0 if min(estimate.part46, estimate.part51) == estimate.part40"
+        " else fitted.nest_conversion + fitted.nest_converted * estimate.part43)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part41 * cdiv(estimate.part31, estimate.part42),"
+        " estimate.part47)) + (0.0 if min(estimate.part47, estimate.part51) == estimate.part40"
+        " else fitted.nest_conversion + fitted.nest_converted * estimate.part43)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part41, estimate.part53)) +"
+        f" (0.0 if min(estimate.part53, {CDIV}) == estimate.part40 else estimate.part54)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part41, estimate.part55)) +"
+        f" (0.0 if min(estimate.part55, {CDIV}) == estimate.part40 else estimate.part54)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part41, estimate.part56)) +"
+        f" (0.0 if min(estimate.part56, {CDIV}) == estimate.part40 else estimate.part54)) / 1.0) +"
+        " (0.0 + estimate.part58 + estimate.part58 + estimate.part58 + estimate.part58 + estimate.part58) + 0.0))"
+    ),
+    "estimate.part60": (
+        "float(cdiv(tiles(M, estimate.part32), gpu.sms) * estimate.part33 * gpu.warp_size) * estimate.part59 /"
+        " rate.lanes / rate.clock"
+    ),
+    "estimate.part61": (
+        "max(estimate.part36 / max(min(min(min(rate.registers / estimate.part49, rate.threads) /"
+        " float(estimate.part33 * gpu.warp_size), float(gpu.shared_bytes) /"
+        " max(0.0 * (0.0 + estimate.part38 + estimate.part38 + estimate.part38 + estimate.part38 + estimate.part38),"
+        " 1.0)), 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part62": ESTIMATE_PART62,
+    "estimate.part63": "float(tiles(M, estimate.part32)) * fitted.nest_dispatch / rate.clock",
+    "fitted.stream_tail": "0.83",
+    "fitted.stream_program": "1800.0",
+    "fitted.stream_store": "65.1",
+    "fitted.stream_search": "1030.0",
+    "fitted.stream_wgmma": "1.35",
+    "fitted.stream_step": "55.0",
+    "fitted.stream_prologue": "770.0",
+    "fitted.stream_pointers": "0.534",
+    "fitted.stream_computed_wgmma": "8.7",
+    "fitted.stream_computed": "4.37",
+    "fitted.stream_spill": "14.1",
+    "fitted.stream_alone": "0.523",
+    "fitted.stream_step_latency": "714.0",
+    "fitted.stream_load_latency": "1130.0",
+}
+MIN_12 = "min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes))"
+TILE_M_DEFAULT = f"fit(16 if stream.rows <= 16 else 64, {MIN_12})"
+PART_11 = "(gpu.shared_bytes * 7 // 8 - tile.m * stream.query_bytes)"
+PART_12 = f"(min({PART_11} // 2, 65536) if tile.m < 64 else {PART_11} // 2)"
+TILE_V_DEFAULT = (
+    "max(fit(64 if tile.m > 32 or 4 * max(tiles(stream.rows, tile.m), 1) > gpu.sms or stream.key_bytes > 256"
+    f" else 128, {PART_12} // stream.key_bytes), 16)"
+)
+STAGES_DEFAULT = f"max(min(3, {PART_11} // (tile.v * stream.key_bytes)), 1)"
+MAX_6 = f"max(min(2, {PART_11} // (tile.v * stream.key_bytes)), 1)"
+GROUP_KNOB = runtime.Knob("group", (1, 8, 64, 512), "1")
+SPLIT_V_VALUES = (
+    1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 18, 20, 22, 24, 26, 28, 30, 32, 36, 40, 44, 48, 52, 56, 60,
+    64, 72, 80, 88, 96, 104, 112, 120, 128,
+)
+MIN_13 = (
+    "min(2 * gpu.sms // max(tiles(stream.rows, tile.m), 1), cdiv(stream.columns, tile.v)"
+    " if stream.columns >= 2 * stream.rows else 1)"
+)
+MIN_14 = (
+    "min(0 // max(tiles(stream.rows, tile.m), 1), cdiv(stream.columns, tile.v)"
+    " if stream.columns >= 2 * stream.rows else 1)"
+)
+MIN_15 = (
+    "min(gpu.sms // max(tiles(stream.rows, tile.m), 1), cdiv(stream.columns, tile.v)"
+    " if stream.columns >= 2 * stream.rows else 1)"
+)
+MIN_16 = (
+    "min(4 * gpu.sms // max(tiles(stream.rows, tile.m), 1), cdiv(stream.columns, tile.v)"
+    " if stream.columns >= 2 * stream.rows else 1)"
+)
+MIN_17 = (
+    "min(6 * gpu.sms // max(tiles(stream.rows, tile.m), 1), cdiv(stream.columns, tile.v)"
+    " if stream.columns >= 2 * stream.rows else 1)"
+)
+MIN_18 = (
+    "min(8 * gpu.sms // max(tiles(stream.rows, tile.m), 1), cdiv(stream.columns, tile.v)"
+    " if stream.columns >= 2 * stream.rows else 1)"
+)
+OVERLAP_KNOB = runtime.Knob("overlap", ("none", "within", "late", "early"), "'late' if gpu.pdl else 'none'")
+PART_13 = (
+    "(fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy * float(M * K) * float(bytes_of(T)) /"
+    f" rate.memory if config.operands == 'aligned' and not {PART} else 0.0)"
+)
+PART_14 = (
+    "(fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy * float(M * J) * float(bytes_of(T)) /"
+    f" rate.memory if config.operands == 'aligned' and not {PART_2} else 0.0)"
+)
+PART_15 = (
+    "(fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy * float(V * K) * float(bytes_of(T)) /"
+    f" rate.memory if config.operands == 'aligned' and not {PART_3} else 0.0)"
+)
+PART_16 = (
+    "(fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy * float(V * J) * float(bytes_of(T)) /"
+    f" rate.memory if config.operands == 'aligned' and not {PART_4} else 0.0)"
+)
+PART_17 = "(0.0 + float(M * 4) + float(M * 4) + float(M * 4))"
+SENSIBLE = "tile.m <= max(16, next_power_of_2(stream.rows))"
+SENSIBLE_2 = f"config.operands == 'given' or not {PART} or not {PART_2} or not {PART_3} or not {PART_4}"
+X_ALIGNED_TENSOR = runtime.Tensor(
+    "x_aligned",
+    "T",
+    ("M", "cdiv(K, 16) * 16"),
+    role="scratch",
+    exists=f"config.operands == 'aligned' and not {PART}",
+    strides=("cdiv(K, 16) * 16", "1"),
+    otherwise="x",
+)
+TEACHER_X_ALIGNED_TENSOR = runtime.Tensor(
+    "teacher_x_aligned",
+    "T",
+    ("M", "cdiv(J, 16) * 16"),
+    role="scratch",
+    exists=f"config.operands == 'aligned' and not {PART_2}",
+    strides=("cdiv(J, 16) * 16", "1"),
+    otherwise="teacher_x",
+)
+W_ALIGNED_TENSOR = runtime.Tensor(
+    "w_aligned",
+    "T",
+    ("V", "cdiv(K, 16) * 16"),
+    role="scratch",
+    exists=f"config.operands == 'aligned' and not {PART_3}",
+    strides=("cdiv(K, 16) * 16", "1"),
+    otherwise="w",
+)
+TEACHER_W_ALIGNED_TENSOR = runtime.Tensor(
+    "teacher_w_aligned",
+    "T",
+    ("V", "cdiv(J, 16) * 16"),
+    role="scratch",
+    exists=f"config.operands == 'aligned' and not {PART_4}",
+    strides=("cdiv(J, 16) * 16", "1"),
+    otherwise="teacher_w",
+)
+FIT = "fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64)"
+PDL = "config.overlap != 'none' and config.overlap != 'within'"
+GCD = "gcd(16, cdiv(K, 16) * 16, folded2.x, stride2.x_aligned)"
+VALUES = (
+    f"tiles(cdiv(K, 16) * 16, {FIT})",
+    "K",
+    "M",
+    "dtype(call.int)",
+    f"fit(M, 2048 // {FIT})",
+    FIT,
+    (
+        "0 if stride1.x == 1 and stride1.x_aligned == 1 and cdiv(K, 16) * 16 > 0 and cdiv(K, 16) * 16 % 2 == 1"
+        f" else {GCD} if {GCD} < 16 else 1"
+    ),
+    f"divides({FIT}, cdiv(K, 16) * 16)",
+    "config.overlap",
+    "gpu.sms * 16",
+    f"cdiv({FIT}, 16)",
+)
+LINEAR_DISTILLATION_FORWARD_STREAM_ALIGN_LAUNCH = runtime.Launch(
+    "linear_distillation_forward_stream_align",
+    programs=(
+        f"tiles(M, fit(M, 2048 // {FIT})) * tiles(cdiv(K, 16) * 16, {FIT}) if config.operands == 'aligned'"
+        f" and not {PART} else 0"
+    ),
+    warps="4",
+    pdl=PDL,
+    tensors=("x", "x_aligned"),
+    scalars=(),
+    values=VALUES,
+)
+FIT_2 = "fit(cdiv(J, 16) * 16, 2048 if stride1.teacher_x == 1 else 64)"
+GCD_2 = "gcd(16, cdiv(J, 16) * 16, folded2.teacher_x, stride2.teacher_x_aligned)"
+VALUES_2 = (
+    f"tiles(cdiv(J, 16) * 16, {FIT_2})",
+    "J",
+    "M",
+    "dtype(call.int)",
+    f"fit(M, 2048 // {FIT_2})",
+    FIT_2,
+    (
+        "0 if stride1.teacher_x == 1 and stride1.teacher_x_aligned == 1 and cdiv(J, 16) * 16 > 0"
+        f" and cdiv(J, 16) * 16 % 2 == 1 else {GCD_2} if {GCD_2} < 16 else 1"
+    ),
+    f"divides({FIT_2}, cdiv(J, 16) * 16)",
+    "config.overlap",
+    "gpu.sms * 16",
+    f"cdiv({FIT_2}, 16)",
+)
+LINEAR_DISTILLATION_FORWARD_STREAM_ALIGN_2_LAUNCH = runtime.Launch(
+    "linear_distillation_forward_stream_align_2",
+    programs=(
+        f"tiles(M, fit(M, 2048 // {FIT_2})) * tiles(cdiv(J, 16) * 16, {FIT_2}) if config.operands == 'aligned'"
+        f" and not {PART_2} else 0"
+    ),
+    warps="4",
+    pdl=PDL,
+    tensors=("teacher_x", "teacher_x_aligned"),
+    scalars=(),
+    values=VALUES_2,
+)
+FIT_3 = "fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64)"
+GCD_3 = "gcd(16, cdiv(K, 16) * 16, stride2.w, stride2.w_aligned)"
+VALUES_3 = (
+    f"tiles(cdiv(K, 16) * 16, {FIT_3})",
+    "K",
+    "V",
+    "dtype(call.int)",
+    f"fit(V, 2048 // {FIT_3})",
+    FIT_3,
+    (
+        "0 if stride1.w == 1 and stride1.w_aligned == 1 and cdiv(K, 16) * 16 > 0 and cdiv(K, 16) * 16 % 2 == 1"
+        f" else {GCD_3} if {GCD_3} < 16 else 1"
+    ),
+    f"divides({FIT_3}, cdiv(K, 16) * 16)",
+    "config.overlap",
+    "gpu.sms * 16",
+    f"cdiv({FIT_3}, 16)",
+)
+LINEAR_DISTILLATION_FORWARD_STREAM_ALIGN_3_LAUNCH = runtime.Launch(
+    "linear_distillation_forward_stream_align_3",
+    programs=(
+        f"tiles(V, fit(V, 2048 // {FIT_3})) * tiles(cdiv(K, 16) * 16, {FIT_3}) if config.operands == 'aligned'"
+        f" and not {PART_3} else 0"
+    ),
+    warps="4",
+    pdl=PDL,
+    tensors=("w", "w_aligned"),
+    scalars=(),
+    values=VALUES_3,
+)
+FIT_4 = "fit(cdiv(J, 16) * 16, 2048 if stride1.teacher_w == 1 else 64)"
+GCD_4 = "gcd(16, cdiv(J, 16) * 16, stride2.teacher_w, stride2.teacher_w_aligned)"
+VALUES_4 = (
+    f"tiles(cdiv(J, 16) * 16, {FIT_4})",
+    "J",
+    "V",
+    "dtype(call.int)",
+    f"fit(V, 2048 // {FIT_4})",
+    FIT_4,
+    (
+        "0 if stride1.teacher_w == 1 and stride1.teacher_w_aligned == 1 and cdiv(J, 16) * 16 > 0"
+        f" and cdiv(J, 16) * 16 % 2 == 1 else {GCD_4} if {GCD_4} < 16 else 1"
+    ),
+    f"divides({FIT_4}, cdiv(J, 16) * 16)",
+    "config.overlap",
+    "gpu.sms * 16",
+    f"cdiv({FIT_4}, 16)",
+)
+LINEAR_DISTILLATION_FORWARD_STREAM_ALIGN_4_LAUNCH = runtime.Launch(
+    "linear_distillation_forward_stream_align_4",
+    programs=(
+        f"tiles(V, fit(V, 2048 // {FIT_4})) * tiles(cdiv(J, 16) * 16, {FIT_4}) if config.operands == 'aligned'"
+        f" and not {PART_4} else 0"
+    ),
+    warps="4",
+    pdl=PDL,
+    tensors=("teacher_w", "teacher_w_aligned"),
+    scalars=(),
+    values=VALUES_4,
+)
+STRIDES = ("17179869168 // bytes.w", "16 // bytes.w", "operands.stride2.w", "operands.stride1.w")
+STRIDES_2 = (
+    "17179869168 // bytes.teacher_w", "16 // bytes.teacher_w", "operands.stride2.teacher_w",
+    "operands.stride1.teacher_w",
+)
+PART_18 = "(8 if split.v <= 8 else 32 if split.v <= 32 else 128)"
+FIT_5 = f"fit(M, min(config.merge, 16384 // {PART_18}))"
+TENSORS = (
+    "loss", "saved_lse", "saved_lse_2", "partial_max", "partial_max_2", "partial_sum", "partial_acc", "partial_sum_2",
+)
+VALUES_5 = ("M", "split.v", "dtype(call.int)", FIT_5, f"divides({FIT_5}, M)", ESTIMATE_PART31, "config.overlap")
+STREAM = runtime.Variant(
+    name="stream",
+    digest="bd7cb291e878",
+    applies="max(K, J) <= 1024",
+    preferred="True",
+    knobs=(
+        runtime.Knob(
+            "operands",
+            ("given", "aligned"),
+            "'given' if max(K, J) <= 1024 else 'aligned'",
+            alternatives=(
+                (
+                    f"'aligned' if not {PART} or not {PART_2} or not {PART_3} or not {PART_4} else 'given'"
+                    " if max(K, J) <= 1024 else 'aligned'"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "tile.m",
+            (16, 32, 64, 128, 256),
+            TILE_M_DEFAULT,
+            alternatives=(
+                (
+                    f"min({TILE_M_DEFAULT}, 16 if stream.width > 256 and stream.rows <= 2 * gpu.sms else 32)"
+                    f" if stream.rows <= 32 and 1 > gpu.sms or stream.width > 256 else fit(128, {MIN_12})"
+                    f" if stream.rows >= 512 and (stream.width > 128 or gpu.capability != 90) else {TILE_M_DEFAULT}"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "tile.v",
+            (16, 32, 64, 128, 256),
+            TILE_V_DEFAULT,
+            alternatives=(
+                (
+                    f"max(fit(32, {PART_12} // stream.key_bytes), 16) if tile.m > 16"
+                    " and 4 * max(tiles(stream.rows, tile.m), 1) > gpu.sms"
+                    " and (tile.m < 64 or stream.key_bytes > 512 or stream.columns <= 32"
+                    f" or stream.most_seen < stream.columns and {TILE_V_DEFAULT} < stream.columns)"
+                    f" else {TILE_V_DEFAULT}"
+                ),
+                (
+                    f"max(fit(128, {PART_12} // stream.key_bytes), 16) if tile.m > 16"
+                    f" and 4 * max(tiles(stream.rows, tile.m), 1) > gpu.sms else {TILE_V_DEFAULT}"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "warps",
+            (1, 2, 4, 8, 16),
+            "8 if tile.m * (stream.width + tile.v) > 16384 else 4",
+            alternatives=(
+                (
+                    "2 if gpu.capability and tile.m == 16 and 4 * max(tiles(stream.rows, tile.m), 1) > gpu.sms"
+                    " and tile.m > 16 and tile.v * stream.key_bytes == 32768"
+                    " and stream.staged_bytes == stream.key_bytes else 8"
+                    " if tile.m * (stream.width + tile.v) > 16384 else 4"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "stages",
+            (1, 2, 3, 4, 5),
+            STAGES_DEFAULT,
+            alternatives=(
+                (
+                    f"{MAX_6} if tile.m > 16 and 4 * max(tiles(stream.rows, tile.m), 1) > gpu.sms and tile.v > 32"
+                    f" else {STAGES_DEFAULT}"
+                ),
+                (
+                    f"3 if tile.m < 64 and {MAX_6} > 1 and max(tiles(stream.rows, tile.m), 1) <= gpu.sms"
+                    f" else {STAGES_DEFAULT}"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "registers",
+            (128, 168, 255),
+            (
+                "128 if gpu.capability and tile.m == 16 and 4 * max(tiles(stream.rows, tile.m), 1) > gpu.sms"
+                " and max(config.stages - 1, 1) * tile.v * stream.staged_bytes <= 32768 and config.warps == 4 else 255"
+            ),
+            alternatives=(
+                (
+                    "168 if stream.key_bytes > stream.key_bytes and tile.m == 64"
+                    " and config.warps * gpu.warp_size == 128 and gpu.capability > 0"
+                    " and 3 * (tile.m * stream.query_bytes + tile.v *"
+                    " (stream.key_bytes + (config.stages - 1) * stream.key_bytes)) < gpu.shared_bytes else 128"
+                    " if gpu.capability and tile.m == 16 and 4 * max(tiles(stream.rows, tile.m), 1) > gpu.sms"
+                    " and max(config.stages - 1, 1) * tile.v * stream.staged_bytes <= 32768 and config.warps == 4"
+                    " else 255"
+                ),
+            ),
+        ),
+        GROUP_KNOB,
+        runtime.Knob("loads", ("pointers", "tma"), "'tma' if stream.allows_tma and tile.m >= 64 else 'pointers'"),
+        runtime.Knob(
+            "split.v",
+            SPLIT_V_VALUES,
+            f"max({MIN_13} // fit(128, {MIN_13} // 8) * fit(128, {MIN_13} // 8), 1)",
+            alternatives=(
+                f"max({MIN_14} // fit(128, {MIN_14} // 8) * fit(128, {MIN_14} // 8), 1)",
+                f"max({MIN_15} // fit(128, {MIN_15} // 8) * fit(128, {MIN_15} // 8), 1)",
+                f"max({MIN_16} // fit(128, {MIN_16} // 8) * fit(128, {MIN_16} // 8), 1)",
+                f"max({MIN_17} // fit(128, {MIN_17} // 8) * fit(128, {MIN_17} // 8), 1)",
+                f"max({MIN_18} // fit(128, {MIN_18} // 8) * fit(128, {MIN_18} // 8), 1)",
+            ),
+        ),
+        runtime.Knob("merge", (8, 16, 32, 64, 128, 256), "128"),
+        OVERLAP_KNOB,
+    ),
+    estimate=(
+        f"0.0 + {PART_13} + {PART_14} + {PART_15} + {PART_16} +"
+        " ((fitted.stream_launch + estimate.part5) / rate.clock +"
+        " overlapped(0.0 + estimate.part10 * estimate.part13 / rate.clock + estimate.part10 * estimate.part15 /"
+        " rate.clock + estimate.part10 * estimate.part20 / rate.clock + estimate.part10 * estimate.part21 /"
+        " rate.clock + estimate.part10 * estimate.part25 / rate.clock,"
+        " max((estimate.part27 - 1.0) * estimate.part5 + estimate.part27 * estimate.part9 * estimate.part29,"
+        " float(cdiv(estimate.part8, split.v)) * estimate.part29) / rate.clock, estimate.part10 * estimate.part28 /"
+        " rate.clock, estimate.part30 if stream.mean_seen + 64 < stream.most_seen or estimate.part27 <= 1.0"
+        " else max(estimate.part30, estimate.part30 *"
+        " ((estimate.part27 - 1.0) * estimate.part26 * float(gpu.sms) / float(estimate.part6)) + estimate.part9 *"
+        " estimate.part29 * fitted.stream_tail / rate.clock))) +"
+        " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part33)) / rate.clock +"
+        " overlapped(fitted.nest_dram * (0.0 + estimate.part35 + estimate.part35 + estimate.part35 + estimate.part35"
+        f" + estimate.part35 + {PART_17}) / rate.memory, estimate.part36 * estimate.part50 / rate.clock,"
+        " estimate.part60, (estimate.part61 * (estimate.part62 * fitted.nest_memory_latency +"
+        " (0.0 + 1.0 * (0.0 + log2(float(estimate.part42)) * 1.0 + log2(float(estimate.part42)) * 1.0 +"
+        " log2(float(estimate.part42)) * 1.0 + log2(float(estimate.part42)) * 1.0 + log2(float(estimate.part42)) *"
+        " 1.0)) * fitted.nest_shuffle_latency + estimate.part59 *"
+        " max(float(estimate.part33) / 4.0, fitted.nest_instruction_latency) + estimate.part50) +"
+        " max(estimate.part61 * estimate.part62 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part63) +"
+        " fitted.nest_not_overlapped * (estimate.part36 * estimate.part50 / rate.clock + estimate.part60 +"
+        " estimate.part63) if split.v > 1 else 0.0)"
+    ),
+    terms=(*SHARED_TERMS.items(), *SHARED_TERMS_2.items(), *STREAM_TERMS.items()),
+    legal=(
+        "tile.m * max(stream.width, tile.v) <= 65536",
+        "tile.v >= 16",
+        "config.warps * gpu.warp_size <= 1024",
+        "config.registers == 255 or gpu.capability > 0 and config.registers * config.warps * gpu.warp_size <= 65536",
+        "gpu.pdl or config.overlap == 'none'",
+        "config.loads == 'pointers' or stream.allows_tma",
+        "max(K, J) <= 1024",
+    ),
+    sensible=(
+        SENSIBLE,
+        "tile.m >= min(64, stream.rows // 4, 8192 // stream.width)",
+        "tile.v <= max(32, next_power_of_2(stream.columns))",
+        "tile.v >= min(32, 32768 // stream.key_bytes)",
+        "tile.m * (stream.width + tile.v) <= min(208 * config.warps * gpu.warp_size, 53248)",
+        (
+            "config.registers == 255 or tile.m * (stream.width + tile.v) <= (config.registers - 64) * config.warps *"
+            " gpu.warp_size"
+        ),
+        "max(tile.m * 2, 128, tile.m * stream.width // 32) >= config.warps * gpu.warp_size",
+        "tile.m < 64 or config.warps >= 4",
+        "tile.m * stream.query_bytes + max(config.stages - 2, 1) * tile.v * stream.key_bytes <= gpu.shared_bytes",
+        "config.group == 1 or config.group < 8",
+        (
+            "split.v == 1 or split.v * max(tiles(stream.rows, tile.m), 1) <= 16 * gpu.sms"
+            " and split.v * tile.v <= stream.columns"
+        ),
+        "split.v > 1 or config.overlap != 'within' and config.merge == 128",
+        SENSIBLE_2,
+    ),
+    scratch=(
+        X_ALIGNED_TENSOR,
+        TEACHER_X_ALIGNED_TENSOR,
+        W_ALIGNED_TENSOR,
+        TEACHER_W_ALIGNED_TENSOR,
+        runtime.Tensor("partial_max", "f32", ("split.v", "M"), role="scratch", exists="split.v > 1"),
+        runtime.Tensor("partial_max_2", "f32", ("split.v", "M"), role="scratch", exists="split.v > 1"),
+        runtime.Tensor("partial_sum", "f32", ("split.v", "M"), role="scratch", exists="split.v > 1"),
+        runtime.Tensor("partial_acc", "f32", ("split.v", "M"), role="scratch", exists="split.v > 1"),
+        runtime.Tensor("partial_sum_2", "f32", ("split.v", "M"), role="scratch", exists="split.v > 1"),
+    ),
+    launches=(
+        LINEAR_DISTILLATION_FORWARD_STREAM_ALIGN_LAUNCH,
+        LINEAR_DISTILLATION_FORWARD_STREAM_ALIGN_2_LAUNCH,
+        LINEAR_DISTILLATION_FORWARD_STREAM_ALIGN_3_LAUNCH,
+        LINEAR_DISTILLATION_FORWARD_STREAM_ALIGN_4_LAUNCH,
+        runtime.Launch(
+            "linear_distillation_forward_stream",
+            programs="tiles(M, tile.m) * split.v",
+            warps="config.warps",
+            pdl=PDL,
+            tensors=(
+                "x_aligned", "w_aligned", "teacher_x_aligned", "teacher_w_aligned", "loss", "saved_lse", "saved_lse_2",
+                "partial_max", "partial_max_2", "partial_sum", "partial_acc", "partial_sum_2",
+            ),
+            scalars=("temperature",),
+            values=(
+                "K",
+                "J",
+                "tiles(M, tile.m)",
+                "split.v",
+                "1",
+                "config.group",
+                "M",
+                "V",
+                "stream.head_multiple",
+                (
+                    "'late' if split.v == 1 and tile.m < 64 and max(tiles(stream.rows, tile.m), 1) > gpu.sms"
+                    " and config.overlap == 'late' else 'early' if config.overlap == 'late'"
+                    " or config.overlap == 'within' else config.overlap"
+                ),
+                "dtype(call.int)",
+                "tile.m",
+                "main_tile(K, max(32 // bytes_of(T), 16))",
+                "main_tile(K, max(32 // bytes_of(T), 16)) <= K",
+                "rest_tile(K, max(32 // bytes_of(T), 16))",
+                "main_tile(J, max(32 // bytes_of(T), 16))",
+                "main_tile(J, max(32 // bytes_of(T), 16)) <= J",
+                "rest_tile(J, max(32 // bytes_of(T), 16))",
+                "tile.v",
+                "split.v > 1",
+                "config.stages",
+                "'tf32x3' if gpu.capability > 0 else 'ieee'",
+            ),
+            descriptors=(
+                runtime.Descriptor(
+                    "w_aligned",
+                    when="config.loads == 'tma' and main_tile(K, max(32 // bytes_of(T), 16)) > 0",
+                    shape=("1073741825", "2147483647", "tile.v", "K"),
+                    strides=STRIDES,
+                    block=("1", "1", "tile.v", "main_tile(K, max(32 // bytes_of(T), 16))"),
+                    offset="0",
+                ),
+                runtime.Descriptor(
+                    "w_aligned",
+                    when="config.loads == 'tma' and rest_tile(K, max(32 // bytes_of(T), 16)) > 0",
+                    shape=("1073741825", "2147483647", "tile.v", "K"),
+                    strides=STRIDES,
+                    block=("1", "1", "tile.v", "rest_tile(K, max(32 // bytes_of(T), 16))"),
+                    offset="0",
+                ),
+                runtime.Descriptor(
+                    "teacher_w_aligned",
+                    when="config.loads == 'tma' and main_tile(J, max(32 // bytes_of(T), 16)) > 0",
+                    shape=("1073741825", "2147483647", "tile.v", "J"),
+                    strides=STRIDES_2,
+                    block=("1", "1", "tile.v", "main_tile(J, max(32 // bytes_of(T), 16))"),
+                    offset="0",
+                ),
+                runtime.Descriptor(
+                    "teacher_w_aligned",
+                    when="config.loads == 'tma' and rest_tile(J, max(32 // bytes_of(T), 16)) > 0",
+                    shape=("1073741825", "2147483647", "tile.v", "J"),
+                    strides=STRIDES_2,
+                    block=("1", "1", "tile.v", "rest_tile(J, max(32 // bytes_of(T), 16))"),
+                    offset="0",
+                ),
+            ),
+            options=(
+                ("maxnreg", "config.registers if config.registers < 255 else None"),
+            ),
+        ),
+        runtime.Launch(
+            "linear_distillation_forward_stream_merge",
+            programs=f"tiles(M, {FIT_5}) if split.v > 1 else 0",
+            warps=f"fit(8, {PART_18} * {FIT_5} // 1024)",
+            pdl="config.overlap != 'none'",
+            tensors=TENSORS,
+            scalars=(),
+            values=VALUES_5,
+        ),
+    ),
+)
+CDIV_2 = "cdiv(estimate.part11, estimate.part12 * gpu.warp_size)"
+DEEP_TERMS = {
+    "stream.width": "1",
+    "estimate.part0": "max(tiles(stream.rows, tile.m), 1) * split.v",
+    "estimate.part1": (
+        "max(float(estimate.part0) / float(gpu.sms), 1.0) if stream.mean_seen + 64 < stream.most_seen"
+        " else float(cdiv(estimate.part0, gpu.sms))"
+    ),
+    "estimate.part2": ESTIMATE_PART7,
+    "estimate.part3": "cdiv(min(stream.most_seen + estimate.part2, stream.columns), tile.v)",
+    "estimate.part4": (
+        "max(min((float(stream.mean_seen) + float(max(min(tile.m, stream.rows), tile.v) + estimate.part2) / 2.0) /"
+        " float(tile.v), float(estimate.part3)) / float(split.v), 1.0)"
+        " if stream.mean_seen + 64 < stream.most_seen else float(cdiv(estimate.part3, split.v))"
+    ),
+    "estimate.part5": f"max((estimate.part1 + {PART_7}) * estimate.part4, float(cdiv(estimate.part3, split.v)))",
+    "estimate.part6": "6 if bytes_of(T) == 4 else 1",
+    "estimate.part7": "1 if bytes_of(T) < bytes_of(T) else 0",
+    "estimate.part8": "cdiv(K, tile.k) * tile.k * estimate.part7 + cdiv(J, tile.k) * tile.k * estimate.part7",
+    "estimate.part9": "bytes_of(T) * min(K, cdiv(K, tile.k) * tile.k) + bytes_of(T) * min(J, cdiv(J, tile.k) * tile.k)",
+    "estimate.part10": ESTIMATE_PART31,
+    "estimate.part11": "fit(M, min(config.merge, 16384 // estimate.part10))",
+    "estimate.part12": "fit(8, estimate.part10 * estimate.part11 // 1024)",
+    "estimate.part13": "float(min(M * split.v, split.v * M) * 4)",
+    "estimate.part14": (
+        "estimate.part13 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part13, 1.0), 0.0)"
+    ),
+    "estimate.part15": "float(cdiv(tiles(M, estimate.part11), gpu.sms))",
+    "estimate.part16": "float(max(M, 1)) / float(cdiv(max(M, 1), estimate.part11))",
+    "estimate.part17": "1.0 * estimate.part16 * float(max(split.v, 1)) * 4.0",
+    "estimate.part18": (
+        f"max(min({MIN_2} if stride2.partial_max == 1 else 1, estimate.part10),"
+        f" min({MIN_3} if stride1.partial_max == 1 else 1, estimate.part11))"
+    ),
+    "estimate.part19": (
+        "max(min(estimate.part18, estimate.part10 * estimate.part11 // (estimate.part12 * gpu.warp_size)), 1)"
+    ),
+    "estimate.part20": (
+        "cdiv(estimate.part11, min(estimate.part12 * gpu.warp_size, cdiv(estimate.part11, estimate.part19)))"
+    ),
+    "estimate.part21": "min(estimate.part10, cdiv(estimate.part12 * gpu.warp_size * estimate.part19, estimate.part11))",
+    "estimate.part22": "float(estimate.part20 * cdiv(estimate.part10, estimate.part21))",
+    "estimate.part23": (
+        f"max(min({MIN_4} if stride2.partial_max_2 == 1 else 1, estimate.part10),"
+        f" min({MIN_5} if stride1.partial_max_2 == 1 else 1, estimate.part11))"
+    ),
+    "estimate.part24": (
+        f"max(min({MIN_6} if stride2.partial_sum == 1 else 1, estimate.part10),"
+        f" min({MIN_7} if stride1.partial_sum == 1 else 1, estimate.part11))"
+    ),
+    "estimate.part25": (
+        f"max(min({MIN_8} if stride2.partial_acc == 1 else 1, estimate.part10),"
+        f" min({MIN_9} if stride1.partial_acc == 1 else 1, estimate.part11))"
+    ),
+    "estimate.part26": (
+        f"max(min({MIN_10} if stride2.partial_sum_2 == 1 else 1, estimate.part10),"
+        f" min({MIN_11} if stride1.partial_sum_2 == 1 else 1, estimate.part11))"
+    ),
+    "estimate.part27": (
+        "16.0 + (0.0 + (1.0 if estimate.part18 > 1 else fitted.nest_scalar_registers) * estimate.part22 +"
+        " (1.0 if estimate.part23 > 1 else fitted.nest_scalar_registers) * estimate.part22 +"
+        " (1.0 if estimate.part24 > 1 else fitted.nest_scalar_registers) * estimate.part22 +"
+        " (1.0 if estimate.part25 > 1 else fitted.nest_scalar_registers) * estimate.part22 +"
+        " (1.0 if estimate.part26 > 1 else fitted.nest_scalar_registers) * estimate.part22 + 0.0 +"
+        " fitted.nest_registers * float(max(estimate.part20 * cdiv(estimate.part10, estimate.part21),"
+        " estimate.part20))) + 1.0"
+    ),
+    "estimate.part28": "min(min(estimate.part27, 255.0), rate.registers / float(estimate.part12 * gpu.warp_size))",
+    "estimate.part29": (
+        "(0.0 + 1.0 * (0.0 + estimate.part17 *"
+        f" (1.0 + fitted.nest_load_run / (max({MAX}, estimate.part16 *"
+        " (float(max(split.v, 1)) if estimate.part16 >= float(stride2.partial_max) else 1.0)"
+        " if stride1.partial_max == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part17 *"
+        f" (1.0 + fitted.nest_load_run / (max({MAX_2}, estimate.part16 *"
+        " (float(max(split.v, 1)) if estimate.part16 >= float(stride2.partial_max_2) else 1.0)"
+        " if stride1.partial_max_2 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part17 *"
+        f" (1.0 + fitted.nest_load_run / (max({MAX_3}, estimate.part16 *"
+        " (float(max(split.v, 1)) if estimate.part16 >= float(stride2.partial_sum) else 1.0)"
+        " if stride1.partial_sum == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part17 *"
+        f" (1.0 + fitted.nest_load_run / (max({MAX_4}, estimate.part16 *"
+        " (float(max(split.v, 1)) if estimate.part16 >= float(stride2.partial_acc) else 1.0)"
+        " if stride1.partial_acc == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part17 *"
+        f" (1.0 + fitted.nest_load_run / (max({MAX_5}, estimate.part16 *"
+        " (float(max(split.v, 1)) if estimate.part16 >= float(stride2.partial_sum_2) else 1.0)"
+        " if stride1.partial_sum_2 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + 1.0 * estimate.part16 * 4.0 *"
+        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part16 if folded1.loss == 1 else 1.0) * 4.0)) + 1.0 *"
+        " estimate.part16 * 4.0 * (1.0 + fitted.nest_store_run /"
+        " (max(1.0, estimate.part16 if stride1.saved_lse == 1 else 1.0) * 4.0)) + 1.0 * estimate.part16 * 4.0 *"
+        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part16 if stride1.saved_lse_2 == 1 else 1.0) * 4.0))) +"
+        " fitted.nest_spill_bytes * ((estimate.part27 - estimate.part28) * float(estimate.part12 * gpu.warp_size) *"
+        " 1.0)) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part30": "cdiv(estimate.part11 * estimate.part10, estimate.part12 * gpu.warp_size)",
+    "estimate.part31": ESTIMATE_PART52,
+    "estimate.part32": "min(estimate.part31 if folded1.loss == 1 else 1, estimate.part11)",
+    "estimate.part33": "fitted.nest_conversion + fitted.nest_converted * float(estimate.part20)",
+    "estimate.part34": "min(estimate.part31 if stride1.saved_lse == 1 else 1, estimate.part11)",
+    "estimate.part35": "min(estimate.part31 if stride1.saved_lse_2 == 1 else 1, estimate.part11)",
+    "estimate.part36": "min(estimate.part10, cdiv(gpu.warp_size * estimate.part19, estimate.part11))",
+    "estimate.part37": (
+        "float(estimate.part20) * (fitted.nest_shuffle * log2(float(estimate.part36)) +"
+        " (fitted.nest_across_warps if estimate.part21 > estimate.part36 else 0.0)) * 1.0"
+    ),
+    "estimate.part38": (
+        "fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue *"
+        " float(estimate.part20 * 58 + estimate.part20 * cdiv(estimate.part10, estimate.part21) * 36) +"
+        " (0.0 + fitted.nest_access * float(cdiv(estimate.part20 * cdiv(estimate.part10, estimate.part21),"
+        " estimate.part18)) / 1.0 + (fitted.nest_access *"
+        " float(cdiv(estimate.part20 * cdiv(estimate.part10, estimate.part21), estimate.part23)) +"
+        " (0.0 if min(estimate.part23, estimate.part30) == estimate.part19"
+        " else fitted.nest_conversion + fitted.nest_converted * estimate.part22)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part20 * cdiv(estimate.part10, estimate.part21),"
+        " estimate.part24)) + (0.0 if min(estimate.part24, estimate.part30) == estimate.part19"
+        " else fitted.nest_conversion + fitted.nest_converted * estimate.part22)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part20 * cdiv(estimate.part10, estimate.part21),"
+        " estimate.part25)) + (0.0 if min(estimate.part25, estimate.part30) == estimate.part19"
+        " else fitted.nest_conversion + fitted.nest_converted * estimate.part22)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part20 * cdiv(estimate.part10, estimate.part21),"
+        " estimate.part26)) + (0.0 if min(estimate.part26, estimate.part30) == estimate.part19"
+        " else fitted.nest_conversion + fitted.nest_converted * estimate.part22)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part20, estimate.part32)) +"
+        f" (0.0 if min(estimate.part32, {CDIV_2}) == estimate.part19 else estimate.part33)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part20, estimate.part34)) +"
+        f" (0.0 if min(estimate.part34, {CDIV_2}) == estimate.part19 else estimate.part33)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part20, estimate.part35)) +"
+        f" (0.0 if min(estimate.part35, {CDIV_2}) == estimate.part19 else estimate.part33)) / 1.0) +"
+        " (0.0 + estimate.part37 + estimate.part37 + estimate.part37 + estimate.part37 + estimate.part37) + 0.0))"
+    ),
+    "estimate.part39": (
+        "float(cdiv(tiles(M, estimate.part11), gpu.sms) * estimate.part12 * gpu.warp_size) * estimate.part38 /"
+        " rate.lanes / rate.clock"
+    ),
+    "estimate.part40": (
+        "max(estimate.part15 / max(min(min(min(rate.registers / estimate.part28, rate.threads) /"
+        " float(estimate.part12 * gpu.warp_size), float(gpu.shared_bytes) /"
+        " max(0.0 * (0.0 + estimate.part17 + estimate.part17 + estimate.part17 + estimate.part17 + estimate.part17),"
+        " 1.0)), 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part41": ESTIMATE_PART62,
+    "estimate.part42": "float(tiles(M, estimate.part11)) * fitted.nest_dispatch / rate.clock",
+    "fitted.stream_deep_program": "19600.0",
+    "fitted.stream_deep_step": "787.0",
+    "fitted.stream_deep_l2": "1.46",
+}
+MIN_19 = "min(4 * gpu.sms // max(tiles(stream.rows, tile.m), 1), cdiv(stream.columns, tile.v))"
+MIN_20 = "min(gpu.sms // max(tiles(stream.rows, tile.m), 1), cdiv(stream.columns, tile.v))"
+MIN_21 = "min(2 * gpu.sms // max(tiles(stream.rows, tile.m), 1), cdiv(stream.columns, tile.v))"
+DEEP = runtime.Variant(
+    name="deep",
+    digest="aba3ce168714",
+    preferred="True",
+    knobs=(
+        runtime.Knob(
+            "operands",
+            ("given", "aligned"),
+            "'given'",
+            alternatives=(
+                f"'aligned' if not {PART} or not {PART_2} or not {PART_3} or not {PART_4} else 'given'",
+            ),
+        ),
+        runtime.Knob("tile.m", (16, 32, 64, 128, 256), "fit(stream.rows, 128)"),
+        runtime.Knob("tile.v", (16, 32, 64, 128, 256), "fit(stream.columns, 128)"),
+        runtime.Knob("tile.k", (32, 64, 128, 256), "128 // max(2, bytes_of(T))"),
+        runtime.Knob("warps", (2, 4, 8), "8 if tile.m * tile.v > 8192 else 4"),
+        runtime.Knob(
+            "stages",
+            (1, 2, 3, 4, 5),
+            (
+                "max(min(4, gpu.shared_bytes * 7 // 8 //"
+                " ((tile.m + tile.v) * tile.k * max(2, bytes_of(T)) * max(2, bytes_of(T)) // 2)), 1)"
+            ),
+        ),
+        GROUP_KNOB,
+        runtime.Knob(
+            "split.v",
+            SPLIT_V_VALUES,
+            f"max({MIN_19} // fit(128, {MIN_19} // 8) * fit(128, {MIN_19} // 8), min(8, cdiv(stream.columns, tile.v)))",
+            alternatives=(
+                (
+                    f"max({MIN_20} // fit(128, {MIN_20} // 8) * fit(128, {MIN_20} // 8),"
+                    " min(8, cdiv(stream.columns, tile.v)))"
+                ),
+                (
+                    f"max({MIN_21} // fit(128, {MIN_21} // 8) * fit(128, {MIN_21} // 8),"
+                    " min(8, cdiv(stream.columns, tile.v)))"
+                ),
+            ),
+        ),
+        runtime.Knob("merge", (8, 16, 32, 64, 128, 256), "32"),
+        OVERLAP_KNOB,
+    ),
+    estimate=(
+        f"0.0 + {PART_13} + {PART_14} + {PART_15} + {PART_16} +"
+        " ((fitted.stream_launch + estimate.part1 * fitted.stream_deep_program) / rate.clock +"
+        " overlapped(0.0 + estimate.part5 * (float(2 * tile.m * max(tile.v, 32 + tile.v // 2) *"
+        " (cdiv(K, tile.k) * tile.k * estimate.part6 + cdiv(J, tile.k) * tile.k * estimate.part6)) / rate.mma *"
+        " (1.0 if gpu.capability >= 90 and tile.m >= 64 and config.warps >= 4 else fitted.stream_mma_sync)) /"
+        " rate.clock + estimate.part5 * (float(tile.m * tile.v) *"
+        f" (0.0 * fitted.stream_score + 1.0 * fitted.stream_mask * min({PART_8} / estimate.part4, 1.0) + 2.0 + 2.0 *"
+        " fitted.stream_softmax) / rate.lanes + fitted.stream_deep_step) / rate.clock + estimate.part5 *"
+        " (float(tile.m * (cdiv(K, tile.k) * tile.k *"
+        f" (0 if operands.aligned.x and operands.stride1.x == 1 and {PART_5} else 1) + cdiv(J, tile.k) * tile.k *"
+        f" (0 if operands.aligned.teacher_x and operands.stride1.teacher_x == 1 and {PART_6} else 1)) + tile.v *"
+        f" (cdiv(K, tile.k) * tile.k * (0 if operands.aligned.w and operands.stride1.w == 1 and {PART_9} else 1) +"
+        " cdiv(J, tile.k) * tile.k * (0 if operands.aligned.teacher_w and operands.stride1.teacher_w == 1"
+        f" and {PART_10} else 1))) * fitted.stream_narrow / rate.lanes) / rate.clock + estimate.part5 *"
+        " (float(tile.m * estimate.part8 + tile.v * estimate.part8) / rate.lanes) / rate.clock, estimate.part5 *"
+        " (float(tile.m * estimate.part9 + tile.v * estimate.part9) * fitted.stream_l2 * float(gpu.sms) * rate.clock"
+        " / rate.l2) * fitted.stream_deep_l2 / rate.clock,"
+        f" float(stream.rows * (estimate.part9 + stream.width * (4 * split.v if split.v > 1 else 2)) + {MIN} *"
+        " estimate.part9) / rate.memory)) + ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part12)) /"
+        " rate.clock + overlapped(fitted.nest_dram *"
+        f" (0.0 + estimate.part14 + estimate.part14 + estimate.part14 + estimate.part14 + estimate.part14 + {PART_17})"
+        " / rate.memory, estimate.part15 * estimate.part29 / rate.clock, estimate.part39,"
+        " (estimate.part40 * (estimate.part41 * fitted.nest_memory_latency +"
+        " (0.0 + 1.0 * (0.0 + log2(float(estimate.part21)) * 1.0 + log2(float(estimate.part21)) * 1.0 +"
+        " log2(float(estimate.part21)) * 1.0 + log2(float(estimate.part21)) * 1.0 + log2(float(estimate.part21)) *"
+        " 1.0)) * fitted.nest_shuffle_latency + estimate.part38 *"
+        " max(float(estimate.part12) / 4.0, fitted.nest_instruction_latency) + estimate.part29) +"
+        " max(estimate.part40 * estimate.part41 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part42) +"
+        " fitted.nest_not_overlapped * (estimate.part15 * estimate.part29 / rate.clock + estimate.part39 +"
+        " estimate.part42))"
+    ),
+    terms=(*SHARED_TERMS.items(), *SHARED_TERMS_2.items(), *DEEP_TERMS.items()),
+    legal=(
+        "tile.m * tile.v <= 65536",
+        "config.warps * gpu.warp_size <= 1024",
+        "gpu.pdl or config.overlap == 'none'",
+    ),
+    sensible=(
+        SENSIBLE,
+        "tile.m >= min(64, stream.rows)",
+        "tile.v >= min(64, stream.columns)",
+        "tile.m * tile.v <= 128 * config.warps * gpu.warp_size",
+        "config.stages * (tile.m + tile.v) * tile.k * max(2, bytes_of(T)) <= gpu.shared_bytes",
+        "split.v <= cdiv(stream.columns, tile.v)",
+        "config.group == 1 or config.group < 8",
+        SENSIBLE_2,
+    ),
+    scratch=(
+        X_ALIGNED_TENSOR,
+        TEACHER_X_ALIGNED_TENSOR,
+        W_ALIGNED_TENSOR,
+        TEACHER_W_ALIGNED_TENSOR,
+        runtime.Tensor("partial_max", "f32", ("split.v", "M"), role="scratch"),
+        runtime.Tensor("partial_max_2", "f32", ("split.v", "M"), role="scratch"),
+        runtime.Tensor("partial_sum", "f32", ("split.v", "M"), role="scratch"),
+        runtime.Tensor("partial_acc", "f32", ("split.v", "M"), role="scratch"),
+        runtime.Tensor("partial_sum_2", "f32", ("split.v", "M"), role="scratch"),
+    ),
+    launches=(
+        LINEAR_DISTILLATION_FORWARD_STREAM_ALIGN_LAUNCH,
+        LINEAR_DISTILLATION_FORWARD_STREAM_ALIGN_2_LAUNCH,
+        LINEAR_DISTILLATION_FORWARD_STREAM_ALIGN_3_LAUNCH,
+        LINEAR_DISTILLATION_FORWARD_STREAM_ALIGN_4_LAUNCH,
+        runtime.Launch(
+            "linear_distillation_forward_deep",
+            programs="tiles(M, tile.m) * split.v",
+            warps="config.warps",
+            pdl=PDL,
+            tensors=(
+                "x_aligned", "w_aligned", "teacher_x_aligned", "teacher_w_aligned", "partial_max", "partial_max_2",
+                "partial_sum", "partial_acc", "partial_sum_2",
+            ),
+            scalars=("temperature",),
+            values=(
+                "K",
+                "J",
+                "tiles(M, tile.m)",
+                "split.v",
+                "1",
+                "config.group",
+                "M",
+                "V",
+                "stream.head_multiple",
+                "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
+                "dtype(call.int)",
+                "tile.m",
+                "tile.v",
+                "config.stages",
+                "tile.k",
+                "'tf32x3' if gpu.capability > 0 else 'ieee'",
+            ),
+        ),
+        runtime.Launch(
+            "linear_distillation_forward_stream_merge",
+            programs=f"tiles(M, {FIT_5})",
+            warps=f"fit(8, {PART_18} * {FIT_5} // 1024)",
+            pdl="config.overlap != 'none'",
+            tensors=TENSORS,
+            scalars=(),
+            values=VALUES_5,
+        ),
+    ),
+)
+PART_19 = (
+    "(aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or bytes_of(T) > 1 and folded2.x == 1"
+    " and stride1.x * bytes.x % 16 == 0))"
+)
+PART_20 = (
+    "(aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or bytes_of(T) > 1 and stride2.w == 1"
+    " and stride1.w * bytes.w % 16 == 0))"
+)
+PART_21 = (
+    "(aligned.teacher_x and (stride1.teacher_x == 1 and folded2.teacher_x * bytes.teacher_x % 16 == 0"
+    " or bytes_of(T) > 1 and folded2.teacher_x == 1 and stride1.teacher_x * bytes.teacher_x % 16 == 0))"
+)
+PART_22 = (
+    "(aligned.teacher_w and (stride1.teacher_w == 1 and stride2.teacher_w * bytes.teacher_w % 16 == 0"
+    " or bytes_of(T) > 1 and stride2.teacher_w == 1 and stride1.teacher_w * bytes.teacher_w % 16 == 0))"
+)
+ESTIMATE_PART8 = "fit(cdiv(V, epilogue0.columns), 4096 // fit(M, 32))"
+ESTIMATE_PART9 = "fit(cdiv(V, epilogue1.columns), 4096 // fit(M, 32))"
+ESTIMATE_PART10 = "fit(cdiv(V, epilogue3.columns), 4096 // fit(M, 32))"
+ESTIMATE_PART11 = "fit(cdiv(V, epilogue5.columns), 4096 // fit(M, 32))"
+ESTIMATE_PART12 = "fit(cdiv(V, epilogue6.columns), 4096 // fit(M, 32))"
+ESTIMATE_PART13 = "fit(cdiv(V, epilogue8.columns), 4096 // fit(M, 32))"
+ESTIMATE_PART14 = "fit(cdiv(V, epilogue9.columns), 4096 // fit(M, 32))"
+ESTIMATE_PART15 = "fit(cdiv(V, epilogue11.columns), 4096 // fit(M, 32))"
+ESTIMATE_PART16 = "fit(cdiv(V, epilogue12.columns), 4096 // fit(M, 32))"
+CDIV_3 = "cdiv(cdiv(V, epilogue0.columns), estimate.part8)"
+CDIV_4 = "cdiv(cdiv(V, epilogue1.columns), estimate.part9)"
+CDIV_5 = "cdiv(cdiv(V, epilogue3.columns), estimate.part10)"
+CDIV_6 = "cdiv(cdiv(V, epilogue5.columns), estimate.part11)"
+CDIV_7 = "cdiv(cdiv(V, epilogue6.columns), estimate.part12)"
+CDIV_8 = "cdiv(cdiv(V, epilogue8.columns), estimate.part13)"
+CDIV_9 = "cdiv(cdiv(V, epilogue9.columns), estimate.part14)"
+CDIV_10 = "cdiv(cdiv(V, epilogue11.columns), estimate.part15)"
+CDIV_11 = "cdiv(cdiv(V, epilogue12.columns), estimate.part16)"
+ESTIMATE_PART56 = (
+    "gcd(16, M, stride2.partial_max, stride2.partial_max_2, stride2.partial_sum, stride2.partial_max_3,"
+    " stride2.partial_acc, stride2.partial_max_4, stride2.partial_max_5, stride2.partial_sum_2, stride2.partial_max_6,"
+    " stride2.partial_max_7, stride2.partial_sum_3, stride2.partial_max_8, stride2.partial_max_9,"
+    " stride2.partial_sum_4)"
+)
+SHARED_TERMS_3 = {
+    "stride2.partial_max": "M if cdiv(V, epilogue0.columns) > 1 else 0",
+    "stride2.partial_max_2": "M if cdiv(V, epilogue1.columns) > 1 else 0",
+    "stride2.partial_sum": "M if cdiv(V, epilogue1.columns) > 1 else 0",
+    "stride2.partial_max_3": "M if cdiv(V, epilogue3.columns) > 1 else 0",
+    "stride1.partial_max_3": "1 if M > 1 else 0",
+    "stride2.partial_acc": "M if cdiv(V, epilogue3.columns) > 1 else 0",
+    "stride2.partial_max_4": "M if cdiv(V, epilogue5.columns) > 1 else 0",
+    "stride1.partial_max_4": "1 if M > 1 else 0",
+    "stride2.partial_max_5": "M if cdiv(V, epilogue6.columns) > 1 else 0",
+    "stride1.partial_max_5": "1 if M > 1 else 0",
+    "stride2.partial_sum_2": "M if cdiv(V, epilogue6.columns) > 1 else 0",
+    "stride2.partial_max_6": "M if cdiv(V, epilogue8.columns) > 1 else 0",
+    "stride1.partial_max_6": "1 if M > 1 else 0",
+    "stride2.partial_max_7": "M if cdiv(V, epilogue9.columns) > 1 else 0",
+    "stride1.partial_max_7": "1 if M > 1 else 0",
+    "stride2.partial_sum_3": "M if cdiv(V, epilogue9.columns) > 1 else 0",
+    "stride1.partial_sum_3": "1 if M > 1 else 0",
+    "stride2.partial_max_8": "M if cdiv(V, epilogue11.columns) > 1 else 0",
+    "stride1.partial_max_8": "1 if M > 1 else 0",
+    "stride2.partial_max_9": "M if cdiv(V, epilogue12.columns) > 1 else 0",
+    "stride1.partial_max_9": "1 if M > 1 else 0",
+    "stride2.partial_sum_4": "M if cdiv(V, epilogue12.columns) > 1 else 0",
+    "stride1.partial_sum_4": "1 if M > 1 else 0",
+    "operands.aligned.x": f"1 if config.operands == 'aligned' and not {PART_19} else aligned.x",
+    "operands.span.x": f"M * cdiv(K, 16) * 16 if config.operands == 'aligned' and not {PART_19} else span.x",
+    "operands.folded2.x": (
+        f"(cdiv(K, 16) * 16 if M > 1 else 0) if config.operands == 'aligned' and not {PART_19} else folded2.x"
+    ),
+    "operands.stride1.x": (
+        f"(1 if cdiv(K, 16) * 16 > 1 else 0) if config.operands == 'aligned' and not {PART_19} else stride1.x"
+    ),
+    "operands.aligned.w": f"1 if config.operands == 'aligned' and not {PART_20} else aligned.w",
+    "operands.span.w": f"V * cdiv(K, 16) * 16 if config.operands == 'aligned' and not {PART_20} else span.w",
+    "operands.stride2.w": (
+        f"(cdiv(K, 16) * 16 if V > 1 else 0) if config.operands == 'aligned' and not {PART_20} else stride2.w"
+    ),
+    "operands.stride1.w": (
+        f"(1 if cdiv(K, 16) * 16 > 1 else 0) if config.operands == 'aligned' and not {PART_20} else stride1.w"
+    ),
+    "operands.aligned.teacher_x": f"1 if config.operands == 'aligned' and not {PART_21} else aligned.teacher_x",
+    "operands.span.teacher_x": (
+        f"M * cdiv(J, 16) * 16 if config.operands == 'aligned' and not {PART_21} else span.teacher_x"
+    ),
+    "operands.folded2.teacher_x": (
+        f"(cdiv(J, 16) * 16 if M > 1 else 0) if config.operands == 'aligned' and not {PART_21} else folded2.teacher_x"
+    ),
+    "operands.stride1.teacher_x": (
+        f"(1 if cdiv(J, 16) * 16 > 1 else 0) if config.operands == 'aligned' and not {PART_21} else stride1.teacher_x"
+    ),
+    "operands.aligned.teacher_w": f"1 if config.operands == 'aligned' and not {PART_22} else aligned.teacher_w",
+    "operands.span.teacher_w": (
+        f"V * cdiv(J, 16) * 16 if config.operands == 'aligned' and not {PART_22} else span.teacher_w"
+    ),
+    "operands.stride2.teacher_w": (
+        f"(cdiv(J, 16) * 16 if V > 1 else 0) if config.operands == 'aligned' and not {PART_22} else stride2.teacher_w"
+    ),
+    "operands.stride1.teacher_w": (
+        f"(1 if cdiv(J, 16) * 16 > 1 else 0) if config.operands == 'aligned' and not {PART_22} else stride1.teacher_w"
+    ),
+    "aligned.partial_max": "True",
+    "bytes.partial_max": "4",
+    "aligned.partial_max_2": "True",
+    "bytes.partial_max_2": "4",
+    "aligned.partial_sum": "True",
+    "bytes.partial_sum": "4",
+    "aligned.partial_max_3": "True",
+    "bytes.partial_max_3": "4",
+    "aligned.partial_acc": "True",
+    "bytes.partial_acc": "4",
+    "aligned.partial_max_4": "True",
+    "bytes.partial_max_4": "4",
+    "aligned.partial_max_5": "True",
+    "bytes.partial_max_5": "4",
+    "aligned.partial_sum_2": "True",
+    "bytes.partial_sum_2": "4",
+    "aligned.partial_max_6": "True",
+    "bytes.partial_max_6": "4",
+    "aligned.partial_max_7": "True",
+    "bytes.partial_max_7": "4",
+    "aligned.partial_sum_3": "True",
+    "bytes.partial_sum_3": "4",
+    "aligned.partial_max_8": "True",
+    "bytes.partial_max_8": "4",
+    "aligned.partial_max_9": "True",
+    "bytes.partial_max_9": "4",
+    "aligned.partial_sum_4": "True",
+    "bytes.partial_sum_4": "4",
+    "invariance.follows_sizes": "True",
+    "launch.swap": "config.swap == 'yes'",
+    "launch.height": "M",
+    "launch.width": "V",
+    "launch.length": "max(K, J)",
+    "launch.batches": "1",
+    "launch.bytes": "bytes_of(T)",
+    "launch.tiles": "tiles(M, tile.m) * tiles(V, tile.v)",
+    "launch.steps": "cdiv(launch.length, tile.k)",
+    "launch.column_tiles": "tiles(launch.width, tile.v)",
+    "estimate.gemm.tiles": "float(tiles(M, tile.m) * tiles(V, tile.v))",
+    "estimate.gemm.turns": "ceil(estimate.gemm.tiles * float(split.k) / float(gpu.sms))",
+    "estimate.part0": "float(min(M * cdiv(V, epilogue1.columns), cdiv(V, epilogue1.columns) * M) * 4)",
+    "estimate.part1": "float(min(M * cdiv(V, epilogue3.columns), cdiv(V, epilogue3.columns) * M) * 4)",
+    "estimate.part2": "float(min(M * cdiv(V, epilogue5.columns), cdiv(V, epilogue5.columns) * M) * 4)",
+    "estimate.part3": "float(min(M * cdiv(V, epilogue6.columns), cdiv(V, epilogue6.columns) * M) * 4)",
+    "estimate.part4": "float(min(M * cdiv(V, epilogue8.columns), cdiv(V, epilogue8.columns) * M) * 4)",
+    "estimate.part5": "float(min(M * cdiv(V, epilogue9.columns), cdiv(V, epilogue9.columns) * M) * 4)",
+    "estimate.part6": "float(min(M * cdiv(V, epilogue11.columns), cdiv(V, epilogue11.columns) * M) * 4)",
+    "estimate.part7": "float(min(M * cdiv(V, epilogue12.columns), cdiv(V, epilogue12.columns) * M) * 4)",
+    "estimate.part8": ESTIMATE_PART8,
+    "estimate.part9": ESTIMATE_PART9,
+    "estimate.part10": ESTIMATE_PART10,
+    "estimate.part11": ESTIMATE_PART11,
+    "estimate.part12": ESTIMATE_PART12,
+    "estimate.part13": ESTIMATE_PART13,
+    "estimate.part14": ESTIMATE_PART14,
+    "estimate.part15": ESTIMATE_PART15,
+    "estimate.part16": ESTIMATE_PART16,
+    "estimate.part17": (
+        "max(estimate.part8 * fit(M, 32), estimate.part9 * fit(M, 32), estimate.part10 * fit(M, 32), estimate.part11 *"
+        " fit(M, 32), estimate.part12 * fit(M, 32), estimate.part13 * fit(M, 32), estimate.part14 * fit(M, 32),"
+        " estimate.part15 * fit(M, 32), estimate.part16 * fit(M, 32))"
+    ),
+    "estimate.part18": "float(fit(8, estimate.part17 // 512))",
+    "estimate.part19": "float(min(M * cdiv(V, epilogue0.columns), cdiv(V, epilogue0.columns) * M) * 4)",
+    "estimate.part20": (
+        "estimate.part0 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part0, 1.0), 0.0)"
+    ),
+    "estimate.part21": (
+        "estimate.part1 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part1, 1.0), 0.0)"
+    ),
+    "estimate.part22": (
+        "estimate.part3 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part3, 1.0), 0.0)"
+    ),
+    "estimate.part23": (
+        "estimate.part5 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part5, 1.0), 0.0)"
+    ),
+    "estimate.part24": (
+        "estimate.part7 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part7, 1.0), 0.0)"
+    ),
+    "estimate.part25": "cdiv(tiles(M, fit(M, 32)), gpu.sms)",
+    "estimate.part26": f"float({CDIV_3})",
+    "estimate.part27": "float(max(M, 1)) / float(cdiv(max(M, 1), fit(M, 32)))",
+    "estimate.part28": (
+        "float(max(cdiv(V, epilogue0.columns), 1)) / float(cdiv(max(cdiv(V, epilogue0.columns), 1), estimate.part8))"
+    ),
+    "estimate.part29": "1.0 * estimate.part27 * estimate.part28 * 4.0",
+    "estimate.part30": f"float({CDIV_4})",
+    "estimate.part31": (
+        "float(max(cdiv(V, epilogue1.columns), 1)) / float(cdiv(max(cdiv(V, epilogue1.columns), 1), estimate.part9))"
+    ),
+    "estimate.part32": "1.0 * estimate.part27 * estimate.part31 * 4.0",
+    "estimate.part33": f"float({CDIV_5})",
+    "estimate.part34": (
+        "float(max(cdiv(V, epilogue3.columns), 1)) / float(cdiv(max(cdiv(V, epilogue3.columns), 1), estimate.part10))"
+    ),
+    "estimate.part35": "1.0 * estimate.part27 * estimate.part34 * 4.0",
+    "estimate.part36": f"float({CDIV_6})",
+    "estimate.part37": (
+        "float(max(cdiv(V, epilogue5.columns), 1)) / float(cdiv(max(cdiv(V, epilogue5.columns), 1), estimate.part11))"
+    ),
+    "estimate.part38": "1.0 * estimate.part27 * estimate.part37 * 4.0",
+    "estimate.part39": f"float({CDIV_7})",
+    "estimate.part40": (
+        "float(max(cdiv(V, epilogue6.columns), 1)) / float(cdiv(max(cdiv(V, epilogue6.columns), 1), estimate.part12))"
+    ),
+    "estimate.part41": "1.0 * estimate.part27 * estimate.part40 * 4.0",
+    "estimate.part42": f"float({CDIV_8})",
+    "estimate.part43": (
+        "float(max(cdiv(V, epilogue8.columns), 1)) / float(cdiv(max(cdiv(V, epilogue8.columns), 1), estimate.part13))"
+    ),
+    "estimate.part44": "1.0 * estimate.part27 * estimate.part43 * 4.0",
+    "estimate.part45": f"float({CDIV_9})",
+    "estimate.part46": (
+        "float(max(cdiv(V, epilogue9.columns), 1)) / float(cdiv(max(cdiv(V, epilogue9.columns), 1), estimate.part14))"
+    ),
+    "estimate.part47": "1.0 * estimate.part27 * estimate.part46 * 4.0",
+    "estimate.part48": f"float({CDIV_10})",
+    "estimate.part49": (
+        "float(max(cdiv(V, epilogue11.columns), 1)) / float(cdiv(max(cdiv(V, epilogue11.columns), 1), estimate.part15))"
+    ),
+    "estimate.part50": "1.0 * estimate.part27 * estimate.part49 * 4.0",
+    "estimate.part51": f"float({CDIV_11})",
+    "estimate.part52": (
+        "float(max(cdiv(V, epilogue12.columns), 1)) / float(cdiv(max(cdiv(V, epilogue12.columns), 1), estimate.part16))"
+    ),
+    "estimate.part53": "1.0 * estimate.part27 * estimate.part52 * 4.0",
+    "estimate.part54": "fit(8, estimate.part17 // 512) * gpu.warp_size",
+    "estimate.part55": "gcd(16, stride1.partial_max, cdiv(V, epilogue0.columns))",
+    "estimate.part56": ESTIMATE_PART56,
+    "estimate.part57": (
+        "max(0 if stride1.partial_max == 1 and stride1.partial_max_2 == 1 and stride1.partial_sum == 1"
+        " and stride1.partial_max_3 == 1 and stride1.partial_acc == 1 and stride1.partial_max_4 == 1"
+        " and stride1.partial_max_5 == 1 and stride1.partial_sum_2 == 1 and stride1.partial_max_6 == 1"
+        " and stride1.partial_max_7 == 1 and stride1.partial_sum_3 == 1 and stride1.partial_max_8 == 1"
+        " and stride1.partial_max_9 == 1 and stride1.partial_sum_4 == 1 and folded1.loss == 1"
+        " and stride1.saved_lse == 1 and stride1.saved_lse_2 == 1 and M > 0 and M % 2 == 1 else estimate.part56"
+        " if estimate.part56 < 16 else 1, 1)"
+    ),
+    "estimate.part58": (
+        "max(min(min(estimate.part57 if estimate.part55 < 16 else estimate.part55, 16, 4)"
+        " if stride2.partial_max == 1 else 1, estimate.part8),"
+        " min(min(estimate.part57 if gcd(16, stride2.partial_max, M) < 16 else gcd(16, stride2.partial_max, M), 16, 4)"
+        " if stride1.partial_max == 1 else 1, fit(M, 32)))"
+    ),
+    "estimate.part59": "max(min(estimate.part58, estimate.part17 // estimate.part54), 1)",
+    "estimate.part60": "cdiv(fit(M, 32), min(estimate.part54, cdiv(fit(M, 32), estimate.part59)))",
+    "estimate.part61": "cdiv(estimate.part54 * estimate.part59, fit(M, 32))",
+    "estimate.part62": "estimate.part60 * cdiv(estimate.part8, min(estimate.part8, estimate.part61))",
+    "estimate.part63": "gcd(16, stride1.partial_max_2, cdiv(V, epilogue1.columns))",
+    "estimate.part64": (
+        "max(min(min(estimate.part57 if estimate.part63 < 16 else estimate.part63, 16, 4)"
+        " if stride2.partial_max_2 == 1 else 1, estimate.part9),"
+        " min(min(estimate.part57 if gcd(16, stride2.partial_max_2, M) < 16"
+        " else gcd(16, stride2.partial_max_2, M), 16, 4) if stride1.partial_max_2 == 1 else 1, fit(M, 32)))"
+    ),
+    "estimate.part65": "estimate.part60 * cdiv(estimate.part9, min(estimate.part9, estimate.part61))",
+    "estimate.part66": "gcd(16, stride1.partial_sum, cdiv(V, epilogue1.columns))",
+    "estimate.part67": (
+        "max(min(min(estimate.part57 if estimate.part66 < 16 else estimate.part66, 16, 4)"
+        " if stride2.partial_sum == 1 else 1, estimate.part9),"
+        " min(min(estimate.part57 if gcd(16, stride2.partial_sum, M) < 16 else gcd(16, stride2.partial_sum, M), 16, 4)"
+        " if stride1.partial_sum == 1 else 1, fit(M, 32)))"
+    ),
+    "estimate.part68": "gcd(16, stride1.partial_max_3, cdiv(V, epilogue3.columns))",
+    "estimate.part69": (
+        "max(min(min(estimate.part57 if estimate.part68 < 16 else estimate.part68, 16, 4)"
+        " if stride2.partial_max_3 == 1 else 1, estimate.part10),"
+        " min(min(estimate.part57 if gcd(16, stride2.partial_max_3, M) < 16"
+        " else gcd(16, stride2.partial_max_3, M), 16, 4) if stride1.partial_max_3 == 1 else 1, fit(M, 32)))"
+    ),
+    "estimate.part70": "estimate.part60 * cdiv(estimate.part10, min(estimate.part10, estimate.part61))",
+    "estimate.part71": "gcd(16, stride1.partial_acc, cdiv(V, epilogue3.columns))",
+    "estimate.part72": (
+        "max(min(min(estimate.part57 if estimate.part71 < 16 else estimate.part71, 16, 4)"
+        " if stride2.partial_acc == 1 else 1, estimate.part10),"
+        " min(min(estimate.part57 if gcd(16, stride2.partial_acc, M) < 16 else gcd(16, stride2.partial_acc, M), 16, 4)"
+        " if stride1.partial_acc == 1 else 1, fit(M, 32)))"
+    ),
+    "estimate.part73": "gcd(16, stride1.partial_max_4, cdiv(V, epilogue5.columns))",
+    "estimate.part74": (
+        "max(min(min(estimate.part57 if estimate.part73 < 16 else estimate.part73, 16, 4)"
+        " if stride2.partial_max_4 == 1 else 1, estimate.part11),"
+        " min(min(estimate.part57 if gcd(16, stride2.partial_max_4, M) < 16"
+        " else gcd(16, stride2.partial_max_4, M), 16, 4) if stride1.partial_max_4 == 1 else 1, fit(M, 32)))"
+    ),
+    "estimate.part75": "estimate.part60 * cdiv(estimate.part11, min(estimate.part11, estimate.part61))",
+    "estimate.part76": "gcd(16, stride1.partial_max_5, cdiv(V, epilogue6.columns))",
+    "estimate.part77": (
+        "max(min(min(estimate.part57 if estimate.part76 < 16 else estimate.part76, 16, 4)"
+        " if stride2.partial_max_5 == 1 else 1, estimate.part12),"
+        " min(min(estimate.part57 if gcd(16, stride2.partial_max_5, M) < 16"
+        " else gcd(16, stride2.partial_max_5, M), 16, 4) if stride1.partial_max_5 == 1 else 1, fit(M, 32)))"
+    ),
+    "estimate.part78": "estimate.part60 * cdiv(estimate.part12, min(estimate.part12, estimate.part61))",
+    "estimate.part79": "gcd(16, stride1.partial_sum_2, cdiv(V, epilogue6.columns))",
+    "estimate.part80": (
+        "max(min(min(estimate.part57 if estimate.part79 < 16 else estimate.part79, 16, 4)"
+        " if stride2.partial_sum_2 == 1 else 1, estimate.part12),"
+        " min(min(estimate.part57 if gcd(16, stride2.partial_sum_2, M) < 16"
+        " else gcd(16, stride2.partial_sum_2, M), 16, 4) if stride1.partial_sum_2 == 1 else 1, fit(M, 32)))"
+    ),
+    "estimate.part81": "gcd(16, stride1.partial_max_6, cdiv(V, epilogue8.columns))",
+    "estimate.part82": (
+        "max(min(min(estimate.part57 if estimate.part81 < 16 else estimate.part81, 16, 4)"
+        " if stride2.partial_max_6 == 1 else 1, estimate.part13),"
+        " min(min(estimate.part57 if gcd(16, stride2.partial_max_6, M) < 16"
+        " else gcd(16, stride2.partial_max_6, M), 16, 4) if stride1.partial_max_6 == 1 else 1, fit(M, 32)))"
+    ),
+    "estimate.part83": "estimate.part60 * cdiv(estimate.part13, min(estimate.part13, estimate.part61))",
+    "estimate.part84": "gcd(16, stride1.partial_max_7, cdiv(V, epilogue9.columns))",
+    "estimate.part85": (
+        "max(min(min(estimate.part57 if estimate.part84 < 16 else estimate.part84, 16, 4)"
+        " if stride2.partial_max_7 == 1 else 1, estimate.part14),"
+        " min(min(estimate.part57 if gcd(16, stride2.partial_max_7, M) < 16"
+        " else gcd(16, stride2.partial_max_7, M), 16, 4) if stride1.partial_max_7 == 1 else 1, fit(M, 32)))"
+    ),
+    "estimate.part86": "estimate.part60 * cdiv(estimate.part14, min(estimate.part14, estimate.part61))",
+    "estimate.part87": "gcd(16, stride1.partial_sum_3, cdiv(V, epilogue9.columns))",
+    "estimate.part88": (
+        "max(min(min(estimate.part57 if estimate.part87 < 16 else estimate.part87, 16, 4)"
+        " if stride2.partial_sum_3 == 1 else 1, estimate.part14),"
+        " min(min(estimate.part57 if gcd(16, stride2.partial_sum_3, M) < 16"
+        " else gcd(16, stride2.partial_sum_3, M), 16, 4) if stride1.partial_sum_3 == 1 else 1, fit(M, 32)))"
+    ),
+    "estimate.part89": "gcd(16, stride1.partial_max_8, cdiv(V, epilogue11.columns))",
+    "estimate.part90": (
+        "max(min(min(estimate.part57 if estimate.part89 < 16 else estimate.part89, 16, 4)"
+        " if stride2.partial_max_8 == 1 else 1, estimate.part15),"
+        " min(min(estimate.part57 if gcd(16, stride2.partial_max_8, M) < 16"
+        " else gcd(16, stride2.partial_max_8, M), 16, 4) if stride1.partial_max_8 == 1 else 1, fit(M, 32)))"
+    ),
+    "estimate.part91": "estimate.part60 * cdiv(estimate.part15, min(estimate.part15, estimate.part61))",
+    "estimate.part92": "gcd(16, stride1.partial_max_9, cdiv(V, epilogue12.columns))",
+    "estimate.part93": (
+        "max(min(min(estimate.part57 if estimate.part92 < 16 else estimate.part92, 16, 4)"
+        " if stride2.partial_max_9 == 1 else 1, estimate.part16),"
+        " min(min(estimate.part57 if gcd(16, stride2.partial_max_9, M) < 16"
+        " else gcd(16, stride2.partial_max_9, M), 16, 4) if stride1.partial_max_9 == 1 else 1, fit(M, 32)))"
+    ),
+    "estimate.part94": "estimate.part60 * cdiv(estimate.part16, min(estimate.part16, estimate.part61))",
+    "estimate.part95": "gcd(16, stride1.partial_sum_4, cdiv(V, epilogue12.columns))",
+    "estimate.part96": (
+        "max(min(min(estimate.part57 if estimate.part95 < 16 else estimate.part95, 16, 4)"
+        " if stride2.partial_sum_4 == 1 else 1, estimate.part16),"
+        " min(min(estimate.part57 if gcd(16, stride2.partial_sum_4, M) < 16"
+        " else gcd(16, stride2.partial_sum_4, M), 16, 4) if stride1.partial_sum_4 == 1 else 1, fit(M, 32)))"
+    ),
+    "estimate.part97": (
+        "16.0 + (0.0 + fitted.nest_registers * float(estimate.part60)) +"
+        " max(max(max(max(max(max(max(max(0.0 + (1.0 if estimate.part58 > 1 else fitted.nest_scalar_registers) *"
+        " float(estimate.part62) + 0.0 + fitted.nest_registers * float(estimate.part62), 0.0 +"
+        " (1.0 if estimate.part64 > 1 else fitted.nest_scalar_registers) * float(estimate.part65) +"
+        " (1.0 if estimate.part67 > 1 else fitted.nest_scalar_registers) * float(estimate.part65) + 0.0 +"
+        " fitted.nest_registers * float(estimate.part65)), 0.0 +"
+        " (1.0 if estimate.part69 > 1 else fitted.nest_scalar_registers) * float(estimate.part70) +"
+        " (1.0 if estimate.part72 > 1 else fitted.nest_scalar_registers) * float(estimate.part70) + 0.0 +"
+        " fitted.nest_registers * float(estimate.part70)), 0.0 +"
+        " (1.0 if estimate.part74 > 1 else fitted.nest_scalar_registers) * float(estimate.part75) + 0.0 +"
+        " fitted.nest_registers * float(estimate.part75)), 0.0 +"
+        " (1.0 if estimate.part77 > 1 else fitted.nest_scalar_registers) * float(estimate.part78) +"
+        " (1.0 if estimate.part80 > 1 else fitted.nest_scalar_registers) * float(estimate.part78) + 0.0 +"
+        " fitted.nest_registers * float(estimate.part78)), 0.0 +"
+        " (1.0 if estimate.part82 > 1 else fitted.nest_scalar_registers) * float(estimate.part83) + 0.0 +"
+        " fitted.nest_registers * float(estimate.part83)), 0.0 +"
+        " (1.0 if estimate.part85 > 1 else fitted.nest_scalar_registers) * float(estimate.part86) +"
+        " (1.0 if estimate.part88 > 1 else fitted.nest_scalar_registers) * float(estimate.part86) + 0.0 +"
+        " fitted.nest_registers * float(estimate.part86)), 0.0 +"
+        " (1.0 if estimate.part90 > 1 else fitted.nest_scalar_registers) * float(estimate.part91) + 0.0 +"
+        " fitted.nest_registers * float(estimate.part91)), 0.0 +"
+        " (1.0 if estimate.part93 > 1 else fitted.nest_scalar_registers) * float(estimate.part94) +"
+        " (1.0 if estimate.part96 > 1 else fitted.nest_scalar_registers) * float(estimate.part94) + 0.0 +"
+        " fitted.nest_registers * float(estimate.part94))"
+    ),
+    "estimate.part98": "min(min(estimate.part97, 255.0), rate.registers / float(estimate.part54))",
+    "estimate.part99": (
+        "(0.0 + estimate.part26 * (0.0 + estimate.part29 *"
+        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part28 if stride2.partial_max == 1 else 1.0),"
+        " estimate.part27 * (estimate.part28 if estimate.part27 >= float(stride2.partial_max) else 1.0)"
+        " if stride1.partial_max == 1 else 1.0) * 4.0)) * 1.0 / 1.0) + estimate.part30 *"
+        " (0.0 + estimate.part32 * (1.0 + fitted.nest_load_run /"
+        " (max(max(1.0, estimate.part31 if stride2.partial_max_2 == 1 else 1.0), estimate.part27 *"
+        " (estimate.part31 if estimate.part27 >= float(stride2.partial_max_2) else 1.0)"
+        " if stride1.partial_max_2 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part32 *"
+        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part31 if stride2.partial_sum == 1 else 1.0),"
+        " estimate.part27 * (estimate.part31 if estimate.part27 >= float(stride2.partial_sum) else 1.0)"
+        " if stride1.partial_sum == 1 else 1.0) * 4.0)) * 1.0 / 1.0) + estimate.part33 *"
+        " (0.0 + estimate.part35 * (1.0 + fitted.nest_load_run /"
+        " (max(max(1.0, estimate.part34 if stride2.partial_max_3 == 1 else 1.0), estimate.part27 *"
+        " (estimate.part34 if estimate.part27 >= float(stride2.partial_max_3) else 1.0)"
+        " if stride1.partial_max_3 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part35 *"
+        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part34 if stride2.partial_acc == 1 else 1.0),"
+        " estimate.part27 * (estimate.part34 if estimate.part27 >= float(stride2.partial_acc) else 1.0)"
+        " if stride1.partial_acc == 1 else 1.0) * 4.0)) * 1.0 / 1.0) + estimate.part36 *"
+        " (0.0 + estimate.part38 * (1.0 + fitted.nest_load_run /"
+        " (max(max(1.0, estimate.part37 if stride2.partial_max_4 == 1 else 1.0), estimate.part27 *"
+        " (estimate.part37 if estimate.part27 >= float(stride2.partial_max_4) else 1.0)"
+        " if stride1.partial_max_4 == 1 else 1.0) * 4.0)) * 1.0 / 1.0) + estimate.part39 *"
+        " (0.0 + estimate.part41 * (1.0 + fitted.nest_load_run /"
+        " (max(max(1.0, estimate.part40 if stride2.partial_max_5 == 1 else 1.0), estimate.part27 *"
+        " (estimate.part40 if estimate.part27 >= float(stride2.partial_max_5) else 1.0)"
+        " if stride1.partial_max_5 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part41 *"
+        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part40 if stride2.partial_sum_2 == 1 else 1.0),"
+        " estimate.part27 * (estimate.part40 if estimate.part27 >= float(stride2.partial_sum_2) else 1.0)"
+        " if stride1.partial_sum_2 == 1 else 1.0) * 4.0)) * 1.0 / 1.0) + estimate.part42 *"
+        " (0.0 + estimate.part44 * (1.0 + fitted.nest_load_run /"
+        " (max(max(1.0, estimate.part43 if stride2.partial_max_6 == 1 else 1.0), estimate.part27 *"
+        " (estimate.part43 if estimate.part27 >= float(stride2.partial_max_6) else 1.0)"
+        " if stride1.partial_max_6 == 1 else 1.0) * 4.0)) * 1.0 / 1.0) + estimate.part45 *"
+        " (0.0 + estimate.part47 * (1.0 + fitted.nest_load_run /"
+        " (max(max(1.0, estimate.part46 if stride2.partial_max_7 == 1 else 1.0), estimate.part27 *"
+        " (estimate.part46 if estimate.part27 >= float(stride2.partial_max_7) else 1.0)"
+        " if stride1.partial_max_7 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part47 *"
+        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part46 if stride2.partial_sum_3 == 1 else 1.0),"
+        " estimate.part27 * (estimate.part46 if estimate.part27 >= float(stride2.partial_sum_3) else 1.0)"
+        " if stride1.partial_sum_3 == 1 else 1.0) * 4.0)) * 1.0 / 1.0) + estimate.part48 *"
+        " (0.0 + estimate.part50 * (1.0 + fitted.nest_load_run /"
+        " (max(max(1.0, estimate.part49 if stride2.partial_max_8 == 1 else 1.0), estimate.part27 *"
+        " (estimate.part49 if estimate.part27 >= float(stride2.partial_max_8) else 1.0)"
+        " if stride1.partial_max_8 == 1 else 1.0) * 4.0)) * 1.0 / 1.0) + estimate.part51 *"
+        " (0.0 + estimate.part53 * (1.0 + fitted.nest_load_run /"
+        " (max(max(1.0, estimate.part52 if stride2.partial_max_9 == 1 else 1.0), estimate.part27 *"
+        " (estimate.part52 if estimate.part27 >= float(stride2.partial_max_9) else 1.0)"
+        " if stride1.partial_max_9 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part53 *"
+        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part52 if stride2.partial_sum_4 == 1 else 1.0),"
+        " estimate.part27 * (estimate.part52 if estimate.part27 >= float(stride2.partial_sum_4) else 1.0)"
+        " if stride1.partial_sum_4 == 1 else 1.0) * 4.0)) * 1.0 / 1.0) + 1.0 *"
+        " (0.0 + 1.0 * estimate.part27 * 4.0 *"
+        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part27 if folded1.loss == 1 else 1.0) * 4.0)) + 1.0 *"
+        " estimate.part27 * 4.0 * (1.0 + fitted.nest_store_run /"
+        " (max(1.0, estimate.part27 if stride1.saved_lse == 1 else 1.0) * 4.0)) + 1.0 * estimate.part27 * 4.0 *"
+        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part27 if stride1.saved_lse_2 == 1 else 1.0) * 4.0))) +"
+        " fitted.nest_spill_bytes * ((estimate.part97 - estimate.part98) * float(estimate.part54) *"
+        f" float(max({CDIV_3}, {CDIV_4}, {CDIV_5}, {CDIV_6}, {CDIV_7}, {CDIV_8}, {CDIV_9}, {CDIV_10}, {CDIV_11}, 1))))"
+        " / fitted.nest_sm_bytes"
+    ),
+    "estimate.part100": "float(estimate.part25) * estimate.part99 / rate.clock",
+    "estimate.part101": "cdiv(fit(M, 32) * estimate.part9, estimate.part54)",
+    "estimate.part102": "fitted.nest_conversion + fitted.nest_converted * float(estimate.part65)",
+    "estimate.part103": "cdiv(fit(M, 32) * estimate.part10, estimate.part54)",
+    "estimate.part104": "fitted.nest_conversion + fitted.nest_converted * float(estimate.part70)",
+    "estimate.part105": "cdiv(fit(M, 32) * estimate.part12, estimate.part54)",
+    "estimate.part106": "fitted.nest_conversion + fitted.nest_converted * float(estimate.part78)",
+    "estimate.part107": "cdiv(fit(M, 32) * estimate.part14, estimate.part54)",
+    "estimate.part108": "fitted.nest_conversion + fitted.nest_converted * float(estimate.part86)",
+    "estimate.part109": "cdiv(fit(M, 32) * estimate.part16, estimate.part54)",
+    "estimate.part110": "fitted.nest_conversion + fitted.nest_converted * float(estimate.part94)",
+    "estimate.part111": "min(estimate.part57 if gcd(16, M) < 16 else gcd(16, M), 16, 4)",
+    "estimate.part112": "min(estimate.part111 if folded1.loss == 1 else 1, fit(M, 32))",
+    "estimate.part113": "fitted.nest_conversion + fitted.nest_converted * float(estimate.part60)",
+    "estimate.part114": "min(estimate.part111 if stride1.saved_lse == 1 else 1, fit(M, 32))",
+    "estimate.part115": "min(estimate.part111 if stride1.saved_lse_2 == 1 else 1, fit(M, 32))",
+    "estimate.part116": "cdiv(gpu.warp_size * estimate.part59, fit(M, 32))",
+    "estimate.part117": (
+        "fitted.nest_prologue + (0.0 + estimate.part26 *"
+        " (fitted.nest_issue * float(estimate.part62 * 3) +"
+        " (0.0 + fitted.nest_access * float(cdiv(estimate.part62, estimate.part58)) / 1.0) + 0.0 +"
+        " (fitted.nest_step / 1.0 + 0.0)) + estimate.part30 *"
+        " (fitted.nest_issue * float(estimate.part65 * 10) +"
+        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part65, estimate.part64)) +"
+        " (0.0 if min(estimate.part64, estimate.part101) == estimate.part59 else estimate.part102)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part65, estimate.part67)) +"
+        " (0.0 if min(estimate.part67, estimate.part101) == estimate.part59 else estimate.part102)) / 1.0) + 0.0 +"
+        " (fitted.nest_step / 1.0 + 0.0)) + estimate.part33 *"
+        " (fitted.nest_issue * float(estimate.part70 * 10) +"
+        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part70, estimate.part69)) +"
+        " (0.0 if min(estimate.part69, estimate.part103) == estimate.part59 else estimate.part104)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part70, estimate.part72)) +"
+        " (0.0 if min(estimate.part72, estimate.part103) == estimate.part59 else estimate.part104)) / 1.0) + 0.0 +"
+        " (fitted.nest_step / 1.0 + 0.0)) + estimate.part36 *"
+        " (fitted.nest_issue * float(estimate.part75 * 3) +"
+        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part75, estimate.part74)) +"
+        " (0.0 if min(estimate.part74, cdiv(fit(M, 32) * estimate.part11, estimate.part54)) == estimate.part59"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part75))) / 1.0) + 0.0 +"
+        " (fitted.nest_step / 1.0 + 0.0)) + estimate.part39 *"
+        " (fitted.nest_issue * float(estimate.part78 * 10) +"
+        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part78, estimate.part77)) +"
+        " (0.0 if min(estimate.part77, estimate.part105) == estimate.part59 else estimate.part106)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part78, estimate.part80)) +"
+        " (0.0 if min(estimate.part80, estimate.part105) == estimate.part59 else estimate.part106)) / 1.0) + 0.0 +"
+        " (fitted.nest_step / 1.0 + 0.0)) + estimate.part42 *"
+        " (fitted.nest_issue * float(estimate.part83 * 3) +"
+        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part83, estimate.part82)) +"
+        " (0.0 if min(estimate.part82, cdiv(fit(M, 32) * estimate.part13, estimate.part54)) == estimate.part59"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part83))) / 1.0) + 0.0 +"
+        " (fitted.nest_step / 1.0 + 0.0)) + estimate.part45 *"
+        " (fitted.nest_issue * float(estimate.part86 * 10) +"
+        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part86, estimate.part85)) +"
+        " (0.0 if min(estimate.part85, estimate.part107) == estimate.part59 else estimate.part108)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part86, estimate.part88)) +"
+        " (0.0 if min(estimate.part88, estimate.part107) == estimate.part59 else estimate.part108)) / 1.0) + 0.0 +"
+        " (fitted.nest_step / 1.0 + 0.0)) + estimate.part48 *"
+        " (fitted.nest_issue * float(estimate.part91 * 3) +"
+        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part91, estimate.part90)) +"
+        " (0.0 if min(estimate.part90, cdiv(fit(M, 32) * estimate.part15, estimate.part54)) == estimate.part59"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part91))) / 1.0) + 0.0 +"
+        " (fitted.nest_step / 1.0 + 0.0)) + estimate.part51 *"
+        " (fitted.nest_issue * float(estimate.part94 * 10) +"
+        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part94, estimate.part93)) +"
+        " (0.0 if min(estimate.part93, estimate.part109) == estimate.part59 else estimate.part110)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part94, estimate.part96)) +"
+        " (0.0 if min(estimate.part96, estimate.part109) == estimate.part59 else estimate.part110)) / 1.0) + 0.0 +"
+        " (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
+        " (fitted.nest_issue * float(estimate.part60 * 100) +"
+        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part60, estimate.part112)) +"
+        " (0.0 if min(estimate.part112, cdiv(fit(M, 32), estimate.part54)) == estimate.part59 else estimate.part113))"
+        " / 1.0 + (fitted.nest_access * float(cdiv(estimate.part60, estimate.part114)) +"
+        " (0.0 if min(estimate.part114, cdiv(fit(M, 32), estimate.part54)) == estimate.part59 else estimate.part113))"
+        " / 1.0 + (fitted.nest_access * float(cdiv(estimate.part60, estimate.part115)) +"
+        " (0.0 if min(estimate.part115, cdiv(fit(M, 32), estimate.part54)) == estimate.part59 else estimate.part113))"
+        " / 1.0) + (0.0 + float(estimate.part60) *"
+        " (fitted.nest_shuffle * log2(float(min(estimate.part8, estimate.part116))) +"
+        " (fitted.nest_across_warps if min(estimate.part8, estimate.part61) > min(estimate.part8, estimate.part116)"
+        " else 0.0)) * 1.0 + float(estimate.part60) *"
+        " (fitted.nest_shuffle * log2(float(min(estimate.part9, estimate.part116))) +"
+        " (fitted.nest_across_warps if min(estimate.part9, estimate.part61) > min(estimate.part9, estimate.part116)"
+        " else 0.0)) * 1.0 + float(estimate.part60) *"
+        " (fitted.nest_shuffle * log2(float(min(estimate.part10, estimate.part116))) +"
+        " (fitted.nest_across_warps if min(estimate.part10, estimate.part61) > min(estimate.part10, estimate.part116)"
+        " else 0.0)) * 1.0 + float(estimate.part60) *"
+        " (fitted.nest_shuffle * log2(float(min(estimate.part11, estimate.part116))) +"
+        " (fitted.nest_across_warps if min(estimate.part11, estimate.part61) > min(estimate.part11, estimate.part116)"
+        " else 0.0)) * 1.0 + float(estimate.part60) *"
+        " (fitted.nest_shuffle * log2(float(min(estimate.part12, estimate.part116))) +"
+        " (fitted.nest_across_warps if min(estimate.part12, estimate.part61) > min(estimate.part12, estimate.part116)"
+        " else 0.0)) * 1.0 + float(estimate.part60) *"
+        " (fitted.nest_shuffle * log2(float(min(estimate.part13, estimate.part116))) +"
+        " (fitted.nest_across_warps if min(estimate.part13, estimate.part61) > min(estimate.part13, estimate.part116)"
+        " else 0.0)) * 1.0 + float(estimate.part60) *"
+        " (fitted.nest_shuffle * log2(float(min(estimate.part14, estimate.part116))) +"
+        " (fitted.nest_across_warps if min(estimate.part14, estimate.part61) > min(estimate.part14, estimate.part116)"
+        " else 0.0)) * 1.0 + float(estimate.part60) *"
+        " (fitted.nest_shuffle * log2(float(min(estimate.part15, estimate.part116))) +"
+        " (fitted.nest_across_warps if min(estimate.part15, estimate.part61) > min(estimate.part15, estimate.part116)"
+        " else 0.0)) * 1.0 + float(estimate.part60) *"
+        " (fitted.nest_shuffle * log2(float(min(estimate.part16, estimate.part116))) +"
+        " (fitted.nest_across_warps if min(estimate.part16, estimate.part61) > min(estimate.part16, estimate.part116)"
+        " else 0.0)) * 1.0) + 0.0))"
+    ),
+    "estimate.part118": "float(estimate.part25 * estimate.part54) * estimate.part117 / rate.lanes / rate.clock",
+    "estimate.part119": (
+        "max(float(estimate.part25) / max(min(min(min(rate.registers / estimate.part98, rate.threads) /"
+        " float(estimate.part54), float(gpu.shared_bytes) /"
+        " max(max(max(max(max(max(max(max(max(max(0.0 * (0.0 + estimate.part29), 0.0 *"
+        " (0.0 + estimate.part32 + estimate.part32)), 0.0 * (0.0 + estimate.part35 + estimate.part35)), 0.0 *"
+        " (0.0 + estimate.part38)), 0.0 * (0.0 + estimate.part41 + estimate.part41)), 0.0 * (0.0 + estimate.part44)),"
+        " 0.0 * (0.0 + estimate.part47 + estimate.part47)), 0.0 * (0.0 + estimate.part50)), 0.0 *"
+        " (0.0 + estimate.part53 + estimate.part53)), 0.0), 1.0)), 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part120": "1.0 * (1.0 + fitted.nest_pipelined * 0.0)",
+    "estimate.part121": (
+        "0.0 + estimate.part26 * (1.0 / estimate.part120) + estimate.part30 * (1.0 / estimate.part120) +"
+        " estimate.part33 * (1.0 / estimate.part120) + estimate.part36 * (1.0 / estimate.part120) + estimate.part39 *"
+        " (1.0 / estimate.part120) + estimate.part42 * (1.0 / estimate.part120) + estimate.part45 *"
+        " (1.0 / estimate.part120) + estimate.part48 * (1.0 / estimate.part120) + estimate.part51 *"
+        " (1.0 / estimate.part120) + 1.0 * (0.0 / estimate.part120)"
+    ),
+    "estimate.part122": "float(tiles(M, fit(M, 32))) * fitted.nest_dispatch / rate.clock",
+    "fitted.gemm_launch_cycles": "2640.0",
+    "fitted.gemm_store": "0.0384",
+    "fitted.nest_step": "24.6",
+}
+PART_23 = "(operands.folded2.x if operands.folded2.x == 1 else operands.stride1.x)"
+DESCRIBABLE = (
+    "describable(K if operands.folded2.x == 1 else M, operands.stride1.x if operands.folded2.x == 1"
+    " else operands.folded2.x, bytes.x)"
+)
+PART_24 = (
+    "(operands.stride1.x == 1 and K % 16 == 0 and operands.folded2.x % 16 == 0 or operands.folded2.x == 1"
+    " and M % 16 == 0 and operands.stride1.x % 16 == 0)"
+)
+PART_25 = "(operands.stride2.w if operands.stride2.w == 1 else operands.stride1.w)"
+DESCRIBABLE_2 = (
+    "describable(K if operands.stride2.w == 1 else V, operands.stride1.w if operands.stride2.w == 1"
+    " else operands.stride2.w, bytes.w)"
+)
+PART_26 = (
+    "(operands.stride1.w == 1 and K % 16 == 0 and operands.stride2.w % 16 == 0 or operands.stride2.w == 1"
+    " and V % 16 == 0 and operands.stride1.w % 16 == 0)"
+)
+PART_27 = "(operands.folded2.teacher_x if operands.folded2.teacher_x == 1 else operands.stride1.teacher_x)"
+DESCRIBABLE_3 = (
+    "describable(J if operands.folded2.teacher_x == 1 else M, operands.stride1.teacher_x"
+    " if operands.folded2.teacher_x == 1 else operands.folded2.teacher_x, bytes.teacher_x)"
+)
+PART_28 = (
+    "(operands.stride1.teacher_x == 1 and J % 16 == 0 and operands.folded2.teacher_x % 16 == 0"
+    " or operands.folded2.teacher_x == 1 and M % 16 == 0 and operands.stride1.teacher_x % 16 == 0)"
+)
+PART_29 = "(operands.stride2.teacher_w if operands.stride2.teacher_w == 1 else operands.stride1.teacher_w)"
+DESCRIBABLE_4 = (
+    "describable(J if operands.stride2.teacher_w == 1 else V, operands.stride1.teacher_w"
+    " if operands.stride2.teacher_w == 1 else operands.stride2.teacher_w, bytes.teacher_w)"
+)
+PART_30 = (
+    "(operands.stride1.teacher_w == 1 and J % 16 == 0 and operands.stride2.teacher_w % 16 == 0"
+    " or operands.stride2.teacher_w == 1 and V % 16 == 0 and operands.stride1.teacher_w % 16 == 0)"
+)
+PART_31 = "(tile.m * max(fit(K, tile.k), 32) * 8 * bytes_of(T) + tile.v * max(fit(K, tile.k), 32) * 8 * bytes_of(T))"
+PART_32 = "(tile.m * max(fit(J, tile.k), 32) * 8 * bytes_of(T) + tile.v * max(fit(J, tile.k), 32) * 8 * bytes_of(T))"
+FLOAT = "float(cdiv(cdiv(K, max(fit(K, tile.k), 32)), split.k))"
+MAX_7 = "max(tile.m if launch.swap else tile.v, 32 + (tile.m if launch.swap else tile.v) // 2)"
+PART_33 = (
+    f"((float({MAX_7}) if (tile.v if launch.swap else tile.m) >= 64 and config.warps >= 4"
+    " else 1.5 * float(tile.m if launch.swap else tile.v)) if gpu.capability >= 90"
+    " else float(tile.m if launch.swap else tile.v))"
+)
+FLOAT_2 = "float(cdiv(cdiv(J, max(fit(J, tile.k), 32)), split.k))"
+PART_34 = (
+    "(((fitted.gemm_split_f32 if (tile.v if launch.swap else tile.m) >= 64 and config.warps >= 4"
+    " else fitted.gemm_split_f32_by_warps) if bytes_of(T) > 2 else fitted.gemm_staging"
+    " if bytes_of(T) < bytes_of(T) else 0.0) + 0.0)"
+)
+PART_35 = "(4.0 * fitted.gemm_store * 2.0 if split.k > 1 else 63.0 / rate.lanes + 0.0)"
+PRODUCT_TERMS = {
+    "launch.tma": "config.loads == 'tma'",
+    "launch.resident": "0 if config.grid == 'tiles' else 1 if config.grid == 'persistent' else 2",
+    "launch.needs_work": "False",
+    "launch.is_narrow": (
+        f"not (gpu.tma and operands.aligned.x and {PART_23} == 1 and (M if operands.folded2.x == 1 else K) > 0"
+        f" and {DESCRIBABLE} or operands.aligned.x and {PART_24}) and K == launch.length"
+        f" or not (gpu.tma and operands.aligned.w and {PART_25} == 1 and (V if operands.stride2.w == 1 else K) > 0"
+        f" and {DESCRIBABLE_2} or operands.aligned.w and {PART_26}) and K == launch.length"
+        f" or not (gpu.tma and operands.aligned.teacher_x and {PART_27} == 1"
+        f" and (M if operands.folded2.teacher_x == 1 else J) > 0 and {DESCRIBABLE_3} or operands.aligned.teacher_x"
+        f" and {PART_28}) and J == launch.length"
+        f" or not (gpu.tma and operands.aligned.teacher_w and {PART_29} == 1"
+        f" and (V if operands.stride2.teacher_w == 1 else J) > 0 and {DESCRIBABLE_4} or operands.aligned.teacher_w"
+        f" and {PART_30}) and J == launch.length"
+    ),
+    "launch.accumulators": "2 if bytes_of(T) == 2 else 3",
+    "launch.registers": "launch.accumulators * tile.m * tile.v // (config.warps * gpu.warp_size)",
+    "launch.first_tile": "0",
+    "launch.stage_bytes": f"max({PART_31} // 8, {PART_32} // 8, 1)",
+    "launch.result_bytes": "0 // config.pieces",
+    "launch.other_bytes": (
+        "max((tile.m * max(fit(K, tile.k), 32) * (64 if bytes_of(T) > 2 else 0) + tile.v * max(fit(K, tile.k), 32) *"
+        " (64 if bytes_of(T) > 2 else 0)) // 8,"
+        " (tile.m * max(fit(J, tile.k), 32) * (64 if bytes_of(T) > 2 else 0) + tile.v * max(fit(J, tile.k), 32) *"
+        " (64 if bytes_of(T) > 2 else 0)) // 8) + 2048 + (launch.result_bytes if launch.resident else 0)"
+    ),
+    "launch.shared_bytes": "max(config.stages * launch.stage_bytes + launch.other_bytes, launch.result_bytes)",
+    "epilogue0.columns": "tile.v",
+    "epilogue1.columns": "tile.v",
+    "epilogue3.columns": "tile.v",
+    "epilogue5.columns": "tile.v",
+    "epilogue6.columns": "tile.v",
+    "epilogue8.columns": "tile.v",
+    "epilogue9.columns": "tile.v",
+    "epilogue11.columns": "tile.v",
+    "epilogue12.columns": "tile.v",
+    "estimate.gemm.registers": (
+        "float(launch.registers + 56) + float(3 *"
+        " max(tile.m * max(fit(K, tile.k), 32) *"
+        f" (0 if launch.tma and operands.aligned.x and {PART_23} == 1"
+        f" and (M if operands.folded2.x == 1 else K) > 0 and {DESCRIBABLE} or operands.aligned.x and {PART_24} else 1)"
+        " + tile.v * max(fit(K, tile.k), 32) *"
+        f" (0 if launch.tma and operands.aligned.w and {PART_25} == 1"
+        f" and (V if operands.stride2.w == 1 else K) > 0 and {DESCRIBABLE_2} or operands.aligned.w and {PART_26}"
+        " else 1), tile.m * max(fit(J, tile.k), 32) *"
+        f" (0 if launch.tma and operands.aligned.teacher_x and {PART_27} == 1"
+        f" and (M if operands.folded2.teacher_x == 1 else J) > 0 and {DESCRIBABLE_3} or operands.aligned.teacher_x"
+        f" and {PART_28} else 1) + tile.v * max(fit(J, tile.k), 32) *"
+        f" (0 if launch.tma and operands.aligned.teacher_w and {PART_29} == 1"
+        f" and (V if operands.stride2.teacher_w == 1 else J) > 0 and {DESCRIBABLE_4} or operands.aligned.teacher_w"
+        f" and {PART_30} else 1))) / float(config.warps * gpu.warp_size)"
+    ),
+    "estimate.gemm.occupancy": (
+        "estimate.gemm.turns / ceil(estimate.gemm.turns /"
+        " (float(launch.resident) if launch.resident > 0"
+        " else floor(max(min(float(gpu.shared_bytes) / float(launch.shared_bytes), rate.registers /"
+        " (float(config.warps * gpu.warp_size) * min(estimate.gemm.registers, 255.0))), 1.0))))"
+    ),
+    "estimate.gemm.steps": (
+        "cdiv(cdiv(K, max(fit(K, tile.k), 32)), split.k) + cdiv(cdiv(J, max(fit(J, tile.k), 32)), split.k)"
+    ),
+    "estimate.gemm.multiplying": (
+        f"0.0 + {FLOAT} * (0.0 + float(tile.v if launch.swap else tile.m) * {PART_33} *"
+        f" (float(max(fit(K, tile.k), 32) * bytes_of(T) * (3 if bytes_of(T) > 2 else 1)) / rate.mma)) + {FLOAT_2} *"
+        f" (0.0 + float(tile.v if launch.swap else tile.m) * {PART_33} *"
+        " (float(max(fit(J, tile.k), 32) * bytes_of(T) * (3 if bytes_of(T) > 2 else 1)) / rate.mma))"
+    ),
+    "estimate.gemm.narrow": (
+        f"0.0 + {FLOAT} * (0.0 + float(tile.m * max(fit(K, tile.k), 32)) *"
+        f" (0.0 if launch.tma and operands.aligned.x and {PART_23} == 1"
+        f" and (M if operands.folded2.x == 1 else K) > 0 and {DESCRIBABLE} or operands.aligned.x and {PART_24}"
+        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+        " float(min(K, 16) if operands.stride1.x == 1 else 16 if operands.folded2.x == 1 else 1)) +"
+        " float(tile.v * max(fit(K, tile.k), 32)) *"
+        f" (0.0 if launch.tma and operands.aligned.w and {PART_25} == 1"
+        f" and (V if operands.stride2.w == 1 else K) > 0 and {DESCRIBABLE_2} or operands.aligned.w and {PART_26}"
+        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+        f" float(min(K, 16) if operands.stride1.w == 1 else 16 if operands.stride2.w == 1 else 1))) + {FLOAT_2} *"
+        " (0.0 + float(tile.m * max(fit(J, tile.k), 32)) *"
+        f" (0.0 if launch.tma and operands.aligned.teacher_x and {PART_27} == 1"
+        f" and (M if operands.folded2.teacher_x == 1 else J) > 0 and {DESCRIBABLE_3} or operands.aligned.teacher_x"
+        f" and {PART_28} else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+        " float(min(J, 16) if operands.stride1.teacher_x == 1 else 16 if operands.folded2.teacher_x == 1 else 1)) +"
+        " float(tile.v * max(fit(J, tile.k), 32)) *"
+        f" (0.0 if launch.tma and operands.aligned.teacher_w and {PART_29} == 1"
+        f" and (V if operands.stride2.teacher_w == 1 else J) > 0 and {DESCRIBABLE_4} or operands.aligned.teacher_w"
+        f" and {PART_30} else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+        " float(min(J, 16) if operands.stride1.teacher_w == 1 else 16 if operands.stride2.teacher_w == 1 else 1)))"
+    ),
+    "estimate.gemm.loading": (
+        f"0.0 + {FLOAT} * (fitted.gemm_load * (float({PART_31} // 8) + fitted.gemm_zero_fill *"
+        " float(max(tile.m - M, 0) * max(fit(K, tile.k), 32) * bytes_of(T) if launch.tma else 0)) /"
+        f" (rate.l2 / (rate.clock * float(gpu.sms)))) + {FLOAT_2} *"
+        f" (fitted.gemm_load * (float({PART_32} // 8) + fitted.gemm_zero_fill *"
+        " float(max(tile.m - M, 0) * max(fit(J, tile.k), 32) * bytes_of(T) if launch.tma else 0)) /"
+        " (rate.l2 / (rate.clock * float(gpu.sms)))) + estimate.gemm.narrow"
+    ),
+    "estimate.gemm.computing": (
+        f"(0.0 + {FLOAT} * (0.0 + float(tile.m * max(fit(K, tile.k), 32)) *"
+        f" (0.0 if launch.tma and operands.aligned.x and {PART_23} == 1"
+        f" and (M if operands.folded2.x == 1 else K) > 0 and {DESCRIBABLE} else fitted.gemm_address) +"
+        " float(tile.v * max(fit(K, tile.k), 32)) *"
+        f" (0.0 if launch.tma and operands.aligned.w and {PART_25} == 1"
+        f" and (V if operands.stride2.w == 1 else K) > 0 and {DESCRIBABLE_2} else fitted.gemm_address) +"
+        f" (0.0 + float(tile.m * max(fit(K, tile.k), 32)) * {PART_34} + float(tile.v * max(fit(K, tile.k), 32)) *"
+        f" {PART_34}) + float(tile.m * tile.v) * (float((launch.accumulators - 2) * max(fit(K, tile.k), 32)) / 128.0))"
+        f" + {FLOAT_2} * (0.0 + float(tile.m * max(fit(J, tile.k), 32)) *"
+        f" (0.0 if launch.tma and operands.aligned.teacher_x and {PART_27} == 1"
+        f" and (M if operands.folded2.teacher_x == 1 else J) > 0 and {DESCRIBABLE_3} else fitted.gemm_address) +"
+        " float(tile.v * max(fit(J, tile.k), 32)) *"
+        f" (0.0 if launch.tma and operands.aligned.teacher_w and {PART_29} == 1"
+        f" and (V if operands.stride2.teacher_w == 1 else J) > 0 and {DESCRIBABLE_4} else fitted.gemm_address) +"
+        f" (0.0 + float(tile.m * max(fit(J, tile.k), 32)) * {PART_34} + float(tile.v * max(fit(J, tile.k), 32)) *"
+        f" {PART_34}) + float(tile.m * tile.v) * (float((launch.accumulators - 2) * max(fit(J, tile.k), 32)) / 128.0))"
+        " + 0.0) / rate.lanes"
+    ),
+    "estimate.gemm.fetching": (
+        "estimate.gemm.steps * fitted.gemm_latency_cycles /"
+        " (estimate.gemm.occupancy * float(max(config.stages - 1, 1)))"
+    ),
+    "estimate.gemm.tile": (
+        "(overlapped(estimate.gemm.multiplying + estimate.gemm.computing, estimate.gemm.loading,"
+        " estimate.gemm.fetching) + (fitted.gemm_sum_wait_cycles *"
+        " float(cdiv(cdiv(K, max(fit(K, tile.k), 32)), split.k) * cdiv(max(fit(K, tile.k), 32), 128) +"
+        " cdiv(cdiv(J, max(fit(J, tile.k), 32)), split.k) * cdiv(max(fit(J, tile.k), 32), 128)"
+        " if launch.accumulators > 2 else 0) + 0.0 * fitted.gemm_mask_wait_cycles + fitted.gemm_stalls *"
+        " (estimate.gemm.computing + estimate.gemm.narrow)) / estimate.gemm.occupancy) *"
+        " (1.0 + 0.01 * max(estimate.gemm.registers - 255.0, 0.0)) + (2.0 * fitted.gemm_tile_cycles + 0.0) /"
+        f" estimate.gemm.occupancy + float(tile.m * tile.v) * {PART_35}"
+    ),
+    "fitted.gemm_memory": "1.17",
+    "fitted.gemm_narrow_cycles": "0.0906",
+    "fitted.gemm_sector_cycles": "0.575",
+    "fitted.gemm_load": "0.337",
+    "fitted.gemm_zero_fill": "1.57",
+    "fitted.gemm_address": "0.188",
+    "fitted.gemm_split_f32": "6.14",
+    "fitted.gemm_split_f32_by_warps": "43.9",
+    "fitted.gemm_staging": "0.141",
+    "fitted.gemm_latency_cycles": "1410.0",
+    "fitted.gemm_sum_wait_cycles": "133.0",
+    "fitted.gemm_mask_wait_cycles": "2000.0",
+    "fitted.gemm_stalls": "0.994",
+    "fitted.gemm_tile_cycles": "2410.0",
+}
+FIT_6 = (
+    "fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma and not launch.is_narrow"
+    " and not launch.needs_work else 16384) // launch.accumulators // tile.m, 256 if tile.m > 32 else 64))"
+)
+MIN_22 = f"min({FIT_6}, 128 if tile.m > 64 and not launch.needs_work and not launch.is_narrow else 64)"
+PART_36 = (
+    "(128 if tile.m * tile.v * max(launch.bytes // 2, 1) >= (16384 if gpu.tma and operands.folded2.x == 1 else 8192)"
+    " or gpu.shared_bytes <= 160000 else 256)"
+)
+SPLIT_K_KNOB = runtime.Knob("split.k", (1,), "1")
+GROUP_KNOB_2 = runtime.Knob("group", (1, 4, 8, 16), "8")
+OVERLAP_KNOB_2 = runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.pdl else 'none'")
+PART_37 = (
+    "(fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy * float(M * K) * float(bytes_of(T)) /"
+    f" rate.memory if config.operands == 'aligned' and not {PART_19} else 0.0)"
+)
+PART_38 = (
+    "(fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy * float(V * K) * float(bytes_of(T)) /"
+    f" rate.memory if config.operands == 'aligned' and not {PART_20} else 0.0)"
+)
+PART_39 = (
+    "(fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy * float(M * J) * float(bytes_of(T)) /"
+    f" rate.memory if config.operands == 'aligned' and not {PART_21} else 0.0)"
+)
+PART_40 = (
+    "(fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy * float(V * J) * float(bytes_of(T)) /"
+    f" rate.memory if config.operands == 'aligned' and not {PART_22} else 0.0)"
+)
+PART_41 = (
+    "(0.0 + 1.0 * float(M * K * bytes_of(T)) + 1.0 * float(V * K * bytes_of(T)) + 1.0 * float(M * J * bytes_of(T)) +"
+    " 1.0 * float(V * J * bytes_of(T)) + 1.0 * float(cdiv(V, epilogue0.columns) * M * 4) + 1.0 * estimate.part0 + 1.0"
+    " * estimate.part0 + 1.0 * estimate.part1 + 1.0 * estimate.part1 + 1.0 * estimate.part2 + 1.0 * estimate.part3 +"
+    " 1.0 * estimate.part3 + 1.0 * estimate.part4 + 1.0 * estimate.part5 + 1.0 * estimate.part5 + 1.0 * estimate.part6"
+    " + 1.0 * estimate.part7 + 1.0 * estimate.part7)"
+)
+PART_42 = (
+    "((fitted.nest_launch + fitted.nest_warp_start * estimate.part18) / rate.clock +"
+    " overlapped(fitted.nest_dram * (0.0 + estimate.part19 *"
+    " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part19, 1.0), 0.0) + estimate.part20 +"
+    " estimate.part20 + estimate.part21 + estimate.part21 + estimate.part2 *"
+    " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part2, 1.0), 0.0) + estimate.part22 +"
+    " estimate.part22 + estimate.part4 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part4, 1.0),"
+    " 0.0) + estimate.part23 + estimate.part23 + estimate.part6 *"
+    " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part6, 1.0), 0.0) + estimate.part24 +"
+    f" estimate.part24 + {PART_17}) / rate.memory, estimate.part100, estimate.part118,"
+    " (estimate.part119 * (estimate.part121 * fitted.nest_memory_latency +"
+    " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part8, estimate.part61))) * 1.0 +"
+    " log2(float(min(estimate.part9, estimate.part61))) * 1.0 + log2(float(min(estimate.part10, estimate.part61))) *"
+    " 1.0 + log2(float(min(estimate.part11, estimate.part61))) * 1.0 +"
+    " log2(float(min(estimate.part12, estimate.part61))) * 1.0 + log2(float(min(estimate.part13, estimate.part61))) *"
+    " 1.0 + log2(float(min(estimate.part14, estimate.part61))) * 1.0 +"
+    " log2(float(min(estimate.part15, estimate.part61))) * 1.0 + log2(float(min(estimate.part16, estimate.part61))) *"
+    " 1.0)) * fitted.nest_shuffle_latency + estimate.part117 *"
+    " max(estimate.part18 / 4.0, fitted.nest_instruction_latency) + estimate.part99) +"
+    " max(estimate.part119 * estimate.part121 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part122) +"
+    " fitted.nest_not_overlapped * (estimate.part100 + estimate.part118 + estimate.part122))"
+)
+SENSIBLE_3 = f"config.operands == 'given' or not {PART_19} or not {PART_20} or not {PART_21} or not {PART_22}"
+SCRATCH = (
+    runtime.Tensor(
+        "x_aligned",
+        "T",
+        ("M", "cdiv(K, 16) * 16"),
+        role="scratch",
+        exists=f"config.operands == 'aligned' and not {PART_19}",
+        strides=("cdiv(K, 16) * 16", "1"),
+        otherwise="x",
+    ),
+    runtime.Tensor(
+        "w_aligned",
+        "T",
+        ("V", "cdiv(K, 16) * 16"),
+        role="scratch",
+        exists=f"config.operands == 'aligned' and not {PART_20}",
+        strides=("cdiv(K, 16) * 16", "1"),
+        otherwise="w",
+    ),
+    runtime.Tensor(
+        "teacher_x_aligned",
+        "T",
+        ("M", "cdiv(J, 16) * 16"),
+        role="scratch",
+        exists=f"config.operands == 'aligned' and not {PART_21}",
+        strides=("cdiv(J, 16) * 16", "1"),
+        otherwise="teacher_x",
+    ),
+    runtime.Tensor(
+        "teacher_w_aligned",
+        "T",
+        ("V", "cdiv(J, 16) * 16"),
+        role="scratch",
+        exists=f"config.operands == 'aligned' and not {PART_22}",
+        strides=("cdiv(J, 16) * 16", "1"),
+        otherwise="teacher_w",
+    ),
+    runtime.Tensor("partial_max", "f32", ("cdiv(V, epilogue0.columns)", "M"), role="scratch"),
+    runtime.Tensor("partial_max_2", "f32", ("cdiv(V, epilogue1.columns)", "M"), role="scratch"),
+    runtime.Tensor("partial_sum", "f32", ("cdiv(V, epilogue1.columns)", "M"), role="scratch"),
+    runtime.Tensor("partial_max_3", "f32", ("cdiv(V, epilogue3.columns)", "M"), role="scratch"),
+    runtime.Tensor("partial_acc", "f32", ("cdiv(V, epilogue3.columns)", "M"), role="scratch"),
+    runtime.Tensor("partial_max_4", "f32", ("cdiv(V, epilogue5.columns)", "M"), role="scratch"),
+    runtime.Tensor("partial_max_5", "f32", ("cdiv(V, epilogue6.columns)", "M"), role="scratch"),
+    runtime.Tensor("partial_sum_2", "f32", ("cdiv(V, epilogue6.columns)", "M"), role="scratch"),
+    runtime.Tensor("partial_max_6", "f32", ("cdiv(V, epilogue8.columns)", "M"), role="scratch"),
+    runtime.Tensor("partial_max_7", "f32", ("cdiv(V, epilogue9.columns)", "M"), role="scratch"),
+    runtime.Tensor("partial_sum_3", "f32", ("cdiv(V, epilogue9.columns)", "M"), role="scratch"),
+    runtime.Tensor("partial_max_8", "f32", ("cdiv(V, epilogue11.columns)", "M"), role="scratch"),
+    runtime.Tensor("partial_max_9", "f32", ("cdiv(V, epilogue12.columns)", "M"), role="scratch"),
+    runtime.Tensor("partial_sum_4", "f32", ("cdiv(V, epilogue12.columns)", "M"), role="scratch"),
+)
+LINEAR_DISTILLATION_FORWARD_STREAM_ALIGN_LAUNCH_2 = runtime.Launch(
+    "linear_distillation_forward_stream_align",
+    programs=(
+        f"tiles(M, fit(M, 2048 // {FIT})) * tiles(cdiv(K, 16) * 16, {FIT}) if config.operands == 'aligned'"
+        f" and not {PART_19} else 0"
+    ),
+    warps="4",
+    pdl=PDL,
+    tensors=("x", "x_aligned"),
+    scalars=(),
+    values=VALUES,
+)
+LINEAR_DISTILLATION_FORWARD_STREAM_ALIGN_3_LAUNCH_2 = runtime.Launch(
+    "linear_distillation_forward_stream_align_3",
+    programs=(
+        f"tiles(V, fit(V, 2048 // {FIT_3})) * tiles(cdiv(K, 16) * 16, {FIT_3}) if config.operands == 'aligned'"
+        f" and not {PART_20} else 0"
+    ),
+    warps="4",
+    pdl=PDL,
+    tensors=("w", "w_aligned"),
+    scalars=(),
+    values=VALUES_3,
+)
+LINEAR_DISTILLATION_FORWARD_STREAM_ALIGN_2_LAUNCH_2 = runtime.Launch(
+    "linear_distillation_forward_stream_align_2",
+    programs=(
+        f"tiles(M, fit(M, 2048 // {FIT_2})) * tiles(cdiv(J, 16) * 16, {FIT_2}) if config.operands == 'aligned'"
+        f" and not {PART_21} else 0"
+    ),
+    warps="4",
+    pdl=PDL,
+    tensors=("teacher_x", "teacher_x_aligned"),
+    scalars=(),
+    values=VALUES_2,
+)
+LINEAR_DISTILLATION_FORWARD_STREAM_ALIGN_4_LAUNCH_2 = runtime.Launch(
+    "linear_distillation_forward_stream_align_4",
+    programs=(
+        f"tiles(V, fit(V, 2048 // {FIT_4})) * tiles(cdiv(J, 16) * 16, {FIT_4}) if config.operands == 'aligned'"
+        f" and not {PART_22} else 0"
+    ),
+    warps="4",
+    pdl=PDL,
+    tensors=("teacher_w", "teacher_w_aligned"),
+    scalars=(),
+    values=VALUES_4,
+)
+PROGRAMS = (
+    "min(split.k * tiles(M, tile.m) * launch.column_tiles, launch.resident * gpu.sms) if launch.resident"
+    " else split.k * tiles(M, tile.m) * launch.column_tiles"
+)
+TENSORS_2 = (
+    "x_aligned", "w_aligned", "teacher_x_aligned", "teacher_w_aligned", "partial_max", "partial_max_2", "partial_sum",
+    "partial_max_3", "partial_acc", "partial_max_4", "partial_max_5", "partial_sum_2", "partial_max_6", "partial_max_7",
+    "partial_sum_3", "partial_max_8", "partial_max_9", "partial_sum_4",
+)
+SHAPE = ("K if operands.folded2.x == 1 else M", "M if operands.folded2.x == 1 else K")
+STRIDES_3 = (
+    "operands.stride1.x if operands.folded2.x == 1 else operands.folded2.x",
+    "operands.folded2.x if operands.folded2.x == 1 else operands.stride1.x",
+)
+SHAPE_2 = ("K if operands.stride2.w == 1 else V", "V if operands.stride2.w == 1 else K")
+STRIDES_4 = (
+    "operands.stride1.w if operands.stride2.w == 1 else operands.stride2.w",
+    "operands.stride2.w if operands.stride2.w == 1 else operands.stride1.w",
+)
+SHAPE_3 = ("J if operands.folded2.teacher_x == 1 else M", "M if operands.folded2.teacher_x == 1 else J")
+STRIDES_5 = (
+    "operands.stride1.teacher_x if operands.folded2.teacher_x == 1 else operands.folded2.teacher_x",
+    "operands.folded2.teacher_x if operands.folded2.teacher_x == 1 else operands.stride1.teacher_x",
+)
+SHAPE_4 = ("J if operands.stride2.teacher_w == 1 else V", "V if operands.stride2.teacher_w == 1 else J")
+STRIDES_6 = (
+    "operands.stride1.teacher_w if operands.stride2.teacher_w == 1 else operands.stride2.teacher_w",
+    "operands.stride2.teacher_w if operands.stride2.teacher_w == 1 else operands.stride1.teacher_w",
+)
+LINEAR_DISTILLATION_FORWARD_PRODUCT_2_LAUNCH = runtime.Launch(
+    "linear_distillation_forward_product_2",
+    programs="tiles(M, fit(M, 32))",
+    warps=(
+        f"fit(8, max({ESTIMATE_PART8} * fit(M, 32), {ESTIMATE_PART9} * fit(M, 32), {ESTIMATE_PART10} * fit(M, 32),"
+        f" {ESTIMATE_PART11} * fit(M, 32), {ESTIMATE_PART12} * fit(M, 32), {ESTIMATE_PART13} * fit(M, 32),"
+        f" {ESTIMATE_PART14} * fit(M, 32), {ESTIMATE_PART15} * fit(M, 32), {ESTIMATE_PART16} * fit(M, 32)) // 512)"
+    ),
+    pdl=PDL,
+    tensors=(
+        "loss", "saved_lse", "saved_lse_2", "partial_max", "partial_max_2", "partial_sum", "partial_max_3",
+        "partial_acc", "partial_max_4", "partial_max_5", "partial_sum_2", "partial_max_6", "partial_max_7",
+        "partial_sum_3", "partial_max_8", "partial_max_9", "partial_sum_4",
+    ),
+    scalars=(),
+    values=(
+        "epilogue0.columns",
+        "epilogue1.columns",
+        "epilogue3.columns",
+        "epilogue5.columns",
+        "epilogue6.columns",
+        "epilogue8.columns",
+        "epilogue9.columns",
+        "epilogue11.columns",
+        "epilogue12.columns",
+        "M",
+        "V",
+        "dtype(call.int)",
+        "fit(M, 32)",
+        (
+            "0 if stride1.partial_max == 1 and stride1.partial_max_2 == 1 and stride1.partial_sum == 1"
+            " and stride1.partial_max_3 == 1 and stride1.partial_acc == 1 and stride1.partial_max_4 == 1"
+            " and stride1.partial_max_5 == 1 and stride1.partial_sum_2 == 1 and stride1.partial_max_6 == 1"
+            " and stride1.partial_max_7 == 1 and stride1.partial_sum_3 == 1 and stride1.partial_max_8 == 1"
+            " and stride1.partial_max_9 == 1 and stride1.partial_sum_4 == 1 and folded1.loss == 1"
+            " and stride1.saved_lse == 1 and stride1.saved_lse_2 == 1 and M > 0 and M % 2 == 1"
+            f" else {ESTIMATE_PART56} if {ESTIMATE_PART56} < 16 else 1"
+        ),
+        "divides(fit(M, 32), M)",
+        "config.overlap",
+        ESTIMATE_PART8,
+        ESTIMATE_PART9,
+        ESTIMATE_PART10,
+        ESTIMATE_PART11,
+        ESTIMATE_PART12,
+        ESTIMATE_PART13,
+        ESTIMATE_PART14,
+        ESTIMATE_PART15,
+        ESTIMATE_PART16,
+    ),
+)
+PRODUCT = runtime.Variant(
+    name="product",
+    digest="9ac925c6a732",
+    preferred="True",
+    knobs=(
+        runtime.Knob(
+            "operands",
+            ("given", "aligned"),
+            "'given'",
+            alternatives=(
+                f"'aligned' if not {PART_19} or not {PART_20} or not {PART_21} or not {PART_22} else 'given'",
+            ),
+        ),
+        runtime.Knob(
+            "tile.m",
+            (16, 32, 64, 128, 256),
+            "max(fit(launch.height, 128), 16)",
+            alternatives=(
+                "max(fit(launch.height, 64), 16)",
+                "max(fit(launch.height, min(256 if launch.width <= 128 or launch.needs_work else 128, 256)), 16)",
+                (
+                    "max(16 if gpu.tma and gpu.shared_bytes > 160000 and not launch.needs_work"
+                    " and not launch.is_narrow and launch.bytes == 2"
+                    " and launch.batches * launch.height >= 12 * gpu.sms and launch.height > 32"
+                    " and launch.length >= 2048 and launch.width <= 32 else fit(launch.height, 128), 16)"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "tile.v",
+            (16, 32, 64, 128, 256),
+            (
+                f"max(fit({FIT_6}, 3 * launch.batches * cdiv(launch.height, tile.m) * launch.width // (2 * gpu.sms)),"
+                f" {MIN_22}, 16)"
+            ),
+            alternatives=(
+                f"max(fit({FIT_6}, {FIT_6}), {MIN_22}, 16)",
+                f"max(fit({FIT_6}, {FIT_6} // 2), {MIN_22}, 16)",
+                f"max(fit({FIT_6}, {FIT_6} // 4), {MIN_22}, 16)",
+            ),
+        ),
+        runtime.Knob(
+            "tile.k",
+            (16, 32, 64, 128, 256, 512),
+            (
+                "max(fit(launch.length, min(min(256 if gpu.tma and gpu.shared_bytes > 160000"
+                " and not launch.needs_work and not launch.is_narrow and launch.bytes == 2"
+                " and launch.batches * launch.height >= 12 * gpu.sms and launch.height > 32"
+                " and launch.length >= 2048 and launch.width <= 32 and tile.m == 16"
+                f" else {PART_36} // launch.bytes, 32 if tile.m * tile.v >= 8192 else 64) if launch.is_narrow"
+                " else 256 if gpu.tma and gpu.shared_bytes > 160000 and not launch.needs_work"
+                " and not launch.is_narrow and launch.bytes == 2"
+                " and launch.batches * launch.height >= 12 * gpu.sms and launch.height > 32"
+                " and launch.length >= 2048 and launch.width <= 32 and tile.m == 16"
+                f" else {PART_36} // launch.bytes, (gpu.shared_bytes - 16384) //"
+                " (2 * (tile.m + tile.v) * launch.bytes))), 16, 32 // bytes_of(T))"
+            ),
+        ),
+        SPLIT_K_KNOB,
+        runtime.Knob(
+            "warps",
+            (2, 4, 8),
+            (
+                "8 if 2 * tile.m * tile.v * max(launch.bytes // 2, 1) >"
+                " (16384 if gpu.shared_bytes > 160000 and gpu.tma else 8192)"
+                " or launch.accumulators * tile.m * tile.v > 16384 or launch.is_narrow and tile.m > 64 else 4"
+            ),
+        ),
+        runtime.Knob(
+            "loads",
+            ("pointers", "tma"),
+            (
+                "'tma' if gpu.tma and (tile.m > 32 and launch.height > 48"
+                f" or not (operands.aligned.x and {PART_24} and operands.aligned.w and {PART_26}"
+                f" and operands.aligned.teacher_x and {PART_28} and operands.aligned.teacher_w and {PART_30}))"
+                " else 'pointers'"
+            ),
+        ),
+        runtime.Knob(
+            "swap",
+            ("no", "yes"),
+            (
+                "'yes' if gpu.capability == 90 and tile.v >= 64"
+                " and (tile.m < 64 or bytes_of(T) == 4 and launch.tma and operands.stride2.w == 1"
+                " and not (launch.tma and operands.folded2.x == 1)) else 'no'"
+            ),
+        ),
+        runtime.Knob("grid", ("tiles", "persistent", "paired"), "'tiles'"),
+        runtime.Knob("pieces", (1,), "1"),
+        runtime.Knob(
+            "stages",
+            (1, 2, 3, 4, 5, 6, 7, 8),
+            (
+                "max(min((gpu.shared_bytes // (2 if 2 * (3 * launch.stage_bytes + launch.other_bytes) <="
+                " gpu.shared_bytes and split.k * launch.tiles > gpu.sms and config.warps < 8 and tile.m > 32 else 1) -"
+                " launch.other_bytes) // launch.stage_bytes, 6 if gpu.tma and gpu.shared_bytes > 160000"
+                " and not launch.needs_work and not launch.is_narrow and launch.bytes == 2"
+                " and launch.batches * launch.height >= 12 * gpu.sms and launch.height > 32"
+                " and launch.length >= 2048 and launch.width <= 32 and tile.m == 16 else 8 if tile.m > 32"
+                " and split.k * launch.tiles <= gpu.sms else 3 if tile.m <= 32"
+                " and cdiv(split.k * launch.tiles, gpu.sms) == 3 and launch.stage_bytes > 16384"
+                " else 4, launch.steps + 1), 1)"
+            ),
+        ),
+        GROUP_KNOB_2,
+        OVERLAP_KNOB_2,
+    ),
+    estimate=(
+        f"0.0 + {PART_37} + {PART_38} + {PART_39} + {PART_40} +"
+        " (fitted.gemm_launch_cycles / rate.clock +"
+        f" overlapped(estimate.gemm.turns * estimate.gemm.tile / rate.clock, fitted.gemm_memory * {PART_41} /"
+        f" rate.memory)) + {PART_42}"
+    ),
+    terms=(*SHARED_TERMS_2.items(), *SHARED_TERMS_3.items(), *PRODUCT_TERMS.items()),
+    legal=(
+        "launch.shared_bytes <= gpu.shared_bytes",
+        "launch.registers <= 512",
+        "tile.k >= max(16, 32 // bytes_of(T))",
+        "gpu.tma or not launch.tma",
+        "tile.v >= 16 * config.pieces",
+        "gpu.pdl or config.overlap == 'none'",
+    ),
+    sensible=(
+        "tile.m <= max(next_power_of_2(launch.height), 16)",
+        "tile.m >= min(next_power_of_2(launch.height) // 2, 64)",
+        "tile.v <= max(next_power_of_2(launch.width), 16)",
+        "tile.v >= min(next_power_of_2(launch.width), 64) or launch.tiles <= 8 * gpu.sms",
+        "tile.k <= max(next_power_of_2(launch.length), 16, 32 // bytes_of(T))",
+        "tile.k * launch.bytes >= min(64, launch.length)",
+        "split.k == 1 or split.k <= launch.steps // 2 and split.k * launch.tiles <= 8 * gpu.sms",
+        "config.warps == 4 or launch.registers >= 4",
+        "2 * launch.registers <= 128 * launch.accumulators",
+        "not launch.resident or launch.resident * gpu.sms < split.k * launch.tiles",
+        "config.pieces == 1 or split.k == 1 and tile.m * tile.v >= 8192 * config.pieces",
+        "launch.resident * launch.shared_bytes <= gpu.shared_bytes",
+        "config.stages >= min(launch.steps, 2)",
+        "config.group == 8 or tiles(M, tile.m) > max(config.group // 2, 4)",
+        SENSIBLE_3,
+    ),
+    scratch=SCRATCH,
+    launches=(
+        LINEAR_DISTILLATION_FORWARD_STREAM_ALIGN_LAUNCH_2,
+        LINEAR_DISTILLATION_FORWARD_STREAM_ALIGN_3_LAUNCH_2,
+        LINEAR_DISTILLATION_FORWARD_STREAM_ALIGN_2_LAUNCH_2,
+        LINEAR_DISTILLATION_FORWARD_STREAM_ALIGN_4_LAUNCH_2,
+        runtime.Launch(
+            "linear_distillation_forward_product",
+            programs=PROGRAMS,
+            warps="config.warps",
+            pdl=PDL,
+            tensors=TENSORS_2,
+            scalars=("temperature",),
+            values=(
+                "K",
+                "J",
+                "tiles(M, tile.m)",
+                "tiles(V, tile.v)",
+                "M",
+                "V",
+                "split.k",
+                "dtype(call.int)",
+                "config.overlap",
+                "launch.resident > 0",
+                (
+                    "launch.tma and not (launch.tma and operands.folded2.x == 1 or launch.tma"
+                    " and operands.folded2.teacher_x == 1) and M % tile.m > 0"
+                ),
+                "config.group",
+                "tile.m",
+                "tile.v",
+                "divides(tile.v, V)",
+                "launch.swap",
+                "max(fit(K, tile.k), 32)",
+                "config.stages",
+                "divides(max(fit(K, tile.k), 32), K)",
+                "launch.tma and operands.folded2.x == 1",
+                "launch.tma and operands.stride2.w == 1",
+                "'tf32x3' if gpu.capability > 0 else 'ieee'",
+                "max(fit(J, tile.k), 32)",
+                "divides(max(fit(J, tile.k), 32), J)",
+                "launch.tma and operands.folded2.teacher_x == 1",
+                "launch.tma and operands.stride2.teacher_w == 1",
+                "config.pieces",
+            ),
+            descriptors=(
+                runtime.Descriptor(
+                    "x_aligned",
+                    when=(
+                        f"launch.tma and operands.aligned.x and {PART_23} == 1"
+                        f" and (M if operands.folded2.x == 1 else K) > 0 and {DESCRIBABLE}"
+                    ),
+                    shape=SHAPE,
+                    strides=STRIDES_3,
+                    block=(
+                        "max(fit(K, tile.k), 32) if operands.folded2.x == 1 else tile.m",
+                        "tile.m if operands.folded2.x == 1 else max(fit(K, tile.k), 32)",
+                    ),
+                    offset="0",
+                ),
+                runtime.Descriptor(
+                    "w_aligned",
+                    when=(
+                        f"launch.tma and operands.aligned.w and {PART_25} == 1"
+                        f" and (V if operands.stride2.w == 1 else K) > 0 and {DESCRIBABLE_2}"
+                    ),
+                    shape=SHAPE_2,
+                    strides=STRIDES_4,
+                    block=(
+                        "max(fit(K, tile.k), 32) if operands.stride2.w == 1 else tile.v",
+                        "tile.v if operands.stride2.w == 1 else max(fit(K, tile.k), 32)",
+                    ),
+                    offset="0",
+                ),
+                runtime.Descriptor(
+                    "teacher_x_aligned",
+                    when=(
+                        f"launch.tma and operands.aligned.teacher_x and {PART_27} == 1"
+                        f" and (M if operands.folded2.teacher_x == 1 else J) > 0 and {DESCRIBABLE_3}"
+                    ),
+                    shape=SHAPE_3,
+                    strides=STRIDES_5,
+                    block=(
+                        "max(fit(J, tile.k), 32) if operands.folded2.teacher_x == 1 else tile.m",
+                        "tile.m if operands.folded2.teacher_x == 1 else max(fit(J, tile.k), 32)",
+                    ),
+                    offset="0",
+                ),
+                runtime.Descriptor(
+                    "teacher_w_aligned",
+                    when=(
+                        f"launch.tma and operands.aligned.teacher_w and {PART_29} == 1"
+                        f" and (V if operands.stride2.teacher_w == 1 else J) > 0 and {DESCRIBABLE_4}"
+                    ),
+                    shape=SHAPE_4,
+                    strides=STRIDES_6,
+                    block=(
+                        "max(fit(J, tile.k), 32) if operands.stride2.teacher_w == 1 else tile.v",
+                        "tile.v if operands.stride2.teacher_w == 1 else max(fit(J, tile.k), 32)",
+                    ),
+                    offset="0",
+                ),
+            ),
+            options=(
+                ("num_stages", "config.stages"),
+            ),
+        ),
+        LINEAR_DISTILLATION_FORWARD_PRODUCT_2_LAUNCH,
+    ),
+)
+PART_43 = "((tile.v if launch.swap else tile.m) // ((1 if config.pingpong == 'yes' else 2) * 64))"
+EPILOGUE0_COLUMNS = "64 if launch.swap else hopper.main // config.pieces"
+PART_44 = (
+    "(float((tile.v if launch.swap else tile.m) *"
+    f" ({MAX_7} if hopper.is_joined > 0 else (max(hopper.main, 32 + hopper.main // 2) if hopper.main > 0 else 0) +"
+    " (max(hopper.rest, 32 + hopper.rest // 2) if hopper.rest > 0 else 0) +"
+    " (max(hopper.rest_2, 32 + hopper.rest_2 // 2) if hopper.rest_2 > 0 else 0) +"
+    " (max(hopper.rest_3, 32 + hopper.rest_3 // 2) if hopper.rest_3 > 0 else 0))) *"
+    " (0.0 + float(tile.k * bytes_of(T) * (3 if bytes_of(T) > 2 else 1)) / rate.mma))"
+)
+MIN_23 = "min(estimate.gemm.tiles * float(split.k), float(gpu.sms))"
+PART_45 = (
+    "(fitted.gemm_hopper_word_row * 0.0 + fitted.gemm_hopper_zero_fill * float(max(tile.m - M, 0)) * float(tile.k) *"
+    " float(launch.bytes) + (0.0 + fitted.gemm_hopper_gather * float(tile.m * tile.k) * float(launch.bytes) * 0.0 +"
+    " fitted.gemm_hopper_gather * float(tile.v * tile.k) * float(launch.bytes) * 0.0) + fitted.gemm_hopper_load *"
+    f" float(tile.m * tile.k * bytes_of(T) + tile.v * tile.k * bytes_of(T)) * {MIN_23} * rate.clock / rate.l2)"
+)
+OVERLAPPED = (
+    "overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying + fitted.gemm_hopper_load_power *"
+    " estimate.gemm.loading + fitted.gemm_hopper_contention * estimate.gemm.computing, estimate.gemm.loading,"
+    " estimate.gemm.computing, (((estimate.gemm.multiplying + estimate.gemm.computing) /"
+    " (1.0 if config.pingpong == 'yes' else 2.0) if bytes_of(T) == 4 else 0.0) + estimate.gemm.steps *"
+    " (fitted.gemm_hopper_step_cycles + fitted.gemm_hopper_wait_cycles *"
+    " (4.0 if bytes_of(T) == 4 else 0.0 / float(config.unroll)))) / estimate.gemm.occupancy, estimate.gemm.steps *"
+    " fitted.gemm_hopper_gather_cycles * 0.0, estimate.gemm.fetching)"
+)
+PART_46 = "(1.4 if tile.m * tile.v <= 16384 and estimate.gemm.turns > 8.0 else 1.0)"
+PART_47 = f"(float(63 * {PART_43} * (tile.m if launch.swap else tile.v)) / 2.0)"
+PART_48 = (
+    f"(fitted.gemm_hopper_partials * (float(tile.m * tile.v) * {PART_35}) if split.k > 1"
+    " else float((tile.v if launch.swap else tile.m) *"
+    " (config.pieces + 1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) + min(hopper.rest_3, 1) - 1)) / 128.0 *"
+    f" fitted.gemm_hopper_piece_cycles + max(fitted.gemm_hopper_epilogue * (float(tile.m * tile.v) * {PART_35}), 4.0 *"
+    f" {PART_47} * (1.0 if config.pingpong == 'yes' else 2.0) if 2.0 * {PART_47} > 5000.0 else 0.0) +"
+    f" max(fitted.gemm_hopper_pointers * 0.0 * {MIN_23} * rate.clock / rate.memory - {OVERLAPPED} * {PART_46}, 0.0))"
+)
+HOPPER_TERMS = {
+    "launch.resident": "2 if config.grid == 'paired' else 1",
+    "hopper.main": (
+        "fit(tile.m if launch.swap else tile.v, tile.m if launch.swap else tile.v)"
+        " if (tile.m if launch.swap else tile.v) > 0 else 0"
+    ),
+    "hopper.rest": (
+        "fit((tile.m if launch.swap else tile.v) - hopper.main, (tile.m if launch.swap else tile.v) - hopper.main)"
+        " if (tile.m if launch.swap else tile.v) - hopper.main > 0 else 0"
+    ),
+    "hopper.rest_2": (
+        "fit((tile.m if launch.swap else tile.v) - hopper.main - hopper.rest, (tile.m if launch.swap else tile.v) -"
+        " hopper.main - hopper.rest) if (tile.m if launch.swap else tile.v) - hopper.main - hopper.rest > 0 else 0"
+    ),
+    "hopper.rest_3": (
+        "fit((tile.m if launch.swap else tile.v) - hopper.main - hopper.rest - hopper.rest_2,"
+        " (tile.m if launch.swap else tile.v) - hopper.main - hopper.rest - hopper.rest_2)"
+        " if (tile.m if launch.swap else tile.v) - hopper.main - hopper.rest - hopper.rest_2 > 0 else 0"
+    ),
+    "hopper.is_joined": (
+        "gpu.joins_tiles and bytes_of(T) != 4 and 1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) +"
+        " min(hopper.rest_3, 1) > 1 and tile.k * launch.bytes == 128"
+        " and not (launch.swap and gpu.tma and operands.folded2.x == 1 or not launch.swap and gpu.tma"
+        " and operands.stride2.w == 1 or launch.swap and gpu.tma and operands.folded2.teacher_x == 1"
+        " or not launch.swap and gpu.tma and operands.stride2.teacher_w == 1)"
+    ),
+    "hopper.is_eager": (
+        f"2 * {PART_43} * (tile.m if launch.swap else tile.v) // 2 + config.unroll *"
+        f" (2 * {PART_43} * (tile.m if launch.swap else tile.v) // 2) <= 192"
+    ),
+    "hopper.registers": (
+        f"2 * {PART_43} * (tile.m if launch.swap else tile.v) // 2 +"
+        " (hopper.main // 2 + tile.k if bytes_of(T) == 4 else 0)"
+    ),
+    "launch.stage_bytes": (
+        "tile.m * tile.k * bytes_of(T) * (2 if bytes_of(T) == 4 and launch.swap else 1) + tile.v * tile.k *"
+        " bytes_of(T) * (2 if bytes_of(T) == 4 and not launch.swap else 1)"
+    ),
+    "hopper.room": "gpu.shared_bytes // launch.resident - (3072 + 1024 * (launch.resident - 1) + 4096)",
+    "launch.result_bytes": "0",
+    "epilogue0.columns": EPILOGUE0_COLUMNS,
+    "epilogue1.columns": EPILOGUE0_COLUMNS,
+    "epilogue3.columns": EPILOGUE0_COLUMNS,
+    "epilogue5.columns": EPILOGUE0_COLUMNS,
+    "epilogue6.columns": EPILOGUE0_COLUMNS,
+    "epilogue8.columns": EPILOGUE0_COLUMNS,
+    "epilogue9.columns": EPILOGUE0_COLUMNS,
+    "epilogue11.columns": EPILOGUE0_COLUMNS,
+    "epilogue12.columns": EPILOGUE0_COLUMNS,
+    "estimate.gemm.occupancy": "min(estimate.gemm.turns, float(launch.resident))",
+    "estimate.gemm.steps": "cdiv(cdiv(K, tile.k), split.k) + cdiv(cdiv(J, tile.k), split.k)",
+    "estimate.gemm.multiplying": (
+        f"0.0 + float(cdiv(cdiv(K, tile.k), split.k)) * {PART_44} + float(cdiv(cdiv(J, tile.k), split.k)) * {PART_44}"
+    ),
+    "estimate.gemm.narrow": "0",
+    "estimate.gemm.loading": (
+        f"0.0 + float(cdiv(cdiv(K, tile.k), split.k)) * {PART_45} + float(cdiv(cdiv(J, tile.k), split.k)) * {PART_45}"
+    ),
+    "estimate.gemm.computing": (
+        "0.0 + ((5.0 if bytes_of(T) == 4 else fitted.gemm_hopper_promotes) *"
+        " (estimate.gemm.steps * 2.0 * float(tile.m) * float(tile.v)) / rate.lanes if bytes_of(T) == 4 else 0.0)"
+    ),
+    "estimate.gemm.fetching": (
+        "estimate.gemm.steps * fitted.gemm_hopper_latency_cycles / (estimate.gemm.occupancy * float(config.stages - 1))"
+    ),
+    "estimate.gemm.tile": (
+        f"{OVERLAPPED} * {PART_46} + ((2.0 * (fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy + {PART_48}) +"
+        f" (estimate.gemm.turns - 1.0) * max(fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy + {PART_48} -"
+        f" {OVERLAPPED} * {PART_46} / 2.0, 0.0)) / estimate.gemm.turns if config.pingpong == 'yes'"
+        f" else fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy + {PART_48})"
+    ),
+    "hopper.promotes": "False",
+    "fitted.gemm_hopper_start_cycles": "2630.0",
+    "fitted.gemm_hopper_idle": "0.162",
+    "fitted.gemm_hopper_memory": "1.18",
+    "fitted.gemm_hopper_word_row": "2.52",
+    "fitted.gemm_hopper_zero_fill": "0.0511",
+    "fitted.gemm_hopper_gather": "0.0143",
+    "fitted.gemm_hopper_load": "0.301",
+    "fitted.gemm_hopper_promotes": "1.59",
+    "fitted.gemm_hopper_latency_cycles": "1480.0",
+    "fitted.gemm_hopper_steps": "1.03",
+    "fitted.gemm_hopper_load_power": "0.043",
+    "fitted.gemm_hopper_contention": "0.0922",
+    "fitted.gemm_hopper_step_cycles": "61.9",
+    "fitted.gemm_hopper_wait_cycles": "165.0",
+    "fitted.gemm_hopper_gather_cycles": "674.0",
+    "fitted.gemm_hopper_tile_cycles": "208.0",
+    "fitted.gemm_hopper_partials": "5.4",
+    "fitted.gemm_hopper_piece_cycles": "172.0",
+    "fitted.gemm_hopper_epilogue": "0.623",
+    "fitted.gemm_hopper_pointers": "0.929",
+}
+PART_49 = "(bytes_of(T) == 1 or bytes_of(T) == 2 or bytes_of(T) == 4)"
+PART_50 = f"((cdiv(K, 16) * 16 if M > 1 else 0) if not {PART_19} else folded2.x)"
+PART_51 = f"((cdiv(K, 16) * 16 if V > 1 else 0) if not {PART_20} else stride2.w)"
+PART_52 = f"((cdiv(J, 16) * 16 if M > 1 else 0) if not {PART_21} else folded2.teacher_x)"
+PART_53 = f"((cdiv(J, 16) * 16 if V > 1 else 0) if not {PART_22} else stride2.teacher_w)"
+PART_54 = (
+    "(bytes_of(T) == 2 or (not (gpu.tma and folded2.x == 1 and stride2.w == 1) if bytes_of(T) == 4"
+    " else not (gpu.tma and folded2.x == 1 or gpu.tma and stride2.w == 1)))"
+)
+DESCRIBABLE_5 = "describable(K if folded2.x == 1 else M, stride1.x if folded2.x == 1 else folded2.x, bytes.x)"
+DESCRIBABLE_6 = "describable(K if stride2.w == 1 else V, stride1.w if stride2.w == 1 else stride2.w, bytes.w)"
+PART_55 = (
+    "(bytes_of(T) == 2 or (not (gpu.tma and folded2.teacher_x == 1 and stride2.teacher_w == 1)"
+    " if bytes_of(T) == 4 else not (gpu.tma and folded2.teacher_x == 1 or gpu.tma and stride2.teacher_w == 1)))"
+)
+PART_56 = "(folded2.teacher_x if folded2.teacher_x == 1 else stride1.teacher_x)"
+DESCRIBABLE_7 = (
+    "describable(J if folded2.teacher_x == 1 else M, stride1.teacher_x if folded2.teacher_x == 1"
+    " else folded2.teacher_x, bytes.teacher_x)"
+)
+PART_57 = "(stride2.teacher_w if stride2.teacher_w == 1 else stride1.teacher_w)"
+DESCRIBABLE_8 = (
+    "describable(J if stride2.teacher_w == 1 else V, stride1.teacher_w if stride2.teacher_w == 1"
+    " else stride2.teacher_w, bytes.teacher_w)"
+)
+TILE_M_VALUES = (8, 16, 32, 48, 64, 80, 96, 112, 128, 144, 160, 176, 192, 208, 224, 240, 256)
+MAX_8 = "max(launch.batches * cdiv(launch.width, 128), 1)"
+CDIV_12 = f"cdiv({MAX_8} * cdiv(launch.height, 256), gpu.sms)"
+MAX_9 = f"max(cdiv(launch.height, max({CDIV_12} * gpu.sms // {MAX_8}, 1)), 64)"
+NEXT_POWER_OF_2 = f"next_power_of_2(max(128 if {CDIV_12} > 3 else {MAX_9}, 8))"
+MAX_10 = f"max(cdiv(launch.height, max(({CDIV_12} + 1) * gpu.sms // {MAX_8}, 1)), 64)"
+NEXT_POWER_OF_2_2 = f"next_power_of_2(max(128 if {CDIV_12} > 3 else {MAX_10}, 8))"
+NEXT_POWER_OF_2_3 = "next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+MIN_24 = (
+    "min(128, 128 if tile.m > 128 or tile.m > 64 and tile.m < 128 and launch.height > 256"
+    f" else 256, next_power_of_2(max(launch.width, 8)) // 2 + {NEXT_POWER_OF_2_3}"
+    " if next_power_of_2(max(launch.width, 8)) > 64 else next_power_of_2(max(launch.width, 8)), 256)"
+)
+PART_58 = "(gpu.tma and operands.stride2.w == 1 or gpu.tma and operands.stride2.teacher_w == 1)"
+MIN_25 = (
+    "min(256, 128 if tile.m > 128 or tile.m > 64 and tile.m < 128 and launch.height > 256"
+    f" else 256, next_power_of_2(max(launch.width, 8)) // 2 + {NEXT_POWER_OF_2_3}"
+    " if next_power_of_2(max(launch.width, 8)) > 64 else next_power_of_2(max(launch.width, 8)))"
+)
+MIN_26 = (
+    "min(192, 128 if tile.m > 128 or tile.m > 64 and tile.m < 128 and launch.height > 256"
+    f" else 256, next_power_of_2(max(launch.width, 8)) // 2 + {NEXT_POWER_OF_2_3}"
+    " if next_power_of_2(max(launch.width, 8)) > 64 else next_power_of_2(max(launch.width, 8)), 256)"
+)
+MAX_11 = "max(launch.batches * cdiv(launch.height, tile.m), 1)"
+CDIV_13 = f"cdiv({MAX_11} * cdiv(launch.width, 256), gpu.sms)"
+MAX_12 = f"max(cdiv(launch.width, max({CDIV_13} * gpu.sms // {MAX_11}, 1)), 64)"
+NEXT_POWER_OF_2_4 = f"next_power_of_2(max(128 if {CDIV_13} > 3 else {MAX_12}, 128, 8))"
+MIN_27 = (
+    f"min({NEXT_POWER_OF_2_4} // 2 + next_power_of_2(max(max(128 if {CDIV_13} > 3 else {MAX_12}, 128) -"
+    f" {NEXT_POWER_OF_2_4} // 2, 16)) if {NEXT_POWER_OF_2_4} > 64 else {NEXT_POWER_OF_2_4}, 256, 128"
+    " if tile.m > 128 or tile.m > 64 and tile.m < 128 and launch.height > 256"
+    f" else 256, next_power_of_2(max(launch.width, 8)) // 2 + {NEXT_POWER_OF_2_3}"
+    " if next_power_of_2(max(launch.width, 8)) > 64 else next_power_of_2(max(launch.width, 8)))"
+)
+MAX_13 = f"max(cdiv(launch.width, max(({CDIV_13} + 1) * gpu.sms // {MAX_11}, 1)), 64)"
+NEXT_POWER_OF_2_5 = f"next_power_of_2(max(128 if {CDIV_13} > 3 else {MAX_13}, 128, 8))"
+MIN_28 = (
+    f"min({NEXT_POWER_OF_2_5} // 2 + next_power_of_2(max(max(128 if {CDIV_13} > 3 else {MAX_13}, 128) -"
+    f" {NEXT_POWER_OF_2_5} // 2, 16)) if {NEXT_POWER_OF_2_5} > 64 else {NEXT_POWER_OF_2_5}, 256, 128"
+    " if tile.m > 128 or tile.m > 64 and tile.m < 128 and launch.height > 256"
+    f" else 256, next_power_of_2(max(launch.width, 8)) // 2 + {NEXT_POWER_OF_2_3}"
+    " if next_power_of_2(max(launch.width, 8)) > 64 else next_power_of_2(max(launch.width, 8)))"
+)
+MIN_29 = (
+    "min(64 if bytes_of(T) == 4 else 128, 128 if tile.m > 128 or tile.m > 64 and tile.m < 128"
+    f" and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 + {NEXT_POWER_OF_2_3}"
+    " if next_power_of_2(max(launch.width, 8)) > 64 else next_power_of_2(max(launch.width, 8)), 256)"
+)
+MIN_30 = (
+    "min(32 if bytes_of(T) == 4 else 128, 128 if tile.m > 128 or tile.m > 64 and tile.m < 128"
+    f" and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 + {NEXT_POWER_OF_2_3}"
+    " if next_power_of_2(max(launch.width, 8)) > 64 else next_power_of_2(max(launch.width, 8)), 256)"
+)
+MIN_31 = "min(hopper.room // launch.stage_bytes, 5, launch.steps + 1)"
+MIN_32 = "min((tile.m if launch.swap else tile.v) & -(tile.m if launch.swap else tile.v), hopper.main)"
+PART_59 = f"((tile.v if launch.swap else tile.m) if not launch.swap else {MIN_32})"
+PART_60 = f"((tile.v if launch.swap else tile.m) if launch.swap else {MIN_32})"
+PART_61 = "((tile.v if launch.swap else tile.m) if not launch.swap else hopper.main)"
+PART_62 = "((tile.v if launch.swap else tile.m) if launch.swap else hopper.main)"
+HOPPER = runtime.Variant(
+    name="hopper",
+    digest="9210df28d83f",
+    applies=(
+        f"gpu.capability == 90 and {PART_49} and"
+        f" (bytes_of(T) == 2 or (not (gpu.tma and {PART_50} == 1 and {PART_51} == 1) if bytes_of(T) == 4"
+        f" else not (gpu.tma and {PART_50} == 1 or gpu.tma and {PART_51} == 1))) and gpu.tma"
+        f" and (1 if not {PART_19} else aligned.x)"
+        f" and ({PART_50} if {PART_50} == 1 else (1 if cdiv(K, 16) * 16 > 1 else 0) if not {PART_19} else stride1.x)"
+        f" == 1 and (M if {PART_50} == 1 else K) > 0"
+        f" and describable(K if {PART_50} == 1 else M,"
+        f" ((1 if cdiv(K, 16) * 16 > 1 else 0) if not {PART_19} else stride1.x) if {PART_50} == 1"
+        f" else (cdiv(K, 16) * 16 if M > 1 else 0) if not {PART_19} else folded2.x, bytes.x)"
+        f" and (1 if not {PART_20} else aligned.w)"
+        f" and ({PART_51} if {PART_51} == 1 else (1 if cdiv(K, 16) * 16 > 1 else 0) if not {PART_20} else stride1.w)"
+        f" == 1 and (V if {PART_51} == 1 else K) > 0"
+        f" and describable(K if {PART_51} == 1 else V,"
+        f" ((1 if cdiv(K, 16) * 16 > 1 else 0) if not {PART_20} else stride1.w) if {PART_51} == 1"
+        f" else (cdiv(K, 16) * 16 if V > 1 else 0) if not {PART_20} else stride2.w, bytes.w)"
+        f" and (bytes_of(T) == 2 or (not (gpu.tma and {PART_52} == 1 and {PART_53} == 1) if bytes_of(T) == 4"
+        f" else not (gpu.tma and {PART_52} == 1 or gpu.tma and {PART_53} == 1)))"
+        f" and (1 if not {PART_21} else aligned.teacher_x)"
+        f" and ({PART_52} if {PART_52} == 1 else (1 if cdiv(J, 16) * 16 > 1 else 0) if not {PART_21}"
+        f" else stride1.teacher_x) == 1 and (M if {PART_52} == 1 else J) > 0"
+        f" and describable(J if {PART_52} == 1 else M,"
+        f" ((1 if cdiv(J, 16) * 16 > 1 else 0) if not {PART_21} else stride1.teacher_x) if {PART_52} == 1"
+        f" else (cdiv(J, 16) * 16 if M > 1 else 0) if not {PART_21} else folded2.teacher_x, bytes.teacher_x)"
+        f" and (1 if not {PART_22} else aligned.teacher_w)"
+        f" and ({PART_53} if {PART_53} == 1 else (1 if cdiv(J, 16) * 16 > 1 else 0) if not {PART_22}"
+        f" else stride1.teacher_w) == 1 and (V if {PART_53} == 1 else J) > 0"
+        f" and describable(J if {PART_53} == 1 else V,"
+        f" ((1 if cdiv(J, 16) * 16 > 1 else 0) if not {PART_22} else stride1.teacher_w) if {PART_53} == 1"
+        f" else (cdiv(J, 16) * 16 if V > 1 else 0) if not {PART_22} else stride2.teacher_w, bytes.teacher_w)"
+    ),
+    preferred="M > 64 and not (max(K, J) * bytes_of(T) <= 512 and (M * V <= 24576 * gpu.sms or V % 16 > 0))",
+    knobs=(
+        runtime.Knob(
+            "operands",
+            ("given", "aligned"),
+            (
+                f"'given' if gpu.capability == 90 and {PART_49} and {PART_54} and gpu.tma and aligned.x"
+                " and (folded2.x if folded2.x == 1 else stride1.x) == 1 and (M if folded2.x == 1 else K) > 0"
+                f" and {DESCRIBABLE_5} and aligned.w and (stride2.w if stride2.w == 1 else stride1.w) == 1"
+                f" and (V if stride2.w == 1 else K) > 0 and {DESCRIBABLE_6} and {PART_55} and aligned.teacher_x"
+                f" and {PART_56} == 1 and (M if folded2.teacher_x == 1 else J) > 0 and {DESCRIBABLE_7}"
+                f" and aligned.teacher_w and {PART_57} == 1 and (V if stride2.teacher_w == 1 else J) > 0"
+                f" and {DESCRIBABLE_8} else 'aligned'"
+            ),
+            alternatives=(
+                (
+                    f"'aligned' if not {PART_19} or not {PART_20} or not {PART_21} or not {PART_22} else 'given'"
+                    f" if gpu.capability == 90 and {PART_49} and {PART_54} and gpu.tma and aligned.x"
+                    " and (folded2.x if folded2.x == 1 else stride1.x) == 1 and (M if folded2.x == 1 else K) > 0"
+                    f" and {DESCRIBABLE_5} and aligned.w and (stride2.w if stride2.w == 1 else stride1.w) == 1"
+                    f" and (V if stride2.w == 1 else K) > 0 and {DESCRIBABLE_6} and {PART_55}"
+                    f" and aligned.teacher_x and {PART_56} == 1 and (M if folded2.teacher_x == 1 else J) > 0"
+                    f" and {DESCRIBABLE_7} and aligned.teacher_w and {PART_57} == 1"
+                    f" and (V if stride2.teacher_w == 1 else J) > 0 and {DESCRIBABLE_8} else 'aligned'"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "tile.m",
+            TILE_M_VALUES,
+            "fit(max(launch.height, 8), 128)",
+            alternatives=(
+                "fit(max(launch.height, 8), 128 if launch.height > 512 else 64)",
+                "fit(max(launch.height, 8), 256)",
+                (
+                    f"(128 if (128 if {CDIV_12} > 3 else {MAX_9}) > 160"
+                    f" else min({NEXT_POWER_OF_2} // 2 +"
+                    f" next_power_of_2(max((128 if {CDIV_12} > 3 else {MAX_9}) - {NEXT_POWER_OF_2} // 2, 16))"
+                    f" if {NEXT_POWER_OF_2} > 64 else {NEXT_POWER_OF_2}, 256)) if launch.height > 256"
+                    " else min(next_power_of_2(max(launch.height, 8)) // 2 +"
+                    " next_power_of_2(max(launch.height - next_power_of_2(max(launch.height, 8)) // 2, 16))"
+                    " if next_power_of_2(max(launch.height, 8)) > 64 else next_power_of_2(max(launch.height, 8)), 256)"
+                ),
+                (
+                    f"(128 if (128 if {CDIV_12} > 3 else {MAX_10}) > 160"
+                    f" else min({NEXT_POWER_OF_2_2} // 2 +"
+                    f" next_power_of_2(max((128 if {CDIV_12} > 3 else {MAX_10}) - {NEXT_POWER_OF_2_2} // 2, 16))"
+                    f" if {NEXT_POWER_OF_2_2} > 64 else {NEXT_POWER_OF_2_2}, 256)) if launch.height > 256"
+                    " else 16 * cdiv(launch.height, 32) if launch.height > 128 else fit(max(launch.height, 8), 128)"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "tile.v",
+            TILE_M_VALUES,
+            (
+                f"max(next_power_of_2({MIN_24}), 128) if not (tile.m == 128 or tile.m == 256) or bytes_of(T) == 4"
+                f" and {PART_58} else {MIN_24}"
+            ),
+            alternatives=(
+                (
+                    f"max(next_power_of_2({MIN_25}), 128) if not (tile.m == 128 or tile.m == 256)"
+                    f" or bytes_of(T) == 4 and {PART_58} else {MIN_25}"
+                ),
+                (
+                    f"max(next_power_of_2({MIN_26}), 128) if not (tile.m == 128 or tile.m == 256)"
+                    f" or bytes_of(T) == 4 and {PART_58} else {MIN_26}"
+                ),
+                (
+                    f"max(next_power_of_2({MIN_27}), 128) if not (tile.m == 128 or tile.m == 256)"
+                    f" or bytes_of(T) == 4 and {PART_58} else {MIN_27}"
+                ),
+                (
+                    f"max(next_power_of_2({MIN_28}), 128) if not (tile.m == 128 or tile.m == 256)"
+                    f" or bytes_of(T) == 4 and {PART_58} else {MIN_28}"
+                ),
+                (
+                    f"max(next_power_of_2({MIN_29}), 128) if not (tile.m == 128 or tile.m == 256)"
+                    f" or bytes_of(T) == 4 and {PART_58} else {MIN_29}"
+                ),
+                (
+                    f"max(next_power_of_2({MIN_30}), 128) if not (tile.m == 128 or tile.m == 256)"
+                    f" or bytes_of(T) == 4 and {PART_58} else {MIN_30}"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "swap",
+            ("no", "yes"),
+            f"'yes' if not (tile.m == 128 or tile.m == 256) or bytes_of(T) == 4 and {PART_58} else 'no'",
+        ),
+        runtime.Knob("pingpong", ("no", "yes"), "'yes' if (tile.v if launch.swap else tile.m) == 64 else 'no'"),
+        runtime.Knob(
+            "tile.k",
+            (32, 64, 128, 256),
+            (
+                f"(2 if 2 * (tile.m if launch.swap else tile.v) * {PART_43} <= 32 and launch.length >= 512"
+                " and bytes_of(T) != 4 else 1) * 128 // launch.bytes"
+            ),
+        ),
+        SPLIT_K_KNOB,
+        runtime.Knob("grid", ("persistent", "paired"), "'persistent'"),
+        runtime.Knob("unroll", (1, 2), "1"),
+        runtime.Knob(
+            "pieces",
+            (1, 2, 4),
+            (
+                f"min(1 if hopper.room // launch.stage_bytes >= {MIN_31} else 2"
+                f" if hopper.room // launch.stage_bytes >= {MIN_31}"
+                " else 4, max(hopper.main // (32 if launch.width % 16 == 0 or launch.swap else 64), 1))"
+            ),
+        ),
+        runtime.Knob(
+            "stages",
+            (2, 3, 4, 5, 6, 7, 8),
+            "max((hopper.room - launch.result_bytes) // launch.stage_bytes, 2)",
+        ),
+        GROUP_KNOB_2,
+        OVERLAP_KNOB_2,
+    ),
+    estimate=(
+        f"0.0 + {PART_37} + {PART_38} + {PART_39} + {PART_40} +"
+        " (fitted.gemm_launch_cycles / rate.clock +"
+        " overlapped((fitted.gemm_hopper_start_cycles * 1.0 +"
+        " (estimate.gemm.turns - fitted.gemm_hopper_idle *"
+        " (estimate.gemm.turns - estimate.gemm.tiles * float(split.k) / float(gpu.sms))) * estimate.gemm.tile) /"
+        f" rate.clock, fitted.gemm_hopper_memory * {PART_41} / rate.memory)) + {PART_42}"
+    ),
+    terms=(*SHARED_TERMS_2.items(), *SHARED_TERMS_3.items(), *HOPPER_TERMS.items()),
+    legal=(
+        "config.stages * launch.stage_bytes + launch.result_bytes <= hopper.room",
+        (
+            "(tile.v if launch.swap else tile.m) == 128 or (tile.v if launch.swap else tile.m) == 256"
+            " or config.pingpong == 'yes' and (tile.v if launch.swap else tile.m) == 64"
+        ),
+        "config.pingpong == 'no' or bytes_of(T) != 4",
+        "config.stages > config.unroll",
+        "hopper.is_joined > 0 or hopper.main + hopper.rest == (tile.m if launch.swap else tile.v)",
+        "launch.resident == 1 or hopper.main <= 64",
+        "hopper.registers <= (80 if launch.resident > 1 else 208)",
+        f"2 * {PART_43} * (tile.m if launch.swap else tile.v) // 2 <= 128",
+        "tile.k * launch.bytes >= 128",
+        "hopper.main >= 32 * (config.pieces - 1)",
+        f"({PART_59} if gpu.tma and operands.folded2.x == 1 else tile.k) * bytes_of(T) >= 32",
+        f"({PART_60} if gpu.tma and operands.stride2.w == 1 else tile.k) * bytes_of(T) >= 32",
+        f"({PART_59} if gpu.tma and operands.folded2.teacher_x == 1 else tile.k) * bytes_of(T) >= 32",
+        f"({PART_60} if gpu.tma and operands.stride2.teacher_w == 1 else tile.k) * bytes_of(T) >= 32",
+        "1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) + min(hopper.rest_3, 1) == 1",
+        (
+            "bytes_of(T) != 4 or (tile.v if launch.swap else tile.m) // ((1 if config.pingpong == 'yes' else 2) * 64)"
+            " * (1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) + min(hopper.rest_3, 1)) * config.unroll *"
+            " launch.resident == 1 and tile.k * 4 == 128"
+            " and not (gpu.tma and operands.folded2.x == 1 or gpu.tma and operands.folded2.teacher_x == 1"
+            " if launch.swap else gpu.tma and operands.stride2.w == 1 or gpu.tma and operands.stride2.teacher_w == 1)"
+        ),
+        (
+            f"gpu.capability == 90 and {PART_49} and"
+            " (bytes_of(T) == 2 or (not (gpu.tma and operands.folded2.x == 1 and operands.stride2.w == 1)"
+            " if bytes_of(T) == 4 else not (gpu.tma and operands.folded2.x == 1 or gpu.tma"
+            f" and operands.stride2.w == 1))) and gpu.tma and operands.aligned.x and {PART_23} == 1"
+            f" and (M if operands.folded2.x == 1 else K) > 0 and {DESCRIBABLE} and operands.aligned.w"
+            f" and {PART_25} == 1 and (V if operands.stride2.w == 1 else K) > 0 and {DESCRIBABLE_2}"
+            " and (bytes_of(T) == 2 or (not (gpu.tma and operands.folded2.teacher_x == 1"
+            " and operands.stride2.teacher_w == 1) if bytes_of(T) == 4"
+            " else not (gpu.tma and operands.folded2.teacher_x == 1 or gpu.tma and operands.stride2.teacher_w == 1)))"
+            f" and operands.aligned.teacher_x and {PART_27} == 1"
+            f" and (M if operands.folded2.teacher_x == 1 else J) > 0 and {DESCRIBABLE_3}"
+            f" and operands.aligned.teacher_w and {PART_29} == 1"
+            f" and (V if operands.stride2.teacher_w == 1 else J) > 0 and {DESCRIBABLE_4}"
+        ),
+    ),
+    sensible=(
+        "tile.m < 2 * max(launch.height, 8 if launch.swap else 128)",
+        (
+            "(tile.m if launch.swap else tile.v) >= min(launch.height if launch.swap else launch.width, 64)"
+            " or launch.tiles <= 2 * gpu.sms"
+        ),
+        "split.k == 1 or split.k <= launch.steps // 2 and split.k * launch.tiles <= 4 * gpu.sms",
+        "config.pieces == 1 or hopper.main >= 32 * config.pieces",
+        SENSIBLE_3,
+    ),
+    scratch=SCRATCH,
+    launches=(
+        LINEAR_DISTILLATION_FORWARD_STREAM_ALIGN_LAUNCH_2,
+        LINEAR_DISTILLATION_FORWARD_STREAM_ALIGN_3_LAUNCH_2,
+        LINEAR_DISTILLATION_FORWARD_STREAM_ALIGN_2_LAUNCH_2,
+        LINEAR_DISTILLATION_FORWARD_STREAM_ALIGN_4_LAUNCH_2,
+        runtime.Launch(
+            "linear_distillation_forward_hopper",
+            programs=PROGRAMS,
+            warps="4",
+            pdl=PDL,
+            tensors=TENSORS_2,
+            scalars=("temperature",),
+            values=(
+                "K",
+                "J",
+                "tiles(M, tile.m)",
+                "tiles(V, tile.v)",
+                "M",
+                "split.k",
+                "V",
+                "dtype(T)",
+                "config.stages",
+                "launch.swap",
+                "tile.m",
+                "hopper.main",
+                "hopper.rest",
+                "hopper.rest_2",
+                "hopper.rest_3",
+                "1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) + min(hopper.rest_3, 1)",
+                "tile.k",
+                "gpu.tma and operands.folded2.x == 1",
+                "hopper.is_joined > 0",
+                "tile.v",
+                "gpu.tma and operands.stride2.w == 1",
+                "config.pingpong == 'yes'",
+                "gpu.tma and operands.folded2.teacher_x == 1",
+                "gpu.tma and operands.stride2.teacher_w == 1",
+                "bytes_of(T) == 4",
+                "config.overlap",
+                "(96 if bytes_of(T) == 4 else 104) if launch.resident > 1 else 216 if bytes_of(T) == 4 else 232",
+                "dtype(call.int)",
+                (
+                    "gpu.tma and not (gpu.tma and operands.folded2.x == 1 or gpu.tma"
+                    " and operands.folded2.teacher_x == 1) and M % tile.m > 0"
+                ),
+                "config.group",
+                "min(hopper.main, hopper.main // config.pieces)",
+                "min(hopper.rest, hopper.main // config.pieces)",
+                "min(hopper.rest_2, hopper.main // config.pieces)",
+                "min(hopper.rest_3, hopper.main // config.pieces)",
+                "(tile.v if launch.swap else tile.m) // ((1 if config.pingpong == 'yes' else 2) * 64)",
+                "config.unroll",
+            ),
+            descriptors=(
+                runtime.Descriptor(
+                    "x_aligned",
+                    when=f"{PART_61} > 0",
+                    shape=SHAPE,
+                    strides=STRIDES_3,
+                    block=(
+                        (
+                            "tile.k if operands.folded2.x == 1 else (tile.v if launch.swap else tile.m)"
+                            " if not launch.swap else hopper.main"
+                        ),
+                        f"{PART_61} if operands.folded2.x == 1 else tile.k",
+                    ),
+                    offset="0",
+                ),
+                runtime.Descriptor(
+                    "x_aligned",
+                    when="(0 if not launch.swap else hopper.rest) > 0",
+                    shape=SHAPE,
+                    strides=STRIDES_3,
+                    block=(
+                        "tile.k if operands.folded2.x == 1 else 0 if not launch.swap else hopper.rest",
+                        "(0 if not launch.swap else hopper.rest) if operands.folded2.x == 1 else tile.k",
+                    ),
+                    offset="0",
+                ),
+                runtime.Descriptor(
+                    "x_aligned",
+                    when="(0 if not launch.swap else hopper.rest_2) > 0",
+                    shape=SHAPE,
+                    strides=STRIDES_3,
+                    block=(
+                        "tile.k if operands.folded2.x == 1 else 0 if not launch.swap else hopper.rest_2",
+                        "(0 if not launch.swap else hopper.rest_2) if operands.folded2.x == 1 else tile.k",
+                    ),
+                    offset="0",
+                ),
+                runtime.Descriptor(
+                    "x_aligned",
+                    when="(0 if not launch.swap else hopper.rest_3) > 0",
+                    shape=SHAPE,
+                    strides=STRIDES_3,
+                    block=(
+                        "tile.k if operands.folded2.x == 1 else 0 if not launch.swap else hopper.rest_3",
+                        "(0 if not launch.swap else hopper.rest_3) if operands.folded2.x == 1 else tile.k",
+                    ),
+                    offset="0",
+                ),
+                runtime.Descriptor(
+                    "w_aligned",
+                    when=f"{PART_62} > 0",
+                    shape=SHAPE_2,
+                    strides=STRIDES_4,
+                    block=(
+                        (
+                            "tile.k if operands.stride2.w == 1 else (tile.v if launch.swap else tile.m)"
+                            " if launch.swap else hopper.main"
+                        ),
+                        f"{PART_62} if operands.stride2.w == 1 else tile.k",
+                    ),
+                    offset="0",
+                ),
+                runtime.Descriptor(
+                    "w_aligned",
+                    when="(0 if launch.swap else hopper.rest) > 0",
+                    shape=SHAPE_2,
+                    strides=STRIDES_4,
+                    block=(
+                        "tile.k if operands.stride2.w == 1 else 0 if launch.swap else hopper.rest",
+                        "(0 if launch.swap else hopper.rest) if operands.stride2.w == 1 else tile.k",
+                    ),
+                    offset="0",
+                ),
+                runtime.Descriptor(
+                    "w_aligned",
+                    when="(0 if launch.swap else hopper.rest_2) > 0",
+                    shape=SHAPE_2,
+                    strides=STRIDES_4,
+                    block=(
+                        "tile.k if operands.stride2.w == 1 else 0 if launch.swap else hopper.rest_2",
+                        "(0 if launch.swap else hopper.rest_2) if operands.stride2.w == 1 else tile.k",
+                    ),
+                    offset="0",
+                ),
+                runtime.Descriptor(
+                    "w_aligned",
+                    when="(0 if launch.swap else hopper.rest_3) > 0",
+                    shape=SHAPE_2,
+                    strides=STRIDES_4,
+                    block=(
+                        "tile.k if operands.stride2.w == 1 else 0 if launch.swap else hopper.rest_3",
+                        "(0 if launch.swap else hopper.rest_3) if operands.stride2.w == 1 else tile.k",
+                    ),
+                    offset="0",
+                ),
+                runtime.Descriptor(
+                    "teacher_x_aligned",
+                    when=f"{PART_61} > 0",
+                    shape=SHAPE_3,
+                    strides=STRIDES_5,
+                    block=(
+                        (
+                            "tile.k if operands.folded2.teacher_x == 1 else (tile.v if launch.swap else tile.m)"
+                            " if not launch.swap else hopper.main"
+                        ),
+                        f"{PART_61} if operands.folded2.teacher_x == 1 else tile.k",
+                    ),
+                    offset="0",
+                ),
+                runtime.Descriptor(
+                    "teacher_x_aligned",
+                    when="(0 if not launch.swap else hopper.rest) > 0",
+                    shape=SHAPE_3,
+                    strides=STRIDES_5,
+                    block=(
+                        "tile.k if operands.folded2.teacher_x == 1 else 0 if not launch.swap else hopper.rest",
+                        "(0 if not launch.swap else hopper.rest) if operands.folded2.teacher_x == 1 else tile.k",
+                    ),
+                    offset="0",
+                ),
+                runtime.Descriptor(
+                    "teacher_x_aligned",
+                    when="(0 if not launch.swap else hopper.rest_2) > 0",
+                    shape=SHAPE_3,
+                    strides=STRIDES_5,
+                    block=(
+                        "tile.k if operands.folded2.teacher_x == 1 else 0 if not launch.swap else hopper.rest_2",
+                        "(0 if not launch.swap else hopper.rest_2) if operands.folded2.teacher_x == 1 else tile.k",
+                    ),
+                    offset="0",
+                ),
+                runtime.Descriptor(
+                    "teacher_x_aligned",
+                    when="(0 if not launch.swap else hopper.rest_3) > 0",
+                    shape=SHAPE_3,
+                    strides=STRIDES_5,
+                    block=(
+                        "tile.k if operands.folded2.teacher_x == 1 else 0 if not launch.swap else hopper.rest_3",
+                        "(0 if not launch.swap else hopper.rest_3) if operands.folded2.teacher_x == 1 else tile.k",
+                    ),
+                    offset="0",
+                ),
+                runtime.Descriptor(
+                    "teacher_w_aligned",
+                    when=f"{PART_62} > 0",
+                    shape=SHAPE_4,
+                    strides=STRIDES_6,
+                    block=(
+                        (
+                            "tile.k if operands.stride2.teacher_w == 1 else (tile.v if launch.swap else tile.m)"
+                            " if launch.swap else hopper.main"
+                        ),
+                        f"{PART_62} if operands.stride2.teacher_w == 1 else tile.k",
+                    ),
+                    offset="0",
+                ),
+                runtime.Descriptor(
+                    "teacher_w_aligned",
+                    when="(0 if launch.swap else hopper.rest) > 0",
+                    shape=SHAPE_4,
+                    strides=STRIDES_6,
+                    block=(
+                        "tile.k if operands.stride2.teacher_w == 1 else 0 if launch.swap else hopper.rest",
+                        "(0 if launch.swap else hopper.rest) if operands.stride2.teacher_w == 1 else tile.k",
+                    ),
+                    offset="0",
+                ),
+                runtime.Descriptor(
+                    "teacher_w_aligned",
+                    when="(0 if launch.swap else hopper.rest_2) > 0",
+                    shape=SHAPE_4,
+                    strides=STRIDES_6,
+                    block=(
+                        "tile.k if operands.stride2.teacher_w == 1 else 0 if launch.swap else hopper.rest_2",
+                        "(0 if launch.swap else hopper.rest_2) if operands.stride2.teacher_w == 1 else tile.k",
+                    ),
+                    offset="0",
+                ),
+                runtime.Descriptor(
+                    "teacher_w_aligned",
+                    when="(0 if launch.swap else hopper.rest_3) > 0",
+                    shape=SHAPE_4,
+                    strides=STRIDES_6,
+                    block=(
+                        "tile.k if operands.stride2.teacher_w == 1 else 0 if launch.swap else hopper.rest_3",
+                        "(0 if launch.swap else hopper.rest_3) if operands.stride2.teacher_w == 1 else tile.k",
+                    ),
+                    offset="0",
+                ),
+            ),
+            options=(
+                ("maxnreg", "80 if launch.resident > 1 else 168"),
+            ),
+        ),
+        LINEAR_DISTILLATION_FORWARD_PRODUCT_2_LAUNCH,
+    ),
+    is_portable=False,
+)
 DESCRIPTION = runtime.Description(
     name="linear_distillation_forward",
-    digest="8fd3a34c41e0",
+    digest="19ae147e8d1b",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -25,3847 +3141,5 @@ DESCRIPTION = runtime.Description(
         ),
     ),
     multiplied=("T",),
-    variants=(
-        runtime.Variant(
-            name="stream",
-            digest="bd7cb291e878",
-            applies="max(K, J) <= 1024",
-            preferred="True",
-            knobs=(
-                runtime.Knob(
-                    "operands",
-                    ("given", "aligned"),
-                    "'given' if max(K, J) <= 1024 else 'aligned'",
-                    alternatives=(
-                        (
-                            "'aligned' if not (aligned.x and stride1.x == 1 and folded2.x * bytes.x % 16 == 0)"
-                            " or not (aligned.teacher_x and stride1.teacher_x == 1"
-                            " and folded2.teacher_x * bytes.teacher_x % 16 == 0)"
-                            " or not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0)"
-                            " or not (aligned.teacher_w and stride1.teacher_w == 1"
-                            " and stride2.teacher_w * bytes.teacher_w % 16 == 0) else 'given'"
-                            " if max(K, J) <= 1024 else 'aligned'"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.m",
-                    (16, 32, 64, 128, 256),
-                    (
-                        "fit(16 if stream.rows <= 16 else 64,"
-                        " min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes)))"
-                    ),
-                    alternatives=(
-                        (
-                            "min(fit(16 if stream.rows <= 16"
-                            " else 64, min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes))), 16"
-                            " if stream.width > 256 and stream.rows <= 2 * gpu.sms else 32) if stream.rows <= 32"
-                            " and 1 > gpu.sms or stream.width > 256"
-                            " else fit(128, min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes)))"
-                            " if stream.rows >= 512 and (stream.width > 128 or gpu.capability != 90)"
-                            " else fit(16 if stream.rows <= 16"
-                            " else 64, min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes)))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.v",
-                    (16, 32, 64, 128, 256),
-                    (
-                        "max(fit(64 if tile.m > 32 or 4 * max(tiles(stream.rows, tile.m), 1) > gpu.sms"
-                        " or stream.key_bytes > 256 else 128,"
-                        " (min((gpu.shared_bytes * 7 // 8 - tile.m * stream.query_bytes) // 2, 65536)"
-                        " if tile.m < 64 else (gpu.shared_bytes * 7 // 8 - tile.m * stream.query_bytes) // 2) //"
-                        " stream.key_bytes), 16)"
-                    ),
-                    alternatives=(
-                        (
-                            "max(fit(32, (min((gpu.shared_bytes * 7 // 8 - tile.m * stream.query_bytes) // 2, 65536)"
-                            " if tile.m < 64 else (gpu.shared_bytes * 7 // 8 - tile.m * stream.query_bytes) // 2) //"
-                            " stream.key_bytes), 16) if tile.m > 16"
-                            " and 4 * max(tiles(stream.rows, tile.m), 1) > gpu.sms"
-                            " and (tile.m < 64 or stream.key_bytes > 512 or stream.columns <= 32"
-                            " or stream.most_seen < stream.columns"
-                            " and max(fit(64 if tile.m > 32 or 4 * max(tiles(stream.rows, tile.m), 1) > gpu.sms"
-                            " or stream.key_bytes > 256 else 128,"
-                            " (min((gpu.shared_bytes * 7 // 8 - tile.m * stream.query_bytes) // 2, 65536)"
-                            " if tile.m < 64 else (gpu.shared_bytes * 7 // 8 - tile.m * stream.query_bytes) // 2) //"
-                            " stream.key_bytes), 16) < stream.columns)"
-                            " else max(fit(64 if tile.m > 32 or 4 * max(tiles(stream.rows, tile.m), 1) > gpu.sms"
-                            " or stream.key_bytes > 256 else 128,"
-                            " (min((gpu.shared_bytes * 7 // 8 - tile.m * stream.query_bytes) // 2, 65536)"
-                            " if tile.m < 64 else (gpu.shared_bytes * 7 // 8 - tile.m * stream.query_bytes) // 2) //"
-                            " stream.key_bytes), 16)"
-                        ),
-                        (
-                            "max(fit(128, (min((gpu.shared_bytes * 7 // 8 - tile.m * stream.query_bytes) // 2, 65536)"
-                            " if tile.m < 64 else (gpu.shared_bytes * 7 // 8 - tile.m * stream.query_bytes) // 2) //"
-                            " stream.key_bytes), 16) if tile.m > 16"
-                            " and 4 * max(tiles(stream.rows, tile.m), 1) > gpu.sms"
-                            " else max(fit(64 if tile.m > 32 or 4 * max(tiles(stream.rows, tile.m), 1) > gpu.sms"
-                            " or stream.key_bytes > 256 else 128,"
-                            " (min((gpu.shared_bytes * 7 // 8 - tile.m * stream.query_bytes) // 2, 65536)"
-                            " if tile.m < 64 else (gpu.shared_bytes * 7 // 8 - tile.m * stream.query_bytes) // 2) //"
-                            " stream.key_bytes), 16)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "warps",
-                    (1, 2, 4, 8, 16),
-                    "8 if tile.m * (stream.width + tile.v) > 16384 else 4",
-                    alternatives=(
-                        (
-                            "2 if gpu.capability and tile.m == 16"
-                            " and 4 * max(tiles(stream.rows, tile.m), 1) > gpu.sms and tile.m > 16"
-                            " and tile.v * stream.key_bytes == 32768 and stream.staged_bytes == stream.key_bytes"
-                            " else 8 if tile.m * (stream.width + tile.v) > 16384 else 4"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "stages",
-                    (1, 2, 3, 4, 5),
-                    (
-                        "max(min(3, (gpu.shared_bytes * 7 // 8 - tile.m * stream.query_bytes) //"
-                        " (tile.v * stream.key_bytes)), 1)"
-                    ),
-                    alternatives=(
-                        (
-                            "max(min(2, (gpu.shared_bytes * 7 // 8 - tile.m * stream.query_bytes) //"
-                            " (tile.v * stream.key_bytes)), 1) if tile.m > 16"
-                            " and 4 * max(tiles(stream.rows, tile.m), 1) > gpu.sms and tile.v > 32"
-                            " else max(min(3, (gpu.shared_bytes * 7 // 8 - tile.m * stream.query_bytes) //"
-                            " (tile.v * stream.key_bytes)), 1)"
-                        ),
-                        (
-                            "3 if tile.m < 64 and max(min(2, (gpu.shared_bytes * 7 // 8 - tile.m * stream.query_bytes)"
-                            " // (tile.v * stream.key_bytes)), 1) > 1"
-                            " and max(tiles(stream.rows, tile.m), 1) <= gpu.sms"
-                            " else max(min(3, (gpu.shared_bytes * 7 // 8 - tile.m * stream.query_bytes) //"
-                            " (tile.v * stream.key_bytes)), 1)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "registers",
-                    (128, 168, 255),
-                    (
-                        "128 if gpu.capability and tile.m == 16"
-                        " and 4 * max(tiles(stream.rows, tile.m), 1) > gpu.sms"
-                        " and max(config.stages - 1, 1) * tile.v * stream.staged_bytes <= 32768"
-                        " and config.warps == 4 else 255"
-                    ),
-                    alternatives=(
-                        (
-                            "168 if stream.key_bytes > stream.key_bytes and tile.m == 64"
-                            " and config.warps * gpu.warp_size == 128 and gpu.capability > 0"
-                            " and 3 * (tile.m * stream.query_bytes + tile.v *"
-                            " (stream.key_bytes + (config.stages - 1) * stream.key_bytes)) < gpu.shared_bytes"
-                            " else 128 if gpu.capability and tile.m == 16"
-                            " and 4 * max(tiles(stream.rows, tile.m), 1) > gpu.sms"
-                            " and max(config.stages - 1, 1) * tile.v * stream.staged_bytes <= 32768"
-                            " and config.warps == 4 else 255"
-                        ),
-                    ),
-                ),
-                runtime.Knob("group", (1, 8, 64, 512), "1"),
-                runtime.Knob(
-                    "loads",
-                    ("pointers", "tma"),
-                    "'tma' if stream.allows_tma and tile.m >= 64 else 'pointers'",
-                ),
-                runtime.Knob(
-                    "split.v",
-                    (
-                        1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 18, 20, 22, 24, 26, 28, 30, 32, 36, 40,
-                        44, 48, 52, 56, 60, 64, 72, 80, 88, 96, 104, 112, 120, 128,
-                    ),
-                    (
-                        "max(min(2 * gpu.sms // max(tiles(stream.rows, tile.m), 1), cdiv(stream.columns, tile.v)"
-                        " if stream.columns >= 2 * stream.rows else 1) //"
-                        " fit(128, min(2 * gpu.sms // max(tiles(stream.rows, tile.m), 1), cdiv(stream.columns, tile.v)"
-                        " if stream.columns >= 2 * stream.rows else 1) // 8) *"
-                        " fit(128, min(2 * gpu.sms // max(tiles(stream.rows, tile.m), 1), cdiv(stream.columns, tile.v)"
-                        " if stream.columns >= 2 * stream.rows else 1) // 8), 1)"
-                    ),
-                    alternatives=(
-                        (
-                            "max(min(0 // max(tiles(stream.rows, tile.m), 1), cdiv(stream.columns, tile.v)"
-                            " if stream.columns >= 2 * stream.rows else 1) //"
-                            " fit(128, min(0 // max(tiles(stream.rows, tile.m), 1), cdiv(stream.columns, tile.v)"
-                            " if stream.columns >= 2 * stream.rows else 1) // 8) *"
-                            " fit(128, min(0 // max(tiles(stream.rows, tile.m), 1), cdiv(stream.columns, tile.v)"
-                            " if stream.columns >= 2 * stream.rows else 1) // 8), 1)"
-                        ),
-                        (
-                            "max(min(gpu.sms // max(tiles(stream.rows, tile.m), 1), cdiv(stream.columns, tile.v)"
-                            " if stream.columns >= 2 * stream.rows else 1) //"
-                            " fit(128, min(gpu.sms // max(tiles(stream.rows, tile.m), 1), cdiv(stream.columns, tile.v)"
-                            " if stream.columns >= 2 * stream.rows else 1) // 8) *"
-                            " fit(128, min(gpu.sms // max(tiles(stream.rows, tile.m), 1), cdiv(stream.columns, tile.v)"
-                            " if stream.columns >= 2 * stream.rows else 1) // 8), 1)"
-                        ),
-                        (
-                            "max(min(4 * gpu.sms // max(tiles(stream.rows, tile.m), 1), cdiv(stream.columns, tile.v)"
-                            " if stream.columns >= 2 * stream.rows else 1) //"
-                            " fit(128, min(4 * gpu.sms // max(tiles(stream.rows, tile.m), 1),"
-                            " cdiv(stream.columns, tile.v) if stream.columns >= 2 * stream.rows else 1) // 8) *"
-                            " fit(128, min(4 * gpu.sms // max(tiles(stream.rows, tile.m), 1),"
-                            " cdiv(stream.columns, tile.v) if stream.columns >= 2 * stream.rows else 1) // 8), 1)"
-                        ),
-                        (
-                            "max(min(6 * gpu.sms // max(tiles(stream.rows, tile.m), 1), cdiv(stream.columns, tile.v)"
-                            " if stream.columns >= 2 * stream.rows else 1) //"
-                            " fit(128, min(6 * gpu.sms // max(tiles(stream.rows, tile.m), 1),"
-                            " cdiv(stream.columns, tile.v) if stream.columns >= 2 * stream.rows else 1) // 8) *"
-                            " fit(128, min(6 * gpu.sms // max(tiles(stream.rows, tile.m), 1),"
-                            " cdiv(stream.columns, tile.v) if stream.columns >= 2 * stream.rows else 1) // 8), 1)"
-                        ),
-                        (
-                            "max(min(8 * gpu.sms // max(tiles(stream.rows, tile.m), 1), cdiv(stream.columns, tile.v)"
-                            " if stream.columns >= 2 * stream.rows else 1) //"
-                            " fit(128, min(8 * gpu.sms // max(tiles(stream.rows, tile.m), 1),"
-                            " cdiv(stream.columns, tile.v) if stream.columns >= 2 * stream.rows else 1) // 8) *"
-                            " fit(128, min(8 * gpu.sms // max(tiles(stream.rows, tile.m), 1),"
-                            " cdiv(stream.columns, tile.v) if stream.columns >= 2 * stream.rows else 1) // 8), 1)"
-                        ),
-                    ),
-                ),
-                runtime.Knob("merge", (8, 16, 32, 64, 128, 256), "128"),
-                runtime.Knob("overlap", ("none", "within", "late", "early"), "'late' if gpu.pdl else 'none'"),
-            ),
-            estimate=(
-                "0.0 + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy * float(M * K) *"
-                " float(bytes_of(T)) / rate.memory if config.operands == 'aligned'"
-                " and not (aligned.x and stride1.x == 1 and folded2.x * bytes.x % 16 == 0) else 0.0) +"
-                " (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy * float(M * J) *"
-                " float(bytes_of(T)) / rate.memory if config.operands == 'aligned'"
-                " and not (aligned.teacher_x and stride1.teacher_x == 1"
-                " and folded2.teacher_x * bytes.teacher_x % 16 == 0) else 0.0) +"
-                " (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy * float(V * K) *"
-                " float(bytes_of(T)) / rate.memory if config.operands == 'aligned'"
-                " and not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else 0.0) +"
-                " (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy * float(V * J) *"
-                " float(bytes_of(T)) / rate.memory if config.operands == 'aligned'"
-                " and not (aligned.teacher_w and stride1.teacher_w == 1"
-                " and stride2.teacher_w * bytes.teacher_w % 16 == 0) else 0.0) +"
-                " ((fitted.stream_launch + estimate.part5) / rate.clock +"
-                " overlapped(0.0 + estimate.part10 * estimate.part13 / rate.clock + estimate.part10 * estimate.part15"
-                " / rate.clock + estimate.part10 * estimate.part20 / rate.clock + estimate.part10 * estimate.part21 /"
-                " rate.clock + estimate.part10 * estimate.part25 / rate.clock,"
-                " max((estimate.part27 - 1.0) * estimate.part5 + estimate.part27 * estimate.part9 * estimate.part29,"
-                " float(cdiv(estimate.part8, split.v)) * estimate.part29) / rate.clock, estimate.part10 *"
-                " estimate.part28 / rate.clock, estimate.part30 if stream.mean_seen + 64 < stream.most_seen"
-                " or estimate.part27 <= 1.0 else max(estimate.part30, estimate.part30 *"
-                " ((estimate.part27 - 1.0) * estimate.part26 * float(gpu.sms) / float(estimate.part6)) +"
-                " estimate.part9 * estimate.part29 * fitted.stream_tail / rate.clock))) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part33)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part35 + estimate.part35 + estimate.part35 +"
-                " estimate.part35 + estimate.part35 + (0.0 + float(M * 4) + float(M * 4) + float(M * 4))) /"
-                " rate.memory, estimate.part36 * estimate.part50 / rate.clock, estimate.part60,"
-                " (estimate.part61 * (estimate.part62 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part42)) * 1.0 + log2(float(estimate.part42)) * 1.0 +"
-                " log2(float(estimate.part42)) * 1.0 + log2(float(estimate.part42)) * 1.0 +"
-                " log2(float(estimate.part42)) * 1.0)) * fitted.nest_shuffle_latency + estimate.part59 *"
-                " max(float(estimate.part33) / 4.0, fitted.nest_instruction_latency) + estimate.part50) +"
-                " max(estimate.part61 * estimate.part62 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part63) + fitted.nest_not_overlapped *"
-                " (estimate.part36 * estimate.part50 / rate.clock + estimate.part60 + estimate.part63)"
-                " if split.v > 1 else 0.0)"
-            ),
-            terms=(
-                ("stride2.partial_max", "M if split.v > 1 else 0"),
-                ("stride1.partial_max", "1 if M > 1 else 0"),
-                ("stride2.partial_max_2", "M if split.v > 1 else 0"),
-                ("stride1.partial_max_2", "1 if M > 1 else 0"),
-                ("stride2.partial_sum", "M if split.v > 1 else 0"),
-                ("stride1.partial_sum", "1 if M > 1 else 0"),
-                ("stride2.partial_acc", "M if split.v > 1 else 0"),
-                ("stride1.partial_acc", "1 if M > 1 else 0"),
-                ("stride2.partial_sum_2", "M if split.v > 1 else 0"),
-                ("stride1.partial_sum_2", "1 if M > 1 else 0"),
-                ("aligned.x_aligned", "True"),
-                ("bytes.x_aligned", "bytes_of(T)"),
-                ("stride2.x_aligned", "cdiv(K, 16) * 16 if M > 1 else 0"),
-                ("stride1.x_aligned", "1 if cdiv(K, 16) * 16 > 1 else 0"),
-                ("aligned.teacher_x_aligned", "True"),
-                ("bytes.teacher_x_aligned", "bytes_of(T)"),
-                ("stride2.teacher_x_aligned", "cdiv(J, 16) * 16 if M > 1 else 0"),
-                ("stride1.teacher_x_aligned", "1 if cdiv(J, 16) * 16 > 1 else 0"),
-                ("aligned.w_aligned", "True"),
-                ("bytes.w_aligned", "bytes_of(T)"),
-                ("stride2.w_aligned", "cdiv(K, 16) * 16 if V > 1 else 0"),
-                ("stride1.w_aligned", "1 if cdiv(K, 16) * 16 > 1 else 0"),
-                ("aligned.teacher_w_aligned", "True"),
-                ("bytes.teacher_w_aligned", "bytes_of(T)"),
-                ("stride2.teacher_w_aligned", "cdiv(J, 16) * 16 if V > 1 else 0"),
-                ("stride1.teacher_w_aligned", "1 if cdiv(J, 16) * 16 > 1 else 0"),
-                (
-                    "operands.aligned.x",
-                    (
-                        "1 if config.operands == 'aligned'"
-                        " and not (aligned.x and stride1.x == 1 and folded2.x * bytes.x % 16 == 0) else aligned.x"
-                    ),
-                ),
-                (
-                    "operands.span.x",
-                    (
-                        "M * cdiv(K, 16) * 16 if config.operands == 'aligned'"
-                        " and not (aligned.x and stride1.x == 1 and folded2.x * bytes.x % 16 == 0) else span.x"
-                    ),
-                ),
-                (
-                    "operands.folded2.x",
-                    (
-                        "(cdiv(K, 16) * 16 if M > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.x and stride1.x == 1 and folded2.x * bytes.x % 16 == 0) else folded2.x"
-                    ),
-                ),
-                (
-                    "operands.stride1.x",
-                    (
-                        "(1 if cdiv(K, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.x and stride1.x == 1 and folded2.x * bytes.x % 16 == 0) else stride1.x"
-                    ),
-                ),
-                (
-                    "operands.aligned.teacher_x",
-                    (
-                        "1 if config.operands == 'aligned'"
-                        " and not (aligned.teacher_x and stride1.teacher_x == 1"
-                        " and folded2.teacher_x * bytes.teacher_x % 16 == 0) else aligned.teacher_x"
-                    ),
-                ),
-                (
-                    "operands.span.teacher_x",
-                    (
-                        "M * cdiv(J, 16) * 16 if config.operands == 'aligned'"
-                        " and not (aligned.teacher_x and stride1.teacher_x == 1"
-                        " and folded2.teacher_x * bytes.teacher_x % 16 == 0) else span.teacher_x"
-                    ),
-                ),
-                (
-                    "operands.folded2.teacher_x",
-                    (
-                        "(cdiv(J, 16) * 16 if M > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.teacher_x and stride1.teacher_x == 1"
-                        " and folded2.teacher_x * bytes.teacher_x % 16 == 0) else folded2.teacher_x"
-                    ),
-                ),
-                (
-                    "operands.stride1.teacher_x",
-                    (
-                        "(1 if cdiv(J, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.teacher_x and stride1.teacher_x == 1"
-                        " and folded2.teacher_x * bytes.teacher_x % 16 == 0) else stride1.teacher_x"
-                    ),
-                ),
-                (
-                    "operands.aligned.w",
-                    (
-                        "1 if config.operands == 'aligned'"
-                        " and not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else aligned.w"
-                    ),
-                ),
-                (
-                    "operands.span.w",
-                    (
-                        "V * cdiv(K, 16) * 16 if config.operands == 'aligned'"
-                        " and not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else span.w"
-                    ),
-                ),
-                (
-                    "operands.stride2.w",
-                    (
-                        "(cdiv(K, 16) * 16 if V > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else stride2.w"
-                    ),
-                ),
-                (
-                    "operands.stride1.w",
-                    (
-                        "(1 if cdiv(K, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else stride1.w"
-                    ),
-                ),
-                (
-                    "operands.aligned.teacher_w",
-                    (
-                        "1 if config.operands == 'aligned'"
-                        " and not (aligned.teacher_w and stride1.teacher_w == 1"
-                        " and stride2.teacher_w * bytes.teacher_w % 16 == 0) else aligned.teacher_w"
-                    ),
-                ),
-                (
-                    "operands.span.teacher_w",
-                    (
-                        "V * cdiv(J, 16) * 16 if config.operands == 'aligned'"
-                        " and not (aligned.teacher_w and stride1.teacher_w == 1"
-                        " and stride2.teacher_w * bytes.teacher_w % 16 == 0) else span.teacher_w"
-                    ),
-                ),
-                (
-                    "operands.stride2.teacher_w",
-                    (
-                        "(cdiv(J, 16) * 16 if V > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.teacher_w and stride1.teacher_w == 1"
-                        " and stride2.teacher_w * bytes.teacher_w % 16 == 0) else stride2.teacher_w"
-                    ),
-                ),
-                (
-                    "operands.stride1.teacher_w",
-                    (
-                        "(1 if cdiv(J, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.teacher_w and stride1.teacher_w == 1"
-                        " and stride2.teacher_w * bytes.teacher_w % 16 == 0) else stride1.teacher_w"
-                    ),
-                ),
-                ("stream.rows", "max(M, 1)"),
-                ("stream.columns", "max(V, 1)"),
-                (
-                    "stream.head_multiple",
-                    (
-                        "8 if not (K % 16 == 0 and J % 16 == 0) and K % 8 == 0 and J % 8 == 0"
-                        " and operands.folded2.x % 8 == 0 and operands.stride2.w % 8 == 0"
-                        " and operands.folded2.teacher_x % 8 == 0 and operands.stride2.teacher_w % 8 == 0 else 1"
-                    ),
-                ),
-                ("stream.width", "16"),
-                (
-                    "stream.query_bytes",
-                    (
-                        "main_tile(K, max(32 // bytes_of(T), 16)) * (8 if bytes_of(T) == 4 else 2) +"
-                        " rest_tile(K, max(32 // bytes_of(T), 16)) * (8 if bytes_of(T) == 4 else 2) +"
-                        " main_tile(J, max(32 // bytes_of(T), 16)) * (8 if bytes_of(T) == 4 else 2) +"
-                        " rest_tile(J, max(32 // bytes_of(T), 16)) * (8 if bytes_of(T) == 4 else 2)"
-                    ),
-                ),
-                (
-                    "stream.key_bytes",
-                    (
-                        "main_tile(K, max(32 // bytes_of(T), 16)) * (8 if bytes_of(T) == 4 else 2) +"
-                        " rest_tile(K, max(32 // bytes_of(T), 16)) * (8 if bytes_of(T) == 4 else 2) +"
-                        " main_tile(J, max(32 // bytes_of(T), 16)) * (8 if bytes_of(T) == 4 else 2) +"
-                        " rest_tile(J, max(32 // bytes_of(T), 16)) * (8 if bytes_of(T) == 4 else 2)"
-                    ),
-                ),
-                (
-                    "stream.allows_tma",
-                    (
-                        "gpu.tma and operands.aligned.w and operands.stride1.w == 1 and K > 0"
-                        " and describable(256, operands.stride2.w, bytes.w)"
-                        " and (operands.span.w + 256 * operands.stride2.w) * bytes.w < 17179869184"
-                        " and (operands.span.w * bytes.w >= 262144 or gpu.capability <= 90)"
-                        " and operands.aligned.teacher_w and operands.stride1.teacher_w == 1 and J > 0"
-                        " and describable(256, operands.stride2.teacher_w, bytes.teacher_w)"
-                        " and (operands.span.teacher_w + 256 * operands.stride2.teacher_w) * bytes.teacher_w <"
-                        " 17179869184 and (operands.span.teacher_w * bytes.teacher_w >= 262144 or gpu.capability <= 90)"
-                    ),
-                ),
-                ("stream.staged_bytes", "stream.key_bytes"),
-                ("stream.first_row_sees", "max(min(max(V, 0), stream.columns), 1)"),
-                ("stream.middle_row_sees", "max(min(max(V, 0), stream.columns), 1)"),
-                ("stream.last_row_sees", "max(min(max(V, 0), stream.columns), 1)"),
-                (
-                    "stream.mean_seen",
-                    (
-                        "(stream.first_row_sees + stream.middle_row_sees + stream.last_row_sees +"
-                        " stream.middle_row_sees) // 4"
-                    ),
-                ),
-                ("stream.most_seen", "max(stream.first_row_sees, stream.middle_row_sees, stream.last_row_sees)"),
-                ("estimate.part0", "max(32 // bytes_of(T), 16)"),
-                (
-                    "estimate.part1",
-                    (
-                        "0 if operands.aligned.x and operands.stride1.x == 1"
-                        " and (operands.folded2.x % 16 == 0 and K % 16 == 0 or stream.head_multiple > 1) else 1"
-                    ),
-                ),
-                (
-                    "estimate.part2",
-                    (
-                        "0 if operands.aligned.teacher_x and operands.stride1.teacher_x == 1"
-                        " and (operands.folded2.teacher_x % 16 == 0 and J % 16 == 0 or stream.head_multiple > 1) else 1"
-                    ),
-                ),
-                ("estimate.part3", "1 if bytes_of(T) < bytes_of(T) else 0"),
-                (
-                    "estimate.part4",
-                    (
-                        "main_tile(K, estimate.part0) * estimate.part3 + rest_tile(K, estimate.part0) * estimate.part3"
-                        " + main_tile(J, estimate.part0) * estimate.part3 + rest_tile(J, estimate.part0) *"
-                        " estimate.part3"
-                    ),
-                ),
-                (
-                    "estimate.part5",
-                    (
-                        "fitted.stream_program + float(tile.m) *"
-                        " (float(main_tile(K, estimate.part0) * estimate.part1 + rest_tile(K, estimate.part0) *"
-                        " estimate.part1 + main_tile(J, estimate.part0) * estimate.part2 +"
-                        " rest_tile(J, estimate.part0) * estimate.part2) * fitted.stream_narrow +"
-                        " float(estimate.part4) + float(stream.width) * fitted.stream_store) / rate.lanes + 0.0 *"
-                        " fitted.stream_search"
-                    ),
-                ),
-                ("estimate.part6", "max(tiles(stream.rows, tile.m), 1) * split.v"),
-                ("estimate.part7", "min(tile.m, stream.rows) if stream.most_seen < stream.columns else 0"),
-                ("estimate.part8", "cdiv(min(stream.most_seen + estimate.part7, stream.columns), tile.v)"),
-                (
-                    "estimate.part9",
-                    (
-                        "max(min((float(stream.mean_seen) +"
-                        " float(max(min(tile.m, stream.rows), tile.v) + estimate.part7) / 2.0) / float(tile.v),"
-                        " float(estimate.part8)) / float(split.v), 1.0)"
-                        " if stream.mean_seen + 64 < stream.most_seen else float(cdiv(estimate.part8, split.v))"
-                    ),
-                ),
-                (
-                    "estimate.part10",
-                    (
-                        "max(((max(float(estimate.part6) / float(gpu.sms), 1.0)"
-                        " if stream.mean_seen + 64 < stream.most_seen else float(cdiv(estimate.part6, gpu.sms))) +"
-                        " (fitted.stream_imbalance if stream.mean_seen + 64 < stream.most_seen else 0.0)) *"
-                        " estimate.part9, float(cdiv(estimate.part8, split.v)))"
-                    ),
-                ),
-                ("estimate.part11", "6 if bytes_of(T) == 4 else 1"),
-                ("estimate.part12", "gpu.capability >= 90 and tile.m >= 64 and config.warps >= 4"),
-                (
-                    "estimate.part13",
-                    (
-                        "float(2 * tile.m * max(tile.v, 32 + tile.v // 2) *"
-                        " (main_tile(K, estimate.part0) * estimate.part11 + rest_tile(K, estimate.part0) *"
-                        " estimate.part11 + main_tile(J, estimate.part0) * estimate.part11 +"
-                        " rest_tile(J, estimate.part0) * estimate.part11)) / rate.mma *"
-                        " (fitted.stream_wgmma if estimate.part12 else fitted.stream_mma_sync)"
-                    ),
-                ),
-                (
-                    "estimate.part14",
-                    (
-                        "bytes_of(T) * min(K, main_tile(K, estimate.part0)) + bytes_of(T) *"
-                        " min(K, rest_tile(K, estimate.part0)) + bytes_of(T) * min(J, main_tile(J, estimate.part0)) +"
-                        " bytes_of(T) * min(J, rest_tile(J, estimate.part0))"
-                    ),
-                ),
-                (
-                    "estimate.part15",
-                    (
-                        "(float(tile.m * tile.v) * (0.0 * fitted.stream_score + 1.0 * fitted.stream_mask *"
-                        " min((2.0 if stream.most_seen < stream.columns else 1.0) / estimate.part9, 1.0) + 2.0 + 2.0 *"
-                        " fitted.stream_softmax) + float(tile.m * stream.width) + float(config.warps * gpu.warp_size)"
-                        " * (fitted.stream_step + fitted.stream_prologue / estimate.part9) +"
-                        " (0.0 if config.loads == 'tma' else float(tile.v * estimate.part14) *"
-                        " fitted.stream_pointers)) / rate.lanes"
-                    ),
-                ),
-                (
-                    "estimate.part16",
-                    (
-                        "0 if operands.aligned.w and operands.stride1.w == 1"
-                        " and (operands.stride2.w % 16 == 0 and K % 16 == 0 or stream.head_multiple > 1) else 1"
-                    ),
-                ),
-                (
-                    "estimate.part17",
-                    (
-                        "0 if operands.aligned.teacher_w and operands.stride1.teacher_w == 1"
-                        " and (operands.stride2.teacher_w % 16 == 0 and J % 16 == 0 or stream.head_multiple > 1) else 1"
-                    ),
-                ),
-                (
-                    "estimate.part18",
-                    (
-                        "main_tile(K, estimate.part0) * estimate.part16 + rest_tile(K, estimate.part0) *"
-                        " estimate.part16 + main_tile(J, estimate.part0) * estimate.part17 +"
-                        " rest_tile(J, estimate.part0) * estimate.part17"
-                    ),
-                ),
-                ("estimate.part19", "estimate.part18 + -(estimate.part18 if config.loads == 'tma' else 0)"),
-                (
-                    "estimate.part20",
-                    (
-                        "float(tile.v) * (float(estimate.part19) * fitted.stream_narrow + float(tile.m) * 0.0) /"
-                        " rate.lanes"
-                    ),
-                ),
-                ("estimate.part21", "float(tile.v * estimate.part4) * fitted.stream_computed / rate.lanes"),
-                ("estimate.part22", "max(16 * config.warps // tile.m, 1)"),
-                (
-                    "estimate.part23",
-                    (
-                        "float((tile.m * ((stream.width + tile.v) * (estimate.part22 if estimate.part12 else 1) +"
-                        " (0 if estimate.part12 else min(stream.query_bytes * estimate.part22 // 4, 96 * config.warps"
-                        " * gpu.warp_size // tile.m))) + tile.v *"
-                        " (2 * estimate.part19 + (0 if config.loads == 'tma' else stream.staged_bytes // 8))) //"
-                        " (config.warps * gpu.warp_size) + (66 if estimate.part12 else 48))"
-                    ),
-                ),
-                (
-                    "estimate.part24",
-                    "min(float(config.registers), rate.registers // float(config.warps * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part25",
-                    (
-                        "max(estimate.part23 - (estimate.part24 + (32.0 if config.registers <= 168 else 0.0)), 0.0) *"
-                        " float(config.warps * gpu.warp_size) * fitted.stream_spill / rate.lanes"
-                    ),
-                ),
-                (
-                    "estimate.part26",
-                    (
-                        "max(min(min(float((gpu.shared_bytes + 1024) //"
-                        " (tile.m * stream.query_bytes + tile.v *"
-                        " (max(config.stages - 1, 1) + (1 if estimate.part12 else 0)) * stream.staged_bytes + 1024)),"
-                        " rate.registers // 4.0 // (float(gpu.warp_size) * min(estimate.part23, estimate.part24)) *"
-                        " 4.0 // float(config.warps)), rate.threads // float(config.warps * gpu.warp_size)), 1.0)"
-                    ),
-                ),
-                (
-                    "estimate.part27",
-                    (
-                        "max(float(estimate.part6) / (estimate.part26 * float(gpu.sms)), 1.0)"
-                        " if stream.mean_seen + 64 < stream.most_seen"
-                        " else cdiv(float(estimate.part6), estimate.part26 * float(gpu.sms))"
-                    ),
-                ),
-                (
-                    "estimate.part28",
-                    "float(tile.v * estimate.part14) * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2",
-                ),
-                (
-                    "estimate.part29",
-                    (
-                        "overlapped((0.0 + estimate.part13 + estimate.part15 + estimate.part20 + estimate.part21 +"
-                        " estimate.part25) * 4.0 / float(min(config.warps, 4)) * fitted.stream_alone +"
-                        " fitted.stream_step_latency, fitted.stream_load_latency * 1.0 /"
-                        " float(1 if estimate.part19 > 0 else max(config.stages - 1, 1)) + estimate.part28) + 0.0"
-                    ),
-                ),
-                (
-                    "estimate.part30",
-                    (
-                        "float(stream.rows * (estimate.part14 + stream.width * (4 * split.v if split.v > 1 else 2)) +"
-                        " min(stream.most_seen + stream.rows, stream.columns) * estimate.part14) / rate.memory"
-                    ),
-                ),
-                ("estimate.part31", "8 if split.v <= 8 else 32 if split.v <= 32 else 128"),
-                ("estimate.part32", "fit(M, min(config.merge, 16384 // estimate.part31))"),
-                ("estimate.part33", "fit(8, estimate.part31 * estimate.part32 // 1024)"),
-                ("estimate.part34", "float(min(M * split.v, split.v * M) * 4)"),
-                (
-                    "estimate.part35",
-                    (
-                        "estimate.part34 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part34, 1.0),"
-                        " 0.0)"
-                    ),
-                ),
-                ("estimate.part36", "float(cdiv(tiles(M, estimate.part32), gpu.sms))"),
-                ("estimate.part37", "float(max(M, 1)) / float(cdiv(max(M, 1), estimate.part32))"),
-                ("estimate.part38", "1.0 * estimate.part37 * float(max(split.v, 1)) * 4.0"),
-                (
-                    "estimate.part39",
-                    (
-                        "max(min(min(1 if gcd(16, stride1.partial_max, split.v) < 16"
-                        " else gcd(16, stride1.partial_max, split.v), 16, 4) if stride2.partial_max == 1"
-                        " else 1, estimate.part31), min(min(1 if gcd(16, stride2.partial_max, M) < 16"
-                        " else gcd(16, stride2.partial_max, M), 16, 4) if stride1.partial_max == 1"
-                        " else 1, estimate.part32))"
-                    ),
-                ),
-                (
-                    "estimate.part40",
-                    (
-                        "max(min(estimate.part39, estimate.part31 * estimate.part32 //"
-                        " (estimate.part33 * gpu.warp_size)), 1)"
-                    ),
-                ),
-                (
-                    "estimate.part41",
-                    (
-                        "cdiv(estimate.part32, min(estimate.part33 * gpu.warp_size,"
-                        " cdiv(estimate.part32, estimate.part40)))"
-                    ),
-                ),
-                (
-                    "estimate.part42",
-                    "min(estimate.part31, cdiv(estimate.part33 * gpu.warp_size * estimate.part40, estimate.part32))",
-                ),
-                ("estimate.part43", "float(estimate.part41 * cdiv(estimate.part31, estimate.part42))"),
-                (
-                    "estimate.part44",
-                    (
-                        "max(min(min(1 if gcd(16, stride1.partial_max_2, split.v) < 16"
-                        " else gcd(16, stride1.partial_max_2, split.v), 16, 4) if stride2.partial_max_2 == 1"
-                        " else 1, estimate.part31), min(min(1 if gcd(16, stride2.partial_max_2, M) < 16"
-                        " else gcd(16, stride2.partial_max_2, M), 16, 4) if stride1.partial_max_2 == 1"
-                        " else 1, estimate.part32))"
-                    ),
-                ),
-                (
-                    "estimate.part45",
-                    (
-                        "max(min(min(1 if gcd(16, stride1.partial_sum, split.v) < 16"
-                        " else gcd(16, stride1.partial_sum, split.v), 16, 4) if stride2.partial_sum == 1"
-                        " else 1, estimate.part31), min(min(1 if gcd(16, stride2.partial_sum, M) < 16"
-                        " else gcd(16, stride2.partial_sum, M), 16, 4) if stride1.partial_sum == 1"
-                        " else 1, estimate.part32))"
-                    ),
-                ),
-                (
-                    "estimate.part46",
-                    (
-                        "max(min(min(1 if gcd(16, stride1.partial_acc, split.v) < 16"
-                        " else gcd(16, stride1.partial_acc, split.v), 16, 4) if stride2.partial_acc == 1"
-                        " else 1, estimate.part31), min(min(1 if gcd(16, stride2.partial_acc, M) < 16"
-                        " else gcd(16, stride2.partial_acc, M), 16, 4) if stride1.partial_acc == 1"
-                        " else 1, estimate.part32))"
-                    ),
-                ),
-                (
-                    "estimate.part47",
-                    (
-                        "max(min(min(1 if gcd(16, stride1.partial_sum_2, split.v) < 16"
-                        " else gcd(16, stride1.partial_sum_2, split.v), 16, 4) if stride2.partial_sum_2 == 1"
-                        " else 1, estimate.part31), min(min(1 if gcd(16, stride2.partial_sum_2, M) < 16"
-                        " else gcd(16, stride2.partial_sum_2, M), 16, 4) if stride1.partial_sum_2 == 1"
-                        " else 1, estimate.part32))"
-                    ),
-                ),
-                (
-                    "estimate.part48",
-                    (
-                        "16.0 + (0.0 + (1.0 if estimate.part39 > 1 else fitted.nest_scalar_registers) *"
-                        " estimate.part43 + (1.0 if estimate.part44 > 1 else fitted.nest_scalar_registers) *"
-                        " estimate.part43 + (1.0 if estimate.part45 > 1 else fitted.nest_scalar_registers) *"
-                        " estimate.part43 + (1.0 if estimate.part46 > 1 else fitted.nest_scalar_registers) *"
-                        " estimate.part43 + (1.0 if estimate.part47 > 1 else fitted.nest_scalar_registers) *"
-                        " estimate.part43 + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part41 * cdiv(estimate.part31, estimate.part42), estimate.part41))) + 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part49",
-                    "min(min(estimate.part48, 255.0), rate.registers / float(estimate.part33 * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part50",
-                    (
-                        "(0.0 + 1.0 * (0.0 + estimate.part38 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, float(max(split.v, 1))"
-                        " if stride2.partial_max == 1 else 1.0), estimate.part37 *"
-                        " (float(max(split.v, 1)) if estimate.part37 >= float(stride2.partial_max) else 1.0)"
-                        " if stride1.partial_max == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part38 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, float(max(split.v, 1))"
-                        " if stride2.partial_max_2 == 1 else 1.0), estimate.part37 *"
-                        " (float(max(split.v, 1)) if estimate.part37 >= float(stride2.partial_max_2) else 1.0)"
-                        " if stride1.partial_max_2 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part38 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, float(max(split.v, 1))"
-                        " if stride2.partial_sum == 1 else 1.0), estimate.part37 *"
-                        " (float(max(split.v, 1)) if estimate.part37 >= float(stride2.partial_sum) else 1.0)"
-                        " if stride1.partial_sum == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part38 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, float(max(split.v, 1))"
-                        " if stride2.partial_acc == 1 else 1.0), estimate.part37 *"
-                        " (float(max(split.v, 1)) if estimate.part37 >= float(stride2.partial_acc) else 1.0)"
-                        " if stride1.partial_acc == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part38 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, float(max(split.v, 1))"
-                        " if stride2.partial_sum_2 == 1 else 1.0), estimate.part37 *"
-                        " (float(max(split.v, 1)) if estimate.part37 >= float(stride2.partial_sum_2) else 1.0)"
-                        " if stride1.partial_sum_2 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + 1.0 * estimate.part37 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part37 if folded1.loss == 1 else 1.0) *"
-                        " 4.0)) + 1.0 * estimate.part37 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part37 if stride1.saved_lse == 1 else 1.0)"
-                        " * 4.0)) + 1.0 * estimate.part37 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part37 if stride1.saved_lse_2 == 1"
-                        " else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part48 - estimate.part49) * float(estimate.part33 * gpu.warp_size) * 1.0)) /"
-                        " fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part51", "cdiv(estimate.part32 * estimate.part31, estimate.part33 * gpu.warp_size)"),
-                ("estimate.part52", "min(1 if gcd(16, M) < 16 else gcd(16, M), 16, 4)"),
-                ("estimate.part53", "min(estimate.part52 if folded1.loss == 1 else 1, estimate.part32)"),
-                ("estimate.part54", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part41)"),
-                ("estimate.part55", "min(estimate.part52 if stride1.saved_lse == 1 else 1, estimate.part32)"),
-                ("estimate.part56", "min(estimate.part52 if stride1.saved_lse_2 == 1 else 1, estimate.part32)"),
-                ("estimate.part57", "min(estimate.part31, cdiv(gpu.warp_size * estimate.part40, estimate.part32))"),
-                (
-                    "estimate.part58",
-                    (
-                        "float(estimate.part41) * (fitted.nest_shuffle * log2(float(estimate.part57)) +"
-                        " (fitted.nest_across_warps if estimate.part42 > estimate.part57 else 0.0)) * 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part59",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part41 * 58 + estimate.part41 *"
-                        " cdiv(estimate.part31, estimate.part42) * 36) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part41 *"
-                        " cdiv(estimate.part31, estimate.part42), estimate.part39)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part41 * cdiv(estimate.part31, estimate.part42),"
-                        " estimate.part44)) + (0.0 if min(estimate.part44, estimate.part51) == estimate.part40"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part43)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part41 * cdiv(estimate.part31, estimate.part42),"
-                        " estimate.part45)) + (0.0 if min(estimate.part45, estimate.part51) == estimate.part40"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part43)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part41 * cdiv(estimate.part31, estimate.part42),"
-                        " estimate.part46)) + (0.0 if min(estimate.part46, estimate.part51) == estimate.part40"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part43)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part41 * cdiv(estimate.part31, estimate.part42),"
-                        " estimate.part47)) + (0.0 if min(estimate.part47, estimate.part51) == estimate.part40"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part43)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part41, estimate.part53)) +"
-                        " (0.0 if min(estimate.part53, cdiv(estimate.part32, estimate.part33 * gpu.warp_size)) =="
-                        " estimate.part40 else estimate.part54)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part41, estimate.part55)) +"
-                        " (0.0 if min(estimate.part55, cdiv(estimate.part32, estimate.part33 * gpu.warp_size)) =="
-                        " estimate.part40 else estimate.part54)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part41, estimate.part56)) +"
-                        " (0.0 if min(estimate.part56, cdiv(estimate.part32, estimate.part33 * gpu.warp_size)) =="
-                        " estimate.part40 else estimate.part54)) / 1.0) +"
-                        " (0.0 + estimate.part58 + estimate.part58 + estimate.part58 + estimate.part58 +"
-                        " estimate.part58) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part60",
-                    (
-                        "float(cdiv(tiles(M, estimate.part32), gpu.sms) * estimate.part33 * gpu.warp_size) *"
-                        " estimate.part59 / rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part61",
-                    (
-                        "max(estimate.part36 / max(min(min(min(rate.registers / estimate.part49, rate.threads) /"
-                        " float(estimate.part33 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part38 + estimate.part38 + estimate.part38 + estimate.part38 +"
-                        " estimate.part38), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part62", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part63", "float(tiles(M, estimate.part32)) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.planner_copy_launch", "2500.0"),
-                ("fitted.planner_copy", "1.25"),
-                ("fitted.stream_launch", "710.0"),
-                ("fitted.stream_tail", "0.83"),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.nest_warp_start", "4.06"),
-                ("fitted.nest_dram", "1.08"),
-                ("fitted.nest_memory_latency", "169.0"),
-                ("fitted.nest_shuffle_latency", "9.58"),
-                ("fitted.nest_instruction_latency", "2.87"),
-                ("fitted.nest_queueing", "126.0"),
-                ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.stream_program", "1800.0"),
-                ("fitted.stream_narrow", "123.0"),
-                ("fitted.stream_store", "65.1"),
-                ("fitted.stream_search", "1030.0"),
-                ("fitted.stream_imbalance", "0.13"),
-                ("fitted.stream_wgmma", "1.35"),
-                ("fitted.stream_mma_sync", "4.79"),
-                ("fitted.stream_score", "0.421"),
-                ("fitted.stream_mask", "1.31"),
-                ("fitted.stream_softmax", "3.43"),
-                ("fitted.stream_step", "55.0"),
-                ("fitted.stream_prologue", "770.0"),
-                ("fitted.stream_pointers", "0.534"),
-                ("fitted.stream_computed", "4.37"),
-                ("fitted.stream_spill", "14.1"),
-                ("fitted.stream_l2", "0.514"),
-                ("fitted.stream_alone", "0.523"),
-                ("fitted.stream_step_latency", "714.0"),
-                ("fitted.stream_load_latency", "1130.0"),
-                ("fitted.nest_l2_share", "0.305"),
-                ("fitted.nest_scalar_registers", "1.6"),
-                ("fitted.nest_registers", "1.03"),
-                ("fitted.nest_load_run", "52.6"),
-                ("fitted.nest_store_run", "143.0"),
-                ("fitted.nest_spill_bytes", "5.32"),
-                ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_conversion", "8.58"),
-                ("fitted.nest_converted", "1.04"),
-                ("fitted.nest_shuffle", "0.876"),
-                ("fitted.nest_across_warps", "25.9"),
-                ("fitted.nest_prologue", "40.1"),
-                ("fitted.nest_issue", "0.414"),
-                ("fitted.nest_access", "7.56"),
-                ("fitted.nest_pipelined", "0.837"),
-                ("fitted.nest_dispatch", "1.96"),
-                ("invariance.batch", "M + V"),
-                ("invariance.is_requested", "False"),
-            ),
-            legal=(
-                "tile.m * max(stream.width, tile.v) <= 65536",
-                "tile.v >= 16",
-                "config.warps * gpu.warp_size <= 1024",
-                (
-                    "config.registers == 255 or gpu.capability > 0"
-                    " and config.registers * config.warps * gpu.warp_size <= 65536"
-                ),
-                "gpu.pdl or config.overlap == 'none'",
-                "config.loads == 'pointers' or stream.allows_tma",
-                "max(K, J) <= 1024",
-            ),
-            sensible=(
-                "tile.m <= max(16, next_power_of_2(stream.rows))",
-                "tile.m >= min(64, stream.rows // 4, 8192 // stream.width)",
-                "tile.v <= max(32, next_power_of_2(stream.columns))",
-                "tile.v >= min(32, 32768 // stream.key_bytes)",
-                "tile.m * (stream.width + tile.v) <= min(208 * config.warps * gpu.warp_size, 53248)",
-                (
-                    "config.registers == 255 or tile.m * (stream.width + tile.v) <= (config.registers - 64) *"
-                    " config.warps * gpu.warp_size"
-                ),
-                "max(tile.m * 2, 128, tile.m * stream.width // 32) >= config.warps * gpu.warp_size",
-                "tile.m < 64 or config.warps >= 4",
-                (
-                    "tile.m * stream.query_bytes + max(config.stages - 2, 1) * tile.v * stream.key_bytes <="
-                    " gpu.shared_bytes"
-                ),
-                "config.group == 1 or config.group < 8",
-                (
-                    "split.v == 1 or split.v * max(tiles(stream.rows, tile.m), 1) <= 16 * gpu.sms"
-                    " and split.v * tile.v <= stream.columns"
-                ),
-                "split.v > 1 or config.overlap != 'within' and config.merge == 128",
-                (
-                    "config.operands == 'given' or not"
-                    " (aligned.x and stride1.x == 1 and folded2.x * bytes.x % 16 == 0)"
-                    " or not (aligned.teacher_x and stride1.teacher_x == 1"
-                    " and folded2.teacher_x * bytes.teacher_x % 16 == 0)"
-                    " or not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0)"
-                    " or not (aligned.teacher_w and stride1.teacher_w == 1"
-                    " and stride2.teacher_w * bytes.teacher_w % 16 == 0)"
-                ),
-            ),
-            scratch=(
-                runtime.Tensor(
-                    "x_aligned",
-                    "T",
-                    ("M", "cdiv(K, 16) * 16"),
-                    role="scratch",
-                    exists=(
-                        "config.operands == 'aligned' and not"
-                        " (aligned.x and stride1.x == 1 and folded2.x * bytes.x % 16 == 0)"
-                    ),
-                    strides=("cdiv(K, 16) * 16", "1"),
-                    otherwise="x",
-                ),
-                runtime.Tensor(
-                    "teacher_x_aligned",
-                    "T",
-                    ("M", "cdiv(J, 16) * 16"),
-                    role="scratch",
-                    exists=(
-                        "config.operands == 'aligned' and not"
-                        " (aligned.teacher_x and stride1.teacher_x == 1"
-                        " and folded2.teacher_x * bytes.teacher_x % 16 == 0)"
-                    ),
-                    strides=("cdiv(J, 16) * 16", "1"),
-                    otherwise="teacher_x",
-                ),
-                runtime.Tensor(
-                    "w_aligned",
-                    "T",
-                    ("V", "cdiv(K, 16) * 16"),
-                    role="scratch",
-                    exists=(
-                        "config.operands == 'aligned' and not"
-                        " (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0)"
-                    ),
-                    strides=("cdiv(K, 16) * 16", "1"),
-                    otherwise="w",
-                ),
-                runtime.Tensor(
-                    "teacher_w_aligned",
-                    "T",
-                    ("V", "cdiv(J, 16) * 16"),
-                    role="scratch",
-                    exists=(
-                        "config.operands == 'aligned' and not"
-                        " (aligned.teacher_w and stride1.teacher_w == 1"
-                        " and stride2.teacher_w * bytes.teacher_w % 16 == 0)"
-                    ),
-                    strides=("cdiv(J, 16) * 16", "1"),
-                    otherwise="teacher_w",
-                ),
-                runtime.Tensor("partial_max", "f32", ("split.v", "M"), role="scratch", exists="split.v > 1"),
-                runtime.Tensor("partial_max_2", "f32", ("split.v", "M"), role="scratch", exists="split.v > 1"),
-                runtime.Tensor("partial_sum", "f32", ("split.v", "M"), role="scratch", exists="split.v > 1"),
-                runtime.Tensor("partial_acc", "f32", ("split.v", "M"), role="scratch", exists="split.v > 1"),
-                runtime.Tensor("partial_sum_2", "f32", ("split.v", "M"), role="scratch", exists="split.v > 1"),
-            ),
-            launches=(
-                runtime.Launch(
-                    "linear_distillation_forward_stream_align",
-                    programs=(
-                        "tiles(M, fit(M, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64))) *"
-                        " tiles(cdiv(K, 16) * 16, fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64))"
-                        " if config.operands == 'aligned'"
-                        " and not (aligned.x and stride1.x == 1 and folded2.x * bytes.x % 16 == 0) else 0"
-                    ),
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("x", "x_aligned"),
-                    scalars=(),
-                    values=(
-                        "tiles(cdiv(K, 16) * 16, fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64))",
-                        "K",
-                        "M",
-                        "dtype(call.int)",
-                        "fit(M, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64))",
-                        "fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64)",
-                        (
-                            "0 if stride1.x == 1 and stride1.x_aligned == 1 and cdiv(K, 16) * 16 > 0"
-                            " and cdiv(K, 16) * 16 % 2 == 1"
-                            " else gcd(16, cdiv(K, 16) * 16, folded2.x, stride2.x_aligned)"
-                            " if gcd(16, cdiv(K, 16) * 16, folded2.x, stride2.x_aligned) < 16 else 1"
-                        ),
-                        "divides(fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64), cdiv(K, 16) * 16)",
-                        "config.overlap",
-                        "gpu.sms * 16",
-                        "cdiv(fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64), 16)",
-                    ),
-                ),
-                runtime.Launch(
-                    "linear_distillation_forward_stream_align_2",
-                    programs=(
-                        "tiles(M, fit(M, 2048 // fit(cdiv(J, 16) * 16, 2048 if stride1.teacher_x == 1 else 64))) *"
-                        " tiles(cdiv(J, 16) * 16, fit(cdiv(J, 16) * 16, 2048 if stride1.teacher_x == 1 else 64))"
-                        " if config.operands == 'aligned'"
-                        " and not (aligned.teacher_x and stride1.teacher_x == 1"
-                        " and folded2.teacher_x * bytes.teacher_x % 16 == 0) else 0"
-                    ),
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("teacher_x", "teacher_x_aligned"),
-                    scalars=(),
-                    values=(
-                        "tiles(cdiv(J, 16) * 16, fit(cdiv(J, 16) * 16, 2048 if stride1.teacher_x == 1 else 64))",
-                        "J",
-                        "M",
-                        "dtype(call.int)",
-                        "fit(M, 2048 // fit(cdiv(J, 16) * 16, 2048 if stride1.teacher_x == 1 else 64))",
-                        "fit(cdiv(J, 16) * 16, 2048 if stride1.teacher_x == 1 else 64)",
-                        (
-                            "0 if stride1.teacher_x == 1 and stride1.teacher_x_aligned == 1"
-                            " and cdiv(J, 16) * 16 > 0 and cdiv(J, 16) * 16 % 2 == 1"
-                            " else gcd(16, cdiv(J, 16) * 16, folded2.teacher_x, stride2.teacher_x_aligned)"
-                            " if gcd(16, cdiv(J, 16) * 16, folded2.teacher_x, stride2.teacher_x_aligned) < 16 else 1"
-                        ),
-                        "divides(fit(cdiv(J, 16) * 16, 2048 if stride1.teacher_x == 1 else 64), cdiv(J, 16) * 16)",
-                        "config.overlap",
-                        "gpu.sms * 16",
-                        "cdiv(fit(cdiv(J, 16) * 16, 2048 if stride1.teacher_x == 1 else 64), 16)",
-                    ),
-                ),
-                runtime.Launch(
-                    "linear_distillation_forward_stream_align_3",
-                    programs=(
-                        "tiles(V, fit(V, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64))) *"
-                        " tiles(cdiv(K, 16) * 16, fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64))"
-                        " if config.operands == 'aligned'"
-                        " and not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else 0"
-                    ),
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("w", "w_aligned"),
-                    scalars=(),
-                    values=(
-                        "tiles(cdiv(K, 16) * 16, fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64))",
-                        "K",
-                        "V",
-                        "dtype(call.int)",
-                        "fit(V, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64))",
-                        "fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64)",
-                        (
-                            "0 if stride1.w == 1 and stride1.w_aligned == 1 and cdiv(K, 16) * 16 > 0"
-                            " and cdiv(K, 16) * 16 % 2 == 1"
-                            " else gcd(16, cdiv(K, 16) * 16, stride2.w, stride2.w_aligned)"
-                            " if gcd(16, cdiv(K, 16) * 16, stride2.w, stride2.w_aligned) < 16 else 1"
-                        ),
-                        "divides(fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64), cdiv(K, 16) * 16)",
-                        "config.overlap",
-                        "gpu.sms * 16",
-                        "cdiv(fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64), 16)",
-                    ),
-                ),
-                runtime.Launch(
-                    "linear_distillation_forward_stream_align_4",
-                    programs=(
-                        "tiles(V, fit(V, 2048 // fit(cdiv(J, 16) * 16, 2048 if stride1.teacher_w == 1 else 64))) *"
-                        " tiles(cdiv(J, 16) * 16, fit(cdiv(J, 16) * 16, 2048 if stride1.teacher_w == 1 else 64))"
-                        " if config.operands == 'aligned'"
-                        " and not (aligned.teacher_w and stride1.teacher_w == 1"
-                        " and stride2.teacher_w * bytes.teacher_w % 16 == 0) else 0"
-                    ),
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("teacher_w", "teacher_w_aligned"),
-                    scalars=(),
-                    values=(
-                        "tiles(cdiv(J, 16) * 16, fit(cdiv(J, 16) * 16, 2048 if stride1.teacher_w == 1 else 64))",
-                        "J",
-                        "V",
-                        "dtype(call.int)",
-                        "fit(V, 2048 // fit(cdiv(J, 16) * 16, 2048 if stride1.teacher_w == 1 else 64))",
-                        "fit(cdiv(J, 16) * 16, 2048 if stride1.teacher_w == 1 else 64)",
-                        (
-                            "0 if stride1.teacher_w == 1 and stride1.teacher_w_aligned == 1"
-                            " and cdiv(J, 16) * 16 > 0 and cdiv(J, 16) * 16 % 2 == 1"
-                            " else gcd(16, cdiv(J, 16) * 16, stride2.teacher_w, stride2.teacher_w_aligned)"
-                            " if gcd(16, cdiv(J, 16) * 16, stride2.teacher_w, stride2.teacher_w_aligned) < 16 else 1"
-                        ),
-                        "divides(fit(cdiv(J, 16) * 16, 2048 if stride1.teacher_w == 1 else 64), cdiv(J, 16) * 16)",
-                        "config.overlap",
-                        "gpu.sms * 16",
-                        "cdiv(fit(cdiv(J, 16) * 16, 2048 if stride1.teacher_w == 1 else 64), 16)",
-                    ),
-                ),
-                runtime.Launch(
-                    "linear_distillation_forward_stream",
-                    programs="tiles(M, tile.m) * split.v",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=(
-                        "x_aligned", "w_aligned", "teacher_x_aligned", "teacher_w_aligned", "loss", "saved_lse",
-                        "saved_lse_2", "partial_max", "partial_max_2", "partial_sum", "partial_acc", "partial_sum_2",
-                    ),
-                    scalars=("temperature",),
-                    values=(
-                        "K",
-                        "J",
-                        "tiles(M, tile.m)",
-                        "split.v",
-                        "1",
-                        "config.group",
-                        "M",
-                        "V",
-                        "stream.head_multiple",
-                        (
-                            "'late' if split.v == 1 and tile.m < 64"
-                            " and max(tiles(stream.rows, tile.m), 1) > gpu.sms and config.overlap == 'late'"
-                            " else 'early' if config.overlap == 'late' or config.overlap == 'within'"
-                            " else config.overlap"
-                        ),
-                        "dtype(call.int)",
-                        "tile.m",
-                        "main_tile(K, max(32 // bytes_of(T), 16))",
-                        "main_tile(K, max(32 // bytes_of(T), 16)) <= K",
-                        "rest_tile(K, max(32 // bytes_of(T), 16))",
-                        "main_tile(J, max(32 // bytes_of(T), 16))",
-                        "main_tile(J, max(32 // bytes_of(T), 16)) <= J",
-                        "rest_tile(J, max(32 // bytes_of(T), 16))",
-                        "tile.v",
-                        "split.v > 1",
-                        "config.stages",
-                        "'tf32x3' if gpu.capability > 0 else 'ieee'",
-                    ),
-                    descriptors=(
-                        runtime.Descriptor(
-                            "w_aligned",
-                            when="config.loads == 'tma' and main_tile(K, max(32 // bytes_of(T), 16)) > 0",
-                            shape=("1073741825", "2147483647", "tile.v", "K"),
-                            strides=(
-                                "17179869168 // bytes.w", "16 // bytes.w", "operands.stride2.w", "operands.stride1.w",
-                            ),
-                            block=("1", "1", "tile.v", "main_tile(K, max(32 // bytes_of(T), 16))"),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "w_aligned",
-                            when="config.loads == 'tma' and rest_tile(K, max(32 // bytes_of(T), 16)) > 0",
-                            shape=("1073741825", "2147483647", "tile.v", "K"),
-                            strides=(
-                                "17179869168 // bytes.w", "16 // bytes.w", "operands.stride2.w", "operands.stride1.w",
-                            ),
-                            block=("1", "1", "tile.v", "rest_tile(K, max(32 // bytes_of(T), 16))"),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "teacher_w_aligned",
-                            when="config.loads == 'tma' and main_tile(J, max(32 // bytes_of(T), 16)) > 0",
-                            shape=("1073741825", "2147483647", "tile.v", "J"),
-                            strides=(
-                                "17179869168 // bytes.teacher_w", "16 // bytes.teacher_w", "operands.stride2.teacher_w",
-                                "operands.stride1.teacher_w",
-                            ),
-                            block=("1", "1", "tile.v", "main_tile(J, max(32 // bytes_of(T), 16))"),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "teacher_w_aligned",
-                            when="config.loads == 'tma' and rest_tile(J, max(32 // bytes_of(T), 16)) > 0",
-                            shape=("1073741825", "2147483647", "tile.v", "J"),
-                            strides=(
-                                "17179869168 // bytes.teacher_w", "16 // bytes.teacher_w", "operands.stride2.teacher_w",
-                                "operands.stride1.teacher_w",
-                            ),
-                            block=("1", "1", "tile.v", "rest_tile(J, max(32 // bytes_of(T), 16))"),
-                            offset="0",
-                        ),
-                    ),
-                    options=(
-                        ("maxnreg", "config.registers if config.registers < 255 else None"),
-                    ),
-                ),
-                runtime.Launch(
-                    "linear_distillation_forward_stream_merge",
-                    programs=(
-                        "tiles(M, fit(M, min(config.merge, 16384 //"
-                        " (8 if split.v <= 8 else 32 if split.v <= 32 else 128)))) if split.v > 1 else 0"
-                    ),
-                    warps=(
-                        "fit(8, (8 if split.v <= 8 else 32 if split.v <= 32 else 128) *"
-                        " fit(M, min(config.merge, 16384 // (8 if split.v <= 8 else 32 if split.v <= 32 else 128))) //"
-                        " 1024)"
-                    ),
-                    pdl="config.overlap != 'none'",
-                    tensors=(
-                        "loss", "saved_lse", "saved_lse_2", "partial_max", "partial_max_2", "partial_sum",
-                        "partial_acc", "partial_sum_2",
-                    ),
-                    scalars=(),
-                    values=(
-                        "M",
-                        "split.v",
-                        "dtype(call.int)",
-                        "fit(M, min(config.merge, 16384 // (8 if split.v <= 8 else 32 if split.v <= 32 else 128)))",
-                        (
-                            "divides(fit(M, min(config.merge, 16384 //"
-                            " (8 if split.v <= 8 else 32 if split.v <= 32 else 128))), M)"
-                        ),
-                        "8 if split.v <= 8 else 32 if split.v <= 32 else 128",
-                        "config.overlap",
-                    ),
-                ),
-            ),
-        ),
-        runtime.Variant(
-            name="deep",
-            digest="aba3ce168714",
-            preferred="True",
-            knobs=(
-                runtime.Knob(
-                    "operands",
-                    ("given", "aligned"),
-                    "'given'",
-                    alternatives=(
-                        (
-                            "'aligned' if not (aligned.x and stride1.x == 1 and folded2.x * bytes.x % 16 == 0)"
-                            " or not (aligned.teacher_x and stride1.teacher_x == 1"
-                            " and folded2.teacher_x * bytes.teacher_x % 16 == 0)"
-                            " or not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0)"
-                            " or not (aligned.teacher_w and stride1.teacher_w == 1"
-                            " and stride2.teacher_w * bytes.teacher_w % 16 == 0) else 'given'"
-                        ),
-                    ),
-                ),
-                runtime.Knob("tile.m", (16, 32, 64, 128, 256), "fit(stream.rows, 128)"),
-                runtime.Knob("tile.v", (16, 32, 64, 128, 256), "fit(stream.columns, 128)"),
-                runtime.Knob("tile.k", (32, 64, 128, 256), "128 // max(2, bytes_of(T))"),
-                runtime.Knob("warps", (2, 4, 8), "8 if tile.m * tile.v > 8192 else 4"),
-                runtime.Knob(
-                    "stages",
-                    (1, 2, 3, 4, 5),
-                    (
-                        "max(min(4, gpu.shared_bytes * 7 // 8 //"
-                        " ((tile.m + tile.v) * tile.k * max(2, bytes_of(T)) * max(2, bytes_of(T)) // 2)), 1)"
-                    ),
-                ),
-                runtime.Knob("group", (1, 8, 64, 512), "1"),
-                runtime.Knob(
-                    "split.v",
-                    (
-                        1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 18, 20, 22, 24, 26, 28, 30, 32, 36, 40,
-                        44, 48, 52, 56, 60, 64, 72, 80, 88, 96, 104, 112, 120, 128,
-                    ),
-                    (
-                        "max(min(4 * gpu.sms // max(tiles(stream.rows, tile.m), 1), cdiv(stream.columns, tile.v)) //"
-                        " fit(128, min(4 * gpu.sms // max(tiles(stream.rows, tile.m), 1),"
-                        " cdiv(stream.columns, tile.v)) // 8) *"
-                        " fit(128, min(4 * gpu.sms // max(tiles(stream.rows, tile.m), 1),"
-                        " cdiv(stream.columns, tile.v)) // 8), min(8, cdiv(stream.columns, tile.v)))"
-                    ),
-                    alternatives=(
-                        (
-                            "max(min(gpu.sms // max(tiles(stream.rows, tile.m), 1), cdiv(stream.columns, tile.v)) //"
-                            " fit(128, min(gpu.sms // max(tiles(stream.rows, tile.m), 1),"
-                            " cdiv(stream.columns, tile.v)) // 8) *"
-                            " fit(128, min(gpu.sms // max(tiles(stream.rows, tile.m), 1),"
-                            " cdiv(stream.columns, tile.v)) // 8), min(8, cdiv(stream.columns, tile.v)))"
-                        ),
-                        (
-                            "max(min(2 * gpu.sms // max(tiles(stream.rows, tile.m), 1), cdiv(stream.columns, tile.v))"
-                            " // fit(128, min(2 * gpu.sms // max(tiles(stream.rows, tile.m), 1),"
-                            " cdiv(stream.columns, tile.v)) // 8) *"
-                            " fit(128, min(2 * gpu.sms // max(tiles(stream.rows, tile.m), 1),"
-                            " cdiv(stream.columns, tile.v)) // 8), min(8, cdiv(stream.columns, tile.v)))"
-                        ),
-                    ),
-                ),
-                runtime.Knob("merge", (8, 16, 32, 64, 128, 256), "32"),
-                runtime.Knob("overlap", ("none", "within", "late", "early"), "'late' if gpu.pdl else 'none'"),
-            ),
-            estimate=(
-                "0.0 + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy * float(M * K) *"
-                " float(bytes_of(T)) / rate.memory if config.operands == 'aligned'"
-                " and not (aligned.x and stride1.x == 1 and folded2.x * bytes.x % 16 == 0) else 0.0) +"
-                " (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy * float(M * J) *"
-                " float(bytes_of(T)) / rate.memory if config.operands == 'aligned'"
-                " and not (aligned.teacher_x and stride1.teacher_x == 1"
-                " and folded2.teacher_x * bytes.teacher_x % 16 == 0) else 0.0) +"
-                " (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy * float(V * K) *"
-                " float(bytes_of(T)) / rate.memory if config.operands == 'aligned'"
-                " and not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else 0.0) +"
-                " (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy * float(V * J) *"
-                " float(bytes_of(T)) / rate.memory if config.operands == 'aligned'"
-                " and not (aligned.teacher_w and stride1.teacher_w == 1"
-                " and stride2.teacher_w * bytes.teacher_w % 16 == 0) else 0.0) +"
-                " ((fitted.stream_launch + estimate.part1 * fitted.stream_deep_program) / rate.clock +"
-                " overlapped(0.0 + estimate.part5 *"
-                " (float(2 * tile.m * max(tile.v, 32 + tile.v // 2) *"
-                " (cdiv(K, tile.k) * tile.k * estimate.part6 + cdiv(J, tile.k) * tile.k * estimate.part6)) / rate.mma"
-                " * (1.0 if gpu.capability >= 90 and tile.m >= 64 and config.warps >= 4 else fitted.stream_mma_sync))"
-                " / rate.clock + estimate.part5 * (float(tile.m * tile.v) *"
-                " (0.0 * fitted.stream_score + 1.0 * fitted.stream_mask *"
-                " min((2.0 if stream.most_seen < stream.columns else 1.0) / estimate.part4, 1.0) + 2.0 + 2.0 *"
-                " fitted.stream_softmax) / rate.lanes + fitted.stream_deep_step) / rate.clock + estimate.part5 *"
-                " (float(tile.m * (cdiv(K, tile.k) * tile.k *"
-                " (0 if operands.aligned.x and operands.stride1.x == 1"
-                " and (operands.folded2.x % 16 == 0 and K % 16 == 0 or stream.head_multiple > 1) else 1) +"
-                " cdiv(J, tile.k) * tile.k * (0 if operands.aligned.teacher_x and operands.stride1.teacher_x == 1"
-                " and (operands.folded2.teacher_x % 16 == 0 and J % 16 == 0 or stream.head_multiple > 1) else 1)) +"
-                " tile.v * (cdiv(K, tile.k) * tile.k *"
-                " (0 if operands.aligned.w and operands.stride1.w == 1"
-                " and (operands.stride2.w % 16 == 0 and K % 16 == 0 or stream.head_multiple > 1) else 1) +"
-                " cdiv(J, tile.k) * tile.k * (0 if operands.aligned.teacher_w and operands.stride1.teacher_w == 1"
-                " and (operands.stride2.teacher_w % 16 == 0 and J % 16 == 0 or stream.head_multiple > 1) else 1))) *"
-                " fitted.stream_narrow / rate.lanes) / rate.clock + estimate.part5 *"
-                " (float(tile.m * estimate.part8 + tile.v * estimate.part8) / rate.lanes) / rate.clock, estimate.part5"
-                " * (float(tile.m * estimate.part9 + tile.v * estimate.part9) * fitted.stream_l2 * float(gpu.sms) *"
-                " rate.clock / rate.l2) * fitted.stream_deep_l2 / rate.clock,"
-                " float(stream.rows * (estimate.part9 + stream.width * (4 * split.v if split.v > 1 else 2)) +"
-                " min(stream.most_seen + stream.rows, stream.columns) * estimate.part9) / rate.memory)) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part12)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part14 + estimate.part14 + estimate.part14 +"
-                " estimate.part14 + estimate.part14 + (0.0 + float(M * 4) + float(M * 4) + float(M * 4))) /"
-                " rate.memory, estimate.part15 * estimate.part29 / rate.clock, estimate.part39,"
-                " (estimate.part40 * (estimate.part41 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part21)) * 1.0 + log2(float(estimate.part21)) * 1.0 +"
-                " log2(float(estimate.part21)) * 1.0 + log2(float(estimate.part21)) * 1.0 +"
-                " log2(float(estimate.part21)) * 1.0)) * fitted.nest_shuffle_latency + estimate.part38 *"
-                " max(float(estimate.part12) / 4.0, fitted.nest_instruction_latency) + estimate.part29) +"
-                " max(estimate.part40 * estimate.part41 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part42) + fitted.nest_not_overlapped *"
-                " (estimate.part15 * estimate.part29 / rate.clock + estimate.part39 + estimate.part42))"
-            ),
-            terms=(
-                ("stride2.partial_max", "M if split.v > 1 else 0"),
-                ("stride1.partial_max", "1 if M > 1 else 0"),
-                ("stride2.partial_max_2", "M if split.v > 1 else 0"),
-                ("stride1.partial_max_2", "1 if M > 1 else 0"),
-                ("stride2.partial_sum", "M if split.v > 1 else 0"),
-                ("stride1.partial_sum", "1 if M > 1 else 0"),
-                ("stride2.partial_acc", "M if split.v > 1 else 0"),
-                ("stride1.partial_acc", "1 if M > 1 else 0"),
-                ("stride2.partial_sum_2", "M if split.v > 1 else 0"),
-                ("stride1.partial_sum_2", "1 if M > 1 else 0"),
-                ("aligned.x_aligned", "True"),
-                ("bytes.x_aligned", "bytes_of(T)"),
-                ("stride2.x_aligned", "cdiv(K, 16) * 16 if M > 1 else 0"),
-                ("stride1.x_aligned", "1 if cdiv(K, 16) * 16 > 1 else 0"),
-                ("aligned.teacher_x_aligned", "True"),
-                ("bytes.teacher_x_aligned", "bytes_of(T)"),
-                ("stride2.teacher_x_aligned", "cdiv(J, 16) * 16 if M > 1 else 0"),
-                ("stride1.teacher_x_aligned", "1 if cdiv(J, 16) * 16 > 1 else 0"),
-                ("aligned.w_aligned", "True"),
-                ("bytes.w_aligned", "bytes_of(T)"),
-                ("stride2.w_aligned", "cdiv(K, 16) * 16 if V > 1 else 0"),
-                ("stride1.w_aligned", "1 if cdiv(K, 16) * 16 > 1 else 0"),
-                ("aligned.teacher_w_aligned", "True"),
-                ("bytes.teacher_w_aligned", "bytes_of(T)"),
-                ("stride2.teacher_w_aligned", "cdiv(J, 16) * 16 if V > 1 else 0"),
-                ("stride1.teacher_w_aligned", "1 if cdiv(J, 16) * 16 > 1 else 0"),
-                (
-                    "operands.aligned.x",
-                    (
-                        "1 if config.operands == 'aligned'"
-                        " and not (aligned.x and stride1.x == 1 and folded2.x * bytes.x % 16 == 0) else aligned.x"
-                    ),
-                ),
-                (
-                    "operands.span.x",
-                    (
-                        "M * cdiv(K, 16) * 16 if config.operands == 'aligned'"
-                        " and not (aligned.x and stride1.x == 1 and folded2.x * bytes.x % 16 == 0) else span.x"
-                    ),
-                ),
-                (
-                    "operands.folded2.x",
-                    (
-                        "(cdiv(K, 16) * 16 if M > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.x and stride1.x == 1 and folded2.x * bytes.x % 16 == 0) else folded2.x"
-                    ),
-                ),
-                (
-                    "operands.stride1.x",
-                    (
-                        "(1 if cdiv(K, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.x and stride1.x == 1 and folded2.x * bytes.x % 16 == 0) else stride1.x"
-                    ),
-                ),
-                (
-                    "operands.aligned.teacher_x",
-                    (
-                        "1 if config.operands == 'aligned'"
-                        " and not (aligned.teacher_x and stride1.teacher_x == 1"
-                        " and folded2.teacher_x * bytes.teacher_x % 16 == 0) else aligned.teacher_x"
-                    ),
-                ),
-                (
-                    "operands.span.teacher_x",
-                    (
-                        "M * cdiv(J, 16) * 16 if config.operands == 'aligned'"
-                        " and not (aligned.teacher_x and stride1.teacher_x == 1"
-                        " and folded2.teacher_x * bytes.teacher_x % 16 == 0) else span.teacher_x"
-                    ),
-                ),
-                (
-                    "operands.folded2.teacher_x",
-                    (
-                        "(cdiv(J, 16) * 16 if M > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.teacher_x and stride1.teacher_x == 1"
-                        " and folded2.teacher_x * bytes.teacher_x % 16 == 0) else folded2.teacher_x"
-                    ),
-                ),
-                (
-                    "operands.stride1.teacher_x",
-                    (
-                        "(1 if cdiv(J, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.teacher_x and stride1.teacher_x == 1"
-                        " and folded2.teacher_x * bytes.teacher_x % 16 == 0) else stride1.teacher_x"
-                    ),
-                ),
-                (
-                    "operands.aligned.w",
-                    (
-                        "1 if config.operands == 'aligned'"
-                        " and not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else aligned.w"
-                    ),
-                ),
-                (
-                    "operands.span.w",
-                    (
-                        "V * cdiv(K, 16) * 16 if config.operands == 'aligned'"
-                        " and not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else span.w"
-                    ),
-                ),
-                (
-                    "operands.stride2.w",
-                    (
-                        "(cdiv(K, 16) * 16 if V > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else stride2.w"
-                    ),
-                ),
-                (
-                    "operands.stride1.w",
-                    (
-                        "(1 if cdiv(K, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else stride1.w"
-                    ),
-                ),
-                (
-                    "operands.aligned.teacher_w",
-                    (
-                        "1 if config.operands == 'aligned'"
-                        " and not (aligned.teacher_w and stride1.teacher_w == 1"
-                        " and stride2.teacher_w * bytes.teacher_w % 16 == 0) else aligned.teacher_w"
-                    ),
-                ),
-                (
-                    "operands.span.teacher_w",
-                    (
-                        "V * cdiv(J, 16) * 16 if config.operands == 'aligned'"
-                        " and not (aligned.teacher_w and stride1.teacher_w == 1"
-                        " and stride2.teacher_w * bytes.teacher_w % 16 == 0) else span.teacher_w"
-                    ),
-                ),
-                (
-                    "operands.stride2.teacher_w",
-                    (
-                        "(cdiv(J, 16) * 16 if V > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.teacher_w and stride1.teacher_w == 1"
-                        " and stride2.teacher_w * bytes.teacher_w % 16 == 0) else stride2.teacher_w"
-                    ),
-                ),
-                (
-                    "operands.stride1.teacher_w",
-                    (
-                        "(1 if cdiv(J, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.teacher_w and stride1.teacher_w == 1"
-                        " and stride2.teacher_w * bytes.teacher_w % 16 == 0) else stride1.teacher_w"
-                    ),
-                ),
-                ("stream.rows", "max(M, 1)"),
-                ("stream.columns", "max(V, 1)"),
-                (
-                    "stream.head_multiple",
-                    (
-                        "8 if not (K % 16 == 0 and J % 16 == 0) and K % 8 == 0 and J % 8 == 0"
-                        " and operands.folded2.x % 8 == 0 and operands.stride2.w % 8 == 0"
-                        " and operands.folded2.teacher_x % 8 == 0 and operands.stride2.teacher_w % 8 == 0 else 1"
-                    ),
-                ),
-                ("stream.first_row_sees", "max(min(max(V, 0), stream.columns), 1)"),
-                ("stream.middle_row_sees", "max(min(max(V, 0), stream.columns), 1)"),
-                ("stream.last_row_sees", "max(min(max(V, 0), stream.columns), 1)"),
-                (
-                    "stream.mean_seen",
-                    (
-                        "(stream.first_row_sees + stream.middle_row_sees + stream.last_row_sees +"
-                        " stream.middle_row_sees) // 4"
-                    ),
-                ),
-                ("stream.most_seen", "max(stream.first_row_sees, stream.middle_row_sees, stream.last_row_sees)"),
-                ("stream.width", "1"),
-                ("estimate.part0", "max(tiles(stream.rows, tile.m), 1) * split.v"),
-                (
-                    "estimate.part1",
-                    (
-                        "max(float(estimate.part0) / float(gpu.sms), 1.0)"
-                        " if stream.mean_seen + 64 < stream.most_seen else float(cdiv(estimate.part0, gpu.sms))"
-                    ),
-                ),
-                ("estimate.part2", "min(tile.m, stream.rows) if stream.most_seen < stream.columns else 0"),
-                ("estimate.part3", "cdiv(min(stream.most_seen + estimate.part2, stream.columns), tile.v)"),
-                (
-                    "estimate.part4",
-                    (
-                        "max(min((float(stream.mean_seen) +"
-                        " float(max(min(tile.m, stream.rows), tile.v) + estimate.part2) / 2.0) / float(tile.v),"
-                        " float(estimate.part3)) / float(split.v), 1.0)"
-                        " if stream.mean_seen + 64 < stream.most_seen else float(cdiv(estimate.part3, split.v))"
-                    ),
-                ),
-                (
-                    "estimate.part5",
-                    (
-                        "max((estimate.part1 + (fitted.stream_imbalance"
-                        " if stream.mean_seen + 64 < stream.most_seen else 0.0)) * estimate.part4,"
-                        " float(cdiv(estimate.part3, split.v)))"
-                    ),
-                ),
-                ("estimate.part6", "6 if bytes_of(T) == 4 else 1"),
-                ("estimate.part7", "1 if bytes_of(T) < bytes_of(T) else 0"),
-                (
-                    "estimate.part8",
-                    "cdiv(K, tile.k) * tile.k * estimate.part7 + cdiv(J, tile.k) * tile.k * estimate.part7",
-                ),
-                (
-                    "estimate.part9",
-                    "bytes_of(T) * min(K, cdiv(K, tile.k) * tile.k) + bytes_of(T) * min(J, cdiv(J, tile.k) * tile.k)",
-                ),
-                ("estimate.part10", "8 if split.v <= 8 else 32 if split.v <= 32 else 128"),
-                ("estimate.part11", "fit(M, min(config.merge, 16384 // estimate.part10))"),
-                ("estimate.part12", "fit(8, estimate.part10 * estimate.part11 // 1024)"),
-                ("estimate.part13", "float(min(M * split.v, split.v * M) * 4)"),
-                (
-                    "estimate.part14",
-                    (
-                        "estimate.part13 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part13, 1.0),"
-                        " 0.0)"
-                    ),
-                ),
-                ("estimate.part15", "float(cdiv(tiles(M, estimate.part11), gpu.sms))"),
-                ("estimate.part16", "float(max(M, 1)) / float(cdiv(max(M, 1), estimate.part11))"),
-                ("estimate.part17", "1.0 * estimate.part16 * float(max(split.v, 1)) * 4.0"),
-                (
-                    "estimate.part18",
-                    (
-                        "max(min(min(1 if gcd(16, stride1.partial_max, split.v) < 16"
-                        " else gcd(16, stride1.partial_max, split.v), 16, 4) if stride2.partial_max == 1"
-                        " else 1, estimate.part10), min(min(1 if gcd(16, stride2.partial_max, M) < 16"
-                        " else gcd(16, stride2.partial_max, M), 16, 4) if stride1.partial_max == 1"
-                        " else 1, estimate.part11))"
-                    ),
-                ),
-                (
-                    "estimate.part19",
-                    (
-                        "max(min(estimate.part18, estimate.part10 * estimate.part11 //"
-                        " (estimate.part12 * gpu.warp_size)), 1)"
-                    ),
-                ),
-                (
-                    "estimate.part20",
-                    (
-                        "cdiv(estimate.part11, min(estimate.part12 * gpu.warp_size,"
-                        " cdiv(estimate.part11, estimate.part19)))"
-                    ),
-                ),
-                (
-                    "estimate.part21",
-                    "min(estimate.part10, cdiv(estimate.part12 * gpu.warp_size * estimate.part19, estimate.part11))",
-                ),
-                ("estimate.part22", "float(estimate.part20 * cdiv(estimate.part10, estimate.part21))"),
-                (
-                    "estimate.part23",
-                    (
-                        "max(min(min(1 if gcd(16, stride1.partial_max_2, split.v) < 16"
-                        " else gcd(16, stride1.partial_max_2, split.v), 16, 4) if stride2.partial_max_2 == 1"
-                        " else 1, estimate.part10), min(min(1 if gcd(16, stride2.partial_max_2, M) < 16"
-                        " else gcd(16, stride2.partial_max_2, M), 16, 4) if stride1.partial_max_2 == 1"
-                        " else 1, estimate.part11))"
-                    ),
-                ),
-                (
-                    "estimate.part24",
-                    (
-                        "max(min(min(1 if gcd(16, stride1.partial_sum, split.v) < 16"
-                        " else gcd(16, stride1.partial_sum, split.v), 16, 4) if stride2.partial_sum == 1"
-                        " else 1, estimate.part10), min(min(1 if gcd(16, stride2.partial_sum, M) < 16"
-                        " else gcd(16, stride2.partial_sum, M), 16, 4) if stride1.partial_sum == 1"
-                        " else 1, estimate.part11))"
-                    ),
-                ),
-                (
-                    "estimate.part25",
-                    (
-                        "max(min(min(1 if gcd(16, stride1.partial_acc, split.v) < 16"
-                        " else gcd(16, stride1.partial_acc, split.v), 16, 4) if stride2.partial_acc == 1"
-                        " else 1, estimate.part10), min(min(1 if gcd(16, stride2.partial_acc, M) < 16"
-                        " else gcd(16, stride2.partial_acc, M), 16, 4) if stride1.partial_acc == 1"
-                        " else 1, estimate.part11))"
-                    ),
-                ),
-                (
-                    "estimate.part26",
-                    (
-                        "max(min(min(1 if gcd(16, stride1.partial_sum_2, split.v) < 16"
-                        " else gcd(16, stride1.partial_sum_2, split.v), 16, 4) if stride2.partial_sum_2 == 1"
-                        " else 1, estimate.part10), min(min(1 if gcd(16, stride2.partial_sum_2, M) < 16"
-                        " else gcd(16, stride2.partial_sum_2, M), 16, 4) if stride1.partial_sum_2 == 1"
-                        " else 1, estimate.part11))"
-                    ),
-                ),
-                (
-                    "estimate.part27",
-                    (
-                        "16.0 + (0.0 + (1.0 if estimate.part18 > 1 else fitted.nest_scalar_registers) *"
-                        " estimate.part22 + (1.0 if estimate.part23 > 1 else fitted.nest_scalar_registers) *"
-                        " estimate.part22 + (1.0 if estimate.part24 > 1 else fitted.nest_scalar_registers) *"
-                        " estimate.part22 + (1.0 if estimate.part25 > 1 else fitted.nest_scalar_registers) *"
-                        " estimate.part22 + (1.0 if estimate.part26 > 1 else fitted.nest_scalar_registers) *"
-                        " estimate.part22 + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part20 * cdiv(estimate.part10, estimate.part21), estimate.part20))) + 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part28",
-                    "min(min(estimate.part27, 255.0), rate.registers / float(estimate.part12 * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part29",
-                    (
-                        "(0.0 + 1.0 * (0.0 + estimate.part17 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, float(max(split.v, 1))"
-                        " if stride2.partial_max == 1 else 1.0), estimate.part16 *"
-                        " (float(max(split.v, 1)) if estimate.part16 >= float(stride2.partial_max) else 1.0)"
-                        " if stride1.partial_max == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part17 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, float(max(split.v, 1))"
-                        " if stride2.partial_max_2 == 1 else 1.0), estimate.part16 *"
-                        " (float(max(split.v, 1)) if estimate.part16 >= float(stride2.partial_max_2) else 1.0)"
-                        " if stride1.partial_max_2 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part17 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, float(max(split.v, 1))"
-                        " if stride2.partial_sum == 1 else 1.0), estimate.part16 *"
-                        " (float(max(split.v, 1)) if estimate.part16 >= float(stride2.partial_sum) else 1.0)"
-                        " if stride1.partial_sum == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part17 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, float(max(split.v, 1))"
-                        " if stride2.partial_acc == 1 else 1.0), estimate.part16 *"
-                        " (float(max(split.v, 1)) if estimate.part16 >= float(stride2.partial_acc) else 1.0)"
-                        " if stride1.partial_acc == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part17 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, float(max(split.v, 1))"
-                        " if stride2.partial_sum_2 == 1 else 1.0), estimate.part16 *"
-                        " (float(max(split.v, 1)) if estimate.part16 >= float(stride2.partial_sum_2) else 1.0)"
-                        " if stride1.partial_sum_2 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + 1.0 * estimate.part16 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part16 if folded1.loss == 1 else 1.0) *"
-                        " 4.0)) + 1.0 * estimate.part16 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part16 if stride1.saved_lse == 1 else 1.0)"
-                        " * 4.0)) + 1.0 * estimate.part16 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part16 if stride1.saved_lse_2 == 1"
-                        " else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part27 - estimate.part28) * float(estimate.part12 * gpu.warp_size) * 1.0)) /"
-                        " fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part30", "cdiv(estimate.part11 * estimate.part10, estimate.part12 * gpu.warp_size)"),
-                ("estimate.part31", "min(1 if gcd(16, M) < 16 else gcd(16, M), 16, 4)"),
-                ("estimate.part32", "min(estimate.part31 if folded1.loss == 1 else 1, estimate.part11)"),
-                ("estimate.part33", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part20)"),
-                ("estimate.part34", "min(estimate.part31 if stride1.saved_lse == 1 else 1, estimate.part11)"),
-                ("estimate.part35", "min(estimate.part31 if stride1.saved_lse_2 == 1 else 1, estimate.part11)"),
-                ("estimate.part36", "min(estimate.part10, cdiv(gpu.warp_size * estimate.part19, estimate.part11))"),
-                (
-                    "estimate.part37",
-                    (
-                        "float(estimate.part20) * (fitted.nest_shuffle * log2(float(estimate.part36)) +"
-                        " (fitted.nest_across_warps if estimate.part21 > estimate.part36 else 0.0)) * 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part38",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part20 * 58 + estimate.part20 *"
-                        " cdiv(estimate.part10, estimate.part21) * 36) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part20 *"
-                        " cdiv(estimate.part10, estimate.part21), estimate.part18)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part20 * cdiv(estimate.part10, estimate.part21),"
-                        " estimate.part23)) + (0.0 if min(estimate.part23, estimate.part30) == estimate.part19"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part22)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part20 * cdiv(estimate.part10, estimate.part21),"
-                        " estimate.part24)) + (0.0 if min(estimate.part24, estimate.part30) == estimate.part19"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part22)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part20 * cdiv(estimate.part10, estimate.part21),"
-                        " estimate.part25)) + (0.0 if min(estimate.part25, estimate.part30) == estimate.part19"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part22)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part20 * cdiv(estimate.part10, estimate.part21),"
-                        " estimate.part26)) + (0.0 if min(estimate.part26, estimate.part30) == estimate.part19"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part22)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part20, estimate.part32)) +"
-                        " (0.0 if min(estimate.part32, cdiv(estimate.part11, estimate.part12 * gpu.warp_size)) =="
-                        " estimate.part19 else estimate.part33)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part20, estimate.part34)) +"
-                        " (0.0 if min(estimate.part34, cdiv(estimate.part11, estimate.part12 * gpu.warp_size)) =="
-                        " estimate.part19 else estimate.part33)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part20, estimate.part35)) +"
-                        " (0.0 if min(estimate.part35, cdiv(estimate.part11, estimate.part12 * gpu.warp_size)) =="
-                        " estimate.part19 else estimate.part33)) / 1.0) +"
-                        " (0.0 + estimate.part37 + estimate.part37 + estimate.part37 + estimate.part37 +"
-                        " estimate.part37) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part39",
-                    (
-                        "float(cdiv(tiles(M, estimate.part11), gpu.sms) * estimate.part12 * gpu.warp_size) *"
-                        " estimate.part38 / rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part40",
-                    (
-                        "max(estimate.part15 / max(min(min(min(rate.registers / estimate.part28, rate.threads) /"
-                        " float(estimate.part12 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part17 + estimate.part17 + estimate.part17 + estimate.part17 +"
-                        " estimate.part17), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part41", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part42", "float(tiles(M, estimate.part11)) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.planner_copy_launch", "2500.0"),
-                ("fitted.planner_copy", "1.25"),
-                ("fitted.stream_launch", "710.0"),
-                ("fitted.stream_deep_program", "19600.0"),
-                ("fitted.stream_mma_sync", "4.79"),
-                ("fitted.stream_score", "0.421"),
-                ("fitted.stream_mask", "1.31"),
-                ("fitted.stream_softmax", "3.43"),
-                ("fitted.stream_deep_step", "787.0"),
-                ("fitted.stream_narrow", "123.0"),
-                ("fitted.stream_l2", "0.514"),
-                ("fitted.stream_deep_l2", "1.46"),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.nest_warp_start", "4.06"),
-                ("fitted.nest_dram", "1.08"),
-                ("fitted.nest_memory_latency", "169.0"),
-                ("fitted.nest_shuffle_latency", "9.58"),
-                ("fitted.nest_instruction_latency", "2.87"),
-                ("fitted.nest_queueing", "126.0"),
-                ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.stream_imbalance", "0.13"),
-                ("fitted.nest_l2_share", "0.305"),
-                ("fitted.nest_scalar_registers", "1.6"),
-                ("fitted.nest_registers", "1.03"),
-                ("fitted.nest_load_run", "52.6"),
-                ("fitted.nest_store_run", "143.0"),
-                ("fitted.nest_spill_bytes", "5.32"),
-                ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_conversion", "8.58"),
-                ("fitted.nest_converted", "1.04"),
-                ("fitted.nest_shuffle", "0.876"),
-                ("fitted.nest_across_warps", "25.9"),
-                ("fitted.nest_prologue", "40.1"),
-                ("fitted.nest_issue", "0.414"),
-                ("fitted.nest_access", "7.56"),
-                ("fitted.nest_pipelined", "0.837"),
-                ("fitted.nest_dispatch", "1.96"),
-                ("invariance.batch", "M + V"),
-                ("invariance.is_requested", "False"),
-            ),
-            legal=(
-                "tile.m * tile.v <= 65536",
-                "config.warps * gpu.warp_size <= 1024",
-                "gpu.pdl or config.overlap == 'none'",
-            ),
-            sensible=(
-                "tile.m <= max(16, next_power_of_2(stream.rows))",
-                "tile.m >= min(64, stream.rows)",
-                "tile.v >= min(64, stream.columns)",
-                "tile.m * tile.v <= 128 * config.warps * gpu.warp_size",
-                "config.stages * (tile.m + tile.v) * tile.k * max(2, bytes_of(T)) <= gpu.shared_bytes",
-                "split.v <= cdiv(stream.columns, tile.v)",
-                "config.group == 1 or config.group < 8",
-                (
-                    "config.operands == 'given' or not"
-                    " (aligned.x and stride1.x == 1 and folded2.x * bytes.x % 16 == 0)"
-                    " or not (aligned.teacher_x and stride1.teacher_x == 1"
-                    " and folded2.teacher_x * bytes.teacher_x % 16 == 0)"
-                    " or not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0)"
-                    " or not (aligned.teacher_w and stride1.teacher_w == 1"
-                    " and stride2.teacher_w * bytes.teacher_w % 16 == 0)"
-                ),
-            ),
-            scratch=(
-                runtime.Tensor(
-                    "x_aligned",
-                    "T",
-                    ("M", "cdiv(K, 16) * 16"),
-                    role="scratch",
-                    exists=(
-                        "config.operands == 'aligned' and not"
-                        " (aligned.x and stride1.x == 1 and folded2.x * bytes.x % 16 == 0)"
-                    ),
-                    strides=("cdiv(K, 16) * 16", "1"),
-                    otherwise="x",
-                ),
-                runtime.Tensor(
-                    "teacher_x_aligned",
-                    "T",
-                    ("M", "cdiv(J, 16) * 16"),
-                    role="scratch",
-                    exists=(
-                        "config.operands == 'aligned' and not"
-                        " (aligned.teacher_x and stride1.teacher_x == 1"
-                        " and folded2.teacher_x * bytes.teacher_x % 16 == 0)"
-                    ),
-                    strides=("cdiv(J, 16) * 16", "1"),
-                    otherwise="teacher_x",
-                ),
-                runtime.Tensor(
-                    "w_aligned",
-                    "T",
-                    ("V", "cdiv(K, 16) * 16"),
-                    role="scratch",
-                    exists=(
-                        "config.operands == 'aligned' and not"
-                        " (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0)"
-                    ),
-                    strides=("cdiv(K, 16) * 16", "1"),
-                    otherwise="w",
-                ),
-                runtime.Tensor(
-                    "teacher_w_aligned",
-                    "T",
-                    ("V", "cdiv(J, 16) * 16"),
-                    role="scratch",
-                    exists=(
-                        "config.operands == 'aligned' and not"
-                        " (aligned.teacher_w and stride1.teacher_w == 1"
-                        " and stride2.teacher_w * bytes.teacher_w % 16 == 0)"
-                    ),
-                    strides=("cdiv(J, 16) * 16", "1"),
-                    otherwise="teacher_w",
-                ),
-                runtime.Tensor("partial_max", "f32", ("split.v", "M"), role="scratch"),
-                runtime.Tensor("partial_max_2", "f32", ("split.v", "M"), role="scratch"),
-                runtime.Tensor("partial_sum", "f32", ("split.v", "M"), role="scratch"),
-                runtime.Tensor("partial_acc", "f32", ("split.v", "M"), role="scratch"),
-                runtime.Tensor("partial_sum_2", "f32", ("split.v", "M"), role="scratch"),
-            ),
-            launches=(
-                runtime.Launch(
-                    "linear_distillation_forward_stream_align",
-                    programs=(
-                        "tiles(M, fit(M, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64))) *"
-                        " tiles(cdiv(K, 16) * 16, fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64))"
-                        " if config.operands == 'aligned'"
-                        " and not (aligned.x and stride1.x == 1 and folded2.x * bytes.x % 16 == 0) else 0"
-                    ),
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("x", "x_aligned"),
-                    scalars=(),
-                    values=(
-                        "tiles(cdiv(K, 16) * 16, fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64))",
-                        "K",
-                        "M",
-                        "dtype(call.int)",
-                        "fit(M, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64))",
-                        "fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64)",
-                        (
-                            "0 if stride1.x == 1 and stride1.x_aligned == 1 and cdiv(K, 16) * 16 > 0"
-                            " and cdiv(K, 16) * 16 % 2 == 1"
-                            " else gcd(16, cdiv(K, 16) * 16, folded2.x, stride2.x_aligned)"
-                            " if gcd(16, cdiv(K, 16) * 16, folded2.x, stride2.x_aligned) < 16 else 1"
-                        ),
-                        "divides(fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64), cdiv(K, 16) * 16)",
-                        "config.overlap",
-                        "gpu.sms * 16",
-                        "cdiv(fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64), 16)",
-                    ),
-                ),
-                runtime.Launch(
-                    "linear_distillation_forward_stream_align_2",
-                    programs=(
-                        "tiles(M, fit(M, 2048 // fit(cdiv(J, 16) * 16, 2048 if stride1.teacher_x == 1 else 64))) *"
-                        " tiles(cdiv(J, 16) * 16, fit(cdiv(J, 16) * 16, 2048 if stride1.teacher_x == 1 else 64))"
-                        " if config.operands == 'aligned'"
-                        " and not (aligned.teacher_x and stride1.teacher_x == 1"
-                        " and folded2.teacher_x * bytes.teacher_x % 16 == 0) else 0"
-                    ),
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("teacher_x", "teacher_x_aligned"),
-                    scalars=(),
-                    values=(
-                        "tiles(cdiv(J, 16) * 16, fit(cdiv(J, 16) * 16, 2048 if stride1.teacher_x == 1 else 64))",
-                        "J",
-                        "M",
-                        "dtype(call.int)",
-                        "fit(M, 2048 // fit(cdiv(J, 16) * 16, 2048 if stride1.teacher_x == 1 else 64))",
-                        "fit(cdiv(J, 16) * 16, 2048 if stride1.teacher_x == 1 else 64)",
-                        (
-                            "0 if stride1.teacher_x == 1 and stride1.teacher_x_aligned == 1"
-                            " and cdiv(J, 16) * 16 > 0 and cdiv(J, 16) * 16 % 2 == 1"
-                            " else gcd(16, cdiv(J, 16) * 16, folded2.teacher_x, stride2.teacher_x_aligned)"
-                            " if gcd(16, cdiv(J, 16) * 16, folded2.teacher_x, stride2.teacher_x_aligned) < 16 else 1"
-                        ),
-                        "divides(fit(cdiv(J, 16) * 16, 2048 if stride1.teacher_x == 1 else 64), cdiv(J, 16) * 16)",
-                        "config.overlap",
-                        "gpu.sms * 16",
-                        "cdiv(fit(cdiv(J, 16) * 16, 2048 if stride1.teacher_x == 1 else 64), 16)",
-                    ),
-                ),
-                runtime.Launch(
-                    "linear_distillation_forward_stream_align_3",
-                    programs=(
-                        "tiles(V, fit(V, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64))) *"
-                        " tiles(cdiv(K, 16) * 16, fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64))"
-                        " if config.operands == 'aligned'"
-                        " and not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else 0"
-                    ),
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("w", "w_aligned"),
-                    scalars=(),
-                    values=(
-                        "tiles(cdiv(K, 16) * 16, fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64))",
-                        "K",
-                        "V",
-                        "dtype(call.int)",
-                        "fit(V, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64))",
-                        "fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64)",
-                        (
-                            "0 if stride1.w == 1 and stride1.w_aligned == 1 and cdiv(K, 16) * 16 > 0"
-                            " and cdiv(K, 16) * 16 % 2 == 1"
-                            " else gcd(16, cdiv(K, 16) * 16, stride2.w, stride2.w_aligned)"
-                            " if gcd(16, cdiv(K, 16) * 16, stride2.w, stride2.w_aligned) < 16 else 1"
-                        ),
-                        "divides(fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64), cdiv(K, 16) * 16)",
-                        "config.overlap",
-                        "gpu.sms * 16",
-                        "cdiv(fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64), 16)",
-                    ),
-                ),
-                runtime.Launch(
-                    "linear_distillation_forward_stream_align_4",
-                    programs=(
-                        "tiles(V, fit(V, 2048 // fit(cdiv(J, 16) * 16, 2048 if stride1.teacher_w == 1 else 64))) *"
-                        " tiles(cdiv(J, 16) * 16, fit(cdiv(J, 16) * 16, 2048 if stride1.teacher_w == 1 else 64))"
-                        " if config.operands == 'aligned'"
-                        " and not (aligned.teacher_w and stride1.teacher_w == 1"
-                        " and stride2.teacher_w * bytes.teacher_w % 16 == 0) else 0"
-                    ),
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("teacher_w", "teacher_w_aligned"),
-                    scalars=(),
-                    values=(
-                        "tiles(cdiv(J, 16) * 16, fit(cdiv(J, 16) * 16, 2048 if stride1.teacher_w == 1 else 64))",
-                        "J",
-                        "V",
-                        "dtype(call.int)",
-                        "fit(V, 2048 // fit(cdiv(J, 16) * 16, 2048 if stride1.teacher_w == 1 else 64))",
-                        "fit(cdiv(J, 16) * 16, 2048 if stride1.teacher_w == 1 else 64)",
-                        (
-                            "0 if stride1.teacher_w == 1 and stride1.teacher_w_aligned == 1"
-                            " and cdiv(J, 16) * 16 > 0 and cdiv(J, 16) * 16 % 2 == 1"
-                            " else gcd(16, cdiv(J, 16) * 16, stride2.teacher_w, stride2.teacher_w_aligned)"
-                            " if gcd(16, cdiv(J, 16) * 16, stride2.teacher_w, stride2.teacher_w_aligned) < 16 else 1"
-                        ),
-                        "divides(fit(cdiv(J, 16) * 16, 2048 if stride1.teacher_w == 1 else 64), cdiv(J, 16) * 16)",
-                        "config.overlap",
-                        "gpu.sms * 16",
-                        "cdiv(fit(cdiv(J, 16) * 16, 2048 if stride1.teacher_w == 1 else 64), 16)",
-                    ),
-                ),
-                runtime.Launch(
-                    "linear_distillation_forward_deep",
-                    programs="tiles(M, tile.m) * split.v",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=(
-                        "x_aligned", "w_aligned", "teacher_x_aligned", "teacher_w_aligned", "partial_max",
-                        "partial_max_2", "partial_sum", "partial_acc", "partial_sum_2",
-                    ),
-                    scalars=("temperature",),
-                    values=(
-                        "K",
-                        "J",
-                        "tiles(M, tile.m)",
-                        "split.v",
-                        "1",
-                        "config.group",
-                        "M",
-                        "V",
-                        "stream.head_multiple",
-                        "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
-                        "dtype(call.int)",
-                        "tile.m",
-                        "tile.v",
-                        "config.stages",
-                        "tile.k",
-                        "'tf32x3' if gpu.capability > 0 else 'ieee'",
-                    ),
-                ),
-                runtime.Launch(
-                    "linear_distillation_forward_stream_merge",
-                    programs=(
-                        "tiles(M, fit(M, min(config.merge, 16384 //"
-                        " (8 if split.v <= 8 else 32 if split.v <= 32 else 128))))"
-                    ),
-                    warps=(
-                        "fit(8, (8 if split.v <= 8 else 32 if split.v <= 32 else 128) *"
-                        " fit(M, min(config.merge, 16384 // (8 if split.v <= 8 else 32 if split.v <= 32 else 128))) //"
-                        " 1024)"
-                    ),
-                    pdl="config.overlap != 'none'",
-                    tensors=(
-                        "loss", "saved_lse", "saved_lse_2", "partial_max", "partial_max_2", "partial_sum",
-                        "partial_acc", "partial_sum_2",
-                    ),
-                    scalars=(),
-                    values=(
-                        "M",
-                        "split.v",
-                        "dtype(call.int)",
-                        "fit(M, min(config.merge, 16384 // (8 if split.v <= 8 else 32 if split.v <= 32 else 128)))",
-                        (
-                            "divides(fit(M, min(config.merge, 16384 //"
-                            " (8 if split.v <= 8 else 32 if split.v <= 32 else 128))), M)"
-                        ),
-                        "8 if split.v <= 8 else 32 if split.v <= 32 else 128",
-                        "config.overlap",
-                    ),
-                ),
-            ),
-        ),
-        runtime.Variant(
-            name="product",
-            digest="5cb86daa953a",
-            preferred="True",
-            knobs=(
-                runtime.Knob(
-                    "operands",
-                    ("given", "aligned"),
-                    "'given'",
-                    alternatives=(
-                        (
-                            "'aligned' if not (aligned.x and"
-                            " (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or bytes_of(T) > 1"
-                            " and folded2.x == 1 and stride1.x * bytes.x % 16 == 0))"
-                            " or not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
-                            " or bytes_of(T) > 1 and stride2.w == 1 and stride1.w * bytes.w % 16 == 0))"
-                            " or not (aligned.teacher_x and"
-                            " (stride1.teacher_x == 1 and folded2.teacher_x * bytes.teacher_x % 16 == 0"
-                            " or bytes_of(T) > 1 and folded2.teacher_x == 1"
-                            " and stride1.teacher_x * bytes.teacher_x % 16 == 0))"
-                            " or not (aligned.teacher_w and"
-                            " (stride1.teacher_w == 1 and stride2.teacher_w * bytes.teacher_w % 16 == 0"
-                            " or bytes_of(T) > 1 and stride2.teacher_w == 1"
-                            " and stride1.teacher_w * bytes.teacher_w % 16 == 0)) else 'given'"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.m",
-                    (16, 32, 64, 128, 256),
-                    "max(fit(launch.height, 128), 16)",
-                    alternatives=(
-                        "max(fit(launch.height, 64), 16)",
-                        (
-                            "max(fit(launch.height, min(256 if launch.width <= 128 or launch.needs_work"
-                            " else 128, 256)), 16)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.v",
-                    (16, 32, 64, 128, 256),
-                    (
-                        "max(fit(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                        " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                        " tile.m, 256 if tile.m > 32 else 64)), 3 * launch.batches * cdiv(launch.height, tile.m) *"
-                        " launch.width // (2 * gpu.sms)),"
-                        " min(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                        " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                        " tile.m, 256 if tile.m > 32 else 64)), 128 if tile.m > 64 and not launch.needs_work"
-                        " and not launch.is_narrow else 64), 16)"
-                    ),
-                    alternatives=(
-                        (
-                            "max(fit(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                            " tile.m, 256 if tile.m > 32 else 64)),"
-                            " fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                            " tile.m, 256 if tile.m > 32 else 64))),"
-                            " min(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                            " tile.m, 256 if tile.m > 32 else 64)), 128 if tile.m > 64 and not launch.needs_work"
-                            " and not launch.is_narrow else 64), 16)"
-                        ),
-                        (
-                            "max(fit(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                            " tile.m, 256 if tile.m > 32 else 64)),"
-                            " fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                            " tile.m, 256 if tile.m > 32 else 64)) // 2),"
-                            " min(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                            " tile.m, 256 if tile.m > 32 else 64)), 128 if tile.m > 64 and not launch.needs_work"
-                            " and not launch.is_narrow else 64), 16)"
-                        ),
-                        (
-                            "max(fit(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                            " tile.m, 256 if tile.m > 32 else 64)),"
-                            " fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                            " tile.m, 256 if tile.m > 32 else 64)) // 4),"
-                            " min(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                            " tile.m, 256 if tile.m > 32 else 64)), 128 if tile.m > 64 and not launch.needs_work"
-                            " and not launch.is_narrow else 64), 16)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.k",
-                    (16, 32, 64, 128, 256, 512),
-                    (
-                        "max(fit(launch.length, min(min((128"
-                        " if tile.m * tile.v * max(launch.bytes // 2, 1) >="
-                        " (16384 if gpu.tma and operands.folded2.x == 1 else 8192) or gpu.shared_bytes <= 160000"
-                        " else 256) // launch.bytes, 32 if tile.m * tile.v >= 8192 else 64) if launch.is_narrow"
-                        " else (128 if tile.m * tile.v * max(launch.bytes // 2, 1) >="
-                        " (16384 if gpu.tma and operands.folded2.x == 1 else 8192) or gpu.shared_bytes <= 160000"
-                        " else 256) // launch.bytes, (gpu.shared_bytes - 16384) //"
-                        " (2 * (tile.m + tile.v) * launch.bytes))), 16, 32 // bytes_of(T))"
-                    ),
-                ),
-                runtime.Knob("split.k", (1,), "1"),
-                runtime.Knob(
-                    "warps",
-                    (2, 4, 8),
-                    (
-                        "8 if 2 * tile.m * tile.v * max(launch.bytes // 2, 1) >"
-                        " (16384 if gpu.shared_bytes > 160000 and gpu.tma else 8192)"
-                        " or launch.accumulators * tile.m * tile.v > 16384 or launch.is_narrow and tile.m > 64 else 4"
-                    ),
-                ),
-                runtime.Knob(
-                    "loads",
-                    ("pointers", "tma"),
-                    (
-                        "'tma' if gpu.tma and (tile.m > 32 and launch.height > 48"
-                        " or not (operands.aligned.x and (operands.stride1.x == 1 and K % 16 == 0"
-                        " and operands.folded2.x % 16 == 0 or operands.folded2.x == 1 and M % 16 == 0"
-                        " and operands.stride1.x % 16 == 0) and operands.aligned.w"
-                        " and (operands.stride1.w == 1 and K % 16 == 0 and operands.stride2.w % 16 == 0"
-                        " or operands.stride2.w == 1 and V % 16 == 0 and operands.stride1.w % 16 == 0)"
-                        " and operands.aligned.teacher_x and"
-                        " (operands.stride1.teacher_x == 1 and J % 16 == 0 and operands.folded2.teacher_x % 16 == 0"
-                        " or operands.folded2.teacher_x == 1 and M % 16 == 0 and operands.stride1.teacher_x % 16 == 0)"
-                        " and operands.aligned.teacher_w and"
-                        " (operands.stride1.teacher_w == 1 and J % 16 == 0 and operands.stride2.teacher_w % 16 == 0"
-                        " or operands.stride2.teacher_w == 1 and V % 16 == 0"
-                        " and operands.stride1.teacher_w % 16 == 0))) else 'pointers'"
-                    ),
-                ),
-                runtime.Knob(
-                    "swap",
-                    ("no", "yes"),
-                    (
-                        "'yes' if gpu.capability == 90 and tile.v >= 64"
-                        " and (tile.m < 64 or bytes_of(T) == 4 and launch.tma and operands.stride2.w == 1"
-                        " and not (launch.tma and operands.folded2.x == 1)) else 'no'"
-                    ),
-                ),
-                runtime.Knob("grid", ("tiles", "persistent", "paired"), "'tiles'"),
-                runtime.Knob("pieces", (1,), "1"),
-                runtime.Knob(
-                    "stages",
-                    (1, 2, 3, 4, 5, 6, 7, 8),
-                    (
-                        "max(min((gpu.shared_bytes // (2 if 2 * (3 * launch.stage_bytes + launch.other_bytes) <="
-                        " gpu.shared_bytes and split.k * launch.tiles > gpu.sms and config.warps < 8"
-                        " and tile.m > 32 else 1) - launch.other_bytes) // launch.stage_bytes, 8 if tile.m > 32"
-                        " and split.k * launch.tiles <= gpu.sms else 3 if tile.m <= 32"
-                        " and cdiv(split.k * launch.tiles, gpu.sms) == 3 and launch.stage_bytes > 16384"
-                        " else 4, launch.steps + 1), 1)"
-                    ),
-                ),
-                runtime.Knob("group", (1, 4, 8, 16), "8"),
-                runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.pdl else 'none'"),
-            ),
-            estimate=(
-                "0.0 + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy * float(M * K) *"
-                " float(bytes_of(T)) / rate.memory if config.operands == 'aligned'"
-                " and not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or bytes_of(T) > 1"
-                " and folded2.x == 1 and stride1.x * bytes.x % 16 == 0)) else 0.0) +"
-                " (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy * float(V * K) *"
-                " float(bytes_of(T)) / rate.memory if config.operands == 'aligned'"
-                " and not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or bytes_of(T) > 1"
-                " and stride2.w == 1 and stride1.w * bytes.w % 16 == 0)) else 0.0) +"
-                " (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy * float(M * J) *"
-                " float(bytes_of(T)) / rate.memory if config.operands == 'aligned'"
-                " and not (aligned.teacher_x and (stride1.teacher_x == 1"
-                " and folded2.teacher_x * bytes.teacher_x % 16 == 0 or bytes_of(T) > 1 and folded2.teacher_x == 1"
-                " and stride1.teacher_x * bytes.teacher_x % 16 == 0)) else 0.0) +"
-                " (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy * float(V * J) *"
-                " float(bytes_of(T)) / rate.memory if config.operands == 'aligned'"
-                " and not (aligned.teacher_w and (stride1.teacher_w == 1"
-                " and stride2.teacher_w * bytes.teacher_w % 16 == 0 or bytes_of(T) > 1 and stride2.teacher_w == 1"
-                " and stride1.teacher_w * bytes.teacher_w % 16 == 0)) else 0.0) +"
-                " (fitted.gemm_launch_cycles / rate.clock +"
-                " overlapped(estimate.gemm.turns * estimate.gemm.tile / rate.clock, fitted.gemm_memory *"
-                " (0.0 + 1.0 * float(M * K * bytes_of(T)) + 1.0 * float(V * K * bytes_of(T)) + 1.0 *"
-                " float(M * J * bytes_of(T)) + 1.0 * float(V * J * bytes_of(T)) + 1.0 *"
-                " float(cdiv(V, epilogue0.columns) * M * 4) + 1.0 * estimate.part0 + 1.0 * estimate.part0 + 1.0 *"
-                " estimate.part1 + 1.0 * estimate.part1 + 1.0 * estimate.part2 + 1.0 * estimate.part3 + 1.0 *"
-                " estimate.part3 + 1.0 * estimate.part4 + 1.0 * estimate.part5 + 1.0 * estimate.part5 + 1.0 *"
-                " estimate.part6 + 1.0 * estimate.part7 + 1.0 * estimate.part7) / rate.memory)) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * estimate.part18) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part19 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part19, 1.0), 0.0) + estimate.part20 +"
-                " estimate.part20 + estimate.part21 + estimate.part21 + estimate.part2 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part2, 1.0), 0.0) + estimate.part22 +"
-                " estimate.part22 + estimate.part4 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part4, 1.0), 0.0) + estimate.part23 +"
-                " estimate.part23 + estimate.part6 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part6, 1.0), 0.0) + estimate.part24 +"
-                " estimate.part24 + (0.0 + float(M * 4) + float(M * 4) + float(M * 4))) / rate.memory,"
-                " estimate.part100, estimate.part118,"
-                " (estimate.part119 * (estimate.part121 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part8, estimate.part61))) * 1.0 +"
-                " log2(float(min(estimate.part9, estimate.part61))) * 1.0 +"
-                " log2(float(min(estimate.part10, estimate.part61))) * 1.0 +"
-                " log2(float(min(estimate.part11, estimate.part61))) * 1.0 +"
-                " log2(float(min(estimate.part12, estimate.part61))) * 1.0 +"
-                " log2(float(min(estimate.part13, estimate.part61))) * 1.0 +"
-                " log2(float(min(estimate.part14, estimate.part61))) * 1.0 +"
-                " log2(float(min(estimate.part15, estimate.part61))) * 1.0 +"
-                " log2(float(min(estimate.part16, estimate.part61))) * 1.0)) * fitted.nest_shuffle_latency +"
-                " estimate.part117 * max(estimate.part18 / 4.0, fitted.nest_instruction_latency) + estimate.part99) +"
-                " max(estimate.part119 * estimate.part121 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part122) + fitted.nest_not_overlapped *"
-                " (estimate.part100 + estimate.part118 + estimate.part122))"
-            ),
-            terms=(
-                ("stride2.partial_max", "M if cdiv(V, epilogue0.columns) > 1 else 0"),
-                ("stride1.partial_max", "1 if M > 1 else 0"),
-                ("stride2.partial_max_2", "M if cdiv(V, epilogue1.columns) > 1 else 0"),
-                ("stride1.partial_max_2", "1 if M > 1 else 0"),
-                ("stride2.partial_sum", "M if cdiv(V, epilogue1.columns) > 1 else 0"),
-                ("stride1.partial_sum", "1 if M > 1 else 0"),
-                ("stride2.partial_max_3", "M if cdiv(V, epilogue3.columns) > 1 else 0"),
-                ("stride1.partial_max_3", "1 if M > 1 else 0"),
-                ("stride2.partial_acc", "M if cdiv(V, epilogue3.columns) > 1 else 0"),
-                ("stride1.partial_acc", "1 if M > 1 else 0"),
-                ("stride2.partial_max_4", "M if cdiv(V, epilogue5.columns) > 1 else 0"),
-                ("stride1.partial_max_4", "1 if M > 1 else 0"),
-                ("stride2.partial_max_5", "M if cdiv(V, epilogue6.columns) > 1 else 0"),
-                ("stride1.partial_max_5", "1 if M > 1 else 0"),
-                ("stride2.partial_sum_2", "M if cdiv(V, epilogue6.columns) > 1 else 0"),
-                ("stride1.partial_sum_2", "1 if M > 1 else 0"),
-                ("stride2.partial_max_6", "M if cdiv(V, epilogue8.columns) > 1 else 0"),
-                ("stride1.partial_max_6", "1 if M > 1 else 0"),
-                ("stride2.partial_max_7", "M if cdiv(V, epilogue9.columns) > 1 else 0"),
-                ("stride1.partial_max_7", "1 if M > 1 else 0"),
-                ("stride2.partial_sum_3", "M if cdiv(V, epilogue9.columns) > 1 else 0"),
-                ("stride1.partial_sum_3", "1 if M > 1 else 0"),
-                ("stride2.partial_max_8", "M if cdiv(V, epilogue11.columns) > 1 else 0"),
-                ("stride1.partial_max_8", "1 if M > 1 else 0"),
-                ("stride2.partial_max_9", "M if cdiv(V, epilogue12.columns) > 1 else 0"),
-                ("stride1.partial_max_9", "1 if M > 1 else 0"),
-                ("stride2.partial_sum_4", "M if cdiv(V, epilogue12.columns) > 1 else 0"),
-                ("stride1.partial_sum_4", "1 if M > 1 else 0"),
-                ("aligned.x_aligned", "True"),
-                ("bytes.x_aligned", "bytes_of(T)"),
-                ("stride2.x_aligned", "cdiv(K, 16) * 16 if M > 1 else 0"),
-                ("stride1.x_aligned", "1 if cdiv(K, 16) * 16 > 1 else 0"),
-                ("aligned.w_aligned", "True"),
-                ("bytes.w_aligned", "bytes_of(T)"),
-                ("stride2.w_aligned", "cdiv(K, 16) * 16 if V > 1 else 0"),
-                ("stride1.w_aligned", "1 if cdiv(K, 16) * 16 > 1 else 0"),
-                ("aligned.teacher_x_aligned", "True"),
-                ("bytes.teacher_x_aligned", "bytes_of(T)"),
-                ("stride2.teacher_x_aligned", "cdiv(J, 16) * 16 if M > 1 else 0"),
-                ("stride1.teacher_x_aligned", "1 if cdiv(J, 16) * 16 > 1 else 0"),
-                ("aligned.teacher_w_aligned", "True"),
-                ("bytes.teacher_w_aligned", "bytes_of(T)"),
-                ("stride2.teacher_w_aligned", "cdiv(J, 16) * 16 if V > 1 else 0"),
-                ("stride1.teacher_w_aligned", "1 if cdiv(J, 16) * 16 > 1 else 0"),
-                (
-                    "operands.aligned.x",
-                    (
-                        "1 if config.operands == 'aligned'"
-                        " and not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0"
-                        " or bytes_of(T) > 1 and folded2.x == 1 and stride1.x * bytes.x % 16 == 0)) else aligned.x"
-                    ),
-                ),
-                (
-                    "operands.span.x",
-                    (
-                        "M * cdiv(K, 16) * 16 if config.operands == 'aligned'"
-                        " and not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0"
-                        " or bytes_of(T) > 1 and folded2.x == 1 and stride1.x * bytes.x % 16 == 0)) else span.x"
-                    ),
-                ),
-                (
-                    "operands.folded2.x",
-                    (
-                        "(cdiv(K, 16) * 16 if M > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0"
-                        " or bytes_of(T) > 1 and folded2.x == 1 and stride1.x * bytes.x % 16 == 0)) else folded2.x"
-                    ),
-                ),
-                (
-                    "operands.stride1.x",
-                    (
-                        "(1 if cdiv(K, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0"
-                        " or bytes_of(T) > 1 and folded2.x == 1 and stride1.x * bytes.x % 16 == 0)) else stride1.x"
-                    ),
-                ),
-                (
-                    "operands.aligned.w",
-                    (
-                        "1 if config.operands == 'aligned'"
-                        " and not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
-                        " or bytes_of(T) > 1 and stride2.w == 1 and stride1.w * bytes.w % 16 == 0)) else aligned.w"
-                    ),
-                ),
-                (
-                    "operands.span.w",
-                    (
-                        "V * cdiv(K, 16) * 16 if config.operands == 'aligned'"
-                        " and not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
-                        " or bytes_of(T) > 1 and stride2.w == 1 and stride1.w * bytes.w % 16 == 0)) else span.w"
-                    ),
-                ),
-                (
-                    "operands.stride2.w",
-                    (
-                        "(cdiv(K, 16) * 16 if V > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
-                        " or bytes_of(T) > 1 and stride2.w == 1 and stride1.w * bytes.w % 16 == 0)) else stride2.w"
-                    ),
-                ),
-                (
-                    "operands.stride1.w",
-                    (
-                        "(1 if cdiv(K, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
-                        " or bytes_of(T) > 1 and stride2.w == 1 and stride1.w * bytes.w % 16 == 0)) else stride1.w"
-                    ),
-                ),
-                (
-                    "operands.aligned.teacher_x",
-                    (
-                        "1 if config.operands == 'aligned'"
-                        " and not (aligned.teacher_x and (stride1.teacher_x == 1"
-                        " and folded2.teacher_x * bytes.teacher_x % 16 == 0 or bytes_of(T) > 1"
-                        " and folded2.teacher_x == 1 and stride1.teacher_x * bytes.teacher_x % 16 == 0))"
-                        " else aligned.teacher_x"
-                    ),
-                ),
-                (
-                    "operands.span.teacher_x",
-                    (
-                        "M * cdiv(J, 16) * 16 if config.operands == 'aligned'"
-                        " and not (aligned.teacher_x and (stride1.teacher_x == 1"
-                        " and folded2.teacher_x * bytes.teacher_x % 16 == 0 or bytes_of(T) > 1"
-                        " and folded2.teacher_x == 1 and stride1.teacher_x * bytes.teacher_x % 16 == 0))"
-                        " else span.teacher_x"
-                    ),
-                ),
-                (
-                    "operands.folded2.teacher_x",
-                    (
-                        "(cdiv(J, 16) * 16 if M > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.teacher_x and (stride1.teacher_x == 1"
-                        " and folded2.teacher_x * bytes.teacher_x % 16 == 0 or bytes_of(T) > 1"
-                        " and folded2.teacher_x == 1 and stride1.teacher_x * bytes.teacher_x % 16 == 0))"
-                        " else folded2.teacher_x"
-                    ),
-                ),
-                (
-                    "operands.stride1.teacher_x",
-                    (
-                        "(1 if cdiv(J, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.teacher_x and (stride1.teacher_x == 1"
-                        " and folded2.teacher_x * bytes.teacher_x % 16 == 0 or bytes_of(T) > 1"
-                        " and folded2.teacher_x == 1 and stride1.teacher_x * bytes.teacher_x % 16 == 0))"
-                        " else stride1.teacher_x"
-                    ),
-                ),
-                (
-                    "operands.aligned.teacher_w",
-                    (
-                        "1 if config.operands == 'aligned'"
-                        " and not (aligned.teacher_w and (stride1.teacher_w == 1"
-                        " and stride2.teacher_w * bytes.teacher_w % 16 == 0 or bytes_of(T) > 1"
-                        " and stride2.teacher_w == 1 and stride1.teacher_w * bytes.teacher_w % 16 == 0))"
-                        " else aligned.teacher_w"
-                    ),
-                ),
-                (
-                    "operands.span.teacher_w",
-                    (
-                        "V * cdiv(J, 16) * 16 if config.operands == 'aligned'"
-                        " and not (aligned.teacher_w and (stride1.teacher_w == 1"
-                        " and stride2.teacher_w * bytes.teacher_w % 16 == 0 or bytes_of(T) > 1"
-                        " and stride2.teacher_w == 1 and stride1.teacher_w * bytes.teacher_w % 16 == 0))"
-                        " else span.teacher_w"
-                    ),
-                ),
-                (
-                    "operands.stride2.teacher_w",
-                    (
-                        "(cdiv(J, 16) * 16 if V > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.teacher_w and (stride1.teacher_w == 1"
-                        " and stride2.teacher_w * bytes.teacher_w % 16 == 0 or bytes_of(T) > 1"
-                        " and stride2.teacher_w == 1 and stride1.teacher_w * bytes.teacher_w % 16 == 0))"
-                        " else stride2.teacher_w"
-                    ),
-                ),
-                (
-                    "operands.stride1.teacher_w",
-                    (
-                        "(1 if cdiv(J, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.teacher_w and (stride1.teacher_w == 1"
-                        " and stride2.teacher_w * bytes.teacher_w % 16 == 0 or bytes_of(T) > 1"
-                        " and stride2.teacher_w == 1 and stride1.teacher_w * bytes.teacher_w % 16 == 0))"
-                        " else stride1.teacher_w"
-                    ),
-                ),
-                ("aligned.partial_max", "True"),
-                ("bytes.partial_max", "4"),
-                ("aligned.partial_max_2", "True"),
-                ("bytes.partial_max_2", "4"),
-                ("aligned.partial_sum", "True"),
-                ("bytes.partial_sum", "4"),
-                ("aligned.partial_max_3", "True"),
-                ("bytes.partial_max_3", "4"),
-                ("aligned.partial_acc", "True"),
-                ("bytes.partial_acc", "4"),
-                ("aligned.partial_max_4", "True"),
-                ("bytes.partial_max_4", "4"),
-                ("aligned.partial_max_5", "True"),
-                ("bytes.partial_max_5", "4"),
-                ("aligned.partial_sum_2", "True"),
-                ("bytes.partial_sum_2", "4"),
-                ("aligned.partial_max_6", "True"),
-                ("bytes.partial_max_6", "4"),
-                ("aligned.partial_max_7", "True"),
-                ("bytes.partial_max_7", "4"),
-                ("aligned.partial_sum_3", "True"),
-                ("bytes.partial_sum_3", "4"),
-                ("aligned.partial_max_8", "True"),
-                ("bytes.partial_max_8", "4"),
-                ("aligned.partial_max_9", "True"),
-                ("bytes.partial_max_9", "4"),
-                ("aligned.partial_sum_4", "True"),
-                ("bytes.partial_sum_4", "4"),
-                ("invariance.follows_sizes", "True"),
-                ("launch.tma", "config.loads == 'tma'"),
-                ("launch.swap", "config.swap == 'yes'"),
-                ("launch.resident", "0 if config.grid == 'tiles' else 1 if config.grid == 'persistent' else 2"),
-                ("launch.height", "M"),
-                ("launch.width", "V"),
-                ("launch.length", "max(K, J)"),
-                ("launch.batches", "1"),
-                ("launch.bytes", "bytes_of(T)"),
-                ("launch.needs_work", "False"),
-                (
-                    "launch.is_narrow",
-                    (
-                        "not (gpu.tma and operands.aligned.x"
-                        " and (operands.folded2.x if operands.folded2.x == 1 else operands.stride1.x) == 1"
-                        " and (M if operands.folded2.x == 1 else K) > 0"
-                        " and describable(K if operands.folded2.x == 1 else M, operands.stride1.x"
-                        " if operands.folded2.x == 1 else operands.folded2.x, bytes.x) or operands.aligned.x"
-                        " and (operands.stride1.x == 1 and K % 16 == 0 and operands.folded2.x % 16 == 0"
-                        " or operands.folded2.x == 1 and M % 16 == 0 and operands.stride1.x % 16 == 0))"
-                        " and K == launch.length or not (gpu.tma and operands.aligned.w"
-                        " and (operands.stride2.w if operands.stride2.w == 1 else operands.stride1.w) == 1"
-                        " and (V if operands.stride2.w == 1 else K) > 0"
-                        " and describable(K if operands.stride2.w == 1 else V, operands.stride1.w"
-                        " if operands.stride2.w == 1 else operands.stride2.w, bytes.w) or operands.aligned.w"
-                        " and (operands.stride1.w == 1 and K % 16 == 0 and operands.stride2.w % 16 == 0"
-                        " or operands.stride2.w == 1 and V % 16 == 0 and operands.stride1.w % 16 == 0))"
-                        " and K == launch.length or not (gpu.tma and operands.aligned.teacher_x"
-                        " and (operands.folded2.teacher_x if operands.folded2.teacher_x == 1"
-                        " else operands.stride1.teacher_x) == 1"
-                        " and (M if operands.folded2.teacher_x == 1 else J) > 0"
-                        " and describable(J if operands.folded2.teacher_x == 1 else M, operands.stride1.teacher_x"
-                        " if operands.folded2.teacher_x == 1 else operands.folded2.teacher_x, bytes.teacher_x)"
-                        " or operands.aligned.teacher_x and"
-                        " (operands.stride1.teacher_x == 1 and J % 16 == 0 and operands.folded2.teacher_x % 16 == 0"
-                        " or operands.folded2.teacher_x == 1 and M % 16 == 0"
-                        " and operands.stride1.teacher_x % 16 == 0)) and J == launch.length"
-                        " or not (gpu.tma and operands.aligned.teacher_w"
-                        " and (operands.stride2.teacher_w if operands.stride2.teacher_w == 1"
-                        " else operands.stride1.teacher_w) == 1"
-                        " and (V if operands.stride2.teacher_w == 1 else J) > 0"
-                        " and describable(J if operands.stride2.teacher_w == 1 else V, operands.stride1.teacher_w"
-                        " if operands.stride2.teacher_w == 1 else operands.stride2.teacher_w, bytes.teacher_w)"
-                        " or operands.aligned.teacher_w and"
-                        " (operands.stride1.teacher_w == 1 and J % 16 == 0 and operands.stride2.teacher_w % 16 == 0"
-                        " or operands.stride2.teacher_w == 1 and V % 16 == 0"
-                        " and operands.stride1.teacher_w % 16 == 0)) and J == launch.length"
-                    ),
-                ),
-                ("launch.accumulators", "2 if bytes_of(T) == 2 else 3"),
-                ("launch.registers", "launch.accumulators * tile.m * tile.v // (config.warps * gpu.warp_size)"),
-                ("launch.tiles", "tiles(M, tile.m) * tiles(V, tile.v)"),
-                ("launch.steps", "cdiv(launch.length, tile.k)"),
-                ("launch.first_tile", "0"),
-                ("launch.column_tiles", "tiles(launch.width, tile.v)"),
-                (
-                    "launch.stage_bytes",
-                    (
-                        "max((tile.m * max(fit(K, tile.k), 32) * 8 * bytes_of(T) + tile.v * max(fit(K, tile.k), 32) *"
-                        " 8 * bytes_of(T)) // 8, (tile.m * max(fit(J, tile.k), 32) * 8 * bytes_of(T) + tile.v *"
-                        " max(fit(J, tile.k), 32) * 8 * bytes_of(T)) // 8, 1)"
-                    ),
-                ),
-                ("launch.result_bytes", "0 // config.pieces"),
-                (
-                    "launch.other_bytes",
-                    (
-                        "max((tile.m * max(fit(K, tile.k), 32) * (64 if bytes_of(T) > 2 else 0) + tile.v *"
-                        " max(fit(K, tile.k), 32) * (64 if bytes_of(T) > 2 else 0)) // 8,"
-                        " (tile.m * max(fit(J, tile.k), 32) * (64 if bytes_of(T) > 2 else 0) + tile.v *"
-                        " max(fit(J, tile.k), 32) * (64 if bytes_of(T) > 2 else 0)) // 8) + 2048 +"
-                        " (launch.result_bytes if launch.resident else 0)"
-                    ),
-                ),
-                (
-                    "launch.shared_bytes",
-                    "max(config.stages * launch.stage_bytes + launch.other_bytes, launch.result_bytes)",
-                ),
-                ("epilogue0.columns", "tile.v"),
-                ("epilogue1.columns", "tile.v"),
-                ("epilogue3.columns", "tile.v"),
-                ("epilogue5.columns", "tile.v"),
-                ("epilogue6.columns", "tile.v"),
-                ("epilogue8.columns", "tile.v"),
-                ("epilogue9.columns", "tile.v"),
-                ("epilogue11.columns", "tile.v"),
-                ("epilogue12.columns", "tile.v"),
-                ("estimate.gemm.tiles", "float(tiles(M, tile.m) * tiles(V, tile.v))"),
-                ("estimate.gemm.turns", "ceil(estimate.gemm.tiles * float(split.k) / float(gpu.sms))"),
-                (
-                    "estimate.gemm.registers",
-                    (
-                        "float(launch.registers + 56) + float(3 *"
-                        " max(tile.m * max(fit(K, tile.k), 32) *"
-                        " (0 if launch.tma and operands.aligned.x"
-                        " and (operands.folded2.x if operands.folded2.x == 1 else operands.stride1.x) == 1"
-                        " and (M if operands.folded2.x == 1 else K) > 0"
-                        " and describable(K if operands.folded2.x == 1 else M, operands.stride1.x"
-                        " if operands.folded2.x == 1 else operands.folded2.x, bytes.x) or operands.aligned.x"
-                        " and (operands.stride1.x == 1 and K % 16 == 0 and operands.folded2.x % 16 == 0"
-                        " or operands.folded2.x == 1 and M % 16 == 0 and operands.stride1.x % 16 == 0) else 1) +"
-                        " tile.v * max(fit(K, tile.k), 32) *"
-                        " (0 if launch.tma and operands.aligned.w"
-                        " and (operands.stride2.w if operands.stride2.w == 1 else operands.stride1.w) == 1"
-                        " and (V if operands.stride2.w == 1 else K) > 0"
-                        " and describable(K if operands.stride2.w == 1 else V, operands.stride1.w"
-                        " if operands.stride2.w == 1 else operands.stride2.w, bytes.w) or operands.aligned.w"
-                        " and (operands.stride1.w == 1 and K % 16 == 0 and operands.stride2.w % 16 == 0"
-                        " or operands.stride2.w == 1 and V % 16 == 0 and operands.stride1.w % 16 == 0) else 1), tile.m"
-                        " * max(fit(J, tile.k), 32) * (0 if launch.tma and operands.aligned.teacher_x"
-                        " and (operands.folded2.teacher_x if operands.folded2.teacher_x == 1"
-                        " else operands.stride1.teacher_x) == 1"
-                        " and (M if operands.folded2.teacher_x == 1 else J) > 0"
-                        " and describable(J if operands.folded2.teacher_x == 1 else M, operands.stride1.teacher_x"
-                        " if operands.folded2.teacher_x == 1 else operands.folded2.teacher_x, bytes.teacher_x)"
-                        " or operands.aligned.teacher_x and"
-                        " (operands.stride1.teacher_x == 1 and J % 16 == 0 and operands.folded2.teacher_x % 16 == 0"
-                        " or operands.folded2.teacher_x == 1 and M % 16 == 0 and operands.stride1.teacher_x % 16 == 0)"
-                        " else 1) + tile.v * max(fit(J, tile.k), 32) *"
-                        " (0 if launch.tma and operands.aligned.teacher_w"
-                        " and (operands.stride2.teacher_w if operands.stride2.teacher_w == 1"
-                        " else operands.stride1.teacher_w) == 1"
-                        " and (V if operands.stride2.teacher_w == 1 else J) > 0"
-                        " and describable(J if operands.stride2.teacher_w == 1 else V, operands.stride1.teacher_w"
-                        " if operands.stride2.teacher_w == 1 else operands.stride2.teacher_w, bytes.teacher_w)"
-                        " or operands.aligned.teacher_w and"
-                        " (operands.stride1.teacher_w == 1 and J % 16 == 0 and operands.stride2.teacher_w % 16 == 0"
-                        " or operands.stride2.teacher_w == 1 and V % 16 == 0 and operands.stride1.teacher_w % 16 == 0)"
-                        " else 1))) / float(config.warps * gpu.warp_size)"
-                    ),
-                ),
-                (
-                    "estimate.gemm.occupancy",
-                    (
-                        "estimate.gemm.turns / ceil(estimate.gemm.turns /"
-                        " (float(launch.resident) if launch.resident > 0"
-                        " else floor(max(min(float(gpu.shared_bytes) / float(launch.shared_bytes), rate.registers /"
-                        " (float(config.warps * gpu.warp_size) * min(estimate.gemm.registers, 255.0))), 1.0))))"
-                    ),
-                ),
-                (
-                    "estimate.gemm.steps",
-                    "cdiv(cdiv(K, max(fit(K, tile.k), 32)), split.k) + cdiv(cdiv(J, max(fit(J, tile.k), 32)), split.k)",
-                ),
-                (
-                    "estimate.gemm.multiplying",
-                    (
-                        "0.0 + float(cdiv(cdiv(K, max(fit(K, tile.k), 32)), split.k)) *"
-                        " (0.0 + float(tile.v if launch.swap else tile.m) *"
-                        " ((float(max(tile.m if launch.swap"
-                        " else tile.v, 32 + (tile.m if launch.swap else tile.v) // 2))"
-                        " if (tile.v if launch.swap else tile.m) >= 64 and config.warps >= 4"
-                        " else 1.5 * float(tile.m if launch.swap else tile.v)) if gpu.capability >= 90"
-                        " else float(tile.m if launch.swap else tile.v)) *"
-                        " (float(max(fit(K, tile.k), 32) * bytes_of(T) * (3 if bytes_of(T) > 2 else 1)) / rate.mma)) +"
-                        " float(cdiv(cdiv(J, max(fit(J, tile.k), 32)), split.k)) *"
-                        " (0.0 + float(tile.v if launch.swap else tile.m) *"
-                        " ((float(max(tile.m if launch.swap"
-                        " else tile.v, 32 + (tile.m if launch.swap else tile.v) // 2))"
-                        " if (tile.v if launch.swap else tile.m) >= 64 and config.warps >= 4"
-                        " else 1.5 * float(tile.m if launch.swap else tile.v)) if gpu.capability >= 90"
-                        " else float(tile.m if launch.swap else tile.v)) *"
-                        " (float(max(fit(J, tile.k), 32) * bytes_of(T) * (3 if bytes_of(T) > 2 else 1)) / rate.mma))"
-                    ),
-                ),
-                (
-                    "estimate.gemm.narrow",
-                    (
-                        "0.0 + float(cdiv(cdiv(K, max(fit(K, tile.k), 32)), split.k)) *"
-                        " (0.0 + float(tile.m * max(fit(K, tile.k), 32)) *"
-                        " (0.0 if launch.tma and operands.aligned.x"
-                        " and (operands.folded2.x if operands.folded2.x == 1 else operands.stride1.x) == 1"
-                        " and (M if operands.folded2.x == 1 else K) > 0"
-                        " and describable(K if operands.folded2.x == 1 else M, operands.stride1.x"
-                        " if operands.folded2.x == 1 else operands.folded2.x, bytes.x) or operands.aligned.x"
-                        " and (operands.stride1.x == 1 and K % 16 == 0 and operands.folded2.x % 16 == 0"
-                        " or operands.folded2.x == 1 and M % 16 == 0 and operands.stride1.x % 16 == 0)"
-                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(K, 16) if operands.stride1.x == 1 else 16 if operands.folded2.x == 1 else 1)) +"
-                        " float(tile.v * max(fit(K, tile.k), 32)) *"
-                        " (0.0 if launch.tma and operands.aligned.w"
-                        " and (operands.stride2.w if operands.stride2.w == 1 else operands.stride1.w) == 1"
-                        " and (V if operands.stride2.w == 1 else K) > 0"
-                        " and describable(K if operands.stride2.w == 1 else V, operands.stride1.w"
-                        " if operands.stride2.w == 1 else operands.stride2.w, bytes.w) or operands.aligned.w"
-                        " and (operands.stride1.w == 1 and K % 16 == 0 and operands.stride2.w % 16 == 0"
-                        " or operands.stride2.w == 1 and V % 16 == 0 and operands.stride1.w % 16 == 0)"
-                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(K, 16) if operands.stride1.w == 1 else 16 if operands.stride2.w == 1 else 1))) +"
-                        " float(cdiv(cdiv(J, max(fit(J, tile.k), 32)), split.k)) *"
-                        " (0.0 + float(tile.m * max(fit(J, tile.k), 32)) *"
-                        " (0.0 if launch.tma and operands.aligned.teacher_x"
-                        " and (operands.folded2.teacher_x if operands.folded2.teacher_x == 1"
-                        " else operands.stride1.teacher_x) == 1"
-                        " and (M if operands.folded2.teacher_x == 1 else J) > 0"
-                        " and describable(J if operands.folded2.teacher_x == 1 else M, operands.stride1.teacher_x"
-                        " if operands.folded2.teacher_x == 1 else operands.folded2.teacher_x, bytes.teacher_x)"
-                        " or operands.aligned.teacher_x and"
-                        " (operands.stride1.teacher_x == 1 and J % 16 == 0 and operands.folded2.teacher_x % 16 == 0"
-                        " or operands.folded2.teacher_x == 1 and M % 16 == 0 and operands.stride1.teacher_x % 16 == 0)"
-                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(J, 16) if operands.stride1.teacher_x == 1 else 16"
-                        " if operands.folded2.teacher_x == 1 else 1)) + float(tile.v * max(fit(J, tile.k), 32)) *"
-                        " (0.0 if launch.tma and operands.aligned.teacher_w"
-                        " and (operands.stride2.teacher_w if operands.stride2.teacher_w == 1"
-                        " else operands.stride1.teacher_w) == 1"
-                        " and (V if operands.stride2.teacher_w == 1 else J) > 0"
-                        " and describable(J if operands.stride2.teacher_w == 1 else V, operands.stride1.teacher_w"
-                        " if operands.stride2.teacher_w == 1 else operands.stride2.teacher_w, bytes.teacher_w)"
-                        " or operands.aligned.teacher_w and"
-                        " (operands.stride1.teacher_w == 1 and J % 16 == 0 and operands.stride2.teacher_w % 16 == 0"
-                        " or operands.stride2.teacher_w == 1 and V % 16 == 0 and operands.stride1.teacher_w % 16 == 0)"
-                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(J, 16) if operands.stride1.teacher_w == 1 else 16"
-                        " if operands.stride2.teacher_w == 1 else 1)))"
-                    ),
-                ),
-                (
-                    "estimate.gemm.loading",
-                    (
-                        "0.0 + float(cdiv(cdiv(K, max(fit(K, tile.k), 32)), split.k)) *"
-                        " (fitted.gemm_load * (float((tile.m * max(fit(K, tile.k), 32) * 8 * bytes_of(T) + tile.v *"
-                        " max(fit(K, tile.k), 32) * 8 * bytes_of(T)) // 8) + fitted.gemm_zero_fill *"
-                        " float(max(tile.m - M, 0) * max(fit(K, tile.k), 32) * bytes_of(T) if launch.tma else 0)) /"
-                        " (rate.l2 / (rate.clock * float(gpu.sms)))) +"
-                        " float(cdiv(cdiv(J, max(fit(J, tile.k), 32)), split.k)) *"
-                        " (fitted.gemm_load * (float((tile.m * max(fit(J, tile.k), 32) * 8 * bytes_of(T) + tile.v *"
-                        " max(fit(J, tile.k), 32) * 8 * bytes_of(T)) // 8) + fitted.gemm_zero_fill *"
-                        " float(max(tile.m - M, 0) * max(fit(J, tile.k), 32) * bytes_of(T) if launch.tma else 0)) /"
-                        " (rate.l2 / (rate.clock * float(gpu.sms)))) + estimate.gemm.narrow"
-                    ),
-                ),
-                (
-                    "estimate.gemm.computing",
-                    (
-                        "(0.0 + float(cdiv(cdiv(K, max(fit(K, tile.k), 32)), split.k)) *"
-                        " (0.0 + float(tile.m * max(fit(K, tile.k), 32)) *"
-                        " (0.0 if launch.tma and operands.aligned.x"
-                        " and (operands.folded2.x if operands.folded2.x == 1 else operands.stride1.x) == 1"
-                        " and (M if operands.folded2.x == 1 else K) > 0"
-                        " and describable(K if operands.folded2.x == 1 else M, operands.stride1.x"
-                        " if operands.folded2.x == 1 else operands.folded2.x, bytes.x) else fitted.gemm_address) +"
-                        " float(tile.v * max(fit(K, tile.k), 32)) *"
-                        " (0.0 if launch.tma and operands.aligned.w"
-                        " and (operands.stride2.w if operands.stride2.w == 1 else operands.stride1.w) == 1"
-                        " and (V if operands.stride2.w == 1 else K) > 0"
-                        " and describable(K if operands.stride2.w == 1 else V, operands.stride1.w"
-                        " if operands.stride2.w == 1 else operands.stride2.w, bytes.w) else fitted.gemm_address) +"
-                        " (0.0 + float(tile.m * max(fit(K, tile.k), 32)) *"
-                        " (((fitted.gemm_split_f32 if (tile.v if launch.swap else tile.m) >= 64"
-                        " and config.warps >= 4 else fitted.gemm_split_f32_by_warps) if bytes_of(T) > 2"
-                        " else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0) + 0.0) +"
-                        " float(tile.v * max(fit(K, tile.k), 32)) *"
-                        " (((fitted.gemm_split_f32 if (tile.v if launch.swap else tile.m) >= 64"
-                        " and config.warps >= 4 else fitted.gemm_split_f32_by_warps) if bytes_of(T) > 2"
-                        " else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0) + 0.0)) +"
-                        " float(tile.m * tile.v) * (float((launch.accumulators - 2) * max(fit(K, tile.k), 32)) /"
-                        " 128.0)) + float(cdiv(cdiv(J, max(fit(J, tile.k), 32)), split.k)) *"
-                        " (0.0 + float(tile.m * max(fit(J, tile.k), 32)) *"
-                        " (0.0 if launch.tma and operands.aligned.teacher_x"
-                        " and (operands.folded2.teacher_x if operands.folded2.teacher_x == 1"
-                        " else operands.stride1.teacher_x) == 1"
-                        " and (M if operands.folded2.teacher_x == 1 else J) > 0"
-                        " and describable(J if operands.folded2.teacher_x == 1 else M, operands.stride1.teacher_x"
-                        " if operands.folded2.teacher_x == 1 else operands.folded2.teacher_x, bytes.teacher_x)"
-                        " else fitted.gemm_address) + float(tile.v * max(fit(J, tile.k), 32)) *"
-                        " (0.0 if launch.tma and operands.aligned.teacher_w"
-                        " and (operands.stride2.teacher_w if operands.stride2.teacher_w == 1"
-                        " else operands.stride1.teacher_w) == 1"
-                        " and (V if operands.stride2.teacher_w == 1 else J) > 0"
-                        " and describable(J if operands.stride2.teacher_w == 1 else V, operands.stride1.teacher_w"
-                        " if operands.stride2.teacher_w == 1 else operands.stride2.teacher_w, bytes.teacher_w)"
-                        " else fitted.gemm_address) + (0.0 + float(tile.m * max(fit(J, tile.k), 32)) *"
-                        " (((fitted.gemm_split_f32 if (tile.v if launch.swap else tile.m) >= 64"
-                        " and config.warps >= 4 else fitted.gemm_split_f32_by_warps) if bytes_of(T) > 2"
-                        " else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0) + 0.0) +"
-                        " float(tile.v * max(fit(J, tile.k), 32)) *"
-                        " (((fitted.gemm_split_f32 if (tile.v if launch.swap else tile.m) >= 64"
-                        " and config.warps >= 4 else fitted.gemm_split_f32_by_warps) if bytes_of(T) > 2"
-                        " else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0) + 0.0)) +"
-                        " float(tile.m * tile.v) * (float((launch.accumulators - 2) * max(fit(J, tile.k), 32)) /"
-                        " 128.0)) + 0.0) / rate.lanes"
-                    ),
-                ),
-                (
-                    "estimate.gemm.fetching",
-                    (
-                        "estimate.gemm.steps * fitted.gemm_latency_cycles /"
-                        " (estimate.gemm.occupancy * float(max(config.stages - 1, 1)))"
-                    ),
-                ),
-                (
-                    "estimate.gemm.tile",
-                    (
-                        "(overlapped(estimate.gemm.multiplying + estimate.gemm.computing, estimate.gemm.loading,"
-                        " estimate.gemm.fetching) + (fitted.gemm_sum_wait_cycles *"
-                        " float(cdiv(cdiv(K, max(fit(K, tile.k), 32)), split.k) * cdiv(max(fit(K, tile.k), 32), 128) +"
-                        " cdiv(cdiv(J, max(fit(J, tile.k), 32)), split.k) * cdiv(max(fit(J, tile.k), 32), 128)"
-                        " if launch.accumulators > 2 else 0) + 0.0 * fitted.gemm_mask_wait_cycles + fitted.gemm_stalls"
-                        " * (estimate.gemm.computing + estimate.gemm.narrow)) / estimate.gemm.occupancy) *"
-                        " (1.0 + 0.01 * max(estimate.gemm.registers - 255.0, 0.0)) + fitted.gemm_tile_cycles /"
-                        " estimate.gemm.occupancy + float(tile.m * tile.v) *"
-                        " (4.0 * fitted.gemm_store * 2.0 if split.k > 1 else 63.0 / rate.lanes + 0.0)"
-                    ),
-                ),
-                ("estimate.part0", "float(min(M * cdiv(V, epilogue1.columns), cdiv(V, epilogue1.columns) * M) * 4)"),
-                ("estimate.part1", "float(min(M * cdiv(V, epilogue3.columns), cdiv(V, epilogue3.columns) * M) * 4)"),
-                ("estimate.part2", "float(min(M * cdiv(V, epilogue5.columns), cdiv(V, epilogue5.columns) * M) * 4)"),
-                ("estimate.part3", "float(min(M * cdiv(V, epilogue6.columns), cdiv(V, epilogue6.columns) * M) * 4)"),
-                ("estimate.part4", "float(min(M * cdiv(V, epilogue8.columns), cdiv(V, epilogue8.columns) * M) * 4)"),
-                ("estimate.part5", "float(min(M * cdiv(V, epilogue9.columns), cdiv(V, epilogue9.columns) * M) * 4)"),
-                ("estimate.part6", "float(min(M * cdiv(V, epilogue11.columns), cdiv(V, epilogue11.columns) * M) * 4)"),
-                ("estimate.part7", "float(min(M * cdiv(V, epilogue12.columns), cdiv(V, epilogue12.columns) * M) * 4)"),
-                ("estimate.part8", "fit(cdiv(V, epilogue0.columns), 4096 // fit(M, 32))"),
-                ("estimate.part9", "fit(cdiv(V, epilogue1.columns), 4096 // fit(M, 32))"),
-                ("estimate.part10", "fit(cdiv(V, epilogue3.columns), 4096 // fit(M, 32))"),
-                ("estimate.part11", "fit(cdiv(V, epilogue5.columns), 4096 // fit(M, 32))"),
-                ("estimate.part12", "fit(cdiv(V, epilogue6.columns), 4096 // fit(M, 32))"),
-                ("estimate.part13", "fit(cdiv(V, epilogue8.columns), 4096 // fit(M, 32))"),
-                ("estimate.part14", "fit(cdiv(V, epilogue9.columns), 4096 // fit(M, 32))"),
-                ("estimate.part15", "fit(cdiv(V, epilogue11.columns), 4096 // fit(M, 32))"),
-                ("estimate.part16", "fit(cdiv(V, epilogue12.columns), 4096 // fit(M, 32))"),
-                (
-                    "estimate.part17",
-                    (
-                        "max(estimate.part8 * fit(M, 32), estimate.part9 * fit(M, 32), estimate.part10 * fit(M, 32),"
-                        " estimate.part11 * fit(M, 32), estimate.part12 * fit(M, 32), estimate.part13 * fit(M, 32),"
-                        " estimate.part14 * fit(M, 32), estimate.part15 * fit(M, 32), estimate.part16 * fit(M, 32))"
-                    ),
-                ),
-                ("estimate.part18", "float(fit(8, estimate.part17 // 512))"),
-                ("estimate.part19", "float(min(M * cdiv(V, epilogue0.columns), cdiv(V, epilogue0.columns) * M) * 4)"),
-                (
-                    "estimate.part20",
-                    "estimate.part0 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part0, 1.0), 0.0)",
-                ),
-                (
-                    "estimate.part21",
-                    "estimate.part1 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part1, 1.0), 0.0)",
-                ),
-                (
-                    "estimate.part22",
-                    "estimate.part3 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part3, 1.0), 0.0)",
-                ),
-                (
-                    "estimate.part23",
-                    "estimate.part5 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part5, 1.0), 0.0)",
-                ),
-                (
-                    "estimate.part24",
-                    "estimate.part7 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part7, 1.0), 0.0)",
-                ),
-                ("estimate.part25", "cdiv(tiles(M, fit(M, 32)), gpu.sms)"),
-                ("estimate.part26", "float(cdiv(cdiv(V, epilogue0.columns), estimate.part8))"),
-                ("estimate.part27", "float(max(M, 1)) / float(cdiv(max(M, 1), fit(M, 32)))"),
-                (
-                    "estimate.part28",
-                    (
-                        "float(max(cdiv(V, epilogue0.columns), 1)) /"
-                        " float(cdiv(max(cdiv(V, epilogue0.columns), 1), estimate.part8))"
-                    ),
-                ),
-                ("estimate.part29", "1.0 * estimate.part27 * estimate.part28 * 4.0"),
-                ("estimate.part30", "float(cdiv(cdiv(V, epilogue1.columns), estimate.part9))"),
-                (
-                    "estimate.part31",
-                    (
-                        "float(max(cdiv(V, epilogue1.columns), 1)) /"
-                        " float(cdiv(max(cdiv(V, epilogue1.columns), 1), estimate.part9))"
-                    ),
-                ),
-                ("estimate.part32", "1.0 * estimate.part27 * estimate.part31 * 4.0"),
-                ("estimate.part33", "float(cdiv(cdiv(V, epilogue3.columns), estimate.part10))"),
-                (
-                    "estimate.part34",
-                    (
-                        "float(max(cdiv(V, epilogue3.columns), 1)) /"
-                        " float(cdiv(max(cdiv(V, epilogue3.columns), 1), estimate.part10))"
-                    ),
-                ),
-                ("estimate.part35", "1.0 * estimate.part27 * estimate.part34 * 4.0"),
-                ("estimate.part36", "float(cdiv(cdiv(V, epilogue5.columns), estimate.part11))"),
-                (
-                    "estimate.part37",
-                    (
-                        "float(max(cdiv(V, epilogue5.columns), 1)) /"
-                        " float(cdiv(max(cdiv(V, epilogue5.columns), 1), estimate.part11))"
-                    ),
-                ),
-                ("estimate.part38", "1.0 * estimate.part27 * estimate.part37 * 4.0"),
-                ("estimate.part39", "float(cdiv(cdiv(V, epilogue6.columns), estimate.part12))"),
-                (
-                    "estimate.part40",
-                    (
-                        "float(max(cdiv(V, epilogue6.columns), 1)) /"
-                        " float(cdiv(max(cdiv(V, epilogue6.columns), 1), estimate.part12))"
-                    ),
-                ),
-                ("estimate.part41", "1.0 * estimate.part27 * estimate.part40 * 4.0"),
-                ("estimate.part42", "float(cdiv(cdiv(V, epilogue8.columns), estimate.part13))"),
-                (
-                    "estimate.part43",
-                    (
-                        "float(max(cdiv(V, epilogue8.columns), 1)) /"
-                        " float(cdiv(max(cdiv(V, epilogue8.columns), 1), estimate.part13))"
-                    ),
-                ),
-                ("estimate.part44", "1.0 * estimate.part27 * estimate.part43 * 4.0"),
-                ("estimate.part45", "float(cdiv(cdiv(V, epilogue9.columns), estimate.part14))"),
-                (
-                    "estimate.part46",
-                    (
-                        "float(max(cdiv(V, epilogue9.columns), 1)) /"
-                        " float(cdiv(max(cdiv(V, epilogue9.columns), 1), estimate.part14))"
-                    ),
-                ),
-                ("estimate.part47", "1.0 * estimate.part27 * estimate.part46 * 4.0"),
-                ("estimate.part48", "float(cdiv(cdiv(V, epilogue11.columns), estimate.part15))"),
-                (
-                    "estimate.part49",
-                    (
-                        "float(max(cdiv(V, epilogue11.columns), 1)) /"
-                        " float(cdiv(max(cdiv(V, epilogue11.columns), 1), estimate.part15))"
-                    ),
-                ),
-                ("estimate.part50", "1.0 * estimate.part27 * estimate.part49 * 4.0"),
-                ("estimate.part51", "float(cdiv(cdiv(V, epilogue12.columns), estimate.part16))"),
-                (
-                    "estimate.part52",
-                    (
-                        "float(max(cdiv(V, epilogue12.columns), 1)) /"
-                        " float(cdiv(max(cdiv(V, epilogue12.columns), 1), estimate.part16))"
-                    ),
-                ),
-                ("estimate.part53", "1.0 * estimate.part27 * estimate.part52 * 4.0"),
-                ("estimate.part54", "fit(8, estimate.part17 // 512) * gpu.warp_size"),
-                ("estimate.part55", "gcd(16, stride1.partial_max, cdiv(V, epilogue0.columns))"),
-                (
-                    "estimate.part56",
-                    (
-                        "gcd(16, M, stride2.partial_max, stride2.partial_max_2, stride2.partial_sum,"
-                        " stride2.partial_max_3, stride2.partial_acc, stride2.partial_max_4, stride2.partial_max_5,"
-                        " stride2.partial_sum_2, stride2.partial_max_6, stride2.partial_max_7, stride2.partial_sum_3,"
-                        " stride2.partial_max_8, stride2.partial_max_9, stride2.partial_sum_4)"
-                    ),
-                ),
-                (
-                    "estimate.part57",
-                    (
-                        "max(0 if stride1.partial_max == 1 and stride1.partial_max_2 == 1"
-                        " and stride1.partial_sum == 1 and stride1.partial_max_3 == 1 and stride1.partial_acc == 1"
-                        " and stride1.partial_max_4 == 1 and stride1.partial_max_5 == 1"
-                        " and stride1.partial_sum_2 == 1 and stride1.partial_max_6 == 1"
-                        " and stride1.partial_max_7 == 1 and stride1.partial_sum_3 == 1"
-                        " and stride1.partial_max_8 == 1 and stride1.partial_max_9 == 1"
-                        " and stride1.partial_sum_4 == 1 and folded1.loss == 1 and stride1.saved_lse == 1"
-                        " and stride1.saved_lse_2 == 1 and M > 0 and M % 2 == 1 else estimate.part56"
-                        " if estimate.part56 < 16 else 1, 1)"
-                    ),
-                ),
-                (
-                    "estimate.part58",
-                    (
-                        "max(min(min(estimate.part57 if estimate.part55 < 16 else estimate.part55, 16, 4)"
-                        " if stride2.partial_max == 1 else 1, estimate.part8),"
-                        " min(min(estimate.part57 if gcd(16, stride2.partial_max, M) < 16"
-                        " else gcd(16, stride2.partial_max, M), 16, 4) if stride1.partial_max == 1 else 1, fit(M, 32)))"
-                    ),
-                ),
-                ("estimate.part59", "max(min(estimate.part58, estimate.part17 // estimate.part54), 1)"),
-                ("estimate.part60", "cdiv(fit(M, 32), min(estimate.part54, cdiv(fit(M, 32), estimate.part59)))"),
-                ("estimate.part61", "cdiv(estimate.part54 * estimate.part59, fit(M, 32))"),
-                ("estimate.part62", "estimate.part60 * cdiv(estimate.part8, min(estimate.part8, estimate.part61))"),
-                ("estimate.part63", "gcd(16, stride1.partial_max_2, cdiv(V, epilogue1.columns))"),
-                (
-                    "estimate.part64",
-                    (
-                        "max(min(min(estimate.part57 if estimate.part63 < 16 else estimate.part63, 16, 4)"
-                        " if stride2.partial_max_2 == 1 else 1, estimate.part9),"
-                        " min(min(estimate.part57 if gcd(16, stride2.partial_max_2, M) < 16"
-                        " else gcd(16, stride2.partial_max_2, M), 16, 4) if stride1.partial_max_2 == 1"
-                        " else 1, fit(M, 32)))"
-                    ),
-                ),
-                ("estimate.part65", "estimate.part60 * cdiv(estimate.part9, min(estimate.part9, estimate.part61))"),
-                ("estimate.part66", "gcd(16, stride1.partial_sum, cdiv(V, epilogue1.columns))"),
-                (
-                    "estimate.part67",
-                    (
-                        "max(min(min(estimate.part57 if estimate.part66 < 16 else estimate.part66, 16, 4)"
-                        " if stride2.partial_sum == 1 else 1, estimate.part9),"
-                        " min(min(estimate.part57 if gcd(16, stride2.partial_sum, M) < 16"
-                        " else gcd(16, stride2.partial_sum, M), 16, 4) if stride1.partial_sum == 1 else 1, fit(M, 32)))"
-                    ),
-                ),
-                ("estimate.part68", "gcd(16, stride1.partial_max_3, cdiv(V, epilogue3.columns))"),
-                (
-                    "estimate.part69",
-                    (
-                        "max(min(min(estimate.part57 if estimate.part68 < 16 else estimate.part68, 16, 4)"
-                        " if stride2.partial_max_3 == 1 else 1, estimate.part10),"
-                        " min(min(estimate.part57 if gcd(16, stride2.partial_max_3, M) < 16"
-                        " else gcd(16, stride2.partial_max_3, M), 16, 4) if stride1.partial_max_3 == 1"
-                        " else 1, fit(M, 32)))"
-                    ),
-                ),
-                ("estimate.part70", "estimate.part60 * cdiv(estimate.part10, min(estimate.part10, estimate.part61))"),
-                ("estimate.part71", "gcd(16, stride1.partial_acc, cdiv(V, epilogue3.columns))"),
-                (
-                    "estimate.part72",
-                    (
-                        "max(min(min(estimate.part57 if estimate.part71 < 16 else estimate.part71, 16, 4)"
-                        " if stride2.partial_acc == 1 else 1, estimate.part10),"
-                        " min(min(estimate.part57 if gcd(16, stride2.partial_acc, M) < 16"
-                        " else gcd(16, stride2.partial_acc, M), 16, 4) if stride1.partial_acc == 1 else 1, fit(M, 32)))"
-                    ),
-                ),
-                ("estimate.part73", "gcd(16, stride1.partial_max_4, cdiv(V, epilogue5.columns))"),
-                (
-                    "estimate.part74",
-                    (
-                        "max(min(min(estimate.part57 if estimate.part73 < 16 else estimate.part73, 16, 4)"
-                        " if stride2.partial_max_4 == 1 else 1, estimate.part11),"
-                        " min(min(estimate.part57 if gcd(16, stride2.partial_max_4, M) < 16"
-                        " else gcd(16, stride2.partial_max_4, M), 16, 4) if stride1.partial_max_4 == 1"
-                        " else 1, fit(M, 32)))"
-                    ),
-                ),
-                ("estimate.part75", "estimate.part60 * cdiv(estimate.part11, min(estimate.part11, estimate.part61))"),
-                ("estimate.part76", "gcd(16, stride1.partial_max_5, cdiv(V, epilogue6.columns))"),
-                (
-                    "estimate.part77",
-                    (
-                        "max(min(min(estimate.part57 if estimate.part76 < 16 else estimate.part76, 16, 4)"
-                        " if stride2.partial_max_5 == 1 else 1, estimate.part12),"
-                        " min(min(estimate.part57 if gcd(16, stride2.partial_max_5, M) < 16"
-                        " else gcd(16, stride2.partial_max_5, M), 16, 4) if stride1.partial_max_5 == 1"
-                        " else 1, fit(M, 32)))"
-                    ),
-                ),
-                ("estimate.part78", "estimate.part60 * cdiv(estimate.part12, min(estimate.part12, estimate.part61))"),
-                ("estimate.part79", "gcd(16, stride1.partial_sum_2, cdiv(V, epilogue6.columns))"),
-                (
-                    "estimate.part80",
-                    (
-                        "max(min(min(estimate.part57 if estimate.part79 < 16 else estimate.part79, 16, 4)"
-                        " if stride2.partial_sum_2 == 1 else 1, estimate.part12),"
-                        " min(min(estimate.part57 if gcd(16, stride2.partial_sum_2, M) < 16"
-                        " else gcd(16, stride2.partial_sum_2, M), 16, 4) if stride1.partial_sum_2 == 1"
-                        " else 1, fit(M, 32)))"
-                    ),
-                ),
-                ("estimate.part81", "gcd(16, stride1.partial_max_6, cdiv(V, epilogue8.columns))"),
-                (
-                    "estimate.part82",
-                    (
-                        "max(min(min(estimate.part57 if estimate.part81 < 16 else estimate.part81, 16, 4)"
-                        " if stride2.partial_max_6 == 1 else 1, estimate.part13),"
-                        " min(min(estimate.part57 if gcd(16, stride2.partial_max_6, M) < 16"
-                        " else gcd(16, stride2.partial_max_6, M), 16, 4) if stride1.partial_max_6 == 1"
-                        " else 1, fit(M, 32)))"
-                    ),
-                ),
-                ("estimate.part83", "estimate.part60 * cdiv(estimate.part13, min(estimate.part13, estimate.part61))"),
-                ("estimate.part84", "gcd(16, stride1.partial_max_7, cdiv(V, epilogue9.columns))"),
-                (
-                    "estimate.part85",
-                    (
-                        "max(min(min(estimate.part57 if estimate.part84 < 16 else estimate.part84, 16, 4)"
-                        " if stride2.partial_max_7 == 1 else 1, estimate.part14),"
-                        " min(min(estimate.part57 if gcd(16, stride2.partial_max_7, M) < 16"
-                        " else gcd(16, stride2.partial_max_7, M), 16, 4) if stride1.partial_max_7 == 1"
-                        " else 1, fit(M, 32)))"
-                    ),
-                ),
-                ("estimate.part86", "estimate.part60 * cdiv(estimate.part14, min(estimate.part14, estimate.part61))"),
-                ("estimate.part87", "gcd(16, stride1.partial_sum_3, cdiv(V, epilogue9.columns))"),
-                (
-                    "estimate.part88",
-                    (
-                        "max(min(min(estimate.part57 if estimate.part87 < 16 else estimate.part87, 16, 4)"
-                        " if stride2.partial_sum_3 == 1 else 1, estimate.part14),"
-                        " min(min(estimate.part57 if gcd(16, stride2.partial_sum_3, M) < 16"
-                        " else gcd(16, stride2.partial_sum_3, M), 16, 4) if stride1.partial_sum_3 == 1"
-                        " else 1, fit(M, 32)))"
-                    ),
-                ),
-                ("estimate.part89", "gcd(16, stride1.partial_max_8, cdiv(V, epilogue11.columns))"),
-                (
-                    "estimate.part90",
-                    (
-                        "max(min(min(estimate.part57 if estimate.part89 < 16 else estimate.part89, 16, 4)"
-                        " if stride2.partial_max_8 == 1 else 1, estimate.part15),"
-                        " min(min(estimate.part57 if gcd(16, stride2.partial_max_8, M) < 16"
-                        " else gcd(16, stride2.partial_max_8, M), 16, 4) if stride1.partial_max_8 == 1"
-                        " else 1, fit(M, 32)))"
-                    ),
-                ),
-                ("estimate.part91", "estimate.part60 * cdiv(estimate.part15, min(estimate.part15, estimate.part61))"),
-                ("estimate.part92", "gcd(16, stride1.partial_max_9, cdiv(V, epilogue12.columns))"),
-                (
-                    "estimate.part93",
-                    (
-                        "max(min(min(estimate.part57 if estimate.part92 < 16 else estimate.part92, 16, 4)"
-                        " if stride2.partial_max_9 == 1 else 1, estimate.part16),"
-                        " min(min(estimate.part57 if gcd(16, stride2.partial_max_9, M) < 16"
-                        " else gcd(16, stride2.partial_max_9, M), 16, 4) if stride1.partial_max_9 == 1"
-                        " else 1, fit(M, 32)))"
-                    ),
-                ),
-                ("estimate.part94", "estimate.part60 * cdiv(estimate.part16, min(estimate.part16, estimate.part61))"),
-                ("estimate.part95", "gcd(16, stride1.partial_sum_4, cdiv(V, epilogue12.columns))"),
-                (
-                    "estimate.part96",
-                    (
-                        "max(min(min(estimate.part57 if estimate.part95 < 16 else estimate.part95, 16, 4)"
-                        " if stride2.partial_sum_4 == 1 else 1, estimate.part16),"
-                        " min(min(estimate.part57 if gcd(16, stride2.partial_sum_4, M) < 16"
-                        " else gcd(16, stride2.partial_sum_4, M), 16, 4) if stride1.partial_sum_4 == 1"
-                        " else 1, fit(M, 32)))"
-                    ),
-                ),
-                (
-                    "estimate.part97",
-                    (
-                        "16.0 + (0.0 + fitted.nest_registers * float(estimate.part60)) +"
-                        " max(max(max(max(max(max(max(max(0.0 +"
-                        " (1.0 if estimate.part58 > 1 else fitted.nest_scalar_registers) * float(estimate.part62) +"
-                        " 0.0 + fitted.nest_registers * float(estimate.part62), 0.0 +"
-                        " (1.0 if estimate.part64 > 1 else fitted.nest_scalar_registers) * float(estimate.part65) +"
-                        " (1.0 if estimate.part67 > 1 else fitted.nest_scalar_registers) * float(estimate.part65) +"
-                        " 0.0 + fitted.nest_registers * float(estimate.part65)), 0.0 +"
-                        " (1.0 if estimate.part69 > 1 else fitted.nest_scalar_registers) * float(estimate.part70) +"
-                        " (1.0 if estimate.part72 > 1 else fitted.nest_scalar_registers) * float(estimate.part70) +"
-                        " 0.0 + fitted.nest_registers * float(estimate.part70)), 0.0 +"
-                        " (1.0 if estimate.part74 > 1 else fitted.nest_scalar_registers) * float(estimate.part75) +"
-                        " 0.0 + fitted.nest_registers * float(estimate.part75)), 0.0 +"
-                        " (1.0 if estimate.part77 > 1 else fitted.nest_scalar_registers) * float(estimate.part78) +"
-                        " (1.0 if estimate.part80 > 1 else fitted.nest_scalar_registers) * float(estimate.part78) +"
-                        " 0.0 + fitted.nest_registers * float(estimate.part78)), 0.0 +"
-                        " (1.0 if estimate.part82 > 1 else fitted.nest_scalar_registers) * float(estimate.part83) +"
-                        " 0.0 + fitted.nest_registers * float(estimate.part83)), 0.0 +"
-                        " (1.0 if estimate.part85 > 1 else fitted.nest_scalar_registers) * float(estimate.part86) +"
-                        " (1.0 if estimate.part88 > 1 else fitted.nest_scalar_registers) * float(estimate.part86) +"
-                        " 0.0 + fitted.nest_registers * float(estimate.part86)), 0.0 +"
-                        " (1.0 if estimate.part90 > 1 else fitted.nest_scalar_registers) * float(estimate.part91) +"
-                        " 0.0 + fitted.nest_registers * float(estimate.part91)), 0.0 +"
-                        " (1.0 if estimate.part93 > 1 else fitted.nest_scalar_registers) * float(estimate.part94) +"
-                        " (1.0 if estimate.part96 > 1 else fitted.nest_scalar_registers) * float(estimate.part94) +"
-                        " 0.0 + fitted.nest_registers * float(estimate.part94))"
-                    ),
-                ),
-                ("estimate.part98", "min(min(estimate.part97, 255.0), rate.registers / float(estimate.part54))"),
-                (
-                    "estimate.part99",
-                    (
-                        "(0.0 + estimate.part26 * (0.0 + estimate.part29 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part28 if stride2.partial_max == 1"
-                        " else 1.0), estimate.part27 * (estimate.part28"
-                        " if estimate.part27 >= float(stride2.partial_max) else 1.0) if stride1.partial_max == 1"
-                        " else 1.0) * 4.0)) * 1.0 / 1.0) + estimate.part30 *"
-                        " (0.0 + estimate.part32 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part31 if stride2.partial_max_2 == 1 else 1.0), estimate.part27 *"
-                        " (estimate.part31 if estimate.part27 >= float(stride2.partial_max_2) else 1.0)"
-                        " if stride1.partial_max_2 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part32 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part31 if stride2.partial_sum == 1"
-                        " else 1.0), estimate.part27 * (estimate.part31"
-                        " if estimate.part27 >= float(stride2.partial_sum) else 1.0) if stride1.partial_sum == 1"
-                        " else 1.0) * 4.0)) * 1.0 / 1.0) + estimate.part33 *"
-                        " (0.0 + estimate.part35 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part34 if stride2.partial_max_3 == 1 else 1.0), estimate.part27 *"
-                        " (estimate.part34 if estimate.part27 >= float(stride2.partial_max_3) else 1.0)"
-                        " if stride1.partial_max_3 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part35 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part34 if stride2.partial_acc == 1"
-                        " else 1.0), estimate.part27 * (estimate.part34"
-                        " if estimate.part27 >= float(stride2.partial_acc) else 1.0) if stride1.partial_acc == 1"
-                        " else 1.0) * 4.0)) * 1.0 / 1.0) + estimate.part36 *"
-                        " (0.0 + estimate.part38 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part37 if stride2.partial_max_4 == 1 else 1.0), estimate.part27 *"
-                        " (estimate.part37 if estimate.part27 >= float(stride2.partial_max_4) else 1.0)"
-                        " if stride1.partial_max_4 == 1 else 1.0) * 4.0)) * 1.0 / 1.0) + estimate.part39 *"
-                        " (0.0 + estimate.part41 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part40 if stride2.partial_max_5 == 1 else 1.0), estimate.part27 *"
-                        " (estimate.part40 if estimate.part27 >= float(stride2.partial_max_5) else 1.0)"
-                        " if stride1.partial_max_5 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part41 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part40"
-                        " if stride2.partial_sum_2 == 1 else 1.0), estimate.part27 *"
-                        " (estimate.part40 if estimate.part27 >= float(stride2.partial_sum_2) else 1.0)"
-                        " if stride1.partial_sum_2 == 1 else 1.0) * 4.0)) * 1.0 / 1.0) + estimate.part42 *"
-                        " (0.0 + estimate.part44 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part43 if stride2.partial_max_6 == 1 else 1.0), estimate.part27 *"
-                        " (estimate.part43 if estimate.part27 >= float(stride2.partial_max_6) else 1.0)"
-                        " if stride1.partial_max_6 == 1 else 1.0) * 4.0)) * 1.0 / 1.0) + estimate.part45 *"
-                        " (0.0 + estimate.part47 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part46 if stride2.partial_max_7 == 1 else 1.0), estimate.part27 *"
-                        " (estimate.part46 if estimate.part27 >= float(stride2.partial_max_7) else 1.0)"
-                        " if stride1.partial_max_7 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part47 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part46"
-                        " if stride2.partial_sum_3 == 1 else 1.0), estimate.part27 *"
-                        " (estimate.part46 if estimate.part27 >= float(stride2.partial_sum_3) else 1.0)"
-                        " if stride1.partial_sum_3 == 1 else 1.0) * 4.0)) * 1.0 / 1.0) + estimate.part48 *"
-                        " (0.0 + estimate.part50 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part49 if stride2.partial_max_8 == 1 else 1.0), estimate.part27 *"
-                        " (estimate.part49 if estimate.part27 >= float(stride2.partial_max_8) else 1.0)"
-                        " if stride1.partial_max_8 == 1 else 1.0) * 4.0)) * 1.0 / 1.0) + estimate.part51 *"
-                        " (0.0 + estimate.part53 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part52 if stride2.partial_max_9 == 1 else 1.0), estimate.part27 *"
-                        " (estimate.part52 if estimate.part27 >= float(stride2.partial_max_9) else 1.0)"
-                        " if stride1.partial_max_9 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part53 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part52"
-                        " if stride2.partial_sum_4 == 1 else 1.0), estimate.part27 *"
-                        " (estimate.part52 if estimate.part27 >= float(stride2.partial_sum_4) else 1.0)"
-                        " if stride1.partial_sum_4 == 1 else 1.0) * 4.0)) * 1.0 / 1.0) + 1.0 *"
-                        " (0.0 + 1.0 * estimate.part27 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part27 if folded1.loss == 1 else 1.0) *"
-                        " 4.0)) + 1.0 * estimate.part27 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part27 if stride1.saved_lse == 1 else 1.0)"
-                        " * 4.0)) + 1.0 * estimate.part27 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part27 if stride1.saved_lse_2 == 1"
-                        " else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part97 - estimate.part98) * float(estimate.part54) *"
-                        " float(max(cdiv(cdiv(V, epilogue0.columns), estimate.part8),"
-                        " cdiv(cdiv(V, epilogue1.columns), estimate.part9),"
-                        " cdiv(cdiv(V, epilogue3.columns), estimate.part10),"
-                        " cdiv(cdiv(V, epilogue5.columns), estimate.part11),"
-                        " cdiv(cdiv(V, epilogue6.columns), estimate.part12),"
-                        " cdiv(cdiv(V, epilogue8.columns), estimate.part13),"
-                        " cdiv(cdiv(V, epilogue9.columns), estimate.part14),"
-                        " cdiv(cdiv(V, epilogue11.columns), estimate.part15),"
-                        " cdiv(cdiv(V, epilogue12.columns), estimate.part16), 1)))) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part100", "float(estimate.part25) * estimate.part99 / rate.clock"),
-                ("estimate.part101", "cdiv(fit(M, 32) * estimate.part9, estimate.part54)"),
-                ("estimate.part102", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part65)"),
-                ("estimate.part103", "cdiv(fit(M, 32) * estimate.part10, estimate.part54)"),
-                ("estimate.part104", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part70)"),
-                ("estimate.part105", "cdiv(fit(M, 32) * estimate.part12, estimate.part54)"),
-                ("estimate.part106", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part78)"),
-                ("estimate.part107", "cdiv(fit(M, 32) * estimate.part14, estimate.part54)"),
-                ("estimate.part108", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part86)"),
-                ("estimate.part109", "cdiv(fit(M, 32) * estimate.part16, estimate.part54)"),
-                ("estimate.part110", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part94)"),
-                ("estimate.part111", "min(estimate.part57 if gcd(16, M) < 16 else gcd(16, M), 16, 4)"),
-                ("estimate.part112", "min(estimate.part111 if folded1.loss == 1 else 1, fit(M, 32))"),
-                ("estimate.part113", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part60)"),
-                ("estimate.part114", "min(estimate.part111 if stride1.saved_lse == 1 else 1, fit(M, 32))"),
-                ("estimate.part115", "min(estimate.part111 if stride1.saved_lse_2 == 1 else 1, fit(M, 32))"),
-                ("estimate.part116", "cdiv(gpu.warp_size * estimate.part59, fit(M, 32))"),
-                (
-                    "estimate.part117",
-                    (
-                        "fitted.nest_prologue + (0.0 + estimate.part26 *"
-                        " (fitted.nest_issue * float(estimate.part62 * 3) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part62, estimate.part58)) / 1.0) + 0.0 +"
-                        " (fitted.nest_step / 1.0 + 0.0)) + estimate.part30 *"
-                        " (fitted.nest_issue * float(estimate.part65 * 10) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part65, estimate.part64)) +"
-                        " (0.0 if min(estimate.part64, estimate.part101) == estimate.part59 else estimate.part102)) /"
-                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part65, estimate.part67)) +"
-                        " (0.0 if min(estimate.part67, estimate.part101) == estimate.part59 else estimate.part102)) /"
-                        " 1.0) + 0.0 + (fitted.nest_step / 1.0 + 0.0)) + estimate.part33 *"
-                        " (fitted.nest_issue * float(estimate.part70 * 10) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part70, estimate.part69)) +"
-                        " (0.0 if min(estimate.part69, estimate.part103) == estimate.part59 else estimate.part104)) /"
-                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part70, estimate.part72)) +"
-                        " (0.0 if min(estimate.part72, estimate.part103) == estimate.part59 else estimate.part104)) /"
-                        " 1.0) + 0.0 + (fitted.nest_step / 1.0 + 0.0)) + estimate.part36 *"
-                        " (fitted.nest_issue * float(estimate.part75 * 3) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part75, estimate.part74)) +"
-                        " (0.0 if min(estimate.part74, cdiv(fit(M, 32) * estimate.part11, estimate.part54)) =="
-                        " estimate.part59 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part75))) / 1.0) + 0.0 + (fitted.nest_step / 1.0 + 0.0)) + estimate.part39 *"
-                        " (fitted.nest_issue * float(estimate.part78 * 10) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part78, estimate.part77)) +"
-                        " (0.0 if min(estimate.part77, estimate.part105) == estimate.part59 else estimate.part106)) /"
-                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part78, estimate.part80)) +"
-                        " (0.0 if min(estimate.part80, estimate.part105) == estimate.part59 else estimate.part106)) /"
-                        " 1.0) + 0.0 + (fitted.nest_step / 1.0 + 0.0)) + estimate.part42 *"
-                        " (fitted.nest_issue * float(estimate.part83 * 3) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part83, estimate.part82)) +"
-                        " (0.0 if min(estimate.part82, cdiv(fit(M, 32) * estimate.part13, estimate.part54)) =="
-                        " estimate.part59 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part83))) / 1.0) + 0.0 + (fitted.nest_step / 1.0 + 0.0)) + estimate.part45 *"
-                        " (fitted.nest_issue * float(estimate.part86 * 10) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part86, estimate.part85)) +"
-                        " (0.0 if min(estimate.part85, estimate.part107) == estimate.part59 else estimate.part108)) /"
-                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part86, estimate.part88)) +"
-                        " (0.0 if min(estimate.part88, estimate.part107) == estimate.part59 else estimate.part108)) /"
-                        " 1.0) + 0.0 + (fitted.nest_step / 1.0 + 0.0)) + estimate.part48 *"
-                        " (fitted.nest_issue * float(estimate.part91 * 3) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part91, estimate.part90)) +"
-                        " (0.0 if min(estimate.part90, cdiv(fit(M, 32) * estimate.part15, estimate.part54)) =="
-                        " estimate.part59 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part91))) / 1.0) + 0.0 + (fitted.nest_step / 1.0 + 0.0)) + estimate.part51 *"
-                        " (fitted.nest_issue * float(estimate.part94 * 10) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part94, estimate.part93)) +"
-                        " (0.0 if min(estimate.part93, estimate.part109) == estimate.part59 else estimate.part110)) /"
-                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part94, estimate.part96)) +"
-                        " (0.0 if min(estimate.part96, estimate.part109) == estimate.part59 else estimate.part110)) /"
-                        " 1.0) + 0.0 + (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part60 * 100) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part60, estimate.part112)) +"
-                        " (0.0 if min(estimate.part112, cdiv(fit(M, 32), estimate.part54)) == estimate.part59"
-                        " else estimate.part113)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part60, estimate.part114)) +"
-                        " (0.0 if min(estimate.part114, cdiv(fit(M, 32), estimate.part54)) == estimate.part59"
-                        " else estimate.part113)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part60, estimate.part115)) +"
-                        " (0.0 if min(estimate.part115, cdiv(fit(M, 32), estimate.part54)) == estimate.part59"
-                        " else estimate.part113)) / 1.0) +"
-                        " (0.0 + float(estimate.part60) *"
-                        " (fitted.nest_shuffle * log2(float(min(estimate.part8, estimate.part116))) +"
-                        " (fitted.nest_across_warps if min(estimate.part8, estimate.part61) >"
-                        " min(estimate.part8, estimate.part116) else 0.0)) * 1.0 + float(estimate.part60) *"
-                        " (fitted.nest_shuffle * log2(float(min(estimate.part9, estimate.part116))) +"
-                        " (fitted.nest_across_warps if min(estimate.part9, estimate.part61) >"
-                        " min(estimate.part9, estimate.part116) else 0.0)) * 1.0 + float(estimate.part60) *"
-                        " (fitted.nest_shuffle * log2(float(min(estimate.part10, estimate.part116))) +"
-                        " (fitted.nest_across_warps if min(estimate.part10, estimate.part61) >"
-                        " min(estimate.part10, estimate.part116) else 0.0)) * 1.0 + float(estimate.part60) *"
-                        " (fitted.nest_shuffle * log2(float(min(estimate.part11, estimate.part116))) +"
-                        " (fitted.nest_across_warps if min(estimate.part11, estimate.part61) >"
-                        " min(estimate.part11, estimate.part116) else 0.0)) * 1.0 + float(estimate.part60) *"
-                        " (fitted.nest_shuffle * log2(float(min(estimate.part12, estimate.part116))) +"
-                        " (fitted.nest_across_warps if min(estimate.part12, estimate.part61) >"
-                        " min(estimate.part12, estimate.part116) else 0.0)) * 1.0 + float(estimate.part60) *"
-                        " (fitted.nest_shuffle * log2(float(min(estimate.part13, estimate.part116))) +"
-                        " (fitted.nest_across_warps if min(estimate.part13, estimate.part61) >"
-                        " min(estimate.part13, estimate.part116) else 0.0)) * 1.0 + float(estimate.part60) *"
-                        " (fitted.nest_shuffle * log2(float(min(estimate.part14, estimate.part116))) +"
-                        " (fitted.nest_across_warps if min(estimate.part14, estimate.part61) >"
-                        " min(estimate.part14, estimate.part116) else 0.0)) * 1.0 + float(estimate.part60) *"
-                        " (fitted.nest_shuffle * log2(float(min(estimate.part15, estimate.part116))) +"
-                        " (fitted.nest_across_warps if min(estimate.part15, estimate.part61) >"
-                        " min(estimate.part15, estimate.part116) else 0.0)) * 1.0 + float(estimate.part60) *"
-                        " (fitted.nest_shuffle * log2(float(min(estimate.part16, estimate.part116))) +"
-                        " (fitted.nest_across_warps if min(estimate.part16, estimate.part61) >"
-                        " min(estimate.part16, estimate.part116) else 0.0)) * 1.0) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part118",
-                    "float(estimate.part25 * estimate.part54) * estimate.part117 / rate.lanes / rate.clock",
-                ),
-                (
-                    "estimate.part119",
-                    (
-                        "max(float(estimate.part25) / max(min(min(min(rate.registers / estimate.part98, rate.threads)"
-                        " / float(estimate.part54), float(gpu.shared_bytes) /"
-                        " max(max(max(max(max(max(max(max(max(max(0.0 * (0.0 + estimate.part29), 0.0 *"
-                        " (0.0 + estimate.part32 + estimate.part32)), 0.0 *"
-                        " (0.0 + estimate.part35 + estimate.part35)), 0.0 * (0.0 + estimate.part38)), 0.0 *"
-                        " (0.0 + estimate.part41 + estimate.part41)), 0.0 * (0.0 + estimate.part44)), 0.0 *"
-                        " (0.0 + estimate.part47 + estimate.part47)), 0.0 * (0.0 + estimate.part50)), 0.0 *"
-                        " (0.0 + estimate.part53 + estimate.part53)), 0.0), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part120", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
-                (
-                    "estimate.part121",
-                    (
-                        "0.0 + estimate.part26 * (1.0 / estimate.part120) + estimate.part30 * (1.0 / estimate.part120)"
-                        " + estimate.part33 * (1.0 / estimate.part120) + estimate.part36 * (1.0 / estimate.part120) +"
-                        " estimate.part39 * (1.0 / estimate.part120) + estimate.part42 * (1.0 / estimate.part120) +"
-                        " estimate.part45 * (1.0 / estimate.part120) + estimate.part48 * (1.0 / estimate.part120) +"
-                        " estimate.part51 * (1.0 / estimate.part120) + 1.0 * (0.0 / estimate.part120)"
-                    ),
-                ),
-                ("estimate.part122", "float(tiles(M, fit(M, 32))) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.planner_copy_launch", "2500.0"),
-                ("fitted.planner_copy", "1.25"),
-                ("fitted.gemm_launch_cycles", "2640.0"),
-                ("fitted.gemm_memory", "1.17"),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.nest_warp_start", "4.06"),
-                ("fitted.nest_dram", "1.08"),
-                ("fitted.nest_l2_share", "0.305"),
-                ("fitted.nest_memory_latency", "169.0"),
-                ("fitted.nest_shuffle_latency", "9.58"),
-                ("fitted.nest_instruction_latency", "2.87"),
-                ("fitted.nest_queueing", "126.0"),
-                ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.gemm_narrow_cycles", "0.0906"),
-                ("fitted.gemm_sector_cycles", "0.575"),
-                ("fitted.gemm_load", "0.337"),
-                ("fitted.gemm_zero_fill", "1.57"),
-                ("fitted.gemm_address", "0.188"),
-                ("fitted.gemm_split_f32", "6.14"),
-                ("fitted.gemm_split_f32_by_warps", "43.9"),
-                ("fitted.gemm_staging", "0.141"),
-                ("fitted.gemm_latency_cycles", "1410.0"),
-                ("fitted.gemm_sum_wait_cycles", "133.0"),
-                ("fitted.gemm_mask_wait_cycles", "2000.0"),
-                ("fitted.gemm_stalls", "0.994"),
-                ("fitted.gemm_tile_cycles", "2410.0"),
-                ("fitted.gemm_store", "0.0384"),
-                ("fitted.nest_registers", "1.03"),
-                ("fitted.nest_scalar_registers", "1.6"),
-                ("fitted.nest_load_run", "52.6"),
-                ("fitted.nest_store_run", "143.0"),
-                ("fitted.nest_spill_bytes", "5.32"),
-                ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_conversion", "8.58"),
-                ("fitted.nest_converted", "1.04"),
-                ("fitted.nest_prologue", "40.1"),
-                ("fitted.nest_issue", "0.414"),
-                ("fitted.nest_access", "7.56"),
-                ("fitted.nest_step", "24.6"),
-                ("fitted.nest_shuffle", "0.876"),
-                ("fitted.nest_across_warps", "25.9"),
-                ("fitted.nest_pipelined", "0.837"),
-                ("fitted.nest_dispatch", "1.96"),
-                ("invariance.batch", "M + V"),
-                ("invariance.is_requested", "False"),
-            ),
-            legal=(
-                "launch.shared_bytes <= gpu.shared_bytes",
-                "launch.registers <= 512",
-                "tile.k >= max(16, 32 // bytes_of(T))",
-                "gpu.tma or not launch.tma",
-                "tile.v >= 16 * config.pieces",
-                "gpu.pdl or config.overlap == 'none'",
-            ),
-            sensible=(
-                "tile.m <= max(next_power_of_2(launch.height), 16)",
-                "tile.m >= min(next_power_of_2(launch.height) // 2, 64)",
-                "tile.v <= max(next_power_of_2(launch.width), 16)",
-                "tile.v >= min(next_power_of_2(launch.width), 64) or launch.tiles <= 8 * gpu.sms",
-                "tile.k <= max(next_power_of_2(launch.length), 16, 32 // bytes_of(T))",
-                "tile.k * launch.bytes >= min(64, launch.length)",
-                "split.k == 1 or split.k <= launch.steps // 2 and split.k * launch.tiles <= 8 * gpu.sms",
-                "config.warps == 4 or launch.registers >= 4",
-                "2 * launch.registers <= 128 * launch.accumulators",
-                "not launch.resident or launch.resident * gpu.sms < split.k * launch.tiles",
-                "config.pieces == 1 or split.k == 1 and tile.m * tile.v >= 8192 * config.pieces",
-                "launch.resident * launch.shared_bytes <= gpu.shared_bytes",
-                "config.stages >= min(launch.steps, 2)",
-                "config.group == 8 or tiles(M, tile.m) > max(config.group // 2, 4)",
-                (
-                    "config.operands == 'given' or not"
-                    " (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or bytes_of(T) > 1"
-                    " and folded2.x == 1 and stride1.x * bytes.x % 16 == 0))"
-                    " or not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or bytes_of(T) > 1"
-                    " and stride2.w == 1 and stride1.w * bytes.w % 16 == 0))"
-                    " or not (aligned.teacher_x and (stride1.teacher_x == 1"
-                    " and folded2.teacher_x * bytes.teacher_x % 16 == 0 or bytes_of(T) > 1"
-                    " and folded2.teacher_x == 1 and stride1.teacher_x * bytes.teacher_x % 16 == 0))"
-                    " or not (aligned.teacher_w and (stride1.teacher_w == 1"
-                    " and stride2.teacher_w * bytes.teacher_w % 16 == 0 or bytes_of(T) > 1"
-                    " and stride2.teacher_w == 1 and stride1.teacher_w * bytes.teacher_w % 16 == 0))"
-                ),
-            ),
-            scratch=(
-                runtime.Tensor(
-                    "x_aligned",
-                    "T",
-                    ("M", "cdiv(K, 16) * 16"),
-                    role="scratch",
-                    exists=(
-                        "config.operands == 'aligned' and not"
-                        " (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or bytes_of(T) > 1"
-                        " and folded2.x == 1 and stride1.x * bytes.x % 16 == 0))"
-                    ),
-                    strides=("cdiv(K, 16) * 16", "1"),
-                    otherwise="x",
-                ),
-                runtime.Tensor(
-                    "w_aligned",
-                    "T",
-                    ("V", "cdiv(K, 16) * 16"),
-                    role="scratch",
-                    exists=(
-                        "config.operands == 'aligned' and not"
-                        " (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or bytes_of(T) > 1"
-                        " and stride2.w == 1 and stride1.w * bytes.w % 16 == 0))"
-                    ),
-                    strides=("cdiv(K, 16) * 16", "1"),
-                    otherwise="w",
-                ),
-                runtime.Tensor(
-                    "teacher_x_aligned",
-                    "T",
-                    ("M", "cdiv(J, 16) * 16"),
-                    role="scratch",
-                    exists=(
-                        "config.operands == 'aligned' and not"
-                        " (aligned.teacher_x and (stride1.teacher_x == 1"
-                        " and folded2.teacher_x * bytes.teacher_x % 16 == 0 or bytes_of(T) > 1"
-                        " and folded2.teacher_x == 1 and stride1.teacher_x * bytes.teacher_x % 16 == 0))"
-                    ),
-                    strides=("cdiv(J, 16) * 16", "1"),
-                    otherwise="teacher_x",
-                ),
-                runtime.Tensor(
-                    "teacher_w_aligned",
-                    "T",
-                    ("V", "cdiv(J, 16) * 16"),
-                    role="scratch",
-                    exists=(
-                        "config.operands == 'aligned' and not"
-                        " (aligned.teacher_w and (stride1.teacher_w == 1"
-                        " and stride2.teacher_w * bytes.teacher_w % 16 == 0 or bytes_of(T) > 1"
-                        " and stride2.teacher_w == 1 and stride1.teacher_w * bytes.teacher_w % 16 == 0))"
-                    ),
-                    strides=("cdiv(J, 16) * 16", "1"),
-                    otherwise="teacher_w",
-                ),
-                runtime.Tensor("partial_max", "f32", ("cdiv(V, epilogue0.columns)", "M"), role="scratch"),
-                runtime.Tensor("partial_max_2", "f32", ("cdiv(V, epilogue1.columns)", "M"), role="scratch"),
-                runtime.Tensor("partial_sum", "f32", ("cdiv(V, epilogue1.columns)", "M"), role="scratch"),
-                runtime.Tensor("partial_max_3", "f32", ("cdiv(V, epilogue3.columns)", "M"), role="scratch"),
-                runtime.Tensor("partial_acc", "f32", ("cdiv(V, epilogue3.columns)", "M"), role="scratch"),
-                runtime.Tensor("partial_max_4", "f32", ("cdiv(V, epilogue5.columns)", "M"), role="scratch"),
-                runtime.Tensor("partial_max_5", "f32", ("cdiv(V, epilogue6.columns)", "M"), role="scratch"),
-                runtime.Tensor("partial_sum_2", "f32", ("cdiv(V, epilogue6.columns)", "M"), role="scratch"),
-                runtime.Tensor("partial_max_6", "f32", ("cdiv(V, epilogue8.columns)", "M"), role="scratch"),
-                runtime.Tensor("partial_max_7", "f32", ("cdiv(V, epilogue9.columns)", "M"), role="scratch"),
-                runtime.Tensor("partial_sum_3", "f32", ("cdiv(V, epilogue9.columns)", "M"), role="scratch"),
-                runtime.Tensor("partial_max_8", "f32", ("cdiv(V, epilogue11.columns)", "M"), role="scratch"),
-                runtime.Tensor("partial_max_9", "f32", ("cdiv(V, epilogue12.columns)", "M"), role="scratch"),
-                runtime.Tensor("partial_sum_4", "f32", ("cdiv(V, epilogue12.columns)", "M"), role="scratch"),
-            ),
-            launches=(
-                runtime.Launch(
-                    "linear_distillation_forward_stream_align",
-                    programs=(
-                        "tiles(M, fit(M, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64))) *"
-                        " tiles(cdiv(K, 16) * 16, fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64))"
-                        " if config.operands == 'aligned'"
-                        " and not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0"
-                        " or bytes_of(T) > 1 and folded2.x == 1 and stride1.x * bytes.x % 16 == 0)) else 0"
-                    ),
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("x", "x_aligned"),
-                    scalars=(),
-                    values=(
-                        "tiles(cdiv(K, 16) * 16, fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64))",
-                        "K",
-                        "M",
-                        "dtype(call.int)",
-                        "fit(M, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64))",
-                        "fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64)",
-                        (
-                            "0 if stride1.x == 1 and stride1.x_aligned == 1 and cdiv(K, 16) * 16 > 0"
-                            " and cdiv(K, 16) * 16 % 2 == 1"
-                            " else gcd(16, cdiv(K, 16) * 16, folded2.x, stride2.x_aligned)"
-                            " if gcd(16, cdiv(K, 16) * 16, folded2.x, stride2.x_aligned) < 16 else 1"
-                        ),
-                        "divides(fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64), cdiv(K, 16) * 16)",
-                        "config.overlap",
-                        "gpu.sms * 16",
-                        "cdiv(fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64), 16)",
-                    ),
-                ),
-                runtime.Launch(
-                    "linear_distillation_forward_stream_align_3",
-                    programs=(
-                        "tiles(V, fit(V, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64))) *"
-                        " tiles(cdiv(K, 16) * 16, fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64))"
-                        " if config.operands == 'aligned'"
-                        " and not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
-                        " or bytes_of(T) > 1 and stride2.w == 1 and stride1.w * bytes.w % 16 == 0)) else 0"
-                    ),
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("w", "w_aligned"),
-                    scalars=(),
-                    values=(
-                        "tiles(cdiv(K, 16) * 16, fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64))",
-                        "K",
-                        "V",
-                        "dtype(call.int)",
-                        "fit(V, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64))",
-                        "fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64)",
-                        (
-                            "0 if stride1.w == 1 and stride1.w_aligned == 1 and cdiv(K, 16) * 16 > 0"
-                            " and cdiv(K, 16) * 16 % 2 == 1"
-                            " else gcd(16, cdiv(K, 16) * 16, stride2.w, stride2.w_aligned)"
-                            " if gcd(16, cdiv(K, 16) * 16, stride2.w, stride2.w_aligned) < 16 else 1"
-                        ),
-                        "divides(fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64), cdiv(K, 16) * 16)",
-                        "config.overlap",
-                        "gpu.sms * 16",
-                        "cdiv(fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64), 16)",
-                    ),
-                ),
-                runtime.Launch(
-                    "linear_distillation_forward_stream_align_2",
-                    programs=(
-                        "tiles(M, fit(M, 2048 // fit(cdiv(J, 16) * 16, 2048 if stride1.teacher_x == 1 else 64))) *"
-                        " tiles(cdiv(J, 16) * 16, fit(cdiv(J, 16) * 16, 2048 if stride1.teacher_x == 1 else 64))"
-                        " if config.operands == 'aligned'"
-                        " and not (aligned.teacher_x and (stride1.teacher_x == 1"
-                        " and folded2.teacher_x * bytes.teacher_x % 16 == 0 or bytes_of(T) > 1"
-                        " and folded2.teacher_x == 1 and stride1.teacher_x * bytes.teacher_x % 16 == 0)) else 0"
-                    ),
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("teacher_x", "teacher_x_aligned"),
-                    scalars=(),
-                    values=(
-                        "tiles(cdiv(J, 16) * 16, fit(cdiv(J, 16) * 16, 2048 if stride1.teacher_x == 1 else 64))",
-                        "J",
-                        "M",
-                        "dtype(call.int)",
-                        "fit(M, 2048 // fit(cdiv(J, 16) * 16, 2048 if stride1.teacher_x == 1 else 64))",
-                        "fit(cdiv(J, 16) * 16, 2048 if stride1.teacher_x == 1 else 64)",
-                        (
-                            "0 if stride1.teacher_x == 1 and stride1.teacher_x_aligned == 1"
-                            " and cdiv(J, 16) * 16 > 0 and cdiv(J, 16) * 16 % 2 == 1"
-                            " else gcd(16, cdiv(J, 16) * 16, folded2.teacher_x, stride2.teacher_x_aligned)"
-                            " if gcd(16, cdiv(J, 16) * 16, folded2.teacher_x, stride2.teacher_x_aligned) < 16 else 1"
-                        ),
-                        "divides(fit(cdiv(J, 16) * 16, 2048 if stride1.teacher_x == 1 else 64), cdiv(J, 16) * 16)",
-                        "config.overlap",
-                        "gpu.sms * 16",
-                        "cdiv(fit(cdiv(J, 16) * 16, 2048 if stride1.teacher_x == 1 else 64), 16)",
-                    ),
-                ),
-                runtime.Launch(
-                    "linear_distillation_forward_stream_align_4",
-                    programs=(
-                        "tiles(V, fit(V, 2048 // fit(cdiv(J, 16) * 16, 2048 if stride1.teacher_w == 1 else 64))) *"
-                        " tiles(cdiv(J, 16) * 16, fit(cdiv(J, 16) * 16, 2048 if stride1.teacher_w == 1 else 64))"
-                        " if config.operands == 'aligned'"
-                        " and not (aligned.teacher_w and (stride1.teacher_w == 1"
-                        " and stride2.teacher_w * bytes.teacher_w % 16 == 0 or bytes_of(T) > 1"
-                        " and stride2.teacher_w == 1 and stride1.teacher_w * bytes.teacher_w % 16 == 0)) else 0"
-                    ),
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("teacher_w", "teacher_w_aligned"),
-                    scalars=(),
-                    values=(
-                        "tiles(cdiv(J, 16) * 16, fit(cdiv(J, 16) * 16, 2048 if stride1.teacher_w == 1 else 64))",
-                        "J",
-                        "V",
-                        "dtype(call.int)",
-                        "fit(V, 2048 // fit(cdiv(J, 16) * 16, 2048 if stride1.teacher_w == 1 else 64))",
-                        "fit(cdiv(J, 16) * 16, 2048 if stride1.teacher_w == 1 else 64)",
-                        (
-                            "0 if stride1.teacher_w == 1 and stride1.teacher_w_aligned == 1"
-                            " and cdiv(J, 16) * 16 > 0 and cdiv(J, 16) * 16 % 2 == 1"
-                            " else gcd(16, cdiv(J, 16) * 16, stride2.teacher_w, stride2.teacher_w_aligned)"
-                            " if gcd(16, cdiv(J, 16) * 16, stride2.teacher_w, stride2.teacher_w_aligned) < 16 else 1"
-                        ),
-                        "divides(fit(cdiv(J, 16) * 16, 2048 if stride1.teacher_w == 1 else 64), cdiv(J, 16) * 16)",
-                        "config.overlap",
-                        "gpu.sms * 16",
-                        "cdiv(fit(cdiv(J, 16) * 16, 2048 if stride1.teacher_w == 1 else 64), 16)",
-                    ),
-                ),
-                runtime.Launch(
-                    "linear_distillation_forward_product",
-                    programs=(
-                        "min(split.k * tiles(M, tile.m) * launch.column_tiles, launch.resident * gpu.sms)"
-                        " if launch.resident else split.k * tiles(M, tile.m) * launch.column_tiles"
-                    ),
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=(
-                        "x_aligned", "w_aligned", "teacher_x_aligned", "teacher_w_aligned", "partial_max",
-                        "partial_max_2", "partial_sum", "partial_max_3", "partial_acc", "partial_max_4",
-                        "partial_max_5", "partial_sum_2", "partial_max_6", "partial_max_7", "partial_sum_3",
-                        "partial_max_8", "partial_max_9", "partial_sum_4",
-                    ),
-                    scalars=("temperature",),
-                    values=(
-                        "K", "J", "tiles(M, tile.m)", "tiles(V, tile.v)", "M", "V", "split.k", "dtype(call.int)",
-                        "config.overlap", "launch.resident > 0", "config.group", "tile.m", "tile.v",
-                        "divides(tile.v, V)", "launch.swap", "max(fit(K, tile.k), 32)", "config.stages",
-                        "divides(max(fit(K, tile.k), 32), K)", "launch.tma and operands.folded2.x == 1",
-                        "launch.tma and operands.stride2.w == 1", "'tf32x3' if gpu.capability > 0 else 'ieee'",
-                        "max(fit(J, tile.k), 32)", "divides(max(fit(J, tile.k), 32), J)",
-                        "launch.tma and operands.folded2.teacher_x == 1",
-                        "launch.tma and operands.stride2.teacher_w == 1", "config.pieces",
-                    ),
-                    descriptors=(
-                        runtime.Descriptor(
-                            "x_aligned",
-                            when=(
-                                "launch.tma and operands.aligned.x"
-                                " and (operands.folded2.x if operands.folded2.x == 1 else operands.stride1.x) == 1"
-                                " and (M if operands.folded2.x == 1 else K) > 0"
-                                " and describable(K if operands.folded2.x == 1 else M, operands.stride1.x"
-                                " if operands.folded2.x == 1 else operands.folded2.x, bytes.x)"
-                            ),
-                            shape=("K if operands.folded2.x == 1 else M", "M if operands.folded2.x == 1 else K"),
-                            strides=(
-                                "operands.stride1.x if operands.folded2.x == 1 else operands.folded2.x",
-                                "operands.folded2.x if operands.folded2.x == 1 else operands.stride1.x",
-                            ),
-                            block=(
-                                "max(fit(K, tile.k), 32) if operands.folded2.x == 1 else tile.m",
-                                "tile.m if operands.folded2.x == 1 else max(fit(K, tile.k), 32)",
-                            ),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "w_aligned",
-                            when=(
-                                "launch.tma and operands.aligned.w"
-                                " and (operands.stride2.w if operands.stride2.w == 1 else operands.stride1.w) == 1"
-                                " and (V if operands.stride2.w == 1 else K) > 0"
-                                " and describable(K if operands.stride2.w == 1 else V, operands.stride1.w"
-                                " if operands.stride2.w == 1 else operands.stride2.w, bytes.w)"
-                            ),
-                            shape=("K if operands.stride2.w == 1 else V", "V if operands.stride2.w == 1 else K"),
-                            strides=(
-                                "operands.stride1.w if operands.stride2.w == 1 else operands.stride2.w",
-                                "operands.stride2.w if operands.stride2.w == 1 else operands.stride1.w",
-                            ),
-                            block=(
-                                "max(fit(K, tile.k), 32) if operands.stride2.w == 1 else tile.v",
-                                "tile.v if operands.stride2.w == 1 else max(fit(K, tile.k), 32)",
-                            ),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "teacher_x_aligned",
-                            when=(
-                                "launch.tma and operands.aligned.teacher_x"
-                                " and (operands.folded2.teacher_x if operands.folded2.teacher_x == 1"
-                                " else operands.stride1.teacher_x) == 1"
-                                " and (M if operands.folded2.teacher_x == 1 else J) > 0"
-                                " and describable(J if operands.folded2.teacher_x == 1"
-                                " else M, operands.stride1.teacher_x if operands.folded2.teacher_x == 1"
-                                " else operands.folded2.teacher_x, bytes.teacher_x)"
-                            ),
-                            shape=(
-                                "J if operands.folded2.teacher_x == 1 else M",
-                                "M if operands.folded2.teacher_x == 1 else J",
-                            ),
-                            strides=(
-                                (
-                                    "operands.stride1.teacher_x if operands.folded2.teacher_x == 1"
-                                    " else operands.folded2.teacher_x"
-                                ),
-                                (
-                                    "operands.folded2.teacher_x if operands.folded2.teacher_x == 1"
-                                    " else operands.stride1.teacher_x"
-                                ),
-                            ),
-                            block=(
-                                "max(fit(J, tile.k), 32) if operands.folded2.teacher_x == 1 else tile.m",
-                                "tile.m if operands.folded2.teacher_x == 1 else max(fit(J, tile.k), 32)",
-                            ),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "teacher_w_aligned",
-                            when=(
-                                "launch.tma and operands.aligned.teacher_w"
-                                " and (operands.stride2.teacher_w if operands.stride2.teacher_w == 1"
-                                " else operands.stride1.teacher_w) == 1"
-                                " and (V if operands.stride2.teacher_w == 1 else J) > 0"
-                                " and describable(J if operands.stride2.teacher_w == 1"
-                                " else V, operands.stride1.teacher_w if operands.stride2.teacher_w == 1"
-                                " else operands.stride2.teacher_w, bytes.teacher_w)"
-                            ),
-                            shape=(
-                                "J if operands.stride2.teacher_w == 1 else V",
-                                "V if operands.stride2.teacher_w == 1 else J",
-                            ),
-                            strides=(
-                                (
-                                    "operands.stride1.teacher_w if operands.stride2.teacher_w == 1"
-                                    " else operands.stride2.teacher_w"
-                                ),
-                                (
-                                    "operands.stride2.teacher_w if operands.stride2.teacher_w == 1"
-                                    " else operands.stride1.teacher_w"
-                                ),
-                            ),
-                            block=(
-                                "max(fit(J, tile.k), 32) if operands.stride2.teacher_w == 1 else tile.v",
-                                "tile.v if operands.stride2.teacher_w == 1 else max(fit(J, tile.k), 32)",
-                            ),
-                            offset="0",
-                        ),
-                    ),
-                    options=(
-                        ("num_stages", "config.stages"),
-                    ),
-                ),
-                runtime.Launch(
-                    "linear_distillation_forward_product_2",
-                    programs="tiles(M, fit(M, 32))",
-                    warps=(
-                        "fit(8, max(fit(cdiv(V, epilogue0.columns), 4096 // fit(M, 32)) * fit(M, 32),"
-                        " fit(cdiv(V, epilogue1.columns), 4096 // fit(M, 32)) * fit(M, 32),"
-                        " fit(cdiv(V, epilogue3.columns), 4096 // fit(M, 32)) * fit(M, 32),"
-                        " fit(cdiv(V, epilogue5.columns), 4096 // fit(M, 32)) * fit(M, 32),"
-                        " fit(cdiv(V, epilogue6.columns), 4096 // fit(M, 32)) * fit(M, 32),"
-                        " fit(cdiv(V, epilogue8.columns), 4096 // fit(M, 32)) * fit(M, 32),"
-                        " fit(cdiv(V, epilogue9.columns), 4096 // fit(M, 32)) * fit(M, 32),"
-                        " fit(cdiv(V, epilogue11.columns), 4096 // fit(M, 32)) * fit(M, 32),"
-                        " fit(cdiv(V, epilogue12.columns), 4096 // fit(M, 32)) * fit(M, 32)) // 512)"
-                    ),
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=(
-                        "loss", "saved_lse", "saved_lse_2", "partial_max", "partial_max_2", "partial_sum",
-                        "partial_max_3", "partial_acc", "partial_max_4", "partial_max_5", "partial_sum_2",
-                        "partial_max_6", "partial_max_7", "partial_sum_3", "partial_max_8", "partial_max_9",
-                        "partial_sum_4",
-                    ),
-                    scalars=(),
-                    values=(
-                        "epilogue0.columns",
-                        "epilogue1.columns",
-                        "epilogue3.columns",
-                        "epilogue5.columns",
-                        "epilogue6.columns",
-                        "epilogue8.columns",
-                        "epilogue9.columns",
-                        "epilogue11.columns",
-                        "epilogue12.columns",
-                        "M",
-                        "V",
-                        "dtype(call.int)",
-                        "fit(M, 32)",
-                        (
-                            "0 if stride1.partial_max == 1 and stride1.partial_max_2 == 1"
-                            " and stride1.partial_sum == 1 and stride1.partial_max_3 == 1"
-                            " and stride1.partial_acc == 1 and stride1.partial_max_4 == 1"
-                            " and stride1.partial_max_5 == 1 and stride1.partial_sum_2 == 1"
-                            " and stride1.partial_max_6 == 1 and stride1.partial_max_7 == 1"
-                            " and stride1.partial_sum_3 == 1 and stride1.partial_max_8 == 1"
-                            " and stride1.partial_max_9 == 1 and stride1.partial_sum_4 == 1 and folded1.loss == 1"
-                            " and stride1.saved_lse == 1 and stride1.saved_lse_2 == 1 and M > 0 and M % 2 == 1"
-                            " else gcd(16, M, stride2.partial_max, stride2.partial_max_2, stride2.partial_sum,"
-                            " stride2.partial_max_3, stride2.partial_acc, stride2.partial_max_4,"
-                            " stride2.partial_max_5, stride2.partial_sum_2, stride2.partial_max_6,"
-                            " stride2.partial_max_7, stride2.partial_sum_3, stride2.partial_max_8,"
-                            " stride2.partial_max_9, stride2.partial_sum_4)"
-                            " if gcd(16, M, stride2.partial_max, stride2.partial_max_2, stride2.partial_sum,"
-                            " stride2.partial_max_3, stride2.partial_acc, stride2.partial_max_4,"
-                            " stride2.partial_max_5, stride2.partial_sum_2, stride2.partial_max_6,"
-                            " stride2.partial_max_7, stride2.partial_sum_3, stride2.partial_max_8,"
-                            " stride2.partial_max_9, stride2.partial_sum_4) < 16 else 1"
-                        ),
-                        "divides(fit(M, 32), M)",
-                        "config.overlap",
-                        "fit(cdiv(V, epilogue0.columns), 4096 // fit(M, 32))",
-                        "fit(cdiv(V, epilogue1.columns), 4096 // fit(M, 32))",
-                        "fit(cdiv(V, epilogue3.columns), 4096 // fit(M, 32))",
-                        "fit(cdiv(V, epilogue5.columns), 4096 // fit(M, 32))",
-                        "fit(cdiv(V, epilogue6.columns), 4096 // fit(M, 32))",
-                        "fit(cdiv(V, epilogue8.columns), 4096 // fit(M, 32))",
-                        "fit(cdiv(V, epilogue9.columns), 4096 // fit(M, 32))",
-                        "fit(cdiv(V, epilogue11.columns), 4096 // fit(M, 32))",
-                        "fit(cdiv(V, epilogue12.columns), 4096 // fit(M, 32))",
-                    ),
-                ),
-            ),
-        ),
-    ),
+    variants=(STREAM, DEEP, PRODUCT, HOPPER),
 )

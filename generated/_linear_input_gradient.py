@@ -371,10 +371,10 @@ def linear_input_gradient_hopper_contract(
     T: tl.constexpr, STAGES: tl.constexpr, SWAP: tl.constexpr, BLOCK_M: tl.constexpr, MAIN: tl.constexpr,
     REST: tl.constexpr, REST_2: tl.constexpr, REST_3: tl.constexpr, PARTS: tl.constexpr, BLOCK_N: tl.constexpr,
     DY_TRANSPOSED: tl.constexpr, JOINED: tl.constexpr, BLOCK_K: tl.constexpr, W_TRANSPOSED: tl.constexpr,
-    PINGPONG: tl.constexpr, OVERLAP: tl.constexpr, REGISTERS: tl.constexpr, INT: tl.constexpr, SPLIT: tl.constexpr,
-    GROUP: tl.constexpr, BACKS_UP: tl.constexpr, BACKS_LEFT: tl.constexpr, MAIN_PIECE: tl.constexpr,
-    REST_PIECE: tl.constexpr, REST_2_PIECE: tl.constexpr, REST_3_PIECE: tl.constexpr, STACKED: tl.constexpr,
-    UNROLL: tl.constexpr,
+    PINGPONG: tl.constexpr, SPLITS_F32: tl.constexpr, OVERLAP: tl.constexpr, REGISTERS: tl.constexpr, INT: tl.constexpr,
+    SPLIT: tl.constexpr, GROUP: tl.constexpr, BACKS_UP: tl.constexpr, BACKS_LEFT: tl.constexpr,
+    MAIN_PIECE: tl.constexpr, REST_PIECE: tl.constexpr, REST_2_PIECE: tl.constexpr, REST_3_PIECE: tl.constexpr,
+    STACKED: tl.constexpr, UNROLL: tl.constexpr,
     dy_desc, dy_rest_desc, dy_rest_2_desc, dy_rest_3_desc, early_desc, early_rest_desc, early_rest_2_desc,
     early_rest_3_desc, w_desc, w_rest_desc, w_rest_2_desc, w_rest_3_desc, dx_desc, dx_rest_desc, dx_rest_2_desc,
     dx_rest_3_desc,
@@ -389,36 +389,38 @@ def linear_input_gradient_hopper_contract(
         JOINED and not SWAP
     )
     ring = hopper.make_operand_ring(dy_tiles + w_tiles, STAGES, True, False, 1 if PINGPONG else 2)
+    errors = hopper.make_error_ring(dy_tiles if SWAP else w_tiles) if SPLITS_F32 else ()
     kl.pdl_wait(OVERLAP)
     gl.warp_specialize(
         [
             (
                 linear_input_gradient_hopper_contract_producer,
                 (
-                    ring, dy_tiles, w_tiles, K, N, splits, m_tiles, k_tiles, M, INT, SPLIT, GROUP, BACKS_UP, BLOCK_M,
-                    BACKS_LEFT, BLOCK_K, BLOCK_N, SWAP, PARTS, MAIN, REST, REST_2, REST_3, DY_TRANSPOSED, W_TRANSPOSED,
-                    dy_desc, dy_rest_desc, dy_rest_2_desc, dy_rest_3_desc, early_desc, early_rest_desc,
-                    early_rest_2_desc, early_rest_3_desc, w_desc, w_rest_desc, w_rest_2_desc, w_rest_3_desc
+                    ring, dy_tiles, w_tiles, errors, K, N, splits, m_tiles, k_tiles, M, INT, SPLIT, GROUP, BACKS_UP,
+                    BLOCK_M, BACKS_LEFT, BLOCK_K, BLOCK_N, SWAP, PARTS, MAIN, REST, REST_2, REST_3, DY_TRANSPOSED,
+                    W_TRANSPOSED, SPLITS_F32, dy_desc, dy_rest_desc, dy_rest_2_desc, dy_rest_3_desc, early_desc,
+                    early_rest_desc, early_rest_2_desc, early_rest_3_desc, w_desc, w_rest_desc, w_rest_2_desc,
+                    w_rest_3_desc
                 )
             ),
             (
                 linear_input_gradient_hopper_contract_consumer,
                 (
-                    0, ring, w_tiles, dy_tiles, dx_ptr, partial_ptr, dx_stride_0, dx_stride_1, partial_stride_1,
+                    0, ring, errors, w_tiles, dy_tiles, dx_ptr, partial_ptr, dx_stride_0, dx_stride_1, partial_stride_1,
                     partial_stride_2, partial_stride_3, K, N, splits, m_tiles, k_tiles, M, PINGPONG, MAIN, REST, REST_2,
                     SWAP, MAIN_PIECE, PARTS, REST_PIECE, REST_2_PIECE, REST_3_PIECE, REST_3, INT, SPLIT, GROUP,
-                    BACKS_UP, BLOCK_M, BACKS_LEFT, BLOCK_K, BLOCK_N, STACKED, UNROLL, W_TRANSPOSED, DY_TRANSPOSED,
-                    JOINED, T, dx_desc, dx_rest_desc, dx_rest_2_desc, dx_rest_3_desc
+                    BACKS_UP, BLOCK_M, BACKS_LEFT, BLOCK_K, BLOCK_N, STACKED, UNROLL, SPLITS_F32, W_TRANSPOSED,
+                    DY_TRANSPOSED, JOINED, T, dx_desc, dx_rest_desc, dx_rest_2_desc, dx_rest_3_desc
                 )
             ),
             (
                 linear_input_gradient_hopper_contract_consumer,
                 (
-                    1, ring, w_tiles, dy_tiles, dx_ptr, partial_ptr, dx_stride_0, dx_stride_1, partial_stride_1,
+                    1, ring, errors, w_tiles, dy_tiles, dx_ptr, partial_ptr, dx_stride_0, dx_stride_1, partial_stride_1,
                     partial_stride_2, partial_stride_3, K, N, splits, m_tiles, k_tiles, M, PINGPONG, MAIN, REST, REST_2,
                     SWAP, MAIN_PIECE, PARTS, REST_PIECE, REST_2_PIECE, REST_3_PIECE, REST_3, INT, SPLIT, GROUP,
-                    BACKS_UP, BLOCK_M, BACKS_LEFT, BLOCK_K, BLOCK_N, STACKED, UNROLL, W_TRANSPOSED, DY_TRANSPOSED,
-                    JOINED, T, dx_desc, dx_rest_desc, dx_rest_2_desc, dx_rest_3_desc
+                    BACKS_UP, BLOCK_M, BACKS_LEFT, BLOCK_K, BLOCK_N, STACKED, UNROLL, SPLITS_F32, W_TRANSPOSED,
+                    DY_TRANSPOSED, JOINED, T, dx_desc, dx_rest_desc, dx_rest_2_desc, dx_rest_3_desc
                 )
             ),
         ],
@@ -429,12 +431,12 @@ def linear_input_gradient_hopper_contract(
 
 @gluon.jit
 def linear_input_gradient_hopper_contract_producer(
-    ring, dy_tiles, w_tiles,
+    ring, dy_tiles, w_tiles, errors,
     K, N, splits, m_tiles, k_tiles, M,
     INT: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr, BACKS_UP: tl.constexpr, BLOCK_M: tl.constexpr,
     BACKS_LEFT: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK_N: tl.constexpr, SWAP: tl.constexpr, PARTS: tl.constexpr,
     MAIN: tl.constexpr, REST: tl.constexpr, REST_2: tl.constexpr, REST_3: tl.constexpr, DY_TRANSPOSED: tl.constexpr,
-    W_TRANSPOSED: tl.constexpr,
+    W_TRANSPOSED: tl.constexpr, SPLITS_F32: tl.constexpr,
     dy_desc, dy_rest_desc, dy_rest_2_desc, dy_rest_3_desc, early_desc, early_rest_desc, early_rest_2_desc,
     early_rest_3_desc, w_desc, w_rest_desc, w_rest_2_desc, w_rest_3_desc,
 ):
@@ -470,12 +472,18 @@ def linear_input_gradient_hopper_contract_producer(
                 + (w_desc, w_rest_desc, w_rest_2_desc, w_rest_3_desc)[:1 if SWAP else PARTS],
                 dy_at + w_at, dy_parts + w_parts
             )
+            if SPLITS_F32:
+                if k_tile > k_first:
+                    hopper.store_errors(ring, step - 1, dy_tiles if SWAP else w_tiles, errors)
             step += 1
+        if SPLITS_F32:
+            if k_end > k_first:
+                hopper.store_errors(ring, step - 1, dy_tiles if SWAP else w_tiles, errors)
 
 
 @gluon.jit
 def linear_input_gradient_hopper_contract_consumer(
-    CONSUMER: tl.constexpr, ring, w_tiles, dy_tiles,
+    CONSUMER: tl.constexpr, ring, errors, w_tiles, dy_tiles,
     dx_ptr, partial_ptr,
     dx_stride_0, dx_stride_1, partial_stride_1, partial_stride_2, partial_stride_3,
     K, N, splits, m_tiles, k_tiles, M,
@@ -483,8 +491,8 @@ def linear_input_gradient_hopper_contract_consumer(
     MAIN_PIECE: tl.constexpr, PARTS: tl.constexpr, REST_PIECE: tl.constexpr, REST_2_PIECE: tl.constexpr,
     REST_3_PIECE: tl.constexpr, REST_3: tl.constexpr, INT: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr,
     BACKS_UP: tl.constexpr, BLOCK_M: tl.constexpr, BACKS_LEFT: tl.constexpr, BLOCK_K: tl.constexpr,
-    BLOCK_N: tl.constexpr, STACKED: tl.constexpr, UNROLL: tl.constexpr, W_TRANSPOSED: tl.constexpr,
-    DY_TRANSPOSED: tl.constexpr, JOINED: tl.constexpr, T: tl.constexpr,
+    BLOCK_N: tl.constexpr, STACKED: tl.constexpr, UNROLL: tl.constexpr, SPLITS_F32: tl.constexpr,
+    W_TRANSPOSED: tl.constexpr, DY_TRANSPOSED: tl.constexpr, JOINED: tl.constexpr, T: tl.constexpr,
     dx_desc, dx_rest_desc, dx_rest_2_desc, dx_rest_3_desc,
 ):
     """Works out half of each tile, or every second tile."""
@@ -532,46 +540,77 @@ def linear_input_gradient_hopper_contract_consumer(
             # dx[m, k] = sum(n: dz * w[n, k])
             total_acc = hopper.zero_totals(tl.float32, STACKED, (MAIN, REST, REST_2, REST_3)[:PARTS], SWAP)
             for COUNT in tl.static_range(UNROLL, 0, -1):
-                first, end = hopper.steps_in_groups(k_first, k_end, BLOCK_N, COUNT, UNROLL)
-                for k_tile_2 in range(first, end, COUNT * BLOCK_N):
-                    hopper.wait_full(ring, step, True)
-                    for chunk in tl.static_range(COUNT):
-                        number = step + chunk
-                        if chunk > 0:
-                            hopper.wait_full(ring, number, True)
-                        for stack in tl.static_range(STACKED):
-                            if SWAP:
-                                a = hopper.first_operand(
-                                    ring, number, w_tiles, (HALF * STACKED + stack) * 64, W_TRANSPOSED
-                                )
-                            else:
-                                a = hopper.first_operand(
-                                    ring, number, dy_tiles, (HALF * STACKED + stack) * 64, DY_TRANSPOSED
-                                )
-                            if SWAP:
-                                b = hopper.second_operands(
-                                    hopper.parts_in_slot(
-                                        ring, number, dy_tiles,
-                                        (BLOCK_M,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
-                                    ),
-                                    DY_TRANSPOSED
-                                )
-                            else:
-                                b = hopper.second_operands(
-                                    hopper.parts_in_slot(
-                                        ring, number, w_tiles,
-                                        (BLOCK_K,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
-                                    ),
-                                    W_TRANSPOSED
-                                )
-                            total_acc = hopper.multiply_into(total_acc, stack, a, b, SWAP, stack + 1, JOINED)
-                            if stack == 0:
-                                hopper.release_if(ring, number - 1, k_tile_2 + chunk > first)
-                    step += COUNT
-                if PINGPONG and COUNT == 1:
-                    hopper.give_turn(1 - CONSUMER)
-                total_acc = hopper.finished(total_acc, SWAP)
-                hopper.release_if(ring, step - 1, end > first)
+                if SPLITS_F32:
+                    first, end = hopper.steps_in_groups(k_first, k_end, BLOCK_N, COUNT, UNROLL)
+                    for k_tile_2 in range(first, end, COUNT * BLOCK_N):
+                        hopper.wait_full(ring, step, True)
+                        hopper.wait_full(errors, step, True)
+                        if SWAP:
+                            a = hopper.first_operand(ring, step, w_tiles, HALF * STACKED * 64, W_TRANSPOSED)
+                        else:
+                            a = hopper.first_operand(ring, step, dy_tiles, HALF * STACKED * 64, DY_TRANSPOSED)
+                        if SWAP:
+                            b = hopper.second_operands(
+                                hopper.parts_in_slot(
+                                    ring, step, dy_tiles,
+                                    (BLOCK_M,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+                                ),
+                                DY_TRANSPOSED
+                            )
+                        else:
+                            b = hopper.second_operands(
+                                hopper.parts_in_slot(
+                                    ring, step, w_tiles, (BLOCK_K,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+                                ),
+                                W_TRANSPOSED
+                            )
+                        b_error = hopper.slot(errors, step, 0)
+                        total_acc = hopper.add_3xtf32(total_acc, a, b, b_error, SWAP)
+                        hopper.release(ring, step)
+                        step += COUNT
+                    if PINGPONG and COUNT == 1:
+                        hopper.give_turn(1 - CONSUMER)
+                else:
+                    first, end = hopper.steps_in_groups(k_first, k_end, BLOCK_N, COUNT, UNROLL)
+                    for k_tile_2 in range(first, end, COUNT * BLOCK_N):
+                        hopper.wait_full(ring, step, True)
+                        for chunk in tl.static_range(COUNT):
+                            number = step + chunk
+                            if chunk > 0:
+                                hopper.wait_full(ring, number, True)
+                            for stack in tl.static_range(STACKED):
+                                if SWAP:
+                                    a = hopper.first_operand(
+                                        ring, number, w_tiles, (HALF * STACKED + stack) * 64, W_TRANSPOSED
+                                    )
+                                else:
+                                    a = hopper.first_operand(
+                                        ring, number, dy_tiles, (HALF * STACKED + stack) * 64, DY_TRANSPOSED
+                                    )
+                                if SWAP:
+                                    b = hopper.second_operands(
+                                        hopper.parts_in_slot(
+                                            ring, number, dy_tiles,
+                                            (BLOCK_M,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+                                        ),
+                                        DY_TRANSPOSED
+                                    )
+                                else:
+                                    b = hopper.second_operands(
+                                        hopper.parts_in_slot(
+                                            ring, number, w_tiles,
+                                            (BLOCK_K,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+                                        ),
+                                        W_TRANSPOSED
+                                    )
+                                total_acc = hopper.multiply_into(total_acc, stack, a, b, SWAP, stack + 1, JOINED)
+                                if stack == 0:
+                                    hopper.release_if(ring, number - 1, k_tile_2 + chunk > first)
+                        step += COUNT
+                    if PINGPONG and COUNT == 1:
+                        hopper.give_turn(1 - CONSUMER)
+                    total_acc = hopper.finished(total_acc, SWAP)
+                    hopper.release_if(ring, step - 1, end > first)
             for subtile in tl.static_range(STACKED * PARTS - 1, -1, -1):
                 for piece in tl.static_range(PIECE_COUNTS[subtile % PARTS]):
                     if SPLIT:
@@ -682,4 +721,4 @@ def linear_input_gradient_hopper_contract_merge(
     tl.store(dx_ptr + kl.unfold(m, dx_stride_0) + k * dx_stride_1, total.to(T), m_mask & k_mask)
 
 
-KERNEL = runtime.Kernel(linear_input_gradient, DESCRIPTION, digest="be23a58363d1")
+KERNEL = runtime.Kernel(linear_input_gradient, DESCRIPTION, digest="af2a785746b6")

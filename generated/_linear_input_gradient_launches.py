@@ -3,9 +3,1783 @@
 
 from kdsl import runtime
 
+PART = (
+    "(aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or bytes_of(T) > 1 and folded2.x == 1"
+    " and stride1.x * bytes.x % 16 == 0))"
+)
+PART_2 = (
+    "(aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or bytes_of(T) > 1 and stride2.w == 1"
+    " and stride1.w * bytes.w % 16 == 0))"
+)
+PART_3 = (
+    "(aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or stride2.w == 1"
+    " and stride1.w * bytes.w % 16 == 0))"
+)
+PART_4 = "(operands.folded2.x if operands.folded2.x == 1 else operands.stride1.x)"
+DESCRIBABLE = (
+    "describable(K if operands.folded2.x == 1 else M, operands.stride1.x if operands.folded2.x == 1"
+    " else operands.folded2.x, bytes.x)"
+)
+PART_5 = (
+    "(operands.stride1.x == 1 and 0 % (16 // bytes_of(T)) == 0 and K % (16 // bytes_of(T)) == 0"
+    " and operands.folded2.x % (16 // bytes_of(T)) == 0 or operands.folded2.x == 1 and M % 16 == 0"
+    " and operands.stride1.x % 16 == 0)"
+)
+PART_6 = "(operands.stride2.w if operands.stride2.w == 1 else operands.stride1.w)"
+DESCRIBABLE_2 = (
+    "describable(K if operands.stride2.w == 1 else N, operands.stride1.w if operands.stride2.w == 1"
+    " else operands.stride2.w, bytes.w)"
+)
+PART_7 = (
+    "(operands.stride1.w == 1 and 0 % (16 // bytes_of(T)) == 0 and K % (16 // bytes_of(T)) == 0"
+    " and operands.stride2.w % (16 // bytes_of(T)) == 0 or operands.stride2.w == 1 and N % 16 == 0"
+    " and operands.stride1.w % 16 == 0)"
+)
+PART_8 = "(launch1.rows * launch1.depth * 8 * bytes_of(T) + launch1.columns * launch1.depth * 8 * bytes_of(T))"
+FLOAT = "float(cdiv(cdiv(K, launch1.depth), launch1.split))"
+PART_9 = "(launch1.columns if launch1.swap else launch1.rows)"
+FLOAT_2 = "float(launch1.rows if launch1.swap else launch1.columns)"
+PART_10 = (
+    f"(((fitted.gemm_split_f32 if {PART_9} >= 64 and launch1.warps >= 4 else fitted.gemm_split_f32_by_warps)"
+    " if bytes_of(T) > 2 else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0) + 0.0)"
+)
+PART_11 = (
+    "(stride1.early == 1 and N % 16 == 0 and (stride2.early if act != 'identity' else 0) % 16 == 0"
+    " or stride2.early == 1 and M % 16 == 0 and (stride1.early if act != 'identity' else 0) % 16 == 0)"
+)
+FLOAT_3 = "float(min(N, 16) if stride1.early == 1 else 16 if stride2.early == 1 else 1)"
+PART_12 = (
+    "(stride1.dy == 1 and N % 16 == 0 and folded2.dy % 16 == 0 or folded2.dy == 1 and M % 16 == 0"
+    " and stride1.dy % 16 == 0)"
+)
+FLOAT_4 = "float(min(N, 16) if stride1.dy == 1 else 16 if folded2.dy == 1 else 1)"
+FIT = (
+    "fit(launch1.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma and not launch1.is_narrow"
+    " and not launch1.needs_work else 16384) // launch1.accumulators // launch1.rows, 256 if launch1.rows > 32"
+    " else 64))"
+)
+PART_13 = (
+    "(128 if launch1.rows * launch1.columns * max(launch1.bytes // 2, 1) >="
+    " (16384 if gpu.tma and operands.folded2.x == 1 else 8192) or gpu.shared_bytes <= 160000 else 256)"
+)
+MIN = "min(gpu.sms // max(launch1.tiles, 1), launch1.steps // 4, 64)"
+PART_14 = "(16384 if gpu.shared_bytes > 160000 and gpu.tma else 8192)"
+SHARED_TERMS = {
+    "aligned.x_aligned": "True",
+    "bytes.x_aligned": "bytes_of(T)",
+    "stride2.x_aligned": "cdiv(K, 16) * 16 if M > 1 else 0",
+    "stride1.x_aligned": "1 if cdiv(K, 16) * 16 > 1 else 0",
+    "aligned.w_aligned": "True",
+    "bytes.w_aligned": "bytes_of(T)",
+    "stride2.w_aligned": "cdiv(K, 16) * 16 if N > 1 else 0",
+    "stride1.w_aligned": "1 if cdiv(K, 16) * 16 > 1 else 0",
+    "operands.aligned.x": f"1 if config.operands == 'aligned' and not {PART} else aligned.x",
+    "operands.span.x": f"M * cdiv(K, 16) * 16 if config.operands == 'aligned' and not {PART} else span.x",
+    "operands.folded2.x": (
+        f"(cdiv(K, 16) * 16 if M > 1 else 0) if config.operands == 'aligned' and not {PART} else folded2.x"
+    ),
+    "operands.stride1.x": (
+        f"(1 if cdiv(K, 16) * 16 > 1 else 0) if config.operands == 'aligned' and not {PART} else stride1.x"
+    ),
+    "operands.aligned.w": f"1 if config.operands == 'aligned' and (not {PART_2} or not {PART_3}) else aligned.w",
+    "operands.span.w": (
+        f"N * cdiv(K, 16) * 16 if config.operands == 'aligned' and (not {PART_2} or not {PART_3}) else span.w"
+    ),
+    "operands.stride2.w": (
+        f"(cdiv(K, 16) * 16 if N > 1 else 0) if config.operands == 'aligned' and (not {PART_2} or not {PART_3})"
+        " else stride2.w"
+    ),
+    "operands.stride1.w": (
+        f"(1 if cdiv(K, 16) * 16 > 1 else 0) if config.operands == 'aligned' and (not {PART_2} or not {PART_3})"
+        " else stride1.w"
+    ),
+    "aligned.early": "True",
+    "bytes.early": "bytes_of(T)",
+    "stride2.early": "N if M > 1 else 0",
+    "stride1.early": "1 if N > 1 else 0",
+    "invariance.follows_sizes": "act != 'identity'",
+    "launch1.height": "M",
+    "launch1.width": "N",
+    "launch1.length": "K",
+    "launch1.batches": "1",
+    "launch1.bytes": "bytes_of(T)",
+    "launch1.needs_work": "False",
+    "launch1.is_narrow": (
+        f"not (gpu.tma and operands.aligned.x and {PART_4} == 1 and (M if operands.folded2.x == 1 else K) > 0"
+        f" and {DESCRIBABLE} or operands.aligned.x and {PART_5}) and K == launch1.length"
+        f" or not (gpu.tma and operands.aligned.w and {PART_6} == 1 and (N if operands.stride2.w == 1 else K) > 0"
+        f" and {DESCRIBABLE_2} or operands.aligned.w and {PART_7}) and K == launch1.length"
+    ),
+    "launch1.accumulators": "1 if bytes_of(T) == 2 else 2",
+    "launch1.registers": "launch1.accumulators * launch1.rows * launch1.columns // (launch1.warps * gpu.warp_size)",
+    "launch1.tiles": "tiles(M, launch1.rows) * tiles(N, launch1.columns)",
+    "launch1.steps": "cdiv(launch1.length, launch1.depth)",
+    "launch1.first_tile": "0",
+    "launch1.column_tiles": "tiles(launch1.width, launch1.columns)",
+    "launch1.stage_bytes": f"max({PART_8} // 8, 1)",
+    "launch1.result_bytes": "bytes_of(T) * launch1.rows * launch1.columns // launch1.pieces",
+    "launch1.other_bytes": (
+        "(launch1.rows * launch1.depth * (64 if bytes_of(T) > 2 else 0) + launch1.columns * launch1.depth *"
+        " (64 if bytes_of(T) > 2 else 0)) // 8 + 2048 + (launch1.result_bytes if launch1.resident else 0)"
+    ),
+    "launch1.shared_bytes": "max(launch1.stages * launch1.stage_bytes + launch1.other_bytes, launch1.result_bytes)",
+    "estimate.gemm1.tiles": "float(tiles(M, launch1.rows) * tiles(N, launch1.columns))",
+    "estimate.gemm1.turns": "ceil(estimate.gemm1.tiles * float(launch1.split) / float(gpu.sms))",
+    "estimate.gemm1.registers": (
+        "float(launch1.registers + 56) + float(3 *"
+        f" ((launch1.rows * launch1.depth * (0 if launch1.tma and operands.aligned.x and {PART_4} == 1"
+        f" and (M if operands.folded2.x == 1 else K) > 0 and {DESCRIBABLE} or operands.aligned.x and {PART_5} else 1)"
+        " if act != 'identity' else 0) + launch1.columns * launch1.depth *"
+        f" (0 if launch1.tma and operands.aligned.w and {PART_6} == 1"
+        f" and (N if operands.stride2.w == 1 else K) > 0 and {DESCRIBABLE_2} or operands.aligned.w and {PART_7}"
+        " else 1))) / float(launch1.warps * gpu.warp_size)"
+    ),
+    "estimate.gemm1.occupancy": (
+        "estimate.gemm1.turns / ceil(estimate.gemm1.turns /"
+        " (float(launch1.resident) if launch1.resident > 0"
+        " else floor(max(min(float(gpu.shared_bytes) / float(launch1.shared_bytes), rate.registers /"
+        " (float(launch1.warps * gpu.warp_size) * min(estimate.gemm1.registers, 255.0))), 1.0))))"
+    ),
+    "estimate.gemm1.steps": "cdiv(cdiv(K, launch1.depth), launch1.split) if act != 'identity' else 0",
+    "estimate.gemm1.multiplying": (
+        f"0.0 + ({FLOAT} * (0.0 + float(launch1.columns if launch1.swap else launch1.rows) *"
+        " ((float(max(launch1.rows if launch1.swap"
+        f" else launch1.columns, 32 + (launch1.rows if launch1.swap else launch1.columns) // 2)) if {PART_9} >= 64"
+        f" and launch1.warps >= 4 else 1.5 * {FLOAT_2}) if gpu.capability >= 90 else {FLOAT_2}) *"
+        " (float(launch1.depth * bytes_of(T) * (3 if bytes_of(T) > 2 else 1)) / rate.mma)) if act != 'identity'"
+        " else 0.0)"
+    ),
+    "estimate.gemm1.narrow": (
+        f"0.0 + ({FLOAT} * (0.0 + (float(launch1.rows * launch1.depth) *"
+        f" (0.0 if launch1.tma and operands.aligned.x and {PART_4} == 1"
+        f" and (M if operands.folded2.x == 1 else K) > 0 and {DESCRIBABLE} or operands.aligned.x and {PART_5}"
+        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+        " float(min(K, 16) if operands.stride1.x == 1 else 16 if operands.folded2.x == 1 else 1))"
+        " if act != 'identity' else 0.0) + float(launch1.columns * launch1.depth) *"
+        f" (0.0 if launch1.tma and operands.aligned.w and {PART_6} == 1"
+        f" and (N if operands.stride2.w == 1 else K) > 0 and {DESCRIBABLE_2} or operands.aligned.w and {PART_7}"
+        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+        " float(min(K, 16) if operands.stride1.w == 1 else 16 if operands.stride2.w == 1 else 1)))"
+        " if act != 'identity' else 0.0)"
+    ),
+    "estimate.gemm1.loading": (
+        f"0.0 + ({FLOAT} * (fitted.gemm_load * (float({PART_8} // 8) + fitted.gemm_zero_fill *"
+        " float(max(launch1.rows - M, 0) * launch1.depth * bytes_of(T) if launch1.tma else 0)) /"
+        " (rate.l2 / (rate.clock * float(gpu.sms)))) if act != 'identity' else 0.0) + estimate.gemm1.narrow"
+    ),
+    "estimate.gemm1.computing": (
+        f"(0.0 + ({FLOAT} * (0.0 + (float(launch1.rows * launch1.depth) *"
+        f" (0.0 if launch1.tma and operands.aligned.x and {PART_4} == 1"
+        f" and (M if operands.folded2.x == 1 else K) > 0 and {DESCRIBABLE} else fitted.gemm_address)"
+        " if act != 'identity' else 0.0) + float(launch1.columns * launch1.depth) *"
+        f" (0.0 if launch1.tma and operands.aligned.w and {PART_6} == 1"
+        f" and (N if operands.stride2.w == 1 else K) > 0 and {DESCRIBABLE_2} else fitted.gemm_address) +"
+        f" (0.0 + float(launch1.rows * launch1.depth) * {PART_10} + float(launch1.columns * launch1.depth) *"
+        f" {PART_10}) + float(launch1.rows * launch1.columns) *"
+        " (float((launch1.accumulators - 1) * launch1.depth) / 128.0)) if act != 'identity' else 0.0) + 0.0) /"
+        " rate.lanes"
+    ),
+    "estimate.gemm1.fetching": (
+        "estimate.gemm1.steps * fitted.gemm_latency_cycles /"
+        " (estimate.gemm1.occupancy * float(max(launch1.stages - 1, 1)))"
+    ),
+    "estimate.gemm1.tile": (
+        "(overlapped(estimate.gemm1.multiplying + estimate.gemm1.computing, estimate.gemm1.loading,"
+        " estimate.gemm1.fetching) + (fitted.gemm_sum_wait_cycles *"
+        " float((cdiv(cdiv(K, launch1.depth), launch1.split) * cdiv(launch1.depth, 128) if act != 'identity' else 0)"
+        " if launch1.accumulators > 1 else 0) + 0.0 * fitted.gemm_mask_wait_cycles + fitted.gemm_stalls *"
+        " (estimate.gemm1.computing + estimate.gemm1.narrow)) / estimate.gemm1.occupancy) *"
+        " (1.0 + 0.01 * max(estimate.gemm1.registers - 255.0, 0.0)) +"
+        " (float(max(1 if act != 'identity' else 0, 1)) *"
+        " (fitted.gemm_flat_tile_cycles if launch1.resident > 0 and estimate.gemm1.turns > 1.0"
+        " and launch1.split == 1 else fitted.gemm_tile_cycles) +"
+        " (0.045 * float(launch1.rows) * float(launch1.columns) if launch1.width * bytes_of(T) % 32 == 16"
+        " and launch1.tma and launch1.split == 1 else 0.0)) / estimate.gemm1.occupancy +"
+        " float(launch1.rows * launch1.columns) *"
+        " (4.0 * fitted.gemm_store * 1.0 if launch1.split > 1"
+        " else float((4 if act != 'identity' else 0) + (1 if act != 'identity' and given.bias else 0) +"
+        " (2 if act != 'identity' and act == 'relu' else 0) +"
+        " (20 if act != 'identity' and act != 'relu' and act == 'silu' else 0) +"
+        " (35 if act != 'identity' and act != 'relu' and act != 'silu' and act == 'gelu_tanh' else 0) +"
+        " (2 if act != 'identity' and act != 'relu' and act != 'silu' else 0) +"
+        " (40 if act != 'identity' and act != 'relu' and act != 'silu' and act != 'gelu_tanh' else 0) +"
+        " (1 if act != 'identity' and act != 'relu' else 0)) / rate.lanes +"
+        " (0.0 + (fitted.gemm_store * float(bytes_of(T)) +"
+        " (0.0 if launch1.tma and act != 'identity' and N * bytes.early % 16 == 0 and aligned.early"
+        " and stride1.early == 1 and N > 0 and describable(M, stride2.early, bytes.early) or act == 'identity'"
+        f" or aligned.early and {PART_11} else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles / {FLOAT_3}) /"
+        " 2.0 if act != 'identity' else 0.0) +"
+        " (fitted.gemm_store * float(bytes_of(T)) +"
+        f" (0.0 if aligned.dy and {PART_12} else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles / {FLOAT_4}) /"
+        " 2.0 if act != 'identity' else 0.0)))"
+    ),
+    "launch1.rows": "max(fit(launch1.height, 128), 16)",
+    "launch1.columns": (
+        f"max(fit({FIT}, 3 * launch1.batches * cdiv(launch1.height, launch1.rows) * launch1.width // (2 * gpu.sms)),"
+        f" min({FIT}, 128 if launch1.rows > 64 and not launch1.needs_work and not launch1.is_narrow else 64), 16)"
+    ),
+    "launch1.depth": (
+        "max(fit(launch1.length, min(min(256 if gpu.tma and gpu.shared_bytes > 160000 and not launch1.needs_work"
+        " and not launch1.is_narrow and launch1.bytes == 2 and launch1.batches * launch1.height >= 12 * gpu.sms"
+        " and launch1.height > 32 and launch1.length >= 2048 and launch1.width <= 32 and launch1.rows == 16"
+        f" else {PART_13} // launch1.bytes, 32 if launch1.rows * launch1.columns >= 8192 else 64)"
+        " if launch1.is_narrow else 256 if gpu.tma and gpu.shared_bytes > 160000 and not launch1.needs_work"
+        " and not launch1.is_narrow and launch1.bytes == 2 and launch1.batches * launch1.height >= 12 * gpu.sms"
+        " and launch1.height > 32 and launch1.length >= 2048 and launch1.width <= 32 and launch1.rows == 16"
+        f" else {PART_13} // launch1.bytes, (gpu.shared_bytes - 16384) //"
+        " (2 * (launch1.rows + launch1.columns) * launch1.bytes))), 16, 32 // bytes_of(T))"
+    ),
+    "launch1.split": f"max(fit({MIN}, {MIN}), 3 * fit({MIN} // 3, {MIN} // 3) * int({MIN} >= 3) if {MIN} < 16 else 1)",
+    "launch1.warps": (
+        f"8 if launch1.rows * launch1.columns * max(launch1.bytes // 2, 1) > {PART_14}"
+        " or launch1.accumulators * launch1.rows * launch1.columns > 16384 or launch1.is_narrow"
+        " and launch1.rows > 64 else 4"
+    ),
+    "launch1.tma": (
+        "gpu.tma and (launch1.rows > 32 and launch1.height > 48 or gpu.tma and gpu.shared_bytes > 160000"
+        " and not launch1.needs_work and not launch1.is_narrow and launch1.bytes == 2 and launch1.rows == 16"
+        " and launch1.columns == 64 and launch1.length >= 2048 and launch1.depth == 256"
+        f" or not (operands.aligned.x and {PART_5} and operands.aligned.w and {PART_7}))"
+    ),
+    "launch1.swap": (
+        "gpu.capability == 90 and launch1.columns >= 64"
+        " and (launch1.rows < 64 or bytes_of(T) == 4 and launch1.tma and operands.stride2.w == 1"
+        " and not (launch1.tma and operands.folded2.x == 1))"
+    ),
+    "launch1.resident": "0",
+    "launch1.pieces": (
+        "fit(launch1.columns // 16, min(launch1.registers // 32, 4))"
+        " if (not (launch1.tma and act != 'identity' and N * bytes.early % 16 == 0 and aligned.early"
+        " and stride1.early == 1 and N > 0 and describable(M, stride2.early, bytes.early) or act == 'identity'"
+        f" or aligned.early and {PART_11}) or not (aligned.dy and {PART_12})) and launch1.split == 1 else 2"
+        " if launch1.resident and launch1.columns > 128 else 1"
+    ),
+    "launch1.stages": (
+        "max(min((gpu.shared_bytes // (2 if 2 * (3 * launch1.stage_bytes + launch1.other_bytes) <= gpu.shared_bytes"
+        " and launch1.split * launch1.tiles > gpu.sms and launch1.warps < 8 and launch1.rows > 32 else 1) -"
+        " launch1.other_bytes - (16384 if launch1.resident else 0)) // launch1.stage_bytes, 6 if gpu.tma"
+        " and gpu.shared_bytes > 160000 and not launch1.needs_work and not launch1.is_narrow"
+        " and launch1.bytes == 2 and launch1.batches * launch1.height >= 12 * gpu.sms and launch1.height > 32"
+        " and launch1.length >= 2048 and launch1.width <= 32 and launch1.rows == 16 else 8 if launch1.rows > 32"
+        " and launch1.split * launch1.tiles <= gpu.sms or gpu.tma and gpu.shared_bytes > 160000"
+        " and not launch1.needs_work and not launch1.is_narrow and launch1.bytes == 2 and launch1.rows == 16"
+        " and launch1.columns == 64 and launch1.length >= 2048 and launch1.depth == 256 else 3"
+        " if launch1.rows <= 32 and cdiv(launch1.split * launch1.tiles, gpu.sms) == 3"
+        " and launch1.stage_bytes > 16384 else 4, launch1.steps + 1), 1)"
+    ),
+    "launch1.group": "8",
+    "launch1.halved_tail": "False",
+    "launch.swap": "config.swap == 'yes'",
+    "launch.height": "M",
+    "launch.width": "K",
+    "launch.length": "N",
+    "launch.batches": "1",
+    "launch.bytes": "bytes_of(T)",
+    "launch.tiles": "tiles(M, tile.m) * tiles(K, tile.k)",
+    "launch.steps": "cdiv(launch.length, tile.n)",
+    "estimate.gemm.tiles": "float(tiles(M, tile.m) * tiles(K, tile.k))",
+    "estimate.gemm.turns": "ceil(estimate.gemm.tiles * float(split.n) / float(gpu.sms))",
+    "estimate.gemm.steps": "cdiv(cdiv(N, tile.n), split.n)",
+    "estimate.part0": "stride1.w == 1 and stride2.w * bytes.w % 16 == 0",
+    "estimate.part1": "stride1.w * bytes.w % 16 == 0",
+    "estimate.part2": "1.0 * float(M * N * bytes_of(T))",
+    "estimate.part3": "1.0 * float(M * K * bytes_of(T))",
+    "estimate.part4": "estimate.part2 if act != 'identity' else 0.0",
+    "fitted.planner_copy_launch": "2500.0",
+    "fitted.planner_copy": "1.25",
+    "fitted.gemm_launch_cycles": "2640.0",
+    "fitted.gemm_memory": "1.17",
+    "fitted.gemm_merge_cycles": "1520.0",
+    "fitted.gemm_partial_traffic": "1.79",
+    "fitted.gemm_narrow_cycles": "0.0906",
+    "fitted.gemm_sector_cycles": "0.575",
+    "fitted.gemm_load": "0.337",
+    "fitted.gemm_zero_fill": "1.57",
+    "fitted.gemm_address": "0.188",
+    "fitted.gemm_split_f32": "6.14",
+    "fitted.gemm_split_f32_by_warps": "43.9",
+    "fitted.gemm_staging": "0.141",
+    "fitted.gemm_latency_cycles": "1410.0",
+    "fitted.gemm_sum_wait_cycles": "133.0",
+    "fitted.gemm_mask_wait_cycles": "2000.0",
+    "fitted.gemm_stalls": "0.994",
+    "fitted.gemm_flat_tile_cycles": "1540.0",
+    "fitted.gemm_tile_cycles": "2410.0",
+    "fitted.gemm_store": "0.0384",
+    "invariance.batch": "M",
+    "invariance.is_requested": "False",
+}
+DESCRIBABLE_3 = "describable(N if folded2.dy == 1 else M, stride1.dy if folded2.dy == 1 else folded2.dy, bytes.dy)"
+PART_15 = (
+    "(stride1.dy == 1 and 0 % (16 // bytes_of(T)) == 0 and N % (16 // bytes_of(T)) == 0"
+    " and folded2.dy % (16 // bytes_of(T)) == 0 or folded2.dy == 1 and M % 16 == 0 and stride1.dy % 16 == 0)"
+)
+PART_16 = "(stride2.early if stride2.early == 1 else stride1.early)"
+DESCRIBABLE_4 = (
+    "describable(N if stride2.early == 1 else M, stride1.early if stride2.early == 1 else stride2.early, bytes.early)"
+)
+PART_17 = (
+    "(stride1.early == 1 and 0 % (16 // bytes_of(T)) == 0 and N % (16 // bytes_of(T)) == 0"
+    " and (stride2.early if act != 'identity' else 0) % (16 // bytes_of(T)) == 0 or stride2.early == 1"
+    " and M % 16 == 0 and (stride1.early if act != 'identity' else 0) % 16 == 0)"
+)
+PART_18 = "(operands.stride1.w if operands.stride1.w == 1 else operands.stride2.w)"
+DESCRIBABLE_5 = (
+    "describable(N if operands.stride1.w == 1 else K, operands.stride2.w if operands.stride1.w == 1"
+    " else operands.stride1.w, bytes.w)"
+)
+PART_19 = (
+    "(operands.stride2.w == 1 and N % 16 == 0 and operands.stride1.w % 16 == 0 or operands.stride1.w == 1"
+    " and 0 % (16 // bytes_of(T)) == 0 and K % (16 // bytes_of(T)) == 0"
+    " and operands.stride2.w % (16 // bytes_of(T)) == 0)"
+)
+PART_20 = "(tile.m * tile.n * 8 * bytes_of(T) + tile.k * tile.n * 8 * bytes_of(T))"
+MAX = "max(tile.m if launch.swap else tile.k, 32 + (tile.m if launch.swap else tile.k) // 2)"
+FLOAT_5 = "float(tile.n * bytes_of(T) * (3 if bytes_of(T) > 2 else 1))"
+PART_21 = (
+    "(((fitted.gemm_split_f32 if (tile.k if launch.swap else tile.m) >= 64 and config.warps >= 4"
+    " else fitted.gemm_split_f32_by_warps) if bytes_of(T) > 2 else fitted.gemm_staging"
+    " if bytes_of(T) < bytes_of(T) else 0.0) + 0.0)"
+)
+PART_22 = (
+    "(stride1.dx == 1 and K % 16 == 0 and folded2.dx % 16 == 0 or folded2.dx == 1 and M % 16 == 0"
+    " and stride1.dx % 16 == 0)"
+)
+FLOAT_6 = "float(min(K, 16) if stride1.dx == 1 else 16 if folded2.dx == 1 else 1)"
+PRODUCT_TERMS = {
+    "launch.tma": "config.loads == 'tma'",
+    "launch.resident": "0 if config.grid == 'tiles' else 1 if config.grid == 'persistent' else 2",
+    "launch.needs_work": "False",
+    "launch.is_narrow": (
+        "not (gpu.tma and act == 'identity' and aligned.dy"
+        " and (folded2.dy if folded2.dy == 1 else stride1.dy) == 1 and (M if folded2.dy == 1 else N) > 0"
+        f" and {DESCRIBABLE_3} or aligned.dy and {PART_15}) and N == launch.length"
+        f" or not (gpu.tma and act != 'identity' and aligned.early and {PART_16} == 1"
+        f" and (M if stride2.early == 1 else N) > 0 and {DESCRIBABLE_4} or act == 'identity' or aligned.early"
+        f" and {PART_17}) and N == launch.length"
+        f" or not (gpu.tma and operands.aligned.w and {PART_18} == 1 and (K if operands.stride1.w == 1 else N) > 0"
+        f" and {DESCRIBABLE_5} or operands.aligned.w and {PART_19}) and N == launch.length"
+    ),
+    "launch.accumulators": "1 if bytes_of(T) == 2 else 2",
+    "launch.registers": "launch.accumulators * tile.m * tile.k // (config.warps * gpu.warp_size)",
+    "launch.first_tile": "0",
+    "launch.column_tiles": "launch.full_waves if config.tail == 'halved' else tiles(K, tile.k)",
+    "launch.stage_bytes": f"max({PART_20} // 8, 1)",
+    "launch.result_bytes": "bytes_of(T) * tile.m * tile.k // config.pieces",
+    "launch.other_bytes": (
+        "(tile.m * tile.n * (64 if bytes_of(T) > 2 else 0) + tile.k * tile.n * (64 if bytes_of(T) > 2 else 0)) // 8 +"
+        " 2048 + (launch.result_bytes if launch.resident else 0)"
+    ),
+    "launch.shared_bytes": "max(config.stages * launch.stage_bytes + launch.other_bytes, launch.result_bytes)",
+    "estimate.gemm.registers": (
+        "float(launch.registers + 56) + float(3 *"
+        " ((tile.m * tile.n * (0 if launch.tma and act == 'identity' and aligned.dy"
+        " and (folded2.dy if folded2.dy == 1 else stride1.dy) == 1 and (M if folded2.dy == 1 else N) > 0"
+        f" and {DESCRIBABLE_3} or aligned.dy and {PART_15} else 1) if act == 'identity' else 0) +"
+        f" (tile.m * tile.n * (0 if launch.tma and act != 'identity' and aligned.early and {PART_16} == 1"
+        f" and (M if stride2.early == 1 else N) > 0 and {DESCRIBABLE_4} or act == 'identity' or aligned.early"
+        f" and {PART_17} else 1) if act != 'identity' else 0) + tile.k * tile.n *"
+        f" (0 if launch.tma and operands.aligned.w and {PART_18} == 1"
+        f" and (K if operands.stride1.w == 1 else N) > 0 and {DESCRIBABLE_5} or operands.aligned.w and {PART_19}"
+        " else 1))) / float(config.warps * gpu.warp_size)"
+    ),
+    "estimate.gemm.occupancy": (
+        "estimate.gemm.turns / ceil(estimate.gemm.turns /"
+        " (float(launch.resident) if launch.resident > 0"
+        " else floor(max(min(float(gpu.shared_bytes) / float(launch.shared_bytes), rate.registers /"
+        " (float(config.warps * gpu.warp_size) * min(estimate.gemm.registers, 255.0))), 1.0))))"
+    ),
+    "estimate.gemm.multiplying": (
+        "0.0 + float(cdiv(cdiv(N, tile.n), split.n)) *"
+        " (0.0 + float(tile.k if launch.swap else tile.m) *"
+        f" ((float({MAX}) if (tile.k if launch.swap else tile.m) >= 64 and config.warps >= 4"
+        " else 1.5 * float(tile.m if launch.swap else tile.k)) if gpu.capability >= 90"
+        f" else float(tile.m if launch.swap else tile.k)) * ({FLOAT_5} / rate.mma))"
+    ),
+    "estimate.gemm.narrow": (
+        "0.0 + float(cdiv(cdiv(N, tile.n), split.n)) *"
+        " (0.0 + (float(tile.m * tile.n) * (0.0 if launch.tma and act == 'identity' and aligned.dy"
+        " and (folded2.dy if folded2.dy == 1 else stride1.dy) == 1 and (M if folded2.dy == 1 else N) > 0"
+        f" and {DESCRIBABLE_3} or aligned.dy and {PART_15}"
+        f" else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles / {FLOAT_4}) if act == 'identity' else 0.0) +"
+        f" (float(tile.m * tile.n) * (0.0 if launch.tma and act != 'identity' and aligned.early and {PART_16} == 1"
+        f" and (M if stride2.early == 1 else N) > 0 and {DESCRIBABLE_4} or act == 'identity' or aligned.early"
+        f" and {PART_17} else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles / {FLOAT_3})"
+        " if act != 'identity' else 0.0) + float(tile.k * tile.n) *"
+        f" (0.0 if launch.tma and operands.aligned.w and {PART_18} == 1"
+        f" and (K if operands.stride1.w == 1 else N) > 0 and {DESCRIBABLE_5} or operands.aligned.w and {PART_19}"
+        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+        " float(min(N, 16) if operands.stride2.w == 1 else 16 if operands.stride1.w == 1 else 1)))"
+    ),
+    "estimate.gemm.loading": (
+        "0.0 + float(cdiv(cdiv(N, tile.n), split.n)) *"
+        f" (fitted.gemm_load * (float({PART_20} // 8) + fitted.gemm_zero_fill *"
+        " float(max(tile.m - M, 0) * tile.n * bytes_of(T) if launch.tma else 0)) /"
+        " (rate.l2 / (rate.clock * float(gpu.sms)))) + estimate.gemm.narrow"
+    ),
+    "estimate.gemm.computing": (
+        "(0.0 + float(cdiv(cdiv(N, tile.n), split.n)) *"
+        " (0.0 + (float(tile.m * tile.n) * (0.0 if launch.tma and act == 'identity' and aligned.dy"
+        " and (folded2.dy if folded2.dy == 1 else stride1.dy) == 1 and (M if folded2.dy == 1 else N) > 0"
+        f" and {DESCRIBABLE_3} else fitted.gemm_address) if act == 'identity' else 0.0) +"
+        f" (float(tile.m * tile.n) * (0.0 if launch.tma and act != 'identity' and aligned.early and {PART_16} == 1"
+        f" and (M if stride2.early == 1 else N) > 0 and {DESCRIBABLE_4} else fitted.gemm_address)"
+        " if act != 'identity' else 0.0) + float(tile.k * tile.n) *"
+        f" (0.0 if launch.tma and operands.aligned.w and {PART_18} == 1"
+        f" and (K if operands.stride1.w == 1 else N) > 0 and {DESCRIBABLE_5} else fitted.gemm_address) +"
+        f" (0.0 + float(tile.m * tile.n) * {PART_21} + float(tile.k * tile.n) * {PART_21}) + float(tile.m * tile.k) *"
+        " (float((launch.accumulators - 1) * tile.n) / 128.0)) + 0.0) / rate.lanes"
+    ),
+    "estimate.gemm.fetching": (
+        "estimate.gemm.steps * fitted.gemm_latency_cycles /"
+        " (estimate.gemm.occupancy * float(max(config.stages - 1, 1)))"
+    ),
+    "estimate.gemm.tile": (
+        "(overlapped(estimate.gemm.multiplying + estimate.gemm.computing, estimate.gemm.loading,"
+        " estimate.gemm.fetching) + (fitted.gemm_sum_wait_cycles *"
+        " float(cdiv(cdiv(N, tile.n), split.n) * cdiv(tile.n, 128) if launch.accumulators > 1 else 0) + 0.0 *"
+        " fitted.gemm_mask_wait_cycles + fitted.gemm_stalls * (estimate.gemm.computing + estimate.gemm.narrow)) /"
+        " estimate.gemm.occupancy) * (1.0 + 0.01 * max(estimate.gemm.registers - 255.0, 0.0)) +"
+        " (1.0 * (fitted.gemm_flat_tile_cycles if launch.resident > 0 and estimate.gemm.turns > 1.0"
+        " and split.n == 1 else fitted.gemm_tile_cycles) +"
+        " (0.045 * float(tile.m) * float(tile.k) if launch.width * bytes_of(T) % 32 == 16 and launch.tma"
+        " and split.n == 1 else 0.0)) / estimate.gemm.occupancy + float(tile.m * tile.k) *"
+        " (4.0 * fitted.gemm_store * 1.0 if split.n > 1"
+        " else 0.0 / rate.lanes + (0.0 + (fitted.gemm_store * float(bytes_of(T)) +"
+        " (0.0 if launch.tma and K * bytes.dx % 16 == 0 and aligned.dx and stride1.dx == 1 and K > 0"
+        f" and describable(M, folded2.dx, bytes.dx) or aligned.dx and {PART_22}"
+        f" else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles / {FLOAT_6}) / 2.0)))"
+    ),
+    "launch.row_tiles": "max(tiles(M, tile.m), 1)",
+    "launch.full_waves": "launch.row_tiles * tiles(K, tile.k) // gpu.sms * gpu.sms // launch.row_tiles",
+    "launch.tail_tiles": "tiles(K - launch.full_waves * tile.k, tile.k // 2)",
+    "launch.tail_stages": (
+        "min(config.stages * launch.stage_bytes //"
+        " max((tile.m * tile.n * 8 * bytes_of(T) + tile.k // 2 * tile.n * 8 * bytes_of(T)) // 8, 1), 8)"
+    ),
+    "fitted.gemm_tail_share": "0.707",
+}
+FIT_2 = (
+    "fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma and not launch.is_narrow"
+    " and not launch.needs_work else 16384) // launch.accumulators // tile.m, 256 if tile.m > 32 else 64))"
+)
+MIN_2 = f"min({FIT_2}, 128 if tile.m > 64 and not launch.needs_work and not launch.is_narrow else 64)"
+PART_23 = (
+    "(128 if tile.m * tile.k * max(launch.bytes // 2, 1) >="
+    " (16384 if gpu.tma and act == 'identity' and folded2.dy == 1 or gpu.tma and act != 'identity'"
+    " and stride2.early == 1 else 8192) or gpu.shared_bytes <= 160000 else 256)"
+)
+TILE_N_DEFAULT = (
+    "max(fit(launch.length, min(min(256 if gpu.tma and gpu.shared_bytes > 160000 and not launch.needs_work"
+    " and not launch.is_narrow and launch.bytes == 2 and launch.batches * launch.height >= 12 * gpu.sms"
+    " and launch.height > 32 and launch.length >= 2048 and launch.width <= 32 and tile.m == 16"
+    f" else {PART_23} // launch.bytes, 32 if tile.m * tile.k >= 8192 else 64) if launch.is_narrow else 256"
+    " if gpu.tma and gpu.shared_bytes > 160000 and not launch.needs_work and not launch.is_narrow"
+    " and launch.bytes == 2 and launch.batches * launch.height >= 12 * gpu.sms and launch.height > 32"
+    " and launch.length >= 2048 and launch.width <= 32 and tile.m == 16"
+    f" else {PART_23} // launch.bytes, (gpu.shared_bytes - 16384) // (2 * (tile.m + tile.k) * launch.bytes))), 16, 32"
+    " // bytes_of(T))"
+)
+MIN_3 = "min(gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64)"
+MIN_4 = "min((2 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64)"
+MIN_5 = "min((4 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64)"
+MIN_6 = "min((8 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64)"
+PART_24 = (
+    "(launch.tma and act == 'identity' and folded2.dy == 1 or launch.tma and act != 'identity' and stride2.early == 1)"
+)
+GROUP_KNOB = runtime.Knob("group", (1, 4, 8, 16), "8")
+OVERLAP_KNOB = runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.pdl else 'none'")
+PART_25 = (
+    "(fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy * float(M * K) * float(bytes_of(T)) /"
+    f" rate.memory if config.operands == 'aligned' and not {PART} else 0.0)"
+)
+PART_26 = (
+    "(fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy * float(N * K) * float(bytes_of(T)) /"
+    " rate.memory if config.operands == 'aligned'"
+    " and (not (aligned.w and (estimate.part0 or bytes_of(T) > 1 and stride2.w == 1 and estimate.part1))"
+    " or not (aligned.w and (estimate.part0 or stride2.w == 1 and estimate.part1))) else 0.0)"
+)
+PART_27 = (
+    "(fitted.gemm_launch_cycles / rate.clock +"
+    " overlapped(estimate.gemm1.turns * estimate.gemm1.tile / rate.clock, fitted.gemm_memory *"
+    " (0.0 + estimate.part2 + estimate.part3 + 1.0 * float(N * K * bytes_of(T)) + estimate.part4) / rate.memory)"
+    " if act != 'identity' else 0.0)"
+)
+PART_28 = (
+    "(fitted.gemm_merge_cycles / rate.clock + fitted.gemm_partial_traffic *"
+    " float(4 * launch1.split * launch1.batches * launch1.height * launch1.width) / rate.l2 if launch1.split > 1"
+    " and act != 'identity' else 0.0)"
+)
+PART_29 = "(0.0 + estimate.part2 + estimate.part4 + 1.0 * float(min(K * N, N * K) * bytes_of(T)) + estimate.part3)"
+PART_30 = (
+    "(fitted.gemm_merge_cycles / rate.clock + fitted.gemm_partial_traffic *"
+    " float(4 * split.n * launch.batches * launch.height * launch.width) / rate.l2 if split.n > 1 else 0.0)"
+)
+SENSIBLE = f"config.operands == 'given' or not {PART} or not {PART_2} or not {PART_3}"
+SCRATCH = (
+    runtime.Tensor(
+        "x_aligned",
+        "T",
+        ("M", "cdiv(K, 16) * 16"),
+        role="scratch",
+        exists=f"config.operands == 'aligned' and not {PART}",
+        strides=("cdiv(K, 16) * 16", "1"),
+        otherwise="x",
+    ),
+    runtime.Tensor(
+        "w_aligned",
+        "T",
+        ("N", "cdiv(K, 16) * 16"),
+        role="scratch",
+        exists=f"config.operands == 'aligned' and (not {PART_2} or not {PART_3})",
+        strides=("cdiv(K, 16) * 16", "1"),
+        otherwise="w",
+    ),
+    runtime.Tensor("early", "T", ("M", "N"), role="scratch", exists="act != 'identity'"),
+    runtime.Tensor("partial1", "f32", ("1", "launch1.split", "M", "N"), role="scratch", exists="launch1.split > 1"),
+    runtime.Tensor("partial", "f32", ("1", "split.n", "M", "K"), role="scratch", exists="split.n > 1"),
+)
+FIT_3 = "fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64)"
+PDL = "config.overlap != 'none' and config.overlap != 'within'"
+GCD = "gcd(16, cdiv(K, 16) * 16, folded2.x, stride2.x_aligned)"
+LINEAR_INPUT_GRADIENT_PRODUCT_ALIGN_LAUNCH = runtime.Launch(
+    "linear_input_gradient_product_align",
+    programs=(
+        f"tiles(M, fit(M, 2048 // {FIT_3})) * tiles(cdiv(K, 16) * 16, {FIT_3}) if config.operands == 'aligned'"
+        f" and not {PART} else 0"
+    ),
+    warps="4",
+    pdl=PDL,
+    tensors=("x", "x_aligned"),
+    scalars=(),
+    values=(
+        f"tiles(cdiv(K, 16) * 16, {FIT_3})",
+        "K",
+        "M",
+        "dtype(call.int)",
+        f"fit(M, 2048 // {FIT_3})",
+        FIT_3,
+        (
+            "0 if stride1.x == 1 and stride1.x_aligned == 1 and cdiv(K, 16) * 16 > 0"
+            f" and cdiv(K, 16) * 16 % 2 == 1 else {GCD} if {GCD} < 16 else 1"
+        ),
+        f"divides({FIT_3}, cdiv(K, 16) * 16)",
+        "config.overlap",
+        "gpu.sms * 16",
+        f"cdiv({FIT_3}, 16)",
+    ),
+)
+FIT_4 = "fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64)"
+GCD_2 = "gcd(16, cdiv(K, 16) * 16, stride2.w, stride2.w_aligned)"
+LINEAR_INPUT_GRADIENT_PRODUCT_ALIGN_2_LAUNCH = runtime.Launch(
+    "linear_input_gradient_product_align_2",
+    programs=(
+        f"tiles(N, fit(N, 2048 // {FIT_4})) * tiles(cdiv(K, 16) * 16, {FIT_4}) if config.operands == 'aligned'"
+        f" and (not {PART_2} or not {PART_3}) else 0"
+    ),
+    warps="4",
+    pdl=PDL,
+    tensors=("w", "w_aligned"),
+    scalars=(),
+    values=(
+        f"tiles(cdiv(K, 16) * 16, {FIT_4})",
+        "N",
+        "K",
+        "dtype(call.int)",
+        f"fit(N, 2048 // {FIT_4})",
+        FIT_4,
+        (
+            "0 if stride1.w == 1 and stride1.w_aligned == 1 and cdiv(K, 16) * 16 > 0"
+            f" and cdiv(K, 16) * 16 % 2 == 1 else {GCD_2} if {GCD_2} < 16 else 1"
+        ),
+        f"divides({FIT_4}, cdiv(K, 16) * 16)",
+        "config.overlap",
+        "gpu.sms * 16",
+        f"cdiv({FIT_4}, 16)",
+    ),
+)
+GCD_3 = "gcd(16, K, operands.folded2.x, operands.stride2.w)"
+LINEAR_INPUT_GRADIENT_PRODUCT_EARLY_LAUNCH = runtime.Launch(
+    "linear_input_gradient_product_early",
+    programs=(
+        "(min(launch1.split * tiles(M, launch1.rows) * launch1.column_tiles, launch1.resident * gpu.sms)"
+        " if launch1.resident else launch1.split * tiles(M, launch1.rows) * launch1.column_tiles)"
+        " if act != 'identity' else 0"
+    ),
+    warps="launch1.warps",
+    pdl=PDL,
+    tensors=("dy", "x_aligned", "w_aligned", "bias", "partial1", "early"),
+    scalars=(),
+    values=(
+        "N",
+        "K",
+        "launch1.split",
+        "tiles(M, launch1.rows)",
+        "launch1.column_tiles",
+        "M",
+        "launch1.first_tile",
+        "dtype(call.int)",
+        "'early' if config.overlap == 'late' and launch1.split > 1 else config.overlap",
+        "launch1.resident > 0",
+        "launch1.split > 1",
+        "launch1.resident > 0 and launch1.split == 1",
+        "launch1.group",
+        "launch1.tma and not (launch1.tma and operands.folded2.x == 1)",
+        "launch1.rows",
+        "launch1.columns",
+        "divides(launch1.columns, N)",
+        "launch1.swap",
+        f"{GCD_3} if {GCD_3} < 16 else 1",
+        "launch1.depth",
+        "act",
+        "launch1.stages",
+        "divides(launch1.depth, K)",
+        "launch1.tma and operands.folded2.x == 1",
+        "launch1.tma and operands.stride2.w == 1",
+        "'tf32x3' if gpu.capability > 0 else 'ieee'",
+        "launch1.pieces",
+        "given.bias",
+        "dtype(T)",
+        "act != 'identity'",
+    ),
+    descriptors=(
+        runtime.Descriptor(
+            "x_aligned",
+            when=(
+                f"launch1.tma and operands.aligned.x and {PART_4} == 1"
+                f" and (M if operands.folded2.x == 1 else K) > 0 and {DESCRIBABLE}"
+            ),
+            shape=("K if operands.folded2.x == 1 else M", "M if operands.folded2.x == 1 else K"),
+            strides=(
+                "operands.stride1.x if operands.folded2.x == 1 else operands.folded2.x",
+                "operands.folded2.x if operands.folded2.x == 1 else operands.stride1.x",
+            ),
+            block=(
+                "launch1.depth if operands.folded2.x == 1 else launch1.rows",
+                "launch1.rows if operands.folded2.x == 1 else launch1.depth",
+            ),
+            offset="0",
+        ),
+        runtime.Descriptor(
+            "w_aligned",
+            when=(
+                f"launch1.tma and operands.aligned.w and {PART_6} == 1"
+                f" and (N if operands.stride2.w == 1 else K) > 0 and {DESCRIBABLE_2}"
+            ),
+            shape=("K if operands.stride2.w == 1 else N", "N if operands.stride2.w == 1 else K"),
+            strides=(
+                "operands.stride1.w if operands.stride2.w == 1 else operands.stride2.w",
+                "operands.stride2.w if operands.stride2.w == 1 else operands.stride1.w",
+            ),
+            block=(
+                "launch1.depth if operands.stride2.w == 1 else launch1.columns",
+                "launch1.columns if operands.stride2.w == 1 else launch1.depth",
+            ),
+            offset="0",
+        ),
+        runtime.Descriptor(
+            "early",
+            when=(
+                "launch1.tma and act != 'identity' and N * bytes.early % 16 == 0 and aligned.early"
+                " and stride1.early == 1 and N > 0 and describable(M, stride2.early, bytes.early)"
+            ),
+            shape=("M", "N"),
+            strides=("stride2.early", "stride1.early"),
+            block=("launch1.rows", "launch1.columns // launch1.pieces"),
+            offset="0",
+        ),
+    ),
+    options=(
+        ("num_stages", "launch1.stages"),
+    ),
+)
+LINEAR_INPUT_GRADIENT_PRODUCT_MERGE_LAUNCH = runtime.Launch(
+    "linear_input_gradient_product_merge",
+    programs="tiles(M, 4) * tiles(N, fit(launch1.width, 128)) if launch1.split > 1 and act != 'identity' else 0",
+    warps="4",
+    pdl=PDL,
+    tensors=("dy", "bias", "partial1", "early"),
+    scalars=(),
+    values=(
+        "N", "tiles(M, 4)", "tiles(N, fit(launch1.width, 128))", "M", "launch1.split", "dtype(call.int)",
+        "config.overlap", "4", "fit(launch1.width, 128)", "act", "given.bias", "act != 'identity'", "dtype(T)",
+    ),
+)
+VALUE = "'early' if config.overlap == 'late' and split.n > 1 else config.overlap"
+GCD_4 = "gcd(16, N, K, folded2.dy, stride2.early if act != 'identity' else 0, operands.stride2.w)"
+VALUE_2 = "launch.tma and act == 'identity' and folded2.dy == 1"
+VALUE_3 = "launch.tma and act != 'identity' and stride2.early == 1"
+SHAPE = ("N if folded2.dy == 1 else M", "M if folded2.dy == 1 else N")
+STRIDES = ("stride1.dy if folded2.dy == 1 else folded2.dy", "folded2.dy if folded2.dy == 1 else stride1.dy")
+DY_DESCRIPTOR = runtime.Descriptor(
+    "dy",
+    when=(
+        "launch.tma and act == 'identity' and aligned.dy and (folded2.dy if folded2.dy == 1 else stride1.dy) == 1"
+        f" and (M if folded2.dy == 1 else N) > 0 and {DESCRIBABLE_3}"
+    ),
+    shape=SHAPE,
+    strides=STRIDES,
+    block=("tile.n if folded2.dy == 1 else tile.m", "tile.m if folded2.dy == 1 else tile.n"),
+    offset="0",
+)
+SHAPE_2 = ("N if stride2.early == 1 else M", "M if stride2.early == 1 else N")
+STRIDES_2 = (
+    "stride1.early if stride2.early == 1 else stride2.early", "stride2.early if stride2.early == 1 else stride1.early",
+)
+EARLY_DESCRIPTOR = runtime.Descriptor(
+    "early",
+    when=(
+        f"launch.tma and act != 'identity' and aligned.early and {PART_16} == 1"
+        f" and (M if stride2.early == 1 else N) > 0 and {DESCRIBABLE_4}"
+    ),
+    shape=SHAPE_2,
+    strides=STRIDES_2,
+    block=("tile.n if stride2.early == 1 else tile.m", "tile.m if stride2.early == 1 else tile.n"),
+    offset="0",
+)
+WHEN = (
+    f"launch.tma and operands.aligned.w and {PART_18} == 1 and (K if operands.stride1.w == 1 else N) > 0"
+    f" and {DESCRIBABLE_5}"
+)
+SHAPE_3 = ("N if operands.stride1.w == 1 else K", "K if operands.stride1.w == 1 else N")
+STRIDES_3 = (
+    "operands.stride2.w if operands.stride1.w == 1 else operands.stride1.w",
+    "operands.stride1.w if operands.stride1.w == 1 else operands.stride2.w",
+)
+WHEN_2 = (
+    "launch.tma and K * bytes.dx % 16 == 0 and aligned.dx and stride1.dx == 1 and K > 0"
+    " and describable(M, folded2.dx, bytes.dx)"
+)
+PROGRAMS = "tiles(M, 4) * tiles(K, fit(launch.width, 128)) if split.n > 1 else 0"
+VALUES = (
+    "K", "tiles(M, 4)", "tiles(K, fit(launch.width, 128))", "M", "split.n", "dtype(call.int)", "config.overlap", "4",
+    "fit(launch.width, 128)", "dtype(T)",
+)
+PRODUCT = runtime.Variant(
+    name="product",
+    digest="cfe0c14d0c96",
+    preferred="True",
+    knobs=(
+        runtime.Knob(
+            "operands",
+            ("given", "aligned"),
+            "'given'",
+            alternatives=(
+                f"'aligned' if not {PART} or not {PART_2} or not {PART_3} else 'given'",
+            ),
+        ),
+        runtime.Knob(
+            "tile.m",
+            (16, 32, 64, 128, 256),
+            "max(fit(launch.height, 128), 16)",
+            alternatives=(
+                "max(fit(launch.height, 64), 16)",
+                "max(fit(launch.height, min(256 if launch.width <= 128 or launch.needs_work else 128, 256)), 16)",
+                (
+                    "max(16 if gpu.tma and gpu.shared_bytes > 160000 and not launch.needs_work"
+                    " and not launch.is_narrow and launch.bytes == 2"
+                    " and launch.batches * launch.height >= 12 * gpu.sms and launch.height > 32"
+                    " and launch.length >= 2048 and launch.width <= 32 else fit(launch.height, 128), 16)"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "tile.k",
+            (16, 32, 64, 128, 256),
+            (
+                f"max(fit({FIT_2}, 3 * launch.batches * cdiv(launch.height, tile.m) * launch.width // (2 * gpu.sms)),"
+                f" {MIN_2}, 16)"
+            ),
+            alternatives=(
+                f"max(fit({FIT_2}, {FIT_2}), {MIN_2}, 16)",
+                f"max(fit({FIT_2}, {FIT_2} // 2), {MIN_2}, 16)",
+                f"max(fit({FIT_2}, {FIT_2} // 4), {MIN_2}, 16)",
+            ),
+        ),
+        runtime.Knob(
+            "tile.n",
+            (16, 32, 64, 128, 256, 512),
+            TILE_N_DEFAULT,
+            alternatives=(
+                (
+                    "256 if gpu.tma and gpu.shared_bytes > 160000 and not launch.needs_work"
+                    " and not launch.is_narrow and launch.bytes == 2 and tile.m == 16 and tile.k == 64"
+                    f" and launch.length >= 2048 else {TILE_N_DEFAULT}"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "split.n",
+            (1, 2, 3, 4, 6, 8, 12, 16, 32, 64),
+            (
+                f"max(fit({MIN_3}, {MIN_3}), 3 * fit({MIN_3} // 3, {MIN_3} // 3) * int({MIN_3} >= 3)"
+                f" if {MIN_3} < 16 else 1)"
+            ),
+            alternatives=(
+                "1",
+                (
+                    f"max(fit({MIN_4}, {MIN_4}), 3 * fit({MIN_4} // 3, {MIN_4} // 3) * int({MIN_4} >= 3)"
+                    f" if {MIN_4} < 16 else 1)"
+                ),
+                (
+                    f"max(fit({MIN_5}, {MIN_5}), 3 * fit({MIN_5} // 3, {MIN_5} // 3) * int({MIN_5} >= 3)"
+                    f" if {MIN_5} < 16 else 1)"
+                ),
+                (
+                    f"max(fit({MIN_6}, {MIN_6}), 3 * fit({MIN_6} // 3, {MIN_6} // 3) * int({MIN_6} >= 3)"
+                    f" if {MIN_6} < 16 else 1)"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "warps",
+            (2, 4, 8),
+            (
+                f"8 if tile.m * tile.k * max(launch.bytes // 2, 1) > {PART_14}"
+                " or launch.accumulators * tile.m * tile.k > 16384 or launch.is_narrow and tile.m > 64 else 4"
+            ),
+        ),
+        runtime.Knob(
+            "loads",
+            ("pointers", "tma"),
+            (
+                "'tma' if gpu.tma and (tile.m > 32 and launch.height > 48 or gpu.tma"
+                " and gpu.shared_bytes > 160000 and not launch.needs_work and not launch.is_narrow"
+                " and launch.bytes == 2 and tile.m == 16 and tile.k == 64 and launch.length >= 2048"
+                f" and tile.n == 256 or not (aligned.dy and {PART_15}"
+                f" and (act == 'identity' or aligned.early and {PART_17}) and operands.aligned.w and {PART_19}))"
+                " else 'pointers'"
+            ),
+        ),
+        runtime.Knob(
+            "swap",
+            ("no", "yes"),
+            (
+                "'yes' if gpu.capability == 90 and tile.k >= 64"
+                f" and (tile.m < 64 or bytes_of(T) == 4 and launch.tma and operands.stride1.w == 1 and not {PART_24})"
+                " else 'no'"
+            ),
+        ),
+        runtime.Knob(
+            "grid",
+            ("tiles", "persistent", "paired"),
+            (
+                "'persistent' if (1 if (split.n * launch.tiles > gpu.sms or tile.m * tile.k >= 32768 and split.n == 1)"
+                " and launch.tma and config.warps == 8 and not launch.is_narrow else 0) else 'tiles'"
+            ),
+        ),
+        runtime.Knob(
+            "pieces",
+            (1, 2, 4),
+            (
+                "fit(tile.k // 16, min(launch.registers // 32, 4))"
+                " if not (launch.tma and K * bytes.dx % 16 == 0 and aligned.dx and stride1.dx == 1 and K > 0"
+                f" and describable(M, folded2.dx, bytes.dx) or aligned.dx and {PART_22}) and split.n == 1 else 2"
+                " if launch.resident and tile.k > 128 else 1"
+            ),
+        ),
+        runtime.Knob(
+            "stages",
+            (1, 2, 3, 4, 5, 6, 7, 8),
+            (
+                "max(min((gpu.shared_bytes // (2 if 2 * (3 * launch.stage_bytes + launch.other_bytes) <="
+                " gpu.shared_bytes and split.n * launch.tiles > gpu.sms and config.warps < 8 and tile.m > 32 else 1) -"
+                " launch.other_bytes) // launch.stage_bytes, 6 if gpu.tma and gpu.shared_bytes > 160000"
+                " and not launch.needs_work and not launch.is_narrow and launch.bytes == 2"
+                " and launch.batches * launch.height >= 12 * gpu.sms and launch.height > 32"
+                " and launch.length >= 2048 and launch.width <= 32 and tile.m == 16 else 8 if tile.m > 32"
+                " and split.n * launch.tiles <= gpu.sms or gpu.tma and gpu.shared_bytes > 160000"
+                " and not launch.needs_work and not launch.is_narrow and launch.bytes == 2 and tile.m == 16"
+                " and tile.k == 64 and launch.length >= 2048 and tile.n == 256 else 3 if tile.m <= 32"
+                " and cdiv(split.n * launch.tiles, gpu.sms) == 3 and launch.stage_bytes > 16384"
+                " else 4, launch.steps + 1), 1)"
+            ),
+        ),
+        GROUP_KNOB,
+        runtime.Knob(
+            "tail",
+            ("whole", "halved"),
+            "'whole'",
+            alternatives=(
+                (
+                    "'halved' if launch.full_waves > 0 and launch.tail_tiles > 0"
+                    " and launch.row_tiles * launch.tail_tiles <= gpu.sms and split.n == 1 and tile.m > 64"
+                    " and tile.k >= (128 if launch.swap else 64) and config.warps == 8 else 'whole'"
+                ),
+            ),
+        ),
+        OVERLAP_KNOB,
+    ),
+    estimate=(
+        f"0.0 + {PART_25} + {PART_26} + {PART_27} + {PART_28} +"
+        " (fitted.gemm_launch_cycles / rate.clock +"
+        " overlapped(float(cdiv(launch.row_tiles * launch.column_tiles * split.n, gpu.sms)) * estimate.gemm.tile /"
+        f" rate.clock, fitted.gemm_memory * {PART_29} / rate.memory)) +"
+        " ((fitted.gemm_launch_cycles + fitted.gemm_tail_share * estimate.gemm.tile) / rate.clock"
+        f" if config.tail == 'halved' else 0.0) + {PART_30}"
+    ),
+    terms=(*SHARED_TERMS.items(), *PRODUCT_TERMS.items()),
+    legal=(
+        "launch.shared_bytes <= gpu.shared_bytes",
+        "launch.registers <= 512",
+        "tile.n >= max(16, 32 // bytes_of(T))",
+        "gpu.tma or not launch.tma",
+        "tile.k >= 16 * config.pieces",
+        "config.tail != 'halved' or split.n == 1 and tile.k >= 64",
+        "gpu.pdl or config.overlap == 'none'",
+    ),
+    sensible=(
+        "tile.m <= max(next_power_of_2(launch.height), 16)",
+        "tile.m >= min(next_power_of_2(launch.height) // 2, 64)",
+        "tile.k <= max(next_power_of_2(launch.width), 16)",
+        "tile.k >= min(next_power_of_2(launch.width), 64) or launch.tiles <= 8 * gpu.sms",
+        "tile.n <= max(next_power_of_2(launch.length), 16, 32 // bytes_of(T))",
+        "tile.n * launch.bytes >= min(64, launch.length)",
+        "split.n == 1 or split.n <= launch.steps // 2 and split.n * launch.tiles <= 8 * gpu.sms",
+        "config.warps == 4 or launch.registers >= 4",
+        "launch.registers <= 128 * launch.accumulators",
+        "not launch.resident or launch.resident * gpu.sms < split.n * launch.tiles",
+        "config.pieces == 1 or split.n == 1 and tile.m * tile.k >= 8192 * config.pieces",
+        "launch.resident * launch.shared_bytes <= gpu.shared_bytes",
+        "config.stages >= min(launch.steps, 2)",
+        (
+            "config.tail != 'halved' or launch.full_waves > 0 and launch.tail_tiles > 0"
+            " and launch.row_tiles * launch.tail_tiles <= gpu.sms and split.n == 1 and tile.m > 64"
+            " and tile.k >= (128 if launch.swap else 64)"
+        ),
+        "config.group == 8 or tiles(M, tile.m) > max(config.group // 2, 4)",
+        SENSIBLE,
+    ),
+    scratch=SCRATCH,
+    launches=(
+        LINEAR_INPUT_GRADIENT_PRODUCT_ALIGN_LAUNCH,
+        LINEAR_INPUT_GRADIENT_PRODUCT_ALIGN_2_LAUNCH,
+        LINEAR_INPUT_GRADIENT_PRODUCT_EARLY_LAUNCH,
+        LINEAR_INPUT_GRADIENT_PRODUCT_MERGE_LAUNCH,
+        runtime.Launch(
+            "linear_input_gradient_product",
+            programs=(
+                "min(split.n * tiles(M, tile.m) * launch.column_tiles, launch.resident * gpu.sms)"
+                " if launch.resident else split.n * tiles(M, tile.m) * launch.column_tiles"
+            ),
+            warps="config.warps",
+            pdl=PDL,
+            tensors=("dy", "w_aligned", "dx", "early", "partial"),
+            scalars=(),
+            values=(
+                "K", "N", "split.n", "tiles(M, tile.m)", "launch.column_tiles", "M", "launch.first_tile",
+                "dtype(call.int)", VALUE, "launch.resident > 0", "split.n > 1", "launch.resident > 0 and split.n == 1",
+                "config.group", f"launch.tma and not {PART_24}", "tile.m", "tile.k", f"{GCD_4} if {GCD_4} < 16 else 1",
+                "divides(tile.k, K)", "launch.swap", "tile.n", "config.stages", "divides(tile.n, N)", "act", VALUE_2,
+                "act != 'identity'", VALUE_3, "launch.tma and operands.stride1.w == 1",
+                "'tf32x3' if gpu.capability > 0 else 'ieee'", "config.pieces", "dtype(T)",
+            ),
+            descriptors=(
+                DY_DESCRIPTOR,
+                EARLY_DESCRIPTOR,
+                runtime.Descriptor(
+                    "w_aligned",
+                    when=WHEN,
+                    shape=SHAPE_3,
+                    strides=STRIDES_3,
+                    block=(
+                        "tile.n if operands.stride1.w == 1 else tile.k",
+                        "tile.k if operands.stride1.w == 1 else tile.n",
+                    ),
+                    offset="0",
+                ),
+                runtime.Descriptor(
+                    "dx",
+                    when=WHEN_2,
+                    shape=("M", "K"),
+                    strides=("folded2.dx", "stride1.dx"),
+                    block=("tile.m", "tile.k // config.pieces"),
+                    offset="0",
+                ),
+            ),
+            options=(
+                ("num_stages", "config.stages"),
+            ),
+        ),
+        runtime.Launch(
+            "linear_input_gradient_product",
+            programs="launch.row_tiles * launch.tail_tiles if config.tail == 'halved' else 0",
+            warps="config.warps",
+            pdl=PDL,
+            tensors=("dy", "w_aligned", "dx", "early", "partial"),
+            scalars=(),
+            values=(
+                "K", "N", "split.n", "tiles(M, tile.m)", "launch.tail_tiles", "M", "2 * launch.full_waves",
+                "dtype(call.int)", VALUE, "False", "split.n > 1", "False", "config.group",
+                f"launch.tma and not {PART_24}", "tile.m", "tile.k // 2", f"{GCD_4} if {GCD_4} < 16 else 1",
+                "divides(tile.k // 2, K)", "launch.swap", "tile.n", "launch.tail_stages", "divides(tile.n, N)", "act",
+                VALUE_2, "act != 'identity'", VALUE_3, "launch.tma and operands.stride1.w == 1",
+                "'tf32x3' if gpu.capability > 0 else 'ieee'", "1", "dtype(T)",
+            ),
+            descriptors=(
+                DY_DESCRIPTOR,
+                EARLY_DESCRIPTOR,
+                runtime.Descriptor(
+                    "w_aligned",
+                    when=WHEN,
+                    shape=SHAPE_3,
+                    strides=STRIDES_3,
+                    block=(
+                        "tile.n if operands.stride1.w == 1 else tile.k // 2",
+                        "tile.k // 2 if operands.stride1.w == 1 else tile.n",
+                    ),
+                    offset="0",
+                ),
+                runtime.Descriptor(
+                    "dx",
+                    when=WHEN_2,
+                    shape=("M", "K"),
+                    strides=("folded2.dx", "stride1.dx"),
+                    block=("tile.m", "tile.k // 2"),
+                    offset="0",
+                ),
+            ),
+            options=(
+                ("num_stages", "launch.tail_stages"),
+            ),
+        ),
+        runtime.Launch(
+            "linear_input_gradient_product_merge_2",
+            programs=PROGRAMS,
+            warps="4",
+            pdl=PDL,
+            tensors=("dx", "partial"),
+            scalars=(),
+            values=VALUES,
+        ),
+    ),
+)
+PART_31 = "(gpu.tma and act == 'identity' and folded2.dy == 1 or gpu.tma and act != 'identity' and stride2.early == 1)"
+MIN_7 = "min(estimate.gemm.tiles * float(split.n), float(gpu.sms))"
+OVERLAPPED = (
+    "overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying + fitted.gemm_hopper_load_power *"
+    " estimate.gemm.loading + fitted.gemm_hopper_contention * estimate.gemm.computing, estimate.gemm.loading,"
+    " estimate.gemm.computing, (((estimate.gemm.multiplying + estimate.gemm.computing) /"
+    " (1.0 if config.pingpong == 'yes' else 2.0) if bytes_of(T) == 4 else 0.0) + estimate.gemm.steps *"
+    " (fitted.gemm_hopper_step_cycles + fitted.gemm_hopper_wait_cycles *"
+    " (2.0 if bytes_of(T) == 4 else 0.0 / float(config.unroll)))) / estimate.gemm.occupancy, estimate.gemm.steps *"
+    " fitted.gemm_hopper_gather_cycles * 0.0, estimate.gemm.fetching)"
+)
+PART_32 = (
+    "(float(tile.m * tile.k) * (4.0 * fitted.gemm_store * 1.0 if split.n > 1"
+    " else 0.0 / rate.lanes + (0.0 + (fitted.gemm_store * float(bytes_of(T)) +"
+    " (0.0 if gpu.tma and K * bytes.dx % 16 == 0 and aligned.dx and stride1.dx == 1 and K > 0"
+    f" and describable(M, folded2.dx, bytes.dx) or aligned.dx and {PART_22}"
+    f" else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles / {FLOAT_6}) / 2.0))))"
+)
+PART_33 = (
+    f"(fitted.gemm_hopper_partials * {PART_32} if split.n > 1"
+    " else float((tile.k if launch.swap else tile.m) *"
+    " (config.pieces + 1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) + min(hopper.rest_3, 1) - 1)) / 128.0 *"
+    f" fitted.gemm_hopper_piece_cycles + max(fitted.gemm_hopper_epilogue * {PART_32}, 0.0) +"
+    f" max(fitted.gemm_hopper_pointers * float(bytes_of(T) * 0 * tile.m * tile.k) * {MIN_7} * rate.clock / rate.memory"
+    f" - {OVERLAPPED}, 0.0))"
+)
+HOPPER_CONTRACT_TERMS = {
+    "launch.resident": "2 if config.grid == 'paired' else 1",
+    "launch.column_tiles": "tiles(launch.width, tile.k)",
+    "hopper.main": (
+        "fit(tile.m if launch.swap else tile.k, tile.m if launch.swap else tile.k)"
+        " if (tile.m if launch.swap else tile.k) > 0 else 0"
+    ),
+    "hopper.rest": (
+        "fit((tile.m if launch.swap else tile.k) - hopper.main, (tile.m if launch.swap else tile.k) - hopper.main)"
+        " if (tile.m if launch.swap else tile.k) - hopper.main > 0 else 0"
+    ),
+    "hopper.rest_2": (
+        "fit((tile.m if launch.swap else tile.k) - hopper.main - hopper.rest, (tile.m if launch.swap else tile.k) -"
+        " hopper.main - hopper.rest) if (tile.m if launch.swap else tile.k) - hopper.main - hopper.rest > 0 else 0"
+    ),
+    "hopper.rest_3": (
+        "fit((tile.m if launch.swap else tile.k) - hopper.main - hopper.rest - hopper.rest_2,"
+        " (tile.m if launch.swap else tile.k) - hopper.main - hopper.rest - hopper.rest_2)"
+        " if (tile.m if launch.swap else tile.k) - hopper.main - hopper.rest - hopper.rest_2 > 0 else 0"
+    ),
+    "hopper.is_joined": (
+        "gpu.joins_tiles and bytes_of(T) != 4 and 1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) +"
+        " min(hopper.rest_3, 1) > 1 and tile.n * launch.bytes == 128"
+        f" and not (launch.swap and {PART_31} or not launch.swap and gpu.tma and operands.stride1.w == 1)"
+    ),
+    "hopper.is_eager": (
+        "(tile.k if launch.swap else tile.m) // ((1 if config.pingpong == 'yes' else 2) * 64) *"
+        " (tile.m if launch.swap else tile.k) // 2 + config.unroll *"
+        " ((tile.k if launch.swap else tile.m) // ((1 if config.pingpong == 'yes' else 2) * 64) *"
+        " (tile.m if launch.swap else tile.k) // 2) <= 192"
+    ),
+    "hopper.registers": (
+        "(tile.k if launch.swap else tile.m) // ((1 if config.pingpong == 'yes' else 2) * 64) *"
+        " (tile.m if launch.swap else tile.k) // 2 + (hopper.main // 2 + tile.n if bytes_of(T) == 4 else 0)"
+    ),
+    "launch.stage_bytes": (
+        "tile.m * tile.n * bytes_of(T) * (2 if bytes_of(T) == 4 and launch.swap else 1) + tile.k * tile.n *"
+        " bytes_of(T) * (2 if bytes_of(T) == 4 and not launch.swap else 1)"
+    ),
+    "hopper.room": "gpu.shared_bytes // launch.resident - (3072 + 1024 * (launch.resident - 1))",
+    "launch.result_bytes": (
+        "128 * (min(hopper.main, hopper.main // config.pieces) + min(hopper.rest, hopper.main // config.pieces)) *"
+        " bytes_of(T)"
+    ),
+    "estimate.gemm.occupancy": "min(estimate.gemm.turns, float(launch.resident))",
+    "estimate.gemm.multiplying": (
+        "0.0 + float(cdiv(cdiv(N, tile.n), split.n)) *"
+        " (float((tile.k if launch.swap else tile.m) *"
+        f" ({MAX} if hopper.is_joined > 0 else (max(hopper.main, 32 + hopper.main // 2) if hopper.main > 0 else 0) +"
+        " (max(hopper.rest, 32 + hopper.rest // 2) if hopper.rest > 0 else 0) +"
+        " (max(hopper.rest_2, 32 + hopper.rest_2 // 2) if hopper.rest_2 > 0 else 0) +"
+        f" (max(hopper.rest_3, 32 + hopper.rest_3 // 2) if hopper.rest_3 > 0 else 0))) * (0.0 + {FLOAT_5} / rate.mma))"
+    ),
+    "estimate.gemm.narrow": "0",
+    "estimate.gemm.loading": (
+        "0.0 + float(cdiv(cdiv(N, tile.n), split.n)) *"
+        " (fitted.gemm_hopper_word_row * 0.0 + fitted.gemm_hopper_zero_fill * float(max(tile.m - M, 0)) *"
+        " float(tile.n) * float(launch.bytes) +"
+        " (0.0 + fitted.gemm_hopper_gather * float(tile.m * tile.n) * float(launch.bytes) * 0.0 +"
+        " fitted.gemm_hopper_gather * float(tile.k * tile.n) * float(launch.bytes) * 0.0) + fitted.gemm_hopper_load *"
+        f" float(tile.m * tile.n * bytes_of(T) + tile.k * tile.n * bytes_of(T)) * {MIN_7} * rate.clock / rate.l2)"
+    ),
+    "estimate.gemm.computing": (
+        "0.0 + ((5.0 if bytes_of(T) == 4 else fitted.gemm_hopper_promotes) *"
+        " (estimate.gemm.steps * 1.0 * float(tile.m) * float(tile.k)) / rate.lanes if bytes_of(T) == 4 else 0.0)"
+    ),
+    "estimate.gemm.fetching": (
+        "estimate.gemm.steps * fitted.gemm_hopper_latency_cycles / (estimate.gemm.occupancy * float(config.stages - 1))"
+    ),
+    "estimate.gemm.tile": (
+        f"{OVERLAPPED} + ((2.0 * (fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy + {PART_33}) +"
+        f" (estimate.gemm.turns - 1.0) * max(fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy + {PART_33} -"
+        f" {OVERLAPPED} / 2.0, 0.0)) / estimate.gemm.turns if config.pingpong == 'yes'"
+        f" else fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy + {PART_33})"
+    ),
+    "hopper.promotes": "False",
+    "fitted.gemm_hopper_start_cycles": "2630.0",
+    "fitted.gemm_hopper_idle": "0.162",
+    "fitted.gemm_hopper_memory": "1.18",
+    "fitted.gemm_hopper_word_row": "2.52",
+    "fitted.gemm_hopper_zero_fill": "0.0511",
+    "fitted.gemm_hopper_gather": "0.0143",
+    "fitted.gemm_hopper_load": "0.301",
+    "fitted.gemm_hopper_promotes": "1.59",
+    "fitted.gemm_hopper_latency_cycles": "1480.0",
+    "fitted.gemm_hopper_steps": "1.03",
+    "fitted.gemm_hopper_load_power": "0.043",
+    "fitted.gemm_hopper_contention": "0.0922",
+    "fitted.gemm_hopper_step_cycles": "61.9",
+    "fitted.gemm_hopper_wait_cycles": "165.0",
+    "fitted.gemm_hopper_gather_cycles": "674.0",
+    "fitted.gemm_hopper_tile_cycles": "208.0",
+    "fitted.gemm_hopper_partials": "5.4",
+    "fitted.gemm_hopper_piece_cycles": "172.0",
+    "fitted.gemm_hopper_epilogue": "0.623",
+    "fitted.gemm_hopper_pointers": "0.929",
+}
+PART_34 = "(bytes_of(T) == 1 or bytes_of(T) == 2 or bytes_of(T) == 4)"
+PART_35 = (
+    "(gpu.tma and act == 'identity' and folded2.dy == 1 or gpu.tma and act != 'identity' and (N if M > 1 else 0) == 1)"
+)
+PART_36 = f"((1 if cdiv(K, 16) * 16 > 1 else 0) if not {PART_2} or not {PART_3} else stride1.w)"
+PART_37 = (
+    "(gpu.tma and act == 'identity' and aligned.dy and (folded2.dy if folded2.dy == 1 else stride1.dy) == 1"
+    f" and (M if folded2.dy == 1 else N) > 0 and {DESCRIBABLE_3} or gpu.tma and act != 'identity'"
+    " and ((N if M > 1 else 0) if (N if M > 1 else 0) == 1 else 1 if N > 1 else 0) == 1"
+    " and (M if (N if M > 1 else 0) == 1 else N) > 0"
+    " and describable(N if (N if M > 1 else 0) == 1 else M, (1 if N > 1 else 0) if (N if M > 1 else 0) == 1 else N"
+    " if M > 1 else 0, bytes_of(T)))"
+)
+PART_38 = (
+    f"(bytes_of(T) == 2 or (not ({PART_35} and gpu.tma and stride1.w == 1) if bytes_of(T) == 4"
+    " else not (gpu.tma and act == 'identity' and folded2.dy == 1 or gpu.tma and act != 'identity'"
+    " and (N if M > 1 else 0) == 1 or gpu.tma and stride1.w == 1)))"
+)
+DESCRIBABLE_6 = "describable(N if stride1.w == 1 else K, stride2.w if stride1.w == 1 else stride1.w, bytes.w)"
+TILE_M_VALUES = (8, 16, 32, 48, 64, 80, 96, 112, 128, 144, 160, 176, 192, 208, 224, 240, 256)
+MAX_2 = "max(launch.batches * cdiv(launch.width, 128), 1)"
+CDIV = f"cdiv({MAX_2} * cdiv(launch.height, 256), gpu.sms)"
+MAX_3 = f"max(cdiv(launch.height, max({CDIV} * gpu.sms // {MAX_2}, 1)), 64)"
+NEXT_POWER_OF_2 = f"next_power_of_2(max(128 if {CDIV} > 3 else {MAX_3}, 8))"
+MAX_4 = f"max(cdiv(launch.height, max(({CDIV} + 1) * gpu.sms // {MAX_2}, 1)), 64)"
+NEXT_POWER_OF_2_2 = f"next_power_of_2(max(128 if {CDIV} > 3 else {MAX_4}, 8))"
+NEXT_POWER_OF_2_3 = "next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+MIN_8 = (
+    "min(128, 128 if tile.m > 128 or tile.m > 64 and tile.m < 128 and launch.height > 256"
+    f" else 256, next_power_of_2(max(launch.width, 8)) // 2 + {NEXT_POWER_OF_2_3}"
+    " if next_power_of_2(max(launch.width, 8)) > 64 else next_power_of_2(max(launch.width, 8)), 256)"
+)
+MIN_9 = (
+    "min(256, 128 if tile.m > 128 or tile.m > 64 and tile.m < 128 and launch.height > 256"
+    f" else 256, next_power_of_2(max(launch.width, 8)) // 2 + {NEXT_POWER_OF_2_3}"
+    " if next_power_of_2(max(launch.width, 8)) > 64 else next_power_of_2(max(launch.width, 8)))"
+)
+MIN_10 = (
+    "min(192, 128 if tile.m > 128 or tile.m > 64 and tile.m < 128 and launch.height > 256"
+    f" else 256, next_power_of_2(max(launch.width, 8)) // 2 + {NEXT_POWER_OF_2_3}"
+    " if next_power_of_2(max(launch.width, 8)) > 64 else next_power_of_2(max(launch.width, 8)), 256)"
+)
+MAX_5 = "max(launch.batches * cdiv(launch.height, tile.m), 1)"
+CDIV_2 = f"cdiv({MAX_5} * cdiv(launch.width, 256), gpu.sms)"
+MAX_6 = f"max(cdiv(launch.width, max({CDIV_2} * gpu.sms // {MAX_5}, 1)), 64)"
+NEXT_POWER_OF_2_4 = f"next_power_of_2(max(128 if {CDIV_2} > 3 else {MAX_6}, 128, 8))"
+MIN_11 = (
+    f"min({NEXT_POWER_OF_2_4} // 2 + next_power_of_2(max(max(128 if {CDIV_2} > 3 else {MAX_6}, 128) -"
+    f" {NEXT_POWER_OF_2_4} // 2, 16)) if {NEXT_POWER_OF_2_4} > 64 else {NEXT_POWER_OF_2_4}, 256, 128"
+    " if tile.m > 128 or tile.m > 64 and tile.m < 128 and launch.height > 256"
+    f" else 256, next_power_of_2(max(launch.width, 8)) // 2 + {NEXT_POWER_OF_2_3}"
+    " if next_power_of_2(max(launch.width, 8)) > 64 else next_power_of_2(max(launch.width, 8)))"
+)
+MAX_7 = f"max(cdiv(launch.width, max(({CDIV_2} + 1) * gpu.sms // {MAX_5}, 1)), 64)"
+NEXT_POWER_OF_2_5 = f"next_power_of_2(max(128 if {CDIV_2} > 3 else {MAX_7}, 128, 8))"
+MIN_12 = (
+    f"min({NEXT_POWER_OF_2_5} // 2 + next_power_of_2(max(max(128 if {CDIV_2} > 3 else {MAX_7}, 128) -"
+    f" {NEXT_POWER_OF_2_5} // 2, 16)) if {NEXT_POWER_OF_2_5} > 64 else {NEXT_POWER_OF_2_5}, 256, 128"
+    " if tile.m > 128 or tile.m > 64 and tile.m < 128 and launch.height > 256"
+    f" else 256, next_power_of_2(max(launch.width, 8)) // 2 + {NEXT_POWER_OF_2_3}"
+    " if next_power_of_2(max(launch.width, 8)) > 64 else next_power_of_2(max(launch.width, 8)))"
+)
+MIN_13 = (
+    "min(64 if bytes_of(T) == 4 else 128, 128 if tile.m > 128 or tile.m > 64 and tile.m < 128"
+    f" and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 + {NEXT_POWER_OF_2_3}"
+    " if next_power_of_2(max(launch.width, 8)) > 64 else next_power_of_2(max(launch.width, 8)), 256)"
+)
+MIN_14 = (
+    "min(32 if bytes_of(T) == 4 else 128, 128 if tile.m > 128 or tile.m > 64 and tile.m < 128"
+    f" and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 + {NEXT_POWER_OF_2_3}"
+    " if next_power_of_2(max(launch.width, 8)) > 64 else next_power_of_2(max(launch.width, 8)), 256)"
+)
+MIN_15 = "min(gpu.sms // max(launch.tiles, 1), launch.steps // 2, 64)"
+MIN_16 = (
+    "min((hopper.room - 128 * (min(hopper.main, hopper.main // 4) + min(hopper.rest, hopper.main // 4)) * bytes_of(T))"
+    " // launch.stage_bytes, 5, launch.steps + 1)"
+)
+MIN_17 = "min((tile.m if launch.swap else tile.k) & -(tile.m if launch.swap else tile.k), hopper.main)"
+VALUE_4 = "min(hopper.rest_2, hopper.main // config.pieces)"
+VALUE_5 = "min(hopper.rest_3, hopper.main // config.pieces)"
+PART_39 = "((tile.k if launch.swap else tile.m) if not launch.swap else hopper.main)"
+PART_40 = "((tile.k if launch.swap else tile.m) if launch.swap else hopper.main)"
+HOPPER_CONTRACT = runtime.Variant(
+    name="hopper_contract",
+    digest="e1f87f55c4c9",
+    applies=(
+        f"gpu.capability == 90 and {PART_34} and"
+        f" (bytes_of(T) == 2 or (not ({PART_35} and gpu.tma and {PART_36} == 1) if bytes_of(T) == 4"
+        " else not (gpu.tma and act == 'identity' and folded2.dy == 1 or gpu.tma and act != 'identity'"
+        f" and (N if M > 1 else 0) == 1 or gpu.tma and {PART_36} == 1))) and {PART_37} and gpu.tma"
+        f" and (1 if not {PART_2} or not {PART_3} else aligned.w)"
+        f" and ({PART_36} if {PART_36} == 1 else (cdiv(K, 16) * 16 if N > 1 else 0) if not {PART_2}"
+        f" or not {PART_3} else stride2.w) == 1 and (K if {PART_36} == 1 else N) > 0"
+        f" and describable(N if {PART_36} == 1 else K,"
+        f" ((cdiv(K, 16) * 16 if N > 1 else 0) if not {PART_2} or not {PART_3} else stride2.w) if {PART_36} == 1"
+        f" else (1 if cdiv(K, 16) * 16 > 1 else 0) if not {PART_2} or not {PART_3} else stride1.w, bytes.w)"
+    ),
+    preferred="M > 64 and not (N * bytes_of(T) <= 512 and (M * K <= 24576 * gpu.sms or K % 16 > 0))",
+    knobs=(
+        runtime.Knob(
+            "operands",
+            ("given", "aligned"),
+            (
+                f"'given' if gpu.capability == 90 and {PART_34} and {PART_38} and {PART_37} and gpu.tma"
+                " and aligned.w and (stride1.w if stride1.w == 1 else stride2.w) == 1"
+                f" and (K if stride1.w == 1 else N) > 0 and {DESCRIBABLE_6} else 'aligned'"
+            ),
+            alternatives=(
+                (
+                    f"'aligned' if not {PART} or not {PART_2} or not {PART_3} else 'given' if gpu.capability == 90"
+                    f" and {PART_34} and {PART_38} and {PART_37} and gpu.tma and aligned.w"
+                    " and (stride1.w if stride1.w == 1 else stride2.w) == 1 and (K if stride1.w == 1 else N) > 0"
+                    f" and {DESCRIBABLE_6} else 'aligned'"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "tile.m",
+            TILE_M_VALUES,
+            "fit(max(launch.height, 8), 128)",
+            alternatives=(
+                "fit(max(launch.height, 8), 128 if launch.height > 512 else 64)",
+                "fit(max(launch.height, 8), 256)",
+                (
+                    f"(128 if (128 if {CDIV} > 3 else {MAX_3}) > 160"
+                    f" else min({NEXT_POWER_OF_2} // 2 +"
+                    f" next_power_of_2(max((128 if {CDIV} > 3 else {MAX_3}) - {NEXT_POWER_OF_2} // 2, 16))"
+                    f" if {NEXT_POWER_OF_2} > 64 else {NEXT_POWER_OF_2}, 256)) if launch.height > 256"
+                    " else min(next_power_of_2(max(launch.height, 8)) // 2 +"
+                    " next_power_of_2(max(launch.height - next_power_of_2(max(launch.height, 8)) // 2, 16))"
+                    " if next_power_of_2(max(launch.height, 8)) > 64 else next_power_of_2(max(launch.height, 8)), 256)"
+                ),
+                (
+                    f"(128 if (128 if {CDIV} > 3 else {MAX_4}) > 160"
+                    f" else min({NEXT_POWER_OF_2_2} // 2 +"
+                    f" next_power_of_2(max((128 if {CDIV} > 3 else {MAX_4}) - {NEXT_POWER_OF_2_2} // 2, 16))"
+                    f" if {NEXT_POWER_OF_2_2} > 64 else {NEXT_POWER_OF_2_2}, 256)) if launch.height > 256"
+                    " else 16 * cdiv(launch.height, 32) if launch.height > 128 else fit(max(launch.height, 8), 128)"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "tile.k",
+            TILE_M_VALUES,
+            (
+                f"max(next_power_of_2({MIN_8}), 128) if not (tile.m == 128 or tile.m == 256) or bytes_of(T) == 4"
+                f" and gpu.tma and operands.stride1.w == 1 else {MIN_8}"
+            ),
+            alternatives=(
+                (
+                    f"max(next_power_of_2({MIN_9}), 128) if not (tile.m == 128 or tile.m == 256)"
+                    f" or bytes_of(T) == 4 and gpu.tma and operands.stride1.w == 1 else {MIN_9}"
+                ),
+                (
+                    f"max(next_power_of_2({MIN_10}), 128) if not (tile.m == 128 or tile.m == 256)"
+                    f" or bytes_of(T) == 4 and gpu.tma and operands.stride1.w == 1 else {MIN_10}"
+                ),
+                (
+                    f"max(next_power_of_2({MIN_11}), 128) if not (tile.m == 128 or tile.m == 256)"
+                    f" or bytes_of(T) == 4 and gpu.tma and operands.stride1.w == 1 else {MIN_11}"
+                ),
+                (
+                    f"max(next_power_of_2({MIN_12}), 128) if not (tile.m == 128 or tile.m == 256)"
+                    f" or bytes_of(T) == 4 and gpu.tma and operands.stride1.w == 1 else {MIN_12}"
+                ),
+                (
+                    f"max(next_power_of_2({MIN_13}), 128) if not (tile.m == 128 or tile.m == 256)"
+                    f" or bytes_of(T) == 4 and gpu.tma and operands.stride1.w == 1 else {MIN_13}"
+                ),
+                (
+                    f"max(next_power_of_2({MIN_14}), 128) if not (tile.m == 128 or tile.m == 256)"
+                    f" or bytes_of(T) == 4 and gpu.tma and operands.stride1.w == 1 else {MIN_14}"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "swap",
+            ("no", "yes"),
+            (
+                "'yes' if not (tile.m == 128 or tile.m == 256) or bytes_of(T) == 4 and gpu.tma"
+                " and operands.stride1.w == 1 else 'no'"
+            ),
+        ),
+        runtime.Knob(
+            "pingpong",
+            ("no", "yes"),
+            (
+                "'yes' if (tile.k if launch.swap else tile.m) == 64 or bytes_of(T) != 4"
+                " and (tile.k if launch.swap else tile.m) == 128 and (tile.m if launch.swap else tile.k) >= 128"
+                " and (tile.m if launch.swap else tile.k) <= 192"
+                " and (tile.m if launch.swap else tile.k) % 64 == 0 else 'no'"
+            ),
+        ),
+        runtime.Knob(
+            "tile.n",
+            (32, 64, 128, 256),
+            (
+                "(2 if (tile.m if launch.swap else tile.k) *"
+                " ((tile.k if launch.swap else tile.m) // ((1 if config.pingpong == 'yes' else 2) * 64)) <= 32"
+                " and launch.length >= 512 and bytes_of(T) != 4 else 1) * 128 // launch.bytes"
+            ),
+        ),
+        runtime.Knob(
+            "split.n",
+            (1, 2, 3, 4, 6, 8, 12, 16, 32, 64),
+            "1",
+            alternatives=(
+                (
+                    f"max(fit({MIN_15}, {MIN_15}), 3 * fit({MIN_15} // 3, {MIN_15} // 3) * int({MIN_15} >= 3)"
+                    f" if {MIN_15} < 16 else 1)"
+                ),
+            ),
+        ),
+        runtime.Knob("grid", ("persistent", "paired"), "'persistent'"),
+        runtime.Knob("unroll", (1, 2), "1"),
+        runtime.Knob(
+            "pieces",
+            (1, 2, 4),
+            (
+                "min(1 if (hopper.room - 128 * (hopper.main + min(hopper.rest, hopper.main)) * bytes_of(T)) //"
+                f" launch.stage_bytes >= {MIN_16} else 2"
+                " if (hopper.room - 128 * (min(hopper.main, hopper.main // 2) + min(hopper.rest, hopper.main // 2)) *"
+                f" bytes_of(T)) // launch.stage_bytes >= {MIN_16}"
+                " else 4, max(hopper.main // (32 if launch.width % 16 == 0 or launch.swap else 64), 1))"
+            ),
+        ),
+        runtime.Knob(
+            "stages",
+            (2, 3, 4, 5, 6, 7, 8),
+            "max((hopper.room - launch.result_bytes) // launch.stage_bytes, 2)",
+        ),
+        GROUP_KNOB,
+        OVERLAP_KNOB,
+    ),
+    estimate=(
+        f"0.0 + {PART_25} + {PART_26} + {PART_27} + {PART_28} +"
+        " (fitted.gemm_launch_cycles / rate.clock +"
+        " overlapped((fitted.gemm_hopper_start_cycles * 1.0 +"
+        " (estimate.gemm.turns - fitted.gemm_hopper_idle *"
+        " (estimate.gemm.turns - estimate.gemm.tiles * float(split.n) / float(gpu.sms))) * estimate.gemm.tile) /"
+        f" rate.clock, fitted.gemm_hopper_memory * {PART_29} / rate.memory)) + {PART_30}"
+    ),
+    terms=(*SHARED_TERMS.items(), *HOPPER_CONTRACT_TERMS.items()),
+    legal=(
+        "config.stages * launch.stage_bytes + launch.result_bytes <= hopper.room",
+        (
+            "(tile.k if launch.swap else tile.m) == 128 or (tile.k if launch.swap else tile.m) == 256"
+            " or config.pingpong == 'yes' and (tile.k if launch.swap else tile.m) == 64"
+        ),
+        "config.pingpong == 'no' or bytes_of(T) != 4",
+        "config.stages > config.unroll",
+        "hopper.is_joined > 0 or hopper.main + hopper.rest == (tile.m if launch.swap else tile.k)",
+        "launch.resident == 1 or hopper.main <= 64",
+        "hopper.registers <= (80 if launch.resident > 1 else 208)",
+        (
+            "(tile.k if launch.swap else tile.m) // ((1 if config.pingpong == 'yes' else 2) * 64) *"
+            " (tile.m if launch.swap else tile.k) // 2 <= 192"
+        ),
+        "tile.n * launch.bytes >= 128",
+        "hopper.main >= 32 * (config.pieces - 1)",
+        (
+            f"(((tile.k if launch.swap else tile.m) if not launch.swap else {MIN_17}) if gpu.tma"
+            " and act == 'identity' and folded2.dy == 1 or gpu.tma and act != 'identity' and stride2.early == 1"
+            " else tile.n) * bytes_of(T) >= 32"
+        ),
+        (
+            f"(((tile.k if launch.swap else tile.m) if launch.swap else {MIN_17}) if gpu.tma"
+            " and operands.stride1.w == 1 else tile.n) * bytes_of(T) >= 32"
+        ),
+        (
+            "(64 if launch.swap else min((tile.m if launch.swap else tile.k) & -(tile.m if launch.swap else tile.k),"
+            " hopper.main, hopper.main // config.pieces)) * bytes_of(T) >= 32"
+        ),
+        (
+            "bytes_of(T) != 4 or (tile.k if launch.swap else tile.m) // ((1 if config.pingpong == 'yes' else 2) * 64)"
+            " * (1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) + min(hopper.rest_3, 1)) * config.unroll *"
+            " launch.resident == 1 and tile.n * 4 == 128"
+            " and not (gpu.tma and act == 'identity' and folded2.dy == 1 or gpu.tma and act != 'identity'"
+            " and stride2.early == 1 if launch.swap else gpu.tma and operands.stride1.w == 1)"
+        ),
+        (
+            f"gpu.capability == 90 and {PART_34} and"
+            f" (bytes_of(T) == 2 or (not ({PART_31} and gpu.tma and operands.stride1.w == 1) if bytes_of(T) == 4"
+            " else not (gpu.tma and act == 'identity' and folded2.dy == 1 or gpu.tma and act != 'identity'"
+            " and stride2.early == 1 or gpu.tma and operands.stride1.w == 1)))"
+            " and (gpu.tma and act == 'identity' and aligned.dy"
+            " and (folded2.dy if folded2.dy == 1 else stride1.dy) == 1 and (M if folded2.dy == 1 else N) > 0"
+            f" and {DESCRIBABLE_3} or gpu.tma and act != 'identity' and aligned.early and {PART_16} == 1"
+            f" and (M if stride2.early == 1 else N) > 0 and {DESCRIBABLE_4}) and gpu.tma and operands.aligned.w"
+            f" and {PART_18} == 1 and (K if operands.stride1.w == 1 else N) > 0 and {DESCRIBABLE_5}"
+        ),
+    ),
+    sensible=(
+        "tile.m < 2 * max(launch.height, 8 if launch.swap else 128)",
+        (
+            "(tile.m if launch.swap else tile.k) >= min(launch.height if launch.swap else launch.width, 64)"
+            " or launch.tiles <= 2 * gpu.sms"
+        ),
+        "split.n == 1 or split.n <= launch.steps // 2 and split.n * launch.tiles <= 4 * gpu.sms",
+        "config.pieces == 1 or hopper.main >= 32 * config.pieces",
+        SENSIBLE,
+    ),
+    scratch=SCRATCH,
+    launches=(
+        LINEAR_INPUT_GRADIENT_PRODUCT_ALIGN_LAUNCH,
+        LINEAR_INPUT_GRADIENT_PRODUCT_ALIGN_2_LAUNCH,
+        LINEAR_INPUT_GRADIENT_PRODUCT_EARLY_LAUNCH,
+        LINEAR_INPUT_GRADIENT_PRODUCT_MERGE_LAUNCH,
+        runtime.Launch(
+            "linear_input_gradient_hopper_contract",
+            programs="cdiv(split.n * launch.tiles, max(cdiv(split.n * launch.tiles, launch.resident * gpu.sms), 1))",
+            warps="4",
+            pdl=PDL,
+            tensors=("dy", "w_aligned", "dx", "partial", "early"),
+            scalars=(),
+            values=(
+                "K",
+                "N",
+                "split.n",
+                "tiles(M, tile.m)",
+                "tiles(K, tile.k)",
+                "M",
+                "dtype(T)",
+                "config.stages",
+                "launch.swap",
+                "tile.m",
+                "hopper.main",
+                "hopper.rest",
+                "hopper.rest_2",
+                "hopper.rest_3",
+                "1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) + min(hopper.rest_3, 1)",
+                "tile.n",
+                (
+                    "gpu.tma and act == 'identity' and folded2.dy == 1 or gpu.tma and act != 'identity'"
+                    " and stride2.early == 1"
+                ),
+                "hopper.is_joined > 0",
+                "tile.k",
+                "gpu.tma and operands.stride1.w == 1",
+                "config.pingpong == 'yes'",
+                "bytes_of(T) == 4",
+                VALUE,
+                "(96 if bytes_of(T) == 4 else 104) if launch.resident > 1 else 216 if bytes_of(T) == 4 else 232",
+                "dtype(call.int)",
+                "split.n > 1",
+                "config.group",
+                f"gpu.tma and not {PART_31}",
+                f"gpu.tma and not {PART_31} and K % 8 == 0",
+                "min(hopper.main, hopper.main // config.pieces)",
+                "min(hopper.rest, hopper.main // config.pieces)",
+                VALUE_4,
+                VALUE_5,
+                "(tile.k if launch.swap else tile.m) // ((1 if config.pingpong == 'yes' else 2) * 64)",
+                "config.unroll",
+            ),
+            descriptors=(
+                runtime.Descriptor(
+                    "dy",
+                    when=(
+                        "gpu.tma and act == 'identity' and aligned.dy"
+                        " and (folded2.dy if folded2.dy == 1 else stride1.dy) == 1"
+                        f" and (M if folded2.dy == 1 else N) > 0 and {DESCRIBABLE_3} and {PART_39} > 0"
+                    ),
+                    shape=SHAPE,
+                    strides=STRIDES,
+                    block=(
+                        (
+                            "tile.n if folded2.dy == 1 else (tile.k if launch.swap else tile.m)"
+                            " if not launch.swap else hopper.main"
+                        ),
+                        f"{PART_39} if folded2.dy == 1 else tile.n",
+                    ),
+                    offset="0",
+                ),
+                runtime.Descriptor(
+                    "dy",
+                    when=(
+                        "gpu.tma and act == 'identity' and aligned.dy"
+                        " and (folded2.dy if folded2.dy == 1 else stride1.dy) == 1"
+                        f" and (M if folded2.dy == 1 else N) > 0 and {DESCRIBABLE_3}"
+                        " and (0 if not launch.swap else hopper.rest) > 0"
+                    ),
+                    shape=SHAPE,
+                    strides=STRIDES,
+                    block=(
+                        "tile.n if folded2.dy == 1 else 0 if not launch.swap else hopper.rest",
+                        "(0 if not launch.swap else hopper.rest) if folded2.dy == 1 else tile.n",
+                    ),
+                    offset="0",
+                ),
+                runtime.Descriptor(
+                    "dy",
+                    when=(
+                        "gpu.tma and act == 'identity' and aligned.dy"
+                        " and (folded2.dy if folded2.dy == 1 else stride1.dy) == 1"
+                        f" and (M if folded2.dy == 1 else N) > 0 and {DESCRIBABLE_3}"
+                        " and (0 if not launch.swap else hopper.rest_2) > 0"
+                    ),
+                    shape=SHAPE,
+                    strides=STRIDES,
+                    block=(
+                        "tile.n if folded2.dy == 1 else 0 if not launch.swap else hopper.rest_2",
+                        "(0 if not launch.swap else hopper.rest_2) if folded2.dy == 1 else tile.n",
+                    ),
+                    offset="0",
+                ),
+                runtime.Descriptor(
+                    "dy",
+                    when=(
+                        "gpu.tma and act == 'identity' and aligned.dy"
+                        " and (folded2.dy if folded2.dy == 1 else stride1.dy) == 1"
+                        f" and (M if folded2.dy == 1 else N) > 0 and {DESCRIBABLE_3}"
+                        " and (0 if not launch.swap else hopper.rest_3) > 0"
+                    ),
+                    shape=SHAPE,
+                    strides=STRIDES,
+                    block=(
+                        "tile.n if folded2.dy == 1 else 0 if not launch.swap else hopper.rest_3",
+                        "(0 if not launch.swap else hopper.rest_3) if folded2.dy == 1 else tile.n",
+                    ),
+                    offset="0",
+                ),
+                runtime.Descriptor(
+                    "early",
+                    when=(
+                        f"gpu.tma and act != 'identity' and aligned.early and {PART_16} == 1"
+                        f" and (M if stride2.early == 1 else N) > 0 and {DESCRIBABLE_4} and {PART_39} > 0"
+                    ),
+                    shape=SHAPE_2,
+                    strides=STRIDES_2,
+                    block=(
+                        (
+                            "tile.n if stride2.early == 1 else (tile.k if launch.swap else tile.m)"
+                            " if not launch.swap else hopper.main"
+                        ),
+                        f"{PART_39} if stride2.early == 1 else tile.n",
+                    ),
+                    offset="0",
+                ),
+                runtime.Descriptor(
+                    "early",
+                    when=(
+                        f"gpu.tma and act != 'identity' and aligned.early and {PART_16} == 1"
+                        f" and (M if stride2.early == 1 else N) > 0 and {DESCRIBABLE_4}"
+                        " and (0 if not launch.swap else hopper.rest) > 0"
+                    ),
+                    shape=SHAPE_2,
+                    strides=STRIDES_2,
+                    block=(
+                        "tile.n if stride2.early == 1 else 0 if not launch.swap else hopper.rest",
+                        "(0 if not launch.swap else hopper.rest) if stride2.early == 1 else tile.n",
+                    ),
+                    offset="0",
+                ),
+                runtime.Descriptor(
+                    "early",
+                    when=(
+                        f"gpu.tma and act != 'identity' and aligned.early and {PART_16} == 1"
+                        f" and (M if stride2.early == 1 else N) > 0 and {DESCRIBABLE_4}"
+                        " and (0 if not launch.swap else hopper.rest_2) > 0"
+                    ),
+                    shape=SHAPE_2,
+                    strides=STRIDES_2,
+                    block=(
+                        "tile.n if stride2.early == 1 else 0 if not launch.swap else hopper.rest_2",
+                        "(0 if not launch.swap else hopper.rest_2) if stride2.early == 1 else tile.n",
+                    ),
+                    offset="0",
+                ),
+                runtime.Descriptor(
+                    "early",
+                    when=(
+                        f"gpu.tma and act != 'identity' and aligned.early and {PART_16} == 1"
+                        f" and (M if stride2.early == 1 else N) > 0 and {DESCRIBABLE_4}"
+                        " and (0 if not launch.swap else hopper.rest_3) > 0"
+                    ),
+                    shape=SHAPE_2,
+                    strides=STRIDES_2,
+                    block=(
+                        "tile.n if stride2.early == 1 else 0 if not launch.swap else hopper.rest_3",
+                        "(0 if not launch.swap else hopper.rest_3) if stride2.early == 1 else tile.n",
+                    ),
+                    offset="0",
+                ),
+                runtime.Descriptor(
+                    "w_aligned",
+                    when=f"{PART_40} > 0",
+                    shape=SHAPE_3,
+                    strides=STRIDES_3,
+                    block=(
+                        (
+                            "tile.n if operands.stride1.w == 1 else (tile.k if launch.swap else tile.m)"
+                            " if launch.swap else hopper.main"
+                        ),
+                        f"{PART_40} if operands.stride1.w == 1 else tile.n",
+                    ),
+                    offset="0",
+                ),
+                runtime.Descriptor(
+                    "w_aligned",
+                    when="(0 if launch.swap else hopper.rest) > 0",
+                    shape=SHAPE_3,
+                    strides=STRIDES_3,
+                    block=(
+                        "tile.n if operands.stride1.w == 1 else 0 if launch.swap else hopper.rest",
+                        "(0 if launch.swap else hopper.rest) if operands.stride1.w == 1 else tile.n",
+                    ),
+                    offset="0",
+                ),
+                runtime.Descriptor(
+                    "w_aligned",
+                    when="(0 if launch.swap else hopper.rest_2) > 0",
+                    shape=SHAPE_3,
+                    strides=STRIDES_3,
+                    block=(
+                        "tile.n if operands.stride1.w == 1 else 0 if launch.swap else hopper.rest_2",
+                        "(0 if launch.swap else hopper.rest_2) if operands.stride1.w == 1 else tile.n",
+                    ),
+                    offset="0",
+                ),
+                runtime.Descriptor(
+                    "w_aligned",
+                    when="(0 if launch.swap else hopper.rest_3) > 0",
+                    shape=SHAPE_3,
+                    strides=STRIDES_3,
+                    block=(
+                        "tile.n if operands.stride1.w == 1 else 0 if launch.swap else hopper.rest_3",
+                        "(0 if launch.swap else hopper.rest_3) if operands.stride1.w == 1 else tile.n",
+                    ),
+                    offset="0",
+                ),
+                runtime.Descriptor(
+                    "dx",
+                    when=(
+                        "split.n == 1 and min(hopper.main, hopper.main // config.pieces) > 0"
+                        " and K * bytes.dx % 16 == 0 and aligned.dx and stride1.dx == 1 and K > 0"
+                        " and describable(M, folded2.dx, bytes.dx)"
+                    ),
+                    shape=("M", "K"),
+                    strides=("folded2.dx", "stride1.dx"),
+                    block=(
+                        "min(hopper.main, hopper.main // config.pieces) if launch.swap else 64",
+                        "64 if launch.swap else min(hopper.main, hopper.main // config.pieces)",
+                    ),
+                    offset="0",
+                ),
+                runtime.Descriptor(
+                    "dx",
+                    when=(
+                        "split.n == 1 and min(hopper.rest, hopper.main // config.pieces) > 0"
+                        " and K * bytes.dx % 16 == 0 and aligned.dx and stride1.dx == 1 and K > 0"
+                        " and describable(M, folded2.dx, bytes.dx)"
+                    ),
+                    shape=("M", "K"),
+                    strides=("folded2.dx", "stride1.dx"),
+                    block=(
+                        "min(hopper.rest, hopper.main // config.pieces) if launch.swap else 64",
+                        "64 if launch.swap else min(hopper.rest, hopper.main // config.pieces)",
+                    ),
+                    offset="0",
+                ),
+                runtime.Descriptor(
+                    "dx",
+                    when=(
+                        f"split.n == 1 and {VALUE_4} > 0 and K * bytes.dx % 16 == 0 and aligned.dx"
+                        " and stride1.dx == 1 and K > 0 and describable(M, folded2.dx, bytes.dx)"
+                    ),
+                    shape=("M", "K"),
+                    strides=("folded2.dx", "stride1.dx"),
+                    block=(f"{VALUE_4} if launch.swap else 64", f"64 if launch.swap else {VALUE_4}"),
+                    offset="0",
+                ),
+                runtime.Descriptor(
+                    "dx",
+                    when=(
+                        f"split.n == 1 and {VALUE_5} > 0 and K * bytes.dx % 16 == 0 and aligned.dx"
+                        " and stride1.dx == 1 and K > 0 and describable(M, folded2.dx, bytes.dx)"
+                    ),
+                    shape=("M", "K"),
+                    strides=("folded2.dx", "stride1.dx"),
+                    block=(f"{VALUE_5} if launch.swap else 64", f"64 if launch.swap else {VALUE_5}"),
+                    offset="0",
+                ),
+            ),
+            options=(
+                ("maxnreg", "80 if launch.resident > 1 else 168"),
+            ),
+        ),
+        runtime.Launch(
+            "linear_input_gradient_hopper_contract_merge",
+            programs=PROGRAMS,
+            warps="4",
+            pdl=PDL,
+            tensors=("dx", "partial"),
+            scalars=(),
+            values=VALUES,
+        ),
+    ),
+    is_portable=False,
+)
 DESCRIPTION = runtime.Description(
     name="linear_input_gradient",
-    digest="be23a58363d1",
+    digest="af2a785746b6",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -23,3300 +1797,5 @@ DESCRIPTION = runtime.Description(
         ),
     ),
     multiplied=("T",),
-    variants=(
-        runtime.Variant(
-            name="product",
-            digest="cc7db7766edf",
-            preferred="True",
-            knobs=(
-                runtime.Knob(
-                    "operands",
-                    ("given", "aligned"),
-                    "'given'",
-                    alternatives=(
-                        (
-                            "'aligned' if not (aligned.x and"
-                            " (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or bytes_of(T) > 1"
-                            " and folded2.x == 1 and stride1.x * bytes.x % 16 == 0))"
-                            " or not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
-                            " or bytes_of(T) > 1 and stride2.w == 1 and stride1.w * bytes.w % 16 == 0))"
-                            " or not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
-                            " or stride2.w == 1 and stride1.w * bytes.w % 16 == 0)) else 'given'"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.m",
-                    (16, 32, 64, 128, 256),
-                    "max(fit(launch.height, 128), 16)",
-                    alternatives=(
-                        "max(fit(launch.height, 64), 16)",
-                        (
-                            "max(fit(launch.height, min(256 if launch.width <= 128 or launch.needs_work"
-                            " else 128, 256)), 16)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.k",
-                    (16, 32, 64, 128, 256),
-                    (
-                        "max(fit(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                        " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                        " tile.m, 256 if tile.m > 32 else 64)), 3 * launch.batches * cdiv(launch.height, tile.m) *"
-                        " launch.width // (2 * gpu.sms)),"
-                        " min(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                        " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                        " tile.m, 256 if tile.m > 32 else 64)), 128 if tile.m > 64 and not launch.needs_work"
-                        " and not launch.is_narrow else 64), 16)"
-                    ),
-                    alternatives=(
-                        (
-                            "max(fit(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                            " tile.m, 256 if tile.m > 32 else 64)),"
-                            " fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                            " tile.m, 256 if tile.m > 32 else 64))),"
-                            " min(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                            " tile.m, 256 if tile.m > 32 else 64)), 128 if tile.m > 64 and not launch.needs_work"
-                            " and not launch.is_narrow else 64), 16)"
-                        ),
-                        (
-                            "max(fit(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                            " tile.m, 256 if tile.m > 32 else 64)),"
-                            " fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                            " tile.m, 256 if tile.m > 32 else 64)) // 2),"
-                            " min(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                            " tile.m, 256 if tile.m > 32 else 64)), 128 if tile.m > 64 and not launch.needs_work"
-                            " and not launch.is_narrow else 64), 16)"
-                        ),
-                        (
-                            "max(fit(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                            " tile.m, 256 if tile.m > 32 else 64)),"
-                            " fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                            " tile.m, 256 if tile.m > 32 else 64)) // 4),"
-                            " min(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                            " tile.m, 256 if tile.m > 32 else 64)), 128 if tile.m > 64 and not launch.needs_work"
-                            " and not launch.is_narrow else 64), 16)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.n",
-                    (16, 32, 64, 128, 256, 512),
-                    (
-                        "max(fit(launch.length, min(min((128"
-                        " if tile.m * tile.k * max(launch.bytes // 2, 1) >="
-                        " (16384 if gpu.tma and act == 'identity' and folded2.dy == 1 or gpu.tma"
-                        " and act != 'identity' and stride2.early == 1 else 8192) or gpu.shared_bytes <= 160000"
-                        " else 256) // launch.bytes, 32 if tile.m * tile.k >= 8192 else 64) if launch.is_narrow"
-                        " else (128 if tile.m * tile.k * max(launch.bytes // 2, 1) >="
-                        " (16384 if gpu.tma and act == 'identity' and folded2.dy == 1 or gpu.tma"
-                        " and act != 'identity' and stride2.early == 1 else 8192) or gpu.shared_bytes <= 160000"
-                        " else 256) // launch.bytes, (gpu.shared_bytes - 16384) //"
-                        " (2 * (tile.m + tile.k) * launch.bytes))), 16, 32 // bytes_of(T))"
-                    ),
-                    alternatives=(
-                        (
-                            "256 if gpu.tma and gpu.shared_bytes > 160000 and not launch.needs_work"
-                            " and not launch.is_narrow and launch.bytes == 2 and tile.m == 16 and tile.k == 64"
-                            " and launch.length >= 2048 else"
-                            " max(fit(launch.length, min(min((128"
-                            " if tile.m * tile.k * max(launch.bytes // 2, 1) >="
-                            " (16384 if gpu.tma and act == 'identity' and folded2.dy == 1 or gpu.tma"
-                            " and act != 'identity' and stride2.early == 1 else 8192)"
-                            " or gpu.shared_bytes <= 160000 else 256) // launch.bytes, 32"
-                            " if tile.m * tile.k >= 8192 else 64) if launch.is_narrow"
-                            " else (128 if tile.m * tile.k * max(launch.bytes // 2, 1) >="
-                            " (16384 if gpu.tma and act == 'identity' and folded2.dy == 1 or gpu.tma"
-                            " and act != 'identity' and stride2.early == 1 else 8192)"
-                            " or gpu.shared_bytes <= 160000 else 256) // launch.bytes, (gpu.shared_bytes - 16384) //"
-                            " (2 * (tile.m + tile.k) * launch.bytes))), 16, 32 // bytes_of(T))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "split.n",
-                    (1, 2, 3, 4, 6, 8, 12, 16, 32, 64),
-                    (
-                        "max(fit(min(gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64),"
-                        " min(gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64)), 3 *"
-                        " fit(min(gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64) // 3,"
-                        " min(gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64) // 3) *"
-                        " int(min(gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64) >= 3)"
-                        " if min(gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64) < 16 else 1)"
-                    ),
-                    alternatives=(
-                        "1",
-                        (
-                            "max(fit(min((2 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
-                            " launch.steps // 4, 64), min((2 if launch.stage_bytes <= 16384 else 1) * gpu.sms //"
-                            " max(launch.tiles, 1), launch.steps // 4, 64)), 3 *"
-                            " fit(min((2 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
-                            " launch.steps // 4, 64) // 3, min((2 if launch.stage_bytes <= 16384 else 1) * gpu.sms //"
-                            " max(launch.tiles, 1), launch.steps // 4, 64) // 3) *"
-                            " int(min((2 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
-                            " launch.steps // 4, 64) >= 3) if"
-                            " min((2 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
-                            " launch.steps // 4, 64) < 16 else 1)"
-                        ),
-                        (
-                            "max(fit(min((4 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
-                            " launch.steps // 4, 64), min((4 if launch.stage_bytes <= 16384 else 1) * gpu.sms //"
-                            " max(launch.tiles, 1), launch.steps // 4, 64)), 3 *"
-                            " fit(min((4 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
-                            " launch.steps // 4, 64) // 3, min((4 if launch.stage_bytes <= 16384 else 1) * gpu.sms //"
-                            " max(launch.tiles, 1), launch.steps // 4, 64) // 3) *"
-                            " int(min((4 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
-                            " launch.steps // 4, 64) >= 3) if"
-                            " min((4 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
-                            " launch.steps // 4, 64) < 16 else 1)"
-                        ),
-                        (
-                            "max(fit(min((8 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
-                            " launch.steps // 4, 64), min((8 if launch.stage_bytes <= 16384 else 1) * gpu.sms //"
-                            " max(launch.tiles, 1), launch.steps // 4, 64)), 3 *"
-                            " fit(min((8 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
-                            " launch.steps // 4, 64) // 3, min((8 if launch.stage_bytes <= 16384 else 1) * gpu.sms //"
-                            " max(launch.tiles, 1), launch.steps // 4, 64) // 3) *"
-                            " int(min((8 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
-                            " launch.steps // 4, 64) >= 3) if"
-                            " min((8 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
-                            " launch.steps // 4, 64) < 16 else 1)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "warps",
-                    (2, 4, 8),
-                    (
-                        "8 if tile.m * tile.k * max(launch.bytes // 2, 1) >"
-                        " (16384 if gpu.shared_bytes > 160000 and gpu.tma else 8192)"
-                        " or launch.accumulators * tile.m * tile.k > 16384 or launch.is_narrow and tile.m > 64 else 4"
-                    ),
-                ),
-                runtime.Knob(
-                    "loads",
-                    ("pointers", "tma"),
-                    (
-                        "'tma' if gpu.tma and (tile.m > 32 and launch.height > 48 or gpu.tma"
-                        " and gpu.shared_bytes > 160000 and not launch.needs_work and not launch.is_narrow"
-                        " and launch.bytes == 2 and tile.m == 16 and tile.k == 64 and launch.length >= 2048"
-                        " and tile.n == 256 or not (aligned.dy"
-                        " and (stride1.dy == 1 and 0 % (16 // bytes_of(T)) == 0 and N % (16 // bytes_of(T)) == 0"
-                        " and folded2.dy % (16 // bytes_of(T)) == 0 or folded2.dy == 1 and M % 16 == 0"
-                        " and stride1.dy % 16 == 0) and (act == 'identity' or aligned.early"
-                        " and (stride1.early == 1 and 0 % (16 // bytes_of(T)) == 0"
-                        " and N % (16 // bytes_of(T)) == 0"
-                        " and (stride2.early if act != 'identity' else 0) % (16 // bytes_of(T)) == 0"
-                        " or stride2.early == 1 and M % 16 == 0"
-                        " and (stride1.early if act != 'identity' else 0) % 16 == 0)) and operands.aligned.w"
-                        " and (operands.stride2.w == 1 and N % 16 == 0 and operands.stride1.w % 16 == 0"
-                        " or operands.stride1.w == 1 and 0 % (16 // bytes_of(T)) == 0"
-                        " and K % (16 // bytes_of(T)) == 0 and operands.stride2.w % (16 // bytes_of(T)) == 0)))"
-                        " else 'pointers'"
-                    ),
-                ),
-                runtime.Knob(
-                    "swap",
-                    ("no", "yes"),
-                    (
-                        "'yes' if gpu.capability == 90 and tile.k >= 64"
-                        " and (tile.m < 64 or bytes_of(T) == 4 and launch.tma and operands.stride1.w == 1"
-                        " and not (launch.tma and act == 'identity' and folded2.dy == 1 or launch.tma"
-                        " and act != 'identity' and stride2.early == 1)) else 'no'"
-                    ),
-                ),
-                runtime.Knob(
-                    "grid",
-                    ("tiles", "persistent", "paired"),
-                    (
-                        "'persistent' if (1 if (split.n * launch.tiles > gpu.sms or tile.m * tile.k >= 32768"
-                        " and split.n == 1) and launch.tma and config.warps == 8 and not launch.is_narrow else 0)"
-                        " else 'tiles'"
-                    ),
-                ),
-                runtime.Knob(
-                    "pieces",
-                    (1, 2, 4),
-                    (
-                        "fit(tile.k // 16, min(launch.registers // 32, 4))"
-                        " if not (launch.tma and K * bytes.dx % 16 == 0 and aligned.dx and stride1.dx == 1"
-                        " and K > 0 and describable(M, folded2.dx, bytes.dx) or aligned.dx"
-                        " and (stride1.dx == 1 and K % 16 == 0 and folded2.dx % 16 == 0 or folded2.dx == 1"
-                        " and M % 16 == 0 and stride1.dx % 16 == 0)) and split.n == 1 else 2 if launch.resident"
-                        " and tile.k > 128 else 1"
-                    ),
-                ),
-                runtime.Knob(
-                    "stages",
-                    (1, 2, 3, 4, 5, 6, 7, 8),
-                    (
-                        "max(min((gpu.shared_bytes // (2 if 2 * (3 * launch.stage_bytes + launch.other_bytes) <="
-                        " gpu.shared_bytes and split.n * launch.tiles > gpu.sms and config.warps < 8"
-                        " and tile.m > 32 else 1) - launch.other_bytes) // launch.stage_bytes, 8 if tile.m > 32"
-                        " and split.n * launch.tiles <= gpu.sms or gpu.tma and gpu.shared_bytes > 160000"
-                        " and not launch.needs_work and not launch.is_narrow and launch.bytes == 2"
-                        " and tile.m == 16 and tile.k == 64 and launch.length >= 2048 and tile.n == 256 else 3"
-                        " if tile.m <= 32 and cdiv(split.n * launch.tiles, gpu.sms) == 3"
-                        " and launch.stage_bytes > 16384 else 4, launch.steps + 1), 1)"
-                    ),
-                ),
-                runtime.Knob("group", (1, 4, 8, 16), "8"),
-                runtime.Knob(
-                    "tail",
-                    ("whole", "halved"),
-                    "'whole'",
-                    alternatives=(
-                        (
-                            "'halved' if launch.full_waves > 0 and launch.tail_tiles > 0"
-                            " and launch.row_tiles * launch.tail_tiles <= gpu.sms and split.n == 1 and tile.m > 64"
-                            " and tile.k >= (128 if launch.swap else 64) and config.warps == 8 else 'whole'"
-                        ),
-                    ),
-                ),
-                runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.pdl else 'none'"),
-            ),
-            estimate=(
-                "0.0 + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy * float(M * K) *"
-                " float(bytes_of(T)) / rate.memory if config.operands == 'aligned'"
-                " and not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or bytes_of(T) > 1"
-                " and folded2.x == 1 and stride1.x * bytes.x % 16 == 0)) else 0.0) +"
-                " (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy * float(N * K) *"
-                " float(bytes_of(T)) / rate.memory if config.operands == 'aligned'"
-                " and (not (aligned.w and (estimate.part0 or bytes_of(T) > 1 and stride2.w == 1 and estimate.part1))"
-                " or not (aligned.w and (estimate.part0 or stride2.w == 1 and estimate.part1))) else 0.0) +"
-                " (fitted.gemm_launch_cycles / rate.clock +"
-                " overlapped(estimate.gemm1.turns * estimate.gemm1.tile / rate.clock, fitted.gemm_memory *"
-                " (0.0 + estimate.part2 + estimate.part3 + 1.0 * float(N * K * bytes_of(T)) + estimate.part4) /"
-                " rate.memory) if act != 'identity' else 0.0) +"
-                " (fitted.gemm_merge_cycles / rate.clock + fitted.gemm_partial_traffic *"
-                " float(4 * launch1.split * launch1.batches * launch1.height * launch1.width) / rate.l2"
-                " if launch1.split > 1 and act != 'identity' else 0.0) +"
-                " (fitted.gemm_launch_cycles / rate.clock +"
-                " overlapped(float(cdiv(launch.row_tiles * launch.column_tiles * split.n, gpu.sms)) *"
-                " estimate.gemm.tile / rate.clock, fitted.gemm_memory *"
-                " (0.0 + estimate.part2 + estimate.part4 + 1.0 * float(min(K * N, N * K) * bytes_of(T)) +"
-                " estimate.part3) / rate.memory)) +"
-                " ((fitted.gemm_launch_cycles + fitted.gemm_tail_share * estimate.gemm.tile) / rate.clock"
-                " if config.tail == 'halved' else 0.0) +"
-                " (fitted.gemm_merge_cycles / rate.clock + fitted.gemm_partial_traffic *"
-                " float(4 * split.n * launch.batches * launch.height * launch.width) / rate.l2 if split.n > 1 else 0.0)"
-            ),
-            terms=(
-                ("aligned.x_aligned", "True"),
-                ("bytes.x_aligned", "bytes_of(T)"),
-                ("stride2.x_aligned", "cdiv(K, 16) * 16 if M > 1 else 0"),
-                ("stride1.x_aligned", "1 if cdiv(K, 16) * 16 > 1 else 0"),
-                ("aligned.w_aligned", "True"),
-                ("bytes.w_aligned", "bytes_of(T)"),
-                ("stride2.w_aligned", "cdiv(K, 16) * 16 if N > 1 else 0"),
-                ("stride1.w_aligned", "1 if cdiv(K, 16) * 16 > 1 else 0"),
-                (
-                    "operands.aligned.x",
-                    (
-                        "1 if config.operands == 'aligned'"
-                        " and not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0"
-                        " or bytes_of(T) > 1 and folded2.x == 1 and stride1.x * bytes.x % 16 == 0)) else aligned.x"
-                    ),
-                ),
-                (
-                    "operands.span.x",
-                    (
-                        "M * cdiv(K, 16) * 16 if config.operands == 'aligned'"
-                        " and not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0"
-                        " or bytes_of(T) > 1 and folded2.x == 1 and stride1.x * bytes.x % 16 == 0)) else span.x"
-                    ),
-                ),
-                (
-                    "operands.folded2.x",
-                    (
-                        "(cdiv(K, 16) * 16 if M > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0"
-                        " or bytes_of(T) > 1 and folded2.x == 1 and stride1.x * bytes.x % 16 == 0)) else folded2.x"
-                    ),
-                ),
-                (
-                    "operands.stride1.x",
-                    (
-                        "(1 if cdiv(K, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0"
-                        " or bytes_of(T) > 1 and folded2.x == 1 and stride1.x * bytes.x % 16 == 0)) else stride1.x"
-                    ),
-                ),
-                (
-                    "operands.aligned.w",
-                    (
-                        "1 if config.operands == 'aligned'"
-                        " and (not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
-                        " or bytes_of(T) > 1 and stride2.w == 1 and stride1.w * bytes.w % 16 == 0))"
-                        " or not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
-                        " or stride2.w == 1 and stride1.w * bytes.w % 16 == 0))) else aligned.w"
-                    ),
-                ),
-                (
-                    "operands.span.w",
-                    (
-                        "N * cdiv(K, 16) * 16 if config.operands == 'aligned'"
-                        " and (not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
-                        " or bytes_of(T) > 1 and stride2.w == 1 and stride1.w * bytes.w % 16 == 0))"
-                        " or not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
-                        " or stride2.w == 1 and stride1.w * bytes.w % 16 == 0))) else span.w"
-                    ),
-                ),
-                (
-                    "operands.stride2.w",
-                    (
-                        "(cdiv(K, 16) * 16 if N > 1 else 0) if config.operands == 'aligned'"
-                        " and (not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
-                        " or bytes_of(T) > 1 and stride2.w == 1 and stride1.w * bytes.w % 16 == 0))"
-                        " or not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
-                        " or stride2.w == 1 and stride1.w * bytes.w % 16 == 0))) else stride2.w"
-                    ),
-                ),
-                (
-                    "operands.stride1.w",
-                    (
-                        "(1 if cdiv(K, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
-                        " and (not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
-                        " or bytes_of(T) > 1 and stride2.w == 1 and stride1.w * bytes.w % 16 == 0))"
-                        " or not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
-                        " or stride2.w == 1 and stride1.w * bytes.w % 16 == 0))) else stride1.w"
-                    ),
-                ),
-                ("aligned.early", "True"),
-                ("bytes.early", "bytes_of(T)"),
-                ("stride2.early", "N if M > 1 else 0"),
-                ("stride1.early", "1 if N > 1 else 0"),
-                ("invariance.follows_sizes", "act != 'identity'"),
-                ("launch1.height", "M"),
-                ("launch1.width", "N"),
-                ("launch1.length", "K"),
-                ("launch1.batches", "1"),
-                ("launch1.bytes", "bytes_of(T)"),
-                ("launch1.needs_work", "False"),
-                (
-                    "launch1.is_narrow",
-                    (
-                        "not (gpu.tma and operands.aligned.x"
-                        " and (operands.folded2.x if operands.folded2.x == 1 else operands.stride1.x) == 1"
-                        " and (M if operands.folded2.x == 1 else K) > 0"
-                        " and describable(K if operands.folded2.x == 1 else M, operands.stride1.x"
-                        " if operands.folded2.x == 1 else operands.folded2.x, bytes.x) or operands.aligned.x"
-                        " and (operands.stride1.x == 1 and 0 % (16 // bytes_of(T)) == 0"
-                        " and K % (16 // bytes_of(T)) == 0 and operands.folded2.x % (16 // bytes_of(T)) == 0"
-                        " or operands.folded2.x == 1 and M % 16 == 0 and operands.stride1.x % 16 == 0))"
-                        " and K == launch1.length or not (gpu.tma and operands.aligned.w"
-                        " and (operands.stride2.w if operands.stride2.w == 1 else operands.stride1.w) == 1"
-                        " and (N if operands.stride2.w == 1 else K) > 0"
-                        " and describable(K if operands.stride2.w == 1 else N, operands.stride1.w"
-                        " if operands.stride2.w == 1 else operands.stride2.w, bytes.w) or operands.aligned.w"
-                        " and (operands.stride1.w == 1 and 0 % (16 // bytes_of(T)) == 0"
-                        " and K % (16 // bytes_of(T)) == 0 and operands.stride2.w % (16 // bytes_of(T)) == 0"
-                        " or operands.stride2.w == 1 and N % 16 == 0 and operands.stride1.w % 16 == 0))"
-                        " and K == launch1.length"
-                    ),
-                ),
-                ("launch1.accumulators", "1 if bytes_of(T) == 2 else 2"),
-                (
-                    "launch1.registers",
-                    "launch1.accumulators * launch1.rows * launch1.columns // (launch1.warps * gpu.warp_size)",
-                ),
-                ("launch1.tiles", "tiles(M, launch1.rows) * tiles(N, launch1.columns)"),
-                ("launch1.steps", "cdiv(launch1.length, launch1.depth)"),
-                ("launch1.first_tile", "0"),
-                ("launch1.column_tiles", "tiles(launch1.width, launch1.columns)"),
-                (
-                    "launch1.stage_bytes",
-                    (
-                        "max((launch1.rows * launch1.depth * 8 * bytes_of(T) + launch1.columns * launch1.depth * 8 *"
-                        " bytes_of(T)) // 8, 1)"
-                    ),
-                ),
-                ("launch1.result_bytes", "bytes_of(T) * launch1.rows * launch1.columns // launch1.pieces"),
-                (
-                    "launch1.other_bytes",
-                    (
-                        "(launch1.rows * launch1.depth * (64 if bytes_of(T) > 2 else 0) + launch1.columns *"
-                        " launch1.depth * (64 if bytes_of(T) > 2 else 0)) // 8 + 2048 +"
-                        " (launch1.result_bytes if launch1.resident else 0)"
-                    ),
-                ),
-                (
-                    "launch1.shared_bytes",
-                    "max(launch1.stages * launch1.stage_bytes + launch1.other_bytes, launch1.result_bytes)",
-                ),
-                ("estimate.gemm1.tiles", "float(tiles(M, launch1.rows) * tiles(N, launch1.columns))"),
-                ("estimate.gemm1.turns", "ceil(estimate.gemm1.tiles * float(launch1.split) / float(gpu.sms))"),
-                (
-                    "estimate.gemm1.registers",
-                    (
-                        "float(launch1.registers + 56) + float(3 *"
-                        " ((launch1.rows * launch1.depth *"
-                        " (0 if launch1.tma and operands.aligned.x"
-                        " and (operands.folded2.x if operands.folded2.x == 1 else operands.stride1.x) == 1"
-                        " and (M if operands.folded2.x == 1 else K) > 0"
-                        " and describable(K if operands.folded2.x == 1 else M, operands.stride1.x"
-                        " if operands.folded2.x == 1 else operands.folded2.x, bytes.x) or operands.aligned.x"
-                        " and (operands.stride1.x == 1 and 0 % (16 // bytes_of(T)) == 0"
-                        " and K % (16 // bytes_of(T)) == 0 and operands.folded2.x % (16 // bytes_of(T)) == 0"
-                        " or operands.folded2.x == 1 and M % 16 == 0 and operands.stride1.x % 16 == 0) else 1)"
-                        " if act != 'identity' else 0) + launch1.columns * launch1.depth *"
-                        " (0 if launch1.tma and operands.aligned.w"
-                        " and (operands.stride2.w if operands.stride2.w == 1 else operands.stride1.w) == 1"
-                        " and (N if operands.stride2.w == 1 else K) > 0"
-                        " and describable(K if operands.stride2.w == 1 else N, operands.stride1.w"
-                        " if operands.stride2.w == 1 else operands.stride2.w, bytes.w) or operands.aligned.w"
-                        " and (operands.stride1.w == 1 and 0 % (16 // bytes_of(T)) == 0"
-                        " and K % (16 // bytes_of(T)) == 0 and operands.stride2.w % (16 // bytes_of(T)) == 0"
-                        " or operands.stride2.w == 1 and N % 16 == 0 and operands.stride1.w % 16 == 0) else 1))) /"
-                        " float(launch1.warps * gpu.warp_size)"
-                    ),
-                ),
-                (
-                    "estimate.gemm1.occupancy",
-                    (
-                        "estimate.gemm1.turns / ceil(estimate.gemm1.turns /"
-                        " (float(launch1.resident) if launch1.resident > 0"
-                        " else floor(max(min(float(gpu.shared_bytes) / float(launch1.shared_bytes), rate.registers /"
-                        " (float(launch1.warps * gpu.warp_size) * min(estimate.gemm1.registers, 255.0))), 1.0))))"
-                    ),
-                ),
-                ("estimate.gemm1.steps", "cdiv(cdiv(K, launch1.depth), launch1.split) if act != 'identity' else 0"),
-                (
-                    "estimate.gemm1.multiplying",
-                    (
-                        "0.0 + (float(cdiv(cdiv(K, launch1.depth), launch1.split)) *"
-                        " (0.0 + float(launch1.columns if launch1.swap else launch1.rows) *"
-                        " ((float(max(launch1.rows if launch1.swap"
-                        " else launch1.columns, 32 + (launch1.rows if launch1.swap else launch1.columns) // 2))"
-                        " if (launch1.columns if launch1.swap else launch1.rows) >= 64 and launch1.warps >= 4"
-                        " else 1.5 * float(launch1.rows if launch1.swap else launch1.columns))"
-                        " if gpu.capability >= 90 else float(launch1.rows if launch1.swap else launch1.columns)) *"
-                        " (float(launch1.depth * bytes_of(T) * (3 if bytes_of(T) > 2 else 1)) / rate.mma))"
-                        " if act != 'identity' else 0.0)"
-                    ),
-                ),
-                (
-                    "estimate.gemm1.narrow",
-                    (
-                        "0.0 + (float(cdiv(cdiv(K, launch1.depth), launch1.split)) *"
-                        " (0.0 + (float(launch1.rows * launch1.depth) *"
-                        " (0.0 if launch1.tma and operands.aligned.x"
-                        " and (operands.folded2.x if operands.folded2.x == 1 else operands.stride1.x) == 1"
-                        " and (M if operands.folded2.x == 1 else K) > 0"
-                        " and describable(K if operands.folded2.x == 1 else M, operands.stride1.x"
-                        " if operands.folded2.x == 1 else operands.folded2.x, bytes.x) or operands.aligned.x"
-                        " and (operands.stride1.x == 1 and 0 % (16 // bytes_of(T)) == 0"
-                        " and K % (16 // bytes_of(T)) == 0 and operands.folded2.x % (16 // bytes_of(T)) == 0"
-                        " or operands.folded2.x == 1 and M % 16 == 0 and operands.stride1.x % 16 == 0)"
-                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(K, 16) if operands.stride1.x == 1 else 16 if operands.folded2.x == 1 else 1))"
-                        " if act != 'identity' else 0.0) + float(launch1.columns * launch1.depth) *"
-                        " (0.0 if launch1.tma and operands.aligned.w"
-                        " and (operands.stride2.w if operands.stride2.w == 1 else operands.stride1.w) == 1"
-                        " and (N if operands.stride2.w == 1 else K) > 0"
-                        " and describable(K if operands.stride2.w == 1 else N, operands.stride1.w"
-                        " if operands.stride2.w == 1 else operands.stride2.w, bytes.w) or operands.aligned.w"
-                        " and (operands.stride1.w == 1 and 0 % (16 // bytes_of(T)) == 0"
-                        " and K % (16 // bytes_of(T)) == 0 and operands.stride2.w % (16 // bytes_of(T)) == 0"
-                        " or operands.stride2.w == 1 and N % 16 == 0 and operands.stride1.w % 16 == 0)"
-                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(K, 16) if operands.stride1.w == 1 else 16 if operands.stride2.w == 1 else 1)))"
-                        " if act != 'identity' else 0.0)"
-                    ),
-                ),
-                (
-                    "estimate.gemm1.loading",
-                    (
-                        "0.0 + (float(cdiv(cdiv(K, launch1.depth), launch1.split)) *"
-                        " (fitted.gemm_load * (float((launch1.rows * launch1.depth * 8 * bytes_of(T) + launch1.columns"
-                        " * launch1.depth * 8 * bytes_of(T)) // 8) + fitted.gemm_zero_fill *"
-                        " float(max(launch1.rows - M, 0) * launch1.depth * bytes_of(T) if launch1.tma else 0)) /"
-                        " (rate.l2 / (rate.clock * float(gpu.sms)))) if act != 'identity' else 0.0) +"
-                        " estimate.gemm1.narrow"
-                    ),
-                ),
-                (
-                    "estimate.gemm1.computing",
-                    (
-                        "(0.0 + (float(cdiv(cdiv(K, launch1.depth), launch1.split)) *"
-                        " (0.0 + (float(launch1.rows * launch1.depth) *"
-                        " (0.0 if launch1.tma and operands.aligned.x"
-                        " and (operands.folded2.x if operands.folded2.x == 1 else operands.stride1.x) == 1"
-                        " and (M if operands.folded2.x == 1 else K) > 0"
-                        " and describable(K if operands.folded2.x == 1 else M, operands.stride1.x"
-                        " if operands.folded2.x == 1 else operands.folded2.x, bytes.x) else fitted.gemm_address)"
-                        " if act != 'identity' else 0.0) + float(launch1.columns * launch1.depth) *"
-                        " (0.0 if launch1.tma and operands.aligned.w"
-                        " and (operands.stride2.w if operands.stride2.w == 1 else operands.stride1.w) == 1"
-                        " and (N if operands.stride2.w == 1 else K) > 0"
-                        " and describable(K if operands.stride2.w == 1 else N, operands.stride1.w"
-                        " if operands.stride2.w == 1 else operands.stride2.w, bytes.w) else fitted.gemm_address) +"
-                        " (0.0 + float(launch1.rows * launch1.depth) *"
-                        " (((fitted.gemm_split_f32 if (launch1.columns if launch1.swap else launch1.rows) >= 64"
-                        " and launch1.warps >= 4 else fitted.gemm_split_f32_by_warps) if bytes_of(T) > 2"
-                        " else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0) + 0.0) +"
-                        " float(launch1.columns * launch1.depth) *"
-                        " (((fitted.gemm_split_f32 if (launch1.columns if launch1.swap else launch1.rows) >= 64"
-                        " and launch1.warps >= 4 else fitted.gemm_split_f32_by_warps) if bytes_of(T) > 2"
-                        " else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0) + 0.0)) +"
-                        " float(launch1.rows * launch1.columns) *"
-                        " (float((launch1.accumulators - 1) * launch1.depth) / 128.0)) if act != 'identity' else 0.0)"
-                        " + 0.0) / rate.lanes"
-                    ),
-                ),
-                (
-                    "estimate.gemm1.fetching",
-                    (
-                        "estimate.gemm1.steps * fitted.gemm_latency_cycles /"
-                        " (estimate.gemm1.occupancy * float(max(launch1.stages - 1, 1)))"
-                    ),
-                ),
-                (
-                    "estimate.gemm1.tile",
-                    (
-                        "(overlapped(estimate.gemm1.multiplying + estimate.gemm1.computing, estimate.gemm1.loading,"
-                        " estimate.gemm1.fetching) + (fitted.gemm_sum_wait_cycles *"
-                        " float((cdiv(cdiv(K, launch1.depth), launch1.split) * cdiv(launch1.depth, 128)"
-                        " if act != 'identity' else 0) if launch1.accumulators > 1 else 0) + 0.0 *"
-                        " fitted.gemm_mask_wait_cycles + fitted.gemm_stalls *"
-                        " (estimate.gemm1.computing + estimate.gemm1.narrow)) / estimate.gemm1.occupancy) *"
-                        " (1.0 + 0.01 * max(estimate.gemm1.registers - 255.0, 0.0)) +"
-                        " (fitted.gemm_flat_tile_cycles if launch1.resident > 0 and estimate.gemm1.turns > 1.0"
-                        " and launch1.split == 1 else fitted.gemm_tile_cycles) / estimate.gemm1.occupancy +"
-                        " float(launch1.rows * launch1.columns) *"
-                        " (4.0 * fitted.gemm_store * 1.0 if launch1.split > 1"
-                        " else float((4 if act != 'identity' else 0) + (1 if act != 'identity' and given.bias else 0)"
-                        " + (2 if act != 'identity' and act == 'relu' else 0) +"
-                        " (20 if act != 'identity' and act != 'relu' and act == 'silu' else 0) +"
-                        " (35 if act != 'identity' and act != 'relu' and act != 'silu' and act == 'gelu_tanh' else 0)"
-                        " + (2 if act != 'identity' and act != 'relu' and act != 'silu' else 0) +"
-                        " (40 if act != 'identity' and act != 'relu' and act != 'silu' and act != 'gelu_tanh' else 0)"
-                        " + (1 if act != 'identity' and act != 'relu' else 0)) / rate.lanes +"
-                        " (0.0 + (fitted.gemm_store * float(bytes_of(T)) +"
-                        " (0.0 if launch1.tma and act != 'identity' and N * bytes.early % 16 == 0"
-                        " and aligned.early and stride1.early == 1 and N > 0"
-                        " and describable(M, stride2.early, bytes.early) or act == 'identity' or aligned.early"
-                        " and (stride1.early == 1 and N % 16 == 0"
-                        " and (stride2.early if act != 'identity' else 0) % 16 == 0 or stride2.early == 1"
-                        " and M % 16 == 0 and (stride1.early if act != 'identity' else 0) % 16 == 0)"
-                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(N, 16) if stride1.early == 1 else 16 if stride2.early == 1 else 1)) / 2.0"
-                        " if act != 'identity' else 0.0) +"
-                        " (fitted.gemm_store * float(bytes_of(T)) +"
-                        " (0.0 if aligned.dy and (stride1.dy == 1 and N % 16 == 0 and folded2.dy % 16 == 0"
-                        " or folded2.dy == 1 and M % 16 == 0 and stride1.dy % 16 == 0)"
-                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(N, 16) if stride1.dy == 1 else 16 if folded2.dy == 1 else 1)) / 2.0"
-                        " if act != 'identity' else 0.0)))"
-                    ),
-                ),
-                ("launch1.rows", "max(fit(launch1.height, 128), 16)"),
-                (
-                    "launch1.columns",
-                    (
-                        "max(fit(fit(launch1.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                        " and not launch1.is_narrow and not launch1.needs_work else 16384) // launch1.accumulators //"
-                        " launch1.rows, 256 if launch1.rows > 32 else 64)), 3 * launch1.batches *"
-                        " cdiv(launch1.height, launch1.rows) * launch1.width // (2 * gpu.sms)),"
-                        " min(fit(launch1.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                        " and not launch1.is_narrow and not launch1.needs_work else 16384) // launch1.accumulators //"
-                        " launch1.rows, 256 if launch1.rows > 32 else 64)), 128 if launch1.rows > 64"
-                        " and not launch1.needs_work and not launch1.is_narrow else 64), 16)"
-                    ),
-                ),
-                (
-                    "launch1.depth",
-                    (
-                        "max(fit(launch1.length, min(min((128"
-                        " if launch1.rows * launch1.columns * max(launch1.bytes // 2, 1) >="
-                        " (16384 if gpu.tma and operands.folded2.x == 1 else 8192) or gpu.shared_bytes <= 160000"
-                        " else 256) // launch1.bytes, 32 if launch1.rows * launch1.columns >= 8192 else 64)"
-                        " if launch1.is_narrow else (128 if launch1.rows * launch1.columns *"
-                        " max(launch1.bytes // 2, 1) >= (16384 if gpu.tma and operands.folded2.x == 1 else 8192)"
-                        " or gpu.shared_bytes <= 160000 else 256) // launch1.bytes, (gpu.shared_bytes - 16384) //"
-                        " (2 * (launch1.rows + launch1.columns) * launch1.bytes))), 16, 32 // bytes_of(T))"
-                    ),
-                ),
-                (
-                    "launch1.split",
-                    (
-                        "max(fit(min(gpu.sms // max(launch1.tiles, 1), launch1.steps // 4, 64),"
-                        " min(gpu.sms // max(launch1.tiles, 1), launch1.steps // 4, 64)), 3 *"
-                        " fit(min(gpu.sms // max(launch1.tiles, 1), launch1.steps // 4, 64) // 3,"
-                        " min(gpu.sms // max(launch1.tiles, 1), launch1.steps // 4, 64) // 3) *"
-                        " int(min(gpu.sms // max(launch1.tiles, 1), launch1.steps // 4, 64) >= 3)"
-                        " if min(gpu.sms // max(launch1.tiles, 1), launch1.steps // 4, 64) < 16 else 1)"
-                    ),
-                ),
-                (
-                    "launch1.warps",
-                    (
-                        "8 if launch1.rows * launch1.columns * max(launch1.bytes // 2, 1) >"
-                        " (16384 if gpu.shared_bytes > 160000 and gpu.tma else 8192)"
-                        " or launch1.accumulators * launch1.rows * launch1.columns > 16384 or launch1.is_narrow"
-                        " and launch1.rows > 64 else 4"
-                    ),
-                ),
-                (
-                    "launch1.tma",
-                    (
-                        "gpu.tma and (launch1.rows > 32 and launch1.height > 48 or gpu.tma"
-                        " and gpu.shared_bytes > 160000 and not launch1.needs_work and not launch1.is_narrow"
-                        " and launch1.bytes == 2 and launch1.rows == 16 and launch1.columns == 64"
-                        " and launch1.length >= 2048 and launch1.depth == 256"
-                        " or not (operands.aligned.x and (operands.stride1.x == 1 and 0 % (16 // bytes_of(T)) == 0"
-                        " and K % (16 // bytes_of(T)) == 0 and operands.folded2.x % (16 // bytes_of(T)) == 0"
-                        " or operands.folded2.x == 1 and M % 16 == 0 and operands.stride1.x % 16 == 0)"
-                        " and operands.aligned.w and (operands.stride1.w == 1 and 0 % (16 // bytes_of(T)) == 0"
-                        " and K % (16 // bytes_of(T)) == 0 and operands.stride2.w % (16 // bytes_of(T)) == 0"
-                        " or operands.stride2.w == 1 and N % 16 == 0 and operands.stride1.w % 16 == 0)))"
-                    ),
-                ),
-                (
-                    "launch1.swap",
-                    (
-                        "gpu.capability == 90 and launch1.columns >= 64"
-                        " and (launch1.rows < 64 or bytes_of(T) == 4 and launch1.tma and operands.stride2.w == 1"
-                        " and not (launch1.tma and operands.folded2.x == 1))"
-                    ),
-                ),
-                ("launch1.resident", "0"),
-                (
-                    "launch1.pieces",
-                    (
-                        "fit(launch1.columns // 16, min(launch1.registers // 32, 4))"
-                        " if (not (launch1.tma and act != 'identity' and N * bytes.early % 16 == 0"
-                        " and aligned.early and stride1.early == 1 and N > 0"
-                        " and describable(M, stride2.early, bytes.early) or act == 'identity' or aligned.early"
-                        " and (stride1.early == 1 and N % 16 == 0"
-                        " and (stride2.early if act != 'identity' else 0) % 16 == 0 or stride2.early == 1"
-                        " and M % 16 == 0 and (stride1.early if act != 'identity' else 0) % 16 == 0))"
-                        " or not (aligned.dy and (stride1.dy == 1 and N % 16 == 0 and folded2.dy % 16 == 0"
-                        " or folded2.dy == 1 and M % 16 == 0 and stride1.dy % 16 == 0))) and launch1.split == 1"
-                        " else 2 if launch1.resident and launch1.columns > 128 else 1"
-                    ),
-                ),
-                (
-                    "launch1.stages",
-                    (
-                        "max(min((gpu.shared_bytes // (2 if 2 * (3 * launch1.stage_bytes + launch1.other_bytes) <="
-                        " gpu.shared_bytes and launch1.split * launch1.tiles > gpu.sms and launch1.warps < 8"
-                        " and launch1.rows > 32 else 1) - launch1.other_bytes - (16384 if launch1.resident else 0)) //"
-                        " launch1.stage_bytes, 8 if launch1.rows > 32 and launch1.split * launch1.tiles <= gpu.sms"
-                        " or gpu.tma and gpu.shared_bytes > 160000 and not launch1.needs_work"
-                        " and not launch1.is_narrow and launch1.bytes == 2 and launch1.rows == 16"
-                        " and launch1.columns == 64 and launch1.length >= 2048 and launch1.depth == 256 else 3"
-                        " if launch1.rows <= 32 and cdiv(launch1.split * launch1.tiles, gpu.sms) == 3"
-                        " and launch1.stage_bytes > 16384 else 4, launch1.steps + 1), 1)"
-                    ),
-                ),
-                ("launch1.group", "8"),
-                ("launch1.halved_tail", "False"),
-                ("launch.tma", "config.loads == 'tma'"),
-                ("launch.swap", "config.swap == 'yes'"),
-                ("launch.resident", "0 if config.grid == 'tiles' else 1 if config.grid == 'persistent' else 2"),
-                ("launch.height", "M"),
-                ("launch.width", "K"),
-                ("launch.length", "N"),
-                ("launch.batches", "1"),
-                ("launch.bytes", "bytes_of(T)"),
-                ("launch.needs_work", "False"),
-                (
-                    "launch.is_narrow",
-                    (
-                        "not (gpu.tma and act == 'identity' and aligned.dy"
-                        " and (folded2.dy if folded2.dy == 1 else stride1.dy) == 1"
-                        " and (M if folded2.dy == 1 else N) > 0"
-                        " and describable(N if folded2.dy == 1 else M, stride1.dy if folded2.dy == 1"
-                        " else folded2.dy, bytes.dy) or aligned.dy"
-                        " and (stride1.dy == 1 and 0 % (16 // bytes_of(T)) == 0 and N % (16 // bytes_of(T)) == 0"
-                        " and folded2.dy % (16 // bytes_of(T)) == 0 or folded2.dy == 1 and M % 16 == 0"
-                        " and stride1.dy % 16 == 0)) and N == launch.length"
-                        " or not (gpu.tma and act != 'identity' and aligned.early"
-                        " and (stride2.early if stride2.early == 1 else stride1.early) == 1"
-                        " and (M if stride2.early == 1 else N) > 0"
-                        " and describable(N if stride2.early == 1 else M, stride1.early if stride2.early == 1"
-                        " else stride2.early, bytes.early) or act == 'identity' or aligned.early"
-                        " and (stride1.early == 1 and 0 % (16 // bytes_of(T)) == 0"
-                        " and N % (16 // bytes_of(T)) == 0"
-                        " and (stride2.early if act != 'identity' else 0) % (16 // bytes_of(T)) == 0"
-                        " or stride2.early == 1 and M % 16 == 0"
-                        " and (stride1.early if act != 'identity' else 0) % 16 == 0)) and N == launch.length"
-                        " or not (gpu.tma and operands.aligned.w"
-                        " and (operands.stride1.w if operands.stride1.w == 1 else operands.stride2.w) == 1"
-                        " and (K if operands.stride1.w == 1 else N) > 0"
-                        " and describable(N if operands.stride1.w == 1 else K, operands.stride2.w"
-                        " if operands.stride1.w == 1 else operands.stride1.w, bytes.w) or operands.aligned.w"
-                        " and (operands.stride2.w == 1 and N % 16 == 0 and operands.stride1.w % 16 == 0"
-                        " or operands.stride1.w == 1 and 0 % (16 // bytes_of(T)) == 0"
-                        " and K % (16 // bytes_of(T)) == 0 and operands.stride2.w % (16 // bytes_of(T)) == 0))"
-                        " and N == launch.length"
-                    ),
-                ),
-                ("launch.accumulators", "1 if bytes_of(T) == 2 else 2"),
-                ("launch.registers", "launch.accumulators * tile.m * tile.k // (config.warps * gpu.warp_size)"),
-                ("launch.tiles", "tiles(M, tile.m) * tiles(K, tile.k)"),
-                ("launch.steps", "cdiv(launch.length, tile.n)"),
-                ("launch.first_tile", "0"),
-                ("launch.column_tiles", "launch.full_waves if config.tail == 'halved' else tiles(K, tile.k)"),
-                (
-                    "launch.stage_bytes",
-                    "max((tile.m * tile.n * 8 * bytes_of(T) + tile.k * tile.n * 8 * bytes_of(T)) // 8, 1)",
-                ),
-                ("launch.result_bytes", "bytes_of(T) * tile.m * tile.k // config.pieces"),
-                (
-                    "launch.other_bytes",
-                    (
-                        "(tile.m * tile.n * (64 if bytes_of(T) > 2 else 0) + tile.k * tile.n *"
-                        " (64 if bytes_of(T) > 2 else 0)) // 8 + 2048 + (launch.result_bytes if launch.resident else 0)"
-                    ),
-                ),
-                (
-                    "launch.shared_bytes",
-                    "max(config.stages * launch.stage_bytes + launch.other_bytes, launch.result_bytes)",
-                ),
-                ("estimate.gemm.tiles", "float(tiles(M, tile.m) * tiles(K, tile.k))"),
-                ("estimate.gemm.turns", "ceil(estimate.gemm.tiles * float(split.n) / float(gpu.sms))"),
-                (
-                    "estimate.gemm.registers",
-                    (
-                        "float(launch.registers + 56) + float(3 *"
-                        " ((tile.m * tile.n * (0 if launch.tma and act == 'identity' and aligned.dy"
-                        " and (folded2.dy if folded2.dy == 1 else stride1.dy) == 1"
-                        " and (M if folded2.dy == 1 else N) > 0"
-                        " and describable(N if folded2.dy == 1 else M, stride1.dy if folded2.dy == 1"
-                        " else folded2.dy, bytes.dy) or aligned.dy"
-                        " and (stride1.dy == 1 and 0 % (16 // bytes_of(T)) == 0 and N % (16 // bytes_of(T)) == 0"
-                        " and folded2.dy % (16 // bytes_of(T)) == 0 or folded2.dy == 1 and M % 16 == 0"
-                        " and stride1.dy % 16 == 0) else 1) if act == 'identity' else 0) +"
-                        " (tile.m * tile.n * (0 if launch.tma and act != 'identity' and aligned.early"
-                        " and (stride2.early if stride2.early == 1 else stride1.early) == 1"
-                        " and (M if stride2.early == 1 else N) > 0"
-                        " and describable(N if stride2.early == 1 else M, stride1.early if stride2.early == 1"
-                        " else stride2.early, bytes.early) or act == 'identity' or aligned.early"
-                        " and (stride1.early == 1 and 0 % (16 // bytes_of(T)) == 0"
-                        " and N % (16 // bytes_of(T)) == 0"
-                        " and (stride2.early if act != 'identity' else 0) % (16 // bytes_of(T)) == 0"
-                        " or stride2.early == 1 and M % 16 == 0"
-                        " and (stride1.early if act != 'identity' else 0) % 16 == 0) else 1) if act != 'identity'"
-                        " else 0) + tile.k * tile.n * (0 if launch.tma and operands.aligned.w"
-                        " and (operands.stride1.w if operands.stride1.w == 1 else operands.stride2.w) == 1"
-                        " and (K if operands.stride1.w == 1 else N) > 0"
-                        " and describable(N if operands.stride1.w == 1 else K, operands.stride2.w"
-                        " if operands.stride1.w == 1 else operands.stride1.w, bytes.w) or operands.aligned.w"
-                        " and (operands.stride2.w == 1 and N % 16 == 0 and operands.stride1.w % 16 == 0"
-                        " or operands.stride1.w == 1 and 0 % (16 // bytes_of(T)) == 0"
-                        " and K % (16 // bytes_of(T)) == 0 and operands.stride2.w % (16 // bytes_of(T)) == 0)"
-                        " else 1))) / float(config.warps * gpu.warp_size)"
-                    ),
-                ),
-                (
-                    "estimate.gemm.occupancy",
-                    (
-                        "estimate.gemm.turns / ceil(estimate.gemm.turns /"
-                        " (float(launch.resident) if launch.resident > 0"
-                        " else floor(max(min(float(gpu.shared_bytes) / float(launch.shared_bytes), rate.registers /"
-                        " (float(config.warps * gpu.warp_size) * min(estimate.gemm.registers, 255.0))), 1.0))))"
-                    ),
-                ),
-                ("estimate.gemm.steps", "cdiv(cdiv(N, tile.n), split.n)"),
-                (
-                    "estimate.gemm.multiplying",
-                    (
-                        "0.0 + float(cdiv(cdiv(N, tile.n), split.n)) *"
-                        " (0.0 + float(tile.k if launch.swap else tile.m) *"
-                        " ((float(max(tile.m if launch.swap"
-                        " else tile.k, 32 + (tile.m if launch.swap else tile.k) // 2))"
-                        " if (tile.k if launch.swap else tile.m) >= 64 and config.warps >= 4"
-                        " else 1.5 * float(tile.m if launch.swap else tile.k)) if gpu.capability >= 90"
-                        " else float(tile.m if launch.swap else tile.k)) *"
-                        " (float(tile.n * bytes_of(T) * (3 if bytes_of(T) > 2 else 1)) / rate.mma))"
-                    ),
-                ),
-                (
-                    "estimate.gemm.narrow",
-                    (
-                        "0.0 + float(cdiv(cdiv(N, tile.n), split.n)) *"
-                        " (0.0 + (float(tile.m * tile.n) *"
-                        " (0.0 if launch.tma and act == 'identity' and aligned.dy"
-                        " and (folded2.dy if folded2.dy == 1 else stride1.dy) == 1"
-                        " and (M if folded2.dy == 1 else N) > 0"
-                        " and describable(N if folded2.dy == 1 else M, stride1.dy if folded2.dy == 1"
-                        " else folded2.dy, bytes.dy) or aligned.dy"
-                        " and (stride1.dy == 1 and 0 % (16 // bytes_of(T)) == 0 and N % (16 // bytes_of(T)) == 0"
-                        " and folded2.dy % (16 // bytes_of(T)) == 0 or folded2.dy == 1 and M % 16 == 0"
-                        " and stride1.dy % 16 == 0) else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(N, 16) if stride1.dy == 1 else 16 if folded2.dy == 1 else 1))"
-                        " if act == 'identity' else 0.0) +"
-                        " (float(tile.m * tile.n) * (0.0 if launch.tma and act != 'identity' and aligned.early"
-                        " and (stride2.early if stride2.early == 1 else stride1.early) == 1"
-                        " and (M if stride2.early == 1 else N) > 0"
-                        " and describable(N if stride2.early == 1 else M, stride1.early if stride2.early == 1"
-                        " else stride2.early, bytes.early) or act == 'identity' or aligned.early"
-                        " and (stride1.early == 1 and 0 % (16 // bytes_of(T)) == 0"
-                        " and N % (16 // bytes_of(T)) == 0"
-                        " and (stride2.early if act != 'identity' else 0) % (16 // bytes_of(T)) == 0"
-                        " or stride2.early == 1 and M % 16 == 0"
-                        " and (stride1.early if act != 'identity' else 0) % 16 == 0)"
-                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(N, 16) if stride1.early == 1 else 16 if stride2.early == 1 else 1))"
-                        " if act != 'identity' else 0.0) + float(tile.k * tile.n) *"
-                        " (0.0 if launch.tma and operands.aligned.w"
-                        " and (operands.stride1.w if operands.stride1.w == 1 else operands.stride2.w) == 1"
-                        " and (K if operands.stride1.w == 1 else N) > 0"
-                        " and describable(N if operands.stride1.w == 1 else K, operands.stride2.w"
-                        " if operands.stride1.w == 1 else operands.stride1.w, bytes.w) or operands.aligned.w"
-                        " and (operands.stride2.w == 1 and N % 16 == 0 and operands.stride1.w % 16 == 0"
-                        " or operands.stride1.w == 1 and 0 % (16 // bytes_of(T)) == 0"
-                        " and K % (16 // bytes_of(T)) == 0 and operands.stride2.w % (16 // bytes_of(T)) == 0)"
-                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(N, 16) if operands.stride2.w == 1 else 16 if operands.stride1.w == 1 else 1)))"
-                    ),
-                ),
-                (
-                    "estimate.gemm.loading",
-                    (
-                        "0.0 + float(cdiv(cdiv(N, tile.n), split.n)) *"
-                        " (fitted.gemm_load * (float((tile.m * tile.n * 8 * bytes_of(T) + tile.k * tile.n * 8 *"
-                        " bytes_of(T)) // 8) + fitted.gemm_zero_fill *"
-                        " float(max(tile.m - M, 0) * tile.n * bytes_of(T) if launch.tma else 0)) /"
-                        " (rate.l2 / (rate.clock * float(gpu.sms)))) + estimate.gemm.narrow"
-                    ),
-                ),
-                (
-                    "estimate.gemm.computing",
-                    (
-                        "(0.0 + float(cdiv(cdiv(N, tile.n), split.n)) *"
-                        " (0.0 + (float(tile.m * tile.n) *"
-                        " (0.0 if launch.tma and act == 'identity' and aligned.dy"
-                        " and (folded2.dy if folded2.dy == 1 else stride1.dy) == 1"
-                        " and (M if folded2.dy == 1 else N) > 0"
-                        " and describable(N if folded2.dy == 1 else M, stride1.dy if folded2.dy == 1"
-                        " else folded2.dy, bytes.dy) else fitted.gemm_address) if act == 'identity' else 0.0) +"
-                        " (float(tile.m * tile.n) * (0.0 if launch.tma and act != 'identity' and aligned.early"
-                        " and (stride2.early if stride2.early == 1 else stride1.early) == 1"
-                        " and (M if stride2.early == 1 else N) > 0"
-                        " and describable(N if stride2.early == 1 else M, stride1.early if stride2.early == 1"
-                        " else stride2.early, bytes.early) else fitted.gemm_address) if act != 'identity' else 0.0) +"
-                        " float(tile.k * tile.n) * (0.0 if launch.tma and operands.aligned.w"
-                        " and (operands.stride1.w if operands.stride1.w == 1 else operands.stride2.w) == 1"
-                        " and (K if operands.stride1.w == 1 else N) > 0"
-                        " and describable(N if operands.stride1.w == 1 else K, operands.stride2.w"
-                        " if operands.stride1.w == 1 else operands.stride1.w, bytes.w) else fitted.gemm_address) +"
-                        " (0.0 + float(tile.m * tile.n) *"
-                        " (((fitted.gemm_split_f32 if (tile.k if launch.swap else tile.m) >= 64"
-                        " and config.warps >= 4 else fitted.gemm_split_f32_by_warps) if bytes_of(T) > 2"
-                        " else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0) + 0.0) +"
-                        " float(tile.k * tile.n) * (((fitted.gemm_split_f32"
-                        " if (tile.k if launch.swap else tile.m) >= 64 and config.warps >= 4"
-                        " else fitted.gemm_split_f32_by_warps) if bytes_of(T) > 2 else fitted.gemm_staging"
-                        " if bytes_of(T) < bytes_of(T) else 0.0) + 0.0)) + float(tile.m * tile.k) *"
-                        " (float((launch.accumulators - 1) * tile.n) / 128.0)) + 0.0) / rate.lanes"
-                    ),
-                ),
-                (
-                    "estimate.gemm.fetching",
-                    (
-                        "estimate.gemm.steps * fitted.gemm_latency_cycles /"
-                        " (estimate.gemm.occupancy * float(max(config.stages - 1, 1)))"
-                    ),
-                ),
-                (
-                    "estimate.gemm.tile",
-                    (
-                        "(overlapped(estimate.gemm.multiplying + estimate.gemm.computing, estimate.gemm.loading,"
-                        " estimate.gemm.fetching) + (fitted.gemm_sum_wait_cycles *"
-                        " float(cdiv(cdiv(N, tile.n), split.n) * cdiv(tile.n, 128) if launch.accumulators > 1 else 0)"
-                        " + 0.0 * fitted.gemm_mask_wait_cycles + fitted.gemm_stalls *"
-                        " (estimate.gemm.computing + estimate.gemm.narrow)) / estimate.gemm.occupancy) *"
-                        " (1.0 + 0.01 * max(estimate.gemm.registers - 255.0, 0.0)) +"
-                        " (fitted.gemm_flat_tile_cycles if launch.resident > 0 and estimate.gemm.turns > 1.0"
-                        " and split.n == 1 else fitted.gemm_tile_cycles) / estimate.gemm.occupancy +"
-                        " float(tile.m * tile.k) * (4.0 * fitted.gemm_store * 1.0 if split.n > 1"
-                        " else 0.0 / rate.lanes + (0.0 + (fitted.gemm_store * float(bytes_of(T)) +"
-                        " (0.0 if launch.tma and K * bytes.dx % 16 == 0 and aligned.dx and stride1.dx == 1"
-                        " and K > 0 and describable(M, folded2.dx, bytes.dx) or aligned.dx"
-                        " and (stride1.dx == 1 and K % 16 == 0 and folded2.dx % 16 == 0 or folded2.dx == 1"
-                        " and M % 16 == 0 and stride1.dx % 16 == 0)"
-                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(K, 16) if stride1.dx == 1 else 16 if folded2.dx == 1 else 1)) / 2.0)))"
-                    ),
-                ),
-                ("launch.row_tiles", "max(tiles(M, tile.m), 1)"),
-                ("launch.full_waves", "launch.row_tiles * tiles(K, tile.k) // gpu.sms * gpu.sms // launch.row_tiles"),
-                ("launch.tail_tiles", "tiles(K - launch.full_waves * tile.k, tile.k // 2)"),
-                (
-                    "launch.tail_stages",
-                    (
-                        "min(config.stages * launch.stage_bytes //"
-                        " max((tile.m * tile.n * 8 * bytes_of(T) + tile.k // 2 * tile.n * 8 * bytes_of(T)) // 8, 1), 8)"
-                    ),
-                ),
-                ("estimate.part0", "stride1.w == 1 and stride2.w * bytes.w % 16 == 0"),
-                ("estimate.part1", "stride1.w * bytes.w % 16 == 0"),
-                ("estimate.part2", "1.0 * float(M * N * bytes_of(T))"),
-                ("estimate.part3", "1.0 * float(M * K * bytes_of(T))"),
-                ("estimate.part4", "estimate.part2 if act != 'identity' else 0.0"),
-                ("fitted.planner_copy_launch", "2500.0"),
-                ("fitted.planner_copy", "1.25"),
-                ("fitted.gemm_launch_cycles", "2640.0"),
-                ("fitted.gemm_memory", "1.17"),
-                ("fitted.gemm_merge_cycles", "1520.0"),
-                ("fitted.gemm_partial_traffic", "1.79"),
-                ("fitted.gemm_tail_share", "0.707"),
-                ("fitted.gemm_narrow_cycles", "0.0906"),
-                ("fitted.gemm_sector_cycles", "0.575"),
-                ("fitted.gemm_load", "0.337"),
-                ("fitted.gemm_zero_fill", "1.57"),
-                ("fitted.gemm_address", "0.188"),
-                ("fitted.gemm_split_f32", "6.14"),
-                ("fitted.gemm_split_f32_by_warps", "43.9"),
-                ("fitted.gemm_staging", "0.141"),
-                ("fitted.gemm_latency_cycles", "1410.0"),
-                ("fitted.gemm_sum_wait_cycles", "133.0"),
-                ("fitted.gemm_mask_wait_cycles", "2000.0"),
-                ("fitted.gemm_stalls", "0.994"),
-                ("fitted.gemm_flat_tile_cycles", "1540.0"),
-                ("fitted.gemm_tile_cycles", "2410.0"),
-                ("fitted.gemm_store", "0.0384"),
-                ("invariance.batch", "M"),
-                ("invariance.is_requested", "False"),
-            ),
-            legal=(
-                "launch.shared_bytes <= gpu.shared_bytes",
-                "launch.registers <= 512",
-                "tile.n >= max(16, 32 // bytes_of(T))",
-                "gpu.tma or not launch.tma",
-                "tile.k >= 16 * config.pieces",
-                "config.tail != 'halved' or split.n == 1 and tile.k >= 64",
-                "gpu.pdl or config.overlap == 'none'",
-            ),
-            sensible=(
-                "tile.m <= max(next_power_of_2(launch.height), 16)",
-                "tile.m >= min(next_power_of_2(launch.height) // 2, 64)",
-                "tile.k <= max(next_power_of_2(launch.width), 16)",
-                "tile.k >= min(next_power_of_2(launch.width), 64) or launch.tiles <= 8 * gpu.sms",
-                "tile.n <= max(next_power_of_2(launch.length), 16, 32 // bytes_of(T))",
-                "tile.n * launch.bytes >= min(64, launch.length)",
-                "split.n == 1 or split.n <= launch.steps // 2 and split.n * launch.tiles <= 8 * gpu.sms",
-                "config.warps == 4 or launch.registers >= 4",
-                "launch.registers <= 128 * launch.accumulators",
-                "not launch.resident or launch.resident * gpu.sms < split.n * launch.tiles",
-                "config.pieces == 1 or split.n == 1 and tile.m * tile.k >= 8192 * config.pieces",
-                "launch.resident * launch.shared_bytes <= gpu.shared_bytes",
-                "config.stages >= min(launch.steps, 2)",
-                (
-                    "config.tail != 'halved' or launch.full_waves > 0 and launch.tail_tiles > 0"
-                    " and launch.row_tiles * launch.tail_tiles <= gpu.sms and split.n == 1 and tile.m > 64"
-                    " and tile.k >= (128 if launch.swap else 64)"
-                ),
-                "config.group == 8 or tiles(M, tile.m) > max(config.group // 2, 4)",
-                (
-                    "config.operands == 'given' or not"
-                    " (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or bytes_of(T) > 1"
-                    " and folded2.x == 1 and stride1.x * bytes.x % 16 == 0))"
-                    " or not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or bytes_of(T) > 1"
-                    " and stride2.w == 1 and stride1.w * bytes.w % 16 == 0))"
-                    " or not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or stride2.w == 1"
-                    " and stride1.w * bytes.w % 16 == 0))"
-                ),
-            ),
-            scratch=(
-                runtime.Tensor(
-                    "x_aligned",
-                    "T",
-                    ("M", "cdiv(K, 16) * 16"),
-                    role="scratch",
-                    exists=(
-                        "config.operands == 'aligned' and not"
-                        " (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or bytes_of(T) > 1"
-                        " and folded2.x == 1 and stride1.x * bytes.x % 16 == 0))"
-                    ),
-                    strides=("cdiv(K, 16) * 16", "1"),
-                    otherwise="x",
-                ),
-                runtime.Tensor(
-                    "w_aligned",
-                    "T",
-                    ("N", "cdiv(K, 16) * 16"),
-                    role="scratch",
-                    exists=(
-                        "config.operands == 'aligned' and"
-                        " (not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or bytes_of(T) > 1"
-                        " and stride2.w == 1 and stride1.w * bytes.w % 16 == 0))"
-                        " or not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
-                        " or stride2.w == 1 and stride1.w * bytes.w % 16 == 0)))"
-                    ),
-                    strides=("cdiv(K, 16) * 16", "1"),
-                    otherwise="w",
-                ),
-                runtime.Tensor("early", "T", ("M", "N"), role="scratch", exists="act != 'identity'"),
-                runtime.Tensor(
-                    "partial1",
-                    "f32",
-                    ("1", "launch1.split", "M", "N"),
-                    role="scratch",
-                    exists="launch1.split > 1",
-                ),
-                runtime.Tensor("partial", "f32", ("1", "split.n", "M", "K"), role="scratch", exists="split.n > 1"),
-            ),
-            launches=(
-                runtime.Launch(
-                    "linear_input_gradient_product_align",
-                    programs=(
-                        "tiles(M, fit(M, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64))) *"
-                        " tiles(cdiv(K, 16) * 16, fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64))"
-                        " if config.operands == 'aligned'"
-                        " and not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0"
-                        " or bytes_of(T) > 1 and folded2.x == 1 and stride1.x * bytes.x % 16 == 0)) else 0"
-                    ),
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("x", "x_aligned"),
-                    scalars=(),
-                    values=(
-                        "tiles(cdiv(K, 16) * 16, fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64))",
-                        "K",
-                        "M",
-                        "dtype(call.int)",
-                        "fit(M, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64))",
-                        "fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64)",
-                        (
-                            "0 if stride1.x == 1 and stride1.x_aligned == 1 and cdiv(K, 16) * 16 > 0"
-                            " and cdiv(K, 16) * 16 % 2 == 1"
-                            " else gcd(16, cdiv(K, 16) * 16, folded2.x, stride2.x_aligned)"
-                            " if gcd(16, cdiv(K, 16) * 16, folded2.x, stride2.x_aligned) < 16 else 1"
-                        ),
-                        "divides(fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64), cdiv(K, 16) * 16)",
-                        "config.overlap",
-                        "gpu.sms * 16",
-                        "cdiv(fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64), 16)",
-                    ),
-                ),
-                runtime.Launch(
-                    "linear_input_gradient_product_align_2",
-                    programs=(
-                        "tiles(N, fit(N, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64))) *"
-                        " tiles(cdiv(K, 16) * 16, fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64))"
-                        " if config.operands == 'aligned'"
-                        " and (not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
-                        " or bytes_of(T) > 1 and stride2.w == 1 and stride1.w * bytes.w % 16 == 0))"
-                        " or not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
-                        " or stride2.w == 1 and stride1.w * bytes.w % 16 == 0))) else 0"
-                    ),
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("w", "w_aligned"),
-                    scalars=(),
-                    values=(
-                        "tiles(cdiv(K, 16) * 16, fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64))",
-                        "N",
-                        "K",
-                        "dtype(call.int)",
-                        "fit(N, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64))",
-                        "fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64)",
-                        (
-                            "0 if stride1.w == 1 and stride1.w_aligned == 1 and cdiv(K, 16) * 16 > 0"
-                            " and cdiv(K, 16) * 16 % 2 == 1"
-                            " else gcd(16, cdiv(K, 16) * 16, stride2.w, stride2.w_aligned)"
-                            " if gcd(16, cdiv(K, 16) * 16, stride2.w, stride2.w_aligned) < 16 else 1"
-                        ),
-                        "divides(fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64), cdiv(K, 16) * 16)",
-                        "config.overlap",
-                        "gpu.sms * 16",
-                        "cdiv(fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64), 16)",
-                    ),
-                ),
-                runtime.Launch(
-                    "linear_input_gradient_product_early",
-                    programs=(
-                        "(min(launch1.split * tiles(M, launch1.rows) * launch1.column_tiles, launch1.resident *"
-                        " gpu.sms) if launch1.resident else launch1.split * tiles(M, launch1.rows) *"
-                        " launch1.column_tiles) if act != 'identity' else 0"
-                    ),
-                    warps="launch1.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("dy", "x_aligned", "w_aligned", "bias", "partial1", "early"),
-                    scalars=(),
-                    values=(
-                        "N",
-                        "K",
-                        "launch1.split",
-                        "tiles(M, launch1.rows)",
-                        "launch1.column_tiles",
-                        "M",
-                        "launch1.first_tile",
-                        "dtype(call.int)",
-                        "'early' if config.overlap == 'late' and launch1.split > 1 else config.overlap",
-                        "launch1.resident > 0",
-                        "launch1.split > 1",
-                        "launch1.resident > 0 and launch1.split == 1",
-                        "launch1.group",
-                        "launch1.tma and not (launch1.tma and operands.folded2.x == 1)",
-                        "launch1.rows",
-                        "launch1.columns",
-                        "divides(launch1.columns, N)",
-                        "launch1.swap",
-                        (
-                            "gcd(16, K, operands.folded2.x, operands.stride2.w)"
-                            " if gcd(16, K, operands.folded2.x, operands.stride2.w) < 16 else 1"
-                        ),
-                        "launch1.depth",
-                        "act",
-                        "launch1.stages",
-                        "divides(launch1.depth, K)",
-                        "launch1.tma and operands.folded2.x == 1",
-                        "launch1.tma and operands.stride2.w == 1",
-                        "'tf32x3' if gpu.capability > 0 else 'ieee'",
-                        "launch1.pieces",
-                        "given.bias",
-                        "dtype(T)",
-                        "act != 'identity'",
-                    ),
-                    descriptors=(
-                        runtime.Descriptor(
-                            "x_aligned",
-                            when=(
-                                "launch1.tma and operands.aligned.x"
-                                " and (operands.folded2.x if operands.folded2.x == 1 else operands.stride1.x) == 1"
-                                " and (M if operands.folded2.x == 1 else K) > 0"
-                                " and describable(K if operands.folded2.x == 1 else M, operands.stride1.x"
-                                " if operands.folded2.x == 1 else operands.folded2.x, bytes.x)"
-                            ),
-                            shape=("K if operands.folded2.x == 1 else M", "M if operands.folded2.x == 1 else K"),
-                            strides=(
-                                "operands.stride1.x if operands.folded2.x == 1 else operands.folded2.x",
-                                "operands.folded2.x if operands.folded2.x == 1 else operands.stride1.x",
-                            ),
-                            block=(
-                                "launch1.depth if operands.folded2.x == 1 else launch1.rows",
-                                "launch1.rows if operands.folded2.x == 1 else launch1.depth",
-                            ),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "w_aligned",
-                            when=(
-                                "launch1.tma and operands.aligned.w"
-                                " and (operands.stride2.w if operands.stride2.w == 1 else operands.stride1.w) == 1"
-                                " and (N if operands.stride2.w == 1 else K) > 0"
-                                " and describable(K if operands.stride2.w == 1 else N, operands.stride1.w"
-                                " if operands.stride2.w == 1 else operands.stride2.w, bytes.w)"
-                            ),
-                            shape=("K if operands.stride2.w == 1 else N", "N if operands.stride2.w == 1 else K"),
-                            strides=(
-                                "operands.stride1.w if operands.stride2.w == 1 else operands.stride2.w",
-                                "operands.stride2.w if operands.stride2.w == 1 else operands.stride1.w",
-                            ),
-                            block=(
-                                "launch1.depth if operands.stride2.w == 1 else launch1.columns",
-                                "launch1.columns if operands.stride2.w == 1 else launch1.depth",
-                            ),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "early",
-                            when=(
-                                "launch1.tma and act != 'identity' and N * bytes.early % 16 == 0 and aligned.early"
-                                " and stride1.early == 1 and N > 0 and describable(M, stride2.early, bytes.early)"
-                            ),
-                            shape=("M", "N"),
-                            strides=("stride2.early", "stride1.early"),
-                            block=("launch1.rows", "launch1.columns // launch1.pieces"),
-                            offset="0",
-                        ),
-                    ),
-                    options=(
-                        ("num_stages", "launch1.stages"),
-                    ),
-                ),
-                runtime.Launch(
-                    "linear_input_gradient_product_merge",
-                    programs=(
-                        "tiles(M, 4) * tiles(N, fit(launch1.width, 128)) if launch1.split > 1"
-                        " and act != 'identity' else 0"
-                    ),
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("dy", "bias", "partial1", "early"),
-                    scalars=(),
-                    values=(
-                        "N", "tiles(M, 4)", "tiles(N, fit(launch1.width, 128))", "M", "launch1.split",
-                        "dtype(call.int)", "config.overlap", "4", "fit(launch1.width, 128)", "act", "given.bias",
-                        "act != 'identity'", "dtype(T)",
-                    ),
-                ),
-                runtime.Launch(
-                    "linear_input_gradient_product",
-                    programs=(
-                        "min(split.n * tiles(M, tile.m) * launch.column_tiles, launch.resident * gpu.sms)"
-                        " if launch.resident else split.n * tiles(M, tile.m) * launch.column_tiles"
-                    ),
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("dy", "w_aligned", "dx", "early", "partial"),
-                    scalars=(),
-                    values=(
-                        "K",
-                        "N",
-                        "split.n",
-                        "tiles(M, tile.m)",
-                        "launch.column_tiles",
-                        "M",
-                        "launch.first_tile",
-                        "dtype(call.int)",
-                        "'early' if config.overlap == 'late' and split.n > 1 else config.overlap",
-                        "launch.resident > 0",
-                        "split.n > 1",
-                        "launch.resident > 0 and split.n == 1",
-                        "config.group",
-                        (
-                            "launch.tma and not (launch.tma and act == 'identity' and folded2.dy == 1"
-                            " or launch.tma and act != 'identity' and stride2.early == 1)"
-                        ),
-                        "tile.m",
-                        "tile.k",
-                        (
-                            "gcd(16, N, K, folded2.dy, stride2.early if act != 'identity' else 0, operands.stride2.w)"
-                            " if gcd(16, N, K, folded2.dy, stride2.early if act != 'identity'"
-                            " else 0, operands.stride2.w) < 16 else 1"
-                        ),
-                        "divides(tile.k, K)",
-                        "launch.swap",
-                        "tile.n",
-                        "config.stages",
-                        "divides(tile.n, N)",
-                        "act",
-                        "launch.tma and act == 'identity' and folded2.dy == 1",
-                        "act != 'identity'",
-                        "launch.tma and act != 'identity' and stride2.early == 1",
-                        "launch.tma and operands.stride1.w == 1",
-                        "'tf32x3' if gpu.capability > 0 else 'ieee'",
-                        "config.pieces",
-                        "dtype(T)",
-                    ),
-                    descriptors=(
-                        runtime.Descriptor(
-                            "dy",
-                            when=(
-                                "launch.tma and act == 'identity' and aligned.dy"
-                                " and (folded2.dy if folded2.dy == 1 else stride1.dy) == 1"
-                                " and (M if folded2.dy == 1 else N) > 0"
-                                " and describable(N if folded2.dy == 1 else M, stride1.dy if folded2.dy == 1"
-                                " else folded2.dy, bytes.dy)"
-                            ),
-                            shape=("N if folded2.dy == 1 else M", "M if folded2.dy == 1 else N"),
-                            strides=(
-                                "stride1.dy if folded2.dy == 1 else folded2.dy",
-                                "folded2.dy if folded2.dy == 1 else stride1.dy",
-                            ),
-                            block=("tile.n if folded2.dy == 1 else tile.m", "tile.m if folded2.dy == 1 else tile.n"),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "early",
-                            when=(
-                                "launch.tma and act != 'identity' and aligned.early"
-                                " and (stride2.early if stride2.early == 1 else stride1.early) == 1"
-                                " and (M if stride2.early == 1 else N) > 0"
-                                " and describable(N if stride2.early == 1 else M, stride1.early"
-                                " if stride2.early == 1 else stride2.early, bytes.early)"
-                            ),
-                            shape=("N if stride2.early == 1 else M", "M if stride2.early == 1 else N"),
-                            strides=(
-                                "stride1.early if stride2.early == 1 else stride2.early",
-                                "stride2.early if stride2.early == 1 else stride1.early",
-                            ),
-                            block=(
-                                "tile.n if stride2.early == 1 else tile.m", "tile.m if stride2.early == 1 else tile.n",
-                            ),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "w_aligned",
-                            when=(
-                                "launch.tma and operands.aligned.w"
-                                " and (operands.stride1.w if operands.stride1.w == 1 else operands.stride2.w) == 1"
-                                " and (K if operands.stride1.w == 1 else N) > 0"
-                                " and describable(N if operands.stride1.w == 1 else K, operands.stride2.w"
-                                " if operands.stride1.w == 1 else operands.stride1.w, bytes.w)"
-                            ),
-                            shape=("N if operands.stride1.w == 1 else K", "K if operands.stride1.w == 1 else N"),
-                            strides=(
-                                "operands.stride2.w if operands.stride1.w == 1 else operands.stride1.w",
-                                "operands.stride1.w if operands.stride1.w == 1 else operands.stride2.w",
-                            ),
-                            block=(
-                                "tile.n if operands.stride1.w == 1 else tile.k",
-                                "tile.k if operands.stride1.w == 1 else tile.n",
-                            ),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "dx",
-                            when=(
-                                "launch.tma and K * bytes.dx % 16 == 0 and aligned.dx and stride1.dx == 1"
-                                " and K > 0 and describable(M, folded2.dx, bytes.dx)"
-                            ),
-                            shape=("M", "K"),
-                            strides=("folded2.dx", "stride1.dx"),
-                            block=("tile.m", "tile.k // config.pieces"),
-                            offset="0",
-                        ),
-                    ),
-                    options=(
-                        ("num_stages", "config.stages"),
-                    ),
-                ),
-                runtime.Launch(
-                    "linear_input_gradient_product",
-                    programs="launch.row_tiles * launch.tail_tiles if config.tail == 'halved' else 0",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("dy", "w_aligned", "dx", "early", "partial"),
-                    scalars=(),
-                    values=(
-                        "K",
-                        "N",
-                        "split.n",
-                        "tiles(M, tile.m)",
-                        "launch.tail_tiles",
-                        "M",
-                        "2 * launch.full_waves",
-                        "dtype(call.int)",
-                        "'early' if config.overlap == 'late' and split.n > 1 else config.overlap",
-                        "False",
-                        "split.n > 1",
-                        "False",
-                        "config.group",
-                        (
-                            "launch.tma and not (launch.tma and act == 'identity' and folded2.dy == 1"
-                            " or launch.tma and act != 'identity' and stride2.early == 1)"
-                        ),
-                        "tile.m",
-                        "tile.k // 2",
-                        (
-                            "gcd(16, N, K, folded2.dy, stride2.early if act != 'identity' else 0, operands.stride2.w)"
-                            " if gcd(16, N, K, folded2.dy, stride2.early if act != 'identity'"
-                            " else 0, operands.stride2.w) < 16 else 1"
-                        ),
-                        "divides(tile.k // 2, K)",
-                        "launch.swap",
-                        "tile.n",
-                        "launch.tail_stages",
-                        "divides(tile.n, N)",
-                        "act",
-                        "launch.tma and act == 'identity' and folded2.dy == 1",
-                        "act != 'identity'",
-                        "launch.tma and act != 'identity' and stride2.early == 1",
-                        "launch.tma and operands.stride1.w == 1",
-                        "'tf32x3' if gpu.capability > 0 else 'ieee'",
-                        "1",
-                        "dtype(T)",
-                    ),
-                    descriptors=(
-                        runtime.Descriptor(
-                            "dy",
-                            when=(
-                                "launch.tma and act == 'identity' and aligned.dy"
-                                " and (folded2.dy if folded2.dy == 1 else stride1.dy) == 1"
-                                " and (M if folded2.dy == 1 else N) > 0"
-                                " and describable(N if folded2.dy == 1 else M, stride1.dy if folded2.dy == 1"
-                                " else folded2.dy, bytes.dy)"
-                            ),
-                            shape=("N if folded2.dy == 1 else M", "M if folded2.dy == 1 else N"),
-                            strides=(
-                                "stride1.dy if folded2.dy == 1 else folded2.dy",
-                                "folded2.dy if folded2.dy == 1 else stride1.dy",
-                            ),
-                            block=("tile.n if folded2.dy == 1 else tile.m", "tile.m if folded2.dy == 1 else tile.n"),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "early",
-                            when=(
-                                "launch.tma and act != 'identity' and aligned.early"
-                                " and (stride2.early if stride2.early == 1 else stride1.early) == 1"
-                                " and (M if stride2.early == 1 else N) > 0"
-                                " and describable(N if stride2.early == 1 else M, stride1.early"
-                                " if stride2.early == 1 else stride2.early, bytes.early)"
-                            ),
-                            shape=("N if stride2.early == 1 else M", "M if stride2.early == 1 else N"),
-                            strides=(
-                                "stride1.early if stride2.early == 1 else stride2.early",
-                                "stride2.early if stride2.early == 1 else stride1.early",
-                            ),
-                            block=(
-                                "tile.n if stride2.early == 1 else tile.m", "tile.m if stride2.early == 1 else tile.n",
-                            ),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "w_aligned",
-                            when=(
-                                "launch.tma and operands.aligned.w"
-                                " and (operands.stride1.w if operands.stride1.w == 1 else operands.stride2.w) == 1"
-                                " and (K if operands.stride1.w == 1 else N) > 0"
-                                " and describable(N if operands.stride1.w == 1 else K, operands.stride2.w"
-                                " if operands.stride1.w == 1 else operands.stride1.w, bytes.w)"
-                            ),
-                            shape=("N if operands.stride1.w == 1 else K", "K if operands.stride1.w == 1 else N"),
-                            strides=(
-                                "operands.stride2.w if operands.stride1.w == 1 else operands.stride1.w",
-                                "operands.stride1.w if operands.stride1.w == 1 else operands.stride2.w",
-                            ),
-                            block=(
-                                "tile.n if operands.stride1.w == 1 else tile.k // 2",
-                                "tile.k // 2 if operands.stride1.w == 1 else tile.n",
-                            ),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "dx",
-                            when=(
-                                "launch.tma and K * bytes.dx % 16 == 0 and aligned.dx and stride1.dx == 1"
-                                " and K > 0 and describable(M, folded2.dx, bytes.dx)"
-                            ),
-                            shape=("M", "K"),
-                            strides=("folded2.dx", "stride1.dx"),
-                            block=("tile.m", "tile.k // 2"),
-                            offset="0",
-                        ),
-                    ),
-                    options=(
-                        ("num_stages", "launch.tail_stages"),
-                    ),
-                ),
-                runtime.Launch(
-                    "linear_input_gradient_product_merge_2",
-                    programs="tiles(M, 4) * tiles(K, fit(launch.width, 128)) if split.n > 1 else 0",
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("dx", "partial"),
-                    scalars=(),
-                    values=(
-                        "K", "tiles(M, 4)", "tiles(K, fit(launch.width, 128))", "M", "split.n", "dtype(call.int)",
-                        "config.overlap", "4", "fit(launch.width, 128)", "dtype(T)",
-                    ),
-                ),
-            ),
-        ),
-        runtime.Variant(
-            name="hopper_contract",
-            digest="70955fb3fc2e",
-            applies=(
-                "gpu.capability == 90 and (bytes_of(T) == 1 or bytes_of(T) == 2)"
-                " and (bytes_of(T) == 2 or not (gpu.tma and act == 'identity' and folded2.dy == 1 or gpu.tma"
-                " and act != 'identity' and (N if M > 1 else 0) == 1))"
-                " and (gpu.tma and act == 'identity' and aligned.dy"
-                " and (folded2.dy if folded2.dy == 1 else stride1.dy) == 1 and (M if folded2.dy == 1 else N) > 0"
-                " and describable(N if folded2.dy == 1 else M, stride1.dy if folded2.dy == 1"
-                " else folded2.dy, bytes.dy) or gpu.tma and act != 'identity'"
-                " and ((N if M > 1 else 0) if (N if M > 1 else 0) == 1 else 1 if N > 1 else 0) == 1"
-                " and (M if (N if M > 1 else 0) == 1 else N) > 0"
-                " and describable(N if (N if M > 1 else 0) == 1 else M, (1 if N > 1 else 0)"
-                " if (N if M > 1 else 0) == 1 else N if M > 1 else 0, bytes_of(T)))"
-                " and (bytes_of(T) == 2 or not (gpu.tma"
-                " and ((1 if cdiv(K, 16) * 16 > 1 else 0)"
-                " if not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or bytes_of(T) > 1"
-                " and stride2.w == 1 and stride1.w * bytes.w % 16 == 0))"
-                " or not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or stride2.w == 1"
-                " and stride1.w * bytes.w % 16 == 0)) else stride1.w) == 1)) and gpu.tma"
-                " and (1 if not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
-                " or bytes_of(T) > 1 and stride2.w == 1 and stride1.w * bytes.w % 16 == 0))"
-                " or not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or stride2.w == 1"
-                " and stride1.w * bytes.w % 16 == 0)) else aligned.w)"
-                " and (((1 if cdiv(K, 16) * 16 > 1 else 0)"
-                " if not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or bytes_of(T) > 1"
-                " and stride2.w == 1 and stride1.w * bytes.w % 16 == 0))"
-                " or not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or stride2.w == 1"
-                " and stride1.w * bytes.w % 16 == 0)) else stride1.w)"
-                " if ((1 if cdiv(K, 16) * 16 > 1 else 0)"
-                " if not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or bytes_of(T) > 1"
-                " and stride2.w == 1 and stride1.w * bytes.w % 16 == 0))"
-                " or not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or stride2.w == 1"
-                " and stride1.w * bytes.w % 16 == 0)) else stride1.w) == 1 else (cdiv(K, 16) * 16 if N > 1 else 0)"
-                " if not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or bytes_of(T) > 1"
-                " and stride2.w == 1 and stride1.w * bytes.w % 16 == 0))"
-                " or not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or stride2.w == 1"
-                " and stride1.w * bytes.w % 16 == 0)) else stride2.w) == 1"
-                " and (K if ((1 if cdiv(K, 16) * 16 > 1 else 0)"
-                " if not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or bytes_of(T) > 1"
-                " and stride2.w == 1 and stride1.w * bytes.w % 16 == 0))"
-                " or not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or stride2.w == 1"
-                " and stride1.w * bytes.w % 16 == 0)) else stride1.w) == 1 else N) > 0"
-                " and describable(N if ((1 if cdiv(K, 16) * 16 > 1 else 0)"
-                " if not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or bytes_of(T) > 1"
-                " and stride2.w == 1 and stride1.w * bytes.w % 16 == 0))"
-                " or not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or stride2.w == 1"
-                " and stride1.w * bytes.w % 16 == 0)) else stride1.w) == 1"
-                " else K, ((cdiv(K, 16) * 16 if N > 1 else 0)"
-                " if not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or bytes_of(T) > 1"
-                " and stride2.w == 1 and stride1.w * bytes.w % 16 == 0))"
-                " or not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or stride2.w == 1"
-                " and stride1.w * bytes.w % 16 == 0)) else stride2.w)"
-                " if ((1 if cdiv(K, 16) * 16 > 1 else 0)"
-                " if not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or bytes_of(T) > 1"
-                " and stride2.w == 1 and stride1.w * bytes.w % 16 == 0))"
-                " or not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or stride2.w == 1"
-                " and stride1.w * bytes.w % 16 == 0)) else stride1.w) == 1 else (1 if cdiv(K, 16) * 16 > 1 else 0)"
-                " if not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or bytes_of(T) > 1"
-                " and stride2.w == 1 and stride1.w * bytes.w % 16 == 0))"
-                " or not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or stride2.w == 1"
-                " and stride1.w * bytes.w % 16 == 0)) else stride1.w, bytes.w)"
-            ),
-            preferred="M > 64 and not (N * bytes_of(T) <= 512 and (M * K <= 24576 * gpu.sms or K % 16 > 0))",
-            knobs=(
-                runtime.Knob(
-                    "operands",
-                    ("given", "aligned"),
-                    (
-                        "'given' if gpu.capability == 90 and (bytes_of(T) == 1 or bytes_of(T) == 2)"
-                        " and (bytes_of(T) == 2 or not (gpu.tma and act == 'identity' and folded2.dy == 1"
-                        " or gpu.tma and act != 'identity' and (N if M > 1 else 0) == 1))"
-                        " and (gpu.tma and act == 'identity' and aligned.dy"
-                        " and (folded2.dy if folded2.dy == 1 else stride1.dy) == 1"
-                        " and (M if folded2.dy == 1 else N) > 0"
-                        " and describable(N if folded2.dy == 1 else M, stride1.dy if folded2.dy == 1"
-                        " else folded2.dy, bytes.dy) or gpu.tma and act != 'identity'"
-                        " and ((N if M > 1 else 0) if (N if M > 1 else 0) == 1 else 1 if N > 1 else 0) == 1"
-                        " and (M if (N if M > 1 else 0) == 1 else N) > 0"
-                        " and describable(N if (N if M > 1 else 0) == 1 else M, (1 if N > 1 else 0)"
-                        " if (N if M > 1 else 0) == 1 else N if M > 1 else 0, bytes_of(T)))"
-                        " and (bytes_of(T) == 2 or not (gpu.tma and stride1.w == 1)) and gpu.tma and aligned.w"
-                        " and (stride1.w if stride1.w == 1 else stride2.w) == 1"
-                        " and (K if stride1.w == 1 else N) > 0"
-                        " and describable(N if stride1.w == 1 else K, stride2.w if stride1.w == 1"
-                        " else stride1.w, bytes.w) else 'aligned'"
-                    ),
-                    alternatives=(
-                        (
-                            "'aligned' if not (aligned.x and"
-                            " (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or bytes_of(T) > 1"
-                            " and folded2.x == 1 and stride1.x * bytes.x % 16 == 0))"
-                            " or not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
-                            " or bytes_of(T) > 1 and stride2.w == 1 and stride1.w * bytes.w % 16 == 0))"
-                            " or not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
-                            " or stride2.w == 1 and stride1.w * bytes.w % 16 == 0)) else 'given'"
-                            " if gpu.capability == 90 and (bytes_of(T) == 1 or bytes_of(T) == 2)"
-                            " and (bytes_of(T) == 2 or not (gpu.tma and act == 'identity' and folded2.dy == 1"
-                            " or gpu.tma and act != 'identity' and (N if M > 1 else 0) == 1))"
-                            " and (gpu.tma and act == 'identity' and aligned.dy"
-                            " and (folded2.dy if folded2.dy == 1 else stride1.dy) == 1"
-                            " and (M if folded2.dy == 1 else N) > 0"
-                            " and describable(N if folded2.dy == 1 else M, stride1.dy if folded2.dy == 1"
-                            " else folded2.dy, bytes.dy) or gpu.tma and act != 'identity'"
-                            " and ((N if M > 1 else 0) if (N if M > 1 else 0) == 1 else 1 if N > 1 else 0) == 1"
-                            " and (M if (N if M > 1 else 0) == 1 else N) > 0"
-                            " and describable(N if (N if M > 1 else 0) == 1 else M, (1 if N > 1 else 0)"
-                            " if (N if M > 1 else 0) == 1 else N if M > 1 else 0, bytes_of(T)))"
-                            " and (bytes_of(T) == 2 or not (gpu.tma and stride1.w == 1)) and gpu.tma and aligned.w"
-                            " and (stride1.w if stride1.w == 1 else stride2.w) == 1"
-                            " and (K if stride1.w == 1 else N) > 0"
-                            " and describable(N if stride1.w == 1 else K, stride2.w if stride1.w == 1"
-                            " else stride1.w, bytes.w) else 'aligned'"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.m",
-                    (8, 16, 32, 48, 64, 80, 96, 112, 128, 144, 160, 176, 192, 208, 224, 240, 256),
-                    "fit(max(launch.height, 8), 128)",
-                    alternatives=(
-                        "fit(max(launch.height, 8), 128 if launch.height > 512 else 64)",
-                        "fit(max(launch.height, 8), 256)",
-                        (
-                            "(128 if (128 if cdiv(max(launch.batches * cdiv(launch.width, 128), 1) *"
-                            " cdiv(launch.height, 256), gpu.sms) > 3"
-                            " else max(cdiv(launch.height, max(cdiv(max(launch.batches * cdiv(launch.width, 128), 1) *"
-                            " cdiv(launch.height, 256), gpu.sms) * gpu.sms //"
-                            " max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64)) > 160"
-                            " else min(next_power_of_2(max(128"
-                            " if cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.height,"
-                            " max(cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
-                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64), 8)) //"
-                            " 2 + next_power_of_2(max((128 if"
-                            " cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.height,"
-                            " max(cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
-                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64)) -"
-                            " next_power_of_2(max(128 if cdiv(max(launch.batches * cdiv(launch.width, 128), 1) *"
-                            " cdiv(launch.height, 256), gpu.sms) > 3"
-                            " else max(cdiv(launch.height, max(cdiv(max(launch.batches * cdiv(launch.width, 128), 1) *"
-                            " cdiv(launch.height, 256), gpu.sms) * gpu.sms //"
-                            " max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64), 8)) // 2, 16))"
-                            " if next_power_of_2(max(128 if"
-                            " cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.height,"
-                            " max(cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
-                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64), 8)) >"
-                            " 64 else next_power_of_2(max(128"
-                            " if cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.height,"
-                            " max(cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
-                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64), 8)),"
-                            " 256)) if launch.height > 256 else"
-                            " min(next_power_of_2(max(launch.height, 8)) // 2 +"
-                            " next_power_of_2(max(launch.height - next_power_of_2(max(launch.height, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.height, 8)) > 64"
-                            " else next_power_of_2(max(launch.height, 8)), 256)"
-                        ),
-                        (
-                            "(128 if (128 if cdiv(max(launch.batches * cdiv(launch.width, 128), 1) *"
-                            " cdiv(launch.height, 256), gpu.sms) > 3"
-                            " else max(cdiv(launch.height, max((cdiv(max(launch.batches * cdiv(launch.width, 128), 1)"
-                            " * cdiv(launch.height, 256), gpu.sms) + 1) * gpu.sms //"
-                            " max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64)) > 160"
-                            " else min(next_power_of_2(max(128"
-                            " if cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.height,"
-                            " max((cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
-                            " gpu.sms) + 1) * gpu.sms // max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64),"
-                            " 8)) // 2 + next_power_of_2(max((128"
-                            " if cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.height,"
-                            " max((cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
-                            " gpu.sms) + 1) * gpu.sms // max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64)) -"
-                            " next_power_of_2(max(128 if cdiv(max(launch.batches * cdiv(launch.width, 128), 1) *"
-                            " cdiv(launch.height, 256), gpu.sms) > 3"
-                            " else max(cdiv(launch.height, max((cdiv(max(launch.batches * cdiv(launch.width, 128), 1)"
-                            " * cdiv(launch.height, 256), gpu.sms) + 1) * gpu.sms //"
-                            " max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64), 8)) // 2, 16))"
-                            " if next_power_of_2(max(128 if"
-                            " cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.height,"
-                            " max((cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
-                            " gpu.sms) + 1) * gpu.sms // max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64),"
-                            " 8)) > 64 else next_power_of_2(max(128"
-                            " if cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.height,"
-                            " max((cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
-                            " gpu.sms) + 1) * gpu.sms // max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64),"
-                            " 8)), 256)) if launch.height > 256 else 16 * cdiv(launch.height, 32)"
-                            " if launch.height > 128 else fit(max(launch.height, 8), 128)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.k",
-                    (8, 16, 32, 48, 64, 80, 96, 112, 128, 144, 160, 176, 192, 208, 224, 240, 256),
-                    (
-                        "max(next_power_of_2(min(128, 128 if tile.m > 128 or tile.m > 64 and tile.m < 128"
-                        " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                        " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                        " if next_power_of_2(max(launch.width, 8)) > 64"
-                        " else next_power_of_2(max(launch.width, 8)), 256)), 128)"
-                        " if not (tile.m == 128 or tile.m == 256)"
-                        " else min(128, 128 if tile.m > 128 or tile.m > 64 and tile.m < 128"
-                        " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                        " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                        " if next_power_of_2(max(launch.width, 8)) > 64"
-                        " else next_power_of_2(max(launch.width, 8)), 256)"
-                    ),
-                    alternatives=(
-                        (
-                            "max(next_power_of_2(min(256, 128 if tile.m > 128 or tile.m > 64 and tile.m < 128"
-                            " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width, 8)) > 64"
-                            " else next_power_of_2(max(launch.width, 8)))), 128)"
-                            " if not (tile.m == 128 or tile.m == 256)"
-                            " else min(256, 128 if tile.m > 128 or tile.m > 64 and tile.m < 128"
-                            " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width, 8)) > 64 else next_power_of_2(max(launch.width, 8)))"
-                        ),
-                        (
-                            "max(next_power_of_2(min(192, 128 if tile.m > 128 or tile.m > 64 and tile.m < 128"
-                            " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width, 8)) > 64"
-                            " else next_power_of_2(max(launch.width, 8)), 256)), 128)"
-                            " if not (tile.m == 128 or tile.m == 256)"
-                            " else min(192, 128 if tile.m > 128 or tile.m > 64 and tile.m < 128"
-                            " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width, 8)) > 64"
-                            " else next_power_of_2(max(launch.width, 8)), 256)"
-                        ),
-                        (
-                            "max(next_power_of_2(min(next_power_of_2(max(128"
-                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64),"
-                            " 128, 8)) // 2 + next_power_of_2(max(max(128"
-                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64),"
-                            " 128) - next_power_of_2(max(128"
-                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64),"
-                            " 128, 8)) // 2, 16)) if next_power_of_2(max(128"
-                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64),"
-                            " 128, 8)) > 64 else next_power_of_2(max(128"
-                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64),"
-                            " 128, 8)), 256, 128 if tile.m > 128 or tile.m > 64 and tile.m < 128"
-                            " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width, 8)) > 64"
-                            " else next_power_of_2(max(launch.width, 8)))), 128)"
-                            " if not (tile.m == 128 or tile.m == 256)"
-                            " else min(next_power_of_2(max(128"
-                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64),"
-                            " 128, 8)) // 2 + next_power_of_2(max(max(128"
-                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64),"
-                            " 128) - next_power_of_2(max(128"
-                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64),"
-                            " 128, 8)) // 2, 16)) if next_power_of_2(max(128"
-                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64),"
-                            " 128, 8)) > 64 else next_power_of_2(max(128"
-                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64),"
-                            " 128, 8)), 256, 128 if tile.m > 128 or tile.m > 64 and tile.m < 128"
-                            " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width, 8)) > 64 else next_power_of_2(max(launch.width, 8)))"
-                        ),
-                        (
-                            "max(next_power_of_2(min(next_power_of_2(max(128"
-                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) *"
-                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
-                            " max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64), 128, 8)) // 2 +"
-                            " next_power_of_2(max(max(128 if"
-                            " cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) *"
-                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
-                            " max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64), 128) -"
-                            " next_power_of_2(max(128 if cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) *"
-                            " cdiv(launch.width, 256), gpu.sms) > 3"
-                            " else max(cdiv(launch.width, max((cdiv(max(launch.batches * cdiv(launch.height, tile.m),"
-                            " 1) * cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
-                            " max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64), 128, 8)) // 2, 16))"
-                            " if next_power_of_2(max(128 if"
-                            " cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) *"
-                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
-                            " max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64), 128, 8)) > 64"
-                            " else next_power_of_2(max(128 if"
-                            " cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) *"
-                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
-                            " max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64), 128, 8)), 256, 128"
-                            " if tile.m > 128 or tile.m > 64 and tile.m < 128 and launch.height > 256"
-                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width, 8)) > 64"
-                            " else next_power_of_2(max(launch.width, 8)))), 128)"
-                            " if not (tile.m == 128 or tile.m == 256)"
-                            " else min(next_power_of_2(max(128"
-                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) *"
-                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
-                            " max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64), 128, 8)) // 2 +"
-                            " next_power_of_2(max(max(128 if"
-                            " cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) *"
-                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
-                            " max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64), 128) -"
-                            " next_power_of_2(max(128 if cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) *"
-                            " cdiv(launch.width, 256), gpu.sms) > 3"
-                            " else max(cdiv(launch.width, max((cdiv(max(launch.batches * cdiv(launch.height, tile.m),"
-                            " 1) * cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
-                            " max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64), 128, 8)) // 2, 16))"
-                            " if next_power_of_2(max(128 if"
-                            " cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) *"
-                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
-                            " max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64), 128, 8)) > 64"
-                            " else next_power_of_2(max(128 if"
-                            " cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) *"
-                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
-                            " max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64), 128, 8)), 256, 128"
-                            " if tile.m > 128 or tile.m > 64 and tile.m < 128 and launch.height > 256"
-                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width, 8)) > 64 else next_power_of_2(max(launch.width, 8)))"
-                        ),
-                    ),
-                ),
-                runtime.Knob("swap", ("no", "yes"), "'yes' if not (tile.m == 128 or tile.m == 256) else 'no'"),
-                runtime.Knob(
-                    "pingpong",
-                    ("no", "yes"),
-                    (
-                        "'yes' if (tile.k if launch.swap else tile.m) == 64"
-                        " or (tile.k if launch.swap else tile.m) == 128"
-                        " and (tile.m if launch.swap else tile.k) >= 128"
-                        " and (tile.m if launch.swap else tile.k) <= 192"
-                        " and (tile.m if launch.swap else tile.k) % 64 == 0 else 'no'"
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.n",
-                    (32, 64, 128, 256),
-                    (
-                        "(2 if (tile.m if launch.swap else tile.k) *"
-                        " ((tile.k if launch.swap else tile.m) // ((1 if config.pingpong == 'yes' else 2) * 64)) <= 32"
-                        " and launch.length >= 512 else 1) * 128 // launch.bytes"
-                    ),
-                ),
-                runtime.Knob(
-                    "split.n",
-                    (1, 2, 3, 4, 6, 8, 12, 16, 32, 64),
-                    "1",
-                    alternatives=(
-                        (
-                            "max(fit(min(gpu.sms // max(launch.tiles, 1), launch.steps // 2, 64),"
-                            " min(gpu.sms // max(launch.tiles, 1), launch.steps // 2, 64)), 3 *"
-                            " fit(min(gpu.sms // max(launch.tiles, 1), launch.steps // 2, 64) // 3,"
-                            " min(gpu.sms // max(launch.tiles, 1), launch.steps // 2, 64) // 3) *"
-                            " int(min(gpu.sms // max(launch.tiles, 1), launch.steps // 2, 64) >= 3)"
-                            " if min(gpu.sms // max(launch.tiles, 1), launch.steps // 2, 64) < 16 else 1)"
-                        ),
-                    ),
-                ),
-                runtime.Knob("grid", ("persistent", "paired"), "'persistent'"),
-                runtime.Knob("unroll", (1, 2), "1"),
-                runtime.Knob(
-                    "pieces",
-                    (1, 2, 4),
-                    (
-                        "min(1 if (hopper.room - 128 * (hopper.main + min(hopper.rest, hopper.main)) * bytes_of(T)) //"
-                        " launch.stage_bytes >= min((hopper.room - 128 *"
-                        " (min(hopper.main, hopper.main // 4) + min(hopper.rest, hopper.main // 4)) * bytes_of(T)) //"
-                        " launch.stage_bytes, 5, launch.steps + 1) else 2"
-                        " if (hopper.room - 128 * (min(hopper.main, hopper.main // 2) +"
-                        " min(hopper.rest, hopper.main // 2)) * bytes_of(T)) // launch.stage_bytes >="
-                        " min((hopper.room - 128 * (min(hopper.main, hopper.main // 4) +"
-                        " min(hopper.rest, hopper.main // 4)) * bytes_of(T)) // launch.stage_bytes, 5, launch.steps +"
-                        " 1) else 4, max(hopper.main // (32 if launch.width % 16 == 0 or launch.swap else 64), 1))"
-                    ),
-                ),
-                runtime.Knob(
-                    "stages",
-                    (2, 3, 4, 5, 6, 7, 8),
-                    "max((hopper.room - launch.result_bytes) // launch.stage_bytes, 2)",
-                ),
-                runtime.Knob("group", (1, 4, 8, 16), "8"),
-                runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.pdl else 'none'"),
-            ),
-            estimate=(
-                "0.0 + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy * float(M * K) *"
-                " float(bytes_of(T)) / rate.memory if config.operands == 'aligned'"
-                " and not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or bytes_of(T) > 1"
-                " and folded2.x == 1 and stride1.x * bytes.x % 16 == 0)) else 0.0) +"
-                " (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy * float(N * K) *"
-                " float(bytes_of(T)) / rate.memory if config.operands == 'aligned'"
-                " and (not (aligned.w and (estimate.part0 or bytes_of(T) > 1 and stride2.w == 1 and estimate.part1))"
-                " or not (aligned.w and (estimate.part0 or stride2.w == 1 and estimate.part1))) else 0.0) +"
-                " (fitted.gemm_launch_cycles / rate.clock +"
-                " overlapped(estimate.gemm1.turns * estimate.gemm1.tile / rate.clock, fitted.gemm_memory *"
-                " (0.0 + estimate.part2 + estimate.part3 + 1.0 * float(N * K * bytes_of(T)) + estimate.part4) /"
-                " rate.memory) if act != 'identity' else 0.0) +"
-                " (fitted.gemm_merge_cycles / rate.clock + fitted.gemm_partial_traffic *"
-                " float(4 * launch1.split * launch1.batches * launch1.height * launch1.width) / rate.l2"
-                " if launch1.split > 1 and act != 'identity' else 0.0) +"
-                " (fitted.gemm_launch_cycles / rate.clock +"
-                " overlapped((fitted.gemm_hopper_start_cycles +"
-                " (estimate.gemm.turns - fitted.gemm_hopper_idle *"
-                " (estimate.gemm.turns - estimate.gemm.tiles * float(split.n) / float(gpu.sms))) * estimate.gemm.tile)"
-                " / rate.clock, fitted.gemm_hopper_memory *"
-                " (0.0 + estimate.part2 + estimate.part4 + 1.0 * float(min(K * N, N * K) * bytes_of(T)) +"
-                " estimate.part3) / rate.memory)) +"
-                " (fitted.gemm_merge_cycles / rate.clock + fitted.gemm_partial_traffic *"
-                " float(4 * split.n * launch.batches * launch.height * launch.width) / rate.l2 if split.n > 1 else 0.0)"
-            ),
-            terms=(
-                ("aligned.x_aligned", "True"),
-                ("bytes.x_aligned", "bytes_of(T)"),
-                ("stride2.x_aligned", "cdiv(K, 16) * 16 if M > 1 else 0"),
-                ("stride1.x_aligned", "1 if cdiv(K, 16) * 16 > 1 else 0"),
-                ("aligned.w_aligned", "True"),
-                ("bytes.w_aligned", "bytes_of(T)"),
-                ("stride2.w_aligned", "cdiv(K, 16) * 16 if N > 1 else 0"),
-                ("stride1.w_aligned", "1 if cdiv(K, 16) * 16 > 1 else 0"),
-                (
-                    "operands.aligned.x",
-                    (
-                        "1 if config.operands == 'aligned'"
-                        " and not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0"
-                        " or bytes_of(T) > 1 and folded2.x == 1 and stride1.x * bytes.x % 16 == 0)) else aligned.x"
-                    ),
-                ),
-                (
-                    "operands.span.x",
-                    (
-                        "M * cdiv(K, 16) * 16 if config.operands == 'aligned'"
-                        " and not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0"
-                        " or bytes_of(T) > 1 and folded2.x == 1 and stride1.x * bytes.x % 16 == 0)) else span.x"
-                    ),
-                ),
-                (
-                    "operands.folded2.x",
-                    (
-                        "(cdiv(K, 16) * 16 if M > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0"
-                        " or bytes_of(T) > 1 and folded2.x == 1 and stride1.x * bytes.x % 16 == 0)) else folded2.x"
-                    ),
-                ),
-                (
-                    "operands.stride1.x",
-                    (
-                        "(1 if cdiv(K, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0"
-                        " or bytes_of(T) > 1 and folded2.x == 1 and stride1.x * bytes.x % 16 == 0)) else stride1.x"
-                    ),
-                ),
-                (
-                    "operands.aligned.w",
-                    (
-                        "1 if config.operands == 'aligned'"
-                        " and (not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
-                        " or bytes_of(T) > 1 and stride2.w == 1 and stride1.w * bytes.w % 16 == 0))"
-                        " or not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
-                        " or stride2.w == 1 and stride1.w * bytes.w % 16 == 0))) else aligned.w"
-                    ),
-                ),
-                (
-                    "operands.span.w",
-                    (
-                        "N * cdiv(K, 16) * 16 if config.operands == 'aligned'"
-                        " and (not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
-                        " or bytes_of(T) > 1 and stride2.w == 1 and stride1.w * bytes.w % 16 == 0))"
-                        " or not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
-                        " or stride2.w == 1 and stride1.w * bytes.w % 16 == 0))) else span.w"
-                    ),
-                ),
-                (
-                    "operands.stride2.w",
-                    (
-                        "(cdiv(K, 16) * 16 if N > 1 else 0) if config.operands == 'aligned'"
-                        " and (not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
-                        " or bytes_of(T) > 1 and stride2.w == 1 and stride1.w * bytes.w % 16 == 0))"
-                        " or not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
-                        " or stride2.w == 1 and stride1.w * bytes.w % 16 == 0))) else stride2.w"
-                    ),
-                ),
-                (
-                    "operands.stride1.w",
-                    (
-                        "(1 if cdiv(K, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
-                        " and (not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
-                        " or bytes_of(T) > 1 and stride2.w == 1 and stride1.w * bytes.w % 16 == 0))"
-                        " or not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
-                        " or stride2.w == 1 and stride1.w * bytes.w % 16 == 0))) else stride1.w"
-                    ),
-                ),
-                ("aligned.early", "True"),
-                ("bytes.early", "bytes_of(T)"),
-                ("stride2.early", "N if M > 1 else 0"),
-                ("stride1.early", "1 if N > 1 else 0"),
-                ("invariance.follows_sizes", "act != 'identity'"),
-                ("launch1.height", "M"),
-                ("launch1.width", "N"),
-                ("launch1.length", "K"),
-                ("launch1.batches", "1"),
-                ("launch1.bytes", "bytes_of(T)"),
-                ("launch1.needs_work", "False"),
-                (
-                    "launch1.is_narrow",
-                    (
-                        "not (gpu.tma and operands.aligned.x"
-                        " and (operands.folded2.x if operands.folded2.x == 1 else operands.stride1.x) == 1"
-                        " and (M if operands.folded2.x == 1 else K) > 0"
-                        " and describable(K if operands.folded2.x == 1 else M, operands.stride1.x"
-                        " if operands.folded2.x == 1 else operands.folded2.x, bytes.x) or operands.aligned.x"
-                        " and (operands.stride1.x == 1 and 0 % (16 // bytes_of(T)) == 0"
-                        " and K % (16 // bytes_of(T)) == 0 and operands.folded2.x % (16 // bytes_of(T)) == 0"
-                        " or operands.folded2.x == 1 and M % 16 == 0 and operands.stride1.x % 16 == 0))"
-                        " and K == launch1.length or not (gpu.tma and operands.aligned.w"
-                        " and (operands.stride2.w if operands.stride2.w == 1 else operands.stride1.w) == 1"
-                        " and (N if operands.stride2.w == 1 else K) > 0"
-                        " and describable(K if operands.stride2.w == 1 else N, operands.stride1.w"
-                        " if operands.stride2.w == 1 else operands.stride2.w, bytes.w) or operands.aligned.w"
-                        " and (operands.stride1.w == 1 and 0 % (16 // bytes_of(T)) == 0"
-                        " and K % (16 // bytes_of(T)) == 0 and operands.stride2.w % (16 // bytes_of(T)) == 0"
-                        " or operands.stride2.w == 1 and N % 16 == 0 and operands.stride1.w % 16 == 0))"
-                        " and K == launch1.length"
-                    ),
-                ),
-                ("launch1.accumulators", "1 if bytes_of(T) == 2 else 2"),
-                (
-                    "launch1.registers",
-                    "launch1.accumulators * launch1.rows * launch1.columns // (launch1.warps * gpu.warp_size)",
-                ),
-                ("launch1.tiles", "tiles(M, launch1.rows) * tiles(N, launch1.columns)"),
-                ("launch1.steps", "cdiv(launch1.length, launch1.depth)"),
-                ("launch1.first_tile", "0"),
-                ("launch1.column_tiles", "tiles(launch1.width, launch1.columns)"),
-                (
-                    "launch1.stage_bytes",
-                    (
-                        "max((launch1.rows * launch1.depth * 8 * bytes_of(T) + launch1.columns * launch1.depth * 8 *"
-                        " bytes_of(T)) // 8, 1)"
-                    ),
-                ),
-                ("launch1.result_bytes", "bytes_of(T) * launch1.rows * launch1.columns // launch1.pieces"),
-                (
-                    "launch1.other_bytes",
-                    (
-                        "(launch1.rows * launch1.depth * (64 if bytes_of(T) > 2 else 0) + launch1.columns *"
-                        " launch1.depth * (64 if bytes_of(T) > 2 else 0)) // 8 + 2048 +"
-                        " (launch1.result_bytes if launch1.resident else 0)"
-                    ),
-                ),
-                (
-                    "launch1.shared_bytes",
-                    "max(launch1.stages * launch1.stage_bytes + launch1.other_bytes, launch1.result_bytes)",
-                ),
-                ("estimate.gemm1.tiles", "float(tiles(M, launch1.rows) * tiles(N, launch1.columns))"),
-                ("estimate.gemm1.turns", "ceil(estimate.gemm1.tiles * float(launch1.split) / float(gpu.sms))"),
-                (
-                    "estimate.gemm1.registers",
-                    (
-                        "float(launch1.registers + 56) + float(3 *"
-                        " ((launch1.rows * launch1.depth *"
-                        " (0 if launch1.tma and operands.aligned.x"
-                        " and (operands.folded2.x if operands.folded2.x == 1 else operands.stride1.x) == 1"
-                        " and (M if operands.folded2.x == 1 else K) > 0"
-                        " and describable(K if operands.folded2.x == 1 else M, operands.stride1.x"
-                        " if operands.folded2.x == 1 else operands.folded2.x, bytes.x) or operands.aligned.x"
-                        " and (operands.stride1.x == 1 and 0 % (16 // bytes_of(T)) == 0"
-                        " and K % (16 // bytes_of(T)) == 0 and operands.folded2.x % (16 // bytes_of(T)) == 0"
-                        " or operands.folded2.x == 1 and M % 16 == 0 and operands.stride1.x % 16 == 0) else 1)"
-                        " if act != 'identity' else 0) + launch1.columns * launch1.depth *"
-                        " (0 if launch1.tma and operands.aligned.w"
-                        " and (operands.stride2.w if operands.stride2.w == 1 else operands.stride1.w) == 1"
-                        " and (N if operands.stride2.w == 1 else K) > 0"
-                        " and describable(K if operands.stride2.w == 1 else N, operands.stride1.w"
-                        " if operands.stride2.w == 1 else operands.stride2.w, bytes.w) or operands.aligned.w"
-                        " and (operands.stride1.w == 1 and 0 % (16 // bytes_of(T)) == 0"
-                        " and K % (16 // bytes_of(T)) == 0 and operands.stride2.w % (16 // bytes_of(T)) == 0"
-                        " or operands.stride2.w == 1 and N % 16 == 0 and operands.stride1.w % 16 == 0) else 1))) /"
-                        " float(launch1.warps * gpu.warp_size)"
-                    ),
-                ),
-                (
-                    "estimate.gemm1.occupancy",
-                    (
-                        "estimate.gemm1.turns / ceil(estimate.gemm1.turns /"
-                        " (float(launch1.resident) if launch1.resident > 0"
-                        " else floor(max(min(float(gpu.shared_bytes) / float(launch1.shared_bytes), rate.registers /"
-                        " (float(launch1.warps * gpu.warp_size) * min(estimate.gemm1.registers, 255.0))), 1.0))))"
-                    ),
-                ),
-                ("estimate.gemm1.steps", "cdiv(cdiv(K, launch1.depth), launch1.split) if act != 'identity' else 0"),
-                (
-                    "estimate.gemm1.multiplying",
-                    (
-                        "0.0 + (float(cdiv(cdiv(K, launch1.depth), launch1.split)) *"
-                        " (0.0 + float(launch1.columns if launch1.swap else launch1.rows) *"
-                        " ((float(max(launch1.rows if launch1.swap"
-                        " else launch1.columns, 32 + (launch1.rows if launch1.swap else launch1.columns) // 2))"
-                        " if (launch1.columns if launch1.swap else launch1.rows) >= 64 and launch1.warps >= 4"
-                        " else 1.5 * float(launch1.rows if launch1.swap else launch1.columns))"
-                        " if gpu.capability >= 90 else float(launch1.rows if launch1.swap else launch1.columns)) *"
-                        " (float(launch1.depth * bytes_of(T) * (3 if bytes_of(T) > 2 else 1)) / rate.mma))"
-                        " if act != 'identity' else 0.0)"
-                    ),
-                ),
-                (
-                    "estimate.gemm1.narrow",
-                    (
-                        "0.0 + (float(cdiv(cdiv(K, launch1.depth), launch1.split)) *"
-                        " (0.0 + (float(launch1.rows * launch1.depth) *"
-                        " (0.0 if launch1.tma and operands.aligned.x"
-                        " and (operands.folded2.x if operands.folded2.x == 1 else operands.stride1.x) == 1"
-                        " and (M if operands.folded2.x == 1 else K) > 0"
-                        " and describable(K if operands.folded2.x == 1 else M, operands.stride1.x"
-                        " if operands.folded2.x == 1 else operands.folded2.x, bytes.x) or operands.aligned.x"
-                        " and (operands.stride1.x == 1 and 0 % (16 // bytes_of(T)) == 0"
-                        " and K % (16 // bytes_of(T)) == 0 and operands.folded2.x % (16 // bytes_of(T)) == 0"
-                        " or operands.folded2.x == 1 and M % 16 == 0 and operands.stride1.x % 16 == 0)"
-                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(K, 16) if operands.stride1.x == 1 else 16 if operands.folded2.x == 1 else 1))"
-                        " if act != 'identity' else 0.0) + float(launch1.columns * launch1.depth) *"
-                        " (0.0 if launch1.tma and operands.aligned.w"
-                        " and (operands.stride2.w if operands.stride2.w == 1 else operands.stride1.w) == 1"
-                        " and (N if operands.stride2.w == 1 else K) > 0"
-                        " and describable(K if operands.stride2.w == 1 else N, operands.stride1.w"
-                        " if operands.stride2.w == 1 else operands.stride2.w, bytes.w) or operands.aligned.w"
-                        " and (operands.stride1.w == 1 and 0 % (16 // bytes_of(T)) == 0"
-                        " and K % (16 // bytes_of(T)) == 0 and operands.stride2.w % (16 // bytes_of(T)) == 0"
-                        " or operands.stride2.w == 1 and N % 16 == 0 and operands.stride1.w % 16 == 0)"
-                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(K, 16) if operands.stride1.w == 1 else 16 if operands.stride2.w == 1 else 1)))"
-                        " if act != 'identity' else 0.0)"
-                    ),
-                ),
-                (
-                    "estimate.gemm1.loading",
-                    (
-                        "0.0 + (float(cdiv(cdiv(K, launch1.depth), launch1.split)) *"
-                        " (fitted.gemm_load * (float((launch1.rows * launch1.depth * 8 * bytes_of(T) + launch1.columns"
-                        " * launch1.depth * 8 * bytes_of(T)) // 8) + fitted.gemm_zero_fill *"
-                        " float(max(launch1.rows - M, 0) * launch1.depth * bytes_of(T) if launch1.tma else 0)) /"
-                        " (rate.l2 / (rate.clock * float(gpu.sms)))) if act != 'identity' else 0.0) +"
-                        " estimate.gemm1.narrow"
-                    ),
-                ),
-                (
-                    "estimate.gemm1.computing",
-                    (
-                        "(0.0 + (float(cdiv(cdiv(K, launch1.depth), launch1.split)) *"
-                        " (0.0 + (float(launch1.rows * launch1.depth) *"
-                        " (0.0 if launch1.tma and operands.aligned.x"
-                        " and (operands.folded2.x if operands.folded2.x == 1 else operands.stride1.x) == 1"
-                        " and (M if operands.folded2.x == 1 else K) > 0"
-                        " and describable(K if operands.folded2.x == 1 else M, operands.stride1.x"
-                        " if operands.folded2.x == 1 else operands.folded2.x, bytes.x) else fitted.gemm_address)"
-                        " if act != 'identity' else 0.0) + float(launch1.columns * launch1.depth) *"
-                        " (0.0 if launch1.tma and operands.aligned.w"
-                        " and (operands.stride2.w if operands.stride2.w == 1 else operands.stride1.w) == 1"
-                        " and (N if operands.stride2.w == 1 else K) > 0"
-                        " and describable(K if operands.stride2.w == 1 else N, operands.stride1.w"
-                        " if operands.stride2.w == 1 else operands.stride2.w, bytes.w) else fitted.gemm_address) +"
-                        " (0.0 + float(launch1.rows * launch1.depth) *"
-                        " (((fitted.gemm_split_f32 if (launch1.columns if launch1.swap else launch1.rows) >= 64"
-                        " and launch1.warps >= 4 else fitted.gemm_split_f32_by_warps) if bytes_of(T) > 2"
-                        " else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0) + 0.0) +"
-                        " float(launch1.columns * launch1.depth) *"
-                        " (((fitted.gemm_split_f32 if (launch1.columns if launch1.swap else launch1.rows) >= 64"
-                        " and launch1.warps >= 4 else fitted.gemm_split_f32_by_warps) if bytes_of(T) > 2"
-                        " else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0) + 0.0)) +"
-                        " float(launch1.rows * launch1.columns) *"
-                        " (float((launch1.accumulators - 1) * launch1.depth) / 128.0)) if act != 'identity' else 0.0)"
-                        " + 0.0) / rate.lanes"
-                    ),
-                ),
-                (
-                    "estimate.gemm1.fetching",
-                    (
-                        "estimate.gemm1.steps * fitted.gemm_latency_cycles /"
-                        " (estimate.gemm1.occupancy * float(max(launch1.stages - 1, 1)))"
-                    ),
-                ),
-                (
-                    "estimate.gemm1.tile",
-                    (
-                        "(overlapped(estimate.gemm1.multiplying + estimate.gemm1.computing, estimate.gemm1.loading,"
-                        " estimate.gemm1.fetching) + (fitted.gemm_sum_wait_cycles *"
-                        " float((cdiv(cdiv(K, launch1.depth), launch1.split) * cdiv(launch1.depth, 128)"
-                        " if act != 'identity' else 0) if launch1.accumulators > 1 else 0) + 0.0 *"
-                        " fitted.gemm_mask_wait_cycles + fitted.gemm_stalls *"
-                        " (estimate.gemm1.computing + estimate.gemm1.narrow)) / estimate.gemm1.occupancy) *"
-                        " (1.0 + 0.01 * max(estimate.gemm1.registers - 255.0, 0.0)) +"
-                        " (fitted.gemm_flat_tile_cycles if launch1.resident > 0 and estimate.gemm1.turns > 1.0"
-                        " and launch1.split == 1 else fitted.gemm_tile_cycles) / estimate.gemm1.occupancy +"
-                        " float(launch1.rows * launch1.columns) *"
-                        " (4.0 * fitted.gemm_store * 1.0 if launch1.split > 1"
-                        " else float((4 if act != 'identity' else 0) + (1 if act != 'identity' and given.bias else 0)"
-                        " + (2 if act != 'identity' and act == 'relu' else 0) +"
-                        " (20 if act != 'identity' and act != 'relu' and act == 'silu' else 0) +"
-                        " (35 if act != 'identity' and act != 'relu' and act != 'silu' and act == 'gelu_tanh' else 0)"
-                        " + (2 if act != 'identity' and act != 'relu' and act != 'silu' else 0) +"
-                        " (40 if act != 'identity' and act != 'relu' and act != 'silu' and act != 'gelu_tanh' else 0)"
-                        " + (1 if act != 'identity' and act != 'relu' else 0)) / rate.lanes +"
-                        " (0.0 + (fitted.gemm_store * float(bytes_of(T)) +"
-                        " (0.0 if launch1.tma and act != 'identity' and N * bytes.early % 16 == 0"
-                        " and aligned.early and stride1.early == 1 and N > 0"
-                        " and describable(M, stride2.early, bytes.early) or act == 'identity' or aligned.early"
-                        " and (stride1.early == 1 and N % 16 == 0"
-                        " and (stride2.early if act != 'identity' else 0) % 16 == 0 or stride2.early == 1"
-                        " and M % 16 == 0 and (stride1.early if act != 'identity' else 0) % 16 == 0)"
-                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(N, 16) if stride1.early == 1 else 16 if stride2.early == 1 else 1)) / 2.0"
-                        " if act != 'identity' else 0.0) +"
-                        " (fitted.gemm_store * float(bytes_of(T)) +"
-                        " (0.0 if aligned.dy and (stride1.dy == 1 and N % 16 == 0 and folded2.dy % 16 == 0"
-                        " or folded2.dy == 1 and M % 16 == 0 and stride1.dy % 16 == 0)"
-                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(N, 16) if stride1.dy == 1 else 16 if folded2.dy == 1 else 1)) / 2.0"
-                        " if act != 'identity' else 0.0)))"
-                    ),
-                ),
-                ("launch1.rows", "max(fit(launch1.height, 128), 16)"),
-                (
-                    "launch1.columns",
-                    (
-                        "max(fit(fit(launch1.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                        " and not launch1.is_narrow and not launch1.needs_work else 16384) // launch1.accumulators //"
-                        " launch1.rows, 256 if launch1.rows > 32 else 64)), 3 * launch1.batches *"
-                        " cdiv(launch1.height, launch1.rows) * launch1.width // (2 * gpu.sms)),"
-                        " min(fit(launch1.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                        " and not launch1.is_narrow and not launch1.needs_work else 16384) // launch1.accumulators //"
-                        " launch1.rows, 256 if launch1.rows > 32 else 64)), 128 if launch1.rows > 64"
-                        " and not launch1.needs_work and not launch1.is_narrow else 64), 16)"
-                    ),
-                ),
-                (
-                    "launch1.depth",
-                    (
-                        "max(fit(launch1.length, min(min((128"
-                        " if launch1.rows * launch1.columns * max(launch1.bytes // 2, 1) >="
-                        " (16384 if gpu.tma and operands.folded2.x == 1 else 8192) or gpu.shared_bytes <= 160000"
-                        " else 256) // launch1.bytes, 32 if launch1.rows * launch1.columns >= 8192 else 64)"
-                        " if launch1.is_narrow else (128 if launch1.rows * launch1.columns *"
-                        " max(launch1.bytes // 2, 1) >= (16384 if gpu.tma and operands.folded2.x == 1 else 8192)"
-                        " or gpu.shared_bytes <= 160000 else 256) // launch1.bytes, (gpu.shared_bytes - 16384) //"
-                        " (2 * (launch1.rows + launch1.columns) * launch1.bytes))), 16, 32 // bytes_of(T))"
-                    ),
-                ),
-                (
-                    "launch1.split",
-                    (
-                        "max(fit(min(gpu.sms // max(launch1.tiles, 1), launch1.steps // 4, 64),"
-                        " min(gpu.sms // max(launch1.tiles, 1), launch1.steps // 4, 64)), 3 *"
-                        " fit(min(gpu.sms // max(launch1.tiles, 1), launch1.steps // 4, 64) // 3,"
-                        " min(gpu.sms // max(launch1.tiles, 1), launch1.steps // 4, 64) // 3) *"
-                        " int(min(gpu.sms // max(launch1.tiles, 1), launch1.steps // 4, 64) >= 3)"
-                        " if min(gpu.sms // max(launch1.tiles, 1), launch1.steps // 4, 64) < 16 else 1)"
-                    ),
-                ),
-                (
-                    "launch1.warps",
-                    (
-                        "8 if launch1.rows * launch1.columns * max(launch1.bytes // 2, 1) >"
-                        " (16384 if gpu.shared_bytes > 160000 and gpu.tma else 8192)"
-                        " or launch1.accumulators * launch1.rows * launch1.columns > 16384 or launch1.is_narrow"
-                        " and launch1.rows > 64 else 4"
-                    ),
-                ),
-                (
-                    "launch1.tma",
-                    (
-                        "gpu.tma and (launch1.rows > 32 and launch1.height > 48 or gpu.tma"
-                        " and gpu.shared_bytes > 160000 and not launch1.needs_work and not launch1.is_narrow"
-                        " and launch1.bytes == 2 and launch1.rows == 16 and launch1.columns == 64"
-                        " and launch1.length >= 2048 and launch1.depth == 256"
-                        " or not (operands.aligned.x and (operands.stride1.x == 1 and 0 % (16 // bytes_of(T)) == 0"
-                        " and K % (16 // bytes_of(T)) == 0 and operands.folded2.x % (16 // bytes_of(T)) == 0"
-                        " or operands.folded2.x == 1 and M % 16 == 0 and operands.stride1.x % 16 == 0)"
-                        " and operands.aligned.w and (operands.stride1.w == 1 and 0 % (16 // bytes_of(T)) == 0"
-                        " and K % (16 // bytes_of(T)) == 0 and operands.stride2.w % (16 // bytes_of(T)) == 0"
-                        " or operands.stride2.w == 1 and N % 16 == 0 and operands.stride1.w % 16 == 0)))"
-                    ),
-                ),
-                (
-                    "launch1.swap",
-                    (
-                        "gpu.capability == 90 and launch1.columns >= 64"
-                        " and (launch1.rows < 64 or bytes_of(T) == 4 and launch1.tma and operands.stride2.w == 1"
-                        " and not (launch1.tma and operands.folded2.x == 1))"
-                    ),
-                ),
-                ("launch1.resident", "0"),
-                (
-                    "launch1.pieces",
-                    (
-                        "fit(launch1.columns // 16, min(launch1.registers // 32, 4))"
-                        " if (not (launch1.tma and act != 'identity' and N * bytes.early % 16 == 0"
-                        " and aligned.early and stride1.early == 1 and N > 0"
-                        " and describable(M, stride2.early, bytes.early) or act == 'identity' or aligned.early"
-                        " and (stride1.early == 1 and N % 16 == 0"
-                        " and (stride2.early if act != 'identity' else 0) % 16 == 0 or stride2.early == 1"
-                        " and M % 16 == 0 and (stride1.early if act != 'identity' else 0) % 16 == 0))"
-                        " or not (aligned.dy and (stride1.dy == 1 and N % 16 == 0 and folded2.dy % 16 == 0"
-                        " or folded2.dy == 1 and M % 16 == 0 and stride1.dy % 16 == 0))) and launch1.split == 1"
-                        " else 2 if launch1.resident and launch1.columns > 128 else 1"
-                    ),
-                ),
-                (
-                    "launch1.stages",
-                    (
-                        "max(min((gpu.shared_bytes // (2 if 2 * (3 * launch1.stage_bytes + launch1.other_bytes) <="
-                        " gpu.shared_bytes and launch1.split * launch1.tiles > gpu.sms and launch1.warps < 8"
-                        " and launch1.rows > 32 else 1) - launch1.other_bytes - (16384 if launch1.resident else 0)) //"
-                        " launch1.stage_bytes, 8 if launch1.rows > 32 and launch1.split * launch1.tiles <= gpu.sms"
-                        " or gpu.tma and gpu.shared_bytes > 160000 and not launch1.needs_work"
-                        " and not launch1.is_narrow and launch1.bytes == 2 and launch1.rows == 16"
-                        " and launch1.columns == 64 and launch1.length >= 2048 and launch1.depth == 256 else 3"
-                        " if launch1.rows <= 32 and cdiv(launch1.split * launch1.tiles, gpu.sms) == 3"
-                        " and launch1.stage_bytes > 16384 else 4, launch1.steps + 1), 1)"
-                    ),
-                ),
-                ("launch1.group", "8"),
-                ("launch1.halved_tail", "False"),
-                ("launch.swap", "config.swap == 'yes'"),
-                ("launch.resident", "2 if config.grid == 'paired' else 1"),
-                ("launch.height", "M"),
-                ("launch.width", "K"),
-                ("launch.length", "N"),
-                ("launch.batches", "1"),
-                ("launch.bytes", "bytes_of(T)"),
-                ("launch.tiles", "tiles(M, tile.m) * tiles(K, tile.k)"),
-                ("launch.steps", "cdiv(launch.length, tile.n)"),
-                ("launch.column_tiles", "tiles(launch.width, tile.k)"),
-                (
-                    "hopper.main",
-                    (
-                        "fit(tile.m if launch.swap else tile.k, tile.m if launch.swap else tile.k)"
-                        " if (tile.m if launch.swap else tile.k) > 0 else 0"
-                    ),
-                ),
-                (
-                    "hopper.rest",
-                    (
-                        "fit((tile.m if launch.swap else tile.k) - hopper.main, (tile.m if launch.swap else tile.k) -"
-                        " hopper.main) if (tile.m if launch.swap else tile.k) - hopper.main > 0 else 0"
-                    ),
-                ),
-                (
-                    "hopper.rest_2",
-                    (
-                        "fit((tile.m if launch.swap else tile.k) - hopper.main - hopper.rest,"
-                        " (tile.m if launch.swap else tile.k) - hopper.main - hopper.rest)"
-                        " if (tile.m if launch.swap else tile.k) - hopper.main - hopper.rest > 0 else 0"
-                    ),
-                ),
-                (
-                    "hopper.rest_3",
-                    (
-                        "fit((tile.m if launch.swap else tile.k) - hopper.main - hopper.rest - hopper.rest_2,"
-                        " (tile.m if launch.swap else tile.k) - hopper.main - hopper.rest - hopper.rest_2)"
-                        " if (tile.m if launch.swap else tile.k) - hopper.main - hopper.rest - hopper.rest_2 > 0 else 0"
-                    ),
-                ),
-                (
-                    "hopper.is_joined",
-                    (
-                        "gpu.joins_tiles and 1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) + min(hopper.rest_3, 1) >"
-                        " 1 and tile.n * launch.bytes == 128"
-                        " and not (launch.swap and (gpu.tma and act == 'identity' and folded2.dy == 1 or gpu.tma"
-                        " and act != 'identity' and stride2.early == 1) or not launch.swap and gpu.tma"
-                        " and operands.stride1.w == 1)"
-                    ),
-                ),
-                (
-                    "hopper.is_eager",
-                    (
-                        "(tile.k if launch.swap else tile.m) // ((1 if config.pingpong == 'yes' else 2) * 64) *"
-                        " (tile.m if launch.swap else tile.k) // 2 + config.unroll *"
-                        " ((tile.k if launch.swap else tile.m) // ((1 if config.pingpong == 'yes' else 2) * 64) *"
-                        " (tile.m if launch.swap else tile.k) // 2) <= 192"
-                    ),
-                ),
-                (
-                    "hopper.registers",
-                    (
-                        "(tile.k if launch.swap else tile.m) // ((1 if config.pingpong == 'yes' else 2) * 64) *"
-                        " (tile.m if launch.swap else tile.k) // 2"
-                    ),
-                ),
-                ("launch.stage_bytes", "tile.m * tile.n * bytes_of(T) + tile.k * tile.n * bytes_of(T)"),
-                ("hopper.room", "gpu.shared_bytes // launch.resident - (3072 + 1024 * (launch.resident - 1))"),
-                (
-                    "launch.result_bytes",
-                    (
-                        "128 * (min(hopper.main, hopper.main // config.pieces) +"
-                        " min(hopper.rest, hopper.main // config.pieces)) * bytes_of(T)"
-                    ),
-                ),
-                ("estimate.gemm.tiles", "float(tiles(M, tile.m) * tiles(K, tile.k))"),
-                ("estimate.gemm.turns", "ceil(estimate.gemm.tiles * float(split.n) / float(gpu.sms))"),
-                ("estimate.gemm.occupancy", "min(estimate.gemm.turns, float(launch.resident))"),
-                ("estimate.gemm.steps", "cdiv(cdiv(N, tile.n), split.n)"),
-                (
-                    "estimate.gemm.multiplying",
-                    (
-                        "estimate.gemm.steps * float((tile.k if launch.swap else tile.m) *"
-                        " (max(tile.m if launch.swap else tile.k, 32 + (tile.m if launch.swap else tile.k) // 2)"
-                        " if hopper.is_joined > 0 else (max(hopper.main, 32 + hopper.main // 2)"
-                        " if hopper.main > 0 else 0) + (max(hopper.rest, 32 + hopper.rest // 2)"
-                        " if hopper.rest > 0 else 0) + (max(hopper.rest_2, 32 + hopper.rest_2 // 2)"
-                        " if hopper.rest_2 > 0 else 0) + (max(hopper.rest_3, 32 + hopper.rest_3 // 2)"
-                        " if hopper.rest_3 > 0 else 0))) *"
-                        " (0.0 + float(tile.n * bytes_of(T) * (3 if bytes_of(T) > 2 else 1)) / rate.mma)"
-                    ),
-                ),
-                ("estimate.gemm.narrow", "0"),
-                (
-                    "estimate.gemm.loading",
-                    (
-                        "estimate.gemm.steps * (fitted.gemm_hopper_word_row * 0.0 + fitted.gemm_hopper_zero_fill *"
-                        " float(max(tile.m - M, 0)) * float(tile.n) * float(launch.bytes) + fitted.gemm_hopper_load *"
-                        " float(launch.stage_bytes) * min(estimate.gemm.tiles * float(split.n), float(gpu.sms)) *"
-                        " rate.clock / rate.l2 + (0.0 + fitted.gemm_hopper_gather * float(tile.m * tile.n) *"
-                        " float(launch.bytes) * 0.0 + fitted.gemm_hopper_gather * float(tile.k * tile.n) *"
-                        " float(launch.bytes) * 0.0))"
-                    ),
-                ),
-                ("estimate.gemm.computing", "estimate.gemm.steps * 0.0 + 0.0"),
-                (
-                    "estimate.gemm.fetching",
-                    (
-                        "estimate.gemm.steps * fitted.gemm_hopper_latency_cycles /"
-                        " (estimate.gemm.occupancy * float(config.stages - 1))"
-                    ),
-                ),
-                (
-                    "estimate.gemm.tile",
-                    (
-                        "overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying +"
-                        " fitted.gemm_hopper_load_power * estimate.gemm.loading + fitted.gemm_hopper_contention *"
-                        " estimate.gemm.computing, estimate.gemm.loading, estimate.gemm.computing,"
-                        " (0.0 + estimate.gemm.steps * (fitted.gemm_hopper_step_cycles +"
-                        " fitted.gemm_hopper_wait_cycles * (0.0 / float(config.unroll)))) / estimate.gemm.occupancy,"
-                        " estimate.gemm.steps * fitted.gemm_hopper_gather_cycles * 0.0, estimate.gemm.fetching) +"
-                        " ((2.0 * (fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy +"
-                        " (fitted.gemm_hopper_partials * (float(tile.m * tile.k) *"
-                        " (4.0 * fitted.gemm_store * 1.0 if split.n > 1"
-                        " else 0.0 / rate.lanes + (0.0 + (fitted.gemm_store * float(bytes_of(T)) +"
-                        " (0.0 if gpu.tma and K * bytes.dx % 16 == 0 and aligned.dx and stride1.dx == 1 and K > 0"
-                        " and describable(M, folded2.dx, bytes.dx) or aligned.dx"
-                        " and (stride1.dx == 1 and K % 16 == 0 and folded2.dx % 16 == 0 or folded2.dx == 1"
-                        " and M % 16 == 0 and stride1.dx % 16 == 0)"
-                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(K, 16) if stride1.dx == 1 else 16 if folded2.dx == 1 else 1)) / 2.0))))"
-                        " if split.n > 1 else float((tile.k if launch.swap else tile.m) *"
-                        " (config.pieces + 1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) + min(hopper.rest_3, 1) -"
-                        " 1)) / 128.0 * fitted.gemm_hopper_piece_cycles + fitted.gemm_hopper_epilogue *"
-                        " (float(tile.m * tile.k) * (4.0 * fitted.gemm_store * 1.0 if split.n > 1"
-                        " else 0.0 / rate.lanes + (0.0 + (fitted.gemm_store * float(bytes_of(T)) +"
-                        " (0.0 if gpu.tma and K * bytes.dx % 16 == 0 and aligned.dx and stride1.dx == 1 and K > 0"
-                        " and describable(M, folded2.dx, bytes.dx) or aligned.dx"
-                        " and (stride1.dx == 1 and K % 16 == 0 and folded2.dx % 16 == 0 or folded2.dx == 1"
-                        " and M % 16 == 0 and stride1.dx % 16 == 0)"
-                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(K, 16) if stride1.dx == 1 else 16 if folded2.dx == 1 else 1)) / 2.0)))) +"
-                        " max(fitted.gemm_hopper_pointers * float(bytes_of(T) * 0 * tile.m * tile.k) *"
-                        " min(estimate.gemm.tiles * float(split.n), float(gpu.sms)) * rate.clock / rate.memory -"
-                        " overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying +"
-                        " fitted.gemm_hopper_load_power * estimate.gemm.loading + fitted.gemm_hopper_contention *"
-                        " estimate.gemm.computing, estimate.gemm.loading, estimate.gemm.computing,"
-                        " (0.0 + estimate.gemm.steps * (fitted.gemm_hopper_step_cycles +"
-                        " fitted.gemm_hopper_wait_cycles * (0.0 / float(config.unroll)))) / estimate.gemm.occupancy,"
-                        " estimate.gemm.steps * fitted.gemm_hopper_gather_cycles * 0.0, estimate.gemm.fetching),"
-                        " 0.0))) + (estimate.gemm.turns - 1.0) *"
-                        " max(fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy +"
-                        " (fitted.gemm_hopper_partials * (float(tile.m * tile.k) *"
-                        " (4.0 * fitted.gemm_store * 1.0 if split.n > 1"
-                        " else 0.0 / rate.lanes + (0.0 + (fitted.gemm_store * float(bytes_of(T)) +"
-                        " (0.0 if gpu.tma and K * bytes.dx % 16 == 0 and aligned.dx and stride1.dx == 1 and K > 0"
-                        " and describable(M, folded2.dx, bytes.dx) or aligned.dx"
-                        " and (stride1.dx == 1 and K % 16 == 0 and folded2.dx % 16 == 0 or folded2.dx == 1"
-                        " and M % 16 == 0 and stride1.dx % 16 == 0)"
-                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(K, 16) if stride1.dx == 1 else 16 if folded2.dx == 1 else 1)) / 2.0))))"
-                        " if split.n > 1 else float((tile.k if launch.swap else tile.m) *"
-                        " (config.pieces + 1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) + min(hopper.rest_3, 1) -"
-                        " 1)) / 128.0 * fitted.gemm_hopper_piece_cycles + fitted.gemm_hopper_epilogue *"
-                        " (float(tile.m * tile.k) * (4.0 * fitted.gemm_store * 1.0 if split.n > 1"
-                        " else 0.0 / rate.lanes + (0.0 + (fitted.gemm_store * float(bytes_of(T)) +"
-                        " (0.0 if gpu.tma and K * bytes.dx % 16 == 0 and aligned.dx and stride1.dx == 1 and K > 0"
-                        " and describable(M, folded2.dx, bytes.dx) or aligned.dx"
-                        " and (stride1.dx == 1 and K % 16 == 0 and folded2.dx % 16 == 0 or folded2.dx == 1"
-                        " and M % 16 == 0 and stride1.dx % 16 == 0)"
-                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(K, 16) if stride1.dx == 1 else 16 if folded2.dx == 1 else 1)) / 2.0)))) +"
-                        " max(fitted.gemm_hopper_pointers * float(bytes_of(T) * 0 * tile.m * tile.k) *"
-                        " min(estimate.gemm.tiles * float(split.n), float(gpu.sms)) * rate.clock / rate.memory -"
-                        " overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying +"
-                        " fitted.gemm_hopper_load_power * estimate.gemm.loading + fitted.gemm_hopper_contention *"
-                        " estimate.gemm.computing, estimate.gemm.loading, estimate.gemm.computing,"
-                        " (0.0 + estimate.gemm.steps * (fitted.gemm_hopper_step_cycles +"
-                        " fitted.gemm_hopper_wait_cycles * (0.0 / float(config.unroll)))) / estimate.gemm.occupancy,"
-                        " estimate.gemm.steps * fitted.gemm_hopper_gather_cycles * 0.0, estimate.gemm.fetching), 0.0))"
-                        " - overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying +"
-                        " fitted.gemm_hopper_load_power * estimate.gemm.loading + fitted.gemm_hopper_contention *"
-                        " estimate.gemm.computing, estimate.gemm.loading, estimate.gemm.computing,"
-                        " (0.0 + estimate.gemm.steps * (fitted.gemm_hopper_step_cycles +"
-                        " fitted.gemm_hopper_wait_cycles * (0.0 / float(config.unroll)))) / estimate.gemm.occupancy,"
-                        " estimate.gemm.steps * fitted.gemm_hopper_gather_cycles * 0.0, estimate.gemm.fetching) / 2.0,"
-                        " 0.0)) / estimate.gemm.turns if config.pingpong == 'yes'"
-                        " else fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy +"
-                        " (fitted.gemm_hopper_partials * (float(tile.m * tile.k) *"
-                        " (4.0 * fitted.gemm_store * 1.0 if split.n > 1"
-                        " else 0.0 / rate.lanes + (0.0 + (fitted.gemm_store * float(bytes_of(T)) +"
-                        " (0.0 if gpu.tma and K * bytes.dx % 16 == 0 and aligned.dx and stride1.dx == 1 and K > 0"
-                        " and describable(M, folded2.dx, bytes.dx) or aligned.dx"
-                        " and (stride1.dx == 1 and K % 16 == 0 and folded2.dx % 16 == 0 or folded2.dx == 1"
-                        " and M % 16 == 0 and stride1.dx % 16 == 0)"
-                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(K, 16) if stride1.dx == 1 else 16 if folded2.dx == 1 else 1)) / 2.0))))"
-                        " if split.n > 1 else float((tile.k if launch.swap else tile.m) *"
-                        " (config.pieces + 1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) + min(hopper.rest_3, 1) -"
-                        " 1)) / 128.0 * fitted.gemm_hopper_piece_cycles + fitted.gemm_hopper_epilogue *"
-                        " (float(tile.m * tile.k) * (4.0 * fitted.gemm_store * 1.0 if split.n > 1"
-                        " else 0.0 / rate.lanes + (0.0 + (fitted.gemm_store * float(bytes_of(T)) +"
-                        " (0.0 if gpu.tma and K * bytes.dx % 16 == 0 and aligned.dx and stride1.dx == 1 and K > 0"
-                        " and describable(M, folded2.dx, bytes.dx) or aligned.dx"
-                        " and (stride1.dx == 1 and K % 16 == 0 and folded2.dx % 16 == 0 or folded2.dx == 1"
-                        " and M % 16 == 0 and stride1.dx % 16 == 0)"
-                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(K, 16) if stride1.dx == 1 else 16 if folded2.dx == 1 else 1)) / 2.0)))) +"
-                        " max(fitted.gemm_hopper_pointers * float(bytes_of(T) * 0 * tile.m * tile.k) *"
-                        " min(estimate.gemm.tiles * float(split.n), float(gpu.sms)) * rate.clock / rate.memory -"
-                        " overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying +"
-                        " fitted.gemm_hopper_load_power * estimate.gemm.loading + fitted.gemm_hopper_contention *"
-                        " estimate.gemm.computing, estimate.gemm.loading, estimate.gemm.computing,"
-                        " (0.0 + estimate.gemm.steps * (fitted.gemm_hopper_step_cycles +"
-                        " fitted.gemm_hopper_wait_cycles * (0.0 / float(config.unroll)))) / estimate.gemm.occupancy,"
-                        " estimate.gemm.steps * fitted.gemm_hopper_gather_cycles * 0.0, estimate.gemm.fetching), 0.0)))"
-                    ),
-                ),
-                ("hopper.promotes", "False"),
-                ("estimate.part0", "stride1.w == 1 and stride2.w * bytes.w % 16 == 0"),
-                ("estimate.part1", "stride1.w * bytes.w % 16 == 0"),
-                ("estimate.part2", "1.0 * float(M * N * bytes_of(T))"),
-                ("estimate.part3", "1.0 * float(M * K * bytes_of(T))"),
-                ("estimate.part4", "estimate.part2 if act != 'identity' else 0.0"),
-                ("fitted.planner_copy_launch", "2500.0"),
-                ("fitted.planner_copy", "1.25"),
-                ("fitted.gemm_launch_cycles", "2640.0"),
-                ("fitted.gemm_memory", "1.17"),
-                ("fitted.gemm_merge_cycles", "1520.0"),
-                ("fitted.gemm_partial_traffic", "1.79"),
-                ("fitted.gemm_hopper_start_cycles", "2630.0"),
-                ("fitted.gemm_hopper_idle", "0.162"),
-                ("fitted.gemm_hopper_memory", "1.18"),
-                ("fitted.gemm_narrow_cycles", "0.0906"),
-                ("fitted.gemm_sector_cycles", "0.575"),
-                ("fitted.gemm_load", "0.337"),
-                ("fitted.gemm_zero_fill", "1.57"),
-                ("fitted.gemm_address", "0.188"),
-                ("fitted.gemm_split_f32", "6.14"),
-                ("fitted.gemm_split_f32_by_warps", "43.9"),
-                ("fitted.gemm_staging", "0.141"),
-                ("fitted.gemm_latency_cycles", "1410.0"),
-                ("fitted.gemm_sum_wait_cycles", "133.0"),
-                ("fitted.gemm_mask_wait_cycles", "2000.0"),
-                ("fitted.gemm_stalls", "0.994"),
-                ("fitted.gemm_flat_tile_cycles", "1540.0"),
-                ("fitted.gemm_tile_cycles", "2410.0"),
-                ("fitted.gemm_store", "0.0384"),
-                ("fitted.gemm_hopper_word_row", "2.52"),
-                ("fitted.gemm_hopper_zero_fill", "0.0511"),
-                ("fitted.gemm_hopper_load", "0.301"),
-                ("fitted.gemm_hopper_gather", "0.0143"),
-                ("fitted.gemm_hopper_latency_cycles", "1480.0"),
-                ("fitted.gemm_hopper_steps", "1.03"),
-                ("fitted.gemm_hopper_load_power", "0.043"),
-                ("fitted.gemm_hopper_contention", "0.0922"),
-                ("fitted.gemm_hopper_step_cycles", "61.9"),
-                ("fitted.gemm_hopper_wait_cycles", "165.0"),
-                ("fitted.gemm_hopper_gather_cycles", "674.0"),
-                ("fitted.gemm_hopper_tile_cycles", "208.0"),
-                ("fitted.gemm_hopper_partials", "5.4"),
-                ("fitted.gemm_hopper_piece_cycles", "172.0"),
-                ("fitted.gemm_hopper_epilogue", "0.623"),
-                ("fitted.gemm_hopper_pointers", "0.929"),
-                ("invariance.batch", "M"),
-                ("invariance.is_requested", "False"),
-            ),
-            legal=(
-                "config.stages * launch.stage_bytes + launch.result_bytes <= hopper.room",
-                (
-                    "(tile.k if launch.swap else tile.m) == 128 or (tile.k if launch.swap else tile.m) == 256"
-                    " or config.pingpong == 'yes' and (tile.k if launch.swap else tile.m) == 64"
-                ),
-                "config.stages > config.unroll",
-                "hopper.is_joined > 0 or hopper.main + hopper.rest == (tile.m if launch.swap else tile.k)",
-                "launch.resident == 1 or hopper.main <= 64",
-                "hopper.registers <= (80 if launch.resident > 1 else 208)",
-                (
-                    "(tile.k if launch.swap else tile.m) // ((1 if config.pingpong == 'yes' else 2) * 64) *"
-                    " (tile.m if launch.swap else tile.k) // 2 <= 192"
-                ),
-                "tile.n * launch.bytes >= 128",
-                "hopper.main >= 32 * (config.pieces - 1)",
-                (
-                    "(((tile.k if launch.swap else tile.m) if not launch.swap"
-                    " else min((tile.m if launch.swap else tile.k) & -(tile.m if launch.swap else tile.k),"
-                    " hopper.main)) if gpu.tma and act == 'identity' and folded2.dy == 1 or gpu.tma"
-                    " and act != 'identity' and stride2.early == 1 else tile.n) * bytes_of(T) >= 32"
-                ),
-                (
-                    "(((tile.k if launch.swap else tile.m) if launch.swap"
-                    " else min((tile.m if launch.swap else tile.k) & -(tile.m if launch.swap else tile.k),"
-                    " hopper.main)) if gpu.tma and operands.stride1.w == 1 else tile.n) * bytes_of(T) >= 32"
-                ),
-                (
-                    "(64 if launch.swap else min((tile.m if launch.swap else tile.k) &"
-                    " -(tile.m if launch.swap else tile.k), hopper.main, hopper.main // config.pieces)) * bytes_of(T)"
-                    " >= 32"
-                ),
-                (
-                    "gpu.capability == 90 and (bytes_of(T) == 1 or bytes_of(T) == 2)"
-                    " and (bytes_of(T) == 2 or not (gpu.tma and act == 'identity' and folded2.dy == 1 or gpu.tma"
-                    " and act != 'identity' and stride2.early == 1))"
-                    " and (gpu.tma and act == 'identity' and aligned.dy"
-                    " and (folded2.dy if folded2.dy == 1 else stride1.dy) == 1"
-                    " and (M if folded2.dy == 1 else N) > 0"
-                    " and describable(N if folded2.dy == 1 else M, stride1.dy if folded2.dy == 1"
-                    " else folded2.dy, bytes.dy) or gpu.tma and act != 'identity' and aligned.early"
-                    " and (stride2.early if stride2.early == 1 else stride1.early) == 1"
-                    " and (M if stride2.early == 1 else N) > 0"
-                    " and describable(N if stride2.early == 1 else M, stride1.early if stride2.early == 1"
-                    " else stride2.early, bytes.early))"
-                    " and (bytes_of(T) == 2 or not (gpu.tma and operands.stride1.w == 1)) and gpu.tma"
-                    " and operands.aligned.w and (operands.stride1.w if operands.stride1.w == 1"
-                    " else operands.stride2.w) == 1 and (K if operands.stride1.w == 1 else N) > 0"
-                    " and describable(N if operands.stride1.w == 1 else K, operands.stride2.w"
-                    " if operands.stride1.w == 1 else operands.stride1.w, bytes.w)"
-                ),
-            ),
-            sensible=(
-                "tile.m < 2 * max(launch.height, 8 if launch.swap else 128)",
-                (
-                    "(tile.m if launch.swap else tile.k) >= min(launch.height if launch.swap else launch.width, 64)"
-                    " or launch.tiles <= 2 * gpu.sms"
-                ),
-                "split.n == 1 or split.n <= launch.steps // 2 and split.n * launch.tiles <= 4 * gpu.sms",
-                "config.pieces == 1 or hopper.main >= 32 * config.pieces",
-                (
-                    "config.operands == 'given' or not"
-                    " (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or bytes_of(T) > 1"
-                    " and folded2.x == 1 and stride1.x * bytes.x % 16 == 0))"
-                    " or not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or bytes_of(T) > 1"
-                    " and stride2.w == 1 and stride1.w * bytes.w % 16 == 0))"
-                    " or not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or stride2.w == 1"
-                    " and stride1.w * bytes.w % 16 == 0))"
-                ),
-            ),
-            scratch=(
-                runtime.Tensor(
-                    "x_aligned",
-                    "T",
-                    ("M", "cdiv(K, 16) * 16"),
-                    role="scratch",
-                    exists=(
-                        "config.operands == 'aligned' and not"
-                        " (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or bytes_of(T) > 1"
-                        " and folded2.x == 1 and stride1.x * bytes.x % 16 == 0))"
-                    ),
-                    strides=("cdiv(K, 16) * 16", "1"),
-                    otherwise="x",
-                ),
-                runtime.Tensor(
-                    "w_aligned",
-                    "T",
-                    ("N", "cdiv(K, 16) * 16"),
-                    role="scratch",
-                    exists=(
-                        "config.operands == 'aligned' and"
-                        " (not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or bytes_of(T) > 1"
-                        " and stride2.w == 1 and stride1.w * bytes.w % 16 == 0))"
-                        " or not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
-                        " or stride2.w == 1 and stride1.w * bytes.w % 16 == 0)))"
-                    ),
-                    strides=("cdiv(K, 16) * 16", "1"),
-                    otherwise="w",
-                ),
-                runtime.Tensor("early", "T", ("M", "N"), role="scratch", exists="act != 'identity'"),
-                runtime.Tensor(
-                    "partial1",
-                    "f32",
-                    ("1", "launch1.split", "M", "N"),
-                    role="scratch",
-                    exists="launch1.split > 1",
-                ),
-                runtime.Tensor("partial", "f32", ("1", "split.n", "M", "K"), role="scratch", exists="split.n > 1"),
-            ),
-            launches=(
-                runtime.Launch(
-                    "linear_input_gradient_product_align",
-                    programs=(
-                        "tiles(M, fit(M, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64))) *"
-                        " tiles(cdiv(K, 16) * 16, fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64))"
-                        " if config.operands == 'aligned'"
-                        " and not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0"
-                        " or bytes_of(T) > 1 and folded2.x == 1 and stride1.x * bytes.x % 16 == 0)) else 0"
-                    ),
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("x", "x_aligned"),
-                    scalars=(),
-                    values=(
-                        "tiles(cdiv(K, 16) * 16, fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64))",
-                        "K",
-                        "M",
-                        "dtype(call.int)",
-                        "fit(M, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64))",
-                        "fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64)",
-                        (
-                            "0 if stride1.x == 1 and stride1.x_aligned == 1 and cdiv(K, 16) * 16 > 0"
-                            " and cdiv(K, 16) * 16 % 2 == 1"
-                            " else gcd(16, cdiv(K, 16) * 16, folded2.x, stride2.x_aligned)"
-                            " if gcd(16, cdiv(K, 16) * 16, folded2.x, stride2.x_aligned) < 16 else 1"
-                        ),
-                        "divides(fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64), cdiv(K, 16) * 16)",
-                        "config.overlap",
-                        "gpu.sms * 16",
-                        "cdiv(fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64), 16)",
-                    ),
-                ),
-                runtime.Launch(
-                    "linear_input_gradient_product_align_2",
-                    programs=(
-                        "tiles(N, fit(N, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64))) *"
-                        " tiles(cdiv(K, 16) * 16, fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64))"
-                        " if config.operands == 'aligned'"
-                        " and (not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
-                        " or bytes_of(T) > 1 and stride2.w == 1 and stride1.w * bytes.w % 16 == 0))"
-                        " or not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
-                        " or stride2.w == 1 and stride1.w * bytes.w % 16 == 0))) else 0"
-                    ),
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("w", "w_aligned"),
-                    scalars=(),
-                    values=(
-                        "tiles(cdiv(K, 16) * 16, fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64))",
-                        "N",
-                        "K",
-                        "dtype(call.int)",
-                        "fit(N, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64))",
-                        "fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64)",
-                        (
-                            "0 if stride1.w == 1 and stride1.w_aligned == 1 and cdiv(K, 16) * 16 > 0"
-                            " and cdiv(K, 16) * 16 % 2 == 1"
-                            " else gcd(16, cdiv(K, 16) * 16, stride2.w, stride2.w_aligned)"
-                            " if gcd(16, cdiv(K, 16) * 16, stride2.w, stride2.w_aligned) < 16 else 1"
-                        ),
-                        "divides(fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64), cdiv(K, 16) * 16)",
-                        "config.overlap",
-                        "gpu.sms * 16",
-                        "cdiv(fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64), 16)",
-                    ),
-                ),
-                runtime.Launch(
-                    "linear_input_gradient_product_early",
-                    programs=(
-                        "(min(launch1.split * tiles(M, launch1.rows) * launch1.column_tiles, launch1.resident *"
-                        " gpu.sms) if launch1.resident else launch1.split * tiles(M, launch1.rows) *"
-                        " launch1.column_tiles) if act != 'identity' else 0"
-                    ),
-                    warps="launch1.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("dy", "x_aligned", "w_aligned", "bias", "partial1", "early"),
-                    scalars=(),
-                    values=(
-                        "N",
-                        "K",
-                        "launch1.split",
-                        "tiles(M, launch1.rows)",
-                        "launch1.column_tiles",
-                        "M",
-                        "launch1.first_tile",
-                        "dtype(call.int)",
-                        "'early' if config.overlap == 'late' and launch1.split > 1 else config.overlap",
-                        "launch1.resident > 0",
-                        "launch1.split > 1",
-                        "launch1.resident > 0 and launch1.split == 1",
-                        "launch1.group",
-                        "launch1.tma and not (launch1.tma and operands.folded2.x == 1)",
-                        "launch1.rows",
-                        "launch1.columns",
-                        "divides(launch1.columns, N)",
-                        "launch1.swap",
-                        (
-                            "gcd(16, K, operands.folded2.x, operands.stride2.w)"
-                            " if gcd(16, K, operands.folded2.x, operands.stride2.w) < 16 else 1"
-                        ),
-                        "launch1.depth",
-                        "act",
-                        "launch1.stages",
-                        "divides(launch1.depth, K)",
-                        "launch1.tma and operands.folded2.x == 1",
-                        "launch1.tma and operands.stride2.w == 1",
-                        "'tf32x3' if gpu.capability > 0 else 'ieee'",
-                        "launch1.pieces",
-                        "given.bias",
-                        "dtype(T)",
-                        "act != 'identity'",
-                    ),
-                    descriptors=(
-                        runtime.Descriptor(
-                            "x_aligned",
-                            when=(
-                                "launch1.tma and operands.aligned.x"
-                                " and (operands.folded2.x if operands.folded2.x == 1 else operands.stride1.x) == 1"
-                                " and (M if operands.folded2.x == 1 else K) > 0"
-                                " and describable(K if operands.folded2.x == 1 else M, operands.stride1.x"
-                                " if operands.folded2.x == 1 else operands.folded2.x, bytes.x)"
-                            ),
-                            shape=("K if operands.folded2.x == 1 else M", "M if operands.folded2.x == 1 else K"),
-                            strides=(
-                                "operands.stride1.x if operands.folded2.x == 1 else operands.folded2.x",
-                                "operands.folded2.x if operands.folded2.x == 1 else operands.stride1.x",
-                            ),
-                            block=(
-                                "launch1.depth if operands.folded2.x == 1 else launch1.rows",
-                                "launch1.rows if operands.folded2.x == 1 else launch1.depth",
-                            ),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "w_aligned",
-                            when=(
-                                "launch1.tma and operands.aligned.w"
-                                " and (operands.stride2.w if operands.stride2.w == 1 else operands.stride1.w) == 1"
-                                " and (N if operands.stride2.w == 1 else K) > 0"
-                                " and describable(K if operands.stride2.w == 1 else N, operands.stride1.w"
-                                " if operands.stride2.w == 1 else operands.stride2.w, bytes.w)"
-                            ),
-                            shape=("K if operands.stride2.w == 1 else N", "N if operands.stride2.w == 1 else K"),
-                            strides=(
-                                "operands.stride1.w if operands.stride2.w == 1 else operands.stride2.w",
-                                "operands.stride2.w if operands.stride2.w == 1 else operands.stride1.w",
-                            ),
-                            block=(
-                                "launch1.depth if operands.stride2.w == 1 else launch1.columns",
-                                "launch1.columns if operands.stride2.w == 1 else launch1.depth",
-                            ),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "early",
-                            when=(
-                                "launch1.tma and act != 'identity' and N * bytes.early % 16 == 0 and aligned.early"
-                                " and stride1.early == 1 and N > 0 and describable(M, stride2.early, bytes.early)"
-                            ),
-                            shape=("M", "N"),
-                            strides=("stride2.early", "stride1.early"),
-                            block=("launch1.rows", "launch1.columns // launch1.pieces"),
-                            offset="0",
-                        ),
-                    ),
-                    options=(
-                        ("num_stages", "launch1.stages"),
-                    ),
-                ),
-                runtime.Launch(
-                    "linear_input_gradient_product_merge",
-                    programs=(
-                        "tiles(M, 4) * tiles(N, fit(launch1.width, 128)) if launch1.split > 1"
-                        " and act != 'identity' else 0"
-                    ),
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("dy", "bias", "partial1", "early"),
-                    scalars=(),
-                    values=(
-                        "N", "tiles(M, 4)", "tiles(N, fit(launch1.width, 128))", "M", "launch1.split",
-                        "dtype(call.int)", "config.overlap", "4", "fit(launch1.width, 128)", "act", "given.bias",
-                        "act != 'identity'", "dtype(T)",
-                    ),
-                ),
-                runtime.Launch(
-                    "linear_input_gradient_hopper_contract",
-                    programs=(
-                        "cdiv(split.n * launch.tiles, max(cdiv(split.n * launch.tiles, launch.resident * gpu.sms), 1))"
-                    ),
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("dy", "w_aligned", "dx", "partial", "early"),
-                    scalars=(),
-                    values=(
-                        "K",
-                        "N",
-                        "split.n",
-                        "tiles(M, tile.m)",
-                        "tiles(K, tile.k)",
-                        "M",
-                        "dtype(T)",
-                        "config.stages",
-                        "launch.swap",
-                        "tile.m",
-                        "hopper.main",
-                        "hopper.rest",
-                        "hopper.rest_2",
-                        "hopper.rest_3",
-                        "1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) + min(hopper.rest_3, 1)",
-                        "tile.n",
-                        (
-                            "gpu.tma and act == 'identity' and folded2.dy == 1 or gpu.tma and act != 'identity'"
-                            " and stride2.early == 1"
-                        ),
-                        "hopper.is_joined > 0",
-                        "tile.k",
-                        "gpu.tma and operands.stride1.w == 1",
-                        "config.pingpong == 'yes'",
-                        "'early' if config.overlap == 'late' and split.n > 1 else config.overlap",
-                        "104 if launch.resident > 1 else 232",
-                        "dtype(call.int)",
-                        "split.n > 1",
-                        "config.group",
-                        (
-                            "gpu.tma and not (gpu.tma and act == 'identity' and folded2.dy == 1 or gpu.tma"
-                            " and act != 'identity' and stride2.early == 1)"
-                        ),
-                        (
-                            "gpu.tma and not (gpu.tma and act == 'identity' and folded2.dy == 1 or gpu.tma"
-                            " and act != 'identity' and stride2.early == 1) and K % 8 == 0"
-                        ),
-                        "min(hopper.main, hopper.main // config.pieces)",
-                        "min(hopper.rest, hopper.main // config.pieces)",
-                        "min(hopper.rest_2, hopper.main // config.pieces)",
-                        "min(hopper.rest_3, hopper.main // config.pieces)",
-                        "(tile.k if launch.swap else tile.m) // ((1 if config.pingpong == 'yes' else 2) * 64)",
-                        "config.unroll",
-                    ),
-                    descriptors=(
-                        runtime.Descriptor(
-                            "dy",
-                            when=(
-                                "gpu.tma and act == 'identity' and aligned.dy"
-                                " and (folded2.dy if folded2.dy == 1 else stride1.dy) == 1"
-                                " and (M if folded2.dy == 1 else N) > 0"
-                                " and describable(N if folded2.dy == 1 else M, stride1.dy if folded2.dy == 1"
-                                " else folded2.dy, bytes.dy) and"
-                                " ((tile.k if launch.swap else tile.m) if not launch.swap else hopper.main) > 0"
-                            ),
-                            shape=("N if folded2.dy == 1 else M", "M if folded2.dy == 1 else N"),
-                            strides=(
-                                "stride1.dy if folded2.dy == 1 else folded2.dy",
-                                "folded2.dy if folded2.dy == 1 else stride1.dy",
-                            ),
-                            block=(
-                                (
-                                    "tile.n if folded2.dy == 1 else (tile.k if launch.swap else tile.m)"
-                                    " if not launch.swap else hopper.main"
-                                ),
-                                (
-                                    "((tile.k if launch.swap else tile.m) if not launch.swap else hopper.main)"
-                                    " if folded2.dy == 1 else tile.n"
-                                ),
-                            ),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "dy",
-                            when=(
-                                "gpu.tma and act == 'identity' and aligned.dy"
-                                " and (folded2.dy if folded2.dy == 1 else stride1.dy) == 1"
-                                " and (M if folded2.dy == 1 else N) > 0"
-                                " and describable(N if folded2.dy == 1 else M, stride1.dy if folded2.dy == 1"
-                                " else folded2.dy, bytes.dy) and (0 if not launch.swap else hopper.rest) > 0"
-                            ),
-                            shape=("N if folded2.dy == 1 else M", "M if folded2.dy == 1 else N"),
-                            strides=(
-                                "stride1.dy if folded2.dy == 1 else folded2.dy",
-                                "folded2.dy if folded2.dy == 1 else stride1.dy",
-                            ),
-                            block=(
-                                "tile.n if folded2.dy == 1 else 0 if not launch.swap else hopper.rest",
-                                "(0 if not launch.swap else hopper.rest) if folded2.dy == 1 else tile.n",
-                            ),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "dy",
-                            when=(
-                                "gpu.tma and act == 'identity' and aligned.dy"
-                                " and (folded2.dy if folded2.dy == 1 else stride1.dy) == 1"
-                                " and (M if folded2.dy == 1 else N) > 0"
-                                " and describable(N if folded2.dy == 1 else M, stride1.dy if folded2.dy == 1"
-                                " else folded2.dy, bytes.dy) and (0 if not launch.swap else hopper.rest_2) > 0"
-                            ),
-                            shape=("N if folded2.dy == 1 else M", "M if folded2.dy == 1 else N"),
-                            strides=(
-                                "stride1.dy if folded2.dy == 1 else folded2.dy",
-                                "folded2.dy if folded2.dy == 1 else stride1.dy",
-                            ),
-                            block=(
-                                "tile.n if folded2.dy == 1 else 0 if not launch.swap else hopper.rest_2",
-                                "(0 if not launch.swap else hopper.rest_2) if folded2.dy == 1 else tile.n",
-                            ),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "dy",
-                            when=(
-                                "gpu.tma and act == 'identity' and aligned.dy"
-                                " and (folded2.dy if folded2.dy == 1 else stride1.dy) == 1"
-                                " and (M if folded2.dy == 1 else N) > 0"
-                                " and describable(N if folded2.dy == 1 else M, stride1.dy if folded2.dy == 1"
-                                " else folded2.dy, bytes.dy) and (0 if not launch.swap else hopper.rest_3) > 0"
-                            ),
-                            shape=("N if folded2.dy == 1 else M", "M if folded2.dy == 1 else N"),
-                            strides=(
-                                "stride1.dy if folded2.dy == 1 else folded2.dy",
-                                "folded2.dy if folded2.dy == 1 else stride1.dy",
-                            ),
-                            block=(
-                                "tile.n if folded2.dy == 1 else 0 if not launch.swap else hopper.rest_3",
-                                "(0 if not launch.swap else hopper.rest_3) if folded2.dy == 1 else tile.n",
-                            ),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "early",
-                            when=(
-                                "gpu.tma and act != 'identity' and aligned.early"
-                                " and (stride2.early if stride2.early == 1 else stride1.early) == 1"
-                                " and (M if stride2.early == 1 else N) > 0"
-                                " and describable(N if stride2.early == 1 else M, stride1.early"
-                                " if stride2.early == 1 else stride2.early, bytes.early)"
-                                " and ((tile.k if launch.swap else tile.m) if not launch.swap else hopper.main) > 0"
-                            ),
-                            shape=("N if stride2.early == 1 else M", "M if stride2.early == 1 else N"),
-                            strides=(
-                                "stride1.early if stride2.early == 1 else stride2.early",
-                                "stride2.early if stride2.early == 1 else stride1.early",
-                            ),
-                            block=(
-                                (
-                                    "tile.n if stride2.early == 1 else (tile.k if launch.swap else tile.m)"
-                                    " if not launch.swap else hopper.main"
-                                ),
-                                (
-                                    "((tile.k if launch.swap else tile.m) if not launch.swap else hopper.main)"
-                                    " if stride2.early == 1 else tile.n"
-                                ),
-                            ),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "early",
-                            when=(
-                                "gpu.tma and act != 'identity' and aligned.early"
-                                " and (stride2.early if stride2.early == 1 else stride1.early) == 1"
-                                " and (M if stride2.early == 1 else N) > 0"
-                                " and describable(N if stride2.early == 1 else M, stride1.early"
-                                " if stride2.early == 1 else stride2.early, bytes.early)"
-                                " and (0 if not launch.swap else hopper.rest) > 0"
-                            ),
-                            shape=("N if stride2.early == 1 else M", "M if stride2.early == 1 else N"),
-                            strides=(
-                                "stride1.early if stride2.early == 1 else stride2.early",
-                                "stride2.early if stride2.early == 1 else stride1.early",
-                            ),
-                            block=(
-                                "tile.n if stride2.early == 1 else 0 if not launch.swap else hopper.rest",
-                                "(0 if not launch.swap else hopper.rest) if stride2.early == 1 else tile.n",
-                            ),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "early",
-                            when=(
-                                "gpu.tma and act != 'identity' and aligned.early"
-                                " and (stride2.early if stride2.early == 1 else stride1.early) == 1"
-                                " and (M if stride2.early == 1 else N) > 0"
-                                " and describable(N if stride2.early == 1 else M, stride1.early"
-                                " if stride2.early == 1 else stride2.early, bytes.early)"
-                                " and (0 if not launch.swap else hopper.rest_2) > 0"
-                            ),
-                            shape=("N if stride2.early == 1 else M", "M if stride2.early == 1 else N"),
-                            strides=(
-                                "stride1.early if stride2.early == 1 else stride2.early",
-                                "stride2.early if stride2.early == 1 else stride1.early",
-                            ),
-                            block=(
-                                "tile.n if stride2.early == 1 else 0 if not launch.swap else hopper.rest_2",
-                                "(0 if not launch.swap else hopper.rest_2) if stride2.early == 1 else tile.n",
-                            ),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "early",
-                            when=(
-                                "gpu.tma and act != 'identity' and aligned.early"
-                                " and (stride2.early if stride2.early == 1 else stride1.early) == 1"
-                                " and (M if stride2.early == 1 else N) > 0"
-                                " and describable(N if stride2.early == 1 else M, stride1.early"
-                                " if stride2.early == 1 else stride2.early, bytes.early)"
-                                " and (0 if not launch.swap else hopper.rest_3) > 0"
-                            ),
-                            shape=("N if stride2.early == 1 else M", "M if stride2.early == 1 else N"),
-                            strides=(
-                                "stride1.early if stride2.early == 1 else stride2.early",
-                                "stride2.early if stride2.early == 1 else stride1.early",
-                            ),
-                            block=(
-                                "tile.n if stride2.early == 1 else 0 if not launch.swap else hopper.rest_3",
-                                "(0 if not launch.swap else hopper.rest_3) if stride2.early == 1 else tile.n",
-                            ),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "w_aligned",
-                            when="((tile.k if launch.swap else tile.m) if launch.swap else hopper.main) > 0",
-                            shape=("N if operands.stride1.w == 1 else K", "K if operands.stride1.w == 1 else N"),
-                            strides=(
-                                "operands.stride2.w if operands.stride1.w == 1 else operands.stride1.w",
-                                "operands.stride1.w if operands.stride1.w == 1 else operands.stride2.w",
-                            ),
-                            block=(
-                                (
-                                    "tile.n if operands.stride1.w == 1 else (tile.k if launch.swap else tile.m)"
-                                    " if launch.swap else hopper.main"
-                                ),
-                                (
-                                    "((tile.k if launch.swap else tile.m) if launch.swap else hopper.main)"
-                                    " if operands.stride1.w == 1 else tile.n"
-                                ),
-                            ),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "w_aligned",
-                            when="(0 if launch.swap else hopper.rest) > 0",
-                            shape=("N if operands.stride1.w == 1 else K", "K if operands.stride1.w == 1 else N"),
-                            strides=(
-                                "operands.stride2.w if operands.stride1.w == 1 else operands.stride1.w",
-                                "operands.stride1.w if operands.stride1.w == 1 else operands.stride2.w",
-                            ),
-                            block=(
-                                "tile.n if operands.stride1.w == 1 else 0 if launch.swap else hopper.rest",
-                                "(0 if launch.swap else hopper.rest) if operands.stride1.w == 1 else tile.n",
-                            ),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "w_aligned",
-                            when="(0 if launch.swap else hopper.rest_2) > 0",
-                            shape=("N if operands.stride1.w == 1 else K", "K if operands.stride1.w == 1 else N"),
-                            strides=(
-                                "operands.stride2.w if operands.stride1.w == 1 else operands.stride1.w",
-                                "operands.stride1.w if operands.stride1.w == 1 else operands.stride2.w",
-                            ),
-                            block=(
-                                "tile.n if operands.stride1.w == 1 else 0 if launch.swap else hopper.rest_2",
-                                "(0 if launch.swap else hopper.rest_2) if operands.stride1.w == 1 else tile.n",
-                            ),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "w_aligned",
-                            when="(0 if launch.swap else hopper.rest_3) > 0",
-                            shape=("N if operands.stride1.w == 1 else K", "K if operands.stride1.w == 1 else N"),
-                            strides=(
-                                "operands.stride2.w if operands.stride1.w == 1 else operands.stride1.w",
-                                "operands.stride1.w if operands.stride1.w == 1 else operands.stride2.w",
-                            ),
-                            block=(
-                                "tile.n if operands.stride1.w == 1 else 0 if launch.swap else hopper.rest_3",
-                                "(0 if launch.swap else hopper.rest_3) if operands.stride1.w == 1 else tile.n",
-                            ),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "dx",
-                            when=(
-                                "split.n == 1 and min(hopper.main, hopper.main // config.pieces) > 0"
-                                " and K * bytes.dx % 16 == 0 and aligned.dx and stride1.dx == 1 and K > 0"
-                                " and describable(M, folded2.dx, bytes.dx)"
-                            ),
-                            shape=("M", "K"),
-                            strides=("folded2.dx", "stride1.dx"),
-                            block=(
-                                "min(hopper.main, hopper.main // config.pieces) if launch.swap else 64",
-                                "64 if launch.swap else min(hopper.main, hopper.main // config.pieces)",
-                            ),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "dx",
-                            when=(
-                                "split.n == 1 and min(hopper.rest, hopper.main // config.pieces) > 0"
-                                " and K * bytes.dx % 16 == 0 and aligned.dx and stride1.dx == 1 and K > 0"
-                                " and describable(M, folded2.dx, bytes.dx)"
-                            ),
-                            shape=("M", "K"),
-                            strides=("folded2.dx", "stride1.dx"),
-                            block=(
-                                "min(hopper.rest, hopper.main // config.pieces) if launch.swap else 64",
-                                "64 if launch.swap else min(hopper.rest, hopper.main // config.pieces)",
-                            ),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "dx",
-                            when=(
-                                "split.n == 1 and min(hopper.rest_2, hopper.main // config.pieces) > 0"
-                                " and K * bytes.dx % 16 == 0 and aligned.dx and stride1.dx == 1 and K > 0"
-                                " and describable(M, folded2.dx, bytes.dx)"
-                            ),
-                            shape=("M", "K"),
-                            strides=("folded2.dx", "stride1.dx"),
-                            block=(
-                                "min(hopper.rest_2, hopper.main // config.pieces) if launch.swap else 64",
-                                "64 if launch.swap else min(hopper.rest_2, hopper.main // config.pieces)",
-                            ),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "dx",
-                            when=(
-                                "split.n == 1 and min(hopper.rest_3, hopper.main // config.pieces) > 0"
-                                " and K * bytes.dx % 16 == 0 and aligned.dx and stride1.dx == 1 and K > 0"
-                                " and describable(M, folded2.dx, bytes.dx)"
-                            ),
-                            shape=("M", "K"),
-                            strides=("folded2.dx", "stride1.dx"),
-                            block=(
-                                "min(hopper.rest_3, hopper.main // config.pieces) if launch.swap else 64",
-                                "64 if launch.swap else min(hopper.rest_3, hopper.main // config.pieces)",
-                            ),
-                            offset="0",
-                        ),
-                    ),
-                    options=(
-                        ("maxnreg", "80 if launch.resident > 1 else 168"),
-                    ),
-                ),
-                runtime.Launch(
-                    "linear_input_gradient_hopper_contract_merge",
-                    programs="tiles(M, 4) * tiles(K, fit(launch.width, 128)) if split.n > 1 else 0",
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("dx", "partial"),
-                    scalars=(),
-                    values=(
-                        "K", "tiles(M, 4)", "tiles(K, fit(launch.width, 128))", "M", "split.n", "dtype(call.int)",
-                        "config.overlap", "4", "fit(launch.width, 128)", "dtype(T)",
-                    ),
-                ),
-            ),
-            is_portable=False,
-        ),
-    ),
+    variants=(PRODUCT, HOPPER_CONTRACT),
 )

@@ -3,9 +3,1308 @@
 
 from kdsl import runtime
 
+PART = (
+    "(aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or bytes_of(T) > 1 and folded2.x == 1"
+    " and stride1.x * bytes.x % 16 == 0))"
+)
+PART_2 = (
+    "(aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or bytes_of(T) > 1 and stride2.w == 1"
+    " and stride1.w * bytes.w % 16 == 0))"
+)
+SHARED_TERMS = {
+    "aligned.x_aligned": "True",
+    "bytes.x_aligned": "bytes_of(T)",
+    "stride2.x_aligned": "cdiv(K, 16) * 16 if M > 1 else 0",
+    "stride1.x_aligned": "1 if cdiv(K, 16) * 16 > 1 else 0",
+    "aligned.w_aligned": "True",
+    "bytes.w_aligned": "bytes_of(T)",
+    "stride2.w_aligned": "cdiv(K, 16) * 16 if N > 1 else 0",
+    "stride1.w_aligned": "1 if cdiv(K, 16) * 16 > 1 else 0",
+    "operands.aligned.x": f"1 if config.operands == 'aligned' and not {PART} else aligned.x",
+    "operands.span.x": f"M * cdiv(K, 16) * 16 if config.operands == 'aligned' and not {PART} else span.x",
+    "operands.folded2.x": (
+        f"(cdiv(K, 16) * 16 if M > 1 else 0) if config.operands == 'aligned' and not {PART} else folded2.x"
+    ),
+    "operands.stride1.x": (
+        f"(1 if cdiv(K, 16) * 16 > 1 else 0) if config.operands == 'aligned' and not {PART} else stride1.x"
+    ),
+    "operands.aligned.w": f"1 if config.operands == 'aligned' and not {PART_2} else aligned.w",
+    "operands.span.w": f"N * cdiv(K, 16) * 16 if config.operands == 'aligned' and not {PART_2} else span.w",
+    "operands.stride2.w": (
+        f"(cdiv(K, 16) * 16 if N > 1 else 0) if config.operands == 'aligned' and not {PART_2} else stride2.w"
+    ),
+    "operands.stride1.w": (
+        f"(1 if cdiv(K, 16) * 16 > 1 else 0) if config.operands == 'aligned' and not {PART_2} else stride1.w"
+    ),
+    "launch.swap": "config.swap == 'yes'",
+    "launch.height": "M",
+    "launch.width": "N",
+    "launch.length": "K",
+    "launch.batches": "1",
+    "launch.bytes": "bytes_of(T)",
+    "launch.tiles": "tiles(M, tile.m) * tiles(N, tile.n)",
+    "launch.steps": "cdiv(launch.length, tile.k)",
+    "estimate.gemm.tiles": "float(tiles(M, tile.m) * tiles(N, tile.n))",
+    "estimate.gemm.turns": "ceil(estimate.gemm.tiles * float(split.k) / float(gpu.sms))",
+    "estimate.gemm.steps": "cdiv(cdiv(K, tile.k), split.k)",
+    "fitted.planner_copy_launch": "2500.0",
+    "fitted.planner_copy": "1.25",
+    "fitted.gemm_launch_cycles": "2640.0",
+    "fitted.gemm_merge_cycles": "1520.0",
+    "fitted.gemm_partial_traffic": "1.79",
+    "fitted.gemm_narrow_cycles": "0.0906",
+    "fitted.gemm_sector_cycles": "0.575",
+    "fitted.gemm_store": "0.0384",
+    "invariance.batch": "M",
+    "invariance.is_requested": "False",
+    "invariance.columns": "N",
+}
+PART_3 = "(operands.folded2.x if operands.folded2.x == 1 else operands.stride1.x)"
+DESCRIBABLE = (
+    "describable(K if operands.folded2.x == 1 else M, operands.stride1.x if operands.folded2.x == 1"
+    " else operands.folded2.x, bytes.x)"
+)
+PART_4 = (
+    "(operands.stride1.x == 1 and 0 % (16 // bytes_of(T)) == 0 and K % (16 // bytes_of(T)) == 0"
+    " and operands.folded2.x % (16 // bytes_of(T)) == 0 or operands.folded2.x == 1 and M % 16 == 0"
+    " and operands.stride1.x % 16 == 0)"
+)
+PART_5 = "(operands.stride2.w if operands.stride2.w == 1 else operands.stride1.w)"
+DESCRIBABLE_2 = (
+    "describable(K if operands.stride2.w == 1 else N, operands.stride1.w if operands.stride2.w == 1"
+    " else operands.stride2.w, bytes.w)"
+)
+PART_6 = (
+    "(operands.stride1.w == 1 and 0 % (16 // bytes_of(T)) == 0 and K % (16 // bytes_of(T)) == 0"
+    " and operands.stride2.w % (16 // bytes_of(T)) == 0 or operands.stride2.w == 1 and N % 16 == 0"
+    " and operands.stride1.w % 16 == 0)"
+)
+PART_7 = "(tile.m * tile.k * 8 * bytes_of(T) + tile.n * tile.k * 8 * bytes_of(T))"
+MAX = "max(tile.m if launch.swap else tile.n, 32 + (tile.m if launch.swap else tile.n) // 2)"
+FLOAT = "float(tile.k * bytes_of(T) * (3 if bytes_of(T) > 2 else 1))"
+PART_8 = (
+    "(((fitted.gemm_split_f32 if (tile.n if launch.swap else tile.m) >= 64 and config.warps >= 4"
+    " else fitted.gemm_split_f32_by_warps) if bytes_of(T) > 2 else fitted.gemm_staging"
+    " if bytes_of(T) < bytes_of(T) else 0.0) + 0.0)"
+)
+PART_9 = "(1 if act != 'identity' and act == 'relu' else 0)"
+PART_10 = "(17 if act != 'identity' and act != 'relu' and act == 'silu' else 0)"
+PART_11 = "(2 if act != 'identity' and act != 'relu' and act != 'silu' else 0)"
+PART_12 = "(28 if act != 'identity' and act != 'relu' and act != 'silu' and act == 'gelu' else 0)"
+PART_13 = "(27 if act != 'identity' and act != 'relu' and act != 'silu' and act != 'gelu' else 0)"
+PART_14 = "(1 if act != 'identity' and act != 'relu' else 0)"
+FLOAT_2 = (
+    f"float((1 if given.bias else 0) + 2 + {PART_9} + {PART_10} + {PART_11} + {PART_12} + {PART_13} + {PART_14} +"
+    " (1 if act != 'identity' else 0))"
+)
+PART_15 = (
+    "(stride1.y == 1 and N % 16 == 0 and folded2.y % 16 == 0 or folded2.y == 1 and M % 16 == 0 and stride1.y % 16 == 0)"
+)
+FLOAT_3 = "float(min(N, 16) if stride1.y == 1 else 16 if folded2.y == 1 else 1)"
+PRODUCT_TERMS = {
+    "launch.tma": "config.loads == 'tma'",
+    "launch.resident": "0 if config.grid == 'tiles' else 1 if config.grid == 'persistent' else 2",
+    "launch.needs_work": "False",
+    "launch.is_narrow": (
+        f"not (gpu.tma and operands.aligned.x and {PART_3} == 1 and (M if operands.folded2.x == 1 else K) > 0"
+        f" and {DESCRIBABLE} or operands.aligned.x and {PART_4}) and K == launch.length"
+        f" or not (gpu.tma and operands.aligned.w and {PART_5} == 1 and (N if operands.stride2.w == 1 else K) > 0"
+        f" and {DESCRIBABLE_2} or operands.aligned.w and {PART_6}) and K == launch.length"
+    ),
+    "launch.accumulators": "1 if bytes_of(T) == 2 else 2",
+    "launch.registers": "launch.accumulators * tile.m * tile.n // (config.warps * gpu.warp_size)",
+    "launch.first_tile": "0",
+    "launch.column_tiles": "launch.full_waves if config.tail == 'halved' else tiles(N, tile.n)",
+    "launch.stage_bytes": f"max({PART_7} // 8, 1)",
+    "launch.result_bytes": "bytes_of(T) * tile.m * tile.n // config.pieces",
+    "launch.other_bytes": (
+        "(tile.m * tile.k * (64 if bytes_of(T) > 2 else 0) + tile.n * tile.k * (64 if bytes_of(T) > 2 else 0)) // 8 +"
+        " 2048 + (launch.result_bytes if launch.resident else 0)"
+    ),
+    "launch.shared_bytes": "max(config.stages * launch.stage_bytes + launch.other_bytes, launch.result_bytes)",
+    "estimate.gemm.registers": (
+        "float(launch.registers + 56) + float(3 *"
+        f" (tile.m * tile.k * (0 if launch.tma and operands.aligned.x and {PART_3} == 1"
+        f" and (M if operands.folded2.x == 1 else K) > 0 and {DESCRIBABLE} or operands.aligned.x and {PART_4} else 1)"
+        f" + tile.n * tile.k * (0 if launch.tma and operands.aligned.w and {PART_5} == 1"
+        f" and (N if operands.stride2.w == 1 else K) > 0 and {DESCRIBABLE_2} or operands.aligned.w and {PART_6}"
+        " else 1))) / float(config.warps * gpu.warp_size)"
+    ),
+    "estimate.gemm.occupancy": (
+        "estimate.gemm.turns / ceil(estimate.gemm.turns /"
+        " (float(launch.resident) if launch.resident > 0"
+        " else floor(max(min(float(gpu.shared_bytes) / float(launch.shared_bytes), rate.registers /"
+        " (float(config.warps * gpu.warp_size) * min(estimate.gemm.registers, 255.0))), 1.0))))"
+    ),
+    "estimate.gemm.multiplying": (
+        "0.0 + float(cdiv(cdiv(K, tile.k), split.k)) *"
+        " (0.0 + float(tile.n if launch.swap else tile.m) *"
+        f" ((float({MAX}) if (tile.n if launch.swap else tile.m) >= 64 and config.warps >= 4"
+        " else 1.5 * float(tile.m if launch.swap else tile.n)) if gpu.capability >= 90"
+        f" else float(tile.m if launch.swap else tile.n)) * ({FLOAT} / rate.mma))"
+    ),
+    "estimate.gemm.narrow": (
+        "0.0 + float(cdiv(cdiv(K, tile.k), split.k)) *"
+        f" (0.0 + float(tile.m * tile.k) * (0.0 if launch.tma and operands.aligned.x and {PART_3} == 1"
+        f" and (M if operands.folded2.x == 1 else K) > 0 and {DESCRIBABLE} or operands.aligned.x and {PART_4}"
+        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+        " float(min(K, 16) if operands.stride1.x == 1 else 16 if operands.folded2.x == 1 else 1)) +"
+        f" float(tile.n * tile.k) * (0.0 if launch.tma and operands.aligned.w and {PART_5} == 1"
+        f" and (N if operands.stride2.w == 1 else K) > 0 and {DESCRIBABLE_2} or operands.aligned.w and {PART_6}"
+        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+        " float(min(K, 16) if operands.stride1.w == 1 else 16 if operands.stride2.w == 1 else 1)))"
+    ),
+    "estimate.gemm.loading": (
+        "0.0 + float(cdiv(cdiv(K, tile.k), split.k)) *"
+        f" (fitted.gemm_load * (float({PART_7} // 8) + fitted.gemm_zero_fill *"
+        " float(max(tile.m - M, 0) * tile.k * bytes_of(T) if launch.tma else 0)) /"
+        " (rate.l2 / (rate.clock * float(gpu.sms)))) + estimate.gemm.narrow"
+    ),
+    "estimate.gemm.computing": (
+        "(0.0 + float(cdiv(cdiv(K, tile.k), split.k)) *"
+        f" (0.0 + float(tile.m * tile.k) * (0.0 if launch.tma and operands.aligned.x and {PART_3} == 1"
+        f" and (M if operands.folded2.x == 1 else K) > 0 and {DESCRIBABLE} else fitted.gemm_address) +"
+        f" float(tile.n * tile.k) * (0.0 if launch.tma and operands.aligned.w and {PART_5} == 1"
+        f" and (N if operands.stride2.w == 1 else K) > 0 and {DESCRIBABLE_2} else fitted.gemm_address) +"
+        f" (0.0 + float(tile.m * tile.k) * {PART_8} + float(tile.n * tile.k) * {PART_8}) + float(tile.m * tile.n) *"
+        " (float((launch.accumulators - 1) * tile.k) / 128.0)) + 0.0) / rate.lanes"
+    ),
+    "estimate.gemm.fetching": (
+        "estimate.gemm.steps * fitted.gemm_latency_cycles /"
+        " (estimate.gemm.occupancy * float(max(config.stages - 1, 1)))"
+    ),
+    "estimate.gemm.tile": (
+        "(overlapped(estimate.gemm.multiplying + estimate.gemm.computing, estimate.gemm.loading,"
+        " estimate.gemm.fetching) + (fitted.gemm_sum_wait_cycles *"
+        " float(cdiv(cdiv(K, tile.k), split.k) * cdiv(tile.k, 128) if launch.accumulators > 1 else 0) + 0.0 *"
+        " fitted.gemm_mask_wait_cycles + fitted.gemm_stalls * (estimate.gemm.computing + estimate.gemm.narrow)) /"
+        " estimate.gemm.occupancy) * (1.0 + 0.01 * max(estimate.gemm.registers - 255.0, 0.0)) +"
+        " (1.0 * (fitted.gemm_flat_tile_cycles if launch.resident > 0 and estimate.gemm.turns > 1.0"
+        " and split.k == 1 else fitted.gemm_tile_cycles) +"
+        " (0.045 * float(tile.m) * float(tile.n) if launch.width * bytes_of(T) % 32 == 16 and launch.tma"
+        " and split.k == 1 else 0.0)) / estimate.gemm.occupancy + float(tile.m * tile.n) *"
+        " (4.0 * fitted.gemm_store * 1.0 if split.k > 1"
+        f" else {FLOAT_2} / rate.lanes + (0.0 +"
+        " (fitted.gemm_store * float(bytes_of(T)) +"
+        " (0.0 if launch.tma and N * bytes.y % 16 == 0 and aligned.y and stride1.y == 1 and N > 0"
+        f" and describable(M, folded2.y, bytes.y) or aligned.y and {PART_15}"
+        f" else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles / {FLOAT_3}) / 2.0)))"
+    ),
+    "launch.row_tiles": "max(tiles(M, tile.m), 1)",
+    "launch.full_waves": "launch.row_tiles * tiles(N, tile.n) // gpu.sms * gpu.sms // launch.row_tiles",
+    "launch.tail_tiles": "tiles(N - launch.full_waves * tile.n, tile.n // 2)",
+    "launch.tail_stages": (
+        "min(config.stages * launch.stage_bytes //"
+        " max((tile.m * tile.k * 8 * bytes_of(T) + tile.n // 2 * tile.k * 8 * bytes_of(T)) // 8, 1), 8)"
+    ),
+    "fitted.gemm_memory": "1.17",
+    "fitted.gemm_tail_share": "0.707",
+    "fitted.gemm_load": "0.337",
+    "fitted.gemm_zero_fill": "1.57",
+    "fitted.gemm_address": "0.188",
+    "fitted.gemm_split_f32": "6.14",
+    "fitted.gemm_split_f32_by_warps": "43.9",
+    "fitted.gemm_staging": "0.141",
+    "fitted.gemm_latency_cycles": "1410.0",
+    "fitted.gemm_sum_wait_cycles": "133.0",
+    "fitted.gemm_mask_wait_cycles": "2000.0",
+    "fitted.gemm_stalls": "0.994",
+    "fitted.gemm_flat_tile_cycles": "1540.0",
+    "fitted.gemm_tile_cycles": "2410.0",
+}
+FIT = (
+    "fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma and not launch.is_narrow"
+    " and not launch.needs_work else 16384) // launch.accumulators // tile.m, 256 if tile.m > 32 else 64))"
+)
+MIN = f"min({FIT}, 128 if tile.m > 64 and not launch.needs_work and not launch.is_narrow else 64)"
+PART_16 = (
+    "(128 if tile.m * tile.n * max(launch.bytes // 2, 1) >= (16384 if gpu.tma and operands.folded2.x == 1 else 8192)"
+    " or gpu.shared_bytes <= 160000 else 256)"
+)
+TILE_K_DEFAULT = (
+    "max(fit(launch.length, min(min(256 if gpu.tma and gpu.shared_bytes > 160000 and not launch.needs_work"
+    " and not launch.is_narrow and launch.bytes == 2 and launch.batches * launch.height >= 12 * gpu.sms"
+    " and launch.height > 32 and launch.length >= 2048 and launch.width <= 32 and tile.m == 16"
+    f" else {PART_16} // launch.bytes, 32 if tile.m * tile.n >= 8192 else 64) if launch.is_narrow else 256"
+    " if gpu.tma and gpu.shared_bytes > 160000 and not launch.needs_work and not launch.is_narrow"
+    " and launch.bytes == 2 and launch.batches * launch.height >= 12 * gpu.sms and launch.height > 32"
+    " and launch.length >= 2048 and launch.width <= 32 and tile.m == 16"
+    f" else {PART_16} // launch.bytes, (gpu.shared_bytes - 16384) // (2 * (tile.m + tile.n) * launch.bytes))), 16, 32"
+    " // bytes_of(T))"
+)
+MIN_2 = "min(gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64)"
+MIN_3 = "min((2 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64)"
+MIN_4 = "min((4 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64)"
+MIN_5 = "min((8 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64)"
+GROUP_KNOB = runtime.Knob("group", (1, 4, 8, 16), "8")
+OVERLAP_KNOB = runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.pdl else 'none'")
+PART_17 = (
+    "(fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy * float(M * K) * float(bytes_of(T)) /"
+    f" rate.memory if config.operands == 'aligned' and not {PART} else 0.0)"
+)
+PART_18 = (
+    "(fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy * float(N * K) * float(bytes_of(T)) /"
+    f" rate.memory if config.operands == 'aligned' and not {PART_2} else 0.0)"
+)
+PART_19 = (
+    "(0.0 + 1.0 * float(M * K * bytes_of(T)) + 1.0 * float(N * K * bytes_of(T)) + 1.0 * float(M * N * bytes_of(T)))"
+)
+PART_20 = (
+    "(fitted.gemm_merge_cycles / rate.clock + fitted.gemm_partial_traffic *"
+    " float(4 * split.k * launch.batches * launch.height * launch.width) / rate.l2 if split.k > 1 else 0.0)"
+)
+SENSIBLE = f"config.operands == 'given' or not {PART} or not {PART_2}"
+SCRATCH = (
+    runtime.Tensor(
+        "x_aligned",
+        "T",
+        ("M", "cdiv(K, 16) * 16"),
+        role="scratch",
+        exists=f"config.operands == 'aligned' and not {PART}",
+        strides=("cdiv(K, 16) * 16", "1"),
+        otherwise="x",
+    ),
+    runtime.Tensor(
+        "w_aligned",
+        "T",
+        ("N", "cdiv(K, 16) * 16"),
+        role="scratch",
+        exists=f"config.operands == 'aligned' and not {PART_2}",
+        strides=("cdiv(K, 16) * 16", "1"),
+        otherwise="w",
+    ),
+    runtime.Tensor("partial", "f32", ("1", "split.k", "M", "N"), role="scratch", exists="split.k > 1"),
+)
+FIT_2 = "fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64)"
+PDL = "config.overlap != 'none' and config.overlap != 'within'"
+GCD = "gcd(16, cdiv(K, 16) * 16, folded2.x, stride2.x_aligned)"
+LINEAR_PRODUCT_ALIGN_LAUNCH = runtime.Launch(
+    "linear_product_align",
+    programs=(
+        f"tiles(M, fit(M, 2048 // {FIT_2})) * tiles(cdiv(K, 16) * 16, {FIT_2}) if config.operands == 'aligned'"
+        f" and not {PART} else 0"
+    ),
+    warps="4",
+    pdl=PDL,
+    tensors=("x", "x_aligned"),
+    scalars=(),
+    values=(
+        f"tiles(cdiv(K, 16) * 16, {FIT_2})",
+        "K",
+        "M",
+        "dtype(call.int)",
+        f"fit(M, 2048 // {FIT_2})",
+        FIT_2,
+        (
+            "0 if stride1.x == 1 and stride1.x_aligned == 1 and cdiv(K, 16) * 16 > 0"
+            f" and cdiv(K, 16) * 16 % 2 == 1 else {GCD} if {GCD} < 16 else 1"
+        ),
+        f"divides({FIT_2}, cdiv(K, 16) * 16)",
+        "config.overlap",
+        "gpu.sms * 16",
+        f"cdiv({FIT_2}, 16)",
+    ),
+)
+FIT_3 = "fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64)"
+GCD_2 = "gcd(16, cdiv(K, 16) * 16, stride2.w, stride2.w_aligned)"
+LINEAR_PRODUCT_ALIGN_2_LAUNCH = runtime.Launch(
+    "linear_product_align_2",
+    programs=(
+        f"tiles(N, fit(N, 2048 // {FIT_3})) * tiles(cdiv(K, 16) * 16, {FIT_3}) if config.operands == 'aligned'"
+        f" and not {PART_2} else 0"
+    ),
+    warps="4",
+    pdl=PDL,
+    tensors=("w", "w_aligned"),
+    scalars=(),
+    values=(
+        f"tiles(cdiv(K, 16) * 16, {FIT_3})",
+        "N",
+        "K",
+        "dtype(call.int)",
+        f"fit(N, 2048 // {FIT_3})",
+        FIT_3,
+        (
+            "0 if stride1.w == 1 and stride1.w_aligned == 1 and cdiv(K, 16) * 16 > 0"
+            f" and cdiv(K, 16) * 16 % 2 == 1 else {GCD_2} if {GCD_2} < 16 else 1"
+        ),
+        f"divides({FIT_3}, cdiv(K, 16) * 16)",
+        "config.overlap",
+        "gpu.sms * 16",
+        f"cdiv({FIT_3}, 16)",
+    ),
+)
+TENSORS = ("x_aligned", "w_aligned", "bias", "y", "partial")
+VALUE = "'early' if config.overlap == 'late' and split.k > 1 else config.overlap"
+VALUE_2 = "launch.tma and not (launch.tma and operands.folded2.x == 1)"
+GCD_3 = "gcd(16, K, operands.folded2.x, operands.stride2.w)"
+SHAPE = ("K if operands.folded2.x == 1 else M", "M if operands.folded2.x == 1 else K")
+STRIDES = (
+    "operands.stride1.x if operands.folded2.x == 1 else operands.folded2.x",
+    "operands.folded2.x if operands.folded2.x == 1 else operands.stride1.x",
+)
+X_ALIGNED_DESCRIPTOR = runtime.Descriptor(
+    "x_aligned",
+    when=(
+        f"launch.tma and operands.aligned.x and {PART_3} == 1 and (M if operands.folded2.x == 1 else K) > 0"
+        f" and {DESCRIBABLE}"
+    ),
+    shape=SHAPE,
+    strides=STRIDES,
+    block=("tile.k if operands.folded2.x == 1 else tile.m", "tile.m if operands.folded2.x == 1 else tile.k"),
+    offset="0",
+)
+WHEN = (
+    f"launch.tma and operands.aligned.w and {PART_5} == 1 and (N if operands.stride2.w == 1 else K) > 0"
+    f" and {DESCRIBABLE_2}"
+)
+SHAPE_2 = ("K if operands.stride2.w == 1 else N", "N if operands.stride2.w == 1 else K")
+STRIDES_2 = (
+    "operands.stride1.w if operands.stride2.w == 1 else operands.stride2.w",
+    "operands.stride2.w if operands.stride2.w == 1 else operands.stride1.w",
+)
+WHEN_2 = (
+    "launch.tma and N * bytes.y % 16 == 0 and aligned.y and stride1.y == 1 and N > 0"
+    " and describable(M, folded2.y, bytes.y)"
+)
+PROGRAMS = "tiles(M, 4) * tiles(N, fit(launch.width, 128)) if split.k > 1 else 0"
+VALUES = (
+    "N", "tiles(M, 4)", "tiles(N, fit(launch.width, 128))", "M", "split.k", "dtype(call.int)", "config.overlap", "4",
+    "fit(launch.width, 128)", "act", "given.bias", "dtype(T)",
+)
+PRODUCT = runtime.Variant(
+    name="product",
+    digest="c157e91ba009",
+    preferred="True",
+    knobs=(
+        runtime.Knob(
+            "operands",
+            ("given", "aligned"),
+            "'given'",
+            alternatives=(
+                f"'aligned' if not {PART} or not {PART_2} else 'given'",
+            ),
+        ),
+        runtime.Knob(
+            "tile.m",
+            (16, 32, 64, 128, 256),
+            "max(fit(launch.height, 128), 16)",
+            alternatives=(
+                "max(fit(launch.height, 64), 16)",
+                "max(fit(launch.height, min(256 if launch.width <= 128 or launch.needs_work else 128, 256)), 16)",
+                (
+                    "max(16 if gpu.tma and gpu.shared_bytes > 160000 and not launch.needs_work"
+                    " and not launch.is_narrow and launch.bytes == 2"
+                    " and launch.batches * launch.height >= 12 * gpu.sms and launch.height > 32"
+                    " and launch.length >= 2048 and launch.width <= 32 else fit(launch.height, 128), 16)"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "tile.n",
+            (16, 32, 64, 128, 256),
+            (
+                f"max(fit({FIT}, 3 * launch.batches * cdiv(launch.height, tile.m) * launch.width // (2 * gpu.sms)),"
+                f" {MIN}, 16)"
+            ),
+            alternatives=(
+                f"max(fit({FIT}, {FIT}), {MIN}, 16)",
+                f"max(fit({FIT}, {FIT} // 2), {MIN}, 16)",
+                f"max(fit({FIT}, {FIT} // 4), {MIN}, 16)",
+            ),
+        ),
+        runtime.Knob(
+            "tile.k",
+            (16, 32, 64, 128, 256, 512),
+            TILE_K_DEFAULT,
+            alternatives=(
+                (
+                    "256 if gpu.tma and gpu.shared_bytes > 160000 and not launch.needs_work"
+                    " and not launch.is_narrow and launch.bytes == 2 and tile.m == 16 and tile.n == 64"
+                    f" and launch.length >= 2048 else {TILE_K_DEFAULT}"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "split.k",
+            (1, 2, 3, 4, 6, 8, 12, 16, 32, 64),
+            (
+                f"max(fit({MIN_2}, {MIN_2}), 3 * fit({MIN_2} // 3, {MIN_2} // 3) * int({MIN_2} >= 3)"
+                f" if {MIN_2} < 16 else 1)"
+            ),
+            alternatives=(
+                "1",
+                (
+                    f"max(fit({MIN_3}, {MIN_3}), 3 * fit({MIN_3} // 3, {MIN_3} // 3) * int({MIN_3} >= 3)"
+                    f" if {MIN_3} < 16 else 1)"
+                ),
+                (
+                    f"max(fit({MIN_4}, {MIN_4}), 3 * fit({MIN_4} // 3, {MIN_4} // 3) * int({MIN_4} >= 3)"
+                    f" if {MIN_4} < 16 else 1)"
+                ),
+                (
+                    f"max(fit({MIN_5}, {MIN_5}), 3 * fit({MIN_5} // 3, {MIN_5} // 3) * int({MIN_5} >= 3)"
+                    f" if {MIN_5} < 16 else 1)"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "warps",
+            (2, 4, 8),
+            (
+                "8 if tile.m * tile.n * max(launch.bytes // 2, 1) >"
+                " (16384 if gpu.shared_bytes > 160000 and gpu.tma else 8192)"
+                " or launch.accumulators * tile.m * tile.n > 16384 or launch.is_narrow and tile.m > 64 else 4"
+            ),
+        ),
+        runtime.Knob(
+            "loads",
+            ("pointers", "tma"),
+            (
+                "'tma' if gpu.tma and (tile.m > 32 and launch.height > 48 or gpu.tma"
+                " and gpu.shared_bytes > 160000 and not launch.needs_work and not launch.is_narrow"
+                " and launch.bytes == 2 and tile.m == 16 and tile.n == 64 and launch.length >= 2048"
+                f" and tile.k == 256 or not (operands.aligned.x and {PART_4} and operands.aligned.w and {PART_6}))"
+                " else 'pointers'"
+            ),
+        ),
+        runtime.Knob(
+            "swap",
+            ("no", "yes"),
+            (
+                "'yes' if gpu.capability == 90 and tile.n >= 64"
+                " and (tile.m < 64 or bytes_of(T) == 4 and launch.tma and operands.stride2.w == 1"
+                " and not (launch.tma and operands.folded2.x == 1)) else 'no'"
+            ),
+        ),
+        runtime.Knob(
+            "grid",
+            ("tiles", "persistent", "paired"),
+            (
+                "'persistent' if (1 if (split.k * launch.tiles > gpu.sms or tile.m * tile.n >= 32768 and split.k == 1)"
+                " and launch.tma and config.warps == 8 and not launch.is_narrow else 0) else 'tiles'"
+            ),
+        ),
+        runtime.Knob(
+            "pieces",
+            (1, 2, 4),
+            (
+                "fit(tile.n // 16, min(launch.registers // 32, 4))"
+                " if not (launch.tma and N * bytes.y % 16 == 0 and aligned.y and stride1.y == 1 and N > 0"
+                f" and describable(M, folded2.y, bytes.y) or aligned.y and {PART_15}) and split.k == 1 else 2"
+                " if launch.resident and tile.n > 128 else 1"
+            ),
+        ),
+        runtime.Knob(
+            "stages",
+            (1, 2, 3, 4, 5, 6, 7, 8),
+            (
+                "max(min((gpu.shared_bytes // (2 if 2 * (3 * launch.stage_bytes + launch.other_bytes) <="
+                " gpu.shared_bytes and split.k * launch.tiles > gpu.sms and config.warps < 8 and tile.m > 32 else 1) -"
+                " launch.other_bytes - (16384 if launch.resident and given.bias else 0)) // launch.stage_bytes, 6"
+                " if gpu.tma and gpu.shared_bytes > 160000 and not launch.needs_work and not launch.is_narrow"
+                " and launch.bytes == 2 and launch.batches * launch.height >= 12 * gpu.sms and launch.height > 32"
+                " and launch.length >= 2048 and launch.width <= 32 and tile.m == 16 else 8 if tile.m > 32"
+                " and split.k * launch.tiles <= gpu.sms or gpu.tma and gpu.shared_bytes > 160000"
+                " and not launch.needs_work and not launch.is_narrow and launch.bytes == 2 and tile.m == 16"
+                " and tile.n == 64 and launch.length >= 2048 and tile.k == 256 else 3 if tile.m <= 32"
+                " and cdiv(split.k * launch.tiles, gpu.sms) == 3 and launch.stage_bytes > 16384"
+                " else 4, launch.steps + 1), 1)"
+            ),
+        ),
+        GROUP_KNOB,
+        runtime.Knob(
+            "tail",
+            ("whole", "halved"),
+            "'whole'",
+            alternatives=(
+                (
+                    "'halved' if launch.full_waves > 0 and launch.tail_tiles > 0"
+                    " and launch.row_tiles * launch.tail_tiles <= gpu.sms and split.k == 1 and tile.m > 64"
+                    " and tile.n >= (128 if launch.swap else 64) and config.warps == 8 else 'whole'"
+                ),
+            ),
+        ),
+        OVERLAP_KNOB,
+    ),
+    estimate=(
+        f"0.0 + {PART_17} + {PART_18} + (fitted.gemm_launch_cycles / rate.clock +"
+        " overlapped(float(cdiv(launch.row_tiles * launch.column_tiles * split.k, gpu.sms)) * estimate.gemm.tile /"
+        f" rate.clock, fitted.gemm_memory * {PART_19} / rate.memory)) +"
+        " ((fitted.gemm_launch_cycles + fitted.gemm_tail_share * estimate.gemm.tile) / rate.clock"
+        f" if config.tail == 'halved' else 0.0) + {PART_20}"
+    ),
+    terms=(*SHARED_TERMS.items(), *PRODUCT_TERMS.items()),
+    legal=(
+        "launch.shared_bytes <= gpu.shared_bytes",
+        "launch.registers <= 512",
+        "tile.k >= max(16, 32 // bytes_of(T))",
+        "gpu.tma or not launch.tma",
+        "tile.n >= 16 * config.pieces",
+        "config.tail != 'halved' or split.k == 1 and tile.n >= 64",
+        "gpu.pdl or config.overlap == 'none'",
+    ),
+    sensible=(
+        "tile.m <= max(next_power_of_2(launch.height), 16)",
+        "tile.m >= min(next_power_of_2(launch.height) // 2, 64)",
+        "tile.n <= max(next_power_of_2(launch.width), 16)",
+        "tile.n >= min(next_power_of_2(launch.width), 64) or launch.tiles <= 8 * gpu.sms",
+        "tile.k <= max(next_power_of_2(launch.length), 16, 32 // bytes_of(T))",
+        "tile.k * launch.bytes >= min(64, launch.length)",
+        "split.k == 1 or split.k <= launch.steps // 2 and split.k * launch.tiles <= 8 * gpu.sms",
+        "config.warps == 4 or launch.registers >= 4",
+        "launch.registers <= 128 * launch.accumulators",
+        "not launch.resident or launch.resident * gpu.sms < split.k * launch.tiles",
+        "config.pieces == 1 or split.k == 1 and tile.m * tile.n >= 8192 * config.pieces",
+        "launch.resident * launch.shared_bytes <= gpu.shared_bytes",
+        "config.stages >= min(launch.steps, 2)",
+        (
+            "config.tail != 'halved' or launch.full_waves > 0 and launch.tail_tiles > 0"
+            " and launch.row_tiles * launch.tail_tiles <= gpu.sms and split.k == 1 and tile.m > 64"
+            " and tile.n >= (128 if launch.swap else 64)"
+        ),
+        "config.group == 8 or tiles(M, tile.m) > max(config.group // 2, 4)",
+        SENSIBLE,
+    ),
+    scratch=SCRATCH,
+    launches=(
+        LINEAR_PRODUCT_ALIGN_LAUNCH,
+        LINEAR_PRODUCT_ALIGN_2_LAUNCH,
+        runtime.Launch(
+            "linear_product",
+            programs=(
+                "min(split.k * tiles(M, tile.m) * launch.column_tiles, launch.resident * gpu.sms)"
+                " if launch.resident else split.k * tiles(M, tile.m) * launch.column_tiles"
+            ),
+            warps="config.warps",
+            pdl=PDL,
+            tensors=TENSORS,
+            scalars=(),
+            values=(
+                "N", "K", "split.k", "tiles(M, tile.m)", "launch.column_tiles", "M", "launch.first_tile",
+                "dtype(call.int)", VALUE, "launch.resident > 0", "split.k > 1", "launch.resident > 0 and split.k == 1",
+                "config.group", VALUE_2, "tile.m", "tile.n", "divides(tile.n, N)", "launch.swap",
+                f"{GCD_3} if {GCD_3} < 16 else 1", "tile.k", "config.stages", "divides(tile.k, K)",
+                "launch.tma and operands.folded2.x == 1", "launch.tma and operands.stride2.w == 1",
+                "'tf32x3' if gpu.capability > 0 else 'ieee'", "config.pieces", "act", "given.bias", "dtype(T)",
+            ),
+            descriptors=(
+                X_ALIGNED_DESCRIPTOR,
+                runtime.Descriptor(
+                    "w_aligned",
+                    when=WHEN,
+                    shape=SHAPE_2,
+                    strides=STRIDES_2,
+                    block=(
+                        "tile.k if operands.stride2.w == 1 else tile.n",
+                        "tile.n if operands.stride2.w == 1 else tile.k",
+                    ),
+                    offset="0",
+                ),
+                runtime.Descriptor(
+                    "y",
+                    when=WHEN_2,
+                    shape=("M", "N"),
+                    strides=("folded2.y", "stride1.y"),
+                    block=("tile.m", "tile.n // config.pieces"),
+                    offset="0",
+                ),
+            ),
+            options=(
+                ("num_stages", "config.stages"),
+            ),
+        ),
+        runtime.Launch(
+            "linear_product",
+            programs="launch.row_tiles * launch.tail_tiles if config.tail == 'halved' else 0",
+            warps="config.warps",
+            pdl=PDL,
+            tensors=TENSORS,
+            scalars=(),
+            values=(
+                "N", "K", "split.k", "tiles(M, tile.m)", "launch.tail_tiles", "M", "2 * launch.full_waves",
+                "dtype(call.int)", VALUE, "False", "split.k > 1", "False", "config.group", VALUE_2, "tile.m",
+                "tile.n // 2", "divides(tile.n // 2, N)", "launch.swap", f"{GCD_3} if {GCD_3} < 16 else 1", "tile.k",
+                "launch.tail_stages", "divides(tile.k, K)", "launch.tma and operands.folded2.x == 1",
+                "launch.tma and operands.stride2.w == 1", "'tf32x3' if gpu.capability > 0 else 'ieee'", "1", "act",
+                "given.bias", "dtype(T)",
+            ),
+            descriptors=(
+                X_ALIGNED_DESCRIPTOR,
+                runtime.Descriptor(
+                    "w_aligned",
+                    when=WHEN,
+                    shape=SHAPE_2,
+                    strides=STRIDES_2,
+                    block=(
+                        "tile.k if operands.stride2.w == 1 else tile.n // 2",
+                        "tile.n // 2 if operands.stride2.w == 1 else tile.k",
+                    ),
+                    offset="0",
+                ),
+                runtime.Descriptor(
+                    "y",
+                    when=WHEN_2,
+                    shape=("M", "N"),
+                    strides=("folded2.y", "stride1.y"),
+                    block=("tile.m", "tile.n // 2"),
+                    offset="0",
+                ),
+            ),
+            options=(
+                ("num_stages", "launch.tail_stages"),
+            ),
+        ),
+        runtime.Launch(
+            "linear_product_merge",
+            programs=PROGRAMS,
+            warps="4",
+            pdl=PDL,
+            tensors=("bias", "y", "partial"),
+            scalars=(),
+            values=VALUES,
+        ),
+    ),
+)
+MIN_6 = "min(estimate.gemm.tiles * float(split.k), float(gpu.sms))"
+OVERLAPPED = (
+    "overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying + fitted.gemm_hopper_load_power *"
+    " estimate.gemm.loading + fitted.gemm_hopper_contention * estimate.gemm.computing, estimate.gemm.loading,"
+    " estimate.gemm.computing, (((estimate.gemm.multiplying + estimate.gemm.computing) /"
+    " (1.0 if config.pingpong == 'yes' else 2.0) if bytes_of(T) == 4 else 0.0) + estimate.gemm.steps *"
+    " (fitted.gemm_hopper_step_cycles + fitted.gemm_hopper_wait_cycles *"
+    " (2.0 if bytes_of(T) == 4 else 0.0 / float(config.unroll)))) / estimate.gemm.occupancy, estimate.gemm.steps *"
+    " fitted.gemm_hopper_gather_cycles * 0.0, estimate.gemm.fetching)"
+)
+PART_21 = (
+    "(float(tile.m * tile.n) * (4.0 * fitted.gemm_store * 1.0 if split.k > 1"
+    f" else {FLOAT_2} / rate.lanes + (0.0 + (fitted.gemm_store * float(bytes_of(T)) +"
+    " (0.0 if gpu.tma and N * bytes.y % 16 == 0 and aligned.y and stride1.y == 1 and N > 0"
+    f" and describable(M, folded2.y, bytes.y) or aligned.y and {PART_15}"
+    f" else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles / {FLOAT_3}) / 2.0))))"
+)
+PART_22 = "((tile.n if launch.swap else tile.m) // ((1 if config.pingpong == 'yes' else 2) * 64))"
+PART_23 = (
+    f"(float(((1 if given.bias else 0) + 2 + {PART_9} + {PART_10} + {PART_11} + {PART_12} + {PART_13} + {PART_14} +"
+    f" (1 if act != 'identity' else 0)) * {PART_22} * (tile.m if launch.swap else tile.n)) / 2.0)"
+)
+PART_24 = (
+    f"(fitted.gemm_hopper_partials * {PART_21} if split.k > 1"
+    " else float((tile.n if launch.swap else tile.m) *"
+    " (config.pieces + 1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) + min(hopper.rest_3, 1) - 1)) / 128.0 *"
+    f" fitted.gemm_hopper_piece_cycles + max(fitted.gemm_hopper_epilogue * {PART_21}, 4.0 * {PART_23} *"
+    f" (1.0 if config.pingpong == 'yes' else 2.0) if 2.0 * {PART_23} > 5000.0 else 0.0) +"
+    f" max(fitted.gemm_hopper_pointers * float(bytes_of(T) * 0 * tile.m * tile.n) * {MIN_6} * rate.clock / rate.memory"
+    f" - {OVERLAPPED}, 0.0))"
+)
+HOPPER_TERMS = {
+    "launch.resident": "2 if config.grid == 'paired' else 1",
+    "launch.column_tiles": "tiles(launch.width, tile.n)",
+    "hopper.main": (
+        "fit(tile.m if launch.swap else tile.n, tile.m if launch.swap else tile.n)"
+        " if (tile.m if launch.swap else tile.n) > 0 else 0"
+    ),
+    "hopper.rest": (
+        "fit((tile.m if launch.swap else tile.n) - hopper.main, (tile.m if launch.swap else tile.n) - hopper.main)"
+        " if (tile.m if launch.swap else tile.n) - hopper.main > 0 else 0"
+    ),
+    "hopper.rest_2": (
+        "fit((tile.m if launch.swap else tile.n) - hopper.main - hopper.rest, (tile.m if launch.swap else tile.n) -"
+        " hopper.main - hopper.rest) if (tile.m if launch.swap else tile.n) - hopper.main - hopper.rest > 0 else 0"
+    ),
+    "hopper.rest_3": (
+        "fit((tile.m if launch.swap else tile.n) - hopper.main - hopper.rest - hopper.rest_2,"
+        " (tile.m if launch.swap else tile.n) - hopper.main - hopper.rest - hopper.rest_2)"
+        " if (tile.m if launch.swap else tile.n) - hopper.main - hopper.rest - hopper.rest_2 > 0 else 0"
+    ),
+    "hopper.is_joined": (
+        "gpu.joins_tiles and bytes_of(T) != 4 and 1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) +"
+        " min(hopper.rest_3, 1) > 1 and tile.k * launch.bytes == 128"
+        " and not (launch.swap and gpu.tma and operands.folded2.x == 1 or not launch.swap and gpu.tma"
+        " and operands.stride2.w == 1)"
+    ),
+    "hopper.is_eager": (
+        "(tile.n if launch.swap else tile.m) // ((1 if config.pingpong == 'yes' else 2) * 64) *"
+        " (tile.m if launch.swap else tile.n) // 2 + config.unroll *"
+        " ((tile.n if launch.swap else tile.m) // ((1 if config.pingpong == 'yes' else 2) * 64) *"
+        " (tile.m if launch.swap else tile.n) // 2) <= 192"
+    ),
+    "hopper.registers": (
+        "(tile.n if launch.swap else tile.m) // ((1 if config.pingpong == 'yes' else 2) * 64) *"
+        " (tile.m if launch.swap else tile.n) // 2 + (hopper.main // 2 + tile.k if bytes_of(T) == 4 else 0)"
+    ),
+    "launch.stage_bytes": (
+        "tile.m * tile.k * bytes_of(T) * (2 if bytes_of(T) == 4 and launch.swap else 1) + tile.n * tile.k *"
+        " bytes_of(T) * (2 if bytes_of(T) == 4 and not launch.swap else 1)"
+    ),
+    "hopper.room": "gpu.shared_bytes // launch.resident - (3072 + 1024 * (launch.resident - 1))",
+    "launch.result_bytes": (
+        "128 * (min(hopper.main, hopper.main // config.pieces) + min(hopper.rest, hopper.main // config.pieces)) *"
+        " bytes_of(T)"
+    ),
+    "estimate.gemm.occupancy": "min(estimate.gemm.turns, float(launch.resident))",
+    "estimate.gemm.multiplying": (
+        "0.0 + float(cdiv(cdiv(K, tile.k), split.k)) *"
+        " (float((tile.n if launch.swap else tile.m) *"
+        f" ({MAX} if hopper.is_joined > 0 else (max(hopper.main, 32 + hopper.main // 2) if hopper.main > 0 else 0) +"
+        " (max(hopper.rest, 32 + hopper.rest // 2) if hopper.rest > 0 else 0) +"
+        " (max(hopper.rest_2, 32 + hopper.rest_2 // 2) if hopper.rest_2 > 0 else 0) +"
+        f" (max(hopper.rest_3, 32 + hopper.rest_3 // 2) if hopper.rest_3 > 0 else 0))) * (0.0 + {FLOAT} / rate.mma))"
+    ),
+    "estimate.gemm.narrow": "0",
+    "estimate.gemm.loading": (
+        "0.0 + float(cdiv(cdiv(K, tile.k), split.k)) *"
+        " (fitted.gemm_hopper_word_row * 0.0 + fitted.gemm_hopper_zero_fill * float(max(tile.m - M, 0)) *"
+        " float(tile.k) * float(launch.bytes) +"
+        " (0.0 + fitted.gemm_hopper_gather * float(tile.m * tile.k) * float(launch.bytes) * 0.0 +"
+        " fitted.gemm_hopper_gather * float(tile.n * tile.k) * float(launch.bytes) * 0.0) + fitted.gemm_hopper_load *"
+        f" float(tile.m * tile.k * bytes_of(T) + tile.n * tile.k * bytes_of(T)) * {MIN_6} * rate.clock / rate.l2)"
+    ),
+    "estimate.gemm.computing": (
+        "0.0 + ((5.0 if bytes_of(T) == 4 else fitted.gemm_hopper_promotes) *"
+        " (estimate.gemm.steps * 1.0 * float(tile.m) * float(tile.n)) / rate.lanes if bytes_of(T) == 4 else 0.0)"
+    ),
+    "estimate.gemm.fetching": (
+        "estimate.gemm.steps * fitted.gemm_hopper_latency_cycles / (estimate.gemm.occupancy * float(config.stages - 1))"
+    ),
+    "estimate.gemm.tile": (
+        f"{OVERLAPPED} + ((2.0 * (fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy + {PART_24}) +"
+        f" (estimate.gemm.turns - 1.0) * max(fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy + {PART_24} -"
+        f" {OVERLAPPED} / 2.0, 0.0)) / estimate.gemm.turns if config.pingpong == 'yes'"
+        f" else fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy + {PART_24})"
+    ),
+    "hopper.promotes": "False",
+    "fitted.gemm_hopper_start_cycles": "2630.0",
+    "fitted.gemm_hopper_idle": "0.162",
+    "fitted.gemm_hopper_memory": "1.18",
+    "fitted.gemm_hopper_word_row": "2.52",
+    "fitted.gemm_hopper_zero_fill": "0.0511",
+    "fitted.gemm_hopper_gather": "0.0143",
+    "fitted.gemm_hopper_load": "0.301",
+    "fitted.gemm_hopper_promotes": "1.59",
+    "fitted.gemm_hopper_latency_cycles": "1480.0",
+    "fitted.gemm_hopper_steps": "1.03",
+    "fitted.gemm_hopper_load_power": "0.043",
+    "fitted.gemm_hopper_contention": "0.0922",
+    "fitted.gemm_hopper_step_cycles": "61.9",
+    "fitted.gemm_hopper_wait_cycles": "165.0",
+    "fitted.gemm_hopper_gather_cycles": "674.0",
+    "fitted.gemm_hopper_tile_cycles": "208.0",
+    "fitted.gemm_hopper_partials": "5.4",
+    "fitted.gemm_hopper_piece_cycles": "172.0",
+    "fitted.gemm_hopper_epilogue": "0.623",
+    "fitted.gemm_hopper_pointers": "0.929",
+}
+PART_25 = "(bytes_of(T) == 1 or bytes_of(T) == 2 or bytes_of(T) == 4)"
+PART_26 = f"((cdiv(K, 16) * 16 if M > 1 else 0) if not {PART} else folded2.x)"
+PART_27 = f"((cdiv(K, 16) * 16 if N > 1 else 0) if not {PART_2} else stride2.w)"
+PART_28 = (
+    "(bytes_of(T) == 2 or (not (gpu.tma and folded2.x == 1 and stride2.w == 1) if bytes_of(T) == 4"
+    " else not (gpu.tma and folded2.x == 1 or gpu.tma and stride2.w == 1)))"
+)
+DESCRIBABLE_3 = "describable(K if folded2.x == 1 else M, stride1.x if folded2.x == 1 else folded2.x, bytes.x)"
+DESCRIBABLE_4 = "describable(K if stride2.w == 1 else N, stride1.w if stride2.w == 1 else stride2.w, bytes.w)"
+TILE_M_VALUES = (8, 16, 32, 48, 64, 80, 96, 112, 128, 144, 160, 176, 192, 208, 224, 240, 256)
+MAX_2 = "max(launch.batches * cdiv(launch.width, 128), 1)"
+CDIV = f"cdiv({MAX_2} * cdiv(launch.height, 256), gpu.sms)"
+MAX_3 = f"max(cdiv(launch.height, max({CDIV} * gpu.sms // {MAX_2}, 1)), 64)"
+NEXT_POWER_OF_2 = f"next_power_of_2(max(128 if {CDIV} > 3 else {MAX_3}, 8))"
+MAX_4 = f"max(cdiv(launch.height, max(({CDIV} + 1) * gpu.sms // {MAX_2}, 1)), 64)"
+NEXT_POWER_OF_2_2 = f"next_power_of_2(max(128 if {CDIV} > 3 else {MAX_4}, 8))"
+NEXT_POWER_OF_2_3 = "next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+MIN_7 = (
+    "min(128, 128 if tile.m > 128 or tile.m > 64 and tile.m < 128 and launch.height > 256"
+    f" else 256, next_power_of_2(max(launch.width, 8)) // 2 + {NEXT_POWER_OF_2_3}"
+    " if next_power_of_2(max(launch.width, 8)) > 64 else next_power_of_2(max(launch.width, 8)), 256)"
+)
+MIN_8 = (
+    "min(256, 128 if tile.m > 128 or tile.m > 64 and tile.m < 128 and launch.height > 256"
+    f" else 256, next_power_of_2(max(launch.width, 8)) // 2 + {NEXT_POWER_OF_2_3}"
+    " if next_power_of_2(max(launch.width, 8)) > 64 else next_power_of_2(max(launch.width, 8)))"
+)
+MIN_9 = (
+    "min(192, 128 if tile.m > 128 or tile.m > 64 and tile.m < 128 and launch.height > 256"
+    f" else 256, next_power_of_2(max(launch.width, 8)) // 2 + {NEXT_POWER_OF_2_3}"
+    " if next_power_of_2(max(launch.width, 8)) > 64 else next_power_of_2(max(launch.width, 8)), 256)"
+)
+MAX_5 = "max(launch.batches * cdiv(launch.height, tile.m), 1)"
+CDIV_2 = f"cdiv({MAX_5} * cdiv(launch.width, 256), gpu.sms)"
+MAX_6 = f"max(cdiv(launch.width, max({CDIV_2} * gpu.sms // {MAX_5}, 1)), 64)"
+NEXT_POWER_OF_2_4 = f"next_power_of_2(max(128 if {CDIV_2} > 3 else {MAX_6}, 128, 8))"
+MIN_10 = (
+    f"min({NEXT_POWER_OF_2_4} // 2 + next_power_of_2(max(max(128 if {CDIV_2} > 3 else {MAX_6}, 128) -"
+    f" {NEXT_POWER_OF_2_4} // 2, 16)) if {NEXT_POWER_OF_2_4} > 64 else {NEXT_POWER_OF_2_4}, 256, 128"
+    " if tile.m > 128 or tile.m > 64 and tile.m < 128 and launch.height > 256"
+    f" else 256, next_power_of_2(max(launch.width, 8)) // 2 + {NEXT_POWER_OF_2_3}"
+    " if next_power_of_2(max(launch.width, 8)) > 64 else next_power_of_2(max(launch.width, 8)))"
+)
+MAX_7 = f"max(cdiv(launch.width, max(({CDIV_2} + 1) * gpu.sms // {MAX_5}, 1)), 64)"
+NEXT_POWER_OF_2_5 = f"next_power_of_2(max(128 if {CDIV_2} > 3 else {MAX_7}, 128, 8))"
+MIN_11 = (
+    f"min({NEXT_POWER_OF_2_5} // 2 + next_power_of_2(max(max(128 if {CDIV_2} > 3 else {MAX_7}, 128) -"
+    f" {NEXT_POWER_OF_2_5} // 2, 16)) if {NEXT_POWER_OF_2_5} > 64 else {NEXT_POWER_OF_2_5}, 256, 128"
+    " if tile.m > 128 or tile.m > 64 and tile.m < 128 and launch.height > 256"
+    f" else 256, next_power_of_2(max(launch.width, 8)) // 2 + {NEXT_POWER_OF_2_3}"
+    " if next_power_of_2(max(launch.width, 8)) > 64 else next_power_of_2(max(launch.width, 8)))"
+)
+MIN_12 = (
+    "min(64 if bytes_of(T) == 4 else 128, 128 if tile.m > 128 or tile.m > 64 and tile.m < 128"
+    f" and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 + {NEXT_POWER_OF_2_3}"
+    " if next_power_of_2(max(launch.width, 8)) > 64 else next_power_of_2(max(launch.width, 8)), 256)"
+)
+MIN_13 = (
+    "min(32 if bytes_of(T) == 4 else 128, 128 if tile.m > 128 or tile.m > 64 and tile.m < 128"
+    f" and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 + {NEXT_POWER_OF_2_3}"
+    " if next_power_of_2(max(launch.width, 8)) > 64 else next_power_of_2(max(launch.width, 8)), 256)"
+)
+MIN_14 = "min(gpu.sms // max(launch.tiles, 1), launch.steps // 2, 64)"
+MIN_15 = (
+    "min((hopper.room - 128 * (min(hopper.main, hopper.main // 4) + min(hopper.rest, hopper.main // 4)) * bytes_of(T))"
+    " // launch.stage_bytes, 5, launch.steps + 1)"
+)
+MIN_16 = "min((tile.m if launch.swap else tile.n) & -(tile.m if launch.swap else tile.n), hopper.main)"
+VALUE_3 = "min(hopper.rest_2, hopper.main // config.pieces)"
+VALUE_4 = "min(hopper.rest_3, hopper.main // config.pieces)"
+PART_29 = "((tile.n if launch.swap else tile.m) if not launch.swap else hopper.main)"
+PART_30 = "((tile.n if launch.swap else tile.m) if launch.swap else hopper.main)"
+HOPPER = runtime.Variant(
+    name="hopper",
+    digest="74258970f195",
+    applies=(
+        f"gpu.capability == 90 and {PART_25} and"
+        f" (bytes_of(T) == 2 or (not (gpu.tma and {PART_26} == 1 and {PART_27} == 1) if bytes_of(T) == 4"
+        f" else not (gpu.tma and {PART_26} == 1 or gpu.tma and {PART_27} == 1))) and gpu.tma"
+        f" and (1 if not {PART} else aligned.x)"
+        f" and ({PART_26} if {PART_26} == 1 else (1 if cdiv(K, 16) * 16 > 1 else 0) if not {PART} else stride1.x) == 1"
+        f" and (M if {PART_26} == 1 else K) > 0"
+        f" and describable(K if {PART_26} == 1 else M,"
+        f" ((1 if cdiv(K, 16) * 16 > 1 else 0) if not {PART} else stride1.x) if {PART_26} == 1"
+        f" else (cdiv(K, 16) * 16 if M > 1 else 0) if not {PART} else folded2.x, bytes.x)"
+        f" and (1 if not {PART_2} else aligned.w)"
+        f" and ({PART_27} if {PART_27} == 1 else (1 if cdiv(K, 16) * 16 > 1 else 0) if not {PART_2} else stride1.w) =="
+        f" 1 and (N if {PART_27} == 1 else K) > 0"
+        f" and describable(K if {PART_27} == 1 else N,"
+        f" ((1 if cdiv(K, 16) * 16 > 1 else 0) if not {PART_2} else stride1.w) if {PART_27} == 1"
+        f" else (cdiv(K, 16) * 16 if N > 1 else 0) if not {PART_2} else stride2.w, bytes.w)"
+    ),
+    preferred="M > 64 and not (K * bytes_of(T) <= 512 and (M * N <= 24576 * gpu.sms or N % 16 > 0))",
+    knobs=(
+        runtime.Knob(
+            "operands",
+            ("given", "aligned"),
+            (
+                f"'given' if gpu.capability == 90 and {PART_25} and {PART_28} and gpu.tma and aligned.x"
+                " and (folded2.x if folded2.x == 1 else stride1.x) == 1 and (M if folded2.x == 1 else K) > 0"
+                f" and {DESCRIBABLE_3} and aligned.w and (stride2.w if stride2.w == 1 else stride1.w) == 1"
+                f" and (N if stride2.w == 1 else K) > 0 and {DESCRIBABLE_4} else 'aligned'"
+            ),
+            alternatives=(
+                (
+                    f"'aligned' if not {PART} or not {PART_2} else 'given' if gpu.capability == 90 and {PART_25}"
+                    f" and {PART_28} and gpu.tma and aligned.x"
+                    " and (folded2.x if folded2.x == 1 else stride1.x) == 1 and (M if folded2.x == 1 else K) > 0"
+                    f" and {DESCRIBABLE_3} and aligned.w and (stride2.w if stride2.w == 1 else stride1.w) == 1"
+                    f" and (N if stride2.w == 1 else K) > 0 and {DESCRIBABLE_4} else 'aligned'"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "tile.m",
+            TILE_M_VALUES,
+            "fit(max(launch.height, 8), 128)",
+            alternatives=(
+                "fit(max(launch.height, 8), 128 if launch.height > 512 else 64)",
+                "fit(max(launch.height, 8), 256)",
+                (
+                    f"(128 if (128 if {CDIV} > 3 else {MAX_3}) > 160"
+                    f" else min({NEXT_POWER_OF_2} // 2 +"
+                    f" next_power_of_2(max((128 if {CDIV} > 3 else {MAX_3}) - {NEXT_POWER_OF_2} // 2, 16))"
+                    f" if {NEXT_POWER_OF_2} > 64 else {NEXT_POWER_OF_2}, 256)) if launch.height > 256"
+                    " else min(next_power_of_2(max(launch.height, 8)) // 2 +"
+                    " next_power_of_2(max(launch.height - next_power_of_2(max(launch.height, 8)) // 2, 16))"
+                    " if next_power_of_2(max(launch.height, 8)) > 64 else next_power_of_2(max(launch.height, 8)), 256)"
+                ),
+                (
+                    f"(128 if (128 if {CDIV} > 3 else {MAX_4}) > 160"
+                    f" else min({NEXT_POWER_OF_2_2} // 2 +"
+                    f" next_power_of_2(max((128 if {CDIV} > 3 else {MAX_4}) - {NEXT_POWER_OF_2_2} // 2, 16))"
+                    f" if {NEXT_POWER_OF_2_2} > 64 else {NEXT_POWER_OF_2_2}, 256)) if launch.height > 256"
+                    " else 16 * cdiv(launch.height, 32) if launch.height > 128 else fit(max(launch.height, 8), 128)"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "tile.n",
+            TILE_M_VALUES,
+            (
+                f"max(next_power_of_2({MIN_7}), 128) if not (tile.m == 128 or tile.m == 256) or bytes_of(T) == 4"
+                f" and gpu.tma and operands.stride2.w == 1 else {MIN_7}"
+            ),
+            alternatives=(
+                (
+                    f"max(next_power_of_2({MIN_8}), 128) if not (tile.m == 128 or tile.m == 256)"
+                    f" or bytes_of(T) == 4 and gpu.tma and operands.stride2.w == 1 else {MIN_8}"
+                ),
+                (
+                    f"max(next_power_of_2({MIN_9}), 128) if not (tile.m == 128 or tile.m == 256)"
+                    f" or bytes_of(T) == 4 and gpu.tma and operands.stride2.w == 1 else {MIN_9}"
+                ),
+                (
+                    f"max(next_power_of_2({MIN_10}), 128) if not (tile.m == 128 or tile.m == 256)"
+                    f" or bytes_of(T) == 4 and gpu.tma and operands.stride2.w == 1 else {MIN_10}"
+                ),
+                (
+                    f"max(next_power_of_2({MIN_11}), 128) if not (tile.m == 128 or tile.m == 256)"
+                    f" or bytes_of(T) == 4 and gpu.tma and operands.stride2.w == 1 else {MIN_11}"
+                ),
+                (
+                    f"max(next_power_of_2({MIN_12}), 128) if not (tile.m == 128 or tile.m == 256)"
+                    f" or bytes_of(T) == 4 and gpu.tma and operands.stride2.w == 1 else {MIN_12}"
+                ),
+                (
+                    f"max(next_power_of_2({MIN_13}), 128) if not (tile.m == 128 or tile.m == 256)"
+                    f" or bytes_of(T) == 4 and gpu.tma and operands.stride2.w == 1 else {MIN_13}"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "swap",
+            ("no", "yes"),
+            (
+                "'yes' if not (tile.m == 128 or tile.m == 256) or bytes_of(T) == 4 and gpu.tma"
+                " and operands.stride2.w == 1 else 'no'"
+            ),
+        ),
+        runtime.Knob(
+            "pingpong",
+            ("no", "yes"),
+            (
+                "'yes' if (tile.n if launch.swap else tile.m) == 64 or bytes_of(T) != 4"
+                " and (tile.n if launch.swap else tile.m) == 128 and (tile.m if launch.swap else tile.n) >= 128"
+                " and (tile.m if launch.swap else tile.n) <= 192"
+                " and (tile.m if launch.swap else tile.n) % 64 == 0 else 'no'"
+            ),
+        ),
+        runtime.Knob(
+            "tile.k",
+            (32, 64, 128, 256),
+            (
+                f"(2 if (tile.m if launch.swap else tile.n) * {PART_22} <= 32 and launch.length >= 512"
+                " and bytes_of(T) != 4 else 1) * 128 // launch.bytes"
+            ),
+        ),
+        runtime.Knob(
+            "split.k",
+            (1, 2, 3, 4, 6, 8, 12, 16, 32, 64),
+            "1",
+            alternatives=(
+                (
+                    f"max(fit({MIN_14}, {MIN_14}), 3 * fit({MIN_14} // 3, {MIN_14} // 3) * int({MIN_14} >= 3)"
+                    f" if {MIN_14} < 16 else 1)"
+                ),
+            ),
+        ),
+        runtime.Knob("grid", ("persistent", "paired"), "'persistent'"),
+        runtime.Knob("unroll", (1, 2), "1"),
+        runtime.Knob(
+            "pieces",
+            (1, 2, 4),
+            (
+                "min(1 if (hopper.room - 128 * (hopper.main + min(hopper.rest, hopper.main)) * bytes_of(T)) //"
+                f" launch.stage_bytes >= {MIN_15} else 2"
+                " if (hopper.room - 128 * (min(hopper.main, hopper.main // 2) + min(hopper.rest, hopper.main // 2)) *"
+                f" bytes_of(T)) // launch.stage_bytes >= {MIN_15}"
+                " else 4, max(hopper.main // (32 if launch.width % 16 == 0 or launch.swap else 64), 1))"
+            ),
+        ),
+        runtime.Knob(
+            "stages",
+            (2, 3, 4, 5, 6, 7, 8),
+            "max((hopper.room - launch.result_bytes) // launch.stage_bytes, 2)",
+        ),
+        GROUP_KNOB,
+        OVERLAP_KNOB,
+    ),
+    estimate=(
+        f"0.0 + {PART_17} + {PART_18} + (fitted.gemm_launch_cycles / rate.clock +"
+        " overlapped((fitted.gemm_hopper_start_cycles * 1.0 +"
+        " (estimate.gemm.turns - fitted.gemm_hopper_idle *"
+        " (estimate.gemm.turns - estimate.gemm.tiles * float(split.k) / float(gpu.sms))) * estimate.gemm.tile) /"
+        f" rate.clock, fitted.gemm_hopper_memory * {PART_19} / rate.memory)) + {PART_20}"
+    ),
+    terms=(*SHARED_TERMS.items(), *HOPPER_TERMS.items()),
+    legal=(
+        "config.stages * launch.stage_bytes + launch.result_bytes <= hopper.room",
+        (
+            "(tile.n if launch.swap else tile.m) == 128 or (tile.n if launch.swap else tile.m) == 256"
+            " or config.pingpong == 'yes' and (tile.n if launch.swap else tile.m) == 64"
+        ),
+        "config.pingpong == 'no' or bytes_of(T) != 4",
+        "config.stages > config.unroll",
+        "hopper.is_joined > 0 or hopper.main + hopper.rest == (tile.m if launch.swap else tile.n)",
+        "launch.resident == 1 or hopper.main <= 64",
+        "hopper.registers <= (80 if launch.resident > 1 else 208)",
+        (
+            "(tile.n if launch.swap else tile.m) // ((1 if config.pingpong == 'yes' else 2) * 64) *"
+            " (tile.m if launch.swap else tile.n) // 2 <= 192"
+        ),
+        "tile.k * launch.bytes >= 128",
+        "hopper.main >= 32 * (config.pieces - 1)",
+        (
+            f"(((tile.n if launch.swap else tile.m) if not launch.swap else {MIN_16}) if gpu.tma"
+            " and operands.folded2.x == 1 else tile.k) * bytes_of(T) >= 32"
+        ),
+        (
+            f"(((tile.n if launch.swap else tile.m) if launch.swap else {MIN_16}) if gpu.tma"
+            " and operands.stride2.w == 1 else tile.k) * bytes_of(T) >= 32"
+        ),
+        (
+            "(64 if launch.swap else min((tile.m if launch.swap else tile.n) & -(tile.m if launch.swap else tile.n),"
+            " hopper.main, hopper.main // config.pieces)) * bytes_of(T) >= 32"
+        ),
+        (
+            "bytes_of(T) != 4 or (tile.n if launch.swap else tile.m) // ((1 if config.pingpong == 'yes' else 2) * 64)"
+            " * (1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) + min(hopper.rest_3, 1)) * config.unroll *"
+            " launch.resident == 1 and tile.k * 4 == 128"
+            " and not (gpu.tma and operands.folded2.x == 1 if launch.swap else gpu.tma and operands.stride2.w == 1)"
+        ),
+        (
+            f"gpu.capability == 90 and {PART_25} and"
+            " (bytes_of(T) == 2 or (not (gpu.tma and operands.folded2.x == 1 and operands.stride2.w == 1)"
+            " if bytes_of(T) == 4 else not (gpu.tma and operands.folded2.x == 1 or gpu.tma"
+            f" and operands.stride2.w == 1))) and gpu.tma and operands.aligned.x and {PART_3} == 1"
+            f" and (M if operands.folded2.x == 1 else K) > 0 and {DESCRIBABLE} and operands.aligned.w"
+            f" and {PART_5} == 1 and (N if operands.stride2.w == 1 else K) > 0 and {DESCRIBABLE_2}"
+        ),
+    ),
+    sensible=(
+        "tile.m < 2 * max(launch.height, 8 if launch.swap else 128)",
+        (
+            "(tile.m if launch.swap else tile.n) >= min(launch.height if launch.swap else launch.width, 64)"
+            " or launch.tiles <= 2 * gpu.sms"
+        ),
+        "split.k == 1 or split.k <= launch.steps // 2 and split.k * launch.tiles <= 4 * gpu.sms",
+        "config.pieces == 1 or hopper.main >= 32 * config.pieces",
+        SENSIBLE,
+    ),
+    scratch=SCRATCH,
+    launches=(
+        LINEAR_PRODUCT_ALIGN_LAUNCH,
+        LINEAR_PRODUCT_ALIGN_2_LAUNCH,
+        runtime.Launch(
+            "linear_hopper",
+            programs="cdiv(split.k * launch.tiles, max(cdiv(split.k * launch.tiles, launch.resident * gpu.sms), 1))",
+            warps="4",
+            pdl=PDL,
+            tensors=TENSORS,
+            scalars=(),
+            values=(
+                "N",
+                "K",
+                "split.k",
+                "tiles(M, tile.m)",
+                "tiles(N, tile.n)",
+                "M",
+                "dtype(T)",
+                "config.stages",
+                "launch.swap",
+                "tile.m",
+                "hopper.main",
+                "hopper.rest",
+                "hopper.rest_2",
+                "hopper.rest_3",
+                "1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) + min(hopper.rest_3, 1)",
+                "tile.k",
+                "gpu.tma and operands.folded2.x == 1",
+                "hopper.is_joined > 0",
+                "tile.n",
+                "gpu.tma and operands.stride2.w == 1",
+                "config.pingpong == 'yes'",
+                "bytes_of(T) == 4",
+                VALUE,
+                "(96 if bytes_of(T) == 4 else 104) if launch.resident > 1 else 216 if bytes_of(T) == 4 else 232",
+                "dtype(call.int)",
+                "split.k > 1",
+                "config.group",
+                "gpu.tma and not (gpu.tma and operands.folded2.x == 1)",
+                "gpu.tma and not (gpu.tma and operands.folded2.x == 1) and N % 8 == 0",
+                "min(hopper.main, hopper.main // config.pieces)",
+                "min(hopper.rest, hopper.main // config.pieces)",
+                VALUE_3,
+                VALUE_4,
+                "(tile.n if launch.swap else tile.m) // ((1 if config.pingpong == 'yes' else 2) * 64)",
+                "config.pieces",
+                "given.bias",
+                "config.unroll",
+                "act",
+            ),
+            descriptors=(
+                runtime.Descriptor(
+                    "x_aligned",
+                    when=f"{PART_29} > 0",
+                    shape=SHAPE,
+                    strides=STRIDES,
+                    block=(
+                        (
+                            "tile.k if operands.folded2.x == 1 else (tile.n if launch.swap else tile.m)"
+                            " if not launch.swap else hopper.main"
+                        ),
+                        f"{PART_29} if operands.folded2.x == 1 else tile.k",
+                    ),
+                    offset="0",
+                ),
+                runtime.Descriptor(
+                    "x_aligned",
+                    when="(0 if not launch.swap else hopper.rest) > 0",
+                    shape=SHAPE,
+                    strides=STRIDES,
+                    block=(
+                        "tile.k if operands.folded2.x == 1 else 0 if not launch.swap else hopper.rest",
+                        "(0 if not launch.swap else hopper.rest) if operands.folded2.x == 1 else tile.k",
+                    ),
+                    offset="0",
+                ),
+                runtime.Descriptor(
+                    "x_aligned",
+                    when="(0 if not launch.swap else hopper.rest_2) > 0",
+                    shape=SHAPE,
+                    strides=STRIDES,
+                    block=(
+                        "tile.k if operands.folded2.x == 1 else 0 if not launch.swap else hopper.rest_2",
+                        "(0 if not launch.swap else hopper.rest_2) if operands.folded2.x == 1 else tile.k",
+                    ),
+                    offset="0",
+                ),
+                runtime.Descriptor(
+                    "x_aligned",
+                    when="(0 if not launch.swap else hopper.rest_3) > 0",
+                    shape=SHAPE,
+                    strides=STRIDES,
+                    block=(
+                        "tile.k if operands.folded2.x == 1 else 0 if not launch.swap else hopper.rest_3",
+                        "(0 if not launch.swap else hopper.rest_3) if operands.folded2.x == 1 else tile.k",
+                    ),
+                    offset="0",
+                ),
+                runtime.Descriptor(
+                    "w_aligned",
+                    when=f"{PART_30} > 0",
+                    shape=SHAPE_2,
+                    strides=STRIDES_2,
+                    block=(
+                        (
+                            "tile.k if operands.stride2.w == 1 else (tile.n if launch.swap else tile.m)"
+                            " if launch.swap else hopper.main"
+                        ),
+                        f"{PART_30} if operands.stride2.w == 1 else tile.k",
+                    ),
+                    offset="0",
+                ),
+                runtime.Descriptor(
+                    "w_aligned",
+                    when="(0 if launch.swap else hopper.rest) > 0",
+                    shape=SHAPE_2,
+                    strides=STRIDES_2,
+                    block=(
+                        "tile.k if operands.stride2.w == 1 else 0 if launch.swap else hopper.rest",
+                        "(0 if launch.swap else hopper.rest) if operands.stride2.w == 1 else tile.k",
+                    ),
+                    offset="0",
+                ),
+                runtime.Descriptor(
+                    "w_aligned",
+                    when="(0 if launch.swap else hopper.rest_2) > 0",
+                    shape=SHAPE_2,
+                    strides=STRIDES_2,
+                    block=(
+                        "tile.k if operands.stride2.w == 1 else 0 if launch.swap else hopper.rest_2",
+                        "(0 if launch.swap else hopper.rest_2) if operands.stride2.w == 1 else tile.k",
+                    ),
+                    offset="0",
+                ),
+                runtime.Descriptor(
+                    "w_aligned",
+                    when="(0 if launch.swap else hopper.rest_3) > 0",
+                    shape=SHAPE_2,
+                    strides=STRIDES_2,
+                    block=(
+                        "tile.k if operands.stride2.w == 1 else 0 if launch.swap else hopper.rest_3",
+                        "(0 if launch.swap else hopper.rest_3) if operands.stride2.w == 1 else tile.k",
+                    ),
+                    offset="0",
+                ),
+                runtime.Descriptor(
+                    "y",
+                    when=(
+                        "split.k == 1 and min(hopper.main, hopper.main // config.pieces) > 0"
+                        " and N * bytes.y % 16 == 0 and aligned.y and stride1.y == 1 and N > 0"
+                        " and describable(M, folded2.y, bytes.y)"
+                    ),
+                    shape=("M", "N"),
+                    strides=("folded2.y", "stride1.y"),
+                    block=(
+                        "min(hopper.main, hopper.main // config.pieces) if launch.swap else 64",
+                        "64 if launch.swap else min(hopper.main, hopper.main // config.pieces)",
+                    ),
+                    offset="0",
+                ),
+                runtime.Descriptor(
+                    "y",
+                    when=(
+                        "split.k == 1 and min(hopper.rest, hopper.main // config.pieces) > 0"
+                        " and N * bytes.y % 16 == 0 and aligned.y and stride1.y == 1 and N > 0"
+                        " and describable(M, folded2.y, bytes.y)"
+                    ),
+                    shape=("M", "N"),
+                    strides=("folded2.y", "stride1.y"),
+                    block=(
+                        "min(hopper.rest, hopper.main // config.pieces) if launch.swap else 64",
+                        "64 if launch.swap else min(hopper.rest, hopper.main // config.pieces)",
+                    ),
+                    offset="0",
+                ),
+                runtime.Descriptor(
+                    "y",
+                    when=(
+                        f"split.k == 1 and {VALUE_3} > 0 and N * bytes.y % 16 == 0 and aligned.y"
+                        " and stride1.y == 1 and N > 0 and describable(M, folded2.y, bytes.y)"
+                    ),
+                    shape=("M", "N"),
+                    strides=("folded2.y", "stride1.y"),
+                    block=(f"{VALUE_3} if launch.swap else 64", f"64 if launch.swap else {VALUE_3}"),
+                    offset="0",
+                ),
+                runtime.Descriptor(
+                    "y",
+                    when=(
+                        f"split.k == 1 and {VALUE_4} > 0 and N * bytes.y % 16 == 0 and aligned.y"
+                        " and stride1.y == 1 and N > 0 and describable(M, folded2.y, bytes.y)"
+                    ),
+                    shape=("M", "N"),
+                    strides=("folded2.y", "stride1.y"),
+                    block=(f"{VALUE_4} if launch.swap else 64", f"64 if launch.swap else {VALUE_4}"),
+                    offset="0",
+                ),
+            ),
+            options=(
+                ("maxnreg", "80 if launch.resident > 1 else 168"),
+            ),
+        ),
+        runtime.Launch(
+            "linear_hopper_merge",
+            programs=PROGRAMS,
+            warps="4",
+            pdl=PDL,
+            tensors=("bias", "y", "partial"),
+            scalars=(),
+            values=VALUES,
+        ),
+    ),
+    is_portable=False,
+)
 DESCRIPTION = runtime.Description(
     name="linear",
-    digest="9a31cb2674e3",
+    digest="dcfd52c8390c",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -36,2131 +1335,5 @@ DESCRIPTION = runtime.Description(
             (("dy", "dy"), ("x", "x"), ("w", "w"), ("bias", "bias"), ("act", "act")),
         ),
     ),
-    variants=(
-        runtime.Variant(
-            name="product",
-            digest="c157e91ba009",
-            preferred="True",
-            knobs=(
-                runtime.Knob(
-                    "operands",
-                    ("given", "aligned"),
-                    "'given'",
-                    alternatives=(
-                        (
-                            "'aligned' if not (aligned.x and"
-                            " (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or bytes_of(T) > 1"
-                            " and folded2.x == 1 and stride1.x * bytes.x % 16 == 0))"
-                            " or not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
-                            " or bytes_of(T) > 1 and stride2.w == 1 and stride1.w * bytes.w % 16 == 0)) else 'given'"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.m",
-                    (16, 32, 64, 128, 256),
-                    "max(fit(launch.height, 128), 16)",
-                    alternatives=(
-                        "max(fit(launch.height, 64), 16)",
-                        (
-                            "max(fit(launch.height, min(256 if launch.width <= 128 or launch.needs_work"
-                            " else 128, 256)), 16)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.n",
-                    (16, 32, 64, 128, 256),
-                    (
-                        "max(fit(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                        " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                        " tile.m, 256 if tile.m > 32 else 64)), 3 * launch.batches * cdiv(launch.height, tile.m) *"
-                        " launch.width // (2 * gpu.sms)),"
-                        " min(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                        " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                        " tile.m, 256 if tile.m > 32 else 64)), 128 if tile.m > 64 and not launch.needs_work"
-                        " and not launch.is_narrow else 64), 16)"
-                    ),
-                    alternatives=(
-                        (
-                            "max(fit(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                            " tile.m, 256 if tile.m > 32 else 64)),"
-                            " fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                            " tile.m, 256 if tile.m > 32 else 64))),"
-                            " min(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                            " tile.m, 256 if tile.m > 32 else 64)), 128 if tile.m > 64 and not launch.needs_work"
-                            " and not launch.is_narrow else 64), 16)"
-                        ),
-                        (
-                            "max(fit(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                            " tile.m, 256 if tile.m > 32 else 64)),"
-                            " fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                            " tile.m, 256 if tile.m > 32 else 64)) // 2),"
-                            " min(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                            " tile.m, 256 if tile.m > 32 else 64)), 128 if tile.m > 64 and not launch.needs_work"
-                            " and not launch.is_narrow else 64), 16)"
-                        ),
-                        (
-                            "max(fit(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                            " tile.m, 256 if tile.m > 32 else 64)),"
-                            " fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                            " tile.m, 256 if tile.m > 32 else 64)) // 4),"
-                            " min(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                            " tile.m, 256 if tile.m > 32 else 64)), 128 if tile.m > 64 and not launch.needs_work"
-                            " and not launch.is_narrow else 64), 16)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.k",
-                    (16, 32, 64, 128, 256, 512),
-                    (
-                        "max(fit(launch.length, min(min((128"
-                        " if tile.m * tile.n * max(launch.bytes // 2, 1) >="
-                        " (16384 if gpu.tma and operands.folded2.x == 1 else 8192) or gpu.shared_bytes <= 160000"
-                        " else 256) // launch.bytes, 32 if tile.m * tile.n >= 8192 else 64) if launch.is_narrow"
-                        " else (128 if tile.m * tile.n * max(launch.bytes // 2, 1) >="
-                        " (16384 if gpu.tma and operands.folded2.x == 1 else 8192) or gpu.shared_bytes <= 160000"
-                        " else 256) // launch.bytes, (gpu.shared_bytes - 16384) //"
-                        " (2 * (tile.m + tile.n) * launch.bytes))), 16, 32 // bytes_of(T))"
-                    ),
-                    alternatives=(
-                        (
-                            "256 if gpu.tma and gpu.shared_bytes > 160000 and not launch.needs_work"
-                            " and not launch.is_narrow and launch.bytes == 2 and tile.m == 16 and tile.n == 64"
-                            " and launch.length >= 2048 else"
-                            " max(fit(launch.length, min(min((128"
-                            " if tile.m * tile.n * max(launch.bytes // 2, 1) >="
-                            " (16384 if gpu.tma and operands.folded2.x == 1 else 8192)"
-                            " or gpu.shared_bytes <= 160000 else 256) // launch.bytes, 32"
-                            " if tile.m * tile.n >= 8192 else 64) if launch.is_narrow"
-                            " else (128 if tile.m * tile.n * max(launch.bytes // 2, 1) >="
-                            " (16384 if gpu.tma and operands.folded2.x == 1 else 8192)"
-                            " or gpu.shared_bytes <= 160000 else 256) // launch.bytes, (gpu.shared_bytes - 16384) //"
-                            " (2 * (tile.m + tile.n) * launch.bytes))), 16, 32 // bytes_of(T))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "split.k",
-                    (1, 2, 3, 4, 6, 8, 12, 16, 32, 64),
-                    (
-                        "max(fit(min(gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64),"
-                        " min(gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64)), 3 *"
-                        " fit(min(gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64) // 3,"
-                        " min(gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64) // 3) *"
-                        " int(min(gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64) >= 3)"
-                        " if min(gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64) < 16 else 1)"
-                    ),
-                    alternatives=(
-                        "1",
-                        (
-                            "max(fit(min((2 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
-                            " launch.steps // 4, 64), min((2 if launch.stage_bytes <= 16384 else 1) * gpu.sms //"
-                            " max(launch.tiles, 1), launch.steps // 4, 64)), 3 *"
-                            " fit(min((2 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
-                            " launch.steps // 4, 64) // 3, min((2 if launch.stage_bytes <= 16384 else 1) * gpu.sms //"
-                            " max(launch.tiles, 1), launch.steps // 4, 64) // 3) *"
-                            " int(min((2 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
-                            " launch.steps // 4, 64) >= 3) if"
-                            " min((2 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
-                            " launch.steps // 4, 64) < 16 else 1)"
-                        ),
-                        (
-                            "max(fit(min((4 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
-                            " launch.steps // 4, 64), min((4 if launch.stage_bytes <= 16384 else 1) * gpu.sms //"
-                            " max(launch.tiles, 1), launch.steps // 4, 64)), 3 *"
-                            " fit(min((4 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
-                            " launch.steps // 4, 64) // 3, min((4 if launch.stage_bytes <= 16384 else 1) * gpu.sms //"
-                            " max(launch.tiles, 1), launch.steps // 4, 64) // 3) *"
-                            " int(min((4 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
-                            " launch.steps // 4, 64) >= 3) if"
-                            " min((4 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
-                            " launch.steps // 4, 64) < 16 else 1)"
-                        ),
-                        (
-                            "max(fit(min((8 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
-                            " launch.steps // 4, 64), min((8 if launch.stage_bytes <= 16384 else 1) * gpu.sms //"
-                            " max(launch.tiles, 1), launch.steps // 4, 64)), 3 *"
-                            " fit(min((8 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
-                            " launch.steps // 4, 64) // 3, min((8 if launch.stage_bytes <= 16384 else 1) * gpu.sms //"
-                            " max(launch.tiles, 1), launch.steps // 4, 64) // 3) *"
-                            " int(min((8 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
-                            " launch.steps // 4, 64) >= 3) if"
-                            " min((8 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
-                            " launch.steps // 4, 64) < 16 else 1)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "warps",
-                    (2, 4, 8),
-                    (
-                        "8 if tile.m * tile.n * max(launch.bytes // 2, 1) >"
-                        " (16384 if gpu.shared_bytes > 160000 and gpu.tma else 8192)"
-                        " or launch.accumulators * tile.m * tile.n > 16384 or launch.is_narrow and tile.m > 64 else 4"
-                    ),
-                ),
-                runtime.Knob(
-                    "loads",
-                    ("pointers", "tma"),
-                    (
-                        "'tma' if gpu.tma and (tile.m > 32 and launch.height > 48 or gpu.tma"
-                        " and gpu.shared_bytes > 160000 and not launch.needs_work and not launch.is_narrow"
-                        " and launch.bytes == 2 and tile.m == 16 and tile.n == 64 and launch.length >= 2048"
-                        " and tile.k == 256 or not (operands.aligned.x"
-                        " and (operands.stride1.x == 1 and 0 % (16 // bytes_of(T)) == 0"
-                        " and K % (16 // bytes_of(T)) == 0 and operands.folded2.x % (16 // bytes_of(T)) == 0"
-                        " or operands.folded2.x == 1 and M % 16 == 0 and operands.stride1.x % 16 == 0)"
-                        " and operands.aligned.w and (operands.stride1.w == 1 and 0 % (16 // bytes_of(T)) == 0"
-                        " and K % (16 // bytes_of(T)) == 0 and operands.stride2.w % (16 // bytes_of(T)) == 0"
-                        " or operands.stride2.w == 1 and N % 16 == 0 and operands.stride1.w % 16 == 0)))"
-                        " else 'pointers'"
-                    ),
-                ),
-                runtime.Knob(
-                    "swap",
-                    ("no", "yes"),
-                    (
-                        "'yes' if gpu.capability == 90 and tile.n >= 64"
-                        " and (tile.m < 64 or bytes_of(T) == 4 and launch.tma and operands.stride2.w == 1"
-                        " and not (launch.tma and operands.folded2.x == 1)) else 'no'"
-                    ),
-                ),
-                runtime.Knob(
-                    "grid",
-                    ("tiles", "persistent", "paired"),
-                    (
-                        "'persistent' if (1 if (split.k * launch.tiles > gpu.sms or tile.m * tile.n >= 32768"
-                        " and split.k == 1) and launch.tma and config.warps == 8 and not launch.is_narrow else 0)"
-                        " else 'tiles'"
-                    ),
-                ),
-                runtime.Knob(
-                    "pieces",
-                    (1, 2, 4),
-                    (
-                        "fit(tile.n // 16, min(launch.registers // 32, 4))"
-                        " if not (launch.tma and N * bytes.y % 16 == 0 and aligned.y and stride1.y == 1 and N > 0"
-                        " and describable(M, folded2.y, bytes.y) or aligned.y"
-                        " and (stride1.y == 1 and N % 16 == 0 and folded2.y % 16 == 0 or folded2.y == 1"
-                        " and M % 16 == 0 and stride1.y % 16 == 0)) and split.k == 1 else 2 if launch.resident"
-                        " and tile.n > 128 else 1"
-                    ),
-                ),
-                runtime.Knob(
-                    "stages",
-                    (1, 2, 3, 4, 5, 6, 7, 8),
-                    (
-                        "max(min((gpu.shared_bytes // (2 if 2 * (3 * launch.stage_bytes + launch.other_bytes) <="
-                        " gpu.shared_bytes and split.k * launch.tiles > gpu.sms and config.warps < 8"
-                        " and tile.m > 32 else 1) - launch.other_bytes -"
-                        " (16384 if launch.resident and given.bias else 0)) // launch.stage_bytes, 8"
-                        " if tile.m > 32 and split.k * launch.tiles <= gpu.sms or gpu.tma"
-                        " and gpu.shared_bytes > 160000 and not launch.needs_work and not launch.is_narrow"
-                        " and launch.bytes == 2 and tile.m == 16 and tile.n == 64 and launch.length >= 2048"
-                        " and tile.k == 256 else 3 if tile.m <= 32 and cdiv(split.k * launch.tiles, gpu.sms) == 3"
-                        " and launch.stage_bytes > 16384 else 4, launch.steps + 1), 1)"
-                    ),
-                ),
-                runtime.Knob("group", (1, 4, 8, 16), "8"),
-                runtime.Knob(
-                    "tail",
-                    ("whole", "halved"),
-                    "'whole'",
-                    alternatives=(
-                        (
-                            "'halved' if launch.full_waves > 0 and launch.tail_tiles > 0"
-                            " and launch.row_tiles * launch.tail_tiles <= gpu.sms and split.k == 1 and tile.m > 64"
-                            " and tile.n >= (128 if launch.swap else 64) and config.warps == 8 else 'whole'"
-                        ),
-                    ),
-                ),
-                runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.pdl else 'none'"),
-            ),
-            estimate=(
-                "0.0 + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy * float(M * K) *"
-                " float(bytes_of(T)) / rate.memory if config.operands == 'aligned'"
-                " and not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or bytes_of(T) > 1"
-                " and folded2.x == 1 and stride1.x * bytes.x % 16 == 0)) else 0.0) +"
-                " (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy * float(N * K) *"
-                " float(bytes_of(T)) / rate.memory if config.operands == 'aligned'"
-                " and not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or bytes_of(T) > 1"
-                " and stride2.w == 1 and stride1.w * bytes.w % 16 == 0)) else 0.0) +"
-                " (fitted.gemm_launch_cycles / rate.clock +"
-                " overlapped(float(cdiv(launch.row_tiles * launch.column_tiles * split.k, gpu.sms)) *"
-                " estimate.gemm.tile / rate.clock, fitted.gemm_memory *"
-                " (0.0 + 1.0 * float(M * K * bytes_of(T)) + 1.0 * float(N * K * bytes_of(T)) + 1.0 *"
-                " float(M * N * bytes_of(T))) / rate.memory)) +"
-                " ((fitted.gemm_launch_cycles + fitted.gemm_tail_share * estimate.gemm.tile) / rate.clock"
-                " if config.tail == 'halved' else 0.0) +"
-                " (fitted.gemm_merge_cycles / rate.clock + fitted.gemm_partial_traffic *"
-                " float(4 * split.k * launch.batches * launch.height * launch.width) / rate.l2 if split.k > 1 else 0.0)"
-            ),
-            terms=(
-                ("aligned.x_aligned", "True"),
-                ("bytes.x_aligned", "bytes_of(T)"),
-                ("stride2.x_aligned", "cdiv(K, 16) * 16 if M > 1 else 0"),
-                ("stride1.x_aligned", "1 if cdiv(K, 16) * 16 > 1 else 0"),
-                ("aligned.w_aligned", "True"),
-                ("bytes.w_aligned", "bytes_of(T)"),
-                ("stride2.w_aligned", "cdiv(K, 16) * 16 if N > 1 else 0"),
-                ("stride1.w_aligned", "1 if cdiv(K, 16) * 16 > 1 else 0"),
-                (
-                    "operands.aligned.x",
-                    (
-                        "1 if config.operands == 'aligned'"
-                        " and not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0"
-                        " or bytes_of(T) > 1 and folded2.x == 1 and stride1.x * bytes.x % 16 == 0)) else aligned.x"
-                    ),
-                ),
-                (
-                    "operands.span.x",
-                    (
-                        "M * cdiv(K, 16) * 16 if config.operands == 'aligned'"
-                        " and not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0"
-                        " or bytes_of(T) > 1 and folded2.x == 1 and stride1.x * bytes.x % 16 == 0)) else span.x"
-                    ),
-                ),
-                (
-                    "operands.folded2.x",
-                    (
-                        "(cdiv(K, 16) * 16 if M > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0"
-                        " or bytes_of(T) > 1 and folded2.x == 1 and stride1.x * bytes.x % 16 == 0)) else folded2.x"
-                    ),
-                ),
-                (
-                    "operands.stride1.x",
-                    (
-                        "(1 if cdiv(K, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0"
-                        " or bytes_of(T) > 1 and folded2.x == 1 and stride1.x * bytes.x % 16 == 0)) else stride1.x"
-                    ),
-                ),
-                (
-                    "operands.aligned.w",
-                    (
-                        "1 if config.operands == 'aligned'"
-                        " and not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
-                        " or bytes_of(T) > 1 and stride2.w == 1 and stride1.w * bytes.w % 16 == 0)) else aligned.w"
-                    ),
-                ),
-                (
-                    "operands.span.w",
-                    (
-                        "N * cdiv(K, 16) * 16 if config.operands == 'aligned'"
-                        " and not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
-                        " or bytes_of(T) > 1 and stride2.w == 1 and stride1.w * bytes.w % 16 == 0)) else span.w"
-                    ),
-                ),
-                (
-                    "operands.stride2.w",
-                    (
-                        "(cdiv(K, 16) * 16 if N > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
-                        " or bytes_of(T) > 1 and stride2.w == 1 and stride1.w * bytes.w % 16 == 0)) else stride2.w"
-                    ),
-                ),
-                (
-                    "operands.stride1.w",
-                    (
-                        "(1 if cdiv(K, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
-                        " or bytes_of(T) > 1 and stride2.w == 1 and stride1.w * bytes.w % 16 == 0)) else stride1.w"
-                    ),
-                ),
-                ("launch.tma", "config.loads == 'tma'"),
-                ("launch.swap", "config.swap == 'yes'"),
-                ("launch.resident", "0 if config.grid == 'tiles' else 1 if config.grid == 'persistent' else 2"),
-                ("launch.height", "M"),
-                ("launch.width", "N"),
-                ("launch.length", "K"),
-                ("launch.batches", "1"),
-                ("launch.bytes", "bytes_of(T)"),
-                ("launch.needs_work", "False"),
-                (
-                    "launch.is_narrow",
-                    (
-                        "not (gpu.tma and operands.aligned.x"
-                        " and (operands.folded2.x if operands.folded2.x == 1 else operands.stride1.x) == 1"
-                        " and (M if operands.folded2.x == 1 else K) > 0"
-                        " and describable(K if operands.folded2.x == 1 else M, operands.stride1.x"
-                        " if operands.folded2.x == 1 else operands.folded2.x, bytes.x) or operands.aligned.x"
-                        " and (operands.stride1.x == 1 and 0 % (16 // bytes_of(T)) == 0"
-                        " and K % (16 // bytes_of(T)) == 0 and operands.folded2.x % (16 // bytes_of(T)) == 0"
-                        " or operands.folded2.x == 1 and M % 16 == 0 and operands.stride1.x % 16 == 0))"
-                        " and K == launch.length or not (gpu.tma and operands.aligned.w"
-                        " and (operands.stride2.w if operands.stride2.w == 1 else operands.stride1.w) == 1"
-                        " and (N if operands.stride2.w == 1 else K) > 0"
-                        " and describable(K if operands.stride2.w == 1 else N, operands.stride1.w"
-                        " if operands.stride2.w == 1 else operands.stride2.w, bytes.w) or operands.aligned.w"
-                        " and (operands.stride1.w == 1 and 0 % (16 // bytes_of(T)) == 0"
-                        " and K % (16 // bytes_of(T)) == 0 and operands.stride2.w % (16 // bytes_of(T)) == 0"
-                        " or operands.stride2.w == 1 and N % 16 == 0 and operands.stride1.w % 16 == 0))"
-                        " and K == launch.length"
-                    ),
-                ),
-                ("launch.accumulators", "1 if bytes_of(T) == 2 else 2"),
-                ("launch.registers", "launch.accumulators * tile.m * tile.n // (config.warps * gpu.warp_size)"),
-                ("launch.tiles", "tiles(M, tile.m) * tiles(N, tile.n)"),
-                ("launch.steps", "cdiv(launch.length, tile.k)"),
-                ("launch.first_tile", "0"),
-                ("launch.column_tiles", "launch.full_waves if config.tail == 'halved' else tiles(N, tile.n)"),
-                (
-                    "launch.stage_bytes",
-                    "max((tile.m * tile.k * 8 * bytes_of(T) + tile.n * tile.k * 8 * bytes_of(T)) // 8, 1)",
-                ),
-                ("launch.result_bytes", "bytes_of(T) * tile.m * tile.n // config.pieces"),
-                (
-                    "launch.other_bytes",
-                    (
-                        "(tile.m * tile.k * (64 if bytes_of(T) > 2 else 0) + tile.n * tile.k *"
-                        " (64 if bytes_of(T) > 2 else 0)) // 8 + 2048 + (launch.result_bytes if launch.resident else 0)"
-                    ),
-                ),
-                (
-                    "launch.shared_bytes",
-                    "max(config.stages * launch.stage_bytes + launch.other_bytes, launch.result_bytes)",
-                ),
-                ("estimate.gemm.tiles", "float(tiles(M, tile.m) * tiles(N, tile.n))"),
-                ("estimate.gemm.turns", "ceil(estimate.gemm.tiles * float(split.k) / float(gpu.sms))"),
-                (
-                    "estimate.gemm.registers",
-                    (
-                        "float(launch.registers + 56) + float(3 *"
-                        " (tile.m * tile.k * (0 if launch.tma and operands.aligned.x"
-                        " and (operands.folded2.x if operands.folded2.x == 1 else operands.stride1.x) == 1"
-                        " and (M if operands.folded2.x == 1 else K) > 0"
-                        " and describable(K if operands.folded2.x == 1 else M, operands.stride1.x"
-                        " if operands.folded2.x == 1 else operands.folded2.x, bytes.x) or operands.aligned.x"
-                        " and (operands.stride1.x == 1 and 0 % (16 // bytes_of(T)) == 0"
-                        " and K % (16 // bytes_of(T)) == 0 and operands.folded2.x % (16 // bytes_of(T)) == 0"
-                        " or operands.folded2.x == 1 and M % 16 == 0 and operands.stride1.x % 16 == 0) else 1) +"
-                        " tile.n * tile.k * (0 if launch.tma and operands.aligned.w"
-                        " and (operands.stride2.w if operands.stride2.w == 1 else operands.stride1.w) == 1"
-                        " and (N if operands.stride2.w == 1 else K) > 0"
-                        " and describable(K if operands.stride2.w == 1 else N, operands.stride1.w"
-                        " if operands.stride2.w == 1 else operands.stride2.w, bytes.w) or operands.aligned.w"
-                        " and (operands.stride1.w == 1 and 0 % (16 // bytes_of(T)) == 0"
-                        " and K % (16 // bytes_of(T)) == 0 and operands.stride2.w % (16 // bytes_of(T)) == 0"
-                        " or operands.stride2.w == 1 and N % 16 == 0 and operands.stride1.w % 16 == 0) else 1))) /"
-                        " float(config.warps * gpu.warp_size)"
-                    ),
-                ),
-                (
-                    "estimate.gemm.occupancy",
-                    (
-                        "estimate.gemm.turns / ceil(estimate.gemm.turns /"
-                        " (float(launch.resident) if launch.resident > 0"
-                        " else floor(max(min(float(gpu.shared_bytes) / float(launch.shared_bytes), rate.registers /"
-                        " (float(config.warps * gpu.warp_size) * min(estimate.gemm.registers, 255.0))), 1.0))))"
-                    ),
-                ),
-                ("estimate.gemm.steps", "cdiv(cdiv(K, tile.k), split.k)"),
-                (
-                    "estimate.gemm.multiplying",
-                    (
-                        "0.0 + float(cdiv(cdiv(K, tile.k), split.k)) *"
-                        " (0.0 + float(tile.n if launch.swap else tile.m) *"
-                        " ((float(max(tile.m if launch.swap"
-                        " else tile.n, 32 + (tile.m if launch.swap else tile.n) // 2))"
-                        " if (tile.n if launch.swap else tile.m) >= 64 and config.warps >= 4"
-                        " else 1.5 * float(tile.m if launch.swap else tile.n)) if gpu.capability >= 90"
-                        " else float(tile.m if launch.swap else tile.n)) *"
-                        " (float(tile.k * bytes_of(T) * (3 if bytes_of(T) > 2 else 1)) / rate.mma))"
-                    ),
-                ),
-                (
-                    "estimate.gemm.narrow",
-                    (
-                        "0.0 + float(cdiv(cdiv(K, tile.k), split.k)) *"
-                        " (0.0 + float(tile.m * tile.k) *"
-                        " (0.0 if launch.tma and operands.aligned.x"
-                        " and (operands.folded2.x if operands.folded2.x == 1 else operands.stride1.x) == 1"
-                        " and (M if operands.folded2.x == 1 else K) > 0"
-                        " and describable(K if operands.folded2.x == 1 else M, operands.stride1.x"
-                        " if operands.folded2.x == 1 else operands.folded2.x, bytes.x) or operands.aligned.x"
-                        " and (operands.stride1.x == 1 and 0 % (16 // bytes_of(T)) == 0"
-                        " and K % (16 // bytes_of(T)) == 0 and operands.folded2.x % (16 // bytes_of(T)) == 0"
-                        " or operands.folded2.x == 1 and M % 16 == 0 and operands.stride1.x % 16 == 0)"
-                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(K, 16) if operands.stride1.x == 1 else 16 if operands.folded2.x == 1 else 1)) +"
-                        " float(tile.n * tile.k) * (0.0 if launch.tma and operands.aligned.w"
-                        " and (operands.stride2.w if operands.stride2.w == 1 else operands.stride1.w) == 1"
-                        " and (N if operands.stride2.w == 1 else K) > 0"
-                        " and describable(K if operands.stride2.w == 1 else N, operands.stride1.w"
-                        " if operands.stride2.w == 1 else operands.stride2.w, bytes.w) or operands.aligned.w"
-                        " and (operands.stride1.w == 1 and 0 % (16 // bytes_of(T)) == 0"
-                        " and K % (16 // bytes_of(T)) == 0 and operands.stride2.w % (16 // bytes_of(T)) == 0"
-                        " or operands.stride2.w == 1 and N % 16 == 0 and operands.stride1.w % 16 == 0)"
-                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(K, 16) if operands.stride1.w == 1 else 16 if operands.stride2.w == 1 else 1)))"
-                    ),
-                ),
-                (
-                    "estimate.gemm.loading",
-                    (
-                        "0.0 + float(cdiv(cdiv(K, tile.k), split.k)) *"
-                        " (fitted.gemm_load * (float((tile.m * tile.k * 8 * bytes_of(T) + tile.n * tile.k * 8 *"
-                        " bytes_of(T)) // 8) + fitted.gemm_zero_fill *"
-                        " float(max(tile.m - M, 0) * tile.k * bytes_of(T) if launch.tma else 0)) /"
-                        " (rate.l2 / (rate.clock * float(gpu.sms)))) + estimate.gemm.narrow"
-                    ),
-                ),
-                (
-                    "estimate.gemm.computing",
-                    (
-                        "(0.0 + float(cdiv(cdiv(K, tile.k), split.k)) *"
-                        " (0.0 + float(tile.m * tile.k) *"
-                        " (0.0 if launch.tma and operands.aligned.x"
-                        " and (operands.folded2.x if operands.folded2.x == 1 else operands.stride1.x) == 1"
-                        " and (M if operands.folded2.x == 1 else K) > 0"
-                        " and describable(K if operands.folded2.x == 1 else M, operands.stride1.x"
-                        " if operands.folded2.x == 1 else operands.folded2.x, bytes.x) else fitted.gemm_address) +"
-                        " float(tile.n * tile.k) * (0.0 if launch.tma and operands.aligned.w"
-                        " and (operands.stride2.w if operands.stride2.w == 1 else operands.stride1.w) == 1"
-                        " and (N if operands.stride2.w == 1 else K) > 0"
-                        " and describable(K if operands.stride2.w == 1 else N, operands.stride1.w"
-                        " if operands.stride2.w == 1 else operands.stride2.w, bytes.w) else fitted.gemm_address) +"
-                        " (0.0 + float(tile.m * tile.k) *"
-                        " (((fitted.gemm_split_f32 if (tile.n if launch.swap else tile.m) >= 64"
-                        " and config.warps >= 4 else fitted.gemm_split_f32_by_warps) if bytes_of(T) > 2"
-                        " else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0) + 0.0) +"
-                        " float(tile.n * tile.k) * (((fitted.gemm_split_f32"
-                        " if (tile.n if launch.swap else tile.m) >= 64 and config.warps >= 4"
-                        " else fitted.gemm_split_f32_by_warps) if bytes_of(T) > 2 else fitted.gemm_staging"
-                        " if bytes_of(T) < bytes_of(T) else 0.0) + 0.0)) + float(tile.m * tile.n) *"
-                        " (float((launch.accumulators - 1) * tile.k) / 128.0)) + 0.0) / rate.lanes"
-                    ),
-                ),
-                (
-                    "estimate.gemm.fetching",
-                    (
-                        "estimate.gemm.steps * fitted.gemm_latency_cycles /"
-                        " (estimate.gemm.occupancy * float(max(config.stages - 1, 1)))"
-                    ),
-                ),
-                (
-                    "estimate.gemm.tile",
-                    (
-                        "(overlapped(estimate.gemm.multiplying + estimate.gemm.computing, estimate.gemm.loading,"
-                        " estimate.gemm.fetching) + (fitted.gemm_sum_wait_cycles *"
-                        " float(cdiv(cdiv(K, tile.k), split.k) * cdiv(tile.k, 128) if launch.accumulators > 1 else 0)"
-                        " + 0.0 * fitted.gemm_mask_wait_cycles + fitted.gemm_stalls *"
-                        " (estimate.gemm.computing + estimate.gemm.narrow)) / estimate.gemm.occupancy) *"
-                        " (1.0 + 0.01 * max(estimate.gemm.registers - 255.0, 0.0)) +"
-                        " (fitted.gemm_flat_tile_cycles if launch.resident > 0 and estimate.gemm.turns > 1.0"
-                        " and split.k == 1 else fitted.gemm_tile_cycles) / estimate.gemm.occupancy +"
-                        " float(tile.m * tile.n) * (4.0 * fitted.gemm_store * 1.0 if split.k > 1"
-                        " else float((1 if given.bias else 0) + 2 + (1 if act != 'identity' and act == 'relu' else 0)"
-                        " + (17 if act != 'identity' and act != 'relu' and act == 'silu' else 0) +"
-                        " (2 if act != 'identity' and act != 'relu' and act != 'silu' else 0) +"
-                        " (28 if act != 'identity' and act != 'relu' and act != 'silu' and act == 'gelu' else 0) +"
-                        " (27 if act != 'identity' and act != 'relu' and act != 'silu' and act != 'gelu' else 0) +"
-                        " (1 if act != 'identity' and act != 'relu' else 0) + (1 if act != 'identity' else 0)) /"
-                        " rate.lanes + (0.0 + (fitted.gemm_store * float(bytes_of(T)) +"
-                        " (0.0 if launch.tma and N * bytes.y % 16 == 0 and aligned.y and stride1.y == 1 and N > 0"
-                        " and describable(M, folded2.y, bytes.y) or aligned.y"
-                        " and (stride1.y == 1 and N % 16 == 0 and folded2.y % 16 == 0 or folded2.y == 1"
-                        " and M % 16 == 0 and stride1.y % 16 == 0)"
-                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(N, 16) if stride1.y == 1 else 16 if folded2.y == 1 else 1)) / 2.0)))"
-                    ),
-                ),
-                ("launch.row_tiles", "max(tiles(M, tile.m), 1)"),
-                ("launch.full_waves", "launch.row_tiles * tiles(N, tile.n) // gpu.sms * gpu.sms // launch.row_tiles"),
-                ("launch.tail_tiles", "tiles(N - launch.full_waves * tile.n, tile.n // 2)"),
-                (
-                    "launch.tail_stages",
-                    (
-                        "min(config.stages * launch.stage_bytes //"
-                        " max((tile.m * tile.k * 8 * bytes_of(T) + tile.n // 2 * tile.k * 8 * bytes_of(T)) // 8, 1), 8)"
-                    ),
-                ),
-                ("fitted.planner_copy_launch", "2500.0"),
-                ("fitted.planner_copy", "1.25"),
-                ("fitted.gemm_launch_cycles", "2640.0"),
-                ("fitted.gemm_memory", "1.17"),
-                ("fitted.gemm_tail_share", "0.707"),
-                ("fitted.gemm_merge_cycles", "1520.0"),
-                ("fitted.gemm_partial_traffic", "1.79"),
-                ("fitted.gemm_narrow_cycles", "0.0906"),
-                ("fitted.gemm_sector_cycles", "0.575"),
-                ("fitted.gemm_load", "0.337"),
-                ("fitted.gemm_zero_fill", "1.57"),
-                ("fitted.gemm_address", "0.188"),
-                ("fitted.gemm_split_f32", "6.14"),
-                ("fitted.gemm_split_f32_by_warps", "43.9"),
-                ("fitted.gemm_staging", "0.141"),
-                ("fitted.gemm_latency_cycles", "1410.0"),
-                ("fitted.gemm_sum_wait_cycles", "133.0"),
-                ("fitted.gemm_mask_wait_cycles", "2000.0"),
-                ("fitted.gemm_stalls", "0.994"),
-                ("fitted.gemm_flat_tile_cycles", "1540.0"),
-                ("fitted.gemm_tile_cycles", "2410.0"),
-                ("fitted.gemm_store", "0.0384"),
-                ("invariance.batch", "M"),
-                ("invariance.is_requested", "False"),
-                ("invariance.columns", "N"),
-            ),
-            legal=(
-                "launch.shared_bytes <= gpu.shared_bytes",
-                "launch.registers <= 512",
-                "tile.k >= max(16, 32 // bytes_of(T))",
-                "gpu.tma or not launch.tma",
-                "tile.n >= 16 * config.pieces",
-                "config.tail != 'halved' or split.k == 1 and tile.n >= 64",
-                "gpu.pdl or config.overlap == 'none'",
-            ),
-            sensible=(
-                "tile.m <= max(next_power_of_2(launch.height), 16)",
-                "tile.m >= min(next_power_of_2(launch.height) // 2, 64)",
-                "tile.n <= max(next_power_of_2(launch.width), 16)",
-                "tile.n >= min(next_power_of_2(launch.width), 64) or launch.tiles <= 8 * gpu.sms",
-                "tile.k <= max(next_power_of_2(launch.length), 16, 32 // bytes_of(T))",
-                "tile.k * launch.bytes >= min(64, launch.length)",
-                "split.k == 1 or split.k <= launch.steps // 2 and split.k * launch.tiles <= 8 * gpu.sms",
-                "config.warps == 4 or launch.registers >= 4",
-                "launch.registers <= 128 * launch.accumulators",
-                "not launch.resident or launch.resident * gpu.sms < split.k * launch.tiles",
-                "config.pieces == 1 or split.k == 1 and tile.m * tile.n >= 8192 * config.pieces",
-                "launch.resident * launch.shared_bytes <= gpu.shared_bytes",
-                "config.stages >= min(launch.steps, 2)",
-                (
-                    "config.tail != 'halved' or launch.full_waves > 0 and launch.tail_tiles > 0"
-                    " and launch.row_tiles * launch.tail_tiles <= gpu.sms and split.k == 1 and tile.m > 64"
-                    " and tile.n >= (128 if launch.swap else 64)"
-                ),
-                "config.group == 8 or tiles(M, tile.m) > max(config.group // 2, 4)",
-                (
-                    "config.operands == 'given' or not"
-                    " (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or bytes_of(T) > 1"
-                    " and folded2.x == 1 and stride1.x * bytes.x % 16 == 0))"
-                    " or not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or bytes_of(T) > 1"
-                    " and stride2.w == 1 and stride1.w * bytes.w % 16 == 0))"
-                ),
-            ),
-            scratch=(
-                runtime.Tensor(
-                    "x_aligned",
-                    "T",
-                    ("M", "cdiv(K, 16) * 16"),
-                    role="scratch",
-                    exists=(
-                        "config.operands == 'aligned' and not"
-                        " (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or bytes_of(T) > 1"
-                        " and folded2.x == 1 and stride1.x * bytes.x % 16 == 0))"
-                    ),
-                    strides=("cdiv(K, 16) * 16", "1"),
-                    otherwise="x",
-                ),
-                runtime.Tensor(
-                    "w_aligned",
-                    "T",
-                    ("N", "cdiv(K, 16) * 16"),
-                    role="scratch",
-                    exists=(
-                        "config.operands == 'aligned' and not"
-                        " (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or bytes_of(T) > 1"
-                        " and stride2.w == 1 and stride1.w * bytes.w % 16 == 0))"
-                    ),
-                    strides=("cdiv(K, 16) * 16", "1"),
-                    otherwise="w",
-                ),
-                runtime.Tensor("partial", "f32", ("1", "split.k", "M", "N"), role="scratch", exists="split.k > 1"),
-            ),
-            launches=(
-                runtime.Launch(
-                    "linear_product_align",
-                    programs=(
-                        "tiles(M, fit(M, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64))) *"
-                        " tiles(cdiv(K, 16) * 16, fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64))"
-                        " if config.operands == 'aligned'"
-                        " and not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0"
-                        " or bytes_of(T) > 1 and folded2.x == 1 and stride1.x * bytes.x % 16 == 0)) else 0"
-                    ),
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("x", "x_aligned"),
-                    scalars=(),
-                    values=(
-                        "tiles(cdiv(K, 16) * 16, fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64))",
-                        "K",
-                        "M",
-                        "dtype(call.int)",
-                        "fit(M, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64))",
-                        "fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64)",
-                        (
-                            "0 if stride1.x == 1 and stride1.x_aligned == 1 and cdiv(K, 16) * 16 > 0"
-                            " and cdiv(K, 16) * 16 % 2 == 1"
-                            " else gcd(16, cdiv(K, 16) * 16, folded2.x, stride2.x_aligned)"
-                            " if gcd(16, cdiv(K, 16) * 16, folded2.x, stride2.x_aligned) < 16 else 1"
-                        ),
-                        "divides(fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64), cdiv(K, 16) * 16)",
-                        "config.overlap",
-                        "gpu.sms * 16",
-                        "cdiv(fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64), 16)",
-                    ),
-                ),
-                runtime.Launch(
-                    "linear_product_align_2",
-                    programs=(
-                        "tiles(N, fit(N, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64))) *"
-                        " tiles(cdiv(K, 16) * 16, fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64))"
-                        " if config.operands == 'aligned'"
-                        " and not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
-                        " or bytes_of(T) > 1 and stride2.w == 1 and stride1.w * bytes.w % 16 == 0)) else 0"
-                    ),
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("w", "w_aligned"),
-                    scalars=(),
-                    values=(
-                        "tiles(cdiv(K, 16) * 16, fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64))",
-                        "N",
-                        "K",
-                        "dtype(call.int)",
-                        "fit(N, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64))",
-                        "fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64)",
-                        (
-                            "0 if stride1.w == 1 and stride1.w_aligned == 1 and cdiv(K, 16) * 16 > 0"
-                            " and cdiv(K, 16) * 16 % 2 == 1"
-                            " else gcd(16, cdiv(K, 16) * 16, stride2.w, stride2.w_aligned)"
-                            " if gcd(16, cdiv(K, 16) * 16, stride2.w, stride2.w_aligned) < 16 else 1"
-                        ),
-                        "divides(fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64), cdiv(K, 16) * 16)",
-                        "config.overlap",
-                        "gpu.sms * 16",
-                        "cdiv(fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64), 16)",
-                    ),
-                ),
-                runtime.Launch(
-                    "linear_product",
-                    programs=(
-                        "min(split.k * tiles(M, tile.m) * launch.column_tiles, launch.resident * gpu.sms)"
-                        " if launch.resident else split.k * tiles(M, tile.m) * launch.column_tiles"
-                    ),
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("x_aligned", "w_aligned", "bias", "y", "partial"),
-                    scalars=(),
-                    values=(
-                        "N",
-                        "K",
-                        "split.k",
-                        "tiles(M, tile.m)",
-                        "launch.column_tiles",
-                        "M",
-                        "launch.first_tile",
-                        "dtype(call.int)",
-                        "'early' if config.overlap == 'late' and split.k > 1 else config.overlap",
-                        "launch.resident > 0",
-                        "split.k > 1",
-                        "launch.resident > 0 and split.k == 1",
-                        "config.group",
-                        "launch.tma and not (launch.tma and operands.folded2.x == 1)",
-                        "tile.m",
-                        "tile.n",
-                        "divides(tile.n, N)",
-                        "launch.swap",
-                        (
-                            "gcd(16, K, operands.folded2.x, operands.stride2.w)"
-                            " if gcd(16, K, operands.folded2.x, operands.stride2.w) < 16 else 1"
-                        ),
-                        "tile.k",
-                        "config.stages",
-                        "divides(tile.k, K)",
-                        "launch.tma and operands.folded2.x == 1",
-                        "launch.tma and operands.stride2.w == 1",
-                        "'tf32x3' if gpu.capability > 0 else 'ieee'",
-                        "config.pieces",
-                        "act",
-                        "given.bias",
-                        "dtype(T)",
-                    ),
-                    descriptors=(
-                        runtime.Descriptor(
-                            "x_aligned",
-                            when=(
-                                "launch.tma and operands.aligned.x"
-                                " and (operands.folded2.x if operands.folded2.x == 1 else operands.stride1.x) == 1"
-                                " and (M if operands.folded2.x == 1 else K) > 0"
-                                " and describable(K if operands.folded2.x == 1 else M, operands.stride1.x"
-                                " if operands.folded2.x == 1 else operands.folded2.x, bytes.x)"
-                            ),
-                            shape=("K if operands.folded2.x == 1 else M", "M if operands.folded2.x == 1 else K"),
-                            strides=(
-                                "operands.stride1.x if operands.folded2.x == 1 else operands.folded2.x",
-                                "operands.folded2.x if operands.folded2.x == 1 else operands.stride1.x",
-                            ),
-                            block=(
-                                "tile.k if operands.folded2.x == 1 else tile.m",
-                                "tile.m if operands.folded2.x == 1 else tile.k",
-                            ),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "w_aligned",
-                            when=(
-                                "launch.tma and operands.aligned.w"
-                                " and (operands.stride2.w if operands.stride2.w == 1 else operands.stride1.w) == 1"
-                                " and (N if operands.stride2.w == 1 else K) > 0"
-                                " and describable(K if operands.stride2.w == 1 else N, operands.stride1.w"
-                                " if operands.stride2.w == 1 else operands.stride2.w, bytes.w)"
-                            ),
-                            shape=("K if operands.stride2.w == 1 else N", "N if operands.stride2.w == 1 else K"),
-                            strides=(
-                                "operands.stride1.w if operands.stride2.w == 1 else operands.stride2.w",
-                                "operands.stride2.w if operands.stride2.w == 1 else operands.stride1.w",
-                            ),
-                            block=(
-                                "tile.k if operands.stride2.w == 1 else tile.n",
-                                "tile.n if operands.stride2.w == 1 else tile.k",
-                            ),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "y",
-                            when=(
-                                "launch.tma and N * bytes.y % 16 == 0 and aligned.y and stride1.y == 1 and N > 0"
-                                " and describable(M, folded2.y, bytes.y)"
-                            ),
-                            shape=("M", "N"),
-                            strides=("folded2.y", "stride1.y"),
-                            block=("tile.m", "tile.n // config.pieces"),
-                            offset="0",
-                        ),
-                    ),
-                    options=(
-                        ("num_stages", "config.stages"),
-                    ),
-                ),
-                runtime.Launch(
-                    "linear_product",
-                    programs="launch.row_tiles * launch.tail_tiles if config.tail == 'halved' else 0",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("x_aligned", "w_aligned", "bias", "y", "partial"),
-                    scalars=(),
-                    values=(
-                        "N",
-                        "K",
-                        "split.k",
-                        "tiles(M, tile.m)",
-                        "launch.tail_tiles",
-                        "M",
-                        "2 * launch.full_waves",
-                        "dtype(call.int)",
-                        "'early' if config.overlap == 'late' and split.k > 1 else config.overlap",
-                        "False",
-                        "split.k > 1",
-                        "False",
-                        "config.group",
-                        "launch.tma and not (launch.tma and operands.folded2.x == 1)",
-                        "tile.m",
-                        "tile.n // 2",
-                        "divides(tile.n // 2, N)",
-                        "launch.swap",
-                        (
-                            "gcd(16, K, operands.folded2.x, operands.stride2.w)"
-                            " if gcd(16, K, operands.folded2.x, operands.stride2.w) < 16 else 1"
-                        ),
-                        "tile.k",
-                        "launch.tail_stages",
-                        "divides(tile.k, K)",
-                        "launch.tma and operands.folded2.x == 1",
-                        "launch.tma and operands.stride2.w == 1",
-                        "'tf32x3' if gpu.capability > 0 else 'ieee'",
-                        "1",
-                        "act",
-                        "given.bias",
-                        "dtype(T)",
-                    ),
-                    descriptors=(
-                        runtime.Descriptor(
-                            "x_aligned",
-                            when=(
-                                "launch.tma and operands.aligned.x"
-                                " and (operands.folded2.x if operands.folded2.x == 1 else operands.stride1.x) == 1"
-                                " and (M if operands.folded2.x == 1 else K) > 0"
-                                " and describable(K if operands.folded2.x == 1 else M, operands.stride1.x"
-                                " if operands.folded2.x == 1 else operands.folded2.x, bytes.x)"
-                            ),
-                            shape=("K if operands.folded2.x == 1 else M", "M if operands.folded2.x == 1 else K"),
-                            strides=(
-                                "operands.stride1.x if operands.folded2.x == 1 else operands.folded2.x",
-                                "operands.folded2.x if operands.folded2.x == 1 else operands.stride1.x",
-                            ),
-                            block=(
-                                "tile.k if operands.folded2.x == 1 else tile.m",
-                                "tile.m if operands.folded2.x == 1 else tile.k",
-                            ),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "w_aligned",
-                            when=(
-                                "launch.tma and operands.aligned.w"
-                                " and (operands.stride2.w if operands.stride2.w == 1 else operands.stride1.w) == 1"
-                                " and (N if operands.stride2.w == 1 else K) > 0"
-                                " and describable(K if operands.stride2.w == 1 else N, operands.stride1.w"
-                                " if operands.stride2.w == 1 else operands.stride2.w, bytes.w)"
-                            ),
-                            shape=("K if operands.stride2.w == 1 else N", "N if operands.stride2.w == 1 else K"),
-                            strides=(
-                                "operands.stride1.w if operands.stride2.w == 1 else operands.stride2.w",
-                                "operands.stride2.w if operands.stride2.w == 1 else operands.stride1.w",
-                            ),
-                            block=(
-                                "tile.k if operands.stride2.w == 1 else tile.n // 2",
-                                "tile.n // 2 if operands.stride2.w == 1 else tile.k",
-                            ),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "y",
-                            when=(
-                                "launch.tma and N * bytes.y % 16 == 0 and aligned.y and stride1.y == 1 and N > 0"
-                                " and describable(M, folded2.y, bytes.y)"
-                            ),
-                            shape=("M", "N"),
-                            strides=("folded2.y", "stride1.y"),
-                            block=("tile.m", "tile.n // 2"),
-                            offset="0",
-                        ),
-                    ),
-                    options=(
-                        ("num_stages", "launch.tail_stages"),
-                    ),
-                ),
-                runtime.Launch(
-                    "linear_product_merge",
-                    programs="tiles(M, 4) * tiles(N, fit(launch.width, 128)) if split.k > 1 else 0",
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("bias", "y", "partial"),
-                    scalars=(),
-                    values=(
-                        "N", "tiles(M, 4)", "tiles(N, fit(launch.width, 128))", "M", "split.k", "dtype(call.int)",
-                        "config.overlap", "4", "fit(launch.width, 128)", "act", "given.bias", "dtype(T)",
-                    ),
-                ),
-            ),
-        ),
-        runtime.Variant(
-            name="hopper",
-            digest="f73d48a53187",
-            applies=(
-                "gpu.capability == 90 and (bytes_of(T) == 1 or bytes_of(T) == 2)"
-                " and (bytes_of(T) == 2 or not (gpu.tma"
-                " and ((cdiv(K, 16) * 16 if M > 1 else 0)"
-                " if not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or bytes_of(T) > 1"
-                " and folded2.x == 1 and stride1.x * bytes.x % 16 == 0)) else folded2.x) == 1)) and gpu.tma"
-                " and (1 if not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0"
-                " or bytes_of(T) > 1 and folded2.x == 1 and stride1.x * bytes.x % 16 == 0)) else aligned.x)"
-                " and (((cdiv(K, 16) * 16 if M > 1 else 0)"
-                " if not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or bytes_of(T) > 1"
-                " and folded2.x == 1 and stride1.x * bytes.x % 16 == 0)) else folded2.x)"
-                " if ((cdiv(K, 16) * 16 if M > 1 else 0)"
-                " if not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or bytes_of(T) > 1"
-                " and folded2.x == 1 and stride1.x * bytes.x % 16 == 0)) else folded2.x) == 1"
-                " else (1 if cdiv(K, 16) * 16 > 1 else 0)"
-                " if not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or bytes_of(T) > 1"
-                " and folded2.x == 1 and stride1.x * bytes.x % 16 == 0)) else stride1.x) == 1"
-                " and (M if ((cdiv(K, 16) * 16 if M > 1 else 0)"
-                " if not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or bytes_of(T) > 1"
-                " and folded2.x == 1 and stride1.x * bytes.x % 16 == 0)) else folded2.x) == 1 else K) > 0"
-                " and describable(K if ((cdiv(K, 16) * 16 if M > 1 else 0)"
-                " if not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or bytes_of(T) > 1"
-                " and folded2.x == 1 and stride1.x * bytes.x % 16 == 0)) else folded2.x) == 1"
-                " else M, ((1 if cdiv(K, 16) * 16 > 1 else 0)"
-                " if not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or bytes_of(T) > 1"
-                " and folded2.x == 1 and stride1.x * bytes.x % 16 == 0)) else stride1.x)"
-                " if ((cdiv(K, 16) * 16 if M > 1 else 0)"
-                " if not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or bytes_of(T) > 1"
-                " and folded2.x == 1 and stride1.x * bytes.x % 16 == 0)) else folded2.x) == 1"
-                " else (cdiv(K, 16) * 16 if M > 1 else 0)"
-                " if not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or bytes_of(T) > 1"
-                " and folded2.x == 1 and stride1.x * bytes.x % 16 == 0)) else folded2.x, bytes.x)"
-                " and (bytes_of(T) == 2 or not (gpu.tma"
-                " and ((cdiv(K, 16) * 16 if N > 1 else 0)"
-                " if not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or bytes_of(T) > 1"
-                " and stride2.w == 1 and stride1.w * bytes.w % 16 == 0)) else stride2.w) == 1))"
-                " and (1 if not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
-                " or bytes_of(T) > 1 and stride2.w == 1 and stride1.w * bytes.w % 16 == 0)) else aligned.w)"
-                " and (((cdiv(K, 16) * 16 if N > 1 else 0)"
-                " if not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or bytes_of(T) > 1"
-                " and stride2.w == 1 and stride1.w * bytes.w % 16 == 0)) else stride2.w)"
-                " if ((cdiv(K, 16) * 16 if N > 1 else 0)"
-                " if not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or bytes_of(T) > 1"
-                " and stride2.w == 1 and stride1.w * bytes.w % 16 == 0)) else stride2.w) == 1"
-                " else (1 if cdiv(K, 16) * 16 > 1 else 0)"
-                " if not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or bytes_of(T) > 1"
-                " and stride2.w == 1 and stride1.w * bytes.w % 16 == 0)) else stride1.w) == 1"
-                " and (N if ((cdiv(K, 16) * 16 if N > 1 else 0)"
-                " if not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or bytes_of(T) > 1"
-                " and stride2.w == 1 and stride1.w * bytes.w % 16 == 0)) else stride2.w) == 1 else K) > 0"
-                " and describable(K if ((cdiv(K, 16) * 16 if N > 1 else 0)"
-                " if not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or bytes_of(T) > 1"
-                " and stride2.w == 1 and stride1.w * bytes.w % 16 == 0)) else stride2.w) == 1"
-                " else N, ((1 if cdiv(K, 16) * 16 > 1 else 0)"
-                " if not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or bytes_of(T) > 1"
-                " and stride2.w == 1 and stride1.w * bytes.w % 16 == 0)) else stride1.w)"
-                " if ((cdiv(K, 16) * 16 if N > 1 else 0)"
-                " if not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or bytes_of(T) > 1"
-                " and stride2.w == 1 and stride1.w * bytes.w % 16 == 0)) else stride2.w) == 1"
-                " else (cdiv(K, 16) * 16 if N > 1 else 0)"
-                " if not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or bytes_of(T) > 1"
-                " and stride2.w == 1 and stride1.w * bytes.w % 16 == 0)) else stride2.w, bytes.w)"
-            ),
-            preferred="M > 64 and not (K * bytes_of(T) <= 512 and (M * N <= 24576 * gpu.sms or N % 16 > 0))",
-            knobs=(
-                runtime.Knob(
-                    "operands",
-                    ("given", "aligned"),
-                    (
-                        "'given' if gpu.capability == 90 and (bytes_of(T) == 1 or bytes_of(T) == 2)"
-                        " and (bytes_of(T) == 2 or not (gpu.tma and folded2.x == 1)) and gpu.tma and aligned.x"
-                        " and (folded2.x if folded2.x == 1 else stride1.x) == 1"
-                        " and (M if folded2.x == 1 else K) > 0"
-                        " and describable(K if folded2.x == 1 else M, stride1.x if folded2.x == 1"
-                        " else folded2.x, bytes.x) and (bytes_of(T) == 2 or not (gpu.tma and stride2.w == 1))"
-                        " and aligned.w and (stride2.w if stride2.w == 1 else stride1.w) == 1"
-                        " and (N if stride2.w == 1 else K) > 0"
-                        " and describable(K if stride2.w == 1 else N, stride1.w if stride2.w == 1"
-                        " else stride2.w, bytes.w) else 'aligned'"
-                    ),
-                    alternatives=(
-                        (
-                            "'aligned' if not (aligned.x and"
-                            " (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or bytes_of(T) > 1"
-                            " and folded2.x == 1 and stride1.x * bytes.x % 16 == 0))"
-                            " or not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
-                            " or bytes_of(T) > 1 and stride2.w == 1 and stride1.w * bytes.w % 16 == 0))"
-                            " else 'given' if gpu.capability == 90 and (bytes_of(T) == 1 or bytes_of(T) == 2)"
-                            " and (bytes_of(T) == 2 or not (gpu.tma and folded2.x == 1)) and gpu.tma and aligned.x"
-                            " and (folded2.x if folded2.x == 1 else stride1.x) == 1"
-                            " and (M if folded2.x == 1 else K) > 0"
-                            " and describable(K if folded2.x == 1 else M, stride1.x if folded2.x == 1"
-                            " else folded2.x, bytes.x) and (bytes_of(T) == 2 or not (gpu.tma and stride2.w == 1))"
-                            " and aligned.w and (stride2.w if stride2.w == 1 else stride1.w) == 1"
-                            " and (N if stride2.w == 1 else K) > 0"
-                            " and describable(K if stride2.w == 1 else N, stride1.w if stride2.w == 1"
-                            " else stride2.w, bytes.w) else 'aligned'"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.m",
-                    (8, 16, 32, 48, 64, 80, 96, 112, 128, 144, 160, 176, 192, 208, 224, 240, 256),
-                    "fit(max(launch.height, 8), 128)",
-                    alternatives=(
-                        "fit(max(launch.height, 8), 128 if launch.height > 512 else 64)",
-                        "fit(max(launch.height, 8), 256)",
-                        (
-                            "(128 if (128 if cdiv(max(launch.batches * cdiv(launch.width, 128), 1) *"
-                            " cdiv(launch.height, 256), gpu.sms) > 3"
-                            " else max(cdiv(launch.height, max(cdiv(max(launch.batches * cdiv(launch.width, 128), 1) *"
-                            " cdiv(launch.height, 256), gpu.sms) * gpu.sms //"
-                            " max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64)) > 160"
-                            " else min(next_power_of_2(max(128"
-                            " if cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.height,"
-                            " max(cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
-                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64), 8)) //"
-                            " 2 + next_power_of_2(max((128 if"
-                            " cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.height,"
-                            " max(cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
-                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64)) -"
-                            " next_power_of_2(max(128 if cdiv(max(launch.batches * cdiv(launch.width, 128), 1) *"
-                            " cdiv(launch.height, 256), gpu.sms) > 3"
-                            " else max(cdiv(launch.height, max(cdiv(max(launch.batches * cdiv(launch.width, 128), 1) *"
-                            " cdiv(launch.height, 256), gpu.sms) * gpu.sms //"
-                            " max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64), 8)) // 2, 16))"
-                            " if next_power_of_2(max(128 if"
-                            " cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.height,"
-                            " max(cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
-                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64), 8)) >"
-                            " 64 else next_power_of_2(max(128"
-                            " if cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.height,"
-                            " max(cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
-                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64), 8)),"
-                            " 256)) if launch.height > 256 else"
-                            " min(next_power_of_2(max(launch.height, 8)) // 2 +"
-                            " next_power_of_2(max(launch.height - next_power_of_2(max(launch.height, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.height, 8)) > 64"
-                            " else next_power_of_2(max(launch.height, 8)), 256)"
-                        ),
-                        (
-                            "(128 if (128 if cdiv(max(launch.batches * cdiv(launch.width, 128), 1) *"
-                            " cdiv(launch.height, 256), gpu.sms) > 3"
-                            " else max(cdiv(launch.height, max((cdiv(max(launch.batches * cdiv(launch.width, 128), 1)"
-                            " * cdiv(launch.height, 256), gpu.sms) + 1) * gpu.sms //"
-                            " max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64)) > 160"
-                            " else min(next_power_of_2(max(128"
-                            " if cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.height,"
-                            " max((cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
-                            " gpu.sms) + 1) * gpu.sms // max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64),"
-                            " 8)) // 2 + next_power_of_2(max((128"
-                            " if cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.height,"
-                            " max((cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
-                            " gpu.sms) + 1) * gpu.sms // max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64)) -"
-                            " next_power_of_2(max(128 if cdiv(max(launch.batches * cdiv(launch.width, 128), 1) *"
-                            " cdiv(launch.height, 256), gpu.sms) > 3"
-                            " else max(cdiv(launch.height, max((cdiv(max(launch.batches * cdiv(launch.width, 128), 1)"
-                            " * cdiv(launch.height, 256), gpu.sms) + 1) * gpu.sms //"
-                            " max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64), 8)) // 2, 16))"
-                            " if next_power_of_2(max(128 if"
-                            " cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.height,"
-                            " max((cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
-                            " gpu.sms) + 1) * gpu.sms // max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64),"
-                            " 8)) > 64 else next_power_of_2(max(128"
-                            " if cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.height,"
-                            " max((cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
-                            " gpu.sms) + 1) * gpu.sms // max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64),"
-                            " 8)), 256)) if launch.height > 256 else 16 * cdiv(launch.height, 32)"
-                            " if launch.height > 128 else fit(max(launch.height, 8), 128)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.n",
-                    (8, 16, 32, 48, 64, 80, 96, 112, 128, 144, 160, 176, 192, 208, 224, 240, 256),
-                    (
-                        "max(next_power_of_2(min(128, 128 if tile.m > 128 or tile.m > 64 and tile.m < 128"
-                        " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                        " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                        " if next_power_of_2(max(launch.width, 8)) > 64"
-                        " else next_power_of_2(max(launch.width, 8)), 256)), 128)"
-                        " if not (tile.m == 128 or tile.m == 256)"
-                        " else min(128, 128 if tile.m > 128 or tile.m > 64 and tile.m < 128"
-                        " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                        " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                        " if next_power_of_2(max(launch.width, 8)) > 64"
-                        " else next_power_of_2(max(launch.width, 8)), 256)"
-                    ),
-                    alternatives=(
-                        (
-                            "max(next_power_of_2(min(256, 128 if tile.m > 128 or tile.m > 64 and tile.m < 128"
-                            " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width, 8)) > 64"
-                            " else next_power_of_2(max(launch.width, 8)))), 128)"
-                            " if not (tile.m == 128 or tile.m == 256)"
-                            " else min(256, 128 if tile.m > 128 or tile.m > 64 and tile.m < 128"
-                            " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width, 8)) > 64 else next_power_of_2(max(launch.width, 8)))"
-                        ),
-                        (
-                            "max(next_power_of_2(min(192, 128 if tile.m > 128 or tile.m > 64 and tile.m < 128"
-                            " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width, 8)) > 64"
-                            " else next_power_of_2(max(launch.width, 8)), 256)), 128)"
-                            " if not (tile.m == 128 or tile.m == 256)"
-                            " else min(192, 128 if tile.m > 128 or tile.m > 64 and tile.m < 128"
-                            " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width, 8)) > 64"
-                            " else next_power_of_2(max(launch.width, 8)), 256)"
-                        ),
-                        (
-                            "max(next_power_of_2(min(next_power_of_2(max(128"
-                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64),"
-                            " 128, 8)) // 2 + next_power_of_2(max(max(128"
-                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64),"
-                            " 128) - next_power_of_2(max(128"
-                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64),"
-                            " 128, 8)) // 2, 16)) if next_power_of_2(max(128"
-                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64),"
-                            " 128, 8)) > 64 else next_power_of_2(max(128"
-                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64),"
-                            " 128, 8)), 256, 128 if tile.m > 128 or tile.m > 64 and tile.m < 128"
-                            " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width, 8)) > 64"
-                            " else next_power_of_2(max(launch.width, 8)))), 128)"
-                            " if not (tile.m == 128 or tile.m == 256)"
-                            " else min(next_power_of_2(max(128"
-                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64),"
-                            " 128, 8)) // 2 + next_power_of_2(max(max(128"
-                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64),"
-                            " 128) - next_power_of_2(max(128"
-                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64),"
-                            " 128, 8)) // 2, 16)) if next_power_of_2(max(128"
-                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64),"
-                            " 128, 8)) > 64 else next_power_of_2(max(128"
-                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64),"
-                            " 128, 8)), 256, 128 if tile.m > 128 or tile.m > 64 and tile.m < 128"
-                            " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width, 8)) > 64 else next_power_of_2(max(launch.width, 8)))"
-                        ),
-                        (
-                            "max(next_power_of_2(min(next_power_of_2(max(128"
-                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) *"
-                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
-                            " max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64), 128, 8)) // 2 +"
-                            " next_power_of_2(max(max(128 if"
-                            " cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) *"
-                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
-                            " max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64), 128) -"
-                            " next_power_of_2(max(128 if cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) *"
-                            " cdiv(launch.width, 256), gpu.sms) > 3"
-                            " else max(cdiv(launch.width, max((cdiv(max(launch.batches * cdiv(launch.height, tile.m),"
-                            " 1) * cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
-                            " max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64), 128, 8)) // 2, 16))"
-                            " if next_power_of_2(max(128 if"
-                            " cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) *"
-                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
-                            " max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64), 128, 8)) > 64"
-                            " else next_power_of_2(max(128 if"
-                            " cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) *"
-                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
-                            " max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64), 128, 8)), 256, 128"
-                            " if tile.m > 128 or tile.m > 64 and tile.m < 128 and launch.height > 256"
-                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width, 8)) > 64"
-                            " else next_power_of_2(max(launch.width, 8)))), 128)"
-                            " if not (tile.m == 128 or tile.m == 256)"
-                            " else min(next_power_of_2(max(128"
-                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) *"
-                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
-                            " max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64), 128, 8)) // 2 +"
-                            " next_power_of_2(max(max(128 if"
-                            " cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) *"
-                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
-                            " max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64), 128) -"
-                            " next_power_of_2(max(128 if cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) *"
-                            " cdiv(launch.width, 256), gpu.sms) > 3"
-                            " else max(cdiv(launch.width, max((cdiv(max(launch.batches * cdiv(launch.height, tile.m),"
-                            " 1) * cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
-                            " max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64), 128, 8)) // 2, 16))"
-                            " if next_power_of_2(max(128 if"
-                            " cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) *"
-                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
-                            " max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64), 128, 8)) > 64"
-                            " else next_power_of_2(max(128 if"
-                            " cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) *"
-                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
-                            " max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64), 128, 8)), 256, 128"
-                            " if tile.m > 128 or tile.m > 64 and tile.m < 128 and launch.height > 256"
-                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width, 8)) > 64 else next_power_of_2(max(launch.width, 8)))"
-                        ),
-                    ),
-                ),
-                runtime.Knob("swap", ("no", "yes"), "'yes' if not (tile.m == 128 or tile.m == 256) else 'no'"),
-                runtime.Knob(
-                    "pingpong",
-                    ("no", "yes"),
-                    (
-                        "'yes' if (tile.n if launch.swap else tile.m) == 64"
-                        " or (tile.n if launch.swap else tile.m) == 128"
-                        " and (tile.m if launch.swap else tile.n) >= 128"
-                        " and (tile.m if launch.swap else tile.n) <= 192"
-                        " and (tile.m if launch.swap else tile.n) % 64 == 0 else 'no'"
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.k",
-                    (32, 64, 128, 256),
-                    (
-                        "(2 if (tile.m if launch.swap else tile.n) *"
-                        " ((tile.n if launch.swap else tile.m) // ((1 if config.pingpong == 'yes' else 2) * 64)) <= 32"
-                        " and launch.length >= 512 else 1) * 128 // launch.bytes"
-                    ),
-                ),
-                runtime.Knob(
-                    "split.k",
-                    (1, 2, 3, 4, 6, 8, 12, 16, 32, 64),
-                    "1",
-                    alternatives=(
-                        (
-                            "max(fit(min(gpu.sms // max(launch.tiles, 1), launch.steps // 2, 64),"
-                            " min(gpu.sms // max(launch.tiles, 1), launch.steps // 2, 64)), 3 *"
-                            " fit(min(gpu.sms // max(launch.tiles, 1), launch.steps // 2, 64) // 3,"
-                            " min(gpu.sms // max(launch.tiles, 1), launch.steps // 2, 64) // 3) *"
-                            " int(min(gpu.sms // max(launch.tiles, 1), launch.steps // 2, 64) >= 3)"
-                            " if min(gpu.sms // max(launch.tiles, 1), launch.steps // 2, 64) < 16 else 1)"
-                        ),
-                    ),
-                ),
-                runtime.Knob("grid", ("persistent", "paired"), "'persistent'"),
-                runtime.Knob("unroll", (1, 2), "1"),
-                runtime.Knob(
-                    "pieces",
-                    (1, 2, 4),
-                    (
-                        "min(1 if (hopper.room - 128 * (hopper.main + min(hopper.rest, hopper.main)) * bytes_of(T)) //"
-                        " launch.stage_bytes >= min((hopper.room - 128 *"
-                        " (min(hopper.main, hopper.main // 4) + min(hopper.rest, hopper.main // 4)) * bytes_of(T)) //"
-                        " launch.stage_bytes, 5, launch.steps + 1) else 2"
-                        " if (hopper.room - 128 * (min(hopper.main, hopper.main // 2) +"
-                        " min(hopper.rest, hopper.main // 2)) * bytes_of(T)) // launch.stage_bytes >="
-                        " min((hopper.room - 128 * (min(hopper.main, hopper.main // 4) +"
-                        " min(hopper.rest, hopper.main // 4)) * bytes_of(T)) // launch.stage_bytes, 5, launch.steps +"
-                        " 1) else 4, max(hopper.main // (32 if launch.width % 16 == 0 or launch.swap else 64), 1))"
-                    ),
-                ),
-                runtime.Knob(
-                    "stages",
-                    (2, 3, 4, 5, 6, 7, 8),
-                    "max((hopper.room - launch.result_bytes) // launch.stage_bytes, 2)",
-                ),
-                runtime.Knob("group", (1, 4, 8, 16), "8"),
-                runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.pdl else 'none'"),
-            ),
-            estimate=(
-                "0.0 + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy * float(M * K) *"
-                " float(bytes_of(T)) / rate.memory if config.operands == 'aligned'"
-                " and not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or bytes_of(T) > 1"
-                " and folded2.x == 1 and stride1.x * bytes.x % 16 == 0)) else 0.0) +"
-                " (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy * float(N * K) *"
-                " float(bytes_of(T)) / rate.memory if config.operands == 'aligned'"
-                " and not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or bytes_of(T) > 1"
-                " and stride2.w == 1 and stride1.w * bytes.w % 16 == 0)) else 0.0) +"
-                " (fitted.gemm_launch_cycles / rate.clock +"
-                " overlapped((fitted.gemm_hopper_start_cycles +"
-                " (estimate.gemm.turns - fitted.gemm_hopper_idle *"
-                " (estimate.gemm.turns - estimate.gemm.tiles * float(split.k) / float(gpu.sms))) * estimate.gemm.tile)"
-                " / rate.clock, fitted.gemm_hopper_memory *"
-                " (0.0 + 1.0 * float(M * K * bytes_of(T)) + 1.0 * float(N * K * bytes_of(T)) + 1.0 *"
-                " float(M * N * bytes_of(T))) / rate.memory)) +"
-                " (fitted.gemm_merge_cycles / rate.clock + fitted.gemm_partial_traffic *"
-                " float(4 * split.k * launch.batches * launch.height * launch.width) / rate.l2 if split.k > 1 else 0.0)"
-            ),
-            terms=(
-                ("aligned.x_aligned", "True"),
-                ("bytes.x_aligned", "bytes_of(T)"),
-                ("stride2.x_aligned", "cdiv(K, 16) * 16 if M > 1 else 0"),
-                ("stride1.x_aligned", "1 if cdiv(K, 16) * 16 > 1 else 0"),
-                ("aligned.w_aligned", "True"),
-                ("bytes.w_aligned", "bytes_of(T)"),
-                ("stride2.w_aligned", "cdiv(K, 16) * 16 if N > 1 else 0"),
-                ("stride1.w_aligned", "1 if cdiv(K, 16) * 16 > 1 else 0"),
-                (
-                    "operands.aligned.x",
-                    (
-                        "1 if config.operands == 'aligned'"
-                        " and not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0"
-                        " or bytes_of(T) > 1 and folded2.x == 1 and stride1.x * bytes.x % 16 == 0)) else aligned.x"
-                    ),
-                ),
-                (
-                    "operands.span.x",
-                    (
-                        "M * cdiv(K, 16) * 16 if config.operands == 'aligned'"
-                        " and not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0"
-                        " or bytes_of(T) > 1 and folded2.x == 1 and stride1.x * bytes.x % 16 == 0)) else span.x"
-                    ),
-                ),
-                (
-                    "operands.folded2.x",
-                    (
-                        "(cdiv(K, 16) * 16 if M > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0"
-                        " or bytes_of(T) > 1 and folded2.x == 1 and stride1.x * bytes.x % 16 == 0)) else folded2.x"
-                    ),
-                ),
-                (
-                    "operands.stride1.x",
-                    (
-                        "(1 if cdiv(K, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0"
-                        " or bytes_of(T) > 1 and folded2.x == 1 and stride1.x * bytes.x % 16 == 0)) else stride1.x"
-                    ),
-                ),
-                (
-                    "operands.aligned.w",
-                    (
-                        "1 if config.operands == 'aligned'"
-                        " and not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
-                        " or bytes_of(T) > 1 and stride2.w == 1 and stride1.w * bytes.w % 16 == 0)) else aligned.w"
-                    ),
-                ),
-                (
-                    "operands.span.w",
-                    (
-                        "N * cdiv(K, 16) * 16 if config.operands == 'aligned'"
-                        " and not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
-                        " or bytes_of(T) > 1 and stride2.w == 1 and stride1.w * bytes.w % 16 == 0)) else span.w"
-                    ),
-                ),
-                (
-                    "operands.stride2.w",
-                    (
-                        "(cdiv(K, 16) * 16 if N > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
-                        " or bytes_of(T) > 1 and stride2.w == 1 and stride1.w * bytes.w % 16 == 0)) else stride2.w"
-                    ),
-                ),
-                (
-                    "operands.stride1.w",
-                    (
-                        "(1 if cdiv(K, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
-                        " or bytes_of(T) > 1 and stride2.w == 1 and stride1.w * bytes.w % 16 == 0)) else stride1.w"
-                    ),
-                ),
-                ("launch.swap", "config.swap == 'yes'"),
-                ("launch.resident", "2 if config.grid == 'paired' else 1"),
-                ("launch.height", "M"),
-                ("launch.width", "N"),
-                ("launch.length", "K"),
-                ("launch.batches", "1"),
-                ("launch.bytes", "bytes_of(T)"),
-                ("launch.tiles", "tiles(M, tile.m) * tiles(N, tile.n)"),
-                ("launch.steps", "cdiv(launch.length, tile.k)"),
-                ("launch.column_tiles", "tiles(launch.width, tile.n)"),
-                (
-                    "hopper.main",
-                    (
-                        "fit(tile.m if launch.swap else tile.n, tile.m if launch.swap else tile.n)"
-                        " if (tile.m if launch.swap else tile.n) > 0 else 0"
-                    ),
-                ),
-                (
-                    "hopper.rest",
-                    (
-                        "fit((tile.m if launch.swap else tile.n) - hopper.main, (tile.m if launch.swap else tile.n) -"
-                        " hopper.main) if (tile.m if launch.swap else tile.n) - hopper.main > 0 else 0"
-                    ),
-                ),
-                (
-                    "hopper.rest_2",
-                    (
-                        "fit((tile.m if launch.swap else tile.n) - hopper.main - hopper.rest,"
-                        " (tile.m if launch.swap else tile.n) - hopper.main - hopper.rest)"
-                        " if (tile.m if launch.swap else tile.n) - hopper.main - hopper.rest > 0 else 0"
-                    ),
-                ),
-                (
-                    "hopper.rest_3",
-                    (
-                        "fit((tile.m if launch.swap else tile.n) - hopper.main - hopper.rest - hopper.rest_2,"
-                        " (tile.m if launch.swap else tile.n) - hopper.main - hopper.rest - hopper.rest_2)"
-                        " if (tile.m if launch.swap else tile.n) - hopper.main - hopper.rest - hopper.rest_2 > 0 else 0"
-                    ),
-                ),
-                (
-                    "hopper.is_joined",
-                    (
-                        "gpu.joins_tiles and 1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) + min(hopper.rest_3, 1) >"
-                        " 1 and tile.k * launch.bytes == 128"
-                        " and not (launch.swap and gpu.tma and operands.folded2.x == 1 or not launch.swap"
-                        " and gpu.tma and operands.stride2.w == 1)"
-                    ),
-                ),
-                (
-                    "hopper.is_eager",
-                    (
-                        "(tile.n if launch.swap else tile.m) // ((1 if config.pingpong == 'yes' else 2) * 64) *"
-                        " (tile.m if launch.swap else tile.n) // 2 + config.unroll *"
-                        " ((tile.n if launch.swap else tile.m) // ((1 if config.pingpong == 'yes' else 2) * 64) *"
-                        " (tile.m if launch.swap else tile.n) // 2) <= 192"
-                    ),
-                ),
-                (
-                    "hopper.registers",
-                    (
-                        "(tile.n if launch.swap else tile.m) // ((1 if config.pingpong == 'yes' else 2) * 64) *"
-                        " (tile.m if launch.swap else tile.n) // 2"
-                    ),
-                ),
-                ("launch.stage_bytes", "tile.m * tile.k * bytes_of(T) + tile.n * tile.k * bytes_of(T)"),
-                ("hopper.room", "gpu.shared_bytes // launch.resident - (3072 + 1024 * (launch.resident - 1))"),
-                (
-                    "launch.result_bytes",
-                    (
-                        "128 * (min(hopper.main, hopper.main // config.pieces) +"
-                        " min(hopper.rest, hopper.main // config.pieces)) * bytes_of(T)"
-                    ),
-                ),
-                ("estimate.gemm.tiles", "float(tiles(M, tile.m) * tiles(N, tile.n))"),
-                ("estimate.gemm.turns", "ceil(estimate.gemm.tiles * float(split.k) / float(gpu.sms))"),
-                ("estimate.gemm.occupancy", "min(estimate.gemm.turns, float(launch.resident))"),
-                ("estimate.gemm.steps", "cdiv(cdiv(K, tile.k), split.k)"),
-                (
-                    "estimate.gemm.multiplying",
-                    (
-                        "estimate.gemm.steps * float((tile.n if launch.swap else tile.m) *"
-                        " (max(tile.m if launch.swap else tile.n, 32 + (tile.m if launch.swap else tile.n) // 2)"
-                        " if hopper.is_joined > 0 else (max(hopper.main, 32 + hopper.main // 2)"
-                        " if hopper.main > 0 else 0) + (max(hopper.rest, 32 + hopper.rest // 2)"
-                        " if hopper.rest > 0 else 0) + (max(hopper.rest_2, 32 + hopper.rest_2 // 2)"
-                        " if hopper.rest_2 > 0 else 0) + (max(hopper.rest_3, 32 + hopper.rest_3 // 2)"
-                        " if hopper.rest_3 > 0 else 0))) *"
-                        " (0.0 + float(tile.k * bytes_of(T) * (3 if bytes_of(T) > 2 else 1)) / rate.mma)"
-                    ),
-                ),
-                ("estimate.gemm.narrow", "0"),
-                (
-                    "estimate.gemm.loading",
-                    (
-                        "estimate.gemm.steps * (fitted.gemm_hopper_word_row * 0.0 + fitted.gemm_hopper_zero_fill *"
-                        " float(max(tile.m - M, 0)) * float(tile.k) * float(launch.bytes) + fitted.gemm_hopper_load *"
-                        " float(launch.stage_bytes) * min(estimate.gemm.tiles * float(split.k), float(gpu.sms)) *"
-                        " rate.clock / rate.l2 + (0.0 + fitted.gemm_hopper_gather * float(tile.m * tile.k) *"
-                        " float(launch.bytes) * 0.0 + fitted.gemm_hopper_gather * float(tile.n * tile.k) *"
-                        " float(launch.bytes) * 0.0))"
-                    ),
-                ),
-                ("estimate.gemm.computing", "estimate.gemm.steps * 0.0 + 0.0"),
-                (
-                    "estimate.gemm.fetching",
-                    (
-                        "estimate.gemm.steps * fitted.gemm_hopper_latency_cycles /"
-                        " (estimate.gemm.occupancy * float(config.stages - 1))"
-                    ),
-                ),
-                (
-                    "estimate.gemm.tile",
-                    (
-                        "overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying +"
-                        " fitted.gemm_hopper_load_power * estimate.gemm.loading + fitted.gemm_hopper_contention *"
-                        " estimate.gemm.computing, estimate.gemm.loading, estimate.gemm.computing,"
-                        " (0.0 + estimate.gemm.steps * (fitted.gemm_hopper_step_cycles +"
-                        " fitted.gemm_hopper_wait_cycles * (0.0 / float(config.unroll)))) / estimate.gemm.occupancy,"
-                        " estimate.gemm.steps * fitted.gemm_hopper_gather_cycles * 0.0, estimate.gemm.fetching) +"
-                        " ((2.0 * (fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy +"
-                        " (fitted.gemm_hopper_partials * (float(tile.m * tile.n) *"
-                        " (4.0 * fitted.gemm_store * 1.0 if split.k > 1"
-                        " else float((1 if given.bias else 0) + 2 + (1 if act != 'identity' and act == 'relu' else 0)"
-                        " + (17 if act != 'identity' and act != 'relu' and act == 'silu' else 0) +"
-                        " (2 if act != 'identity' and act != 'relu' and act != 'silu' else 0) +"
-                        " (28 if act != 'identity' and act != 'relu' and act != 'silu' and act == 'gelu' else 0) +"
-                        " (27 if act != 'identity' and act != 'relu' and act != 'silu' and act != 'gelu' else 0) +"
-                        " (1 if act != 'identity' and act != 'relu' else 0) + (1 if act != 'identity' else 0)) /"
-                        " rate.lanes + (0.0 + (fitted.gemm_store * float(bytes_of(T)) +"
-                        " (0.0 if gpu.tma and N * bytes.y % 16 == 0 and aligned.y and stride1.y == 1 and N > 0"
-                        " and describable(M, folded2.y, bytes.y) or aligned.y"
-                        " and (stride1.y == 1 and N % 16 == 0 and folded2.y % 16 == 0 or folded2.y == 1"
-                        " and M % 16 == 0 and stride1.y % 16 == 0)"
-                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(N, 16) if stride1.y == 1 else 16 if folded2.y == 1 else 1)) / 2.0))))"
-                        " if split.k > 1 else float((tile.n if launch.swap else tile.m) *"
-                        " (config.pieces + 1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) + min(hopper.rest_3, 1) -"
-                        " 1)) / 128.0 * fitted.gemm_hopper_piece_cycles + fitted.gemm_hopper_epilogue *"
-                        " (float(tile.m * tile.n) * (4.0 * fitted.gemm_store * 1.0 if split.k > 1"
-                        " else float((1 if given.bias else 0) + 2 + (1 if act != 'identity' and act == 'relu' else 0)"
-                        " + (17 if act != 'identity' and act != 'relu' and act == 'silu' else 0) +"
-                        " (2 if act != 'identity' and act != 'relu' and act != 'silu' else 0) +"
-                        " (28 if act != 'identity' and act != 'relu' and act != 'silu' and act == 'gelu' else 0) +"
-                        " (27 if act != 'identity' and act != 'relu' and act != 'silu' and act != 'gelu' else 0) +"
-                        " (1 if act != 'identity' and act != 'relu' else 0) + (1 if act != 'identity' else 0)) /"
-                        " rate.lanes + (0.0 + (fitted.gemm_store * float(bytes_of(T)) +"
-                        " (0.0 if gpu.tma and N * bytes.y % 16 == 0 and aligned.y and stride1.y == 1 and N > 0"
-                        " and describable(M, folded2.y, bytes.y) or aligned.y"
-                        " and (stride1.y == 1 and N % 16 == 0 and folded2.y % 16 == 0 or folded2.y == 1"
-                        " and M % 16 == 0 and stride1.y % 16 == 0)"
-                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(N, 16) if stride1.y == 1 else 16 if folded2.y == 1 else 1)) / 2.0)))) +"
-                        " max(fitted.gemm_hopper_pointers * float(bytes_of(T) * 0 * tile.m * tile.n) *"
-                        " min(estimate.gemm.tiles * float(split.k), float(gpu.sms)) * rate.clock / rate.memory -"
-                        " overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying +"
-                        " fitted.gemm_hopper_load_power * estimate.gemm.loading + fitted.gemm_hopper_contention *"
-                        " estimate.gemm.computing, estimate.gemm.loading, estimate.gemm.computing,"
-                        " (0.0 + estimate.gemm.steps * (fitted.gemm_hopper_step_cycles +"
-                        " fitted.gemm_hopper_wait_cycles * (0.0 / float(config.unroll)))) / estimate.gemm.occupancy,"
-                        " estimate.gemm.steps * fitted.gemm_hopper_gather_cycles * 0.0, estimate.gemm.fetching),"
-                        " 0.0))) + (estimate.gemm.turns - 1.0) *"
-                        " max(fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy +"
-                        " (fitted.gemm_hopper_partials * (float(tile.m * tile.n) *"
-                        " (4.0 * fitted.gemm_store * 1.0 if split.k > 1"
-                        " else float((1 if given.bias else 0) + 2 + (1 if act != 'identity' and act == 'relu' else 0)"
-                        " + (17 if act != 'identity' and act != 'relu' and act == 'silu' else 0) +"
-                        " (2 if act != 'identity' and act != 'relu' and act != 'silu' else 0) +"
-                        " (28 if act != 'identity' and act != 'relu' and act != 'silu' and act == 'gelu' else 0) +"
-                        " (27 if act != 'identity' and act != 'relu' and act != 'silu' and act != 'gelu' else 0) +"
-                        " (1 if act != 'identity' and act != 'relu' else 0) + (1 if act != 'identity' else 0)) /"
-                        " rate.lanes + (0.0 + (fitted.gemm_store * float(bytes_of(T)) +"
-                        " (0.0 if gpu.tma and N * bytes.y % 16 == 0 and aligned.y and stride1.y == 1 and N > 0"
-                        " and describable(M, folded2.y, bytes.y) or aligned.y"
-                        " and (stride1.y == 1 and N % 16 == 0 and folded2.y % 16 == 0 or folded2.y == 1"
-                        " and M % 16 == 0 and stride1.y % 16 == 0)"
-                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(N, 16) if stride1.y == 1 else 16 if folded2.y == 1 else 1)) / 2.0))))"
-                        " if split.k > 1 else float((tile.n if launch.swap else tile.m) *"
-                        " (config.pieces + 1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) + min(hopper.rest_3, 1) -"
-                        " 1)) / 128.0 * fitted.gemm_hopper_piece_cycles + fitted.gemm_hopper_epilogue *"
-                        " (float(tile.m * tile.n) * (4.0 * fitted.gemm_store * 1.0 if split.k > 1"
-                        " else float((1 if given.bias else 0) + 2 + (1 if act != 'identity' and act == 'relu' else 0)"
-                        " + (17 if act != 'identity' and act != 'relu' and act == 'silu' else 0) +"
-                        " (2 if act != 'identity' and act != 'relu' and act != 'silu' else 0) +"
-                        " (28 if act != 'identity' and act != 'relu' and act != 'silu' and act == 'gelu' else 0) +"
-                        " (27 if act != 'identity' and act != 'relu' and act != 'silu' and act != 'gelu' else 0) +"
-                        " (1 if act != 'identity' and act != 'relu' else 0) + (1 if act != 'identity' else 0)) /"
-                        " rate.lanes + (0.0 + (fitted.gemm_store * float(bytes_of(T)) +"
-                        " (0.0 if gpu.tma and N * bytes.y % 16 == 0 and aligned.y and stride1.y == 1 and N > 0"
-                        " and describable(M, folded2.y, bytes.y) or aligned.y"
-                        " and (stride1.y == 1 and N % 16 == 0 and folded2.y % 16 == 0 or folded2.y == 1"
-                        " and M % 16 == 0 and stride1.y % 16 == 0)"
-                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(N, 16) if stride1.y == 1 else 16 if folded2.y == 1 else 1)) / 2.0)))) +"
-                        " max(fitted.gemm_hopper_pointers * float(bytes_of(T) * 0 * tile.m * tile.n) *"
-                        " min(estimate.gemm.tiles * float(split.k), float(gpu.sms)) * rate.clock / rate.memory -"
-                        " overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying +"
-                        " fitted.gemm_hopper_load_power * estimate.gemm.loading + fitted.gemm_hopper_contention *"
-                        " estimate.gemm.computing, estimate.gemm.loading, estimate.gemm.computing,"
-                        " (0.0 + estimate.gemm.steps * (fitted.gemm_hopper_step_cycles +"
-                        " fitted.gemm_hopper_wait_cycles * (0.0 / float(config.unroll)))) / estimate.gemm.occupancy,"
-                        " estimate.gemm.steps * fitted.gemm_hopper_gather_cycles * 0.0, estimate.gemm.fetching), 0.0))"
-                        " - overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying +"
-                        " fitted.gemm_hopper_load_power * estimate.gemm.loading + fitted.gemm_hopper_contention *"
-                        " estimate.gemm.computing, estimate.gemm.loading, estimate.gemm.computing,"
-                        " (0.0 + estimate.gemm.steps * (fitted.gemm_hopper_step_cycles +"
-                        " fitted.gemm_hopper_wait_cycles * (0.0 / float(config.unroll)))) / estimate.gemm.occupancy,"
-                        " estimate.gemm.steps * fitted.gemm_hopper_gather_cycles * 0.0, estimate.gemm.fetching) / 2.0,"
-                        " 0.0)) / estimate.gemm.turns if config.pingpong == 'yes'"
-                        " else fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy +"
-                        " (fitted.gemm_hopper_partials * (float(tile.m * tile.n) *"
-                        " (4.0 * fitted.gemm_store * 1.0 if split.k > 1"
-                        " else float((1 if given.bias else 0) + 2 + (1 if act != 'identity' and act == 'relu' else 0)"
-                        " + (17 if act != 'identity' and act != 'relu' and act == 'silu' else 0) +"
-                        " (2 if act != 'identity' and act != 'relu' and act != 'silu' else 0) +"
-                        " (28 if act != 'identity' and act != 'relu' and act != 'silu' and act == 'gelu' else 0) +"
-                        " (27 if act != 'identity' and act != 'relu' and act != 'silu' and act != 'gelu' else 0) +"
-                        " (1 if act != 'identity' and act != 'relu' else 0) + (1 if act != 'identity' else 0)) /"
-                        " rate.lanes + (0.0 + (fitted.gemm_store * float(bytes_of(T)) +"
-                        " (0.0 if gpu.tma and N * bytes.y % 16 == 0 and aligned.y and stride1.y == 1 and N > 0"
-                        " and describable(M, folded2.y, bytes.y) or aligned.y"
-                        " and (stride1.y == 1 and N % 16 == 0 and folded2.y % 16 == 0 or folded2.y == 1"
-                        " and M % 16 == 0 and stride1.y % 16 == 0)"
-                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(N, 16) if stride1.y == 1 else 16 if folded2.y == 1 else 1)) / 2.0))))"
-                        " if split.k > 1 else float((tile.n if launch.swap else tile.m) *"
-                        " (config.pieces + 1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) + min(hopper.rest_3, 1) -"
-                        " 1)) / 128.0 * fitted.gemm_hopper_piece_cycles + fitted.gemm_hopper_epilogue *"
-                        " (float(tile.m * tile.n) * (4.0 * fitted.gemm_store * 1.0 if split.k > 1"
-                        " else float((1 if given.bias else 0) + 2 + (1 if act != 'identity' and act == 'relu' else 0)"
-                        " + (17 if act != 'identity' and act != 'relu' and act == 'silu' else 0) +"
-                        " (2 if act != 'identity' and act != 'relu' and act != 'silu' else 0) +"
-                        " (28 if act != 'identity' and act != 'relu' and act != 'silu' and act == 'gelu' else 0) +"
-                        " (27 if act != 'identity' and act != 'relu' and act != 'silu' and act != 'gelu' else 0) +"
-                        " (1 if act != 'identity' and act != 'relu' else 0) + (1 if act != 'identity' else 0)) /"
-                        " rate.lanes + (0.0 + (fitted.gemm_store * float(bytes_of(T)) +"
-                        " (0.0 if gpu.tma and N * bytes.y % 16 == 0 and aligned.y and stride1.y == 1 and N > 0"
-                        " and describable(M, folded2.y, bytes.y) or aligned.y"
-                        " and (stride1.y == 1 and N % 16 == 0 and folded2.y % 16 == 0 or folded2.y == 1"
-                        " and M % 16 == 0 and stride1.y % 16 == 0)"
-                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(N, 16) if stride1.y == 1 else 16 if folded2.y == 1 else 1)) / 2.0)))) +"
-                        " max(fitted.gemm_hopper_pointers * float(bytes_of(T) * 0 * tile.m * tile.n) *"
-                        " min(estimate.gemm.tiles * float(split.k), float(gpu.sms)) * rate.clock / rate.memory -"
-                        " overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying +"
-                        " fitted.gemm_hopper_load_power * estimate.gemm.loading + fitted.gemm_hopper_contention *"
-                        " estimate.gemm.computing, estimate.gemm.loading, estimate.gemm.computing,"
-                        " (0.0 + estimate.gemm.steps * (fitted.gemm_hopper_step_cycles +"
-                        " fitted.gemm_hopper_wait_cycles * (0.0 / float(config.unroll)))) / estimate.gemm.occupancy,"
-                        " estimate.gemm.steps * fitted.gemm_hopper_gather_cycles * 0.0, estimate.gemm.fetching), 0.0)))"
-                    ),
-                ),
-                ("hopper.promotes", "False"),
-                ("fitted.planner_copy_launch", "2500.0"),
-                ("fitted.planner_copy", "1.25"),
-                ("fitted.gemm_launch_cycles", "2640.0"),
-                ("fitted.gemm_hopper_start_cycles", "2630.0"),
-                ("fitted.gemm_hopper_idle", "0.162"),
-                ("fitted.gemm_hopper_memory", "1.18"),
-                ("fitted.gemm_merge_cycles", "1520.0"),
-                ("fitted.gemm_partial_traffic", "1.79"),
-                ("fitted.gemm_hopper_word_row", "2.52"),
-                ("fitted.gemm_hopper_zero_fill", "0.0511"),
-                ("fitted.gemm_hopper_load", "0.301"),
-                ("fitted.gemm_hopper_gather", "0.0143"),
-                ("fitted.gemm_hopper_latency_cycles", "1480.0"),
-                ("fitted.gemm_hopper_steps", "1.03"),
-                ("fitted.gemm_hopper_load_power", "0.043"),
-                ("fitted.gemm_hopper_contention", "0.0922"),
-                ("fitted.gemm_hopper_step_cycles", "61.9"),
-                ("fitted.gemm_hopper_wait_cycles", "165.0"),
-                ("fitted.gemm_hopper_gather_cycles", "674.0"),
-                ("fitted.gemm_hopper_tile_cycles", "208.0"),
-                ("fitted.gemm_hopper_partials", "5.4"),
-                ("fitted.gemm_store", "0.0384"),
-                ("fitted.gemm_narrow_cycles", "0.0906"),
-                ("fitted.gemm_sector_cycles", "0.575"),
-                ("fitted.gemm_hopper_piece_cycles", "172.0"),
-                ("fitted.gemm_hopper_epilogue", "0.623"),
-                ("fitted.gemm_hopper_pointers", "0.929"),
-                ("invariance.batch", "M"),
-                ("invariance.is_requested", "False"),
-                ("invariance.columns", "N"),
-            ),
-            legal=(
-                "config.stages * launch.stage_bytes + launch.result_bytes <= hopper.room",
-                (
-                    "(tile.n if launch.swap else tile.m) == 128 or (tile.n if launch.swap else tile.m) == 256"
-                    " or config.pingpong == 'yes' and (tile.n if launch.swap else tile.m) == 64"
-                ),
-                "config.stages > config.unroll",
-                "hopper.is_joined > 0 or hopper.main + hopper.rest == (tile.m if launch.swap else tile.n)",
-                "launch.resident == 1 or hopper.main <= 64",
-                "hopper.registers <= (80 if launch.resident > 1 else 208)",
-                (
-                    "(tile.n if launch.swap else tile.m) // ((1 if config.pingpong == 'yes' else 2) * 64) *"
-                    " (tile.m if launch.swap else tile.n) // 2 <= 192"
-                ),
-                "tile.k * launch.bytes >= 128",
-                "hopper.main >= 32 * (config.pieces - 1)",
-                (
-                    "(((tile.n if launch.swap else tile.m) if not launch.swap"
-                    " else min((tile.m if launch.swap else tile.n) & -(tile.m if launch.swap else tile.n),"
-                    " hopper.main)) if gpu.tma and operands.folded2.x == 1 else tile.k) * bytes_of(T) >= 32"
-                ),
-                (
-                    "(((tile.n if launch.swap else tile.m) if launch.swap"
-                    " else min((tile.m if launch.swap else tile.n) & -(tile.m if launch.swap else tile.n),"
-                    " hopper.main)) if gpu.tma and operands.stride2.w == 1 else tile.k) * bytes_of(T) >= 32"
-                ),
-                (
-                    "(64 if launch.swap else min((tile.m if launch.swap else tile.n) &"
-                    " -(tile.m if launch.swap else tile.n), hopper.main, hopper.main // config.pieces)) * bytes_of(T)"
-                    " >= 32"
-                ),
-                (
-                    "gpu.capability == 90 and (bytes_of(T) == 1 or bytes_of(T) == 2)"
-                    " and (bytes_of(T) == 2 or not (gpu.tma and operands.folded2.x == 1)) and gpu.tma"
-                    " and operands.aligned.x and (operands.folded2.x if operands.folded2.x == 1"
-                    " else operands.stride1.x) == 1 and (M if operands.folded2.x == 1 else K) > 0"
-                    " and describable(K if operands.folded2.x == 1 else M, operands.stride1.x"
-                    " if operands.folded2.x == 1 else operands.folded2.x, bytes.x)"
-                    " and (bytes_of(T) == 2 or not (gpu.tma and operands.stride2.w == 1)) and operands.aligned.w"
-                    " and (operands.stride2.w if operands.stride2.w == 1 else operands.stride1.w) == 1"
-                    " and (N if operands.stride2.w == 1 else K) > 0"
-                    " and describable(K if operands.stride2.w == 1 else N, operands.stride1.w"
-                    " if operands.stride2.w == 1 else operands.stride2.w, bytes.w)"
-                ),
-            ),
-            sensible=(
-                "tile.m < 2 * max(launch.height, 8 if launch.swap else 128)",
-                (
-                    "(tile.m if launch.swap else tile.n) >= min(launch.height if launch.swap else launch.width, 64)"
-                    " or launch.tiles <= 2 * gpu.sms"
-                ),
-                "split.k == 1 or split.k <= launch.steps // 2 and split.k * launch.tiles <= 4 * gpu.sms",
-                "config.pieces == 1 or hopper.main >= 32 * config.pieces",
-                (
-                    "config.operands == 'given' or not"
-                    " (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or bytes_of(T) > 1"
-                    " and folded2.x == 1 and stride1.x * bytes.x % 16 == 0))"
-                    " or not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or bytes_of(T) > 1"
-                    " and stride2.w == 1 and stride1.w * bytes.w % 16 == 0))"
-                ),
-            ),
-            scratch=(
-                runtime.Tensor(
-                    "x_aligned",
-                    "T",
-                    ("M", "cdiv(K, 16) * 16"),
-                    role="scratch",
-                    exists=(
-                        "config.operands == 'aligned' and not"
-                        " (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or bytes_of(T) > 1"
-                        " and folded2.x == 1 and stride1.x * bytes.x % 16 == 0))"
-                    ),
-                    strides=("cdiv(K, 16) * 16", "1"),
-                    otherwise="x",
-                ),
-                runtime.Tensor(
-                    "w_aligned",
-                    "T",
-                    ("N", "cdiv(K, 16) * 16"),
-                    role="scratch",
-                    exists=(
-                        "config.operands == 'aligned' and not"
-                        " (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or bytes_of(T) > 1"
-                        " and stride2.w == 1 and stride1.w * bytes.w % 16 == 0))"
-                    ),
-                    strides=("cdiv(K, 16) * 16", "1"),
-                    otherwise="w",
-                ),
-                runtime.Tensor("partial", "f32", ("1", "split.k", "M", "N"), role="scratch", exists="split.k > 1"),
-            ),
-            launches=(
-                runtime.Launch(
-                    "linear_product_align",
-                    programs=(
-                        "tiles(M, fit(M, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64))) *"
-                        " tiles(cdiv(K, 16) * 16, fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64))"
-                        " if config.operands == 'aligned'"
-                        " and not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0"
-                        " or bytes_of(T) > 1 and folded2.x == 1 and stride1.x * bytes.x % 16 == 0)) else 0"
-                    ),
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("x", "x_aligned"),
-                    scalars=(),
-                    values=(
-                        "tiles(cdiv(K, 16) * 16, fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64))",
-                        "K",
-                        "M",
-                        "dtype(call.int)",
-                        "fit(M, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64))",
-                        "fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64)",
-                        (
-                            "0 if stride1.x == 1 and stride1.x_aligned == 1 and cdiv(K, 16) * 16 > 0"
-                            " and cdiv(K, 16) * 16 % 2 == 1"
-                            " else gcd(16, cdiv(K, 16) * 16, folded2.x, stride2.x_aligned)"
-                            " if gcd(16, cdiv(K, 16) * 16, folded2.x, stride2.x_aligned) < 16 else 1"
-                        ),
-                        "divides(fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64), cdiv(K, 16) * 16)",
-                        "config.overlap",
-                        "gpu.sms * 16",
-                        "cdiv(fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64), 16)",
-                    ),
-                ),
-                runtime.Launch(
-                    "linear_product_align_2",
-                    programs=(
-                        "tiles(N, fit(N, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64))) *"
-                        " tiles(cdiv(K, 16) * 16, fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64))"
-                        " if config.operands == 'aligned'"
-                        " and not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
-                        " or bytes_of(T) > 1 and stride2.w == 1 and stride1.w * bytes.w % 16 == 0)) else 0"
-                    ),
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("w", "w_aligned"),
-                    scalars=(),
-                    values=(
-                        "tiles(cdiv(K, 16) * 16, fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64))",
-                        "N",
-                        "K",
-                        "dtype(call.int)",
-                        "fit(N, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64))",
-                        "fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64)",
-                        (
-                            "0 if stride1.w == 1 and stride1.w_aligned == 1 and cdiv(K, 16) * 16 > 0"
-                            " and cdiv(K, 16) * 16 % 2 == 1"
-                            " else gcd(16, cdiv(K, 16) * 16, stride2.w, stride2.w_aligned)"
-                            " if gcd(16, cdiv(K, 16) * 16, stride2.w, stride2.w_aligned) < 16 else 1"
-                        ),
-                        "divides(fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64), cdiv(K, 16) * 16)",
-                        "config.overlap",
-                        "gpu.sms * 16",
-                        "cdiv(fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64), 16)",
-                    ),
-                ),
-                runtime.Launch(
-                    "linear_hopper",
-                    programs=(
-                        "cdiv(split.k * launch.tiles, max(cdiv(split.k * launch.tiles, launch.resident * gpu.sms), 1))"
-                    ),
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("x_aligned", "w_aligned", "bias", "y", "partial"),
-                    scalars=(),
-                    values=(
-                        "N",
-                        "K",
-                        "split.k",
-                        "tiles(M, tile.m)",
-                        "tiles(N, tile.n)",
-                        "M",
-                        "dtype(T)",
-                        "config.stages",
-                        "launch.swap",
-                        "tile.m",
-                        "hopper.main",
-                        "hopper.rest",
-                        "hopper.rest_2",
-                        "hopper.rest_3",
-                        "1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) + min(hopper.rest_3, 1)",
-                        "tile.k",
-                        "gpu.tma and operands.folded2.x == 1",
-                        "hopper.is_joined > 0",
-                        "tile.n",
-                        "gpu.tma and operands.stride2.w == 1",
-                        "config.pingpong == 'yes'",
-                        "'early' if config.overlap == 'late' and split.k > 1 else config.overlap",
-                        "104 if launch.resident > 1 else 232",
-                        "dtype(call.int)",
-                        "split.k > 1",
-                        "config.group",
-                        "gpu.tma and not (gpu.tma and operands.folded2.x == 1)",
-                        "gpu.tma and not (gpu.tma and operands.folded2.x == 1) and N % 8 == 0",
-                        "min(hopper.main, hopper.main // config.pieces)",
-                        "min(hopper.rest, hopper.main // config.pieces)",
-                        "min(hopper.rest_2, hopper.main // config.pieces)",
-                        "min(hopper.rest_3, hopper.main // config.pieces)",
-                        "(tile.n if launch.swap else tile.m) // ((1 if config.pingpong == 'yes' else 2) * 64)",
-                        "config.pieces",
-                        "given.bias",
-                        "config.unroll",
-                        "act",
-                    ),
-                    descriptors=(
-                        runtime.Descriptor(
-                            "x_aligned",
-                            when="((tile.n if launch.swap else tile.m) if not launch.swap else hopper.main) > 0",
-                            shape=("K if operands.folded2.x == 1 else M", "M if operands.folded2.x == 1 else K"),
-                            strides=(
-                                "operands.stride1.x if operands.folded2.x == 1 else operands.folded2.x",
-                                "operands.folded2.x if operands.folded2.x == 1 else operands.stride1.x",
-                            ),
-                            block=(
-                                (
-                                    "tile.k if operands.folded2.x == 1 else (tile.n if launch.swap else tile.m)"
-                                    " if not launch.swap else hopper.main"
-                                ),
-                                (
-                                    "((tile.n if launch.swap else tile.m) if not launch.swap else hopper.main)"
-                                    " if operands.folded2.x == 1 else tile.k"
-                                ),
-                            ),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "x_aligned",
-                            when="(0 if not launch.swap else hopper.rest) > 0",
-                            shape=("K if operands.folded2.x == 1 else M", "M if operands.folded2.x == 1 else K"),
-                            strides=(
-                                "operands.stride1.x if operands.folded2.x == 1 else operands.folded2.x",
-                                "operands.folded2.x if operands.folded2.x == 1 else operands.stride1.x",
-                            ),
-                            block=(
-                                "tile.k if operands.folded2.x == 1 else 0 if not launch.swap else hopper.rest",
-                                "(0 if not launch.swap else hopper.rest) if operands.folded2.x == 1 else tile.k",
-                            ),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "x_aligned",
-                            when="(0 if not launch.swap else hopper.rest_2) > 0",
-                            shape=("K if operands.folded2.x == 1 else M", "M if operands.folded2.x == 1 else K"),
-                            strides=(
-                                "operands.stride1.x if operands.folded2.x == 1 else operands.folded2.x",
-                                "operands.folded2.x if operands.folded2.x == 1 else operands.stride1.x",
-                            ),
-                            block=(
-                                "tile.k if operands.folded2.x == 1 else 0 if not launch.swap else hopper.rest_2",
-                                "(0 if not launch.swap else hopper.rest_2) if operands.folded2.x == 1 else tile.k",
-                            ),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "x_aligned",
-                            when="(0 if not launch.swap else hopper.rest_3) > 0",
-                            shape=("K if operands.folded2.x == 1 else M", "M if operands.folded2.x == 1 else K"),
-                            strides=(
-                                "operands.stride1.x if operands.folded2.x == 1 else operands.folded2.x",
-                                "operands.folded2.x if operands.folded2.x == 1 else operands.stride1.x",
-                            ),
-                            block=(
-                                "tile.k if operands.folded2.x == 1 else 0 if not launch.swap else hopper.rest_3",
-                                "(0 if not launch.swap else hopper.rest_3) if operands.folded2.x == 1 else tile.k",
-                            ),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "w_aligned",
-                            when="((tile.n if launch.swap else tile.m) if launch.swap else hopper.main) > 0",
-                            shape=("K if operands.stride2.w == 1 else N", "N if operands.stride2.w == 1 else K"),
-                            strides=(
-                                "operands.stride1.w if operands.stride2.w == 1 else operands.stride2.w",
-                                "operands.stride2.w if operands.stride2.w == 1 else operands.stride1.w",
-                            ),
-                            block=(
-                                (
-                                    "tile.k if operands.stride2.w == 1 else (tile.n if launch.swap else tile.m)"
-                                    " if launch.swap else hopper.main"
-                                ),
-                                (
-                                    "((tile.n if launch.swap else tile.m) if launch.swap else hopper.main)"
-                                    " if operands.stride2.w == 1 else tile.k"
-                                ),
-                            ),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "w_aligned",
-                            when="(0 if launch.swap else hopper.rest) > 0",
-                            shape=("K if operands.stride2.w == 1 else N", "N if operands.stride2.w == 1 else K"),
-                            strides=(
-                                "operands.stride1.w if operands.stride2.w == 1 else operands.stride2.w",
-                                "operands.stride2.w if operands.stride2.w == 1 else operands.stride1.w",
-                            ),
-                            block=(
-                                "tile.k if operands.stride2.w == 1 else 0 if launch.swap else hopper.rest",
-                                "(0 if launch.swap else hopper.rest) if operands.stride2.w == 1 else tile.k",
-                            ),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "w_aligned",
-                            when="(0 if launch.swap else hopper.rest_2) > 0",
-                            shape=("K if operands.stride2.w == 1 else N", "N if operands.stride2.w == 1 else K"),
-                            strides=(
-                                "operands.stride1.w if operands.stride2.w == 1 else operands.stride2.w",
-                                "operands.stride2.w if operands.stride2.w == 1 else operands.stride1.w",
-                            ),
-                            block=(
-                                "tile.k if operands.stride2.w == 1 else 0 if launch.swap else hopper.rest_2",
-                                "(0 if launch.swap else hopper.rest_2) if operands.stride2.w == 1 else tile.k",
-                            ),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "w_aligned",
-                            when="(0 if launch.swap else hopper.rest_3) > 0",
-                            shape=("K if operands.stride2.w == 1 else N", "N if operands.stride2.w == 1 else K"),
-                            strides=(
-                                "operands.stride1.w if operands.stride2.w == 1 else operands.stride2.w",
-                                "operands.stride2.w if operands.stride2.w == 1 else operands.stride1.w",
-                            ),
-                            block=(
-                                "tile.k if operands.stride2.w == 1 else 0 if launch.swap else hopper.rest_3",
-                                "(0 if launch.swap else hopper.rest_3) if operands.stride2.w == 1 else tile.k",
-                            ),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "y",
-                            when=(
-                                "split.k == 1 and min(hopper.main, hopper.main // config.pieces) > 0"
-                                " and N * bytes.y % 16 == 0 and aligned.y and stride1.y == 1 and N > 0"
-                                " and describable(M, folded2.y, bytes.y)"
-                            ),
-                            shape=("M", "N"),
-                            strides=("folded2.y", "stride1.y"),
-                            block=(
-                                "min(hopper.main, hopper.main // config.pieces) if launch.swap else 64",
-                                "64 if launch.swap else min(hopper.main, hopper.main // config.pieces)",
-                            ),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "y",
-                            when=(
-                                "split.k == 1 and min(hopper.rest, hopper.main // config.pieces) > 0"
-                                " and N * bytes.y % 16 == 0 and aligned.y and stride1.y == 1 and N > 0"
-                                " and describable(M, folded2.y, bytes.y)"
-                            ),
-                            shape=("M", "N"),
-                            strides=("folded2.y", "stride1.y"),
-                            block=(
-                                "min(hopper.rest, hopper.main // config.pieces) if launch.swap else 64",
-                                "64 if launch.swap else min(hopper.rest, hopper.main // config.pieces)",
-                            ),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "y",
-                            when=(
-                                "split.k == 1 and min(hopper.rest_2, hopper.main // config.pieces) > 0"
-                                " and N * bytes.y % 16 == 0 and aligned.y and stride1.y == 1 and N > 0"
-                                " and describable(M, folded2.y, bytes.y)"
-                            ),
-                            shape=("M", "N"),
-                            strides=("folded2.y", "stride1.y"),
-                            block=(
-                                "min(hopper.rest_2, hopper.main // config.pieces) if launch.swap else 64",
-                                "64 if launch.swap else min(hopper.rest_2, hopper.main // config.pieces)",
-                            ),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "y",
-                            when=(
-                                "split.k == 1 and min(hopper.rest_3, hopper.main // config.pieces) > 0"
-                                " and N * bytes.y % 16 == 0 and aligned.y and stride1.y == 1 and N > 0"
-                                " and describable(M, folded2.y, bytes.y)"
-                            ),
-                            shape=("M", "N"),
-                            strides=("folded2.y", "stride1.y"),
-                            block=(
-                                "min(hopper.rest_3, hopper.main // config.pieces) if launch.swap else 64",
-                                "64 if launch.swap else min(hopper.rest_3, hopper.main // config.pieces)",
-                            ),
-                            offset="0",
-                        ),
-                    ),
-                    options=(
-                        ("maxnreg", "80 if launch.resident > 1 else 168"),
-                    ),
-                ),
-                runtime.Launch(
-                    "linear_hopper_merge",
-                    programs="tiles(M, 4) * tiles(N, fit(launch.width, 128)) if split.k > 1 else 0",
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("bias", "y", "partial"),
-                    scalars=(),
-                    values=(
-                        "N", "tiles(M, 4)", "tiles(N, fit(launch.width, 128))", "M", "split.k", "dtype(call.int)",
-                        "config.overlap", "4", "fit(launch.width, 128)", "act", "given.bias", "dtype(T)",
-                    ),
-                ),
-            ),
-            is_portable=False,
-        ),
-    ),
+    variants=(PRODUCT, HOPPER),
 )

@@ -421,10 +421,10 @@ def linear_weight_gradient_hopper_contract(
     T: tl.constexpr, STAGES: tl.constexpr, SWAP: tl.constexpr, BLOCK_N: tl.constexpr, MAIN: tl.constexpr,
     REST: tl.constexpr, REST_2: tl.constexpr, REST_3: tl.constexpr, PARTS: tl.constexpr, BLOCK_M: tl.constexpr,
     DY_TRANSPOSED: tl.constexpr, JOINED: tl.constexpr, BLOCK_K: tl.constexpr, X_TRANSPOSED: tl.constexpr,
-    PINGPONG: tl.constexpr, OVERLAP: tl.constexpr, REGISTERS: tl.constexpr, INT: tl.constexpr, SPLIT: tl.constexpr,
-    GROUP: tl.constexpr, BACKS_UP: tl.constexpr, BACKS_LEFT: tl.constexpr, MAIN_PIECE: tl.constexpr,
-    REST_PIECE: tl.constexpr, REST_2_PIECE: tl.constexpr, REST_3_PIECE: tl.constexpr, STACKED: tl.constexpr,
-    UNROLL: tl.constexpr,
+    PINGPONG: tl.constexpr, SPLITS_F32: tl.constexpr, OVERLAP: tl.constexpr, REGISTERS: tl.constexpr, INT: tl.constexpr,
+    SPLIT: tl.constexpr, GROUP: tl.constexpr, BACKS_UP: tl.constexpr, BACKS_LEFT: tl.constexpr,
+    MAIN_PIECE: tl.constexpr, REST_PIECE: tl.constexpr, REST_2_PIECE: tl.constexpr, REST_3_PIECE: tl.constexpr,
+    STACKED: tl.constexpr, UNROLL: tl.constexpr,
     dy_desc, dy_rest_desc, dy_rest_2_desc, dy_rest_3_desc, early_desc, early_rest_desc, early_rest_2_desc,
     early_rest_3_desc, x_desc, x_rest_desc, x_rest_2_desc, x_rest_3_desc, dw_desc, dw_rest_desc, dw_rest_2_desc,
     dw_rest_3_desc,
@@ -439,36 +439,38 @@ def linear_weight_gradient_hopper_contract(
         JOINED and not SWAP
     )
     ring = hopper.make_operand_ring(dy_tiles + x_tiles, STAGES, True, False, 1 if PINGPONG else 2)
+    errors = hopper.make_error_ring(dy_tiles if SWAP else x_tiles) if SPLITS_F32 else ()
     kl.pdl_wait(OVERLAP)
     gl.warp_specialize(
         [
             (
                 linear_weight_gradient_hopper_contract_producer,
                 (
-                    ring, dy_tiles, x_tiles, N, K, splits, n_tiles, k_tiles, M, INT, SPLIT, GROUP, BACKS_UP, BLOCK_N,
-                    BACKS_LEFT, BLOCK_K, BLOCK_M, SWAP, PARTS, MAIN, REST, REST_2, REST_3, DY_TRANSPOSED, X_TRANSPOSED,
-                    dy_desc, dy_rest_desc, dy_rest_2_desc, dy_rest_3_desc, early_desc, early_rest_desc,
-                    early_rest_2_desc, early_rest_3_desc, x_desc, x_rest_desc, x_rest_2_desc, x_rest_3_desc
+                    ring, dy_tiles, x_tiles, errors, N, K, splits, n_tiles, k_tiles, M, INT, SPLIT, GROUP, BACKS_UP,
+                    BLOCK_N, BACKS_LEFT, BLOCK_K, BLOCK_M, SWAP, PARTS, MAIN, REST, REST_2, REST_3, DY_TRANSPOSED,
+                    X_TRANSPOSED, SPLITS_F32, dy_desc, dy_rest_desc, dy_rest_2_desc, dy_rest_3_desc, early_desc,
+                    early_rest_desc, early_rest_2_desc, early_rest_3_desc, x_desc, x_rest_desc, x_rest_2_desc,
+                    x_rest_3_desc
                 )
             ),
             (
                 linear_weight_gradient_hopper_contract_consumer,
                 (
-                    0, ring, x_tiles, dy_tiles, dw_ptr, partial_ptr, dw_stride_0, dw_stride_1, partial_stride_1,
+                    0, ring, errors, x_tiles, dy_tiles, dw_ptr, partial_ptr, dw_stride_0, dw_stride_1, partial_stride_1,
                     partial_stride_2, partial_stride_3, N, K, splits, n_tiles, k_tiles, M, PINGPONG, MAIN, REST, REST_2,
                     SWAP, MAIN_PIECE, PARTS, REST_PIECE, REST_2_PIECE, REST_3_PIECE, REST_3, INT, SPLIT, GROUP,
-                    BACKS_UP, BLOCK_N, BACKS_LEFT, BLOCK_K, BLOCK_M, STACKED, UNROLL, X_TRANSPOSED, DY_TRANSPOSED,
-                    JOINED, T, dw_desc, dw_rest_desc, dw_rest_2_desc, dw_rest_3_desc
+                    BACKS_UP, BLOCK_N, BACKS_LEFT, BLOCK_K, BLOCK_M, STACKED, UNROLL, SPLITS_F32, X_TRANSPOSED,
+                    DY_TRANSPOSED, JOINED, T, dw_desc, dw_rest_desc, dw_rest_2_desc, dw_rest_3_desc
                 )
             ),
             (
                 linear_weight_gradient_hopper_contract_consumer,
                 (
-                    1, ring, x_tiles, dy_tiles, dw_ptr, partial_ptr, dw_stride_0, dw_stride_1, partial_stride_1,
+                    1, ring, errors, x_tiles, dy_tiles, dw_ptr, partial_ptr, dw_stride_0, dw_stride_1, partial_stride_1,
                     partial_stride_2, partial_stride_3, N, K, splits, n_tiles, k_tiles, M, PINGPONG, MAIN, REST, REST_2,
                     SWAP, MAIN_PIECE, PARTS, REST_PIECE, REST_2_PIECE, REST_3_PIECE, REST_3, INT, SPLIT, GROUP,
-                    BACKS_UP, BLOCK_N, BACKS_LEFT, BLOCK_K, BLOCK_M, STACKED, UNROLL, X_TRANSPOSED, DY_TRANSPOSED,
-                    JOINED, T, dw_desc, dw_rest_desc, dw_rest_2_desc, dw_rest_3_desc
+                    BACKS_UP, BLOCK_N, BACKS_LEFT, BLOCK_K, BLOCK_M, STACKED, UNROLL, SPLITS_F32, X_TRANSPOSED,
+                    DY_TRANSPOSED, JOINED, T, dw_desc, dw_rest_desc, dw_rest_2_desc, dw_rest_3_desc
                 )
             ),
         ],
@@ -479,12 +481,12 @@ def linear_weight_gradient_hopper_contract(
 
 @gluon.jit
 def linear_weight_gradient_hopper_contract_producer(
-    ring, dy_tiles, x_tiles,
+    ring, dy_tiles, x_tiles, errors,
     N, K, splits, n_tiles, k_tiles, M,
     INT: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr, BACKS_UP: tl.constexpr, BLOCK_N: tl.constexpr,
     BACKS_LEFT: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK_M: tl.constexpr, SWAP: tl.constexpr, PARTS: tl.constexpr,
     MAIN: tl.constexpr, REST: tl.constexpr, REST_2: tl.constexpr, REST_3: tl.constexpr, DY_TRANSPOSED: tl.constexpr,
-    X_TRANSPOSED: tl.constexpr,
+    X_TRANSPOSED: tl.constexpr, SPLITS_F32: tl.constexpr,
     dy_desc, dy_rest_desc, dy_rest_2_desc, dy_rest_3_desc, early_desc, early_rest_desc, early_rest_2_desc,
     early_rest_3_desc, x_desc, x_rest_desc, x_rest_2_desc, x_rest_3_desc,
 ):
@@ -520,12 +522,18 @@ def linear_weight_gradient_hopper_contract_producer(
                 + (x_desc, x_rest_desc, x_rest_2_desc, x_rest_3_desc)[:1 if SWAP else PARTS],
                 dy_at + x_at, dy_parts + x_parts
             )
+            if SPLITS_F32:
+                if k_tile > k_first:
+                    hopper.store_errors(ring, step - 1, dy_tiles if SWAP else x_tiles, errors)
             step += 1
+        if SPLITS_F32:
+            if k_end > k_first:
+                hopper.store_errors(ring, step - 1, dy_tiles if SWAP else x_tiles, errors)
 
 
 @gluon.jit
 def linear_weight_gradient_hopper_contract_consumer(
-    CONSUMER: tl.constexpr, ring, x_tiles, dy_tiles,
+    CONSUMER: tl.constexpr, ring, errors, x_tiles, dy_tiles,
     dw_ptr, partial_ptr,
     dw_stride_0, dw_stride_1, partial_stride_1, partial_stride_2, partial_stride_3,
     N, K, splits, n_tiles, k_tiles, M,
@@ -533,8 +541,8 @@ def linear_weight_gradient_hopper_contract_consumer(
     MAIN_PIECE: tl.constexpr, PARTS: tl.constexpr, REST_PIECE: tl.constexpr, REST_2_PIECE: tl.constexpr,
     REST_3_PIECE: tl.constexpr, REST_3: tl.constexpr, INT: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr,
     BACKS_UP: tl.constexpr, BLOCK_N: tl.constexpr, BACKS_LEFT: tl.constexpr, BLOCK_K: tl.constexpr,
-    BLOCK_M: tl.constexpr, STACKED: tl.constexpr, UNROLL: tl.constexpr, X_TRANSPOSED: tl.constexpr,
-    DY_TRANSPOSED: tl.constexpr, JOINED: tl.constexpr, T: tl.constexpr,
+    BLOCK_M: tl.constexpr, STACKED: tl.constexpr, UNROLL: tl.constexpr, SPLITS_F32: tl.constexpr,
+    X_TRANSPOSED: tl.constexpr, DY_TRANSPOSED: tl.constexpr, JOINED: tl.constexpr, T: tl.constexpr,
     dw_desc, dw_rest_desc, dw_rest_2_desc, dw_rest_3_desc,
 ):
     """Works out half of each tile, or every second tile."""
@@ -582,46 +590,77 @@ def linear_weight_gradient_hopper_contract_consumer(
             # dw[n, k] = sum(m: dz * x[m, k])
             total_acc = hopper.zero_totals(tl.float32, STACKED, (MAIN, REST, REST_2, REST_3)[:PARTS], SWAP)
             for COUNT in tl.static_range(UNROLL, 0, -1):
-                first, end = hopper.steps_in_groups(k_first, k_end, BLOCK_M, COUNT, UNROLL)
-                for k_tile_2 in range(first, end, COUNT * BLOCK_M):
-                    hopper.wait_full(ring, step, True)
-                    for chunk in tl.static_range(COUNT):
-                        number = step + chunk
-                        if chunk > 0:
-                            hopper.wait_full(ring, number, True)
-                        for stack in tl.static_range(STACKED):
-                            if SWAP:
-                                a = hopper.first_operand(
-                                    ring, number, x_tiles, (HALF * STACKED + stack) * 64, X_TRANSPOSED
-                                )
-                            else:
-                                a = hopper.first_operand(
-                                    ring, number, dy_tiles, (HALF * STACKED + stack) * 64, DY_TRANSPOSED
-                                )
-                            if SWAP:
-                                b = hopper.second_operands(
-                                    hopper.parts_in_slot(
-                                        ring, number, dy_tiles,
-                                        (BLOCK_N,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
-                                    ),
-                                    DY_TRANSPOSED
-                                )
-                            else:
-                                b = hopper.second_operands(
-                                    hopper.parts_in_slot(
-                                        ring, number, x_tiles,
-                                        (BLOCK_K,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
-                                    ),
-                                    X_TRANSPOSED
-                                )
-                            total_acc = hopper.multiply_into(total_acc, stack, a, b, SWAP, stack + 1, JOINED)
-                            if stack == 0:
-                                hopper.release_if(ring, number - 1, k_tile_2 + chunk > first)
-                    step += COUNT
-                if PINGPONG and COUNT == 1:
-                    hopper.give_turn(1 - CONSUMER)
-                total_acc = hopper.finished(total_acc, SWAP)
-                hopper.release_if(ring, step - 1, end > first)
+                if SPLITS_F32:
+                    first, end = hopper.steps_in_groups(k_first, k_end, BLOCK_M, COUNT, UNROLL)
+                    for k_tile_2 in range(first, end, COUNT * BLOCK_M):
+                        hopper.wait_full(ring, step, True)
+                        hopper.wait_full(errors, step, True)
+                        if SWAP:
+                            a = hopper.first_operand(ring, step, x_tiles, HALF * STACKED * 64, X_TRANSPOSED)
+                        else:
+                            a = hopper.first_operand(ring, step, dy_tiles, HALF * STACKED * 64, DY_TRANSPOSED)
+                        if SWAP:
+                            b = hopper.second_operands(
+                                hopper.parts_in_slot(
+                                    ring, step, dy_tiles,
+                                    (BLOCK_N,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+                                ),
+                                DY_TRANSPOSED
+                            )
+                        else:
+                            b = hopper.second_operands(
+                                hopper.parts_in_slot(
+                                    ring, step, x_tiles, (BLOCK_K,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+                                ),
+                                X_TRANSPOSED
+                            )
+                        b_error = hopper.slot(errors, step, 0)
+                        total_acc = hopper.add_3xtf32(total_acc, a, b, b_error, SWAP)
+                        hopper.release(ring, step)
+                        step += COUNT
+                    if PINGPONG and COUNT == 1:
+                        hopper.give_turn(1 - CONSUMER)
+                else:
+                    first, end = hopper.steps_in_groups(k_first, k_end, BLOCK_M, COUNT, UNROLL)
+                    for k_tile_2 in range(first, end, COUNT * BLOCK_M):
+                        hopper.wait_full(ring, step, True)
+                        for chunk in tl.static_range(COUNT):
+                            number = step + chunk
+                            if chunk > 0:
+                                hopper.wait_full(ring, number, True)
+                            for stack in tl.static_range(STACKED):
+                                if SWAP:
+                                    a = hopper.first_operand(
+                                        ring, number, x_tiles, (HALF * STACKED + stack) * 64, X_TRANSPOSED
+                                    )
+                                else:
+                                    a = hopper.first_operand(
+                                        ring, number, dy_tiles, (HALF * STACKED + stack) * 64, DY_TRANSPOSED
+                                    )
+                                if SWAP:
+                                    b = hopper.second_operands(
+                                        hopper.parts_in_slot(
+                                            ring, number, dy_tiles,
+                                            (BLOCK_N,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+                                        ),
+                                        DY_TRANSPOSED
+                                    )
+                                else:
+                                    b = hopper.second_operands(
+                                        hopper.parts_in_slot(
+                                            ring, number, x_tiles,
+                                            (BLOCK_K,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+                                        ),
+                                        X_TRANSPOSED
+                                    )
+                                total_acc = hopper.multiply_into(total_acc, stack, a, b, SWAP, stack + 1, JOINED)
+                                if stack == 0:
+                                    hopper.release_if(ring, number - 1, k_tile_2 + chunk > first)
+                        step += COUNT
+                    if PINGPONG and COUNT == 1:
+                        hopper.give_turn(1 - CONSUMER)
+                    total_acc = hopper.finished(total_acc, SWAP)
+                    hopper.release_if(ring, step - 1, end > first)
             for subtile in tl.static_range(STACKED * PARTS - 1, -1, -1):
                 for piece in tl.static_range(PIECE_COUNTS[subtile % PARTS]):
                     if SPLIT:
@@ -732,4 +771,4 @@ def linear_weight_gradient_hopper_contract_merge(
     tl.store(dw_ptr + n * dw_stride_0 + k * dw_stride_1, total.to(T), n_mask & k_mask)
 
 
-KERNEL = runtime.Kernel(linear_weight_gradient, DESCRIPTION, digest="fca8ffd6bb33")
+KERNEL = runtime.Kernel(linear_weight_gradient, DESCRIPTION, digest="4615c81450a6")

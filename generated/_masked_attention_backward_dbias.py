@@ -3,10 +3,13 @@
 import torch
 import triton
 import triton.language as tl
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
 from triton.language.extra import libdevice
 
 from kdsl import runtime
 
+from ._kdsl_device import hopper
 from ._kdsl_device import language as kl
 from ._masked_attention_backward_dbias_launches import DESCRIPTION
 
@@ -452,6 +455,712 @@ def masked_attention_backward_dbias_product_merge(
         tl.store(dbias_ptrs, dbias.to(T), i_mask & j_mask)
 
 
+@gluon.jit(do_not_specialize=["batches", "splits", "i_tiles", "j_tiles"])
+def masked_attention_backward_dbias_hopper(
+    do_ptr, saved_lse_ptr, delta_ptr, q_ptr, k_ptr, v_ptr, mask_ptr, bias_ptr, dbias_ptr, partial_ptr,
+    cap: tl.float32, scale: tl.float32,
+    do_stride_0, do_stride_1, do_stride_2, do_stride_3,
+    saved_lse_stride_0, saved_lse_stride_1, saved_lse_stride_2,
+    delta_stride_0, delta_stride_1, delta_stride_2,
+    q_stride_0, q_stride_1, q_stride_2, q_stride_3,
+    k_stride_0, k_stride_1, k_stride_2, k_stride_3,
+    v_stride_0, v_stride_1, v_stride_2, v_stride_3,
+    mask_stride_0, mask_stride_1, mask_stride_2,
+    bias_stride_0, bias_stride_1, bias_stride_2, bias_stride_3,
+    dbias_stride_0, dbias_stride_1, dbias_stride_2, dbias_stride_3,
+    partial_stride_0, partial_stride_1, partial_stride_2, partial_stride_3, partial_stride_4, partial_stride_5,
+    h_length, I, J, D, E, batches, splits, i_tiles, j_tiles,
+    T: tl.constexpr, STAGES: tl.constexpr, SWAP: tl.constexpr, BLOCK_I: tl.constexpr, MAIN: tl.constexpr,
+    REST: tl.constexpr, REST_2: tl.constexpr, REST_3: tl.constexpr, PARTS: tl.constexpr, BLOCK_E: tl.constexpr,
+    Q_TRANSPOSED: tl.constexpr, JOINED: tl.constexpr, BLOCK_J: tl.constexpr, K_TRANSPOSED: tl.constexpr,
+    PINGPONG: tl.constexpr, DO_TRANSPOSED: tl.constexpr, V_TRANSPOSED: tl.constexpr, SPLITS_F32: tl.constexpr,
+    OVERLAP: tl.constexpr, REGISTERS: tl.constexpr, INT: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr,
+    BACKS_UP: tl.constexpr, BACKS_LEFT: tl.constexpr, R: tl.constexpr, MAIN_PIECE: tl.constexpr,
+    REST_PIECE: tl.constexpr, REST_2_PIECE: tl.constexpr, REST_3_PIECE: tl.constexpr, STACKED: tl.constexpr,
+    PIECES: tl.constexpr, HAS_BIAS: tl.constexpr, UNROLL: tl.constexpr, HAS_CAP: tl.constexpr, HAS_DBIAS: tl.constexpr,
+    q_desc, q_rest_desc, q_rest_2_desc, q_rest_3_desc, k_desc, k_rest_desc, k_rest_2_desc, k_rest_3_desc, do_desc,
+    do_rest_desc, do_rest_2_desc, do_rest_3_desc, v_desc, v_rest_desc, v_rest_2_desc, v_rest_3_desc, dbias_desc,
+    dbias_rest_desc, dbias_rest_2_desc, dbias_rest_3_desc,
+):
+    """One warp group loads, and two multiply. Writes dbias."""
+    q_tiles = hopper.allocate_parts(
+        T, STAGES, (BLOCK_I,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS], BLOCK_E, Q_TRANSPOSED,
+        JOINED and SWAP
+    )
+    k_tiles = hopper.allocate_parts(
+        T, STAGES, (BLOCK_J,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS], BLOCK_E, K_TRANSPOSED,
+        JOINED and not SWAP
+    )
+    ring = hopper.make_operand_ring(q_tiles + k_tiles, STAGES, True, False, 1 if PINGPONG else 2)
+    do_tiles = hopper.take_over(q_tiles, DO_TRANSPOSED != Q_TRANSPOSED)
+    v_tiles = hopper.take_over(k_tiles, V_TRANSPOSED != K_TRANSPOSED)
+    errors = hopper.make_error_ring(q_tiles if SWAP else k_tiles) if SPLITS_F32 else ()
+    kl.pdl_wait(OVERLAP)
+    gl.warp_specialize(
+        [
+            (
+                masked_attention_backward_dbias_hopper_producer,
+                (
+                    ring, q_tiles, k_tiles, errors, do_tiles, v_tiles, h_length, I, J, D, E, batches, splits, i_tiles,
+                    j_tiles, INT, SPLIT, GROUP, BACKS_UP, BLOCK_I, BACKS_LEFT, BLOCK_J, BLOCK_E, SWAP, PARTS, MAIN,
+                    REST, REST_2, REST_3, Q_TRANSPOSED, R, K_TRANSPOSED, SPLITS_F32, DO_TRANSPOSED, V_TRANSPOSED,
+                    q_desc, q_rest_desc, q_rest_2_desc, q_rest_3_desc, k_desc, k_rest_desc, k_rest_2_desc,
+                    k_rest_3_desc, do_desc, do_rest_desc, do_rest_2_desc, do_rest_3_desc, v_desc, v_rest_desc,
+                    v_rest_2_desc, v_rest_3_desc
+                )
+            ),
+            (
+                masked_attention_backward_dbias_hopper_consumer,
+                (
+                    0, ring, errors, k_tiles, q_tiles, v_tiles, do_tiles, saved_lse_ptr, delta_ptr, mask_ptr, bias_ptr,
+                    dbias_ptr, partial_ptr, cap, scale, saved_lse_stride_0, saved_lse_stride_1, saved_lse_stride_2,
+                    delta_stride_0, delta_stride_1, delta_stride_2, mask_stride_0, mask_stride_1, mask_stride_2,
+                    bias_stride_0, bias_stride_1, bias_stride_2, bias_stride_3, dbias_stride_0, dbias_stride_1,
+                    dbias_stride_2, dbias_stride_3, partial_stride_0, partial_stride_1, partial_stride_2,
+                    partial_stride_3, partial_stride_4, partial_stride_5, h_length, I, J, D, E, batches, splits,
+                    i_tiles, j_tiles, PINGPONG, MAIN, REST, REST_2, SWAP, MAIN_PIECE, PARTS, REST_PIECE, REST_2_PIECE,
+                    REST_3_PIECE, REST_3, INT, SPLIT, GROUP, BACKS_UP, BLOCK_I, BACKS_LEFT, BLOCK_J, BLOCK_E, STACKED,
+                    PIECES, HAS_BIAS, UNROLL, SPLITS_F32, K_TRANSPOSED, Q_TRANSPOSED, JOINED, V_TRANSPOSED,
+                    DO_TRANSPOSED, T, HAS_CAP, HAS_DBIAS, dbias_desc, dbias_rest_desc, dbias_rest_2_desc,
+                    dbias_rest_3_desc
+                )
+            ),
+            (
+                masked_attention_backward_dbias_hopper_consumer,
+                (
+                    1, ring, errors, k_tiles, q_tiles, v_tiles, do_tiles, saved_lse_ptr, delta_ptr, mask_ptr, bias_ptr,
+                    dbias_ptr, partial_ptr, cap, scale, saved_lse_stride_0, saved_lse_stride_1, saved_lse_stride_2,
+                    delta_stride_0, delta_stride_1, delta_stride_2, mask_stride_0, mask_stride_1, mask_stride_2,
+                    bias_stride_0, bias_stride_1, bias_stride_2, bias_stride_3, dbias_stride_0, dbias_stride_1,
+                    dbias_stride_2, dbias_stride_3, partial_stride_0, partial_stride_1, partial_stride_2,
+                    partial_stride_3, partial_stride_4, partial_stride_5, h_length, I, J, D, E, batches, splits,
+                    i_tiles, j_tiles, PINGPONG, MAIN, REST, REST_2, SWAP, MAIN_PIECE, PARTS, REST_PIECE, REST_2_PIECE,
+                    REST_3_PIECE, REST_3, INT, SPLIT, GROUP, BACKS_UP, BLOCK_I, BACKS_LEFT, BLOCK_J, BLOCK_E, STACKED,
+                    PIECES, HAS_BIAS, UNROLL, SPLITS_F32, K_TRANSPOSED, Q_TRANSPOSED, JOINED, V_TRANSPOSED,
+                    DO_TRANSPOSED, T, HAS_CAP, HAS_DBIAS, dbias_desc, dbias_rest_desc, dbias_rest_2_desc,
+                    dbias_rest_3_desc
+                )
+            ),
+        ],
+        [4, 4],
+        (REGISTERS, REGISTERS),
+    )
+
+
+@gluon.jit
+def masked_attention_backward_dbias_hopper_producer(
+    ring, q_tiles, k_tiles, errors, do_tiles, v_tiles,
+    h_length, I, J, D, E, batches, splits, i_tiles, j_tiles,
+    INT: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr, BACKS_UP: tl.constexpr, BLOCK_I: tl.constexpr,
+    BACKS_LEFT: tl.constexpr, BLOCK_J: tl.constexpr, BLOCK_E: tl.constexpr, SWAP: tl.constexpr, PARTS: tl.constexpr,
+    MAIN: tl.constexpr, REST: tl.constexpr, REST_2: tl.constexpr, REST_3: tl.constexpr, Q_TRANSPOSED: tl.constexpr,
+    R: tl.constexpr, K_TRANSPOSED: tl.constexpr, SPLITS_F32: tl.constexpr, DO_TRANSPOSED: tl.constexpr,
+    V_TRANSPOSED: tl.constexpr,
+    q_desc, q_rest_desc, q_rest_2_desc, q_rest_3_desc, k_desc, k_rest_desc, k_rest_2_desc, k_rest_3_desc, do_desc,
+    do_rest_desc, do_rest_2_desc, do_rest_3_desc, v_desc, v_rest_desc, v_rest_2_desc, v_rest_3_desc,
+):
+    """Keeps the ring full."""
+    step = 0
+    parts = splits if SPLIT else 1
+    parts_term = batches * parts * i_tiles * j_tiles
+    for tile in range(tl.program_id(0).to(INT), parts_term, tl.num_programs(0)):
+        batch, i_tile, j_tile = kl.grouped_order(tile, i_tiles, j_tiles, GROUP)
+        split = batch % parts
+        b = batch // parts // h_length
+        h = batch // parts % h_length
+        i_start = tl.maximum(tl.minimum(i_tile * BLOCK_I, I - BLOCK_I), 0) if BACKS_UP else i_tile * BLOCK_I
+        j_start = tl.maximum(tl.minimum(j_tile * BLOCK_J, J - BLOCK_J), 0) if BACKS_LEFT else j_tile * BLOCK_J
+        d_first, d_end = kl.split_k_range(0, D, split, splits, BLOCK_E, SPLIT)
+        e_first, e_end = kl.split_k_range(0, E, split, splits, BLOCK_E, SPLIT)
+        for k_tile in range(d_first, d_end, BLOCK_E):
+            q_at = hopper.part_coordinates(
+                (b, h), i_start, k_tile, (BLOCK_I,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS], Q_TRANSPOSED
+            )
+            k_at = hopper.part_coordinates(
+                (b, h // R), j_start, k_tile, (BLOCK_J,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS], K_TRANSPOSED
+            )
+            q_parts = hopper.parts_in_slot(
+                ring, step, q_tiles, (BLOCK_I,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+            )
+            k_parts = hopper.parts_in_slot(
+                ring, step, k_tiles, (BLOCK_J,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+            )
+            hopper.load_parts(
+                ring, step,
+                (q_desc, q_rest_desc, q_rest_2_desc, q_rest_3_desc)[:1 if not SWAP else PARTS]
+                + (k_desc, k_rest_desc, k_rest_2_desc, k_rest_3_desc)[:1 if SWAP else PARTS],
+                q_at + k_at, q_parts + k_parts
+            )
+            if SPLITS_F32:
+                if k_tile > d_first:
+                    hopper.store_errors(ring, step - 1, q_tiles if SWAP else k_tiles, errors)
+            step += 1
+        if SPLITS_F32:
+            if d_end > d_first:
+                hopper.store_errors(ring, step - 1, q_tiles if SWAP else k_tiles, errors)
+        for k_tile in range(e_first, e_end, BLOCK_E):
+            do_at = hopper.part_coordinates(
+                (b, h), i_start, k_tile, (BLOCK_I,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS], DO_TRANSPOSED
+            )
+            v_at = hopper.part_coordinates(
+                (b, h // R), j_start, k_tile, (BLOCK_J,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS], V_TRANSPOSED
+            )
+            do_parts = hopper.parts_in_slot(
+                ring, step, do_tiles, (BLOCK_I,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+            )
+            v_parts = hopper.parts_in_slot(
+                ring, step, v_tiles, (BLOCK_J,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+            )
+            hopper.load_parts(
+                ring, step,
+                (do_desc, do_rest_desc, do_rest_2_desc, do_rest_3_desc)[:1 if not SWAP else PARTS]
+                + (v_desc, v_rest_desc, v_rest_2_desc, v_rest_3_desc)[:1 if SWAP else PARTS],
+                do_at + v_at, do_parts + v_parts
+            )
+            if SPLITS_F32:
+                if k_tile > e_first:
+                    hopper.store_errors(ring, step - 1, q_tiles if SWAP else k_tiles, errors)
+            step += 1
+        if SPLITS_F32:
+            if e_end > e_first:
+                hopper.store_errors(ring, step - 1, q_tiles if SWAP else k_tiles, errors)
+
+
+@gluon.jit
+def masked_attention_backward_dbias_hopper_consumer(
+    CONSUMER: tl.constexpr, ring, errors, k_tiles, q_tiles, v_tiles, do_tiles,
+    saved_lse_ptr, delta_ptr, mask_ptr, bias_ptr, dbias_ptr, partial_ptr,
+    cap, scale,
+    saved_lse_stride_0, saved_lse_stride_1, saved_lse_stride_2, delta_stride_0, delta_stride_1, delta_stride_2,
+    mask_stride_0, mask_stride_1, mask_stride_2, bias_stride_0, bias_stride_1, bias_stride_2, bias_stride_3,
+    dbias_stride_0, dbias_stride_1, dbias_stride_2, dbias_stride_3, partial_stride_0, partial_stride_1,
+    partial_stride_2, partial_stride_3, partial_stride_4, partial_stride_5,
+    h_length, I, J, D, E, batches, splits, i_tiles, j_tiles,
+    PINGPONG: tl.constexpr, MAIN: tl.constexpr, REST: tl.constexpr, REST_2: tl.constexpr, SWAP: tl.constexpr,
+    MAIN_PIECE: tl.constexpr, PARTS: tl.constexpr, REST_PIECE: tl.constexpr, REST_2_PIECE: tl.constexpr,
+    REST_3_PIECE: tl.constexpr, REST_3: tl.constexpr, INT: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr,
+    BACKS_UP: tl.constexpr, BLOCK_I: tl.constexpr, BACKS_LEFT: tl.constexpr, BLOCK_J: tl.constexpr,
+    BLOCK_E: tl.constexpr, STACKED: tl.constexpr, PIECES: tl.constexpr, HAS_BIAS: tl.constexpr, UNROLL: tl.constexpr,
+    SPLITS_F32: tl.constexpr, K_TRANSPOSED: tl.constexpr, Q_TRANSPOSED: tl.constexpr, JOINED: tl.constexpr,
+    V_TRANSPOSED: tl.constexpr, DO_TRANSPOSED: tl.constexpr, T: tl.constexpr, HAS_CAP: tl.constexpr,
+    HAS_DBIAS: tl.constexpr,
+    dbias_desc, dbias_rest_desc, dbias_rest_2_desc, dbias_rest_3_desc,
+):
+    """Works out half of each tile, or every second tile."""
+    HALF: tl.constexpr = 0 if PINGPONG else CONSUMER
+    STARTS: tl.constexpr = (0, MAIN, MAIN + REST, MAIN + REST + REST_2)
+    PIECE_HEIGHTS: tl.constexpr = (
+        (
+            MAIN_PIECE, REST_PIECE if PARTS > 1 else MAIN_PIECE, REST_2_PIECE if PARTS > 2 else MAIN_PIECE,
+            REST_3_PIECE if PARTS > 3 else MAIN_PIECE
+        )
+        if SWAP else (64, 64, 64, 64)
+    )
+    PIECE_WIDTHS: tl.constexpr = (
+        (64, 64, 64, 64) if SWAP
+        else (
+            MAIN_PIECE, REST_PIECE if PARTS > 1 else MAIN_PIECE, REST_2_PIECE if PARTS > 2 else MAIN_PIECE,
+            REST_3_PIECE if PARTS > 3 else MAIN_PIECE
+        )
+    )
+    PIECE_LAYOUTS: tl.constexpr = (
+        hopper.result_layout(MAIN_PIECE, SWAP), hopper.result_layout(REST_PIECE if PARTS > 1 else MAIN_PIECE, SWAP),
+        hopper.result_layout(REST_2_PIECE if PARTS > 2 else MAIN_PIECE, SWAP),
+        hopper.result_layout(REST_3_PIECE if PARTS > 3 else MAIN_PIECE, SWAP)
+    )
+    PIECE_COUNTS: tl.constexpr = (
+        (MAIN + MAIN_PIECE - 1) // MAIN_PIECE, (REST + MAIN_PIECE - 1) // MAIN_PIECE,
+        (REST_2 + MAIN_PIECE - 1) // MAIN_PIECE, (REST_3 + MAIN_PIECE - 1) // MAIN_PIECE
+    )
+    dbias_staging = hopper.allocate_staging((dbias_desc, dbias_rest_desc)[:PARTS]) if dbias_desc is not None else ()
+    turn = 0
+    if PINGPONG and CONSUMER == 1:
+        hopper.give_turn(0)
+    step = 0
+    parts = splits if SPLIT else 1
+    parts_term = batches * parts * i_tiles * j_tiles
+    for tile in range(tl.program_id(0).to(INT), parts_term, tl.num_programs(0)):
+        batch, i_tile, j_tile = kl.grouped_order(tile, i_tiles, j_tiles, GROUP)
+        split = batch % parts
+        b_2 = batch // parts // h_length
+        h = batch // parts % h_length
+        i_start = tl.maximum(tl.minimum(i_tile * BLOCK_I, I - BLOCK_I), 0) if BACKS_UP else i_tile * BLOCK_I
+        j_start = tl.maximum(tl.minimum(j_tile * BLOCK_J, J - BLOCK_J), 0) if BACKS_LEFT else j_tile * BLOCK_J
+        d_first, d_end = kl.split_k_range(0, D, split, splits, BLOCK_E, SPLIT)
+        e_first, e_end = kl.split_k_range(0, E, split, splits, BLOCK_E, SPLIT)
+        if turn % 2 == CONSUMER if PINGPONG else True:
+            for ahead in tl.static_range(STACKED * PARTS * PIECES):
+                first_row = (
+                    i_start
+                    + (
+                        STARTS[ahead // PIECES % PARTS] + ahead % PIECES * MAIN_PIECE if SWAP
+                        else (HALF * STACKED + ahead // PIECES // PARTS) * 64
+                    )
+                )
+                i_line = first_row + hopper.lanes(PIECE_HEIGHTS[ahead // PIECES % PARTS], 0, hopper.COLUMN_LAYOUT, INT)
+                first_column = (
+                    j_start
+                    + (
+                        (HALF * STACKED + ahead // PIECES // PARTS) * 64 if SWAP
+                        else STARTS[ahead // PIECES % PARTS] + ahead % PIECES * MAIN_PIECE
+                    )
+                )
+                j_line = (
+                    hopper.lanes((PIECE_WIDTHS[ahead // PIECES % PARTS] + 31) // 32, 1, hopper.COLUMN_LAYOUT, INT) * 32
+                )
+                j_line = first_column + j_line
+                mask_ptrs = mask_ptr + b_2 * mask_stride_0 + i_line * mask_stride_1 + j_line * mask_stride_2
+                i_line_mask = i_line < I
+                j_line_mask = j_line < J
+                kl.prefetch(mask_ptrs, i_line_mask & j_line_mask)
+            if HAS_BIAS:
+                for ahead in tl.static_range(STACKED * PARTS * PIECES):
+                    first_row = (
+                        i_start
+                        + (
+                            STARTS[ahead // PIECES % PARTS] + ahead % PIECES * MAIN_PIECE if SWAP
+                            else (HALF * STACKED + ahead // PIECES // PARTS) * 64
+                        )
+                    )
+                    i_line = (
+                        first_row + hopper.lanes(PIECE_HEIGHTS[ahead // PIECES % PARTS], 0, hopper.COLUMN_LAYOUT, INT)
+                    )
+                    first_column = (
+                        j_start
+                        + (
+                            (HALF * STACKED + ahead // PIECES // PARTS) * 64 if SWAP
+                            else STARTS[ahead // PIECES % PARTS] + ahead % PIECES * MAIN_PIECE
+                        )
+                    )
+                    j_line = (
+                        hopper.lanes((PIECE_WIDTHS[ahead // PIECES % PARTS] + 31) // 32, 1, hopper.COLUMN_LAYOUT, INT)
+                        * 32
+                    )
+                    j_line = first_column + j_line
+                    bias_ptrs = (
+                        bias_ptr + b_2 * bias_stride_0 + h * bias_stride_1 + i_line * bias_stride_2
+                        + j_line * bias_stride_3
+                    )
+                    i_line_mask = i_line < I
+                    j_line_mask = j_line < J
+                    kl.prefetch(bias_ptrs, i_line_mask & j_line_mask)
+            vectors_ahead = ()
+            for ahead in tl.static_range(STACKED * PARTS * PIECES):
+                first_row = (
+                    i_start
+                    + (
+                        STARTS[ahead // PIECES % PARTS] + ahead % PIECES * MAIN_PIECE if SWAP
+                        else (HALF * STACKED + ahead // PIECES // PARTS) * 64
+                    )
+                )
+                i_ahead = gl.arange(0, PIECE_HEIGHTS[ahead // PIECES % PARTS], hopper.FLAT_LAYOUT)
+                i_ahead = first_row + i_ahead.to(INT)
+                saved_lse_ptrs = (
+                    saved_lse_ptr + b_2 * saved_lse_stride_0 + h * saved_lse_stride_1 + i_ahead * saved_lse_stride_2
+                )
+                i_ahead_mask = i_ahead < I
+                saved_lse = tl.load(saved_lse_ptrs, i_ahead_mask)
+                delta_ptrs = delta_ptr + b_2 * delta_stride_0 + h * delta_stride_1 + i_ahead * delta_stride_2
+                vectors_ahead += (saved_lse, tl.load(delta_ptrs, i_ahead_mask))
+            if PINGPONG:
+                hopper.take_turn(CONSUMER)
+
+            # let z = scale * sum(d: q[b, h, i, d] * k[b, h // R, j, d])
+            total_acc = hopper.zero_totals(tl.float32, STACKED, (MAIN, REST, REST_2, REST_3)[:PARTS], SWAP)
+            for COUNT in tl.static_range(UNROLL, 0, -1):
+                if SPLITS_F32:
+                    first, end = hopper.steps_in_groups(d_first, d_end, BLOCK_E, COUNT, UNROLL)
+                    for k_tile in range(first, end, COUNT * BLOCK_E):
+                        hopper.wait_full(ring, step, True)
+                        hopper.wait_full(errors, step, True)
+                        if SWAP:
+                            a = hopper.first_operand(ring, step, k_tiles, HALF * STACKED * 64, K_TRANSPOSED)
+                        else:
+                            a = hopper.first_operand(ring, step, q_tiles, HALF * STACKED * 64, Q_TRANSPOSED)
+                        if SWAP:
+                            b = hopper.second_operands(
+                                hopper.parts_in_slot(
+                                    ring, step, q_tiles,
+                                    (BLOCK_I,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+                                ),
+                                Q_TRANSPOSED
+                            )
+                        else:
+                            b = hopper.second_operands(
+                                hopper.parts_in_slot(
+                                    ring, step, k_tiles, (BLOCK_J,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+                                ),
+                                K_TRANSPOSED
+                            )
+                        b_error = hopper.slot(errors, step, 0)
+                        total_acc = hopper.add_3xtf32(total_acc, a, b, b_error, SWAP)
+                        hopper.release(ring, step)
+                        step += COUNT
+                else:
+                    first, end = hopper.steps_in_groups(d_first, d_end, BLOCK_E, COUNT, UNROLL)
+                    for k_tile in range(first, end, COUNT * BLOCK_E):
+                        hopper.wait_full(ring, step, True)
+                        for chunk in tl.static_range(COUNT):
+                            number = step + chunk
+                            if chunk > 0:
+                                hopper.wait_full(ring, number, True)
+                            for stack in tl.static_range(STACKED):
+                                if SWAP:
+                                    a = hopper.first_operand(
+                                        ring, number, k_tiles, (HALF * STACKED + stack) * 64, K_TRANSPOSED
+                                    )
+                                else:
+                                    a = hopper.first_operand(
+                                        ring, number, q_tiles, (HALF * STACKED + stack) * 64, Q_TRANSPOSED
+                                    )
+                                if SWAP:
+                                    b = hopper.second_operands(
+                                        hopper.parts_in_slot(
+                                            ring, number, q_tiles,
+                                            (BLOCK_I,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+                                        ),
+                                        Q_TRANSPOSED
+                                    )
+                                else:
+                                    b = hopper.second_operands(
+                                        hopper.parts_in_slot(
+                                            ring, number, k_tiles,
+                                            (BLOCK_J,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+                                        ),
+                                        K_TRANSPOSED
+                                    )
+                                total_acc = hopper.multiply_into(total_acc, stack, a, b, SWAP, stack + 1, JOINED)
+                                if stack == 0:
+                                    hopper.release_if(ring, number - 1, k_tile + chunk > first)
+                        step += COUNT
+                    total_acc = hopper.finished(total_acc, SWAP)
+                    hopper.release_if(ring, step - 1, end > first)
+
+            # let dp = sum(e: do[b, h, i, e] * v[b, h // R, j, e])
+            dp_acc = hopper.zero_totals(tl.float32, STACKED, (MAIN, REST, REST_2, REST_3)[:PARTS], SWAP)
+            for COUNT in tl.static_range(UNROLL, 0, -1):
+                if SPLITS_F32:
+                    first, end = hopper.steps_in_groups(e_first, e_end, BLOCK_E, COUNT, UNROLL)
+                    for k_tile in range(first, end, COUNT * BLOCK_E):
+                        hopper.wait_full(ring, step, True)
+                        hopper.wait_full(errors, step, True)
+                        if SWAP:
+                            a = hopper.first_operand(ring, step, v_tiles, HALF * STACKED * 64, V_TRANSPOSED)
+                        else:
+                            a = hopper.first_operand(ring, step, do_tiles, HALF * STACKED * 64, DO_TRANSPOSED)
+                        if SWAP:
+                            b = hopper.second_operands(
+                                hopper.parts_in_slot(
+                                    ring, step, do_tiles,
+                                    (BLOCK_I,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+                                ),
+                                DO_TRANSPOSED
+                            )
+                        else:
+                            b = hopper.second_operands(
+                                hopper.parts_in_slot(
+                                    ring, step, v_tiles, (BLOCK_J,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+                                ),
+                                V_TRANSPOSED
+                            )
+                        b_error = hopper.slot(errors, step, 0)
+                        dp_acc = hopper.add_3xtf32(dp_acc, a, b, b_error, SWAP)
+                        hopper.release(ring, step)
+                        step += COUNT
+                    if PINGPONG and COUNT == 1:
+                        hopper.give_turn(1 - CONSUMER)
+                else:
+                    first, end = hopper.steps_in_groups(e_first, e_end, BLOCK_E, COUNT, UNROLL)
+                    for k_tile in range(first, end, COUNT * BLOCK_E):
+                        hopper.wait_full(ring, step, True)
+                        for chunk in tl.static_range(COUNT):
+                            number = step + chunk
+                            if chunk > 0:
+                                hopper.wait_full(ring, number, True)
+                            for stack in tl.static_range(STACKED):
+                                if SWAP:
+                                    a = hopper.first_operand(
+                                        ring, number, v_tiles, (HALF * STACKED + stack) * 64, V_TRANSPOSED
+                                    )
+                                else:
+                                    a = hopper.first_operand(
+                                        ring, number, do_tiles, (HALF * STACKED + stack) * 64, DO_TRANSPOSED
+                                    )
+                                if SWAP:
+                                    b = hopper.second_operands(
+                                        hopper.parts_in_slot(
+                                            ring, number, do_tiles,
+                                            (BLOCK_I,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+                                        ),
+                                        DO_TRANSPOSED
+                                    )
+                                else:
+                                    b = hopper.second_operands(
+                                        hopper.parts_in_slot(
+                                            ring, number, v_tiles,
+                                            (BLOCK_J,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+                                        ),
+                                        V_TRANSPOSED
+                                    )
+                                dp_acc = hopper.multiply_into(dp_acc, stack, a, b, SWAP, stack + 1, JOINED)
+                                if stack == 0:
+                                    hopper.release_if(ring, number - 1, k_tile + chunk > first)
+                        step += COUNT
+                    if PINGPONG and COUNT == 1:
+                        hopper.give_turn(1 - CONSUMER)
+                    dp_acc = hopper.finished(dp_acc, SWAP)
+                    hopper.release_if(ring, step - 1, end > first)
+            for subtile in tl.static_range(STACKED * PARTS - 1, -1, -1):
+                for piece in tl.static_range(PIECE_COUNTS[subtile % PARTS]):
+                    if SPLIT:
+                        first_row = (
+                            i_start
+                            + (
+                                STARTS[subtile % PARTS] + piece * MAIN_PIECE if SWAP
+                                else (HALF * STACKED + subtile // PARTS) * 64
+                            )
+                        )
+                        i_out = (
+                            first_row
+                            + hopper.lanes(PIECE_HEIGHTS[subtile % PARTS], 0, PIECE_LAYOUTS[subtile % PARTS], INT)
+                        )
+                        i_out_mask = i_out < I
+                        first_column = (
+                            j_start
+                            + (
+                                (HALF * STACKED + subtile // PARTS) * 64 if SWAP
+                                else STARTS[subtile % PARTS] + piece * MAIN_PIECE
+                            )
+                        )
+                        j_out = hopper.lanes(PIECE_WIDTHS[subtile % PARTS], 1, PIECE_LAYOUTS[subtile % PARTS], INT)
+                        j_out = first_column + j_out
+                        j_out_mask = j_out < J
+                        partial_offset = i_out * partial_stride_4
+                        partial_offset_2 = j_out * partial_stride_5
+                        partial_ptrs = (
+                            partial_ptr + split * partial_stride_1 + b_2 * partial_stride_2 + h * partial_stride_3
+                            + partial_offset + partial_offset_2
+                        )
+                        partial_mask = i_out_mask & j_out_mask
+                        tl.store(
+                            partial_ptrs,
+                            hopper.piece_of(total_acc[subtile], piece, PIECE_COUNTS[subtile % PARTS], SWAP),
+                            partial_mask
+                        )
+                        partial_ptrs = (
+                            partial_ptr + partial_stride_0 + split * partial_stride_1 + b_2 * partial_stride_2
+                            + h * partial_stride_3 + partial_offset + partial_offset_2
+                        )
+                        tl.store(
+                            partial_ptrs, hopper.piece_of(dp_acc[subtile], piece, PIECE_COUNTS[subtile % PARTS], SWAP),
+                            partial_mask
+                        )
+                    else:
+                        first_row = (
+                            i_start
+                            + (
+                                STARTS[subtile % PARTS] + piece * MAIN_PIECE if SWAP
+                                else (HALF * STACKED + subtile // PARTS) * 64
+                            )
+                        )
+                        first_column = (
+                            j_start
+                            + (
+                                (HALF * STACKED + subtile // PARTS) * 64 if SWAP
+                                else STARTS[subtile % PARTS] + piece * MAIN_PIECE
+                            )
+                        )
+                        i_moved = (
+                            first_row
+                            + hopper.lanes(
+                                PIECE_HEIGHTS[subtile % PARTS], 0,
+                                hopper.vector_layout(PIECE_WIDTHS[subtile % PARTS], tl.int1), INT
+                            )
+                        )
+                        j_moved = hopper.lanes(
+                            PIECE_WIDTHS[subtile % PARTS], 1,
+                            hopper.vector_layout(PIECE_WIDTHS[subtile % PARTS], tl.int1), INT
+                        )
+                        j_moved = first_column + j_moved
+                        mask_ptrs = mask_ptr + b_2 * mask_stride_0 + i_moved * mask_stride_1 + j_moved * mask_stride_2
+                        i_moved_mask = i_moved < I
+                        j_moved_mask = j_moved < J
+                        mask_mask = i_moved_mask & j_moved_mask
+                        mask_ptrs_test = tl.load(mask_ptrs, mask_mask, other=0.0)
+                        mask_ptrs_test = gl.convert_layout(mask_ptrs_test, PIECE_LAYOUTS[subtile % PARTS])
+                        i_out = (
+                            first_row
+                            + hopper.lanes(PIECE_HEIGHTS[subtile % PARTS], 0, PIECE_LAYOUTS[subtile % PARTS], INT)
+                        )
+                        j_out = hopper.lanes(PIECE_WIDTHS[subtile % PARTS], 1, PIECE_LAYOUTS[subtile % PARTS], INT)
+                        j_out = first_column + j_out
+                        mask_ptrs = mask_ptr + b_2 * mask_stride_0 + i_out * mask_stride_1 + j_out * mask_stride_2
+                        i_out_mask = i_out < I
+                        j_out_mask = j_out < J
+
+                        # dbias[b, h, i, j] = ds if mask[b, i, j] and not bias[b, h, i, j] <= -30000.0 else 0.0
+                        mask = tl.load(mask_ptrs, i_out_mask & j_out_mask)
+                        i_moved = (
+                            first_row
+                            + hopper.lanes(
+                                PIECE_HEIGHTS[subtile % PARTS], 0,
+                                hopper.vector_layout(PIECE_WIDTHS[subtile % PARTS], T), INT
+                            )
+                        )
+                        j_moved = hopper.lanes(
+                            PIECE_WIDTHS[subtile % PARTS], 1, hopper.vector_layout(PIECE_WIDTHS[subtile % PARTS], T),
+                            INT
+                        )
+                        j_moved = first_column + j_moved
+                        i_moved_mask = i_moved < I
+                        j_moved_mask = j_moved < J
+                        bias_mask = i_moved_mask & j_moved_mask
+                        if HAS_BIAS:
+                            bias = tl.load(
+                                bias_ptr + b_2 * bias_stride_0 + h * bias_stride_1 + i_out * bias_stride_2
+                                + j_out * bias_stride_3,
+                                i_out_mask & j_out_mask
+                            ).to(tl.float32)
+                        else:
+                            bias = 0.0
+                        if (SWAP or PINGPONG) and HAS_BIAS:
+                            bias_ptrs_or_bias = gl.convert_layout(
+                                tl.load(
+                                    bias_ptr + b_2 * bias_stride_0 + h * bias_stride_1 + i_moved * bias_stride_2
+                                    + j_moved * bias_stride_3,
+                                    bias_mask, other=0.0
+                                ),
+                                PIECE_LAYOUTS[subtile % PARTS]
+                            ).to(tl.float32)
+                        else:
+                            bias_ptrs_or_bias = bias
+                        bias_test = bias_ptrs_or_bias <= -30000.0
+                        total = hopper.piece_of(total_acc[subtile], piece, PIECE_COUNTS[subtile % PARTS], SWAP)
+
+                        # let z = scale * sum(d: q[b, h, i, d] * k[b, h // R, j, d])
+                        z = scale * total
+
+                        # let capped = cap * tanh(z / cap) ?? z
+                        capped = cap * libdevice.tanh(z / cap) if HAS_CAP else z
+
+                        # let s = (-30000.0 if bias[b, h, i, j] <= -30000.0 else capped + bias[b, h, i, j]) ?? capped
+                        s = tl.where(bias_test, -30000.0, capped + bias_ptrs_or_bias) if HAS_BIAS else capped
+                        saved_lse = hopper.along_axis(
+                            vectors_ahead[(subtile * PIECES + piece) * 2], 0, PIECE_LAYOUTS[subtile % PARTS]
+                        )
+
+                        # let shift = 0.0 if saved_lse[b, h, i] == -inf else saved_lse[b, h, i]
+                        shift = tl.where(saved_lse == float("-inf"), 0.0, saved_lse)
+
+                        # let p = exp(s - shift)
+                        p = tl.exp(s - shift)
+                        dp = hopper.piece_of(dp_acc[subtile], piece, PIECE_COUNTS[subtile % PARTS], SWAP)
+                        delta = hopper.along_axis(
+                            vectors_ahead[(subtile * PIECES + piece) * 2 + 1], 0, PIECE_LAYOUTS[subtile % PARTS]
+                        )
+
+                        # let ds = p * (dp - delta[b, h, i])
+                        ds = p * (dp - delta)
+                        dbias = tl.where((mask_ptrs_test if SWAP or PINGPONG else mask) & ~bias_test, ds, 0.0)
+
+                        # dbias[b, h, i, j] = ds if mask[b, i, j] and not bias[b, h, i, j] <= -30000.0 else 0.0
+                        if dbias_desc is not None:
+                            hopper.store_piece(
+                                (dbias_desc, dbias_rest_desc, dbias_rest_2_desc, dbias_rest_3_desc)[subtile % PARTS],
+                                (b_2, h, first_row, first_column), dbias.to(T), dbias_staging[subtile % PARTS % 2],
+                                1 if piece == 0 and subtile % PARTS + 1 < PARTS else 0
+                            )
+                        elif HAS_DBIAS:
+                            # dbias[b, h, i, j] = ds if mask[b, i, j] and not bias[b, h, i, j] <= -30000.0 else 0.0
+                            dbias_ptrs = (
+                                dbias_ptr + b_2 * dbias_stride_0 + h * dbias_stride_1 + i_moved * dbias_stride_2
+                                + j_moved * dbias_stride_3
+                            )
+                            dbias_mask = i_moved_mask & j_moved_mask
+                            tl.store(
+                                dbias_ptrs,
+                                gl.convert_layout(dbias.to(T), hopper.vector_layout(PIECE_WIDTHS[subtile % PARTS], T)),
+                                dbias_mask
+                            )
+        elif PINGPONG:
+            step += hopper.count_steps(d_first, d_end, BLOCK_E) + hopper.count_steps(e_first, e_end, BLOCK_E)
+        turn += 1
+    hopper.wait_for_stores()
+
+
+@triton.jit(do_not_specialize=["i_tiles", "j_tiles", "splits"])
+def masked_attention_backward_dbias_hopper_merge(
+    saved_lse_ptr, delta_ptr, mask_ptr, bias_ptr, dbias_ptr, partial_ptr,
+    cap: tl.float32, scale: tl.float32,
+    saved_lse_stride_0, saved_lse_stride_1, saved_lse_stride_2,
+    delta_stride_0, delta_stride_1, delta_stride_2,
+    mask_stride_0, mask_stride_1, mask_stride_2,
+    bias_stride_0, bias_stride_1, bias_stride_2, bias_stride_3,
+    dbias_stride_0, dbias_stride_1, dbias_stride_2, dbias_stride_3,
+    partial_stride_0, partial_stride_1, partial_stride_2, partial_stride_3, partial_stride_4, partial_stride_5,
+    h_length, I, J, i_tiles, j_tiles, splits,
+    INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_I: tl.constexpr, BLOCK_J: tl.constexpr, HAS_BIAS: tl.constexpr,
+    HAS_CAP: tl.constexpr, HAS_DBIAS: tl.constexpr, T: tl.constexpr,
+):
+    """Merges the partial results. Writes dbias."""
+    pid = tl.program_id(0).to(INT)
+    kl.pdl_wait(OVERLAP)
+    batch, i_tile, j_tile = kl.grouped_order(pid, i_tiles, j_tiles, 1)
+    b = batch // h_length
+    h = batch % h_length
+    i_start = i_tile * BLOCK_I
+    j_start = j_tile * BLOCK_J
+    i = i_start + tl.arange(0, BLOCK_I).to(INT)[:, None]
+    i_mask = i < I
+    j = j_start + tl.arange(0, BLOCK_J).to(INT)[None, :]
+    j_mask = j < J
+
+    # dbias[b, h, i, j] = ds if mask[b, i, j] and not bias[b, h, i, j] <= -30000.0 else 0.0
+    mask_ptrs = mask_ptr + b * mask_stride_0 + i * mask_stride_1 + j * mask_stride_2
+    mask = tl.load(mask_ptrs, i_mask & j_mask)
+    if HAS_BIAS:
+        bias = tl.load(
+            bias_ptr + b * bias_stride_0 + h * bias_stride_1 + i * bias_stride_2 + j * bias_stride_3, i_mask & j_mask
+        ).to(tl.float32)
+    else:
+        bias = 0.0
+    partial_offset = i * partial_stride_4
+    partial_offset_2 = j * partial_stride_5
+    partial_ptrs = partial_ptr + b * partial_stride_2 + h * partial_stride_3 + partial_offset + partial_offset_2
+    total = kl.sum_partials(partial_ptrs, partial_stride_1, i_mask & j_mask, splits, tl.float32)
+
+    # let z = scale * sum(d: q[b, h, i, d] * k[b, h // R, j, d])
+    z = scale * total
+
+    # let capped = cap * tanh(z / cap) ?? z
+    capped = cap * libdevice.tanh(z / cap) if HAS_CAP else z
+
+    # let s = (-30000.0 if bias[b, h, i, j] <= -30000.0 else capped + bias[b, h, i, j]) ?? capped
+    s = tl.where(bias <= -30000.0, -30000.0, capped + bias) if HAS_BIAS else capped
+
+    # let shift = 0.0 if saved_lse[b, h, i] == -inf else saved_lse[b, h, i]
+    saved_lse_ptrs = saved_lse_ptr + b * saved_lse_stride_0 + h * saved_lse_stride_1 + i * saved_lse_stride_2
+    saved_lse = tl.load(saved_lse_ptrs, i_mask)
+    shift = tl.where(saved_lse == float("-inf"), 0.0, saved_lse)
+
+    # let p = exp(s - shift)
+    p = tl.exp(s - shift)
+    partial_ptrs = (
+        partial_ptr + partial_stride_0 + b * partial_stride_2 + h * partial_stride_3 + partial_offset + partial_offset_2
+    )
+    dp = kl.sum_partials(partial_ptrs, partial_stride_1, i_mask & j_mask, splits, tl.float32)
+
+    # let ds = p * (dp - delta[b, h, i])
+    delta_ptrs = delta_ptr + b * delta_stride_0 + h * delta_stride_1 + i * delta_stride_2
+    delta = tl.load(delta_ptrs, i_mask)
+    ds = p * (dp - delta)
+    dbias = tl.where(mask & ~(bias <= -30000.0), ds, 0.0)
+    if HAS_DBIAS:
+        # dbias[b, h, i, j] = ds if mask[b, i, j] and not bias[b, h, i, j] <= -30000.0 else 0.0
+        dbias_ptrs = dbias_ptr + b * dbias_stride_0 + h * dbias_stride_1 + i * dbias_stride_2 + j * dbias_stride_3
+        tl.store(dbias_ptrs, dbias.to(T), i_mask & j_mask)
+
+
 @triton.jit(do_not_specialize=["G"])
 def masked_attention_backward_dbias_looped(
     do_ptr, saved_lse_ptr, delta_ptr, q_ptr, k_ptr, v_ptr, mask_ptr, bias_ptr, dbias_ptr,
@@ -566,4 +1275,4 @@ def masked_attention_backward_dbias_looped(
         tl.store(dbias_ptrs, dbias_out, dbias_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(masked_attention_backward_dbias, DESCRIPTION, digest="3b2921d95ec3")
+KERNEL = runtime.Kernel(masked_attention_backward_dbias, DESCRIPTION, digest="bac2d39da0df")

@@ -4,9 +4,2321 @@
 
 from kdsl import runtime
 
+PART = (
+    "(aligned.q and (stride1.q == 1 and stride2.q * bytes.q % 16 == 0 or bytes_of(T) > 1 and stride2.q == 1"
+    " and stride1.q * bytes.q % 16 == 0) and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0)"
+)
+PART_2 = (
+    "(aligned.k and (stride1.k == 1 and stride2.k * bytes.k % 16 == 0 or bytes_of(T) > 1 and stride2.k == 1"
+    " and stride1.k * bytes.k % 16 == 0) and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0)"
+)
+PART_3 = (
+    "(aligned.do and (stride1.do == 1 and stride2.do * bytes.do % 16 == 0 or bytes_of(T) > 1 and stride2.do == 1"
+    " and stride1.do * bytes.do % 16 == 0) and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0)"
+)
+PART_4 = (
+    "(aligned.v and (stride1.v == 1 and stride2.v * bytes.v % 16 == 0 or bytes_of(T) > 1 and stride2.v == 1"
+    " and stride1.v * bytes.v % 16 == 0) and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0)"
+)
+SHARED_TERMS = {
+    "aligned.q_aligned": "True",
+    "bytes.q_aligned": "bytes_of(T)",
+    "stride4.q_aligned": "G * R * I * cdiv(D, 16) * 16 if B > 1 else 0",
+    "stride3.q_aligned": "I * cdiv(D, 16) * 16 if G * R > 1 else 0",
+    "stride2.q_aligned": "cdiv(D, 16) * 16 if I > 1 else 0",
+    "stride1.q_aligned": "1 if cdiv(D, 16) * 16 > 1 else 0",
+    "aligned.k_aligned": "True",
+    "bytes.k_aligned": "bytes_of(T)",
+    "stride4.k_aligned": "G * J * cdiv(D, 16) * 16 if B > 1 else 0",
+    "stride3.k_aligned": "J * cdiv(D, 16) * 16 if G > 1 else 0",
+    "stride2.k_aligned": "cdiv(D, 16) * 16 if J > 1 else 0",
+    "stride1.k_aligned": "1 if cdiv(D, 16) * 16 > 1 else 0",
+    "aligned.do_aligned": "True",
+    "bytes.do_aligned": "bytes_of(T)",
+    "stride4.do_aligned": "G * R * I * cdiv(E, 16) * 16 if B > 1 else 0",
+    "stride3.do_aligned": "I * cdiv(E, 16) * 16 if G * R > 1 else 0",
+    "stride2.do_aligned": "cdiv(E, 16) * 16 if I > 1 else 0",
+    "stride1.do_aligned": "1 if cdiv(E, 16) * 16 > 1 else 0",
+    "aligned.v_aligned": "True",
+    "bytes.v_aligned": "bytes_of(T)",
+    "stride4.v_aligned": "G * J * cdiv(E, 16) * 16 if B > 1 else 0",
+    "stride3.v_aligned": "J * cdiv(E, 16) * 16 if G > 1 else 0",
+    "stride2.v_aligned": "cdiv(E, 16) * 16 if J > 1 else 0",
+    "stride1.v_aligned": "1 if cdiv(E, 16) * 16 > 1 else 0",
+    "operands.aligned.q": f"1 if config.operands == 'aligned' and not {PART} else aligned.q",
+    "operands.span.q": f"B * G * R * I * cdiv(D, 16) * 16 if config.operands == 'aligned' and not {PART} else span.q",
+    "operands.stride4.q": (
+        f"(G * R * I * cdiv(D, 16) * 16 if B > 1 else 0) if config.operands == 'aligned' and not {PART} else stride4.q"
+    ),
+    "operands.stride3.q": (
+        f"(I * cdiv(D, 16) * 16 if G * R > 1 else 0) if config.operands == 'aligned' and not {PART} else stride3.q"
+    ),
+    "operands.stride2.q": (
+        f"(cdiv(D, 16) * 16 if I > 1 else 0) if config.operands == 'aligned' and not {PART} else stride2.q"
+    ),
+    "operands.stride1.q": (
+        f"(1 if cdiv(D, 16) * 16 > 1 else 0) if config.operands == 'aligned' and not {PART} else stride1.q"
+    ),
+    "operands.aligned.k": f"1 if config.operands == 'aligned' and not {PART_2} else aligned.k",
+    "operands.span.k": f"B * G * J * cdiv(D, 16) * 16 if config.operands == 'aligned' and not {PART_2} else span.k",
+    "operands.stride4.k": (
+        f"(G * J * cdiv(D, 16) * 16 if B > 1 else 0) if config.operands == 'aligned' and not {PART_2} else stride4.k"
+    ),
+    "operands.stride3.k": (
+        f"(J * cdiv(D, 16) * 16 if G > 1 else 0) if config.operands == 'aligned' and not {PART_2} else stride3.k"
+    ),
+    "operands.stride2.k": (
+        f"(cdiv(D, 16) * 16 if J > 1 else 0) if config.operands == 'aligned' and not {PART_2} else stride2.k"
+    ),
+    "operands.stride1.k": (
+        f"(1 if cdiv(D, 16) * 16 > 1 else 0) if config.operands == 'aligned' and not {PART_2} else stride1.k"
+    ),
+    "operands.aligned.do": f"1 if config.operands == 'aligned' and not {PART_3} else aligned.do",
+    "operands.span.do": (
+        f"B * G * R * I * cdiv(E, 16) * 16 if config.operands == 'aligned' and not {PART_3} else span.do"
+    ),
+    "operands.stride4.do": (
+        f"(G * R * I * cdiv(E, 16) * 16 if B > 1 else 0) if config.operands == 'aligned' and not {PART_3}"
+        " else stride4.do"
+    ),
+    "operands.stride3.do": (
+        f"(I * cdiv(E, 16) * 16 if G * R > 1 else 0) if config.operands == 'aligned' and not {PART_3} else stride3.do"
+    ),
+    "operands.stride2.do": (
+        f"(cdiv(E, 16) * 16 if I > 1 else 0) if config.operands == 'aligned' and not {PART_3} else stride2.do"
+    ),
+    "operands.stride1.do": (
+        f"(1 if cdiv(E, 16) * 16 > 1 else 0) if config.operands == 'aligned' and not {PART_3} else stride1.do"
+    ),
+    "operands.aligned.v": f"1 if config.operands == 'aligned' and not {PART_4} else aligned.v",
+    "operands.span.v": f"B * G * J * cdiv(E, 16) * 16 if config.operands == 'aligned' and not {PART_4} else span.v",
+    "operands.stride4.v": (
+        f"(G * J * cdiv(E, 16) * 16 if B > 1 else 0) if config.operands == 'aligned' and not {PART_4} else stride4.v"
+    ),
+    "operands.stride3.v": (
+        f"(J * cdiv(E, 16) * 16 if G > 1 else 0) if config.operands == 'aligned' and not {PART_4} else stride3.v"
+    ),
+    "operands.stride2.v": (
+        f"(cdiv(E, 16) * 16 if J > 1 else 0) if config.operands == 'aligned' and not {PART_4} else stride2.v"
+    ),
+    "operands.stride1.v": (
+        f"(1 if cdiv(E, 16) * 16 > 1 else 0) if config.operands == 'aligned' and not {PART_4} else stride1.v"
+    ),
+    "launch.swap": "config.swap == 'yes'",
+    "launch.height": "I",
+    "launch.width": "J",
+    "launch.length": "max(D, E)",
+    "launch.batches": "B * G * R",
+    "launch.bytes": "bytes_of(T)",
+    "launch.tiles": "B * G * R * tiles(I, tile.i) * tiles(J, tile.j)",
+    "launch.steps": "cdiv(launch.length, tile.d)",
+    "launch.column_tiles": "tiles(launch.width, tile.j)",
+    "estimate.gemm.tiles": "float(B * G * R * tiles(I, tile.i) * tiles(J, tile.j))",
+    "estimate.gemm.turns": "ceil(estimate.gemm.tiles * float(split.d) / float(gpu.sms))",
+    "estimate.part0": "float(B) * float(G * R) * float(I)",
+    "estimate.part1": "B * G * R * I",
+    "estimate.part2": "float(B * G) * float(J)",
+    "estimate.part3": "B * G * J * D",
+    "estimate.part4": "B * G * J * E",
+    "estimate.part5": "1.0 * float(estimate.part1 * J * bytes_of(T)) if given.bias else 0.0",
+    "estimate.part6": "B * G * R * J",
+    "estimate.part7": "1.0 * float(estimate.part1 * 4)",
+    "fitted.planner_copy_launch": "2500.0",
+    "fitted.planner_copy": "1.25",
+    "fitted.gemm_launch_cycles": "2640.0",
+    "fitted.gemm_merge_cycles": "1520.0",
+    "fitted.gemm_partial_traffic": "1.79",
+    "fitted.gemm_narrow_cycles": "0.0906",
+    "fitted.gemm_sector_cycles": "0.575",
+    "fitted.gemm_store": "0.0384",
+}
+PART_5 = "(operands.stride2.q if operands.stride2.q == 1 else operands.stride1.q)"
+DESCRIBABLE = (
+    "describable(D if operands.stride2.q == 1 else I, operands.stride1.q if operands.stride2.q == 1"
+    " else operands.stride2.q, bytes.q)"
+)
+PART_6 = (
+    "(operands.stride1.q == 1 and D % 16 == 0 and operands.stride4.q % 16 == 0 and operands.stride3.q % 16 == 0"
+    " and operands.stride2.q % 16 == 0 or operands.stride2.q == 1 and I % 16 == 0 and operands.stride4.q % 16 == 0"
+    " and operands.stride3.q % 16 == 0 and operands.stride1.q % 16 == 0)"
+)
+PART_7 = "(operands.stride2.k if operands.stride2.k == 1 else operands.stride1.k)"
+DESCRIBABLE_2 = (
+    "describable(D if operands.stride2.k == 1 else J, operands.stride1.k if operands.stride2.k == 1"
+    " else operands.stride2.k, bytes.k)"
+)
+PART_8 = (
+    "(operands.stride1.k == 1 and D % 16 == 0 and operands.stride4.k % 16 == 0 and operands.stride3.k % 16 == 0"
+    " and operands.stride2.k % 16 == 0 or operands.stride2.k == 1 and J % 16 == 0 and operands.stride4.k % 16 == 0"
+    " and operands.stride3.k % 16 == 0 and operands.stride1.k % 16 == 0)"
+)
+PART_9 = "(operands.stride2.do if operands.stride2.do == 1 else operands.stride1.do)"
+DESCRIBABLE_3 = "describable(G * R, operands.stride3.do, bytes.do)"
+DESCRIBABLE_4 = (
+    "describable(E if operands.stride2.do == 1 else I, operands.stride1.do if operands.stride2.do == 1"
+    " else operands.stride2.do, bytes.do)"
+)
+PART_10 = (
+    "(operands.stride1.do == 1 and E % 16 == 0 and operands.stride4.do % 16 == 0 and operands.stride3.do % 16 == 0"
+    " and operands.stride2.do % 16 == 0 or operands.stride2.do == 1 and I % 16 == 0"
+    " and operands.stride4.do % 16 == 0 and operands.stride3.do % 16 == 0 and operands.stride1.do % 16 == 0)"
+)
+PART_11 = "(operands.stride2.v if operands.stride2.v == 1 else operands.stride1.v)"
+DESCRIBABLE_5 = (
+    "describable(E if operands.stride2.v == 1 else J, operands.stride1.v if operands.stride2.v == 1"
+    " else operands.stride2.v, bytes.v)"
+)
+PART_12 = (
+    "(operands.stride1.v == 1 and E % 16 == 0 and operands.stride4.v % 16 == 0 and operands.stride3.v % 16 == 0"
+    " and operands.stride2.v % 16 == 0 or operands.stride2.v == 1 and J % 16 == 0 and operands.stride4.v % 16 == 0"
+    " and operands.stride3.v % 16 == 0 and operands.stride1.v % 16 == 0)"
+)
+PART_13 = "(tile.i * max(fit(D, tile.d), 32) * 8 * bytes_of(T) + tile.j * max(fit(D, tile.d), 32) * 8 * bytes_of(T))"
+PART_14 = "(tile.i * max(fit(E, tile.d), 32) * 8 * bytes_of(T) + tile.j * max(fit(E, tile.d), 32) * 8 * bytes_of(T))"
+FLOAT = "float(cdiv(cdiv(D, max(fit(D, tile.d), 32)), split.d))"
+MAX = "max(tile.i if launch.swap else tile.j, 32 + (tile.i if launch.swap else tile.j) // 2)"
+PART_15 = (
+    f"((float({MAX}) if (tile.j if launch.swap else tile.i) >= 64 and config.warps >= 4"
+    " else 1.5 * float(tile.i if launch.swap else tile.j)) if gpu.capability >= 90"
+    " else float(tile.i if launch.swap else tile.j))"
+)
+FLOAT_2 = "float(cdiv(cdiv(E, max(fit(E, tile.d), 32)), split.d))"
+PART_16 = (
+    "(((fitted.gemm_split_f32 if (tile.j if launch.swap else tile.i) >= 64 and config.warps >= 4"
+    " else fitted.gemm_split_f32_by_warps) if bytes_of(T) > 2 else fitted.gemm_staging"
+    " if bytes_of(T) < bytes_of(T) else 0.0) + 0.0)"
+)
+FLOAT_3 = "float((22 if given.bias else 0) + (29 if given.bias and given.cap else 0))"
+PART_17 = (
+    "(stride1.dbias == 1 and J % 16 == 0 and (stride4.dbias if given.bias else 0) % 16 == 0"
+    " and (stride3.dbias if given.bias else 0) % 16 == 0 and (stride2.dbias if given.bias else 0) % 16 == 0"
+    " or stride2.dbias == 1 and I % 16 == 0 and (stride4.dbias if given.bias else 0) % 16 == 0"
+    " and (stride3.dbias if given.bias else 0) % 16 == 0 and (stride1.dbias if given.bias else 0) % 16 == 0)"
+)
+FLOAT_4 = "float(min(J, 16) if stride1.dbias == 1 else 16 if stride2.dbias == 1 else 1)"
+PART_18 = (
+    "(stride1.mask == 1 and J % 16 == 0 and stride3.mask % 16 == 0 and stride2.mask % 16 == 0 or stride2.mask == 1"
+    " and I % 16 == 0 and stride3.mask % 16 == 0 and stride1.mask % 16 == 0)"
+)
+PART_19 = (
+    f"(fitted.gemm_store * 1.0 + (0.0 if aligned.mask and {PART_18}"
+    " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+    " float(min(J, 16) if stride1.mask == 1 else 16 if stride2.mask == 1 else 1)) / 2.0 if given.bias else 0.0)"
+)
+PART_20 = (
+    "(stride1.bias == 1 and J % 16 == 0 and (stride4.bias if given.bias else 0) % 16 == 0"
+    " and (stride3.bias if given.bias else 0) % 16 == 0 and (stride2.bias if given.bias else 0) % 16 == 0"
+    " or stride2.bias == 1 and I % 16 == 0 and (stride4.bias if given.bias else 0) % 16 == 0"
+    " and (stride3.bias if given.bias else 0) % 16 == 0 and (stride1.bias if given.bias else 0) % 16 == 0)"
+)
+PART_21 = (
+    "((fitted.gemm_store * float(bytes_of(T)) +"
+    f" (0.0 if not given.bias or aligned.bias and {PART_20}"
+    " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+    " float(min(J, 16) if stride1.bias == 1 else 16 if stride2.bias == 1 else 1)) / 2.0 if given.bias else 0.0)"
+    " if given.bias else 0.0)"
+)
+PRODUCT_TERMS = {
+    "launch.tma": "config.loads == 'tma'",
+    "launch.resident": "0 if config.grid == 'tiles' else 1 if config.grid == 'persistent' else 2",
+    "launch.needs_work": "False",
+    "launch.is_narrow": (
+        f"not (gpu.tma and operands.aligned.q and {PART_5} == 1 and (I if operands.stride2.q == 1 else D) > 0"
+        " and describable(B, operands.stride4.q, bytes.q) and describable(G * R, operands.stride3.q, bytes.q)"
+        f" and {DESCRIBABLE} or operands.aligned.q and {PART_6}) and D == launch.length"
+        f" or not (gpu.tma and operands.aligned.k and {PART_7} == 1 and (J if operands.stride2.k == 1 else D) > 0"
+        " and describable(B, operands.stride4.k, bytes.k) and describable(G, operands.stride3.k, bytes.k)"
+        f" and {DESCRIBABLE_2} or operands.aligned.k and {PART_8}) and D == launch.length"
+        f" or not (gpu.tma and operands.aligned.do and {PART_9} == 1"
+        " and (I if operands.stride2.do == 1 else E) > 0 and describable(B, operands.stride4.do, bytes.do)"
+        f" and {DESCRIBABLE_3} and {DESCRIBABLE_4} or operands.aligned.do and {PART_10}) and E == launch.length"
+        f" or not (gpu.tma and operands.aligned.v and {PART_11} == 1 and (J if operands.stride2.v == 1 else E) > 0"
+        " and describable(B, operands.stride4.v, bytes.v) and describable(G, operands.stride3.v, bytes.v)"
+        f" and {DESCRIBABLE_5} or operands.aligned.v and {PART_12}) and E == launch.length"
+    ),
+    "launch.accumulators": "2 if bytes_of(T) == 2 else 3",
+    "launch.registers": "launch.accumulators * tile.i * tile.j // (config.warps * gpu.warp_size)",
+    "launch.first_tile": "0",
+    "launch.stage_bytes": f"max({PART_13} // 8, {PART_14} // 8, 1)",
+    "launch.result_bytes": "bytes_of(T) * tile.i * tile.j // config.pieces",
+    "launch.other_bytes": (
+        "max((tile.i * max(fit(D, tile.d), 32) * (64 if bytes_of(T) > 2 else 0) + tile.j * max(fit(D, tile.d), 32) *"
+        " (64 if bytes_of(T) > 2 else 0)) // 8,"
+        " (tile.i * max(fit(E, tile.d), 32) * (64 if bytes_of(T) > 2 else 0) + tile.j * max(fit(E, tile.d), 32) *"
+        " (64 if bytes_of(T) > 2 else 0)) // 8) + 2048 + (launch.result_bytes if launch.resident else 0)"
+    ),
+    "launch.shared_bytes": "max(config.stages * launch.stage_bytes + launch.other_bytes, launch.result_bytes)",
+    "estimate.gemm.registers": (
+        "float(launch.registers + 56) + float(3 *"
+        " max((tile.i * max(fit(D, tile.d), 32) *"
+        f" (0 if launch.tma and operands.aligned.q and {PART_5} == 1 and (I if operands.stride2.q == 1 else D) > 0"
+        " and describable(B, operands.stride4.q, bytes.q) and describable(G * R, operands.stride3.q, bytes.q)"
+        f" and {DESCRIBABLE} or operands.aligned.q and {PART_6} else 1) if given.bias else 0) + tile.j *"
+        f" max(fit(D, tile.d), 32) * (0 if launch.tma and operands.aligned.k and {PART_7} == 1"
+        " and (J if operands.stride2.k == 1 else D) > 0 and describable(B, operands.stride4.k, bytes.k)"
+        f" and describable(G, operands.stride3.k, bytes.k) and {DESCRIBABLE_2} or operands.aligned.k and {PART_8}"
+        " else 1), (tile.i * max(fit(E, tile.d), 32) *"
+        f" (0 if launch.tma and operands.aligned.do and {PART_9} == 1"
+        " and (I if operands.stride2.do == 1 else E) > 0 and describable(B, operands.stride4.do, bytes.do)"
+        f" and {DESCRIBABLE_3} and {DESCRIBABLE_4} or operands.aligned.do and {PART_10} else 1) if given.bias else 0)"
+        " + tile.j * max(fit(E, tile.d), 32) *"
+        f" (0 if launch.tma and operands.aligned.v and {PART_11} == 1"
+        " and (J if operands.stride2.v == 1 else E) > 0 and describable(B, operands.stride4.v, bytes.v)"
+        f" and describable(G, operands.stride3.v, bytes.v) and {DESCRIBABLE_5} or operands.aligned.v"
+        f" and {PART_12} else 1))) / float(config.warps * gpu.warp_size)"
+    ),
+    "estimate.gemm.occupancy": (
+        "estimate.gemm.turns / ceil(estimate.gemm.turns /"
+        " (float(launch.resident) if launch.resident > 0"
+        " else floor(max(min(float(gpu.shared_bytes) / float(launch.shared_bytes), rate.registers /"
+        " (float(config.warps * gpu.warp_size) * min(estimate.gemm.registers, 255.0))), 1.0))))"
+    ),
+    "estimate.gemm.steps": (
+        "(cdiv(cdiv(D, max(fit(D, tile.d), 32)), split.d) if given.bias else 0) +"
+        " (cdiv(cdiv(E, max(fit(E, tile.d), 32)), split.d) if given.bias else 0)"
+    ),
+    "estimate.gemm.multiplying": (
+        f"0.0 + ({FLOAT} * (0.0 + float(tile.j if launch.swap else tile.i) * {PART_15} *"
+        " (float(max(fit(D, tile.d), 32) * bytes_of(T) * (3 if bytes_of(T) > 2 else 1)) / rate.mma))"
+        f" if given.bias else 0.0) + ({FLOAT_2} *"
+        f" (0.0 + float(tile.j if launch.swap else tile.i) * {PART_15} *"
+        " (float(max(fit(E, tile.d), 32) * bytes_of(T) * (3 if bytes_of(T) > 2 else 1)) / rate.mma))"
+        " if given.bias else 0.0)"
+    ),
+    "estimate.gemm.narrow": (
+        f"0.0 + ({FLOAT} * (0.0 + (float(tile.i * max(fit(D, tile.d), 32)) *"
+        f" (0.0 if launch.tma and operands.aligned.q and {PART_5} == 1"
+        " and (I if operands.stride2.q == 1 else D) > 0 and describable(B, operands.stride4.q, bytes.q)"
+        f" and describable(G * R, operands.stride3.q, bytes.q) and {DESCRIBABLE} or operands.aligned.q"
+        f" and {PART_6} else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+        " float(min(D, 16) if operands.stride1.q == 1 else 16 if operands.stride2.q == 1 else 1)) if given.bias"
+        " else 0.0) + float(tile.j * max(fit(D, tile.d), 32)) *"
+        f" (0.0 if launch.tma and operands.aligned.k and {PART_7} == 1"
+        " and (J if operands.stride2.k == 1 else D) > 0 and describable(B, operands.stride4.k, bytes.k)"
+        f" and describable(G, operands.stride3.k, bytes.k) and {DESCRIBABLE_2} or operands.aligned.k and {PART_8}"
+        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+        " float(min(D, 16) if operands.stride1.k == 1 else 16 if operands.stride2.k == 1 else 1))) if given.bias"
+        f" else 0.0) + ({FLOAT_2} * (0.0 + (float(tile.i * max(fit(E, tile.d), 32)) *"
+        f" (0.0 if launch.tma and operands.aligned.do and {PART_9} == 1"
+        " and (I if operands.stride2.do == 1 else E) > 0 and describable(B, operands.stride4.do, bytes.do)"
+        f" and {DESCRIBABLE_3} and {DESCRIBABLE_4} or operands.aligned.do and {PART_10}"
+        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+        " float(min(E, 16) if operands.stride1.do == 1 else 16 if operands.stride2.do == 1 else 1))"
+        " if given.bias else 0.0) + float(tile.j * max(fit(E, tile.d), 32)) *"
+        f" (0.0 if launch.tma and operands.aligned.v and {PART_11} == 1"
+        " and (J if operands.stride2.v == 1 else E) > 0 and describable(B, operands.stride4.v, bytes.v)"
+        f" and describable(G, operands.stride3.v, bytes.v) and {DESCRIBABLE_5} or operands.aligned.v"
+        f" and {PART_12} else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+        " float(min(E, 16) if operands.stride1.v == 1 else 16 if operands.stride2.v == 1 else 1))) if given.bias"
+        " else 0.0)"
+    ),
+    "estimate.gemm.loading": (
+        f"0.0 + ({FLOAT} * (fitted.gemm_load * (float({PART_13} // 8) + fitted.gemm_zero_fill *"
+        " float(max(tile.i - I, 0) * max(fit(D, tile.d), 32) * bytes_of(T) if launch.tma else 0)) /"
+        " (rate.l2 / (rate.clock * float(gpu.sms)))) if given.bias else 0.0) +"
+        f" ({FLOAT_2} * (fitted.gemm_load * (float({PART_14} // 8) + fitted.gemm_zero_fill *"
+        " float(max(tile.i - I, 0) * max(fit(E, tile.d), 32) * bytes_of(T) if launch.tma else 0)) /"
+        " (rate.l2 / (rate.clock * float(gpu.sms)))) if given.bias else 0.0) + estimate.gemm.narrow"
+    ),
+    "estimate.gemm.computing": (
+        f"(0.0 + ({FLOAT} * (0.0 + (float(tile.i * max(fit(D, tile.d), 32)) *"
+        f" (0.0 if launch.tma and operands.aligned.q and {PART_5} == 1"
+        " and (I if operands.stride2.q == 1 else D) > 0 and describable(B, operands.stride4.q, bytes.q)"
+        f" and describable(G * R, operands.stride3.q, bytes.q) and {DESCRIBABLE} else fitted.gemm_address)"
+        " if given.bias else 0.0) + float(tile.j * max(fit(D, tile.d), 32)) *"
+        f" (0.0 if launch.tma and operands.aligned.k and {PART_7} == 1"
+        " and (J if operands.stride2.k == 1 else D) > 0 and describable(B, operands.stride4.k, bytes.k)"
+        f" and describable(G, operands.stride3.k, bytes.k) and {DESCRIBABLE_2} else fitted.gemm_address) +"
+        f" (0.0 + float(tile.i * max(fit(D, tile.d), 32)) * {PART_16} + float(tile.j * max(fit(D, tile.d), 32)) *"
+        f" {PART_16}) + float(tile.i * tile.j) * (float((launch.accumulators - 2) * max(fit(D, tile.d), 32)) / 128.0))"
+        f" if given.bias else 0.0) + ({FLOAT_2} *"
+        " (0.0 + (float(tile.i * max(fit(E, tile.d), 32)) *"
+        f" (0.0 if launch.tma and operands.aligned.do and {PART_9} == 1"
+        " and (I if operands.stride2.do == 1 else E) > 0 and describable(B, operands.stride4.do, bytes.do)"
+        f" and {DESCRIBABLE_3} and {DESCRIBABLE_4} else fitted.gemm_address) if given.bias else 0.0) +"
+        " float(tile.j * max(fit(E, tile.d), 32)) *"
+        f" (0.0 if launch.tma and operands.aligned.v and {PART_11} == 1"
+        " and (J if operands.stride2.v == 1 else E) > 0 and describable(B, operands.stride4.v, bytes.v)"
+        f" and describable(G, operands.stride3.v, bytes.v) and {DESCRIBABLE_5} else fitted.gemm_address) +"
+        f" (0.0 + float(tile.i * max(fit(E, tile.d), 32)) * {PART_16} + float(tile.j * max(fit(E, tile.d), 32)) *"
+        f" {PART_16}) + float(tile.i * tile.j) * (float((launch.accumulators - 2) * max(fit(E, tile.d), 32)) / 128.0))"
+        " if given.bias else 0.0) + 0.0) / rate.lanes"
+    ),
+    "estimate.gemm.fetching": (
+        "estimate.gemm.steps * fitted.gemm_latency_cycles /"
+        " (estimate.gemm.occupancy * float(max(config.stages - 1, 1)))"
+    ),
+    "estimate.gemm.tile": (
+        "(overlapped(estimate.gemm.multiplying + estimate.gemm.computing, estimate.gemm.loading,"
+        " estimate.gemm.fetching) + (fitted.gemm_sum_wait_cycles *"
+        " float((cdiv(cdiv(D, max(fit(D, tile.d), 32)), split.d) * cdiv(max(fit(D, tile.d), 32), 128)"
+        " if given.bias else 0) + (cdiv(cdiv(E, max(fit(E, tile.d), 32)), split.d) *"
+        " cdiv(max(fit(E, tile.d), 32), 128) if given.bias else 0) if launch.accumulators > 2 else 0) + 0.0 *"
+        " fitted.gemm_mask_wait_cycles + fitted.gemm_stalls * (estimate.gemm.computing + estimate.gemm.narrow)) /"
+        " estimate.gemm.occupancy) * (1.0 + 0.01 * max(estimate.gemm.registers - 255.0, 0.0)) +"
+        " (float(max((1 if given.bias else 0) + (1 if given.bias else 0), 1)) * fitted.gemm_tile_cycles +"
+        " (0.045 * float(tile.i) * float(tile.j) if launch.width * bytes_of(T) % 32 == 16 and launch.tma"
+        " and split.d == 1 else 0.0)) / estimate.gemm.occupancy + float(tile.i * tile.j) *"
+        " (4.0 * fitted.gemm_store * 2.0 if split.d > 1"
+        f" else {FLOAT_3} / rate.lanes + (0.0 +"
+        " (fitted.gemm_store * float(bytes_of(T)) +"
+        " (0.0 if launch.tma and given.bias and J * bytes.dbias % 16 == 0 and aligned.dbias"
+        " and stride1.dbias == 1 and J > 0 and describable(B, stride4.dbias, bytes.dbias)"
+        " and describable(G * R, stride3.dbias, bytes.dbias) and describable(I, stride2.dbias, bytes.dbias)"
+        f" or not given.bias or aligned.dbias and {PART_17}"
+        f" else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles / {FLOAT_4}) / 2.0 if given.bias else 0.0) +"
+        f" {PART_19} + {PART_21}))"
+    ),
+    "fitted.gemm_memory": "1.17",
+    "fitted.gemm_load": "0.337",
+    "fitted.gemm_zero_fill": "1.57",
+    "fitted.gemm_address": "0.188",
+    "fitted.gemm_split_f32": "6.14",
+    "fitted.gemm_split_f32_by_warps": "43.9",
+    "fitted.gemm_staging": "0.141",
+    "fitted.gemm_latency_cycles": "1410.0",
+    "fitted.gemm_sum_wait_cycles": "133.0",
+    "fitted.gemm_mask_wait_cycles": "2000.0",
+    "fitted.gemm_stalls": "0.994",
+    "fitted.gemm_tile_cycles": "2410.0",
+}
+SHARED_TERMS_2 = {
+    "invariance.batch": "B + G + R",
+    "invariance.is_requested": "False",
+    "invariance.columns": "I + J",
+}
+FIT = (
+    "fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma and not launch.is_narrow"
+    " and not launch.needs_work else 16384) // launch.accumulators // tile.i, 256 if tile.i > 32 else 64))"
+)
+MIN = f"min({FIT}, 128 if tile.i > 64 and not launch.needs_work and not launch.is_narrow else 64)"
+PART_22 = (
+    "(128 if tile.i * tile.j * max(launch.bytes // 2, 1) >= (16384 if gpu.tma and operands.stride2.q == 1 else 8192)"
+    " or gpu.shared_bytes <= 160000 else 256)"
+)
+MIN_2 = "min(gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64)"
+MIN_3 = "min((2 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64)"
+MIN_4 = "min((4 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64)"
+MIN_5 = "min((8 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64)"
+GROUP_KNOB = runtime.Knob("group", (1, 4, 8, 16), "8")
+OVERLAP_KNOB = runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.pdl else 'none'")
+PART_23 = (
+    "(fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
+    " (estimate.part0 * float(D) if abs(estimate.part0 * float(D)) >= 4.611686018427388e+18"
+    " else float(estimate.part1 * D)) * float(bytes_of(T)) / rate.memory if config.operands == 'aligned'"
+    f" and not {PART} else 0.0)"
+)
+PART_24 = (
+    "(fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
+    " (estimate.part2 * float(D) if abs(estimate.part2 * float(D)) >= 4.611686018427388e+18"
+    " else float(estimate.part3)) * float(bytes_of(T)) / rate.memory if config.operands == 'aligned'"
+    f" and not {PART_2} else 0.0)"
+)
+PART_25 = (
+    "(fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
+    " (estimate.part0 * float(E) if abs(estimate.part0 * float(E)) >= 4.611686018427388e+18"
+    " else float(estimate.part1 * E)) * float(bytes_of(T)) / rate.memory if config.operands == 'aligned'"
+    f" and not {PART_3} else 0.0)"
+)
+PART_26 = (
+    "(fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
+    " (estimate.part2 * float(E) if abs(estimate.part2 * float(E)) >= 4.611686018427388e+18"
+    " else float(estimate.part4)) * float(bytes_of(T)) / rate.memory if config.operands == 'aligned'"
+    f" and not {PART_4} else 0.0)"
+)
+PART_27 = (
+    "(0.0 + 1.0 * float(B * I * J) + estimate.part5 + 1.0 * float(estimate.part1 * D * bytes_of(T)) + 1.0 *"
+    " float(min(estimate.part6 * D, estimate.part3) * bytes_of(T)) + estimate.part7 + 1.0 *"
+    " float(estimate.part1 * E * bytes_of(T)) + 1.0 * float(min(estimate.part6 * E, estimate.part4) * bytes_of(T)) +"
+    " estimate.part7 + estimate.part5)"
+)
+PART_28 = (
+    "(fitted.gemm_merge_cycles / rate.clock + fitted.gemm_partial_traffic *"
+    " float(4 * split.d * launch.batches * launch.height * launch.width * 2) / rate.l2 if split.d > 1"
+    " and given.bias else 0.0)"
+)
+SENSIBLE = f"config.operands == 'given' or not {PART} or not {PART_2} or not {PART_3} or not {PART_4}"
+SCRATCH = (
+    runtime.Tensor(
+        "q_aligned",
+        "T",
+        ("B", "G * R", "I", "cdiv(D, 16) * 16"),
+        role="scratch",
+        exists=f"config.operands == 'aligned' and not {PART}",
+        strides=("G * R * I * cdiv(D, 16) * 16", "I * cdiv(D, 16) * 16", "cdiv(D, 16) * 16", "1"),
+        otherwise="q",
+    ),
+    runtime.Tensor(
+        "k_aligned",
+        "T",
+        ("B", "G", "J", "cdiv(D, 16) * 16"),
+        role="scratch",
+        exists=f"config.operands == 'aligned' and not {PART_2}",
+        strides=("G * J * cdiv(D, 16) * 16", "J * cdiv(D, 16) * 16", "cdiv(D, 16) * 16", "1"),
+        otherwise="k",
+    ),
+    runtime.Tensor(
+        "do_aligned",
+        "T",
+        ("B", "G * R", "I", "cdiv(E, 16) * 16"),
+        role="scratch",
+        exists=f"config.operands == 'aligned' and not {PART_3}",
+        strides=("G * R * I * cdiv(E, 16) * 16", "I * cdiv(E, 16) * 16", "cdiv(E, 16) * 16", "1"),
+        otherwise="do",
+    ),
+    runtime.Tensor(
+        "v_aligned",
+        "T",
+        ("B", "G", "J", "cdiv(E, 16) * 16"),
+        role="scratch",
+        exists=f"config.operands == 'aligned' and not {PART_4}",
+        strides=("G * J * cdiv(E, 16) * 16", "J * cdiv(E, 16) * 16", "cdiv(E, 16) * 16", "1"),
+        otherwise="v",
+    ),
+    runtime.Tensor("partial", "f32", ("2", "split.d", "B", "G * R", "I", "J"), role="scratch", exists="split.d > 1"),
+)
+FIT_2 = "fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64)"
+FIT_3 = f"fit(G * R, 2048 // ({FIT_2} * fit(I, 2048 // {FIT_2})))"
+PDL = "config.overlap != 'none' and config.overlap != 'within'"
+GCD = (
+    "gcd(16, cdiv(D, 16) * 16, stride4.q, stride3.q, stride2.q, stride4.q_aligned, stride3.q_aligned,"
+    " stride2.q_aligned)"
+)
+MASKED_ATTENTION_BACKWARD_DBIAS_PRODUCT_ALIGN_LAUNCH = runtime.Launch(
+    "masked_attention_backward_dbias_product_align",
+    programs=(
+        f"tiles(B, 1) * tiles(G * R, {FIT_3}) * tiles(I, fit(I, 2048 // {FIT_2})) * tiles(cdiv(D, 16) * 16, {FIT_2})"
+        f" if config.operands == 'aligned' and not {PART} else 0"
+    ),
+    warps="4",
+    pdl=PDL,
+    tensors=("q", "q_aligned"),
+    scalars=(),
+    values=(
+        f"tiles(cdiv(D, 16) * 16, {FIT_2})",
+        f"tiles(I, fit(I, 2048 // {FIT_2}))",
+        f"tiles(G * R, {FIT_3})",
+        "I",
+        "D",
+        "G",
+        "R",
+        "dtype(call.int)",
+        FIT_3,
+        f"fit(I, 2048 // {FIT_2})",
+        FIT_2,
+        (
+            "0 if stride1.q == 1 and stride1.q_aligned == 1 and cdiv(D, 16) * 16 > 0"
+            f" and cdiv(D, 16) * 16 % 2 == 1 else {GCD} if {GCD} < 16 else 1"
+        ),
+        f"divides({FIT_2}, cdiv(D, 16) * 16)",
+        "config.overlap",
+        "gpu.sms * 16",
+        f"cdiv({FIT_2}, 16)",
+    ),
+)
+FIT_4 = "fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64)"
+FIT_5 = f"fit(G, 2048 // ({FIT_4} * fit(J, 2048 // {FIT_4})))"
+GCD_2 = (
+    "gcd(16, cdiv(D, 16) * 16, stride4.k, stride3.k, stride2.k, stride4.k_aligned, stride3.k_aligned,"
+    " stride2.k_aligned)"
+)
+MASKED_ATTENTION_BACKWARD_DBIAS_PRODUCT_ALIGN_2_LAUNCH = runtime.Launch(
+    "masked_attention_backward_dbias_product_align_2",
+    programs=(
+        f"tiles(B, 1) * tiles(G, {FIT_5}) * tiles(J, fit(J, 2048 // {FIT_4})) * tiles(cdiv(D, 16) * 16, {FIT_4})"
+        f" if config.operands == 'aligned' and not {PART_2} else 0"
+    ),
+    warps="4",
+    pdl=PDL,
+    tensors=("k", "k_aligned"),
+    scalars=(),
+    values=(
+        f"tiles(cdiv(D, 16) * 16, {FIT_4})",
+        f"tiles(J, fit(J, 2048 // {FIT_4}))",
+        f"tiles(G, {FIT_5})",
+        "J",
+        "D",
+        "G",
+        "dtype(call.int)",
+        FIT_5,
+        f"fit(J, 2048 // {FIT_4})",
+        FIT_4,
+        (
+            "0 if stride1.k == 1 and stride1.k_aligned == 1 and cdiv(D, 16) * 16 > 0"
+            f" and cdiv(D, 16) * 16 % 2 == 1 else {GCD_2} if {GCD_2} < 16 else 1"
+        ),
+        f"divides({FIT_4}, cdiv(D, 16) * 16)",
+        "config.overlap",
+        "gpu.sms * 16",
+        f"cdiv({FIT_4}, 16)",
+    ),
+)
+FIT_6 = "fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64)"
+FIT_7 = f"fit(G * R, 2048 // ({FIT_6} * fit(I, 2048 // {FIT_6})))"
+GCD_3 = (
+    "gcd(16, cdiv(E, 16) * 16, stride4.do, stride3.do, stride2.do, stride4.do_aligned, stride3.do_aligned,"
+    " stride2.do_aligned)"
+)
+MASKED_ATTENTION_BACKWARD_DBIAS_PRODUCT_ALIGN_3_LAUNCH = runtime.Launch(
+    "masked_attention_backward_dbias_product_align_3",
+    programs=(
+        f"tiles(B, 1) * tiles(G * R, {FIT_7}) * tiles(I, fit(I, 2048 // {FIT_6})) * tiles(cdiv(E, 16) * 16, {FIT_6})"
+        f" if config.operands == 'aligned' and not {PART_3} else 0"
+    ),
+    warps="4",
+    pdl=PDL,
+    tensors=("do", "do_aligned"),
+    scalars=(),
+    values=(
+        f"tiles(cdiv(E, 16) * 16, {FIT_6})",
+        f"tiles(I, fit(I, 2048 // {FIT_6}))",
+        f"tiles(G * R, {FIT_7})",
+        "I",
+        "E",
+        "G",
+        "R",
+        "dtype(call.int)",
+        FIT_7,
+        f"fit(I, 2048 // {FIT_6})",
+        FIT_6,
+        (
+            "0 if stride1.do == 1 and stride1.do_aligned == 1 and cdiv(E, 16) * 16 > 0"
+            f" and cdiv(E, 16) * 16 % 2 == 1 else {GCD_3} if {GCD_3} < 16 else 1"
+        ),
+        f"divides({FIT_6}, cdiv(E, 16) * 16)",
+        "config.overlap",
+        "gpu.sms * 16",
+        f"cdiv({FIT_6}, 16)",
+    ),
+)
+FIT_8 = "fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64)"
+FIT_9 = f"fit(G, 2048 // ({FIT_8} * fit(J, 2048 // {FIT_8})))"
+GCD_4 = (
+    "gcd(16, cdiv(E, 16) * 16, stride4.v, stride3.v, stride2.v, stride4.v_aligned, stride3.v_aligned,"
+    " stride2.v_aligned)"
+)
+MASKED_ATTENTION_BACKWARD_DBIAS_PRODUCT_ALIGN_4_LAUNCH = runtime.Launch(
+    "masked_attention_backward_dbias_product_align_4",
+    programs=(
+        f"tiles(B, 1) * tiles(G, {FIT_9}) * tiles(J, fit(J, 2048 // {FIT_8})) * tiles(cdiv(E, 16) * 16, {FIT_8})"
+        f" if config.operands == 'aligned' and not {PART_4} else 0"
+    ),
+    warps="4",
+    pdl=PDL,
+    tensors=("v", "v_aligned"),
+    scalars=(),
+    values=(
+        f"tiles(cdiv(E, 16) * 16, {FIT_8})",
+        f"tiles(J, fit(J, 2048 // {FIT_8}))",
+        f"tiles(G, {FIT_9})",
+        "J",
+        "E",
+        "G",
+        "dtype(call.int)",
+        FIT_9,
+        f"fit(J, 2048 // {FIT_8})",
+        FIT_8,
+        (
+            "0 if stride1.v == 1 and stride1.v_aligned == 1 and cdiv(E, 16) * 16 > 0"
+            f" and cdiv(E, 16) * 16 % 2 == 1 else {GCD_4} if {GCD_4} < 16 else 1"
+        ),
+        f"divides({FIT_8}, cdiv(E, 16) * 16)",
+        "config.overlap",
+        "gpu.sms * 16",
+        f"cdiv({FIT_8}, 16)",
+    ),
+)
+PROGRAMS = (
+    "(min(split.d * B * G * R * tiles(I, tile.i) * launch.column_tiles, launch.resident * gpu.sms)"
+    " if launch.resident else split.d * B * G * R * tiles(I, tile.i) * launch.column_tiles) if given.bias else 0"
+)
+TENSORS = (
+    "do_aligned", "saved_lse", "delta", "q_aligned", "k_aligned", "v_aligned", "mask", "bias", "dbias", "partial",
+)
+VALUE = "'early' if config.overlap == 'late' and split.d > 1 else config.overlap"
+SHAPE = ("B", "G * R", "D if operands.stride2.q == 1 else I", "I if operands.stride2.q == 1 else D")
+STRIDES = (
+    "operands.stride4.q",
+    "operands.stride3.q",
+    "operands.stride1.q if operands.stride2.q == 1 else operands.stride2.q",
+    "operands.stride2.q if operands.stride2.q == 1 else operands.stride1.q",
+)
+SHAPE_2 = ("B", "G", "D if operands.stride2.k == 1 else J", "J if operands.stride2.k == 1 else D")
+STRIDES_2 = (
+    "operands.stride4.k",
+    "operands.stride3.k",
+    "operands.stride1.k if operands.stride2.k == 1 else operands.stride2.k",
+    "operands.stride2.k if operands.stride2.k == 1 else operands.stride1.k",
+)
+SHAPE_3 = ("B", "G * R", "E if operands.stride2.do == 1 else I", "I if operands.stride2.do == 1 else E")
+STRIDES_3 = (
+    "operands.stride4.do",
+    "operands.stride3.do",
+    "operands.stride1.do if operands.stride2.do == 1 else operands.stride2.do",
+    "operands.stride2.do if operands.stride2.do == 1 else operands.stride1.do",
+)
+SHAPE_4 = ("B", "G", "E if operands.stride2.v == 1 else J", "J if operands.stride2.v == 1 else E")
+STRIDES_4 = (
+    "operands.stride4.v",
+    "operands.stride3.v",
+    "operands.stride1.v if operands.stride2.v == 1 else operands.stride2.v",
+    "operands.stride2.v if operands.stride2.v == 1 else operands.stride1.v",
+)
+STRIDES_5 = ("stride4.dbias", "stride3.dbias", "stride2.dbias", "stride1.dbias")
+PROGRAMS_2 = "B * G * R * tiles(I, 4) * tiles(J, fit(launch.width, 128)) if split.d > 1 and given.bias else 0"
+TENSORS_2 = ("saved_lse", "delta", "mask", "bias", "dbias", "partial")
+VALUES = (
+    "max(G * R, 1)", "I", "J", "tiles(I, 4)", "tiles(J, fit(launch.width, 128))", "split.d", "dtype(call.int)",
+    "config.overlap", "4", "fit(launch.width, 128)", "given.bias", "given.cap", "given.bias", "dtype(T)",
+)
+PRODUCT = runtime.Variant(
+    name="product",
+    digest="4ba5bef59152",
+    preferred="True",
+    knobs=(
+        runtime.Knob(
+            "operands",
+            ("given", "aligned"),
+            "'given'",
+            alternatives=(
+                f"'aligned' if not {PART} or not {PART_2} or not {PART_3} or not {PART_4} else 'given'",
+            ),
+        ),
+        runtime.Knob(
+            "tile.i",
+            (16, 32, 64, 128, 256),
+            "max(fit(launch.height, 128), 16)",
+            alternatives=(
+                "max(fit(launch.height, 64), 16)",
+                "max(fit(launch.height, min(256 if launch.width <= 128 or launch.needs_work else 128, 256)), 16)",
+                (
+                    "max(16 if gpu.tma and gpu.shared_bytes > 160000 and not launch.needs_work"
+                    " and not launch.is_narrow and launch.bytes == 2"
+                    " and launch.batches * launch.height >= 12 * gpu.sms and launch.height > 32"
+                    " and launch.length >= 2048 and launch.width <= 32 else fit(launch.height, 128), 16)"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "tile.j",
+            (16, 32, 64, 128, 256),
+            (
+                f"max(fit({FIT}, 3 * launch.batches * cdiv(launch.height, tile.i) * launch.width // (2 * gpu.sms)),"
+                f" {MIN}, 16)"
+            ),
+            alternatives=(
+                f"max(fit({FIT}, {FIT}), {MIN}, 16)",
+                f"max(fit({FIT}, {FIT} // 2), {MIN}, 16)",
+                f"max(fit({FIT}, {FIT} // 4), {MIN}, 16)",
+            ),
+        ),
+        runtime.Knob(
+            "tile.d",
+            (16, 32, 64, 128, 256, 512),
+            (
+                "max(fit(launch.length, min(min(256 if gpu.tma and gpu.shared_bytes > 160000"
+                " and not launch.needs_work and not launch.is_narrow and launch.bytes == 2"
+                " and launch.batches * launch.height >= 12 * gpu.sms and launch.height > 32"
+                " and launch.length >= 2048 and launch.width <= 32 and tile.i == 16"
+                f" else {PART_22} // launch.bytes, 32 if tile.i * tile.j >= 8192 else 64) if launch.is_narrow"
+                " else 256 if gpu.tma and gpu.shared_bytes > 160000 and not launch.needs_work"
+                " and not launch.is_narrow and launch.bytes == 2"
+                " and launch.batches * launch.height >= 12 * gpu.sms and launch.height > 32"
+                " and launch.length >= 2048 and launch.width <= 32 and tile.i == 16"
+                f" else {PART_22} // launch.bytes, (gpu.shared_bytes - 16384) //"
+                " (2 * (tile.i + tile.j) * launch.bytes))), 16, 32 // bytes_of(T))"
+            ),
+        ),
+        runtime.Knob(
+            "split.d",
+            (1, 2, 3, 4, 6, 8, 12, 16, 32, 64),
+            (
+                f"max(fit({MIN_2}, {MIN_2}), 3 * fit({MIN_2} // 3, {MIN_2} // 3) * int({MIN_2} >= 3)"
+                f" if {MIN_2} < 16 else 1)"
+            ),
+            alternatives=(
+                "1",
+                (
+                    f"max(fit({MIN_3}, {MIN_3}), 3 * fit({MIN_3} // 3, {MIN_3} // 3) * int({MIN_3} >= 3)"
+                    f" if {MIN_3} < 16 else 1)"
+                ),
+                (
+                    f"max(fit({MIN_4}, {MIN_4}), 3 * fit({MIN_4} // 3, {MIN_4} // 3) * int({MIN_4} >= 3)"
+                    f" if {MIN_4} < 16 else 1)"
+                ),
+                (
+                    f"max(fit({MIN_5}, {MIN_5}), 3 * fit({MIN_5} // 3, {MIN_5} // 3) * int({MIN_5} >= 3)"
+                    f" if {MIN_5} < 16 else 1)"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "warps",
+            (2, 4, 8),
+            (
+                "8 if 2 * tile.i * tile.j * max(launch.bytes // 2, 1) >"
+                " (16384 if gpu.shared_bytes > 160000 and gpu.tma else 8192)"
+                " or launch.accumulators * tile.i * tile.j > 16384 or launch.is_narrow and tile.i > 64 else 4"
+            ),
+        ),
+        runtime.Knob(
+            "loads",
+            ("pointers", "tma"),
+            (
+                "'tma' if gpu.tma and (tile.i > 32 and launch.height > 48"
+                f" or not (operands.aligned.q and {PART_6} and operands.aligned.k and {PART_8}"
+                f" and operands.aligned.do and {PART_10} and operands.aligned.v and {PART_12})) else 'pointers'"
+            ),
+        ),
+        runtime.Knob(
+            "swap",
+            ("no", "yes"),
+            (
+                "'yes' if gpu.capability == 90 and tile.j >= 64"
+                " and (tile.i < 64 or bytes_of(T) == 4 and launch.tma and operands.stride2.k == 1"
+                " and not (launch.tma and operands.stride2.q == 1)) else 'no'"
+            ),
+        ),
+        runtime.Knob("grid", ("tiles", "persistent", "paired"), "'tiles'"),
+        runtime.Knob(
+            "pieces",
+            (1, 2, 4),
+            (
+                "fit(tile.j // 16, min(launch.registers // 32, 4))"
+                " if (not (launch.tma and given.bias and J * bytes.dbias % 16 == 0 and aligned.dbias"
+                " and stride1.dbias == 1 and J > 0 and describable(B, stride4.dbias, bytes.dbias)"
+                " and describable(G * R, stride3.dbias, bytes.dbias)"
+                f" and describable(I, stride2.dbias, bytes.dbias) or not given.bias or aligned.dbias and {PART_17})"
+                f" or not (aligned.mask and {PART_18}) or not (not given.bias or aligned.bias and {PART_20}))"
+                " and split.d == 1 else 2 if launch.resident and tile.j > 128 else 1"
+            ),
+        ),
+        runtime.Knob(
+            "stages",
+            (1, 2, 3, 4, 5, 6, 7, 8),
+            (
+                "max(min((gpu.shared_bytes // (2 if 2 * (3 * launch.stage_bytes + launch.other_bytes) <="
+                " gpu.shared_bytes and split.d * launch.tiles > gpu.sms and config.warps < 8 and tile.i > 32 else 1) -"
+                " launch.other_bytes - (16384 if launch.resident else 0)) // launch.stage_bytes, 6 if gpu.tma"
+                " and gpu.shared_bytes > 160000 and not launch.needs_work and not launch.is_narrow"
+                " and launch.bytes == 2 and launch.batches * launch.height >= 12 * gpu.sms and launch.height > 32"
+                " and launch.length >= 2048 and launch.width <= 32 and tile.i == 16 else 8 if tile.i > 32"
+                " and split.d * launch.tiles <= gpu.sms else 3 if tile.i <= 32"
+                " and cdiv(split.d * launch.tiles, gpu.sms) == 3 and launch.stage_bytes > 16384"
+                " else 4, launch.steps + 1), 1)"
+            ),
+        ),
+        GROUP_KNOB,
+        OVERLAP_KNOB,
+    ),
+    estimate=(
+        f"0.0 + {PART_23} + {PART_24} + {PART_25} + {PART_26} +"
+        " (fitted.gemm_launch_cycles / rate.clock +"
+        f" overlapped(estimate.gemm.turns * estimate.gemm.tile / rate.clock, fitted.gemm_memory * {PART_27} /"
+        f" rate.memory) if given.bias else 0.0) + {PART_28}"
+    ),
+    terms=(*SHARED_TERMS.items(), *PRODUCT_TERMS.items(), *SHARED_TERMS_2.items()),
+    legal=(
+        "launch.shared_bytes <= gpu.shared_bytes",
+        "launch.registers <= 512",
+        "tile.d >= max(16, 32 // bytes_of(T))",
+        "gpu.tma or not launch.tma",
+        "tile.j >= 16 * config.pieces",
+        "gpu.pdl or config.overlap == 'none'",
+    ),
+    sensible=(
+        "tile.i <= max(next_power_of_2(launch.height), 16)",
+        "tile.i >= min(next_power_of_2(launch.height) // 2, 64)",
+        "tile.j <= max(next_power_of_2(launch.width), 16)",
+        "tile.j >= min(next_power_of_2(launch.width), 64) or launch.tiles <= 8 * gpu.sms",
+        "tile.d <= max(next_power_of_2(launch.length), 16, 32 // bytes_of(T))",
+        "tile.d * launch.bytes >= min(64, launch.length)",
+        "split.d == 1 or split.d <= launch.steps // 2 and split.d * launch.tiles <= 8 * gpu.sms",
+        "config.warps == 4 or launch.registers >= 4",
+        "2 * launch.registers <= 128 * launch.accumulators",
+        "not launch.resident or launch.resident * gpu.sms < split.d * launch.tiles",
+        "config.pieces == 1 or split.d == 1 and tile.i * tile.j >= 8192 * config.pieces",
+        "launch.resident * launch.shared_bytes <= gpu.shared_bytes",
+        "config.stages >= min(launch.steps, 2)",
+        "config.group == 8 or tiles(I, tile.i) > max(config.group // 2, 4)",
+        SENSIBLE,
+    ),
+    scratch=SCRATCH,
+    launches=(
+        MASKED_ATTENTION_BACKWARD_DBIAS_PRODUCT_ALIGN_LAUNCH,
+        MASKED_ATTENTION_BACKWARD_DBIAS_PRODUCT_ALIGN_2_LAUNCH,
+        MASKED_ATTENTION_BACKWARD_DBIAS_PRODUCT_ALIGN_3_LAUNCH,
+        MASKED_ATTENTION_BACKWARD_DBIAS_PRODUCT_ALIGN_4_LAUNCH,
+        runtime.Launch(
+            "masked_attention_backward_dbias_product",
+            programs=PROGRAMS,
+            warps="config.warps",
+            pdl=PDL,
+            tensors=TENSORS,
+            scalars=("cap", "scale"),
+            values=(
+                "max(G * R, 1)",
+                "I",
+                "J",
+                "D",
+                "E",
+                "B * G * R",
+                "split.d",
+                "tiles(I, tile.i)",
+                "tiles(J, tile.j)",
+                "dtype(call.int)",
+                VALUE,
+                "launch.resident > 0",
+                "split.d > 1",
+                "config.group",
+                (
+                    "launch.tma and not (launch.tma and operands.stride2.q == 1 or launch.tma"
+                    " and operands.stride2.do == 1)"
+                ),
+                "tile.i",
+                "tile.j",
+                "divides(tile.j, J)",
+                "launch.swap",
+                "max(fit(D, tile.d), 32)",
+                "given.bias",
+                "config.stages",
+                "divides(max(fit(D, tile.d), 32), D)",
+                "launch.tma and operands.stride2.q == 1",
+                "R",
+                "launch.tma and operands.stride2.k == 1",
+                "'tf32x3' if gpu.capability > 0 else 'ieee'",
+                "max(fit(E, tile.d), 32)",
+                "divides(max(fit(E, tile.d), 32), E)",
+                "launch.tma and operands.stride2.do == 1",
+                "launch.tma and operands.stride2.v == 1",
+                "config.pieces",
+                "given.cap",
+                "dtype(T)",
+                "given.bias",
+            ),
+            descriptors=(
+                runtime.Descriptor(
+                    "q_aligned",
+                    when=(
+                        f"launch.tma and operands.aligned.q and {PART_5} == 1"
+                        " and (I if operands.stride2.q == 1 else D) > 0"
+                        " and describable(B, operands.stride4.q, bytes.q)"
+                        f" and describable(G * R, operands.stride3.q, bytes.q) and {DESCRIBABLE}"
+                    ),
+                    shape=SHAPE,
+                    strides=STRIDES,
+                    block=(
+                        "1",
+                        "1",
+                        "max(fit(D, tile.d), 32) if operands.stride2.q == 1 else tile.i",
+                        "tile.i if operands.stride2.q == 1 else max(fit(D, tile.d), 32)",
+                    ),
+                    offset="0",
+                ),
+                runtime.Descriptor(
+                    "k_aligned",
+                    when=(
+                        f"launch.tma and operands.aligned.k and {PART_7} == 1"
+                        " and (J if operands.stride2.k == 1 else D) > 0"
+                        " and describable(B, operands.stride4.k, bytes.k)"
+                        f" and describable(G, operands.stride3.k, bytes.k) and {DESCRIBABLE_2}"
+                    ),
+                    shape=SHAPE_2,
+                    strides=STRIDES_2,
+                    block=(
+                        "1",
+                        "1",
+                        "max(fit(D, tile.d), 32) if operands.stride2.k == 1 else tile.j",
+                        "tile.j if operands.stride2.k == 1 else max(fit(D, tile.d), 32)",
+                    ),
+                    offset="0",
+                ),
+                runtime.Descriptor(
+                    "do_aligned",
+                    when=(
+                        f"launch.tma and operands.aligned.do and {PART_9} == 1"
+                        " and (I if operands.stride2.do == 1 else E) > 0"
+                        f" and describable(B, operands.stride4.do, bytes.do) and {DESCRIBABLE_3} and {DESCRIBABLE_4}"
+                    ),
+                    shape=SHAPE_3,
+                    strides=STRIDES_3,
+                    block=(
+                        "1",
+                        "1",
+                        "max(fit(E, tile.d), 32) if operands.stride2.do == 1 else tile.i",
+                        "tile.i if operands.stride2.do == 1 else max(fit(E, tile.d), 32)",
+                    ),
+                    offset="0",
+                ),
+                runtime.Descriptor(
+                    "v_aligned",
+                    when=(
+                        f"launch.tma and operands.aligned.v and {PART_11} == 1"
+                        " and (J if operands.stride2.v == 1 else E) > 0"
+                        " and describable(B, operands.stride4.v, bytes.v)"
+                        f" and describable(G, operands.stride3.v, bytes.v) and {DESCRIBABLE_5}"
+                    ),
+                    shape=SHAPE_4,
+                    strides=STRIDES_4,
+                    block=(
+                        "1",
+                        "1",
+                        "max(fit(E, tile.d), 32) if operands.stride2.v == 1 else tile.j",
+                        "tile.j if operands.stride2.v == 1 else max(fit(E, tile.d), 32)",
+                    ),
+                    offset="0",
+                ),
+                runtime.Descriptor(
+                    "dbias",
+                    when=(
+                        "launch.tma and given.bias and J * bytes.dbias % 16 == 0 and aligned.dbias"
+                        " and stride1.dbias == 1 and J > 0 and describable(B, stride4.dbias, bytes.dbias)"
+                        " and describable(G * R, stride3.dbias, bytes.dbias)"
+                        " and describable(I, stride2.dbias, bytes.dbias)"
+                    ),
+                    shape=("B", "G * R", "I", "J"),
+                    strides=STRIDES_5,
+                    block=("1", "1", "tile.i", "tile.j // config.pieces"),
+                    offset="0",
+                ),
+            ),
+            options=(
+                ("num_stages", "config.stages"),
+            ),
+        ),
+        runtime.Launch(
+            "masked_attention_backward_dbias_product_merge",
+            programs=PROGRAMS_2,
+            warps="4",
+            pdl=PDL,
+            tensors=TENSORS_2,
+            scalars=("cap", "scale"),
+            values=VALUES,
+        ),
+    ),
+)
+PART_29 = "((tile.j if launch.swap else tile.i) // ((1 if config.pingpong == 'yes' else 2) * 64))"
+PART_30 = (
+    "(bytes_of(T) + max(0, 1 if launch.swap or config.pingpong == 'yes' else 0, bytes_of(T) if launch.swap"
+    " or config.pingpong == 'yes' and given.bias else 0))"
+)
+PART_31 = (
+    "(float((tile.j if launch.swap else tile.i) *"
+    f" ({MAX} if hopper.is_joined > 0 else (max(hopper.main, 32 + hopper.main // 2) if hopper.main > 0 else 0) +"
+    " (max(hopper.rest, 32 + hopper.rest // 2) if hopper.rest > 0 else 0) +"
+    " (max(hopper.rest_2, 32 + hopper.rest_2 // 2) if hopper.rest_2 > 0 else 0) +"
+    " (max(hopper.rest_3, 32 + hopper.rest_3 // 2) if hopper.rest_3 > 0 else 0))) *"
+    " (0.0 + float(tile.d * bytes_of(T) * (3 if bytes_of(T) > 2 else 1)) / rate.mma))"
+)
+MIN_6 = "min(estimate.gemm.tiles * float(split.d), float(gpu.sms))"
+PART_32 = (
+    "(fitted.gemm_hopper_word_row * 0.0 + fitted.gemm_hopper_zero_fill * float(max(tile.i - I, 0)) * float(tile.d) *"
+    " float(launch.bytes) + (0.0 + fitted.gemm_hopper_gather * float(tile.i * tile.d) * float(launch.bytes) * 0.0 +"
+    " fitted.gemm_hopper_gather * float(tile.j * tile.d) * float(launch.bytes) * 0.0) + fitted.gemm_hopper_load *"
+    f" float(tile.i * tile.d * bytes_of(T) + tile.j * tile.d * bytes_of(T)) * {MIN_6} * rate.clock / rate.l2)"
+)
+OVERLAPPED = (
+    "overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying + fitted.gemm_hopper_load_power *"
+    " estimate.gemm.loading + fitted.gemm_hopper_contention * estimate.gemm.computing, estimate.gemm.loading,"
+    " estimate.gemm.computing, (((estimate.gemm.multiplying + estimate.gemm.computing) /"
+    " (1.0 if config.pingpong == 'yes' else 2.0) if bytes_of(T) == 4 else 0.0) + estimate.gemm.steps *"
+    " (fitted.gemm_hopper_step_cycles + fitted.gemm_hopper_wait_cycles *"
+    " (4.0 if bytes_of(T) == 4 else 0.0 / float(config.unroll)))) / estimate.gemm.occupancy, estimate.gemm.steps *"
+    " fitted.gemm_hopper_gather_cycles * 0.0, estimate.gemm.fetching)"
+)
+PART_33 = (
+    "(float(tile.i * tile.j) * (4.0 * fitted.gemm_store * 2.0 if split.d > 1"
+    f" else {FLOAT_3} / rate.lanes + (0.0 + (fitted.gemm_store * float(bytes_of(T)) +"
+    " (0.0 if gpu.tma and given.bias and J * bytes.dbias % 16 == 0 and aligned.dbias and stride1.dbias == 1"
+    " and J > 0 and describable(B, stride4.dbias, bytes.dbias) and describable(G * R, stride3.dbias, bytes.dbias)"
+    f" and describable(I, stride2.dbias, bytes.dbias) or not given.bias or aligned.dbias and {PART_17}"
+    f" else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles / {FLOAT_4}) / 2.0 if given.bias else 0.0) +"
+    f" {PART_19} + {PART_21})))"
+)
+PART_34 = (
+    f"(float(((22 if given.bias else 0) + (29 if given.bias and given.cap else 0)) * {PART_29} *"
+    " (tile.i if launch.swap else tile.j)) / 2.0)"
+)
+PART_35 = (
+    f"(fitted.gemm_hopper_partials * {PART_33} if split.d > 1"
+    " else float((tile.j if launch.swap else tile.i) *"
+    " (config.pieces + 1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) + min(hopper.rest_3, 1) - 1)) / 128.0 *"
+    f" fitted.gemm_hopper_piece_cycles + max(fitted.gemm_hopper_epilogue * {PART_33}, 4.0 * {PART_34} *"
+    f" (1.0 if config.pingpong == 'yes' else 2.0) if 2.0 * {PART_34} > 5000.0 else 0.0) +"
+    " max(fitted.gemm_hopper_pointers * float((1 + (bytes_of(T) if given.bias else 0) + bytes_of(T) * 0) * tile.i *"
+    f" tile.j) * {MIN_6} * rate.clock / rate.memory - {OVERLAPPED}, 0.0))"
+)
+HOPPER_TERMS = {
+    "launch.resident": "2 if config.grid == 'paired' else 1",
+    "hopper.main": (
+        "fit(tile.i if launch.swap else tile.j, tile.i if launch.swap else tile.j)"
+        " if (tile.i if launch.swap else tile.j) > 0 else 0"
+    ),
+    "hopper.rest": (
+        "fit((tile.i if launch.swap else tile.j) - hopper.main, (tile.i if launch.swap else tile.j) - hopper.main)"
+        " if (tile.i if launch.swap else tile.j) - hopper.main > 0 else 0"
+    ),
+    "hopper.rest_2": (
+        "fit((tile.i if launch.swap else tile.j) - hopper.main - hopper.rest, (tile.i if launch.swap else tile.j) -"
+        " hopper.main - hopper.rest) if (tile.i if launch.swap else tile.j) - hopper.main - hopper.rest > 0 else 0"
+    ),
+    "hopper.rest_3": (
+        "fit((tile.i if launch.swap else tile.j) - hopper.main - hopper.rest - hopper.rest_2,"
+        " (tile.i if launch.swap else tile.j) - hopper.main - hopper.rest - hopper.rest_2)"
+        " if (tile.i if launch.swap else tile.j) - hopper.main - hopper.rest - hopper.rest_2 > 0 else 0"
+    ),
+    "hopper.is_joined": (
+        "gpu.joins_tiles and bytes_of(T) != 4 and 1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) +"
+        " min(hopper.rest_3, 1) > 1 and tile.d * launch.bytes == 128"
+        " and not (launch.swap and gpu.tma and operands.stride2.q == 1 or not launch.swap and gpu.tma"
+        " and operands.stride2.k == 1 or launch.swap and gpu.tma and operands.stride2.do == 1 or not launch.swap"
+        " and gpu.tma and operands.stride2.v == 1)"
+    ),
+    "hopper.is_eager": (
+        f"2 * {PART_29} * (tile.i if launch.swap else tile.j) // 2 + config.unroll *"
+        f" (2 * {PART_29} * (tile.i if launch.swap else tile.j) // 2) <= 192"
+    ),
+    "hopper.registers": (
+        f"2 * {PART_29} * (tile.i if launch.swap else tile.j) // 2 +"
+        " (hopper.main // 2 + tile.d if bytes_of(T) == 4 else 0)"
+    ),
+    "launch.stage_bytes": (
+        "tile.i * tile.d * bytes_of(T) * (2 if bytes_of(T) == 4 and launch.swap else 1) + tile.j * tile.d *"
+        " bytes_of(T) * (2 if bytes_of(T) == 4 and not launch.swap else 1)"
+    ),
+    "hopper.room": "gpu.shared_bytes // launch.resident - (3072 + 1024 * (launch.resident - 1))",
+    "launch.result_bytes": (
+        "128 * (min(hopper.main, hopper.main // config.pieces) + min(hopper.rest, hopper.main // config.pieces)) *"
+        f" {PART_30}"
+    ),
+    "estimate.gemm.occupancy": "min(estimate.gemm.turns, float(launch.resident))",
+    "estimate.gemm.steps": (
+        "(cdiv(cdiv(D, tile.d), split.d) if given.bias else 0) + (cdiv(cdiv(E, tile.d), split.d) if given.bias else 0)"
+    ),
+    "estimate.gemm.multiplying": (
+        f"0.0 + (float(cdiv(cdiv(D, tile.d), split.d)) * {PART_31} if given.bias else 0.0) +"
+        f" (float(cdiv(cdiv(E, tile.d), split.d)) * {PART_31} if given.bias else 0.0)"
+    ),
+    "estimate.gemm.narrow": "0",
+    "estimate.gemm.loading": (
+        f"0.0 + (float(cdiv(cdiv(D, tile.d), split.d)) * {PART_32} if given.bias else 0.0) +"
+        f" (float(cdiv(cdiv(E, tile.d), split.d)) * {PART_32} if given.bias else 0.0)"
+    ),
+    "estimate.gemm.computing": (
+        "0.0 + ((5.0 if bytes_of(T) == 4 else fitted.gemm_hopper_promotes) *"
+        " (estimate.gemm.steps * 2.0 * float(tile.i) * float(tile.j)) / rate.lanes if bytes_of(T) == 4 else 0.0)"
+    ),
+    "estimate.gemm.fetching": (
+        "estimate.gemm.steps * fitted.gemm_hopper_latency_cycles / (estimate.gemm.occupancy * float(config.stages - 1))"
+    ),
+    "estimate.gemm.tile": (
+        f"{OVERLAPPED} + ((2.0 * (fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy + {PART_35}) +"
+        f" (estimate.gemm.turns - 1.0) * max(fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy + {PART_35} -"
+        f" {OVERLAPPED} / 2.0, 0.0)) / estimate.gemm.turns if config.pingpong == 'yes'"
+        f" else fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy + {PART_35})"
+    ),
+    "hopper.promotes": "False",
+    "fitted.gemm_hopper_start_cycles": "2630.0",
+    "fitted.gemm_hopper_idle": "0.162",
+    "fitted.gemm_hopper_memory": "1.18",
+    "fitted.gemm_hopper_word_row": "2.52",
+    "fitted.gemm_hopper_zero_fill": "0.0511",
+    "fitted.gemm_hopper_gather": "0.0143",
+    "fitted.gemm_hopper_load": "0.301",
+    "fitted.gemm_hopper_promotes": "1.59",
+    "fitted.gemm_hopper_latency_cycles": "1480.0",
+    "fitted.gemm_hopper_steps": "1.03",
+    "fitted.gemm_hopper_load_power": "0.043",
+    "fitted.gemm_hopper_contention": "0.0922",
+    "fitted.gemm_hopper_step_cycles": "61.9",
+    "fitted.gemm_hopper_wait_cycles": "165.0",
+    "fitted.gemm_hopper_gather_cycles": "674.0",
+    "fitted.gemm_hopper_tile_cycles": "208.0",
+    "fitted.gemm_hopper_partials": "5.4",
+    "fitted.gemm_hopper_piece_cycles": "172.0",
+    "fitted.gemm_hopper_epilogue": "0.623",
+    "fitted.gemm_hopper_pointers": "0.929",
+}
+PART_36 = "(bytes_of(T) == 1 or bytes_of(T) == 2 or bytes_of(T) == 4)"
+PART_37 = f"((cdiv(D, 16) * 16 if I > 1 else 0) if not {PART} else stride2.q)"
+PART_38 = f"((cdiv(D, 16) * 16 if J > 1 else 0) if not {PART_2} else stride2.k)"
+PART_39 = f"((cdiv(E, 16) * 16 if I > 1 else 0) if not {PART_3} else stride2.do)"
+PART_40 = f"((cdiv(E, 16) * 16 if J > 1 else 0) if not {PART_4} else stride2.v)"
+PART_41 = (
+    "(bytes_of(T) == 2 or (not (gpu.tma and stride2.q == 1 and stride2.k == 1) if bytes_of(T) == 4"
+    " else not (gpu.tma and stride2.q == 1 or gpu.tma and stride2.k == 1)))"
+)
+DESCRIBABLE_6 = "describable(D if stride2.q == 1 else I, stride1.q if stride2.q == 1 else stride2.q, bytes.q)"
+DESCRIBABLE_7 = "describable(D if stride2.k == 1 else J, stride1.k if stride2.k == 1 else stride2.k, bytes.k)"
+PART_42 = (
+    "(bytes_of(T) == 2 or (not (gpu.tma and stride2.do == 1 and stride2.v == 1) if bytes_of(T) == 4"
+    " else not (gpu.tma and stride2.do == 1 or gpu.tma and stride2.v == 1)))"
+)
+DESCRIBABLE_8 = "describable(E if stride2.do == 1 else I, stride1.do if stride2.do == 1 else stride2.do, bytes.do)"
+DESCRIBABLE_9 = "describable(E if stride2.v == 1 else J, stride1.v if stride2.v == 1 else stride2.v, bytes.v)"
+TILE_I_VALUES = (8, 16, 32, 48, 64, 80, 96, 112, 128, 144, 160, 176, 192, 208, 224, 240, 256)
+MAX_2 = "max(launch.batches * cdiv(launch.width, 128), 1)"
+CDIV = f"cdiv({MAX_2} * cdiv(launch.height, 256), gpu.sms)"
+MAX_3 = f"max(cdiv(launch.height, max({CDIV} * gpu.sms // {MAX_2}, 1)), 64)"
+NEXT_POWER_OF_2 = f"next_power_of_2(max(128 if {CDIV} > 3 else {MAX_3}, 8))"
+MAX_4 = f"max(cdiv(launch.height, max(({CDIV} + 1) * gpu.sms // {MAX_2}, 1)), 64)"
+NEXT_POWER_OF_2_2 = f"next_power_of_2(max(128 if {CDIV} > 3 else {MAX_4}, 8))"
+NEXT_POWER_OF_2_3 = "next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+MIN_7 = (
+    "min(128, 128 if tile.i > 128 or tile.i > 64 and tile.i < 128 and launch.height > 256"
+    f" else 256, next_power_of_2(max(launch.width, 8)) // 2 + {NEXT_POWER_OF_2_3}"
+    " if next_power_of_2(max(launch.width, 8)) > 64 else next_power_of_2(max(launch.width, 8)), 256)"
+)
+PART_43 = "(gpu.tma and operands.stride2.k == 1 or gpu.tma and operands.stride2.v == 1)"
+MIN_8 = (
+    "min(256, 128 if tile.i > 128 or tile.i > 64 and tile.i < 128 and launch.height > 256"
+    f" else 256, next_power_of_2(max(launch.width, 8)) // 2 + {NEXT_POWER_OF_2_3}"
+    " if next_power_of_2(max(launch.width, 8)) > 64 else next_power_of_2(max(launch.width, 8)))"
+)
+MIN_9 = (
+    "min(192, 128 if tile.i > 128 or tile.i > 64 and tile.i < 128 and launch.height > 256"
+    f" else 256, next_power_of_2(max(launch.width, 8)) // 2 + {NEXT_POWER_OF_2_3}"
+    " if next_power_of_2(max(launch.width, 8)) > 64 else next_power_of_2(max(launch.width, 8)), 256)"
+)
+MAX_5 = "max(launch.batches * cdiv(launch.height, tile.i), 1)"
+CDIV_2 = f"cdiv({MAX_5} * cdiv(launch.width, 256), gpu.sms)"
+MAX_6 = f"max(cdiv(launch.width, max({CDIV_2} * gpu.sms // {MAX_5}, 1)), 64)"
+NEXT_POWER_OF_2_4 = f"next_power_of_2(max(128 if {CDIV_2} > 3 else {MAX_6}, 128, 8))"
+MIN_10 = (
+    f"min({NEXT_POWER_OF_2_4} // 2 + next_power_of_2(max(max(128 if {CDIV_2} > 3 else {MAX_6}, 128) -"
+    f" {NEXT_POWER_OF_2_4} // 2, 16)) if {NEXT_POWER_OF_2_4} > 64 else {NEXT_POWER_OF_2_4}, 256, 128"
+    " if tile.i > 128 or tile.i > 64 and tile.i < 128 and launch.height > 256"
+    f" else 256, next_power_of_2(max(launch.width, 8)) // 2 + {NEXT_POWER_OF_2_3}"
+    " if next_power_of_2(max(launch.width, 8)) > 64 else next_power_of_2(max(launch.width, 8)))"
+)
+MAX_7 = f"max(cdiv(launch.width, max(({CDIV_2} + 1) * gpu.sms // {MAX_5}, 1)), 64)"
+NEXT_POWER_OF_2_5 = f"next_power_of_2(max(128 if {CDIV_2} > 3 else {MAX_7}, 128, 8))"
+MIN_11 = (
+    f"min({NEXT_POWER_OF_2_5} // 2 + next_power_of_2(max(max(128 if {CDIV_2} > 3 else {MAX_7}, 128) -"
+    f" {NEXT_POWER_OF_2_5} // 2, 16)) if {NEXT_POWER_OF_2_5} > 64 else {NEXT_POWER_OF_2_5}, 256, 128"
+    " if tile.i > 128 or tile.i > 64 and tile.i < 128 and launch.height > 256"
+    f" else 256, next_power_of_2(max(launch.width, 8)) // 2 + {NEXT_POWER_OF_2_3}"
+    " if next_power_of_2(max(launch.width, 8)) > 64 else next_power_of_2(max(launch.width, 8)))"
+)
+MIN_12 = (
+    "min(64 if bytes_of(T) == 4 else 128, 128 if tile.i > 128 or tile.i > 64 and tile.i < 128"
+    f" and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 + {NEXT_POWER_OF_2_3}"
+    " if next_power_of_2(max(launch.width, 8)) > 64 else next_power_of_2(max(launch.width, 8)), 256)"
+)
+MIN_13 = (
+    "min(32 if bytes_of(T) == 4 else 128, 128 if tile.i > 128 or tile.i > 64 and tile.i < 128"
+    f" and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 + {NEXT_POWER_OF_2_3}"
+    " if next_power_of_2(max(launch.width, 8)) > 64 else next_power_of_2(max(launch.width, 8)), 256)"
+)
+MIN_14 = "min(gpu.sms // max(launch.tiles, 1), launch.steps // 2, 64)"
+MIN_15 = (
+    f"min((hopper.room - 128 * (min(hopper.main, hopper.main // 4) + min(hopper.rest, hopper.main // 4)) * {PART_30})"
+    " // launch.stage_bytes, 5, launch.steps + 1)"
+)
+MIN_16 = "min((tile.i if launch.swap else tile.j) & -(tile.i if launch.swap else tile.j), hopper.main)"
+PART_44 = f"((tile.j if launch.swap else tile.i) if not launch.swap else {MIN_16})"
+PART_45 = f"((tile.j if launch.swap else tile.i) if launch.swap else {MIN_16})"
+PART_46 = "(gpu.tma and operands.stride2.q == 1 or gpu.tma and operands.stride2.do == 1)"
+VALUE_2 = "min(hopper.rest_2, hopper.main // config.pieces)"
+VALUE_3 = "min(hopper.rest_3, hopper.main // config.pieces)"
+PART_47 = "((tile.j if launch.swap else tile.i) if not launch.swap else hopper.main)"
+PART_48 = "((tile.j if launch.swap else tile.i) if launch.swap else hopper.main)"
+HOPPER = runtime.Variant(
+    name="hopper",
+    digest="cd7f8560ad1b",
+    applies=(
+        f"gpu.capability == 90 and given.bias and {PART_36}"
+        f" and (bytes_of(T) == 2 or (not (gpu.tma and {PART_37} == 1 and {PART_38} == 1) if bytes_of(T) == 4"
+        f" else not (gpu.tma and {PART_37} == 1 or gpu.tma and {PART_38} == 1))) and gpu.tma"
+        f" and (1 if not {PART} else aligned.q)"
+        f" and ({PART_37} if {PART_37} == 1 else (1 if cdiv(D, 16) * 16 > 1 else 0) if not {PART} else stride1.q) == 1"
+        f" and (I if {PART_37} == 1 else D) > 0"
+        f" and describable(B, (G * R * I * cdiv(D, 16) * 16 if B > 1 else 0) if not {PART} else stride4.q, bytes.q)"
+        f" and describable(G * R, (I * cdiv(D, 16) * 16 if G * R > 1 else 0) if not {PART} else stride3.q, bytes.q)"
+        f" and describable(D if {PART_37} == 1 else I,"
+        f" ((1 if cdiv(D, 16) * 16 > 1 else 0) if not {PART} else stride1.q) if {PART_37} == 1"
+        f" else (cdiv(D, 16) * 16 if I > 1 else 0) if not {PART} else stride2.q, bytes.q)"
+        f" and (1 if not {PART_2} else aligned.k)"
+        f" and ({PART_38} if {PART_38} == 1 else (1 if cdiv(D, 16) * 16 > 1 else 0) if not {PART_2} else stride1.k) =="
+        f" 1 and (J if {PART_38} == 1 else D) > 0"
+        f" and describable(B, (G * J * cdiv(D, 16) * 16 if B > 1 else 0) if not {PART_2} else stride4.k, bytes.k)"
+        f" and describable(G, (J * cdiv(D, 16) * 16 if G > 1 else 0) if not {PART_2} else stride3.k, bytes.k)"
+        f" and describable(D if {PART_38} == 1 else J,"
+        f" ((1 if cdiv(D, 16) * 16 > 1 else 0) if not {PART_2} else stride1.k) if {PART_38} == 1"
+        f" else (cdiv(D, 16) * 16 if J > 1 else 0) if not {PART_2} else stride2.k, bytes.k)"
+        f" and (bytes_of(T) == 2 or (not (gpu.tma and {PART_39} == 1 and {PART_40} == 1) if bytes_of(T) == 4"
+        f" else not (gpu.tma and {PART_39} == 1 or gpu.tma and {PART_40} == 1)))"
+        f" and (1 if not {PART_3} else aligned.do)"
+        f" and ({PART_39} if {PART_39} == 1 else (1 if cdiv(E, 16) * 16 > 1 else 0) if not {PART_3} else stride1.do)"
+        f" == 1 and (I if {PART_39} == 1 else E) > 0"
+        f" and describable(B, (G * R * I * cdiv(E, 16) * 16 if B > 1 else 0) if not {PART_3}"
+        " else stride4.do, bytes.do) and describable(G * R, (I * cdiv(E, 16) * 16 if G * R > 1 else 0)"
+        f" if not {PART_3} else stride3.do, bytes.do)"
+        f" and describable(E if {PART_39} == 1 else I,"
+        f" ((1 if cdiv(E, 16) * 16 > 1 else 0) if not {PART_3} else stride1.do) if {PART_39} == 1"
+        f" else (cdiv(E, 16) * 16 if I > 1 else 0) if not {PART_3} else stride2.do, bytes.do)"
+        f" and (1 if not {PART_4} else aligned.v)"
+        f" and ({PART_40} if {PART_40} == 1 else (1 if cdiv(E, 16) * 16 > 1 else 0) if not {PART_4} else stride1.v) =="
+        f" 1 and (J if {PART_40} == 1 else E) > 0"
+        f" and describable(B, (G * J * cdiv(E, 16) * 16 if B > 1 else 0) if not {PART_4} else stride4.v, bytes.v)"
+        f" and describable(G, (J * cdiv(E, 16) * 16 if G > 1 else 0) if not {PART_4} else stride3.v, bytes.v)"
+        f" and describable(E if {PART_40} == 1 else J,"
+        f" ((1 if cdiv(E, 16) * 16 > 1 else 0) if not {PART_4} else stride1.v) if {PART_40} == 1"
+        f" else (cdiv(E, 16) * 16 if J > 1 else 0) if not {PART_4} else stride2.v, bytes.v)"
+    ),
+    preferred=(
+        "I > 64 and not (max(D, E) * bytes_of(T) <= 512 and (B * G * R * I * J <= 24576 * gpu.sms or J % 16 > 0))"
+    ),
+    knobs=(
+        runtime.Knob(
+            "operands",
+            ("given", "aligned"),
+            (
+                f"'given' if gpu.capability == 90 and given.bias and {PART_36} and {PART_41} and gpu.tma"
+                " and aligned.q and (stride2.q if stride2.q == 1 else stride1.q) == 1"
+                " and (I if stride2.q == 1 else D) > 0 and describable(B, stride4.q, bytes.q)"
+                f" and describable(G * R, stride3.q, bytes.q) and {DESCRIBABLE_6} and aligned.k"
+                " and (stride2.k if stride2.k == 1 else stride1.k) == 1 and (J if stride2.k == 1 else D) > 0"
+                " and describable(B, stride4.k, bytes.k) and describable(G, stride3.k, bytes.k)"
+                f" and {DESCRIBABLE_7} and {PART_42} and aligned.do"
+                " and (stride2.do if stride2.do == 1 else stride1.do) == 1 and (I if stride2.do == 1 else E) > 0"
+                " and describable(B, stride4.do, bytes.do) and describable(G * R, stride3.do, bytes.do)"
+                f" and {DESCRIBABLE_8} and aligned.v and (stride2.v if stride2.v == 1 else stride1.v) == 1"
+                " and (J if stride2.v == 1 else E) > 0 and describable(B, stride4.v, bytes.v)"
+                f" and describable(G, stride3.v, bytes.v) and {DESCRIBABLE_9} else 'aligned'"
+            ),
+            alternatives=(
+                (
+                    f"'aligned' if not {PART} or not {PART_2} or not {PART_3} or not {PART_4} else 'given'"
+                    f" if gpu.capability == 90 and given.bias and {PART_36} and {PART_41} and gpu.tma"
+                    " and aligned.q and (stride2.q if stride2.q == 1 else stride1.q) == 1"
+                    " and (I if stride2.q == 1 else D) > 0 and describable(B, stride4.q, bytes.q)"
+                    f" and describable(G * R, stride3.q, bytes.q) and {DESCRIBABLE_6} and aligned.k"
+                    " and (stride2.k if stride2.k == 1 else stride1.k) == 1 and (J if stride2.k == 1 else D) > 0"
+                    " and describable(B, stride4.k, bytes.k) and describable(G, stride3.k, bytes.k)"
+                    f" and {DESCRIBABLE_7} and {PART_42} and aligned.do"
+                    " and (stride2.do if stride2.do == 1 else stride1.do) == 1"
+                    " and (I if stride2.do == 1 else E) > 0 and describable(B, stride4.do, bytes.do)"
+                    f" and describable(G * R, stride3.do, bytes.do) and {DESCRIBABLE_8} and aligned.v"
+                    " and (stride2.v if stride2.v == 1 else stride1.v) == 1 and (J if stride2.v == 1 else E) > 0"
+                    " and describable(B, stride4.v, bytes.v) and describable(G, stride3.v, bytes.v)"
+                    f" and {DESCRIBABLE_9} else 'aligned'"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "tile.i",
+            TILE_I_VALUES,
+            "fit(max(launch.height, 8), 128)",
+            alternatives=(
+                "fit(max(launch.height, 8), 128 if launch.height > 512 else 64)",
+                "fit(max(launch.height, 8), 256)",
+                (
+                    f"(128 if (128 if {CDIV} > 3 else {MAX_3}) > 160"
+                    f" else min({NEXT_POWER_OF_2} // 2 +"
+                    f" next_power_of_2(max((128 if {CDIV} > 3 else {MAX_3}) - {NEXT_POWER_OF_2} // 2, 16))"
+                    f" if {NEXT_POWER_OF_2} > 64 else {NEXT_POWER_OF_2}, 256)) if launch.height > 256"
+                    " else min(next_power_of_2(max(launch.height, 8)) // 2 +"
+                    " next_power_of_2(max(launch.height - next_power_of_2(max(launch.height, 8)) // 2, 16))"
+                    " if next_power_of_2(max(launch.height, 8)) > 64 else next_power_of_2(max(launch.height, 8)), 256)"
+                ),
+                (
+                    f"(128 if (128 if {CDIV} > 3 else {MAX_4}) > 160"
+                    f" else min({NEXT_POWER_OF_2_2} // 2 +"
+                    f" next_power_of_2(max((128 if {CDIV} > 3 else {MAX_4}) - {NEXT_POWER_OF_2_2} // 2, 16))"
+                    f" if {NEXT_POWER_OF_2_2} > 64 else {NEXT_POWER_OF_2_2}, 256)) if launch.height > 256"
+                    " else 16 * cdiv(launch.height, 32) if launch.height > 128 else fit(max(launch.height, 8), 128)"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "tile.j",
+            TILE_I_VALUES,
+            (
+                f"max(next_power_of_2({MIN_7}), 128) if not (tile.i == 128 or tile.i == 256) or bytes_of(T) == 4"
+                f" and {PART_43} else {MIN_7}"
+            ),
+            alternatives=(
+                (
+                    f"max(next_power_of_2({MIN_8}), 128) if not (tile.i == 128 or tile.i == 256)"
+                    f" or bytes_of(T) == 4 and {PART_43} else {MIN_8}"
+                ),
+                (
+                    f"max(next_power_of_2({MIN_9}), 128) if not (tile.i == 128 or tile.i == 256)"
+                    f" or bytes_of(T) == 4 and {PART_43} else {MIN_9}"
+                ),
+                (
+                    f"max(next_power_of_2({MIN_10}), 128) if not (tile.i == 128 or tile.i == 256)"
+                    f" or bytes_of(T) == 4 and {PART_43} else {MIN_10}"
+                ),
+                (
+                    f"max(next_power_of_2({MIN_11}), 128) if not (tile.i == 128 or tile.i == 256)"
+                    f" or bytes_of(T) == 4 and {PART_43} else {MIN_11}"
+                ),
+                (
+                    f"max(next_power_of_2({MIN_12}), 128) if not (tile.i == 128 or tile.i == 256)"
+                    f" or bytes_of(T) == 4 and {PART_43} else {MIN_12}"
+                ),
+                (
+                    f"max(next_power_of_2({MIN_13}), 128) if not (tile.i == 128 or tile.i == 256)"
+                    f" or bytes_of(T) == 4 and {PART_43} else {MIN_13}"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "swap",
+            ("no", "yes"),
+            f"'yes' if not (tile.i == 128 or tile.i == 256) or bytes_of(T) == 4 and {PART_43} else 'no'",
+        ),
+        runtime.Knob("pingpong", ("no", "yes"), "'yes' if (tile.j if launch.swap else tile.i) == 64 else 'no'"),
+        runtime.Knob(
+            "tile.d",
+            (32, 64, 128, 256),
+            (
+                f"(2 if 2 * (tile.i if launch.swap else tile.j) * {PART_29} <= 32 and launch.length >= 512"
+                " and bytes_of(T) != 4 else 1) * 128 // launch.bytes"
+            ),
+        ),
+        runtime.Knob(
+            "split.d",
+            (1, 2, 3, 4, 6, 8, 12, 16, 32, 64),
+            "1",
+            alternatives=(
+                (
+                    f"max(fit({MIN_14}, {MIN_14}), 3 * fit({MIN_14} // 3, {MIN_14} // 3) * int({MIN_14} >= 3)"
+                    f" if {MIN_14} < 16 else 1)"
+                ),
+            ),
+        ),
+        runtime.Knob("grid", ("persistent", "paired"), "'persistent'"),
+        runtime.Knob("unroll", (1, 2), "1"),
+        runtime.Knob(
+            "pieces",
+            (1, 2, 4),
+            (
+                f"min(1 if (hopper.room - 128 * (hopper.main + min(hopper.rest, hopper.main)) * {PART_30}) //"
+                f" launch.stage_bytes >= {MIN_15} else 2"
+                " if (hopper.room - 128 * (min(hopper.main, hopper.main // 2) + min(hopper.rest, hopper.main // 2)) *"
+                f" {PART_30}) // launch.stage_bytes >= {MIN_15}"
+                " else 4, max(hopper.main // (32 if launch.width % 16 == 0 or launch.swap else 64), 1))"
+            ),
+        ),
+        runtime.Knob(
+            "stages",
+            (2, 3, 4, 5, 6, 7, 8),
+            "max((hopper.room - launch.result_bytes) // launch.stage_bytes, 2)",
+        ),
+        GROUP_KNOB,
+        OVERLAP_KNOB,
+    ),
+    estimate=(
+        f"0.0 + {PART_23} + {PART_24} + {PART_25} + {PART_26} +"
+        " (fitted.gemm_launch_cycles / rate.clock +"
+        " overlapped((fitted.gemm_hopper_start_cycles * 1.0 +"
+        " (estimate.gemm.turns - fitted.gemm_hopper_idle *"
+        " (estimate.gemm.turns - estimate.gemm.tiles * float(split.d) / float(gpu.sms))) * estimate.gemm.tile) /"
+        f" rate.clock, fitted.gemm_hopper_memory * {PART_27} / rate.memory) if given.bias else 0.0) + {PART_28}"
+    ),
+    terms=(*SHARED_TERMS.items(), *SHARED_TERMS_2.items(), *HOPPER_TERMS.items()),
+    legal=(
+        "config.stages * launch.stage_bytes + launch.result_bytes <= hopper.room",
+        (
+            "(tile.j if launch.swap else tile.i) == 128 or (tile.j if launch.swap else tile.i) == 256"
+            " or config.pingpong == 'yes' and (tile.j if launch.swap else tile.i) == 64"
+        ),
+        "config.pingpong == 'no' or bytes_of(T) != 4",
+        "config.stages > config.unroll",
+        "hopper.is_joined > 0 or hopper.main + hopper.rest == (tile.i if launch.swap else tile.j)",
+        "launch.resident == 1 or hopper.main <= 64",
+        "hopper.registers <= (80 if launch.resident > 1 else 208)",
+        f"2 * {PART_29} * (tile.i if launch.swap else tile.j) // 2 <= 128",
+        "tile.d * launch.bytes >= 128",
+        "hopper.main >= 32 * (config.pieces - 1)",
+        f"({PART_44} if gpu.tma and operands.stride2.q == 1 else tile.d) * bytes_of(T) >= 32",
+        f"({PART_45} if gpu.tma and operands.stride2.k == 1 else tile.d) * bytes_of(T) >= 32",
+        f"({PART_44} if gpu.tma and operands.stride2.do == 1 else tile.d) * bytes_of(T) >= 32",
+        f"({PART_45} if gpu.tma and operands.stride2.v == 1 else tile.d) * bytes_of(T) >= 32",
+        (
+            "(64 if launch.swap else min((tile.i if launch.swap else tile.j) & -(tile.i if launch.swap else tile.j),"
+            " hopper.main, hopper.main // config.pieces)) * bytes_of(T) >= 32"
+        ),
+        (
+            "bytes_of(T) != 4 or (tile.j if launch.swap else tile.i) // ((1 if config.pingpong == 'yes' else 2) * 64)"
+            " * (1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) + min(hopper.rest_3, 1)) * config.unroll *"
+            " launch.resident == 1 and tile.d * 4 == 128"
+            " and not (gpu.tma and operands.stride2.q == 1 or gpu.tma and operands.stride2.do == 1 if launch.swap"
+            " else gpu.tma and operands.stride2.k == 1 or gpu.tma and operands.stride2.v == 1)"
+        ),
+        (
+            f"gpu.capability == 90 and given.bias and {PART_36}"
+            " and (bytes_of(T) == 2 or (not (gpu.tma and operands.stride2.q == 1 and operands.stride2.k == 1)"
+            " if bytes_of(T) == 4 else not (gpu.tma and operands.stride2.q == 1 or gpu.tma"
+            f" and operands.stride2.k == 1))) and gpu.tma and operands.aligned.q and {PART_5} == 1"
+            " and (I if operands.stride2.q == 1 else D) > 0 and describable(B, operands.stride4.q, bytes.q)"
+            f" and describable(G * R, operands.stride3.q, bytes.q) and {DESCRIBABLE} and operands.aligned.k"
+            f" and {PART_7} == 1 and (J if operands.stride2.k == 1 else D) > 0"
+            " and describable(B, operands.stride4.k, bytes.k) and describable(G, operands.stride3.k, bytes.k)"
+            f" and {DESCRIBABLE_2} and (bytes_of(T) == 2"
+            " or (not (gpu.tma and operands.stride2.do == 1 and operands.stride2.v == 1) if bytes_of(T) == 4"
+            " else not (gpu.tma and operands.stride2.do == 1 or gpu.tma and operands.stride2.v == 1)))"
+            f" and operands.aligned.do and {PART_9} == 1 and (I if operands.stride2.do == 1 else E) > 0"
+            f" and describable(B, operands.stride4.do, bytes.do) and {DESCRIBABLE_3} and {DESCRIBABLE_4}"
+            f" and operands.aligned.v and {PART_11} == 1 and (J if operands.stride2.v == 1 else E) > 0"
+            " and describable(B, operands.stride4.v, bytes.v) and describable(G, operands.stride3.v, bytes.v)"
+            f" and {DESCRIBABLE_5}"
+        ),
+    ),
+    sensible=(
+        "tile.i < 2 * max(launch.height, 8 if launch.swap else 128)",
+        (
+            "(tile.i if launch.swap else tile.j) >= min(launch.height if launch.swap else launch.width, 64)"
+            " or launch.tiles <= 2 * gpu.sms"
+        ),
+        "split.d == 1 or split.d <= launch.steps // 2 and split.d * launch.tiles <= 4 * gpu.sms",
+        "config.pieces == 1 or hopper.main >= 32 * config.pieces",
+        SENSIBLE,
+    ),
+    scratch=SCRATCH,
+    launches=(
+        MASKED_ATTENTION_BACKWARD_DBIAS_PRODUCT_ALIGN_LAUNCH,
+        MASKED_ATTENTION_BACKWARD_DBIAS_PRODUCT_ALIGN_2_LAUNCH,
+        MASKED_ATTENTION_BACKWARD_DBIAS_PRODUCT_ALIGN_3_LAUNCH,
+        MASKED_ATTENTION_BACKWARD_DBIAS_PRODUCT_ALIGN_4_LAUNCH,
+        runtime.Launch(
+            "masked_attention_backward_dbias_hopper",
+            programs=PROGRAMS,
+            warps="4",
+            pdl=PDL,
+            tensors=TENSORS,
+            scalars=("cap", "scale"),
+            values=(
+                "max(G * R, 1)",
+                "I",
+                "J",
+                "D",
+                "E",
+                "B * G * R",
+                "split.d",
+                "tiles(I, tile.i)",
+                "tiles(J, tile.j)",
+                "dtype(T)",
+                "config.stages",
+                "launch.swap",
+                "tile.i",
+                "hopper.main",
+                "hopper.rest",
+                "hopper.rest_2",
+                "hopper.rest_3",
+                "1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) + min(hopper.rest_3, 1)",
+                "tile.d",
+                "gpu.tma and operands.stride2.q == 1",
+                "hopper.is_joined > 0",
+                "tile.j",
+                "gpu.tma and operands.stride2.k == 1",
+                "config.pingpong == 'yes'",
+                "gpu.tma and operands.stride2.do == 1",
+                "gpu.tma and operands.stride2.v == 1",
+                "bytes_of(T) == 4",
+                VALUE,
+                "(96 if bytes_of(T) == 4 else 104) if launch.resident > 1 else 216 if bytes_of(T) == 4 else 232",
+                "dtype(call.int)",
+                "split.d > 1",
+                "config.group",
+                f"gpu.tma and not {PART_46}",
+                f"gpu.tma and not {PART_46} and J % 8 == 0",
+                "R",
+                "min(hopper.main, hopper.main // config.pieces)",
+                "min(hopper.rest, hopper.main // config.pieces)",
+                VALUE_2,
+                VALUE_3,
+                "(tile.j if launch.swap else tile.i) // ((1 if config.pingpong == 'yes' else 2) * 64)",
+                "config.pieces",
+                "given.bias",
+                "config.unroll",
+                "given.cap",
+                "given.bias",
+            ),
+            descriptors=(
+                runtime.Descriptor(
+                    "q_aligned",
+                    when=f"{PART_47} > 0",
+                    shape=SHAPE,
+                    strides=STRIDES,
+                    block=(
+                        "1",
+                        "1",
+                        (
+                            "tile.d if operands.stride2.q == 1 else (tile.j if launch.swap else tile.i)"
+                            " if not launch.swap else hopper.main"
+                        ),
+                        f"{PART_47} if operands.stride2.q == 1 else tile.d",
+                    ),
+                    offset="0",
+                ),
+                runtime.Descriptor(
+                    "q_aligned",
+                    when="(0 if not launch.swap else hopper.rest) > 0",
+                    shape=SHAPE,
+                    strides=STRIDES,
+                    block=(
+                        "1",
+                        "1",
+                        "tile.d if operands.stride2.q == 1 else 0 if not launch.swap else hopper.rest",
+                        "(0 if not launch.swap else hopper.rest) if operands.stride2.q == 1 else tile.d",
+                    ),
+                    offset="0",
+                ),
+                runtime.Descriptor(
+                    "q_aligned",
+                    when="(0 if not launch.swap else hopper.rest_2) > 0",
+                    shape=SHAPE,
+                    strides=STRIDES,
+                    block=(
+                        "1",
+                        "1",
+                        "tile.d if operands.stride2.q == 1 else 0 if not launch.swap else hopper.rest_2",
+                        "(0 if not launch.swap else hopper.rest_2) if operands.stride2.q == 1 else tile.d",
+                    ),
+                    offset="0",
+                ),
+                runtime.Descriptor(
+                    "q_aligned",
+                    when="(0 if not launch.swap else hopper.rest_3) > 0",
+                    shape=SHAPE,
+                    strides=STRIDES,
+                    block=(
+                        "1",
+                        "1",
+                        "tile.d if operands.stride2.q == 1 else 0 if not launch.swap else hopper.rest_3",
+                        "(0 if not launch.swap else hopper.rest_3) if operands.stride2.q == 1 else tile.d",
+                    ),
+                    offset="0",
+                ),
+                runtime.Descriptor(
+                    "k_aligned",
+                    when=f"{PART_48} > 0",
+                    shape=SHAPE_2,
+                    strides=STRIDES_2,
+                    block=(
+                        "1",
+                        "1",
+                        (
+                            "tile.d if operands.stride2.k == 1 else (tile.j if launch.swap else tile.i)"
+                            " if launch.swap else hopper.main"
+                        ),
+                        f"{PART_48} if operands.stride2.k == 1 else tile.d",
+                    ),
+                    offset="0",
+                ),
+                runtime.Descriptor(
+                    "k_aligned",
+                    when="(0 if launch.swap else hopper.rest) > 0",
+                    shape=SHAPE_2,
+                    strides=STRIDES_2,
+                    block=(
+                        "1",
+                        "1",
+                        "tile.d if operands.stride2.k == 1 else 0 if launch.swap else hopper.rest",
+                        "(0 if launch.swap else hopper.rest) if operands.stride2.k == 1 else tile.d",
+                    ),
+                    offset="0",
+                ),
+                runtime.Descriptor(
+                    "k_aligned",
+                    when="(0 if launch.swap else hopper.rest_2) > 0",
+                    shape=SHAPE_2,
+                    strides=STRIDES_2,
+                    block=(
+                        "1",
+                        "1",
+                        "tile.d if operands.stride2.k == 1 else 0 if launch.swap else hopper.rest_2",
+                        "(0 if launch.swap else hopper.rest_2) if operands.stride2.k == 1 else tile.d",
+                    ),
+                    offset="0",
+                ),
+                runtime.Descriptor(
+                    "k_aligned",
+                    when="(0 if launch.swap else hopper.rest_3) > 0",
+                    shape=SHAPE_2,
+                    strides=STRIDES_2,
+                    block=(
+                        "1",
+                        "1",
+                        "tile.d if operands.stride2.k == 1 else 0 if launch.swap else hopper.rest_3",
+                        "(0 if launch.swap else hopper.rest_3) if operands.stride2.k == 1 else tile.d",
+                    ),
+                    offset="0",
+                ),
+                runtime.Descriptor(
+                    "do_aligned",
+                    when=f"{PART_47} > 0",
+                    shape=SHAPE_3,
+                    strides=STRIDES_3,
+                    block=(
+                        "1",
+                        "1",
+                        (
+                            "tile.d if operands.stride2.do == 1 else (tile.j if launch.swap else tile.i)"
+                            " if not launch.swap else hopper.main"
+                        ),
+                        f"{PART_47} if operands.stride2.do == 1 else tile.d",
+                    ),
+                    offset="0",
+                ),
+                runtime.Descriptor(
+                    "do_aligned",
+                    when="(0 if not launch.swap else hopper.rest) > 0",
+                    shape=SHAPE_3,
+                    strides=STRIDES_3,
+                    block=(
+                        "1",
+                        "1",
+                        "tile.d if operands.stride2.do == 1 else 0 if not launch.swap else hopper.rest",
+                        "(0 if not launch.swap else hopper.rest) if operands.stride2.do == 1 else tile.d",
+                    ),
+                    offset="0",
+                ),
+                runtime.Descriptor(
+                    "do_aligned",
+                    when="(0 if not launch.swap else hopper.rest_2) > 0",
+                    shape=SHAPE_3,
+                    strides=STRIDES_3,
+                    block=(
+                        "1",
+                        "1",
+                        "tile.d if operands.stride2.do == 1 else 0 if not launch.swap else hopper.rest_2",
+                        "(0 if not launch.swap else hopper.rest_2) if operands.stride2.do == 1 else tile.d",
+                    ),
+                    offset="0",
+                ),
+                runtime.Descriptor(
+                    "do_aligned",
+                    when="(0 if not launch.swap else hopper.rest_3) > 0",
+                    shape=SHAPE_3,
+                    strides=STRIDES_3,
+                    block=(
+                        "1",
+                        "1",
+                        "tile.d if operands.stride2.do == 1 else 0 if not launch.swap else hopper.rest_3",
+                        "(0 if not launch.swap else hopper.rest_3) if operands.stride2.do == 1 else tile.d",
+                    ),
+                    offset="0",
+                ),
+                runtime.Descriptor(
+                    "v_aligned",
+                    when=f"{PART_48} > 0",
+                    shape=SHAPE_4,
+                    strides=STRIDES_4,
+                    block=(
+                        "1",
+                        "1",
+                        (
+                            "tile.d if operands.stride2.v == 1 else (tile.j if launch.swap else tile.i)"
+                            " if launch.swap else hopper.main"
+                        ),
+                        f"{PART_48} if operands.stride2.v == 1 else tile.d",
+                    ),
+                    offset="0",
+                ),
+                runtime.Descriptor(
+                    "v_aligned",
+                    when="(0 if launch.swap else hopper.rest) > 0",
+                    shape=SHAPE_4,
+                    strides=STRIDES_4,
+                    block=(
+                        "1",
+                        "1",
+                        "tile.d if operands.stride2.v == 1 else 0 if launch.swap else hopper.rest",
+                        "(0 if launch.swap else hopper.rest) if operands.stride2.v == 1 else tile.d",
+                    ),
+                    offset="0",
+                ),
+                runtime.Descriptor(
+                    "v_aligned",
+                    when="(0 if launch.swap else hopper.rest_2) > 0",
+                    shape=SHAPE_4,
+                    strides=STRIDES_4,
+                    block=(
+                        "1",
+                        "1",
+                        "tile.d if operands.stride2.v == 1 else 0 if launch.swap else hopper.rest_2",
+                        "(0 if launch.swap else hopper.rest_2) if operands.stride2.v == 1 else tile.d",
+                    ),
+                    offset="0",
+                ),
+                runtime.Descriptor(
+                    "v_aligned",
+                    when="(0 if launch.swap else hopper.rest_3) > 0",
+                    shape=SHAPE_4,
+                    strides=STRIDES_4,
+                    block=(
+                        "1",
+                        "1",
+                        "tile.d if operands.stride2.v == 1 else 0 if launch.swap else hopper.rest_3",
+                        "(0 if launch.swap else hopper.rest_3) if operands.stride2.v == 1 else tile.d",
+                    ),
+                    offset="0",
+                ),
+                runtime.Descriptor(
+                    "dbias",
+                    when=(
+                        "split.d == 1 and min(hopper.main, hopper.main // config.pieces) > 0 and given.bias"
+                        " and J * bytes.dbias % 16 == 0 and aligned.dbias and stride1.dbias == 1 and J > 0"
+                        " and describable(B, stride4.dbias, bytes.dbias)"
+                        " and describable(G * R, stride3.dbias, bytes.dbias)"
+                        " and describable(I, stride2.dbias, bytes.dbias)"
+                    ),
+                    shape=("B", "G * R", "I", "J"),
+                    strides=STRIDES_5,
+                    block=(
+                        "1",
+                        "1",
+                        "min(hopper.main, hopper.main // config.pieces) if launch.swap else 64",
+                        "64 if launch.swap else min(hopper.main, hopper.main // config.pieces)",
+                    ),
+                    offset="0",
+                ),
+                runtime.Descriptor(
+                    "dbias",
+                    when=(
+                        "split.d == 1 and min(hopper.rest, hopper.main // config.pieces) > 0 and given.bias"
+                        " and J * bytes.dbias % 16 == 0 and aligned.dbias and stride1.dbias == 1 and J > 0"
+                        " and describable(B, stride4.dbias, bytes.dbias)"
+                        " and describable(G * R, stride3.dbias, bytes.dbias)"
+                        " and describable(I, stride2.dbias, bytes.dbias)"
+                    ),
+                    shape=("B", "G * R", "I", "J"),
+                    strides=STRIDES_5,
+                    block=(
+                        "1",
+                        "1",
+                        "min(hopper.rest, hopper.main // config.pieces) if launch.swap else 64",
+                        "64 if launch.swap else min(hopper.rest, hopper.main // config.pieces)",
+                    ),
+                    offset="0",
+                ),
+                runtime.Descriptor(
+                    "dbias",
+                    when=(
+                        f"split.d == 1 and {VALUE_2} > 0 and given.bias and J * bytes.dbias % 16 == 0"
+                        " and aligned.dbias and stride1.dbias == 1 and J > 0"
+                        " and describable(B, stride4.dbias, bytes.dbias)"
+                        " and describable(G * R, stride3.dbias, bytes.dbias)"
+                        " and describable(I, stride2.dbias, bytes.dbias)"
+                    ),
+                    shape=("B", "G * R", "I", "J"),
+                    strides=STRIDES_5,
+                    block=("1", "1", f"{VALUE_2} if launch.swap else 64", f"64 if launch.swap else {VALUE_2}"),
+                    offset="0",
+                ),
+                runtime.Descriptor(
+                    "dbias",
+                    when=(
+                        f"split.d == 1 and {VALUE_3} > 0 and given.bias and J * bytes.dbias % 16 == 0"
+                        " and aligned.dbias and stride1.dbias == 1 and J > 0"
+                        " and describable(B, stride4.dbias, bytes.dbias)"
+                        " and describable(G * R, stride3.dbias, bytes.dbias)"
+                        " and describable(I, stride2.dbias, bytes.dbias)"
+                    ),
+                    shape=("B", "G * R", "I", "J"),
+                    strides=STRIDES_5,
+                    block=("1", "1", f"{VALUE_3} if launch.swap else 64", f"64 if launch.swap else {VALUE_3}"),
+                    offset="0",
+                ),
+            ),
+            options=(
+                ("maxnreg", "80 if launch.resident > 1 else 168"),
+            ),
+        ),
+        runtime.Launch(
+            "masked_attention_backward_dbias_hopper_merge",
+            programs=PROGRAMS_2,
+            warps="4",
+            pdl=PDL,
+            tensors=TENSORS_2,
+            scalars=("cap", "scale"),
+            values=VALUES,
+        ),
+    ),
+    is_portable=False,
+)
+LAUNCH_ELEMENTS = "max(tile.h * tile.i * tile.j * tile.d, tile.h * tile.i * tile.j * tile.e)"
+ESTIMATE_PART22 = (
+    "gcd(16, J, D, E, stride3.mask, stride2.mask, stride4.bias if given.bias else 0, stride3.bias if given.bias"
+    " else 0, stride2.bias if given.bias else 0, stride4.q, stride3.q, stride2.q, stride4.k, stride3.k, stride2.k,"
+    " stride4.do, stride3.do, stride2.do, stride4.v, stride3.v, stride2.v, stride4.dbias if given.bias"
+    " else 0, stride3.dbias if given.bias else 0, stride2.dbias if given.bias else 0)"
+)
+GCD_5 = "gcd(16, stride3.saved_lse, stride2.saved_lse, I)"
+MIN_17 = "min(gpu.warp_size, cdiv(tile.d, estimate.part29))"
+MIN_18 = "min(gpu.warp_size, cdiv(tile.e, estimate.part29))"
+LOOPED_TERMS = {
+    "launch.elements": LAUNCH_ELEMENTS,
+    "estimate.part0": "B * G * R * I",
+    "estimate.part1": "float(estimate.part0 * D * bytes_of(T))",
+    "estimate.part2": "B * G * R * J",
+    "estimate.part3": "float(min(estimate.part2 * D, B * G * J * D) * bytes_of(T))",
+    "estimate.part4": "float(estimate.part0 * E * bytes_of(T))",
+    "estimate.part5": "float(min(estimate.part2 * E, B * G * J * E) * bytes_of(T))",
+    "estimate.part6": "float(B * I * J)",
+    "estimate.part7": "float(estimate.part0 * J * bytes_of(T)) if given.bias else 0.0",
+    "estimate.part8": "tiles(B, 1) * tiles(G * R, tile.h) * tiles(I, tile.i) * tiles(J, tile.j)",
+    "estimate.part9": "float(max(D, 1)) / float(cdiv(max(D, 1), tile.d))",
+    "estimate.part10": "float(max(I, 1)) / float(cdiv(max(I, 1), tile.i))",
+    "estimate.part11": "float(max(G * R, 1)) / float(cdiv(max(G * R, 1), tile.h))",
+    "estimate.part12": "1.0 * estimate.part9 * estimate.part10 * estimate.part11 * float(bytes_of(T))",
+    "estimate.part13": "float(max(J, 1)) / float(cdiv(max(J, 1), tile.j))",
+    "estimate.part14": "1.0 * estimate.part9 * estimate.part13 * estimate.part11 * float(bytes_of(T))",
+    "estimate.part15": "float(max(E, 1)) / float(cdiv(max(E, 1), tile.e))",
+    "estimate.part16": "1.0 * estimate.part15 * estimate.part10 * estimate.part11 * float(bytes_of(T))",
+    "estimate.part17": "1.0 * estimate.part15 * estimate.part13 * estimate.part11 * float(bytes_of(T))",
+    "estimate.part18": "1.0 * estimate.part13 * estimate.part10 * 1.0",
+    "estimate.part19": "1.0 * estimate.part13 * estimate.part10 * estimate.part11 * float(bytes_of(T))",
+    "estimate.part20": "1.0 * estimate.part10 * estimate.part11 * 4.0",
+    "estimate.part21": "fitted.nest_l1_hit if float(estimate.part0 * 4) <= float(gpu.shared_bytes // 2) else 1.0",
+    "estimate.part22": ESTIMATE_PART22,
+    "estimate.part23": "max(estimate.part22 if estimate.part22 < 16 else 1, 1)",
+    "estimate.part24": (
+        "max(min(min(estimate.part23 if gcd(16, stride3.mask, stride1.mask, I) < 16"
+        " else gcd(16, stride3.mask, stride1.mask, I), 16) if stride2.mask == 1 else 1, tile.i),"
+        " min(min(estimate.part23 if gcd(16, stride3.mask, stride2.mask, J) < 16"
+        " else gcd(16, stride3.mask, stride2.mask, J), 16) if stride1.mask == 1 else 1, tile.j))"
+    ),
+    "estimate.part25": (
+        "gcd(16, stride4.bias if given.bias else 0, stride2.bias if given.bias else 0, stride1.bias if given.bias"
+        " else 0, G * R)"
+    ),
+    "estimate.part26": (
+        "gcd(16, stride4.bias if given.bias else 0, stride3.bias if given.bias else 0, stride1.bias if given.bias"
+        " else 0, I)"
+    ),
+    "estimate.part27": (
+        "gcd(16, stride4.bias if given.bias else 0, stride3.bias if given.bias else 0, stride2.bias if given.bias"
+        " else 0, J)"
+    ),
+    "estimate.part28": (
+        "max(min(min(estimate.part23 if estimate.part25 < 16 else estimate.part25, 16, 16 // bytes_of(T))"
+        " if stride3.bias == 1 else 1, tile.h),"
+        " min(min(estimate.part23 if estimate.part26 < 16 else estimate.part26, 16, 16 // bytes_of(T))"
+        " if stride2.bias == 1 else 1, tile.i),"
+        " min(min(estimate.part23 if estimate.part27 < 16 else estimate.part27, 16, 16 // bytes_of(T))"
+        " if stride1.bias == 1 else 1, tile.j))"
+    ),
+    "estimate.part29": (
+        f"max(min(estimate.part28 if given.bias else 0, {LAUNCH_ELEMENTS} // (config.warps * gpu.warp_size)), 1)"
+    ),
+    "estimate.part30": "cdiv(tile.j, min(tile.j, cdiv(config.warps * gpu.warp_size * estimate.part29, tile.d)))",
+    "estimate.part31": (
+        "cdiv(tile.i, min(tile.i, cdiv(config.warps * gpu.warp_size * estimate.part29, tile.j * tile.d)))"
+    ),
+    "estimate.part32": (
+        "cdiv(tile.h, min(tile.h, cdiv(config.warps * gpu.warp_size * estimate.part29, tile.i * tile.j * tile.d)))"
+    ),
+    "estimate.part33": "float(estimate.part30 * estimate.part31 * estimate.part32)",
+    "estimate.part34": "gcd(16, stride3.saved_lse, stride1.saved_lse, G * R)",
+    "estimate.part35": (
+        "max(min(min(1 if estimate.part34 < 16 else estimate.part34, 16, 4) if stride2.saved_lse == 1"
+        f" else 1, tile.h), min(min(1 if {GCD_5} < 16 else {GCD_5}, 16, 4) if stride1.saved_lse == 1 else 1, tile.i))"
+    ),
+    "estimate.part36": "gcd(16, stride3.delta, stride1.delta, G * R)",
+    "estimate.part37": (
+        "max(min(min(1 if estimate.part36 < 16 else estimate.part36, 16, 4) if stride2.delta == 1 else 1, tile.h),"
+        " min(min(1 if gcd(16, stride3.delta, stride2.delta, I) < 16"
+        " else gcd(16, stride3.delta, stride2.delta, I), 16, 4) if stride1.delta == 1 else 1, tile.i))"
+    ),
+    "estimate.part38": "gcd(16, stride4.q, stride2.q, stride1.q, G * R)",
+    "estimate.part39": "gcd(16, stride4.q, stride3.q, stride1.q, I)",
+    "estimate.part40": "gcd(16, stride4.q, stride3.q, stride2.q, D)",
+    "estimate.part41": (
+        "max(min(min(estimate.part23 if estimate.part38 < 16 else estimate.part38, 16, 16 // bytes_of(T))"
+        " if stride3.q == 1 else 1, tile.h), min(min(estimate.part23 if estimate.part39 < 16"
+        " else estimate.part39, 16, 16 // bytes_of(T)) if stride2.q == 1 else 1, tile.i),"
+        " min(min(estimate.part23 if estimate.part40 < 16 else estimate.part40, 16, 16 // bytes_of(T))"
+        " if stride1.q == 1 else 1, tile.d))"
+    ),
+    "estimate.part42": "min(config.warps * gpu.warp_size, cdiv(tile.d, estimate.part29))",
+    "estimate.part43": "cdiv(tile.d, estimate.part42) * estimate.part31 * estimate.part32",
+    "estimate.part44": "gcd(16, stride4.k, stride3.k, stride1.k, J)",
+    "estimate.part45": "gcd(16, stride4.k, stride3.k, stride2.k, D)",
+    "estimate.part46": (
+        "max(min(min(estimate.part23 if estimate.part44 < 16 else estimate.part44, 16, 16 // bytes_of(T))"
+        " if stride2.k == 1 else 1, tile.j), min(min(estimate.part23 if estimate.part45 < 16"
+        " else estimate.part45, 16, 16 // bytes_of(T)) if stride1.k == 1 else 1, tile.d))"
+    ),
+    "estimate.part47": "cdiv(tile.d, estimate.part42) * estimate.part30 * estimate.part32",
+    "estimate.part48": "cdiv(tile.d, estimate.part42) * estimate.part30 * estimate.part31 * estimate.part32",
+    "estimate.part49": "gcd(16, stride4.do, stride2.do, stride1.do, G * R)",
+    "estimate.part50": "gcd(16, stride4.do, stride3.do, stride1.do, I)",
+    "estimate.part51": "gcd(16, stride4.do, stride3.do, stride2.do, E)",
+    "estimate.part52": (
+        "max(min(min(estimate.part23 if estimate.part49 < 16 else estimate.part49, 16, 16 // bytes_of(T))"
+        " if stride3.do == 1 else 1, tile.h), min(min(estimate.part23 if estimate.part50 < 16"
+        " else estimate.part50, 16, 16 // bytes_of(T)) if stride2.do == 1 else 1, tile.i),"
+        " min(min(estimate.part23 if estimate.part51 < 16 else estimate.part51, 16, 16 // bytes_of(T))"
+        " if stride1.do == 1 else 1, tile.e))"
+    ),
+    "estimate.part53": "min(config.warps * gpu.warp_size, cdiv(tile.e, estimate.part29))",
+    "estimate.part54": "cdiv(tile.e, estimate.part53) * estimate.part31 * estimate.part32",
+    "estimate.part55": "gcd(16, stride4.v, stride3.v, stride1.v, J)",
+    "estimate.part56": "gcd(16, stride4.v, stride3.v, stride2.v, E)",
+    "estimate.part57": (
+        "max(min(min(estimate.part23 if estimate.part55 < 16 else estimate.part55, 16, 16 // bytes_of(T))"
+        " if stride2.v == 1 else 1, tile.j), min(min(estimate.part23 if estimate.part56 < 16"
+        " else estimate.part56, 16, 16 // bytes_of(T)) if stride1.v == 1 else 1, tile.e))"
+    ),
+    "estimate.part58": "cdiv(tile.e, estimate.part53) * estimate.part30 * estimate.part32",
+    "estimate.part59": "cdiv(tile.e, estimate.part53) * estimate.part30 * estimate.part31 * estimate.part32",
+    "estimate.part60": (
+        "16.0 + (0.0 + (0.25 if estimate.part24 > 1 else fitted.nest_scalar_registers) *"
+        " float(estimate.part30 * estimate.part31) +"
+        " ((float(bytes_of(T)) / 4.0 if estimate.part28 > 1 else fitted.nest_scalar_registers) * estimate.part33"
+        " if given.bias else 0.0) + (1.0 if estimate.part35 > 1 else fitted.nest_scalar_registers) *"
+        " float(estimate.part31 * estimate.part32) + (1.0 if estimate.part37 > 1 else fitted.nest_scalar_registers) *"
+        " float(estimate.part31 * estimate.part32) + 0.0 + fitted.nest_registers *"
+        " float(max(estimate.part30 * estimate.part31, estimate.part30 * estimate.part31 * estimate.part32,"
+        " estimate.part31 * estimate.part32))) +"
+        " max(0.0 + (float(bytes_of(T)) / 4.0 if estimate.part41 > 1 else fitted.nest_scalar_registers) *"
+        " float(estimate.part43) + (float(bytes_of(T)) / 4.0 if estimate.part46 > 1 else fitted.nest_scalar_registers)"
+        " * float(estimate.part47) + float(estimate.part48) + fitted.nest_registers *"
+        " float(max(estimate.part43, estimate.part47)), 0.0 +"
+        " (float(bytes_of(T)) / 4.0 if estimate.part52 > 1 else fitted.nest_scalar_registers) * float(estimate.part54)"
+        " + (float(bytes_of(T)) / 4.0 if estimate.part57 > 1 else fitted.nest_scalar_registers) *"
+        " float(estimate.part58) + float(estimate.part59) + fitted.nest_registers *"
+        " float(max(estimate.part54, estimate.part58)))"
+    ),
+    "estimate.part61": "min(min(estimate.part60, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+    "estimate.part62": (
+        "(0.0 + float(cdiv(D, tile.d)) * (0.0 + estimate.part12 *"
+        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part11 if stride3.q == 1 else 1.0), estimate.part10"
+        " * (estimate.part11 if estimate.part10 >= float(stride3.q) else 1.0) if stride2.q == 1 else 1.0),"
+        " estimate.part9 * (estimate.part10 if estimate.part9 >= float(stride2.q) else 1.0) if stride1.q == 1"
+        " else 1.0) * float(bytes_of(T)))) * (fitted.nest_l1_hit"
+        " if estimate.part1 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 + estimate.part14 *"
+        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part13 if stride2.k == 1 else 1.0), estimate.part9 *"
+        " (estimate.part13 if estimate.part9 >= float(stride2.k) else 1.0) if stride1.k == 1 else 1.0) *"
+        " float(bytes_of(T)))) * (fitted.nest_l1_hit if estimate.part3 <= float(gpu.shared_bytes // 2) else 1.0) /"
+        " 1.0) + float(cdiv(E, tile.e)) * (0.0 + estimate.part16 *"
+        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part11 if stride3.do == 1 else 1.0),"
+        " estimate.part10 * (estimate.part11 if estimate.part10 >= float(stride3.do) else 1.0) if stride2.do == 1"
+        " else 1.0), estimate.part15 * (estimate.part10 if estimate.part15 >= float(stride2.do) else 1.0)"
+        " if stride1.do == 1 else 1.0) * float(bytes_of(T)))) *"
+        " (fitted.nest_l1_hit if estimate.part4 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 + estimate.part17 *"
+        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part13 if stride2.v == 1 else 1.0), estimate.part15 *"
+        " (estimate.part13 if estimate.part15 >= float(stride2.v) else 1.0) if stride1.v == 1 else 1.0) *"
+        " float(bytes_of(T)))) * (fitted.nest_l1_hit if estimate.part5 <= float(gpu.shared_bytes // 2) else 1.0) /"
+        " 1.0) + 1.0 * (0.0 + estimate.part18 *"
+        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part10 if stride2.mask == 1 else 1.0), estimate.part13"
+        " * (estimate.part10 if estimate.part13 >= float(stride2.mask) else 1.0) if stride1.mask == 1 else 1.0) *"
+        " 1.0)) * (fitted.nest_l1_hit if estimate.part6 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
+        " (estimate.part19 * (1.0 + fitted.nest_load_run /"
+        " (max(max(max(1.0, estimate.part11 if stride3.bias == 1 else 1.0), estimate.part10 *"
+        " (estimate.part11 if estimate.part10 >= float(stride3.bias) else 1.0) if stride2.bias == 1 else 1.0),"
+        " estimate.part13 * (estimate.part10 if estimate.part13 >= float(stride2.bias) else 1.0)"
+        " if stride1.bias == 1 else 1.0) * float(bytes_of(T)))) if given.bias else 0.0) * 1.0 / 1.0 + estimate.part20"
+        " * (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part11 if stride2.saved_lse == 1 else 1.0),"
+        " estimate.part10 * (estimate.part11 if estimate.part10 >= float(stride2.saved_lse) else 1.0)"
+        " if stride1.saved_lse == 1 else 1.0) * 4.0)) * estimate.part21 / 1.0 + estimate.part20 *"
+        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part11 if stride2.delta == 1 else 1.0), estimate.part10"
+        " * (estimate.part11 if estimate.part10 >= float(stride2.delta) else 1.0) if stride1.delta == 1 else 1.0) *"
+        " 4.0)) * estimate.part21 / 1.0 + (estimate.part19 *"
+        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part11 if stride3.dbias == 1 else 1.0),"
+        " estimate.part10 * (estimate.part11 if estimate.part10 >= float(stride3.dbias) else 1.0)"
+        " if stride2.dbias == 1 else 1.0), estimate.part13 *"
+        " (estimate.part10 if estimate.part13 >= float(stride2.dbias) else 1.0) if stride1.dbias == 1 else 1.0) *"
+        " float(bytes_of(T)))) if given.bias else 0.0)) + fitted.nest_spill_bytes *"
+        " ((estimate.part60 - estimate.part61) * float(config.warps * gpu.warp_size) *"
+        " float(max(cdiv(D, tile.d), cdiv(E, tile.e), 1)))) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part63": "float(cdiv(estimate.part8, gpu.sms)) * estimate.part62 / rate.clock",
+    "estimate.part64": "config.stages if estimate.part29 > 1 else 1",
+    "estimate.part65": "fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part64 > 1 else 0.0)",
+    "estimate.part66": "cdiv(tile.i * tile.h, config.warps * gpu.warp_size)",
+    "estimate.part67": "fitted.nest_conversion + fitted.nest_converted * float(estimate.part31 * estimate.part32)",
+    "estimate.part68": (
+        "gcd(16, stride4.dbias if given.bias else 0, stride2.dbias if given.bias else 0, stride1.dbias"
+        " if given.bias else 0, G * R)"
+    ),
+    "estimate.part69": (
+        "gcd(16, stride4.dbias if given.bias else 0, stride3.dbias if given.bias else 0, stride1.dbias"
+        " if given.bias else 0, I)"
+    ),
+    "estimate.part70": (
+        "gcd(16, stride4.dbias if given.bias else 0, stride3.dbias if given.bias else 0, stride2.dbias"
+        " if given.bias else 0, J)"
+    ),
+    "estimate.part71": (
+        "max(min(min(estimate.part23 if estimate.part68 < 16 else estimate.part68, 16, 16 // bytes_of(T))"
+        " if stride3.dbias == 1 else 1, tile.h),"
+        " min(min(estimate.part23 if estimate.part69 < 16 else estimate.part69, 16, 16 // bytes_of(T))"
+        " if stride2.dbias == 1 else 1, tile.i),"
+        " min(min(estimate.part23 if estimate.part70 < 16 else estimate.part70, 16, 16 // bytes_of(T))"
+        " if stride1.dbias == 1 else 1, tile.j))"
+    ),
+    "estimate.part72": (
+        "fitted.nest_prologue + (0.0 + float(cdiv(D, tile.d)) *"
+        " (fitted.nest_issue * float(estimate.part48 * (3 if given.bias else 0) + estimate.part43 + estimate.part47 *"
+        " (1 if given.bias else 0)) + (0.0 + (fitted.nest_access * float(cdiv(estimate.part43, estimate.part41)) +"
+        " (0.0 if min(estimate.part41, cdiv(tile.d * tile.i * tile.h, config.warps * gpu.warp_size)) =="
+        " estimate.part29 else fitted.nest_conversion + fitted.nest_converted * float(estimate.part43))) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part47, estimate.part46)) +"
+        " (0.0 if min(estimate.part46, cdiv(tile.d * tile.j * tile.h, config.warps * gpu.warp_size)) =="
+        " estimate.part29 else fitted.nest_conversion + fitted.nest_converted * float(estimate.part47))) / 1.0) + 0.0"
+        " + estimate.part65) + float(cdiv(E, tile.e)) *"
+        " (fitted.nest_issue * float(estimate.part59 * (3 if given.bias else 0) + estimate.part54 + estimate.part58 *"
+        " (1 if given.bias else 0)) + (0.0 + (fitted.nest_access * float(cdiv(estimate.part54, estimate.part52)) +"
+        " (0.0 if min(estimate.part52, cdiv(tile.e * tile.i * tile.h, config.warps * gpu.warp_size)) =="
+        " estimate.part29 else fitted.nest_conversion + fitted.nest_converted * float(estimate.part54))) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part58, estimate.part57)) +"
+        " (0.0 if min(estimate.part57, cdiv(tile.e * tile.j * tile.h, config.warps * gpu.warp_size)) =="
+        " estimate.part29 else fitted.nest_conversion + fitted.nest_converted * float(estimate.part58))) / 1.0) + 0.0"
+        " + estimate.part65) + 1.0 * (fitted.nest_issue *"
+        " float(estimate.part32 * (20 if given.bias else 0) + estimate.part30 * estimate.part31 * estimate.part32 *"
+        " ((17 if given.bias else 0) + 4 + (29 if given.bias and given.cap else 0)) + estimate.part30 *"
+        " estimate.part31 + estimate.part31 * estimate.part32 * 4) +"
+        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part30 * estimate.part31, estimate.part24)) +"
+        " (0.0 if min(estimate.part24, cdiv(tile.j * tile.i, config.warps * gpu.warp_size)) == 0"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part30 * estimate.part31))) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part30 * estimate.part31 * estimate.part32, estimate.part28)) /"
+        " 1.0 if given.bias else 0.0) + (fitted.nest_access *"
+        " float(cdiv(estimate.part31 * estimate.part32, estimate.part35)) +"
+        " (0.0 if min(estimate.part35, estimate.part66) == 0 else estimate.part67)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part31 * estimate.part32, estimate.part37)) +"
+        " (0.0 if min(estimate.part37, estimate.part66) == 0 else estimate.part67)) / 1.0 +"
+        " ((fitted.nest_access * float(cdiv(estimate.part30 * estimate.part31 * estimate.part32, estimate.part71)) +"
+        " (0.0 if min(estimate.part71, cdiv(tile.j * tile.i * tile.h, config.warps * gpu.warp_size)) == 0"
+        " else fitted.nest_conversion + fitted.nest_converted * estimate.part33)) / 1.0 if given.bias else 0.0)) +"
+        f" (0.0 + estimate.part33 * (fitted.nest_shuffle * log2(float({MIN_17})) +"
+        f" (fitted.nest_across_warps if estimate.part42 > {MIN_17} else 0.0)) * 1.0 + estimate.part33 *"
+        f" (fitted.nest_shuffle * log2(float({MIN_18})) +"
+        f" (fitted.nest_across_warps if estimate.part53 > {MIN_18} else 0.0)) * 1.0) + 0.0))"
+    ),
+    "estimate.part73": (
+        "float(cdiv(estimate.part8, gpu.sms) * config.warps * gpu.warp_size) * estimate.part72 / rate.lanes /"
+        " rate.clock"
+    ),
+    "estimate.part74": (
+        "max(float(cdiv(estimate.part8, gpu.sms)) /"
+        " max(min(min(min(rate.registers / estimate.part61, rate.threads) / float(config.warps * gpu.warp_size),"
+        " float(gpu.shared_bytes) / max(max(max(float(estimate.part64 - 1) *"
+        " (0.0 + estimate.part12 + estimate.part14), float(estimate.part64 - 1) *"
+        " (0.0 + estimate.part16 + estimate.part17)), 0.0 *"
+        " (0.0 + estimate.part18 + (estimate.part19 if given.bias else 0.0) + estimate.part20 + estimate.part20)),"
+        " 1.0)), 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part75": "1.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part64 - 1)))",
+    "estimate.part76": (
+        "0.0 + float(cdiv(D, tile.d)) * estimate.part75 + float(cdiv(E, tile.e)) * estimate.part75 + 1.0 *"
+        " (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"
+    ),
+    "estimate.part77": "float(estimate.part8) * fitted.nest_dispatch / rate.clock",
+    "fitted.nest_launch": "964.0",
+    "fitted.nest_warp_start": "4.06",
+    "fitted.nest_dram": "1.08",
+    "fitted.nest_memory_latency": "169.0",
+    "fitted.nest_shuffle_latency": "9.58",
+    "fitted.nest_instruction_latency": "2.87",
+    "fitted.nest_queueing": "126.0",
+    "fitted.nest_not_overlapped": "0.0927",
+    "fitted.nest_l1_hit": "0.235",
+    "fitted.nest_scalar_registers": "1.6",
+    "fitted.nest_registers": "1.03",
+    "fitted.nest_load_run": "52.6",
+    "fitted.nest_store_run": "143.0",
+    "fitted.nest_spill_bytes": "5.32",
+    "fitted.nest_sm_bytes": "48.1",
+    "fitted.nest_step": "24.6",
+    "fitted.nest_staged": "21.1",
+    "fitted.nest_conversion": "8.58",
+    "fitted.nest_converted": "1.04",
+    "fitted.nest_prologue": "40.1",
+    "fitted.nest_issue": "0.414",
+    "fitted.nest_access": "7.56",
+    "fitted.nest_shuffle": "0.876",
+    "fitted.nest_across_warps": "25.9",
+    "fitted.nest_pipelined": "0.837",
+    "fitted.nest_dispatch": "1.96",
+}
+TILE_E_VALUES = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768)
+MIN_19 = "min(2 * gpu.tile // max(tile.j * tile.d, tile.j * tile.e), I * B * G * R * cdiv(J, tile.j) // (2 * gpu.sms))"
+MAX_8 = "max(tile.i * tile.j * tile.d, tile.i * tile.j * tile.e)"
+MIN_20 = f"min(2 * gpu.tile // {MAX_8}, G * R * B * cdiv(I, tile.i) * cdiv(J, tile.j) // (2 * gpu.sms))"
+GCD_6 = (
+    "gcd(16, J, stride4.dbias if given.bias else 0, stride3.dbias if given.bias else 0, stride2.dbias"
+    " if given.bias else 0)"
+)
+LOOPED = runtime.Variant(
+    name="looped",
+    digest="e1ad840be39f",
+    applies="D <= 9 and (J <= 9 or I <= 9) and E <= 9",
+    preferred="True",
+    knobs=(
+        runtime.Knob(
+            "tile.e",
+            TILE_E_VALUES,
+            "fit(E, min(2 * gpu.tile, 64))",
+            alternatives=(
+                (
+                    "fit(E, min(2 * gpu.tile, 64 if 8 * E >= 448 * cdiv(E, 64) else 32"
+                    " if 8 * E >= 224 * cdiv(E, 32) else 16)"
+                    " if 5 * E < 4 * fit(E, min(2 * gpu.tile, 64)) * cdiv(E, fit(E, min(2 * gpu.tile, 64)))"
+                    " else min(2 * gpu.tile, 64))"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "tile.d",
+            TILE_E_VALUES,
+            "fit(D, min(2 * gpu.tile, 64))",
+            alternatives=(
+                (
+                    "fit(D, min(2 * gpu.tile, 64 if 8 * D >= 448 * cdiv(D, 64) else 32"
+                    " if 8 * D >= 224 * cdiv(D, 32) else 16)"
+                    " if 5 * D < 4 * fit(D, min(2 * gpu.tile, 64)) * cdiv(D, fit(D, min(2 * gpu.tile, 64)))"
+                    " else min(2 * gpu.tile, 64))"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "tile.j",
+            TILE_E_VALUES,
+            "fit(J, 2 * gpu.tile // max(tile.d, tile.e))",
+            alternatives=(
+                "fit(J, min(2 * gpu.tile // max(tile.d, tile.e), 256))",
+                "fit(J, min(2 * gpu.tile // max(tile.d, tile.e), 64))",
+                (
+                    "fit(J, min(2 * gpu.tile // max(tile.d, tile.e), 64 if 8 * J >= 448 * cdiv(J, 64) else 32"
+                    " if 8 * J >= 224 * cdiv(J, 32) else 16)"
+                    " if 5 * J < 4 * fit(J, 2 * gpu.tile // max(tile.d, tile.e)) *"
+                    " cdiv(J, fit(J, 2 * gpu.tile // max(tile.d, tile.e))) else 2 * gpu.tile // max(tile.d, tile.e))"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "tile.i",
+            TILE_E_VALUES,
+            f"fit(I, {MIN_19})",
+            alternatives=(
+                (
+                    "fit(I, min(2 * gpu.tile // max(tile.j * tile.d, tile.j * tile.e), gpu.tile // 2 //"
+                    " max(tile.j * tile.d, tile.j * tile.e), I * B * G * R * cdiv(J, tile.j) // (2 * gpu.sms)))"
+                ),
+                f"fit(I, {MIN_19} // 16)",
+            ),
+        ),
+        runtime.Knob(
+            "tile.h",
+            TILE_E_VALUES,
+            f"fit(G * R, {MIN_20})",
+            alternatives=(
+                (
+                    f"fit(G * R, min(2 * gpu.tile // {MAX_8}, gpu.tile // 2 // {MAX_8}, G * R * B * cdiv(I, tile.i) *"
+                    " cdiv(J, tile.j) // (2 * gpu.sms)))"
+                ),
+                f"fit(G * R, 4 * {MIN_20})",
+            ),
+        ),
+        runtime.Knob(
+            "warps",
+            (1, 2, 4, 8, 16, 32),
+            (
+                "fit(32, launch.elements // 1024) if gpu.tile < launch.elements"
+                " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
+            ),
+            alternatives=(
+                "fit(32, launch.elements // 1024)",
+            ),
+        ),
+        runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 1638 else 1"),
+        runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
+        runtime.Knob(
+            "overlap",
+            ("none", "late", "early", "prefetch"),
+            (
+                f"('late' if (B * cdiv(G * R, tile.h) * cdiv(I, tile.i) * cdiv(J, tile.j) * {LAUNCH_ELEMENTS} > 16384"
+                " * gpu.sms or max(cdiv(D, tile.d), cdiv(E, tile.e)) > 2)"
+                f" and B * cdiv(G * R, tile.h) * cdiv(I, tile.i) * cdiv(J, tile.j) * {LAUNCH_ELEMENTS} <= 32768 *"
+                " gpu.sms else 'prefetch') if gpu.pdl else 'none'"
+            ),
+        ),
+    ),
+    estimate=(
+        "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
+        " overlapped(fitted.nest_dram * (0.0 + estimate.part1 + estimate.part3 + estimate.part4 + estimate.part5 +"
+        " estimate.part6 + estimate.part7 + float(estimate.part0 * 4) + float(estimate.part0 * 4) +"
+        " (0.0 + estimate.part7)) / rate.memory, estimate.part63, estimate.part73,"
+        " (estimate.part74 * (estimate.part76 * fitted.nest_memory_latency +"
+        " (0.0 + 1.0 * (0.0 + log2(float(estimate.part42)) * 1.0 + log2(float(estimate.part53)) * 1.0)) *"
+        " fitted.nest_shuffle_latency + estimate.part72 *"
+        " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part62) +"
+        " max(estimate.part74 * estimate.part76 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part77) +"
+        " fitted.nest_not_overlapped * (estimate.part63 + estimate.part73 + estimate.part77) if given.bias else 0.0)"
+    ),
+    terms=(*SHARED_TERMS_2.items(), *LOOPED_TERMS.items()),
+    legal=(
+        "max(launch.elements, 1) <= 65536",
+        "config.warps * gpu.warp_size <= 1024",
+        "gpu.pdl or config.overlap == 'none'",
+    ),
+    sensible=(
+        "tile.e <= next_power_of_2(E)",
+        "tile.d <= next_power_of_2(D)",
+        "tile.j <= next_power_of_2(J)",
+        "tile.i <= next_power_of_2(I)",
+        "tile.h <= next_power_of_2(G * R)",
+        (
+            "min(64, next_power_of_2(E) * next_power_of_2(D) * next_power_of_2(J) * next_power_of_2(I) *"
+            " next_power_of_2(G * R)) <= launch.elements"
+        ),
+        "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
+        "launch.elements <= 128 * config.warps * gpu.warp_size",
+    ),
+    launches=(
+        runtime.Launch(
+            "masked_attention_backward_dbias_looped",
+            programs="tiles(B, 1) * tiles(G * R, tile.h) * tiles(I, tile.i) * tiles(J, tile.j) if given.bias else 0",
+            warps="config.warps",
+            pdl=PDL,
+            tensors=("do", "saved_lse", "delta", "q", "k", "v", "mask", "bias", "dbias"),
+            scalars=("cap", "scale"),
+            values=(
+                "tiles(J, tile.j)",
+                "tiles(I, tile.i)",
+                "tiles(G * R, tile.h)",
+                "I",
+                "J",
+                "D",
+                "E",
+                "G",
+                "dtype(call.int)",
+                "tile.h",
+                "R",
+                "tile.i",
+                "tile.j",
+                f"{ESTIMATE_PART22} if {ESTIMATE_PART22} < 16 else 1",
+                "divides(tile.j, J)",
+                "config.overlap",
+                "given.bias",
+                (
+                    f"0 if (not given.bias or stride1.dbias == 1) and J > 0 and J % 2 == 1 else {GCD_6}"
+                    f" if {GCD_6} < 16 else 1"
+                ),
+                "dtype(T)",
+                "'evict_first' if config.cache == 'bypass' else ''",
+                "given.bias",
+                "'' if config.cache == 'default' else 'evict_first'",
+                "tile.d",
+                "config.stages",
+                "divides(tile.d, D)",
+                "tile.e",
+                "divides(tile.e, E)",
+                "given.cap",
+            ),
+        ),
+    ),
+)
 DESCRIPTION = runtime.Description(
     name="masked_attention_backward_dbias",
-    digest="3b2921d95ec3",
+    digest="bac2d39da0df",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -32,2067 +2344,5 @@ DESCRIPTION = runtime.Description(
         ),
     ),
     multiplied=("T",),
-    variants=(
-        runtime.Variant(
-            name="product",
-            digest="4ba5bef59152",
-            preferred="True",
-            knobs=(
-                runtime.Knob(
-                    "operands",
-                    ("given", "aligned"),
-                    "'given'",
-                    alternatives=(
-                        (
-                            "'aligned' if not (aligned.q and"
-                            " (stride1.q == 1 and stride2.q * bytes.q % 16 == 0 or bytes_of(T) > 1"
-                            " and stride2.q == 1 and stride1.q * bytes.q % 16 == 0)"
-                            " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0)"
-                            " or not (aligned.k and (stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                            " or bytes_of(T) > 1 and stride2.k == 1 and stride1.k * bytes.k % 16 == 0)"
-                            " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0)"
-                            " or not (aligned.do and (stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                            " or bytes_of(T) > 1 and stride2.do == 1 and stride1.do * bytes.do % 16 == 0)"
-                            " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0)"
-                            " or not (aligned.v and (stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                            " or bytes_of(T) > 1 and stride2.v == 1 and stride1.v * bytes.v % 16 == 0)"
-                            " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else 'given'"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.i",
-                    (16, 32, 64, 128, 256),
-                    "max(fit(launch.height, 128), 16)",
-                    alternatives=(
-                        "max(fit(launch.height, 64), 16)",
-                        (
-                            "max(fit(launch.height, min(256 if launch.width <= 128 or launch.needs_work"
-                            " else 128, 256)), 16)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.j",
-                    (16, 32, 64, 128, 256),
-                    (
-                        "max(fit(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                        " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                        " tile.i, 256 if tile.i > 32 else 64)), 3 * launch.batches * cdiv(launch.height, tile.i) *"
-                        " launch.width // (2 * gpu.sms)),"
-                        " min(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                        " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                        " tile.i, 256 if tile.i > 32 else 64)), 128 if tile.i > 64 and not launch.needs_work"
-                        " and not launch.is_narrow else 64), 16)"
-                    ),
-                    alternatives=(
-                        (
-                            "max(fit(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                            " tile.i, 256 if tile.i > 32 else 64)),"
-                            " fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                            " tile.i, 256 if tile.i > 32 else 64))),"
-                            " min(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                            " tile.i, 256 if tile.i > 32 else 64)), 128 if tile.i > 64 and not launch.needs_work"
-                            " and not launch.is_narrow else 64), 16)"
-                        ),
-                        (
-                            "max(fit(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                            " tile.i, 256 if tile.i > 32 else 64)),"
-                            " fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                            " tile.i, 256 if tile.i > 32 else 64)) // 2),"
-                            " min(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                            " tile.i, 256 if tile.i > 32 else 64)), 128 if tile.i > 64 and not launch.needs_work"
-                            " and not launch.is_narrow else 64), 16)"
-                        ),
-                        (
-                            "max(fit(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                            " tile.i, 256 if tile.i > 32 else 64)),"
-                            " fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                            " tile.i, 256 if tile.i > 32 else 64)) // 4),"
-                            " min(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                            " tile.i, 256 if tile.i > 32 else 64)), 128 if tile.i > 64 and not launch.needs_work"
-                            " and not launch.is_narrow else 64), 16)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.d",
-                    (16, 32, 64, 128, 256, 512),
-                    (
-                        "max(fit(launch.length, min(min((128"
-                        " if tile.i * tile.j * max(launch.bytes // 2, 1) >="
-                        " (16384 if gpu.tma and operands.stride2.q == 1 else 8192) or gpu.shared_bytes <= 160000"
-                        " else 256) // launch.bytes, 32 if tile.i * tile.j >= 8192 else 64) if launch.is_narrow"
-                        " else (128 if tile.i * tile.j * max(launch.bytes // 2, 1) >="
-                        " (16384 if gpu.tma and operands.stride2.q == 1 else 8192) or gpu.shared_bytes <= 160000"
-                        " else 256) // launch.bytes, (gpu.shared_bytes - 16384) //"
-                        " (2 * (tile.i + tile.j) * launch.bytes))), 16, 32 // bytes_of(T))"
-                    ),
-                ),
-                runtime.Knob(
-                    "split.d",
-                    (1, 2, 3, 4, 6, 8, 12, 16, 32, 64),
-                    (
-                        "max(fit(min(gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64),"
-                        " min(gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64)), 3 *"
-                        " fit(min(gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64) // 3,"
-                        " min(gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64) // 3) *"
-                        " int(min(gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64) >= 3)"
-                        " if min(gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64) < 16 else 1)"
-                    ),
-                    alternatives=(
-                        "1",
-                        (
-                            "max(fit(min((2 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
-                            " launch.steps // 4, 64), min((2 if launch.stage_bytes <= 16384 else 1) * gpu.sms //"
-                            " max(launch.tiles, 1), launch.steps // 4, 64)), 3 *"
-                            " fit(min((2 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
-                            " launch.steps // 4, 64) // 3, min((2 if launch.stage_bytes <= 16384 else 1) * gpu.sms //"
-                            " max(launch.tiles, 1), launch.steps // 4, 64) // 3) *"
-                            " int(min((2 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
-                            " launch.steps // 4, 64) >= 3) if"
-                            " min((2 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
-                            " launch.steps // 4, 64) < 16 else 1)"
-                        ),
-                        (
-                            "max(fit(min((4 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
-                            " launch.steps // 4, 64), min((4 if launch.stage_bytes <= 16384 else 1) * gpu.sms //"
-                            " max(launch.tiles, 1), launch.steps // 4, 64)), 3 *"
-                            " fit(min((4 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
-                            " launch.steps // 4, 64) // 3, min((4 if launch.stage_bytes <= 16384 else 1) * gpu.sms //"
-                            " max(launch.tiles, 1), launch.steps // 4, 64) // 3) *"
-                            " int(min((4 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
-                            " launch.steps // 4, 64) >= 3) if"
-                            " min((4 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
-                            " launch.steps // 4, 64) < 16 else 1)"
-                        ),
-                        (
-                            "max(fit(min((8 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
-                            " launch.steps // 4, 64), min((8 if launch.stage_bytes <= 16384 else 1) * gpu.sms //"
-                            " max(launch.tiles, 1), launch.steps // 4, 64)), 3 *"
-                            " fit(min((8 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
-                            " launch.steps // 4, 64) // 3, min((8 if launch.stage_bytes <= 16384 else 1) * gpu.sms //"
-                            " max(launch.tiles, 1), launch.steps // 4, 64) // 3) *"
-                            " int(min((8 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
-                            " launch.steps // 4, 64) >= 3) if"
-                            " min((8 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
-                            " launch.steps // 4, 64) < 16 else 1)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "warps",
-                    (2, 4, 8),
-                    (
-                        "8 if 2 * tile.i * tile.j * max(launch.bytes // 2, 1) >"
-                        " (16384 if gpu.shared_bytes > 160000 and gpu.tma else 8192)"
-                        " or launch.accumulators * tile.i * tile.j > 16384 or launch.is_narrow and tile.i > 64 else 4"
-                    ),
-                ),
-                runtime.Knob(
-                    "loads",
-                    ("pointers", "tma"),
-                    (
-                        "'tma' if gpu.tma and (tile.i > 32 and launch.height > 48"
-                        " or not (operands.aligned.q and (operands.stride1.q == 1 and D % 16 == 0"
-                        " and operands.stride4.q % 16 == 0 and operands.stride3.q % 16 == 0"
-                        " and operands.stride2.q % 16 == 0 or operands.stride2.q == 1 and I % 16 == 0"
-                        " and operands.stride4.q % 16 == 0 and operands.stride3.q % 16 == 0"
-                        " and operands.stride1.q % 16 == 0) and operands.aligned.k"
-                        " and (operands.stride1.k == 1 and D % 16 == 0 and operands.stride4.k % 16 == 0"
-                        " and operands.stride3.k % 16 == 0 and operands.stride2.k % 16 == 0"
-                        " or operands.stride2.k == 1 and J % 16 == 0 and operands.stride4.k % 16 == 0"
-                        " and operands.stride3.k % 16 == 0 and operands.stride1.k % 16 == 0)"
-                        " and operands.aligned.do and (operands.stride1.do == 1 and E % 16 == 0"
-                        " and operands.stride4.do % 16 == 0 and operands.stride3.do % 16 == 0"
-                        " and operands.stride2.do % 16 == 0 or operands.stride2.do == 1 and I % 16 == 0"
-                        " and operands.stride4.do % 16 == 0 and operands.stride3.do % 16 == 0"
-                        " and operands.stride1.do % 16 == 0) and operands.aligned.v"
-                        " and (operands.stride1.v == 1 and E % 16 == 0 and operands.stride4.v % 16 == 0"
-                        " and operands.stride3.v % 16 == 0 and operands.stride2.v % 16 == 0"
-                        " or operands.stride2.v == 1 and J % 16 == 0 and operands.stride4.v % 16 == 0"
-                        " and operands.stride3.v % 16 == 0 and operands.stride1.v % 16 == 0))) else 'pointers'"
-                    ),
-                ),
-                runtime.Knob(
-                    "swap",
-                    ("no", "yes"),
-                    (
-                        "'yes' if gpu.capability == 90 and tile.j >= 64"
-                        " and (tile.i < 64 or bytes_of(T) == 4 and launch.tma and operands.stride2.k == 1"
-                        " and not (launch.tma and operands.stride2.q == 1)) else 'no'"
-                    ),
-                ),
-                runtime.Knob("grid", ("tiles", "persistent", "paired"), "'tiles'"),
-                runtime.Knob(
-                    "pieces",
-                    (1, 2, 4),
-                    (
-                        "fit(tile.j // 16, min(launch.registers // 32, 4))"
-                        " if (not (launch.tma and given.bias and J * bytes.dbias % 16 == 0 and aligned.dbias"
-                        " and stride1.dbias == 1 and J > 0 and describable(B, stride4.dbias, bytes.dbias)"
-                        " and describable(G * R, stride3.dbias, bytes.dbias)"
-                        " and describable(I, stride2.dbias, bytes.dbias) or not given.bias or aligned.dbias"
-                        " and (stride1.dbias == 1 and J % 16 == 0"
-                        " and (stride4.dbias if given.bias else 0) % 16 == 0"
-                        " and (stride3.dbias if given.bias else 0) % 16 == 0"
-                        " and (stride2.dbias if given.bias else 0) % 16 == 0 or stride2.dbias == 1 and I % 16 == 0"
-                        " and (stride4.dbias if given.bias else 0) % 16 == 0"
-                        " and (stride3.dbias if given.bias else 0) % 16 == 0"
-                        " and (stride1.dbias if given.bias else 0) % 16 == 0))"
-                        " or not (aligned.mask and (stride1.mask == 1 and J % 16 == 0 and stride3.mask % 16 == 0"
-                        " and stride2.mask % 16 == 0 or stride2.mask == 1 and I % 16 == 0"
-                        " and stride3.mask % 16 == 0 and stride1.mask % 16 == 0))"
-                        " or not (not given.bias or aligned.bias"
-                        " and (stride1.bias == 1 and J % 16 == 0 and (stride4.bias if given.bias else 0) % 16 == 0"
-                        " and (stride3.bias if given.bias else 0) % 16 == 0"
-                        " and (stride2.bias if given.bias else 0) % 16 == 0 or stride2.bias == 1 and I % 16 == 0"
-                        " and (stride4.bias if given.bias else 0) % 16 == 0"
-                        " and (stride3.bias if given.bias else 0) % 16 == 0"
-                        " and (stride1.bias if given.bias else 0) % 16 == 0))) and split.d == 1 else 2"
-                        " if launch.resident and tile.j > 128 else 1"
-                    ),
-                ),
-                runtime.Knob(
-                    "stages",
-                    (1, 2, 3, 4, 5, 6, 7, 8),
-                    (
-                        "max(min((gpu.shared_bytes // (2 if 2 * (3 * launch.stage_bytes + launch.other_bytes) <="
-                        " gpu.shared_bytes and split.d * launch.tiles > gpu.sms and config.warps < 8"
-                        " and tile.i > 32 else 1) - launch.other_bytes - (16384 if launch.resident else 0)) //"
-                        " launch.stage_bytes, 8 if tile.i > 32 and split.d * launch.tiles <= gpu.sms else 3"
-                        " if tile.i <= 32 and cdiv(split.d * launch.tiles, gpu.sms) == 3"
-                        " and launch.stage_bytes > 16384 else 4, launch.steps + 1), 1)"
-                    ),
-                ),
-                runtime.Knob("group", (1, 4, 8, 16), "8"),
-                runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.pdl else 'none'"),
-            ),
-            estimate=(
-                "0.0 + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
-                " (estimate.part0 * float(D) if abs(estimate.part0 * float(D)) >= 4.611686018427388e+18"
-                " else float(estimate.part1 * D)) * float(bytes_of(T)) / rate.memory"
-                " if config.operands == 'aligned' and not"
-                " (aligned.q and (stride1.q == 1 and stride2.q * bytes.q % 16 == 0 or bytes_of(T) > 1"
-                " and stride2.q == 1 and stride1.q * bytes.q % 16 == 0) and stride4.q * bytes.q % 16 == 0"
-                " and stride3.q * bytes.q % 16 == 0) else 0.0) +"
-                " (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
-                " (estimate.part2 * float(D) if abs(estimate.part2 * float(D)) >= 4.611686018427388e+18"
-                " else float(estimate.part3)) * float(bytes_of(T)) / rate.memory if config.operands == 'aligned'"
-                " and not (aligned.k and (stride1.k == 1 and stride2.k * bytes.k % 16 == 0 or bytes_of(T) > 1"
-                " and stride2.k == 1 and stride1.k * bytes.k % 16 == 0) and stride4.k * bytes.k % 16 == 0"
-                " and stride3.k * bytes.k % 16 == 0) else 0.0) +"
-                " (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
-                " (estimate.part0 * float(E) if abs(estimate.part0 * float(E)) >= 4.611686018427388e+18"
-                " else float(estimate.part1 * E)) * float(bytes_of(T)) / rate.memory"
-                " if config.operands == 'aligned' and not"
-                " (aligned.do and (stride1.do == 1 and stride2.do * bytes.do % 16 == 0 or bytes_of(T) > 1"
-                " and stride2.do == 1 and stride1.do * bytes.do % 16 == 0) and stride4.do * bytes.do % 16 == 0"
-                " and stride3.do * bytes.do % 16 == 0) else 0.0) +"
-                " (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
-                " (estimate.part2 * float(E) if abs(estimate.part2 * float(E)) >= 4.611686018427388e+18"
-                " else float(estimate.part4)) * float(bytes_of(T)) / rate.memory if config.operands == 'aligned'"
-                " and not (aligned.v and (stride1.v == 1 and stride2.v * bytes.v % 16 == 0 or bytes_of(T) > 1"
-                " and stride2.v == 1 and stride1.v * bytes.v % 16 == 0) and stride4.v * bytes.v % 16 == 0"
-                " and stride3.v * bytes.v % 16 == 0) else 0.0) +"
-                " (fitted.gemm_launch_cycles / rate.clock +"
-                " overlapped(estimate.gemm.turns * estimate.gemm.tile / rate.clock, fitted.gemm_memory *"
-                " (0.0 + 1.0 * float(B * I * J) + estimate.part5 + 1.0 * float(estimate.part1 * D * bytes_of(T)) + 1.0"
-                " * float(min(estimate.part6 * D, estimate.part3) * bytes_of(T)) + estimate.part7 + 1.0 *"
-                " float(estimate.part1 * E * bytes_of(T)) + 1.0 *"
-                " float(min(estimate.part6 * E, estimate.part4) * bytes_of(T)) + estimate.part7 + estimate.part5) /"
-                " rate.memory) if given.bias else 0.0) +"
-                " (fitted.gemm_merge_cycles / rate.clock + fitted.gemm_partial_traffic *"
-                " float(4 * split.d * launch.batches * launch.height * launch.width * 2) / rate.l2 if split.d > 1"
-                " and given.bias else 0.0)"
-            ),
-            terms=(
-                ("aligned.q_aligned", "True"),
-                ("bytes.q_aligned", "bytes_of(T)"),
-                ("stride4.q_aligned", "G * R * I * cdiv(D, 16) * 16 if B > 1 else 0"),
-                ("stride3.q_aligned", "I * cdiv(D, 16) * 16 if G * R > 1 else 0"),
-                ("stride2.q_aligned", "cdiv(D, 16) * 16 if I > 1 else 0"),
-                ("stride1.q_aligned", "1 if cdiv(D, 16) * 16 > 1 else 0"),
-                ("aligned.k_aligned", "True"),
-                ("bytes.k_aligned", "bytes_of(T)"),
-                ("stride4.k_aligned", "G * J * cdiv(D, 16) * 16 if B > 1 else 0"),
-                ("stride3.k_aligned", "J * cdiv(D, 16) * 16 if G > 1 else 0"),
-                ("stride2.k_aligned", "cdiv(D, 16) * 16 if J > 1 else 0"),
-                ("stride1.k_aligned", "1 if cdiv(D, 16) * 16 > 1 else 0"),
-                ("aligned.do_aligned", "True"),
-                ("bytes.do_aligned", "bytes_of(T)"),
-                ("stride4.do_aligned", "G * R * I * cdiv(E, 16) * 16 if B > 1 else 0"),
-                ("stride3.do_aligned", "I * cdiv(E, 16) * 16 if G * R > 1 else 0"),
-                ("stride2.do_aligned", "cdiv(E, 16) * 16 if I > 1 else 0"),
-                ("stride1.do_aligned", "1 if cdiv(E, 16) * 16 > 1 else 0"),
-                ("aligned.v_aligned", "True"),
-                ("bytes.v_aligned", "bytes_of(T)"),
-                ("stride4.v_aligned", "G * J * cdiv(E, 16) * 16 if B > 1 else 0"),
-                ("stride3.v_aligned", "J * cdiv(E, 16) * 16 if G > 1 else 0"),
-                ("stride2.v_aligned", "cdiv(E, 16) * 16 if J > 1 else 0"),
-                ("stride1.v_aligned", "1 if cdiv(E, 16) * 16 > 1 else 0"),
-                (
-                    "operands.aligned.q",
-                    (
-                        "1 if config.operands == 'aligned'"
-                        " and not (aligned.q and (stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " or bytes_of(T) > 1 and stride2.q == 1 and stride1.q * bytes.q % 16 == 0)"
-                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else aligned.q"
-                    ),
-                ),
-                (
-                    "operands.span.q",
-                    (
-                        "B * G * R * I * cdiv(D, 16) * 16 if config.operands == 'aligned'"
-                        " and not (aligned.q and (stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " or bytes_of(T) > 1 and stride2.q == 1 and stride1.q * bytes.q % 16 == 0)"
-                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else span.q"
-                    ),
-                ),
-                (
-                    "operands.stride4.q",
-                    (
-                        "(G * R * I * cdiv(D, 16) * 16 if B > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.q and (stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " or bytes_of(T) > 1 and stride2.q == 1 and stride1.q * bytes.q % 16 == 0)"
-                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride4.q"
-                    ),
-                ),
-                (
-                    "operands.stride3.q",
-                    (
-                        "(I * cdiv(D, 16) * 16 if G * R > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.q and (stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " or bytes_of(T) > 1 and stride2.q == 1 and stride1.q * bytes.q % 16 == 0)"
-                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride3.q"
-                    ),
-                ),
-                (
-                    "operands.stride2.q",
-                    (
-                        "(cdiv(D, 16) * 16 if I > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.q and (stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " or bytes_of(T) > 1 and stride2.q == 1 and stride1.q * bytes.q % 16 == 0)"
-                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride2.q"
-                    ),
-                ),
-                (
-                    "operands.stride1.q",
-                    (
-                        "(1 if cdiv(D, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.q and (stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " or bytes_of(T) > 1 and stride2.q == 1 and stride1.q * bytes.q % 16 == 0)"
-                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride1.q"
-                    ),
-                ),
-                (
-                    "operands.aligned.k",
-                    (
-                        "1 if config.operands == 'aligned'"
-                        " and not (aligned.k and (stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " or bytes_of(T) > 1 and stride2.k == 1 and stride1.k * bytes.k % 16 == 0)"
-                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else aligned.k"
-                    ),
-                ),
-                (
-                    "operands.span.k",
-                    (
-                        "B * G * J * cdiv(D, 16) * 16 if config.operands == 'aligned'"
-                        " and not (aligned.k and (stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " or bytes_of(T) > 1 and stride2.k == 1 and stride1.k * bytes.k % 16 == 0)"
-                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else span.k"
-                    ),
-                ),
-                (
-                    "operands.stride4.k",
-                    (
-                        "(G * J * cdiv(D, 16) * 16 if B > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.k and (stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " or bytes_of(T) > 1 and stride2.k == 1 and stride1.k * bytes.k % 16 == 0)"
-                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride4.k"
-                    ),
-                ),
-                (
-                    "operands.stride3.k",
-                    (
-                        "(J * cdiv(D, 16) * 16 if G > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.k and (stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " or bytes_of(T) > 1 and stride2.k == 1 and stride1.k * bytes.k % 16 == 0)"
-                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride3.k"
-                    ),
-                ),
-                (
-                    "operands.stride2.k",
-                    (
-                        "(cdiv(D, 16) * 16 if J > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.k and (stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " or bytes_of(T) > 1 and stride2.k == 1 and stride1.k * bytes.k % 16 == 0)"
-                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride2.k"
-                    ),
-                ),
-                (
-                    "operands.stride1.k",
-                    (
-                        "(1 if cdiv(D, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.k and (stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " or bytes_of(T) > 1 and stride2.k == 1 and stride1.k * bytes.k % 16 == 0)"
-                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride1.k"
-                    ),
-                ),
-                (
-                    "operands.aligned.do",
-                    (
-                        "1 if config.operands == 'aligned'"
-                        " and not (aligned.do and (stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                        " or bytes_of(T) > 1 and stride2.do == 1 and stride1.do * bytes.do % 16 == 0)"
-                        " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0) else aligned.do"
-                    ),
-                ),
-                (
-                    "operands.span.do",
-                    (
-                        "B * G * R * I * cdiv(E, 16) * 16 if config.operands == 'aligned'"
-                        " and not (aligned.do and (stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                        " or bytes_of(T) > 1 and stride2.do == 1 and stride1.do * bytes.do % 16 == 0)"
-                        " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0) else span.do"
-                    ),
-                ),
-                (
-                    "operands.stride4.do",
-                    (
-                        "(G * R * I * cdiv(E, 16) * 16 if B > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.do and (stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                        " or bytes_of(T) > 1 and stride2.do == 1 and stride1.do * bytes.do % 16 == 0)"
-                        " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0) else stride4.do"
-                    ),
-                ),
-                (
-                    "operands.stride3.do",
-                    (
-                        "(I * cdiv(E, 16) * 16 if G * R > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.do and (stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                        " or bytes_of(T) > 1 and stride2.do == 1 and stride1.do * bytes.do % 16 == 0)"
-                        " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0) else stride3.do"
-                    ),
-                ),
-                (
-                    "operands.stride2.do",
-                    (
-                        "(cdiv(E, 16) * 16 if I > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.do and (stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                        " or bytes_of(T) > 1 and stride2.do == 1 and stride1.do * bytes.do % 16 == 0)"
-                        " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0) else stride2.do"
-                    ),
-                ),
-                (
-                    "operands.stride1.do",
-                    (
-                        "(1 if cdiv(E, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.do and (stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                        " or bytes_of(T) > 1 and stride2.do == 1 and stride1.do * bytes.do % 16 == 0)"
-                        " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0) else stride1.do"
-                    ),
-                ),
-                (
-                    "operands.aligned.v",
-                    (
-                        "1 if config.operands == 'aligned'"
-                        " and not (aligned.v and (stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                        " or bytes_of(T) > 1 and stride2.v == 1 and stride1.v * bytes.v % 16 == 0)"
-                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else aligned.v"
-                    ),
-                ),
-                (
-                    "operands.span.v",
-                    (
-                        "B * G * J * cdiv(E, 16) * 16 if config.operands == 'aligned'"
-                        " and not (aligned.v and (stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                        " or bytes_of(T) > 1 and stride2.v == 1 and stride1.v * bytes.v % 16 == 0)"
-                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else span.v"
-                    ),
-                ),
-                (
-                    "operands.stride4.v",
-                    (
-                        "(G * J * cdiv(E, 16) * 16 if B > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.v and (stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                        " or bytes_of(T) > 1 and stride2.v == 1 and stride1.v * bytes.v % 16 == 0)"
-                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride4.v"
-                    ),
-                ),
-                (
-                    "operands.stride3.v",
-                    (
-                        "(J * cdiv(E, 16) * 16 if G > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.v and (stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                        " or bytes_of(T) > 1 and stride2.v == 1 and stride1.v * bytes.v % 16 == 0)"
-                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride3.v"
-                    ),
-                ),
-                (
-                    "operands.stride2.v",
-                    (
-                        "(cdiv(E, 16) * 16 if J > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.v and (stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                        " or bytes_of(T) > 1 and stride2.v == 1 and stride1.v * bytes.v % 16 == 0)"
-                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride2.v"
-                    ),
-                ),
-                (
-                    "operands.stride1.v",
-                    (
-                        "(1 if cdiv(E, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.v and (stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                        " or bytes_of(T) > 1 and stride2.v == 1 and stride1.v * bytes.v % 16 == 0)"
-                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride1.v"
-                    ),
-                ),
-                ("launch.tma", "config.loads == 'tma'"),
-                ("launch.swap", "config.swap == 'yes'"),
-                ("launch.resident", "0 if config.grid == 'tiles' else 1 if config.grid == 'persistent' else 2"),
-                ("launch.height", "I"),
-                ("launch.width", "J"),
-                ("launch.length", "max(D, E)"),
-                ("launch.batches", "B * G * R"),
-                ("launch.bytes", "bytes_of(T)"),
-                ("launch.needs_work", "False"),
-                (
-                    "launch.is_narrow",
-                    (
-                        "not (gpu.tma and operands.aligned.q"
-                        " and (operands.stride2.q if operands.stride2.q == 1 else operands.stride1.q) == 1"
-                        " and (I if operands.stride2.q == 1 else D) > 0"
-                        " and describable(B, operands.stride4.q, bytes.q)"
-                        " and describable(G * R, operands.stride3.q, bytes.q)"
-                        " and describable(D if operands.stride2.q == 1 else I, operands.stride1.q"
-                        " if operands.stride2.q == 1 else operands.stride2.q, bytes.q) or operands.aligned.q"
-                        " and (operands.stride1.q == 1 and D % 16 == 0 and operands.stride4.q % 16 == 0"
-                        " and operands.stride3.q % 16 == 0 and operands.stride2.q % 16 == 0"
-                        " or operands.stride2.q == 1 and I % 16 == 0 and operands.stride4.q % 16 == 0"
-                        " and operands.stride3.q % 16 == 0 and operands.stride1.q % 16 == 0))"
-                        " and D == launch.length or not (gpu.tma and operands.aligned.k"
-                        " and (operands.stride2.k if operands.stride2.k == 1 else operands.stride1.k) == 1"
-                        " and (J if operands.stride2.k == 1 else D) > 0"
-                        " and describable(B, operands.stride4.k, bytes.k)"
-                        " and describable(G, operands.stride3.k, bytes.k)"
-                        " and describable(D if operands.stride2.k == 1 else J, operands.stride1.k"
-                        " if operands.stride2.k == 1 else operands.stride2.k, bytes.k) or operands.aligned.k"
-                        " and (operands.stride1.k == 1 and D % 16 == 0 and operands.stride4.k % 16 == 0"
-                        " and operands.stride3.k % 16 == 0 and operands.stride2.k % 16 == 0"
-                        " or operands.stride2.k == 1 and J % 16 == 0 and operands.stride4.k % 16 == 0"
-                        " and operands.stride3.k % 16 == 0 and operands.stride1.k % 16 == 0))"
-                        " and D == launch.length or not (gpu.tma and operands.aligned.do"
-                        " and (operands.stride2.do if operands.stride2.do == 1 else operands.stride1.do) == 1"
-                        " and (I if operands.stride2.do == 1 else E) > 0"
-                        " and describable(B, operands.stride4.do, bytes.do)"
-                        " and describable(G * R, operands.stride3.do, bytes.do)"
-                        " and describable(E if operands.stride2.do == 1 else I, operands.stride1.do"
-                        " if operands.stride2.do == 1 else operands.stride2.do, bytes.do) or operands.aligned.do"
-                        " and (operands.stride1.do == 1 and E % 16 == 0 and operands.stride4.do % 16 == 0"
-                        " and operands.stride3.do % 16 == 0 and operands.stride2.do % 16 == 0"
-                        " or operands.stride2.do == 1 and I % 16 == 0 and operands.stride4.do % 16 == 0"
-                        " and operands.stride3.do % 16 == 0 and operands.stride1.do % 16 == 0))"
-                        " and E == launch.length or not (gpu.tma and operands.aligned.v"
-                        " and (operands.stride2.v if operands.stride2.v == 1 else operands.stride1.v) == 1"
-                        " and (J if operands.stride2.v == 1 else E) > 0"
-                        " and describable(B, operands.stride4.v, bytes.v)"
-                        " and describable(G, operands.stride3.v, bytes.v)"
-                        " and describable(E if operands.stride2.v == 1 else J, operands.stride1.v"
-                        " if operands.stride2.v == 1 else operands.stride2.v, bytes.v) or operands.aligned.v"
-                        " and (operands.stride1.v == 1 and E % 16 == 0 and operands.stride4.v % 16 == 0"
-                        " and operands.stride3.v % 16 == 0 and operands.stride2.v % 16 == 0"
-                        " or operands.stride2.v == 1 and J % 16 == 0 and operands.stride4.v % 16 == 0"
-                        " and operands.stride3.v % 16 == 0 and operands.stride1.v % 16 == 0)) and E == launch.length"
-                    ),
-                ),
-                ("launch.accumulators", "2 if bytes_of(T) == 2 else 3"),
-                ("launch.registers", "launch.accumulators * tile.i * tile.j // (config.warps * gpu.warp_size)"),
-                ("launch.tiles", "B * G * R * tiles(I, tile.i) * tiles(J, tile.j)"),
-                ("launch.steps", "cdiv(launch.length, tile.d)"),
-                ("launch.first_tile", "0"),
-                ("launch.column_tiles", "tiles(launch.width, tile.j)"),
-                (
-                    "launch.stage_bytes",
-                    (
-                        "max((tile.i * max(fit(D, tile.d), 32) * 8 * bytes_of(T) + tile.j * max(fit(D, tile.d), 32) *"
-                        " 8 * bytes_of(T)) // 8, (tile.i * max(fit(E, tile.d), 32) * 8 * bytes_of(T) + tile.j *"
-                        " max(fit(E, tile.d), 32) * 8 * bytes_of(T)) // 8, 1)"
-                    ),
-                ),
-                ("launch.result_bytes", "bytes_of(T) * tile.i * tile.j // config.pieces"),
-                (
-                    "launch.other_bytes",
-                    (
-                        "max((tile.i * max(fit(D, tile.d), 32) * (64 if bytes_of(T) > 2 else 0) + tile.j *"
-                        " max(fit(D, tile.d), 32) * (64 if bytes_of(T) > 2 else 0)) // 8,"
-                        " (tile.i * max(fit(E, tile.d), 32) * (64 if bytes_of(T) > 2 else 0) + tile.j *"
-                        " max(fit(E, tile.d), 32) * (64 if bytes_of(T) > 2 else 0)) // 8) + 2048 +"
-                        " (launch.result_bytes if launch.resident else 0)"
-                    ),
-                ),
-                (
-                    "launch.shared_bytes",
-                    "max(config.stages * launch.stage_bytes + launch.other_bytes, launch.result_bytes)",
-                ),
-                ("estimate.gemm.tiles", "float(B * G * R * tiles(I, tile.i) * tiles(J, tile.j))"),
-                ("estimate.gemm.turns", "ceil(estimate.gemm.tiles * float(split.d) / float(gpu.sms))"),
-                (
-                    "estimate.gemm.registers",
-                    (
-                        "float(launch.registers + 56) + float(3 *"
-                        " max((tile.i * max(fit(D, tile.d), 32) *"
-                        " (0 if launch.tma and operands.aligned.q"
-                        " and (operands.stride2.q if operands.stride2.q == 1 else operands.stride1.q) == 1"
-                        " and (I if operands.stride2.q == 1 else D) > 0"
-                        " and describable(B, operands.stride4.q, bytes.q)"
-                        " and describable(G * R, operands.stride3.q, bytes.q)"
-                        " and describable(D if operands.stride2.q == 1 else I, operands.stride1.q"
-                        " if operands.stride2.q == 1 else operands.stride2.q, bytes.q) or operands.aligned.q"
-                        " and (operands.stride1.q == 1 and D % 16 == 0 and operands.stride4.q % 16 == 0"
-                        " and operands.stride3.q % 16 == 0 and operands.stride2.q % 16 == 0"
-                        " or operands.stride2.q == 1 and I % 16 == 0 and operands.stride4.q % 16 == 0"
-                        " and operands.stride3.q % 16 == 0 and operands.stride1.q % 16 == 0) else 1)"
-                        " if given.bias else 0) + tile.j * max(fit(D, tile.d), 32) *"
-                        " (0 if launch.tma and operands.aligned.k"
-                        " and (operands.stride2.k if operands.stride2.k == 1 else operands.stride1.k) == 1"
-                        " and (J if operands.stride2.k == 1 else D) > 0"
-                        " and describable(B, operands.stride4.k, bytes.k)"
-                        " and describable(G, operands.stride3.k, bytes.k)"
-                        " and describable(D if operands.stride2.k == 1 else J, operands.stride1.k"
-                        " if operands.stride2.k == 1 else operands.stride2.k, bytes.k) or operands.aligned.k"
-                        " and (operands.stride1.k == 1 and D % 16 == 0 and operands.stride4.k % 16 == 0"
-                        " and operands.stride3.k % 16 == 0 and operands.stride2.k % 16 == 0"
-                        " or operands.stride2.k == 1 and J % 16 == 0 and operands.stride4.k % 16 == 0"
-                        " and operands.stride3.k % 16 == 0 and operands.stride1.k % 16 == 0) else 1),"
-                        " (tile.i * max(fit(E, tile.d), 32) *"
-                        " (0 if launch.tma and operands.aligned.do"
-                        " and (operands.stride2.do if operands.stride2.do == 1 else operands.stride1.do) == 1"
-                        " and (I if operands.stride2.do == 1 else E) > 0"
-                        " and describable(B, operands.stride4.do, bytes.do)"
-                        " and describable(G * R, operands.stride3.do, bytes.do)"
-                        " and describable(E if operands.stride2.do == 1 else I, operands.stride1.do"
-                        " if operands.stride2.do == 1 else operands.stride2.do, bytes.do) or operands.aligned.do"
-                        " and (operands.stride1.do == 1 and E % 16 == 0 and operands.stride4.do % 16 == 0"
-                        " and operands.stride3.do % 16 == 0 and operands.stride2.do % 16 == 0"
-                        " or operands.stride2.do == 1 and I % 16 == 0 and operands.stride4.do % 16 == 0"
-                        " and operands.stride3.do % 16 == 0 and operands.stride1.do % 16 == 0) else 1)"
-                        " if given.bias else 0) + tile.j * max(fit(E, tile.d), 32) *"
-                        " (0 if launch.tma and operands.aligned.v"
-                        " and (operands.stride2.v if operands.stride2.v == 1 else operands.stride1.v) == 1"
-                        " and (J if operands.stride2.v == 1 else E) > 0"
-                        " and describable(B, operands.stride4.v, bytes.v)"
-                        " and describable(G, operands.stride3.v, bytes.v)"
-                        " and describable(E if operands.stride2.v == 1 else J, operands.stride1.v"
-                        " if operands.stride2.v == 1 else operands.stride2.v, bytes.v) or operands.aligned.v"
-                        " and (operands.stride1.v == 1 and E % 16 == 0 and operands.stride4.v % 16 == 0"
-                        " and operands.stride3.v % 16 == 0 and operands.stride2.v % 16 == 0"
-                        " or operands.stride2.v == 1 and J % 16 == 0 and operands.stride4.v % 16 == 0"
-                        " and operands.stride3.v % 16 == 0 and operands.stride1.v % 16 == 0) else 1))) /"
-                        " float(config.warps * gpu.warp_size)"
-                    ),
-                ),
-                (
-                    "estimate.gemm.occupancy",
-                    (
-                        "estimate.gemm.turns / ceil(estimate.gemm.turns /"
-                        " (float(launch.resident) if launch.resident > 0"
-                        " else floor(max(min(float(gpu.shared_bytes) / float(launch.shared_bytes), rate.registers /"
-                        " (float(config.warps * gpu.warp_size) * min(estimate.gemm.registers, 255.0))), 1.0))))"
-                    ),
-                ),
-                (
-                    "estimate.gemm.steps",
-                    (
-                        "(cdiv(cdiv(D, max(fit(D, tile.d), 32)), split.d) if given.bias else 0) +"
-                        " (cdiv(cdiv(E, max(fit(E, tile.d), 32)), split.d) if given.bias else 0)"
-                    ),
-                ),
-                (
-                    "estimate.gemm.multiplying",
-                    (
-                        "0.0 + (float(cdiv(cdiv(D, max(fit(D, tile.d), 32)), split.d)) *"
-                        " (0.0 + float(tile.j if launch.swap else tile.i) *"
-                        " ((float(max(tile.i if launch.swap"
-                        " else tile.j, 32 + (tile.i if launch.swap else tile.j) // 2))"
-                        " if (tile.j if launch.swap else tile.i) >= 64 and config.warps >= 4"
-                        " else 1.5 * float(tile.i if launch.swap else tile.j)) if gpu.capability >= 90"
-                        " else float(tile.i if launch.swap else tile.j)) *"
-                        " (float(max(fit(D, tile.d), 32) * bytes_of(T) * (3 if bytes_of(T) > 2 else 1)) / rate.mma))"
-                        " if given.bias else 0.0) + (float(cdiv(cdiv(E, max(fit(E, tile.d), 32)), split.d)) *"
-                        " (0.0 + float(tile.j if launch.swap else tile.i) *"
-                        " ((float(max(tile.i if launch.swap"
-                        " else tile.j, 32 + (tile.i if launch.swap else tile.j) // 2))"
-                        " if (tile.j if launch.swap else tile.i) >= 64 and config.warps >= 4"
-                        " else 1.5 * float(tile.i if launch.swap else tile.j)) if gpu.capability >= 90"
-                        " else float(tile.i if launch.swap else tile.j)) *"
-                        " (float(max(fit(E, tile.d), 32) * bytes_of(T) * (3 if bytes_of(T) > 2 else 1)) / rate.mma))"
-                        " if given.bias else 0.0)"
-                    ),
-                ),
-                (
-                    "estimate.gemm.narrow",
-                    (
-                        "0.0 + (float(cdiv(cdiv(D, max(fit(D, tile.d), 32)), split.d)) *"
-                        " (0.0 + (float(tile.i * max(fit(D, tile.d), 32)) *"
-                        " (0.0 if launch.tma and operands.aligned.q"
-                        " and (operands.stride2.q if operands.stride2.q == 1 else operands.stride1.q) == 1"
-                        " and (I if operands.stride2.q == 1 else D) > 0"
-                        " and describable(B, operands.stride4.q, bytes.q)"
-                        " and describable(G * R, operands.stride3.q, bytes.q)"
-                        " and describable(D if operands.stride2.q == 1 else I, operands.stride1.q"
-                        " if operands.stride2.q == 1 else operands.stride2.q, bytes.q) or operands.aligned.q"
-                        " and (operands.stride1.q == 1 and D % 16 == 0 and operands.stride4.q % 16 == 0"
-                        " and operands.stride3.q % 16 == 0 and operands.stride2.q % 16 == 0"
-                        " or operands.stride2.q == 1 and I % 16 == 0 and operands.stride4.q % 16 == 0"
-                        " and operands.stride3.q % 16 == 0 and operands.stride1.q % 16 == 0)"
-                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(D, 16) if operands.stride1.q == 1 else 16 if operands.stride2.q == 1 else 1))"
-                        " if given.bias else 0.0) + float(tile.j * max(fit(D, tile.d), 32)) *"
-                        " (0.0 if launch.tma and operands.aligned.k"
-                        " and (operands.stride2.k if operands.stride2.k == 1 else operands.stride1.k) == 1"
-                        " and (J if operands.stride2.k == 1 else D) > 0"
-                        " and describable(B, operands.stride4.k, bytes.k)"
-                        " and describable(G, operands.stride3.k, bytes.k)"
-                        " and describable(D if operands.stride2.k == 1 else J, operands.stride1.k"
-                        " if operands.stride2.k == 1 else operands.stride2.k, bytes.k) or operands.aligned.k"
-                        " and (operands.stride1.k == 1 and D % 16 == 0 and operands.stride4.k % 16 == 0"
-                        " and operands.stride3.k % 16 == 0 and operands.stride2.k % 16 == 0"
-                        " or operands.stride2.k == 1 and J % 16 == 0 and operands.stride4.k % 16 == 0"
-                        " and operands.stride3.k % 16 == 0 and operands.stride1.k % 16 == 0)"
-                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(D, 16) if operands.stride1.k == 1 else 16 if operands.stride2.k == 1 else 1)))"
-                        " if given.bias else 0.0) + (float(cdiv(cdiv(E, max(fit(E, tile.d), 32)), split.d)) *"
-                        " (0.0 + (float(tile.i * max(fit(E, tile.d), 32)) *"
-                        " (0.0 if launch.tma and operands.aligned.do"
-                        " and (operands.stride2.do if operands.stride2.do == 1 else operands.stride1.do) == 1"
-                        " and (I if operands.stride2.do == 1 else E) > 0"
-                        " and describable(B, operands.stride4.do, bytes.do)"
-                        " and describable(G * R, operands.stride3.do, bytes.do)"
-                        " and describable(E if operands.stride2.do == 1 else I, operands.stride1.do"
-                        " if operands.stride2.do == 1 else operands.stride2.do, bytes.do) or operands.aligned.do"
-                        " and (operands.stride1.do == 1 and E % 16 == 0 and operands.stride4.do % 16 == 0"
-                        " and operands.stride3.do % 16 == 0 and operands.stride2.do % 16 == 0"
-                        " or operands.stride2.do == 1 and I % 16 == 0 and operands.stride4.do % 16 == 0"
-                        " and operands.stride3.do % 16 == 0 and operands.stride1.do % 16 == 0)"
-                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(E, 16) if operands.stride1.do == 1 else 16 if operands.stride2.do == 1 else 1))"
-                        " if given.bias else 0.0) + float(tile.j * max(fit(E, tile.d), 32)) *"
-                        " (0.0 if launch.tma and operands.aligned.v"
-                        " and (operands.stride2.v if operands.stride2.v == 1 else operands.stride1.v) == 1"
-                        " and (J if operands.stride2.v == 1 else E) > 0"
-                        " and describable(B, operands.stride4.v, bytes.v)"
-                        " and describable(G, operands.stride3.v, bytes.v)"
-                        " and describable(E if operands.stride2.v == 1 else J, operands.stride1.v"
-                        " if operands.stride2.v == 1 else operands.stride2.v, bytes.v) or operands.aligned.v"
-                        " and (operands.stride1.v == 1 and E % 16 == 0 and operands.stride4.v % 16 == 0"
-                        " and operands.stride3.v % 16 == 0 and operands.stride2.v % 16 == 0"
-                        " or operands.stride2.v == 1 and J % 16 == 0 and operands.stride4.v % 16 == 0"
-                        " and operands.stride3.v % 16 == 0 and operands.stride1.v % 16 == 0)"
-                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(E, 16) if operands.stride1.v == 1 else 16 if operands.stride2.v == 1 else 1)))"
-                        " if given.bias else 0.0)"
-                    ),
-                ),
-                (
-                    "estimate.gemm.loading",
-                    (
-                        "0.0 + (float(cdiv(cdiv(D, max(fit(D, tile.d), 32)), split.d)) *"
-                        " (fitted.gemm_load * (float((tile.i * max(fit(D, tile.d), 32) * 8 * bytes_of(T) + tile.j *"
-                        " max(fit(D, tile.d), 32) * 8 * bytes_of(T)) // 8) + fitted.gemm_zero_fill *"
-                        " float(max(tile.i - I, 0) * max(fit(D, tile.d), 32) * bytes_of(T) if launch.tma else 0)) /"
-                        " (rate.l2 / (rate.clock * float(gpu.sms)))) if given.bias else 0.0) +"
-                        " (float(cdiv(cdiv(E, max(fit(E, tile.d), 32)), split.d)) *"
-                        " (fitted.gemm_load * (float((tile.i * max(fit(E, tile.d), 32) * 8 * bytes_of(T) + tile.j *"
-                        " max(fit(E, tile.d), 32) * 8 * bytes_of(T)) // 8) + fitted.gemm_zero_fill *"
-                        " float(max(tile.i - I, 0) * max(fit(E, tile.d), 32) * bytes_of(T) if launch.tma else 0)) /"
-                        " (rate.l2 / (rate.clock * float(gpu.sms)))) if given.bias else 0.0) + estimate.gemm.narrow"
-                    ),
-                ),
-                (
-                    "estimate.gemm.computing",
-                    (
-                        "(0.0 + (float(cdiv(cdiv(D, max(fit(D, tile.d), 32)), split.d)) *"
-                        " (0.0 + (float(tile.i * max(fit(D, tile.d), 32)) *"
-                        " (0.0 if launch.tma and operands.aligned.q"
-                        " and (operands.stride2.q if operands.stride2.q == 1 else operands.stride1.q) == 1"
-                        " and (I if operands.stride2.q == 1 else D) > 0"
-                        " and describable(B, operands.stride4.q, bytes.q)"
-                        " and describable(G * R, operands.stride3.q, bytes.q)"
-                        " and describable(D if operands.stride2.q == 1 else I, operands.stride1.q"
-                        " if operands.stride2.q == 1 else operands.stride2.q, bytes.q) else fitted.gemm_address)"
-                        " if given.bias else 0.0) + float(tile.j * max(fit(D, tile.d), 32)) *"
-                        " (0.0 if launch.tma and operands.aligned.k"
-                        " and (operands.stride2.k if operands.stride2.k == 1 else operands.stride1.k) == 1"
-                        " and (J if operands.stride2.k == 1 else D) > 0"
-                        " and describable(B, operands.stride4.k, bytes.k)"
-                        " and describable(G, operands.stride3.k, bytes.k)"
-                        " and describable(D if operands.stride2.k == 1 else J, operands.stride1.k"
-                        " if operands.stride2.k == 1 else operands.stride2.k, bytes.k) else fitted.gemm_address) +"
-                        " (0.0 + float(tile.i * max(fit(D, tile.d), 32)) *"
-                        " (((fitted.gemm_split_f32 if (tile.j if launch.swap else tile.i) >= 64"
-                        " and config.warps >= 4 else fitted.gemm_split_f32_by_warps) if bytes_of(T) > 2"
-                        " else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0) + 0.0) +"
-                        " float(tile.j * max(fit(D, tile.d), 32)) *"
-                        " (((fitted.gemm_split_f32 if (tile.j if launch.swap else tile.i) >= 64"
-                        " and config.warps >= 4 else fitted.gemm_split_f32_by_warps) if bytes_of(T) > 2"
-                        " else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0) + 0.0)) +"
-                        " float(tile.i * tile.j) * (float((launch.accumulators - 2) * max(fit(D, tile.d), 32)) /"
-                        " 128.0)) if given.bias else 0.0) +"
-                        " (float(cdiv(cdiv(E, max(fit(E, tile.d), 32)), split.d)) *"
-                        " (0.0 + (float(tile.i * max(fit(E, tile.d), 32)) *"
-                        " (0.0 if launch.tma and operands.aligned.do"
-                        " and (operands.stride2.do if operands.stride2.do == 1 else operands.stride1.do) == 1"
-                        " and (I if operands.stride2.do == 1 else E) > 0"
-                        " and describable(B, operands.stride4.do, bytes.do)"
-                        " and describable(G * R, operands.stride3.do, bytes.do)"
-                        " and describable(E if operands.stride2.do == 1 else I, operands.stride1.do"
-                        " if operands.stride2.do == 1 else operands.stride2.do, bytes.do) else fitted.gemm_address)"
-                        " if given.bias else 0.0) + float(tile.j * max(fit(E, tile.d), 32)) *"
-                        " (0.0 if launch.tma and operands.aligned.v"
-                        " and (operands.stride2.v if operands.stride2.v == 1 else operands.stride1.v) == 1"
-                        " and (J if operands.stride2.v == 1 else E) > 0"
-                        " and describable(B, operands.stride4.v, bytes.v)"
-                        " and describable(G, operands.stride3.v, bytes.v)"
-                        " and describable(E if operands.stride2.v == 1 else J, operands.stride1.v"
-                        " if operands.stride2.v == 1 else operands.stride2.v, bytes.v) else fitted.gemm_address) +"
-                        " (0.0 + float(tile.i * max(fit(E, tile.d), 32)) *"
-                        " (((fitted.gemm_split_f32 if (tile.j if launch.swap else tile.i) >= 64"
-                        " and config.warps >= 4 else fitted.gemm_split_f32_by_warps) if bytes_of(T) > 2"
-                        " else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0) + 0.0) +"
-                        " float(tile.j * max(fit(E, tile.d), 32)) *"
-                        " (((fitted.gemm_split_f32 if (tile.j if launch.swap else tile.i) >= 64"
-                        " and config.warps >= 4 else fitted.gemm_split_f32_by_warps) if bytes_of(T) > 2"
-                        " else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0) + 0.0)) +"
-                        " float(tile.i * tile.j) * (float((launch.accumulators - 2) * max(fit(E, tile.d), 32)) /"
-                        " 128.0)) if given.bias else 0.0) + 0.0) / rate.lanes"
-                    ),
-                ),
-                (
-                    "estimate.gemm.fetching",
-                    (
-                        "estimate.gemm.steps * fitted.gemm_latency_cycles /"
-                        " (estimate.gemm.occupancy * float(max(config.stages - 1, 1)))"
-                    ),
-                ),
-                (
-                    "estimate.gemm.tile",
-                    (
-                        "(overlapped(estimate.gemm.multiplying + estimate.gemm.computing, estimate.gemm.loading,"
-                        " estimate.gemm.fetching) + (fitted.gemm_sum_wait_cycles *"
-                        " float((cdiv(cdiv(D, max(fit(D, tile.d), 32)), split.d) * cdiv(max(fit(D, tile.d), 32), 128)"
-                        " if given.bias else 0) + (cdiv(cdiv(E, max(fit(E, tile.d), 32)), split.d) *"
-                        " cdiv(max(fit(E, tile.d), 32), 128) if given.bias else 0) if launch.accumulators > 2 else 0)"
-                        " + 0.0 * fitted.gemm_mask_wait_cycles + fitted.gemm_stalls *"
-                        " (estimate.gemm.computing + estimate.gemm.narrow)) / estimate.gemm.occupancy) *"
-                        " (1.0 + 0.01 * max(estimate.gemm.registers - 255.0, 0.0)) + fitted.gemm_tile_cycles /"
-                        " estimate.gemm.occupancy + float(tile.i * tile.j) *"
-                        " (4.0 * fitted.gemm_store * 2.0 if split.d > 1"
-                        " else float((22 if given.bias else 0) + (29 if given.bias and given.cap else 0)) / rate.lanes"
-                        " + (0.0 + (fitted.gemm_store * float(bytes_of(T)) +"
-                        " (0.0 if launch.tma and given.bias and J * bytes.dbias % 16 == 0 and aligned.dbias"
-                        " and stride1.dbias == 1 and J > 0 and describable(B, stride4.dbias, bytes.dbias)"
-                        " and describable(G * R, stride3.dbias, bytes.dbias)"
-                        " and describable(I, stride2.dbias, bytes.dbias) or not given.bias or aligned.dbias"
-                        " and (stride1.dbias == 1 and J % 16 == 0"
-                        " and (stride4.dbias if given.bias else 0) % 16 == 0"
-                        " and (stride3.dbias if given.bias else 0) % 16 == 0"
-                        " and (stride2.dbias if given.bias else 0) % 16 == 0 or stride2.dbias == 1 and I % 16 == 0"
-                        " and (stride4.dbias if given.bias else 0) % 16 == 0"
-                        " and (stride3.dbias if given.bias else 0) % 16 == 0"
-                        " and (stride1.dbias if given.bias else 0) % 16 == 0)"
-                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(J, 16) if stride1.dbias == 1 else 16 if stride2.dbias == 1 else 1)) / 2.0"
-                        " if given.bias else 0.0) + (fitted.gemm_store * 1.0 +"
-                        " (0.0 if aligned.mask and (stride1.mask == 1 and J % 16 == 0 and stride3.mask % 16 == 0"
-                        " and stride2.mask % 16 == 0 or stride2.mask == 1 and I % 16 == 0"
-                        " and stride3.mask % 16 == 0 and stride1.mask % 16 == 0)"
-                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(J, 16) if stride1.mask == 1 else 16 if stride2.mask == 1 else 1)) / 2.0"
-                        " if given.bias else 0.0) + ((fitted.gemm_store * float(bytes_of(T)) +"
-                        " (0.0 if not given.bias or aligned.bias"
-                        " and (stride1.bias == 1 and J % 16 == 0 and (stride4.bias if given.bias else 0) % 16 == 0"
-                        " and (stride3.bias if given.bias else 0) % 16 == 0"
-                        " and (stride2.bias if given.bias else 0) % 16 == 0 or stride2.bias == 1 and I % 16 == 0"
-                        " and (stride4.bias if given.bias else 0) % 16 == 0"
-                        " and (stride3.bias if given.bias else 0) % 16 == 0"
-                        " and (stride1.bias if given.bias else 0) % 16 == 0)"
-                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(J, 16) if stride1.bias == 1 else 16 if stride2.bias == 1 else 1)) / 2.0"
-                        " if given.bias else 0.0) if given.bias else 0.0)))"
-                    ),
-                ),
-                ("estimate.part0", "float(B) * float(G * R) * float(I)"),
-                ("estimate.part1", "B * G * R * I"),
-                ("estimate.part2", "float(B * G) * float(J)"),
-                ("estimate.part3", "B * G * J * D"),
-                ("estimate.part4", "B * G * J * E"),
-                ("estimate.part5", "1.0 * float(estimate.part1 * J * bytes_of(T)) if given.bias else 0.0"),
-                ("estimate.part6", "B * G * R * J"),
-                ("estimate.part7", "1.0 * float(estimate.part1 * 4)"),
-                ("fitted.planner_copy_launch", "2500.0"),
-                ("fitted.planner_copy", "1.25"),
-                ("fitted.gemm_launch_cycles", "2640.0"),
-                ("fitted.gemm_memory", "1.17"),
-                ("fitted.gemm_merge_cycles", "1520.0"),
-                ("fitted.gemm_partial_traffic", "1.79"),
-                ("fitted.gemm_narrow_cycles", "0.0906"),
-                ("fitted.gemm_sector_cycles", "0.575"),
-                ("fitted.gemm_load", "0.337"),
-                ("fitted.gemm_zero_fill", "1.57"),
-                ("fitted.gemm_address", "0.188"),
-                ("fitted.gemm_split_f32", "6.14"),
-                ("fitted.gemm_split_f32_by_warps", "43.9"),
-                ("fitted.gemm_staging", "0.141"),
-                ("fitted.gemm_latency_cycles", "1410.0"),
-                ("fitted.gemm_sum_wait_cycles", "133.0"),
-                ("fitted.gemm_mask_wait_cycles", "2000.0"),
-                ("fitted.gemm_stalls", "0.994"),
-                ("fitted.gemm_tile_cycles", "2410.0"),
-                ("fitted.gemm_store", "0.0384"),
-                ("invariance.batch", "B + G + R"),
-                ("invariance.is_requested", "False"),
-                ("invariance.columns", "I + J"),
-            ),
-            legal=(
-                "launch.shared_bytes <= gpu.shared_bytes",
-                "launch.registers <= 512",
-                "tile.d >= max(16, 32 // bytes_of(T))",
-                "gpu.tma or not launch.tma",
-                "tile.j >= 16 * config.pieces",
-                "gpu.pdl or config.overlap == 'none'",
-            ),
-            sensible=(
-                "tile.i <= max(next_power_of_2(launch.height), 16)",
-                "tile.i >= min(next_power_of_2(launch.height) // 2, 64)",
-                "tile.j <= max(next_power_of_2(launch.width), 16)",
-                "tile.j >= min(next_power_of_2(launch.width), 64) or launch.tiles <= 8 * gpu.sms",
-                "tile.d <= max(next_power_of_2(launch.length), 16, 32 // bytes_of(T))",
-                "tile.d * launch.bytes >= min(64, launch.length)",
-                "split.d == 1 or split.d <= launch.steps // 2 and split.d * launch.tiles <= 8 * gpu.sms",
-                "config.warps == 4 or launch.registers >= 4",
-                "2 * launch.registers <= 128 * launch.accumulators",
-                "not launch.resident or launch.resident * gpu.sms < split.d * launch.tiles",
-                "config.pieces == 1 or split.d == 1 and tile.i * tile.j >= 8192 * config.pieces",
-                "launch.resident * launch.shared_bytes <= gpu.shared_bytes",
-                "config.stages >= min(launch.steps, 2)",
-                "config.group == 8 or tiles(I, tile.i) > max(config.group // 2, 4)",
-                (
-                    "config.operands == 'given' or not"
-                    " (aligned.q and (stride1.q == 1 and stride2.q * bytes.q % 16 == 0 or bytes_of(T) > 1"
-                    " and stride2.q == 1 and stride1.q * bytes.q % 16 == 0) and stride4.q * bytes.q % 16 == 0"
-                    " and stride3.q * bytes.q % 16 == 0)"
-                    " or not (aligned.k and (stride1.k == 1 and stride2.k * bytes.k % 16 == 0 or bytes_of(T) > 1"
-                    " and stride2.k == 1 and stride1.k * bytes.k % 16 == 0) and stride4.k * bytes.k % 16 == 0"
-                    " and stride3.k * bytes.k % 16 == 0)"
-                    " or not (aligned.do and (stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                    " or bytes_of(T) > 1 and stride2.do == 1 and stride1.do * bytes.do % 16 == 0)"
-                    " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0)"
-                    " or not (aligned.v and (stride1.v == 1 and stride2.v * bytes.v % 16 == 0 or bytes_of(T) > 1"
-                    " and stride2.v == 1 and stride1.v * bytes.v % 16 == 0) and stride4.v * bytes.v % 16 == 0"
-                    " and stride3.v * bytes.v % 16 == 0)"
-                ),
-            ),
-            scratch=(
-                runtime.Tensor(
-                    "q_aligned",
-                    "T",
-                    ("B", "G * R", "I", "cdiv(D, 16) * 16"),
-                    role="scratch",
-                    exists=(
-                        "config.operands == 'aligned' and not"
-                        " (aligned.q and (stride1.q == 1 and stride2.q * bytes.q % 16 == 0 or bytes_of(T) > 1"
-                        " and stride2.q == 1 and stride1.q * bytes.q % 16 == 0) and stride4.q * bytes.q % 16 == 0"
-                        " and stride3.q * bytes.q % 16 == 0)"
-                    ),
-                    strides=("G * R * I * cdiv(D, 16) * 16", "I * cdiv(D, 16) * 16", "cdiv(D, 16) * 16", "1"),
-                    otherwise="q",
-                ),
-                runtime.Tensor(
-                    "k_aligned",
-                    "T",
-                    ("B", "G", "J", "cdiv(D, 16) * 16"),
-                    role="scratch",
-                    exists=(
-                        "config.operands == 'aligned' and not"
-                        " (aligned.k and (stride1.k == 1 and stride2.k * bytes.k % 16 == 0 or bytes_of(T) > 1"
-                        " and stride2.k == 1 and stride1.k * bytes.k % 16 == 0) and stride4.k * bytes.k % 16 == 0"
-                        " and stride3.k * bytes.k % 16 == 0)"
-                    ),
-                    strides=("G * J * cdiv(D, 16) * 16", "J * cdiv(D, 16) * 16", "cdiv(D, 16) * 16", "1"),
-                    otherwise="k",
-                ),
-                runtime.Tensor(
-                    "do_aligned",
-                    "T",
-                    ("B", "G * R", "I", "cdiv(E, 16) * 16"),
-                    role="scratch",
-                    exists=(
-                        "config.operands == 'aligned' and not"
-                        " (aligned.do and (stride1.do == 1 and stride2.do * bytes.do % 16 == 0 or bytes_of(T) > 1"
-                        " and stride2.do == 1 and stride1.do * bytes.do % 16 == 0)"
-                        " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0)"
-                    ),
-                    strides=("G * R * I * cdiv(E, 16) * 16", "I * cdiv(E, 16) * 16", "cdiv(E, 16) * 16", "1"),
-                    otherwise="do",
-                ),
-                runtime.Tensor(
-                    "v_aligned",
-                    "T",
-                    ("B", "G", "J", "cdiv(E, 16) * 16"),
-                    role="scratch",
-                    exists=(
-                        "config.operands == 'aligned' and not"
-                        " (aligned.v and (stride1.v == 1 and stride2.v * bytes.v % 16 == 0 or bytes_of(T) > 1"
-                        " and stride2.v == 1 and stride1.v * bytes.v % 16 == 0) and stride4.v * bytes.v % 16 == 0"
-                        " and stride3.v * bytes.v % 16 == 0)"
-                    ),
-                    strides=("G * J * cdiv(E, 16) * 16", "J * cdiv(E, 16) * 16", "cdiv(E, 16) * 16", "1"),
-                    otherwise="v",
-                ),
-                runtime.Tensor(
-                    "partial",
-                    "f32",
-                    ("2", "split.d", "B", "G * R", "I", "J"),
-                    role="scratch",
-                    exists="split.d > 1",
-                ),
-            ),
-            launches=(
-                runtime.Launch(
-                    "masked_attention_backward_dbias_product_align",
-                    programs=(
-                        "tiles(B, 1) * tiles(G * R, fit(G * R, 2048 //"
-                        " (fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64) *"
-                        " fit(I, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))))) *"
-                        " tiles(I, fit(I, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))) *"
-                        " tiles(cdiv(D, 16) * 16, fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))"
-                        " if config.operands == 'aligned'"
-                        " and not (aligned.q and (stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " or bytes_of(T) > 1 and stride2.q == 1 and stride1.q * bytes.q % 16 == 0)"
-                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else 0"
-                    ),
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("q", "q_aligned"),
-                    scalars=(),
-                    values=(
-                        "tiles(cdiv(D, 16) * 16, fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))",
-                        "tiles(I, fit(I, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64)))",
-                        (
-                            "tiles(G * R, fit(G * R, 2048 //"
-                            " (fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64) *"
-                            " fit(I, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64)))))"
-                        ),
-                        "I",
-                        "D",
-                        "G",
-                        "R",
-                        "dtype(call.int)",
-                        (
-                            "fit(G * R, 2048 // (fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64) *"
-                            " fit(I, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))))"
-                        ),
-                        "fit(I, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))",
-                        "fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64)",
-                        (
-                            "0 if stride1.q == 1 and stride1.q_aligned == 1 and cdiv(D, 16) * 16 > 0"
-                            " and cdiv(D, 16) * 16 % 2 == 1"
-                            " else gcd(16, cdiv(D, 16) * 16, stride4.q, stride3.q, stride2.q, stride4.q_aligned,"
-                            " stride3.q_aligned, stride2.q_aligned)"
-                            " if gcd(16, cdiv(D, 16) * 16, stride4.q, stride3.q, stride2.q, stride4.q_aligned,"
-                            " stride3.q_aligned, stride2.q_aligned) < 16 else 1"
-                        ),
-                        "divides(fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64), cdiv(D, 16) * 16)",
-                        "config.overlap",
-                        "gpu.sms * 16",
-                        "cdiv(fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64), 16)",
-                    ),
-                ),
-                runtime.Launch(
-                    "masked_attention_backward_dbias_product_align_2",
-                    programs=(
-                        "tiles(B, 1) * tiles(G, fit(G, 2048 //"
-                        " (fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64) *"
-                        " fit(J, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))))) *"
-                        " tiles(J, fit(J, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))) *"
-                        " tiles(cdiv(D, 16) * 16, fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))"
-                        " if config.operands == 'aligned'"
-                        " and not (aligned.k and (stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " or bytes_of(T) > 1 and stride2.k == 1 and stride1.k * bytes.k % 16 == 0)"
-                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else 0"
-                    ),
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("k", "k_aligned"),
-                    scalars=(),
-                    values=(
-                        "tiles(cdiv(D, 16) * 16, fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))",
-                        "tiles(J, fit(J, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64)))",
-                        (
-                            "tiles(G, fit(G, 2048 // (fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64) *"
-                            " fit(J, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64)))))"
-                        ),
-                        "J",
-                        "D",
-                        "G",
-                        "dtype(call.int)",
-                        (
-                            "fit(G, 2048 // (fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64) *"
-                            " fit(J, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))))"
-                        ),
-                        "fit(J, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))",
-                        "fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64)",
-                        (
-                            "0 if stride1.k == 1 and stride1.k_aligned == 1 and cdiv(D, 16) * 16 > 0"
-                            " and cdiv(D, 16) * 16 % 2 == 1"
-                            " else gcd(16, cdiv(D, 16) * 16, stride4.k, stride3.k, stride2.k, stride4.k_aligned,"
-                            " stride3.k_aligned, stride2.k_aligned)"
-                            " if gcd(16, cdiv(D, 16) * 16, stride4.k, stride3.k, stride2.k, stride4.k_aligned,"
-                            " stride3.k_aligned, stride2.k_aligned) < 16 else 1"
-                        ),
-                        "divides(fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64), cdiv(D, 16) * 16)",
-                        "config.overlap",
-                        "gpu.sms * 16",
-                        "cdiv(fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64), 16)",
-                    ),
-                ),
-                runtime.Launch(
-                    "masked_attention_backward_dbias_product_align_3",
-                    programs=(
-                        "tiles(B, 1) * tiles(G * R, fit(G * R, 2048 //"
-                        " (fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64) *"
-                        " fit(I, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64))))) *"
-                        " tiles(I, fit(I, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64))) *"
-                        " tiles(cdiv(E, 16) * 16, fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64))"
-                        " if config.operands == 'aligned'"
-                        " and not (aligned.do and (stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                        " or bytes_of(T) > 1 and stride2.do == 1 and stride1.do * bytes.do % 16 == 0)"
-                        " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0) else 0"
-                    ),
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("do", "do_aligned"),
-                    scalars=(),
-                    values=(
-                        "tiles(cdiv(E, 16) * 16, fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64))",
-                        "tiles(I, fit(I, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64)))",
-                        (
-                            "tiles(G * R, fit(G * R, 2048 //"
-                            " (fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64) *"
-                            " fit(I, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64)))))"
-                        ),
-                        "I",
-                        "E",
-                        "G",
-                        "R",
-                        "dtype(call.int)",
-                        (
-                            "fit(G * R, 2048 // (fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64) *"
-                            " fit(I, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64))))"
-                        ),
-                        "fit(I, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64))",
-                        "fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64)",
-                        (
-                            "0 if stride1.do == 1 and stride1.do_aligned == 1 and cdiv(E, 16) * 16 > 0"
-                            " and cdiv(E, 16) * 16 % 2 == 1"
-                            " else gcd(16, cdiv(E, 16) * 16, stride4.do, stride3.do, stride2.do, stride4.do_aligned,"
-                            " stride3.do_aligned, stride2.do_aligned)"
-                            " if gcd(16, cdiv(E, 16) * 16, stride4.do, stride3.do, stride2.do, stride4.do_aligned,"
-                            " stride3.do_aligned, stride2.do_aligned) < 16 else 1"
-                        ),
-                        "divides(fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64), cdiv(E, 16) * 16)",
-                        "config.overlap",
-                        "gpu.sms * 16",
-                        "cdiv(fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64), 16)",
-                    ),
-                ),
-                runtime.Launch(
-                    "masked_attention_backward_dbias_product_align_4",
-                    programs=(
-                        "tiles(B, 1) * tiles(G, fit(G, 2048 //"
-                        " (fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64) *"
-                        " fit(J, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64))))) *"
-                        " tiles(J, fit(J, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64))) *"
-                        " tiles(cdiv(E, 16) * 16, fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64))"
-                        " if config.operands == 'aligned'"
-                        " and not (aligned.v and (stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                        " or bytes_of(T) > 1 and stride2.v == 1 and stride1.v * bytes.v % 16 == 0)"
-                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else 0"
-                    ),
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("v", "v_aligned"),
-                    scalars=(),
-                    values=(
-                        "tiles(cdiv(E, 16) * 16, fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64))",
-                        "tiles(J, fit(J, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64)))",
-                        (
-                            "tiles(G, fit(G, 2048 // (fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64) *"
-                            " fit(J, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64)))))"
-                        ),
-                        "J",
-                        "E",
-                        "G",
-                        "dtype(call.int)",
-                        (
-                            "fit(G, 2048 // (fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64) *"
-                            " fit(J, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64))))"
-                        ),
-                        "fit(J, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64))",
-                        "fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64)",
-                        (
-                            "0 if stride1.v == 1 and stride1.v_aligned == 1 and cdiv(E, 16) * 16 > 0"
-                            " and cdiv(E, 16) * 16 % 2 == 1"
-                            " else gcd(16, cdiv(E, 16) * 16, stride4.v, stride3.v, stride2.v, stride4.v_aligned,"
-                            " stride3.v_aligned, stride2.v_aligned)"
-                            " if gcd(16, cdiv(E, 16) * 16, stride4.v, stride3.v, stride2.v, stride4.v_aligned,"
-                            " stride3.v_aligned, stride2.v_aligned) < 16 else 1"
-                        ),
-                        "divides(fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64), cdiv(E, 16) * 16)",
-                        "config.overlap",
-                        "gpu.sms * 16",
-                        "cdiv(fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64), 16)",
-                    ),
-                ),
-                runtime.Launch(
-                    "masked_attention_backward_dbias_product",
-                    programs=(
-                        "(min(split.d * B * G * R * tiles(I, tile.i) * launch.column_tiles, launch.resident * gpu.sms)"
-                        " if launch.resident else split.d * B * G * R * tiles(I, tile.i) * launch.column_tiles)"
-                        " if given.bias else 0"
-                    ),
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=(
-                        "do_aligned", "saved_lse", "delta", "q_aligned", "k_aligned", "v_aligned", "mask", "bias",
-                        "dbias", "partial",
-                    ),
-                    scalars=("cap", "scale"),
-                    values=(
-                        "max(G * R, 1)",
-                        "I",
-                        "J",
-                        "D",
-                        "E",
-                        "B * G * R",
-                        "split.d",
-                        "tiles(I, tile.i)",
-                        "tiles(J, tile.j)",
-                        "dtype(call.int)",
-                        "'early' if config.overlap == 'late' and split.d > 1 else config.overlap",
-                        "launch.resident > 0",
-                        "split.d > 1",
-                        "config.group",
-                        (
-                            "launch.tma and not (launch.tma and operands.stride2.q == 1 or launch.tma"
-                            " and operands.stride2.do == 1)"
-                        ),
-                        "tile.i",
-                        "tile.j",
-                        "divides(tile.j, J)",
-                        "launch.swap",
-                        "max(fit(D, tile.d), 32)",
-                        "given.bias",
-                        "config.stages",
-                        "divides(max(fit(D, tile.d), 32), D)",
-                        "launch.tma and operands.stride2.q == 1",
-                        "R",
-                        "launch.tma and operands.stride2.k == 1",
-                        "'tf32x3' if gpu.capability > 0 else 'ieee'",
-                        "max(fit(E, tile.d), 32)",
-                        "divides(max(fit(E, tile.d), 32), E)",
-                        "launch.tma and operands.stride2.do == 1",
-                        "launch.tma and operands.stride2.v == 1",
-                        "config.pieces",
-                        "given.cap",
-                        "dtype(T)",
-                        "given.bias",
-                    ),
-                    descriptors=(
-                        runtime.Descriptor(
-                            "q_aligned",
-                            when=(
-                                "launch.tma and operands.aligned.q"
-                                " and (operands.stride2.q if operands.stride2.q == 1 else operands.stride1.q) == 1"
-                                " and (I if operands.stride2.q == 1 else D) > 0"
-                                " and describable(B, operands.stride4.q, bytes.q)"
-                                " and describable(G * R, operands.stride3.q, bytes.q)"
-                                " and describable(D if operands.stride2.q == 1 else I, operands.stride1.q"
-                                " if operands.stride2.q == 1 else operands.stride2.q, bytes.q)"
-                            ),
-                            shape=(
-                                "B", "G * R", "D if operands.stride2.q == 1 else I",
-                                "I if operands.stride2.q == 1 else D",
-                            ),
-                            strides=(
-                                "operands.stride4.q",
-                                "operands.stride3.q",
-                                "operands.stride1.q if operands.stride2.q == 1 else operands.stride2.q",
-                                "operands.stride2.q if operands.stride2.q == 1 else operands.stride1.q",
-                            ),
-                            block=(
-                                "1",
-                                "1",
-                                "max(fit(D, tile.d), 32) if operands.stride2.q == 1 else tile.i",
-                                "tile.i if operands.stride2.q == 1 else max(fit(D, tile.d), 32)",
-                            ),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "k_aligned",
-                            when=(
-                                "launch.tma and operands.aligned.k"
-                                " and (operands.stride2.k if operands.stride2.k == 1 else operands.stride1.k) == 1"
-                                " and (J if operands.stride2.k == 1 else D) > 0"
-                                " and describable(B, operands.stride4.k, bytes.k)"
-                                " and describable(G, operands.stride3.k, bytes.k)"
-                                " and describable(D if operands.stride2.k == 1 else J, operands.stride1.k"
-                                " if operands.stride2.k == 1 else operands.stride2.k, bytes.k)"
-                            ),
-                            shape=(
-                                "B", "G", "D if operands.stride2.k == 1 else J", "J if operands.stride2.k == 1 else D",
-                            ),
-                            strides=(
-                                "operands.stride4.k",
-                                "operands.stride3.k",
-                                "operands.stride1.k if operands.stride2.k == 1 else operands.stride2.k",
-                                "operands.stride2.k if operands.stride2.k == 1 else operands.stride1.k",
-                            ),
-                            block=(
-                                "1",
-                                "1",
-                                "max(fit(D, tile.d), 32) if operands.stride2.k == 1 else tile.j",
-                                "tile.j if operands.stride2.k == 1 else max(fit(D, tile.d), 32)",
-                            ),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "do_aligned",
-                            when=(
-                                "launch.tma and operands.aligned.do"
-                                " and (operands.stride2.do if operands.stride2.do == 1 else operands.stride1.do) == 1"
-                                " and (I if operands.stride2.do == 1 else E) > 0"
-                                " and describable(B, operands.stride4.do, bytes.do)"
-                                " and describable(G * R, operands.stride3.do, bytes.do)"
-                                " and describable(E if operands.stride2.do == 1 else I, operands.stride1.do"
-                                " if operands.stride2.do == 1 else operands.stride2.do, bytes.do)"
-                            ),
-                            shape=(
-                                "B", "G * R", "E if operands.stride2.do == 1 else I",
-                                "I if operands.stride2.do == 1 else E",
-                            ),
-                            strides=(
-                                "operands.stride4.do",
-                                "operands.stride3.do",
-                                "operands.stride1.do if operands.stride2.do == 1 else operands.stride2.do",
-                                "operands.stride2.do if operands.stride2.do == 1 else operands.stride1.do",
-                            ),
-                            block=(
-                                "1",
-                                "1",
-                                "max(fit(E, tile.d), 32) if operands.stride2.do == 1 else tile.i",
-                                "tile.i if operands.stride2.do == 1 else max(fit(E, tile.d), 32)",
-                            ),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "v_aligned",
-                            when=(
-                                "launch.tma and operands.aligned.v"
-                                " and (operands.stride2.v if operands.stride2.v == 1 else operands.stride1.v) == 1"
-                                " and (J if operands.stride2.v == 1 else E) > 0"
-                                " and describable(B, operands.stride4.v, bytes.v)"
-                                " and describable(G, operands.stride3.v, bytes.v)"
-                                " and describable(E if operands.stride2.v == 1 else J, operands.stride1.v"
-                                " if operands.stride2.v == 1 else operands.stride2.v, bytes.v)"
-                            ),
-                            shape=(
-                                "B", "G", "E if operands.stride2.v == 1 else J", "J if operands.stride2.v == 1 else E",
-                            ),
-                            strides=(
-                                "operands.stride4.v",
-                                "operands.stride3.v",
-                                "operands.stride1.v if operands.stride2.v == 1 else operands.stride2.v",
-                                "operands.stride2.v if operands.stride2.v == 1 else operands.stride1.v",
-                            ),
-                            block=(
-                                "1",
-                                "1",
-                                "max(fit(E, tile.d), 32) if operands.stride2.v == 1 else tile.j",
-                                "tile.j if operands.stride2.v == 1 else max(fit(E, tile.d), 32)",
-                            ),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "dbias",
-                            when=(
-                                "launch.tma and given.bias and J * bytes.dbias % 16 == 0 and aligned.dbias"
-                                " and stride1.dbias == 1 and J > 0 and describable(B, stride4.dbias, bytes.dbias)"
-                                " and describable(G * R, stride3.dbias, bytes.dbias)"
-                                " and describable(I, stride2.dbias, bytes.dbias)"
-                            ),
-                            shape=("B", "G * R", "I", "J"),
-                            strides=("stride4.dbias", "stride3.dbias", "stride2.dbias", "stride1.dbias"),
-                            block=("1", "1", "tile.i", "tile.j // config.pieces"),
-                            offset="0",
-                        ),
-                    ),
-                    options=(
-                        ("num_stages", "config.stages"),
-                    ),
-                ),
-                runtime.Launch(
-                    "masked_attention_backward_dbias_product_merge",
-                    programs=(
-                        "B * G * R * tiles(I, 4) * tiles(J, fit(launch.width, 128)) if split.d > 1 and given.bias"
-                        " else 0"
-                    ),
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("saved_lse", "delta", "mask", "bias", "dbias", "partial"),
-                    scalars=("cap", "scale"),
-                    values=(
-                        "max(G * R, 1)", "I", "J", "tiles(I, 4)", "tiles(J, fit(launch.width, 128))", "split.d",
-                        "dtype(call.int)", "config.overlap", "4", "fit(launch.width, 128)", "given.bias", "given.cap",
-                        "given.bias", "dtype(T)",
-                    ),
-                ),
-            ),
-        ),
-        runtime.Variant(
-            name="looped",
-            digest="e1ad840be39f",
-            applies="D <= 9 and (J <= 9 or I <= 9) and E <= 9",
-            preferred="True",
-            knobs=(
-                runtime.Knob(
-                    "tile.e",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(E, min(2 * gpu.tile, 64))",
-                    alternatives=(
-                        (
-                            "fit(E, min(2 * gpu.tile, 64 if 8 * E >= 448 * cdiv(E, 64) else 32"
-                            " if 8 * E >= 224 * cdiv(E, 32) else 16)"
-                            " if 5 * E < 4 * fit(E, min(2 * gpu.tile, 64)) * cdiv(E, fit(E, min(2 * gpu.tile, 64)))"
-                            " else min(2 * gpu.tile, 64))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.d",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(D, min(2 * gpu.tile, 64))",
-                    alternatives=(
-                        (
-                            "fit(D, min(2 * gpu.tile, 64 if 8 * D >= 448 * cdiv(D, 64) else 32"
-                            " if 8 * D >= 224 * cdiv(D, 32) else 16)"
-                            " if 5 * D < 4 * fit(D, min(2 * gpu.tile, 64)) * cdiv(D, fit(D, min(2 * gpu.tile, 64)))"
-                            " else min(2 * gpu.tile, 64))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.j",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(J, 2 * gpu.tile // max(tile.d, tile.e))",
-                    alternatives=(
-                        "fit(J, min(2 * gpu.tile // max(tile.d, tile.e), 256))",
-                        "fit(J, min(2 * gpu.tile // max(tile.d, tile.e), 64))",
-                        (
-                            "fit(J, min(2 * gpu.tile // max(tile.d, tile.e), 64 if 8 * J >= 448 * cdiv(J, 64)"
-                            " else 32 if 8 * J >= 224 * cdiv(J, 32) else 16)"
-                            " if 5 * J < 4 * fit(J, 2 * gpu.tile // max(tile.d, tile.e)) *"
-                            " cdiv(J, fit(J, 2 * gpu.tile // max(tile.d, tile.e)))"
-                            " else 2 * gpu.tile // max(tile.d, tile.e))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.i",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    (
-                        "fit(I, min(2 * gpu.tile // max(tile.j * tile.d, tile.j * tile.e), I * B * G * R *"
-                        " cdiv(J, tile.j) // (2 * gpu.sms)))"
-                    ),
-                    alternatives=(
-                        (
-                            "fit(I, min(2 * gpu.tile // max(tile.j * tile.d, tile.j * tile.e), gpu.tile // 2 //"
-                            " max(tile.j * tile.d, tile.j * tile.e), I * B * G * R * cdiv(J, tile.j) // (2 * gpu.sms)))"
-                        ),
-                        (
-                            "fit(I, min(2 * gpu.tile // max(tile.j * tile.d, tile.j * tile.e), I * B * G * R *"
-                            " cdiv(J, tile.j) // (2 * gpu.sms)) // 16)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.h",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    (
-                        "fit(G * R, min(2 * gpu.tile // max(tile.i * tile.j * tile.d, tile.i * tile.j * tile.e), G * R"
-                        " * B * cdiv(I, tile.i) * cdiv(J, tile.j) // (2 * gpu.sms)))"
-                    ),
-                    alternatives=(
-                        (
-                            "fit(G * R, min(2 * gpu.tile // max(tile.i * tile.j * tile.d, tile.i * tile.j * tile.e),"
-                            " gpu.tile // 2 // max(tile.i * tile.j * tile.d, tile.i * tile.j * tile.e), G * R * B *"
-                            " cdiv(I, tile.i) * cdiv(J, tile.j) // (2 * gpu.sms)))"
-                        ),
-                        (
-                            "fit(G * R, 4 * min(2 * gpu.tile //"
-                            " max(tile.i * tile.j * tile.d, tile.i * tile.j * tile.e), G * R * B * cdiv(I, tile.i) *"
-                            " cdiv(J, tile.j) // (2 * gpu.sms)))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "warps",
-                    (1, 2, 4, 8, 16, 32),
-                    (
-                        "fit(32, launch.elements // 1024) if gpu.tile < launch.elements"
-                        " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
-                    ),
-                    alternatives=(
-                        "fit(32, launch.elements // 1024)",
-                    ),
-                ),
-                runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 1638 else 1"),
-                runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
-                runtime.Knob(
-                    "overlap",
-                    ("none", "late", "early", "prefetch"),
-                    (
-                        "('late' if (B * cdiv(G * R, tile.h) * cdiv(I, tile.i) * cdiv(J, tile.j) *"
-                        " max(tile.h * tile.i * tile.j * tile.d, tile.h * tile.i * tile.j * tile.e) > 16384 * gpu.sms"
-                        " or max(cdiv(D, tile.d), cdiv(E, tile.e)) > 2)"
-                        " and B * cdiv(G * R, tile.h) * cdiv(I, tile.i) * cdiv(J, tile.j) *"
-                        " max(tile.h * tile.i * tile.j * tile.d, tile.h * tile.i * tile.j * tile.e) <= 32768 * gpu.sms"
-                        " else 'prefetch') if gpu.pdl else 'none'"
-                    ),
-                ),
-            ),
-            estimate=(
-                "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part1 + estimate.part3 + estimate.part4 +"
-                " estimate.part5 + estimate.part6 + estimate.part7 + float(estimate.part0 * 4) +"
-                " float(estimate.part0 * 4) + (0.0 + estimate.part7)) / rate.memory, estimate.part63, estimate.part73,"
-                " (estimate.part74 * (estimate.part76 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part42)) * 1.0 + log2(float(estimate.part53)) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part72 *"
-                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part62) +"
-                " max(estimate.part74 * estimate.part76 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part77) + fitted.nest_not_overlapped *"
-                " (estimate.part63 + estimate.part73 + estimate.part77) if given.bias else 0.0)"
-            ),
-            terms=(
-                ("launch.elements", "max(tile.h * tile.i * tile.j * tile.d, tile.h * tile.i * tile.j * tile.e)"),
-                ("estimate.part0", "B * G * R * I"),
-                ("estimate.part1", "float(estimate.part0 * D * bytes_of(T))"),
-                ("estimate.part2", "B * G * R * J"),
-                ("estimate.part3", "float(min(estimate.part2 * D, B * G * J * D) * bytes_of(T))"),
-                ("estimate.part4", "float(estimate.part0 * E * bytes_of(T))"),
-                ("estimate.part5", "float(min(estimate.part2 * E, B * G * J * E) * bytes_of(T))"),
-                ("estimate.part6", "float(B * I * J)"),
-                ("estimate.part7", "float(estimate.part0 * J * bytes_of(T)) if given.bias else 0.0"),
-                ("estimate.part8", "tiles(B, 1) * tiles(G * R, tile.h) * tiles(I, tile.i) * tiles(J, tile.j)"),
-                ("estimate.part9", "float(max(D, 1)) / float(cdiv(max(D, 1), tile.d))"),
-                ("estimate.part10", "float(max(I, 1)) / float(cdiv(max(I, 1), tile.i))"),
-                ("estimate.part11", "float(max(G * R, 1)) / float(cdiv(max(G * R, 1), tile.h))"),
-                ("estimate.part12", "1.0 * estimate.part9 * estimate.part10 * estimate.part11 * float(bytes_of(T))"),
-                ("estimate.part13", "float(max(J, 1)) / float(cdiv(max(J, 1), tile.j))"),
-                ("estimate.part14", "1.0 * estimate.part9 * estimate.part13 * estimate.part11 * float(bytes_of(T))"),
-                ("estimate.part15", "float(max(E, 1)) / float(cdiv(max(E, 1), tile.e))"),
-                ("estimate.part16", "1.0 * estimate.part15 * estimate.part10 * estimate.part11 * float(bytes_of(T))"),
-                ("estimate.part17", "1.0 * estimate.part15 * estimate.part13 * estimate.part11 * float(bytes_of(T))"),
-                ("estimate.part18", "1.0 * estimate.part13 * estimate.part10 * 1.0"),
-                ("estimate.part19", "1.0 * estimate.part13 * estimate.part10 * estimate.part11 * float(bytes_of(T))"),
-                ("estimate.part20", "1.0 * estimate.part10 * estimate.part11 * 4.0"),
-                (
-                    "estimate.part21",
-                    "fitted.nest_l1_hit if float(estimate.part0 * 4) <= float(gpu.shared_bytes // 2) else 1.0",
-                ),
-                (
-                    "estimate.part22",
-                    (
-                        "gcd(16, J, D, E, stride3.mask, stride2.mask, stride4.bias if given.bias"
-                        " else 0, stride3.bias if given.bias else 0, stride2.bias if given.bias"
-                        " else 0, stride4.q, stride3.q, stride2.q, stride4.k, stride3.k, stride2.k, stride4.do,"
-                        " stride3.do, stride2.do, stride4.v, stride3.v, stride2.v, stride4.dbias if given.bias"
-                        " else 0, stride3.dbias if given.bias else 0, stride2.dbias if given.bias else 0)"
-                    ),
-                ),
-                ("estimate.part23", "max(estimate.part22 if estimate.part22 < 16 else 1, 1)"),
-                (
-                    "estimate.part24",
-                    (
-                        "max(min(min(estimate.part23 if gcd(16, stride3.mask, stride1.mask, I) < 16"
-                        " else gcd(16, stride3.mask, stride1.mask, I), 16) if stride2.mask == 1 else 1, tile.i),"
-                        " min(min(estimate.part23 if gcd(16, stride3.mask, stride2.mask, J) < 16"
-                        " else gcd(16, stride3.mask, stride2.mask, J), 16) if stride1.mask == 1 else 1, tile.j))"
-                    ),
-                ),
-                (
-                    "estimate.part25",
-                    (
-                        "gcd(16, stride4.bias if given.bias else 0, stride2.bias if given.bias else 0, stride1.bias"
-                        " if given.bias else 0, G * R)"
-                    ),
-                ),
-                (
-                    "estimate.part26",
-                    (
-                        "gcd(16, stride4.bias if given.bias else 0, stride3.bias if given.bias else 0, stride1.bias"
-                        " if given.bias else 0, I)"
-                    ),
-                ),
-                (
-                    "estimate.part27",
-                    (
-                        "gcd(16, stride4.bias if given.bias else 0, stride3.bias if given.bias else 0, stride2.bias"
-                        " if given.bias else 0, J)"
-                    ),
-                ),
-                (
-                    "estimate.part28",
-                    (
-                        "max(min(min(estimate.part23 if estimate.part25 < 16"
-                        " else estimate.part25, 16, 16 // bytes_of(T)) if stride3.bias == 1 else 1, tile.h),"
-                        " min(min(estimate.part23 if estimate.part26 < 16 else estimate.part26, 16, 16 // bytes_of(T))"
-                        " if stride2.bias == 1 else 1, tile.i),"
-                        " min(min(estimate.part23 if estimate.part27 < 16 else estimate.part27, 16, 16 // bytes_of(T))"
-                        " if stride1.bias == 1 else 1, tile.j))"
-                    ),
-                ),
-                (
-                    "estimate.part29",
-                    (
-                        "max(min(estimate.part28 if given.bias"
-                        " else 0, max(tile.h * tile.i * tile.j * tile.d, tile.h * tile.i * tile.j * tile.e) //"
-                        " (config.warps * gpu.warp_size)), 1)"
-                    ),
-                ),
-                (
-                    "estimate.part30",
-                    "cdiv(tile.j, min(tile.j, cdiv(config.warps * gpu.warp_size * estimate.part29, tile.d)))",
-                ),
-                (
-                    "estimate.part31",
-                    "cdiv(tile.i, min(tile.i, cdiv(config.warps * gpu.warp_size * estimate.part29, tile.j * tile.d)))",
-                ),
-                (
-                    "estimate.part32",
-                    (
-                        "cdiv(tile.h, min(tile.h, cdiv(config.warps * gpu.warp_size * estimate.part29, tile.i * tile.j"
-                        " * tile.d)))"
-                    ),
-                ),
-                ("estimate.part33", "float(estimate.part30 * estimate.part31 * estimate.part32)"),
-                ("estimate.part34", "gcd(16, stride3.saved_lse, stride1.saved_lse, G * R)"),
-                (
-                    "estimate.part35",
-                    (
-                        "max(min(min(1 if estimate.part34 < 16 else estimate.part34, 16, 4)"
-                        " if stride2.saved_lse == 1 else 1, tile.h),"
-                        " min(min(1 if gcd(16, stride3.saved_lse, stride2.saved_lse, I) < 16"
-                        " else gcd(16, stride3.saved_lse, stride2.saved_lse, I), 16, 4) if stride1.saved_lse == 1"
-                        " else 1, tile.i))"
-                    ),
-                ),
-                ("estimate.part36", "gcd(16, stride3.delta, stride1.delta, G * R)"),
-                (
-                    "estimate.part37",
-                    (
-                        "max(min(min(1 if estimate.part36 < 16 else estimate.part36, 16, 4) if stride2.delta == 1"
-                        " else 1, tile.h), min(min(1 if gcd(16, stride3.delta, stride2.delta, I) < 16"
-                        " else gcd(16, stride3.delta, stride2.delta, I), 16, 4) if stride1.delta == 1 else 1, tile.i))"
-                    ),
-                ),
-                ("estimate.part38", "gcd(16, stride4.q, stride2.q, stride1.q, G * R)"),
-                ("estimate.part39", "gcd(16, stride4.q, stride3.q, stride1.q, I)"),
-                ("estimate.part40", "gcd(16, stride4.q, stride3.q, stride2.q, D)"),
-                (
-                    "estimate.part41",
-                    (
-                        "max(min(min(estimate.part23 if estimate.part38 < 16"
-                        " else estimate.part38, 16, 16 // bytes_of(T)) if stride3.q == 1 else 1, tile.h),"
-                        " min(min(estimate.part23 if estimate.part39 < 16 else estimate.part39, 16, 16 // bytes_of(T))"
-                        " if stride2.q == 1 else 1, tile.i),"
-                        " min(min(estimate.part23 if estimate.part40 < 16 else estimate.part40, 16, 16 // bytes_of(T))"
-                        " if stride1.q == 1 else 1, tile.d))"
-                    ),
-                ),
-                ("estimate.part42", "min(config.warps * gpu.warp_size, cdiv(tile.d, estimate.part29))"),
-                ("estimate.part43", "cdiv(tile.d, estimate.part42) * estimate.part31 * estimate.part32"),
-                ("estimate.part44", "gcd(16, stride4.k, stride3.k, stride1.k, J)"),
-                ("estimate.part45", "gcd(16, stride4.k, stride3.k, stride2.k, D)"),
-                (
-                    "estimate.part46",
-                    (
-                        "max(min(min(estimate.part23 if estimate.part44 < 16"
-                        " else estimate.part44, 16, 16 // bytes_of(T)) if stride2.k == 1 else 1, tile.j),"
-                        " min(min(estimate.part23 if estimate.part45 < 16 else estimate.part45, 16, 16 // bytes_of(T))"
-                        " if stride1.k == 1 else 1, tile.d))"
-                    ),
-                ),
-                ("estimate.part47", "cdiv(tile.d, estimate.part42) * estimate.part30 * estimate.part32"),
-                (
-                    "estimate.part48",
-                    "cdiv(tile.d, estimate.part42) * estimate.part30 * estimate.part31 * estimate.part32",
-                ),
-                ("estimate.part49", "gcd(16, stride4.do, stride2.do, stride1.do, G * R)"),
-                ("estimate.part50", "gcd(16, stride4.do, stride3.do, stride1.do, I)"),
-                ("estimate.part51", "gcd(16, stride4.do, stride3.do, stride2.do, E)"),
-                (
-                    "estimate.part52",
-                    (
-                        "max(min(min(estimate.part23 if estimate.part49 < 16"
-                        " else estimate.part49, 16, 16 // bytes_of(T)) if stride3.do == 1 else 1, tile.h),"
-                        " min(min(estimate.part23 if estimate.part50 < 16 else estimate.part50, 16, 16 // bytes_of(T))"
-                        " if stride2.do == 1 else 1, tile.i),"
-                        " min(min(estimate.part23 if estimate.part51 < 16 else estimate.part51, 16, 16 // bytes_of(T))"
-                        " if stride1.do == 1 else 1, tile.e))"
-                    ),
-                ),
-                ("estimate.part53", "min(config.warps * gpu.warp_size, cdiv(tile.e, estimate.part29))"),
-                ("estimate.part54", "cdiv(tile.e, estimate.part53) * estimate.part31 * estimate.part32"),
-                ("estimate.part55", "gcd(16, stride4.v, stride3.v, stride1.v, J)"),
-                ("estimate.part56", "gcd(16, stride4.v, stride3.v, stride2.v, E)"),
-                (
-                    "estimate.part57",
-                    (
-                        "max(min(min(estimate.part23 if estimate.part55 < 16"
-                        " else estimate.part55, 16, 16 // bytes_of(T)) if stride2.v == 1 else 1, tile.j),"
-                        " min(min(estimate.part23 if estimate.part56 < 16 else estimate.part56, 16, 16 // bytes_of(T))"
-                        " if stride1.v == 1 else 1, tile.e))"
-                    ),
-                ),
-                ("estimate.part58", "cdiv(tile.e, estimate.part53) * estimate.part30 * estimate.part32"),
-                (
-                    "estimate.part59",
-                    "cdiv(tile.e, estimate.part53) * estimate.part30 * estimate.part31 * estimate.part32",
-                ),
-                (
-                    "estimate.part60",
-                    (
-                        "16.0 + (0.0 + (0.25 if estimate.part24 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part30 * estimate.part31) +"
-                        " ((float(bytes_of(T)) / 4.0 if estimate.part28 > 1 else fitted.nest_scalar_registers) *"
-                        " estimate.part33 if given.bias else 0.0) +"
-                        " (1.0 if estimate.part35 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part31 * estimate.part32) +"
-                        " (1.0 if estimate.part37 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part31 * estimate.part32) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part30 * estimate.part31, estimate.part30 * estimate.part31 *"
-                        " estimate.part32, estimate.part31 * estimate.part32))) +"
-                        " max(0.0 + (float(bytes_of(T)) / 4.0 if estimate.part41 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part43) +"
-                        " (float(bytes_of(T)) / 4.0 if estimate.part46 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part47) + float(estimate.part48) + fitted.nest_registers *"
-                        " float(max(estimate.part43, estimate.part47)), 0.0 +"
-                        " (float(bytes_of(T)) / 4.0 if estimate.part52 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part54) + (float(bytes_of(T)) / 4.0 if estimate.part57 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part58) + float(estimate.part59) +"
-                        " fitted.nest_registers * float(max(estimate.part54, estimate.part58)))"
-                    ),
-                ),
-                (
-                    "estimate.part61",
-                    "min(min(estimate.part60, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part62",
-                    (
-                        "(0.0 + float(cdiv(D, tile.d)) * (0.0 + estimate.part12 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part11 if stride3.q == 1 else 1.0),"
-                        " estimate.part10 * (estimate.part11 if estimate.part10 >= float(stride3.q) else 1.0)"
-                        " if stride2.q == 1 else 1.0), estimate.part9 *"
-                        " (estimate.part10 if estimate.part9 >= float(stride2.q) else 1.0) if stride1.q == 1 else 1.0)"
-                        " * float(bytes_of(T)))) * (fitted.nest_l1_hit"
-                        " if estimate.part1 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 + estimate.part14 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part13 if stride2.k == 1 else 1.0),"
-                        " estimate.part9 * (estimate.part13 if estimate.part9 >= float(stride2.k) else 1.0)"
-                        " if stride1.k == 1 else 1.0) * float(bytes_of(T)))) *"
-                        " (fitted.nest_l1_hit if estimate.part3 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0) +"
-                        " float(cdiv(E, tile.e)) * (0.0 + estimate.part16 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part11 if stride3.do == 1"
-                        " else 1.0), estimate.part10 * (estimate.part11 if estimate.part10 >= float(stride3.do)"
-                        " else 1.0) if stride2.do == 1 else 1.0), estimate.part15 *"
-                        " (estimate.part10 if estimate.part15 >= float(stride2.do) else 1.0) if stride1.do == 1"
-                        " else 1.0) * float(bytes_of(T)))) *"
-                        " (fitted.nest_l1_hit if estimate.part4 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
-                        " estimate.part17 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part13 if stride2.v == 1 else 1.0), estimate.part15 *"
-                        " (estimate.part13 if estimate.part15 >= float(stride2.v) else 1.0) if stride1.v == 1"
-                        " else 1.0) * float(bytes_of(T)))) *"
-                        " (fitted.nest_l1_hit if estimate.part5 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0) + 1.0"
-                        " * (0.0 + estimate.part18 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part10 if stride2.mask == 1 else 1.0), estimate.part13 *"
-                        " (estimate.part10 if estimate.part13 >= float(stride2.mask) else 1.0)"
-                        " if stride1.mask == 1 else 1.0) * 1.0)) *"
-                        " (fitted.nest_l1_hit if estimate.part6 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
-                        " (estimate.part19 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(max(1.0, estimate.part11 if stride3.bias == 1 else 1.0), estimate.part10 *"
-                        " (estimate.part11 if estimate.part10 >= float(stride3.bias) else 1.0)"
-                        " if stride2.bias == 1 else 1.0), estimate.part13 *"
-                        " (estimate.part10 if estimate.part13 >= float(stride2.bias) else 1.0)"
-                        " if stride1.bias == 1 else 1.0) * float(bytes_of(T)))) if given.bias else 0.0) * 1.0 / 1.0 +"
-                        " estimate.part20 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part11 if stride2.saved_lse == 1 else 1.0), estimate.part10 *"
-                        " (estimate.part11 if estimate.part10 >= float(stride2.saved_lse) else 1.0)"
-                        " if stride1.saved_lse == 1 else 1.0) * 4.0)) * estimate.part21 / 1.0 + estimate.part20 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part11 if stride2.delta == 1 else 1.0),"
-                        " estimate.part10 * (estimate.part11 if estimate.part10 >= float(stride2.delta) else 1.0)"
-                        " if stride1.delta == 1 else 1.0) * 4.0)) * estimate.part21 / 1.0 +"
-                        " (estimate.part19 * (1.0 + fitted.nest_store_run /"
-                        " (max(max(max(1.0, estimate.part11 if stride3.dbias == 1 else 1.0), estimate.part10 *"
-                        " (estimate.part11 if estimate.part10 >= float(stride3.dbias) else 1.0)"
-                        " if stride2.dbias == 1 else 1.0), estimate.part13 *"
-                        " (estimate.part10 if estimate.part13 >= float(stride2.dbias) else 1.0)"
-                        " if stride1.dbias == 1 else 1.0) * float(bytes_of(T)))) if given.bias else 0.0)) +"
-                        " fitted.nest_spill_bytes * ((estimate.part60 - estimate.part61) *"
-                        " float(config.warps * gpu.warp_size) * float(max(cdiv(D, tile.d), cdiv(E, tile.e), 1)))) /"
-                        " fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part63", "float(cdiv(estimate.part8, gpu.sms)) * estimate.part62 / rate.clock"),
-                ("estimate.part64", "config.stages if estimate.part29 > 1 else 1"),
-                (
-                    "estimate.part65",
-                    "fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part64 > 1 else 0.0)",
-                ),
-                ("estimate.part66", "cdiv(tile.i * tile.h, config.warps * gpu.warp_size)"),
-                (
-                    "estimate.part67",
-                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part31 * estimate.part32)",
-                ),
-                (
-                    "estimate.part68",
-                    (
-                        "gcd(16, stride4.dbias if given.bias else 0, stride2.dbias if given.bias"
-                        " else 0, stride1.dbias if given.bias else 0, G * R)"
-                    ),
-                ),
-                (
-                    "estimate.part69",
-                    (
-                        "gcd(16, stride4.dbias if given.bias else 0, stride3.dbias if given.bias"
-                        " else 0, stride1.dbias if given.bias else 0, I)"
-                    ),
-                ),
-                (
-                    "estimate.part70",
-                    (
-                        "gcd(16, stride4.dbias if given.bias else 0, stride3.dbias if given.bias"
-                        " else 0, stride2.dbias if given.bias else 0, J)"
-                    ),
-                ),
-                (
-                    "estimate.part71",
-                    (
-                        "max(min(min(estimate.part23 if estimate.part68 < 16"
-                        " else estimate.part68, 16, 16 // bytes_of(T)) if stride3.dbias == 1 else 1, tile.h),"
-                        " min(min(estimate.part23 if estimate.part69 < 16 else estimate.part69, 16, 16 // bytes_of(T))"
-                        " if stride2.dbias == 1 else 1, tile.i),"
-                        " min(min(estimate.part23 if estimate.part70 < 16 else estimate.part70, 16, 16 // bytes_of(T))"
-                        " if stride1.dbias == 1 else 1, tile.j))"
-                    ),
-                ),
-                (
-                    "estimate.part72",
-                    (
-                        "fitted.nest_prologue + (0.0 + float(cdiv(D, tile.d)) *"
-                        " (fitted.nest_issue * float(estimate.part48 * (3 if given.bias else 0) + estimate.part43 +"
-                        " estimate.part47 * (1 if given.bias else 0)) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part43, estimate.part41)) +"
-                        " (0.0 if min(estimate.part41, cdiv(tile.d * tile.i * tile.h, config.warps * gpu.warp_size))"
-                        " == estimate.part29 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part43))) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part47, estimate.part46)) +"
-                        " (0.0 if min(estimate.part46, cdiv(tile.d * tile.j * tile.h, config.warps * gpu.warp_size))"
-                        " == estimate.part29 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part47))) / 1.0) + 0.0 + estimate.part65) + float(cdiv(E, tile.e)) *"
-                        " (fitted.nest_issue * float(estimate.part59 * (3 if given.bias else 0) + estimate.part54 +"
-                        " estimate.part58 * (1 if given.bias else 0)) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part54, estimate.part52)) +"
-                        " (0.0 if min(estimate.part52, cdiv(tile.e * tile.i * tile.h, config.warps * gpu.warp_size))"
-                        " == estimate.part29 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part54))) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part58, estimate.part57)) +"
-                        " (0.0 if min(estimate.part57, cdiv(tile.e * tile.j * tile.h, config.warps * gpu.warp_size))"
-                        " == estimate.part29 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part58))) / 1.0) + 0.0 + estimate.part65) + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part32 * (20 if given.bias else 0) + estimate.part30 *"
-                        " estimate.part31 * estimate.part32 *"
-                        " ((17 if given.bias else 0) + 4 + (29 if given.bias and given.cap else 0)) + estimate.part30"
-                        " * estimate.part31 + estimate.part31 * estimate.part32 * 4) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part30 * estimate.part31, estimate.part24))"
-                        " + (0.0 if min(estimate.part24, cdiv(tile.j * tile.i, config.warps * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part30 * estimate.part31))) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part30 * estimate.part31 * estimate.part32,"
-                        " estimate.part28)) / 1.0 if given.bias else 0.0) +"
-                        " (fitted.nest_access * float(cdiv(estimate.part31 * estimate.part32, estimate.part35)) +"
-                        " (0.0 if min(estimate.part35, estimate.part66) == 0 else estimate.part67)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part31 * estimate.part32, estimate.part37)) +"
-                        " (0.0 if min(estimate.part37, estimate.part66) == 0 else estimate.part67)) / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part30 * estimate.part31 * estimate.part32,"
-                        " estimate.part71)) + (0.0 if min(estimate.part71,"
-                        " cdiv(tile.j * tile.i * tile.h, config.warps * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part33)) / 1.0"
-                        " if given.bias else 0.0)) + (0.0 + estimate.part33 *"
-                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, cdiv(tile.d, estimate.part29)))) +"
-                        " (fitted.nest_across_warps if estimate.part42 >"
-                        " min(gpu.warp_size, cdiv(tile.d, estimate.part29)) else 0.0)) * 1.0 + estimate.part33 *"
-                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, cdiv(tile.e, estimate.part29)))) +"
-                        " (fitted.nest_across_warps if estimate.part53 >"
-                        " min(gpu.warp_size, cdiv(tile.e, estimate.part29)) else 0.0)) * 1.0) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part73",
-                    (
-                        "float(cdiv(estimate.part8, gpu.sms) * config.warps * gpu.warp_size) * estimate.part72 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part74",
-                    (
-                        "max(float(cdiv(estimate.part8, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part61, rate.threads) /"
-                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(max(float(estimate.part64 - 1) * (0.0 + estimate.part12 + estimate.part14),"
-                        " float(estimate.part64 - 1) * (0.0 + estimate.part16 + estimate.part17)), 0.0 *"
-                        " (0.0 + estimate.part18 + (estimate.part19 if given.bias else 0.0) + estimate.part20 +"
-                        " estimate.part20)), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part75", "1.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part64 - 1)))"),
-                (
-                    "estimate.part76",
-                    (
-                        "0.0 + float(cdiv(D, tile.d)) * estimate.part75 + float(cdiv(E, tile.e)) * estimate.part75 +"
-                        " 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"
-                    ),
-                ),
-                ("estimate.part77", "float(estimate.part8) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.nest_warp_start", "4.06"),
-                ("fitted.nest_dram", "1.08"),
-                ("fitted.nest_memory_latency", "169.0"),
-                ("fitted.nest_shuffle_latency", "9.58"),
-                ("fitted.nest_instruction_latency", "2.87"),
-                ("fitted.nest_queueing", "126.0"),
-                ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.nest_l1_hit", "0.235"),
-                ("fitted.nest_scalar_registers", "1.6"),
-                ("fitted.nest_registers", "1.03"),
-                ("fitted.nest_load_run", "52.6"),
-                ("fitted.nest_store_run", "143.0"),
-                ("fitted.nest_spill_bytes", "5.32"),
-                ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_step", "24.6"),
-                ("fitted.nest_staged", "21.1"),
-                ("fitted.nest_conversion", "8.58"),
-                ("fitted.nest_converted", "1.04"),
-                ("fitted.nest_prologue", "40.1"),
-                ("fitted.nest_issue", "0.414"),
-                ("fitted.nest_access", "7.56"),
-                ("fitted.nest_shuffle", "0.876"),
-                ("fitted.nest_across_warps", "25.9"),
-                ("fitted.nest_pipelined", "0.837"),
-                ("fitted.nest_dispatch", "1.96"),
-                ("invariance.batch", "B + G + R"),
-                ("invariance.is_requested", "False"),
-                ("invariance.columns", "I + J"),
-            ),
-            legal=(
-                "max(launch.elements, 1) <= 65536",
-                "config.warps * gpu.warp_size <= 1024",
-                "gpu.pdl or config.overlap == 'none'",
-            ),
-            sensible=(
-                "tile.e <= next_power_of_2(E)",
-                "tile.d <= next_power_of_2(D)",
-                "tile.j <= next_power_of_2(J)",
-                "tile.i <= next_power_of_2(I)",
-                "tile.h <= next_power_of_2(G * R)",
-                (
-                    "min(64, next_power_of_2(E) * next_power_of_2(D) * next_power_of_2(J) * next_power_of_2(I) *"
-                    " next_power_of_2(G * R)) <= launch.elements"
-                ),
-                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
-                "launch.elements <= 128 * config.warps * gpu.warp_size",
-            ),
-            launches=(
-                runtime.Launch(
-                    "masked_attention_backward_dbias_looped",
-                    programs=(
-                        "tiles(B, 1) * tiles(G * R, tile.h) * tiles(I, tile.i) * tiles(J, tile.j) if given.bias else 0"
-                    ),
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("do", "saved_lse", "delta", "q", "k", "v", "mask", "bias", "dbias"),
-                    scalars=("cap", "scale"),
-                    values=(
-                        "tiles(J, tile.j)",
-                        "tiles(I, tile.i)",
-                        "tiles(G * R, tile.h)",
-                        "I",
-                        "J",
-                        "D",
-                        "E",
-                        "G",
-                        "dtype(call.int)",
-                        "tile.h",
-                        "R",
-                        "tile.i",
-                        "tile.j",
-                        (
-                            "gcd(16, J, D, E, stride3.mask, stride2.mask, stride4.bias if given.bias"
-                            " else 0, stride3.bias if given.bias else 0, stride2.bias if given.bias"
-                            " else 0, stride4.q, stride3.q, stride2.q, stride4.k, stride3.k, stride2.k, stride4.do,"
-                            " stride3.do, stride2.do, stride4.v, stride3.v, stride2.v, stride4.dbias"
-                            " if given.bias else 0, stride3.dbias if given.bias else 0, stride2.dbias"
-                            " if given.bias else 0) if gcd(16, J, D, E, stride3.mask, stride2.mask, stride4.bias"
-                            " if given.bias else 0, stride3.bias if given.bias else 0, stride2.bias if given.bias"
-                            " else 0, stride4.q, stride3.q, stride2.q, stride4.k, stride3.k, stride2.k, stride4.do,"
-                            " stride3.do, stride2.do, stride4.v, stride3.v, stride2.v, stride4.dbias"
-                            " if given.bias else 0, stride3.dbias if given.bias else 0, stride2.dbias"
-                            " if given.bias else 0) < 16 else 1"
-                        ),
-                        "divides(tile.j, J)",
-                        "config.overlap",
-                        "given.bias",
-                        (
-                            "0 if (not given.bias or stride1.dbias == 1) and J > 0 and J % 2 == 1"
-                            " else gcd(16, J, stride4.dbias if given.bias else 0, stride3.dbias if given.bias"
-                            " else 0, stride2.dbias if given.bias else 0)"
-                            " if gcd(16, J, stride4.dbias if given.bias else 0, stride3.dbias if given.bias"
-                            " else 0, stride2.dbias if given.bias else 0) < 16 else 1"
-                        ),
-                        "dtype(T)",
-                        "'evict_first' if config.cache == 'bypass' else ''",
-                        "given.bias",
-                        "'' if config.cache == 'default' else 'evict_first'",
-                        "tile.d",
-                        "config.stages",
-                        "divides(tile.d, D)",
-                        "tile.e",
-                        "divides(tile.e, E)",
-                        "given.cap",
-                    ),
-                ),
-            ),
-        ),
-    ),
+    variants=(PRODUCT, HOPPER, LOOPED),
 )

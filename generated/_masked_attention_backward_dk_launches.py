@@ -4,6 +4,2228 @@
 
 from kdsl import runtime
 
+STREAM_WORKS = "tiles(J, tile.j) * tiles(B, 1) * tiles(G, 1) * split.r_i"
+ESTIMATE_PART48 = "float(max(D, 1)) / float(cdiv(max(D, 1), estimate.part44))"
+ESTIMATE_PART53 = (
+    "gcd(16, stride4.partial_sum, stride3.partial_sum, stride2.partial_sum, stride1.partial_sum, split.r_i)"
+)
+ESTIMATE_PART54 = "gcd(16, stride5.partial_sum, stride4.partial_sum, stride2.partial_sum, stride1.partial_sum, G)"
+ESTIMATE_PART56 = "gcd(16, stride5.partial_sum, stride4.partial_sum, stride3.partial_sum, stride2.partial_sum, D)"
+MIN = "min(1 if estimate.part54 < 16 else estimate.part54, 16, 4)"
+MIN_2 = "min(1 if estimate.part55 < 16 else estimate.part55, 16, 4)"
+MIN_3 = "min(1 if estimate.part56 < 16 else estimate.part56, 16, 4)"
+MAX = "max(1.0, float(max(split.r_i, 1)) if stride5.partial_sum == 1 else 1.0)"
+ESTIMATE_PART66 = "gcd(16, stride4.dk, stride2.dk, stride1.dk, G)"
+ESTIMATE_PART67 = "gcd(16, stride4.dk, stride3.dk, stride1.dk, J)"
+ESTIMATE_PART68 = "gcd(16, stride4.dk, stride3.dk, stride2.dk, D)"
+MIN_4 = "min(1 if estimate.part67 < 16 else estimate.part67, 16, 16 // bytes_of(T))"
+CDIV = "cdiv(estimate.part44, estimate.part45 * gpu.warp_size)"
+ESTIMATE_PART74 = "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"
+SHARED_TERMS = {
+    "stride5.partial_sum": "B * G * J * D if split.r_i > 1 else 0",
+    "stride4.partial_sum": "G * J * D if B > 1 else 0",
+    "stride3.partial_sum": "J * D if G > 1 else 0",
+    "stride2.partial_sum": "D if J > 1 else 0",
+    "stream.rows": "max(J, 1)",
+    "stream.works": STREAM_WORKS,
+    "estimate.part46": "float(min(estimate.part2 * split.r_i, split.r_i * B * G * J * D) * 4)",
+    "estimate.part47": "estimate.part14 * tiles(J, 1) * tiles(D, estimate.part44)",
+    "estimate.part48": ESTIMATE_PART48,
+    "estimate.part49": "float(max(J, 1)) / float(max(J, 1))",
+    "estimate.part50": "float(max(G, 1)) / float(max(G, 1))",
+    "estimate.part51": "1.0 * estimate.part48 * estimate.part49 * estimate.part50",
+    "estimate.part52": "estimate.part51 * float(max(split.r_i, 1)) * 4.0",
+    "estimate.part53": ESTIMATE_PART53,
+    "estimate.part54": ESTIMATE_PART54,
+    "estimate.part55": "gcd(16, stride5.partial_sum, stride4.partial_sum, stride3.partial_sum, stride1.partial_sum, J)",
+    "estimate.part56": ESTIMATE_PART56,
+    "estimate.part57": (
+        "max(min(min(1 if estimate.part53 < 16 else estimate.part53, 16, 4) if stride5.partial_sum == 1"
+        f" else 1, estimate.part43), min({MIN} if stride3.partial_sum == 1 else 1, 1),"
+        f" min({MIN_2} if stride2.partial_sum == 1 else 1, 1),"
+        f" min({MIN_3} if stride1.partial_sum == 1 else 1, estimate.part44))"
+    ),
+    "estimate.part58": (
+        "max(min(estimate.part57, estimate.part43 * estimate.part44 // (estimate.part45 * gpu.warp_size)), 1)"
+    ),
+    "estimate.part59": "cdiv(estimate.part45 * gpu.warp_size * estimate.part58, estimate.part44)",
+    "estimate.part60": (
+        "cdiv(estimate.part44, min(estimate.part45 * gpu.warp_size, cdiv(estimate.part44, estimate.part58))) *"
+        " cdiv(1, min(1, estimate.part59)) * cdiv(1, min(1, estimate.part59))"
+    ),
+    "estimate.part61": "estimate.part60 * cdiv(estimate.part43, min(estimate.part43, estimate.part59))",
+    "estimate.part62": (
+        "16.0 + (0.0 + (1.0 if estimate.part57 > 1 else fitted.nest_scalar_registers) * float(estimate.part61) + 0.0 +"
+        " fitted.nest_registers * float(max(estimate.part61, estimate.part60))) + 1.0"
+    ),
+    "estimate.part63": "min(min(estimate.part62, 255.0), rate.registers / float(estimate.part45 * gpu.warp_size))",
+    "estimate.part64": (
+        "(0.0 + 1.0 * (0.0 + estimate.part52 *"
+        f" (1.0 + fitted.nest_load_run / (max(max(max({MAX}, estimate.part50 if stride3.partial_sum == 1 else 1.0),"
+        " estimate.part49 * (estimate.part50 if estimate.part49 >= float(stride3.partial_sum) else 1.0)"
+        " if stride2.partial_sum == 1 else 1.0), estimate.part48 *"
+        " (estimate.part49 if estimate.part48 >= float(stride2.partial_sum) else 1.0)"
+        " if stride1.partial_sum == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part51 * float(bytes_of(T)) *"
+        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part50 if stride3.dk == 1 else 1.0),"
+        " estimate.part49 * (estimate.part50 if estimate.part49 >= float(stride3.dk) else 1.0)"
+        " if stride2.dk == 1 else 1.0), estimate.part48 *"
+        " (estimate.part49 if estimate.part48 >= float(stride2.dk) else 1.0) if stride1.dk == 1 else 1.0) *"
+        " float(bytes_of(T))))) + fitted.nest_spill_bytes *"
+        " ((estimate.part62 - estimate.part63) * float(estimate.part45 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part65": "float(cdiv(estimate.part47, gpu.sms)) * estimate.part64 / rate.clock",
+    "estimate.part66": ESTIMATE_PART66,
+    "estimate.part67": ESTIMATE_PART67,
+    "estimate.part68": ESTIMATE_PART68,
+    "estimate.part69": (
+        "max(min(min(1 if estimate.part66 < 16 else estimate.part66, 16, 16 // bytes_of(T)) if stride3.dk == 1"
+        f" else 1, 1), min({MIN_4} if stride2.dk == 1 else 1, 1),"
+        " min(min(1 if estimate.part68 < 16 else estimate.part68, 16, 16 // bytes_of(T)) if stride1.dk == 1"
+        " else 1, estimate.part44))"
+    ),
+    "estimate.part70": "min(estimate.part43, cdiv(gpu.warp_size * estimate.part58, estimate.part44))",
+    "estimate.part71": (
+        "fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue * float(estimate.part60 + estimate.part61 * 3) +"
+        " (0.0 + fitted.nest_access * float(cdiv(estimate.part61, estimate.part57)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part60, estimate.part69)) +"
+        f" (0.0 if min(estimate.part69, {CDIV}) == estimate.part58"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part60))) / 1.0) +"
+        " (0.0 + float(estimate.part60) * (fitted.nest_shuffle * log2(float(estimate.part70)) +"
+        " (fitted.nest_across_warps if min(estimate.part43, estimate.part59) > estimate.part70 else 0.0)) * 1.0) +"
+        " 0.0))"
+    ),
+    "estimate.part72": (
+        "float(cdiv(estimate.part47, gpu.sms) * estimate.part45 * gpu.warp_size) * estimate.part71 / rate.lanes /"
+        " rate.clock"
+    ),
+    "estimate.part73": (
+        "max(float(cdiv(estimate.part47, gpu.sms)) /"
+        " max(min(min(min(rate.registers / estimate.part63, rate.threads) / float(estimate.part45 * gpu.warp_size),"
+        " float(gpu.shared_bytes) / max(0.0 * (0.0 + estimate.part52), 1.0)), 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part74": ESTIMATE_PART74,
+    "estimate.part75": "float(estimate.part47) * fitted.nest_dispatch / rate.clock",
+}
+PART = (
+    "(aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0 and stride4.k * bytes.k % 16 == 0"
+    " and stride3.k * bytes.k % 16 == 0)"
+)
+PART_2 = (
+    "(aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0 and stride4.v * bytes.v % 16 == 0"
+    " and stride3.v * bytes.v % 16 == 0)"
+)
+PART_3 = (
+    "(aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0 and stride4.q * bytes.q % 16 == 0"
+    " and stride3.q * bytes.q % 16 == 0)"
+)
+PART_4 = (
+    "(aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0 and stride4.do * bytes.do % 16 == 0"
+    " and stride3.do * bytes.do % 16 == 0)"
+)
+MIN_5 = "min(D, main_tile(D, max(32 // bytes_of(T), 16)))"
+MAX_2 = "max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1)"
+ESTIMATE_PART43 = "8 if split.r_i <= 8 else 32 if split.r_i <= 32 else 128"
+SHARED_TERMS_2 = {
+    "stride1.partial_sum": "1 if D > 1 else 0",
+    "aligned.k_aligned": "True",
+    "bytes.k_aligned": "bytes_of(T)",
+    "stride4.k_aligned": "G * J * cdiv(D, 16) * 16 if B > 1 else 0",
+    "stride3.k_aligned": "J * cdiv(D, 16) * 16 if G > 1 else 0",
+    "stride2.k_aligned": "cdiv(D, 16) * 16 if J > 1 else 0",
+    "stride1.k_aligned": "1 if cdiv(D, 16) * 16 > 1 else 0",
+    "aligned.v_aligned": "True",
+    "bytes.v_aligned": "bytes_of(T)",
+    "stride4.v_aligned": "G * J * cdiv(E, 16) * 16 if B > 1 else 0",
+    "stride3.v_aligned": "J * cdiv(E, 16) * 16 if G > 1 else 0",
+    "stride2.v_aligned": "cdiv(E, 16) * 16 if J > 1 else 0",
+    "stride1.v_aligned": "1 if cdiv(E, 16) * 16 > 1 else 0",
+    "aligned.q_aligned": "True",
+    "bytes.q_aligned": "bytes_of(T)",
+    "stride4.q_aligned": "G * R * I * cdiv(D, 16) * 16 if B > 1 else 0",
+    "stride3.q_aligned": "I * cdiv(D, 16) * 16 if G * R > 1 else 0",
+    "stride2.q_aligned": "cdiv(D, 16) * 16 if I > 1 else 0",
+    "stride1.q_aligned": "1 if cdiv(D, 16) * 16 > 1 else 0",
+    "aligned.do_aligned": "True",
+    "bytes.do_aligned": "bytes_of(T)",
+    "stride4.do_aligned": "G * R * I * cdiv(E, 16) * 16 if B > 1 else 0",
+    "stride3.do_aligned": "I * cdiv(E, 16) * 16 if G * R > 1 else 0",
+    "stride2.do_aligned": "cdiv(E, 16) * 16 if I > 1 else 0",
+    "stride1.do_aligned": "1 if cdiv(E, 16) * 16 > 1 else 0",
+    "operands.aligned.k": f"1 if config.operands == 'aligned' and not {PART} else aligned.k",
+    "operands.span.k": f"B * G * J * cdiv(D, 16) * 16 if config.operands == 'aligned' and not {PART} else span.k",
+    "operands.stride4.k": (
+        f"(G * J * cdiv(D, 16) * 16 if B > 1 else 0) if config.operands == 'aligned' and not {PART} else stride4.k"
+    ),
+    "operands.stride3.k": (
+        f"(J * cdiv(D, 16) * 16 if G > 1 else 0) if config.operands == 'aligned' and not {PART} else stride3.k"
+    ),
+    "operands.stride2.k": (
+        f"(cdiv(D, 16) * 16 if J > 1 else 0) if config.operands == 'aligned' and not {PART} else stride2.k"
+    ),
+    "operands.stride1.k": (
+        f"(1 if cdiv(D, 16) * 16 > 1 else 0) if config.operands == 'aligned' and not {PART} else stride1.k"
+    ),
+    "operands.aligned.v": f"1 if config.operands == 'aligned' and not {PART_2} else aligned.v",
+    "operands.span.v": f"B * G * J * cdiv(E, 16) * 16 if config.operands == 'aligned' and not {PART_2} else span.v",
+    "operands.stride4.v": (
+        f"(G * J * cdiv(E, 16) * 16 if B > 1 else 0) if config.operands == 'aligned' and not {PART_2} else stride4.v"
+    ),
+    "operands.stride3.v": (
+        f"(J * cdiv(E, 16) * 16 if G > 1 else 0) if config.operands == 'aligned' and not {PART_2} else stride3.v"
+    ),
+    "operands.stride2.v": (
+        f"(cdiv(E, 16) * 16 if J > 1 else 0) if config.operands == 'aligned' and not {PART_2} else stride2.v"
+    ),
+    "operands.stride1.v": (
+        f"(1 if cdiv(E, 16) * 16 > 1 else 0) if config.operands == 'aligned' and not {PART_2} else stride1.v"
+    ),
+    "operands.aligned.q": f"1 if config.operands == 'aligned' and not {PART_3} else aligned.q",
+    "operands.span.q": f"B * G * R * I * cdiv(D, 16) * 16 if config.operands == 'aligned' and not {PART_3} else span.q",
+    "operands.stride4.q": (
+        f"(G * R * I * cdiv(D, 16) * 16 if B > 1 else 0) if config.operands == 'aligned' and not {PART_3}"
+        " else stride4.q"
+    ),
+    "operands.stride3.q": (
+        f"(I * cdiv(D, 16) * 16 if G * R > 1 else 0) if config.operands == 'aligned' and not {PART_3} else stride3.q"
+    ),
+    "operands.stride2.q": (
+        f"(cdiv(D, 16) * 16 if I > 1 else 0) if config.operands == 'aligned' and not {PART_3} else stride2.q"
+    ),
+    "operands.stride1.q": (
+        f"(1 if cdiv(D, 16) * 16 > 1 else 0) if config.operands == 'aligned' and not {PART_3} else stride1.q"
+    ),
+    "operands.aligned.do": f"1 if config.operands == 'aligned' and not {PART_4} else aligned.do",
+    "operands.span.do": (
+        f"B * G * R * I * cdiv(E, 16) * 16 if config.operands == 'aligned' and not {PART_4} else span.do"
+    ),
+    "operands.stride4.do": (
+        f"(G * R * I * cdiv(E, 16) * 16 if B > 1 else 0) if config.operands == 'aligned' and not {PART_4}"
+        " else stride4.do"
+    ),
+    "operands.stride3.do": (
+        f"(I * cdiv(E, 16) * 16 if G * R > 1 else 0) if config.operands == 'aligned' and not {PART_4} else stride3.do"
+    ),
+    "operands.stride2.do": (
+        f"(cdiv(E, 16) * 16 if I > 1 else 0) if config.operands == 'aligned' and not {PART_4} else stride2.do"
+    ),
+    "operands.stride1.do": (
+        f"(1 if cdiv(E, 16) * 16 > 1 else 0) if config.operands == 'aligned' and not {PART_4} else stride1.do"
+    ),
+    "stream.columns": "max(R * I, 1)",
+    "stream.head_multiple": (
+        "8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0 and operands.stride4.k % 8 == 0"
+        " and operands.stride3.k % 8 == 0 and operands.stride2.k % 8 == 0 and operands.stride4.q % 8 == 0"
+        " and operands.stride3.q % 8 == 0 and operands.stride2.q % 8 == 0 and operands.stride4.v % 8 == 0"
+        " and operands.stride3.v % 8 == 0 and operands.stride2.v % 8 == 0 and operands.stride4.do % 8 == 0"
+        " and operands.stride3.do % 8 == 0 and operands.stride2.do % 8 == 0 and stride4.dk % 8 == 0"
+        " and stride3.dk % 8 == 0 and stride2.dk % 8 == 0 else 1"
+    ),
+    "stream.width": "max(next_power_of_2(D), 16)",
+    "stream.query_bytes": (
+        "main_tile(D, max(32 // bytes_of(T), 16)) * (8 if bytes_of(T) == 4 else 2) +"
+        " rest_tile(D, max(32 // bytes_of(T), 16)) * (8 if bytes_of(T) == 4 else 2) +"
+        " main_tile(E, max(32 // bytes_of(T), 16)) * (8 if bytes_of(T) == 4 else 2) +"
+        " rest_tile(E, max(32 // bytes_of(T), 16)) * (8 if bytes_of(T) == 4 else 2)"
+    ),
+    "stream.key_bytes": (
+        "main_tile(D, max(32 // bytes_of(T), 16)) * (8 if bytes_of(T) == 4 else 2) +"
+        " rest_tile(D, max(32 // bytes_of(T), 16)) * (8 if bytes_of(T) == 4 else 2) +"
+        " main_tile(E, max(32 // bytes_of(T), 16)) * (8 if bytes_of(T) == 4 else 2) +"
+        " rest_tile(E, max(32 // bytes_of(T), 16)) * (8 if bytes_of(T) == 4 else 2) + max(next_power_of_2(D), 16) *"
+        " (8 if bytes_of(T) == 4 else 2) - (max(next_power_of_2(D), 16) * (8 if bytes_of(T) == 4 else 2)"
+        f" if max(next_power_of_2(D), 16) == main_tile(D, max(32 // bytes_of(T), 16)) and D == {MIN_5} else 0)"
+    ),
+    "stream.staged_bytes": "stream.key_bytes",
+    "stream.redo_launch": f"{MAX_2} * split.r_i * config.warps > 8 * gpu.sms",
+    "stream.first_row_sees": "max(min(max(R * I, 0), stream.columns), 1)",
+    "stream.middle_row_sees": "max(min(max(R * I, 0), stream.columns), 1)",
+    "stream.last_row_sees": "max(min(max(R * I, 0), stream.columns), 1)",
+    "stream.mean_seen": (
+        "(stream.first_row_sees + stream.middle_row_sees + stream.last_row_sees + stream.middle_row_sees) // 4"
+    ),
+    "stream.most_seen": "max(stream.first_row_sees, stream.middle_row_sees, stream.last_row_sees)",
+    "estimate.part0": f"not {PART}",
+    "estimate.part1": "float(B * G) * float(J)",
+    "estimate.part2": "B * G * J * D",
+    "estimate.part3": f"not {PART_2}",
+    "estimate.part4": f"not {PART_3}",
+    "estimate.part5": "float(B) * float(G * R) * float(I)",
+    "estimate.part6": "B * G * R * I",
+    "estimate.part7": f"not {PART_4}",
+    "estimate.part8": "max(32 // bytes_of(T), 16)",
+    "estimate.part9": (
+        "0 if operands.aligned.k and operands.stride1.k == 1"
+        " and (operands.stride4.k % 16 == 0 and operands.stride3.k % 16 == 0 and operands.stride2.k % 16 == 0"
+        " and D % 16 == 0 or stream.head_multiple > 1) else 1"
+    ),
+    "estimate.part10": (
+        "0 if operands.aligned.v and operands.stride1.v == 1"
+        " and (operands.stride4.v % 16 == 0 and operands.stride3.v % 16 == 0 and operands.stride2.v % 16 == 0"
+        " and E % 16 == 0 or stream.head_multiple > 1) else 1"
+    ),
+    "estimate.part11": "1 if bytes_of(T) < bytes_of(T) else 0",
+    "estimate.part12": (
+        "main_tile(D, estimate.part8) * estimate.part11 + rest_tile(D, estimate.part8) * estimate.part11 +"
+        " main_tile(E, estimate.part8) * estimate.part11 + rest_tile(E, estimate.part8) * estimate.part11"
+    ),
+    "estimate.part13": (
+        "fitted.stream_program + float(tile.j) *"
+        " (float(main_tile(D, estimate.part8) * estimate.part9 + rest_tile(D, estimate.part8) * estimate.part9 +"
+        " main_tile(E, estimate.part8) * estimate.part10 + rest_tile(E, estimate.part8) * estimate.part10) *"
+        " fitted.stream_narrow + float(estimate.part12) + float(stream.width) * fitted.stream_store) / rate.lanes +"
+        " 0.0 * fitted.stream_search"
+    ),
+    "estimate.part14": "tiles(B, 1) * tiles(G, 1)",
+    "estimate.part15": "max(estimate.part14 * tiles(stream.rows, tile.j), 1) * split.r_i",
+    "estimate.part16": "min(tile.j, stream.rows) if stream.most_seen < stream.columns else 0",
+    "estimate.part17": "cdiv(min(stream.most_seen + estimate.part16, stream.columns), tile.r_i)",
+    "estimate.part18": (
+        "max(min((float(stream.mean_seen) + float(max(min(tile.j, stream.rows), tile.r_i) + estimate.part16) / 2.0) /"
+        " float(tile.r_i), float(estimate.part17)) / float(split.r_i), 1.0)"
+        " if stream.mean_seen + 64 < stream.most_seen else float(cdiv(estimate.part17, split.r_i))"
+    ),
+    "estimate.part19": (
+        "max(((max(float(estimate.part15) / float(gpu.sms), 1.0) if stream.mean_seen + 64 < stream.most_seen"
+        " else float(cdiv(estimate.part15, gpu.sms))) +"
+        " (fitted.stream_imbalance if stream.mean_seen + 64 < stream.most_seen else 0.0)) * estimate.part18,"
+        " float(cdiv(estimate.part17, split.r_i)))"
+    ),
+    "estimate.part20": "6 if bytes_of(T) == 4 else 1",
+    "estimate.part21": "gpu.capability >= 90 and tile.j >= 64 and config.warps >= 4",
+    "estimate.part22": (
+        "float(2 * tile.j * (max(tile.r_i, 32 + tile.r_i // 2) *"
+        " (main_tile(D, estimate.part8) * estimate.part20 + rest_tile(D, estimate.part8) * estimate.part20 +"
+        " main_tile(E, estimate.part8) * estimate.part20 + rest_tile(E, estimate.part8) * estimate.part20) + tile.r_i"
+        " * max(next_power_of_2(D), 16) * estimate.part20)) / rate.mma *"
+        " (fitted.stream_wgmma if estimate.part21 else fitted.stream_mma_sync)"
+    ),
+    "estimate.part23": (
+        "bytes_of(T) * min(D, main_tile(D, estimate.part8)) + bytes_of(T) * min(D, rest_tile(D, estimate.part8)) +"
+        " bytes_of(T) * min(E, main_tile(E, estimate.part8)) + bytes_of(T) * min(E, rest_tile(E, estimate.part8))"
+    ),
+    "estimate.part24": "(bytes_of(T) if given.bias else 0) + 1",
+    "estimate.part25": "float(tile.r_i * (estimate.part23 + min(tile.j, stream.rows) * estimate.part24))",
+    "estimate.part26": (
+        "(float(tile.j * tile.r_i) * (float(1 +"
+        " (22 + (16 + (3 if given.bias else 1) if given.bias else 12 + (5 if given.bias else 1)) if given.cap"
+        " else 16 + (2 + (20 if given.cap else 1) if given.bias else 20 if given.cap else 1) if given.bias"
+        " else 12 + (4 + (20 if given.cap else 1) if given.bias else 20 if given.cap else 1))) * fitted.stream_score +"
+        " float(8 + (1 if given.bias else 0) + 1) * fitted.stream_mask * 1.0 + 1.0 + 0.0 * fitted.stream_softmax) +"
+        " float(tile.j * stream.width) + float(config.warps * gpu.warp_size) *"
+        " (fitted.stream_step + fitted.stream_prologue / estimate.part18) + estimate.part25 * fitted.stream_pointers)"
+        " / rate.lanes"
+    ),
+    "estimate.part27": (
+        "0 if operands.aligned.q and operands.stride1.q == 1"
+        " and (operands.stride4.q % 16 == 0 and operands.stride3.q % 16 == 0 and operands.stride2.q % 16 == 0"
+        " and D % 16 == 0 or stream.head_multiple > 1) else 1"
+    ),
+    "estimate.part28": (
+        "0 if operands.aligned.do and operands.stride1.do == 1"
+        " and (operands.stride4.do % 16 == 0 and operands.stride3.do % 16 == 0 and operands.stride2.do % 16 == 0"
+        " and E % 16 == 0 or stream.head_multiple > 1) else 1"
+    ),
+    "estimate.part29": (
+        "main_tile(D, estimate.part8) * estimate.part27 + rest_tile(D, estimate.part8) * estimate.part27 +"
+        " main_tile(E, estimate.part8) * estimate.part28 + rest_tile(E, estimate.part8) * estimate.part28"
+    ),
+    "estimate.part31": "(1 if given.bias else 0) + 1",
+    "estimate.part32": (
+        "float(tile.r_i) * (float(estimate.part29) * fitted.stream_narrow + float(tile.j) *"
+        " (float(estimate.part30) * fitted.stream_narrow if estimate.part30 > 0 else float(estimate.part31) * 0.0)) /"
+        " rate.lanes"
+    ),
+    "estimate.part33": (
+        "float(tile.r_i * estimate.part12) * (fitted.stream_computed_wgmma if estimate.part21"
+        " else fitted.stream_computed) / rate.lanes"
+    ),
+    "estimate.part34": "max(16 * config.warps // tile.j, 1)",
+    "estimate.part35": (
+        "float((tile.j * ((stream.width + tile.r_i + tile.r_i // 2 + tile.r_i * 3) *"
+        " (estimate.part34 if estimate.part21 else 1) +"
+        " (0 if estimate.part21 else min(stream.query_bytes * estimate.part34 // 4, 96 * config.warps * gpu.warp_size"
+        " // tile.j))) + tile.r_i * (2 * estimate.part29 + tile.j * estimate.part31 + stream.staged_bytes // 8)) //"
+        " (config.warps * gpu.warp_size) + (66 if estimate.part21 else 48))"
+    ),
+    "estimate.part36": "min(float(config.registers), rate.registers // float(config.warps * gpu.warp_size))",
+    "estimate.part37": (
+        "max(estimate.part35 - (estimate.part36 + (32.0 if config.registers <= 168 else 0.0)), 0.0) *"
+        " float(config.warps * gpu.warp_size) * fitted.stream_spill / rate.lanes"
+    ),
+    "estimate.part38": (
+        "max(min(min(float((gpu.shared_bytes + 1024) //"
+        " (tile.j * stream.query_bytes + tile.r_i *"
+        " ((max(config.stages - 1, 1) + (1 if estimate.part21 else 0)) * stream.staged_bytes +"
+        " max(config.stages - 1, 1) * tile.j * estimate.part24) + 1024)), rate.registers // 4.0 //"
+        " (float(gpu.warp_size) * min(estimate.part35, estimate.part36)) * 4.0 // float(config.warps)), rate.threads"
+        " // float(config.warps * gpu.warp_size)), 1.0)"
+    ),
+    "estimate.part39": (
+        "max(float(estimate.part15) / (estimate.part38 * float(gpu.sms)), 1.0)"
+        " if stream.mean_seen + 64 < stream.most_seen"
+        " else cdiv(float(estimate.part15), estimate.part38 * float(gpu.sms))"
+    ),
+    "estimate.part40": "estimate.part25 * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2",
+    "estimate.part41": (
+        "overlapped((0.0 + estimate.part22 + estimate.part26 + estimate.part32 + estimate.part33 + estimate.part37) *"
+        " 4.0 / float(min(config.warps, 4)) * fitted.stream_alone + fitted.stream_step_latency,"
+        " fitted.stream_load_latency * 1.0 / float(1 if estimate.part29 > 0 else max(config.stages - 1, 1)) +"
+        " estimate.part40) + (fitted.stream_bias_latency if estimate.part24 > 0 else 0.0)"
+    ),
+    "estimate.part42": (
+        "float(estimate.part14 * (stream.rows *"
+        " (estimate.part23 + stream.width * (4 * split.r_i if split.r_i > 1 else 2)) +"
+        " min(stream.most_seen + stream.rows, stream.columns) * estimate.part23)) / rate.memory"
+    ),
+    "estimate.part43": ESTIMATE_PART43,
+    "estimate.part44": "fit(D, min(config.merge, 16384 // estimate.part43))",
+    "estimate.part45": "fit(8, estimate.part43 * estimate.part44 // 1024)",
+    "fitted.planner_copy_launch": "2500.0",
+    "fitted.planner_copy": "1.25",
+    "fitted.stream_launch": "710.0",
+    "fitted.stream_tail": "0.83",
+    "fitted.stream_program": "1800.0",
+    "fitted.stream_narrow": "123.0",
+    "fitted.stream_store": "65.1",
+    "fitted.stream_search": "1030.0",
+    "fitted.stream_imbalance": "0.13",
+    "fitted.stream_wgmma": "1.35",
+    "fitted.stream_mma_sync": "4.79",
+    "fitted.stream_score": "0.421",
+    "fitted.stream_mask": "1.31",
+    "fitted.stream_softmax": "3.43",
+    "fitted.stream_step": "55.0",
+    "fitted.stream_prologue": "770.0",
+    "fitted.stream_pointers": "0.534",
+    "fitted.stream_computed_wgmma": "8.7",
+    "fitted.stream_computed": "4.37",
+    "fitted.stream_spill": "14.1",
+    "fitted.stream_l2": "0.514",
+    "fitted.stream_alone": "0.523",
+    "fitted.stream_step_latency": "714.0",
+    "fitted.stream_load_latency": "1130.0",
+    "fitted.stream_bias_latency": "505.0",
+}
+STREAM_TERMS = {
+    "estimate.part30": "((0 if stride1.bias == 1 else 1) if given.bias else 0) + (0 if stride1.mask == 1 else 1)",
+}
+SHARED_TERMS_3 = {
+    "fitted.nest_launch": "964.0",
+    "fitted.nest_warp_start": "4.06",
+    "fitted.nest_dram": "1.08",
+    "fitted.nest_l2_share": "0.305",
+    "fitted.nest_memory_latency": "169.0",
+    "fitted.nest_shuffle_latency": "9.58",
+    "fitted.nest_instruction_latency": "2.87",
+    "fitted.nest_queueing": "126.0",
+    "fitted.nest_not_overlapped": "0.0927",
+    "fitted.nest_scalar_registers": "1.6",
+    "fitted.nest_registers": "1.03",
+    "fitted.nest_load_run": "52.6",
+    "fitted.nest_store_run": "143.0",
+    "fitted.nest_spill_bytes": "5.32",
+    "fitted.nest_sm_bytes": "48.1",
+    "fitted.nest_prologue": "40.1",
+    "fitted.nest_issue": "0.414",
+    "fitted.nest_access": "7.56",
+    "fitted.nest_conversion": "8.58",
+    "fitted.nest_converted": "1.04",
+    "fitted.nest_shuffle": "0.876",
+    "fitted.nest_across_warps": "25.9",
+    "fitted.nest_pipelined": "0.837",
+    "fitted.nest_dispatch": "1.96",
+    "invariance.batch": "B + G + R + J",
+    "invariance.is_requested": "False",
+}
+PART_5 = "(1024 if gpu.shared_bytes > 200000 and bytes_of(T) <= 2 else 512)"
+APPLIES = f"max(D, E) <= 1024 and D <= {PART_5} and I > 0"
+OPERANDS_KNOB = runtime.Knob(
+    "operands",
+    ("given", "aligned"),
+    f"'given' if max(D, E) <= 1024 and D <= {PART_5} and I > 0 else 'aligned'",
+    alternatives=(
+        (
+            f"'aligned' if not {PART} or not {PART_2} or not {PART_3} or not {PART_4} else 'given'"
+            f" if max(D, E) <= 1024 and D <= {PART_5} and I > 0 else 'aligned'"
+        ),
+    ),
+)
+MIN_6 = "min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes))"
+TILE_J_DEFAULT = f"fit(16 if stream.rows <= 16 else 64, {MIN_6})"
+TILE_J_KNOB = runtime.Knob(
+    "tile.j",
+    (16, 32, 64, 128, 256),
+    TILE_J_DEFAULT,
+    alternatives=(
+        (
+            f"min({TILE_J_DEFAULT}, 16 if stream.width > 256"
+            " and tiles(B, 1) * tiles(G, 1) * stream.rows <= 2 * gpu.sms else 32) if stream.rows <= 32"
+            f" and tiles(B, 1) * tiles(G, 1) > gpu.sms or stream.width > 256 else fit(128, {MIN_6})"
+            f" if stream.rows >= 512 and (stream.width > 128 or gpu.capability != 90) else {TILE_J_DEFAULT}"
+        ),
+    ),
+)
+PART_6 = "(gpu.shared_bytes * 7 // 8 - tile.j * stream.query_bytes)"
+PART_7 = f"(min({PART_6} // 2, 65536) if tile.j < 64 else {PART_6} // 2)"
+PART_8 = "(stream.key_bytes + tile.j * ((bytes_of(T) if given.bias else 0) + 1))"
+TILE_R_I_DEFAULT = (
+    f"max(fit(64 if tile.j > 32 or 4 * {MAX_2} > gpu.sms or stream.key_bytes > 256 else 128, {PART_7} // {PART_8}), 16)"
+)
+ALTERNATIVE = f"max(fit(32, {PART_7} // {PART_8}), 16) if tile.j > 16 and 4 * {MAX_2} > gpu.sms else {TILE_R_I_DEFAULT}"
+WARPS_KNOB = runtime.Knob(
+    "warps",
+    (1, 2, 4, 8, 16),
+    "8 if tile.j * (stream.width + tile.r_i) > 16384 else 4",
+    alternatives=(
+        (
+            f"2 if gpu.capability and tile.j == 16 and 4 * {MAX_2} > gpu.sms and tile.j > 16"
+            " and tile.r_i * stream.key_bytes == 32768 and stream.staged_bytes == stream.key_bytes else 8"
+            " if tile.j * (stream.width + tile.r_i) > 16384 else 4"
+        ),
+    ),
+)
+STAGES_DEFAULT = f"max(min(3, {PART_6} // (tile.r_i * {PART_8})), 1)"
+MAX_3 = f"max(min(2, {PART_6} // (tile.r_i * {PART_8})), 1)"
+STAGES_KNOB = runtime.Knob(
+    "stages",
+    (1, 2, 3, 4, 5),
+    STAGES_DEFAULT,
+    alternatives=(
+        f"{MAX_3} if tile.j > 16 and 4 * {MAX_2} > gpu.sms and tile.r_i > 32 else {STAGES_DEFAULT}",
+        f"3 if tile.j < 64 and {MAX_3} > 1 and {MAX_2} <= gpu.sms else {STAGES_DEFAULT}",
+    ),
+)
+REGISTERS_KNOB = runtime.Knob(
+    "registers",
+    (128, 168, 255),
+    (
+        f"128 if gpu.capability and tile.j == 16 and 4 * {MAX_2} > gpu.sms"
+        " and max(config.stages - 1, 1) * tile.r_i * stream.staged_bytes <= 32768 and config.warps == 4 else 255"
+    ),
+    alternatives=(
+        (
+            "168 if stream.key_bytes + tile.j * ((bytes_of(T) if given.bias else 0) + 1) > stream.key_bytes"
+            " and tile.j == 64 and config.warps * gpu.warp_size == 128 and gpu.capability > 0"
+            f" and 3 * (tile.j * stream.query_bytes + tile.r_i * (stream.key_bytes + (config.stages - 1) * {PART_8}))"
+            f" < gpu.shared_bytes else 128 if gpu.capability and tile.j == 16 and 4 * {MAX_2} > gpu.sms"
+            " and max(config.stages - 1, 1) * tile.r_i * stream.staged_bytes <= 32768 and config.warps == 4 else 255"
+        ),
+    ),
+)
+GROUP_KNOB = runtime.Knob(
+    "group",
+    (1, 8, 64, 512),
+    (
+        "(64 if stream.mean_seen + 64 < stream.most_seen and tiles(B, 1) * tiles(G, 1) > 8"
+        " and float(min(tiles(B, 1) * tiles(G, 1), 64) *"
+        " (stream.columns * stream.key_bytes + stream.rows * (stream.query_bytes + 2 * stream.width))) <="
+        " rate.l2_bytes else 8) if tiles(B, 1) * tiles(G, 1) > 1 else 1"
+    ),
+)
+EMPTY_KNOB = runtime.Knob("empty", ("skip", "compute"), "'compute'")
+MIN_7 = f"min(2 * gpu.sms // {MAX_2}, cdiv(stream.columns, tile.r_i) if stream.columns >= 2 * stream.rows else 1)"
+MIN_8 = f"min(0 // {MAX_2}, cdiv(stream.columns, tile.r_i) if stream.columns >= 2 * stream.rows else 1)"
+MIN_9 = f"min(gpu.sms // {MAX_2}, cdiv(stream.columns, tile.r_i) if stream.columns >= 2 * stream.rows else 1)"
+MIN_10 = f"min(4 * gpu.sms // {MAX_2}, cdiv(stream.columns, tile.r_i) if stream.columns >= 2 * stream.rows else 1)"
+MIN_11 = f"min(6 * gpu.sms // {MAX_2}, cdiv(stream.columns, tile.r_i) if stream.columns >= 2 * stream.rows else 1)"
+MIN_12 = f"min(8 * gpu.sms // {MAX_2}, cdiv(stream.columns, tile.r_i) if stream.columns >= 2 * stream.rows else 1)"
+SPLIT_R_I_KNOB = runtime.Knob(
+    "split.r_i",
+    (
+        1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 18, 20, 22, 24, 26, 28, 30, 32, 36, 40, 44, 48, 52, 56,
+        60, 64, 72, 80, 88, 96, 104, 112, 120, 128,
+    ),
+    f"max({MIN_7} // fit(128, {MIN_7} // 8) * fit(128, {MIN_7} // 8), 1)",
+    alternatives=(
+        f"max({MIN_8} // fit(128, {MIN_8} // 8) * fit(128, {MIN_8} // 8), 1)",
+        f"max({MIN_9} // fit(128, {MIN_9} // 8) * fit(128, {MIN_9} // 8), 1)",
+        f"max({MIN_10} // fit(128, {MIN_10} // 8) * fit(128, {MIN_10} // 8), 1)",
+        f"max({MIN_11} // fit(128, {MIN_11} // 8) * fit(128, {MIN_11} // 8), 1)",
+        f"max({MIN_12} // fit(128, {MIN_12} // 8) * fit(128, {MIN_12} // 8), 1)",
+    ),
+)
+MERGE_KNOB = runtime.Knob("merge", (8, 16, 32, 64, 128, 256), "128")
+OVERLAP_KNOB = runtime.Knob("overlap", ("none", "within", "late", "early"), "'late' if gpu.pdl else 'none'")
+PART_9 = (
+    "(fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
+    " (estimate.part1 * float(D) if abs(estimate.part1 * float(D)) >= 4.611686018427388e+18"
+    " else float(estimate.part2)) * float(bytes_of(T)) / rate.memory if config.operands == 'aligned'"
+    " and estimate.part0 else 0.0)"
+)
+PART_10 = (
+    "(fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
+    " (estimate.part1 * float(E) if abs(estimate.part1 * float(E)) >= 4.611686018427388e+18 else float(B * G * J * E))"
+    " * float(bytes_of(T)) / rate.memory if config.operands == 'aligned' and estimate.part3 else 0.0)"
+)
+PART_11 = (
+    "(fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
+    " (estimate.part5 * float(D) if abs(estimate.part5 * float(D)) >= 4.611686018427388e+18"
+    " else float(estimate.part6 * D)) * float(bytes_of(T)) / rate.memory if config.operands == 'aligned'"
+    " and estimate.part4 else 0.0)"
+)
+PART_12 = (
+    "(fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
+    " (estimate.part5 * float(E) if abs(estimate.part5 * float(E)) >= 4.611686018427388e+18"
+    " else float(estimate.part6 * E)) * float(bytes_of(T)) / rate.memory if config.operands == 'aligned'"
+    " and estimate.part7 else 0.0)"
+)
+PART_13 = (
+    "((fitted.stream_launch + estimate.part13) / rate.clock +"
+    " overlapped(0.0 + estimate.part19 * estimate.part22 / rate.clock + estimate.part19 * estimate.part26 / rate.clock"
+    " + estimate.part19 * estimate.part32 / rate.clock + estimate.part19 * estimate.part33 / rate.clock +"
+    " estimate.part19 * estimate.part37 / rate.clock,"
+    " max((estimate.part39 - 1.0) * estimate.part13 + estimate.part39 * estimate.part18 * estimate.part41,"
+    " float(cdiv(estimate.part17, split.r_i)) * estimate.part41) / rate.clock, estimate.part19 * estimate.part40 /"
+    " rate.clock, estimate.part42 if stream.mean_seen + 64 < stream.most_seen or estimate.part39 <= 1.0"
+    " else max(estimate.part42, estimate.part42 *"
+    " ((estimate.part39 - 1.0) * estimate.part38 * float(gpu.sms) / float(estimate.part15)) + estimate.part18 *"
+    " estimate.part41 * fitted.stream_tail / rate.clock)))"
+)
+PART_14 = "(fitted.stream_launch / rate.clock if stream.redo_launch else 0.0)"
+PART_15 = "(fitted.nest_launch + fitted.nest_warp_start * float(estimate.part45))"
+MAX_4 = "max(float(estimate.part45) / 4.0, fitted.nest_instruction_latency)"
+PART_16 = (
+    f"({PART_15} / rate.clock + overlapped(fitted.nest_dram *"
+    " (0.0 + estimate.part46 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part46, 1.0), 0.0) +"
+    " (0.0 + float(estimate.part2 * bytes_of(T)))) / rate.memory, estimate.part65, estimate.part72,"
+    " (estimate.part73 * (estimate.part74 * fitted.nest_memory_latency +"
+    " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part43, estimate.part59))) * 1.0)) * fitted.nest_shuffle_latency +"
+    f" estimate.part71 * {MAX_4} + estimate.part64) + max(estimate.part73 * estimate.part74 - 1.0, 0.0) *"
+    " fitted.nest_queueing) / rate.clock, estimate.part75) + fitted.nest_not_overlapped *"
+    " (estimate.part65 + estimate.part72 + estimate.part75) if split.r_i > 1 else 0.0)"
+)
+LEGAL = "config.registers == 255 or gpu.capability > 0 and config.registers * config.warps * gpu.warp_size <= 65536"
+SENSIBLE = "tile.j <= max(16, next_power_of_2(stream.rows))"
+SENSIBLE_2 = "tile.j >= min(64, stream.rows // 4, 8192 // stream.width)"
+SENSIBLE_3 = "tile.r_i <= max(32, next_power_of_2(stream.columns))"
+SENSIBLE_4 = "tile.r_i >= min(32, 32768 // stream.key_bytes)"
+SENSIBLE_5 = "tile.j * (stream.width + tile.r_i) <= min(208 * config.warps * gpu.warp_size, 53248)"
+SENSIBLE_6 = (
+    "config.registers == 255 or tile.j * (stream.width + tile.r_i) <= (config.registers - 64) * config.warps *"
+    " gpu.warp_size"
+)
+SENSIBLE_7 = "max(tile.j * 2, 128, tile.j * stream.width // 32) >= config.warps * gpu.warp_size"
+SENSIBLE_8 = "tile.j * stream.query_bytes + max(config.stages - 2, 1) * tile.r_i * stream.key_bytes <= gpu.shared_bytes"
+SENSIBLE_9 = "config.group == 1 or config.group < 8 * tiles(B, 1) * tiles(G, 1)"
+SENSIBLE_10 = f"split.r_i == 1 or split.r_i * {MAX_2} <= 16 * gpu.sms and split.r_i * tile.r_i <= stream.columns"
+SENSIBLE_11 = "split.r_i > 1 or config.overlap != 'within' and config.merge == 128"
+SENSIBLE_12 = f"config.operands == 'given' or not {PART} or not {PART_2} or not {PART_3} or not {PART_4}"
+K_ALIGNED_TENSOR = runtime.Tensor(
+    "k_aligned",
+    "T",
+    ("B", "G", "J", "cdiv(D, 16) * 16"),
+    role="scratch",
+    exists=f"config.operands == 'aligned' and not {PART}",
+    strides=("G * J * cdiv(D, 16) * 16", "J * cdiv(D, 16) * 16", "cdiv(D, 16) * 16", "1"),
+    otherwise="k",
+)
+V_ALIGNED_TENSOR = runtime.Tensor(
+    "v_aligned",
+    "T",
+    ("B", "G", "J", "cdiv(E, 16) * 16"),
+    role="scratch",
+    exists=f"config.operands == 'aligned' and not {PART_2}",
+    strides=("G * J * cdiv(E, 16) * 16", "J * cdiv(E, 16) * 16", "cdiv(E, 16) * 16", "1"),
+    otherwise="v",
+)
+Q_ALIGNED_TENSOR = runtime.Tensor(
+    "q_aligned",
+    "T",
+    ("B", "G * R", "I", "cdiv(D, 16) * 16"),
+    role="scratch",
+    exists=f"config.operands == 'aligned' and not {PART_3}",
+    strides=("G * R * I * cdiv(D, 16) * 16", "I * cdiv(D, 16) * 16", "cdiv(D, 16) * 16", "1"),
+    otherwise="q",
+)
+DO_ALIGNED_TENSOR = runtime.Tensor(
+    "do_aligned",
+    "T",
+    ("B", "G * R", "I", "cdiv(E, 16) * 16"),
+    role="scratch",
+    exists=f"config.operands == 'aligned' and not {PART_4}",
+    strides=("G * R * I * cdiv(E, 16) * 16", "I * cdiv(E, 16) * 16", "cdiv(E, 16) * 16", "1"),
+    otherwise="do",
+)
+PARTIAL_SUM_TENSOR = runtime.Tensor(
+    "partial_sum",
+    "f32",
+    ("split.r_i", "B", "G", "J", "D"),
+    role="scratch",
+    exists="split.r_i > 1",
+)
+REDO_FLAGS_TENSOR = runtime.Tensor("redo_flags", "i32", ("stream.works",), role="scratch", exists="stream.redo_launch")
+FIT = "fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64)"
+FIT_2 = f"fit(G, 2048 // ({FIT} * fit(J, 2048 // {FIT})))"
+PDL = "config.overlap != 'none' and config.overlap != 'within'"
+GCD = (
+    "gcd(16, cdiv(D, 16) * 16, stride4.k, stride3.k, stride2.k, stride4.k_aligned, stride3.k_aligned,"
+    " stride2.k_aligned)"
+)
+MASKED_ATTENTION_BACKWARD_DK_STREAM_ALIGN_LAUNCH = runtime.Launch(
+    "masked_attention_backward_dk_stream_align",
+    programs=(
+        f"tiles(B, 1) * tiles(G, {FIT_2}) * tiles(J, fit(J, 2048 // {FIT})) * tiles(cdiv(D, 16) * 16, {FIT})"
+        f" if config.operands == 'aligned' and not {PART} else 0"
+    ),
+    warps="4",
+    pdl=PDL,
+    tensors=("k", "k_aligned"),
+    scalars=(),
+    values=(
+        f"tiles(cdiv(D, 16) * 16, {FIT})",
+        f"tiles(J, fit(J, 2048 // {FIT}))",
+        f"tiles(G, {FIT_2})",
+        "J",
+        "D",
+        "G",
+        "dtype(call.int)",
+        FIT_2,
+        f"fit(J, 2048 // {FIT})",
+        FIT,
+        (
+            "0 if stride1.k == 1 and stride1.k_aligned == 1 and cdiv(D, 16) * 16 > 0"
+            f" and cdiv(D, 16) * 16 % 2 == 1 else {GCD} if {GCD} < 16 else 1"
+        ),
+        f"divides({FIT}, cdiv(D, 16) * 16)",
+        "config.overlap",
+        "gpu.sms * 16",
+        f"cdiv({FIT}, 16)",
+    ),
+)
+FIT_3 = "fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64)"
+FIT_4 = f"fit(G, 2048 // ({FIT_3} * fit(J, 2048 // {FIT_3})))"
+GCD_2 = (
+    "gcd(16, cdiv(E, 16) * 16, stride4.v, stride3.v, stride2.v, stride4.v_aligned, stride3.v_aligned,"
+    " stride2.v_aligned)"
+)
+MASKED_ATTENTION_BACKWARD_DK_STREAM_ALIGN_2_LAUNCH = runtime.Launch(
+    "masked_attention_backward_dk_stream_align_2",
+    programs=(
+        f"tiles(B, 1) * tiles(G, {FIT_4}) * tiles(J, fit(J, 2048 // {FIT_3})) * tiles(cdiv(E, 16) * 16, {FIT_3})"
+        f" if config.operands == 'aligned' and not {PART_2} else 0"
+    ),
+    warps="4",
+    pdl=PDL,
+    tensors=("v", "v_aligned"),
+    scalars=(),
+    values=(
+        f"tiles(cdiv(E, 16) * 16, {FIT_3})",
+        f"tiles(J, fit(J, 2048 // {FIT_3}))",
+        f"tiles(G, {FIT_4})",
+        "J",
+        "E",
+        "G",
+        "dtype(call.int)",
+        FIT_4,
+        f"fit(J, 2048 // {FIT_3})",
+        FIT_3,
+        (
+            "0 if stride1.v == 1 and stride1.v_aligned == 1 and cdiv(E, 16) * 16 > 0"
+            f" and cdiv(E, 16) * 16 % 2 == 1 else {GCD_2} if {GCD_2} < 16 else 1"
+        ),
+        f"divides({FIT_3}, cdiv(E, 16) * 16)",
+        "config.overlap",
+        "gpu.sms * 16",
+        f"cdiv({FIT_3}, 16)",
+    ),
+)
+FIT_5 = "fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64)"
+FIT_6 = f"fit(G * R, 2048 // ({FIT_5} * fit(I, 2048 // {FIT_5})))"
+GCD_3 = (
+    "gcd(16, cdiv(D, 16) * 16, stride4.q, stride3.q, stride2.q, stride4.q_aligned, stride3.q_aligned,"
+    " stride2.q_aligned)"
+)
+MASKED_ATTENTION_BACKWARD_DK_STREAM_ALIGN_3_LAUNCH = runtime.Launch(
+    "masked_attention_backward_dk_stream_align_3",
+    programs=(
+        f"tiles(B, 1) * tiles(G * R, {FIT_6}) * tiles(I, fit(I, 2048 // {FIT_5})) * tiles(cdiv(D, 16) * 16, {FIT_5})"
+        f" if config.operands == 'aligned' and not {PART_3} else 0"
+    ),
+    warps="4",
+    pdl=PDL,
+    tensors=("q", "q_aligned"),
+    scalars=(),
+    values=(
+        f"tiles(cdiv(D, 16) * 16, {FIT_5})",
+        f"tiles(I, fit(I, 2048 // {FIT_5}))",
+        f"tiles(G * R, {FIT_6})",
+        "I",
+        "D",
+        "G",
+        "R",
+        "dtype(call.int)",
+        FIT_6,
+        f"fit(I, 2048 // {FIT_5})",
+        FIT_5,
+        (
+            "0 if stride1.q == 1 and stride1.q_aligned == 1 and cdiv(D, 16) * 16 > 0"
+            f" and cdiv(D, 16) * 16 % 2 == 1 else {GCD_3} if {GCD_3} < 16 else 1"
+        ),
+        f"divides({FIT_5}, cdiv(D, 16) * 16)",
+        "config.overlap",
+        "gpu.sms * 16",
+        f"cdiv({FIT_5}, 16)",
+    ),
+)
+FIT_7 = "fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64)"
+FIT_8 = f"fit(G * R, 2048 // ({FIT_7} * fit(I, 2048 // {FIT_7})))"
+GCD_4 = (
+    "gcd(16, cdiv(E, 16) * 16, stride4.do, stride3.do, stride2.do, stride4.do_aligned, stride3.do_aligned,"
+    " stride2.do_aligned)"
+)
+MASKED_ATTENTION_BACKWARD_DK_STREAM_ALIGN_4_LAUNCH = runtime.Launch(
+    "masked_attention_backward_dk_stream_align_4",
+    programs=(
+        f"tiles(B, 1) * tiles(G * R, {FIT_8}) * tiles(I, fit(I, 2048 // {FIT_7})) * tiles(cdiv(E, 16) * 16, {FIT_7})"
+        f" if config.operands == 'aligned' and not {PART_4} else 0"
+    ),
+    warps="4",
+    pdl=PDL,
+    tensors=("do", "do_aligned"),
+    scalars=(),
+    values=(
+        f"tiles(cdiv(E, 16) * 16, {FIT_7})",
+        f"tiles(I, fit(I, 2048 // {FIT_7}))",
+        f"tiles(G * R, {FIT_8})",
+        "I",
+        "E",
+        "G",
+        "R",
+        "dtype(call.int)",
+        FIT_8,
+        f"fit(I, 2048 // {FIT_7})",
+        FIT_7,
+        (
+            "0 if stride1.do == 1 and stride1.do_aligned == 1 and cdiv(E, 16) * 16 > 0"
+            f" and cdiv(E, 16) * 16 % 2 == 1 else {GCD_4} if {GCD_4} < 16 else 1"
+        ),
+        f"divides({FIT_7}, cdiv(E, 16) * 16)",
+        "config.overlap",
+        "gpu.sms * 16",
+        f"cdiv({FIT_7}, 16)",
+    ),
+)
+TENSORS = (
+    "do_aligned", "saved_lse", "delta", "q_aligned", "k_aligned", "v_aligned", "mask", "bias", "dk", "redo_flags",
+    "partial_sum",
+)
+VALUE = (
+    f"'late' if split.r_i == 1 and tile.j < 64 and {MAX_2} > gpu.sms and config.overlap == 'late' else 'early'"
+    " if config.overlap == 'late' or config.overlap == 'within' else config.overlap"
+)
+VALUE_2 = f"max(next_power_of_2(D), 16) == main_tile(D, max(32 // bytes_of(T), 16)) and D == {MIN_5}"
+OPTIONS = (
+    ("maxnreg", "config.registers if config.registers < 255 else None"),
+)
+PROGRAMS = "min(stream.works, gpu.sms) if stream.redo_launch else 0"
+PART_17 = "(8 if split.r_i <= 8 else 32 if split.r_i <= 32 else 128)"
+FIT_9 = f"fit(D, min(config.merge, 16384 // {PART_17}))"
+MASKED_ATTENTION_BACKWARD_DK_STREAM_MERGE_LAUNCH = runtime.Launch(
+    "masked_attention_backward_dk_stream_merge",
+    programs=f"tiles(B, 1) * tiles(G, 1) * tiles(J, 1) * tiles(D, {FIT_9}) if split.r_i > 1 else 0",
+    warps=f"fit(8, {PART_17} * {FIT_9} // 1024)",
+    pdl="config.overlap != 'none'",
+    tensors=("dk", "partial_sum"),
+    scalars=("scale",),
+    values=(
+        f"tiles(D, {FIT_9})", "tiles(J, 1)", "tiles(G, 1)", "J", "D", "G", "split.r_i", "dtype(call.int)", "1", "1",
+        FIT_9, f"divides({FIT_9}, D)", ESTIMATE_PART43, "config.overlap", "dtype(T)",
+    ),
+)
+STREAM = runtime.Variant(
+    name="stream",
+    digest="7bb2bd886325",
+    applies=APPLIES,
+    preferred="True",
+    knobs=(
+        OPERANDS_KNOB,
+        TILE_J_KNOB,
+        runtime.Knob(
+            "tile.r_i",
+            (16, 32, 64, 128, 256),
+            TILE_R_I_DEFAULT,
+            alternatives=(
+                ALTERNATIVE,
+                (
+                    f"max(fit(128, {PART_7} // {PART_8}), 16) if tile.j > 16 and 4 * {MAX_2} > gpu.sms"
+                    " and not (tile.j >= 64 and ((stride2.bias % 16 if given.bias else 0) > 0"
+                    f" or stride2.mask % 16 > 0)) else {TILE_R_I_DEFAULT}"
+                ),
+            ),
+        ),
+        WARPS_KNOB,
+        STAGES_KNOB,
+        REGISTERS_KNOB,
+        GROUP_KNOB,
+        EMPTY_KNOB,
+        SPLIT_R_I_KNOB,
+        MERGE_KNOB,
+        OVERLAP_KNOB,
+    ),
+    estimate=f"0.0 + {PART_9} + {PART_10} + {PART_11} + {PART_12} + {PART_13} + {PART_14} + {PART_16}",
+    terms=(*SHARED_TERMS.items(), *SHARED_TERMS_2.items(), *STREAM_TERMS.items(), *SHARED_TERMS_3.items()),
+    legal=(
+        "tile.j * max(stream.width, tile.r_i) <= 65536",
+        "tile.r_i >= 16",
+        "config.warps * gpu.warp_size <= 1024",
+        LEGAL,
+        "gpu.pdl or config.overlap == 'none'",
+        APPLIES,
+    ),
+    sensible=(
+        SENSIBLE,
+        SENSIBLE_2,
+        SENSIBLE_3,
+        SENSIBLE_4,
+        SENSIBLE_5,
+        SENSIBLE_6,
+        SENSIBLE_7,
+        "tile.j < 64 or config.warps >= 4",
+        SENSIBLE_8,
+        SENSIBLE_9,
+        SENSIBLE_10,
+        SENSIBLE_11,
+        SENSIBLE_12,
+    ),
+    scratch=(
+        K_ALIGNED_TENSOR,
+        V_ALIGNED_TENSOR,
+        Q_ALIGNED_TENSOR,
+        DO_ALIGNED_TENSOR,
+        PARTIAL_SUM_TENSOR,
+        REDO_FLAGS_TENSOR,
+    ),
+    launches=(
+        MASKED_ATTENTION_BACKWARD_DK_STREAM_ALIGN_LAUNCH,
+        MASKED_ATTENTION_BACKWARD_DK_STREAM_ALIGN_2_LAUNCH,
+        MASKED_ATTENTION_BACKWARD_DK_STREAM_ALIGN_3_LAUNCH,
+        MASKED_ATTENTION_BACKWARD_DK_STREAM_ALIGN_4_LAUNCH,
+        runtime.Launch(
+            "masked_attention_backward_dk_stream",
+            programs=STREAM_WORKS,
+            warps="config.warps",
+            pdl=PDL,
+            tensors=TENSORS,
+            scalars=("cap", "scale"),
+            values=(
+                "J", "D", "E", "tiles(J, tile.j)", "split.r_i", "tiles(B, 1) * tiles(G, 1)", "config.group",
+                "tiles(G, 1)", "R", "stream.head_multiple", VALUE, "dtype(call.int)", "tile.j",
+                "main_tile(D, max(32 // bytes_of(T), 16))", "main_tile(D, max(32 // bytes_of(T), 16)) <= D",
+                "rest_tile(D, max(32 // bytes_of(T), 16))", "main_tile(E, max(32 // bytes_of(T), 16))",
+                "main_tile(E, max(32 // bytes_of(T), 16)) <= E", "rest_tile(E, max(32 // bytes_of(T), 16))", "I",
+                "tile.r_i", "split.r_i > 1", "max(next_power_of_2(D), 16)", "config.empty == 'skip'", "config.stages",
+                "given.bias", "given.cap", "'tf32x3' if gpu.capability > 0 else 'ieee'", VALUE_2,
+                "max(next_power_of_2(D), 16) <= D", "dtype(T)", "stream.redo_launch",
+            ),
+            options=OPTIONS,
+        ),
+        runtime.Launch(
+            "masked_attention_backward_dk_stream_redo",
+            programs=PROGRAMS,
+            is_rare=True,
+            warps="config.warps",
+            pdl=PDL,
+            tensors=TENSORS,
+            scalars=("cap", "scale"),
+            values=(
+                "J", "D", "E", "stream.works", "tiles(J, tile.j)", "split.r_i", "tiles(B, 1) * tiles(G, 1)",
+                "config.group", "tiles(G, 1)", "R", "stream.head_multiple", VALUE, "dtype(call.int)", "tile.j",
+                "main_tile(D, max(32 // bytes_of(T), 16))", "main_tile(D, max(32 // bytes_of(T), 16)) <= D",
+                "rest_tile(D, max(32 // bytes_of(T), 16))", "main_tile(E, max(32 // bytes_of(T), 16))",
+                "main_tile(E, max(32 // bytes_of(T), 16)) <= E", "rest_tile(E, max(32 // bytes_of(T), 16))", "I",
+                "tile.r_i", "split.r_i > 1", "max(next_power_of_2(D), 16)", "given.bias", "given.cap",
+                "'tf32x3' if gpu.capability > 0 else 'ieee'", VALUE_2, "max(next_power_of_2(D), 16) <= D", "dtype(T)",
+            ),
+        ),
+        MASKED_ATTENTION_BACKWARD_DK_STREAM_MERGE_LAUNCH,
+    ),
+)
+ESTIMATE_PART7_1 = (
+    "gcd(16, J, I, stride4.bias if given.bias else 0, stride3.bias if given.bias else 0, stride2.bias"
+    " if given.bias else 0, stride5.bias_copy if given.bias else 0, stride4.bias_copy if given.bias"
+    " else 0, stride3.bias_copy if given.bias else 0, stride2.bias_copy if given.bias else 0)"
+)
+ESTIMATE_PART10_1 = (
+    "gcd(16, stride4.bias if given.bias else 0, stride3.bias if given.bias else 0, stride2.bias if given.bias"
+    " else 0, J)"
+)
+MIN_13 = (
+    "min(min(estimate.part8_1 if estimate.part6_1 < 16 else estimate.part6_1, gcd(16, R), 16 // bytes_of(T))"
+    " if stride3.bias == 1 else 1, tile.r_1)"
+)
+MIN_14 = (
+    "min(min(estimate.part8_1 if estimate.part9_1 < 16 else estimate.part9_1, 16, 16 // bytes_of(T))"
+    " if stride2.bias == 1 else 1, tile.i_1)"
+)
+ESTIMATE_PART13_1 = (
+    "cdiv(tile.r_1, min(tile.r_1, cdiv(config.warps_1 * gpu.warp_size * estimate.part12_1, tile.j_1 * tile.i_1)))"
+)
+CDIV_2 = "cdiv(tile.i_1, min(config.warps_1 * gpu.warp_size, cdiv(tile.i_1, estimate.part12_1)))"
+CDIV_3 = "cdiv(tile.j_1, min(tile.j_1, cdiv(config.warps_1 * gpu.warp_size * estimate.part12_1, tile.i_1)))"
+PART_18 = "(float(bytes_of(T)) / 4.0 if estimate.part11_1 > 1 else fitted.nest_scalar_registers)"
+PART_19 = (
+    "(estimate.part5_1 * (1.0 + fitted.nest_load_run /"
+    " (max(max(max(1.0, estimate.part4_1 if stride3.bias == 1 else 1.0), estimate.part2_1 *"
+    " (estimate.part4_1 if estimate.part2_1 >= float(stride3.bias) else 1.0) if stride2.bias == 1 else 1.0),"
+    " estimate.part3_1 * (estimate.part2_1 if estimate.part3_1 >= float(stride2.bias) else 1.0)"
+    " if stride1.bias == 1 else 1.0) * float(bytes_of(T)))) if given.bias else 0.0)"
+)
+MIN_15 = "min(estimate.part8_1 if estimate.part20_1 < 16 else estimate.part20_1, 16, 16 // bytes_of(T))"
+MIN_16 = "min(estimate.part8_1 if estimate.part21_1 < 16 else estimate.part21_1, 16, 16 // bytes_of(T))"
+CDIV_4 = "cdiv(tile.i_1 * tile.j_1 * tile.r_1, config.warps_1 * gpu.warp_size)"
+FLOAT = "float(cdiv(estimate.part1_1, gpu.sms) * config.warps_1 * gpu.warp_size)"
+MAX_5 = "max(0.0 * (0.0 + (estimate.part5_1 if given.bias else 0.0)), 1.0)"
+ESTIMATE_PART27_1 = "float(estimate.part1_1) * fitted.nest_dispatch / rate.clock"
+STAGED_OPERANDS_STREAM_TERMS = {
+    "aligned.bias_copy": "True",
+    "bytes.bias_copy": "bytes_of(T)",
+    "stride5.bias_copy": "G * R * J * cdiv(I, 16) * 16 if B > 1 else 0",
+    "stride4.bias_copy": "R * J * cdiv(I, 16) * 16 if G > 1 else 0",
+    "stride3.bias_copy": "J * cdiv(I, 16) * 16 if R > 1 else 0",
+    "stride2.bias_copy": "cdiv(I, 16) * 16 if J > 1 else 0",
+    "stride1.bias_copy": "1 if I > 1 else 0",
+    "span.bias_copy": "B * G * R * J * cdiv(I, 16) * 16",
+    "estimate.part0_1": "B * G * R * J * I",
+    "estimate.part1_1": "tiles(B, 1) * tiles(G, 1) * tiles(R, tile.r_1) * tiles(J, tile.j_1) * tiles(I, tile.i_1)",
+    "estimate.part3_1": "float(max(J, 1)) / float(cdiv(max(J, 1), tile.j_1))",
+    "estimate.part7_1": ESTIMATE_PART7_1,
+    "estimate.part10_1": ESTIMATE_PART10_1,
+    "estimate.part11_1": (
+        f"max({MIN_13}, {MIN_14}, min(min(estimate.part8_1 if estimate.part10_1 < 16"
+        " else estimate.part10_1, 16, 16 // bytes_of(T)) if stride1.bias == 1 else 1, tile.j_1))"
+    ),
+    "estimate.part13_1": ESTIMATE_PART13_1,
+    "estimate.part14_1": f"{CDIV_2} * {CDIV_3} * estimate.part13_1",
+    "estimate.part15_1": (
+        f"16.0 + (0.0 + ({PART_18} * float(estimate.part14_1) if given.bias else 0.0) + 0.0 + fitted.nest_registers *"
+        " float(estimate.part14_1)) + 1.0"
+    ),
+    "estimate.part16_1": "min(min(estimate.part15_1, 255.0), rate.registers / float(config.warps_1 * gpu.warp_size))",
+    "estimate.part17_1": (
+        f"(0.0 + 1.0 * (0.0 + {PART_19} * 1.0 / 1.0 +"
+        " (estimate.part5_1 * (1.0 + fitted.nest_store_run /"
+        " (max(max(max(1.0, estimate.part4_1 if stride3.bias_copy == 1 else 1.0), estimate.part3_1 *"
+        " (estimate.part4_1 if estimate.part3_1 >= float(stride3.bias_copy) else 1.0) if stride2.bias_copy == 1"
+        " else 1.0), estimate.part2_1 * (estimate.part3_1 if estimate.part2_1 >= float(stride2.bias_copy) else 1.0)"
+        " if stride1.bias_copy == 1 else 1.0) * float(bytes_of(T)))) if given.bias else 0.0)) +"
+        " fitted.nest_spill_bytes * ((estimate.part15_1 - estimate.part16_1) * float(config.warps_1 * gpu.warp_size)"
+        " * 1.0)) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part18_1": "float(cdiv(estimate.part1_1, gpu.sms)) * estimate.part17_1 / rate.clock",
+    "estimate.part19_1": (
+        "gcd(16, stride5.bias_copy if given.bias else 0, stride4.bias_copy if given.bias else 0, stride2.bias_copy"
+        " if given.bias else 0, stride1.bias_copy if given.bias else 0, R)"
+    ),
+    "estimate.part20_1": (
+        "gcd(16, stride5.bias_copy if given.bias else 0, stride4.bias_copy if given.bias else 0, stride3.bias_copy"
+        " if given.bias else 0, stride1.bias_copy if given.bias else 0, J)"
+    ),
+    "estimate.part21_1": (
+        "gcd(16, stride5.bias_copy if given.bias else 0, stride4.bias_copy if given.bias else 0, stride3.bias_copy"
+        " if given.bias else 0, stride2.bias_copy if given.bias else 0, I)"
+    ),
+    "estimate.part22_1": (
+        "max(min(min(estimate.part8_1 if estimate.part19_1 < 16 else estimate.part19_1, 16, 16 // bytes_of(T))"
+        f" if stride3.bias_copy == 1 else 1, tile.r_1), min({MIN_15} if stride2.bias_copy == 1 else 1, tile.j_1),"
+        f" min({MIN_16} if stride1.bias_copy == 1 else 1, tile.i_1))"
+    ),
+    "estimate.part23_1": (
+        "fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue * float(1 + estimate.part13_1 + estimate.part14_1) +"
+        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part14_1, estimate.part11_1)) / 1.0 if given.bias"
+        " else 0.0) + ((fitted.nest_access * float(cdiv(estimate.part14_1, estimate.part22_1)) +"
+        f" (0.0 if min(estimate.part22_1, {CDIV_4}) == estimate.part12_1"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part14_1))) / 1.0 if given.bias"
+        " else 0.0)) + 0.0 + 0.0))"
+    ),
+    "estimate.part24_1": f"{FLOAT} * estimate.part23_1 / rate.lanes / rate.clock",
+    "estimate.part25_1": (
+        "max(float(cdiv(estimate.part1_1, gpu.sms)) /"
+        " max(min(min(min(rate.registers / estimate.part16_1, rate.threads) / float(config.warps_1 * gpu.warp_size),"
+        f" float(gpu.shared_bytes) / {MAX_5}), 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part26_1": ESTIMATE_PART74,
+    "estimate.part27_1": ESTIMATE_PART27_1,
+}
+ESTIMATE_PART6_1 = (
+    "gcd(16, stride4.bias if given.bias else 0, stride2.bias if given.bias else 0, stride1.bias if given.bias"
+    " else 0, R)"
+)
+ESTIMATE_PART9_1 = (
+    "gcd(16, stride4.bias if given.bias else 0, stride3.bias if given.bias else 0, stride1.bias if given.bias"
+    " else 0, I)"
+)
+SHARED_TERMS_4 = {
+    "launch.elements_1": "tile.r_1 * tile.j_1 * tile.i_1",
+    "estimate.part2_1": "float(max(I, 1)) / float(cdiv(max(I, 1), tile.i_1))",
+    "estimate.part4_1": "float(max(R, 1)) / float(cdiv(max(R, 1), tile.r_1))",
+    "estimate.part5_1": "1.0 * estimate.part2_1 * estimate.part3_1 * estimate.part4_1 * float(bytes_of(T))",
+    "estimate.part6_1": ESTIMATE_PART6_1,
+    "estimate.part8_1": "max(estimate.part7_1 if estimate.part7_1 < 16 else 1, 1)",
+    "estimate.part9_1": ESTIMATE_PART9_1,
+    "estimate.part12_1": (
+        "max(min(estimate.part11_1 if given.bias"
+        " else 0, tile.r_1 * tile.j_1 * tile.i_1 // (config.warps_1 * gpu.warp_size)), 1)"
+    ),
+    "estimate.part30": "(1 if given.bias else 0) + (0 if stride1.mask == 1 else 1)",
+}
+SHARED_TERMS_5 = {
+    "fitted.nest_l2_bypassed": "1.85",
+}
+MAX_6 = (
+    "max(B * G * R * I * E + B * G * R * I + B * G * R * I + B * G * R * I * D + B * G * J * D + B * G * J * E + B * I"
+    " * J + B * G * J * D, 262144)"
+)
+SHARED_TERMS_6 = {
+    "invariance.outgrows_plan": f"(B * G * R * J * I if given.bias else 0) > 16 * {MAX_6}",
+}
+TILE_I_1_VALUES = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768)
+MIN_17 = "min(gpu.tile, max(512, B * G * R * J * I // (2 * gpu.sms)), 64)"
+ORDER_1_KNOB = runtime.Knob("order_1", ("inner", "outer"), "'inner'", group="_1")
+MIN_18 = "min(gpu.tile, max(512, B * G * R * J * I // (2 * gpu.sms)))"
+WARPS_1_KNOB = runtime.Knob(
+    "warps_1",
+    (1, 2, 4, 8, 16, 32),
+    "fit(16, max(launch.elements_1 // 512, min(launch.elements_1 // 128, 4)))",
+    group="_1",
+)
+PART_20 = "(fitted.nest_launch + fitted.nest_warp_start * float(config.warps_1))"
+PART_21 = (
+    "(0.0 + (float(min(estimate.part0_1, B * G * R * I * J) * bytes_of(T)) if given.bias else 0.0) +"
+    " (0.0 + (float(estimate.part0_1 * bytes_of(T)) *"
+    " max(1.0 - fitted.nest_l2_share * rate.l2_bytes *"
+    " (fitted.nest_l2_bypassed if config.cache_1 == 'bypass' else 1.0) /"
+    " max(float(estimate.part0_1 * bytes_of(T)), 1.0), 0.0) if given.bias else 0.0)))"
+)
+MAX_7 = "max(float(config.warps_1) / 4.0, fitted.nest_instruction_latency)"
+LEGAL_2 = (
+    "tile.j * max(stream.width, tile.r_i) <= 65536",
+    "tile.r_i >= 16",
+    "config.warps * gpu.warp_size <= 1024",
+    LEGAL,
+    "gpu.pdl or config.overlap == 'none'",
+    APPLIES,
+    "max(launch.elements_1, 1) <= 65536",
+    "config.warps_1 * gpu.warp_size <= 1024",
+    "gpu.pdl or config.overlap_1 == 'none'",
+)
+SENSIBLE_13 = "config.warps_1 == 1 or 2 * config.warps_1 * gpu.warp_size <= launch.elements_1"
+SENSIBLE_14 = "launch.elements_1 <= 128 * config.warps_1 * gpu.warp_size"
+PDL_2 = "config.overlap_1 != 'none' and config.overlap_1 != 'within'"
+STAGED_OPERANDS_STREAM = runtime.Variant(
+    name="staged_operands_stream",
+    digest="1f50208f53eb",
+    applies=(
+        f"(B * G * R * J * I if given.bias else 0) <= 16 * {MAX_6} and max(D, E) <= 1024 and D <= {PART_5} and I > 0"
+    ),
+    preferred=(
+        f"not ((B * G * R * J * I if given.bias else 0) > 16 * {MAX_6}"
+        " or (B * G * R * J * I if given.bias else 0) > 134217728 and J >= 512)"
+    ),
+    knobs=(
+        runtime.Knob(
+            "tile.i_1",
+            TILE_I_1_VALUES,
+            f"fit(I, {MIN_17})",
+            alternatives=(
+                (
+                    "fit(I, min(gpu.tile, max(512, B * G * R * J * I // (2 * gpu.sms)), 64"
+                    " if 8 * I >= 448 * cdiv(I, 64) else 32 if 8 * I >= 224 * cdiv(I, 32) else 16)"
+                    f" if 5 * I < 4 * fit(I, {MIN_17}) * cdiv(I, fit(I, {MIN_17})) else {MIN_17})"
+                ),
+            ),
+            group="_1",
+        ),
+        runtime.Knob(
+            "cache_1",
+            ("default", "stream", "bypass"),
+            "'stream' if 0.0 + float(B * G * R * J * I * bytes_of(T)) <= rate.l2_bytes else 'default'",
+            group="_1",
+        ),
+        ORDER_1_KNOB,
+        runtime.Knob(
+            "tile.j_1",
+            TILE_I_1_VALUES,
+            f"fit(J, {MIN_18} // tile.i_1)",
+            alternatives=(
+                (
+                    f"fit(J, min({MIN_18} // tile.i_1, 64)"
+                    f" if 5 * J < 4 * fit(J, {MIN_18} // tile.i_1) * cdiv(J, fit(J, {MIN_18} // tile.i_1))"
+                    f" else {MIN_18} // tile.i_1)"
+                ),
+                (
+                    f"fit(J, min({MIN_18} // tile.i_1, 64 if 8 * J >= 448 * cdiv(J, 64) else 32"
+                    " if 8 * J >= 224 * cdiv(J, 32) else 16)"
+                    f" if 5 * J < 4 * fit(J, {MIN_18} // tile.i_1) * cdiv(J, fit(J, {MIN_18} // tile.i_1))"
+                    f" else {MIN_18} // tile.i_1)"
+                ),
+            ),
+            group="_1",
+        ),
+        runtime.Knob("tile.r_1", TILE_I_1_VALUES, f"fit(R, {MIN_18} // (tile.j_1 * tile.i_1))", group="_1"),
+        WARPS_1_KNOB,
+        runtime.Knob(
+            "overlap_1",
+            ("none", "late", "early", "prefetch"),
+            (
+                "('late' if B * G * cdiv(R, tile.r_1) * cdiv(J, tile.j_1) * cdiv(I, tile.i_1) * tile.r_1 * tile.j_1 *"
+                " tile.i_1 > 16384 * gpu.sms and B * G * cdiv(R, tile.r_1) * cdiv(J, tile.j_1) * cdiv(I, tile.i_1) *"
+                " tile.r_1 * tile.j_1 * tile.i_1 <= 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none'"
+            ),
+            group="_1",
+        ),
+        OPERANDS_KNOB,
+        TILE_J_KNOB,
+        runtime.Knob(
+            "tile.r_i",
+            (16, 32, 64, 128, 256),
+            TILE_R_I_DEFAULT,
+            alternatives=(
+                ALTERNATIVE,
+                (
+                    f"max(fit(128, {PART_7} // {PART_8}), 16) if tile.j > 16 and 4 * {MAX_2} > gpu.sms"
+                    " and not (tile.j >= 64 and ((stride2.bias_copy % 16 if given.bias else 0) > 0"
+                    f" or stride2.mask % 16 > 0)) else {TILE_R_I_DEFAULT}"
+                ),
+            ),
+        ),
+        WARPS_KNOB,
+        STAGES_KNOB,
+        REGISTERS_KNOB,
+        GROUP_KNOB,
+        EMPTY_KNOB,
+        SPLIT_R_I_KNOB,
+        MERGE_KNOB,
+        OVERLAP_KNOB,
+    ),
+    estimate=(
+        f"0.0 + ({PART_20} / rate.clock + overlapped(fitted.nest_dram * {PART_21} / rate.memory, estimate.part18_1,"
+        " estimate.part24_1, (estimate.part25_1 *"
+        " (estimate.part26_1 * fitted.nest_memory_latency + 0.0 * fitted.nest_shuffle_latency + estimate.part23_1 *"
+        f" {MAX_7} + estimate.part17_1) + max(estimate.part25_1 * estimate.part26_1 - 1.0, 0.0) *"
+        " fitted.nest_queueing) / rate.clock, estimate.part27_1) + fitted.nest_not_overlapped *"
+        " (estimate.part18_1 + estimate.part24_1 + estimate.part27_1) if given.bias else 0.0) +"
+        f" (0.0 + {PART_9} + {PART_10} + {PART_11} + {PART_12} + {PART_13} + {PART_14} + {PART_16})"
+    ),
+    terms=(
+        *SHARED_TERMS.items(), *SHARED_TERMS_2.items(), *SHARED_TERMS_3.items(), *STAGED_OPERANDS_STREAM_TERMS.items(),
+        *SHARED_TERMS_4.items(), *SHARED_TERMS_5.items(), *SHARED_TERMS_6.items(),
+    ),
+    legal=LEGAL_2,
+    sensible=(
+        SENSIBLE,
+        SENSIBLE_2,
+        SENSIBLE_3,
+        SENSIBLE_4,
+        SENSIBLE_5,
+        SENSIBLE_6,
+        SENSIBLE_7,
+        "tile.j < 64 or config.warps >= 4",
+        SENSIBLE_8,
+        SENSIBLE_9,
+        SENSIBLE_10,
+        SENSIBLE_11,
+        SENSIBLE_12,
+        "tile.i_1 <= next_power_of_2(I)",
+        "tile.j_1 <= next_power_of_2(J)",
+        "tile.r_1 <= next_power_of_2(R)",
+        "min(64, next_power_of_2(I) * next_power_of_2(J) * next_power_of_2(R)) <= launch.elements_1",
+        SENSIBLE_13,
+        SENSIBLE_14,
+    ),
+    scratch=(
+        runtime.Tensor(
+            "bias_copy",
+            "T",
+            ("B", "G", "R", "J", "I"),
+            role="scratch",
+            exists="given.bias",
+            strides=(
+                "G * R * J * cdiv(I, 16) * 16", "R * J * cdiv(I, 16) * 16", "J * cdiv(I, 16) * 16", "cdiv(I, 16) * 16",
+                "1",
+            ),
+        ),
+        K_ALIGNED_TENSOR,
+        V_ALIGNED_TENSOR,
+        Q_ALIGNED_TENSOR,
+        DO_ALIGNED_TENSOR,
+        PARTIAL_SUM_TENSOR,
+        REDO_FLAGS_TENSOR,
+    ),
+    launches=(
+        runtime.Launch(
+            "masked_attention_backward_dk_bias_copy_tiled",
+            programs=(
+                "tiles(B, 1) * tiles(G, 1) * tiles(R, tile.r_1) * tiles(J, tile.j_1) * tiles(I, tile.i_1)"
+                " if given.bias else 0"
+            ),
+            warps="config.warps_1",
+            pdl=PDL_2,
+            tensors=("bias", "bias_copy"),
+            scalars=(),
+            values=(
+                "tiles(B, 1)", "tiles(I, tile.i_1)", "tiles(J, tile.j_1)", "tiles(R, tile.r_1)", "tiles(G, 1)", "J",
+                "I", "R", "config.order_1 == 'outer'", "dtype(call.int)", "tile.r_1", "tile.j_1",
+                f"{ESTIMATE_PART7_1} if {ESTIMATE_PART7_1} < 16 else 1", "divides(tile.j_1, J)", "tile.i_1",
+                "divides(tile.i_1, I)", "config.overlap_1", "gpu.sms * (64 // config.warps_1)", "given.bias",
+                "cdiv(tile.j_1, 16)", "given.bias", "dtype(T)",
+            ),
+        ),
+        MASKED_ATTENTION_BACKWARD_DK_STREAM_ALIGN_LAUNCH,
+        MASKED_ATTENTION_BACKWARD_DK_STREAM_ALIGN_2_LAUNCH,
+        MASKED_ATTENTION_BACKWARD_DK_STREAM_ALIGN_3_LAUNCH,
+        MASKED_ATTENTION_BACKWARD_DK_STREAM_ALIGN_4_LAUNCH,
+        runtime.Launch(
+            "masked_attention_backward_dk_staged_operands_stream",
+            programs=STREAM_WORKS,
+            warps="config.warps",
+            pdl=PDL,
+            tensors=(
+                "do_aligned", "saved_lse", "delta", "q_aligned", "k_aligned", "v_aligned", "mask", "dk", "bias_copy",
+                "redo_flags", "partial_sum",
+            ),
+            scalars=("cap", "scale"),
+            values=(
+                "J", "D", "E", "tiles(J, tile.j)", "split.r_i", "tiles(B, 1) * tiles(G, 1)", "config.group",
+                "tiles(G, 1)", "R", "stream.head_multiple", VALUE, "dtype(call.int)", "tile.j",
+                "main_tile(D, max(32 // bytes_of(T), 16))", "main_tile(D, max(32 // bytes_of(T), 16)) <= D",
+                "rest_tile(D, max(32 // bytes_of(T), 16))", "main_tile(E, max(32 // bytes_of(T), 16))",
+                "main_tile(E, max(32 // bytes_of(T), 16)) <= E", "rest_tile(E, max(32 // bytes_of(T), 16))", "I",
+                "tile.r_i", "split.r_i > 1", "max(next_power_of_2(D), 16)", "config.empty == 'skip'", "config.stages",
+                "given.bias", "given.bias", "given.cap", "'tf32x3' if gpu.capability > 0 else 'ieee'", VALUE_2,
+                "max(next_power_of_2(D), 16) <= D", "dtype(T)", "stream.redo_launch",
+            ),
+            options=OPTIONS,
+        ),
+        runtime.Launch(
+            "masked_attention_backward_dk_staged_operands_stream_redo",
+            programs=PROGRAMS,
+            is_rare=True,
+            warps="config.warps",
+            pdl=PDL,
+            tensors=(
+                "do_aligned", "saved_lse", "delta", "q_aligned", "k_aligned", "v_aligned", "mask", "dk", "redo_flags",
+                "bias_copy", "partial_sum",
+            ),
+            scalars=("cap", "scale"),
+            values=(
+                "J", "D", "E", "stream.works", "tiles(J, tile.j)", "split.r_i", "tiles(B, 1) * tiles(G, 1)",
+                "config.group", "tiles(G, 1)", "R", "stream.head_multiple", VALUE, "dtype(call.int)", "tile.j",
+                "main_tile(D, max(32 // bytes_of(T), 16))", "main_tile(D, max(32 // bytes_of(T), 16)) <= D",
+                "rest_tile(D, max(32 // bytes_of(T), 16))", "main_tile(E, max(32 // bytes_of(T), 16))",
+                "main_tile(E, max(32 // bytes_of(T), 16)) <= E", "rest_tile(E, max(32 // bytes_of(T), 16))", "I",
+                "tile.r_i", "split.r_i > 1", "max(next_power_of_2(D), 16)", "given.bias", "given.bias", "given.cap",
+                "'tf32x3' if gpu.capability > 0 else 'ieee'", VALUE_2, "max(next_power_of_2(D), 16) <= D", "dtype(T)",
+            ),
+        ),
+        MASKED_ATTENTION_BACKWARD_DK_STREAM_MERGE_LAUNCH,
+    ),
+)
+LAUNCH_ELEMENTS = "max(tile.g * tile.r * tile.i * tile.j * tile.d, tile.g * tile.r * tile.i * tile.j * tile.e)"
+ESTIMATE_PART3 = (
+    "gcd(16, J, D, E, stride3.mask, stride2.mask, stride4.bias if given.bias else 0, stride3.bias if given.bias"
+    " else 0, stride2.bias if given.bias else 0, stride4.q, stride3.q, stride2.q, stride4.k, stride3.k, stride2.k,"
+    " stride4.do, stride3.do, stride2.do, stride4.v, stride3.v, stride2.v, stride4.dk, stride3.dk, stride2.dk)"
+)
+GCD_5 = "gcd(16, stride3.saved_lse, stride1.saved_lse, R)"
+GCD_6 = "gcd(16, stride3.saved_lse, stride2.saved_lse, I)"
+ESTIMATE_PART62 = "tiles(B, 1) * tiles(G, tile.g) * tiles(J, tile.j) * tiles(D, tile.d)"
+MAX_8 = "max(1.0, estimate.part51 if stride3.dk == 1 else 1.0)"
+MIN_19 = "min(gpu.warp_size, cdiv(tile.d, estimate.part9))"
+MIN_20 = "min(gpu.warp_size, cdiv(tile.e, estimate.part9))"
+LOOPED_TERMS = {
+    "launch.elements": LAUNCH_ELEMENTS,
+    "estimate.part0": "B * G * R * I",
+    "estimate.part1": "float(min(B * G * D * R * I, estimate.part0 * D) * bytes_of(T))",
+    "estimate.part2": ESTIMATE_PART6_1,
+    "estimate.part3": ESTIMATE_PART3,
+    "estimate.part4": "max(estimate.part3 if estimate.part3 < 16 else 1, 1)",
+    "estimate.part5": ESTIMATE_PART9_1,
+    "estimate.part6": ESTIMATE_PART10_1,
+    "estimate.part7": (
+        "max(min(min(estimate.part4 if estimate.part2 < 16 else estimate.part2, gcd(16, R), 16 // bytes_of(T))"
+        " if stride3.bias == 1 else 1, tile.r),"
+        " min(min(estimate.part4 if estimate.part5 < 16 else estimate.part5, 16, 16 // bytes_of(T))"
+        " if stride2.bias == 1 else 1, tile.i),"
+        " min(min(estimate.part4 if estimate.part6 < 16 else estimate.part6, 16, 16 // bytes_of(T))"
+        " if stride1.bias == 1 else 1, tile.j))"
+    ),
+    "estimate.part8": "tile.g * tile.r * tile.i * tile.j",
+    "estimate.part9": (
+        "max(min(estimate.part7 if given.bias else 0, max(estimate.part8 * tile.d, estimate.part8 * tile.e) //"
+        " (config.warps * gpu.warp_size)), 1)"
+    ),
+    "estimate.part10": "min(config.warps * gpu.warp_size, cdiv(tile.d, estimate.part9))",
+    "estimate.part11": "cdiv(tile.j, min(tile.j, cdiv(config.warps * gpu.warp_size * estimate.part9, tile.d)))",
+    "estimate.part12": (
+        "cdiv(tile.g, min(tile.g, cdiv(config.warps * gpu.warp_size * estimate.part9, tile.r * tile.i * tile.j *"
+        " tile.d)))"
+    ),
+    "estimate.part13": "cdiv(tile.d, estimate.part10) * estimate.part11 * estimate.part12",
+    "estimate.part14": "gcd(16, stride4.q, stride2.q, stride1.q, R)",
+    "estimate.part15": "gcd(16, stride4.q, stride3.q, stride1.q, I)",
+    "estimate.part16": "gcd(16, stride4.q, stride3.q, stride2.q, D)",
+    "estimate.part17": (
+        "max(min(min(estimate.part4 if estimate.part14 < 16 else estimate.part14, gcd(16, R), 16 // bytes_of(T))"
+        " if stride3.q == 1 else 1, tile.r), min(min(estimate.part4 if estimate.part15 < 16"
+        " else estimate.part15, 16, 16 // bytes_of(T)) if stride2.q == 1 else 1, tile.i),"
+        " min(min(estimate.part4 if estimate.part16 < 16 else estimate.part16, 16, 16 // bytes_of(T))"
+        " if stride1.q == 1 else 1, tile.d))"
+    ),
+    "estimate.part18": "min(tile.i, cdiv(config.warps * gpu.warp_size * estimate.part9, tile.j * tile.d))",
+    "estimate.part19": "min(tile.r, cdiv(config.warps * gpu.warp_size * estimate.part9, tile.i * tile.j * tile.d))",
+    "estimate.part20": (
+        "cdiv(tile.d, estimate.part10) * cdiv(tile.i, estimate.part18) * cdiv(tile.r, estimate.part19) *"
+        " estimate.part12"
+    ),
+    "estimate.part21": (
+        "(float(bytes_of(T)) / 4.0 if estimate.part17 > 1 else fitted.nest_scalar_registers) * float(estimate.part20)"
+    ),
+    "estimate.part22": "gcd(16, stride4.k, stride2.k, stride1.k, G)",
+    "estimate.part23": "gcd(16, stride4.k, stride3.k, stride1.k, J)",
+    "estimate.part24": "gcd(16, stride4.k, stride3.k, stride2.k, D)",
+    "estimate.part25": (
+        "max(min(min(estimate.part4 if estimate.part22 < 16 else estimate.part22, 16, 16 // bytes_of(T))"
+        " if stride3.k == 1 else 1, tile.g), min(min(estimate.part4 if estimate.part23 < 16"
+        " else estimate.part23, 16, 16 // bytes_of(T)) if stride2.k == 1 else 1, tile.j),"
+        " min(min(estimate.part4 if estimate.part24 < 16 else estimate.part24, 16, 16 // bytes_of(T))"
+        " if stride1.k == 1 else 1, tile.d))"
+    ),
+    "estimate.part26": (
+        "cdiv(tile.d, estimate.part10) * estimate.part11 * cdiv(tile.i, estimate.part18) *"
+        " cdiv(tile.r, estimate.part19) * estimate.part12"
+    ),
+    "estimate.part27": "gcd(16, stride4.do, stride2.do, stride1.do, R)",
+    "estimate.part28": "gcd(16, stride4.do, stride3.do, stride1.do, I)",
+    "estimate.part29": "gcd(16, stride4.do, stride3.do, stride2.do, E)",
+    "estimate.part30": (
+        "max(min(min(estimate.part4 if estimate.part27 < 16 else estimate.part27, gcd(16, R), 16 // bytes_of(T))"
+        " if stride3.do == 1 else 1, tile.r), min(min(estimate.part4 if estimate.part28 < 16"
+        " else estimate.part28, 16, 16 // bytes_of(T)) if stride2.do == 1 else 1, tile.i),"
+        " min(min(estimate.part4 if estimate.part29 < 16 else estimate.part29, 16, 16 // bytes_of(T))"
+        " if stride1.do == 1 else 1, tile.e))"
+    ),
+    "estimate.part31": "min(config.warps * gpu.warp_size, cdiv(tile.e, estimate.part9))",
+    "estimate.part32": (
+        "cdiv(tile.e, estimate.part31) * cdiv(tile.i, estimate.part18) * cdiv(tile.r, estimate.part19) *"
+        " estimate.part12"
+    ),
+    "estimate.part33": "gcd(16, stride4.v, stride2.v, stride1.v, G)",
+    "estimate.part34": "gcd(16, stride4.v, stride3.v, stride1.v, J)",
+    "estimate.part35": "gcd(16, stride4.v, stride3.v, stride2.v, E)",
+    "estimate.part36": (
+        "max(min(min(estimate.part4 if estimate.part33 < 16 else estimate.part33, 16, 16 // bytes_of(T))"
+        " if stride3.v == 1 else 1, tile.g), min(min(estimate.part4 if estimate.part34 < 16"
+        " else estimate.part34, 16, 16 // bytes_of(T)) if stride2.v == 1 else 1, tile.j),"
+        " min(min(estimate.part4 if estimate.part35 < 16 else estimate.part35, 16, 16 // bytes_of(T))"
+        " if stride1.v == 1 else 1, tile.e))"
+    ),
+    "estimate.part37": "cdiv(tile.e, estimate.part31) * estimate.part11 * estimate.part12",
+    "estimate.part38": (
+        "cdiv(tile.e, estimate.part31) * estimate.part11 * cdiv(tile.i, estimate.part18) *"
+        " cdiv(tile.r, estimate.part19) * estimate.part12"
+    ),
+    "estimate.part39": (
+        "max(min(min(estimate.part4 if gcd(16, stride3.mask, stride1.mask, I) < 16"
+        " else gcd(16, stride3.mask, stride1.mask, I), 16) if stride2.mask == 1 else 1, tile.i),"
+        " min(min(estimate.part4 if gcd(16, stride3.mask, stride2.mask, J) < 16"
+        " else gcd(16, stride3.mask, stride2.mask, J), 16) if stride1.mask == 1 else 1, tile.j))"
+    ),
+    "estimate.part40": "float(estimate.part11 * cdiv(tile.i, estimate.part18))",
+    "estimate.part41": (
+        "estimate.part11 * cdiv(tile.i, estimate.part18) * cdiv(tile.r, estimate.part19) * estimate.part12"
+    ),
+    "estimate.part42": (
+        f"max(min(min(1 if {GCD_5} < 16 else {GCD_5}, gcd(16, R), 4) if stride2.saved_lse == 1 else 1, tile.r),"
+        f" min(min(1 if {GCD_6} < 16 else {GCD_6}, 16, 4) if stride1.saved_lse == 1 else 1, tile.i))"
+    ),
+    "estimate.part43": "cdiv(tile.i, estimate.part18) * cdiv(tile.r, estimate.part19) * estimate.part12",
+    "estimate.part44": (
+        "max(min(min(1 if gcd(16, stride3.delta, stride1.delta, R) < 16"
+        " else gcd(16, stride3.delta, stride1.delta, R), gcd(16, R), 4) if stride2.delta == 1 else 1, tile.r),"
+        " min(min(1 if gcd(16, stride3.delta, stride2.delta, I) < 16"
+        " else gcd(16, stride3.delta, stride2.delta, I), 16, 4) if stride1.delta == 1 else 1, tile.i))"
+    ),
+    "estimate.part45": (
+        "16.0 + (0.0 + fitted.nest_registers * float(estimate.part13)) +"
+        " max(max(max(0.0 + estimate.part21 + (float(bytes_of(T)) / 4.0 if estimate.part25 > 1"
+        " else fitted.nest_scalar_registers) * float(estimate.part13) + float(estimate.part26) + fitted.nest_registers"
+        " * float(max(estimate.part20, estimate.part13)), 0.0 +"
+        " (float(bytes_of(T)) / 4.0 if estimate.part30 > 1 else fitted.nest_scalar_registers) * float(estimate.part32)"
+        " + (float(bytes_of(T)) / 4.0 if estimate.part36 > 1 else fitted.nest_scalar_registers) *"
+        " float(estimate.part37) + float(estimate.part38) + fitted.nest_registers *"
+        " float(max(estimate.part32, estimate.part37))), 0.0 +"
+        " (0.25 if estimate.part39 > 1 else fitted.nest_scalar_registers) * estimate.part40 +"
+        " ((float(bytes_of(T)) / 4.0 if estimate.part7 > 1 else fitted.nest_scalar_registers) * float(estimate.part41)"
+        " if given.bias else 0.0) + (1.0 if estimate.part42 > 1 else fitted.nest_scalar_registers) *"
+        " float(estimate.part43) + (1.0 if estimate.part44 > 1 else fitted.nest_scalar_registers) *"
+        " float(estimate.part43) + estimate.part21 + float(estimate.part26) + fitted.nest_registers *"
+        " float(max(estimate.part11 * cdiv(tile.i, estimate.part18), estimate.part41, estimate.part43,"
+        " estimate.part20))), 0.0 + fitted.nest_registers * 1.0)"
+    ),
+    "estimate.part46": "min(min(estimate.part45, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+    "estimate.part47": "config.stages if estimate.part9 > 1 else 1",
+    "estimate.part48": "float(max(D, 1)) / float(cdiv(max(D, 1), tile.d))",
+    "estimate.part49": "float(max(I, 1)) / float(cdiv(max(I, 1), tile.i))",
+    "estimate.part50": "float(max(R, 1)) / float(cdiv(max(R, 1), tile.r))",
+    "estimate.part51": "float(max(G, 1)) / float(cdiv(max(G, 1), tile.g))",
+    "estimate.part52": (
+        "1.0 * estimate.part48 * estimate.part49 * estimate.part50 * estimate.part51 * float(bytes_of(T))"
+    ),
+    "estimate.part53": "float(max(J, 1)) / float(cdiv(max(J, 1), tile.j))",
+    "estimate.part54": "1.0 * estimate.part48 * estimate.part53 * estimate.part51 * float(bytes_of(T))",
+    "estimate.part55": "float(max(E, 1)) / float(cdiv(max(E, 1), tile.e))",
+    "estimate.part56": (
+        "1.0 * estimate.part55 * estimate.part49 * estimate.part50 * estimate.part51 * float(bytes_of(T))"
+    ),
+    "estimate.part57": "1.0 * estimate.part55 * estimate.part53 * estimate.part51 * float(bytes_of(T))",
+    "estimate.part58": "1.0 * estimate.part53 * estimate.part49 * 1.0",
+    "estimate.part59": (
+        "1.0 * estimate.part53 * estimate.part49 * estimate.part50 * estimate.part51 * float(bytes_of(T))"
+    ),
+    "estimate.part60": "1.0 * estimate.part49 * estimate.part50 * estimate.part51 * 4.0",
+    "estimate.part61": (
+        "max(min(min(min(rate.registers / estimate.part46, rate.threads) / float(config.warps * gpu.warp_size),"
+        " float(gpu.shared_bytes) / max(max(max(max(float(estimate.part47 - 1) *"
+        " (0.0 + estimate.part52 + estimate.part54), float(estimate.part47 - 1) *"
+        " (0.0 + estimate.part56 + estimate.part57)), 0.0 *"
+        " (0.0 + estimate.part58 + (estimate.part59 if given.bias else 0.0) + estimate.part60 + estimate.part60 +"
+        " estimate.part52)), 0.0), 1.0)), 32.0), 1.0)"
+    ),
+    "estimate.part62": ESTIMATE_PART62,
+    "estimate.part63": "float(B * G * J * D * bytes_of(T))",
+    "estimate.part64": "B * G * R * I",
+    "estimate.part65": "float(min(estimate.part64 * E, estimate.part0 * E) * bytes_of(T))",
+    "estimate.part66": "float(B * G * J * E * bytes_of(T))",
+    "estimate.part67": "float(min(B * J * I, B * I * J))",
+    "estimate.part68": "float(min(B * G * J * R * I, estimate.part0 * J) * bytes_of(T))",
+    "estimate.part69": "float(min(estimate.part64, estimate.part0) * 4)",
+    "estimate.part70": "cdiv(R, tile.r) * cdiv(I, tile.i)",
+    "estimate.part71": "float(estimate.part70 * cdiv(D, tile.d))",
+    "estimate.part72": "estimate.part50 * (estimate.part51 if estimate.part50 >= float(R) else 1.0)",
+    "estimate.part73": (
+        "estimate.part52 * (1.0 + fitted.nest_load_run /"
+        " (max(max(max(1.0, estimate.part72 if stride3.q == 1 else 1.0), estimate.part49 *"
+        " (estimate.part50 if estimate.part49 >= float(stride3.q) else 1.0) if stride2.q == 1 else 1.0),"
+        " estimate.part48 * (estimate.part49 if estimate.part48 >= float(stride2.q) else 1.0) if stride1.q == 1"
+        " else 1.0) * float(bytes_of(T)))) * (fitted.nest_l1_hit"
+        " if estimate.part1 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0"
+    ),
+    "estimate.part74": "float(estimate.part70 * cdiv(E, tile.e))",
+    "estimate.part75": "fitted.nest_l1_hit if estimate.part69 <= float(gpu.shared_bytes // 2) else 1.0",
+    "estimate.part76": (
+        "(0.0 + estimate.part71 * (0.0 + estimate.part73 + estimate.part54 *"
+        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part51 if stride3.k == 1 else 1.0),"
+        " estimate.part53 * (estimate.part51 if estimate.part53 >= float(stride3.k) else 1.0) if stride2.k == 1"
+        " else 1.0), estimate.part48 * (estimate.part53 if estimate.part48 >= float(stride2.k) else 1.0)"
+        " if stride1.k == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0) + estimate.part74 *"
+        " (0.0 + estimate.part56 * (1.0 + fitted.nest_load_run /"
+        " (max(max(max(1.0, estimate.part72 if stride3.do == 1 else 1.0), estimate.part49 *"
+        " (estimate.part50 if estimate.part49 >= float(stride3.do) else 1.0) if stride2.do == 1 else 1.0),"
+        " estimate.part55 * (estimate.part49 if estimate.part55 >= float(stride2.do) else 1.0)"
+        " if stride1.do == 1 else 1.0) * float(bytes_of(T)))) *"
+        " (fitted.nest_l1_hit if estimate.part65 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 + estimate.part57 *"
+        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part51 if stride3.v == 1 else 1.0),"
+        " estimate.part53 * (estimate.part51 if estimate.part53 >= float(stride3.v) else 1.0) if stride2.v == 1"
+        " else 1.0), estimate.part55 * (estimate.part53 if estimate.part55 >= float(stride2.v) else 1.0)"
+        " if stride1.v == 1 else 1.0) * float(bytes_of(T)))) *"
+        " (fitted.nest_l1_hit if estimate.part66 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0) +"
+        " float(estimate.part70) * (0.0 + estimate.part58 *"
+        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part49 if stride2.mask == 1 else 1.0), estimate.part53"
+        " * (estimate.part49 if estimate.part53 >= float(stride2.mask) else 1.0) if stride1.mask == 1 else 1.0) *"
+        " 1.0)) * (fitted.nest_l1_hit if estimate.part67 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
+        " (estimate.part59 * (1.0 + fitted.nest_load_run /"
+        " (max(max(max(1.0, estimate.part72 if stride3.bias == 1 else 1.0), estimate.part49 *"
+        " (estimate.part50 if estimate.part49 >= float(stride3.bias) else 1.0) if stride2.bias == 1 else 1.0),"
+        " estimate.part53 * (estimate.part49 if estimate.part53 >= float(stride2.bias) else 1.0)"
+        " if stride1.bias == 1 else 1.0) * float(bytes_of(T)))) if given.bias else 0.0) *"
+        " (fitted.nest_l1_hit if estimate.part68 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 + estimate.part60 *"
+        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part72 if stride2.saved_lse == 1 else 1.0),"
+        " estimate.part49 * (estimate.part50 if estimate.part49 >= float(stride2.saved_lse) else 1.0)"
+        " if stride1.saved_lse == 1 else 1.0) * 4.0)) * estimate.part75 / 1.0 + estimate.part60 *"
+        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part72 if stride2.delta == 1 else 1.0),"
+        " estimate.part49 * (estimate.part50 if estimate.part49 >= float(stride2.delta) else 1.0)"
+        " if stride1.delta == 1 else 1.0) * 4.0)) * estimate.part75 / 1.0 + estimate.part73) + 0.0 + 1.0 *"
+        " (0.0 + estimate.part54 * (1.0 + fitted.nest_store_run /"
+        f" (max(max({MAX_8}, estimate.part53 * (estimate.part51 if estimate.part53 >= float(stride3.dk) else 1.0)"
+        " if stride2.dk == 1 else 1.0), estimate.part48 *"
+        " (estimate.part53 if estimate.part48 >= float(stride2.dk) else 1.0) if stride1.dk == 1 else 1.0) *"
+        " float(bytes_of(T))))) + fitted.nest_spill_bytes *"
+        " ((estimate.part45 - estimate.part46) * float(config.warps * gpu.warp_size) *"
+        " float(max(estimate.part70 * cdiv(D, tile.d), estimate.part70 * cdiv(E, tile.e), estimate.part70,"
+        " cdiv(R, tile.r), 1)))) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part77": "float(cdiv(estimate.part62, gpu.sms)) * estimate.part76 / rate.clock",
+    "estimate.part78": (
+        "(fitted.nest_access * float(cdiv(estimate.part20, estimate.part17)) +"
+        " (0.0 if min(estimate.part17, cdiv(tile.d * tile.i * tile.r * tile.g, config.warps * gpu.warp_size)) =="
+        " estimate.part9 else fitted.nest_conversion + fitted.nest_converted * float(estimate.part20))) / 1.0"
+    ),
+    "estimate.part79": "cdiv(tile.d * tile.j * tile.g, config.warps * gpu.warp_size)",
+    "estimate.part80": "fitted.nest_conversion + fitted.nest_converted * float(estimate.part13)",
+    "estimate.part81": "fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part47 > 1 else 0.0)",
+    "estimate.part82": "cdiv(tile.i * tile.r * tile.g, config.warps * gpu.warp_size)",
+    "estimate.part83": "fitted.nest_conversion + fitted.nest_converted * float(estimate.part43)",
+    "estimate.part84": ESTIMATE_PART66,
+    "estimate.part85": ESTIMATE_PART67,
+    "estimate.part86": ESTIMATE_PART68,
+    "estimate.part87": (
+        "max(min(min(estimate.part4 if estimate.part84 < 16 else estimate.part84, 16, 16 // bytes_of(T))"
+        " if stride3.dk == 1 else 1, tile.g), min(min(estimate.part4 if estimate.part85 < 16"
+        " else estimate.part85, 16, 16 // bytes_of(T)) if stride2.dk == 1 else 1, tile.j),"
+        " min(min(estimate.part4 if estimate.part86 < 16 else estimate.part86, 16, 16 // bytes_of(T))"
+        " if stride1.dk == 1 else 1, tile.d))"
+    ),
+    "estimate.part88": (
+        "min(tile.i, cdiv(gpu.warp_size * estimate.part9, tile.j * tile.d)) *"
+        " min(tile.r, cdiv(gpu.warp_size * estimate.part9, tile.i * tile.j * tile.d))"
+    ),
+    "estimate.part89": (
+        "fitted.nest_prologue + (0.0 + estimate.part71 *"
+        " (fitted.nest_issue * float(estimate.part26 * 3 + estimate.part20 + estimate.part13) +"
+        " (0.0 + estimate.part78 + (fitted.nest_access * float(cdiv(estimate.part13, estimate.part25)) +"
+        " (0.0 if min(estimate.part25, estimate.part79) == estimate.part9 else estimate.part80)) / 1.0) + 0.0 +"
+        " estimate.part81) + estimate.part74 *"
+        " (fitted.nest_issue * float(estimate.part38 * 3 + estimate.part32 + estimate.part37) +"
+        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part32, estimate.part30)) +"
+        " (0.0 if min(estimate.part30, cdiv(tile.e * tile.i * tile.r * tile.g, config.warps * gpu.warp_size)) =="
+        " estimate.part9 else fitted.nest_conversion + fitted.nest_converted * float(estimate.part32))) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part37, estimate.part36)) +"
+        " (0.0 if min(estimate.part36, cdiv(tile.e * tile.j * tile.g, config.warps * gpu.warp_size)) =="
+        " estimate.part9 else fitted.nest_conversion + fitted.nest_converted * float(estimate.part37))) / 1.0) + 0.0"
+        " + estimate.part81) + float(estimate.part70) *"
+        " (fitted.nest_issue * float(estimate.part41 * (27 + (32 if given.cap else 0) + (3 if given.bias else 0)) +"
+        " estimate.part11 * cdiv(tile.i, estimate.part18) + estimate.part26 * 3 + estimate.part43 * 4 +"
+        " estimate.part20) + (0.0 + (fitted.nest_access *"
+        " float(cdiv(estimate.part11 * cdiv(tile.i, estimate.part18), estimate.part39)) +"
+        " (0.0 if min(estimate.part39, cdiv(tile.j * tile.i, config.warps * gpu.warp_size)) == 0"
+        " else fitted.nest_conversion + fitted.nest_converted * estimate.part40)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part41, estimate.part7)) / 1.0 if given.bias else 0.0) +"
+        " (fitted.nest_access * float(cdiv(estimate.part43, estimate.part42)) +"
+        " (0.0 if min(estimate.part42, estimate.part82) == 0 else estimate.part83)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part43, estimate.part44)) +"
+        " (0.0 if min(estimate.part44, estimate.part82) == 0 else estimate.part83)) / 1.0 + estimate.part78) +"
+        f" (0.0 + float(estimate.part41) * (fitted.nest_shuffle * log2(float({MIN_19})) +"
+        f" (fitted.nest_across_warps if estimate.part10 > {MIN_19} else 0.0)) * 1.0 + float(estimate.part41) *"
+        f" (fitted.nest_shuffle * log2(float({MIN_20})) +"
+        f" (fitted.nest_across_warps if estimate.part31 > {MIN_20} else 0.0)) * 1.0) + (fitted.nest_step / 1.0 + 0.0))"
+        " + float(cdiv(R, tile.r)) * (fitted.nest_issue * float(cdiv(tile.r, estimate.part19) * estimate.part12) +"
+        " 0.0 + 0.0 + (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
+        " (fitted.nest_issue * float(estimate.part12 + estimate.part13) +"
+        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part13, estimate.part87)) +"
+        " (0.0 if min(estimate.part87, estimate.part79) == estimate.part9 else estimate.part80)) / 1.0) +"
+        " (0.0 + float(estimate.part13) * (fitted.nest_shuffle * log2(float(estimate.part88)) +"
+        " (fitted.nest_across_warps if estimate.part18 * estimate.part19 > estimate.part88 else 0.0)) * 1.0) + 0.0))"
+    ),
+    "estimate.part90": (
+        "float(cdiv(estimate.part62, gpu.sms) * config.warps * gpu.warp_size) * estimate.part89 / rate.lanes /"
+        " rate.clock"
+    ),
+    "estimate.part91": "max(float(cdiv(estimate.part62, gpu.sms)) / estimate.part61, 1.0)",
+    "estimate.part92": "1.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part47 - 1)))",
+    "estimate.part93": "1.0 * (1.0 + fitted.nest_pipelined * 0.0)",
+    "estimate.part94": (
+        "0.0 + estimate.part71 * estimate.part92 + estimate.part74 * estimate.part92 + float(estimate.part70) *"
+        " (1.0 / estimate.part93) + float(cdiv(R, tile.r)) * (0.0 / estimate.part93) + 1.0 * (0.0 / estimate.part93)"
+    ),
+    "estimate.part95": "float(estimate.part62) * fitted.nest_dispatch / rate.clock",
+    "fitted.nest_l1_hit": "0.235",
+    "fitted.nest_step": "24.6",
+    "fitted.nest_staged": "21.1",
+}
+MAX_9 = "max(tile.i * tile.j * tile.d, tile.i * tile.j * tile.e)"
+MAX_10 = "max(tile.r * tile.i * tile.j * tile.d, tile.r * tile.i * tile.j * tile.e)"
+MIN_21 = f"min(2 * gpu.tile // {MAX_10}, G * B * cdiv(J, tile.j) * cdiv(D, tile.d) // (2 * gpu.sms))"
+LOOPED = runtime.Variant(
+    name="looped",
+    digest="3c091827d1cc",
+    applies=(
+        f"not (max(D, E) <= 1024 and D <= {PART_5} and I > 0"
+        f" or (B * G * R * J * I if given.bias else 0) <= 16 * {MAX_6} and max(D, E) <= 1024 and D <= {PART_5}"
+        " and I > 0)"
+    ),
+    preferred="True",
+    knobs=(
+        runtime.Knob(
+            "tile.e",
+            TILE_I_1_VALUES,
+            "fit(E, min(2 * gpu.tile, 64))",
+            alternatives=(
+                (
+                    "fit(E, min(2 * gpu.tile, 64 if 8 * E >= 448 * cdiv(E, 64) else 32"
+                    " if 8 * E >= 224 * cdiv(E, 32) else 16)"
+                    " if 5 * E < 4 * fit(E, min(2 * gpu.tile, 64)) * cdiv(E, fit(E, min(2 * gpu.tile, 64)))"
+                    " else min(2 * gpu.tile, 64))"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "tile.d",
+            TILE_I_1_VALUES,
+            "fit(D, min(2 * gpu.tile, 64))",
+            alternatives=(
+                (
+                    "fit(D, min(2 * gpu.tile, 64 if 8 * D >= 448 * cdiv(D, 64) else 32"
+                    " if 8 * D >= 224 * cdiv(D, 32) else 16)"
+                    " if 5 * D < 4 * fit(D, min(2 * gpu.tile, 64)) * cdiv(D, fit(D, min(2 * gpu.tile, 64)))"
+                    " else min(2 * gpu.tile, 64))"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "tile.j",
+            TILE_I_1_VALUES,
+            "fit(J, 2 * gpu.tile // max(tile.d, tile.e))",
+            alternatives=(
+                "fit(J, min(2 * gpu.tile // max(tile.d, tile.e), 256))",
+                "fit(J, min(2 * gpu.tile // max(tile.d, tile.e), 64))",
+                (
+                    "fit(J, min(2 * gpu.tile // max(tile.d, tile.e), 64 if 8 * J >= 448 * cdiv(J, 64) else 32"
+                    " if 8 * J >= 224 * cdiv(J, 32) else 16)"
+                    " if 5 * J < 4 * fit(J, 2 * gpu.tile // max(tile.d, tile.e)) *"
+                    " cdiv(J, fit(J, 2 * gpu.tile // max(tile.d, tile.e))) else 2 * gpu.tile // max(tile.d, tile.e))"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "tile.i",
+            TILE_I_1_VALUES,
+            "fit(I, 2 * gpu.tile // max(tile.j * tile.d, tile.j * tile.e))",
+            alternatives=(
+                (
+                    "fit(I, min(2 * gpu.tile // max(tile.j * tile.d, tile.j * tile.e), gpu.tile // 2 //"
+                    " max(tile.j * tile.d, tile.j * tile.e)))"
+                ),
+                "fit(I, 2 * gpu.tile // max(tile.j * tile.d, tile.j * tile.e) // 16)",
+            ),
+        ),
+        runtime.Knob(
+            "tile.r",
+            TILE_I_1_VALUES,
+            f"fit(R, 2 * gpu.tile // {MAX_9})",
+            alternatives=(
+                f"fit(R, min(2 * gpu.tile // {MAX_9}, gpu.tile // 2 // {MAX_9}))",
+                f"fit(R, 4 * (2 * gpu.tile // {MAX_9}))",
+            ),
+        ),
+        runtime.Knob(
+            "tile.g",
+            TILE_I_1_VALUES,
+            f"fit(G, {MIN_21})",
+            alternatives=(
+                (
+                    f"fit(G, min(2 * gpu.tile // {MAX_10}, gpu.tile // 2 // {MAX_10}, G * B * cdiv(J, tile.j) *"
+                    " cdiv(D, tile.d) // (2 * gpu.sms)))"
+                ),
+                f"fit(G, 4 * {MIN_21})",
+            ),
+        ),
+        runtime.Knob(
+            "warps",
+            (1, 2, 4, 8, 16, 32),
+            (
+                "fit(32, launch.elements // 1024) if gpu.tile < launch.elements"
+                " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
+            ),
+            alternatives=(
+                "fit(32, launch.elements // 1024)",
+            ),
+        ),
+        runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 1638 else 1"),
+        runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
+        runtime.Knob(
+            "overlap",
+            ("none", "late", "early", "prefetch"),
+            (
+                f"('late' if (B * cdiv(G, tile.g) * cdiv(J, tile.j) * cdiv(D, tile.d) * {LAUNCH_ELEMENTS} > 16384 *"
+                " gpu.sms or cdiv(R, tile.r) > 2) and B * cdiv(G, tile.g) * cdiv(J, tile.j) * cdiv(D, tile.d) *"
+                f" {LAUNCH_ELEMENTS} <= 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none'"
+            ),
+        ),
+    ),
+    estimate=(
+        "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
+        " overlapped(fitted.nest_dram * (0.0 +"
+        " (estimate.part1 + 1.0 * estimate.part1 *"
+        " max(1.0 - fitted.nest_l2_share * rate.l2_bytes *"
+        " (fitted.nest_l2_bypassed if config.cache == 'bypass' else 1.0) /"
+        " max(estimate.part1 * min(estimate.part61 / float(cdiv(estimate.part62, gpu.sms)), 1.0), 1.0), 0.0)) +"
+        " estimate.part63 + estimate.part65 + estimate.part66 + estimate.part67 +"
+        " (estimate.part68 if given.bias else 0.0) + estimate.part69 + estimate.part69 + (0.0 + estimate.part63)) /"
+        " rate.memory, estimate.part77, estimate.part90,"
+        " (estimate.part91 * (estimate.part94 * fitted.nest_memory_latency +"
+        " (0.0 + float(estimate.part70) * (0.0 + log2(float(estimate.part10)) * 1.0 + log2(float(estimate.part31)) *"
+        " 1.0) + 0.0 + 1.0 * (0.0 + log2(float(estimate.part18 * estimate.part19)) * 1.0)) *"
+        " fitted.nest_shuffle_latency + estimate.part89 *"
+        " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part76) +"
+        " max(estimate.part91 * estimate.part94 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part95) +"
+        " fitted.nest_not_overlapped * (estimate.part77 + estimate.part90 + estimate.part95))"
+    ),
+    terms=(*SHARED_TERMS_3.items(), *SHARED_TERMS_5.items(), *SHARED_TERMS_6.items(), *LOOPED_TERMS.items()),
+    legal=(
+        "max(launch.elements, 1) <= 65536",
+        "config.warps * gpu.warp_size <= 1024",
+        "gpu.pdl or config.overlap == 'none'",
+    ),
+    sensible=(
+        "tile.e <= next_power_of_2(E)",
+        "tile.d <= next_power_of_2(D)",
+        "tile.j <= next_power_of_2(J)",
+        "tile.i <= next_power_of_2(I)",
+        "tile.r <= next_power_of_2(R)",
+        "tile.g <= next_power_of_2(G)",
+        (
+            "min(64, next_power_of_2(E) * next_power_of_2(D) * next_power_of_2(J) * next_power_of_2(I) *"
+            " next_power_of_2(R) * next_power_of_2(G)) <= launch.elements"
+        ),
+        "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
+        "launch.elements <= 128 * config.warps * gpu.warp_size",
+    ),
+    launches=(
+        runtime.Launch(
+            "masked_attention_backward_dk_looped",
+            programs=ESTIMATE_PART62,
+            warps="config.warps",
+            pdl=PDL,
+            tensors=("do", "saved_lse", "delta", "q", "k", "v", "mask", "bias", "dk"),
+            scalars=("cap", "scale"),
+            values=(
+                "tiles(D, tile.d)", "tiles(J, tile.j)", "tiles(G, tile.g)", "J", "D", "I", "E", "G", "R",
+                "dtype(call.int)", "tile.g", "tile.j", f"{ESTIMATE_PART3} if {ESTIMATE_PART3} < 16 else 1",
+                "divides(tile.j, J)", "tile.d", "divides(tile.d, D)", "config.overlap", "tile.r", "tile.i",
+                "given.bias", "config.stages", "tile.e", "divides(tile.e, E)", "given.cap", "dtype(T)",
+                "'evict_first' if config.cache == 'bypass' else ''",
+            ),
+        ),
+    ),
+)
+ESTIMATE_PART7_1_2 = (
+    "gcd(16, j_slab_length, I, stride4.bias if given.bias else 0, stride3.bias if given.bias else 0, stride2.bias"
+    " if given.bias else 0, stride5.bias_copy_2 if given.bias else 0, stride4.bias_copy_2 if given.bias"
+    " else 0, stride3.bias_copy_2 if given.bias else 0, stride2.bias_copy_2 if given.bias else 0)"
+)
+STREAM_WORKS_2 = "tiles(j_slab_length, tile.j) * tiles(B, 1) * tiles(G, 1) * split.r_i"
+MAX_11 = "max(cdiv(B * G * R * J * I if given.bias else 0, max(J, 1)), 1)"
+MIN_22 = f"min(max(134217728 // {MAX_11}, 256), 16 * {MAX_6} // {MAX_11}, J // 2)"
+SLABS_J_OPERANDS_STREAM_TERMS = {
+    "aligned.bias_copy_2": "True",
+    "bytes.bias_copy_2": "bytes_of(T)",
+    "stride5.bias_copy_2": "G * R * j_slab_length * cdiv(I, 16) * 16 if B > 1 else 0",
+    "stride4.bias_copy_2": "R * j_slab_length * cdiv(I, 16) * 16 if G > 1 else 0",
+    "stride3.bias_copy_2": "j_slab_length * cdiv(I, 16) * 16 if R > 1 else 0",
+    "stride2.bias_copy_2": "cdiv(I, 16) * 16 if j_slab_length > 1 else 0",
+    "stride1.bias_copy_2": "1 if I > 1 else 0",
+    "span.bias_copy_2": "B * G * R * j_slab_length * cdiv(I, 16) * 16",
+    "estimate.part0_1": "B * G * R * j_slab_length * I",
+    "estimate.part1_1": (
+        "tiles(B, 1) * tiles(G, 1) * tiles(R, tile.r_1) * tiles(j_slab_length, tile.j_1) * tiles(I, tile.i_1)"
+    ),
+    "estimate.part3_1": "float(max(j_slab_length, 1)) / float(cdiv(max(j_slab_length, 1), tile.j_1))",
+    "estimate.part7_1": ESTIMATE_PART7_1_2,
+    "estimate.part10_1": (
+        "gcd(16, stride4.bias if given.bias else 0, stride3.bias if given.bias else 0, stride2.bias if given.bias"
+        " else 0, j_slab_length)"
+    ),
+    "estimate.part11_1": (
+        f"max({MIN_13}, {MIN_14}, min(min(estimate.part8_1 if estimate.part10_1 < 16"
+        " else estimate.part10_1, gcd(16, j_slab_start), 16 // bytes_of(T)) if stride1.bias == 1 else 1, tile.j_1))"
+    ),
+    "estimate.part13_1": CDIV_3,
+    "estimate.part14_1": ESTIMATE_PART13_1,
+    "estimate.part15_1": f"{CDIV_2} * estimate.part13_1 * estimate.part14_1",
+    "estimate.part16_1": (
+        f"16.0 + (0.0 + ({PART_18} * float(estimate.part15_1) if given.bias else 0.0) + 0.0 + fitted.nest_registers *"
+        " float(estimate.part15_1)) + 1.0"
+    ),
+    "estimate.part17_1": "min(min(estimate.part16_1, 255.0), rate.registers / float(config.warps_1 * gpu.warp_size))",
+    "estimate.part18_1": (
+        f"(0.0 + 1.0 * (0.0 + {PART_19} * 1.0 / 1.0 +"
+        " (estimate.part5_1 * (1.0 + fitted.nest_store_run /"
+        " (max(max(max(1.0, estimate.part4_1 if stride3.bias_copy_2 == 1 else 1.0), estimate.part3_1 *"
+        " (estimate.part4_1 if estimate.part3_1 >= float(stride3.bias_copy_2) else 1.0)"
+        " if stride2.bias_copy_2 == 1 else 1.0), estimate.part2_1 *"
+        " (estimate.part3_1 if estimate.part2_1 >= float(stride2.bias_copy_2) else 1.0)"
+        " if stride1.bias_copy_2 == 1 else 1.0) * float(bytes_of(T)))) if given.bias else 0.0)) +"
+        " fitted.nest_spill_bytes * ((estimate.part16_1 - estimate.part17_1) * float(config.warps_1 * gpu.warp_size)"
+        " * 1.0)) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part19_1": "float(cdiv(estimate.part1_1, gpu.sms)) * estimate.part18_1 / rate.clock",
+    "estimate.part20_1": (
+        "gcd(16, stride5.bias_copy_2 if given.bias else 0, stride4.bias_copy_2 if given.bias"
+        " else 0, stride2.bias_copy_2 if given.bias else 0, stride1.bias_copy_2 if given.bias else 0, R)"
+    ),
+    "estimate.part21_1": (
+        "gcd(16, stride5.bias_copy_2 if given.bias else 0, stride4.bias_copy_2 if given.bias"
+        " else 0, stride3.bias_copy_2 if given.bias else 0, stride1.bias_copy_2 if given.bias else 0, j_slab_length)"
+    ),
+    "estimate.part22_1": (
+        "gcd(16, stride5.bias_copy_2 if given.bias else 0, stride4.bias_copy_2 if given.bias"
+        " else 0, stride3.bias_copy_2 if given.bias else 0, stride2.bias_copy_2 if given.bias else 0, I)"
+    ),
+    "estimate.part23_1": (
+        f"max(min({MIN_15} if stride3.bias_copy_2 == 1 else 1, tile.r_1),"
+        f" min({MIN_16} if stride2.bias_copy_2 == 1 else 1, tile.j_1),"
+        " min(min(estimate.part8_1 if estimate.part22_1 < 16 else estimate.part22_1, 16, 16 // bytes_of(T))"
+        " if stride1.bias_copy_2 == 1 else 1, tile.i_1))"
+    ),
+    "estimate.part24_1": (
+        "fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue *"
+        " float(1 + estimate.part14_1 + estimate.part13_1 + estimate.part15_1) +"
+        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part15_1, estimate.part11_1)) / 1.0 if given.bias"
+        " else 0.0) + ((fitted.nest_access * float(cdiv(estimate.part15_1, estimate.part23_1)) +"
+        f" (0.0 if min(estimate.part23_1, {CDIV_4}) == estimate.part12_1"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part15_1))) / 1.0 if given.bias"
+        " else 0.0)) + 0.0 + 0.0))"
+    ),
+    "estimate.part25_1": f"{FLOAT} * estimate.part24_1 / rate.lanes / rate.clock",
+    "estimate.part26_1": (
+        "max(float(cdiv(estimate.part1_1, gpu.sms)) /"
+        " max(min(min(min(rate.registers / estimate.part17_1, rate.threads) / float(config.warps_1 * gpu.warp_size),"
+        f" float(gpu.shared_bytes) / {MAX_5}), 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part27_1": ESTIMATE_PART74,
+    "estimate.part28_1": ESTIMATE_PART27_1,
+    "stride5.partial_sum": "B * G * j_slab_length * D if split.r_i > 1 else 0",
+    "stride4.partial_sum": "G * j_slab_length * D if B > 1 else 0",
+    "stride3.partial_sum": "j_slab_length * D if G > 1 else 0",
+    "stride2.partial_sum": "D if j_slab_length > 1 else 0",
+    "stream.rows": "max(j_slab_length, 1)",
+    "stream.works": STREAM_WORKS_2,
+    "estimate.part46": "B * G * j_slab_length * D",
+    "estimate.part47": "float(min(estimate.part46 * split.r_i, split.r_i * B * G * j_slab_length * D) * 4)",
+    "estimate.part48": "estimate.part14 * tiles(j_slab_length, 1) * tiles(D, estimate.part44)",
+    "estimate.part49": ESTIMATE_PART48,
+    "estimate.part50": "float(max(j_slab_length, 1)) / float(max(j_slab_length, 1))",
+    "estimate.part51": "float(max(G, 1)) / float(max(G, 1))",
+    "estimate.part52": "1.0 * estimate.part49 * estimate.part50 * estimate.part51",
+    "estimate.part53": "estimate.part52 * float(max(split.r_i, 1)) * 4.0",
+    "estimate.part54": ESTIMATE_PART53,
+    "estimate.part55": ESTIMATE_PART54,
+    "estimate.part56": (
+        "gcd(16, stride5.partial_sum, stride4.partial_sum, stride3.partial_sum, stride1.partial_sum, j_slab_length)"
+    ),
+    "estimate.part57": ESTIMATE_PART56,
+    "estimate.part58": (
+        f"max(min({MIN} if stride5.partial_sum == 1 else 1, estimate.part43),"
+        f" min({MIN_2} if stride3.partial_sum == 1 else 1, 1), min({MIN_3} if stride2.partial_sum == 1 else 1, 1),"
+        " min(min(1 if estimate.part57 < 16 else estimate.part57, 16, 4) if stride1.partial_sum == 1"
+        " else 1, estimate.part44))"
+    ),
+    "estimate.part59": (
+        "max(min(estimate.part58, estimate.part43 * estimate.part44 // (estimate.part45 * gpu.warp_size)), 1)"
+    ),
+    "estimate.part60": "cdiv(estimate.part45 * gpu.warp_size * estimate.part59, estimate.part44)",
+    "estimate.part61": (
+        "cdiv(estimate.part44, min(estimate.part45 * gpu.warp_size, cdiv(estimate.part44, estimate.part59))) *"
+        " cdiv(1, min(1, estimate.part60)) * cdiv(1, min(1, estimate.part60))"
+    ),
+    "estimate.part62": "estimate.part61 * cdiv(estimate.part43, min(estimate.part43, estimate.part60))",
+    "estimate.part63": (
+        "16.0 + (0.0 + (1.0 if estimate.part58 > 1 else fitted.nest_scalar_registers) * float(estimate.part62) + 0.0 +"
+        " fitted.nest_registers * float(max(estimate.part62, estimate.part61))) + 1.0"
+    ),
+    "estimate.part64": "min(min(estimate.part63, 255.0), rate.registers / float(estimate.part45 * gpu.warp_size))",
+    "estimate.part65": (
+        "(0.0 + 1.0 * (0.0 + estimate.part53 *"
+        f" (1.0 + fitted.nest_load_run / (max(max(max({MAX}, estimate.part51 if stride3.partial_sum == 1 else 1.0),"
+        " estimate.part50 * (estimate.part51 if estimate.part50 >= float(stride3.partial_sum) else 1.0)"
+        " if stride2.partial_sum == 1 else 1.0), estimate.part49 *"
+        " (estimate.part50 if estimate.part49 >= float(stride2.partial_sum) else 1.0)"
+        " if stride1.partial_sum == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part52 * float(bytes_of(T)) *"
+        f" (1.0 + fitted.nest_store_run / (max(max({MAX_8}, estimate.part50 *"
+        " (estimate.part51 if estimate.part50 >= float(stride3.dk) else 1.0) if stride2.dk == 1 else 1.0),"
+        " estimate.part49 * (estimate.part50 if estimate.part49 >= float(stride2.dk) else 1.0)"
+        " if stride1.dk == 1 else 1.0) * float(bytes_of(T))))) + fitted.nest_spill_bytes *"
+        " ((estimate.part63 - estimate.part64) * float(estimate.part45 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part66": "float(cdiv(estimate.part48, gpu.sms)) * estimate.part65 / rate.clock",
+    "estimate.part67": ESTIMATE_PART66,
+    "estimate.part68": "gcd(16, stride4.dk, stride3.dk, stride1.dk, j_slab_length)",
+    "estimate.part69": ESTIMATE_PART68,
+    "estimate.part70": (
+        f"max(min({MIN_4} if stride3.dk == 1 else 1, 1),"
+        " min(min(1 if estimate.part68 < 16 else estimate.part68, gcd(16, j_slab_start), 16 // bytes_of(T))"
+        " if stride2.dk == 1 else 1, 1), min(min(1 if estimate.part69 < 16"
+        " else estimate.part69, 16, 16 // bytes_of(T)) if stride1.dk == 1 else 1, estimate.part44))"
+    ),
+    "estimate.part71": "min(estimate.part43, cdiv(gpu.warp_size * estimate.part59, estimate.part44))",
+    "estimate.part72": (
+        "fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue *"
+        " float(cdiv(1, min(1, estimate.part60)) + estimate.part61 + estimate.part62 * 3) +"
+        " (0.0 + fitted.nest_access * float(cdiv(estimate.part62, estimate.part58)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part61, estimate.part70)) +"
+        f" (0.0 if min(estimate.part70, {CDIV}) == estimate.part59"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part61))) / 1.0) +"
+        " (0.0 + float(estimate.part61) * (fitted.nest_shuffle * log2(float(estimate.part71)) +"
+        " (fitted.nest_across_warps if min(estimate.part43, estimate.part60) > estimate.part71 else 0.0)) * 1.0) +"
+        " 0.0))"
+    ),
+    "estimate.part73": (
+        "float(cdiv(estimate.part48, gpu.sms) * estimate.part45 * gpu.warp_size) * estimate.part72 / rate.lanes /"
+        " rate.clock"
+    ),
+    "estimate.part74": (
+        "max(float(cdiv(estimate.part48, gpu.sms)) /"
+        " max(min(min(min(rate.registers / estimate.part64, rate.threads) / float(estimate.part45 * gpu.warp_size),"
+        " float(gpu.shared_bytes) / max(0.0 * (0.0 + estimate.part53), 1.0)), 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part75": ESTIMATE_PART74,
+    "estimate.part76": "float(estimate.part48) * fitted.nest_dispatch / rate.clock",
+    "invariance.outgrows_plan": "True",
+    "slab.step": f"max({MIN_22} // 256 * 256 if {MIN_22} >= 256 else {MIN_22} // 16 * 16, max(cdiv(J, 4096), 1) * 16)",
+    "slab.count": "max(cdiv(J, slab.step), 1)",
+    "slab.number": "0",
+    "j_slab_start": "slab.number * slab.step",
+    "j_slab_length": "min(slab.step, J - j_slab_start)",
+}
+MAX_12 = "max(512, B * G * R * j_slab_length * I // (2 * gpu.sms))"
+TILE_J_1_DEFAULT = f"fit(j_slab_length, min(gpu.tile, {MAX_12}) // tile.i_1)"
+SLABS_J_OPERANDS_STREAM = runtime.Variant(
+    name="slabs_j_operands_stream",
+    digest="c77f2b20d297",
+    applies=(
+        f"(B * G * R * j_slab_length * I if given.bias else 0) <= 16 * {MAX_6} and max(D, E) <= 1024"
+        f" and D <= {PART_5} and I > 0"
+    ),
+    preferred=(
+        f"(B * G * R * J * I if given.bias else 0) > 16 * {MAX_6}"
+        " or (B * G * R * J * I if given.bias else 0) > 134217728 and J >= 512"
+    ),
+    knobs=(
+        runtime.Knob(
+            "tile.i_1",
+            TILE_I_1_VALUES,
+            f"fit(I, min(gpu.tile, {MAX_12}, 64))",
+            alternatives=(
+                (
+                    f"fit(I, min(gpu.tile, {MAX_12}, 64 if 8 * I >= 448 * cdiv(I, 64) else 32"
+                    " if 8 * I >= 224 * cdiv(I, 32) else 16)"
+                    f" if 5 * I < 4 * fit(I, min(gpu.tile, {MAX_12}, 64)) *"
+                    f" cdiv(I, fit(I, min(gpu.tile, {MAX_12}, 64))) else min(gpu.tile, {MAX_12}, 64))"
+                ),
+            ),
+            group="_1",
+        ),
+        runtime.Knob(
+            "cache_1",
+            ("default", "stream", "bypass"),
+            "'stream' if 0.0 + float(B * G * R * j_slab_length * I * bytes_of(T)) <= rate.l2_bytes else 'default'",
+            group="_1",
+        ),
+        ORDER_1_KNOB,
+        runtime.Knob(
+            "tile.j_1",
+            TILE_I_1_VALUES,
+            TILE_J_1_DEFAULT,
+            alternatives=(
+                (
+                    f"fit(j_slab_length, min(min(gpu.tile, {MAX_12}) // tile.i_1, 64)"
+                    f" if 5 * j_slab_length < 4 * {TILE_J_1_DEFAULT} * cdiv(j_slab_length, {TILE_J_1_DEFAULT})"
+                    f" else min(gpu.tile, {MAX_12}) // tile.i_1)"
+                ),
+                (
+                    f"fit(j_slab_length, min(min(gpu.tile, {MAX_12}) // tile.i_1, 64"
+                    " if 8 * j_slab_length >= 448 * cdiv(j_slab_length, 64) else 32"
+                    " if 8 * j_slab_length >= 224 * cdiv(j_slab_length, 32) else 16)"
+                    f" if 5 * j_slab_length < 4 * {TILE_J_1_DEFAULT} * cdiv(j_slab_length, {TILE_J_1_DEFAULT})"
+                    f" else min(gpu.tile, {MAX_12}) // tile.i_1)"
+                ),
+            ),
+            group="_1",
+        ),
+        runtime.Knob(
+            "tile.r_1",
+            TILE_I_1_VALUES,
+            f"fit(R, min(gpu.tile, {MAX_12}) // (tile.j_1 * tile.i_1))",
+            group="_1",
+        ),
+        WARPS_1_KNOB,
+        runtime.Knob(
+            "overlap_1",
+            ("none", "late", "early", "prefetch"),
+            (
+                "('late' if B * G * cdiv(R, tile.r_1) * cdiv(j_slab_length, tile.j_1) * cdiv(I, tile.i_1) * tile.r_1 *"
+                " tile.j_1 * tile.i_1 > 16384 * gpu.sms"
+                " and B * G * cdiv(R, tile.r_1) * cdiv(j_slab_length, tile.j_1) * cdiv(I, tile.i_1) * tile.r_1 *"
+                " tile.j_1 * tile.i_1 <= 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none'"
+            ),
+            group="_1",
+        ),
+        OPERANDS_KNOB,
+        TILE_J_KNOB,
+        runtime.Knob(
+            "tile.r_i",
+            (16, 32, 64, 128, 256),
+            TILE_R_I_DEFAULT,
+            alternatives=(
+                ALTERNATIVE,
+                (
+                    f"max(fit(128, {PART_7} // {PART_8}), 16) if tile.j > 16 and 4 * {MAX_2} > gpu.sms"
+                    " and not (tile.j >= 64 and ((stride2.bias_copy_2 % 16 if given.bias else 0) > 0"
+                    f" or stride2.mask % 16 > 0)) else {TILE_R_I_DEFAULT}"
+                ),
+            ),
+        ),
+        WARPS_KNOB,
+        STAGES_KNOB,
+        REGISTERS_KNOB,
+        GROUP_KNOB,
+        EMPTY_KNOB,
+        SPLIT_R_I_KNOB,
+        MERGE_KNOB,
+        OVERLAP_KNOB,
+    ),
+    estimate=(
+        f"float(slab.count) * (0.0 + ({PART_20} / rate.clock +"
+        f" overlapped(fitted.nest_dram * {PART_21} / rate.memory, estimate.part19_1, estimate.part25_1,"
+        " (estimate.part26_1 * (estimate.part27_1 * fitted.nest_memory_latency + 0.0 * fitted.nest_shuffle_latency +"
+        f" estimate.part24_1 * {MAX_7} + estimate.part18_1) + max(estimate.part26_1 * estimate.part27_1 - 1.0, 0.0) *"
+        " fitted.nest_queueing) / rate.clock, estimate.part28_1) + fitted.nest_not_overlapped *"
+        " (estimate.part19_1 + estimate.part25_1 + estimate.part28_1) if given.bias else 0.0) +"
+        f" (0.0 + {PART_9} + {PART_10} + {PART_11} + {PART_12} + {PART_13} + {PART_14} +"
+        f" ({PART_15} / rate.clock + overlapped(fitted.nest_dram *"
+        " (0.0 + estimate.part47 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part47, 1.0), 0.0) +"
+        " (0.0 + float(min(estimate.part46, estimate.part2) * bytes_of(T)))) / rate.memory, estimate.part66,"
+        " estimate.part73, (estimate.part74 * (estimate.part75 * fitted.nest_memory_latency +"
+        " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part43, estimate.part60))) * 1.0)) *"
+        f" fitted.nest_shuffle_latency + estimate.part72 * {MAX_4} + estimate.part65) +"
+        " max(estimate.part74 * estimate.part75 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part76) +"
+        " fitted.nest_not_overlapped * (estimate.part66 + estimate.part73 + estimate.part76) if split.r_i > 1"
+        " else 0.0)))"
+    ),
+    slabs="slab.count",
+    terms=(
+        *SHARED_TERMS_2.items(), *SHARED_TERMS_3.items(), *SHARED_TERMS_4.items(), *SHARED_TERMS_5.items(),
+        *SLABS_J_OPERANDS_STREAM_TERMS.items(),
+    ),
+    legal=LEGAL_2,
+    sensible=(
+        SENSIBLE,
+        SENSIBLE_2,
+        SENSIBLE_3,
+        SENSIBLE_4,
+        SENSIBLE_5,
+        SENSIBLE_6,
+        SENSIBLE_7,
+        "tile.j < 64 or config.warps >= 4",
+        SENSIBLE_8,
+        SENSIBLE_9,
+        SENSIBLE_10,
+        SENSIBLE_11,
+        SENSIBLE_12,
+        "tile.i_1 <= next_power_of_2(I)",
+        "tile.j_1 <= next_power_of_2(j_slab_length)",
+        "tile.r_1 <= next_power_of_2(R)",
+        "min(64, next_power_of_2(I) * next_power_of_2(j_slab_length) * next_power_of_2(R)) <= launch.elements_1",
+        SENSIBLE_13,
+        SENSIBLE_14,
+    ),
+    scratch=(
+        runtime.Tensor(
+            "bias_copy_2",
+            "T",
+            ("B", "G", "R", "j_slab_length", "I"),
+            role="scratch",
+            exists="given.bias",
+            strides=(
+                "G * R * j_slab_length * cdiv(I, 16) * 16", "R * j_slab_length * cdiv(I, 16) * 16",
+                "j_slab_length * cdiv(I, 16) * 16", "cdiv(I, 16) * 16", "1",
+            ),
+        ),
+        K_ALIGNED_TENSOR,
+        V_ALIGNED_TENSOR,
+        Q_ALIGNED_TENSOR,
+        DO_ALIGNED_TENSOR,
+        runtime.Tensor(
+            "partial_sum",
+            "f32",
+            ("split.r_i", "B", "G", "j_slab_length", "D"),
+            role="scratch",
+            exists="split.r_i > 1",
+        ),
+        REDO_FLAGS_TENSOR,
+    ),
+    launches=(
+        runtime.Launch(
+            "masked_attention_backward_dk_bias_copy_2_tiled",
+            programs=(
+                "tiles(B, 1) * tiles(G, 1) * tiles(R, tile.r_1) * tiles(j_slab_length, tile.j_1) * tiles(I, tile.i_1)"
+                " if given.bias else 0"
+            ),
+            warps="config.warps_1",
+            pdl=PDL_2,
+            tensors=("bias", "bias_copy_2"),
+            scalars=(),
+            values=(
+                "tiles(B, 1)", "tiles(I, tile.i_1)", "tiles(j_slab_length, tile.j_1)", "tiles(R, tile.r_1)",
+                "tiles(G, 1)", "I", "j_slab_start", "R", "j_slab_length", "config.order_1 == 'outer'",
+                "dtype(call.int)", "tile.r_1", "tile.j_1", f"{ESTIMATE_PART7_1_2} if {ESTIMATE_PART7_1_2} < 16 else 1",
+                "divides(tile.j_1, j_slab_length)", "tile.i_1", "divides(tile.i_1, I)", "config.overlap_1",
+                "gpu.sms * (64 // config.warps_1)", "given.bias", "cdiv(tile.j_1, 16)", "given.bias", "dtype(T)",
+            ),
+        ),
+        MASKED_ATTENTION_BACKWARD_DK_STREAM_ALIGN_LAUNCH,
+        MASKED_ATTENTION_BACKWARD_DK_STREAM_ALIGN_2_LAUNCH,
+        MASKED_ATTENTION_BACKWARD_DK_STREAM_ALIGN_3_LAUNCH,
+        MASKED_ATTENTION_BACKWARD_DK_STREAM_ALIGN_4_LAUNCH,
+        runtime.Launch(
+            "masked_attention_backward_dk_slabs_j_operands_stream",
+            programs=STREAM_WORKS_2,
+            warps="config.warps",
+            pdl=PDL,
+            tensors=(
+                "do_aligned", "saved_lse", "delta", "q_aligned", "k_aligned", "v_aligned", "mask", "dk", "bias_copy_2",
+                "redo_flags", "partial_sum",
+            ),
+            scalars=("cap", "scale"),
+            values=(
+                "j_slab_start", "D", "E", "tiles(j_slab_length, tile.j)", "split.r_i", "tiles(B, 1) * tiles(G, 1)",
+                "config.group", "tiles(G, 1)", "j_slab_length", "R", "stream.head_multiple", VALUE, "dtype(call.int)",
+                "tile.j", "main_tile(D, max(32 // bytes_of(T), 16))", "main_tile(D, max(32 // bytes_of(T), 16)) <= D",
+                "rest_tile(D, max(32 // bytes_of(T), 16))", "main_tile(E, max(32 // bytes_of(T), 16))",
+                "main_tile(E, max(32 // bytes_of(T), 16)) <= E", "rest_tile(E, max(32 // bytes_of(T), 16))", "I",
+                "tile.r_i", "split.r_i > 1", "max(next_power_of_2(D), 16)", "config.empty == 'skip'", "config.stages",
+                "given.bias", "given.bias", "given.cap", "'tf32x3' if gpu.capability > 0 else 'ieee'", VALUE_2,
+                "max(next_power_of_2(D), 16) <= D", "dtype(T)", "stream.redo_launch",
+            ),
+            options=OPTIONS,
+        ),
+        runtime.Launch(
+            "masked_attention_backward_dk_slabs_j_operands_stream_redo",
+            programs=PROGRAMS,
+            is_rare=True,
+            warps="config.warps",
+            pdl=PDL,
+            tensors=(
+                "do_aligned", "saved_lse", "delta", "q_aligned", "k_aligned", "v_aligned", "mask", "dk", "redo_flags",
+                "bias_copy_2", "partial_sum",
+            ),
+            scalars=("cap", "scale"),
+            values=(
+                "j_slab_start", "D", "E", "stream.works", "tiles(j_slab_length, tile.j)", "split.r_i",
+                "tiles(B, 1) * tiles(G, 1)", "config.group", "tiles(G, 1)", "j_slab_length", "R",
+                "stream.head_multiple", VALUE, "dtype(call.int)", "tile.j", "main_tile(D, max(32 // bytes_of(T), 16))",
+                "main_tile(D, max(32 // bytes_of(T), 16)) <= D", "rest_tile(D, max(32 // bytes_of(T), 16))",
+                "main_tile(E, max(32 // bytes_of(T), 16))", "main_tile(E, max(32 // bytes_of(T), 16)) <= E",
+                "rest_tile(E, max(32 // bytes_of(T), 16))", "I", "tile.r_i", "split.r_i > 1",
+                "max(next_power_of_2(D), 16)", "given.bias", "given.bias", "given.cap",
+                "'tf32x3' if gpu.capability > 0 else 'ieee'", VALUE_2, "max(next_power_of_2(D), 16) <= D", "dtype(T)",
+            ),
+        ),
+        runtime.Launch(
+            "masked_attention_backward_dk_slabs_j_operands_stream_merge",
+            programs=f"tiles(B, 1) * tiles(G, 1) * tiles(j_slab_length, 1) * tiles(D, {FIT_9}) if split.r_i > 1 else 0",
+            warps=f"fit(8, {PART_17} * {FIT_9} // 1024)",
+            pdl="config.overlap != 'none'",
+            tensors=("dk", "partial_sum"),
+            scalars=("scale",),
+            values=(
+                f"tiles(D, {FIT_9})", "tiles(j_slab_length, 1)", "tiles(G, 1)", "j_slab_length", "D", "j_slab_start",
+                "G", "split.r_i", "dtype(call.int)", "1", "1", FIT_9, f"divides({FIT_9}, D)", ESTIMATE_PART43,
+                "config.overlap", "dtype(T)",
+            ),
+        ),
+    ),
+)
 DESCRIPTION = runtime.Description(
     name="masked_attention_backward_dk",
     digest="3dd09b4c82f3",
@@ -29,5692 +2251,5 @@ DESCRIPTION = runtime.Description(
         ),
     ),
     multiplied=("T",),
-    variants=(
-        runtime.Variant(
-            name="stream",
-            digest="7bb2bd886325",
-            applies=(
-                "max(D, E) <= 1024 and D <= (1024 if gpu.shared_bytes > 200000 and bytes_of(T) <= 2 else 512) and I > 0"
-            ),
-            preferred="True",
-            knobs=(
-                runtime.Knob(
-                    "operands",
-                    ("given", "aligned"),
-                    (
-                        "'given' if max(D, E) <= 1024 and D <="
-                        " (1024 if gpu.shared_bytes > 200000 and bytes_of(T) <= 2 else 512) and I > 0 else 'aligned'"
-                    ),
-                    alternatives=(
-                        (
-                            "'aligned' if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                            " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0)"
-                            " or not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                            " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0)"
-                            " or not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                            " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0)"
-                            " or not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                            " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0) else 'given'"
-                            " if max(D, E) <= 1024 and D <="
-                            " (1024 if gpu.shared_bytes > 200000 and bytes_of(T) <= 2 else 512) and I > 0"
-                            " else 'aligned'"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.j",
-                    (16, 32, 64, 128, 256),
-                    (
-                        "fit(16 if stream.rows <= 16 else 64,"
-                        " min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes)))"
-                    ),
-                    alternatives=(
-                        (
-                            "min(fit(16 if stream.rows <= 16"
-                            " else 64, min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes))), 16"
-                            " if stream.width > 256 and tiles(B, 1) * tiles(G, 1) * stream.rows <= 2 * gpu.sms"
-                            " else 32) if stream.rows <= 32 and tiles(B, 1) * tiles(G, 1) > gpu.sms"
-                            " or stream.width > 256 else fit(128,"
-                            " min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes)))"
-                            " if stream.rows >= 512 and (stream.width > 128 or gpu.capability != 90)"
-                            " else fit(16 if stream.rows <= 16"
-                            " else 64, min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes)))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.r_i",
-                    (16, 32, 64, 128, 256),
-                    (
-                        "max(fit(64 if tile.j > 32 or 4 *"
-                        " max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1) > gpu.sms"
-                        " or stream.key_bytes > 256 else 128,"
-                        " (min((gpu.shared_bytes * 7 // 8 - tile.j * stream.query_bytes) // 2, 65536)"
-                        " if tile.j < 64 else (gpu.shared_bytes * 7 // 8 - tile.j * stream.query_bytes) // 2) //"
-                        " (stream.key_bytes + tile.j * ((bytes_of(T) if given.bias else 0) + 1))), 16)"
-                    ),
-                    alternatives=(
-                        (
-                            "max(fit(32, (min((gpu.shared_bytes * 7 // 8 - tile.j * stream.query_bytes) // 2, 65536)"
-                            " if tile.j < 64 else (gpu.shared_bytes * 7 // 8 - tile.j * stream.query_bytes) // 2) //"
-                            " (stream.key_bytes + tile.j * ((bytes_of(T) if given.bias else 0) + 1))), 16)"
-                            " if tile.j > 16 and 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1) >"
-                            " gpu.sms else max(fit(64 if tile.j > 32"
-                            " or 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1) > gpu.sms"
-                            " or stream.key_bytes > 256 else 128,"
-                            " (min((gpu.shared_bytes * 7 // 8 - tile.j * stream.query_bytes) // 2, 65536)"
-                            " if tile.j < 64 else (gpu.shared_bytes * 7 // 8 - tile.j * stream.query_bytes) // 2) //"
-                            " (stream.key_bytes + tile.j * ((bytes_of(T) if given.bias else 0) + 1))), 16)"
-                        ),
-                        (
-                            "max(fit(128, (min((gpu.shared_bytes * 7 // 8 - tile.j * stream.query_bytes) // 2, 65536)"
-                            " if tile.j < 64 else (gpu.shared_bytes * 7 // 8 - tile.j * stream.query_bytes) // 2) //"
-                            " (stream.key_bytes + tile.j * ((bytes_of(T) if given.bias else 0) + 1))), 16)"
-                            " if tile.j > 16 and 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1) >"
-                            " gpu.sms and not (tile.j >= 64"
-                            " and ((stride2.bias % 16 if given.bias else 0) > 0 or stride2.mask % 16 > 0))"
-                            " else max(fit(64 if tile.j > 32"
-                            " or 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1) > gpu.sms"
-                            " or stream.key_bytes > 256 else 128,"
-                            " (min((gpu.shared_bytes * 7 // 8 - tile.j * stream.query_bytes) // 2, 65536)"
-                            " if tile.j < 64 else (gpu.shared_bytes * 7 // 8 - tile.j * stream.query_bytes) // 2) //"
-                            " (stream.key_bytes + tile.j * ((bytes_of(T) if given.bias else 0) + 1))), 16)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "warps",
-                    (1, 2, 4, 8, 16),
-                    "8 if tile.j * (stream.width + tile.r_i) > 16384 else 4",
-                    alternatives=(
-                        (
-                            "2 if gpu.capability and tile.j == 16"
-                            " and 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1) > gpu.sms"
-                            " and tile.j > 16 and tile.r_i * stream.key_bytes == 32768"
-                            " and stream.staged_bytes == stream.key_bytes else 8"
-                            " if tile.j * (stream.width + tile.r_i) > 16384 else 4"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "stages",
-                    (1, 2, 3, 4, 5),
-                    (
-                        "max(min(3, (gpu.shared_bytes * 7 // 8 - tile.j * stream.query_bytes) //"
-                        " (tile.r_i * (stream.key_bytes + tile.j * ((bytes_of(T) if given.bias else 0) + 1)))), 1)"
-                    ),
-                    alternatives=(
-                        (
-                            "max(min(2, (gpu.shared_bytes * 7 // 8 - tile.j * stream.query_bytes) //"
-                            " (tile.r_i * (stream.key_bytes + tile.j * ((bytes_of(T) if given.bias else 0) + 1)))), 1)"
-                            " if tile.j > 16 and 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1) >"
-                            " gpu.sms and tile.r_i > 32 else"
-                            " max(min(3, (gpu.shared_bytes * 7 // 8 - tile.j * stream.query_bytes) //"
-                            " (tile.r_i * (stream.key_bytes + tile.j * ((bytes_of(T) if given.bias else 0) + 1)))), 1)"
-                        ),
-                        (
-                            "3 if tile.j < 64 and max(min(2, (gpu.shared_bytes * 7 // 8 - tile.j * stream.query_bytes)"
-                            " // (tile.r_i * (stream.key_bytes + tile.j * ((bytes_of(T) if given.bias else 0) + 1)))),"
-                            " 1) > 1 and max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1) <= gpu.sms"
-                            " else max(min(3, (gpu.shared_bytes * 7 // 8 - tile.j * stream.query_bytes) //"
-                            " (tile.r_i * (stream.key_bytes + tile.j * ((bytes_of(T) if given.bias else 0) + 1)))), 1)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "registers",
-                    (128, 168, 255),
-                    (
-                        "128 if gpu.capability and tile.j == 16"
-                        " and 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1) > gpu.sms"
-                        " and max(config.stages - 1, 1) * tile.r_i * stream.staged_bytes <= 32768"
-                        " and config.warps == 4 else 255"
-                    ),
-                    alternatives=(
-                        (
-                            "168 if stream.key_bytes + tile.j * ((bytes_of(T) if given.bias else 0) + 1) >"
-                            " stream.key_bytes and tile.j == 64 and config.warps * gpu.warp_size == 128"
-                            " and gpu.capability > 0 and 3 *"
-                            " (tile.j * stream.query_bytes + tile.r_i *"
-                            " (stream.key_bytes + (config.stages - 1) *"
-                            " (stream.key_bytes + tile.j * ((bytes_of(T) if given.bias else 0) + 1)))) <"
-                            " gpu.shared_bytes else 128 if gpu.capability and tile.j == 16"
-                            " and 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1) > gpu.sms"
-                            " and max(config.stages - 1, 1) * tile.r_i * stream.staged_bytes <= 32768"
-                            " and config.warps == 4 else 255"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "group",
-                    (1, 8, 64, 512),
-                    (
-                        "(64 if stream.mean_seen + 64 < stream.most_seen and tiles(B, 1) * tiles(G, 1) > 8"
-                        " and float(min(tiles(B, 1) * tiles(G, 1), 64) *"
-                        " (stream.columns * stream.key_bytes + stream.rows * (stream.query_bytes + 2 * stream.width)))"
-                        " <= rate.l2_bytes else 8) if tiles(B, 1) * tiles(G, 1) > 1 else 1"
-                    ),
-                ),
-                runtime.Knob("empty", ("skip", "compute"), "'compute'"),
-                runtime.Knob(
-                    "split.r_i",
-                    (
-                        1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 18, 20, 22, 24, 26, 28, 30, 32, 36, 40,
-                        44, 48, 52, 56, 60, 64, 72, 80, 88, 96, 104, 112, 120, 128,
-                    ),
-                    (
-                        "max(min(2 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1),"
-                        " cdiv(stream.columns, tile.r_i) if stream.columns >= 2 * stream.rows else 1) //"
-                        " fit(128, min(2 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1),"
-                        " cdiv(stream.columns, tile.r_i) if stream.columns >= 2 * stream.rows else 1) // 8) *"
-                        " fit(128, min(2 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1),"
-                        " cdiv(stream.columns, tile.r_i) if stream.columns >= 2 * stream.rows else 1) // 8), 1)"
-                    ),
-                    alternatives=(
-                        (
-                            "max(min(0 // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1),"
-                            " cdiv(stream.columns, tile.r_i) if stream.columns >= 2 * stream.rows else 1) //"
-                            " fit(128, min(0 // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1),"
-                            " cdiv(stream.columns, tile.r_i) if stream.columns >= 2 * stream.rows else 1) // 8) *"
-                            " fit(128, min(0 // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1),"
-                            " cdiv(stream.columns, tile.r_i) if stream.columns >= 2 * stream.rows else 1) // 8), 1)"
-                        ),
-                        (
-                            "max(min(gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1),"
-                            " cdiv(stream.columns, tile.r_i) if stream.columns >= 2 * stream.rows else 1) //"
-                            " fit(128, min(gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1),"
-                            " cdiv(stream.columns, tile.r_i) if stream.columns >= 2 * stream.rows else 1) // 8) *"
-                            " fit(128, min(gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1),"
-                            " cdiv(stream.columns, tile.r_i) if stream.columns >= 2 * stream.rows else 1) // 8), 1)"
-                        ),
-                        (
-                            "max(min(4 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1),"
-                            " cdiv(stream.columns, tile.r_i) if stream.columns >= 2 * stream.rows else 1) //"
-                            " fit(128, min(4 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j),"
-                            " 1), cdiv(stream.columns, tile.r_i) if stream.columns >= 2 * stream.rows else 1) // 8) *"
-                            " fit(128, min(4 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j),"
-                            " 1), cdiv(stream.columns, tile.r_i) if stream.columns >= 2 * stream.rows else 1) // 8), 1)"
-                        ),
-                        (
-                            "max(min(6 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1),"
-                            " cdiv(stream.columns, tile.r_i) if stream.columns >= 2 * stream.rows else 1) //"
-                            " fit(128, min(6 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j),"
-                            " 1), cdiv(stream.columns, tile.r_i) if stream.columns >= 2 * stream.rows else 1) // 8) *"
-                            " fit(128, min(6 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j),"
-                            " 1), cdiv(stream.columns, tile.r_i) if stream.columns >= 2 * stream.rows else 1) // 8), 1)"
-                        ),
-                        (
-                            "max(min(8 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1),"
-                            " cdiv(stream.columns, tile.r_i) if stream.columns >= 2 * stream.rows else 1) //"
-                            " fit(128, min(8 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j),"
-                            " 1), cdiv(stream.columns, tile.r_i) if stream.columns >= 2 * stream.rows else 1) // 8) *"
-                            " fit(128, min(8 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j),"
-                            " 1), cdiv(stream.columns, tile.r_i) if stream.columns >= 2 * stream.rows else 1) // 8), 1)"
-                        ),
-                    ),
-                ),
-                runtime.Knob("merge", (8, 16, 32, 64, 128, 256), "128"),
-                runtime.Knob("overlap", ("none", "within", "late", "early"), "'late' if gpu.pdl else 'none'"),
-            ),
-            estimate=(
-                "0.0 + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
-                " (estimate.part1 * float(D) if abs(estimate.part1 * float(D)) >= 4.611686018427388e+18"
-                " else float(estimate.part2)) * float(bytes_of(T)) / rate.memory if config.operands == 'aligned'"
-                " and estimate.part0 else 0.0) + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy"
-                " * (estimate.part1 * float(E) if abs(estimate.part1 * float(E)) >= 4.611686018427388e+18"
-                " else float(B * G * J * E)) * float(bytes_of(T)) / rate.memory if config.operands == 'aligned'"
-                " and estimate.part3 else 0.0) + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy"
-                " * (estimate.part5 * float(D) if abs(estimate.part5 * float(D)) >= 4.611686018427388e+18"
-                " else float(estimate.part6 * D)) * float(bytes_of(T)) / rate.memory"
-                " if config.operands == 'aligned' and estimate.part4 else 0.0) +"
-                " (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
-                " (estimate.part5 * float(E) if abs(estimate.part5 * float(E)) >= 4.611686018427388e+18"
-                " else float(estimate.part6 * E)) * float(bytes_of(T)) / rate.memory"
-                " if config.operands == 'aligned' and estimate.part7 else 0.0) +"
-                " ((fitted.stream_launch + estimate.part13) / rate.clock +"
-                " overlapped(0.0 + estimate.part19 * estimate.part22 / rate.clock + estimate.part19 * estimate.part26"
-                " / rate.clock + estimate.part19 * estimate.part32 / rate.clock + estimate.part19 * estimate.part33 /"
-                " rate.clock + estimate.part19 * estimate.part37 / rate.clock,"
-                " max((estimate.part39 - 1.0) * estimate.part13 + estimate.part39 * estimate.part18 * estimate.part41,"
-                " float(cdiv(estimate.part17, split.r_i)) * estimate.part41) / rate.clock, estimate.part19 *"
-                " estimate.part40 / rate.clock, estimate.part42 if stream.mean_seen + 64 < stream.most_seen"
-                " or estimate.part39 <= 1.0 else max(estimate.part42, estimate.part42 *"
-                " ((estimate.part39 - 1.0) * estimate.part38 * float(gpu.sms) / float(estimate.part15)) +"
-                " estimate.part18 * estimate.part41 * fitted.stream_tail / rate.clock))) +"
-                " (fitted.stream_launch / rate.clock if stream.redo_launch else 0.0) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part45)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part46 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part46, 1.0), 0.0) +"
-                " (0.0 + float(estimate.part2 * bytes_of(T)))) / rate.memory, estimate.part65, estimate.part72,"
-                " (estimate.part73 * (estimate.part74 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part43, estimate.part59))) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part71 *"
-                " max(float(estimate.part45) / 4.0, fitted.nest_instruction_latency) + estimate.part64) +"
-                " max(estimate.part73 * estimate.part74 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part75) + fitted.nest_not_overlapped *"
-                " (estimate.part65 + estimate.part72 + estimate.part75) if split.r_i > 1 else 0.0)"
-            ),
-            terms=(
-                ("stride5.partial_sum", "B * G * J * D if split.r_i > 1 else 0"),
-                ("stride4.partial_sum", "G * J * D if B > 1 else 0"),
-                ("stride3.partial_sum", "J * D if G > 1 else 0"),
-                ("stride2.partial_sum", "D if J > 1 else 0"),
-                ("stride1.partial_sum", "1 if D > 1 else 0"),
-                ("aligned.k_aligned", "True"),
-                ("bytes.k_aligned", "bytes_of(T)"),
-                ("stride4.k_aligned", "G * J * cdiv(D, 16) * 16 if B > 1 else 0"),
-                ("stride3.k_aligned", "J * cdiv(D, 16) * 16 if G > 1 else 0"),
-                ("stride2.k_aligned", "cdiv(D, 16) * 16 if J > 1 else 0"),
-                ("stride1.k_aligned", "1 if cdiv(D, 16) * 16 > 1 else 0"),
-                ("aligned.v_aligned", "True"),
-                ("bytes.v_aligned", "bytes_of(T)"),
-                ("stride4.v_aligned", "G * J * cdiv(E, 16) * 16 if B > 1 else 0"),
-                ("stride3.v_aligned", "J * cdiv(E, 16) * 16 if G > 1 else 0"),
-                ("stride2.v_aligned", "cdiv(E, 16) * 16 if J > 1 else 0"),
-                ("stride1.v_aligned", "1 if cdiv(E, 16) * 16 > 1 else 0"),
-                ("aligned.q_aligned", "True"),
-                ("bytes.q_aligned", "bytes_of(T)"),
-                ("stride4.q_aligned", "G * R * I * cdiv(D, 16) * 16 if B > 1 else 0"),
-                ("stride3.q_aligned", "I * cdiv(D, 16) * 16 if G * R > 1 else 0"),
-                ("stride2.q_aligned", "cdiv(D, 16) * 16 if I > 1 else 0"),
-                ("stride1.q_aligned", "1 if cdiv(D, 16) * 16 > 1 else 0"),
-                ("aligned.do_aligned", "True"),
-                ("bytes.do_aligned", "bytes_of(T)"),
-                ("stride4.do_aligned", "G * R * I * cdiv(E, 16) * 16 if B > 1 else 0"),
-                ("stride3.do_aligned", "I * cdiv(E, 16) * 16 if G * R > 1 else 0"),
-                ("stride2.do_aligned", "cdiv(E, 16) * 16 if I > 1 else 0"),
-                ("stride1.do_aligned", "1 if cdiv(E, 16) * 16 > 1 else 0"),
-                (
-                    "operands.aligned.k",
-                    (
-                        "1 if config.operands == 'aligned'"
-                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else aligned.k"
-                    ),
-                ),
-                (
-                    "operands.span.k",
-                    (
-                        "B * G * J * cdiv(D, 16) * 16 if config.operands == 'aligned'"
-                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else span.k"
-                    ),
-                ),
-                (
-                    "operands.stride4.k",
-                    (
-                        "(G * J * cdiv(D, 16) * 16 if B > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride4.k"
-                    ),
-                ),
-                (
-                    "operands.stride3.k",
-                    (
-                        "(J * cdiv(D, 16) * 16 if G > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride3.k"
-                    ),
-                ),
-                (
-                    "operands.stride2.k",
-                    (
-                        "(cdiv(D, 16) * 16 if J > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride2.k"
-                    ),
-                ),
-                (
-                    "operands.stride1.k",
-                    (
-                        "(1 if cdiv(D, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride1.k"
-                    ),
-                ),
-                (
-                    "operands.aligned.v",
-                    (
-                        "1 if config.operands == 'aligned'"
-                        " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else aligned.v"
-                    ),
-                ),
-                (
-                    "operands.span.v",
-                    (
-                        "B * G * J * cdiv(E, 16) * 16 if config.operands == 'aligned'"
-                        " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else span.v"
-                    ),
-                ),
-                (
-                    "operands.stride4.v",
-                    (
-                        "(G * J * cdiv(E, 16) * 16 if B > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride4.v"
-                    ),
-                ),
-                (
-                    "operands.stride3.v",
-                    (
-                        "(J * cdiv(E, 16) * 16 if G > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride3.v"
-                    ),
-                ),
-                (
-                    "operands.stride2.v",
-                    (
-                        "(cdiv(E, 16) * 16 if J > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride2.v"
-                    ),
-                ),
-                (
-                    "operands.stride1.v",
-                    (
-                        "(1 if cdiv(E, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride1.v"
-                    ),
-                ),
-                (
-                    "operands.aligned.q",
-                    (
-                        "1 if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else aligned.q"
-                    ),
-                ),
-                (
-                    "operands.span.q",
-                    (
-                        "B * G * R * I * cdiv(D, 16) * 16 if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else span.q"
-                    ),
-                ),
-                (
-                    "operands.stride4.q",
-                    (
-                        "(G * R * I * cdiv(D, 16) * 16 if B > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride4.q"
-                    ),
-                ),
-                (
-                    "operands.stride3.q",
-                    (
-                        "(I * cdiv(D, 16) * 16 if G * R > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride3.q"
-                    ),
-                ),
-                (
-                    "operands.stride2.q",
-                    (
-                        "(cdiv(D, 16) * 16 if I > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride2.q"
-                    ),
-                ),
-                (
-                    "operands.stride1.q",
-                    (
-                        "(1 if cdiv(D, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride1.q"
-                    ),
-                ),
-                (
-                    "operands.aligned.do",
-                    (
-                        "1 if config.operands == 'aligned'"
-                        " and not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                        " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0) else aligned.do"
-                    ),
-                ),
-                (
-                    "operands.span.do",
-                    (
-                        "B * G * R * I * cdiv(E, 16) * 16 if config.operands == 'aligned'"
-                        " and not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                        " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0) else span.do"
-                    ),
-                ),
-                (
-                    "operands.stride4.do",
-                    (
-                        "(G * R * I * cdiv(E, 16) * 16 if B > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                        " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0) else stride4.do"
-                    ),
-                ),
-                (
-                    "operands.stride3.do",
-                    (
-                        "(I * cdiv(E, 16) * 16 if G * R > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                        " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0) else stride3.do"
-                    ),
-                ),
-                (
-                    "operands.stride2.do",
-                    (
-                        "(cdiv(E, 16) * 16 if I > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                        " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0) else stride2.do"
-                    ),
-                ),
-                (
-                    "operands.stride1.do",
-                    (
-                        "(1 if cdiv(E, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                        " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0) else stride1.do"
-                    ),
-                ),
-                ("stream.rows", "max(J, 1)"),
-                ("stream.columns", "max(R * I, 1)"),
-                (
-                    "stream.head_multiple",
-                    (
-                        "8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0"
-                        " and operands.stride4.k % 8 == 0 and operands.stride3.k % 8 == 0"
-                        " and operands.stride2.k % 8 == 0 and operands.stride4.q % 8 == 0"
-                        " and operands.stride3.q % 8 == 0 and operands.stride2.q % 8 == 0"
-                        " and operands.stride4.v % 8 == 0 and operands.stride3.v % 8 == 0"
-                        " and operands.stride2.v % 8 == 0 and operands.stride4.do % 8 == 0"
-                        " and operands.stride3.do % 8 == 0 and operands.stride2.do % 8 == 0"
-                        " and stride4.dk % 8 == 0 and stride3.dk % 8 == 0 and stride2.dk % 8 == 0 else 1"
-                    ),
-                ),
-                ("stream.width", "max(next_power_of_2(D), 16)"),
-                (
-                    "stream.query_bytes",
-                    (
-                        "main_tile(D, max(32 // bytes_of(T), 16)) * (8 if bytes_of(T) == 4 else 2) +"
-                        " rest_tile(D, max(32 // bytes_of(T), 16)) * (8 if bytes_of(T) == 4 else 2) +"
-                        " main_tile(E, max(32 // bytes_of(T), 16)) * (8 if bytes_of(T) == 4 else 2) +"
-                        " rest_tile(E, max(32 // bytes_of(T), 16)) * (8 if bytes_of(T) == 4 else 2)"
-                    ),
-                ),
-                (
-                    "stream.key_bytes",
-                    (
-                        "main_tile(D, max(32 // bytes_of(T), 16)) * (8 if bytes_of(T) == 4 else 2) +"
-                        " rest_tile(D, max(32 // bytes_of(T), 16)) * (8 if bytes_of(T) == 4 else 2) +"
-                        " main_tile(E, max(32 // bytes_of(T), 16)) * (8 if bytes_of(T) == 4 else 2) +"
-                        " rest_tile(E, max(32 // bytes_of(T), 16)) * (8 if bytes_of(T) == 4 else 2) +"
-                        " max(next_power_of_2(D), 16) * (8 if bytes_of(T) == 4 else 2) -"
-                        " (max(next_power_of_2(D), 16) * (8 if bytes_of(T) == 4 else 2)"
-                        " if max(next_power_of_2(D), 16) == main_tile(D, max(32 // bytes_of(T), 16))"
-                        " and D == min(D, main_tile(D, max(32 // bytes_of(T), 16))) else 0)"
-                    ),
-                ),
-                ("stream.staged_bytes", "stream.key_bytes"),
-                ("stream.works", "tiles(J, tile.j) * tiles(B, 1) * tiles(G, 1) * split.r_i"),
-                (
-                    "stream.redo_launch",
-                    (
-                        "max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1) * split.r_i * config.warps > 8"
-                        " * gpu.sms"
-                    ),
-                ),
-                ("stream.first_row_sees", "max(min(max(R * I, 0), stream.columns), 1)"),
-                ("stream.middle_row_sees", "max(min(max(R * I, 0), stream.columns), 1)"),
-                ("stream.last_row_sees", "max(min(max(R * I, 0), stream.columns), 1)"),
-                (
-                    "stream.mean_seen",
-                    (
-                        "(stream.first_row_sees + stream.middle_row_sees + stream.last_row_sees +"
-                        " stream.middle_row_sees) // 4"
-                    ),
-                ),
-                ("stream.most_seen", "max(stream.first_row_sees, stream.middle_row_sees, stream.last_row_sees)"),
-                (
-                    "estimate.part0",
-                    (
-                        "not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0)"
-                    ),
-                ),
-                ("estimate.part1", "float(B * G) * float(J)"),
-                ("estimate.part2", "B * G * J * D"),
-                (
-                    "estimate.part3",
-                    (
-                        "not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0)"
-                    ),
-                ),
-                (
-                    "estimate.part4",
-                    (
-                        "not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0)"
-                    ),
-                ),
-                ("estimate.part5", "float(B) * float(G * R) * float(I)"),
-                ("estimate.part6", "B * G * R * I"),
-                (
-                    "estimate.part7",
-                    (
-                        "not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                        " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0)"
-                    ),
-                ),
-                ("estimate.part8", "max(32 // bytes_of(T), 16)"),
-                (
-                    "estimate.part9",
-                    (
-                        "0 if operands.aligned.k and operands.stride1.k == 1"
-                        " and (operands.stride4.k % 16 == 0 and operands.stride3.k % 16 == 0"
-                        " and operands.stride2.k % 16 == 0 and D % 16 == 0 or stream.head_multiple > 1) else 1"
-                    ),
-                ),
-                (
-                    "estimate.part10",
-                    (
-                        "0 if operands.aligned.v and operands.stride1.v == 1"
-                        " and (operands.stride4.v % 16 == 0 and operands.stride3.v % 16 == 0"
-                        " and operands.stride2.v % 16 == 0 and E % 16 == 0 or stream.head_multiple > 1) else 1"
-                    ),
-                ),
-                ("estimate.part11", "1 if bytes_of(T) < bytes_of(T) else 0"),
-                (
-                    "estimate.part12",
-                    (
-                        "main_tile(D, estimate.part8) * estimate.part11 + rest_tile(D, estimate.part8) *"
-                        " estimate.part11 + main_tile(E, estimate.part8) * estimate.part11 +"
-                        " rest_tile(E, estimate.part8) * estimate.part11"
-                    ),
-                ),
-                (
-                    "estimate.part13",
-                    (
-                        "fitted.stream_program + float(tile.j) *"
-                        " (float(main_tile(D, estimate.part8) * estimate.part9 + rest_tile(D, estimate.part8) *"
-                        " estimate.part9 + main_tile(E, estimate.part8) * estimate.part10 +"
-                        " rest_tile(E, estimate.part8) * estimate.part10) * fitted.stream_narrow +"
-                        " float(estimate.part12) + float(stream.width) * fitted.stream_store) / rate.lanes + 0.0 *"
-                        " fitted.stream_search"
-                    ),
-                ),
-                ("estimate.part14", "tiles(B, 1) * tiles(G, 1)"),
-                ("estimate.part15", "max(estimate.part14 * tiles(stream.rows, tile.j), 1) * split.r_i"),
-                ("estimate.part16", "min(tile.j, stream.rows) if stream.most_seen < stream.columns else 0"),
-                ("estimate.part17", "cdiv(min(stream.most_seen + estimate.part16, stream.columns), tile.r_i)"),
-                (
-                    "estimate.part18",
-                    (
-                        "max(min((float(stream.mean_seen) +"
-                        " float(max(min(tile.j, stream.rows), tile.r_i) + estimate.part16) / 2.0) / float(tile.r_i),"
-                        " float(estimate.part17)) / float(split.r_i), 1.0)"
-                        " if stream.mean_seen + 64 < stream.most_seen else float(cdiv(estimate.part17, split.r_i))"
-                    ),
-                ),
-                (
-                    "estimate.part19",
-                    (
-                        "max(((max(float(estimate.part15) / float(gpu.sms), 1.0)"
-                        " if stream.mean_seen + 64 < stream.most_seen else float(cdiv(estimate.part15, gpu.sms))) +"
-                        " (fitted.stream_imbalance if stream.mean_seen + 64 < stream.most_seen else 0.0)) *"
-                        " estimate.part18, float(cdiv(estimate.part17, split.r_i)))"
-                    ),
-                ),
-                ("estimate.part20", "6 if bytes_of(T) == 4 else 1"),
-                ("estimate.part21", "gpu.capability >= 90 and tile.j >= 64 and config.warps >= 4"),
-                (
-                    "estimate.part22",
-                    (
-                        "float(2 * tile.j * (max(tile.r_i, 32 + tile.r_i // 2) *"
-                        " (main_tile(D, estimate.part8) * estimate.part20 + rest_tile(D, estimate.part8) *"
-                        " estimate.part20 + main_tile(E, estimate.part8) * estimate.part20 +"
-                        " rest_tile(E, estimate.part8) * estimate.part20) + tile.r_i * max(next_power_of_2(D), 16) *"
-                        " estimate.part20)) / rate.mma * (fitted.stream_wgmma if estimate.part21"
-                        " else fitted.stream_mma_sync)"
-                    ),
-                ),
-                (
-                    "estimate.part23",
-                    (
-                        "bytes_of(T) * min(D, main_tile(D, estimate.part8)) + bytes_of(T) *"
-                        " min(D, rest_tile(D, estimate.part8)) + bytes_of(T) * min(E, main_tile(E, estimate.part8)) +"
-                        " bytes_of(T) * min(E, rest_tile(E, estimate.part8))"
-                    ),
-                ),
-                ("estimate.part24", "(bytes_of(T) if given.bias else 0) + 1"),
-                ("estimate.part25", "float(tile.r_i * (estimate.part23 + min(tile.j, stream.rows) * estimate.part24))"),
-                (
-                    "estimate.part26",
-                    (
-                        "(float(tile.j * tile.r_i) * (float(1 +"
-                        " (22 + (16 + (3 if given.bias else 1) if given.bias else 12 + (5 if given.bias else 1))"
-                        " if given.cap else 16 + (2 + (20 if given.cap else 1) if given.bias else 20 if given.cap"
-                        " else 1) if given.bias else 12 +"
-                        " (4 + (20 if given.cap else 1) if given.bias else 20 if given.cap else 1))) *"
-                        " fitted.stream_score + float(8 + (1 if given.bias else 0) + 1) * fitted.stream_mask * 1.0 +"
-                        " 1.0 + 0.0 * fitted.stream_softmax) + float(tile.j * stream.width) +"
-                        " float(config.warps * gpu.warp_size) *"
-                        " (fitted.stream_step + fitted.stream_prologue / estimate.part18) + estimate.part25 *"
-                        " fitted.stream_pointers) / rate.lanes"
-                    ),
-                ),
-                (
-                    "estimate.part27",
-                    (
-                        "0 if operands.aligned.q and operands.stride1.q == 1"
-                        " and (operands.stride4.q % 16 == 0 and operands.stride3.q % 16 == 0"
-                        " and operands.stride2.q % 16 == 0 and D % 16 == 0 or stream.head_multiple > 1) else 1"
-                    ),
-                ),
-                (
-                    "estimate.part28",
-                    (
-                        "0 if operands.aligned.do and operands.stride1.do == 1"
-                        " and (operands.stride4.do % 16 == 0 and operands.stride3.do % 16 == 0"
-                        " and operands.stride2.do % 16 == 0 and E % 16 == 0 or stream.head_multiple > 1) else 1"
-                    ),
-                ),
-                (
-                    "estimate.part29",
-                    (
-                        "main_tile(D, estimate.part8) * estimate.part27 + rest_tile(D, estimate.part8) *"
-                        " estimate.part27 + main_tile(E, estimate.part8) * estimate.part28 +"
-                        " rest_tile(E, estimate.part8) * estimate.part28"
-                    ),
-                ),
-                (
-                    "estimate.part30",
-                    "((0 if stride1.bias == 1 else 1) if given.bias else 0) + (0 if stride1.mask == 1 else 1)",
-                ),
-                ("estimate.part31", "(1 if given.bias else 0) + 1"),
-                (
-                    "estimate.part32",
-                    (
-                        "float(tile.r_i) * (float(estimate.part29) * fitted.stream_narrow + float(tile.j) *"
-                        " (float(estimate.part30) * fitted.stream_narrow if estimate.part30 > 0"
-                        " else float(estimate.part31) * 0.0)) / rate.lanes"
-                    ),
-                ),
-                ("estimate.part33", "float(tile.r_i * estimate.part12) * fitted.stream_computed / rate.lanes"),
-                ("estimate.part34", "max(16 * config.warps // tile.j, 1)"),
-                (
-                    "estimate.part35",
-                    (
-                        "float((tile.j * ((stream.width + tile.r_i + tile.r_i // 2 + tile.r_i * 3) *"
-                        " (estimate.part34 if estimate.part21 else 1) +"
-                        " (0 if estimate.part21 else min(stream.query_bytes * estimate.part34 // 4, 96 * config.warps"
-                        " * gpu.warp_size // tile.j))) + tile.r_i *"
-                        " (2 * estimate.part29 + tile.j * estimate.part31 + stream.staged_bytes // 8)) //"
-                        " (config.warps * gpu.warp_size) + (66 if estimate.part21 else 48))"
-                    ),
-                ),
-                (
-                    "estimate.part36",
-                    "min(float(config.registers), rate.registers // float(config.warps * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part37",
-                    (
-                        "max(estimate.part35 - (estimate.part36 + (32.0 if config.registers <= 168 else 0.0)), 0.0) *"
-                        " float(config.warps * gpu.warp_size) * fitted.stream_spill / rate.lanes"
-                    ),
-                ),
-                (
-                    "estimate.part38",
-                    (
-                        "max(min(min(float((gpu.shared_bytes + 1024) //"
-                        " (tile.j * stream.query_bytes + tile.r_i *"
-                        " ((max(config.stages - 1, 1) + (1 if estimate.part21 else 0)) * stream.staged_bytes +"
-                        " max(config.stages - 1, 1) * tile.j * estimate.part24) + 1024)), rate.registers // 4.0 //"
-                        " (float(gpu.warp_size) * min(estimate.part35, estimate.part36)) * 4.0 //"
-                        " float(config.warps)), rate.threads // float(config.warps * gpu.warp_size)), 1.0)"
-                    ),
-                ),
-                (
-                    "estimate.part39",
-                    (
-                        "max(float(estimate.part15) / (estimate.part38 * float(gpu.sms)), 1.0)"
-                        " if stream.mean_seen + 64 < stream.most_seen"
-                        " else cdiv(float(estimate.part15), estimate.part38 * float(gpu.sms))"
-                    ),
-                ),
-                ("estimate.part40", "estimate.part25 * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2"),
-                (
-                    "estimate.part41",
-                    (
-                        "overlapped((0.0 + estimate.part22 + estimate.part26 + estimate.part32 + estimate.part33 +"
-                        " estimate.part37) * 4.0 / float(min(config.warps, 4)) * fitted.stream_alone +"
-                        " fitted.stream_step_latency, fitted.stream_load_latency * 1.0 /"
-                        " float(1 if estimate.part29 > 0 else max(config.stages - 1, 1)) + estimate.part40) +"
-                        " (fitted.stream_bias_latency if estimate.part24 > 0 else 0.0)"
-                    ),
-                ),
-                (
-                    "estimate.part42",
-                    (
-                        "float(estimate.part14 * (stream.rows *"
-                        " (estimate.part23 + stream.width * (4 * split.r_i if split.r_i > 1 else 2)) +"
-                        " min(stream.most_seen + stream.rows, stream.columns) * estimate.part23)) / rate.memory"
-                    ),
-                ),
-                ("estimate.part43", "8 if split.r_i <= 8 else 32 if split.r_i <= 32 else 128"),
-                ("estimate.part44", "fit(D, min(config.merge, 16384 // estimate.part43))"),
-                ("estimate.part45", "fit(8, estimate.part43 * estimate.part44 // 1024)"),
-                ("estimate.part46", "float(min(estimate.part2 * split.r_i, split.r_i * B * G * J * D) * 4)"),
-                ("estimate.part47", "estimate.part14 * tiles(J, 1) * tiles(D, estimate.part44)"),
-                ("estimate.part48", "float(max(D, 1)) / float(cdiv(max(D, 1), estimate.part44))"),
-                ("estimate.part49", "float(max(J, 1)) / float(max(J, 1))"),
-                ("estimate.part50", "float(max(G, 1)) / float(max(G, 1))"),
-                ("estimate.part51", "1.0 * estimate.part48 * estimate.part49 * estimate.part50"),
-                ("estimate.part52", "estimate.part51 * float(max(split.r_i, 1)) * 4.0"),
-                (
-                    "estimate.part53",
-                    (
-                        "gcd(16, stride4.partial_sum, stride3.partial_sum, stride2.partial_sum, stride1.partial_sum,"
-                        " split.r_i)"
-                    ),
-                ),
-                (
-                    "estimate.part54",
-                    "gcd(16, stride5.partial_sum, stride4.partial_sum, stride2.partial_sum, stride1.partial_sum, G)",
-                ),
-                (
-                    "estimate.part55",
-                    "gcd(16, stride5.partial_sum, stride4.partial_sum, stride3.partial_sum, stride1.partial_sum, J)",
-                ),
-                (
-                    "estimate.part56",
-                    "gcd(16, stride5.partial_sum, stride4.partial_sum, stride3.partial_sum, stride2.partial_sum, D)",
-                ),
-                (
-                    "estimate.part57",
-                    (
-                        "max(min(min(1 if estimate.part53 < 16 else estimate.part53, 16, 4)"
-                        " if stride5.partial_sum == 1 else 1, estimate.part43),"
-                        " min(min(1 if estimate.part54 < 16 else estimate.part54, 16, 4)"
-                        " if stride3.partial_sum == 1 else 1, 1),"
-                        " min(min(1 if estimate.part55 < 16 else estimate.part55, 16, 4)"
-                        " if stride2.partial_sum == 1 else 1, 1),"
-                        " min(min(1 if estimate.part56 < 16 else estimate.part56, 16, 4)"
-                        " if stride1.partial_sum == 1 else 1, estimate.part44))"
-                    ),
-                ),
-                (
-                    "estimate.part58",
-                    (
-                        "max(min(estimate.part57, estimate.part43 * estimate.part44 //"
-                        " (estimate.part45 * gpu.warp_size)), 1)"
-                    ),
-                ),
-                ("estimate.part59", "cdiv(estimate.part45 * gpu.warp_size * estimate.part58, estimate.part44)"),
-                (
-                    "estimate.part60",
-                    (
-                        "cdiv(estimate.part44, min(estimate.part45 * gpu.warp_size,"
-                        " cdiv(estimate.part44, estimate.part58))) * cdiv(1, min(1, estimate.part59)) *"
-                        " cdiv(1, min(1, estimate.part59))"
-                    ),
-                ),
-                ("estimate.part61", "estimate.part60 * cdiv(estimate.part43, min(estimate.part43, estimate.part59))"),
-                (
-                    "estimate.part62",
-                    (
-                        "16.0 + (0.0 + (1.0 if estimate.part57 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part61) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part61, estimate.part60))) + 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part63",
-                    "min(min(estimate.part62, 255.0), rate.registers / float(estimate.part45 * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part64",
-                    (
-                        "(0.0 + 1.0 * (0.0 + estimate.part52 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.r_i, 1))"
-                        " if stride5.partial_sum == 1 else 1.0), estimate.part50 if stride3.partial_sum == 1"
-                        " else 1.0), estimate.part49 * (estimate.part50"
-                        " if estimate.part49 >= float(stride3.partial_sum) else 1.0) if stride2.partial_sum == 1"
-                        " else 1.0), estimate.part48 * (estimate.part49"
-                        " if estimate.part48 >= float(stride2.partial_sum) else 1.0) if stride1.partial_sum == 1"
-                        " else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part51 * float(bytes_of(T)) *"
-                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part50 if stride3.dk == 1"
-                        " else 1.0), estimate.part49 * (estimate.part50 if estimate.part49 >= float(stride3.dk)"
-                        " else 1.0) if stride2.dk == 1 else 1.0), estimate.part48 *"
-                        " (estimate.part49 if estimate.part48 >= float(stride2.dk) else 1.0) if stride1.dk == 1"
-                        " else 1.0) * float(bytes_of(T))))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part62 - estimate.part63) * float(estimate.part45 * gpu.warp_size) * 1.0)) /"
-                        " fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part65", "float(cdiv(estimate.part47, gpu.sms)) * estimate.part64 / rate.clock"),
-                ("estimate.part66", "gcd(16, stride4.dk, stride2.dk, stride1.dk, G)"),
-                ("estimate.part67", "gcd(16, stride4.dk, stride3.dk, stride1.dk, J)"),
-                ("estimate.part68", "gcd(16, stride4.dk, stride3.dk, stride2.dk, D)"),
-                (
-                    "estimate.part69",
-                    (
-                        "max(min(min(1 if estimate.part66 < 16 else estimate.part66, 16, 16 // bytes_of(T))"
-                        " if stride3.dk == 1 else 1, 1), min(min(1 if estimate.part67 < 16"
-                        " else estimate.part67, 16, 16 // bytes_of(T)) if stride2.dk == 1 else 1, 1),"
-                        " min(min(1 if estimate.part68 < 16 else estimate.part68, 16, 16 // bytes_of(T))"
-                        " if stride1.dk == 1 else 1, estimate.part44))"
-                    ),
-                ),
-                ("estimate.part70", "min(estimate.part43, cdiv(gpu.warp_size * estimate.part58, estimate.part44))"),
-                (
-                    "estimate.part71",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part60 + estimate.part61 * 3) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part61, estimate.part57)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part60, estimate.part69)) +"
-                        " (0.0 if min(estimate.part69, cdiv(estimate.part44, estimate.part45 * gpu.warp_size)) =="
-                        " estimate.part58 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part60))) / 1.0) +"
-                        " (0.0 + float(estimate.part60) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part70)) +"
-                        " (fitted.nest_across_warps if min(estimate.part43, estimate.part59) > estimate.part70"
-                        " else 0.0)) * 1.0) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part72",
-                    (
-                        "float(cdiv(estimate.part47, gpu.sms) * estimate.part45 * gpu.warp_size) * estimate.part71 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part73",
-                    (
-                        "max(float(cdiv(estimate.part47, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part63, rate.threads) /"
-                        " float(estimate.part45 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part52), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part74", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part75", "float(estimate.part47) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.planner_copy_launch", "2500.0"),
-                ("fitted.planner_copy", "1.25"),
-                ("fitted.stream_launch", "710.0"),
-                ("fitted.stream_tail", "0.83"),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.nest_warp_start", "4.06"),
-                ("fitted.nest_dram", "1.08"),
-                ("fitted.nest_l2_share", "0.305"),
-                ("fitted.nest_memory_latency", "169.0"),
-                ("fitted.nest_shuffle_latency", "9.58"),
-                ("fitted.nest_instruction_latency", "2.87"),
-                ("fitted.nest_queueing", "126.0"),
-                ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.stream_program", "1800.0"),
-                ("fitted.stream_narrow", "123.0"),
-                ("fitted.stream_store", "65.1"),
-                ("fitted.stream_search", "1030.0"),
-                ("fitted.stream_imbalance", "0.13"),
-                ("fitted.stream_wgmma", "1.35"),
-                ("fitted.stream_mma_sync", "4.79"),
-                ("fitted.stream_score", "0.421"),
-                ("fitted.stream_mask", "1.31"),
-                ("fitted.stream_softmax", "3.43"),
-                ("fitted.stream_step", "55.0"),
-                ("fitted.stream_prologue", "770.0"),
-                ("fitted.stream_pointers", "0.534"),
-                ("fitted.stream_computed", "4.37"),
-                ("fitted.stream_spill", "14.1"),
-                ("fitted.stream_l2", "0.514"),
-                ("fitted.stream_alone", "0.523"),
-                ("fitted.stream_step_latency", "714.0"),
-                ("fitted.stream_load_latency", "1130.0"),
-                ("fitted.stream_bias_latency", "505.0"),
-                ("fitted.nest_scalar_registers", "1.6"),
-                ("fitted.nest_registers", "1.03"),
-                ("fitted.nest_load_run", "52.6"),
-                ("fitted.nest_store_run", "143.0"),
-                ("fitted.nest_spill_bytes", "5.32"),
-                ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_prologue", "40.1"),
-                ("fitted.nest_issue", "0.414"),
-                ("fitted.nest_access", "7.56"),
-                ("fitted.nest_conversion", "8.58"),
-                ("fitted.nest_converted", "1.04"),
-                ("fitted.nest_shuffle", "0.876"),
-                ("fitted.nest_across_warps", "25.9"),
-                ("fitted.nest_pipelined", "0.837"),
-                ("fitted.nest_dispatch", "1.96"),
-                ("invariance.batch", "B + G + R + J"),
-                ("invariance.is_requested", "False"),
-            ),
-            legal=(
-                "tile.j * max(stream.width, tile.r_i) <= 65536",
-                "tile.r_i >= 16",
-                "config.warps * gpu.warp_size <= 1024",
-                (
-                    "config.registers == 255 or gpu.capability > 0"
-                    " and config.registers * config.warps * gpu.warp_size <= 65536"
-                ),
-                "gpu.pdl or config.overlap == 'none'",
-                (
-                    "max(D, E) <= 1024 and D <= (1024 if gpu.shared_bytes > 200000 and bytes_of(T) <= 2 else 512)"
-                    " and I > 0"
-                ),
-            ),
-            sensible=(
-                "tile.j <= max(16, next_power_of_2(stream.rows))",
-                "tile.j >= min(64, stream.rows // 4, 8192 // stream.width)",
-                "tile.r_i <= max(32, next_power_of_2(stream.columns))",
-                "tile.r_i >= min(32, 32768 // stream.key_bytes)",
-                "tile.j * (stream.width + tile.r_i) <= min(208 * config.warps * gpu.warp_size, 53248)",
-                (
-                    "config.registers == 255 or tile.j * (stream.width + tile.r_i) <= (config.registers - 64) *"
-                    " config.warps * gpu.warp_size"
-                ),
-                "max(tile.j * 2, 128, tile.j * stream.width // 32) >= config.warps * gpu.warp_size",
-                "tile.j < 64 or config.warps >= 4",
-                (
-                    "tile.j * stream.query_bytes + max(config.stages - 2, 1) * tile.r_i * stream.key_bytes <="
-                    " gpu.shared_bytes"
-                ),
-                "config.group == 1 or config.group < 8 * tiles(B, 1) * tiles(G, 1)",
-                (
-                    "split.r_i == 1 or split.r_i * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1) <="
-                    " 16 * gpu.sms and split.r_i * tile.r_i <= stream.columns"
-                ),
-                "split.r_i > 1 or config.overlap != 'within' and config.merge == 128",
-                (
-                    "config.operands == 'given' or not"
-                    " (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                    " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0)"
-                    " or not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                    " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0)"
-                    " or not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                    " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0)"
-                    " or not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                    " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0)"
-                ),
-            ),
-            scratch=(
-                runtime.Tensor(
-                    "k_aligned",
-                    "T",
-                    ("B", "G", "J", "cdiv(D, 16) * 16"),
-                    role="scratch",
-                    exists=(
-                        "config.operands == 'aligned' and not"
-                        " (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0)"
-                    ),
-                    strides=("G * J * cdiv(D, 16) * 16", "J * cdiv(D, 16) * 16", "cdiv(D, 16) * 16", "1"),
-                    otherwise="k",
-                ),
-                runtime.Tensor(
-                    "v_aligned",
-                    "T",
-                    ("B", "G", "J", "cdiv(E, 16) * 16"),
-                    role="scratch",
-                    exists=(
-                        "config.operands == 'aligned' and not"
-                        " (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0)"
-                    ),
-                    strides=("G * J * cdiv(E, 16) * 16", "J * cdiv(E, 16) * 16", "cdiv(E, 16) * 16", "1"),
-                    otherwise="v",
-                ),
-                runtime.Tensor(
-                    "q_aligned",
-                    "T",
-                    ("B", "G * R", "I", "cdiv(D, 16) * 16"),
-                    role="scratch",
-                    exists=(
-                        "config.operands == 'aligned' and not"
-                        " (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0)"
-                    ),
-                    strides=("G * R * I * cdiv(D, 16) * 16", "I * cdiv(D, 16) * 16", "cdiv(D, 16) * 16", "1"),
-                    otherwise="q",
-                ),
-                runtime.Tensor(
-                    "do_aligned",
-                    "T",
-                    ("B", "G * R", "I", "cdiv(E, 16) * 16"),
-                    role="scratch",
-                    exists=(
-                        "config.operands == 'aligned' and not"
-                        " (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                        " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0)"
-                    ),
-                    strides=("G * R * I * cdiv(E, 16) * 16", "I * cdiv(E, 16) * 16", "cdiv(E, 16) * 16", "1"),
-                    otherwise="do",
-                ),
-                runtime.Tensor(
-                    "partial_sum",
-                    "f32",
-                    ("split.r_i", "B", "G", "J", "D"),
-                    role="scratch",
-                    exists="split.r_i > 1",
-                ),
-                runtime.Tensor("redo_flags", "i32", ("stream.works",), role="scratch", exists="stream.redo_launch"),
-            ),
-            launches=(
-                runtime.Launch(
-                    "masked_attention_backward_dk_stream_align",
-                    programs=(
-                        "tiles(B, 1) * tiles(G, fit(G, 2048 //"
-                        " (fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64) *"
-                        " fit(J, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))))) *"
-                        " tiles(J, fit(J, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))) *"
-                        " tiles(cdiv(D, 16) * 16, fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))"
-                        " if config.operands == 'aligned'"
-                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else 0"
-                    ),
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("k", "k_aligned"),
-                    scalars=(),
-                    values=(
-                        "tiles(cdiv(D, 16) * 16, fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))",
-                        "tiles(J, fit(J, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64)))",
-                        (
-                            "tiles(G, fit(G, 2048 // (fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64) *"
-                            " fit(J, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64)))))"
-                        ),
-                        "J",
-                        "D",
-                        "G",
-                        "dtype(call.int)",
-                        (
-                            "fit(G, 2048 // (fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64) *"
-                            " fit(J, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))))"
-                        ),
-                        "fit(J, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))",
-                        "fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64)",
-                        (
-                            "0 if stride1.k == 1 and stride1.k_aligned == 1 and cdiv(D, 16) * 16 > 0"
-                            " and cdiv(D, 16) * 16 % 2 == 1"
-                            " else gcd(16, cdiv(D, 16) * 16, stride4.k, stride3.k, stride2.k, stride4.k_aligned,"
-                            " stride3.k_aligned, stride2.k_aligned)"
-                            " if gcd(16, cdiv(D, 16) * 16, stride4.k, stride3.k, stride2.k, stride4.k_aligned,"
-                            " stride3.k_aligned, stride2.k_aligned) < 16 else 1"
-                        ),
-                        "divides(fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64), cdiv(D, 16) * 16)",
-                        "config.overlap",
-                        "gpu.sms * 16",
-                        "cdiv(fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64), 16)",
-                    ),
-                ),
-                runtime.Launch(
-                    "masked_attention_backward_dk_stream_align_2",
-                    programs=(
-                        "tiles(B, 1) * tiles(G, fit(G, 2048 //"
-                        " (fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64) *"
-                        " fit(J, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64))))) *"
-                        " tiles(J, fit(J, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64))) *"
-                        " tiles(cdiv(E, 16) * 16, fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64))"
-                        " if config.operands == 'aligned'"
-                        " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else 0"
-                    ),
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("v", "v_aligned"),
-                    scalars=(),
-                    values=(
-                        "tiles(cdiv(E, 16) * 16, fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64))",
-                        "tiles(J, fit(J, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64)))",
-                        (
-                            "tiles(G, fit(G, 2048 // (fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64) *"
-                            " fit(J, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64)))))"
-                        ),
-                        "J",
-                        "E",
-                        "G",
-                        "dtype(call.int)",
-                        (
-                            "fit(G, 2048 // (fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64) *"
-                            " fit(J, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64))))"
-                        ),
-                        "fit(J, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64))",
-                        "fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64)",
-                        (
-                            "0 if stride1.v == 1 and stride1.v_aligned == 1 and cdiv(E, 16) * 16 > 0"
-                            " and cdiv(E, 16) * 16 % 2 == 1"
-                            " else gcd(16, cdiv(E, 16) * 16, stride4.v, stride3.v, stride2.v, stride4.v_aligned,"
-                            " stride3.v_aligned, stride2.v_aligned)"
-                            " if gcd(16, cdiv(E, 16) * 16, stride4.v, stride3.v, stride2.v, stride4.v_aligned,"
-                            " stride3.v_aligned, stride2.v_aligned) < 16 else 1"
-                        ),
-                        "divides(fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64), cdiv(E, 16) * 16)",
-                        "config.overlap",
-                        "gpu.sms * 16",
-                        "cdiv(fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64), 16)",
-                    ),
-                ),
-                runtime.Launch(
-                    "masked_attention_backward_dk_stream_align_3",
-                    programs=(
-                        "tiles(B, 1) * tiles(G * R, fit(G * R, 2048 //"
-                        " (fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64) *"
-                        " fit(I, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))))) *"
-                        " tiles(I, fit(I, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))) *"
-                        " tiles(cdiv(D, 16) * 16, fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))"
-                        " if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else 0"
-                    ),
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("q", "q_aligned"),
-                    scalars=(),
-                    values=(
-                        "tiles(cdiv(D, 16) * 16, fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))",
-                        "tiles(I, fit(I, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64)))",
-                        (
-                            "tiles(G * R, fit(G * R, 2048 //"
-                            " (fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64) *"
-                            " fit(I, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64)))))"
-                        ),
-                        "I",
-                        "D",
-                        "G",
-                        "R",
-                        "dtype(call.int)",
-                        (
-                            "fit(G * R, 2048 // (fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64) *"
-                            " fit(I, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))))"
-                        ),
-                        "fit(I, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))",
-                        "fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64)",
-                        (
-                            "0 if stride1.q == 1 and stride1.q_aligned == 1 and cdiv(D, 16) * 16 > 0"
-                            " and cdiv(D, 16) * 16 % 2 == 1"
-                            " else gcd(16, cdiv(D, 16) * 16, stride4.q, stride3.q, stride2.q, stride4.q_aligned,"
-                            " stride3.q_aligned, stride2.q_aligned)"
-                            " if gcd(16, cdiv(D, 16) * 16, stride4.q, stride3.q, stride2.q, stride4.q_aligned,"
-                            " stride3.q_aligned, stride2.q_aligned) < 16 else 1"
-                        ),
-                        "divides(fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64), cdiv(D, 16) * 16)",
-                        "config.overlap",
-                        "gpu.sms * 16",
-                        "cdiv(fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64), 16)",
-                    ),
-                ),
-                runtime.Launch(
-                    "masked_attention_backward_dk_stream_align_4",
-                    programs=(
-                        "tiles(B, 1) * tiles(G * R, fit(G * R, 2048 //"
-                        " (fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64) *"
-                        " fit(I, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64))))) *"
-                        " tiles(I, fit(I, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64))) *"
-                        " tiles(cdiv(E, 16) * 16, fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64))"
-                        " if config.operands == 'aligned'"
-                        " and not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                        " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0) else 0"
-                    ),
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("do", "do_aligned"),
-                    scalars=(),
-                    values=(
-                        "tiles(cdiv(E, 16) * 16, fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64))",
-                        "tiles(I, fit(I, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64)))",
-                        (
-                            "tiles(G * R, fit(G * R, 2048 //"
-                            " (fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64) *"
-                            " fit(I, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64)))))"
-                        ),
-                        "I",
-                        "E",
-                        "G",
-                        "R",
-                        "dtype(call.int)",
-                        (
-                            "fit(G * R, 2048 // (fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64) *"
-                            " fit(I, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64))))"
-                        ),
-                        "fit(I, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64))",
-                        "fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64)",
-                        (
-                            "0 if stride1.do == 1 and stride1.do_aligned == 1 and cdiv(E, 16) * 16 > 0"
-                            " and cdiv(E, 16) * 16 % 2 == 1"
-                            " else gcd(16, cdiv(E, 16) * 16, stride4.do, stride3.do, stride2.do, stride4.do_aligned,"
-                            " stride3.do_aligned, stride2.do_aligned)"
-                            " if gcd(16, cdiv(E, 16) * 16, stride4.do, stride3.do, stride2.do, stride4.do_aligned,"
-                            " stride3.do_aligned, stride2.do_aligned) < 16 else 1"
-                        ),
-                        "divides(fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64), cdiv(E, 16) * 16)",
-                        "config.overlap",
-                        "gpu.sms * 16",
-                        "cdiv(fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64), 16)",
-                    ),
-                ),
-                runtime.Launch(
-                    "masked_attention_backward_dk_stream",
-                    programs="tiles(J, tile.j) * tiles(B, 1) * tiles(G, 1) * split.r_i",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=(
-                        "do_aligned", "saved_lse", "delta", "q_aligned", "k_aligned", "v_aligned", "mask", "bias", "dk",
-                        "redo_flags", "partial_sum",
-                    ),
-                    scalars=("cap", "scale"),
-                    values=(
-                        "J",
-                        "D",
-                        "E",
-                        "tiles(J, tile.j)",
-                        "split.r_i",
-                        "tiles(B, 1) * tiles(G, 1)",
-                        "config.group",
-                        "tiles(G, 1)",
-                        "R",
-                        "stream.head_multiple",
-                        (
-                            "'late' if split.r_i == 1 and tile.j < 64"
-                            " and max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1) > gpu.sms"
-                            " and config.overlap == 'late' else 'early' if config.overlap == 'late'"
-                            " or config.overlap == 'within' else config.overlap"
-                        ),
-                        "dtype(call.int)",
-                        "tile.j",
-                        "main_tile(D, max(32 // bytes_of(T), 16))",
-                        "main_tile(D, max(32 // bytes_of(T), 16)) <= D",
-                        "rest_tile(D, max(32 // bytes_of(T), 16))",
-                        "main_tile(E, max(32 // bytes_of(T), 16))",
-                        "main_tile(E, max(32 // bytes_of(T), 16)) <= E",
-                        "rest_tile(E, max(32 // bytes_of(T), 16))",
-                        "I",
-                        "tile.r_i",
-                        "split.r_i > 1",
-                        "max(next_power_of_2(D), 16)",
-                        "config.empty == 'skip'",
-                        "config.stages",
-                        "given.bias",
-                        "given.cap",
-                        "'tf32x3' if gpu.capability > 0 else 'ieee'",
-                        (
-                            "max(next_power_of_2(D), 16) == main_tile(D, max(32 // bytes_of(T), 16))"
-                            " and D == min(D, main_tile(D, max(32 // bytes_of(T), 16)))"
-                        ),
-                        "max(next_power_of_2(D), 16) <= D",
-                        "dtype(T)",
-                        "stream.redo_launch",
-                    ),
-                    options=(
-                        ("maxnreg", "config.registers if config.registers < 255 else None"),
-                    ),
-                ),
-                runtime.Launch(
-                    "masked_attention_backward_dk_stream_redo",
-                    programs="min(stream.works, gpu.sms) if stream.redo_launch else 0",
-                    is_rare=True,
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=(
-                        "do_aligned", "saved_lse", "delta", "q_aligned", "k_aligned", "v_aligned", "mask", "bias", "dk",
-                        "redo_flags", "partial_sum",
-                    ),
-                    scalars=("cap", "scale"),
-                    values=(
-                        "J",
-                        "D",
-                        "E",
-                        "stream.works",
-                        "tiles(J, tile.j)",
-                        "split.r_i",
-                        "tiles(B, 1) * tiles(G, 1)",
-                        "config.group",
-                        "tiles(G, 1)",
-                        "R",
-                        "stream.head_multiple",
-                        (
-                            "'late' if split.r_i == 1 and tile.j < 64"
-                            " and max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1) > gpu.sms"
-                            " and config.overlap == 'late' else 'early' if config.overlap == 'late'"
-                            " or config.overlap == 'within' else config.overlap"
-                        ),
-                        "dtype(call.int)",
-                        "tile.j",
-                        "main_tile(D, max(32 // bytes_of(T), 16))",
-                        "main_tile(D, max(32 // bytes_of(T), 16)) <= D",
-                        "rest_tile(D, max(32 // bytes_of(T), 16))",
-                        "main_tile(E, max(32 // bytes_of(T), 16))",
-                        "main_tile(E, max(32 // bytes_of(T), 16)) <= E",
-                        "rest_tile(E, max(32 // bytes_of(T), 16))",
-                        "I",
-                        "tile.r_i",
-                        "split.r_i > 1",
-                        "max(next_power_of_2(D), 16)",
-                        "given.bias",
-                        "given.cap",
-                        "'tf32x3' if gpu.capability > 0 else 'ieee'",
-                        (
-                            "max(next_power_of_2(D), 16) == main_tile(D, max(32 // bytes_of(T), 16))"
-                            " and D == min(D, main_tile(D, max(32 // bytes_of(T), 16)))"
-                        ),
-                        "max(next_power_of_2(D), 16) <= D",
-                        "dtype(T)",
-                    ),
-                ),
-                runtime.Launch(
-                    "masked_attention_backward_dk_stream_merge",
-                    programs=(
-                        "tiles(B, 1) * tiles(G, 1) * tiles(J, 1) *"
-                        " tiles(D, fit(D, min(config.merge, 16384 //"
-                        " (8 if split.r_i <= 8 else 32 if split.r_i <= 32 else 128)))) if split.r_i > 1 else 0"
-                    ),
-                    warps=(
-                        "fit(8, (8 if split.r_i <= 8 else 32 if split.r_i <= 32 else 128) *"
-                        " fit(D, min(config.merge, 16384 //"
-                        " (8 if split.r_i <= 8 else 32 if split.r_i <= 32 else 128))) // 1024)"
-                    ),
-                    pdl="config.overlap != 'none'",
-                    tensors=("dk", "partial_sum"),
-                    scalars=("scale",),
-                    values=(
-                        (
-                            "tiles(D, fit(D, min(config.merge, 16384 //"
-                            " (8 if split.r_i <= 8 else 32 if split.r_i <= 32 else 128))))"
-                        ),
-                        "tiles(J, 1)",
-                        "tiles(G, 1)",
-                        "J",
-                        "D",
-                        "G",
-                        "split.r_i",
-                        "dtype(call.int)",
-                        "1",
-                        "1",
-                        "fit(D, min(config.merge, 16384 // (8 if split.r_i <= 8 else 32 if split.r_i <= 32 else 128)))",
-                        (
-                            "divides(fit(D, min(config.merge, 16384 //"
-                            " (8 if split.r_i <= 8 else 32 if split.r_i <= 32 else 128))), D)"
-                        ),
-                        "8 if split.r_i <= 8 else 32 if split.r_i <= 32 else 128",
-                        "config.overlap",
-                        "dtype(T)",
-                    ),
-                ),
-            ),
-        ),
-        runtime.Variant(
-            name="staged_operands_stream",
-            digest="1f50208f53eb",
-            applies=(
-                "(B * G * R * J * I if given.bias else 0) <= 16 *"
-                " max(B * G * R * I * E + B * G * R * I + B * G * R * I + B * G * R * I * D + B * G * J * D + B * G *"
-                " J * E + B * I * J + B * G * J * D, 262144) and max(D, E) <= 1024"
-                " and D <= (1024 if gpu.shared_bytes > 200000 and bytes_of(T) <= 2 else 512) and I > 0"
-            ),
-            preferred=(
-                "not ((B * G * R * J * I if given.bias else 0) > 16 *"
-                " max(B * G * R * I * E + B * G * R * I + B * G * R * I + B * G * R * I * D + B * G * J * D + B * G *"
-                " J * E + B * I * J + B * G * J * D, 262144)"
-                " or (B * G * R * J * I if given.bias else 0) > 134217728 and J >= 512)"
-            ),
-            knobs=(
-                runtime.Knob(
-                    "tile.i_1",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(I, min(gpu.tile, max(512, B * G * R * J * I // (2 * gpu.sms)), 64))",
-                    alternatives=(
-                        (
-                            "fit(I, min(gpu.tile, max(512, B * G * R * J * I // (2 * gpu.sms)), 64"
-                            " if 8 * I >= 448 * cdiv(I, 64) else 32 if 8 * I >= 224 * cdiv(I, 32) else 16)"
-                            " if 5 * I < 4 * fit(I, min(gpu.tile, max(512, B * G * R * J * I // (2 * gpu.sms)), 64)) *"
-                            " cdiv(I, fit(I, min(gpu.tile, max(512, B * G * R * J * I // (2 * gpu.sms)), 64)))"
-                            " else min(gpu.tile, max(512, B * G * R * J * I // (2 * gpu.sms)), 64))"
-                        ),
-                    ),
-                    group="_1",
-                ),
-                runtime.Knob(
-                    "cache_1",
-                    ("default", "stream", "bypass"),
-                    "'stream' if 0.0 + float(B * G * R * J * I * bytes_of(T)) <= rate.l2_bytes else 'default'",
-                    group="_1",
-                ),
-                runtime.Knob("order_1", ("inner", "outer"), "'inner'", group="_1"),
-                runtime.Knob(
-                    "tile.j_1",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(J, min(gpu.tile, max(512, B * G * R * J * I // (2 * gpu.sms))) // tile.i_1)",
-                    alternatives=(
-                        (
-                            "fit(J, min(min(gpu.tile, max(512, B * G * R * J * I // (2 * gpu.sms))) // tile.i_1, 64)"
-                            " if 5 * J < 4 * fit(J, min(gpu.tile, max(512, B * G * R * J * I // (2 * gpu.sms))) //"
-                            " tile.i_1) * cdiv(J, fit(J, min(gpu.tile, max(512, B * G * R * J * I // (2 * gpu.sms)))"
-                            " // tile.i_1)) else min(gpu.tile, max(512, B * G * R * J * I // (2 * gpu.sms))) //"
-                            " tile.i_1)"
-                        ),
-                        (
-                            "fit(J, min(min(gpu.tile, max(512, B * G * R * J * I // (2 * gpu.sms))) // tile.i_1, 64"
-                            " if 8 * J >= 448 * cdiv(J, 64) else 32 if 8 * J >= 224 * cdiv(J, 32) else 16)"
-                            " if 5 * J < 4 * fit(J, min(gpu.tile, max(512, B * G * R * J * I // (2 * gpu.sms))) //"
-                            " tile.i_1) * cdiv(J, fit(J, min(gpu.tile, max(512, B * G * R * J * I // (2 * gpu.sms)))"
-                            " // tile.i_1)) else min(gpu.tile, max(512, B * G * R * J * I // (2 * gpu.sms))) //"
-                            " tile.i_1)"
-                        ),
-                    ),
-                    group="_1",
-                ),
-                runtime.Knob(
-                    "tile.r_1",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(R, min(gpu.tile, max(512, B * G * R * J * I // (2 * gpu.sms))) // (tile.j_1 * tile.i_1))",
-                    group="_1",
-                ),
-                runtime.Knob(
-                    "warps_1",
-                    (1, 2, 4, 8, 16, 32),
-                    "fit(16, max(launch.elements_1 // 512, min(launch.elements_1 // 128, 4)))",
-                    group="_1",
-                ),
-                runtime.Knob(
-                    "overlap_1",
-                    ("none", "late", "early", "prefetch"),
-                    (
-                        "('late' if B * G * cdiv(R, tile.r_1) * cdiv(J, tile.j_1) * cdiv(I, tile.i_1) * tile.r_1 *"
-                        " tile.j_1 * tile.i_1 > 16384 * gpu.sms"
-                        " and B * G * cdiv(R, tile.r_1) * cdiv(J, tile.j_1) * cdiv(I, tile.i_1) * tile.r_1 * tile.j_1"
-                        " * tile.i_1 <= 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none'"
-                    ),
-                    group="_1",
-                ),
-                runtime.Knob(
-                    "operands",
-                    ("given", "aligned"),
-                    (
-                        "'given' if max(D, E) <= 1024 and D <="
-                        " (1024 if gpu.shared_bytes > 200000 and bytes_of(T) <= 2 else 512) and I > 0 else 'aligned'"
-                    ),
-                    alternatives=(
-                        (
-                            "'aligned' if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                            " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0)"
-                            " or not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                            " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0)"
-                            " or not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                            " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0)"
-                            " or not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                            " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0) else 'given'"
-                            " if max(D, E) <= 1024 and D <="
-                            " (1024 if gpu.shared_bytes > 200000 and bytes_of(T) <= 2 else 512) and I > 0"
-                            " else 'aligned'"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.j",
-                    (16, 32, 64, 128, 256),
-                    (
-                        "fit(16 if stream.rows <= 16 else 64,"
-                        " min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes)))"
-                    ),
-                    alternatives=(
-                        (
-                            "min(fit(16 if stream.rows <= 16"
-                            " else 64, min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes))), 16"
-                            " if stream.width > 256 and tiles(B, 1) * tiles(G, 1) * stream.rows <= 2 * gpu.sms"
-                            " else 32) if stream.rows <= 32 and tiles(B, 1) * tiles(G, 1) > gpu.sms"
-                            " or stream.width > 256 else fit(128,"
-                            " min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes)))"
-                            " if stream.rows >= 512 and (stream.width > 128 or gpu.capability != 90)"
-                            " else fit(16 if stream.rows <= 16"
-                            " else 64, min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes)))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.r_i",
-                    (16, 32, 64, 128, 256),
-                    (
-                        "max(fit(64 if tile.j > 32 or 4 *"
-                        " max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1) > gpu.sms"
-                        " or stream.key_bytes > 256 else 128,"
-                        " (min((gpu.shared_bytes * 7 // 8 - tile.j * stream.query_bytes) // 2, 65536)"
-                        " if tile.j < 64 else (gpu.shared_bytes * 7 // 8 - tile.j * stream.query_bytes) // 2) //"
-                        " (stream.key_bytes + tile.j * ((bytes_of(T) if given.bias else 0) + 1))), 16)"
-                    ),
-                    alternatives=(
-                        (
-                            "max(fit(32, (min((gpu.shared_bytes * 7 // 8 - tile.j * stream.query_bytes) // 2, 65536)"
-                            " if tile.j < 64 else (gpu.shared_bytes * 7 // 8 - tile.j * stream.query_bytes) // 2) //"
-                            " (stream.key_bytes + tile.j * ((bytes_of(T) if given.bias else 0) + 1))), 16)"
-                            " if tile.j > 16 and 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1) >"
-                            " gpu.sms else max(fit(64 if tile.j > 32"
-                            " or 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1) > gpu.sms"
-                            " or stream.key_bytes > 256 else 128,"
-                            " (min((gpu.shared_bytes * 7 // 8 - tile.j * stream.query_bytes) // 2, 65536)"
-                            " if tile.j < 64 else (gpu.shared_bytes * 7 // 8 - tile.j * stream.query_bytes) // 2) //"
-                            " (stream.key_bytes + tile.j * ((bytes_of(T) if given.bias else 0) + 1))), 16)"
-                        ),
-                        (
-                            "max(fit(128, (min((gpu.shared_bytes * 7 // 8 - tile.j * stream.query_bytes) // 2, 65536)"
-                            " if tile.j < 64 else (gpu.shared_bytes * 7 // 8 - tile.j * stream.query_bytes) // 2) //"
-                            " (stream.key_bytes + tile.j * ((bytes_of(T) if given.bias else 0) + 1))), 16)"
-                            " if tile.j > 16 and 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1) >"
-                            " gpu.sms and not (tile.j >= 64"
-                            " and ((stride2.bias_copy % 16 if given.bias else 0) > 0 or stride2.mask % 16 > 0))"
-                            " else max(fit(64 if tile.j > 32"
-                            " or 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1) > gpu.sms"
-                            " or stream.key_bytes > 256 else 128,"
-                            " (min((gpu.shared_bytes * 7 // 8 - tile.j * stream.query_bytes) // 2, 65536)"
-                            " if tile.j < 64 else (gpu.shared_bytes * 7 // 8 - tile.j * stream.query_bytes) // 2) //"
-                            " (stream.key_bytes + tile.j * ((bytes_of(T) if given.bias else 0) + 1))), 16)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "warps",
-                    (1, 2, 4, 8, 16),
-                    "8 if tile.j * (stream.width + tile.r_i) > 16384 else 4",
-                    alternatives=(
-                        (
-                            "2 if gpu.capability and tile.j == 16"
-                            " and 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1) > gpu.sms"
-                            " and tile.j > 16 and tile.r_i * stream.key_bytes == 32768"
-                            " and stream.staged_bytes == stream.key_bytes else 8"
-                            " if tile.j * (stream.width + tile.r_i) > 16384 else 4"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "stages",
-                    (1, 2, 3, 4, 5),
-                    (
-                        "max(min(3, (gpu.shared_bytes * 7 // 8 - tile.j * stream.query_bytes) //"
-                        " (tile.r_i * (stream.key_bytes + tile.j * ((bytes_of(T) if given.bias else 0) + 1)))), 1)"
-                    ),
-                    alternatives=(
-                        (
-                            "max(min(2, (gpu.shared_bytes * 7 // 8 - tile.j * stream.query_bytes) //"
-                            " (tile.r_i * (stream.key_bytes + tile.j * ((bytes_of(T) if given.bias else 0) + 1)))), 1)"
-                            " if tile.j > 16 and 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1) >"
-                            " gpu.sms and tile.r_i > 32 else"
-                            " max(min(3, (gpu.shared_bytes * 7 // 8 - tile.j * stream.query_bytes) //"
-                            " (tile.r_i * (stream.key_bytes + tile.j * ((bytes_of(T) if given.bias else 0) + 1)))), 1)"
-                        ),
-                        (
-                            "3 if tile.j < 64 and max(min(2, (gpu.shared_bytes * 7 // 8 - tile.j * stream.query_bytes)"
-                            " // (tile.r_i * (stream.key_bytes + tile.j * ((bytes_of(T) if given.bias else 0) + 1)))),"
-                            " 1) > 1 and max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1) <= gpu.sms"
-                            " else max(min(3, (gpu.shared_bytes * 7 // 8 - tile.j * stream.query_bytes) //"
-                            " (tile.r_i * (stream.key_bytes + tile.j * ((bytes_of(T) if given.bias else 0) + 1)))), 1)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "registers",
-                    (128, 168, 255),
-                    (
-                        "128 if gpu.capability and tile.j == 16"
-                        " and 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1) > gpu.sms"
-                        " and max(config.stages - 1, 1) * tile.r_i * stream.staged_bytes <= 32768"
-                        " and config.warps == 4 else 255"
-                    ),
-                    alternatives=(
-                        (
-                            "168 if stream.key_bytes + tile.j * ((bytes_of(T) if given.bias else 0) + 1) >"
-                            " stream.key_bytes and tile.j == 64 and config.warps * gpu.warp_size == 128"
-                            " and gpu.capability > 0 and 3 *"
-                            " (tile.j * stream.query_bytes + tile.r_i *"
-                            " (stream.key_bytes + (config.stages - 1) *"
-                            " (stream.key_bytes + tile.j * ((bytes_of(T) if given.bias else 0) + 1)))) <"
-                            " gpu.shared_bytes else 128 if gpu.capability and tile.j == 16"
-                            " and 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1) > gpu.sms"
-                            " and max(config.stages - 1, 1) * tile.r_i * stream.staged_bytes <= 32768"
-                            " and config.warps == 4 else 255"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "group",
-                    (1, 8, 64, 512),
-                    (
-                        "(64 if stream.mean_seen + 64 < stream.most_seen and tiles(B, 1) * tiles(G, 1) > 8"
-                        " and float(min(tiles(B, 1) * tiles(G, 1), 64) *"
-                        " (stream.columns * stream.key_bytes + stream.rows * (stream.query_bytes + 2 * stream.width)))"
-                        " <= rate.l2_bytes else 8) if tiles(B, 1) * tiles(G, 1) > 1 else 1"
-                    ),
-                ),
-                runtime.Knob("empty", ("skip", "compute"), "'compute'"),
-                runtime.Knob(
-                    "split.r_i",
-                    (
-                        1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 18, 20, 22, 24, 26, 28, 30, 32, 36, 40,
-                        44, 48, 52, 56, 60, 64, 72, 80, 88, 96, 104, 112, 120, 128,
-                    ),
-                    (
-                        "max(min(2 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1),"
-                        " cdiv(stream.columns, tile.r_i) if stream.columns >= 2 * stream.rows else 1) //"
-                        " fit(128, min(2 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1),"
-                        " cdiv(stream.columns, tile.r_i) if stream.columns >= 2 * stream.rows else 1) // 8) *"
-                        " fit(128, min(2 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1),"
-                        " cdiv(stream.columns, tile.r_i) if stream.columns >= 2 * stream.rows else 1) // 8), 1)"
-                    ),
-                    alternatives=(
-                        (
-                            "max(min(0 // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1),"
-                            " cdiv(stream.columns, tile.r_i) if stream.columns >= 2 * stream.rows else 1) //"
-                            " fit(128, min(0 // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1),"
-                            " cdiv(stream.columns, tile.r_i) if stream.columns >= 2 * stream.rows else 1) // 8) *"
-                            " fit(128, min(0 // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1),"
-                            " cdiv(stream.columns, tile.r_i) if stream.columns >= 2 * stream.rows else 1) // 8), 1)"
-                        ),
-                        (
-                            "max(min(gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1),"
-                            " cdiv(stream.columns, tile.r_i) if stream.columns >= 2 * stream.rows else 1) //"
-                            " fit(128, min(gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1),"
-                            " cdiv(stream.columns, tile.r_i) if stream.columns >= 2 * stream.rows else 1) // 8) *"
-                            " fit(128, min(gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1),"
-                            " cdiv(stream.columns, tile.r_i) if stream.columns >= 2 * stream.rows else 1) // 8), 1)"
-                        ),
-                        (
-                            "max(min(4 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1),"
-                            " cdiv(stream.columns, tile.r_i) if stream.columns >= 2 * stream.rows else 1) //"
-                            " fit(128, min(4 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j),"
-                            " 1), cdiv(stream.columns, tile.r_i) if stream.columns >= 2 * stream.rows else 1) // 8) *"
-                            " fit(128, min(4 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j),"
-                            " 1), cdiv(stream.columns, tile.r_i) if stream.columns >= 2 * stream.rows else 1) // 8), 1)"
-                        ),
-                        (
-                            "max(min(6 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1),"
-                            " cdiv(stream.columns, tile.r_i) if stream.columns >= 2 * stream.rows else 1) //"
-                            " fit(128, min(6 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j),"
-                            " 1), cdiv(stream.columns, tile.r_i) if stream.columns >= 2 * stream.rows else 1) // 8) *"
-                            " fit(128, min(6 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j),"
-                            " 1), cdiv(stream.columns, tile.r_i) if stream.columns >= 2 * stream.rows else 1) // 8), 1)"
-                        ),
-                        (
-                            "max(min(8 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1),"
-                            " cdiv(stream.columns, tile.r_i) if stream.columns >= 2 * stream.rows else 1) //"
-                            " fit(128, min(8 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j),"
-                            " 1), cdiv(stream.columns, tile.r_i) if stream.columns >= 2 * stream.rows else 1) // 8) *"
-                            " fit(128, min(8 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j),"
-                            " 1), cdiv(stream.columns, tile.r_i) if stream.columns >= 2 * stream.rows else 1) // 8), 1)"
-                        ),
-                    ),
-                ),
-                runtime.Knob("merge", (8, 16, 32, 64, 128, 256), "128"),
-                runtime.Knob("overlap", ("none", "within", "late", "early"), "'late' if gpu.pdl else 'none'"),
-            ),
-            estimate=(
-                "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps_1)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 +"
-                " (float(min(estimate.part0_1, B * G * R * I * J) * bytes_of(T)) if given.bias else 0.0) +"
-                " (0.0 + (float(estimate.part0_1 * bytes_of(T)) *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes *"
-                " (fitted.nest_l2_bypassed if config.cache_1 == 'bypass' else 1.0) /"
-                " max(float(estimate.part0_1 * bytes_of(T)), 1.0), 0.0) if given.bias else 0.0))) / rate.memory,"
-                " estimate.part18_1, estimate.part24_1,"
-                " (estimate.part25_1 * (estimate.part26_1 * fitted.nest_memory_latency + 0.0 *"
-                " fitted.nest_shuffle_latency + estimate.part23_1 *"
-                " max(float(config.warps_1) / 4.0, fitted.nest_instruction_latency) + estimate.part17_1) +"
-                " max(estimate.part25_1 * estimate.part26_1 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part27_1) + fitted.nest_not_overlapped *"
-                " (estimate.part18_1 + estimate.part24_1 + estimate.part27_1) if given.bias else 0.0) +"
-                " (0.0 + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
-                " (estimate.part1 * float(D) if abs(estimate.part1 * float(D)) >= 4.611686018427388e+18"
-                " else float(estimate.part2)) * float(bytes_of(T)) / rate.memory if config.operands == 'aligned'"
-                " and estimate.part0 else 0.0) + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy"
-                " * (estimate.part1 * float(E) if abs(estimate.part1 * float(E)) >= 4.611686018427388e+18"
-                " else float(B * G * J * E)) * float(bytes_of(T)) / rate.memory if config.operands == 'aligned'"
-                " and estimate.part3 else 0.0) + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy"
-                " * (estimate.part5 * float(D) if abs(estimate.part5 * float(D)) >= 4.611686018427388e+18"
-                " else float(estimate.part6 * D)) * float(bytes_of(T)) / rate.memory"
-                " if config.operands == 'aligned' and estimate.part4 else 0.0) +"
-                " (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
-                " (estimate.part5 * float(E) if abs(estimate.part5 * float(E)) >= 4.611686018427388e+18"
-                " else float(estimate.part6 * E)) * float(bytes_of(T)) / rate.memory"
-                " if config.operands == 'aligned' and estimate.part7 else 0.0) +"
-                " ((fitted.stream_launch + estimate.part13) / rate.clock +"
-                " overlapped(0.0 + estimate.part19 * estimate.part22 / rate.clock + estimate.part19 * estimate.part26"
-                " / rate.clock + estimate.part19 * estimate.part32 / rate.clock + estimate.part19 * estimate.part33 /"
-                " rate.clock + estimate.part19 * estimate.part37 / rate.clock,"
-                " max((estimate.part39 - 1.0) * estimate.part13 + estimate.part39 * estimate.part18 * estimate.part41,"
-                " float(cdiv(estimate.part17, split.r_i)) * estimate.part41) / rate.clock, estimate.part19 *"
-                " estimate.part40 / rate.clock, estimate.part42 if stream.mean_seen + 64 < stream.most_seen"
-                " or estimate.part39 <= 1.0 else max(estimate.part42, estimate.part42 *"
-                " ((estimate.part39 - 1.0) * estimate.part38 * float(gpu.sms) / float(estimate.part15)) +"
-                " estimate.part18 * estimate.part41 * fitted.stream_tail / rate.clock))) +"
-                " (fitted.stream_launch / rate.clock if stream.redo_launch else 0.0) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part45)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part46 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part46, 1.0), 0.0) +"
-                " (0.0 + float(estimate.part2 * bytes_of(T)))) / rate.memory, estimate.part65, estimate.part72,"
-                " (estimate.part73 * (estimate.part74 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part43, estimate.part59))) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part71 *"
-                " max(float(estimate.part45) / 4.0, fitted.nest_instruction_latency) + estimate.part64) +"
-                " max(estimate.part73 * estimate.part74 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part75) + fitted.nest_not_overlapped *"
-                " (estimate.part65 + estimate.part72 + estimate.part75) if split.r_i > 1 else 0.0))"
-            ),
-            terms=(
-                ("aligned.bias_copy", "True"),
-                ("bytes.bias_copy", "bytes_of(T)"),
-                ("stride5.bias_copy", "G * R * J * cdiv(I, 16) * 16 if B > 1 else 0"),
-                ("stride4.bias_copy", "R * J * cdiv(I, 16) * 16 if G > 1 else 0"),
-                ("stride3.bias_copy", "J * cdiv(I, 16) * 16 if R > 1 else 0"),
-                ("stride2.bias_copy", "cdiv(I, 16) * 16 if J > 1 else 0"),
-                ("stride1.bias_copy", "1 if I > 1 else 0"),
-                ("span.bias_copy", "B * G * R * J * cdiv(I, 16) * 16"),
-                ("launch.elements_1", "tile.r_1 * tile.j_1 * tile.i_1"),
-                ("estimate.part0_1", "B * G * R * J * I"),
-                (
-                    "estimate.part1_1",
-                    "tiles(B, 1) * tiles(G, 1) * tiles(R, tile.r_1) * tiles(J, tile.j_1) * tiles(I, tile.i_1)",
-                ),
-                ("estimate.part2_1", "float(max(I, 1)) / float(cdiv(max(I, 1), tile.i_1))"),
-                ("estimate.part3_1", "float(max(J, 1)) / float(cdiv(max(J, 1), tile.j_1))"),
-                ("estimate.part4_1", "float(max(R, 1)) / float(cdiv(max(R, 1), tile.r_1))"),
-                (
-                    "estimate.part5_1",
-                    "1.0 * estimate.part2_1 * estimate.part3_1 * estimate.part4_1 * float(bytes_of(T))",
-                ),
-                (
-                    "estimate.part6_1",
-                    (
-                        "gcd(16, stride4.bias if given.bias else 0, stride2.bias if given.bias else 0, stride1.bias"
-                        " if given.bias else 0, R)"
-                    ),
-                ),
-                (
-                    "estimate.part7_1",
-                    (
-                        "gcd(16, J, I, stride4.bias if given.bias else 0, stride3.bias if given.bias"
-                        " else 0, stride2.bias if given.bias else 0, stride5.bias_copy if given.bias"
-                        " else 0, stride4.bias_copy if given.bias else 0, stride3.bias_copy if given.bias"
-                        " else 0, stride2.bias_copy if given.bias else 0)"
-                    ),
-                ),
-                ("estimate.part8_1", "max(estimate.part7_1 if estimate.part7_1 < 16 else 1, 1)"),
-                (
-                    "estimate.part9_1",
-                    (
-                        "gcd(16, stride4.bias if given.bias else 0, stride3.bias if given.bias else 0, stride1.bias"
-                        " if given.bias else 0, I)"
-                    ),
-                ),
-                (
-                    "estimate.part10_1",
-                    (
-                        "gcd(16, stride4.bias if given.bias else 0, stride3.bias if given.bias else 0, stride2.bias"
-                        " if given.bias else 0, J)"
-                    ),
-                ),
-                (
-                    "estimate.part11_1",
-                    (
-                        "max(min(min(estimate.part8_1 if estimate.part6_1 < 16"
-                        " else estimate.part6_1, gcd(16, R), 16 // bytes_of(T)) if stride3.bias == 1"
-                        " else 1, tile.r_1), min(min(estimate.part8_1 if estimate.part9_1 < 16"
-                        " else estimate.part9_1, 16, 16 // bytes_of(T)) if stride2.bias == 1 else 1, tile.i_1),"
-                        " min(min(estimate.part8_1 if estimate.part10_1 < 16"
-                        " else estimate.part10_1, 16, 16 // bytes_of(T)) if stride1.bias == 1 else 1, tile.j_1))"
-                    ),
-                ),
-                (
-                    "estimate.part12_1",
-                    (
-                        "max(min(estimate.part11_1 if given.bias"
-                        " else 0, tile.r_1 * tile.j_1 * tile.i_1 // (config.warps_1 * gpu.warp_size)), 1)"
-                    ),
-                ),
-                (
-                    "estimate.part13_1",
-                    (
-                        "cdiv(tile.r_1, min(tile.r_1, cdiv(config.warps_1 * gpu.warp_size * estimate.part12_1,"
-                        " tile.j_1 * tile.i_1)))"
-                    ),
-                ),
-                (
-                    "estimate.part14_1",
-                    (
-                        "cdiv(tile.i_1, min(config.warps_1 * gpu.warp_size, cdiv(tile.i_1, estimate.part12_1))) *"
-                        " cdiv(tile.j_1, min(tile.j_1, cdiv(config.warps_1 * gpu.warp_size * estimate.part12_1,"
-                        " tile.i_1))) * estimate.part13_1"
-                    ),
-                ),
-                (
-                    "estimate.part15_1",
-                    (
-                        "16.0 + (0.0 + ((float(bytes_of(T)) / 4.0 if estimate.part11_1 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part14_1) if given.bias else 0.0) + 0.0"
-                        " + fitted.nest_registers * float(estimate.part14_1)) + 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part16_1",
-                    "min(min(estimate.part15_1, 255.0), rate.registers / float(config.warps_1 * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part17_1",
-                    (
-                        "(0.0 + 1.0 * (0.0 + (estimate.part5_1 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part4_1 if stride3.bias == 1"
-                        " else 1.0), estimate.part2_1 * (estimate.part4_1"
-                        " if estimate.part2_1 >= float(stride3.bias) else 1.0) if stride2.bias == 1 else 1.0),"
-                        " estimate.part3_1 * (estimate.part2_1 if estimate.part3_1 >= float(stride2.bias) else 1.0)"
-                        " if stride1.bias == 1 else 1.0) * float(bytes_of(T)))) if given.bias else 0.0) * 1.0 / 1.0 +"
-                        " (estimate.part5_1 * (1.0 + fitted.nest_store_run /"
-                        " (max(max(max(1.0, estimate.part4_1 if stride3.bias_copy == 1 else 1.0), estimate.part3_1 *"
-                        " (estimate.part4_1 if estimate.part3_1 >= float(stride3.bias_copy) else 1.0)"
-                        " if stride2.bias_copy == 1 else 1.0), estimate.part2_1 *"
-                        " (estimate.part3_1 if estimate.part2_1 >= float(stride2.bias_copy) else 1.0)"
-                        " if stride1.bias_copy == 1 else 1.0) * float(bytes_of(T)))) if given.bias else 0.0)) +"
-                        " fitted.nest_spill_bytes * ((estimate.part15_1 - estimate.part16_1) *"
-                        " float(config.warps_1 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part18_1", "float(cdiv(estimate.part1_1, gpu.sms)) * estimate.part17_1 / rate.clock"),
-                (
-                    "estimate.part19_1",
-                    (
-                        "gcd(16, stride5.bias_copy if given.bias else 0, stride4.bias_copy if given.bias"
-                        " else 0, stride2.bias_copy if given.bias else 0, stride1.bias_copy if given.bias else 0, R)"
-                    ),
-                ),
-                (
-                    "estimate.part20_1",
-                    (
-                        "gcd(16, stride5.bias_copy if given.bias else 0, stride4.bias_copy if given.bias"
-                        " else 0, stride3.bias_copy if given.bias else 0, stride1.bias_copy if given.bias else 0, J)"
-                    ),
-                ),
-                (
-                    "estimate.part21_1",
-                    (
-                        "gcd(16, stride5.bias_copy if given.bias else 0, stride4.bias_copy if given.bias"
-                        " else 0, stride3.bias_copy if given.bias else 0, stride2.bias_copy if given.bias else 0, I)"
-                    ),
-                ),
-                (
-                    "estimate.part22_1",
-                    (
-                        "max(min(min(estimate.part8_1 if estimate.part19_1 < 16"
-                        " else estimate.part19_1, 16, 16 // bytes_of(T)) if stride3.bias_copy == 1 else 1, tile.r_1),"
-                        " min(min(estimate.part8_1 if estimate.part20_1 < 16"
-                        " else estimate.part20_1, 16, 16 // bytes_of(T)) if stride2.bias_copy == 1 else 1, tile.j_1),"
-                        " min(min(estimate.part8_1 if estimate.part21_1 < 16"
-                        " else estimate.part21_1, 16, 16 // bytes_of(T)) if stride1.bias_copy == 1 else 1, tile.i_1))"
-                    ),
-                ),
-                (
-                    "estimate.part23_1",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(1 + estimate.part13_1 + estimate.part14_1) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part14_1, estimate.part11_1)) / 1.0"
-                        " if given.bias else 0.0) + ((fitted.nest_access *"
-                        " float(cdiv(estimate.part14_1, estimate.part22_1)) +"
-                        " (0.0 if min(estimate.part22_1, cdiv(tile.i_1 * tile.j_1 * tile.r_1, config.warps_1 *"
-                        " gpu.warp_size)) == estimate.part12_1"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part14_1))) / 1.0"
-                        " if given.bias else 0.0)) + 0.0 + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part24_1",
-                    (
-                        "float(cdiv(estimate.part1_1, gpu.sms) * config.warps_1 * gpu.warp_size) * estimate.part23_1 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part25_1",
-                    (
-                        "max(float(cdiv(estimate.part1_1, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part16_1, rate.threads) /"
-                        " float(config.warps_1 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + (estimate.part5_1 if given.bias else 0.0)), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part26_1", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part27_1", "float(estimate.part1_1) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.nest_warp_start", "4.06"),
-                ("fitted.nest_dram", "1.08"),
-                ("fitted.nest_l2_share", "0.305"),
-                ("fitted.nest_l2_bypassed", "1.85"),
-                ("fitted.nest_memory_latency", "169.0"),
-                ("fitted.nest_shuffle_latency", "9.58"),
-                ("fitted.nest_instruction_latency", "2.87"),
-                ("fitted.nest_queueing", "126.0"),
-                ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.nest_scalar_registers", "1.6"),
-                ("fitted.nest_registers", "1.03"),
-                ("fitted.nest_load_run", "52.6"),
-                ("fitted.nest_store_run", "143.0"),
-                ("fitted.nest_spill_bytes", "5.32"),
-                ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_prologue", "40.1"),
-                ("fitted.nest_issue", "0.414"),
-                ("fitted.nest_access", "7.56"),
-                ("fitted.nest_conversion", "8.58"),
-                ("fitted.nest_converted", "1.04"),
-                ("fitted.nest_pipelined", "0.837"),
-                ("fitted.nest_dispatch", "1.96"),
-                ("stride5.partial_sum", "B * G * J * D if split.r_i > 1 else 0"),
-                ("stride4.partial_sum", "G * J * D if B > 1 else 0"),
-                ("stride3.partial_sum", "J * D if G > 1 else 0"),
-                ("stride2.partial_sum", "D if J > 1 else 0"),
-                ("stride1.partial_sum", "1 if D > 1 else 0"),
-                ("aligned.k_aligned", "True"),
-                ("bytes.k_aligned", "bytes_of(T)"),
-                ("stride4.k_aligned", "G * J * cdiv(D, 16) * 16 if B > 1 else 0"),
-                ("stride3.k_aligned", "J * cdiv(D, 16) * 16 if G > 1 else 0"),
-                ("stride2.k_aligned", "cdiv(D, 16) * 16 if J > 1 else 0"),
-                ("stride1.k_aligned", "1 if cdiv(D, 16) * 16 > 1 else 0"),
-                ("aligned.v_aligned", "True"),
-                ("bytes.v_aligned", "bytes_of(T)"),
-                ("stride4.v_aligned", "G * J * cdiv(E, 16) * 16 if B > 1 else 0"),
-                ("stride3.v_aligned", "J * cdiv(E, 16) * 16 if G > 1 else 0"),
-                ("stride2.v_aligned", "cdiv(E, 16) * 16 if J > 1 else 0"),
-                ("stride1.v_aligned", "1 if cdiv(E, 16) * 16 > 1 else 0"),
-                ("aligned.q_aligned", "True"),
-                ("bytes.q_aligned", "bytes_of(T)"),
-                ("stride4.q_aligned", "G * R * I * cdiv(D, 16) * 16 if B > 1 else 0"),
-                ("stride3.q_aligned", "I * cdiv(D, 16) * 16 if G * R > 1 else 0"),
-                ("stride2.q_aligned", "cdiv(D, 16) * 16 if I > 1 else 0"),
-                ("stride1.q_aligned", "1 if cdiv(D, 16) * 16 > 1 else 0"),
-                ("aligned.do_aligned", "True"),
-                ("bytes.do_aligned", "bytes_of(T)"),
-                ("stride4.do_aligned", "G * R * I * cdiv(E, 16) * 16 if B > 1 else 0"),
-                ("stride3.do_aligned", "I * cdiv(E, 16) * 16 if G * R > 1 else 0"),
-                ("stride2.do_aligned", "cdiv(E, 16) * 16 if I > 1 else 0"),
-                ("stride1.do_aligned", "1 if cdiv(E, 16) * 16 > 1 else 0"),
-                (
-                    "operands.aligned.k",
-                    (
-                        "1 if config.operands == 'aligned'"
-                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else aligned.k"
-                    ),
-                ),
-                (
-                    "operands.span.k",
-                    (
-                        "B * G * J * cdiv(D, 16) * 16 if config.operands == 'aligned'"
-                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else span.k"
-                    ),
-                ),
-                (
-                    "operands.stride4.k",
-                    (
-                        "(G * J * cdiv(D, 16) * 16 if B > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride4.k"
-                    ),
-                ),
-                (
-                    "operands.stride3.k",
-                    (
-                        "(J * cdiv(D, 16) * 16 if G > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride3.k"
-                    ),
-                ),
-                (
-                    "operands.stride2.k",
-                    (
-                        "(cdiv(D, 16) * 16 if J > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride2.k"
-                    ),
-                ),
-                (
-                    "operands.stride1.k",
-                    (
-                        "(1 if cdiv(D, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride1.k"
-                    ),
-                ),
-                (
-                    "operands.aligned.v",
-                    (
-                        "1 if config.operands == 'aligned'"
-                        " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else aligned.v"
-                    ),
-                ),
-                (
-                    "operands.span.v",
-                    (
-                        "B * G * J * cdiv(E, 16) * 16 if config.operands == 'aligned'"
-                        " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else span.v"
-                    ),
-                ),
-                (
-                    "operands.stride4.v",
-                    (
-                        "(G * J * cdiv(E, 16) * 16 if B > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride4.v"
-                    ),
-                ),
-                (
-                    "operands.stride3.v",
-                    (
-                        "(J * cdiv(E, 16) * 16 if G > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride3.v"
-                    ),
-                ),
-                (
-                    "operands.stride2.v",
-                    (
-                        "(cdiv(E, 16) * 16 if J > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride2.v"
-                    ),
-                ),
-                (
-                    "operands.stride1.v",
-                    (
-                        "(1 if cdiv(E, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride1.v"
-                    ),
-                ),
-                (
-                    "operands.aligned.q",
-                    (
-                        "1 if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else aligned.q"
-                    ),
-                ),
-                (
-                    "operands.span.q",
-                    (
-                        "B * G * R * I * cdiv(D, 16) * 16 if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else span.q"
-                    ),
-                ),
-                (
-                    "operands.stride4.q",
-                    (
-                        "(G * R * I * cdiv(D, 16) * 16 if B > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride4.q"
-                    ),
-                ),
-                (
-                    "operands.stride3.q",
-                    (
-                        "(I * cdiv(D, 16) * 16 if G * R > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride3.q"
-                    ),
-                ),
-                (
-                    "operands.stride2.q",
-                    (
-                        "(cdiv(D, 16) * 16 if I > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride2.q"
-                    ),
-                ),
-                (
-                    "operands.stride1.q",
-                    (
-                        "(1 if cdiv(D, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride1.q"
-                    ),
-                ),
-                (
-                    "operands.aligned.do",
-                    (
-                        "1 if config.operands == 'aligned'"
-                        " and not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                        " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0) else aligned.do"
-                    ),
-                ),
-                (
-                    "operands.span.do",
-                    (
-                        "B * G * R * I * cdiv(E, 16) * 16 if config.operands == 'aligned'"
-                        " and not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                        " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0) else span.do"
-                    ),
-                ),
-                (
-                    "operands.stride4.do",
-                    (
-                        "(G * R * I * cdiv(E, 16) * 16 if B > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                        " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0) else stride4.do"
-                    ),
-                ),
-                (
-                    "operands.stride3.do",
-                    (
-                        "(I * cdiv(E, 16) * 16 if G * R > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                        " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0) else stride3.do"
-                    ),
-                ),
-                (
-                    "operands.stride2.do",
-                    (
-                        "(cdiv(E, 16) * 16 if I > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                        " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0) else stride2.do"
-                    ),
-                ),
-                (
-                    "operands.stride1.do",
-                    (
-                        "(1 if cdiv(E, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                        " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0) else stride1.do"
-                    ),
-                ),
-                ("stream.rows", "max(J, 1)"),
-                ("stream.columns", "max(R * I, 1)"),
-                (
-                    "stream.head_multiple",
-                    (
-                        "8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0"
-                        " and operands.stride4.k % 8 == 0 and operands.stride3.k % 8 == 0"
-                        " and operands.stride2.k % 8 == 0 and operands.stride4.q % 8 == 0"
-                        " and operands.stride3.q % 8 == 0 and operands.stride2.q % 8 == 0"
-                        " and operands.stride4.v % 8 == 0 and operands.stride3.v % 8 == 0"
-                        " and operands.stride2.v % 8 == 0 and operands.stride4.do % 8 == 0"
-                        " and operands.stride3.do % 8 == 0 and operands.stride2.do % 8 == 0"
-                        " and stride4.dk % 8 == 0 and stride3.dk % 8 == 0 and stride2.dk % 8 == 0 else 1"
-                    ),
-                ),
-                ("stream.width", "max(next_power_of_2(D), 16)"),
-                (
-                    "stream.query_bytes",
-                    (
-                        "main_tile(D, max(32 // bytes_of(T), 16)) * (8 if bytes_of(T) == 4 else 2) +"
-                        " rest_tile(D, max(32 // bytes_of(T), 16)) * (8 if bytes_of(T) == 4 else 2) +"
-                        " main_tile(E, max(32 // bytes_of(T), 16)) * (8 if bytes_of(T) == 4 else 2) +"
-                        " rest_tile(E, max(32 // bytes_of(T), 16)) * (8 if bytes_of(T) == 4 else 2)"
-                    ),
-                ),
-                (
-                    "stream.key_bytes",
-                    (
-                        "main_tile(D, max(32 // bytes_of(T), 16)) * (8 if bytes_of(T) == 4 else 2) +"
-                        " rest_tile(D, max(32 // bytes_of(T), 16)) * (8 if bytes_of(T) == 4 else 2) +"
-                        " main_tile(E, max(32 // bytes_of(T), 16)) * (8 if bytes_of(T) == 4 else 2) +"
-                        " rest_tile(E, max(32 // bytes_of(T), 16)) * (8 if bytes_of(T) == 4 else 2) +"
-                        " max(next_power_of_2(D), 16) * (8 if bytes_of(T) == 4 else 2) -"
-                        " (max(next_power_of_2(D), 16) * (8 if bytes_of(T) == 4 else 2)"
-                        " if max(next_power_of_2(D), 16) == main_tile(D, max(32 // bytes_of(T), 16))"
-                        " and D == min(D, main_tile(D, max(32 // bytes_of(T), 16))) else 0)"
-                    ),
-                ),
-                ("stream.staged_bytes", "stream.key_bytes"),
-                ("stream.works", "tiles(J, tile.j) * tiles(B, 1) * tiles(G, 1) * split.r_i"),
-                (
-                    "stream.redo_launch",
-                    (
-                        "max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1) * split.r_i * config.warps > 8"
-                        " * gpu.sms"
-                    ),
-                ),
-                ("stream.first_row_sees", "max(min(max(R * I, 0), stream.columns), 1)"),
-                ("stream.middle_row_sees", "max(min(max(R * I, 0), stream.columns), 1)"),
-                ("stream.last_row_sees", "max(min(max(R * I, 0), stream.columns), 1)"),
-                (
-                    "stream.mean_seen",
-                    (
-                        "(stream.first_row_sees + stream.middle_row_sees + stream.last_row_sees +"
-                        " stream.middle_row_sees) // 4"
-                    ),
-                ),
-                ("stream.most_seen", "max(stream.first_row_sees, stream.middle_row_sees, stream.last_row_sees)"),
-                (
-                    "estimate.part0",
-                    (
-                        "not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0)"
-                    ),
-                ),
-                ("estimate.part1", "float(B * G) * float(J)"),
-                ("estimate.part2", "B * G * J * D"),
-                (
-                    "estimate.part3",
-                    (
-                        "not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0)"
-                    ),
-                ),
-                (
-                    "estimate.part4",
-                    (
-                        "not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0)"
-                    ),
-                ),
-                ("estimate.part5", "float(B) * float(G * R) * float(I)"),
-                ("estimate.part6", "B * G * R * I"),
-                (
-                    "estimate.part7",
-                    (
-                        "not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                        " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0)"
-                    ),
-                ),
-                ("estimate.part8", "max(32 // bytes_of(T), 16)"),
-                (
-                    "estimate.part9",
-                    (
-                        "0 if operands.aligned.k and operands.stride1.k == 1"
-                        " and (operands.stride4.k % 16 == 0 and operands.stride3.k % 16 == 0"
-                        " and operands.stride2.k % 16 == 0 and D % 16 == 0 or stream.head_multiple > 1) else 1"
-                    ),
-                ),
-                (
-                    "estimate.part10",
-                    (
-                        "0 if operands.aligned.v and operands.stride1.v == 1"
-                        " and (operands.stride4.v % 16 == 0 and operands.stride3.v % 16 == 0"
-                        " and operands.stride2.v % 16 == 0 and E % 16 == 0 or stream.head_multiple > 1) else 1"
-                    ),
-                ),
-                ("estimate.part11", "1 if bytes_of(T) < bytes_of(T) else 0"),
-                (
-                    "estimate.part12",
-                    (
-                        "main_tile(D, estimate.part8) * estimate.part11 + rest_tile(D, estimate.part8) *"
-                        " estimate.part11 + main_tile(E, estimate.part8) * estimate.part11 +"
-                        " rest_tile(E, estimate.part8) * estimate.part11"
-                    ),
-                ),
-                (
-                    "estimate.part13",
-                    (
-                        "fitted.stream_program + float(tile.j) *"
-                        " (float(main_tile(D, estimate.part8) * estimate.part9 + rest_tile(D, estimate.part8) *"
-                        " estimate.part9 + main_tile(E, estimate.part8) * estimate.part10 +"
-                        " rest_tile(E, estimate.part8) * estimate.part10) * fitted.stream_narrow +"
-                        " float(estimate.part12) + float(stream.width) * fitted.stream_store) / rate.lanes + 0.0 *"
-                        " fitted.stream_search"
-                    ),
-                ),
-                ("estimate.part14", "tiles(B, 1) * tiles(G, 1)"),
-                ("estimate.part15", "max(estimate.part14 * tiles(stream.rows, tile.j), 1) * split.r_i"),
-                ("estimate.part16", "min(tile.j, stream.rows) if stream.most_seen < stream.columns else 0"),
-                ("estimate.part17", "cdiv(min(stream.most_seen + estimate.part16, stream.columns), tile.r_i)"),
-                (
-                    "estimate.part18",
-                    (
-                        "max(min((float(stream.mean_seen) +"
-                        " float(max(min(tile.j, stream.rows), tile.r_i) + estimate.part16) / 2.0) / float(tile.r_i),"
-                        " float(estimate.part17)) / float(split.r_i), 1.0)"
-                        " if stream.mean_seen + 64 < stream.most_seen else float(cdiv(estimate.part17, split.r_i))"
-                    ),
-                ),
-                (
-                    "estimate.part19",
-                    (
-                        "max(((max(float(estimate.part15) / float(gpu.sms), 1.0)"
-                        " if stream.mean_seen + 64 < stream.most_seen else float(cdiv(estimate.part15, gpu.sms))) +"
-                        " (fitted.stream_imbalance if stream.mean_seen + 64 < stream.most_seen else 0.0)) *"
-                        " estimate.part18, float(cdiv(estimate.part17, split.r_i)))"
-                    ),
-                ),
-                ("estimate.part20", "6 if bytes_of(T) == 4 else 1"),
-                ("estimate.part21", "gpu.capability >= 90 and tile.j >= 64 and config.warps >= 4"),
-                (
-                    "estimate.part22",
-                    (
-                        "float(2 * tile.j * (max(tile.r_i, 32 + tile.r_i // 2) *"
-                        " (main_tile(D, estimate.part8) * estimate.part20 + rest_tile(D, estimate.part8) *"
-                        " estimate.part20 + main_tile(E, estimate.part8) * estimate.part20 +"
-                        " rest_tile(E, estimate.part8) * estimate.part20) + tile.r_i * max(next_power_of_2(D), 16) *"
-                        " estimate.part20)) / rate.mma * (fitted.stream_wgmma if estimate.part21"
-                        " else fitted.stream_mma_sync)"
-                    ),
-                ),
-                (
-                    "estimate.part23",
-                    (
-                        "bytes_of(T) * min(D, main_tile(D, estimate.part8)) + bytes_of(T) *"
-                        " min(D, rest_tile(D, estimate.part8)) + bytes_of(T) * min(E, main_tile(E, estimate.part8)) +"
-                        " bytes_of(T) * min(E, rest_tile(E, estimate.part8))"
-                    ),
-                ),
-                ("estimate.part24", "(bytes_of(T) if given.bias else 0) + 1"),
-                ("estimate.part25", "float(tile.r_i * (estimate.part23 + min(tile.j, stream.rows) * estimate.part24))"),
-                (
-                    "estimate.part26",
-                    (
-                        "(float(tile.j * tile.r_i) * (float(1 +"
-                        " (22 + (16 + (3 if given.bias else 1) if given.bias else 12 + (5 if given.bias else 1))"
-                        " if given.cap else 16 + (2 + (20 if given.cap else 1) if given.bias else 20 if given.cap"
-                        " else 1) if given.bias else 12 +"
-                        " (4 + (20 if given.cap else 1) if given.bias else 20 if given.cap else 1))) *"
-                        " fitted.stream_score + float(8 + (1 if given.bias else 0) + 1) * fitted.stream_mask * 1.0 +"
-                        " 1.0 + 0.0 * fitted.stream_softmax) + float(tile.j * stream.width) +"
-                        " float(config.warps * gpu.warp_size) *"
-                        " (fitted.stream_step + fitted.stream_prologue / estimate.part18) + estimate.part25 *"
-                        " fitted.stream_pointers) / rate.lanes"
-                    ),
-                ),
-                (
-                    "estimate.part27",
-                    (
-                        "0 if operands.aligned.q and operands.stride1.q == 1"
-                        " and (operands.stride4.q % 16 == 0 and operands.stride3.q % 16 == 0"
-                        " and operands.stride2.q % 16 == 0 and D % 16 == 0 or stream.head_multiple > 1) else 1"
-                    ),
-                ),
-                (
-                    "estimate.part28",
-                    (
-                        "0 if operands.aligned.do and operands.stride1.do == 1"
-                        " and (operands.stride4.do % 16 == 0 and operands.stride3.do % 16 == 0"
-                        " and operands.stride2.do % 16 == 0 and E % 16 == 0 or stream.head_multiple > 1) else 1"
-                    ),
-                ),
-                (
-                    "estimate.part29",
-                    (
-                        "main_tile(D, estimate.part8) * estimate.part27 + rest_tile(D, estimate.part8) *"
-                        " estimate.part27 + main_tile(E, estimate.part8) * estimate.part28 +"
-                        " rest_tile(E, estimate.part8) * estimate.part28"
-                    ),
-                ),
-                ("estimate.part30", "(1 if given.bias else 0) + (0 if stride1.mask == 1 else 1)"),
-                ("estimate.part31", "(1 if given.bias else 0) + 1"),
-                (
-                    "estimate.part32",
-                    (
-                        "float(tile.r_i) * (float(estimate.part29) * fitted.stream_narrow + float(tile.j) *"
-                        " (float(estimate.part30) * fitted.stream_narrow if estimate.part30 > 0"
-                        " else float(estimate.part31) * 0.0)) / rate.lanes"
-                    ),
-                ),
-                ("estimate.part33", "float(tile.r_i * estimate.part12) * fitted.stream_computed / rate.lanes"),
-                ("estimate.part34", "max(16 * config.warps // tile.j, 1)"),
-                (
-                    "estimate.part35",
-                    (
-                        "float((tile.j * ((stream.width + tile.r_i + tile.r_i // 2 + tile.r_i * 3) *"
-                        " (estimate.part34 if estimate.part21 else 1) +"
-                        " (0 if estimate.part21 else min(stream.query_bytes * estimate.part34 // 4, 96 * config.warps"
-                        " * gpu.warp_size // tile.j))) + tile.r_i *"
-                        " (2 * estimate.part29 + tile.j * estimate.part31 + stream.staged_bytes // 8)) //"
-                        " (config.warps * gpu.warp_size) + (66 if estimate.part21 else 48))"
-                    ),
-                ),
-                (
-                    "estimate.part36",
-                    "min(float(config.registers), rate.registers // float(config.warps * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part37",
-                    (
-                        "max(estimate.part35 - (estimate.part36 + (32.0 if config.registers <= 168 else 0.0)), 0.0) *"
-                        " float(config.warps * gpu.warp_size) * fitted.stream_spill / rate.lanes"
-                    ),
-                ),
-                (
-                    "estimate.part38",
-                    (
-                        "max(min(min(float((gpu.shared_bytes + 1024) //"
-                        " (tile.j * stream.query_bytes + tile.r_i *"
-                        " ((max(config.stages - 1, 1) + (1 if estimate.part21 else 0)) * stream.staged_bytes +"
-                        " max(config.stages - 1, 1) * tile.j * estimate.part24) + 1024)), rate.registers // 4.0 //"
-                        " (float(gpu.warp_size) * min(estimate.part35, estimate.part36)) * 4.0 //"
-                        " float(config.warps)), rate.threads // float(config.warps * gpu.warp_size)), 1.0)"
-                    ),
-                ),
-                (
-                    "estimate.part39",
-                    (
-                        "max(float(estimate.part15) / (estimate.part38 * float(gpu.sms)), 1.0)"
-                        " if stream.mean_seen + 64 < stream.most_seen"
-                        " else cdiv(float(estimate.part15), estimate.part38 * float(gpu.sms))"
-                    ),
-                ),
-                ("estimate.part40", "estimate.part25 * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2"),
-                (
-                    "estimate.part41",
-                    (
-                        "overlapped((0.0 + estimate.part22 + estimate.part26 + estimate.part32 + estimate.part33 +"
-                        " estimate.part37) * 4.0 / float(min(config.warps, 4)) * fitted.stream_alone +"
-                        " fitted.stream_step_latency, fitted.stream_load_latency * 1.0 /"
-                        " float(1 if estimate.part29 > 0 else max(config.stages - 1, 1)) + estimate.part40) +"
-                        " (fitted.stream_bias_latency if estimate.part24 > 0 else 0.0)"
-                    ),
-                ),
-                (
-                    "estimate.part42",
-                    (
-                        "float(estimate.part14 * (stream.rows *"
-                        " (estimate.part23 + stream.width * (4 * split.r_i if split.r_i > 1 else 2)) +"
-                        " min(stream.most_seen + stream.rows, stream.columns) * estimate.part23)) / rate.memory"
-                    ),
-                ),
-                ("estimate.part43", "8 if split.r_i <= 8 else 32 if split.r_i <= 32 else 128"),
-                ("estimate.part44", "fit(D, min(config.merge, 16384 // estimate.part43))"),
-                ("estimate.part45", "fit(8, estimate.part43 * estimate.part44 // 1024)"),
-                ("estimate.part46", "float(min(estimate.part2 * split.r_i, split.r_i * B * G * J * D) * 4)"),
-                ("estimate.part47", "estimate.part14 * tiles(J, 1) * tiles(D, estimate.part44)"),
-                ("estimate.part48", "float(max(D, 1)) / float(cdiv(max(D, 1), estimate.part44))"),
-                ("estimate.part49", "float(max(J, 1)) / float(max(J, 1))"),
-                ("estimate.part50", "float(max(G, 1)) / float(max(G, 1))"),
-                ("estimate.part51", "1.0 * estimate.part48 * estimate.part49 * estimate.part50"),
-                ("estimate.part52", "estimate.part51 * float(max(split.r_i, 1)) * 4.0"),
-                (
-                    "estimate.part53",
-                    (
-                        "gcd(16, stride4.partial_sum, stride3.partial_sum, stride2.partial_sum, stride1.partial_sum,"
-                        " split.r_i)"
-                    ),
-                ),
-                (
-                    "estimate.part54",
-                    "gcd(16, stride5.partial_sum, stride4.partial_sum, stride2.partial_sum, stride1.partial_sum, G)",
-                ),
-                (
-                    "estimate.part55",
-                    "gcd(16, stride5.partial_sum, stride4.partial_sum, stride3.partial_sum, stride1.partial_sum, J)",
-                ),
-                (
-                    "estimate.part56",
-                    "gcd(16, stride5.partial_sum, stride4.partial_sum, stride3.partial_sum, stride2.partial_sum, D)",
-                ),
-                (
-                    "estimate.part57",
-                    (
-                        "max(min(min(1 if estimate.part53 < 16 else estimate.part53, 16, 4)"
-                        " if stride5.partial_sum == 1 else 1, estimate.part43),"
-                        " min(min(1 if estimate.part54 < 16 else estimate.part54, 16, 4)"
-                        " if stride3.partial_sum == 1 else 1, 1),"
-                        " min(min(1 if estimate.part55 < 16 else estimate.part55, 16, 4)"
-                        " if stride2.partial_sum == 1 else 1, 1),"
-                        " min(min(1 if estimate.part56 < 16 else estimate.part56, 16, 4)"
-                        " if stride1.partial_sum == 1 else 1, estimate.part44))"
-                    ),
-                ),
-                (
-                    "estimate.part58",
-                    (
-                        "max(min(estimate.part57, estimate.part43 * estimate.part44 //"
-                        " (estimate.part45 * gpu.warp_size)), 1)"
-                    ),
-                ),
-                ("estimate.part59", "cdiv(estimate.part45 * gpu.warp_size * estimate.part58, estimate.part44)"),
-                (
-                    "estimate.part60",
-                    (
-                        "cdiv(estimate.part44, min(estimate.part45 * gpu.warp_size,"
-                        " cdiv(estimate.part44, estimate.part58))) * cdiv(1, min(1, estimate.part59)) *"
-                        " cdiv(1, min(1, estimate.part59))"
-                    ),
-                ),
-                ("estimate.part61", "estimate.part60 * cdiv(estimate.part43, min(estimate.part43, estimate.part59))"),
-                (
-                    "estimate.part62",
-                    (
-                        "16.0 + (0.0 + (1.0 if estimate.part57 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part61) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part61, estimate.part60))) + 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part63",
-                    "min(min(estimate.part62, 255.0), rate.registers / float(estimate.part45 * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part64",
-                    (
-                        "(0.0 + 1.0 * (0.0 + estimate.part52 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.r_i, 1))"
-                        " if stride5.partial_sum == 1 else 1.0), estimate.part50 if stride3.partial_sum == 1"
-                        " else 1.0), estimate.part49 * (estimate.part50"
-                        " if estimate.part49 >= float(stride3.partial_sum) else 1.0) if stride2.partial_sum == 1"
-                        " else 1.0), estimate.part48 * (estimate.part49"
-                        " if estimate.part48 >= float(stride2.partial_sum) else 1.0) if stride1.partial_sum == 1"
-                        " else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part51 * float(bytes_of(T)) *"
-                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part50 if stride3.dk == 1"
-                        " else 1.0), estimate.part49 * (estimate.part50 if estimate.part49 >= float(stride3.dk)"
-                        " else 1.0) if stride2.dk == 1 else 1.0), estimate.part48 *"
-                        " (estimate.part49 if estimate.part48 >= float(stride2.dk) else 1.0) if stride1.dk == 1"
-                        " else 1.0) * float(bytes_of(T))))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part62 - estimate.part63) * float(estimate.part45 * gpu.warp_size) * 1.0)) /"
-                        " fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part65", "float(cdiv(estimate.part47, gpu.sms)) * estimate.part64 / rate.clock"),
-                ("estimate.part66", "gcd(16, stride4.dk, stride2.dk, stride1.dk, G)"),
-                ("estimate.part67", "gcd(16, stride4.dk, stride3.dk, stride1.dk, J)"),
-                ("estimate.part68", "gcd(16, stride4.dk, stride3.dk, stride2.dk, D)"),
-                (
-                    "estimate.part69",
-                    (
-                        "max(min(min(1 if estimate.part66 < 16 else estimate.part66, 16, 16 // bytes_of(T))"
-                        " if stride3.dk == 1 else 1, 1), min(min(1 if estimate.part67 < 16"
-                        " else estimate.part67, 16, 16 // bytes_of(T)) if stride2.dk == 1 else 1, 1),"
-                        " min(min(1 if estimate.part68 < 16 else estimate.part68, 16, 16 // bytes_of(T))"
-                        " if stride1.dk == 1 else 1, estimate.part44))"
-                    ),
-                ),
-                ("estimate.part70", "min(estimate.part43, cdiv(gpu.warp_size * estimate.part58, estimate.part44))"),
-                (
-                    "estimate.part71",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part60 + estimate.part61 * 3) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part61, estimate.part57)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part60, estimate.part69)) +"
-                        " (0.0 if min(estimate.part69, cdiv(estimate.part44, estimate.part45 * gpu.warp_size)) =="
-                        " estimate.part58 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part60))) / 1.0) +"
-                        " (0.0 + float(estimate.part60) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part70)) +"
-                        " (fitted.nest_across_warps if min(estimate.part43, estimate.part59) > estimate.part70"
-                        " else 0.0)) * 1.0) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part72",
-                    (
-                        "float(cdiv(estimate.part47, gpu.sms) * estimate.part45 * gpu.warp_size) * estimate.part71 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part73",
-                    (
-                        "max(float(cdiv(estimate.part47, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part63, rate.threads) /"
-                        " float(estimate.part45 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part52), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part74", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part75", "float(estimate.part47) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.planner_copy_launch", "2500.0"),
-                ("fitted.planner_copy", "1.25"),
-                ("fitted.stream_launch", "710.0"),
-                ("fitted.stream_tail", "0.83"),
-                ("fitted.stream_program", "1800.0"),
-                ("fitted.stream_narrow", "123.0"),
-                ("fitted.stream_store", "65.1"),
-                ("fitted.stream_search", "1030.0"),
-                ("fitted.stream_imbalance", "0.13"),
-                ("fitted.stream_wgmma", "1.35"),
-                ("fitted.stream_mma_sync", "4.79"),
-                ("fitted.stream_score", "0.421"),
-                ("fitted.stream_mask", "1.31"),
-                ("fitted.stream_softmax", "3.43"),
-                ("fitted.stream_step", "55.0"),
-                ("fitted.stream_prologue", "770.0"),
-                ("fitted.stream_pointers", "0.534"),
-                ("fitted.stream_computed", "4.37"),
-                ("fitted.stream_spill", "14.1"),
-                ("fitted.stream_l2", "0.514"),
-                ("fitted.stream_alone", "0.523"),
-                ("fitted.stream_step_latency", "714.0"),
-                ("fitted.stream_load_latency", "1130.0"),
-                ("fitted.stream_bias_latency", "505.0"),
-                ("fitted.nest_shuffle", "0.876"),
-                ("fitted.nest_across_warps", "25.9"),
-                (
-                    "invariance.outgrows_plan",
-                    (
-                        "(B * G * R * J * I if given.bias else 0) > 16 *"
-                        " max(B * G * R * I * E + B * G * R * I + B * G * R * I + B * G * R * I * D + B * G * J * D +"
-                        " B * G * J * E + B * I * J + B * G * J * D, 262144)"
-                    ),
-                ),
-                ("invariance.batch", "B + G + R + J"),
-                ("invariance.is_requested", "False"),
-            ),
-            legal=(
-                "tile.j * max(stream.width, tile.r_i) <= 65536",
-                "tile.r_i >= 16",
-                "config.warps * gpu.warp_size <= 1024",
-                (
-                    "config.registers == 255 or gpu.capability > 0"
-                    " and config.registers * config.warps * gpu.warp_size <= 65536"
-                ),
-                "gpu.pdl or config.overlap == 'none'",
-                (
-                    "max(D, E) <= 1024 and D <= (1024 if gpu.shared_bytes > 200000 and bytes_of(T) <= 2 else 512)"
-                    " and I > 0"
-                ),
-                "max(launch.elements_1, 1) <= 65536",
-                "config.warps_1 * gpu.warp_size <= 1024",
-                "gpu.pdl or config.overlap_1 == 'none'",
-            ),
-            sensible=(
-                "tile.j <= max(16, next_power_of_2(stream.rows))",
-                "tile.j >= min(64, stream.rows // 4, 8192 // stream.width)",
-                "tile.r_i <= max(32, next_power_of_2(stream.columns))",
-                "tile.r_i >= min(32, 32768 // stream.key_bytes)",
-                "tile.j * (stream.width + tile.r_i) <= min(208 * config.warps * gpu.warp_size, 53248)",
-                (
-                    "config.registers == 255 or tile.j * (stream.width + tile.r_i) <= (config.registers - 64) *"
-                    " config.warps * gpu.warp_size"
-                ),
-                "max(tile.j * 2, 128, tile.j * stream.width // 32) >= config.warps * gpu.warp_size",
-                "tile.j < 64 or config.warps >= 4",
-                (
-                    "tile.j * stream.query_bytes + max(config.stages - 2, 1) * tile.r_i * stream.key_bytes <="
-                    " gpu.shared_bytes"
-                ),
-                "config.group == 1 or config.group < 8 * tiles(B, 1) * tiles(G, 1)",
-                (
-                    "split.r_i == 1 or split.r_i * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1) <="
-                    " 16 * gpu.sms and split.r_i * tile.r_i <= stream.columns"
-                ),
-                "split.r_i > 1 or config.overlap != 'within' and config.merge == 128",
-                (
-                    "config.operands == 'given' or not"
-                    " (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                    " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0)"
-                    " or not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                    " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0)"
-                    " or not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                    " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0)"
-                    " or not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                    " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0)"
-                ),
-                "tile.i_1 <= next_power_of_2(I)",
-                "tile.j_1 <= next_power_of_2(J)",
-                "tile.r_1 <= next_power_of_2(R)",
-                "min(64, next_power_of_2(I) * next_power_of_2(J) * next_power_of_2(R)) <= launch.elements_1",
-                "config.warps_1 == 1 or 2 * config.warps_1 * gpu.warp_size <= launch.elements_1",
-                "launch.elements_1 <= 128 * config.warps_1 * gpu.warp_size",
-            ),
-            scratch=(
-                runtime.Tensor(
-                    "bias_copy",
-                    "T",
-                    ("B", "G", "R", "J", "I"),
-                    role="scratch",
-                    exists="given.bias",
-                    strides=(
-                        "G * R * J * cdiv(I, 16) * 16", "R * J * cdiv(I, 16) * 16", "J * cdiv(I, 16) * 16",
-                        "cdiv(I, 16) * 16", "1",
-                    ),
-                ),
-                runtime.Tensor(
-                    "k_aligned",
-                    "T",
-                    ("B", "G", "J", "cdiv(D, 16) * 16"),
-                    role="scratch",
-                    exists=(
-                        "config.operands == 'aligned' and not"
-                        " (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0)"
-                    ),
-                    strides=("G * J * cdiv(D, 16) * 16", "J * cdiv(D, 16) * 16", "cdiv(D, 16) * 16", "1"),
-                    otherwise="k",
-                ),
-                runtime.Tensor(
-                    "v_aligned",
-                    "T",
-                    ("B", "G", "J", "cdiv(E, 16) * 16"),
-                    role="scratch",
-                    exists=(
-                        "config.operands == 'aligned' and not"
-                        " (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0)"
-                    ),
-                    strides=("G * J * cdiv(E, 16) * 16", "J * cdiv(E, 16) * 16", "cdiv(E, 16) * 16", "1"),
-                    otherwise="v",
-                ),
-                runtime.Tensor(
-                    "q_aligned",
-                    "T",
-                    ("B", "G * R", "I", "cdiv(D, 16) * 16"),
-                    role="scratch",
-                    exists=(
-                        "config.operands == 'aligned' and not"
-                        " (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0)"
-                    ),
-                    strides=("G * R * I * cdiv(D, 16) * 16", "I * cdiv(D, 16) * 16", "cdiv(D, 16) * 16", "1"),
-                    otherwise="q",
-                ),
-                runtime.Tensor(
-                    "do_aligned",
-                    "T",
-                    ("B", "G * R", "I", "cdiv(E, 16) * 16"),
-                    role="scratch",
-                    exists=(
-                        "config.operands == 'aligned' and not"
-                        " (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                        " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0)"
-                    ),
-                    strides=("G * R * I * cdiv(E, 16) * 16", "I * cdiv(E, 16) * 16", "cdiv(E, 16) * 16", "1"),
-                    otherwise="do",
-                ),
-                runtime.Tensor(
-                    "partial_sum",
-                    "f32",
-                    ("split.r_i", "B", "G", "J", "D"),
-                    role="scratch",
-                    exists="split.r_i > 1",
-                ),
-                runtime.Tensor("redo_flags", "i32", ("stream.works",), role="scratch", exists="stream.redo_launch"),
-            ),
-            launches=(
-                runtime.Launch(
-                    "masked_attention_backward_dk_bias_copy_tiled",
-                    programs=(
-                        "tiles(B, 1) * tiles(G, 1) * tiles(R, tile.r_1) * tiles(J, tile.j_1) * tiles(I, tile.i_1)"
-                        " if given.bias else 0"
-                    ),
-                    warps="config.warps_1",
-                    pdl="config.overlap_1 != 'none' and config.overlap_1 != 'within'",
-                    tensors=("bias", "bias_copy"),
-                    scalars=(),
-                    values=(
-                        "tiles(B, 1)",
-                        "tiles(I, tile.i_1)",
-                        "tiles(J, tile.j_1)",
-                        "tiles(R, tile.r_1)",
-                        "tiles(G, 1)",
-                        "J",
-                        "I",
-                        "R",
-                        "config.order_1 == 'outer'",
-                        "dtype(call.int)",
-                        "tile.r_1",
-                        "tile.j_1",
-                        (
-                            "gcd(16, J, I, stride4.bias if given.bias else 0, stride3.bias if given.bias"
-                            " else 0, stride2.bias if given.bias else 0, stride5.bias_copy if given.bias"
-                            " else 0, stride4.bias_copy if given.bias else 0, stride3.bias_copy if given.bias"
-                            " else 0, stride2.bias_copy if given.bias else 0)"
-                            " if gcd(16, J, I, stride4.bias if given.bias else 0, stride3.bias if given.bias"
-                            " else 0, stride2.bias if given.bias else 0, stride5.bias_copy if given.bias"
-                            " else 0, stride4.bias_copy if given.bias else 0, stride3.bias_copy if given.bias"
-                            " else 0, stride2.bias_copy if given.bias else 0) < 16 else 1"
-                        ),
-                        "divides(tile.j_1, J)",
-                        "tile.i_1",
-                        "divides(tile.i_1, I)",
-                        "config.overlap_1",
-                        "gpu.sms * (64 // config.warps_1)",
-                        "given.bias",
-                        "cdiv(tile.j_1, 16)",
-                        "given.bias",
-                        "dtype(T)",
-                    ),
-                ),
-                runtime.Launch(
-                    "masked_attention_backward_dk_stream_align",
-                    programs=(
-                        "tiles(B, 1) * tiles(G, fit(G, 2048 //"
-                        " (fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64) *"
-                        " fit(J, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))))) *"
-                        " tiles(J, fit(J, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))) *"
-                        " tiles(cdiv(D, 16) * 16, fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))"
-                        " if config.operands == 'aligned'"
-                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else 0"
-                    ),
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("k", "k_aligned"),
-                    scalars=(),
-                    values=(
-                        "tiles(cdiv(D, 16) * 16, fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))",
-                        "tiles(J, fit(J, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64)))",
-                        (
-                            "tiles(G, fit(G, 2048 // (fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64) *"
-                            " fit(J, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64)))))"
-                        ),
-                        "J",
-                        "D",
-                        "G",
-                        "dtype(call.int)",
-                        (
-                            "fit(G, 2048 // (fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64) *"
-                            " fit(J, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))))"
-                        ),
-                        "fit(J, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))",
-                        "fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64)",
-                        (
-                            "0 if stride1.k == 1 and stride1.k_aligned == 1 and cdiv(D, 16) * 16 > 0"
-                            " and cdiv(D, 16) * 16 % 2 == 1"
-                            " else gcd(16, cdiv(D, 16) * 16, stride4.k, stride3.k, stride2.k, stride4.k_aligned,"
-                            " stride3.k_aligned, stride2.k_aligned)"
-                            " if gcd(16, cdiv(D, 16) * 16, stride4.k, stride3.k, stride2.k, stride4.k_aligned,"
-                            " stride3.k_aligned, stride2.k_aligned) < 16 else 1"
-                        ),
-                        "divides(fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64), cdiv(D, 16) * 16)",
-                        "config.overlap",
-                        "gpu.sms * 16",
-                        "cdiv(fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64), 16)",
-                    ),
-                ),
-                runtime.Launch(
-                    "masked_attention_backward_dk_stream_align_2",
-                    programs=(
-                        "tiles(B, 1) * tiles(G, fit(G, 2048 //"
-                        " (fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64) *"
-                        " fit(J, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64))))) *"
-                        " tiles(J, fit(J, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64))) *"
-                        " tiles(cdiv(E, 16) * 16, fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64))"
-                        " if config.operands == 'aligned'"
-                        " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else 0"
-                    ),
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("v", "v_aligned"),
-                    scalars=(),
-                    values=(
-                        "tiles(cdiv(E, 16) * 16, fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64))",
-                        "tiles(J, fit(J, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64)))",
-                        (
-                            "tiles(G, fit(G, 2048 // (fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64) *"
-                            " fit(J, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64)))))"
-                        ),
-                        "J",
-                        "E",
-                        "G",
-                        "dtype(call.int)",
-                        (
-                            "fit(G, 2048 // (fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64) *"
-                            " fit(J, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64))))"
-                        ),
-                        "fit(J, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64))",
-                        "fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64)",
-                        (
-                            "0 if stride1.v == 1 and stride1.v_aligned == 1 and cdiv(E, 16) * 16 > 0"
-                            " and cdiv(E, 16) * 16 % 2 == 1"
-                            " else gcd(16, cdiv(E, 16) * 16, stride4.v, stride3.v, stride2.v, stride4.v_aligned,"
-                            " stride3.v_aligned, stride2.v_aligned)"
-                            " if gcd(16, cdiv(E, 16) * 16, stride4.v, stride3.v, stride2.v, stride4.v_aligned,"
-                            " stride3.v_aligned, stride2.v_aligned) < 16 else 1"
-                        ),
-                        "divides(fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64), cdiv(E, 16) * 16)",
-                        "config.overlap",
-                        "gpu.sms * 16",
-                        "cdiv(fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64), 16)",
-                    ),
-                ),
-                runtime.Launch(
-                    "masked_attention_backward_dk_stream_align_3",
-                    programs=(
-                        "tiles(B, 1) * tiles(G * R, fit(G * R, 2048 //"
-                        " (fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64) *"
-                        " fit(I, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))))) *"
-                        " tiles(I, fit(I, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))) *"
-                        " tiles(cdiv(D, 16) * 16, fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))"
-                        " if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else 0"
-                    ),
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("q", "q_aligned"),
-                    scalars=(),
-                    values=(
-                        "tiles(cdiv(D, 16) * 16, fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))",
-                        "tiles(I, fit(I, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64)))",
-                        (
-                            "tiles(G * R, fit(G * R, 2048 //"
-                            " (fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64) *"
-                            " fit(I, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64)))))"
-                        ),
-                        "I",
-                        "D",
-                        "G",
-                        "R",
-                        "dtype(call.int)",
-                        (
-                            "fit(G * R, 2048 // (fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64) *"
-                            " fit(I, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))))"
-                        ),
-                        "fit(I, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))",
-                        "fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64)",
-                        (
-                            "0 if stride1.q == 1 and stride1.q_aligned == 1 and cdiv(D, 16) * 16 > 0"
-                            " and cdiv(D, 16) * 16 % 2 == 1"
-                            " else gcd(16, cdiv(D, 16) * 16, stride4.q, stride3.q, stride2.q, stride4.q_aligned,"
-                            " stride3.q_aligned, stride2.q_aligned)"
-                            " if gcd(16, cdiv(D, 16) * 16, stride4.q, stride3.q, stride2.q, stride4.q_aligned,"
-                            " stride3.q_aligned, stride2.q_aligned) < 16 else 1"
-                        ),
-                        "divides(fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64), cdiv(D, 16) * 16)",
-                        "config.overlap",
-                        "gpu.sms * 16",
-                        "cdiv(fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64), 16)",
-                    ),
-                ),
-                runtime.Launch(
-                    "masked_attention_backward_dk_stream_align_4",
-                    programs=(
-                        "tiles(B, 1) * tiles(G * R, fit(G * R, 2048 //"
-                        " (fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64) *"
-                        " fit(I, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64))))) *"
-                        " tiles(I, fit(I, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64))) *"
-                        " tiles(cdiv(E, 16) * 16, fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64))"
-                        " if config.operands == 'aligned'"
-                        " and not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                        " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0) else 0"
-                    ),
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("do", "do_aligned"),
-                    scalars=(),
-                    values=(
-                        "tiles(cdiv(E, 16) * 16, fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64))",
-                        "tiles(I, fit(I, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64)))",
-                        (
-                            "tiles(G * R, fit(G * R, 2048 //"
-                            " (fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64) *"
-                            " fit(I, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64)))))"
-                        ),
-                        "I",
-                        "E",
-                        "G",
-                        "R",
-                        "dtype(call.int)",
-                        (
-                            "fit(G * R, 2048 // (fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64) *"
-                            " fit(I, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64))))"
-                        ),
-                        "fit(I, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64))",
-                        "fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64)",
-                        (
-                            "0 if stride1.do == 1 and stride1.do_aligned == 1 and cdiv(E, 16) * 16 > 0"
-                            " and cdiv(E, 16) * 16 % 2 == 1"
-                            " else gcd(16, cdiv(E, 16) * 16, stride4.do, stride3.do, stride2.do, stride4.do_aligned,"
-                            " stride3.do_aligned, stride2.do_aligned)"
-                            " if gcd(16, cdiv(E, 16) * 16, stride4.do, stride3.do, stride2.do, stride4.do_aligned,"
-                            " stride3.do_aligned, stride2.do_aligned) < 16 else 1"
-                        ),
-                        "divides(fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64), cdiv(E, 16) * 16)",
-                        "config.overlap",
-                        "gpu.sms * 16",
-                        "cdiv(fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64), 16)",
-                    ),
-                ),
-                runtime.Launch(
-                    "masked_attention_backward_dk_staged_operands_stream",
-                    programs="tiles(J, tile.j) * tiles(B, 1) * tiles(G, 1) * split.r_i",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=(
-                        "do_aligned", "saved_lse", "delta", "q_aligned", "k_aligned", "v_aligned", "mask", "dk",
-                        "bias_copy", "redo_flags", "partial_sum",
-                    ),
-                    scalars=("cap", "scale"),
-                    values=(
-                        "J",
-                        "D",
-                        "E",
-                        "tiles(J, tile.j)",
-                        "split.r_i",
-                        "tiles(B, 1) * tiles(G, 1)",
-                        "config.group",
-                        "tiles(G, 1)",
-                        "R",
-                        "stream.head_multiple",
-                        (
-                            "'late' if split.r_i == 1 and tile.j < 64"
-                            " and max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1) > gpu.sms"
-                            " and config.overlap == 'late' else 'early' if config.overlap == 'late'"
-                            " or config.overlap == 'within' else config.overlap"
-                        ),
-                        "dtype(call.int)",
-                        "tile.j",
-                        "main_tile(D, max(32 // bytes_of(T), 16))",
-                        "main_tile(D, max(32 // bytes_of(T), 16)) <= D",
-                        "rest_tile(D, max(32 // bytes_of(T), 16))",
-                        "main_tile(E, max(32 // bytes_of(T), 16))",
-                        "main_tile(E, max(32 // bytes_of(T), 16)) <= E",
-                        "rest_tile(E, max(32 // bytes_of(T), 16))",
-                        "I",
-                        "tile.r_i",
-                        "split.r_i > 1",
-                        "max(next_power_of_2(D), 16)",
-                        "config.empty == 'skip'",
-                        "config.stages",
-                        "given.bias",
-                        "given.bias",
-                        "given.cap",
-                        "'tf32x3' if gpu.capability > 0 else 'ieee'",
-                        (
-                            "max(next_power_of_2(D), 16) == main_tile(D, max(32 // bytes_of(T), 16))"
-                            " and D == min(D, main_tile(D, max(32 // bytes_of(T), 16)))"
-                        ),
-                        "max(next_power_of_2(D), 16) <= D",
-                        "dtype(T)",
-                        "stream.redo_launch",
-                    ),
-                    options=(
-                        ("maxnreg", "config.registers if config.registers < 255 else None"),
-                    ),
-                ),
-                runtime.Launch(
-                    "masked_attention_backward_dk_staged_operands_stream_redo",
-                    programs="min(stream.works, gpu.sms) if stream.redo_launch else 0",
-                    is_rare=True,
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=(
-                        "do_aligned", "saved_lse", "delta", "q_aligned", "k_aligned", "v_aligned", "mask", "dk",
-                        "redo_flags", "bias_copy", "partial_sum",
-                    ),
-                    scalars=("cap", "scale"),
-                    values=(
-                        "J",
-                        "D",
-                        "E",
-                        "stream.works",
-                        "tiles(J, tile.j)",
-                        "split.r_i",
-                        "tiles(B, 1) * tiles(G, 1)",
-                        "config.group",
-                        "tiles(G, 1)",
-                        "R",
-                        "stream.head_multiple",
-                        (
-                            "'late' if split.r_i == 1 and tile.j < 64"
-                            " and max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1) > gpu.sms"
-                            " and config.overlap == 'late' else 'early' if config.overlap == 'late'"
-                            " or config.overlap == 'within' else config.overlap"
-                        ),
-                        "dtype(call.int)",
-                        "tile.j",
-                        "main_tile(D, max(32 // bytes_of(T), 16))",
-                        "main_tile(D, max(32 // bytes_of(T), 16)) <= D",
-                        "rest_tile(D, max(32 // bytes_of(T), 16))",
-                        "main_tile(E, max(32 // bytes_of(T), 16))",
-                        "main_tile(E, max(32 // bytes_of(T), 16)) <= E",
-                        "rest_tile(E, max(32 // bytes_of(T), 16))",
-                        "I",
-                        "tile.r_i",
-                        "split.r_i > 1",
-                        "max(next_power_of_2(D), 16)",
-                        "given.bias",
-                        "given.bias",
-                        "given.cap",
-                        "'tf32x3' if gpu.capability > 0 else 'ieee'",
-                        (
-                            "max(next_power_of_2(D), 16) == main_tile(D, max(32 // bytes_of(T), 16))"
-                            " and D == min(D, main_tile(D, max(32 // bytes_of(T), 16)))"
-                        ),
-                        "max(next_power_of_2(D), 16) <= D",
-                        "dtype(T)",
-                    ),
-                ),
-                runtime.Launch(
-                    "masked_attention_backward_dk_stream_merge",
-                    programs=(
-                        "tiles(B, 1) * tiles(G, 1) * tiles(J, 1) *"
-                        " tiles(D, fit(D, min(config.merge, 16384 //"
-                        " (8 if split.r_i <= 8 else 32 if split.r_i <= 32 else 128)))) if split.r_i > 1 else 0"
-                    ),
-                    warps=(
-                        "fit(8, (8 if split.r_i <= 8 else 32 if split.r_i <= 32 else 128) *"
-                        " fit(D, min(config.merge, 16384 //"
-                        " (8 if split.r_i <= 8 else 32 if split.r_i <= 32 else 128))) // 1024)"
-                    ),
-                    pdl="config.overlap != 'none'",
-                    tensors=("dk", "partial_sum"),
-                    scalars=("scale",),
-                    values=(
-                        (
-                            "tiles(D, fit(D, min(config.merge, 16384 //"
-                            " (8 if split.r_i <= 8 else 32 if split.r_i <= 32 else 128))))"
-                        ),
-                        "tiles(J, 1)",
-                        "tiles(G, 1)",
-                        "J",
-                        "D",
-                        "G",
-                        "split.r_i",
-                        "dtype(call.int)",
-                        "1",
-                        "1",
-                        "fit(D, min(config.merge, 16384 // (8 if split.r_i <= 8 else 32 if split.r_i <= 32 else 128)))",
-                        (
-                            "divides(fit(D, min(config.merge, 16384 //"
-                            " (8 if split.r_i <= 8 else 32 if split.r_i <= 32 else 128))), D)"
-                        ),
-                        "8 if split.r_i <= 8 else 32 if split.r_i <= 32 else 128",
-                        "config.overlap",
-                        "dtype(T)",
-                    ),
-                ),
-            ),
-        ),
-        runtime.Variant(
-            name="looped",
-            digest="3c091827d1cc",
-            applies=(
-                "not (max(D, E) <= 1024 and D <= (1024 if gpu.shared_bytes > 200000 and bytes_of(T) <= 2 else 512)"
-                " and I > 0 or (B * G * R * J * I if given.bias else 0) <= 16 *"
-                " max(B * G * R * I * E + B * G * R * I + B * G * R * I + B * G * R * I * D + B * G * J * D + B * G *"
-                " J * E + B * I * J + B * G * J * D, 262144) and max(D, E) <= 1024"
-                " and D <= (1024 if gpu.shared_bytes > 200000 and bytes_of(T) <= 2 else 512) and I > 0)"
-            ),
-            preferred="True",
-            knobs=(
-                runtime.Knob(
-                    "tile.e",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(E, min(2 * gpu.tile, 64))",
-                    alternatives=(
-                        (
-                            "fit(E, min(2 * gpu.tile, 64 if 8 * E >= 448 * cdiv(E, 64) else 32"
-                            " if 8 * E >= 224 * cdiv(E, 32) else 16)"
-                            " if 5 * E < 4 * fit(E, min(2 * gpu.tile, 64)) * cdiv(E, fit(E, min(2 * gpu.tile, 64)))"
-                            " else min(2 * gpu.tile, 64))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.d",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(D, min(2 * gpu.tile, 64))",
-                    alternatives=(
-                        (
-                            "fit(D, min(2 * gpu.tile, 64 if 8 * D >= 448 * cdiv(D, 64) else 32"
-                            " if 8 * D >= 224 * cdiv(D, 32) else 16)"
-                            " if 5 * D < 4 * fit(D, min(2 * gpu.tile, 64)) * cdiv(D, fit(D, min(2 * gpu.tile, 64)))"
-                            " else min(2 * gpu.tile, 64))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.j",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(J, 2 * gpu.tile // max(tile.d, tile.e))",
-                    alternatives=(
-                        "fit(J, min(2 * gpu.tile // max(tile.d, tile.e), 256))",
-                        "fit(J, min(2 * gpu.tile // max(tile.d, tile.e), 64))",
-                        (
-                            "fit(J, min(2 * gpu.tile // max(tile.d, tile.e), 64 if 8 * J >= 448 * cdiv(J, 64)"
-                            " else 32 if 8 * J >= 224 * cdiv(J, 32) else 16)"
-                            " if 5 * J < 4 * fit(J, 2 * gpu.tile // max(tile.d, tile.e)) *"
-                            " cdiv(J, fit(J, 2 * gpu.tile // max(tile.d, tile.e)))"
-                            " else 2 * gpu.tile // max(tile.d, tile.e))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.i",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(I, 2 * gpu.tile // max(tile.j * tile.d, tile.j * tile.e))",
-                    alternatives=(
-                        (
-                            "fit(I, min(2 * gpu.tile // max(tile.j * tile.d, tile.j * tile.e), gpu.tile // 2 //"
-                            " max(tile.j * tile.d, tile.j * tile.e)))"
-                        ),
-                        "fit(I, 2 * gpu.tile // max(tile.j * tile.d, tile.j * tile.e) // 16)",
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.r",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(R, 2 * gpu.tile // max(tile.i * tile.j * tile.d, tile.i * tile.j * tile.e))",
-                    alternatives=(
-                        (
-                            "fit(R, min(2 * gpu.tile // max(tile.i * tile.j * tile.d, tile.i * tile.j * tile.e),"
-                            " gpu.tile // 2 // max(tile.i * tile.j * tile.d, tile.i * tile.j * tile.e)))"
-                        ),
-                        "fit(R, 4 * (2 * gpu.tile // max(tile.i * tile.j * tile.d, tile.i * tile.j * tile.e)))",
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.g",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    (
-                        "fit(G, min(2 * gpu.tile // max(tile.r * tile.i * tile.j * tile.d, tile.r * tile.i * tile.j *"
-                        " tile.e), G * B * cdiv(J, tile.j) * cdiv(D, tile.d) // (2 * gpu.sms)))"
-                    ),
-                    alternatives=(
-                        (
-                            "fit(G, min(2 * gpu.tile // max(tile.r * tile.i * tile.j * tile.d, tile.r * tile.i *"
-                            " tile.j * tile.e), gpu.tile // 2 //"
-                            " max(tile.r * tile.i * tile.j * tile.d, tile.r * tile.i * tile.j * tile.e), G * B *"
-                            " cdiv(J, tile.j) * cdiv(D, tile.d) // (2 * gpu.sms)))"
-                        ),
-                        (
-                            "fit(G, 4 * min(2 * gpu.tile //"
-                            " max(tile.r * tile.i * tile.j * tile.d, tile.r * tile.i * tile.j * tile.e), G * B *"
-                            " cdiv(J, tile.j) * cdiv(D, tile.d) // (2 * gpu.sms)))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "warps",
-                    (1, 2, 4, 8, 16, 32),
-                    (
-                        "fit(32, launch.elements // 1024) if gpu.tile < launch.elements"
-                        " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
-                    ),
-                    alternatives=(
-                        "fit(32, launch.elements // 1024)",
-                    ),
-                ),
-                runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 1638 else 1"),
-                runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
-                runtime.Knob(
-                    "overlap",
-                    ("none", "late", "early", "prefetch"),
-                    (
-                        "('late' if (B * cdiv(G, tile.g) * cdiv(J, tile.j) * cdiv(D, tile.d) *"
-                        " max(tile.g * tile.r * tile.i * tile.j * tile.d, tile.g * tile.r * tile.i * tile.j * tile.e)"
-                        " > 16384 * gpu.sms or cdiv(R, tile.r) > 2)"
-                        " and B * cdiv(G, tile.g) * cdiv(J, tile.j) * cdiv(D, tile.d) *"
-                        " max(tile.g * tile.r * tile.i * tile.j * tile.d, tile.g * tile.r * tile.i * tile.j * tile.e)"
-                        " <= 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none'"
-                    ),
-                ),
-            ),
-            estimate=(
-                "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 +"
-                " (estimate.part1 + 1.0 * estimate.part1 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes *"
-                " (fitted.nest_l2_bypassed if config.cache == 'bypass' else 1.0) /"
-                " max(estimate.part1 * min(estimate.part61 / float(cdiv(estimate.part62, gpu.sms)), 1.0), 1.0), 0.0))"
-                " + estimate.part63 + estimate.part65 + estimate.part66 + estimate.part67 +"
-                " (estimate.part68 if given.bias else 0.0) + estimate.part69 + estimate.part69 +"
-                " (0.0 + estimate.part63)) / rate.memory, estimate.part77, estimate.part90,"
-                " (estimate.part91 * (estimate.part94 * fitted.nest_memory_latency +"
-                " (0.0 + float(estimate.part70) * (0.0 + log2(float(estimate.part10)) * 1.0 +"
-                " log2(float(estimate.part31)) * 1.0) + 0.0 + 1.0 *"
-                " (0.0 + log2(float(estimate.part18 * estimate.part19)) * 1.0)) * fitted.nest_shuffle_latency +"
-                " estimate.part89 * max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part76)"
-                " + max(estimate.part91 * estimate.part94 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part95) + fitted.nest_not_overlapped *"
-                " (estimate.part77 + estimate.part90 + estimate.part95))"
-            ),
-            terms=(
-                (
-                    "launch.elements",
-                    "max(tile.g * tile.r * tile.i * tile.j * tile.d, tile.g * tile.r * tile.i * tile.j * tile.e)",
-                ),
-                ("estimate.part0", "B * G * R * I"),
-                ("estimate.part1", "float(min(B * G * D * R * I, estimate.part0 * D) * bytes_of(T))"),
-                (
-                    "estimate.part2",
-                    (
-                        "gcd(16, stride4.bias if given.bias else 0, stride2.bias if given.bias else 0, stride1.bias"
-                        " if given.bias else 0, R)"
-                    ),
-                ),
-                (
-                    "estimate.part3",
-                    (
-                        "gcd(16, J, D, E, stride3.mask, stride2.mask, stride4.bias if given.bias"
-                        " else 0, stride3.bias if given.bias else 0, stride2.bias if given.bias"
-                        " else 0, stride4.q, stride3.q, stride2.q, stride4.k, stride3.k, stride2.k, stride4.do,"
-                        " stride3.do, stride2.do, stride4.v, stride3.v, stride2.v, stride4.dk, stride3.dk, stride2.dk)"
-                    ),
-                ),
-                ("estimate.part4", "max(estimate.part3 if estimate.part3 < 16 else 1, 1)"),
-                (
-                    "estimate.part5",
-                    (
-                        "gcd(16, stride4.bias if given.bias else 0, stride3.bias if given.bias else 0, stride1.bias"
-                        " if given.bias else 0, I)"
-                    ),
-                ),
-                (
-                    "estimate.part6",
-                    (
-                        "gcd(16, stride4.bias if given.bias else 0, stride3.bias if given.bias else 0, stride2.bias"
-                        " if given.bias else 0, J)"
-                    ),
-                ),
-                (
-                    "estimate.part7",
-                    (
-                        "max(min(min(estimate.part4 if estimate.part2 < 16"
-                        " else estimate.part2, gcd(16, R), 16 // bytes_of(T)) if stride3.bias == 1 else 1, tile.r),"
-                        " min(min(estimate.part4 if estimate.part5 < 16 else estimate.part5, 16, 16 // bytes_of(T))"
-                        " if stride2.bias == 1 else 1, tile.i),"
-                        " min(min(estimate.part4 if estimate.part6 < 16 else estimate.part6, 16, 16 // bytes_of(T))"
-                        " if stride1.bias == 1 else 1, tile.j))"
-                    ),
-                ),
-                ("estimate.part8", "tile.g * tile.r * tile.i * tile.j"),
-                (
-                    "estimate.part9",
-                    (
-                        "max(min(estimate.part7 if given.bias"
-                        " else 0, max(estimate.part8 * tile.d, estimate.part8 * tile.e) //"
-                        " (config.warps * gpu.warp_size)), 1)"
-                    ),
-                ),
-                ("estimate.part10", "min(config.warps * gpu.warp_size, cdiv(tile.d, estimate.part9))"),
-                (
-                    "estimate.part11",
-                    "cdiv(tile.j, min(tile.j, cdiv(config.warps * gpu.warp_size * estimate.part9, tile.d)))",
-                ),
-                (
-                    "estimate.part12",
-                    (
-                        "cdiv(tile.g, min(tile.g, cdiv(config.warps * gpu.warp_size * estimate.part9, tile.r * tile.i"
-                        " * tile.j * tile.d)))"
-                    ),
-                ),
-                ("estimate.part13", "cdiv(tile.d, estimate.part10) * estimate.part11 * estimate.part12"),
-                ("estimate.part14", "gcd(16, stride4.q, stride2.q, stride1.q, R)"),
-                ("estimate.part15", "gcd(16, stride4.q, stride3.q, stride1.q, I)"),
-                ("estimate.part16", "gcd(16, stride4.q, stride3.q, stride2.q, D)"),
-                (
-                    "estimate.part17",
-                    (
-                        "max(min(min(estimate.part4 if estimate.part14 < 16"
-                        " else estimate.part14, gcd(16, R), 16 // bytes_of(T)) if stride3.q == 1 else 1, tile.r),"
-                        " min(min(estimate.part4 if estimate.part15 < 16 else estimate.part15, 16, 16 // bytes_of(T))"
-                        " if stride2.q == 1 else 1, tile.i),"
-                        " min(min(estimate.part4 if estimate.part16 < 16 else estimate.part16, 16, 16 // bytes_of(T))"
-                        " if stride1.q == 1 else 1, tile.d))"
-                    ),
-                ),
-                (
-                    "estimate.part18",
-                    "min(tile.i, cdiv(config.warps * gpu.warp_size * estimate.part9, tile.j * tile.d))",
-                ),
-                (
-                    "estimate.part19",
-                    "min(tile.r, cdiv(config.warps * gpu.warp_size * estimate.part9, tile.i * tile.j * tile.d))",
-                ),
-                (
-                    "estimate.part20",
-                    (
-                        "cdiv(tile.d, estimate.part10) * cdiv(tile.i, estimate.part18) * cdiv(tile.r, estimate.part19)"
-                        " * estimate.part12"
-                    ),
-                ),
-                (
-                    "estimate.part21",
-                    (
-                        "(float(bytes_of(T)) / 4.0 if estimate.part17 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part20)"
-                    ),
-                ),
-                ("estimate.part22", "gcd(16, stride4.k, stride2.k, stride1.k, G)"),
-                ("estimate.part23", "gcd(16, stride4.k, stride3.k, stride1.k, J)"),
-                ("estimate.part24", "gcd(16, stride4.k, stride3.k, stride2.k, D)"),
-                (
-                    "estimate.part25",
-                    (
-                        "max(min(min(estimate.part4 if estimate.part22 < 16"
-                        " else estimate.part22, 16, 16 // bytes_of(T)) if stride3.k == 1 else 1, tile.g),"
-                        " min(min(estimate.part4 if estimate.part23 < 16 else estimate.part23, 16, 16 // bytes_of(T))"
-                        " if stride2.k == 1 else 1, tile.j),"
-                        " min(min(estimate.part4 if estimate.part24 < 16 else estimate.part24, 16, 16 // bytes_of(T))"
-                        " if stride1.k == 1 else 1, tile.d))"
-                    ),
-                ),
-                (
-                    "estimate.part26",
-                    (
-                        "cdiv(tile.d, estimate.part10) * estimate.part11 * cdiv(tile.i, estimate.part18) *"
-                        " cdiv(tile.r, estimate.part19) * estimate.part12"
-                    ),
-                ),
-                ("estimate.part27", "gcd(16, stride4.do, stride2.do, stride1.do, R)"),
-                ("estimate.part28", "gcd(16, stride4.do, stride3.do, stride1.do, I)"),
-                ("estimate.part29", "gcd(16, stride4.do, stride3.do, stride2.do, E)"),
-                (
-                    "estimate.part30",
-                    (
-                        "max(min(min(estimate.part4 if estimate.part27 < 16"
-                        " else estimate.part27, gcd(16, R), 16 // bytes_of(T)) if stride3.do == 1 else 1, tile.r),"
-                        " min(min(estimate.part4 if estimate.part28 < 16 else estimate.part28, 16, 16 // bytes_of(T))"
-                        " if stride2.do == 1 else 1, tile.i),"
-                        " min(min(estimate.part4 if estimate.part29 < 16 else estimate.part29, 16, 16 // bytes_of(T))"
-                        " if stride1.do == 1 else 1, tile.e))"
-                    ),
-                ),
-                ("estimate.part31", "min(config.warps * gpu.warp_size, cdiv(tile.e, estimate.part9))"),
-                (
-                    "estimate.part32",
-                    (
-                        "cdiv(tile.e, estimate.part31) * cdiv(tile.i, estimate.part18) * cdiv(tile.r, estimate.part19)"
-                        " * estimate.part12"
-                    ),
-                ),
-                ("estimate.part33", "gcd(16, stride4.v, stride2.v, stride1.v, G)"),
-                ("estimate.part34", "gcd(16, stride4.v, stride3.v, stride1.v, J)"),
-                ("estimate.part35", "gcd(16, stride4.v, stride3.v, stride2.v, E)"),
-                (
-                    "estimate.part36",
-                    (
-                        "max(min(min(estimate.part4 if estimate.part33 < 16"
-                        " else estimate.part33, 16, 16 // bytes_of(T)) if stride3.v == 1 else 1, tile.g),"
-                        " min(min(estimate.part4 if estimate.part34 < 16 else estimate.part34, 16, 16 // bytes_of(T))"
-                        " if stride2.v == 1 else 1, tile.j),"
-                        " min(min(estimate.part4 if estimate.part35 < 16 else estimate.part35, 16, 16 // bytes_of(T))"
-                        " if stride1.v == 1 else 1, tile.e))"
-                    ),
-                ),
-                ("estimate.part37", "cdiv(tile.e, estimate.part31) * estimate.part11 * estimate.part12"),
-                (
-                    "estimate.part38",
-                    (
-                        "cdiv(tile.e, estimate.part31) * estimate.part11 * cdiv(tile.i, estimate.part18) *"
-                        " cdiv(tile.r, estimate.part19) * estimate.part12"
-                    ),
-                ),
-                (
-                    "estimate.part39",
-                    (
-                        "max(min(min(estimate.part4 if gcd(16, stride3.mask, stride1.mask, I) < 16"
-                        " else gcd(16, stride3.mask, stride1.mask, I), 16) if stride2.mask == 1 else 1, tile.i),"
-                        " min(min(estimate.part4 if gcd(16, stride3.mask, stride2.mask, J) < 16"
-                        " else gcd(16, stride3.mask, stride2.mask, J), 16) if stride1.mask == 1 else 1, tile.j))"
-                    ),
-                ),
-                ("estimate.part40", "float(estimate.part11 * cdiv(tile.i, estimate.part18))"),
-                (
-                    "estimate.part41",
-                    "estimate.part11 * cdiv(tile.i, estimate.part18) * cdiv(tile.r, estimate.part19) * estimate.part12",
-                ),
-                (
-                    "estimate.part42",
-                    (
-                        "max(min(min(1 if gcd(16, stride3.saved_lse, stride1.saved_lse, R) < 16"
-                        " else gcd(16, stride3.saved_lse, stride1.saved_lse, R), gcd(16, R), 4)"
-                        " if stride2.saved_lse == 1 else 1, tile.r),"
-                        " min(min(1 if gcd(16, stride3.saved_lse, stride2.saved_lse, I) < 16"
-                        " else gcd(16, stride3.saved_lse, stride2.saved_lse, I), 16, 4) if stride1.saved_lse == 1"
-                        " else 1, tile.i))"
-                    ),
-                ),
-                ("estimate.part43", "cdiv(tile.i, estimate.part18) * cdiv(tile.r, estimate.part19) * estimate.part12"),
-                (
-                    "estimate.part44",
-                    (
-                        "max(min(min(1 if gcd(16, stride3.delta, stride1.delta, R) < 16"
-                        " else gcd(16, stride3.delta, stride1.delta, R), gcd(16, R), 4) if stride2.delta == 1"
-                        " else 1, tile.r), min(min(1 if gcd(16, stride3.delta, stride2.delta, I) < 16"
-                        " else gcd(16, stride3.delta, stride2.delta, I), 16, 4) if stride1.delta == 1 else 1, tile.i))"
-                    ),
-                ),
-                (
-                    "estimate.part45",
-                    (
-                        "16.0 + (0.0 + fitted.nest_registers * float(estimate.part13)) +"
-                        " max(max(max(0.0 + estimate.part21 +"
-                        " (float(bytes_of(T)) / 4.0 if estimate.part25 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part13) + float(estimate.part26) + fitted.nest_registers *"
-                        " float(max(estimate.part20, estimate.part13)), 0.0 +"
-                        " (float(bytes_of(T)) / 4.0 if estimate.part30 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part32) + (float(bytes_of(T)) / 4.0 if estimate.part36 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part37) + float(estimate.part38) +"
-                        " fitted.nest_registers * float(max(estimate.part32, estimate.part37))), 0.0 +"
-                        " (0.25 if estimate.part39 > 1 else fitted.nest_scalar_registers) * estimate.part40 +"
-                        " ((float(bytes_of(T)) / 4.0 if estimate.part7 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part41) if given.bias else 0.0) +"
-                        " (1.0 if estimate.part42 > 1 else fitted.nest_scalar_registers) * float(estimate.part43) +"
-                        " (1.0 if estimate.part44 > 1 else fitted.nest_scalar_registers) * float(estimate.part43) +"
-                        " estimate.part21 + float(estimate.part26) + fitted.nest_registers *"
-                        " float(max(estimate.part11 * cdiv(tile.i, estimate.part18), estimate.part41, estimate.part43,"
-                        " estimate.part20))), 0.0 + fitted.nest_registers * 1.0)"
-                    ),
-                ),
-                (
-                    "estimate.part46",
-                    "min(min(estimate.part45, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
-                ),
-                ("estimate.part47", "config.stages if estimate.part9 > 1 else 1"),
-                ("estimate.part48", "float(max(D, 1)) / float(cdiv(max(D, 1), tile.d))"),
-                ("estimate.part49", "float(max(I, 1)) / float(cdiv(max(I, 1), tile.i))"),
-                ("estimate.part50", "float(max(R, 1)) / float(cdiv(max(R, 1), tile.r))"),
-                ("estimate.part51", "float(max(G, 1)) / float(cdiv(max(G, 1), tile.g))"),
-                (
-                    "estimate.part52",
-                    "1.0 * estimate.part48 * estimate.part49 * estimate.part50 * estimate.part51 * float(bytes_of(T))",
-                ),
-                ("estimate.part53", "float(max(J, 1)) / float(cdiv(max(J, 1), tile.j))"),
-                ("estimate.part54", "1.0 * estimate.part48 * estimate.part53 * estimate.part51 * float(bytes_of(T))"),
-                ("estimate.part55", "float(max(E, 1)) / float(cdiv(max(E, 1), tile.e))"),
-                (
-                    "estimate.part56",
-                    "1.0 * estimate.part55 * estimate.part49 * estimate.part50 * estimate.part51 * float(bytes_of(T))",
-                ),
-                ("estimate.part57", "1.0 * estimate.part55 * estimate.part53 * estimate.part51 * float(bytes_of(T))"),
-                ("estimate.part58", "1.0 * estimate.part53 * estimate.part49 * 1.0"),
-                (
-                    "estimate.part59",
-                    "1.0 * estimate.part53 * estimate.part49 * estimate.part50 * estimate.part51 * float(bytes_of(T))",
-                ),
-                ("estimate.part60", "1.0 * estimate.part49 * estimate.part50 * estimate.part51 * 4.0"),
-                (
-                    "estimate.part61",
-                    (
-                        "max(min(min(min(rate.registers / estimate.part46, rate.threads) /"
-                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(max(max(float(estimate.part47 - 1) * (0.0 + estimate.part52 + estimate.part54),"
-                        " float(estimate.part47 - 1) * (0.0 + estimate.part56 + estimate.part57)), 0.0 *"
-                        " (0.0 + estimate.part58 + (estimate.part59 if given.bias else 0.0) + estimate.part60 +"
-                        " estimate.part60 + estimate.part52)), 0.0), 1.0)), 32.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part62", "tiles(B, 1) * tiles(G, tile.g) * tiles(J, tile.j) * tiles(D, tile.d)"),
-                ("estimate.part63", "float(B * G * J * D * bytes_of(T))"),
-                ("estimate.part64", "B * G * R * I"),
-                ("estimate.part65", "float(min(estimate.part64 * E, estimate.part0 * E) * bytes_of(T))"),
-                ("estimate.part66", "float(B * G * J * E * bytes_of(T))"),
-                ("estimate.part67", "float(min(B * J * I, B * I * J))"),
-                ("estimate.part68", "float(min(B * G * J * R * I, estimate.part0 * J) * bytes_of(T))"),
-                ("estimate.part69", "float(min(estimate.part64, estimate.part0) * 4)"),
-                ("estimate.part70", "cdiv(R, tile.r) * cdiv(I, tile.i)"),
-                ("estimate.part71", "float(estimate.part70 * cdiv(D, tile.d))"),
-                ("estimate.part72", "estimate.part50 * (estimate.part51 if estimate.part50 >= float(R) else 1.0)"),
-                (
-                    "estimate.part73",
-                    (
-                        "estimate.part52 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(max(1.0, estimate.part72 if stride3.q == 1 else 1.0), estimate.part49 *"
-                        " (estimate.part50 if estimate.part49 >= float(stride3.q) else 1.0) if stride2.q == 1"
-                        " else 1.0), estimate.part48 * (estimate.part49 if estimate.part48 >= float(stride2.q)"
-                        " else 1.0) if stride1.q == 1 else 1.0) * float(bytes_of(T)))) *"
-                        " (fitted.nest_l1_hit if estimate.part1 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0"
-                    ),
-                ),
-                ("estimate.part74", "float(estimate.part70 * cdiv(E, tile.e))"),
-                ("estimate.part75", "fitted.nest_l1_hit if estimate.part69 <= float(gpu.shared_bytes // 2) else 1.0"),
-                (
-                    "estimate.part76",
-                    (
-                        "(0.0 + estimate.part71 * (0.0 + estimate.part73 + estimate.part54 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part51 if stride3.k == 1 else 1.0),"
-                        " estimate.part53 * (estimate.part51 if estimate.part53 >= float(stride3.k) else 1.0)"
-                        " if stride2.k == 1 else 1.0), estimate.part48 *"
-                        " (estimate.part53 if estimate.part48 >= float(stride2.k) else 1.0) if stride1.k == 1"
-                        " else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0) + estimate.part74 *"
-                        " (0.0 + estimate.part56 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(max(1.0, estimate.part72 if stride3.do == 1 else 1.0), estimate.part49 *"
-                        " (estimate.part50 if estimate.part49 >= float(stride3.do) else 1.0) if stride2.do == 1"
-                        " else 1.0), estimate.part55 * (estimate.part49 if estimate.part55 >= float(stride2.do)"
-                        " else 1.0) if stride1.do == 1 else 1.0) * float(bytes_of(T)))) *"
-                        " (fitted.nest_l1_hit if estimate.part65 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
-                        " estimate.part57 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(max(1.0, estimate.part51 if stride3.v == 1 else 1.0), estimate.part53 *"
-                        " (estimate.part51 if estimate.part53 >= float(stride3.v) else 1.0) if stride2.v == 1"
-                        " else 1.0), estimate.part55 * (estimate.part53 if estimate.part55 >= float(stride2.v)"
-                        " else 1.0) if stride1.v == 1 else 1.0) * float(bytes_of(T)))) *"
-                        " (fitted.nest_l1_hit if estimate.part66 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0) +"
-                        " float(estimate.part70) * (0.0 + estimate.part58 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part49 if stride2.mask == 1 else 1.0),"
-                        " estimate.part53 * (estimate.part49 if estimate.part53 >= float(stride2.mask) else 1.0)"
-                        " if stride1.mask == 1 else 1.0) * 1.0)) *"
-                        " (fitted.nest_l1_hit if estimate.part67 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
-                        " (estimate.part59 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(max(1.0, estimate.part72 if stride3.bias == 1 else 1.0), estimate.part49 *"
-                        " (estimate.part50 if estimate.part49 >= float(stride3.bias) else 1.0)"
-                        " if stride2.bias == 1 else 1.0), estimate.part53 *"
-                        " (estimate.part49 if estimate.part53 >= float(stride2.bias) else 1.0)"
-                        " if stride1.bias == 1 else 1.0) * float(bytes_of(T)))) if given.bias else 0.0) *"
-                        " (fitted.nest_l1_hit if estimate.part68 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
-                        " estimate.part60 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part72 if stride2.saved_lse == 1 else 1.0), estimate.part49 *"
-                        " (estimate.part50 if estimate.part49 >= float(stride2.saved_lse) else 1.0)"
-                        " if stride1.saved_lse == 1 else 1.0) * 4.0)) * estimate.part75 / 1.0 + estimate.part60 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part72 if stride2.delta == 1 else 1.0),"
-                        " estimate.part49 * (estimate.part50 if estimate.part49 >= float(stride2.delta) else 1.0)"
-                        " if stride1.delta == 1 else 1.0) * 4.0)) * estimate.part75 / 1.0 + estimate.part73) + 0.0 +"
-                        " 1.0 * (0.0 + estimate.part54 * (1.0 + fitted.nest_store_run /"
-                        " (max(max(max(1.0, estimate.part51 if stride3.dk == 1 else 1.0), estimate.part53 *"
-                        " (estimate.part51 if estimate.part53 >= float(stride3.dk) else 1.0) if stride2.dk == 1"
-                        " else 1.0), estimate.part48 * (estimate.part53 if estimate.part48 >= float(stride2.dk)"
-                        " else 1.0) if stride1.dk == 1 else 1.0) * float(bytes_of(T))))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part45 - estimate.part46) * float(config.warps * gpu.warp_size) *"
-                        " float(max(estimate.part70 * cdiv(D, tile.d), estimate.part70 * cdiv(E, tile.e),"
-                        " estimate.part70, cdiv(R, tile.r), 1)))) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part77", "float(cdiv(estimate.part62, gpu.sms)) * estimate.part76 / rate.clock"),
-                (
-                    "estimate.part78",
-                    (
-                        "(fitted.nest_access * float(cdiv(estimate.part20, estimate.part17)) +"
-                        " (0.0 if min(estimate.part17, cdiv(tile.d * tile.i * tile.r * tile.g, config.warps *"
-                        " gpu.warp_size)) == estimate.part9"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part20))) / 1.0"
-                    ),
-                ),
-                ("estimate.part79", "cdiv(tile.d * tile.j * tile.g, config.warps * gpu.warp_size)"),
-                ("estimate.part80", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part13)"),
-                (
-                    "estimate.part81",
-                    "fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part47 > 1 else 0.0)",
-                ),
-                ("estimate.part82", "cdiv(tile.i * tile.r * tile.g, config.warps * gpu.warp_size)"),
-                ("estimate.part83", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part43)"),
-                ("estimate.part84", "gcd(16, stride4.dk, stride2.dk, stride1.dk, G)"),
-                ("estimate.part85", "gcd(16, stride4.dk, stride3.dk, stride1.dk, J)"),
-                ("estimate.part86", "gcd(16, stride4.dk, stride3.dk, stride2.dk, D)"),
-                (
-                    "estimate.part87",
-                    (
-                        "max(min(min(estimate.part4 if estimate.part84 < 16"
-                        " else estimate.part84, 16, 16 // bytes_of(T)) if stride3.dk == 1 else 1, tile.g),"
-                        " min(min(estimate.part4 if estimate.part85 < 16 else estimate.part85, 16, 16 // bytes_of(T))"
-                        " if stride2.dk == 1 else 1, tile.j),"
-                        " min(min(estimate.part4 if estimate.part86 < 16 else estimate.part86, 16, 16 // bytes_of(T))"
-                        " if stride1.dk == 1 else 1, tile.d))"
-                    ),
-                ),
-                (
-                    "estimate.part88",
-                    (
-                        "min(tile.i, cdiv(gpu.warp_size * estimate.part9, tile.j * tile.d)) *"
-                        " min(tile.r, cdiv(gpu.warp_size * estimate.part9, tile.i * tile.j * tile.d))"
-                    ),
-                ),
-                (
-                    "estimate.part89",
-                    (
-                        "fitted.nest_prologue + (0.0 + estimate.part71 *"
-                        " (fitted.nest_issue * float(estimate.part26 * 3 + estimate.part20 + estimate.part13) +"
-                        " (0.0 + estimate.part78 + (fitted.nest_access * float(cdiv(estimate.part13, estimate.part25))"
-                        " + (0.0 if min(estimate.part25, estimate.part79) == estimate.part9 else estimate.part80)) /"
-                        " 1.0) + 0.0 + estimate.part81) + estimate.part74 *"
-                        " (fitted.nest_issue * float(estimate.part38 * 3 + estimate.part32 + estimate.part37) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part32, estimate.part30)) +"
-                        " (0.0 if min(estimate.part30, cdiv(tile.e * tile.i * tile.r * tile.g, config.warps *"
-                        " gpu.warp_size)) == estimate.part9"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part32))) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part37, estimate.part36)) +"
-                        " (0.0 if min(estimate.part36, cdiv(tile.e * tile.j * tile.g, config.warps * gpu.warp_size))"
-                        " == estimate.part9 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part37))) / 1.0) + 0.0 + estimate.part81) + float(estimate.part70) *"
-                        " (fitted.nest_issue * float(estimate.part41 *"
-                        " (27 + (32 if given.cap else 0) + (3 if given.bias else 0)) + estimate.part11 *"
-                        " cdiv(tile.i, estimate.part18) + estimate.part26 * 3 + estimate.part43 * 4 + estimate.part20)"
-                        " + (0.0 + (fitted.nest_access * float(cdiv(estimate.part11 * cdiv(tile.i, estimate.part18),"
-                        " estimate.part39)) + (0.0 if min(estimate.part39,"
-                        " cdiv(tile.j * tile.i, config.warps * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part40)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part41, estimate.part7)) / 1.0 if given.bias"
-                        " else 0.0) + (fitted.nest_access * float(cdiv(estimate.part43, estimate.part42)) +"
-                        " (0.0 if min(estimate.part42, estimate.part82) == 0 else estimate.part83)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part43, estimate.part44)) +"
-                        " (0.0 if min(estimate.part44, estimate.part82) == 0 else estimate.part83)) / 1.0 +"
-                        " estimate.part78) + (0.0 + float(estimate.part41) *"
-                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, cdiv(tile.d, estimate.part9)))) +"
-                        " (fitted.nest_across_warps if estimate.part10 >"
-                        " min(gpu.warp_size, cdiv(tile.d, estimate.part9)) else 0.0)) * 1.0 + float(estimate.part41) *"
-                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, cdiv(tile.e, estimate.part9)))) +"
-                        " (fitted.nest_across_warps if estimate.part31 >"
-                        " min(gpu.warp_size, cdiv(tile.e, estimate.part9)) else 0.0)) * 1.0) +"
-                        " (fitted.nest_step / 1.0 + 0.0)) + float(cdiv(R, tile.r)) *"
-                        " (fitted.nest_issue * float(cdiv(tile.r, estimate.part19) * estimate.part12) + 0.0 + 0.0 +"
-                        " (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part12 + estimate.part13) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part13, estimate.part87)) +"
-                        " (0.0 if min(estimate.part87, estimate.part79) == estimate.part9 else estimate.part80)) /"
-                        " 1.0) + (0.0 + float(estimate.part13) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part88)) +"
-                        " (fitted.nest_across_warps if estimate.part18 * estimate.part19 > estimate.part88 else 0.0))"
-                        " * 1.0) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part90",
-                    (
-                        "float(cdiv(estimate.part62, gpu.sms) * config.warps * gpu.warp_size) * estimate.part89 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                ("estimate.part91", "max(float(cdiv(estimate.part62, gpu.sms)) / estimate.part61, 1.0)"),
-                ("estimate.part92", "1.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part47 - 1)))"),
-                ("estimate.part93", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
-                (
-                    "estimate.part94",
-                    (
-                        "0.0 + estimate.part71 * estimate.part92 + estimate.part74 * estimate.part92 +"
-                        " float(estimate.part70) * (1.0 / estimate.part93) + float(cdiv(R, tile.r)) *"
-                        " (0.0 / estimate.part93) + 1.0 * (0.0 / estimate.part93)"
-                    ),
-                ),
-                ("estimate.part95", "float(estimate.part62) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.nest_warp_start", "4.06"),
-                ("fitted.nest_dram", "1.08"),
-                ("fitted.nest_l2_share", "0.305"),
-                ("fitted.nest_l2_bypassed", "1.85"),
-                ("fitted.nest_memory_latency", "169.0"),
-                ("fitted.nest_shuffle_latency", "9.58"),
-                ("fitted.nest_instruction_latency", "2.87"),
-                ("fitted.nest_queueing", "126.0"),
-                ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.nest_scalar_registers", "1.6"),
-                ("fitted.nest_registers", "1.03"),
-                ("fitted.nest_load_run", "52.6"),
-                ("fitted.nest_l1_hit", "0.235"),
-                ("fitted.nest_store_run", "143.0"),
-                ("fitted.nest_spill_bytes", "5.32"),
-                ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_access", "7.56"),
-                ("fitted.nest_conversion", "8.58"),
-                ("fitted.nest_converted", "1.04"),
-                ("fitted.nest_step", "24.6"),
-                ("fitted.nest_staged", "21.1"),
-                ("fitted.nest_prologue", "40.1"),
-                ("fitted.nest_issue", "0.414"),
-                ("fitted.nest_shuffle", "0.876"),
-                ("fitted.nest_across_warps", "25.9"),
-                ("fitted.nest_pipelined", "0.837"),
-                ("fitted.nest_dispatch", "1.96"),
-                (
-                    "invariance.outgrows_plan",
-                    (
-                        "(B * G * R * J * I if given.bias else 0) > 16 *"
-                        " max(B * G * R * I * E + B * G * R * I + B * G * R * I + B * G * R * I * D + B * G * J * D +"
-                        " B * G * J * E + B * I * J + B * G * J * D, 262144)"
-                    ),
-                ),
-                ("invariance.batch", "B + G + R + J"),
-                ("invariance.is_requested", "False"),
-            ),
-            legal=(
-                "max(launch.elements, 1) <= 65536",
-                "config.warps * gpu.warp_size <= 1024",
-                "gpu.pdl or config.overlap == 'none'",
-            ),
-            sensible=(
-                "tile.e <= next_power_of_2(E)",
-                "tile.d <= next_power_of_2(D)",
-                "tile.j <= next_power_of_2(J)",
-                "tile.i <= next_power_of_2(I)",
-                "tile.r <= next_power_of_2(R)",
-                "tile.g <= next_power_of_2(G)",
-                (
-                    "min(64, next_power_of_2(E) * next_power_of_2(D) * next_power_of_2(J) * next_power_of_2(I) *"
-                    " next_power_of_2(R) * next_power_of_2(G)) <= launch.elements"
-                ),
-                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
-                "launch.elements <= 128 * config.warps * gpu.warp_size",
-            ),
-            launches=(
-                runtime.Launch(
-                    "masked_attention_backward_dk_looped",
-                    programs="tiles(B, 1) * tiles(G, tile.g) * tiles(J, tile.j) * tiles(D, tile.d)",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("do", "saved_lse", "delta", "q", "k", "v", "mask", "bias", "dk"),
-                    scalars=("cap", "scale"),
-                    values=(
-                        "tiles(D, tile.d)",
-                        "tiles(J, tile.j)",
-                        "tiles(G, tile.g)",
-                        "J",
-                        "D",
-                        "I",
-                        "E",
-                        "G",
-                        "R",
-                        "dtype(call.int)",
-                        "tile.g",
-                        "tile.j",
-                        (
-                            "gcd(16, J, D, E, stride3.mask, stride2.mask, stride4.bias if given.bias"
-                            " else 0, stride3.bias if given.bias else 0, stride2.bias if given.bias"
-                            " else 0, stride4.q, stride3.q, stride2.q, stride4.k, stride3.k, stride2.k, stride4.do,"
-                            " stride3.do, stride2.do, stride4.v, stride3.v, stride2.v, stride4.dk, stride3.dk,"
-                            " stride2.dk) if gcd(16, J, D, E, stride3.mask, stride2.mask, stride4.bias"
-                            " if given.bias else 0, stride3.bias if given.bias else 0, stride2.bias if given.bias"
-                            " else 0, stride4.q, stride3.q, stride2.q, stride4.k, stride3.k, stride2.k, stride4.do,"
-                            " stride3.do, stride2.do, stride4.v, stride3.v, stride2.v, stride4.dk, stride3.dk,"
-                            " stride2.dk) < 16 else 1"
-                        ),
-                        "divides(tile.j, J)",
-                        "tile.d",
-                        "divides(tile.d, D)",
-                        "config.overlap",
-                        "tile.r",
-                        "tile.i",
-                        "given.bias",
-                        "config.stages",
-                        "tile.e",
-                        "divides(tile.e, E)",
-                        "given.cap",
-                        "dtype(T)",
-                        "'evict_first' if config.cache == 'bypass' else ''",
-                    ),
-                ),
-            ),
-        ),
-        runtime.Variant(
-            name="slabs_j_operands_stream",
-            digest="c77f2b20d297",
-            applies=(
-                "(B * G * R * j_slab_length * I if given.bias else 0) <= 16 *"
-                " max(B * G * R * I * E + B * G * R * I + B * G * R * I + B * G * R * I * D + B * G * J * D + B * G *"
-                " J * E + B * I * J + B * G * J * D, 262144) and max(D, E) <= 1024"
-                " and D <= (1024 if gpu.shared_bytes > 200000 and bytes_of(T) <= 2 else 512) and I > 0"
-            ),
-            preferred=(
-                "(B * G * R * J * I if given.bias else 0) > 16 *"
-                " max(B * G * R * I * E + B * G * R * I + B * G * R * I + B * G * R * I * D + B * G * J * D + B * G *"
-                " J * E + B * I * J + B * G * J * D, 262144)"
-                " or (B * G * R * J * I if given.bias else 0) > 134217728 and J >= 512"
-            ),
-            knobs=(
-                runtime.Knob(
-                    "tile.i_1",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(I, min(gpu.tile, max(512, B * G * R * j_slab_length * I // (2 * gpu.sms)), 64))",
-                    alternatives=(
-                        (
-                            "fit(I, min(gpu.tile, max(512, B * G * R * j_slab_length * I // (2 * gpu.sms)), 64"
-                            " if 8 * I >= 448 * cdiv(I, 64) else 32 if 8 * I >= 224 * cdiv(I, 32) else 16)"
-                            " if 5 * I < 4 * fit(I, min(gpu.tile,"
-                            " max(512, B * G * R * j_slab_length * I // (2 * gpu.sms)), 64)) *"
-                            " cdiv(I, fit(I, min(gpu.tile, max(512, B * G * R * j_slab_length * I // (2 * gpu.sms)),"
-                            " 64))) else min(gpu.tile, max(512, B * G * R * j_slab_length * I // (2 * gpu.sms)), 64))"
-                        ),
-                    ),
-                    group="_1",
-                ),
-                runtime.Knob(
-                    "cache_1",
-                    ("default", "stream", "bypass"),
-                    (
-                        "'stream' if 0.0 + float(B * G * R * j_slab_length * I * bytes_of(T)) <= rate.l2_bytes"
-                        " else 'default'"
-                    ),
-                    group="_1",
-                ),
-                runtime.Knob("order_1", ("inner", "outer"), "'inner'", group="_1"),
-                runtime.Knob(
-                    "tile.j_1",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    (
-                        "fit(j_slab_length, min(gpu.tile, max(512, B * G * R * j_slab_length * I // (2 * gpu.sms))) //"
-                        " tile.i_1)"
-                    ),
-                    alternatives=(
-                        (
-                            "fit(j_slab_length, min(min(gpu.tile,"
-                            " max(512, B * G * R * j_slab_length * I // (2 * gpu.sms))) // tile.i_1, 64)"
-                            " if 5 * j_slab_length < 4 * fit(j_slab_length,"
-                            " min(gpu.tile, max(512, B * G * R * j_slab_length * I // (2 * gpu.sms))) // tile.i_1) *"
-                            " cdiv(j_slab_length, fit(j_slab_length,"
-                            " min(gpu.tile, max(512, B * G * R * j_slab_length * I // (2 * gpu.sms))) // tile.i_1))"
-                            " else min(gpu.tile, max(512, B * G * R * j_slab_length * I // (2 * gpu.sms))) // tile.i_1)"
-                        ),
-                        (
-                            "fit(j_slab_length, min(min(gpu.tile,"
-                            " max(512, B * G * R * j_slab_length * I // (2 * gpu.sms))) // tile.i_1, 64"
-                            " if 8 * j_slab_length >= 448 * cdiv(j_slab_length, 64) else 32"
-                            " if 8 * j_slab_length >= 224 * cdiv(j_slab_length, 32) else 16)"
-                            " if 5 * j_slab_length < 4 * fit(j_slab_length,"
-                            " min(gpu.tile, max(512, B * G * R * j_slab_length * I // (2 * gpu.sms))) // tile.i_1) *"
-                            " cdiv(j_slab_length, fit(j_slab_length,"
-                            " min(gpu.tile, max(512, B * G * R * j_slab_length * I // (2 * gpu.sms))) // tile.i_1))"
-                            " else min(gpu.tile, max(512, B * G * R * j_slab_length * I // (2 * gpu.sms))) // tile.i_1)"
-                        ),
-                    ),
-                    group="_1",
-                ),
-                runtime.Knob(
-                    "tile.r_1",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    (
-                        "fit(R, min(gpu.tile, max(512, B * G * R * j_slab_length * I // (2 * gpu.sms))) //"
-                        " (tile.j_1 * tile.i_1))"
-                    ),
-                    group="_1",
-                ),
-                runtime.Knob(
-                    "warps_1",
-                    (1, 2, 4, 8, 16, 32),
-                    "fit(16, max(launch.elements_1 // 512, min(launch.elements_1 // 128, 4)))",
-                    group="_1",
-                ),
-                runtime.Knob(
-                    "overlap_1",
-                    ("none", "late", "early", "prefetch"),
-                    (
-                        "('late' if B * G * cdiv(R, tile.r_1) * cdiv(j_slab_length, tile.j_1) * cdiv(I, tile.i_1) *"
-                        " tile.r_1 * tile.j_1 * tile.i_1 > 16384 * gpu.sms"
-                        " and B * G * cdiv(R, tile.r_1) * cdiv(j_slab_length, tile.j_1) * cdiv(I, tile.i_1) * tile.r_1"
-                        " * tile.j_1 * tile.i_1 <= 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none'"
-                    ),
-                    group="_1",
-                ),
-                runtime.Knob(
-                    "operands",
-                    ("given", "aligned"),
-                    (
-                        "'given' if max(D, E) <= 1024 and D <="
-                        " (1024 if gpu.shared_bytes > 200000 and bytes_of(T) <= 2 else 512) and I > 0 else 'aligned'"
-                    ),
-                    alternatives=(
-                        (
-                            "'aligned' if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                            " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0)"
-                            " or not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                            " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0)"
-                            " or not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                            " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0)"
-                            " or not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                            " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0) else 'given'"
-                            " if max(D, E) <= 1024 and D <="
-                            " (1024 if gpu.shared_bytes > 200000 and bytes_of(T) <= 2 else 512) and I > 0"
-                            " else 'aligned'"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.j",
-                    (16, 32, 64, 128, 256),
-                    (
-                        "fit(16 if stream.rows <= 16 else 64,"
-                        " min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes)))"
-                    ),
-                    alternatives=(
-                        (
-                            "min(fit(16 if stream.rows <= 16"
-                            " else 64, min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes))), 16"
-                            " if stream.width > 256 and tiles(B, 1) * tiles(G, 1) * stream.rows <= 2 * gpu.sms"
-                            " else 32) if stream.rows <= 32 and tiles(B, 1) * tiles(G, 1) > gpu.sms"
-                            " or stream.width > 256 else fit(128,"
-                            " min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes)))"
-                            " if stream.rows >= 512 and (stream.width > 128 or gpu.capability != 90)"
-                            " else fit(16 if stream.rows <= 16"
-                            " else 64, min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes)))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.r_i",
-                    (16, 32, 64, 128, 256),
-                    (
-                        "max(fit(64 if tile.j > 32 or 4 *"
-                        " max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1) > gpu.sms"
-                        " or stream.key_bytes > 256 else 128,"
-                        " (min((gpu.shared_bytes * 7 // 8 - tile.j * stream.query_bytes) // 2, 65536)"
-                        " if tile.j < 64 else (gpu.shared_bytes * 7 // 8 - tile.j * stream.query_bytes) // 2) //"
-                        " (stream.key_bytes + tile.j * ((bytes_of(T) if given.bias else 0) + 1))), 16)"
-                    ),
-                    alternatives=(
-                        (
-                            "max(fit(32, (min((gpu.shared_bytes * 7 // 8 - tile.j * stream.query_bytes) // 2, 65536)"
-                            " if tile.j < 64 else (gpu.shared_bytes * 7 // 8 - tile.j * stream.query_bytes) // 2) //"
-                            " (stream.key_bytes + tile.j * ((bytes_of(T) if given.bias else 0) + 1))), 16)"
-                            " if tile.j > 16 and 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1) >"
-                            " gpu.sms else max(fit(64 if tile.j > 32"
-                            " or 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1) > gpu.sms"
-                            " or stream.key_bytes > 256 else 128,"
-                            " (min((gpu.shared_bytes * 7 // 8 - tile.j * stream.query_bytes) // 2, 65536)"
-                            " if tile.j < 64 else (gpu.shared_bytes * 7 // 8 - tile.j * stream.query_bytes) // 2) //"
-                            " (stream.key_bytes + tile.j * ((bytes_of(T) if given.bias else 0) + 1))), 16)"
-                        ),
-                        (
-                            "max(fit(128, (min((gpu.shared_bytes * 7 // 8 - tile.j * stream.query_bytes) // 2, 65536)"
-                            " if tile.j < 64 else (gpu.shared_bytes * 7 // 8 - tile.j * stream.query_bytes) // 2) //"
-                            " (stream.key_bytes + tile.j * ((bytes_of(T) if given.bias else 0) + 1))), 16)"
-                            " if tile.j > 16 and 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1) >"
-                            " gpu.sms and not (tile.j >= 64"
-                            " and ((stride2.bias_copy_2 % 16 if given.bias else 0) > 0 or stride2.mask % 16 > 0))"
-                            " else max(fit(64 if tile.j > 32"
-                            " or 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1) > gpu.sms"
-                            " or stream.key_bytes > 256 else 128,"
-                            " (min((gpu.shared_bytes * 7 // 8 - tile.j * stream.query_bytes) // 2, 65536)"
-                            " if tile.j < 64 else (gpu.shared_bytes * 7 // 8 - tile.j * stream.query_bytes) // 2) //"
-                            " (stream.key_bytes + tile.j * ((bytes_of(T) if given.bias else 0) + 1))), 16)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "warps",
-                    (1, 2, 4, 8, 16),
-                    "8 if tile.j * (stream.width + tile.r_i) > 16384 else 4",
-                    alternatives=(
-                        (
-                            "2 if gpu.capability and tile.j == 16"
-                            " and 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1) > gpu.sms"
-                            " and tile.j > 16 and tile.r_i * stream.key_bytes == 32768"
-                            " and stream.staged_bytes == stream.key_bytes else 8"
-                            " if tile.j * (stream.width + tile.r_i) > 16384 else 4"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "stages",
-                    (1, 2, 3, 4, 5),
-                    (
-                        "max(min(3, (gpu.shared_bytes * 7 // 8 - tile.j * stream.query_bytes) //"
-                        " (tile.r_i * (stream.key_bytes + tile.j * ((bytes_of(T) if given.bias else 0) + 1)))), 1)"
-                    ),
-                    alternatives=(
-                        (
-                            "max(min(2, (gpu.shared_bytes * 7 // 8 - tile.j * stream.query_bytes) //"
-                            " (tile.r_i * (stream.key_bytes + tile.j * ((bytes_of(T) if given.bias else 0) + 1)))), 1)"
-                            " if tile.j > 16 and 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1) >"
-                            " gpu.sms and tile.r_i > 32 else"
-                            " max(min(3, (gpu.shared_bytes * 7 // 8 - tile.j * stream.query_bytes) //"
-                            " (tile.r_i * (stream.key_bytes + tile.j * ((bytes_of(T) if given.bias else 0) + 1)))), 1)"
-                        ),
-                        (
-                            "3 if tile.j < 64 and max(min(2, (gpu.shared_bytes * 7 // 8 - tile.j * stream.query_bytes)"
-                            " // (tile.r_i * (stream.key_bytes + tile.j * ((bytes_of(T) if given.bias else 0) + 1)))),"
-                            " 1) > 1 and max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1) <= gpu.sms"
-                            " else max(min(3, (gpu.shared_bytes * 7 // 8 - tile.j * stream.query_bytes) //"
-                            " (tile.r_i * (stream.key_bytes + tile.j * ((bytes_of(T) if given.bias else 0) + 1)))), 1)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "registers",
-                    (128, 168, 255),
-                    (
-                        "128 if gpu.capability and tile.j == 16"
-                        " and 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1) > gpu.sms"
-                        " and max(config.stages - 1, 1) * tile.r_i * stream.staged_bytes <= 32768"
-                        " and config.warps == 4 else 255"
-                    ),
-                    alternatives=(
-                        (
-                            "168 if stream.key_bytes + tile.j * ((bytes_of(T) if given.bias else 0) + 1) >"
-                            " stream.key_bytes and tile.j == 64 and config.warps * gpu.warp_size == 128"
-                            " and gpu.capability > 0 and 3 *"
-                            " (tile.j * stream.query_bytes + tile.r_i *"
-                            " (stream.key_bytes + (config.stages - 1) *"
-                            " (stream.key_bytes + tile.j * ((bytes_of(T) if given.bias else 0) + 1)))) <"
-                            " gpu.shared_bytes else 128 if gpu.capability and tile.j == 16"
-                            " and 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1) > gpu.sms"
-                            " and max(config.stages - 1, 1) * tile.r_i * stream.staged_bytes <= 32768"
-                            " and config.warps == 4 else 255"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "group",
-                    (1, 8, 64, 512),
-                    (
-                        "(64 if stream.mean_seen + 64 < stream.most_seen and tiles(B, 1) * tiles(G, 1) > 8"
-                        " and float(min(tiles(B, 1) * tiles(G, 1), 64) *"
-                        " (stream.columns * stream.key_bytes + stream.rows * (stream.query_bytes + 2 * stream.width)))"
-                        " <= rate.l2_bytes else 8) if tiles(B, 1) * tiles(G, 1) > 1 else 1"
-                    ),
-                ),
-                runtime.Knob("empty", ("skip", "compute"), "'compute'"),
-                runtime.Knob(
-                    "split.r_i",
-                    (
-                        1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 18, 20, 22, 24, 26, 28, 30, 32, 36, 40,
-                        44, 48, 52, 56, 60, 64, 72, 80, 88, 96, 104, 112, 120, 128,
-                    ),
-                    (
-                        "max(min(2 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1),"
-                        " cdiv(stream.columns, tile.r_i) if stream.columns >= 2 * stream.rows else 1) //"
-                        " fit(128, min(2 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1),"
-                        " cdiv(stream.columns, tile.r_i) if stream.columns >= 2 * stream.rows else 1) // 8) *"
-                        " fit(128, min(2 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1),"
-                        " cdiv(stream.columns, tile.r_i) if stream.columns >= 2 * stream.rows else 1) // 8), 1)"
-                    ),
-                    alternatives=(
-                        (
-                            "max(min(0 // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1),"
-                            " cdiv(stream.columns, tile.r_i) if stream.columns >= 2 * stream.rows else 1) //"
-                            " fit(128, min(0 // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1),"
-                            " cdiv(stream.columns, tile.r_i) if stream.columns >= 2 * stream.rows else 1) // 8) *"
-                            " fit(128, min(0 // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1),"
-                            " cdiv(stream.columns, tile.r_i) if stream.columns >= 2 * stream.rows else 1) // 8), 1)"
-                        ),
-                        (
-                            "max(min(gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1),"
-                            " cdiv(stream.columns, tile.r_i) if stream.columns >= 2 * stream.rows else 1) //"
-                            " fit(128, min(gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1),"
-                            " cdiv(stream.columns, tile.r_i) if stream.columns >= 2 * stream.rows else 1) // 8) *"
-                            " fit(128, min(gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1),"
-                            " cdiv(stream.columns, tile.r_i) if stream.columns >= 2 * stream.rows else 1) // 8), 1)"
-                        ),
-                        (
-                            "max(min(4 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1),"
-                            " cdiv(stream.columns, tile.r_i) if stream.columns >= 2 * stream.rows else 1) //"
-                            " fit(128, min(4 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j),"
-                            " 1), cdiv(stream.columns, tile.r_i) if stream.columns >= 2 * stream.rows else 1) // 8) *"
-                            " fit(128, min(4 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j),"
-                            " 1), cdiv(stream.columns, tile.r_i) if stream.columns >= 2 * stream.rows else 1) // 8), 1)"
-                        ),
-                        (
-                            "max(min(6 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1),"
-                            " cdiv(stream.columns, tile.r_i) if stream.columns >= 2 * stream.rows else 1) //"
-                            " fit(128, min(6 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j),"
-                            " 1), cdiv(stream.columns, tile.r_i) if stream.columns >= 2 * stream.rows else 1) // 8) *"
-                            " fit(128, min(6 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j),"
-                            " 1), cdiv(stream.columns, tile.r_i) if stream.columns >= 2 * stream.rows else 1) // 8), 1)"
-                        ),
-                        (
-                            "max(min(8 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1),"
-                            " cdiv(stream.columns, tile.r_i) if stream.columns >= 2 * stream.rows else 1) //"
-                            " fit(128, min(8 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j),"
-                            " 1), cdiv(stream.columns, tile.r_i) if stream.columns >= 2 * stream.rows else 1) // 8) *"
-                            " fit(128, min(8 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j),"
-                            " 1), cdiv(stream.columns, tile.r_i) if stream.columns >= 2 * stream.rows else 1) // 8), 1)"
-                        ),
-                    ),
-                ),
-                runtime.Knob("merge", (8, 16, 32, 64, 128, 256), "128"),
-                runtime.Knob("overlap", ("none", "within", "late", "early"), "'late' if gpu.pdl else 'none'"),
-            ),
-            estimate=(
-                "float(slab.count) * (0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps_1)) /"
-                " rate.clock + overlapped(fitted.nest_dram *"
-                " (0.0 + (float(min(estimate.part0_1, B * G * R * I * J) * bytes_of(T)) if given.bias else 0.0) +"
-                " (0.0 + (float(estimate.part0_1 * bytes_of(T)) *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes *"
-                " (fitted.nest_l2_bypassed if config.cache_1 == 'bypass' else 1.0) /"
-                " max(float(estimate.part0_1 * bytes_of(T)), 1.0), 0.0) if given.bias else 0.0))) / rate.memory,"
-                " estimate.part19_1, estimate.part25_1,"
-                " (estimate.part26_1 * (estimate.part27_1 * fitted.nest_memory_latency + 0.0 *"
-                " fitted.nest_shuffle_latency + estimate.part24_1 *"
-                " max(float(config.warps_1) / 4.0, fitted.nest_instruction_latency) + estimate.part18_1) +"
-                " max(estimate.part26_1 * estimate.part27_1 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part28_1) + fitted.nest_not_overlapped *"
-                " (estimate.part19_1 + estimate.part25_1 + estimate.part28_1) if given.bias else 0.0) +"
-                " (0.0 + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
-                " (estimate.part1 * float(D) if abs(estimate.part1 * float(D)) >= 4.611686018427388e+18"
-                " else float(estimate.part2)) * float(bytes_of(T)) / rate.memory if config.operands == 'aligned'"
-                " and estimate.part0 else 0.0) + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy"
-                " * (estimate.part1 * float(E) if abs(estimate.part1 * float(E)) >= 4.611686018427388e+18"
-                " else float(B * G * J * E)) * float(bytes_of(T)) / rate.memory if config.operands == 'aligned'"
-                " and estimate.part3 else 0.0) + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy"
-                " * (estimate.part5 * float(D) if abs(estimate.part5 * float(D)) >= 4.611686018427388e+18"
-                " else float(estimate.part6 * D)) * float(bytes_of(T)) / rate.memory"
-                " if config.operands == 'aligned' and estimate.part4 else 0.0) +"
-                " (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
-                " (estimate.part5 * float(E) if abs(estimate.part5 * float(E)) >= 4.611686018427388e+18"
-                " else float(estimate.part6 * E)) * float(bytes_of(T)) / rate.memory"
-                " if config.operands == 'aligned' and estimate.part7 else 0.0) +"
-                " ((fitted.stream_launch + estimate.part13) / rate.clock +"
-                " overlapped(0.0 + estimate.part19 * estimate.part22 / rate.clock + estimate.part19 * estimate.part26"
-                " / rate.clock + estimate.part19 * estimate.part32 / rate.clock + estimate.part19 * estimate.part33 /"
-                " rate.clock + estimate.part19 * estimate.part37 / rate.clock,"
-                " max((estimate.part39 - 1.0) * estimate.part13 + estimate.part39 * estimate.part18 * estimate.part41,"
-                " float(cdiv(estimate.part17, split.r_i)) * estimate.part41) / rate.clock, estimate.part19 *"
-                " estimate.part40 / rate.clock, estimate.part42 if stream.mean_seen + 64 < stream.most_seen"
-                " or estimate.part39 <= 1.0 else max(estimate.part42, estimate.part42 *"
-                " ((estimate.part39 - 1.0) * estimate.part38 * float(gpu.sms) / float(estimate.part15)) +"
-                " estimate.part18 * estimate.part41 * fitted.stream_tail / rate.clock))) +"
-                " (fitted.stream_launch / rate.clock if stream.redo_launch else 0.0) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part45)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part47 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part47, 1.0), 0.0) +"
-                " (0.0 + float(min(estimate.part46, estimate.part2) * bytes_of(T)))) / rate.memory, estimate.part66,"
-                " estimate.part73, (estimate.part74 *"
-                " (estimate.part75 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part43, estimate.part60))) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part72 *"
-                " max(float(estimate.part45) / 4.0, fitted.nest_instruction_latency) + estimate.part65) +"
-                " max(estimate.part74 * estimate.part75 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part76) + fitted.nest_not_overlapped *"
-                " (estimate.part66 + estimate.part73 + estimate.part76) if split.r_i > 1 else 0.0)))"
-            ),
-            slabs="slab.count",
-            terms=(
-                ("aligned.bias_copy_2", "True"),
-                ("bytes.bias_copy_2", "bytes_of(T)"),
-                ("stride5.bias_copy_2", "G * R * j_slab_length * cdiv(I, 16) * 16 if B > 1 else 0"),
-                ("stride4.bias_copy_2", "R * j_slab_length * cdiv(I, 16) * 16 if G > 1 else 0"),
-                ("stride3.bias_copy_2", "j_slab_length * cdiv(I, 16) * 16 if R > 1 else 0"),
-                ("stride2.bias_copy_2", "cdiv(I, 16) * 16 if j_slab_length > 1 else 0"),
-                ("stride1.bias_copy_2", "1 if I > 1 else 0"),
-                ("span.bias_copy_2", "B * G * R * j_slab_length * cdiv(I, 16) * 16"),
-                ("launch.elements_1", "tile.r_1 * tile.j_1 * tile.i_1"),
-                ("estimate.part0_1", "B * G * R * j_slab_length * I"),
-                (
-                    "estimate.part1_1",
-                    (
-                        "tiles(B, 1) * tiles(G, 1) * tiles(R, tile.r_1) * tiles(j_slab_length, tile.j_1) *"
-                        " tiles(I, tile.i_1)"
-                    ),
-                ),
-                ("estimate.part2_1", "float(max(I, 1)) / float(cdiv(max(I, 1), tile.i_1))"),
-                ("estimate.part3_1", "float(max(j_slab_length, 1)) / float(cdiv(max(j_slab_length, 1), tile.j_1))"),
-                ("estimate.part4_1", "float(max(R, 1)) / float(cdiv(max(R, 1), tile.r_1))"),
-                (
-                    "estimate.part5_1",
-                    "1.0 * estimate.part2_1 * estimate.part3_1 * estimate.part4_1 * float(bytes_of(T))",
-                ),
-                (
-                    "estimate.part6_1",
-                    (
-                        "gcd(16, stride4.bias if given.bias else 0, stride2.bias if given.bias else 0, stride1.bias"
-                        " if given.bias else 0, R)"
-                    ),
-                ),
-                (
-                    "estimate.part7_1",
-                    (
-                        "gcd(16, j_slab_length, I, stride4.bias if given.bias else 0, stride3.bias if given.bias"
-                        " else 0, stride2.bias if given.bias else 0, stride5.bias_copy_2 if given.bias"
-                        " else 0, stride4.bias_copy_2 if given.bias else 0, stride3.bias_copy_2 if given.bias"
-                        " else 0, stride2.bias_copy_2 if given.bias else 0)"
-                    ),
-                ),
-                ("estimate.part8_1", "max(estimate.part7_1 if estimate.part7_1 < 16 else 1, 1)"),
-                (
-                    "estimate.part9_1",
-                    (
-                        "gcd(16, stride4.bias if given.bias else 0, stride3.bias if given.bias else 0, stride1.bias"
-                        " if given.bias else 0, I)"
-                    ),
-                ),
-                (
-                    "estimate.part10_1",
-                    (
-                        "gcd(16, stride4.bias if given.bias else 0, stride3.bias if given.bias else 0, stride2.bias"
-                        " if given.bias else 0, j_slab_length)"
-                    ),
-                ),
-                (
-                    "estimate.part11_1",
-                    (
-                        "max(min(min(estimate.part8_1 if estimate.part6_1 < 16"
-                        " else estimate.part6_1, gcd(16, R), 16 // bytes_of(T)) if stride3.bias == 1"
-                        " else 1, tile.r_1), min(min(estimate.part8_1 if estimate.part9_1 < 16"
-                        " else estimate.part9_1, 16, 16 // bytes_of(T)) if stride2.bias == 1 else 1, tile.i_1),"
-                        " min(min(estimate.part8_1 if estimate.part10_1 < 16"
-                        " else estimate.part10_1, gcd(16, j_slab_start), 16 // bytes_of(T)) if stride1.bias == 1"
-                        " else 1, tile.j_1))"
-                    ),
-                ),
-                (
-                    "estimate.part12_1",
-                    (
-                        "max(min(estimate.part11_1 if given.bias"
-                        " else 0, tile.r_1 * tile.j_1 * tile.i_1 // (config.warps_1 * gpu.warp_size)), 1)"
-                    ),
-                ),
-                (
-                    "estimate.part13_1",
-                    "cdiv(tile.j_1, min(tile.j_1, cdiv(config.warps_1 * gpu.warp_size * estimate.part12_1, tile.i_1)))",
-                ),
-                (
-                    "estimate.part14_1",
-                    (
-                        "cdiv(tile.r_1, min(tile.r_1, cdiv(config.warps_1 * gpu.warp_size * estimate.part12_1,"
-                        " tile.j_1 * tile.i_1)))"
-                    ),
-                ),
-                (
-                    "estimate.part15_1",
-                    (
-                        "cdiv(tile.i_1, min(config.warps_1 * gpu.warp_size, cdiv(tile.i_1, estimate.part12_1))) *"
-                        " estimate.part13_1 * estimate.part14_1"
-                    ),
-                ),
-                (
-                    "estimate.part16_1",
-                    (
-                        "16.0 + (0.0 + ((float(bytes_of(T)) / 4.0 if estimate.part11_1 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part15_1) if given.bias else 0.0) + 0.0"
-                        " + fitted.nest_registers * float(estimate.part15_1)) + 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part17_1",
-                    "min(min(estimate.part16_1, 255.0), rate.registers / float(config.warps_1 * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part18_1",
-                    (
-                        "(0.0 + 1.0 * (0.0 + (estimate.part5_1 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part4_1 if stride3.bias == 1"
-                        " else 1.0), estimate.part2_1 * (estimate.part4_1"
-                        " if estimate.part2_1 >= float(stride3.bias) else 1.0) if stride2.bias == 1 else 1.0),"
-                        " estimate.part3_1 * (estimate.part2_1 if estimate.part3_1 >= float(stride2.bias) else 1.0)"
-                        " if stride1.bias == 1 else 1.0) * float(bytes_of(T)))) if given.bias else 0.0) * 1.0 / 1.0 +"
-                        " (estimate.part5_1 * (1.0 + fitted.nest_store_run /"
-                        " (max(max(max(1.0, estimate.part4_1 if stride3.bias_copy_2 == 1 else 1.0), estimate.part3_1 *"
-                        " (estimate.part4_1 if estimate.part3_1 >= float(stride3.bias_copy_2) else 1.0)"
-                        " if stride2.bias_copy_2 == 1 else 1.0), estimate.part2_1 *"
-                        " (estimate.part3_1 if estimate.part2_1 >= float(stride2.bias_copy_2) else 1.0)"
-                        " if stride1.bias_copy_2 == 1 else 1.0) * float(bytes_of(T)))) if given.bias else 0.0)) +"
-                        " fitted.nest_spill_bytes * ((estimate.part16_1 - estimate.part17_1) *"
-                        " float(config.warps_1 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part19_1", "float(cdiv(estimate.part1_1, gpu.sms)) * estimate.part18_1 / rate.clock"),
-                (
-                    "estimate.part20_1",
-                    (
-                        "gcd(16, stride5.bias_copy_2 if given.bias else 0, stride4.bias_copy_2 if given.bias"
-                        " else 0, stride2.bias_copy_2 if given.bias else 0, stride1.bias_copy_2 if given.bias"
-                        " else 0, R)"
-                    ),
-                ),
-                (
-                    "estimate.part21_1",
-                    (
-                        "gcd(16, stride5.bias_copy_2 if given.bias else 0, stride4.bias_copy_2 if given.bias"
-                        " else 0, stride3.bias_copy_2 if given.bias else 0, stride1.bias_copy_2 if given.bias"
-                        " else 0, j_slab_length)"
-                    ),
-                ),
-                (
-                    "estimate.part22_1",
-                    (
-                        "gcd(16, stride5.bias_copy_2 if given.bias else 0, stride4.bias_copy_2 if given.bias"
-                        " else 0, stride3.bias_copy_2 if given.bias else 0, stride2.bias_copy_2 if given.bias"
-                        " else 0, I)"
-                    ),
-                ),
-                (
-                    "estimate.part23_1",
-                    (
-                        "max(min(min(estimate.part8_1 if estimate.part20_1 < 16"
-                        " else estimate.part20_1, 16, 16 // bytes_of(T)) if stride3.bias_copy_2 == 1"
-                        " else 1, tile.r_1), min(min(estimate.part8_1 if estimate.part21_1 < 16"
-                        " else estimate.part21_1, 16, 16 // bytes_of(T)) if stride2.bias_copy_2 == 1"
-                        " else 1, tile.j_1), min(min(estimate.part8_1 if estimate.part22_1 < 16"
-                        " else estimate.part22_1, 16, 16 // bytes_of(T)) if stride1.bias_copy_2 == 1 else 1, tile.i_1))"
-                    ),
-                ),
-                (
-                    "estimate.part24_1",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(1 + estimate.part14_1 + estimate.part13_1 + estimate.part15_1) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part15_1, estimate.part11_1)) / 1.0"
-                        " if given.bias else 0.0) + ((fitted.nest_access *"
-                        " float(cdiv(estimate.part15_1, estimate.part23_1)) +"
-                        " (0.0 if min(estimate.part23_1, cdiv(tile.i_1 * tile.j_1 * tile.r_1, config.warps_1 *"
-                        " gpu.warp_size)) == estimate.part12_1"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part15_1))) / 1.0"
-                        " if given.bias else 0.0)) + 0.0 + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part25_1",
-                    (
-                        "float(cdiv(estimate.part1_1, gpu.sms) * config.warps_1 * gpu.warp_size) * estimate.part24_1 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part26_1",
-                    (
-                        "max(float(cdiv(estimate.part1_1, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part17_1, rate.threads) /"
-                        " float(config.warps_1 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + (estimate.part5_1 if given.bias else 0.0)), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part27_1", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part28_1", "float(estimate.part1_1) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.nest_warp_start", "4.06"),
-                ("fitted.nest_dram", "1.08"),
-                ("fitted.nest_l2_share", "0.305"),
-                ("fitted.nest_l2_bypassed", "1.85"),
-                ("fitted.nest_memory_latency", "169.0"),
-                ("fitted.nest_shuffle_latency", "9.58"),
-                ("fitted.nest_instruction_latency", "2.87"),
-                ("fitted.nest_queueing", "126.0"),
-                ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.nest_scalar_registers", "1.6"),
-                ("fitted.nest_registers", "1.03"),
-                ("fitted.nest_load_run", "52.6"),
-                ("fitted.nest_store_run", "143.0"),
-                ("fitted.nest_spill_bytes", "5.32"),
-                ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_prologue", "40.1"),
-                ("fitted.nest_issue", "0.414"),
-                ("fitted.nest_access", "7.56"),
-                ("fitted.nest_conversion", "8.58"),
-                ("fitted.nest_converted", "1.04"),
-                ("fitted.nest_pipelined", "0.837"),
-                ("fitted.nest_dispatch", "1.96"),
-                ("stride5.partial_sum", "B * G * j_slab_length * D if split.r_i > 1 else 0"),
-                ("stride4.partial_sum", "G * j_slab_length * D if B > 1 else 0"),
-                ("stride3.partial_sum", "j_slab_length * D if G > 1 else 0"),
-                ("stride2.partial_sum", "D if j_slab_length > 1 else 0"),
-                ("stride1.partial_sum", "1 if D > 1 else 0"),
-                ("aligned.k_aligned", "True"),
-                ("bytes.k_aligned", "bytes_of(T)"),
-                ("stride4.k_aligned", "G * J * cdiv(D, 16) * 16 if B > 1 else 0"),
-                ("stride3.k_aligned", "J * cdiv(D, 16) * 16 if G > 1 else 0"),
-                ("stride2.k_aligned", "cdiv(D, 16) * 16 if J > 1 else 0"),
-                ("stride1.k_aligned", "1 if cdiv(D, 16) * 16 > 1 else 0"),
-                ("aligned.v_aligned", "True"),
-                ("bytes.v_aligned", "bytes_of(T)"),
-                ("stride4.v_aligned", "G * J * cdiv(E, 16) * 16 if B > 1 else 0"),
-                ("stride3.v_aligned", "J * cdiv(E, 16) * 16 if G > 1 else 0"),
-                ("stride2.v_aligned", "cdiv(E, 16) * 16 if J > 1 else 0"),
-                ("stride1.v_aligned", "1 if cdiv(E, 16) * 16 > 1 else 0"),
-                ("aligned.q_aligned", "True"),
-                ("bytes.q_aligned", "bytes_of(T)"),
-                ("stride4.q_aligned", "G * R * I * cdiv(D, 16) * 16 if B > 1 else 0"),
-                ("stride3.q_aligned", "I * cdiv(D, 16) * 16 if G * R > 1 else 0"),
-                ("stride2.q_aligned", "cdiv(D, 16) * 16 if I > 1 else 0"),
-                ("stride1.q_aligned", "1 if cdiv(D, 16) * 16 > 1 else 0"),
-                ("aligned.do_aligned", "True"),
-                ("bytes.do_aligned", "bytes_of(T)"),
-                ("stride4.do_aligned", "G * R * I * cdiv(E, 16) * 16 if B > 1 else 0"),
-                ("stride3.do_aligned", "I * cdiv(E, 16) * 16 if G * R > 1 else 0"),
-                ("stride2.do_aligned", "cdiv(E, 16) * 16 if I > 1 else 0"),
-                ("stride1.do_aligned", "1 if cdiv(E, 16) * 16 > 1 else 0"),
-                (
-                    "operands.aligned.k",
-                    (
-                        "1 if config.operands == 'aligned'"
-                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else aligned.k"
-                    ),
-                ),
-                (
-                    "operands.span.k",
-                    (
-                        "B * G * J * cdiv(D, 16) * 16 if config.operands == 'aligned'"
-                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else span.k"
-                    ),
-                ),
-                (
-                    "operands.stride4.k",
-                    (
-                        "(G * J * cdiv(D, 16) * 16 if B > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride4.k"
-                    ),
-                ),
-                (
-                    "operands.stride3.k",
-                    (
-                        "(J * cdiv(D, 16) * 16 if G > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride3.k"
-                    ),
-                ),
-                (
-                    "operands.stride2.k",
-                    (
-                        "(cdiv(D, 16) * 16 if J > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride2.k"
-                    ),
-                ),
-                (
-                    "operands.stride1.k",
-                    (
-                        "(1 if cdiv(D, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride1.k"
-                    ),
-                ),
-                (
-                    "operands.aligned.v",
-                    (
-                        "1 if config.operands == 'aligned'"
-                        " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else aligned.v"
-                    ),
-                ),
-                (
-                    "operands.span.v",
-                    (
-                        "B * G * J * cdiv(E, 16) * 16 if config.operands == 'aligned'"
-                        " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else span.v"
-                    ),
-                ),
-                (
-                    "operands.stride4.v",
-                    (
-                        "(G * J * cdiv(E, 16) * 16 if B > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride4.v"
-                    ),
-                ),
-                (
-                    "operands.stride3.v",
-                    (
-                        "(J * cdiv(E, 16) * 16 if G > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride3.v"
-                    ),
-                ),
-                (
-                    "operands.stride2.v",
-                    (
-                        "(cdiv(E, 16) * 16 if J > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride2.v"
-                    ),
-                ),
-                (
-                    "operands.stride1.v",
-                    (
-                        "(1 if cdiv(E, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride1.v"
-                    ),
-                ),
-                (
-                    "operands.aligned.q",
-                    (
-                        "1 if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else aligned.q"
-                    ),
-                ),
-                (
-                    "operands.span.q",
-                    (
-                        "B * G * R * I * cdiv(D, 16) * 16 if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else span.q"
-                    ),
-                ),
-                (
-                    "operands.stride4.q",
-                    (
-                        "(G * R * I * cdiv(D, 16) * 16 if B > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride4.q"
-                    ),
-                ),
-                (
-                    "operands.stride3.q",
-                    (
-                        "(I * cdiv(D, 16) * 16 if G * R > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride3.q"
-                    ),
-                ),
-                (
-                    "operands.stride2.q",
-                    (
-                        "(cdiv(D, 16) * 16 if I > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride2.q"
-                    ),
-                ),
-                (
-                    "operands.stride1.q",
-                    (
-                        "(1 if cdiv(D, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride1.q"
-                    ),
-                ),
-                (
-                    "operands.aligned.do",
-                    (
-                        "1 if config.operands == 'aligned'"
-                        " and not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                        " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0) else aligned.do"
-                    ),
-                ),
-                (
-                    "operands.span.do",
-                    (
-                        "B * G * R * I * cdiv(E, 16) * 16 if config.operands == 'aligned'"
-                        " and not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                        " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0) else span.do"
-                    ),
-                ),
-                (
-                    "operands.stride4.do",
-                    (
-                        "(G * R * I * cdiv(E, 16) * 16 if B > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                        " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0) else stride4.do"
-                    ),
-                ),
-                (
-                    "operands.stride3.do",
-                    (
-                        "(I * cdiv(E, 16) * 16 if G * R > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                        " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0) else stride3.do"
-                    ),
-                ),
-                (
-                    "operands.stride2.do",
-                    (
-                        "(cdiv(E, 16) * 16 if I > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                        " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0) else stride2.do"
-                    ),
-                ),
-                (
-                    "operands.stride1.do",
-                    (
-                        "(1 if cdiv(E, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                        " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0) else stride1.do"
-                    ),
-                ),
-                ("stream.rows", "max(j_slab_length, 1)"),
-                ("stream.columns", "max(R * I, 1)"),
-                (
-                    "stream.head_multiple",
-                    (
-                        "8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0"
-                        " and operands.stride4.k % 8 == 0 and operands.stride3.k % 8 == 0"
-                        " and operands.stride2.k % 8 == 0 and operands.stride4.q % 8 == 0"
-                        " and operands.stride3.q % 8 == 0 and operands.stride2.q % 8 == 0"
-                        " and operands.stride4.v % 8 == 0 and operands.stride3.v % 8 == 0"
-                        " and operands.stride2.v % 8 == 0 and operands.stride4.do % 8 == 0"
-                        " and operands.stride3.do % 8 == 0 and operands.stride2.do % 8 == 0"
-                        " and stride4.dk % 8 == 0 and stride3.dk % 8 == 0 and stride2.dk % 8 == 0 else 1"
-                    ),
-                ),
-                ("stream.width", "max(next_power_of_2(D), 16)"),
-                (
-                    "stream.query_bytes",
-                    (
-                        "main_tile(D, max(32 // bytes_of(T), 16)) * (8 if bytes_of(T) == 4 else 2) +"
-                        " rest_tile(D, max(32 // bytes_of(T), 16)) * (8 if bytes_of(T) == 4 else 2) +"
-                        " main_tile(E, max(32 // bytes_of(T), 16)) * (8 if bytes_of(T) == 4 else 2) +"
-                        " rest_tile(E, max(32 // bytes_of(T), 16)) * (8 if bytes_of(T) == 4 else 2)"
-                    ),
-                ),
-                (
-                    "stream.key_bytes",
-                    (
-                        "main_tile(D, max(32 // bytes_of(T), 16)) * (8 if bytes_of(T) == 4 else 2) +"
-                        " rest_tile(D, max(32 // bytes_of(T), 16)) * (8 if bytes_of(T) == 4 else 2) +"
-                        " main_tile(E, max(32 // bytes_of(T), 16)) * (8 if bytes_of(T) == 4 else 2) +"
-                        " rest_tile(E, max(32 // bytes_of(T), 16)) * (8 if bytes_of(T) == 4 else 2) +"
-                        " max(next_power_of_2(D), 16) * (8 if bytes_of(T) == 4 else 2) -"
-                        " (max(next_power_of_2(D), 16) * (8 if bytes_of(T) == 4 else 2)"
-                        " if max(next_power_of_2(D), 16) == main_tile(D, max(32 // bytes_of(T), 16))"
-                        " and D == min(D, main_tile(D, max(32 // bytes_of(T), 16))) else 0)"
-                    ),
-                ),
-                ("stream.staged_bytes", "stream.key_bytes"),
-                ("stream.works", "tiles(j_slab_length, tile.j) * tiles(B, 1) * tiles(G, 1) * split.r_i"),
-                (
-                    "stream.redo_launch",
-                    (
-                        "max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1) * split.r_i * config.warps > 8"
-                        " * gpu.sms"
-                    ),
-                ),
-                ("stream.first_row_sees", "max(min(max(R * I, 0), stream.columns), 1)"),
-                ("stream.middle_row_sees", "max(min(max(R * I, 0), stream.columns), 1)"),
-                ("stream.last_row_sees", "max(min(max(R * I, 0), stream.columns), 1)"),
-                (
-                    "stream.mean_seen",
-                    (
-                        "(stream.first_row_sees + stream.middle_row_sees + stream.last_row_sees +"
-                        " stream.middle_row_sees) // 4"
-                    ),
-                ),
-                ("stream.most_seen", "max(stream.first_row_sees, stream.middle_row_sees, stream.last_row_sees)"),
-                (
-                    "estimate.part0",
-                    (
-                        "not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0)"
-                    ),
-                ),
-                ("estimate.part1", "float(B * G) * float(J)"),
-                ("estimate.part2", "B * G * J * D"),
-                (
-                    "estimate.part3",
-                    (
-                        "not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0)"
-                    ),
-                ),
-                (
-                    "estimate.part4",
-                    (
-                        "not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0)"
-                    ),
-                ),
-                ("estimate.part5", "float(B) * float(G * R) * float(I)"),
-                ("estimate.part6", "B * G * R * I"),
-                (
-                    "estimate.part7",
-                    (
-                        "not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                        " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0)"
-                    ),
-                ),
-                ("estimate.part8", "max(32 // bytes_of(T), 16)"),
-                (
-                    "estimate.part9",
-                    (
-                        "0 if operands.aligned.k and operands.stride1.k == 1"
-                        " and (operands.stride4.k % 16 == 0 and operands.stride3.k % 16 == 0"
-                        " and operands.stride2.k % 16 == 0 and D % 16 == 0 or stream.head_multiple > 1) else 1"
-                    ),
-                ),
-                (
-                    "estimate.part10",
-                    (
-                        "0 if operands.aligned.v and operands.stride1.v == 1"
-                        " and (operands.stride4.v % 16 == 0 and operands.stride3.v % 16 == 0"
-                        " and operands.stride2.v % 16 == 0 and E % 16 == 0 or stream.head_multiple > 1) else 1"
-                    ),
-                ),
-                ("estimate.part11", "1 if bytes_of(T) < bytes_of(T) else 0"),
-                (
-                    "estimate.part12",
-                    (
-                        "main_tile(D, estimate.part8) * estimate.part11 + rest_tile(D, estimate.part8) *"
-                        " estimate.part11 + main_tile(E, estimate.part8) * estimate.part11 +"
-                        " rest_tile(E, estimate.part8) * estimate.part11"
-                    ),
-                ),
-                (
-                    "estimate.part13",
-                    (
-                        "fitted.stream_program + float(tile.j) *"
-                        " (float(main_tile(D, estimate.part8) * estimate.part9 + rest_tile(D, estimate.part8) *"
-                        " estimate.part9 + main_tile(E, estimate.part8) * estimate.part10 +"
-                        " rest_tile(E, estimate.part8) * estimate.part10) * fitted.stream_narrow +"
-                        " float(estimate.part12) + float(stream.width) * fitted.stream_store) / rate.lanes + 0.0 *"
-                        " fitted.stream_search"
-                    ),
-                ),
-                ("estimate.part14", "tiles(B, 1) * tiles(G, 1)"),
-                ("estimate.part15", "max(estimate.part14 * tiles(stream.rows, tile.j), 1) * split.r_i"),
-                ("estimate.part16", "min(tile.j, stream.rows) if stream.most_seen < stream.columns else 0"),
-                ("estimate.part17", "cdiv(min(stream.most_seen + estimate.part16, stream.columns), tile.r_i)"),
-                (
-                    "estimate.part18",
-                    (
-                        "max(min((float(stream.mean_seen) +"
-                        " float(max(min(tile.j, stream.rows), tile.r_i) + estimate.part16) / 2.0) / float(tile.r_i),"
-                        " float(estimate.part17)) / float(split.r_i), 1.0)"
-                        " if stream.mean_seen + 64 < stream.most_seen else float(cdiv(estimate.part17, split.r_i))"
-                    ),
-                ),
-                (
-                    "estimate.part19",
-                    (
-                        "max(((max(float(estimate.part15) / float(gpu.sms), 1.0)"
-                        " if stream.mean_seen + 64 < stream.most_seen else float(cdiv(estimate.part15, gpu.sms))) +"
-                        " (fitted.stream_imbalance if stream.mean_seen + 64 < stream.most_seen else 0.0)) *"
-                        " estimate.part18, float(cdiv(estimate.part17, split.r_i)))"
-                    ),
-                ),
-                ("estimate.part20", "6 if bytes_of(T) == 4 else 1"),
-                ("estimate.part21", "gpu.capability >= 90 and tile.j >= 64 and config.warps >= 4"),
-                (
-                    "estimate.part22",
-                    (
-                        "float(2 * tile.j * (max(tile.r_i, 32 + tile.r_i // 2) *"
-                        " (main_tile(D, estimate.part8) * estimate.part20 + rest_tile(D, estimate.part8) *"
-                        " estimate.part20 + main_tile(E, estimate.part8) * estimate.part20 +"
-                        " rest_tile(E, estimate.part8) * estimate.part20) + tile.r_i * max(next_power_of_2(D), 16) *"
-                        " estimate.part20)) / rate.mma * (fitted.stream_wgmma if estimate.part21"
-                        " else fitted.stream_mma_sync)"
-                    ),
-                ),
-                (
-                    "estimate.part23",
-                    (
-                        "bytes_of(T) * min(D, main_tile(D, estimate.part8)) + bytes_of(T) *"
-                        " min(D, rest_tile(D, estimate.part8)) + bytes_of(T) * min(E, main_tile(E, estimate.part8)) +"
-                        " bytes_of(T) * min(E, rest_tile(E, estimate.part8))"
-                    ),
-                ),
-                ("estimate.part24", "(bytes_of(T) if given.bias else 0) + 1"),
-                ("estimate.part25", "float(tile.r_i * (estimate.part23 + min(tile.j, stream.rows) * estimate.part24))"),
-                (
-                    "estimate.part26",
-                    (
-                        "(float(tile.j * tile.r_i) * (float(1 +"
-                        " (22 + (16 + (3 if given.bias else 1) if given.bias else 12 + (5 if given.bias else 1))"
-                        " if given.cap else 16 + (2 + (20 if given.cap else 1) if given.bias else 20 if given.cap"
-                        " else 1) if given.bias else 12 +"
-                        " (4 + (20 if given.cap else 1) if given.bias else 20 if given.cap else 1))) *"
-                        " fitted.stream_score + float(8 + (1 if given.bias else 0) + 1) * fitted.stream_mask * 1.0 +"
-                        " 1.0 + 0.0 * fitted.stream_softmax) + float(tile.j * stream.width) +"
-                        " float(config.warps * gpu.warp_size) *"
-                        " (fitted.stream_step + fitted.stream_prologue / estimate.part18) + estimate.part25 *"
-                        " fitted.stream_pointers) / rate.lanes"
-                    ),
-                ),
-                (
-                    "estimate.part27",
-                    (
-                        "0 if operands.aligned.q and operands.stride1.q == 1"
-                        " and (operands.stride4.q % 16 == 0 and operands.stride3.q % 16 == 0"
-                        " and operands.stride2.q % 16 == 0 and D % 16 == 0 or stream.head_multiple > 1) else 1"
-                    ),
-                ),
-                (
-                    "estimate.part28",
-                    (
-                        "0 if operands.aligned.do and operands.stride1.do == 1"
-                        " and (operands.stride4.do % 16 == 0 and operands.stride3.do % 16 == 0"
-                        " and operands.stride2.do % 16 == 0 and E % 16 == 0 or stream.head_multiple > 1) else 1"
-                    ),
-                ),
-                (
-                    "estimate.part29",
-                    (
-                        "main_tile(D, estimate.part8) * estimate.part27 + rest_tile(D, estimate.part8) *"
-                        " estimate.part27 + main_tile(E, estimate.part8) * estimate.part28 +"
-                        " rest_tile(E, estimate.part8) * estimate.part28"
-                    ),
-                ),
-                ("estimate.part30", "(1 if given.bias else 0) + (0 if stride1.mask == 1 else 1)"),
-                ("estimate.part31", "(1 if given.bias else 0) + 1"),
-                (
-                    "estimate.part32",
-                    (
-                        "float(tile.r_i) * (float(estimate.part29) * fitted.stream_narrow + float(tile.j) *"
-                        " (float(estimate.part30) * fitted.stream_narrow if estimate.part30 > 0"
-                        " else float(estimate.part31) * 0.0)) / rate.lanes"
-                    ),
-                ),
-                ("estimate.part33", "float(tile.r_i * estimate.part12) * fitted.stream_computed / rate.lanes"),
-                ("estimate.part34", "max(16 * config.warps // tile.j, 1)"),
-                (
-                    "estimate.part35",
-                    (
-                        "float((tile.j * ((stream.width + tile.r_i + tile.r_i // 2 + tile.r_i * 3) *"
-                        " (estimate.part34 if estimate.part21 else 1) +"
-                        " (0 if estimate.part21 else min(stream.query_bytes * estimate.part34 // 4, 96 * config.warps"
-                        " * gpu.warp_size // tile.j))) + tile.r_i *"
-                        " (2 * estimate.part29 + tile.j * estimate.part31 + stream.staged_bytes // 8)) //"
-                        " (config.warps * gpu.warp_size) + (66 if estimate.part21 else 48))"
-                    ),
-                ),
-                (
-                    "estimate.part36",
-                    "min(float(config.registers), rate.registers // float(config.warps * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part37",
-                    (
-                        "max(estimate.part35 - (estimate.part36 + (32.0 if config.registers <= 168 else 0.0)), 0.0) *"
-                        " float(config.warps * gpu.warp_size) * fitted.stream_spill / rate.lanes"
-                    ),
-                ),
-                (
-                    "estimate.part38",
-                    (
-                        "max(min(min(float((gpu.shared_bytes + 1024) //"
-                        " (tile.j * stream.query_bytes + tile.r_i *"
-                        " ((max(config.stages - 1, 1) + (1 if estimate.part21 else 0)) * stream.staged_bytes +"
-                        " max(config.stages - 1, 1) * tile.j * estimate.part24) + 1024)), rate.registers // 4.0 //"
-                        " (float(gpu.warp_size) * min(estimate.part35, estimate.part36)) * 4.0 //"
-                        " float(config.warps)), rate.threads // float(config.warps * gpu.warp_size)), 1.0)"
-                    ),
-                ),
-                (
-                    "estimate.part39",
-                    (
-                        "max(float(estimate.part15) / (estimate.part38 * float(gpu.sms)), 1.0)"
-                        " if stream.mean_seen + 64 < stream.most_seen"
-                        " else cdiv(float(estimate.part15), estimate.part38 * float(gpu.sms))"
-                    ),
-                ),
-                ("estimate.part40", "estimate.part25 * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2"),
-                (
-                    "estimate.part41",
-                    (
-                        "overlapped((0.0 + estimate.part22 + estimate.part26 + estimate.part32 + estimate.part33 +"
-                        " estimate.part37) * 4.0 / float(min(config.warps, 4)) * fitted.stream_alone +"
-                        " fitted.stream_step_latency, fitted.stream_load_latency * 1.0 /"
-                        " float(1 if estimate.part29 > 0 else max(config.stages - 1, 1)) + estimate.part40) +"
-                        " (fitted.stream_bias_latency if estimate.part24 > 0 else 0.0)"
-                    ),
-                ),
-                (
-                    "estimate.part42",
-                    (
-                        "float(estimate.part14 * (stream.rows *"
-                        " (estimate.part23 + stream.width * (4 * split.r_i if split.r_i > 1 else 2)) +"
-                        " min(stream.most_seen + stream.rows, stream.columns) * estimate.part23)) / rate.memory"
-                    ),
-                ),
-                ("estimate.part43", "8 if split.r_i <= 8 else 32 if split.r_i <= 32 else 128"),
-                ("estimate.part44", "fit(D, min(config.merge, 16384 // estimate.part43))"),
-                ("estimate.part45", "fit(8, estimate.part43 * estimate.part44 // 1024)"),
-                ("estimate.part46", "B * G * j_slab_length * D"),
-                (
-                    "estimate.part47",
-                    "float(min(estimate.part46 * split.r_i, split.r_i * B * G * j_slab_length * D) * 4)",
-                ),
-                ("estimate.part48", "estimate.part14 * tiles(j_slab_length, 1) * tiles(D, estimate.part44)"),
-                ("estimate.part49", "float(max(D, 1)) / float(cdiv(max(D, 1), estimate.part44))"),
-                ("estimate.part50", "float(max(j_slab_length, 1)) / float(max(j_slab_length, 1))"),
-                ("estimate.part51", "float(max(G, 1)) / float(max(G, 1))"),
-                ("estimate.part52", "1.0 * estimate.part49 * estimate.part50 * estimate.part51"),
-                ("estimate.part53", "estimate.part52 * float(max(split.r_i, 1)) * 4.0"),
-                (
-                    "estimate.part54",
-                    (
-                        "gcd(16, stride4.partial_sum, stride3.partial_sum, stride2.partial_sum, stride1.partial_sum,"
-                        " split.r_i)"
-                    ),
-                ),
-                (
-                    "estimate.part55",
-                    "gcd(16, stride5.partial_sum, stride4.partial_sum, stride2.partial_sum, stride1.partial_sum, G)",
-                ),
-                (
-                    "estimate.part56",
-                    (
-                        "gcd(16, stride5.partial_sum, stride4.partial_sum, stride3.partial_sum, stride1.partial_sum,"
-                        " j_slab_length)"
-                    ),
-                ),
-                (
-                    "estimate.part57",
-                    "gcd(16, stride5.partial_sum, stride4.partial_sum, stride3.partial_sum, stride2.partial_sum, D)",
-                ),
-                (
-                    "estimate.part58",
-                    (
-                        "max(min(min(1 if estimate.part54 < 16 else estimate.part54, 16, 4)"
-                        " if stride5.partial_sum == 1 else 1, estimate.part43),"
-                        " min(min(1 if estimate.part55 < 16 else estimate.part55, 16, 4)"
-                        " if stride3.partial_sum == 1 else 1, 1),"
-                        " min(min(1 if estimate.part56 < 16 else estimate.part56, 16, 4)"
-                        " if stride2.partial_sum == 1 else 1, 1),"
-                        " min(min(1 if estimate.part57 < 16 else estimate.part57, 16, 4)"
-                        " if stride1.partial_sum == 1 else 1, estimate.part44))"
-                    ),
-                ),
-                (
-                    "estimate.part59",
-                    (
-                        "max(min(estimate.part58, estimate.part43 * estimate.part44 //"
-                        " (estimate.part45 * gpu.warp_size)), 1)"
-                    ),
-                ),
-                ("estimate.part60", "cdiv(estimate.part45 * gpu.warp_size * estimate.part59, estimate.part44)"),
-                (
-                    "estimate.part61",
-                    (
-                        "cdiv(estimate.part44, min(estimate.part45 * gpu.warp_size,"
-                        " cdiv(estimate.part44, estimate.part59))) * cdiv(1, min(1, estimate.part60)) *"
-                        " cdiv(1, min(1, estimate.part60))"
-                    ),
-                ),
-                ("estimate.part62", "estimate.part61 * cdiv(estimate.part43, min(estimate.part43, estimate.part60))"),
-                (
-                    "estimate.part63",
-                    (
-                        "16.0 + (0.0 + (1.0 if estimate.part58 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part62) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part62, estimate.part61))) + 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part64",
-                    "min(min(estimate.part63, 255.0), rate.registers / float(estimate.part45 * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part65",
-                    (
-                        "(0.0 + 1.0 * (0.0 + estimate.part53 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.r_i, 1))"
-                        " if stride5.partial_sum == 1 else 1.0), estimate.part51 if stride3.partial_sum == 1"
-                        " else 1.0), estimate.part50 * (estimate.part51"
-                        " if estimate.part50 >= float(stride3.partial_sum) else 1.0) if stride2.partial_sum == 1"
-                        " else 1.0), estimate.part49 * (estimate.part50"
-                        " if estimate.part49 >= float(stride2.partial_sum) else 1.0) if stride1.partial_sum == 1"
-                        " else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part52 * float(bytes_of(T)) *"
-                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part51 if stride3.dk == 1"
-                        " else 1.0), estimate.part50 * (estimate.part51 if estimate.part50 >= float(stride3.dk)"
-                        " else 1.0) if stride2.dk == 1 else 1.0), estimate.part49 *"
-                        " (estimate.part50 if estimate.part49 >= float(stride2.dk) else 1.0) if stride1.dk == 1"
-                        " else 1.0) * float(bytes_of(T))))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part63 - estimate.part64) * float(estimate.part45 * gpu.warp_size) * 1.0)) /"
-                        " fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part66", "float(cdiv(estimate.part48, gpu.sms)) * estimate.part65 / rate.clock"),
-                ("estimate.part67", "gcd(16, stride4.dk, stride2.dk, stride1.dk, G)"),
-                ("estimate.part68", "gcd(16, stride4.dk, stride3.dk, stride1.dk, j_slab_length)"),
-                ("estimate.part69", "gcd(16, stride4.dk, stride3.dk, stride2.dk, D)"),
-                (
-                    "estimate.part70",
-                    (
-                        "max(min(min(1 if estimate.part67 < 16 else estimate.part67, 16, 16 // bytes_of(T))"
-                        " if stride3.dk == 1 else 1, 1), min(min(1 if estimate.part68 < 16"
-                        " else estimate.part68, gcd(16, j_slab_start), 16 // bytes_of(T)) if stride2.dk == 1"
-                        " else 1, 1), min(min(1 if estimate.part69 < 16 else estimate.part69, 16, 16 // bytes_of(T))"
-                        " if stride1.dk == 1 else 1, estimate.part44))"
-                    ),
-                ),
-                ("estimate.part71", "min(estimate.part43, cdiv(gpu.warp_size * estimate.part59, estimate.part44))"),
-                (
-                    "estimate.part72",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(cdiv(1, min(1, estimate.part60)) + estimate.part61 +"
-                        " estimate.part62 * 3) + (0.0 + fitted.nest_access *"
-                        " float(cdiv(estimate.part62, estimate.part58)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part61, estimate.part70)) +"
-                        " (0.0 if min(estimate.part70, cdiv(estimate.part44, estimate.part45 * gpu.warp_size)) =="
-                        " estimate.part59 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part61))) / 1.0) +"
-                        " (0.0 + float(estimate.part61) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part71)) +"
-                        " (fitted.nest_across_warps if min(estimate.part43, estimate.part60) > estimate.part71"
-                        " else 0.0)) * 1.0) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part73",
-                    (
-                        "float(cdiv(estimate.part48, gpu.sms) * estimate.part45 * gpu.warp_size) * estimate.part72 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part74",
-                    (
-                        "max(float(cdiv(estimate.part48, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part64, rate.threads) /"
-                        " float(estimate.part45 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part53), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part75", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part76", "float(estimate.part48) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.planner_copy_launch", "2500.0"),
-                ("fitted.planner_copy", "1.25"),
-                ("fitted.stream_launch", "710.0"),
-                ("fitted.stream_tail", "0.83"),
-                ("fitted.stream_program", "1800.0"),
-                ("fitted.stream_narrow", "123.0"),
-                ("fitted.stream_store", "65.1"),
-                ("fitted.stream_search", "1030.0"),
-                ("fitted.stream_imbalance", "0.13"),
-                ("fitted.stream_wgmma", "1.35"),
-                ("fitted.stream_mma_sync", "4.79"),
-                ("fitted.stream_score", "0.421"),
-                ("fitted.stream_mask", "1.31"),
-                ("fitted.stream_softmax", "3.43"),
-                ("fitted.stream_step", "55.0"),
-                ("fitted.stream_prologue", "770.0"),
-                ("fitted.stream_pointers", "0.534"),
-                ("fitted.stream_computed", "4.37"),
-                ("fitted.stream_spill", "14.1"),
-                ("fitted.stream_l2", "0.514"),
-                ("fitted.stream_alone", "0.523"),
-                ("fitted.stream_step_latency", "714.0"),
-                ("fitted.stream_load_latency", "1130.0"),
-                ("fitted.stream_bias_latency", "505.0"),
-                ("fitted.nest_shuffle", "0.876"),
-                ("fitted.nest_across_warps", "25.9"),
-                ("invariance.outgrows_plan", "True"),
-                (
-                    "slab.step",
-                    (
-                        "max(min(max(134217728 // max(cdiv(B * G * R * J * I if given.bias else 0, max(J, 1)), 1),"
-                        " 256), 16 * max(B * G * R * I * E + B * G * R * I + B * G * R * I + B * G * R * I * D + B * G"
-                        " * J * D + B * G * J * E + B * I * J + B * G * J * D, 262144) //"
-                        " max(cdiv(B * G * R * J * I if given.bias else 0, max(J, 1)), 1), J // 2) // 256 * 256"
-                        " if min(max(134217728 // max(cdiv(B * G * R * J * I if given.bias else 0, max(J, 1)), 1),"
-                        " 256), 16 * max(B * G * R * I * E + B * G * R * I + B * G * R * I + B * G * R * I * D + B * G"
-                        " * J * D + B * G * J * E + B * I * J + B * G * J * D, 262144) //"
-                        " max(cdiv(B * G * R * J * I if given.bias else 0, max(J, 1)), 1), J // 2) >= 256"
-                        " else min(max(134217728 // max(cdiv(B * G * R * J * I if given.bias else 0, max(J, 1)), 1),"
-                        " 256), 16 * max(B * G * R * I * E + B * G * R * I + B * G * R * I + B * G * R * I * D + B * G"
-                        " * J * D + B * G * J * E + B * I * J + B * G * J * D, 262144) //"
-                        " max(cdiv(B * G * R * J * I if given.bias else 0, max(J, 1)), 1), J // 2) // 16 * 16,"
-                        " max(cdiv(J, 4096), 1) * 16)"
-                    ),
-                ),
-                ("slab.count", "max(cdiv(J, slab.step), 1)"),
-                ("slab.number", "0"),
-                ("j_slab_start", "slab.number * slab.step"),
-                ("j_slab_length", "min(slab.step, J - j_slab_start)"),
-                ("invariance.batch", "B + G + R + J"),
-                ("invariance.is_requested", "False"),
-            ),
-            legal=(
-                "tile.j * max(stream.width, tile.r_i) <= 65536",
-                "tile.r_i >= 16",
-                "config.warps * gpu.warp_size <= 1024",
-                (
-                    "config.registers == 255 or gpu.capability > 0"
-                    " and config.registers * config.warps * gpu.warp_size <= 65536"
-                ),
-                "gpu.pdl or config.overlap == 'none'",
-                (
-                    "max(D, E) <= 1024 and D <= (1024 if gpu.shared_bytes > 200000 and bytes_of(T) <= 2 else 512)"
-                    " and I > 0"
-                ),
-                "max(launch.elements_1, 1) <= 65536",
-                "config.warps_1 * gpu.warp_size <= 1024",
-                "gpu.pdl or config.overlap_1 == 'none'",
-            ),
-            sensible=(
-                "tile.j <= max(16, next_power_of_2(stream.rows))",
-                "tile.j >= min(64, stream.rows // 4, 8192 // stream.width)",
-                "tile.r_i <= max(32, next_power_of_2(stream.columns))",
-                "tile.r_i >= min(32, 32768 // stream.key_bytes)",
-                "tile.j * (stream.width + tile.r_i) <= min(208 * config.warps * gpu.warp_size, 53248)",
-                (
-                    "config.registers == 255 or tile.j * (stream.width + tile.r_i) <= (config.registers - 64) *"
-                    " config.warps * gpu.warp_size"
-                ),
-                "max(tile.j * 2, 128, tile.j * stream.width // 32) >= config.warps * gpu.warp_size",
-                "tile.j < 64 or config.warps >= 4",
-                (
-                    "tile.j * stream.query_bytes + max(config.stages - 2, 1) * tile.r_i * stream.key_bytes <="
-                    " gpu.shared_bytes"
-                ),
-                "config.group == 1 or config.group < 8 * tiles(B, 1) * tiles(G, 1)",
-                (
-                    "split.r_i == 1 or split.r_i * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1) <="
-                    " 16 * gpu.sms and split.r_i * tile.r_i <= stream.columns"
-                ),
-                "split.r_i > 1 or config.overlap != 'within' and config.merge == 128",
-                (
-                    "config.operands == 'given' or not"
-                    " (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                    " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0)"
-                    " or not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                    " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0)"
-                    " or not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                    " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0)"
-                    " or not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                    " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0)"
-                ),
-                "tile.i_1 <= next_power_of_2(I)",
-                "tile.j_1 <= next_power_of_2(j_slab_length)",
-                "tile.r_1 <= next_power_of_2(R)",
-                (
-                    "min(64, next_power_of_2(I) * next_power_of_2(j_slab_length) * next_power_of_2(R)) <="
-                    " launch.elements_1"
-                ),
-                "config.warps_1 == 1 or 2 * config.warps_1 * gpu.warp_size <= launch.elements_1",
-                "launch.elements_1 <= 128 * config.warps_1 * gpu.warp_size",
-            ),
-            scratch=(
-                runtime.Tensor(
-                    "bias_copy_2",
-                    "T",
-                    ("B", "G", "R", "j_slab_length", "I"),
-                    role="scratch",
-                    exists="given.bias",
-                    strides=(
-                        "G * R * j_slab_length * cdiv(I, 16) * 16", "R * j_slab_length * cdiv(I, 16) * 16",
-                        "j_slab_length * cdiv(I, 16) * 16", "cdiv(I, 16) * 16", "1",
-                    ),
-                ),
-                runtime.Tensor(
-                    "k_aligned",
-                    "T",
-                    ("B", "G", "J", "cdiv(D, 16) * 16"),
-                    role="scratch",
-                    exists=(
-                        "config.operands == 'aligned' and not"
-                        " (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0)"
-                    ),
-                    strides=("G * J * cdiv(D, 16) * 16", "J * cdiv(D, 16) * 16", "cdiv(D, 16) * 16", "1"),
-                    otherwise="k",
-                ),
-                runtime.Tensor(
-                    "v_aligned",
-                    "T",
-                    ("B", "G", "J", "cdiv(E, 16) * 16"),
-                    role="scratch",
-                    exists=(
-                        "config.operands == 'aligned' and not"
-                        " (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0)"
-                    ),
-                    strides=("G * J * cdiv(E, 16) * 16", "J * cdiv(E, 16) * 16", "cdiv(E, 16) * 16", "1"),
-                    otherwise="v",
-                ),
-                runtime.Tensor(
-                    "q_aligned",
-                    "T",
-                    ("B", "G * R", "I", "cdiv(D, 16) * 16"),
-                    role="scratch",
-                    exists=(
-                        "config.operands == 'aligned' and not"
-                        " (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0)"
-                    ),
-                    strides=("G * R * I * cdiv(D, 16) * 16", "I * cdiv(D, 16) * 16", "cdiv(D, 16) * 16", "1"),
-                    otherwise="q",
-                ),
-                runtime.Tensor(
-                    "do_aligned",
-                    "T",
-                    ("B", "G * R", "I", "cdiv(E, 16) * 16"),
-                    role="scratch",
-                    exists=(
-                        "config.operands == 'aligned' and not"
-                        " (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                        " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0)"
-                    ),
-                    strides=("G * R * I * cdiv(E, 16) * 16", "I * cdiv(E, 16) * 16", "cdiv(E, 16) * 16", "1"),
-                    otherwise="do",
-                ),
-                runtime.Tensor(
-                    "partial_sum",
-                    "f32",
-                    ("split.r_i", "B", "G", "j_slab_length", "D"),
-                    role="scratch",
-                    exists="split.r_i > 1",
-                ),
-                runtime.Tensor("redo_flags", "i32", ("stream.works",), role="scratch", exists="stream.redo_launch"),
-            ),
-            launches=(
-                runtime.Launch(
-                    "masked_attention_backward_dk_bias_copy_2_tiled",
-                    programs=(
-                        "tiles(B, 1) * tiles(G, 1) * tiles(R, tile.r_1) * tiles(j_slab_length, tile.j_1) *"
-                        " tiles(I, tile.i_1) if given.bias else 0"
-                    ),
-                    warps="config.warps_1",
-                    pdl="config.overlap_1 != 'none' and config.overlap_1 != 'within'",
-                    tensors=("bias", "bias_copy_2"),
-                    scalars=(),
-                    values=(
-                        "tiles(B, 1)",
-                        "tiles(I, tile.i_1)",
-                        "tiles(j_slab_length, tile.j_1)",
-                        "tiles(R, tile.r_1)",
-                        "tiles(G, 1)",
-                        "I",
-                        "j_slab_start",
-                        "R",
-                        "j_slab_length",
-                        "config.order_1 == 'outer'",
-                        "dtype(call.int)",
-                        "tile.r_1",
-                        "tile.j_1",
-                        (
-                            "gcd(16, j_slab_length, I, stride4.bias if given.bias else 0, stride3.bias"
-                            " if given.bias else 0, stride2.bias if given.bias else 0, stride5.bias_copy_2"
-                            " if given.bias else 0, stride4.bias_copy_2 if given.bias else 0, stride3.bias_copy_2"
-                            " if given.bias else 0, stride2.bias_copy_2 if given.bias else 0)"
-                            " if gcd(16, j_slab_length, I, stride4.bias if given.bias else 0, stride3.bias"
-                            " if given.bias else 0, stride2.bias if given.bias else 0, stride5.bias_copy_2"
-                            " if given.bias else 0, stride4.bias_copy_2 if given.bias else 0, stride3.bias_copy_2"
-                            " if given.bias else 0, stride2.bias_copy_2 if given.bias else 0) < 16 else 1"
-                        ),
-                        "divides(tile.j_1, j_slab_length)",
-                        "tile.i_1",
-                        "divides(tile.i_1, I)",
-                        "config.overlap_1",
-                        "gpu.sms * (64 // config.warps_1)",
-                        "given.bias",
-                        "cdiv(tile.j_1, 16)",
-                        "given.bias",
-                        "dtype(T)",
-                    ),
-                ),
-                runtime.Launch(
-                    "masked_attention_backward_dk_stream_align",
-                    programs=(
-                        "tiles(B, 1) * tiles(G, fit(G, 2048 //"
-                        " (fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64) *"
-                        " fit(J, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))))) *"
-                        " tiles(J, fit(J, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))) *"
-                        " tiles(cdiv(D, 16) * 16, fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))"
-                        " if config.operands == 'aligned'"
-                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else 0"
-                    ),
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("k", "k_aligned"),
-                    scalars=(),
-                    values=(
-                        "tiles(cdiv(D, 16) * 16, fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))",
-                        "tiles(J, fit(J, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64)))",
-                        (
-                            "tiles(G, fit(G, 2048 // (fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64) *"
-                            " fit(J, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64)))))"
-                        ),
-                        "J",
-                        "D",
-                        "G",
-                        "dtype(call.int)",
-                        (
-                            "fit(G, 2048 // (fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64) *"
-                            " fit(J, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))))"
-                        ),
-                        "fit(J, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))",
-                        "fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64)",
-                        (
-                            "0 if stride1.k == 1 and stride1.k_aligned == 1 and cdiv(D, 16) * 16 > 0"
-                            " and cdiv(D, 16) * 16 % 2 == 1"
-                            " else gcd(16, cdiv(D, 16) * 16, stride4.k, stride3.k, stride2.k, stride4.k_aligned,"
-                            " stride3.k_aligned, stride2.k_aligned)"
-                            " if gcd(16, cdiv(D, 16) * 16, stride4.k, stride3.k, stride2.k, stride4.k_aligned,"
-                            " stride3.k_aligned, stride2.k_aligned) < 16 else 1"
-                        ),
-                        "divides(fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64), cdiv(D, 16) * 16)",
-                        "config.overlap",
-                        "gpu.sms * 16",
-                        "cdiv(fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64), 16)",
-                    ),
-                ),
-                runtime.Launch(
-                    "masked_attention_backward_dk_stream_align_2",
-                    programs=(
-                        "tiles(B, 1) * tiles(G, fit(G, 2048 //"
-                        " (fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64) *"
-                        " fit(J, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64))))) *"
-                        " tiles(J, fit(J, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64))) *"
-                        " tiles(cdiv(E, 16) * 16, fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64))"
-                        " if config.operands == 'aligned'"
-                        " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else 0"
-                    ),
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("v", "v_aligned"),
-                    scalars=(),
-                    values=(
-                        "tiles(cdiv(E, 16) * 16, fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64))",
-                        "tiles(J, fit(J, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64)))",
-                        (
-                            "tiles(G, fit(G, 2048 // (fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64) *"
-                            " fit(J, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64)))))"
-                        ),
-                        "J",
-                        "E",
-                        "G",
-                        "dtype(call.int)",
-                        (
-                            "fit(G, 2048 // (fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64) *"
-                            " fit(J, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64))))"
-                        ),
-                        "fit(J, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64))",
-                        "fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64)",
-                        (
-                            "0 if stride1.v == 1 and stride1.v_aligned == 1 and cdiv(E, 16) * 16 > 0"
-                            " and cdiv(E, 16) * 16 % 2 == 1"
-                            " else gcd(16, cdiv(E, 16) * 16, stride4.v, stride3.v, stride2.v, stride4.v_aligned,"
-                            " stride3.v_aligned, stride2.v_aligned)"
-                            " if gcd(16, cdiv(E, 16) * 16, stride4.v, stride3.v, stride2.v, stride4.v_aligned,"
-                            " stride3.v_aligned, stride2.v_aligned) < 16 else 1"
-                        ),
-                        "divides(fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64), cdiv(E, 16) * 16)",
-                        "config.overlap",
-                        "gpu.sms * 16",
-                        "cdiv(fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64), 16)",
-                    ),
-                ),
-                runtime.Launch(
-                    "masked_attention_backward_dk_stream_align_3",
-                    programs=(
-                        "tiles(B, 1) * tiles(G * R, fit(G * R, 2048 //"
-                        " (fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64) *"
-                        " fit(I, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))))) *"
-                        " tiles(I, fit(I, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))) *"
-                        " tiles(cdiv(D, 16) * 16, fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))"
-                        " if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else 0"
-                    ),
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("q", "q_aligned"),
-                    scalars=(),
-                    values=(
-                        "tiles(cdiv(D, 16) * 16, fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))",
-                        "tiles(I, fit(I, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64)))",
-                        (
-                            "tiles(G * R, fit(G * R, 2048 //"
-                            " (fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64) *"
-                            " fit(I, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64)))))"
-                        ),
-                        "I",
-                        "D",
-                        "G",
-                        "R",
-                        "dtype(call.int)",
-                        (
-                            "fit(G * R, 2048 // (fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64) *"
-                            " fit(I, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))))"
-                        ),
-                        "fit(I, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))",
-                        "fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64)",
-                        (
-                            "0 if stride1.q == 1 and stride1.q_aligned == 1 and cdiv(D, 16) * 16 > 0"
-                            " and cdiv(D, 16) * 16 % 2 == 1"
-                            " else gcd(16, cdiv(D, 16) * 16, stride4.q, stride3.q, stride2.q, stride4.q_aligned,"
-                            " stride3.q_aligned, stride2.q_aligned)"
-                            " if gcd(16, cdiv(D, 16) * 16, stride4.q, stride3.q, stride2.q, stride4.q_aligned,"
-                            " stride3.q_aligned, stride2.q_aligned) < 16 else 1"
-                        ),
-                        "divides(fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64), cdiv(D, 16) * 16)",
-                        "config.overlap",
-                        "gpu.sms * 16",
-                        "cdiv(fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64), 16)",
-                    ),
-                ),
-                runtime.Launch(
-                    "masked_attention_backward_dk_stream_align_4",
-                    programs=(
-                        "tiles(B, 1) * tiles(G * R, fit(G * R, 2048 //"
-                        " (fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64) *"
-                        " fit(I, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64))))) *"
-                        " tiles(I, fit(I, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64))) *"
-                        " tiles(cdiv(E, 16) * 16, fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64))"
-                        " if config.operands == 'aligned'"
-                        " and not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                        " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0) else 0"
-                    ),
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("do", "do_aligned"),
-                    scalars=(),
-                    values=(
-                        "tiles(cdiv(E, 16) * 16, fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64))",
-                        "tiles(I, fit(I, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64)))",
-                        (
-                            "tiles(G * R, fit(G * R, 2048 //"
-                            " (fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64) *"
-                            " fit(I, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64)))))"
-                        ),
-                        "I",
-                        "E",
-                        "G",
-                        "R",
-                        "dtype(call.int)",
-                        (
-                            "fit(G * R, 2048 // (fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64) *"
-                            " fit(I, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64))))"
-                        ),
-                        "fit(I, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64))",
-                        "fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64)",
-                        (
-                            "0 if stride1.do == 1 and stride1.do_aligned == 1 and cdiv(E, 16) * 16 > 0"
-                            " and cdiv(E, 16) * 16 % 2 == 1"
-                            " else gcd(16, cdiv(E, 16) * 16, stride4.do, stride3.do, stride2.do, stride4.do_aligned,"
-                            " stride3.do_aligned, stride2.do_aligned)"
-                            " if gcd(16, cdiv(E, 16) * 16, stride4.do, stride3.do, stride2.do, stride4.do_aligned,"
-                            " stride3.do_aligned, stride2.do_aligned) < 16 else 1"
-                        ),
-                        "divides(fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64), cdiv(E, 16) * 16)",
-                        "config.overlap",
-                        "gpu.sms * 16",
-                        "cdiv(fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64), 16)",
-                    ),
-                ),
-                runtime.Launch(
-                    "masked_attention_backward_dk_slabs_j_operands_stream",
-                    programs="tiles(j_slab_length, tile.j) * tiles(B, 1) * tiles(G, 1) * split.r_i",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=(
-                        "do_aligned", "saved_lse", "delta", "q_aligned", "k_aligned", "v_aligned", "mask", "dk",
-                        "bias_copy_2", "redo_flags", "partial_sum",
-                    ),
-                    scalars=("cap", "scale"),
-                    values=(
-                        "j_slab_start",
-                        "D",
-                        "E",
-                        "tiles(j_slab_length, tile.j)",
-                        "split.r_i",
-                        "tiles(B, 1) * tiles(G, 1)",
-                        "config.group",
-                        "tiles(G, 1)",
-                        "j_slab_length",
-                        "R",
-                        "stream.head_multiple",
-                        (
-                            "'late' if split.r_i == 1 and tile.j < 64"
-                            " and max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1) > gpu.sms"
-                            " and config.overlap == 'late' else 'early' if config.overlap == 'late'"
-                            " or config.overlap == 'within' else config.overlap"
-                        ),
-                        "dtype(call.int)",
-                        "tile.j",
-                        "main_tile(D, max(32 // bytes_of(T), 16))",
-                        "main_tile(D, max(32 // bytes_of(T), 16)) <= D",
-                        "rest_tile(D, max(32 // bytes_of(T), 16))",
-                        "main_tile(E, max(32 // bytes_of(T), 16))",
-                        "main_tile(E, max(32 // bytes_of(T), 16)) <= E",
-                        "rest_tile(E, max(32 // bytes_of(T), 16))",
-                        "I",
-                        "tile.r_i",
-                        "split.r_i > 1",
-                        "max(next_power_of_2(D), 16)",
-                        "config.empty == 'skip'",
-                        "config.stages",
-                        "given.bias",
-                        "given.bias",
-                        "given.cap",
-                        "'tf32x3' if gpu.capability > 0 else 'ieee'",
-                        (
-                            "max(next_power_of_2(D), 16) == main_tile(D, max(32 // bytes_of(T), 16))"
-                            " and D == min(D, main_tile(D, max(32 // bytes_of(T), 16)))"
-                        ),
-                        "max(next_power_of_2(D), 16) <= D",
-                        "dtype(T)",
-                        "stream.redo_launch",
-                    ),
-                    options=(
-                        ("maxnreg", "config.registers if config.registers < 255 else None"),
-                    ),
-                ),
-                runtime.Launch(
-                    "masked_attention_backward_dk_slabs_j_operands_stream_redo",
-                    programs="min(stream.works, gpu.sms) if stream.redo_launch else 0",
-                    is_rare=True,
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=(
-                        "do_aligned", "saved_lse", "delta", "q_aligned", "k_aligned", "v_aligned", "mask", "dk",
-                        "redo_flags", "bias_copy_2", "partial_sum",
-                    ),
-                    scalars=("cap", "scale"),
-                    values=(
-                        "j_slab_start",
-                        "D",
-                        "E",
-                        "stream.works",
-                        "tiles(j_slab_length, tile.j)",
-                        "split.r_i",
-                        "tiles(B, 1) * tiles(G, 1)",
-                        "config.group",
-                        "tiles(G, 1)",
-                        "j_slab_length",
-                        "R",
-                        "stream.head_multiple",
-                        (
-                            "'late' if split.r_i == 1 and tile.j < 64"
-                            " and max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1) > gpu.sms"
-                            " and config.overlap == 'late' else 'early' if config.overlap == 'late'"
-                            " or config.overlap == 'within' else config.overlap"
-                        ),
-                        "dtype(call.int)",
-                        "tile.j",
-                        "main_tile(D, max(32 // bytes_of(T), 16))",
-                        "main_tile(D, max(32 // bytes_of(T), 16)) <= D",
-                        "rest_tile(D, max(32 // bytes_of(T), 16))",
-                        "main_tile(E, max(32 // bytes_of(T), 16))",
-                        "main_tile(E, max(32 // bytes_of(T), 16)) <= E",
-                        "rest_tile(E, max(32 // bytes_of(T), 16))",
-                        "I",
-                        "tile.r_i",
-                        "split.r_i > 1",
-                        "max(next_power_of_2(D), 16)",
-                        "given.bias",
-                        "given.bias",
-                        "given.cap",
-                        "'tf32x3' if gpu.capability > 0 else 'ieee'",
-                        (
-                            "max(next_power_of_2(D), 16) == main_tile(D, max(32 // bytes_of(T), 16))"
-                            " and D == min(D, main_tile(D, max(32 // bytes_of(T), 16)))"
-                        ),
-                        "max(next_power_of_2(D), 16) <= D",
-                        "dtype(T)",
-                    ),
-                ),
-                runtime.Launch(
-                    "masked_attention_backward_dk_slabs_j_operands_stream_merge",
-                    programs=(
-                        "tiles(B, 1) * tiles(G, 1) * tiles(j_slab_length, 1) *"
-                        " tiles(D, fit(D, min(config.merge, 16384 //"
-                        " (8 if split.r_i <= 8 else 32 if split.r_i <= 32 else 128)))) if split.r_i > 1 else 0"
-                    ),
-                    warps=(
-                        "fit(8, (8 if split.r_i <= 8 else 32 if split.r_i <= 32 else 128) *"
-                        " fit(D, min(config.merge, 16384 //"
-                        " (8 if split.r_i <= 8 else 32 if split.r_i <= 32 else 128))) // 1024)"
-                    ),
-                    pdl="config.overlap != 'none'",
-                    tensors=("dk", "partial_sum"),
-                    scalars=("scale",),
-                    values=(
-                        (
-                            "tiles(D, fit(D, min(config.merge, 16384 //"
-                            " (8 if split.r_i <= 8 else 32 if split.r_i <= 32 else 128))))"
-                        ),
-                        "tiles(j_slab_length, 1)",
-                        "tiles(G, 1)",
-                        "j_slab_length",
-                        "D",
-                        "j_slab_start",
-                        "G",
-                        "split.r_i",
-                        "dtype(call.int)",
-                        "1",
-                        "1",
-                        "fit(D, min(config.merge, 16384 // (8 if split.r_i <= 8 else 32 if split.r_i <= 32 else 128)))",
-                        (
-                            "divides(fit(D, min(config.merge, 16384 //"
-                            " (8 if split.r_i <= 8 else 32 if split.r_i <= 32 else 128))), D)"
-                        ),
-                        "8 if split.r_i <= 8 else 32 if split.r_i <= 32 else 128",
-                        "config.overlap",
-                        "dtype(T)",
-                    ),
-                ),
-            ),
-        ),
-    ),
+    variants=(STREAM, STAGED_OPERANDS_STREAM, LOOPED, SLABS_J_OPERANDS_STREAM),
 )

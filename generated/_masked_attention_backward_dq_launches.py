@@ -4,6 +4,1372 @@
 
 from kdsl import runtime
 
+PART = (
+    "(aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0 and stride4.q * bytes.q % 16 == 0"
+    " and stride3.q * bytes.q % 16 == 0)"
+)
+PART_2 = (
+    "(aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0 and stride4.do * bytes.do % 16 == 0"
+    " and stride3.do * bytes.do % 16 == 0)"
+)
+PART_3 = (
+    "(aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0 and stride4.k * bytes.k % 16 == 0"
+    " and stride3.k * bytes.k % 16 == 0)"
+)
+PART_4 = (
+    "(aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0 and stride4.v * bytes.v % 16 == 0"
+    " and stride3.v * bytes.v % 16 == 0)"
+)
+MIN = "min(D, main_tile(D, max(32 // bytes_of(T), 16)))"
+STREAM_WORKS = "tiles(I * R, tile.i) * tiles(B, 1) * tiles(G, 1) * split.j"
+MAX = "max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1)"
+ESTIMATE_PART44 = "8 if split.j <= 8 else 32 if split.j <= 32 else 128"
+ESTIMATE_PART67 = "gcd(16, stride4.dq, stride2.dq, stride1.dq, G * R)"
+ESTIMATE_PART68 = "gcd(16, stride4.dq, stride3.dq, stride1.dq, I)"
+ESTIMATE_PART69 = "gcd(16, stride4.dq, stride3.dq, stride2.dq, D)"
+STREAM_TERMS = {
+    "stride5.partial_sum": "B * G * R * I * D if split.j > 1 else 0",
+    "stride4.partial_sum": "G * R * I * D if B > 1 else 0",
+    "stride3.partial_sum": "I * D if G * R > 1 else 0",
+    "stride2.partial_sum": "D if I > 1 else 0",
+    "stride1.partial_sum": "1 if D > 1 else 0",
+    "aligned.q_aligned": "True",
+    "bytes.q_aligned": "bytes_of(T)",
+    "stride4.q_aligned": "G * R * I * cdiv(D, 16) * 16 if B > 1 else 0",
+    "stride3.q_aligned": "I * cdiv(D, 16) * 16 if G * R > 1 else 0",
+    "stride2.q_aligned": "cdiv(D, 16) * 16 if I > 1 else 0",
+    "stride1.q_aligned": "1 if cdiv(D, 16) * 16 > 1 else 0",
+    "aligned.do_aligned": "True",
+    "bytes.do_aligned": "bytes_of(T)",
+    "stride4.do_aligned": "G * R * I * cdiv(E, 16) * 16 if B > 1 else 0",
+    "stride3.do_aligned": "I * cdiv(E, 16) * 16 if G * R > 1 else 0",
+    "stride2.do_aligned": "cdiv(E, 16) * 16 if I > 1 else 0",
+    "stride1.do_aligned": "1 if cdiv(E, 16) * 16 > 1 else 0",
+    "aligned.k_aligned": "True",
+    "bytes.k_aligned": "bytes_of(T)",
+    "stride4.k_aligned": "G * J * cdiv(D, 16) * 16 if B > 1 else 0",
+    "stride3.k_aligned": "J * cdiv(D, 16) * 16 if G > 1 else 0",
+    "stride2.k_aligned": "cdiv(D, 16) * 16 if J > 1 else 0",
+    "stride1.k_aligned": "1 if cdiv(D, 16) * 16 > 1 else 0",
+    "aligned.v_aligned": "True",
+    "bytes.v_aligned": "bytes_of(T)",
+    "stride4.v_aligned": "G * J * cdiv(E, 16) * 16 if B > 1 else 0",
+    "stride3.v_aligned": "J * cdiv(E, 16) * 16 if G > 1 else 0",
+    "stride2.v_aligned": "cdiv(E, 16) * 16 if J > 1 else 0",
+    "stride1.v_aligned": "1 if cdiv(E, 16) * 16 > 1 else 0",
+    "operands.aligned.q": f"1 if config.operands == 'aligned' and not {PART} else aligned.q",
+    "operands.span.q": f"B * G * R * I * cdiv(D, 16) * 16 if config.operands == 'aligned' and not {PART} else span.q",
+    "operands.stride4.q": (
+        f"(G * R * I * cdiv(D, 16) * 16 if B > 1 else 0) if config.operands == 'aligned' and not {PART} else stride4.q"
+    ),
+    "operands.stride3.q": (
+        f"(I * cdiv(D, 16) * 16 if G * R > 1 else 0) if config.operands == 'aligned' and not {PART} else stride3.q"
+    ),
+    "operands.stride2.q": (
+        f"(cdiv(D, 16) * 16 if I > 1 else 0) if config.operands == 'aligned' and not {PART} else stride2.q"
+    ),
+    "operands.stride1.q": (
+        f"(1 if cdiv(D, 16) * 16 > 1 else 0) if config.operands == 'aligned' and not {PART} else stride1.q"
+    ),
+    "operands.aligned.do": f"1 if config.operands == 'aligned' and not {PART_2} else aligned.do",
+    "operands.span.do": (
+        f"B * G * R * I * cdiv(E, 16) * 16 if config.operands == 'aligned' and not {PART_2} else span.do"
+    ),
+    "operands.stride4.do": (
+        f"(G * R * I * cdiv(E, 16) * 16 if B > 1 else 0) if config.operands == 'aligned' and not {PART_2}"
+        " else stride4.do"
+    ),
+    "operands.stride3.do": (
+        f"(I * cdiv(E, 16) * 16 if G * R > 1 else 0) if config.operands == 'aligned' and not {PART_2} else stride3.do"
+    ),
+    "operands.stride2.do": (
+        f"(cdiv(E, 16) * 16 if I > 1 else 0) if config.operands == 'aligned' and not {PART_2} else stride2.do"
+    ),
+    "operands.stride1.do": (
+        f"(1 if cdiv(E, 16) * 16 > 1 else 0) if config.operands == 'aligned' and not {PART_2} else stride1.do"
+    ),
+    "operands.aligned.k": f"1 if config.operands == 'aligned' and not {PART_3} else aligned.k",
+    "operands.span.k": f"B * G * J * cdiv(D, 16) * 16 if config.operands == 'aligned' and not {PART_3} else span.k",
+    "operands.stride4.k": (
+        f"(G * J * cdiv(D, 16) * 16 if B > 1 else 0) if config.operands == 'aligned' and not {PART_3} else stride4.k"
+    ),
+    "operands.stride3.k": (
+        f"(J * cdiv(D, 16) * 16 if G > 1 else 0) if config.operands == 'aligned' and not {PART_3} else stride3.k"
+    ),
+    "operands.stride2.k": (
+        f"(cdiv(D, 16) * 16 if J > 1 else 0) if config.operands == 'aligned' and not {PART_3} else stride2.k"
+    ),
+    "operands.stride1.k": (
+        f"(1 if cdiv(D, 16) * 16 > 1 else 0) if config.operands == 'aligned' and not {PART_3} else stride1.k"
+    ),
+    "operands.aligned.v": f"1 if config.operands == 'aligned' and not {PART_4} else aligned.v",
+    "operands.span.v": f"B * G * J * cdiv(E, 16) * 16 if config.operands == 'aligned' and not {PART_4} else span.v",
+    "operands.stride4.v": (
+        f"(G * J * cdiv(E, 16) * 16 if B > 1 else 0) if config.operands == 'aligned' and not {PART_4} else stride4.v"
+    ),
+    "operands.stride3.v": (
+        f"(J * cdiv(E, 16) * 16 if G > 1 else 0) if config.operands == 'aligned' and not {PART_4} else stride3.v"
+    ),
+    "operands.stride2.v": (
+        f"(cdiv(E, 16) * 16 if J > 1 else 0) if config.operands == 'aligned' and not {PART_4} else stride2.v"
+    ),
+    "operands.stride1.v": (
+        f"(1 if cdiv(E, 16) * 16 > 1 else 0) if config.operands == 'aligned' and not {PART_4} else stride1.v"
+    ),
+    "stream.rows": "max(I * R, 1)",
+    "stream.columns": "max(J, 1)",
+    "stream.head_multiple": (
+        "8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0 and operands.stride4.q % 8 == 0"
+        " and operands.stride3.q % 8 == 0 and operands.stride2.q % 8 == 0 and operands.stride4.k % 8 == 0"
+        " and operands.stride3.k % 8 == 0 and operands.stride2.k % 8 == 0 and operands.stride4.do % 8 == 0"
+        " and operands.stride3.do % 8 == 0 and operands.stride2.do % 8 == 0 and operands.stride4.v % 8 == 0"
+        " and operands.stride3.v % 8 == 0 and operands.stride2.v % 8 == 0 and stride4.dq % 8 == 0"
+        " and stride3.dq % 8 == 0 and stride2.dq % 8 == 0 else 1"
+    ),
+    "stream.width": "max(next_power_of_2(D), 16)",
+    "stream.query_bytes": (
+        "main_tile(D, max(32 // bytes_of(T), 16)) * (8 if bytes_of(T) == 4 else 2) +"
+        " rest_tile(D, max(32 // bytes_of(T), 16)) * (8 if bytes_of(T) == 4 else 2) +"
+        " main_tile(E, max(32 // bytes_of(T), 16)) * (8 if bytes_of(T) == 4 else 2) +"
+        " rest_tile(E, max(32 // bytes_of(T), 16)) * (8 if bytes_of(T) == 4 else 2)"
+    ),
+    "stream.key_bytes": (
+        "main_tile(D, max(32 // bytes_of(T), 16)) * (8 if bytes_of(T) == 4 else 2) +"
+        " rest_tile(D, max(32 // bytes_of(T), 16)) * (8 if bytes_of(T) == 4 else 2) +"
+        " main_tile(E, max(32 // bytes_of(T), 16)) * (8 if bytes_of(T) == 4 else 2) +"
+        " rest_tile(E, max(32 // bytes_of(T), 16)) * (8 if bytes_of(T) == 4 else 2) + max(next_power_of_2(D), 16) *"
+        " (8 if bytes_of(T) == 4 else 2) - (max(next_power_of_2(D), 16) * (8 if bytes_of(T) == 4 else 2)"
+        f" if max(next_power_of_2(D), 16) == main_tile(D, max(32 // bytes_of(T), 16)) and D == {MIN} else 0)"
+    ),
+    "stream.allows_tma": (
+        "gpu.tma and operands.aligned.k and operands.stride1.k == 1 and D > 0"
+        " and describable(256, operands.stride2.k, bytes.k) and operands.stride4.k * bytes.k % 16 == 0"
+        " and operands.stride3.k * bytes.k % 16 == 0"
+        " and (operands.span.k + 256 * operands.stride2.k) * bytes.k < 17179869184"
+        " and (operands.span.k * bytes.k >= 262144 or gpu.capability <= 90) and operands.aligned.v"
+        " and operands.stride1.v == 1 and E > 0 and describable(256, operands.stride2.v, bytes.v)"
+        " and operands.stride4.v * bytes.v % 16 == 0 and operands.stride3.v * bytes.v % 16 == 0"
+        " and (operands.span.v + 256 * operands.stride2.v) * bytes.v < 17179869184"
+        " and (operands.span.v * bytes.v >= 262144 or gpu.capability <= 90)"
+    ),
+    "stream.staged_bytes": "stream.key_bytes",
+    "stream.works": STREAM_WORKS,
+    "stream.redo_launch": f"{MAX} * split.j * config.warps > 8 * gpu.sms",
+    "stream.first_row_sees": "max(min(max(J, 0), stream.columns), 1)",
+    "stream.middle_row_sees": "max(min(max(J, 0), stream.columns), 1)",
+    "stream.last_row_sees": "max(min(max(J, 0), stream.columns), 1)",
+    "stream.mean_seen": (
+        "(stream.first_row_sees + stream.middle_row_sees + stream.last_row_sees + stream.middle_row_sees) // 4"
+    ),
+    "stream.most_seen": "max(stream.first_row_sees, stream.middle_row_sees, stream.last_row_sees)",
+    "estimate.part0": f"not {PART}",
+    "estimate.part1": "float(B) * float(G * R) * float(I)",
+    "estimate.part2": "B * G * R * I",
+    "estimate.part3": f"not {PART_2}",
+    "estimate.part4": f"not {PART_3}",
+    "estimate.part5": "float(B * G) * float(J)",
+    "estimate.part6": f"not {PART_4}",
+    "estimate.part7": "max(32 // bytes_of(T), 16)",
+    "estimate.part8": (
+        "0 if operands.aligned.q and operands.stride1.q == 1"
+        " and (operands.stride4.q % 16 == 0 and operands.stride3.q % 16 == 0 and operands.stride2.q % 16 == 0"
+        " and D % 16 == 0 or stream.head_multiple > 1) else 1"
+    ),
+    "estimate.part9": (
+        "0 if operands.aligned.do and operands.stride1.do == 1"
+        " and (operands.stride4.do % 16 == 0 and operands.stride3.do % 16 == 0 and operands.stride2.do % 16 == 0"
+        " and E % 16 == 0 or stream.head_multiple > 1) else 1"
+    ),
+    "estimate.part10": "1 if bytes_of(T) < bytes_of(T) else 0",
+    "estimate.part11": (
+        "main_tile(D, estimate.part7) * estimate.part10 + rest_tile(D, estimate.part7) * estimate.part10 +"
+        " main_tile(E, estimate.part7) * estimate.part10 + rest_tile(E, estimate.part7) * estimate.part10"
+    ),
+    "estimate.part12": (
+        "fitted.stream_program + float(tile.i) *"
+        " (float(main_tile(D, estimate.part7) * estimate.part8 + rest_tile(D, estimate.part7) * estimate.part8 +"
+        " main_tile(E, estimate.part7) * estimate.part9 + rest_tile(E, estimate.part7) * estimate.part9) *"
+        " fitted.stream_narrow + float(estimate.part11) + float(stream.width) * fitted.stream_store) / rate.lanes +"
+        " 0.0 * fitted.stream_search"
+    ),
+    "estimate.part13": "tiles(B, 1) * tiles(G, 1)",
+    "estimate.part14": "max(estimate.part13 * tiles(stream.rows, tile.i), 1) * split.j",
+    "estimate.part15": "min(tile.i, stream.rows) // max(R, 1)",
+    "estimate.part16": "estimate.part15 if stream.most_seen < stream.columns else 0",
+    "estimate.part17": "cdiv(min(stream.most_seen + estimate.part16, stream.columns), tile.j)",
+    "estimate.part18": (
+        "max(min((float(stream.mean_seen) + float(max(estimate.part15, tile.j) + estimate.part16) / 2.0) /"
+        " float(tile.j), float(estimate.part17)) / float(split.j), 1.0)"
+        " if stream.mean_seen + 64 < stream.most_seen else float(cdiv(estimate.part17, split.j))"
+    ),
+    "estimate.part19": (
+        "max(((max(float(estimate.part14) / float(gpu.sms), 1.0) if stream.mean_seen + 64 < stream.most_seen"
+        " else float(cdiv(estimate.part14, gpu.sms))) +"
+        " (fitted.stream_imbalance if stream.mean_seen + 64 < stream.most_seen else 0.0)) * estimate.part18,"
+        " float(cdiv(estimate.part17, split.j)))"
+    ),
+    "estimate.part20": "6 if bytes_of(T) == 4 else 1",
+    "estimate.part21": "gpu.capability >= 90 and tile.i >= 64 and config.warps >= 4",
+    "estimate.part22": (
+        "float(2 * tile.i * (max(tile.j, 32 + tile.j // 2) *"
+        " (main_tile(D, estimate.part7) * estimate.part20 + rest_tile(D, estimate.part7) * estimate.part20 +"
+        " main_tile(E, estimate.part7) * estimate.part20 + rest_tile(E, estimate.part7) * estimate.part20) + tile.j *"
+        " max(next_power_of_2(D), 16) * estimate.part20)) / rate.mma *"
+        " (fitted.stream_wgmma if estimate.part21 else fitted.stream_mma_sync)"
+    ),
+    "estimate.part23": (
+        "bytes_of(T) * min(D, main_tile(D, estimate.part7)) + bytes_of(T) * min(D, rest_tile(D, estimate.part7)) +"
+        " bytes_of(T) * min(E, main_tile(E, estimate.part7)) + bytes_of(T) * min(E, rest_tile(E, estimate.part7))"
+    ),
+    "estimate.part24": "(bytes_of(T) if given.bias else 0) + 1",
+    "estimate.part25": "float(tile.j * (estimate.part23 + min(tile.i, stream.rows) * estimate.part24))",
+    "estimate.part26": (
+        "(float(tile.i * tile.j) * (float(1 + (22 +"
+        " (16 + (3 if given.bias else 1) if given.bias else 12 + (5 if given.bias else 1)) if given.cap"
+        " else 16 + (2 + (20 if given.cap else 1) if given.bias else 20 if given.cap else 1) if given.bias"
+        " else 12 + (4 + (20 if given.cap else 1) if given.bias else 20 if given.cap else 1))) * fitted.stream_score +"
+        " float(8 + (1 if given.bias else 0) + 1) * fitted.stream_mask * 1.0 + 1.0 + 0.0 * fitted.stream_softmax) +"
+        " float(tile.i * stream.width) + float(config.warps * gpu.warp_size) *"
+        " (fitted.stream_step + fitted.stream_prologue / estimate.part18) +"
+        " (0.0 if config.loads == 'tma' else estimate.part25 * fitted.stream_pointers)) / rate.lanes"
+    ),
+    "estimate.part27": (
+        "0 if operands.aligned.k and operands.stride1.k == 1"
+        " and (operands.stride4.k % 16 == 0 and operands.stride3.k % 16 == 0 and operands.stride2.k % 16 == 0"
+        " and D % 16 == 0 or stream.head_multiple > 1) else 1"
+    ),
+    "estimate.part28": (
+        "0 if operands.aligned.v and operands.stride1.v == 1"
+        " and (operands.stride4.v % 16 == 0 and operands.stride3.v % 16 == 0 and operands.stride2.v % 16 == 0"
+        " and E % 16 == 0 or stream.head_multiple > 1) else 1"
+    ),
+    "estimate.part29": (
+        "main_tile(D, estimate.part7) * estimate.part27 + rest_tile(D, estimate.part7) * estimate.part27 +"
+        " main_tile(E, estimate.part7) * estimate.part28 + rest_tile(E, estimate.part7) * estimate.part28"
+    ),
+    "estimate.part30": "estimate.part29 + -(estimate.part29 if config.loads == 'tma' else 0)",
+    "estimate.part31": "((0 if stride1.bias == 1 else 1) if given.bias else 0) + (0 if stride1.mask == 1 else 1)",
+    "estimate.part32": "(1 if given.bias else 0) + 1",
+    "estimate.part33": (
+        "float(tile.j) * (float(estimate.part30) * fitted.stream_narrow + float(tile.i) *"
+        " (float(estimate.part31) * fitted.stream_narrow if estimate.part31 > 0 else float(estimate.part32) * 0.0)) /"
+        " rate.lanes"
+    ),
+    "estimate.part34": (
+        "float(tile.j * estimate.part11) * (fitted.stream_computed_wgmma if estimate.part21"
+        " else fitted.stream_computed) / rate.lanes"
+    ),
+    "estimate.part35": "max(16 * config.warps // tile.i, 1)",
+    "estimate.part36": (
+        "float((tile.i * ((stream.width + tile.j + tile.j // 2 + tile.j) * (estimate.part35 if estimate.part21 else 1)"
+        " + (0 if estimate.part21 else min(stream.query_bytes * estimate.part35 // 4, 96 * config.warps *"
+        " gpu.warp_size // tile.i))) + tile.j *"
+        " (2 * estimate.part30 + tile.i * estimate.part32 +"
+        " (0 if config.loads == 'tma' else stream.staged_bytes // 8))) // (config.warps * gpu.warp_size) +"
+        " (66 if estimate.part21 else 48))"
+    ),
+    "estimate.part37": "min(float(config.registers), rate.registers // float(config.warps * gpu.warp_size))",
+    "estimate.part38": (
+        "max(estimate.part36 - (estimate.part37 + (32.0 if config.registers <= 168 else 0.0)), 0.0) *"
+        " float(config.warps * gpu.warp_size) * fitted.stream_spill / rate.lanes"
+    ),
+    "estimate.part39": (
+        "max(min(min(float((gpu.shared_bytes + 1024) //"
+        " (tile.i * stream.query_bytes + tile.j *"
+        " ((max(config.stages - 1, 1) + (1 if estimate.part21 else 0)) * stream.staged_bytes +"
+        " max(config.stages - 1, 1) * tile.i * estimate.part24) + 1024)), rate.registers // 4.0 //"
+        " (float(gpu.warp_size) * min(estimate.part36, estimate.part37)) * 4.0 // float(config.warps)), rate.threads"
+        " // float(config.warps * gpu.warp_size)), 1.0)"
+    ),
+    "estimate.part40": (
+        "max(float(estimate.part14) / (estimate.part39 * float(gpu.sms)), 1.0)"
+        " if stream.mean_seen + 64 < stream.most_seen"
+        " else cdiv(float(estimate.part14), estimate.part39 * float(gpu.sms))"
+    ),
+    "estimate.part41": "estimate.part25 * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2",
+    "estimate.part42": (
+        "overlapped((0.0 + estimate.part22 + estimate.part26 + estimate.part33 + estimate.part34 + estimate.part38) *"
+        " 4.0 / float(min(config.warps, 4)) * fitted.stream_alone + fitted.stream_step_latency,"
+        " fitted.stream_load_latency * 1.0 / float(1 if estimate.part30 > 0 else max(config.stages - 1, 1)) +"
+        " estimate.part41) + (fitted.stream_bias_latency if estimate.part24 > 0 else 0.0)"
+    ),
+    "estimate.part43": (
+        "float(estimate.part13 * (stream.rows * (estimate.part23 + stream.width * (4 * split.j if split.j > 1 else 2))"
+        " + min(stream.most_seen + stream.rows, stream.columns) * estimate.part23)) / rate.memory"
+    ),
+    "estimate.part44": ESTIMATE_PART44,
+    "estimate.part45": "fit(D, min(config.merge, 16384 // estimate.part44))",
+    "estimate.part46": "fit(8, estimate.part44 * estimate.part45 // 1024)",
+    "estimate.part47": "float(min(estimate.part2 * D * split.j, split.j * B * G * R * I * D) * 4)",
+    "estimate.part48": "tiles(B, 1) * tiles(G * R, 1) * tiles(I, 1) * tiles(D, estimate.part45)",
+    "estimate.part49": "float(max(D, 1)) / float(cdiv(max(D, 1), estimate.part45))",
+    "estimate.part50": "float(max(I, 1)) / float(max(I, 1))",
+    "estimate.part51": "float(max(G * R, 1))",
+    "estimate.part52": "1.0 * estimate.part49 * estimate.part50 * (estimate.part51 / estimate.part51)",
+    "estimate.part53": "estimate.part52 * float(max(split.j, 1)) * 4.0",
+    "estimate.part54": (
+        "gcd(16, stride4.partial_sum, stride3.partial_sum, stride2.partial_sum, stride1.partial_sum, split.j)"
+    ),
+    "estimate.part55": (
+        "gcd(16, stride5.partial_sum, stride4.partial_sum, stride2.partial_sum, stride1.partial_sum, G * R)"
+    ),
+    "estimate.part56": "gcd(16, stride5.partial_sum, stride4.partial_sum, stride3.partial_sum, stride1.partial_sum, I)",
+    "estimate.part57": "gcd(16, stride5.partial_sum, stride4.partial_sum, stride3.partial_sum, stride2.partial_sum, D)",
+    "estimate.part58": (
+        "max(min(min(1 if estimate.part54 < 16 else estimate.part54, 16, 4) if stride5.partial_sum == 1"
+        " else 1, estimate.part44), min(min(1 if estimate.part55 < 16 else estimate.part55, 16, 4)"
+        " if stride3.partial_sum == 1 else 1, 1),"
+        " min(min(1 if estimate.part56 < 16 else estimate.part56, 16, 4) if stride2.partial_sum == 1 else 1, 1),"
+        " min(min(1 if estimate.part57 < 16 else estimate.part57, 16, 4) if stride1.partial_sum == 1"
+        " else 1, estimate.part45))"
+    ),
+    "estimate.part59": (
+        "max(min(estimate.part58, estimate.part44 * estimate.part45 // (estimate.part46 * gpu.warp_size)), 1)"
+    ),
+    "estimate.part60": "cdiv(estimate.part46 * gpu.warp_size * estimate.part59, estimate.part45)",
+    "estimate.part61": (
+        "cdiv(estimate.part45, min(estimate.part46 * gpu.warp_size, cdiv(estimate.part45, estimate.part59))) *"
+        " cdiv(1, min(1, estimate.part60)) * cdiv(1, min(1, estimate.part60))"
+    ),
+    "estimate.part62": "estimate.part61 * cdiv(estimate.part44, min(estimate.part44, estimate.part60))",
+    "estimate.part63": (
+        "16.0 + (0.0 + (1.0 if estimate.part58 > 1 else fitted.nest_scalar_registers) * float(estimate.part62) + 0.0 +"
+        " fitted.nest_registers * float(max(estimate.part62, estimate.part61))) + 1.0"
+    ),
+    "estimate.part64": "min(min(estimate.part63, 255.0), rate.registers / float(estimate.part46 * gpu.warp_size))",
+    "estimate.part65": (
+        "(0.0 + 1.0 * (0.0 + estimate.part53 *"
+        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.j, 1)) if stride5.partial_sum == 1"
+        " else 1.0), estimate.part51 / estimate.part51 if stride3.partial_sum == 1 else 1.0), estimate.part50 *"
+        " (estimate.part51 / estimate.part51 if estimate.part50 >= float(stride3.partial_sum) else 1.0)"
+        " if stride2.partial_sum == 1 else 1.0), estimate.part49 *"
+        " (estimate.part50 if estimate.part49 >= float(stride2.partial_sum) else 1.0) if stride1.partial_sum == 1"
+        " else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part52 * float(bytes_of(T)) *"
+        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part51 / estimate.part51 if stride3.dq == 1"
+        " else 1.0), estimate.part50 * (estimate.part51 / estimate.part51 if estimate.part50 >= float(stride3.dq)"
+        " else 1.0) if stride2.dq == 1 else 1.0), estimate.part49 *"
+        " (estimate.part50 if estimate.part49 >= float(stride2.dq) else 1.0) if stride1.dq == 1 else 1.0) *"
+        " float(bytes_of(T))))) + fitted.nest_spill_bytes *"
+        " ((estimate.part63 - estimate.part64) * float(estimate.part46 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part66": "float(cdiv(estimate.part48, gpu.sms)) * estimate.part65 / rate.clock",
+    "estimate.part67": ESTIMATE_PART67,
+    "estimate.part68": ESTIMATE_PART68,
+    "estimate.part69": ESTIMATE_PART69,
+    "estimate.part70": (
+        "max(min(min(1 if estimate.part67 < 16 else estimate.part67, 16, 16 // bytes_of(T)) if stride3.dq == 1"
+        " else 1, 1), min(min(1 if estimate.part68 < 16 else estimate.part68, 16, 16 // bytes_of(T))"
+        " if stride2.dq == 1 else 1, 1), min(min(1 if estimate.part69 < 16"
+        " else estimate.part69, 16, 16 // bytes_of(T)) if stride1.dq == 1 else 1, estimate.part45))"
+    ),
+    "estimate.part71": "min(estimate.part44, cdiv(gpu.warp_size * estimate.part59, estimate.part45))",
+    "estimate.part72": (
+        "fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue * float(estimate.part61 + estimate.part62 * 3) +"
+        " (0.0 + fitted.nest_access * float(cdiv(estimate.part62, estimate.part58)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part61, estimate.part70)) +"
+        " (0.0 if min(estimate.part70, cdiv(estimate.part45, estimate.part46 * gpu.warp_size)) == estimate.part59"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part61))) / 1.0) +"
+        " (0.0 + float(estimate.part61) * (fitted.nest_shuffle * log2(float(estimate.part71)) +"
+        " (fitted.nest_across_warps if min(estimate.part44, estimate.part60) > estimate.part71 else 0.0)) * 1.0) +"
+        " 0.0))"
+    ),
+    "estimate.part73": (
+        "float(cdiv(estimate.part48, gpu.sms) * estimate.part46 * gpu.warp_size) * estimate.part72 / rate.lanes /"
+        " rate.clock"
+    ),
+    "estimate.part74": (
+        "max(float(cdiv(estimate.part48, gpu.sms)) /"
+        " max(min(min(min(rate.registers / estimate.part64, rate.threads) / float(estimate.part46 * gpu.warp_size),"
+        " float(gpu.shared_bytes) / max(0.0 * (0.0 + estimate.part53), 1.0)), 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part75": "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))",
+    "estimate.part76": "float(estimate.part48) * fitted.nest_dispatch / rate.clock",
+    "fitted.planner_copy_launch": "2500.0",
+    "fitted.planner_copy": "1.25",
+    "fitted.stream_launch": "710.0",
+    "fitted.stream_tail": "0.83",
+    "fitted.stream_program": "1800.0",
+    "fitted.stream_narrow": "123.0",
+    "fitted.stream_store": "65.1",
+    "fitted.stream_search": "1030.0",
+    "fitted.stream_imbalance": "0.13",
+    "fitted.stream_wgmma": "1.35",
+    "fitted.stream_mma_sync": "4.79",
+    "fitted.stream_score": "0.421",
+    "fitted.stream_mask": "1.31",
+    "fitted.stream_softmax": "3.43",
+    "fitted.stream_step": "55.0",
+    "fitted.stream_prologue": "770.0",
+    "fitted.stream_pointers": "0.534",
+    "fitted.stream_computed_wgmma": "8.7",
+    "fitted.stream_computed": "4.37",
+    "fitted.stream_spill": "14.1",
+    "fitted.stream_l2": "0.514",
+    "fitted.stream_alone": "0.523",
+    "fitted.stream_step_latency": "714.0",
+    "fitted.stream_load_latency": "1130.0",
+    "fitted.stream_bias_latency": "505.0",
+}
+SHARED_TERMS = {
+    "fitted.nest_launch": "964.0",
+    "fitted.nest_warp_start": "4.06",
+    "fitted.nest_dram": "1.08",
+    "fitted.nest_l2_share": "0.305",
+    "fitted.nest_memory_latency": "169.0",
+    "fitted.nest_shuffle_latency": "9.58",
+    "fitted.nest_instruction_latency": "2.87",
+    "fitted.nest_queueing": "126.0",
+    "fitted.nest_not_overlapped": "0.0927",
+    "fitted.nest_scalar_registers": "1.6",
+    "fitted.nest_registers": "1.03",
+    "fitted.nest_load_run": "52.6",
+    "fitted.nest_store_run": "143.0",
+    "fitted.nest_spill_bytes": "5.32",
+    "fitted.nest_sm_bytes": "48.1",
+    "fitted.nest_prologue": "40.1",
+    "fitted.nest_issue": "0.414",
+    "fitted.nest_access": "7.56",
+    "fitted.nest_conversion": "8.58",
+    "fitted.nest_converted": "1.04",
+    "fitted.nest_shuffle": "0.876",
+    "fitted.nest_across_warps": "25.9",
+    "fitted.nest_pipelined": "0.837",
+    "fitted.nest_dispatch": "1.96",
+    "invariance.batch": "B + G + R + J",
+    "invariance.is_requested": "False",
+    "invariance.columns": "I",
+}
+PART_5 = "(1024 if gpu.shared_bytes > 200000 and bytes_of(T) <= 2 else 512)"
+APPLIES = f"max(D, E) <= 1024 and D <= {PART_5} and R > 0"
+MIN_2 = "min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes))"
+TILE_I_DEFAULT = f"fit(16 if stream.rows <= 16 else 64, {MIN_2})"
+PART_6 = "(gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes)"
+PART_7 = f"(min({PART_6} // 2, 65536) if tile.i < 64 else {PART_6} // 2)"
+PART_8 = "(stream.key_bytes + tile.i * ((bytes_of(T) if given.bias else 0) + 1))"
+TILE_J_DEFAULT = (
+    f"max(fit(64 if tile.i > 32 or 4 * {MAX} > gpu.sms or stream.key_bytes > 256 else 128, {PART_7} // {PART_8}), 16)"
+)
+STAGES_DEFAULT = f"max(min(3, {PART_6} // (tile.j * {PART_8})), 1)"
+MAX_2 = f"max(min(2, {PART_6} // (tile.j * {PART_8})), 1)"
+MIN_3 = f"min(2 * gpu.sms // {MAX}, cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1)"
+MIN_4 = f"min(0 // {MAX}, cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1)"
+MIN_5 = f"min(gpu.sms // {MAX}, cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1)"
+MIN_6 = f"min(4 * gpu.sms // {MAX}, cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1)"
+MIN_7 = f"min(6 * gpu.sms // {MAX}, cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1)"
+MIN_8 = f"min(8 * gpu.sms // {MAX}, cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1)"
+FIT = "fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64)"
+FIT_2 = f"fit(G * R, 2048 // ({FIT} * fit(I, 2048 // {FIT})))"
+PDL = "config.overlap != 'none' and config.overlap != 'within'"
+GCD = (
+    "gcd(16, cdiv(D, 16) * 16, stride4.q, stride3.q, stride2.q, stride4.q_aligned, stride3.q_aligned,"
+    " stride2.q_aligned)"
+)
+FIT_3 = "fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64)"
+FIT_4 = f"fit(G * R, 2048 // ({FIT_3} * fit(I, 2048 // {FIT_3})))"
+GCD_2 = (
+    "gcd(16, cdiv(E, 16) * 16, stride4.do, stride3.do, stride2.do, stride4.do_aligned, stride3.do_aligned,"
+    " stride2.do_aligned)"
+)
+FIT_5 = "fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64)"
+FIT_6 = f"fit(G, 2048 // ({FIT_5} * fit(J, 2048 // {FIT_5})))"
+GCD_3 = (
+    "gcd(16, cdiv(D, 16) * 16, stride4.k, stride3.k, stride2.k, stride4.k_aligned, stride3.k_aligned,"
+    " stride2.k_aligned)"
+)
+FIT_7 = "fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64)"
+FIT_8 = f"fit(G, 2048 // ({FIT_7} * fit(J, 2048 // {FIT_7})))"
+GCD_4 = (
+    "gcd(16, cdiv(E, 16) * 16, stride4.v, stride3.v, stride2.v, stride4.v_aligned, stride3.v_aligned,"
+    " stride2.v_aligned)"
+)
+TENSORS = (
+    "do_aligned", "saved_lse", "delta", "q_aligned", "k_aligned", "v_aligned", "mask", "bias", "dq", "redo_flags",
+    "partial_sum",
+)
+VALUE = (
+    f"'late' if split.j == 1 and tile.i < 64 and {MAX} > gpu.sms and config.overlap == 'late' else 'early'"
+    " if config.overlap == 'late' or config.overlap == 'within' else config.overlap"
+)
+VALUE_2 = f"max(next_power_of_2(D), 16) == main_tile(D, max(32 // bytes_of(T), 16)) and D == {MIN}"
+STRIDES = ("17179869168 // bytes.k", "16 // bytes.k", "operands.stride2.k", "operands.stride1.k")
+STRIDES_2 = ("17179869168 // bytes.v", "16 // bytes.v", "operands.stride2.v", "operands.stride1.v")
+PART_9 = "(8 if split.j <= 8 else 32 if split.j <= 32 else 128)"
+TILES = f"tiles(D, fit(D, min(config.merge, 16384 // {PART_9})))"
+STREAM = runtime.Variant(
+    name="stream",
+    digest="b59fd9894833",
+    applies=APPLIES,
+    preferred="True",
+    knobs=(
+        runtime.Knob(
+            "operands",
+            ("given", "aligned"),
+            f"'given' if max(D, E) <= 1024 and D <= {PART_5} and R > 0 else 'aligned'",
+            alternatives=(
+                (
+                    f"'aligned' if not {PART} or not {PART_2} or not {PART_3} or not {PART_4} else 'given'"
+                    f" if max(D, E) <= 1024 and D <= {PART_5} and R > 0 else 'aligned'"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "tile.i",
+            (16, 32, 64, 128, 256),
+            TILE_I_DEFAULT,
+            alternatives=(
+                (
+                    f"min({TILE_I_DEFAULT}, 16 if stream.width > 256"
+                    " and tiles(B, 1) * tiles(G, 1) * stream.rows <= 2 * gpu.sms else 32) if stream.rows <= 32"
+                    f" and tiles(B, 1) * tiles(G, 1) > gpu.sms or stream.width > 256 else fit(128, {MIN_2})"
+                    f" if stream.rows >= 512 and (stream.width > 128 or gpu.capability != 90) else {TILE_I_DEFAULT}"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "tile.j",
+            (16, 32, 64, 128, 256),
+            TILE_J_DEFAULT,
+            alternatives=(
+                f"max(fit(32, {PART_7} // {PART_8}), 16) if tile.i > 16 and 4 * {MAX} > gpu.sms else {TILE_J_DEFAULT}",
+                (
+                    f"max(fit(128, {PART_7} // {PART_8}), 16) if tile.i > 16 and 4 * {MAX} > gpu.sms"
+                    " and not (tile.i >= 64 and ((stride2.bias % 16 if given.bias else 0) > 0"
+                    f" or stride2.mask % 16 > 0)) else {TILE_J_DEFAULT}"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "warps",
+            (1, 2, 4, 8, 16),
+            "8 if tile.i * (stream.width + tile.j) > 16384 else 4",
+            alternatives=(
+                (
+                    f"2 if gpu.capability and tile.i == 16 and 4 * {MAX} > gpu.sms and tile.i > 16"
+                    " and tile.j * stream.key_bytes == 32768 and stream.staged_bytes == stream.key_bytes else 8"
+                    " if tile.i * (stream.width + tile.j) > 16384 else 4"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "stages",
+            (1, 2, 3, 4, 5),
+            STAGES_DEFAULT,
+            alternatives=(
+                f"{MAX_2} if tile.i > 16 and 4 * {MAX} > gpu.sms and tile.j > 32 else {STAGES_DEFAULT}",
+                f"3 if tile.i < 64 and {MAX_2} > 1 and {MAX} <= gpu.sms else {STAGES_DEFAULT}",
+            ),
+        ),
+        runtime.Knob(
+            "registers",
+            (128, 168, 255),
+            (
+                f"128 if gpu.capability and tile.i == 16 and 4 * {MAX} > gpu.sms"
+                " and max(config.stages - 1, 1) * tile.j * stream.staged_bytes <= 32768 and config.warps == 4 else 255"
+            ),
+            alternatives=(
+                (
+                    "168 if stream.key_bytes + tile.i * ((bytes_of(T) if given.bias else 0) + 1) > stream.key_bytes"
+                    " and tile.i == 64 and config.warps * gpu.warp_size == 128 and gpu.capability > 0"
+                    " and 3 * (tile.i * stream.query_bytes + tile.j *"
+                    f" (stream.key_bytes + (config.stages - 1) * {PART_8})) < gpu.shared_bytes else 128"
+                    f" if gpu.capability and tile.i == 16 and 4 * {MAX} > gpu.sms"
+                    " and max(config.stages - 1, 1) * tile.j * stream.staged_bytes <= 32768"
+                    " and config.warps == 4 else 255"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "group",
+            (1, 8, 64, 512),
+            (
+                "(64 if stream.mean_seen + 64 < stream.most_seen and tiles(B, 1) * tiles(G, 1) > 8"
+                " and float(min(tiles(B, 1) * tiles(G, 1), 64) *"
+                " (stream.columns * stream.key_bytes + stream.rows * (stream.query_bytes + 2 * stream.width))) <="
+                " rate.l2_bytes else 8) if tiles(B, 1) * tiles(G, 1) > 1 else 1"
+            ),
+        ),
+        runtime.Knob("loads", ("pointers", "tma"), "'tma' if stream.allows_tma and tile.i >= 64 else 'pointers'"),
+        runtime.Knob("empty", ("skip", "compute"), "'compute'"),
+        runtime.Knob(
+            "split.j",
+            (
+                1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 18, 20, 22, 24, 26, 28, 30, 32, 36, 40, 44, 48,
+                52, 56, 60, 64, 72, 80, 88, 96, 104, 112, 120, 128,
+            ),
+            f"max({MIN_3} // fit(128, {MIN_3} // 8) * fit(128, {MIN_3} // 8), 1)",
+            alternatives=(
+                f"max({MIN_4} // fit(128, {MIN_4} // 8) * fit(128, {MIN_4} // 8), 1)",
+                f"max({MIN_5} // fit(128, {MIN_5} // 8) * fit(128, {MIN_5} // 8), 1)",
+                f"max({MIN_6} // fit(128, {MIN_6} // 8) * fit(128, {MIN_6} // 8), 1)",
+                f"max({MIN_7} // fit(128, {MIN_7} // 8) * fit(128, {MIN_7} // 8), 1)",
+                f"max({MIN_8} // fit(128, {MIN_8} // 8) * fit(128, {MIN_8} // 8), 1)",
+            ),
+        ),
+        runtime.Knob("merge", (8, 16, 32, 64, 128, 256), "128"),
+        runtime.Knob("overlap", ("none", "within", "late", "early"), "'late' if gpu.pdl else 'none'"),
+    ),
+    estimate=(
+        "0.0 + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
+        " (estimate.part1 * float(D) if abs(estimate.part1 * float(D)) >= 4.611686018427388e+18"
+        " else float(estimate.part2 * D)) * float(bytes_of(T)) / rate.memory if config.operands == 'aligned'"
+        " and estimate.part0 else 0.0) + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
+        " (estimate.part1 * float(E) if abs(estimate.part1 * float(E)) >= 4.611686018427388e+18"
+        " else float(estimate.part2 * E)) * float(bytes_of(T)) / rate.memory if config.operands == 'aligned'"
+        " and estimate.part3 else 0.0) + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
+        " (estimate.part5 * float(D) if abs(estimate.part5 * float(D)) >= 4.611686018427388e+18"
+        " else float(B * G * J * D)) * float(bytes_of(T)) / rate.memory if config.operands == 'aligned'"
+        " and estimate.part4 else 0.0) + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
+        " (estimate.part5 * float(E) if abs(estimate.part5 * float(E)) >= 4.611686018427388e+18"
+        " else float(B * G * J * E)) * float(bytes_of(T)) / rate.memory if config.operands == 'aligned'"
+        " and estimate.part6 else 0.0) + ((fitted.stream_launch + estimate.part12) / rate.clock +"
+        " overlapped(0.0 + estimate.part19 * estimate.part22 / rate.clock + estimate.part19 * estimate.part26 /"
+        " rate.clock + estimate.part19 * estimate.part33 / rate.clock + estimate.part19 * estimate.part34 / rate.clock"
+        " + estimate.part19 * estimate.part38 / rate.clock,"
+        " max((estimate.part40 - 1.0) * estimate.part12 + estimate.part40 * estimate.part18 * estimate.part42,"
+        " float(cdiv(estimate.part17, split.j)) * estimate.part42) / rate.clock, estimate.part19 * estimate.part41 /"
+        " rate.clock, estimate.part43 if stream.mean_seen + 64 < stream.most_seen or estimate.part40 <= 1.0"
+        " else max(estimate.part43, estimate.part43 *"
+        " ((estimate.part40 - 1.0) * estimate.part39 * float(gpu.sms) / float(estimate.part14)) + estimate.part18 *"
+        " estimate.part42 * fitted.stream_tail / rate.clock))) +"
+        " (fitted.stream_launch / rate.clock if stream.redo_launch else 0.0) +"
+        " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part46)) / rate.clock +"
+        " overlapped(fitted.nest_dram * (0.0 + estimate.part47 *"
+        " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part47, 1.0), 0.0) +"
+        " (0.0 + float(estimate.part2 * D * bytes_of(T)))) / rate.memory, estimate.part66, estimate.part73,"
+        " (estimate.part74 * (estimate.part75 * fitted.nest_memory_latency +"
+        " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part44, estimate.part60))) * 1.0)) * fitted.nest_shuffle_latency"
+        " + estimate.part72 * max(float(estimate.part46) / 4.0, fitted.nest_instruction_latency) + estimate.part65) +"
+        " max(estimate.part74 * estimate.part75 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part76) +"
+        " fitted.nest_not_overlapped * (estimate.part66 + estimate.part73 + estimate.part76) if split.j > 1 else 0.0)"
+    ),
+    terms=(*STREAM_TERMS.items(), *SHARED_TERMS.items()),
+    legal=(
+        "tile.i * max(stream.width, tile.j) <= 65536",
+        "tile.j >= 16",
+        "config.warps * gpu.warp_size <= 1024",
+        "config.registers == 255 or gpu.capability > 0 and config.registers * config.warps * gpu.warp_size <= 65536",
+        "gpu.pdl or config.overlap == 'none'",
+        "config.loads == 'pointers' or stream.allows_tma",
+        APPLIES,
+    ),
+    sensible=(
+        "tile.i <= max(16, next_power_of_2(stream.rows))",
+        "tile.i >= min(64, stream.rows // 4, 8192 // stream.width)",
+        "tile.j <= max(32, next_power_of_2(stream.columns))",
+        "tile.j >= min(32, 32768 // stream.key_bytes)",
+        "tile.i * (stream.width + tile.j) <= min(208 * config.warps * gpu.warp_size, 53248)",
+        (
+            "config.registers == 255 or tile.i * (stream.width + tile.j) <= (config.registers - 64) * config.warps *"
+            " gpu.warp_size"
+        ),
+        "max(tile.i * 2, 128, tile.i * stream.width // 32) >= config.warps * gpu.warp_size",
+        "tile.i < 64 or config.warps >= 4",
+        "tile.i * stream.query_bytes + max(config.stages - 2, 1) * tile.j * stream.key_bytes <= gpu.shared_bytes",
+        "config.group == 1 or config.group < 8 * tiles(B, 1) * tiles(G, 1)",
+        "config.empty == 'compute' or config.loads == 'pointers'",
+        f"split.j == 1 or split.j * {MAX} <= 16 * gpu.sms and split.j * tile.j <= stream.columns",
+        "split.j > 1 or config.overlap != 'within' and config.merge == 128",
+        f"config.operands == 'given' or not {PART} or not {PART_2} or not {PART_3} or not {PART_4}",
+    ),
+    scratch=(
+        runtime.Tensor(
+            "q_aligned",
+            "T",
+            ("B", "G * R", "I", "cdiv(D, 16) * 16"),
+            role="scratch",
+            exists=f"config.operands == 'aligned' and not {PART}",
+            strides=("G * R * I * cdiv(D, 16) * 16", "I * cdiv(D, 16) * 16", "cdiv(D, 16) * 16", "1"),
+            otherwise="q",
+        ),
+        runtime.Tensor(
+            "do_aligned",
+            "T",
+            ("B", "G * R", "I", "cdiv(E, 16) * 16"),
+            role="scratch",
+            exists=f"config.operands == 'aligned' and not {PART_2}",
+            strides=("G * R * I * cdiv(E, 16) * 16", "I * cdiv(E, 16) * 16", "cdiv(E, 16) * 16", "1"),
+            otherwise="do",
+        ),
+        runtime.Tensor(
+            "k_aligned",
+            "T",
+            ("B", "G", "J", "cdiv(D, 16) * 16"),
+            role="scratch",
+            exists=f"config.operands == 'aligned' and not {PART_3}",
+            strides=("G * J * cdiv(D, 16) * 16", "J * cdiv(D, 16) * 16", "cdiv(D, 16) * 16", "1"),
+            otherwise="k",
+        ),
+        runtime.Tensor(
+            "v_aligned",
+            "T",
+            ("B", "G", "J", "cdiv(E, 16) * 16"),
+            role="scratch",
+            exists=f"config.operands == 'aligned' and not {PART_4}",
+            strides=("G * J * cdiv(E, 16) * 16", "J * cdiv(E, 16) * 16", "cdiv(E, 16) * 16", "1"),
+            otherwise="v",
+        ),
+        runtime.Tensor("partial_sum", "f32", ("split.j", "B", "G * R", "I", "D"), role="scratch", exists="split.j > 1"),
+        runtime.Tensor("redo_flags", "i32", ("stream.works",), role="scratch", exists="stream.redo_launch"),
+    ),
+    launches=(
+        runtime.Launch(
+            "masked_attention_backward_dq_stream_align",
+            programs=(
+                f"tiles(B, 1) * tiles(G * R, {FIT_2}) * tiles(I, fit(I, 2048 // {FIT})) *"
+                f" tiles(cdiv(D, 16) * 16, {FIT}) if config.operands == 'aligned' and not {PART} else 0"
+            ),
+            warps="4",
+            pdl=PDL,
+            tensors=("q", "q_aligned"),
+            scalars=(),
+            values=(
+                f"tiles(cdiv(D, 16) * 16, {FIT})",
+                f"tiles(I, fit(I, 2048 // {FIT}))",
+                f"tiles(G * R, {FIT_2})",
+                "I",
+                "D",
+                "G",
+                "R",
+                "dtype(call.int)",
+                FIT_2,
+                f"fit(I, 2048 // {FIT})",
+                FIT,
+                (
+                    "0 if stride1.q == 1 and stride1.q_aligned == 1 and cdiv(D, 16) * 16 > 0"
+                    f" and cdiv(D, 16) * 16 % 2 == 1 else {GCD} if {GCD} < 16 else 1"
+                ),
+                f"divides({FIT}, cdiv(D, 16) * 16)",
+                "config.overlap",
+                "gpu.sms * 16",
+                f"cdiv({FIT}, 16)",
+            ),
+        ),
+        runtime.Launch(
+            "masked_attention_backward_dq_stream_align_2",
+            programs=(
+                f"tiles(B, 1) * tiles(G * R, {FIT_4}) * tiles(I, fit(I, 2048 // {FIT_3})) *"
+                f" tiles(cdiv(E, 16) * 16, {FIT_3}) if config.operands == 'aligned' and not {PART_2} else 0"
+            ),
+            warps="4",
+            pdl=PDL,
+            tensors=("do", "do_aligned"),
+            scalars=(),
+            values=(
+                f"tiles(cdiv(E, 16) * 16, {FIT_3})",
+                f"tiles(I, fit(I, 2048 // {FIT_3}))",
+                f"tiles(G * R, {FIT_4})",
+                "I",
+                "E",
+                "G",
+                "R",
+                "dtype(call.int)",
+                FIT_4,
+                f"fit(I, 2048 // {FIT_3})",
+                FIT_3,
+                (
+                    "0 if stride1.do == 1 and stride1.do_aligned == 1 and cdiv(E, 16) * 16 > 0"
+                    f" and cdiv(E, 16) * 16 % 2 == 1 else {GCD_2} if {GCD_2} < 16 else 1"
+                ),
+                f"divides({FIT_3}, cdiv(E, 16) * 16)",
+                "config.overlap",
+                "gpu.sms * 16",
+                f"cdiv({FIT_3}, 16)",
+            ),
+        ),
+        runtime.Launch(
+            "masked_attention_backward_dq_stream_align_3",
+            programs=(
+                f"tiles(B, 1) * tiles(G, {FIT_6}) * tiles(J, fit(J, 2048 // {FIT_5})) *"
+                f" tiles(cdiv(D, 16) * 16, {FIT_5}) if config.operands == 'aligned' and not {PART_3} else 0"
+            ),
+            warps="4",
+            pdl=PDL,
+            tensors=("k", "k_aligned"),
+            scalars=(),
+            values=(
+                f"tiles(cdiv(D, 16) * 16, {FIT_5})",
+                f"tiles(J, fit(J, 2048 // {FIT_5}))",
+                f"tiles(G, {FIT_6})",
+                "J",
+                "D",
+                "G",
+                "dtype(call.int)",
+                FIT_6,
+                f"fit(J, 2048 // {FIT_5})",
+                FIT_5,
+                (
+                    "0 if stride1.k == 1 and stride1.k_aligned == 1 and cdiv(D, 16) * 16 > 0"
+                    f" and cdiv(D, 16) * 16 % 2 == 1 else {GCD_3} if {GCD_3} < 16 else 1"
+                ),
+                f"divides({FIT_5}, cdiv(D, 16) * 16)",
+                "config.overlap",
+                "gpu.sms * 16",
+                f"cdiv({FIT_5}, 16)",
+            ),
+        ),
+        runtime.Launch(
+            "masked_attention_backward_dq_stream_align_4",
+            programs=(
+                f"tiles(B, 1) * tiles(G, {FIT_8}) * tiles(J, fit(J, 2048 // {FIT_7})) *"
+                f" tiles(cdiv(E, 16) * 16, {FIT_7}) if config.operands == 'aligned' and not {PART_4} else 0"
+            ),
+            warps="4",
+            pdl=PDL,
+            tensors=("v", "v_aligned"),
+            scalars=(),
+            values=(
+                f"tiles(cdiv(E, 16) * 16, {FIT_7})",
+                f"tiles(J, fit(J, 2048 // {FIT_7}))",
+                f"tiles(G, {FIT_8})",
+                "J",
+                "E",
+                "G",
+                "dtype(call.int)",
+                FIT_8,
+                f"fit(J, 2048 // {FIT_7})",
+                FIT_7,
+                (
+                    "0 if stride1.v == 1 and stride1.v_aligned == 1 and cdiv(E, 16) * 16 > 0"
+                    f" and cdiv(E, 16) * 16 % 2 == 1 else {GCD_4} if {GCD_4} < 16 else 1"
+                ),
+                f"divides({FIT_7}, cdiv(E, 16) * 16)",
+                "config.overlap",
+                "gpu.sms * 16",
+                f"cdiv({FIT_7}, 16)",
+            ),
+        ),
+        runtime.Launch(
+            "masked_attention_backward_dq_stream",
+            programs=STREAM_WORKS,
+            warps="config.warps",
+            pdl=PDL,
+            tensors=TENSORS,
+            scalars=("cap", "scale"),
+            values=(
+                "I", "D", "E", "J", "tiles(I * R, tile.i)", "split.j", "tiles(B, 1) * tiles(G, 1)", "config.group",
+                "tiles(G, 1)", "stream.head_multiple", VALUE, "dtype(call.int)", "tile.i", "R",
+                "main_tile(D, max(32 // bytes_of(T), 16))", "main_tile(D, max(32 // bytes_of(T), 16)) <= D",
+                "rest_tile(D, max(32 // bytes_of(T), 16))", "main_tile(E, max(32 // bytes_of(T), 16))",
+                "main_tile(E, max(32 // bytes_of(T), 16)) <= E", "rest_tile(E, max(32 // bytes_of(T), 16))", "tile.j",
+                "split.j > 1", "max(next_power_of_2(D), 16)", "config.empty == 'skip'", "config.stages", "given.bias",
+                "given.cap", "'tf32x3' if gpu.capability > 0 else 'ieee'", VALUE_2, "max(next_power_of_2(D), 16) <= D",
+                "dtype(T)", "stream.redo_launch",
+            ),
+            descriptors=(
+                runtime.Descriptor(
+                    "k_aligned",
+                    when="config.loads == 'tma' and main_tile(D, max(32 // bytes_of(T), 16)) > 0",
+                    shape=("1073741825", "2147483647", "tile.j", "D"),
+                    strides=STRIDES,
+                    block=("1", "1", "tile.j", "main_tile(D, max(32 // bytes_of(T), 16))"),
+                    offset="0",
+                ),
+                runtime.Descriptor(
+                    "k_aligned",
+                    when="config.loads == 'tma' and rest_tile(D, max(32 // bytes_of(T), 16)) > 0",
+                    shape=("1073741825", "2147483647", "tile.j", "D"),
+                    strides=STRIDES,
+                    block=("1", "1", "tile.j", "rest_tile(D, max(32 // bytes_of(T), 16))"),
+                    offset="0",
+                ),
+                runtime.Descriptor(
+                    "v_aligned",
+                    when="config.loads == 'tma' and main_tile(E, max(32 // bytes_of(T), 16)) > 0",
+                    shape=("1073741825", "2147483647", "tile.j", "E"),
+                    strides=STRIDES_2,
+                    block=("1", "1", "tile.j", "main_tile(E, max(32 // bytes_of(T), 16))"),
+                    offset="0",
+                ),
+                runtime.Descriptor(
+                    "v_aligned",
+                    when="config.loads == 'tma' and rest_tile(E, max(32 // bytes_of(T), 16)) > 0",
+                    shape=("1073741825", "2147483647", "tile.j", "E"),
+                    strides=STRIDES_2,
+                    block=("1", "1", "tile.j", "rest_tile(E, max(32 // bytes_of(T), 16))"),
+                    offset="0",
+                ),
+                runtime.Descriptor(
+                    "k_aligned",
+                    when="config.loads == 'tma' and max(next_power_of_2(D), 16) > 0",
+                    shape=("1073741825", "2147483647", "tile.j", "D"),
+                    strides=STRIDES,
+                    block=("1", "1", "tile.j", "max(next_power_of_2(D), 16)"),
+                    offset="0",
+                ),
+            ),
+            options=(
+                ("maxnreg", "config.registers if config.registers < 255 else None"),
+            ),
+        ),
+        runtime.Launch(
+            "masked_attention_backward_dq_stream_redo",
+            programs="min(stream.works, gpu.sms) if stream.redo_launch else 0",
+            is_rare=True,
+            warps="config.warps",
+            pdl=PDL,
+            tensors=TENSORS,
+            scalars=("cap", "scale"),
+            values=(
+                "I", "D", "E", "J", "stream.works", "tiles(I * R, tile.i)", "split.j", "tiles(B, 1) * tiles(G, 1)",
+                "config.group", "tiles(G, 1)", "stream.head_multiple", VALUE, "dtype(call.int)", "tile.i", "R",
+                "main_tile(D, max(32 // bytes_of(T), 16))", "main_tile(D, max(32 // bytes_of(T), 16)) <= D",
+                "rest_tile(D, max(32 // bytes_of(T), 16))", "main_tile(E, max(32 // bytes_of(T), 16))",
+                "main_tile(E, max(32 // bytes_of(T), 16)) <= E", "rest_tile(E, max(32 // bytes_of(T), 16))", "tile.j",
+                "split.j > 1", "max(next_power_of_2(D), 16)", "given.bias", "given.cap",
+                "'tf32x3' if gpu.capability > 0 else 'ieee'", VALUE_2, "max(next_power_of_2(D), 16) <= D", "dtype(T)",
+            ),
+        ),
+        runtime.Launch(
+            "masked_attention_backward_dq_stream_merge",
+            programs=f"tiles(B, 1) * tiles(G * R, 1) * tiles(I, 1) * {TILES} if split.j > 1 else 0",
+            warps=f"fit(8, {PART_9} * fit(D, min(config.merge, 16384 // {PART_9})) // 1024)",
+            pdl="config.overlap != 'none'",
+            tensors=("dq", "partial_sum"),
+            scalars=("scale",),
+            values=(
+                TILES, "tiles(I, 1)", "tiles(G * R, 1)", "I", "D", "G", "R", "split.j", "dtype(call.int)", "1", "1",
+                f"fit(D, min(config.merge, 16384 // {PART_9}))",
+                f"divides(fit(D, min(config.merge, 16384 // {PART_9})), D)", ESTIMATE_PART44, "config.overlap",
+                "dtype(T)",
+            ),
+        ),
+    ),
+)
+LAUNCH_ELEMENTS = "max(tile.h * tile.i * tile.d * tile.j, tile.h * tile.i * tile.j * tile.e)"
+GCD_5 = "gcd(16, stride3.saved_lse, stride2.saved_lse, I)"
+ESTIMATE_PART6 = (
+    "gcd(16, J, D, E, stride3.mask, stride2.mask, stride4.bias if given.bias else 0, stride3.bias if given.bias"
+    " else 0, stride2.bias if given.bias else 0, stride4.q, stride3.q, stride2.q, stride4.k, stride3.k, stride2.k,"
+    " stride4.do, stride3.do, stride2.do, stride4.v, stride3.v, stride2.v, stride4.dq, stride3.dq, stride2.dq)"
+)
+ESTIMATE_PART58 = "tiles(B, 1) * tiles(G * R, tile.h) * tiles(I, tile.i) * tiles(D, tile.d)"
+MIN_9 = "min(gpu.warp_size, cdiv(tile.e, estimate.part11))"
+MIN_10 = "min(gpu.warp_size, cdiv(tile.j, estimate.part11))"
+LOOPED_TERMS = {
+    "launch.elements": LAUNCH_ELEMENTS,
+    "estimate.part0": "B * G * R * I",
+    "estimate.part1": "0.0 + float(estimate.part0 * D * bytes_of(T))",
+    "estimate.part2": "float(min(B * G * R * D * J, B * G * J * D) * bytes_of(T))",
+    "estimate.part3": "gcd(16, stride3.saved_lse, stride1.saved_lse, G * R)",
+    "estimate.part4": (
+        "max(min(min(1 if estimate.part3 < 16 else estimate.part3, 16, 4) if stride2.saved_lse == 1 else 1, tile.h),"
+        f" min(min(1 if {GCD_5} < 16 else {GCD_5}, 16, 4) if stride1.saved_lse == 1 else 1, tile.i))"
+    ),
+    "estimate.part5": (
+        "gcd(16, stride4.bias if given.bias else 0, stride2.bias if given.bias else 0, stride1.bias if given.bias"
+        " else 0, G * R)"
+    ),
+    "estimate.part6": ESTIMATE_PART6,
+    "estimate.part7": "max(estimate.part6 if estimate.part6 < 16 else 1, 1)",
+    "estimate.part8": (
+        "gcd(16, stride4.bias if given.bias else 0, stride3.bias if given.bias else 0, stride1.bias if given.bias"
+        " else 0, I)"
+    ),
+    "estimate.part9": (
+        "gcd(16, stride4.bias if given.bias else 0, stride3.bias if given.bias else 0, stride2.bias if given.bias"
+        " else 0, J)"
+    ),
+    "estimate.part10": (
+        "max(min(min(estimate.part7 if estimate.part5 < 16 else estimate.part5, 16, 16 // bytes_of(T))"
+        " if stride3.bias == 1 else 1, tile.h),"
+        " min(min(estimate.part7 if estimate.part8 < 16 else estimate.part8, 16, 16 // bytes_of(T))"
+        " if stride2.bias == 1 else 1, tile.i),"
+        " min(min(estimate.part7 if estimate.part9 < 16 else estimate.part9, 16, 16 // bytes_of(T))"
+        " if stride1.bias == 1 else 1, tile.j))"
+    ),
+    "estimate.part11": (
+        f"max(min(estimate.part10 if given.bias else 0, {LAUNCH_ELEMENTS} // (config.warps * gpu.warp_size)), 1)"
+    ),
+    "estimate.part12": (
+        "cdiv(tile.i, min(tile.i, cdiv(config.warps * gpu.warp_size * estimate.part11, tile.d * tile.j)))"
+    ),
+    "estimate.part13": (
+        "cdiv(tile.h, min(tile.h, cdiv(config.warps * gpu.warp_size * estimate.part11, tile.i * tile.d * tile.j)))"
+    ),
+    "estimate.part14": "gcd(16, stride3.delta, stride1.delta, G * R)",
+    "estimate.part15": (
+        "max(min(min(1 if estimate.part14 < 16 else estimate.part14, 16, 4) if stride2.delta == 1 else 1, tile.h),"
+        " min(min(1 if gcd(16, stride3.delta, stride2.delta, I) < 16"
+        " else gcd(16, stride3.delta, stride2.delta, I), 16, 4) if stride1.delta == 1 else 1, tile.i))"
+    ),
+    "estimate.part16": "min(tile.d, cdiv(config.warps * gpu.warp_size * estimate.part11, tile.j))",
+    "estimate.part17": "cdiv(tile.d, estimate.part16) * estimate.part12 * estimate.part13",
+    "estimate.part18": "gcd(16, stride4.q, stride2.q, stride1.q, G * R)",
+    "estimate.part19": "gcd(16, stride4.q, stride3.q, stride1.q, I)",
+    "estimate.part20": "gcd(16, stride4.q, stride3.q, stride2.q, D)",
+    "estimate.part21": (
+        "max(min(min(estimate.part7 if estimate.part18 < 16 else estimate.part18, 16, 16 // bytes_of(T))"
+        " if stride3.q == 1 else 1, tile.h), min(min(estimate.part7 if estimate.part19 < 16"
+        " else estimate.part19, 16, 16 // bytes_of(T)) if stride2.q == 1 else 1, tile.i),"
+        " min(min(estimate.part7 if estimate.part20 < 16 else estimate.part20, 16, 16 // bytes_of(T))"
+        " if stride1.q == 1 else 1, tile.d))"
+    ),
+    "estimate.part22": "gcd(16, stride4.k, stride3.k, stride1.k, J)",
+    "estimate.part23": "gcd(16, stride4.k, stride3.k, stride2.k, D)",
+    "estimate.part24": (
+        "max(min(min(estimate.part7 if estimate.part22 < 16 else estimate.part22, 16, 16 // bytes_of(T))"
+        " if stride2.k == 1 else 1, tile.j), min(min(estimate.part7 if estimate.part23 < 16"
+        " else estimate.part23, 16, 16 // bytes_of(T)) if stride1.k == 1 else 1, tile.d))"
+    ),
+    "estimate.part25": "min(config.warps * gpu.warp_size, cdiv(tile.j, estimate.part11))",
+    "estimate.part26": "cdiv(tile.j, estimate.part25) * cdiv(tile.d, estimate.part16)",
+    "estimate.part27": (
+        "(float(bytes_of(T)) / 4.0 if estimate.part24 > 1 else fitted.nest_scalar_registers) *"
+        " float(estimate.part26 * estimate.part13)"
+    ),
+    "estimate.part28": "float(estimate.part26 * estimate.part12 * estimate.part13)",
+    "estimate.part29": "gcd(16, stride4.do, stride2.do, stride1.do, G * R)",
+    "estimate.part30": "gcd(16, stride4.do, stride3.do, stride1.do, I)",
+    "estimate.part31": "gcd(16, stride4.do, stride3.do, stride2.do, E)",
+    "estimate.part32": (
+        "max(min(min(estimate.part7 if estimate.part29 < 16 else estimate.part29, 16, 16 // bytes_of(T))"
+        " if stride3.do == 1 else 1, tile.h), min(min(estimate.part7 if estimate.part30 < 16"
+        " else estimate.part30, 16, 16 // bytes_of(T)) if stride2.do == 1 else 1, tile.i),"
+        " min(min(estimate.part7 if estimate.part31 < 16 else estimate.part31, 16, 16 // bytes_of(T))"
+        " if stride1.do == 1 else 1, tile.e))"
+    ),
+    "estimate.part33": "min(config.warps * gpu.warp_size, cdiv(tile.e, estimate.part11))",
+    "estimate.part34": "cdiv(tile.e, estimate.part33) * estimate.part12 * estimate.part13",
+    "estimate.part35": "gcd(16, stride4.v, stride3.v, stride1.v, J)",
+    "estimate.part36": "gcd(16, stride4.v, stride3.v, stride2.v, E)",
+    "estimate.part37": (
+        "max(min(min(estimate.part7 if estimate.part35 < 16 else estimate.part35, 16, 16 // bytes_of(T))"
+        " if stride2.v == 1 else 1, tile.j), min(min(estimate.part7 if estimate.part36 < 16"
+        " else estimate.part36, 16, 16 // bytes_of(T)) if stride1.v == 1 else 1, tile.e))"
+    ),
+    "estimate.part38": "cdiv(tile.e, estimate.part33) * cdiv(tile.j, estimate.part25)",
+    "estimate.part39": (
+        "max(min(min(estimate.part7 if gcd(16, stride3.mask, stride1.mask, I) < 16"
+        " else gcd(16, stride3.mask, stride1.mask, I), 16) if stride2.mask == 1 else 1, tile.i),"
+        " min(min(estimate.part7 if gcd(16, stride3.mask, stride2.mask, J) < 16"
+        " else gcd(16, stride3.mask, stride2.mask, J), 16) if stride1.mask == 1 else 1, tile.j))"
+    ),
+    "estimate.part40": "float(cdiv(tile.j, estimate.part25) * estimate.part12)",
+    "estimate.part41": "cdiv(tile.j, estimate.part25) * estimate.part12 * estimate.part13",
+    "estimate.part42": (
+        "16.0 + (0.0 + (1.0 if estimate.part4 > 1 else fitted.nest_scalar_registers) *"
+        " float(estimate.part12 * estimate.part13) + (1.0 if estimate.part15 > 1 else fitted.nest_scalar_registers) *"
+        " float(estimate.part12 * estimate.part13) + 0.0 + fitted.nest_registers *"
+        " float(max(estimate.part12 * estimate.part13, estimate.part17))) +"
+        " max(max(0.0 + (float(bytes_of(T)) / 4.0 if estimate.part21 > 1 else fitted.nest_scalar_registers) *"
+        " float(estimate.part17) + estimate.part27 + estimate.part28 + fitted.nest_registers *"
+        " float(max(estimate.part17, estimate.part26 * estimate.part13)), 0.0 +"
+        " (float(bytes_of(T)) / 4.0 if estimate.part32 > 1 else fitted.nest_scalar_registers) * float(estimate.part34)"
+        " + (float(bytes_of(T)) / 4.0 if estimate.part37 > 1 else fitted.nest_scalar_registers) *"
+        " float(estimate.part38 * estimate.part13) + float(estimate.part38 * estimate.part12 * estimate.part13) +"
+        " fitted.nest_registers * float(max(estimate.part34, estimate.part38 * estimate.part13))), 0.0 +"
+        " (0.25 if estimate.part39 > 1 else fitted.nest_scalar_registers) * estimate.part40 +"
+        " ((float(bytes_of(T)) / 4.0 if estimate.part10 > 1 else fitted.nest_scalar_registers) *"
+        " float(estimate.part41) if given.bias else 0.0) + estimate.part27 + estimate.part28 + fitted.nest_registers *"
+        " float(max(cdiv(tile.j, estimate.part25) * estimate.part12, estimate.part41, estimate.part26 *"
+        " estimate.part13)))"
+    ),
+    "estimate.part43": "min(min(estimate.part42, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+    "estimate.part44": "config.stages if estimate.part11 > 1 else 1",
+    "estimate.part45": "float(max(D, 1)) / float(cdiv(max(D, 1), tile.d))",
+    "estimate.part46": "float(max(I, 1)) / float(cdiv(max(I, 1), tile.i))",
+    "estimate.part47": "float(max(G * R, 1)) / float(cdiv(max(G * R, 1), tile.h))",
+    "estimate.part48": "1.0 * estimate.part45 * estimate.part46 * estimate.part47 * float(bytes_of(T))",
+    "estimate.part49": "float(max(J, 1)) / float(cdiv(max(J, 1), tile.j))",
+    "estimate.part50": "1.0 * estimate.part49 * estimate.part45 * estimate.part47 * float(bytes_of(T))",
+    "estimate.part51": "float(max(E, 1)) / float(cdiv(max(E, 1), tile.e))",
+    "estimate.part52": "1.0 * estimate.part51 * estimate.part46 * estimate.part47 * float(bytes_of(T))",
+    "estimate.part53": "1.0 * estimate.part51 * estimate.part49 * estimate.part47 * float(bytes_of(T))",
+    "estimate.part54": "1.0 * estimate.part49 * estimate.part46 * 1.0",
+    "estimate.part55": "1.0 * estimate.part49 * estimate.part46 * estimate.part47 * float(bytes_of(T))",
+    "estimate.part56": "1.0 * estimate.part46 * estimate.part47 * 4.0",
+    "estimate.part57": (
+        "max(min(min(min(rate.registers / estimate.part43, rate.threads) / float(config.warps * gpu.warp_size),"
+        " float(gpu.shared_bytes) / max(max(max(max(float(estimate.part44 - 1) *"
+        " (0.0 + estimate.part48 + estimate.part50), float(estimate.part44 - 1) *"
+        " (0.0 + estimate.part52 + estimate.part53)), 0.0 *"
+        " (0.0 + estimate.part54 + (estimate.part55 if given.bias else 0.0) + estimate.part50)), 0.0 *"
+        " (0.0 + estimate.part56 + estimate.part56)), 1.0)), 32.0), 1.0)"
+    ),
+    "estimate.part58": ESTIMATE_PART58,
+    "estimate.part59": "float(estimate.part0 * E * bytes_of(T))",
+    "estimate.part60": "float(min(B * G * R * J * E, B * G * J * E) * bytes_of(T))",
+    "estimate.part61": "float(B * I * J)",
+    "estimate.part62": "float(estimate.part0 * J * bytes_of(T))",
+    "estimate.part63": "cdiv(J, tile.j) * cdiv(D, tile.d)",
+    "estimate.part64": (
+        "estimate.part50 * (1.0 + fitted.nest_load_run /"
+        " (max(max(1.0, estimate.part49 if stride2.k == 1 else 1.0), estimate.part45 *"
+        " (estimate.part49 if estimate.part45 >= float(stride2.k) else 1.0) if stride1.k == 1 else 1.0) *"
+        " float(bytes_of(T)))) * (fitted.nest_l1_hit if estimate.part2 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0"
+    ),
+    "estimate.part65": "cdiv(J, tile.j) * cdiv(E, tile.e)",
+    "estimate.part66": "fitted.nest_l1_hit if float(estimate.part0 * 4) <= float(gpu.shared_bytes // 2) else 1.0",
+    "estimate.part67": (
+        "(0.0 + float(estimate.part63) * (0.0 + estimate.part48 *"
+        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part47 if stride3.q == 1 else 1.0), estimate.part46"
+        " * (estimate.part47 if estimate.part46 >= float(stride3.q) else 1.0) if stride2.q == 1 else 1.0),"
+        " estimate.part45 * (estimate.part46 if estimate.part45 >= float(stride2.q) else 1.0) if stride1.q == 1"
+        " else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 + estimate.part64) + float(estimate.part65) *"
+        " (0.0 + estimate.part52 * (1.0 + fitted.nest_load_run /"
+        " (max(max(max(1.0, estimate.part47 if stride3.do == 1 else 1.0), estimate.part46 *"
+        " (estimate.part47 if estimate.part46 >= float(stride3.do) else 1.0) if stride2.do == 1 else 1.0),"
+        " estimate.part51 * (estimate.part46 if estimate.part51 >= float(stride2.do) else 1.0) if stride1.do == 1"
+        " else 1.0) * float(bytes_of(T)))) * (fitted.nest_l1_hit"
+        " if estimate.part59 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 + estimate.part53 *"
+        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part49 if stride2.v == 1 else 1.0), estimate.part51 *"
+        " (estimate.part49 if estimate.part51 >= float(stride2.v) else 1.0) if stride1.v == 1 else 1.0) *"
+        " float(bytes_of(T)))) * (fitted.nest_l1_hit if estimate.part60 <= float(gpu.shared_bytes // 2) else 1.0) /"
+        " 1.0) + float(cdiv(J, tile.j)) * (0.0 + estimate.part54 *"
+        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part46 if stride2.mask == 1 else 1.0), estimate.part49"
+        " * (estimate.part46 if estimate.part49 >= float(stride2.mask) else 1.0) if stride1.mask == 1 else 1.0) *"
+        " 1.0)) * (fitted.nest_l1_hit if estimate.part61 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
+        " (estimate.part55 * (1.0 + fitted.nest_load_run /"
+        " (max(max(max(1.0, estimate.part47 if stride3.bias == 1 else 1.0), estimate.part46 *"
+        " (estimate.part47 if estimate.part46 >= float(stride3.bias) else 1.0) if stride2.bias == 1 else 1.0),"
+        " estimate.part49 * (estimate.part46 if estimate.part49 >= float(stride2.bias) else 1.0)"
+        " if stride1.bias == 1 else 1.0) * float(bytes_of(T)))) if given.bias else 0.0) *"
+        " (fitted.nest_l1_hit if estimate.part62 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 + estimate.part64) +"
+        " 1.0 * (0.0 + estimate.part56 * (1.0 + fitted.nest_load_run /"
+        " (max(max(1.0, estimate.part47 if stride2.saved_lse == 1 else 1.0), estimate.part46 *"
+        " (estimate.part47 if estimate.part46 >= float(stride2.saved_lse) else 1.0) if stride1.saved_lse == 1"
+        " else 1.0) * 4.0)) * estimate.part66 / 1.0 + estimate.part56 *"
+        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part47 if stride2.delta == 1 else 1.0), estimate.part46"
+        " * (estimate.part47 if estimate.part46 >= float(stride2.delta) else 1.0) if stride1.delta == 1 else 1.0) *"
+        " 4.0)) * estimate.part66 / 1.0 + estimate.part48 *"
+        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part47 if stride3.dq == 1 else 1.0),"
+        " estimate.part46 * (estimate.part47 if estimate.part46 >= float(stride3.dq) else 1.0) if stride2.dq == 1"
+        " else 1.0), estimate.part45 * (estimate.part46 if estimate.part45 >= float(stride2.dq) else 1.0)"
+        " if stride1.dq == 1 else 1.0) * float(bytes_of(T))))) + fitted.nest_spill_bytes *"
+        " ((estimate.part42 - estimate.part43) * float(config.warps * gpu.warp_size) *"
+        " float(max(estimate.part63, estimate.part65, cdiv(J, tile.j), 1)))) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part68": "float(cdiv(estimate.part58, gpu.sms)) * estimate.part67 / rate.clock",
+    "estimate.part69": "estimate.part26 * estimate.part12 * estimate.part13 * 3",
+    "estimate.part70": "cdiv(tile.d * tile.i * tile.h, config.warps * gpu.warp_size)",
+    "estimate.part71": "fitted.nest_conversion + fitted.nest_converted * float(estimate.part17)",
+    "estimate.part72": (
+        "(fitted.nest_access * float(cdiv(estimate.part26 * estimate.part13, estimate.part24)) +"
+        " (0.0 if min(estimate.part24, cdiv(tile.j * tile.d * tile.h, config.warps * gpu.warp_size)) =="
+        " estimate.part11 else fitted.nest_conversion + fitted.nest_converted *"
+        " float(estimate.part26 * estimate.part13))) / 1.0"
+    ),
+    "estimate.part73": "fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part44 > 1 else 0.0)",
+    "estimate.part74": "min(tile.d, cdiv(gpu.warp_size * estimate.part11, tile.j))",
+    "estimate.part75": "cdiv(tile.i * tile.h, config.warps * gpu.warp_size)",
+    "estimate.part76": "fitted.nest_conversion + fitted.nest_converted * float(estimate.part12 * estimate.part13)",
+    "estimate.part77": ESTIMATE_PART67,
+    "estimate.part78": ESTIMATE_PART68,
+    "estimate.part79": ESTIMATE_PART69,
+    "estimate.part80": (
+        "max(min(min(estimate.part7 if estimate.part77 < 16 else estimate.part77, 16, 16 // bytes_of(T))"
+        " if stride3.dq == 1 else 1, tile.h), min(min(estimate.part7 if estimate.part78 < 16"
+        " else estimate.part78, 16, 16 // bytes_of(T)) if stride2.dq == 1 else 1, tile.i),"
+        " min(min(estimate.part7 if estimate.part79 < 16 else estimate.part79, 16, 16 // bytes_of(T))"
+        " if stride1.dq == 1 else 1, tile.d))"
+    ),
+    "estimate.part81": (
+        "fitted.nest_prologue + (0.0 + float(estimate.part63) *"
+        " (fitted.nest_issue * float(estimate.part69 + estimate.part17 + estimate.part26 * estimate.part13) +"
+        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part17, estimate.part21)) +"
+        " (0.0 if min(estimate.part21, estimate.part70) == estimate.part11 else estimate.part71)) / 1.0 +"
+        " estimate.part72) + 0.0 + estimate.part73) + float(estimate.part65) *"
+        " (fitted.nest_issue * float(estimate.part38 * estimate.part12 * estimate.part13 * 3 + estimate.part34 +"
+        " estimate.part38 * estimate.part13) +"
+        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part34, estimate.part32)) +"
+        " (0.0 if min(estimate.part32, cdiv(tile.e * tile.i * tile.h, config.warps * gpu.warp_size)) =="
+        " estimate.part11 else fitted.nest_conversion + fitted.nest_converted * float(estimate.part34))) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part38 * estimate.part13, estimate.part37)) +"
+        " (0.0 if min(estimate.part37, cdiv(tile.e * tile.j * tile.h, config.warps * gpu.warp_size)) =="
+        " estimate.part11 else fitted.nest_conversion + fitted.nest_converted *"
+        " float(estimate.part38 * estimate.part13))) / 1.0) + 0.0 + estimate.part73) + float(cdiv(J, tile.j)) *"
+        " (fitted.nest_issue * float(estimate.part41 * (27 + (32 if given.cap else 0) + (3 if given.bias else 0)) +"
+        " cdiv(tile.j, estimate.part25) * estimate.part12 + estimate.part69 + estimate.part26 * estimate.part13) +"
+        " (0.0 + (fitted.nest_access * float(cdiv(cdiv(tile.j, estimate.part25) * estimate.part12, estimate.part39))"
+        " + (0.0 if min(estimate.part39, cdiv(tile.j * tile.i, config.warps * gpu.warp_size)) == 0"
+        " else fitted.nest_conversion + fitted.nest_converted * estimate.part40)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part41, estimate.part10)) / 1.0 if given.bias else 0.0) +"
+        " estimate.part72) + (0.0 + float(estimate.part41) *"
+        " (fitted.nest_shuffle * log2(float(estimate.part74)) +"
+        " (fitted.nest_across_warps if estimate.part16 > estimate.part74 else 0.0)) * 1.0 + float(estimate.part41) *"
+        f" (fitted.nest_shuffle * log2(float({MIN_9})) +"
+        f" (fitted.nest_across_warps if estimate.part33 > {MIN_9} else 0.0)) * 1.0) + (fitted.nest_step / 1.0 + 0.0))"
+        " + 1.0 * (fitted.nest_issue * float(estimate.part13 * 20 + estimate.part17 + estimate.part12 *"
+        " estimate.part13 * 4) + (0.0 + (fitted.nest_access *"
+        " float(cdiv(estimate.part12 * estimate.part13, estimate.part4)) +"
+        " (0.0 if min(estimate.part4, estimate.part75) == 0 else estimate.part76)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part12 * estimate.part13, estimate.part15)) +"
+        " (0.0 if min(estimate.part15, estimate.part75) == 0 else estimate.part76)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part17, estimate.part80)) +"
+        " (0.0 if min(estimate.part80, estimate.part70) == estimate.part11 else estimate.part71)) / 1.0) +"
+        f" (0.0 + float(estimate.part17) * (fitted.nest_shuffle * log2(float({MIN_10})) +"
+        f" (fitted.nest_across_warps if estimate.part25 > {MIN_10} else 0.0)) * 1.0) + 0.0))"
+    ),
+    "estimate.part82": (
+        "float(cdiv(estimate.part58, gpu.sms) * config.warps * gpu.warp_size) * estimate.part81 / rate.lanes /"
+        " rate.clock"
+    ),
+    "estimate.part83": "max(float(cdiv(estimate.part58, gpu.sms)) / estimate.part57, 1.0)",
+    "estimate.part84": "1.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part44 - 1)))",
+    "estimate.part85": "1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0))",
+    "estimate.part86": (
+        "0.0 + float(estimate.part63) * estimate.part84 + float(estimate.part65) * estimate.part84 +"
+        " float(cdiv(J, tile.j)) * estimate.part85 + 1.0 * estimate.part85"
+    ),
+    "estimate.part87": "float(estimate.part58) * fitted.nest_dispatch / rate.clock",
+    "fitted.nest_l2_bypassed": "1.85",
+    "fitted.nest_l1_hit": "0.235",
+    "fitted.nest_step": "24.6",
+    "fitted.nest_staged": "21.1",
+}
+TILE_E_VALUES = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768)
+MIN_11 = "min(2 * gpu.tile // max(tile.d * tile.j, tile.j * tile.e), I * B * G * R * cdiv(D, tile.d) // (2 * gpu.sms))"
+MAX_3 = "max(tile.i * tile.d * tile.j, tile.i * tile.j * tile.e)"
+MIN_12 = f"min(2 * gpu.tile // {MAX_3}, G * R * B * cdiv(I, tile.i) * cdiv(D, tile.d) // (2 * gpu.sms))"
+LOOPED = runtime.Variant(
+    name="looped",
+    digest="d3dbbc97024a",
+    applies=f"not (max(D, E) <= 1024 and D <= {PART_5} and R > 0)",
+    preferred="True",
+    knobs=(
+        runtime.Knob(
+            "tile.e",
+            TILE_E_VALUES,
+            "fit(E, min(2 * gpu.tile, 64))",
+            alternatives=(
+                (
+                    "fit(E, min(2 * gpu.tile, 64 if 8 * E >= 448 * cdiv(E, 64) else 32"
+                    " if 8 * E >= 224 * cdiv(E, 32) else 16)"
+                    " if 5 * E < 4 * fit(E, min(2 * gpu.tile, 64)) * cdiv(E, fit(E, min(2 * gpu.tile, 64)))"
+                    " else min(2 * gpu.tile, 64))"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "tile.j",
+            TILE_E_VALUES,
+            "fit(J, min(2 * gpu.tile // max(1, tile.e), 64))",
+            alternatives=(
+                (
+                    "fit(J, min(2 * gpu.tile // max(1, tile.e), 64 if 8 * J >= 448 * cdiv(J, 64) else 32"
+                    " if 8 * J >= 224 * cdiv(J, 32) else 16)"
+                    " if 5 * J < 4 * fit(J, min(2 * gpu.tile // max(1, tile.e), 64)) *"
+                    " cdiv(J, fit(J, min(2 * gpu.tile // max(1, tile.e), 64)))"
+                    " else min(2 * gpu.tile // max(1, tile.e), 64))"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "tile.d",
+            TILE_E_VALUES,
+            "fit(D, 2 * gpu.tile // tile.j)",
+            alternatives=(
+                "fit(D, min(2 * gpu.tile // tile.j, 256))",
+                "fit(D, min(2 * gpu.tile // tile.j, 64))",
+                (
+                    "fit(D, min(2 * gpu.tile // tile.j, 64 if 8 * D >= 448 * cdiv(D, 64) else 32"
+                    " if 8 * D >= 224 * cdiv(D, 32) else 16)"
+                    " if 5 * D < 4 * fit(D, 2 * gpu.tile // tile.j) * cdiv(D, fit(D, 2 * gpu.tile // tile.j))"
+                    " else 2 * gpu.tile // tile.j)"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "tile.i",
+            TILE_E_VALUES,
+            f"fit(I, {MIN_11})",
+            alternatives=(
+                (
+                    "fit(I, min(2 * gpu.tile // max(tile.d * tile.j, tile.j * tile.e), gpu.tile // 2 //"
+                    " max(tile.d * tile.j, tile.j * tile.e), I * B * G * R * cdiv(D, tile.d) // (2 * gpu.sms)))"
+                ),
+                f"fit(I, {MIN_11} // 16)",
+            ),
+        ),
+        runtime.Knob(
+            "tile.h",
+            TILE_E_VALUES,
+            f"fit(G * R, {MIN_12})",
+            alternatives=(
+                (
+                    f"fit(G * R, min(2 * gpu.tile // {MAX_3}, gpu.tile // 2 // {MAX_3}, G * R * B * cdiv(I, tile.i) *"
+                    " cdiv(D, tile.d) // (2 * gpu.sms)))"
+                ),
+                f"fit(G * R, 4 * {MIN_12})",
+            ),
+        ),
+        runtime.Knob(
+            "warps",
+            (1, 2, 4, 8, 16, 32),
+            (
+                "fit(32, launch.elements // 1024) if gpu.tile < launch.elements"
+                " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
+            ),
+            alternatives=(
+                "fit(32, launch.elements // 1024)",
+            ),
+        ),
+        runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 1638 else 1"),
+        runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
+        runtime.Knob(
+            "overlap",
+            ("none", "late", "early", "prefetch"),
+            (
+                f"('late' if (B * cdiv(G * R, tile.h) * cdiv(I, tile.i) * cdiv(D, tile.d) * {LAUNCH_ELEMENTS} > 16384"
+                " * gpu.sms or cdiv(J, tile.j) > 2)"
+                f" and B * cdiv(G * R, tile.h) * cdiv(I, tile.i) * cdiv(D, tile.d) * {LAUNCH_ELEMENTS} <= 32768 *"
+                " gpu.sms else 'prefetch') if gpu.pdl else 'none'"
+            ),
+        ),
+    ),
+    estimate=(
+        "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
+        " overlapped(fitted.nest_dram * (estimate.part1 +"
+        " (estimate.part2 + 1.0 * estimate.part2 *"
+        " max(1.0 - fitted.nest_l2_share * rate.l2_bytes *"
+        " (fitted.nest_l2_bypassed if config.cache == 'bypass' else 1.0) /"
+        " max(estimate.part2 * min(estimate.part57 / float(cdiv(estimate.part58, gpu.sms)), 1.0), 1.0), 0.0)) +"
+        " estimate.part59 + estimate.part60 + estimate.part61 + (estimate.part62 if given.bias else 0.0) +"
+        " float(estimate.part0 * 4) + float(estimate.part0 * 4) + estimate.part1) / rate.memory, estimate.part68,"
+        " estimate.part82, (estimate.part83 * (estimate.part86 * fitted.nest_memory_latency +"
+        " (0.0 + float(cdiv(J, tile.j)) * (0.0 + log2(float(estimate.part16)) * 1.0 + log2(float(estimate.part33)) *"
+        " 1.0) + 1.0 * (0.0 + log2(float(estimate.part25)) * 1.0)) * fitted.nest_shuffle_latency + estimate.part81 *"
+        " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part67) +"
+        " max(estimate.part83 * estimate.part86 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part87) +"
+        " fitted.nest_not_overlapped * (estimate.part68 + estimate.part82 + estimate.part87))"
+    ),
+    terms=(*SHARED_TERMS.items(), *LOOPED_TERMS.items()),
+    legal=(
+        "max(launch.elements, 1) <= 65536",
+        "config.warps * gpu.warp_size <= 1024",
+        "gpu.pdl or config.overlap == 'none'",
+    ),
+    sensible=(
+        "tile.e <= next_power_of_2(E)",
+        "tile.j <= next_power_of_2(J)",
+        "tile.d <= next_power_of_2(D)",
+        "tile.i <= next_power_of_2(I)",
+        "tile.h <= next_power_of_2(G * R)",
+        (
+            "min(64, next_power_of_2(E) * next_power_of_2(J) * next_power_of_2(D) * next_power_of_2(I) *"
+            " next_power_of_2(G * R)) <= launch.elements"
+        ),
+        "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
+        "launch.elements <= 128 * config.warps * gpu.warp_size",
+    ),
+    launches=(
+        runtime.Launch(
+            "masked_attention_backward_dq_looped",
+            programs=ESTIMATE_PART58,
+            warps="config.warps",
+            pdl=PDL,
+            tensors=("do", "saved_lse", "delta", "q", "k", "v", "mask", "bias", "dq"),
+            scalars=("cap", "scale"),
+            values=(
+                "tiles(D, tile.d)", "tiles(I, tile.i)", "tiles(G * R, tile.h)", "I", "D", "J", "E", "G",
+                "dtype(call.int)", "tile.h", "R", "tile.i", "tile.d",
+                f"{ESTIMATE_PART6} if {ESTIMATE_PART6} < 16 else 1", "divides(tile.d, D)", "config.overlap", "tile.j",
+                "divides(tile.j, J)", "cdiv(tile.j, 16)", "given.bias", "cdiv(tile.d, 16)", "config.stages", "tile.e",
+                "divides(tile.e, E)", "given.cap", "dtype(T)", "'evict_first' if config.cache == 'bypass' else ''",
+            ),
+        ),
+    ),
+)
 DESCRIPTION = runtime.Description(
     name="masked_attention_backward_dq",
     digest="c482f3b564c0",
@@ -32,2125 +1398,5 @@ DESCRIPTION = runtime.Description(
         ),
     ),
     multiplied=("T",),
-    variants=(
-        runtime.Variant(
-            name="stream",
-            digest="b59fd9894833",
-            applies=(
-                "max(D, E) <= 1024 and D <= (1024 if gpu.shared_bytes > 200000 and bytes_of(T) <= 2 else 512) and R > 0"
-            ),
-            preferred="True",
-            knobs=(
-                runtime.Knob(
-                    "operands",
-                    ("given", "aligned"),
-                    (
-                        "'given' if max(D, E) <= 1024 and D <="
-                        " (1024 if gpu.shared_bytes > 200000 and bytes_of(T) <= 2 else 512) and R > 0 else 'aligned'"
-                    ),
-                    alternatives=(
-                        (
-                            "'aligned' if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                            " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0)"
-                            " or not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                            " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0)"
-                            " or not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                            " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0)"
-                            " or not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                            " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else 'given'"
-                            " if max(D, E) <= 1024 and D <="
-                            " (1024 if gpu.shared_bytes > 200000 and bytes_of(T) <= 2 else 512) and R > 0"
-                            " else 'aligned'"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.i",
-                    (16, 32, 64, 128, 256),
-                    (
-                        "fit(16 if stream.rows <= 16 else 64,"
-                        " min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes)))"
-                    ),
-                    alternatives=(
-                        (
-                            "min(fit(16 if stream.rows <= 16"
-                            " else 64, min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes))), 16"
-                            " if stream.width > 256 and tiles(B, 1) * tiles(G, 1) * stream.rows <= 2 * gpu.sms"
-                            " else 32) if stream.rows <= 32 and tiles(B, 1) * tiles(G, 1) > gpu.sms"
-                            " or stream.width > 256 else fit(128,"
-                            " min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes)))"
-                            " if stream.rows >= 512 and (stream.width > 128 or gpu.capability != 90)"
-                            " else fit(16 if stream.rows <= 16"
-                            " else 64, min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes)))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.j",
-                    (16, 32, 64, 128, 256),
-                    (
-                        "max(fit(64 if tile.i > 32 or 4 *"
-                        " max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) > gpu.sms"
-                        " or stream.key_bytes > 256 else 128,"
-                        " (min((gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) // 2, 65536)"
-                        " if tile.i < 64 else (gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) // 2) //"
-                        " (stream.key_bytes + tile.i * ((bytes_of(T) if given.bias else 0) + 1))), 16)"
-                    ),
-                    alternatives=(
-                        (
-                            "max(fit(32, (min((gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) // 2, 65536)"
-                            " if tile.i < 64 else (gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) // 2) //"
-                            " (stream.key_bytes + tile.i * ((bytes_of(T) if given.bias else 0) + 1))), 16)"
-                            " if tile.i > 16 and 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) >"
-                            " gpu.sms else max(fit(64 if tile.i > 32"
-                            " or 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) > gpu.sms"
-                            " or stream.key_bytes > 256 else 128,"
-                            " (min((gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) // 2, 65536)"
-                            " if tile.i < 64 else (gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) // 2) //"
-                            " (stream.key_bytes + tile.i * ((bytes_of(T) if given.bias else 0) + 1))), 16)"
-                        ),
-                        (
-                            "max(fit(128, (min((gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) // 2, 65536)"
-                            " if tile.i < 64 else (gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) // 2) //"
-                            " (stream.key_bytes + tile.i * ((bytes_of(T) if given.bias else 0) + 1))), 16)"
-                            " if tile.i > 16 and 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) >"
-                            " gpu.sms and not (tile.i >= 64"
-                            " and ((stride2.bias % 16 if given.bias else 0) > 0 or stride2.mask % 16 > 0))"
-                            " else max(fit(64 if tile.i > 32"
-                            " or 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) > gpu.sms"
-                            " or stream.key_bytes > 256 else 128,"
-                            " (min((gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) // 2, 65536)"
-                            " if tile.i < 64 else (gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) // 2) //"
-                            " (stream.key_bytes + tile.i * ((bytes_of(T) if given.bias else 0) + 1))), 16)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "warps",
-                    (1, 2, 4, 8, 16),
-                    "8 if tile.i * (stream.width + tile.j) > 16384 else 4",
-                    alternatives=(
-                        (
-                            "2 if gpu.capability and tile.i == 16"
-                            " and 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) > gpu.sms"
-                            " and tile.i > 16 and tile.j * stream.key_bytes == 32768"
-                            " and stream.staged_bytes == stream.key_bytes else 8"
-                            " if tile.i * (stream.width + tile.j) > 16384 else 4"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "stages",
-                    (1, 2, 3, 4, 5),
-                    (
-                        "max(min(3, (gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) //"
-                        " (tile.j * (stream.key_bytes + tile.i * ((bytes_of(T) if given.bias else 0) + 1)))), 1)"
-                    ),
-                    alternatives=(
-                        (
-                            "max(min(2, (gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) //"
-                            " (tile.j * (stream.key_bytes + tile.i * ((bytes_of(T) if given.bias else 0) + 1)))), 1)"
-                            " if tile.i > 16 and 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) >"
-                            " gpu.sms and tile.j > 32 else max(min(3,"
-                            " (gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) //"
-                            " (tile.j * (stream.key_bytes + tile.i * ((bytes_of(T) if given.bias else 0) + 1)))), 1)"
-                        ),
-                        (
-                            "3 if tile.i < 64 and max(min(2, (gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes)"
-                            " // (tile.j * (stream.key_bytes + tile.i * ((bytes_of(T) if given.bias else 0) + 1)))),"
-                            " 1) > 1 and max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) <= gpu.sms"
-                            " else max(min(3, (gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) //"
-                            " (tile.j * (stream.key_bytes + tile.i * ((bytes_of(T) if given.bias else 0) + 1)))), 1)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "registers",
-                    (128, 168, 255),
-                    (
-                        "128 if gpu.capability and tile.i == 16"
-                        " and 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) > gpu.sms"
-                        " and max(config.stages - 1, 1) * tile.j * stream.staged_bytes <= 32768"
-                        " and config.warps == 4 else 255"
-                    ),
-                    alternatives=(
-                        (
-                            "168 if stream.key_bytes + tile.i * ((bytes_of(T) if given.bias else 0) + 1) >"
-                            " stream.key_bytes and tile.i == 64 and config.warps * gpu.warp_size == 128"
-                            " and gpu.capability > 0 and 3 *"
-                            " (tile.i * stream.query_bytes + tile.j *"
-                            " (stream.key_bytes + (config.stages - 1) *"
-                            " (stream.key_bytes + tile.i * ((bytes_of(T) if given.bias else 0) + 1)))) <"
-                            " gpu.shared_bytes else 128 if gpu.capability and tile.i == 16"
-                            " and 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) > gpu.sms"
-                            " and max(config.stages - 1, 1) * tile.j * stream.staged_bytes <= 32768"
-                            " and config.warps == 4 else 255"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "group",
-                    (1, 8, 64, 512),
-                    (
-                        "(64 if stream.mean_seen + 64 < stream.most_seen and tiles(B, 1) * tiles(G, 1) > 8"
-                        " and float(min(tiles(B, 1) * tiles(G, 1), 64) *"
-                        " (stream.columns * stream.key_bytes + stream.rows * (stream.query_bytes + 2 * stream.width)))"
-                        " <= rate.l2_bytes else 8) if tiles(B, 1) * tiles(G, 1) > 1 else 1"
-                    ),
-                ),
-                runtime.Knob(
-                    "loads",
-                    ("pointers", "tma"),
-                    "'tma' if stream.allows_tma and tile.i >= 64 else 'pointers'",
-                ),
-                runtime.Knob("empty", ("skip", "compute"), "'compute'"),
-                runtime.Knob(
-                    "split.j",
-                    (
-                        1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 18, 20, 22, 24, 26, 28, 30, 32, 36, 40,
-                        44, 48, 52, 56, 60, 64, 72, 80, 88, 96, 104, 112, 120, 128,
-                    ),
-                    (
-                        "max(min(2 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
-                        " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) //"
-                        " fit(128, min(2 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
-                        " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8) *"
-                        " fit(128, min(2 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
-                        " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8), 1)"
-                    ),
-                    alternatives=(
-                        (
-                            "max(min(0 // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) //"
-                            " fit(128, min(0 // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8) *"
-                            " fit(128, min(0 // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8), 1)"
-                        ),
-                        (
-                            "max(min(gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) //"
-                            " fit(128, min(gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8) *"
-                            " fit(128, min(gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8), 1)"
-                        ),
-                        (
-                            "max(min(4 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) //"
-                            " fit(128, min(4 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i),"
-                            " 1), cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8)"
-                            " * fit(128, min(4 * gpu.sms //"
-                            " max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8), 1)"
-                        ),
-                        (
-                            "max(min(6 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) //"
-                            " fit(128, min(6 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i),"
-                            " 1), cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8)"
-                            " * fit(128, min(6 * gpu.sms //"
-                            " max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8), 1)"
-                        ),
-                        (
-                            "max(min(8 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) //"
-                            " fit(128, min(8 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i),"
-                            " 1), cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8)"
-                            " * fit(128, min(8 * gpu.sms //"
-                            " max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8), 1)"
-                        ),
-                    ),
-                ),
-                runtime.Knob("merge", (8, 16, 32, 64, 128, 256), "128"),
-                runtime.Knob("overlap", ("none", "within", "late", "early"), "'late' if gpu.pdl else 'none'"),
-            ),
-            estimate=(
-                "0.0 + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
-                " (estimate.part1 * float(D) if abs(estimate.part1 * float(D)) >= 4.611686018427388e+18"
-                " else float(estimate.part2 * D)) * float(bytes_of(T)) / rate.memory"
-                " if config.operands == 'aligned' and estimate.part0 else 0.0) +"
-                " (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
-                " (estimate.part1 * float(E) if abs(estimate.part1 * float(E)) >= 4.611686018427388e+18"
-                " else float(estimate.part2 * E)) * float(bytes_of(T)) / rate.memory"
-                " if config.operands == 'aligned' and estimate.part3 else 0.0) +"
-                " (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
-                " (estimate.part5 * float(D) if abs(estimate.part5 * float(D)) >= 4.611686018427388e+18"
-                " else float(B * G * J * D)) * float(bytes_of(T)) / rate.memory if config.operands == 'aligned'"
-                " and estimate.part4 else 0.0) + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy"
-                " * (estimate.part5 * float(E) if abs(estimate.part5 * float(E)) >= 4.611686018427388e+18"
-                " else float(B * G * J * E)) * float(bytes_of(T)) / rate.memory if config.operands == 'aligned'"
-                " and estimate.part6 else 0.0) + ((fitted.stream_launch + estimate.part12) / rate.clock +"
-                " overlapped(0.0 + estimate.part19 * estimate.part22 / rate.clock + estimate.part19 * estimate.part26"
-                " / rate.clock + estimate.part19 * estimate.part33 / rate.clock + estimate.part19 * estimate.part34 /"
-                " rate.clock + estimate.part19 * estimate.part38 / rate.clock,"
-                " max((estimate.part40 - 1.0) * estimate.part12 + estimate.part40 * estimate.part18 * estimate.part42,"
-                " float(cdiv(estimate.part17, split.j)) * estimate.part42) / rate.clock, estimate.part19 *"
-                " estimate.part41 / rate.clock, estimate.part43 if stream.mean_seen + 64 < stream.most_seen"
-                " or estimate.part40 <= 1.0 else max(estimate.part43, estimate.part43 *"
-                " ((estimate.part40 - 1.0) * estimate.part39 * float(gpu.sms) / float(estimate.part14)) +"
-                " estimate.part18 * estimate.part42 * fitted.stream_tail / rate.clock))) +"
-                " (fitted.stream_launch / rate.clock if stream.redo_launch else 0.0) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part46)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part47 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part47, 1.0), 0.0) +"
-                " (0.0 + float(estimate.part2 * D * bytes_of(T)))) / rate.memory, estimate.part66, estimate.part73,"
-                " (estimate.part74 * (estimate.part75 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part44, estimate.part60))) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part72 *"
-                " max(float(estimate.part46) / 4.0, fitted.nest_instruction_latency) + estimate.part65) +"
-                " max(estimate.part74 * estimate.part75 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part76) + fitted.nest_not_overlapped *"
-                " (estimate.part66 + estimate.part73 + estimate.part76) if split.j > 1 else 0.0)"
-            ),
-            terms=(
-                ("stride5.partial_sum", "B * G * R * I * D if split.j > 1 else 0"),
-                ("stride4.partial_sum", "G * R * I * D if B > 1 else 0"),
-                ("stride3.partial_sum", "I * D if G * R > 1 else 0"),
-                ("stride2.partial_sum", "D if I > 1 else 0"),
-                ("stride1.partial_sum", "1 if D > 1 else 0"),
-                ("aligned.q_aligned", "True"),
-                ("bytes.q_aligned", "bytes_of(T)"),
-                ("stride4.q_aligned", "G * R * I * cdiv(D, 16) * 16 if B > 1 else 0"),
-                ("stride3.q_aligned", "I * cdiv(D, 16) * 16 if G * R > 1 else 0"),
-                ("stride2.q_aligned", "cdiv(D, 16) * 16 if I > 1 else 0"),
-                ("stride1.q_aligned", "1 if cdiv(D, 16) * 16 > 1 else 0"),
-                ("aligned.do_aligned", "True"),
-                ("bytes.do_aligned", "bytes_of(T)"),
-                ("stride4.do_aligned", "G * R * I * cdiv(E, 16) * 16 if B > 1 else 0"),
-                ("stride3.do_aligned", "I * cdiv(E, 16) * 16 if G * R > 1 else 0"),
-                ("stride2.do_aligned", "cdiv(E, 16) * 16 if I > 1 else 0"),
-                ("stride1.do_aligned", "1 if cdiv(E, 16) * 16 > 1 else 0"),
-                ("aligned.k_aligned", "True"),
-                ("bytes.k_aligned", "bytes_of(T)"),
-                ("stride4.k_aligned", "G * J * cdiv(D, 16) * 16 if B > 1 else 0"),
-                ("stride3.k_aligned", "J * cdiv(D, 16) * 16 if G > 1 else 0"),
-                ("stride2.k_aligned", "cdiv(D, 16) * 16 if J > 1 else 0"),
-                ("stride1.k_aligned", "1 if cdiv(D, 16) * 16 > 1 else 0"),
-                ("aligned.v_aligned", "True"),
-                ("bytes.v_aligned", "bytes_of(T)"),
-                ("stride4.v_aligned", "G * J * cdiv(E, 16) * 16 if B > 1 else 0"),
-                ("stride3.v_aligned", "J * cdiv(E, 16) * 16 if G > 1 else 0"),
-                ("stride2.v_aligned", "cdiv(E, 16) * 16 if J > 1 else 0"),
-                ("stride1.v_aligned", "1 if cdiv(E, 16) * 16 > 1 else 0"),
-                (
-                    "operands.aligned.q",
-                    (
-                        "1 if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else aligned.q"
-                    ),
-                ),
-                (
-                    "operands.span.q",
-                    (
-                        "B * G * R * I * cdiv(D, 16) * 16 if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else span.q"
-                    ),
-                ),
-                (
-                    "operands.stride4.q",
-                    (
-                        "(G * R * I * cdiv(D, 16) * 16 if B > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride4.q"
-                    ),
-                ),
-                (
-                    "operands.stride3.q",
-                    (
-                        "(I * cdiv(D, 16) * 16 if G * R > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride3.q"
-                    ),
-                ),
-                (
-                    "operands.stride2.q",
-                    (
-                        "(cdiv(D, 16) * 16 if I > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride2.q"
-                    ),
-                ),
-                (
-                    "operands.stride1.q",
-                    (
-                        "(1 if cdiv(D, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride1.q"
-                    ),
-                ),
-                (
-                    "operands.aligned.do",
-                    (
-                        "1 if config.operands == 'aligned'"
-                        " and not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                        " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0) else aligned.do"
-                    ),
-                ),
-                (
-                    "operands.span.do",
-                    (
-                        "B * G * R * I * cdiv(E, 16) * 16 if config.operands == 'aligned'"
-                        " and not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                        " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0) else span.do"
-                    ),
-                ),
-                (
-                    "operands.stride4.do",
-                    (
-                        "(G * R * I * cdiv(E, 16) * 16 if B > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                        " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0) else stride4.do"
-                    ),
-                ),
-                (
-                    "operands.stride3.do",
-                    (
-                        "(I * cdiv(E, 16) * 16 if G * R > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                        " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0) else stride3.do"
-                    ),
-                ),
-                (
-                    "operands.stride2.do",
-                    (
-                        "(cdiv(E, 16) * 16 if I > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                        " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0) else stride2.do"
-                    ),
-                ),
-                (
-                    "operands.stride1.do",
-                    (
-                        "(1 if cdiv(E, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                        " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0) else stride1.do"
-                    ),
-                ),
-                (
-                    "operands.aligned.k",
-                    (
-                        "1 if config.operands == 'aligned'"
-                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else aligned.k"
-                    ),
-                ),
-                (
-                    "operands.span.k",
-                    (
-                        "B * G * J * cdiv(D, 16) * 16 if config.operands == 'aligned'"
-                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else span.k"
-                    ),
-                ),
-                (
-                    "operands.stride4.k",
-                    (
-                        "(G * J * cdiv(D, 16) * 16 if B > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride4.k"
-                    ),
-                ),
-                (
-                    "operands.stride3.k",
-                    (
-                        "(J * cdiv(D, 16) * 16 if G > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride3.k"
-                    ),
-                ),
-                (
-                    "operands.stride2.k",
-                    (
-                        "(cdiv(D, 16) * 16 if J > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride2.k"
-                    ),
-                ),
-                (
-                    "operands.stride1.k",
-                    (
-                        "(1 if cdiv(D, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride1.k"
-                    ),
-                ),
-                (
-                    "operands.aligned.v",
-                    (
-                        "1 if config.operands == 'aligned'"
-                        " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else aligned.v"
-                    ),
-                ),
-                (
-                    "operands.span.v",
-                    (
-                        "B * G * J * cdiv(E, 16) * 16 if config.operands == 'aligned'"
-                        " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else span.v"
-                    ),
-                ),
-                (
-                    "operands.stride4.v",
-                    (
-                        "(G * J * cdiv(E, 16) * 16 if B > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride4.v"
-                    ),
-                ),
-                (
-                    "operands.stride3.v",
-                    (
-                        "(J * cdiv(E, 16) * 16 if G > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride3.v"
-                    ),
-                ),
-                (
-                    "operands.stride2.v",
-                    (
-                        "(cdiv(E, 16) * 16 if J > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride2.v"
-                    ),
-                ),
-                (
-                    "operands.stride1.v",
-                    (
-                        "(1 if cdiv(E, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride1.v"
-                    ),
-                ),
-                ("stream.rows", "max(I * R, 1)"),
-                ("stream.columns", "max(J, 1)"),
-                (
-                    "stream.head_multiple",
-                    (
-                        "8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0"
-                        " and operands.stride4.q % 8 == 0 and operands.stride3.q % 8 == 0"
-                        " and operands.stride2.q % 8 == 0 and operands.stride4.k % 8 == 0"
-                        " and operands.stride3.k % 8 == 0 and operands.stride2.k % 8 == 0"
-                        " and operands.stride4.do % 8 == 0 and operands.stride3.do % 8 == 0"
-                        " and operands.stride2.do % 8 == 0 and operands.stride4.v % 8 == 0"
-                        " and operands.stride3.v % 8 == 0 and operands.stride2.v % 8 == 0 and stride4.dq % 8 == 0"
-                        " and stride3.dq % 8 == 0 and stride2.dq % 8 == 0 else 1"
-                    ),
-                ),
-                ("stream.width", "max(next_power_of_2(D), 16)"),
-                (
-                    "stream.query_bytes",
-                    (
-                        "main_tile(D, max(32 // bytes_of(T), 16)) * (8 if bytes_of(T) == 4 else 2) +"
-                        " rest_tile(D, max(32 // bytes_of(T), 16)) * (8 if bytes_of(T) == 4 else 2) +"
-                        " main_tile(E, max(32 // bytes_of(T), 16)) * (8 if bytes_of(T) == 4 else 2) +"
-                        " rest_tile(E, max(32 // bytes_of(T), 16)) * (8 if bytes_of(T) == 4 else 2)"
-                    ),
-                ),
-                (
-                    "stream.key_bytes",
-                    (
-                        "main_tile(D, max(32 // bytes_of(T), 16)) * (8 if bytes_of(T) == 4 else 2) +"
-                        " rest_tile(D, max(32 // bytes_of(T), 16)) * (8 if bytes_of(T) == 4 else 2) +"
-                        " main_tile(E, max(32 // bytes_of(T), 16)) * (8 if bytes_of(T) == 4 else 2) +"
-                        " rest_tile(E, max(32 // bytes_of(T), 16)) * (8 if bytes_of(T) == 4 else 2) +"
-                        " max(next_power_of_2(D), 16) * (8 if bytes_of(T) == 4 else 2) -"
-                        " (max(next_power_of_2(D), 16) * (8 if bytes_of(T) == 4 else 2)"
-                        " if max(next_power_of_2(D), 16) == main_tile(D, max(32 // bytes_of(T), 16))"
-                        " and D == min(D, main_tile(D, max(32 // bytes_of(T), 16))) else 0)"
-                    ),
-                ),
-                (
-                    "stream.allows_tma",
-                    (
-                        "gpu.tma and operands.aligned.k and operands.stride1.k == 1 and D > 0"
-                        " and describable(256, operands.stride2.k, bytes.k)"
-                        " and operands.stride4.k * bytes.k % 16 == 0 and operands.stride3.k * bytes.k % 16 == 0"
-                        " and (operands.span.k + 256 * operands.stride2.k) * bytes.k < 17179869184"
-                        " and (operands.span.k * bytes.k >= 262144 or gpu.capability <= 90) and operands.aligned.v"
-                        " and operands.stride1.v == 1 and E > 0 and describable(256, operands.stride2.v, bytes.v)"
-                        " and operands.stride4.v * bytes.v % 16 == 0 and operands.stride3.v * bytes.v % 16 == 0"
-                        " and (operands.span.v + 256 * operands.stride2.v) * bytes.v < 17179869184"
-                        " and (operands.span.v * bytes.v >= 262144 or gpu.capability <= 90)"
-                    ),
-                ),
-                ("stream.staged_bytes", "stream.key_bytes"),
-                ("stream.works", "tiles(I * R, tile.i) * tiles(B, 1) * tiles(G, 1) * split.j"),
-                (
-                    "stream.redo_launch",
-                    (
-                        "max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) * split.j * config.warps > 8 *"
-                        " gpu.sms"
-                    ),
-                ),
-                ("stream.first_row_sees", "max(min(max(J, 0), stream.columns), 1)"),
-                ("stream.middle_row_sees", "max(min(max(J, 0), stream.columns), 1)"),
-                ("stream.last_row_sees", "max(min(max(J, 0), stream.columns), 1)"),
-                (
-                    "stream.mean_seen",
-                    (
-                        "(stream.first_row_sees + stream.middle_row_sees + stream.last_row_sees +"
-                        " stream.middle_row_sees) // 4"
-                    ),
-                ),
-                ("stream.most_seen", "max(stream.first_row_sees, stream.middle_row_sees, stream.last_row_sees)"),
-                (
-                    "estimate.part0",
-                    (
-                        "not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0)"
-                    ),
-                ),
-                ("estimate.part1", "float(B) * float(G * R) * float(I)"),
-                ("estimate.part2", "B * G * R * I"),
-                (
-                    "estimate.part3",
-                    (
-                        "not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                        " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0)"
-                    ),
-                ),
-                (
-                    "estimate.part4",
-                    (
-                        "not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0)"
-                    ),
-                ),
-                ("estimate.part5", "float(B * G) * float(J)"),
-                (
-                    "estimate.part6",
-                    (
-                        "not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0)"
-                    ),
-                ),
-                ("estimate.part7", "max(32 // bytes_of(T), 16)"),
-                (
-                    "estimate.part8",
-                    (
-                        "0 if operands.aligned.q and operands.stride1.q == 1"
-                        " and (operands.stride4.q % 16 == 0 and operands.stride3.q % 16 == 0"
-                        " and operands.stride2.q % 16 == 0 and D % 16 == 0 or stream.head_multiple > 1) else 1"
-                    ),
-                ),
-                (
-                    "estimate.part9",
-                    (
-                        "0 if operands.aligned.do and operands.stride1.do == 1"
-                        " and (operands.stride4.do % 16 == 0 and operands.stride3.do % 16 == 0"
-                        " and operands.stride2.do % 16 == 0 and E % 16 == 0 or stream.head_multiple > 1) else 1"
-                    ),
-                ),
-                ("estimate.part10", "1 if bytes_of(T) < bytes_of(T) else 0"),
-                (
-                    "estimate.part11",
-                    (
-                        "main_tile(D, estimate.part7) * estimate.part10 + rest_tile(D, estimate.part7) *"
-                        " estimate.part10 + main_tile(E, estimate.part7) * estimate.part10 +"
-                        " rest_tile(E, estimate.part7) * estimate.part10"
-                    ),
-                ),
-                (
-                    "estimate.part12",
-                    (
-                        "fitted.stream_program + float(tile.i) *"
-                        " (float(main_tile(D, estimate.part7) * estimate.part8 + rest_tile(D, estimate.part7) *"
-                        " estimate.part8 + main_tile(E, estimate.part7) * estimate.part9 +"
-                        " rest_tile(E, estimate.part7) * estimate.part9) * fitted.stream_narrow +"
-                        " float(estimate.part11) + float(stream.width) * fitted.stream_store) / rate.lanes + 0.0 *"
-                        " fitted.stream_search"
-                    ),
-                ),
-                ("estimate.part13", "tiles(B, 1) * tiles(G, 1)"),
-                ("estimate.part14", "max(estimate.part13 * tiles(stream.rows, tile.i), 1) * split.j"),
-                ("estimate.part15", "min(tile.i, stream.rows) // max(R, 1)"),
-                ("estimate.part16", "estimate.part15 if stream.most_seen < stream.columns else 0"),
-                ("estimate.part17", "cdiv(min(stream.most_seen + estimate.part16, stream.columns), tile.j)"),
-                (
-                    "estimate.part18",
-                    (
-                        "max(min((float(stream.mean_seen) + float(max(estimate.part15, tile.j) + estimate.part16) /"
-                        " 2.0) / float(tile.j), float(estimate.part17)) / float(split.j), 1.0)"
-                        " if stream.mean_seen + 64 < stream.most_seen else float(cdiv(estimate.part17, split.j))"
-                    ),
-                ),
-                (
-                    "estimate.part19",
-                    (
-                        "max(((max(float(estimate.part14) / float(gpu.sms), 1.0)"
-                        " if stream.mean_seen + 64 < stream.most_seen else float(cdiv(estimate.part14, gpu.sms))) +"
-                        " (fitted.stream_imbalance if stream.mean_seen + 64 < stream.most_seen else 0.0)) *"
-                        " estimate.part18, float(cdiv(estimate.part17, split.j)))"
-                    ),
-                ),
-                ("estimate.part20", "6 if bytes_of(T) == 4 else 1"),
-                ("estimate.part21", "gpu.capability >= 90 and tile.i >= 64 and config.warps >= 4"),
-                (
-                    "estimate.part22",
-                    (
-                        "float(2 * tile.i * (max(tile.j, 32 + tile.j // 2) *"
-                        " (main_tile(D, estimate.part7) * estimate.part20 + rest_tile(D, estimate.part7) *"
-                        " estimate.part20 + main_tile(E, estimate.part7) * estimate.part20 +"
-                        " rest_tile(E, estimate.part7) * estimate.part20) + tile.j * max(next_power_of_2(D), 16) *"
-                        " estimate.part20)) / rate.mma * (fitted.stream_wgmma if estimate.part21"
-                        " else fitted.stream_mma_sync)"
-                    ),
-                ),
-                (
-                    "estimate.part23",
-                    (
-                        "bytes_of(T) * min(D, main_tile(D, estimate.part7)) + bytes_of(T) *"
-                        " min(D, rest_tile(D, estimate.part7)) + bytes_of(T) * min(E, main_tile(E, estimate.part7)) +"
-                        " bytes_of(T) * min(E, rest_tile(E, estimate.part7))"
-                    ),
-                ),
-                ("estimate.part24", "(bytes_of(T) if given.bias else 0) + 1"),
-                ("estimate.part25", "float(tile.j * (estimate.part23 + min(tile.i, stream.rows) * estimate.part24))"),
-                (
-                    "estimate.part26",
-                    (
-                        "(float(tile.i * tile.j) * (float(1 +"
-                        " (22 + (16 + (3 if given.bias else 1) if given.bias else 12 + (5 if given.bias else 1))"
-                        " if given.cap else 16 + (2 + (20 if given.cap else 1) if given.bias else 20 if given.cap"
-                        " else 1) if given.bias else 12 +"
-                        " (4 + (20 if given.cap else 1) if given.bias else 20 if given.cap else 1))) *"
-                        " fitted.stream_score + float(8 + (1 if given.bias else 0) + 1) * fitted.stream_mask * 1.0 +"
-                        " 1.0 + 0.0 * fitted.stream_softmax) + float(tile.i * stream.width) +"
-                        " float(config.warps * gpu.warp_size) *"
-                        " (fitted.stream_step + fitted.stream_prologue / estimate.part18) +"
-                        " (0.0 if config.loads == 'tma' else estimate.part25 * fitted.stream_pointers)) / rate.lanes"
-                    ),
-                ),
-                (
-                    "estimate.part27",
-                    (
-                        "0 if operands.aligned.k and operands.stride1.k == 1"
-                        " and (operands.stride4.k % 16 == 0 and operands.stride3.k % 16 == 0"
-                        " and operands.stride2.k % 16 == 0 and D % 16 == 0 or stream.head_multiple > 1) else 1"
-                    ),
-                ),
-                (
-                    "estimate.part28",
-                    (
-                        "0 if operands.aligned.v and operands.stride1.v == 1"
-                        " and (operands.stride4.v % 16 == 0 and operands.stride3.v % 16 == 0"
-                        " and operands.stride2.v % 16 == 0 and E % 16 == 0 or stream.head_multiple > 1) else 1"
-                    ),
-                ),
-                (
-                    "estimate.part29",
-                    (
-                        "main_tile(D, estimate.part7) * estimate.part27 + rest_tile(D, estimate.part7) *"
-                        " estimate.part27 + main_tile(E, estimate.part7) * estimate.part28 +"
-                        " rest_tile(E, estimate.part7) * estimate.part28"
-                    ),
-                ),
-                ("estimate.part30", "estimate.part29 + -(estimate.part29 if config.loads == 'tma' else 0)"),
-                (
-                    "estimate.part31",
-                    "((0 if stride1.bias == 1 else 1) if given.bias else 0) + (0 if stride1.mask == 1 else 1)",
-                ),
-                ("estimate.part32", "(1 if given.bias else 0) + 1"),
-                (
-                    "estimate.part33",
-                    (
-                        "float(tile.j) * (float(estimate.part30) * fitted.stream_narrow + float(tile.i) *"
-                        " (float(estimate.part31) * fitted.stream_narrow if estimate.part31 > 0"
-                        " else float(estimate.part32) * 0.0)) / rate.lanes"
-                    ),
-                ),
-                ("estimate.part34", "float(tile.j * estimate.part11) * fitted.stream_computed / rate.lanes"),
-                ("estimate.part35", "max(16 * config.warps // tile.i, 1)"),
-                (
-                    "estimate.part36",
-                    (
-                        "float((tile.i * ((stream.width + tile.j + tile.j // 2 + tile.j) *"
-                        " (estimate.part35 if estimate.part21 else 1) +"
-                        " (0 if estimate.part21 else min(stream.query_bytes * estimate.part35 // 4, 96 * config.warps"
-                        " * gpu.warp_size // tile.i))) + tile.j *"
-                        " (2 * estimate.part30 + tile.i * estimate.part32 +"
-                        " (0 if config.loads == 'tma' else stream.staged_bytes // 8))) //"
-                        " (config.warps * gpu.warp_size) + (66 if estimate.part21 else 48))"
-                    ),
-                ),
-                (
-                    "estimate.part37",
-                    "min(float(config.registers), rate.registers // float(config.warps * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part38",
-                    (
-                        "max(estimate.part36 - (estimate.part37 + (32.0 if config.registers <= 168 else 0.0)), 0.0) *"
-                        " float(config.warps * gpu.warp_size) * fitted.stream_spill / rate.lanes"
-                    ),
-                ),
-                (
-                    "estimate.part39",
-                    (
-                        "max(min(min(float((gpu.shared_bytes + 1024) //"
-                        " (tile.i * stream.query_bytes + tile.j *"
-                        " ((max(config.stages - 1, 1) + (1 if estimate.part21 else 0)) * stream.staged_bytes +"
-                        " max(config.stages - 1, 1) * tile.i * estimate.part24) + 1024)), rate.registers // 4.0 //"
-                        " (float(gpu.warp_size) * min(estimate.part36, estimate.part37)) * 4.0 //"
-                        " float(config.warps)), rate.threads // float(config.warps * gpu.warp_size)), 1.0)"
-                    ),
-                ),
-                (
-                    "estimate.part40",
-                    (
-                        "max(float(estimate.part14) / (estimate.part39 * float(gpu.sms)), 1.0)"
-                        " if stream.mean_seen + 64 < stream.most_seen"
-                        " else cdiv(float(estimate.part14), estimate.part39 * float(gpu.sms))"
-                    ),
-                ),
-                ("estimate.part41", "estimate.part25 * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2"),
-                (
-                    "estimate.part42",
-                    (
-                        "overlapped((0.0 + estimate.part22 + estimate.part26 + estimate.part33 + estimate.part34 +"
-                        " estimate.part38) * 4.0 / float(min(config.warps, 4)) * fitted.stream_alone +"
-                        " fitted.stream_step_latency, fitted.stream_load_latency * 1.0 /"
-                        " float(1 if estimate.part30 > 0 else max(config.stages - 1, 1)) + estimate.part41) +"
-                        " (fitted.stream_bias_latency if estimate.part24 > 0 else 0.0)"
-                    ),
-                ),
-                (
-                    "estimate.part43",
-                    (
-                        "float(estimate.part13 * (stream.rows *"
-                        " (estimate.part23 + stream.width * (4 * split.j if split.j > 1 else 2)) +"
-                        " min(stream.most_seen + stream.rows, stream.columns) * estimate.part23)) / rate.memory"
-                    ),
-                ),
-                ("estimate.part44", "8 if split.j <= 8 else 32 if split.j <= 32 else 128"),
-                ("estimate.part45", "fit(D, min(config.merge, 16384 // estimate.part44))"),
-                ("estimate.part46", "fit(8, estimate.part44 * estimate.part45 // 1024)"),
-                ("estimate.part47", "float(min(estimate.part2 * D * split.j, split.j * B * G * R * I * D) * 4)"),
-                ("estimate.part48", "tiles(B, 1) * tiles(G * R, 1) * tiles(I, 1) * tiles(D, estimate.part45)"),
-                ("estimate.part49", "float(max(D, 1)) / float(cdiv(max(D, 1), estimate.part45))"),
-                ("estimate.part50", "float(max(I, 1)) / float(max(I, 1))"),
-                ("estimate.part51", "float(max(G * R, 1))"),
-                ("estimate.part52", "1.0 * estimate.part49 * estimate.part50 * (estimate.part51 / estimate.part51)"),
-                ("estimate.part53", "estimate.part52 * float(max(split.j, 1)) * 4.0"),
-                (
-                    "estimate.part54",
-                    (
-                        "gcd(16, stride4.partial_sum, stride3.partial_sum, stride2.partial_sum, stride1.partial_sum,"
-                        " split.j)"
-                    ),
-                ),
-                (
-                    "estimate.part55",
-                    (
-                        "gcd(16, stride5.partial_sum, stride4.partial_sum, stride2.partial_sum, stride1.partial_sum, G"
-                        " * R)"
-                    ),
-                ),
-                (
-                    "estimate.part56",
-                    "gcd(16, stride5.partial_sum, stride4.partial_sum, stride3.partial_sum, stride1.partial_sum, I)",
-                ),
-                (
-                    "estimate.part57",
-                    "gcd(16, stride5.partial_sum, stride4.partial_sum, stride3.partial_sum, stride2.partial_sum, D)",
-                ),
-                (
-                    "estimate.part58",
-                    (
-                        "max(min(min(1 if estimate.part54 < 16 else estimate.part54, 16, 4)"
-                        " if stride5.partial_sum == 1 else 1, estimate.part44),"
-                        " min(min(1 if estimate.part55 < 16 else estimate.part55, 16, 4)"
-                        " if stride3.partial_sum == 1 else 1, 1),"
-                        " min(min(1 if estimate.part56 < 16 else estimate.part56, 16, 4)"
-                        " if stride2.partial_sum == 1 else 1, 1),"
-                        " min(min(1 if estimate.part57 < 16 else estimate.part57, 16, 4)"
-                        " if stride1.partial_sum == 1 else 1, estimate.part45))"
-                    ),
-                ),
-                (
-                    "estimate.part59",
-                    (
-                        "max(min(estimate.part58, estimate.part44 * estimate.part45 //"
-                        " (estimate.part46 * gpu.warp_size)), 1)"
-                    ),
-                ),
-                ("estimate.part60", "cdiv(estimate.part46 * gpu.warp_size * estimate.part59, estimate.part45)"),
-                (
-                    "estimate.part61",
-                    (
-                        "cdiv(estimate.part45, min(estimate.part46 * gpu.warp_size,"
-                        " cdiv(estimate.part45, estimate.part59))) * cdiv(1, min(1, estimate.part60)) *"
-                        " cdiv(1, min(1, estimate.part60))"
-                    ),
-                ),
-                ("estimate.part62", "estimate.part61 * cdiv(estimate.part44, min(estimate.part44, estimate.part60))"),
-                (
-                    "estimate.part63",
-                    (
-                        "16.0 + (0.0 + (1.0 if estimate.part58 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part62) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part62, estimate.part61))) + 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part64",
-                    "min(min(estimate.part63, 255.0), rate.registers / float(estimate.part46 * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part65",
-                    (
-                        "(0.0 + 1.0 * (0.0 + estimate.part53 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.j, 1))"
-                        " if stride5.partial_sum == 1 else 1.0), estimate.part51 / estimate.part51"
-                        " if stride3.partial_sum == 1 else 1.0), estimate.part50 *"
-                        " (estimate.part51 / estimate.part51 if estimate.part50 >= float(stride3.partial_sum)"
-                        " else 1.0) if stride2.partial_sum == 1 else 1.0), estimate.part49 *"
-                        " (estimate.part50 if estimate.part49 >= float(stride2.partial_sum) else 1.0)"
-                        " if stride1.partial_sum == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part52 *"
-                        " float(bytes_of(T)) * (1.0 + fitted.nest_store_run /"
-                        " (max(max(max(1.0, estimate.part51 / estimate.part51 if stride3.dq == 1 else 1.0),"
-                        " estimate.part50 * (estimate.part51 / estimate.part51"
-                        " if estimate.part50 >= float(stride3.dq) else 1.0) if stride2.dq == 1 else 1.0),"
-                        " estimate.part49 * (estimate.part50 if estimate.part49 >= float(stride2.dq) else 1.0)"
-                        " if stride1.dq == 1 else 1.0) * float(bytes_of(T))))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part63 - estimate.part64) * float(estimate.part46 * gpu.warp_size) * 1.0)) /"
-                        " fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part66", "float(cdiv(estimate.part48, gpu.sms)) * estimate.part65 / rate.clock"),
-                ("estimate.part67", "gcd(16, stride4.dq, stride2.dq, stride1.dq, G * R)"),
-                ("estimate.part68", "gcd(16, stride4.dq, stride3.dq, stride1.dq, I)"),
-                ("estimate.part69", "gcd(16, stride4.dq, stride3.dq, stride2.dq, D)"),
-                (
-                    "estimate.part70",
-                    (
-                        "max(min(min(1 if estimate.part67 < 16 else estimate.part67, 16, 16 // bytes_of(T))"
-                        " if stride3.dq == 1 else 1, 1), min(min(1 if estimate.part68 < 16"
-                        " else estimate.part68, 16, 16 // bytes_of(T)) if stride2.dq == 1 else 1, 1),"
-                        " min(min(1 if estimate.part69 < 16 else estimate.part69, 16, 16 // bytes_of(T))"
-                        " if stride1.dq == 1 else 1, estimate.part45))"
-                    ),
-                ),
-                ("estimate.part71", "min(estimate.part44, cdiv(gpu.warp_size * estimate.part59, estimate.part45))"),
-                (
-                    "estimate.part72",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part61 + estimate.part62 * 3) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part62, estimate.part58)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part61, estimate.part70)) +"
-                        " (0.0 if min(estimate.part70, cdiv(estimate.part45, estimate.part46 * gpu.warp_size)) =="
-                        " estimate.part59 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part61))) / 1.0) +"
-                        " (0.0 + float(estimate.part61) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part71)) +"
-                        " (fitted.nest_across_warps if min(estimate.part44, estimate.part60) > estimate.part71"
-                        " else 0.0)) * 1.0) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part73",
-                    (
-                        "float(cdiv(estimate.part48, gpu.sms) * estimate.part46 * gpu.warp_size) * estimate.part72 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part74",
-                    (
-                        "max(float(cdiv(estimate.part48, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part64, rate.threads) /"
-                        " float(estimate.part46 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part53), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part75", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part76", "float(estimate.part48) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.planner_copy_launch", "2500.0"),
-                ("fitted.planner_copy", "1.25"),
-                ("fitted.stream_launch", "710.0"),
-                ("fitted.stream_tail", "0.83"),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.nest_warp_start", "4.06"),
-                ("fitted.nest_dram", "1.08"),
-                ("fitted.nest_l2_share", "0.305"),
-                ("fitted.nest_memory_latency", "169.0"),
-                ("fitted.nest_shuffle_latency", "9.58"),
-                ("fitted.nest_instruction_latency", "2.87"),
-                ("fitted.nest_queueing", "126.0"),
-                ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.stream_program", "1800.0"),
-                ("fitted.stream_narrow", "123.0"),
-                ("fitted.stream_store", "65.1"),
-                ("fitted.stream_search", "1030.0"),
-                ("fitted.stream_imbalance", "0.13"),
-                ("fitted.stream_wgmma", "1.35"),
-                ("fitted.stream_mma_sync", "4.79"),
-                ("fitted.stream_score", "0.421"),
-                ("fitted.stream_mask", "1.31"),
-                ("fitted.stream_softmax", "3.43"),
-                ("fitted.stream_step", "55.0"),
-                ("fitted.stream_prologue", "770.0"),
-                ("fitted.stream_pointers", "0.534"),
-                ("fitted.stream_computed", "4.37"),
-                ("fitted.stream_spill", "14.1"),
-                ("fitted.stream_l2", "0.514"),
-                ("fitted.stream_alone", "0.523"),
-                ("fitted.stream_step_latency", "714.0"),
-                ("fitted.stream_load_latency", "1130.0"),
-                ("fitted.stream_bias_latency", "505.0"),
-                ("fitted.nest_scalar_registers", "1.6"),
-                ("fitted.nest_registers", "1.03"),
-                ("fitted.nest_load_run", "52.6"),
-                ("fitted.nest_store_run", "143.0"),
-                ("fitted.nest_spill_bytes", "5.32"),
-                ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_prologue", "40.1"),
-                ("fitted.nest_issue", "0.414"),
-                ("fitted.nest_access", "7.56"),
-                ("fitted.nest_conversion", "8.58"),
-                ("fitted.nest_converted", "1.04"),
-                ("fitted.nest_shuffle", "0.876"),
-                ("fitted.nest_across_warps", "25.9"),
-                ("fitted.nest_pipelined", "0.837"),
-                ("fitted.nest_dispatch", "1.96"),
-                ("invariance.batch", "B + G + R + J"),
-                ("invariance.is_requested", "False"),
-                ("invariance.columns", "I"),
-            ),
-            legal=(
-                "tile.i * max(stream.width, tile.j) <= 65536",
-                "tile.j >= 16",
-                "config.warps * gpu.warp_size <= 1024",
-                (
-                    "config.registers == 255 or gpu.capability > 0"
-                    " and config.registers * config.warps * gpu.warp_size <= 65536"
-                ),
-                "gpu.pdl or config.overlap == 'none'",
-                "config.loads == 'pointers' or stream.allows_tma",
-                (
-                    "max(D, E) <= 1024 and D <= (1024 if gpu.shared_bytes > 200000 and bytes_of(T) <= 2 else 512)"
-                    " and R > 0"
-                ),
-            ),
-            sensible=(
-                "tile.i <= max(16, next_power_of_2(stream.rows))",
-                "tile.i >= min(64, stream.rows // 4, 8192 // stream.width)",
-                "tile.j <= max(32, next_power_of_2(stream.columns))",
-                "tile.j >= min(32, 32768 // stream.key_bytes)",
-                "tile.i * (stream.width + tile.j) <= min(208 * config.warps * gpu.warp_size, 53248)",
-                (
-                    "config.registers == 255 or tile.i * (stream.width + tile.j) <= (config.registers - 64) *"
-                    " config.warps * gpu.warp_size"
-                ),
-                "max(tile.i * 2, 128, tile.i * stream.width // 32) >= config.warps * gpu.warp_size",
-                "tile.i < 64 or config.warps >= 4",
-                (
-                    "tile.i * stream.query_bytes + max(config.stages - 2, 1) * tile.j * stream.key_bytes <="
-                    " gpu.shared_bytes"
-                ),
-                "config.group == 1 or config.group < 8 * tiles(B, 1) * tiles(G, 1)",
-                "config.empty == 'compute' or config.loads == 'pointers'",
-                (
-                    "split.j == 1 or split.j * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) <= 16 *"
-                    " gpu.sms and split.j * tile.j <= stream.columns"
-                ),
-                "split.j > 1 or config.overlap != 'within' and config.merge == 128",
-                (
-                    "config.operands == 'given' or not"
-                    " (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                    " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0)"
-                    " or not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                    " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0)"
-                    " or not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                    " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0)"
-                    " or not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                    " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0)"
-                ),
-            ),
-            scratch=(
-                runtime.Tensor(
-                    "q_aligned",
-                    "T",
-                    ("B", "G * R", "I", "cdiv(D, 16) * 16"),
-                    role="scratch",
-                    exists=(
-                        "config.operands == 'aligned' and not"
-                        " (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0)"
-                    ),
-                    strides=("G * R * I * cdiv(D, 16) * 16", "I * cdiv(D, 16) * 16", "cdiv(D, 16) * 16", "1"),
-                    otherwise="q",
-                ),
-                runtime.Tensor(
-                    "do_aligned",
-                    "T",
-                    ("B", "G * R", "I", "cdiv(E, 16) * 16"),
-                    role="scratch",
-                    exists=(
-                        "config.operands == 'aligned' and not"
-                        " (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                        " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0)"
-                    ),
-                    strides=("G * R * I * cdiv(E, 16) * 16", "I * cdiv(E, 16) * 16", "cdiv(E, 16) * 16", "1"),
-                    otherwise="do",
-                ),
-                runtime.Tensor(
-                    "k_aligned",
-                    "T",
-                    ("B", "G", "J", "cdiv(D, 16) * 16"),
-                    role="scratch",
-                    exists=(
-                        "config.operands == 'aligned' and not"
-                        " (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0)"
-                    ),
-                    strides=("G * J * cdiv(D, 16) * 16", "J * cdiv(D, 16) * 16", "cdiv(D, 16) * 16", "1"),
-                    otherwise="k",
-                ),
-                runtime.Tensor(
-                    "v_aligned",
-                    "T",
-                    ("B", "G", "J", "cdiv(E, 16) * 16"),
-                    role="scratch",
-                    exists=(
-                        "config.operands == 'aligned' and not"
-                        " (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0)"
-                    ),
-                    strides=("G * J * cdiv(E, 16) * 16", "J * cdiv(E, 16) * 16", "cdiv(E, 16) * 16", "1"),
-                    otherwise="v",
-                ),
-                runtime.Tensor(
-                    "partial_sum",
-                    "f32",
-                    ("split.j", "B", "G * R", "I", "D"),
-                    role="scratch",
-                    exists="split.j > 1",
-                ),
-                runtime.Tensor("redo_flags", "i32", ("stream.works",), role="scratch", exists="stream.redo_launch"),
-            ),
-            launches=(
-                runtime.Launch(
-                    "masked_attention_backward_dq_stream_align",
-                    programs=(
-                        "tiles(B, 1) * tiles(G * R, fit(G * R, 2048 //"
-                        " (fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64) *"
-                        " fit(I, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))))) *"
-                        " tiles(I, fit(I, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))) *"
-                        " tiles(cdiv(D, 16) * 16, fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))"
-                        " if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else 0"
-                    ),
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("q", "q_aligned"),
-                    scalars=(),
-                    values=(
-                        "tiles(cdiv(D, 16) * 16, fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))",
-                        "tiles(I, fit(I, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64)))",
-                        (
-                            "tiles(G * R, fit(G * R, 2048 //"
-                            " (fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64) *"
-                            " fit(I, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64)))))"
-                        ),
-                        "I",
-                        "D",
-                        "G",
-                        "R",
-                        "dtype(call.int)",
-                        (
-                            "fit(G * R, 2048 // (fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64) *"
-                            " fit(I, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))))"
-                        ),
-                        "fit(I, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))",
-                        "fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64)",
-                        (
-                            "0 if stride1.q == 1 and stride1.q_aligned == 1 and cdiv(D, 16) * 16 > 0"
-                            " and cdiv(D, 16) * 16 % 2 == 1"
-                            " else gcd(16, cdiv(D, 16) * 16, stride4.q, stride3.q, stride2.q, stride4.q_aligned,"
-                            " stride3.q_aligned, stride2.q_aligned)"
-                            " if gcd(16, cdiv(D, 16) * 16, stride4.q, stride3.q, stride2.q, stride4.q_aligned,"
-                            " stride3.q_aligned, stride2.q_aligned) < 16 else 1"
-                        ),
-                        "divides(fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64), cdiv(D, 16) * 16)",
-                        "config.overlap",
-                        "gpu.sms * 16",
-                        "cdiv(fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64), 16)",
-                    ),
-                ),
-                runtime.Launch(
-                    "masked_attention_backward_dq_stream_align_2",
-                    programs=(
-                        "tiles(B, 1) * tiles(G * R, fit(G * R, 2048 //"
-                        " (fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64) *"
-                        " fit(I, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64))))) *"
-                        " tiles(I, fit(I, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64))) *"
-                        " tiles(cdiv(E, 16) * 16, fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64))"
-                        " if config.operands == 'aligned'"
-                        " and not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                        " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0) else 0"
-                    ),
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("do", "do_aligned"),
-                    scalars=(),
-                    values=(
-                        "tiles(cdiv(E, 16) * 16, fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64))",
-                        "tiles(I, fit(I, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64)))",
-                        (
-                            "tiles(G * R, fit(G * R, 2048 //"
-                            " (fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64) *"
-                            " fit(I, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64)))))"
-                        ),
-                        "I",
-                        "E",
-                        "G",
-                        "R",
-                        "dtype(call.int)",
-                        (
-                            "fit(G * R, 2048 // (fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64) *"
-                            " fit(I, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64))))"
-                        ),
-                        "fit(I, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64))",
-                        "fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64)",
-                        (
-                            "0 if stride1.do == 1 and stride1.do_aligned == 1 and cdiv(E, 16) * 16 > 0"
-                            " and cdiv(E, 16) * 16 % 2 == 1"
-                            " else gcd(16, cdiv(E, 16) * 16, stride4.do, stride3.do, stride2.do, stride4.do_aligned,"
-                            " stride3.do_aligned, stride2.do_aligned)"
-                            " if gcd(16, cdiv(E, 16) * 16, stride4.do, stride3.do, stride2.do, stride4.do_aligned,"
-                            " stride3.do_aligned, stride2.do_aligned) < 16 else 1"
-                        ),
-                        "divides(fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64), cdiv(E, 16) * 16)",
-                        "config.overlap",
-                        "gpu.sms * 16",
-                        "cdiv(fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64), 16)",
-                    ),
-                ),
-                runtime.Launch(
-                    "masked_attention_backward_dq_stream_align_3",
-                    programs=(
-                        "tiles(B, 1) * tiles(G, fit(G, 2048 //"
-                        " (fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64) *"
-                        " fit(J, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))))) *"
-                        " tiles(J, fit(J, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))) *"
-                        " tiles(cdiv(D, 16) * 16, fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))"
-                        " if config.operands == 'aligned'"
-                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else 0"
-                    ),
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("k", "k_aligned"),
-                    scalars=(),
-                    values=(
-                        "tiles(cdiv(D, 16) * 16, fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))",
-                        "tiles(J, fit(J, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64)))",
-                        (
-                            "tiles(G, fit(G, 2048 // (fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64) *"
-                            " fit(J, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64)))))"
-                        ),
-                        "J",
-                        "D",
-                        "G",
-                        "dtype(call.int)",
-                        (
-                            "fit(G, 2048 // (fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64) *"
-                            " fit(J, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))))"
-                        ),
-                        "fit(J, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))",
-                        "fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64)",
-                        (
-                            "0 if stride1.k == 1 and stride1.k_aligned == 1 and cdiv(D, 16) * 16 > 0"
-                            " and cdiv(D, 16) * 16 % 2 == 1"
-                            " else gcd(16, cdiv(D, 16) * 16, stride4.k, stride3.k, stride2.k, stride4.k_aligned,"
-                            " stride3.k_aligned, stride2.k_aligned)"
-                            " if gcd(16, cdiv(D, 16) * 16, stride4.k, stride3.k, stride2.k, stride4.k_aligned,"
-                            " stride3.k_aligned, stride2.k_aligned) < 16 else 1"
-                        ),
-                        "divides(fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64), cdiv(D, 16) * 16)",
-                        "config.overlap",
-                        "gpu.sms * 16",
-                        "cdiv(fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64), 16)",
-                    ),
-                ),
-                runtime.Launch(
-                    "masked_attention_backward_dq_stream_align_4",
-                    programs=(
-                        "tiles(B, 1) * tiles(G, fit(G, 2048 //"
-                        " (fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64) *"
-                        " fit(J, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64))))) *"
-                        " tiles(J, fit(J, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64))) *"
-                        " tiles(cdiv(E, 16) * 16, fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64))"
-                        " if config.operands == 'aligned'"
-                        " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else 0"
-                    ),
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("v", "v_aligned"),
-                    scalars=(),
-                    values=(
-                        "tiles(cdiv(E, 16) * 16, fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64))",
-                        "tiles(J, fit(J, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64)))",
-                        (
-                            "tiles(G, fit(G, 2048 // (fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64) *"
-                            " fit(J, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64)))))"
-                        ),
-                        "J",
-                        "E",
-                        "G",
-                        "dtype(call.int)",
-                        (
-                            "fit(G, 2048 // (fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64) *"
-                            " fit(J, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64))))"
-                        ),
-                        "fit(J, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64))",
-                        "fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64)",
-                        (
-                            "0 if stride1.v == 1 and stride1.v_aligned == 1 and cdiv(E, 16) * 16 > 0"
-                            " and cdiv(E, 16) * 16 % 2 == 1"
-                            " else gcd(16, cdiv(E, 16) * 16, stride4.v, stride3.v, stride2.v, stride4.v_aligned,"
-                            " stride3.v_aligned, stride2.v_aligned)"
-                            " if gcd(16, cdiv(E, 16) * 16, stride4.v, stride3.v, stride2.v, stride4.v_aligned,"
-                            " stride3.v_aligned, stride2.v_aligned) < 16 else 1"
-                        ),
-                        "divides(fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64), cdiv(E, 16) * 16)",
-                        "config.overlap",
-                        "gpu.sms * 16",
-                        "cdiv(fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64), 16)",
-                    ),
-                ),
-                runtime.Launch(
-                    "masked_attention_backward_dq_stream",
-                    programs="tiles(I * R, tile.i) * tiles(B, 1) * tiles(G, 1) * split.j",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=(
-                        "do_aligned", "saved_lse", "delta", "q_aligned", "k_aligned", "v_aligned", "mask", "bias", "dq",
-                        "redo_flags", "partial_sum",
-                    ),
-                    scalars=("cap", "scale"),
-                    values=(
-                        "I",
-                        "D",
-                        "E",
-                        "J",
-                        "tiles(I * R, tile.i)",
-                        "split.j",
-                        "tiles(B, 1) * tiles(G, 1)",
-                        "config.group",
-                        "tiles(G, 1)",
-                        "stream.head_multiple",
-                        (
-                            "'late' if split.j == 1 and tile.i < 64"
-                            " and max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) > gpu.sms"
-                            " and config.overlap == 'late' else 'early' if config.overlap == 'late'"
-                            " or config.overlap == 'within' else config.overlap"
-                        ),
-                        "dtype(call.int)",
-                        "tile.i",
-                        "R",
-                        "main_tile(D, max(32 // bytes_of(T), 16))",
-                        "main_tile(D, max(32 // bytes_of(T), 16)) <= D",
-                        "rest_tile(D, max(32 // bytes_of(T), 16))",
-                        "main_tile(E, max(32 // bytes_of(T), 16))",
-                        "main_tile(E, max(32 // bytes_of(T), 16)) <= E",
-                        "rest_tile(E, max(32 // bytes_of(T), 16))",
-                        "tile.j",
-                        "split.j > 1",
-                        "max(next_power_of_2(D), 16)",
-                        "config.empty == 'skip'",
-                        "config.stages",
-                        "given.bias",
-                        "given.cap",
-                        "'tf32x3' if gpu.capability > 0 else 'ieee'",
-                        (
-                            "max(next_power_of_2(D), 16) == main_tile(D, max(32 // bytes_of(T), 16))"
-                            " and D == min(D, main_tile(D, max(32 // bytes_of(T), 16)))"
-                        ),
-                        "max(next_power_of_2(D), 16) <= D",
-                        "dtype(T)",
-                        "stream.redo_launch",
-                    ),
-                    descriptors=(
-                        runtime.Descriptor(
-                            "k_aligned",
-                            when="config.loads == 'tma' and main_tile(D, max(32 // bytes_of(T), 16)) > 0",
-                            shape=("1073741825", "2147483647", "tile.j", "D"),
-                            strides=(
-                                "17179869168 // bytes.k", "16 // bytes.k", "operands.stride2.k", "operands.stride1.k",
-                            ),
-                            block=("1", "1", "tile.j", "main_tile(D, max(32 // bytes_of(T), 16))"),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "k_aligned",
-                            when="config.loads == 'tma' and rest_tile(D, max(32 // bytes_of(T), 16)) > 0",
-                            shape=("1073741825", "2147483647", "tile.j", "D"),
-                            strides=(
-                                "17179869168 // bytes.k", "16 // bytes.k", "operands.stride2.k", "operands.stride1.k",
-                            ),
-                            block=("1", "1", "tile.j", "rest_tile(D, max(32 // bytes_of(T), 16))"),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "v_aligned",
-                            when="config.loads == 'tma' and main_tile(E, max(32 // bytes_of(T), 16)) > 0",
-                            shape=("1073741825", "2147483647", "tile.j", "E"),
-                            strides=(
-                                "17179869168 // bytes.v", "16 // bytes.v", "operands.stride2.v", "operands.stride1.v",
-                            ),
-                            block=("1", "1", "tile.j", "main_tile(E, max(32 // bytes_of(T), 16))"),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "v_aligned",
-                            when="config.loads == 'tma' and rest_tile(E, max(32 // bytes_of(T), 16)) > 0",
-                            shape=("1073741825", "2147483647", "tile.j", "E"),
-                            strides=(
-                                "17179869168 // bytes.v", "16 // bytes.v", "operands.stride2.v", "operands.stride1.v",
-                            ),
-                            block=("1", "1", "tile.j", "rest_tile(E, max(32 // bytes_of(T), 16))"),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "k_aligned",
-                            when="config.loads == 'tma' and max(next_power_of_2(D), 16) > 0",
-                            shape=("1073741825", "2147483647", "tile.j", "D"),
-                            strides=(
-                                "17179869168 // bytes.k", "16 // bytes.k", "operands.stride2.k", "operands.stride1.k",
-                            ),
-                            block=("1", "1", "tile.j", "max(next_power_of_2(D), 16)"),
-                            offset="0",
-                        ),
-                    ),
-                    options=(
-                        ("maxnreg", "config.registers if config.registers < 255 else None"),
-                    ),
-                ),
-                runtime.Launch(
-                    "masked_attention_backward_dq_stream_redo",
-                    programs="min(stream.works, gpu.sms) if stream.redo_launch else 0",
-                    is_rare=True,
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=(
-                        "do_aligned", "saved_lse", "delta", "q_aligned", "k_aligned", "v_aligned", "mask", "bias", "dq",
-                        "redo_flags", "partial_sum",
-                    ),
-                    scalars=("cap", "scale"),
-                    values=(
-                        "I",
-                        "D",
-                        "E",
-                        "J",
-                        "stream.works",
-                        "tiles(I * R, tile.i)",
-                        "split.j",
-                        "tiles(B, 1) * tiles(G, 1)",
-                        "config.group",
-                        "tiles(G, 1)",
-                        "stream.head_multiple",
-                        (
-                            "'late' if split.j == 1 and tile.i < 64"
-                            " and max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) > gpu.sms"
-                            " and config.overlap == 'late' else 'early' if config.overlap == 'late'"
-                            " or config.overlap == 'within' else config.overlap"
-                        ),
-                        "dtype(call.int)",
-                        "tile.i",
-                        "R",
-                        "main_tile(D, max(32 // bytes_of(T), 16))",
-                        "main_tile(D, max(32 // bytes_of(T), 16)) <= D",
-                        "rest_tile(D, max(32 // bytes_of(T), 16))",
-                        "main_tile(E, max(32 // bytes_of(T), 16))",
-                        "main_tile(E, max(32 // bytes_of(T), 16)) <= E",
-                        "rest_tile(E, max(32 // bytes_of(T), 16))",
-                        "tile.j",
-                        "split.j > 1",
-                        "max(next_power_of_2(D), 16)",
-                        "given.bias",
-                        "given.cap",
-                        "'tf32x3' if gpu.capability > 0 else 'ieee'",
-                        (
-                            "max(next_power_of_2(D), 16) == main_tile(D, max(32 // bytes_of(T), 16))"
-                            " and D == min(D, main_tile(D, max(32 // bytes_of(T), 16)))"
-                        ),
-                        "max(next_power_of_2(D), 16) <= D",
-                        "dtype(T)",
-                    ),
-                ),
-                runtime.Launch(
-                    "masked_attention_backward_dq_stream_merge",
-                    programs=(
-                        "tiles(B, 1) * tiles(G * R, 1) * tiles(I, 1) *"
-                        " tiles(D, fit(D, min(config.merge, 16384 //"
-                        " (8 if split.j <= 8 else 32 if split.j <= 32 else 128)))) if split.j > 1 else 0"
-                    ),
-                    warps=(
-                        "fit(8, (8 if split.j <= 8 else 32 if split.j <= 32 else 128) *"
-                        " fit(D, min(config.merge, 16384 // (8 if split.j <= 8 else 32 if split.j <= 32 else 128))) //"
-                        " 1024)"
-                    ),
-                    pdl="config.overlap != 'none'",
-                    tensors=("dq", "partial_sum"),
-                    scalars=("scale",),
-                    values=(
-                        (
-                            "tiles(D, fit(D, min(config.merge, 16384 //"
-                            " (8 if split.j <= 8 else 32 if split.j <= 32 else 128))))"
-                        ),
-                        "tiles(I, 1)",
-                        "tiles(G * R, 1)",
-                        "I",
-                        "D",
-                        "G",
-                        "R",
-                        "split.j",
-                        "dtype(call.int)",
-                        "1",
-                        "1",
-                        "fit(D, min(config.merge, 16384 // (8 if split.j <= 8 else 32 if split.j <= 32 else 128)))",
-                        (
-                            "divides(fit(D, min(config.merge, 16384 //"
-                            " (8 if split.j <= 8 else 32 if split.j <= 32 else 128))), D)"
-                        ),
-                        "8 if split.j <= 8 else 32 if split.j <= 32 else 128",
-                        "config.overlap",
-                        "dtype(T)",
-                    ),
-                ),
-            ),
-        ),
-        runtime.Variant(
-            name="looped",
-            digest="d3dbbc97024a",
-            applies=(
-                "not (max(D, E) <= 1024 and D <= (1024 if gpu.shared_bytes > 200000 and bytes_of(T) <= 2 else 512)"
-                " and R > 0)"
-            ),
-            preferred="True",
-            knobs=(
-                runtime.Knob(
-                    "tile.e",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(E, min(2 * gpu.tile, 64))",
-                    alternatives=(
-                        (
-                            "fit(E, min(2 * gpu.tile, 64 if 8 * E >= 448 * cdiv(E, 64) else 32"
-                            " if 8 * E >= 224 * cdiv(E, 32) else 16)"
-                            " if 5 * E < 4 * fit(E, min(2 * gpu.tile, 64)) * cdiv(E, fit(E, min(2 * gpu.tile, 64)))"
-                            " else min(2 * gpu.tile, 64))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.j",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(J, min(2 * gpu.tile // max(1, tile.e), 64))",
-                    alternatives=(
-                        (
-                            "fit(J, min(2 * gpu.tile // max(1, tile.e), 64 if 8 * J >= 448 * cdiv(J, 64) else 32"
-                            " if 8 * J >= 224 * cdiv(J, 32) else 16)"
-                            " if 5 * J < 4 * fit(J, min(2 * gpu.tile // max(1, tile.e), 64)) *"
-                            " cdiv(J, fit(J, min(2 * gpu.tile // max(1, tile.e), 64)))"
-                            " else min(2 * gpu.tile // max(1, tile.e), 64))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.d",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(D, 2 * gpu.tile // tile.j)",
-                    alternatives=(
-                        "fit(D, min(2 * gpu.tile // tile.j, 256))",
-                        "fit(D, min(2 * gpu.tile // tile.j, 64))",
-                        (
-                            "fit(D, min(2 * gpu.tile // tile.j, 64 if 8 * D >= 448 * cdiv(D, 64) else 32"
-                            " if 8 * D >= 224 * cdiv(D, 32) else 16)"
-                            " if 5 * D < 4 * fit(D, 2 * gpu.tile // tile.j) * cdiv(D, fit(D, 2 * gpu.tile // tile.j))"
-                            " else 2 * gpu.tile // tile.j)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.i",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    (
-                        "fit(I, min(2 * gpu.tile // max(tile.d * tile.j, tile.j * tile.e), I * B * G * R *"
-                        " cdiv(D, tile.d) // (2 * gpu.sms)))"
-                    ),
-                    alternatives=(
-                        (
-                            "fit(I, min(2 * gpu.tile // max(tile.d * tile.j, tile.j * tile.e), gpu.tile // 2 //"
-                            " max(tile.d * tile.j, tile.j * tile.e), I * B * G * R * cdiv(D, tile.d) // (2 * gpu.sms)))"
-                        ),
-                        (
-                            "fit(I, min(2 * gpu.tile // max(tile.d * tile.j, tile.j * tile.e), I * B * G * R *"
-                            " cdiv(D, tile.d) // (2 * gpu.sms)) // 16)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.h",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    (
-                        "fit(G * R, min(2 * gpu.tile // max(tile.i * tile.d * tile.j, tile.i * tile.j * tile.e), G * R"
-                        " * B * cdiv(I, tile.i) * cdiv(D, tile.d) // (2 * gpu.sms)))"
-                    ),
-                    alternatives=(
-                        (
-                            "fit(G * R, min(2 * gpu.tile // max(tile.i * tile.d * tile.j, tile.i * tile.j * tile.e),"
-                            " gpu.tile // 2 // max(tile.i * tile.d * tile.j, tile.i * tile.j * tile.e), G * R * B *"
-                            " cdiv(I, tile.i) * cdiv(D, tile.d) // (2 * gpu.sms)))"
-                        ),
-                        (
-                            "fit(G * R, 4 * min(2 * gpu.tile //"
-                            " max(tile.i * tile.d * tile.j, tile.i * tile.j * tile.e), G * R * B * cdiv(I, tile.i) *"
-                            " cdiv(D, tile.d) // (2 * gpu.sms)))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "warps",
-                    (1, 2, 4, 8, 16, 32),
-                    (
-                        "fit(32, launch.elements // 1024) if gpu.tile < launch.elements"
-                        " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
-                    ),
-                    alternatives=(
-                        "fit(32, launch.elements // 1024)",
-                    ),
-                ),
-                runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 1638 else 1"),
-                runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
-                runtime.Knob(
-                    "overlap",
-                    ("none", "late", "early", "prefetch"),
-                    (
-                        "('late' if (B * cdiv(G * R, tile.h) * cdiv(I, tile.i) * cdiv(D, tile.d) *"
-                        " max(tile.h * tile.i * tile.d * tile.j, tile.h * tile.i * tile.j * tile.e) > 16384 * gpu.sms"
-                        " or cdiv(J, tile.j) > 2) and B * cdiv(G * R, tile.h) * cdiv(I, tile.i) * cdiv(D, tile.d) *"
-                        " max(tile.h * tile.i * tile.d * tile.j, tile.h * tile.i * tile.j * tile.e) <= 32768 * gpu.sms"
-                        " else 'prefetch') if gpu.pdl else 'none'"
-                    ),
-                ),
-            ),
-            estimate=(
-                "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (estimate.part1 +"
-                " (estimate.part2 + 1.0 * estimate.part2 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes *"
-                " (fitted.nest_l2_bypassed if config.cache == 'bypass' else 1.0) /"
-                " max(estimate.part2 * min(estimate.part57 / float(cdiv(estimate.part58, gpu.sms)), 1.0), 1.0), 0.0))"
-                " + estimate.part59 + estimate.part60 + estimate.part61 + (estimate.part62 if given.bias else 0.0) +"
-                " float(estimate.part0 * 4) + float(estimate.part0 * 4) + estimate.part1) / rate.memory,"
-                " estimate.part68, estimate.part82,"
-                " (estimate.part83 * (estimate.part86 * fitted.nest_memory_latency +"
-                " (0.0 + float(cdiv(J, tile.j)) * (0.0 + log2(float(estimate.part16)) * 1.0 +"
-                " log2(float(estimate.part33)) * 1.0) + 1.0 * (0.0 + log2(float(estimate.part25)) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part81 *"
-                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part67) +"
-                " max(estimate.part83 * estimate.part86 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part87) + fitted.nest_not_overlapped *"
-                " (estimate.part68 + estimate.part82 + estimate.part87))"
-            ),
-            terms=(
-                ("launch.elements", "max(tile.h * tile.i * tile.d * tile.j, tile.h * tile.i * tile.j * tile.e)"),
-                ("estimate.part0", "B * G * R * I"),
-                ("estimate.part1", "0.0 + float(estimate.part0 * D * bytes_of(T))"),
-                ("estimate.part2", "float(min(B * G * R * D * J, B * G * J * D) * bytes_of(T))"),
-                ("estimate.part3", "gcd(16, stride3.saved_lse, stride1.saved_lse, G * R)"),
-                (
-                    "estimate.part4",
-                    (
-                        "max(min(min(1 if estimate.part3 < 16 else estimate.part3, 16, 4)"
-                        " if stride2.saved_lse == 1 else 1, tile.h),"
-                        " min(min(1 if gcd(16, stride3.saved_lse, stride2.saved_lse, I) < 16"
-                        " else gcd(16, stride3.saved_lse, stride2.saved_lse, I), 16, 4) if stride1.saved_lse == 1"
-                        " else 1, tile.i))"
-                    ),
-                ),
-                (
-                    "estimate.part5",
-                    (
-                        "gcd(16, stride4.bias if given.bias else 0, stride2.bias if given.bias else 0, stride1.bias"
-                        " if given.bias else 0, G * R)"
-                    ),
-                ),
-                (
-                    "estimate.part6",
-                    (
-                        "gcd(16, J, D, E, stride3.mask, stride2.mask, stride4.bias if given.bias"
-                        " else 0, stride3.bias if given.bias else 0, stride2.bias if given.bias"
-                        " else 0, stride4.q, stride3.q, stride2.q, stride4.k, stride3.k, stride2.k, stride4.do,"
-                        " stride3.do, stride2.do, stride4.v, stride3.v, stride2.v, stride4.dq, stride3.dq, stride2.dq)"
-                    ),
-                ),
-                ("estimate.part7", "max(estimate.part6 if estimate.part6 < 16 else 1, 1)"),
-                (
-                    "estimate.part8",
-                    (
-                        "gcd(16, stride4.bias if given.bias else 0, stride3.bias if given.bias else 0, stride1.bias"
-                        " if given.bias else 0, I)"
-                    ),
-                ),
-                (
-                    "estimate.part9",
-                    (
-                        "gcd(16, stride4.bias if given.bias else 0, stride3.bias if given.bias else 0, stride2.bias"
-                        " if given.bias else 0, J)"
-                    ),
-                ),
-                (
-                    "estimate.part10",
-                    (
-                        "max(min(min(estimate.part7 if estimate.part5 < 16 else estimate.part5, 16, 16 // bytes_of(T))"
-                        " if stride3.bias == 1 else 1, tile.h),"
-                        " min(min(estimate.part7 if estimate.part8 < 16 else estimate.part8, 16, 16 // bytes_of(T))"
-                        " if stride2.bias == 1 else 1, tile.i),"
-                        " min(min(estimate.part7 if estimate.part9 < 16 else estimate.part9, 16, 16 // bytes_of(T))"
-                        " if stride1.bias == 1 else 1, tile.j))"
-                    ),
-                ),
-                (
-                    "estimate.part11",
-                    (
-                        "max(min(estimate.part10 if given.bias"
-                        " else 0, max(tile.h * tile.i * tile.d * tile.j, tile.h * tile.i * tile.j * tile.e) //"
-                        " (config.warps * gpu.warp_size)), 1)"
-                    ),
-                ),
-                (
-                    "estimate.part12",
-                    "cdiv(tile.i, min(tile.i, cdiv(config.warps * gpu.warp_size * estimate.part11, tile.d * tile.j)))",
-                ),
-                (
-                    "estimate.part13",
-                    (
-                        "cdiv(tile.h, min(tile.h, cdiv(config.warps * gpu.warp_size * estimate.part11, tile.i * tile.d"
-                        " * tile.j)))"
-                    ),
-                ),
-                ("estimate.part14", "gcd(16, stride3.delta, stride1.delta, G * R)"),
-                (
-                    "estimate.part15",
-                    (
-                        "max(min(min(1 if estimate.part14 < 16 else estimate.part14, 16, 4) if stride2.delta == 1"
-                        " else 1, tile.h), min(min(1 if gcd(16, stride3.delta, stride2.delta, I) < 16"
-                        " else gcd(16, stride3.delta, stride2.delta, I), 16, 4) if stride1.delta == 1 else 1, tile.i))"
-                    ),
-                ),
-                ("estimate.part16", "min(tile.d, cdiv(config.warps * gpu.warp_size * estimate.part11, tile.j))"),
-                ("estimate.part17", "cdiv(tile.d, estimate.part16) * estimate.part12 * estimate.part13"),
-                ("estimate.part18", "gcd(16, stride4.q, stride2.q, stride1.q, G * R)"),
-                ("estimate.part19", "gcd(16, stride4.q, stride3.q, stride1.q, I)"),
-                ("estimate.part20", "gcd(16, stride4.q, stride3.q, stride2.q, D)"),
-                (
-                    "estimate.part21",
-                    (
-                        "max(min(min(estimate.part7 if estimate.part18 < 16"
-                        " else estimate.part18, 16, 16 // bytes_of(T)) if stride3.q == 1 else 1, tile.h),"
-                        " min(min(estimate.part7 if estimate.part19 < 16 else estimate.part19, 16, 16 // bytes_of(T))"
-                        " if stride2.q == 1 else 1, tile.i),"
-                        " min(min(estimate.part7 if estimate.part20 < 16 else estimate.part20, 16, 16 // bytes_of(T))"
-                        " if stride1.q == 1 else 1, tile.d))"
-                    ),
-                ),
-                ("estimate.part22", "gcd(16, stride4.k, stride3.k, stride1.k, J)"),
-                ("estimate.part23", "gcd(16, stride4.k, stride3.k, stride2.k, D)"),
-                (
-                    "estimate.part24",
-                    (
-                        "max(min(min(estimate.part7 if estimate.part22 < 16"
-                        " else estimate.part22, 16, 16 // bytes_of(T)) if stride2.k == 1 else 1, tile.j),"
-                        " min(min(estimate.part7 if estimate.part23 < 16 else estimate.part23, 16, 16 // bytes_of(T))"
-                        " if stride1.k == 1 else 1, tile.d))"
-                    ),
-                ),
-                ("estimate.part25", "min(config.warps * gpu.warp_size, cdiv(tile.j, estimate.part11))"),
-                ("estimate.part26", "cdiv(tile.j, estimate.part25) * cdiv(tile.d, estimate.part16)"),
-                (
-                    "estimate.part27",
-                    (
-                        "(float(bytes_of(T)) / 4.0 if estimate.part24 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part26 * estimate.part13)"
-                    ),
-                ),
-                ("estimate.part28", "float(estimate.part26 * estimate.part12 * estimate.part13)"),
-                ("estimate.part29", "gcd(16, stride4.do, stride2.do, stride1.do, G * R)"),
-                ("estimate.part30", "gcd(16, stride4.do, stride3.do, stride1.do, I)"),
-                ("estimate.part31", "gcd(16, stride4.do, stride3.do, stride2.do, E)"),
-                (
-                    "estimate.part32",
-                    (
-                        "max(min(min(estimate.part7 if estimate.part29 < 16"
-                        " else estimate.part29, 16, 16 // bytes_of(T)) if stride3.do == 1 else 1, tile.h),"
-                        " min(min(estimate.part7 if estimate.part30 < 16 else estimate.part30, 16, 16 // bytes_of(T))"
-                        " if stride2.do == 1 else 1, tile.i),"
-                        " min(min(estimate.part7 if estimate.part31 < 16 else estimate.part31, 16, 16 // bytes_of(T))"
-                        " if stride1.do == 1 else 1, tile.e))"
-                    ),
-                ),
-                ("estimate.part33", "min(config.warps * gpu.warp_size, cdiv(tile.e, estimate.part11))"),
-                ("estimate.part34", "cdiv(tile.e, estimate.part33) * estimate.part12 * estimate.part13"),
-                ("estimate.part35", "gcd(16, stride4.v, stride3.v, stride1.v, J)"),
-                ("estimate.part36", "gcd(16, stride4.v, stride3.v, stride2.v, E)"),
-                (
-                    "estimate.part37",
-                    (
-                        "max(min(min(estimate.part7 if estimate.part35 < 16"
-                        " else estimate.part35, 16, 16 // bytes_of(T)) if stride2.v == 1 else 1, tile.j),"
-                        " min(min(estimate.part7 if estimate.part36 < 16 else estimate.part36, 16, 16 // bytes_of(T))"
-                        " if stride1.v == 1 else 1, tile.e))"
-                    ),
-                ),
-                ("estimate.part38", "cdiv(tile.e, estimate.part33) * cdiv(tile.j, estimate.part25)"),
-                (
-                    "estimate.part39",
-                    (
-                        "max(min(min(estimate.part7 if gcd(16, stride3.mask, stride1.mask, I) < 16"
-                        " else gcd(16, stride3.mask, stride1.mask, I), 16) if stride2.mask == 1 else 1, tile.i),"
-                        " min(min(estimate.part7 if gcd(16, stride3.mask, stride2.mask, J) < 16"
-                        " else gcd(16, stride3.mask, stride2.mask, J), 16) if stride1.mask == 1 else 1, tile.j))"
-                    ),
-                ),
-                ("estimate.part40", "float(cdiv(tile.j, estimate.part25) * estimate.part12)"),
-                ("estimate.part41", "cdiv(tile.j, estimate.part25) * estimate.part12 * estimate.part13"),
-                (
-                    "estimate.part42",
-                    (
-                        "16.0 + (0.0 + (1.0 if estimate.part4 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part12 * estimate.part13) +"
-                        " (1.0 if estimate.part15 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part12 * estimate.part13) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part12 * estimate.part13, estimate.part17))) +"
-                        " max(max(0.0 + (float(bytes_of(T)) / 4.0 if estimate.part21 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part17) + estimate.part27 +"
-                        " estimate.part28 + fitted.nest_registers *"
-                        " float(max(estimate.part17, estimate.part26 * estimate.part13)), 0.0 +"
-                        " (float(bytes_of(T)) / 4.0 if estimate.part32 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part34) + (float(bytes_of(T)) / 4.0 if estimate.part37 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part38 * estimate.part13) +"
-                        " float(estimate.part38 * estimate.part12 * estimate.part13) + fitted.nest_registers *"
-                        " float(max(estimate.part34, estimate.part38 * estimate.part13))), 0.0 +"
-                        " (0.25 if estimate.part39 > 1 else fitted.nest_scalar_registers) * estimate.part40 +"
-                        " ((float(bytes_of(T)) / 4.0 if estimate.part10 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part41) if given.bias else 0.0) + estimate.part27 + estimate.part28 +"
-                        " fitted.nest_registers * float(max(cdiv(tile.j, estimate.part25) * estimate.part12,"
-                        " estimate.part41, estimate.part26 * estimate.part13)))"
-                    ),
-                ),
-                (
-                    "estimate.part43",
-                    "min(min(estimate.part42, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
-                ),
-                ("estimate.part44", "config.stages if estimate.part11 > 1 else 1"),
-                ("estimate.part45", "float(max(D, 1)) / float(cdiv(max(D, 1), tile.d))"),
-                ("estimate.part46", "float(max(I, 1)) / float(cdiv(max(I, 1), tile.i))"),
-                ("estimate.part47", "float(max(G * R, 1)) / float(cdiv(max(G * R, 1), tile.h))"),
-                ("estimate.part48", "1.0 * estimate.part45 * estimate.part46 * estimate.part47 * float(bytes_of(T))"),
-                ("estimate.part49", "float(max(J, 1)) / float(cdiv(max(J, 1), tile.j))"),
-                ("estimate.part50", "1.0 * estimate.part49 * estimate.part45 * estimate.part47 * float(bytes_of(T))"),
-                ("estimate.part51", "float(max(E, 1)) / float(cdiv(max(E, 1), tile.e))"),
-                ("estimate.part52", "1.0 * estimate.part51 * estimate.part46 * estimate.part47 * float(bytes_of(T))"),
-                ("estimate.part53", "1.0 * estimate.part51 * estimate.part49 * estimate.part47 * float(bytes_of(T))"),
-                ("estimate.part54", "1.0 * estimate.part49 * estimate.part46 * 1.0"),
-                ("estimate.part55", "1.0 * estimate.part49 * estimate.part46 * estimate.part47 * float(bytes_of(T))"),
-                ("estimate.part56", "1.0 * estimate.part46 * estimate.part47 * 4.0"),
-                (
-                    "estimate.part57",
-                    (
-                        "max(min(min(min(rate.registers / estimate.part43, rate.threads) /"
-                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(max(max(float(estimate.part44 - 1) * (0.0 + estimate.part48 + estimate.part50),"
-                        " float(estimate.part44 - 1) * (0.0 + estimate.part52 + estimate.part53)), 0.0 *"
-                        " (0.0 + estimate.part54 + (estimate.part55 if given.bias else 0.0) + estimate.part50)), 0.0 *"
-                        " (0.0 + estimate.part56 + estimate.part56)), 1.0)), 32.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part58", "tiles(B, 1) * tiles(G * R, tile.h) * tiles(I, tile.i) * tiles(D, tile.d)"),
-                ("estimate.part59", "float(estimate.part0 * E * bytes_of(T))"),
-                ("estimate.part60", "float(min(B * G * R * J * E, B * G * J * E) * bytes_of(T))"),
-                ("estimate.part61", "float(B * I * J)"),
-                ("estimate.part62", "float(estimate.part0 * J * bytes_of(T))"),
-                ("estimate.part63", "cdiv(J, tile.j) * cdiv(D, tile.d)"),
-                (
-                    "estimate.part64",
-                    (
-                        "estimate.part50 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part49 if stride2.k == 1 else 1.0), estimate.part45 *"
-                        " (estimate.part49 if estimate.part45 >= float(stride2.k) else 1.0) if stride1.k == 1"
-                        " else 1.0) * float(bytes_of(T)))) *"
-                        " (fitted.nest_l1_hit if estimate.part2 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0"
-                    ),
-                ),
-                ("estimate.part65", "cdiv(J, tile.j) * cdiv(E, tile.e)"),
-                (
-                    "estimate.part66",
-                    "fitted.nest_l1_hit if float(estimate.part0 * 4) <= float(gpu.shared_bytes // 2) else 1.0",
-                ),
-                (
-                    "estimate.part67",
-                    (
-                        "(0.0 + float(estimate.part63) * (0.0 + estimate.part48 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part47 if stride3.q == 1 else 1.0),"
-                        " estimate.part46 * (estimate.part47 if estimate.part46 >= float(stride3.q) else 1.0)"
-                        " if stride2.q == 1 else 1.0), estimate.part45 *"
-                        " (estimate.part46 if estimate.part45 >= float(stride2.q) else 1.0) if stride1.q == 1"
-                        " else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 + estimate.part64) + float(estimate.part65) *"
-                        " (0.0 + estimate.part52 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(max(1.0, estimate.part47 if stride3.do == 1 else 1.0), estimate.part46 *"
-                        " (estimate.part47 if estimate.part46 >= float(stride3.do) else 1.0) if stride2.do == 1"
-                        " else 1.0), estimate.part51 * (estimate.part46 if estimate.part51 >= float(stride2.do)"
-                        " else 1.0) if stride1.do == 1 else 1.0) * float(bytes_of(T)))) *"
-                        " (fitted.nest_l1_hit if estimate.part59 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
-                        " estimate.part53 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part49 if stride2.v == 1 else 1.0), estimate.part51 *"
-                        " (estimate.part49 if estimate.part51 >= float(stride2.v) else 1.0) if stride1.v == 1"
-                        " else 1.0) * float(bytes_of(T)))) *"
-                        " (fitted.nest_l1_hit if estimate.part60 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0) +"
-                        " float(cdiv(J, tile.j)) * (0.0 + estimate.part54 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part46 if stride2.mask == 1 else 1.0),"
-                        " estimate.part49 * (estimate.part46 if estimate.part49 >= float(stride2.mask) else 1.0)"
-                        " if stride1.mask == 1 else 1.0) * 1.0)) *"
-                        " (fitted.nest_l1_hit if estimate.part61 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
-                        " (estimate.part55 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(max(1.0, estimate.part47 if stride3.bias == 1 else 1.0), estimate.part46 *"
-                        " (estimate.part47 if estimate.part46 >= float(stride3.bias) else 1.0)"
-                        " if stride2.bias == 1 else 1.0), estimate.part49 *"
-                        " (estimate.part46 if estimate.part49 >= float(stride2.bias) else 1.0)"
-                        " if stride1.bias == 1 else 1.0) * float(bytes_of(T)))) if given.bias else 0.0) *"
-                        " (fitted.nest_l1_hit if estimate.part62 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
-                        " estimate.part64) + 1.0 * (0.0 + estimate.part56 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part47 if stride2.saved_lse == 1"
-                        " else 1.0), estimate.part46 * (estimate.part47"
-                        " if estimate.part46 >= float(stride2.saved_lse) else 1.0) if stride1.saved_lse == 1 else 1.0)"
-                        " * 4.0)) * estimate.part66 / 1.0 + estimate.part56 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part47 if stride2.delta == 1 else 1.0),"
-                        " estimate.part46 * (estimate.part47 if estimate.part46 >= float(stride2.delta) else 1.0)"
-                        " if stride1.delta == 1 else 1.0) * 4.0)) * estimate.part66 / 1.0 + estimate.part48 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part47 if stride3.dq == 1"
-                        " else 1.0), estimate.part46 * (estimate.part47 if estimate.part46 >= float(stride3.dq)"
-                        " else 1.0) if stride2.dq == 1 else 1.0), estimate.part45 *"
-                        " (estimate.part46 if estimate.part45 >= float(stride2.dq) else 1.0) if stride1.dq == 1"
-                        " else 1.0) * float(bytes_of(T))))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part42 - estimate.part43) * float(config.warps * gpu.warp_size) *"
-                        " float(max(estimate.part63, estimate.part65, cdiv(J, tile.j), 1)))) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part68", "float(cdiv(estimate.part58, gpu.sms)) * estimate.part67 / rate.clock"),
-                ("estimate.part69", "estimate.part26 * estimate.part12 * estimate.part13 * 3"),
-                ("estimate.part70", "cdiv(tile.d * tile.i * tile.h, config.warps * gpu.warp_size)"),
-                ("estimate.part71", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part17)"),
-                (
-                    "estimate.part72",
-                    (
-                        "(fitted.nest_access * float(cdiv(estimate.part26 * estimate.part13, estimate.part24)) +"
-                        " (0.0 if min(estimate.part24, cdiv(tile.j * tile.d * tile.h, config.warps * gpu.warp_size))"
-                        " == estimate.part11 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part26 * estimate.part13))) / 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part73",
-                    "fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part44 > 1 else 0.0)",
-                ),
-                ("estimate.part74", "min(tile.d, cdiv(gpu.warp_size * estimate.part11, tile.j))"),
-                ("estimate.part75", "cdiv(tile.i * tile.h, config.warps * gpu.warp_size)"),
-                (
-                    "estimate.part76",
-                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part12 * estimate.part13)",
-                ),
-                ("estimate.part77", "gcd(16, stride4.dq, stride2.dq, stride1.dq, G * R)"),
-                ("estimate.part78", "gcd(16, stride4.dq, stride3.dq, stride1.dq, I)"),
-                ("estimate.part79", "gcd(16, stride4.dq, stride3.dq, stride2.dq, D)"),
-                (
-                    "estimate.part80",
-                    (
-                        "max(min(min(estimate.part7 if estimate.part77 < 16"
-                        " else estimate.part77, 16, 16 // bytes_of(T)) if stride3.dq == 1 else 1, tile.h),"
-                        " min(min(estimate.part7 if estimate.part78 < 16 else estimate.part78, 16, 16 // bytes_of(T))"
-                        " if stride2.dq == 1 else 1, tile.i),"
-                        " min(min(estimate.part7 if estimate.part79 < 16 else estimate.part79, 16, 16 // bytes_of(T))"
-                        " if stride1.dq == 1 else 1, tile.d))"
-                    ),
-                ),
-                (
-                    "estimate.part81",
-                    (
-                        "fitted.nest_prologue + (0.0 + float(estimate.part63) *"
-                        " (fitted.nest_issue * float(estimate.part69 + estimate.part17 + estimate.part26 *"
-                        " estimate.part13) + (0.0 + (fitted.nest_access *"
-                        " float(cdiv(estimate.part17, estimate.part21)) +"
-                        " (0.0 if min(estimate.part21, estimate.part70) == estimate.part11 else estimate.part71)) /"
-                        " 1.0 + estimate.part72) + 0.0 + estimate.part73) + float(estimate.part65) *"
-                        " (fitted.nest_issue * float(estimate.part38 * estimate.part12 * estimate.part13 * 3 +"
-                        " estimate.part34 + estimate.part38 * estimate.part13) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part34, estimate.part32)) +"
-                        " (0.0 if min(estimate.part32, cdiv(tile.e * tile.i * tile.h, config.warps * gpu.warp_size))"
-                        " == estimate.part11 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part34))) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part38 * estimate.part13, estimate.part37)) +"
-                        " (0.0 if min(estimate.part37, cdiv(tile.e * tile.j * tile.h, config.warps * gpu.warp_size))"
-                        " == estimate.part11 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part38 * estimate.part13))) / 1.0) + 0.0 + estimate.part73) +"
-                        " float(cdiv(J, tile.j)) * (fitted.nest_issue *"
-                        " float(estimate.part41 * (27 + (32 if given.cap else 0) + (3 if given.bias else 0)) +"
-                        " cdiv(tile.j, estimate.part25) * estimate.part12 + estimate.part69 + estimate.part26 *"
-                        " estimate.part13) + (0.0 + (fitted.nest_access *"
-                        " float(cdiv(cdiv(tile.j, estimate.part25) * estimate.part12, estimate.part39)) +"
-                        " (0.0 if min(estimate.part39, cdiv(tile.j * tile.i, config.warps * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part40)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part41, estimate.part10)) / 1.0 if given.bias"
-                        " else 0.0) + estimate.part72) + (0.0 + float(estimate.part41) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part74)) +"
-                        " (fitted.nest_across_warps if estimate.part16 > estimate.part74 else 0.0)) * 1.0 +"
-                        " float(estimate.part41) * (fitted.nest_shuffle *"
-                        " log2(float(min(gpu.warp_size, cdiv(tile.e, estimate.part11)))) +"
-                        " (fitted.nest_across_warps if estimate.part33 >"
-                        " min(gpu.warp_size, cdiv(tile.e, estimate.part11)) else 0.0)) * 1.0) +"
-                        " (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part13 * 20 + estimate.part17 + estimate.part12 *"
-                        " estimate.part13 * 4) + (0.0 + (fitted.nest_access *"
-                        " float(cdiv(estimate.part12 * estimate.part13, estimate.part4)) +"
-                        " (0.0 if min(estimate.part4, estimate.part75) == 0 else estimate.part76)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part12 * estimate.part13, estimate.part15)) +"
-                        " (0.0 if min(estimate.part15, estimate.part75) == 0 else estimate.part76)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part17, estimate.part80)) +"
-                        " (0.0 if min(estimate.part80, estimate.part70) == estimate.part11 else estimate.part71)) /"
-                        " 1.0) + (0.0 + float(estimate.part17) *"
-                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, cdiv(tile.j, estimate.part11)))) +"
-                        " (fitted.nest_across_warps if estimate.part25 >"
-                        " min(gpu.warp_size, cdiv(tile.j, estimate.part11)) else 0.0)) * 1.0) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part82",
-                    (
-                        "float(cdiv(estimate.part58, gpu.sms) * config.warps * gpu.warp_size) * estimate.part81 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                ("estimate.part83", "max(float(cdiv(estimate.part58, gpu.sms)) / estimate.part57, 1.0)"),
-                ("estimate.part84", "1.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part44 - 1)))"),
-                ("estimate.part85", "1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0))"),
-                (
-                    "estimate.part86",
-                    (
-                        "0.0 + float(estimate.part63) * estimate.part84 + float(estimate.part65) * estimate.part84 +"
-                        " float(cdiv(J, tile.j)) * estimate.part85 + 1.0 * estimate.part85"
-                    ),
-                ),
-                ("estimate.part87", "float(estimate.part58) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.nest_warp_start", "4.06"),
-                ("fitted.nest_dram", "1.08"),
-                ("fitted.nest_l2_share", "0.305"),
-                ("fitted.nest_l2_bypassed", "1.85"),
-                ("fitted.nest_memory_latency", "169.0"),
-                ("fitted.nest_shuffle_latency", "9.58"),
-                ("fitted.nest_instruction_latency", "2.87"),
-                ("fitted.nest_queueing", "126.0"),
-                ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.nest_scalar_registers", "1.6"),
-                ("fitted.nest_registers", "1.03"),
-                ("fitted.nest_load_run", "52.6"),
-                ("fitted.nest_l1_hit", "0.235"),
-                ("fitted.nest_store_run", "143.0"),
-                ("fitted.nest_spill_bytes", "5.32"),
-                ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_conversion", "8.58"),
-                ("fitted.nest_converted", "1.04"),
-                ("fitted.nest_access", "7.56"),
-                ("fitted.nest_step", "24.6"),
-                ("fitted.nest_staged", "21.1"),
-                ("fitted.nest_prologue", "40.1"),
-                ("fitted.nest_issue", "0.414"),
-                ("fitted.nest_shuffle", "0.876"),
-                ("fitted.nest_across_warps", "25.9"),
-                ("fitted.nest_pipelined", "0.837"),
-                ("fitted.nest_dispatch", "1.96"),
-                ("invariance.batch", "B + G + R + J"),
-                ("invariance.is_requested", "False"),
-                ("invariance.columns", "I"),
-            ),
-            legal=(
-                "max(launch.elements, 1) <= 65536",
-                "config.warps * gpu.warp_size <= 1024",
-                "gpu.pdl or config.overlap == 'none'",
-            ),
-            sensible=(
-                "tile.e <= next_power_of_2(E)",
-                "tile.j <= next_power_of_2(J)",
-                "tile.d <= next_power_of_2(D)",
-                "tile.i <= next_power_of_2(I)",
-                "tile.h <= next_power_of_2(G * R)",
-                (
-                    "min(64, next_power_of_2(E) * next_power_of_2(J) * next_power_of_2(D) * next_power_of_2(I) *"
-                    " next_power_of_2(G * R)) <= launch.elements"
-                ),
-                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
-                "launch.elements <= 128 * config.warps * gpu.warp_size",
-            ),
-            launches=(
-                runtime.Launch(
-                    "masked_attention_backward_dq_looped",
-                    programs="tiles(B, 1) * tiles(G * R, tile.h) * tiles(I, tile.i) * tiles(D, tile.d)",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("do", "saved_lse", "delta", "q", "k", "v", "mask", "bias", "dq"),
-                    scalars=("cap", "scale"),
-                    values=(
-                        "tiles(D, tile.d)",
-                        "tiles(I, tile.i)",
-                        "tiles(G * R, tile.h)",
-                        "I",
-                        "D",
-                        "J",
-                        "E",
-                        "G",
-                        "dtype(call.int)",
-                        "tile.h",
-                        "R",
-                        "tile.i",
-                        "tile.d",
-                        (
-                            "gcd(16, J, D, E, stride3.mask, stride2.mask, stride4.bias if given.bias"
-                            " else 0, stride3.bias if given.bias else 0, stride2.bias if given.bias"
-                            " else 0, stride4.q, stride3.q, stride2.q, stride4.k, stride3.k, stride2.k, stride4.do,"
-                            " stride3.do, stride2.do, stride4.v, stride3.v, stride2.v, stride4.dq, stride3.dq,"
-                            " stride2.dq) if gcd(16, J, D, E, stride3.mask, stride2.mask, stride4.bias"
-                            " if given.bias else 0, stride3.bias if given.bias else 0, stride2.bias if given.bias"
-                            " else 0, stride4.q, stride3.q, stride2.q, stride4.k, stride3.k, stride2.k, stride4.do,"
-                            " stride3.do, stride2.do, stride4.v, stride3.v, stride2.v, stride4.dq, stride3.dq,"
-                            " stride2.dq) < 16 else 1"
-                        ),
-                        "divides(tile.d, D)",
-                        "config.overlap",
-                        "tile.j",
-                        "divides(tile.j, J)",
-                        "cdiv(tile.j, 16)",
-                        "given.bias",
-                        "cdiv(tile.d, 16)",
-                        "config.stages",
-                        "tile.e",
-                        "divides(tile.e, E)",
-                        "given.cap",
-                        "dtype(T)",
-                        "'evict_first' if config.cache == 'bypass' else ''",
-                    ),
-                ),
-            ),
-        ),
-    ),
+    variants=(STREAM, LOOPED),
 )

@@ -4,6 +4,2474 @@
 
 from kdsl import runtime
 
+STREAM_WORKS = "tiles(J, tile.j) * tiles(B, 1) * tiles(G, 1) * split.i_r"
+ESTIMATE_PART11 = "stream.mean_seen + 64 < stream.most_seen or J > 1"
+MAX = "max(float(stream.mean_seen) * fitted.stream_density, float(min(stream.mean_seen, 128)))"
+PART = f"({MAX} if J > 1 else float(stream.mean_seen))"
+FLOAT = "float(max(min(tile.j, stream.rows), tile.i_r) + estimate.part14)"
+ESTIMATE_PART66 = "gcd(16, stride4.dv, stride3.dv, stride1.dv, J)"
+MIN = "min(min(1 if estimate.part65 < 16 else estimate.part65, 16, 16 // bytes_of(T)) if stride3.dv == 1 else 1, 1)"
+MIN_2 = (
+    "min(min(1 if estimate.part67 < 16 else estimate.part67, 16, 16 // bytes_of(T)) if stride1.dv == 1"
+    " else 1, estimate.part42)"
+)
+PART_2 = (
+    "(0.0 + fitted.nest_access * float(cdiv(estimate.part60, estimate.part56)) / 1.0 +"
+    " (fitted.nest_access * float(cdiv(estimate.part59, estimate.part68)) +"
+    " (0.0 if min(estimate.part68, cdiv(estimate.part42, estimate.part43 * gpu.warp_size)) == estimate.part57"
+    " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part59))) / 1.0)"
+)
+PART_3 = (
+    "(0.0 + float(estimate.part59) * (fitted.nest_shuffle * log2(float(estimate.part69)) +"
+    " (fitted.nest_across_warps if min(estimate.part41, estimate.part58) > estimate.part69 else 0.0)) * 1.0)"
+)
+SHARED_TERMS = {
+    "stride5.partial_sum": "B * G * J * E if split.i_r > 1 else 0",
+    "stride4.partial_sum": "G * J * E if B > 1 else 0",
+    "stride3.partial_sum": "J * E if G > 1 else 0",
+    "stride2.partial_sum": "E if J > 1 else 0",
+    "stream.works": STREAM_WORKS,
+    "estimate.part11": ESTIMATE_PART11,
+    "estimate.part16": (
+        f"max(min(({PART} + {FLOAT} / 2.0) / float(tile.i_r), float(estimate.part15)) / float(split.i_r), 1.0)"
+        " if estimate.part11 else float(cdiv(estimate.part15, split.i_r))"
+    ),
+    "estimate.part44": "B * G * J * E",
+    "estimate.part45": "float(min(estimate.part44 * split.i_r, split.i_r * B * G * J * E) * 4)",
+    "estimate.part46": "estimate.part12 * tiles(J, 1) * tiles(E, estimate.part42)",
+    "estimate.part48": "float(max(J, 1)) / float(max(J, 1))",
+    "estimate.part54": "gcd(16, stride5.partial_sum, stride4.partial_sum, stride3.partial_sum, stride1.partial_sum, J)",
+    "estimate.part66": ESTIMATE_PART66,
+    "estimate.part68": (
+        f"max({MIN}, min(min(1 if estimate.part66 < 16 else estimate.part66, 16, 16 // bytes_of(T))"
+        f" if stride2.dv == 1 else 1, 1), {MIN_2})"
+    ),
+    "estimate.part70": (
+        f"fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue * float(estimate.part60 * 3) + {PART_2} + {PART_3} +"
+        " 0.0))"
+    ),
+}
+MAX_2 = "max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1)"
+PART_4 = (
+    "(aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0 and stride4.k * bytes.k % 16 == 0"
+    " and stride3.k * bytes.k % 16 == 0)"
+)
+PART_5 = (
+    "(aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0 and stride4.q * bytes.q % 16 == 0"
+    " and stride3.q * bytes.q % 16 == 0)"
+)
+PART_6 = (
+    "(aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0 and stride4.do * bytes.do % 16 == 0"
+    " and stride3.do * bytes.do % 16 == 0)"
+)
+PART_7 = (
+    "(operands.stride4.k % 16 == 0 and operands.stride3.k % 16 == 0 and operands.stride2.k % 16 == 0"
+    " and D % 16 == 0 or stream.head_multiple > 1)"
+)
+ESTIMATE_PART14 = "min(tile.j, stream.rows) if stream.most_seen < stream.columns else 0"
+FLOAT_2 = "float(11 + (4 + (20 if given.cap else 1) if given.bias else 20 if given.cap else 1))"
+PART_8 = "(2.0 if stream.most_seen < stream.columns else 1.0)"
+PART_9 = (
+    "(operands.stride4.q % 16 == 0 and operands.stride3.q % 16 == 0 and operands.stride2.q % 16 == 0"
+    " and D % 16 == 0 or stream.head_multiple > 1)"
+)
+PART_10 = (
+    "(operands.stride4.do % 16 == 0 and operands.stride3.do % 16 == 0 and operands.stride2.do % 16 == 0"
+    " and E % 16 == 0 or stream.head_multiple > 1)"
+)
+MIN_3 = "min(stream.most_seen + stream.rows, stream.columns)"
+ESTIMATE_PART41 = "8 if split.i_r <= 8 else 32 if split.i_r <= 32 else 128"
+ESTIMATE_PART65 = "gcd(16, stride4.dv, stride2.dv, stride1.dv, G)"
+ESTIMATE_PART67 = "gcd(16, stride4.dv, stride3.dv, stride2.dv, E)"
+MIN_4 = "min(rate.registers / estimate.part62, rate.threads)"
+ESTIMATE_PART73 = "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"
+SHARED_TERMS_2 = {
+    "stride1.partial_sum": "1 if E > 1 else 0",
+    "stream.width": "max(next_power_of_2(E), 16)",
+    "stream.query_bytes": (
+        "main_tile(D, max(32 // bytes_of(T), 16)) * (8 if bytes_of(T) == 4 else 2) +"
+        " rest_tile(D, max(32 // bytes_of(T), 16)) * (8 if bytes_of(T) == 4 else 2)"
+    ),
+    "stream.key_bytes": (
+        "main_tile(D, max(32 // bytes_of(T), 16)) * (8 if bytes_of(T) == 4 else 2) +"
+        " rest_tile(D, max(32 // bytes_of(T), 16)) * (8 if bytes_of(T) == 4 else 2) + max(next_power_of_2(E), 16) *"
+        " (8 if bytes_of(T) == 4 else 2)"
+    ),
+    "stream.staged_bytes": "stream.key_bytes",
+    "stream.redo_launch": f"{MAX_2} * split.i_r * config.warps > 8 * gpu.sms",
+    "estimate.part0": f"not {PART_4}",
+    "estimate.part1": "float(B * G) * float(J) * float(D)",
+    "estimate.part2": f"not {PART_5}",
+    "estimate.part3": "float(B) * float(G * R) * float(I)",
+    "estimate.part4": "B * G * R * I",
+    "estimate.part5": f"not {PART_6}",
+    "estimate.part6": "max(32 // bytes_of(T), 16)",
+    "estimate.part7": f"0 if operands.aligned.k and operands.stride1.k == 1 and {PART_7} else 1",
+    "estimate.part8": "1 if bytes_of(T) < bytes_of(T) else 0",
+    "estimate.part9": "main_tile(D, estimate.part6) * estimate.part8 + rest_tile(D, estimate.part6) * estimate.part8",
+    "estimate.part10": (
+        "fitted.stream_program + float(tile.j) *"
+        " (float(main_tile(D, estimate.part6) * estimate.part7 + rest_tile(D, estimate.part6) * estimate.part7) *"
+        " fitted.stream_narrow + float(estimate.part9) + float(stream.width) * fitted.stream_store) / rate.lanes +"
+        " float(cdiv(stream.columns, 2048)) * fitted.stream_search"
+    ),
+    "estimate.part12": "tiles(B, 1) * tiles(G, 1)",
+    "estimate.part13": "max(estimate.part12 * tiles(stream.rows, tile.j), 1) * split.i_r",
+    "estimate.part14": ESTIMATE_PART14,
+    "estimate.part15": "cdiv(min(stream.most_seen + estimate.part14, stream.columns), tile.i_r)",
+    "estimate.part17": (
+        "max(((max(float(estimate.part13) / float(gpu.sms), 1.0) if estimate.part11"
+        " else float(cdiv(estimate.part13, gpu.sms))) + (fitted.stream_imbalance if estimate.part11 else 0.0)) *"
+        " estimate.part16, float(cdiv(estimate.part15, split.i_r)))"
+    ),
+    "estimate.part18": "6 if bytes_of(T) == 4 else 1",
+    "estimate.part19": "gpu.capability >= 90 and tile.j >= 64 and config.warps >= 4",
+    "estimate.part20": (
+        "float(2 * tile.j * (max(tile.i_r, 32 + tile.i_r // 2) *"
+        " (main_tile(D, estimate.part6) * estimate.part18 + rest_tile(D, estimate.part6) * estimate.part18) + tile.i_r"
+        " * max(next_power_of_2(E), 16) * estimate.part18)) / rate.mma *"
+        " (fitted.stream_wgmma if estimate.part19 else fitted.stream_mma_sync)"
+    ),
+    "estimate.part21": (
+        "bytes_of(T) * min(D, main_tile(D, estimate.part6)) + bytes_of(T) * min(D, rest_tile(D, estimate.part6))"
+    ),
+    "estimate.part22": "estimate.part21 + bytes_of(T) * min(E, max(next_power_of_2(E), 16))",
+    "estimate.part23": "(bytes_of(T) if given.bias else 0) + 1",
+    "estimate.part24": "float(tile.i_r * (estimate.part22 + min(tile.j, stream.rows) * estimate.part23))",
+    "estimate.part25": (
+        f"(float(tile.j * tile.i_r) * ({FLOAT_2} * fitted.stream_score + 3.0 * fitted.stream_mask *"
+        f" min({PART_8} / estimate.part16, 1.0) + 1.0 + 0.0 * fitted.stream_softmax) + float(tile.j * stream.width) +"
+        " float(config.warps * gpu.warp_size) * (fitted.stream_step + fitted.stream_prologue / estimate.part16) +"
+        " estimate.part24 * fitted.stream_pointers) / rate.lanes"
+    ),
+    "estimate.part26": f"0 if operands.aligned.q and operands.stride1.q == 1 and {PART_9} else 1",
+    "estimate.part27": (
+        "main_tile(D, estimate.part6) * estimate.part26 + rest_tile(D, estimate.part6) * estimate.part26 +"
+        f" max(next_power_of_2(E), 16) * (0 if operands.aligned.do and operands.stride1.do == 1 and {PART_10} else 1)"
+    ),
+    "estimate.part29": "(1 if given.bias else 0) + 1",
+    "estimate.part30": (
+        "float(tile.i_r) * (float(estimate.part27) * fitted.stream_narrow + float(tile.j) *"
+        " (float(estimate.part28) * fitted.stream_narrow if estimate.part28 > 0 else float(estimate.part29) * 0.0)) /"
+        " rate.lanes"
+    ),
+    "estimate.part31": (
+        "float(tile.i_r * (estimate.part9 + max(next_power_of_2(E), 16) * estimate.part8)) *"
+        " (fitted.stream_computed_wgmma if estimate.part19 else fitted.stream_computed) / rate.lanes"
+    ),
+    "estimate.part32": "max(16 * config.warps // tile.j, 1)",
+    "estimate.part33": (
+        "float((tile.j * ((stream.width + tile.i_r) * (estimate.part32 if estimate.part19 else 1) +"
+        " (0 if estimate.part19 else min(stream.query_bytes * estimate.part32 // 4, 96 * config.warps * gpu.warp_size"
+        " // tile.j))) + tile.i_r * (2 * estimate.part27 + tile.j * estimate.part29 + stream.staged_bytes // 8)) //"
+        " (config.warps * gpu.warp_size) + (66 if estimate.part19 else 48))"
+    ),
+    "estimate.part34": "min(float(config.registers), rate.registers // float(config.warps * gpu.warp_size))",
+    "estimate.part35": (
+        "max(estimate.part33 - (estimate.part34 + (32.0 if config.registers <= 168 else 0.0)), 0.0) *"
+        " float(config.warps * gpu.warp_size) * fitted.stream_spill / rate.lanes"
+    ),
+    "estimate.part36": (
+        "max(min(min(float((gpu.shared_bytes + 1024) //"
+        " (tile.j * stream.query_bytes + tile.i_r *"
+        " ((max(config.stages - 1, 1) + (1 if estimate.part19 else 0)) * stream.staged_bytes +"
+        " max(config.stages - 1, 1) * tile.j * estimate.part23) + 1024)), rate.registers // 4.0 //"
+        " (float(gpu.warp_size) * min(estimate.part33, estimate.part34)) * 4.0 // float(config.warps)), rate.threads"
+        " // float(config.warps * gpu.warp_size)), 1.0)"
+    ),
+    "estimate.part37": (
+        "max(float(estimate.part13) / (estimate.part36 * float(gpu.sms)), 1.0) if estimate.part11"
+        " else cdiv(float(estimate.part13), estimate.part36 * float(gpu.sms))"
+    ),
+    "estimate.part38": "estimate.part24 * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2",
+    "estimate.part39": (
+        "overlapped((0.0 + estimate.part20 + estimate.part25 + estimate.part30 + estimate.part31 + estimate.part35) *"
+        " 4.0 / float(min(config.warps, 4)) * fitted.stream_alone + fitted.stream_step_latency,"
+        " fitted.stream_load_latency * 1.0 / float(1 if estimate.part27 > 0 else max(config.stages - 1, 1)) +"
+        " estimate.part38) + (fitted.stream_bias_latency if estimate.part23 > 0 else 0.0)"
+    ),
+    "estimate.part40": (
+        "float(estimate.part12 * (stream.rows *"
+        f" (estimate.part21 + stream.width * (4 * split.i_r if split.i_r > 1 else 2)) + {MIN_3} * estimate.part22)) /"
+        " rate.memory"
+    ),
+    "estimate.part41": ESTIMATE_PART41,
+    "estimate.part42": "fit(E, min(config.merge, 16384 // estimate.part41))",
+    "estimate.part43": "fit(8, estimate.part41 * estimate.part42 // 1024)",
+    "estimate.part47": "float(max(E, 1)) / float(cdiv(max(E, 1), estimate.part42))",
+    "estimate.part49": "float(max(G, 1)) / float(max(G, 1))",
+    "estimate.part50": "1.0 * estimate.part47 * estimate.part48 * estimate.part49",
+    "estimate.part51": "estimate.part50 * float(max(split.i_r, 1)) * 4.0",
+    "estimate.part52": (
+        "gcd(16, stride4.partial_sum, stride3.partial_sum, stride2.partial_sum, stride1.partial_sum, split.i_r)"
+    ),
+    "estimate.part53": "gcd(16, stride5.partial_sum, stride4.partial_sum, stride2.partial_sum, stride1.partial_sum, G)",
+    "estimate.part55": "gcd(16, stride5.partial_sum, stride4.partial_sum, stride3.partial_sum, stride2.partial_sum, E)",
+    "estimate.part56": (
+        "max(min(min(1 if estimate.part52 < 16 else estimate.part52, 16, 4) if stride5.partial_sum == 1"
+        " else 1, estimate.part41), min(min(1 if estimate.part53 < 16 else estimate.part53, 16, 4)"
+        " if stride3.partial_sum == 1 else 1, 1),"
+        " min(min(1 if estimate.part54 < 16 else estimate.part54, 16, 4) if stride2.partial_sum == 1 else 1, 1),"
+        " min(min(1 if estimate.part55 < 16 else estimate.part55, 16, 4) if stride1.partial_sum == 1"
+        " else 1, estimate.part42))"
+    ),
+    "estimate.part57": (
+        "max(min(estimate.part56, estimate.part41 * estimate.part42 // (estimate.part43 * gpu.warp_size)), 1)"
+    ),
+    "estimate.part58": "cdiv(estimate.part43 * gpu.warp_size * estimate.part57, estimate.part42)",
+    "estimate.part59": (
+        "cdiv(estimate.part42, min(estimate.part43 * gpu.warp_size, cdiv(estimate.part42, estimate.part57))) *"
+        " cdiv(1, min(1, estimate.part58)) * cdiv(1, min(1, estimate.part58))"
+    ),
+    "estimate.part60": "estimate.part59 * cdiv(estimate.part41, min(estimate.part41, estimate.part58))",
+    "estimate.part61": (
+        "16.0 + (0.0 + (1.0 if estimate.part56 > 1 else fitted.nest_scalar_registers) * float(estimate.part60) + 0.0 +"
+        " fitted.nest_registers * float(max(estimate.part60, estimate.part59))) + 1.0"
+    ),
+    "estimate.part62": "min(min(estimate.part61, 255.0), rate.registers / float(estimate.part43 * gpu.warp_size))",
+    "estimate.part63": (
+        "(0.0 + 1.0 * (0.0 + estimate.part51 *"
+        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.i_r, 1))"
+        " if stride5.partial_sum == 1 else 1.0), estimate.part49 if stride3.partial_sum == 1 else 1.0),"
+        " estimate.part48 * (estimate.part49 if estimate.part48 >= float(stride3.partial_sum) else 1.0)"
+        " if stride2.partial_sum == 1 else 1.0), estimate.part47 *"
+        " (estimate.part48 if estimate.part47 >= float(stride2.partial_sum) else 1.0) if stride1.partial_sum == 1"
+        " else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part50 * float(bytes_of(T)) *"
+        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part49 if stride3.dv == 1 else 1.0),"
+        " estimate.part48 * (estimate.part49 if estimate.part48 >= float(stride3.dv) else 1.0) if stride2.dv == 1"
+        " else 1.0), estimate.part47 * (estimate.part48 if estimate.part47 >= float(stride2.dv) else 1.0)"
+        " if stride1.dv == 1 else 1.0) * float(bytes_of(T))))) + fitted.nest_spill_bytes *"
+        " ((estimate.part61 - estimate.part62) * float(estimate.part43 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part64": "float(cdiv(estimate.part46, gpu.sms)) * estimate.part63 / rate.clock",
+    "estimate.part65": ESTIMATE_PART65,
+    "estimate.part67": ESTIMATE_PART67,
+    "estimate.part69": "min(estimate.part41, cdiv(gpu.warp_size * estimate.part57, estimate.part42))",
+    "estimate.part71": (
+        "float(cdiv(estimate.part46, gpu.sms) * estimate.part43 * gpu.warp_size) * estimate.part70 / rate.lanes /"
+        " rate.clock"
+    ),
+    "estimate.part72": (
+        "max(float(cdiv(estimate.part46, gpu.sms)) /"
+        f" max(min(min({MIN_4} / float(estimate.part43 * gpu.warp_size), float(gpu.shared_bytes) /"
+        " max(0.0 * (0.0 + estimate.part51), 1.0)), 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part73": ESTIMATE_PART73,
+    "estimate.part74": "float(estimate.part46) * fitted.nest_dispatch / rate.clock",
+    "fitted.stream_launch": "710.0",
+    "fitted.stream_tail": "0.83",
+    "fitted.stream_program": "1800.0",
+    "fitted.stream_store": "65.1",
+    "fitted.stream_wgmma": "1.35",
+    "fitted.stream_mma_sync": "4.79",
+    "fitted.stream_step": "55.0",
+    "fitted.stream_prologue": "770.0",
+    "fitted.stream_pointers": "0.534",
+    "fitted.stream_computed_wgmma": "8.7",
+    "fitted.stream_computed": "4.37",
+    "fitted.stream_spill": "14.1",
+    "fitted.stream_alone": "0.523",
+    "fitted.stream_step_latency": "714.0",
+    "fitted.stream_load_latency": "1130.0",
+}
+SHARED_TERMS_3 = {
+    "aligned.k_aligned": "True",
+    "bytes.k_aligned": "bytes_of(T)",
+    "stride4.k_aligned": "G * J * cdiv(D, 16) * 16 if B > 1 else 0",
+    "stride3.k_aligned": "J * cdiv(D, 16) * 16 if G > 1 else 0",
+    "stride2.k_aligned": "cdiv(D, 16) * 16 if J > 1 else 0",
+    "stride1.k_aligned": "1 if cdiv(D, 16) * 16 > 1 else 0",
+    "aligned.q_aligned": "True",
+    "bytes.q_aligned": "bytes_of(T)",
+    "stride4.q_aligned": "G * R * I * cdiv(D, 16) * 16 if B > 1 else 0",
+    "stride3.q_aligned": "I * cdiv(D, 16) * 16 if G * R > 1 else 0",
+    "stride2.q_aligned": "cdiv(D, 16) * 16 if I > 1 else 0",
+    "stride1.q_aligned": "1 if cdiv(D, 16) * 16 > 1 else 0",
+    "aligned.do_aligned": "True",
+    "bytes.do_aligned": "bytes_of(T)",
+    "stride4.do_aligned": "G * R * I * cdiv(E, 16) * 16 if B > 1 else 0",
+    "stride3.do_aligned": "I * cdiv(E, 16) * 16 if G * R > 1 else 0",
+    "stride2.do_aligned": "cdiv(E, 16) * 16 if I > 1 else 0",
+    "stride1.do_aligned": "1 if cdiv(E, 16) * 16 > 1 else 0",
+    "operands.aligned.k": f"1 if config.operands == 'aligned' and not {PART_4} else aligned.k",
+    "operands.span.k": f"B * G * J * cdiv(D, 16) * 16 if config.operands == 'aligned' and not {PART_4} else span.k",
+    "operands.stride4.k": (
+        f"(G * J * cdiv(D, 16) * 16 if B > 1 else 0) if config.operands == 'aligned' and not {PART_4} else stride4.k"
+    ),
+    "operands.stride3.k": (
+        f"(J * cdiv(D, 16) * 16 if G > 1 else 0) if config.operands == 'aligned' and not {PART_4} else stride3.k"
+    ),
+    "operands.stride2.k": (
+        f"(cdiv(D, 16) * 16 if J > 1 else 0) if config.operands == 'aligned' and not {PART_4} else stride2.k"
+    ),
+    "operands.stride1.k": (
+        f"(1 if cdiv(D, 16) * 16 > 1 else 0) if config.operands == 'aligned' and not {PART_4} else stride1.k"
+    ),
+    "operands.aligned.q": f"1 if config.operands == 'aligned' and not {PART_5} else aligned.q",
+    "operands.span.q": f"B * G * R * I * cdiv(D, 16) * 16 if config.operands == 'aligned' and not {PART_5} else span.q",
+    "operands.stride4.q": (
+        f"(G * R * I * cdiv(D, 16) * 16 if B > 1 else 0) if config.operands == 'aligned' and not {PART_5}"
+        " else stride4.q"
+    ),
+    "operands.stride3.q": (
+        f"(I * cdiv(D, 16) * 16 if G * R > 1 else 0) if config.operands == 'aligned' and not {PART_5} else stride3.q"
+    ),
+    "operands.stride2.q": (
+        f"(cdiv(D, 16) * 16 if I > 1 else 0) if config.operands == 'aligned' and not {PART_5} else stride2.q"
+    ),
+    "operands.stride1.q": (
+        f"(1 if cdiv(D, 16) * 16 > 1 else 0) if config.operands == 'aligned' and not {PART_5} else stride1.q"
+    ),
+    "operands.aligned.do": f"1 if config.operands == 'aligned' and not {PART_6} else aligned.do",
+    "operands.span.do": (
+        f"B * G * R * I * cdiv(E, 16) * 16 if config.operands == 'aligned' and not {PART_6} else span.do"
+    ),
+    "operands.stride4.do": (
+        f"(G * R * I * cdiv(E, 16) * 16 if B > 1 else 0) if config.operands == 'aligned' and not {PART_6}"
+        " else stride4.do"
+    ),
+    "operands.stride3.do": (
+        f"(I * cdiv(E, 16) * 16 if G * R > 1 else 0) if config.operands == 'aligned' and not {PART_6} else stride3.do"
+    ),
+    "operands.stride2.do": (
+        f"(cdiv(E, 16) * 16 if I > 1 else 0) if config.operands == 'aligned' and not {PART_6} else stride2.do"
+    ),
+    "operands.stride1.do": (
+        f"(1 if cdiv(E, 16) * 16 > 1 else 0) if config.operands == 'aligned' and not {PART_6} else stride1.do"
+    ),
+    "stream.columns": "max(I * R, 1)",
+    "stream.head_multiple": (
+        "8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0 and operands.stride4.k % 8 == 0"
+        " and operands.stride3.k % 8 == 0 and operands.stride2.k % 8 == 0 and operands.stride4.q % 8 == 0"
+        " and operands.stride3.q % 8 == 0 and operands.stride2.q % 8 == 0 and operands.stride4.do % 8 == 0"
+        " and operands.stride3.do % 8 == 0 and operands.stride2.do % 8 == 0 and stride4.dv % 8 == 0"
+        " and stride3.dv % 8 == 0 and stride2.dv % 8 == 0 else 1"
+    ),
+    "stream.first_row_sees": "max(min(max(I * R, 0), stream.columns), 1)",
+    "stream.middle_row_sees": "max(min(max(I * R, 0), stream.columns), 1)",
+    "stream.last_row_sees": "max(min(max(I * R, 0), stream.columns), 1)",
+    "stream.mean_seen": (
+        "(stream.first_row_sees + stream.middle_row_sees + stream.last_row_sees + stream.middle_row_sees) // 4"
+    ),
+    "stream.most_seen": "max(stream.first_row_sees, stream.middle_row_sees, stream.last_row_sees)",
+    "fitted.planner_copy_launch": "2500.0",
+    "fitted.planner_copy": "1.25",
+    "fitted.stream_narrow": "123.0",
+    "fitted.stream_search": "1030.0",
+    "fitted.stream_density": "0.203",
+    "fitted.stream_imbalance": "0.13",
+    "fitted.stream_score": "0.421",
+    "fitted.stream_mask": "1.31",
+    "fitted.stream_softmax": "3.43",
+    "fitted.stream_l2": "0.514",
+    "fitted.stream_bias_latency": "505.0",
+}
+SHARED_TERMS_4 = {
+    "stream.rows": "max(J, 1)",
+}
+ESTIMATE_PART28 = "((0 if stride1.bias == 1 else 1) if given.bias else 0) + (0 if stride1.mask == 1 else 1)"
+STREAM_TERMS = {
+    "estimate.part28": ESTIMATE_PART28,
+}
+SHARED_TERMS_5 = {
+    "fitted.nest_launch": "964.0",
+    "fitted.nest_warp_start": "4.06",
+    "fitted.nest_dram": "1.08",
+    "fitted.nest_memory_latency": "169.0",
+    "fitted.nest_shuffle_latency": "9.58",
+    "fitted.nest_instruction_latency": "2.87",
+    "fitted.nest_queueing": "126.0",
+    "fitted.nest_not_overlapped": "0.0927",
+    "fitted.nest_scalar_registers": "1.6",
+    "fitted.nest_registers": "1.03",
+    "fitted.nest_load_run": "52.6",
+    "fitted.nest_store_run": "143.0",
+    "fitted.nest_spill_bytes": "5.32",
+    "fitted.nest_sm_bytes": "48.1",
+    "fitted.nest_prologue": "40.1",
+    "fitted.nest_issue": "0.414",
+    "fitted.nest_access": "7.56",
+    "fitted.nest_conversion": "8.58",
+    "fitted.nest_converted": "1.04",
+    "fitted.nest_pipelined": "0.837",
+    "fitted.nest_dispatch": "1.96",
+}
+SHARED_TERMS_6 = {
+    "fitted.nest_l2_share": "0.305",
+}
+SHARED_TERMS_7 = {
+    "fitted.nest_shuffle": "0.876",
+    "fitted.nest_across_warps": "25.9",
+}
+SHARED_TERMS_8 = {
+    "invariance.batch": "B + G + R + J",
+    "invariance.is_requested": "False",
+}
+PART_11 = "(1024 if gpu.shared_bytes > 200000 and bytes_of(T) <= 2 else 512)"
+OPERANDS_KNOB = runtime.Knob(
+    "operands",
+    ("given", "aligned"),
+    f"'given' if D <= 1024 and E <= {PART_11} and R > 0 else 'aligned'",
+    alternatives=(
+        (
+            f"'aligned' if not {PART_4} or not {PART_5} or not {PART_6} else 'given' if D <= 1024"
+            f" and E <= {PART_11} and R > 0 else 'aligned'"
+        ),
+    ),
+)
+MIN_5 = "min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes))"
+TILE_J_DEFAULT = f"fit(16 if stream.rows <= 16 else 64, {MIN_5})"
+TILE_J_KNOB = runtime.Knob(
+    "tile.j",
+    (16, 32, 64, 128, 256),
+    TILE_J_DEFAULT,
+    alternatives=(
+        (
+            f"min({TILE_J_DEFAULT}, 16 if stream.width > 256"
+            " and tiles(B, 1) * tiles(G, 1) * stream.rows <= 2 * gpu.sms else 32) if stream.rows <= 32"
+            f" and tiles(B, 1) * tiles(G, 1) > gpu.sms or stream.width > 256 else fit(128, {MIN_5})"
+            f" if stream.rows >= 512 and (stream.width > 128 or gpu.capability != 90) else {TILE_J_DEFAULT}"
+        ),
+    ),
+)
+PART_12 = "(gpu.shared_bytes * 7 // 8 - tile.j * stream.query_bytes)"
+PART_13 = f"(min({PART_12} // 2, 65536) if tile.j < 64 else {PART_12} // 2)"
+PART_14 = "(stream.key_bytes + tile.j * ((bytes_of(T) if given.bias else 0) + 1))"
+TILE_I_R_DEFAULT = (
+    f"max(fit(64 if tile.j > 32 or 4 * {MAX_2} > gpu.sms or stream.key_bytes > 256 else 128, {PART_13} // {PART_14}),"
+    " 16)"
+)
+ALTERNATIVE = (
+    f"max(fit(32, {PART_13} // {PART_14}), 16) if tile.j > 16 and 4 * {MAX_2} > gpu.sms"
+    " and (tile.j < 64 or stream.key_bytes > 512 or stream.columns <= 32"
+    f" or (stream.most_seen < stream.columns or J > 1) and {TILE_I_R_DEFAULT} < stream.columns) else {TILE_I_R_DEFAULT}"
+)
+WARPS_KNOB = runtime.Knob(
+    "warps",
+    (1, 2, 4, 8, 16),
+    "8 if tile.j * (stream.width + tile.i_r) > 16384 else 4",
+    alternatives=(
+        (
+            f"2 if gpu.capability and tile.j == 16 and 4 * {MAX_2} > gpu.sms and tile.j > 16"
+            " and tile.i_r * stream.key_bytes == 32768 and stream.staged_bytes == stream.key_bytes else 8"
+            " if tile.j * (stream.width + tile.i_r) > 16384 else 4"
+        ),
+    ),
+)
+STAGES_DEFAULT = f"max(min(3, {PART_12} // (tile.i_r * {PART_14})), 1)"
+MAX_3 = f"max(min(2, {PART_12} // (tile.i_r * {PART_14})), 1)"
+STAGES_KNOB = runtime.Knob(
+    "stages",
+    (1, 2, 3, 4, 5),
+    STAGES_DEFAULT,
+    alternatives=(
+        f"{MAX_3} if tile.j > 16 and 4 * {MAX_2} > gpu.sms and tile.i_r > 32 else {STAGES_DEFAULT}",
+        f"3 if tile.j < 64 and {MAX_3} > 1 and {MAX_2} <= gpu.sms else {STAGES_DEFAULT}",
+    ),
+)
+REGISTERS_KNOB = runtime.Knob(
+    "registers",
+    (128, 168, 255),
+    (
+        f"128 if gpu.capability and tile.j == 16 and 4 * {MAX_2} > gpu.sms"
+        " and max(config.stages - 1, 1) * tile.i_r * stream.staged_bytes <= 32768 and config.warps == 4 else 255"
+    ),
+    alternatives=(
+        (
+            "168 if stream.key_bytes + tile.j * ((bytes_of(T) if given.bias else 0) + 1) > stream.key_bytes"
+            " and tile.j == 64 and config.warps * gpu.warp_size == 128 and gpu.capability > 0"
+            f" and 3 * (tile.j * stream.query_bytes + tile.i_r * (stream.key_bytes + (config.stages - 1) * {PART_14}))"
+            f" < gpu.shared_bytes else 128 if gpu.capability and tile.j == 16 and 4 * {MAX_2} > gpu.sms"
+            " and max(config.stages - 1, 1) * tile.i_r * stream.staged_bytes <= 32768 and config.warps == 4 else 255"
+        ),
+    ),
+)
+PART_15 = "(stream.mean_seen + 64 < stream.most_seen or J > 1)"
+FLOAT_3 = (
+    "float(min(tiles(B, 1) * tiles(G, 1), 64) *"
+    " (stream.columns * stream.key_bytes + stream.rows * (stream.query_bytes + 2 * stream.width)))"
+)
+GROUP_KNOB = runtime.Knob(
+    "group",
+    (1, 8, 64, 512),
+    (
+        f"(64 if {PART_15} and tiles(B, 1) * tiles(G, 1) > 8 and {FLOAT_3} <= rate.l2_bytes else 8)"
+        " if tiles(B, 1) * tiles(G, 1) > 1 else 1"
+    ),
+)
+MIN_6 = f"min(2 * gpu.sms // {MAX_2}, cdiv(stream.columns, tile.i_r) if stream.columns >= 2 * stream.rows else 1)"
+MIN_7 = f"min(0 // {MAX_2}, cdiv(stream.columns, tile.i_r) if stream.columns >= 2 * stream.rows else 1)"
+MIN_8 = f"min(gpu.sms // {MAX_2}, cdiv(stream.columns, tile.i_r) if stream.columns >= 2 * stream.rows else 1)"
+MIN_9 = f"min(4 * gpu.sms // {MAX_2}, cdiv(stream.columns, tile.i_r) if stream.columns >= 2 * stream.rows else 1)"
+MIN_10 = f"min(6 * gpu.sms // {MAX_2}, cdiv(stream.columns, tile.i_r) if stream.columns >= 2 * stream.rows else 1)"
+MIN_11 = f"min(8 * gpu.sms // {MAX_2}, cdiv(stream.columns, tile.i_r) if stream.columns >= 2 * stream.rows else 1)"
+SPLIT_I_R_KNOB = runtime.Knob(
+    "split.i_r",
+    (
+        1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 18, 20, 22, 24, 26, 28, 30, 32, 36, 40, 44, 48, 52, 56,
+        60, 64, 72, 80, 88, 96, 104, 112, 120, 128,
+    ),
+    f"max({MIN_6} // fit(128, {MIN_6} // 8) * fit(128, {MIN_6} // 8), 1)",
+    alternatives=(
+        f"max({MIN_7} // fit(128, {MIN_7} // 8) * fit(128, {MIN_7} // 8), 1)",
+        f"max({MIN_8} // fit(128, {MIN_8} // 8) * fit(128, {MIN_8} // 8), 1)",
+        f"max({MIN_9} // fit(128, {MIN_9} // 8) * fit(128, {MIN_9} // 8), 1)",
+        f"max({MIN_10} // fit(128, {MIN_10} // 8) * fit(128, {MIN_10} // 8), 1)",
+        f"max({MIN_11} // fit(128, {MIN_11} // 8) * fit(128, {MIN_11} // 8), 1)",
+    ),
+)
+MERGE_KNOB = runtime.Knob("merge", (8, 16, 32, 64, 128, 256), "128")
+OVERLAP_KNOB = runtime.Knob("overlap", ("none", "within", "late", "early"), "'late' if gpu.pdl else 'none'")
+PART_16 = (
+    "(fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
+    " (estimate.part1 if abs(estimate.part1) >= 4.611686018427388e+18 else float(B * G * J * D)) * float(bytes_of(T))"
+    " / rate.memory if config.operands == 'aligned' and estimate.part0 else 0.0)"
+)
+PART_17 = (
+    "(fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
+    " (estimate.part3 * float(D) if abs(estimate.part3 * float(D)) >= 4.611686018427388e+18"
+    " else float(estimate.part4 * D)) * float(bytes_of(T)) / rate.memory if config.operands == 'aligned'"
+    " and estimate.part2 else 0.0)"
+)
+PART_18 = (
+    "(fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
+    " (estimate.part3 * float(E) if abs(estimate.part3 * float(E)) >= 4.611686018427388e+18"
+    " else float(estimate.part4 * E)) * float(bytes_of(T)) / rate.memory if config.operands == 'aligned'"
+    " and estimate.part5 else 0.0)"
+)
+PART_19 = (
+    "((fitted.stream_launch + estimate.part10) / rate.clock +"
+    " overlapped(0.0 + estimate.part17 * estimate.part20 / rate.clock + estimate.part17 * estimate.part25 / rate.clock"
+    " + estimate.part17 * estimate.part30 / rate.clock + estimate.part17 * estimate.part31 / rate.clock +"
+    " estimate.part17 * estimate.part35 / rate.clock,"
+    " max((estimate.part37 - 1.0) * estimate.part10 + estimate.part37 * estimate.part16 * estimate.part39,"
+    " float(cdiv(estimate.part15, split.i_r)) * estimate.part39) / rate.clock, estimate.part17 * estimate.part38 /"
+    " rate.clock, estimate.part40 if estimate.part11 or estimate.part37 <= 1.0"
+    " else max(estimate.part40, estimate.part40 *"
+    " ((estimate.part37 - 1.0) * estimate.part36 * float(gpu.sms) / float(estimate.part13)) + estimate.part16 *"
+    " estimate.part39 * fitted.stream_tail / rate.clock)))"
+)
+PART_20 = "(fitted.stream_launch / rate.clock if stream.redo_launch else 0.0)"
+PART_21 = "(fitted.nest_launch + fitted.nest_warp_start * float(estimate.part43))"
+MAX_4 = "max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part45, 1.0), 0.0)"
+PART_22 = (
+    "(estimate.part72 * (estimate.part73 * fitted.nest_memory_latency +"
+    " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part41, estimate.part58))) * 1.0)) * fitted.nest_shuffle_latency +"
+    " estimate.part70 * max(float(estimate.part43) / 4.0, fitted.nest_instruction_latency) + estimate.part63) +"
+    " max(estimate.part72 * estimate.part73 - 1.0, 0.0) * fitted.nest_queueing)"
+)
+PART_23 = "(estimate.part64 + estimate.part71 + estimate.part74)"
+PART_24 = (
+    f"({PART_21} / rate.clock + overlapped(fitted.nest_dram *"
+    f" (0.0 + estimate.part45 * {MAX_4} + (0.0 + float(estimate.part44 * bytes_of(T)))) / rate.memory,"
+    f" estimate.part64, estimate.part71, {PART_22} / rate.clock, estimate.part74) + fitted.nest_not_overlapped *"
+    f" {PART_23} if split.i_r > 1 else 0.0)"
+)
+LEGAL = "config.registers == 255 or gpu.capability > 0 and config.registers * config.warps * gpu.warp_size <= 65536"
+SENSIBLE = "tile.j <= max(16, next_power_of_2(stream.rows))"
+SENSIBLE_2 = "tile.j >= min(64, stream.rows // 4, 8192 // stream.width)"
+SENSIBLE_3 = "tile.i_r <= max(32, next_power_of_2(stream.columns))"
+SENSIBLE_4 = "tile.i_r >= min(32, 32768 // stream.key_bytes)"
+SENSIBLE_5 = "tile.j * (stream.width + tile.i_r) <= min(208 * config.warps * gpu.warp_size, 53248)"
+SENSIBLE_6 = (
+    "config.registers == 255 or tile.j * (stream.width + tile.i_r) <= (config.registers - 64) * config.warps *"
+    " gpu.warp_size"
+)
+SENSIBLE_7 = "max(tile.j * 2, 128, tile.j * stream.width // 32) >= config.warps * gpu.warp_size"
+SENSIBLE_8 = "tile.j * stream.query_bytes + max(config.stages - 2, 1) * tile.i_r * stream.key_bytes <= gpu.shared_bytes"
+SENSIBLE_9 = "config.group == 1 or config.group < 8 * tiles(B, 1) * tiles(G, 1)"
+SENSIBLE_10 = f"split.i_r == 1 or split.i_r * {MAX_2} <= 16 * gpu.sms and split.i_r * tile.i_r <= stream.columns"
+SENSIBLE_11 = "split.i_r > 1 or config.overlap != 'within' and config.merge == 128"
+SENSIBLE_12 = f"config.operands == 'given' or not {PART_4} or not {PART_5} or not {PART_6}"
+K_ALIGNED_TENSOR = runtime.Tensor(
+    "k_aligned",
+    "T",
+    ("B", "G", "J", "cdiv(D, 16) * 16"),
+    role="scratch",
+    exists=f"config.operands == 'aligned' and not {PART_4}",
+    strides=("G * J * cdiv(D, 16) * 16", "J * cdiv(D, 16) * 16", "cdiv(D, 16) * 16", "1"),
+    otherwise="k",
+)
+Q_ALIGNED_TENSOR = runtime.Tensor(
+    "q_aligned",
+    "T",
+    ("B", "G * R", "I", "cdiv(D, 16) * 16"),
+    role="scratch",
+    exists=f"config.operands == 'aligned' and not {PART_5}",
+    strides=("G * R * I * cdiv(D, 16) * 16", "I * cdiv(D, 16) * 16", "cdiv(D, 16) * 16", "1"),
+    otherwise="q",
+)
+DO_ALIGNED_TENSOR = runtime.Tensor(
+    "do_aligned",
+    "T",
+    ("B", "G * R", "I", "cdiv(E, 16) * 16"),
+    role="scratch",
+    exists=f"config.operands == 'aligned' and not {PART_6}",
+    strides=("G * R * I * cdiv(E, 16) * 16", "I * cdiv(E, 16) * 16", "cdiv(E, 16) * 16", "1"),
+    otherwise="do",
+)
+PARTIAL_SUM_TENSOR = runtime.Tensor(
+    "partial_sum",
+    "f32",
+    ("split.i_r", "B", "G", "J", "E"),
+    role="scratch",
+    exists="split.i_r > 1",
+)
+REDO_FLAGS_TENSOR = runtime.Tensor("redo_flags", "i32", ("stream.works",), role="scratch", exists="stream.redo_launch")
+FIT = "fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64)"
+FIT_2 = f"fit(G, 2048 // ({FIT} * fit(J, 2048 // {FIT})))"
+PDL = "config.overlap != 'none' and config.overlap != 'within'"
+GCD = (
+    "gcd(16, cdiv(D, 16) * 16, stride4.k, stride3.k, stride2.k, stride4.k_aligned, stride3.k_aligned,"
+    " stride2.k_aligned)"
+)
+MASKED_ATTENTION_BACKWARD_DV_STREAM_ALIGN_LAUNCH = runtime.Launch(
+    "masked_attention_backward_dv_stream_align",
+    programs=(
+        f"tiles(B, 1) * tiles(G, {FIT_2}) * tiles(J, fit(J, 2048 // {FIT})) * tiles(cdiv(D, 16) * 16, {FIT})"
+        f" if config.operands == 'aligned' and not {PART_4} else 0"
+    ),
+    warps="4",
+    pdl=PDL,
+    tensors=("k", "k_aligned"),
+    scalars=(),
+    values=(
+        f"tiles(cdiv(D, 16) * 16, {FIT})",
+        f"tiles(J, fit(J, 2048 // {FIT}))",
+        f"tiles(G, {FIT_2})",
+        "J",
+        "D",
+        "G",
+        "dtype(call.int)",
+        FIT_2,
+        f"fit(J, 2048 // {FIT})",
+        FIT,
+        (
+            "0 if stride1.k == 1 and stride1.k_aligned == 1 and cdiv(D, 16) * 16 > 0"
+            f" and cdiv(D, 16) * 16 % 2 == 1 else {GCD} if {GCD} < 16 else 1"
+        ),
+        f"divides({FIT}, cdiv(D, 16) * 16)",
+        "config.overlap",
+        "gpu.sms * 16",
+        f"cdiv({FIT}, 16)",
+    ),
+)
+FIT_3 = "fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64)"
+FIT_4 = f"fit(G * R, 2048 // ({FIT_3} * fit(I, 2048 // {FIT_3})))"
+GCD_2 = (
+    "gcd(16, cdiv(D, 16) * 16, stride4.q, stride3.q, stride2.q, stride4.q_aligned, stride3.q_aligned,"
+    " stride2.q_aligned)"
+)
+MASKED_ATTENTION_BACKWARD_DV_STREAM_ALIGN_2_LAUNCH = runtime.Launch(
+    "masked_attention_backward_dv_stream_align_2",
+    programs=(
+        f"tiles(B, 1) * tiles(G * R, {FIT_4}) * tiles(I, fit(I, 2048 // {FIT_3})) * tiles(cdiv(D, 16) * 16, {FIT_3})"
+        f" if config.operands == 'aligned' and not {PART_5} else 0"
+    ),
+    warps="4",
+    pdl=PDL,
+    tensors=("q", "q_aligned"),
+    scalars=(),
+    values=(
+        f"tiles(cdiv(D, 16) * 16, {FIT_3})",
+        f"tiles(I, fit(I, 2048 // {FIT_3}))",
+        f"tiles(G * R, {FIT_4})",
+        "I",
+        "D",
+        "G",
+        "R",
+        "dtype(call.int)",
+        FIT_4,
+        f"fit(I, 2048 // {FIT_3})",
+        FIT_3,
+        (
+            "0 if stride1.q == 1 and stride1.q_aligned == 1 and cdiv(D, 16) * 16 > 0"
+            f" and cdiv(D, 16) * 16 % 2 == 1 else {GCD_2} if {GCD_2} < 16 else 1"
+        ),
+        f"divides({FIT_3}, cdiv(D, 16) * 16)",
+        "config.overlap",
+        "gpu.sms * 16",
+        f"cdiv({FIT_3}, 16)",
+    ),
+)
+FIT_5 = "fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64)"
+FIT_6 = f"fit(G * R, 2048 // ({FIT_5} * fit(I, 2048 // {FIT_5})))"
+GCD_3 = (
+    "gcd(16, cdiv(E, 16) * 16, stride4.do, stride3.do, stride2.do, stride4.do_aligned, stride3.do_aligned,"
+    " stride2.do_aligned)"
+)
+MASKED_ATTENTION_BACKWARD_DV_STREAM_ALIGN_3_LAUNCH = runtime.Launch(
+    "masked_attention_backward_dv_stream_align_3",
+    programs=(
+        f"tiles(B, 1) * tiles(G * R, {FIT_6}) * tiles(I, fit(I, 2048 // {FIT_5})) * tiles(cdiv(E, 16) * 16, {FIT_5})"
+        f" if config.operands == 'aligned' and not {PART_6} else 0"
+    ),
+    warps="4",
+    pdl=PDL,
+    tensors=("do", "do_aligned"),
+    scalars=(),
+    values=(
+        f"tiles(cdiv(E, 16) * 16, {FIT_5})",
+        f"tiles(I, fit(I, 2048 // {FIT_5}))",
+        f"tiles(G * R, {FIT_6})",
+        "I",
+        "E",
+        "G",
+        "R",
+        "dtype(call.int)",
+        FIT_6,
+        f"fit(I, 2048 // {FIT_5})",
+        FIT_5,
+        (
+            "0 if stride1.do == 1 and stride1.do_aligned == 1 and cdiv(E, 16) * 16 > 0"
+            f" and cdiv(E, 16) * 16 % 2 == 1 else {GCD_3} if {GCD_3} < 16 else 1"
+        ),
+        f"divides({FIT_5}, cdiv(E, 16) * 16)",
+        "config.overlap",
+        "gpu.sms * 16",
+        f"cdiv({FIT_5}, 16)",
+    ),
+)
+TENSORS = ("do_aligned", "saved_lse", "q_aligned", "k_aligned", "mask", "bias", "dv", "redo_flags", "partial_sum")
+VALUE = (
+    f"'late' if split.i_r == 1 and tile.j < 64 and {MAX_2} > gpu.sms and config.overlap == 'late' else 'early'"
+    " if config.overlap == 'late' or config.overlap == 'within' else config.overlap"
+)
+VALUE_2 = "min(next_power_of_2(cdiv(tile.j - 1, max(min(0, tile.j), 1)) + 1), tile.j)"
+OPTIONS = (
+    ("maxnreg", "config.registers if config.registers < 255 else None"),
+)
+PROGRAMS = "min(stream.works, gpu.sms) if stream.redo_launch else 0"
+PART_25 = "(8 if split.i_r <= 8 else 32 if split.i_r <= 32 else 128)"
+FIT_7 = f"fit(E, min(config.merge, 16384 // {PART_25}))"
+MASKED_ATTENTION_BACKWARD_DV_STREAM_MERGE_LAUNCH = runtime.Launch(
+    "masked_attention_backward_dv_stream_merge",
+    programs=f"tiles(B, 1) * tiles(G, 1) * tiles(J, 1) * tiles(E, {FIT_7}) if split.i_r > 1 else 0",
+    warps=f"fit(8, {PART_25} * {FIT_7} // 1024)",
+    pdl="config.overlap != 'none'",
+    tensors=("dv", "partial_sum"),
+    scalars=(),
+    values=(
+        f"tiles(E, {FIT_7})", "tiles(J, 1)", "tiles(G, 1)", "J", "E", "G", "split.i_r", "dtype(call.int)", "1", "1",
+        FIT_7, f"divides({FIT_7}, E)", ESTIMATE_PART41, "config.overlap", "dtype(T)",
+    ),
+)
+STREAM = runtime.Variant(
+    name="stream",
+    digest="9a9a82dacec5",
+    applies=f"D <= 1024 and E <= {PART_11} and R > 0",
+    preferred="True",
+    knobs=(
+        OPERANDS_KNOB,
+        TILE_J_KNOB,
+        runtime.Knob(
+            "tile.i_r",
+            (16, 32, 64, 128, 256),
+            TILE_I_R_DEFAULT,
+            alternatives=(
+                ALTERNATIVE,
+                (
+                    f"max(fit(128, {PART_13} // {PART_14}), 16) if tile.j > 16 and 4 * {MAX_2} > gpu.sms"
+                    " and not (tile.j >= 64 and ((stride2.bias % 16 if given.bias else 0) > 0"
+                    f" or stride2.mask % 16 > 0)) else {TILE_I_R_DEFAULT}"
+                ),
+            ),
+        ),
+        WARPS_KNOB,
+        STAGES_KNOB,
+        REGISTERS_KNOB,
+        GROUP_KNOB,
+        SPLIT_I_R_KNOB,
+        MERGE_KNOB,
+        OVERLAP_KNOB,
+    ),
+    estimate=f"0.0 + {PART_16} + {PART_17} + {PART_18} + {PART_19} + {PART_20} + {PART_24}",
+    terms=(
+        *SHARED_TERMS.items(), *SHARED_TERMS_2.items(), *SHARED_TERMS_3.items(), *SHARED_TERMS_4.items(),
+        *STREAM_TERMS.items(), *SHARED_TERMS_5.items(), *SHARED_TERMS_6.items(), *SHARED_TERMS_7.items(),
+        *SHARED_TERMS_8.items(),
+    ),
+    legal=(
+        "tile.j * max(stream.width, tile.i_r) <= 65536",
+        "tile.i_r >= 16",
+        "config.warps * gpu.warp_size <= 1024",
+        LEGAL,
+        "gpu.pdl or config.overlap == 'none'",
+        f"D <= 1024 and E <= {PART_11} and R > 0",
+    ),
+    sensible=(
+        SENSIBLE,
+        SENSIBLE_2,
+        SENSIBLE_3,
+        SENSIBLE_4,
+        SENSIBLE_5,
+        SENSIBLE_6,
+        SENSIBLE_7,
+        "tile.j < 64 or config.warps >= 4",
+        SENSIBLE_8,
+        SENSIBLE_9,
+        SENSIBLE_10,
+        SENSIBLE_11,
+        SENSIBLE_12,
+    ),
+    scratch=(
+        K_ALIGNED_TENSOR,
+        Q_ALIGNED_TENSOR,
+        DO_ALIGNED_TENSOR,
+        PARTIAL_SUM_TENSOR,
+        REDO_FLAGS_TENSOR,
+    ),
+    launches=(
+        MASKED_ATTENTION_BACKWARD_DV_STREAM_ALIGN_LAUNCH,
+        MASKED_ATTENTION_BACKWARD_DV_STREAM_ALIGN_2_LAUNCH,
+        MASKED_ATTENTION_BACKWARD_DV_STREAM_ALIGN_3_LAUNCH,
+        runtime.Launch(
+            "masked_attention_backward_dv_stream",
+            programs=STREAM_WORKS,
+            warps="config.warps",
+            pdl=PDL,
+            tensors=TENSORS,
+            scalars=("cap", "scale"),
+            values=(
+                "J", "D", "I", "E", "tiles(J, tile.j)", "split.i_r", "tiles(B, 1) * tiles(G, 1)", "config.group",
+                "tiles(G, 1)", "stream.head_multiple", VALUE, "dtype(call.int)", "tile.j",
+                "main_tile(D, max(32 // bytes_of(T), 16))", "main_tile(D, max(32 // bytes_of(T), 16)) <= D",
+                "rest_tile(D, max(32 // bytes_of(T), 16))", "R", "tile.i_r", "split.i_r > 1",
+                "max(next_power_of_2(E), 16)", "64", VALUE_2, "max(min(0, tile.j), 1)", "config.stages", "given.bias",
+                "'tf32x3' if gpu.capability > 0 else 'ieee'", "given.cap", "max(next_power_of_2(E), 16) <= E",
+                "dtype(T)", "stream.redo_launch",
+            ),
+            options=OPTIONS,
+        ),
+        runtime.Launch(
+            "masked_attention_backward_dv_stream_redo",
+            programs=PROGRAMS,
+            is_rare=True,
+            warps="config.warps",
+            pdl=PDL,
+            tensors=TENSORS,
+            scalars=("cap", "scale"),
+            values=(
+                "J", "D", "I", "E", "stream.works", "tiles(J, tile.j)", "split.i_r", "tiles(B, 1) * tiles(G, 1)",
+                "config.group", "tiles(G, 1)", "stream.head_multiple", VALUE, "dtype(call.int)", "tile.j",
+                "main_tile(D, max(32 // bytes_of(T), 16))", "main_tile(D, max(32 // bytes_of(T), 16)) <= D",
+                "rest_tile(D, max(32 // bytes_of(T), 16))", "R", "tile.i_r", "split.i_r > 1",
+                "max(next_power_of_2(E), 16)", "given.bias", "'tf32x3' if gpu.capability > 0 else 'ieee'", "given.cap",
+                "max(next_power_of_2(E), 16) <= E", "dtype(T)",
+            ),
+        ),
+        MASKED_ATTENTION_BACKWARD_DV_STREAM_MERGE_LAUNCH,
+    ),
+)
+PART_26 = "(main_tile(D, 32 // bytes_of(T)) + rest_tile(D, 32 // bytes_of(T)))"
+PART_27 = "(config.stages * stream.key_bytes + 2 * stream.widened)"
+SHARED_TERMS_9 = {
+    "stream.width": "main_tile(E, 32 // bytes_of(T)) + rest_tile(E, 32 // bytes_of(T))",
+    "stream.query_bytes": f"2 * {PART_26}",
+    "stream.key_bytes": f"2 * {PART_26} + 2 * (main_tile(E, 32 // bytes_of(T)) + rest_tile(E, 32 // bytes_of(T)))",
+    "stream.widened": "0",
+    "stream.query_slots": (
+        f"min(2, (gpu.shared_bytes - 2048 - tile.i_r * {PART_27} - tile.j * min(max(next_power_of_2(E), 16), 128)) //"
+        " (tile.j * stream.query_bytes))"
+    ),
+    "stream.tma_queries": (
+        "operands.aligned.k and operands.stride1.k == 1 and D > 0"
+        " and describable(256, operands.stride2.k, bytes.k) and describable(1, 0, bytes.k)"
+        " and operands.stride4.k * bytes.k % 16 == 0 and operands.stride3.k * bytes.k % 16 == 0"
+        " and operands.stride2.k * bytes.k % 16 == 0"
+        " and (operands.span.k + 256 * operands.stride2.k) * bytes.k < 17179869184"
+        " and (operands.span.k * bytes.k >= 262144 or gpu.capability <= 90) and D * bytes.k % 16 == 0"
+    ),
+    "stream.tma_result": (
+        "aligned.dv and stride1.dv == 1 and E > 0 and describable(256, stride2.dv, bytes.dv)"
+        " and describable(1, 0, bytes.dv) and stride4.dv * bytes.dv % 16 == 0 and stride3.dv * bytes.dv % 16 == 0"
+        " and stride2.dv * bytes.dv % 16 == 0 and (span.dv + 256 * stride2.dv) * bytes.dv < 17179869184"
+        " and (span.dv * bytes.dv >= 262144 or gpu.capability <= 90) and E * bytes.dv % 16 == 0"
+        " and tile.j * (stream.query_slots * stream.query_bytes + max(next_power_of_2(E), 16) * bytes_of(T)) <="
+        f" gpu.shared_bytes - 2048 - tile.i_r * {PART_27}"
+    ),
+    "stream.consumers": "tile.j // 64",
+    "stream.works": "tiles(J, tile.j) * tiles(B, 1) * tiles(G, 1)",
+    "estimate.part0": "float(B * G) * float(J) * float(D)",
+    "estimate.part1": "float(B) * float(G * R) * float(I)",
+    "estimate.part2": "B * G * R * I",
+    "estimate.part3": ESTIMATE_PART11,
+    "estimate.part4": "tiles(B, 1) * tiles(G, 1)",
+    "estimate.part5": "max(estimate.part4 * tiles(stream.rows, tile.j), 1)",
+    "estimate.part6": (
+        "max(float(estimate.part5) / float(gpu.sms), 1.0) if estimate.part3 else float(cdiv(estimate.part5, gpu.sms))"
+    ),
+    "estimate.part7": "float(cdiv(stream.columns, 2048)) * fitted.stream_search",
+    "estimate.part8": ESTIMATE_PART14,
+    "estimate.part9": "float(cdiv(min(stream.most_seen + estimate.part8, stream.columns), tile.i_r))",
+    "estimate.part10": (
+        f"max(min(({PART} + float(max(min(tile.j, stream.rows), tile.i_r) + estimate.part8) / 2.0) / float(tile.i_r),"
+        " estimate.part9) / 1.0, 1.0) if estimate.part3 else estimate.part9"
+    ),
+    "estimate.part11": (
+        "max((estimate.part6 + (fitted.stream_imbalance if estimate.part3 else 0.0)) * estimate.part10, estimate.part9)"
+    ),
+    "estimate.part12": "main_tile(D, 32 // bytes_of(T)) + rest_tile(D, 32 // bytes_of(T))",
+    "estimate.part13": "6 if bytes_of(T) == 4 else 1",
+    "estimate.part14": "main_tile(E, 32 // bytes_of(T))",
+    "estimate.part15": "rest_tile(E, 32 // bytes_of(T))",
+    "estimate.part16": (
+        "float(2 * tile.j * (max(tile.i_r, 32 + tile.i_r // 2) * estimate.part12 * estimate.part13 + tile.i_r *"
+        " (estimate.part14 + estimate.part15) * estimate.part13)) / rate.mma * float(stream.key_bytes) /"
+        " float(2 * (estimate.part12 + estimate.part14 + estimate.part15))"
+    ),
+    "estimate.part17": (
+        f"(float(tile.j * tile.i_r) * ({FLOAT_2} * fitted.stream_score + 3.0 * fitted.stream_mask *"
+        f" min({PART_8} / estimate.part10, 1.0) + 1.0 + 0.0 * fitted.stream_softmax) + float(tile.j * tile.i_r) *"
+        " fitted.stream_hopper_maximum) / rate.lanes"
+    ),
+    "estimate.part18": "(bytes_of(T) if given.bias else 0) + 1",
+    "estimate.part19": "bytes_of(T) * min(D, estimate.part12)",
+    "estimate.part20": "estimate.part19 + bytes_of(T) * min(E, estimate.part14 + estimate.part15)",
+    "fitted.stream_hopper_launch": "6880.0",
+    "fitted.stream_hopper_tile": "31.5",
+    "fitted.stream_hopper_tma_store": "13.4",
+    "fitted.stream_hopper_store": "17.5",
+    "fitted.stream_hopper_first_step": "0.336",
+    "fitted.stream_clear_counter": "6300.0",
+    "fitted.stream_hopper_wgmma": "0.888",
+    "fitted.stream_hopper_lanes": "2.44",
+    "fitted.stream_consumer_mma": "1.04",
+    "fitted.stream_consumer_lanes": "0.93",
+    "fitted.stream_consumer_step": "767.0",
+    "fitted.stream_hopper_pointers": "2.09",
+    "fitted.stream_hopper_widening": "15.4",
+    "fitted.stream_unaligned_bias": "62.0",
+    "fitted.stream_hopper_blocks": "65.0",
+    "fitted.stream_hopper_maximum": "1.05",
+}
+HOPPER_TERMS = {
+    "estimate.part21": ESTIMATE_PART28,
+}
+PART_28 = f"((1 if cdiv(D, 16) * 16 > 1 else 0) if not {PART_4} else stride1.k)"
+PART_29 = f"((G * J * cdiv(D, 16) * 16 if B > 1 else 0) if not {PART_4} else stride4.k)"
+PART_30 = f"((J * cdiv(D, 16) * 16 if G > 1 else 0) if not {PART_4} else stride3.k)"
+PART_31 = f"((cdiv(D, 16) * 16 if J > 1 else 0) if not {PART_4} else stride2.k)"
+PART_32 = f"((G * R * I * cdiv(D, 16) * 16 if B > 1 else 0) if not {PART_5} else stride4.q)"
+PART_33 = f"((I * cdiv(D, 16) * 16 if G * R > 1 else 0) if not {PART_5} else stride3.q)"
+PART_34 = f"((cdiv(D, 16) * 16 if I > 1 else 0) if not {PART_5} else stride2.q)"
+PART_35 = f"((G * R * I * cdiv(E, 16) * 16 if B > 1 else 0) if not {PART_6} else stride4.do)"
+PART_36 = f"((I * cdiv(E, 16) * 16 if G * R > 1 else 0) if not {PART_6} else stride3.do)"
+PART_37 = f"((cdiv(E, 16) * 16 if I > 1 else 0) if not {PART_6} else stride2.do)"
+PART_38 = (
+    f"(8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0 and {PART_29} % 8 == 0"
+    f" and {PART_30} % 8 == 0 and {PART_31} % 8 == 0 and {PART_32} % 8 == 0 and {PART_33} % 8 == 0"
+    f" and {PART_34} % 8 == 0 and {PART_35} % 8 == 0 and {PART_36} % 8 == 0 and {PART_37} % 8 == 0"
+    " and stride4.dv % 8 == 0 and stride3.dv % 8 == 0 and stride2.dv % 8 == 0 else 1)"
+)
+PART_39 = f"({PART_29} % 16 == 0 and {PART_30} % 16 == 0 and {PART_31} % 16 == 0 and D % 16 == 0 or {PART_38} > 1)"
+PART_40 = f"((1 if cdiv(D, 16) * 16 > 1 else 0) if not {PART_5} else stride1.q)"
+PART_41 = f"({PART_32} % 16 == 0 and {PART_33} % 16 == 0 and {PART_34} % 16 == 0 and D % 16 == 0 or {PART_38} > 1)"
+PART_42 = f"((1 if cdiv(E, 16) * 16 > 1 else 0) if not {PART_6} else stride1.do)"
+PART_43 = f"({PART_35} % 16 == 0 and {PART_36} % 16 == 0 and {PART_37} % 16 == 0 and E % 16 == 0 or {PART_38} > 1)"
+PART_44 = (
+    "(8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0 and stride4.k % 8 == 0"
+    " and stride3.k % 8 == 0 and stride2.k % 8 == 0 and stride4.q % 8 == 0 and stride3.q % 8 == 0"
+    " and stride2.q % 8 == 0 and stride4.do % 8 == 0 and stride3.do % 8 == 0 and stride2.do % 8 == 0"
+    " and stride4.dv % 8 == 0 and stride3.dv % 8 == 0 and stride2.dv % 8 == 0 else 1)"
+)
+PART_45 = f"(stride4.k % 16 == 0 and stride3.k % 16 == 0 and stride2.k % 16 == 0 and D % 16 == 0 or {PART_44} > 1)"
+PART_46 = f"(stride4.q % 16 == 0 and stride3.q % 16 == 0 and stride2.q % 16 == 0 and D % 16 == 0 or {PART_44} > 1)"
+PART_47 = f"(stride4.do % 16 == 0 and stride3.do % 16 == 0 and stride2.do % 16 == 0 and E % 16 == 0 or {PART_44} > 1)"
+OPERANDS_KNOB_2 = runtime.Knob(
+    "operands",
+    ("given", "aligned"),
+    (
+        "'given' if gpu.capability == 90 and (T == 'f16' or T == 'bf16') and D >= 16 and D <= 256 and E >= 16"
+        f" and E <= 256 and aligned.k and stride1.k == 1 and {PART_45} and aligned.q and stride1.q == 1"
+        f" and {PART_46} and aligned.do and stride1.do == 1 and {PART_47} and D <= 1024 and E <= {PART_11}"
+        " and R > 0 else 'aligned'"
+    ),
+    alternatives=(
+        (
+            f"'aligned' if not {PART_4} or not {PART_5} or not {PART_6} else 'given' if gpu.capability == 90"
+            " and (T == 'f16' or T == 'bf16') and D >= 16 and D <= 256 and E >= 16 and E <= 256 and aligned.k"
+            f" and stride1.k == 1 and {PART_45} and aligned.q and stride1.q == 1 and {PART_46} and aligned.do"
+            f" and stride1.do == 1 and {PART_47} and D <= 1024 and E <= {PART_11} and R > 0 else 'aligned'"
+        ),
+    ),
+)
+TILE_J_KNOB_2 = runtime.Knob(
+    "tile.j",
+    (128,),
+    "128",
+    alternatives=(
+        "192 if stream.width <= 64 else 128",
+    ),
+)
+TILE_I_R_KNOB = runtime.Knob(
+    "tile.i_r",
+    (32, 64, 128, 256),
+    "128 if stream.key_bytes <= 640 and stream.width <= 128 and stream.columns > 64 and R > 64 else 64",
+)
+STAGES_KNOB_2 = runtime.Knob(
+    "stages",
+    (2, 3, 4),
+    "3 if stream.key_bytes <= 640 and stream.width <= 128 and tile.i_r <= 64 else 2",
+)
+WEIGHTS_KNOB = runtime.Knob("weights", ("under", "after"), "'under'")
+PINGPONG_KNOB = runtime.Knob("pingpong", ("on", "off"), "'off'")
+GRID_KNOB = runtime.Knob(
+    "grid",
+    ("static", "dynamic"),
+    f"'dynamic' if tiles(J, tile.j) * tiles(B, 1) * tiles(G, 1) > 2 * gpu.sms and {PART_15} else 'static'",
+    is_fragile=True,
+)
+GROUP_KNOB_2 = runtime.Knob(
+    "group",
+    (1, 8, 64, 512),
+    (
+        f"(64 if {PART_15} and tiles(B, 1) * tiles(G, 1) > 8 and tiles(B, 1) * tiles(G, 1) % 8 > 0"
+        " and float(tiles(B, 1) * tiles(G, 1) * stream.columns * stream.key_bytes) <= rate.l2_bytes else 8)"
+        " if tiles(B, 1) * tiles(G, 1) > 1 else 1"
+    ),
+)
+OVERLAP_KNOB_2 = runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.pdl else 'none'")
+PART_48 = (
+    "(fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
+    " (estimate.part0 if abs(estimate.part0) >= 4.611686018427388e+18 else float(B * G * J * D)) * float(bytes_of(T))"
+    f" / rate.memory if config.operands == 'aligned' and not {PART_4} else 0.0)"
+)
+PART_49 = (
+    "(fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
+    " (estimate.part1 * float(D) if abs(estimate.part1 * float(D)) >= 4.611686018427388e+18"
+    " else float(estimate.part2 * D)) * float(bytes_of(T)) / rate.memory if config.operands == 'aligned'"
+    f" and not {PART_5} else 0.0)"
+)
+PART_50 = (
+    "(fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
+    " (estimate.part1 * float(E) if abs(estimate.part1 * float(E)) >= 4.611686018427388e+18"
+    " else float(estimate.part2 * E)) * float(bytes_of(T)) / rate.memory if config.operands == 'aligned'"
+    f" and not {PART_6} else 0.0)"
+)
+PART_51 = (
+    "((fitted.stream_hopper_launch + estimate.part6 *"
+    " (fitted.stream_hopper_tile + float(tile.j) *"
+    " (float(stream.width) * (fitted.stream_hopper_tma_store if stream.tma_result else fitted.stream_hopper_store) +"
+    " float(tile.i_r) * fitted.stream_hopper_first_step) / rate.lanes + estimate.part7) + estimate.part7 +"
+    " (fitted.stream_clear_counter if config.grid == 'dynamic' else 0.0)) / rate.clock +"
+    " overlapped(0.0 + estimate.part11 * (estimate.part16 * fitted.stream_hopper_wgmma) / rate.clock, estimate.part11"
+    " * (estimate.part17 * fitted.stream_hopper_lanes) / rate.clock, estimate.part11 *"
+    " ((estimate.part16 * fitted.stream_consumer_mma + estimate.part17 * fitted.stream_consumer_lanes) * 64.0 /"
+    " float(tile.j) + fitted.stream_consumer_step + (fitted.stream_bias_latency if estimate.part18 > 0 else 0.0)) /"
+    " rate.clock, estimate.part11 * (float(tile.i_r * (estimate.part20 + min(tile.j, stream.rows) * estimate.part18))"
+    " * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2 * fitted.stream_hopper_pointers +"
+    " float(tile.i_r * stream.widened) * fitted.stream_hopper_widening / rate.lanes) / rate.clock, estimate.part11 *"
+    " (float(tile.j * tile.i_r) * ((float(estimate.part21) * fitted.stream_narrow if estimate.part21 > 0"
+    " else float((1 if given.bias else 0) + 1) * fitted.stream_unaligned_bias) + fitted.stream_hopper_blocks) /"
+    " rate.lanes) / rate.clock, float(estimate.part4 *"
+    f" (stream.rows * (estimate.part19 + stream.width * 2) + {MIN_3} * estimate.part20)) / rate.memory))"
+)
+LEGAL_2 = "2 * stream.width + 3 * tile.i_r <= (896 if stream.consumers == 2 else 544)"
+LEGAL_3 = (
+    "gpu.capability == 90 and (T == 'f16' or T == 'bf16') and D >= 16 and D <= 256 and E >= 16 and E <= 256"
+    f" and operands.aligned.k and operands.stride1.k == 1 and {PART_7} and operands.aligned.q"
+    f" and operands.stride1.q == 1 and {PART_9} and operands.aligned.do and operands.stride1.do == 1 and {PART_10}"
+    f" and D <= 1024 and E <= {PART_11} and R > 0"
+)
+TILE_COUNTER_TENSOR = runtime.Tensor(
+    "tile_counter",
+    "i32",
+    ("1",),
+    role="scratch",
+    exists="config.grid == 'dynamic'",
+    cleared="True",
+    otherwise="redo_flags",
+)
+REDO_FLAGS_TENSOR_2 = runtime.Tensor("redo_flags", "i32", ("stream.works",), role="scratch")
+PROGRAMS_2 = "min(tiles(J, tile.j) * tiles(B, 1) * tiles(G, 1), gpu.sms)"
+VALUE_3 = "main_tile(D, 32 // bytes_of(T)) + rest_tile(D, 32 // bytes_of(T)) <= D"
+VALUE_4 = "main_tile(E, 32 // bytes_of(T)) + rest_tile(E, 32 // bytes_of(T)) <= E"
+VALUE_5 = "dtype(T if T == 'f16' or T == 'bf16' else 'f16')"
+VALUE_6 = "min(main_tile(E, 32 // bytes_of(T)), 1) + min(rest_tile(E, 32 // bytes_of(T)), 1)"
+VALUE_7 = "min(main_tile(D, 32 // bytes_of(T)), 1) + min(rest_tile(D, 32 // bytes_of(T)), 1)"
+STRIDES = ("17179869168 // bytes.k", "16 // bytes.k", "operands.stride2.k", "0", "operands.stride1.k")
+DESCRIPTORS = (
+    runtime.Descriptor(
+        "k_aligned",
+        when="stream.tma_queries and main_tile(D, 32 // bytes_of(T)) > 0",
+        shape=("1073741825", "2147483647", "64", "1", "D"),
+        strides=STRIDES,
+        block=("1", "1", "64", "1", "main_tile(D, 32 // bytes_of(T))"),
+        offset="0",
+    ),
+    runtime.Descriptor(
+        "k_aligned",
+        when="stream.tma_queries and rest_tile(D, 32 // bytes_of(T)) > 0",
+        shape=("1073741825", "2147483647", "64", "1", "D"),
+        strides=STRIDES,
+        block=("1", "1", "64", "1", "rest_tile(D, 32 // bytes_of(T))"),
+        offset="0",
+    ),
+    runtime.Descriptor(
+        "dv",
+        when="stream.tma_result",
+        shape=("1073741825", "2147483647", "64", "1", "E"),
+        strides=("17179869168 // bytes.dv", "16 // bytes.dv", "stride2.dv", "0", "stride1.dv"),
+        block=("1", "1", "64", "1", "max(next_power_of_2(E), 16)"),
+        offset="0",
+    ),
+)
+OPTIONS_2 = (
+    ("maxnreg", "168 if stream.consumers == 2 else 128"),
+)
+HOPPER = runtime.Variant(
+    name="hopper",
+    digest="7e0b44ffad5e",
+    applies=(
+        "gpu.capability == 90 and (T == 'f16' or T == 'bf16') and D >= 16 and D <= 256 and E >= 16 and E <= 256"
+        f" and (1 if not {PART_4} else aligned.k) and {PART_28} == 1 and {PART_39}"
+        f" and (1 if not {PART_5} else aligned.q) and {PART_40} == 1 and {PART_41}"
+        f" and (1 if not {PART_6} else aligned.do) and {PART_42} == 1 and {PART_43} and D <= 1024"
+        f" and E <= {PART_11} and R > 0"
+    ),
+    preferred="max(J, 1) > 64 and max(I * R, 1) > 32",
+    knobs=(
+        OPERANDS_KNOB_2,
+        TILE_J_KNOB_2,
+        TILE_I_R_KNOB,
+        STAGES_KNOB_2,
+        WEIGHTS_KNOB,
+        PINGPONG_KNOB,
+        GRID_KNOB,
+        GROUP_KNOB_2,
+        OVERLAP_KNOB_2,
+    ),
+    estimate=f"0.0 + {PART_48} + {PART_49} + {PART_50} + {PART_51}",
+    terms=(
+        *SHARED_TERMS_3.items(), *SHARED_TERMS_4.items(), *SHARED_TERMS_8.items(), *SHARED_TERMS_9.items(),
+        *HOPPER_TERMS.items(),
+    ),
+    legal=(
+        "1 <= stream.query_slots",
+        LEGAL_2,
+        LEGAL_3,
+    ),
+    sensible=(
+        "stream.rows >= 32",
+        "tile.i_r >= 64 or stream.width > 128",
+        SENSIBLE_9,
+        SENSIBLE_12,
+    ),
+    scratch=(
+        K_ALIGNED_TENSOR,
+        Q_ALIGNED_TENSOR,
+        DO_ALIGNED_TENSOR,
+        TILE_COUNTER_TENSOR,
+        REDO_FLAGS_TENSOR_2,
+    ),
+    launches=(
+        MASKED_ATTENTION_BACKWARD_DV_STREAM_ALIGN_LAUNCH,
+        MASKED_ATTENTION_BACKWARD_DV_STREAM_ALIGN_2_LAUNCH,
+        MASKED_ATTENTION_BACKWARD_DV_STREAM_ALIGN_3_LAUNCH,
+        runtime.Launch(
+            "masked_attention_backward_dv_hopper",
+            programs=PROGRAMS_2,
+            warps="4",
+            pdl=PDL,
+            tensors=(
+                "do_aligned", "saved_lse", "q_aligned", "k_aligned", "mask", "bias", "dv", "redo_flags", "tile_counter",
+            ),
+            scalars=("cap", "scale"),
+            values=(
+                "J", "I", "operands.stride2.k", "D", "E", "stride2.dv", "tiles(J, tile.j)", "tiles(B, 1) * tiles(G, 1)",
+                "config.group", "tiles(G, 1)", "1 if config.grid == 'dynamic' else 0", "stream.head_multiple",
+                "stream.consumers", "dtype(call.int)", "rest_tile(D, 32 // bytes_of(T))", "dtype(T)",
+                "stream.query_slots", "64", "main_tile(D, 32 // bytes_of(T))", "stream.tma_queries", "config.stages",
+                "tile.i_r", "rest_tile(E, 32 // bytes_of(T))", "main_tile(E, 32 // bytes_of(T))", "stream.tma_result",
+                "max(next_power_of_2(E), 16)", "config.overlap", "True", "tile.j", "R", "64", VALUE_2,
+                "max(min(0, tile.j), 1)", "main_tile(D, 32 // bytes_of(T)) <= D", VALUE_3,
+                "main_tile(E, 32 // bytes_of(T)) <= E", VALUE_4, "config.pingpong == 'on'", "given.bias", "given.cap",
+                VALUE_5, VALUE_6, "config.weights == 'under'", VALUE_7, "max(next_power_of_2(E), 16) <= E",
+            ),
+            descriptors=DESCRIPTORS,
+            options=OPTIONS_2,
+        ),
+    ),
+    is_portable=False,
+)
+ESTIMATE_PART7_1 = (
+    "gcd(16, J, I, stride4.bias if given.bias else 0, stride3.bias if given.bias else 0, stride2.bias"
+    " if given.bias else 0, stride5.bias_copy if given.bias else 0, stride4.bias_copy if given.bias"
+    " else 0, stride3.bias_copy if given.bias else 0, stride2.bias_copy if given.bias else 0)"
+)
+ESTIMATE_PART10_1 = (
+    "gcd(16, stride4.bias if given.bias else 0, stride3.bias if given.bias else 0, stride2.bias if given.bias"
+    " else 0, J)"
+)
+MIN_12 = (
+    "min(min(estimate.part8_1 if estimate.part6_1 < 16 else estimate.part6_1, gcd(16, R), 16 // bytes_of(T))"
+    " if stride3.bias == 1 else 1, tile.r_1)"
+)
+MIN_13 = (
+    "min(min(estimate.part8_1 if estimate.part9_1 < 16 else estimate.part9_1, 16, 16 // bytes_of(T))"
+    " if stride2.bias == 1 else 1, tile.i_1)"
+)
+ESTIMATE_PART13_1 = (
+    "cdiv(tile.r_1, min(tile.r_1, cdiv(config.warps_1 * gpu.warp_size * estimate.part12_1, tile.j_1 * tile.i_1)))"
+)
+CDIV = "cdiv(tile.i_1, min(config.warps_1 * gpu.warp_size, cdiv(tile.i_1, estimate.part12_1)))"
+CDIV_2 = "cdiv(tile.j_1, min(tile.j_1, cdiv(config.warps_1 * gpu.warp_size * estimate.part12_1, tile.i_1)))"
+PART_52 = "(float(bytes_of(T)) / 4.0 if estimate.part11_1 > 1 else fitted.nest_scalar_registers)"
+PART_53 = (
+    "(estimate.part5_1 * (1.0 + fitted.nest_load_run /"
+    " (max(max(max(1.0, estimate.part4_1 if stride3.bias == 1 else 1.0), estimate.part2_1 *"
+    " (estimate.part4_1 if estimate.part2_1 >= float(stride3.bias) else 1.0) if stride2.bias == 1 else 1.0),"
+    " estimate.part3_1 * (estimate.part2_1 if estimate.part3_1 >= float(stride2.bias) else 1.0)"
+    " if stride1.bias == 1 else 1.0) * float(bytes_of(T)))) if given.bias else 0.0)"
+)
+MIN_14 = "min(estimate.part8_1 if estimate.part20_1 < 16 else estimate.part20_1, 16, 16 // bytes_of(T))"
+MIN_15 = "min(estimate.part8_1 if estimate.part21_1 < 16 else estimate.part21_1, 16, 16 // bytes_of(T))"
+CDIV_3 = "cdiv(tile.i_1 * tile.j_1 * tile.r_1, config.warps_1 * gpu.warp_size)"
+FLOAT_4 = "float(cdiv(estimate.part1_1, gpu.sms) * config.warps_1 * gpu.warp_size)"
+MAX_5 = "max(0.0 * (0.0 + (estimate.part5_1 if given.bias else 0.0)), 1.0)"
+ESTIMATE_PART27_1 = "float(estimate.part1_1) * fitted.nest_dispatch / rate.clock"
+SHARED_TERMS_10 = {
+    "aligned.bias_copy": "True",
+    "bytes.bias_copy": "bytes_of(T)",
+    "stride5.bias_copy": "G * R * J * cdiv(I, 16) * 16 if B > 1 else 0",
+    "stride4.bias_copy": "R * J * cdiv(I, 16) * 16 if G > 1 else 0",
+    "stride3.bias_copy": "J * cdiv(I, 16) * 16 if R > 1 else 0",
+    "stride2.bias_copy": "cdiv(I, 16) * 16 if J > 1 else 0",
+    "stride1.bias_copy": "1 if I > 1 else 0",
+    "span.bias_copy": "B * G * R * J * cdiv(I, 16) * 16",
+    "estimate.part0_1": "B * G * R * J * I",
+    "estimate.part1_1": "tiles(B, 1) * tiles(G, 1) * tiles(R, tile.r_1) * tiles(J, tile.j_1) * tiles(I, tile.i_1)",
+    "estimate.part3_1": "float(max(J, 1)) / float(cdiv(max(J, 1), tile.j_1))",
+    "estimate.part7_1": ESTIMATE_PART7_1,
+    "estimate.part10_1": ESTIMATE_PART10_1,
+    "estimate.part11_1": (
+        f"max({MIN_12}, {MIN_13}, min(min(estimate.part8_1 if estimate.part10_1 < 16"
+        " else estimate.part10_1, 16, 16 // bytes_of(T)) if stride1.bias == 1 else 1, tile.j_1))"
+    ),
+    "estimate.part13_1": ESTIMATE_PART13_1,
+    "estimate.part14_1": f"{CDIV} * {CDIV_2} * estimate.part13_1",
+    "estimate.part15_1": (
+        f"16.0 + (0.0 + ({PART_52} * float(estimate.part14_1) if given.bias else 0.0) + 0.0 + fitted.nest_registers *"
+        " float(estimate.part14_1)) + 1.0"
+    ),
+    "estimate.part16_1": "min(min(estimate.part15_1, 255.0), rate.registers / float(config.warps_1 * gpu.warp_size))",
+    "estimate.part17_1": (
+        f"(0.0 + 1.0 * (0.0 + {PART_53} * 1.0 / 1.0 +"
+        " (estimate.part5_1 * (1.0 + fitted.nest_store_run /"
+        " (max(max(max(1.0, estimate.part4_1 if stride3.bias_copy == 1 else 1.0), estimate.part3_1 *"
+        " (estimate.part4_1 if estimate.part3_1 >= float(stride3.bias_copy) else 1.0) if stride2.bias_copy == 1"
+        " else 1.0), estimate.part2_1 * (estimate.part3_1 if estimate.part2_1 >= float(stride2.bias_copy) else 1.0)"
+        " if stride1.bias_copy == 1 else 1.0) * float(bytes_of(T)))) if given.bias else 0.0)) +"
+        " fitted.nest_spill_bytes * ((estimate.part15_1 - estimate.part16_1) * float(config.warps_1 * gpu.warp_size)"
+        " * 1.0)) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part18_1": "float(cdiv(estimate.part1_1, gpu.sms)) * estimate.part17_1 / rate.clock",
+    "estimate.part19_1": (
+        "gcd(16, stride5.bias_copy if given.bias else 0, stride4.bias_copy if given.bias else 0, stride2.bias_copy"
+        " if given.bias else 0, stride1.bias_copy if given.bias else 0, R)"
+    ),
+    "estimate.part20_1": (
+        "gcd(16, stride5.bias_copy if given.bias else 0, stride4.bias_copy if given.bias else 0, stride3.bias_copy"
+        " if given.bias else 0, stride1.bias_copy if given.bias else 0, J)"
+    ),
+    "estimate.part21_1": (
+        "gcd(16, stride5.bias_copy if given.bias else 0, stride4.bias_copy if given.bias else 0, stride3.bias_copy"
+        " if given.bias else 0, stride2.bias_copy if given.bias else 0, I)"
+    ),
+    "estimate.part22_1": (
+        "max(min(min(estimate.part8_1 if estimate.part19_1 < 16 else estimate.part19_1, 16, 16 // bytes_of(T))"
+        f" if stride3.bias_copy == 1 else 1, tile.r_1), min({MIN_14} if stride2.bias_copy == 1 else 1, tile.j_1),"
+        f" min({MIN_15} if stride1.bias_copy == 1 else 1, tile.i_1))"
+    ),
+    "estimate.part23_1": (
+        "fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue * float(1 + estimate.part13_1 + estimate.part14_1) +"
+        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part14_1, estimate.part11_1)) / 1.0 if given.bias"
+        " else 0.0) + ((fitted.nest_access * float(cdiv(estimate.part14_1, estimate.part22_1)) +"
+        f" (0.0 if min(estimate.part22_1, {CDIV_3}) == estimate.part12_1"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part14_1))) / 1.0 if given.bias"
+        " else 0.0)) + 0.0 + 0.0))"
+    ),
+    "estimate.part24_1": f"{FLOAT_4} * estimate.part23_1 / rate.lanes / rate.clock",
+    "estimate.part25_1": (
+        "max(float(cdiv(estimate.part1_1, gpu.sms)) /"
+        " max(min(min(min(rate.registers / estimate.part16_1, rate.threads) / float(config.warps_1 * gpu.warp_size),"
+        f" float(gpu.shared_bytes) / {MAX_5}), 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part26_1": ESTIMATE_PART73,
+    "estimate.part27_1": ESTIMATE_PART27_1,
+}
+ESTIMATE_PART6_1 = (
+    "gcd(16, stride4.bias if given.bias else 0, stride2.bias if given.bias else 0, stride1.bias if given.bias"
+    " else 0, R)"
+)
+ESTIMATE_PART9_1 = (
+    "gcd(16, stride4.bias if given.bias else 0, stride3.bias if given.bias else 0, stride1.bias if given.bias"
+    " else 0, I)"
+)
+SHARED_TERMS_11 = {
+    "launch.elements_1": "tile.r_1 * tile.j_1 * tile.i_1",
+    "estimate.part2_1": "float(max(I, 1)) / float(cdiv(max(I, 1), tile.i_1))",
+    "estimate.part4_1": "float(max(R, 1)) / float(cdiv(max(R, 1), tile.r_1))",
+    "estimate.part5_1": "1.0 * estimate.part2_1 * estimate.part3_1 * estimate.part4_1 * float(bytes_of(T))",
+    "estimate.part6_1": ESTIMATE_PART6_1,
+    "estimate.part8_1": "max(estimate.part7_1 if estimate.part7_1 < 16 else 1, 1)",
+    "estimate.part9_1": ESTIMATE_PART9_1,
+    "estimate.part12_1": (
+        "max(min(estimate.part11_1 if given.bias"
+        " else 0, tile.r_1 * tile.j_1 * tile.i_1 // (config.warps_1 * gpu.warp_size)), 1)"
+    ),
+    "fitted.nest_l2_bypassed": "1.85",
+}
+ESTIMATE_PART28_2 = "(1 if given.bias else 0) + (0 if stride1.mask == 1 else 1)"
+SHARED_TERMS_12 = {
+    "estimate.part28": ESTIMATE_PART28_2,
+}
+MAX_6 = (
+    "max(B * G * R * I * E + B * G * R * I + B * G * R * I * D + B * G * J * D + B * G * J * E + B * I * J + B * G * J"
+    " * E, 262144)"
+)
+SHARED_TERMS_13 = {
+    "invariance.outgrows_plan": f"(B * G * R * J * I if given.bias else 0) > 16 * {MAX_6}",
+}
+PART_54 = (
+    f"((B * G * R * J * I if given.bias else 0) > 16 * {MAX_6}"
+    " or (B * G * R * J * I if given.bias else 0) > 134217728 and J >= 512)"
+)
+TILE_I_1_VALUES = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768)
+MIN_16 = "min(gpu.tile, max(512, B * G * R * J * I // (2 * gpu.sms)), 64)"
+TILE_I_1_KNOB = runtime.Knob(
+    "tile.i_1",
+    TILE_I_1_VALUES,
+    f"fit(I, {MIN_16})",
+    alternatives=(
+        (
+            "fit(I, min(gpu.tile, max(512, B * G * R * J * I // (2 * gpu.sms)), 64 if 8 * I >= 448 * cdiv(I, 64)"
+            " else 32 if 8 * I >= 224 * cdiv(I, 32) else 16)"
+            f" if 5 * I < 4 * fit(I, {MIN_16}) * cdiv(I, fit(I, {MIN_16})) else {MIN_16})"
+        ),
+    ),
+    group="_1",
+)
+CACHE_1_KNOB = runtime.Knob(
+    "cache_1",
+    ("default", "stream", "bypass"),
+    "'stream' if 0.0 + float(B * G * R * J * I * bytes_of(T)) <= rate.l2_bytes else 'default'",
+    group="_1",
+)
+ORDER_1_KNOB = runtime.Knob("order_1", ("inner", "outer"), "'inner'", group="_1")
+MIN_17 = "min(gpu.tile, max(512, B * G * R * J * I // (2 * gpu.sms)))"
+TILE_J_1_KNOB = runtime.Knob(
+    "tile.j_1",
+    TILE_I_1_VALUES,
+    f"fit(J, {MIN_17} // tile.i_1)",
+    alternatives=(
+        (
+            f"fit(J, min({MIN_17} // tile.i_1, 64)"
+            f" if 5 * J < 4 * fit(J, {MIN_17} // tile.i_1) * cdiv(J, fit(J, {MIN_17} // tile.i_1))"
+            f" else {MIN_17} // tile.i_1)"
+        ),
+        (
+            f"fit(J, min({MIN_17} // tile.i_1, 64 if 8 * J >= 448 * cdiv(J, 64) else 32"
+            " if 8 * J >= 224 * cdiv(J, 32) else 16)"
+            f" if 5 * J < 4 * fit(J, {MIN_17} // tile.i_1) * cdiv(J, fit(J, {MIN_17} // tile.i_1))"
+            f" else {MIN_17} // tile.i_1)"
+        ),
+    ),
+    group="_1",
+)
+TILE_R_1_KNOB = runtime.Knob("tile.r_1", TILE_I_1_VALUES, f"fit(R, {MIN_17} // (tile.j_1 * tile.i_1))", group="_1")
+WARPS_1_KNOB = runtime.Knob(
+    "warps_1",
+    (1, 2, 4, 8, 16, 32),
+    "fit(16, max(launch.elements_1 // 512, min(launch.elements_1 // 128, 4)))",
+    group="_1",
+)
+OVERLAP_1_KNOB = runtime.Knob(
+    "overlap_1",
+    ("none", "late", "early", "prefetch"),
+    (
+        "('late' if B * G * cdiv(R, tile.r_1) * cdiv(J, tile.j_1) * cdiv(I, tile.i_1) * tile.r_1 * tile.j_1 * tile.i_1"
+        " > 16384 * gpu.sms and B * G * cdiv(R, tile.r_1) * cdiv(J, tile.j_1) * cdiv(I, tile.i_1) * tile.r_1 *"
+        " tile.j_1 * tile.i_1 <= 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none'"
+    ),
+    group="_1",
+)
+PART_55 = "(fitted.nest_launch + fitted.nest_warp_start * float(config.warps_1))"
+PART_56 = (
+    "(0.0 + (float(min(estimate.part0_1, B * G * R * I * J) * bytes_of(T)) if given.bias else 0.0) +"
+    " (0.0 + (float(estimate.part0_1 * bytes_of(T)) *"
+    " max(1.0 - fitted.nest_l2_share * rate.l2_bytes *"
+    " (fitted.nest_l2_bypassed if config.cache_1 == 'bypass' else 1.0) /"
+    " max(float(estimate.part0_1 * bytes_of(T)), 1.0), 0.0) if given.bias else 0.0)))"
+)
+MAX_7 = "max(float(config.warps_1) / 4.0, fitted.nest_instruction_latency)"
+PART_57 = (
+    f"({PART_55} / rate.clock + overlapped(fitted.nest_dram * {PART_56} / rate.memory, estimate.part18_1,"
+    " estimate.part24_1, (estimate.part25_1 *"
+    " (estimate.part26_1 * fitted.nest_memory_latency + 0.0 * fitted.nest_shuffle_latency + estimate.part23_1 *"
+    f" {MAX_7} + estimate.part17_1) + max(estimate.part25_1 * estimate.part26_1 - 1.0, 0.0) * fitted.nest_queueing) /"
+    " rate.clock, estimate.part27_1) + fitted.nest_not_overlapped *"
+    " (estimate.part18_1 + estimate.part24_1 + estimate.part27_1) if given.bias else 0.0)"
+)
+LEGAL_4 = (
+    "tile.j * max(stream.width, tile.i_r) <= 65536",
+    "tile.i_r >= 16",
+    "config.warps * gpu.warp_size <= 1024",
+    LEGAL,
+    "gpu.pdl or config.overlap == 'none'",
+    f"D <= 1024 and E <= {PART_11} and R > 0",
+    "max(launch.elements_1, 1) <= 65536",
+    "config.warps_1 * gpu.warp_size <= 1024",
+    "gpu.pdl or config.overlap_1 == 'none'",
+)
+SENSIBLE_13 = "min(64, next_power_of_2(I) * next_power_of_2(J) * next_power_of_2(R)) <= launch.elements_1"
+SENSIBLE_14 = "config.warps_1 == 1 or 2 * config.warps_1 * gpu.warp_size <= launch.elements_1"
+SENSIBLE_15 = "launch.elements_1 <= 128 * config.warps_1 * gpu.warp_size"
+BIAS_COPY_TENSOR = runtime.Tensor(
+    "bias_copy",
+    "T",
+    ("B", "G", "R", "J", "I"),
+    role="scratch",
+    exists="given.bias",
+    strides=(
+        "G * R * J * cdiv(I, 16) * 16", "R * J * cdiv(I, 16) * 16", "J * cdiv(I, 16) * 16", "cdiv(I, 16) * 16", "1",
+    ),
+)
+PDL_2 = "config.overlap_1 != 'none' and config.overlap_1 != 'within'"
+MASKED_ATTENTION_BACKWARD_DV_BIAS_COPY_TILED_LAUNCH = runtime.Launch(
+    "masked_attention_backward_dv_bias_copy_tiled",
+    programs=(
+        "tiles(B, 1) * tiles(G, 1) * tiles(R, tile.r_1) * tiles(J, tile.j_1) * tiles(I, tile.i_1) if given.bias else 0"
+    ),
+    warps="config.warps_1",
+    pdl=PDL_2,
+    tensors=("bias", "bias_copy"),
+    scalars=(),
+    values=(
+        "tiles(B, 1)", "tiles(I, tile.i_1)", "tiles(J, tile.j_1)", "tiles(R, tile.r_1)", "tiles(G, 1)", "J", "I", "R",
+        "config.order_1 == 'outer'", "dtype(call.int)", "tile.r_1", "tile.j_1",
+        f"{ESTIMATE_PART7_1} if {ESTIMATE_PART7_1} < 16 else 1", "divides(tile.j_1, J)", "tile.i_1",
+        "divides(tile.i_1, I)", "config.overlap_1", "gpu.sms * (64 // config.warps_1)", "given.bias",
+        "cdiv(tile.j_1, 16)", "given.bias", "dtype(T)",
+    ),
+)
+STAGED_OPERANDS_STREAM = runtime.Variant(
+    name="staged_operands_stream",
+    digest="8dfba4af1cdf",
+    applies=f"(B * G * R * J * I if given.bias else 0) <= 16 * {MAX_6} and D <= 1024 and E <= {PART_11} and R > 0",
+    preferred=f"not {PART_54}",
+    knobs=(
+        TILE_I_1_KNOB,
+        CACHE_1_KNOB,
+        ORDER_1_KNOB,
+        TILE_J_1_KNOB,
+        TILE_R_1_KNOB,
+        WARPS_1_KNOB,
+        OVERLAP_1_KNOB,
+        OPERANDS_KNOB,
+        TILE_J_KNOB,
+        runtime.Knob(
+            "tile.i_r",
+            (16, 32, 64, 128, 256),
+            TILE_I_R_DEFAULT,
+            alternatives=(
+                ALTERNATIVE,
+                (
+                    f"max(fit(128, {PART_13} // {PART_14}), 16) if tile.j > 16 and 4 * {MAX_2} > gpu.sms"
+                    " and not (tile.j >= 64 and ((stride2.bias_copy % 16 if given.bias else 0) > 0"
+                    f" or stride2.mask % 16 > 0)) else {TILE_I_R_DEFAULT}"
+                ),
+            ),
+        ),
+        WARPS_KNOB,
+        STAGES_KNOB,
+        REGISTERS_KNOB,
+        GROUP_KNOB,
+        SPLIT_I_R_KNOB,
+        MERGE_KNOB,
+        OVERLAP_KNOB,
+    ),
+    estimate=f"0.0 + {PART_57} + (0.0 + {PART_16} + {PART_17} + {PART_18} + {PART_19} + {PART_20} + {PART_24})",
+    terms=(
+        *SHARED_TERMS.items(), *SHARED_TERMS_2.items(), *SHARED_TERMS_3.items(), *SHARED_TERMS_4.items(),
+        *SHARED_TERMS_5.items(), *SHARED_TERMS_6.items(), *SHARED_TERMS_7.items(), *SHARED_TERMS_8.items(),
+        *SHARED_TERMS_10.items(), *SHARED_TERMS_11.items(), *SHARED_TERMS_12.items(), *SHARED_TERMS_13.items(),
+    ),
+    legal=LEGAL_4,
+    sensible=(
+        SENSIBLE,
+        SENSIBLE_2,
+        SENSIBLE_3,
+        SENSIBLE_4,
+        SENSIBLE_5,
+        SENSIBLE_6,
+        SENSIBLE_7,
+        "tile.j < 64 or config.warps >= 4",
+        SENSIBLE_8,
+        SENSIBLE_9,
+        SENSIBLE_10,
+        SENSIBLE_11,
+        SENSIBLE_12,
+        "tile.i_1 <= next_power_of_2(I)",
+        "tile.j_1 <= next_power_of_2(J)",
+        "tile.r_1 <= next_power_of_2(R)",
+        SENSIBLE_13,
+        SENSIBLE_14,
+        SENSIBLE_15,
+    ),
+    scratch=(
+        BIAS_COPY_TENSOR,
+        K_ALIGNED_TENSOR,
+        Q_ALIGNED_TENSOR,
+        DO_ALIGNED_TENSOR,
+        PARTIAL_SUM_TENSOR,
+        REDO_FLAGS_TENSOR,
+    ),
+    launches=(
+        MASKED_ATTENTION_BACKWARD_DV_BIAS_COPY_TILED_LAUNCH,
+        MASKED_ATTENTION_BACKWARD_DV_STREAM_ALIGN_LAUNCH,
+        MASKED_ATTENTION_BACKWARD_DV_STREAM_ALIGN_2_LAUNCH,
+        MASKED_ATTENTION_BACKWARD_DV_STREAM_ALIGN_3_LAUNCH,
+        runtime.Launch(
+            "masked_attention_backward_dv_staged_operands_stream",
+            programs=STREAM_WORKS,
+            warps="config.warps",
+            pdl=PDL,
+            tensors=(
+                "do_aligned", "saved_lse", "q_aligned", "k_aligned", "mask", "dv", "bias_copy", "redo_flags",
+                "partial_sum",
+            ),
+            scalars=("cap", "scale"),
+            values=(
+                "J", "D", "I", "E", "tiles(J, tile.j)", "split.i_r", "tiles(B, 1) * tiles(G, 1)", "config.group",
+                "tiles(G, 1)", "stream.head_multiple", VALUE, "dtype(call.int)", "tile.j",
+                "main_tile(D, max(32 // bytes_of(T), 16))", "main_tile(D, max(32 // bytes_of(T), 16)) <= D",
+                "rest_tile(D, max(32 // bytes_of(T), 16))", "R", "tile.i_r", "split.i_r > 1",
+                "max(next_power_of_2(E), 16)", "64", VALUE_2, "max(min(0, tile.j), 1)", "config.stages", "given.bias",
+                "'tf32x3' if gpu.capability > 0 else 'ieee'", "given.bias", "given.cap",
+                "max(next_power_of_2(E), 16) <= E", "dtype(T)", "stream.redo_launch",
+            ),
+            options=OPTIONS,
+        ),
+        runtime.Launch(
+            "masked_attention_backward_dv_staged_operands_stream_redo",
+            programs=PROGRAMS,
+            is_rare=True,
+            warps="config.warps",
+            pdl=PDL,
+            tensors=(
+                "do_aligned", "saved_lse", "q_aligned", "k_aligned", "mask", "dv", "redo_flags", "bias_copy",
+                "partial_sum",
+            ),
+            scalars=("cap", "scale"),
+            values=(
+                "J", "D", "I", "E", "stream.works", "tiles(J, tile.j)", "split.i_r", "tiles(B, 1) * tiles(G, 1)",
+                "config.group", "tiles(G, 1)", "stream.head_multiple", VALUE, "dtype(call.int)", "tile.j",
+                "main_tile(D, max(32 // bytes_of(T), 16))", "main_tile(D, max(32 // bytes_of(T), 16)) <= D",
+                "rest_tile(D, max(32 // bytes_of(T), 16))", "R", "tile.i_r", "split.i_r > 1",
+                "max(next_power_of_2(E), 16)", "given.bias", "'tf32x3' if gpu.capability > 0 else 'ieee'", "given.bias",
+                "given.cap", "max(next_power_of_2(E), 16) <= E", "dtype(T)",
+            ),
+        ),
+        MASKED_ATTENTION_BACKWARD_DV_STREAM_MERGE_LAUNCH,
+    ),
+)
+STAGED_OPERANDS_HOPPER_TERMS = {
+    "estimate.part21": ESTIMATE_PART28_2,
+}
+STAGED_OPERANDS_HOPPER = runtime.Variant(
+    name="staged_operands_hopper",
+    digest="506d6c8ddc96",
+    applies=(
+        f"(B * G * R * J * I if given.bias else 0) <= 16 * {MAX_6} and gpu.capability == 90"
+        " and (T == 'f16' or T == 'bf16') and D >= 16 and D <= 256 and E >= 16 and E <= 256"
+        f" and (1 if not {PART_4} else aligned.k) and {PART_28} == 1 and {PART_39}"
+        f" and (1 if not {PART_5} else aligned.q) and {PART_40} == 1 and {PART_41}"
+        f" and (1 if not {PART_6} else aligned.do) and {PART_42} == 1 and {PART_43} and D <= 1024"
+        f" and E <= {PART_11} and R > 0"
+    ),
+    preferred=f"max(J, 1) > 64 and max(I * R, 1) > 32 and not {PART_54}",
+    knobs=(
+        TILE_I_1_KNOB,
+        CACHE_1_KNOB,
+        ORDER_1_KNOB,
+        TILE_J_1_KNOB,
+        TILE_R_1_KNOB,
+        WARPS_1_KNOB,
+        OVERLAP_1_KNOB,
+        OPERANDS_KNOB_2,
+        TILE_J_KNOB_2,
+        TILE_I_R_KNOB,
+        STAGES_KNOB_2,
+        WEIGHTS_KNOB,
+        PINGPONG_KNOB,
+        GRID_KNOB,
+        GROUP_KNOB_2,
+        OVERLAP_KNOB_2,
+    ),
+    estimate=f"0.0 + {PART_57} + (0.0 + {PART_48} + {PART_49} + {PART_50} + {PART_51})",
+    terms=(
+        *SHARED_TERMS_3.items(), *SHARED_TERMS_4.items(), *SHARED_TERMS_5.items(), *SHARED_TERMS_6.items(),
+        *SHARED_TERMS_8.items(), *SHARED_TERMS_9.items(), *SHARED_TERMS_10.items(), *SHARED_TERMS_11.items(),
+        *SHARED_TERMS_13.items(), *STAGED_OPERANDS_HOPPER_TERMS.items(),
+    ),
+    legal=(
+        "1 <= stream.query_slots",
+        LEGAL_2,
+        LEGAL_3,
+        "max(launch.elements_1, 1) <= 65536",
+        "config.warps_1 * gpu.warp_size <= 1024",
+        "gpu.pdl or config.overlap_1 == 'none'",
+    ),
+    sensible=(
+        "stream.rows >= 32",
+        "tile.i_r >= 64 or stream.width > 128",
+        SENSIBLE_9,
+        SENSIBLE_12,
+        "tile.i_1 <= next_power_of_2(I)",
+        "tile.j_1 <= next_power_of_2(J)",
+        "tile.r_1 <= next_power_of_2(R)",
+        SENSIBLE_13,
+        SENSIBLE_14,
+        SENSIBLE_15,
+    ),
+    scratch=(
+        BIAS_COPY_TENSOR,
+        K_ALIGNED_TENSOR,
+        Q_ALIGNED_TENSOR,
+        DO_ALIGNED_TENSOR,
+        TILE_COUNTER_TENSOR,
+        REDO_FLAGS_TENSOR_2,
+    ),
+    launches=(
+        MASKED_ATTENTION_BACKWARD_DV_BIAS_COPY_TILED_LAUNCH,
+        MASKED_ATTENTION_BACKWARD_DV_STREAM_ALIGN_LAUNCH,
+        MASKED_ATTENTION_BACKWARD_DV_STREAM_ALIGN_2_LAUNCH,
+        MASKED_ATTENTION_BACKWARD_DV_STREAM_ALIGN_3_LAUNCH,
+        runtime.Launch(
+            "masked_attention_backward_dv_staged_operands_hopper",
+            programs=PROGRAMS_2,
+            warps="4",
+            pdl=PDL,
+            tensors=(
+                "do_aligned", "saved_lse", "q_aligned", "k_aligned", "mask", "dv", "redo_flags", "tile_counter",
+                "bias_copy",
+            ),
+            scalars=("cap", "scale"),
+            values=(
+                "J", "I", "operands.stride2.k", "D", "E", "stride2.dv", "tiles(J, tile.j)", "tiles(B, 1) * tiles(G, 1)",
+                "config.group", "tiles(G, 1)", "1 if config.grid == 'dynamic' else 0", "stream.head_multiple",
+                "stream.consumers", "dtype(call.int)", "rest_tile(D, 32 // bytes_of(T))", "dtype(T)",
+                "stream.query_slots", "64", "main_tile(D, 32 // bytes_of(T))", "stream.tma_queries", "config.stages",
+                "tile.i_r", "rest_tile(E, 32 // bytes_of(T))", "main_tile(E, 32 // bytes_of(T))", "stream.tma_result",
+                "max(next_power_of_2(E), 16)", "config.overlap", "True", "tile.j", "R", "64", VALUE_2,
+                "max(min(0, tile.j), 1)", "main_tile(D, 32 // bytes_of(T)) <= D", VALUE_3,
+                "main_tile(E, 32 // bytes_of(T)) <= E", VALUE_4, "config.pingpong == 'on'", "given.bias", "given.bias",
+                "given.cap", VALUE_5, VALUE_6, "config.weights == 'under'", VALUE_7, "max(next_power_of_2(E), 16) <= E",
+            ),
+            descriptors=DESCRIPTORS,
+            options=OPTIONS_2,
+        ),
+    ),
+    is_portable=False,
+)
+LAUNCH_ELEMENTS = "max(tile.g * tile.r * tile.i * tile.j * tile.d, tile.g * tile.r * tile.i * tile.j * tile.e)"
+ESTIMATE_PART8 = "tiles(B, 1) * tiles(G, tile.g) * tiles(J, tile.j) * tiles(E, tile.e)"
+ESTIMATE_PART25 = (
+    "gcd(16, J, D, E, stride3.mask, stride2.mask, stride4.bias if given.bias else 0, stride3.bias if given.bias"
+    " else 0, stride2.bias if given.bias else 0, stride4.q, stride3.q, stride2.q, stride4.k, stride3.k, stride2.k,"
+    " stride4.do, stride3.do, stride2.do, stride4.dv, stride3.dv, stride2.dv)"
+)
+GCD_4 = "gcd(16, stride3.saved_lse, stride1.saved_lse, R)"
+GCD_5 = "gcd(16, stride3.saved_lse, stride2.saved_lse, I)"
+MIN_18 = "min(gpu.warp_size, cdiv(tile.d, estimate.part31))"
+LOOPED_TERMS = {
+    "launch.elements": LAUNCH_ELEMENTS,
+    "estimate.part0": "B * G * R * I",
+    "estimate.part1": "B * G * R * I",
+    "estimate.part2": "float(min(estimate.part0 * D, estimate.part1 * D) * bytes_of(T))",
+    "estimate.part3": "float(B * G * J * D * bytes_of(T))",
+    "estimate.part4": "float(min(B * J * I, B * I * J))",
+    "estimate.part5": "float(min(B * G * J * R * I, estimate.part1 * J) * bytes_of(T))",
+    "estimate.part6": "float(min(estimate.part0, estimate.part1) * 4)",
+    "estimate.part7": "float(min(B * G * E * R * I, estimate.part1 * E) * bytes_of(T))",
+    "estimate.part8": ESTIMATE_PART8,
+    "estimate.part9": "cdiv(R, tile.r) * cdiv(I, tile.i)",
+    "estimate.part10": "float(estimate.part9 * cdiv(D, tile.d))",
+    "estimate.part11": "float(max(D, 1)) / float(cdiv(max(D, 1), tile.d))",
+    "estimate.part12": "float(max(I, 1)) / float(cdiv(max(I, 1), tile.i))",
+    "estimate.part13": "float(max(R, 1)) / float(cdiv(max(R, 1), tile.r))",
+    "estimate.part14": "float(max(G, 1)) / float(cdiv(max(G, 1), tile.g))",
+    "estimate.part15": (
+        "1.0 * estimate.part11 * estimate.part12 * estimate.part13 * estimate.part14 * float(bytes_of(T))"
+    ),
+    "estimate.part16": "estimate.part13 * (estimate.part14 if estimate.part13 >= float(R) else 1.0)",
+    "estimate.part17": "float(max(J, 1)) / float(cdiv(max(J, 1), tile.j))",
+    "estimate.part18": "1.0 * estimate.part11 * estimate.part17 * estimate.part14 * float(bytes_of(T))",
+    "estimate.part19": "1.0 * estimate.part17 * estimate.part12 * 1.0",
+    "estimate.part20": (
+        "1.0 * estimate.part17 * estimate.part12 * estimate.part13 * estimate.part14 * float(bytes_of(T))"
+    ),
+    "estimate.part21": "1.0 * estimate.part12 * estimate.part13 * estimate.part14 * 4.0",
+    "estimate.part22": "float(max(E, 1)) / float(cdiv(max(E, 1), tile.e))",
+    "estimate.part23": (
+        "1.0 * estimate.part22 * estimate.part12 * estimate.part13 * estimate.part14 * float(bytes_of(T))"
+    ),
+    "estimate.part24": ESTIMATE_PART6_1,
+    "estimate.part25": ESTIMATE_PART25,
+    "estimate.part26": "max(estimate.part25 if estimate.part25 < 16 else 1, 1)",
+    "estimate.part27": ESTIMATE_PART9_1,
+    "estimate.part28": ESTIMATE_PART10_1,
+    "estimate.part29": (
+        "max(min(min(estimate.part26 if estimate.part24 < 16 else estimate.part24, gcd(16, R), 16 // bytes_of(T))"
+        " if stride3.bias == 1 else 1, tile.r),"
+        " min(min(estimate.part26 if estimate.part27 < 16 else estimate.part27, 16, 16 // bytes_of(T))"
+        " if stride2.bias == 1 else 1, tile.i),"
+        " min(min(estimate.part26 if estimate.part28 < 16 else estimate.part28, 16, 16 // bytes_of(T))"
+        " if stride1.bias == 1 else 1, tile.j))"
+    ),
+    "estimate.part30": "tile.g * tile.r * tile.i * tile.j",
+    "estimate.part31": (
+        "max(min(estimate.part29 if given.bias"
+        " else 0, max(estimate.part30 * tile.d, estimate.part30 * tile.e) // (config.warps * gpu.warp_size)), 1)"
+    ),
+    "estimate.part32": "cdiv(tile.e, min(config.warps * gpu.warp_size, cdiv(tile.e, estimate.part31)))",
+    "estimate.part33": "cdiv(tile.j, min(tile.j, cdiv(config.warps * gpu.warp_size * estimate.part31, tile.d)))",
+    "estimate.part34": (
+        "cdiv(tile.g, min(tile.g, cdiv(config.warps * gpu.warp_size * estimate.part31, tile.r * tile.i * tile.j *"
+        " tile.d)))"
+    ),
+    "estimate.part35": "float(estimate.part32 * estimate.part33 * estimate.part34)",
+    "estimate.part36": "gcd(16, stride4.q, stride2.q, stride1.q, R)",
+    "estimate.part37": "gcd(16, stride4.q, stride3.q, stride1.q, I)",
+    "estimate.part38": "gcd(16, stride4.q, stride3.q, stride2.q, D)",
+    "estimate.part39": (
+        "max(min(min(estimate.part26 if estimate.part36 < 16 else estimate.part36, gcd(16, R), 16 // bytes_of(T))"
+        " if stride3.q == 1 else 1, tile.r), min(min(estimate.part26 if estimate.part37 < 16"
+        " else estimate.part37, 16, 16 // bytes_of(T)) if stride2.q == 1 else 1, tile.i),"
+        " min(min(estimate.part26 if estimate.part38 < 16 else estimate.part38, 16, 16 // bytes_of(T))"
+        " if stride1.q == 1 else 1, tile.d))"
+    ),
+    "estimate.part40": "min(config.warps * gpu.warp_size, cdiv(tile.d, estimate.part31))",
+    "estimate.part41": "min(tile.i, cdiv(config.warps * gpu.warp_size * estimate.part31, tile.j * tile.d))",
+    "estimate.part42": "min(tile.r, cdiv(config.warps * gpu.warp_size * estimate.part31, tile.i * tile.j * tile.d))",
+    "estimate.part43": (
+        "cdiv(tile.d, estimate.part40) * cdiv(tile.i, estimate.part41) * cdiv(tile.r, estimate.part42) *"
+        " estimate.part34"
+    ),
+    "estimate.part44": "gcd(16, stride4.k, stride2.k, stride1.k, G)",
+    "estimate.part45": "gcd(16, stride4.k, stride3.k, stride1.k, J)",
+    "estimate.part46": "gcd(16, stride4.k, stride3.k, stride2.k, D)",
+    "estimate.part47": (
+        "max(min(min(estimate.part26 if estimate.part44 < 16 else estimate.part44, 16, 16 // bytes_of(T))"
+        " if stride3.k == 1 else 1, tile.g), min(min(estimate.part26 if estimate.part45 < 16"
+        " else estimate.part45, 16, 16 // bytes_of(T)) if stride2.k == 1 else 1, tile.j),"
+        " min(min(estimate.part26 if estimate.part46 < 16 else estimate.part46, 16, 16 // bytes_of(T))"
+        " if stride1.k == 1 else 1, tile.d))"
+    ),
+    "estimate.part48": "cdiv(tile.d, estimate.part40) * estimate.part33 * estimate.part34",
+    "estimate.part49": (
+        "cdiv(tile.d, estimate.part40) * estimate.part33 * cdiv(tile.i, estimate.part41) *"
+        " cdiv(tile.r, estimate.part42) * estimate.part34"
+    ),
+    "estimate.part50": (
+        "max(min(min(estimate.part26 if gcd(16, stride3.mask, stride1.mask, I) < 16"
+        " else gcd(16, stride3.mask, stride1.mask, I), 16) if stride2.mask == 1 else 1, tile.i),"
+        " min(min(estimate.part26 if gcd(16, stride3.mask, stride2.mask, J) < 16"
+        " else gcd(16, stride3.mask, stride2.mask, J), 16) if stride1.mask == 1 else 1, tile.j))"
+    ),
+    "estimate.part51": "float(estimate.part33 * cdiv(tile.i, estimate.part41))",
+    "estimate.part52": (
+        "estimate.part33 * cdiv(tile.i, estimate.part41) * cdiv(tile.r, estimate.part42) * estimate.part34"
+    ),
+    "estimate.part53": (
+        f"max(min(min(1 if {GCD_4} < 16 else {GCD_4}, gcd(16, R), 4) if stride2.saved_lse == 1 else 1, tile.r),"
+        f" min(min(1 if {GCD_5} < 16 else {GCD_5}, 16, 4) if stride1.saved_lse == 1 else 1, tile.i))"
+    ),
+    "estimate.part54": "cdiv(tile.i, estimate.part41) * cdiv(tile.r, estimate.part42) * estimate.part34",
+    "estimate.part55": "gcd(16, stride4.do, stride2.do, stride1.do, R)",
+    "estimate.part56": "gcd(16, stride4.do, stride3.do, stride1.do, I)",
+    "estimate.part57": "gcd(16, stride4.do, stride3.do, stride2.do, E)",
+    "estimate.part58": (
+        "max(min(min(estimate.part26 if estimate.part55 < 16 else estimate.part55, gcd(16, R), 16 // bytes_of(T))"
+        " if stride3.do == 1 else 1, tile.r), min(min(estimate.part26 if estimate.part56 < 16"
+        " else estimate.part56, 16, 16 // bytes_of(T)) if stride2.do == 1 else 1, tile.i),"
+        " min(min(estimate.part26 if estimate.part57 < 16 else estimate.part57, 16, 16 // bytes_of(T))"
+        " if stride1.do == 1 else 1, tile.e))"
+    ),
+    "estimate.part59": (
+        "estimate.part32 * cdiv(tile.i, estimate.part41) * cdiv(tile.r, estimate.part42) * estimate.part34"
+    ),
+    "estimate.part60": (
+        "estimate.part32 * estimate.part33 * cdiv(tile.i, estimate.part41) * cdiv(tile.r, estimate.part42) *"
+        " estimate.part34"
+    ),
+    "estimate.part61": (
+        "16.0 + (0.0 + fitted.nest_registers * estimate.part35) +"
+        " max(max(0.0 + (float(bytes_of(T)) / 4.0 if estimate.part39 > 1 else fitted.nest_scalar_registers) *"
+        " float(estimate.part43) + (float(bytes_of(T)) / 4.0 if estimate.part47 > 1 else fitted.nest_scalar_registers)"
+        " * float(estimate.part48) + float(estimate.part49) + fitted.nest_registers *"
+        " float(max(estimate.part43, estimate.part48)), 0.0 +"
+        " (0.25 if estimate.part50 > 1 else fitted.nest_scalar_registers) * estimate.part51 +"
+        " ((float(bytes_of(T)) / 4.0 if estimate.part29 > 1 else fitted.nest_scalar_registers) *"
+        " float(estimate.part52) if given.bias else 0.0) +"
+        " (1.0 if estimate.part53 > 1 else fitted.nest_scalar_registers) * float(estimate.part54) +"
+        " (float(bytes_of(T)) / 4.0 if estimate.part58 > 1 else fitted.nest_scalar_registers) * float(estimate.part59)"
+        " + float(estimate.part60) + fitted.nest_registers *"
+        " float(max(estimate.part33 * cdiv(tile.i, estimate.part41), estimate.part52, estimate.part54,"
+        " estimate.part59))), 0.0 + fitted.nest_registers * 1.0)"
+    ),
+    "estimate.part62": "min(min(estimate.part61, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+    "estimate.part63": (
+        "(0.0 + estimate.part10 * (0.0 + estimate.part15 *"
+        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part16 if stride3.q == 1 else 1.0), estimate.part12"
+        " * (estimate.part13 if estimate.part12 >= float(stride3.q) else 1.0) if stride2.q == 1 else 1.0),"
+        " estimate.part11 * (estimate.part12 if estimate.part11 >= float(stride2.q) else 1.0) if stride1.q == 1"
+        " else 1.0) * float(bytes_of(T)))) * (fitted.nest_l1_hit"
+        " if estimate.part2 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 + estimate.part18 *"
+        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part14 if stride3.k == 1 else 1.0), estimate.part17"
+        " * (estimate.part14 if estimate.part17 >= float(stride3.k) else 1.0) if stride2.k == 1 else 1.0),"
+        " estimate.part11 * (estimate.part17 if estimate.part11 >= float(stride2.k) else 1.0) if stride1.k == 1"
+        " else 1.0) * float(bytes_of(T)))) * (fitted.nest_l1_hit"
+        " if estimate.part3 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0) + float(estimate.part9) *"
+        " (0.0 + estimate.part19 * (1.0 + fitted.nest_load_run /"
+        " (max(max(1.0, estimate.part12 if stride2.mask == 1 else 1.0), estimate.part17 *"
+        " (estimate.part12 if estimate.part17 >= float(stride2.mask) else 1.0) if stride1.mask == 1 else 1.0) * 1.0))"
+        " * (fitted.nest_l1_hit if estimate.part4 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
+        " (estimate.part20 * (1.0 + fitted.nest_load_run /"
+        " (max(max(max(1.0, estimate.part16 if stride3.bias == 1 else 1.0), estimate.part12 *"
+        " (estimate.part13 if estimate.part12 >= float(stride3.bias) else 1.0) if stride2.bias == 1 else 1.0),"
+        " estimate.part17 * (estimate.part12 if estimate.part17 >= float(stride2.bias) else 1.0)"
+        " if stride1.bias == 1 else 1.0) * float(bytes_of(T)))) if given.bias else 0.0) *"
+        " (fitted.nest_l1_hit if estimate.part5 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 + estimate.part21 *"
+        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part16 if stride2.saved_lse == 1 else 1.0),"
+        " estimate.part12 * (estimate.part13 if estimate.part12 >= float(stride2.saved_lse) else 1.0)"
+        " if stride1.saved_lse == 1 else 1.0) * 4.0)) *"
+        " (fitted.nest_l1_hit if estimate.part6 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 + estimate.part23 *"
+        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part16 if stride3.do == 1 else 1.0),"
+        " estimate.part12 * (estimate.part13 if estimate.part12 >= float(stride3.do) else 1.0) if stride2.do == 1"
+        " else 1.0), estimate.part22 * (estimate.part12 if estimate.part22 >= float(stride2.do) else 1.0)"
+        " if stride1.do == 1 else 1.0) * float(bytes_of(T)))) *"
+        " (fitted.nest_l1_hit if estimate.part7 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0) + 0.0 + 1.0 *"
+        " (0.0 + 1.0 * estimate.part22 * estimate.part17 * estimate.part14 * float(bytes_of(T)) *"
+        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part14 if stride3.dv == 1 else 1.0),"
+        " estimate.part17 * (estimate.part14 if estimate.part17 >= float(stride3.dv) else 1.0) if stride2.dv == 1"
+        " else 1.0), estimate.part22 * (estimate.part17 if estimate.part22 >= float(stride2.dv) else 1.0)"
+        " if stride1.dv == 1 else 1.0) * float(bytes_of(T))))) + fitted.nest_spill_bytes *"
+        " ((estimate.part61 - estimate.part62) * float(config.warps * gpu.warp_size) *"
+        " float(max(estimate.part9 * cdiv(D, tile.d), estimate.part9, cdiv(R, tile.r), 1)))) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part64": "float(cdiv(estimate.part8, gpu.sms)) * estimate.part63 / rate.clock",
+    "estimate.part65": "config.stages if estimate.part31 > 1 else 1",
+    "estimate.part66": ESTIMATE_PART65,
+    "estimate.part67": ESTIMATE_PART66,
+    "estimate.part68": ESTIMATE_PART67,
+    "estimate.part69": (
+        "max(min(min(estimate.part26 if estimate.part66 < 16 else estimate.part66, 16, 16 // bytes_of(T))"
+        " if stride3.dv == 1 else 1, tile.g), min(min(estimate.part26 if estimate.part67 < 16"
+        " else estimate.part67, 16, 16 // bytes_of(T)) if stride2.dv == 1 else 1, tile.j),"
+        " min(min(estimate.part26 if estimate.part68 < 16 else estimate.part68, 16, 16 // bytes_of(T))"
+        " if stride1.dv == 1 else 1, tile.e))"
+    ),
+    "estimate.part70": (
+        "min(tile.i, cdiv(gpu.warp_size * estimate.part31, tile.j * tile.d)) *"
+        " min(tile.r, cdiv(gpu.warp_size * estimate.part31, tile.i * tile.j * tile.d))"
+    ),
+    "estimate.part71": (
+        "fitted.nest_prologue + (0.0 + estimate.part10 *"
+        " (fitted.nest_issue * float(estimate.part49 * 3 + estimate.part43 + estimate.part48) +"
+        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part43, estimate.part39)) +"
+        " (0.0 if min(estimate.part39, cdiv(tile.d * tile.i * tile.r * tile.g, config.warps * gpu.warp_size)) =="
+        " estimate.part31 else fitted.nest_conversion + fitted.nest_converted * float(estimate.part43))) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part48, estimate.part47)) +"
+        " (0.0 if min(estimate.part47, cdiv(tile.d * tile.j * tile.g, config.warps * gpu.warp_size)) =="
+        " estimate.part31 else fitted.nest_conversion + fitted.nest_converted * float(estimate.part48))) / 1.0) + 0.0"
+        " + (fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part65 > 1 else 0.0))) +"
+        " float(estimate.part9) * (fitted.nest_issue *"
+        " float(estimate.part33 * cdiv(tile.i, estimate.part41) + estimate.part60 * 3 + estimate.part52 *"
+        " (15 + (2 if given.bias else 0) + (29 if given.cap else 0)) + estimate.part54 * 3 + estimate.part59) +"
+        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part33 * cdiv(tile.i, estimate.part41), estimate.part50))"
+        " + (0.0 if min(estimate.part50, cdiv(tile.j * tile.i, config.warps * gpu.warp_size)) == 0"
+        " else fitted.nest_conversion + fitted.nest_converted * estimate.part51)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part52, estimate.part29)) / 1.0 if given.bias else 0.0) +"
+        " (fitted.nest_access * float(cdiv(estimate.part54, estimate.part53)) +"
+        " (0.0 if min(estimate.part53, cdiv(tile.i * tile.r * tile.g, config.warps * gpu.warp_size)) == 0"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part54))) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part59, estimate.part58)) +"
+        " (0.0 if min(estimate.part58, cdiv(tile.e * tile.i * tile.r * tile.g, config.warps * gpu.warp_size)) =="
+        " estimate.part31 else fitted.nest_conversion + fitted.nest_converted * float(estimate.part59))) / 1.0) +"
+        f" (0.0 + float(estimate.part52) * (fitted.nest_shuffle * log2(float({MIN_18})) +"
+        f" (fitted.nest_across_warps if estimate.part40 > {MIN_18} else 0.0)) * 1.0) + (fitted.nest_step / 1.0 + 0.0))"
+        " + float(cdiv(R, tile.r)) * (fitted.nest_issue * float(cdiv(tile.r, estimate.part42) * estimate.part34) +"
+        " 0.0 + 0.0 + (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
+        " (fitted.nest_issue * float(estimate.part34) +"
+        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part32 * estimate.part33 * estimate.part34,"
+        " estimate.part69)) + (0.0 if min(estimate.part69,"
+        " cdiv(tile.e * tile.j * tile.g, config.warps * gpu.warp_size)) == estimate.part31"
+        " else fitted.nest_conversion + fitted.nest_converted * estimate.part35)) / 1.0) +"
+        " (0.0 + estimate.part35 * (fitted.nest_shuffle * log2(float(estimate.part70)) +"
+        " (fitted.nest_across_warps if estimate.part41 * estimate.part42 > estimate.part70 else 0.0)) * 1.0) + 0.0))"
+    ),
+    "estimate.part72": (
+        "float(cdiv(estimate.part8, gpu.sms) * config.warps * gpu.warp_size) * estimate.part71 / rate.lanes /"
+        " rate.clock"
+    ),
+    "estimate.part73": (
+        "max(float(cdiv(estimate.part8, gpu.sms)) /"
+        f" max(min(min({MIN_4} / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
+        " max(max(max(float(estimate.part65 - 1) * (0.0 + estimate.part15 + estimate.part18), 0.0 *"
+        " (0.0 + estimate.part19 + (estimate.part20 if given.bias else 0.0) + estimate.part21 + estimate.part23)),"
+        " 0.0), 1.0)), 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part74": "1.0 * (1.0 + fitted.nest_pipelined * 0.0)",
+    "estimate.part75": (
+        "0.0 + estimate.part10 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part65 - 1)))) +"
+        " float(estimate.part9) * (1.0 / estimate.part74) + float(cdiv(R, tile.r)) * (0.0 / estimate.part74) + 1.0 *"
+        " (0.0 / estimate.part74)"
+    ),
+    "estimate.part76": "float(estimate.part8) * fitted.nest_dispatch / rate.clock",
+    "fitted.nest_l1_hit": "0.235",
+    "fitted.nest_step": "24.6",
+    "fitted.nest_staged": "21.1",
+    "invariance.columns": "E",
+}
+MAX_8 = "max(tile.i * tile.j * tile.d, tile.i * tile.j * tile.e)"
+MAX_9 = "max(tile.r * tile.i * tile.j * tile.d, tile.r * tile.i * tile.j * tile.e)"
+MIN_19 = f"min(2 * gpu.tile // {MAX_9}, G * B * cdiv(J, tile.j) * cdiv(E, tile.e) // (2 * gpu.sms))"
+LOOPED = runtime.Variant(
+    name="looped",
+    digest="6dbef6af6749",
+    applies=(
+        f"not (D <= 1024 and E <= {PART_11} and R > 0 or (B * G * R * J * I if given.bias else 0) <= 16 * {MAX_6}"
+        f" and D <= 1024 and E <= {PART_11} and R > 0)"
+    ),
+    preferred="True",
+    knobs=(
+        runtime.Knob(
+            "tile.d",
+            TILE_I_1_VALUES,
+            "fit(D, min(2 * gpu.tile, 64))",
+            alternatives=(
+                (
+                    "fit(D, min(2 * gpu.tile, 64 if 8 * D >= 448 * cdiv(D, 64) else 32"
+                    " if 8 * D >= 224 * cdiv(D, 32) else 16)"
+                    " if 5 * D < 4 * fit(D, min(2 * gpu.tile, 64)) * cdiv(D, fit(D, min(2 * gpu.tile, 64)))"
+                    " else min(2 * gpu.tile, 64))"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "tile.e",
+            TILE_I_1_VALUES,
+            "fit(E, min(2 * gpu.tile, 64))",
+            alternatives=(
+                (
+                    "fit(E, min(2 * gpu.tile, 64 if 8 * E >= 448 * cdiv(E, 64) else 32"
+                    " if 8 * E >= 224 * cdiv(E, 32) else 16)"
+                    " if 5 * E < 4 * fit(E, min(2 * gpu.tile, 64)) * cdiv(E, fit(E, min(2 * gpu.tile, 64)))"
+                    " else min(2 * gpu.tile, 64))"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "tile.j",
+            TILE_I_1_VALUES,
+            "fit(J, 2 * gpu.tile // max(tile.d, tile.e))",
+            alternatives=(
+                "fit(J, min(2 * gpu.tile // max(tile.d, tile.e), 256))",
+                "fit(J, min(2 * gpu.tile // max(tile.d, tile.e), 64))",
+                (
+                    "fit(J, min(2 * gpu.tile // max(tile.d, tile.e), 64 if 8 * J >= 448 * cdiv(J, 64) else 32"
+                    " if 8 * J >= 224 * cdiv(J, 32) else 16)"
+                    " if 5 * J < 4 * fit(J, 2 * gpu.tile // max(tile.d, tile.e)) *"
+                    " cdiv(J, fit(J, 2 * gpu.tile // max(tile.d, tile.e))) else 2 * gpu.tile // max(tile.d, tile.e))"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "tile.i",
+            TILE_I_1_VALUES,
+            "fit(I, 2 * gpu.tile // max(tile.j * tile.d, tile.j * tile.e))",
+            alternatives=(
+                (
+                    "fit(I, min(2 * gpu.tile // max(tile.j * tile.d, tile.j * tile.e), gpu.tile // 2 //"
+                    " max(tile.j * tile.d, tile.j * tile.e)))"
+                ),
+                "fit(I, 2 * gpu.tile // max(tile.j * tile.d, tile.j * tile.e) // 16)",
+            ),
+        ),
+        runtime.Knob(
+            "tile.r",
+            TILE_I_1_VALUES,
+            f"fit(R, 2 * gpu.tile // {MAX_8})",
+            alternatives=(
+                f"fit(R, min(2 * gpu.tile // {MAX_8}, gpu.tile // 2 // {MAX_8}))",
+                f"fit(R, 4 * (2 * gpu.tile // {MAX_8}))",
+            ),
+        ),
+        runtime.Knob(
+            "tile.g",
+            TILE_I_1_VALUES,
+            f"fit(G, {MIN_19})",
+            alternatives=(
+                (
+                    f"fit(G, min(2 * gpu.tile // {MAX_9}, gpu.tile // 2 // {MAX_9}, G * B * cdiv(J, tile.j) *"
+                    " cdiv(E, tile.e) // (2 * gpu.sms)))"
+                ),
+                f"fit(G, 4 * {MIN_19})",
+            ),
+        ),
+        runtime.Knob(
+            "warps",
+            (1, 2, 4, 8, 16, 32),
+            (
+                "fit(32, launch.elements // 1024) if gpu.tile < launch.elements"
+                " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
+            ),
+            alternatives=(
+                "fit(32, launch.elements // 1024)",
+            ),
+        ),
+        runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 2048 else 1"),
+        runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
+        runtime.Knob(
+            "overlap",
+            ("none", "late", "early", "prefetch"),
+            (
+                f"('late' if (B * cdiv(G, tile.g) * cdiv(J, tile.j) * cdiv(E, tile.e) * {LAUNCH_ELEMENTS} > 16384 *"
+                " gpu.sms or cdiv(R, tile.r) > 2) and B * cdiv(G, tile.g) * cdiv(J, tile.j) * cdiv(E, tile.e) *"
+                f" {LAUNCH_ELEMENTS} <= 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none'"
+            ),
+        ),
+    ),
+    estimate=(
+        "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
+        " overlapped(fitted.nest_dram * (0.0 + estimate.part2 + estimate.part3 + estimate.part4 +"
+        " (estimate.part5 if given.bias else 0.0) + estimate.part6 + estimate.part7 +"
+        " (0.0 + float(B * G * J * E * bytes_of(T)))) / rate.memory, estimate.part64, estimate.part72,"
+        " (estimate.part73 * (estimate.part75 * fitted.nest_memory_latency +"
+        " (0.0 + float(estimate.part9) * (0.0 + log2(float(estimate.part40)) * 1.0) + 0.0 + 1.0 *"
+        " (0.0 + log2(float(estimate.part41 * estimate.part42)) * 1.0)) * fitted.nest_shuffle_latency +"
+        " estimate.part71 * max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part63) +"
+        " max(estimate.part73 * estimate.part75 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part76) +"
+        " fitted.nest_not_overlapped * (estimate.part64 + estimate.part72 + estimate.part76))"
+    ),
+    terms=(
+        *SHARED_TERMS_5.items(), *SHARED_TERMS_7.items(), *SHARED_TERMS_8.items(), *SHARED_TERMS_13.items(),
+        *LOOPED_TERMS.items(),
+    ),
+    legal=(
+        "max(launch.elements, 1) <= 65536",
+        "config.warps * gpu.warp_size <= 1024",
+        "gpu.pdl or config.overlap == 'none'",
+    ),
+    sensible=(
+        "tile.d <= next_power_of_2(D)",
+        "tile.e <= next_power_of_2(E)",
+        "tile.j <= next_power_of_2(J)",
+        "tile.i <= next_power_of_2(I)",
+        "tile.r <= next_power_of_2(R)",
+        "tile.g <= next_power_of_2(G)",
+        (
+            "min(64, next_power_of_2(D) * next_power_of_2(E) * next_power_of_2(J) * next_power_of_2(I) *"
+            " next_power_of_2(R) * next_power_of_2(G)) <= launch.elements"
+        ),
+        "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
+        "launch.elements <= 128 * config.warps * gpu.warp_size",
+    ),
+    launches=(
+        runtime.Launch(
+            "masked_attention_backward_dv_looped",
+            programs=ESTIMATE_PART8,
+            warps="config.warps",
+            pdl=PDL,
+            tensors=("do", "saved_lse", "q", "k", "mask", "bias", "dv"),
+            scalars=("cap", "scale"),
+            values=(
+                "tiles(E, tile.e)", "tiles(J, tile.j)", "tiles(G, tile.g)", "J", "E", "I", "D", "G", "R",
+                "dtype(call.int)", "tile.g", "tile.j", f"{ESTIMATE_PART25} if {ESTIMATE_PART25} < 16 else 1",
+                "divides(tile.j, J)", "tile.e", "divides(tile.e, E)", "config.overlap", "tile.r", "tile.i",
+                "given.bias", "tile.d", "config.stages", "divides(tile.d, D)", "given.cap", "dtype(T)",
+                "'evict_first' if config.cache == 'bypass' else ''",
+            ),
+        ),
+    ),
+)
+ESTIMATE_PART7_1_2 = (
+    "gcd(16, j_slab_length, I, stride4.bias if given.bias else 0, stride3.bias if given.bias else 0, stride2.bias"
+    " if given.bias else 0, stride5.bias_copy_2 if given.bias else 0, stride4.bias_copy_2 if given.bias"
+    " else 0, stride3.bias_copy_2 if given.bias else 0, stride2.bias_copy_2 if given.bias else 0)"
+)
+STREAM_WORKS_2 = "tiles(j_slab_length, tile.j) * tiles(B, 1) * tiles(G, 1) * split.i_r"
+MAX_10 = "max(cdiv(B * G * R * J * I if given.bias else 0, max(J, 1)), 1)"
+MIN_20 = f"min(max(134217728 // {MAX_10}, 256), 16 * {MAX_6} // {MAX_10}, J // 2)"
+SLABS_J_OPERANDS_STREAM_TERMS = {
+    "aligned.bias_copy_2": "True",
+    "bytes.bias_copy_2": "bytes_of(T)",
+    "stride5.bias_copy_2": "G * R * j_slab_length * cdiv(I, 16) * 16 if B > 1 else 0",
+    "stride4.bias_copy_2": "R * j_slab_length * cdiv(I, 16) * 16 if G > 1 else 0",
+    "stride3.bias_copy_2": "j_slab_length * cdiv(I, 16) * 16 if R > 1 else 0",
+    "stride2.bias_copy_2": "cdiv(I, 16) * 16 if j_slab_length > 1 else 0",
+    "stride1.bias_copy_2": "1 if I > 1 else 0",
+    "span.bias_copy_2": "B * G * R * j_slab_length * cdiv(I, 16) * 16",
+    "estimate.part0_1": "B * G * R * j_slab_length * I",
+    "estimate.part1_1": (
+        "tiles(B, 1) * tiles(G, 1) * tiles(R, tile.r_1) * tiles(j_slab_length, tile.j_1) * tiles(I, tile.i_1)"
+    ),
+    "estimate.part3_1": "float(max(j_slab_length, 1)) / float(cdiv(max(j_slab_length, 1), tile.j_1))",
+    "estimate.part7_1": ESTIMATE_PART7_1_2,
+    "estimate.part10_1": (
+        "gcd(16, stride4.bias if given.bias else 0, stride3.bias if given.bias else 0, stride2.bias if given.bias"
+        " else 0, j_slab_length)"
+    ),
+    "estimate.part11_1": (
+        f"max({MIN_12}, {MIN_13}, min(min(estimate.part8_1 if estimate.part10_1 < 16"
+        " else estimate.part10_1, gcd(16, j_slab_start), 16 // bytes_of(T)) if stride1.bias == 1 else 1, tile.j_1))"
+    ),
+    "estimate.part13_1": CDIV_2,
+    "estimate.part14_1": ESTIMATE_PART13_1,
+    "estimate.part15_1": f"{CDIV} * estimate.part13_1 * estimate.part14_1",
+    "estimate.part16_1": (
+        f"16.0 + (0.0 + ({PART_52} * float(estimate.part15_1) if given.bias else 0.0) + 0.0 + fitted.nest_registers *"
+        " float(estimate.part15_1)) + 1.0"
+    ),
+    "estimate.part17_1": "min(min(estimate.part16_1, 255.0), rate.registers / float(config.warps_1 * gpu.warp_size))",
+    "estimate.part18_1": (
+        f"(0.0 + 1.0 * (0.0 + {PART_53} * 1.0 / 1.0 +"
+        " (estimate.part5_1 * (1.0 + fitted.nest_store_run /"
+        " (max(max(max(1.0, estimate.part4_1 if stride3.bias_copy_2 == 1 else 1.0), estimate.part3_1 *"
+        " (estimate.part4_1 if estimate.part3_1 >= float(stride3.bias_copy_2) else 1.0)"
+        " if stride2.bias_copy_2 == 1 else 1.0), estimate.part2_1 *"
+        " (estimate.part3_1 if estimate.part2_1 >= float(stride2.bias_copy_2) else 1.0)"
+        " if stride1.bias_copy_2 == 1 else 1.0) * float(bytes_of(T)))) if given.bias else 0.0)) +"
+        " fitted.nest_spill_bytes * ((estimate.part16_1 - estimate.part17_1) * float(config.warps_1 * gpu.warp_size)"
+        " * 1.0)) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part19_1": "float(cdiv(estimate.part1_1, gpu.sms)) * estimate.part18_1 / rate.clock",
+    "estimate.part20_1": (
+        "gcd(16, stride5.bias_copy_2 if given.bias else 0, stride4.bias_copy_2 if given.bias"
+        " else 0, stride2.bias_copy_2 if given.bias else 0, stride1.bias_copy_2 if given.bias else 0, R)"
+    ),
+    "estimate.part21_1": (
+        "gcd(16, stride5.bias_copy_2 if given.bias else 0, stride4.bias_copy_2 if given.bias"
+        " else 0, stride3.bias_copy_2 if given.bias else 0, stride1.bias_copy_2 if given.bias else 0, j_slab_length)"
+    ),
+    "estimate.part22_1": (
+        "gcd(16, stride5.bias_copy_2 if given.bias else 0, stride4.bias_copy_2 if given.bias"
+        " else 0, stride3.bias_copy_2 if given.bias else 0, stride2.bias_copy_2 if given.bias else 0, I)"
+    ),
+    "estimate.part23_1": (
+        f"max(min({MIN_14} if stride3.bias_copy_2 == 1 else 1, tile.r_1),"
+        f" min({MIN_15} if stride2.bias_copy_2 == 1 else 1, tile.j_1),"
+        " min(min(estimate.part8_1 if estimate.part22_1 < 16 else estimate.part22_1, 16, 16 // bytes_of(T))"
+        " if stride1.bias_copy_2 == 1 else 1, tile.i_1))"
+    ),
+    "estimate.part24_1": (
+        "fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue *"
+        " float(1 + estimate.part14_1 + estimate.part13_1 + estimate.part15_1) +"
+        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part15_1, estimate.part11_1)) / 1.0 if given.bias"
+        " else 0.0) + ((fitted.nest_access * float(cdiv(estimate.part15_1, estimate.part23_1)) +"
+        f" (0.0 if min(estimate.part23_1, {CDIV_3}) == estimate.part12_1"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part15_1))) / 1.0 if given.bias"
+        " else 0.0)) + 0.0 + 0.0))"
+    ),
+    "estimate.part25_1": f"{FLOAT_4} * estimate.part24_1 / rate.lanes / rate.clock",
+    "estimate.part26_1": (
+        "max(float(cdiv(estimate.part1_1, gpu.sms)) /"
+        " max(min(min(min(rate.registers / estimate.part17_1, rate.threads) / float(config.warps_1 * gpu.warp_size),"
+        f" float(gpu.shared_bytes) / {MAX_5}), 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part27_1": ESTIMATE_PART73,
+    "estimate.part28_1": ESTIMATE_PART27_1,
+    "stride5.partial_sum": "B * G * j_slab_length * E if split.i_r > 1 else 0",
+    "stride4.partial_sum": "G * j_slab_length * E if B > 1 else 0",
+    "stride3.partial_sum": "j_slab_length * E if G > 1 else 0",
+    "stride2.partial_sum": "E if j_slab_length > 1 else 0",
+    "stream.rows": "max(j_slab_length, 1)",
+    "stream.works": STREAM_WORKS_2,
+    "estimate.part11": "stream.mean_seen + 64 < stream.most_seen or j_slab_length > 1",
+    "estimate.part16": (
+        f"max(min((({MAX} if j_slab_length > 1 else float(stream.mean_seen)) + {FLOAT} / 2.0) / float(tile.i_r),"
+        " float(estimate.part15)) / float(split.i_r), 1.0) if estimate.part11"
+        " else float(cdiv(estimate.part15, split.i_r))"
+    ),
+    "estimate.part44": "B * G * j_slab_length * E",
+    "estimate.part45": "float(min(estimate.part44 * split.i_r, split.i_r * B * G * j_slab_length * E) * 4)",
+    "estimate.part46": "estimate.part12 * tiles(j_slab_length, 1) * tiles(E, estimate.part42)",
+    "estimate.part48": "float(max(j_slab_length, 1)) / float(max(j_slab_length, 1))",
+    "estimate.part54": (
+        "gcd(16, stride5.partial_sum, stride4.partial_sum, stride3.partial_sum, stride1.partial_sum, j_slab_length)"
+    ),
+    "estimate.part66": "gcd(16, stride4.dv, stride3.dv, stride1.dv, j_slab_length)",
+    "estimate.part68": (
+        f"max({MIN}, min(min(1 if estimate.part66 < 16 else estimate.part66, gcd(16, j_slab_start), 16 // bytes_of(T))"
+        f" if stride2.dv == 1 else 1, 1), {MIN_2})"
+    ),
+    "estimate.part70": (
+        "fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue *"
+        f" float(cdiv(1, min(1, estimate.part58)) + estimate.part60 * 3) + {PART_2} + {PART_3} + 0.0))"
+    ),
+    "invariance.outgrows_plan": "True",
+    "slab.step": f"max({MIN_20} // 256 * 256 if {MIN_20} >= 256 else {MIN_20} // 16 * 16, max(cdiv(J, 4096), 1) * 16)",
+    "slab.count": "max(cdiv(J, slab.step), 1)",
+    "slab.number": "0",
+    "j_slab_start": "slab.number * slab.step",
+    "j_slab_length": "min(slab.step, J - j_slab_start)",
+}
+MAX_11 = "max(512, B * G * R * j_slab_length * I // (2 * gpu.sms))"
+TILE_J_1_DEFAULT = f"fit(j_slab_length, min(gpu.tile, {MAX_11}) // tile.i_1)"
+SLABS_J_OPERANDS_STREAM = runtime.Variant(
+    name="slabs_j_operands_stream",
+    digest="b62b929a6a72",
+    applies=(
+        f"(B * G * R * j_slab_length * I if given.bias else 0) <= 16 * {MAX_6} and D <= 1024 and E <= {PART_11}"
+        " and R > 0"
+    ),
+    preferred=(
+        f"(B * G * R * J * I if given.bias else 0) > 16 * {MAX_6}"
+        " or (B * G * R * J * I if given.bias else 0) > 134217728 and J >= 512"
+    ),
+    knobs=(
+        runtime.Knob(
+            "tile.i_1",
+            TILE_I_1_VALUES,
+            f"fit(I, min(gpu.tile, {MAX_11}, 64))",
+            alternatives=(
+                (
+                    f"fit(I, min(gpu.tile, {MAX_11}, 64 if 8 * I >= 448 * cdiv(I, 64) else 32"
+                    " if 8 * I >= 224 * cdiv(I, 32) else 16)"
+                    f" if 5 * I < 4 * fit(I, min(gpu.tile, {MAX_11}, 64)) *"
+                    f" cdiv(I, fit(I, min(gpu.tile, {MAX_11}, 64))) else min(gpu.tile, {MAX_11}, 64))"
+                ),
+            ),
+            group="_1",
+        ),
+        runtime.Knob(
+            "cache_1",
+            ("default", "stream", "bypass"),
+            "'stream' if 0.0 + float(B * G * R * j_slab_length * I * bytes_of(T)) <= rate.l2_bytes else 'default'",
+            group="_1",
+        ),
+        ORDER_1_KNOB,
+        runtime.Knob(
+            "tile.j_1",
+            TILE_I_1_VALUES,
+            TILE_J_1_DEFAULT,
+            alternatives=(
+                (
+                    f"fit(j_slab_length, min(min(gpu.tile, {MAX_11}) // tile.i_1, 64)"
+                    f" if 5 * j_slab_length < 4 * {TILE_J_1_DEFAULT} * cdiv(j_slab_length, {TILE_J_1_DEFAULT})"
+                    f" else min(gpu.tile, {MAX_11}) // tile.i_1)"
+                ),
+                (
+                    f"fit(j_slab_length, min(min(gpu.tile, {MAX_11}) // tile.i_1, 64"
+                    " if 8 * j_slab_length >= 448 * cdiv(j_slab_length, 64) else 32"
+                    " if 8 * j_slab_length >= 224 * cdiv(j_slab_length, 32) else 16)"
+                    f" if 5 * j_slab_length < 4 * {TILE_J_1_DEFAULT} * cdiv(j_slab_length, {TILE_J_1_DEFAULT})"
+                    f" else min(gpu.tile, {MAX_11}) // tile.i_1)"
+                ),
+            ),
+            group="_1",
+        ),
+        runtime.Knob(
+            "tile.r_1",
+            TILE_I_1_VALUES,
+            f"fit(R, min(gpu.tile, {MAX_11}) // (tile.j_1 * tile.i_1))",
+            group="_1",
+        ),
+        WARPS_1_KNOB,
+        runtime.Knob(
+            "overlap_1",
+            ("none", "late", "early", "prefetch"),
+            (
+                "('late' if B * G * cdiv(R, tile.r_1) * cdiv(j_slab_length, tile.j_1) * cdiv(I, tile.i_1) * tile.r_1 *"
+                " tile.j_1 * tile.i_1 > 16384 * gpu.sms"
+                " and B * G * cdiv(R, tile.r_1) * cdiv(j_slab_length, tile.j_1) * cdiv(I, tile.i_1) * tile.r_1 *"
+                " tile.j_1 * tile.i_1 <= 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none'"
+            ),
+            group="_1",
+        ),
+        OPERANDS_KNOB,
+        TILE_J_KNOB,
+        runtime.Knob(
+            "tile.i_r",
+            (16, 32, 64, 128, 256),
+            TILE_I_R_DEFAULT,
+            alternatives=(
+                (
+                    f"max(fit(32, {PART_13} // {PART_14}), 16) if tile.j > 16 and 4 * {MAX_2} > gpu.sms"
+                    " and (tile.j < 64 or stream.key_bytes > 512 or stream.columns <= 32"
+                    " or (stream.most_seen < stream.columns or j_slab_length > 1)"
+                    f" and {TILE_I_R_DEFAULT} < stream.columns) else {TILE_I_R_DEFAULT}"
+                ),
+                (
+                    f"max(fit(128, {PART_13} // {PART_14}), 16) if tile.j > 16 and 4 * {MAX_2} > gpu.sms"
+                    " and not (tile.j >= 64 and ((stride2.bias_copy_2 % 16 if given.bias else 0) > 0"
+                    f" or stride2.mask % 16 > 0)) else {TILE_I_R_DEFAULT}"
+                ),
+            ),
+        ),
+        WARPS_KNOB,
+        STAGES_KNOB,
+        REGISTERS_KNOB,
+        runtime.Knob(
+            "group",
+            (1, 8, 64, 512),
+            (
+                "(64 if (stream.mean_seen + 64 < stream.most_seen or j_slab_length > 1)"
+                f" and tiles(B, 1) * tiles(G, 1) > 8 and {FLOAT_3} <= rate.l2_bytes else 8)"
+                " if tiles(B, 1) * tiles(G, 1) > 1 else 1"
+            ),
+        ),
+        SPLIT_I_R_KNOB,
+        MERGE_KNOB,
+        OVERLAP_KNOB,
+    ),
+    estimate=(
+        f"float(slab.count) * (0.0 + ({PART_55} / rate.clock +"
+        f" overlapped(fitted.nest_dram * {PART_56} / rate.memory, estimate.part19_1, estimate.part25_1,"
+        " (estimate.part26_1 * (estimate.part27_1 * fitted.nest_memory_latency + 0.0 * fitted.nest_shuffle_latency +"
+        f" estimate.part24_1 * {MAX_7} + estimate.part18_1) + max(estimate.part26_1 * estimate.part27_1 - 1.0, 0.0) *"
+        " fitted.nest_queueing) / rate.clock, estimate.part28_1) + fitted.nest_not_overlapped *"
+        " (estimate.part19_1 + estimate.part25_1 + estimate.part28_1) if given.bias else 0.0) +"
+        f" (0.0 + {PART_16} + {PART_17} + {PART_18} + {PART_19} + {PART_20} +"
+        f" ({PART_21} / rate.clock + overlapped(fitted.nest_dram *"
+        f" (0.0 + estimate.part45 * {MAX_4} + (0.0 + float(min(estimate.part44, B * G * J * E) * bytes_of(T)))) /"
+        f" rate.memory, estimate.part64, estimate.part71, {PART_22} / rate.clock, estimate.part74) +"
+        f" fitted.nest_not_overlapped * {PART_23} if split.i_r > 1 else 0.0)))"
+    ),
+    slabs="slab.count",
+    terms=(
+        *SHARED_TERMS_2.items(), *SHARED_TERMS_3.items(), *SHARED_TERMS_5.items(), *SHARED_TERMS_6.items(),
+        *SHARED_TERMS_7.items(), *SHARED_TERMS_8.items(), *SHARED_TERMS_11.items(), *SHARED_TERMS_12.items(),
+        *SLABS_J_OPERANDS_STREAM_TERMS.items(),
+    ),
+    legal=LEGAL_4,
+    sensible=(
+        SENSIBLE,
+        SENSIBLE_2,
+        SENSIBLE_3,
+        SENSIBLE_4,
+        SENSIBLE_5,
+        SENSIBLE_6,
+        SENSIBLE_7,
+        "tile.j < 64 or config.warps >= 4",
+        SENSIBLE_8,
+        SENSIBLE_9,
+        SENSIBLE_10,
+        SENSIBLE_11,
+        SENSIBLE_12,
+        "tile.i_1 <= next_power_of_2(I)",
+        "tile.j_1 <= next_power_of_2(j_slab_length)",
+        "tile.r_1 <= next_power_of_2(R)",
+        "min(64, next_power_of_2(I) * next_power_of_2(j_slab_length) * next_power_of_2(R)) <= launch.elements_1",
+        SENSIBLE_14,
+        SENSIBLE_15,
+    ),
+    scratch=(
+        runtime.Tensor(
+            "bias_copy_2",
+            "T",
+            ("B", "G", "R", "j_slab_length", "I"),
+            role="scratch",
+            exists="given.bias",
+            strides=(
+                "G * R * j_slab_length * cdiv(I, 16) * 16", "R * j_slab_length * cdiv(I, 16) * 16",
+                "j_slab_length * cdiv(I, 16) * 16", "cdiv(I, 16) * 16", "1",
+            ),
+        ),
+        K_ALIGNED_TENSOR,
+        Q_ALIGNED_TENSOR,
+        DO_ALIGNED_TENSOR,
+        runtime.Tensor(
+            "partial_sum",
+            "f32",
+            ("split.i_r", "B", "G", "j_slab_length", "E"),
+            role="scratch",
+            exists="split.i_r > 1",
+        ),
+        REDO_FLAGS_TENSOR,
+    ),
+    launches=(
+        runtime.Launch(
+            "masked_attention_backward_dv_bias_copy_2_tiled",
+            programs=(
+                "tiles(B, 1) * tiles(G, 1) * tiles(R, tile.r_1) * tiles(j_slab_length, tile.j_1) * tiles(I, tile.i_1)"
+                " if given.bias else 0"
+            ),
+            warps="config.warps_1",
+            pdl=PDL_2,
+            tensors=("bias", "bias_copy_2"),
+            scalars=(),
+            values=(
+                "tiles(B, 1)", "tiles(I, tile.i_1)", "tiles(j_slab_length, tile.j_1)", "tiles(R, tile.r_1)",
+                "tiles(G, 1)", "I", "j_slab_start", "R", "j_slab_length", "config.order_1 == 'outer'",
+                "dtype(call.int)", "tile.r_1", "tile.j_1", f"{ESTIMATE_PART7_1_2} if {ESTIMATE_PART7_1_2} < 16 else 1",
+                "divides(tile.j_1, j_slab_length)", "tile.i_1", "divides(tile.i_1, I)", "config.overlap_1",
+                "gpu.sms * (64 // config.warps_1)", "given.bias", "cdiv(tile.j_1, 16)", "given.bias", "dtype(T)",
+            ),
+        ),
+        MASKED_ATTENTION_BACKWARD_DV_STREAM_ALIGN_LAUNCH,
+        MASKED_ATTENTION_BACKWARD_DV_STREAM_ALIGN_2_LAUNCH,
+        MASKED_ATTENTION_BACKWARD_DV_STREAM_ALIGN_3_LAUNCH,
+        runtime.Launch(
+            "masked_attention_backward_dv_slabs_j_operands_stream",
+            programs=STREAM_WORKS_2,
+            warps="config.warps",
+            pdl=PDL,
+            tensors=(
+                "do_aligned", "saved_lse", "q_aligned", "k_aligned", "mask", "dv", "bias_copy_2", "redo_flags",
+                "partial_sum",
+            ),
+            scalars=("cap", "scale"),
+            values=(
+                "j_slab_start", "D", "I", "E", "tiles(j_slab_length, tile.j)", "split.i_r", "tiles(B, 1) * tiles(G, 1)",
+                "config.group", "tiles(G, 1)", "j_slab_length", "stream.head_multiple", VALUE, "dtype(call.int)",
+                "tile.j", "main_tile(D, max(32 // bytes_of(T), 16))", "main_tile(D, max(32 // bytes_of(T), 16)) <= D",
+                "rest_tile(D, max(32 // bytes_of(T), 16))", "R", "tile.i_r", "split.i_r > 1",
+                "max(next_power_of_2(E), 16)", "64", VALUE_2, "max(min(0, tile.j), 1)", "config.stages", "given.bias",
+                "'tf32x3' if gpu.capability > 0 else 'ieee'", "given.bias", "given.cap",
+                "max(next_power_of_2(E), 16) <= E", "dtype(T)", "stream.redo_launch",
+            ),
+            options=OPTIONS,
+        ),
+        runtime.Launch(
+            "masked_attention_backward_dv_slabs_j_operands_stream_redo",
+            programs=PROGRAMS,
+            is_rare=True,
+            warps="config.warps",
+            pdl=PDL,
+            tensors=(
+                "do_aligned", "saved_lse", "q_aligned", "k_aligned", "mask", "dv", "redo_flags", "bias_copy_2",
+                "partial_sum",
+            ),
+            scalars=("cap", "scale"),
+            values=(
+                "j_slab_start", "D", "I", "E", "stream.works", "tiles(j_slab_length, tile.j)", "split.i_r",
+                "tiles(B, 1) * tiles(G, 1)", "config.group", "tiles(G, 1)", "j_slab_length", "stream.head_multiple",
+                VALUE, "dtype(call.int)", "tile.j", "main_tile(D, max(32 // bytes_of(T), 16))",
+                "main_tile(D, max(32 // bytes_of(T), 16)) <= D", "rest_tile(D, max(32 // bytes_of(T), 16))", "R",
+                "tile.i_r", "split.i_r > 1", "max(next_power_of_2(E), 16)", "given.bias",
+                "'tf32x3' if gpu.capability > 0 else 'ieee'", "given.bias", "given.cap",
+                "max(next_power_of_2(E), 16) <= E", "dtype(T)",
+            ),
+        ),
+        runtime.Launch(
+            "masked_attention_backward_dv_slabs_j_operands_stream_merge",
+            programs=f"tiles(B, 1) * tiles(G, 1) * tiles(j_slab_length, 1) * tiles(E, {FIT_7}) if split.i_r > 1 else 0",
+            warps=f"fit(8, {PART_25} * {FIT_7} // 1024)",
+            pdl="config.overlap != 'none'",
+            tensors=("dv", "partial_sum"),
+            scalars=(),
+            values=(
+                f"tiles(E, {FIT_7})", "tiles(j_slab_length, 1)", "tiles(G, 1)", "j_slab_length", "E", "j_slab_start",
+                "G", "split.i_r", "dtype(call.int)", "1", "1", FIT_7, f"divides({FIT_7}, E)", ESTIMATE_PART41,
+                "config.overlap", "dtype(T)",
+            ),
+        ),
+    ),
+)
 DESCRIPTION = runtime.Description(
     name="masked_attention_backward_dv",
     digest="0dbefb38b223",
@@ -28,7349 +2496,5 @@ DESCRIPTION = runtime.Description(
         ),
     ),
     multiplied=("T",),
-    variants=(
-        runtime.Variant(
-            name="stream",
-            digest="9a9a82dacec5",
-            applies="D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 and bytes_of(T) <= 2 else 512) and R > 0",
-            preferred="True",
-            knobs=(
-                runtime.Knob(
-                    "operands",
-                    ("given", "aligned"),
-                    (
-                        "'given' if D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 and bytes_of(T) <= 2"
-                        " else 512) and R > 0 else 'aligned'"
-                    ),
-                    alternatives=(
-                        (
-                            "'aligned' if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                            " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0)"
-                            " or not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                            " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0)"
-                            " or not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                            " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0) else 'given'"
-                            " if D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 and bytes_of(T) <= 2 else 512)"
-                            " and R > 0 else 'aligned'"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.j",
-                    (16, 32, 64, 128, 256),
-                    (
-                        "fit(16 if stream.rows <= 16 else 64,"
-                        " min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes)))"
-                    ),
-                    alternatives=(
-                        (
-                            "min(fit(16 if stream.rows <= 16"
-                            " else 64, min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes))), 16"
-                            " if stream.width > 256 and tiles(B, 1) * tiles(G, 1) * stream.rows <= 2 * gpu.sms"
-                            " else 32) if stream.rows <= 32 and tiles(B, 1) * tiles(G, 1) > gpu.sms"
-                            " or stream.width > 256 else fit(128,"
-                            " min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes)))"
-                            " if stream.rows >= 512 and (stream.width > 128 or gpu.capability != 90)"
-                            " else fit(16 if stream.rows <= 16"
-                            " else 64, min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes)))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.i_r",
-                    (16, 32, 64, 128, 256),
-                    (
-                        "max(fit(64 if tile.j > 32 or 4 *"
-                        " max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1) > gpu.sms"
-                        " or stream.key_bytes > 256 else 128,"
-                        " (min((gpu.shared_bytes * 7 // 8 - tile.j * stream.query_bytes) // 2, 65536)"
-                        " if tile.j < 64 else (gpu.shared_bytes * 7 // 8 - tile.j * stream.query_bytes) // 2) //"
-                        " (stream.key_bytes + tile.j * ((bytes_of(T) if given.bias else 0) + 1))), 16)"
-                    ),
-                    alternatives=(
-                        (
-                            "max(fit(32, (min((gpu.shared_bytes * 7 // 8 - tile.j * stream.query_bytes) // 2, 65536)"
-                            " if tile.j < 64 else (gpu.shared_bytes * 7 // 8 - tile.j * stream.query_bytes) // 2) //"
-                            " (stream.key_bytes + tile.j * ((bytes_of(T) if given.bias else 0) + 1))), 16)"
-                            " if tile.j > 16 and 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1) >"
-                            " gpu.sms and (tile.j < 64 or stream.key_bytes > 512 or stream.columns <= 32"
-                            " or (stream.most_seen < stream.columns or J > 1)"
-                            " and max(fit(64 if tile.j > 32"
-                            " or 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1) > gpu.sms"
-                            " or stream.key_bytes > 256 else 128,"
-                            " (min((gpu.shared_bytes * 7 // 8 - tile.j * stream.query_bytes) // 2, 65536)"
-                            " if tile.j < 64 else (gpu.shared_bytes * 7 // 8 - tile.j * stream.query_bytes) // 2) //"
-                            " (stream.key_bytes + tile.j * ((bytes_of(T) if given.bias else 0) + 1))), 16) <"
-                            " stream.columns) else max(fit(64 if tile.j > 32"
-                            " or 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1) > gpu.sms"
-                            " or stream.key_bytes > 256 else 128,"
-                            " (min((gpu.shared_bytes * 7 // 8 - tile.j * stream.query_bytes) // 2, 65536)"
-                            " if tile.j < 64 else (gpu.shared_bytes * 7 // 8 - tile.j * stream.query_bytes) // 2) //"
-                            " (stream.key_bytes + tile.j * ((bytes_of(T) if given.bias else 0) + 1))), 16)"
-                        ),
-                        (
-                            "max(fit(128, (min((gpu.shared_bytes * 7 // 8 - tile.j * stream.query_bytes) // 2, 65536)"
-                            " if tile.j < 64 else (gpu.shared_bytes * 7 // 8 - tile.j * stream.query_bytes) // 2) //"
-                            " (stream.key_bytes + tile.j * ((bytes_of(T) if given.bias else 0) + 1))), 16)"
-                            " if tile.j > 16 and 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1) >"
-                            " gpu.sms and not (tile.j >= 64"
-                            " and ((stride2.bias % 16 if given.bias else 0) > 0 or stride2.mask % 16 > 0))"
-                            " else max(fit(64 if tile.j > 32"
-                            " or 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1) > gpu.sms"
-                            " or stream.key_bytes > 256 else 128,"
-                            " (min((gpu.shared_bytes * 7 // 8 - tile.j * stream.query_bytes) // 2, 65536)"
-                            " if tile.j < 64 else (gpu.shared_bytes * 7 // 8 - tile.j * stream.query_bytes) // 2) //"
-                            " (stream.key_bytes + tile.j * ((bytes_of(T) if given.bias else 0) + 1))), 16)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "warps",
-                    (1, 2, 4, 8, 16),
-                    "8 if tile.j * (stream.width + tile.i_r) > 16384 else 4",
-                    alternatives=(
-                        (
-                            "2 if gpu.capability and tile.j == 16"
-                            " and 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1) > gpu.sms"
-                            " and tile.j > 16 and tile.i_r * stream.key_bytes == 32768"
-                            " and stream.staged_bytes == stream.key_bytes else 8"
-                            " if tile.j * (stream.width + tile.i_r) > 16384 else 4"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "stages",
-                    (1, 2, 3, 4, 5),
-                    (
-                        "max(min(3, (gpu.shared_bytes * 7 // 8 - tile.j * stream.query_bytes) //"
-                        " (tile.i_r * (stream.key_bytes + tile.j * ((bytes_of(T) if given.bias else 0) + 1)))), 1)"
-                    ),
-                    alternatives=(
-                        (
-                            "max(min(2, (gpu.shared_bytes * 7 // 8 - tile.j * stream.query_bytes) //"
-                            " (tile.i_r * (stream.key_bytes + tile.j * ((bytes_of(T) if given.bias else 0) + 1)))), 1)"
-                            " if tile.j > 16 and 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1) >"
-                            " gpu.sms and tile.i_r > 32 else"
-                            " max(min(3, (gpu.shared_bytes * 7 // 8 - tile.j * stream.query_bytes) //"
-                            " (tile.i_r * (stream.key_bytes + tile.j * ((bytes_of(T) if given.bias else 0) + 1)))), 1)"
-                        ),
-                        (
-                            "3 if tile.j < 64 and max(min(2, (gpu.shared_bytes * 7 // 8 - tile.j * stream.query_bytes)"
-                            " // (tile.i_r * (stream.key_bytes + tile.j * ((bytes_of(T) if given.bias else 0) + 1)))),"
-                            " 1) > 1 and max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1) <= gpu.sms"
-                            " else max(min(3, (gpu.shared_bytes * 7 // 8 - tile.j * stream.query_bytes) //"
-                            " (tile.i_r * (stream.key_bytes + tile.j * ((bytes_of(T) if given.bias else 0) + 1)))), 1)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "registers",
-                    (128, 168, 255),
-                    (
-                        "128 if gpu.capability and tile.j == 16"
-                        " and 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1) > gpu.sms"
-                        " and max(config.stages - 1, 1) * tile.i_r * stream.staged_bytes <= 32768"
-                        " and config.warps == 4 else 255"
-                    ),
-                    alternatives=(
-                        (
-                            "168 if stream.key_bytes + tile.j * ((bytes_of(T) if given.bias else 0) + 1) >"
-                            " stream.key_bytes and tile.j == 64 and config.warps * gpu.warp_size == 128"
-                            " and gpu.capability > 0 and 3 *"
-                            " (tile.j * stream.query_bytes + tile.i_r *"
-                            " (stream.key_bytes + (config.stages - 1) *"
-                            " (stream.key_bytes + tile.j * ((bytes_of(T) if given.bias else 0) + 1)))) <"
-                            " gpu.shared_bytes else 128 if gpu.capability and tile.j == 16"
-                            " and 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1) > gpu.sms"
-                            " and max(config.stages - 1, 1) * tile.i_r * stream.staged_bytes <= 32768"
-                            " and config.warps == 4 else 255"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "group",
-                    (1, 8, 64, 512),
-                    (
-                        "(64 if (stream.mean_seen + 64 < stream.most_seen or J > 1)"
-                        " and tiles(B, 1) * tiles(G, 1) > 8"
-                        " and float(min(tiles(B, 1) * tiles(G, 1), 64) *"
-                        " (stream.columns * stream.key_bytes + stream.rows * (stream.query_bytes + 2 * stream.width)))"
-                        " <= rate.l2_bytes else 8) if tiles(B, 1) * tiles(G, 1) > 1 else 1"
-                    ),
-                ),
-                runtime.Knob(
-                    "split.i_r",
-                    (
-                        1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 18, 20, 22, 24, 26, 28, 30, 32, 36, 40,
-                        44, 48, 52, 56, 60, 64, 72, 80, 88, 96, 104, 112, 120, 128,
-                    ),
-                    (
-                        "max(min(2 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1),"
-                        " cdiv(stream.columns, tile.i_r) if stream.columns >= 2 * stream.rows else 1) //"
-                        " fit(128, min(2 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1),"
-                        " cdiv(stream.columns, tile.i_r) if stream.columns >= 2 * stream.rows else 1) // 8) *"
-                        " fit(128, min(2 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1),"
-                        " cdiv(stream.columns, tile.i_r) if stream.columns >= 2 * stream.rows else 1) // 8), 1)"
-                    ),
-                    alternatives=(
-                        (
-                            "max(min(0 // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1),"
-                            " cdiv(stream.columns, tile.i_r) if stream.columns >= 2 * stream.rows else 1) //"
-                            " fit(128, min(0 // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1),"
-                            " cdiv(stream.columns, tile.i_r) if stream.columns >= 2 * stream.rows else 1) // 8) *"
-                            " fit(128, min(0 // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1),"
-                            " cdiv(stream.columns, tile.i_r) if stream.columns >= 2 * stream.rows else 1) // 8), 1)"
-                        ),
-                        (
-                            "max(min(gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1),"
-                            " cdiv(stream.columns, tile.i_r) if stream.columns >= 2 * stream.rows else 1) //"
-                            " fit(128, min(gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1),"
-                            " cdiv(stream.columns, tile.i_r) if stream.columns >= 2 * stream.rows else 1) // 8) *"
-                            " fit(128, min(gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1),"
-                            " cdiv(stream.columns, tile.i_r) if stream.columns >= 2 * stream.rows else 1) // 8), 1)"
-                        ),
-                        (
-                            "max(min(4 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1),"
-                            " cdiv(stream.columns, tile.i_r) if stream.columns >= 2 * stream.rows else 1) //"
-                            " fit(128, min(4 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j),"
-                            " 1), cdiv(stream.columns, tile.i_r) if stream.columns >= 2 * stream.rows else 1) // 8) *"
-                            " fit(128, min(4 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j),"
-                            " 1), cdiv(stream.columns, tile.i_r) if stream.columns >= 2 * stream.rows else 1) // 8), 1)"
-                        ),
-                        (
-                            "max(min(6 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1),"
-                            " cdiv(stream.columns, tile.i_r) if stream.columns >= 2 * stream.rows else 1) //"
-                            " fit(128, min(6 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j),"
-                            " 1), cdiv(stream.columns, tile.i_r) if stream.columns >= 2 * stream.rows else 1) // 8) *"
-                            " fit(128, min(6 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j),"
-                            " 1), cdiv(stream.columns, tile.i_r) if stream.columns >= 2 * stream.rows else 1) // 8), 1)"
-                        ),
-                        (
-                            "max(min(8 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1),"
-                            " cdiv(stream.columns, tile.i_r) if stream.columns >= 2 * stream.rows else 1) //"
-                            " fit(128, min(8 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j),"
-                            " 1), cdiv(stream.columns, tile.i_r) if stream.columns >= 2 * stream.rows else 1) // 8) *"
-                            " fit(128, min(8 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j),"
-                            " 1), cdiv(stream.columns, tile.i_r) if stream.columns >= 2 * stream.rows else 1) // 8), 1)"
-                        ),
-                    ),
-                ),
-                runtime.Knob("merge", (8, 16, 32, 64, 128, 256), "128"),
-                runtime.Knob("overlap", ("none", "within", "late", "early"), "'late' if gpu.pdl else 'none'"),
-            ),
-            estimate=(
-                "0.0 + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
-                " (estimate.part1 if abs(estimate.part1) >= 4.611686018427388e+18 else float(B * G * J * D)) *"
-                " float(bytes_of(T)) / rate.memory if config.operands == 'aligned' and estimate.part0 else 0.0) +"
-                " (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
-                " (estimate.part3 * float(D) if abs(estimate.part3 * float(D)) >= 4.611686018427388e+18"
-                " else float(estimate.part4 * D)) * float(bytes_of(T)) / rate.memory"
-                " if config.operands == 'aligned' and estimate.part2 else 0.0) +"
-                " (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
-                " (estimate.part3 * float(E) if abs(estimate.part3 * float(E)) >= 4.611686018427388e+18"
-                " else float(estimate.part4 * E)) * float(bytes_of(T)) / rate.memory"
-                " if config.operands == 'aligned' and estimate.part5 else 0.0) +"
-                " ((fitted.stream_launch + estimate.part10) / rate.clock +"
-                " overlapped(0.0 + estimate.part17 * estimate.part20 / rate.clock + estimate.part17 * estimate.part25"
-                " / rate.clock + estimate.part17 * estimate.part30 / rate.clock + estimate.part17 * estimate.part31 /"
-                " rate.clock + estimate.part17 * estimate.part35 / rate.clock,"
-                " max((estimate.part37 - 1.0) * estimate.part10 + estimate.part37 * estimate.part16 * estimate.part39,"
-                " float(cdiv(estimate.part15, split.i_r)) * estimate.part39) / rate.clock, estimate.part17 *"
-                " estimate.part38 / rate.clock, estimate.part40 if estimate.part11 or estimate.part37 <= 1.0"
-                " else max(estimate.part40, estimate.part40 *"
-                " ((estimate.part37 - 1.0) * estimate.part36 * float(gpu.sms) / float(estimate.part13)) +"
-                " estimate.part16 * estimate.part39 * fitted.stream_tail / rate.clock))) +"
-                " (fitted.stream_launch / rate.clock if stream.redo_launch else 0.0) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part43)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part45 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part45, 1.0), 0.0) +"
-                " (0.0 + float(estimate.part44 * bytes_of(T)))) / rate.memory, estimate.part64, estimate.part71,"
-                " (estimate.part72 * (estimate.part73 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part41, estimate.part58))) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part70 *"
-                " max(float(estimate.part43) / 4.0, fitted.nest_instruction_latency) + estimate.part63) +"
-                " max(estimate.part72 * estimate.part73 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part74) + fitted.nest_not_overlapped *"
-                " (estimate.part64 + estimate.part71 + estimate.part74) if split.i_r > 1 else 0.0)"
-            ),
-            terms=(
-                ("stride5.partial_sum", "B * G * J * E if split.i_r > 1 else 0"),
-                ("stride4.partial_sum", "G * J * E if B > 1 else 0"),
-                ("stride3.partial_sum", "J * E if G > 1 else 0"),
-                ("stride2.partial_sum", "E if J > 1 else 0"),
-                ("stride1.partial_sum", "1 if E > 1 else 0"),
-                ("aligned.k_aligned", "True"),
-                ("bytes.k_aligned", "bytes_of(T)"),
-                ("stride4.k_aligned", "G * J * cdiv(D, 16) * 16 if B > 1 else 0"),
-                ("stride3.k_aligned", "J * cdiv(D, 16) * 16 if G > 1 else 0"),
-                ("stride2.k_aligned", "cdiv(D, 16) * 16 if J > 1 else 0"),
-                ("stride1.k_aligned", "1 if cdiv(D, 16) * 16 > 1 else 0"),
-                ("aligned.q_aligned", "True"),
-                ("bytes.q_aligned", "bytes_of(T)"),
-                ("stride4.q_aligned", "G * R * I * cdiv(D, 16) * 16 if B > 1 else 0"),
-                ("stride3.q_aligned", "I * cdiv(D, 16) * 16 if G * R > 1 else 0"),
-                ("stride2.q_aligned", "cdiv(D, 16) * 16 if I > 1 else 0"),
-                ("stride1.q_aligned", "1 if cdiv(D, 16) * 16 > 1 else 0"),
-                ("aligned.do_aligned", "True"),
-                ("bytes.do_aligned", "bytes_of(T)"),
-                ("stride4.do_aligned", "G * R * I * cdiv(E, 16) * 16 if B > 1 else 0"),
-                ("stride3.do_aligned", "I * cdiv(E, 16) * 16 if G * R > 1 else 0"),
-                ("stride2.do_aligned", "cdiv(E, 16) * 16 if I > 1 else 0"),
-                ("stride1.do_aligned", "1 if cdiv(E, 16) * 16 > 1 else 0"),
-                (
-                    "operands.aligned.k",
-                    (
-                        "1 if config.operands == 'aligned'"
-                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else aligned.k"
-                    ),
-                ),
-                (
-                    "operands.span.k",
-                    (
-                        "B * G * J * cdiv(D, 16) * 16 if config.operands == 'aligned'"
-                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else span.k"
-                    ),
-                ),
-                (
-                    "operands.stride4.k",
-                    (
-                        "(G * J * cdiv(D, 16) * 16 if B > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride4.k"
-                    ),
-                ),
-                (
-                    "operands.stride3.k",
-                    (
-                        "(J * cdiv(D, 16) * 16 if G > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride3.k"
-                    ),
-                ),
-                (
-                    "operands.stride2.k",
-                    (
-                        "(cdiv(D, 16) * 16 if J > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride2.k"
-                    ),
-                ),
-                (
-                    "operands.stride1.k",
-                    (
-                        "(1 if cdiv(D, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride1.k"
-                    ),
-                ),
-                (
-                    "operands.aligned.q",
-                    (
-                        "1 if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else aligned.q"
-                    ),
-                ),
-                (
-                    "operands.span.q",
-                    (
-                        "B * G * R * I * cdiv(D, 16) * 16 if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else span.q"
-                    ),
-                ),
-                (
-                    "operands.stride4.q",
-                    (
-                        "(G * R * I * cdiv(D, 16) * 16 if B > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride4.q"
-                    ),
-                ),
-                (
-                    "operands.stride3.q",
-                    (
-                        "(I * cdiv(D, 16) * 16 if G * R > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride3.q"
-                    ),
-                ),
-                (
-                    "operands.stride2.q",
-                    (
-                        "(cdiv(D, 16) * 16 if I > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride2.q"
-                    ),
-                ),
-                (
-                    "operands.stride1.q",
-                    (
-                        "(1 if cdiv(D, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride1.q"
-                    ),
-                ),
-                (
-                    "operands.aligned.do",
-                    (
-                        "1 if config.operands == 'aligned'"
-                        " and not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                        " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0) else aligned.do"
-                    ),
-                ),
-                (
-                    "operands.span.do",
-                    (
-                        "B * G * R * I * cdiv(E, 16) * 16 if config.operands == 'aligned'"
-                        " and not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                        " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0) else span.do"
-                    ),
-                ),
-                (
-                    "operands.stride4.do",
-                    (
-                        "(G * R * I * cdiv(E, 16) * 16 if B > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                        " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0) else stride4.do"
-                    ),
-                ),
-                (
-                    "operands.stride3.do",
-                    (
-                        "(I * cdiv(E, 16) * 16 if G * R > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                        " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0) else stride3.do"
-                    ),
-                ),
-                (
-                    "operands.stride2.do",
-                    (
-                        "(cdiv(E, 16) * 16 if I > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                        " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0) else stride2.do"
-                    ),
-                ),
-                (
-                    "operands.stride1.do",
-                    (
-                        "(1 if cdiv(E, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                        " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0) else stride1.do"
-                    ),
-                ),
-                ("stream.rows", "max(J, 1)"),
-                ("stream.columns", "max(I * R, 1)"),
-                (
-                    "stream.head_multiple",
-                    (
-                        "8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0"
-                        " and operands.stride4.k % 8 == 0 and operands.stride3.k % 8 == 0"
-                        " and operands.stride2.k % 8 == 0 and operands.stride4.q % 8 == 0"
-                        " and operands.stride3.q % 8 == 0 and operands.stride2.q % 8 == 0"
-                        " and operands.stride4.do % 8 == 0 and operands.stride3.do % 8 == 0"
-                        " and operands.stride2.do % 8 == 0 and stride4.dv % 8 == 0 and stride3.dv % 8 == 0"
-                        " and stride2.dv % 8 == 0 else 1"
-                    ),
-                ),
-                ("stream.width", "max(next_power_of_2(E), 16)"),
-                (
-                    "stream.query_bytes",
-                    (
-                        "main_tile(D, max(32 // bytes_of(T), 16)) * (8 if bytes_of(T) == 4 else 2) +"
-                        " rest_tile(D, max(32 // bytes_of(T), 16)) * (8 if bytes_of(T) == 4 else 2)"
-                    ),
-                ),
-                (
-                    "stream.key_bytes",
-                    (
-                        "main_tile(D, max(32 // bytes_of(T), 16)) * (8 if bytes_of(T) == 4 else 2) +"
-                        " rest_tile(D, max(32 // bytes_of(T), 16)) * (8 if bytes_of(T) == 4 else 2) +"
-                        " max(next_power_of_2(E), 16) * (8 if bytes_of(T) == 4 else 2)"
-                    ),
-                ),
-                ("stream.staged_bytes", "stream.key_bytes"),
-                ("stream.works", "tiles(J, tile.j) * tiles(B, 1) * tiles(G, 1) * split.i_r"),
-                (
-                    "stream.redo_launch",
-                    (
-                        "max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1) * split.i_r * config.warps > 8"
-                        " * gpu.sms"
-                    ),
-                ),
-                ("stream.first_row_sees", "max(min(max(I * R, 0), stream.columns), 1)"),
-                ("stream.middle_row_sees", "max(min(max(I * R, 0), stream.columns), 1)"),
-                ("stream.last_row_sees", "max(min(max(I * R, 0), stream.columns), 1)"),
-                (
-                    "stream.mean_seen",
-                    (
-                        "(stream.first_row_sees + stream.middle_row_sees + stream.last_row_sees +"
-                        " stream.middle_row_sees) // 4"
-                    ),
-                ),
-                ("stream.most_seen", "max(stream.first_row_sees, stream.middle_row_sees, stream.last_row_sees)"),
-                (
-                    "estimate.part0",
-                    (
-                        "not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0)"
-                    ),
-                ),
-                ("estimate.part1", "float(B * G) * float(J) * float(D)"),
-                (
-                    "estimate.part2",
-                    (
-                        "not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0)"
-                    ),
-                ),
-                ("estimate.part3", "float(B) * float(G * R) * float(I)"),
-                ("estimate.part4", "B * G * R * I"),
-                (
-                    "estimate.part5",
-                    (
-                        "not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                        " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0)"
-                    ),
-                ),
-                ("estimate.part6", "max(32 // bytes_of(T), 16)"),
-                (
-                    "estimate.part7",
-                    (
-                        "0 if operands.aligned.k and operands.stride1.k == 1"
-                        " and (operands.stride4.k % 16 == 0 and operands.stride3.k % 16 == 0"
-                        " and operands.stride2.k % 16 == 0 and D % 16 == 0 or stream.head_multiple > 1) else 1"
-                    ),
-                ),
-                ("estimate.part8", "1 if bytes_of(T) < bytes_of(T) else 0"),
-                (
-                    "estimate.part9",
-                    "main_tile(D, estimate.part6) * estimate.part8 + rest_tile(D, estimate.part6) * estimate.part8",
-                ),
-                (
-                    "estimate.part10",
-                    (
-                        "fitted.stream_program + float(tile.j) *"
-                        " (float(main_tile(D, estimate.part6) * estimate.part7 + rest_tile(D, estimate.part6) *"
-                        " estimate.part7) * fitted.stream_narrow + float(estimate.part9) + float(stream.width) *"
-                        " fitted.stream_store) / rate.lanes + float(cdiv(stream.columns, 2048)) * fitted.stream_search"
-                    ),
-                ),
-                ("estimate.part11", "stream.mean_seen + 64 < stream.most_seen or J > 1"),
-                ("estimate.part12", "tiles(B, 1) * tiles(G, 1)"),
-                ("estimate.part13", "max(estimate.part12 * tiles(stream.rows, tile.j), 1) * split.i_r"),
-                ("estimate.part14", "min(tile.j, stream.rows) if stream.most_seen < stream.columns else 0"),
-                ("estimate.part15", "cdiv(min(stream.most_seen + estimate.part14, stream.columns), tile.i_r)"),
-                (
-                    "estimate.part16",
-                    (
-                        "max(min(((max(float(stream.mean_seen) * fitted.stream_density,"
-                        " float(min(stream.mean_seen, 128))) if J > 1 else float(stream.mean_seen)) +"
-                        " float(max(min(tile.j, stream.rows), tile.i_r) + estimate.part14) / 2.0) / float(tile.i_r),"
-                        " float(estimate.part15)) / float(split.i_r), 1.0) if estimate.part11"
-                        " else float(cdiv(estimate.part15, split.i_r))"
-                    ),
-                ),
-                (
-                    "estimate.part17",
-                    (
-                        "max(((max(float(estimate.part13) / float(gpu.sms), 1.0) if estimate.part11"
-                        " else float(cdiv(estimate.part13, gpu.sms))) +"
-                        " (fitted.stream_imbalance if estimate.part11 else 0.0)) * estimate.part16,"
-                        " float(cdiv(estimate.part15, split.i_r)))"
-                    ),
-                ),
-                ("estimate.part18", "6 if bytes_of(T) == 4 else 1"),
-                ("estimate.part19", "gpu.capability >= 90 and tile.j >= 64 and config.warps >= 4"),
-                (
-                    "estimate.part20",
-                    (
-                        "float(2 * tile.j * (max(tile.i_r, 32 + tile.i_r // 2) *"
-                        " (main_tile(D, estimate.part6) * estimate.part18 + rest_tile(D, estimate.part6) *"
-                        " estimate.part18) + tile.i_r * max(next_power_of_2(E), 16) * estimate.part18)) / rate.mma *"
-                        " (fitted.stream_wgmma if estimate.part19 else fitted.stream_mma_sync)"
-                    ),
-                ),
-                (
-                    "estimate.part21",
-                    (
-                        "bytes_of(T) * min(D, main_tile(D, estimate.part6)) + bytes_of(T) *"
-                        " min(D, rest_tile(D, estimate.part6))"
-                    ),
-                ),
-                ("estimate.part22", "estimate.part21 + bytes_of(T) * min(E, max(next_power_of_2(E), 16))"),
-                ("estimate.part23", "(bytes_of(T) if given.bias else 0) + 1"),
-                ("estimate.part24", "float(tile.i_r * (estimate.part22 + min(tile.j, stream.rows) * estimate.part23))"),
-                (
-                    "estimate.part25",
-                    (
-                        "(float(tile.j * tile.i_r) * (float(11 +"
-                        " (4 + (20 if given.cap else 1) if given.bias else 20 if given.cap else 1)) *"
-                        " fitted.stream_score + 3.0 * fitted.stream_mask *"
-                        " min((2.0 if stream.most_seen < stream.columns else 1.0) / estimate.part16, 1.0) + 1.0 + 0.0"
-                        " * fitted.stream_softmax) + float(tile.j * stream.width) +"
-                        " float(config.warps * gpu.warp_size) *"
-                        " (fitted.stream_step + fitted.stream_prologue / estimate.part16) + estimate.part24 *"
-                        " fitted.stream_pointers) / rate.lanes"
-                    ),
-                ),
-                (
-                    "estimate.part26",
-                    (
-                        "0 if operands.aligned.q and operands.stride1.q == 1"
-                        " and (operands.stride4.q % 16 == 0 and operands.stride3.q % 16 == 0"
-                        " and operands.stride2.q % 16 == 0 and D % 16 == 0 or stream.head_multiple > 1) else 1"
-                    ),
-                ),
-                (
-                    "estimate.part27",
-                    (
-                        "main_tile(D, estimate.part6) * estimate.part26 + rest_tile(D, estimate.part6) *"
-                        " estimate.part26 + max(next_power_of_2(E), 16) *"
-                        " (0 if operands.aligned.do and operands.stride1.do == 1"
-                        " and (operands.stride4.do % 16 == 0 and operands.stride3.do % 16 == 0"
-                        " and operands.stride2.do % 16 == 0 and E % 16 == 0 or stream.head_multiple > 1) else 1)"
-                    ),
-                ),
-                (
-                    "estimate.part28",
-                    "((0 if stride1.bias == 1 else 1) if given.bias else 0) + (0 if stride1.mask == 1 else 1)",
-                ),
-                ("estimate.part29", "(1 if given.bias else 0) + 1"),
-                (
-                    "estimate.part30",
-                    (
-                        "float(tile.i_r) * (float(estimate.part27) * fitted.stream_narrow + float(tile.j) *"
-                        " (float(estimate.part28) * fitted.stream_narrow if estimate.part28 > 0"
-                        " else float(estimate.part29) * 0.0)) / rate.lanes"
-                    ),
-                ),
-                (
-                    "estimate.part31",
-                    (
-                        "float(tile.i_r * (estimate.part9 + max(next_power_of_2(E), 16) * estimate.part8)) *"
-                        " fitted.stream_computed / rate.lanes"
-                    ),
-                ),
-                ("estimate.part32", "max(16 * config.warps // tile.j, 1)"),
-                (
-                    "estimate.part33",
-                    (
-                        "float((tile.j * ((stream.width + tile.i_r) * (estimate.part32 if estimate.part19 else 1) +"
-                        " (0 if estimate.part19 else min(stream.query_bytes * estimate.part32 // 4, 96 * config.warps"
-                        " * gpu.warp_size // tile.j))) + tile.i_r *"
-                        " (2 * estimate.part27 + tile.j * estimate.part29 + stream.staged_bytes // 8)) //"
-                        " (config.warps * gpu.warp_size) + (66 if estimate.part19 else 48))"
-                    ),
-                ),
-                (
-                    "estimate.part34",
-                    "min(float(config.registers), rate.registers // float(config.warps * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part35",
-                    (
-                        "max(estimate.part33 - (estimate.part34 + (32.0 if config.registers <= 168 else 0.0)), 0.0) *"
-                        " float(config.warps * gpu.warp_size) * fitted.stream_spill / rate.lanes"
-                    ),
-                ),
-                (
-                    "estimate.part36",
-                    (
-                        "max(min(min(float((gpu.shared_bytes + 1024) //"
-                        " (tile.j * stream.query_bytes + tile.i_r *"
-                        " ((max(config.stages - 1, 1) + (1 if estimate.part19 else 0)) * stream.staged_bytes +"
-                        " max(config.stages - 1, 1) * tile.j * estimate.part23) + 1024)), rate.registers // 4.0 //"
-                        " (float(gpu.warp_size) * min(estimate.part33, estimate.part34)) * 4.0 //"
-                        " float(config.warps)), rate.threads // float(config.warps * gpu.warp_size)), 1.0)"
-                    ),
-                ),
-                (
-                    "estimate.part37",
-                    (
-                        "max(float(estimate.part13) / (estimate.part36 * float(gpu.sms)), 1.0) if estimate.part11"
-                        " else cdiv(float(estimate.part13), estimate.part36 * float(gpu.sms))"
-                    ),
-                ),
-                ("estimate.part38", "estimate.part24 * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2"),
-                (
-                    "estimate.part39",
-                    (
-                        "overlapped((0.0 + estimate.part20 + estimate.part25 + estimate.part30 + estimate.part31 +"
-                        " estimate.part35) * 4.0 / float(min(config.warps, 4)) * fitted.stream_alone +"
-                        " fitted.stream_step_latency, fitted.stream_load_latency * 1.0 /"
-                        " float(1 if estimate.part27 > 0 else max(config.stages - 1, 1)) + estimate.part38) +"
-                        " (fitted.stream_bias_latency if estimate.part23 > 0 else 0.0)"
-                    ),
-                ),
-                (
-                    "estimate.part40",
-                    (
-                        "float(estimate.part12 * (stream.rows *"
-                        " (estimate.part21 + stream.width * (4 * split.i_r if split.i_r > 1 else 2)) +"
-                        " min(stream.most_seen + stream.rows, stream.columns) * estimate.part22)) / rate.memory"
-                    ),
-                ),
-                ("estimate.part41", "8 if split.i_r <= 8 else 32 if split.i_r <= 32 else 128"),
-                ("estimate.part42", "fit(E, min(config.merge, 16384 // estimate.part41))"),
-                ("estimate.part43", "fit(8, estimate.part41 * estimate.part42 // 1024)"),
-                ("estimate.part44", "B * G * J * E"),
-                ("estimate.part45", "float(min(estimate.part44 * split.i_r, split.i_r * B * G * J * E) * 4)"),
-                ("estimate.part46", "estimate.part12 * tiles(J, 1) * tiles(E, estimate.part42)"),
-                ("estimate.part47", "float(max(E, 1)) / float(cdiv(max(E, 1), estimate.part42))"),
-                ("estimate.part48", "float(max(J, 1)) / float(max(J, 1))"),
-                ("estimate.part49", "float(max(G, 1)) / float(max(G, 1))"),
-                ("estimate.part50", "1.0 * estimate.part47 * estimate.part48 * estimate.part49"),
-                ("estimate.part51", "estimate.part50 * float(max(split.i_r, 1)) * 4.0"),
-                (
-                    "estimate.part52",
-                    (
-                        "gcd(16, stride4.partial_sum, stride3.partial_sum, stride2.partial_sum, stride1.partial_sum,"
-                        " split.i_r)"
-                    ),
-                ),
-                (
-                    "estimate.part53",
-                    "gcd(16, stride5.partial_sum, stride4.partial_sum, stride2.partial_sum, stride1.partial_sum, G)",
-                ),
-                (
-                    "estimate.part54",
-                    "gcd(16, stride5.partial_sum, stride4.partial_sum, stride3.partial_sum, stride1.partial_sum, J)",
-                ),
-                (
-                    "estimate.part55",
-                    "gcd(16, stride5.partial_sum, stride4.partial_sum, stride3.partial_sum, stride2.partial_sum, E)",
-                ),
-                (
-                    "estimate.part56",
-                    (
-                        "max(min(min(1 if estimate.part52 < 16 else estimate.part52, 16, 4)"
-                        " if stride5.partial_sum == 1 else 1, estimate.part41),"
-                        " min(min(1 if estimate.part53 < 16 else estimate.part53, 16, 4)"
-                        " if stride3.partial_sum == 1 else 1, 1),"
-                        " min(min(1 if estimate.part54 < 16 else estimate.part54, 16, 4)"
-                        " if stride2.partial_sum == 1 else 1, 1),"
-                        " min(min(1 if estimate.part55 < 16 else estimate.part55, 16, 4)"
-                        " if stride1.partial_sum == 1 else 1, estimate.part42))"
-                    ),
-                ),
-                (
-                    "estimate.part57",
-                    (
-                        "max(min(estimate.part56, estimate.part41 * estimate.part42 //"
-                        " (estimate.part43 * gpu.warp_size)), 1)"
-                    ),
-                ),
-                ("estimate.part58", "cdiv(estimate.part43 * gpu.warp_size * estimate.part57, estimate.part42)"),
-                (
-                    "estimate.part59",
-                    (
-                        "cdiv(estimate.part42, min(estimate.part43 * gpu.warp_size,"
-                        " cdiv(estimate.part42, estimate.part57))) * cdiv(1, min(1, estimate.part58)) *"
-                        " cdiv(1, min(1, estimate.part58))"
-                    ),
-                ),
-                ("estimate.part60", "estimate.part59 * cdiv(estimate.part41, min(estimate.part41, estimate.part58))"),
-                (
-                    "estimate.part61",
-                    (
-                        "16.0 + (0.0 + (1.0 if estimate.part56 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part60) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part60, estimate.part59))) + 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part62",
-                    "min(min(estimate.part61, 255.0), rate.registers / float(estimate.part43 * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part63",
-                    (
-                        "(0.0 + 1.0 * (0.0 + estimate.part51 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.i_r, 1))"
-                        " if stride5.partial_sum == 1 else 1.0), estimate.part49 if stride3.partial_sum == 1"
-                        " else 1.0), estimate.part48 * (estimate.part49"
-                        " if estimate.part48 >= float(stride3.partial_sum) else 1.0) if stride2.partial_sum == 1"
-                        " else 1.0), estimate.part47 * (estimate.part48"
-                        " if estimate.part47 >= float(stride2.partial_sum) else 1.0) if stride1.partial_sum == 1"
-                        " else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part50 * float(bytes_of(T)) *"
-                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part49 if stride3.dv == 1"
-                        " else 1.0), estimate.part48 * (estimate.part49 if estimate.part48 >= float(stride3.dv)"
-                        " else 1.0) if stride2.dv == 1 else 1.0), estimate.part47 *"
-                        " (estimate.part48 if estimate.part47 >= float(stride2.dv) else 1.0) if stride1.dv == 1"
-                        " else 1.0) * float(bytes_of(T))))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part61 - estimate.part62) * float(estimate.part43 * gpu.warp_size) * 1.0)) /"
-                        " fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part64", "float(cdiv(estimate.part46, gpu.sms)) * estimate.part63 / rate.clock"),
-                ("estimate.part65", "gcd(16, stride4.dv, stride2.dv, stride1.dv, G)"),
-                ("estimate.part66", "gcd(16, stride4.dv, stride3.dv, stride1.dv, J)"),
-                ("estimate.part67", "gcd(16, stride4.dv, stride3.dv, stride2.dv, E)"),
-                (
-                    "estimate.part68",
-                    (
-                        "max(min(min(1 if estimate.part65 < 16 else estimate.part65, 16, 16 // bytes_of(T))"
-                        " if stride3.dv == 1 else 1, 1), min(min(1 if estimate.part66 < 16"
-                        " else estimate.part66, 16, 16 // bytes_of(T)) if stride2.dv == 1 else 1, 1),"
-                        " min(min(1 if estimate.part67 < 16 else estimate.part67, 16, 16 // bytes_of(T))"
-                        " if stride1.dv == 1 else 1, estimate.part42))"
-                    ),
-                ),
-                ("estimate.part69", "min(estimate.part41, cdiv(gpu.warp_size * estimate.part57, estimate.part42))"),
-                (
-                    "estimate.part70",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part60 * 3) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part60, estimate.part56)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part59, estimate.part68)) +"
-                        " (0.0 if min(estimate.part68, cdiv(estimate.part42, estimate.part43 * gpu.warp_size)) =="
-                        " estimate.part57 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part59))) / 1.0) +"
-                        " (0.0 + float(estimate.part59) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part69)) +"
-                        " (fitted.nest_across_warps if min(estimate.part41, estimate.part58) > estimate.part69"
-                        " else 0.0)) * 1.0) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part71",
-                    (
-                        "float(cdiv(estimate.part46, gpu.sms) * estimate.part43 * gpu.warp_size) * estimate.part70 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part72",
-                    (
-                        "max(float(cdiv(estimate.part46, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part62, rate.threads) /"
-                        " float(estimate.part43 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part51), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part73", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part74", "float(estimate.part46) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.planner_copy_launch", "2500.0"),
-                ("fitted.planner_copy", "1.25"),
-                ("fitted.stream_launch", "710.0"),
-                ("fitted.stream_tail", "0.83"),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.nest_warp_start", "4.06"),
-                ("fitted.nest_dram", "1.08"),
-                ("fitted.nest_l2_share", "0.305"),
-                ("fitted.nest_memory_latency", "169.0"),
-                ("fitted.nest_shuffle_latency", "9.58"),
-                ("fitted.nest_instruction_latency", "2.87"),
-                ("fitted.nest_queueing", "126.0"),
-                ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.stream_program", "1800.0"),
-                ("fitted.stream_narrow", "123.0"),
-                ("fitted.stream_store", "65.1"),
-                ("fitted.stream_search", "1030.0"),
-                ("fitted.stream_density", "0.203"),
-                ("fitted.stream_imbalance", "0.13"),
-                ("fitted.stream_wgmma", "1.35"),
-                ("fitted.stream_mma_sync", "4.79"),
-                ("fitted.stream_score", "0.421"),
-                ("fitted.stream_mask", "1.31"),
-                ("fitted.stream_softmax", "3.43"),
-                ("fitted.stream_step", "55.0"),
-                ("fitted.stream_prologue", "770.0"),
-                ("fitted.stream_pointers", "0.534"),
-                ("fitted.stream_computed", "4.37"),
-                ("fitted.stream_spill", "14.1"),
-                ("fitted.stream_l2", "0.514"),
-                ("fitted.stream_alone", "0.523"),
-                ("fitted.stream_step_latency", "714.0"),
-                ("fitted.stream_load_latency", "1130.0"),
-                ("fitted.stream_bias_latency", "505.0"),
-                ("fitted.nest_scalar_registers", "1.6"),
-                ("fitted.nest_registers", "1.03"),
-                ("fitted.nest_load_run", "52.6"),
-                ("fitted.nest_store_run", "143.0"),
-                ("fitted.nest_spill_bytes", "5.32"),
-                ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_prologue", "40.1"),
-                ("fitted.nest_issue", "0.414"),
-                ("fitted.nest_access", "7.56"),
-                ("fitted.nest_conversion", "8.58"),
-                ("fitted.nest_converted", "1.04"),
-                ("fitted.nest_shuffle", "0.876"),
-                ("fitted.nest_across_warps", "25.9"),
-                ("fitted.nest_pipelined", "0.837"),
-                ("fitted.nest_dispatch", "1.96"),
-                ("invariance.batch", "B + G + R + J"),
-                ("invariance.is_requested", "False"),
-            ),
-            legal=(
-                "tile.j * max(stream.width, tile.i_r) <= 65536",
-                "tile.i_r >= 16",
-                "config.warps * gpu.warp_size <= 1024",
-                (
-                    "config.registers == 255 or gpu.capability > 0"
-                    " and config.registers * config.warps * gpu.warp_size <= 65536"
-                ),
-                "gpu.pdl or config.overlap == 'none'",
-                "D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 and bytes_of(T) <= 2 else 512) and R > 0",
-            ),
-            sensible=(
-                "tile.j <= max(16, next_power_of_2(stream.rows))",
-                "tile.j >= min(64, stream.rows // 4, 8192 // stream.width)",
-                "tile.i_r <= max(32, next_power_of_2(stream.columns))",
-                "tile.i_r >= min(32, 32768 // stream.key_bytes)",
-                "tile.j * (stream.width + tile.i_r) <= min(208 * config.warps * gpu.warp_size, 53248)",
-                (
-                    "config.registers == 255 or tile.j * (stream.width + tile.i_r) <= (config.registers - 64) *"
-                    " config.warps * gpu.warp_size"
-                ),
-                "max(tile.j * 2, 128, tile.j * stream.width // 32) >= config.warps * gpu.warp_size",
-                "tile.j < 64 or config.warps >= 4",
-                (
-                    "tile.j * stream.query_bytes + max(config.stages - 2, 1) * tile.i_r * stream.key_bytes <="
-                    " gpu.shared_bytes"
-                ),
-                "config.group == 1 or config.group < 8 * tiles(B, 1) * tiles(G, 1)",
-                (
-                    "split.i_r == 1 or split.i_r * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1) <="
-                    " 16 * gpu.sms and split.i_r * tile.i_r <= stream.columns"
-                ),
-                "split.i_r > 1 or config.overlap != 'within' and config.merge == 128",
-                (
-                    "config.operands == 'given' or not"
-                    " (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                    " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0)"
-                    " or not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                    " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0)"
-                    " or not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                    " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0)"
-                ),
-            ),
-            scratch=(
-                runtime.Tensor(
-                    "k_aligned",
-                    "T",
-                    ("B", "G", "J", "cdiv(D, 16) * 16"),
-                    role="scratch",
-                    exists=(
-                        "config.operands == 'aligned' and not"
-                        " (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0)"
-                    ),
-                    strides=("G * J * cdiv(D, 16) * 16", "J * cdiv(D, 16) * 16", "cdiv(D, 16) * 16", "1"),
-                    otherwise="k",
-                ),
-                runtime.Tensor(
-                    "q_aligned",
-                    "T",
-                    ("B", "G * R", "I", "cdiv(D, 16) * 16"),
-                    role="scratch",
-                    exists=(
-                        "config.operands == 'aligned' and not"
-                        " (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0)"
-                    ),
-                    strides=("G * R * I * cdiv(D, 16) * 16", "I * cdiv(D, 16) * 16", "cdiv(D, 16) * 16", "1"),
-                    otherwise="q",
-                ),
-                runtime.Tensor(
-                    "do_aligned",
-                    "T",
-                    ("B", "G * R", "I", "cdiv(E, 16) * 16"),
-                    role="scratch",
-                    exists=(
-                        "config.operands == 'aligned' and not"
-                        " (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                        " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0)"
-                    ),
-                    strides=("G * R * I * cdiv(E, 16) * 16", "I * cdiv(E, 16) * 16", "cdiv(E, 16) * 16", "1"),
-                    otherwise="do",
-                ),
-                runtime.Tensor(
-                    "partial_sum",
-                    "f32",
-                    ("split.i_r", "B", "G", "J", "E"),
-                    role="scratch",
-                    exists="split.i_r > 1",
-                ),
-                runtime.Tensor("redo_flags", "i32", ("stream.works",), role="scratch", exists="stream.redo_launch"),
-            ),
-            launches=(
-                runtime.Launch(
-                    "masked_attention_backward_dv_stream_align",
-                    programs=(
-                        "tiles(B, 1) * tiles(G, fit(G, 2048 //"
-                        " (fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64) *"
-                        " fit(J, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))))) *"
-                        " tiles(J, fit(J, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))) *"
-                        " tiles(cdiv(D, 16) * 16, fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))"
-                        " if config.operands == 'aligned'"
-                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else 0"
-                    ),
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("k", "k_aligned"),
-                    scalars=(),
-                    values=(
-                        "tiles(cdiv(D, 16) * 16, fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))",
-                        "tiles(J, fit(J, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64)))",
-                        (
-                            "tiles(G, fit(G, 2048 // (fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64) *"
-                            " fit(J, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64)))))"
-                        ),
-                        "J",
-                        "D",
-                        "G",
-                        "dtype(call.int)",
-                        (
-                            "fit(G, 2048 // (fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64) *"
-                            " fit(J, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))))"
-                        ),
-                        "fit(J, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))",
-                        "fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64)",
-                        (
-                            "0 if stride1.k == 1 and stride1.k_aligned == 1 and cdiv(D, 16) * 16 > 0"
-                            " and cdiv(D, 16) * 16 % 2 == 1"
-                            " else gcd(16, cdiv(D, 16) * 16, stride4.k, stride3.k, stride2.k, stride4.k_aligned,"
-                            " stride3.k_aligned, stride2.k_aligned)"
-                            " if gcd(16, cdiv(D, 16) * 16, stride4.k, stride3.k, stride2.k, stride4.k_aligned,"
-                            " stride3.k_aligned, stride2.k_aligned) < 16 else 1"
-                        ),
-                        "divides(fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64), cdiv(D, 16) * 16)",
-                        "config.overlap",
-                        "gpu.sms * 16",
-                        "cdiv(fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64), 16)",
-                    ),
-                ),
-                runtime.Launch(
-                    "masked_attention_backward_dv_stream_align_2",
-                    programs=(
-                        "tiles(B, 1) * tiles(G * R, fit(G * R, 2048 //"
-                        " (fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64) *"
-                        " fit(I, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))))) *"
-                        " tiles(I, fit(I, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))) *"
-                        " tiles(cdiv(D, 16) * 16, fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))"
-                        " if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else 0"
-                    ),
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("q", "q_aligned"),
-                    scalars=(),
-                    values=(
-                        "tiles(cdiv(D, 16) * 16, fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))",
-                        "tiles(I, fit(I, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64)))",
-                        (
-                            "tiles(G * R, fit(G * R, 2048 //"
-                            " (fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64) *"
-                            " fit(I, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64)))))"
-                        ),
-                        "I",
-                        "D",
-                        "G",
-                        "R",
-                        "dtype(call.int)",
-                        (
-                            "fit(G * R, 2048 // (fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64) *"
-                            " fit(I, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))))"
-                        ),
-                        "fit(I, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))",
-                        "fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64)",
-                        (
-                            "0 if stride1.q == 1 and stride1.q_aligned == 1 and cdiv(D, 16) * 16 > 0"
-                            " and cdiv(D, 16) * 16 % 2 == 1"
-                            " else gcd(16, cdiv(D, 16) * 16, stride4.q, stride3.q, stride2.q, stride4.q_aligned,"
-                            " stride3.q_aligned, stride2.q_aligned)"
-                            " if gcd(16, cdiv(D, 16) * 16, stride4.q, stride3.q, stride2.q, stride4.q_aligned,"
-                            " stride3.q_aligned, stride2.q_aligned) < 16 else 1"
-                        ),
-                        "divides(fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64), cdiv(D, 16) * 16)",
-                        "config.overlap",
-                        "gpu.sms * 16",
-                        "cdiv(fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64), 16)",
-                    ),
-                ),
-                runtime.Launch(
-                    "masked_attention_backward_dv_stream_align_3",
-                    programs=(
-                        "tiles(B, 1) * tiles(G * R, fit(G * R, 2048 //"
-                        " (fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64) *"
-                        " fit(I, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64))))) *"
-                        " tiles(I, fit(I, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64))) *"
-                        " tiles(cdiv(E, 16) * 16, fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64))"
-                        " if config.operands == 'aligned'"
-                        " and not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                        " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0) else 0"
-                    ),
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("do", "do_aligned"),
-                    scalars=(),
-                    values=(
-                        "tiles(cdiv(E, 16) * 16, fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64))",
-                        "tiles(I, fit(I, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64)))",
-                        (
-                            "tiles(G * R, fit(G * R, 2048 //"
-                            " (fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64) *"
-                            " fit(I, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64)))))"
-                        ),
-                        "I",
-                        "E",
-                        "G",
-                        "R",
-                        "dtype(call.int)",
-                        (
-                            "fit(G * R, 2048 // (fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64) *"
-                            " fit(I, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64))))"
-                        ),
-                        "fit(I, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64))",
-                        "fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64)",
-                        (
-                            "0 if stride1.do == 1 and stride1.do_aligned == 1 and cdiv(E, 16) * 16 > 0"
-                            " and cdiv(E, 16) * 16 % 2 == 1"
-                            " else gcd(16, cdiv(E, 16) * 16, stride4.do, stride3.do, stride2.do, stride4.do_aligned,"
-                            " stride3.do_aligned, stride2.do_aligned)"
-                            " if gcd(16, cdiv(E, 16) * 16, stride4.do, stride3.do, stride2.do, stride4.do_aligned,"
-                            " stride3.do_aligned, stride2.do_aligned) < 16 else 1"
-                        ),
-                        "divides(fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64), cdiv(E, 16) * 16)",
-                        "config.overlap",
-                        "gpu.sms * 16",
-                        "cdiv(fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64), 16)",
-                    ),
-                ),
-                runtime.Launch(
-                    "masked_attention_backward_dv_stream",
-                    programs="tiles(J, tile.j) * tiles(B, 1) * tiles(G, 1) * split.i_r",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=(
-                        "do_aligned", "saved_lse", "q_aligned", "k_aligned", "mask", "bias", "dv", "redo_flags",
-                        "partial_sum",
-                    ),
-                    scalars=("cap", "scale"),
-                    values=(
-                        "J",
-                        "D",
-                        "I",
-                        "E",
-                        "tiles(J, tile.j)",
-                        "split.i_r",
-                        "tiles(B, 1) * tiles(G, 1)",
-                        "config.group",
-                        "tiles(G, 1)",
-                        "stream.head_multiple",
-                        (
-                            "'late' if split.i_r == 1 and tile.j < 64"
-                            " and max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1) > gpu.sms"
-                            " and config.overlap == 'late' else 'early' if config.overlap == 'late'"
-                            " or config.overlap == 'within' else config.overlap"
-                        ),
-                        "dtype(call.int)",
-                        "tile.j",
-                        "main_tile(D, max(32 // bytes_of(T), 16))",
-                        "main_tile(D, max(32 // bytes_of(T), 16)) <= D",
-                        "rest_tile(D, max(32 // bytes_of(T), 16))",
-                        "R",
-                        "tile.i_r",
-                        "split.i_r > 1",
-                        "max(next_power_of_2(E), 16)",
-                        "64",
-                        "min(next_power_of_2(cdiv(tile.j - 1, max(min(0, tile.j), 1)) + 1), tile.j)",
-                        "max(min(0, tile.j), 1)",
-                        "config.stages",
-                        "given.bias",
-                        "'tf32x3' if gpu.capability > 0 else 'ieee'",
-                        "given.cap",
-                        "max(next_power_of_2(E), 16) <= E",
-                        "dtype(T)",
-                        "stream.redo_launch",
-                    ),
-                    options=(
-                        ("maxnreg", "config.registers if config.registers < 255 else None"),
-                    ),
-                ),
-                runtime.Launch(
-                    "masked_attention_backward_dv_stream_redo",
-                    programs="min(stream.works, gpu.sms) if stream.redo_launch else 0",
-                    is_rare=True,
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=(
-                        "do_aligned", "saved_lse", "q_aligned", "k_aligned", "mask", "bias", "dv", "redo_flags",
-                        "partial_sum",
-                    ),
-                    scalars=("cap", "scale"),
-                    values=(
-                        "J",
-                        "D",
-                        "I",
-                        "E",
-                        "stream.works",
-                        "tiles(J, tile.j)",
-                        "split.i_r",
-                        "tiles(B, 1) * tiles(G, 1)",
-                        "config.group",
-                        "tiles(G, 1)",
-                        "stream.head_multiple",
-                        (
-                            "'late' if split.i_r == 1 and tile.j < 64"
-                            " and max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1) > gpu.sms"
-                            " and config.overlap == 'late' else 'early' if config.overlap == 'late'"
-                            " or config.overlap == 'within' else config.overlap"
-                        ),
-                        "dtype(call.int)",
-                        "tile.j",
-                        "main_tile(D, max(32 // bytes_of(T), 16))",
-                        "main_tile(D, max(32 // bytes_of(T), 16)) <= D",
-                        "rest_tile(D, max(32 // bytes_of(T), 16))",
-                        "R",
-                        "tile.i_r",
-                        "split.i_r > 1",
-                        "max(next_power_of_2(E), 16)",
-                        "given.bias",
-                        "'tf32x3' if gpu.capability > 0 else 'ieee'",
-                        "given.cap",
-                        "max(next_power_of_2(E), 16) <= E",
-                        "dtype(T)",
-                    ),
-                ),
-                runtime.Launch(
-                    "masked_attention_backward_dv_stream_merge",
-                    programs=(
-                        "tiles(B, 1) * tiles(G, 1) * tiles(J, 1) *"
-                        " tiles(E, fit(E, min(config.merge, 16384 //"
-                        " (8 if split.i_r <= 8 else 32 if split.i_r <= 32 else 128)))) if split.i_r > 1 else 0"
-                    ),
-                    warps=(
-                        "fit(8, (8 if split.i_r <= 8 else 32 if split.i_r <= 32 else 128) *"
-                        " fit(E, min(config.merge, 16384 //"
-                        " (8 if split.i_r <= 8 else 32 if split.i_r <= 32 else 128))) // 1024)"
-                    ),
-                    pdl="config.overlap != 'none'",
-                    tensors=("dv", "partial_sum"),
-                    scalars=(),
-                    values=(
-                        (
-                            "tiles(E, fit(E, min(config.merge, 16384 //"
-                            " (8 if split.i_r <= 8 else 32 if split.i_r <= 32 else 128))))"
-                        ),
-                        "tiles(J, 1)",
-                        "tiles(G, 1)",
-                        "J",
-                        "E",
-                        "G",
-                        "split.i_r",
-                        "dtype(call.int)",
-                        "1",
-                        "1",
-                        "fit(E, min(config.merge, 16384 // (8 if split.i_r <= 8 else 32 if split.i_r <= 32 else 128)))",
-                        (
-                            "divides(fit(E, min(config.merge, 16384 //"
-                            " (8 if split.i_r <= 8 else 32 if split.i_r <= 32 else 128))), E)"
-                        ),
-                        "8 if split.i_r <= 8 else 32 if split.i_r <= 32 else 128",
-                        "config.overlap",
-                        "dtype(T)",
-                    ),
-                ),
-            ),
-        ),
-        runtime.Variant(
-            name="hopper",
-            digest="7e0b44ffad5e",
-            applies=(
-                "gpu.capability == 90 and (T == 'f16' or T == 'bf16') and D >= 16 and D <= 256 and E >= 16"
-                " and E <= 256 and (1 if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else aligned.k)"
-                " and ((1 if cdiv(D, 16) * 16 > 1 else 0)"
-                " if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride1.k) == 1"
-                " and (((G * J * cdiv(D, 16) * 16 if B > 1 else 0)"
-                " if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride4.k) % 16 == 0"
-                " and ((J * cdiv(D, 16) * 16 if G > 1 else 0)"
-                " if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride3.k) % 16 == 0"
-                " and ((cdiv(D, 16) * 16 if J > 1 else 0)"
-                " if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride2.k) % 16 == 0"
-                " and D % 16 == 0 or (8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0"
-                " and ((G * J * cdiv(D, 16) * 16 if B > 1 else 0)"
-                " if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride4.k) % 8 == 0"
-                " and ((J * cdiv(D, 16) * 16 if G > 1 else 0)"
-                " if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride3.k) % 8 == 0"
-                " and ((cdiv(D, 16) * 16 if J > 1 else 0)"
-                " if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride2.k) % 8 == 0"
-                " and ((G * R * I * cdiv(D, 16) * 16 if B > 1 else 0)"
-                " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride4.q) % 8 == 0"
-                " and ((I * cdiv(D, 16) * 16 if G * R > 1 else 0)"
-                " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride3.q) % 8 == 0"
-                " and ((cdiv(D, 16) * 16 if I > 1 else 0)"
-                " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride2.q) % 8 == 0"
-                " and ((G * R * I * cdiv(E, 16) * 16 if B > 1 else 0)"
-                " if not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0) else stride4.do) % 8 == 0"
-                " and ((I * cdiv(E, 16) * 16 if G * R > 1 else 0)"
-                " if not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0) else stride3.do) % 8 == 0"
-                " and ((cdiv(E, 16) * 16 if I > 1 else 0)"
-                " if not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0) else stride2.do) % 8 == 0"
-                " and stride4.dv % 8 == 0 and stride3.dv % 8 == 0 and stride2.dv % 8 == 0 else 1) > 1)"
-                " and (1 if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else aligned.q)"
-                " and ((1 if cdiv(D, 16) * 16 > 1 else 0)"
-                " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride1.q) == 1"
-                " and (((G * R * I * cdiv(D, 16) * 16 if B > 1 else 0)"
-                " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride4.q) % 16 == 0"
-                " and ((I * cdiv(D, 16) * 16 if G * R > 1 else 0)"
-                " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride3.q) % 16 == 0"
-                " and ((cdiv(D, 16) * 16 if I > 1 else 0)"
-                " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride2.q) % 16 == 0"
-                " and D % 16 == 0 or (8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0"
-                " and ((G * J * cdiv(D, 16) * 16 if B > 1 else 0)"
-                " if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride4.k) % 8 == 0"
-                " and ((J * cdiv(D, 16) * 16 if G > 1 else 0)"
-                " if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride3.k) % 8 == 0"
-                " and ((cdiv(D, 16) * 16 if J > 1 else 0)"
-                " if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride2.k) % 8 == 0"
-                " and ((G * R * I * cdiv(D, 16) * 16 if B > 1 else 0)"
-                " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride4.q) % 8 == 0"
-                " and ((I * cdiv(D, 16) * 16 if G * R > 1 else 0)"
-                " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride3.q) % 8 == 0"
-                " and ((cdiv(D, 16) * 16 if I > 1 else 0)"
-                " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride2.q) % 8 == 0"
-                " and ((G * R * I * cdiv(E, 16) * 16 if B > 1 else 0)"
-                " if not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0) else stride4.do) % 8 == 0"
-                " and ((I * cdiv(E, 16) * 16 if G * R > 1 else 0)"
-                " if not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0) else stride3.do) % 8 == 0"
-                " and ((cdiv(E, 16) * 16 if I > 1 else 0)"
-                " if not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0) else stride2.do) % 8 == 0"
-                " and stride4.dv % 8 == 0 and stride3.dv % 8 == 0 and stride2.dv % 8 == 0 else 1) > 1)"
-                " and (1 if not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0) else aligned.do)"
-                " and ((1 if cdiv(E, 16) * 16 > 1 else 0)"
-                " if not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0) else stride1.do) == 1"
-                " and (((G * R * I * cdiv(E, 16) * 16 if B > 1 else 0)"
-                " if not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0) else stride4.do) % 16 == 0"
-                " and ((I * cdiv(E, 16) * 16 if G * R > 1 else 0)"
-                " if not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0) else stride3.do) % 16 == 0"
-                " and ((cdiv(E, 16) * 16 if I > 1 else 0)"
-                " if not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0) else stride2.do) % 16 == 0"
-                " and E % 16 == 0 or (8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0"
-                " and ((G * J * cdiv(D, 16) * 16 if B > 1 else 0)"
-                " if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride4.k) % 8 == 0"
-                " and ((J * cdiv(D, 16) * 16 if G > 1 else 0)"
-                " if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride3.k) % 8 == 0"
-                " and ((cdiv(D, 16) * 16 if J > 1 else 0)"
-                " if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride2.k) % 8 == 0"
-                " and ((G * R * I * cdiv(D, 16) * 16 if B > 1 else 0)"
-                " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride4.q) % 8 == 0"
-                " and ((I * cdiv(D, 16) * 16 if G * R > 1 else 0)"
-                " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride3.q) % 8 == 0"
-                " and ((cdiv(D, 16) * 16 if I > 1 else 0)"
-                " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride2.q) % 8 == 0"
-                " and ((G * R * I * cdiv(E, 16) * 16 if B > 1 else 0)"
-                " if not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0) else stride4.do) % 8 == 0"
-                " and ((I * cdiv(E, 16) * 16 if G * R > 1 else 0)"
-                " if not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0) else stride3.do) % 8 == 0"
-                " and ((cdiv(E, 16) * 16 if I > 1 else 0)"
-                " if not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0) else stride2.do) % 8 == 0"
-                " and stride4.dv % 8 == 0 and stride3.dv % 8 == 0 and stride2.dv % 8 == 0 else 1) > 1)"
-                " and D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 and bytes_of(T) <= 2 else 512) and R > 0"
-            ),
-            preferred="max(J, 1) > 64 and max(I * R, 1) > 32",
-            knobs=(
-                runtime.Knob(
-                    "operands",
-                    ("given", "aligned"),
-                    (
-                        "'given' if gpu.capability == 90 and (T == 'f16' or T == 'bf16') and D >= 16 and D <= 256"
-                        " and E >= 16 and E <= 256 and aligned.k and stride1.k == 1"
-                        " and (stride4.k % 16 == 0 and stride3.k % 16 == 0 and stride2.k % 16 == 0 and D % 16 == 0"
-                        " or (8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0"
-                        " and stride4.k % 8 == 0 and stride3.k % 8 == 0 and stride2.k % 8 == 0"
-                        " and stride4.q % 8 == 0 and stride3.q % 8 == 0 and stride2.q % 8 == 0"
-                        " and stride4.do % 8 == 0 and stride3.do % 8 == 0 and stride2.do % 8 == 0"
-                        " and stride4.dv % 8 == 0 and stride3.dv % 8 == 0 and stride2.dv % 8 == 0 else 1) > 1)"
-                        " and aligned.q and stride1.q == 1"
-                        " and (stride4.q % 16 == 0 and stride3.q % 16 == 0 and stride2.q % 16 == 0 and D % 16 == 0"
-                        " or (8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0"
-                        " and stride4.k % 8 == 0 and stride3.k % 8 == 0 and stride2.k % 8 == 0"
-                        " and stride4.q % 8 == 0 and stride3.q % 8 == 0 and stride2.q % 8 == 0"
-                        " and stride4.do % 8 == 0 and stride3.do % 8 == 0 and stride2.do % 8 == 0"
-                        " and stride4.dv % 8 == 0 and stride3.dv % 8 == 0 and stride2.dv % 8 == 0 else 1) > 1)"
-                        " and aligned.do and stride1.do == 1"
-                        " and (stride4.do % 16 == 0 and stride3.do % 16 == 0 and stride2.do % 16 == 0"
-                        " and E % 16 == 0 or (8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0"
-                        " and stride4.k % 8 == 0 and stride3.k % 8 == 0 and stride2.k % 8 == 0"
-                        " and stride4.q % 8 == 0 and stride3.q % 8 == 0 and stride2.q % 8 == 0"
-                        " and stride4.do % 8 == 0 and stride3.do % 8 == 0 and stride2.do % 8 == 0"
-                        " and stride4.dv % 8 == 0 and stride3.dv % 8 == 0 and stride2.dv % 8 == 0 else 1) > 1)"
-                        " and D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 and bytes_of(T) <= 2 else 512)"
-                        " and R > 0 else 'aligned'"
-                    ),
-                    alternatives=(
-                        (
-                            "'aligned' if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                            " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0)"
-                            " or not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                            " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0)"
-                            " or not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                            " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0) else 'given'"
-                            " if gpu.capability == 90 and (T == 'f16' or T == 'bf16') and D >= 16 and D <= 256"
-                            " and E >= 16 and E <= 256 and aligned.k and stride1.k == 1"
-                            " and (stride4.k % 16 == 0 and stride3.k % 16 == 0 and stride2.k % 16 == 0"
-                            " and D % 16 == 0 or (8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0"
-                            " and E % 8 == 0 and stride4.k % 8 == 0 and stride3.k % 8 == 0 and stride2.k % 8 == 0"
-                            " and stride4.q % 8 == 0 and stride3.q % 8 == 0 and stride2.q % 8 == 0"
-                            " and stride4.do % 8 == 0 and stride3.do % 8 == 0 and stride2.do % 8 == 0"
-                            " and stride4.dv % 8 == 0 and stride3.dv % 8 == 0 and stride2.dv % 8 == 0 else 1) > 1)"
-                            " and aligned.q and stride1.q == 1"
-                            " and (stride4.q % 16 == 0 and stride3.q % 16 == 0 and stride2.q % 16 == 0"
-                            " and D % 16 == 0 or (8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0"
-                            " and E % 8 == 0 and stride4.k % 8 == 0 and stride3.k % 8 == 0 and stride2.k % 8 == 0"
-                            " and stride4.q % 8 == 0 and stride3.q % 8 == 0 and stride2.q % 8 == 0"
-                            " and stride4.do % 8 == 0 and stride3.do % 8 == 0 and stride2.do % 8 == 0"
-                            " and stride4.dv % 8 == 0 and stride3.dv % 8 == 0 and stride2.dv % 8 == 0 else 1) > 1)"
-                            " and aligned.do and stride1.do == 1"
-                            " and (stride4.do % 16 == 0 and stride3.do % 16 == 0 and stride2.do % 16 == 0"
-                            " and E % 16 == 0 or (8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0"
-                            " and E % 8 == 0 and stride4.k % 8 == 0 and stride3.k % 8 == 0 and stride2.k % 8 == 0"
-                            " and stride4.q % 8 == 0 and stride3.q % 8 == 0 and stride2.q % 8 == 0"
-                            " and stride4.do % 8 == 0 and stride3.do % 8 == 0 and stride2.do % 8 == 0"
-                            " and stride4.dv % 8 == 0 and stride3.dv % 8 == 0 and stride2.dv % 8 == 0 else 1) > 1)"
-                            " and D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 and bytes_of(T) <= 2 else 512)"
-                            " and R > 0 else 'aligned'"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.j",
-                    (128,),
-                    "128",
-                    alternatives=(
-                        "192 if stream.width <= 64 else 128",
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.i_r",
-                    (32, 64, 128, 256),
-                    "128 if stream.key_bytes <= 640 and stream.width <= 128 and stream.columns > 64 and R > 64 else 64",
-                ),
-                runtime.Knob(
-                    "stages",
-                    (2, 3, 4),
-                    "3 if stream.key_bytes <= 640 and stream.width <= 128 and tile.i_r <= 64 else 2",
-                ),
-                runtime.Knob("weights", ("under", "after"), "'under'"),
-                runtime.Knob("pingpong", ("on", "off"), "'off'"),
-                runtime.Knob(
-                    "grid",
-                    ("static", "dynamic"),
-                    (
-                        "'dynamic' if tiles(J, tile.j) * tiles(B, 1) * tiles(G, 1) > 2 * gpu.sms"
-                        " and (stream.mean_seen + 64 < stream.most_seen or J > 1) else 'static'"
-                    ),
-                    is_fragile=True,
-                ),
-                runtime.Knob(
-                    "group",
-                    (1, 8, 64, 512),
-                    (
-                        "(64 if (stream.mean_seen + 64 < stream.most_seen or J > 1)"
-                        " and tiles(B, 1) * tiles(G, 1) > 8 and tiles(B, 1) * tiles(G, 1) % 8 > 0"
-                        " and float(tiles(B, 1) * tiles(G, 1) * stream.columns * stream.key_bytes) <= rate.l2_bytes"
-                        " else 8) if tiles(B, 1) * tiles(G, 1) > 1 else 1"
-                    ),
-                ),
-                runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.pdl else 'none'"),
-            ),
-            estimate=(
-                "0.0 + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
-                " (estimate.part0 if abs(estimate.part0) >= 4.611686018427388e+18 else float(B * G * J * D)) *"
-                " float(bytes_of(T)) / rate.memory if config.operands == 'aligned'"
-                " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else 0.0) +"
-                " (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
-                " (estimate.part1 * float(D) if abs(estimate.part1 * float(D)) >= 4.611686018427388e+18"
-                " else float(estimate.part2 * D)) * float(bytes_of(T)) / rate.memory"
-                " if config.operands == 'aligned' and not"
-                " (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else 0.0) +"
-                " (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
-                " (estimate.part1 * float(E) if abs(estimate.part1 * float(E)) >= 4.611686018427388e+18"
-                " else float(estimate.part2 * E)) * float(bytes_of(T)) / rate.memory"
-                " if config.operands == 'aligned' and not"
-                " (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0) else 0.0) +"
-                " ((fitted.stream_hopper_launch + estimate.part6 *"
-                " (fitted.stream_hopper_tile + float(tile.j) *"
-                " (float(stream.width) * (fitted.stream_hopper_tma_store if stream.tma_result"
-                " else fitted.stream_hopper_store) + float(tile.i_r) * fitted.stream_hopper_first_step) / rate.lanes +"
-                " estimate.part7) + estimate.part7 +"
-                " (fitted.stream_clear_counter if config.grid == 'dynamic' else 0.0)) / rate.clock +"
-                " overlapped(0.0 + estimate.part11 * (estimate.part16 * fitted.stream_hopper_wgmma) / rate.clock,"
-                " estimate.part11 * (estimate.part17 * fitted.stream_hopper_lanes) / rate.clock, estimate.part11 *"
-                " ((estimate.part16 * fitted.stream_consumer_mma + estimate.part17 * fitted.stream_consumer_lanes) *"
-                " 64.0 / float(tile.j) + fitted.stream_consumer_step +"
-                " (fitted.stream_bias_latency if estimate.part18 > 0 else 0.0)) / rate.clock, estimate.part11 *"
-                " (float(tile.i_r * (estimate.part20 + min(tile.j, stream.rows) * estimate.part18)) * fitted.stream_l2"
-                " * float(gpu.sms) * rate.clock / rate.l2 * fitted.stream_hopper_pointers +"
-                " float(tile.i_r * stream.widened) * fitted.stream_hopper_widening / rate.lanes) / rate.clock,"
-                " estimate.part11 * (float(tile.j * tile.i_r) *"
-                " ((float(estimate.part21) * fitted.stream_narrow if estimate.part21 > 0"
-                " else float((1 if given.bias else 0) + 1) * fitted.stream_unaligned_bias) +"
-                " fitted.stream_hopper_blocks) / rate.lanes) / rate.clock,"
-                " float(estimate.part4 * (stream.rows * (estimate.part19 + stream.width * 2) +"
-                " min(stream.most_seen + stream.rows, stream.columns) * estimate.part20)) / rate.memory))"
-            ),
-            terms=(
-                ("aligned.k_aligned", "True"),
-                ("bytes.k_aligned", "bytes_of(T)"),
-                ("stride4.k_aligned", "G * J * cdiv(D, 16) * 16 if B > 1 else 0"),
-                ("stride3.k_aligned", "J * cdiv(D, 16) * 16 if G > 1 else 0"),
-                ("stride2.k_aligned", "cdiv(D, 16) * 16 if J > 1 else 0"),
-                ("stride1.k_aligned", "1 if cdiv(D, 16) * 16 > 1 else 0"),
-                ("aligned.q_aligned", "True"),
-                ("bytes.q_aligned", "bytes_of(T)"),
-                ("stride4.q_aligned", "G * R * I * cdiv(D, 16) * 16 if B > 1 else 0"),
-                ("stride3.q_aligned", "I * cdiv(D, 16) * 16 if G * R > 1 else 0"),
-                ("stride2.q_aligned", "cdiv(D, 16) * 16 if I > 1 else 0"),
-                ("stride1.q_aligned", "1 if cdiv(D, 16) * 16 > 1 else 0"),
-                ("aligned.do_aligned", "True"),
-                ("bytes.do_aligned", "bytes_of(T)"),
-                ("stride4.do_aligned", "G * R * I * cdiv(E, 16) * 16 if B > 1 else 0"),
-                ("stride3.do_aligned", "I * cdiv(E, 16) * 16 if G * R > 1 else 0"),
-                ("stride2.do_aligned", "cdiv(E, 16) * 16 if I > 1 else 0"),
-                ("stride1.do_aligned", "1 if cdiv(E, 16) * 16 > 1 else 0"),
-                (
-                    "operands.aligned.k",
-                    (
-                        "1 if config.operands == 'aligned'"
-                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else aligned.k"
-                    ),
-                ),
-                (
-                    "operands.span.k",
-                    (
-                        "B * G * J * cdiv(D, 16) * 16 if config.operands == 'aligned'"
-                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else span.k"
-                    ),
-                ),
-                (
-                    "operands.stride4.k",
-                    (
-                        "(G * J * cdiv(D, 16) * 16 if B > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride4.k"
-                    ),
-                ),
-                (
-                    "operands.stride3.k",
-                    (
-                        "(J * cdiv(D, 16) * 16 if G > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride3.k"
-                    ),
-                ),
-                (
-                    "operands.stride2.k",
-                    (
-                        "(cdiv(D, 16) * 16 if J > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride2.k"
-                    ),
-                ),
-                (
-                    "operands.stride1.k",
-                    (
-                        "(1 if cdiv(D, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride1.k"
-                    ),
-                ),
-                (
-                    "operands.aligned.q",
-                    (
-                        "1 if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else aligned.q"
-                    ),
-                ),
-                (
-                    "operands.span.q",
-                    (
-                        "B * G * R * I * cdiv(D, 16) * 16 if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else span.q"
-                    ),
-                ),
-                (
-                    "operands.stride4.q",
-                    (
-                        "(G * R * I * cdiv(D, 16) * 16 if B > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride4.q"
-                    ),
-                ),
-                (
-                    "operands.stride3.q",
-                    (
-                        "(I * cdiv(D, 16) * 16 if G * R > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride3.q"
-                    ),
-                ),
-                (
-                    "operands.stride2.q",
-                    (
-                        "(cdiv(D, 16) * 16 if I > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride2.q"
-                    ),
-                ),
-                (
-                    "operands.stride1.q",
-                    (
-                        "(1 if cdiv(D, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride1.q"
-                    ),
-                ),
-                (
-                    "operands.aligned.do",
-                    (
-                        "1 if config.operands == 'aligned'"
-                        " and not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                        " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0) else aligned.do"
-                    ),
-                ),
-                (
-                    "operands.span.do",
-                    (
-                        "B * G * R * I * cdiv(E, 16) * 16 if config.operands == 'aligned'"
-                        " and not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                        " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0) else span.do"
-                    ),
-                ),
-                (
-                    "operands.stride4.do",
-                    (
-                        "(G * R * I * cdiv(E, 16) * 16 if B > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                        " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0) else stride4.do"
-                    ),
-                ),
-                (
-                    "operands.stride3.do",
-                    (
-                        "(I * cdiv(E, 16) * 16 if G * R > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                        " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0) else stride3.do"
-                    ),
-                ),
-                (
-                    "operands.stride2.do",
-                    (
-                        "(cdiv(E, 16) * 16 if I > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                        " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0) else stride2.do"
-                    ),
-                ),
-                (
-                    "operands.stride1.do",
-                    (
-                        "(1 if cdiv(E, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                        " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0) else stride1.do"
-                    ),
-                ),
-                ("stream.rows", "max(J, 1)"),
-                ("stream.columns", "max(I * R, 1)"),
-                (
-                    "stream.head_multiple",
-                    (
-                        "8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0"
-                        " and operands.stride4.k % 8 == 0 and operands.stride3.k % 8 == 0"
-                        " and operands.stride2.k % 8 == 0 and operands.stride4.q % 8 == 0"
-                        " and operands.stride3.q % 8 == 0 and operands.stride2.q % 8 == 0"
-                        " and operands.stride4.do % 8 == 0 and operands.stride3.do % 8 == 0"
-                        " and operands.stride2.do % 8 == 0 and stride4.dv % 8 == 0 and stride3.dv % 8 == 0"
-                        " and stride2.dv % 8 == 0 else 1"
-                    ),
-                ),
-                ("stream.width", "main_tile(E, 32 // bytes_of(T)) + rest_tile(E, 32 // bytes_of(T))"),
-                ("stream.query_bytes", "2 * (main_tile(D, 32 // bytes_of(T)) + rest_tile(D, 32 // bytes_of(T)))"),
-                (
-                    "stream.key_bytes",
-                    (
-                        "2 * (main_tile(D, 32 // bytes_of(T)) + rest_tile(D, 32 // bytes_of(T))) + 2 *"
-                        " (main_tile(E, 32 // bytes_of(T)) + rest_tile(E, 32 // bytes_of(T)))"
-                    ),
-                ),
-                ("stream.widened", "0"),
-                (
-                    "stream.query_slots",
-                    (
-                        "min(2, (gpu.shared_bytes - 2048 - tile.i_r *"
-                        " (config.stages * stream.key_bytes + 2 * stream.widened) - tile.j *"
-                        " min(max(next_power_of_2(E), 16), 128)) // (tile.j * stream.query_bytes))"
-                    ),
-                ),
-                (
-                    "stream.tma_queries",
-                    (
-                        "operands.aligned.k and operands.stride1.k == 1 and D > 0"
-                        " and describable(256, operands.stride2.k, bytes.k) and describable(1, 0, bytes.k)"
-                        " and operands.stride4.k * bytes.k % 16 == 0 and operands.stride3.k * bytes.k % 16 == 0"
-                        " and operands.stride2.k * bytes.k % 16 == 0"
-                        " and (operands.span.k + 256 * operands.stride2.k) * bytes.k < 17179869184"
-                        " and (operands.span.k * bytes.k >= 262144 or gpu.capability <= 90) and D * bytes.k % 16 == 0"
-                    ),
-                ),
-                (
-                    "stream.tma_result",
-                    (
-                        "aligned.dv and stride1.dv == 1 and E > 0 and describable(256, stride2.dv, bytes.dv)"
-                        " and describable(1, 0, bytes.dv) and stride4.dv * bytes.dv % 16 == 0"
-                        " and stride3.dv * bytes.dv % 16 == 0 and stride2.dv * bytes.dv % 16 == 0"
-                        " and (span.dv + 256 * stride2.dv) * bytes.dv < 17179869184"
-                        " and (span.dv * bytes.dv >= 262144 or gpu.capability <= 90) and E * bytes.dv % 16 == 0"
-                        " and tile.j * (stream.query_slots * stream.query_bytes + max(next_power_of_2(E), 16) *"
-                        " bytes_of(T)) <= gpu.shared_bytes - 2048 - tile.i_r *"
-                        " (config.stages * stream.key_bytes + 2 * stream.widened)"
-                    ),
-                ),
-                ("stream.consumers", "tile.j // 64"),
-                ("stream.works", "tiles(J, tile.j) * tiles(B, 1) * tiles(G, 1)"),
-                ("stream.first_row_sees", "max(min(max(I * R, 0), stream.columns), 1)"),
-                ("stream.middle_row_sees", "max(min(max(I * R, 0), stream.columns), 1)"),
-                ("stream.last_row_sees", "max(min(max(I * R, 0), stream.columns), 1)"),
-                (
-                    "stream.mean_seen",
-                    (
-                        "(stream.first_row_sees + stream.middle_row_sees + stream.last_row_sees +"
-                        " stream.middle_row_sees) // 4"
-                    ),
-                ),
-                ("stream.most_seen", "max(stream.first_row_sees, stream.middle_row_sees, stream.last_row_sees)"),
-                ("estimate.part0", "float(B * G) * float(J) * float(D)"),
-                ("estimate.part1", "float(B) * float(G * R) * float(I)"),
-                ("estimate.part2", "B * G * R * I"),
-                ("estimate.part3", "stream.mean_seen + 64 < stream.most_seen or J > 1"),
-                ("estimate.part4", "tiles(B, 1) * tiles(G, 1)"),
-                ("estimate.part5", "max(estimate.part4 * tiles(stream.rows, tile.j), 1)"),
-                (
-                    "estimate.part6",
-                    (
-                        "max(float(estimate.part5) / float(gpu.sms), 1.0) if estimate.part3"
-                        " else float(cdiv(estimate.part5, gpu.sms))"
-                    ),
-                ),
-                ("estimate.part7", "float(cdiv(stream.columns, 2048)) * fitted.stream_search"),
-                ("estimate.part8", "min(tile.j, stream.rows) if stream.most_seen < stream.columns else 0"),
-                ("estimate.part9", "float(cdiv(min(stream.most_seen + estimate.part8, stream.columns), tile.i_r))"),
-                (
-                    "estimate.part10",
-                    (
-                        "max(min(((max(float(stream.mean_seen) * fitted.stream_density,"
-                        " float(min(stream.mean_seen, 128))) if J > 1 else float(stream.mean_seen)) +"
-                        " float(max(min(tile.j, stream.rows), tile.i_r) + estimate.part8) / 2.0) / float(tile.i_r),"
-                        " estimate.part9) / 1.0, 1.0) if estimate.part3 else estimate.part9"
-                    ),
-                ),
-                (
-                    "estimate.part11",
-                    (
-                        "max((estimate.part6 + (fitted.stream_imbalance if estimate.part3 else 0.0)) *"
-                        " estimate.part10, estimate.part9)"
-                    ),
-                ),
-                ("estimate.part12", "main_tile(D, 32 // bytes_of(T)) + rest_tile(D, 32 // bytes_of(T))"),
-                ("estimate.part13", "6 if bytes_of(T) == 4 else 1"),
-                ("estimate.part14", "main_tile(E, 32 // bytes_of(T))"),
-                ("estimate.part15", "rest_tile(E, 32 // bytes_of(T))"),
-                (
-                    "estimate.part16",
-                    (
-                        "float(2 * tile.j * (max(tile.i_r, 32 + tile.i_r // 2) * estimate.part12 * estimate.part13 +"
-                        " tile.i_r * (estimate.part14 + estimate.part15) * estimate.part13)) / rate.mma *"
-                        " float(stream.key_bytes) / float(2 * (estimate.part12 + estimate.part14 + estimate.part15))"
-                    ),
-                ),
-                (
-                    "estimate.part17",
-                    (
-                        "(float(tile.j * tile.i_r) * (float(11 +"
-                        " (4 + (20 if given.cap else 1) if given.bias else 20 if given.cap else 1)) *"
-                        " fitted.stream_score + 3.0 * fitted.stream_mask *"
-                        " min((2.0 if stream.most_seen < stream.columns else 1.0) / estimate.part10, 1.0) + 1.0 + 0.0"
-                        " * fitted.stream_softmax) + float(tile.j * tile.i_r) * fitted.stream_hopper_maximum) /"
-                        " rate.lanes"
-                    ),
-                ),
-                ("estimate.part18", "(bytes_of(T) if given.bias else 0) + 1"),
-                ("estimate.part19", "bytes_of(T) * min(D, estimate.part12)"),
-                ("estimate.part20", "estimate.part19 + bytes_of(T) * min(E, estimate.part14 + estimate.part15)"),
-                (
-                    "estimate.part21",
-                    "((0 if stride1.bias == 1 else 1) if given.bias else 0) + (0 if stride1.mask == 1 else 1)",
-                ),
-                ("fitted.planner_copy_launch", "2500.0"),
-                ("fitted.planner_copy", "1.25"),
-                ("fitted.stream_hopper_launch", "6880.0"),
-                ("fitted.stream_hopper_tile", "31.5"),
-                ("fitted.stream_hopper_tma_store", "13.4"),
-                ("fitted.stream_hopper_store", "17.5"),
-                ("fitted.stream_hopper_first_step", "0.336"),
-                ("fitted.stream_clear_counter", "6300.0"),
-                ("fitted.stream_hopper_wgmma", "0.888"),
-                ("fitted.stream_hopper_lanes", "2.44"),
-                ("fitted.stream_consumer_mma", "1.04"),
-                ("fitted.stream_consumer_lanes", "0.93"),
-                ("fitted.stream_consumer_step", "767.0"),
-                ("fitted.stream_bias_latency", "505.0"),
-                ("fitted.stream_l2", "0.514"),
-                ("fitted.stream_hopper_pointers", "2.09"),
-                ("fitted.stream_hopper_widening", "15.4"),
-                ("fitted.stream_narrow", "123.0"),
-                ("fitted.stream_unaligned_bias", "62.0"),
-                ("fitted.stream_hopper_blocks", "65.0"),
-                ("fitted.stream_search", "1030.0"),
-                ("fitted.stream_density", "0.203"),
-                ("fitted.stream_imbalance", "0.13"),
-                ("fitted.stream_score", "0.421"),
-                ("fitted.stream_mask", "1.31"),
-                ("fitted.stream_softmax", "3.43"),
-                ("fitted.stream_hopper_maximum", "1.05"),
-                ("invariance.batch", "B + G + R + J"),
-                ("invariance.is_requested", "False"),
-            ),
-            legal=(
-                "1 <= stream.query_slots",
-                "2 * stream.width + 3 * tile.i_r <= (896 if stream.consumers == 2 else 544)",
-                (
-                    "gpu.capability == 90 and (T == 'f16' or T == 'bf16') and D >= 16 and D <= 256 and E >= 16"
-                    " and E <= 256 and operands.aligned.k and operands.stride1.k == 1"
-                    " and (operands.stride4.k % 16 == 0 and operands.stride3.k % 16 == 0"
-                    " and operands.stride2.k % 16 == 0 and D % 16 == 0 or stream.head_multiple > 1)"
-                    " and operands.aligned.q and operands.stride1.q == 1"
-                    " and (operands.stride4.q % 16 == 0 and operands.stride3.q % 16 == 0"
-                    " and operands.stride2.q % 16 == 0 and D % 16 == 0 or stream.head_multiple > 1)"
-                    " and operands.aligned.do and operands.stride1.do == 1"
-                    " and (operands.stride4.do % 16 == 0 and operands.stride3.do % 16 == 0"
-                    " and operands.stride2.do % 16 == 0 and E % 16 == 0 or stream.head_multiple > 1) and D <= 1024"
-                    " and E <= (1024 if gpu.shared_bytes > 200000 and bytes_of(T) <= 2 else 512) and R > 0"
-                ),
-            ),
-            sensible=(
-                "stream.rows >= 32",
-                "tile.i_r >= 64 or stream.width > 128",
-                "config.group == 1 or config.group < 8 * tiles(B, 1) * tiles(G, 1)",
-                (
-                    "config.operands == 'given' or not"
-                    " (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                    " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0)"
-                    " or not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                    " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0)"
-                    " or not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                    " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0)"
-                ),
-            ),
-            scratch=(
-                runtime.Tensor(
-                    "k_aligned",
-                    "T",
-                    ("B", "G", "J", "cdiv(D, 16) * 16"),
-                    role="scratch",
-                    exists=(
-                        "config.operands == 'aligned' and not"
-                        " (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0)"
-                    ),
-                    strides=("G * J * cdiv(D, 16) * 16", "J * cdiv(D, 16) * 16", "cdiv(D, 16) * 16", "1"),
-                    otherwise="k",
-                ),
-                runtime.Tensor(
-                    "q_aligned",
-                    "T",
-                    ("B", "G * R", "I", "cdiv(D, 16) * 16"),
-                    role="scratch",
-                    exists=(
-                        "config.operands == 'aligned' and not"
-                        " (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0)"
-                    ),
-                    strides=("G * R * I * cdiv(D, 16) * 16", "I * cdiv(D, 16) * 16", "cdiv(D, 16) * 16", "1"),
-                    otherwise="q",
-                ),
-                runtime.Tensor(
-                    "do_aligned",
-                    "T",
-                    ("B", "G * R", "I", "cdiv(E, 16) * 16"),
-                    role="scratch",
-                    exists=(
-                        "config.operands == 'aligned' and not"
-                        " (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                        " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0)"
-                    ),
-                    strides=("G * R * I * cdiv(E, 16) * 16", "I * cdiv(E, 16) * 16", "cdiv(E, 16) * 16", "1"),
-                    otherwise="do",
-                ),
-                runtime.Tensor(
-                    "tile_counter",
-                    "i32",
-                    ("1",),
-                    role="scratch",
-                    exists="config.grid == 'dynamic'",
-                    cleared="True",
-                    otherwise="redo_flags",
-                ),
-                runtime.Tensor("redo_flags", "i32", ("stream.works",), role="scratch"),
-            ),
-            launches=(
-                runtime.Launch(
-                    "masked_attention_backward_dv_stream_align",
-                    programs=(
-                        "tiles(B, 1) * tiles(G, fit(G, 2048 //"
-                        " (fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64) *"
-                        " fit(J, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))))) *"
-                        " tiles(J, fit(J, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))) *"
-                        " tiles(cdiv(D, 16) * 16, fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))"
-                        " if config.operands == 'aligned'"
-                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else 0"
-                    ),
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("k", "k_aligned"),
-                    scalars=(),
-                    values=(
-                        "tiles(cdiv(D, 16) * 16, fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))",
-                        "tiles(J, fit(J, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64)))",
-                        (
-                            "tiles(G, fit(G, 2048 // (fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64) *"
-                            " fit(J, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64)))))"
-                        ),
-                        "J",
-                        "D",
-                        "G",
-                        "dtype(call.int)",
-                        (
-                            "fit(G, 2048 // (fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64) *"
-                            " fit(J, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))))"
-                        ),
-                        "fit(J, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))",
-                        "fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64)",
-                        (
-                            "0 if stride1.k == 1 and stride1.k_aligned == 1 and cdiv(D, 16) * 16 > 0"
-                            " and cdiv(D, 16) * 16 % 2 == 1"
-                            " else gcd(16, cdiv(D, 16) * 16, stride4.k, stride3.k, stride2.k, stride4.k_aligned,"
-                            " stride3.k_aligned, stride2.k_aligned)"
-                            " if gcd(16, cdiv(D, 16) * 16, stride4.k, stride3.k, stride2.k, stride4.k_aligned,"
-                            " stride3.k_aligned, stride2.k_aligned) < 16 else 1"
-                        ),
-                        "divides(fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64), cdiv(D, 16) * 16)",
-                        "config.overlap",
-                        "gpu.sms * 16",
-                        "cdiv(fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64), 16)",
-                    ),
-                ),
-                runtime.Launch(
-                    "masked_attention_backward_dv_stream_align_2",
-                    programs=(
-                        "tiles(B, 1) * tiles(G * R, fit(G * R, 2048 //"
-                        " (fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64) *"
-                        " fit(I, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))))) *"
-                        " tiles(I, fit(I, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))) *"
-                        " tiles(cdiv(D, 16) * 16, fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))"
-                        " if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else 0"
-                    ),
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("q", "q_aligned"),
-                    scalars=(),
-                    values=(
-                        "tiles(cdiv(D, 16) * 16, fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))",
-                        "tiles(I, fit(I, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64)))",
-                        (
-                            "tiles(G * R, fit(G * R, 2048 //"
-                            " (fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64) *"
-                            " fit(I, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64)))))"
-                        ),
-                        "I",
-                        "D",
-                        "G",
-                        "R",
-                        "dtype(call.int)",
-                        (
-                            "fit(G * R, 2048 // (fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64) *"
-                            " fit(I, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))))"
-                        ),
-                        "fit(I, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))",
-                        "fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64)",
-                        (
-                            "0 if stride1.q == 1 and stride1.q_aligned == 1 and cdiv(D, 16) * 16 > 0"
-                            " and cdiv(D, 16) * 16 % 2 == 1"
-                            " else gcd(16, cdiv(D, 16) * 16, stride4.q, stride3.q, stride2.q, stride4.q_aligned,"
-                            " stride3.q_aligned, stride2.q_aligned)"
-                            " if gcd(16, cdiv(D, 16) * 16, stride4.q, stride3.q, stride2.q, stride4.q_aligned,"
-                            " stride3.q_aligned, stride2.q_aligned) < 16 else 1"
-                        ),
-                        "divides(fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64), cdiv(D, 16) * 16)",
-                        "config.overlap",
-                        "gpu.sms * 16",
-                        "cdiv(fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64), 16)",
-                    ),
-                ),
-                runtime.Launch(
-                    "masked_attention_backward_dv_stream_align_3",
-                    programs=(
-                        "tiles(B, 1) * tiles(G * R, fit(G * R, 2048 //"
-                        " (fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64) *"
-                        " fit(I, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64))))) *"
-                        " tiles(I, fit(I, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64))) *"
-                        " tiles(cdiv(E, 16) * 16, fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64))"
-                        " if config.operands == 'aligned'"
-                        " and not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                        " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0) else 0"
-                    ),
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("do", "do_aligned"),
-                    scalars=(),
-                    values=(
-                        "tiles(cdiv(E, 16) * 16, fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64))",
-                        "tiles(I, fit(I, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64)))",
-                        (
-                            "tiles(G * R, fit(G * R, 2048 //"
-                            " (fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64) *"
-                            " fit(I, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64)))))"
-                        ),
-                        "I",
-                        "E",
-                        "G",
-                        "R",
-                        "dtype(call.int)",
-                        (
-                            "fit(G * R, 2048 // (fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64) *"
-                            " fit(I, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64))))"
-                        ),
-                        "fit(I, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64))",
-                        "fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64)",
-                        (
-                            "0 if stride1.do == 1 and stride1.do_aligned == 1 and cdiv(E, 16) * 16 > 0"
-                            " and cdiv(E, 16) * 16 % 2 == 1"
-                            " else gcd(16, cdiv(E, 16) * 16, stride4.do, stride3.do, stride2.do, stride4.do_aligned,"
-                            " stride3.do_aligned, stride2.do_aligned)"
-                            " if gcd(16, cdiv(E, 16) * 16, stride4.do, stride3.do, stride2.do, stride4.do_aligned,"
-                            " stride3.do_aligned, stride2.do_aligned) < 16 else 1"
-                        ),
-                        "divides(fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64), cdiv(E, 16) * 16)",
-                        "config.overlap",
-                        "gpu.sms * 16",
-                        "cdiv(fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64), 16)",
-                    ),
-                ),
-                runtime.Launch(
-                    "masked_attention_backward_dv_hopper",
-                    programs="min(tiles(J, tile.j) * tiles(B, 1) * tiles(G, 1), gpu.sms)",
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=(
-                        "do_aligned", "saved_lse", "q_aligned", "k_aligned", "mask", "bias", "dv", "redo_flags",
-                        "tile_counter",
-                    ),
-                    scalars=("cap", "scale"),
-                    values=(
-                        "J",
-                        "I",
-                        "operands.stride2.k",
-                        "D",
-                        "E",
-                        "stride2.dv",
-                        "tiles(J, tile.j)",
-                        "tiles(B, 1) * tiles(G, 1)",
-                        "config.group",
-                        "tiles(G, 1)",
-                        "1 if config.grid == 'dynamic' else 0",
-                        "stream.head_multiple",
-                        "stream.consumers",
-                        "dtype(call.int)",
-                        "rest_tile(D, 32 // bytes_of(T))",
-                        "dtype(T)",
-                        "stream.query_slots",
-                        "64",
-                        "main_tile(D, 32 // bytes_of(T))",
-                        "stream.tma_queries",
-                        "config.stages",
-                        "tile.i_r",
-                        "rest_tile(E, 32 // bytes_of(T))",
-                        "main_tile(E, 32 // bytes_of(T))",
-                        "stream.tma_result",
-                        "max(next_power_of_2(E), 16)",
-                        "config.overlap",
-                        "True",
-                        "tile.j",
-                        "R",
-                        "64",
-                        "min(next_power_of_2(cdiv(tile.j - 1, max(min(0, tile.j), 1)) + 1), tile.j)",
-                        "max(min(0, tile.j), 1)",
-                        "main_tile(D, 32 // bytes_of(T)) <= D",
-                        "main_tile(D, 32 // bytes_of(T)) + rest_tile(D, 32 // bytes_of(T)) <= D",
-                        "main_tile(E, 32 // bytes_of(T)) <= E",
-                        "main_tile(E, 32 // bytes_of(T)) + rest_tile(E, 32 // bytes_of(T)) <= E",
-                        "config.pingpong == 'on'",
-                        "given.bias",
-                        "given.cap",
-                        "dtype(T if T == 'f16' or T == 'bf16' else 'f16')",
-                        "min(main_tile(E, 32 // bytes_of(T)), 1) + min(rest_tile(E, 32 // bytes_of(T)), 1)",
-                        "config.weights == 'under'",
-                        "min(main_tile(D, 32 // bytes_of(T)), 1) + min(rest_tile(D, 32 // bytes_of(T)), 1)",
-                        "max(next_power_of_2(E), 16) <= E",
-                    ),
-                    descriptors=(
-                        runtime.Descriptor(
-                            "k_aligned",
-                            when="stream.tma_queries and main_tile(D, 32 // bytes_of(T)) > 0",
-                            shape=("1073741825", "2147483647", "64", "1", "D"),
-                            strides=(
-                                "17179869168 // bytes.k", "16 // bytes.k", "operands.stride2.k", "0",
-                                "operands.stride1.k",
-                            ),
-                            block=("1", "1", "64", "1", "main_tile(D, 32 // bytes_of(T))"),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "k_aligned",
-                            when="stream.tma_queries and rest_tile(D, 32 // bytes_of(T)) > 0",
-                            shape=("1073741825", "2147483647", "64", "1", "D"),
-                            strides=(
-                                "17179869168 // bytes.k", "16 // bytes.k", "operands.stride2.k", "0",
-                                "operands.stride1.k",
-                            ),
-                            block=("1", "1", "64", "1", "rest_tile(D, 32 // bytes_of(T))"),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "dv",
-                            when="stream.tma_result",
-                            shape=("1073741825", "2147483647", "64", "1", "E"),
-                            strides=("17179869168 // bytes.dv", "16 // bytes.dv", "stride2.dv", "0", "stride1.dv"),
-                            block=("1", "1", "64", "1", "max(next_power_of_2(E), 16)"),
-                            offset="0",
-                        ),
-                    ),
-                    options=(
-                        ("maxnreg", "168 if stream.consumers == 2 else 128"),
-                    ),
-                ),
-            ),
-            is_portable=False,
-        ),
-        runtime.Variant(
-            name="staged_operands_stream",
-            digest="8dfba4af1cdf",
-            applies=(
-                "(B * G * R * J * I if given.bias else 0) <= 16 *"
-                " max(B * G * R * I * E + B * G * R * I + B * G * R * I * D + B * G * J * D + B * G * J * E + B * I *"
-                " J + B * G * J * E, 262144) and D <= 1024"
-                " and E <= (1024 if gpu.shared_bytes > 200000 and bytes_of(T) <= 2 else 512) and R > 0"
-            ),
-            preferred=(
-                "not ((B * G * R * J * I if given.bias else 0) > 16 *"
-                " max(B * G * R * I * E + B * G * R * I + B * G * R * I * D + B * G * J * D + B * G * J * E + B * I *"
-                " J + B * G * J * E, 262144) or (B * G * R * J * I if given.bias else 0) > 134217728 and J >= 512)"
-            ),
-            knobs=(
-                runtime.Knob(
-                    "tile.i_1",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(I, min(gpu.tile, max(512, B * G * R * J * I // (2 * gpu.sms)), 64))",
-                    alternatives=(
-                        (
-                            "fit(I, min(gpu.tile, max(512, B * G * R * J * I // (2 * gpu.sms)), 64"
-                            " if 8 * I >= 448 * cdiv(I, 64) else 32 if 8 * I >= 224 * cdiv(I, 32) else 16)"
-                            " if 5 * I < 4 * fit(I, min(gpu.tile, max(512, B * G * R * J * I // (2 * gpu.sms)), 64)) *"
-                            " cdiv(I, fit(I, min(gpu.tile, max(512, B * G * R * J * I // (2 * gpu.sms)), 64)))"
-                            " else min(gpu.tile, max(512, B * G * R * J * I // (2 * gpu.sms)), 64))"
-                        ),
-                    ),
-                    group="_1",
-                ),
-                runtime.Knob(
-                    "cache_1",
-                    ("default", "stream", "bypass"),
-                    "'stream' if 0.0 + float(B * G * R * J * I * bytes_of(T)) <= rate.l2_bytes else 'default'",
-                    group="_1",
-                ),
-                runtime.Knob("order_1", ("inner", "outer"), "'inner'", group="_1"),
-                runtime.Knob(
-                    "tile.j_1",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(J, min(gpu.tile, max(512, B * G * R * J * I // (2 * gpu.sms))) // tile.i_1)",
-                    alternatives=(
-                        (
-                            "fit(J, min(min(gpu.tile, max(512, B * G * R * J * I // (2 * gpu.sms))) // tile.i_1, 64)"
-                            " if 5 * J < 4 * fit(J, min(gpu.tile, max(512, B * G * R * J * I // (2 * gpu.sms))) //"
-                            " tile.i_1) * cdiv(J, fit(J, min(gpu.tile, max(512, B * G * R * J * I // (2 * gpu.sms)))"
-                            " // tile.i_1)) else min(gpu.tile, max(512, B * G * R * J * I // (2 * gpu.sms))) //"
-                            " tile.i_1)"
-                        ),
-                        (
-                            "fit(J, min(min(gpu.tile, max(512, B * G * R * J * I // (2 * gpu.sms))) // tile.i_1, 64"
-                            " if 8 * J >= 448 * cdiv(J, 64) else 32 if 8 * J >= 224 * cdiv(J, 32) else 16)"
-                            " if 5 * J < 4 * fit(J, min(gpu.tile, max(512, B * G * R * J * I // (2 * gpu.sms))) //"
-                            " tile.i_1) * cdiv(J, fit(J, min(gpu.tile, max(512, B * G * R * J * I // (2 * gpu.sms)))"
-                            " // tile.i_1)) else min(gpu.tile, max(512, B * G * R * J * I // (2 * gpu.sms))) //"
-                            " tile.i_1)"
-                        ),
-                    ),
-                    group="_1",
-                ),
-                runtime.Knob(
-                    "tile.r_1",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(R, min(gpu.tile, max(512, B * G * R * J * I // (2 * gpu.sms))) // (tile.j_1 * tile.i_1))",
-                    group="_1",
-                ),
-                runtime.Knob(
-                    "warps_1",
-                    (1, 2, 4, 8, 16, 32),
-                    "fit(16, max(launch.elements_1 // 512, min(launch.elements_1 // 128, 4)))",
-                    group="_1",
-                ),
-                runtime.Knob(
-                    "overlap_1",
-                    ("none", "late", "early", "prefetch"),
-                    (
-                        "('late' if B * G * cdiv(R, tile.r_1) * cdiv(J, tile.j_1) * cdiv(I, tile.i_1) * tile.r_1 *"
-                        " tile.j_1 * tile.i_1 > 16384 * gpu.sms"
-                        " and B * G * cdiv(R, tile.r_1) * cdiv(J, tile.j_1) * cdiv(I, tile.i_1) * tile.r_1 * tile.j_1"
-                        " * tile.i_1 <= 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none'"
-                    ),
-                    group="_1",
-                ),
-                runtime.Knob(
-                    "operands",
-                    ("given", "aligned"),
-                    (
-                        "'given' if D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 and bytes_of(T) <= 2"
-                        " else 512) and R > 0 else 'aligned'"
-                    ),
-                    alternatives=(
-                        (
-                            "'aligned' if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                            " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0)"
-                            " or not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                            " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0)"
-                            " or not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                            " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0) else 'given'"
-                            " if D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 and bytes_of(T) <= 2 else 512)"
-                            " and R > 0 else 'aligned'"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.j",
-                    (16, 32, 64, 128, 256),
-                    (
-                        "fit(16 if stream.rows <= 16 else 64,"
-                        " min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes)))"
-                    ),
-                    alternatives=(
-                        (
-                            "min(fit(16 if stream.rows <= 16"
-                            " else 64, min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes))), 16"
-                            " if stream.width > 256 and tiles(B, 1) * tiles(G, 1) * stream.rows <= 2 * gpu.sms"
-                            " else 32) if stream.rows <= 32 and tiles(B, 1) * tiles(G, 1) > gpu.sms"
-                            " or stream.width > 256 else fit(128,"
-                            " min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes)))"
-                            " if stream.rows >= 512 and (stream.width > 128 or gpu.capability != 90)"
-                            " else fit(16 if stream.rows <= 16"
-                            " else 64, min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes)))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.i_r",
-                    (16, 32, 64, 128, 256),
-                    (
-                        "max(fit(64 if tile.j > 32 or 4 *"
-                        " max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1) > gpu.sms"
-                        " or stream.key_bytes > 256 else 128,"
-                        " (min((gpu.shared_bytes * 7 // 8 - tile.j * stream.query_bytes) // 2, 65536)"
-                        " if tile.j < 64 else (gpu.shared_bytes * 7 // 8 - tile.j * stream.query_bytes) // 2) //"
-                        " (stream.key_bytes + tile.j * ((bytes_of(T) if given.bias else 0) + 1))), 16)"
-                    ),
-                    alternatives=(
-                        (
-                            "max(fit(32, (min((gpu.shared_bytes * 7 // 8 - tile.j * stream.query_bytes) // 2, 65536)"
-                            " if tile.j < 64 else (gpu.shared_bytes * 7 // 8 - tile.j * stream.query_bytes) // 2) //"
-                            " (stream.key_bytes + tile.j * ((bytes_of(T) if given.bias else 0) + 1))), 16)"
-                            " if tile.j > 16 and 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1) >"
-                            " gpu.sms and (tile.j < 64 or stream.key_bytes > 512 or stream.columns <= 32"
-                            " or (stream.most_seen < stream.columns or J > 1)"
-                            " and max(fit(64 if tile.j > 32"
-                            " or 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1) > gpu.sms"
-                            " or stream.key_bytes > 256 else 128,"
-                            " (min((gpu.shared_bytes * 7 // 8 - tile.j * stream.query_bytes) // 2, 65536)"
-                            " if tile.j < 64 else (gpu.shared_bytes * 7 // 8 - tile.j * stream.query_bytes) // 2) //"
-                            " (stream.key_bytes + tile.j * ((bytes_of(T) if given.bias else 0) + 1))), 16) <"
-                            " stream.columns) else max(fit(64 if tile.j > 32"
-                            " or 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1) > gpu.sms"
-                            " or stream.key_bytes > 256 else 128,"
-                            " (min((gpu.shared_bytes * 7 // 8 - tile.j * stream.query_bytes) // 2, 65536)"
-                            " if tile.j < 64 else (gpu.shared_bytes * 7 // 8 - tile.j * stream.query_bytes) // 2) //"
-                            " (stream.key_bytes + tile.j * ((bytes_of(T) if given.bias else 0) + 1))), 16)"
-                        ),
-                        (
-                            "max(fit(128, (min((gpu.shared_bytes * 7 // 8 - tile.j * stream.query_bytes) // 2, 65536)"
-                            " if tile.j < 64 else (gpu.shared_bytes * 7 // 8 - tile.j * stream.query_bytes) // 2) //"
-                            " (stream.key_bytes + tile.j * ((bytes_of(T) if given.bias else 0) + 1))), 16)"
-                            " if tile.j > 16 and 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1) >"
-                            " gpu.sms and not (tile.j >= 64"
-                            " and ((stride2.bias_copy % 16 if given.bias else 0) > 0 or stride2.mask % 16 > 0))"
-                            " else max(fit(64 if tile.j > 32"
-                            " or 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1) > gpu.sms"
-                            " or stream.key_bytes > 256 else 128,"
-                            " (min((gpu.shared_bytes * 7 // 8 - tile.j * stream.query_bytes) // 2, 65536)"
-                            " if tile.j < 64 else (gpu.shared_bytes * 7 // 8 - tile.j * stream.query_bytes) // 2) //"
-                            " (stream.key_bytes + tile.j * ((bytes_of(T) if given.bias else 0) + 1))), 16)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "warps",
-                    (1, 2, 4, 8, 16),
-                    "8 if tile.j * (stream.width + tile.i_r) > 16384 else 4",
-                    alternatives=(
-                        (
-                            "2 if gpu.capability and tile.j == 16"
-                            " and 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1) > gpu.sms"
-                            " and tile.j > 16 and tile.i_r * stream.key_bytes == 32768"
-                            " and stream.staged_bytes == stream.key_bytes else 8"
-                            " if tile.j * (stream.width + tile.i_r) > 16384 else 4"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "stages",
-                    (1, 2, 3, 4, 5),
-                    (
-                        "max(min(3, (gpu.shared_bytes * 7 // 8 - tile.j * stream.query_bytes) //"
-                        " (tile.i_r * (stream.key_bytes + tile.j * ((bytes_of(T) if given.bias else 0) + 1)))), 1)"
-                    ),
-                    alternatives=(
-                        (
-                            "max(min(2, (gpu.shared_bytes * 7 // 8 - tile.j * stream.query_bytes) //"
-                            " (tile.i_r * (stream.key_bytes + tile.j * ((bytes_of(T) if given.bias else 0) + 1)))), 1)"
-                            " if tile.j > 16 and 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1) >"
-                            " gpu.sms and tile.i_r > 32 else"
-                            " max(min(3, (gpu.shared_bytes * 7 // 8 - tile.j * stream.query_bytes) //"
-                            " (tile.i_r * (stream.key_bytes + tile.j * ((bytes_of(T) if given.bias else 0) + 1)))), 1)"
-                        ),
-                        (
-                            "3 if tile.j < 64 and max(min(2, (gpu.shared_bytes * 7 // 8 - tile.j * stream.query_bytes)"
-                            " // (tile.i_r * (stream.key_bytes + tile.j * ((bytes_of(T) if given.bias else 0) + 1)))),"
-                            " 1) > 1 and max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1) <= gpu.sms"
-                            " else max(min(3, (gpu.shared_bytes * 7 // 8 - tile.j * stream.query_bytes) //"
-                            " (tile.i_r * (stream.key_bytes + tile.j * ((bytes_of(T) if given.bias else 0) + 1)))), 1)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "registers",
-                    (128, 168, 255),
-                    (
-                        "128 if gpu.capability and tile.j == 16"
-                        " and 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1) > gpu.sms"
-                        " and max(config.stages - 1, 1) * tile.i_r * stream.staged_bytes <= 32768"
-                        " and config.warps == 4 else 255"
-                    ),
-                    alternatives=(
-                        (
-                            "168 if stream.key_bytes + tile.j * ((bytes_of(T) if given.bias else 0) + 1) >"
-                            " stream.key_bytes and tile.j == 64 and config.warps * gpu.warp_size == 128"
-                            " and gpu.capability > 0 and 3 *"
-                            " (tile.j * stream.query_bytes + tile.i_r *"
-                            " (stream.key_bytes + (config.stages - 1) *"
-                            " (stream.key_bytes + tile.j * ((bytes_of(T) if given.bias else 0) + 1)))) <"
-                            " gpu.shared_bytes else 128 if gpu.capability and tile.j == 16"
-                            " and 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1) > gpu.sms"
-                            " and max(config.stages - 1, 1) * tile.i_r * stream.staged_bytes <= 32768"
-                            " and config.warps == 4 else 255"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "group",
-                    (1, 8, 64, 512),
-                    (
-                        "(64 if (stream.mean_seen + 64 < stream.most_seen or J > 1)"
-                        " and tiles(B, 1) * tiles(G, 1) > 8"
-                        " and float(min(tiles(B, 1) * tiles(G, 1), 64) *"
-                        " (stream.columns * stream.key_bytes + stream.rows * (stream.query_bytes + 2 * stream.width)))"
-                        " <= rate.l2_bytes else 8) if tiles(B, 1) * tiles(G, 1) > 1 else 1"
-                    ),
-                ),
-                runtime.Knob(
-                    "split.i_r",
-                    (
-                        1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 18, 20, 22, 24, 26, 28, 30, 32, 36, 40,
-                        44, 48, 52, 56, 60, 64, 72, 80, 88, 96, 104, 112, 120, 128,
-                    ),
-                    (
-                        "max(min(2 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1),"
-                        " cdiv(stream.columns, tile.i_r) if stream.columns >= 2 * stream.rows else 1) //"
-                        " fit(128, min(2 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1),"
-                        " cdiv(stream.columns, tile.i_r) if stream.columns >= 2 * stream.rows else 1) // 8) *"
-                        " fit(128, min(2 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1),"
-                        " cdiv(stream.columns, tile.i_r) if stream.columns >= 2 * stream.rows else 1) // 8), 1)"
-                    ),
-                    alternatives=(
-                        (
-                            "max(min(0 // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1),"
-                            " cdiv(stream.columns, tile.i_r) if stream.columns >= 2 * stream.rows else 1) //"
-                            " fit(128, min(0 // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1),"
-                            " cdiv(stream.columns, tile.i_r) if stream.columns >= 2 * stream.rows else 1) // 8) *"
-                            " fit(128, min(0 // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1),"
-                            " cdiv(stream.columns, tile.i_r) if stream.columns >= 2 * stream.rows else 1) // 8), 1)"
-                        ),
-                        (
-                            "max(min(gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1),"
-                            " cdiv(stream.columns, tile.i_r) if stream.columns >= 2 * stream.rows else 1) //"
-                            " fit(128, min(gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1),"
-                            " cdiv(stream.columns, tile.i_r) if stream.columns >= 2 * stream.rows else 1) // 8) *"
-                            " fit(128, min(gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1),"
-                            " cdiv(stream.columns, tile.i_r) if stream.columns >= 2 * stream.rows else 1) // 8), 1)"
-                        ),
-                        (
-                            "max(min(4 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1),"
-                            " cdiv(stream.columns, tile.i_r) if stream.columns >= 2 * stream.rows else 1) //"
-                            " fit(128, min(4 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j),"
-                            " 1), cdiv(stream.columns, tile.i_r) if stream.columns >= 2 * stream.rows else 1) // 8) *"
-                            " fit(128, min(4 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j),"
-                            " 1), cdiv(stream.columns, tile.i_r) if stream.columns >= 2 * stream.rows else 1) // 8), 1)"
-                        ),
-                        (
-                            "max(min(6 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1),"
-                            " cdiv(stream.columns, tile.i_r) if stream.columns >= 2 * stream.rows else 1) //"
-                            " fit(128, min(6 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j),"
-                            " 1), cdiv(stream.columns, tile.i_r) if stream.columns >= 2 * stream.rows else 1) // 8) *"
-                            " fit(128, min(6 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j),"
-                            " 1), cdiv(stream.columns, tile.i_r) if stream.columns >= 2 * stream.rows else 1) // 8), 1)"
-                        ),
-                        (
-                            "max(min(8 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1),"
-                            " cdiv(stream.columns, tile.i_r) if stream.columns >= 2 * stream.rows else 1) //"
-                            " fit(128, min(8 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j),"
-                            " 1), cdiv(stream.columns, tile.i_r) if stream.columns >= 2 * stream.rows else 1) // 8) *"
-                            " fit(128, min(8 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j),"
-                            " 1), cdiv(stream.columns, tile.i_r) if stream.columns >= 2 * stream.rows else 1) // 8), 1)"
-                        ),
-                    ),
-                ),
-                runtime.Knob("merge", (8, 16, 32, 64, 128, 256), "128"),
-                runtime.Knob("overlap", ("none", "within", "late", "early"), "'late' if gpu.pdl else 'none'"),
-            ),
-            estimate=(
-                "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps_1)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 +"
-                " (float(min(estimate.part0_1, B * G * R * I * J) * bytes_of(T)) if given.bias else 0.0) +"
-                " (0.0 + (float(estimate.part0_1 * bytes_of(T)) *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes *"
-                " (fitted.nest_l2_bypassed if config.cache_1 == 'bypass' else 1.0) /"
-                " max(float(estimate.part0_1 * bytes_of(T)), 1.0), 0.0) if given.bias else 0.0))) / rate.memory,"
-                " estimate.part18_1, estimate.part24_1,"
-                " (estimate.part25_1 * (estimate.part26_1 * fitted.nest_memory_latency + 0.0 *"
-                " fitted.nest_shuffle_latency + estimate.part23_1 *"
-                " max(float(config.warps_1) / 4.0, fitted.nest_instruction_latency) + estimate.part17_1) +"
-                " max(estimate.part25_1 * estimate.part26_1 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part27_1) + fitted.nest_not_overlapped *"
-                " (estimate.part18_1 + estimate.part24_1 + estimate.part27_1) if given.bias else 0.0) +"
-                " (0.0 + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
-                " (estimate.part1 if abs(estimate.part1) >= 4.611686018427388e+18 else float(B * G * J * D)) *"
-                " float(bytes_of(T)) / rate.memory if config.operands == 'aligned' and estimate.part0 else 0.0) +"
-                " (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
-                " (estimate.part3 * float(D) if abs(estimate.part3 * float(D)) >= 4.611686018427388e+18"
-                " else float(estimate.part4 * D)) * float(bytes_of(T)) / rate.memory"
-                " if config.operands == 'aligned' and estimate.part2 else 0.0) +"
-                " (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
-                " (estimate.part3 * float(E) if abs(estimate.part3 * float(E)) >= 4.611686018427388e+18"
-                " else float(estimate.part4 * E)) * float(bytes_of(T)) / rate.memory"
-                " if config.operands == 'aligned' and estimate.part5 else 0.0) +"
-                " ((fitted.stream_launch + estimate.part10) / rate.clock +"
-                " overlapped(0.0 + estimate.part17 * estimate.part20 / rate.clock + estimate.part17 * estimate.part25"
-                " / rate.clock + estimate.part17 * estimate.part30 / rate.clock + estimate.part17 * estimate.part31 /"
-                " rate.clock + estimate.part17 * estimate.part35 / rate.clock,"
-                " max((estimate.part37 - 1.0) * estimate.part10 + estimate.part37 * estimate.part16 * estimate.part39,"
-                " float(cdiv(estimate.part15, split.i_r)) * estimate.part39) / rate.clock, estimate.part17 *"
-                " estimate.part38 / rate.clock, estimate.part40 if estimate.part11 or estimate.part37 <= 1.0"
-                " else max(estimate.part40, estimate.part40 *"
-                " ((estimate.part37 - 1.0) * estimate.part36 * float(gpu.sms) / float(estimate.part13)) +"
-                " estimate.part16 * estimate.part39 * fitted.stream_tail / rate.clock))) +"
-                " (fitted.stream_launch / rate.clock if stream.redo_launch else 0.0) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part43)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part45 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part45, 1.0), 0.0) +"
-                " (0.0 + float(estimate.part44 * bytes_of(T)))) / rate.memory, estimate.part64, estimate.part71,"
-                " (estimate.part72 * (estimate.part73 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part41, estimate.part58))) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part70 *"
-                " max(float(estimate.part43) / 4.0, fitted.nest_instruction_latency) + estimate.part63) +"
-                " max(estimate.part72 * estimate.part73 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part74) + fitted.nest_not_overlapped *"
-                " (estimate.part64 + estimate.part71 + estimate.part74) if split.i_r > 1 else 0.0))"
-            ),
-            terms=(
-                ("aligned.bias_copy", "True"),
-                ("bytes.bias_copy", "bytes_of(T)"),
-                ("stride5.bias_copy", "G * R * J * cdiv(I, 16) * 16 if B > 1 else 0"),
-                ("stride4.bias_copy", "R * J * cdiv(I, 16) * 16 if G > 1 else 0"),
-                ("stride3.bias_copy", "J * cdiv(I, 16) * 16 if R > 1 else 0"),
-                ("stride2.bias_copy", "cdiv(I, 16) * 16 if J > 1 else 0"),
-                ("stride1.bias_copy", "1 if I > 1 else 0"),
-                ("span.bias_copy", "B * G * R * J * cdiv(I, 16) * 16"),
-                ("launch.elements_1", "tile.r_1 * tile.j_1 * tile.i_1"),
-                ("estimate.part0_1", "B * G * R * J * I"),
-                (
-                    "estimate.part1_1",
-                    "tiles(B, 1) * tiles(G, 1) * tiles(R, tile.r_1) * tiles(J, tile.j_1) * tiles(I, tile.i_1)",
-                ),
-                ("estimate.part2_1", "float(max(I, 1)) / float(cdiv(max(I, 1), tile.i_1))"),
-                ("estimate.part3_1", "float(max(J, 1)) / float(cdiv(max(J, 1), tile.j_1))"),
-                ("estimate.part4_1", "float(max(R, 1)) / float(cdiv(max(R, 1), tile.r_1))"),
-                (
-                    "estimate.part5_1",
-                    "1.0 * estimate.part2_1 * estimate.part3_1 * estimate.part4_1 * float(bytes_of(T))",
-                ),
-                (
-                    "estimate.part6_1",
-                    (
-                        "gcd(16, stride4.bias if given.bias else 0, stride2.bias if given.bias else 0, stride1.bias"
-                        " if given.bias else 0, R)"
-                    ),
-                ),
-                (
-                    "estimate.part7_1",
-                    (
-                        "gcd(16, J, I, stride4.bias if given.bias else 0, stride3.bias if given.bias"
-                        " else 0, stride2.bias if given.bias else 0, stride5.bias_copy if given.bias"
-                        " else 0, stride4.bias_copy if given.bias else 0, stride3.bias_copy if given.bias"
-                        " else 0, stride2.bias_copy if given.bias else 0)"
-                    ),
-                ),
-                ("estimate.part8_1", "max(estimate.part7_1 if estimate.part7_1 < 16 else 1, 1)"),
-                (
-                    "estimate.part9_1",
-                    (
-                        "gcd(16, stride4.bias if given.bias else 0, stride3.bias if given.bias else 0, stride1.bias"
-                        " if given.bias else 0, I)"
-                    ),
-                ),
-                (
-                    "estimate.part10_1",
-                    (
-                        "gcd(16, stride4.bias if given.bias else 0, stride3.bias if given.bias else 0, stride2.bias"
-                        " if given.bias else 0, J)"
-                    ),
-                ),
-                (
-                    "estimate.part11_1",
-                    (
-                        "max(min(min(estimate.part8_1 if estimate.part6_1 < 16"
-                        " else estimate.part6_1, gcd(16, R), 16 // bytes_of(T)) if stride3.bias == 1"
-                        " else 1, tile.r_1), min(min(estimate.part8_1 if estimate.part9_1 < 16"
-                        " else estimate.part9_1, 16, 16 // bytes_of(T)) if stride2.bias == 1 else 1, tile.i_1),"
-                        " min(min(estimate.part8_1 if estimate.part10_1 < 16"
-                        " else estimate.part10_1, 16, 16 // bytes_of(T)) if stride1.bias == 1 else 1, tile.j_1))"
-                    ),
-                ),
-                (
-                    "estimate.part12_1",
-                    (
-                        "max(min(estimate.part11_1 if given.bias"
-                        " else 0, tile.r_1 * tile.j_1 * tile.i_1 // (config.warps_1 * gpu.warp_size)), 1)"
-                    ),
-                ),
-                (
-                    "estimate.part13_1",
-                    (
-                        "cdiv(tile.r_1, min(tile.r_1, cdiv(config.warps_1 * gpu.warp_size * estimate.part12_1,"
-                        " tile.j_1 * tile.i_1)))"
-                    ),
-                ),
-                (
-                    "estimate.part14_1",
-                    (
-                        "cdiv(tile.i_1, min(config.warps_1 * gpu.warp_size, cdiv(tile.i_1, estimate.part12_1))) *"
-                        " cdiv(tile.j_1, min(tile.j_1, cdiv(config.warps_1 * gpu.warp_size * estimate.part12_1,"
-                        " tile.i_1))) * estimate.part13_1"
-                    ),
-                ),
-                (
-                    "estimate.part15_1",
-                    (
-                        "16.0 + (0.0 + ((float(bytes_of(T)) / 4.0 if estimate.part11_1 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part14_1) if given.bias else 0.0) + 0.0"
-                        " + fitted.nest_registers * float(estimate.part14_1)) + 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part16_1",
-                    "min(min(estimate.part15_1, 255.0), rate.registers / float(config.warps_1 * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part17_1",
-                    (
-                        "(0.0 + 1.0 * (0.0 + (estimate.part5_1 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part4_1 if stride3.bias == 1"
-                        " else 1.0), estimate.part2_1 * (estimate.part4_1"
-                        " if estimate.part2_1 >= float(stride3.bias) else 1.0) if stride2.bias == 1 else 1.0),"
-                        " estimate.part3_1 * (estimate.part2_1 if estimate.part3_1 >= float(stride2.bias) else 1.0)"
-                        " if stride1.bias == 1 else 1.0) * float(bytes_of(T)))) if given.bias else 0.0) * 1.0 / 1.0 +"
-                        " (estimate.part5_1 * (1.0 + fitted.nest_store_run /"
-                        " (max(max(max(1.0, estimate.part4_1 if stride3.bias_copy == 1 else 1.0), estimate.part3_1 *"
-                        " (estimate.part4_1 if estimate.part3_1 >= float(stride3.bias_copy) else 1.0)"
-                        " if stride2.bias_copy == 1 else 1.0), estimate.part2_1 *"
-                        " (estimate.part3_1 if estimate.part2_1 >= float(stride2.bias_copy) else 1.0)"
-                        " if stride1.bias_copy == 1 else 1.0) * float(bytes_of(T)))) if given.bias else 0.0)) +"
-                        " fitted.nest_spill_bytes * ((estimate.part15_1 - estimate.part16_1) *"
-                        " float(config.warps_1 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part18_1", "float(cdiv(estimate.part1_1, gpu.sms)) * estimate.part17_1 / rate.clock"),
-                (
-                    "estimate.part19_1",
-                    (
-                        "gcd(16, stride5.bias_copy if given.bias else 0, stride4.bias_copy if given.bias"
-                        " else 0, stride2.bias_copy if given.bias else 0, stride1.bias_copy if given.bias else 0, R)"
-                    ),
-                ),
-                (
-                    "estimate.part20_1",
-                    (
-                        "gcd(16, stride5.bias_copy if given.bias else 0, stride4.bias_copy if given.bias"
-                        " else 0, stride3.bias_copy if given.bias else 0, stride1.bias_copy if given.bias else 0, J)"
-                    ),
-                ),
-                (
-                    "estimate.part21_1",
-                    (
-                        "gcd(16, stride5.bias_copy if given.bias else 0, stride4.bias_copy if given.bias"
-                        " else 0, stride3.bias_copy if given.bias else 0, stride2.bias_copy if given.bias else 0, I)"
-                    ),
-                ),
-                (
-                    "estimate.part22_1",
-                    (
-                        "max(min(min(estimate.part8_1 if estimate.part19_1 < 16"
-                        " else estimate.part19_1, 16, 16 // bytes_of(T)) if stride3.bias_copy == 1 else 1, tile.r_1),"
-                        " min(min(estimate.part8_1 if estimate.part20_1 < 16"
-                        " else estimate.part20_1, 16, 16 // bytes_of(T)) if stride2.bias_copy == 1 else 1, tile.j_1),"
-                        " min(min(estimate.part8_1 if estimate.part21_1 < 16"
-                        " else estimate.part21_1, 16, 16 // bytes_of(T)) if stride1.bias_copy == 1 else 1, tile.i_1))"
-                    ),
-                ),
-                (
-                    "estimate.part23_1",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(1 + estimate.part13_1 + estimate.part14_1) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part14_1, estimate.part11_1)) / 1.0"
-                        " if given.bias else 0.0) + ((fitted.nest_access *"
-                        " float(cdiv(estimate.part14_1, estimate.part22_1)) +"
-                        " (0.0 if min(estimate.part22_1, cdiv(tile.i_1 * tile.j_1 * tile.r_1, config.warps_1 *"
-                        " gpu.warp_size)) == estimate.part12_1"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part14_1))) / 1.0"
-                        " if given.bias else 0.0)) + 0.0 + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part24_1",
-                    (
-                        "float(cdiv(estimate.part1_1, gpu.sms) * config.warps_1 * gpu.warp_size) * estimate.part23_1 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part25_1",
-                    (
-                        "max(float(cdiv(estimate.part1_1, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part16_1, rate.threads) /"
-                        " float(config.warps_1 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + (estimate.part5_1 if given.bias else 0.0)), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part26_1", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part27_1", "float(estimate.part1_1) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.nest_warp_start", "4.06"),
-                ("fitted.nest_dram", "1.08"),
-                ("fitted.nest_l2_share", "0.305"),
-                ("fitted.nest_l2_bypassed", "1.85"),
-                ("fitted.nest_memory_latency", "169.0"),
-                ("fitted.nest_shuffle_latency", "9.58"),
-                ("fitted.nest_instruction_latency", "2.87"),
-                ("fitted.nest_queueing", "126.0"),
-                ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.nest_scalar_registers", "1.6"),
-                ("fitted.nest_registers", "1.03"),
-                ("fitted.nest_load_run", "52.6"),
-                ("fitted.nest_store_run", "143.0"),
-                ("fitted.nest_spill_bytes", "5.32"),
-                ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_prologue", "40.1"),
-                ("fitted.nest_issue", "0.414"),
-                ("fitted.nest_access", "7.56"),
-                ("fitted.nest_conversion", "8.58"),
-                ("fitted.nest_converted", "1.04"),
-                ("fitted.nest_pipelined", "0.837"),
-                ("fitted.nest_dispatch", "1.96"),
-                ("stride5.partial_sum", "B * G * J * E if split.i_r > 1 else 0"),
-                ("stride4.partial_sum", "G * J * E if B > 1 else 0"),
-                ("stride3.partial_sum", "J * E if G > 1 else 0"),
-                ("stride2.partial_sum", "E if J > 1 else 0"),
-                ("stride1.partial_sum", "1 if E > 1 else 0"),
-                ("aligned.k_aligned", "True"),
-                ("bytes.k_aligned", "bytes_of(T)"),
-                ("stride4.k_aligned", "G * J * cdiv(D, 16) * 16 if B > 1 else 0"),
-                ("stride3.k_aligned", "J * cdiv(D, 16) * 16 if G > 1 else 0"),
-                ("stride2.k_aligned", "cdiv(D, 16) * 16 if J > 1 else 0"),
-                ("stride1.k_aligned", "1 if cdiv(D, 16) * 16 > 1 else 0"),
-                ("aligned.q_aligned", "True"),
-                ("bytes.q_aligned", "bytes_of(T)"),
-                ("stride4.q_aligned", "G * R * I * cdiv(D, 16) * 16 if B > 1 else 0"),
-                ("stride3.q_aligned", "I * cdiv(D, 16) * 16 if G * R > 1 else 0"),
-                ("stride2.q_aligned", "cdiv(D, 16) * 16 if I > 1 else 0"),
-                ("stride1.q_aligned", "1 if cdiv(D, 16) * 16 > 1 else 0"),
-                ("aligned.do_aligned", "True"),
-                ("bytes.do_aligned", "bytes_of(T)"),
-                ("stride4.do_aligned", "G * R * I * cdiv(E, 16) * 16 if B > 1 else 0"),
-                ("stride3.do_aligned", "I * cdiv(E, 16) * 16 if G * R > 1 else 0"),
-                ("stride2.do_aligned", "cdiv(E, 16) * 16 if I > 1 else 0"),
-                ("stride1.do_aligned", "1 if cdiv(E, 16) * 16 > 1 else 0"),
-                (
-                    "operands.aligned.k",
-                    (
-                        "1 if config.operands == 'aligned'"
-                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else aligned.k"
-                    ),
-                ),
-                (
-                    "operands.span.k",
-                    (
-                        "B * G * J * cdiv(D, 16) * 16 if config.operands == 'aligned'"
-                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else span.k"
-                    ),
-                ),
-                (
-                    "operands.stride4.k",
-                    (
-                        "(G * J * cdiv(D, 16) * 16 if B > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride4.k"
-                    ),
-                ),
-                (
-                    "operands.stride3.k",
-                    (
-                        "(J * cdiv(D, 16) * 16 if G > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride3.k"
-                    ),
-                ),
-                (
-                    "operands.stride2.k",
-                    (
-                        "(cdiv(D, 16) * 16 if J > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride2.k"
-                    ),
-                ),
-                (
-                    "operands.stride1.k",
-                    (
-                        "(1 if cdiv(D, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride1.k"
-                    ),
-                ),
-                (
-                    "operands.aligned.q",
-                    (
-                        "1 if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else aligned.q"
-                    ),
-                ),
-                (
-                    "operands.span.q",
-                    (
-                        "B * G * R * I * cdiv(D, 16) * 16 if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else span.q"
-                    ),
-                ),
-                (
-                    "operands.stride4.q",
-                    (
-                        "(G * R * I * cdiv(D, 16) * 16 if B > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride4.q"
-                    ),
-                ),
-                (
-                    "operands.stride3.q",
-                    (
-                        "(I * cdiv(D, 16) * 16 if G * R > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride3.q"
-                    ),
-                ),
-                (
-                    "operands.stride2.q",
-                    (
-                        "(cdiv(D, 16) * 16 if I > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride2.q"
-                    ),
-                ),
-                (
-                    "operands.stride1.q",
-                    (
-                        "(1 if cdiv(D, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride1.q"
-                    ),
-                ),
-                (
-                    "operands.aligned.do",
-                    (
-                        "1 if config.operands == 'aligned'"
-                        " and not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                        " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0) else aligned.do"
-                    ),
-                ),
-                (
-                    "operands.span.do",
-                    (
-                        "B * G * R * I * cdiv(E, 16) * 16 if config.operands == 'aligned'"
-                        " and not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                        " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0) else span.do"
-                    ),
-                ),
-                (
-                    "operands.stride4.do",
-                    (
-                        "(G * R * I * cdiv(E, 16) * 16 if B > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                        " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0) else stride4.do"
-                    ),
-                ),
-                (
-                    "operands.stride3.do",
-                    (
-                        "(I * cdiv(E, 16) * 16 if G * R > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                        " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0) else stride3.do"
-                    ),
-                ),
-                (
-                    "operands.stride2.do",
-                    (
-                        "(cdiv(E, 16) * 16 if I > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                        " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0) else stride2.do"
-                    ),
-                ),
-                (
-                    "operands.stride1.do",
-                    (
-                        "(1 if cdiv(E, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                        " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0) else stride1.do"
-                    ),
-                ),
-                ("stream.rows", "max(J, 1)"),
-                ("stream.columns", "max(I * R, 1)"),
-                (
-                    "stream.head_multiple",
-                    (
-                        "8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0"
-                        " and operands.stride4.k % 8 == 0 and operands.stride3.k % 8 == 0"
-                        " and operands.stride2.k % 8 == 0 and operands.stride4.q % 8 == 0"
-                        " and operands.stride3.q % 8 == 0 and operands.stride2.q % 8 == 0"
-                        " and operands.stride4.do % 8 == 0 and operands.stride3.do % 8 == 0"
-                        " and operands.stride2.do % 8 == 0 and stride4.dv % 8 == 0 and stride3.dv % 8 == 0"
-                        " and stride2.dv % 8 == 0 else 1"
-                    ),
-                ),
-                ("stream.width", "max(next_power_of_2(E), 16)"),
-                (
-                    "stream.query_bytes",
-                    (
-                        "main_tile(D, max(32 // bytes_of(T), 16)) * (8 if bytes_of(T) == 4 else 2) +"
-                        " rest_tile(D, max(32 // bytes_of(T), 16)) * (8 if bytes_of(T) == 4 else 2)"
-                    ),
-                ),
-                (
-                    "stream.key_bytes",
-                    (
-                        "main_tile(D, max(32 // bytes_of(T), 16)) * (8 if bytes_of(T) == 4 else 2) +"
-                        " rest_tile(D, max(32 // bytes_of(T), 16)) * (8 if bytes_of(T) == 4 else 2) +"
-                        " max(next_power_of_2(E), 16) * (8 if bytes_of(T) == 4 else 2)"
-                    ),
-                ),
-                ("stream.staged_bytes", "stream.key_bytes"),
-                ("stream.works", "tiles(J, tile.j) * tiles(B, 1) * tiles(G, 1) * split.i_r"),
-                (
-                    "stream.redo_launch",
-                    (
-                        "max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1) * split.i_r * config.warps > 8"
-                        " * gpu.sms"
-                    ),
-                ),
-                ("stream.first_row_sees", "max(min(max(I * R, 0), stream.columns), 1)"),
-                ("stream.middle_row_sees", "max(min(max(I * R, 0), stream.columns), 1)"),
-                ("stream.last_row_sees", "max(min(max(I * R, 0), stream.columns), 1)"),
-                (
-                    "stream.mean_seen",
-                    (
-                        "(stream.first_row_sees + stream.middle_row_sees + stream.last_row_sees +"
-                        " stream.middle_row_sees) // 4"
-                    ),
-                ),
-                ("stream.most_seen", "max(stream.first_row_sees, stream.middle_row_sees, stream.last_row_sees)"),
-                (
-                    "estimate.part0",
-                    (
-                        "not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0)"
-                    ),
-                ),
-                ("estimate.part1", "float(B * G) * float(J) * float(D)"),
-                (
-                    "estimate.part2",
-                    (
-                        "not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0)"
-                    ),
-                ),
-                ("estimate.part3", "float(B) * float(G * R) * float(I)"),
-                ("estimate.part4", "B * G * R * I"),
-                (
-                    "estimate.part5",
-                    (
-                        "not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                        " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0)"
-                    ),
-                ),
-                ("estimate.part6", "max(32 // bytes_of(T), 16)"),
-                (
-                    "estimate.part7",
-                    (
-                        "0 if operands.aligned.k and operands.stride1.k == 1"
-                        " and (operands.stride4.k % 16 == 0 and operands.stride3.k % 16 == 0"
-                        " and operands.stride2.k % 16 == 0 and D % 16 == 0 or stream.head_multiple > 1) else 1"
-                    ),
-                ),
-                ("estimate.part8", "1 if bytes_of(T) < bytes_of(T) else 0"),
-                (
-                    "estimate.part9",
-                    "main_tile(D, estimate.part6) * estimate.part8 + rest_tile(D, estimate.part6) * estimate.part8",
-                ),
-                (
-                    "estimate.part10",
-                    (
-                        "fitted.stream_program + float(tile.j) *"
-                        " (float(main_tile(D, estimate.part6) * estimate.part7 + rest_tile(D, estimate.part6) *"
-                        " estimate.part7) * fitted.stream_narrow + float(estimate.part9) + float(stream.width) *"
-                        " fitted.stream_store) / rate.lanes + float(cdiv(stream.columns, 2048)) * fitted.stream_search"
-                    ),
-                ),
-                ("estimate.part11", "stream.mean_seen + 64 < stream.most_seen or J > 1"),
-                ("estimate.part12", "tiles(B, 1) * tiles(G, 1)"),
-                ("estimate.part13", "max(estimate.part12 * tiles(stream.rows, tile.j), 1) * split.i_r"),
-                ("estimate.part14", "min(tile.j, stream.rows) if stream.most_seen < stream.columns else 0"),
-                ("estimate.part15", "cdiv(min(stream.most_seen + estimate.part14, stream.columns), tile.i_r)"),
-                (
-                    "estimate.part16",
-                    (
-                        "max(min(((max(float(stream.mean_seen) * fitted.stream_density,"
-                        " float(min(stream.mean_seen, 128))) if J > 1 else float(stream.mean_seen)) +"
-                        " float(max(min(tile.j, stream.rows), tile.i_r) + estimate.part14) / 2.0) / float(tile.i_r),"
-                        " float(estimate.part15)) / float(split.i_r), 1.0) if estimate.part11"
-                        " else float(cdiv(estimate.part15, split.i_r))"
-                    ),
-                ),
-                (
-                    "estimate.part17",
-                    (
-                        "max(((max(float(estimate.part13) / float(gpu.sms), 1.0) if estimate.part11"
-                        " else float(cdiv(estimate.part13, gpu.sms))) +"
-                        " (fitted.stream_imbalance if estimate.part11 else 0.0)) * estimate.part16,"
-                        " float(cdiv(estimate.part15, split.i_r)))"
-                    ),
-                ),
-                ("estimate.part18", "6 if bytes_of(T) == 4 else 1"),
-                ("estimate.part19", "gpu.capability >= 90 and tile.j >= 64 and config.warps >= 4"),
-                (
-                    "estimate.part20",
-                    (
-                        "float(2 * tile.j * (max(tile.i_r, 32 + tile.i_r // 2) *"
-                        " (main_tile(D, estimate.part6) * estimate.part18 + rest_tile(D, estimate.part6) *"
-                        " estimate.part18) + tile.i_r * max(next_power_of_2(E), 16) * estimate.part18)) / rate.mma *"
-                        " (fitted.stream_wgmma if estimate.part19 else fitted.stream_mma_sync)"
-                    ),
-                ),
-                (
-                    "estimate.part21",
-                    (
-                        "bytes_of(T) * min(D, main_tile(D, estimate.part6)) + bytes_of(T) *"
-                        " min(D, rest_tile(D, estimate.part6))"
-                    ),
-                ),
-                ("estimate.part22", "estimate.part21 + bytes_of(T) * min(E, max(next_power_of_2(E), 16))"),
-                ("estimate.part23", "(bytes_of(T) if given.bias else 0) + 1"),
-                ("estimate.part24", "float(tile.i_r * (estimate.part22 + min(tile.j, stream.rows) * estimate.part23))"),
-                (
-                    "estimate.part25",
-                    (
-                        "(float(tile.j * tile.i_r) * (float(11 +"
-                        " (4 + (20 if given.cap else 1) if given.bias else 20 if given.cap else 1)) *"
-                        " fitted.stream_score + 3.0 * fitted.stream_mask *"
-                        " min((2.0 if stream.most_seen < stream.columns else 1.0) / estimate.part16, 1.0) + 1.0 + 0.0"
-                        " * fitted.stream_softmax) + float(tile.j * stream.width) +"
-                        " float(config.warps * gpu.warp_size) *"
-                        " (fitted.stream_step + fitted.stream_prologue / estimate.part16) + estimate.part24 *"
-                        " fitted.stream_pointers) / rate.lanes"
-                    ),
-                ),
-                (
-                    "estimate.part26",
-                    (
-                        "0 if operands.aligned.q and operands.stride1.q == 1"
-                        " and (operands.stride4.q % 16 == 0 and operands.stride3.q % 16 == 0"
-                        " and operands.stride2.q % 16 == 0 and D % 16 == 0 or stream.head_multiple > 1) else 1"
-                    ),
-                ),
-                (
-                    "estimate.part27",
-                    (
-                        "main_tile(D, estimate.part6) * estimate.part26 + rest_tile(D, estimate.part6) *"
-                        " estimate.part26 + max(next_power_of_2(E), 16) *"
-                        " (0 if operands.aligned.do and operands.stride1.do == 1"
-                        " and (operands.stride4.do % 16 == 0 and operands.stride3.do % 16 == 0"
-                        " and operands.stride2.do % 16 == 0 and E % 16 == 0 or stream.head_multiple > 1) else 1)"
-                    ),
-                ),
-                ("estimate.part28", "(1 if given.bias else 0) + (0 if stride1.mask == 1 else 1)"),
-                ("estimate.part29", "(1 if given.bias else 0) + 1"),
-                (
-                    "estimate.part30",
-                    (
-                        "float(tile.i_r) * (float(estimate.part27) * fitted.stream_narrow + float(tile.j) *"
-                        " (float(estimate.part28) * fitted.stream_narrow if estimate.part28 > 0"
-                        " else float(estimate.part29) * 0.0)) / rate.lanes"
-                    ),
-                ),
-                (
-                    "estimate.part31",
-                    (
-                        "float(tile.i_r * (estimate.part9 + max(next_power_of_2(E), 16) * estimate.part8)) *"
-                        " fitted.stream_computed / rate.lanes"
-                    ),
-                ),
-                ("estimate.part32", "max(16 * config.warps // tile.j, 1)"),
-                (
-                    "estimate.part33",
-                    (
-                        "float((tile.j * ((stream.width + tile.i_r) * (estimate.part32 if estimate.part19 else 1) +"
-                        " (0 if estimate.part19 else min(stream.query_bytes * estimate.part32 // 4, 96 * config.warps"
-                        " * gpu.warp_size // tile.j))) + tile.i_r *"
-                        " (2 * estimate.part27 + tile.j * estimate.part29 + stream.staged_bytes // 8)) //"
-                        " (config.warps * gpu.warp_size) + (66 if estimate.part19 else 48))"
-                    ),
-                ),
-                (
-                    "estimate.part34",
-                    "min(float(config.registers), rate.registers // float(config.warps * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part35",
-                    (
-                        "max(estimate.part33 - (estimate.part34 + (32.0 if config.registers <= 168 else 0.0)), 0.0) *"
-                        " float(config.warps * gpu.warp_size) * fitted.stream_spill / rate.lanes"
-                    ),
-                ),
-                (
-                    "estimate.part36",
-                    (
-                        "max(min(min(float((gpu.shared_bytes + 1024) //"
-                        " (tile.j * stream.query_bytes + tile.i_r *"
-                        " ((max(config.stages - 1, 1) + (1 if estimate.part19 else 0)) * stream.staged_bytes +"
-                        " max(config.stages - 1, 1) * tile.j * estimate.part23) + 1024)), rate.registers // 4.0 //"
-                        " (float(gpu.warp_size) * min(estimate.part33, estimate.part34)) * 4.0 //"
-                        " float(config.warps)), rate.threads // float(config.warps * gpu.warp_size)), 1.0)"
-                    ),
-                ),
-                (
-                    "estimate.part37",
-                    (
-                        "max(float(estimate.part13) / (estimate.part36 * float(gpu.sms)), 1.0) if estimate.part11"
-                        " else cdiv(float(estimate.part13), estimate.part36 * float(gpu.sms))"
-                    ),
-                ),
-                ("estimate.part38", "estimate.part24 * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2"),
-                (
-                    "estimate.part39",
-                    (
-                        "overlapped((0.0 + estimate.part20 + estimate.part25 + estimate.part30 + estimate.part31 +"
-                        " estimate.part35) * 4.0 / float(min(config.warps, 4)) * fitted.stream_alone +"
-                        " fitted.stream_step_latency, fitted.stream_load_latency * 1.0 /"
-                        " float(1 if estimate.part27 > 0 else max(config.stages - 1, 1)) + estimate.part38) +"
-                        " (fitted.stream_bias_latency if estimate.part23 > 0 else 0.0)"
-                    ),
-                ),
-                (
-                    "estimate.part40",
-                    (
-                        "float(estimate.part12 * (stream.rows *"
-                        " (estimate.part21 + stream.width * (4 * split.i_r if split.i_r > 1 else 2)) +"
-                        " min(stream.most_seen + stream.rows, stream.columns) * estimate.part22)) / rate.memory"
-                    ),
-                ),
-                ("estimate.part41", "8 if split.i_r <= 8 else 32 if split.i_r <= 32 else 128"),
-                ("estimate.part42", "fit(E, min(config.merge, 16384 // estimate.part41))"),
-                ("estimate.part43", "fit(8, estimate.part41 * estimate.part42 // 1024)"),
-                ("estimate.part44", "B * G * J * E"),
-                ("estimate.part45", "float(min(estimate.part44 * split.i_r, split.i_r * B * G * J * E) * 4)"),
-                ("estimate.part46", "estimate.part12 * tiles(J, 1) * tiles(E, estimate.part42)"),
-                ("estimate.part47", "float(max(E, 1)) / float(cdiv(max(E, 1), estimate.part42))"),
-                ("estimate.part48", "float(max(J, 1)) / float(max(J, 1))"),
-                ("estimate.part49", "float(max(G, 1)) / float(max(G, 1))"),
-                ("estimate.part50", "1.0 * estimate.part47 * estimate.part48 * estimate.part49"),
-                ("estimate.part51", "estimate.part50 * float(max(split.i_r, 1)) * 4.0"),
-                (
-                    "estimate.part52",
-                    (
-                        "gcd(16, stride4.partial_sum, stride3.partial_sum, stride2.partial_sum, stride1.partial_sum,"
-                        " split.i_r)"
-                    ),
-                ),
-                (
-                    "estimate.part53",
-                    "gcd(16, stride5.partial_sum, stride4.partial_sum, stride2.partial_sum, stride1.partial_sum, G)",
-                ),
-                (
-                    "estimate.part54",
-                    "gcd(16, stride5.partial_sum, stride4.partial_sum, stride3.partial_sum, stride1.partial_sum, J)",
-                ),
-                (
-                    "estimate.part55",
-                    "gcd(16, stride5.partial_sum, stride4.partial_sum, stride3.partial_sum, stride2.partial_sum, E)",
-                ),
-                (
-                    "estimate.part56",
-                    (
-                        "max(min(min(1 if estimate.part52 < 16 else estimate.part52, 16, 4)"
-                        " if stride5.partial_sum == 1 else 1, estimate.part41),"
-                        " min(min(1 if estimate.part53 < 16 else estimate.part53, 16, 4)"
-                        " if stride3.partial_sum == 1 else 1, 1),"
-                        " min(min(1 if estimate.part54 < 16 else estimate.part54, 16, 4)"
-                        " if stride2.partial_sum == 1 else 1, 1),"
-                        " min(min(1 if estimate.part55 < 16 else estimate.part55, 16, 4)"
-                        " if stride1.partial_sum == 1 else 1, estimate.part42))"
-                    ),
-                ),
-                (
-                    "estimate.part57",
-                    (
-                        "max(min(estimate.part56, estimate.part41 * estimate.part42 //"
-                        " (estimate.part43 * gpu.warp_size)), 1)"
-                    ),
-                ),
-                ("estimate.part58", "cdiv(estimate.part43 * gpu.warp_size * estimate.part57, estimate.part42)"),
-                (
-                    "estimate.part59",
-                    (
-                        "cdiv(estimate.part42, min(estimate.part43 * gpu.warp_size,"
-                        " cdiv(estimate.part42, estimate.part57))) * cdiv(1, min(1, estimate.part58)) *"
-                        " cdiv(1, min(1, estimate.part58))"
-                    ),
-                ),
-                ("estimate.part60", "estimate.part59 * cdiv(estimate.part41, min(estimate.part41, estimate.part58))"),
-                (
-                    "estimate.part61",
-                    (
-                        "16.0 + (0.0 + (1.0 if estimate.part56 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part60) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part60, estimate.part59))) + 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part62",
-                    "min(min(estimate.part61, 255.0), rate.registers / float(estimate.part43 * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part63",
-                    (
-                        "(0.0 + 1.0 * (0.0 + estimate.part51 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.i_r, 1))"
-                        " if stride5.partial_sum == 1 else 1.0), estimate.part49 if stride3.partial_sum == 1"
-                        " else 1.0), estimate.part48 * (estimate.part49"
-                        " if estimate.part48 >= float(stride3.partial_sum) else 1.0) if stride2.partial_sum == 1"
-                        " else 1.0), estimate.part47 * (estimate.part48"
-                        " if estimate.part47 >= float(stride2.partial_sum) else 1.0) if stride1.partial_sum == 1"
-                        " else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part50 * float(bytes_of(T)) *"
-                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part49 if stride3.dv == 1"
-                        " else 1.0), estimate.part48 * (estimate.part49 if estimate.part48 >= float(stride3.dv)"
-                        " else 1.0) if stride2.dv == 1 else 1.0), estimate.part47 *"
-                        " (estimate.part48 if estimate.part47 >= float(stride2.dv) else 1.0) if stride1.dv == 1"
-                        " else 1.0) * float(bytes_of(T))))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part61 - estimate.part62) * float(estimate.part43 * gpu.warp_size) * 1.0)) /"
-                        " fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part64", "float(cdiv(estimate.part46, gpu.sms)) * estimate.part63 / rate.clock"),
-                ("estimate.part65", "gcd(16, stride4.dv, stride2.dv, stride1.dv, G)"),
-                ("estimate.part66", "gcd(16, stride4.dv, stride3.dv, stride1.dv, J)"),
-                ("estimate.part67", "gcd(16, stride4.dv, stride3.dv, stride2.dv, E)"),
-                (
-                    "estimate.part68",
-                    (
-                        "max(min(min(1 if estimate.part65 < 16 else estimate.part65, 16, 16 // bytes_of(T))"
-                        " if stride3.dv == 1 else 1, 1), min(min(1 if estimate.part66 < 16"
-                        " else estimate.part66, 16, 16 // bytes_of(T)) if stride2.dv == 1 else 1, 1),"
-                        " min(min(1 if estimate.part67 < 16 else estimate.part67, 16, 16 // bytes_of(T))"
-                        " if stride1.dv == 1 else 1, estimate.part42))"
-                    ),
-                ),
-                ("estimate.part69", "min(estimate.part41, cdiv(gpu.warp_size * estimate.part57, estimate.part42))"),
-                (
-                    "estimate.part70",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part60 * 3) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part60, estimate.part56)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part59, estimate.part68)) +"
-                        " (0.0 if min(estimate.part68, cdiv(estimate.part42, estimate.part43 * gpu.warp_size)) =="
-                        " estimate.part57 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part59))) / 1.0) +"
-                        " (0.0 + float(estimate.part59) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part69)) +"
-                        " (fitted.nest_across_warps if min(estimate.part41, estimate.part58) > estimate.part69"
-                        " else 0.0)) * 1.0) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part71",
-                    (
-                        "float(cdiv(estimate.part46, gpu.sms) * estimate.part43 * gpu.warp_size) * estimate.part70 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part72",
-                    (
-                        "max(float(cdiv(estimate.part46, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part62, rate.threads) /"
-                        " float(estimate.part43 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part51), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part73", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part74", "float(estimate.part46) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.planner_copy_launch", "2500.0"),
-                ("fitted.planner_copy", "1.25"),
-                ("fitted.stream_launch", "710.0"),
-                ("fitted.stream_tail", "0.83"),
-                ("fitted.stream_program", "1800.0"),
-                ("fitted.stream_narrow", "123.0"),
-                ("fitted.stream_store", "65.1"),
-                ("fitted.stream_search", "1030.0"),
-                ("fitted.stream_density", "0.203"),
-                ("fitted.stream_imbalance", "0.13"),
-                ("fitted.stream_wgmma", "1.35"),
-                ("fitted.stream_mma_sync", "4.79"),
-                ("fitted.stream_score", "0.421"),
-                ("fitted.stream_mask", "1.31"),
-                ("fitted.stream_softmax", "3.43"),
-                ("fitted.stream_step", "55.0"),
-                ("fitted.stream_prologue", "770.0"),
-                ("fitted.stream_pointers", "0.534"),
-                ("fitted.stream_computed", "4.37"),
-                ("fitted.stream_spill", "14.1"),
-                ("fitted.stream_l2", "0.514"),
-                ("fitted.stream_alone", "0.523"),
-                ("fitted.stream_step_latency", "714.0"),
-                ("fitted.stream_load_latency", "1130.0"),
-                ("fitted.stream_bias_latency", "505.0"),
-                ("fitted.nest_shuffle", "0.876"),
-                ("fitted.nest_across_warps", "25.9"),
-                (
-                    "invariance.outgrows_plan",
-                    (
-                        "(B * G * R * J * I if given.bias else 0) > 16 *"
-                        " max(B * G * R * I * E + B * G * R * I + B * G * R * I * D + B * G * J * D + B * G * J * E +"
-                        " B * I * J + B * G * J * E, 262144)"
-                    ),
-                ),
-                ("invariance.batch", "B + G + R + J"),
-                ("invariance.is_requested", "False"),
-            ),
-            legal=(
-                "tile.j * max(stream.width, tile.i_r) <= 65536",
-                "tile.i_r >= 16",
-                "config.warps * gpu.warp_size <= 1024",
-                (
-                    "config.registers == 255 or gpu.capability > 0"
-                    " and config.registers * config.warps * gpu.warp_size <= 65536"
-                ),
-                "gpu.pdl or config.overlap == 'none'",
-                "D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 and bytes_of(T) <= 2 else 512) and R > 0",
-                "max(launch.elements_1, 1) <= 65536",
-                "config.warps_1 * gpu.warp_size <= 1024",
-                "gpu.pdl or config.overlap_1 == 'none'",
-            ),
-            sensible=(
-                "tile.j <= max(16, next_power_of_2(stream.rows))",
-                "tile.j >= min(64, stream.rows // 4, 8192 // stream.width)",
-                "tile.i_r <= max(32, next_power_of_2(stream.columns))",
-                "tile.i_r >= min(32, 32768 // stream.key_bytes)",
-                "tile.j * (stream.width + tile.i_r) <= min(208 * config.warps * gpu.warp_size, 53248)",
-                (
-                    "config.registers == 255 or tile.j * (stream.width + tile.i_r) <= (config.registers - 64) *"
-                    " config.warps * gpu.warp_size"
-                ),
-                "max(tile.j * 2, 128, tile.j * stream.width // 32) >= config.warps * gpu.warp_size",
-                "tile.j < 64 or config.warps >= 4",
-                (
-                    "tile.j * stream.query_bytes + max(config.stages - 2, 1) * tile.i_r * stream.key_bytes <="
-                    " gpu.shared_bytes"
-                ),
-                "config.group == 1 or config.group < 8 * tiles(B, 1) * tiles(G, 1)",
-                (
-                    "split.i_r == 1 or split.i_r * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1) <="
-                    " 16 * gpu.sms and split.i_r * tile.i_r <= stream.columns"
-                ),
-                "split.i_r > 1 or config.overlap != 'within' and config.merge == 128",
-                (
-                    "config.operands == 'given' or not"
-                    " (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                    " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0)"
-                    " or not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                    " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0)"
-                    " or not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                    " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0)"
-                ),
-                "tile.i_1 <= next_power_of_2(I)",
-                "tile.j_1 <= next_power_of_2(J)",
-                "tile.r_1 <= next_power_of_2(R)",
-                "min(64, next_power_of_2(I) * next_power_of_2(J) * next_power_of_2(R)) <= launch.elements_1",
-                "config.warps_1 == 1 or 2 * config.warps_1 * gpu.warp_size <= launch.elements_1",
-                "launch.elements_1 <= 128 * config.warps_1 * gpu.warp_size",
-            ),
-            scratch=(
-                runtime.Tensor(
-                    "bias_copy",
-                    "T",
-                    ("B", "G", "R", "J", "I"),
-                    role="scratch",
-                    exists="given.bias",
-                    strides=(
-                        "G * R * J * cdiv(I, 16) * 16", "R * J * cdiv(I, 16) * 16", "J * cdiv(I, 16) * 16",
-                        "cdiv(I, 16) * 16", "1",
-                    ),
-                ),
-                runtime.Tensor(
-                    "k_aligned",
-                    "T",
-                    ("B", "G", "J", "cdiv(D, 16) * 16"),
-                    role="scratch",
-                    exists=(
-                        "config.operands == 'aligned' and not"
-                        " (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0)"
-                    ),
-                    strides=("G * J * cdiv(D, 16) * 16", "J * cdiv(D, 16) * 16", "cdiv(D, 16) * 16", "1"),
-                    otherwise="k",
-                ),
-                runtime.Tensor(
-                    "q_aligned",
-                    "T",
-                    ("B", "G * R", "I", "cdiv(D, 16) * 16"),
-                    role="scratch",
-                    exists=(
-                        "config.operands == 'aligned' and not"
-                        " (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0)"
-                    ),
-                    strides=("G * R * I * cdiv(D, 16) * 16", "I * cdiv(D, 16) * 16", "cdiv(D, 16) * 16", "1"),
-                    otherwise="q",
-                ),
-                runtime.Tensor(
-                    "do_aligned",
-                    "T",
-                    ("B", "G * R", "I", "cdiv(E, 16) * 16"),
-                    role="scratch",
-                    exists=(
-                        "config.operands == 'aligned' and not"
-                        " (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                        " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0)"
-                    ),
-                    strides=("G * R * I * cdiv(E, 16) * 16", "I * cdiv(E, 16) * 16", "cdiv(E, 16) * 16", "1"),
-                    otherwise="do",
-                ),
-                runtime.Tensor(
-                    "partial_sum",
-                    "f32",
-                    ("split.i_r", "B", "G", "J", "E"),
-                    role="scratch",
-                    exists="split.i_r > 1",
-                ),
-                runtime.Tensor("redo_flags", "i32", ("stream.works",), role="scratch", exists="stream.redo_launch"),
-            ),
-            launches=(
-                runtime.Launch(
-                    "masked_attention_backward_dv_bias_copy_tiled",
-                    programs=(
-                        "tiles(B, 1) * tiles(G, 1) * tiles(R, tile.r_1) * tiles(J, tile.j_1) * tiles(I, tile.i_1)"
-                        " if given.bias else 0"
-                    ),
-                    warps="config.warps_1",
-                    pdl="config.overlap_1 != 'none' and config.overlap_1 != 'within'",
-                    tensors=("bias", "bias_copy"),
-                    scalars=(),
-                    values=(
-                        "tiles(B, 1)",
-                        "tiles(I, tile.i_1)",
-                        "tiles(J, tile.j_1)",
-                        "tiles(R, tile.r_1)",
-                        "tiles(G, 1)",
-                        "J",
-                        "I",
-                        "R",
-                        "config.order_1 == 'outer'",
-                        "dtype(call.int)",
-                        "tile.r_1",
-                        "tile.j_1",
-                        (
-                            "gcd(16, J, I, stride4.bias if given.bias else 0, stride3.bias if given.bias"
-                            " else 0, stride2.bias if given.bias else 0, stride5.bias_copy if given.bias"
-                            " else 0, stride4.bias_copy if given.bias else 0, stride3.bias_copy if given.bias"
-                            " else 0, stride2.bias_copy if given.bias else 0)"
-                            " if gcd(16, J, I, stride4.bias if given.bias else 0, stride3.bias if given.bias"
-                            " else 0, stride2.bias if given.bias else 0, stride5.bias_copy if given.bias"
-                            " else 0, stride4.bias_copy if given.bias else 0, stride3.bias_copy if given.bias"
-                            " else 0, stride2.bias_copy if given.bias else 0) < 16 else 1"
-                        ),
-                        "divides(tile.j_1, J)",
-                        "tile.i_1",
-                        "divides(tile.i_1, I)",
-                        "config.overlap_1",
-                        "gpu.sms * (64 // config.warps_1)",
-                        "given.bias",
-                        "cdiv(tile.j_1, 16)",
-                        "given.bias",
-                        "dtype(T)",
-                    ),
-                ),
-                runtime.Launch(
-                    "masked_attention_backward_dv_stream_align",
-                    programs=(
-                        "tiles(B, 1) * tiles(G, fit(G, 2048 //"
-                        " (fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64) *"
-                        " fit(J, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))))) *"
-                        " tiles(J, fit(J, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))) *"
-                        " tiles(cdiv(D, 16) * 16, fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))"
-                        " if config.operands == 'aligned'"
-                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else 0"
-                    ),
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("k", "k_aligned"),
-                    scalars=(),
-                    values=(
-                        "tiles(cdiv(D, 16) * 16, fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))",
-                        "tiles(J, fit(J, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64)))",
-                        (
-                            "tiles(G, fit(G, 2048 // (fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64) *"
-                            " fit(J, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64)))))"
-                        ),
-                        "J",
-                        "D",
-                        "G",
-                        "dtype(call.int)",
-                        (
-                            "fit(G, 2048 // (fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64) *"
-                            " fit(J, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))))"
-                        ),
-                        "fit(J, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))",
-                        "fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64)",
-                        (
-                            "0 if stride1.k == 1 and stride1.k_aligned == 1 and cdiv(D, 16) * 16 > 0"
-                            " and cdiv(D, 16) * 16 % 2 == 1"
-                            " else gcd(16, cdiv(D, 16) * 16, stride4.k, stride3.k, stride2.k, stride4.k_aligned,"
-                            " stride3.k_aligned, stride2.k_aligned)"
-                            " if gcd(16, cdiv(D, 16) * 16, stride4.k, stride3.k, stride2.k, stride4.k_aligned,"
-                            " stride3.k_aligned, stride2.k_aligned) < 16 else 1"
-                        ),
-                        "divides(fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64), cdiv(D, 16) * 16)",
-                        "config.overlap",
-                        "gpu.sms * 16",
-                        "cdiv(fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64), 16)",
-                    ),
-                ),
-                runtime.Launch(
-                    "masked_attention_backward_dv_stream_align_2",
-                    programs=(
-                        "tiles(B, 1) * tiles(G * R, fit(G * R, 2048 //"
-                        " (fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64) *"
-                        " fit(I, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))))) *"
-                        " tiles(I, fit(I, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))) *"
-                        " tiles(cdiv(D, 16) * 16, fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))"
-                        " if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else 0"
-                    ),
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("q", "q_aligned"),
-                    scalars=(),
-                    values=(
-                        "tiles(cdiv(D, 16) * 16, fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))",
-                        "tiles(I, fit(I, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64)))",
-                        (
-                            "tiles(G * R, fit(G * R, 2048 //"
-                            " (fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64) *"
-                            " fit(I, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64)))))"
-                        ),
-                        "I",
-                        "D",
-                        "G",
-                        "R",
-                        "dtype(call.int)",
-                        (
-                            "fit(G * R, 2048 // (fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64) *"
-                            " fit(I, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))))"
-                        ),
-                        "fit(I, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))",
-                        "fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64)",
-                        (
-                            "0 if stride1.q == 1 and stride1.q_aligned == 1 and cdiv(D, 16) * 16 > 0"
-                            " and cdiv(D, 16) * 16 % 2 == 1"
-                            " else gcd(16, cdiv(D, 16) * 16, stride4.q, stride3.q, stride2.q, stride4.q_aligned,"
-                            " stride3.q_aligned, stride2.q_aligned)"
-                            " if gcd(16, cdiv(D, 16) * 16, stride4.q, stride3.q, stride2.q, stride4.q_aligned,"
-                            " stride3.q_aligned, stride2.q_aligned) < 16 else 1"
-                        ),
-                        "divides(fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64), cdiv(D, 16) * 16)",
-                        "config.overlap",
-                        "gpu.sms * 16",
-                        "cdiv(fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64), 16)",
-                    ),
-                ),
-                runtime.Launch(
-                    "masked_attention_backward_dv_stream_align_3",
-                    programs=(
-                        "tiles(B, 1) * tiles(G * R, fit(G * R, 2048 //"
-                        " (fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64) *"
-                        " fit(I, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64))))) *"
-                        " tiles(I, fit(I, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64))) *"
-                        " tiles(cdiv(E, 16) * 16, fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64))"
-                        " if config.operands == 'aligned'"
-                        " and not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                        " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0) else 0"
-                    ),
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("do", "do_aligned"),
-                    scalars=(),
-                    values=(
-                        "tiles(cdiv(E, 16) * 16, fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64))",
-                        "tiles(I, fit(I, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64)))",
-                        (
-                            "tiles(G * R, fit(G * R, 2048 //"
-                            " (fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64) *"
-                            " fit(I, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64)))))"
-                        ),
-                        "I",
-                        "E",
-                        "G",
-                        "R",
-                        "dtype(call.int)",
-                        (
-                            "fit(G * R, 2048 // (fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64) *"
-                            " fit(I, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64))))"
-                        ),
-                        "fit(I, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64))",
-                        "fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64)",
-                        (
-                            "0 if stride1.do == 1 and stride1.do_aligned == 1 and cdiv(E, 16) * 16 > 0"
-                            " and cdiv(E, 16) * 16 % 2 == 1"
-                            " else gcd(16, cdiv(E, 16) * 16, stride4.do, stride3.do, stride2.do, stride4.do_aligned,"
-                            " stride3.do_aligned, stride2.do_aligned)"
-                            " if gcd(16, cdiv(E, 16) * 16, stride4.do, stride3.do, stride2.do, stride4.do_aligned,"
-                            " stride3.do_aligned, stride2.do_aligned) < 16 else 1"
-                        ),
-                        "divides(fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64), cdiv(E, 16) * 16)",
-                        "config.overlap",
-                        "gpu.sms * 16",
-                        "cdiv(fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64), 16)",
-                    ),
-                ),
-                runtime.Launch(
-                    "masked_attention_backward_dv_staged_operands_stream",
-                    programs="tiles(J, tile.j) * tiles(B, 1) * tiles(G, 1) * split.i_r",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=(
-                        "do_aligned", "saved_lse", "q_aligned", "k_aligned", "mask", "dv", "bias_copy", "redo_flags",
-                        "partial_sum",
-                    ),
-                    scalars=("cap", "scale"),
-                    values=(
-                        "J",
-                        "D",
-                        "I",
-                        "E",
-                        "tiles(J, tile.j)",
-                        "split.i_r",
-                        "tiles(B, 1) * tiles(G, 1)",
-                        "config.group",
-                        "tiles(G, 1)",
-                        "stream.head_multiple",
-                        (
-                            "'late' if split.i_r == 1 and tile.j < 64"
-                            " and max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1) > gpu.sms"
-                            " and config.overlap == 'late' else 'early' if config.overlap == 'late'"
-                            " or config.overlap == 'within' else config.overlap"
-                        ),
-                        "dtype(call.int)",
-                        "tile.j",
-                        "main_tile(D, max(32 // bytes_of(T), 16))",
-                        "main_tile(D, max(32 // bytes_of(T), 16)) <= D",
-                        "rest_tile(D, max(32 // bytes_of(T), 16))",
-                        "R",
-                        "tile.i_r",
-                        "split.i_r > 1",
-                        "max(next_power_of_2(E), 16)",
-                        "64",
-                        "min(next_power_of_2(cdiv(tile.j - 1, max(min(0, tile.j), 1)) + 1), tile.j)",
-                        "max(min(0, tile.j), 1)",
-                        "config.stages",
-                        "given.bias",
-                        "'tf32x3' if gpu.capability > 0 else 'ieee'",
-                        "given.bias",
-                        "given.cap",
-                        "max(next_power_of_2(E), 16) <= E",
-                        "dtype(T)",
-                        "stream.redo_launch",
-                    ),
-                    options=(
-                        ("maxnreg", "config.registers if config.registers < 255 else None"),
-                    ),
-                ),
-                runtime.Launch(
-                    "masked_attention_backward_dv_staged_operands_stream_redo",
-                    programs="min(stream.works, gpu.sms) if stream.redo_launch else 0",
-                    is_rare=True,
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=(
-                        "do_aligned", "saved_lse", "q_aligned", "k_aligned", "mask", "dv", "redo_flags", "bias_copy",
-                        "partial_sum",
-                    ),
-                    scalars=("cap", "scale"),
-                    values=(
-                        "J",
-                        "D",
-                        "I",
-                        "E",
-                        "stream.works",
-                        "tiles(J, tile.j)",
-                        "split.i_r",
-                        "tiles(B, 1) * tiles(G, 1)",
-                        "config.group",
-                        "tiles(G, 1)",
-                        "stream.head_multiple",
-                        (
-                            "'late' if split.i_r == 1 and tile.j < 64"
-                            " and max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1) > gpu.sms"
-                            " and config.overlap == 'late' else 'early' if config.overlap == 'late'"
-                            " or config.overlap == 'within' else config.overlap"
-                        ),
-                        "dtype(call.int)",
-                        "tile.j",
-                        "main_tile(D, max(32 // bytes_of(T), 16))",
-                        "main_tile(D, max(32 // bytes_of(T), 16)) <= D",
-                        "rest_tile(D, max(32 // bytes_of(T), 16))",
-                        "R",
-                        "tile.i_r",
-                        "split.i_r > 1",
-                        "max(next_power_of_2(E), 16)",
-                        "given.bias",
-                        "'tf32x3' if gpu.capability > 0 else 'ieee'",
-                        "given.bias",
-                        "given.cap",
-                        "max(next_power_of_2(E), 16) <= E",
-                        "dtype(T)",
-                    ),
-                ),
-                runtime.Launch(
-                    "masked_attention_backward_dv_stream_merge",
-                    programs=(
-                        "tiles(B, 1) * tiles(G, 1) * tiles(J, 1) *"
-                        " tiles(E, fit(E, min(config.merge, 16384 //"
-                        " (8 if split.i_r <= 8 else 32 if split.i_r <= 32 else 128)))) if split.i_r > 1 else 0"
-                    ),
-                    warps=(
-                        "fit(8, (8 if split.i_r <= 8 else 32 if split.i_r <= 32 else 128) *"
-                        " fit(E, min(config.merge, 16384 //"
-                        " (8 if split.i_r <= 8 else 32 if split.i_r <= 32 else 128))) // 1024)"
-                    ),
-                    pdl="config.overlap != 'none'",
-                    tensors=("dv", "partial_sum"),
-                    scalars=(),
-                    values=(
-                        (
-                            "tiles(E, fit(E, min(config.merge, 16384 //"
-                            " (8 if split.i_r <= 8 else 32 if split.i_r <= 32 else 128))))"
-                        ),
-                        "tiles(J, 1)",
-                        "tiles(G, 1)",
-                        "J",
-                        "E",
-                        "G",
-                        "split.i_r",
-                        "dtype(call.int)",
-                        "1",
-                        "1",
-                        "fit(E, min(config.merge, 16384 // (8 if split.i_r <= 8 else 32 if split.i_r <= 32 else 128)))",
-                        (
-                            "divides(fit(E, min(config.merge, 16384 //"
-                            " (8 if split.i_r <= 8 else 32 if split.i_r <= 32 else 128))), E)"
-                        ),
-                        "8 if split.i_r <= 8 else 32 if split.i_r <= 32 else 128",
-                        "config.overlap",
-                        "dtype(T)",
-                    ),
-                ),
-            ),
-        ),
-        runtime.Variant(
-            name="staged_operands_hopper",
-            digest="506d6c8ddc96",
-            applies=(
-                "(B * G * R * J * I if given.bias else 0) <= 16 *"
-                " max(B * G * R * I * E + B * G * R * I + B * G * R * I * D + B * G * J * D + B * G * J * E + B * I *"
-                " J + B * G * J * E, 262144) and gpu.capability == 90 and (T == 'f16' or T == 'bf16') and D >= 16"
-                " and D <= 256 and E >= 16 and E <= 256"
-                " and (1 if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else aligned.k)"
-                " and ((1 if cdiv(D, 16) * 16 > 1 else 0)"
-                " if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride1.k) == 1"
-                " and (((G * J * cdiv(D, 16) * 16 if B > 1 else 0)"
-                " if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride4.k) % 16 == 0"
-                " and ((J * cdiv(D, 16) * 16 if G > 1 else 0)"
-                " if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride3.k) % 16 == 0"
-                " and ((cdiv(D, 16) * 16 if J > 1 else 0)"
-                " if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride2.k) % 16 == 0"
-                " and D % 16 == 0 or (8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0"
-                " and ((G * J * cdiv(D, 16) * 16 if B > 1 else 0)"
-                " if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride4.k) % 8 == 0"
-                " and ((J * cdiv(D, 16) * 16 if G > 1 else 0)"
-                " if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride3.k) % 8 == 0"
-                " and ((cdiv(D, 16) * 16 if J > 1 else 0)"
-                " if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride2.k) % 8 == 0"
-                " and ((G * R * I * cdiv(D, 16) * 16 if B > 1 else 0)"
-                " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride4.q) % 8 == 0"
-                " and ((I * cdiv(D, 16) * 16 if G * R > 1 else 0)"
-                " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride3.q) % 8 == 0"
-                " and ((cdiv(D, 16) * 16 if I > 1 else 0)"
-                " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride2.q) % 8 == 0"
-                " and ((G * R * I * cdiv(E, 16) * 16 if B > 1 else 0)"
-                " if not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0) else stride4.do) % 8 == 0"
-                " and ((I * cdiv(E, 16) * 16 if G * R > 1 else 0)"
-                " if not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0) else stride3.do) % 8 == 0"
-                " and ((cdiv(E, 16) * 16 if I > 1 else 0)"
-                " if not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0) else stride2.do) % 8 == 0"
-                " and stride4.dv % 8 == 0 and stride3.dv % 8 == 0 and stride2.dv % 8 == 0 else 1) > 1)"
-                " and (1 if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else aligned.q)"
-                " and ((1 if cdiv(D, 16) * 16 > 1 else 0)"
-                " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride1.q) == 1"
-                " and (((G * R * I * cdiv(D, 16) * 16 if B > 1 else 0)"
-                " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride4.q) % 16 == 0"
-                " and ((I * cdiv(D, 16) * 16 if G * R > 1 else 0)"
-                " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride3.q) % 16 == 0"
-                " and ((cdiv(D, 16) * 16 if I > 1 else 0)"
-                " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride2.q) % 16 == 0"
-                " and D % 16 == 0 or (8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0"
-                " and ((G * J * cdiv(D, 16) * 16 if B > 1 else 0)"
-                " if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride4.k) % 8 == 0"
-                " and ((J * cdiv(D, 16) * 16 if G > 1 else 0)"
-                " if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride3.k) % 8 == 0"
-                " and ((cdiv(D, 16) * 16 if J > 1 else 0)"
-                " if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride2.k) % 8 == 0"
-                " and ((G * R * I * cdiv(D, 16) * 16 if B > 1 else 0)"
-                " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride4.q) % 8 == 0"
-                " and ((I * cdiv(D, 16) * 16 if G * R > 1 else 0)"
-                " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride3.q) % 8 == 0"
-                " and ((cdiv(D, 16) * 16 if I > 1 else 0)"
-                " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride2.q) % 8 == 0"
-                " and ((G * R * I * cdiv(E, 16) * 16 if B > 1 else 0)"
-                " if not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0) else stride4.do) % 8 == 0"
-                " and ((I * cdiv(E, 16) * 16 if G * R > 1 else 0)"
-                " if not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0) else stride3.do) % 8 == 0"
-                " and ((cdiv(E, 16) * 16 if I > 1 else 0)"
-                " if not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0) else stride2.do) % 8 == 0"
-                " and stride4.dv % 8 == 0 and stride3.dv % 8 == 0 and stride2.dv % 8 == 0 else 1) > 1)"
-                " and (1 if not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0) else aligned.do)"
-                " and ((1 if cdiv(E, 16) * 16 > 1 else 0)"
-                " if not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0) else stride1.do) == 1"
-                " and (((G * R * I * cdiv(E, 16) * 16 if B > 1 else 0)"
-                " if not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0) else stride4.do) % 16 == 0"
-                " and ((I * cdiv(E, 16) * 16 if G * R > 1 else 0)"
-                " if not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0) else stride3.do) % 16 == 0"
-                " and ((cdiv(E, 16) * 16 if I > 1 else 0)"
-                " if not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0) else stride2.do) % 16 == 0"
-                " and E % 16 == 0 or (8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0"
-                " and ((G * J * cdiv(D, 16) * 16 if B > 1 else 0)"
-                " if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride4.k) % 8 == 0"
-                " and ((J * cdiv(D, 16) * 16 if G > 1 else 0)"
-                " if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride3.k) % 8 == 0"
-                " and ((cdiv(D, 16) * 16 if J > 1 else 0)"
-                " if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride2.k) % 8 == 0"
-                " and ((G * R * I * cdiv(D, 16) * 16 if B > 1 else 0)"
-                " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride4.q) % 8 == 0"
-                " and ((I * cdiv(D, 16) * 16 if G * R > 1 else 0)"
-                " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride3.q) % 8 == 0"
-                " and ((cdiv(D, 16) * 16 if I > 1 else 0)"
-                " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride2.q) % 8 == 0"
-                " and ((G * R * I * cdiv(E, 16) * 16 if B > 1 else 0)"
-                " if not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0) else stride4.do) % 8 == 0"
-                " and ((I * cdiv(E, 16) * 16 if G * R > 1 else 0)"
-                " if not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0) else stride3.do) % 8 == 0"
-                " and ((cdiv(E, 16) * 16 if I > 1 else 0)"
-                " if not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0) else stride2.do) % 8 == 0"
-                " and stride4.dv % 8 == 0 and stride3.dv % 8 == 0 and stride2.dv % 8 == 0 else 1) > 1)"
-                " and D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 and bytes_of(T) <= 2 else 512) and R > 0"
-            ),
-            preferred=(
-                "max(J, 1) > 64 and max(I * R, 1) > 32"
-                " and not ((B * G * R * J * I if given.bias else 0) > 16 *"
-                " max(B * G * R * I * E + B * G * R * I + B * G * R * I * D + B * G * J * D + B * G * J * E + B * I *"
-                " J + B * G * J * E, 262144) or (B * G * R * J * I if given.bias else 0) > 134217728 and J >= 512)"
-            ),
-            knobs=(
-                runtime.Knob(
-                    "tile.i_1",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(I, min(gpu.tile, max(512, B * G * R * J * I // (2 * gpu.sms)), 64))",
-                    alternatives=(
-                        (
-                            "fit(I, min(gpu.tile, max(512, B * G * R * J * I // (2 * gpu.sms)), 64"
-                            " if 8 * I >= 448 * cdiv(I, 64) else 32 if 8 * I >= 224 * cdiv(I, 32) else 16)"
-                            " if 5 * I < 4 * fit(I, min(gpu.tile, max(512, B * G * R * J * I // (2 * gpu.sms)), 64)) *"
-                            " cdiv(I, fit(I, min(gpu.tile, max(512, B * G * R * J * I // (2 * gpu.sms)), 64)))"
-                            " else min(gpu.tile, max(512, B * G * R * J * I // (2 * gpu.sms)), 64))"
-                        ),
-                    ),
-                    group="_1",
-                ),
-                runtime.Knob(
-                    "cache_1",
-                    ("default", "stream", "bypass"),
-                    "'stream' if 0.0 + float(B * G * R * J * I * bytes_of(T)) <= rate.l2_bytes else 'default'",
-                    group="_1",
-                ),
-                runtime.Knob("order_1", ("inner", "outer"), "'inner'", group="_1"),
-                runtime.Knob(
-                    "tile.j_1",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(J, min(gpu.tile, max(512, B * G * R * J * I // (2 * gpu.sms))) // tile.i_1)",
-                    alternatives=(
-                        (
-                            "fit(J, min(min(gpu.tile, max(512, B * G * R * J * I // (2 * gpu.sms))) // tile.i_1, 64)"
-                            " if 5 * J < 4 * fit(J, min(gpu.tile, max(512, B * G * R * J * I // (2 * gpu.sms))) //"
-                            " tile.i_1) * cdiv(J, fit(J, min(gpu.tile, max(512, B * G * R * J * I // (2 * gpu.sms)))"
-                            " // tile.i_1)) else min(gpu.tile, max(512, B * G * R * J * I // (2 * gpu.sms))) //"
-                            " tile.i_1)"
-                        ),
-                        (
-                            "fit(J, min(min(gpu.tile, max(512, B * G * R * J * I // (2 * gpu.sms))) // tile.i_1, 64"
-                            " if 8 * J >= 448 * cdiv(J, 64) else 32 if 8 * J >= 224 * cdiv(J, 32) else 16)"
-                            " if 5 * J < 4 * fit(J, min(gpu.tile, max(512, B * G * R * J * I // (2 * gpu.sms))) //"
-                            " tile.i_1) * cdiv(J, fit(J, min(gpu.tile, max(512, B * G * R * J * I // (2 * gpu.sms)))"
-                            " // tile.i_1)) else min(gpu.tile, max(512, B * G * R * J * I // (2 * gpu.sms))) //"
-                            " tile.i_1)"
-                        ),
-                    ),
-                    group="_1",
-                ),
-                runtime.Knob(
-                    "tile.r_1",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(R, min(gpu.tile, max(512, B * G * R * J * I // (2 * gpu.sms))) // (tile.j_1 * tile.i_1))",
-                    group="_1",
-                ),
-                runtime.Knob(
-                    "warps_1",
-                    (1, 2, 4, 8, 16, 32),
-                    "fit(16, max(launch.elements_1 // 512, min(launch.elements_1 // 128, 4)))",
-                    group="_1",
-                ),
-                runtime.Knob(
-                    "overlap_1",
-                    ("none", "late", "early", "prefetch"),
-                    (
-                        "('late' if B * G * cdiv(R, tile.r_1) * cdiv(J, tile.j_1) * cdiv(I, tile.i_1) * tile.r_1 *"
-                        " tile.j_1 * tile.i_1 > 16384 * gpu.sms"
-                        " and B * G * cdiv(R, tile.r_1) * cdiv(J, tile.j_1) * cdiv(I, tile.i_1) * tile.r_1 * tile.j_1"
-                        " * tile.i_1 <= 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none'"
-                    ),
-                    group="_1",
-                ),
-                runtime.Knob(
-                    "operands",
-                    ("given", "aligned"),
-                    (
-                        "'given' if gpu.capability == 90 and (T == 'f16' or T == 'bf16') and D >= 16 and D <= 256"
-                        " and E >= 16 and E <= 256 and aligned.k and stride1.k == 1"
-                        " and (stride4.k % 16 == 0 and stride3.k % 16 == 0 and stride2.k % 16 == 0 and D % 16 == 0"
-                        " or (8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0"
-                        " and stride4.k % 8 == 0 and stride3.k % 8 == 0 and stride2.k % 8 == 0"
-                        " and stride4.q % 8 == 0 and stride3.q % 8 == 0 and stride2.q % 8 == 0"
-                        " and stride4.do % 8 == 0 and stride3.do % 8 == 0 and stride2.do % 8 == 0"
-                        " and stride4.dv % 8 == 0 and stride3.dv % 8 == 0 and stride2.dv % 8 == 0 else 1) > 1)"
-                        " and aligned.q and stride1.q == 1"
-                        " and (stride4.q % 16 == 0 and stride3.q % 16 == 0 and stride2.q % 16 == 0 and D % 16 == 0"
-                        " or (8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0"
-                        " and stride4.k % 8 == 0 and stride3.k % 8 == 0 and stride2.k % 8 == 0"
-                        " and stride4.q % 8 == 0 and stride3.q % 8 == 0 and stride2.q % 8 == 0"
-                        " and stride4.do % 8 == 0 and stride3.do % 8 == 0 and stride2.do % 8 == 0"
-                        " and stride4.dv % 8 == 0 and stride3.dv % 8 == 0 and stride2.dv % 8 == 0 else 1) > 1)"
-                        " and aligned.do and stride1.do == 1"
-                        " and (stride4.do % 16 == 0 and stride3.do % 16 == 0 and stride2.do % 16 == 0"
-                        " and E % 16 == 0 or (8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0"
-                        " and stride4.k % 8 == 0 and stride3.k % 8 == 0 and stride2.k % 8 == 0"
-                        " and stride4.q % 8 == 0 and stride3.q % 8 == 0 and stride2.q % 8 == 0"
-                        " and stride4.do % 8 == 0 and stride3.do % 8 == 0 and stride2.do % 8 == 0"
-                        " and stride4.dv % 8 == 0 and stride3.dv % 8 == 0 and stride2.dv % 8 == 0 else 1) > 1)"
-                        " and D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 and bytes_of(T) <= 2 else 512)"
-                        " and R > 0 else 'aligned'"
-                    ),
-                    alternatives=(
-                        (
-                            "'aligned' if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                            " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0)"
-                            " or not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                            " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0)"
-                            " or not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                            " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0) else 'given'"
-                            " if gpu.capability == 90 and (T == 'f16' or T == 'bf16') and D >= 16 and D <= 256"
-                            " and E >= 16 and E <= 256 and aligned.k and stride1.k == 1"
-                            " and (stride4.k % 16 == 0 and stride3.k % 16 == 0 and stride2.k % 16 == 0"
-                            " and D % 16 == 0 or (8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0"
-                            " and E % 8 == 0 and stride4.k % 8 == 0 and stride3.k % 8 == 0 and stride2.k % 8 == 0"
-                            " and stride4.q % 8 == 0 and stride3.q % 8 == 0 and stride2.q % 8 == 0"
-                            " and stride4.do % 8 == 0 and stride3.do % 8 == 0 and stride2.do % 8 == 0"
-                            " and stride4.dv % 8 == 0 and stride3.dv % 8 == 0 and stride2.dv % 8 == 0 else 1) > 1)"
-                            " and aligned.q and stride1.q == 1"
-                            " and (stride4.q % 16 == 0 and stride3.q % 16 == 0 and stride2.q % 16 == 0"
-                            " and D % 16 == 0 or (8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0"
-                            " and E % 8 == 0 and stride4.k % 8 == 0 and stride3.k % 8 == 0 and stride2.k % 8 == 0"
-                            " and stride4.q % 8 == 0 and stride3.q % 8 == 0 and stride2.q % 8 == 0"
-                            " and stride4.do % 8 == 0 and stride3.do % 8 == 0 and stride2.do % 8 == 0"
-                            " and stride4.dv % 8 == 0 and stride3.dv % 8 == 0 and stride2.dv % 8 == 0 else 1) > 1)"
-                            " and aligned.do and stride1.do == 1"
-                            " and (stride4.do % 16 == 0 and stride3.do % 16 == 0 and stride2.do % 16 == 0"
-                            " and E % 16 == 0 or (8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0"
-                            " and E % 8 == 0 and stride4.k % 8 == 0 and stride3.k % 8 == 0 and stride2.k % 8 == 0"
-                            " and stride4.q % 8 == 0 and stride3.q % 8 == 0 and stride2.q % 8 == 0"
-                            " and stride4.do % 8 == 0 and stride3.do % 8 == 0 and stride2.do % 8 == 0"
-                            " and stride4.dv % 8 == 0 and stride3.dv % 8 == 0 and stride2.dv % 8 == 0 else 1) > 1)"
-                            " and D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 and bytes_of(T) <= 2 else 512)"
-                            " and R > 0 else 'aligned'"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.j",
-                    (128,),
-                    "128",
-                    alternatives=(
-                        "192 if stream.width <= 64 else 128",
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.i_r",
-                    (32, 64, 128, 256),
-                    "128 if stream.key_bytes <= 640 and stream.width <= 128 and stream.columns > 64 and R > 64 else 64",
-                ),
-                runtime.Knob(
-                    "stages",
-                    (2, 3, 4),
-                    "3 if stream.key_bytes <= 640 and stream.width <= 128 and tile.i_r <= 64 else 2",
-                ),
-                runtime.Knob("weights", ("under", "after"), "'under'"),
-                runtime.Knob("pingpong", ("on", "off"), "'off'"),
-                runtime.Knob(
-                    "grid",
-                    ("static", "dynamic"),
-                    (
-                        "'dynamic' if tiles(J, tile.j) * tiles(B, 1) * tiles(G, 1) > 2 * gpu.sms"
-                        " and (stream.mean_seen + 64 < stream.most_seen or J > 1) else 'static'"
-                    ),
-                    is_fragile=True,
-                ),
-                runtime.Knob(
-                    "group",
-                    (1, 8, 64, 512),
-                    (
-                        "(64 if (stream.mean_seen + 64 < stream.most_seen or J > 1)"
-                        " and tiles(B, 1) * tiles(G, 1) > 8 and tiles(B, 1) * tiles(G, 1) % 8 > 0"
-                        " and float(tiles(B, 1) * tiles(G, 1) * stream.columns * stream.key_bytes) <= rate.l2_bytes"
-                        " else 8) if tiles(B, 1) * tiles(G, 1) > 1 else 1"
-                    ),
-                ),
-                runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.pdl else 'none'"),
-            ),
-            estimate=(
-                "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps_1)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 +"
-                " (float(min(estimate.part0_1, B * G * R * I * J) * bytes_of(T)) if given.bias else 0.0) +"
-                " (0.0 + (float(estimate.part0_1 * bytes_of(T)) *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes *"
-                " (fitted.nest_l2_bypassed if config.cache_1 == 'bypass' else 1.0) /"
-                " max(float(estimate.part0_1 * bytes_of(T)), 1.0), 0.0) if given.bias else 0.0))) / rate.memory,"
-                " estimate.part18_1, estimate.part24_1,"
-                " (estimate.part25_1 * (estimate.part26_1 * fitted.nest_memory_latency + 0.0 *"
-                " fitted.nest_shuffle_latency + estimate.part23_1 *"
-                " max(float(config.warps_1) / 4.0, fitted.nest_instruction_latency) + estimate.part17_1) +"
-                " max(estimate.part25_1 * estimate.part26_1 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part27_1) + fitted.nest_not_overlapped *"
-                " (estimate.part18_1 + estimate.part24_1 + estimate.part27_1) if given.bias else 0.0) +"
-                " (0.0 + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
-                " (estimate.part0 if abs(estimate.part0) >= 4.611686018427388e+18 else float(B * G * J * D)) *"
-                " float(bytes_of(T)) / rate.memory if config.operands == 'aligned'"
-                " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else 0.0) +"
-                " (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
-                " (estimate.part1 * float(D) if abs(estimate.part1 * float(D)) >= 4.611686018427388e+18"
-                " else float(estimate.part2 * D)) * float(bytes_of(T)) / rate.memory"
-                " if config.operands == 'aligned' and not"
-                " (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else 0.0) +"
-                " (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
-                " (estimate.part1 * float(E) if abs(estimate.part1 * float(E)) >= 4.611686018427388e+18"
-                " else float(estimate.part2 * E)) * float(bytes_of(T)) / rate.memory"
-                " if config.operands == 'aligned' and not"
-                " (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0) else 0.0) +"
-                " ((fitted.stream_hopper_launch + estimate.part6 *"
-                " (fitted.stream_hopper_tile + float(tile.j) *"
-                " (float(stream.width) * (fitted.stream_hopper_tma_store if stream.tma_result"
-                " else fitted.stream_hopper_store) + float(tile.i_r) * fitted.stream_hopper_first_step) / rate.lanes +"
-                " estimate.part7) + estimate.part7 +"
-                " (fitted.stream_clear_counter if config.grid == 'dynamic' else 0.0)) / rate.clock +"
-                " overlapped(0.0 + estimate.part11 * (estimate.part16 * fitted.stream_hopper_wgmma) / rate.clock,"
-                " estimate.part11 * (estimate.part17 * fitted.stream_hopper_lanes) / rate.clock, estimate.part11 *"
-                " ((estimate.part16 * fitted.stream_consumer_mma + estimate.part17 * fitted.stream_consumer_lanes) *"
-                " 64.0 / float(tile.j) + fitted.stream_consumer_step +"
-                " (fitted.stream_bias_latency if estimate.part18 > 0 else 0.0)) / rate.clock, estimate.part11 *"
-                " (float(tile.i_r * (estimate.part20 + min(tile.j, stream.rows) * estimate.part18)) * fitted.stream_l2"
-                " * float(gpu.sms) * rate.clock / rate.l2 * fitted.stream_hopper_pointers +"
-                " float(tile.i_r * stream.widened) * fitted.stream_hopper_widening / rate.lanes) / rate.clock,"
-                " estimate.part11 * (float(tile.j * tile.i_r) *"
-                " ((float(estimate.part21) * fitted.stream_narrow if estimate.part21 > 0"
-                " else float((1 if given.bias else 0) + 1) * fitted.stream_unaligned_bias) +"
-                " fitted.stream_hopper_blocks) / rate.lanes) / rate.clock,"
-                " float(estimate.part4 * (stream.rows * (estimate.part19 + stream.width * 2) +"
-                " min(stream.most_seen + stream.rows, stream.columns) * estimate.part20)) / rate.memory)))"
-            ),
-            terms=(
-                ("aligned.bias_copy", "True"),
-                ("bytes.bias_copy", "bytes_of(T)"),
-                ("stride5.bias_copy", "G * R * J * cdiv(I, 16) * 16 if B > 1 else 0"),
-                ("stride4.bias_copy", "R * J * cdiv(I, 16) * 16 if G > 1 else 0"),
-                ("stride3.bias_copy", "J * cdiv(I, 16) * 16 if R > 1 else 0"),
-                ("stride2.bias_copy", "cdiv(I, 16) * 16 if J > 1 else 0"),
-                ("stride1.bias_copy", "1 if I > 1 else 0"),
-                ("span.bias_copy", "B * G * R * J * cdiv(I, 16) * 16"),
-                ("launch.elements_1", "tile.r_1 * tile.j_1 * tile.i_1"),
-                ("estimate.part0_1", "B * G * R * J * I"),
-                (
-                    "estimate.part1_1",
-                    "tiles(B, 1) * tiles(G, 1) * tiles(R, tile.r_1) * tiles(J, tile.j_1) * tiles(I, tile.i_1)",
-                ),
-                ("estimate.part2_1", "float(max(I, 1)) / float(cdiv(max(I, 1), tile.i_1))"),
-                ("estimate.part3_1", "float(max(J, 1)) / float(cdiv(max(J, 1), tile.j_1))"),
-                ("estimate.part4_1", "float(max(R, 1)) / float(cdiv(max(R, 1), tile.r_1))"),
-                (
-                    "estimate.part5_1",
-                    "1.0 * estimate.part2_1 * estimate.part3_1 * estimate.part4_1 * float(bytes_of(T))",
-                ),
-                (
-                    "estimate.part6_1",
-                    (
-                        "gcd(16, stride4.bias if given.bias else 0, stride2.bias if given.bias else 0, stride1.bias"
-                        " if given.bias else 0, R)"
-                    ),
-                ),
-                (
-                    "estimate.part7_1",
-                    (
-                        "gcd(16, J, I, stride4.bias if given.bias else 0, stride3.bias if given.bias"
-                        " else 0, stride2.bias if given.bias else 0, stride5.bias_copy if given.bias"
-                        " else 0, stride4.bias_copy if given.bias else 0, stride3.bias_copy if given.bias"
-                        " else 0, stride2.bias_copy if given.bias else 0)"
-                    ),
-                ),
-                ("estimate.part8_1", "max(estimate.part7_1 if estimate.part7_1 < 16 else 1, 1)"),
-                (
-                    "estimate.part9_1",
-                    (
-                        "gcd(16, stride4.bias if given.bias else 0, stride3.bias if given.bias else 0, stride1.bias"
-                        " if given.bias else 0, I)"
-                    ),
-                ),
-                (
-                    "estimate.part10_1",
-                    (
-                        "gcd(16, stride4.bias if given.bias else 0, stride3.bias if given.bias else 0, stride2.bias"
-                        " if given.bias else 0, J)"
-                    ),
-                ),
-                (
-                    "estimate.part11_1",
-                    (
-                        "max(min(min(estimate.part8_1 if estimate.part6_1 < 16"
-                        " else estimate.part6_1, gcd(16, R), 16 // bytes_of(T)) if stride3.bias == 1"
-                        " else 1, tile.r_1), min(min(estimate.part8_1 if estimate.part9_1 < 16"
-                        " else estimate.part9_1, 16, 16 // bytes_of(T)) if stride2.bias == 1 else 1, tile.i_1),"
-                        " min(min(estimate.part8_1 if estimate.part10_1 < 16"
-                        " else estimate.part10_1, 16, 16 // bytes_of(T)) if stride1.bias == 1 else 1, tile.j_1))"
-                    ),
-                ),
-                (
-                    "estimate.part12_1",
-                    (
-                        "max(min(estimate.part11_1 if given.bias"
-                        " else 0, tile.r_1 * tile.j_1 * tile.i_1 // (config.warps_1 * gpu.warp_size)), 1)"
-                    ),
-                ),
-                (
-                    "estimate.part13_1",
-                    (
-                        "cdiv(tile.r_1, min(tile.r_1, cdiv(config.warps_1 * gpu.warp_size * estimate.part12_1,"
-                        " tile.j_1 * tile.i_1)))"
-                    ),
-                ),
-                (
-                    "estimate.part14_1",
-                    (
-                        "cdiv(tile.i_1, min(config.warps_1 * gpu.warp_size, cdiv(tile.i_1, estimate.part12_1))) *"
-                        " cdiv(tile.j_1, min(tile.j_1, cdiv(config.warps_1 * gpu.warp_size * estimate.part12_1,"
-                        " tile.i_1))) * estimate.part13_1"
-                    ),
-                ),
-                (
-                    "estimate.part15_1",
-                    (
-                        "16.0 + (0.0 + ((float(bytes_of(T)) / 4.0 if estimate.part11_1 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part14_1) if given.bias else 0.0) + 0.0"
-                        " + fitted.nest_registers * float(estimate.part14_1)) + 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part16_1",
-                    "min(min(estimate.part15_1, 255.0), rate.registers / float(config.warps_1 * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part17_1",
-                    (
-                        "(0.0 + 1.0 * (0.0 + (estimate.part5_1 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part4_1 if stride3.bias == 1"
-                        " else 1.0), estimate.part2_1 * (estimate.part4_1"
-                        " if estimate.part2_1 >= float(stride3.bias) else 1.0) if stride2.bias == 1 else 1.0),"
-                        " estimate.part3_1 * (estimate.part2_1 if estimate.part3_1 >= float(stride2.bias) else 1.0)"
-                        " if stride1.bias == 1 else 1.0) * float(bytes_of(T)))) if given.bias else 0.0) * 1.0 / 1.0 +"
-                        " (estimate.part5_1 * (1.0 + fitted.nest_store_run /"
-                        " (max(max(max(1.0, estimate.part4_1 if stride3.bias_copy == 1 else 1.0), estimate.part3_1 *"
-                        " (estimate.part4_1 if estimate.part3_1 >= float(stride3.bias_copy) else 1.0)"
-                        " if stride2.bias_copy == 1 else 1.0), estimate.part2_1 *"
-                        " (estimate.part3_1 if estimate.part2_1 >= float(stride2.bias_copy) else 1.0)"
-                        " if stride1.bias_copy == 1 else 1.0) * float(bytes_of(T)))) if given.bias else 0.0)) +"
-                        " fitted.nest_spill_bytes * ((estimate.part15_1 - estimate.part16_1) *"
-                        " float(config.warps_1 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part18_1", "float(cdiv(estimate.part1_1, gpu.sms)) * estimate.part17_1 / rate.clock"),
-                (
-                    "estimate.part19_1",
-                    (
-                        "gcd(16, stride5.bias_copy if given.bias else 0, stride4.bias_copy if given.bias"
-                        " else 0, stride2.bias_copy if given.bias else 0, stride1.bias_copy if given.bias else 0, R)"
-                    ),
-                ),
-                (
-                    "estimate.part20_1",
-                    (
-                        "gcd(16, stride5.bias_copy if given.bias else 0, stride4.bias_copy if given.bias"
-                        " else 0, stride3.bias_copy if given.bias else 0, stride1.bias_copy if given.bias else 0, J)"
-                    ),
-                ),
-                (
-                    "estimate.part21_1",
-                    (
-                        "gcd(16, stride5.bias_copy if given.bias else 0, stride4.bias_copy if given.bias"
-                        " else 0, stride3.bias_copy if given.bias else 0, stride2.bias_copy if given.bias else 0, I)"
-                    ),
-                ),
-                (
-                    "estimate.part22_1",
-                    (
-                        "max(min(min(estimate.part8_1 if estimate.part19_1 < 16"
-                        " else estimate.part19_1, 16, 16 // bytes_of(T)) if stride3.bias_copy == 1 else 1, tile.r_1),"
-                        " min(min(estimate.part8_1 if estimate.part20_1 < 16"
-                        " else estimate.part20_1, 16, 16 // bytes_of(T)) if stride2.bias_copy == 1 else 1, tile.j_1),"
-                        " min(min(estimate.part8_1 if estimate.part21_1 < 16"
-                        " else estimate.part21_1, 16, 16 // bytes_of(T)) if stride1.bias_copy == 1 else 1, tile.i_1))"
-                    ),
-                ),
-                (
-                    "estimate.part23_1",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(1 + estimate.part13_1 + estimate.part14_1) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part14_1, estimate.part11_1)) / 1.0"
-                        " if given.bias else 0.0) + ((fitted.nest_access *"
-                        " float(cdiv(estimate.part14_1, estimate.part22_1)) +"
-                        " (0.0 if min(estimate.part22_1, cdiv(tile.i_1 * tile.j_1 * tile.r_1, config.warps_1 *"
-                        " gpu.warp_size)) == estimate.part12_1"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part14_1))) / 1.0"
-                        " if given.bias else 0.0)) + 0.0 + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part24_1",
-                    (
-                        "float(cdiv(estimate.part1_1, gpu.sms) * config.warps_1 * gpu.warp_size) * estimate.part23_1 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part25_1",
-                    (
-                        "max(float(cdiv(estimate.part1_1, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part16_1, rate.threads) /"
-                        " float(config.warps_1 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + (estimate.part5_1 if given.bias else 0.0)), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part26_1", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part27_1", "float(estimate.part1_1) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.nest_warp_start", "4.06"),
-                ("fitted.nest_dram", "1.08"),
-                ("fitted.nest_l2_share", "0.305"),
-                ("fitted.nest_l2_bypassed", "1.85"),
-                ("fitted.nest_memory_latency", "169.0"),
-                ("fitted.nest_shuffle_latency", "9.58"),
-                ("fitted.nest_instruction_latency", "2.87"),
-                ("fitted.nest_queueing", "126.0"),
-                ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.nest_scalar_registers", "1.6"),
-                ("fitted.nest_registers", "1.03"),
-                ("fitted.nest_load_run", "52.6"),
-                ("fitted.nest_store_run", "143.0"),
-                ("fitted.nest_spill_bytes", "5.32"),
-                ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_prologue", "40.1"),
-                ("fitted.nest_issue", "0.414"),
-                ("fitted.nest_access", "7.56"),
-                ("fitted.nest_conversion", "8.58"),
-                ("fitted.nest_converted", "1.04"),
-                ("fitted.nest_pipelined", "0.837"),
-                ("fitted.nest_dispatch", "1.96"),
-                ("aligned.k_aligned", "True"),
-                ("bytes.k_aligned", "bytes_of(T)"),
-                ("stride4.k_aligned", "G * J * cdiv(D, 16) * 16 if B > 1 else 0"),
-                ("stride3.k_aligned", "J * cdiv(D, 16) * 16 if G > 1 else 0"),
-                ("stride2.k_aligned", "cdiv(D, 16) * 16 if J > 1 else 0"),
-                ("stride1.k_aligned", "1 if cdiv(D, 16) * 16 > 1 else 0"),
-                ("aligned.q_aligned", "True"),
-                ("bytes.q_aligned", "bytes_of(T)"),
-                ("stride4.q_aligned", "G * R * I * cdiv(D, 16) * 16 if B > 1 else 0"),
-                ("stride3.q_aligned", "I * cdiv(D, 16) * 16 if G * R > 1 else 0"),
-                ("stride2.q_aligned", "cdiv(D, 16) * 16 if I > 1 else 0"),
-                ("stride1.q_aligned", "1 if cdiv(D, 16) * 16 > 1 else 0"),
-                ("aligned.do_aligned", "True"),
-                ("bytes.do_aligned", "bytes_of(T)"),
-                ("stride4.do_aligned", "G * R * I * cdiv(E, 16) * 16 if B > 1 else 0"),
-                ("stride3.do_aligned", "I * cdiv(E, 16) * 16 if G * R > 1 else 0"),
-                ("stride2.do_aligned", "cdiv(E, 16) * 16 if I > 1 else 0"),
-                ("stride1.do_aligned", "1 if cdiv(E, 16) * 16 > 1 else 0"),
-                (
-                    "operands.aligned.k",
-                    (
-                        "1 if config.operands == 'aligned'"
-                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else aligned.k"
-                    ),
-                ),
-                (
-                    "operands.span.k",
-                    (
-                        "B * G * J * cdiv(D, 16) * 16 if config.operands == 'aligned'"
-                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else span.k"
-                    ),
-                ),
-                (
-                    "operands.stride4.k",
-                    (
-                        "(G * J * cdiv(D, 16) * 16 if B > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride4.k"
-                    ),
-                ),
-                (
-                    "operands.stride3.k",
-                    (
-                        "(J * cdiv(D, 16) * 16 if G > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride3.k"
-                    ),
-                ),
-                (
-                    "operands.stride2.k",
-                    (
-                        "(cdiv(D, 16) * 16 if J > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride2.k"
-                    ),
-                ),
-                (
-                    "operands.stride1.k",
-                    (
-                        "(1 if cdiv(D, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride1.k"
-                    ),
-                ),
-                (
-                    "operands.aligned.q",
-                    (
-                        "1 if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else aligned.q"
-                    ),
-                ),
-                (
-                    "operands.span.q",
-                    (
-                        "B * G * R * I * cdiv(D, 16) * 16 if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else span.q"
-                    ),
-                ),
-                (
-                    "operands.stride4.q",
-                    (
-                        "(G * R * I * cdiv(D, 16) * 16 if B > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride4.q"
-                    ),
-                ),
-                (
-                    "operands.stride3.q",
-                    (
-                        "(I * cdiv(D, 16) * 16 if G * R > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride3.q"
-                    ),
-                ),
-                (
-                    "operands.stride2.q",
-                    (
-                        "(cdiv(D, 16) * 16 if I > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride2.q"
-                    ),
-                ),
-                (
-                    "operands.stride1.q",
-                    (
-                        "(1 if cdiv(D, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride1.q"
-                    ),
-                ),
-                (
-                    "operands.aligned.do",
-                    (
-                        "1 if config.operands == 'aligned'"
-                        " and not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                        " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0) else aligned.do"
-                    ),
-                ),
-                (
-                    "operands.span.do",
-                    (
-                        "B * G * R * I * cdiv(E, 16) * 16 if config.operands == 'aligned'"
-                        " and not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                        " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0) else span.do"
-                    ),
-                ),
-                (
-                    "operands.stride4.do",
-                    (
-                        "(G * R * I * cdiv(E, 16) * 16 if B > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                        " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0) else stride4.do"
-                    ),
-                ),
-                (
-                    "operands.stride3.do",
-                    (
-                        "(I * cdiv(E, 16) * 16 if G * R > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                        " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0) else stride3.do"
-                    ),
-                ),
-                (
-                    "operands.stride2.do",
-                    (
-                        "(cdiv(E, 16) * 16 if I > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                        " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0) else stride2.do"
-                    ),
-                ),
-                (
-                    "operands.stride1.do",
-                    (
-                        "(1 if cdiv(E, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                        " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0) else stride1.do"
-                    ),
-                ),
-                ("stream.rows", "max(J, 1)"),
-                ("stream.columns", "max(I * R, 1)"),
-                (
-                    "stream.head_multiple",
-                    (
-                        "8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0"
-                        " and operands.stride4.k % 8 == 0 and operands.stride3.k % 8 == 0"
-                        " and operands.stride2.k % 8 == 0 and operands.stride4.q % 8 == 0"
-                        " and operands.stride3.q % 8 == 0 and operands.stride2.q % 8 == 0"
-                        " and operands.stride4.do % 8 == 0 and operands.stride3.do % 8 == 0"
-                        " and operands.stride2.do % 8 == 0 and stride4.dv % 8 == 0 and stride3.dv % 8 == 0"
-                        " and stride2.dv % 8 == 0 else 1"
-                    ),
-                ),
-                ("stream.width", "main_tile(E, 32 // bytes_of(T)) + rest_tile(E, 32 // bytes_of(T))"),
-                ("stream.query_bytes", "2 * (main_tile(D, 32 // bytes_of(T)) + rest_tile(D, 32 // bytes_of(T)))"),
-                (
-                    "stream.key_bytes",
-                    (
-                        "2 * (main_tile(D, 32 // bytes_of(T)) + rest_tile(D, 32 // bytes_of(T))) + 2 *"
-                        " (main_tile(E, 32 // bytes_of(T)) + rest_tile(E, 32 // bytes_of(T)))"
-                    ),
-                ),
-                ("stream.widened", "0"),
-                (
-                    "stream.query_slots",
-                    (
-                        "min(2, (gpu.shared_bytes - 2048 - tile.i_r *"
-                        " (config.stages * stream.key_bytes + 2 * stream.widened) - tile.j *"
-                        " min(max(next_power_of_2(E), 16), 128)) // (tile.j * stream.query_bytes))"
-                    ),
-                ),
-                (
-                    "stream.tma_queries",
-                    (
-                        "operands.aligned.k and operands.stride1.k == 1 and D > 0"
-                        " and describable(256, operands.stride2.k, bytes.k) and describable(1, 0, bytes.k)"
-                        " and operands.stride4.k * bytes.k % 16 == 0 and operands.stride3.k * bytes.k % 16 == 0"
-                        " and operands.stride2.k * bytes.k % 16 == 0"
-                        " and (operands.span.k + 256 * operands.stride2.k) * bytes.k < 17179869184"
-                        " and (operands.span.k * bytes.k >= 262144 or gpu.capability <= 90) and D * bytes.k % 16 == 0"
-                    ),
-                ),
-                (
-                    "stream.tma_result",
-                    (
-                        "aligned.dv and stride1.dv == 1 and E > 0 and describable(256, stride2.dv, bytes.dv)"
-                        " and describable(1, 0, bytes.dv) and stride4.dv * bytes.dv % 16 == 0"
-                        " and stride3.dv * bytes.dv % 16 == 0 and stride2.dv * bytes.dv % 16 == 0"
-                        " and (span.dv + 256 * stride2.dv) * bytes.dv < 17179869184"
-                        " and (span.dv * bytes.dv >= 262144 or gpu.capability <= 90) and E * bytes.dv % 16 == 0"
-                        " and tile.j * (stream.query_slots * stream.query_bytes + max(next_power_of_2(E), 16) *"
-                        " bytes_of(T)) <= gpu.shared_bytes - 2048 - tile.i_r *"
-                        " (config.stages * stream.key_bytes + 2 * stream.widened)"
-                    ),
-                ),
-                ("stream.consumers", "tile.j // 64"),
-                ("stream.works", "tiles(J, tile.j) * tiles(B, 1) * tiles(G, 1)"),
-                ("stream.first_row_sees", "max(min(max(I * R, 0), stream.columns), 1)"),
-                ("stream.middle_row_sees", "max(min(max(I * R, 0), stream.columns), 1)"),
-                ("stream.last_row_sees", "max(min(max(I * R, 0), stream.columns), 1)"),
-                (
-                    "stream.mean_seen",
-                    (
-                        "(stream.first_row_sees + stream.middle_row_sees + stream.last_row_sees +"
-                        " stream.middle_row_sees) // 4"
-                    ),
-                ),
-                ("stream.most_seen", "max(stream.first_row_sees, stream.middle_row_sees, stream.last_row_sees)"),
-                ("estimate.part0", "float(B * G) * float(J) * float(D)"),
-                ("estimate.part1", "float(B) * float(G * R) * float(I)"),
-                ("estimate.part2", "B * G * R * I"),
-                ("estimate.part3", "stream.mean_seen + 64 < stream.most_seen or J > 1"),
-                ("estimate.part4", "tiles(B, 1) * tiles(G, 1)"),
-                ("estimate.part5", "max(estimate.part4 * tiles(stream.rows, tile.j), 1)"),
-                (
-                    "estimate.part6",
-                    (
-                        "max(float(estimate.part5) / float(gpu.sms), 1.0) if estimate.part3"
-                        " else float(cdiv(estimate.part5, gpu.sms))"
-                    ),
-                ),
-                ("estimate.part7", "float(cdiv(stream.columns, 2048)) * fitted.stream_search"),
-                ("estimate.part8", "min(tile.j, stream.rows) if stream.most_seen < stream.columns else 0"),
-                ("estimate.part9", "float(cdiv(min(stream.most_seen + estimate.part8, stream.columns), tile.i_r))"),
-                (
-                    "estimate.part10",
-                    (
-                        "max(min(((max(float(stream.mean_seen) * fitted.stream_density,"
-                        " float(min(stream.mean_seen, 128))) if J > 1 else float(stream.mean_seen)) +"
-                        " float(max(min(tile.j, stream.rows), tile.i_r) + estimate.part8) / 2.0) / float(tile.i_r),"
-                        " estimate.part9) / 1.0, 1.0) if estimate.part3 else estimate.part9"
-                    ),
-                ),
-                (
-                    "estimate.part11",
-                    (
-                        "max((estimate.part6 + (fitted.stream_imbalance if estimate.part3 else 0.0)) *"
-                        " estimate.part10, estimate.part9)"
-                    ),
-                ),
-                ("estimate.part12", "main_tile(D, 32 // bytes_of(T)) + rest_tile(D, 32 // bytes_of(T))"),
-                ("estimate.part13", "6 if bytes_of(T) == 4 else 1"),
-                ("estimate.part14", "main_tile(E, 32 // bytes_of(T))"),
-                ("estimate.part15", "rest_tile(E, 32 // bytes_of(T))"),
-                (
-                    "estimate.part16",
-                    (
-                        "float(2 * tile.j * (max(tile.i_r, 32 + tile.i_r // 2) * estimate.part12 * estimate.part13 +"
-                        " tile.i_r * (estimate.part14 + estimate.part15) * estimate.part13)) / rate.mma *"
-                        " float(stream.key_bytes) / float(2 * (estimate.part12 + estimate.part14 + estimate.part15))"
-                    ),
-                ),
-                (
-                    "estimate.part17",
-                    (
-                        "(float(tile.j * tile.i_r) * (float(11 +"
-                        " (4 + (20 if given.cap else 1) if given.bias else 20 if given.cap else 1)) *"
-                        " fitted.stream_score + 3.0 * fitted.stream_mask *"
-                        " min((2.0 if stream.most_seen < stream.columns else 1.0) / estimate.part10, 1.0) + 1.0 + 0.0"
-                        " * fitted.stream_softmax) + float(tile.j * tile.i_r) * fitted.stream_hopper_maximum) /"
-                        " rate.lanes"
-                    ),
-                ),
-                ("estimate.part18", "(bytes_of(T) if given.bias else 0) + 1"),
-                ("estimate.part19", "bytes_of(T) * min(D, estimate.part12)"),
-                ("estimate.part20", "estimate.part19 + bytes_of(T) * min(E, estimate.part14 + estimate.part15)"),
-                ("estimate.part21", "(1 if given.bias else 0) + (0 if stride1.mask == 1 else 1)"),
-                ("fitted.planner_copy_launch", "2500.0"),
-                ("fitted.planner_copy", "1.25"),
-                ("fitted.stream_hopper_launch", "6880.0"),
-                ("fitted.stream_hopper_tile", "31.5"),
-                ("fitted.stream_hopper_tma_store", "13.4"),
-                ("fitted.stream_hopper_store", "17.5"),
-                ("fitted.stream_hopper_first_step", "0.336"),
-                ("fitted.stream_clear_counter", "6300.0"),
-                ("fitted.stream_hopper_wgmma", "0.888"),
-                ("fitted.stream_hopper_lanes", "2.44"),
-                ("fitted.stream_consumer_mma", "1.04"),
-                ("fitted.stream_consumer_lanes", "0.93"),
-                ("fitted.stream_consumer_step", "767.0"),
-                ("fitted.stream_bias_latency", "505.0"),
-                ("fitted.stream_l2", "0.514"),
-                ("fitted.stream_hopper_pointers", "2.09"),
-                ("fitted.stream_hopper_widening", "15.4"),
-                ("fitted.stream_narrow", "123.0"),
-                ("fitted.stream_unaligned_bias", "62.0"),
-                ("fitted.stream_hopper_blocks", "65.0"),
-                ("fitted.stream_search", "1030.0"),
-                ("fitted.stream_density", "0.203"),
-                ("fitted.stream_imbalance", "0.13"),
-                ("fitted.stream_score", "0.421"),
-                ("fitted.stream_mask", "1.31"),
-                ("fitted.stream_softmax", "3.43"),
-                ("fitted.stream_hopper_maximum", "1.05"),
-                (
-                    "invariance.outgrows_plan",
-                    (
-                        "(B * G * R * J * I if given.bias else 0) > 16 *"
-                        " max(B * G * R * I * E + B * G * R * I + B * G * R * I * D + B * G * J * D + B * G * J * E +"
-                        " B * I * J + B * G * J * E, 262144)"
-                    ),
-                ),
-                ("invariance.batch", "B + G + R + J"),
-                ("invariance.is_requested", "False"),
-            ),
-            legal=(
-                "1 <= stream.query_slots",
-                "2 * stream.width + 3 * tile.i_r <= (896 if stream.consumers == 2 else 544)",
-                (
-                    "gpu.capability == 90 and (T == 'f16' or T == 'bf16') and D >= 16 and D <= 256 and E >= 16"
-                    " and E <= 256 and operands.aligned.k and operands.stride1.k == 1"
-                    " and (operands.stride4.k % 16 == 0 and operands.stride3.k % 16 == 0"
-                    " and operands.stride2.k % 16 == 0 and D % 16 == 0 or stream.head_multiple > 1)"
-                    " and operands.aligned.q and operands.stride1.q == 1"
-                    " and (operands.stride4.q % 16 == 0 and operands.stride3.q % 16 == 0"
-                    " and operands.stride2.q % 16 == 0 and D % 16 == 0 or stream.head_multiple > 1)"
-                    " and operands.aligned.do and operands.stride1.do == 1"
-                    " and (operands.stride4.do % 16 == 0 and operands.stride3.do % 16 == 0"
-                    " and operands.stride2.do % 16 == 0 and E % 16 == 0 or stream.head_multiple > 1) and D <= 1024"
-                    " and E <= (1024 if gpu.shared_bytes > 200000 and bytes_of(T) <= 2 else 512) and R > 0"
-                ),
-                "max(launch.elements_1, 1) <= 65536",
-                "config.warps_1 * gpu.warp_size <= 1024",
-                "gpu.pdl or config.overlap_1 == 'none'",
-            ),
-            sensible=(
-                "stream.rows >= 32",
-                "tile.i_r >= 64 or stream.width > 128",
-                "config.group == 1 or config.group < 8 * tiles(B, 1) * tiles(G, 1)",
-                (
-                    "config.operands == 'given' or not"
-                    " (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                    " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0)"
-                    " or not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                    " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0)"
-                    " or not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                    " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0)"
-                ),
-                "tile.i_1 <= next_power_of_2(I)",
-                "tile.j_1 <= next_power_of_2(J)",
-                "tile.r_1 <= next_power_of_2(R)",
-                "min(64, next_power_of_2(I) * next_power_of_2(J) * next_power_of_2(R)) <= launch.elements_1",
-                "config.warps_1 == 1 or 2 * config.warps_1 * gpu.warp_size <= launch.elements_1",
-                "launch.elements_1 <= 128 * config.warps_1 * gpu.warp_size",
-            ),
-            scratch=(
-                runtime.Tensor(
-                    "bias_copy",
-                    "T",
-                    ("B", "G", "R", "J", "I"),
-                    role="scratch",
-                    exists="given.bias",
-                    strides=(
-                        "G * R * J * cdiv(I, 16) * 16", "R * J * cdiv(I, 16) * 16", "J * cdiv(I, 16) * 16",
-                        "cdiv(I, 16) * 16", "1",
-                    ),
-                ),
-                runtime.Tensor(
-                    "k_aligned",
-                    "T",
-                    ("B", "G", "J", "cdiv(D, 16) * 16"),
-                    role="scratch",
-                    exists=(
-                        "config.operands == 'aligned' and not"
-                        " (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0)"
-                    ),
-                    strides=("G * J * cdiv(D, 16) * 16", "J * cdiv(D, 16) * 16", "cdiv(D, 16) * 16", "1"),
-                    otherwise="k",
-                ),
-                runtime.Tensor(
-                    "q_aligned",
-                    "T",
-                    ("B", "G * R", "I", "cdiv(D, 16) * 16"),
-                    role="scratch",
-                    exists=(
-                        "config.operands == 'aligned' and not"
-                        " (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0)"
-                    ),
-                    strides=("G * R * I * cdiv(D, 16) * 16", "I * cdiv(D, 16) * 16", "cdiv(D, 16) * 16", "1"),
-                    otherwise="q",
-                ),
-                runtime.Tensor(
-                    "do_aligned",
-                    "T",
-                    ("B", "G * R", "I", "cdiv(E, 16) * 16"),
-                    role="scratch",
-                    exists=(
-                        "config.operands == 'aligned' and not"
-                        " (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                        " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0)"
-                    ),
-                    strides=("G * R * I * cdiv(E, 16) * 16", "I * cdiv(E, 16) * 16", "cdiv(E, 16) * 16", "1"),
-                    otherwise="do",
-                ),
-                runtime.Tensor(
-                    "tile_counter",
-                    "i32",
-                    ("1",),
-                    role="scratch",
-                    exists="config.grid == 'dynamic'",
-                    cleared="True",
-                    otherwise="redo_flags",
-                ),
-                runtime.Tensor("redo_flags", "i32", ("stream.works",), role="scratch"),
-            ),
-            launches=(
-                runtime.Launch(
-                    "masked_attention_backward_dv_bias_copy_tiled",
-                    programs=(
-                        "tiles(B, 1) * tiles(G, 1) * tiles(R, tile.r_1) * tiles(J, tile.j_1) * tiles(I, tile.i_1)"
-                        " if given.bias else 0"
-                    ),
-                    warps="config.warps_1",
-                    pdl="config.overlap_1 != 'none' and config.overlap_1 != 'within'",
-                    tensors=("bias", "bias_copy"),
-                    scalars=(),
-                    values=(
-                        "tiles(B, 1)",
-                        "tiles(I, tile.i_1)",
-                        "tiles(J, tile.j_1)",
-                        "tiles(R, tile.r_1)",
-                        "tiles(G, 1)",
-                        "J",
-                        "I",
-                        "R",
-                        "config.order_1 == 'outer'",
-                        "dtype(call.int)",
-                        "tile.r_1",
-                        "tile.j_1",
-                        (
-                            "gcd(16, J, I, stride4.bias if given.bias else 0, stride3.bias if given.bias"
-                            " else 0, stride2.bias if given.bias else 0, stride5.bias_copy if given.bias"
-                            " else 0, stride4.bias_copy if given.bias else 0, stride3.bias_copy if given.bias"
-                            " else 0, stride2.bias_copy if given.bias else 0)"
-                            " if gcd(16, J, I, stride4.bias if given.bias else 0, stride3.bias if given.bias"
-                            " else 0, stride2.bias if given.bias else 0, stride5.bias_copy if given.bias"
-                            " else 0, stride4.bias_copy if given.bias else 0, stride3.bias_copy if given.bias"
-                            " else 0, stride2.bias_copy if given.bias else 0) < 16 else 1"
-                        ),
-                        "divides(tile.j_1, J)",
-                        "tile.i_1",
-                        "divides(tile.i_1, I)",
-                        "config.overlap_1",
-                        "gpu.sms * (64 // config.warps_1)",
-                        "given.bias",
-                        "cdiv(tile.j_1, 16)",
-                        "given.bias",
-                        "dtype(T)",
-                    ),
-                ),
-                runtime.Launch(
-                    "masked_attention_backward_dv_stream_align",
-                    programs=(
-                        "tiles(B, 1) * tiles(G, fit(G, 2048 //"
-                        " (fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64) *"
-                        " fit(J, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))))) *"
-                        " tiles(J, fit(J, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))) *"
-                        " tiles(cdiv(D, 16) * 16, fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))"
-                        " if config.operands == 'aligned'"
-                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else 0"
-                    ),
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("k", "k_aligned"),
-                    scalars=(),
-                    values=(
-                        "tiles(cdiv(D, 16) * 16, fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))",
-                        "tiles(J, fit(J, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64)))",
-                        (
-                            "tiles(G, fit(G, 2048 // (fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64) *"
-                            " fit(J, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64)))))"
-                        ),
-                        "J",
-                        "D",
-                        "G",
-                        "dtype(call.int)",
-                        (
-                            "fit(G, 2048 // (fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64) *"
-                            " fit(J, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))))"
-                        ),
-                        "fit(J, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))",
-                        "fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64)",
-                        (
-                            "0 if stride1.k == 1 and stride1.k_aligned == 1 and cdiv(D, 16) * 16 > 0"
-                            " and cdiv(D, 16) * 16 % 2 == 1"
-                            " else gcd(16, cdiv(D, 16) * 16, stride4.k, stride3.k, stride2.k, stride4.k_aligned,"
-                            " stride3.k_aligned, stride2.k_aligned)"
-                            " if gcd(16, cdiv(D, 16) * 16, stride4.k, stride3.k, stride2.k, stride4.k_aligned,"
-                            " stride3.k_aligned, stride2.k_aligned) < 16 else 1"
-                        ),
-                        "divides(fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64), cdiv(D, 16) * 16)",
-                        "config.overlap",
-                        "gpu.sms * 16",
-                        "cdiv(fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64), 16)",
-                    ),
-                ),
-                runtime.Launch(
-                    "masked_attention_backward_dv_stream_align_2",
-                    programs=(
-                        "tiles(B, 1) * tiles(G * R, fit(G * R, 2048 //"
-                        " (fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64) *"
-                        " fit(I, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))))) *"
-                        " tiles(I, fit(I, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))) *"
-                        " tiles(cdiv(D, 16) * 16, fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))"
-                        " if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else 0"
-                    ),
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("q", "q_aligned"),
-                    scalars=(),
-                    values=(
-                        "tiles(cdiv(D, 16) * 16, fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))",
-                        "tiles(I, fit(I, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64)))",
-                        (
-                            "tiles(G * R, fit(G * R, 2048 //"
-                            " (fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64) *"
-                            " fit(I, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64)))))"
-                        ),
-                        "I",
-                        "D",
-                        "G",
-                        "R",
-                        "dtype(call.int)",
-                        (
-                            "fit(G * R, 2048 // (fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64) *"
-                            " fit(I, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))))"
-                        ),
-                        "fit(I, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))",
-                        "fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64)",
-                        (
-                            "0 if stride1.q == 1 and stride1.q_aligned == 1 and cdiv(D, 16) * 16 > 0"
-                            " and cdiv(D, 16) * 16 % 2 == 1"
-                            " else gcd(16, cdiv(D, 16) * 16, stride4.q, stride3.q, stride2.q, stride4.q_aligned,"
-                            " stride3.q_aligned, stride2.q_aligned)"
-                            " if gcd(16, cdiv(D, 16) * 16, stride4.q, stride3.q, stride2.q, stride4.q_aligned,"
-                            " stride3.q_aligned, stride2.q_aligned) < 16 else 1"
-                        ),
-                        "divides(fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64), cdiv(D, 16) * 16)",
-                        "config.overlap",
-                        "gpu.sms * 16",
-                        "cdiv(fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64), 16)",
-                    ),
-                ),
-                runtime.Launch(
-                    "masked_attention_backward_dv_stream_align_3",
-                    programs=(
-                        "tiles(B, 1) * tiles(G * R, fit(G * R, 2048 //"
-                        " (fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64) *"
-                        " fit(I, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64))))) *"
-                        " tiles(I, fit(I, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64))) *"
-                        " tiles(cdiv(E, 16) * 16, fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64))"
-                        " if config.operands == 'aligned'"
-                        " and not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                        " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0) else 0"
-                    ),
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("do", "do_aligned"),
-                    scalars=(),
-                    values=(
-                        "tiles(cdiv(E, 16) * 16, fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64))",
-                        "tiles(I, fit(I, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64)))",
-                        (
-                            "tiles(G * R, fit(G * R, 2048 //"
-                            " (fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64) *"
-                            " fit(I, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64)))))"
-                        ),
-                        "I",
-                        "E",
-                        "G",
-                        "R",
-                        "dtype(call.int)",
-                        (
-                            "fit(G * R, 2048 // (fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64) *"
-                            " fit(I, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64))))"
-                        ),
-                        "fit(I, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64))",
-                        "fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64)",
-                        (
-                            "0 if stride1.do == 1 and stride1.do_aligned == 1 and cdiv(E, 16) * 16 > 0"
-                            " and cdiv(E, 16) * 16 % 2 == 1"
-                            " else gcd(16, cdiv(E, 16) * 16, stride4.do, stride3.do, stride2.do, stride4.do_aligned,"
-                            " stride3.do_aligned, stride2.do_aligned)"
-                            " if gcd(16, cdiv(E, 16) * 16, stride4.do, stride3.do, stride2.do, stride4.do_aligned,"
-                            " stride3.do_aligned, stride2.do_aligned) < 16 else 1"
-                        ),
-                        "divides(fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64), cdiv(E, 16) * 16)",
-                        "config.overlap",
-                        "gpu.sms * 16",
-                        "cdiv(fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64), 16)",
-                    ),
-                ),
-                runtime.Launch(
-                    "masked_attention_backward_dv_staged_operands_hopper",
-                    programs="min(tiles(J, tile.j) * tiles(B, 1) * tiles(G, 1), gpu.sms)",
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=(
-                        "do_aligned", "saved_lse", "q_aligned", "k_aligned", "mask", "dv", "redo_flags", "tile_counter",
-                        "bias_copy",
-                    ),
-                    scalars=("cap", "scale"),
-                    values=(
-                        "J",
-                        "I",
-                        "operands.stride2.k",
-                        "D",
-                        "E",
-                        "stride2.dv",
-                        "tiles(J, tile.j)",
-                        "tiles(B, 1) * tiles(G, 1)",
-                        "config.group",
-                        "tiles(G, 1)",
-                        "1 if config.grid == 'dynamic' else 0",
-                        "stream.head_multiple",
-                        "stream.consumers",
-                        "dtype(call.int)",
-                        "rest_tile(D, 32 // bytes_of(T))",
-                        "dtype(T)",
-                        "stream.query_slots",
-                        "64",
-                        "main_tile(D, 32 // bytes_of(T))",
-                        "stream.tma_queries",
-                        "config.stages",
-                        "tile.i_r",
-                        "rest_tile(E, 32 // bytes_of(T))",
-                        "main_tile(E, 32 // bytes_of(T))",
-                        "stream.tma_result",
-                        "max(next_power_of_2(E), 16)",
-                        "config.overlap",
-                        "True",
-                        "tile.j",
-                        "R",
-                        "64",
-                        "min(next_power_of_2(cdiv(tile.j - 1, max(min(0, tile.j), 1)) + 1), tile.j)",
-                        "max(min(0, tile.j), 1)",
-                        "main_tile(D, 32 // bytes_of(T)) <= D",
-                        "main_tile(D, 32 // bytes_of(T)) + rest_tile(D, 32 // bytes_of(T)) <= D",
-                        "main_tile(E, 32 // bytes_of(T)) <= E",
-                        "main_tile(E, 32 // bytes_of(T)) + rest_tile(E, 32 // bytes_of(T)) <= E",
-                        "config.pingpong == 'on'",
-                        "given.bias",
-                        "given.bias",
-                        "given.cap",
-                        "dtype(T if T == 'f16' or T == 'bf16' else 'f16')",
-                        "min(main_tile(E, 32 // bytes_of(T)), 1) + min(rest_tile(E, 32 // bytes_of(T)), 1)",
-                        "config.weights == 'under'",
-                        "min(main_tile(D, 32 // bytes_of(T)), 1) + min(rest_tile(D, 32 // bytes_of(T)), 1)",
-                        "max(next_power_of_2(E), 16) <= E",
-                    ),
-                    descriptors=(
-                        runtime.Descriptor(
-                            "k_aligned",
-                            when="stream.tma_queries and main_tile(D, 32 // bytes_of(T)) > 0",
-                            shape=("1073741825", "2147483647", "64", "1", "D"),
-                            strides=(
-                                "17179869168 // bytes.k", "16 // bytes.k", "operands.stride2.k", "0",
-                                "operands.stride1.k",
-                            ),
-                            block=("1", "1", "64", "1", "main_tile(D, 32 // bytes_of(T))"),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "k_aligned",
-                            when="stream.tma_queries and rest_tile(D, 32 // bytes_of(T)) > 0",
-                            shape=("1073741825", "2147483647", "64", "1", "D"),
-                            strides=(
-                                "17179869168 // bytes.k", "16 // bytes.k", "operands.stride2.k", "0",
-                                "operands.stride1.k",
-                            ),
-                            block=("1", "1", "64", "1", "rest_tile(D, 32 // bytes_of(T))"),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "dv",
-                            when="stream.tma_result",
-                            shape=("1073741825", "2147483647", "64", "1", "E"),
-                            strides=("17179869168 // bytes.dv", "16 // bytes.dv", "stride2.dv", "0", "stride1.dv"),
-                            block=("1", "1", "64", "1", "max(next_power_of_2(E), 16)"),
-                            offset="0",
-                        ),
-                    ),
-                    options=(
-                        ("maxnreg", "168 if stream.consumers == 2 else 128"),
-                    ),
-                ),
-            ),
-            is_portable=False,
-        ),
-        runtime.Variant(
-            name="looped",
-            digest="6dbef6af6749",
-            applies=(
-                "not (D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 and bytes_of(T) <= 2 else 512)"
-                " and R > 0 or (B * G * R * J * I if given.bias else 0) <= 16 *"
-                " max(B * G * R * I * E + B * G * R * I + B * G * R * I * D + B * G * J * D + B * G * J * E + B * I *"
-                " J + B * G * J * E, 262144) and D <= 1024"
-                " and E <= (1024 if gpu.shared_bytes > 200000 and bytes_of(T) <= 2 else 512) and R > 0)"
-            ),
-            preferred="True",
-            knobs=(
-                runtime.Knob(
-                    "tile.d",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(D, min(2 * gpu.tile, 64))",
-                    alternatives=(
-                        (
-                            "fit(D, min(2 * gpu.tile, 64 if 8 * D >= 448 * cdiv(D, 64) else 32"
-                            " if 8 * D >= 224 * cdiv(D, 32) else 16)"
-                            " if 5 * D < 4 * fit(D, min(2 * gpu.tile, 64)) * cdiv(D, fit(D, min(2 * gpu.tile, 64)))"
-                            " else min(2 * gpu.tile, 64))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.e",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(E, min(2 * gpu.tile, 64))",
-                    alternatives=(
-                        (
-                            "fit(E, min(2 * gpu.tile, 64 if 8 * E >= 448 * cdiv(E, 64) else 32"
-                            " if 8 * E >= 224 * cdiv(E, 32) else 16)"
-                            " if 5 * E < 4 * fit(E, min(2 * gpu.tile, 64)) * cdiv(E, fit(E, min(2 * gpu.tile, 64)))"
-                            " else min(2 * gpu.tile, 64))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.j",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(J, 2 * gpu.tile // max(tile.d, tile.e))",
-                    alternatives=(
-                        "fit(J, min(2 * gpu.tile // max(tile.d, tile.e), 256))",
-                        "fit(J, min(2 * gpu.tile // max(tile.d, tile.e), 64))",
-                        (
-                            "fit(J, min(2 * gpu.tile // max(tile.d, tile.e), 64 if 8 * J >= 448 * cdiv(J, 64)"
-                            " else 32 if 8 * J >= 224 * cdiv(J, 32) else 16)"
-                            " if 5 * J < 4 * fit(J, 2 * gpu.tile // max(tile.d, tile.e)) *"
-                            " cdiv(J, fit(J, 2 * gpu.tile // max(tile.d, tile.e)))"
-                            " else 2 * gpu.tile // max(tile.d, tile.e))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.i",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(I, 2 * gpu.tile // max(tile.j * tile.d, tile.j * tile.e))",
-                    alternatives=(
-                        (
-                            "fit(I, min(2 * gpu.tile // max(tile.j * tile.d, tile.j * tile.e), gpu.tile // 2 //"
-                            " max(tile.j * tile.d, tile.j * tile.e)))"
-                        ),
-                        "fit(I, 2 * gpu.tile // max(tile.j * tile.d, tile.j * tile.e) // 16)",
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.r",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(R, 2 * gpu.tile // max(tile.i * tile.j * tile.d, tile.i * tile.j * tile.e))",
-                    alternatives=(
-                        (
-                            "fit(R, min(2 * gpu.tile // max(tile.i * tile.j * tile.d, tile.i * tile.j * tile.e),"
-                            " gpu.tile // 2 // max(tile.i * tile.j * tile.d, tile.i * tile.j * tile.e)))"
-                        ),
-                        "fit(R, 4 * (2 * gpu.tile // max(tile.i * tile.j * tile.d, tile.i * tile.j * tile.e)))",
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.g",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    (
-                        "fit(G, min(2 * gpu.tile // max(tile.r * tile.i * tile.j * tile.d, tile.r * tile.i * tile.j *"
-                        " tile.e), G * B * cdiv(J, tile.j) * cdiv(E, tile.e) // (2 * gpu.sms)))"
-                    ),
-                    alternatives=(
-                        (
-                            "fit(G, min(2 * gpu.tile // max(tile.r * tile.i * tile.j * tile.d, tile.r * tile.i *"
-                            " tile.j * tile.e), gpu.tile // 2 //"
-                            " max(tile.r * tile.i * tile.j * tile.d, tile.r * tile.i * tile.j * tile.e), G * B *"
-                            " cdiv(J, tile.j) * cdiv(E, tile.e) // (2 * gpu.sms)))"
-                        ),
-                        (
-                            "fit(G, 4 * min(2 * gpu.tile //"
-                            " max(tile.r * tile.i * tile.j * tile.d, tile.r * tile.i * tile.j * tile.e), G * B *"
-                            " cdiv(J, tile.j) * cdiv(E, tile.e) // (2 * gpu.sms)))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "warps",
-                    (1, 2, 4, 8, 16, 32),
-                    (
-                        "fit(32, launch.elements // 1024) if gpu.tile < launch.elements"
-                        " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
-                    ),
-                    alternatives=(
-                        "fit(32, launch.elements // 1024)",
-                    ),
-                ),
-                runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 2048 else 1"),
-                runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
-                runtime.Knob(
-                    "overlap",
-                    ("none", "late", "early", "prefetch"),
-                    (
-                        "('late' if (B * cdiv(G, tile.g) * cdiv(J, tile.j) * cdiv(E, tile.e) *"
-                        " max(tile.g * tile.r * tile.i * tile.j * tile.d, tile.g * tile.r * tile.i * tile.j * tile.e)"
-                        " > 16384 * gpu.sms or cdiv(R, tile.r) > 2)"
-                        " and B * cdiv(G, tile.g) * cdiv(J, tile.j) * cdiv(E, tile.e) *"
-                        " max(tile.g * tile.r * tile.i * tile.j * tile.d, tile.g * tile.r * tile.i * tile.j * tile.e)"
-                        " <= 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none'"
-                    ),
-                ),
-            ),
-            estimate=(
-                "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part2 + estimate.part3 + estimate.part4 +"
-                " (estimate.part5 if given.bias else 0.0) + estimate.part6 + estimate.part7 +"
-                " (0.0 + float(B * G * J * E * bytes_of(T)))) / rate.memory, estimate.part64, estimate.part72,"
-                " (estimate.part73 * (estimate.part75 * fitted.nest_memory_latency +"
-                " (0.0 + float(estimate.part9) * (0.0 + log2(float(estimate.part40)) * 1.0) + 0.0 + 1.0 *"
-                " (0.0 + log2(float(estimate.part41 * estimate.part42)) * 1.0)) * fitted.nest_shuffle_latency +"
-                " estimate.part71 * max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part63)"
-                " + max(estimate.part73 * estimate.part75 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part76) + fitted.nest_not_overlapped *"
-                " (estimate.part64 + estimate.part72 + estimate.part76))"
-            ),
-            terms=(
-                (
-                    "launch.elements",
-                    "max(tile.g * tile.r * tile.i * tile.j * tile.d, tile.g * tile.r * tile.i * tile.j * tile.e)",
-                ),
-                ("estimate.part0", "B * G * R * I"),
-                ("estimate.part1", "B * G * R * I"),
-                ("estimate.part2", "float(min(estimate.part0 * D, estimate.part1 * D) * bytes_of(T))"),
-                ("estimate.part3", "float(B * G * J * D * bytes_of(T))"),
-                ("estimate.part4", "float(min(B * J * I, B * I * J))"),
-                ("estimate.part5", "float(min(B * G * J * R * I, estimate.part1 * J) * bytes_of(T))"),
-                ("estimate.part6", "float(min(estimate.part0, estimate.part1) * 4)"),
-                ("estimate.part7", "float(min(B * G * E * R * I, estimate.part1 * E) * bytes_of(T))"),
-                ("estimate.part8", "tiles(B, 1) * tiles(G, tile.g) * tiles(J, tile.j) * tiles(E, tile.e)"),
-                ("estimate.part9", "cdiv(R, tile.r) * cdiv(I, tile.i)"),
-                ("estimate.part10", "float(estimate.part9 * cdiv(D, tile.d))"),
-                ("estimate.part11", "float(max(D, 1)) / float(cdiv(max(D, 1), tile.d))"),
-                ("estimate.part12", "float(max(I, 1)) / float(cdiv(max(I, 1), tile.i))"),
-                ("estimate.part13", "float(max(R, 1)) / float(cdiv(max(R, 1), tile.r))"),
-                ("estimate.part14", "float(max(G, 1)) / float(cdiv(max(G, 1), tile.g))"),
-                (
-                    "estimate.part15",
-                    "1.0 * estimate.part11 * estimate.part12 * estimate.part13 * estimate.part14 * float(bytes_of(T))",
-                ),
-                ("estimate.part16", "estimate.part13 * (estimate.part14 if estimate.part13 >= float(R) else 1.0)"),
-                ("estimate.part17", "float(max(J, 1)) / float(cdiv(max(J, 1), tile.j))"),
-                ("estimate.part18", "1.0 * estimate.part11 * estimate.part17 * estimate.part14 * float(bytes_of(T))"),
-                ("estimate.part19", "1.0 * estimate.part17 * estimate.part12 * 1.0"),
-                (
-                    "estimate.part20",
-                    "1.0 * estimate.part17 * estimate.part12 * estimate.part13 * estimate.part14 * float(bytes_of(T))",
-                ),
-                ("estimate.part21", "1.0 * estimate.part12 * estimate.part13 * estimate.part14 * 4.0"),
-                ("estimate.part22", "float(max(E, 1)) / float(cdiv(max(E, 1), tile.e))"),
-                (
-                    "estimate.part23",
-                    "1.0 * estimate.part22 * estimate.part12 * estimate.part13 * estimate.part14 * float(bytes_of(T))",
-                ),
-                (
-                    "estimate.part24",
-                    (
-                        "gcd(16, stride4.bias if given.bias else 0, stride2.bias if given.bias else 0, stride1.bias"
-                        " if given.bias else 0, R)"
-                    ),
-                ),
-                (
-                    "estimate.part25",
-                    (
-                        "gcd(16, J, D, E, stride3.mask, stride2.mask, stride4.bias if given.bias"
-                        " else 0, stride3.bias if given.bias else 0, stride2.bias if given.bias"
-                        " else 0, stride4.q, stride3.q, stride2.q, stride4.k, stride3.k, stride2.k, stride4.do,"
-                        " stride3.do, stride2.do, stride4.dv, stride3.dv, stride2.dv)"
-                    ),
-                ),
-                ("estimate.part26", "max(estimate.part25 if estimate.part25 < 16 else 1, 1)"),
-                (
-                    "estimate.part27",
-                    (
-                        "gcd(16, stride4.bias if given.bias else 0, stride3.bias if given.bias else 0, stride1.bias"
-                        " if given.bias else 0, I)"
-                    ),
-                ),
-                (
-                    "estimate.part28",
-                    (
-                        "gcd(16, stride4.bias if given.bias else 0, stride3.bias if given.bias else 0, stride2.bias"
-                        " if given.bias else 0, J)"
-                    ),
-                ),
-                (
-                    "estimate.part29",
-                    (
-                        "max(min(min(estimate.part26 if estimate.part24 < 16"
-                        " else estimate.part24, gcd(16, R), 16 // bytes_of(T)) if stride3.bias == 1 else 1, tile.r),"
-                        " min(min(estimate.part26 if estimate.part27 < 16 else estimate.part27, 16, 16 // bytes_of(T))"
-                        " if stride2.bias == 1 else 1, tile.i),"
-                        " min(min(estimate.part26 if estimate.part28 < 16 else estimate.part28, 16, 16 // bytes_of(T))"
-                        " if stride1.bias == 1 else 1, tile.j))"
-                    ),
-                ),
-                ("estimate.part30", "tile.g * tile.r * tile.i * tile.j"),
-                (
-                    "estimate.part31",
-                    (
-                        "max(min(estimate.part29 if given.bias"
-                        " else 0, max(estimate.part30 * tile.d, estimate.part30 * tile.e) //"
-                        " (config.warps * gpu.warp_size)), 1)"
-                    ),
-                ),
-                ("estimate.part32", "cdiv(tile.e, min(config.warps * gpu.warp_size, cdiv(tile.e, estimate.part31)))"),
-                (
-                    "estimate.part33",
-                    "cdiv(tile.j, min(tile.j, cdiv(config.warps * gpu.warp_size * estimate.part31, tile.d)))",
-                ),
-                (
-                    "estimate.part34",
-                    (
-                        "cdiv(tile.g, min(tile.g, cdiv(config.warps * gpu.warp_size * estimate.part31, tile.r * tile.i"
-                        " * tile.j * tile.d)))"
-                    ),
-                ),
-                ("estimate.part35", "float(estimate.part32 * estimate.part33 * estimate.part34)"),
-                ("estimate.part36", "gcd(16, stride4.q, stride2.q, stride1.q, R)"),
-                ("estimate.part37", "gcd(16, stride4.q, stride3.q, stride1.q, I)"),
-                ("estimate.part38", "gcd(16, stride4.q, stride3.q, stride2.q, D)"),
-                (
-                    "estimate.part39",
-                    (
-                        "max(min(min(estimate.part26 if estimate.part36 < 16"
-                        " else estimate.part36, gcd(16, R), 16 // bytes_of(T)) if stride3.q == 1 else 1, tile.r),"
-                        " min(min(estimate.part26 if estimate.part37 < 16 else estimate.part37, 16, 16 // bytes_of(T))"
-                        " if stride2.q == 1 else 1, tile.i),"
-                        " min(min(estimate.part26 if estimate.part38 < 16 else estimate.part38, 16, 16 // bytes_of(T))"
-                        " if stride1.q == 1 else 1, tile.d))"
-                    ),
-                ),
-                ("estimate.part40", "min(config.warps * gpu.warp_size, cdiv(tile.d, estimate.part31))"),
-                (
-                    "estimate.part41",
-                    "min(tile.i, cdiv(config.warps * gpu.warp_size * estimate.part31, tile.j * tile.d))",
-                ),
-                (
-                    "estimate.part42",
-                    "min(tile.r, cdiv(config.warps * gpu.warp_size * estimate.part31, tile.i * tile.j * tile.d))",
-                ),
-                (
-                    "estimate.part43",
-                    (
-                        "cdiv(tile.d, estimate.part40) * cdiv(tile.i, estimate.part41) * cdiv(tile.r, estimate.part42)"
-                        " * estimate.part34"
-                    ),
-                ),
-                ("estimate.part44", "gcd(16, stride4.k, stride2.k, stride1.k, G)"),
-                ("estimate.part45", "gcd(16, stride4.k, stride3.k, stride1.k, J)"),
-                ("estimate.part46", "gcd(16, stride4.k, stride3.k, stride2.k, D)"),
-                (
-                    "estimate.part47",
-                    (
-                        "max(min(min(estimate.part26 if estimate.part44 < 16"
-                        " else estimate.part44, 16, 16 // bytes_of(T)) if stride3.k == 1 else 1, tile.g),"
-                        " min(min(estimate.part26 if estimate.part45 < 16 else estimate.part45, 16, 16 // bytes_of(T))"
-                        " if stride2.k == 1 else 1, tile.j),"
-                        " min(min(estimate.part26 if estimate.part46 < 16 else estimate.part46, 16, 16 // bytes_of(T))"
-                        " if stride1.k == 1 else 1, tile.d))"
-                    ),
-                ),
-                ("estimate.part48", "cdiv(tile.d, estimate.part40) * estimate.part33 * estimate.part34"),
-                (
-                    "estimate.part49",
-                    (
-                        "cdiv(tile.d, estimate.part40) * estimate.part33 * cdiv(tile.i, estimate.part41) *"
-                        " cdiv(tile.r, estimate.part42) * estimate.part34"
-                    ),
-                ),
-                (
-                    "estimate.part50",
-                    (
-                        "max(min(min(estimate.part26 if gcd(16, stride3.mask, stride1.mask, I) < 16"
-                        " else gcd(16, stride3.mask, stride1.mask, I), 16) if stride2.mask == 1 else 1, tile.i),"
-                        " min(min(estimate.part26 if gcd(16, stride3.mask, stride2.mask, J) < 16"
-                        " else gcd(16, stride3.mask, stride2.mask, J), 16) if stride1.mask == 1 else 1, tile.j))"
-                    ),
-                ),
-                ("estimate.part51", "float(estimate.part33 * cdiv(tile.i, estimate.part41))"),
-                (
-                    "estimate.part52",
-                    "estimate.part33 * cdiv(tile.i, estimate.part41) * cdiv(tile.r, estimate.part42) * estimate.part34",
-                ),
-                (
-                    "estimate.part53",
-                    (
-                        "max(min(min(1 if gcd(16, stride3.saved_lse, stride1.saved_lse, R) < 16"
-                        " else gcd(16, stride3.saved_lse, stride1.saved_lse, R), gcd(16, R), 4)"
-                        " if stride2.saved_lse == 1 else 1, tile.r),"
-                        " min(min(1 if gcd(16, stride3.saved_lse, stride2.saved_lse, I) < 16"
-                        " else gcd(16, stride3.saved_lse, stride2.saved_lse, I), 16, 4) if stride1.saved_lse == 1"
-                        " else 1, tile.i))"
-                    ),
-                ),
-                ("estimate.part54", "cdiv(tile.i, estimate.part41) * cdiv(tile.r, estimate.part42) * estimate.part34"),
-                ("estimate.part55", "gcd(16, stride4.do, stride2.do, stride1.do, R)"),
-                ("estimate.part56", "gcd(16, stride4.do, stride3.do, stride1.do, I)"),
-                ("estimate.part57", "gcd(16, stride4.do, stride3.do, stride2.do, E)"),
-                (
-                    "estimate.part58",
-                    (
-                        "max(min(min(estimate.part26 if estimate.part55 < 16"
-                        " else estimate.part55, gcd(16, R), 16 // bytes_of(T)) if stride3.do == 1 else 1, tile.r),"
-                        " min(min(estimate.part26 if estimate.part56 < 16 else estimate.part56, 16, 16 // bytes_of(T))"
-                        " if stride2.do == 1 else 1, tile.i),"
-                        " min(min(estimate.part26 if estimate.part57 < 16 else estimate.part57, 16, 16 // bytes_of(T))"
-                        " if stride1.do == 1 else 1, tile.e))"
-                    ),
-                ),
-                (
-                    "estimate.part59",
-                    "estimate.part32 * cdiv(tile.i, estimate.part41) * cdiv(tile.r, estimate.part42) * estimate.part34",
-                ),
-                (
-                    "estimate.part60",
-                    (
-                        "estimate.part32 * estimate.part33 * cdiv(tile.i, estimate.part41) *"
-                        " cdiv(tile.r, estimate.part42) * estimate.part34"
-                    ),
-                ),
-                (
-                    "estimate.part61",
-                    (
-                        "16.0 + (0.0 + fitted.nest_registers * estimate.part35) +"
-                        " max(max(0.0 + (float(bytes_of(T)) / 4.0 if estimate.part39 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part43) +"
-                        " (float(bytes_of(T)) / 4.0 if estimate.part47 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part48) + float(estimate.part49) + fitted.nest_registers *"
-                        " float(max(estimate.part43, estimate.part48)), 0.0 +"
-                        " (0.25 if estimate.part50 > 1 else fitted.nest_scalar_registers) * estimate.part51 +"
-                        " ((float(bytes_of(T)) / 4.0 if estimate.part29 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part52) if given.bias else 0.0) +"
-                        " (1.0 if estimate.part53 > 1 else fitted.nest_scalar_registers) * float(estimate.part54) +"
-                        " (float(bytes_of(T)) / 4.0 if estimate.part58 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part59) + float(estimate.part60) + fitted.nest_registers *"
-                        " float(max(estimate.part33 * cdiv(tile.i, estimate.part41), estimate.part52, estimate.part54,"
-                        " estimate.part59))), 0.0 + fitted.nest_registers * 1.0)"
-                    ),
-                ),
-                (
-                    "estimate.part62",
-                    "min(min(estimate.part61, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part63",
-                    (
-                        "(0.0 + estimate.part10 * (0.0 + estimate.part15 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part16 if stride3.q == 1 else 1.0),"
-                        " estimate.part12 * (estimate.part13 if estimate.part12 >= float(stride3.q) else 1.0)"
-                        " if stride2.q == 1 else 1.0), estimate.part11 *"
-                        " (estimate.part12 if estimate.part11 >= float(stride2.q) else 1.0) if stride1.q == 1"
-                        " else 1.0) * float(bytes_of(T)))) *"
-                        " (fitted.nest_l1_hit if estimate.part2 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
-                        " estimate.part18 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(max(1.0, estimate.part14 if stride3.k == 1 else 1.0), estimate.part17 *"
-                        " (estimate.part14 if estimate.part17 >= float(stride3.k) else 1.0) if stride2.k == 1"
-                        " else 1.0), estimate.part11 * (estimate.part17 if estimate.part11 >= float(stride2.k)"
-                        " else 1.0) if stride1.k == 1 else 1.0) * float(bytes_of(T)))) *"
-                        " (fitted.nest_l1_hit if estimate.part3 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0) +"
-                        " float(estimate.part9) * (0.0 + estimate.part19 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part12 if stride2.mask == 1 else 1.0),"
-                        " estimate.part17 * (estimate.part12 if estimate.part17 >= float(stride2.mask) else 1.0)"
-                        " if stride1.mask == 1 else 1.0) * 1.0)) *"
-                        " (fitted.nest_l1_hit if estimate.part4 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
-                        " (estimate.part20 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(max(1.0, estimate.part16 if stride3.bias == 1 else 1.0), estimate.part12 *"
-                        " (estimate.part13 if estimate.part12 >= float(stride3.bias) else 1.0)"
-                        " if stride2.bias == 1 else 1.0), estimate.part17 *"
-                        " (estimate.part12 if estimate.part17 >= float(stride2.bias) else 1.0)"
-                        " if stride1.bias == 1 else 1.0) * float(bytes_of(T)))) if given.bias else 0.0) *"
-                        " (fitted.nest_l1_hit if estimate.part5 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
-                        " estimate.part21 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part16 if stride2.saved_lse == 1 else 1.0), estimate.part12 *"
-                        " (estimate.part13 if estimate.part12 >= float(stride2.saved_lse) else 1.0)"
-                        " if stride1.saved_lse == 1 else 1.0) * 4.0)) *"
-                        " (fitted.nest_l1_hit if estimate.part6 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
-                        " estimate.part23 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(max(1.0, estimate.part16 if stride3.do == 1 else 1.0), estimate.part12 *"
-                        " (estimate.part13 if estimate.part12 >= float(stride3.do) else 1.0) if stride2.do == 1"
-                        " else 1.0), estimate.part22 * (estimate.part12 if estimate.part22 >= float(stride2.do)"
-                        " else 1.0) if stride1.do == 1 else 1.0) * float(bytes_of(T)))) *"
-                        " (fitted.nest_l1_hit if estimate.part7 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0) + 0.0"
-                        " + 1.0 * (0.0 + 1.0 * estimate.part22 * estimate.part17 * estimate.part14 *"
-                        " float(bytes_of(T)) * (1.0 + fitted.nest_store_run /"
-                        " (max(max(max(1.0, estimate.part14 if stride3.dv == 1 else 1.0), estimate.part17 *"
-                        " (estimate.part14 if estimate.part17 >= float(stride3.dv) else 1.0) if stride2.dv == 1"
-                        " else 1.0), estimate.part22 * (estimate.part17 if estimate.part22 >= float(stride2.dv)"
-                        " else 1.0) if stride1.dv == 1 else 1.0) * float(bytes_of(T))))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part61 - estimate.part62) * float(config.warps * gpu.warp_size) *"
-                        " float(max(estimate.part9 * cdiv(D, tile.d), estimate.part9, cdiv(R, tile.r), 1)))) /"
-                        " fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part64", "float(cdiv(estimate.part8, gpu.sms)) * estimate.part63 / rate.clock"),
-                ("estimate.part65", "config.stages if estimate.part31 > 1 else 1"),
-                ("estimate.part66", "gcd(16, stride4.dv, stride2.dv, stride1.dv, G)"),
-                ("estimate.part67", "gcd(16, stride4.dv, stride3.dv, stride1.dv, J)"),
-                ("estimate.part68", "gcd(16, stride4.dv, stride3.dv, stride2.dv, E)"),
-                (
-                    "estimate.part69",
-                    (
-                        "max(min(min(estimate.part26 if estimate.part66 < 16"
-                        " else estimate.part66, 16, 16 // bytes_of(T)) if stride3.dv == 1 else 1, tile.g),"
-                        " min(min(estimate.part26 if estimate.part67 < 16 else estimate.part67, 16, 16 // bytes_of(T))"
-                        " if stride2.dv == 1 else 1, tile.j),"
-                        " min(min(estimate.part26 if estimate.part68 < 16 else estimate.part68, 16, 16 // bytes_of(T))"
-                        " if stride1.dv == 1 else 1, tile.e))"
-                    ),
-                ),
-                (
-                    "estimate.part70",
-                    (
-                        "min(tile.i, cdiv(gpu.warp_size * estimate.part31, tile.j * tile.d)) *"
-                        " min(tile.r, cdiv(gpu.warp_size * estimate.part31, tile.i * tile.j * tile.d))"
-                    ),
-                ),
-                (
-                    "estimate.part71",
-                    (
-                        "fitted.nest_prologue + (0.0 + estimate.part10 *"
-                        " (fitted.nest_issue * float(estimate.part49 * 3 + estimate.part43 + estimate.part48) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part43, estimate.part39)) +"
-                        " (0.0 if min(estimate.part39, cdiv(tile.d * tile.i * tile.r * tile.g, config.warps *"
-                        " gpu.warp_size)) == estimate.part31"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part43))) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part48, estimate.part47)) +"
-                        " (0.0 if min(estimate.part47, cdiv(tile.d * tile.j * tile.g, config.warps * gpu.warp_size))"
-                        " == estimate.part31 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part48))) / 1.0) + 0.0 +"
-                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part65 > 1 else 0.0))) +"
-                        " float(estimate.part9) * (fitted.nest_issue *"
-                        " float(estimate.part33 * cdiv(tile.i, estimate.part41) + estimate.part60 * 3 +"
-                        " estimate.part52 * (15 + (2 if given.bias else 0) + (29 if given.cap else 0)) +"
-                        " estimate.part54 * 3 + estimate.part59) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part33 * cdiv(tile.i, estimate.part41),"
-                        " estimate.part50)) + (0.0 if min(estimate.part50,"
-                        " cdiv(tile.j * tile.i, config.warps * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part51)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part52, estimate.part29)) / 1.0 if given.bias"
-                        " else 0.0) + (fitted.nest_access * float(cdiv(estimate.part54, estimate.part53)) +"
-                        " (0.0 if min(estimate.part53, cdiv(tile.i * tile.r * tile.g, config.warps * gpu.warp_size))"
-                        " == 0 else fitted.nest_conversion + fitted.nest_converted * float(estimate.part54))) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part59, estimate.part58)) +"
-                        " (0.0 if min(estimate.part58, cdiv(tile.e * tile.i * tile.r * tile.g, config.warps *"
-                        " gpu.warp_size)) == estimate.part31"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part59))) / 1.0) +"
-                        " (0.0 + float(estimate.part52) *"
-                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, cdiv(tile.d, estimate.part31)))) +"
-                        " (fitted.nest_across_warps if estimate.part40 >"
-                        " min(gpu.warp_size, cdiv(tile.d, estimate.part31)) else 0.0)) * 1.0) +"
-                        " (fitted.nest_step / 1.0 + 0.0)) + float(cdiv(R, tile.r)) *"
-                        " (fitted.nest_issue * float(cdiv(tile.r, estimate.part42) * estimate.part34) + 0.0 + 0.0 +"
-                        " (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part34) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part32 * estimate.part33 * estimate.part34,"
-                        " estimate.part69)) + (0.0 if min(estimate.part69,"
-                        " cdiv(tile.e * tile.j * tile.g, config.warps * gpu.warp_size)) == estimate.part31"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part35)) / 1.0) +"
-                        " (0.0 + estimate.part35 * (fitted.nest_shuffle * log2(float(estimate.part70)) +"
-                        " (fitted.nest_across_warps if estimate.part41 * estimate.part42 > estimate.part70 else 0.0))"
-                        " * 1.0) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part72",
-                    (
-                        "float(cdiv(estimate.part8, gpu.sms) * config.warps * gpu.warp_size) * estimate.part71 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part73",
-                    (
-                        "max(float(cdiv(estimate.part8, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part62, rate.threads) /"
-                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(max(float(estimate.part65 - 1) * (0.0 + estimate.part15 + estimate.part18), 0.0 *"
-                        " (0.0 + estimate.part19 + (estimate.part20 if given.bias else 0.0) + estimate.part21 +"
-                        " estimate.part23)), 0.0), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part74", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
-                (
-                    "estimate.part75",
-                    (
-                        "0.0 + estimate.part10 * (1.0 / (1.0 *"
-                        " (1.0 + fitted.nest_pipelined * float(estimate.part65 - 1)))) + float(estimate.part9) *"
-                        " (1.0 / estimate.part74) + float(cdiv(R, tile.r)) * (0.0 / estimate.part74) + 1.0 *"
-                        " (0.0 / estimate.part74)"
-                    ),
-                ),
-                ("estimate.part76", "float(estimate.part8) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.nest_warp_start", "4.06"),
-                ("fitted.nest_dram", "1.08"),
-                ("fitted.nest_memory_latency", "169.0"),
-                ("fitted.nest_shuffle_latency", "9.58"),
-                ("fitted.nest_instruction_latency", "2.87"),
-                ("fitted.nest_queueing", "126.0"),
-                ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.nest_registers", "1.03"),
-                ("fitted.nest_scalar_registers", "1.6"),
-                ("fitted.nest_load_run", "52.6"),
-                ("fitted.nest_l1_hit", "0.235"),
-                ("fitted.nest_store_run", "143.0"),
-                ("fitted.nest_spill_bytes", "5.32"),
-                ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_prologue", "40.1"),
-                ("fitted.nest_issue", "0.414"),
-                ("fitted.nest_access", "7.56"),
-                ("fitted.nest_conversion", "8.58"),
-                ("fitted.nest_converted", "1.04"),
-                ("fitted.nest_step", "24.6"),
-                ("fitted.nest_staged", "21.1"),
-                ("fitted.nest_shuffle", "0.876"),
-                ("fitted.nest_across_warps", "25.9"),
-                ("fitted.nest_pipelined", "0.837"),
-                ("fitted.nest_dispatch", "1.96"),
-                (
-                    "invariance.outgrows_plan",
-                    (
-                        "(B * G * R * J * I if given.bias else 0) > 16 *"
-                        " max(B * G * R * I * E + B * G * R * I + B * G * R * I * D + B * G * J * D + B * G * J * E +"
-                        " B * I * J + B * G * J * E, 262144)"
-                    ),
-                ),
-                ("invariance.batch", "B + G + R + J"),
-                ("invariance.is_requested", "False"),
-                ("invariance.columns", "E"),
-            ),
-            legal=(
-                "max(launch.elements, 1) <= 65536",
-                "config.warps * gpu.warp_size <= 1024",
-                "gpu.pdl or config.overlap == 'none'",
-            ),
-            sensible=(
-                "tile.d <= next_power_of_2(D)",
-                "tile.e <= next_power_of_2(E)",
-                "tile.j <= next_power_of_2(J)",
-                "tile.i <= next_power_of_2(I)",
-                "tile.r <= next_power_of_2(R)",
-                "tile.g <= next_power_of_2(G)",
-                (
-                    "min(64, next_power_of_2(D) * next_power_of_2(E) * next_power_of_2(J) * next_power_of_2(I) *"
-                    " next_power_of_2(R) * next_power_of_2(G)) <= launch.elements"
-                ),
-                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
-                "launch.elements <= 128 * config.warps * gpu.warp_size",
-            ),
-            launches=(
-                runtime.Launch(
-                    "masked_attention_backward_dv_looped",
-                    programs="tiles(B, 1) * tiles(G, tile.g) * tiles(J, tile.j) * tiles(E, tile.e)",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("do", "saved_lse", "q", "k", "mask", "bias", "dv"),
-                    scalars=("cap", "scale"),
-                    values=(
-                        "tiles(E, tile.e)",
-                        "tiles(J, tile.j)",
-                        "tiles(G, tile.g)",
-                        "J",
-                        "E",
-                        "I",
-                        "D",
-                        "G",
-                        "R",
-                        "dtype(call.int)",
-                        "tile.g",
-                        "tile.j",
-                        (
-                            "gcd(16, J, D, E, stride3.mask, stride2.mask, stride4.bias if given.bias"
-                            " else 0, stride3.bias if given.bias else 0, stride2.bias if given.bias"
-                            " else 0, stride4.q, stride3.q, stride2.q, stride4.k, stride3.k, stride2.k, stride4.do,"
-                            " stride3.do, stride2.do, stride4.dv, stride3.dv, stride2.dv)"
-                            " if gcd(16, J, D, E, stride3.mask, stride2.mask, stride4.bias if given.bias"
-                            " else 0, stride3.bias if given.bias else 0, stride2.bias if given.bias"
-                            " else 0, stride4.q, stride3.q, stride2.q, stride4.k, stride3.k, stride2.k, stride4.do,"
-                            " stride3.do, stride2.do, stride4.dv, stride3.dv, stride2.dv) < 16 else 1"
-                        ),
-                        "divides(tile.j, J)",
-                        "tile.e",
-                        "divides(tile.e, E)",
-                        "config.overlap",
-                        "tile.r",
-                        "tile.i",
-                        "given.bias",
-                        "tile.d",
-                        "config.stages",
-                        "divides(tile.d, D)",
-                        "given.cap",
-                        "dtype(T)",
-                        "'evict_first' if config.cache == 'bypass' else ''",
-                    ),
-                ),
-            ),
-        ),
-        runtime.Variant(
-            name="slabs_j_operands_stream",
-            digest="b62b929a6a72",
-            applies=(
-                "(B * G * R * j_slab_length * I if given.bias else 0) <= 16 *"
-                " max(B * G * R * I * E + B * G * R * I + B * G * R * I * D + B * G * J * D + B * G * J * E + B * I *"
-                " J + B * G * J * E, 262144) and D <= 1024"
-                " and E <= (1024 if gpu.shared_bytes > 200000 and bytes_of(T) <= 2 else 512) and R > 0"
-            ),
-            preferred=(
-                "(B * G * R * J * I if given.bias else 0) > 16 *"
-                " max(B * G * R * I * E + B * G * R * I + B * G * R * I * D + B * G * J * D + B * G * J * E + B * I *"
-                " J + B * G * J * E, 262144) or (B * G * R * J * I if given.bias else 0) > 134217728 and J >= 512"
-            ),
-            knobs=(
-                runtime.Knob(
-                    "tile.i_1",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(I, min(gpu.tile, max(512, B * G * R * j_slab_length * I // (2 * gpu.sms)), 64))",
-                    alternatives=(
-                        (
-                            "fit(I, min(gpu.tile, max(512, B * G * R * j_slab_length * I // (2 * gpu.sms)), 64"
-                            " if 8 * I >= 448 * cdiv(I, 64) else 32 if 8 * I >= 224 * cdiv(I, 32) else 16)"
-                            " if 5 * I < 4 * fit(I, min(gpu.tile,"
-                            " max(512, B * G * R * j_slab_length * I // (2 * gpu.sms)), 64)) *"
-                            " cdiv(I, fit(I, min(gpu.tile, max(512, B * G * R * j_slab_length * I // (2 * gpu.sms)),"
-                            " 64))) else min(gpu.tile, max(512, B * G * R * j_slab_length * I // (2 * gpu.sms)), 64))"
-                        ),
-                    ),
-                    group="_1",
-                ),
-                runtime.Knob(
-                    "cache_1",
-                    ("default", "stream", "bypass"),
-                    (
-                        "'stream' if 0.0 + float(B * G * R * j_slab_length * I * bytes_of(T)) <= rate.l2_bytes"
-                        " else 'default'"
-                    ),
-                    group="_1",
-                ),
-                runtime.Knob("order_1", ("inner", "outer"), "'inner'", group="_1"),
-                runtime.Knob(
-                    "tile.j_1",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    (
-                        "fit(j_slab_length, min(gpu.tile, max(512, B * G * R * j_slab_length * I // (2 * gpu.sms))) //"
-                        " tile.i_1)"
-                    ),
-                    alternatives=(
-                        (
-                            "fit(j_slab_length, min(min(gpu.tile,"
-                            " max(512, B * G * R * j_slab_length * I // (2 * gpu.sms))) // tile.i_1, 64)"
-                            " if 5 * j_slab_length < 4 * fit(j_slab_length,"
-                            " min(gpu.tile, max(512, B * G * R * j_slab_length * I // (2 * gpu.sms))) // tile.i_1) *"
-                            " cdiv(j_slab_length, fit(j_slab_length,"
-                            " min(gpu.tile, max(512, B * G * R * j_slab_length * I // (2 * gpu.sms))) // tile.i_1))"
-                            " else min(gpu.tile, max(512, B * G * R * j_slab_length * I // (2 * gpu.sms))) // tile.i_1)"
-                        ),
-                        (
-                            "fit(j_slab_length, min(min(gpu.tile,"
-                            " max(512, B * G * R * j_slab_length * I // (2 * gpu.sms))) // tile.i_1, 64"
-                            " if 8 * j_slab_length >= 448 * cdiv(j_slab_length, 64) else 32"
-                            " if 8 * j_slab_length >= 224 * cdiv(j_slab_length, 32) else 16)"
-                            " if 5 * j_slab_length < 4 * fit(j_slab_length,"
-                            " min(gpu.tile, max(512, B * G * R * j_slab_length * I // (2 * gpu.sms))) // tile.i_1) *"
-                            " cdiv(j_slab_length, fit(j_slab_length,"
-                            " min(gpu.tile, max(512, B * G * R * j_slab_length * I // (2 * gpu.sms))) // tile.i_1))"
-                            " else min(gpu.tile, max(512, B * G * R * j_slab_length * I // (2 * gpu.sms))) // tile.i_1)"
-                        ),
-                    ),
-                    group="_1",
-                ),
-                runtime.Knob(
-                    "tile.r_1",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    (
-                        "fit(R, min(gpu.tile, max(512, B * G * R * j_slab_length * I // (2 * gpu.sms))) //"
-                        " (tile.j_1 * tile.i_1))"
-                    ),
-                    group="_1",
-                ),
-                runtime.Knob(
-                    "warps_1",
-                    (1, 2, 4, 8, 16, 32),
-                    "fit(16, max(launch.elements_1 // 512, min(launch.elements_1 // 128, 4)))",
-                    group="_1",
-                ),
-                runtime.Knob(
-                    "overlap_1",
-                    ("none", "late", "early", "prefetch"),
-                    (
-                        "('late' if B * G * cdiv(R, tile.r_1) * cdiv(j_slab_length, tile.j_1) * cdiv(I, tile.i_1) *"
-                        " tile.r_1 * tile.j_1 * tile.i_1 > 16384 * gpu.sms"
-                        " and B * G * cdiv(R, tile.r_1) * cdiv(j_slab_length, tile.j_1) * cdiv(I, tile.i_1) * tile.r_1"
-                        " * tile.j_1 * tile.i_1 <= 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none'"
-                    ),
-                    group="_1",
-                ),
-                runtime.Knob(
-                    "operands",
-                    ("given", "aligned"),
-                    (
-                        "'given' if D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 and bytes_of(T) <= 2"
-                        " else 512) and R > 0 else 'aligned'"
-                    ),
-                    alternatives=(
-                        (
-                            "'aligned' if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                            " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0)"
-                            " or not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                            " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0)"
-                            " or not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                            " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0) else 'given'"
-                            " if D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 and bytes_of(T) <= 2 else 512)"
-                            " and R > 0 else 'aligned'"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.j",
-                    (16, 32, 64, 128, 256),
-                    (
-                        "fit(16 if stream.rows <= 16 else 64,"
-                        " min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes)))"
-                    ),
-                    alternatives=(
-                        (
-                            "min(fit(16 if stream.rows <= 16"
-                            " else 64, min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes))), 16"
-                            " if stream.width > 256 and tiles(B, 1) * tiles(G, 1) * stream.rows <= 2 * gpu.sms"
-                            " else 32) if stream.rows <= 32 and tiles(B, 1) * tiles(G, 1) > gpu.sms"
-                            " or stream.width > 256 else fit(128,"
-                            " min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes)))"
-                            " if stream.rows >= 512 and (stream.width > 128 or gpu.capability != 90)"
-                            " else fit(16 if stream.rows <= 16"
-                            " else 64, min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes)))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.i_r",
-                    (16, 32, 64, 128, 256),
-                    (
-                        "max(fit(64 if tile.j > 32 or 4 *"
-                        " max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1) > gpu.sms"
-                        " or stream.key_bytes > 256 else 128,"
-                        " (min((gpu.shared_bytes * 7 // 8 - tile.j * stream.query_bytes) // 2, 65536)"
-                        " if tile.j < 64 else (gpu.shared_bytes * 7 // 8 - tile.j * stream.query_bytes) // 2) //"
-                        " (stream.key_bytes + tile.j * ((bytes_of(T) if given.bias else 0) + 1))), 16)"
-                    ),
-                    alternatives=(
-                        (
-                            "max(fit(32, (min((gpu.shared_bytes * 7 // 8 - tile.j * stream.query_bytes) // 2, 65536)"
-                            " if tile.j < 64 else (gpu.shared_bytes * 7 // 8 - tile.j * stream.query_bytes) // 2) //"
-                            " (stream.key_bytes + tile.j * ((bytes_of(T) if given.bias else 0) + 1))), 16)"
-                            " if tile.j > 16 and 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1) >"
-                            " gpu.sms and (tile.j < 64 or stream.key_bytes > 512 or stream.columns <= 32"
-                            " or (stream.most_seen < stream.columns or j_slab_length > 1)"
-                            " and max(fit(64 if tile.j > 32"
-                            " or 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1) > gpu.sms"
-                            " or stream.key_bytes > 256 else 128,"
-                            " (min((gpu.shared_bytes * 7 // 8 - tile.j * stream.query_bytes) // 2, 65536)"
-                            " if tile.j < 64 else (gpu.shared_bytes * 7 // 8 - tile.j * stream.query_bytes) // 2) //"
-                            " (stream.key_bytes + tile.j * ((bytes_of(T) if given.bias else 0) + 1))), 16) <"
-                            " stream.columns) else max(fit(64 if tile.j > 32"
-                            " or 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1) > gpu.sms"
-                            " or stream.key_bytes > 256 else 128,"
-                            " (min((gpu.shared_bytes * 7 // 8 - tile.j * stream.query_bytes) // 2, 65536)"
-                            " if tile.j < 64 else (gpu.shared_bytes * 7 // 8 - tile.j * stream.query_bytes) // 2) //"
-                            " (stream.key_bytes + tile.j * ((bytes_of(T) if given.bias else 0) + 1))), 16)"
-                        ),
-                        (
-                            "max(fit(128, (min((gpu.shared_bytes * 7 // 8 - tile.j * stream.query_bytes) // 2, 65536)"
-                            " if tile.j < 64 else (gpu.shared_bytes * 7 // 8 - tile.j * stream.query_bytes) // 2) //"
-                            " (stream.key_bytes + tile.j * ((bytes_of(T) if given.bias else 0) + 1))), 16)"
-                            " if tile.j > 16 and 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1) >"
-                            " gpu.sms and not (tile.j >= 64"
-                            " and ((stride2.bias_copy_2 % 16 if given.bias else 0) > 0 or stride2.mask % 16 > 0))"
-                            " else max(fit(64 if tile.j > 32"
-                            " or 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1) > gpu.sms"
-                            " or stream.key_bytes > 256 else 128,"
-                            " (min((gpu.shared_bytes * 7 // 8 - tile.j * stream.query_bytes) // 2, 65536)"
-                            " if tile.j < 64 else (gpu.shared_bytes * 7 // 8 - tile.j * stream.query_bytes) // 2) //"
-                            " (stream.key_bytes + tile.j * ((bytes_of(T) if given.bias else 0) + 1))), 16)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "warps",
-                    (1, 2, 4, 8, 16),
-                    "8 if tile.j * (stream.width + tile.i_r) > 16384 else 4",
-                    alternatives=(
-                        (
-                            "2 if gpu.capability and tile.j == 16"
-                            " and 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1) > gpu.sms"
-                            " and tile.j > 16 and tile.i_r * stream.key_bytes == 32768"
-                            " and stream.staged_bytes == stream.key_bytes else 8"
-                            " if tile.j * (stream.width + tile.i_r) > 16384 else 4"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "stages",
-                    (1, 2, 3, 4, 5),
-                    (
-                        "max(min(3, (gpu.shared_bytes * 7 // 8 - tile.j * stream.query_bytes) //"
-                        " (tile.i_r * (stream.key_bytes + tile.j * ((bytes_of(T) if given.bias else 0) + 1)))), 1)"
-                    ),
-                    alternatives=(
-                        (
-                            "max(min(2, (gpu.shared_bytes * 7 // 8 - tile.j * stream.query_bytes) //"
-                            " (tile.i_r * (stream.key_bytes + tile.j * ((bytes_of(T) if given.bias else 0) + 1)))), 1)"
-                            " if tile.j > 16 and 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1) >"
-                            " gpu.sms and tile.i_r > 32 else"
-                            " max(min(3, (gpu.shared_bytes * 7 // 8 - tile.j * stream.query_bytes) //"
-                            " (tile.i_r * (stream.key_bytes + tile.j * ((bytes_of(T) if given.bias else 0) + 1)))), 1)"
-                        ),
-                        (
-                            "3 if tile.j < 64 and max(min(2, (gpu.shared_bytes * 7 // 8 - tile.j * stream.query_bytes)"
-                            " // (tile.i_r * (stream.key_bytes + tile.j * ((bytes_of(T) if given.bias else 0) + 1)))),"
-                            " 1) > 1 and max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1) <= gpu.sms"
-                            " else max(min(3, (gpu.shared_bytes * 7 // 8 - tile.j * stream.query_bytes) //"
-                            " (tile.i_r * (stream.key_bytes + tile.j * ((bytes_of(T) if given.bias else 0) + 1)))), 1)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "registers",
-                    (128, 168, 255),
-                    (
-                        "128 if gpu.capability and tile.j == 16"
-                        " and 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1) > gpu.sms"
-                        " and max(config.stages - 1, 1) * tile.i_r * stream.staged_bytes <= 32768"
-                        " and config.warps == 4 else 255"
-                    ),
-                    alternatives=(
-                        (
-                            "168 if stream.key_bytes + tile.j * ((bytes_of(T) if given.bias else 0) + 1) >"
-                            " stream.key_bytes and tile.j == 64 and config.warps * gpu.warp_size == 128"
-                            " and gpu.capability > 0 and 3 *"
-                            " (tile.j * stream.query_bytes + tile.i_r *"
-                            " (stream.key_bytes + (config.stages - 1) *"
-                            " (stream.key_bytes + tile.j * ((bytes_of(T) if given.bias else 0) + 1)))) <"
-                            " gpu.shared_bytes else 128 if gpu.capability and tile.j == 16"
-                            " and 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1) > gpu.sms"
-                            " and max(config.stages - 1, 1) * tile.i_r * stream.staged_bytes <= 32768"
-                            " and config.warps == 4 else 255"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "group",
-                    (1, 8, 64, 512),
-                    (
-                        "(64 if (stream.mean_seen + 64 < stream.most_seen or j_slab_length > 1)"
-                        " and tiles(B, 1) * tiles(G, 1) > 8"
-                        " and float(min(tiles(B, 1) * tiles(G, 1), 64) *"
-                        " (stream.columns * stream.key_bytes + stream.rows * (stream.query_bytes + 2 * stream.width)))"
-                        " <= rate.l2_bytes else 8) if tiles(B, 1) * tiles(G, 1) > 1 else 1"
-                    ),
-                ),
-                runtime.Knob(
-                    "split.i_r",
-                    (
-                        1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 18, 20, 22, 24, 26, 28, 30, 32, 36, 40,
-                        44, 48, 52, 56, 60, 64, 72, 80, 88, 96, 104, 112, 120, 128,
-                    ),
-                    (
-                        "max(min(2 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1),"
-                        " cdiv(stream.columns, tile.i_r) if stream.columns >= 2 * stream.rows else 1) //"
-                        " fit(128, min(2 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1),"
-                        " cdiv(stream.columns, tile.i_r) if stream.columns >= 2 * stream.rows else 1) // 8) *"
-                        " fit(128, min(2 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1),"
-                        " cdiv(stream.columns, tile.i_r) if stream.columns >= 2 * stream.rows else 1) // 8), 1)"
-                    ),
-                    alternatives=(
-                        (
-                            "max(min(0 // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1),"
-                            " cdiv(stream.columns, tile.i_r) if stream.columns >= 2 * stream.rows else 1) //"
-                            " fit(128, min(0 // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1),"
-                            " cdiv(stream.columns, tile.i_r) if stream.columns >= 2 * stream.rows else 1) // 8) *"
-                            " fit(128, min(0 // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1),"
-                            " cdiv(stream.columns, tile.i_r) if stream.columns >= 2 * stream.rows else 1) // 8), 1)"
-                        ),
-                        (
-                            "max(min(gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1),"
-                            " cdiv(stream.columns, tile.i_r) if stream.columns >= 2 * stream.rows else 1) //"
-                            " fit(128, min(gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1),"
-                            " cdiv(stream.columns, tile.i_r) if stream.columns >= 2 * stream.rows else 1) // 8) *"
-                            " fit(128, min(gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1),"
-                            " cdiv(stream.columns, tile.i_r) if stream.columns >= 2 * stream.rows else 1) // 8), 1)"
-                        ),
-                        (
-                            "max(min(4 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1),"
-                            " cdiv(stream.columns, tile.i_r) if stream.columns >= 2 * stream.rows else 1) //"
-                            " fit(128, min(4 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j),"
-                            " 1), cdiv(stream.columns, tile.i_r) if stream.columns >= 2 * stream.rows else 1) // 8) *"
-                            " fit(128, min(4 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j),"
-                            " 1), cdiv(stream.columns, tile.i_r) if stream.columns >= 2 * stream.rows else 1) // 8), 1)"
-                        ),
-                        (
-                            "max(min(6 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1),"
-                            " cdiv(stream.columns, tile.i_r) if stream.columns >= 2 * stream.rows else 1) //"
-                            " fit(128, min(6 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j),"
-                            " 1), cdiv(stream.columns, tile.i_r) if stream.columns >= 2 * stream.rows else 1) // 8) *"
-                            " fit(128, min(6 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j),"
-                            " 1), cdiv(stream.columns, tile.i_r) if stream.columns >= 2 * stream.rows else 1) // 8), 1)"
-                        ),
-                        (
-                            "max(min(8 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1),"
-                            " cdiv(stream.columns, tile.i_r) if stream.columns >= 2 * stream.rows else 1) //"
-                            " fit(128, min(8 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j),"
-                            " 1), cdiv(stream.columns, tile.i_r) if stream.columns >= 2 * stream.rows else 1) // 8) *"
-                            " fit(128, min(8 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j),"
-                            " 1), cdiv(stream.columns, tile.i_r) if stream.columns >= 2 * stream.rows else 1) // 8), 1)"
-                        ),
-                    ),
-                ),
-                runtime.Knob("merge", (8, 16, 32, 64, 128, 256), "128"),
-                runtime.Knob("overlap", ("none", "within", "late", "early"), "'late' if gpu.pdl else 'none'"),
-            ),
-            estimate=(
-                "float(slab.count) * (0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps_1)) /"
-                " rate.clock + overlapped(fitted.nest_dram *"
-                " (0.0 + (float(min(estimate.part0_1, B * G * R * I * J) * bytes_of(T)) if given.bias else 0.0) +"
-                " (0.0 + (float(estimate.part0_1 * bytes_of(T)) *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes *"
-                " (fitted.nest_l2_bypassed if config.cache_1 == 'bypass' else 1.0) /"
-                " max(float(estimate.part0_1 * bytes_of(T)), 1.0), 0.0) if given.bias else 0.0))) / rate.memory,"
-                " estimate.part19_1, estimate.part25_1,"
-                " (estimate.part26_1 * (estimate.part27_1 * fitted.nest_memory_latency + 0.0 *"
-                " fitted.nest_shuffle_latency + estimate.part24_1 *"
-                " max(float(config.warps_1) / 4.0, fitted.nest_instruction_latency) + estimate.part18_1) +"
-                " max(estimate.part26_1 * estimate.part27_1 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part28_1) + fitted.nest_not_overlapped *"
-                " (estimate.part19_1 + estimate.part25_1 + estimate.part28_1) if given.bias else 0.0) +"
-                " (0.0 + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
-                " (estimate.part1 if abs(estimate.part1) >= 4.611686018427388e+18 else float(B * G * J * D)) *"
-                " float(bytes_of(T)) / rate.memory if config.operands == 'aligned' and estimate.part0 else 0.0) +"
-                " (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
-                " (estimate.part3 * float(D) if abs(estimate.part3 * float(D)) >= 4.611686018427388e+18"
-                " else float(estimate.part4 * D)) * float(bytes_of(T)) / rate.memory"
-                " if config.operands == 'aligned' and estimate.part2 else 0.0) +"
-                " (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
-                " (estimate.part3 * float(E) if abs(estimate.part3 * float(E)) >= 4.611686018427388e+18"
-                " else float(estimate.part4 * E)) * float(bytes_of(T)) / rate.memory"
-                " if config.operands == 'aligned' and estimate.part5 else 0.0) +"
-                " ((fitted.stream_launch + estimate.part10) / rate.clock +"
-                " overlapped(0.0 + estimate.part17 * estimate.part20 / rate.clock + estimate.part17 * estimate.part25"
-                " / rate.clock + estimate.part17 * estimate.part30 / rate.clock + estimate.part17 * estimate.part31 /"
-                " rate.clock + estimate.part17 * estimate.part35 / rate.clock,"
-                " max((estimate.part37 - 1.0) * estimate.part10 + estimate.part37 * estimate.part16 * estimate.part39,"
-                " float(cdiv(estimate.part15, split.i_r)) * estimate.part39) / rate.clock, estimate.part17 *"
-                " estimate.part38 / rate.clock, estimate.part40 if estimate.part11 or estimate.part37 <= 1.0"
-                " else max(estimate.part40, estimate.part40 *"
-                " ((estimate.part37 - 1.0) * estimate.part36 * float(gpu.sms) / float(estimate.part13)) +"
-                " estimate.part16 * estimate.part39 * fitted.stream_tail / rate.clock))) +"
-                " (fitted.stream_launch / rate.clock if stream.redo_launch else 0.0) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part43)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part45 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part45, 1.0), 0.0) +"
-                " (0.0 + float(min(estimate.part44, B * G * J * E) * bytes_of(T)))) / rate.memory, estimate.part64,"
-                " estimate.part71, (estimate.part72 *"
-                " (estimate.part73 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part41, estimate.part58))) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part70 *"
-                " max(float(estimate.part43) / 4.0, fitted.nest_instruction_latency) + estimate.part63) +"
-                " max(estimate.part72 * estimate.part73 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part74) + fitted.nest_not_overlapped *"
-                " (estimate.part64 + estimate.part71 + estimate.part74) if split.i_r > 1 else 0.0)))"
-            ),
-            slabs="slab.count",
-            terms=(
-                ("aligned.bias_copy_2", "True"),
-                ("bytes.bias_copy_2", "bytes_of(T)"),
-                ("stride5.bias_copy_2", "G * R * j_slab_length * cdiv(I, 16) * 16 if B > 1 else 0"),
-                ("stride4.bias_copy_2", "R * j_slab_length * cdiv(I, 16) * 16 if G > 1 else 0"),
-                ("stride3.bias_copy_2", "j_slab_length * cdiv(I, 16) * 16 if R > 1 else 0"),
-                ("stride2.bias_copy_2", "cdiv(I, 16) * 16 if j_slab_length > 1 else 0"),
-                ("stride1.bias_copy_2", "1 if I > 1 else 0"),
-                ("span.bias_copy_2", "B * G * R * j_slab_length * cdiv(I, 16) * 16"),
-                ("launch.elements_1", "tile.r_1 * tile.j_1 * tile.i_1"),
-                ("estimate.part0_1", "B * G * R * j_slab_length * I"),
-                (
-                    "estimate.part1_1",
-                    (
-                        "tiles(B, 1) * tiles(G, 1) * tiles(R, tile.r_1) * tiles(j_slab_length, tile.j_1) *"
-                        " tiles(I, tile.i_1)"
-                    ),
-                ),
-                ("estimate.part2_1", "float(max(I, 1)) / float(cdiv(max(I, 1), tile.i_1))"),
-                ("estimate.part3_1", "float(max(j_slab_length, 1)) / float(cdiv(max(j_slab_length, 1), tile.j_1))"),
-                ("estimate.part4_1", "float(max(R, 1)) / float(cdiv(max(R, 1), tile.r_1))"),
-                (
-                    "estimate.part5_1",
-                    "1.0 * estimate.part2_1 * estimate.part3_1 * estimate.part4_1 * float(bytes_of(T))",
-                ),
-                (
-                    "estimate.part6_1",
-                    (
-                        "gcd(16, stride4.bias if given.bias else 0, stride2.bias if given.bias else 0, stride1.bias"
-                        " if given.bias else 0, R)"
-                    ),
-                ),
-                (
-                    "estimate.part7_1",
-                    (
-                        "gcd(16, j_slab_length, I, stride4.bias if given.bias else 0, stride3.bias if given.bias"
-                        " else 0, stride2.bias if given.bias else 0, stride5.bias_copy_2 if given.bias"
-                        " else 0, stride4.bias_copy_2 if given.bias else 0, stride3.bias_copy_2 if given.bias"
-                        " else 0, stride2.bias_copy_2 if given.bias else 0)"
-                    ),
-                ),
-                ("estimate.part8_1", "max(estimate.part7_1 if estimate.part7_1 < 16 else 1, 1)"),
-                (
-                    "estimate.part9_1",
-                    (
-                        "gcd(16, stride4.bias if given.bias else 0, stride3.bias if given.bias else 0, stride1.bias"
-                        " if given.bias else 0, I)"
-                    ),
-                ),
-                (
-                    "estimate.part10_1",
-                    (
-                        "gcd(16, stride4.bias if given.bias else 0, stride3.bias if given.bias else 0, stride2.bias"
-                        " if given.bias else 0, j_slab_length)"
-                    ),
-                ),
-                (
-                    "estimate.part11_1",
-                    (
-                        "max(min(min(estimate.part8_1 if estimate.part6_1 < 16"
-                        " else estimate.part6_1, gcd(16, R), 16 // bytes_of(T)) if stride3.bias == 1"
-                        " else 1, tile.r_1), min(min(estimate.part8_1 if estimate.part9_1 < 16"
-                        " else estimate.part9_1, 16, 16 // bytes_of(T)) if stride2.bias == 1 else 1, tile.i_1),"
-                        " min(min(estimate.part8_1 if estimate.part10_1 < 16"
-                        " else estimate.part10_1, gcd(16, j_slab_start), 16 // bytes_of(T)) if stride1.bias == 1"
-                        " else 1, tile.j_1))"
-                    ),
-                ),
-                (
-                    "estimate.part12_1",
-                    (
-                        "max(min(estimate.part11_1 if given.bias"
-                        " else 0, tile.r_1 * tile.j_1 * tile.i_1 // (config.warps_1 * gpu.warp_size)), 1)"
-                    ),
-                ),
-                (
-                    "estimate.part13_1",
-                    "cdiv(tile.j_1, min(tile.j_1, cdiv(config.warps_1 * gpu.warp_size * estimate.part12_1, tile.i_1)))",
-                ),
-                (
-                    "estimate.part14_1",
-                    (
-                        "cdiv(tile.r_1, min(tile.r_1, cdiv(config.warps_1 * gpu.warp_size * estimate.part12_1,"
-                        " tile.j_1 * tile.i_1)))"
-                    ),
-                ),
-                (
-                    "estimate.part15_1",
-                    (
-                        "cdiv(tile.i_1, min(config.warps_1 * gpu.warp_size, cdiv(tile.i_1, estimate.part12_1))) *"
-                        " estimate.part13_1 * estimate.part14_1"
-                    ),
-                ),
-                (
-                    "estimate.part16_1",
-                    (
-                        "16.0 + (0.0 + ((float(bytes_of(T)) / 4.0 if estimate.part11_1 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part15_1) if given.bias else 0.0) + 0.0"
-                        " + fitted.nest_registers * float(estimate.part15_1)) + 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part17_1",
-                    "min(min(estimate.part16_1, 255.0), rate.registers / float(config.warps_1 * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part18_1",
-                    (
-                        "(0.0 + 1.0 * (0.0 + (estimate.part5_1 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part4_1 if stride3.bias == 1"
-                        " else 1.0), estimate.part2_1 * (estimate.part4_1"
-                        " if estimate.part2_1 >= float(stride3.bias) else 1.0) if stride2.bias == 1 else 1.0),"
-                        " estimate.part3_1 * (estimate.part2_1 if estimate.part3_1 >= float(stride2.bias) else 1.0)"
-                        " if stride1.bias == 1 else 1.0) * float(bytes_of(T)))) if given.bias else 0.0) * 1.0 / 1.0 +"
-                        " (estimate.part5_1 * (1.0 + fitted.nest_store_run /"
-                        " (max(max(max(1.0, estimate.part4_1 if stride3.bias_copy_2 == 1 else 1.0), estimate.part3_1 *"
-                        " (estimate.part4_1 if estimate.part3_1 >= float(stride3.bias_copy_2) else 1.0)"
-                        " if stride2.bias_copy_2 == 1 else 1.0), estimate.part2_1 *"
-                        " (estimate.part3_1 if estimate.part2_1 >= float(stride2.bias_copy_2) else 1.0)"
-                        " if stride1.bias_copy_2 == 1 else 1.0) * float(bytes_of(T)))) if given.bias else 0.0)) +"
-                        " fitted.nest_spill_bytes * ((estimate.part16_1 - estimate.part17_1) *"
-                        " float(config.warps_1 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part19_1", "float(cdiv(estimate.part1_1, gpu.sms)) * estimate.part18_1 / rate.clock"),
-                (
-                    "estimate.part20_1",
-                    (
-                        "gcd(16, stride5.bias_copy_2 if given.bias else 0, stride4.bias_copy_2 if given.bias"
-                        " else 0, stride2.bias_copy_2 if given.bias else 0, stride1.bias_copy_2 if given.bias"
-                        " else 0, R)"
-                    ),
-                ),
-                (
-                    "estimate.part21_1",
-                    (
-                        "gcd(16, stride5.bias_copy_2 if given.bias else 0, stride4.bias_copy_2 if given.bias"
-                        " else 0, stride3.bias_copy_2 if given.bias else 0, stride1.bias_copy_2 if given.bias"
-                        " else 0, j_slab_length)"
-                    ),
-                ),
-                (
-                    "estimate.part22_1",
-                    (
-                        "gcd(16, stride5.bias_copy_2 if given.bias else 0, stride4.bias_copy_2 if given.bias"
-                        " else 0, stride3.bias_copy_2 if given.bias else 0, stride2.bias_copy_2 if given.bias"
-                        " else 0, I)"
-                    ),
-                ),
-                (
-                    "estimate.part23_1",
-                    (
-                        "max(min(min(estimate.part8_1 if estimate.part20_1 < 16"
-                        " else estimate.part20_1, 16, 16 // bytes_of(T)) if stride3.bias_copy_2 == 1"
-                        " else 1, tile.r_1), min(min(estimate.part8_1 if estimate.part21_1 < 16"
-                        " else estimate.part21_1, 16, 16 // bytes_of(T)) if stride2.bias_copy_2 == 1"
-                        " else 1, tile.j_1), min(min(estimate.part8_1 if estimate.part22_1 < 16"
-                        " else estimate.part22_1, 16, 16 // bytes_of(T)) if stride1.bias_copy_2 == 1 else 1, tile.i_1))"
-                    ),
-                ),
-                (
-                    "estimate.part24_1",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(1 + estimate.part14_1 + estimate.part13_1 + estimate.part15_1) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part15_1, estimate.part11_1)) / 1.0"
-                        " if given.bias else 0.0) + ((fitted.nest_access *"
-                        " float(cdiv(estimate.part15_1, estimate.part23_1)) +"
-                        " (0.0 if min(estimate.part23_1, cdiv(tile.i_1 * tile.j_1 * tile.r_1, config.warps_1 *"
-                        " gpu.warp_size)) == estimate.part12_1"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part15_1))) / 1.0"
-                        " if given.bias else 0.0)) + 0.0 + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part25_1",
-                    (
-                        "float(cdiv(estimate.part1_1, gpu.sms) * config.warps_1 * gpu.warp_size) * estimate.part24_1 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part26_1",
-                    (
-                        "max(float(cdiv(estimate.part1_1, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part17_1, rate.threads) /"
-                        " float(config.warps_1 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + (estimate.part5_1 if given.bias else 0.0)), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part27_1", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part28_1", "float(estimate.part1_1) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.nest_warp_start", "4.06"),
-                ("fitted.nest_dram", "1.08"),
-                ("fitted.nest_l2_share", "0.305"),
-                ("fitted.nest_l2_bypassed", "1.85"),
-                ("fitted.nest_memory_latency", "169.0"),
-                ("fitted.nest_shuffle_latency", "9.58"),
-                ("fitted.nest_instruction_latency", "2.87"),
-                ("fitted.nest_queueing", "126.0"),
-                ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.nest_scalar_registers", "1.6"),
-                ("fitted.nest_registers", "1.03"),
-                ("fitted.nest_load_run", "52.6"),
-                ("fitted.nest_store_run", "143.0"),
-                ("fitted.nest_spill_bytes", "5.32"),
-                ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_prologue", "40.1"),
-                ("fitted.nest_issue", "0.414"),
-                ("fitted.nest_access", "7.56"),
-                ("fitted.nest_conversion", "8.58"),
-                ("fitted.nest_converted", "1.04"),
-                ("fitted.nest_pipelined", "0.837"),
-                ("fitted.nest_dispatch", "1.96"),
-                ("stride5.partial_sum", "B * G * j_slab_length * E if split.i_r > 1 else 0"),
-                ("stride4.partial_sum", "G * j_slab_length * E if B > 1 else 0"),
-                ("stride3.partial_sum", "j_slab_length * E if G > 1 else 0"),
-                ("stride2.partial_sum", "E if j_slab_length > 1 else 0"),
-                ("stride1.partial_sum", "1 if E > 1 else 0"),
-                ("aligned.k_aligned", "True"),
-                ("bytes.k_aligned", "bytes_of(T)"),
-                ("stride4.k_aligned", "G * J * cdiv(D, 16) * 16 if B > 1 else 0"),
-                ("stride3.k_aligned", "J * cdiv(D, 16) * 16 if G > 1 else 0"),
-                ("stride2.k_aligned", "cdiv(D, 16) * 16 if J > 1 else 0"),
-                ("stride1.k_aligned", "1 if cdiv(D, 16) * 16 > 1 else 0"),
-                ("aligned.q_aligned", "True"),
-                ("bytes.q_aligned", "bytes_of(T)"),
-                ("stride4.q_aligned", "G * R * I * cdiv(D, 16) * 16 if B > 1 else 0"),
-                ("stride3.q_aligned", "I * cdiv(D, 16) * 16 if G * R > 1 else 0"),
-                ("stride2.q_aligned", "cdiv(D, 16) * 16 if I > 1 else 0"),
-                ("stride1.q_aligned", "1 if cdiv(D, 16) * 16 > 1 else 0"),
-                ("aligned.do_aligned", "True"),
-                ("bytes.do_aligned", "bytes_of(T)"),
-                ("stride4.do_aligned", "G * R * I * cdiv(E, 16) * 16 if B > 1 else 0"),
-                ("stride3.do_aligned", "I * cdiv(E, 16) * 16 if G * R > 1 else 0"),
-                ("stride2.do_aligned", "cdiv(E, 16) * 16 if I > 1 else 0"),
-                ("stride1.do_aligned", "1 if cdiv(E, 16) * 16 > 1 else 0"),
-                (
-                    "operands.aligned.k",
-                    (
-                        "1 if config.operands == 'aligned'"
-                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else aligned.k"
-                    ),
-                ),
-                (
-                    "operands.span.k",
-                    (
-                        "B * G * J * cdiv(D, 16) * 16 if config.operands == 'aligned'"
-                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else span.k"
-                    ),
-                ),
-                (
-                    "operands.stride4.k",
-                    (
-                        "(G * J * cdiv(D, 16) * 16 if B > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride4.k"
-                    ),
-                ),
-                (
-                    "operands.stride3.k",
-                    (
-                        "(J * cdiv(D, 16) * 16 if G > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride3.k"
-                    ),
-                ),
-                (
-                    "operands.stride2.k",
-                    (
-                        "(cdiv(D, 16) * 16 if J > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride2.k"
-                    ),
-                ),
-                (
-                    "operands.stride1.k",
-                    (
-                        "(1 if cdiv(D, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride1.k"
-                    ),
-                ),
-                (
-                    "operands.aligned.q",
-                    (
-                        "1 if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else aligned.q"
-                    ),
-                ),
-                (
-                    "operands.span.q",
-                    (
-                        "B * G * R * I * cdiv(D, 16) * 16 if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else span.q"
-                    ),
-                ),
-                (
-                    "operands.stride4.q",
-                    (
-                        "(G * R * I * cdiv(D, 16) * 16 if B > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride4.q"
-                    ),
-                ),
-                (
-                    "operands.stride3.q",
-                    (
-                        "(I * cdiv(D, 16) * 16 if G * R > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride3.q"
-                    ),
-                ),
-                (
-                    "operands.stride2.q",
-                    (
-                        "(cdiv(D, 16) * 16 if I > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride2.q"
-                    ),
-                ),
-                (
-                    "operands.stride1.q",
-                    (
-                        "(1 if cdiv(D, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride1.q"
-                    ),
-                ),
-                (
-                    "operands.aligned.do",
-                    (
-                        "1 if config.operands == 'aligned'"
-                        " and not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                        " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0) else aligned.do"
-                    ),
-                ),
-                (
-                    "operands.span.do",
-                    (
-                        "B * G * R * I * cdiv(E, 16) * 16 if config.operands == 'aligned'"
-                        " and not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                        " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0) else span.do"
-                    ),
-                ),
-                (
-                    "operands.stride4.do",
-                    (
-                        "(G * R * I * cdiv(E, 16) * 16 if B > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                        " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0) else stride4.do"
-                    ),
-                ),
-                (
-                    "operands.stride3.do",
-                    (
-                        "(I * cdiv(E, 16) * 16 if G * R > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                        " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0) else stride3.do"
-                    ),
-                ),
-                (
-                    "operands.stride2.do",
-                    (
-                        "(cdiv(E, 16) * 16 if I > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                        " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0) else stride2.do"
-                    ),
-                ),
-                (
-                    "operands.stride1.do",
-                    (
-                        "(1 if cdiv(E, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                        " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0) else stride1.do"
-                    ),
-                ),
-                ("stream.rows", "max(j_slab_length, 1)"),
-                ("stream.columns", "max(I * R, 1)"),
-                (
-                    "stream.head_multiple",
-                    (
-                        "8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0"
-                        " and operands.stride4.k % 8 == 0 and operands.stride3.k % 8 == 0"
-                        " and operands.stride2.k % 8 == 0 and operands.stride4.q % 8 == 0"
-                        " and operands.stride3.q % 8 == 0 and operands.stride2.q % 8 == 0"
-                        " and operands.stride4.do % 8 == 0 and operands.stride3.do % 8 == 0"
-                        " and operands.stride2.do % 8 == 0 and stride4.dv % 8 == 0 and stride3.dv % 8 == 0"
-                        " and stride2.dv % 8 == 0 else 1"
-                    ),
-                ),
-                ("stream.width", "max(next_power_of_2(E), 16)"),
-                (
-                    "stream.query_bytes",
-                    (
-                        "main_tile(D, max(32 // bytes_of(T), 16)) * (8 if bytes_of(T) == 4 else 2) +"
-                        " rest_tile(D, max(32 // bytes_of(T), 16)) * (8 if bytes_of(T) == 4 else 2)"
-                    ),
-                ),
-                (
-                    "stream.key_bytes",
-                    (
-                        "main_tile(D, max(32 // bytes_of(T), 16)) * (8 if bytes_of(T) == 4 else 2) +"
-                        " rest_tile(D, max(32 // bytes_of(T), 16)) * (8 if bytes_of(T) == 4 else 2) +"
-                        " max(next_power_of_2(E), 16) * (8 if bytes_of(T) == 4 else 2)"
-                    ),
-                ),
-                ("stream.staged_bytes", "stream.key_bytes"),
-                ("stream.works", "tiles(j_slab_length, tile.j) * tiles(B, 1) * tiles(G, 1) * split.i_r"),
-                (
-                    "stream.redo_launch",
-                    (
-                        "max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1) * split.i_r * config.warps > 8"
-                        " * gpu.sms"
-                    ),
-                ),
-                ("stream.first_row_sees", "max(min(max(I * R, 0), stream.columns), 1)"),
-                ("stream.middle_row_sees", "max(min(max(I * R, 0), stream.columns), 1)"),
-                ("stream.last_row_sees", "max(min(max(I * R, 0), stream.columns), 1)"),
-                (
-                    "stream.mean_seen",
-                    (
-                        "(stream.first_row_sees + stream.middle_row_sees + stream.last_row_sees +"
-                        " stream.middle_row_sees) // 4"
-                    ),
-                ),
-                ("stream.most_seen", "max(stream.first_row_sees, stream.middle_row_sees, stream.last_row_sees)"),
-                (
-                    "estimate.part0",
-                    (
-                        "not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0)"
-                    ),
-                ),
-                ("estimate.part1", "float(B * G) * float(J) * float(D)"),
-                (
-                    "estimate.part2",
-                    (
-                        "not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0)"
-                    ),
-                ),
-                ("estimate.part3", "float(B) * float(G * R) * float(I)"),
-                ("estimate.part4", "B * G * R * I"),
-                (
-                    "estimate.part5",
-                    (
-                        "not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                        " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0)"
-                    ),
-                ),
-                ("estimate.part6", "max(32 // bytes_of(T), 16)"),
-                (
-                    "estimate.part7",
-                    (
-                        "0 if operands.aligned.k and operands.stride1.k == 1"
-                        " and (operands.stride4.k % 16 == 0 and operands.stride3.k % 16 == 0"
-                        " and operands.stride2.k % 16 == 0 and D % 16 == 0 or stream.head_multiple > 1) else 1"
-                    ),
-                ),
-                ("estimate.part8", "1 if bytes_of(T) < bytes_of(T) else 0"),
-                (
-                    "estimate.part9",
-                    "main_tile(D, estimate.part6) * estimate.part8 + rest_tile(D, estimate.part6) * estimate.part8",
-                ),
-                (
-                    "estimate.part10",
-                    (
-                        "fitted.stream_program + float(tile.j) *"
-                        " (float(main_tile(D, estimate.part6) * estimate.part7 + rest_tile(D, estimate.part6) *"
-                        " estimate.part7) * fitted.stream_narrow + float(estimate.part9) + float(stream.width) *"
-                        " fitted.stream_store) / rate.lanes + float(cdiv(stream.columns, 2048)) * fitted.stream_search"
-                    ),
-                ),
-                ("estimate.part11", "stream.mean_seen + 64 < stream.most_seen or j_slab_length > 1"),
-                ("estimate.part12", "tiles(B, 1) * tiles(G, 1)"),
-                ("estimate.part13", "max(estimate.part12 * tiles(stream.rows, tile.j), 1) * split.i_r"),
-                ("estimate.part14", "min(tile.j, stream.rows) if stream.most_seen < stream.columns else 0"),
-                ("estimate.part15", "cdiv(min(stream.most_seen + estimate.part14, stream.columns), tile.i_r)"),
-                (
-                    "estimate.part16",
-                    (
-                        "max(min(((max(float(stream.mean_seen) * fitted.stream_density,"
-                        " float(min(stream.mean_seen, 128))) if j_slab_length > 1 else float(stream.mean_seen)) +"
-                        " float(max(min(tile.j, stream.rows), tile.i_r) + estimate.part14) / 2.0) / float(tile.i_r),"
-                        " float(estimate.part15)) / float(split.i_r), 1.0) if estimate.part11"
-                        " else float(cdiv(estimate.part15, split.i_r))"
-                    ),
-                ),
-                (
-                    "estimate.part17",
-                    (
-                        "max(((max(float(estimate.part13) / float(gpu.sms), 1.0) if estimate.part11"
-                        " else float(cdiv(estimate.part13, gpu.sms))) +"
-                        " (fitted.stream_imbalance if estimate.part11 else 0.0)) * estimate.part16,"
-                        " float(cdiv(estimate.part15, split.i_r)))"
-                    ),
-                ),
-                ("estimate.part18", "6 if bytes_of(T) == 4 else 1"),
-                ("estimate.part19", "gpu.capability >= 90 and tile.j >= 64 and config.warps >= 4"),
-                (
-                    "estimate.part20",
-                    (
-                        "float(2 * tile.j * (max(tile.i_r, 32 + tile.i_r // 2) *"
-                        " (main_tile(D, estimate.part6) * estimate.part18 + rest_tile(D, estimate.part6) *"
-                        " estimate.part18) + tile.i_r * max(next_power_of_2(E), 16) * estimate.part18)) / rate.mma *"
-                        " (fitted.stream_wgmma if estimate.part19 else fitted.stream_mma_sync)"
-                    ),
-                ),
-                (
-                    "estimate.part21",
-                    (
-                        "bytes_of(T) * min(D, main_tile(D, estimate.part6)) + bytes_of(T) *"
-                        " min(D, rest_tile(D, estimate.part6))"
-                    ),
-                ),
-                ("estimate.part22", "estimate.part21 + bytes_of(T) * min(E, max(next_power_of_2(E), 16))"),
-                ("estimate.part23", "(bytes_of(T) if given.bias else 0) + 1"),
-                ("estimate.part24", "float(tile.i_r * (estimate.part22 + min(tile.j, stream.rows) * estimate.part23))"),
-                (
-                    "estimate.part25",
-                    (
-                        "(float(tile.j * tile.i_r) * (float(11 +"
-                        " (4 + (20 if given.cap else 1) if given.bias else 20 if given.cap else 1)) *"
-                        " fitted.stream_score + 3.0 * fitted.stream_mask *"
-                        " min((2.0 if stream.most_seen < stream.columns else 1.0) / estimate.part16, 1.0) + 1.0 + 0.0"
-                        " * fitted.stream_softmax) + float(tile.j * stream.width) +"
-                        " float(config.warps * gpu.warp_size) *"
-                        " (fitted.stream_step + fitted.stream_prologue / estimate.part16) + estimate.part24 *"
-                        " fitted.stream_pointers) / rate.lanes"
-                    ),
-                ),
-                (
-                    "estimate.part26",
-                    (
-                        "0 if operands.aligned.q and operands.stride1.q == 1"
-                        " and (operands.stride4.q % 16 == 0 and operands.stride3.q % 16 == 0"
-                        " and operands.stride2.q % 16 == 0 and D % 16 == 0 or stream.head_multiple > 1) else 1"
-                    ),
-                ),
-                (
-                    "estimate.part27",
-                    (
-                        "main_tile(D, estimate.part6) * estimate.part26 + rest_tile(D, estimate.part6) *"
-                        " estimate.part26 + max(next_power_of_2(E), 16) *"
-                        " (0 if operands.aligned.do and operands.stride1.do == 1"
-                        " and (operands.stride4.do % 16 == 0 and operands.stride3.do % 16 == 0"
-                        " and operands.stride2.do % 16 == 0 and E % 16 == 0 or stream.head_multiple > 1) else 1)"
-                    ),
-                ),
-                ("estimate.part28", "(1 if given.bias else 0) + (0 if stride1.mask == 1 else 1)"),
-                ("estimate.part29", "(1 if given.bias else 0) + 1"),
-                (
-                    "estimate.part30",
-                    (
-                        "float(tile.i_r) * (float(estimate.part27) * fitted.stream_narrow + float(tile.j) *"
-                        " (float(estimate.part28) * fitted.stream_narrow if estimate.part28 > 0"
-                        " else float(estimate.part29) * 0.0)) / rate.lanes"
-                    ),
-                ),
-                (
-                    "estimate.part31",
-                    (
-                        "float(tile.i_r * (estimate.part9 + max(next_power_of_2(E), 16) * estimate.part8)) *"
-                        " fitted.stream_computed / rate.lanes"
-                    ),
-                ),
-                ("estimate.part32", "max(16 * config.warps // tile.j, 1)"),
-                (
-                    "estimate.part33",
-                    (
-                        "float((tile.j * ((stream.width + tile.i_r) * (estimate.part32 if estimate.part19 else 1) +"
-                        " (0 if estimate.part19 else min(stream.query_bytes * estimate.part32 // 4, 96 * config.warps"
-                        " * gpu.warp_size // tile.j))) + tile.i_r *"
-                        " (2 * estimate.part27 + tile.j * estimate.part29 + stream.staged_bytes // 8)) //"
-                        " (config.warps * gpu.warp_size) + (66 if estimate.part19 else 48))"
-                    ),
-                ),
-                (
-                    "estimate.part34",
-                    "min(float(config.registers), rate.registers // float(config.warps * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part35",
-                    (
-                        "max(estimate.part33 - (estimate.part34 + (32.0 if config.registers <= 168 else 0.0)), 0.0) *"
-                        " float(config.warps * gpu.warp_size) * fitted.stream_spill / rate.lanes"
-                    ),
-                ),
-                (
-                    "estimate.part36",
-                    (
-                        "max(min(min(float((gpu.shared_bytes + 1024) //"
-                        " (tile.j * stream.query_bytes + tile.i_r *"
-                        " ((max(config.stages - 1, 1) + (1 if estimate.part19 else 0)) * stream.staged_bytes +"
-                        " max(config.stages - 1, 1) * tile.j * estimate.part23) + 1024)), rate.registers // 4.0 //"
-                        " (float(gpu.warp_size) * min(estimate.part33, estimate.part34)) * 4.0 //"
-                        " float(config.warps)), rate.threads // float(config.warps * gpu.warp_size)), 1.0)"
-                    ),
-                ),
-                (
-                    "estimate.part37",
-                    (
-                        "max(float(estimate.part13) / (estimate.part36 * float(gpu.sms)), 1.0) if estimate.part11"
-                        " else cdiv(float(estimate.part13), estimate.part36 * float(gpu.sms))"
-                    ),
-                ),
-                ("estimate.part38", "estimate.part24 * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2"),
-                (
-                    "estimate.part39",
-                    (
-                        "overlapped((0.0 + estimate.part20 + estimate.part25 + estimate.part30 + estimate.part31 +"
-                        " estimate.part35) * 4.0 / float(min(config.warps, 4)) * fitted.stream_alone +"
-                        " fitted.stream_step_latency, fitted.stream_load_latency * 1.0 /"
-                        " float(1 if estimate.part27 > 0 else max(config.stages - 1, 1)) + estimate.part38) +"
-                        " (fitted.stream_bias_latency if estimate.part23 > 0 else 0.0)"
-                    ),
-                ),
-                (
-                    "estimate.part40",
-                    (
-                        "float(estimate.part12 * (stream.rows *"
-                        " (estimate.part21 + stream.width * (4 * split.i_r if split.i_r > 1 else 2)) +"
-                        " min(stream.most_seen + stream.rows, stream.columns) * estimate.part22)) / rate.memory"
-                    ),
-                ),
-                ("estimate.part41", "8 if split.i_r <= 8 else 32 if split.i_r <= 32 else 128"),
-                ("estimate.part42", "fit(E, min(config.merge, 16384 // estimate.part41))"),
-                ("estimate.part43", "fit(8, estimate.part41 * estimate.part42 // 1024)"),
-                ("estimate.part44", "B * G * j_slab_length * E"),
-                (
-                    "estimate.part45",
-                    "float(min(estimate.part44 * split.i_r, split.i_r * B * G * j_slab_length * E) * 4)",
-                ),
-                ("estimate.part46", "estimate.part12 * tiles(j_slab_length, 1) * tiles(E, estimate.part42)"),
-                ("estimate.part47", "float(max(E, 1)) / float(cdiv(max(E, 1), estimate.part42))"),
-                ("estimate.part48", "float(max(j_slab_length, 1)) / float(max(j_slab_length, 1))"),
-                ("estimate.part49", "float(max(G, 1)) / float(max(G, 1))"),
-                ("estimate.part50", "1.0 * estimate.part47 * estimate.part48 * estimate.part49"),
-                ("estimate.part51", "estimate.part50 * float(max(split.i_r, 1)) * 4.0"),
-                (
-                    "estimate.part52",
-                    (
-                        "gcd(16, stride4.partial_sum, stride3.partial_sum, stride2.partial_sum, stride1.partial_sum,"
-                        " split.i_r)"
-                    ),
-                ),
-                (
-                    "estimate.part53",
-                    "gcd(16, stride5.partial_sum, stride4.partial_sum, stride2.partial_sum, stride1.partial_sum, G)",
-                ),
-                (
-                    "estimate.part54",
-                    (
-                        "gcd(16, stride5.partial_sum, stride4.partial_sum, stride3.partial_sum, stride1.partial_sum,"
-                        " j_slab_length)"
-                    ),
-                ),
-                (
-                    "estimate.part55",
-                    "gcd(16, stride5.partial_sum, stride4.partial_sum, stride3.partial_sum, stride2.partial_sum, E)",
-                ),
-                (
-                    "estimate.part56",
-                    (
-                        "max(min(min(1 if estimate.part52 < 16 else estimate.part52, 16, 4)"
-                        " if stride5.partial_sum == 1 else 1, estimate.part41),"
-                        " min(min(1 if estimate.part53 < 16 else estimate.part53, 16, 4)"
-                        " if stride3.partial_sum == 1 else 1, 1),"
-                        " min(min(1 if estimate.part54 < 16 else estimate.part54, 16, 4)"
-                        " if stride2.partial_sum == 1 else 1, 1),"
-                        " min(min(1 if estimate.part55 < 16 else estimate.part55, 16, 4)"
-                        " if stride1.partial_sum == 1 else 1, estimate.part42))"
-                    ),
-                ),
-                (
-                    "estimate.part57",
-                    (
-                        "max(min(estimate.part56, estimate.part41 * estimate.part42 //"
-                        " (estimate.part43 * gpu.warp_size)), 1)"
-                    ),
-                ),
-                ("estimate.part58", "cdiv(estimate.part43 * gpu.warp_size * estimate.part57, estimate.part42)"),
-                (
-                    "estimate.part59",
-                    (
-                        "cdiv(estimate.part42, min(estimate.part43 * gpu.warp_size,"
-                        " cdiv(estimate.part42, estimate.part57))) * cdiv(1, min(1, estimate.part58)) *"
-                        " cdiv(1, min(1, estimate.part58))"
-                    ),
-                ),
-                ("estimate.part60", "estimate.part59 * cdiv(estimate.part41, min(estimate.part41, estimate.part58))"),
-                (
-                    "estimate.part61",
-                    (
-                        "16.0 + (0.0 + (1.0 if estimate.part56 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part60) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part60, estimate.part59))) + 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part62",
-                    "min(min(estimate.part61, 255.0), rate.registers / float(estimate.part43 * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part63",
-                    (
-                        "(0.0 + 1.0 * (0.0 + estimate.part51 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.i_r, 1))"
-                        " if stride5.partial_sum == 1 else 1.0), estimate.part49 if stride3.partial_sum == 1"
-                        " else 1.0), estimate.part48 * (estimate.part49"
-                        " if estimate.part48 >= float(stride3.partial_sum) else 1.0) if stride2.partial_sum == 1"
-                        " else 1.0), estimate.part47 * (estimate.part48"
-                        " if estimate.part47 >= float(stride2.partial_sum) else 1.0) if stride1.partial_sum == 1"
-                        " else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part50 * float(bytes_of(T)) *"
-                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part49 if stride3.dv == 1"
-                        " else 1.0), estimate.part48 * (estimate.part49 if estimate.part48 >= float(stride3.dv)"
-                        " else 1.0) if stride2.dv == 1 else 1.0), estimate.part47 *"
-                        " (estimate.part48 if estimate.part47 >= float(stride2.dv) else 1.0) if stride1.dv == 1"
-                        " else 1.0) * float(bytes_of(T))))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part61 - estimate.part62) * float(estimate.part43 * gpu.warp_size) * 1.0)) /"
-                        " fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part64", "float(cdiv(estimate.part46, gpu.sms)) * estimate.part63 / rate.clock"),
-                ("estimate.part65", "gcd(16, stride4.dv, stride2.dv, stride1.dv, G)"),
-                ("estimate.part66", "gcd(16, stride4.dv, stride3.dv, stride1.dv, j_slab_length)"),
-                ("estimate.part67", "gcd(16, stride4.dv, stride3.dv, stride2.dv, E)"),
-                (
-                    "estimate.part68",
-                    (
-                        "max(min(min(1 if estimate.part65 < 16 else estimate.part65, 16, 16 // bytes_of(T))"
-                        " if stride3.dv == 1 else 1, 1), min(min(1 if estimate.part66 < 16"
-                        " else estimate.part66, gcd(16, j_slab_start), 16 // bytes_of(T)) if stride2.dv == 1"
-                        " else 1, 1), min(min(1 if estimate.part67 < 16 else estimate.part67, 16, 16 // bytes_of(T))"
-                        " if stride1.dv == 1 else 1, estimate.part42))"
-                    ),
-                ),
-                ("estimate.part69", "min(estimate.part41, cdiv(gpu.warp_size * estimate.part57, estimate.part42))"),
-                (
-                    "estimate.part70",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(cdiv(1, min(1, estimate.part58)) + estimate.part60 * 3) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part60, estimate.part56)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part59, estimate.part68)) +"
-                        " (0.0 if min(estimate.part68, cdiv(estimate.part42, estimate.part43 * gpu.warp_size)) =="
-                        " estimate.part57 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part59))) / 1.0) +"
-                        " (0.0 + float(estimate.part59) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part69)) +"
-                        " (fitted.nest_across_warps if min(estimate.part41, estimate.part58) > estimate.part69"
-                        " else 0.0)) * 1.0) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part71",
-                    (
-                        "float(cdiv(estimate.part46, gpu.sms) * estimate.part43 * gpu.warp_size) * estimate.part70 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part72",
-                    (
-                        "max(float(cdiv(estimate.part46, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part62, rate.threads) /"
-                        " float(estimate.part43 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part51), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part73", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part74", "float(estimate.part46) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.planner_copy_launch", "2500.0"),
-                ("fitted.planner_copy", "1.25"),
-                ("fitted.stream_launch", "710.0"),
-                ("fitted.stream_tail", "0.83"),
-                ("fitted.stream_program", "1800.0"),
-                ("fitted.stream_narrow", "123.0"),
-                ("fitted.stream_store", "65.1"),
-                ("fitted.stream_search", "1030.0"),
-                ("fitted.stream_density", "0.203"),
-                ("fitted.stream_imbalance", "0.13"),
-                ("fitted.stream_wgmma", "1.35"),
-                ("fitted.stream_mma_sync", "4.79"),
-                ("fitted.stream_score", "0.421"),
-                ("fitted.stream_mask", "1.31"),
-                ("fitted.stream_softmax", "3.43"),
-                ("fitted.stream_step", "55.0"),
-                ("fitted.stream_prologue", "770.0"),
-                ("fitted.stream_pointers", "0.534"),
-                ("fitted.stream_computed", "4.37"),
-                ("fitted.stream_spill", "14.1"),
-                ("fitted.stream_l2", "0.514"),
-                ("fitted.stream_alone", "0.523"),
-                ("fitted.stream_step_latency", "714.0"),
-                ("fitted.stream_load_latency", "1130.0"),
-                ("fitted.stream_bias_latency", "505.0"),
-                ("fitted.nest_shuffle", "0.876"),
-                ("fitted.nest_across_warps", "25.9"),
-                ("invariance.outgrows_plan", "True"),
-                (
-                    "slab.step",
-                    (
-                        "max(min(max(134217728 // max(cdiv(B * G * R * J * I if given.bias else 0, max(J, 1)), 1),"
-                        " 256), 16 * max(B * G * R * I * E + B * G * R * I + B * G * R * I * D + B * G * J * D + B * G"
-                        " * J * E + B * I * J + B * G * J * E, 262144) //"
-                        " max(cdiv(B * G * R * J * I if given.bias else 0, max(J, 1)), 1), J // 2) // 256 * 256"
-                        " if min(max(134217728 // max(cdiv(B * G * R * J * I if given.bias else 0, max(J, 1)), 1),"
-                        " 256), 16 * max(B * G * R * I * E + B * G * R * I + B * G * R * I * D + B * G * J * D + B * G"
-                        " * J * E + B * I * J + B * G * J * E, 262144) //"
-                        " max(cdiv(B * G * R * J * I if given.bias else 0, max(J, 1)), 1), J // 2) >= 256"
-                        " else min(max(134217728 // max(cdiv(B * G * R * J * I if given.bias else 0, max(J, 1)), 1),"
-                        " 256), 16 * max(B * G * R * I * E + B * G * R * I + B * G * R * I * D + B * G * J * D + B * G"
-                        " * J * E + B * I * J + B * G * J * E, 262144) //"
-                        " max(cdiv(B * G * R * J * I if given.bias else 0, max(J, 1)), 1), J // 2) // 16 * 16,"
-                        " max(cdiv(J, 4096), 1) * 16)"
-                    ),
-                ),
-                ("slab.count", "max(cdiv(J, slab.step), 1)"),
-                ("slab.number", "0"),
-                ("j_slab_start", "slab.number * slab.step"),
-                ("j_slab_length", "min(slab.step, J - j_slab_start)"),
-                ("invariance.batch", "B + G + R + J"),
-                ("invariance.is_requested", "False"),
-            ),
-            legal=(
-                "tile.j * max(stream.width, tile.i_r) <= 65536",
-                "tile.i_r >= 16",
-                "config.warps * gpu.warp_size <= 1024",
-                (
-                    "config.registers == 255 or gpu.capability > 0"
-                    " and config.registers * config.warps * gpu.warp_size <= 65536"
-                ),
-                "gpu.pdl or config.overlap == 'none'",
-                "D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 and bytes_of(T) <= 2 else 512) and R > 0",
-                "max(launch.elements_1, 1) <= 65536",
-                "config.warps_1 * gpu.warp_size <= 1024",
-                "gpu.pdl or config.overlap_1 == 'none'",
-            ),
-            sensible=(
-                "tile.j <= max(16, next_power_of_2(stream.rows))",
-                "tile.j >= min(64, stream.rows // 4, 8192 // stream.width)",
-                "tile.i_r <= max(32, next_power_of_2(stream.columns))",
-                "tile.i_r >= min(32, 32768 // stream.key_bytes)",
-                "tile.j * (stream.width + tile.i_r) <= min(208 * config.warps * gpu.warp_size, 53248)",
-                (
-                    "config.registers == 255 or tile.j * (stream.width + tile.i_r) <= (config.registers - 64) *"
-                    " config.warps * gpu.warp_size"
-                ),
-                "max(tile.j * 2, 128, tile.j * stream.width // 32) >= config.warps * gpu.warp_size",
-                "tile.j < 64 or config.warps >= 4",
-                (
-                    "tile.j * stream.query_bytes + max(config.stages - 2, 1) * tile.i_r * stream.key_bytes <="
-                    " gpu.shared_bytes"
-                ),
-                "config.group == 1 or config.group < 8 * tiles(B, 1) * tiles(G, 1)",
-                (
-                    "split.i_r == 1 or split.i_r * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1) <="
-                    " 16 * gpu.sms and split.i_r * tile.i_r <= stream.columns"
-                ),
-                "split.i_r > 1 or config.overlap != 'within' and config.merge == 128",
-                (
-                    "config.operands == 'given' or not"
-                    " (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                    " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0)"
-                    " or not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                    " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0)"
-                    " or not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                    " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0)"
-                ),
-                "tile.i_1 <= next_power_of_2(I)",
-                "tile.j_1 <= next_power_of_2(j_slab_length)",
-                "tile.r_1 <= next_power_of_2(R)",
-                (
-                    "min(64, next_power_of_2(I) * next_power_of_2(j_slab_length) * next_power_of_2(R)) <="
-                    " launch.elements_1"
-                ),
-                "config.warps_1 == 1 or 2 * config.warps_1 * gpu.warp_size <= launch.elements_1",
-                "launch.elements_1 <= 128 * config.warps_1 * gpu.warp_size",
-            ),
-            scratch=(
-                runtime.Tensor(
-                    "bias_copy_2",
-                    "T",
-                    ("B", "G", "R", "j_slab_length", "I"),
-                    role="scratch",
-                    exists="given.bias",
-                    strides=(
-                        "G * R * j_slab_length * cdiv(I, 16) * 16", "R * j_slab_length * cdiv(I, 16) * 16",
-                        "j_slab_length * cdiv(I, 16) * 16", "cdiv(I, 16) * 16", "1",
-                    ),
-                ),
-                runtime.Tensor(
-                    "k_aligned",
-                    "T",
-                    ("B", "G", "J", "cdiv(D, 16) * 16"),
-                    role="scratch",
-                    exists=(
-                        "config.operands == 'aligned' and not"
-                        " (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0)"
-                    ),
-                    strides=("G * J * cdiv(D, 16) * 16", "J * cdiv(D, 16) * 16", "cdiv(D, 16) * 16", "1"),
-                    otherwise="k",
-                ),
-                runtime.Tensor(
-                    "q_aligned",
-                    "T",
-                    ("B", "G * R", "I", "cdiv(D, 16) * 16"),
-                    role="scratch",
-                    exists=(
-                        "config.operands == 'aligned' and not"
-                        " (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0)"
-                    ),
-                    strides=("G * R * I * cdiv(D, 16) * 16", "I * cdiv(D, 16) * 16", "cdiv(D, 16) * 16", "1"),
-                    otherwise="q",
-                ),
-                runtime.Tensor(
-                    "do_aligned",
-                    "T",
-                    ("B", "G * R", "I", "cdiv(E, 16) * 16"),
-                    role="scratch",
-                    exists=(
-                        "config.operands == 'aligned' and not"
-                        " (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                        " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0)"
-                    ),
-                    strides=("G * R * I * cdiv(E, 16) * 16", "I * cdiv(E, 16) * 16", "cdiv(E, 16) * 16", "1"),
-                    otherwise="do",
-                ),
-                runtime.Tensor(
-                    "partial_sum",
-                    "f32",
-                    ("split.i_r", "B", "G", "j_slab_length", "E"),
-                    role="scratch",
-                    exists="split.i_r > 1",
-                ),
-                runtime.Tensor("redo_flags", "i32", ("stream.works",), role="scratch", exists="stream.redo_launch"),
-            ),
-            launches=(
-                runtime.Launch(
-                    "masked_attention_backward_dv_bias_copy_2_tiled",
-                    programs=(
-                        "tiles(B, 1) * tiles(G, 1) * tiles(R, tile.r_1) * tiles(j_slab_length, tile.j_1) *"
-                        " tiles(I, tile.i_1) if given.bias else 0"
-                    ),
-                    warps="config.warps_1",
-                    pdl="config.overlap_1 != 'none' and config.overlap_1 != 'within'",
-                    tensors=("bias", "bias_copy_2"),
-                    scalars=(),
-                    values=(
-                        "tiles(B, 1)",
-                        "tiles(I, tile.i_1)",
-                        "tiles(j_slab_length, tile.j_1)",
-                        "tiles(R, tile.r_1)",
-                        "tiles(G, 1)",
-                        "I",
-                        "j_slab_start",
-                        "R",
-                        "j_slab_length",
-                        "config.order_1 == 'outer'",
-                        "dtype(call.int)",
-                        "tile.r_1",
-                        "tile.j_1",
-                        (
-                            "gcd(16, j_slab_length, I, stride4.bias if given.bias else 0, stride3.bias"
-                            " if given.bias else 0, stride2.bias if given.bias else 0, stride5.bias_copy_2"
-                            " if given.bias else 0, stride4.bias_copy_2 if given.bias else 0, stride3.bias_copy_2"
-                            " if given.bias else 0, stride2.bias_copy_2 if given.bias else 0)"
-                            " if gcd(16, j_slab_length, I, stride4.bias if given.bias else 0, stride3.bias"
-                            " if given.bias else 0, stride2.bias if given.bias else 0, stride5.bias_copy_2"
-                            " if given.bias else 0, stride4.bias_copy_2 if given.bias else 0, stride3.bias_copy_2"
-                            " if given.bias else 0, stride2.bias_copy_2 if given.bias else 0) < 16 else 1"
-                        ),
-                        "divides(tile.j_1, j_slab_length)",
-                        "tile.i_1",
-                        "divides(tile.i_1, I)",
-                        "config.overlap_1",
-                        "gpu.sms * (64 // config.warps_1)",
-                        "given.bias",
-                        "cdiv(tile.j_1, 16)",
-                        "given.bias",
-                        "dtype(T)",
-                    ),
-                ),
-                runtime.Launch(
-                    "masked_attention_backward_dv_stream_align",
-                    programs=(
-                        "tiles(B, 1) * tiles(G, fit(G, 2048 //"
-                        " (fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64) *"
-                        " fit(J, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))))) *"
-                        " tiles(J, fit(J, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))) *"
-                        " tiles(cdiv(D, 16) * 16, fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))"
-                        " if config.operands == 'aligned'"
-                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else 0"
-                    ),
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("k", "k_aligned"),
-                    scalars=(),
-                    values=(
-                        "tiles(cdiv(D, 16) * 16, fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))",
-                        "tiles(J, fit(J, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64)))",
-                        (
-                            "tiles(G, fit(G, 2048 // (fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64) *"
-                            " fit(J, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64)))))"
-                        ),
-                        "J",
-                        "D",
-                        "G",
-                        "dtype(call.int)",
-                        (
-                            "fit(G, 2048 // (fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64) *"
-                            " fit(J, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))))"
-                        ),
-                        "fit(J, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))",
-                        "fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64)",
-                        (
-                            "0 if stride1.k == 1 and stride1.k_aligned == 1 and cdiv(D, 16) * 16 > 0"
-                            " and cdiv(D, 16) * 16 % 2 == 1"
-                            " else gcd(16, cdiv(D, 16) * 16, stride4.k, stride3.k, stride2.k, stride4.k_aligned,"
-                            " stride3.k_aligned, stride2.k_aligned)"
-                            " if gcd(16, cdiv(D, 16) * 16, stride4.k, stride3.k, stride2.k, stride4.k_aligned,"
-                            " stride3.k_aligned, stride2.k_aligned) < 16 else 1"
-                        ),
-                        "divides(fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64), cdiv(D, 16) * 16)",
-                        "config.overlap",
-                        "gpu.sms * 16",
-                        "cdiv(fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64), 16)",
-                    ),
-                ),
-                runtime.Launch(
-                    "masked_attention_backward_dv_stream_align_2",
-                    programs=(
-                        "tiles(B, 1) * tiles(G * R, fit(G * R, 2048 //"
-                        " (fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64) *"
-                        " fit(I, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))))) *"
-                        " tiles(I, fit(I, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))) *"
-                        " tiles(cdiv(D, 16) * 16, fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))"
-                        " if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else 0"
-                    ),
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("q", "q_aligned"),
-                    scalars=(),
-                    values=(
-                        "tiles(cdiv(D, 16) * 16, fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))",
-                        "tiles(I, fit(I, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64)))",
-                        (
-                            "tiles(G * R, fit(G * R, 2048 //"
-                            " (fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64) *"
-                            " fit(I, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64)))))"
-                        ),
-                        "I",
-                        "D",
-                        "G",
-                        "R",
-                        "dtype(call.int)",
-                        (
-                            "fit(G * R, 2048 // (fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64) *"
-                            " fit(I, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))))"
-                        ),
-                        "fit(I, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))",
-                        "fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64)",
-                        (
-                            "0 if stride1.q == 1 and stride1.q_aligned == 1 and cdiv(D, 16) * 16 > 0"
-                            " and cdiv(D, 16) * 16 % 2 == 1"
-                            " else gcd(16, cdiv(D, 16) * 16, stride4.q, stride3.q, stride2.q, stride4.q_aligned,"
-                            " stride3.q_aligned, stride2.q_aligned)"
-                            " if gcd(16, cdiv(D, 16) * 16, stride4.q, stride3.q, stride2.q, stride4.q_aligned,"
-                            " stride3.q_aligned, stride2.q_aligned) < 16 else 1"
-                        ),
-                        "divides(fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64), cdiv(D, 16) * 16)",
-                        "config.overlap",
-                        "gpu.sms * 16",
-                        "cdiv(fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64), 16)",
-                    ),
-                ),
-                runtime.Launch(
-                    "masked_attention_backward_dv_stream_align_3",
-                    programs=(
-                        "tiles(B, 1) * tiles(G * R, fit(G * R, 2048 //"
-                        " (fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64) *"
-                        " fit(I, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64))))) *"
-                        " tiles(I, fit(I, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64))) *"
-                        " tiles(cdiv(E, 16) * 16, fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64))"
-                        " if config.operands == 'aligned'"
-                        " and not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                        " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0) else 0"
-                    ),
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("do", "do_aligned"),
-                    scalars=(),
-                    values=(
-                        "tiles(cdiv(E, 16) * 16, fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64))",
-                        "tiles(I, fit(I, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64)))",
-                        (
-                            "tiles(G * R, fit(G * R, 2048 //"
-                            " (fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64) *"
-                            " fit(I, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64)))))"
-                        ),
-                        "I",
-                        "E",
-                        "G",
-                        "R",
-                        "dtype(call.int)",
-                        (
-                            "fit(G * R, 2048 // (fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64) *"
-                            " fit(I, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64))))"
-                        ),
-                        "fit(I, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64))",
-                        "fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64)",
-                        (
-                            "0 if stride1.do == 1 and stride1.do_aligned == 1 and cdiv(E, 16) * 16 > 0"
-                            " and cdiv(E, 16) * 16 % 2 == 1"
-                            " else gcd(16, cdiv(E, 16) * 16, stride4.do, stride3.do, stride2.do, stride4.do_aligned,"
-                            " stride3.do_aligned, stride2.do_aligned)"
-                            " if gcd(16, cdiv(E, 16) * 16, stride4.do, stride3.do, stride2.do, stride4.do_aligned,"
-                            " stride3.do_aligned, stride2.do_aligned) < 16 else 1"
-                        ),
-                        "divides(fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64), cdiv(E, 16) * 16)",
-                        "config.overlap",
-                        "gpu.sms * 16",
-                        "cdiv(fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64), 16)",
-                    ),
-                ),
-                runtime.Launch(
-                    "masked_attention_backward_dv_slabs_j_operands_stream",
-                    programs="tiles(j_slab_length, tile.j) * tiles(B, 1) * tiles(G, 1) * split.i_r",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=(
-                        "do_aligned", "saved_lse", "q_aligned", "k_aligned", "mask", "dv", "bias_copy_2", "redo_flags",
-                        "partial_sum",
-                    ),
-                    scalars=("cap", "scale"),
-                    values=(
-                        "j_slab_start",
-                        "D",
-                        "I",
-                        "E",
-                        "tiles(j_slab_length, tile.j)",
-                        "split.i_r",
-                        "tiles(B, 1) * tiles(G, 1)",
-                        "config.group",
-                        "tiles(G, 1)",
-                        "j_slab_length",
-                        "stream.head_multiple",
-                        (
-                            "'late' if split.i_r == 1 and tile.j < 64"
-                            " and max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1) > gpu.sms"
-                            " and config.overlap == 'late' else 'early' if config.overlap == 'late'"
-                            " or config.overlap == 'within' else config.overlap"
-                        ),
-                        "dtype(call.int)",
-                        "tile.j",
-                        "main_tile(D, max(32 // bytes_of(T), 16))",
-                        "main_tile(D, max(32 // bytes_of(T), 16)) <= D",
-                        "rest_tile(D, max(32 // bytes_of(T), 16))",
-                        "R",
-                        "tile.i_r",
-                        "split.i_r > 1",
-                        "max(next_power_of_2(E), 16)",
-                        "64",
-                        "min(next_power_of_2(cdiv(tile.j - 1, max(min(0, tile.j), 1)) + 1), tile.j)",
-                        "max(min(0, tile.j), 1)",
-                        "config.stages",
-                        "given.bias",
-                        "'tf32x3' if gpu.capability > 0 else 'ieee'",
-                        "given.bias",
-                        "given.cap",
-                        "max(next_power_of_2(E), 16) <= E",
-                        "dtype(T)",
-                        "stream.redo_launch",
-                    ),
-                    options=(
-                        ("maxnreg", "config.registers if config.registers < 255 else None"),
-                    ),
-                ),
-                runtime.Launch(
-                    "masked_attention_backward_dv_slabs_j_operands_stream_redo",
-                    programs="min(stream.works, gpu.sms) if stream.redo_launch else 0",
-                    is_rare=True,
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=(
-                        "do_aligned", "saved_lse", "q_aligned", "k_aligned", "mask", "dv", "redo_flags", "bias_copy_2",
-                        "partial_sum",
-                    ),
-                    scalars=("cap", "scale"),
-                    values=(
-                        "j_slab_start",
-                        "D",
-                        "I",
-                        "E",
-                        "stream.works",
-                        "tiles(j_slab_length, tile.j)",
-                        "split.i_r",
-                        "tiles(B, 1) * tiles(G, 1)",
-                        "config.group",
-                        "tiles(G, 1)",
-                        "j_slab_length",
-                        "stream.head_multiple",
-                        (
-                            "'late' if split.i_r == 1 and tile.j < 64"
-                            " and max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1) > gpu.sms"
-                            " and config.overlap == 'late' else 'early' if config.overlap == 'late'"
-                            " or config.overlap == 'within' else config.overlap"
-                        ),
-                        "dtype(call.int)",
-                        "tile.j",
-                        "main_tile(D, max(32 // bytes_of(T), 16))",
-                        "main_tile(D, max(32 // bytes_of(T), 16)) <= D",
-                        "rest_tile(D, max(32 // bytes_of(T), 16))",
-                        "R",
-                        "tile.i_r",
-                        "split.i_r > 1",
-                        "max(next_power_of_2(E), 16)",
-                        "given.bias",
-                        "'tf32x3' if gpu.capability > 0 else 'ieee'",
-                        "given.bias",
-                        "given.cap",
-                        "max(next_power_of_2(E), 16) <= E",
-                        "dtype(T)",
-                    ),
-                ),
-                runtime.Launch(
-                    "masked_attention_backward_dv_slabs_j_operands_stream_merge",
-                    programs=(
-                        "tiles(B, 1) * tiles(G, 1) * tiles(j_slab_length, 1) *"
-                        " tiles(E, fit(E, min(config.merge, 16384 //"
-                        " (8 if split.i_r <= 8 else 32 if split.i_r <= 32 else 128)))) if split.i_r > 1 else 0"
-                    ),
-                    warps=(
-                        "fit(8, (8 if split.i_r <= 8 else 32 if split.i_r <= 32 else 128) *"
-                        " fit(E, min(config.merge, 16384 //"
-                        " (8 if split.i_r <= 8 else 32 if split.i_r <= 32 else 128))) // 1024)"
-                    ),
-                    pdl="config.overlap != 'none'",
-                    tensors=("dv", "partial_sum"),
-                    scalars=(),
-                    values=(
-                        (
-                            "tiles(E, fit(E, min(config.merge, 16384 //"
-                            " (8 if split.i_r <= 8 else 32 if split.i_r <= 32 else 128))))"
-                        ),
-                        "tiles(j_slab_length, 1)",
-                        "tiles(G, 1)",
-                        "j_slab_length",
-                        "E",
-                        "j_slab_start",
-                        "G",
-                        "split.i_r",
-                        "dtype(call.int)",
-                        "1",
-                        "1",
-                        "fit(E, min(config.merge, 16384 // (8 if split.i_r <= 8 else 32 if split.i_r <= 32 else 128)))",
-                        (
-                            "divides(fit(E, min(config.merge, 16384 //"
-                            " (8 if split.i_r <= 8 else 32 if split.i_r <= 32 else 128))), E)"
-                        ),
-                        "8 if split.i_r <= 8 else 32 if split.i_r <= 32 else 128",
-                        "config.overlap",
-                        "dtype(T)",
-                    ),
-                ),
-            ),
-        ),
-    ),
+    variants=(STREAM, HOPPER, STAGED_OPERANDS_STREAM, STAGED_OPERANDS_HOPPER, LOOPED, SLABS_J_OPERANDS_STREAM),
 )

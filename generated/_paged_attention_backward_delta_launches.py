@@ -3,6 +3,1284 @@
 
 from kdsl import runtime
 
+ESTIMATE_PART6 = "float(max(G * R, 1)) / float(cdiv(max(G * R, 1), tile.h))"
+ESTIMATE_PART31 = "cdiv(tile.h * tile.t, config.warps * gpu.warp_size)"
+SHARED_TERMS = {
+    "launch.elements": "tile.t * tile.h * next_power_of_2(E)",
+    "estimate.part6": ESTIMATE_PART6,
+    "estimate.part8": "1.0 * float(max(E, 1)) * estimate.part6 * estimate.part7 * 2.0",
+    "estimate.part9": "1.0 * estimate.part6 * estimate.part7 * 4.0",
+    "estimate.part25": "gcd(16, stride2.dkept, G * R)",
+    "estimate.part28": "min(min(estimate.part27, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+    "estimate.part31": ESTIMATE_PART31,
+    "estimate.part33": "gcd(16, stride2.delta, G * R)",
+    "estimate.part35": "min(gpu.warp_size, cdiv(next_power_of_2(E), estimate.part15))",
+}
+ESTIMATE_PART7 = "float(max(N, 1)) / float(cdiv(max(N, 1), tile.t))"
+ESTIMATE_PART10 = "gcd(16, E, stride3.do, stride2.do, stride3.saved_mixed, stride2.saved_mixed)"
+CDIV = "cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
+ESTIMATE_PART14 = f"{CDIV} if next_power_of_2(E) >= 128 else next_power_of_2(E)"
+ESTIMATE_PART16 = "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(E), estimate.part15))"
+ESTIMATE_PART17 = "cdiv(tile.h, min(tile.h, cdiv(config.warps * gpu.warp_size * estimate.part15, next_power_of_2(E))))"
+ESTIMATE_PART18 = (
+    "cdiv(tile.t, min(tile.t, cdiv(config.warps * gpu.warp_size * estimate.part15, tile.h * next_power_of_2(E))))"
+)
+ESTIMATE_PART20 = "gcd(16, stride3.saved_mixed, stride1.saved_mixed, G * R)"
+GCD = "gcd(16, stride2.saved_mixed, stride1.saved_mixed, N)"
+GCD_2 = "gcd(16, stride3.saved_mixed, stride2.saved_mixed, E)"
+MIN = (
+    "min(min(1 if gcd(16, stride1.saved_lse, N) < 16 else gcd(16, stride1.saved_lse, N), 16, 4)"
+    " if stride2.saved_lse == 1 else 1, tile.t)"
+)
+ESTIMATE_PART24 = "min(min(1 if gcd(16, G * R) < 16 else gcd(16, G * R), 16, 4) if stride1.sink == 1 else 1, tile.h)"
+MIN_2 = (
+    "min(min(1 if gcd(16, stride1.dkept, N) < 16 else gcd(16, stride1.dkept, N), 16, 4) if stride2.dkept == 1"
+    " else 1, tile.t)"
+)
+MIN_3 = "min(1 if estimate.part25 < 16 else estimate.part25, 16, 4)"
+MIN_4 = f"min({MIN_3} if stride1.dkept == 1 else 1, tile.h)"
+PART = "(fitted.nest_scalar_registers * 1.0 if given.v_scale else 0.0)"
+PART_2 = "(1.0 if estimate.part24 > 1 else fitted.nest_scalar_registers)"
+PART_3 = "(1.0 if estimate.part26 > 1 else fitted.nest_scalar_registers)"
+PART_4 = (
+    "(1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part7 if stride3.do == 1 else 1.0), estimate.part6 *"
+    " (estimate.part7 if estimate.part6 >= float(stride3.do) else 1.0) if stride2.do == 1 else 1.0), float(max(E, 1))"
+    " * (estimate.part6 if float(max(E, 1)) >= float(stride2.do) else 1.0) if stride1.do == 1 else 1.0) * 2.0))"
+)
+PART_5 = (
+    "(1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part7 if stride3.saved_mixed == 1 else 1.0),"
+    " estimate.part6 * (estimate.part7 if estimate.part6 >= float(stride3.saved_mixed) else 1.0)"
+    " if stride2.saved_mixed == 1 else 1.0), float(max(E, 1)) *"
+    " (estimate.part6 if float(max(E, 1)) >= float(stride2.saved_mixed) else 1.0) if stride1.saved_mixed == 1"
+    " else 1.0) * 2.0))"
+)
+PART_6 = "(fitted.nest_l1_hit if float(4) <= float(gpu.shared_bytes // 2) else 1.0)"
+PART_7 = (
+    "(1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part7 if stride2.saved_lse == 1 else 1.0), estimate.part6 *"
+    " (estimate.part7 if estimate.part6 >= float(stride2.saved_lse) else 1.0) if stride1.saved_lse == 1 else 1.0) *"
+    " 4.0))"
+)
+PART_8 = (
+    "(1.0 * estimate.part6 * 4.0 * (1.0 + fitted.nest_load_run /"
+    " (max(1.0, estimate.part6 if stride1.sink == 1 else 1.0) * 4.0)) if given.sink else 0.0)"
+)
+PART_9 = "(fitted.nest_l1_hit if estimate.part3 <= float(gpu.shared_bytes // 2) else 1.0)"
+PART_10 = (
+    "(1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part7 if stride2.dkept == 1 else 1.0), estimate.part6 *"
+    " (estimate.part7 if estimate.part6 >= float(stride2.dkept) else 1.0) if stride1.dkept == 1 else 1.0) * 4.0))"
+)
+PART_11 = (
+    "(1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part7 if stride2.delta == 1 else 1.0), estimate.part6 *"
+    " (estimate.part7 if estimate.part6 >= float(stride2.delta) else 1.0) if stride1.delta == 1 else 1.0) * 4.0))"
+)
+MIN_5 = (
+    "min(min(1 if gcd(16, stride1.delta, N) < 16 else gcd(16, stride1.delta, N), 16, 4) if stride2.delta == 1"
+    " else 1, tile.t)"
+)
+MIN_6 = "min(min(1 if estimate.part33 < 16 else estimate.part33, 16, 4) if stride1.delta == 1 else 1, tile.h)"
+PART_12 = "(8 + (20 if given.sink else 0) + (1 if E > 0 else 0) + (1 if E > 0 and given.sink else 0))"
+CDIV_2 = "cdiv(next_power_of_2(E) * tile.h * tile.t, config.warps * gpu.warp_size)"
+PART_13 = "(fitted.nest_access * 1.0 / 1.0 if given.v_scale else 0.0)"
+PART_14 = "(0.0 if min(estimate.part26, estimate.part31) == 0 else estimate.part32)"
+PART_15 = "(0.0 if min(estimate.part34, estimate.part31) == 0 else estimate.part32)"
+FLOAT = "float(cdiv(estimate.part4, gpu.sms) * config.warps * gpu.warp_size)"
+MIN_7 = "min(rate.registers / estimate.part28, rate.threads)"
+PART_16 = "(1.0 * estimate.part6 * 4.0 if given.sink else 0.0)"
+PART_17 = "(1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"
+ESTIMATE_PART40 = "float(estimate.part4) * fitted.nest_dispatch / rate.clock"
+TOKENS_ROW_TERMS = {
+    "estimate.part0": "float(min(1, B + 1) * 4)",
+    "estimate.part1": "float(min(G * R * N * E, N * G * R * E) * 2)",
+    "estimate.part5": "4.0 * (1.0 + fitted.nest_load_run / 4.0)",
+    "estimate.part7": ESTIMATE_PART7,
+    "estimate.part10": ESTIMATE_PART10,
+    "estimate.part11": (
+        "max(0 if stride1.do == 1 and stride1.saved_mixed == 1 and E > 0 and E % 2 == 1 else estimate.part10"
+        " if estimate.part10 < 16 else 1, 1)"
+    ),
+    "estimate.part12": "gcd(16, stride3.do, stride1.do, G * R)",
+    "estimate.part13": (
+        "max(min(min(estimate.part11 if gcd(16, stride2.do, stride1.do, N) < 16"
+        " else gcd(16, stride2.do, stride1.do, N), 16, 8) if stride3.do == 1 else 1, tile.t),"
+        " min(min(estimate.part11 if estimate.part12 < 16 else estimate.part12, 16, 8) if stride2.do == 1"
+        " else 1, tile.h), min(min(estimate.part11 if gcd(16, stride3.do, stride2.do, E) < 16"
+        " else gcd(16, stride3.do, stride2.do, E), 16, 8) if stride1.do == 1 else 1, next_power_of_2(E)))"
+    ),
+    "estimate.part14": ESTIMATE_PART14,
+    "estimate.part15": (
+        "max(min(estimate.part13, tile.t * tile.h * next_power_of_2(E) // (config.warps * gpu.warp_size)), 1)"
+    ),
+    "estimate.part16": ESTIMATE_PART16,
+    "estimate.part17": ESTIMATE_PART17,
+    "estimate.part18": ESTIMATE_PART18,
+    "estimate.part19": (
+        "cdiv(cdiv(max(E, 1), estimate.part14) * estimate.part14, estimate.part16) * estimate.part17 * estimate.part18"
+    ),
+    "estimate.part20": ESTIMATE_PART20,
+    "estimate.part21": (
+        f"max(min(min(estimate.part11 if {GCD} < 16 else {GCD}, 16, 8) if stride3.saved_mixed == 1 else 1, tile.t),"
+        " min(min(estimate.part11 if estimate.part20 < 16 else estimate.part20, 16, 8)"
+        " if stride2.saved_mixed == 1 else 1, tile.h),"
+        f" min(min(estimate.part11 if {GCD_2} < 16 else {GCD_2}, 16, 8) if stride1.saved_mixed == 1"
+        " else 1, next_power_of_2(E)))"
+    ),
+    "estimate.part22": "gcd(16, stride2.saved_lse, G * R)",
+    "estimate.part23": (
+        f"max({MIN}, min(min(1 if estimate.part22 < 16 else estimate.part22, 16, 4) if stride1.saved_lse == 1"
+        " else 1, tile.h))"
+    ),
+    "estimate.part24": ESTIMATE_PART24,
+    "estimate.part26": f"max({MIN_2}, {MIN_4})",
+    "estimate.part27": (
+        "16.0 + (0.0 + fitted.nest_scalar_registers * 1.0 +"
+        " (0.5 if estimate.part13 > 1 else fitted.nest_scalar_registers) * float(estimate.part19) +"
+        f" (0.5 if estimate.part21 > 1 else fitted.nest_scalar_registers) * float(estimate.part19) + {PART} +"
+        " (1.0 if estimate.part23 > 1 else fitted.nest_scalar_registers) * float(estimate.part17 * estimate.part18) +"
+        f" ({PART_2} * float(estimate.part17) if given.sink else 0.0) + {PART_3} *"
+        " float(estimate.part17 * estimate.part18) + 0.0 + fitted.nest_registers *"
+        " float(max(1, estimate.part19, estimate.part17 * estimate.part18, estimate.part17))) + 1.0"
+    ),
+    "estimate.part29": (
+        "(0.0 + 1.0 * (0.0 + estimate.part5 * (fitted.nest_l1_hit"
+        f" if estimate.part0 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 + estimate.part8 * {PART_4} * 1.0 / 1.0 +"
+        f" estimate.part8 * {PART_5} * 1.0 / 1.0 + (estimate.part5 if given.v_scale else 0.0) * {PART_6} / 1.0 +"
+        f" estimate.part9 * {PART_7} * 1.0 / 1.0 + {PART_8} * {PART_9} / 1.0 + estimate.part9 * {PART_10} * 1.0 / 1.0"
+        f" + estimate.part9 * {PART_11}) + fitted.nest_spill_bytes *"
+        " ((estimate.part27 - estimate.part28) * float(config.warps * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part30": "float(cdiv(estimate.part4, gpu.sms)) * estimate.part29 / rate.clock",
+    "estimate.part32": "fitted.nest_conversion + fitted.nest_converted * float(estimate.part17 * estimate.part18)",
+    "estimate.part34": f"max({MIN_5}, {MIN_6})",
+    "estimate.part36": (
+        "fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue *"
+        f" float(estimate.part17 + estimate.part18 + 2 + estimate.part17 * estimate.part18 * {PART_12} +"
+        " estimate.part19 * 5) + (0.0 + fitted.nest_access * 1.0 / 1.0 + fitted.nest_access *"
+        " float(cdiv(estimate.part19, estimate.part13)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part19, estimate.part21)) +"
+        f" (0.0 if min(estimate.part21, {CDIV_2}) == estimate.part15"
+        f" else fitted.nest_conversion + fitted.nest_converted * float(estimate.part19))) / 1.0 + {PART_13} +"
+        " (fitted.nest_access * float(cdiv(estimate.part17 * estimate.part18, estimate.part23)) +"
+        " (0.0 if min(estimate.part23, estimate.part31) == 0 else estimate.part32)) / 1.0 +"
+        " ((fitted.nest_access * float(cdiv(estimate.part17, estimate.part24)) +"
+        " (0.0 if min(estimate.part24, cdiv(tile.h, config.warps * gpu.warp_size)) == 0"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part17))) / 1.0 if given.sink"
+        " else 0.0) + (fitted.nest_access * float(cdiv(estimate.part17 * estimate.part18, estimate.part26)) +"
+        f" {PART_14}) / 1.0 + (fitted.nest_access * float(cdiv(estimate.part17 * estimate.part18, estimate.part34)) +"
+        f" {PART_15}) / 1.0) + (0.0 + float(estimate.part17 * estimate.part18) *"
+        " (fitted.nest_shuffle * log2(float(estimate.part35)) +"
+        " (fitted.nest_across_warps if estimate.part16 > estimate.part35 else 0.0)) * 1.0) + 0.0))"
+    ),
+    "estimate.part37": f"{FLOAT} * estimate.part36 / rate.lanes / rate.clock",
+    "estimate.part38": (
+        "max(float(cdiv(estimate.part4, gpu.sms)) /"
+        f" max(min(min({MIN_7} / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
+        " max(0.0 * (4.0 + estimate.part8 + estimate.part8 + (4.0 if given.v_scale else 0.0) + estimate.part9 +"
+        f" {PART_16} + estimate.part9), 1.0)), 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part39": f"0.0 + 1.0 * {PART_17}",
+    "estimate.part40": ESTIMATE_PART40,
+}
+SHARED_TERMS_2 = {
+    "estimate.part2": "float(min(G * R * N, N * G * R) * 4)",
+    "estimate.part3": "float(G * R * 4)",
+    "estimate.part4": "tiles(N, tile.t) * tiles(G * R, tile.h)",
+}
+SHARED_TERMS_3 = {
+    "fitted.nest_launch": "964.0",
+    "fitted.nest_warp_start": "4.06",
+    "fitted.nest_dram": "1.08",
+    "fitted.nest_memory_latency": "169.0",
+    "fitted.nest_shuffle_latency": "9.58",
+    "fitted.nest_instruction_latency": "2.87",
+    "fitted.nest_queueing": "126.0",
+    "fitted.nest_not_overlapped": "0.0927",
+    "fitted.nest_load_run": "52.6",
+    "fitted.nest_scalar_registers": "1.6",
+    "fitted.nest_registers": "1.03",
+    "fitted.nest_l1_hit": "0.235",
+    "fitted.nest_store_run": "143.0",
+    "fitted.nest_spill_bytes": "5.32",
+    "fitted.nest_sm_bytes": "48.1",
+    "fitted.nest_conversion": "8.58",
+    "fitted.nest_converted": "1.04",
+    "fitted.nest_prologue": "40.1",
+    "fitted.nest_issue": "0.414",
+    "fitted.nest_access": "7.56",
+    "fitted.nest_shuffle": "0.876",
+    "fitted.nest_across_warps": "25.9",
+    "fitted.nest_pipelined": "0.837",
+    "fitted.nest_dispatch": "1.96",
+    "invariance.batch": "N + P + S + B + W",
+    "invariance.is_requested": "False",
+    "invariance.columns": "G + R + D",
+}
+TILE_H_VALUES = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768)
+MIN_8 = "min(gpu.tile, max(512, N * G * R * E // (2 * gpu.sms)))"
+WARPS_DEFAULT = "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
+CDIV_3 = f"cdiv(max(E, 1), {CDIV} if next_power_of_2(E) >= 128 else next_power_of_2(E))"
+PART_18 = f"({CDIV} if next_power_of_2(E) >= 128 else next_power_of_2(E))"
+PART_19 = "(fitted.nest_launch + fitted.nest_warp_start * float(config.warps))"
+MAX = "max(float(config.warps) / 4.0, fitted.nest_instruction_latency)"
+LEGAL = (
+    "max(launch.elements, 1) <= 65536",
+    "config.warps * gpu.warp_size <= 1024",
+    "gpu.pdl or config.overlap == 'none'",
+)
+SENSIBLE = "min(64, next_power_of_2(G * R) * next_power_of_2(N)) <= launch.elements"
+SENSIBLE_2 = "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements"
+SENSIBLE_3 = "launch.elements <= 128 * config.warps * gpu.warp_size"
+CHECKERS = "tiles(B + 1, 2 * config.warps * gpu.warp_size)"
+PDL = "config.overlap != 'none' and config.overlap != 'within'"
+TENSORS = ("do", "saved_lse", "saved_mixed", "dkept", "cu_q", "v_scale", "sink", "delta")
+VALUE = (
+    f"0 if stride1.do == 1 and stride1.saved_mixed == 1 and E > 0 and E % 2 == 1 else {ESTIMATE_PART10}"
+    f" if {ESTIMATE_PART10} < 16 else 1"
+)
+VALUE_2 = "'' if config.cache == 'default' else 'evict_first'"
+VALUE_3 = "'evict_first' if config.cache == 'bypass' else ''"
+OPTIONS = (
+    ("debug", "True"),
+    ("sanitize_overflow", "False"),
+)
+TOKENS_ROW = runtime.Variant(
+    name="tokens_row",
+    digest="757d4069e697",
+    preferred="next_power_of_2(E) <= 16384",
+    knobs=(
+        runtime.Knob(
+            "tile.h",
+            TILE_H_VALUES,
+            f"fit(G * R, {MIN_8} // next_power_of_2(E))",
+            alternatives=(
+                f"fit(G * R, min({MIN_8} // next_power_of_2(E), gpu.tile // 2 // next_power_of_2(E)))",
+                f"fit(G * R, {MIN_8} // next_power_of_2(E) // 16)",
+            ),
+        ),
+        runtime.Knob(
+            "tile.t",
+            TILE_H_VALUES,
+            f"fit(N, {MIN_8} // (tile.h * next_power_of_2(E)))",
+            alternatives=(
+                (
+                    f"fit(N, min({MIN_8} // (tile.h * next_power_of_2(E)), gpu.tile // 2 //"
+                    " (tile.h * next_power_of_2(E))))"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "warps",
+            (1, 2, 4, 8, 16, 32),
+            WARPS_DEFAULT,
+            alternatives=(
+                "fit(32, launch.elements // 1024)",
+                f"fit(32, launch.elements // 2048) if launch.elements >= 8192 else {WARPS_DEFAULT}",
+            ),
+        ),
+        runtime.Knob(
+            "cache",
+            ("default", "stream", "bypass"),
+            "'stream' if 0.0 + float(min(G * R * N, N * G * R) * 4) <= rate.l2_bytes else 'default'",
+        ),
+        runtime.Knob(
+            "overlap",
+            ("none", "late", "early", "prefetch"),
+            (
+                f"('late' if cdiv(N, tile.t) * cdiv(G * R, tile.h) * tile.t * tile.h * {CDIV_3} * {PART_18} > 16384 *"
+                f" gpu.sms and cdiv(N, tile.t) * cdiv(G * R, tile.h) * tile.t * tile.h * {CDIV_3} * {PART_18} <= 32768"
+                " * gpu.sms else 'prefetch') if gpu.pdl else 'none'"
+            ),
+        ),
+    ),
+    estimate=(
+        f"0.0 + ({PART_19} / rate.clock + overlapped(fitted.nest_dram *"
+        " (0.0 + estimate.part0 + estimate.part1 + estimate.part1 + (float(4) if given.v_scale else 0.0) +"
+        " estimate.part2 + (estimate.part3 if given.sink else 0.0) + estimate.part2 + (0.0 + estimate.part2)) /"
+        " rate.memory, estimate.part30, estimate.part37,"
+        " (estimate.part38 * (estimate.part39 * fitted.nest_memory_latency +"
+        " (0.0 + 1.0 * (0.0 + log2(float(estimate.part16)) * 1.0)) * fitted.nest_shuffle_latency + estimate.part36 *"
+        f" {MAX} + estimate.part29) + max(estimate.part38 * estimate.part39 - 1.0, 0.0) * fitted.nest_queueing) /"
+        " rate.clock, estimate.part40) + fitted.nest_not_overlapped *"
+        " (estimate.part30 + estimate.part37 + estimate.part40))"
+    ),
+    terms=(*SHARED_TERMS.items(), *TOKENS_ROW_TERMS.items(), *SHARED_TERMS_2.items(), *SHARED_TERMS_3.items()),
+    legal=LEGAL,
+    sensible=(
+        "tile.h <= next_power_of_2(G * R)",
+        "tile.t <= next_power_of_2(N)",
+        SENSIBLE,
+        SENSIBLE_2,
+        SENSIBLE_3,
+    ),
+    launches=(
+        runtime.Launch(
+            "paged_attention_backward_delta_tokens_row",
+            programs="tiles(N, tile.t) * tiles(G * R, tile.h)",
+            checkers=CHECKERS,
+            warps="config.warps",
+            pdl=PDL,
+            tensors=TENSORS,
+            scalars=(),
+            values=(
+                "tiles(G * R, tile.h)", "G", "R", "E", CHECKERS, "B + 1", "N", "B", "dtype(call.int)", "config.overlap",
+                "2 * config.warps * gpu.warp_size", "tile.t", "tile.h", "next_power_of_2(E)", VALUE,
+                f"divides({CDIV_3} * {PART_18}, E)", f"{CDIV_3} * {PART_18} - {PART_18}", f"{CDIV_3} * {PART_18}",
+                "cdiv(next_power_of_2(E), 16)", "given.v_scale", "given.sink", VALUE_2, VALUE_3,
+            ),
+            options=OPTIONS,
+        ),
+    ),
+)
+SHARED_TERMS_4 = {
+    "launch.elements": "tile.t * tile.h * tile.e",
+}
+SHARED_TERMS_5 = {
+    "estimate.part0": "float(min(G * R * N * E, N * G * R * E) * 2)",
+    "fitted.nest_step": "24.6",
+    "fitted.nest_staged": "21.1",
+}
+ESTIMATE_PART5 = (
+    "8 if gcd(16, E, stride3.do, stride2.do) < 8 and tile.e >= 512 and E > 0 and invariance.is_requested == 0"
+    " and stride1.do == 1 and aligned.do > 0 and stride3.do >= 0 and stride2.do >= 0 and stride1.saved_mixed == 1"
+    " and aligned.saved_mixed > 0 and stride3.saved_mixed >= 0 and stride3.saved_mixed % 8 == stride3.do % 8"
+    " and stride2.saved_mixed >= 0 and stride2.saved_mixed % 8 == stride2.do % 8 else 1"
+)
+ESTIMATE_PART7_2 = "float(max(E, 1)) / float(cdiv(max(E, 1), tile.e))"
+MIN_9 = "min(1 if estimate.part23 < 16 else estimate.part23, 16, 4)"
+MAX_2 = (
+    "max(max(1.0, estimate.part9 if stride3.do == 1 else 1.0), estimate.part8 *"
+    " (estimate.part9 if estimate.part8 >= float(stride3.do) else 1.0) if stride2.do == 1 else 1.0)"
+)
+MAX_3 = (
+    "max(max(1.0, estimate.part9 if stride3.saved_mixed == 1 else 1.0), estimate.part8 *"
+    " (estimate.part9 if estimate.part8 >= float(stride3.saved_mixed) else 1.0) if stride2.saved_mixed == 1 else 1.0)"
+)
+PART_20 = (
+    "(1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part9 if stride2.saved_lse == 1 else 1.0), estimate.part8 *"
+    " (estimate.part9 if estimate.part8 >= float(stride2.saved_lse) else 1.0) if stride1.saved_lse == 1 else 1.0) *"
+    " 4.0))"
+)
+PART_21 = (
+    "(1.0 * estimate.part8 * 4.0 * (1.0 + fitted.nest_load_run /"
+    " (max(1.0, estimate.part8 if stride1.sink == 1 else 1.0) * 4.0)) if given.sink else 0.0)"
+)
+PART_22 = (
+    "(1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part9 if stride2.dkept == 1 else 1.0), estimate.part8 *"
+    " (estimate.part9 if estimate.part8 >= float(stride2.dkept) else 1.0) if stride1.dkept == 1 else 1.0) * 4.0))"
+)
+PART_23 = (
+    "(1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part9 if stride2.delta == 1 else 1.0), estimate.part8 *"
+    " (estimate.part9 if estimate.part8 >= float(stride2.delta) else 1.0) if stride1.delta == 1 else 1.0) * 4.0))"
+)
+CDIV_4 = "cdiv(tile.e * tile.h * tile.t, config.warps * gpu.warp_size)"
+PART_24 = "(fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part34 > 1 else 0.0))"
+MIN_10 = "min(gpu.warp_size, cdiv(tile.e, estimate.part19))"
+PART_25 = "(1.0 * estimate.part8 * 4.0 if given.sink else 0.0)"
+PART_26 = "(1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part34 - 1)))"
+TOKENS_TERMS = {
+    "estimate.part1": "float(min(1, B + 1) * 4)",
+    "estimate.part5": ESTIMATE_PART5,
+    "estimate.part6": "cdiv(E + (estimate.part5 - 1), tile.e)",
+    "estimate.part7": ESTIMATE_PART7_2,
+    "estimate.part9": ESTIMATE_PART7,
+    "estimate.part10": "1.0 * estimate.part7 * estimate.part8 * estimate.part9 * 2.0",
+    "estimate.part11": "4.0 * (1.0 + fitted.nest_load_run / 4.0)",
+    "estimate.part12": "1.0 * estimate.part8 * estimate.part9 * 4.0",
+    "estimate.part13": "gcd(16, stride2.saved_lse, G * R)",
+    "estimate.part14": (
+        f"max({MIN}, min(min(1 if estimate.part13 < 16 else estimate.part13, 16, 4) if stride1.saved_lse == 1"
+        " else 1, tile.h))"
+    ),
+    "estimate.part15": ESTIMATE_PART10,
+    "estimate.part16": (
+        "max(1 if estimate.part5 > 1 else 0 if stride1.do == 1 and stride1.saved_mixed == 1 and E > 0"
+        " and E % 2 == 1 else estimate.part15 if estimate.part15 < 16 else 1, 1)"
+    ),
+    "estimate.part17": "gcd(16, stride3.do, stride1.do, G * R)",
+    "estimate.part18": (
+        "max(min(min(estimate.part16 if gcd(16, stride2.do, stride1.do, N) < 16"
+        " else gcd(16, stride2.do, stride1.do, N), 16, 8) if stride3.do == 1 else 1, tile.t),"
+        " min(min(estimate.part16 if estimate.part17 < 16 else estimate.part17, 16, 8) if stride2.do == 1"
+        " else 1, tile.h), min(min(estimate.part16 if gcd(16, stride3.do, stride2.do, E) < 16"
+        " else gcd(16, stride3.do, stride2.do, E), 16, 8) if stride1.do == 1 else 1, tile.e), min(estimate.part5, 8))"
+    ),
+    "estimate.part19": "max(min(estimate.part18, tile.t * tile.h * tile.e // (config.warps * gpu.warp_size)), 1)",
+    "estimate.part20": "cdiv(tile.h, min(tile.h, cdiv(config.warps * gpu.warp_size * estimate.part19, tile.e)))",
+    "estimate.part21": (
+        "cdiv(tile.t, min(tile.t, cdiv(config.warps * gpu.warp_size * estimate.part19, tile.h * tile.e)))"
+    ),
+    "estimate.part22": ESTIMATE_PART24,
+    "estimate.part23": "gcd(16, stride2.dkept, G * R)",
+    "estimate.part24": f"max({MIN_2}, min({MIN_9} if stride1.dkept == 1 else 1, tile.h))",
+    "estimate.part25": "min(config.warps * gpu.warp_size, cdiv(tile.e, estimate.part19))",
+    "estimate.part26": "cdiv(tile.e, estimate.part25) * estimate.part20 * estimate.part21",
+    "estimate.part27": ESTIMATE_PART20,
+    "estimate.part28": (
+        f"max(min(min(estimate.part16 if {GCD} < 16 else {GCD}, 16, 8) if stride3.saved_mixed == 1 else 1, tile.t),"
+        " min(min(estimate.part16 if estimate.part27 < 16 else estimate.part27, 16, 8)"
+        " if stride2.saved_mixed == 1 else 1, tile.h),"
+        f" min(min(estimate.part16 if {GCD_2} < 16 else {GCD_2}, 16, 8) if stride1.saved_mixed == 1 else 1, tile.e),"
+        " min(estimate.part5, 8))"
+    ),
+    "estimate.part29": (
+        f"16.0 + (0.0 + fitted.nest_scalar_registers * 1.0 + {PART} +"
+        " (1.0 if estimate.part14 > 1 else fitted.nest_scalar_registers) * float(estimate.part20 * estimate.part21) +"
+        " ((1.0 if estimate.part22 > 1 else fitted.nest_scalar_registers) * float(estimate.part20) if given.sink"
+        f" else 0.0) + {PART_2} * float(estimate.part20 * estimate.part21) + 0.0 + fitted.nest_registers *"
+        " float(max(1, estimate.part20 * estimate.part21, estimate.part20))) +"
+        " (0.0 + (0.5 if estimate.part18 > 1 else fitted.nest_scalar_registers) * float(estimate.part26) +"
+        " (0.5 if estimate.part28 > 1 else fitted.nest_scalar_registers) * float(estimate.part26) +"
+        " float(estimate.part26) + fitted.nest_registers * float(estimate.part26))"
+    ),
+    "estimate.part30": "min(min(estimate.part29, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+    "estimate.part31": (
+        "(0.0 + float(estimate.part6) * (0.0 + estimate.part10 *"
+        f" (1.0 + fitted.nest_load_run / (max({MAX_2}, estimate.part7 *"
+        " (estimate.part8 if estimate.part7 >= float(stride2.do) else 1.0) if stride1.do == 1 else 1.0) * 2.0)) * 1.0"
+        " / 1.0 + estimate.part10 * (1.0 + fitted.nest_load_run /"
+        f" (max({MAX_3}, estimate.part7 * (estimate.part8 if estimate.part7 >= float(stride2.saved_mixed) else 1.0)"
+        " if stride1.saved_mixed == 1 else 1.0) * 2.0)) * 1.0 / 1.0) + 1.0 *"
+        " (0.0 + estimate.part11 * (fitted.nest_l1_hit if estimate.part1 <= float(gpu.shared_bytes // 2) else 1.0) /"
+        f" 1.0 + (estimate.part11 if given.v_scale else 0.0) * {PART_6} / 1.0 + estimate.part12 * {PART_20} * 1.0 /"
+        f" 1.0 + {PART_21} * {PART_9} / 1.0 + estimate.part12 * {PART_22} * 1.0 / 1.0 + estimate.part12 * {PART_23}) +"
+        " fitted.nest_spill_bytes * ((estimate.part29 - estimate.part30) * float(config.warps * gpu.warp_size) *"
+        " float(max(estimate.part6, 1)))) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part32": "float(cdiv(estimate.part4, gpu.sms)) * estimate.part31 / rate.clock",
+    "estimate.part33": "fitted.nest_peeled * float(estimate.part26) if estimate.part5 > 1 else 0.0",
+    "estimate.part34": "config.stages if estimate.part19 > 1 else 1",
+    "estimate.part35": ESTIMATE_PART31,
+    "estimate.part36": "fitted.nest_conversion + fitted.nest_converted * float(estimate.part20 * estimate.part21)",
+    "estimate.part37": "gcd(16, stride2.delta, G * R)",
+    "estimate.part38": (
+        f"max({MIN_5}, min(min(1 if estimate.part37 < 16 else estimate.part37, 16, 4) if stride1.delta == 1"
+        " else 1, tile.h))"
+    ),
+    "estimate.part39": (
+        "fitted.nest_prologue + (0.0 + float(estimate.part6) *"
+        " (fitted.nest_issue * float(estimate.part26 * 5) +"
+        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part26, estimate.part18)) + estimate.part33) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part26, estimate.part28)) + estimate.part33 +"
+        f" (0.0 if min(estimate.part28, {CDIV_4}) == estimate.part19"
+        f" else fitted.nest_conversion + fitted.nest_converted * float(estimate.part26))) / 1.0) + 0.0 + {PART_24}) +"
+        " 1.0 * (fitted.nest_issue * float(estimate.part20 + estimate.part21 + 2 + estimate.part20 * estimate.part21"
+        f" * {PART_12}) + (0.0 + fitted.nest_access * 1.0 / 1.0 + {PART_13} +"
+        " (fitted.nest_access * float(cdiv(estimate.part20 * estimate.part21, estimate.part14)) +"
+        " (0.0 if min(estimate.part14, estimate.part35) == 0 else estimate.part36)) / 1.0 +"
+        " ((fitted.nest_access * float(cdiv(estimate.part20, estimate.part22)) +"
+        " (0.0 if min(estimate.part22, cdiv(tile.h, config.warps * gpu.warp_size)) == 0"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part20))) / 1.0 if given.sink"
+        " else 0.0) + (fitted.nest_access * float(cdiv(estimate.part20 * estimate.part21, estimate.part24)) +"
+        " (0.0 if min(estimate.part24, estimate.part35) == 0 else estimate.part36)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part20 * estimate.part21, estimate.part38)) +"
+        " (0.0 if min(estimate.part38, estimate.part35) == 0 else estimate.part36)) / 1.0) +"
+        " (0.0 + float(estimate.part20 * estimate.part21) *"
+        f" (fitted.nest_shuffle * log2(float({MIN_10})) +"
+        f" (fitted.nest_across_warps if estimate.part25 > {MIN_10} else 0.0)) * 1.0) + 0.0))"
+    ),
+    "estimate.part40": f"{FLOAT} * estimate.part39 / rate.lanes / rate.clock",
+    "estimate.part41": (
+        "max(float(cdiv(estimate.part4, gpu.sms)) /"
+        " max(min(min(min(rate.registers / estimate.part30, rate.threads) / float(config.warps * gpu.warp_size),"
+        " float(gpu.shared_bytes) / max(max(float(estimate.part34 - 1) * (0.0 + estimate.part10 + estimate.part10),"
+        f" 0.0 * (float(4 + (4 if given.v_scale else 0)) + estimate.part12 + {PART_25} + estimate.part12)), 1.0)),"
+        " 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part42": f"0.0 + float(estimate.part6) * (1.0 / {PART_26}) + 1.0 * {PART_17}",
+    "estimate.part43": ESTIMATE_PART40,
+    "fitted.nest_peeled": "6.42",
+}
+SHARED_TERMS_6 = {
+    "estimate.part8": ESTIMATE_PART6,
+}
+TILE_E_KNOB = runtime.Knob(
+    "tile.e",
+    TILE_H_VALUES,
+    "fit(E, 2 * gpu.tile)",
+    alternatives=(
+        "fit(E, 8192 if E > 8192 else 2 * gpu.tile)",
+        (
+            "fit(E, min(2 * gpu.tile, 64 if 8 * E >= 448 * cdiv(E, 64) else 32 if 8 * E >= 224 * cdiv(E, 32) else 16)"
+            " if 5 * E < 4 * fit(E, 2 * gpu.tile) * cdiv(E, fit(E, 2 * gpu.tile)) else 2 * gpu.tile)"
+        ),
+    ),
+)
+MIN_11 = "min(2 * gpu.tile // tile.e, G * R * N // (2 * gpu.sms))"
+WARPS_KNOB = runtime.Knob(
+    "warps",
+    (1, 2, 4, 8, 16, 32),
+    f"fit(32, launch.elements // 1024) if gpu.tile < launch.elements else {WARPS_DEFAULT}",
+    alternatives=(
+        "fit(32, launch.elements // 1024)",
+    ),
+)
+PART_27 = (
+    "(8 if gcd(16, E, stride3.do, stride2.do) < 8 and tile.e >= 512 and E > 0 and invariance.is_requested == 0"
+    " and stride1.do == 1 and aligned.do > 0 and stride3.do >= 0 and stride2.do >= 0 and stride1.saved_mixed == 1"
+    " and aligned.saved_mixed > 0 and stride3.saved_mixed >= 0 and stride3.saved_mixed % 8 == stride3.do % 8"
+    " and stride2.saved_mixed >= 0 and stride2.saved_mixed % 8 == stride2.do % 8 else 1)"
+)
+CACHE_KNOB = runtime.Knob("cache", ("default", "stream", "bypass"), "'default'")
+SENSIBLE_4 = "min(64, next_power_of_2(E) * next_power_of_2(G * R) * next_power_of_2(N)) <= launch.elements"
+TOKENS = runtime.Variant(
+    name="tokens",
+    digest="f0f0f3053cdc",
+    preferred="True",
+    knobs=(
+        TILE_E_KNOB,
+        runtime.Knob(
+            "tile.h",
+            TILE_H_VALUES,
+            f"fit(G * R, {MIN_11})",
+            alternatives=(
+                "fit(G * R, min(2 * gpu.tile // tile.e, gpu.tile // 2 // tile.e, G * R * N // (2 * gpu.sms)))",
+                f"fit(G * R, {MIN_11} // 16)",
+            ),
+        ),
+        runtime.Knob(
+            "tile.t",
+            TILE_H_VALUES,
+            "fit(N, min(2 * gpu.tile // (tile.h * tile.e), N * cdiv(G * R, tile.h) // (2 * gpu.sms)))",
+            alternatives=(
+                (
+                    "fit(N, min(2 * gpu.tile // (tile.h * tile.e), gpu.tile // 2 // (tile.h * tile.e), N *"
+                    " cdiv(G * R, tile.h) // (2 * gpu.sms)))"
+                ),
+            ),
+        ),
+        WARPS_KNOB,
+        runtime.Knob("stages", (1, 2, 3, 4), f"1 if {PART_27} > 1 else 3 if launch.elements <= 4096 else 1"),
+        CACHE_KNOB,
+        runtime.Knob(
+            "overlap",
+            ("none", "late", "early", "prefetch"),
+            (
+                "('late' if (cdiv(N, tile.t) * cdiv(G * R, tile.h) * tile.t * tile.h * tile.e > 16384 * gpu.sms"
+                f" or cdiv(E + ({PART_27} - 1), tile.e) > 2)"
+                " and cdiv(N, tile.t) * cdiv(G * R, tile.h) * tile.t * tile.h * tile.e <= 32768 * gpu.sms"
+                " else 'prefetch') if gpu.pdl else 'none'"
+            ),
+        ),
+    ),
+    estimate=(
+        f"0.0 + ({PART_19} / rate.clock + overlapped(fitted.nest_dram *"
+        " (0.0 + estimate.part0 + estimate.part0 + estimate.part1 + (float(4) if given.v_scale else 0.0) +"
+        " estimate.part2 + (estimate.part3 if given.sink else 0.0) + estimate.part2 + (0.0 + estimate.part2)) /"
+        " rate.memory, estimate.part32, estimate.part40,"
+        " (estimate.part41 * (estimate.part42 * fitted.nest_memory_latency +"
+        " (0.0 + 1.0 * (0.0 + log2(float(estimate.part25)) * 1.0)) * fitted.nest_shuffle_latency + estimate.part39 *"
+        f" {MAX} + estimate.part31) + max(estimate.part41 * estimate.part42 - 1.0, 0.0) * fitted.nest_queueing) /"
+        " rate.clock, estimate.part43) + fitted.nest_not_overlapped *"
+        " (estimate.part32 + estimate.part40 + estimate.part43))"
+    ),
+    terms=(
+        *SHARED_TERMS_2.items(), *SHARED_TERMS_3.items(), *SHARED_TERMS_4.items(), *SHARED_TERMS_5.items(),
+        *TOKENS_TERMS.items(), *SHARED_TERMS_6.items(),
+    ),
+    legal=LEGAL,
+    sensible=(
+        "tile.e <= next_power_of_2(E)",
+        "tile.h <= next_power_of_2(G * R)",
+        "tile.t <= next_power_of_2(N)",
+        SENSIBLE_4,
+        SENSIBLE_2,
+        SENSIBLE_3,
+    ),
+    launches=(
+        runtime.Launch(
+            "paged_attention_backward_delta_tokens",
+            programs="tiles(N, tile.t) * tiles(G * R, tile.h)",
+            checkers=CHECKERS,
+            warps="config.warps",
+            pdl=PDL,
+            tensors=TENSORS,
+            scalars=(),
+            values=(
+                "tiles(G * R, tile.h)",
+                "G",
+                "R",
+                "E",
+                CHECKERS,
+                "B + 1",
+                "N",
+                "B",
+                "dtype(call.int)",
+                "config.overlap",
+                "2 * config.warps * gpu.warp_size",
+                "tile.t",
+                "tile.h",
+                "given.v_scale",
+                "given.sink",
+                (
+                    f"1 if {PART_27} > 1 else 0 if stride1.do == 1 and stride1.saved_mixed == 1 and E > 0"
+                    f" and E % 2 == 1 else {ESTIMATE_PART10} if {ESTIMATE_PART10} < 16 else 1"
+                ),
+                "cdiv(tile.e, 16)",
+                VALUE_2,
+                "tile.e",
+                ESTIMATE_PART5,
+                "config.stages",
+                "divides(tile.e, E)",
+                (
+                    f"{PART_27} if {PART_27} > 1 else 1 if {PART_27} > 1 else 0 if stride1.do == 1"
+                    f" and stride1.saved_mixed == 1 and E > 0 and E % 2 == 1 else {ESTIMATE_PART10}"
+                    f" if {ESTIMATE_PART10} < 16 else 1"
+                ),
+                VALUE_3,
+            ),
+            options=OPTIONS,
+        ),
+    ),
+)
+ESTIMATE_PART9 = "float(max(estimate.part4, 1)) / float(cdiv(max(estimate.part4, 1), tile.t))"
+ESTIMATE_PART13 = "gcd(16, B + 1, E, stride3.do, stride2.do, stride3.saved_mixed, stride2.saved_mixed)"
+CDIV_5 = "cdiv(config.warps * gpu.warp_size * estimate.part17, tile.e)"
+GCD_3 = "gcd(16, stride2.saved_mixed, stride1.saved_mixed)"
+MIN_12 = f"min(min(estimate.part14 if {GCD_3} < 16 else {GCD_3}, 16, 8) if stride3.saved_mixed == 1 else 1, tile.t)"
+MIN_13 = f"min(min(estimate.part14 if {GCD_2} < 16 else {GCD_2}, 16, 8) if stride1.saved_mixed == 1 else 1, tile.e)"
+MIN_14 = (
+    "min(min(1 if gcd(16, stride1.saved_lse) < 16 else gcd(16, stride1.saved_lse), 16, 4)"
+    " if stride2.saved_lse == 1 else 1, tile.t)"
+)
+MIN_15 = (
+    "min(min(1 if gcd(16, stride1.dkept) < 16 else gcd(16, stride1.dkept), 16, 4) if stride2.dkept == 1 else 1, tile.t)"
+)
+PART_28 = (
+    f"(0.0 + {PART} + ((1.0 if estimate.part12 > 1 else fitted.nest_scalar_registers) * float(estimate.part18)"
+    " if given.sink else 0.0) + 0.0 + fitted.nest_registers * float(max(1, estimate.part18)))"
+)
+PART_29 = "(0.5 if estimate.part16 > 1 else fitted.nest_scalar_registers)"
+PART_30 = "(4.0 * (1.0 + fitted.nest_load_run / 4.0) if given.v_scale else 0.0)"
+PART_31 = "(fitted.nest_l1_hit if estimate.part2 <= float(gpu.shared_bytes // 2) else 1.0)"
+MIN_16 = (
+    "min(min(1 if gcd(16, stride1.delta) < 16 else gcd(16, stride1.delta), 16, 4) if stride2.delta == 1 else 1, tile.t)"
+)
+MIN_17 = "min(gpu.warp_size, cdiv(tile.e, estimate.part17))"
+PART_32 = (
+    f"(fitted.nest_shuffle * log2(float({MIN_17})) + (fitted.nest_across_warps if estimate.part19 > {MIN_17} else 0.0))"
+)
+PART_33 = (
+    f"(0.0 + {PART_13} + ((fitted.nest_access * float(cdiv(estimate.part18, estimate.part12)) +"
+    " (0.0 if min(estimate.part12, cdiv(tile.h, config.warps * gpu.warp_size)) == 0"
+    " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part18))) / 1.0 if given.sink else 0.0))"
+)
+FLOAT_2 = "float(cdiv(estimate.part3, gpu.sms) * config.warps * gpu.warp_size)"
+ESTIMATE_PART43 = "float(estimate.part3) * fitted.nest_dispatch / rate.clock"
+SEGMENTS_TERMS = {
+    "launch.elements": "tile.t * tile.h * tile.b * tile.e",
+    "estimate.part3": "tiles(G * R, tile.h) * tiles(B + 1, tile.b)",
+    "estimate.part5": "cdiv(estimate.part4, tile.t) * cdiv(E, tile.e)",
+    "estimate.part7": "float(max(B + 1, 1)) / float(cdiv(max(B + 1, 1), tile.b))",
+    "estimate.part9": ESTIMATE_PART9,
+    "estimate.part10": "1.0 * estimate.part6 * estimate.part7 * estimate.part8 * estimate.part9 * 2.0",
+    "estimate.part11": "1.0 * estimate.part7 * estimate.part8 * estimate.part9 * 4.0",
+    "estimate.part13": ESTIMATE_PART13,
+    "estimate.part14": "max(estimate.part13 if estimate.part13 < 16 else 1, 1)",
+    "estimate.part17": (
+        "max(min(estimate.part16, tile.t * tile.h * tile.b * tile.e // (config.warps * gpu.warp_size)), 1)"
+    ),
+    "estimate.part18": (
+        "cdiv(tile.h, min(tile.h, cdiv(config.warps * gpu.warp_size * estimate.part17, tile.b * tile.e)))"
+    ),
+    "estimate.part20": f"cdiv(tile.b, min(tile.b, {CDIV_5}))",
+    "estimate.part21": (
+        "cdiv(tile.t, min(tile.t, cdiv(config.warps * gpu.warp_size * estimate.part17, tile.h * tile.b * tile.e)))"
+    ),
+    "estimate.part22": "cdiv(tile.e, estimate.part19) * estimate.part20 * estimate.part18 * estimate.part21",
+    "estimate.part23": ESTIMATE_PART20,
+    "estimate.part24": (
+        f"max({MIN_12}, min(min(estimate.part14 if estimate.part23 < 16 else estimate.part23, 16, 8)"
+        f" if stride2.saved_mixed == 1 else 1, tile.h), {MIN_13})"
+    ),
+    "estimate.part25": "gcd(16, stride2.saved_lse, G * R)",
+    "estimate.part26": f"max({MIN_14}, min({MIN_3} if stride1.saved_lse == 1 else 1, tile.h))",
+    "estimate.part27": "float(estimate.part20 * estimate.part18 * estimate.part21)",
+    "estimate.part28": "gcd(16, stride2.dkept, G * R)",
+    "estimate.part29": (
+        f"max({MIN_15}, min(min(1 if estimate.part28 < 16 else estimate.part28, 16, 4) if stride1.dkept == 1"
+        " else 1, tile.h))"
+    ),
+    "estimate.part30": (
+        f"16.0 + {PART_28} + max(0.0 + {PART_29} * float(estimate.part22) +"
+        " (0.5 if estimate.part24 > 1 else fitted.nest_scalar_registers) * float(estimate.part22) +"
+        f" float(estimate.part22) + fitted.nest_registers * float(estimate.part22), 0.0 + {PART_3} * estimate.part27 +"
+        " (1.0 if estimate.part29 > 1 else fitted.nest_scalar_registers) * estimate.part27 + 0.0 +"
+        " fitted.nest_registers * estimate.part27)"
+    ),
+    "estimate.part31": "min(min(estimate.part30, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+    "estimate.part32": (
+        "(0.0 + float(estimate.part5) * (0.0 + estimate.part10 *"
+        f" (1.0 + fitted.nest_load_run / (max({MAX_2}, estimate.part6 *"
+        " (estimate.part8 if estimate.part6 >= float(stride2.do) else 1.0) if stride1.do == 1 else 1.0) * 2.0)) * 1.0"
+        " / 1.0 + estimate.part10 * (1.0 + fitted.nest_load_run /"
+        f" (max({MAX_3}, estimate.part6 * (estimate.part8 if estimate.part6 >= float(stride2.saved_mixed) else 1.0)"
+        " if stride1.saved_mixed == 1 else 1.0) * 2.0)) * 1.0 / 1.0) + float(cdiv(estimate.part4, tile.t)) *"
+        f" (0.0 + estimate.part11 * {PART_20} * 1.0 / 1.0 + estimate.part11 * {PART_22} * 1.0 / 1.0 + estimate.part11"
+        f" * {PART_23}) + 1.0 * (0.0 + {PART_30} * {PART_6} / 1.0 + {PART_21} * {PART_31} / 1.0) +"
+        " fitted.nest_spill_bytes * ((estimate.part30 - estimate.part31) * float(config.warps * gpu.warp_size) *"
+        " float(max(estimate.part5, cdiv(estimate.part4, tile.t), 1)))) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part33": "float(cdiv(estimate.part3, gpu.sms)) * estimate.part32 / rate.clock",
+    "estimate.part34": "config.stages if estimate.part17 > 1 else 1",
+    "estimate.part35": "cdiv(tile.b * tile.h * tile.t, config.warps * gpu.warp_size)",
+    "estimate.part36": "gcd(16, stride2.delta, G * R)",
+    "estimate.part37": (
+        f"max({MIN_16}, min(min(1 if estimate.part36 < 16 else estimate.part36, 16, 4) if stride1.delta == 1"
+        " else 1, tile.h))"
+    ),
+    "estimate.part38": (
+        "fitted.nest_prologue + (0.0 + float(estimate.part5) *"
+        " (fitted.nest_issue * float(estimate.part22 * 5) +"
+        " (0.0 + fitted.nest_access * float(cdiv(estimate.part22, estimate.part16)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part22, estimate.part24)) +"
+        " (0.0 if min(estimate.part24, cdiv(tile.e * tile.b * tile.h * tile.t, config.warps * gpu.warp_size)) =="
+        " estimate.part17 else fitted.nest_conversion + fitted.nest_converted * float(estimate.part22))) / 1.0) + 0.0"
+        f" + {PART_24}) + float(cdiv(estimate.part4, tile.t)) *"
+        f" (fitted.nest_issue * float(estimate.part20 * estimate.part18 * estimate.part21 * {PART_12}) +"
+        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part20 * estimate.part18 * estimate.part21,"
+        " estimate.part26)) + (0.0 if min(estimate.part26, estimate.part35) == 0"
+        " else fitted.nest_conversion + fitted.nest_converted * estimate.part27)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part20 * estimate.part18 * estimate.part21, estimate.part29)) +"
+        " (0.0 if min(estimate.part29, estimate.part35) == 0"
+        " else fitted.nest_conversion + fitted.nest_converted * estimate.part27)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part20 * estimate.part18 * estimate.part21, estimate.part37)) +"
+        " (0.0 if min(estimate.part37, estimate.part35) == 0"
+        " else fitted.nest_conversion + fitted.nest_converted * estimate.part27)) / 1.0) +"
+        f" (0.0 + estimate.part27 * {PART_32} * 1.0) + (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
+        f" (fitted.nest_issue * float(estimate.part18 + estimate.part20 + 1) + {PART_33} + 0.0 + 0.0))"
+    ),
+    "estimate.part39": f"{FLOAT_2} * estimate.part38 / rate.lanes / rate.clock",
+    "estimate.part40": (
+        "max(float(cdiv(estimate.part3, gpu.sms)) /"
+        " max(min(min(min(rate.registers / estimate.part31, rate.threads) / float(config.warps * gpu.warp_size),"
+        " float(gpu.shared_bytes) / max(max(max(float(estimate.part34 - 1) *"
+        " (0.0 + estimate.part10 + estimate.part10), 0.0 * (0.0 + estimate.part11 + estimate.part11)), 0.0 *"
+        f" ((4.0 if given.v_scale else 0.0) + {PART_25})), 1.0)), 32.0), 1.0),"
+        " max(1.0 + log(float(max(B, 1))) / 2.0, 1.0))"
+    ),
+    "estimate.part41": "1.0 * (1.0 + fitted.nest_pipelined * 0.0)",
+    "estimate.part42": (
+        f"0.0 + float(estimate.part5) * (2.0 / {PART_26}) + float(cdiv(estimate.part4, tile.t)) *"
+        " (2.0 / estimate.part41) + 1.0 * (1.0 / estimate.part41)"
+    ),
+    "estimate.part43": ESTIMATE_PART43,
+}
+SHARED_TERMS_7 = {
+    "estimate.part1": "float(min(G * R * N, N * G * R) * 4)",
+    "estimate.part2": "float(G * R * 4)",
+    "estimate.part4": "cdiv(N, max(B + 1 - 1, 1))",
+}
+SHARED_TERMS_8 = {
+    "estimate.part6": ESTIMATE_PART7_2,
+    "estimate.part12": ESTIMATE_PART24,
+    "estimate.part15": "gcd(16, stride3.do, stride1.do, G * R)",
+    "estimate.part16": (
+        "max(min(min(estimate.part14 if gcd(16, stride2.do, stride1.do) < 16"
+        " else gcd(16, stride2.do, stride1.do), 16, 8) if stride3.do == 1 else 1, tile.t),"
+        " min(min(estimate.part14 if estimate.part15 < 16 else estimate.part15, 16, 8) if stride2.do == 1"
+        " else 1, tile.h), min(min(estimate.part14 if gcd(16, stride3.do, stride2.do, E) < 16"
+        " else gcd(16, stride3.do, stride2.do, E), 16, 8) if stride1.do == 1 else 1, tile.e))"
+    ),
+    "estimate.part19": "min(config.warps * gpu.warp_size, cdiv(tile.e, estimate.part17))",
+}
+MIN_18 = "min(gpu.tile // 2 // (tile.b * tile.e), G * R * cdiv(B + 1, tile.b) // (2 * gpu.sms))"
+PART_34 = (
+    "(0.0 + estimate.part0 + estimate.part0 + estimate.part1 + estimate.part1 + (float(4) if given.v_scale else 0.0) +"
+    " (estimate.part2 if given.sink else 0.0) + (0.0 + estimate.part1))"
+)
+SEGMENTS = runtime.Variant(
+    name="segments",
+    digest="96cad851e041",
+    preferred="cdiv(N, max(B + 1 - 1, 1)) * G * R * E <= 512",
+    knobs=(
+        runtime.Knob(
+            "tile.e",
+            TILE_H_VALUES,
+            "fit(E, min(gpu.tile // 2, 64))",
+            alternatives=(
+                (
+                    "fit(E, min(gpu.tile // 2, 64 if 8 * E >= 448 * cdiv(E, 64) else 32"
+                    " if 8 * E >= 224 * cdiv(E, 32) else 16)"
+                    " if 5 * E < 4 * fit(E, min(gpu.tile // 2, 64)) * cdiv(E, fit(E, min(gpu.tile // 2, 64)))"
+                    " else min(gpu.tile // 2, 64))"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "tile.b",
+            TILE_H_VALUES,
+            "fit(B + 1, gpu.tile // 2 // tile.e)",
+            alternatives=(
+                "fit(B + 1, min(gpu.tile // 2 // tile.e, 256))",
+                "fit(B + 1, min(gpu.tile // 2 // tile.e, 64))",
+                (
+                    "fit(B + 1, min(gpu.tile // 2 // tile.e, 64 if 8 * (B + 1) >= 448 * cdiv(B + 1, 64) else 32"
+                    " if 8 * (B + 1) >= 224 * cdiv(B + 1, 32) else 16)"
+                    " if 5 * (B + 1) < 4 * fit(B + 1, gpu.tile // 2 // tile.e) *"
+                    " cdiv(B + 1, fit(B + 1, gpu.tile // 2 // tile.e)) else gpu.tile // 2 // tile.e)"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "tile.h",
+            TILE_H_VALUES,
+            f"fit(G * R, {MIN_18})",
+            alternatives=(
+                f"fit(G * R, {MIN_18} // 16)",
+            ),
+        ),
+        runtime.Knob(
+            "tile.t",
+            TILE_H_VALUES,
+            "fit(cdiv(N, max(B + 1 - 1, 1)), gpu.tile // 2 // (tile.h * tile.b * tile.e))",
+            alternatives=(
+                "fit(cdiv(N, max(B + 1 - 1, 1)), 4 * (gpu.tile // 2 // (tile.h * tile.b * tile.e)))",
+            ),
+        ),
+        runtime.Knob("warps", (1, 2, 4, 8, 16, 32), WARPS_DEFAULT),
+        runtime.Knob("stages", (1, 2, 3, 4), "1"),
+        CACHE_KNOB,
+        runtime.Knob(
+            "overlap",
+            ("none", "late", "early", "prefetch"),
+            (
+                "('late' if (cdiv(G * R, tile.h) * cdiv(B + 1, tile.b) * tile.t * tile.h * tile.b * tile.e > 16384 *"
+                " gpu.sms or cdiv(cdiv(N, max(B + 1 - 1, 1)), tile.t) > 2)"
+                " and cdiv(G * R, tile.h) * cdiv(B + 1, tile.b) * tile.t * tile.h * tile.b * tile.e <= 32768 * gpu.sms"
+                " else 'prefetch') if gpu.pdl else 'none'"
+            ),
+        ),
+    ),
+    estimate=(
+        f"0.0 + ({PART_19} / rate.clock + overlapped(fitted.nest_dram * {PART_34} / rate.memory, estimate.part33,"
+        " estimate.part39, (estimate.part40 * (estimate.part42 * fitted.nest_memory_latency +"
+        " (0.0 + float(cdiv(estimate.part4, tile.t)) * (0.0 + log2(float(estimate.part19)) * 1.0) + 0.0) *"
+        f" fitted.nest_shuffle_latency + estimate.part38 * {MAX} + estimate.part32) +"
+        " max(estimate.part40 * estimate.part42 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part43) +"
+        " fitted.nest_not_overlapped * (estimate.part33 + estimate.part39 + estimate.part43))"
+    ),
+    terms=(
+        *SHARED_TERMS_3.items(), *SHARED_TERMS_5.items(), *SHARED_TERMS_6.items(), *SEGMENTS_TERMS.items(),
+        *SHARED_TERMS_7.items(), *SHARED_TERMS_8.items(),
+    ),
+    legal=LEGAL,
+    sensible=(
+        "tile.e <= next_power_of_2(E)",
+        "tile.b <= next_power_of_2(B + 1)",
+        "tile.h <= next_power_of_2(G * R)",
+        "tile.t <= next_power_of_2(N)",
+        (
+            "min(64, next_power_of_2(E) * next_power_of_2(B + 1) * next_power_of_2(G * R) * next_power_of_2(N)) <="
+            " launch.elements"
+        ),
+        SENSIBLE_2,
+        SENSIBLE_3,
+    ),
+    launches=(
+        runtime.Launch(
+            "paged_attention_backward_delta_segments_segments",
+            programs="tiles(G * R, tile.h) * tiles(B + 1, tile.b)",
+            checkers=CHECKERS,
+            warps="config.warps",
+            pdl=PDL,
+            tensors=TENSORS,
+            scalars=(),
+            values=(
+                "tiles(B + 1, tile.b)", "G", "R", "E", CHECKERS, "B + 1", "N", "B", "dtype(call.int)", "config.overlap",
+                "2 * config.warps * gpu.warp_size", "tile.h", "tile.b",
+                f"{ESTIMATE_PART13} if {ESTIMATE_PART13} < 16 else 1", "divides(tile.b, B + 1)", "tile.t",
+                "config.stages", VALUE_3, "given.v_scale", "given.sink", VALUE_2, "tile.e", "divides(tile.e, E)",
+            ),
+            options=OPTIONS,
+        ),
+    ),
+)
+ESTIMATE_PART3 = "tiles(G * R, tile.h) * tiles(B + 1, 1) * tiles(split.t, 1)"
+SHARED_TERMS_9 = {
+    "estimate.part3": ESTIMATE_PART3,
+    "estimate.part38": f"{FLOAT_2} * estimate.part37 / rate.lanes / rate.clock",
+}
+ESTIMATE_PART5_2 = "float(cdiv(cdiv(estimate.part4, tile.t), split.t))"
+ROW_TERMS = {
+    "estimate.part5": ESTIMATE_PART5_2,
+    "estimate.part7": ESTIMATE_PART9,
+    "estimate.part10": ESTIMATE_PART24,
+    "estimate.part11": ESTIMATE_PART10,
+    "estimate.part12": (
+        "max(0 if stride1.do == 1 and stride1.saved_mixed == 1 and E > 0 and E % 2 == 1 else estimate.part11"
+        " if estimate.part11 < 16 else 1, 1)"
+    ),
+    "estimate.part13": "gcd(16, stride3.do, stride1.do, G * R)",
+    "estimate.part14": (
+        "max(min(min(estimate.part12 if gcd(16, stride2.do, stride1.do) < 16"
+        " else gcd(16, stride2.do, stride1.do), 16, 8) if stride3.do == 1 else 1, tile.t),"
+        " min(min(estimate.part12 if estimate.part13 < 16 else estimate.part13, 16, 8) if stride2.do == 1"
+        " else 1, tile.h), min(min(estimate.part12 if gcd(16, stride3.do, stride2.do, E) < 16"
+        " else gcd(16, stride3.do, stride2.do, E), 16, 8) if stride1.do == 1 else 1, next_power_of_2(E)))"
+    ),
+    "estimate.part15": (
+        "max(min(estimate.part14, tile.t * tile.h * next_power_of_2(E) // (config.warps * gpu.warp_size)), 1)"
+    ),
+    "estimate.part16": ESTIMATE_PART17,
+    "estimate.part17": ESTIMATE_PART14,
+    "estimate.part18": ESTIMATE_PART16,
+    "estimate.part19": ESTIMATE_PART18,
+    "estimate.part20": (
+        "cdiv(cdiv(max(E, 1), estimate.part17) * estimate.part17, estimate.part18) * estimate.part16 * estimate.part19"
+    ),
+    "estimate.part21": ESTIMATE_PART20,
+    "estimate.part22": (
+        f"max(min(min(estimate.part12 if {GCD_3} < 16 else {GCD_3}, 16, 8) if stride3.saved_mixed == 1"
+        " else 1, tile.t), min(min(estimate.part12 if estimate.part21 < 16 else estimate.part21, 16, 8)"
+        " if stride2.saved_mixed == 1 else 1, tile.h),"
+        f" min(min(estimate.part12 if {GCD_2} < 16 else {GCD_2}, 16, 8) if stride1.saved_mixed == 1"
+        " else 1, next_power_of_2(E)))"
+    ),
+    "estimate.part23": "gcd(16, stride2.saved_lse, G * R)",
+    "estimate.part24": f"max({MIN_14}, min({MIN_9} if stride1.saved_lse == 1 else 1, tile.h))",
+    "estimate.part26": f"max({MIN_15}, {MIN_4})",
+    "estimate.part27": (
+        f"16.0 + (0.0 + {PART} + ((1.0 if estimate.part10 > 1 else fitted.nest_scalar_registers) *"
+        " float(estimate.part16) if given.sink else 0.0) + 0.0 + fitted.nest_registers *"
+        " float(max(1, estimate.part16))) + (0.0 + (0.5 if estimate.part14 > 1 else fitted.nest_scalar_registers) *"
+        " float(estimate.part20) + (0.5 if estimate.part22 > 1 else fitted.nest_scalar_registers) *"
+        f" float(estimate.part20) + {PART_2} * float(estimate.part16 * estimate.part19) + {PART_3} *"
+        " float(estimate.part16 * estimate.part19) + 0.0 + fitted.nest_registers *"
+        " float(max(estimate.part20, estimate.part16 * estimate.part19)))"
+    ),
+    "estimate.part29": (
+        f"(0.0 + estimate.part5 * (0.0 + estimate.part8 * {PART_4} * 1.0 / 1.0 + estimate.part8 * {PART_5} * 1.0 / 1.0"
+        f" + estimate.part9 * {PART_7} * 1.0 / 1.0 + estimate.part9 * {PART_10} * 1.0 / 1.0 + estimate.part9 *"
+        f" {PART_11}) + 1.0 * (0.0 + {PART_30} * {PART_6} / 1.0 + {PART_8} * {PART_31} / 1.0) +"
+        " fitted.nest_spill_bytes * ((estimate.part27 - estimate.part28) * float(config.warps * gpu.warp_size) *"
+        " float(max(cdiv(cdiv(estimate.part4, tile.t), split.t), 1)))) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part30": "float(cdiv(estimate.part3, gpu.sms)) * estimate.part29 / rate.clock",
+    "estimate.part32": "fitted.nest_conversion + fitted.nest_converted * float(estimate.part16 * estimate.part19)",
+    "estimate.part34": f"max({MIN_16}, {MIN_6})",
+    "estimate.part36": "config.stages if estimate.part15 > 1 else 1",
+    "estimate.part37": (
+        "fitted.nest_prologue + (0.0 + estimate.part5 *"
+        f" (fitted.nest_issue * float(estimate.part16 * estimate.part19 * {PART_12} + estimate.part20 * 5) +"
+        " (0.0 + fitted.nest_access * float(cdiv(estimate.part20, estimate.part14)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part20, estimate.part22)) +"
+        f" (0.0 if min(estimate.part22, {CDIV_2}) == estimate.part15"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part20))) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part16 * estimate.part19, estimate.part24)) +"
+        " (0.0 if min(estimate.part24, estimate.part31) == 0 else estimate.part32)) / 1.0 +"
+        f" (fitted.nest_access * float(cdiv(estimate.part16 * estimate.part19, estimate.part26)) + {PART_14}) / 1.0 +"
+        f" (fitted.nest_access * float(cdiv(estimate.part16 * estimate.part19, estimate.part34)) + {PART_15}) / 1.0) +"
+        " (0.0 + float(estimate.part16 * estimate.part19) *"
+        " (fitted.nest_shuffle * log2(float(estimate.part35)) +"
+        " (fitted.nest_across_warps if estimate.part18 > estimate.part35 else 0.0)) * 1.0) +"
+        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 4.0 if estimate.part36 > 1 else 0.0))) + 1.0 *"
+        " (fitted.nest_issue * float(2 + estimate.part16) +"
+        f" (0.0 + {PART_13} + ((fitted.nest_access * float(cdiv(estimate.part16, estimate.part10)) +"
+        " (0.0 if min(estimate.part10, cdiv(tile.h, config.warps * gpu.warp_size)) == 0"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part16))) / 1.0 if given.sink"
+        " else 0.0)) + 0.0 + 0.0))"
+    ),
+    "estimate.part39": (
+        "max(float(cdiv(estimate.part3, gpu.sms)) /"
+        f" max(min(min({MIN_7} / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
+        " max(max(float(estimate.part36 - 1) *"
+        " (0.0 + estimate.part8 + estimate.part8 + estimate.part9 + estimate.part9), 0.0 *"
+        f" ((4.0 if given.v_scale else 0.0) + {PART_16})), 1.0)), 32.0), 1.0), 1.0 + log(float(max(B, 1))) / 2.0)"
+    ),
+    "estimate.part40": (
+        "0.0 + estimate.part5 * (2.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part36 - 1)))) + 1.0 *"
+        f" {PART_17}"
+    ),
+    "estimate.part41": ESTIMATE_PART43,
+}
+MAX_4 = "max((1 if next_power_of_2(E) >= 8192 else 2) * gpu.sms // max(cdiv(G * R, tile.h) * (B + 1), 1), 1)"
+STAGES_KNOB = runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 4096 else 1")
+CDIV_6 = "cdiv(cdiv(cdiv(N, max(B + 1 - 1, 1)), tile.t), split.t)"
+ROW = runtime.Variant(
+    name="row",
+    digest="050460a66ab9",
+    preferred="False",
+    knobs=(
+        runtime.Knob(
+            "tile.h",
+            TILE_H_VALUES,
+            "fit(G * R, 2 * gpu.tile // next_power_of_2(E))",
+            alternatives=(
+                "fit(G * R, min(2 * gpu.tile // next_power_of_2(E), gpu.tile // 2 // next_power_of_2(E)))",
+                "fit(G * R, 2 * gpu.tile // next_power_of_2(E) // 16)",
+            ),
+        ),
+        runtime.Knob(
+            "tile.t",
+            TILE_H_VALUES,
+            "fit(cdiv(N, max(B + 1 - 1, 1)), 2 * gpu.tile // (tile.h * next_power_of_2(E)))",
+            alternatives=(
+                (
+                    "fit(cdiv(N, max(B + 1 - 1, 1)), min(2 * gpu.tile // (tile.h * next_power_of_2(E)), gpu.tile // 2"
+                    " // (tile.h * next_power_of_2(E))))"
+                ),
+                "fit(cdiv(N, max(B + 1 - 1, 1)), 4 * (2 * gpu.tile // (tile.h * next_power_of_2(E))))",
+            ),
+        ),
+        runtime.Knob(
+            "split.t",
+            (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
+            f"fit(cdiv(N, tile.t), {MAX_4})",
+            alternatives=(
+                f"fit(cdiv(N, tile.t), 4 * {MAX_4})",
+            ),
+        ),
+        WARPS_KNOB,
+        STAGES_KNOB,
+        CACHE_KNOB,
+        runtime.Knob(
+            "overlap",
+            ("none", "late", "early", "prefetch"),
+            (
+                f"('late' if (cdiv(G * R, tile.h) * (B + 1) * split.t * tile.t * tile.h * {CDIV_3} * {PART_18} > 16384"
+                f" * gpu.sms or {CDIV_6} > 2) and cdiv(G * R, tile.h) * (B + 1) * split.t * tile.t * tile.h * {CDIV_3}"
+                f" * {PART_18} <= 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none'"
+            ),
+        ),
+    ),
+    estimate=(
+        f"0.0 + ({PART_19} / rate.clock + overlapped(fitted.nest_dram * {PART_34} / rate.memory, estimate.part30,"
+        " estimate.part38, (estimate.part39 * (estimate.part40 * fitted.nest_memory_latency +"
+        " (0.0 + estimate.part5 * (0.0 + log2(float(estimate.part18)) * 1.0) + 0.0) * fitted.nest_shuffle_latency +"
+        f" estimate.part37 * {MAX} + estimate.part29) + max(estimate.part39 * estimate.part40 - 1.0, 0.0) *"
+        " fitted.nest_queueing) / rate.clock, estimate.part41) + fitted.nest_not_overlapped *"
+        " (estimate.part30 + estimate.part38 + estimate.part41))"
+    ),
+    terms=(
+        *SHARED_TERMS.items(), *SHARED_TERMS_3.items(), *SHARED_TERMS_5.items(), *SHARED_TERMS_7.items(),
+        *SHARED_TERMS_9.items(), *ROW_TERMS.items(),
+    ),
+    legal=LEGAL,
+    sensible=(
+        "tile.h <= next_power_of_2(G * R)",
+        "tile.t <= next_power_of_2(N)",
+        SENSIBLE,
+        "split.t <= next_power_of_2(cdiv(N, tile.t))",
+        SENSIBLE_2,
+        SENSIBLE_3,
+    ),
+    launches=(
+        runtime.Launch(
+            "paged_attention_backward_delta_row",
+            programs=ESTIMATE_PART3,
+            checkers=CHECKERS,
+            warps="config.warps",
+            pdl=PDL,
+            tensors=TENSORS,
+            scalars=(),
+            values=(
+                "tiles(split.t, 1)", "tiles(B + 1, 1)", "G", "R", "E", CHECKERS, "B + 1", "N", "B", "split.t",
+                "dtype(call.int)", "config.overlap", "2 * config.warps * gpu.warp_size", "tile.h", "next_power_of_2(E)",
+                VALUE, f"divides({CDIV_3} * {PART_18}, E)", f"{CDIV_3} * {PART_18} - {PART_18}",
+                f"{CDIV_3} * {PART_18}", "tile.t", "config.stages", VALUE_3, "given.v_scale", "given.sink", VALUE_2,
+            ),
+            options=OPTIONS,
+        ),
+    ),
+)
+LOOPED_TERMS = {
+    "estimate.part5": "cdiv(cdiv(estimate.part4, tile.t), split.t) * cdiv(E, tile.e)",
+    "estimate.part7": ESTIMATE_PART6,
+    "estimate.part8": ESTIMATE_PART9,
+    "estimate.part9": "1.0 * estimate.part6 * estimate.part7 * estimate.part8 * 2.0",
+    "estimate.part10": ESTIMATE_PART5_2,
+    "estimate.part11": "1.0 * estimate.part7 * estimate.part8 * 4.0",
+    "estimate.part13": ESTIMATE_PART10,
+    "estimate.part14": (
+        "max(0 if stride1.do == 1 and stride1.saved_mixed == 1 and E > 0 and E % 2 == 1 else estimate.part13"
+        " if estimate.part13 < 16 else 1, 1)"
+    ),
+    "estimate.part17": "max(min(estimate.part16, tile.t * tile.h * tile.e // (config.warps * gpu.warp_size)), 1)",
+    "estimate.part18": f"cdiv(tile.h, min(tile.h, {CDIV_5}))",
+    "estimate.part20": (
+        "cdiv(tile.t, min(tile.t, cdiv(config.warps * gpu.warp_size * estimate.part17, tile.h * tile.e)))"
+    ),
+    "estimate.part21": "cdiv(tile.e, estimate.part19) * estimate.part18 * estimate.part20",
+    "estimate.part22": ESTIMATE_PART20,
+    "estimate.part23": (
+        f"max({MIN_12}, min(min(estimate.part14 if estimate.part22 < 16 else estimate.part22, 16, 8)"
+        f" if stride2.saved_mixed == 1 else 1, tile.h), {MIN_13})"
+    ),
+    "estimate.part24": "gcd(16, stride2.saved_lse, G * R)",
+    "estimate.part25": (
+        f"max({MIN_14}, min(min(1 if estimate.part24 < 16 else estimate.part24, 16, 4) if stride1.saved_lse == 1"
+        " else 1, tile.h))"
+    ),
+    "estimate.part26": "gcd(16, stride2.dkept, G * R)",
+    "estimate.part27": (
+        f"max({MIN_15}, min(min(1 if estimate.part26 < 16 else estimate.part26, 16, 4) if stride1.dkept == 1"
+        " else 1, tile.h))"
+    ),
+    "estimate.part28": (
+        f"16.0 + {PART_28} + max(0.0 + {PART_29} * float(estimate.part21) +"
+        " (0.5 if estimate.part23 > 1 else fitted.nest_scalar_registers) * float(estimate.part21) +"
+        " float(estimate.part21) + fitted.nest_registers * float(estimate.part21), 0.0 +"
+        " (1.0 if estimate.part25 > 1 else fitted.nest_scalar_registers) * float(estimate.part18 * estimate.part20) +"
+        " (1.0 if estimate.part27 > 1 else fitted.nest_scalar_registers) * float(estimate.part18 * estimate.part20) +"
+        " 0.0 + fitted.nest_registers * float(estimate.part18 * estimate.part20))"
+    ),
+    "estimate.part29": "min(min(estimate.part28, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+    "estimate.part30": (
+        "(0.0 + float(estimate.part5) * (0.0 + estimate.part9 *"
+        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part8 if stride3.do == 1 else 1.0), estimate.part7"
+        " * (estimate.part8 if estimate.part7 >= float(stride3.do) else 1.0) if stride2.do == 1 else 1.0),"
+        " estimate.part6 * (estimate.part7 if estimate.part6 >= float(stride2.do) else 1.0) if stride1.do == 1"
+        " else 1.0) * 2.0)) * 1.0 / 1.0 + estimate.part9 *"
+        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part8 if stride3.saved_mixed == 1 else 1.0),"
+        " estimate.part7 * (estimate.part8 if estimate.part7 >= float(stride3.saved_mixed) else 1.0)"
+        " if stride2.saved_mixed == 1 else 1.0), estimate.part6 *"
+        " (estimate.part7 if estimate.part6 >= float(stride2.saved_mixed) else 1.0) if stride1.saved_mixed == 1"
+        " else 1.0) * 2.0)) * 1.0 / 1.0) + estimate.part10 *"
+        " (0.0 + estimate.part11 * (1.0 + fitted.nest_load_run /"
+        " (max(max(1.0, estimate.part8 if stride2.saved_lse == 1 else 1.0), estimate.part7 *"
+        " (estimate.part8 if estimate.part7 >= float(stride2.saved_lse) else 1.0) if stride1.saved_lse == 1 else 1.0)"
+        " * 4.0)) * 1.0 / 1.0 + estimate.part11 *"
+        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part8 if stride2.dkept == 1 else 1.0), estimate.part7"
+        " * (estimate.part8 if estimate.part7 >= float(stride2.dkept) else 1.0) if stride1.dkept == 1 else 1.0) *"
+        " 4.0)) * 1.0 / 1.0 + estimate.part11 *"
+        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part8 if stride2.delta == 1 else 1.0), estimate.part7"
+        " * (estimate.part8 if estimate.part7 >= float(stride2.delta) else 1.0) if stride1.delta == 1 else 1.0) *"
+        f" 4.0))) + 1.0 * (0.0 + {PART_30} * {PART_6} / 1.0 +"
+        " (1.0 * estimate.part7 * 4.0 * (1.0 + fitted.nest_load_run /"
+        f" (max(1.0, estimate.part7 if stride1.sink == 1 else 1.0) * 4.0)) if given.sink else 0.0) * {PART_31} / 1.0)"
+        " + fitted.nest_spill_bytes * ((estimate.part28 - estimate.part29) * float(config.warps * gpu.warp_size) *"
+        " float(max(estimate.part5, cdiv(cdiv(estimate.part4, tile.t), split.t), 1)))) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part31": "float(cdiv(estimate.part3, gpu.sms)) * estimate.part30 / rate.clock",
+    "estimate.part32": "config.stages if estimate.part17 > 1 else 1",
+    "estimate.part33": ESTIMATE_PART31,
+    "estimate.part34": "fitted.nest_conversion + fitted.nest_converted * float(estimate.part18 * estimate.part20)",
+    "estimate.part35": "gcd(16, stride2.delta, G * R)",
+    "estimate.part36": (
+        f"max({MIN_16}, min(min(1 if estimate.part35 < 16 else estimate.part35, 16, 4) if stride1.delta == 1"
+        " else 1, tile.h))"
+    ),
+    "estimate.part37": (
+        "fitted.nest_prologue + (0.0 + float(estimate.part5) *"
+        " (fitted.nest_issue * float(estimate.part21 * 5) +"
+        " (0.0 + fitted.nest_access * float(cdiv(estimate.part21, estimate.part16)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part21, estimate.part23)) +"
+        f" (0.0 if min(estimate.part23, {CDIV_4}) == estimate.part17"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part21))) / 1.0) + 0.0 +"
+        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part32 > 1 else 0.0))) + estimate.part10 *"
+        f" (fitted.nest_issue * float(estimate.part18 * estimate.part20 * {PART_12}) +"
+        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part18 * estimate.part20, estimate.part25)) +"
+        " (0.0 if min(estimate.part25, estimate.part33) == 0 else estimate.part34)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part18 * estimate.part20, estimate.part27)) +"
+        " (0.0 if min(estimate.part27, estimate.part33) == 0 else estimate.part34)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part18 * estimate.part20, estimate.part36)) +"
+        " (0.0 if min(estimate.part36, estimate.part33) == 0 else estimate.part34)) / 1.0) +"
+        f" (0.0 + float(estimate.part18 * estimate.part20) * {PART_32} * 1.0) + (fitted.nest_step / 1.0 + 0.0)) + 1.0"
+        f" * (fitted.nest_issue * float(2 + estimate.part18) + {PART_33} + 0.0 + 0.0))"
+    ),
+    "estimate.part39": (
+        "max(float(cdiv(estimate.part3, gpu.sms)) /"
+        " max(min(min(min(rate.registers / estimate.part29, rate.threads) / float(config.warps * gpu.warp_size),"
+        " float(gpu.shared_bytes) / max(max(max(float(estimate.part32 - 1) * (0.0 + estimate.part9 + estimate.part9),"
+        " 0.0 * (0.0 + estimate.part11 + estimate.part11)), 0.0 *"
+        " ((4.0 if given.v_scale else 0.0) + (1.0 * estimate.part7 * 4.0 if given.sink else 0.0))), 1.0)), 32.0),"
+        " 1.0), max(1.0 + log(float(max(B, 1))) / 2.0, 1.0))"
+    ),
+    "estimate.part40": "1.0 * (1.0 + fitted.nest_pipelined * 0.0)",
+    "estimate.part41": (
+        "0.0 + float(estimate.part5) * (2.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part32 - 1)))) +"
+        " estimate.part10 * (2.0 / estimate.part40) + 1.0 * (1.0 / estimate.part40)"
+    ),
+    "estimate.part42": ESTIMATE_PART43,
+}
+MAX_5 = "max(4 * gpu.sms // max(cdiv(G * R, tile.h) * (B + 1), 1), 1)"
+LOOPED = runtime.Variant(
+    name="looped",
+    digest="a2e1400c9bfa",
+    preferred="False",
+    knobs=(
+        TILE_E_KNOB,
+        runtime.Knob(
+            "tile.h",
+            TILE_H_VALUES,
+            "fit(G * R, 2 * gpu.tile // tile.e)",
+            alternatives=(
+                "fit(G * R, min(2 * gpu.tile // tile.e, gpu.tile // 2 // tile.e))",
+                "fit(G * R, 2 * gpu.tile // tile.e // 16)",
+            ),
+        ),
+        runtime.Knob(
+            "tile.t",
+            TILE_H_VALUES,
+            "fit(cdiv(N, max(B + 1 - 1, 1)), 2 * gpu.tile // (tile.h * tile.e))",
+            alternatives=(
+                (
+                    "fit(cdiv(N, max(B + 1 - 1, 1)), min(2 * gpu.tile // (tile.h * tile.e), gpu.tile // 2 //"
+                    " (tile.h * tile.e)))"
+                ),
+                "fit(cdiv(N, max(B + 1 - 1, 1)), 4 * (2 * gpu.tile // (tile.h * tile.e)))",
+            ),
+        ),
+        runtime.Knob(
+            "split.t",
+            (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
+            f"fit(cdiv(N, tile.t), {MAX_5})",
+            alternatives=(
+                f"fit(cdiv(N, tile.t), 4 * {MAX_5})",
+            ),
+        ),
+        WARPS_KNOB,
+        STAGES_KNOB,
+        CACHE_KNOB,
+        runtime.Knob(
+            "overlap",
+            ("none", "late", "early", "prefetch"),
+            (
+                "('late' if (cdiv(G * R, tile.h) * (B + 1) * split.t * tile.t * tile.h * tile.e > 16384 * gpu.sms"
+                f" or {CDIV_6} > 2) and cdiv(G * R, tile.h) * (B + 1) * split.t * tile.t * tile.h * tile.e <= 32768 *"
+                " gpu.sms else 'prefetch') if gpu.pdl else 'none'"
+            ),
+        ),
+    ),
+    estimate=(
+        f"0.0 + ({PART_19} / rate.clock + overlapped(fitted.nest_dram * {PART_34} / rate.memory, estimate.part31,"
+        " estimate.part38, (estimate.part39 * (estimate.part41 * fitted.nest_memory_latency +"
+        " (0.0 + estimate.part10 * (0.0 + log2(float(estimate.part19)) * 1.0) + 0.0) * fitted.nest_shuffle_latency +"
+        f" estimate.part37 * {MAX} + estimate.part30) + max(estimate.part39 * estimate.part41 - 1.0, 0.0) *"
+        " fitted.nest_queueing) / rate.clock, estimate.part42) + fitted.nest_not_overlapped *"
+        " (estimate.part31 + estimate.part38 + estimate.part42))"
+    ),
+    terms=(
+        *SHARED_TERMS_3.items(), *SHARED_TERMS_4.items(), *SHARED_TERMS_5.items(), *SHARED_TERMS_7.items(),
+        *SHARED_TERMS_8.items(), *SHARED_TERMS_9.items(), *LOOPED_TERMS.items(),
+    ),
+    legal=LEGAL,
+    sensible=(
+        "tile.e <= next_power_of_2(E)",
+        "tile.h <= next_power_of_2(G * R)",
+        "tile.t <= next_power_of_2(N)",
+        SENSIBLE_4,
+        "split.t <= next_power_of_2(cdiv(N, tile.t))",
+        SENSIBLE_2,
+        SENSIBLE_3,
+    ),
+    launches=(
+        runtime.Launch(
+            "paged_attention_backward_delta_looped",
+            programs=ESTIMATE_PART3,
+            checkers=CHECKERS,
+            warps="config.warps",
+            pdl=PDL,
+            tensors=TENSORS,
+            scalars=(),
+            values=(
+                "tiles(split.t, 1)", "tiles(B + 1, 1)", "G", "R", "E", CHECKERS, "B + 1", "N", "B", "split.t",
+                "dtype(call.int)", "config.overlap", "2 * config.warps * gpu.warp_size", "tile.h", "tile.t",
+                "config.stages", VALUE_3, "given.v_scale", "given.sink", VALUE_2, "tile.e", VALUE, "divides(tile.e, E)",
+            ),
+            options=OPTIONS,
+        ),
+    ),
+)
 DESCRIPTION = runtime.Description(
     name="paged_attention_backward_delta",
     digest="d48e52064fe6",
@@ -39,2096 +1317,5 @@ DESCRIPTION = runtime.Description(
             "abs(B + 1)",
         ),
     ),
-    variants=(
-        runtime.Variant(
-            name="tokens_row",
-            digest="757d4069e697",
-            preferred="next_power_of_2(E) <= 16384",
-            knobs=(
-                runtime.Knob(
-                    "tile.h",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(G * R, min(gpu.tile, max(512, N * G * R * E // (2 * gpu.sms))) // next_power_of_2(E))",
-                    alternatives=(
-                        (
-                            "fit(G * R, min(min(gpu.tile, max(512, N * G * R * E // (2 * gpu.sms))) //"
-                            " next_power_of_2(E), gpu.tile // 2 // next_power_of_2(E)))"
-                        ),
-                        (
-                            "fit(G * R, min(gpu.tile, max(512, N * G * R * E // (2 * gpu.sms))) // next_power_of_2(E)"
-                            " // 16)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.t",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(N, min(gpu.tile, max(512, N * G * R * E // (2 * gpu.sms))) // (tile.h * next_power_of_2(E)))",
-                    alternatives=(
-                        (
-                            "fit(N, min(min(gpu.tile, max(512, N * G * R * E // (2 * gpu.sms))) //"
-                            " (tile.h * next_power_of_2(E)), gpu.tile // 2 // (tile.h * next_power_of_2(E))))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "warps",
-                    (1, 2, 4, 8, 16, 32),
-                    "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))",
-                    alternatives=(
-                        "fit(32, launch.elements // 1024)",
-                        (
-                            "fit(32, launch.elements // 2048) if launch.elements >= 8192"
-                            " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "cache",
-                    ("default", "stream", "bypass"),
-                    "'stream' if 0.0 + float(min(G * R * N, N * G * R) * 4) <= rate.l2_bytes else 'default'",
-                ),
-                runtime.Knob(
-                    "overlap",
-                    ("none", "late", "early", "prefetch"),
-                    (
-                        "('late' if cdiv(N, tile.t) * cdiv(G * R, tile.h) * tile.t * tile.h *"
-                        " cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
-                        " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
-                        " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
-                        " if next_power_of_2(E) >= 128 else next_power_of_2(E)) > 16384 * gpu.sms"
-                        " and cdiv(N, tile.t) * cdiv(G * R, tile.h) * tile.t * tile.h *"
-                        " cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
-                        " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
-                        " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
-                        " if next_power_of_2(E) >= 128 else next_power_of_2(E)) <= 32768 * gpu.sms else 'prefetch')"
-                        " if gpu.pdl else 'none'"
-                    ),
-                ),
-            ),
-            estimate=(
-                "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part0 + estimate.part1 + estimate.part1 +"
-                " (float(4) if given.v_scale else 0.0) + estimate.part2 + (estimate.part3 if given.sink else 0.0) +"
-                " estimate.part2 + (0.0 + estimate.part2)) / rate.memory, estimate.part30, estimate.part37,"
-                " (estimate.part38 * (estimate.part39 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part16)) * 1.0)) * fitted.nest_shuffle_latency +"
-                " estimate.part36 * max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part29)"
-                " + max(estimate.part38 * estimate.part39 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part40) + fitted.nest_not_overlapped *"
-                " (estimate.part30 + estimate.part37 + estimate.part40))"
-            ),
-            terms=(
-                ("launch.elements", "tile.t * tile.h * next_power_of_2(E)"),
-                ("estimate.part0", "float(min(1, B + 1) * 4)"),
-                ("estimate.part1", "float(min(G * R * N * E, N * G * R * E) * 2)"),
-                ("estimate.part2", "float(min(G * R * N, N * G * R) * 4)"),
-                ("estimate.part3", "float(G * R * 4)"),
-                ("estimate.part4", "tiles(N, tile.t) * tiles(G * R, tile.h)"),
-                ("estimate.part5", "4.0 * (1.0 + fitted.nest_load_run / 4.0)"),
-                ("estimate.part6", "float(max(G * R, 1)) / float(cdiv(max(G * R, 1), tile.h))"),
-                ("estimate.part7", "float(max(N, 1)) / float(cdiv(max(N, 1), tile.t))"),
-                ("estimate.part8", "1.0 * float(max(E, 1)) * estimate.part6 * estimate.part7 * 2.0"),
-                ("estimate.part9", "1.0 * estimate.part6 * estimate.part7 * 4.0"),
-                ("estimate.part10", "gcd(16, E, stride3.do, stride2.do, stride3.saved_mixed, stride2.saved_mixed)"),
-                (
-                    "estimate.part11",
-                    (
-                        "max(0 if stride1.do == 1 and stride1.saved_mixed == 1 and E > 0 and E % 2 == 1"
-                        " else estimate.part10 if estimate.part10 < 16 else 1, 1)"
-                    ),
-                ),
-                ("estimate.part12", "gcd(16, stride3.do, stride1.do, G * R)"),
-                (
-                    "estimate.part13",
-                    (
-                        "max(min(min(estimate.part11 if gcd(16, stride2.do, stride1.do, N) < 16"
-                        " else gcd(16, stride2.do, stride1.do, N), 16, 8) if stride3.do == 1 else 1, tile.t),"
-                        " min(min(estimate.part11 if estimate.part12 < 16 else estimate.part12, 16, 8)"
-                        " if stride2.do == 1 else 1, tile.h),"
-                        " min(min(estimate.part11 if gcd(16, stride3.do, stride2.do, E) < 16"
-                        " else gcd(16, stride3.do, stride2.do, E), 16, 8) if stride1.do == 1"
-                        " else 1, next_power_of_2(E)))"
-                    ),
-                ),
-                (
-                    "estimate.part14",
-                    (
-                        "cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
-                        " if next_power_of_2(E) >= 128 else next_power_of_2(E)"
-                    ),
-                ),
-                (
-                    "estimate.part15",
-                    (
-                        "max(min(estimate.part13, tile.t * tile.h * next_power_of_2(E) //"
-                        " (config.warps * gpu.warp_size)), 1)"
-                    ),
-                ),
-                ("estimate.part16", "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(E), estimate.part15))"),
-                (
-                    "estimate.part17",
-                    (
-                        "cdiv(tile.h, min(tile.h, cdiv(config.warps * gpu.warp_size * estimate.part15,"
-                        " next_power_of_2(E))))"
-                    ),
-                ),
-                (
-                    "estimate.part18",
-                    (
-                        "cdiv(tile.t, min(tile.t, cdiv(config.warps * gpu.warp_size * estimate.part15, tile.h *"
-                        " next_power_of_2(E))))"
-                    ),
-                ),
-                (
-                    "estimate.part19",
-                    (
-                        "cdiv(cdiv(max(E, 1), estimate.part14) * estimate.part14, estimate.part16) * estimate.part17 *"
-                        " estimate.part18"
-                    ),
-                ),
-                ("estimate.part20", "gcd(16, stride3.saved_mixed, stride1.saved_mixed, G * R)"),
-                (
-                    "estimate.part21",
-                    (
-                        "max(min(min(estimate.part11 if gcd(16, stride2.saved_mixed, stride1.saved_mixed, N) < 16"
-                        " else gcd(16, stride2.saved_mixed, stride1.saved_mixed, N), 16, 8)"
-                        " if stride3.saved_mixed == 1 else 1, tile.t),"
-                        " min(min(estimate.part11 if estimate.part20 < 16 else estimate.part20, 16, 8)"
-                        " if stride2.saved_mixed == 1 else 1, tile.h),"
-                        " min(min(estimate.part11 if gcd(16, stride3.saved_mixed, stride2.saved_mixed, E) < 16"
-                        " else gcd(16, stride3.saved_mixed, stride2.saved_mixed, E), 16, 8)"
-                        " if stride1.saved_mixed == 1 else 1, next_power_of_2(E)))"
-                    ),
-                ),
-                ("estimate.part22", "gcd(16, stride2.saved_lse, G * R)"),
-                (
-                    "estimate.part23",
-                    (
-                        "max(min(min(1 if gcd(16, stride1.saved_lse, N) < 16"
-                        " else gcd(16, stride1.saved_lse, N), 16, 4) if stride2.saved_lse == 1 else 1, tile.t),"
-                        " min(min(1 if estimate.part22 < 16 else estimate.part22, 16, 4)"
-                        " if stride1.saved_lse == 1 else 1, tile.h))"
-                    ),
-                ),
-                (
-                    "estimate.part24",
-                    "min(min(1 if gcd(16, G * R) < 16 else gcd(16, G * R), 16, 4) if stride1.sink == 1 else 1, tile.h)",
-                ),
-                ("estimate.part25", "gcd(16, stride2.dkept, G * R)"),
-                (
-                    "estimate.part26",
-                    (
-                        "max(min(min(1 if gcd(16, stride1.dkept, N) < 16 else gcd(16, stride1.dkept, N), 16, 4)"
-                        " if stride2.dkept == 1 else 1, tile.t),"
-                        " min(min(1 if estimate.part25 < 16 else estimate.part25, 16, 4) if stride1.dkept == 1"
-                        " else 1, tile.h))"
-                    ),
-                ),
-                (
-                    "estimate.part27",
-                    (
-                        "16.0 + (0.0 + fitted.nest_scalar_registers * 1.0 +"
-                        " (0.5 if estimate.part13 > 1 else fitted.nest_scalar_registers) * float(estimate.part19) +"
-                        " (0.5 if estimate.part21 > 1 else fitted.nest_scalar_registers) * float(estimate.part19) +"
-                        " (fitted.nest_scalar_registers * 1.0 if given.v_scale else 0.0) +"
-                        " (1.0 if estimate.part23 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part17 * estimate.part18) +"
-                        " ((1.0 if estimate.part24 > 1 else fitted.nest_scalar_registers) * float(estimate.part17)"
-                        " if given.sink else 0.0) + (1.0 if estimate.part26 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part17 * estimate.part18) + 0.0 + fitted.nest_registers *"
-                        " float(max(1, estimate.part19, estimate.part17 * estimate.part18, estimate.part17))) + 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part28",
-                    "min(min(estimate.part27, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part29",
-                    (
-                        "(0.0 + 1.0 * (0.0 + estimate.part5 *"
-                        " (fitted.nest_l1_hit if estimate.part0 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
-                        " estimate.part8 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(max(1.0, estimate.part7 if stride3.do == 1 else 1.0), estimate.part6 *"
-                        " (estimate.part7 if estimate.part6 >= float(stride3.do) else 1.0) if stride2.do == 1"
-                        " else 1.0), float(max(E, 1)) * (estimate.part6 if float(max(E, 1)) >= float(stride2.do)"
-                        " else 1.0) if stride1.do == 1 else 1.0) * 2.0)) * 1.0 / 1.0 + estimate.part8 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part7"
-                        " if stride3.saved_mixed == 1 else 1.0), estimate.part6 *"
-                        " (estimate.part7 if estimate.part6 >= float(stride3.saved_mixed) else 1.0)"
-                        " if stride2.saved_mixed == 1 else 1.0), float(max(E, 1)) *"
-                        " (estimate.part6 if float(max(E, 1)) >= float(stride2.saved_mixed) else 1.0)"
-                        " if stride1.saved_mixed == 1 else 1.0) * 2.0)) * 1.0 / 1.0 +"
-                        " (estimate.part5 if given.v_scale else 0.0) *"
-                        " (fitted.nest_l1_hit if float(4) <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
-                        " estimate.part9 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part7 if stride2.saved_lse == 1 else 1.0), estimate.part6 *"
-                        " (estimate.part7 if estimate.part6 >= float(stride2.saved_lse) else 1.0)"
-                        " if stride1.saved_lse == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
-                        " (1.0 * estimate.part6 * 4.0 * (1.0 + fitted.nest_load_run /"
-                        " (max(1.0, estimate.part6 if stride1.sink == 1 else 1.0) * 4.0)) if given.sink else 0.0) *"
-                        " (fitted.nest_l1_hit if estimate.part3 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
-                        " estimate.part9 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part7 if stride2.dkept == 1 else 1.0), estimate.part6 *"
-                        " (estimate.part7 if estimate.part6 >= float(stride2.dkept) else 1.0)"
-                        " if stride1.dkept == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part9 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part7 if stride2.delta == 1 else 1.0),"
-                        " estimate.part6 * (estimate.part7 if estimate.part6 >= float(stride2.delta) else 1.0)"
-                        " if stride1.delta == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part27 - estimate.part28) * float(config.warps * gpu.warp_size) * 1.0)) /"
-                        " fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part30", "float(cdiv(estimate.part4, gpu.sms)) * estimate.part29 / rate.clock"),
-                ("estimate.part31", "cdiv(tile.h * tile.t, config.warps * gpu.warp_size)"),
-                (
-                    "estimate.part32",
-                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part17 * estimate.part18)",
-                ),
-                ("estimate.part33", "gcd(16, stride2.delta, G * R)"),
-                (
-                    "estimate.part34",
-                    (
-                        "max(min(min(1 if gcd(16, stride1.delta, N) < 16 else gcd(16, stride1.delta, N), 16, 4)"
-                        " if stride2.delta == 1 else 1, tile.t),"
-                        " min(min(1 if estimate.part33 < 16 else estimate.part33, 16, 4) if stride1.delta == 1"
-                        " else 1, tile.h))"
-                    ),
-                ),
-                ("estimate.part35", "min(gpu.warp_size, cdiv(next_power_of_2(E), estimate.part15))"),
-                (
-                    "estimate.part36",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part17 + estimate.part18 + 2 + estimate.part17 *"
-                        " estimate.part18 * (8 + (20 if given.sink else 0) + (1 if E > 0 else 0) +"
-                        " (1 if E > 0 and given.sink else 0)) + estimate.part19 * 5) +"
-                        " (0.0 + fitted.nest_access * 1.0 / 1.0 + fitted.nest_access *"
-                        " float(cdiv(estimate.part19, estimate.part13)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part19, estimate.part21)) +"
-                        " (0.0 if min(estimate.part21, cdiv(next_power_of_2(E) * tile.h * tile.t, config.warps *"
-                        " gpu.warp_size)) == estimate.part15"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part19))) / 1.0 +"
-                        " (fitted.nest_access * 1.0 / 1.0 if given.v_scale else 0.0) +"
-                        " (fitted.nest_access * float(cdiv(estimate.part17 * estimate.part18, estimate.part23)) +"
-                        " (0.0 if min(estimate.part23, estimate.part31) == 0 else estimate.part32)) / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part17, estimate.part24)) +"
-                        " (0.0 if min(estimate.part24, cdiv(tile.h, config.warps * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part17))) / 1.0"
-                        " if given.sink else 0.0) + (fitted.nest_access *"
-                        " float(cdiv(estimate.part17 * estimate.part18, estimate.part26)) +"
-                        " (0.0 if min(estimate.part26, estimate.part31) == 0 else estimate.part32)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part17 * estimate.part18, estimate.part34)) +"
-                        " (0.0 if min(estimate.part34, estimate.part31) == 0 else estimate.part32)) / 1.0) +"
-                        " (0.0 + float(estimate.part17 * estimate.part18) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part35)) +"
-                        " (fitted.nest_across_warps if estimate.part16 > estimate.part35 else 0.0)) * 1.0) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part37",
-                    (
-                        "float(cdiv(estimate.part4, gpu.sms) * config.warps * gpu.warp_size) * estimate.part36 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part38",
-                    (
-                        "max(float(cdiv(estimate.part4, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part28, rate.threads) /"
-                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (4.0 + estimate.part8 + estimate.part8 + (4.0 if given.v_scale else 0.0) +"
-                        " estimate.part9 + (1.0 * estimate.part6 * 4.0 if given.sink else 0.0) + estimate.part9),"
-                        " 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part39", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part40", "float(estimate.part4) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.nest_warp_start", "4.06"),
-                ("fitted.nest_dram", "1.08"),
-                ("fitted.nest_memory_latency", "169.0"),
-                ("fitted.nest_shuffle_latency", "9.58"),
-                ("fitted.nest_instruction_latency", "2.87"),
-                ("fitted.nest_queueing", "126.0"),
-                ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.nest_load_run", "52.6"),
-                ("fitted.nest_scalar_registers", "1.6"),
-                ("fitted.nest_registers", "1.03"),
-                ("fitted.nest_l1_hit", "0.235"),
-                ("fitted.nest_store_run", "143.0"),
-                ("fitted.nest_spill_bytes", "5.32"),
-                ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_conversion", "8.58"),
-                ("fitted.nest_converted", "1.04"),
-                ("fitted.nest_prologue", "40.1"),
-                ("fitted.nest_issue", "0.414"),
-                ("fitted.nest_access", "7.56"),
-                ("fitted.nest_shuffle", "0.876"),
-                ("fitted.nest_across_warps", "25.9"),
-                ("fitted.nest_pipelined", "0.837"),
-                ("fitted.nest_dispatch", "1.96"),
-                ("invariance.batch", "N + P + S + B + W"),
-                ("invariance.is_requested", "False"),
-                ("invariance.columns", "G + R + D"),
-            ),
-            legal=(
-                "max(launch.elements, 1) <= 65536",
-                "config.warps * gpu.warp_size <= 1024",
-                "gpu.pdl or config.overlap == 'none'",
-            ),
-            sensible=(
-                "tile.h <= next_power_of_2(G * R)",
-                "tile.t <= next_power_of_2(N)",
-                "min(64, next_power_of_2(G * R) * next_power_of_2(N)) <= launch.elements",
-                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
-                "launch.elements <= 128 * config.warps * gpu.warp_size",
-            ),
-            launches=(
-                runtime.Launch(
-                    "paged_attention_backward_delta_tokens_row",
-                    programs="tiles(N, tile.t) * tiles(G * R, tile.h)",
-                    checkers="tiles(B + 1, 2 * config.warps * gpu.warp_size)",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("do", "saved_lse", "saved_mixed", "dkept", "cu_q", "v_scale", "sink", "delta"),
-                    scalars=(),
-                    values=(
-                        "tiles(G * R, tile.h)",
-                        "G",
-                        "R",
-                        "E",
-                        "tiles(B + 1, 2 * config.warps * gpu.warp_size)",
-                        "B + 1",
-                        "N",
-                        "B",
-                        "dtype(call.int)",
-                        "config.overlap",
-                        "2 * config.warps * gpu.warp_size",
-                        "tile.t",
-                        "tile.h",
-                        "next_power_of_2(E)",
-                        (
-                            "0 if stride1.do == 1 and stride1.saved_mixed == 1 and E > 0 and E % 2 == 1"
-                            " else gcd(16, E, stride3.do, stride2.do, stride3.saved_mixed, stride2.saved_mixed)"
-                            " if gcd(16, E, stride3.do, stride2.do, stride3.saved_mixed, stride2.saved_mixed) < 16"
-                            " else 1"
-                        ),
-                        (
-                            "divides(cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
-                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
-                            " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
-                            " if next_power_of_2(E) >= 128 else next_power_of_2(E)), E)"
-                        ),
-                        (
-                            "cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
-                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
-                            " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
-                            " if next_power_of_2(E) >= 128 else next_power_of_2(E)) -"
-                            " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
-                            " if next_power_of_2(E) >= 128 else next_power_of_2(E))"
-                        ),
-                        (
-                            "cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
-                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
-                            " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
-                            " if next_power_of_2(E) >= 128 else next_power_of_2(E))"
-                        ),
-                        "cdiv(next_power_of_2(E), 16)",
-                        "given.v_scale",
-                        "given.sink",
-                        "'' if config.cache == 'default' else 'evict_first'",
-                        "'evict_first' if config.cache == 'bypass' else ''",
-                    ),
-                    options=(
-                        ("debug", "True"),
-                        ("sanitize_overflow", "False"),
-                    ),
-                ),
-            ),
-        ),
-        runtime.Variant(
-            name="tokens",
-            digest="f0f0f3053cdc",
-            preferred="True",
-            knobs=(
-                runtime.Knob(
-                    "tile.e",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(E, 2 * gpu.tile)",
-                    alternatives=(
-                        "fit(E, 8192 if E > 8192 else 2 * gpu.tile)",
-                        (
-                            "fit(E, min(2 * gpu.tile, 64 if 8 * E >= 448 * cdiv(E, 64) else 32"
-                            " if 8 * E >= 224 * cdiv(E, 32) else 16)"
-                            " if 5 * E < 4 * fit(E, 2 * gpu.tile) * cdiv(E, fit(E, 2 * gpu.tile)) else 2 * gpu.tile)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.h",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(G * R, min(2 * gpu.tile // tile.e, G * R * N // (2 * gpu.sms)))",
-                    alternatives=(
-                        "fit(G * R, min(2 * gpu.tile // tile.e, gpu.tile // 2 // tile.e, G * R * N // (2 * gpu.sms)))",
-                        "fit(G * R, min(2 * gpu.tile // tile.e, G * R * N // (2 * gpu.sms)) // 16)",
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.t",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(N, min(2 * gpu.tile // (tile.h * tile.e), N * cdiv(G * R, tile.h) // (2 * gpu.sms)))",
-                    alternatives=(
-                        (
-                            "fit(N, min(2 * gpu.tile // (tile.h * tile.e), gpu.tile // 2 // (tile.h * tile.e), N *"
-                            " cdiv(G * R, tile.h) // (2 * gpu.sms)))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "warps",
-                    (1, 2, 4, 8, 16, 32),
-                    (
-                        "fit(32, launch.elements // 1024) if gpu.tile < launch.elements"
-                        " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
-                    ),
-                    alternatives=(
-                        "fit(32, launch.elements // 1024)",
-                    ),
-                ),
-                runtime.Knob(
-                    "stages",
-                    (1, 2, 3, 4),
-                    (
-                        "1 if (8 if gcd(16, E, stride3.do, stride2.do) < 8 and tile.e >= 512 and E > 0"
-                        " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
-                        " and stride3.do >= 0 and stride2.do >= 0 and stride1.saved_mixed == 1"
-                        " and aligned.saved_mixed > 0 and stride3.saved_mixed >= 0"
-                        " and stride3.saved_mixed % 8 == stride3.do % 8 and stride2.saved_mixed >= 0"
-                        " and stride2.saved_mixed % 8 == stride2.do % 8 else 1) > 1 else 3"
-                        " if launch.elements <= 4096 else 1"
-                    ),
-                ),
-                runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
-                runtime.Knob(
-                    "overlap",
-                    ("none", "late", "early", "prefetch"),
-                    (
-                        "('late' if (cdiv(N, tile.t) * cdiv(G * R, tile.h) * tile.t * tile.h * tile.e > 16384 *"
-                        " gpu.sms or cdiv(E + ((8 if gcd(16, E, stride3.do, stride2.do) < 8 and tile.e >= 512"
-                        " and E > 0 and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
-                        " and stride3.do >= 0 and stride2.do >= 0 and stride1.saved_mixed == 1"
-                        " and aligned.saved_mixed > 0 and stride3.saved_mixed >= 0"
-                        " and stride3.saved_mixed % 8 == stride3.do % 8 and stride2.saved_mixed >= 0"
-                        " and stride2.saved_mixed % 8 == stride2.do % 8 else 1) - 1), tile.e) > 2)"
-                        " and cdiv(N, tile.t) * cdiv(G * R, tile.h) * tile.t * tile.h * tile.e <= 32768 * gpu.sms"
-                        " else 'prefetch') if gpu.pdl else 'none'"
-                    ),
-                ),
-            ),
-            estimate=(
-                "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part0 + estimate.part0 + estimate.part1 +"
-                " (float(4) if given.v_scale else 0.0) + estimate.part2 + (estimate.part3 if given.sink else 0.0) +"
-                " estimate.part2 + (0.0 + estimate.part2)) / rate.memory, estimate.part32, estimate.part40,"
-                " (estimate.part41 * (estimate.part42 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part25)) * 1.0)) * fitted.nest_shuffle_latency +"
-                " estimate.part39 * max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part31)"
-                " + max(estimate.part41 * estimate.part42 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part43) + fitted.nest_not_overlapped *"
-                " (estimate.part32 + estimate.part40 + estimate.part43))"
-            ),
-            terms=(
-                ("launch.elements", "tile.t * tile.h * tile.e"),
-                ("estimate.part0", "float(min(G * R * N * E, N * G * R * E) * 2)"),
-                ("estimate.part1", "float(min(1, B + 1) * 4)"),
-                ("estimate.part2", "float(min(G * R * N, N * G * R) * 4)"),
-                ("estimate.part3", "float(G * R * 4)"),
-                ("estimate.part4", "tiles(N, tile.t) * tiles(G * R, tile.h)"),
-                (
-                    "estimate.part5",
-                    (
-                        "8 if gcd(16, E, stride3.do, stride2.do) < 8 and tile.e >= 512 and E > 0"
-                        " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
-                        " and stride3.do >= 0 and stride2.do >= 0 and stride1.saved_mixed == 1"
-                        " and aligned.saved_mixed > 0 and stride3.saved_mixed >= 0"
-                        " and stride3.saved_mixed % 8 == stride3.do % 8 and stride2.saved_mixed >= 0"
-                        " and stride2.saved_mixed % 8 == stride2.do % 8 else 1"
-                    ),
-                ),
-                ("estimate.part6", "cdiv(E + (estimate.part5 - 1), tile.e)"),
-                ("estimate.part7", "float(max(E, 1)) / float(cdiv(max(E, 1), tile.e))"),
-                ("estimate.part8", "float(max(G * R, 1)) / float(cdiv(max(G * R, 1), tile.h))"),
-                ("estimate.part9", "float(max(N, 1)) / float(cdiv(max(N, 1), tile.t))"),
-                ("estimate.part10", "1.0 * estimate.part7 * estimate.part8 * estimate.part9 * 2.0"),
-                ("estimate.part11", "4.0 * (1.0 + fitted.nest_load_run / 4.0)"),
-                ("estimate.part12", "1.0 * estimate.part8 * estimate.part9 * 4.0"),
-                ("estimate.part13", "gcd(16, stride2.saved_lse, G * R)"),
-                (
-                    "estimate.part14",
-                    (
-                        "max(min(min(1 if gcd(16, stride1.saved_lse, N) < 16"
-                        " else gcd(16, stride1.saved_lse, N), 16, 4) if stride2.saved_lse == 1 else 1, tile.t),"
-                        " min(min(1 if estimate.part13 < 16 else estimate.part13, 16, 4)"
-                        " if stride1.saved_lse == 1 else 1, tile.h))"
-                    ),
-                ),
-                ("estimate.part15", "gcd(16, E, stride3.do, stride2.do, stride3.saved_mixed, stride2.saved_mixed)"),
-                (
-                    "estimate.part16",
-                    (
-                        "max(1 if estimate.part5 > 1 else 0 if stride1.do == 1 and stride1.saved_mixed == 1"
-                        " and E > 0 and E % 2 == 1 else estimate.part15 if estimate.part15 < 16 else 1, 1)"
-                    ),
-                ),
-                ("estimate.part17", "gcd(16, stride3.do, stride1.do, G * R)"),
-                (
-                    "estimate.part18",
-                    (
-                        "max(min(min(estimate.part16 if gcd(16, stride2.do, stride1.do, N) < 16"
-                        " else gcd(16, stride2.do, stride1.do, N), 16, 8) if stride3.do == 1 else 1, tile.t),"
-                        " min(min(estimate.part16 if estimate.part17 < 16 else estimate.part17, 16, 8)"
-                        " if stride2.do == 1 else 1, tile.h),"
-                        " min(min(estimate.part16 if gcd(16, stride3.do, stride2.do, E) < 16"
-                        " else gcd(16, stride3.do, stride2.do, E), 16, 8) if stride1.do == 1 else 1, tile.e),"
-                        " min(estimate.part5, 8))"
-                    ),
-                ),
-                (
-                    "estimate.part19",
-                    "max(min(estimate.part18, tile.t * tile.h * tile.e // (config.warps * gpu.warp_size)), 1)",
-                ),
-                (
-                    "estimate.part20",
-                    "cdiv(tile.h, min(tile.h, cdiv(config.warps * gpu.warp_size * estimate.part19, tile.e)))",
-                ),
-                (
-                    "estimate.part21",
-                    "cdiv(tile.t, min(tile.t, cdiv(config.warps * gpu.warp_size * estimate.part19, tile.h * tile.e)))",
-                ),
-                (
-                    "estimate.part22",
-                    "min(min(1 if gcd(16, G * R) < 16 else gcd(16, G * R), 16, 4) if stride1.sink == 1 else 1, tile.h)",
-                ),
-                ("estimate.part23", "gcd(16, stride2.dkept, G * R)"),
-                (
-                    "estimate.part24",
-                    (
-                        "max(min(min(1 if gcd(16, stride1.dkept, N) < 16 else gcd(16, stride1.dkept, N), 16, 4)"
-                        " if stride2.dkept == 1 else 1, tile.t),"
-                        " min(min(1 if estimate.part23 < 16 else estimate.part23, 16, 4) if stride1.dkept == 1"
-                        " else 1, tile.h))"
-                    ),
-                ),
-                ("estimate.part25", "min(config.warps * gpu.warp_size, cdiv(tile.e, estimate.part19))"),
-                ("estimate.part26", "cdiv(tile.e, estimate.part25) * estimate.part20 * estimate.part21"),
-                ("estimate.part27", "gcd(16, stride3.saved_mixed, stride1.saved_mixed, G * R)"),
-                (
-                    "estimate.part28",
-                    (
-                        "max(min(min(estimate.part16 if gcd(16, stride2.saved_mixed, stride1.saved_mixed, N) < 16"
-                        " else gcd(16, stride2.saved_mixed, stride1.saved_mixed, N), 16, 8)"
-                        " if stride3.saved_mixed == 1 else 1, tile.t),"
-                        " min(min(estimate.part16 if estimate.part27 < 16 else estimate.part27, 16, 8)"
-                        " if stride2.saved_mixed == 1 else 1, tile.h),"
-                        " min(min(estimate.part16 if gcd(16, stride3.saved_mixed, stride2.saved_mixed, E) < 16"
-                        " else gcd(16, stride3.saved_mixed, stride2.saved_mixed, E), 16, 8)"
-                        " if stride1.saved_mixed == 1 else 1, tile.e), min(estimate.part5, 8))"
-                    ),
-                ),
-                (
-                    "estimate.part29",
-                    (
-                        "16.0 + (0.0 + fitted.nest_scalar_registers * 1.0 +"
-                        " (fitted.nest_scalar_registers * 1.0 if given.v_scale else 0.0) +"
-                        " (1.0 if estimate.part14 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part20 * estimate.part21) +"
-                        " ((1.0 if estimate.part22 > 1 else fitted.nest_scalar_registers) * float(estimate.part20)"
-                        " if given.sink else 0.0) + (1.0 if estimate.part24 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part20 * estimate.part21) + 0.0 + fitted.nest_registers *"
-                        " float(max(1, estimate.part20 * estimate.part21, estimate.part20))) +"
-                        " (0.0 + (0.5 if estimate.part18 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part26) + (0.5 if estimate.part28 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part26) + float(estimate.part26) + fitted.nest_registers *"
-                        " float(estimate.part26))"
-                    ),
-                ),
-                (
-                    "estimate.part30",
-                    "min(min(estimate.part29, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part31",
-                    (
-                        "(0.0 + float(estimate.part6) * (0.0 + estimate.part10 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part9 if stride3.do == 1 else 1.0),"
-                        " estimate.part8 * (estimate.part9 if estimate.part8 >= float(stride3.do) else 1.0)"
-                        " if stride2.do == 1 else 1.0), estimate.part7 *"
-                        " (estimate.part8 if estimate.part7 >= float(stride2.do) else 1.0) if stride1.do == 1"
-                        " else 1.0) * 2.0)) * 1.0 / 1.0 + estimate.part10 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part9"
-                        " if stride3.saved_mixed == 1 else 1.0), estimate.part8 *"
-                        " (estimate.part9 if estimate.part8 >= float(stride3.saved_mixed) else 1.0)"
-                        " if stride2.saved_mixed == 1 else 1.0), estimate.part7 *"
-                        " (estimate.part8 if estimate.part7 >= float(stride2.saved_mixed) else 1.0)"
-                        " if stride1.saved_mixed == 1 else 1.0) * 2.0)) * 1.0 / 1.0) + 1.0 *"
-                        " (0.0 + estimate.part11 * (fitted.nest_l1_hit"
-                        " if estimate.part1 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
-                        " (estimate.part11 if given.v_scale else 0.0) *"
-                        " (fitted.nest_l1_hit if float(4) <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
-                        " estimate.part12 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part9 if stride2.saved_lse == 1 else 1.0), estimate.part8 *"
-                        " (estimate.part9 if estimate.part8 >= float(stride2.saved_lse) else 1.0)"
-                        " if stride1.saved_lse == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
-                        " (1.0 * estimate.part8 * 4.0 * (1.0 + fitted.nest_load_run /"
-                        " (max(1.0, estimate.part8 if stride1.sink == 1 else 1.0) * 4.0)) if given.sink else 0.0) *"
-                        " (fitted.nest_l1_hit if estimate.part3 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
-                        " estimate.part12 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part9 if stride2.dkept == 1 else 1.0), estimate.part8 *"
-                        " (estimate.part9 if estimate.part8 >= float(stride2.dkept) else 1.0)"
-                        " if stride1.dkept == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part12 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part9 if stride2.delta == 1 else 1.0),"
-                        " estimate.part8 * (estimate.part9 if estimate.part8 >= float(stride2.delta) else 1.0)"
-                        " if stride1.delta == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part29 - estimate.part30) * float(config.warps * gpu.warp_size) *"
-                        " float(max(estimate.part6, 1)))) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part32", "float(cdiv(estimate.part4, gpu.sms)) * estimate.part31 / rate.clock"),
-                ("estimate.part33", "fitted.nest_peeled * float(estimate.part26) if estimate.part5 > 1 else 0.0"),
-                ("estimate.part34", "config.stages if estimate.part19 > 1 else 1"),
-                ("estimate.part35", "cdiv(tile.h * tile.t, config.warps * gpu.warp_size)"),
-                (
-                    "estimate.part36",
-                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part20 * estimate.part21)",
-                ),
-                ("estimate.part37", "gcd(16, stride2.delta, G * R)"),
-                (
-                    "estimate.part38",
-                    (
-                        "max(min(min(1 if gcd(16, stride1.delta, N) < 16 else gcd(16, stride1.delta, N), 16, 4)"
-                        " if stride2.delta == 1 else 1, tile.t),"
-                        " min(min(1 if estimate.part37 < 16 else estimate.part37, 16, 4) if stride1.delta == 1"
-                        " else 1, tile.h))"
-                    ),
-                ),
-                (
-                    "estimate.part39",
-                    (
-                        "fitted.nest_prologue + (0.0 + float(estimate.part6) *"
-                        " (fitted.nest_issue * float(estimate.part26 * 5) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part26, estimate.part18)) +"
-                        " estimate.part33) / 1.0 + (fitted.nest_access * float(cdiv(estimate.part26, estimate.part28))"
-                        " + estimate.part33 + (0.0 if min(estimate.part28,"
-                        " cdiv(tile.e * tile.h * tile.t, config.warps * gpu.warp_size)) == estimate.part19"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part26))) / 1.0) + 0.0"
-                        " + (fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part34 > 1 else 0.0))) +"
-                        " 1.0 * (fitted.nest_issue * float(estimate.part20 + estimate.part21 + 2 + estimate.part20 *"
-                        " estimate.part21 * (8 + (20 if given.sink else 0) + (1 if E > 0 else 0) +"
-                        " (1 if E > 0 and given.sink else 0))) +"
-                        " (0.0 + fitted.nest_access * 1.0 / 1.0 +"
-                        " (fitted.nest_access * 1.0 / 1.0 if given.v_scale else 0.0) +"
-                        " (fitted.nest_access * float(cdiv(estimate.part20 * estimate.part21, estimate.part14)) +"
-                        " (0.0 if min(estimate.part14, estimate.part35) == 0 else estimate.part36)) / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part20, estimate.part22)) +"
-                        " (0.0 if min(estimate.part22, cdiv(tile.h, config.warps * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part20))) / 1.0"
-                        " if given.sink else 0.0) + (fitted.nest_access *"
-                        " float(cdiv(estimate.part20 * estimate.part21, estimate.part24)) +"
-                        " (0.0 if min(estimate.part24, estimate.part35) == 0 else estimate.part36)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part20 * estimate.part21, estimate.part38)) +"
-                        " (0.0 if min(estimate.part38, estimate.part35) == 0 else estimate.part36)) / 1.0) +"
-                        " (0.0 + float(estimate.part20 * estimate.part21) *"
-                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, cdiv(tile.e, estimate.part19)))) +"
-                        " (fitted.nest_across_warps if estimate.part25 >"
-                        " min(gpu.warp_size, cdiv(tile.e, estimate.part19)) else 0.0)) * 1.0) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part40",
-                    (
-                        "float(cdiv(estimate.part4, gpu.sms) * config.warps * gpu.warp_size) * estimate.part39 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part41",
-                    (
-                        "max(float(cdiv(estimate.part4, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part30, rate.threads) /"
-                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(float(estimate.part34 - 1) * (0.0 + estimate.part10 + estimate.part10), 0.0 *"
-                        " (float(4 + (4 if given.v_scale else 0)) + estimate.part12 +"
-                        " (1.0 * estimate.part8 * 4.0 if given.sink else 0.0) + estimate.part12)), 1.0)), 32.0), 1.0),"
-                        " 1.0)"
-                    ),
-                ),
-                (
-                    "estimate.part42",
-                    (
-                        "0.0 + float(estimate.part6) * (1.0 /"
-                        " (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part34 - 1)))) + 1.0 *"
-                        " (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"
-                    ),
-                ),
-                ("estimate.part43", "float(estimate.part4) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.nest_warp_start", "4.06"),
-                ("fitted.nest_dram", "1.08"),
-                ("fitted.nest_memory_latency", "169.0"),
-                ("fitted.nest_shuffle_latency", "9.58"),
-                ("fitted.nest_instruction_latency", "2.87"),
-                ("fitted.nest_queueing", "126.0"),
-                ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.nest_load_run", "52.6"),
-                ("fitted.nest_scalar_registers", "1.6"),
-                ("fitted.nest_registers", "1.03"),
-                ("fitted.nest_l1_hit", "0.235"),
-                ("fitted.nest_store_run", "143.0"),
-                ("fitted.nest_spill_bytes", "5.32"),
-                ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_peeled", "6.42"),
-                ("fitted.nest_conversion", "8.58"),
-                ("fitted.nest_converted", "1.04"),
-                ("fitted.nest_prologue", "40.1"),
-                ("fitted.nest_issue", "0.414"),
-                ("fitted.nest_access", "7.56"),
-                ("fitted.nest_step", "24.6"),
-                ("fitted.nest_staged", "21.1"),
-                ("fitted.nest_shuffle", "0.876"),
-                ("fitted.nest_across_warps", "25.9"),
-                ("fitted.nest_pipelined", "0.837"),
-                ("fitted.nest_dispatch", "1.96"),
-                ("invariance.batch", "N + P + S + B + W"),
-                ("invariance.is_requested", "False"),
-                ("invariance.columns", "G + R + D"),
-            ),
-            legal=(
-                "max(launch.elements, 1) <= 65536",
-                "config.warps * gpu.warp_size <= 1024",
-                "gpu.pdl or config.overlap == 'none'",
-            ),
-            sensible=(
-                "tile.e <= next_power_of_2(E)",
-                "tile.h <= next_power_of_2(G * R)",
-                "tile.t <= next_power_of_2(N)",
-                "min(64, next_power_of_2(E) * next_power_of_2(G * R) * next_power_of_2(N)) <= launch.elements",
-                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
-                "launch.elements <= 128 * config.warps * gpu.warp_size",
-            ),
-            launches=(
-                runtime.Launch(
-                    "paged_attention_backward_delta_tokens",
-                    programs="tiles(N, tile.t) * tiles(G * R, tile.h)",
-                    checkers="tiles(B + 1, 2 * config.warps * gpu.warp_size)",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("do", "saved_lse", "saved_mixed", "dkept", "cu_q", "v_scale", "sink", "delta"),
-                    scalars=(),
-                    values=(
-                        "tiles(G * R, tile.h)",
-                        "G",
-                        "R",
-                        "E",
-                        "tiles(B + 1, 2 * config.warps * gpu.warp_size)",
-                        "B + 1",
-                        "N",
-                        "B",
-                        "dtype(call.int)",
-                        "config.overlap",
-                        "2 * config.warps * gpu.warp_size",
-                        "tile.t",
-                        "tile.h",
-                        "given.v_scale",
-                        "given.sink",
-                        (
-                            "1 if (8 if gcd(16, E, stride3.do, stride2.do) < 8 and tile.e >= 512 and E > 0"
-                            " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
-                            " and stride3.do >= 0 and stride2.do >= 0 and stride1.saved_mixed == 1"
-                            " and aligned.saved_mixed > 0 and stride3.saved_mixed >= 0"
-                            " and stride3.saved_mixed % 8 == stride3.do % 8 and stride2.saved_mixed >= 0"
-                            " and stride2.saved_mixed % 8 == stride2.do % 8 else 1) > 1 else 0 if stride1.do == 1"
-                            " and stride1.saved_mixed == 1 and E > 0 and E % 2 == 1"
-                            " else gcd(16, E, stride3.do, stride2.do, stride3.saved_mixed, stride2.saved_mixed)"
-                            " if gcd(16, E, stride3.do, stride2.do, stride3.saved_mixed, stride2.saved_mixed) < 16"
-                            " else 1"
-                        ),
-                        "cdiv(tile.e, 16)",
-                        "'' if config.cache == 'default' else 'evict_first'",
-                        "tile.e",
-                        (
-                            "8 if gcd(16, E, stride3.do, stride2.do) < 8 and tile.e >= 512 and E > 0"
-                            " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
-                            " and stride3.do >= 0 and stride2.do >= 0 and stride1.saved_mixed == 1"
-                            " and aligned.saved_mixed > 0 and stride3.saved_mixed >= 0"
-                            " and stride3.saved_mixed % 8 == stride3.do % 8 and stride2.saved_mixed >= 0"
-                            " and stride2.saved_mixed % 8 == stride2.do % 8 else 1"
-                        ),
-                        "config.stages",
-                        "divides(tile.e, E)",
-                        (
-                            "(8 if gcd(16, E, stride3.do, stride2.do) < 8 and tile.e >= 512 and E > 0"
-                            " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
-                            " and stride3.do >= 0 and stride2.do >= 0 and stride1.saved_mixed == 1"
-                            " and aligned.saved_mixed > 0 and stride3.saved_mixed >= 0"
-                            " and stride3.saved_mixed % 8 == stride3.do % 8 and stride2.saved_mixed >= 0"
-                            " and stride2.saved_mixed % 8 == stride2.do % 8 else 1)"
-                            " if (8 if gcd(16, E, stride3.do, stride2.do) < 8 and tile.e >= 512 and E > 0"
-                            " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
-                            " and stride3.do >= 0 and stride2.do >= 0 and stride1.saved_mixed == 1"
-                            " and aligned.saved_mixed > 0 and stride3.saved_mixed >= 0"
-                            " and stride3.saved_mixed % 8 == stride3.do % 8 and stride2.saved_mixed >= 0"
-                            " and stride2.saved_mixed % 8 == stride2.do % 8 else 1) > 1 else 1"
-                            " if (8 if gcd(16, E, stride3.do, stride2.do) < 8 and tile.e >= 512 and E > 0"
-                            " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
-                            " and stride3.do >= 0 and stride2.do >= 0 and stride1.saved_mixed == 1"
-                            " and aligned.saved_mixed > 0 and stride3.saved_mixed >= 0"
-                            " and stride3.saved_mixed % 8 == stride3.do % 8 and stride2.saved_mixed >= 0"
-                            " and stride2.saved_mixed % 8 == stride2.do % 8 else 1) > 1 else 0 if stride1.do == 1"
-                            " and stride1.saved_mixed == 1 and E > 0 and E % 2 == 1"
-                            " else gcd(16, E, stride3.do, stride2.do, stride3.saved_mixed, stride2.saved_mixed)"
-                            " if gcd(16, E, stride3.do, stride2.do, stride3.saved_mixed, stride2.saved_mixed) < 16"
-                            " else 1"
-                        ),
-                        "'evict_first' if config.cache == 'bypass' else ''",
-                    ),
-                    options=(
-                        ("debug", "True"),
-                        ("sanitize_overflow", "False"),
-                    ),
-                ),
-            ),
-        ),
-        runtime.Variant(
-            name="segments",
-            digest="96cad851e041",
-            preferred="cdiv(N, max(B + 1 - 1, 1)) * G * R * E <= 512",
-            knobs=(
-                runtime.Knob(
-                    "tile.e",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(E, min(gpu.tile // 2, 64))",
-                    alternatives=(
-                        (
-                            "fit(E, min(gpu.tile // 2, 64 if 8 * E >= 448 * cdiv(E, 64) else 32"
-                            " if 8 * E >= 224 * cdiv(E, 32) else 16)"
-                            " if 5 * E < 4 * fit(E, min(gpu.tile // 2, 64)) * cdiv(E, fit(E, min(gpu.tile // 2, 64)))"
-                            " else min(gpu.tile // 2, 64))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.b",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(B + 1, gpu.tile // 2 // tile.e)",
-                    alternatives=(
-                        "fit(B + 1, min(gpu.tile // 2 // tile.e, 256))",
-                        "fit(B + 1, min(gpu.tile // 2 // tile.e, 64))",
-                        (
-                            "fit(B + 1, min(gpu.tile // 2 // tile.e, 64 if 8 * (B + 1) >= 448 * cdiv(B + 1, 64)"
-                            " else 32 if 8 * (B + 1) >= 224 * cdiv(B + 1, 32) else 16)"
-                            " if 5 * (B + 1) < 4 * fit(B + 1, gpu.tile // 2 // tile.e) *"
-                            " cdiv(B + 1, fit(B + 1, gpu.tile // 2 // tile.e)) else gpu.tile // 2 // tile.e)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.h",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(G * R, min(gpu.tile // 2 // (tile.b * tile.e), G * R * cdiv(B + 1, tile.b) // (2 * gpu.sms)))",
-                    alternatives=(
-                        (
-                            "fit(G * R, min(gpu.tile // 2 // (tile.b * tile.e), G * R * cdiv(B + 1, tile.b) //"
-                            " (2 * gpu.sms)) // 16)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.t",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(cdiv(N, max(B + 1 - 1, 1)), gpu.tile // 2 // (tile.h * tile.b * tile.e))",
-                    alternatives=(
-                        "fit(cdiv(N, max(B + 1 - 1, 1)), 4 * (gpu.tile // 2 // (tile.h * tile.b * tile.e)))",
-                    ),
-                ),
-                runtime.Knob(
-                    "warps",
-                    (1, 2, 4, 8, 16, 32),
-                    "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))",
-                ),
-                runtime.Knob("stages", (1, 2, 3, 4), "1"),
-                runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
-                runtime.Knob(
-                    "overlap",
-                    ("none", "late", "early", "prefetch"),
-                    (
-                        "('late' if (cdiv(G * R, tile.h) * cdiv(B + 1, tile.b) * tile.t * tile.h * tile.b * tile.e >"
-                        " 16384 * gpu.sms or cdiv(cdiv(N, max(B + 1 - 1, 1)), tile.t) > 2)"
-                        " and cdiv(G * R, tile.h) * cdiv(B + 1, tile.b) * tile.t * tile.h * tile.b * tile.e <= 32768 *"
-                        " gpu.sms else 'prefetch') if gpu.pdl else 'none'"
-                    ),
-                ),
-            ),
-            estimate=(
-                "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part0 + estimate.part0 + estimate.part1 +"
-                " estimate.part1 + (float(4) if given.v_scale else 0.0) + (estimate.part2 if given.sink else 0.0) +"
-                " (0.0 + estimate.part1)) / rate.memory, estimate.part33, estimate.part39,"
-                " (estimate.part40 * (estimate.part42 * fitted.nest_memory_latency +"
-                " (0.0 + float(cdiv(estimate.part4, tile.t)) * (0.0 + log2(float(estimate.part19)) * 1.0) + 0.0) *"
-                " fitted.nest_shuffle_latency + estimate.part38 *"
-                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part32) +"
-                " max(estimate.part40 * estimate.part42 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part43) + fitted.nest_not_overlapped *"
-                " (estimate.part33 + estimate.part39 + estimate.part43))"
-            ),
-            terms=(
-                ("launch.elements", "tile.t * tile.h * tile.b * tile.e"),
-                ("estimate.part0", "float(min(G * R * N * E, N * G * R * E) * 2)"),
-                ("estimate.part1", "float(min(G * R * N, N * G * R) * 4)"),
-                ("estimate.part2", "float(G * R * 4)"),
-                ("estimate.part3", "tiles(G * R, tile.h) * tiles(B + 1, tile.b)"),
-                ("estimate.part4", "cdiv(N, max(B + 1 - 1, 1))"),
-                ("estimate.part5", "cdiv(estimate.part4, tile.t) * cdiv(E, tile.e)"),
-                ("estimate.part6", "float(max(E, 1)) / float(cdiv(max(E, 1), tile.e))"),
-                ("estimate.part7", "float(max(B + 1, 1)) / float(cdiv(max(B + 1, 1), tile.b))"),
-                ("estimate.part8", "float(max(G * R, 1)) / float(cdiv(max(G * R, 1), tile.h))"),
-                ("estimate.part9", "float(max(estimate.part4, 1)) / float(cdiv(max(estimate.part4, 1), tile.t))"),
-                ("estimate.part10", "1.0 * estimate.part6 * estimate.part7 * estimate.part8 * estimate.part9 * 2.0"),
-                ("estimate.part11", "1.0 * estimate.part7 * estimate.part8 * estimate.part9 * 4.0"),
-                (
-                    "estimate.part12",
-                    "min(min(1 if gcd(16, G * R) < 16 else gcd(16, G * R), 16, 4) if stride1.sink == 1 else 1, tile.h)",
-                ),
-                (
-                    "estimate.part13",
-                    "gcd(16, B + 1, E, stride3.do, stride2.do, stride3.saved_mixed, stride2.saved_mixed)",
-                ),
-                ("estimate.part14", "max(estimate.part13 if estimate.part13 < 16 else 1, 1)"),
-                ("estimate.part15", "gcd(16, stride3.do, stride1.do, G * R)"),
-                (
-                    "estimate.part16",
-                    (
-                        "max(min(min(estimate.part14 if gcd(16, stride2.do, stride1.do) < 16"
-                        " else gcd(16, stride2.do, stride1.do), 16, 8) if stride3.do == 1 else 1, tile.t),"
-                        " min(min(estimate.part14 if estimate.part15 < 16 else estimate.part15, 16, 8)"
-                        " if stride2.do == 1 else 1, tile.h),"
-                        " min(min(estimate.part14 if gcd(16, stride3.do, stride2.do, E) < 16"
-                        " else gcd(16, stride3.do, stride2.do, E), 16, 8) if stride1.do == 1 else 1, tile.e))"
-                    ),
-                ),
-                (
-                    "estimate.part17",
-                    "max(min(estimate.part16, tile.t * tile.h * tile.b * tile.e // (config.warps * gpu.warp_size)), 1)",
-                ),
-                (
-                    "estimate.part18",
-                    "cdiv(tile.h, min(tile.h, cdiv(config.warps * gpu.warp_size * estimate.part17, tile.b * tile.e)))",
-                ),
-                ("estimate.part19", "min(config.warps * gpu.warp_size, cdiv(tile.e, estimate.part17))"),
-                (
-                    "estimate.part20",
-                    "cdiv(tile.b, min(tile.b, cdiv(config.warps * gpu.warp_size * estimate.part17, tile.e)))",
-                ),
-                (
-                    "estimate.part21",
-                    (
-                        "cdiv(tile.t, min(tile.t, cdiv(config.warps * gpu.warp_size * estimate.part17, tile.h * tile.b"
-                        " * tile.e)))"
-                    ),
-                ),
-                (
-                    "estimate.part22",
-                    "cdiv(tile.e, estimate.part19) * estimate.part20 * estimate.part18 * estimate.part21",
-                ),
-                ("estimate.part23", "gcd(16, stride3.saved_mixed, stride1.saved_mixed, G * R)"),
-                (
-                    "estimate.part24",
-                    (
-                        "max(min(min(estimate.part14 if gcd(16, stride2.saved_mixed, stride1.saved_mixed) < 16"
-                        " else gcd(16, stride2.saved_mixed, stride1.saved_mixed), 16, 8)"
-                        " if stride3.saved_mixed == 1 else 1, tile.t),"
-                        " min(min(estimate.part14 if estimate.part23 < 16 else estimate.part23, 16, 8)"
-                        " if stride2.saved_mixed == 1 else 1, tile.h),"
-                        " min(min(estimate.part14 if gcd(16, stride3.saved_mixed, stride2.saved_mixed, E) < 16"
-                        " else gcd(16, stride3.saved_mixed, stride2.saved_mixed, E), 16, 8)"
-                        " if stride1.saved_mixed == 1 else 1, tile.e))"
-                    ),
-                ),
-                ("estimate.part25", "gcd(16, stride2.saved_lse, G * R)"),
-                (
-                    "estimate.part26",
-                    (
-                        "max(min(min(1 if gcd(16, stride1.saved_lse) < 16 else gcd(16, stride1.saved_lse), 16, 4)"
-                        " if stride2.saved_lse == 1 else 1, tile.t),"
-                        " min(min(1 if estimate.part25 < 16 else estimate.part25, 16, 4)"
-                        " if stride1.saved_lse == 1 else 1, tile.h))"
-                    ),
-                ),
-                ("estimate.part27", "float(estimate.part20 * estimate.part18 * estimate.part21)"),
-                ("estimate.part28", "gcd(16, stride2.dkept, G * R)"),
-                (
-                    "estimate.part29",
-                    (
-                        "max(min(min(1 if gcd(16, stride1.dkept) < 16 else gcd(16, stride1.dkept), 16, 4)"
-                        " if stride2.dkept == 1 else 1, tile.t),"
-                        " min(min(1 if estimate.part28 < 16 else estimate.part28, 16, 4) if stride1.dkept == 1"
-                        " else 1, tile.h))"
-                    ),
-                ),
-                (
-                    "estimate.part30",
-                    (
-                        "16.0 + (0.0 + (fitted.nest_scalar_registers * 1.0 if given.v_scale else 0.0) +"
-                        " ((1.0 if estimate.part12 > 1 else fitted.nest_scalar_registers) * float(estimate.part18)"
-                        " if given.sink else 0.0) + 0.0 + fitted.nest_registers * float(max(1, estimate.part18))) +"
-                        " max(0.0 + (0.5 if estimate.part16 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part22) + (0.5 if estimate.part24 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part22) + float(estimate.part22) + fitted.nest_registers *"
-                        " float(estimate.part22), 0.0 + (1.0 if estimate.part26 > 1 else fitted.nest_scalar_registers)"
-                        " * estimate.part27 + (1.0 if estimate.part29 > 1 else fitted.nest_scalar_registers) *"
-                        " estimate.part27 + 0.0 + fitted.nest_registers * estimate.part27)"
-                    ),
-                ),
-                (
-                    "estimate.part31",
-                    "min(min(estimate.part30, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part32",
-                    (
-                        "(0.0 + float(estimate.part5) * (0.0 + estimate.part10 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part9 if stride3.do == 1 else 1.0),"
-                        " estimate.part8 * (estimate.part9 if estimate.part8 >= float(stride3.do) else 1.0)"
-                        " if stride2.do == 1 else 1.0), estimate.part6 *"
-                        " (estimate.part8 if estimate.part6 >= float(stride2.do) else 1.0) if stride1.do == 1"
-                        " else 1.0) * 2.0)) * 1.0 / 1.0 + estimate.part10 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part9"
-                        " if stride3.saved_mixed == 1 else 1.0), estimate.part8 *"
-                        " (estimate.part9 if estimate.part8 >= float(stride3.saved_mixed) else 1.0)"
-                        " if stride2.saved_mixed == 1 else 1.0), estimate.part6 *"
-                        " (estimate.part8 if estimate.part6 >= float(stride2.saved_mixed) else 1.0)"
-                        " if stride1.saved_mixed == 1 else 1.0) * 2.0)) * 1.0 / 1.0) +"
-                        " float(cdiv(estimate.part4, tile.t)) *"
-                        " (0.0 + estimate.part11 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part9 if stride2.saved_lse == 1 else 1.0), estimate.part8 *"
-                        " (estimate.part9 if estimate.part8 >= float(stride2.saved_lse) else 1.0)"
-                        " if stride1.saved_lse == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part11 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part9 if stride2.dkept == 1 else 1.0),"
-                        " estimate.part8 * (estimate.part9 if estimate.part8 >= float(stride2.dkept) else 1.0)"
-                        " if stride1.dkept == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part11 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part9 if stride2.delta == 1 else 1.0),"
-                        " estimate.part8 * (estimate.part9 if estimate.part8 >= float(stride2.delta) else 1.0)"
-                        " if stride1.delta == 1 else 1.0) * 4.0))) + 1.0 *"
-                        " (0.0 + (4.0 * (1.0 + fitted.nest_load_run / 4.0) if given.v_scale else 0.0) *"
-                        " (fitted.nest_l1_hit if float(4) <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
-                        " (1.0 * estimate.part8 * 4.0 * (1.0 + fitted.nest_load_run /"
-                        " (max(1.0, estimate.part8 if stride1.sink == 1 else 1.0) * 4.0)) if given.sink else 0.0) *"
-                        " (fitted.nest_l1_hit if estimate.part2 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0) +"
-                        " fitted.nest_spill_bytes * ((estimate.part30 - estimate.part31) *"
-                        " float(config.warps * gpu.warp_size) *"
-                        " float(max(estimate.part5, cdiv(estimate.part4, tile.t), 1)))) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part33", "float(cdiv(estimate.part3, gpu.sms)) * estimate.part32 / rate.clock"),
-                ("estimate.part34", "config.stages if estimate.part17 > 1 else 1"),
-                ("estimate.part35", "cdiv(tile.b * tile.h * tile.t, config.warps * gpu.warp_size)"),
-                ("estimate.part36", "gcd(16, stride2.delta, G * R)"),
-                (
-                    "estimate.part37",
-                    (
-                        "max(min(min(1 if gcd(16, stride1.delta) < 16 else gcd(16, stride1.delta), 16, 4)"
-                        " if stride2.delta == 1 else 1, tile.t),"
-                        " min(min(1 if estimate.part36 < 16 else estimate.part36, 16, 4) if stride1.delta == 1"
-                        " else 1, tile.h))"
-                    ),
-                ),
-                (
-                    "estimate.part38",
-                    (
-                        "fitted.nest_prologue + (0.0 + float(estimate.part5) *"
-                        " (fitted.nest_issue * float(estimate.part22 * 5) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part22, estimate.part16)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part22, estimate.part24)) +"
-                        " (0.0 if min(estimate.part24, cdiv(tile.e * tile.b * tile.h * tile.t, config.warps *"
-                        " gpu.warp_size)) == estimate.part17"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part22))) / 1.0) + 0.0"
-                        " + (fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part34 > 1 else 0.0))) +"
-                        " float(cdiv(estimate.part4, tile.t)) *"
-                        " (fitted.nest_issue * float(estimate.part20 * estimate.part18 * estimate.part21 *"
-                        " (8 + (20 if given.sink else 0) + (1 if E > 0 else 0) + (1 if E > 0 and given.sink else 0)))"
-                        " + (0.0 + (fitted.nest_access * float(cdiv(estimate.part20 * estimate.part18 *"
-                        " estimate.part21, estimate.part26)) +"
-                        " (0.0 if min(estimate.part26, estimate.part35) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part27)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part20 * estimate.part18 * estimate.part21,"
-                        " estimate.part29)) + (0.0 if min(estimate.part29, estimate.part35) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part27)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part20 * estimate.part18 * estimate.part21,"
-                        " estimate.part37)) + (0.0 if min(estimate.part37, estimate.part35) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part27)) / 1.0) +"
-                        " (0.0 + estimate.part27 * (fitted.nest_shuffle *"
-                        " log2(float(min(gpu.warp_size, cdiv(tile.e, estimate.part17)))) +"
-                        " (fitted.nest_across_warps if estimate.part19 >"
-                        " min(gpu.warp_size, cdiv(tile.e, estimate.part17)) else 0.0)) * 1.0) +"
-                        " (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part18 + estimate.part20 + 1) +"
-                        " (0.0 + (fitted.nest_access * 1.0 / 1.0 if given.v_scale else 0.0) +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part18, estimate.part12)) +"
-                        " (0.0 if min(estimate.part12, cdiv(tile.h, config.warps * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part18))) / 1.0"
-                        " if given.sink else 0.0)) + 0.0 + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part39",
-                    (
-                        "float(cdiv(estimate.part3, gpu.sms) * config.warps * gpu.warp_size) * estimate.part38 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part40",
-                    (
-                        "max(float(cdiv(estimate.part3, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part31, rate.threads) /"
-                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(max(float(estimate.part34 - 1) * (0.0 + estimate.part10 + estimate.part10), 0.0 *"
-                        " (0.0 + estimate.part11 + estimate.part11)), 0.0 *"
-                        " ((4.0 if given.v_scale else 0.0) + (1.0 * estimate.part8 * 4.0 if given.sink else 0.0))),"
-                        " 1.0)), 32.0), 1.0), max(1.0 + log(float(max(B, 1))) / 2.0, 1.0))"
-                    ),
-                ),
-                ("estimate.part41", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
-                (
-                    "estimate.part42",
-                    (
-                        "0.0 + float(estimate.part5) * (2.0 /"
-                        " (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part34 - 1)))) +"
-                        " float(cdiv(estimate.part4, tile.t)) * (2.0 / estimate.part41) + 1.0 * (1.0 / estimate.part41)"
-                    ),
-                ),
-                ("estimate.part43", "float(estimate.part3) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.nest_warp_start", "4.06"),
-                ("fitted.nest_dram", "1.08"),
-                ("fitted.nest_memory_latency", "169.0"),
-                ("fitted.nest_shuffle_latency", "9.58"),
-                ("fitted.nest_instruction_latency", "2.87"),
-                ("fitted.nest_queueing", "126.0"),
-                ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.nest_scalar_registers", "1.6"),
-                ("fitted.nest_registers", "1.03"),
-                ("fitted.nest_load_run", "52.6"),
-                ("fitted.nest_store_run", "143.0"),
-                ("fitted.nest_l1_hit", "0.235"),
-                ("fitted.nest_spill_bytes", "5.32"),
-                ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_prologue", "40.1"),
-                ("fitted.nest_issue", "0.414"),
-                ("fitted.nest_access", "7.56"),
-                ("fitted.nest_conversion", "8.58"),
-                ("fitted.nest_converted", "1.04"),
-                ("fitted.nest_step", "24.6"),
-                ("fitted.nest_staged", "21.1"),
-                ("fitted.nest_shuffle", "0.876"),
-                ("fitted.nest_across_warps", "25.9"),
-                ("fitted.nest_pipelined", "0.837"),
-                ("fitted.nest_dispatch", "1.96"),
-                ("invariance.batch", "N + P + S + B + W"),
-                ("invariance.is_requested", "False"),
-                ("invariance.columns", "G + R + D"),
-            ),
-            legal=(
-                "max(launch.elements, 1) <= 65536",
-                "config.warps * gpu.warp_size <= 1024",
-                "gpu.pdl or config.overlap == 'none'",
-            ),
-            sensible=(
-                "tile.e <= next_power_of_2(E)",
-                "tile.b <= next_power_of_2(B + 1)",
-                "tile.h <= next_power_of_2(G * R)",
-                "tile.t <= next_power_of_2(N)",
-                (
-                    "min(64, next_power_of_2(E) * next_power_of_2(B + 1) * next_power_of_2(G * R) *"
-                    " next_power_of_2(N)) <= launch.elements"
-                ),
-                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
-                "launch.elements <= 128 * config.warps * gpu.warp_size",
-            ),
-            launches=(
-                runtime.Launch(
-                    "paged_attention_backward_delta_segments_segments",
-                    programs="tiles(G * R, tile.h) * tiles(B + 1, tile.b)",
-                    checkers="tiles(B + 1, 2 * config.warps * gpu.warp_size)",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("do", "saved_lse", "saved_mixed", "dkept", "cu_q", "v_scale", "sink", "delta"),
-                    scalars=(),
-                    values=(
-                        "tiles(B + 1, tile.b)",
-                        "G",
-                        "R",
-                        "E",
-                        "tiles(B + 1, 2 * config.warps * gpu.warp_size)",
-                        "B + 1",
-                        "N",
-                        "B",
-                        "dtype(call.int)",
-                        "config.overlap",
-                        "2 * config.warps * gpu.warp_size",
-                        "tile.h",
-                        "tile.b",
-                        (
-                            "gcd(16, B + 1, E, stride3.do, stride2.do, stride3.saved_mixed, stride2.saved_mixed)"
-                            " if gcd(16, B + 1, E, stride3.do, stride2.do, stride3.saved_mixed, stride2.saved_mixed) <"
-                            " 16 else 1"
-                        ),
-                        "divides(tile.b, B + 1)",
-                        "tile.t",
-                        "config.stages",
-                        "'evict_first' if config.cache == 'bypass' else ''",
-                        "given.v_scale",
-                        "given.sink",
-                        "'' if config.cache == 'default' else 'evict_first'",
-                        "tile.e",
-                        "divides(tile.e, E)",
-                    ),
-                    options=(
-                        ("debug", "True"),
-                        ("sanitize_overflow", "False"),
-                    ),
-                ),
-            ),
-        ),
-        runtime.Variant(
-            name="row",
-            digest="050460a66ab9",
-            preferred="False",
-            knobs=(
-                runtime.Knob(
-                    "tile.h",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(G * R, 2 * gpu.tile // next_power_of_2(E))",
-                    alternatives=(
-                        "fit(G * R, min(2 * gpu.tile // next_power_of_2(E), gpu.tile // 2 // next_power_of_2(E)))",
-                        "fit(G * R, 2 * gpu.tile // next_power_of_2(E) // 16)",
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.t",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(cdiv(N, max(B + 1 - 1, 1)), 2 * gpu.tile // (tile.h * next_power_of_2(E)))",
-                    alternatives=(
-                        (
-                            "fit(cdiv(N, max(B + 1 - 1, 1)),"
-                            " min(2 * gpu.tile // (tile.h * next_power_of_2(E)), gpu.tile // 2 //"
-                            " (tile.h * next_power_of_2(E))))"
-                        ),
-                        "fit(cdiv(N, max(B + 1 - 1, 1)), 4 * (2 * gpu.tile // (tile.h * next_power_of_2(E))))",
-                    ),
-                ),
-                runtime.Knob(
-                    "split.t",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
-                    (
-                        "fit(cdiv(N, tile.t), max((1 if next_power_of_2(E) >= 8192 else 2) * gpu.sms //"
-                        " max(cdiv(G * R, tile.h) * (B + 1), 1), 1))"
-                    ),
-                    alternatives=(
-                        (
-                            "fit(cdiv(N, tile.t), 4 * max((1 if next_power_of_2(E) >= 8192 else 2) * gpu.sms //"
-                            " max(cdiv(G * R, tile.h) * (B + 1), 1), 1))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "warps",
-                    (1, 2, 4, 8, 16, 32),
-                    (
-                        "fit(32, launch.elements // 1024) if gpu.tile < launch.elements"
-                        " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
-                    ),
-                    alternatives=(
-                        "fit(32, launch.elements // 1024)",
-                    ),
-                ),
-                runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 4096 else 1"),
-                runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
-                runtime.Knob(
-                    "overlap",
-                    ("none", "late", "early", "prefetch"),
-                    (
-                        "('late' if (cdiv(G * R, tile.h) * (B + 1) * split.t * tile.t * tile.h *"
-                        " cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
-                        " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
-                        " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
-                        " if next_power_of_2(E) >= 128 else next_power_of_2(E)) > 16384 * gpu.sms"
-                        " or cdiv(cdiv(cdiv(N, max(B + 1 - 1, 1)), tile.t), split.t) > 2)"
-                        " and cdiv(G * R, tile.h) * (B + 1) * split.t * tile.t * tile.h *"
-                        " cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
-                        " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
-                        " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
-                        " if next_power_of_2(E) >= 128 else next_power_of_2(E)) <= 32768 * gpu.sms else 'prefetch')"
-                        " if gpu.pdl else 'none'"
-                    ),
-                ),
-            ),
-            estimate=(
-                "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part0 + estimate.part0 + estimate.part1 +"
-                " estimate.part1 + (float(4) if given.v_scale else 0.0) + (estimate.part2 if given.sink else 0.0) +"
-                " (0.0 + estimate.part1)) / rate.memory, estimate.part30, estimate.part38,"
-                " (estimate.part39 * (estimate.part40 * fitted.nest_memory_latency +"
-                " (0.0 + estimate.part5 * (0.0 + log2(float(estimate.part18)) * 1.0) + 0.0) *"
-                " fitted.nest_shuffle_latency + estimate.part37 *"
-                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part29) +"
-                " max(estimate.part39 * estimate.part40 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part41) + fitted.nest_not_overlapped *"
-                " (estimate.part30 + estimate.part38 + estimate.part41))"
-            ),
-            terms=(
-                ("launch.elements", "tile.t * tile.h * next_power_of_2(E)"),
-                ("estimate.part0", "float(min(G * R * N * E, N * G * R * E) * 2)"),
-                ("estimate.part1", "float(min(G * R * N, N * G * R) * 4)"),
-                ("estimate.part2", "float(G * R * 4)"),
-                ("estimate.part3", "tiles(G * R, tile.h) * tiles(B + 1, 1) * tiles(split.t, 1)"),
-                ("estimate.part4", "cdiv(N, max(B + 1 - 1, 1))"),
-                ("estimate.part5", "float(cdiv(cdiv(estimate.part4, tile.t), split.t))"),
-                ("estimate.part6", "float(max(G * R, 1)) / float(cdiv(max(G * R, 1), tile.h))"),
-                ("estimate.part7", "float(max(estimate.part4, 1)) / float(cdiv(max(estimate.part4, 1), tile.t))"),
-                ("estimate.part8", "1.0 * float(max(E, 1)) * estimate.part6 * estimate.part7 * 2.0"),
-                ("estimate.part9", "1.0 * estimate.part6 * estimate.part7 * 4.0"),
-                (
-                    "estimate.part10",
-                    "min(min(1 if gcd(16, G * R) < 16 else gcd(16, G * R), 16, 4) if stride1.sink == 1 else 1, tile.h)",
-                ),
-                ("estimate.part11", "gcd(16, E, stride3.do, stride2.do, stride3.saved_mixed, stride2.saved_mixed)"),
-                (
-                    "estimate.part12",
-                    (
-                        "max(0 if stride1.do == 1 and stride1.saved_mixed == 1 and E > 0 and E % 2 == 1"
-                        " else estimate.part11 if estimate.part11 < 16 else 1, 1)"
-                    ),
-                ),
-                ("estimate.part13", "gcd(16, stride3.do, stride1.do, G * R)"),
-                (
-                    "estimate.part14",
-                    (
-                        "max(min(min(estimate.part12 if gcd(16, stride2.do, stride1.do) < 16"
-                        " else gcd(16, stride2.do, stride1.do), 16, 8) if stride3.do == 1 else 1, tile.t),"
-                        " min(min(estimate.part12 if estimate.part13 < 16 else estimate.part13, 16, 8)"
-                        " if stride2.do == 1 else 1, tile.h),"
-                        " min(min(estimate.part12 if gcd(16, stride3.do, stride2.do, E) < 16"
-                        " else gcd(16, stride3.do, stride2.do, E), 16, 8) if stride1.do == 1"
-                        " else 1, next_power_of_2(E)))"
-                    ),
-                ),
-                (
-                    "estimate.part15",
-                    (
-                        "max(min(estimate.part14, tile.t * tile.h * next_power_of_2(E) //"
-                        " (config.warps * gpu.warp_size)), 1)"
-                    ),
-                ),
-                (
-                    "estimate.part16",
-                    (
-                        "cdiv(tile.h, min(tile.h, cdiv(config.warps * gpu.warp_size * estimate.part15,"
-                        " next_power_of_2(E))))"
-                    ),
-                ),
-                (
-                    "estimate.part17",
-                    (
-                        "cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
-                        " if next_power_of_2(E) >= 128 else next_power_of_2(E)"
-                    ),
-                ),
-                ("estimate.part18", "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(E), estimate.part15))"),
-                (
-                    "estimate.part19",
-                    (
-                        "cdiv(tile.t, min(tile.t, cdiv(config.warps * gpu.warp_size * estimate.part15, tile.h *"
-                        " next_power_of_2(E))))"
-                    ),
-                ),
-                (
-                    "estimate.part20",
-                    (
-                        "cdiv(cdiv(max(E, 1), estimate.part17) * estimate.part17, estimate.part18) * estimate.part16 *"
-                        " estimate.part19"
-                    ),
-                ),
-                ("estimate.part21", "gcd(16, stride3.saved_mixed, stride1.saved_mixed, G * R)"),
-                (
-                    "estimate.part22",
-                    (
-                        "max(min(min(estimate.part12 if gcd(16, stride2.saved_mixed, stride1.saved_mixed) < 16"
-                        " else gcd(16, stride2.saved_mixed, stride1.saved_mixed), 16, 8)"
-                        " if stride3.saved_mixed == 1 else 1, tile.t),"
-                        " min(min(estimate.part12 if estimate.part21 < 16 else estimate.part21, 16, 8)"
-                        " if stride2.saved_mixed == 1 else 1, tile.h),"
-                        " min(min(estimate.part12 if gcd(16, stride3.saved_mixed, stride2.saved_mixed, E) < 16"
-                        " else gcd(16, stride3.saved_mixed, stride2.saved_mixed, E), 16, 8)"
-                        " if stride1.saved_mixed == 1 else 1, next_power_of_2(E)))"
-                    ),
-                ),
-                ("estimate.part23", "gcd(16, stride2.saved_lse, G * R)"),
-                (
-                    "estimate.part24",
-                    (
-                        "max(min(min(1 if gcd(16, stride1.saved_lse) < 16 else gcd(16, stride1.saved_lse), 16, 4)"
-                        " if stride2.saved_lse == 1 else 1, tile.t),"
-                        " min(min(1 if estimate.part23 < 16 else estimate.part23, 16, 4)"
-                        " if stride1.saved_lse == 1 else 1, tile.h))"
-                    ),
-                ),
-                ("estimate.part25", "gcd(16, stride2.dkept, G * R)"),
-                (
-                    "estimate.part26",
-                    (
-                        "max(min(min(1 if gcd(16, stride1.dkept) < 16 else gcd(16, stride1.dkept), 16, 4)"
-                        " if stride2.dkept == 1 else 1, tile.t),"
-                        " min(min(1 if estimate.part25 < 16 else estimate.part25, 16, 4) if stride1.dkept == 1"
-                        " else 1, tile.h))"
-                    ),
-                ),
-                (
-                    "estimate.part27",
-                    (
-                        "16.0 + (0.0 + (fitted.nest_scalar_registers * 1.0 if given.v_scale else 0.0) +"
-                        " ((1.0 if estimate.part10 > 1 else fitted.nest_scalar_registers) * float(estimate.part16)"
-                        " if given.sink else 0.0) + 0.0 + fitted.nest_registers * float(max(1, estimate.part16))) +"
-                        " (0.0 + (0.5 if estimate.part14 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part20) + (0.5 if estimate.part22 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part20) + (1.0 if estimate.part24 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part16 * estimate.part19) +"
-                        " (1.0 if estimate.part26 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part16 * estimate.part19) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part20, estimate.part16 * estimate.part19)))"
-                    ),
-                ),
-                (
-                    "estimate.part28",
-                    "min(min(estimate.part27, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part29",
-                    (
-                        "(0.0 + estimate.part5 * (0.0 + estimate.part8 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part7 if stride3.do == 1 else 1.0),"
-                        " estimate.part6 * (estimate.part7 if estimate.part6 >= float(stride3.do) else 1.0)"
-                        " if stride2.do == 1 else 1.0), float(max(E, 1)) *"
-                        " (estimate.part6 if float(max(E, 1)) >= float(stride2.do) else 1.0) if stride1.do == 1"
-                        " else 1.0) * 2.0)) * 1.0 / 1.0 + estimate.part8 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part7"
-                        " if stride3.saved_mixed == 1 else 1.0), estimate.part6 *"
-                        " (estimate.part7 if estimate.part6 >= float(stride3.saved_mixed) else 1.0)"
-                        " if stride2.saved_mixed == 1 else 1.0), float(max(E, 1)) *"
-                        " (estimate.part6 if float(max(E, 1)) >= float(stride2.saved_mixed) else 1.0)"
-                        " if stride1.saved_mixed == 1 else 1.0) * 2.0)) * 1.0 / 1.0 + estimate.part9 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part7 if stride2.saved_lse == 1"
-                        " else 1.0), estimate.part6 * (estimate.part7"
-                        " if estimate.part6 >= float(stride2.saved_lse) else 1.0) if stride1.saved_lse == 1 else 1.0)"
-                        " * 4.0)) * 1.0 / 1.0 + estimate.part9 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part7 if stride2.dkept == 1 else 1.0),"
-                        " estimate.part6 * (estimate.part7 if estimate.part6 >= float(stride2.dkept) else 1.0)"
-                        " if stride1.dkept == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part9 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part7 if stride2.delta == 1 else 1.0),"
-                        " estimate.part6 * (estimate.part7 if estimate.part6 >= float(stride2.delta) else 1.0)"
-                        " if stride1.delta == 1 else 1.0) * 4.0))) + 1.0 *"
-                        " (0.0 + (4.0 * (1.0 + fitted.nest_load_run / 4.0) if given.v_scale else 0.0) *"
-                        " (fitted.nest_l1_hit if float(4) <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
-                        " (1.0 * estimate.part6 * 4.0 * (1.0 + fitted.nest_load_run /"
-                        " (max(1.0, estimate.part6 if stride1.sink == 1 else 1.0) * 4.0)) if given.sink else 0.0) *"
-                        " (fitted.nest_l1_hit if estimate.part2 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0) +"
-                        " fitted.nest_spill_bytes * ((estimate.part27 - estimate.part28) *"
-                        " float(config.warps * gpu.warp_size) *"
-                        " float(max(cdiv(cdiv(estimate.part4, tile.t), split.t), 1)))) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part30", "float(cdiv(estimate.part3, gpu.sms)) * estimate.part29 / rate.clock"),
-                ("estimate.part31", "cdiv(tile.h * tile.t, config.warps * gpu.warp_size)"),
-                (
-                    "estimate.part32",
-                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part16 * estimate.part19)",
-                ),
-                ("estimate.part33", "gcd(16, stride2.delta, G * R)"),
-                (
-                    "estimate.part34",
-                    (
-                        "max(min(min(1 if gcd(16, stride1.delta) < 16 else gcd(16, stride1.delta), 16, 4)"
-                        " if stride2.delta == 1 else 1, tile.t),"
-                        " min(min(1 if estimate.part33 < 16 else estimate.part33, 16, 4) if stride1.delta == 1"
-                        " else 1, tile.h))"
-                    ),
-                ),
-                ("estimate.part35", "min(gpu.warp_size, cdiv(next_power_of_2(E), estimate.part15))"),
-                ("estimate.part36", "config.stages if estimate.part15 > 1 else 1"),
-                (
-                    "estimate.part37",
-                    (
-                        "fitted.nest_prologue + (0.0 + estimate.part5 *"
-                        " (fitted.nest_issue * float(estimate.part16 * estimate.part19 *"
-                        " (8 + (20 if given.sink else 0) + (1 if E > 0 else 0) + (1 if E > 0 and given.sink else 0)) +"
-                        " estimate.part20 * 5) + (0.0 + fitted.nest_access *"
-                        " float(cdiv(estimate.part20, estimate.part14)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part20, estimate.part22)) +"
-                        " (0.0 if min(estimate.part22, cdiv(next_power_of_2(E) * tile.h * tile.t, config.warps *"
-                        " gpu.warp_size)) == estimate.part15"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part20))) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part16 * estimate.part19, estimate.part24)) +"
-                        " (0.0 if min(estimate.part24, estimate.part31) == 0 else estimate.part32)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part16 * estimate.part19, estimate.part26)) +"
-                        " (0.0 if min(estimate.part26, estimate.part31) == 0 else estimate.part32)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part16 * estimate.part19, estimate.part34)) +"
-                        " (0.0 if min(estimate.part34, estimate.part31) == 0 else estimate.part32)) / 1.0) +"
-                        " (0.0 + float(estimate.part16 * estimate.part19) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part35)) +"
-                        " (fitted.nest_across_warps if estimate.part18 > estimate.part35 else 0.0)) * 1.0) +"
-                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 4.0 if estimate.part36 > 1 else 0.0))) + 1.0"
-                        " * (fitted.nest_issue * float(2 + estimate.part16) +"
-                        " (0.0 + (fitted.nest_access * 1.0 / 1.0 if given.v_scale else 0.0) +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part16, estimate.part10)) +"
-                        " (0.0 if min(estimate.part10, cdiv(tile.h, config.warps * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part16))) / 1.0"
-                        " if given.sink else 0.0)) + 0.0 + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part38",
-                    (
-                        "float(cdiv(estimate.part3, gpu.sms) * config.warps * gpu.warp_size) * estimate.part37 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part39",
-                    (
-                        "max(float(cdiv(estimate.part3, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part28, rate.threads) /"
-                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(float(estimate.part36 - 1) *"
-                        " (0.0 + estimate.part8 + estimate.part8 + estimate.part9 + estimate.part9), 0.0 *"
-                        " ((4.0 if given.v_scale else 0.0) + (1.0 * estimate.part6 * 4.0 if given.sink else 0.0))),"
-                        " 1.0)), 32.0), 1.0), 1.0 + log(float(max(B, 1))) / 2.0)"
-                    ),
-                ),
-                (
-                    "estimate.part40",
-                    (
-                        "0.0 + estimate.part5 * (2.0 / (1.0 *"
-                        " (1.0 + fitted.nest_pipelined * float(estimate.part36 - 1)))) + 1.0 *"
-                        " (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"
-                    ),
-                ),
-                ("estimate.part41", "float(estimate.part3) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.nest_warp_start", "4.06"),
-                ("fitted.nest_dram", "1.08"),
-                ("fitted.nest_memory_latency", "169.0"),
-                ("fitted.nest_shuffle_latency", "9.58"),
-                ("fitted.nest_instruction_latency", "2.87"),
-                ("fitted.nest_queueing", "126.0"),
-                ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.nest_scalar_registers", "1.6"),
-                ("fitted.nest_registers", "1.03"),
-                ("fitted.nest_load_run", "52.6"),
-                ("fitted.nest_store_run", "143.0"),
-                ("fitted.nest_l1_hit", "0.235"),
-                ("fitted.nest_spill_bytes", "5.32"),
-                ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_conversion", "8.58"),
-                ("fitted.nest_converted", "1.04"),
-                ("fitted.nest_prologue", "40.1"),
-                ("fitted.nest_issue", "0.414"),
-                ("fitted.nest_access", "7.56"),
-                ("fitted.nest_shuffle", "0.876"),
-                ("fitted.nest_across_warps", "25.9"),
-                ("fitted.nest_step", "24.6"),
-                ("fitted.nest_staged", "21.1"),
-                ("fitted.nest_pipelined", "0.837"),
-                ("fitted.nest_dispatch", "1.96"),
-                ("invariance.batch", "N + P + S + B + W"),
-                ("invariance.is_requested", "False"),
-                ("invariance.columns", "G + R + D"),
-            ),
-            legal=(
-                "max(launch.elements, 1) <= 65536",
-                "config.warps * gpu.warp_size <= 1024",
-                "gpu.pdl or config.overlap == 'none'",
-            ),
-            sensible=(
-                "tile.h <= next_power_of_2(G * R)",
-                "tile.t <= next_power_of_2(N)",
-                "min(64, next_power_of_2(G * R) * next_power_of_2(N)) <= launch.elements",
-                "split.t <= next_power_of_2(cdiv(N, tile.t))",
-                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
-                "launch.elements <= 128 * config.warps * gpu.warp_size",
-            ),
-            launches=(
-                runtime.Launch(
-                    "paged_attention_backward_delta_row",
-                    programs="tiles(G * R, tile.h) * tiles(B + 1, 1) * tiles(split.t, 1)",
-                    checkers="tiles(B + 1, 2 * config.warps * gpu.warp_size)",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("do", "saved_lse", "saved_mixed", "dkept", "cu_q", "v_scale", "sink", "delta"),
-                    scalars=(),
-                    values=(
-                        "tiles(split.t, 1)",
-                        "tiles(B + 1, 1)",
-                        "G",
-                        "R",
-                        "E",
-                        "tiles(B + 1, 2 * config.warps * gpu.warp_size)",
-                        "B + 1",
-                        "N",
-                        "B",
-                        "split.t",
-                        "dtype(call.int)",
-                        "config.overlap",
-                        "2 * config.warps * gpu.warp_size",
-                        "tile.h",
-                        "next_power_of_2(E)",
-                        (
-                            "0 if stride1.do == 1 and stride1.saved_mixed == 1 and E > 0 and E % 2 == 1"
-                            " else gcd(16, E, stride3.do, stride2.do, stride3.saved_mixed, stride2.saved_mixed)"
-                            " if gcd(16, E, stride3.do, stride2.do, stride3.saved_mixed, stride2.saved_mixed) < 16"
-                            " else 1"
-                        ),
-                        (
-                            "divides(cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
-                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
-                            " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
-                            " if next_power_of_2(E) >= 128 else next_power_of_2(E)), E)"
-                        ),
-                        (
-                            "cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
-                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
-                            " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
-                            " if next_power_of_2(E) >= 128 else next_power_of_2(E)) -"
-                            " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
-                            " if next_power_of_2(E) >= 128 else next_power_of_2(E))"
-                        ),
-                        (
-                            "cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
-                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
-                            " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
-                            " if next_power_of_2(E) >= 128 else next_power_of_2(E))"
-                        ),
-                        "tile.t",
-                        "config.stages",
-                        "'evict_first' if config.cache == 'bypass' else ''",
-                        "given.v_scale",
-                        "given.sink",
-                        "'' if config.cache == 'default' else 'evict_first'",
-                    ),
-                    options=(
-                        ("debug", "True"),
-                        ("sanitize_overflow", "False"),
-                    ),
-                ),
-            ),
-        ),
-        runtime.Variant(
-            name="looped",
-            digest="a2e1400c9bfa",
-            preferred="False",
-            knobs=(
-                runtime.Knob(
-                    "tile.e",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(E, 2 * gpu.tile)",
-                    alternatives=(
-                        "fit(E, 8192 if E > 8192 else 2 * gpu.tile)",
-                        (
-                            "fit(E, min(2 * gpu.tile, 64 if 8 * E >= 448 * cdiv(E, 64) else 32"
-                            " if 8 * E >= 224 * cdiv(E, 32) else 16)"
-                            " if 5 * E < 4 * fit(E, 2 * gpu.tile) * cdiv(E, fit(E, 2 * gpu.tile)) else 2 * gpu.tile)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.h",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(G * R, 2 * gpu.tile // tile.e)",
-                    alternatives=(
-                        "fit(G * R, min(2 * gpu.tile // tile.e, gpu.tile // 2 // tile.e))",
-                        "fit(G * R, 2 * gpu.tile // tile.e // 16)",
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.t",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(cdiv(N, max(B + 1 - 1, 1)), 2 * gpu.tile // (tile.h * tile.e))",
-                    alternatives=(
-                        (
-                            "fit(cdiv(N, max(B + 1 - 1, 1)),"
-                            " min(2 * gpu.tile // (tile.h * tile.e), gpu.tile // 2 // (tile.h * tile.e)))"
-                        ),
-                        "fit(cdiv(N, max(B + 1 - 1, 1)), 4 * (2 * gpu.tile // (tile.h * tile.e)))",
-                    ),
-                ),
-                runtime.Knob(
-                    "split.t",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
-                    "fit(cdiv(N, tile.t), max(4 * gpu.sms // max(cdiv(G * R, tile.h) * (B + 1), 1), 1))",
-                    alternatives=(
-                        "fit(cdiv(N, tile.t), 4 * max(4 * gpu.sms // max(cdiv(G * R, tile.h) * (B + 1), 1), 1))",
-                    ),
-                ),
-                runtime.Knob(
-                    "warps",
-                    (1, 2, 4, 8, 16, 32),
-                    (
-                        "fit(32, launch.elements // 1024) if gpu.tile < launch.elements"
-                        " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
-                    ),
-                    alternatives=(
-                        "fit(32, launch.elements // 1024)",
-                    ),
-                ),
-                runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 4096 else 1"),
-                runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
-                runtime.Knob(
-                    "overlap",
-                    ("none", "late", "early", "prefetch"),
-                    (
-                        "('late' if (cdiv(G * R, tile.h) * (B + 1) * split.t * tile.t * tile.h * tile.e > 16384 *"
-                        " gpu.sms or cdiv(cdiv(cdiv(N, max(B + 1 - 1, 1)), tile.t), split.t) > 2)"
-                        " and cdiv(G * R, tile.h) * (B + 1) * split.t * tile.t * tile.h * tile.e <= 32768 * gpu.sms"
-                        " else 'prefetch') if gpu.pdl else 'none'"
-                    ),
-                ),
-            ),
-            estimate=(
-                "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part0 + estimate.part0 + estimate.part1 +"
-                " estimate.part1 + (float(4) if given.v_scale else 0.0) + (estimate.part2 if given.sink else 0.0) +"
-                " (0.0 + estimate.part1)) / rate.memory, estimate.part31, estimate.part38,"
-                " (estimate.part39 * (estimate.part41 * fitted.nest_memory_latency +"
-                " (0.0 + estimate.part10 * (0.0 + log2(float(estimate.part19)) * 1.0) + 0.0) *"
-                " fitted.nest_shuffle_latency + estimate.part37 *"
-                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part30) +"
-                " max(estimate.part39 * estimate.part41 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part42) + fitted.nest_not_overlapped *"
-                " (estimate.part31 + estimate.part38 + estimate.part42))"
-            ),
-            terms=(
-                ("launch.elements", "tile.t * tile.h * tile.e"),
-                ("estimate.part0", "float(min(G * R * N * E, N * G * R * E) * 2)"),
-                ("estimate.part1", "float(min(G * R * N, N * G * R) * 4)"),
-                ("estimate.part2", "float(G * R * 4)"),
-                ("estimate.part3", "tiles(G * R, tile.h) * tiles(B + 1, 1) * tiles(split.t, 1)"),
-                ("estimate.part4", "cdiv(N, max(B + 1 - 1, 1))"),
-                ("estimate.part5", "cdiv(cdiv(estimate.part4, tile.t), split.t) * cdiv(E, tile.e)"),
-                ("estimate.part6", "float(max(E, 1)) / float(cdiv(max(E, 1), tile.e))"),
-                ("estimate.part7", "float(max(G * R, 1)) / float(cdiv(max(G * R, 1), tile.h))"),
-                ("estimate.part8", "float(max(estimate.part4, 1)) / float(cdiv(max(estimate.part4, 1), tile.t))"),
-                ("estimate.part9", "1.0 * estimate.part6 * estimate.part7 * estimate.part8 * 2.0"),
-                ("estimate.part10", "float(cdiv(cdiv(estimate.part4, tile.t), split.t))"),
-                ("estimate.part11", "1.0 * estimate.part7 * estimate.part8 * 4.0"),
-                (
-                    "estimate.part12",
-                    "min(min(1 if gcd(16, G * R) < 16 else gcd(16, G * R), 16, 4) if stride1.sink == 1 else 1, tile.h)",
-                ),
-                ("estimate.part13", "gcd(16, E, stride3.do, stride2.do, stride3.saved_mixed, stride2.saved_mixed)"),
-                (
-                    "estimate.part14",
-                    (
-                        "max(0 if stride1.do == 1 and stride1.saved_mixed == 1 and E > 0 and E % 2 == 1"
-                        " else estimate.part13 if estimate.part13 < 16 else 1, 1)"
-                    ),
-                ),
-                ("estimate.part15", "gcd(16, stride3.do, stride1.do, G * R)"),
-                (
-                    "estimate.part16",
-                    (
-                        "max(min(min(estimate.part14 if gcd(16, stride2.do, stride1.do) < 16"
-                        " else gcd(16, stride2.do, stride1.do), 16, 8) if stride3.do == 1 else 1, tile.t),"
-                        " min(min(estimate.part14 if estimate.part15 < 16 else estimate.part15, 16, 8)"
-                        " if stride2.do == 1 else 1, tile.h),"
-                        " min(min(estimate.part14 if gcd(16, stride3.do, stride2.do, E) < 16"
-                        " else gcd(16, stride3.do, stride2.do, E), 16, 8) if stride1.do == 1 else 1, tile.e))"
-                    ),
-                ),
-                (
-                    "estimate.part17",
-                    "max(min(estimate.part16, tile.t * tile.h * tile.e // (config.warps * gpu.warp_size)), 1)",
-                ),
-                (
-                    "estimate.part18",
-                    "cdiv(tile.h, min(tile.h, cdiv(config.warps * gpu.warp_size * estimate.part17, tile.e)))",
-                ),
-                ("estimate.part19", "min(config.warps * gpu.warp_size, cdiv(tile.e, estimate.part17))"),
-                (
-                    "estimate.part20",
-                    "cdiv(tile.t, min(tile.t, cdiv(config.warps * gpu.warp_size * estimate.part17, tile.h * tile.e)))",
-                ),
-                ("estimate.part21", "cdiv(tile.e, estimate.part19) * estimate.part18 * estimate.part20"),
-                ("estimate.part22", "gcd(16, stride3.saved_mixed, stride1.saved_mixed, G * R)"),
-                (
-                    "estimate.part23",
-                    (
-                        "max(min(min(estimate.part14 if gcd(16, stride2.saved_mixed, stride1.saved_mixed) < 16"
-                        " else gcd(16, stride2.saved_mixed, stride1.saved_mixed), 16, 8)"
-                        " if stride3.saved_mixed == 1 else 1, tile.t),"
-                        " min(min(estimate.part14 if estimate.part22 < 16 else estimate.part22, 16, 8)"
-                        " if stride2.saved_mixed == 1 else 1, tile.h),"
-                        " min(min(estimate.part14 if gcd(16, stride3.saved_mixed, stride2.saved_mixed, E) < 16"
-                        " else gcd(16, stride3.saved_mixed, stride2.saved_mixed, E), 16, 8)"
-                        " if stride1.saved_mixed == 1 else 1, tile.e))"
-                    ),
-                ),
-                ("estimate.part24", "gcd(16, stride2.saved_lse, G * R)"),
-                (
-                    "estimate.part25",
-                    (
-                        "max(min(min(1 if gcd(16, stride1.saved_lse) < 16 else gcd(16, stride1.saved_lse), 16, 4)"
-                        " if stride2.saved_lse == 1 else 1, tile.t),"
-                        " min(min(1 if estimate.part24 < 16 else estimate.part24, 16, 4)"
-                        " if stride1.saved_lse == 1 else 1, tile.h))"
-                    ),
-                ),
-                ("estimate.part26", "gcd(16, stride2.dkept, G * R)"),
-                (
-                    "estimate.part27",
-                    (
-                        "max(min(min(1 if gcd(16, stride1.dkept) < 16 else gcd(16, stride1.dkept), 16, 4)"
-                        " if stride2.dkept == 1 else 1, tile.t),"
-                        " min(min(1 if estimate.part26 < 16 else estimate.part26, 16, 4) if stride1.dkept == 1"
-                        " else 1, tile.h))"
-                    ),
-                ),
-                (
-                    "estimate.part28",
-                    (
-                        "16.0 + (0.0 + (fitted.nest_scalar_registers * 1.0 if given.v_scale else 0.0) +"
-                        " ((1.0 if estimate.part12 > 1 else fitted.nest_scalar_registers) * float(estimate.part18)"
-                        " if given.sink else 0.0) + 0.0 + fitted.nest_registers * float(max(1, estimate.part18))) +"
-                        " max(0.0 + (0.5 if estimate.part16 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part21) + (0.5 if estimate.part23 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part21) + float(estimate.part21) + fitted.nest_registers *"
-                        " float(estimate.part21), 0.0 + (1.0 if estimate.part25 > 1 else fitted.nest_scalar_registers)"
-                        " * float(estimate.part18 * estimate.part20) +"
-                        " (1.0 if estimate.part27 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part18 * estimate.part20) + 0.0 + fitted.nest_registers *"
-                        " float(estimate.part18 * estimate.part20))"
-                    ),
-                ),
-                (
-                    "estimate.part29",
-                    "min(min(estimate.part28, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part30",
-                    (
-                        "(0.0 + float(estimate.part5) * (0.0 + estimate.part9 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part8 if stride3.do == 1 else 1.0),"
-                        " estimate.part7 * (estimate.part8 if estimate.part7 >= float(stride3.do) else 1.0)"
-                        " if stride2.do == 1 else 1.0), estimate.part6 *"
-                        " (estimate.part7 if estimate.part6 >= float(stride2.do) else 1.0) if stride1.do == 1"
-                        " else 1.0) * 2.0)) * 1.0 / 1.0 + estimate.part9 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part8"
-                        " if stride3.saved_mixed == 1 else 1.0), estimate.part7 *"
-                        " (estimate.part8 if estimate.part7 >= float(stride3.saved_mixed) else 1.0)"
-                        " if stride2.saved_mixed == 1 else 1.0), estimate.part6 *"
-                        " (estimate.part7 if estimate.part6 >= float(stride2.saved_mixed) else 1.0)"
-                        " if stride1.saved_mixed == 1 else 1.0) * 2.0)) * 1.0 / 1.0) + estimate.part10 *"
-                        " (0.0 + estimate.part11 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part8 if stride2.saved_lse == 1 else 1.0), estimate.part7 *"
-                        " (estimate.part8 if estimate.part7 >= float(stride2.saved_lse) else 1.0)"
-                        " if stride1.saved_lse == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part11 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part8 if stride2.dkept == 1 else 1.0),"
-                        " estimate.part7 * (estimate.part8 if estimate.part7 >= float(stride2.dkept) else 1.0)"
-                        " if stride1.dkept == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part11 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part8 if stride2.delta == 1 else 1.0),"
-                        " estimate.part7 * (estimate.part8 if estimate.part7 >= float(stride2.delta) else 1.0)"
-                        " if stride1.delta == 1 else 1.0) * 4.0))) + 1.0 *"
-                        " (0.0 + (4.0 * (1.0 + fitted.nest_load_run / 4.0) if given.v_scale else 0.0) *"
-                        " (fitted.nest_l1_hit if float(4) <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
-                        " (1.0 * estimate.part7 * 4.0 * (1.0 + fitted.nest_load_run /"
-                        " (max(1.0, estimate.part7 if stride1.sink == 1 else 1.0) * 4.0)) if given.sink else 0.0) *"
-                        " (fitted.nest_l1_hit if estimate.part2 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0) +"
-                        " fitted.nest_spill_bytes * ((estimate.part28 - estimate.part29) *"
-                        " float(config.warps * gpu.warp_size) *"
-                        " float(max(estimate.part5, cdiv(cdiv(estimate.part4, tile.t), split.t), 1)))) /"
-                        " fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part31", "float(cdiv(estimate.part3, gpu.sms)) * estimate.part30 / rate.clock"),
-                ("estimate.part32", "config.stages if estimate.part17 > 1 else 1"),
-                ("estimate.part33", "cdiv(tile.h * tile.t, config.warps * gpu.warp_size)"),
-                (
-                    "estimate.part34",
-                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part18 * estimate.part20)",
-                ),
-                ("estimate.part35", "gcd(16, stride2.delta, G * R)"),
-                (
-                    "estimate.part36",
-                    (
-                        "max(min(min(1 if gcd(16, stride1.delta) < 16 else gcd(16, stride1.delta), 16, 4)"
-                        " if stride2.delta == 1 else 1, tile.t),"
-                        " min(min(1 if estimate.part35 < 16 else estimate.part35, 16, 4) if stride1.delta == 1"
-                        " else 1, tile.h))"
-                    ),
-                ),
-                (
-                    "estimate.part37",
-                    (
-                        "fitted.nest_prologue + (0.0 + float(estimate.part5) *"
-                        " (fitted.nest_issue * float(estimate.part21 * 5) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part21, estimate.part16)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part21, estimate.part23)) +"
-                        " (0.0 if min(estimate.part23, cdiv(tile.e * tile.h * tile.t, config.warps * gpu.warp_size))"
-                        " == estimate.part17 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part21))) / 1.0) + 0.0 +"
-                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part32 > 1 else 0.0))) +"
-                        " estimate.part10 * (fitted.nest_issue *"
-                        " float(estimate.part18 * estimate.part20 *"
-                        " (8 + (20 if given.sink else 0) + (1 if E > 0 else 0) + (1 if E > 0 and given.sink else 0)))"
-                        " + (0.0 + (fitted.nest_access * float(cdiv(estimate.part18 * estimate.part20,"
-                        " estimate.part25)) + (0.0 if min(estimate.part25, estimate.part33) == 0"
-                        " else estimate.part34)) / 1.0 + (fitted.nest_access *"
-                        " float(cdiv(estimate.part18 * estimate.part20, estimate.part27)) +"
-                        " (0.0 if min(estimate.part27, estimate.part33) == 0 else estimate.part34)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part18 * estimate.part20, estimate.part36)) +"
-                        " (0.0 if min(estimate.part36, estimate.part33) == 0 else estimate.part34)) / 1.0) +"
-                        " (0.0 + float(estimate.part18 * estimate.part20) *"
-                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, cdiv(tile.e, estimate.part17)))) +"
-                        " (fitted.nest_across_warps if estimate.part19 >"
-                        " min(gpu.warp_size, cdiv(tile.e, estimate.part17)) else 0.0)) * 1.0) +"
-                        " (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
-                        " (fitted.nest_issue * float(2 + estimate.part18) +"
-                        " (0.0 + (fitted.nest_access * 1.0 / 1.0 if given.v_scale else 0.0) +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part18, estimate.part12)) +"
-                        " (0.0 if min(estimate.part12, cdiv(tile.h, config.warps * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part18))) / 1.0"
-                        " if given.sink else 0.0)) + 0.0 + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part38",
-                    (
-                        "float(cdiv(estimate.part3, gpu.sms) * config.warps * gpu.warp_size) * estimate.part37 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part39",
-                    (
-                        "max(float(cdiv(estimate.part3, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part29, rate.threads) /"
-                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(max(float(estimate.part32 - 1) * (0.0 + estimate.part9 + estimate.part9), 0.0 *"
-                        " (0.0 + estimate.part11 + estimate.part11)), 0.0 *"
-                        " ((4.0 if given.v_scale else 0.0) + (1.0 * estimate.part7 * 4.0 if given.sink else 0.0))),"
-                        " 1.0)), 32.0), 1.0), max(1.0 + log(float(max(B, 1))) / 2.0, 1.0))"
-                    ),
-                ),
-                ("estimate.part40", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
-                (
-                    "estimate.part41",
-                    (
-                        "0.0 + float(estimate.part5) * (2.0 /"
-                        " (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part32 - 1)))) + estimate.part10 *"
-                        " (2.0 / estimate.part40) + 1.0 * (1.0 / estimate.part40)"
-                    ),
-                ),
-                ("estimate.part42", "float(estimate.part3) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.nest_warp_start", "4.06"),
-                ("fitted.nest_dram", "1.08"),
-                ("fitted.nest_memory_latency", "169.0"),
-                ("fitted.nest_shuffle_latency", "9.58"),
-                ("fitted.nest_instruction_latency", "2.87"),
-                ("fitted.nest_queueing", "126.0"),
-                ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.nest_scalar_registers", "1.6"),
-                ("fitted.nest_registers", "1.03"),
-                ("fitted.nest_load_run", "52.6"),
-                ("fitted.nest_store_run", "143.0"),
-                ("fitted.nest_l1_hit", "0.235"),
-                ("fitted.nest_spill_bytes", "5.32"),
-                ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_conversion", "8.58"),
-                ("fitted.nest_converted", "1.04"),
-                ("fitted.nest_prologue", "40.1"),
-                ("fitted.nest_issue", "0.414"),
-                ("fitted.nest_access", "7.56"),
-                ("fitted.nest_step", "24.6"),
-                ("fitted.nest_staged", "21.1"),
-                ("fitted.nest_shuffle", "0.876"),
-                ("fitted.nest_across_warps", "25.9"),
-                ("fitted.nest_pipelined", "0.837"),
-                ("fitted.nest_dispatch", "1.96"),
-                ("invariance.batch", "N + P + S + B + W"),
-                ("invariance.is_requested", "False"),
-                ("invariance.columns", "G + R + D"),
-            ),
-            legal=(
-                "max(launch.elements, 1) <= 65536",
-                "config.warps * gpu.warp_size <= 1024",
-                "gpu.pdl or config.overlap == 'none'",
-            ),
-            sensible=(
-                "tile.e <= next_power_of_2(E)",
-                "tile.h <= next_power_of_2(G * R)",
-                "tile.t <= next_power_of_2(N)",
-                "min(64, next_power_of_2(E) * next_power_of_2(G * R) * next_power_of_2(N)) <= launch.elements",
-                "split.t <= next_power_of_2(cdiv(N, tile.t))",
-                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
-                "launch.elements <= 128 * config.warps * gpu.warp_size",
-            ),
-            launches=(
-                runtime.Launch(
-                    "paged_attention_backward_delta_looped",
-                    programs="tiles(G * R, tile.h) * tiles(B + 1, 1) * tiles(split.t, 1)",
-                    checkers="tiles(B + 1, 2 * config.warps * gpu.warp_size)",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("do", "saved_lse", "saved_mixed", "dkept", "cu_q", "v_scale", "sink", "delta"),
-                    scalars=(),
-                    values=(
-                        "tiles(split.t, 1)",
-                        "tiles(B + 1, 1)",
-                        "G",
-                        "R",
-                        "E",
-                        "tiles(B + 1, 2 * config.warps * gpu.warp_size)",
-                        "B + 1",
-                        "N",
-                        "B",
-                        "split.t",
-                        "dtype(call.int)",
-                        "config.overlap",
-                        "2 * config.warps * gpu.warp_size",
-                        "tile.h",
-                        "tile.t",
-                        "config.stages",
-                        "'evict_first' if config.cache == 'bypass' else ''",
-                        "given.v_scale",
-                        "given.sink",
-                        "'' if config.cache == 'default' else 'evict_first'",
-                        "tile.e",
-                        (
-                            "0 if stride1.do == 1 and stride1.saved_mixed == 1 and E > 0 and E % 2 == 1"
-                            " else gcd(16, E, stride3.do, stride2.do, stride3.saved_mixed, stride2.saved_mixed)"
-                            " if gcd(16, E, stride3.do, stride2.do, stride3.saved_mixed, stride2.saved_mixed) < 16"
-                            " else 1"
-                        ),
-                        "divides(tile.e, E)",
-                    ),
-                    options=(
-                        ("debug", "True"),
-                        ("sanitize_overflow", "False"),
-                    ),
-                ),
-            ),
-        ),
-    ),
+    variants=(TOKENS_ROW, TOKENS, SEGMENTS, ROW, LOOPED),
 )

@@ -3,6 +3,1071 @@
 
 from kdsl import runtime
 
+ESTIMATE_PART4 = "float(max(G * R, 1)) / float(cdiv(max(G * R, 1), tile.h))"
+ESTIMATE_PART7 = "gcd(16, E, stride3.do, stride2.do, stride3.saved_mixed, stride2.saved_mixed)"
+CDIV = "cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
+ESTIMATE_PART17 = "gcd(16, stride3.saved_mixed, stride1.saved_mixed, G * R)"
+SHARED_TERMS = {
+    "launch.elements": "tile.t * tile.h * next_power_of_2(E)",
+    "estimate.part4": ESTIMATE_PART4,
+    "estimate.part6": "1.0 * float(max(E, 1)) * estimate.part4 * estimate.part5 * 2.0",
+    "estimate.part7": ESTIMATE_PART7,
+    "estimate.part8": (
+        "max(0 if stride1.do == 1 and stride1.saved_mixed == 1 and E > 0 and E % 2 == 1 else estimate.part7"
+        " if estimate.part7 < 16 else 1, 1)"
+    ),
+    "estimate.part9": "gcd(16, stride3.do, stride1.do, G * R)",
+    "estimate.part11": f"{CDIV} if next_power_of_2(E) >= 128 else next_power_of_2(E)",
+    "estimate.part12": (
+        "max(min(estimate.part10, tile.t * tile.h * next_power_of_2(E) // (config.warps * gpu.warp_size)), 1)"
+    ),
+    "estimate.part13": "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(E), estimate.part12))",
+    "estimate.part14": (
+        "cdiv(tile.h, min(tile.h, cdiv(config.warps * gpu.warp_size * estimate.part12, next_power_of_2(E))))"
+    ),
+    "estimate.part15": (
+        "cdiv(tile.t, min(tile.t, cdiv(config.warps * gpu.warp_size * estimate.part12, tile.h * next_power_of_2(E))))"
+    ),
+    "estimate.part16": (
+        "cdiv(cdiv(max(E, 1), estimate.part11) * estimate.part11, estimate.part13) * estimate.part14 * estimate.part15"
+    ),
+    "estimate.part17": ESTIMATE_PART17,
+    "estimate.part20": "min(min(estimate.part19, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+    "estimate.part23": "gcd(16, stride2.dkept, G * R)",
+    "estimate.part25": "min(gpu.warp_size, cdiv(next_power_of_2(E), estimate.part12))",
+}
+ESTIMATE_PART5 = "float(max(N, 1)) / float(cdiv(max(N, 1), tile.t))"
+MIN = "min(min(estimate.part8 if estimate.part9 < 16 else estimate.part9, 16, 8) if stride2.do == 1 else 1, tile.h)"
+MIN_2 = (
+    "min(min(estimate.part8 if gcd(16, stride3.do, stride2.do, E) < 16 else gcd(16, stride3.do, stride2.do, E), 16, 8)"
+    " if stride1.do == 1 else 1, next_power_of_2(E))"
+)
+GCD = "gcd(16, stride2.saved_mixed, stride1.saved_mixed, N)"
+MIN_3 = (
+    "min(min(estimate.part8 if estimate.part17 < 16 else estimate.part17, 16, 8) if stride2.saved_mixed == 1"
+    " else 1, tile.h)"
+)
+GCD_2 = "gcd(16, stride3.saved_mixed, stride2.saved_mixed, E)"
+MIN_4 = (
+    f"min(min(estimate.part8 if {GCD_2} < 16 else {GCD_2}, 16, 8) if stride1.saved_mixed == 1"
+    " else 1, next_power_of_2(E))"
+)
+PART = "(0.5 if estimate.part10 > 1 else fitted.nest_scalar_registers)"
+PART_2 = "(0.5 if estimate.part18 > 1 else fitted.nest_scalar_registers)"
+PART_3 = "(fitted.nest_scalar_registers * 1.0 if given.v_scale else 0.0)"
+PART_4 = (
+    "(1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part5 if stride3.do == 1 else 1.0), estimate.part4 *"
+    " (estimate.part5 if estimate.part4 >= float(stride3.do) else 1.0) if stride2.do == 1 else 1.0), float(max(E, 1))"
+    " * (estimate.part4 if float(max(E, 1)) >= float(stride2.do) else 1.0) if stride1.do == 1 else 1.0) * 2.0))"
+)
+PART_5 = (
+    "(1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part5 if stride3.saved_mixed == 1 else 1.0),"
+    " estimate.part4 * (estimate.part5 if estimate.part4 >= float(stride3.saved_mixed) else 1.0)"
+    " if stride2.saved_mixed == 1 else 1.0), float(max(E, 1)) *"
+    " (estimate.part4 if float(max(E, 1)) >= float(stride2.saved_mixed) else 1.0) if stride1.saved_mixed == 1"
+    " else 1.0) * 2.0))"
+)
+PART_6 = "(fitted.nest_l1_hit if float(4) <= float(gpu.shared_bytes // 2) else 1.0)"
+PART_7 = (
+    "(1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part5 if stride2.dkept == 1 else 1.0), estimate.part4 *"
+    " (estimate.part5 if estimate.part4 >= float(stride2.dkept) else 1.0) if stride1.dkept == 1 else 1.0) * 4.0))"
+)
+MIN_5 = (
+    "min(min(1 if gcd(16, stride1.dkept, N) < 16 else gcd(16, stride1.dkept, N), 16, 4) if stride2.dkept == 1"
+    " else 1, tile.t)"
+)
+MIN_6 = "min(min(1 if estimate.part23 < 16 else estimate.part23, 16, 4) if stride1.dkept == 1 else 1, tile.h)"
+PART_8 = (
+    "(fitted.nest_access * float(cdiv(estimate.part16, estimate.part18)) +"
+    " (0.0 if min(estimate.part18, cdiv(next_power_of_2(E) * tile.h * tile.t, config.warps * gpu.warp_size)) =="
+    " estimate.part12 else fitted.nest_conversion + fitted.nest_converted * float(estimate.part16)))"
+)
+PART_9 = "(fitted.nest_access * 1.0 / 1.0 if given.v_scale else 0.0)"
+CDIV_2 = "cdiv(tile.h * tile.t, config.warps * gpu.warp_size)"
+PART_10 = (
+    "(fitted.nest_access * float(cdiv(estimate.part14 * estimate.part15, estimate.part24)) +"
+    f" (0.0 if min(estimate.part24, {CDIV_2}) == 0"
+    " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part14 * estimate.part15)))"
+)
+PART_11 = (
+    "(0.0 + float(estimate.part14 * estimate.part15) *"
+    " (fitted.nest_shuffle * log2(float(estimate.part25)) +"
+    " (fitted.nest_across_warps if estimate.part13 > estimate.part25 else 0.0)) * 1.0)"
+)
+FLOAT = "float(cdiv(estimate.part2, gpu.sms) * config.warps * gpu.warp_size)"
+MIN_7 = "min(rate.registers / estimate.part20, rate.threads)"
+PART_12 = "(1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"
+ESTIMATE_PART30 = "float(estimate.part2) * fitted.nest_dispatch / rate.clock"
+TOKENS_ROW_TERMS = {
+    "estimate.part0": "float(min(1, B + 1) * 4)",
+    "estimate.part1": "float(min(G * R * N * E, N * G * R * E) * 2)",
+    "estimate.part3": "4.0 * (1.0 + fitted.nest_load_run / 4.0)",
+    "estimate.part5": ESTIMATE_PART5,
+    "estimate.part10": (
+        "max(min(min(estimate.part8 if gcd(16, stride2.do, stride1.do, N) < 16"
+        f" else gcd(16, stride2.do, stride1.do, N), 16, 8) if stride3.do == 1 else 1, tile.t), {MIN}, {MIN_2})"
+    ),
+    "estimate.part18": (
+        f"max(min(min(estimate.part8 if {GCD} < 16 else {GCD}, 16, 8) if stride3.saved_mixed == 1 else 1, tile.t),"
+        f" {MIN_3}, {MIN_4})"
+    ),
+    "estimate.part19": (
+        f"16.0 + (0.0 + fitted.nest_scalar_registers * 1.0 + {PART} * float(estimate.part16) + {PART_2} *"
+        f" float(estimate.part16) + {PART_3} + 0.0 + fitted.nest_registers *"
+        " float(max(1, estimate.part16, estimate.part14 * estimate.part15))) + 1.0"
+    ),
+    "estimate.part21": (
+        "(0.0 + 1.0 * (0.0 + estimate.part3 * (fitted.nest_l1_hit"
+        f" if estimate.part0 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 + estimate.part6 * {PART_4} * 1.0 / 1.0 +"
+        f" estimate.part6 * {PART_5} * 1.0 / 1.0 + (estimate.part3 if given.v_scale else 0.0) * {PART_6} / 1.0 + 1.0 *"
+        f" estimate.part4 * estimate.part5 * 4.0 * {PART_7}) + fitted.nest_spill_bytes *"
+        " ((estimate.part19 - estimate.part20) * float(config.warps * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part22": "float(cdiv(estimate.part2, gpu.sms)) * estimate.part21 / rate.clock",
+    "estimate.part24": f"max({MIN_5}, {MIN_6})",
+    "estimate.part26": (
+        "fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue *"
+        " float(estimate.part15 + 2 + estimate.part14 * estimate.part15 * 4 + estimate.part16 * 5) +"
+        " (0.0 + fitted.nest_access * 1.0 / 1.0 + fitted.nest_access * float(cdiv(estimate.part16, estimate.part10))"
+        f" / 1.0 + {PART_8} / 1.0 + {PART_9} + {PART_10} / 1.0) + {PART_11} + 0.0))"
+    ),
+    "estimate.part27": f"{FLOAT} * estimate.part26 / rate.lanes / rate.clock",
+    "estimate.part28": (
+        "max(float(cdiv(estimate.part2, gpu.sms)) /"
+        f" max(min(min({MIN_7} / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
+        " max(0.0 * (4.0 + estimate.part6 + estimate.part6 + (4.0 if given.v_scale else 0.0)), 1.0)), 32.0), 1.0),"
+        " 1.0)"
+    ),
+    "estimate.part29": f"0.0 + 1.0 * {PART_12}",
+    "estimate.part30": ESTIMATE_PART30,
+}
+SHARED_TERMS_2 = {
+    "estimate.part2": "tiles(N, tile.t) * tiles(G * R, tile.h)",
+}
+SHARED_TERMS_3 = {
+    "fitted.nest_launch": "964.0",
+    "fitted.nest_warp_start": "4.06",
+    "fitted.nest_dram": "1.08",
+    "fitted.nest_memory_latency": "169.0",
+    "fitted.nest_shuffle_latency": "9.58",
+    "fitted.nest_instruction_latency": "2.87",
+    "fitted.nest_queueing": "126.0",
+    "fitted.nest_not_overlapped": "0.0927",
+    "fitted.nest_load_run": "52.6",
+    "fitted.nest_scalar_registers": "1.6",
+    "fitted.nest_registers": "1.03",
+    "fitted.nest_l1_hit": "0.235",
+    "fitted.nest_store_run": "143.0",
+    "fitted.nest_spill_bytes": "5.32",
+    "fitted.nest_sm_bytes": "48.1",
+    "fitted.nest_prologue": "40.1",
+    "fitted.nest_issue": "0.414",
+    "fitted.nest_access": "7.56",
+    "fitted.nest_conversion": "8.58",
+    "fitted.nest_converted": "1.04",
+    "fitted.nest_shuffle": "0.876",
+    "fitted.nest_across_warps": "25.9",
+    "fitted.nest_pipelined": "0.837",
+    "fitted.nest_dispatch": "1.96",
+    "invariance.batch": "N + P + S + B + W",
+    "invariance.is_requested": "False",
+    "invariance.columns": "G + R + D",
+}
+TILE_H_VALUES = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768)
+MIN_8 = "min(gpu.tile, max(512, N * G * R * E // (2 * gpu.sms)))"
+WARPS_DEFAULT = "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
+CDIV_3 = f"cdiv(max(E, 1), {CDIV} if next_power_of_2(E) >= 128 else next_power_of_2(E))"
+PART_13 = f"({CDIV} if next_power_of_2(E) >= 128 else next_power_of_2(E))"
+PART_14 = "(fitted.nest_launch + fitted.nest_warp_start * float(config.warps))"
+MAX = "max(float(config.warps) / 4.0, fitted.nest_instruction_latency)"
+LEGAL = (
+    "max(launch.elements, 1) <= 65536",
+    "config.warps * gpu.warp_size <= 1024",
+    "gpu.pdl or config.overlap == 'none'",
+)
+SENSIBLE = "min(64, next_power_of_2(G * R) * next_power_of_2(N)) <= launch.elements"
+SENSIBLE_2 = "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements"
+SENSIBLE_3 = "launch.elements <= 128 * config.warps * gpu.warp_size"
+CHECKERS = "tiles(B + 1, 2 * config.warps * gpu.warp_size)"
+PDL = "config.overlap != 'none' and config.overlap != 'within'"
+TENSORS = ("do", "saved_mixed", "cu_q", "v_scale", "dkept")
+VALUE = (
+    f"0 if stride1.do == 1 and stride1.saved_mixed == 1 and E > 0 and E % 2 == 1 else {ESTIMATE_PART7}"
+    f" if {ESTIMATE_PART7} < 16 else 1"
+)
+VALUE_2 = "'' if config.cache == 'default' else 'evict_first'"
+VALUE_3 = "'evict_first' if config.cache == 'bypass' else ''"
+OPTIONS = (
+    ("debug", "True"),
+    ("sanitize_overflow", "False"),
+)
+TOKENS_ROW = runtime.Variant(
+    name="tokens_row",
+    digest="82ae0df5c4ab",
+    preferred="next_power_of_2(E) <= 16384",
+    knobs=(
+        runtime.Knob(
+            "tile.h",
+            TILE_H_VALUES,
+            f"fit(G * R, {MIN_8} // next_power_of_2(E))",
+            alternatives=(
+                f"fit(G * R, min({MIN_8} // next_power_of_2(E), gpu.tile // 2 // next_power_of_2(E)))",
+            ),
+        ),
+        runtime.Knob(
+            "tile.t",
+            TILE_H_VALUES,
+            f"fit(N, {MIN_8} // (tile.h * next_power_of_2(E)))",
+            alternatives=(
+                (
+                    f"fit(N, min({MIN_8} // (tile.h * next_power_of_2(E)), gpu.tile // 2 //"
+                    " (tile.h * next_power_of_2(E))))"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "warps",
+            (1, 2, 4, 8, 16, 32),
+            WARPS_DEFAULT,
+            alternatives=(
+                "fit(32, launch.elements // 1024)",
+                f"fit(32, launch.elements // 2048) if launch.elements >= 8192 else {WARPS_DEFAULT}",
+            ),
+        ),
+        runtime.Knob(
+            "cache",
+            ("default", "stream", "bypass"),
+            "'stream' if 0.0 + float(min(G * R * N, N * G * R) * 4) <= rate.l2_bytes else 'default'",
+        ),
+        runtime.Knob(
+            "overlap",
+            ("none", "late", "early", "prefetch"),
+            (
+                f"('late' if cdiv(N, tile.t) * cdiv(G * R, tile.h) * tile.t * tile.h * {CDIV_3} * {PART_13} > 16384 *"
+                f" gpu.sms and cdiv(N, tile.t) * cdiv(G * R, tile.h) * tile.t * tile.h * {CDIV_3} * {PART_13} <= 32768"
+                " * gpu.sms else 'prefetch') if gpu.pdl else 'none'"
+            ),
+        ),
+    ),
+    estimate=(
+        f"0.0 + ({PART_14} / rate.clock + overlapped(fitted.nest_dram *"
+        " (0.0 + estimate.part0 + estimate.part1 + estimate.part1 + (float(4) if given.v_scale else 0.0) +"
+        " (0.0 + float(min(G * R * N, N * G * R) * 4))) / rate.memory, estimate.part22, estimate.part27,"
+        " (estimate.part28 * (estimate.part29 * fitted.nest_memory_latency +"
+        " (0.0 + 1.0 * (0.0 + log2(float(estimate.part13)) * 1.0)) * fitted.nest_shuffle_latency + estimate.part26 *"
+        f" {MAX} + estimate.part21) + max(estimate.part28 * estimate.part29 - 1.0, 0.0) * fitted.nest_queueing) /"
+        " rate.clock, estimate.part30) + fitted.nest_not_overlapped *"
+        " (estimate.part22 + estimate.part27 + estimate.part30))"
+    ),
+    terms=(*SHARED_TERMS.items(), *TOKENS_ROW_TERMS.items(), *SHARED_TERMS_2.items(), *SHARED_TERMS_3.items()),
+    legal=LEGAL,
+    sensible=(
+        "tile.h <= next_power_of_2(G * R)",
+        "tile.t <= next_power_of_2(N)",
+        SENSIBLE,
+        SENSIBLE_2,
+        SENSIBLE_3,
+    ),
+    launches=(
+        runtime.Launch(
+            "paged_attention_backward_dkept_tokens_row",
+            programs="tiles(N, tile.t) * tiles(G * R, tile.h)",
+            checkers=CHECKERS,
+            warps="config.warps",
+            pdl=PDL,
+            tensors=TENSORS,
+            scalars=(),
+            values=(
+                "tiles(G * R, tile.h)", "E", CHECKERS, "B + 1", "N", "G", "R", "B", "dtype(call.int)", "config.overlap",
+                "2 * config.warps * gpu.warp_size", "tile.t", "tile.h", "next_power_of_2(E)", VALUE,
+                f"divides({CDIV_3} * {PART_13}, E)", f"{CDIV_3} * {PART_13} - {PART_13}", f"{CDIV_3} * {PART_13}",
+                "cdiv(next_power_of_2(E), 16)", "given.v_scale", VALUE_2, VALUE_3,
+            ),
+            options=OPTIONS,
+        ),
+    ),
+)
+SHARED_TERMS_4 = {
+    "launch.elements": "tile.t * tile.h * tile.e",
+}
+SHARED_TERMS_5 = {
+    "estimate.part0": "float(min(G * R * N * E, N * G * R * E) * 2)",
+    "fitted.nest_step": "24.6",
+    "fitted.nest_staged": "21.1",
+}
+ESTIMATE_PART3 = (
+    "8 if gcd(16, E, stride3.do, stride2.do) < 8 and tile.e >= 512 and E > 0 and invariance.is_requested == 0"
+    " and stride1.do == 1 and aligned.do > 0 and stride3.do >= 0 and stride2.do >= 0 and stride1.saved_mixed == 1"
+    " and aligned.saved_mixed > 0 and stride3.saved_mixed >= 0 and stride3.saved_mixed % 8 == stride3.do % 8"
+    " and stride2.saved_mixed >= 0 and stride2.saved_mixed % 8 == stride2.do % 8 else 1"
+)
+ESTIMATE_PART5_2 = "float(max(E, 1)) / float(cdiv(max(E, 1), tile.e))"
+PART_15 = "(0.5 if estimate.part20 > 1 else fitted.nest_scalar_registers)"
+MAX_2 = (
+    "max(max(1.0, estimate.part7 if stride3.do == 1 else 1.0), estimate.part6 *"
+    " (estimate.part7 if estimate.part6 >= float(stride3.do) else 1.0) if stride2.do == 1 else 1.0)"
+)
+MAX_3 = (
+    "max(max(1.0, estimate.part7 if stride3.saved_mixed == 1 else 1.0), estimate.part6 *"
+    " (estimate.part7 if estimate.part6 >= float(stride3.saved_mixed) else 1.0) if stride2.saved_mixed == 1 else 1.0)"
+)
+PART_16 = (
+    "(1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part7 if stride2.dkept == 1 else 1.0), estimate.part6 *"
+    " (estimate.part7 if estimate.part6 >= float(stride2.dkept) else 1.0) if stride1.dkept == 1 else 1.0) * 4.0))"
+)
+MIN_9 = "min(min(1 if estimate.part27 < 16 else estimate.part27, 16, 4) if stride1.dkept == 1 else 1, tile.h)"
+CDIV_4 = "cdiv(tile.e * tile.h * tile.t, config.warps * gpu.warp_size)"
+PART_17 = "(fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part26 > 1 else 0.0))"
+MIN_10 = "min(gpu.warp_size, cdiv(tile.e, estimate.part14))"
+MAX_4 = "max(max(float(estimate.part26 - 1) * (0.0 + estimate.part8 + estimate.part8), 0.0), 1.0)"
+PART_18 = "(1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part26 - 1)))"
+TOKENS_TERMS = {
+    "estimate.part1": "float(min(1, B + 1) * 4)",
+    "estimate.part3": ESTIMATE_PART3,
+    "estimate.part4": "cdiv(E + (estimate.part3 - 1), tile.e)",
+    "estimate.part5": ESTIMATE_PART5_2,
+    "estimate.part7": ESTIMATE_PART5,
+    "estimate.part8": "1.0 * estimate.part5 * estimate.part6 * estimate.part7 * 2.0",
+    "estimate.part9": "4.0 * (1.0 + fitted.nest_load_run / 4.0)",
+    "estimate.part10": ESTIMATE_PART7,
+    "estimate.part11": (
+        "max(1 if estimate.part3 > 1 else 0 if stride1.do == 1 and stride1.saved_mixed == 1 and E > 0"
+        " and E % 2 == 1 else estimate.part10 if estimate.part10 < 16 else 1, 1)"
+    ),
+    "estimate.part12": "gcd(16, stride3.do, stride1.do, G * R)",
+    "estimate.part13": (
+        "max(min(min(estimate.part11 if gcd(16, stride2.do, stride1.do, N) < 16"
+        " else gcd(16, stride2.do, stride1.do, N), 16, 8) if stride3.do == 1 else 1, tile.t),"
+        " min(min(estimate.part11 if estimate.part12 < 16 else estimate.part12, 16, 8) if stride2.do == 1"
+        " else 1, tile.h), min(min(estimate.part11 if gcd(16, stride3.do, stride2.do, E) < 16"
+        " else gcd(16, stride3.do, stride2.do, E), 16, 8) if stride1.do == 1 else 1, tile.e), min(estimate.part3, 8))"
+    ),
+    "estimate.part14": "max(min(estimate.part13, tile.t * tile.h * tile.e // (config.warps * gpu.warp_size)), 1)",
+    "estimate.part15": "cdiv(tile.h, min(tile.h, cdiv(config.warps * gpu.warp_size * estimate.part14, tile.e)))",
+    "estimate.part16": (
+        "cdiv(tile.t, min(tile.t, cdiv(config.warps * gpu.warp_size * estimate.part14, tile.h * tile.e)))"
+    ),
+    "estimate.part17": "min(config.warps * gpu.warp_size, cdiv(tile.e, estimate.part14))",
+    "estimate.part18": "cdiv(tile.e, estimate.part17) * estimate.part15 * estimate.part16",
+    "estimate.part20": (
+        f"max(min(min(estimate.part11 if {GCD} < 16 else {GCD}, 16, 8) if stride3.saved_mixed == 1 else 1, tile.t),"
+        " min(min(estimate.part11 if estimate.part19 < 16 else estimate.part19, 16, 8)"
+        " if stride2.saved_mixed == 1 else 1, tile.h),"
+        f" min(min(estimate.part11 if {GCD_2} < 16 else {GCD_2}, 16, 8) if stride1.saved_mixed == 1 else 1, tile.e),"
+        " min(estimate.part3, 8))"
+    ),
+    "estimate.part21": (
+        f"16.0 + (0.0 + fitted.nest_scalar_registers * 1.0 + {PART_3} + 0.0 + fitted.nest_registers *"
+        " float(max(1, estimate.part15 * estimate.part16))) +"
+        f" (0.0 + (0.5 if estimate.part13 > 1 else fitted.nest_scalar_registers) * float(estimate.part18) + {PART_15}"
+        " * float(estimate.part18) + float(estimate.part18) + fitted.nest_registers * float(estimate.part18))"
+    ),
+    "estimate.part22": "min(min(estimate.part21, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+    "estimate.part23": (
+        "(0.0 + float(estimate.part4) * (0.0 + estimate.part8 *"
+        f" (1.0 + fitted.nest_load_run / (max({MAX_2}, estimate.part5 *"
+        " (estimate.part6 if estimate.part5 >= float(stride2.do) else 1.0) if stride1.do == 1 else 1.0) * 2.0)) * 1.0"
+        " / 1.0 + estimate.part8 * (1.0 + fitted.nest_load_run /"
+        f" (max({MAX_3}, estimate.part5 * (estimate.part6 if estimate.part5 >= float(stride2.saved_mixed) else 1.0)"
+        " if stride1.saved_mixed == 1 else 1.0) * 2.0)) * 1.0 / 1.0) + 1.0 *"
+        " (0.0 + estimate.part9 * (fitted.nest_l1_hit if estimate.part1 <= float(gpu.shared_bytes // 2) else 1.0) /"
+        f" 1.0 + (estimate.part9 if given.v_scale else 0.0) * {PART_6} / 1.0 + 1.0 * estimate.part6 * estimate.part7 *"
+        f" 4.0 * {PART_16}) + fitted.nest_spill_bytes *"
+        " ((estimate.part21 - estimate.part22) * float(config.warps * gpu.warp_size) *"
+        " float(max(estimate.part4, 1)))) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part24": "float(cdiv(estimate.part2, gpu.sms)) * estimate.part23 / rate.clock",
+    "estimate.part25": "fitted.nest_peeled * float(estimate.part18) if estimate.part3 > 1 else 0.0",
+    "estimate.part26": "config.stages if estimate.part14 > 1 else 1",
+    "estimate.part28": f"max({MIN_5}, {MIN_9})",
+    "estimate.part29": (
+        "fitted.nest_prologue + (0.0 + float(estimate.part4) *"
+        " (fitted.nest_issue * float(estimate.part18 * 5) +"
+        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part18, estimate.part13)) + estimate.part25) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part18, estimate.part20)) + estimate.part25 +"
+        f" (0.0 if min(estimate.part20, {CDIV_4}) == estimate.part14"
+        f" else fitted.nest_conversion + fitted.nest_converted * float(estimate.part18))) / 1.0) + 0.0 + {PART_17}) +"
+        " 1.0 * (fitted.nest_issue * float(estimate.part16 + 2 + estimate.part15 * estimate.part16 * 4) +"
+        f" (0.0 + fitted.nest_access * 1.0 / 1.0 + {PART_9} +"
+        " (fitted.nest_access * float(cdiv(estimate.part15 * estimate.part16, estimate.part28)) +"
+        f" (0.0 if min(estimate.part28, {CDIV_2}) == 0"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part15 * estimate.part16))) / 1.0) +"
+        " (0.0 + float(estimate.part15 * estimate.part16) *"
+        f" (fitted.nest_shuffle * log2(float({MIN_10})) +"
+        f" (fitted.nest_across_warps if estimate.part17 > {MIN_10} else 0.0)) * 1.0) + 0.0))"
+    ),
+    "estimate.part30": f"{FLOAT} * estimate.part29 / rate.lanes / rate.clock",
+    "estimate.part31": (
+        "max(float(cdiv(estimate.part2, gpu.sms)) /"
+        " max(min(min(min(rate.registers / estimate.part22, rate.threads) / float(config.warps * gpu.warp_size),"
+        f" float(gpu.shared_bytes) / {MAX_4}), 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part32": f"0.0 + float(estimate.part4) * (1.0 / {PART_18}) + 1.0 * {PART_12}",
+    "estimate.part33": ESTIMATE_PART30,
+    "fitted.nest_peeled": "6.42",
+}
+SHARED_TERMS_6 = {
+    "estimate.part6": ESTIMATE_PART4,
+    "estimate.part19": ESTIMATE_PART17,
+    "estimate.part27": "gcd(16, stride2.dkept, G * R)",
+}
+TILE_E_KNOB = runtime.Knob(
+    "tile.e",
+    TILE_H_VALUES,
+    "fit(E, 2 * gpu.tile)",
+    alternatives=(
+        "fit(E, 8192 if E > 8192 else 2 * gpu.tile)",
+        (
+            "fit(E, min(2 * gpu.tile, 64 if 8 * E >= 448 * cdiv(E, 64) else 32 if 8 * E >= 224 * cdiv(E, 32) else 16)"
+            " if 5 * E < 4 * fit(E, 2 * gpu.tile) * cdiv(E, fit(E, 2 * gpu.tile)) else 2 * gpu.tile)"
+        ),
+    ),
+)
+WARPS_KNOB = runtime.Knob(
+    "warps",
+    (1, 2, 4, 8, 16, 32),
+    f"fit(32, launch.elements // 1024) if gpu.tile < launch.elements else {WARPS_DEFAULT}",
+    alternatives=(
+        "fit(32, launch.elements // 1024)",
+    ),
+)
+PART_19 = (
+    "(8 if gcd(16, E, stride3.do, stride2.do) < 8 and tile.e >= 512 and E > 0 and invariance.is_requested == 0"
+    " and stride1.do == 1 and aligned.do > 0 and stride3.do >= 0 and stride2.do >= 0 and stride1.saved_mixed == 1"
+    " and aligned.saved_mixed > 0 and stride3.saved_mixed >= 0 and stride3.saved_mixed % 8 == stride3.do % 8"
+    " and stride2.saved_mixed >= 0 and stride2.saved_mixed % 8 == stride2.do % 8 else 1)"
+)
+CACHE_KNOB = runtime.Knob("cache", ("default", "stream", "bypass"), "'default'")
+SENSIBLE_4 = "min(64, next_power_of_2(E) * next_power_of_2(G * R) * next_power_of_2(N)) <= launch.elements"
+TOKENS = runtime.Variant(
+    name="tokens",
+    digest="ffb2afcf4ced",
+    preferred="True",
+    knobs=(
+        TILE_E_KNOB,
+        runtime.Knob(
+            "tile.h",
+            TILE_H_VALUES,
+            "fit(G * R, min(2 * gpu.tile // tile.e, G * R * N // (2 * gpu.sms)))",
+            alternatives=(
+                "fit(G * R, min(2 * gpu.tile // tile.e, gpu.tile // 2 // tile.e, G * R * N // (2 * gpu.sms)))",
+            ),
+        ),
+        runtime.Knob(
+            "tile.t",
+            TILE_H_VALUES,
+            "fit(N, min(2 * gpu.tile // (tile.h * tile.e), N * cdiv(G * R, tile.h) // (2 * gpu.sms)))",
+            alternatives=(
+                (
+                    "fit(N, min(2 * gpu.tile // (tile.h * tile.e), gpu.tile // 2 // (tile.h * tile.e), N *"
+                    " cdiv(G * R, tile.h) // (2 * gpu.sms)))"
+                ),
+            ),
+        ),
+        WARPS_KNOB,
+        runtime.Knob("stages", (1, 2, 3, 4), f"1 if {PART_19} > 1 else 3 if launch.elements <= 4096 else 1"),
+        CACHE_KNOB,
+        runtime.Knob(
+            "overlap",
+            ("none", "late", "early", "prefetch"),
+            (
+                "('late' if (cdiv(N, tile.t) * cdiv(G * R, tile.h) * tile.t * tile.h * tile.e > 16384 * gpu.sms"
+                f" or cdiv(E + ({PART_19} - 1), tile.e) > 2)"
+                " and cdiv(N, tile.t) * cdiv(G * R, tile.h) * tile.t * tile.h * tile.e <= 32768 * gpu.sms"
+                " else 'prefetch') if gpu.pdl else 'none'"
+            ),
+        ),
+    ),
+    estimate=(
+        f"0.0 + ({PART_14} / rate.clock + overlapped(fitted.nest_dram *"
+        " (0.0 + estimate.part0 + estimate.part0 + estimate.part1 + (float(4) if given.v_scale else 0.0) +"
+        " (0.0 + float(min(G * R * N, N * G * R) * 4))) / rate.memory, estimate.part24, estimate.part30,"
+        " (estimate.part31 * (estimate.part32 * fitted.nest_memory_latency +"
+        " (0.0 + 1.0 * (0.0 + log2(float(estimate.part17)) * 1.0)) * fitted.nest_shuffle_latency + estimate.part29 *"
+        f" {MAX} + estimate.part23) + max(estimate.part31 * estimate.part32 - 1.0, 0.0) * fitted.nest_queueing) /"
+        " rate.clock, estimate.part33) + fitted.nest_not_overlapped *"
+        " (estimate.part24 + estimate.part30 + estimate.part33))"
+    ),
+    terms=(
+        *SHARED_TERMS_2.items(), *SHARED_TERMS_3.items(), *SHARED_TERMS_4.items(), *SHARED_TERMS_5.items(),
+        *TOKENS_TERMS.items(), *SHARED_TERMS_6.items(),
+    ),
+    legal=LEGAL,
+    sensible=(
+        "tile.e <= next_power_of_2(E)",
+        "tile.h <= next_power_of_2(G * R)",
+        "tile.t <= next_power_of_2(N)",
+        SENSIBLE_4,
+        SENSIBLE_2,
+        SENSIBLE_3,
+    ),
+    launches=(
+        runtime.Launch(
+            "paged_attention_backward_dkept_tokens",
+            programs="tiles(N, tile.t) * tiles(G * R, tile.h)",
+            checkers=CHECKERS,
+            warps="config.warps",
+            pdl=PDL,
+            tensors=TENSORS,
+            scalars=(),
+            values=(
+                "tiles(G * R, tile.h)",
+                "E",
+                CHECKERS,
+                "B + 1",
+                "N",
+                "G",
+                "R",
+                "B",
+                "dtype(call.int)",
+                "config.overlap",
+                "2 * config.warps * gpu.warp_size",
+                "tile.t",
+                "tile.h",
+                "given.v_scale",
+                (
+                    f"1 if {PART_19} > 1 else 0 if stride1.do == 1 and stride1.saved_mixed == 1 and E > 0"
+                    f" and E % 2 == 1 else {ESTIMATE_PART7} if {ESTIMATE_PART7} < 16 else 1"
+                ),
+                "cdiv(tile.e, 16)",
+                "tile.e",
+                ESTIMATE_PART3,
+                "config.stages",
+                "divides(tile.e, E)",
+                (
+                    f"{PART_19} if {PART_19} > 1 else 1 if {PART_19} > 1 else 0 if stride1.do == 1"
+                    f" and stride1.saved_mixed == 1 and E > 0 and E % 2 == 1 else {ESTIMATE_PART7}"
+                    f" if {ESTIMATE_PART7} < 16 else 1"
+                ),
+                VALUE_2,
+                VALUE_3,
+            ),
+            options=OPTIONS,
+        ),
+    ),
+)
+ESTIMATE_PART7_2 = "float(max(estimate.part2, 1)) / float(cdiv(max(estimate.part2, 1), tile.t))"
+ESTIMATE_PART9 = "gcd(16, B + 1, E, stride3.do, stride2.do, stride3.saved_mixed, stride2.saved_mixed)"
+CDIV_5 = "cdiv(config.warps * gpu.warp_size * estimate.part13, tile.e)"
+GCD_3 = "gcd(16, stride2.saved_mixed, stride1.saved_mixed)"
+MIN_11 = f"min(min(estimate.part10 if {GCD_3} < 16 else {GCD_3}, 16, 8) if stride3.saved_mixed == 1 else 1, tile.t)"
+MIN_12 = f"min(min(estimate.part10 if {GCD_2} < 16 else {GCD_2}, 16, 8) if stride1.saved_mixed == 1 else 1, tile.e)"
+PART_20 = f"(0.0 + {PART_3} + 0.0 + fitted.nest_registers * 1.0)"
+PART_21 = "(0.5 if estimate.part12 > 1 else fitted.nest_scalar_registers)"
+PART_22 = f"(0.0 + (4.0 * (1.0 + fitted.nest_load_run / 4.0) if given.v_scale else 0.0) * {PART_6} / 1.0)"
+MIN_13 = (
+    "min(min(1 if gcd(16, stride1.dkept) < 16 else gcd(16, stride1.dkept), 16, 4) if stride2.dkept == 1 else 1, tile.t)"
+)
+MIN_14 = "min(gpu.warp_size, cdiv(tile.e, estimate.part13))"
+PART_23 = (
+    f"(fitted.nest_shuffle * log2(float({MIN_14})) + (fitted.nest_across_warps if estimate.part14 > {MIN_14} else 0.0))"
+)
+FLOAT_2 = "float(cdiv(estimate.part1, gpu.sms) * config.warps * gpu.warp_size)"
+ESTIMATE_PART34 = "float(estimate.part1) * fitted.nest_dispatch / rate.clock"
+SEGMENTS_TERMS = {
+    "launch.elements": "tile.t * tile.h * tile.b * tile.e",
+    "estimate.part1": "tiles(G * R, tile.h) * tiles(B + 1, tile.b)",
+    "estimate.part3": "cdiv(estimate.part2, tile.t) * cdiv(E, tile.e)",
+    "estimate.part5": "float(max(B + 1, 1)) / float(cdiv(max(B + 1, 1), tile.b))",
+    "estimate.part7": ESTIMATE_PART7_2,
+    "estimate.part8": "1.0 * estimate.part4 * estimate.part5 * estimate.part6 * estimate.part7 * 2.0",
+    "estimate.part9": ESTIMATE_PART9,
+    "estimate.part10": "max(estimate.part9 if estimate.part9 < 16 else 1, 1)",
+    "estimate.part13": (
+        "max(min(estimate.part12, tile.t * tile.h * tile.b * tile.e // (config.warps * gpu.warp_size)), 1)"
+    ),
+    "estimate.part15": f"cdiv(tile.b, min(tile.b, {CDIV_5}))",
+    "estimate.part16": (
+        "cdiv(tile.h, min(tile.h, cdiv(config.warps * gpu.warp_size * estimate.part13, tile.b * tile.e)))"
+    ),
+    "estimate.part17": (
+        "cdiv(tile.t, min(tile.t, cdiv(config.warps * gpu.warp_size * estimate.part13, tile.h * tile.b * tile.e)))"
+    ),
+    "estimate.part18": "cdiv(tile.e, estimate.part14) * estimate.part15 * estimate.part16 * estimate.part17",
+    "estimate.part20": (
+        f"max({MIN_11}, min(min(estimate.part10 if estimate.part19 < 16 else estimate.part19, 16, 8)"
+        f" if stride2.saved_mixed == 1 else 1, tile.h), {MIN_12})"
+    ),
+    "estimate.part21": "float(estimate.part15 * estimate.part16 * estimate.part17)",
+    "estimate.part22": (
+        f"16.0 + {PART_20} + max(0.0 + {PART_21} * float(estimate.part18) + {PART_15} * float(estimate.part18) +"
+        " float(estimate.part18) + fitted.nest_registers * float(estimate.part18), 0.0 + fitted.nest_registers *"
+        " estimate.part21)"
+    ),
+    "estimate.part23": "min(min(estimate.part22, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+    "estimate.part24": (
+        "(0.0 + float(estimate.part3) * (0.0 + estimate.part8 *"
+        f" (1.0 + fitted.nest_load_run / (max({MAX_2}, estimate.part4 *"
+        " (estimate.part6 if estimate.part4 >= float(stride2.do) else 1.0) if stride1.do == 1 else 1.0) * 2.0)) * 1.0"
+        " / 1.0 + estimate.part8 * (1.0 + fitted.nest_load_run /"
+        f" (max({MAX_3}, estimate.part4 * (estimate.part6 if estimate.part4 >= float(stride2.saved_mixed) else 1.0)"
+        " if stride1.saved_mixed == 1 else 1.0) * 2.0)) * 1.0 / 1.0) + float(cdiv(estimate.part2, tile.t)) *"
+        f" (0.0 + 1.0 * estimate.part5 * estimate.part6 * estimate.part7 * 4.0 * {PART_16}) + 1.0 * {PART_22} +"
+        " fitted.nest_spill_bytes * ((estimate.part22 - estimate.part23) * float(config.warps * gpu.warp_size) *"
+        " float(max(estimate.part3, cdiv(estimate.part2, tile.t), 1)))) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part25": "float(cdiv(estimate.part1, gpu.sms)) * estimate.part24 / rate.clock",
+    "estimate.part26": "config.stages if estimate.part13 > 1 else 1",
+    "estimate.part28": f"max({MIN_13}, {MIN_9})",
+    "estimate.part29": (
+        "fitted.nest_prologue + (0.0 + float(estimate.part3) *"
+        " (fitted.nest_issue * float(estimate.part18 * 5) +"
+        " (0.0 + fitted.nest_access * float(cdiv(estimate.part18, estimate.part12)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part18, estimate.part20)) +"
+        " (0.0 if min(estimate.part20, cdiv(tile.e * tile.b * tile.h * tile.t, config.warps * gpu.warp_size)) =="
+        " estimate.part13 else fitted.nest_conversion + fitted.nest_converted * float(estimate.part18))) / 1.0) + 0.0"
+        f" + {PART_17}) + float(cdiv(estimate.part2, tile.t)) *"
+        " (fitted.nest_issue * float(estimate.part15 * estimate.part16 * estimate.part17 * 4) +"
+        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part15 * estimate.part16 * estimate.part17,"
+        " estimate.part28)) + (0.0 if min(estimate.part28,"
+        " cdiv(tile.b * tile.h * tile.t, config.warps * gpu.warp_size)) == 0"
+        " else fitted.nest_conversion + fitted.nest_converted * estimate.part21)) / 1.0) +"
+        f" (0.0 + estimate.part21 * {PART_23} * 1.0) + (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
+        f" (fitted.nest_issue * float(estimate.part15 + 1) + (0.0 + {PART_9}) + 0.0 + 0.0))"
+    ),
+    "estimate.part30": f"{FLOAT_2} * estimate.part29 / rate.lanes / rate.clock",
+    "estimate.part31": (
+        "max(float(cdiv(estimate.part1, gpu.sms)) /"
+        " max(min(min(min(rate.registers / estimate.part23, rate.threads) / float(config.warps * gpu.warp_size),"
+        f" float(gpu.shared_bytes) / {MAX_4}), 32.0), 1.0), max(1.0 + log(float(max(B, 1))) / 2.0, 1.0))"
+    ),
+    "estimate.part32": "1.0 * (1.0 + fitted.nest_pipelined * 0.0)",
+    "estimate.part33": (
+        f"0.0 + float(estimate.part3) * (2.0 / {PART_18}) + float(cdiv(estimate.part2, tile.t)) *"
+        " (0.0 / estimate.part32) + 1.0 * (1.0 / estimate.part32)"
+    ),
+    "estimate.part34": ESTIMATE_PART34,
+}
+SHARED_TERMS_7 = {
+    "estimate.part2": "cdiv(N, max(B + 1 - 1, 1))",
+}
+SHARED_TERMS_8 = {
+    "estimate.part4": ESTIMATE_PART5_2,
+    "estimate.part11": "gcd(16, stride3.do, stride1.do, G * R)",
+    "estimate.part12": (
+        "max(min(min(estimate.part10 if gcd(16, stride2.do, stride1.do) < 16"
+        " else gcd(16, stride2.do, stride1.do), 16, 8) if stride3.do == 1 else 1, tile.t),"
+        " min(min(estimate.part10 if estimate.part11 < 16 else estimate.part11, 16, 8) if stride2.do == 1"
+        " else 1, tile.h), min(min(estimate.part10 if gcd(16, stride3.do, stride2.do, E) < 16"
+        " else gcd(16, stride3.do, stride2.do, E), 16, 8) if stride1.do == 1 else 1, tile.e))"
+    ),
+    "estimate.part14": "min(config.warps * gpu.warp_size, cdiv(tile.e, estimate.part13))",
+}
+MIN_15 = "min(gpu.tile // 2 // (tile.b * tile.e), G * R * cdiv(B + 1, tile.b) // (2 * gpu.sms))"
+PART_24 = (
+    "(0.0 + estimate.part0 + estimate.part0 + (float(4) if given.v_scale else 0.0) +"
+    " (0.0 + float(min(G * R * N, N * G * R) * 4)))"
+)
+SEGMENTS = runtime.Variant(
+    name="segments",
+    digest="06e4947014b3",
+    preferred="cdiv(N, max(B + 1 - 1, 1)) * G * R * E <= 512",
+    knobs=(
+        runtime.Knob(
+            "tile.e",
+            TILE_H_VALUES,
+            "fit(E, min(gpu.tile // 2, 64))",
+            alternatives=(
+                (
+                    "fit(E, min(gpu.tile // 2, 64 if 8 * E >= 448 * cdiv(E, 64) else 32"
+                    " if 8 * E >= 224 * cdiv(E, 32) else 16)"
+                    " if 5 * E < 4 * fit(E, min(gpu.tile // 2, 64)) * cdiv(E, fit(E, min(gpu.tile // 2, 64)))"
+                    " else min(gpu.tile // 2, 64))"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "tile.b",
+            TILE_H_VALUES,
+            "fit(B + 1, gpu.tile // 2 // tile.e)",
+            alternatives=(
+                "fit(B + 1, min(gpu.tile // 2 // tile.e, 256))",
+                "fit(B + 1, min(gpu.tile // 2 // tile.e, 64))",
+                (
+                    "fit(B + 1, min(gpu.tile // 2 // tile.e, 64 if 8 * (B + 1) >= 448 * cdiv(B + 1, 64) else 32"
+                    " if 8 * (B + 1) >= 224 * cdiv(B + 1, 32) else 16)"
+                    " if 5 * (B + 1) < 4 * fit(B + 1, gpu.tile // 2 // tile.e) *"
+                    " cdiv(B + 1, fit(B + 1, gpu.tile // 2 // tile.e)) else gpu.tile // 2 // tile.e)"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "tile.h",
+            TILE_H_VALUES,
+            f"fit(G * R, {MIN_15})",
+            alternatives=(
+                f"fit(G * R, 4 * {MIN_15})",
+            ),
+        ),
+        runtime.Knob(
+            "tile.t",
+            TILE_H_VALUES,
+            "fit(cdiv(N, max(B + 1 - 1, 1)), gpu.tile // 2 // (tile.h * tile.b * tile.e))",
+            alternatives=(
+                "fit(cdiv(N, max(B + 1 - 1, 1)), 4 * (gpu.tile // 2 // (tile.h * tile.b * tile.e)))",
+            ),
+        ),
+        runtime.Knob("warps", (1, 2, 4, 8, 16, 32), WARPS_DEFAULT),
+        runtime.Knob("stages", (1, 2, 3, 4), "1"),
+        CACHE_KNOB,
+        runtime.Knob(
+            "overlap",
+            ("none", "late", "early", "prefetch"),
+            (
+                "('late' if (cdiv(G * R, tile.h) * cdiv(B + 1, tile.b) * tile.t * tile.h * tile.b * tile.e > 16384 *"
+                " gpu.sms or cdiv(cdiv(N, max(B + 1 - 1, 1)), tile.t) > 2)"
+                " and cdiv(G * R, tile.h) * cdiv(B + 1, tile.b) * tile.t * tile.h * tile.b * tile.e <= 32768 * gpu.sms"
+                " else 'prefetch') if gpu.pdl else 'none'"
+            ),
+        ),
+    ),
+    estimate=(
+        f"0.0 + ({PART_14} / rate.clock + overlapped(fitted.nest_dram * {PART_24} / rate.memory, estimate.part25,"
+        " estimate.part30, (estimate.part31 * (estimate.part33 * fitted.nest_memory_latency +"
+        " (0.0 + float(cdiv(estimate.part2, tile.t)) * (0.0 + log2(float(estimate.part14)) * 1.0) + 0.0) *"
+        f" fitted.nest_shuffle_latency + estimate.part29 * {MAX} + estimate.part24) +"
+        " max(estimate.part31 * estimate.part33 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part34) +"
+        " fitted.nest_not_overlapped * (estimate.part25 + estimate.part30 + estimate.part34))"
+    ),
+    terms=(
+        *SHARED_TERMS_3.items(), *SHARED_TERMS_5.items(), *SHARED_TERMS_6.items(), *SEGMENTS_TERMS.items(),
+        *SHARED_TERMS_7.items(), *SHARED_TERMS_8.items(),
+    ),
+    legal=LEGAL,
+    sensible=(
+        "tile.e <= next_power_of_2(E)",
+        "tile.b <= next_power_of_2(B + 1)",
+        "tile.h <= next_power_of_2(G * R)",
+        "tile.t <= next_power_of_2(N)",
+        (
+            "min(64, next_power_of_2(E) * next_power_of_2(B + 1) * next_power_of_2(G * R) * next_power_of_2(N)) <="
+            " launch.elements"
+        ),
+        SENSIBLE_2,
+        SENSIBLE_3,
+    ),
+    launches=(
+        runtime.Launch(
+            "paged_attention_backward_dkept_segments_segments",
+            programs="tiles(G * R, tile.h) * tiles(B + 1, tile.b)",
+            checkers=CHECKERS,
+            warps="config.warps",
+            pdl=PDL,
+            tensors=TENSORS,
+            scalars=(),
+            values=(
+                "tiles(B + 1, tile.b)", "E", CHECKERS, "B + 1", "N", "G", "R", "B", "dtype(call.int)", "config.overlap",
+                "2 * config.warps * gpu.warp_size", "tile.h", "tile.b",
+                f"{ESTIMATE_PART9} if {ESTIMATE_PART9} < 16 else 1", "divides(tile.b, B + 1)", "tile.t",
+                "config.stages", VALUE_3, "given.v_scale", "tile.e", "divides(tile.e, E)", VALUE_2,
+            ),
+            options=OPTIONS,
+        ),
+    ),
+)
+ESTIMATE_PART1 = "tiles(G * R, tile.h) * tiles(B + 1, 1) * tiles(split.t, 1)"
+SHARED_TERMS_9 = {
+    "estimate.part1": ESTIMATE_PART1,
+    "estimate.part28": f"{FLOAT_2} * estimate.part27 / rate.lanes / rate.clock",
+}
+ESTIMATE_PART3_2 = "float(cdiv(cdiv(estimate.part2, tile.t), split.t))"
+PART_25 = f"(fitted.nest_issue * 2.0 + (0.0 + {PART_9}) + 0.0 + 0.0)"
+ROW_TERMS = {
+    "estimate.part3": ESTIMATE_PART3_2,
+    "estimate.part5": ESTIMATE_PART7_2,
+    "estimate.part10": (
+        "max(min(min(estimate.part8 if gcd(16, stride2.do, stride1.do) < 16"
+        f" else gcd(16, stride2.do, stride1.do), 16, 8) if stride3.do == 1 else 1, tile.t), {MIN}, {MIN_2})"
+    ),
+    "estimate.part18": (
+        f"max(min(min(estimate.part8 if {GCD_3} < 16 else {GCD_3}, 16, 8) if stride3.saved_mixed == 1 else 1, tile.t),"
+        f" {MIN_3}, {MIN_4})"
+    ),
+    "estimate.part19": (
+        f"16.0 + {PART_20} + (0.0 + {PART} * float(estimate.part16) + {PART_2} * float(estimate.part16) + 0.0 +"
+        " fitted.nest_registers * float(max(estimate.part16, estimate.part14 * estimate.part15)))"
+    ),
+    "estimate.part21": (
+        f"(0.0 + estimate.part3 * (0.0 + estimate.part6 * {PART_4} * 1.0 / 1.0 + estimate.part6 * {PART_5} * 1.0 / 1.0"
+        f" + 1.0 * estimate.part4 * estimate.part5 * 4.0 * {PART_7}) + 1.0 * {PART_22} + fitted.nest_spill_bytes *"
+        " ((estimate.part19 - estimate.part20) * float(config.warps * gpu.warp_size) *"
+        " float(max(cdiv(cdiv(estimate.part2, tile.t), split.t), 1)))) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part22": "float(cdiv(estimate.part1, gpu.sms)) * estimate.part21 / rate.clock",
+    "estimate.part24": f"max({MIN_13}, {MIN_6})",
+    "estimate.part26": "config.stages if estimate.part12 > 1 else 1",
+    "estimate.part27": (
+        "fitted.nest_prologue + (0.0 + estimate.part3 *"
+        " (fitted.nest_issue * float(estimate.part14 * estimate.part15 * 4 + estimate.part16 * 5) +"
+        f" (0.0 + fitted.nest_access * float(cdiv(estimate.part16, estimate.part10)) / 1.0 + {PART_8} / 1.0 +"
+        f" {PART_10} / 1.0) + {PART_11} + {PART_17}) + 1.0 * {PART_25})"
+    ),
+    "estimate.part29": (
+        "max(float(cdiv(estimate.part1, gpu.sms)) /"
+        f" max(min(min({MIN_7} / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
+        " max(max(float(estimate.part26 - 1) * (0.0 + estimate.part6 + estimate.part6), 0.0), 1.0)), 32.0), 1.0), 1.0"
+        " + log(float(max(B, 1))) / 2.0)"
+    ),
+    "estimate.part30": f"0.0 + estimate.part3 * (2.0 / {PART_18}) + 1.0 * {PART_12}",
+    "estimate.part31": ESTIMATE_PART34,
+}
+MAX_5 = "max((1 if next_power_of_2(E) >= 8192 else 2) * gpu.sms // max(cdiv(G * R, tile.h) * (B + 1), 1), 1)"
+STAGES_KNOB = runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 4096 else 1")
+CDIV_6 = "cdiv(cdiv(cdiv(N, max(B + 1 - 1, 1)), tile.t), split.t)"
+ROW = runtime.Variant(
+    name="row",
+    digest="350ad611166c",
+    preferred="False",
+    knobs=(
+        runtime.Knob(
+            "tile.h",
+            TILE_H_VALUES,
+            "fit(G * R, 2 * gpu.tile // next_power_of_2(E))",
+            alternatives=(
+                "fit(G * R, min(2 * gpu.tile // next_power_of_2(E), gpu.tile // 2 // next_power_of_2(E)))",
+            ),
+        ),
+        runtime.Knob(
+            "tile.t",
+            TILE_H_VALUES,
+            "fit(cdiv(N, max(B + 1 - 1, 1)), 2 * gpu.tile // (tile.h * next_power_of_2(E)))",
+            alternatives=(
+                (
+                    "fit(cdiv(N, max(B + 1 - 1, 1)), min(2 * gpu.tile // (tile.h * next_power_of_2(E)), gpu.tile // 2"
+                    " // (tile.h * next_power_of_2(E))))"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "split.t",
+            (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
+            f"fit(cdiv(N, tile.t), {MAX_5})",
+            alternatives=(
+                f"fit(cdiv(N, tile.t), 4 * {MAX_5})",
+            ),
+        ),
+        WARPS_KNOB,
+        STAGES_KNOB,
+        CACHE_KNOB,
+        runtime.Knob(
+            "overlap",
+            ("none", "late", "early", "prefetch"),
+            (
+                f"('late' if (cdiv(G * R, tile.h) * (B + 1) * split.t * tile.t * tile.h * {CDIV_3} * {PART_13} > 16384"
+                f" * gpu.sms or {CDIV_6} > 2) and cdiv(G * R, tile.h) * (B + 1) * split.t * tile.t * tile.h * {CDIV_3}"
+                f" * {PART_13} <= 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none'"
+            ),
+        ),
+    ),
+    estimate=(
+        f"0.0 + ({PART_14} / rate.clock + overlapped(fitted.nest_dram * {PART_24} / rate.memory, estimate.part22,"
+        " estimate.part28, (estimate.part29 * (estimate.part30 * fitted.nest_memory_latency +"
+        " (0.0 + estimate.part3 * (0.0 + log2(float(estimate.part13)) * 1.0) + 0.0) * fitted.nest_shuffle_latency +"
+        f" estimate.part27 * {MAX} + estimate.part21) + max(estimate.part29 * estimate.part30 - 1.0, 0.0) *"
+        " fitted.nest_queueing) / rate.clock, estimate.part31) + fitted.nest_not_overlapped *"
+        " (estimate.part22 + estimate.part28 + estimate.part31))"
+    ),
+    terms=(
+        *SHARED_TERMS.items(), *SHARED_TERMS_3.items(), *SHARED_TERMS_5.items(), *SHARED_TERMS_7.items(),
+        *SHARED_TERMS_9.items(), *ROW_TERMS.items(),
+    ),
+    legal=LEGAL,
+    sensible=(
+        "tile.h <= next_power_of_2(G * R)",
+        "tile.t <= next_power_of_2(N)",
+        SENSIBLE,
+        "split.t <= next_power_of_2(cdiv(N, tile.t))",
+        SENSIBLE_2,
+        SENSIBLE_3,
+    ),
+    launches=(
+        runtime.Launch(
+            "paged_attention_backward_dkept_row",
+            programs=ESTIMATE_PART1,
+            checkers=CHECKERS,
+            warps="config.warps",
+            pdl=PDL,
+            tensors=TENSORS,
+            scalars=(),
+            values=(
+                "tiles(split.t, 1)", "tiles(B + 1, 1)", "E", CHECKERS, "B + 1", "N", "G", "R", "B", "split.t",
+                "dtype(call.int)", "config.overlap", "2 * config.warps * gpu.warp_size", "tile.h", "next_power_of_2(E)",
+                VALUE, f"divides({CDIV_3} * {PART_13}, E)", f"{CDIV_3} * {PART_13} - {PART_13}",
+                f"{CDIV_3} * {PART_13}", "tile.t", "config.stages", VALUE_3, "given.v_scale", VALUE_2,
+            ),
+            options=OPTIONS,
+        ),
+    ),
+)
+LOOPED_TERMS = {
+    "estimate.part3": "cdiv(cdiv(estimate.part2, tile.t), split.t) * cdiv(E, tile.e)",
+    "estimate.part5": ESTIMATE_PART4,
+    "estimate.part6": ESTIMATE_PART7_2,
+    "estimate.part7": "1.0 * estimate.part4 * estimate.part5 * estimate.part6 * 2.0",
+    "estimate.part8": ESTIMATE_PART3_2,
+    "estimate.part9": ESTIMATE_PART7,
+    "estimate.part10": (
+        "max(0 if stride1.do == 1 and stride1.saved_mixed == 1 and E > 0 and E % 2 == 1 else estimate.part9"
+        " if estimate.part9 < 16 else 1, 1)"
+    ),
+    "estimate.part13": "max(min(estimate.part12, tile.t * tile.h * tile.e // (config.warps * gpu.warp_size)), 1)",
+    "estimate.part15": f"cdiv(tile.h, min(tile.h, {CDIV_5}))",
+    "estimate.part16": (
+        "cdiv(tile.t, min(tile.t, cdiv(config.warps * gpu.warp_size * estimate.part13, tile.h * tile.e)))"
+    ),
+    "estimate.part17": "cdiv(tile.e, estimate.part14) * estimate.part15 * estimate.part16",
+    "estimate.part18": ESTIMATE_PART17,
+    "estimate.part19": (
+        f"max({MIN_11}, min(min(estimate.part10 if estimate.part18 < 16 else estimate.part18, 16, 8)"
+        f" if stride2.saved_mixed == 1 else 1, tile.h), {MIN_12})"
+    ),
+    "estimate.part20": (
+        f"16.0 + {PART_20} + max(0.0 + {PART_21} * float(estimate.part17) +"
+        " (0.5 if estimate.part19 > 1 else fitted.nest_scalar_registers) * float(estimate.part17) +"
+        " float(estimate.part17) + fitted.nest_registers * float(estimate.part17), 0.0 + fitted.nest_registers *"
+        " float(estimate.part15 * estimate.part16))"
+    ),
+    "estimate.part21": "min(min(estimate.part20, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+    "estimate.part22": (
+        "(0.0 + float(estimate.part3) * (0.0 + estimate.part7 *"
+        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part6 if stride3.do == 1 else 1.0), estimate.part5"
+        " * (estimate.part6 if estimate.part5 >= float(stride3.do) else 1.0) if stride2.do == 1 else 1.0),"
+        " estimate.part4 * (estimate.part5 if estimate.part4 >= float(stride2.do) else 1.0) if stride1.do == 1"
+        " else 1.0) * 2.0)) * 1.0 / 1.0 + estimate.part7 *"
+        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part6 if stride3.saved_mixed == 1 else 1.0),"
+        " estimate.part5 * (estimate.part6 if estimate.part5 >= float(stride3.saved_mixed) else 1.0)"
+        " if stride2.saved_mixed == 1 else 1.0), estimate.part4 *"
+        " (estimate.part5 if estimate.part4 >= float(stride2.saved_mixed) else 1.0) if stride1.saved_mixed == 1"
+        " else 1.0) * 2.0)) * 1.0 / 1.0) + estimate.part8 *"
+        " (0.0 + 1.0 * estimate.part5 * estimate.part6 * 4.0 *"
+        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part6 if stride2.dkept == 1 else 1.0), estimate.part5"
+        " * (estimate.part6 if estimate.part5 >= float(stride2.dkept) else 1.0) if stride1.dkept == 1 else 1.0) *"
+        f" 4.0))) + 1.0 * {PART_22} + fitted.nest_spill_bytes *"
+        " ((estimate.part20 - estimate.part21) * float(config.warps * gpu.warp_size) *"
+        " float(max(estimate.part3, cdiv(cdiv(estimate.part2, tile.t), split.t), 1)))) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part23": "float(cdiv(estimate.part1, gpu.sms)) * estimate.part22 / rate.clock",
+    "estimate.part24": "config.stages if estimate.part13 > 1 else 1",
+    "estimate.part25": "gcd(16, stride2.dkept, G * R)",
+    "estimate.part26": (
+        f"max({MIN_13}, min(min(1 if estimate.part25 < 16 else estimate.part25, 16, 4) if stride1.dkept == 1"
+        " else 1, tile.h))"
+    ),
+    "estimate.part27": (
+        "fitted.nest_prologue + (0.0 + float(estimate.part3) *"
+        " (fitted.nest_issue * float(estimate.part17 * 5) +"
+        " (0.0 + fitted.nest_access * float(cdiv(estimate.part17, estimate.part12)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part17, estimate.part19)) +"
+        f" (0.0 if min(estimate.part19, {CDIV_4}) == estimate.part13"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part17))) / 1.0) + 0.0 +"
+        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part24 > 1 else 0.0))) + estimate.part8 *"
+        " (fitted.nest_issue * float(estimate.part15 * estimate.part16 * 4) +"
+        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part15 * estimate.part16, estimate.part26)) +"
+        f" (0.0 if min(estimate.part26, {CDIV_2}) == 0"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part15 * estimate.part16))) / 1.0) +"
+        f" (0.0 + float(estimate.part15 * estimate.part16) * {PART_23} * 1.0) + (fitted.nest_step / 1.0 + 0.0)) + 1.0"
+        f" * {PART_25})"
+    ),
+    "estimate.part29": (
+        "max(float(cdiv(estimate.part1, gpu.sms)) /"
+        " max(min(min(min(rate.registers / estimate.part21, rate.threads) / float(config.warps * gpu.warp_size),"
+        " float(gpu.shared_bytes) / max(max(float(estimate.part24 - 1) * (0.0 + estimate.part7 + estimate.part7),"
+        " 0.0), 1.0)), 32.0), 1.0), max(1.0 + log(float(max(B, 1))) / 2.0, 1.0))"
+    ),
+    "estimate.part30": "1.0 * (1.0 + fitted.nest_pipelined * 0.0)",
+    "estimate.part31": (
+        "0.0 + float(estimate.part3) * (2.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part24 - 1)))) +"
+        " estimate.part8 * (0.0 / estimate.part30) + 1.0 * (1.0 / estimate.part30)"
+    ),
+    "estimate.part32": ESTIMATE_PART34,
+}
+MAX_6 = "max(4 * gpu.sms // max(cdiv(G * R, tile.h) * (B + 1), 1), 1)"
+LOOPED = runtime.Variant(
+    name="looped",
+    digest="b7841f855c42",
+    preferred="False",
+    knobs=(
+        TILE_E_KNOB,
+        runtime.Knob(
+            "tile.h",
+            TILE_H_VALUES,
+            "fit(G * R, 2 * gpu.tile // tile.e)",
+            alternatives=(
+                "fit(G * R, min(2 * gpu.tile // tile.e, gpu.tile // 2 // tile.e))",
+            ),
+        ),
+        runtime.Knob(
+            "tile.t",
+            TILE_H_VALUES,
+            "fit(cdiv(N, max(B + 1 - 1, 1)), 2 * gpu.tile // (tile.h * tile.e))",
+            alternatives=(
+                (
+                    "fit(cdiv(N, max(B + 1 - 1, 1)), min(2 * gpu.tile // (tile.h * tile.e), gpu.tile // 2 //"
+                    " (tile.h * tile.e)))"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "split.t",
+            (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
+            f"fit(cdiv(N, tile.t), {MAX_6})",
+            alternatives=(
+                f"fit(cdiv(N, tile.t), 4 * {MAX_6})",
+            ),
+        ),
+        WARPS_KNOB,
+        STAGES_KNOB,
+        CACHE_KNOB,
+        runtime.Knob(
+            "overlap",
+            ("none", "late", "early", "prefetch"),
+            (
+                "('late' if (cdiv(G * R, tile.h) * (B + 1) * split.t * tile.t * tile.h * tile.e > 16384 * gpu.sms"
+                f" or {CDIV_6} > 2) and cdiv(G * R, tile.h) * (B + 1) * split.t * tile.t * tile.h * tile.e <= 32768 *"
+                " gpu.sms else 'prefetch') if gpu.pdl else 'none'"
+            ),
+        ),
+    ),
+    estimate=(
+        f"0.0 + ({PART_14} / rate.clock + overlapped(fitted.nest_dram * {PART_24} / rate.memory, estimate.part23,"
+        " estimate.part28, (estimate.part29 * (estimate.part31 * fitted.nest_memory_latency +"
+        " (0.0 + estimate.part8 * (0.0 + log2(float(estimate.part14)) * 1.0) + 0.0) * fitted.nest_shuffle_latency +"
+        f" estimate.part27 * {MAX} + estimate.part22) + max(estimate.part29 * estimate.part31 - 1.0, 0.0) *"
+        " fitted.nest_queueing) / rate.clock, estimate.part32) + fitted.nest_not_overlapped *"
+        " (estimate.part23 + estimate.part28 + estimate.part32))"
+    ),
+    terms=(
+        *SHARED_TERMS_3.items(), *SHARED_TERMS_4.items(), *SHARED_TERMS_5.items(), *SHARED_TERMS_7.items(),
+        *SHARED_TERMS_8.items(), *SHARED_TERMS_9.items(), *LOOPED_TERMS.items(),
+    ),
+    legal=LEGAL,
+    sensible=(
+        "tile.e <= next_power_of_2(E)",
+        "tile.h <= next_power_of_2(G * R)",
+        "tile.t <= next_power_of_2(N)",
+        SENSIBLE_4,
+        "split.t <= next_power_of_2(cdiv(N, tile.t))",
+        SENSIBLE_2,
+        SENSIBLE_3,
+    ),
+    launches=(
+        runtime.Launch(
+            "paged_attention_backward_dkept_looped",
+            programs=ESTIMATE_PART1,
+            checkers=CHECKERS,
+            warps="config.warps",
+            pdl=PDL,
+            tensors=TENSORS,
+            scalars=(),
+            values=(
+                "tiles(split.t, 1)", "tiles(B + 1, 1)", "E", CHECKERS, "B + 1", "N", "G", "R", "B", "split.t",
+                "dtype(call.int)", "config.overlap", "2 * config.warps * gpu.warp_size", "tile.h", "tile.t",
+                "config.stages", VALUE_3, "given.v_scale", "tile.e", VALUE, "divides(tile.e, E)", VALUE_2,
+            ),
+            options=OPTIONS,
+        ),
+    ),
+)
 DESCRIPTION = runtime.Description(
     name="paged_attention_backward_dkept",
     digest="880961e7c81d",
@@ -37,1803 +1102,5 @@ DESCRIPTION = runtime.Description(
             "abs(B + 1)",
         ),
     ),
-    variants=(
-        runtime.Variant(
-            name="tokens_row",
-            digest="82ae0df5c4ab",
-            preferred="next_power_of_2(E) <= 16384",
-            knobs=(
-                runtime.Knob(
-                    "tile.h",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(G * R, min(gpu.tile, max(512, N * G * R * E // (2 * gpu.sms))) // next_power_of_2(E))",
-                    alternatives=(
-                        (
-                            "fit(G * R, min(min(gpu.tile, max(512, N * G * R * E // (2 * gpu.sms))) //"
-                            " next_power_of_2(E), gpu.tile // 2 // next_power_of_2(E)))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.t",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(N, min(gpu.tile, max(512, N * G * R * E // (2 * gpu.sms))) // (tile.h * next_power_of_2(E)))",
-                    alternatives=(
-                        (
-                            "fit(N, min(min(gpu.tile, max(512, N * G * R * E // (2 * gpu.sms))) //"
-                            " (tile.h * next_power_of_2(E)), gpu.tile // 2 // (tile.h * next_power_of_2(E))))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "warps",
-                    (1, 2, 4, 8, 16, 32),
-                    "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))",
-                    alternatives=(
-                        "fit(32, launch.elements // 1024)",
-                        (
-                            "fit(32, launch.elements // 2048) if launch.elements >= 8192"
-                            " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "cache",
-                    ("default", "stream", "bypass"),
-                    "'stream' if 0.0 + float(min(G * R * N, N * G * R) * 4) <= rate.l2_bytes else 'default'",
-                ),
-                runtime.Knob(
-                    "overlap",
-                    ("none", "late", "early", "prefetch"),
-                    (
-                        "('late' if cdiv(N, tile.t) * cdiv(G * R, tile.h) * tile.t * tile.h *"
-                        " cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
-                        " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
-                        " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
-                        " if next_power_of_2(E) >= 128 else next_power_of_2(E)) > 16384 * gpu.sms"
-                        " and cdiv(N, tile.t) * cdiv(G * R, tile.h) * tile.t * tile.h *"
-                        " cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
-                        " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
-                        " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
-                        " if next_power_of_2(E) >= 128 else next_power_of_2(E)) <= 32768 * gpu.sms else 'prefetch')"
-                        " if gpu.pdl else 'none'"
-                    ),
-                ),
-            ),
-            estimate=(
-                "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part0 + estimate.part1 + estimate.part1 +"
-                " (float(4) if given.v_scale else 0.0) + (0.0 + float(min(G * R * N, N * G * R) * 4))) / rate.memory,"
-                " estimate.part22, estimate.part27,"
-                " (estimate.part28 * (estimate.part29 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part13)) * 1.0)) * fitted.nest_shuffle_latency +"
-                " estimate.part26 * max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part21)"
-                " + max(estimate.part28 * estimate.part29 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part30) + fitted.nest_not_overlapped *"
-                " (estimate.part22 + estimate.part27 + estimate.part30))"
-            ),
-            terms=(
-                ("launch.elements", "tile.t * tile.h * next_power_of_2(E)"),
-                ("estimate.part0", "float(min(1, B + 1) * 4)"),
-                ("estimate.part1", "float(min(G * R * N * E, N * G * R * E) * 2)"),
-                ("estimate.part2", "tiles(N, tile.t) * tiles(G * R, tile.h)"),
-                ("estimate.part3", "4.0 * (1.0 + fitted.nest_load_run / 4.0)"),
-                ("estimate.part4", "float(max(G * R, 1)) / float(cdiv(max(G * R, 1), tile.h))"),
-                ("estimate.part5", "float(max(N, 1)) / float(cdiv(max(N, 1), tile.t))"),
-                ("estimate.part6", "1.0 * float(max(E, 1)) * estimate.part4 * estimate.part5 * 2.0"),
-                ("estimate.part7", "gcd(16, E, stride3.do, stride2.do, stride3.saved_mixed, stride2.saved_mixed)"),
-                (
-                    "estimate.part8",
-                    (
-                        "max(0 if stride1.do == 1 and stride1.saved_mixed == 1 and E > 0 and E % 2 == 1"
-                        " else estimate.part7 if estimate.part7 < 16 else 1, 1)"
-                    ),
-                ),
-                ("estimate.part9", "gcd(16, stride3.do, stride1.do, G * R)"),
-                (
-                    "estimate.part10",
-                    (
-                        "max(min(min(estimate.part8 if gcd(16, stride2.do, stride1.do, N) < 16"
-                        " else gcd(16, stride2.do, stride1.do, N), 16, 8) if stride3.do == 1 else 1, tile.t),"
-                        " min(min(estimate.part8 if estimate.part9 < 16 else estimate.part9, 16, 8)"
-                        " if stride2.do == 1 else 1, tile.h),"
-                        " min(min(estimate.part8 if gcd(16, stride3.do, stride2.do, E) < 16"
-                        " else gcd(16, stride3.do, stride2.do, E), 16, 8) if stride1.do == 1"
-                        " else 1, next_power_of_2(E)))"
-                    ),
-                ),
-                (
-                    "estimate.part11",
-                    (
-                        "cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
-                        " if next_power_of_2(E) >= 128 else next_power_of_2(E)"
-                    ),
-                ),
-                (
-                    "estimate.part12",
-                    (
-                        "max(min(estimate.part10, tile.t * tile.h * next_power_of_2(E) //"
-                        " (config.warps * gpu.warp_size)), 1)"
-                    ),
-                ),
-                ("estimate.part13", "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(E), estimate.part12))"),
-                (
-                    "estimate.part14",
-                    (
-                        "cdiv(tile.h, min(tile.h, cdiv(config.warps * gpu.warp_size * estimate.part12,"
-                        " next_power_of_2(E))))"
-                    ),
-                ),
-                (
-                    "estimate.part15",
-                    (
-                        "cdiv(tile.t, min(tile.t, cdiv(config.warps * gpu.warp_size * estimate.part12, tile.h *"
-                        " next_power_of_2(E))))"
-                    ),
-                ),
-                (
-                    "estimate.part16",
-                    (
-                        "cdiv(cdiv(max(E, 1), estimate.part11) * estimate.part11, estimate.part13) * estimate.part14 *"
-                        " estimate.part15"
-                    ),
-                ),
-                ("estimate.part17", "gcd(16, stride3.saved_mixed, stride1.saved_mixed, G * R)"),
-                (
-                    "estimate.part18",
-                    (
-                        "max(min(min(estimate.part8 if gcd(16, stride2.saved_mixed, stride1.saved_mixed, N) < 16"
-                        " else gcd(16, stride2.saved_mixed, stride1.saved_mixed, N), 16, 8)"
-                        " if stride3.saved_mixed == 1 else 1, tile.t),"
-                        " min(min(estimate.part8 if estimate.part17 < 16 else estimate.part17, 16, 8)"
-                        " if stride2.saved_mixed == 1 else 1, tile.h),"
-                        " min(min(estimate.part8 if gcd(16, stride3.saved_mixed, stride2.saved_mixed, E) < 16"
-                        " else gcd(16, stride3.saved_mixed, stride2.saved_mixed, E), 16, 8)"
-                        " if stride1.saved_mixed == 1 else 1, next_power_of_2(E)))"
-                    ),
-                ),
-                (
-                    "estimate.part19",
-                    (
-                        "16.0 + (0.0 + fitted.nest_scalar_registers * 1.0 +"
-                        " (0.5 if estimate.part10 > 1 else fitted.nest_scalar_registers) * float(estimate.part16) +"
-                        " (0.5 if estimate.part18 > 1 else fitted.nest_scalar_registers) * float(estimate.part16) +"
-                        " (fitted.nest_scalar_registers * 1.0 if given.v_scale else 0.0) + 0.0 + fitted.nest_registers"
-                        " * float(max(1, estimate.part16, estimate.part14 * estimate.part15))) + 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part20",
-                    "min(min(estimate.part19, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part21",
-                    (
-                        "(0.0 + 1.0 * (0.0 + estimate.part3 *"
-                        " (fitted.nest_l1_hit if estimate.part0 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
-                        " estimate.part6 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(max(1.0, estimate.part5 if stride3.do == 1 else 1.0), estimate.part4 *"
-                        " (estimate.part5 if estimate.part4 >= float(stride3.do) else 1.0) if stride2.do == 1"
-                        " else 1.0), float(max(E, 1)) * (estimate.part4 if float(max(E, 1)) >= float(stride2.do)"
-                        " else 1.0) if stride1.do == 1 else 1.0) * 2.0)) * 1.0 / 1.0 + estimate.part6 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part5"
-                        " if stride3.saved_mixed == 1 else 1.0), estimate.part4 *"
-                        " (estimate.part5 if estimate.part4 >= float(stride3.saved_mixed) else 1.0)"
-                        " if stride2.saved_mixed == 1 else 1.0), float(max(E, 1)) *"
-                        " (estimate.part4 if float(max(E, 1)) >= float(stride2.saved_mixed) else 1.0)"
-                        " if stride1.saved_mixed == 1 else 1.0) * 2.0)) * 1.0 / 1.0 +"
-                        " (estimate.part3 if given.v_scale else 0.0) *"
-                        " (fitted.nest_l1_hit if float(4) <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 + 1.0 *"
-                        " estimate.part4 * estimate.part5 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part5 if stride2.dkept == 1 else 1.0),"
-                        " estimate.part4 * (estimate.part5 if estimate.part4 >= float(stride2.dkept) else 1.0)"
-                        " if stride1.dkept == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part19 - estimate.part20) * float(config.warps * gpu.warp_size) * 1.0)) /"
-                        " fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part22", "float(cdiv(estimate.part2, gpu.sms)) * estimate.part21 / rate.clock"),
-                ("estimate.part23", "gcd(16, stride2.dkept, G * R)"),
-                (
-                    "estimate.part24",
-                    (
-                        "max(min(min(1 if gcd(16, stride1.dkept, N) < 16 else gcd(16, stride1.dkept, N), 16, 4)"
-                        " if stride2.dkept == 1 else 1, tile.t),"
-                        " min(min(1 if estimate.part23 < 16 else estimate.part23, 16, 4) if stride1.dkept == 1"
-                        " else 1, tile.h))"
-                    ),
-                ),
-                ("estimate.part25", "min(gpu.warp_size, cdiv(next_power_of_2(E), estimate.part12))"),
-                (
-                    "estimate.part26",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part15 + 2 + estimate.part14 * estimate.part15 * 4 +"
-                        " estimate.part16 * 5) + (0.0 + fitted.nest_access * 1.0 / 1.0 + fitted.nest_access *"
-                        " float(cdiv(estimate.part16, estimate.part10)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part16, estimate.part18)) +"
-                        " (0.0 if min(estimate.part18, cdiv(next_power_of_2(E) * tile.h * tile.t, config.warps *"
-                        " gpu.warp_size)) == estimate.part12"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part16))) / 1.0 +"
-                        " (fitted.nest_access * 1.0 / 1.0 if given.v_scale else 0.0) +"
-                        " (fitted.nest_access * float(cdiv(estimate.part14 * estimate.part15, estimate.part24)) +"
-                        " (0.0 if min(estimate.part24, cdiv(tile.h * tile.t, config.warps * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part14 * estimate.part15))) / 1.0) +"
-                        " (0.0 + float(estimate.part14 * estimate.part15) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part25)) +"
-                        " (fitted.nest_across_warps if estimate.part13 > estimate.part25 else 0.0)) * 1.0) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part27",
-                    (
-                        "float(cdiv(estimate.part2, gpu.sms) * config.warps * gpu.warp_size) * estimate.part26 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part28",
-                    (
-                        "max(float(cdiv(estimate.part2, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part20, rate.threads) /"
-                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (4.0 + estimate.part6 + estimate.part6 + (4.0 if given.v_scale else 0.0)), 1.0)),"
-                        " 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part29", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part30", "float(estimate.part2) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.nest_warp_start", "4.06"),
-                ("fitted.nest_dram", "1.08"),
-                ("fitted.nest_memory_latency", "169.0"),
-                ("fitted.nest_shuffle_latency", "9.58"),
-                ("fitted.nest_instruction_latency", "2.87"),
-                ("fitted.nest_queueing", "126.0"),
-                ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.nest_load_run", "52.6"),
-                ("fitted.nest_scalar_registers", "1.6"),
-                ("fitted.nest_registers", "1.03"),
-                ("fitted.nest_l1_hit", "0.235"),
-                ("fitted.nest_store_run", "143.0"),
-                ("fitted.nest_spill_bytes", "5.32"),
-                ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_prologue", "40.1"),
-                ("fitted.nest_issue", "0.414"),
-                ("fitted.nest_access", "7.56"),
-                ("fitted.nest_conversion", "8.58"),
-                ("fitted.nest_converted", "1.04"),
-                ("fitted.nest_shuffle", "0.876"),
-                ("fitted.nest_across_warps", "25.9"),
-                ("fitted.nest_pipelined", "0.837"),
-                ("fitted.nest_dispatch", "1.96"),
-                ("invariance.batch", "N + P + S + B + W"),
-                ("invariance.is_requested", "False"),
-                ("invariance.columns", "G + R + D"),
-            ),
-            legal=(
-                "max(launch.elements, 1) <= 65536",
-                "config.warps * gpu.warp_size <= 1024",
-                "gpu.pdl or config.overlap == 'none'",
-            ),
-            sensible=(
-                "tile.h <= next_power_of_2(G * R)",
-                "tile.t <= next_power_of_2(N)",
-                "min(64, next_power_of_2(G * R) * next_power_of_2(N)) <= launch.elements",
-                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
-                "launch.elements <= 128 * config.warps * gpu.warp_size",
-            ),
-            launches=(
-                runtime.Launch(
-                    "paged_attention_backward_dkept_tokens_row",
-                    programs="tiles(N, tile.t) * tiles(G * R, tile.h)",
-                    checkers="tiles(B + 1, 2 * config.warps * gpu.warp_size)",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("do", "saved_mixed", "cu_q", "v_scale", "dkept"),
-                    scalars=(),
-                    values=(
-                        "tiles(G * R, tile.h)",
-                        "E",
-                        "tiles(B + 1, 2 * config.warps * gpu.warp_size)",
-                        "B + 1",
-                        "N",
-                        "G",
-                        "R",
-                        "B",
-                        "dtype(call.int)",
-                        "config.overlap",
-                        "2 * config.warps * gpu.warp_size",
-                        "tile.t",
-                        "tile.h",
-                        "next_power_of_2(E)",
-                        (
-                            "0 if stride1.do == 1 and stride1.saved_mixed == 1 and E > 0 and E % 2 == 1"
-                            " else gcd(16, E, stride3.do, stride2.do, stride3.saved_mixed, stride2.saved_mixed)"
-                            " if gcd(16, E, stride3.do, stride2.do, stride3.saved_mixed, stride2.saved_mixed) < 16"
-                            " else 1"
-                        ),
-                        (
-                            "divides(cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
-                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
-                            " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
-                            " if next_power_of_2(E) >= 128 else next_power_of_2(E)), E)"
-                        ),
-                        (
-                            "cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
-                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
-                            " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
-                            " if next_power_of_2(E) >= 128 else next_power_of_2(E)) -"
-                            " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
-                            " if next_power_of_2(E) >= 128 else next_power_of_2(E))"
-                        ),
-                        (
-                            "cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
-                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
-                            " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
-                            " if next_power_of_2(E) >= 128 else next_power_of_2(E))"
-                        ),
-                        "cdiv(next_power_of_2(E), 16)",
-                        "given.v_scale",
-                        "'' if config.cache == 'default' else 'evict_first'",
-                        "'evict_first' if config.cache == 'bypass' else ''",
-                    ),
-                    options=(
-                        ("debug", "True"),
-                        ("sanitize_overflow", "False"),
-                    ),
-                ),
-            ),
-        ),
-        runtime.Variant(
-            name="tokens",
-            digest="ffb2afcf4ced",
-            preferred="True",
-            knobs=(
-                runtime.Knob(
-                    "tile.e",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(E, 2 * gpu.tile)",
-                    alternatives=(
-                        "fit(E, 8192 if E > 8192 else 2 * gpu.tile)",
-                        (
-                            "fit(E, min(2 * gpu.tile, 64 if 8 * E >= 448 * cdiv(E, 64) else 32"
-                            " if 8 * E >= 224 * cdiv(E, 32) else 16)"
-                            " if 5 * E < 4 * fit(E, 2 * gpu.tile) * cdiv(E, fit(E, 2 * gpu.tile)) else 2 * gpu.tile)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.h",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(G * R, min(2 * gpu.tile // tile.e, G * R * N // (2 * gpu.sms)))",
-                    alternatives=(
-                        "fit(G * R, min(2 * gpu.tile // tile.e, gpu.tile // 2 // tile.e, G * R * N // (2 * gpu.sms)))",
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.t",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(N, min(2 * gpu.tile // (tile.h * tile.e), N * cdiv(G * R, tile.h) // (2 * gpu.sms)))",
-                    alternatives=(
-                        (
-                            "fit(N, min(2 * gpu.tile // (tile.h * tile.e), gpu.tile // 2 // (tile.h * tile.e), N *"
-                            " cdiv(G * R, tile.h) // (2 * gpu.sms)))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "warps",
-                    (1, 2, 4, 8, 16, 32),
-                    (
-                        "fit(32, launch.elements // 1024) if gpu.tile < launch.elements"
-                        " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
-                    ),
-                    alternatives=(
-                        "fit(32, launch.elements // 1024)",
-                    ),
-                ),
-                runtime.Knob(
-                    "stages",
-                    (1, 2, 3, 4),
-                    (
-                        "1 if (8 if gcd(16, E, stride3.do, stride2.do) < 8 and tile.e >= 512 and E > 0"
-                        " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
-                        " and stride3.do >= 0 and stride2.do >= 0 and stride1.saved_mixed == 1"
-                        " and aligned.saved_mixed > 0 and stride3.saved_mixed >= 0"
-                        " and stride3.saved_mixed % 8 == stride3.do % 8 and stride2.saved_mixed >= 0"
-                        " and stride2.saved_mixed % 8 == stride2.do % 8 else 1) > 1 else 3"
-                        " if launch.elements <= 4096 else 1"
-                    ),
-                ),
-                runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
-                runtime.Knob(
-                    "overlap",
-                    ("none", "late", "early", "prefetch"),
-                    (
-                        "('late' if (cdiv(N, tile.t) * cdiv(G * R, tile.h) * tile.t * tile.h * tile.e > 16384 *"
-                        " gpu.sms or cdiv(E + ((8 if gcd(16, E, stride3.do, stride2.do) < 8 and tile.e >= 512"
-                        " and E > 0 and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
-                        " and stride3.do >= 0 and stride2.do >= 0 and stride1.saved_mixed == 1"
-                        " and aligned.saved_mixed > 0 and stride3.saved_mixed >= 0"
-                        " and stride3.saved_mixed % 8 == stride3.do % 8 and stride2.saved_mixed >= 0"
-                        " and stride2.saved_mixed % 8 == stride2.do % 8 else 1) - 1), tile.e) > 2)"
-                        " and cdiv(N, tile.t) * cdiv(G * R, tile.h) * tile.t * tile.h * tile.e <= 32768 * gpu.sms"
-                        " else 'prefetch') if gpu.pdl else 'none'"
-                    ),
-                ),
-            ),
-            estimate=(
-                "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part0 + estimate.part0 + estimate.part1 +"
-                " (float(4) if given.v_scale else 0.0) + (0.0 + float(min(G * R * N, N * G * R) * 4))) / rate.memory,"
-                " estimate.part24, estimate.part30,"
-                " (estimate.part31 * (estimate.part32 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part17)) * 1.0)) * fitted.nest_shuffle_latency +"
-                " estimate.part29 * max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part23)"
-                " + max(estimate.part31 * estimate.part32 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part33) + fitted.nest_not_overlapped *"
-                " (estimate.part24 + estimate.part30 + estimate.part33))"
-            ),
-            terms=(
-                ("launch.elements", "tile.t * tile.h * tile.e"),
-                ("estimate.part0", "float(min(G * R * N * E, N * G * R * E) * 2)"),
-                ("estimate.part1", "float(min(1, B + 1) * 4)"),
-                ("estimate.part2", "tiles(N, tile.t) * tiles(G * R, tile.h)"),
-                (
-                    "estimate.part3",
-                    (
-                        "8 if gcd(16, E, stride3.do, stride2.do) < 8 and tile.e >= 512 and E > 0"
-                        " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
-                        " and stride3.do >= 0 and stride2.do >= 0 and stride1.saved_mixed == 1"
-                        " and aligned.saved_mixed > 0 and stride3.saved_mixed >= 0"
-                        " and stride3.saved_mixed % 8 == stride3.do % 8 and stride2.saved_mixed >= 0"
-                        " and stride2.saved_mixed % 8 == stride2.do % 8 else 1"
-                    ),
-                ),
-                ("estimate.part4", "cdiv(E + (estimate.part3 - 1), tile.e)"),
-                ("estimate.part5", "float(max(E, 1)) / float(cdiv(max(E, 1), tile.e))"),
-                ("estimate.part6", "float(max(G * R, 1)) / float(cdiv(max(G * R, 1), tile.h))"),
-                ("estimate.part7", "float(max(N, 1)) / float(cdiv(max(N, 1), tile.t))"),
-                ("estimate.part8", "1.0 * estimate.part5 * estimate.part6 * estimate.part7 * 2.0"),
-                ("estimate.part9", "4.0 * (1.0 + fitted.nest_load_run / 4.0)"),
-                ("estimate.part10", "gcd(16, E, stride3.do, stride2.do, stride3.saved_mixed, stride2.saved_mixed)"),
-                (
-                    "estimate.part11",
-                    (
-                        "max(1 if estimate.part3 > 1 else 0 if stride1.do == 1 and stride1.saved_mixed == 1"
-                        " and E > 0 and E % 2 == 1 else estimate.part10 if estimate.part10 < 16 else 1, 1)"
-                    ),
-                ),
-                ("estimate.part12", "gcd(16, stride3.do, stride1.do, G * R)"),
-                (
-                    "estimate.part13",
-                    (
-                        "max(min(min(estimate.part11 if gcd(16, stride2.do, stride1.do, N) < 16"
-                        " else gcd(16, stride2.do, stride1.do, N), 16, 8) if stride3.do == 1 else 1, tile.t),"
-                        " min(min(estimate.part11 if estimate.part12 < 16 else estimate.part12, 16, 8)"
-                        " if stride2.do == 1 else 1, tile.h),"
-                        " min(min(estimate.part11 if gcd(16, stride3.do, stride2.do, E) < 16"
-                        " else gcd(16, stride3.do, stride2.do, E), 16, 8) if stride1.do == 1 else 1, tile.e),"
-                        " min(estimate.part3, 8))"
-                    ),
-                ),
-                (
-                    "estimate.part14",
-                    "max(min(estimate.part13, tile.t * tile.h * tile.e // (config.warps * gpu.warp_size)), 1)",
-                ),
-                (
-                    "estimate.part15",
-                    "cdiv(tile.h, min(tile.h, cdiv(config.warps * gpu.warp_size * estimate.part14, tile.e)))",
-                ),
-                (
-                    "estimate.part16",
-                    "cdiv(tile.t, min(tile.t, cdiv(config.warps * gpu.warp_size * estimate.part14, tile.h * tile.e)))",
-                ),
-                ("estimate.part17", "min(config.warps * gpu.warp_size, cdiv(tile.e, estimate.part14))"),
-                ("estimate.part18", "cdiv(tile.e, estimate.part17) * estimate.part15 * estimate.part16"),
-                ("estimate.part19", "gcd(16, stride3.saved_mixed, stride1.saved_mixed, G * R)"),
-                (
-                    "estimate.part20",
-                    (
-                        "max(min(min(estimate.part11 if gcd(16, stride2.saved_mixed, stride1.saved_mixed, N) < 16"
-                        " else gcd(16, stride2.saved_mixed, stride1.saved_mixed, N), 16, 8)"
-                        " if stride3.saved_mixed == 1 else 1, tile.t),"
-                        " min(min(estimate.part11 if estimate.part19 < 16 else estimate.part19, 16, 8)"
-                        " if stride2.saved_mixed == 1 else 1, tile.h),"
-                        " min(min(estimate.part11 if gcd(16, stride3.saved_mixed, stride2.saved_mixed, E) < 16"
-                        " else gcd(16, stride3.saved_mixed, stride2.saved_mixed, E), 16, 8)"
-                        " if stride1.saved_mixed == 1 else 1, tile.e), min(estimate.part3, 8))"
-                    ),
-                ),
-                (
-                    "estimate.part21",
-                    (
-                        "16.0 + (0.0 + fitted.nest_scalar_registers * 1.0 +"
-                        " (fitted.nest_scalar_registers * 1.0 if given.v_scale else 0.0) + 0.0 + fitted.nest_registers"
-                        " * float(max(1, estimate.part15 * estimate.part16))) +"
-                        " (0.0 + (0.5 if estimate.part13 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part18) + (0.5 if estimate.part20 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part18) + float(estimate.part18) + fitted.nest_registers *"
-                        " float(estimate.part18))"
-                    ),
-                ),
-                (
-                    "estimate.part22",
-                    "min(min(estimate.part21, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part23",
-                    (
-                        "(0.0 + float(estimate.part4) * (0.0 + estimate.part8 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part7 if stride3.do == 1 else 1.0),"
-                        " estimate.part6 * (estimate.part7 if estimate.part6 >= float(stride3.do) else 1.0)"
-                        " if stride2.do == 1 else 1.0), estimate.part5 *"
-                        " (estimate.part6 if estimate.part5 >= float(stride2.do) else 1.0) if stride1.do == 1"
-                        " else 1.0) * 2.0)) * 1.0 / 1.0 + estimate.part8 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part7"
-                        " if stride3.saved_mixed == 1 else 1.0), estimate.part6 *"
-                        " (estimate.part7 if estimate.part6 >= float(stride3.saved_mixed) else 1.0)"
-                        " if stride2.saved_mixed == 1 else 1.0), estimate.part5 *"
-                        " (estimate.part6 if estimate.part5 >= float(stride2.saved_mixed) else 1.0)"
-                        " if stride1.saved_mixed == 1 else 1.0) * 2.0)) * 1.0 / 1.0) + 1.0 *"
-                        " (0.0 + estimate.part9 * (fitted.nest_l1_hit"
-                        " if estimate.part1 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
-                        " (estimate.part9 if given.v_scale else 0.0) *"
-                        " (fitted.nest_l1_hit if float(4) <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 + 1.0 *"
-                        " estimate.part6 * estimate.part7 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part7 if stride2.dkept == 1 else 1.0),"
-                        " estimate.part6 * (estimate.part7 if estimate.part6 >= float(stride2.dkept) else 1.0)"
-                        " if stride1.dkept == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part21 - estimate.part22) * float(config.warps * gpu.warp_size) *"
-                        " float(max(estimate.part4, 1)))) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part24", "float(cdiv(estimate.part2, gpu.sms)) * estimate.part23 / rate.clock"),
-                ("estimate.part25", "fitted.nest_peeled * float(estimate.part18) if estimate.part3 > 1 else 0.0"),
-                ("estimate.part26", "config.stages if estimate.part14 > 1 else 1"),
-                ("estimate.part27", "gcd(16, stride2.dkept, G * R)"),
-                (
-                    "estimate.part28",
-                    (
-                        "max(min(min(1 if gcd(16, stride1.dkept, N) < 16 else gcd(16, stride1.dkept, N), 16, 4)"
-                        " if stride2.dkept == 1 else 1, tile.t),"
-                        " min(min(1 if estimate.part27 < 16 else estimate.part27, 16, 4) if stride1.dkept == 1"
-                        " else 1, tile.h))"
-                    ),
-                ),
-                (
-                    "estimate.part29",
-                    (
-                        "fitted.nest_prologue + (0.0 + float(estimate.part4) *"
-                        " (fitted.nest_issue * float(estimate.part18 * 5) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part18, estimate.part13)) +"
-                        " estimate.part25) / 1.0 + (fitted.nest_access * float(cdiv(estimate.part18, estimate.part20))"
-                        " + estimate.part25 + (0.0 if min(estimate.part20,"
-                        " cdiv(tile.e * tile.h * tile.t, config.warps * gpu.warp_size)) == estimate.part14"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part18))) / 1.0) + 0.0"
-                        " + (fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part26 > 1 else 0.0))) +"
-                        " 1.0 * (fitted.nest_issue * float(estimate.part16 + 2 + estimate.part15 * estimate.part16 *"
-                        " 4) + (0.0 + fitted.nest_access * 1.0 / 1.0 +"
-                        " (fitted.nest_access * 1.0 / 1.0 if given.v_scale else 0.0) +"
-                        " (fitted.nest_access * float(cdiv(estimate.part15 * estimate.part16, estimate.part28)) +"
-                        " (0.0 if min(estimate.part28, cdiv(tile.h * tile.t, config.warps * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part15 * estimate.part16))) / 1.0) +"
-                        " (0.0 + float(estimate.part15 * estimate.part16) *"
-                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, cdiv(tile.e, estimate.part14)))) +"
-                        " (fitted.nest_across_warps if estimate.part17 >"
-                        " min(gpu.warp_size, cdiv(tile.e, estimate.part14)) else 0.0)) * 1.0) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part30",
-                    (
-                        "float(cdiv(estimate.part2, gpu.sms) * config.warps * gpu.warp_size) * estimate.part29 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part31",
-                    (
-                        "max(float(cdiv(estimate.part2, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part22, rate.threads) /"
-                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(float(estimate.part26 - 1) * (0.0 + estimate.part8 + estimate.part8), 0.0), 1.0)),"
-                        " 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                (
-                    "estimate.part32",
-                    (
-                        "0.0 + float(estimate.part4) * (1.0 /"
-                        " (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part26 - 1)))) + 1.0 *"
-                        " (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"
-                    ),
-                ),
-                ("estimate.part33", "float(estimate.part2) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.nest_warp_start", "4.06"),
-                ("fitted.nest_dram", "1.08"),
-                ("fitted.nest_memory_latency", "169.0"),
-                ("fitted.nest_shuffle_latency", "9.58"),
-                ("fitted.nest_instruction_latency", "2.87"),
-                ("fitted.nest_queueing", "126.0"),
-                ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.nest_load_run", "52.6"),
-                ("fitted.nest_scalar_registers", "1.6"),
-                ("fitted.nest_registers", "1.03"),
-                ("fitted.nest_l1_hit", "0.235"),
-                ("fitted.nest_store_run", "143.0"),
-                ("fitted.nest_spill_bytes", "5.32"),
-                ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_peeled", "6.42"),
-                ("fitted.nest_prologue", "40.1"),
-                ("fitted.nest_issue", "0.414"),
-                ("fitted.nest_access", "7.56"),
-                ("fitted.nest_conversion", "8.58"),
-                ("fitted.nest_converted", "1.04"),
-                ("fitted.nest_step", "24.6"),
-                ("fitted.nest_staged", "21.1"),
-                ("fitted.nest_shuffle", "0.876"),
-                ("fitted.nest_across_warps", "25.9"),
-                ("fitted.nest_pipelined", "0.837"),
-                ("fitted.nest_dispatch", "1.96"),
-                ("invariance.batch", "N + P + S + B + W"),
-                ("invariance.is_requested", "False"),
-                ("invariance.columns", "G + R + D"),
-            ),
-            legal=(
-                "max(launch.elements, 1) <= 65536",
-                "config.warps * gpu.warp_size <= 1024",
-                "gpu.pdl or config.overlap == 'none'",
-            ),
-            sensible=(
-                "tile.e <= next_power_of_2(E)",
-                "tile.h <= next_power_of_2(G * R)",
-                "tile.t <= next_power_of_2(N)",
-                "min(64, next_power_of_2(E) * next_power_of_2(G * R) * next_power_of_2(N)) <= launch.elements",
-                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
-                "launch.elements <= 128 * config.warps * gpu.warp_size",
-            ),
-            launches=(
-                runtime.Launch(
-                    "paged_attention_backward_dkept_tokens",
-                    programs="tiles(N, tile.t) * tiles(G * R, tile.h)",
-                    checkers="tiles(B + 1, 2 * config.warps * gpu.warp_size)",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("do", "saved_mixed", "cu_q", "v_scale", "dkept"),
-                    scalars=(),
-                    values=(
-                        "tiles(G * R, tile.h)",
-                        "E",
-                        "tiles(B + 1, 2 * config.warps * gpu.warp_size)",
-                        "B + 1",
-                        "N",
-                        "G",
-                        "R",
-                        "B",
-                        "dtype(call.int)",
-                        "config.overlap",
-                        "2 * config.warps * gpu.warp_size",
-                        "tile.t",
-                        "tile.h",
-                        "given.v_scale",
-                        (
-                            "1 if (8 if gcd(16, E, stride3.do, stride2.do) < 8 and tile.e >= 512 and E > 0"
-                            " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
-                            " and stride3.do >= 0 and stride2.do >= 0 and stride1.saved_mixed == 1"
-                            " and aligned.saved_mixed > 0 and stride3.saved_mixed >= 0"
-                            " and stride3.saved_mixed % 8 == stride3.do % 8 and stride2.saved_mixed >= 0"
-                            " and stride2.saved_mixed % 8 == stride2.do % 8 else 1) > 1 else 0 if stride1.do == 1"
-                            " and stride1.saved_mixed == 1 and E > 0 and E % 2 == 1"
-                            " else gcd(16, E, stride3.do, stride2.do, stride3.saved_mixed, stride2.saved_mixed)"
-                            " if gcd(16, E, stride3.do, stride2.do, stride3.saved_mixed, stride2.saved_mixed) < 16"
-                            " else 1"
-                        ),
-                        "cdiv(tile.e, 16)",
-                        "tile.e",
-                        (
-                            "8 if gcd(16, E, stride3.do, stride2.do) < 8 and tile.e >= 512 and E > 0"
-                            " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
-                            " and stride3.do >= 0 and stride2.do >= 0 and stride1.saved_mixed == 1"
-                            " and aligned.saved_mixed > 0 and stride3.saved_mixed >= 0"
-                            " and stride3.saved_mixed % 8 == stride3.do % 8 and stride2.saved_mixed >= 0"
-                            " and stride2.saved_mixed % 8 == stride2.do % 8 else 1"
-                        ),
-                        "config.stages",
-                        "divides(tile.e, E)",
-                        (
-                            "(8 if gcd(16, E, stride3.do, stride2.do) < 8 and tile.e >= 512 and E > 0"
-                            " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
-                            " and stride3.do >= 0 and stride2.do >= 0 and stride1.saved_mixed == 1"
-                            " and aligned.saved_mixed > 0 and stride3.saved_mixed >= 0"
-                            " and stride3.saved_mixed % 8 == stride3.do % 8 and stride2.saved_mixed >= 0"
-                            " and stride2.saved_mixed % 8 == stride2.do % 8 else 1)"
-                            " if (8 if gcd(16, E, stride3.do, stride2.do) < 8 and tile.e >= 512 and E > 0"
-                            " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
-                            " and stride3.do >= 0 and stride2.do >= 0 and stride1.saved_mixed == 1"
-                            " and aligned.saved_mixed > 0 and stride3.saved_mixed >= 0"
-                            " and stride3.saved_mixed % 8 == stride3.do % 8 and stride2.saved_mixed >= 0"
-                            " and stride2.saved_mixed % 8 == stride2.do % 8 else 1) > 1 else 1"
-                            " if (8 if gcd(16, E, stride3.do, stride2.do) < 8 and tile.e >= 512 and E > 0"
-                            " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
-                            " and stride3.do >= 0 and stride2.do >= 0 and stride1.saved_mixed == 1"
-                            " and aligned.saved_mixed > 0 and stride3.saved_mixed >= 0"
-                            " and stride3.saved_mixed % 8 == stride3.do % 8 and stride2.saved_mixed >= 0"
-                            " and stride2.saved_mixed % 8 == stride2.do % 8 else 1) > 1 else 0 if stride1.do == 1"
-                            " and stride1.saved_mixed == 1 and E > 0 and E % 2 == 1"
-                            " else gcd(16, E, stride3.do, stride2.do, stride3.saved_mixed, stride2.saved_mixed)"
-                            " if gcd(16, E, stride3.do, stride2.do, stride3.saved_mixed, stride2.saved_mixed) < 16"
-                            " else 1"
-                        ),
-                        "'' if config.cache == 'default' else 'evict_first'",
-                        "'evict_first' if config.cache == 'bypass' else ''",
-                    ),
-                    options=(
-                        ("debug", "True"),
-                        ("sanitize_overflow", "False"),
-                    ),
-                ),
-            ),
-        ),
-        runtime.Variant(
-            name="segments",
-            digest="06e4947014b3",
-            preferred="cdiv(N, max(B + 1 - 1, 1)) * G * R * E <= 512",
-            knobs=(
-                runtime.Knob(
-                    "tile.e",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(E, min(gpu.tile // 2, 64))",
-                    alternatives=(
-                        (
-                            "fit(E, min(gpu.tile // 2, 64 if 8 * E >= 448 * cdiv(E, 64) else 32"
-                            " if 8 * E >= 224 * cdiv(E, 32) else 16)"
-                            " if 5 * E < 4 * fit(E, min(gpu.tile // 2, 64)) * cdiv(E, fit(E, min(gpu.tile // 2, 64)))"
-                            " else min(gpu.tile // 2, 64))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.b",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(B + 1, gpu.tile // 2 // tile.e)",
-                    alternatives=(
-                        "fit(B + 1, min(gpu.tile // 2 // tile.e, 256))",
-                        "fit(B + 1, min(gpu.tile // 2 // tile.e, 64))",
-                        (
-                            "fit(B + 1, min(gpu.tile // 2 // tile.e, 64 if 8 * (B + 1) >= 448 * cdiv(B + 1, 64)"
-                            " else 32 if 8 * (B + 1) >= 224 * cdiv(B + 1, 32) else 16)"
-                            " if 5 * (B + 1) < 4 * fit(B + 1, gpu.tile // 2 // tile.e) *"
-                            " cdiv(B + 1, fit(B + 1, gpu.tile // 2 // tile.e)) else gpu.tile // 2 // tile.e)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.h",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(G * R, min(gpu.tile // 2 // (tile.b * tile.e), G * R * cdiv(B + 1, tile.b) // (2 * gpu.sms)))",
-                    alternatives=(
-                        (
-                            "fit(G * R, 4 * min(gpu.tile // 2 // (tile.b * tile.e), G * R * cdiv(B + 1, tile.b) //"
-                            " (2 * gpu.sms)))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.t",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(cdiv(N, max(B + 1 - 1, 1)), gpu.tile // 2 // (tile.h * tile.b * tile.e))",
-                    alternatives=(
-                        "fit(cdiv(N, max(B + 1 - 1, 1)), 4 * (gpu.tile // 2 // (tile.h * tile.b * tile.e)))",
-                    ),
-                ),
-                runtime.Knob(
-                    "warps",
-                    (1, 2, 4, 8, 16, 32),
-                    "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))",
-                ),
-                runtime.Knob("stages", (1, 2, 3, 4), "1"),
-                runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
-                runtime.Knob(
-                    "overlap",
-                    ("none", "late", "early", "prefetch"),
-                    (
-                        "('late' if (cdiv(G * R, tile.h) * cdiv(B + 1, tile.b) * tile.t * tile.h * tile.b * tile.e >"
-                        " 16384 * gpu.sms or cdiv(cdiv(N, max(B + 1 - 1, 1)), tile.t) > 2)"
-                        " and cdiv(G * R, tile.h) * cdiv(B + 1, tile.b) * tile.t * tile.h * tile.b * tile.e <= 32768 *"
-                        " gpu.sms else 'prefetch') if gpu.pdl else 'none'"
-                    ),
-                ),
-            ),
-            estimate=(
-                "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part0 + estimate.part0 +"
-                " (float(4) if given.v_scale else 0.0) + (0.0 + float(min(G * R * N, N * G * R) * 4))) / rate.memory,"
-                " estimate.part25, estimate.part30,"
-                " (estimate.part31 * (estimate.part33 * fitted.nest_memory_latency +"
-                " (0.0 + float(cdiv(estimate.part2, tile.t)) * (0.0 + log2(float(estimate.part14)) * 1.0) + 0.0) *"
-                " fitted.nest_shuffle_latency + estimate.part29 *"
-                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part24) +"
-                " max(estimate.part31 * estimate.part33 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part34) + fitted.nest_not_overlapped *"
-                " (estimate.part25 + estimate.part30 + estimate.part34))"
-            ),
-            terms=(
-                ("launch.elements", "tile.t * tile.h * tile.b * tile.e"),
-                ("estimate.part0", "float(min(G * R * N * E, N * G * R * E) * 2)"),
-                ("estimate.part1", "tiles(G * R, tile.h) * tiles(B + 1, tile.b)"),
-                ("estimate.part2", "cdiv(N, max(B + 1 - 1, 1))"),
-                ("estimate.part3", "cdiv(estimate.part2, tile.t) * cdiv(E, tile.e)"),
-                ("estimate.part4", "float(max(E, 1)) / float(cdiv(max(E, 1), tile.e))"),
-                ("estimate.part5", "float(max(B + 1, 1)) / float(cdiv(max(B + 1, 1), tile.b))"),
-                ("estimate.part6", "float(max(G * R, 1)) / float(cdiv(max(G * R, 1), tile.h))"),
-                ("estimate.part7", "float(max(estimate.part2, 1)) / float(cdiv(max(estimate.part2, 1), tile.t))"),
-                ("estimate.part8", "1.0 * estimate.part4 * estimate.part5 * estimate.part6 * estimate.part7 * 2.0"),
-                (
-                    "estimate.part9",
-                    "gcd(16, B + 1, E, stride3.do, stride2.do, stride3.saved_mixed, stride2.saved_mixed)",
-                ),
-                ("estimate.part10", "max(estimate.part9 if estimate.part9 < 16 else 1, 1)"),
-                ("estimate.part11", "gcd(16, stride3.do, stride1.do, G * R)"),
-                (
-                    "estimate.part12",
-                    (
-                        "max(min(min(estimate.part10 if gcd(16, stride2.do, stride1.do) < 16"
-                        " else gcd(16, stride2.do, stride1.do), 16, 8) if stride3.do == 1 else 1, tile.t),"
-                        " min(min(estimate.part10 if estimate.part11 < 16 else estimate.part11, 16, 8)"
-                        " if stride2.do == 1 else 1, tile.h),"
-                        " min(min(estimate.part10 if gcd(16, stride3.do, stride2.do, E) < 16"
-                        " else gcd(16, stride3.do, stride2.do, E), 16, 8) if stride1.do == 1 else 1, tile.e))"
-                    ),
-                ),
-                (
-                    "estimate.part13",
-                    "max(min(estimate.part12, tile.t * tile.h * tile.b * tile.e // (config.warps * gpu.warp_size)), 1)",
-                ),
-                ("estimate.part14", "min(config.warps * gpu.warp_size, cdiv(tile.e, estimate.part13))"),
-                (
-                    "estimate.part15",
-                    "cdiv(tile.b, min(tile.b, cdiv(config.warps * gpu.warp_size * estimate.part13, tile.e)))",
-                ),
-                (
-                    "estimate.part16",
-                    "cdiv(tile.h, min(tile.h, cdiv(config.warps * gpu.warp_size * estimate.part13, tile.b * tile.e)))",
-                ),
-                (
-                    "estimate.part17",
-                    (
-                        "cdiv(tile.t, min(tile.t, cdiv(config.warps * gpu.warp_size * estimate.part13, tile.h * tile.b"
-                        " * tile.e)))"
-                    ),
-                ),
-                (
-                    "estimate.part18",
-                    "cdiv(tile.e, estimate.part14) * estimate.part15 * estimate.part16 * estimate.part17",
-                ),
-                ("estimate.part19", "gcd(16, stride3.saved_mixed, stride1.saved_mixed, G * R)"),
-                (
-                    "estimate.part20",
-                    (
-                        "max(min(min(estimate.part10 if gcd(16, stride2.saved_mixed, stride1.saved_mixed) < 16"
-                        " else gcd(16, stride2.saved_mixed, stride1.saved_mixed), 16, 8)"
-                        " if stride3.saved_mixed == 1 else 1, tile.t),"
-                        " min(min(estimate.part10 if estimate.part19 < 16 else estimate.part19, 16, 8)"
-                        " if stride2.saved_mixed == 1 else 1, tile.h),"
-                        " min(min(estimate.part10 if gcd(16, stride3.saved_mixed, stride2.saved_mixed, E) < 16"
-                        " else gcd(16, stride3.saved_mixed, stride2.saved_mixed, E), 16, 8)"
-                        " if stride1.saved_mixed == 1 else 1, tile.e))"
-                    ),
-                ),
-                ("estimate.part21", "float(estimate.part15 * estimate.part16 * estimate.part17)"),
-                (
-                    "estimate.part22",
-                    (
-                        "16.0 + (0.0 + (fitted.nest_scalar_registers * 1.0 if given.v_scale else 0.0) + 0.0 +"
-                        " fitted.nest_registers * 1.0) + max(0.0 +"
-                        " (0.5 if estimate.part12 > 1 else fitted.nest_scalar_registers) * float(estimate.part18) +"
-                        " (0.5 if estimate.part20 > 1 else fitted.nest_scalar_registers) * float(estimate.part18) +"
-                        " float(estimate.part18) + fitted.nest_registers * float(estimate.part18), 0.0 +"
-                        " fitted.nest_registers * estimate.part21)"
-                    ),
-                ),
-                (
-                    "estimate.part23",
-                    "min(min(estimate.part22, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part24",
-                    (
-                        "(0.0 + float(estimate.part3) * (0.0 + estimate.part8 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part7 if stride3.do == 1 else 1.0),"
-                        " estimate.part6 * (estimate.part7 if estimate.part6 >= float(stride3.do) else 1.0)"
-                        " if stride2.do == 1 else 1.0), estimate.part4 *"
-                        " (estimate.part6 if estimate.part4 >= float(stride2.do) else 1.0) if stride1.do == 1"
-                        " else 1.0) * 2.0)) * 1.0 / 1.0 + estimate.part8 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part7"
-                        " if stride3.saved_mixed == 1 else 1.0), estimate.part6 *"
-                        " (estimate.part7 if estimate.part6 >= float(stride3.saved_mixed) else 1.0)"
-                        " if stride2.saved_mixed == 1 else 1.0), estimate.part4 *"
-                        " (estimate.part6 if estimate.part4 >= float(stride2.saved_mixed) else 1.0)"
-                        " if stride1.saved_mixed == 1 else 1.0) * 2.0)) * 1.0 / 1.0) +"
-                        " float(cdiv(estimate.part2, tile.t)) *"
-                        " (0.0 + 1.0 * estimate.part5 * estimate.part6 * estimate.part7 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part7 if stride2.dkept == 1 else 1.0),"
-                        " estimate.part6 * (estimate.part7 if estimate.part6 >= float(stride2.dkept) else 1.0)"
-                        " if stride1.dkept == 1 else 1.0) * 4.0))) + 1.0 *"
-                        " (0.0 + (4.0 * (1.0 + fitted.nest_load_run / 4.0) if given.v_scale else 0.0) *"
-                        " (fitted.nest_l1_hit if float(4) <= float(gpu.shared_bytes // 2) else 1.0) / 1.0) +"
-                        " fitted.nest_spill_bytes * ((estimate.part22 - estimate.part23) *"
-                        " float(config.warps * gpu.warp_size) *"
-                        " float(max(estimate.part3, cdiv(estimate.part2, tile.t), 1)))) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part25", "float(cdiv(estimate.part1, gpu.sms)) * estimate.part24 / rate.clock"),
-                ("estimate.part26", "config.stages if estimate.part13 > 1 else 1"),
-                ("estimate.part27", "gcd(16, stride2.dkept, G * R)"),
-                (
-                    "estimate.part28",
-                    (
-                        "max(min(min(1 if gcd(16, stride1.dkept) < 16 else gcd(16, stride1.dkept), 16, 4)"
-                        " if stride2.dkept == 1 else 1, tile.t),"
-                        " min(min(1 if estimate.part27 < 16 else estimate.part27, 16, 4) if stride1.dkept == 1"
-                        " else 1, tile.h))"
-                    ),
-                ),
-                (
-                    "estimate.part29",
-                    (
-                        "fitted.nest_prologue + (0.0 + float(estimate.part3) *"
-                        " (fitted.nest_issue * float(estimate.part18 * 5) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part18, estimate.part12)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part18, estimate.part20)) +"
-                        " (0.0 if min(estimate.part20, cdiv(tile.e * tile.b * tile.h * tile.t, config.warps *"
-                        " gpu.warp_size)) == estimate.part13"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part18))) / 1.0) + 0.0"
-                        " + (fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part26 > 1 else 0.0))) +"
-                        " float(cdiv(estimate.part2, tile.t)) *"
-                        " (fitted.nest_issue * float(estimate.part15 * estimate.part16 * estimate.part17 * 4) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part15 * estimate.part16 * estimate.part17,"
-                        " estimate.part28)) + (0.0 if min(estimate.part28,"
-                        " cdiv(tile.b * tile.h * tile.t, config.warps * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part21)) / 1.0) +"
-                        " (0.0 + estimate.part21 * (fitted.nest_shuffle *"
-                        " log2(float(min(gpu.warp_size, cdiv(tile.e, estimate.part13)))) +"
-                        " (fitted.nest_across_warps if estimate.part14 >"
-                        " min(gpu.warp_size, cdiv(tile.e, estimate.part13)) else 0.0)) * 1.0) +"
-                        " (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part15 + 1) +"
-                        " (0.0 + (fitted.nest_access * 1.0 / 1.0 if given.v_scale else 0.0)) + 0.0 + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part30",
-                    (
-                        "float(cdiv(estimate.part1, gpu.sms) * config.warps * gpu.warp_size) * estimate.part29 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part31",
-                    (
-                        "max(float(cdiv(estimate.part1, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part23, rate.threads) /"
-                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(float(estimate.part26 - 1) * (0.0 + estimate.part8 + estimate.part8), 0.0), 1.0)),"
-                        " 32.0), 1.0), max(1.0 + log(float(max(B, 1))) / 2.0, 1.0))"
-                    ),
-                ),
-                ("estimate.part32", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
-                (
-                    "estimate.part33",
-                    (
-                        "0.0 + float(estimate.part3) * (2.0 /"
-                        " (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part26 - 1)))) +"
-                        " float(cdiv(estimate.part2, tile.t)) * (0.0 / estimate.part32) + 1.0 * (1.0 / estimate.part32)"
-                    ),
-                ),
-                ("estimate.part34", "float(estimate.part1) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.nest_warp_start", "4.06"),
-                ("fitted.nest_dram", "1.08"),
-                ("fitted.nest_memory_latency", "169.0"),
-                ("fitted.nest_shuffle_latency", "9.58"),
-                ("fitted.nest_instruction_latency", "2.87"),
-                ("fitted.nest_queueing", "126.0"),
-                ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.nest_scalar_registers", "1.6"),
-                ("fitted.nest_registers", "1.03"),
-                ("fitted.nest_load_run", "52.6"),
-                ("fitted.nest_store_run", "143.0"),
-                ("fitted.nest_l1_hit", "0.235"),
-                ("fitted.nest_spill_bytes", "5.32"),
-                ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_prologue", "40.1"),
-                ("fitted.nest_issue", "0.414"),
-                ("fitted.nest_access", "7.56"),
-                ("fitted.nest_conversion", "8.58"),
-                ("fitted.nest_converted", "1.04"),
-                ("fitted.nest_step", "24.6"),
-                ("fitted.nest_staged", "21.1"),
-                ("fitted.nest_shuffle", "0.876"),
-                ("fitted.nest_across_warps", "25.9"),
-                ("fitted.nest_pipelined", "0.837"),
-                ("fitted.nest_dispatch", "1.96"),
-                ("invariance.batch", "N + P + S + B + W"),
-                ("invariance.is_requested", "False"),
-                ("invariance.columns", "G + R + D"),
-            ),
-            legal=(
-                "max(launch.elements, 1) <= 65536",
-                "config.warps * gpu.warp_size <= 1024",
-                "gpu.pdl or config.overlap == 'none'",
-            ),
-            sensible=(
-                "tile.e <= next_power_of_2(E)",
-                "tile.b <= next_power_of_2(B + 1)",
-                "tile.h <= next_power_of_2(G * R)",
-                "tile.t <= next_power_of_2(N)",
-                (
-                    "min(64, next_power_of_2(E) * next_power_of_2(B + 1) * next_power_of_2(G * R) *"
-                    " next_power_of_2(N)) <= launch.elements"
-                ),
-                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
-                "launch.elements <= 128 * config.warps * gpu.warp_size",
-            ),
-            launches=(
-                runtime.Launch(
-                    "paged_attention_backward_dkept_segments_segments",
-                    programs="tiles(G * R, tile.h) * tiles(B + 1, tile.b)",
-                    checkers="tiles(B + 1, 2 * config.warps * gpu.warp_size)",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("do", "saved_mixed", "cu_q", "v_scale", "dkept"),
-                    scalars=(),
-                    values=(
-                        "tiles(B + 1, tile.b)",
-                        "E",
-                        "tiles(B + 1, 2 * config.warps * gpu.warp_size)",
-                        "B + 1",
-                        "N",
-                        "G",
-                        "R",
-                        "B",
-                        "dtype(call.int)",
-                        "config.overlap",
-                        "2 * config.warps * gpu.warp_size",
-                        "tile.h",
-                        "tile.b",
-                        (
-                            "gcd(16, B + 1, E, stride3.do, stride2.do, stride3.saved_mixed, stride2.saved_mixed)"
-                            " if gcd(16, B + 1, E, stride3.do, stride2.do, stride3.saved_mixed, stride2.saved_mixed) <"
-                            " 16 else 1"
-                        ),
-                        "divides(tile.b, B + 1)",
-                        "tile.t",
-                        "config.stages",
-                        "'evict_first' if config.cache == 'bypass' else ''",
-                        "given.v_scale",
-                        "tile.e",
-                        "divides(tile.e, E)",
-                        "'' if config.cache == 'default' else 'evict_first'",
-                    ),
-                    options=(
-                        ("debug", "True"),
-                        ("sanitize_overflow", "False"),
-                    ),
-                ),
-            ),
-        ),
-        runtime.Variant(
-            name="row",
-            digest="350ad611166c",
-            preferred="False",
-            knobs=(
-                runtime.Knob(
-                    "tile.h",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(G * R, 2 * gpu.tile // next_power_of_2(E))",
-                    alternatives=(
-                        "fit(G * R, min(2 * gpu.tile // next_power_of_2(E), gpu.tile // 2 // next_power_of_2(E)))",
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.t",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(cdiv(N, max(B + 1 - 1, 1)), 2 * gpu.tile // (tile.h * next_power_of_2(E)))",
-                    alternatives=(
-                        (
-                            "fit(cdiv(N, max(B + 1 - 1, 1)),"
-                            " min(2 * gpu.tile // (tile.h * next_power_of_2(E)), gpu.tile // 2 //"
-                            " (tile.h * next_power_of_2(E))))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "split.t",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
-                    (
-                        "fit(cdiv(N, tile.t), max((1 if next_power_of_2(E) >= 8192 else 2) * gpu.sms //"
-                        " max(cdiv(G * R, tile.h) * (B + 1), 1), 1))"
-                    ),
-                    alternatives=(
-                        (
-                            "fit(cdiv(N, tile.t), 4 * max((1 if next_power_of_2(E) >= 8192 else 2) * gpu.sms //"
-                            " max(cdiv(G * R, tile.h) * (B + 1), 1), 1))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "warps",
-                    (1, 2, 4, 8, 16, 32),
-                    (
-                        "fit(32, launch.elements // 1024) if gpu.tile < launch.elements"
-                        " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
-                    ),
-                    alternatives=(
-                        "fit(32, launch.elements // 1024)",
-                    ),
-                ),
-                runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 4096 else 1"),
-                runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
-                runtime.Knob(
-                    "overlap",
-                    ("none", "late", "early", "prefetch"),
-                    (
-                        "('late' if (cdiv(G * R, tile.h) * (B + 1) * split.t * tile.t * tile.h *"
-                        " cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
-                        " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
-                        " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
-                        " if next_power_of_2(E) >= 128 else next_power_of_2(E)) > 16384 * gpu.sms"
-                        " or cdiv(cdiv(cdiv(N, max(B + 1 - 1, 1)), tile.t), split.t) > 2)"
-                        " and cdiv(G * R, tile.h) * (B + 1) * split.t * tile.t * tile.h *"
-                        " cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
-                        " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
-                        " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
-                        " if next_power_of_2(E) >= 128 else next_power_of_2(E)) <= 32768 * gpu.sms else 'prefetch')"
-                        " if gpu.pdl else 'none'"
-                    ),
-                ),
-            ),
-            estimate=(
-                "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part0 + estimate.part0 +"
-                " (float(4) if given.v_scale else 0.0) + (0.0 + float(min(G * R * N, N * G * R) * 4))) / rate.memory,"
-                " estimate.part22, estimate.part28,"
-                " (estimate.part29 * (estimate.part30 * fitted.nest_memory_latency +"
-                " (0.0 + estimate.part3 * (0.0 + log2(float(estimate.part13)) * 1.0) + 0.0) *"
-                " fitted.nest_shuffle_latency + estimate.part27 *"
-                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part21) +"
-                " max(estimate.part29 * estimate.part30 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part31) + fitted.nest_not_overlapped *"
-                " (estimate.part22 + estimate.part28 + estimate.part31))"
-            ),
-            terms=(
-                ("launch.elements", "tile.t * tile.h * next_power_of_2(E)"),
-                ("estimate.part0", "float(min(G * R * N * E, N * G * R * E) * 2)"),
-                ("estimate.part1", "tiles(G * R, tile.h) * tiles(B + 1, 1) * tiles(split.t, 1)"),
-                ("estimate.part2", "cdiv(N, max(B + 1 - 1, 1))"),
-                ("estimate.part3", "float(cdiv(cdiv(estimate.part2, tile.t), split.t))"),
-                ("estimate.part4", "float(max(G * R, 1)) / float(cdiv(max(G * R, 1), tile.h))"),
-                ("estimate.part5", "float(max(estimate.part2, 1)) / float(cdiv(max(estimate.part2, 1), tile.t))"),
-                ("estimate.part6", "1.0 * float(max(E, 1)) * estimate.part4 * estimate.part5 * 2.0"),
-                ("estimate.part7", "gcd(16, E, stride3.do, stride2.do, stride3.saved_mixed, stride2.saved_mixed)"),
-                (
-                    "estimate.part8",
-                    (
-                        "max(0 if stride1.do == 1 and stride1.saved_mixed == 1 and E > 0 and E % 2 == 1"
-                        " else estimate.part7 if estimate.part7 < 16 else 1, 1)"
-                    ),
-                ),
-                ("estimate.part9", "gcd(16, stride3.do, stride1.do, G * R)"),
-                (
-                    "estimate.part10",
-                    (
-                        "max(min(min(estimate.part8 if gcd(16, stride2.do, stride1.do) < 16"
-                        " else gcd(16, stride2.do, stride1.do), 16, 8) if stride3.do == 1 else 1, tile.t),"
-                        " min(min(estimate.part8 if estimate.part9 < 16 else estimate.part9, 16, 8)"
-                        " if stride2.do == 1 else 1, tile.h),"
-                        " min(min(estimate.part8 if gcd(16, stride3.do, stride2.do, E) < 16"
-                        " else gcd(16, stride3.do, stride2.do, E), 16, 8) if stride1.do == 1"
-                        " else 1, next_power_of_2(E)))"
-                    ),
-                ),
-                (
-                    "estimate.part11",
-                    (
-                        "cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
-                        " if next_power_of_2(E) >= 128 else next_power_of_2(E)"
-                    ),
-                ),
-                (
-                    "estimate.part12",
-                    (
-                        "max(min(estimate.part10, tile.t * tile.h * next_power_of_2(E) //"
-                        " (config.warps * gpu.warp_size)), 1)"
-                    ),
-                ),
-                ("estimate.part13", "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(E), estimate.part12))"),
-                (
-                    "estimate.part14",
-                    (
-                        "cdiv(tile.h, min(tile.h, cdiv(config.warps * gpu.warp_size * estimate.part12,"
-                        " next_power_of_2(E))))"
-                    ),
-                ),
-                (
-                    "estimate.part15",
-                    (
-                        "cdiv(tile.t, min(tile.t, cdiv(config.warps * gpu.warp_size * estimate.part12, tile.h *"
-                        " next_power_of_2(E))))"
-                    ),
-                ),
-                (
-                    "estimate.part16",
-                    (
-                        "cdiv(cdiv(max(E, 1), estimate.part11) * estimate.part11, estimate.part13) * estimate.part14 *"
-                        " estimate.part15"
-                    ),
-                ),
-                ("estimate.part17", "gcd(16, stride3.saved_mixed, stride1.saved_mixed, G * R)"),
-                (
-                    "estimate.part18",
-                    (
-                        "max(min(min(estimate.part8 if gcd(16, stride2.saved_mixed, stride1.saved_mixed) < 16"
-                        " else gcd(16, stride2.saved_mixed, stride1.saved_mixed), 16, 8)"
-                        " if stride3.saved_mixed == 1 else 1, tile.t),"
-                        " min(min(estimate.part8 if estimate.part17 < 16 else estimate.part17, 16, 8)"
-                        " if stride2.saved_mixed == 1 else 1, tile.h),"
-                        " min(min(estimate.part8 if gcd(16, stride3.saved_mixed, stride2.saved_mixed, E) < 16"
-                        " else gcd(16, stride3.saved_mixed, stride2.saved_mixed, E), 16, 8)"
-                        " if stride1.saved_mixed == 1 else 1, next_power_of_2(E)))"
-                    ),
-                ),
-                (
-                    "estimate.part19",
-                    (
-                        "16.0 + (0.0 + (fitted.nest_scalar_registers * 1.0 if given.v_scale else 0.0) + 0.0 +"
-                        " fitted.nest_registers * 1.0) + (0.0 +"
-                        " (0.5 if estimate.part10 > 1 else fitted.nest_scalar_registers) * float(estimate.part16) +"
-                        " (0.5 if estimate.part18 > 1 else fitted.nest_scalar_registers) * float(estimate.part16) +"
-                        " 0.0 + fitted.nest_registers * float(max(estimate.part16, estimate.part14 * estimate.part15)))"
-                    ),
-                ),
-                (
-                    "estimate.part20",
-                    "min(min(estimate.part19, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part21",
-                    (
-                        "(0.0 + estimate.part3 * (0.0 + estimate.part6 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part5 if stride3.do == 1 else 1.0),"
-                        " estimate.part4 * (estimate.part5 if estimate.part4 >= float(stride3.do) else 1.0)"
-                        " if stride2.do == 1 else 1.0), float(max(E, 1)) *"
-                        " (estimate.part4 if float(max(E, 1)) >= float(stride2.do) else 1.0) if stride1.do == 1"
-                        " else 1.0) * 2.0)) * 1.0 / 1.0 + estimate.part6 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part5"
-                        " if stride3.saved_mixed == 1 else 1.0), estimate.part4 *"
-                        " (estimate.part5 if estimate.part4 >= float(stride3.saved_mixed) else 1.0)"
-                        " if stride2.saved_mixed == 1 else 1.0), float(max(E, 1)) *"
-                        " (estimate.part4 if float(max(E, 1)) >= float(stride2.saved_mixed) else 1.0)"
-                        " if stride1.saved_mixed == 1 else 1.0) * 2.0)) * 1.0 / 1.0 + 1.0 * estimate.part4 *"
-                        " estimate.part5 * 4.0 * (1.0 + fitted.nest_store_run /"
-                        " (max(max(1.0, estimate.part5 if stride2.dkept == 1 else 1.0), estimate.part4 *"
-                        " (estimate.part5 if estimate.part4 >= float(stride2.dkept) else 1.0)"
-                        " if stride1.dkept == 1 else 1.0) * 4.0))) + 1.0 *"
-                        " (0.0 + (4.0 * (1.0 + fitted.nest_load_run / 4.0) if given.v_scale else 0.0) *"
-                        " (fitted.nest_l1_hit if float(4) <= float(gpu.shared_bytes // 2) else 1.0) / 1.0) +"
-                        " fitted.nest_spill_bytes * ((estimate.part19 - estimate.part20) *"
-                        " float(config.warps * gpu.warp_size) *"
-                        " float(max(cdiv(cdiv(estimate.part2, tile.t), split.t), 1)))) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part22", "float(cdiv(estimate.part1, gpu.sms)) * estimate.part21 / rate.clock"),
-                ("estimate.part23", "gcd(16, stride2.dkept, G * R)"),
-                (
-                    "estimate.part24",
-                    (
-                        "max(min(min(1 if gcd(16, stride1.dkept) < 16 else gcd(16, stride1.dkept), 16, 4)"
-                        " if stride2.dkept == 1 else 1, tile.t),"
-                        " min(min(1 if estimate.part23 < 16 else estimate.part23, 16, 4) if stride1.dkept == 1"
-                        " else 1, tile.h))"
-                    ),
-                ),
-                ("estimate.part25", "min(gpu.warp_size, cdiv(next_power_of_2(E), estimate.part12))"),
-                ("estimate.part26", "config.stages if estimate.part12 > 1 else 1"),
-                (
-                    "estimate.part27",
-                    (
-                        "fitted.nest_prologue + (0.0 + estimate.part3 *"
-                        " (fitted.nest_issue * float(estimate.part14 * estimate.part15 * 4 + estimate.part16 * 5) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part16, estimate.part10)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part16, estimate.part18)) +"
-                        " (0.0 if min(estimate.part18, cdiv(next_power_of_2(E) * tile.h * tile.t, config.warps *"
-                        " gpu.warp_size)) == estimate.part12"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part16))) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part14 * estimate.part15, estimate.part24)) +"
-                        " (0.0 if min(estimate.part24, cdiv(tile.h * tile.t, config.warps * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part14 * estimate.part15))) / 1.0) +"
-                        " (0.0 + float(estimate.part14 * estimate.part15) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part25)) +"
-                        " (fitted.nest_across_warps if estimate.part13 > estimate.part25 else 0.0)) * 1.0) +"
-                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part26 > 1 else 0.0))) + 1.0"
-                        " * (fitted.nest_issue * 2.0 + (0.0 +"
-                        " (fitted.nest_access * 1.0 / 1.0 if given.v_scale else 0.0)) + 0.0 + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part28",
-                    (
-                        "float(cdiv(estimate.part1, gpu.sms) * config.warps * gpu.warp_size) * estimate.part27 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part29",
-                    (
-                        "max(float(cdiv(estimate.part1, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part20, rate.threads) /"
-                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(float(estimate.part26 - 1) * (0.0 + estimate.part6 + estimate.part6), 0.0), 1.0)),"
-                        " 32.0), 1.0), 1.0 + log(float(max(B, 1))) / 2.0)"
-                    ),
-                ),
-                (
-                    "estimate.part30",
-                    (
-                        "0.0 + estimate.part3 * (2.0 / (1.0 *"
-                        " (1.0 + fitted.nest_pipelined * float(estimate.part26 - 1)))) + 1.0 *"
-                        " (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"
-                    ),
-                ),
-                ("estimate.part31", "float(estimate.part1) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.nest_warp_start", "4.06"),
-                ("fitted.nest_dram", "1.08"),
-                ("fitted.nest_memory_latency", "169.0"),
-                ("fitted.nest_shuffle_latency", "9.58"),
-                ("fitted.nest_instruction_latency", "2.87"),
-                ("fitted.nest_queueing", "126.0"),
-                ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.nest_scalar_registers", "1.6"),
-                ("fitted.nest_registers", "1.03"),
-                ("fitted.nest_load_run", "52.6"),
-                ("fitted.nest_store_run", "143.0"),
-                ("fitted.nest_l1_hit", "0.235"),
-                ("fitted.nest_spill_bytes", "5.32"),
-                ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_prologue", "40.1"),
-                ("fitted.nest_issue", "0.414"),
-                ("fitted.nest_access", "7.56"),
-                ("fitted.nest_conversion", "8.58"),
-                ("fitted.nest_converted", "1.04"),
-                ("fitted.nest_shuffle", "0.876"),
-                ("fitted.nest_across_warps", "25.9"),
-                ("fitted.nest_step", "24.6"),
-                ("fitted.nest_staged", "21.1"),
-                ("fitted.nest_pipelined", "0.837"),
-                ("fitted.nest_dispatch", "1.96"),
-                ("invariance.batch", "N + P + S + B + W"),
-                ("invariance.is_requested", "False"),
-                ("invariance.columns", "G + R + D"),
-            ),
-            legal=(
-                "max(launch.elements, 1) <= 65536",
-                "config.warps * gpu.warp_size <= 1024",
-                "gpu.pdl or config.overlap == 'none'",
-            ),
-            sensible=(
-                "tile.h <= next_power_of_2(G * R)",
-                "tile.t <= next_power_of_2(N)",
-                "min(64, next_power_of_2(G * R) * next_power_of_2(N)) <= launch.elements",
-                "split.t <= next_power_of_2(cdiv(N, tile.t))",
-                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
-                "launch.elements <= 128 * config.warps * gpu.warp_size",
-            ),
-            launches=(
-                runtime.Launch(
-                    "paged_attention_backward_dkept_row",
-                    programs="tiles(G * R, tile.h) * tiles(B + 1, 1) * tiles(split.t, 1)",
-                    checkers="tiles(B + 1, 2 * config.warps * gpu.warp_size)",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("do", "saved_mixed", "cu_q", "v_scale", "dkept"),
-                    scalars=(),
-                    values=(
-                        "tiles(split.t, 1)",
-                        "tiles(B + 1, 1)",
-                        "E",
-                        "tiles(B + 1, 2 * config.warps * gpu.warp_size)",
-                        "B + 1",
-                        "N",
-                        "G",
-                        "R",
-                        "B",
-                        "split.t",
-                        "dtype(call.int)",
-                        "config.overlap",
-                        "2 * config.warps * gpu.warp_size",
-                        "tile.h",
-                        "next_power_of_2(E)",
-                        (
-                            "0 if stride1.do == 1 and stride1.saved_mixed == 1 and E > 0 and E % 2 == 1"
-                            " else gcd(16, E, stride3.do, stride2.do, stride3.saved_mixed, stride2.saved_mixed)"
-                            " if gcd(16, E, stride3.do, stride2.do, stride3.saved_mixed, stride2.saved_mixed) < 16"
-                            " else 1"
-                        ),
-                        (
-                            "divides(cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
-                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
-                            " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
-                            " if next_power_of_2(E) >= 128 else next_power_of_2(E)), E)"
-                        ),
-                        (
-                            "cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
-                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
-                            " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
-                            " if next_power_of_2(E) >= 128 else next_power_of_2(E)) -"
-                            " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
-                            " if next_power_of_2(E) >= 128 else next_power_of_2(E))"
-                        ),
-                        (
-                            "cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
-                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
-                            " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
-                            " if next_power_of_2(E) >= 128 else next_power_of_2(E))"
-                        ),
-                        "tile.t",
-                        "config.stages",
-                        "'evict_first' if config.cache == 'bypass' else ''",
-                        "given.v_scale",
-                        "'' if config.cache == 'default' else 'evict_first'",
-                    ),
-                    options=(
-                        ("debug", "True"),
-                        ("sanitize_overflow", "False"),
-                    ),
-                ),
-            ),
-        ),
-        runtime.Variant(
-            name="looped",
-            digest="b7841f855c42",
-            preferred="False",
-            knobs=(
-                runtime.Knob(
-                    "tile.e",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(E, 2 * gpu.tile)",
-                    alternatives=(
-                        "fit(E, 8192 if E > 8192 else 2 * gpu.tile)",
-                        (
-                            "fit(E, min(2 * gpu.tile, 64 if 8 * E >= 448 * cdiv(E, 64) else 32"
-                            " if 8 * E >= 224 * cdiv(E, 32) else 16)"
-                            " if 5 * E < 4 * fit(E, 2 * gpu.tile) * cdiv(E, fit(E, 2 * gpu.tile)) else 2 * gpu.tile)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.h",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(G * R, 2 * gpu.tile // tile.e)",
-                    alternatives=(
-                        "fit(G * R, min(2 * gpu.tile // tile.e, gpu.tile // 2 // tile.e))",
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.t",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(cdiv(N, max(B + 1 - 1, 1)), 2 * gpu.tile // (tile.h * tile.e))",
-                    alternatives=(
-                        (
-                            "fit(cdiv(N, max(B + 1 - 1, 1)),"
-                            " min(2 * gpu.tile // (tile.h * tile.e), gpu.tile // 2 // (tile.h * tile.e)))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "split.t",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
-                    "fit(cdiv(N, tile.t), max(4 * gpu.sms // max(cdiv(G * R, tile.h) * (B + 1), 1), 1))",
-                    alternatives=(
-                        "fit(cdiv(N, tile.t), 4 * max(4 * gpu.sms // max(cdiv(G * R, tile.h) * (B + 1), 1), 1))",
-                    ),
-                ),
-                runtime.Knob(
-                    "warps",
-                    (1, 2, 4, 8, 16, 32),
-                    (
-                        "fit(32, launch.elements // 1024) if gpu.tile < launch.elements"
-                        " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
-                    ),
-                    alternatives=(
-                        "fit(32, launch.elements // 1024)",
-                    ),
-                ),
-                runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 4096 else 1"),
-                runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
-                runtime.Knob(
-                    "overlap",
-                    ("none", "late", "early", "prefetch"),
-                    (
-                        "('late' if (cdiv(G * R, tile.h) * (B + 1) * split.t * tile.t * tile.h * tile.e > 16384 *"
-                        " gpu.sms or cdiv(cdiv(cdiv(N, max(B + 1 - 1, 1)), tile.t), split.t) > 2)"
-                        " and cdiv(G * R, tile.h) * (B + 1) * split.t * tile.t * tile.h * tile.e <= 32768 * gpu.sms"
-                        " else 'prefetch') if gpu.pdl else 'none'"
-                    ),
-                ),
-            ),
-            estimate=(
-                "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part0 + estimate.part0 +"
-                " (float(4) if given.v_scale else 0.0) + (0.0 + float(min(G * R * N, N * G * R) * 4))) / rate.memory,"
-                " estimate.part23, estimate.part28,"
-                " (estimate.part29 * (estimate.part31 * fitted.nest_memory_latency +"
-                " (0.0 + estimate.part8 * (0.0 + log2(float(estimate.part14)) * 1.0) + 0.0) *"
-                " fitted.nest_shuffle_latency + estimate.part27 *"
-                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part22) +"
-                " max(estimate.part29 * estimate.part31 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part32) + fitted.nest_not_overlapped *"
-                " (estimate.part23 + estimate.part28 + estimate.part32))"
-            ),
-            terms=(
-                ("launch.elements", "tile.t * tile.h * tile.e"),
-                ("estimate.part0", "float(min(G * R * N * E, N * G * R * E) * 2)"),
-                ("estimate.part1", "tiles(G * R, tile.h) * tiles(B + 1, 1) * tiles(split.t, 1)"),
-                ("estimate.part2", "cdiv(N, max(B + 1 - 1, 1))"),
-                ("estimate.part3", "cdiv(cdiv(estimate.part2, tile.t), split.t) * cdiv(E, tile.e)"),
-                ("estimate.part4", "float(max(E, 1)) / float(cdiv(max(E, 1), tile.e))"),
-                ("estimate.part5", "float(max(G * R, 1)) / float(cdiv(max(G * R, 1), tile.h))"),
-                ("estimate.part6", "float(max(estimate.part2, 1)) / float(cdiv(max(estimate.part2, 1), tile.t))"),
-                ("estimate.part7", "1.0 * estimate.part4 * estimate.part5 * estimate.part6 * 2.0"),
-                ("estimate.part8", "float(cdiv(cdiv(estimate.part2, tile.t), split.t))"),
-                ("estimate.part9", "gcd(16, E, stride3.do, stride2.do, stride3.saved_mixed, stride2.saved_mixed)"),
-                (
-                    "estimate.part10",
-                    (
-                        "max(0 if stride1.do == 1 and stride1.saved_mixed == 1 and E > 0 and E % 2 == 1"
-                        " else estimate.part9 if estimate.part9 < 16 else 1, 1)"
-                    ),
-                ),
-                ("estimate.part11", "gcd(16, stride3.do, stride1.do, G * R)"),
-                (
-                    "estimate.part12",
-                    (
-                        "max(min(min(estimate.part10 if gcd(16, stride2.do, stride1.do) < 16"
-                        " else gcd(16, stride2.do, stride1.do), 16, 8) if stride3.do == 1 else 1, tile.t),"
-                        " min(min(estimate.part10 if estimate.part11 < 16 else estimate.part11, 16, 8)"
-                        " if stride2.do == 1 else 1, tile.h),"
-                        " min(min(estimate.part10 if gcd(16, stride3.do, stride2.do, E) < 16"
-                        " else gcd(16, stride3.do, stride2.do, E), 16, 8) if stride1.do == 1 else 1, tile.e))"
-                    ),
-                ),
-                (
-                    "estimate.part13",
-                    "max(min(estimate.part12, tile.t * tile.h * tile.e // (config.warps * gpu.warp_size)), 1)",
-                ),
-                ("estimate.part14", "min(config.warps * gpu.warp_size, cdiv(tile.e, estimate.part13))"),
-                (
-                    "estimate.part15",
-                    "cdiv(tile.h, min(tile.h, cdiv(config.warps * gpu.warp_size * estimate.part13, tile.e)))",
-                ),
-                (
-                    "estimate.part16",
-                    "cdiv(tile.t, min(tile.t, cdiv(config.warps * gpu.warp_size * estimate.part13, tile.h * tile.e)))",
-                ),
-                ("estimate.part17", "cdiv(tile.e, estimate.part14) * estimate.part15 * estimate.part16"),
-                ("estimate.part18", "gcd(16, stride3.saved_mixed, stride1.saved_mixed, G * R)"),
-                (
-                    "estimate.part19",
-                    (
-                        "max(min(min(estimate.part10 if gcd(16, stride2.saved_mixed, stride1.saved_mixed) < 16"
-                        " else gcd(16, stride2.saved_mixed, stride1.saved_mixed), 16, 8)"
-                        " if stride3.saved_mixed == 1 else 1, tile.t),"
-                        " min(min(estimate.part10 if estimate.part18 < 16 else estimate.part18, 16, 8)"
-                        " if stride2.saved_mixed == 1 else 1, tile.h),"
-                        " min(min(estimate.part10 if gcd(16, stride3.saved_mixed, stride2.saved_mixed, E) < 16"
-                        " else gcd(16, stride3.saved_mixed, stride2.saved_mixed, E), 16, 8)"
-                        " if stride1.saved_mixed == 1 else 1, tile.e))"
-                    ),
-                ),
-                (
-                    "estimate.part20",
-                    (
-                        "16.0 + (0.0 + (fitted.nest_scalar_registers * 1.0 if given.v_scale else 0.0) + 0.0 +"
-                        " fitted.nest_registers * 1.0) + max(0.0 +"
-                        " (0.5 if estimate.part12 > 1 else fitted.nest_scalar_registers) * float(estimate.part17) +"
-                        " (0.5 if estimate.part19 > 1 else fitted.nest_scalar_registers) * float(estimate.part17) +"
-                        " float(estimate.part17) + fitted.nest_registers * float(estimate.part17), 0.0 +"
-                        " fitted.nest_registers * float(estimate.part15 * estimate.part16))"
-                    ),
-                ),
-                (
-                    "estimate.part21",
-                    "min(min(estimate.part20, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part22",
-                    (
-                        "(0.0 + float(estimate.part3) * (0.0 + estimate.part7 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part6 if stride3.do == 1 else 1.0),"
-                        " estimate.part5 * (estimate.part6 if estimate.part5 >= float(stride3.do) else 1.0)"
-                        " if stride2.do == 1 else 1.0), estimate.part4 *"
-                        " (estimate.part5 if estimate.part4 >= float(stride2.do) else 1.0) if stride1.do == 1"
-                        " else 1.0) * 2.0)) * 1.0 / 1.0 + estimate.part7 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part6"
-                        " if stride3.saved_mixed == 1 else 1.0), estimate.part5 *"
-                        " (estimate.part6 if estimate.part5 >= float(stride3.saved_mixed) else 1.0)"
-                        " if stride2.saved_mixed == 1 else 1.0), estimate.part4 *"
-                        " (estimate.part5 if estimate.part4 >= float(stride2.saved_mixed) else 1.0)"
-                        " if stride1.saved_mixed == 1 else 1.0) * 2.0)) * 1.0 / 1.0) + estimate.part8 *"
-                        " (0.0 + 1.0 * estimate.part5 * estimate.part6 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part6 if stride2.dkept == 1 else 1.0),"
-                        " estimate.part5 * (estimate.part6 if estimate.part5 >= float(stride2.dkept) else 1.0)"
-                        " if stride1.dkept == 1 else 1.0) * 4.0))) + 1.0 *"
-                        " (0.0 + (4.0 * (1.0 + fitted.nest_load_run / 4.0) if given.v_scale else 0.0) *"
-                        " (fitted.nest_l1_hit if float(4) <= float(gpu.shared_bytes // 2) else 1.0) / 1.0) +"
-                        " fitted.nest_spill_bytes * ((estimate.part20 - estimate.part21) *"
-                        " float(config.warps * gpu.warp_size) *"
-                        " float(max(estimate.part3, cdiv(cdiv(estimate.part2, tile.t), split.t), 1)))) /"
-                        " fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part23", "float(cdiv(estimate.part1, gpu.sms)) * estimate.part22 / rate.clock"),
-                ("estimate.part24", "config.stages if estimate.part13 > 1 else 1"),
-                ("estimate.part25", "gcd(16, stride2.dkept, G * R)"),
-                (
-                    "estimate.part26",
-                    (
-                        "max(min(min(1 if gcd(16, stride1.dkept) < 16 else gcd(16, stride1.dkept), 16, 4)"
-                        " if stride2.dkept == 1 else 1, tile.t),"
-                        " min(min(1 if estimate.part25 < 16 else estimate.part25, 16, 4) if stride1.dkept == 1"
-                        " else 1, tile.h))"
-                    ),
-                ),
-                (
-                    "estimate.part27",
-                    (
-                        "fitted.nest_prologue + (0.0 + float(estimate.part3) *"
-                        " (fitted.nest_issue * float(estimate.part17 * 5) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part17, estimate.part12)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part17, estimate.part19)) +"
-                        " (0.0 if min(estimate.part19, cdiv(tile.e * tile.h * tile.t, config.warps * gpu.warp_size))"
-                        " == estimate.part13 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part17))) / 1.0) + 0.0 +"
-                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part24 > 1 else 0.0))) +"
-                        " estimate.part8 * (fitted.nest_issue * float(estimate.part15 * estimate.part16 * 4) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part15 * estimate.part16, estimate.part26))"
-                        " + (0.0 if min(estimate.part26, cdiv(tile.h * tile.t, config.warps * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part15 * estimate.part16))) / 1.0) +"
-                        " (0.0 + float(estimate.part15 * estimate.part16) *"
-                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, cdiv(tile.e, estimate.part13)))) +"
-                        " (fitted.nest_across_warps if estimate.part14 >"
-                        " min(gpu.warp_size, cdiv(tile.e, estimate.part13)) else 0.0)) * 1.0) +"
-                        " (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
-                        " (fitted.nest_issue * 2.0 + (0.0 +"
-                        " (fitted.nest_access * 1.0 / 1.0 if given.v_scale else 0.0)) + 0.0 + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part28",
-                    (
-                        "float(cdiv(estimate.part1, gpu.sms) * config.warps * gpu.warp_size) * estimate.part27 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part29",
-                    (
-                        "max(float(cdiv(estimate.part1, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part21, rate.threads) /"
-                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(float(estimate.part24 - 1) * (0.0 + estimate.part7 + estimate.part7), 0.0), 1.0)),"
-                        " 32.0), 1.0), max(1.0 + log(float(max(B, 1))) / 2.0, 1.0))"
-                    ),
-                ),
-                ("estimate.part30", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
-                (
-                    "estimate.part31",
-                    (
-                        "0.0 + float(estimate.part3) * (2.0 /"
-                        " (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part24 - 1)))) + estimate.part8 *"
-                        " (0.0 / estimate.part30) + 1.0 * (1.0 / estimate.part30)"
-                    ),
-                ),
-                ("estimate.part32", "float(estimate.part1) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.nest_warp_start", "4.06"),
-                ("fitted.nest_dram", "1.08"),
-                ("fitted.nest_memory_latency", "169.0"),
-                ("fitted.nest_shuffle_latency", "9.58"),
-                ("fitted.nest_instruction_latency", "2.87"),
-                ("fitted.nest_queueing", "126.0"),
-                ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.nest_scalar_registers", "1.6"),
-                ("fitted.nest_registers", "1.03"),
-                ("fitted.nest_load_run", "52.6"),
-                ("fitted.nest_store_run", "143.0"),
-                ("fitted.nest_l1_hit", "0.235"),
-                ("fitted.nest_spill_bytes", "5.32"),
-                ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_prologue", "40.1"),
-                ("fitted.nest_issue", "0.414"),
-                ("fitted.nest_access", "7.56"),
-                ("fitted.nest_conversion", "8.58"),
-                ("fitted.nest_converted", "1.04"),
-                ("fitted.nest_step", "24.6"),
-                ("fitted.nest_staged", "21.1"),
-                ("fitted.nest_shuffle", "0.876"),
-                ("fitted.nest_across_warps", "25.9"),
-                ("fitted.nest_pipelined", "0.837"),
-                ("fitted.nest_dispatch", "1.96"),
-                ("invariance.batch", "N + P + S + B + W"),
-                ("invariance.is_requested", "False"),
-                ("invariance.columns", "G + R + D"),
-            ),
-            legal=(
-                "max(launch.elements, 1) <= 65536",
-                "config.warps * gpu.warp_size <= 1024",
-                "gpu.pdl or config.overlap == 'none'",
-            ),
-            sensible=(
-                "tile.e <= next_power_of_2(E)",
-                "tile.h <= next_power_of_2(G * R)",
-                "tile.t <= next_power_of_2(N)",
-                "min(64, next_power_of_2(E) * next_power_of_2(G * R) * next_power_of_2(N)) <= launch.elements",
-                "split.t <= next_power_of_2(cdiv(N, tile.t))",
-                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
-                "launch.elements <= 128 * config.warps * gpu.warp_size",
-            ),
-            launches=(
-                runtime.Launch(
-                    "paged_attention_backward_dkept_looped",
-                    programs="tiles(G * R, tile.h) * tiles(B + 1, 1) * tiles(split.t, 1)",
-                    checkers="tiles(B + 1, 2 * config.warps * gpu.warp_size)",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("do", "saved_mixed", "cu_q", "v_scale", "dkept"),
-                    scalars=(),
-                    values=(
-                        "tiles(split.t, 1)",
-                        "tiles(B + 1, 1)",
-                        "E",
-                        "tiles(B + 1, 2 * config.warps * gpu.warp_size)",
-                        "B + 1",
-                        "N",
-                        "G",
-                        "R",
-                        "B",
-                        "split.t",
-                        "dtype(call.int)",
-                        "config.overlap",
-                        "2 * config.warps * gpu.warp_size",
-                        "tile.h",
-                        "tile.t",
-                        "config.stages",
-                        "'evict_first' if config.cache == 'bypass' else ''",
-                        "given.v_scale",
-                        "tile.e",
-                        (
-                            "0 if stride1.do == 1 and stride1.saved_mixed == 1 and E > 0 and E % 2 == 1"
-                            " else gcd(16, E, stride3.do, stride2.do, stride3.saved_mixed, stride2.saved_mixed)"
-                            " if gcd(16, E, stride3.do, stride2.do, stride3.saved_mixed, stride2.saved_mixed) < 16"
-                            " else 1"
-                        ),
-                        "divides(tile.e, E)",
-                        "'' if config.cache == 'default' else 'evict_first'",
-                    ),
-                    options=(
-                        ("debug", "True"),
-                        ("sanitize_overflow", "False"),
-                    ),
-                ),
-            ),
-        ),
-    ),
+    variants=(TOKENS_ROW, TOKENS, SEGMENTS, ROW, LOOPED),
 )

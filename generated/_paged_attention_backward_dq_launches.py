@@ -3,6 +3,1174 @@
 
 from kdsl import runtime
 
+PART = "(aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0)"
+PART_2 = "(aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0)"
+PART_3 = "(N if stream.decodes else N * R // tile.t + B + 1)"
+MAX = "max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1)"
+ESTIMATE_PART35 = "8 if split.j <= 8 else 32 if split.j <= 32 else 128"
+STREAM_TERMS = {
+    "stride4.partial_sum": "G * R * N * D if split.j > 1 else 0",
+    "stride3.partial_sum": "N * D if G * R > 1 else 0",
+    "stride2.partial_sum": "D if N > 1 else 0",
+    "stride1.partial_sum": "1 if D > 1 else 0",
+    "aligned.q_aligned": "True",
+    "bytes.q_aligned": "2",
+    "stride3.q_aligned": "G * R * cdiv(D, 16) * 16 if N > 1 else 0",
+    "stride2.q_aligned": "cdiv(D, 16) * 16 if G * R > 1 else 0",
+    "stride1.q_aligned": "1 if cdiv(D, 16) * 16 > 1 else 0",
+    "aligned.do_aligned": "True",
+    "bytes.do_aligned": "2",
+    "stride3.do_aligned": "G * R * cdiv(E, 16) * 16 if N > 1 else 0",
+    "stride2.do_aligned": "cdiv(E, 16) * 16 if G * R > 1 else 0",
+    "stride1.do_aligned": "1 if cdiv(E, 16) * 16 > 1 else 0",
+    "operands.aligned.q": f"1 if config.operands == 'aligned' and not {PART} else aligned.q",
+    "operands.span.q": f"N * G * R * cdiv(D, 16) * 16 if config.operands == 'aligned' and not {PART} else span.q",
+    "operands.stride3.q": (
+        f"(G * R * cdiv(D, 16) * 16 if N > 1 else 0) if config.operands == 'aligned' and not {PART} else stride3.q"
+    ),
+    "operands.stride2.q": (
+        f"(cdiv(D, 16) * 16 if G * R > 1 else 0) if config.operands == 'aligned' and not {PART} else stride2.q"
+    ),
+    "operands.stride1.q": (
+        f"(1 if cdiv(D, 16) * 16 > 1 else 0) if config.operands == 'aligned' and not {PART} else stride1.q"
+    ),
+    "operands.aligned.do": f"1 if config.operands == 'aligned' and not {PART_2} else aligned.do",
+    "operands.span.do": f"N * G * R * cdiv(E, 16) * 16 if config.operands == 'aligned' and not {PART_2} else span.do",
+    "operands.stride3.do": (
+        f"(G * R * cdiv(E, 16) * 16 if N > 1 else 0) if config.operands == 'aligned' and not {PART_2} else stride3.do"
+    ),
+    "operands.stride2.do": (
+        f"(cdiv(E, 16) * 16 if G * R > 1 else 0) if config.operands == 'aligned' and not {PART_2} else stride2.do"
+    ),
+    "operands.stride1.do": (
+        f"(1 if cdiv(E, 16) * 16 > 1 else 0) if config.operands == 'aligned' and not {PART_2} else stride1.do"
+    ),
+    "stream.rows": "max(cdiv(N * R, max(B, 1)), 1)",
+    "stream.columns": "max(W * S, 1)",
+    "stream.head_multiple": (
+        "8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0 and operands.stride3.q % 8 == 0"
+        " and operands.stride2.q % 8 == 0 and stride4.kc % 8 == 0 and stride3.kc % 8 == 0 and stride2.kc % 8 == 0"
+        " and operands.stride3.do % 8 == 0 and operands.stride2.do % 8 == 0 and stride4.vc % 8 == 0"
+        " and stride3.vc % 8 == 0 and stride2.vc % 8 == 0 and stride3.dq % 8 == 0 and stride2.dq % 8 == 0 else 1"
+    ),
+    "stream.width": "max(next_power_of_2(D), 16)",
+    "stream.query_bytes": "main_tile(D, 16) * 2 + rest_tile(D, 16) * 2 + main_tile(E, 16) * 2 + rest_tile(E, 16) * 2",
+    "stream.key_bytes": (
+        "main_tile(D, 16) * 2 + rest_tile(D, 16) * 2 + main_tile(E, 16) * 2 + rest_tile(E, 16) * 2 +"
+        " max(next_power_of_2(D), 16) * 2 - (max(next_power_of_2(D), 16) * 2"
+        " if max(next_power_of_2(D), 16) == main_tile(D, 16) and D == min(D, main_tile(D, 16)) else 0)"
+    ),
+    "stream.decodes": "N <= B and R > 0 and R <= tile.t",
+    "stream.staged_bytes": "stream.key_bytes",
+    "stream.works": f"{PART_3} * tiles(G, 1) * split.j",
+    "stream.redo_launch": f"given.window and {MAX} * split.j * config.warps > 8 * gpu.sms and not stream.decodes",
+    "first_row.part0": "stream.columns + 1 - N // max(B + 1 - 1, 1)",
+    "first_row.part1": (
+        "max(min(stream.columns, first_row.part0, -2147483647) if 0 >= B else min(stream.columns, first_row.part0), 0)"
+    ),
+    "stream.first_row_sees": (
+        "max(min(first_row.part1 - min(max(0, first_row.part0 - 1024) if given.window else 0, first_row.part1),"
+        " stream.columns), 1)"
+    ),
+    "middle_row.part0": "stream.columns + max(stream.rows // max(R, 1) - 1, 0) // 2 + 1 - N // max(B + 1 - 1, 1)",
+    "middle_row.part1": (
+        "max(min(stream.columns, middle_row.part0, -2147483647) if 0 >= B"
+        " else min(stream.columns, middle_row.part0), 0)"
+    ),
+    "stream.middle_row_sees": (
+        "max(min(middle_row.part1 - min(max(0, middle_row.part0 - 1024) if given.window else 0, middle_row.part1),"
+        " stream.columns), 1)"
+    ),
+    "last_row.part0": "stream.columns + max(stream.rows // max(R, 1) - 1, 0) + 1 - N // max(B + 1 - 1, 1)",
+    "last_row.part1": (
+        "max(min(stream.columns, last_row.part0, -2147483647) if 0 >= B else min(stream.columns, last_row.part0), 0)"
+    ),
+    "stream.last_row_sees": (
+        "max(min(last_row.part1 - min(max(0, last_row.part0 - 1024) if given.window else 0, last_row.part1),"
+        " stream.columns), 1)"
+    ),
+    "stream.mean_seen": (
+        "(stream.first_row_sees + stream.middle_row_sees + stream.last_row_sees + stream.middle_row_sees) // 4"
+    ),
+    "stream.most_seen": "max(stream.first_row_sees, stream.middle_row_sees, stream.last_row_sees)",
+    "estimate.part0": f"not {PART}",
+    "estimate.part1": "float(N) * float(G * R)",
+    "estimate.part2": "N * G * R * D",
+    "estimate.part3": f"not {PART_2}",
+    "estimate.part4": (
+        "0 if operands.aligned.q and operands.stride1.q == 1"
+        " and (operands.stride3.q % 16 == 0 and operands.stride2.q % 16 == 0 and D % 16 == 0"
+        " or stream.head_multiple > 1) else 1"
+    ),
+    "estimate.part5": (
+        "0 if operands.aligned.do and operands.stride1.do == 1"
+        " and (operands.stride3.do % 16 == 0 and operands.stride2.do % 16 == 0 and E % 16 == 0"
+        " or stream.head_multiple > 1) else 1"
+    ),
+    "estimate.part6": (
+        "fitted.stream_program + float(tile.t) *"
+        " (float(main_tile(D, 16) * estimate.part4 + rest_tile(D, 16) * estimate.part4 + main_tile(E, 16) *"
+        " estimate.part5 + rest_tile(E, 16) * estimate.part5) * fitted.stream_narrow + 0.0 + float(stream.width) *"
+        " fitted.stream_store) / rate.lanes + 3.0 * fitted.stream_search"
+    ),
+    "estimate.part7": "stream.mean_seen + 64 < stream.most_seen or R < stream.rows",
+    "estimate.part8": f"{MAX} * split.j",
+    "estimate.part9": "min(tile.t, stream.rows) // max(R, 1)",
+    "estimate.part10": "estimate.part9 if stream.most_seen < stream.columns else 0",
+    "estimate.part11": "cdiv(min(stream.most_seen + estimate.part10, stream.columns), tile.j)",
+    "estimate.part12": (
+        "max(min((float(stream.mean_seen) + float(max(estimate.part9, tile.j) + estimate.part10) / 2.0) /"
+        " float(tile.j), float(estimate.part11)) / float(split.j), 1.0) if estimate.part7"
+        " else float(cdiv(estimate.part11, split.j))"
+    ),
+    "estimate.part13": (
+        "max(((max(float(estimate.part8) / float(gpu.sms), 1.0) if estimate.part7"
+        " else float(cdiv(estimate.part8, gpu.sms))) + (fitted.stream_imbalance if estimate.part7 else 0.0)) *"
+        " estimate.part12, float(cdiv(estimate.part11, split.j)))"
+    ),
+    "estimate.part14": "gpu.capability >= 90 and tile.t >= 64 and config.warps >= 4",
+    "estimate.part15": (
+        "float(2 * tile.t * (max(tile.j, 32 + tile.j // 2) *"
+        " (main_tile(D, 16) + rest_tile(D, 16) + main_tile(E, 16) + rest_tile(E, 16)) + tile.j *"
+        " max(next_power_of_2(D), 16))) / rate.mma *"
+        " (fitted.stream_wgmma if estimate.part14 else fitted.stream_mma_sync)"
+    ),
+    "estimate.part16": (
+        "35 + (6 if given.slope else 1) if given.cap"
+        " else 13 + (5 + (20 if given.cap else 1) if given.slope else 20 if given.cap else 1)"
+    ),
+    "estimate.part17": (
+        "bytes_of(C) * min(D, main_tile(D, 16)) + bytes_of(C) * min(D, rest_tile(D, 16)) + bytes_of(C) *"
+        " min(E, main_tile(E, 16)) + bytes_of(C) * min(E, rest_tile(E, 16))"
+    ),
+    "estimate.part18": (
+        "(float(tile.t * tile.j) * (float(1 + (1 + estimate.part16 if given.k_scale else estimate.part16)) *"
+        " fitted.stream_score + float(3 + (1 if given.window else 0) + 1) * fitted.stream_mask *"
+        " min((2.0 if stream.most_seen < stream.columns else 1.0) / estimate.part12, 1.0) + 1.0 + 0.0 *"
+        " fitted.stream_softmax) + float(tile.t * stream.width) + float(config.warps * gpu.warp_size) *"
+        " (fitted.stream_step + fitted.stream_prologue / estimate.part12) + float(tile.j * estimate.part17) *"
+        " fitted.stream_pointers) / rate.lanes"
+    ),
+    "estimate.part19": (
+        "0 if aligned.kc and stride1.kc == 1 and"
+        " (stride4.kc % 16 == 0 and stride3.kc % 16 == 0 and stride2.kc % 16 == 0 and D % 16 == 0"
+        " or stream.head_multiple > 1) else 1"
+    ),
+    "estimate.part20": (
+        "0 if aligned.vc and stride1.vc == 1 and"
+        " (stride4.vc % 16 == 0 and stride3.vc % 16 == 0 and stride2.vc % 16 == 0 and E % 16 == 0"
+        " or stream.head_multiple > 1) else 1"
+    ),
+    "estimate.part21": (
+        "main_tile(D, 16) * estimate.part19 + rest_tile(D, 16) * estimate.part19 + main_tile(E, 16) * estimate.part20"
+        " + rest_tile(E, 16) * estimate.part20"
+    ),
+    "estimate.part22": (
+        "float(tile.j) * (float(estimate.part21) * fitted.stream_narrow + float(tile.t) * 0.0) / rate.lanes"
+    ),
+    "estimate.part23": "1 if bytes_of(C) < 2 else 0",
+    "estimate.part24": (
+        "float(tile.j * (main_tile(D, 16) * estimate.part23 + rest_tile(D, 16) * estimate.part23 + main_tile(E, 16) *"
+        " estimate.part23 + rest_tile(E, 16) * estimate.part23)) *"
+        " (fitted.stream_computed_wgmma if estimate.part14 else fitted.stream_computed) / rate.lanes"
+    ),
+    "estimate.part25": "max(16 * config.warps // tile.t, 1)",
+    "estimate.part26": (
+        "float((tile.t * ((stream.width + tile.j + tile.j // 2) * (estimate.part25 if estimate.part14 else 1) +"
+        " (0 if estimate.part14 else min(stream.query_bytes * estimate.part25 // 4, 96 * config.warps * gpu.warp_size"
+        " // tile.t))) + tile.j * (2 * estimate.part21 + stream.staged_bytes // 8)) // (config.warps * gpu.warp_size)"
+        " + (66 if estimate.part14 else 48))"
+    ),
+    "estimate.part27": "min(float(config.registers), rate.registers // float(config.warps * gpu.warp_size))",
+    "estimate.part28": (
+        "max(estimate.part26 - (estimate.part27 + (32.0 if config.registers <= 168 else 0.0)), 0.0) *"
+        " float(config.warps * gpu.warp_size) * fitted.stream_spill / rate.lanes"
+    ),
+    "estimate.part29": "max((config.stages - 1) // 2, 1)",
+    "estimate.part30": (
+        "max(min(min(float((gpu.shared_bytes + 1024) //"
+        " (tile.t * stream.query_bytes + tile.j * (estimate.part29 + (1 if estimate.part14 else 0)) *"
+        " stream.staged_bytes + 1024)), rate.registers // 4.0 //"
+        " (float(gpu.warp_size) * min(estimate.part26, estimate.part27)) * 4.0 // float(config.warps)), rate.threads"
+        " // float(config.warps * gpu.warp_size)), 1.0)"
+    ),
+    "estimate.part31": (
+        "max(float(estimate.part8) / (estimate.part30 * float(gpu.sms)), 1.0) if estimate.part7"
+        " else cdiv(float(estimate.part8), estimate.part30 * float(gpu.sms))"
+    ),
+    "estimate.part32": "float(tile.j * estimate.part17) * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2",
+    "estimate.part33": (
+        "overlapped((0.0 + estimate.part15 + estimate.part18 + estimate.part22 + estimate.part24 + estimate.part28) *"
+        " 4.0 / float(min(config.warps, 4)) * fitted.stream_alone + fitted.stream_step_latency,"
+        " fitted.stream_load_latency * 2.0 / float(1 if estimate.part21 > 0 else estimate.part29) + estimate.part32) +"
+        " 0.0"
+    ),
+    "estimate.part34": (
+        "float(tiles(G, 1) * B * (stream.rows *"
+        " (2 * min(D, main_tile(D, 16)) + 2 * min(D, rest_tile(D, 16)) + 2 * min(E, main_tile(E, 16)) + 2 *"
+        " min(E, rest_tile(E, 16)) + stream.width * (4 * split.j if split.j > 1 else 2)) +"
+        " min(stream.most_seen + stream.rows, stream.columns) * estimate.part17)) / rate.memory"
+    ),
+    "estimate.part35": ESTIMATE_PART35,
+    "estimate.part36": "fit(D, min(config.merge, 16384 // estimate.part35))",
+    "estimate.part37": "fit(8, estimate.part35 * estimate.part36 // 1024)",
+    "estimate.part38": "float(min(1, B + 1) * 4)",
+    "estimate.part39": "G * R * D * N",
+    "estimate.part40": "float(min(estimate.part39 * split.j, split.j * G * R * N * D) * 4)",
+    "estimate.part41": "tiles(N, 1) * tiles(G * R, 1) * tiles(D, estimate.part36)",
+    "estimate.part42": "float(max(D, 1)) / float(cdiv(max(D, 1), estimate.part36))",
+    "estimate.part43": "float(max(G * R, 1))",
+    "estimate.part44": "float(max(N, 1)) / float(max(N, 1))",
+    "estimate.part45": "1.0 * estimate.part42 * (estimate.part43 / estimate.part43) * estimate.part44",
+    "estimate.part46": "estimate.part45 * float(max(split.j, 1)) * 4.0",
+    "estimate.part47": "gcd(16, stride3.partial_sum, stride2.partial_sum, stride1.partial_sum, split.j)",
+    "estimate.part48": "gcd(16, stride4.partial_sum, stride2.partial_sum, stride1.partial_sum, G * R)",
+    "estimate.part49": "gcd(16, stride4.partial_sum, stride3.partial_sum, stride1.partial_sum, N)",
+    "estimate.part50": "gcd(16, stride4.partial_sum, stride3.partial_sum, stride2.partial_sum, D)",
+    "estimate.part51": (
+        "max(min(min(1 if estimate.part47 < 16 else estimate.part47, 16, 4) if stride4.partial_sum == 1"
+        " else 1, estimate.part35), min(min(1 if estimate.part48 < 16 else estimate.part48, 16, 4)"
+        " if stride3.partial_sum == 1 else 1, 1),"
+        " min(min(1 if estimate.part49 < 16 else estimate.part49, 16, 4) if stride2.partial_sum == 1 else 1, 1),"
+        " min(min(1 if estimate.part50 < 16 else estimate.part50, 16, 4) if stride1.partial_sum == 1"
+        " else 1, estimate.part36))"
+    ),
+    "estimate.part52": (
+        "max(min(estimate.part51, estimate.part35 * estimate.part36 // (estimate.part37 * gpu.warp_size)), 1)"
+    ),
+    "estimate.part53": "cdiv(estimate.part37 * gpu.warp_size * estimate.part52, estimate.part36)",
+    "estimate.part54": (
+        "cdiv(estimate.part36, min(estimate.part37 * gpu.warp_size, cdiv(estimate.part36, estimate.part52))) *"
+        " cdiv(1, min(1, estimate.part53)) * cdiv(1, min(1, estimate.part53))"
+    ),
+    "estimate.part55": "estimate.part54 * cdiv(estimate.part35, min(estimate.part35, estimate.part53))",
+    "estimate.part56": (
+        "16.0 + (0.0 + fitted.nest_scalar_registers * 1.0 +"
+        " (1.0 if estimate.part51 > 1 else fitted.nest_scalar_registers) * float(estimate.part55) + 0.0 +"
+        " fitted.nest_registers * float(max(1, estimate.part55, estimate.part54))) + 1.0"
+    ),
+    "estimate.part57": "min(min(estimate.part56, 255.0), rate.registers / float(estimate.part37 * gpu.warp_size))",
+    "estimate.part58": (
+        "(0.0 + 1.0 * (0.0 + 4.0 * (1.0 + fitted.nest_load_run / 4.0) *"
+        " (fitted.nest_l1_hit if estimate.part38 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 + estimate.part46 *"
+        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.j, 1)) if stride4.partial_sum == 1"
+        " else 1.0), estimate.part43 / estimate.part43 *"
+        " (float(max(split.j, 1)) if estimate.part43 / estimate.part43 >= float(stride4.partial_sum) else 1.0)"
+        " if stride3.partial_sum == 1 else 1.0), estimate.part44 *"
+        " (estimate.part43 / estimate.part43 if estimate.part44 >= float(stride3.partial_sum) else 1.0)"
+        " if stride2.partial_sum == 1 else 1.0), estimate.part42 *"
+        " (estimate.part44 if estimate.part42 >= float(stride2.partial_sum) else 1.0) if stride1.partial_sum == 1"
+        " else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part45 * 2.0 *"
+        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part44 if stride3.dq == 1 else 1.0),"
+        " estimate.part43 / estimate.part43 * (estimate.part44"
+        " if estimate.part43 / estimate.part43 >= float(stride3.dq) else 1.0) if stride2.dq == 1 else 1.0),"
+        " estimate.part42 * (estimate.part43 / estimate.part43 if estimate.part42 >= float(stride2.dq) else 1.0)"
+        " if stride1.dq == 1 else 1.0) * 2.0))) + fitted.nest_spill_bytes *"
+        " ((estimate.part56 - estimate.part57) * float(estimate.part37 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part59": "float(cdiv(estimate.part41, gpu.sms)) * estimate.part58 / rate.clock",
+    "estimate.part60": "gcd(16, stride3.dq, stride1.dq, G * R)",
+    "estimate.part61": (
+        "max(min(min(1 if gcd(16, stride2.dq, stride1.dq, N) < 16 else gcd(16, stride2.dq, stride1.dq, N), 16, 8)"
+        " if stride3.dq == 1 else 1, 1), min(min(1 if estimate.part60 < 16 else estimate.part60, 16, 8)"
+        " if stride2.dq == 1 else 1, 1), min(min(1 if gcd(16, stride3.dq, stride2.dq, D) < 16"
+        " else gcd(16, stride3.dq, stride2.dq, D), 16, 8) if stride1.dq == 1 else 1, estimate.part36))"
+    ),
+    "estimate.part62": "min(estimate.part35, cdiv(gpu.warp_size * estimate.part52, estimate.part36))",
+    "estimate.part63": (
+        "fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue *"
+        " float(cdiv(1, min(1, estimate.part53)) + 1 + estimate.part54 * 2 + estimate.part55 * 3) +"
+        " (0.0 + fitted.nest_access * 1.0 / 1.0 + fitted.nest_access * float(cdiv(estimate.part55, estimate.part51)) /"
+        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part54, estimate.part61)) +"
+        " (0.0 if min(estimate.part61, cdiv(estimate.part36, estimate.part37 * gpu.warp_size)) == estimate.part52"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part54))) / 1.0) +"
+        " (0.0 + float(estimate.part54) * (fitted.nest_shuffle * log2(float(estimate.part62)) +"
+        " (fitted.nest_across_warps if min(estimate.part35, estimate.part53) > estimate.part62 else 0.0)) * 1.0) +"
+        " 0.0))"
+    ),
+    "estimate.part64": (
+        "float(cdiv(estimate.part41, gpu.sms) * estimate.part37 * gpu.warp_size) * estimate.part63 / rate.lanes /"
+        " rate.clock"
+    ),
+    "estimate.part65": (
+        "max(float(cdiv(estimate.part41, gpu.sms)) /"
+        " max(min(min(min(rate.registers / estimate.part57, rate.threads) / float(estimate.part37 * gpu.warp_size),"
+        " float(gpu.shared_bytes) / max(0.0 * (4.0 + estimate.part46), 1.0)), 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part66": "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))",
+    "estimate.part67": "float(estimate.part41) * fitted.nest_dispatch / rate.clock",
+    "fitted.planner_copy_launch": "2500.0",
+    "fitted.planner_copy": "1.25",
+    "fitted.stream_launch": "710.0",
+    "fitted.stream_tail": "0.83",
+    "fitted.stream_program": "1800.0",
+    "fitted.stream_narrow": "123.0",
+    "fitted.stream_store": "65.1",
+    "fitted.stream_search": "1030.0",
+    "fitted.stream_imbalance": "0.13",
+    "fitted.stream_wgmma": "1.35",
+    "fitted.stream_mma_sync": "4.79",
+    "fitted.stream_score": "0.421",
+    "fitted.stream_mask": "1.31",
+    "fitted.stream_softmax": "3.43",
+    "fitted.stream_step": "55.0",
+    "fitted.stream_prologue": "770.0",
+    "fitted.stream_pointers": "0.534",
+    "fitted.stream_computed_wgmma": "8.7",
+    "fitted.stream_computed": "4.37",
+    "fitted.stream_spill": "14.1",
+    "fitted.stream_l2": "0.514",
+    "fitted.stream_alone": "0.523",
+    "fitted.stream_step_latency": "714.0",
+    "fitted.stream_load_latency": "1130.0",
+}
+SHARED_TERMS = {
+    "fitted.nest_launch": "964.0",
+    "fitted.nest_warp_start": "4.06",
+    "fitted.nest_dram": "1.08",
+    "fitted.nest_l2_share": "0.305",
+    "fitted.nest_memory_latency": "169.0",
+    "fitted.nest_shuffle_latency": "9.58",
+    "fitted.nest_instruction_latency": "2.87",
+    "fitted.nest_queueing": "126.0",
+    "fitted.nest_not_overlapped": "0.0927",
+    "fitted.nest_scalar_registers": "1.6",
+    "fitted.nest_registers": "1.03",
+    "fitted.nest_load_run": "52.6",
+    "fitted.nest_l1_hit": "0.235",
+    "fitted.nest_store_run": "143.0",
+    "fitted.nest_spill_bytes": "5.32",
+    "fitted.nest_sm_bytes": "48.1",
+    "fitted.nest_prologue": "40.1",
+    "fitted.nest_issue": "0.414",
+    "fitted.nest_access": "7.56",
+    "fitted.nest_conversion": "8.58",
+    "fitted.nest_converted": "1.04",
+    "fitted.nest_shuffle": "0.876",
+    "fitted.nest_across_warps": "25.9",
+    "fitted.nest_pipelined": "0.837",
+    "fitted.nest_dispatch": "1.96",
+    "invariance.batch": "N + P + S + B + W",
+    "invariance.is_requested": "False",
+    "invariance.columns": "G + R",
+}
+APPLIES = "max(D, E) <= 1024 and D <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0 and E > 0"
+MIN = "min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes))"
+PART_4 = "(gpu.shared_bytes * 7 // 8 - tile.t * stream.query_bytes)"
+PART_5 = f"(min({PART_4} // 2, 65536) if tile.t < 64 else {PART_4} // 2)"
+STAGES_DEFAULT = f"max(min(3, {PART_4} // (tile.j * stream.key_bytes)), 1)"
+MAX_2 = f"max(min(2, {PART_4} // (tile.j * stream.key_bytes)), 1)"
+MIN_2 = f"min(2 * gpu.sms // {MAX}, cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1)"
+MIN_3 = f"min(0 // {MAX}, cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1)"
+MIN_4 = f"min(gpu.sms // {MAX}, cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1)"
+MIN_5 = f"min(4 * gpu.sms // {MAX}, cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1)"
+MIN_6 = f"min(6 * gpu.sms // {MAX}, cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1)"
+MIN_7 = f"min(8 * gpu.sms // {MAX}, cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1)"
+FIT = "fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64)"
+FIT_2 = f"fit(N, 2048 // ({FIT} * fit(G * R, 2048 // {FIT})))"
+PDL = "config.overlap != 'none' and config.overlap != 'within'"
+GCD = "gcd(16, cdiv(D, 16) * 16, stride3.q, stride2.q, stride3.q_aligned, stride2.q_aligned)"
+FIT_3 = "fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64)"
+FIT_4 = f"fit(N, 2048 // ({FIT_3} * fit(G * R, 2048 // {FIT_3})))"
+GCD_2 = "gcd(16, cdiv(E, 16) * 16, stride3.do, stride2.do, stride3.do_aligned, stride2.do_aligned)"
+PART_6 = "(tiles(B, 2 * config.warps * gpu.warp_size) if 0 < D and 0 < G * R else 0)"
+CHECKERS = (
+    f"tiles(B + 1, 2 * config.warps * gpu.warp_size) + {PART_6} +"
+    " (tiles(W * B, 2 * config.warps * gpu.warp_size) if 0 < D and 0 < G * R else 0)"
+)
+TENSORS = (
+    "do_aligned", "saved_lse", "delta", "q_aligned", "kc", "vc", "cu_q", "lens", "table", "k_scale", "v_scale", "slope",
+    "sink", "dq", "redo_flags", "partial_sum",
+)
+VALUE = "tiles(B + 1, 2 * config.warps * gpu.warp_size)"
+VALUE_2 = f"tiles(B + 1, 2 * config.warps * gpu.warp_size) + {PART_6}"
+VALUE_3 = (
+    f"'late' if split.j == 1 and tile.t < 64 and {MAX} > gpu.sms and config.overlap == 'late' else 'early'"
+    " if config.overlap == 'late' or config.overlap == 'within' else config.overlap"
+)
+VALUE_4 = "max(next_power_of_2(D), 16) == main_tile(D, 16) and D == min(D, main_tile(D, 16))"
+PART_7 = "(8 if split.j <= 8 else 32 if split.j <= 32 else 128)"
+TILES = f"tiles(D, fit(D, min(config.merge, 16384 // {PART_7})))"
+STREAM = runtime.Variant(
+    name="stream",
+    digest="471ada0c3328",
+    applies=APPLIES,
+    preferred="True",
+    knobs=(
+        runtime.Knob(
+            "operands",
+            ("given", "aligned"),
+            (
+                "'given' if max(D, E) <= 1024 and D <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0"
+                " and E > 0 else 'aligned'"
+            ),
+            alternatives=(
+                (
+                    f"'aligned' if not {PART} or not {PART_2} else 'given' if max(D, E) <= 1024"
+                    " and D <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0 and E > 0 else 'aligned'"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "tile.t",
+            (16, 32, 64, 128, 256),
+            f"fit(16 if stream.rows <= 16 else 64, {MIN})",
+            alternatives=(
+                (
+                    f"min(fit(16 if stream.rows <= 16 else 64, {MIN}), 16 if stream.width > 256"
+                    " and tiles(G, 1) * B * stream.rows <= 2 * gpu.sms else 32) if stream.rows <= 32"
+                    f" and tiles(G, 1) * B > gpu.sms or stream.width > 256 else fit(128, {MIN})"
+                    " if stream.rows >= 512 and (stream.width > 128 or gpu.capability != 90)"
+                    f" else fit(16 if stream.rows <= 16 else 64, {MIN})"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "tile.j",
+            (16, 32, 64, 128, 256),
+            (
+                f"max(fit(64 if tile.t > 32 or 4 * {MAX} > gpu.sms or stream.key_bytes > 256"
+                f" else 128, {PART_5} // stream.key_bytes), 16)"
+            ),
+            alternatives=(
+                f"max(fit(32, {PART_5} // stream.key_bytes), 16)",
+                f"max(fit(128, {PART_5} // stream.key_bytes), 16)",
+            ),
+        ),
+        runtime.Knob(
+            "warps",
+            (1, 2, 4, 8, 16),
+            "8 if tile.t * (stream.width + tile.j) > 16384 else 4",
+            alternatives=(
+                (
+                    f"2 if gpu.capability and tile.t == 16 and 4 * {MAX} > gpu.sms"
+                    " and tile.j * stream.key_bytes == 32768 and stream.staged_bytes == stream.key_bytes else 8"
+                    " if tile.t * (stream.width + tile.j) > 16384 else 4"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "stages",
+            (1, 2, 3, 4, 5),
+            STAGES_DEFAULT,
+            alternatives=(
+                f"{MAX_2} if tile.j > 32 else {STAGES_DEFAULT}",
+                f"5 if tile.t < 64 and {MAX_2} > 1 and {MAX} <= gpu.sms else {STAGES_DEFAULT}",
+            ),
+        ),
+        runtime.Knob(
+            "registers",
+            (128, 168, 255),
+            (
+                f"128 if gpu.capability and tile.t == 16 and 4 * {MAX} > gpu.sms"
+                " and max((config.stages - 1) // 2, 1) * tile.j * stream.staged_bytes <= 32768"
+                " and config.warps == 4 else 255"
+            ),
+            alternatives=(
+                (
+                    "168 if stream.key_bytes > stream.key_bytes and tile.t == 64"
+                    " and config.warps * gpu.warp_size == 128 and gpu.capability > 0"
+                    " and 3 * (tile.t * stream.query_bytes + tile.j *"
+                    " (stream.key_bytes + (config.stages - 1) * stream.key_bytes)) < gpu.shared_bytes else 128"
+                    f" if gpu.capability and tile.t == 16 and 4 * {MAX} > gpu.sms"
+                    " and max((config.stages - 1) // 2, 1) * tile.j * stream.staged_bytes <= 32768"
+                    " and config.warps == 4 else 255"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "group",
+            (1, 8, 64, 512),
+            (
+                "(64 if (stream.mean_seen + 64 < stream.most_seen or R < stream.rows) and tiles(G, 1) > 8"
+                " and float(min(tiles(G, 1) * B, 64) *"
+                " (stream.columns * stream.key_bytes + stream.rows * (stream.query_bytes + 2 * stream.width))) <="
+                " rate.l2_bytes else 8) if tiles(G, 1) > 1 else 1"
+            ),
+        ),
+        runtime.Knob(
+            "split.j",
+            (
+                1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 18, 20, 22, 24, 26, 28, 30, 32, 36, 40, 44, 48,
+                52, 56, 60, 64, 72, 80, 88, 96, 104, 112, 120, 128,
+            ),
+            f"max({MIN_2} // fit(128, {MIN_2} // 8) * fit(128, {MIN_2} // 8), 1)",
+            alternatives=(
+                f"max({MIN_3} // fit(128, {MIN_3} // 8) * fit(128, {MIN_3} // 8), 1)",
+                f"max({MIN_4} // fit(128, {MIN_4} // 8) * fit(128, {MIN_4} // 8), 1)",
+                f"max({MIN_5} // fit(128, {MIN_5} // 8) * fit(128, {MIN_5} // 8), 1)",
+                f"max({MIN_6} // fit(128, {MIN_6} // 8) * fit(128, {MIN_6} // 8), 1)",
+                f"max({MIN_7} // fit(128, {MIN_7} // 8) * fit(128, {MIN_7} // 8), 1)",
+            ),
+        ),
+        runtime.Knob("merge", (8, 16, 32, 64, 128, 256), "128"),
+        runtime.Knob("overlap", ("none", "within", "late", "early"), "'late' if gpu.pdl else 'none'"),
+    ),
+    estimate=(
+        "0.0 + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
+        " (estimate.part1 * float(D) if abs(estimate.part1 * float(D)) >= 4.611686018427388e+18"
+        " else float(estimate.part2)) * 2.0 / rate.memory if config.operands == 'aligned' and estimate.part0 else 0.0)"
+        " + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
+        " (estimate.part1 * float(E) if abs(estimate.part1 * float(E)) >= 4.611686018427388e+18"
+        " else float(N * G * R * E)) * 2.0 / rate.memory if config.operands == 'aligned' and estimate.part3 else 0.0)"
+        " + ((fitted.stream_launch + estimate.part6) / rate.clock +"
+        " overlapped(0.0 + estimate.part13 * estimate.part15 / rate.clock + estimate.part13 * estimate.part18 /"
+        " rate.clock + estimate.part13 * estimate.part22 / rate.clock + estimate.part13 * estimate.part24 / rate.clock"
+        " + estimate.part13 * estimate.part28 / rate.clock,"
+        " max((estimate.part31 - 1.0) * estimate.part6 + estimate.part31 * estimate.part12 * estimate.part33,"
+        " float(cdiv(estimate.part11, split.j)) * estimate.part33) / rate.clock, estimate.part13 * estimate.part32 /"
+        " rate.clock, estimate.part34 if estimate.part7 or estimate.part31 <= 1.0"
+        " else max(estimate.part34, estimate.part34 *"
+        " ((estimate.part31 - 1.0) * estimate.part30 * float(gpu.sms) / float(estimate.part8)) + estimate.part12 *"
+        " estimate.part33 * fitted.stream_tail / rate.clock))) +"
+        " (fitted.stream_launch / rate.clock if stream.redo_launch else 0.0) +"
+        " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part37)) / rate.clock +"
+        " overlapped(fitted.nest_dram * (0.0 + estimate.part38 + estimate.part40 *"
+        " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part40, 1.0), 0.0) +"
+        " (0.0 + float(min(estimate.part39, estimate.part2) * 2))) / rate.memory, estimate.part59, estimate.part64,"
+        " (estimate.part65 * (estimate.part66 * fitted.nest_memory_latency +"
+        " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part35, estimate.part53))) * 1.0)) * fitted.nest_shuffle_latency"
+        " + estimate.part63 * max(float(estimate.part37) / 4.0, fitted.nest_instruction_latency) + estimate.part58) +"
+        " max(estimate.part65 * estimate.part66 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part67) +"
+        " fitted.nest_not_overlapped * (estimate.part59 + estimate.part64 + estimate.part67) if split.j > 1 else 0.0)"
+    ),
+    terms=(*STREAM_TERMS.items(), *SHARED_TERMS.items()),
+    legal=(
+        "tile.t * max(stream.width, tile.j) <= 65536",
+        "tile.j >= 16",
+        "config.warps * gpu.warp_size <= 1024",
+        "config.registers == 255 or gpu.capability > 0 and config.registers * config.warps * gpu.warp_size <= 65536",
+        "gpu.pdl or config.overlap == 'none'",
+        APPLIES,
+    ),
+    sensible=(
+        "tile.t <= max(16, next_power_of_2(stream.rows) * (4 if R < stream.rows else 1))",
+        "tile.t >= min(64, stream.rows // 4, 8192 // stream.width)",
+        "tile.j <= max(32, next_power_of_2(stream.columns))",
+        "tile.j >= min(32, 32768 // stream.key_bytes)",
+        "tile.t * (stream.width + tile.j) <= min(208 * config.warps * gpu.warp_size, 53248)",
+        (
+            "config.registers == 255 or tile.t * (stream.width + tile.j) <= (config.registers - 64) * config.warps *"
+            " gpu.warp_size"
+        ),
+        "max(tile.t * 2, 128, tile.t * stream.width // 32) >= config.warps * gpu.warp_size",
+        "tile.t < 64 or config.warps >= 4",
+        "tile.t * stream.query_bytes + max(config.stages - 2, 1) * tile.j * stream.key_bytes <= gpu.shared_bytes",
+        "config.group == 1 or config.group < 8 * tiles(G, 1)",
+        f"split.j == 1 or split.j * {MAX} <= 16 * gpu.sms and split.j * tile.j <= stream.columns",
+        "split.j > 1 or config.overlap != 'within' and config.merge == 128",
+        f"config.operands == 'given' or not {PART} or not {PART_2}",
+    ),
+    scratch=(
+        runtime.Tensor(
+            "q_aligned",
+            "T",
+            ("N", "G * R", "cdiv(D, 16) * 16"),
+            role="scratch",
+            exists=f"config.operands == 'aligned' and not {PART}",
+            strides=("G * R * cdiv(D, 16) * 16", "cdiv(D, 16) * 16", "1"),
+            otherwise="q",
+        ),
+        runtime.Tensor(
+            "do_aligned",
+            "T",
+            ("N", "G * R", "cdiv(E, 16) * 16"),
+            role="scratch",
+            exists=f"config.operands == 'aligned' and not {PART_2}",
+            strides=("G * R * cdiv(E, 16) * 16", "cdiv(E, 16) * 16", "1"),
+            otherwise="do",
+        ),
+        runtime.Tensor("partial_sum", "f32", ("split.j", "G * R", "N", "D"), role="scratch", exists="split.j > 1"),
+        runtime.Tensor("redo_flags", "i32", ("stream.works",), role="scratch", exists="stream.redo_launch"),
+    ),
+    launches=(
+        runtime.Launch(
+            "paged_attention_backward_dq_stream_align",
+            programs=(
+                f"tiles(N, {FIT_2}) * tiles(G * R, fit(G * R, 2048 // {FIT})) * tiles(cdiv(D, 16) * 16, {FIT})"
+                f" if config.operands == 'aligned' and not {PART} and 0 < N and 0 < G * R and 0 < D else 0"
+            ),
+            warps="4",
+            pdl=PDL,
+            tensors=("q", "q_aligned"),
+            scalars=(),
+            values=(
+                f"tiles(cdiv(D, 16) * 16, {FIT})",
+                f"tiles(G * R, fit(G * R, 2048 // {FIT}))",
+                "G",
+                "R",
+                "D",
+                "N",
+                "dtype(call.int)",
+                FIT_2,
+                f"fit(G * R, 2048 // {FIT})",
+                FIT,
+                (
+                    "0 if stride1.q == 1 and stride1.q_aligned == 1 and cdiv(D, 16) * 16 > 0"
+                    f" and cdiv(D, 16) * 16 % 2 == 1 else {GCD} if {GCD} < 16 else 1"
+                ),
+                f"divides({FIT}, cdiv(D, 16) * 16)",
+                "config.overlap",
+                "gpu.sms * 16",
+                f"cdiv({FIT}, 16)",
+            ),
+        ),
+        runtime.Launch(
+            "paged_attention_backward_dq_stream_align_2",
+            programs=(
+                f"tiles(N, {FIT_4}) * tiles(G * R, fit(G * R, 2048 // {FIT_3})) * tiles(cdiv(E, 16) * 16, {FIT_3})"
+                f" if config.operands == 'aligned' and not {PART_2} and 0 < N and 0 < G * R and 0 < D else 0"
+            ),
+            warps="4",
+            pdl=PDL,
+            tensors=("do", "do_aligned"),
+            scalars=(),
+            values=(
+                f"tiles(cdiv(E, 16) * 16, {FIT_3})",
+                f"tiles(G * R, fit(G * R, 2048 // {FIT_3}))",
+                "G",
+                "R",
+                "E",
+                "N",
+                "dtype(call.int)",
+                FIT_4,
+                f"fit(G * R, 2048 // {FIT_3})",
+                FIT_3,
+                (
+                    "0 if stride1.do == 1 and stride1.do_aligned == 1 and cdiv(E, 16) * 16 > 0"
+                    f" and cdiv(E, 16) * 16 % 2 == 1 else {GCD_2} if {GCD_2} < 16 else 1"
+                ),
+                f"divides({FIT_3}, cdiv(E, 16) * 16)",
+                "config.overlap",
+                "gpu.sms * 16",
+                f"cdiv({FIT_3}, 16)",
+            ),
+        ),
+        runtime.Launch(
+            "paged_attention_backward_dq_stream",
+            programs=f"{PART_3} * tiles(G, 1) * split.j if 0 < N and 0 < G * R and 0 < D else 0",
+            checkers=CHECKERS,
+            warps="config.warps",
+            pdl=PDL,
+            tensors=TENSORS,
+            scalars=("window", "cap", "scale"),
+            values=(
+                "D", "E", CHECKERS, VALUE, "B + 1", "N", VALUE_2, "B", "W", "W * B", "B", "P",
+                "N if stream.decodes else N * R // tile.t + B + 1", "split.j", "tiles(G, 1)", "config.group", "B",
+                "dtype(call.int)", VALUE_3, "2 * config.warps * gpu.warp_size", "gpu.capability == 90 and tile.t >= 64",
+                "given.window", "S", "stream.head_multiple", "R", "tile.t", "stream.decodes", "main_tile(D, 16)",
+                "main_tile(D, 16) <= D", "rest_tile(D, 16)", "main_tile(E, 16)", "main_tile(E, 16) <= E",
+                "rest_tile(E, 16)", "tile.j", "split.j > 1", "max(next_power_of_2(D), 16)", "config.stages", "dtype(T)",
+                "given.k_scale", "given.cap", "given.slope", "given.v_scale", "given.sink", VALUE_4,
+                "max(next_power_of_2(D), 16) <= D", "given.window and not stream.decodes", "stream.redo_launch",
+                "not given.window and not stream.decodes",
+            ),
+            options=(
+                ("maxnreg", "config.registers if config.registers < 255 else None"),
+                ("debug", "True"),
+                ("sanitize_overflow", "False"),
+            ),
+        ),
+        runtime.Launch(
+            "paged_attention_backward_dq_stream_redo",
+            programs="min(stream.works, gpu.sms) if stream.redo_launch and 0 < N and 0 < G * R and 0 < D else 0",
+            is_rare=True,
+            warps="config.warps",
+            pdl=PDL,
+            tensors=TENSORS,
+            scalars=("window", "cap", "scale"),
+            values=(
+                "D", "E", "stream.works", "N * R // tile.t + B + 1", "split.j", "tiles(G, 1)", "config.group", "B", "N",
+                "W", "P", "stream.head_multiple", VALUE_3, "dtype(call.int)", "R", "tile.t", "main_tile(D, 16)",
+                "main_tile(D, 16) <= D", "rest_tile(D, 16)", "main_tile(E, 16)", "main_tile(E, 16) <= E",
+                "rest_tile(E, 16)", "given.window", "tile.j", "split.j > 1", "max(next_power_of_2(D), 16)", "S",
+                "dtype(T)", "given.k_scale", "given.cap", "given.slope", "given.v_scale", "given.sink", VALUE_4,
+                "max(next_power_of_2(D), 16) <= D",
+            ),
+        ),
+        runtime.Launch(
+            "paged_attention_backward_dq_stream_merge",
+            programs=f"tiles(N, 1) * tiles(G * R, 1) * {TILES} if split.j > 1 and 0 < N and 0 < G * R and 0 < D else 0",
+            warps=f"fit(8, {PART_7} * fit(D, min(config.merge, 16384 // {PART_7})) // 1024)",
+            pdl="config.overlap != 'none'",
+            tensors=("cu_q", "dq", "partial_sum"),
+            scalars=("scale",),
+            values=(
+                TILES, "tiles(G * R, 1)", "G", "R", "D", "N", "split.j", "B", "dtype(call.int)", "1", "1",
+                f"fit(D, min(config.merge, 16384 // {PART_7}))",
+                f"divides(fit(D, min(config.merge, 16384 // {PART_7})), D)", ESTIMATE_PART35, "config.overlap",
+                "dtype(T)",
+            ),
+        ),
+    ),
+)
+LAUNCH_ELEMENTS = "max(tile.j * tile.t * tile.h * tile.d, tile.j * tile.t * tile.h * tile.e)"
+ESTIMATE_PART4 = (
+    "gcd(16, D, E, stride3.q, stride2.q, stride4.kc, stride3.kc, stride2.kc, stride3.do, stride2.do, stride4.vc,"
+    " stride3.vc, stride2.vc, stride3.dq, stride2.dq)"
+)
+MIN_8 = "min(gpu.warp_size, cdiv(tile.d, estimate.part8))"
+MIN_9 = "min(gpu.warp_size, cdiv(tile.e, estimate.part8))"
+LOOPED_TERMS = {
+    "launch.elements": LAUNCH_ELEMENTS,
+    "estimate.part0": "0.0 + float(min(G * R * D * N, N * G * R * D) * 2)",
+    "estimate.part1": "float(min(G * R * D * (B + 1) * 128, P * S * G * D) * bytes_of(C))",
+    "estimate.part2": "min(1 if gcd(16, G * R) < 16 else gcd(16, G * R), 16, 4)",
+    "estimate.part3": "min(estimate.part2 if stride1.slope == 1 else 1, tile.h)",
+    "estimate.part4": ESTIMATE_PART4,
+    "estimate.part5": "max(estimate.part4 if estimate.part4 < 16 else 1, 1)",
+    "estimate.part6": "gcd(16, stride3.q, stride1.q, G * R)",
+    "estimate.part7": (
+        "max(min(min(estimate.part5 if gcd(16, stride2.q, stride1.q) < 16 else gcd(16, stride2.q, stride1.q), 16, 8)"
+        " if stride3.q == 1 else 1, tile.t), min(min(estimate.part5 if estimate.part6 < 16 else estimate.part6, 16, 8)"
+        " if stride2.q == 1 else 1, tile.h), min(min(estimate.part5 if gcd(16, stride3.q, stride2.q, D) < 16"
+        " else gcd(16, stride3.q, stride2.q, D), 16, 8) if stride1.q == 1 else 1, tile.d))"
+    ),
+    "estimate.part8": f"max(min(estimate.part7, {LAUNCH_ELEMENTS} // (config.warps * gpu.warp_size)), 1)",
+    "estimate.part9": "cdiv(tile.h, min(tile.h, cdiv(config.warps * gpu.warp_size * estimate.part8, tile.d)))",
+    "estimate.part10": "min(estimate.part2 if stride1.sink == 1 else 1, tile.h)",
+    "estimate.part11": "min(config.warps * gpu.warp_size, cdiv(tile.d, estimate.part8))",
+    "estimate.part12": (
+        "cdiv(tile.t, min(tile.t, cdiv(config.warps * gpu.warp_size * estimate.part8, tile.h * tile.d)))"
+    ),
+    "estimate.part13": "cdiv(tile.d, estimate.part11) * estimate.part9 * estimate.part12",
+    "estimate.part14": "gcd(16, stride4.kc, stride3.kc, stride2.kc, D)",
+    "estimate.part15": (
+        "min(min(estimate.part5 if estimate.part14 < 16 else estimate.part14, 16, 16 // bytes_of(C))"
+        " if stride1.kc == 1 else 1, tile.d)"
+    ),
+    "estimate.part16": "min(tile.j, cdiv(config.warps * gpu.warp_size * estimate.part8, tile.t * tile.h * tile.d))",
+    "estimate.part17": "cdiv(tile.d, estimate.part11) * estimate.part9 * cdiv(tile.j, estimate.part16)",
+    "estimate.part18": (
+        "(float(bytes_of(C)) / 4.0 if estimate.part15 > 1 else fitted.nest_scalar_registers) * float(estimate.part17)"
+    ),
+    "estimate.part19": "float(estimate.part13 * cdiv(tile.j, estimate.part16))",
+    "estimate.part20": "gcd(16, stride3.do, stride1.do, G * R)",
+    "estimate.part21": (
+        "max(min(min(estimate.part5 if gcd(16, stride2.do, stride1.do) < 16"
+        " else gcd(16, stride2.do, stride1.do), 16, 8) if stride3.do == 1 else 1, tile.t),"
+        " min(min(estimate.part5 if estimate.part20 < 16 else estimate.part20, 16, 8) if stride2.do == 1"
+        " else 1, tile.h), min(min(estimate.part5 if gcd(16, stride3.do, stride2.do, E) < 16"
+        " else gcd(16, stride3.do, stride2.do, E), 16, 8) if stride1.do == 1 else 1, tile.e))"
+    ),
+    "estimate.part22": "min(config.warps * gpu.warp_size, cdiv(tile.e, estimate.part8))",
+    "estimate.part23": "cdiv(tile.e, estimate.part22) * estimate.part9 * estimate.part12",
+    "estimate.part24": "gcd(16, stride4.vc, stride3.vc, stride2.vc, E)",
+    "estimate.part25": (
+        "min(min(estimate.part5 if estimate.part24 < 16 else estimate.part24, 16, 16 // bytes_of(C))"
+        " if stride1.vc == 1 else 1, tile.e)"
+    ),
+    "estimate.part26": "cdiv(tile.e, estimate.part22) * estimate.part9 * cdiv(tile.j, estimate.part16)",
+    "estimate.part27": "gcd(16, stride2.saved_lse, G * R)",
+    "estimate.part28": (
+        "max(min(min(1 if gcd(16, stride1.saved_lse) < 16 else gcd(16, stride1.saved_lse), 16, 4)"
+        " if stride2.saved_lse == 1 else 1, tile.t),"
+        " min(min(1 if estimate.part27 < 16 else estimate.part27, 16, 4) if stride1.saved_lse == 1 else 1, tile.h))"
+    ),
+    "estimate.part29": "gcd(16, stride2.delta, G * R)",
+    "estimate.part30": (
+        "max(min(min(1 if gcd(16, stride1.delta) < 16 else gcd(16, stride1.delta), 16, 4) if stride2.delta == 1"
+        " else 1, tile.t), min(min(1 if estimate.part29 < 16 else estimate.part29, 16, 4) if stride1.delta == 1"
+        " else 1, tile.h))"
+    ),
+    "estimate.part31": (
+        "16.0 + (0.0 + fitted.nest_scalar_registers * 1.0 + fitted.nest_scalar_registers * 1.0 +"
+        " (fitted.nest_scalar_registers * 1.0 if given.k_scale else 0.0) +"
+        " ((1.0 if estimate.part3 > 1 else fitted.nest_scalar_registers) * float(estimate.part9) if given.slope"
+        " else 0.0) + (fitted.nest_scalar_registers * 1.0 if given.v_scale else 0.0) +"
+        " ((1.0 if estimate.part10 > 1 else fitted.nest_scalar_registers) * float(estimate.part9) if given.sink"
+        " else 0.0) + 0.0 + fitted.nest_registers * float(max(1, estimate.part9))) +"
+        " max(max(max(0.0 + (0.5 if estimate.part7 > 1 else fitted.nest_scalar_registers) * float(estimate.part13) +"
+        " estimate.part18 + estimate.part19 + fitted.nest_registers * float(max(estimate.part13, estimate.part17)),"
+        " 0.0 + (0.5 if estimate.part21 > 1 else fitted.nest_scalar_registers) * float(estimate.part23) +"
+        " (float(bytes_of(C)) / 4.0 if estimate.part25 > 1 else fitted.nest_scalar_registers) * float(estimate.part26)"
+        " + float(estimate.part23 * cdiv(tile.j, estimate.part16)) + fitted.nest_registers *"
+        " float(max(estimate.part23, estimate.part26))), 0.0 + estimate.part18 + fitted.nest_scalar_registers *"
+        " float(cdiv(tile.j, estimate.part16)) + estimate.part19 + fitted.nest_registers *"
+        " float(max(estimate.part17, cdiv(tile.j, estimate.part16)))), 0.0 +"
+        " (1.0 if estimate.part28 > 1 else fitted.nest_scalar_registers) * float(estimate.part9 * estimate.part12) +"
+        " (1.0 if estimate.part30 > 1 else fitted.nest_scalar_registers) * float(estimate.part9 * estimate.part12) +"
+        " 0.0 + fitted.nest_registers * float(max(estimate.part9 * estimate.part12, estimate.part13)))"
+    ),
+    "estimate.part32": "min(min(estimate.part31, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+    "estimate.part33": "config.stages if estimate.part8 > 1 else 1",
+    "estimate.part34": "float(max(D, 1)) / float(cdiv(max(D, 1), tile.d))",
+    "estimate.part35": "float(max(G * R, 1)) / float(cdiv(max(G * R, 1), tile.h))",
+    "estimate.part36": "cdiv(N, max(B + 1 - 1, 1))",
+    "estimate.part37": "float(max(estimate.part36, 1)) / float(cdiv(max(estimate.part36, 1), tile.t))",
+    "estimate.part38": "1.0 * estimate.part34 * estimate.part35 * estimate.part37 * 2.0",
+    "estimate.part39": "128.0 / float(cdiv(128, tile.j))",
+    "estimate.part40": "1.0 * estimate.part34 * estimate.part35 * estimate.part39 * float(bytes_of(C))",
+    "estimate.part41": "float(max(E, 1)) / float(cdiv(max(E, 1), tile.e))",
+    "estimate.part42": "1.0 * estimate.part41 * estimate.part35 * estimate.part37 * 2.0",
+    "estimate.part43": "1.0 * estimate.part41 * estimate.part35 * estimate.part39 * float(bytes_of(C))",
+    "estimate.part44": "1.0 * estimate.part35 * estimate.part37 * 4.0",
+    "estimate.part45": (
+        "max(min(min(min(rate.registers / estimate.part32, rate.threads) / float(config.warps * gpu.warp_size),"
+        " float(gpu.shared_bytes) / max(max(max(max(max(float(estimate.part33 - 1) *"
+        " (0.0 + estimate.part38 + estimate.part40), float(estimate.part33 - 1) *"
+        " (0.0 + estimate.part42 + estimate.part43)), 0.0 * (0.0 + estimate.part40 + 1.0 * estimate.part39 * 4.0)),"
+        " 0.0 * (0.0 + estimate.part44 + estimate.part44)), 0.0 *"
+        " (float(8 + (4 if given.k_scale else 0)) + (1.0 * estimate.part35 * 4.0 if given.slope else 0.0) +"
+        " (4.0 if given.v_scale else 0.0) + (1.0 * estimate.part35 * 4.0 if given.sink else 0.0))), 1.0)), 32.0), 1.0)"
+    ),
+    "estimate.part46": "tiles(B + 1, 1) * tiles(G * R, tile.h) * tiles(D, tile.d) * tiles(split.t, 1)",
+    "estimate.part47": "float(min(G * R * N * E, N * G * R * E) * 2)",
+    "estimate.part48": "float(min(G * R * (B + 1) * 128 * E, P * S * G * E) * bytes_of(C))",
+    "estimate.part49": "float(min((B + 1) * 128, B * W) * 4)",
+    "estimate.part50": "float(min(G * R * N, N * G * R) * 4)",
+    "estimate.part51": "float(min(B + 1, B) * 4)",
+    "estimate.part52": "float(G * R * 4)",
+    "estimate.part53": "cdiv(cdiv(estimate.part36, tile.t), split.t) * cdiv(128, tile.j)",
+    "estimate.part54": "float(estimate.part53 * cdiv(D, tile.d))",
+    "estimate.part55": (
+        "estimate.part40 * (1.0 + fitted.nest_load_run /"
+        " (max(1.0, estimate.part34 if stride1.kc == 1 else 1.0) * float(bytes_of(C)))) *"
+        " (fitted.nest_l1_hit if estimate.part1 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0"
+    ),
+    "estimate.part56": "float(estimate.part53 * cdiv(E, tile.e))",
+    "estimate.part57": "float(cdiv(cdiv(estimate.part36, tile.t), split.t))",
+    "estimate.part58": "fitted.nest_l1_hit if estimate.part50 <= float(gpu.shared_bytes // 2) else 1.0",
+    "estimate.part59": "4.0 * (1.0 + fitted.nest_load_run / 4.0)",
+    "estimate.part60": "fitted.nest_l1_hit if float(4) <= float(gpu.shared_bytes // 2) else 1.0",
+    "estimate.part61": "fitted.nest_l1_hit if estimate.part52 <= float(gpu.shared_bytes // 2) else 1.0",
+    "estimate.part62": (
+        "(0.0 + estimate.part54 * (0.0 + estimate.part38 *"
+        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part37 if stride3.q == 1 else 1.0), estimate.part35"
+        " * (estimate.part37 if estimate.part35 >= float(stride3.q) else 1.0) if stride2.q == 1 else 1.0),"
+        " estimate.part34 * (estimate.part35 if estimate.part34 >= float(stride2.q) else 1.0) if stride1.q == 1"
+        " else 1.0) * 2.0)) * 1.0 / 1.0 + estimate.part55) + estimate.part56 *"
+        " (0.0 + estimate.part42 * (1.0 + fitted.nest_load_run /"
+        " (max(max(max(1.0, estimate.part37 if stride3.do == 1 else 1.0), estimate.part35 *"
+        " (estimate.part37 if estimate.part35 >= float(stride3.do) else 1.0) if stride2.do == 1 else 1.0),"
+        " estimate.part41 * (estimate.part35 if estimate.part41 >= float(stride2.do) else 1.0) if stride1.do == 1"
+        " else 1.0) * 2.0)) * (fitted.nest_l1_hit if estimate.part47 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
+        " estimate.part43 * (1.0 + fitted.nest_load_run /"
+        " (max(1.0, estimate.part41 if stride1.vc == 1 else 1.0) * float(bytes_of(C)))) *"
+        " (fitted.nest_l1_hit if estimate.part48 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0) +"
+        " float(estimate.part53) * (0.0 + estimate.part55 + 1.0 * estimate.part39 * 4.0 *"
+        " (1.0 + fitted.nest_load_run / 4.0) *"
+        " (fitted.nest_l1_hit if estimate.part49 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0) + estimate.part57 *"
+        " (0.0 + estimate.part44 * (1.0 + fitted.nest_load_run /"
+        " (max(max(1.0, estimate.part37 if stride2.saved_lse == 1 else 1.0), estimate.part35 *"
+        " (estimate.part37 if estimate.part35 >= float(stride2.saved_lse) else 1.0) if stride1.saved_lse == 1"
+        " else 1.0) * 4.0)) * estimate.part58 / 1.0 + estimate.part44 *"
+        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part37 if stride2.delta == 1 else 1.0), estimate.part35"
+        " * (estimate.part37 if estimate.part35 >= float(stride2.delta) else 1.0) if stride1.delta == 1 else 1.0) *"
+        " 4.0)) * estimate.part58 / 1.0 + estimate.part38 *"
+        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part37 if stride3.dq == 1 else 1.0),"
+        " estimate.part35 * (estimate.part37 if estimate.part35 >= float(stride3.dq) else 1.0) if stride2.dq == 1"
+        " else 1.0), estimate.part34 * (estimate.part35 if estimate.part34 >= float(stride2.dq) else 1.0)"
+        " if stride1.dq == 1 else 1.0) * 2.0))) + 1.0 *"
+        " (0.0 + estimate.part59 * (fitted.nest_l1_hit if estimate.part51 <= float(gpu.shared_bytes // 2) else 1.0) /"
+        " 1.0 + estimate.part59 * fitted.nest_l1_hit / 1.0 + (estimate.part59 if given.k_scale else 0.0) *"
+        " estimate.part60 / 1.0 + (1.0 * estimate.part35 * 4.0 *"
+        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part35 if stride1.slope == 1 else 1.0) * 4.0))"
+        " if given.slope else 0.0) * estimate.part61 / 1.0 + (estimate.part59 if given.v_scale else 0.0) *"
+        " estimate.part60 / 1.0 + (1.0 * estimate.part35 * 4.0 *"
+        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part35 if stride1.sink == 1 else 1.0) * 4.0))"
+        " if given.sink else 0.0) * estimate.part61 / 1.0) + fitted.nest_spill_bytes *"
+        " ((estimate.part31 - estimate.part32) * float(config.warps * gpu.warp_size) *"
+        " float(max(estimate.part53 * cdiv(D, tile.d), estimate.part53 * cdiv(E, tile.e), estimate.part53,"
+        " cdiv(cdiv(estimate.part36, tile.t), split.t), 1)))) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part63": "float(cdiv(estimate.part46, gpu.sms)) * estimate.part62 / rate.clock",
+    "estimate.part64": "estimate.part13 * cdiv(tile.j, estimate.part16) * 3",
+    "estimate.part65": (
+        "(fitted.nest_access * float(cdiv(estimate.part17, estimate.part15)) +"
+        " (0.0 if min(estimate.part15, cdiv(tile.d * tile.h * tile.j, config.warps * gpu.warp_size)) == estimate.part8"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part17))) / 1.0"
+    ),
+    "estimate.part66": "fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part33 > 1 else 0.0)",
+    "estimate.part67": "estimate.part9 * estimate.part12 * cdiv(tile.j, estimate.part16)",
+    "estimate.part68": "cdiv(tile.h * tile.t, config.warps * gpu.warp_size)",
+    "estimate.part69": "fitted.nest_conversion + fitted.nest_converted * float(estimate.part9 * estimate.part12)",
+    "estimate.part70": "gcd(16, stride3.dq, stride1.dq, G * R)",
+    "estimate.part71": (
+        "max(min(min(estimate.part5 if gcd(16, stride2.dq, stride1.dq) < 16"
+        " else gcd(16, stride2.dq, stride1.dq), 16, 8) if stride3.dq == 1 else 1, tile.t),"
+        " min(min(estimate.part5 if estimate.part70 < 16 else estimate.part70, 16, 8) if stride2.dq == 1"
+        " else 1, tile.h), min(min(estimate.part5 if gcd(16, stride3.dq, stride2.dq, D) < 16"
+        " else gcd(16, stride3.dq, stride2.dq, D), 16, 8) if stride1.dq == 1 else 1, tile.d))"
+    ),
+    "estimate.part72": "min(tile.j, cdiv(gpu.warp_size * estimate.part8, tile.t * tile.h * tile.d))",
+    "estimate.part73": (
+        "(fitted.nest_access * 1.0 + (0.0 if min(1, cdiv(1, config.warps * gpu.warp_size)) == 0"
+        " else fitted.nest_conversion + fitted.nest_converted * 1.0)) / 1.0"
+    ),
+    "estimate.part74": "fitted.nest_conversion + fitted.nest_converted * float(estimate.part9)",
+    "estimate.part75": (
+        "fitted.nest_prologue + (0.0 + estimate.part54 *"
+        " (fitted.nest_issue * float(estimate.part64 + estimate.part13 + estimate.part17 * 2) +"
+        " (0.0 + fitted.nest_access * float(cdiv(estimate.part13, estimate.part7)) / 1.0 + estimate.part65) + 0.0 +"
+        " estimate.part66) + estimate.part56 *"
+        " (fitted.nest_issue * float(estimate.part23 * cdiv(tile.j, estimate.part16) *"
+        " (5 + (1 if given.sink else 0) + (1 if given.v_scale else 0)) + estimate.part23 + estimate.part26 * 2) +"
+        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part23, estimate.part21)) +"
+        " (0.0 if min(estimate.part21, cdiv(tile.e * tile.h * tile.t, config.warps * gpu.warp_size)) =="
+        " estimate.part8 else fitted.nest_conversion + fitted.nest_converted * float(estimate.part23))) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part26, estimate.part25)) +"
+        " (0.0 if min(estimate.part25, cdiv(tile.e * tile.h * tile.j, config.warps * gpu.warp_size)) =="
+        " estimate.part8 else fitted.nest_conversion + fitted.nest_converted * float(estimate.part26))) / 1.0) + 0.0"
+        " + estimate.part66) + float(estimate.part53) *"
+        " (fitted.nest_issue * float(cdiv(tile.j, estimate.part16) * 41 + estimate.part12 *"
+        " cdiv(tile.j, estimate.part16) * 6 + estimate.part64 + estimate.part67 *"
+        " (18 + (1 if given.k_scale else 0) + (32 if given.cap else 0) + (1 if given.slope else 0)) + estimate.part17"
+        " * 2) + (0.0 + estimate.part65 + (fitted.nest_access * float(cdiv(tile.j, estimate.part16)) +"
+        " (0.0 if min(1, cdiv(tile.j, config.warps * gpu.warp_size)) == 0"
+        " else fitted.nest_conversion + fitted.nest_converted * float(cdiv(tile.j, estimate.part16)))) / 1.0) +"
+        f" (0.0 + float(estimate.part67) * (fitted.nest_shuffle * log2(float({MIN_8})) +"
+        f" (fitted.nest_across_warps if estimate.part11 > {MIN_8} else 0.0)) * 1.0 + float(estimate.part67) *"
+        f" (fitted.nest_shuffle * log2(float({MIN_9})) +"
+        f" (fitted.nest_across_warps if estimate.part22 > {MIN_9} else 0.0)) * 1.0) + (fitted.nest_step / 1.0 + 0.0))"
+        " + estimate.part57 * (fitted.nest_issue *"
+        " float(estimate.part12 * 7 + estimate.part13 * 2 + estimate.part9 * estimate.part12 *"
+        " (5 + (16 if given.sink else 0))) + (0.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part9 * estimate.part12, estimate.part28)) +"
+        " (0.0 if min(estimate.part28, estimate.part68) == 0 else estimate.part69)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part9 * estimate.part12, estimate.part30)) +"
+        " (0.0 if min(estimate.part30, estimate.part68) == 0 else estimate.part69)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part13, estimate.part71)) +"
+        " (0.0 if min(estimate.part71, cdiv(tile.d * tile.h * tile.t, config.warps * gpu.warp_size)) =="
+        " estimate.part8 else fitted.nest_conversion + fitted.nest_converted * float(estimate.part13))) / 1.0) +"
+        " (0.0 + float(estimate.part13) * (fitted.nest_shuffle * log2(float(estimate.part72)) +"
+        " (fitted.nest_across_warps if estimate.part16 > estimate.part72 else 0.0)) * 1.0) +"
+        " (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
+        " (fitted.nest_issue * float(8 + estimate.part9 * 22) +"
+        " (0.0 + estimate.part73 + estimate.part73 + (fitted.nest_access * 1.0 / 1.0 if given.k_scale else 0.0) +"
+        " ((fitted.nest_access * float(cdiv(estimate.part9, estimate.part3)) +"
+        " (0.0 if min(estimate.part3, cdiv(tile.h, config.warps * gpu.warp_size)) == 0 else estimate.part74)) / 1.0"
+        " if given.slope else 0.0) + (fitted.nest_access * 1.0 / 1.0 if given.v_scale else 0.0) +"
+        " ((fitted.nest_access * float(cdiv(estimate.part9, estimate.part10)) +"
+        " (0.0 if min(estimate.part10, cdiv(tile.h, config.warps * gpu.warp_size)) == 0 else estimate.part74)) / 1.0"
+        " if given.sink else 0.0)) + 0.0 + 0.0))"
+    ),
+    "estimate.part76": (
+        "float(cdiv(estimate.part46, gpu.sms) * config.warps * gpu.warp_size) * estimate.part75 / rate.lanes /"
+        " rate.clock"
+    ),
+    "estimate.part77": (
+        "max(float(cdiv(estimate.part46, gpu.sms)) / estimate.part45, max(1.0 + log(float(max(B, 1))) / 2.0, 1.0))"
+    ),
+    "estimate.part78": "3.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part33 - 1)))",
+    "estimate.part79": "1.0 * (1.0 + fitted.nest_pipelined * 0.0)",
+    "estimate.part80": (
+        "0.0 + estimate.part54 * estimate.part78 + estimate.part56 * estimate.part78 + float(estimate.part53) *"
+        " (3.0 / estimate.part79) + estimate.part57 * (2.0 / estimate.part79) + 1.0 * (1.0 / estimate.part79)"
+    ),
+    "estimate.part81": "float(estimate.part46) * fitted.nest_dispatch / rate.clock",
+    "fitted.nest_l2_bypassed": "1.85",
+    "fitted.nest_step": "24.6",
+    "fitted.nest_staged": "21.1",
+}
+TILE_E_VALUES = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768)
+MAX_3 = "max(tile.t * tile.h * tile.d, tile.t * tile.h * tile.e)"
+MAX_4 = "max(4 * gpu.sms // max((B + 1) * cdiv(G * R, tile.h) * cdiv(D, tile.d), 1), 1)"
+LOOPED = runtime.Variant(
+    name="looped",
+    digest="408987e6da3d",
+    applies="not (max(D, E) <= 1024 and D <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0 and E > 0)",
+    preferred="True",
+    knobs=(
+        runtime.Knob(
+            "tile.e",
+            TILE_E_VALUES,
+            "fit(E, 2 * gpu.tile)",
+            alternatives=(
+                "fit(E, 8192 if E > 8192 else 2 * gpu.tile)",
+                (
+                    "fit(E, min(2 * gpu.tile, 64 if 8 * E >= 448 * cdiv(E, 64) else 32"
+                    " if 8 * E >= 224 * cdiv(E, 32) else 16)"
+                    " if 5 * E < 4 * fit(E, 2 * gpu.tile) * cdiv(E, fit(E, 2 * gpu.tile)) else 2 * gpu.tile)"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "tile.d",
+            TILE_E_VALUES,
+            "fit(D, 2 * gpu.tile)",
+            alternatives=(
+                (
+                    "fit(D, min(2 * gpu.tile, 64) if stride1.q > 1 or stride1.kc > 1 or stride1.do > 1"
+                    " or stride1.vc > 1 or 5 * D < 4 * fit(D, 2 * gpu.tile) * cdiv(D, fit(D, 2 * gpu.tile))"
+                    " else 2 * gpu.tile)"
+                ),
+                (
+                    "fit(D, min(2 * gpu.tile, 64 if 8 * D >= 448 * cdiv(D, 64) else 32"
+                    " if 8 * D >= 224 * cdiv(D, 32) else 16)"
+                    " if 5 * D < 4 * fit(D, 2 * gpu.tile) * cdiv(D, fit(D, 2 * gpu.tile)) else 2 * gpu.tile)"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "tile.h",
+            TILE_E_VALUES,
+            "fit(G * R, 2 * gpu.tile // max(tile.d, tile.e))",
+            alternatives=(
+                "fit(G * R, min(2 * gpu.tile // max(tile.d, tile.e), gpu.tile // 2 // max(tile.d, tile.e)))",
+                "fit(G * R, 2 * gpu.tile // max(tile.d, tile.e) // 16)",
+            ),
+        ),
+        runtime.Knob(
+            "tile.t",
+            TILE_E_VALUES,
+            "fit(cdiv(N, max(B + 1 - 1, 1)), 2 * gpu.tile // max(tile.h * tile.d, tile.h * tile.e))",
+            alternatives=(
+                (
+                    "fit(cdiv(N, max(B + 1 - 1, 1)), min(2 * gpu.tile // max(tile.h * tile.d, tile.h * tile.e),"
+                    " gpu.tile // 2 // max(tile.h * tile.d, tile.h * tile.e)))"
+                ),
+                "fit(cdiv(N, max(B + 1 - 1, 1)), 2 * gpu.tile // max(tile.h * tile.d, tile.h * tile.e) // 16)",
+            ),
+        ),
+        runtime.Knob(
+            "tile.j",
+            TILE_E_VALUES,
+            f"fit(128, 2 * gpu.tile // {MAX_3})",
+            alternatives=(
+                f"fit(128, min(2 * gpu.tile // {MAX_3}, gpu.tile // 2 // {MAX_3}))",
+                f"fit(128, 4 * (2 * gpu.tile // {MAX_3}))",
+            ),
+        ),
+        runtime.Knob(
+            "split.t",
+            (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
+            f"fit(cdiv(N, tile.t), {MAX_4})",
+            alternatives=(
+                f"fit(cdiv(N, tile.t), 4 * {MAX_4})",
+            ),
+        ),
+        runtime.Knob(
+            "warps",
+            (1, 2, 4, 8, 16, 32),
+            (
+                "fit(32, launch.elements // 1024) if gpu.tile < launch.elements"
+                " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
+            ),
+            alternatives=(
+                "fit(32, launch.elements // 1024)",
+            ),
+        ),
+        runtime.Knob("stages", (1, 2, 3, 4), "1"),
+        runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
+        runtime.Knob(
+            "overlap",
+            ("none", "late", "early", "prefetch"),
+            (
+                f"('late' if ((B + 1) * cdiv(G * R, tile.h) * cdiv(D, tile.d) * split.t * {LAUNCH_ELEMENTS} > 16384 *"
+                " gpu.sms or cdiv(cdiv(cdiv(N, max(B + 1 - 1, 1)), tile.t), split.t) > 2)"
+                f" and (B + 1) * cdiv(G * R, tile.h) * cdiv(D, tile.d) * split.t * {LAUNCH_ELEMENTS} <= 32768 *"
+                " gpu.sms else 'prefetch') if gpu.pdl else 'none'"
+            ),
+        ),
+    ),
+    estimate=(
+        "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
+        " overlapped(fitted.nest_dram * (estimate.part0 +"
+        " (estimate.part1 + 1.0 * estimate.part1 *"
+        " max(1.0 - fitted.nest_l2_share * rate.l2_bytes *"
+        " (fitted.nest_l2_bypassed if config.cache == 'bypass' else 1.0) /"
+        " max(estimate.part1 * min(estimate.part45 / float(cdiv(estimate.part46, gpu.sms)), 1.0), 1.0), 0.0)) +"
+        " estimate.part47 + estimate.part48 + estimate.part49 + estimate.part50 + estimate.part50 + estimate.part51 +"
+        " float((B + 1) * 4) + (float(4) if given.k_scale else 0.0) + (estimate.part52 if given.slope else 0.0) +"
+        " (float(4) if given.v_scale else 0.0) + (estimate.part52 if given.sink else 0.0) + estimate.part0) /"
+        " rate.memory, estimate.part63, estimate.part76,"
+        " (estimate.part77 * (estimate.part80 * fitted.nest_memory_latency +"
+        " (0.0 + float(estimate.part53) * (0.0 + log2(float(estimate.part11)) * 1.0 + log2(float(estimate.part22)) *"
+        " 1.0) + estimate.part57 * (0.0 + log2(float(estimate.part16)) * 1.0) + 0.0) * fitted.nest_shuffle_latency +"
+        " estimate.part75 * max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part62) +"
+        " max(estimate.part77 * estimate.part80 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part81) +"
+        " fitted.nest_not_overlapped * (estimate.part63 + estimate.part76 + estimate.part81))"
+    ),
+    terms=(*SHARED_TERMS.items(), *LOOPED_TERMS.items()),
+    legal=(
+        "max(launch.elements, 1) <= 65536",
+        "config.warps * gpu.warp_size <= 1024",
+        "gpu.pdl or config.overlap == 'none'",
+    ),
+    sensible=(
+        "tile.e <= next_power_of_2(E)",
+        "tile.d <= next_power_of_2(D)",
+        "tile.h <= next_power_of_2(G * R)",
+        "tile.t <= next_power_of_2(N)",
+        "tile.j <= next_power_of_2(128)",
+        (
+            "min(64, next_power_of_2(E) * next_power_of_2(D) * next_power_of_2(G * R) * next_power_of_2(N) *"
+            " next_power_of_2(128)) <= launch.elements"
+        ),
+        "split.t <= next_power_of_2(cdiv(N, tile.t))",
+        "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
+        "launch.elements <= 128 * config.warps * gpu.warp_size",
+    ),
+    launches=(
+        runtime.Launch(
+            "paged_attention_backward_dq_looped",
+            programs=(
+                "tiles(B + 1, 1) * tiles(G * R, tile.h) * tiles(D, tile.d) * tiles(split.t, 1) if 0 < N"
+                " and 0 < G * R and 0 < D else 0"
+            ),
+            checkers=CHECKERS,
+            warps="config.warps",
+            pdl=PDL,
+            tensors=(
+                "do", "saved_lse", "delta", "q", "kc", "vc", "cu_q", "lens", "table", "k_scale", "v_scale", "slope",
+                "sink", "dq",
+            ),
+            scalars=("window", "cap", "scale"),
+            values=(
+                "tiles(split.t, 1)",
+                "tiles(D, tile.d)",
+                "tiles(G * R, tile.h)",
+                "G",
+                "D",
+                "E",
+                CHECKERS,
+                VALUE,
+                "B + 1",
+                "N",
+                VALUE_2,
+                "B",
+                "W",
+                "W * B",
+                "B",
+                "P",
+                "B",
+                "split.t",
+                "dtype(call.int)",
+                "config.overlap",
+                "2 * config.warps * gpu.warp_size",
+                "given.window",
+                "S",
+                "tile.h",
+                "R",
+                "tile.d",
+                f"{ESTIMATE_PART4} if {ESTIMATE_PART4} < 16 else 1",
+                "divides(tile.d, D)",
+                "tile.t",
+                "config.stages",
+                (
+                    "0 if stride1.dq == 1 and D > 0 and D % 2 == 1 else gcd(16, D, stride3.dq, stride2.dq)"
+                    " if gcd(16, D, stride3.dq, stride2.dq) < 16 else 1"
+                ),
+                "dtype(T)",
+                "'evict_first' if config.cache == 'bypass' else ''",
+                "tile.j",
+                "given.k_scale",
+                "given.slope",
+                "'' if config.cache == 'default' else 'evict_first'",
+                "tile.e",
+                "divides(tile.e, E)",
+                "given.v_scale",
+                "given.sink",
+                "given.cap",
+            ),
+            options=(
+                ("debug", "True"),
+                ("sanitize_overflow", "False"),
+            ),
+        ),
+    ),
+)
 DESCRIPTION = runtime.Description(
     name="paged_attention_backward_dq",
     digest="426fa17b73f9",
@@ -44,1778 +1212,5 @@ DESCRIPTION = runtime.Description(
             "abs(max(S, 1)) * W",
         ),
     ),
-    variants=(
-        runtime.Variant(
-            name="stream",
-            digest="471ada0c3328",
-            applies="max(D, E) <= 1024 and D <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0 and E > 0",
-            preferred="True",
-            knobs=(
-                runtime.Knob(
-                    "operands",
-                    ("given", "aligned"),
-                    (
-                        "'given' if max(D, E) <= 1024 and D <= (1024 if gpu.shared_bytes > 200000 else 512)"
-                        " and R > 0 and E > 0 else 'aligned'"
-                    ),
-                    alternatives=(
-                        (
-                            "'aligned' if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                            " and stride3.q * bytes.q % 16 == 0)"
-                            " or not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                            " and stride3.do * bytes.do % 16 == 0) else 'given' if max(D, E) <= 1024"
-                            " and D <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0 and E > 0 else 'aligned'"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.t",
-                    (16, 32, 64, 128, 256),
-                    (
-                        "fit(16 if stream.rows <= 16 else 64,"
-                        " min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes)))"
-                    ),
-                    alternatives=(
-                        (
-                            "min(fit(16 if stream.rows <= 16"
-                            " else 64, min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes))), 16"
-                            " if stream.width > 256 and tiles(G, 1) * B * stream.rows <= 2 * gpu.sms else 32)"
-                            " if stream.rows <= 32 and tiles(G, 1) * B > gpu.sms or stream.width > 256"
-                            " else fit(128, min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes)))"
-                            " if stream.rows >= 512 and (stream.width > 128 or gpu.capability != 90)"
-                            " else fit(16 if stream.rows <= 16"
-                            " else 64, min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes)))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.j",
-                    (16, 32, 64, 128, 256),
-                    (
-                        "max(fit(64 if tile.t > 32 or 4 * max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1) >"
-                        " gpu.sms or stream.key_bytes > 256"
-                        " else 128, (min((gpu.shared_bytes * 7 // 8 - tile.t * stream.query_bytes) // 2, 65536)"
-                        " if tile.t < 64 else (gpu.shared_bytes * 7 // 8 - tile.t * stream.query_bytes) // 2) //"
-                        " stream.key_bytes), 16)"
-                    ),
-                    alternatives=(
-                        (
-                            "max(fit(32, (min((gpu.shared_bytes * 7 // 8 - tile.t * stream.query_bytes) // 2, 65536)"
-                            " if tile.t < 64 else (gpu.shared_bytes * 7 // 8 - tile.t * stream.query_bytes) // 2) //"
-                            " stream.key_bytes), 16)"
-                        ),
-                        (
-                            "max(fit(128, (min((gpu.shared_bytes * 7 // 8 - tile.t * stream.query_bytes) // 2, 65536)"
-                            " if tile.t < 64 else (gpu.shared_bytes * 7 // 8 - tile.t * stream.query_bytes) // 2) //"
-                            " stream.key_bytes), 16)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "warps",
-                    (1, 2, 4, 8, 16),
-                    "8 if tile.t * (stream.width + tile.j) > 16384 else 4",
-                    alternatives=(
-                        (
-                            "2 if gpu.capability and tile.t == 16"
-                            " and 4 * max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1) > gpu.sms"
-                            " and tile.j * stream.key_bytes == 32768 and stream.staged_bytes == stream.key_bytes"
-                            " else 8 if tile.t * (stream.width + tile.j) > 16384 else 4"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "stages",
-                    (1, 2, 3, 4, 5),
-                    (
-                        "max(min(3, (gpu.shared_bytes * 7 // 8 - tile.t * stream.query_bytes) //"
-                        " (tile.j * stream.key_bytes)), 1)"
-                    ),
-                    alternatives=(
-                        (
-                            "max(min(2, (gpu.shared_bytes * 7 // 8 - tile.t * stream.query_bytes) //"
-                            " (tile.j * stream.key_bytes)), 1) if tile.j > 32"
-                            " else max(min(3, (gpu.shared_bytes * 7 // 8 - tile.t * stream.query_bytes) //"
-                            " (tile.j * stream.key_bytes)), 1)"
-                        ),
-                        (
-                            "5 if tile.t < 64 and max(min(2, (gpu.shared_bytes * 7 // 8 - tile.t * stream.query_bytes)"
-                            " // (tile.j * stream.key_bytes)), 1) > 1"
-                            " and max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1) <= gpu.sms"
-                            " else max(min(3, (gpu.shared_bytes * 7 // 8 - tile.t * stream.query_bytes) //"
-                            " (tile.j * stream.key_bytes)), 1)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "registers",
-                    (128, 168, 255),
-                    (
-                        "128 if gpu.capability and tile.t == 16"
-                        " and 4 * max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1) > gpu.sms"
-                        " and max((config.stages - 1) // 2, 1) * tile.j * stream.staged_bytes <= 32768"
-                        " and config.warps == 4 else 255"
-                    ),
-                    alternatives=(
-                        (
-                            "168 if stream.key_bytes > stream.key_bytes and tile.t == 64"
-                            " and config.warps * gpu.warp_size == 128 and gpu.capability > 0"
-                            " and 3 * (tile.t * stream.query_bytes + tile.j *"
-                            " (stream.key_bytes + (config.stages - 1) * stream.key_bytes)) < gpu.shared_bytes"
-                            " else 128 if gpu.capability and tile.t == 16"
-                            " and 4 * max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1) > gpu.sms"
-                            " and max((config.stages - 1) // 2, 1) * tile.j * stream.staged_bytes <= 32768"
-                            " and config.warps == 4 else 255"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "group",
-                    (1, 8, 64, 512),
-                    (
-                        "(64 if (stream.mean_seen + 64 < stream.most_seen or R < stream.rows) and tiles(G, 1) > 8"
-                        " and float(min(tiles(G, 1) * B, 64) *"
-                        " (stream.columns * stream.key_bytes + stream.rows * (stream.query_bytes + 2 * stream.width)))"
-                        " <= rate.l2_bytes else 8) if tiles(G, 1) > 1 else 1"
-                    ),
-                ),
-                runtime.Knob(
-                    "split.j",
-                    (
-                        1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 18, 20, 22, 24, 26, 28, 30, 32, 36, 40,
-                        44, 48, 52, 56, 60, 64, 72, 80, 88, 96, 104, 112, 120, 128,
-                    ),
-                    (
-                        "max(min(2 * gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1),"
-                        " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) //"
-                        " fit(128, min(2 * gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1),"
-                        " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8) *"
-                        " fit(128, min(2 * gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1),"
-                        " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8), 1)"
-                    ),
-                    alternatives=(
-                        (
-                            "max(min(0 // max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) //"
-                            " fit(128, min(0 // max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8) *"
-                            " fit(128, min(0 // max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8), 1)"
-                        ),
-                        (
-                            "max(min(gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) //"
-                            " fit(128, min(gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8) *"
-                            " fit(128, min(gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8), 1)"
-                        ),
-                        (
-                            "max(min(4 * gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) //"
-                            " fit(128, min(4 * gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8) *"
-                            " fit(128, min(4 * gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8), 1)"
-                        ),
-                        (
-                            "max(min(6 * gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) //"
-                            " fit(128, min(6 * gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8) *"
-                            " fit(128, min(6 * gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8), 1)"
-                        ),
-                        (
-                            "max(min(8 * gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) //"
-                            " fit(128, min(8 * gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8) *"
-                            " fit(128, min(8 * gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8), 1)"
-                        ),
-                    ),
-                ),
-                runtime.Knob("merge", (8, 16, 32, 64, 128, 256), "128"),
-                runtime.Knob("overlap", ("none", "within", "late", "early"), "'late' if gpu.pdl else 'none'"),
-            ),
-            estimate=(
-                "0.0 + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
-                " (estimate.part1 * float(D) if abs(estimate.part1 * float(D)) >= 4.611686018427388e+18"
-                " else float(estimate.part2)) * 2.0 / rate.memory if config.operands == 'aligned'"
-                " and estimate.part0 else 0.0) + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy"
-                " * (estimate.part1 * float(E) if abs(estimate.part1 * float(E)) >= 4.611686018427388e+18"
-                " else float(N * G * R * E)) * 2.0 / rate.memory if config.operands == 'aligned'"
-                " and estimate.part3 else 0.0) + ((fitted.stream_launch + estimate.part6) / rate.clock +"
-                " overlapped(0.0 + estimate.part13 * estimate.part15 / rate.clock + estimate.part13 * estimate.part18"
-                " / rate.clock + estimate.part13 * estimate.part22 / rate.clock + estimate.part13 * estimate.part24 /"
-                " rate.clock + estimate.part13 * estimate.part28 / rate.clock,"
-                " max((estimate.part31 - 1.0) * estimate.part6 + estimate.part31 * estimate.part12 * estimate.part33,"
-                " float(cdiv(estimate.part11, split.j)) * estimate.part33) / rate.clock, estimate.part13 *"
-                " estimate.part32 / rate.clock, estimate.part34 if estimate.part7 or estimate.part31 <= 1.0"
-                " else max(estimate.part34, estimate.part34 *"
-                " ((estimate.part31 - 1.0) * estimate.part30 * float(gpu.sms) / float(estimate.part8)) +"
-                " estimate.part12 * estimate.part33 * fitted.stream_tail / rate.clock))) +"
-                " (fitted.stream_launch / rate.clock if stream.redo_launch else 0.0) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part37)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part38 + estimate.part40 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part40, 1.0), 0.0) +"
-                " (0.0 + float(min(estimate.part39, estimate.part2) * 2))) / rate.memory, estimate.part59,"
-                " estimate.part64, (estimate.part65 *"
-                " (estimate.part66 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part35, estimate.part53))) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part63 *"
-                " max(float(estimate.part37) / 4.0, fitted.nest_instruction_latency) + estimate.part58) +"
-                " max(estimate.part65 * estimate.part66 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part67) + fitted.nest_not_overlapped *"
-                " (estimate.part59 + estimate.part64 + estimate.part67) if split.j > 1 else 0.0)"
-            ),
-            terms=(
-                ("stride4.partial_sum", "G * R * N * D if split.j > 1 else 0"),
-                ("stride3.partial_sum", "N * D if G * R > 1 else 0"),
-                ("stride2.partial_sum", "D if N > 1 else 0"),
-                ("stride1.partial_sum", "1 if D > 1 else 0"),
-                ("aligned.q_aligned", "True"),
-                ("bytes.q_aligned", "2"),
-                ("stride3.q_aligned", "G * R * cdiv(D, 16) * 16 if N > 1 else 0"),
-                ("stride2.q_aligned", "cdiv(D, 16) * 16 if G * R > 1 else 0"),
-                ("stride1.q_aligned", "1 if cdiv(D, 16) * 16 > 1 else 0"),
-                ("aligned.do_aligned", "True"),
-                ("bytes.do_aligned", "2"),
-                ("stride3.do_aligned", "G * R * cdiv(E, 16) * 16 if N > 1 else 0"),
-                ("stride2.do_aligned", "cdiv(E, 16) * 16 if G * R > 1 else 0"),
-                ("stride1.do_aligned", "1 if cdiv(E, 16) * 16 > 1 else 0"),
-                (
-                    "operands.aligned.q",
-                    (
-                        "1 if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride3.q * bytes.q % 16 == 0) else aligned.q"
-                    ),
-                ),
-                (
-                    "operands.span.q",
-                    (
-                        "N * G * R * cdiv(D, 16) * 16 if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride3.q * bytes.q % 16 == 0) else span.q"
-                    ),
-                ),
-                (
-                    "operands.stride3.q",
-                    (
-                        "(G * R * cdiv(D, 16) * 16 if N > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride3.q * bytes.q % 16 == 0) else stride3.q"
-                    ),
-                ),
-                (
-                    "operands.stride2.q",
-                    (
-                        "(cdiv(D, 16) * 16 if G * R > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride3.q * bytes.q % 16 == 0) else stride2.q"
-                    ),
-                ),
-                (
-                    "operands.stride1.q",
-                    (
-                        "(1 if cdiv(D, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride3.q * bytes.q % 16 == 0) else stride1.q"
-                    ),
-                ),
-                (
-                    "operands.aligned.do",
-                    (
-                        "1 if config.operands == 'aligned'"
-                        " and not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                        " and stride3.do * bytes.do % 16 == 0) else aligned.do"
-                    ),
-                ),
-                (
-                    "operands.span.do",
-                    (
-                        "N * G * R * cdiv(E, 16) * 16 if config.operands == 'aligned'"
-                        " and not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                        " and stride3.do * bytes.do % 16 == 0) else span.do"
-                    ),
-                ),
-                (
-                    "operands.stride3.do",
-                    (
-                        "(G * R * cdiv(E, 16) * 16 if N > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                        " and stride3.do * bytes.do % 16 == 0) else stride3.do"
-                    ),
-                ),
-                (
-                    "operands.stride2.do",
-                    (
-                        "(cdiv(E, 16) * 16 if G * R > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                        " and stride3.do * bytes.do % 16 == 0) else stride2.do"
-                    ),
-                ),
-                (
-                    "operands.stride1.do",
-                    (
-                        "(1 if cdiv(E, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                        " and stride3.do * bytes.do % 16 == 0) else stride1.do"
-                    ),
-                ),
-                ("stream.rows", "max(cdiv(N * R, max(B, 1)), 1)"),
-                ("stream.columns", "max(W * S, 1)"),
-                (
-                    "stream.head_multiple",
-                    (
-                        "8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0"
-                        " and operands.stride3.q % 8 == 0 and operands.stride2.q % 8 == 0 and stride4.kc % 8 == 0"
-                        " and stride3.kc % 8 == 0 and stride2.kc % 8 == 0 and operands.stride3.do % 8 == 0"
-                        " and operands.stride2.do % 8 == 0 and stride4.vc % 8 == 0 and stride3.vc % 8 == 0"
-                        " and stride2.vc % 8 == 0 and stride3.dq % 8 == 0 and stride2.dq % 8 == 0 else 1"
-                    ),
-                ),
-                ("stream.width", "max(next_power_of_2(D), 16)"),
-                (
-                    "stream.query_bytes",
-                    "main_tile(D, 16) * 2 + rest_tile(D, 16) * 2 + main_tile(E, 16) * 2 + rest_tile(E, 16) * 2",
-                ),
-                (
-                    "stream.key_bytes",
-                    (
-                        "main_tile(D, 16) * 2 + rest_tile(D, 16) * 2 + main_tile(E, 16) * 2 + rest_tile(E, 16) * 2 +"
-                        " max(next_power_of_2(D), 16) * 2 -"
-                        " (max(next_power_of_2(D), 16) * 2 if max(next_power_of_2(D), 16) == main_tile(D, 16)"
-                        " and D == min(D, main_tile(D, 16)) else 0)"
-                    ),
-                ),
-                ("stream.decodes", "N <= B and R > 0 and R <= tile.t"),
-                ("stream.staged_bytes", "stream.key_bytes"),
-                ("stream.works", "(N if stream.decodes else N * R // tile.t + B + 1) * tiles(G, 1) * split.j"),
-                (
-                    "stream.redo_launch",
-                    (
-                        "given.window and max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1) * split.j *"
-                        " config.warps > 8 * gpu.sms and not stream.decodes"
-                    ),
-                ),
-                ("first_row.part0", "stream.columns + 1 - N // max(B + 1 - 1, 1)"),
-                (
-                    "first_row.part1",
-                    (
-                        "max(min(stream.columns, first_row.part0, -2147483647) if 0 >= B"
-                        " else min(stream.columns, first_row.part0), 0)"
-                    ),
-                ),
-                (
-                    "stream.first_row_sees",
-                    (
-                        "max(min(first_row.part1 - min(max(0, first_row.part0 - 1024) if given.window"
-                        " else 0, first_row.part1), stream.columns), 1)"
-                    ),
-                ),
-                (
-                    "middle_row.part0",
-                    "stream.columns + max(stream.rows // max(R, 1) - 1, 0) // 2 + 1 - N // max(B + 1 - 1, 1)",
-                ),
-                (
-                    "middle_row.part1",
-                    (
-                        "max(min(stream.columns, middle_row.part0, -2147483647) if 0 >= B"
-                        " else min(stream.columns, middle_row.part0), 0)"
-                    ),
-                ),
-                (
-                    "stream.middle_row_sees",
-                    (
-                        "max(min(middle_row.part1 - min(max(0, middle_row.part0 - 1024) if given.window"
-                        " else 0, middle_row.part1), stream.columns), 1)"
-                    ),
-                ),
-                (
-                    "last_row.part0",
-                    "stream.columns + max(stream.rows // max(R, 1) - 1, 0) + 1 - N // max(B + 1 - 1, 1)",
-                ),
-                (
-                    "last_row.part1",
-                    (
-                        "max(min(stream.columns, last_row.part0, -2147483647) if 0 >= B"
-                        " else min(stream.columns, last_row.part0), 0)"
-                    ),
-                ),
-                (
-                    "stream.last_row_sees",
-                    (
-                        "max(min(last_row.part1 - min(max(0, last_row.part0 - 1024) if given.window"
-                        " else 0, last_row.part1), stream.columns), 1)"
-                    ),
-                ),
-                (
-                    "stream.mean_seen",
-                    (
-                        "(stream.first_row_sees + stream.middle_row_sees + stream.last_row_sees +"
-                        " stream.middle_row_sees) // 4"
-                    ),
-                ),
-                ("stream.most_seen", "max(stream.first_row_sees, stream.middle_row_sees, stream.last_row_sees)"),
-                (
-                    "estimate.part0",
-                    (
-                        "not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride3.q * bytes.q % 16 == 0)"
-                    ),
-                ),
-                ("estimate.part1", "float(N) * float(G * R)"),
-                ("estimate.part2", "N * G * R * D"),
-                (
-                    "estimate.part3",
-                    (
-                        "not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                        " and stride3.do * bytes.do % 16 == 0)"
-                    ),
-                ),
-                (
-                    "estimate.part4",
-                    (
-                        "0 if operands.aligned.q and operands.stride1.q == 1"
-                        " and (operands.stride3.q % 16 == 0 and operands.stride2.q % 16 == 0 and D % 16 == 0"
-                        " or stream.head_multiple > 1) else 1"
-                    ),
-                ),
-                (
-                    "estimate.part5",
-                    (
-                        "0 if operands.aligned.do and operands.stride1.do == 1"
-                        " and (operands.stride3.do % 16 == 0 and operands.stride2.do % 16 == 0 and E % 16 == 0"
-                        " or stream.head_multiple > 1) else 1"
-                    ),
-                ),
-                (
-                    "estimate.part6",
-                    (
-                        "fitted.stream_program + float(tile.t) *"
-                        " (float(main_tile(D, 16) * estimate.part4 + rest_tile(D, 16) * estimate.part4 +"
-                        " main_tile(E, 16) * estimate.part5 + rest_tile(E, 16) * estimate.part5) *"
-                        " fitted.stream_narrow + 0.0 + float(stream.width) * fitted.stream_store) / rate.lanes + 3.0 *"
-                        " fitted.stream_search"
-                    ),
-                ),
-                ("estimate.part7", "stream.mean_seen + 64 < stream.most_seen or R < stream.rows"),
-                ("estimate.part8", "max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1) * split.j"),
-                ("estimate.part9", "min(tile.t, stream.rows) // max(R, 1)"),
-                ("estimate.part10", "estimate.part9 if stream.most_seen < stream.columns else 0"),
-                ("estimate.part11", "cdiv(min(stream.most_seen + estimate.part10, stream.columns), tile.j)"),
-                (
-                    "estimate.part12",
-                    (
-                        "max(min((float(stream.mean_seen) + float(max(estimate.part9, tile.j) + estimate.part10) /"
-                        " 2.0) / float(tile.j), float(estimate.part11)) / float(split.j), 1.0) if estimate.part7"
-                        " else float(cdiv(estimate.part11, split.j))"
-                    ),
-                ),
-                (
-                    "estimate.part13",
-                    (
-                        "max(((max(float(estimate.part8) / float(gpu.sms), 1.0) if estimate.part7"
-                        " else float(cdiv(estimate.part8, gpu.sms))) +"
-                        " (fitted.stream_imbalance if estimate.part7 else 0.0)) * estimate.part12,"
-                        " float(cdiv(estimate.part11, split.j)))"
-                    ),
-                ),
-                ("estimate.part14", "gpu.capability >= 90 and tile.t >= 64 and config.warps >= 4"),
-                (
-                    "estimate.part15",
-                    (
-                        "float(2 * tile.t * (max(tile.j, 32 + tile.j // 2) *"
-                        " (main_tile(D, 16) + rest_tile(D, 16) + main_tile(E, 16) + rest_tile(E, 16)) + tile.j *"
-                        " max(next_power_of_2(D), 16))) / rate.mma *"
-                        " (fitted.stream_wgmma if estimate.part14 else fitted.stream_mma_sync)"
-                    ),
-                ),
-                (
-                    "estimate.part16",
-                    (
-                        "35 + (6 if given.slope else 1) if given.cap"
-                        " else 13 + (5 + (20 if given.cap else 1) if given.slope else 20 if given.cap else 1)"
-                    ),
-                ),
-                (
-                    "estimate.part17",
-                    (
-                        "bytes_of(C) * min(D, main_tile(D, 16)) + bytes_of(C) * min(D, rest_tile(D, 16)) + bytes_of(C)"
-                        " * min(E, main_tile(E, 16)) + bytes_of(C) * min(E, rest_tile(E, 16))"
-                    ),
-                ),
-                (
-                    "estimate.part18",
-                    (
-                        "(float(tile.t * tile.j) * (float(1 +"
-                        " (1 + estimate.part16 if given.k_scale else estimate.part16)) * fitted.stream_score +"
-                        " float(3 + (1 if given.window else 0) + 1) * fitted.stream_mask *"
-                        " min((2.0 if stream.most_seen < stream.columns else 1.0) / estimate.part12, 1.0) + 1.0 + 0.0"
-                        " * fitted.stream_softmax) + float(tile.t * stream.width) +"
-                        " float(config.warps * gpu.warp_size) *"
-                        " (fitted.stream_step + fitted.stream_prologue / estimate.part12) +"
-                        " float(tile.j * estimate.part17) * fitted.stream_pointers) / rate.lanes"
-                    ),
-                ),
-                (
-                    "estimate.part19",
-                    (
-                        "0 if aligned.kc and stride1.kc == 1"
-                        " and (stride4.kc % 16 == 0 and stride3.kc % 16 == 0 and stride2.kc % 16 == 0"
-                        " and D % 16 == 0 or stream.head_multiple > 1) else 1"
-                    ),
-                ),
-                (
-                    "estimate.part20",
-                    (
-                        "0 if aligned.vc and stride1.vc == 1"
-                        " and (stride4.vc % 16 == 0 and stride3.vc % 16 == 0 and stride2.vc % 16 == 0"
-                        " and E % 16 == 0 or stream.head_multiple > 1) else 1"
-                    ),
-                ),
-                (
-                    "estimate.part21",
-                    (
-                        "main_tile(D, 16) * estimate.part19 + rest_tile(D, 16) * estimate.part19 + main_tile(E, 16) *"
-                        " estimate.part20 + rest_tile(E, 16) * estimate.part20"
-                    ),
-                ),
-                (
-                    "estimate.part22",
-                    (
-                        "float(tile.j) * (float(estimate.part21) * fitted.stream_narrow + float(tile.t) * 0.0) /"
-                        " rate.lanes"
-                    ),
-                ),
-                ("estimate.part23", "1 if bytes_of(C) < 2 else 0"),
-                (
-                    "estimate.part24",
-                    (
-                        "float(tile.j * (main_tile(D, 16) * estimate.part23 + rest_tile(D, 16) * estimate.part23 +"
-                        " main_tile(E, 16) * estimate.part23 + rest_tile(E, 16) * estimate.part23)) *"
-                        " fitted.stream_computed / rate.lanes"
-                    ),
-                ),
-                ("estimate.part25", "max(16 * config.warps // tile.t, 1)"),
-                (
-                    "estimate.part26",
-                    (
-                        "float((tile.t * ((stream.width + tile.j + tile.j // 2) *"
-                        " (estimate.part25 if estimate.part14 else 1) +"
-                        " (0 if estimate.part14 else min(stream.query_bytes * estimate.part25 // 4, 96 * config.warps"
-                        " * gpu.warp_size // tile.t))) + tile.j * (2 * estimate.part21 + stream.staged_bytes // 8)) //"
-                        " (config.warps * gpu.warp_size) + (66 if estimate.part14 else 48))"
-                    ),
-                ),
-                (
-                    "estimate.part27",
-                    "min(float(config.registers), rate.registers // float(config.warps * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part28",
-                    (
-                        "max(estimate.part26 - (estimate.part27 + (32.0 if config.registers <= 168 else 0.0)), 0.0) *"
-                        " float(config.warps * gpu.warp_size) * fitted.stream_spill / rate.lanes"
-                    ),
-                ),
-                ("estimate.part29", "max((config.stages - 1) // 2, 1)"),
-                (
-                    "estimate.part30",
-                    (
-                        "max(min(min(float((gpu.shared_bytes + 1024) //"
-                        " (tile.t * stream.query_bytes + tile.j * (estimate.part29 + (1 if estimate.part14 else 0)) *"
-                        " stream.staged_bytes + 1024)), rate.registers // 4.0 //"
-                        " (float(gpu.warp_size) * min(estimate.part26, estimate.part27)) * 4.0 //"
-                        " float(config.warps)), rate.threads // float(config.warps * gpu.warp_size)), 1.0)"
-                    ),
-                ),
-                (
-                    "estimate.part31",
-                    (
-                        "max(float(estimate.part8) / (estimate.part30 * float(gpu.sms)), 1.0) if estimate.part7"
-                        " else cdiv(float(estimate.part8), estimate.part30 * float(gpu.sms))"
-                    ),
-                ),
-                (
-                    "estimate.part32",
-                    "float(tile.j * estimate.part17) * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2",
-                ),
-                (
-                    "estimate.part33",
-                    (
-                        "overlapped((0.0 + estimate.part15 + estimate.part18 + estimate.part22 + estimate.part24 +"
-                        " estimate.part28) * 4.0 / float(min(config.warps, 4)) * fitted.stream_alone +"
-                        " fitted.stream_step_latency, fitted.stream_load_latency * 2.0 /"
-                        " float(1 if estimate.part21 > 0 else estimate.part29) + estimate.part32) + 0.0"
-                    ),
-                ),
-                (
-                    "estimate.part34",
-                    (
-                        "float(tiles(G, 1) * B * (stream.rows *"
-                        " (2 * min(D, main_tile(D, 16)) + 2 * min(D, rest_tile(D, 16)) + 2 * min(E, main_tile(E, 16))"
-                        " + 2 * min(E, rest_tile(E, 16)) + stream.width * (4 * split.j if split.j > 1 else 2)) +"
-                        " min(stream.most_seen + stream.rows, stream.columns) * estimate.part17)) / rate.memory"
-                    ),
-                ),
-                ("estimate.part35", "8 if split.j <= 8 else 32 if split.j <= 32 else 128"),
-                ("estimate.part36", "fit(D, min(config.merge, 16384 // estimate.part35))"),
-                ("estimate.part37", "fit(8, estimate.part35 * estimate.part36 // 1024)"),
-                ("estimate.part38", "float(min(1, B + 1) * 4)"),
-                ("estimate.part39", "G * R * D * N"),
-                ("estimate.part40", "float(min(estimate.part39 * split.j, split.j * G * R * N * D) * 4)"),
-                ("estimate.part41", "tiles(N, 1) * tiles(G * R, 1) * tiles(D, estimate.part36)"),
-                ("estimate.part42", "float(max(D, 1)) / float(cdiv(max(D, 1), estimate.part36))"),
-                ("estimate.part43", "float(max(G * R, 1))"),
-                ("estimate.part44", "float(max(N, 1)) / float(max(N, 1))"),
-                ("estimate.part45", "1.0 * estimate.part42 * (estimate.part43 / estimate.part43) * estimate.part44"),
-                ("estimate.part46", "estimate.part45 * float(max(split.j, 1)) * 4.0"),
-                ("estimate.part47", "gcd(16, stride3.partial_sum, stride2.partial_sum, stride1.partial_sum, split.j)"),
-                ("estimate.part48", "gcd(16, stride4.partial_sum, stride2.partial_sum, stride1.partial_sum, G * R)"),
-                ("estimate.part49", "gcd(16, stride4.partial_sum, stride3.partial_sum, stride1.partial_sum, N)"),
-                ("estimate.part50", "gcd(16, stride4.partial_sum, stride3.partial_sum, stride2.partial_sum, D)"),
-                (
-                    "estimate.part51",
-                    (
-                        "max(min(min(1 if estimate.part47 < 16 else estimate.part47, 16, 4)"
-                        " if stride4.partial_sum == 1 else 1, estimate.part35),"
-                        " min(min(1 if estimate.part48 < 16 else estimate.part48, 16, 4)"
-                        " if stride3.partial_sum == 1 else 1, 1),"
-                        " min(min(1 if estimate.part49 < 16 else estimate.part49, 16, 4)"
-                        " if stride2.partial_sum == 1 else 1, 1),"
-                        " min(min(1 if estimate.part50 < 16 else estimate.part50, 16, 4)"
-                        " if stride1.partial_sum == 1 else 1, estimate.part36))"
-                    ),
-                ),
-                (
-                    "estimate.part52",
-                    (
-                        "max(min(estimate.part51, estimate.part35 * estimate.part36 //"
-                        " (estimate.part37 * gpu.warp_size)), 1)"
-                    ),
-                ),
-                ("estimate.part53", "cdiv(estimate.part37 * gpu.warp_size * estimate.part52, estimate.part36)"),
-                (
-                    "estimate.part54",
-                    (
-                        "cdiv(estimate.part36, min(estimate.part37 * gpu.warp_size,"
-                        " cdiv(estimate.part36, estimate.part52))) * cdiv(1, min(1, estimate.part53)) *"
-                        " cdiv(1, min(1, estimate.part53))"
-                    ),
-                ),
-                ("estimate.part55", "estimate.part54 * cdiv(estimate.part35, min(estimate.part35, estimate.part53))"),
-                (
-                    "estimate.part56",
-                    (
-                        "16.0 + (0.0 + fitted.nest_scalar_registers * 1.0 +"
-                        " (1.0 if estimate.part51 > 1 else fitted.nest_scalar_registers) * float(estimate.part55) +"
-                        " 0.0 + fitted.nest_registers * float(max(1, estimate.part55, estimate.part54))) + 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part57",
-                    "min(min(estimate.part56, 255.0), rate.registers / float(estimate.part37 * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part58",
-                    (
-                        "(0.0 + 1.0 * (0.0 + 4.0 * (1.0 + fitted.nest_load_run / 4.0) *"
-                        " (fitted.nest_l1_hit if estimate.part38 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
-                        " estimate.part46 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(max(max(1.0, float(max(split.j, 1)) if stride4.partial_sum == 1 else 1.0),"
-                        " estimate.part43 / estimate.part43 *"
-                        " (float(max(split.j, 1)) if estimate.part43 / estimate.part43 >= float(stride4.partial_sum)"
-                        " else 1.0) if stride3.partial_sum == 1 else 1.0), estimate.part44 *"
-                        " (estimate.part43 / estimate.part43 if estimate.part44 >= float(stride3.partial_sum)"
-                        " else 1.0) if stride2.partial_sum == 1 else 1.0), estimate.part42 *"
-                        " (estimate.part44 if estimate.part42 >= float(stride2.partial_sum) else 1.0)"
-                        " if stride1.partial_sum == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part45 * 2.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part44 if stride3.dq == 1"
-                        " else 1.0), estimate.part43 / estimate.part43 *"
-                        " (estimate.part44 if estimate.part43 / estimate.part43 >= float(stride3.dq) else 1.0)"
-                        " if stride2.dq == 1 else 1.0), estimate.part42 *"
-                        " (estimate.part43 / estimate.part43 if estimate.part42 >= float(stride2.dq) else 1.0)"
-                        " if stride1.dq == 1 else 1.0) * 2.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part56 - estimate.part57) * float(estimate.part37 * gpu.warp_size) * 1.0)) /"
-                        " fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part59", "float(cdiv(estimate.part41, gpu.sms)) * estimate.part58 / rate.clock"),
-                ("estimate.part60", "gcd(16, stride3.dq, stride1.dq, G * R)"),
-                (
-                    "estimate.part61",
-                    (
-                        "max(min(min(1 if gcd(16, stride2.dq, stride1.dq, N) < 16"
-                        " else gcd(16, stride2.dq, stride1.dq, N), 16, 8) if stride3.dq == 1 else 1, 1),"
-                        " min(min(1 if estimate.part60 < 16 else estimate.part60, 16, 8) if stride2.dq == 1"
-                        " else 1, 1), min(min(1 if gcd(16, stride3.dq, stride2.dq, D) < 16"
-                        " else gcd(16, stride3.dq, stride2.dq, D), 16, 8) if stride1.dq == 1 else 1, estimate.part36))"
-                    ),
-                ),
-                ("estimate.part62", "min(estimate.part35, cdiv(gpu.warp_size * estimate.part52, estimate.part36))"),
-                (
-                    "estimate.part63",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(cdiv(1, min(1, estimate.part53)) + 1 + estimate.part54 * 2 +"
-                        " estimate.part55 * 3) + (0.0 + fitted.nest_access * 1.0 / 1.0 + fitted.nest_access *"
-                        " float(cdiv(estimate.part55, estimate.part51)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part54, estimate.part61)) +"
-                        " (0.0 if min(estimate.part61, cdiv(estimate.part36, estimate.part37 * gpu.warp_size)) =="
-                        " estimate.part52 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part54))) / 1.0) +"
-                        " (0.0 + float(estimate.part54) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part62)) +"
-                        " (fitted.nest_across_warps if min(estimate.part35, estimate.part53) > estimate.part62"
-                        " else 0.0)) * 1.0) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part64",
-                    (
-                        "float(cdiv(estimate.part41, gpu.sms) * estimate.part37 * gpu.warp_size) * estimate.part63 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part65",
-                    (
-                        "max(float(cdiv(estimate.part41, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part57, rate.threads) /"
-                        " float(estimate.part37 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (4.0 + estimate.part46), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part66", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part67", "float(estimate.part41) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.planner_copy_launch", "2500.0"),
-                ("fitted.planner_copy", "1.25"),
-                ("fitted.stream_launch", "710.0"),
-                ("fitted.stream_tail", "0.83"),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.nest_warp_start", "4.06"),
-                ("fitted.nest_dram", "1.08"),
-                ("fitted.nest_l2_share", "0.305"),
-                ("fitted.nest_memory_latency", "169.0"),
-                ("fitted.nest_shuffle_latency", "9.58"),
-                ("fitted.nest_instruction_latency", "2.87"),
-                ("fitted.nest_queueing", "126.0"),
-                ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.stream_program", "1800.0"),
-                ("fitted.stream_narrow", "123.0"),
-                ("fitted.stream_store", "65.1"),
-                ("fitted.stream_search", "1030.0"),
-                ("fitted.stream_imbalance", "0.13"),
-                ("fitted.stream_wgmma", "1.35"),
-                ("fitted.stream_mma_sync", "4.79"),
-                ("fitted.stream_score", "0.421"),
-                ("fitted.stream_mask", "1.31"),
-                ("fitted.stream_softmax", "3.43"),
-                ("fitted.stream_step", "55.0"),
-                ("fitted.stream_prologue", "770.0"),
-                ("fitted.stream_pointers", "0.534"),
-                ("fitted.stream_computed", "4.37"),
-                ("fitted.stream_spill", "14.1"),
-                ("fitted.stream_l2", "0.514"),
-                ("fitted.stream_alone", "0.523"),
-                ("fitted.stream_step_latency", "714.0"),
-                ("fitted.stream_load_latency", "1130.0"),
-                ("fitted.nest_scalar_registers", "1.6"),
-                ("fitted.nest_registers", "1.03"),
-                ("fitted.nest_load_run", "52.6"),
-                ("fitted.nest_l1_hit", "0.235"),
-                ("fitted.nest_store_run", "143.0"),
-                ("fitted.nest_spill_bytes", "5.32"),
-                ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_prologue", "40.1"),
-                ("fitted.nest_issue", "0.414"),
-                ("fitted.nest_access", "7.56"),
-                ("fitted.nest_conversion", "8.58"),
-                ("fitted.nest_converted", "1.04"),
-                ("fitted.nest_shuffle", "0.876"),
-                ("fitted.nest_across_warps", "25.9"),
-                ("fitted.nest_pipelined", "0.837"),
-                ("fitted.nest_dispatch", "1.96"),
-                ("invariance.batch", "N + P + S + B + W"),
-                ("invariance.is_requested", "False"),
-                ("invariance.columns", "G + R"),
-            ),
-            legal=(
-                "tile.t * max(stream.width, tile.j) <= 65536",
-                "tile.j >= 16",
-                "config.warps * gpu.warp_size <= 1024",
-                (
-                    "config.registers == 255 or gpu.capability > 0"
-                    " and config.registers * config.warps * gpu.warp_size <= 65536"
-                ),
-                "gpu.pdl or config.overlap == 'none'",
-                "max(D, E) <= 1024 and D <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0 and E > 0",
-            ),
-            sensible=(
-                "tile.t <= max(16, next_power_of_2(stream.rows) * (4 if R < stream.rows else 1))",
-                "tile.t >= min(64, stream.rows // 4, 8192 // stream.width)",
-                "tile.j <= max(32, next_power_of_2(stream.columns))",
-                "tile.j >= min(32, 32768 // stream.key_bytes)",
-                "tile.t * (stream.width + tile.j) <= min(208 * config.warps * gpu.warp_size, 53248)",
-                (
-                    "config.registers == 255 or tile.t * (stream.width + tile.j) <= (config.registers - 64) *"
-                    " config.warps * gpu.warp_size"
-                ),
-                "max(tile.t * 2, 128, tile.t * stream.width // 32) >= config.warps * gpu.warp_size",
-                "tile.t < 64 or config.warps >= 4",
-                (
-                    "tile.t * stream.query_bytes + max(config.stages - 2, 1) * tile.j * stream.key_bytes <="
-                    " gpu.shared_bytes"
-                ),
-                "config.group == 1 or config.group < 8 * tiles(G, 1)",
-                (
-                    "split.j == 1 or split.j * max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1) <= 16 * gpu.sms"
-                    " and split.j * tile.j <= stream.columns"
-                ),
-                "split.j > 1 or config.overlap != 'within' and config.merge == 128",
-                (
-                    "config.operands == 'given' or not"
-                    " (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                    " and stride3.q * bytes.q % 16 == 0)"
-                    " or not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                    " and stride3.do * bytes.do % 16 == 0)"
-                ),
-            ),
-            scratch=(
-                runtime.Tensor(
-                    "q_aligned",
-                    "T",
-                    ("N", "G * R", "cdiv(D, 16) * 16"),
-                    role="scratch",
-                    exists=(
-                        "config.operands == 'aligned' and not"
-                        " (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride3.q * bytes.q % 16 == 0)"
-                    ),
-                    strides=("G * R * cdiv(D, 16) * 16", "cdiv(D, 16) * 16", "1"),
-                    otherwise="q",
-                ),
-                runtime.Tensor(
-                    "do_aligned",
-                    "T",
-                    ("N", "G * R", "cdiv(E, 16) * 16"),
-                    role="scratch",
-                    exists=(
-                        "config.operands == 'aligned' and not"
-                        " (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                        " and stride3.do * bytes.do % 16 == 0)"
-                    ),
-                    strides=("G * R * cdiv(E, 16) * 16", "cdiv(E, 16) * 16", "1"),
-                    otherwise="do",
-                ),
-                runtime.Tensor(
-                    "partial_sum",
-                    "f32",
-                    ("split.j", "G * R", "N", "D"),
-                    role="scratch",
-                    exists="split.j > 1",
-                ),
-                runtime.Tensor("redo_flags", "i32", ("stream.works",), role="scratch", exists="stream.redo_launch"),
-            ),
-            launches=(
-                runtime.Launch(
-                    "paged_attention_backward_dq_stream_align",
-                    programs=(
-                        "tiles(N, fit(N, 2048 // (fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64) *"
-                        " fit(G * R, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))))) *"
-                        " tiles(G * R, fit(G * R, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))) *"
-                        " tiles(cdiv(D, 16) * 16, fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))"
-                        " if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride3.q * bytes.q % 16 == 0) and 0 < N and 0 < G * R and 0 < D else 0"
-                    ),
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("q", "q_aligned"),
-                    scalars=(),
-                    values=(
-                        "tiles(cdiv(D, 16) * 16, fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))",
-                        "tiles(G * R, fit(G * R, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64)))",
-                        "G",
-                        "R",
-                        "D",
-                        "N",
-                        "dtype(call.int)",
-                        (
-                            "fit(N, 2048 // (fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64) *"
-                            " fit(G * R, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))))"
-                        ),
-                        "fit(G * R, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))",
-                        "fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64)",
-                        (
-                            "0 if stride1.q == 1 and stride1.q_aligned == 1 and cdiv(D, 16) * 16 > 0"
-                            " and cdiv(D, 16) * 16 % 2 == 1"
-                            " else gcd(16, cdiv(D, 16) * 16, stride3.q, stride2.q, stride3.q_aligned,"
-                            " stride2.q_aligned) if gcd(16, cdiv(D, 16) * 16, stride3.q, stride2.q, stride3.q_aligned,"
-                            " stride2.q_aligned) < 16 else 1"
-                        ),
-                        "divides(fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64), cdiv(D, 16) * 16)",
-                        "config.overlap",
-                        "gpu.sms * 16",
-                        "cdiv(fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64), 16)",
-                    ),
-                ),
-                runtime.Launch(
-                    "paged_attention_backward_dq_stream_align_2",
-                    programs=(
-                        "tiles(N, fit(N, 2048 // (fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64) *"
-                        " fit(G * R, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64))))) *"
-                        " tiles(G * R, fit(G * R, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64))) *"
-                        " tiles(cdiv(E, 16) * 16, fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64))"
-                        " if config.operands == 'aligned'"
-                        " and not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                        " and stride3.do * bytes.do % 16 == 0) and 0 < N and 0 < G * R and 0 < D else 0"
-                    ),
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("do", "do_aligned"),
-                    scalars=(),
-                    values=(
-                        "tiles(cdiv(E, 16) * 16, fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64))",
-                        "tiles(G * R, fit(G * R, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64)))",
-                        "G",
-                        "R",
-                        "E",
-                        "N",
-                        "dtype(call.int)",
-                        (
-                            "fit(N, 2048 // (fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64) *"
-                            " fit(G * R, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64))))"
-                        ),
-                        "fit(G * R, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64))",
-                        "fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64)",
-                        (
-                            "0 if stride1.do == 1 and stride1.do_aligned == 1 and cdiv(E, 16) * 16 > 0"
-                            " and cdiv(E, 16) * 16 % 2 == 1"
-                            " else gcd(16, cdiv(E, 16) * 16, stride3.do, stride2.do, stride3.do_aligned,"
-                            " stride2.do_aligned) if gcd(16, cdiv(E, 16) * 16, stride3.do, stride2.do,"
-                            " stride3.do_aligned, stride2.do_aligned) < 16 else 1"
-                        ),
-                        "divides(fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64), cdiv(E, 16) * 16)",
-                        "config.overlap",
-                        "gpu.sms * 16",
-                        "cdiv(fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64), 16)",
-                    ),
-                ),
-                runtime.Launch(
-                    "paged_attention_backward_dq_stream",
-                    programs=(
-                        "(N if stream.decodes else N * R // tile.t + B + 1) * tiles(G, 1) * split.j if 0 < N"
-                        " and 0 < G * R and 0 < D else 0"
-                    ),
-                    checkers=(
-                        "tiles(B + 1, 2 * config.warps * gpu.warp_size) +"
-                        " (tiles(B, 2 * config.warps * gpu.warp_size) if 0 < D and 0 < G * R else 0) +"
-                        " (tiles(W * B, 2 * config.warps * gpu.warp_size) if 0 < D and 0 < G * R else 0)"
-                    ),
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=(
-                        "do_aligned", "saved_lse", "delta", "q_aligned", "kc", "vc", "cu_q", "lens", "table", "k_scale",
-                        "v_scale", "slope", "sink", "dq", "redo_flags", "partial_sum",
-                    ),
-                    scalars=("window", "cap", "scale"),
-                    values=(
-                        "D",
-                        "E",
-                        (
-                            "tiles(B + 1, 2 * config.warps * gpu.warp_size) +"
-                            " (tiles(B, 2 * config.warps * gpu.warp_size) if 0 < D and 0 < G * R else 0) +"
-                            " (tiles(W * B, 2 * config.warps * gpu.warp_size) if 0 < D and 0 < G * R else 0)"
-                        ),
-                        "tiles(B + 1, 2 * config.warps * gpu.warp_size)",
-                        "B + 1",
-                        "N",
-                        (
-                            "tiles(B + 1, 2 * config.warps * gpu.warp_size) +"
-                            " (tiles(B, 2 * config.warps * gpu.warp_size) if 0 < D and 0 < G * R else 0)"
-                        ),
-                        "B",
-                        "W",
-                        "W * B",
-                        "B",
-                        "P",
-                        "N if stream.decodes else N * R // tile.t + B + 1",
-                        "split.j",
-                        "tiles(G, 1)",
-                        "config.group",
-                        "B",
-                        "dtype(call.int)",
-                        (
-                            "'late' if split.j == 1 and tile.t < 64"
-                            " and max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1) > gpu.sms"
-                            " and config.overlap == 'late' else 'early' if config.overlap == 'late'"
-                            " or config.overlap == 'within' else config.overlap"
-                        ),
-                        "2 * config.warps * gpu.warp_size",
-                        "gpu.capability == 90 and tile.t >= 64",
-                        "given.window",
-                        "S",
-                        "stream.head_multiple",
-                        "R",
-                        "tile.t",
-                        "stream.decodes",
-                        "main_tile(D, 16)",
-                        "main_tile(D, 16) <= D",
-                        "rest_tile(D, 16)",
-                        "main_tile(E, 16)",
-                        "main_tile(E, 16) <= E",
-                        "rest_tile(E, 16)",
-                        "tile.j",
-                        "split.j > 1",
-                        "max(next_power_of_2(D), 16)",
-                        "config.stages",
-                        "dtype(T)",
-                        "given.k_scale",
-                        "given.cap",
-                        "given.slope",
-                        "given.v_scale",
-                        "given.sink",
-                        "max(next_power_of_2(D), 16) == main_tile(D, 16) and D == min(D, main_tile(D, 16))",
-                        "max(next_power_of_2(D), 16) <= D",
-                        "given.window and not stream.decodes",
-                        "stream.redo_launch",
-                        "not given.window and not stream.decodes",
-                    ),
-                    options=(
-                        ("maxnreg", "config.registers if config.registers < 255 else None"),
-                        ("debug", "True"),
-                        ("sanitize_overflow", "False"),
-                    ),
-                ),
-                runtime.Launch(
-                    "paged_attention_backward_dq_stream_redo",
-                    programs=(
-                        "min(stream.works, gpu.sms) if stream.redo_launch and 0 < N and 0 < G * R and 0 < D else 0"
-                    ),
-                    is_rare=True,
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=(
-                        "do_aligned", "saved_lse", "delta", "q_aligned", "kc", "vc", "cu_q", "lens", "table", "k_scale",
-                        "v_scale", "slope", "sink", "dq", "redo_flags", "partial_sum",
-                    ),
-                    scalars=("window", "cap", "scale"),
-                    values=(
-                        "D",
-                        "E",
-                        "stream.works",
-                        "N * R // tile.t + B + 1",
-                        "split.j",
-                        "tiles(G, 1)",
-                        "config.group",
-                        "B",
-                        "N",
-                        "W",
-                        "P",
-                        "stream.head_multiple",
-                        (
-                            "'late' if split.j == 1 and tile.t < 64"
-                            " and max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1) > gpu.sms"
-                            " and config.overlap == 'late' else 'early' if config.overlap == 'late'"
-                            " or config.overlap == 'within' else config.overlap"
-                        ),
-                        "dtype(call.int)",
-                        "R",
-                        "tile.t",
-                        "main_tile(D, 16)",
-                        "main_tile(D, 16) <= D",
-                        "rest_tile(D, 16)",
-                        "main_tile(E, 16)",
-                        "main_tile(E, 16) <= E",
-                        "rest_tile(E, 16)",
-                        "given.window",
-                        "tile.j",
-                        "split.j > 1",
-                        "max(next_power_of_2(D), 16)",
-                        "S",
-                        "dtype(T)",
-                        "given.k_scale",
-                        "given.cap",
-                        "given.slope",
-                        "given.v_scale",
-                        "given.sink",
-                        "max(next_power_of_2(D), 16) == main_tile(D, 16) and D == min(D, main_tile(D, 16))",
-                        "max(next_power_of_2(D), 16) <= D",
-                    ),
-                ),
-                runtime.Launch(
-                    "paged_attention_backward_dq_stream_merge",
-                    programs=(
-                        "tiles(N, 1) * tiles(G * R, 1) * tiles(D,"
-                        " fit(D, min(config.merge, 16384 // (8 if split.j <= 8 else 32 if split.j <= 32 else 128))))"
-                        " if split.j > 1 and 0 < N and 0 < G * R and 0 < D else 0"
-                    ),
-                    warps=(
-                        "fit(8, (8 if split.j <= 8 else 32 if split.j <= 32 else 128) *"
-                        " fit(D, min(config.merge, 16384 // (8 if split.j <= 8 else 32 if split.j <= 32 else 128))) //"
-                        " 1024)"
-                    ),
-                    pdl="config.overlap != 'none'",
-                    tensors=("cu_q", "dq", "partial_sum"),
-                    scalars=("scale",),
-                    values=(
-                        (
-                            "tiles(D, fit(D, min(config.merge, 16384 //"
-                            " (8 if split.j <= 8 else 32 if split.j <= 32 else 128))))"
-                        ),
-                        "tiles(G * R, 1)",
-                        "G",
-                        "R",
-                        "D",
-                        "N",
-                        "split.j",
-                        "B",
-                        "dtype(call.int)",
-                        "1",
-                        "1",
-                        "fit(D, min(config.merge, 16384 // (8 if split.j <= 8 else 32 if split.j <= 32 else 128)))",
-                        (
-                            "divides(fit(D, min(config.merge, 16384 //"
-                            " (8 if split.j <= 8 else 32 if split.j <= 32 else 128))), D)"
-                        ),
-                        "8 if split.j <= 8 else 32 if split.j <= 32 else 128",
-                        "config.overlap",
-                        "dtype(T)",
-                    ),
-                ),
-            ),
-        ),
-        runtime.Variant(
-            name="looped",
-            digest="408987e6da3d",
-            applies="not (max(D, E) <= 1024 and D <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0 and E > 0)",
-            preferred="True",
-            knobs=(
-                runtime.Knob(
-                    "tile.e",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(E, 2 * gpu.tile)",
-                    alternatives=(
-                        "fit(E, 8192 if E > 8192 else 2 * gpu.tile)",
-                        (
-                            "fit(E, min(2 * gpu.tile, 64 if 8 * E >= 448 * cdiv(E, 64) else 32"
-                            " if 8 * E >= 224 * cdiv(E, 32) else 16)"
-                            " if 5 * E < 4 * fit(E, 2 * gpu.tile) * cdiv(E, fit(E, 2 * gpu.tile)) else 2 * gpu.tile)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.d",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(D, 2 * gpu.tile)",
-                    alternatives=(
-                        (
-                            "fit(D, min(2 * gpu.tile, 64) if stride1.q > 1 or stride1.kc > 1 or stride1.do > 1"
-                            " or stride1.vc > 1 or 5 * D < 4 * fit(D, 2 * gpu.tile) * cdiv(D, fit(D, 2 * gpu.tile))"
-                            " else 2 * gpu.tile)"
-                        ),
-                        (
-                            "fit(D, min(2 * gpu.tile, 64 if 8 * D >= 448 * cdiv(D, 64) else 32"
-                            " if 8 * D >= 224 * cdiv(D, 32) else 16)"
-                            " if 5 * D < 4 * fit(D, 2 * gpu.tile) * cdiv(D, fit(D, 2 * gpu.tile)) else 2 * gpu.tile)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.h",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(G * R, 2 * gpu.tile // max(tile.d, tile.e))",
-                    alternatives=(
-                        "fit(G * R, min(2 * gpu.tile // max(tile.d, tile.e), gpu.tile // 2 // max(tile.d, tile.e)))",
-                        "fit(G * R, 2 * gpu.tile // max(tile.d, tile.e) // 16)",
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.t",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(cdiv(N, max(B + 1 - 1, 1)), 2 * gpu.tile // max(tile.h * tile.d, tile.h * tile.e))",
-                    alternatives=(
-                        (
-                            "fit(cdiv(N, max(B + 1 - 1, 1)),"
-                            " min(2 * gpu.tile // max(tile.h * tile.d, tile.h * tile.e), gpu.tile // 2 //"
-                            " max(tile.h * tile.d, tile.h * tile.e)))"
-                        ),
-                        "fit(cdiv(N, max(B + 1 - 1, 1)), 2 * gpu.tile // max(tile.h * tile.d, tile.h * tile.e) // 16)",
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.j",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(128, 2 * gpu.tile // max(tile.t * tile.h * tile.d, tile.t * tile.h * tile.e))",
-                    alternatives=(
-                        (
-                            "fit(128, min(2 * gpu.tile // max(tile.t * tile.h * tile.d, tile.t * tile.h * tile.e),"
-                            " gpu.tile // 2 // max(tile.t * tile.h * tile.d, tile.t * tile.h * tile.e)))"
-                        ),
-                        "fit(128, 4 * (2 * gpu.tile // max(tile.t * tile.h * tile.d, tile.t * tile.h * tile.e)))",
-                    ),
-                ),
-                runtime.Knob(
-                    "split.t",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
-                    (
-                        "fit(cdiv(N, tile.t), max(4 * gpu.sms //"
-                        " max((B + 1) * cdiv(G * R, tile.h) * cdiv(D, tile.d), 1), 1))"
-                    ),
-                    alternatives=(
-                        (
-                            "fit(cdiv(N, tile.t), 4 * max(4 * gpu.sms //"
-                            " max((B + 1) * cdiv(G * R, tile.h) * cdiv(D, tile.d), 1), 1))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "warps",
-                    (1, 2, 4, 8, 16, 32),
-                    (
-                        "fit(32, launch.elements // 1024) if gpu.tile < launch.elements"
-                        " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
-                    ),
-                    alternatives=(
-                        "fit(32, launch.elements // 1024)",
-                    ),
-                ),
-                runtime.Knob("stages", (1, 2, 3, 4), "1"),
-                runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
-                runtime.Knob(
-                    "overlap",
-                    ("none", "late", "early", "prefetch"),
-                    (
-                        "('late' if ((B + 1) * cdiv(G * R, tile.h) * cdiv(D, tile.d) * split.t *"
-                        " max(tile.j * tile.t * tile.h * tile.d, tile.j * tile.t * tile.h * tile.e) > 16384 * gpu.sms"
-                        " or cdiv(cdiv(cdiv(N, max(B + 1 - 1, 1)), tile.t), split.t) > 2)"
-                        " and (B + 1) * cdiv(G * R, tile.h) * cdiv(D, tile.d) * split.t *"
-                        " max(tile.j * tile.t * tile.h * tile.d, tile.j * tile.t * tile.h * tile.e) <= 32768 * gpu.sms"
-                        " else 'prefetch') if gpu.pdl else 'none'"
-                    ),
-                ),
-            ),
-            estimate=(
-                "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (estimate.part0 +"
-                " (estimate.part1 + 1.0 * estimate.part1 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes *"
-                " (fitted.nest_l2_bypassed if config.cache == 'bypass' else 1.0) /"
-                " max(estimate.part1 * min(estimate.part45 / float(cdiv(estimate.part46, gpu.sms)), 1.0), 1.0), 0.0))"
-                " + estimate.part47 + estimate.part48 + estimate.part49 + estimate.part50 + estimate.part50 +"
-                " estimate.part51 + float((B + 1) * 4) + (float(4) if given.k_scale else 0.0) +"
-                " (estimate.part52 if given.slope else 0.0) + (float(4) if given.v_scale else 0.0) +"
-                " (estimate.part52 if given.sink else 0.0) + estimate.part0) / rate.memory, estimate.part63,"
-                " estimate.part76, (estimate.part77 *"
-                " (estimate.part80 * fitted.nest_memory_latency +"
-                " (0.0 + float(estimate.part53) * (0.0 + log2(float(estimate.part11)) * 1.0 +"
-                " log2(float(estimate.part22)) * 1.0) + estimate.part57 * (0.0 + log2(float(estimate.part16)) * 1.0) +"
-                " 0.0) * fitted.nest_shuffle_latency + estimate.part75 *"
-                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part62) +"
-                " max(estimate.part77 * estimate.part80 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part81) + fitted.nest_not_overlapped *"
-                " (estimate.part63 + estimate.part76 + estimate.part81))"
-            ),
-            terms=(
-                ("launch.elements", "max(tile.j * tile.t * tile.h * tile.d, tile.j * tile.t * tile.h * tile.e)"),
-                ("estimate.part0", "0.0 + float(min(G * R * D * N, N * G * R * D) * 2)"),
-                ("estimate.part1", "float(min(G * R * D * (B + 1) * 128, P * S * G * D) * bytes_of(C))"),
-                ("estimate.part2", "min(1 if gcd(16, G * R) < 16 else gcd(16, G * R), 16, 4)"),
-                ("estimate.part3", "min(estimate.part2 if stride1.slope == 1 else 1, tile.h)"),
-                (
-                    "estimate.part4",
-                    (
-                        "gcd(16, D, E, stride3.q, stride2.q, stride4.kc, stride3.kc, stride2.kc, stride3.do,"
-                        " stride2.do, stride4.vc, stride3.vc, stride2.vc, stride3.dq, stride2.dq)"
-                    ),
-                ),
-                ("estimate.part5", "max(estimate.part4 if estimate.part4 < 16 else 1, 1)"),
-                ("estimate.part6", "gcd(16, stride3.q, stride1.q, G * R)"),
-                (
-                    "estimate.part7",
-                    (
-                        "max(min(min(estimate.part5 if gcd(16, stride2.q, stride1.q) < 16"
-                        " else gcd(16, stride2.q, stride1.q), 16, 8) if stride3.q == 1 else 1, tile.t),"
-                        " min(min(estimate.part5 if estimate.part6 < 16 else estimate.part6, 16, 8)"
-                        " if stride2.q == 1 else 1, tile.h),"
-                        " min(min(estimate.part5 if gcd(16, stride3.q, stride2.q, D) < 16"
-                        " else gcd(16, stride3.q, stride2.q, D), 16, 8) if stride1.q == 1 else 1, tile.d))"
-                    ),
-                ),
-                (
-                    "estimate.part8",
-                    (
-                        "max(min(estimate.part7, max(tile.j * tile.t * tile.h * tile.d, tile.j * tile.t * tile.h *"
-                        " tile.e) // (config.warps * gpu.warp_size)), 1)"
-                    ),
-                ),
-                (
-                    "estimate.part9",
-                    "cdiv(tile.h, min(tile.h, cdiv(config.warps * gpu.warp_size * estimate.part8, tile.d)))",
-                ),
-                ("estimate.part10", "min(estimate.part2 if stride1.sink == 1 else 1, tile.h)"),
-                ("estimate.part11", "min(config.warps * gpu.warp_size, cdiv(tile.d, estimate.part8))"),
-                (
-                    "estimate.part12",
-                    "cdiv(tile.t, min(tile.t, cdiv(config.warps * gpu.warp_size * estimate.part8, tile.h * tile.d)))",
-                ),
-                ("estimate.part13", "cdiv(tile.d, estimate.part11) * estimate.part9 * estimate.part12"),
-                ("estimate.part14", "gcd(16, stride4.kc, stride3.kc, stride2.kc, D)"),
-                (
-                    "estimate.part15",
-                    (
-                        "min(min(estimate.part5 if estimate.part14 < 16 else estimate.part14, 16, 16 // bytes_of(C))"
-                        " if stride1.kc == 1 else 1, tile.d)"
-                    ),
-                ),
-                (
-                    "estimate.part16",
-                    "min(tile.j, cdiv(config.warps * gpu.warp_size * estimate.part8, tile.t * tile.h * tile.d))",
-                ),
-                ("estimate.part17", "cdiv(tile.d, estimate.part11) * estimate.part9 * cdiv(tile.j, estimate.part16)"),
-                (
-                    "estimate.part18",
-                    (
-                        "(float(bytes_of(C)) / 4.0 if estimate.part15 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part17)"
-                    ),
-                ),
-                ("estimate.part19", "float(estimate.part13 * cdiv(tile.j, estimate.part16))"),
-                ("estimate.part20", "gcd(16, stride3.do, stride1.do, G * R)"),
-                (
-                    "estimate.part21",
-                    (
-                        "max(min(min(estimate.part5 if gcd(16, stride2.do, stride1.do) < 16"
-                        " else gcd(16, stride2.do, stride1.do), 16, 8) if stride3.do == 1 else 1, tile.t),"
-                        " min(min(estimate.part5 if estimate.part20 < 16 else estimate.part20, 16, 8)"
-                        " if stride2.do == 1 else 1, tile.h),"
-                        " min(min(estimate.part5 if gcd(16, stride3.do, stride2.do, E) < 16"
-                        " else gcd(16, stride3.do, stride2.do, E), 16, 8) if stride1.do == 1 else 1, tile.e))"
-                    ),
-                ),
-                ("estimate.part22", "min(config.warps * gpu.warp_size, cdiv(tile.e, estimate.part8))"),
-                ("estimate.part23", "cdiv(tile.e, estimate.part22) * estimate.part9 * estimate.part12"),
-                ("estimate.part24", "gcd(16, stride4.vc, stride3.vc, stride2.vc, E)"),
-                (
-                    "estimate.part25",
-                    (
-                        "min(min(estimate.part5 if estimate.part24 < 16 else estimate.part24, 16, 16 // bytes_of(C))"
-                        " if stride1.vc == 1 else 1, tile.e)"
-                    ),
-                ),
-                ("estimate.part26", "cdiv(tile.e, estimate.part22) * estimate.part9 * cdiv(tile.j, estimate.part16)"),
-                ("estimate.part27", "gcd(16, stride2.saved_lse, G * R)"),
-                (
-                    "estimate.part28",
-                    (
-                        "max(min(min(1 if gcd(16, stride1.saved_lse) < 16 else gcd(16, stride1.saved_lse), 16, 4)"
-                        " if stride2.saved_lse == 1 else 1, tile.t),"
-                        " min(min(1 if estimate.part27 < 16 else estimate.part27, 16, 4)"
-                        " if stride1.saved_lse == 1 else 1, tile.h))"
-                    ),
-                ),
-                ("estimate.part29", "gcd(16, stride2.delta, G * R)"),
-                (
-                    "estimate.part30",
-                    (
-                        "max(min(min(1 if gcd(16, stride1.delta) < 16 else gcd(16, stride1.delta), 16, 4)"
-                        " if stride2.delta == 1 else 1, tile.t),"
-                        " min(min(1 if estimate.part29 < 16 else estimate.part29, 16, 4) if stride1.delta == 1"
-                        " else 1, tile.h))"
-                    ),
-                ),
-                (
-                    "estimate.part31",
-                    (
-                        "16.0 + (0.0 + fitted.nest_scalar_registers * 1.0 + fitted.nest_scalar_registers * 1.0 +"
-                        " (fitted.nest_scalar_registers * 1.0 if given.k_scale else 0.0) +"
-                        " ((1.0 if estimate.part3 > 1 else fitted.nest_scalar_registers) * float(estimate.part9)"
-                        " if given.slope else 0.0) + (fitted.nest_scalar_registers * 1.0 if given.v_scale else 0.0) +"
-                        " ((1.0 if estimate.part10 > 1 else fitted.nest_scalar_registers) * float(estimate.part9)"
-                        " if given.sink else 0.0) + 0.0 + fitted.nest_registers * float(max(1, estimate.part9))) +"
-                        " max(max(max(0.0 + (0.5 if estimate.part7 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part13) + estimate.part18 + estimate.part19 + fitted.nest_registers *"
-                        " float(max(estimate.part13, estimate.part17)), 0.0 +"
-                        " (0.5 if estimate.part21 > 1 else fitted.nest_scalar_registers) * float(estimate.part23) +"
-                        " (float(bytes_of(C)) / 4.0 if estimate.part25 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part26) + float(estimate.part23 * cdiv(tile.j, estimate.part16)) +"
-                        " fitted.nest_registers * float(max(estimate.part23, estimate.part26))), 0.0 + estimate.part18"
-                        " + fitted.nest_scalar_registers * float(cdiv(tile.j, estimate.part16)) + estimate.part19 +"
-                        " fitted.nest_registers * float(max(estimate.part17, cdiv(tile.j, estimate.part16)))), 0.0 +"
-                        " (1.0 if estimate.part28 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part9 * estimate.part12) +"
-                        " (1.0 if estimate.part30 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part9 * estimate.part12) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part9 * estimate.part12, estimate.part13)))"
-                    ),
-                ),
-                (
-                    "estimate.part32",
-                    "min(min(estimate.part31, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
-                ),
-                ("estimate.part33", "config.stages if estimate.part8 > 1 else 1"),
-                ("estimate.part34", "float(max(D, 1)) / float(cdiv(max(D, 1), tile.d))"),
-                ("estimate.part35", "float(max(G * R, 1)) / float(cdiv(max(G * R, 1), tile.h))"),
-                ("estimate.part36", "cdiv(N, max(B + 1 - 1, 1))"),
-                ("estimate.part37", "float(max(estimate.part36, 1)) / float(cdiv(max(estimate.part36, 1), tile.t))"),
-                ("estimate.part38", "1.0 * estimate.part34 * estimate.part35 * estimate.part37 * 2.0"),
-                ("estimate.part39", "128.0 / float(cdiv(128, tile.j))"),
-                ("estimate.part40", "1.0 * estimate.part34 * estimate.part35 * estimate.part39 * float(bytes_of(C))"),
-                ("estimate.part41", "float(max(E, 1)) / float(cdiv(max(E, 1), tile.e))"),
-                ("estimate.part42", "1.0 * estimate.part41 * estimate.part35 * estimate.part37 * 2.0"),
-                ("estimate.part43", "1.0 * estimate.part41 * estimate.part35 * estimate.part39 * float(bytes_of(C))"),
-                ("estimate.part44", "1.0 * estimate.part35 * estimate.part37 * 4.0"),
-                (
-                    "estimate.part45",
-                    (
-                        "max(min(min(min(rate.registers / estimate.part32, rate.threads) /"
-                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(max(max(max(float(estimate.part33 - 1) * (0.0 + estimate.part38 + estimate.part40),"
-                        " float(estimate.part33 - 1) * (0.0 + estimate.part42 + estimate.part43)), 0.0 *"
-                        " (0.0 + estimate.part40 + 1.0 * estimate.part39 * 4.0)), 0.0 *"
-                        " (0.0 + estimate.part44 + estimate.part44)), 0.0 *"
-                        " (float(8 + (4 if given.k_scale else 0)) +"
-                        " (1.0 * estimate.part35 * 4.0 if given.slope else 0.0) + (4.0 if given.v_scale else 0.0) +"
-                        " (1.0 * estimate.part35 * 4.0 if given.sink else 0.0))), 1.0)), 32.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part46", "tiles(B + 1, 1) * tiles(G * R, tile.h) * tiles(D, tile.d) * tiles(split.t, 1)"),
-                ("estimate.part47", "float(min(G * R * N * E, N * G * R * E) * 2)"),
-                ("estimate.part48", "float(min(G * R * (B + 1) * 128 * E, P * S * G * E) * bytes_of(C))"),
-                ("estimate.part49", "float(min((B + 1) * 128, B * W) * 4)"),
-                ("estimate.part50", "float(min(G * R * N, N * G * R) * 4)"),
-                ("estimate.part51", "float(min(B + 1, B) * 4)"),
-                ("estimate.part52", "float(G * R * 4)"),
-                ("estimate.part53", "cdiv(cdiv(estimate.part36, tile.t), split.t) * cdiv(128, tile.j)"),
-                ("estimate.part54", "float(estimate.part53 * cdiv(D, tile.d))"),
-                (
-                    "estimate.part55",
-                    (
-                        "estimate.part40 * (1.0 + fitted.nest_load_run /"
-                        " (max(1.0, estimate.part34 if stride1.kc == 1 else 1.0) * float(bytes_of(C)))) *"
-                        " (fitted.nest_l1_hit if estimate.part1 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0"
-                    ),
-                ),
-                ("estimate.part56", "float(estimate.part53 * cdiv(E, tile.e))"),
-                ("estimate.part57", "float(cdiv(cdiv(estimate.part36, tile.t), split.t))"),
-                ("estimate.part58", "fitted.nest_l1_hit if estimate.part50 <= float(gpu.shared_bytes // 2) else 1.0"),
-                ("estimate.part59", "4.0 * (1.0 + fitted.nest_load_run / 4.0)"),
-                ("estimate.part60", "fitted.nest_l1_hit if float(4) <= float(gpu.shared_bytes // 2) else 1.0"),
-                ("estimate.part61", "fitted.nest_l1_hit if estimate.part52 <= float(gpu.shared_bytes // 2) else 1.0"),
-                (
-                    "estimate.part62",
-                    (
-                        "(0.0 + estimate.part54 * (0.0 + estimate.part38 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part37 if stride3.q == 1 else 1.0),"
-                        " estimate.part35 * (estimate.part37 if estimate.part35 >= float(stride3.q) else 1.0)"
-                        " if stride2.q == 1 else 1.0), estimate.part34 *"
-                        " (estimate.part35 if estimate.part34 >= float(stride2.q) else 1.0) if stride1.q == 1"
-                        " else 1.0) * 2.0)) * 1.0 / 1.0 + estimate.part55) + estimate.part56 *"
-                        " (0.0 + estimate.part42 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(max(1.0, estimate.part37 if stride3.do == 1 else 1.0), estimate.part35 *"
-                        " (estimate.part37 if estimate.part35 >= float(stride3.do) else 1.0) if stride2.do == 1"
-                        " else 1.0), estimate.part41 * (estimate.part35 if estimate.part41 >= float(stride2.do)"
-                        " else 1.0) if stride1.do == 1 else 1.0) * 2.0)) *"
-                        " (fitted.nest_l1_hit if estimate.part47 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
-                        " estimate.part43 * (1.0 + fitted.nest_load_run /"
-                        " (max(1.0, estimate.part41 if stride1.vc == 1 else 1.0) * float(bytes_of(C)))) *"
-                        " (fitted.nest_l1_hit if estimate.part48 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0) +"
-                        " float(estimate.part53) * (0.0 + estimate.part55 + 1.0 * estimate.part39 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / 4.0) *"
-                        " (fitted.nest_l1_hit if estimate.part49 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0) +"
-                        " estimate.part57 * (0.0 + estimate.part44 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part37 if stride2.saved_lse == 1"
-                        " else 1.0), estimate.part35 * (estimate.part37"
-                        " if estimate.part35 >= float(stride2.saved_lse) else 1.0) if stride1.saved_lse == 1 else 1.0)"
-                        " * 4.0)) * estimate.part58 / 1.0 + estimate.part44 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part37 if stride2.delta == 1 else 1.0),"
-                        " estimate.part35 * (estimate.part37 if estimate.part35 >= float(stride2.delta) else 1.0)"
-                        " if stride1.delta == 1 else 1.0) * 4.0)) * estimate.part58 / 1.0 + estimate.part38 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part37 if stride3.dq == 1"
-                        " else 1.0), estimate.part35 * (estimate.part37 if estimate.part35 >= float(stride3.dq)"
-                        " else 1.0) if stride2.dq == 1 else 1.0), estimate.part34 *"
-                        " (estimate.part35 if estimate.part34 >= float(stride2.dq) else 1.0) if stride1.dq == 1"
-                        " else 1.0) * 2.0))) + 1.0 * (0.0 + estimate.part59 *"
-                        " (fitted.nest_l1_hit if estimate.part51 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
-                        " estimate.part59 * fitted.nest_l1_hit / 1.0 + (estimate.part59 if given.k_scale else 0.0) *"
-                        " estimate.part60 / 1.0 + (1.0 * estimate.part35 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part35 if stride1.slope == 1 else 1.0) *"
-                        " 4.0)) if given.slope else 0.0) * estimate.part61 / 1.0 +"
-                        " (estimate.part59 if given.v_scale else 0.0) * estimate.part60 / 1.0 +"
-                        " (1.0 * estimate.part35 * 4.0 * (1.0 + fitted.nest_load_run /"
-                        " (max(1.0, estimate.part35 if stride1.sink == 1 else 1.0) * 4.0)) if given.sink else 0.0) *"
-                        " estimate.part61 / 1.0) + fitted.nest_spill_bytes *"
-                        " ((estimate.part31 - estimate.part32) * float(config.warps * gpu.warp_size) *"
-                        " float(max(estimate.part53 * cdiv(D, tile.d), estimate.part53 * cdiv(E, tile.e),"
-                        " estimate.part53, cdiv(cdiv(estimate.part36, tile.t), split.t), 1)))) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part63", "float(cdiv(estimate.part46, gpu.sms)) * estimate.part62 / rate.clock"),
-                ("estimate.part64", "estimate.part13 * cdiv(tile.j, estimate.part16) * 3"),
-                (
-                    "estimate.part65",
-                    (
-                        "(fitted.nest_access * float(cdiv(estimate.part17, estimate.part15)) +"
-                        " (0.0 if min(estimate.part15, cdiv(tile.d * tile.h * tile.j, config.warps * gpu.warp_size))"
-                        " == estimate.part8 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part17))) / 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part66",
-                    "fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part33 > 1 else 0.0)",
-                ),
-                ("estimate.part67", "estimate.part9 * estimate.part12 * cdiv(tile.j, estimate.part16)"),
-                ("estimate.part68", "cdiv(tile.h * tile.t, config.warps * gpu.warp_size)"),
-                (
-                    "estimate.part69",
-                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part9 * estimate.part12)",
-                ),
-                ("estimate.part70", "gcd(16, stride3.dq, stride1.dq, G * R)"),
-                (
-                    "estimate.part71",
-                    (
-                        "max(min(min(estimate.part5 if gcd(16, stride2.dq, stride1.dq) < 16"
-                        " else gcd(16, stride2.dq, stride1.dq), 16, 8) if stride3.dq == 1 else 1, tile.t),"
-                        " min(min(estimate.part5 if estimate.part70 < 16 else estimate.part70, 16, 8)"
-                        " if stride2.dq == 1 else 1, tile.h),"
-                        " min(min(estimate.part5 if gcd(16, stride3.dq, stride2.dq, D) < 16"
-                        " else gcd(16, stride3.dq, stride2.dq, D), 16, 8) if stride1.dq == 1 else 1, tile.d))"
-                    ),
-                ),
-                ("estimate.part72", "min(tile.j, cdiv(gpu.warp_size * estimate.part8, tile.t * tile.h * tile.d))"),
-                (
-                    "estimate.part73",
-                    (
-                        "(fitted.nest_access * 1.0 + (0.0 if min(1, cdiv(1, config.warps * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * 1.0)) / 1.0"
-                    ),
-                ),
-                ("estimate.part74", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part9)"),
-                (
-                    "estimate.part75",
-                    (
-                        "fitted.nest_prologue + (0.0 + estimate.part54 *"
-                        " (fitted.nest_issue * float(estimate.part64 + estimate.part13 + estimate.part17 * 2) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part13, estimate.part7)) / 1.0 +"
-                        " estimate.part65) + 0.0 + estimate.part66) + estimate.part56 *"
-                        " (fitted.nest_issue * float(estimate.part23 * cdiv(tile.j, estimate.part16) *"
-                        " (5 + (1 if given.sink else 0) + (1 if given.v_scale else 0)) + estimate.part23 +"
-                        " estimate.part26 * 2) + (0.0 + (fitted.nest_access *"
-                        " float(cdiv(estimate.part23, estimate.part21)) +"
-                        " (0.0 if min(estimate.part21, cdiv(tile.e * tile.h * tile.t, config.warps * gpu.warp_size))"
-                        " == estimate.part8 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part23))) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part26, estimate.part25)) +"
-                        " (0.0 if min(estimate.part25, cdiv(tile.e * tile.h * tile.j, config.warps * gpu.warp_size))"
-                        " == estimate.part8 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part26))) / 1.0) + 0.0 + estimate.part66) + float(estimate.part53) *"
-                        " (fitted.nest_issue * float(cdiv(tile.j, estimate.part16) * 41 + estimate.part12 *"
-                        " cdiv(tile.j, estimate.part16) * 6 + estimate.part64 + estimate.part67 *"
-                        " (18 + (1 if given.k_scale else 0) + (32 if given.cap else 0) + (1 if given.slope else 0)) +"
-                        " estimate.part17 * 2) + (0.0 + estimate.part65 +"
-                        " (fitted.nest_access * float(cdiv(tile.j, estimate.part16)) +"
-                        " (0.0 if min(1, cdiv(tile.j, config.warps * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(cdiv(tile.j, estimate.part16))))"
-                        " / 1.0) + (0.0 + float(estimate.part67) *"
-                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, cdiv(tile.d, estimate.part8)))) +"
-                        " (fitted.nest_across_warps if estimate.part11 >"
-                        " min(gpu.warp_size, cdiv(tile.d, estimate.part8)) else 0.0)) * 1.0 + float(estimate.part67) *"
-                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, cdiv(tile.e, estimate.part8)))) +"
-                        " (fitted.nest_across_warps if estimate.part22 >"
-                        " min(gpu.warp_size, cdiv(tile.e, estimate.part8)) else 0.0)) * 1.0) +"
-                        " (fitted.nest_step / 1.0 + 0.0)) + estimate.part57 *"
-                        " (fitted.nest_issue * float(estimate.part12 * 7 + estimate.part13 * 2 + estimate.part9 *"
-                        " estimate.part12 * (5 + (16 if given.sink else 0))) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part9 * estimate.part12, estimate.part28))"
-                        " + (0.0 if min(estimate.part28, estimate.part68) == 0 else estimate.part69)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part9 * estimate.part12, estimate.part30)) +"
-                        " (0.0 if min(estimate.part30, estimate.part68) == 0 else estimate.part69)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part13, estimate.part71)) +"
-                        " (0.0 if min(estimate.part71, cdiv(tile.d * tile.h * tile.t, config.warps * gpu.warp_size))"
-                        " == estimate.part8 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part13))) / 1.0) +"
-                        " (0.0 + float(estimate.part13) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part72)) +"
-                        " (fitted.nest_across_warps if estimate.part16 > estimate.part72 else 0.0)) * 1.0) +"
-                        " (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
-                        " (fitted.nest_issue * float(8 + estimate.part9 * 22) +"
-                        " (0.0 + estimate.part73 + estimate.part73 +"
-                        " (fitted.nest_access * 1.0 / 1.0 if given.k_scale else 0.0) +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part9, estimate.part3)) +"
-                        " (0.0 if min(estimate.part3, cdiv(tile.h, config.warps * gpu.warp_size)) == 0"
-                        " else estimate.part74)) / 1.0 if given.slope else 0.0) +"
-                        " (fitted.nest_access * 1.0 / 1.0 if given.v_scale else 0.0) +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part9, estimate.part10)) +"
-                        " (0.0 if min(estimate.part10, cdiv(tile.h, config.warps * gpu.warp_size)) == 0"
-                        " else estimate.part74)) / 1.0 if given.sink else 0.0)) + 0.0 + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part76",
-                    (
-                        "float(cdiv(estimate.part46, gpu.sms) * config.warps * gpu.warp_size) * estimate.part75 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part77",
-                    (
-                        "max(float(cdiv(estimate.part46, gpu.sms)) / estimate.part45,"
-                        " max(1.0 + log(float(max(B, 1))) / 2.0, 1.0))"
-                    ),
-                ),
-                ("estimate.part78", "3.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part33 - 1)))"),
-                ("estimate.part79", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
-                (
-                    "estimate.part80",
-                    (
-                        "0.0 + estimate.part54 * estimate.part78 + estimate.part56 * estimate.part78 +"
-                        " float(estimate.part53) * (3.0 / estimate.part79) + estimate.part57 * (2.0 / estimate.part79)"
-                        " + 1.0 * (1.0 / estimate.part79)"
-                    ),
-                ),
-                ("estimate.part81", "float(estimate.part46) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.nest_warp_start", "4.06"),
-                ("fitted.nest_dram", "1.08"),
-                ("fitted.nest_l2_share", "0.305"),
-                ("fitted.nest_l2_bypassed", "1.85"),
-                ("fitted.nest_memory_latency", "169.0"),
-                ("fitted.nest_shuffle_latency", "9.58"),
-                ("fitted.nest_instruction_latency", "2.87"),
-                ("fitted.nest_queueing", "126.0"),
-                ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.nest_scalar_registers", "1.6"),
-                ("fitted.nest_registers", "1.03"),
-                ("fitted.nest_load_run", "52.6"),
-                ("fitted.nest_l1_hit", "0.235"),
-                ("fitted.nest_store_run", "143.0"),
-                ("fitted.nest_spill_bytes", "5.32"),
-                ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_access", "7.56"),
-                ("fitted.nest_conversion", "8.58"),
-                ("fitted.nest_converted", "1.04"),
-                ("fitted.nest_step", "24.6"),
-                ("fitted.nest_staged", "21.1"),
-                ("fitted.nest_prologue", "40.1"),
-                ("fitted.nest_issue", "0.414"),
-                ("fitted.nest_shuffle", "0.876"),
-                ("fitted.nest_across_warps", "25.9"),
-                ("fitted.nest_pipelined", "0.837"),
-                ("fitted.nest_dispatch", "1.96"),
-                ("invariance.batch", "N + P + S + B + W"),
-                ("invariance.is_requested", "False"),
-                ("invariance.columns", "G + R"),
-            ),
-            legal=(
-                "max(launch.elements, 1) <= 65536",
-                "config.warps * gpu.warp_size <= 1024",
-                "gpu.pdl or config.overlap == 'none'",
-            ),
-            sensible=(
-                "tile.e <= next_power_of_2(E)",
-                "tile.d <= next_power_of_2(D)",
-                "tile.h <= next_power_of_2(G * R)",
-                "tile.t <= next_power_of_2(N)",
-                "tile.j <= next_power_of_2(128)",
-                (
-                    "min(64, next_power_of_2(E) * next_power_of_2(D) * next_power_of_2(G * R) * next_power_of_2(N) *"
-                    " next_power_of_2(128)) <= launch.elements"
-                ),
-                "split.t <= next_power_of_2(cdiv(N, tile.t))",
-                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
-                "launch.elements <= 128 * config.warps * gpu.warp_size",
-            ),
-            launches=(
-                runtime.Launch(
-                    "paged_attention_backward_dq_looped",
-                    programs=(
-                        "tiles(B + 1, 1) * tiles(G * R, tile.h) * tiles(D, tile.d) * tiles(split.t, 1) if 0 < N"
-                        " and 0 < G * R and 0 < D else 0"
-                    ),
-                    checkers=(
-                        "tiles(B + 1, 2 * config.warps * gpu.warp_size) +"
-                        " (tiles(B, 2 * config.warps * gpu.warp_size) if 0 < D and 0 < G * R else 0) +"
-                        " (tiles(W * B, 2 * config.warps * gpu.warp_size) if 0 < D and 0 < G * R else 0)"
-                    ),
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=(
-                        "do", "saved_lse", "delta", "q", "kc", "vc", "cu_q", "lens", "table", "k_scale", "v_scale",
-                        "slope", "sink", "dq",
-                    ),
-                    scalars=("window", "cap", "scale"),
-                    values=(
-                        "tiles(split.t, 1)",
-                        "tiles(D, tile.d)",
-                        "tiles(G * R, tile.h)",
-                        "G",
-                        "D",
-                        "E",
-                        (
-                            "tiles(B + 1, 2 * config.warps * gpu.warp_size) +"
-                            " (tiles(B, 2 * config.warps * gpu.warp_size) if 0 < D and 0 < G * R else 0) +"
-                            " (tiles(W * B, 2 * config.warps * gpu.warp_size) if 0 < D and 0 < G * R else 0)"
-                        ),
-                        "tiles(B + 1, 2 * config.warps * gpu.warp_size)",
-                        "B + 1",
-                        "N",
-                        (
-                            "tiles(B + 1, 2 * config.warps * gpu.warp_size) +"
-                            " (tiles(B, 2 * config.warps * gpu.warp_size) if 0 < D and 0 < G * R else 0)"
-                        ),
-                        "B",
-                        "W",
-                        "W * B",
-                        "B",
-                        "P",
-                        "B",
-                        "split.t",
-                        "dtype(call.int)",
-                        "config.overlap",
-                        "2 * config.warps * gpu.warp_size",
-                        "given.window",
-                        "S",
-                        "tile.h",
-                        "R",
-                        "tile.d",
-                        (
-                            "gcd(16, D, E, stride3.q, stride2.q, stride4.kc, stride3.kc, stride2.kc, stride3.do,"
-                            " stride2.do, stride4.vc, stride3.vc, stride2.vc, stride3.dq, stride2.dq)"
-                            " if gcd(16, D, E, stride3.q, stride2.q, stride4.kc, stride3.kc, stride2.kc, stride3.do,"
-                            " stride2.do, stride4.vc, stride3.vc, stride2.vc, stride3.dq, stride2.dq) < 16 else 1"
-                        ),
-                        "divides(tile.d, D)",
-                        "tile.t",
-                        "config.stages",
-                        (
-                            "0 if stride1.dq == 1 and D > 0 and D % 2 == 1 else gcd(16, D, stride3.dq, stride2.dq)"
-                            " if gcd(16, D, stride3.dq, stride2.dq) < 16 else 1"
-                        ),
-                        "dtype(T)",
-                        "'evict_first' if config.cache == 'bypass' else ''",
-                        "tile.j",
-                        "given.k_scale",
-                        "given.slope",
-                        "'' if config.cache == 'default' else 'evict_first'",
-                        "tile.e",
-                        "divides(tile.e, E)",
-                        "given.v_scale",
-                        "given.sink",
-                        "given.cap",
-                    ),
-                    options=(
-                        ("debug", "True"),
-                        ("sanitize_overflow", "False"),
-                    ),
-                ),
-            ),
-        ),
-    ),
+    variants=(STREAM, LOOPED),
 )

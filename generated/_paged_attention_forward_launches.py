@@ -3,6 +3,1694 @@
 
 from kdsl import runtime
 
+PART = (
+    "(stride4.vc % 16 == 0 and stride3.vc % 16 == 0 and stride2.vc % 16 == 0 and E % 16 == 0"
+    " or stream.head_multiple > 1)"
+)
+PART_2 = "(N if stream.decodes else N * R // tile.t + B + 1)"
+MAX = "max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1)"
+PART_3 = "(aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0)"
+PART_4 = "(operands.stride3.q % 16 == 0 and operands.stride2.q % 16 == 0 and D % 16 == 0 or stream.head_multiple > 1)"
+ESTIMATE_PART4 = "stream.mean_seen + 64 < stream.most_seen or R < stream.rows"
+FLOAT = "float(6 + (9 if given.cap else 0) if given.slope else 9 if given.cap else 0)"
+PART_5 = "(2.0 if stream.most_seen < stream.columns else 1.0)"
+PART_6 = (
+    "(stride4.kc % 16 == 0 and stride3.kc % 16 == 0 and stride2.kc % 16 == 0 and D % 16 == 0"
+    " or stream.head_multiple > 1)"
+)
+MIN = "min(stream.most_seen + stream.rows, stream.columns)"
+ESTIMATE_PART31 = "8 if split.j <= 8 else 32 if split.j <= 32 else 128"
+GCD = "gcd(16, stride2.partial_max, stride1.partial_max, split.j)"
+GCD_2 = "gcd(16, stride3.partial_max, stride2.partial_max, N)"
+CDIV = "cdiv(estimate.part31, min(estimate.part31, estimate.part67))"
+GCD_3 = "gcd(16, stride2.partial_sum, stride1.partial_sum, split.j)"
+GCD_4 = "gcd(16, stride3.partial_sum, stride2.partial_sum, N)"
+MIN_2 = "min(1 if gcd(16, G * R) < 16 else gcd(16, G * R), 16, 4)"
+PART_7 = "(fitted.nest_scalar_registers * 1.0 if given.v_scale else 0.0)"
+ESTIMATE_PART88 = "gcd(16, stride3.saved_mixed, stride1.saved_mixed, G * R)"
+GCD_5 = "gcd(16, stride2.saved_mixed, stride1.saved_mixed, N)"
+GCD_6 = "gcd(16, stride3.saved_mixed, stride2.saved_mixed, E)"
+PART_8 = "(13 + (1 if given.v_scale else 0) + (1 if given.sink else 0))"
+CDIV_2 = "cdiv(estimate.part31, estimate.part33 * gpu.warp_size)"
+PART_9 = "(fitted.nest_access * 1.0 / 1.0 if given.v_scale else 0.0)"
+CDIV_3 = "cdiv(estimate.part32, estimate.part33 * gpu.warp_size)"
+STREAM_TERMS = {
+    "stride3.partial_max": "G * R * N if split.j > 1 else 0",
+    "stride2.partial_max": "N if G * R > 1 else 0",
+    "stride1.partial_max": "1 if N > 1 else 0",
+    "stride3.partial_sum": "G * R * N if split.j > 1 else 0",
+    "stride2.partial_sum": "N if G * R > 1 else 0",
+    "stride1.partial_sum": "1 if N > 1 else 0",
+    "stride4.partial_acc": "G * R * N * E if split.j > 1 else 0",
+    "stride3.partial_acc": "N * E if G * R > 1 else 0",
+    "stride2.partial_acc": "E if N > 1 else 0",
+    "stride1.partial_acc": "1 if E > 1 else 0",
+    "stream.width": "max(next_power_of_2(E), 16)",
+    "stream.query_bytes": "main_tile(D, 16) * 2 + rest_tile(D, 16) * 2",
+    "stream.key_bytes": "main_tile(D, 16) * 2 + rest_tile(D, 16) * 2 + max(next_power_of_2(E), 16) * 2",
+    "stream.decodes": "N <= B and R > 0 and R <= tile.t",
+    "stream.staged_bytes": (
+        "bytes_of(C) * min(D, main_tile(D, 16)) + bytes_of(C) * min(D, rest_tile(D, 16)) + bytes_of(C) *"
+        " min(E, max(next_power_of_2(E), 16)) if gpu.capability > 0 and bytes_of(C) == 1 and aligned.vc"
+        f" and stride1.vc == 1 and {PART} and E % 16 == 0 and max(next_power_of_2(E), 16) >= 32 and tile.t < 64"
+        " else stream.key_bytes"
+    ),
+    "stream.works": f"{PART_2} * tiles(G, 1) * split.j",
+    "stream.redo_launch": f"given.window and {MAX} * split.j * config.warps > 8 * gpu.sms and not stream.decodes",
+    "estimate.part0": f"not {PART_3}",
+    "estimate.part1": "float(N) * float(G * R) * float(D)",
+    "estimate.part2": f"0 if operands.aligned.q and operands.stride1.q == 1 and {PART_4} else 1",
+    "estimate.part3": (
+        "fitted.stream_program + float(tile.t) *"
+        " (float(main_tile(D, 16) * estimate.part2 + rest_tile(D, 16) * estimate.part2) * fitted.stream_narrow + 0.0 +"
+        " float(stream.width) * fitted.stream_store) / rate.lanes + 3.0 * fitted.stream_search"
+    ),
+    "estimate.part4": ESTIMATE_PART4,
+    "estimate.part5": f"{MAX} * split.j",
+    "estimate.part6": "min(tile.t, stream.rows) // max(R, 1)",
+    "estimate.part7": "estimate.part6 if stream.most_seen < stream.columns else 0",
+    "estimate.part8": "cdiv(min(stream.most_seen + estimate.part7, stream.columns), tile.j)",
+    "estimate.part9": (
+        "max(min((float(stream.mean_seen) + float(max(estimate.part6, tile.j) + estimate.part7) / 2.0) /"
+        " float(tile.j), float(estimate.part8)) / float(split.j), 1.0) if estimate.part4"
+        " else float(cdiv(estimate.part8, split.j))"
+    ),
+    "estimate.part10": (
+        "max(((max(float(estimate.part5) / float(gpu.sms), 1.0) if estimate.part4"
+        " else float(cdiv(estimate.part5, gpu.sms))) + (fitted.stream_imbalance if estimate.part4 else 0.0)) *"
+        " estimate.part9, float(cdiv(estimate.part8, split.j)))"
+    ),
+    "estimate.part11": "gpu.capability >= 90 and tile.t >= 64 and config.warps >= 4",
+    "estimate.part12": (
+        "float(2 * tile.t * (max(tile.j, 32 + tile.j // 2) * (main_tile(D, 16) + rest_tile(D, 16)) + tile.j *"
+        " max(next_power_of_2(E), 16))) / rate.mma *"
+        " (fitted.stream_wgmma if estimate.part11 else fitted.stream_mma_sync)"
+    ),
+    "estimate.part13": (
+        "bytes_of(C) * min(D, main_tile(D, 16)) + bytes_of(C) * min(D, rest_tile(D, 16)) + bytes_of(C) *"
+        " min(E, max(next_power_of_2(E), 16))"
+    ),
+    "estimate.part14": (
+        f"(float(tile.t * tile.j) * ({FLOAT} * fitted.stream_score + float(3 + (1 if given.window else 0) + 1) *"
+        f" fitted.stream_mask * min({PART_5} / estimate.part9, 1.0) + 1.0 + 1.0 * fitted.stream_softmax) +"
+        " float(tile.t * stream.width) + float(config.warps * gpu.warp_size) *"
+        " (fitted.stream_step + fitted.stream_prologue / estimate.part9) + float(tile.j * estimate.part13) *"
+        " fitted.stream_pointers) / rate.lanes"
+    ),
+    "estimate.part15": f"0 if aligned.kc and stride1.kc == 1 and {PART_6} else 1",
+    "estimate.part16": f"aligned.vc and stride1.vc == 1 and {PART}",
+    "estimate.part17": (
+        "main_tile(D, 16) * estimate.part15 + rest_tile(D, 16) * estimate.part15 + max(next_power_of_2(E), 16) *"
+        " (0 if estimate.part16 else 1)"
+    ),
+    "estimate.part18": (
+        "float(tile.j) * (float(estimate.part17) * fitted.stream_narrow + float(tile.t) * 0.0) / rate.lanes"
+    ),
+    "estimate.part19": "1 if bytes_of(C) < 2 else 0",
+    "estimate.part20": (
+        "float(tile.j * (main_tile(D, 16) * estimate.part19 + rest_tile(D, 16) * estimate.part19 +"
+        " max(next_power_of_2(E), 16) * estimate.part19)) *"
+        " (fitted.stream_paired if gpu.capability > 0 and bytes_of(C) == 1 and estimate.part16 and E % 16 == 0"
+        " and max(next_power_of_2(E), 16) >= 32 and tile.t < 64 else fitted.stream_computed_wgmma"
+        " if estimate.part11 else fitted.stream_computed) / rate.lanes"
+    ),
+    "estimate.part21": "max(16 * config.warps // tile.t, 1)",
+    "estimate.part22": (
+        "float((tile.t * ((stream.width + tile.j) * (estimate.part21 if estimate.part11 else 1) +"
+        " (0 if estimate.part11 else min(stream.query_bytes * estimate.part21 // 4, 96 * config.warps * gpu.warp_size"
+        " // tile.t))) + tile.j * (2 * estimate.part17 + stream.staged_bytes // 8)) // (config.warps * gpu.warp_size)"
+        " + (66 if estimate.part11 else 48))"
+    ),
+    "estimate.part23": "min(float(config.registers), rate.registers // float(config.warps * gpu.warp_size))",
+    "estimate.part24": (
+        "max(estimate.part22 - (estimate.part23 + (32.0 if config.registers <= 168 else 0.0)), 0.0) *"
+        " float(config.warps * gpu.warp_size) * fitted.stream_spill / rate.lanes"
+    ),
+    "estimate.part25": "max((config.stages - 1) // 2, 1)",
+    "estimate.part26": (
+        "max(min(min(float((gpu.shared_bytes + 1024) //"
+        " (tile.t * stream.query_bytes + tile.j * (estimate.part25 + (1 if estimate.part11 else 0)) *"
+        " stream.staged_bytes + 1024)), rate.registers // 4.0 //"
+        " (float(gpu.warp_size) * min(estimate.part22, estimate.part23)) * 4.0 // float(config.warps)), rate.threads"
+        " // float(config.warps * gpu.warp_size)), 1.0)"
+    ),
+    "estimate.part27": (
+        "max(float(estimate.part5) / (estimate.part26 * float(gpu.sms)), 1.0) if estimate.part4"
+        " else cdiv(float(estimate.part5), estimate.part26 * float(gpu.sms))"
+    ),
+    "estimate.part28": "float(tile.j * estimate.part13) * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2",
+    "estimate.part29": (
+        "overlapped((0.0 + estimate.part12 + estimate.part14 + estimate.part18 + estimate.part20 + estimate.part24) *"
+        " 4.0 / float(min(config.warps, 4)) * fitted.stream_alone + fitted.stream_step_latency,"
+        " fitted.stream_load_latency * 2.0 / float(1 if estimate.part17 > 0 else estimate.part25) + estimate.part28) +"
+        " 0.0"
+    ),
+    "estimate.part30": (
+        "float(tiles(G, 1) * B * (stream.rows *"
+        " (2 * min(D, main_tile(D, 16)) + 2 * min(D, rest_tile(D, 16)) + stream.width *"
+        f" (4 * split.j if split.j > 1 else 2)) + {MIN} * estimate.part13)) / rate.memory"
+    ),
+    "estimate.part31": ESTIMATE_PART31,
+    "estimate.part32": "fit(E, min(config.merge, 16384 // estimate.part31))",
+    "estimate.part33": "fit(8, estimate.part31 * estimate.part32 // 1024)",
+    "estimate.part34": "float(min(1, B + 1) * 4)",
+    "estimate.part35": "split.j * G * R * N",
+    "estimate.part36": "float(min(G * R * N * split.j, estimate.part35) * 4)",
+    "estimate.part37": (
+        "estimate.part36 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part36, 1.0), 0.0)"
+    ),
+    "estimate.part38": "0.0 + estimate.part34 + estimate.part37 + estimate.part37",
+    "estimate.part39": "G * R * E * N",
+    "estimate.part40": "float(min(estimate.part39 * split.j, estimate.part35 * E) * 4)",
+    "estimate.part42": "float(min(estimate.part39, N * G * R * E) * 2)",
+    "estimate.part43": "tiles(N, 1) * tiles(G * R, 1) * tiles(E, estimate.part32)",
+    "estimate.part44": "4.0 * (1.0 + fitted.nest_load_run / 4.0)",
+    "estimate.part45": (
+        "0.0 + estimate.part44 * (fitted.nest_l1_hit if estimate.part34 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0"
+    ),
+    "estimate.part46": "float(max(G * R, 1))",
+    "estimate.part47": "float(max(N, 1)) / float(max(N, 1))",
+    "estimate.part48": "1.0 * (estimate.part46 / estimate.part46) * estimate.part47 * float(max(split.j, 1)) * 4.0",
+    "estimate.part49": "max(1.0, float(max(split.j, 1)) if stride3.partial_max == 1 else 1.0)",
+    "estimate.part50": "fitted.nest_l1_hit if estimate.part36 <= float(gpu.shared_bytes // 2) else 1.0",
+    "estimate.part51": "max(1.0, float(max(split.j, 1)) if stride3.partial_sum == 1 else 1.0)",
+    "estimate.part52": "float(max(E, 1)) / float(cdiv(max(E, 1), estimate.part32))",
+    "estimate.part53": "1.0 * estimate.part52 * (estimate.part46 / estimate.part46) * estimate.part47",
+    "estimate.part54": "estimate.part53 * float(max(split.j, 1)) * 4.0",
+    "estimate.part55": "1.0 * (estimate.part46 / estimate.part46) * 4.0",
+    "estimate.part56": (
+        f"min(min(1 if {GCD} < 16 else {GCD}, 16, 4) if stride3.partial_max == 1 else 1, estimate.part31)"
+    ),
+    "estimate.part57": "gcd(16, stride3.partial_max, stride1.partial_max, G * R)",
+    "estimate.part58": "min(1 if estimate.part57 < 16 else estimate.part57, 16, 4) if stride2.partial_max == 1 else 1",
+    "estimate.part59": f"min(min(1 if {GCD_2} < 16 else {GCD_2}, 16, 4) if stride1.partial_max == 1 else 1, 1)",
+    "estimate.part60": "max(estimate.part56, min(estimate.part58, 1), estimate.part59)",
+    "estimate.part61": "gcd(16, stride3.partial_acc, stride2.partial_acc, stride1.partial_acc, split.j)",
+    "estimate.part62": "gcd(16, stride4.partial_acc, stride2.partial_acc, stride1.partial_acc, G * R)",
+    "estimate.part63": "gcd(16, stride4.partial_acc, stride3.partial_acc, stride1.partial_acc, N)",
+    "estimate.part64": "gcd(16, stride4.partial_acc, stride3.partial_acc, stride2.partial_acc, E)",
+    "estimate.part65": (
+        "max(min(min(1 if estimate.part61 < 16 else estimate.part61, 16, 4) if stride4.partial_acc == 1"
+        " else 1, estimate.part31), min(min(1 if estimate.part62 < 16 else estimate.part62, 16, 4)"
+        " if stride3.partial_acc == 1 else 1, 1),"
+        " min(min(1 if estimate.part63 < 16 else estimate.part63, 16, 4) if stride2.partial_acc == 1 else 1, 1),"
+        " min(min(1 if estimate.part64 < 16 else estimate.part64, 16, 4) if stride1.partial_acc == 1"
+        " else 1, estimate.part32))"
+    ),
+    "estimate.part66": (
+        "max(min(estimate.part65, estimate.part31 * estimate.part32 // (estimate.part33 * gpu.warp_size)), 1)"
+    ),
+    "estimate.part67": "cdiv(estimate.part33 * gpu.warp_size * estimate.part66, estimate.part32)",
+    "estimate.part68": "cdiv(1, min(1, estimate.part67)) * cdiv(1, min(1, estimate.part67))",
+    "estimate.part69": f"estimate.part68 * {CDIV}",
+    "estimate.part70": (
+        f"min(min(1 if {GCD_3} < 16 else {GCD_3}, 16, 4) if stride3.partial_sum == 1 else 1, estimate.part31)"
+    ),
+    "estimate.part71": "gcd(16, stride3.partial_sum, stride1.partial_sum, G * R)",
+    "estimate.part72": "min(1 if estimate.part71 < 16 else estimate.part71, 16, 4) if stride2.partial_sum == 1 else 1",
+    "estimate.part73": f"min(min(1 if {GCD_4} < 16 else {GCD_4}, 16, 4) if stride1.partial_sum == 1 else 1, 1)",
+    "estimate.part74": "max(estimate.part70, min(estimate.part72, 1), estimate.part73)",
+    "estimate.part75": (
+        "cdiv(estimate.part32, min(estimate.part33 * gpu.warp_size, cdiv(estimate.part32, estimate.part66))) *"
+        " cdiv(1, min(1, estimate.part67)) * cdiv(1, min(1, estimate.part67))"
+    ),
+    "estimate.part76": f"estimate.part75 * {CDIV}",
+    "estimate.part77": f"min({MIN_2} if stride1.sink == 1 else 1, 1)",
+    "estimate.part78": "float(cdiv(1, min(1, estimate.part67)))",
+    "estimate.part79": (
+        "16.0 + (0.0 + fitted.nest_scalar_registers * 1.0 +"
+        " (1.0 if estimate.part60 > 1 else fitted.nest_scalar_registers) * float(estimate.part69) +"
+        " (1.0 if estimate.part74 > 1 else fitted.nest_scalar_registers) * float(estimate.part69) +"
+        " (1.0 if estimate.part65 > 1 else fitted.nest_scalar_registers) * float(estimate.part76) +"
+        " ((1.0 if estimate.part77 > 1 else fitted.nest_scalar_registers) * estimate.part78 if given.sink else 0.0) +"
+        f" {PART_7} + 0.0 + fitted.nest_registers *"
+        " float(max(1, estimate.part69, estimate.part76, cdiv(1, min(1, estimate.part67)), estimate.part75))) + 1.0"
+    ),
+    "estimate.part80": "min(min(estimate.part79, 255.0), rate.registers / float(estimate.part33 * gpu.warp_size))",
+    "estimate.part81": (
+        "(0.0 + 1.0 * (estimate.part45 + estimate.part48 *"
+        " (1.0 + fitted.nest_load_run / (max(max(estimate.part49, estimate.part46 / estimate.part46 *"
+        " (float(max(split.j, 1)) if estimate.part46 / estimate.part46 >= float(stride3.partial_max) else 1.0)"
+        " if stride2.partial_max == 1 else 1.0), estimate.part47 *"
+        " (estimate.part46 / estimate.part46 if estimate.part47 >= float(stride2.partial_max) else 1.0)"
+        " if stride1.partial_max == 1 else 1.0) * 4.0)) * estimate.part50 / 1.0 + estimate.part48 *"
+        " (1.0 + fitted.nest_load_run / (max(max(estimate.part51, estimate.part46 / estimate.part46 *"
+        " (float(max(split.j, 1)) if estimate.part46 / estimate.part46 >= float(stride3.partial_sum) else 1.0)"
+        " if stride2.partial_sum == 1 else 1.0), estimate.part47 *"
+        " (estimate.part46 / estimate.part46 if estimate.part47 >= float(stride2.partial_sum) else 1.0)"
+        " if stride1.partial_sum == 1 else 1.0) * 4.0)) * estimate.part50 / 1.0 + estimate.part54 *"
+        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.j, 1)) if stride4.partial_acc == 1"
+        " else 1.0), estimate.part46 / estimate.part46 *"
+        " (float(max(split.j, 1)) if estimate.part46 / estimate.part46 >= float(stride4.partial_acc) else 1.0)"
+        " if stride3.partial_acc == 1 else 1.0), estimate.part47 *"
+        " (estimate.part46 / estimate.part46 if estimate.part47 >= float(stride3.partial_acc) else 1.0)"
+        " if stride2.partial_acc == 1 else 1.0), estimate.part52 *"
+        " (estimate.part47 if estimate.part52 >= float(stride2.partial_acc) else 1.0) if stride1.partial_acc == 1"
+        " else 1.0) * 4.0)) * 1.0 / 1.0 + (estimate.part55 *"
+        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part46 / estimate.part46 if stride1.sink == 1 else 1.0) *"
+        " 4.0)) if given.sink else 0.0) * (fitted.nest_l1_hit if estimate.part41 <= float(gpu.shared_bytes // 2)"
+        " else 1.0) / 1.0 + (estimate.part44 if given.v_scale else 0.0) *"
+        " (fitted.nest_l1_hit if float(4) <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 + estimate.part53 * 2.0 *"
+        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part47 if stride3.o == 1 else 1.0),"
+        " estimate.part46 / estimate.part46 * (estimate.part47"
+        " if estimate.part46 / estimate.part46 >= float(stride3.o) else 1.0) if stride2.o == 1 else 1.0),"
+        " estimate.part52 * (estimate.part46 / estimate.part46 if estimate.part52 >= float(stride2.o) else 1.0)"
+        " if stride1.o == 1 else 1.0) * 2.0)) + estimate.part53 * 2.0 *"
+        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part47 if stride3.saved_mixed == 1 else 1.0),"
+        " estimate.part46 / estimate.part46 * (estimate.part47"
+        " if estimate.part46 / estimate.part46 >= float(stride3.saved_mixed) else 1.0)"
+        " if stride2.saved_mixed == 1 else 1.0), estimate.part52 *"
+        " (estimate.part46 / estimate.part46 if estimate.part52 >= float(stride2.saved_mixed) else 1.0)"
+        " if stride1.saved_mixed == 1 else 1.0) * 2.0))) + fitted.nest_spill_bytes *"
+        " ((estimate.part79 - estimate.part80) * float(estimate.part33 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part82": "float(cdiv(estimate.part43, gpu.sms)) * estimate.part81 / rate.clock",
+    "estimate.part83": "0.0 + fitted.nest_access * 1.0 / 1.0",
+    "estimate.part84": "fitted.nest_conversion + fitted.nest_converted * float(estimate.part69)",
+    "estimate.part85": "gcd(16, stride3.o, stride1.o, G * R)",
+    "estimate.part86": (
+        "max(min(min(1 if gcd(16, stride2.o, stride1.o, N) < 16 else gcd(16, stride2.o, stride1.o, N), 16, 8)"
+        " if stride3.o == 1 else 1, 1), min(min(1 if estimate.part85 < 16 else estimate.part85, 16, 8)"
+        " if stride2.o == 1 else 1, 1), min(min(1 if gcd(16, stride3.o, stride2.o, E) < 16"
+        " else gcd(16, stride3.o, stride2.o, E), 16, 8) if stride1.o == 1 else 1, estimate.part32))"
+    ),
+    "estimate.part87": "fitted.nest_conversion + fitted.nest_converted * float(estimate.part75)",
+    "estimate.part88": ESTIMATE_PART88,
+    "estimate.part89": (
+        f"max(min(min(1 if {GCD_5} < 16 else {GCD_5}, 16, 8) if stride3.saved_mixed == 1 else 1, 1),"
+        " min(min(1 if estimate.part88 < 16 else estimate.part88, 16, 8) if stride2.saved_mixed == 1 else 1, 1),"
+        f" min(min(1 if {GCD_6} < 16 else {GCD_6}, 16, 8) if stride1.saved_mixed == 1 else 1, estimate.part32))"
+    ),
+    "estimate.part90": "min(estimate.part31, cdiv(gpu.warp_size * estimate.part66, estimate.part32))",
+    "estimate.part91": (
+        "fitted.nest_shuffle * log2(float(estimate.part90)) +"
+        " (fitted.nest_across_warps if min(estimate.part31, estimate.part67) > estimate.part90 else 0.0)"
+    ),
+    "estimate.part92": "float(estimate.part68) * estimate.part91 * 1.0",
+    "estimate.part93": (
+        "fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue *"
+        f" float(cdiv(1, min(1, estimate.part67)) * 2 + 2 + estimate.part75 * {PART_8} + estimate.part68 *"
+        " (3 + (37 if given.sink else 0)) + estimate.part69 * 16 + estimate.part76 * 4) +"
+        " (estimate.part83 + (fitted.nest_access * float(cdiv(estimate.part69, estimate.part60)) +"
+        f" (0.0 if min(estimate.part60, {CDIV_2}) == 0 else estimate.part84)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part69, estimate.part74)) +"
+        f" (0.0 if min(estimate.part74, {CDIV_2}) == 0 else estimate.part84)) / 1.0 + fitted.nest_access *"
+        " float(cdiv(estimate.part76, estimate.part65)) / 1.0 +"
+        " ((fitted.nest_access * float(cdiv(cdiv(1, min(1, estimate.part67)), estimate.part77)) +"
+        " (0.0 if min(estimate.part77, cdiv(1, estimate.part33 * gpu.warp_size)) == 0"
+        " else fitted.nest_conversion + fitted.nest_converted * estimate.part78)) / 1.0 if given.sink else 0.0) +"
+        f" {PART_9} + (fitted.nest_access * float(cdiv(estimate.part75, estimate.part86)) +"
+        f" (0.0 if min(estimate.part86, {CDIV_3}) == estimate.part66 else estimate.part87)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part75, estimate.part89)) +"
+        f" (0.0 if min(estimate.part89, {CDIV_3}) == estimate.part66 else estimate.part87)) / 1.0) +"
+        " (0.0 + estimate.part92 + estimate.part92 + float(estimate.part75) * estimate.part91 * 1.0) + 0.0))"
+    ),
+    "estimate.part94": (
+        "float(cdiv(estimate.part43, gpu.sms) * estimate.part33 * gpu.warp_size) * estimate.part93 / rate.lanes /"
+        " rate.clock"
+    ),
+    "estimate.part95": (
+        "max(float(cdiv(estimate.part43, gpu.sms)) /"
+        " max(min(min(min(rate.registers / estimate.part80, rate.threads) / float(estimate.part33 * gpu.warp_size),"
+        " float(gpu.shared_bytes) / max(0.0 * (4.0 + estimate.part48 + estimate.part48 + estimate.part54 +"
+        " (estimate.part55 if given.sink else 0.0) + (4.0 if given.v_scale else 0.0)), 1.0)), 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part96": "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))",
+    "estimate.part97": "log2(float(min(estimate.part31, estimate.part67))) * 1.0",
+    "estimate.part98": "float(estimate.part43) * fitted.nest_dispatch / rate.clock",
+    "estimate.part99": "fit(G * R, min(config.merge, 16384 // estimate.part31))",
+    "estimate.part100": "fit(8, estimate.part31 * estimate.part99 // 1024)",
+    "estimate.part101": "tiles(N, 1) * tiles(G * R, estimate.part99)",
+    "estimate.part102": "estimate.part46 / float(cdiv(max(G * R, 1), estimate.part99))",
+    "estimate.part103": "1.0 * estimate.part102 * estimate.part47 * float(max(split.j, 1)) * 4.0",
+    "estimate.part104": "max(estimate.part56, min(estimate.part58, estimate.part99), estimate.part59)",
+    "estimate.part105": (
+        "max(min(estimate.part104, estimate.part31 * estimate.part99 // (estimate.part100 * gpu.warp_size)), 1)"
+    ),
+    "estimate.part106": "cdiv(estimate.part100 * gpu.warp_size * estimate.part105, estimate.part99)",
+    "estimate.part107": (
+        "cdiv(estimate.part99, min(estimate.part100 * gpu.warp_size, cdiv(estimate.part99, estimate.part105))) *"
+        " cdiv(1, min(1, estimate.part106))"
+    ),
+    "estimate.part108": "estimate.part107 * cdiv(estimate.part31, min(estimate.part31, estimate.part106))",
+    "estimate.part109": "max(estimate.part70, min(estimate.part72, estimate.part99), estimate.part73)",
+    "estimate.part110": (
+        "16.0 + (0.0 + fitted.nest_scalar_registers * 1.0 +"
+        " (1.0 if estimate.part104 > 1 else fitted.nest_scalar_registers) * float(estimate.part108) +"
+        " (1.0 if estimate.part109 > 1 else fitted.nest_scalar_registers) * float(estimate.part108) + 0.0 +"
+        " fitted.nest_registers * float(max(1, estimate.part108, estimate.part107))) + 1.0"
+    ),
+    "estimate.part111": "min(min(estimate.part110, 255.0), rate.registers / float(estimate.part100 * gpu.warp_size))",
+    "estimate.part112": (
+        "(0.0 + 1.0 * (estimate.part45 + estimate.part103 *"
+        " (1.0 + fitted.nest_load_run / (max(max(estimate.part49, estimate.part102 *"
+        " (float(max(split.j, 1)) if estimate.part102 >= float(stride3.partial_max) else 1.0)"
+        " if stride2.partial_max == 1 else 1.0), estimate.part47 *"
+        " (estimate.part102 if estimate.part47 >= float(stride2.partial_max) else 1.0)"
+        " if stride1.partial_max == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part103 *"
+        " (1.0 + fitted.nest_load_run / (max(max(estimate.part51, estimate.part102 *"
+        " (float(max(split.j, 1)) if estimate.part102 >= float(stride3.partial_sum) else 1.0)"
+        " if stride2.partial_sum == 1 else 1.0), estimate.part47 *"
+        " (estimate.part102 if estimate.part47 >= float(stride2.partial_sum) else 1.0)"
+        " if stride1.partial_sum == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + 1.0 * estimate.part102 * estimate.part47 * 4.0 *"
+        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part47 if stride2.saved_lse == 1 else 1.0),"
+        " estimate.part102 * (estimate.part47 if estimate.part102 >= float(stride2.saved_lse) else 1.0)"
+        " if stride1.saved_lse == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
+        " ((estimate.part110 - estimate.part111) * float(estimate.part100 * gpu.warp_size) * 1.0)) /"
+        " fitted.nest_sm_bytes"
+    ),
+    "estimate.part113": "float(cdiv(estimate.part101, gpu.sms)) * estimate.part112 / rate.clock",
+    "estimate.part114": "gcd(16, stride2.saved_lse, G * R)",
+    "estimate.part115": (
+        "max(min(min(1 if gcd(16, stride1.saved_lse, N) < 16 else gcd(16, stride1.saved_lse, N), 16, 4)"
+        " if stride2.saved_lse == 1 else 1, 1),"
+        " min(min(1 if estimate.part114 < 16 else estimate.part114, 16, 4) if stride1.saved_lse == 1"
+        " else 1, estimate.part99))"
+    ),
+    "estimate.part116": "min(estimate.part31, cdiv(gpu.warp_size * estimate.part105, estimate.part99))",
+    "estimate.part117": (
+        "float(estimate.part107) * (fitted.nest_shuffle * log2(float(estimate.part116)) +"
+        " (fitted.nest_across_warps if min(estimate.part31, estimate.part106) > estimate.part116 else 0.0)) * 1.0"
+    ),
+    "estimate.part118": (
+        "fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue *"
+        " float(cdiv(1, min(1, estimate.part106)) + 1 + estimate.part107 * 23 + estimate.part108 * 16) +"
+        " (estimate.part83 + fitted.nest_access * float(cdiv(estimate.part108, estimate.part104)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part108, estimate.part109)) +"
+        " (0.0 if min(estimate.part109, cdiv(estimate.part99 * estimate.part31, estimate.part100 * gpu.warp_size)) =="
+        " 0 else fitted.nest_conversion + fitted.nest_converted * float(estimate.part108))) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part107, estimate.part115)) +"
+        " (0.0 if min(estimate.part115, cdiv(estimate.part99, estimate.part100 * gpu.warp_size)) == estimate.part105"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part107))) / 1.0) +"
+        " (0.0 + estimate.part117 + estimate.part117) + 0.0))"
+    ),
+    "estimate.part119": (
+        "float(cdiv(estimate.part101, gpu.sms) * estimate.part100 * gpu.warp_size) * estimate.part118 / rate.lanes /"
+        " rate.clock"
+    ),
+    "estimate.part120": (
+        "max(float(cdiv(estimate.part101, gpu.sms)) /"
+        " max(min(min(min(rate.registers / estimate.part111, rate.threads) / float(estimate.part100 * gpu.warp_size),"
+        " float(gpu.shared_bytes) / max(0.0 * (4.0 + estimate.part103 + estimate.part103), 1.0)), 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part121": "log2(float(min(estimate.part31, estimate.part106))) * 1.0",
+    "estimate.part122": "float(estimate.part101) * fitted.nest_dispatch / rate.clock",
+    "fitted.stream_launch": "710.0",
+    "fitted.stream_tail": "0.83",
+    "fitted.stream_program": "1800.0",
+    "fitted.stream_narrow": "123.0",
+    "fitted.stream_store": "65.1",
+    "fitted.stream_wgmma": "1.35",
+    "fitted.stream_mma_sync": "4.79",
+    "fitted.stream_step": "55.0",
+    "fitted.stream_prologue": "770.0",
+    "fitted.stream_pointers": "0.534",
+    "fitted.stream_paired": "0.226",
+    "fitted.stream_computed_wgmma": "8.7",
+    "fitted.stream_computed": "4.37",
+    "fitted.stream_spill": "14.1",
+    "fitted.stream_alone": "0.523",
+    "fitted.stream_step_latency": "714.0",
+    "fitted.stream_load_latency": "1130.0",
+}
+SHARED_TERMS = {
+    "aligned.q_aligned": "True",
+    "bytes.q_aligned": "2",
+    "stride3.q_aligned": "G * R * cdiv(D, 16) * 16 if N > 1 else 0",
+    "stride2.q_aligned": "cdiv(D, 16) * 16 if G * R > 1 else 0",
+    "stride1.q_aligned": "1 if cdiv(D, 16) * 16 > 1 else 0",
+    "operands.aligned.q": f"1 if config.operands == 'aligned' and not {PART_3} else aligned.q",
+    "operands.span.q": f"N * G * R * cdiv(D, 16) * 16 if config.operands == 'aligned' and not {PART_3} else span.q",
+    "operands.stride3.q": (
+        f"(G * R * cdiv(D, 16) * 16 if N > 1 else 0) if config.operands == 'aligned' and not {PART_3} else stride3.q"
+    ),
+    "operands.stride2.q": (
+        f"(cdiv(D, 16) * 16 if G * R > 1 else 0) if config.operands == 'aligned' and not {PART_3} else stride2.q"
+    ),
+    "operands.stride1.q": (
+        f"(1 if cdiv(D, 16) * 16 > 1 else 0) if config.operands == 'aligned' and not {PART_3} else stride1.q"
+    ),
+    "stream.rows": "max(cdiv(N * R, max(B, 1)), 1)",
+    "stream.columns": "max(W * S, 1)",
+    "stream.head_multiple": (
+        "8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0 and operands.stride3.q % 8 == 0"
+        " and operands.stride2.q % 8 == 0 and stride4.kc % 8 == 0 and stride3.kc % 8 == 0 and stride2.kc % 8 == 0"
+        " and stride4.vc % 8 == 0 and stride3.vc % 8 == 0 and stride2.vc % 8 == 0 and stride3.o % 8 == 0"
+        " and stride2.o % 8 == 0 and stride3.saved_mixed % 8 == 0 and stride2.saved_mixed % 8 == 0 else 1"
+    ),
+    "first_row.part0": "stream.columns + 1 - N // max(B + 1 - 1, 1)",
+    "first_row.part1": (
+        "max(min(stream.columns, first_row.part0, -2147483647) if 0 >= B else min(stream.columns, first_row.part0), 0)"
+    ),
+    "stream.first_row_sees": (
+        "max(min(first_row.part1 - min(max(0, first_row.part0 - 1024) if given.window else 0, first_row.part1),"
+        " stream.columns), 1)"
+    ),
+    "middle_row.part0": "stream.columns + max(stream.rows // max(R, 1) - 1, 0) // 2 + 1 - N // max(B + 1 - 1, 1)",
+    "middle_row.part1": (
+        "max(min(stream.columns, middle_row.part0, -2147483647) if 0 >= B"
+        " else min(stream.columns, middle_row.part0), 0)"
+    ),
+    "stream.middle_row_sees": (
+        "max(min(middle_row.part1 - min(max(0, middle_row.part0 - 1024) if given.window else 0, middle_row.part1),"
+        " stream.columns), 1)"
+    ),
+    "last_row.part0": "stream.columns + max(stream.rows // max(R, 1) - 1, 0) + 1 - N // max(B + 1 - 1, 1)",
+    "last_row.part1": (
+        "max(min(stream.columns, last_row.part0, -2147483647) if 0 >= B else min(stream.columns, last_row.part0), 0)"
+    ),
+    "stream.last_row_sees": (
+        "max(min(last_row.part1 - min(max(0, last_row.part0 - 1024) if given.window else 0, last_row.part1),"
+        " stream.columns), 1)"
+    ),
+    "stream.mean_seen": (
+        "(stream.first_row_sees + stream.middle_row_sees + stream.last_row_sees + stream.middle_row_sees) // 4"
+    ),
+    "stream.most_seen": "max(stream.first_row_sees, stream.middle_row_sees, stream.last_row_sees)",
+    "fitted.planner_copy_launch": "2500.0",
+    "fitted.planner_copy": "1.25",
+    "fitted.stream_search": "1030.0",
+    "fitted.stream_imbalance": "0.13",
+    "fitted.stream_score": "0.421",
+    "fitted.stream_mask": "1.31",
+    "fitted.stream_softmax": "3.43",
+    "fitted.stream_l2": "0.514",
+    "invariance.columns": "G + R",
+}
+SHARED_TERMS_2 = {
+    "estimate.part41": "float(G * R * 4)",
+    "fitted.nest_launch": "964.0",
+    "fitted.nest_warp_start": "4.06",
+    "fitted.nest_dram": "1.08",
+    "fitted.nest_l2_share": "0.305",
+    "fitted.nest_memory_latency": "169.0",
+    "fitted.nest_shuffle_latency": "9.58",
+    "fitted.nest_instruction_latency": "2.87",
+    "fitted.nest_queueing": "126.0",
+    "fitted.nest_not_overlapped": "0.0927",
+    "fitted.nest_load_run": "52.6",
+    "fitted.nest_l1_hit": "0.235",
+    "fitted.nest_scalar_registers": "1.6",
+    "fitted.nest_registers": "1.03",
+    "fitted.nest_store_run": "143.0",
+    "fitted.nest_spill_bytes": "5.32",
+    "fitted.nest_sm_bytes": "48.1",
+    "fitted.nest_access": "7.56",
+    "fitted.nest_conversion": "8.58",
+    "fitted.nest_converted": "1.04",
+    "fitted.nest_shuffle": "0.876",
+    "fitted.nest_across_warps": "25.9",
+    "fitted.nest_prologue": "40.1",
+    "fitted.nest_issue": "0.414",
+    "fitted.nest_pipelined": "0.837",
+    "fitted.nest_dispatch": "1.96",
+}
+SHARED_TERMS_3 = {
+    "invariance.batch": "N + P + S + B + W",
+    "invariance.is_requested": "False",
+}
+APPLIES = "D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0"
+MIN_3 = "min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes))"
+TILE_T_DEFAULT = f"fit(16 if stream.rows <= 16 else 64, {MIN_3})"
+PART_10 = "(gpu.shared_bytes * 7 // 8 - tile.t * stream.query_bytes)"
+PART_11 = f"(min({PART_10} // 2, 65536) if tile.t < 64 else {PART_10} // 2)"
+TILE_J_DEFAULT = (
+    f"max(fit(64 if tile.t > 32 or 4 * {MAX} > gpu.sms or stream.key_bytes > 256"
+    f" else 128, {PART_11} // stream.key_bytes), 16)"
+)
+STAGES_DEFAULT = f"max(min(3, {PART_10} // (tile.j * stream.key_bytes)), 1)"
+MAX_2 = f"max(min(2, {PART_10} // (tile.j * stream.key_bytes)), 1)"
+PART_12 = "(stream.mean_seen + 64 < stream.most_seen or R < stream.rows)"
+MIN_4 = f"min(2 * gpu.sms // {MAX}, cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1)"
+MIN_5 = f"min(0 // {MAX}, cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1)"
+MIN_6 = f"min(gpu.sms // {MAX}, cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1)"
+MIN_7 = f"min(4 * gpu.sms // {MAX}, cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1)"
+MIN_8 = f"min(6 * gpu.sms // {MAX}, cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1)"
+MIN_9 = f"min(8 * gpu.sms // {MAX}, cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1)"
+SENSIBLE = "config.group == 1 or config.group < 8 * tiles(G, 1)"
+Q_ALIGNED_TENSOR = runtime.Tensor(
+    "q_aligned",
+    "T",
+    ("N", "G * R", "cdiv(D, 16) * 16"),
+    role="scratch",
+    exists=f"config.operands == 'aligned' and not {PART_3}",
+    strides=("G * R * cdiv(D, 16) * 16", "cdiv(D, 16) * 16", "1"),
+    otherwise="q",
+)
+FIT = "fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64)"
+FIT_2 = f"fit(N, 2048 // ({FIT} * fit(G * R, 2048 // {FIT})))"
+PDL = "config.overlap != 'none' and config.overlap != 'within'"
+GCD_7 = "gcd(16, cdiv(D, 16) * 16, stride3.q, stride2.q, stride3.q_aligned, stride2.q_aligned)"
+PAGED_ATTENTION_FORWARD_STREAM_ALIGN_LAUNCH = runtime.Launch(
+    "paged_attention_forward_stream_align",
+    programs=(
+        f"tiles(N, {FIT_2}) * tiles(G * R, fit(G * R, 2048 // {FIT})) * tiles(cdiv(D, 16) * 16, {FIT})"
+        f" if config.operands == 'aligned' and not {PART_3} and 0 < N and 0 < G * R else 0"
+    ),
+    warps="4",
+    pdl=PDL,
+    tensors=("q", "q_aligned"),
+    scalars=(),
+    values=(
+        f"tiles(cdiv(D, 16) * 16, {FIT})",
+        f"tiles(G * R, fit(G * R, 2048 // {FIT}))",
+        "D",
+        "N",
+        "G",
+        "R",
+        "dtype(call.int)",
+        FIT_2,
+        f"fit(G * R, 2048 // {FIT})",
+        FIT,
+        (
+            "0 if stride1.q == 1 and stride1.q_aligned == 1 and cdiv(D, 16) * 16 > 0"
+            f" and cdiv(D, 16) * 16 % 2 == 1 else {GCD_7} if {GCD_7} < 16 else 1"
+        ),
+        f"divides({FIT}, cdiv(D, 16) * 16)",
+        "config.overlap",
+        "gpu.sms * 16",
+        f"cdiv({FIT}, 16)",
+    ),
+)
+PART_13 = "(tiles(B, 2 * config.warps * gpu.warp_size) if 0 < G * R and (0 < E or 0 < D) else 0)"
+CHECKERS = (
+    f"tiles(B + 1, 2 * config.warps * gpu.warp_size) + {PART_13} +"
+    " (tiles(W * B, 2 * config.warps * gpu.warp_size) if 0 < G * R and (0 < E or 0 < D) else 0)"
+)
+TENSORS = (
+    "q_aligned", "kc", "vc", "cu_q", "lens", "table", "k_scale", "v_scale", "slope", "sink", "o", "saved_mixed",
+    "saved_lse", "redo_flags", "partial_max", "partial_sum", "partial_acc",
+)
+VALUE = "tiles(B + 1, 2 * config.warps * gpu.warp_size)"
+VALUE_2 = f"tiles(B + 1, 2 * config.warps * gpu.warp_size) + {PART_13}"
+VALUE_3 = (
+    f"'late' if split.j == 1 and tile.t < 64 and {MAX} > gpu.sms and config.overlap == 'late' else 'early'"
+    " if config.overlap == 'late' or config.overlap == 'within' else config.overlap"
+)
+PART_14 = "(8 if split.j <= 8 else 32 if split.j <= 32 else 128)"
+FIT_3 = f"fit(E, min(config.merge, 16384 // {PART_14}))"
+FIT_4 = f"fit(G * R, min(config.merge, 16384 // {PART_14}))"
+STREAM = runtime.Variant(
+    name="stream",
+    digest="76897a00b322",
+    applies=APPLIES,
+    preferred="True",
+    knobs=(
+        runtime.Knob(
+            "operands",
+            ("given", "aligned"),
+            "'given' if D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0 else 'aligned'",
+            alternatives=(
+                (
+                    f"'aligned' if not {PART_3} else 'given' if D <= 1024"
+                    " and E <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0 else 'aligned'"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "tile.t",
+            (16, 32, 64, 128, 256),
+            TILE_T_DEFAULT,
+            alternatives=(
+                (
+                    f"min({TILE_T_DEFAULT}, 16 if stream.width > 256"
+                    " and tiles(G, 1) * B * stream.rows <= 2 * gpu.sms else 32) if stream.rows <= 32"
+                    f" and tiles(G, 1) * B > gpu.sms or stream.width > 256 else fit(128, {MIN_3})"
+                    f" if stream.rows >= 512 and (stream.width > 128 or gpu.capability != 90) else {TILE_T_DEFAULT}"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "tile.j",
+            (16, 32, 64, 128, 256),
+            TILE_J_DEFAULT,
+            alternatives=(
+                (
+                    f"max(fit(32, {PART_11} // stream.key_bytes), 16) if tile.t < 64 or stream.key_bytes > 512"
+                    " or stream.columns <= 32 or stream.most_seen < stream.columns"
+                    f" and {TILE_J_DEFAULT} < stream.columns else {TILE_J_DEFAULT}"
+                ),
+                f"max(fit(128, {PART_11} // stream.key_bytes), 16)",
+            ),
+        ),
+        runtime.Knob(
+            "warps",
+            (1, 2, 4, 8, 16),
+            "8 if tile.t * (stream.width + tile.j) > 16384 else 4",
+            alternatives=(
+                (
+                    f"2 if gpu.capability and tile.t == 16 and 4 * {MAX} > gpu.sms"
+                    " and tile.j * stream.key_bytes == 32768 and stream.staged_bytes == stream.key_bytes else 8"
+                    " if tile.t * (stream.width + tile.j) > 16384 else 4"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "stages",
+            (1, 2, 3, 4, 5),
+            STAGES_DEFAULT,
+            alternatives=(
+                f"{MAX_2} if tile.j > 32 else {STAGES_DEFAULT}",
+                f"5 if tile.t < 64 and {MAX_2} > 1 and {MAX} <= gpu.sms else {STAGES_DEFAULT}",
+            ),
+        ),
+        runtime.Knob(
+            "registers",
+            (128, 168, 255),
+            (
+                f"128 if gpu.capability and tile.t == 16 and 4 * {MAX} > gpu.sms"
+                " and max((config.stages - 1) // 2, 1) * tile.j * stream.staged_bytes <= 32768"
+                " and config.warps == 4 else 255"
+            ),
+            alternatives=(
+                (
+                    "168 if stream.key_bytes > stream.key_bytes and tile.t == 64"
+                    " and config.warps * gpu.warp_size == 128 and gpu.capability > 0"
+                    " and 3 * (tile.t * stream.query_bytes + tile.j *"
+                    " (stream.key_bytes + (config.stages - 1) * stream.key_bytes)) < gpu.shared_bytes else 128"
+                    f" if gpu.capability and tile.t == 16 and 4 * {MAX} > gpu.sms"
+                    " and max((config.stages - 1) // 2, 1) * tile.j * stream.staged_bytes <= 32768"
+                    " and config.warps == 4 else 255"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "group",
+            (1, 8, 64, 512),
+            (
+                f"(64 if {PART_12} and tiles(G, 1) > 8"
+                " and float(min(tiles(G, 1) * B, 64) *"
+                " (stream.columns * stream.key_bytes + stream.rows * (stream.query_bytes + 2 * stream.width))) <="
+                " rate.l2_bytes else 8) if tiles(G, 1) > 1 else 1"
+            ),
+        ),
+        runtime.Knob(
+            "split.j",
+            (
+                1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 18, 20, 22, 24, 26, 28, 30, 32, 36, 40, 44, 48,
+                52, 56, 60, 64, 72, 80, 88, 96, 104, 112, 120, 128,
+            ),
+            f"max({MIN_4} // fit(128, {MIN_4} // 8) * fit(128, {MIN_4} // 8), 1)",
+            alternatives=(
+                f"max({MIN_5} // fit(128, {MIN_5} // 8) * fit(128, {MIN_5} // 8), 1)",
+                f"max({MIN_6} // fit(128, {MIN_6} // 8) * fit(128, {MIN_6} // 8), 1)",
+                f"max({MIN_7} // fit(128, {MIN_7} // 8) * fit(128, {MIN_7} // 8), 1)",
+                f"max({MIN_8} // fit(128, {MIN_8} // 8) * fit(128, {MIN_8} // 8), 1)",
+                f"max({MIN_9} // fit(128, {MIN_9} // 8) * fit(128, {MIN_9} // 8), 1)",
+            ),
+        ),
+        runtime.Knob("merge", (8, 16, 32, 64, 128, 256), "128"),
+        runtime.Knob("overlap", ("none", "within", "late", "early"), "'late' if gpu.pdl else 'none'"),
+    ),
+    estimate=(
+        "0.0 + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
+        " (estimate.part1 if abs(estimate.part1) >= 4.611686018427388e+18 else float(N * G * R * D)) * 2.0 /"
+        " rate.memory if config.operands == 'aligned' and estimate.part0 else 0.0) +"
+        " ((fitted.stream_launch + estimate.part3) / rate.clock +"
+        " overlapped(0.0 + estimate.part10 * estimate.part12 / rate.clock + estimate.part10 * estimate.part14 /"
+        " rate.clock + estimate.part10 * estimate.part18 / rate.clock + estimate.part10 * estimate.part20 / rate.clock"
+        " + estimate.part10 * estimate.part24 / rate.clock,"
+        " max((estimate.part27 - 1.0) * estimate.part3 + estimate.part27 * estimate.part9 * estimate.part29,"
+        " float(cdiv(estimate.part8, split.j)) * estimate.part29) / rate.clock, estimate.part10 * estimate.part28 /"
+        " rate.clock, estimate.part30 if estimate.part4 or estimate.part27 <= 1.0"
+        " else max(estimate.part30, estimate.part30 *"
+        " ((estimate.part27 - 1.0) * estimate.part26 * float(gpu.sms) / float(estimate.part5)) + estimate.part9 *"
+        " estimate.part29 * fitted.stream_tail / rate.clock))) +"
+        " (fitted.stream_launch / rate.clock if stream.redo_launch else 0.0) +"
+        " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part33)) / rate.clock +"
+        " overlapped(fitted.nest_dram * (estimate.part38 + estimate.part40 *"
+        " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part40, 1.0), 0.0) +"
+        " (estimate.part41 if given.sink else 0.0) + (float(4) if given.v_scale else 0.0) +"
+        " (0.0 + estimate.part42 + estimate.part42)) / rate.memory, estimate.part82, estimate.part94,"
+        " (estimate.part95 * (estimate.part96 * fitted.nest_memory_latency +"
+        " (0.0 + 1.0 * (0.0 + estimate.part97 + estimate.part97 + estimate.part97)) * fitted.nest_shuffle_latency +"
+        " estimate.part93 * max(float(estimate.part33) / 4.0, fitted.nest_instruction_latency) + estimate.part81) +"
+        " max(estimate.part95 * estimate.part96 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part98) +"
+        " fitted.nest_not_overlapped * (estimate.part82 + estimate.part94 + estimate.part98) if split.j > 1 else 0.0)"
+        " + ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part100)) / rate.clock +"
+        " overlapped(fitted.nest_dram * (estimate.part38 + (0.0 + float(min(G * R * N, N * G * R) * 4))) /"
+        " rate.memory, estimate.part113, estimate.part119,"
+        " (estimate.part120 * (estimate.part96 * fitted.nest_memory_latency +"
+        " (0.0 + 1.0 * (0.0 + estimate.part121 + estimate.part121)) * fitted.nest_shuffle_latency + estimate.part118 *"
+        " max(float(estimate.part100) / 4.0, fitted.nest_instruction_latency) + estimate.part112) +"
+        " max(estimate.part120 * estimate.part96 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part122) +"
+        " fitted.nest_not_overlapped * (estimate.part113 + estimate.part119 + estimate.part122) if split.j > 1"
+        " else 0.0)"
+    ),
+    terms=(*STREAM_TERMS.items(), *SHARED_TERMS.items(), *SHARED_TERMS_2.items(), *SHARED_TERMS_3.items()),
+    legal=(
+        "tile.t * max(stream.width, tile.j) <= 65536",
+        "tile.j >= 16",
+        "config.warps * gpu.warp_size <= 1024",
+        "config.registers == 255 or gpu.capability > 0 and config.registers * config.warps * gpu.warp_size <= 65536",
+        "gpu.pdl or config.overlap == 'none'",
+        APPLIES,
+    ),
+    sensible=(
+        "tile.t <= max(16, next_power_of_2(stream.rows) * (4 if R < stream.rows else 1))",
+        "tile.t >= min(64, stream.rows // 4, 8192 // stream.width)",
+        "tile.j <= max(32, next_power_of_2(stream.columns))",
+        "tile.j >= min(32, 32768 // stream.key_bytes)",
+        "tile.t * (stream.width + tile.j) <= min(208 * config.warps * gpu.warp_size, 53248)",
+        (
+            "config.registers == 255 or tile.t * (stream.width + tile.j) <= (config.registers - 64) * config.warps *"
+            " gpu.warp_size"
+        ),
+        "max(tile.t * 2, 128, tile.t * stream.width // 32) >= config.warps * gpu.warp_size",
+        "tile.t < 64 or config.warps >= 4",
+        "tile.t * stream.query_bytes + max(config.stages - 2, 1) * tile.j * stream.key_bytes <= gpu.shared_bytes",
+        SENSIBLE,
+        f"split.j == 1 or split.j * {MAX} <= 16 * gpu.sms and split.j * tile.j <= stream.columns",
+        "split.j > 1 or config.overlap != 'within' and config.merge == 128",
+        f"config.operands == 'given' or not {PART_3}",
+    ),
+    scratch=(
+        Q_ALIGNED_TENSOR,
+        runtime.Tensor("partial_max", "f32", ("split.j", "G * R", "N"), role="scratch", exists="split.j > 1"),
+        runtime.Tensor("partial_sum", "f32", ("split.j", "G * R", "N"), role="scratch", exists="split.j > 1"),
+        runtime.Tensor("partial_acc", "f32", ("split.j", "G * R", "N", "E"), role="scratch", exists="split.j > 1"),
+        runtime.Tensor("redo_flags", "i32", ("stream.works",), role="scratch", exists="stream.redo_launch"),
+    ),
+    launches=(
+        PAGED_ATTENTION_FORWARD_STREAM_ALIGN_LAUNCH,
+        runtime.Launch(
+            "paged_attention_forward_stream",
+            programs=f"{PART_2} * tiles(G, 1) * split.j if 0 < N and 0 < G * R else 0",
+            checkers=CHECKERS,
+            warps="config.warps",
+            pdl=PDL,
+            tensors=TENSORS,
+            scalars=("window", "cap", "scale"),
+            values=(
+                "D",
+                "E",
+                CHECKERS,
+                VALUE,
+                "B + 1",
+                "N",
+                VALUE_2,
+                "B",
+                "W",
+                "W * B",
+                "B",
+                "P",
+                "N if stream.decodes else N * R // tile.t + B + 1",
+                "split.j",
+                "tiles(G, 1)",
+                "config.group",
+                "B",
+                "dtype(call.int)",
+                VALUE_3,
+                "2 * config.warps * gpu.warp_size",
+                "gpu.capability == 90 and tile.t >= 64",
+                "given.window",
+                "S",
+                "stream.head_multiple",
+                "R",
+                "tile.t",
+                "stream.decodes",
+                "main_tile(D, 16)",
+                "main_tile(D, 16) <= D",
+                "rest_tile(D, 16)",
+                "tile.j",
+                "split.j > 1",
+                "given.slope",
+                "given.cap",
+                "given.k_scale",
+                "max(next_power_of_2(E), 16)",
+                "config.stages",
+                "dtype(T)",
+                "gpu.capability >= 75",
+                "max(next_power_of_2(E), 16) <= E",
+                (
+                    f"gpu.capability > 0 and bytes_of(C) == 1 and aligned.vc and stride1.vc == 1 and {PART}"
+                    " and E % 16 == 0 and max(next_power_of_2(E), 16) >= 32 and tile.t < 64"
+                ),
+                "given.window and not stream.decodes",
+                "stream.redo_launch",
+                "given.sink",
+                "given.v_scale",
+                "not given.window and not stream.decodes",
+            ),
+            options=(
+                ("maxnreg", "config.registers if config.registers < 255 else None"),
+                ("debug", "True"),
+                ("sanitize_overflow", "False"),
+            ),
+        ),
+        runtime.Launch(
+            "paged_attention_forward_stream_redo",
+            programs="min(stream.works, gpu.sms) if stream.redo_launch and 0 < N and 0 < G * R else 0",
+            is_rare=True,
+            warps="config.warps",
+            pdl=PDL,
+            tensors=TENSORS,
+            scalars=("window", "cap", "scale"),
+            values=(
+                "D", "E", "stream.works", "N * R // tile.t + B + 1", "split.j", "tiles(G, 1)", "config.group", "B", "N",
+                "W", "P", "stream.head_multiple", VALUE_3, "dtype(call.int)", "R", "tile.t", "main_tile(D, 16)",
+                "main_tile(D, 16) <= D", "rest_tile(D, 16)", "given.window", "tile.j", "split.j > 1", "given.slope",
+                "given.cap", "given.k_scale", "max(next_power_of_2(E), 16)", "S", "dtype(T)", "gpu.capability >= 75",
+                "max(next_power_of_2(E), 16) <= E", "given.sink", "given.v_scale",
+            ),
+        ),
+        runtime.Launch(
+            "paged_attention_forward_stream_merge",
+            programs=f"tiles(N, 1) * tiles(G * R, 1) * tiles(E, {FIT_3}) if split.j > 1 and 0 < N and 0 < G * R else 0",
+            warps=f"fit(8, {PART_14} * {FIT_3} // 1024)",
+            pdl="config.overlap != 'none'",
+            tensors=("cu_q", "v_scale", "sink", "o", "saved_mixed", "partial_max", "partial_sum", "partial_acc"),
+            scalars=(),
+            values=(
+                f"tiles(E, {FIT_3})",
+                "tiles(G * R, 1)",
+                "E",
+                "N",
+                "G",
+                "R",
+                "split.j",
+                "B",
+                "dtype(call.int)",
+                "1",
+                "1",
+                FIT_3,
+                f"divides({FIT_3}, E)",
+                ESTIMATE_PART31,
+                "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
+                "given.sink",
+                "given.v_scale",
+                "dtype(T)",
+            ),
+        ),
+        runtime.Launch(
+            "paged_attention_forward_stream_merge_2",
+            programs=f"tiles(N, 1) * tiles(G * R, {FIT_4}) if split.j > 1 and 0 < N and 0 < G * R else 0",
+            warps=f"fit(8, {PART_14} * {FIT_4} // 1024)",
+            pdl="config.overlap != 'none'",
+            tensors=("cu_q", "saved_lse", "partial_max", "partial_sum"),
+            scalars=(),
+            values=(
+                f"tiles(G * R, {FIT_4})", "N", "G", "R", "split.j", "B", "dtype(call.int)", "1", FIT_4,
+                f"divides({FIT_4}, G * R)", ESTIMATE_PART31, "config.overlap",
+            ),
+        ),
+    ),
+)
+PART_15 = "(main_tile(D, 32 // bytes_of(C)) + rest_tile(D, 32 // bytes_of(C)))"
+HOPPER_TERMS = {
+    "stream.width": "main_tile(E, 32 // bytes_of(C)) + rest_tile(E, 32 // bytes_of(C))",
+    "stream.query_bytes": f"2 * {PART_15}",
+    "stream.key_bytes": f"2 * {PART_15} + 2 * (main_tile(E, 32 // bytes_of(C)) + rest_tile(E, 32 // bytes_of(C)))",
+    "stream.widened": (
+        "(main_tile(D, 32 // bytes_of(C)) + rest_tile(D, 32 // bytes_of(C)) if C == 'e4m3' or C == 'e5m2' else 0) +"
+        " (main_tile(E, 32 // bytes_of(C)) + rest_tile(E, 32 // bytes_of(C)) if C == 'e4m3' or C == 'e5m2' else 0)"
+    ),
+    "stream.query_slots": (
+        "min(2, (gpu.shared_bytes - 2048 - tile.j * (config.stages * stream.key_bytes + 2 * stream.widened) - tile.t *"
+        " min(max(next_power_of_2(E), 16), 128)) // (tile.t * stream.query_bytes))"
+    ),
+    "stream.tma_queries": (
+        "operands.aligned.q and operands.stride1.q == 1 and D > 0"
+        " and describable(256, operands.stride3.q, bytes.q) and describable(R, operands.stride2.q, bytes.q)"
+        " and operands.stride3.q * bytes.q % 16 == 0 and operands.stride2.q * bytes.q % 16 == 0"
+        " and (operands.span.q + 256 * operands.stride3.q) * bytes.q < 17179869184"
+        " and (operands.span.q * bytes.q >= 262144 or gpu.capability <= 90) and R > 0 and 64 % max(R, 1) == 0"
+        " and D * bytes.q % 16 == 0"
+    ),
+    "stream.tma_result": "False",
+    "stream.consumers": "tile.t // 64",
+    "stream.works": "(N * R // tile.t + B + 1) * tiles(G, 1)",
+    "estimate.part0": "float(N) * float(G * R) * float(D)",
+    "estimate.part1": ESTIMATE_PART4,
+    "estimate.part2": MAX,
+    "estimate.part3": (
+        "max(float(estimate.part2) / float(gpu.sms), 1.0) if estimate.part1 else float(cdiv(estimate.part2, gpu.sms))"
+    ),
+    "estimate.part4": "min(tile.t, stream.rows) // max(R, 1)",
+    "estimate.part5": "estimate.part4 if stream.most_seen < stream.columns else 0",
+    "estimate.part6": "float(cdiv(min(stream.most_seen + estimate.part5, stream.columns), tile.j))",
+    "estimate.part7": (
+        "max(min((float(stream.mean_seen) + float(max(estimate.part4, tile.j) + estimate.part5) / 2.0) /"
+        " float(tile.j), estimate.part6) / 1.0, 1.0) if estimate.part1 else estimate.part6"
+    ),
+    "estimate.part8": (
+        "max((estimate.part3 + (fitted.stream_imbalance if estimate.part1 else 0.0)) * estimate.part7, estimate.part6)"
+    ),
+    "estimate.part9": "main_tile(D, 32 // bytes_of(C)) + rest_tile(D, 32 // bytes_of(C))",
+    "estimate.part10": "main_tile(E, 32 // bytes_of(C))",
+    "estimate.part11": "rest_tile(E, 32 // bytes_of(C))",
+    "estimate.part12": (
+        "float(2 * tile.t * (max(tile.j, 32 + tile.j // 2) * estimate.part9 + tile.j *"
+        " (estimate.part10 + estimate.part11))) / rate.mma * float(stream.key_bytes) /"
+        " float(2 * (estimate.part9 + estimate.part10 + estimate.part11))"
+    ),
+    "estimate.part13": (
+        f"(float(tile.t * tile.j) * ({FLOAT} * fitted.stream_score + float(3 + (1 if given.window else 0) + 1) *"
+        f" fitted.stream_mask * min({PART_5} / estimate.part7, 1.0) + 1.0 + 1.0 * fitted.stream_softmax) +"
+        " float(tile.t * tile.j) * (0.0 if config.softmax == 'speculative' else fitted.stream_hopper_maximum)) /"
+        " rate.lanes"
+    ),
+    "estimate.part14": "bytes_of(C) * min(D, estimate.part9) + bytes_of(C) * min(E, estimate.part10 + estimate.part11)",
+    "fitted.stream_hopper_launch": "6880.0",
+    "fitted.stream_hopper_tile": "31.5",
+    "fitted.stream_hopper_tma_store": "13.4",
+    "fitted.stream_hopper_store": "17.5",
+    "fitted.stream_hopper_first_step": "0.336",
+    "fitted.stream_clear_counter": "6300.0",
+    "fitted.stream_hopper_wgmma": "0.888",
+    "fitted.stream_hopper_lanes": "2.44",
+    "fitted.stream_consumer_mma": "1.04",
+    "fitted.stream_consumer_lanes": "0.93",
+    "fitted.stream_consumer_step": "767.0",
+    "fitted.stream_hopper_pointers": "2.09",
+    "fitted.stream_hopper_widening": "15.4",
+    "fitted.stream_unaligned_bias": "62.0",
+    "fitted.stream_hopper_maximum": "1.05",
+}
+PART_16 = "(C == 'e4m3' or C == 'e5m2' or C == T or (C == 'e4m3' or C == 'e5m2') and C == T)"
+PART_17 = f"((G * R * cdiv(D, 16) * 16 if N > 1 else 0) if not {PART_3} else stride3.q)"
+PART_18 = f"((cdiv(D, 16) * 16 if G * R > 1 else 0) if not {PART_3} else stride2.q)"
+PART_19 = (
+    f"(8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0 and {PART_17} % 8 == 0"
+    f" and {PART_18} % 8 == 0 and stride4.kc % 8 == 0 and stride3.kc % 8 == 0 and stride2.kc % 8 == 0"
+    " and stride4.vc % 8 == 0 and stride3.vc % 8 == 0 and stride2.vc % 8 == 0 and stride3.o % 8 == 0"
+    " and stride2.o % 8 == 0 and stride3.saved_mixed % 8 == 0 and stride2.saved_mixed % 8 == 0 else 1)"
+)
+PART_20 = (
+    "(8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0 and stride3.q % 8 == 0"
+    " and stride2.q % 8 == 0 and stride4.kc % 8 == 0 and stride3.kc % 8 == 0 and stride2.kc % 8 == 0"
+    " and stride4.vc % 8 == 0 and stride3.vc % 8 == 0 and stride2.vc % 8 == 0 and stride3.o % 8 == 0"
+    " and stride2.o % 8 == 0 and stride3.saved_mixed % 8 == 0 and stride2.saved_mixed % 8 == 0 else 1)"
+)
+PART_21 = f"(stride3.q % 16 == 0 and stride2.q % 16 == 0 and D % 16 == 0 or {PART_20} > 1)"
+PART_22 = f"(stride4.kc % 16 == 0 and stride3.kc % 16 == 0 and stride2.kc % 16 == 0 and D % 16 == 0 or {PART_20} > 1)"
+PART_23 = f"(stride4.vc % 16 == 0 and stride3.vc % 16 == 0 and stride2.vc % 16 == 0 and E % 16 == 0 or {PART_20} > 1)"
+PART_24 = "((C == 'e4m3' or C == 'e5m2') and stream.key_bytes > 256)"
+PART_25 = "(tiles(B, 8 * gpu.warp_size) if 0 < G * R and (0 < E or 0 < D) else 0)"
+SHAPE = ("1073741825", "2147483647", "max(64 // max(R, 1), 1)", "R", "D")
+STRIDES = ("17179869168 // bytes.q", "16 // bytes.q", "operands.stride3.q", "operands.stride2.q", "operands.stride1.q")
+HOPPER = runtime.Variant(
+    name="hopper",
+    digest="986038cb69d0",
+    applies=(
+        f"gpu.capability == 90 and (C == 'e4m3' or C == 'e5m2' or C == T) and {PART_16} and D >= 16 and D <= 256"
+        f" and E >= 16 and E <= 256 and (1 if not {PART_3} else aligned.q)"
+        f" and ((1 if cdiv(D, 16) * 16 > 1 else 0) if not {PART_3} else stride1.q) == 1"
+        f" and ({PART_17} % 16 == 0 and {PART_18} % 16 == 0 and D % 16 == 0 or {PART_19} > 1) and aligned.kc"
+        " and stride1.kc == 1 and (stride4.kc % 16 == 0 and stride3.kc % 16 == 0 and stride2.kc % 16 == 0"
+        f" and D % 16 == 0 or {PART_19} > 1) and aligned.vc and stride1.vc == 1"
+        " and (stride4.vc % 16 == 0 and stride3.vc % 16 == 0 and stride2.vc % 16 == 0 and E % 16 == 0"
+        f" or {PART_19} > 1) and D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0"
+    ),
+    preferred="max(cdiv(N * R, max(B, 1)), 1) > 64 and max(W * S, 1) > 32",
+    knobs=(
+        runtime.Knob(
+            "operands",
+            ("given", "aligned"),
+            (
+                f"'given' if gpu.capability == 90 and (C == 'e4m3' or C == 'e5m2' or C == T) and {PART_16}"
+                " and D >= 16 and D <= 256 and E >= 16 and E <= 256 and aligned.q and stride1.q == 1"
+                f" and {PART_21} and aligned.kc and stride1.kc == 1 and {PART_22} and aligned.vc"
+                f" and stride1.vc == 1 and {PART_23} and D <= 1024"
+                " and E <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0 else 'aligned'"
+            ),
+            alternatives=(
+                (
+                    f"'aligned' if not {PART_3} else 'given' if gpu.capability == 90"
+                    f" and (C == 'e4m3' or C == 'e5m2' or C == T) and {PART_16} and D >= 16 and D <= 256"
+                    f" and E >= 16 and E <= 256 and aligned.q and stride1.q == 1 and {PART_21} and aligned.kc"
+                    f" and stride1.kc == 1 and {PART_22} and aligned.vc and stride1.vc == 1 and {PART_23}"
+                    " and D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0 else 'aligned'"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "tile.t",
+            (128, 192),
+            "128",
+            alternatives=(
+                "192 if stream.width <= 64 else 128",
+            ),
+        ),
+        runtime.Knob(
+            "tile.j",
+            (32, 64, 128, 256),
+            f"128 if stream.key_bytes <= 640 and stream.width <= 128 and not {PART_24} and stream.columns > 64 else 64",
+        ),
+        runtime.Knob(
+            "stages",
+            (2, 3, 4),
+            f"3 if stream.key_bytes <= 640 and stream.width <= 128 and not {PART_24} and tile.j <= 64 else 2",
+        ),
+        runtime.Knob(
+            "softmax",
+            ("speculative", "checked"),
+            "'speculative' if (5 if given.slope else 0) == 0 else 'checked'",
+        ),
+        runtime.Knob(
+            "weights",
+            ("under", "after"),
+            (
+                "'under' if config.softmax == 'speculative' and stream.consumers <= 2"
+                " and stream.width + 2 * tile.j <= 384 else 'after'"
+            ),
+        ),
+        runtime.Knob("pingpong", ("on", "off"), "'off'"),
+        runtime.Knob(
+            "grid",
+            ("static", "dynamic"),
+            "'dynamic' if (N * R // tile.t + B + 1) * tiles(G, 1) > 2 * gpu.sms else 'static'",
+            is_fragile=True,
+        ),
+        runtime.Knob(
+            "group",
+            (1, 8, 64, 512),
+            (
+                f"(64 if {PART_12} and tiles(G, 1) > 8 and tiles(G, 1) % 8 > 0"
+                " and float(tiles(G, 1) * B * stream.columns * stream.key_bytes) <= rate.l2_bytes else 8)"
+                " if tiles(G, 1) > 1 else 1"
+            ),
+        ),
+        runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.pdl else 'none'"),
+    ),
+    estimate=(
+        "0.0 + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
+        " (estimate.part0 if abs(estimate.part0) >= 4.611686018427388e+18 else float(N * G * R * D)) * 2.0 /"
+        f" rate.memory if config.operands == 'aligned' and not {PART_3} else 0.0) +"
+        " ((fitted.stream_hopper_launch + estimate.part3 *"
+        " (fitted.stream_hopper_tile + float(tile.t) *"
+        " (float(stream.width) * (fitted.stream_hopper_tma_store if stream.tma_result"
+        " else fitted.stream_hopper_store) + float(tile.j) * fitted.stream_hopper_first_step) / rate.lanes) + 3.0 *"
+        " fitted.stream_search + (fitted.stream_clear_counter if config.grid == 'dynamic' else 0.0)) / rate.clock +"
+        " overlapped(0.0 + estimate.part8 * (estimate.part12 * fitted.stream_hopper_wgmma) / rate.clock,"
+        " estimate.part8 * (estimate.part13 * fitted.stream_hopper_lanes) / rate.clock, estimate.part8 *"
+        " ((estimate.part12 * fitted.stream_consumer_mma + estimate.part13 * fitted.stream_consumer_lanes) * 64.0 /"
+        " float(tile.t) + fitted.stream_consumer_step + 0.0) / rate.clock, estimate.part8 *"
+        " (float(tile.j * estimate.part14) * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2 *"
+        " fitted.stream_hopper_pointers + float(tile.j * stream.widened) * fitted.stream_hopper_widening /"
+        " rate.lanes) / rate.clock, estimate.part8 *"
+        " (float(tile.t * tile.j) * (0.0 * fitted.stream_unaligned_bias) / rate.lanes) / rate.clock,"
+        f" float(tiles(G, 1) * B * (stream.rows * (2 * min(D, estimate.part9) + stream.width * 2) + {MIN} *"
+        " estimate.part14)) / rate.memory))"
+    ),
+    terms=(*SHARED_TERMS.items(), *SHARED_TERMS_3.items(), *HOPPER_TERMS.items()),
+    legal=(
+        "(2 if C == 'e4m3' or C == 'e5m2' else 1) <= stream.query_slots",
+        "2 * stream.width + 3 * tile.j <= (896 if stream.consumers == 2 else 544)",
+        (
+            f"gpu.capability == 90 and (C == 'e4m3' or C == 'e5m2' or C == T) and {PART_16} and D >= 16"
+            " and D <= 256 and E >= 16 and E <= 256 and operands.aligned.q and operands.stride1.q == 1"
+            f" and {PART_4} and aligned.kc and stride1.kc == 1 and {PART_6} and aligned.vc and stride1.vc == 1"
+            f" and {PART} and D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0"
+        ),
+    ),
+    sensible=(
+        "stream.rows >= 32",
+        "tile.j >= 64 or stream.width > 128",
+        SENSIBLE,
+        "config.grid == 'dynamic' or (N * R // tile.t + B + 1) * tiles(G, 1) <= 2 * gpu.sms",
+        f"config.operands == 'given' or not {PART_3}",
+    ),
+    scratch=(
+        Q_ALIGNED_TENSOR,
+        runtime.Tensor(
+            "tile_counter",
+            "i32",
+            ("1",),
+            role="scratch",
+            exists="config.grid == 'dynamic'",
+            cleared="True",
+            otherwise="redo_flags",
+        ),
+        runtime.Tensor("redo_flags", "i32", ("stream.works",), role="scratch"),
+    ),
+    launches=(
+        PAGED_ATTENTION_FORWARD_STREAM_ALIGN_LAUNCH,
+        runtime.Launch(
+            "paged_attention_forward_hopper",
+            programs="min((N * R // tile.t + B + 1) * tiles(G, 1), gpu.sms) if 0 < N and 0 < G * R else 0",
+            warps="4",
+            pdl=PDL,
+            tensors=(
+                "q_aligned", "kc", "vc", "cu_q", "lens", "table", "k_scale", "v_scale", "slope", "sink", "o",
+                "saved_mixed", "saved_lse", "redo_flags", "tile_counter",
+            ),
+            scalars=("window", "cap", "scale"),
+            values=(
+                "operands.stride3.q",
+                "D",
+                "E",
+                "N * R // tile.t + B + 1",
+                "tiles(G, 1)",
+                "config.group",
+                "B",
+                "N",
+                "W",
+                "P",
+                "1 if config.grid == 'dynamic' else 0",
+                (
+                    f"tiles(B + 1, 8 * gpu.warp_size) + {PART_25} +"
+                    " (tiles(W * B, 8 * gpu.warp_size) if 0 < G * R and (0 < E or 0 < D) else 0)"
+                ),
+                "tiles(B + 1, 8 * gpu.warp_size)",
+                "B + 1",
+                f"tiles(B + 1, 8 * gpu.warp_size) + {PART_25}",
+                "B",
+                "W * B",
+                "B",
+                "stream.head_multiple",
+                "stream.consumers",
+                "dtype(call.int)",
+                "rest_tile(D, 32 // bytes_of(C))",
+                "dtype(T)",
+                "stream.query_slots",
+                "64",
+                "main_tile(D, 32 // bytes_of(C))",
+                "stream.tma_queries",
+                "dtype(C)",
+                "C == 'e4m3' or C == 'e5m2'",
+                "config.stages",
+                "tile.j",
+                "rest_tile(E, 32 // bytes_of(C))",
+                "C == 'e4m3' or C == 'e5m2'",
+                "main_tile(E, 32 // bytes_of(C))",
+                "config.overlap",
+                "True",
+                "R",
+                "tile.t",
+                "given.window",
+                "main_tile(D, 32 // bytes_of(C)) <= D",
+                "main_tile(D, 32 // bytes_of(C)) + rest_tile(D, 32 // bytes_of(C)) <= D",
+                "S",
+                "main_tile(E, 32 // bytes_of(C)) <= E",
+                "main_tile(E, 32 // bytes_of(C)) + rest_tile(E, 32 // bytes_of(C)) <= E",
+                "8 * gpu.warp_size",
+                "config.pingpong == 'on'",
+                "max(next_power_of_2(E), 16)",
+                "given.slope",
+                "given.cap",
+                "given.k_scale",
+                "gpu.capability >= 75",
+                "min(main_tile(E, 32 // bytes_of(C)), 1) + min(rest_tile(E, 32 // bytes_of(C)), 1)",
+                "config.softmax == 'speculative'",
+                "config.weights == 'under'",
+                "min(main_tile(D, 32 // bytes_of(C)), 1) + min(rest_tile(D, 32 // bytes_of(C)), 1)",
+                "given.v_scale",
+                "given.sink",
+                "max(next_power_of_2(E), 16) <= E",
+            ),
+            descriptors=(
+                runtime.Descriptor(
+                    "q_aligned",
+                    when="stream.tma_queries and main_tile(D, 32 // bytes_of(C)) > 0",
+                    shape=SHAPE,
+                    strides=STRIDES,
+                    block=("1", "1", "max(64 // max(R, 1), 1)", "R", "main_tile(D, 32 // bytes_of(C))"),
+                    offset="0",
+                ),
+                runtime.Descriptor(
+                    "q_aligned",
+                    when="stream.tma_queries and rest_tile(D, 32 // bytes_of(C)) > 0",
+                    shape=SHAPE,
+                    strides=STRIDES,
+                    block=("1", "1", "max(64 // max(R, 1), 1)", "R", "rest_tile(D, 32 // bytes_of(C))"),
+                    offset="0",
+                ),
+            ),
+            options=(
+                ("maxnreg", "168 if stream.consumers == 2 else 128"),
+                ("debug", "True"),
+                ("sanitize_overflow", "False"),
+            ),
+        ),
+    ),
+    is_portable=False,
+)
+LAUNCH_ELEMENTS = "max(tile.j * tile.t * tile.h * tile.d, tile.j * tile.t * tile.h * tile.e)"
+ESTIMATE_PART4_2 = (
+    "gcd(16, D, E, stride3.q, stride2.q, stride4.kc, stride3.kc, stride2.kc, stride4.vc, stride3.vc, stride2.vc,"
+    " stride3.o, stride2.o, stride3.saved_mixed, stride2.saved_mixed)"
+)
+MIN_10 = "min(gpu.warp_size, cdiv(tile.d, estimate.part8))"
+GCD_8 = "gcd(16, stride2.saved_mixed, stride1.saved_mixed)"
+LOOPED_TERMS = {
+    "launch.elements": LAUNCH_ELEMENTS,
+    "estimate.part0": "float(min(G * R * N * D, N * G * R * D) * 2)",
+    "estimate.part1": (
+        "fitted.nest_l2_share * rate.l2_bytes * (fitted.nest_l2_bypassed if config.cache == 'bypass' else 1.0)"
+    ),
+    "estimate.part2": MIN_2,
+    "estimate.part3": "min(estimate.part2 if stride1.sink == 1 else 1, tile.h)",
+    "estimate.part4": ESTIMATE_PART4_2,
+    "estimate.part5": "max(estimate.part4 if estimate.part4 < 16 else 1, 1)",
+    "estimate.part6": "gcd(16, stride3.q, stride1.q, G * R)",
+    "estimate.part7": (
+        "max(min(min(estimate.part5 if gcd(16, stride2.q, stride1.q) < 16 else gcd(16, stride2.q, stride1.q), 16, 8)"
+        " if stride3.q == 1 else 1, tile.t), min(min(estimate.part5 if estimate.part6 < 16 else estimate.part6, 16, 8)"
+        " if stride2.q == 1 else 1, tile.h), min(min(estimate.part5 if gcd(16, stride3.q, stride2.q, D) < 16"
+        " else gcd(16, stride3.q, stride2.q, D), 16, 8) if stride1.q == 1 else 1, tile.d))"
+    ),
+    "estimate.part8": f"max(min(estimate.part7, {LAUNCH_ELEMENTS} // (config.warps * gpu.warp_size)), 1)",
+    "estimate.part9": "cdiv(tile.h, min(tile.h, cdiv(config.warps * gpu.warp_size * estimate.part8, tile.d)))",
+    "estimate.part10": "min(estimate.part2 if stride1.slope == 1 else 1, tile.h)",
+    "estimate.part11": "min(config.warps * gpu.warp_size, cdiv(tile.d, estimate.part8))",
+    "estimate.part12": (
+        "cdiv(tile.t, min(tile.t, cdiv(config.warps * gpu.warp_size * estimate.part8, tile.h * tile.d)))"
+    ),
+    "estimate.part13": "cdiv(tile.d, estimate.part11) * estimate.part9 * estimate.part12",
+    "estimate.part14": "gcd(16, stride4.kc, stride3.kc, stride2.kc, D)",
+    "estimate.part15": (
+        "min(min(estimate.part5 if estimate.part14 < 16 else estimate.part14, 16, 16 // bytes_of(C))"
+        " if stride1.kc == 1 else 1, tile.d)"
+    ),
+    "estimate.part16": "min(tile.j, cdiv(config.warps * gpu.warp_size * estimate.part8, tile.t * tile.h * tile.d))",
+    "estimate.part17": "cdiv(tile.d, estimate.part11) * estimate.part9 * cdiv(tile.j, estimate.part16)",
+    "estimate.part18": "gcd(16, stride4.vc, stride3.vc, stride2.vc, E)",
+    "estimate.part19": (
+        "min(min(estimate.part5 if estimate.part18 < 16 else estimate.part18, 16, 16 // bytes_of(C))"
+        " if stride1.vc == 1 else 1, tile.e)"
+    ),
+    "estimate.part20": "cdiv(tile.e, min(config.warps * gpu.warp_size, cdiv(tile.e, estimate.part8))) * estimate.part9",
+    "estimate.part21": "float(estimate.part20 * cdiv(tile.j, estimate.part16))",
+    "estimate.part22": "fitted.nest_scalar_registers * float(cdiv(tile.j, estimate.part16))",
+    "estimate.part23": (
+        "16.0 + (0.0 + ((1.0 if estimate.part3 > 1 else fitted.nest_scalar_registers) * float(estimate.part9)"
+        f" if given.sink else 0.0) + {PART_7} + fitted.nest_scalar_registers * 1.0 + fitted.nest_scalar_registers *"
+        " 1.0 + (fitted.nest_scalar_registers * 1.0 if given.k_scale else 0.0) +"
+        " ((1.0 if estimate.part10 > 1 else fitted.nest_scalar_registers) * float(estimate.part9) if given.slope"
+        " else 0.0) + 0.0 + fitted.nest_registers * float(max(estimate.part9, 1))) +"
+        " max(max(max(max(max(0.0 + (0.5 if estimate.part7 > 1 else fitted.nest_scalar_registers) *"
+        " float(estimate.part13) + (float(bytes_of(C)) / 4.0 if estimate.part15 > 1"
+        " else fitted.nest_scalar_registers) * float(estimate.part17) +"
+        " float(estimate.part13 * cdiv(tile.j, estimate.part16)) + fitted.nest_registers *"
+        " float(max(estimate.part13, estimate.part17)), 0.0 +"
+        " (float(bytes_of(C)) / 4.0 if estimate.part19 > 1 else fitted.nest_scalar_registers) * estimate.part21 +"
+        " estimate.part22 + 0.0 + fitted.nest_registers *"
+        " float(max(estimate.part20 * cdiv(tile.j, estimate.part16), cdiv(tile.j, estimate.part16)))), 0.0 +"
+        " fitted.nest_registers * float(estimate.part20 * estimate.part12)), 0.0 + fitted.nest_registers * 1.0), 0.0"
+        " + estimate.part22 + 0.0 + fitted.nest_registers * float(cdiv(tile.j, estimate.part16))), 0.0 +"
+        " fitted.nest_registers * float(estimate.part9 * estimate.part12))"
+    ),
+    "estimate.part24": "min(min(estimate.part23, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+    "estimate.part25": "config.stages if estimate.part8 > 1 else 1",
+    "estimate.part26": "float(max(D, 1)) / float(cdiv(max(D, 1), tile.d))",
+    "estimate.part27": "float(max(G * R, 1)) / float(cdiv(max(G * R, 1), tile.h))",
+    "estimate.part28": "cdiv(N, max(B + 1 - 1, 1))",
+    "estimate.part29": "float(max(estimate.part28, 1)) / float(cdiv(max(estimate.part28, 1), tile.t))",
+    "estimate.part30": "1.0 * estimate.part26 * estimate.part27 * estimate.part29 * 2.0",
+    "estimate.part31": "128.0 / float(cdiv(128, tile.j))",
+    "estimate.part32": "1.0 * estimate.part26 * estimate.part27 * estimate.part31 * float(bytes_of(C))",
+    "estimate.part33": "float(max(E, 1)) / float(cdiv(max(E, 1), tile.e))",
+    "estimate.part34": "1.0 * estimate.part33 * estimate.part27 * estimate.part31 * float(bytes_of(C))",
+    "estimate.part35": (
+        "max(min(min(min(rate.registers / estimate.part24, rate.threads) / float(config.warps * gpu.warp_size),"
+        " float(gpu.shared_bytes) / max(max(max(max(max(float(estimate.part25 - 1) *"
+        " (0.0 + estimate.part30 + estimate.part32), 0.0 * (0.0 + estimate.part34 + 1.0 * estimate.part31 * 4.0)),"
+        " 0.0), 0.0 * (0.0 + 1.0 * estimate.part31 * 4.0)), 0.0 *"
+        " (0.0 + (1.0 * estimate.part27 * 4.0 if given.sink else 0.0) + (4.0 if given.v_scale else 0.0) + 4.0 + 4.0 +"
+        " (4.0 if given.k_scale else 0.0) + (1.0 * estimate.part27 * 4.0 if given.slope else 0.0))), 1.0)), 32.0), 1.0)"
+    ),
+    "estimate.part36": "tiles(B + 1, 1) * tiles(G * R, tile.h) * tiles(split.t, 1)",
+    "estimate.part37": "min(estimate.part35 / float(cdiv(estimate.part36, gpu.sms)), 1.0)",
+    "estimate.part38": "float(min(G * R * (B + 1) * 128 * D, P * S * G * D) * bytes_of(C))",
+    "estimate.part39": "float(min(G * R * E * (B + 1) * 128, P * S * G * E) * bytes_of(C))",
+    "estimate.part40": "float(min((B + 1) * 128, B * W) * 4)",
+    "estimate.part42": "float(min(B + 1, B) * 4)",
+    "estimate.part43": "float(min(G * R * E * N, N * G * R * E) * 2)",
+    "estimate.part44": "cdiv(E, tile.e) * cdiv(cdiv(estimate.part28, tile.t), split.t)",
+    "estimate.part45": "estimate.part44 * cdiv(128, tile.j) * cdiv(D, tile.d)",
+    "estimate.part46": (
+        "0.0 + estimate.part30 * (1.0 + fitted.nest_load_run /"
+        " (max(max(max(1.0, estimate.part29 if stride3.q == 1 else 1.0), estimate.part27 *"
+        " (estimate.part29 if estimate.part27 >= float(stride3.q) else 1.0) if stride2.q == 1 else 1.0),"
+        " estimate.part26 * (estimate.part27 if estimate.part26 >= float(stride2.q) else 1.0) if stride1.q == 1"
+        " else 1.0) * 2.0)) * 1.0 / 1.0 + estimate.part32 *"
+        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part26 if stride1.kc == 1 else 1.0) * float(bytes_of(C))))"
+        " * (fitted.nest_l1_hit if estimate.part38 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0"
+    ),
+    "estimate.part47": "float(estimate.part44 * cdiv(128, tile.j))",
+    "estimate.part48": (
+        "1.0 * estimate.part31 * 4.0 * (1.0 + fitted.nest_load_run / 4.0) *"
+        " (fitted.nest_l1_hit if estimate.part40 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0"
+    ),
+    "estimate.part49": "1.0 * estimate.part33 * estimate.part27 * estimate.part29 * 2.0",
+    "estimate.part50": "cdiv(cdiv(estimate.part28, tile.t), split.t) * cdiv(128, tile.j)",
+    "estimate.part51": "float(estimate.part50 * cdiv(D, tile.d))",
+    "estimate.part52": "float(cdiv(cdiv(estimate.part28, tile.t), split.t))",
+    "estimate.part53": "fitted.nest_l1_hit if estimate.part41 <= float(gpu.shared_bytes // 2) else 1.0",
+    "estimate.part54": "4.0 * (1.0 + fitted.nest_load_run / 4.0)",
+    "estimate.part55": "fitted.nest_l1_hit if float(4) <= float(gpu.shared_bytes // 2) else 1.0",
+    "estimate.part56": (
+        "(0.0 + float(estimate.part45) * estimate.part46 + estimate.part47 *"
+        " (0.0 + estimate.part34 * (1.0 + fitted.nest_load_run /"
+        " (max(1.0, estimate.part33 if stride1.vc == 1 else 1.0) * float(bytes_of(C)))) *"
+        " (fitted.nest_l1_hit if estimate.part39 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 + estimate.part48) +"
+        " float(estimate.part44) * (0.0 + estimate.part49 *"
+        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part29 if stride3.o == 1 else 1.0),"
+        " estimate.part27 * (estimate.part29 if estimate.part27 >= float(stride3.o) else 1.0) if stride2.o == 1"
+        " else 1.0), estimate.part33 * (estimate.part27 if estimate.part33 >= float(stride2.o) else 1.0)"
+        " if stride1.o == 1 else 1.0) * 2.0)) + estimate.part49 *"
+        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part29 if stride3.saved_mixed == 1 else 1.0),"
+        " estimate.part27 * (estimate.part29 if estimate.part27 >= float(stride3.saved_mixed) else 1.0)"
+        " if stride2.saved_mixed == 1 else 1.0), estimate.part33 *"
+        " (estimate.part27 if estimate.part33 >= float(stride2.saved_mixed) else 1.0) if stride1.saved_mixed == 1"
+        " else 1.0) * 2.0))) + 0.0 + estimate.part51 * estimate.part46 + float(estimate.part50) *"
+        " (0.0 + estimate.part48) + estimate.part52 *"
+        " (0.0 + 1.0 * estimate.part27 * estimate.part29 * 4.0 *"
+        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part29 if stride2.saved_lse == 1 else 1.0),"
+        " estimate.part27 * (estimate.part29 if estimate.part27 >= float(stride2.saved_lse) else 1.0)"
+        " if stride1.saved_lse == 1 else 1.0) * 4.0))) + 1.0 *"
+        " (0.0 + (1.0 * estimate.part27 * 4.0 *"
+        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part27 if stride1.sink == 1 else 1.0) * 4.0))"
+        " if given.sink else 0.0) * estimate.part53 / 1.0 + (estimate.part54 if given.v_scale else 0.0) *"
+        " estimate.part55 / 1.0 + estimate.part54 *"
+        " (fitted.nest_l1_hit if estimate.part42 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 + estimate.part54 *"
+        " fitted.nest_l1_hit / 1.0 + (estimate.part54 if given.k_scale else 0.0) * estimate.part55 / 1.0 +"
+        " (1.0 * estimate.part27 * 4.0 * (1.0 + fitted.nest_load_run /"
+        " (max(1.0, estimate.part27 if stride1.slope == 1 else 1.0) * 4.0)) if given.slope else 0.0) * estimate.part53"
+        " / 1.0) + fitted.nest_spill_bytes * ((estimate.part23 - estimate.part24) *"
+        " float(config.warps * gpu.warp_size) *"
+        " float(max(estimate.part45, estimate.part44 * cdiv(128, tile.j), estimate.part44, cdiv(E, tile.e),"
+        " estimate.part50 * cdiv(D, tile.d), estimate.part50, cdiv(cdiv(estimate.part28, tile.t), split.t), 1)))) /"
+        " fitted.nest_sm_bytes"
+    ),
+    "estimate.part57": "float(cdiv(estimate.part36, gpu.sms)) * estimate.part56 / rate.clock",
+    "estimate.part58": (
+        "fitted.nest_issue * float(estimate.part13 * cdiv(tile.j, estimate.part16) * 3 + estimate.part13 +"
+        " estimate.part17 * 2) + (0.0 + fitted.nest_access * float(cdiv(estimate.part13, estimate.part7)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part17, estimate.part15)) +"
+        " (0.0 if min(estimate.part15, cdiv(tile.d * tile.h * tile.j, config.warps * gpu.warp_size)) == estimate.part8"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part17))) / 1.0) + 0.0 +"
+        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part25 > 1 else 0.0))"
+    ),
+    "estimate.part59": "estimate.part9 * estimate.part12 * cdiv(tile.j, estimate.part16)",
+    "estimate.part60": (
+        "cdiv(tile.j, estimate.part16) * 41 + estimate.part12 * cdiv(tile.j, estimate.part16) * 6 + estimate.part59 *"
+        " (14 + (1 if given.slope else 0) + (29 if given.cap else 0))"
+    ),
+    "estimate.part61": (
+        "(fitted.nest_access * float(cdiv(tile.j, estimate.part16)) +"
+        " (0.0 if min(1, cdiv(tile.j, config.warps * gpu.warp_size)) == 0"
+        " else fitted.nest_conversion + fitted.nest_converted * float(cdiv(tile.j, estimate.part16)))) / 1.0"
+    ),
+    "estimate.part62": (
+        f"0.0 + float(estimate.part59) * (fitted.nest_shuffle * log2(float({MIN_10})) +"
+        f" (fitted.nest_across_warps if estimate.part11 > {MIN_10} else 0.0)) * 1.0"
+    ),
+    "estimate.part63": "gcd(16, stride3.o, stride1.o, G * R)",
+    "estimate.part64": (
+        "max(min(min(estimate.part5 if gcd(16, stride2.o, stride1.o) < 16 else gcd(16, stride2.o, stride1.o), 16, 8)"
+        " if stride3.o == 1 else 1, tile.t), min(min(estimate.part5 if estimate.part63 < 16"
+        " else estimate.part63, 16, 8) if stride2.o == 1 else 1, tile.h),"
+        " min(min(estimate.part5 if gcd(16, stride3.o, stride2.o, E) < 16"
+        " else gcd(16, stride3.o, stride2.o, E), 16, 8) if stride1.o == 1 else 1, tile.e))"
+    ),
+    "estimate.part65": "cdiv(tile.e * tile.h * tile.t, config.warps * gpu.warp_size)",
+    "estimate.part66": "fitted.nest_conversion + fitted.nest_converted * float(estimate.part20 * estimate.part12)",
+    "estimate.part67": ESTIMATE_PART88,
+    "estimate.part68": (
+        f"max(min(min(estimate.part5 if {GCD_8} < 16 else {GCD_8}, 16, 8) if stride3.saved_mixed == 1 else 1, tile.t),"
+        " min(min(estimate.part5 if estimate.part67 < 16 else estimate.part67, 16, 8)"
+        " if stride2.saved_mixed == 1 else 1, tile.h),"
+        f" min(min(estimate.part5 if {GCD_6} < 16 else {GCD_6}, 16, 8) if stride1.saved_mixed == 1 else 1, tile.e))"
+    ),
+    "estimate.part69": "min(tile.j, cdiv(gpu.warp_size * estimate.part8, tile.t * tile.h * tile.d))",
+    "estimate.part70": (
+        "fitted.nest_shuffle * log2(float(estimate.part69)) +"
+        " (fitted.nest_across_warps if estimate.part16 > estimate.part69 else 0.0)"
+    ),
+    "estimate.part71": "float(estimate.part9 * estimate.part12) * estimate.part70 * 1.0",
+    "estimate.part72": "gcd(16, stride2.saved_lse, G * R)",
+    "estimate.part73": (
+        "max(min(min(1 if gcd(16, stride1.saved_lse) < 16 else gcd(16, stride1.saved_lse), 16, 4)"
+        " if stride2.saved_lse == 1 else 1, tile.t),"
+        " min(min(1 if estimate.part72 < 16 else estimate.part72, 16, 4) if stride1.saved_lse == 1 else 1, tile.h))"
+    ),
+    "estimate.part74": "fitted.nest_conversion + fitted.nest_converted * float(estimate.part9)",
+    "estimate.part75": (
+        "(fitted.nest_access * 1.0 + (0.0 if min(1, cdiv(1, config.warps * gpu.warp_size)) == 0"
+        " else fitted.nest_conversion + fitted.nest_converted * 1.0)) / 1.0"
+    ),
+    "estimate.part76": (
+        "fitted.nest_prologue + (0.0 + float(estimate.part45) * estimate.part58 + estimate.part47 *"
+        " (fitted.nest_issue * float(estimate.part60 + estimate.part20 * cdiv(tile.j, estimate.part16) * 2 +"
+        " estimate.part20 * estimate.part12 * cdiv(tile.j, estimate.part16) * 8) +"
+        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part20 * cdiv(tile.j, estimate.part16), estimate.part19))"
+        " + (0.0 if min(estimate.part19, cdiv(tile.e * tile.h * tile.j, config.warps * gpu.warp_size)) =="
+        " estimate.part8 else fitted.nest_conversion + fitted.nest_converted * estimate.part21)) / 1.0 +"
+        " estimate.part61) + estimate.part62 + (fitted.nest_step / 1.0 + 0.0)) + float(estimate.part44) *"
+        f" (fitted.nest_issue * float(estimate.part12 * 7 + estimate.part20 * estimate.part12 * {PART_8} +"
+        " estimate.part9 * estimate.part12 * (22 + (18 if given.sink else 0))) +"
+        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part20 * estimate.part12, estimate.part64)) +"
+        " (0.0 if min(estimate.part64, estimate.part65) == estimate.part8 else estimate.part66)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part20 * estimate.part12, estimate.part68)) +"
+        " (0.0 if min(estimate.part68, estimate.part65) == estimate.part8 else estimate.part66)) / 1.0) +"
+        " (0.0 + estimate.part71 + float(estimate.part20 * estimate.part12) * estimate.part70 * 1.0 +"
+        " estimate.part71) + (fitted.nest_step / 1.0 + 0.0)) + float(cdiv(E, tile.e)) *"
+        " (fitted.nest_issue * 0.0 + 0.0 + 0.0 + (fitted.nest_step / 1.0 + 0.0)) + estimate.part51 * estimate.part58"
+        " + float(estimate.part50) * (fitted.nest_issue * float(estimate.part60) + (0.0 + estimate.part61) +"
+        " estimate.part62 + (fitted.nest_step / 1.0 + 0.0)) + estimate.part52 *"
+        " (fitted.nest_issue * float(estimate.part12 * 7 + estimate.part9 * estimate.part12 * 23) +"
+        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part9 * estimate.part12, estimate.part73)) +"
+        " (0.0 if min(estimate.part73, cdiv(tile.h * tile.t, config.warps * gpu.warp_size)) == 0"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part9 * estimate.part12))) / 1.0) +"
+        " (0.0 + estimate.part71 + estimate.part71) + (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
+        " (fitted.nest_issue * float(8 + estimate.part9 * 22) +"
+        " (0.0 + ((fitted.nest_access * float(cdiv(estimate.part9, estimate.part3)) +"
+        " (0.0 if min(estimate.part3, cdiv(tile.h, config.warps * gpu.warp_size)) == 0 else estimate.part74)) / 1.0"
+        f" if given.sink else 0.0) + {PART_9} + estimate.part75 + estimate.part75 +"
+        " (fitted.nest_access * 1.0 / 1.0 if given.k_scale else 0.0) +"
+        " ((fitted.nest_access * float(cdiv(estimate.part9, estimate.part10)) +"
+        " (0.0 if min(estimate.part10, cdiv(tile.h, config.warps * gpu.warp_size)) == 0 else estimate.part74)) / 1.0"
+        " if given.slope else 0.0)) + 0.0 + 0.0))"
+    ),
+    "estimate.part77": (
+        "float(cdiv(estimate.part36, gpu.sms) * config.warps * gpu.warp_size) * estimate.part76 / rate.lanes /"
+        " rate.clock"
+    ),
+    "estimate.part78": (
+        "max(float(cdiv(estimate.part36, gpu.sms)) / estimate.part35, max(1.0, 1.0 + log(float(max(B, 1))) / 2.0))"
+    ),
+    "estimate.part79": "3.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part25 - 1)))",
+    "estimate.part80": "1.0 * (1.0 + fitted.nest_pipelined * 0.0)",
+    "estimate.part81": (
+        "0.0 + float(estimate.part45) * estimate.part79 + estimate.part47 * (3.0 / estimate.part80) +"
+        " float(estimate.part44) * (0.0 / estimate.part80) + float(cdiv(E, tile.e)) * (0.0 / estimate.part80) +"
+        " estimate.part51 * estimate.part79 + float(estimate.part50) * (2.0 / estimate.part80) + estimate.part52 *"
+        " (0.0 / estimate.part80) + 1.0 * (1.0 / estimate.part80)"
+    ),
+    "estimate.part82": "0.0 + log2(float(estimate.part11)) * 1.0",
+    "estimate.part83": "0.0 + log2(float(estimate.part16)) * 1.0 + log2(float(estimate.part16)) * 1.0",
+    "estimate.part84": "float(estimate.part36) * fitted.nest_dispatch / rate.clock",
+    "fitted.nest_l2_bypassed": "1.85",
+    "fitted.nest_step": "24.6",
+    "fitted.nest_staged": "21.1",
+    "invariance.columns": "G + R + E",
+}
+TILE_D_VALUES = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768)
+MAX_3 = "max(tile.t * tile.h * tile.d, tile.t * tile.h * tile.e)"
+MAX_4 = "max(4 * gpu.sms // max((B + 1) * cdiv(G * R, tile.h), 1), 1)"
+GCD_9 = "gcd(16, E, stride3.o, stride2.o, stride3.saved_mixed, stride2.saved_mixed)"
+LOOPED = runtime.Variant(
+    name="looped",
+    digest="1c6049abc398",
+    applies="not (D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0)",
+    preferred="True",
+    knobs=(
+        runtime.Knob(
+            "tile.d",
+            TILE_D_VALUES,
+            "fit(D, 2 * gpu.tile)",
+            alternatives=(
+                "fit(D, 8192 if D > 8192 else 2 * gpu.tile)",
+                (
+                    "fit(D, min(2 * gpu.tile, 64 if 8 * D >= 448 * cdiv(D, 64) else 32"
+                    " if 8 * D >= 224 * cdiv(D, 32) else 16)"
+                    " if 5 * D < 4 * fit(D, 2 * gpu.tile) * cdiv(D, fit(D, 2 * gpu.tile)) else 2 * gpu.tile)"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "tile.e",
+            TILE_D_VALUES,
+            "fit(E, 2 * gpu.tile)",
+            alternatives=(
+                "fit(E, 8192 if E > 8192 else 2 * gpu.tile)",
+                (
+                    "fit(E, min(2 * gpu.tile, 64 if 8 * E >= 448 * cdiv(E, 64) else 32"
+                    " if 8 * E >= 224 * cdiv(E, 32) else 16)"
+                    " if 5 * E < 4 * fit(E, 2 * gpu.tile) * cdiv(E, fit(E, 2 * gpu.tile)) else 2 * gpu.tile)"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "tile.h",
+            TILE_D_VALUES,
+            "fit(G * R, 2 * gpu.tile // max(tile.d, tile.e))",
+            alternatives=(
+                "fit(G * R, min(2 * gpu.tile // max(tile.d, tile.e), gpu.tile // 2 // max(tile.d, tile.e)))",
+                "fit(G * R, 2 * gpu.tile // max(tile.d, tile.e) // 16)",
+            ),
+        ),
+        runtime.Knob(
+            "tile.t",
+            TILE_D_VALUES,
+            "fit(cdiv(N, max(B + 1 - 1, 1)), 2 * gpu.tile // max(tile.h * tile.d, tile.h * tile.e))",
+            alternatives=(
+                (
+                    "fit(cdiv(N, max(B + 1 - 1, 1)), min(2 * gpu.tile // max(tile.h * tile.d, tile.h * tile.e),"
+                    " gpu.tile // 2 // max(tile.h * tile.d, tile.h * tile.e)))"
+                ),
+                "fit(cdiv(N, max(B + 1 - 1, 1)), 2 * gpu.tile // max(tile.h * tile.d, tile.h * tile.e) // 16)",
+            ),
+        ),
+        runtime.Knob(
+            "tile.j",
+            TILE_D_VALUES,
+            f"fit(128, 2 * gpu.tile // {MAX_3})",
+            alternatives=(
+                f"fit(128, min(2 * gpu.tile // {MAX_3}, gpu.tile // 2 // {MAX_3}))",
+                f"fit(128, 4 * (2 * gpu.tile // {MAX_3}))",
+            ),
+        ),
+        runtime.Knob(
+            "split.t",
+            (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
+            f"fit(cdiv(N, tile.t), {MAX_4})",
+            alternatives=(
+                f"fit(cdiv(N, tile.t), 4 * {MAX_4})",
+            ),
+        ),
+        runtime.Knob(
+            "warps",
+            (1, 2, 4, 8, 16, 32),
+            (
+                "fit(32, launch.elements // 1024) if gpu.tile < launch.elements"
+                " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
+            ),
+            alternatives=(
+                "fit(32, launch.elements // 1024)",
+            ),
+        ),
+        runtime.Knob("stages", (1, 2, 3, 4), "1"),
+        runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
+        runtime.Knob(
+            "overlap",
+            ("none", "late", "early", "prefetch"),
+            (
+                f"('late' if ((B + 1) * cdiv(G * R, tile.h) * split.t * {LAUNCH_ELEMENTS} > 16384 * gpu.sms"
+                " or max(cdiv(E, tile.e), cdiv(cdiv(cdiv(N, max(B + 1 - 1, 1)), tile.t), split.t)) > 2)"
+                f" and (B + 1) * cdiv(G * R, tile.h) * split.t * {LAUNCH_ELEMENTS} <= 32768 * gpu.sms else 'prefetch')"
+                " if gpu.pdl else 'none'"
+            ),
+        ),
+    ),
+    estimate=(
+        "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
+        " overlapped(fitted.nest_dram * (0.0 +"
+        " (estimate.part0 + 1.0 * estimate.part0 *"
+        " max(1.0 - estimate.part1 / max(estimate.part0 * estimate.part37, 1.0), 0.0)) +"
+        " (estimate.part38 + 1.0 * estimate.part38 *"
+        " max(1.0 - estimate.part1 / max(estimate.part38 * estimate.part37, 1.0), 0.0)) + estimate.part39 +"
+        " (estimate.part40 + 1.0 * estimate.part40 *"
+        " max(1.0 - estimate.part1 / max(estimate.part40 * estimate.part37, 1.0), 0.0)) +"
+        " (estimate.part41 if given.sink else 0.0) + (float(4) if given.v_scale else 0.0) + estimate.part42 +"
+        " float((B + 1) * 4) + (float(4) if given.k_scale else 0.0) + (estimate.part41 if given.slope else 0.0) +"
+        " (0.0 + estimate.part43 + estimate.part43 + float(min(G * R * N, N * G * R) * 4))) / rate.memory,"
+        " estimate.part57, estimate.part77, (estimate.part78 *"
+        " (estimate.part81 * fitted.nest_memory_latency +"
+        " (0.0 + estimate.part47 * estimate.part82 + float(estimate.part44) *"
+        " (estimate.part83 + log2(float(estimate.part16)) * 1.0) + 0.0 + 0.0 + float(estimate.part50) *"
+        " estimate.part82 + estimate.part52 * estimate.part83 + 0.0) * fitted.nest_shuffle_latency + estimate.part76 *"
+        " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part56) +"
+        " max(estimate.part78 * estimate.part81 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part84) +"
+        " fitted.nest_not_overlapped * (estimate.part57 + estimate.part77 + estimate.part84))"
+    ),
+    terms=(*SHARED_TERMS_2.items(), *SHARED_TERMS_3.items(), *LOOPED_TERMS.items()),
+    legal=(
+        "max(launch.elements, 1) <= 65536",
+        "config.warps * gpu.warp_size <= 1024",
+        "gpu.pdl or config.overlap == 'none'",
+    ),
+    sensible=(
+        "tile.d <= next_power_of_2(D)",
+        "tile.e <= next_power_of_2(E)",
+        "tile.h <= next_power_of_2(G * R)",
+        "tile.t <= next_power_of_2(N)",
+        "tile.j <= next_power_of_2(128)",
+        (
+            "min(64, next_power_of_2(D) * next_power_of_2(E) * next_power_of_2(G * R) * next_power_of_2(N) *"
+            " next_power_of_2(128)) <= launch.elements"
+        ),
+        "split.t <= next_power_of_2(cdiv(N, tile.t))",
+        "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
+        "launch.elements <= 128 * config.warps * gpu.warp_size",
+    ),
+    launches=(
+        runtime.Launch(
+            "paged_attention_forward_looped",
+            programs="tiles(B + 1, 1) * tiles(G * R, tile.h) * tiles(split.t, 1) if 0 < N and 0 < G * R else 0",
+            checkers=CHECKERS,
+            warps="config.warps",
+            pdl=PDL,
+            tensors=(
+                "q", "kc", "vc", "cu_q", "lens", "table", "k_scale", "v_scale", "slope", "sink", "o", "saved_mixed",
+                "saved_lse",
+            ),
+            scalars=("window", "cap", "scale"),
+            values=(
+                "tiles(split.t, 1)",
+                "tiles(G * R, tile.h)",
+                "E",
+                "D",
+                CHECKERS,
+                VALUE,
+                "B + 1",
+                "N",
+                VALUE_2,
+                "B",
+                "W",
+                "W * B",
+                "B",
+                "P",
+                "G",
+                "B",
+                "split.t",
+                "dtype(call.int)",
+                "config.overlap",
+                "2 * config.warps * gpu.warp_size",
+                "given.window",
+                "S",
+                "tile.h",
+                "R",
+                f"{ESTIMATE_PART4_2} if {ESTIMATE_PART4_2} < 16 else 1",
+                "tile.e",
+                "config.stages",
+                "divides(tile.e, E)",
+                "tile.t",
+                (
+                    f"0 if stride1.o == 1 and stride1.saved_mixed == 1 and E > 0 and E % 2 == 1 else {GCD_9}"
+                    f" if {GCD_9} < 16 else 1"
+                ),
+                "dtype(T)",
+                "'evict_first' if config.cache == 'bypass' else ''",
+                "given.sink",
+                "given.v_scale",
+                "tile.j",
+                "given.k_scale",
+                "given.slope",
+                "tile.d",
+                "divides(tile.d, D)",
+                "given.cap",
+                "'' if config.cache == 'default' else 'evict_first'",
+            ),
+            options=(
+                ("debug", "True"),
+                ("sanitize_overflow", "False"),
+            ),
+        ),
+    ),
+)
 DESCRIPTION = runtime.Description(
     name="paged_attention_forward",
     digest="e632f857f020",
@@ -43,2618 +1731,5 @@ DESCRIPTION = runtime.Description(
             "abs(max(S, 1)) * W",
         ),
     ),
-    variants=(
-        runtime.Variant(
-            name="stream",
-            digest="76897a00b322",
-            applies="D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0",
-            preferred="True",
-            knobs=(
-                runtime.Knob(
-                    "operands",
-                    ("given", "aligned"),
-                    (
-                        "'given' if D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0"
-                        " else 'aligned'"
-                    ),
-                    alternatives=(
-                        (
-                            "'aligned' if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                            " and stride3.q * bytes.q % 16 == 0) else 'given' if D <= 1024"
-                            " and E <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0 else 'aligned'"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.t",
-                    (16, 32, 64, 128, 256),
-                    (
-                        "fit(16 if stream.rows <= 16 else 64,"
-                        " min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes)))"
-                    ),
-                    alternatives=(
-                        (
-                            "min(fit(16 if stream.rows <= 16"
-                            " else 64, min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes))), 16"
-                            " if stream.width > 256 and tiles(G, 1) * B * stream.rows <= 2 * gpu.sms else 32)"
-                            " if stream.rows <= 32 and tiles(G, 1) * B > gpu.sms or stream.width > 256"
-                            " else fit(128, min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes)))"
-                            " if stream.rows >= 512 and (stream.width > 128 or gpu.capability != 90)"
-                            " else fit(16 if stream.rows <= 16"
-                            " else 64, min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes)))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.j",
-                    (16, 32, 64, 128, 256),
-                    (
-                        "max(fit(64 if tile.t > 32 or 4 * max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1) >"
-                        " gpu.sms or stream.key_bytes > 256"
-                        " else 128, (min((gpu.shared_bytes * 7 // 8 - tile.t * stream.query_bytes) // 2, 65536)"
-                        " if tile.t < 64 else (gpu.shared_bytes * 7 // 8 - tile.t * stream.query_bytes) // 2) //"
-                        " stream.key_bytes), 16)"
-                    ),
-                    alternatives=(
-                        (
-                            "max(fit(32, (min((gpu.shared_bytes * 7 // 8 - tile.t * stream.query_bytes) // 2, 65536)"
-                            " if tile.t < 64 else (gpu.shared_bytes * 7 // 8 - tile.t * stream.query_bytes) // 2) //"
-                            " stream.key_bytes), 16) if tile.t < 64 or stream.key_bytes > 512"
-                            " or stream.columns <= 32 or stream.most_seen < stream.columns"
-                            " and max(fit(64 if tile.t > 32"
-                            " or 4 * max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1) > gpu.sms"
-                            " or stream.key_bytes > 256 else 128,"
-                            " (min((gpu.shared_bytes * 7 // 8 - tile.t * stream.query_bytes) // 2, 65536)"
-                            " if tile.t < 64 else (gpu.shared_bytes * 7 // 8 - tile.t * stream.query_bytes) // 2) //"
-                            " stream.key_bytes), 16) < stream.columns"
-                            " else max(fit(64 if tile.t > 32"
-                            " or 4 * max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1) > gpu.sms"
-                            " or stream.key_bytes > 256 else 128,"
-                            " (min((gpu.shared_bytes * 7 // 8 - tile.t * stream.query_bytes) // 2, 65536)"
-                            " if tile.t < 64 else (gpu.shared_bytes * 7 // 8 - tile.t * stream.query_bytes) // 2) //"
-                            " stream.key_bytes), 16)"
-                        ),
-                        (
-                            "max(fit(128, (min((gpu.shared_bytes * 7 // 8 - tile.t * stream.query_bytes) // 2, 65536)"
-                            " if tile.t < 64 else (gpu.shared_bytes * 7 // 8 - tile.t * stream.query_bytes) // 2) //"
-                            " stream.key_bytes), 16)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "warps",
-                    (1, 2, 4, 8, 16),
-                    "8 if tile.t * (stream.width + tile.j) > 16384 else 4",
-                    alternatives=(
-                        (
-                            "2 if gpu.capability and tile.t == 16"
-                            " and 4 * max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1) > gpu.sms"
-                            " and tile.j * stream.key_bytes == 32768 and stream.staged_bytes == stream.key_bytes"
-                            " else 8 if tile.t * (stream.width + tile.j) > 16384 else 4"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "stages",
-                    (1, 2, 3, 4, 5),
-                    (
-                        "max(min(3, (gpu.shared_bytes * 7 // 8 - tile.t * stream.query_bytes) //"
-                        " (tile.j * stream.key_bytes)), 1)"
-                    ),
-                    alternatives=(
-                        (
-                            "max(min(2, (gpu.shared_bytes * 7 // 8 - tile.t * stream.query_bytes) //"
-                            " (tile.j * stream.key_bytes)), 1) if tile.j > 32"
-                            " else max(min(3, (gpu.shared_bytes * 7 // 8 - tile.t * stream.query_bytes) //"
-                            " (tile.j * stream.key_bytes)), 1)"
-                        ),
-                        (
-                            "5 if tile.t < 64 and max(min(2, (gpu.shared_bytes * 7 // 8 - tile.t * stream.query_bytes)"
-                            " // (tile.j * stream.key_bytes)), 1) > 1"
-                            " and max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1) <= gpu.sms"
-                            " else max(min(3, (gpu.shared_bytes * 7 // 8 - tile.t * stream.query_bytes) //"
-                            " (tile.j * stream.key_bytes)), 1)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "registers",
-                    (128, 168, 255),
-                    (
-                        "128 if gpu.capability and tile.t == 16"
-                        " and 4 * max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1) > gpu.sms"
-                        " and max((config.stages - 1) // 2, 1) * tile.j * stream.staged_bytes <= 32768"
-                        " and config.warps == 4 else 255"
-                    ),
-                    alternatives=(
-                        (
-                            "168 if stream.key_bytes > stream.key_bytes and tile.t == 64"
-                            " and config.warps * gpu.warp_size == 128 and gpu.capability > 0"
-                            " and 3 * (tile.t * stream.query_bytes + tile.j *"
-                            " (stream.key_bytes + (config.stages - 1) * stream.key_bytes)) < gpu.shared_bytes"
-                            " else 128 if gpu.capability and tile.t == 16"
-                            " and 4 * max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1) > gpu.sms"
-                            " and max((config.stages - 1) // 2, 1) * tile.j * stream.staged_bytes <= 32768"
-                            " and config.warps == 4 else 255"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "group",
-                    (1, 8, 64, 512),
-                    (
-                        "(64 if (stream.mean_seen + 64 < stream.most_seen or R < stream.rows) and tiles(G, 1) > 8"
-                        " and float(min(tiles(G, 1) * B, 64) *"
-                        " (stream.columns * stream.key_bytes + stream.rows * (stream.query_bytes + 2 * stream.width)))"
-                        " <= rate.l2_bytes else 8) if tiles(G, 1) > 1 else 1"
-                    ),
-                ),
-                runtime.Knob(
-                    "split.j",
-                    (
-                        1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 18, 20, 22, 24, 26, 28, 30, 32, 36, 40,
-                        44, 48, 52, 56, 60, 64, 72, 80, 88, 96, 104, 112, 120, 128,
-                    ),
-                    (
-                        "max(min(2 * gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1),"
-                        " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) //"
-                        " fit(128, min(2 * gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1),"
-                        " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8) *"
-                        " fit(128, min(2 * gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1),"
-                        " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8), 1)"
-                    ),
-                    alternatives=(
-                        (
-                            "max(min(0 // max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) //"
-                            " fit(128, min(0 // max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8) *"
-                            " fit(128, min(0 // max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8), 1)"
-                        ),
-                        (
-                            "max(min(gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) //"
-                            " fit(128, min(gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8) *"
-                            " fit(128, min(gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8), 1)"
-                        ),
-                        (
-                            "max(min(4 * gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) //"
-                            " fit(128, min(4 * gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8) *"
-                            " fit(128, min(4 * gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8), 1)"
-                        ),
-                        (
-                            "max(min(6 * gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) //"
-                            " fit(128, min(6 * gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8) *"
-                            " fit(128, min(6 * gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8), 1)"
-                        ),
-                        (
-                            "max(min(8 * gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) //"
-                            " fit(128, min(8 * gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8) *"
-                            " fit(128, min(8 * gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8), 1)"
-                        ),
-                    ),
-                ),
-                runtime.Knob("merge", (8, 16, 32, 64, 128, 256), "128"),
-                runtime.Knob("overlap", ("none", "within", "late", "early"), "'late' if gpu.pdl else 'none'"),
-            ),
-            estimate=(
-                "0.0 + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
-                " (estimate.part1 if abs(estimate.part1) >= 4.611686018427388e+18 else float(N * G * R * D)) * 2.0 /"
-                " rate.memory if config.operands == 'aligned' and estimate.part0 else 0.0) +"
-                " ((fitted.stream_launch + estimate.part3) / rate.clock +"
-                " overlapped(0.0 + estimate.part10 * estimate.part12 / rate.clock + estimate.part10 * estimate.part14"
-                " / rate.clock + estimate.part10 * estimate.part18 / rate.clock + estimate.part10 * estimate.part20 /"
-                " rate.clock + estimate.part10 * estimate.part24 / rate.clock,"
-                " max((estimate.part27 - 1.0) * estimate.part3 + estimate.part27 * estimate.part9 * estimate.part29,"
-                " float(cdiv(estimate.part8, split.j)) * estimate.part29) / rate.clock, estimate.part10 *"
-                " estimate.part28 / rate.clock, estimate.part30 if estimate.part4 or estimate.part27 <= 1.0"
-                " else max(estimate.part30, estimate.part30 *"
-                " ((estimate.part27 - 1.0) * estimate.part26 * float(gpu.sms) / float(estimate.part5)) +"
-                " estimate.part9 * estimate.part29 * fitted.stream_tail / rate.clock))) +"
-                " (fitted.stream_launch / rate.clock if stream.redo_launch else 0.0) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part33)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (estimate.part38 + estimate.part40 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part40, 1.0), 0.0) +"
-                " (estimate.part41 if given.sink else 0.0) + (float(4) if given.v_scale else 0.0) +"
-                " (0.0 + estimate.part42 + estimate.part42)) / rate.memory, estimate.part82, estimate.part94,"
-                " (estimate.part95 * (estimate.part96 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + estimate.part97 + estimate.part97 + estimate.part97)) *"
-                " fitted.nest_shuffle_latency + estimate.part93 *"
-                " max(float(estimate.part33) / 4.0, fitted.nest_instruction_latency) + estimate.part81) +"
-                " max(estimate.part95 * estimate.part96 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part98) + fitted.nest_not_overlapped *"
-                " (estimate.part82 + estimate.part94 + estimate.part98) if split.j > 1 else 0.0) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part100)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (estimate.part38 + (0.0 + float(min(G * R * N, N * G * R) * 4))) /"
-                " rate.memory, estimate.part113, estimate.part119,"
-                " (estimate.part120 * (estimate.part96 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + estimate.part121 + estimate.part121)) * fitted.nest_shuffle_latency +"
-                " estimate.part118 * max(float(estimate.part100) / 4.0, fitted.nest_instruction_latency) +"
-                " estimate.part112) + max(estimate.part120 * estimate.part96 - 1.0, 0.0) * fitted.nest_queueing) /"
-                " rate.clock, estimate.part122) + fitted.nest_not_overlapped *"
-                " (estimate.part113 + estimate.part119 + estimate.part122) if split.j > 1 else 0.0)"
-            ),
-            terms=(
-                ("stride3.partial_max", "G * R * N if split.j > 1 else 0"),
-                ("stride2.partial_max", "N if G * R > 1 else 0"),
-                ("stride1.partial_max", "1 if N > 1 else 0"),
-                ("stride3.partial_sum", "G * R * N if split.j > 1 else 0"),
-                ("stride2.partial_sum", "N if G * R > 1 else 0"),
-                ("stride1.partial_sum", "1 if N > 1 else 0"),
-                ("stride4.partial_acc", "G * R * N * E if split.j > 1 else 0"),
-                ("stride3.partial_acc", "N * E if G * R > 1 else 0"),
-                ("stride2.partial_acc", "E if N > 1 else 0"),
-                ("stride1.partial_acc", "1 if E > 1 else 0"),
-                ("aligned.q_aligned", "True"),
-                ("bytes.q_aligned", "2"),
-                ("stride3.q_aligned", "G * R * cdiv(D, 16) * 16 if N > 1 else 0"),
-                ("stride2.q_aligned", "cdiv(D, 16) * 16 if G * R > 1 else 0"),
-                ("stride1.q_aligned", "1 if cdiv(D, 16) * 16 > 1 else 0"),
-                (
-                    "operands.aligned.q",
-                    (
-                        "1 if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride3.q * bytes.q % 16 == 0) else aligned.q"
-                    ),
-                ),
-                (
-                    "operands.span.q",
-                    (
-                        "N * G * R * cdiv(D, 16) * 16 if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride3.q * bytes.q % 16 == 0) else span.q"
-                    ),
-                ),
-                (
-                    "operands.stride3.q",
-                    (
-                        "(G * R * cdiv(D, 16) * 16 if N > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride3.q * bytes.q % 16 == 0) else stride3.q"
-                    ),
-                ),
-                (
-                    "operands.stride2.q",
-                    (
-                        "(cdiv(D, 16) * 16 if G * R > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride3.q * bytes.q % 16 == 0) else stride2.q"
-                    ),
-                ),
-                (
-                    "operands.stride1.q",
-                    (
-                        "(1 if cdiv(D, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride3.q * bytes.q % 16 == 0) else stride1.q"
-                    ),
-                ),
-                ("stream.rows", "max(cdiv(N * R, max(B, 1)), 1)"),
-                ("stream.columns", "max(W * S, 1)"),
-                (
-                    "stream.head_multiple",
-                    (
-                        "8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0"
-                        " and operands.stride3.q % 8 == 0 and operands.stride2.q % 8 == 0 and stride4.kc % 8 == 0"
-                        " and stride3.kc % 8 == 0 and stride2.kc % 8 == 0 and stride4.vc % 8 == 0"
-                        " and stride3.vc % 8 == 0 and stride2.vc % 8 == 0 and stride3.o % 8 == 0"
-                        " and stride2.o % 8 == 0 and stride3.saved_mixed % 8 == 0"
-                        " and stride2.saved_mixed % 8 == 0 else 1"
-                    ),
-                ),
-                ("stream.width", "max(next_power_of_2(E), 16)"),
-                ("stream.query_bytes", "main_tile(D, 16) * 2 + rest_tile(D, 16) * 2"),
-                ("stream.key_bytes", "main_tile(D, 16) * 2 + rest_tile(D, 16) * 2 + max(next_power_of_2(E), 16) * 2"),
-                ("stream.decodes", "N <= B and R > 0 and R <= tile.t"),
-                (
-                    "stream.staged_bytes",
-                    (
-                        "bytes_of(C) * min(D, main_tile(D, 16)) + bytes_of(C) * min(D, rest_tile(D, 16)) + bytes_of(C)"
-                        " * min(E, max(next_power_of_2(E), 16)) if gpu.capability > 0 and bytes_of(C) == 1"
-                        " and aligned.vc and stride1.vc == 1"
-                        " and (stride4.vc % 16 == 0 and stride3.vc % 16 == 0 and stride2.vc % 16 == 0"
-                        " and E % 16 == 0 or stream.head_multiple > 1) and E % 16 == 0"
-                        " and max(next_power_of_2(E), 16) >= 32 and tile.t < 64 else stream.key_bytes"
-                    ),
-                ),
-                ("stream.works", "(N if stream.decodes else N * R // tile.t + B + 1) * tiles(G, 1) * split.j"),
-                (
-                    "stream.redo_launch",
-                    (
-                        "given.window and max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1) * split.j *"
-                        " config.warps > 8 * gpu.sms and not stream.decodes"
-                    ),
-                ),
-                ("first_row.part0", "stream.columns + 1 - N // max(B + 1 - 1, 1)"),
-                (
-                    "first_row.part1",
-                    (
-                        "max(min(stream.columns, first_row.part0, -2147483647) if 0 >= B"
-                        " else min(stream.columns, first_row.part0), 0)"
-                    ),
-                ),
-                (
-                    "stream.first_row_sees",
-                    (
-                        "max(min(first_row.part1 - min(max(0, first_row.part0 - 1024) if given.window"
-                        " else 0, first_row.part1), stream.columns), 1)"
-                    ),
-                ),
-                (
-                    "middle_row.part0",
-                    "stream.columns + max(stream.rows // max(R, 1) - 1, 0) // 2 + 1 - N // max(B + 1 - 1, 1)",
-                ),
-                (
-                    "middle_row.part1",
-                    (
-                        "max(min(stream.columns, middle_row.part0, -2147483647) if 0 >= B"
-                        " else min(stream.columns, middle_row.part0), 0)"
-                    ),
-                ),
-                (
-                    "stream.middle_row_sees",
-                    (
-                        "max(min(middle_row.part1 - min(max(0, middle_row.part0 - 1024) if given.window"
-                        " else 0, middle_row.part1), stream.columns), 1)"
-                    ),
-                ),
-                (
-                    "last_row.part0",
-                    "stream.columns + max(stream.rows // max(R, 1) - 1, 0) + 1 - N // max(B + 1 - 1, 1)",
-                ),
-                (
-                    "last_row.part1",
-                    (
-                        "max(min(stream.columns, last_row.part0, -2147483647) if 0 >= B"
-                        " else min(stream.columns, last_row.part0), 0)"
-                    ),
-                ),
-                (
-                    "stream.last_row_sees",
-                    (
-                        "max(min(last_row.part1 - min(max(0, last_row.part0 - 1024) if given.window"
-                        " else 0, last_row.part1), stream.columns), 1)"
-                    ),
-                ),
-                (
-                    "stream.mean_seen",
-                    (
-                        "(stream.first_row_sees + stream.middle_row_sees + stream.last_row_sees +"
-                        " stream.middle_row_sees) // 4"
-                    ),
-                ),
-                ("stream.most_seen", "max(stream.first_row_sees, stream.middle_row_sees, stream.last_row_sees)"),
-                (
-                    "estimate.part0",
-                    (
-                        "not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride3.q * bytes.q % 16 == 0)"
-                    ),
-                ),
-                ("estimate.part1", "float(N) * float(G * R) * float(D)"),
-                (
-                    "estimate.part2",
-                    (
-                        "0 if operands.aligned.q and operands.stride1.q == 1"
-                        " and (operands.stride3.q % 16 == 0 and operands.stride2.q % 16 == 0 and D % 16 == 0"
-                        " or stream.head_multiple > 1) else 1"
-                    ),
-                ),
-                (
-                    "estimate.part3",
-                    (
-                        "fitted.stream_program + float(tile.t) *"
-                        " (float(main_tile(D, 16) * estimate.part2 + rest_tile(D, 16) * estimate.part2) *"
-                        " fitted.stream_narrow + 0.0 + float(stream.width) * fitted.stream_store) / rate.lanes + 3.0 *"
-                        " fitted.stream_search"
-                    ),
-                ),
-                ("estimate.part4", "stream.mean_seen + 64 < stream.most_seen or R < stream.rows"),
-                ("estimate.part5", "max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1) * split.j"),
-                ("estimate.part6", "min(tile.t, stream.rows) // max(R, 1)"),
-                ("estimate.part7", "estimate.part6 if stream.most_seen < stream.columns else 0"),
-                ("estimate.part8", "cdiv(min(stream.most_seen + estimate.part7, stream.columns), tile.j)"),
-                (
-                    "estimate.part9",
-                    (
-                        "max(min((float(stream.mean_seen) + float(max(estimate.part6, tile.j) + estimate.part7) / 2.0)"
-                        " / float(tile.j), float(estimate.part8)) / float(split.j), 1.0) if estimate.part4"
-                        " else float(cdiv(estimate.part8, split.j))"
-                    ),
-                ),
-                (
-                    "estimate.part10",
-                    (
-                        "max(((max(float(estimate.part5) / float(gpu.sms), 1.0) if estimate.part4"
-                        " else float(cdiv(estimate.part5, gpu.sms))) +"
-                        " (fitted.stream_imbalance if estimate.part4 else 0.0)) * estimate.part9,"
-                        " float(cdiv(estimate.part8, split.j)))"
-                    ),
-                ),
-                ("estimate.part11", "gpu.capability >= 90 and tile.t >= 64 and config.warps >= 4"),
-                (
-                    "estimate.part12",
-                    (
-                        "float(2 * tile.t * (max(tile.j, 32 + tile.j // 2) * (main_tile(D, 16) + rest_tile(D, 16)) +"
-                        " tile.j * max(next_power_of_2(E), 16))) / rate.mma *"
-                        " (fitted.stream_wgmma if estimate.part11 else fitted.stream_mma_sync)"
-                    ),
-                ),
-                (
-                    "estimate.part13",
-                    (
-                        "bytes_of(C) * min(D, main_tile(D, 16)) + bytes_of(C) * min(D, rest_tile(D, 16)) + bytes_of(C)"
-                        " * min(E, max(next_power_of_2(E), 16))"
-                    ),
-                ),
-                (
-                    "estimate.part14",
-                    (
-                        "(float(tile.t * tile.j) * (float(6 + (9 if given.cap else 0) if given.slope else 9"
-                        " if given.cap else 0) * fitted.stream_score + float(3 + (1 if given.window else 0) + 1) *"
-                        " fitted.stream_mask * min((2.0 if stream.most_seen < stream.columns else 1.0) /"
-                        " estimate.part9, 1.0) + 1.0 + 1.0 * fitted.stream_softmax) + float(tile.t * stream.width) +"
-                        " float(config.warps * gpu.warp_size) *"
-                        " (fitted.stream_step + fitted.stream_prologue / estimate.part9) +"
-                        " float(tile.j * estimate.part13) * fitted.stream_pointers) / rate.lanes"
-                    ),
-                ),
-                (
-                    "estimate.part15",
-                    (
-                        "0 if aligned.kc and stride1.kc == 1"
-                        " and (stride4.kc % 16 == 0 and stride3.kc % 16 == 0 and stride2.kc % 16 == 0"
-                        " and D % 16 == 0 or stream.head_multiple > 1) else 1"
-                    ),
-                ),
-                (
-                    "estimate.part16",
-                    (
-                        "aligned.vc and stride1.vc == 1 and"
-                        " (stride4.vc % 16 == 0 and stride3.vc % 16 == 0 and stride2.vc % 16 == 0 and E % 16 == 0"
-                        " or stream.head_multiple > 1)"
-                    ),
-                ),
-                (
-                    "estimate.part17",
-                    (
-                        "main_tile(D, 16) * estimate.part15 + rest_tile(D, 16) * estimate.part15 +"
-                        " max(next_power_of_2(E), 16) * (0 if estimate.part16 else 1)"
-                    ),
-                ),
-                (
-                    "estimate.part18",
-                    (
-                        "float(tile.j) * (float(estimate.part17) * fitted.stream_narrow + float(tile.t) * 0.0) /"
-                        " rate.lanes"
-                    ),
-                ),
-                ("estimate.part19", "1 if bytes_of(C) < 2 else 0"),
-                (
-                    "estimate.part20",
-                    (
-                        "float(tile.j * (main_tile(D, 16) * estimate.part19 + rest_tile(D, 16) * estimate.part19 +"
-                        " max(next_power_of_2(E), 16) * estimate.part19)) *"
-                        " (fitted.stream_paired if gpu.capability > 0 and bytes_of(C) == 1 and estimate.part16"
-                        " and E % 16 == 0 and max(next_power_of_2(E), 16) >= 32 and tile.t < 64"
-                        " else fitted.stream_computed) / rate.lanes"
-                    ),
-                ),
-                ("estimate.part21", "max(16 * config.warps // tile.t, 1)"),
-                (
-                    "estimate.part22",
-                    (
-                        "float((tile.t * ((stream.width + tile.j) * (estimate.part21 if estimate.part11 else 1) +"
-                        " (0 if estimate.part11 else min(stream.query_bytes * estimate.part21 // 4, 96 * config.warps"
-                        " * gpu.warp_size // tile.t))) + tile.j * (2 * estimate.part17 + stream.staged_bytes // 8)) //"
-                        " (config.warps * gpu.warp_size) + (66 if estimate.part11 else 48))"
-                    ),
-                ),
-                (
-                    "estimate.part23",
-                    "min(float(config.registers), rate.registers // float(config.warps * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part24",
-                    (
-                        "max(estimate.part22 - (estimate.part23 + (32.0 if config.registers <= 168 else 0.0)), 0.0) *"
-                        " float(config.warps * gpu.warp_size) * fitted.stream_spill / rate.lanes"
-                    ),
-                ),
-                ("estimate.part25", "max((config.stages - 1) // 2, 1)"),
-                (
-                    "estimate.part26",
-                    (
-                        "max(min(min(float((gpu.shared_bytes + 1024) //"
-                        " (tile.t * stream.query_bytes + tile.j * (estimate.part25 + (1 if estimate.part11 else 0)) *"
-                        " stream.staged_bytes + 1024)), rate.registers // 4.0 //"
-                        " (float(gpu.warp_size) * min(estimate.part22, estimate.part23)) * 4.0 //"
-                        " float(config.warps)), rate.threads // float(config.warps * gpu.warp_size)), 1.0)"
-                    ),
-                ),
-                (
-                    "estimate.part27",
-                    (
-                        "max(float(estimate.part5) / (estimate.part26 * float(gpu.sms)), 1.0) if estimate.part4"
-                        " else cdiv(float(estimate.part5), estimate.part26 * float(gpu.sms))"
-                    ),
-                ),
-                (
-                    "estimate.part28",
-                    "float(tile.j * estimate.part13) * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2",
-                ),
-                (
-                    "estimate.part29",
-                    (
-                        "overlapped((0.0 + estimate.part12 + estimate.part14 + estimate.part18 + estimate.part20 +"
-                        " estimate.part24) * 4.0 / float(min(config.warps, 4)) * fitted.stream_alone +"
-                        " fitted.stream_step_latency, fitted.stream_load_latency * 2.0 /"
-                        " float(1 if estimate.part17 > 0 else estimate.part25) + estimate.part28) + 0.0"
-                    ),
-                ),
-                (
-                    "estimate.part30",
-                    (
-                        "float(tiles(G, 1) * B * (stream.rows *"
-                        " (2 * min(D, main_tile(D, 16)) + 2 * min(D, rest_tile(D, 16)) + stream.width *"
-                        " (4 * split.j if split.j > 1 else 2)) + min(stream.most_seen + stream.rows, stream.columns) *"
-                        " estimate.part13)) / rate.memory"
-                    ),
-                ),
-                ("estimate.part31", "8 if split.j <= 8 else 32 if split.j <= 32 else 128"),
-                ("estimate.part32", "fit(E, min(config.merge, 16384 // estimate.part31))"),
-                ("estimate.part33", "fit(8, estimate.part31 * estimate.part32 // 1024)"),
-                ("estimate.part34", "float(min(1, B + 1) * 4)"),
-                ("estimate.part35", "split.j * G * R * N"),
-                ("estimate.part36", "float(min(G * R * N * split.j, estimate.part35) * 4)"),
-                (
-                    "estimate.part37",
-                    (
-                        "estimate.part36 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part36, 1.0),"
-                        " 0.0)"
-                    ),
-                ),
-                ("estimate.part38", "0.0 + estimate.part34 + estimate.part37 + estimate.part37"),
-                ("estimate.part39", "G * R * E * N"),
-                ("estimate.part40", "float(min(estimate.part39 * split.j, estimate.part35 * E) * 4)"),
-                ("estimate.part41", "float(G * R * 4)"),
-                ("estimate.part42", "float(min(estimate.part39, N * G * R * E) * 2)"),
-                ("estimate.part43", "tiles(N, 1) * tiles(G * R, 1) * tiles(E, estimate.part32)"),
-                ("estimate.part44", "4.0 * (1.0 + fitted.nest_load_run / 4.0)"),
-                (
-                    "estimate.part45",
-                    (
-                        "0.0 + estimate.part44 * (fitted.nest_l1_hit"
-                        " if estimate.part34 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0"
-                    ),
-                ),
-                ("estimate.part46", "float(max(G * R, 1))"),
-                ("estimate.part47", "float(max(N, 1)) / float(max(N, 1))"),
-                (
-                    "estimate.part48",
-                    "1.0 * (estimate.part46 / estimate.part46) * estimate.part47 * float(max(split.j, 1)) * 4.0",
-                ),
-                ("estimate.part49", "max(1.0, float(max(split.j, 1)) if stride3.partial_max == 1 else 1.0)"),
-                ("estimate.part50", "fitted.nest_l1_hit if estimate.part36 <= float(gpu.shared_bytes // 2) else 1.0"),
-                ("estimate.part51", "max(1.0, float(max(split.j, 1)) if stride3.partial_sum == 1 else 1.0)"),
-                ("estimate.part52", "float(max(E, 1)) / float(cdiv(max(E, 1), estimate.part32))"),
-                ("estimate.part53", "1.0 * estimate.part52 * (estimate.part46 / estimate.part46) * estimate.part47"),
-                ("estimate.part54", "estimate.part53 * float(max(split.j, 1)) * 4.0"),
-                ("estimate.part55", "1.0 * (estimate.part46 / estimate.part46) * 4.0"),
-                (
-                    "estimate.part56",
-                    (
-                        "min(min(1 if gcd(16, stride2.partial_max, stride1.partial_max, split.j) < 16"
-                        " else gcd(16, stride2.partial_max, stride1.partial_max, split.j), 16, 4)"
-                        " if stride3.partial_max == 1 else 1, estimate.part31)"
-                    ),
-                ),
-                ("estimate.part57", "gcd(16, stride3.partial_max, stride1.partial_max, G * R)"),
-                (
-                    "estimate.part58",
-                    "min(1 if estimate.part57 < 16 else estimate.part57, 16, 4) if stride2.partial_max == 1 else 1",
-                ),
-                (
-                    "estimate.part59",
-                    (
-                        "min(min(1 if gcd(16, stride3.partial_max, stride2.partial_max, N) < 16"
-                        " else gcd(16, stride3.partial_max, stride2.partial_max, N), 16, 4)"
-                        " if stride1.partial_max == 1 else 1, 1)"
-                    ),
-                ),
-                ("estimate.part60", "max(estimate.part56, min(estimate.part58, 1), estimate.part59)"),
-                ("estimate.part61", "gcd(16, stride3.partial_acc, stride2.partial_acc, stride1.partial_acc, split.j)"),
-                ("estimate.part62", "gcd(16, stride4.partial_acc, stride2.partial_acc, stride1.partial_acc, G * R)"),
-                ("estimate.part63", "gcd(16, stride4.partial_acc, stride3.partial_acc, stride1.partial_acc, N)"),
-                ("estimate.part64", "gcd(16, stride4.partial_acc, stride3.partial_acc, stride2.partial_acc, E)"),
-                (
-                    "estimate.part65",
-                    (
-                        "max(min(min(1 if estimate.part61 < 16 else estimate.part61, 16, 4)"
-                        " if stride4.partial_acc == 1 else 1, estimate.part31),"
-                        " min(min(1 if estimate.part62 < 16 else estimate.part62, 16, 4)"
-                        " if stride3.partial_acc == 1 else 1, 1),"
-                        " min(min(1 if estimate.part63 < 16 else estimate.part63, 16, 4)"
-                        " if stride2.partial_acc == 1 else 1, 1),"
-                        " min(min(1 if estimate.part64 < 16 else estimate.part64, 16, 4)"
-                        " if stride1.partial_acc == 1 else 1, estimate.part32))"
-                    ),
-                ),
-                (
-                    "estimate.part66",
-                    (
-                        "max(min(estimate.part65, estimate.part31 * estimate.part32 //"
-                        " (estimate.part33 * gpu.warp_size)), 1)"
-                    ),
-                ),
-                ("estimate.part67", "cdiv(estimate.part33 * gpu.warp_size * estimate.part66, estimate.part32)"),
-                ("estimate.part68", "cdiv(1, min(1, estimate.part67)) * cdiv(1, min(1, estimate.part67))"),
-                ("estimate.part69", "estimate.part68 * cdiv(estimate.part31, min(estimate.part31, estimate.part67))"),
-                (
-                    "estimate.part70",
-                    (
-                        "min(min(1 if gcd(16, stride2.partial_sum, stride1.partial_sum, split.j) < 16"
-                        " else gcd(16, stride2.partial_sum, stride1.partial_sum, split.j), 16, 4)"
-                        " if stride3.partial_sum == 1 else 1, estimate.part31)"
-                    ),
-                ),
-                ("estimate.part71", "gcd(16, stride3.partial_sum, stride1.partial_sum, G * R)"),
-                (
-                    "estimate.part72",
-                    "min(1 if estimate.part71 < 16 else estimate.part71, 16, 4) if stride2.partial_sum == 1 else 1",
-                ),
-                (
-                    "estimate.part73",
-                    (
-                        "min(min(1 if gcd(16, stride3.partial_sum, stride2.partial_sum, N) < 16"
-                        " else gcd(16, stride3.partial_sum, stride2.partial_sum, N), 16, 4)"
-                        " if stride1.partial_sum == 1 else 1, 1)"
-                    ),
-                ),
-                ("estimate.part74", "max(estimate.part70, min(estimate.part72, 1), estimate.part73)"),
-                (
-                    "estimate.part75",
-                    (
-                        "cdiv(estimate.part32, min(estimate.part33 * gpu.warp_size,"
-                        " cdiv(estimate.part32, estimate.part66))) * cdiv(1, min(1, estimate.part67)) *"
-                        " cdiv(1, min(1, estimate.part67))"
-                    ),
-                ),
-                ("estimate.part76", "estimate.part75 * cdiv(estimate.part31, min(estimate.part31, estimate.part67))"),
-                (
-                    "estimate.part77",
-                    "min(min(1 if gcd(16, G * R) < 16 else gcd(16, G * R), 16, 4) if stride1.sink == 1 else 1, 1)",
-                ),
-                ("estimate.part78", "float(cdiv(1, min(1, estimate.part67)))"),
-                (
-                    "estimate.part79",
-                    (
-                        "16.0 + (0.0 + fitted.nest_scalar_registers * 1.0 +"
-                        " (1.0 if estimate.part60 > 1 else fitted.nest_scalar_registers) * float(estimate.part69) +"
-                        " (1.0 if estimate.part74 > 1 else fitted.nest_scalar_registers) * float(estimate.part69) +"
-                        " (1.0 if estimate.part65 > 1 else fitted.nest_scalar_registers) * float(estimate.part76) +"
-                        " ((1.0 if estimate.part77 > 1 else fitted.nest_scalar_registers) * estimate.part78"
-                        " if given.sink else 0.0) + (fitted.nest_scalar_registers * 1.0 if given.v_scale else 0.0) +"
-                        " 0.0 + fitted.nest_registers * float(max(1, estimate.part69, estimate.part76,"
-                        " cdiv(1, min(1, estimate.part67)), estimate.part75))) + 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part80",
-                    "min(min(estimate.part79, 255.0), rate.registers / float(estimate.part33 * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part81",
-                    (
-                        "(0.0 + 1.0 * (estimate.part45 + estimate.part48 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(estimate.part49, estimate.part46 / estimate.part46 *"
-                        " (float(max(split.j, 1)) if estimate.part46 / estimate.part46 >= float(stride3.partial_max)"
-                        " else 1.0) if stride2.partial_max == 1 else 1.0), estimate.part47 *"
-                        " (estimate.part46 / estimate.part46 if estimate.part47 >= float(stride2.partial_max)"
-                        " else 1.0) if stride1.partial_max == 1 else 1.0) * 4.0)) * estimate.part50 / 1.0 +"
-                        " estimate.part48 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(estimate.part51, estimate.part46 / estimate.part46 *"
-                        " (float(max(split.j, 1)) if estimate.part46 / estimate.part46 >= float(stride3.partial_sum)"
-                        " else 1.0) if stride2.partial_sum == 1 else 1.0), estimate.part47 *"
-                        " (estimate.part46 / estimate.part46 if estimate.part47 >= float(stride2.partial_sum)"
-                        " else 1.0) if stride1.partial_sum == 1 else 1.0) * 4.0)) * estimate.part50 / 1.0 +"
-                        " estimate.part54 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(max(max(1.0, float(max(split.j, 1)) if stride4.partial_acc == 1 else 1.0),"
-                        " estimate.part46 / estimate.part46 *"
-                        " (float(max(split.j, 1)) if estimate.part46 / estimate.part46 >= float(stride4.partial_acc)"
-                        " else 1.0) if stride3.partial_acc == 1 else 1.0), estimate.part47 *"
-                        " (estimate.part46 / estimate.part46 if estimate.part47 >= float(stride3.partial_acc)"
-                        " else 1.0) if stride2.partial_acc == 1 else 1.0), estimate.part52 *"
-                        " (estimate.part47 if estimate.part52 >= float(stride2.partial_acc) else 1.0)"
-                        " if stride1.partial_acc == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
-                        " (estimate.part55 * (1.0 + fitted.nest_load_run /"
-                        " (max(1.0, estimate.part46 / estimate.part46 if stride1.sink == 1 else 1.0) * 4.0))"
-                        " if given.sink else 0.0) * (fitted.nest_l1_hit"
-                        " if estimate.part41 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
-                        " (estimate.part44 if given.v_scale else 0.0) *"
-                        " (fitted.nest_l1_hit if float(4) <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
-                        " estimate.part53 * 2.0 * (1.0 + fitted.nest_store_run /"
-                        " (max(max(max(1.0, estimate.part47 if stride3.o == 1 else 1.0), estimate.part46 /"
-                        " estimate.part46 * (estimate.part47"
-                        " if estimate.part46 / estimate.part46 >= float(stride3.o) else 1.0) if stride2.o == 1"
-                        " else 1.0), estimate.part52 * (estimate.part46 / estimate.part46"
-                        " if estimate.part52 >= float(stride2.o) else 1.0) if stride1.o == 1 else 1.0) * 2.0)) +"
-                        " estimate.part53 * 2.0 * (1.0 + fitted.nest_store_run /"
-                        " (max(max(max(1.0, estimate.part47 if stride3.saved_mixed == 1 else 1.0), estimate.part46 /"
-                        " estimate.part46 * (estimate.part47"
-                        " if estimate.part46 / estimate.part46 >= float(stride3.saved_mixed) else 1.0)"
-                        " if stride2.saved_mixed == 1 else 1.0), estimate.part52 *"
-                        " (estimate.part46 / estimate.part46 if estimate.part52 >= float(stride2.saved_mixed)"
-                        " else 1.0) if stride1.saved_mixed == 1 else 1.0) * 2.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part79 - estimate.part80) * float(estimate.part33 * gpu.warp_size) * 1.0)) /"
-                        " fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part82", "float(cdiv(estimate.part43, gpu.sms)) * estimate.part81 / rate.clock"),
-                ("estimate.part83", "0.0 + fitted.nest_access * 1.0 / 1.0"),
-                ("estimate.part84", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part69)"),
-                ("estimate.part85", "gcd(16, stride3.o, stride1.o, G * R)"),
-                (
-                    "estimate.part86",
-                    (
-                        "max(min(min(1 if gcd(16, stride2.o, stride1.o, N) < 16"
-                        " else gcd(16, stride2.o, stride1.o, N), 16, 8) if stride3.o == 1 else 1, 1),"
-                        " min(min(1 if estimate.part85 < 16 else estimate.part85, 16, 8) if stride2.o == 1 else 1, 1),"
-                        " min(min(1 if gcd(16, stride3.o, stride2.o, E) < 16"
-                        " else gcd(16, stride3.o, stride2.o, E), 16, 8) if stride1.o == 1 else 1, estimate.part32))"
-                    ),
-                ),
-                ("estimate.part87", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part75)"),
-                ("estimate.part88", "gcd(16, stride3.saved_mixed, stride1.saved_mixed, G * R)"),
-                (
-                    "estimate.part89",
-                    (
-                        "max(min(min(1 if gcd(16, stride2.saved_mixed, stride1.saved_mixed, N) < 16"
-                        " else gcd(16, stride2.saved_mixed, stride1.saved_mixed, N), 16, 8)"
-                        " if stride3.saved_mixed == 1 else 1, 1),"
-                        " min(min(1 if estimate.part88 < 16 else estimate.part88, 16, 8)"
-                        " if stride2.saved_mixed == 1 else 1, 1),"
-                        " min(min(1 if gcd(16, stride3.saved_mixed, stride2.saved_mixed, E) < 16"
-                        " else gcd(16, stride3.saved_mixed, stride2.saved_mixed, E), 16, 8)"
-                        " if stride1.saved_mixed == 1 else 1, estimate.part32))"
-                    ),
-                ),
-                ("estimate.part90", "min(estimate.part31, cdiv(gpu.warp_size * estimate.part66, estimate.part32))"),
-                (
-                    "estimate.part91",
-                    (
-                        "fitted.nest_shuffle * log2(float(estimate.part90)) +"
-                        " (fitted.nest_across_warps if min(estimate.part31, estimate.part67) > estimate.part90"
-                        " else 0.0)"
-                    ),
-                ),
-                ("estimate.part92", "float(estimate.part68) * estimate.part91 * 1.0"),
-                (
-                    "estimate.part93",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(cdiv(1, min(1, estimate.part67)) * 2 + 2 + estimate.part75 *"
-                        " (13 + (1 if given.v_scale else 0) + (1 if given.sink else 0)) + estimate.part68 *"
-                        " (3 + (37 if given.sink else 0)) + estimate.part69 * 16 + estimate.part76 * 4) +"
-                        " (estimate.part83 + (fitted.nest_access * float(cdiv(estimate.part69, estimate.part60)) +"
-                        " (0.0 if min(estimate.part60, cdiv(estimate.part31, estimate.part33 * gpu.warp_size)) == 0"
-                        " else estimate.part84)) / 1.0 + (fitted.nest_access *"
-                        " float(cdiv(estimate.part69, estimate.part74)) +"
-                        " (0.0 if min(estimate.part74, cdiv(estimate.part31, estimate.part33 * gpu.warp_size)) == 0"
-                        " else estimate.part84)) / 1.0 + fitted.nest_access *"
-                        " float(cdiv(estimate.part76, estimate.part65)) / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(cdiv(1, min(1, estimate.part67)), estimate.part77)) +"
-                        " (0.0 if min(estimate.part77, cdiv(1, estimate.part33 * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part78)) / 1.0"
-                        " if given.sink else 0.0) + (fitted.nest_access * 1.0 / 1.0 if given.v_scale else 0.0) +"
-                        " (fitted.nest_access * float(cdiv(estimate.part75, estimate.part86)) +"
-                        " (0.0 if min(estimate.part86, cdiv(estimate.part32, estimate.part33 * gpu.warp_size)) =="
-                        " estimate.part66 else estimate.part87)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part75, estimate.part89)) +"
-                        " (0.0 if min(estimate.part89, cdiv(estimate.part32, estimate.part33 * gpu.warp_size)) =="
-                        " estimate.part66 else estimate.part87)) / 1.0) +"
-                        " (0.0 + estimate.part92 + estimate.part92 + float(estimate.part75) * estimate.part91 * 1.0) +"
-                        " 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part94",
-                    (
-                        "float(cdiv(estimate.part43, gpu.sms) * estimate.part33 * gpu.warp_size) * estimate.part93 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part95",
-                    (
-                        "max(float(cdiv(estimate.part43, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part80, rate.threads) /"
-                        " float(estimate.part33 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (4.0 + estimate.part48 + estimate.part48 + estimate.part54 +"
-                        " (estimate.part55 if given.sink else 0.0) + (4.0 if given.v_scale else 0.0)), 1.0)), 32.0),"
-                        " 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part96", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part97", "log2(float(min(estimate.part31, estimate.part67))) * 1.0"),
-                ("estimate.part98", "float(estimate.part43) * fitted.nest_dispatch / rate.clock"),
-                ("estimate.part99", "fit(G * R, min(config.merge, 16384 // estimate.part31))"),
-                ("estimate.part100", "fit(8, estimate.part31 * estimate.part99 // 1024)"),
-                ("estimate.part101", "tiles(N, 1) * tiles(G * R, estimate.part99)"),
-                ("estimate.part102", "estimate.part46 / float(cdiv(max(G * R, 1), estimate.part99))"),
-                ("estimate.part103", "1.0 * estimate.part102 * estimate.part47 * float(max(split.j, 1)) * 4.0"),
-                ("estimate.part104", "max(estimate.part56, min(estimate.part58, estimate.part99), estimate.part59)"),
-                (
-                    "estimate.part105",
-                    (
-                        "max(min(estimate.part104, estimate.part31 * estimate.part99 //"
-                        " (estimate.part100 * gpu.warp_size)), 1)"
-                    ),
-                ),
-                ("estimate.part106", "cdiv(estimate.part100 * gpu.warp_size * estimate.part105, estimate.part99)"),
-                (
-                    "estimate.part107",
-                    (
-                        "cdiv(estimate.part99, min(estimate.part100 * gpu.warp_size,"
-                        " cdiv(estimate.part99, estimate.part105))) * cdiv(1, min(1, estimate.part106))"
-                    ),
-                ),
-                (
-                    "estimate.part108",
-                    "estimate.part107 * cdiv(estimate.part31, min(estimate.part31, estimate.part106))",
-                ),
-                ("estimate.part109", "max(estimate.part70, min(estimate.part72, estimate.part99), estimate.part73)"),
-                (
-                    "estimate.part110",
-                    (
-                        "16.0 + (0.0 + fitted.nest_scalar_registers * 1.0 +"
-                        " (1.0 if estimate.part104 > 1 else fitted.nest_scalar_registers) * float(estimate.part108) +"
-                        " (1.0 if estimate.part109 > 1 else fitted.nest_scalar_registers) * float(estimate.part108) +"
-                        " 0.0 + fitted.nest_registers * float(max(1, estimate.part108, estimate.part107))) + 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part111",
-                    "min(min(estimate.part110, 255.0), rate.registers / float(estimate.part100 * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part112",
-                    (
-                        "(0.0 + 1.0 * (estimate.part45 + estimate.part103 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(estimate.part49, estimate.part102 *"
-                        " (float(max(split.j, 1)) if estimate.part102 >= float(stride3.partial_max) else 1.0)"
-                        " if stride2.partial_max == 1 else 1.0), estimate.part47 *"
-                        " (estimate.part102 if estimate.part47 >= float(stride2.partial_max) else 1.0)"
-                        " if stride1.partial_max == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part103 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(estimate.part51, estimate.part102 *"
-                        " (float(max(split.j, 1)) if estimate.part102 >= float(stride3.partial_sum) else 1.0)"
-                        " if stride2.partial_sum == 1 else 1.0), estimate.part47 *"
-                        " (estimate.part102 if estimate.part47 >= float(stride2.partial_sum) else 1.0)"
-                        " if stride1.partial_sum == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + 1.0 * estimate.part102 *"
-                        " estimate.part47 * 4.0 * (1.0 + fitted.nest_store_run /"
-                        " (max(max(1.0, estimate.part47 if stride2.saved_lse == 1 else 1.0), estimate.part102 *"
-                        " (estimate.part47 if estimate.part102 >= float(stride2.saved_lse) else 1.0)"
-                        " if stride1.saved_lse == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part110 - estimate.part111) * float(estimate.part100 * gpu.warp_size) * 1.0)) /"
-                        " fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part113", "float(cdiv(estimate.part101, gpu.sms)) * estimate.part112 / rate.clock"),
-                ("estimate.part114", "gcd(16, stride2.saved_lse, G * R)"),
-                (
-                    "estimate.part115",
-                    (
-                        "max(min(min(1 if gcd(16, stride1.saved_lse, N) < 16"
-                        " else gcd(16, stride1.saved_lse, N), 16, 4) if stride2.saved_lse == 1 else 1, 1),"
-                        " min(min(1 if estimate.part114 < 16 else estimate.part114, 16, 4)"
-                        " if stride1.saved_lse == 1 else 1, estimate.part99))"
-                    ),
-                ),
-                ("estimate.part116", "min(estimate.part31, cdiv(gpu.warp_size * estimate.part105, estimate.part99))"),
-                (
-                    "estimate.part117",
-                    (
-                        "float(estimate.part107) * (fitted.nest_shuffle * log2(float(estimate.part116)) +"
-                        " (fitted.nest_across_warps if min(estimate.part31, estimate.part106) > estimate.part116"
-                        " else 0.0)) * 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part118",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(cdiv(1, min(1, estimate.part106)) + 1 + estimate.part107 * 23 +"
-                        " estimate.part108 * 16) + (estimate.part83 + fitted.nest_access *"
-                        " float(cdiv(estimate.part108, estimate.part104)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part108, estimate.part109)) +"
-                        " (0.0 if min(estimate.part109, cdiv(estimate.part99 * estimate.part31, estimate.part100 *"
-                        " gpu.warp_size)) == 0 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part108))) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part107, estimate.part115)) +"
-                        " (0.0 if min(estimate.part115, cdiv(estimate.part99, estimate.part100 * gpu.warp_size)) =="
-                        " estimate.part105 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part107))) / 1.0) + (0.0 + estimate.part117 + estimate.part117) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part119",
-                    (
-                        "float(cdiv(estimate.part101, gpu.sms) * estimate.part100 * gpu.warp_size) * estimate.part118"
-                        " / rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part120",
-                    (
-                        "max(float(cdiv(estimate.part101, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part111, rate.threads) /"
-                        " float(estimate.part100 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (4.0 + estimate.part103 + estimate.part103), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part121", "log2(float(min(estimate.part31, estimate.part106))) * 1.0"),
-                ("estimate.part122", "float(estimate.part101) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.planner_copy_launch", "2500.0"),
-                ("fitted.planner_copy", "1.25"),
-                ("fitted.stream_launch", "710.0"),
-                ("fitted.stream_tail", "0.83"),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.nest_warp_start", "4.06"),
-                ("fitted.nest_dram", "1.08"),
-                ("fitted.nest_l2_share", "0.305"),
-                ("fitted.nest_memory_latency", "169.0"),
-                ("fitted.nest_shuffle_latency", "9.58"),
-                ("fitted.nest_instruction_latency", "2.87"),
-                ("fitted.nest_queueing", "126.0"),
-                ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.stream_program", "1800.0"),
-                ("fitted.stream_narrow", "123.0"),
-                ("fitted.stream_store", "65.1"),
-                ("fitted.stream_search", "1030.0"),
-                ("fitted.stream_imbalance", "0.13"),
-                ("fitted.stream_wgmma", "1.35"),
-                ("fitted.stream_mma_sync", "4.79"),
-                ("fitted.stream_score", "0.421"),
-                ("fitted.stream_mask", "1.31"),
-                ("fitted.stream_softmax", "3.43"),
-                ("fitted.stream_step", "55.0"),
-                ("fitted.stream_prologue", "770.0"),
-                ("fitted.stream_pointers", "0.534"),
-                ("fitted.stream_paired", "0.226"),
-                ("fitted.stream_computed", "4.37"),
-                ("fitted.stream_spill", "14.1"),
-                ("fitted.stream_l2", "0.514"),
-                ("fitted.stream_alone", "0.523"),
-                ("fitted.stream_step_latency", "714.0"),
-                ("fitted.stream_load_latency", "1130.0"),
-                ("fitted.nest_load_run", "52.6"),
-                ("fitted.nest_l1_hit", "0.235"),
-                ("fitted.nest_scalar_registers", "1.6"),
-                ("fitted.nest_registers", "1.03"),
-                ("fitted.nest_store_run", "143.0"),
-                ("fitted.nest_spill_bytes", "5.32"),
-                ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_access", "7.56"),
-                ("fitted.nest_conversion", "8.58"),
-                ("fitted.nest_converted", "1.04"),
-                ("fitted.nest_shuffle", "0.876"),
-                ("fitted.nest_across_warps", "25.9"),
-                ("fitted.nest_prologue", "40.1"),
-                ("fitted.nest_issue", "0.414"),
-                ("fitted.nest_pipelined", "0.837"),
-                ("fitted.nest_dispatch", "1.96"),
-                ("invariance.batch", "N + P + S + B + W"),
-                ("invariance.is_requested", "False"),
-                ("invariance.columns", "G + R"),
-            ),
-            legal=(
-                "tile.t * max(stream.width, tile.j) <= 65536",
-                "tile.j >= 16",
-                "config.warps * gpu.warp_size <= 1024",
-                (
-                    "config.registers == 255 or gpu.capability > 0"
-                    " and config.registers * config.warps * gpu.warp_size <= 65536"
-                ),
-                "gpu.pdl or config.overlap == 'none'",
-                "D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0",
-            ),
-            sensible=(
-                "tile.t <= max(16, next_power_of_2(stream.rows) * (4 if R < stream.rows else 1))",
-                "tile.t >= min(64, stream.rows // 4, 8192 // stream.width)",
-                "tile.j <= max(32, next_power_of_2(stream.columns))",
-                "tile.j >= min(32, 32768 // stream.key_bytes)",
-                "tile.t * (stream.width + tile.j) <= min(208 * config.warps * gpu.warp_size, 53248)",
-                (
-                    "config.registers == 255 or tile.t * (stream.width + tile.j) <= (config.registers - 64) *"
-                    " config.warps * gpu.warp_size"
-                ),
-                "max(tile.t * 2, 128, tile.t * stream.width // 32) >= config.warps * gpu.warp_size",
-                "tile.t < 64 or config.warps >= 4",
-                (
-                    "tile.t * stream.query_bytes + max(config.stages - 2, 1) * tile.j * stream.key_bytes <="
-                    " gpu.shared_bytes"
-                ),
-                "config.group == 1 or config.group < 8 * tiles(G, 1)",
-                (
-                    "split.j == 1 or split.j * max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1) <= 16 * gpu.sms"
-                    " and split.j * tile.j <= stream.columns"
-                ),
-                "split.j > 1 or config.overlap != 'within' and config.merge == 128",
-                (
-                    "config.operands == 'given' or not"
-                    " (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                    " and stride3.q * bytes.q % 16 == 0)"
-                ),
-            ),
-            scratch=(
-                runtime.Tensor(
-                    "q_aligned",
-                    "T",
-                    ("N", "G * R", "cdiv(D, 16) * 16"),
-                    role="scratch",
-                    exists=(
-                        "config.operands == 'aligned' and not"
-                        " (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride3.q * bytes.q % 16 == 0)"
-                    ),
-                    strides=("G * R * cdiv(D, 16) * 16", "cdiv(D, 16) * 16", "1"),
-                    otherwise="q",
-                ),
-                runtime.Tensor("partial_max", "f32", ("split.j", "G * R", "N"), role="scratch", exists="split.j > 1"),
-                runtime.Tensor("partial_sum", "f32", ("split.j", "G * R", "N"), role="scratch", exists="split.j > 1"),
-                runtime.Tensor(
-                    "partial_acc",
-                    "f32",
-                    ("split.j", "G * R", "N", "E"),
-                    role="scratch",
-                    exists="split.j > 1",
-                ),
-                runtime.Tensor("redo_flags", "i32", ("stream.works",), role="scratch", exists="stream.redo_launch"),
-            ),
-            launches=(
-                runtime.Launch(
-                    "paged_attention_forward_stream_align",
-                    programs=(
-                        "tiles(N, fit(N, 2048 // (fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64) *"
-                        " fit(G * R, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))))) *"
-                        " tiles(G * R, fit(G * R, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))) *"
-                        " tiles(cdiv(D, 16) * 16, fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))"
-                        " if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride3.q * bytes.q % 16 == 0) and 0 < N and 0 < G * R else 0"
-                    ),
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("q", "q_aligned"),
-                    scalars=(),
-                    values=(
-                        "tiles(cdiv(D, 16) * 16, fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))",
-                        "tiles(G * R, fit(G * R, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64)))",
-                        "D",
-                        "N",
-                        "G",
-                        "R",
-                        "dtype(call.int)",
-                        (
-                            "fit(N, 2048 // (fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64) *"
-                            " fit(G * R, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))))"
-                        ),
-                        "fit(G * R, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))",
-                        "fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64)",
-                        (
-                            "0 if stride1.q == 1 and stride1.q_aligned == 1 and cdiv(D, 16) * 16 > 0"
-                            " and cdiv(D, 16) * 16 % 2 == 1"
-                            " else gcd(16, cdiv(D, 16) * 16, stride3.q, stride2.q, stride3.q_aligned,"
-                            " stride2.q_aligned) if gcd(16, cdiv(D, 16) * 16, stride3.q, stride2.q, stride3.q_aligned,"
-                            " stride2.q_aligned) < 16 else 1"
-                        ),
-                        "divides(fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64), cdiv(D, 16) * 16)",
-                        "config.overlap",
-                        "gpu.sms * 16",
-                        "cdiv(fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64), 16)",
-                    ),
-                ),
-                runtime.Launch(
-                    "paged_attention_forward_stream",
-                    programs=(
-                        "(N if stream.decodes else N * R // tile.t + B + 1) * tiles(G, 1) * split.j if 0 < N"
-                        " and 0 < G * R else 0"
-                    ),
-                    checkers=(
-                        "tiles(B + 1, 2 * config.warps * gpu.warp_size) +"
-                        " (tiles(B, 2 * config.warps * gpu.warp_size) if 0 < G * R and (0 < E or 0 < D) else 0) +"
-                        " (tiles(W * B, 2 * config.warps * gpu.warp_size) if 0 < G * R and (0 < E or 0 < D) else 0)"
-                    ),
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=(
-                        "q_aligned", "kc", "vc", "cu_q", "lens", "table", "k_scale", "v_scale", "slope", "sink", "o",
-                        "saved_mixed", "saved_lse", "redo_flags", "partial_max", "partial_sum", "partial_acc",
-                    ),
-                    scalars=("window", "cap", "scale"),
-                    values=(
-                        "D",
-                        "E",
-                        (
-                            "tiles(B + 1, 2 * config.warps * gpu.warp_size) +"
-                            " (tiles(B, 2 * config.warps * gpu.warp_size) if 0 < G * R and (0 < E or 0 < D) else 0) +"
-                            " (tiles(W * B, 2 * config.warps * gpu.warp_size) if 0 < G * R and (0 < E or 0 < D) else 0)"
-                        ),
-                        "tiles(B + 1, 2 * config.warps * gpu.warp_size)",
-                        "B + 1",
-                        "N",
-                        (
-                            "tiles(B + 1, 2 * config.warps * gpu.warp_size) +"
-                            " (tiles(B, 2 * config.warps * gpu.warp_size) if 0 < G * R and (0 < E or 0 < D) else 0)"
-                        ),
-                        "B",
-                        "W",
-                        "W * B",
-                        "B",
-                        "P",
-                        "N if stream.decodes else N * R // tile.t + B + 1",
-                        "split.j",
-                        "tiles(G, 1)",
-                        "config.group",
-                        "B",
-                        "dtype(call.int)",
-                        (
-                            "'late' if split.j == 1 and tile.t < 64"
-                            " and max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1) > gpu.sms"
-                            " and config.overlap == 'late' else 'early' if config.overlap == 'late'"
-                            " or config.overlap == 'within' else config.overlap"
-                        ),
-                        "2 * config.warps * gpu.warp_size",
-                        "gpu.capability == 90 and tile.t >= 64",
-                        "given.window",
-                        "S",
-                        "stream.head_multiple",
-                        "R",
-                        "tile.t",
-                        "stream.decodes",
-                        "main_tile(D, 16)",
-                        "main_tile(D, 16) <= D",
-                        "rest_tile(D, 16)",
-                        "tile.j",
-                        "split.j > 1",
-                        "given.slope",
-                        "given.cap",
-                        "given.k_scale",
-                        "max(next_power_of_2(E), 16)",
-                        "config.stages",
-                        "dtype(T)",
-                        "gpu.capability >= 75",
-                        "max(next_power_of_2(E), 16) <= E",
-                        (
-                            "gpu.capability > 0 and bytes_of(C) == 1 and aligned.vc and stride1.vc == 1"
-                            " and (stride4.vc % 16 == 0 and stride3.vc % 16 == 0 and stride2.vc % 16 == 0"
-                            " and E % 16 == 0 or stream.head_multiple > 1) and E % 16 == 0"
-                            " and max(next_power_of_2(E), 16) >= 32 and tile.t < 64"
-                        ),
-                        "given.window and not stream.decodes",
-                        "stream.redo_launch",
-                        "given.sink",
-                        "given.v_scale",
-                        "not given.window and not stream.decodes",
-                    ),
-                    options=(
-                        ("maxnreg", "config.registers if config.registers < 255 else None"),
-                        ("debug", "True"),
-                        ("sanitize_overflow", "False"),
-                    ),
-                ),
-                runtime.Launch(
-                    "paged_attention_forward_stream_redo",
-                    programs="min(stream.works, gpu.sms) if stream.redo_launch and 0 < N and 0 < G * R else 0",
-                    is_rare=True,
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=(
-                        "q_aligned", "kc", "vc", "cu_q", "lens", "table", "k_scale", "v_scale", "slope", "sink", "o",
-                        "saved_mixed", "saved_lse", "redo_flags", "partial_max", "partial_sum", "partial_acc",
-                    ),
-                    scalars=("window", "cap", "scale"),
-                    values=(
-                        "D",
-                        "E",
-                        "stream.works",
-                        "N * R // tile.t + B + 1",
-                        "split.j",
-                        "tiles(G, 1)",
-                        "config.group",
-                        "B",
-                        "N",
-                        "W",
-                        "P",
-                        "stream.head_multiple",
-                        (
-                            "'late' if split.j == 1 and tile.t < 64"
-                            " and max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1) > gpu.sms"
-                            " and config.overlap == 'late' else 'early' if config.overlap == 'late'"
-                            " or config.overlap == 'within' else config.overlap"
-                        ),
-                        "dtype(call.int)",
-                        "R",
-                        "tile.t",
-                        "main_tile(D, 16)",
-                        "main_tile(D, 16) <= D",
-                        "rest_tile(D, 16)",
-                        "given.window",
-                        "tile.j",
-                        "split.j > 1",
-                        "given.slope",
-                        "given.cap",
-                        "given.k_scale",
-                        "max(next_power_of_2(E), 16)",
-                        "S",
-                        "dtype(T)",
-                        "gpu.capability >= 75",
-                        "max(next_power_of_2(E), 16) <= E",
-                        "given.sink",
-                        "given.v_scale",
-                    ),
-                ),
-                runtime.Launch(
-                    "paged_attention_forward_stream_merge",
-                    programs=(
-                        "tiles(N, 1) * tiles(G * R, 1) * tiles(E,"
-                        " fit(E, min(config.merge, 16384 // (8 if split.j <= 8 else 32 if split.j <= 32 else 128))))"
-                        " if split.j > 1 and 0 < N and 0 < G * R else 0"
-                    ),
-                    warps=(
-                        "fit(8, (8 if split.j <= 8 else 32 if split.j <= 32 else 128) *"
-                        " fit(E, min(config.merge, 16384 // (8 if split.j <= 8 else 32 if split.j <= 32 else 128))) //"
-                        " 1024)"
-                    ),
-                    pdl="config.overlap != 'none'",
-                    tensors=(
-                        "cu_q", "v_scale", "sink", "o", "saved_mixed", "partial_max", "partial_sum", "partial_acc",
-                    ),
-                    scalars=(),
-                    values=(
-                        (
-                            "tiles(E, fit(E, min(config.merge, 16384 //"
-                            " (8 if split.j <= 8 else 32 if split.j <= 32 else 128))))"
-                        ),
-                        "tiles(G * R, 1)",
-                        "E",
-                        "N",
-                        "G",
-                        "R",
-                        "split.j",
-                        "B",
-                        "dtype(call.int)",
-                        "1",
-                        "1",
-                        "fit(E, min(config.merge, 16384 // (8 if split.j <= 8 else 32 if split.j <= 32 else 128)))",
-                        (
-                            "divides(fit(E, min(config.merge, 16384 //"
-                            " (8 if split.j <= 8 else 32 if split.j <= 32 else 128))), E)"
-                        ),
-                        "8 if split.j <= 8 else 32 if split.j <= 32 else 128",
-                        "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
-                        "given.sink",
-                        "given.v_scale",
-                        "dtype(T)",
-                    ),
-                ),
-                runtime.Launch(
-                    "paged_attention_forward_stream_merge_2",
-                    programs=(
-                        "tiles(N, 1) * tiles(G * R, fit(G * R,"
-                        " min(config.merge, 16384 // (8 if split.j <= 8 else 32 if split.j <= 32 else 128))))"
-                        " if split.j > 1 and 0 < N and 0 < G * R else 0"
-                    ),
-                    warps=(
-                        "fit(8, (8 if split.j <= 8 else 32 if split.j <= 32 else 128) *"
-                        " fit(G * R, min(config.merge, 16384 //"
-                        " (8 if split.j <= 8 else 32 if split.j <= 32 else 128))) // 1024)"
-                    ),
-                    pdl="config.overlap != 'none'",
-                    tensors=("cu_q", "saved_lse", "partial_max", "partial_sum"),
-                    scalars=(),
-                    values=(
-                        (
-                            "tiles(G * R, fit(G * R, min(config.merge, 16384 //"
-                            " (8 if split.j <= 8 else 32 if split.j <= 32 else 128))))"
-                        ),
-                        "N",
-                        "G",
-                        "R",
-                        "split.j",
-                        "B",
-                        "dtype(call.int)",
-                        "1",
-                        "fit(G * R, min(config.merge, 16384 // (8 if split.j <= 8 else 32 if split.j <= 32 else 128)))",
-                        (
-                            "divides(fit(G * R, min(config.merge, 16384 //"
-                            " (8 if split.j <= 8 else 32 if split.j <= 32 else 128))), G * R)"
-                        ),
-                        "8 if split.j <= 8 else 32 if split.j <= 32 else 128",
-                        "config.overlap",
-                    ),
-                ),
-            ),
-        ),
-        runtime.Variant(
-            name="hopper",
-            digest="986038cb69d0",
-            applies=(
-                "gpu.capability == 90 and (C == 'e4m3' or C == 'e5m2' or C == T)"
-                " and (C == 'e4m3' or C == 'e5m2' or C == T or (C == 'e4m3' or C == 'e5m2') and C == T)"
-                " and D >= 16 and D <= 256 and E >= 16 and E <= 256"
-                " and (1 if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                " and stride3.q * bytes.q % 16 == 0) else aligned.q)"
-                " and ((1 if cdiv(D, 16) * 16 > 1 else 0)"
-                " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                " and stride3.q * bytes.q % 16 == 0) else stride1.q) == 1"
-                " and (((G * R * cdiv(D, 16) * 16 if N > 1 else 0)"
-                " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                " and stride3.q * bytes.q % 16 == 0) else stride3.q) % 16 == 0"
-                " and ((cdiv(D, 16) * 16 if G * R > 1 else 0)"
-                " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                " and stride3.q * bytes.q % 16 == 0) else stride2.q) % 16 == 0 and D % 16 == 0"
-                " or (8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0"
-                " and ((G * R * cdiv(D, 16) * 16 if N > 1 else 0)"
-                " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                " and stride3.q * bytes.q % 16 == 0) else stride3.q) % 8 == 0"
-                " and ((cdiv(D, 16) * 16 if G * R > 1 else 0)"
-                " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                " and stride3.q * bytes.q % 16 == 0) else stride2.q) % 8 == 0 and stride4.kc % 8 == 0"
-                " and stride3.kc % 8 == 0 and stride2.kc % 8 == 0 and stride4.vc % 8 == 0 and stride3.vc % 8 == 0"
-                " and stride2.vc % 8 == 0 and stride3.o % 8 == 0 and stride2.o % 8 == 0"
-                " and stride3.saved_mixed % 8 == 0 and stride2.saved_mixed % 8 == 0 else 1) > 1) and aligned.kc"
-                " and stride1.kc == 1 and (stride4.kc % 16 == 0 and stride3.kc % 16 == 0 and stride2.kc % 16 == 0"
-                " and D % 16 == 0 or (8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0"
-                " and ((G * R * cdiv(D, 16) * 16 if N > 1 else 0)"
-                " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                " and stride3.q * bytes.q % 16 == 0) else stride3.q) % 8 == 0"
-                " and ((cdiv(D, 16) * 16 if G * R > 1 else 0)"
-                " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                " and stride3.q * bytes.q % 16 == 0) else stride2.q) % 8 == 0 and stride4.kc % 8 == 0"
-                " and stride3.kc % 8 == 0 and stride2.kc % 8 == 0 and stride4.vc % 8 == 0 and stride3.vc % 8 == 0"
-                " and stride2.vc % 8 == 0 and stride3.o % 8 == 0 and stride2.o % 8 == 0"
-                " and stride3.saved_mixed % 8 == 0 and stride2.saved_mixed % 8 == 0 else 1) > 1) and aligned.vc"
-                " and stride1.vc == 1 and (stride4.vc % 16 == 0 and stride3.vc % 16 == 0 and stride2.vc % 16 == 0"
-                " and E % 16 == 0 or (8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0"
-                " and ((G * R * cdiv(D, 16) * 16 if N > 1 else 0)"
-                " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                " and stride3.q * bytes.q % 16 == 0) else stride3.q) % 8 == 0"
-                " and ((cdiv(D, 16) * 16 if G * R > 1 else 0)"
-                " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                " and stride3.q * bytes.q % 16 == 0) else stride2.q) % 8 == 0 and stride4.kc % 8 == 0"
-                " and stride3.kc % 8 == 0 and stride2.kc % 8 == 0 and stride4.vc % 8 == 0 and stride3.vc % 8 == 0"
-                " and stride2.vc % 8 == 0 and stride3.o % 8 == 0 and stride2.o % 8 == 0"
-                " and stride3.saved_mixed % 8 == 0 and stride2.saved_mixed % 8 == 0 else 1) > 1) and D <= 1024"
-                " and E <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0"
-            ),
-            preferred="max(cdiv(N * R, max(B, 1)), 1) > 64 and max(W * S, 1) > 32",
-            knobs=(
-                runtime.Knob(
-                    "operands",
-                    ("given", "aligned"),
-                    (
-                        "'given' if gpu.capability == 90 and (C == 'e4m3' or C == 'e5m2' or C == T)"
-                        " and (C == 'e4m3' or C == 'e5m2' or C == T or (C == 'e4m3' or C == 'e5m2') and C == T)"
-                        " and D >= 16 and D <= 256 and E >= 16 and E <= 256 and aligned.q and stride1.q == 1"
-                        " and (stride3.q % 16 == 0 and stride2.q % 16 == 0 and D % 16 == 0"
-                        " or (8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0"
-                        " and stride3.q % 8 == 0 and stride2.q % 8 == 0 and stride4.kc % 8 == 0"
-                        " and stride3.kc % 8 == 0 and stride2.kc % 8 == 0 and stride4.vc % 8 == 0"
-                        " and stride3.vc % 8 == 0 and stride2.vc % 8 == 0 and stride3.o % 8 == 0"
-                        " and stride2.o % 8 == 0 and stride3.saved_mixed % 8 == 0"
-                        " and stride2.saved_mixed % 8 == 0 else 1) > 1) and aligned.kc and stride1.kc == 1"
-                        " and (stride4.kc % 16 == 0 and stride3.kc % 16 == 0 and stride2.kc % 16 == 0"
-                        " and D % 16 == 0 or (8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0"
-                        " and stride3.q % 8 == 0 and stride2.q % 8 == 0 and stride4.kc % 8 == 0"
-                        " and stride3.kc % 8 == 0 and stride2.kc % 8 == 0 and stride4.vc % 8 == 0"
-                        " and stride3.vc % 8 == 0 and stride2.vc % 8 == 0 and stride3.o % 8 == 0"
-                        " and stride2.o % 8 == 0 and stride3.saved_mixed % 8 == 0"
-                        " and stride2.saved_mixed % 8 == 0 else 1) > 1) and aligned.vc and stride1.vc == 1"
-                        " and (stride4.vc % 16 == 0 and stride3.vc % 16 == 0 and stride2.vc % 16 == 0"
-                        " and E % 16 == 0 or (8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0"
-                        " and stride3.q % 8 == 0 and stride2.q % 8 == 0 and stride4.kc % 8 == 0"
-                        " and stride3.kc % 8 == 0 and stride2.kc % 8 == 0 and stride4.vc % 8 == 0"
-                        " and stride3.vc % 8 == 0 and stride2.vc % 8 == 0 and stride3.o % 8 == 0"
-                        " and stride2.o % 8 == 0 and stride3.saved_mixed % 8 == 0"
-                        " and stride2.saved_mixed % 8 == 0 else 1) > 1) and D <= 1024"
-                        " and E <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0 else 'aligned'"
-                    ),
-                    alternatives=(
-                        (
-                            "'aligned' if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                            " and stride3.q * bytes.q % 16 == 0) else 'given' if gpu.capability == 90"
-                            " and (C == 'e4m3' or C == 'e5m2' or C == T)"
-                            " and (C == 'e4m3' or C == 'e5m2' or C == T or (C == 'e4m3' or C == 'e5m2') and C == T)"
-                            " and D >= 16 and D <= 256 and E >= 16 and E <= 256 and aligned.q and stride1.q == 1"
-                            " and (stride3.q % 16 == 0 and stride2.q % 16 == 0 and D % 16 == 0"
-                            " or (8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0"
-                            " and stride3.q % 8 == 0 and stride2.q % 8 == 0 and stride4.kc % 8 == 0"
-                            " and stride3.kc % 8 == 0 and stride2.kc % 8 == 0 and stride4.vc % 8 == 0"
-                            " and stride3.vc % 8 == 0 and stride2.vc % 8 == 0 and stride3.o % 8 == 0"
-                            " and stride2.o % 8 == 0 and stride3.saved_mixed % 8 == 0"
-                            " and stride2.saved_mixed % 8 == 0 else 1) > 1) and aligned.kc and stride1.kc == 1"
-                            " and (stride4.kc % 16 == 0 and stride3.kc % 16 == 0 and stride2.kc % 16 == 0"
-                            " and D % 16 == 0 or (8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0"
-                            " and E % 8 == 0 and stride3.q % 8 == 0 and stride2.q % 8 == 0 and stride4.kc % 8 == 0"
-                            " and stride3.kc % 8 == 0 and stride2.kc % 8 == 0 and stride4.vc % 8 == 0"
-                            " and stride3.vc % 8 == 0 and stride2.vc % 8 == 0 and stride3.o % 8 == 0"
-                            " and stride2.o % 8 == 0 and stride3.saved_mixed % 8 == 0"
-                            " and stride2.saved_mixed % 8 == 0 else 1) > 1) and aligned.vc and stride1.vc == 1"
-                            " and (stride4.vc % 16 == 0 and stride3.vc % 16 == 0 and stride2.vc % 16 == 0"
-                            " and E % 16 == 0 or (8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0"
-                            " and E % 8 == 0 and stride3.q % 8 == 0 and stride2.q % 8 == 0 and stride4.kc % 8 == 0"
-                            " and stride3.kc % 8 == 0 and stride2.kc % 8 == 0 and stride4.vc % 8 == 0"
-                            " and stride3.vc % 8 == 0 and stride2.vc % 8 == 0 and stride3.o % 8 == 0"
-                            " and stride2.o % 8 == 0 and stride3.saved_mixed % 8 == 0"
-                            " and stride2.saved_mixed % 8 == 0 else 1) > 1) and D <= 1024"
-                            " and E <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0 else 'aligned'"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.t",
-                    (128, 192),
-                    "128",
-                    alternatives=(
-                        "192 if stream.width <= 64 else 128",
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.j",
-                    (32, 64, 128, 256),
-                    (
-                        "128 if stream.key_bytes <= 640 and stream.width <= 128"
-                        " and not ((C == 'e4m3' or C == 'e5m2') and stream.key_bytes > 256)"
-                        " and stream.columns > 64 else 64"
-                    ),
-                ),
-                runtime.Knob(
-                    "stages",
-                    (2, 3, 4),
-                    (
-                        "3 if stream.key_bytes <= 640 and stream.width <= 128"
-                        " and not ((C == 'e4m3' or C == 'e5m2') and stream.key_bytes > 256) and tile.j <= 64 else 2"
-                    ),
-                ),
-                runtime.Knob(
-                    "softmax",
-                    ("speculative", "checked"),
-                    "'speculative' if (5 if given.slope else 0) == 0 else 'checked'",
-                ),
-                runtime.Knob(
-                    "weights",
-                    ("under", "after"),
-                    (
-                        "'under' if config.softmax == 'speculative' and stream.consumers <= 2"
-                        " and stream.width + 2 * tile.j <= 384 else 'after'"
-                    ),
-                ),
-                runtime.Knob("pingpong", ("on", "off"), "'off'"),
-                runtime.Knob(
-                    "grid",
-                    ("static", "dynamic"),
-                    "'dynamic' if (N * R // tile.t + B + 1) * tiles(G, 1) > 2 * gpu.sms else 'static'",
-                    is_fragile=True,
-                ),
-                runtime.Knob(
-                    "group",
-                    (1, 8, 64, 512),
-                    (
-                        "(64 if (stream.mean_seen + 64 < stream.most_seen or R < stream.rows) and tiles(G, 1) > 8"
-                        " and tiles(G, 1) % 8 > 0 and float(tiles(G, 1) * B * stream.columns * stream.key_bytes) <="
-                        " rate.l2_bytes else 8) if tiles(G, 1) > 1 else 1"
-                    ),
-                ),
-                runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.pdl else 'none'"),
-            ),
-            estimate=(
-                "0.0 + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
-                " (estimate.part0 if abs(estimate.part0) >= 4.611686018427388e+18 else float(N * G * R * D)) * 2.0 /"
-                " rate.memory if config.operands == 'aligned'"
-                " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                " and stride3.q * bytes.q % 16 == 0) else 0.0) +"
-                " ((fitted.stream_hopper_launch + estimate.part3 *"
-                " (fitted.stream_hopper_tile + float(tile.t) *"
-                " (float(stream.width) * (fitted.stream_hopper_tma_store if stream.tma_result"
-                " else fitted.stream_hopper_store) + float(tile.j) * fitted.stream_hopper_first_step) / rate.lanes) +"
-                " 3.0 * fitted.stream_search + (fitted.stream_clear_counter if config.grid == 'dynamic' else 0.0)) /"
-                " rate.clock + overlapped(0.0 + estimate.part8 * (estimate.part12 * fitted.stream_hopper_wgmma) /"
-                " rate.clock, estimate.part8 * (estimate.part13 * fitted.stream_hopper_lanes) / rate.clock,"
-                " estimate.part8 * ((estimate.part12 * fitted.stream_consumer_mma + estimate.part13 *"
-                " fitted.stream_consumer_lanes) * 64.0 / float(tile.t) + fitted.stream_consumer_step + 0.0) /"
-                " rate.clock, estimate.part8 * (float(tile.j * estimate.part14) * fitted.stream_l2 * float(gpu.sms) *"
-                " rate.clock / rate.l2 * fitted.stream_hopper_pointers + float(tile.j * stream.widened) *"
-                " fitted.stream_hopper_widening / rate.lanes) / rate.clock, estimate.part8 *"
-                " (float(tile.t * tile.j) * (0.0 * fitted.stream_unaligned_bias) / rate.lanes) / rate.clock,"
-                " float(tiles(G, 1) * B * (stream.rows * (2 * min(D, estimate.part9) + stream.width * 2) +"
-                " min(stream.most_seen + stream.rows, stream.columns) * estimate.part14)) / rate.memory))"
-            ),
-            terms=(
-                ("aligned.q_aligned", "True"),
-                ("bytes.q_aligned", "2"),
-                ("stride3.q_aligned", "G * R * cdiv(D, 16) * 16 if N > 1 else 0"),
-                ("stride2.q_aligned", "cdiv(D, 16) * 16 if G * R > 1 else 0"),
-                ("stride1.q_aligned", "1 if cdiv(D, 16) * 16 > 1 else 0"),
-                (
-                    "operands.aligned.q",
-                    (
-                        "1 if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride3.q * bytes.q % 16 == 0) else aligned.q"
-                    ),
-                ),
-                (
-                    "operands.span.q",
-                    (
-                        "N * G * R * cdiv(D, 16) * 16 if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride3.q * bytes.q % 16 == 0) else span.q"
-                    ),
-                ),
-                (
-                    "operands.stride3.q",
-                    (
-                        "(G * R * cdiv(D, 16) * 16 if N > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride3.q * bytes.q % 16 == 0) else stride3.q"
-                    ),
-                ),
-                (
-                    "operands.stride2.q",
-                    (
-                        "(cdiv(D, 16) * 16 if G * R > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride3.q * bytes.q % 16 == 0) else stride2.q"
-                    ),
-                ),
-                (
-                    "operands.stride1.q",
-                    (
-                        "(1 if cdiv(D, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride3.q * bytes.q % 16 == 0) else stride1.q"
-                    ),
-                ),
-                ("stream.rows", "max(cdiv(N * R, max(B, 1)), 1)"),
-                ("stream.columns", "max(W * S, 1)"),
-                (
-                    "stream.head_multiple",
-                    (
-                        "8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0"
-                        " and operands.stride3.q % 8 == 0 and operands.stride2.q % 8 == 0 and stride4.kc % 8 == 0"
-                        " and stride3.kc % 8 == 0 and stride2.kc % 8 == 0 and stride4.vc % 8 == 0"
-                        " and stride3.vc % 8 == 0 and stride2.vc % 8 == 0 and stride3.o % 8 == 0"
-                        " and stride2.o % 8 == 0 and stride3.saved_mixed % 8 == 0"
-                        " and stride2.saved_mixed % 8 == 0 else 1"
-                    ),
-                ),
-                ("stream.width", "main_tile(E, 32 // bytes_of(C)) + rest_tile(E, 32 // bytes_of(C))"),
-                ("stream.query_bytes", "2 * (main_tile(D, 32 // bytes_of(C)) + rest_tile(D, 32 // bytes_of(C)))"),
-                (
-                    "stream.key_bytes",
-                    (
-                        "2 * (main_tile(D, 32 // bytes_of(C)) + rest_tile(D, 32 // bytes_of(C))) + 2 *"
-                        " (main_tile(E, 32 // bytes_of(C)) + rest_tile(E, 32 // bytes_of(C)))"
-                    ),
-                ),
-                (
-                    "stream.widened",
-                    (
-                        "(main_tile(D, 32 // bytes_of(C)) + rest_tile(D, 32 // bytes_of(C)) if C == 'e4m3'"
-                        " or C == 'e5m2' else 0) + (main_tile(E, 32 // bytes_of(C)) + rest_tile(E, 32 // bytes_of(C))"
-                        " if C == 'e4m3' or C == 'e5m2' else 0)"
-                    ),
-                ),
-                (
-                    "stream.query_slots",
-                    (
-                        "min(2, (gpu.shared_bytes - 2048 - tile.j *"
-                        " (config.stages * stream.key_bytes + 2 * stream.widened) - tile.t *"
-                        " min(max(next_power_of_2(E), 16), 128)) // (tile.t * stream.query_bytes))"
-                    ),
-                ),
-                (
-                    "stream.tma_queries",
-                    (
-                        "operands.aligned.q and operands.stride1.q == 1 and D > 0"
-                        " and describable(256, operands.stride3.q, bytes.q)"
-                        " and describable(R, operands.stride2.q, bytes.q)"
-                        " and operands.stride3.q * bytes.q % 16 == 0 and operands.stride2.q * bytes.q % 16 == 0"
-                        " and (operands.span.q + 256 * operands.stride3.q) * bytes.q < 17179869184"
-                        " and (operands.span.q * bytes.q >= 262144 or gpu.capability <= 90) and R > 0"
-                        " and 64 % max(R, 1) == 0 and D * bytes.q % 16 == 0"
-                    ),
-                ),
-                ("stream.tma_result", "False"),
-                ("stream.consumers", "tile.t // 64"),
-                ("stream.works", "(N * R // tile.t + B + 1) * tiles(G, 1)"),
-                ("first_row.part0", "stream.columns + 1 - N // max(B + 1 - 1, 1)"),
-                (
-                    "first_row.part1",
-                    (
-                        "max(min(stream.columns, first_row.part0, -2147483647) if 0 >= B"
-                        " else min(stream.columns, first_row.part0), 0)"
-                    ),
-                ),
-                (
-                    "stream.first_row_sees",
-                    (
-                        "max(min(first_row.part1 - min(max(0, first_row.part0 - 1024) if given.window"
-                        " else 0, first_row.part1), stream.columns), 1)"
-                    ),
-                ),
-                (
-                    "middle_row.part0",
-                    "stream.columns + max(stream.rows // max(R, 1) - 1, 0) // 2 + 1 - N // max(B + 1 - 1, 1)",
-                ),
-                (
-                    "middle_row.part1",
-                    (
-                        "max(min(stream.columns, middle_row.part0, -2147483647) if 0 >= B"
-                        " else min(stream.columns, middle_row.part0), 0)"
-                    ),
-                ),
-                (
-                    "stream.middle_row_sees",
-                    (
-                        "max(min(middle_row.part1 - min(max(0, middle_row.part0 - 1024) if given.window"
-                        " else 0, middle_row.part1), stream.columns), 1)"
-                    ),
-                ),
-                (
-                    "last_row.part0",
-                    "stream.columns + max(stream.rows // max(R, 1) - 1, 0) + 1 - N // max(B + 1 - 1, 1)",
-                ),
-                (
-                    "last_row.part1",
-                    (
-                        "max(min(stream.columns, last_row.part0, -2147483647) if 0 >= B"
-                        " else min(stream.columns, last_row.part0), 0)"
-                    ),
-                ),
-                (
-                    "stream.last_row_sees",
-                    (
-                        "max(min(last_row.part1 - min(max(0, last_row.part0 - 1024) if given.window"
-                        " else 0, last_row.part1), stream.columns), 1)"
-                    ),
-                ),
-                (
-                    "stream.mean_seen",
-                    (
-                        "(stream.first_row_sees + stream.middle_row_sees + stream.last_row_sees +"
-                        " stream.middle_row_sees) // 4"
-                    ),
-                ),
-                ("stream.most_seen", "max(stream.first_row_sees, stream.middle_row_sees, stream.last_row_sees)"),
-                ("estimate.part0", "float(N) * float(G * R) * float(D)"),
-                ("estimate.part1", "stream.mean_seen + 64 < stream.most_seen or R < stream.rows"),
-                ("estimate.part2", "max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1)"),
-                (
-                    "estimate.part3",
-                    (
-                        "max(float(estimate.part2) / float(gpu.sms), 1.0) if estimate.part1"
-                        " else float(cdiv(estimate.part2, gpu.sms))"
-                    ),
-                ),
-                ("estimate.part4", "min(tile.t, stream.rows) // max(R, 1)"),
-                ("estimate.part5", "estimate.part4 if stream.most_seen < stream.columns else 0"),
-                ("estimate.part6", "float(cdiv(min(stream.most_seen + estimate.part5, stream.columns), tile.j))"),
-                (
-                    "estimate.part7",
-                    (
-                        "max(min((float(stream.mean_seen) + float(max(estimate.part4, tile.j) + estimate.part5) / 2.0)"
-                        " / float(tile.j), estimate.part6) / 1.0, 1.0) if estimate.part1 else estimate.part6"
-                    ),
-                ),
-                (
-                    "estimate.part8",
-                    (
-                        "max((estimate.part3 + (fitted.stream_imbalance if estimate.part1 else 0.0)) * estimate.part7,"
-                        " estimate.part6)"
-                    ),
-                ),
-                ("estimate.part9", "main_tile(D, 32 // bytes_of(C)) + rest_tile(D, 32 // bytes_of(C))"),
-                ("estimate.part10", "main_tile(E, 32 // bytes_of(C))"),
-                ("estimate.part11", "rest_tile(E, 32 // bytes_of(C))"),
-                (
-                    "estimate.part12",
-                    (
-                        "float(2 * tile.t * (max(tile.j, 32 + tile.j // 2) * estimate.part9 + tile.j *"
-                        " (estimate.part10 + estimate.part11))) / rate.mma * float(stream.key_bytes) /"
-                        " float(2 * (estimate.part9 + estimate.part10 + estimate.part11))"
-                    ),
-                ),
-                (
-                    "estimate.part13",
-                    (
-                        "(float(tile.t * tile.j) * (float(6 + (9 if given.cap else 0) if given.slope else 9"
-                        " if given.cap else 0) * fitted.stream_score + float(3 + (1 if given.window else 0) + 1) *"
-                        " fitted.stream_mask * min((2.0 if stream.most_seen < stream.columns else 1.0) /"
-                        " estimate.part7, 1.0) + 1.0 + 1.0 * fitted.stream_softmax) + float(tile.t * tile.j) *"
-                        " (0.0 if config.softmax == 'speculative' else fitted.stream_hopper_maximum)) / rate.lanes"
-                    ),
-                ),
-                (
-                    "estimate.part14",
-                    "bytes_of(C) * min(D, estimate.part9) + bytes_of(C) * min(E, estimate.part10 + estimate.part11)",
-                ),
-                ("fitted.planner_copy_launch", "2500.0"),
-                ("fitted.planner_copy", "1.25"),
-                ("fitted.stream_hopper_launch", "6880.0"),
-                ("fitted.stream_hopper_tile", "31.5"),
-                ("fitted.stream_hopper_tma_store", "13.4"),
-                ("fitted.stream_hopper_store", "17.5"),
-                ("fitted.stream_hopper_first_step", "0.336"),
-                ("fitted.stream_search", "1030.0"),
-                ("fitted.stream_clear_counter", "6300.0"),
-                ("fitted.stream_hopper_wgmma", "0.888"),
-                ("fitted.stream_hopper_lanes", "2.44"),
-                ("fitted.stream_consumer_mma", "1.04"),
-                ("fitted.stream_consumer_lanes", "0.93"),
-                ("fitted.stream_consumer_step", "767.0"),
-                ("fitted.stream_l2", "0.514"),
-                ("fitted.stream_hopper_pointers", "2.09"),
-                ("fitted.stream_hopper_widening", "15.4"),
-                ("fitted.stream_unaligned_bias", "62.0"),
-                ("fitted.stream_imbalance", "0.13"),
-                ("fitted.stream_score", "0.421"),
-                ("fitted.stream_mask", "1.31"),
-                ("fitted.stream_softmax", "3.43"),
-                ("fitted.stream_hopper_maximum", "1.05"),
-                ("invariance.batch", "N + P + S + B + W"),
-                ("invariance.is_requested", "False"),
-                ("invariance.columns", "G + R"),
-            ),
-            legal=(
-                "(2 if C == 'e4m3' or C == 'e5m2' else 1) <= stream.query_slots",
-                "2 * stream.width + 3 * tile.j <= (896 if stream.consumers == 2 else 544)",
-                (
-                    "gpu.capability == 90 and (C == 'e4m3' or C == 'e5m2' or C == T)"
-                    " and (C == 'e4m3' or C == 'e5m2' or C == T or (C == 'e4m3' or C == 'e5m2') and C == T)"
-                    " and D >= 16 and D <= 256 and E >= 16 and E <= 256 and operands.aligned.q"
-                    " and operands.stride1.q == 1 and (operands.stride3.q % 16 == 0"
-                    " and operands.stride2.q % 16 == 0 and D % 16 == 0 or stream.head_multiple > 1) and aligned.kc"
-                    " and stride1.kc == 1 and (stride4.kc % 16 == 0 and stride3.kc % 16 == 0"
-                    " and stride2.kc % 16 == 0 and D % 16 == 0 or stream.head_multiple > 1) and aligned.vc"
-                    " and stride1.vc == 1 and (stride4.vc % 16 == 0 and stride3.vc % 16 == 0"
-                    " and stride2.vc % 16 == 0 and E % 16 == 0 or stream.head_multiple > 1) and D <= 1024"
-                    " and E <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0"
-                ),
-            ),
-            sensible=(
-                "stream.rows >= 32",
-                "tile.j >= 64 or stream.width > 128",
-                "config.group == 1 or config.group < 8 * tiles(G, 1)",
-                "config.grid == 'dynamic' or (N * R // tile.t + B + 1) * tiles(G, 1) <= 2 * gpu.sms",
-                (
-                    "config.operands == 'given' or not"
-                    " (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                    " and stride3.q * bytes.q % 16 == 0)"
-                ),
-            ),
-            scratch=(
-                runtime.Tensor(
-                    "q_aligned",
-                    "T",
-                    ("N", "G * R", "cdiv(D, 16) * 16"),
-                    role="scratch",
-                    exists=(
-                        "config.operands == 'aligned' and not"
-                        " (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride3.q * bytes.q % 16 == 0)"
-                    ),
-                    strides=("G * R * cdiv(D, 16) * 16", "cdiv(D, 16) * 16", "1"),
-                    otherwise="q",
-                ),
-                runtime.Tensor(
-                    "tile_counter",
-                    "i32",
-                    ("1",),
-                    role="scratch",
-                    exists="config.grid == 'dynamic'",
-                    cleared="True",
-                    otherwise="redo_flags",
-                ),
-                runtime.Tensor("redo_flags", "i32", ("stream.works",), role="scratch"),
-            ),
-            launches=(
-                runtime.Launch(
-                    "paged_attention_forward_stream_align",
-                    programs=(
-                        "tiles(N, fit(N, 2048 // (fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64) *"
-                        " fit(G * R, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))))) *"
-                        " tiles(G * R, fit(G * R, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))) *"
-                        " tiles(cdiv(D, 16) * 16, fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))"
-                        " if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride3.q * bytes.q % 16 == 0) and 0 < N and 0 < G * R else 0"
-                    ),
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("q", "q_aligned"),
-                    scalars=(),
-                    values=(
-                        "tiles(cdiv(D, 16) * 16, fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))",
-                        "tiles(G * R, fit(G * R, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64)))",
-                        "D",
-                        "N",
-                        "G",
-                        "R",
-                        "dtype(call.int)",
-                        (
-                            "fit(N, 2048 // (fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64) *"
-                            " fit(G * R, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))))"
-                        ),
-                        "fit(G * R, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))",
-                        "fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64)",
-                        (
-                            "0 if stride1.q == 1 and stride1.q_aligned == 1 and cdiv(D, 16) * 16 > 0"
-                            " and cdiv(D, 16) * 16 % 2 == 1"
-                            " else gcd(16, cdiv(D, 16) * 16, stride3.q, stride2.q, stride3.q_aligned,"
-                            " stride2.q_aligned) if gcd(16, cdiv(D, 16) * 16, stride3.q, stride2.q, stride3.q_aligned,"
-                            " stride2.q_aligned) < 16 else 1"
-                        ),
-                        "divides(fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64), cdiv(D, 16) * 16)",
-                        "config.overlap",
-                        "gpu.sms * 16",
-                        "cdiv(fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64), 16)",
-                    ),
-                ),
-                runtime.Launch(
-                    "paged_attention_forward_hopper",
-                    programs="min((N * R // tile.t + B + 1) * tiles(G, 1), gpu.sms) if 0 < N and 0 < G * R else 0",
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=(
-                        "q_aligned", "kc", "vc", "cu_q", "lens", "table", "k_scale", "v_scale", "slope", "sink", "o",
-                        "saved_mixed", "saved_lse", "redo_flags", "tile_counter",
-                    ),
-                    scalars=("window", "cap", "scale"),
-                    values=(
-                        "operands.stride3.q",
-                        "D",
-                        "E",
-                        "N * R // tile.t + B + 1",
-                        "tiles(G, 1)",
-                        "config.group",
-                        "B",
-                        "N",
-                        "W",
-                        "P",
-                        "1 if config.grid == 'dynamic' else 0",
-                        (
-                            "tiles(B + 1, 8 * gpu.warp_size) +"
-                            " (tiles(B, 8 * gpu.warp_size) if 0 < G * R and (0 < E or 0 < D) else 0) +"
-                            " (tiles(W * B, 8 * gpu.warp_size) if 0 < G * R and (0 < E or 0 < D) else 0)"
-                        ),
-                        "tiles(B + 1, 8 * gpu.warp_size)",
-                        "B + 1",
-                        (
-                            "tiles(B + 1, 8 * gpu.warp_size) +"
-                            " (tiles(B, 8 * gpu.warp_size) if 0 < G * R and (0 < E or 0 < D) else 0)"
-                        ),
-                        "B",
-                        "W * B",
-                        "B",
-                        "stream.head_multiple",
-                        "stream.consumers",
-                        "dtype(call.int)",
-                        "rest_tile(D, 32 // bytes_of(C))",
-                        "dtype(T)",
-                        "stream.query_slots",
-                        "64",
-                        "main_tile(D, 32 // bytes_of(C))",
-                        "stream.tma_queries",
-                        "dtype(C)",
-                        "C == 'e4m3' or C == 'e5m2'",
-                        "config.stages",
-                        "tile.j",
-                        "rest_tile(E, 32 // bytes_of(C))",
-                        "C == 'e4m3' or C == 'e5m2'",
-                        "main_tile(E, 32 // bytes_of(C))",
-                        "config.overlap",
-                        "True",
-                        "R",
-                        "tile.t",
-                        "given.window",
-                        "main_tile(D, 32 // bytes_of(C)) <= D",
-                        "main_tile(D, 32 // bytes_of(C)) + rest_tile(D, 32 // bytes_of(C)) <= D",
-                        "S",
-                        "main_tile(E, 32 // bytes_of(C)) <= E",
-                        "main_tile(E, 32 // bytes_of(C)) + rest_tile(E, 32 // bytes_of(C)) <= E",
-                        "8 * gpu.warp_size",
-                        "config.pingpong == 'on'",
-                        "max(next_power_of_2(E), 16)",
-                        "given.slope",
-                        "given.cap",
-                        "given.k_scale",
-                        "gpu.capability >= 75",
-                        "min(main_tile(E, 32 // bytes_of(C)), 1) + min(rest_tile(E, 32 // bytes_of(C)), 1)",
-                        "config.softmax == 'speculative'",
-                        "config.weights == 'under'",
-                        "min(main_tile(D, 32 // bytes_of(C)), 1) + min(rest_tile(D, 32 // bytes_of(C)), 1)",
-                        "given.v_scale",
-                        "given.sink",
-                        "max(next_power_of_2(E), 16) <= E",
-                    ),
-                    descriptors=(
-                        runtime.Descriptor(
-                            "q_aligned",
-                            when="stream.tma_queries and main_tile(D, 32 // bytes_of(C)) > 0",
-                            shape=("1073741825", "2147483647", "max(64 // max(R, 1), 1)", "R", "D"),
-                            strides=(
-                                "17179869168 // bytes.q", "16 // bytes.q", "operands.stride3.q", "operands.stride2.q",
-                                "operands.stride1.q",
-                            ),
-                            block=("1", "1", "max(64 // max(R, 1), 1)", "R", "main_tile(D, 32 // bytes_of(C))"),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "q_aligned",
-                            when="stream.tma_queries and rest_tile(D, 32 // bytes_of(C)) > 0",
-                            shape=("1073741825", "2147483647", "max(64 // max(R, 1), 1)", "R", "D"),
-                            strides=(
-                                "17179869168 // bytes.q", "16 // bytes.q", "operands.stride3.q", "operands.stride2.q",
-                                "operands.stride1.q",
-                            ),
-                            block=("1", "1", "max(64 // max(R, 1), 1)", "R", "rest_tile(D, 32 // bytes_of(C))"),
-                            offset="0",
-                        ),
-                    ),
-                    options=(
-                        ("maxnreg", "168 if stream.consumers == 2 else 128"),
-                        ("debug", "True"),
-                        ("sanitize_overflow", "False"),
-                    ),
-                ),
-            ),
-            is_portable=False,
-        ),
-        runtime.Variant(
-            name="looped",
-            digest="1c6049abc398",
-            applies="not (D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0)",
-            preferred="True",
-            knobs=(
-                runtime.Knob(
-                    "tile.d",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(D, 2 * gpu.tile)",
-                    alternatives=(
-                        "fit(D, 8192 if D > 8192 else 2 * gpu.tile)",
-                        (
-                            "fit(D, min(2 * gpu.tile, 64 if 8 * D >= 448 * cdiv(D, 64) else 32"
-                            " if 8 * D >= 224 * cdiv(D, 32) else 16)"
-                            " if 5 * D < 4 * fit(D, 2 * gpu.tile) * cdiv(D, fit(D, 2 * gpu.tile)) else 2 * gpu.tile)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.e",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(E, 2 * gpu.tile)",
-                    alternatives=(
-                        "fit(E, 8192 if E > 8192 else 2 * gpu.tile)",
-                        (
-                            "fit(E, min(2 * gpu.tile, 64 if 8 * E >= 448 * cdiv(E, 64) else 32"
-                            " if 8 * E >= 224 * cdiv(E, 32) else 16)"
-                            " if 5 * E < 4 * fit(E, 2 * gpu.tile) * cdiv(E, fit(E, 2 * gpu.tile)) else 2 * gpu.tile)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.h",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(G * R, 2 * gpu.tile // max(tile.d, tile.e))",
-                    alternatives=(
-                        "fit(G * R, min(2 * gpu.tile // max(tile.d, tile.e), gpu.tile // 2 // max(tile.d, tile.e)))",
-                        "fit(G * R, 2 * gpu.tile // max(tile.d, tile.e) // 16)",
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.t",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(cdiv(N, max(B + 1 - 1, 1)), 2 * gpu.tile // max(tile.h * tile.d, tile.h * tile.e))",
-                    alternatives=(
-                        (
-                            "fit(cdiv(N, max(B + 1 - 1, 1)),"
-                            " min(2 * gpu.tile // max(tile.h * tile.d, tile.h * tile.e), gpu.tile // 2 //"
-                            " max(tile.h * tile.d, tile.h * tile.e)))"
-                        ),
-                        "fit(cdiv(N, max(B + 1 - 1, 1)), 2 * gpu.tile // max(tile.h * tile.d, tile.h * tile.e) // 16)",
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.j",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(128, 2 * gpu.tile // max(tile.t * tile.h * tile.d, tile.t * tile.h * tile.e))",
-                    alternatives=(
-                        (
-                            "fit(128, min(2 * gpu.tile // max(tile.t * tile.h * tile.d, tile.t * tile.h * tile.e),"
-                            " gpu.tile // 2 // max(tile.t * tile.h * tile.d, tile.t * tile.h * tile.e)))"
-                        ),
-                        "fit(128, 4 * (2 * gpu.tile // max(tile.t * tile.h * tile.d, tile.t * tile.h * tile.e)))",
-                    ),
-                ),
-                runtime.Knob(
-                    "split.t",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
-                    "fit(cdiv(N, tile.t), max(4 * gpu.sms // max((B + 1) * cdiv(G * R, tile.h), 1), 1))",
-                    alternatives=(
-                        "fit(cdiv(N, tile.t), 4 * max(4 * gpu.sms // max((B + 1) * cdiv(G * R, tile.h), 1), 1))",
-                    ),
-                ),
-                runtime.Knob(
-                    "warps",
-                    (1, 2, 4, 8, 16, 32),
-                    (
-                        "fit(32, launch.elements // 1024) if gpu.tile < launch.elements"
-                        " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
-                    ),
-                    alternatives=(
-                        "fit(32, launch.elements // 1024)",
-                    ),
-                ),
-                runtime.Knob("stages", (1, 2, 3, 4), "1"),
-                runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
-                runtime.Knob(
-                    "overlap",
-                    ("none", "late", "early", "prefetch"),
-                    (
-                        "('late' if ((B + 1) * cdiv(G * R, tile.h) * split.t *"
-                        " max(tile.j * tile.t * tile.h * tile.d, tile.j * tile.t * tile.h * tile.e) > 16384 * gpu.sms"
-                        " or max(cdiv(E, tile.e), cdiv(cdiv(cdiv(N, max(B + 1 - 1, 1)), tile.t), split.t)) > 2)"
-                        " and (B + 1) * cdiv(G * R, tile.h) * split.t *"
-                        " max(tile.j * tile.t * tile.h * tile.d, tile.j * tile.t * tile.h * tile.e) <= 32768 * gpu.sms"
-                        " else 'prefetch') if gpu.pdl else 'none'"
-                    ),
-                ),
-            ),
-            estimate=(
-                "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 +"
-                " (estimate.part0 + 1.0 * estimate.part0 *"
-                " max(1.0 - estimate.part1 / max(estimate.part0 * estimate.part37, 1.0), 0.0)) +"
-                " (estimate.part38 + 1.0 * estimate.part38 *"
-                " max(1.0 - estimate.part1 / max(estimate.part38 * estimate.part37, 1.0), 0.0)) + estimate.part39 +"
-                " (estimate.part40 + 1.0 * estimate.part40 *"
-                " max(1.0 - estimate.part1 / max(estimate.part40 * estimate.part37, 1.0), 0.0)) +"
-                " (estimate.part41 if given.sink else 0.0) + (float(4) if given.v_scale else 0.0) + estimate.part42 +"
-                " float((B + 1) * 4) + (float(4) if given.k_scale else 0.0) +"
-                " (estimate.part41 if given.slope else 0.0) +"
-                " (0.0 + estimate.part43 + estimate.part43 + float(min(G * R * N, N * G * R) * 4))) / rate.memory,"
-                " estimate.part57, estimate.part77,"
-                " (estimate.part78 * (estimate.part81 * fitted.nest_memory_latency +"
-                " (0.0 + estimate.part47 * estimate.part82 + float(estimate.part44) *"
-                " (estimate.part83 + log2(float(estimate.part16)) * 1.0) + 0.0 + 0.0 + float(estimate.part50) *"
-                " estimate.part82 + estimate.part52 * estimate.part83 + 0.0) * fitted.nest_shuffle_latency +"
-                " estimate.part76 * max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part56)"
-                " + max(estimate.part78 * estimate.part81 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part84) + fitted.nest_not_overlapped *"
-                " (estimate.part57 + estimate.part77 + estimate.part84))"
-            ),
-            terms=(
-                ("launch.elements", "max(tile.j * tile.t * tile.h * tile.d, tile.j * tile.t * tile.h * tile.e)"),
-                ("estimate.part0", "float(min(G * R * N * D, N * G * R * D) * 2)"),
-                (
-                    "estimate.part1",
-                    (
-                        "fitted.nest_l2_share * rate.l2_bytes *"
-                        " (fitted.nest_l2_bypassed if config.cache == 'bypass' else 1.0)"
-                    ),
-                ),
-                ("estimate.part2", "min(1 if gcd(16, G * R) < 16 else gcd(16, G * R), 16, 4)"),
-                ("estimate.part3", "min(estimate.part2 if stride1.sink == 1 else 1, tile.h)"),
-                (
-                    "estimate.part4",
-                    (
-                        "gcd(16, D, E, stride3.q, stride2.q, stride4.kc, stride3.kc, stride2.kc, stride4.vc,"
-                        " stride3.vc, stride2.vc, stride3.o, stride2.o, stride3.saved_mixed, stride2.saved_mixed)"
-                    ),
-                ),
-                ("estimate.part5", "max(estimate.part4 if estimate.part4 < 16 else 1, 1)"),
-                ("estimate.part6", "gcd(16, stride3.q, stride1.q, G * R)"),
-                (
-                    "estimate.part7",
-                    (
-                        "max(min(min(estimate.part5 if gcd(16, stride2.q, stride1.q) < 16"
-                        " else gcd(16, stride2.q, stride1.q), 16, 8) if stride3.q == 1 else 1, tile.t),"
-                        " min(min(estimate.part5 if estimate.part6 < 16 else estimate.part6, 16, 8)"
-                        " if stride2.q == 1 else 1, tile.h),"
-                        " min(min(estimate.part5 if gcd(16, stride3.q, stride2.q, D) < 16"
-                        " else gcd(16, stride3.q, stride2.q, D), 16, 8) if stride1.q == 1 else 1, tile.d))"
-                    ),
-                ),
-                (
-                    "estimate.part8",
-                    (
-                        "max(min(estimate.part7, max(tile.j * tile.t * tile.h * tile.d, tile.j * tile.t * tile.h *"
-                        " tile.e) // (config.warps * gpu.warp_size)), 1)"
-                    ),
-                ),
-                (
-                    "estimate.part9",
-                    "cdiv(tile.h, min(tile.h, cdiv(config.warps * gpu.warp_size * estimate.part8, tile.d)))",
-                ),
-                ("estimate.part10", "min(estimate.part2 if stride1.slope == 1 else 1, tile.h)"),
-                ("estimate.part11", "min(config.warps * gpu.warp_size, cdiv(tile.d, estimate.part8))"),
-                (
-                    "estimate.part12",
-                    "cdiv(tile.t, min(tile.t, cdiv(config.warps * gpu.warp_size * estimate.part8, tile.h * tile.d)))",
-                ),
-                ("estimate.part13", "cdiv(tile.d, estimate.part11) * estimate.part9 * estimate.part12"),
-                ("estimate.part14", "gcd(16, stride4.kc, stride3.kc, stride2.kc, D)"),
-                (
-                    "estimate.part15",
-                    (
-                        "min(min(estimate.part5 if estimate.part14 < 16 else estimate.part14, 16, 16 // bytes_of(C))"
-                        " if stride1.kc == 1 else 1, tile.d)"
-                    ),
-                ),
-                (
-                    "estimate.part16",
-                    "min(tile.j, cdiv(config.warps * gpu.warp_size * estimate.part8, tile.t * tile.h * tile.d))",
-                ),
-                ("estimate.part17", "cdiv(tile.d, estimate.part11) * estimate.part9 * cdiv(tile.j, estimate.part16)"),
-                ("estimate.part18", "gcd(16, stride4.vc, stride3.vc, stride2.vc, E)"),
-                (
-                    "estimate.part19",
-                    (
-                        "min(min(estimate.part5 if estimate.part18 < 16 else estimate.part18, 16, 16 // bytes_of(C))"
-                        " if stride1.vc == 1 else 1, tile.e)"
-                    ),
-                ),
-                (
-                    "estimate.part20",
-                    "cdiv(tile.e, min(config.warps * gpu.warp_size, cdiv(tile.e, estimate.part8))) * estimate.part9",
-                ),
-                ("estimate.part21", "float(estimate.part20 * cdiv(tile.j, estimate.part16))"),
-                ("estimate.part22", "fitted.nest_scalar_registers * float(cdiv(tile.j, estimate.part16))"),
-                (
-                    "estimate.part23",
-                    (
-                        "16.0 + (0.0 + ((1.0 if estimate.part3 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part9) if given.sink else 0.0) +"
-                        " (fitted.nest_scalar_registers * 1.0 if given.v_scale else 0.0) +"
-                        " fitted.nest_scalar_registers * 1.0 + fitted.nest_scalar_registers * 1.0 +"
-                        " (fitted.nest_scalar_registers * 1.0 if given.k_scale else 0.0) +"
-                        " ((1.0 if estimate.part10 > 1 else fitted.nest_scalar_registers) * float(estimate.part9)"
-                        " if given.slope else 0.0) + 0.0 + fitted.nest_registers * float(max(estimate.part9, 1))) +"
-                        " max(max(max(max(max(0.0 + (0.5 if estimate.part7 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part13) + (float(bytes_of(C)) / 4.0 if estimate.part15 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part17) +"
-                        " float(estimate.part13 * cdiv(tile.j, estimate.part16)) + fitted.nest_registers *"
-                        " float(max(estimate.part13, estimate.part17)), 0.0 +"
-                        " (float(bytes_of(C)) / 4.0 if estimate.part19 > 1 else fitted.nest_scalar_registers) *"
-                        " estimate.part21 + estimate.part22 + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part20 * cdiv(tile.j, estimate.part16), cdiv(tile.j, estimate.part16)))),"
-                        " 0.0 + fitted.nest_registers * float(estimate.part20 * estimate.part12)), 0.0 +"
-                        " fitted.nest_registers * 1.0), 0.0 + estimate.part22 + 0.0 + fitted.nest_registers *"
-                        " float(cdiv(tile.j, estimate.part16))), 0.0 + fitted.nest_registers *"
-                        " float(estimate.part9 * estimate.part12))"
-                    ),
-                ),
-                (
-                    "estimate.part24",
-                    "min(min(estimate.part23, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
-                ),
-                ("estimate.part25", "config.stages if estimate.part8 > 1 else 1"),
-                ("estimate.part26", "float(max(D, 1)) / float(cdiv(max(D, 1), tile.d))"),
-                ("estimate.part27", "float(max(G * R, 1)) / float(cdiv(max(G * R, 1), tile.h))"),
-                ("estimate.part28", "cdiv(N, max(B + 1 - 1, 1))"),
-                ("estimate.part29", "float(max(estimate.part28, 1)) / float(cdiv(max(estimate.part28, 1), tile.t))"),
-                ("estimate.part30", "1.0 * estimate.part26 * estimate.part27 * estimate.part29 * 2.0"),
-                ("estimate.part31", "128.0 / float(cdiv(128, tile.j))"),
-                ("estimate.part32", "1.0 * estimate.part26 * estimate.part27 * estimate.part31 * float(bytes_of(C))"),
-                ("estimate.part33", "float(max(E, 1)) / float(cdiv(max(E, 1), tile.e))"),
-                ("estimate.part34", "1.0 * estimate.part33 * estimate.part27 * estimate.part31 * float(bytes_of(C))"),
-                (
-                    "estimate.part35",
-                    (
-                        "max(min(min(min(rate.registers / estimate.part24, rate.threads) /"
-                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(max(max(max(float(estimate.part25 - 1) * (0.0 + estimate.part30 + estimate.part32),"
-                        " 0.0 * (0.0 + estimate.part34 + 1.0 * estimate.part31 * 4.0)), 0.0), 0.0 *"
-                        " (0.0 + 1.0 * estimate.part31 * 4.0)), 0.0 *"
-                        " (0.0 + (1.0 * estimate.part27 * 4.0 if given.sink else 0.0) +"
-                        " (4.0 if given.v_scale else 0.0) + 4.0 + 4.0 + (4.0 if given.k_scale else 0.0) +"
-                        " (1.0 * estimate.part27 * 4.0 if given.slope else 0.0))), 1.0)), 32.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part36", "tiles(B + 1, 1) * tiles(G * R, tile.h) * tiles(split.t, 1)"),
-                ("estimate.part37", "min(estimate.part35 / float(cdiv(estimate.part36, gpu.sms)), 1.0)"),
-                ("estimate.part38", "float(min(G * R * (B + 1) * 128 * D, P * S * G * D) * bytes_of(C))"),
-                ("estimate.part39", "float(min(G * R * E * (B + 1) * 128, P * S * G * E) * bytes_of(C))"),
-                ("estimate.part40", "float(min((B + 1) * 128, B * W) * 4)"),
-                ("estimate.part41", "float(G * R * 4)"),
-                ("estimate.part42", "float(min(B + 1, B) * 4)"),
-                ("estimate.part43", "float(min(G * R * E * N, N * G * R * E) * 2)"),
-                ("estimate.part44", "cdiv(E, tile.e) * cdiv(cdiv(estimate.part28, tile.t), split.t)"),
-                ("estimate.part45", "estimate.part44 * cdiv(128, tile.j) * cdiv(D, tile.d)"),
-                (
-                    "estimate.part46",
-                    (
-                        "0.0 + estimate.part30 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(max(1.0, estimate.part29 if stride3.q == 1 else 1.0), estimate.part27 *"
-                        " (estimate.part29 if estimate.part27 >= float(stride3.q) else 1.0) if stride2.q == 1"
-                        " else 1.0), estimate.part26 * (estimate.part27 if estimate.part26 >= float(stride2.q)"
-                        " else 1.0) if stride1.q == 1 else 1.0) * 2.0)) * 1.0 / 1.0 + estimate.part32 *"
-                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part26 if stride1.kc == 1 else 1.0) *"
-                        " float(bytes_of(C)))) * (fitted.nest_l1_hit"
-                        " if estimate.part38 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0"
-                    ),
-                ),
-                ("estimate.part47", "float(estimate.part44 * cdiv(128, tile.j))"),
-                (
-                    "estimate.part48",
-                    (
-                        "1.0 * estimate.part31 * 4.0 * (1.0 + fitted.nest_load_run / 4.0) *"
-                        " (fitted.nest_l1_hit if estimate.part40 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0"
-                    ),
-                ),
-                ("estimate.part49", "1.0 * estimate.part33 * estimate.part27 * estimate.part29 * 2.0"),
-                ("estimate.part50", "cdiv(cdiv(estimate.part28, tile.t), split.t) * cdiv(128, tile.j)"),
-                ("estimate.part51", "float(estimate.part50 * cdiv(D, tile.d))"),
-                ("estimate.part52", "float(cdiv(cdiv(estimate.part28, tile.t), split.t))"),
-                ("estimate.part53", "fitted.nest_l1_hit if estimate.part41 <= float(gpu.shared_bytes // 2) else 1.0"),
-                ("estimate.part54", "4.0 * (1.0 + fitted.nest_load_run / 4.0)"),
-                ("estimate.part55", "fitted.nest_l1_hit if float(4) <= float(gpu.shared_bytes // 2) else 1.0"),
-                (
-                    "estimate.part56",
-                    (
-                        "(0.0 + float(estimate.part45) * estimate.part46 + estimate.part47 *"
-                        " (0.0 + estimate.part34 * (1.0 + fitted.nest_load_run /"
-                        " (max(1.0, estimate.part33 if stride1.vc == 1 else 1.0) * float(bytes_of(C)))) *"
-                        " (fitted.nest_l1_hit if estimate.part39 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
-                        " estimate.part48) + float(estimate.part44) *"
-                        " (0.0 + estimate.part49 * (1.0 + fitted.nest_store_run /"
-                        " (max(max(max(1.0, estimate.part29 if stride3.o == 1 else 1.0), estimate.part27 *"
-                        " (estimate.part29 if estimate.part27 >= float(stride3.o) else 1.0) if stride2.o == 1"
-                        " else 1.0), estimate.part33 * (estimate.part27 if estimate.part33 >= float(stride2.o)"
-                        " else 1.0) if stride1.o == 1 else 1.0) * 2.0)) + estimate.part49 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part29"
-                        " if stride3.saved_mixed == 1 else 1.0), estimate.part27 *"
-                        " (estimate.part29 if estimate.part27 >= float(stride3.saved_mixed) else 1.0)"
-                        " if stride2.saved_mixed == 1 else 1.0), estimate.part33 *"
-                        " (estimate.part27 if estimate.part33 >= float(stride2.saved_mixed) else 1.0)"
-                        " if stride1.saved_mixed == 1 else 1.0) * 2.0))) + 0.0 + estimate.part51 * estimate.part46 +"
-                        " float(estimate.part50) * (0.0 + estimate.part48) + estimate.part52 *"
-                        " (0.0 + 1.0 * estimate.part27 * estimate.part29 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part29 if stride2.saved_lse == 1"
-                        " else 1.0), estimate.part27 * (estimate.part29"
-                        " if estimate.part27 >= float(stride2.saved_lse) else 1.0) if stride1.saved_lse == 1 else 1.0)"
-                        " * 4.0))) + 1.0 * (0.0 + (1.0 * estimate.part27 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part27 if stride1.sink == 1 else 1.0) *"
-                        " 4.0)) if given.sink else 0.0) * estimate.part53 / 1.0 +"
-                        " (estimate.part54 if given.v_scale else 0.0) * estimate.part55 / 1.0 + estimate.part54 *"
-                        " (fitted.nest_l1_hit if estimate.part42 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
-                        " estimate.part54 * fitted.nest_l1_hit / 1.0 + (estimate.part54 if given.k_scale else 0.0) *"
-                        " estimate.part55 / 1.0 + (1.0 * estimate.part27 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part27 if stride1.slope == 1 else 1.0) *"
-                        " 4.0)) if given.slope else 0.0) * estimate.part53 / 1.0) + fitted.nest_spill_bytes *"
-                        " ((estimate.part23 - estimate.part24) * float(config.warps * gpu.warp_size) *"
-                        " float(max(estimate.part45, estimate.part44 * cdiv(128, tile.j), estimate.part44,"
-                        " cdiv(E, tile.e), estimate.part50 * cdiv(D, tile.d), estimate.part50,"
-                        " cdiv(cdiv(estimate.part28, tile.t), split.t), 1)))) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part57", "float(cdiv(estimate.part36, gpu.sms)) * estimate.part56 / rate.clock"),
-                (
-                    "estimate.part58",
-                    (
-                        "fitted.nest_issue * float(estimate.part13 * cdiv(tile.j, estimate.part16) * 3 +"
-                        " estimate.part13 + estimate.part17 * 2) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part13, estimate.part7)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part17, estimate.part15)) +"
-                        " (0.0 if min(estimate.part15, cdiv(tile.d * tile.h * tile.j, config.warps * gpu.warp_size))"
-                        " == estimate.part8 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part17))) / 1.0) + 0.0 +"
-                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part25 > 1 else 0.0))"
-                    ),
-                ),
-                ("estimate.part59", "estimate.part9 * estimate.part12 * cdiv(tile.j, estimate.part16)"),
-                (
-                    "estimate.part60",
-                    (
-                        "cdiv(tile.j, estimate.part16) * 41 + estimate.part12 * cdiv(tile.j, estimate.part16) * 6 +"
-                        " estimate.part59 * (14 + (1 if given.slope else 0) + (29 if given.cap else 0))"
-                    ),
-                ),
-                (
-                    "estimate.part61",
-                    (
-                        "(fitted.nest_access * float(cdiv(tile.j, estimate.part16)) +"
-                        " (0.0 if min(1, cdiv(tile.j, config.warps * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(cdiv(tile.j, estimate.part16))))"
-                        " / 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part62",
-                    (
-                        "0.0 + float(estimate.part59) * (fitted.nest_shuffle *"
-                        " log2(float(min(gpu.warp_size, cdiv(tile.d, estimate.part8)))) +"
-                        " (fitted.nest_across_warps if estimate.part11 >"
-                        " min(gpu.warp_size, cdiv(tile.d, estimate.part8)) else 0.0)) * 1.0"
-                    ),
-                ),
-                ("estimate.part63", "gcd(16, stride3.o, stride1.o, G * R)"),
-                (
-                    "estimate.part64",
-                    (
-                        "max(min(min(estimate.part5 if gcd(16, stride2.o, stride1.o) < 16"
-                        " else gcd(16, stride2.o, stride1.o), 16, 8) if stride3.o == 1 else 1, tile.t),"
-                        " min(min(estimate.part5 if estimate.part63 < 16 else estimate.part63, 16, 8)"
-                        " if stride2.o == 1 else 1, tile.h),"
-                        " min(min(estimate.part5 if gcd(16, stride3.o, stride2.o, E) < 16"
-                        " else gcd(16, stride3.o, stride2.o, E), 16, 8) if stride1.o == 1 else 1, tile.e))"
-                    ),
-                ),
-                ("estimate.part65", "cdiv(tile.e * tile.h * tile.t, config.warps * gpu.warp_size)"),
-                (
-                    "estimate.part66",
-                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part20 * estimate.part12)",
-                ),
-                ("estimate.part67", "gcd(16, stride3.saved_mixed, stride1.saved_mixed, G * R)"),
-                (
-                    "estimate.part68",
-                    (
-                        "max(min(min(estimate.part5 if gcd(16, stride2.saved_mixed, stride1.saved_mixed) < 16"
-                        " else gcd(16, stride2.saved_mixed, stride1.saved_mixed), 16, 8)"
-                        " if stride3.saved_mixed == 1 else 1, tile.t),"
-                        " min(min(estimate.part5 if estimate.part67 < 16 else estimate.part67, 16, 8)"
-                        " if stride2.saved_mixed == 1 else 1, tile.h),"
-                        " min(min(estimate.part5 if gcd(16, stride3.saved_mixed, stride2.saved_mixed, E) < 16"
-                        " else gcd(16, stride3.saved_mixed, stride2.saved_mixed, E), 16, 8)"
-                        " if stride1.saved_mixed == 1 else 1, tile.e))"
-                    ),
-                ),
-                ("estimate.part69", "min(tile.j, cdiv(gpu.warp_size * estimate.part8, tile.t * tile.h * tile.d))"),
-                (
-                    "estimate.part70",
-                    (
-                        "fitted.nest_shuffle * log2(float(estimate.part69)) +"
-                        " (fitted.nest_across_warps if estimate.part16 > estimate.part69 else 0.0)"
-                    ),
-                ),
-                ("estimate.part71", "float(estimate.part9 * estimate.part12) * estimate.part70 * 1.0"),
-                ("estimate.part72", "gcd(16, stride2.saved_lse, G * R)"),
-                (
-                    "estimate.part73",
-                    (
-                        "max(min(min(1 if gcd(16, stride1.saved_lse) < 16 else gcd(16, stride1.saved_lse), 16, 4)"
-                        " if stride2.saved_lse == 1 else 1, tile.t),"
-                        " min(min(1 if estimate.part72 < 16 else estimate.part72, 16, 4)"
-                        " if stride1.saved_lse == 1 else 1, tile.h))"
-                    ),
-                ),
-                ("estimate.part74", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part9)"),
-                (
-                    "estimate.part75",
-                    (
-                        "(fitted.nest_access * 1.0 + (0.0 if min(1, cdiv(1, config.warps * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * 1.0)) / 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part76",
-                    (
-                        "fitted.nest_prologue + (0.0 + float(estimate.part45) * estimate.part58 + estimate.part47 *"
-                        " (fitted.nest_issue * float(estimate.part60 + estimate.part20 * cdiv(tile.j, estimate.part16)"
-                        " * 2 + estimate.part20 * estimate.part12 * cdiv(tile.j, estimate.part16) * 8) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part20 * cdiv(tile.j, estimate.part16),"
-                        " estimate.part19)) + (0.0 if min(estimate.part19,"
-                        " cdiv(tile.e * tile.h * tile.j, config.warps * gpu.warp_size)) == estimate.part8"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part21)) / 1.0 +"
-                        " estimate.part61) + estimate.part62 + (fitted.nest_step / 1.0 + 0.0)) +"
-                        " float(estimate.part44) * (fitted.nest_issue *"
-                        " float(estimate.part12 * 7 + estimate.part20 * estimate.part12 *"
-                        " (13 + (1 if given.v_scale else 0) + (1 if given.sink else 0)) + estimate.part9 *"
-                        " estimate.part12 * (22 + (18 if given.sink else 0))) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part20 * estimate.part12, estimate.part64))"
-                        " + (0.0 if min(estimate.part64, estimate.part65) == estimate.part8 else estimate.part66)) /"
-                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part20 * estimate.part12, estimate.part68))"
-                        " + (0.0 if min(estimate.part68, estimate.part65) == estimate.part8 else estimate.part66)) /"
-                        " 1.0) + (0.0 + estimate.part71 + float(estimate.part20 * estimate.part12) * estimate.part70 *"
-                        " 1.0 + estimate.part71) + (fitted.nest_step / 1.0 + 0.0)) + float(cdiv(E, tile.e)) *"
-                        " (fitted.nest_issue * 0.0 + 0.0 + 0.0 + (fitted.nest_step / 1.0 + 0.0)) + estimate.part51 *"
-                        " estimate.part58 + float(estimate.part50) *"
-                        " (fitted.nest_issue * float(estimate.part60) + (0.0 + estimate.part61) + estimate.part62 +"
-                        " (fitted.nest_step / 1.0 + 0.0)) + estimate.part52 *"
-                        " (fitted.nest_issue * float(estimate.part12 * 7 + estimate.part9 * estimate.part12 * 23) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part9 * estimate.part12, estimate.part73))"
-                        " + (0.0 if min(estimate.part73, cdiv(tile.h * tile.t, config.warps * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part9 * estimate.part12))) / 1.0) + (0.0 + estimate.part71 + estimate.part71)"
-                        " + (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
-                        " (fitted.nest_issue * float(8 + estimate.part9 * 22) +"
-                        " (0.0 + ((fitted.nest_access * float(cdiv(estimate.part9, estimate.part3)) +"
-                        " (0.0 if min(estimate.part3, cdiv(tile.h, config.warps * gpu.warp_size)) == 0"
-                        " else estimate.part74)) / 1.0 if given.sink else 0.0) +"
-                        " (fitted.nest_access * 1.0 / 1.0 if given.v_scale else 0.0) + estimate.part75 +"
-                        " estimate.part75 + (fitted.nest_access * 1.0 / 1.0 if given.k_scale else 0.0) +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part9, estimate.part10)) +"
-                        " (0.0 if min(estimate.part10, cdiv(tile.h, config.warps * gpu.warp_size)) == 0"
-                        " else estimate.part74)) / 1.0 if given.slope else 0.0)) + 0.0 + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part77",
-                    (
-                        "float(cdiv(estimate.part36, gpu.sms) * config.warps * gpu.warp_size) * estimate.part76 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part78",
-                    (
-                        "max(float(cdiv(estimate.part36, gpu.sms)) / estimate.part35,"
-                        " max(1.0, 1.0 + log(float(max(B, 1))) / 2.0))"
-                    ),
-                ),
-                ("estimate.part79", "3.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part25 - 1)))"),
-                ("estimate.part80", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
-                (
-                    "estimate.part81",
-                    (
-                        "0.0 + float(estimate.part45) * estimate.part79 + estimate.part47 * (3.0 / estimate.part80) +"
-                        " float(estimate.part44) * (0.0 / estimate.part80) + float(cdiv(E, tile.e)) *"
-                        " (0.0 / estimate.part80) + estimate.part51 * estimate.part79 + float(estimate.part50) *"
-                        " (2.0 / estimate.part80) + estimate.part52 * (0.0 / estimate.part80) + 1.0 *"
-                        " (1.0 / estimate.part80)"
-                    ),
-                ),
-                ("estimate.part82", "0.0 + log2(float(estimate.part11)) * 1.0"),
-                ("estimate.part83", "0.0 + log2(float(estimate.part16)) * 1.0 + log2(float(estimate.part16)) * 1.0"),
-                ("estimate.part84", "float(estimate.part36) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.nest_warp_start", "4.06"),
-                ("fitted.nest_dram", "1.08"),
-                ("fitted.nest_memory_latency", "169.0"),
-                ("fitted.nest_shuffle_latency", "9.58"),
-                ("fitted.nest_instruction_latency", "2.87"),
-                ("fitted.nest_queueing", "126.0"),
-                ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.nest_l2_share", "0.305"),
-                ("fitted.nest_l2_bypassed", "1.85"),
-                ("fitted.nest_scalar_registers", "1.6"),
-                ("fitted.nest_registers", "1.03"),
-                ("fitted.nest_load_run", "52.6"),
-                ("fitted.nest_l1_hit", "0.235"),
-                ("fitted.nest_store_run", "143.0"),
-                ("fitted.nest_spill_bytes", "5.32"),
-                ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_issue", "0.414"),
-                ("fitted.nest_access", "7.56"),
-                ("fitted.nest_conversion", "8.58"),
-                ("fitted.nest_converted", "1.04"),
-                ("fitted.nest_step", "24.6"),
-                ("fitted.nest_staged", "21.1"),
-                ("fitted.nest_shuffle", "0.876"),
-                ("fitted.nest_across_warps", "25.9"),
-                ("fitted.nest_prologue", "40.1"),
-                ("fitted.nest_pipelined", "0.837"),
-                ("fitted.nest_dispatch", "1.96"),
-                ("invariance.batch", "N + P + S + B + W"),
-                ("invariance.is_requested", "False"),
-                ("invariance.columns", "G + R + E"),
-            ),
-            legal=(
-                "max(launch.elements, 1) <= 65536",
-                "config.warps * gpu.warp_size <= 1024",
-                "gpu.pdl or config.overlap == 'none'",
-            ),
-            sensible=(
-                "tile.d <= next_power_of_2(D)",
-                "tile.e <= next_power_of_2(E)",
-                "tile.h <= next_power_of_2(G * R)",
-                "tile.t <= next_power_of_2(N)",
-                "tile.j <= next_power_of_2(128)",
-                (
-                    "min(64, next_power_of_2(D) * next_power_of_2(E) * next_power_of_2(G * R) * next_power_of_2(N) *"
-                    " next_power_of_2(128)) <= launch.elements"
-                ),
-                "split.t <= next_power_of_2(cdiv(N, tile.t))",
-                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
-                "launch.elements <= 128 * config.warps * gpu.warp_size",
-            ),
-            launches=(
-                runtime.Launch(
-                    "paged_attention_forward_looped",
-                    programs="tiles(B + 1, 1) * tiles(G * R, tile.h) * tiles(split.t, 1) if 0 < N and 0 < G * R else 0",
-                    checkers=(
-                        "tiles(B + 1, 2 * config.warps * gpu.warp_size) +"
-                        " (tiles(B, 2 * config.warps * gpu.warp_size) if 0 < G * R and (0 < E or 0 < D) else 0) +"
-                        " (tiles(W * B, 2 * config.warps * gpu.warp_size) if 0 < G * R and (0 < E or 0 < D) else 0)"
-                    ),
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=(
-                        "q", "kc", "vc", "cu_q", "lens", "table", "k_scale", "v_scale", "slope", "sink", "o",
-                        "saved_mixed", "saved_lse",
-                    ),
-                    scalars=("window", "cap", "scale"),
-                    values=(
-                        "tiles(split.t, 1)",
-                        "tiles(G * R, tile.h)",
-                        "E",
-                        "D",
-                        (
-                            "tiles(B + 1, 2 * config.warps * gpu.warp_size) +"
-                            " (tiles(B, 2 * config.warps * gpu.warp_size) if 0 < G * R and (0 < E or 0 < D) else 0) +"
-                            " (tiles(W * B, 2 * config.warps * gpu.warp_size) if 0 < G * R and (0 < E or 0 < D) else 0)"
-                        ),
-                        "tiles(B + 1, 2 * config.warps * gpu.warp_size)",
-                        "B + 1",
-                        "N",
-                        (
-                            "tiles(B + 1, 2 * config.warps * gpu.warp_size) +"
-                            " (tiles(B, 2 * config.warps * gpu.warp_size) if 0 < G * R and (0 < E or 0 < D) else 0)"
-                        ),
-                        "B",
-                        "W",
-                        "W * B",
-                        "B",
-                        "P",
-                        "G",
-                        "B",
-                        "split.t",
-                        "dtype(call.int)",
-                        "config.overlap",
-                        "2 * config.warps * gpu.warp_size",
-                        "given.window",
-                        "S",
-                        "tile.h",
-                        "R",
-                        (
-                            "gcd(16, D, E, stride3.q, stride2.q, stride4.kc, stride3.kc, stride2.kc, stride4.vc,"
-                            " stride3.vc, stride2.vc, stride3.o, stride2.o, stride3.saved_mixed, stride2.saved_mixed)"
-                            " if gcd(16, D, E, stride3.q, stride2.q, stride4.kc, stride3.kc, stride2.kc, stride4.vc,"
-                            " stride3.vc, stride2.vc, stride3.o, stride2.o, stride3.saved_mixed, stride2.saved_mixed)"
-                            " < 16 else 1"
-                        ),
-                        "tile.e",
-                        "config.stages",
-                        "divides(tile.e, E)",
-                        "tile.t",
-                        (
-                            "0 if stride1.o == 1 and stride1.saved_mixed == 1 and E > 0 and E % 2 == 1"
-                            " else gcd(16, E, stride3.o, stride2.o, stride3.saved_mixed, stride2.saved_mixed)"
-                            " if gcd(16, E, stride3.o, stride2.o, stride3.saved_mixed, stride2.saved_mixed) < 16 else 1"
-                        ),
-                        "dtype(T)",
-                        "'evict_first' if config.cache == 'bypass' else ''",
-                        "given.sink",
-                        "given.v_scale",
-                        "tile.j",
-                        "given.k_scale",
-                        "given.slope",
-                        "tile.d",
-                        "divides(tile.d, D)",
-                        "given.cap",
-                        "'' if config.cache == 'default' else 'evict_first'",
-                    ),
-                    options=(
-                        ("debug", "True"),
-                        ("sanitize_overflow", "False"),
-                    ),
-                ),
-            ),
-        ),
-    ),
+    variants=(STREAM, HOPPER, LOOPED),
 )

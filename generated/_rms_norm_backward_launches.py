@@ -3,6 +3,1326 @@
 
 from kdsl import runtime
 
+ESTIMATE_PART5 = "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"
+ESTIMATE_PART7 = "gcd(16, N, folded2.x, folded2.dy, folded2.dx, stride2.partial_sum)"
+CDIV = "cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024 and divides(64, N) else 4)"
+PART = "(fitted.nest_l1_hit if float(N * bytes_of(W)) <= float(gpu.shared_bytes // 2) else 1.0)"
+PART_2 = "(1.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part25 - 1))))"
+ESTIMATE_PART37 = "fit(N, min(4096 // next_power_of_2(split.m), config.merge))"
+MIN = "min(1 if gcd(16, N) < 16 else gcd(16, N), 16, 16 // bytes_of(W))"
+COLUMNS_TERMS = {
+    "stride2.partial_sum": "N if split.m > 1 else 0",
+    "stride1.partial_sum": "1 if N > 1 else 0",
+    "launch.elements": "tile.m * next_power_of_2(N)",
+    "estimate.part0": "float(M * N * bytes_of(T))",
+    "estimate.part1": "float(split.m * N * 4)",
+    "estimate.part2": "float(cdiv(tiles(split.m, 1), gpu.sms))",
+    "estimate.part3": "float(cdiv(cdiv(M, tile.m), split.m))",
+    "estimate.part4": "1.0 * float(max(N, 1))",
+    "estimate.part5": ESTIMATE_PART5,
+    "estimate.part6": "estimate.part4 * estimate.part5 * float(bytes_of(T))",
+    "estimate.part7": ESTIMATE_PART7,
+    "estimate.part8": (
+        "max(0 if stride1.x == 1 and stride1.dy == 1 and stride1.w == 1 and stride1.dx == 1"
+        " and stride1.partial_sum == 1 and N > 0 and N % 2 == 1 else estimate.part7 if estimate.part7 < 16 else 1, 1)"
+    ),
+    "estimate.part9": (
+        "min(min(estimate.part8 if gcd(16, N) < 16 else gcd(16, N), 16, 16 // bytes_of(W)) if stride1.w == 1"
+        " else 1, next_power_of_2(N))"
+    ),
+    "estimate.part10": f"{CDIV} if next_power_of_2(N) >= 128 else next_power_of_2(N)",
+    "estimate.part11": (
+        "max(min(min(estimate.part8 if gcd(16, stride1.x, M) < 16 else gcd(16, stride1.x, M), 16, 16 // bytes_of(T))"
+        " if folded2.x == 1 else 1, tile.m), min(min(estimate.part8 if gcd(16, folded2.x, N) < 16"
+        " else gcd(16, folded2.x, N), 16, 16 // bytes_of(T)) if stride1.x == 1 else 1, next_power_of_2(N)))"
+    ),
+    "estimate.part12": "max(min(estimate.part11, tile.m * next_power_of_2(N) // (config.warps * gpu.warp_size)), 1)",
+    "estimate.part13": "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(N), estimate.part12))",
+    "estimate.part14": "cdiv(cdiv(max(N, 1), estimate.part10) * estimate.part10, estimate.part13)",
+    "estimate.part15": (
+        "max(min(min(estimate.part8 if gcd(16, stride1.dy, M) < 16 else gcd(16, stride1.dy, M), 16, 16 // bytes_of(T))"
+        " if folded2.dy == 1 else 1, tile.m), min(min(estimate.part8 if gcd(16, folded2.dy, N) < 16"
+        " else gcd(16, folded2.dy, N), 16, 16 // bytes_of(T)) if stride1.dy == 1 else 1, next_power_of_2(N)))"
+    ),
+    "estimate.part16": "min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part12, next_power_of_2(N)))",
+    "estimate.part17": "float(estimate.part14 * cdiv(tile.m, estimate.part16))",
+    "estimate.part18": (
+        "16.0 + (0.0 + (float(bytes_of(W)) / 4.0 if estimate.part9 > 1 else fitted.nest_scalar_registers) *"
+        " float(estimate.part14) + 0.0 + fitted.nest_registers * float(estimate.part14)) +"
+        " (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part15 > 1 else fitted.nest_scalar_registers) * estimate.part17"
+        " + (float(bytes_of(T)) / 4.0 if estimate.part11 > 1 else fitted.nest_scalar_registers) * estimate.part17 +"
+        " estimate.part17 + fitted.nest_registers * estimate.part17)"
+    ),
+    "estimate.part19": "min(min(estimate.part18, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+    "estimate.part20": (
+        "(0.0 + estimate.part3 * (0.0 + estimate.part6 *"
+        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part5 if folded2.dy == 1 else 1.0), float(max(N, 1)) *"
+        " (estimate.part5 if float(max(N, 1)) >= float(folded2.dy) else 1.0) if stride1.dy == 1 else 1.0) *"
+        " float(bytes_of(T)))) * 1.0 / 1.0 + estimate.part6 *"
+        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part5 if folded2.x == 1 else 1.0), float(max(N, 1)) *"
+        " (estimate.part5 if float(max(N, 1)) >= float(folded2.x) else 1.0) if stride1.x == 1 else 1.0) *"
+        " float(bytes_of(T)))) * 1.0 / 1.0 + estimate.part6 *"
+        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part5 if folded2.dx == 1 else 1.0), float(max(N, 1))"
+        " * (estimate.part5 if float(max(N, 1)) >= float(folded2.dx) else 1.0) if stride1.dx == 1 else 1.0) *"
+        " float(bytes_of(T))))) + 1.0 * (0.0 + estimate.part4 * float(bytes_of(W)) *"
+        " (1.0 + fitted.nest_load_run / (max(1.0, float(max(N, 1)) if stride1.w == 1 else 1.0) * float(bytes_of(W))))"
+        f" * {PART} / 1.0 + estimate.part4 * 4.0 *"
+        " (1.0 + fitted.nest_store_run / (max(1.0, float(max(N, 1)) if stride1.partial_sum == 1 else 1.0) * 4.0))) +"
+        " fitted.nest_spill_bytes * ((estimate.part18 - estimate.part19) * float(config.warps * gpu.warp_size) *"
+        " float(max(cdiv(cdiv(M, tile.m), split.m), 1)))) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part21": "cdiv(next_power_of_2(N) * tile.m, config.warps * gpu.warp_size)",
+    "estimate.part22": (
+        "max(min(min(estimate.part8 if gcd(16, stride1.dx, M) < 16 else gcd(16, stride1.dx, M), 16, 16 // bytes_of(T))"
+        " if folded2.dx == 1 else 1, tile.m), min(min(estimate.part8 if gcd(16, folded2.dx, N) < 16"
+        " else gcd(16, folded2.dx, N), 16, 16 // bytes_of(T)) if stride1.dx == 1 else 1, next_power_of_2(N)))"
+    ),
+    "estimate.part23": "min(gpu.warp_size, cdiv(next_power_of_2(N), estimate.part12))",
+    "estimate.part24": (
+        "float(cdiv(tile.m, estimate.part16)) *"
+        " (fitted.nest_shuffle * log2(float(estimate.part23)) +"
+        " (fitted.nest_across_warps if estimate.part13 > estimate.part23 else 0.0)) * 1.0"
+    ),
+    "estimate.part25": "config.stages if estimate.part12 > 1 else 1",
+    "estimate.part26": "cdiv(next_power_of_2(N), config.warps * gpu.warp_size)",
+    "estimate.part27": "fitted.nest_conversion + fitted.nest_converted * float(estimate.part14)",
+    "estimate.part28": "gcd(16, stride2.partial_sum, N) < 16",
+    "estimate.part29": (
+        "min(min(estimate.part8 if estimate.part28 else gcd(16, stride2.partial_sum, N), 16, 4)"
+        " if stride1.partial_sum == 1 else 1, next_power_of_2(N))"
+    ),
+    "estimate.part30": "min(tile.m, cdiv(gpu.warp_size * estimate.part12, next_power_of_2(N)))",
+    "estimate.part31": (
+        "fitted.nest_prologue + (0.0 + estimate.part3 *"
+        " (fitted.nest_issue * float(cdiv(tile.m, estimate.part16) * (26 + (1 if N > 0 else 0)) + estimate.part14 *"
+        " cdiv(tile.m, estimate.part16) * 16) +"
+        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part14 * cdiv(tile.m, estimate.part16), estimate.part15)) +"
+        " (0.0 if min(estimate.part15, estimate.part21) == estimate.part12"
+        " else fitted.nest_conversion + fitted.nest_converted * estimate.part17)) / 1.0 + fitted.nest_access *"
+        " float(cdiv(estimate.part14 * cdiv(tile.m, estimate.part16), estimate.part11)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part14 * cdiv(tile.m, estimate.part16), estimate.part22)) +"
+        " (0.0 if min(estimate.part22, estimate.part21) == estimate.part12"
+        " else fitted.nest_conversion + fitted.nest_converted * estimate.part17)) / 1.0) +"
+        " (0.0 + estimate.part24 + estimate.part24) +"
+        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part25 > 1 else 0.0))) + 1.0 *"
+        " (fitted.nest_issue * float(estimate.part14 * 3) +"
+        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part14, estimate.part9)) +"
+        " (0.0 if min(estimate.part9, estimate.part26) == estimate.part12 else estimate.part27)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part14, estimate.part29)) +"
+        " (0.0 if min(estimate.part29, estimate.part26) == estimate.part12 else estimate.part27)) / 1.0) +"
+        " (0.0 + float(estimate.part14) * (fitted.nest_shuffle * log2(float(estimate.part30)) +"
+        " (fitted.nest_across_warps if estimate.part16 > estimate.part30 else 0.0)) * 1.0) + 0.0))"
+    ),
+    "estimate.part32": (
+        "float(cdiv(tiles(split.m, 1), gpu.sms) * config.warps * gpu.warp_size) * estimate.part31 / rate.lanes /"
+        " rate.clock"
+    ),
+    "estimate.part33": (
+        "max(estimate.part2 / max(min(min(min(rate.registers / estimate.part19, rate.threads) /"
+        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
+        " max(max(float(estimate.part25 - 1) * (0.0 + estimate.part6 + estimate.part6), 0.0 *"
+        " (0.0 + estimate.part4 * float(bytes_of(W)))), 1.0)), 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part34": "1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))",
+    "estimate.part35": f"0.0 + estimate.part3 * {PART_2} + estimate.part34",
+    "estimate.part36": "float(tiles(split.m, 1)) * fitted.nest_dispatch / rate.clock",
+    "estimate.part37": ESTIMATE_PART37,
+    "estimate.part38": "fit(8, next_power_of_2(split.m) * estimate.part37 // 512)",
+    "estimate.part39": "float(min(N * split.m, split.m * N) * 4)",
+    "estimate.part40": "float(cdiv(tiles(N, estimate.part37), gpu.sms))",
+    "estimate.part41": "float(max(N, 1)) / float(cdiv(max(N, 1), estimate.part37))",
+    "estimate.part42": "1.0 * estimate.part41 * float(max(split.m, 1)) * 4.0",
+    "estimate.part43": (
+        "max(min(min(1 if gcd(16, stride1.partial_sum, split.m) < 16"
+        " else gcd(16, stride1.partial_sum, split.m), 16, 4) if stride2.partial_sum == 1"
+        " else 1, next_power_of_2(split.m)), min(min(1 if estimate.part28 else gcd(16, stride2.partial_sum, N), 16, 4)"
+        " if stride1.partial_sum == 1 else 1, estimate.part37))"
+    ),
+    "estimate.part44": (
+        "max(min(estimate.part43, next_power_of_2(split.m) * estimate.part37 // (estimate.part38 * gpu.warp_size)), 1)"
+    ),
+    "estimate.part45": (
+        "cdiv(estimate.part37, min(estimate.part38 * gpu.warp_size, cdiv(estimate.part37, estimate.part44)))"
+    ),
+    "estimate.part46": (
+        "min(next_power_of_2(split.m), cdiv(estimate.part38 * gpu.warp_size * estimate.part44, estimate.part37))"
+    ),
+    "estimate.part47": "estimate.part45 * cdiv(next_power_of_2(split.m), estimate.part46)",
+    "estimate.part48": (
+        "16.0 + (0.0 + (1.0 if estimate.part43 > 1 else fitted.nest_scalar_registers) * float(estimate.part47) + 0.0 +"
+        " fitted.nest_registers * float(max(estimate.part47, estimate.part45))) + 1.0"
+    ),
+    "estimate.part49": "min(min(estimate.part48, 255.0), rate.registers / float(estimate.part38 * gpu.warp_size))",
+    "estimate.part50": (
+        "(0.0 + 1.0 * (0.0 + estimate.part42 *"
+        " (1.0 + fitted.nest_load_run / (max(max(1.0, float(max(split.m, 1)) if stride2.partial_sum == 1 else 1.0),"
+        " estimate.part41 * (float(max(split.m, 1)) if estimate.part41 >= float(stride2.partial_sum) else 1.0)"
+        " if stride1.partial_sum == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + 1.0 * estimate.part41 * float(bytes_of(W)) *"
+        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part41 if stride1.dw == 1 else 1.0) *"
+        " float(bytes_of(W))))) + fitted.nest_spill_bytes *"
+        " ((estimate.part48 - estimate.part49) * float(estimate.part38 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part51": f"min({MIN} if stride1.dw == 1 else 1, estimate.part37)",
+    "estimate.part52": "min(next_power_of_2(split.m), cdiv(gpu.warp_size * estimate.part44, estimate.part37))",
+    "estimate.part53": (
+        "fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue * float(estimate.part47 * 3) +"
+        " (0.0 + fitted.nest_access * float(cdiv(estimate.part47, estimate.part43)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part45, estimate.part51)) +"
+        " (0.0 if min(estimate.part51, cdiv(estimate.part37, estimate.part38 * gpu.warp_size)) == estimate.part44"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part45))) / 1.0) +"
+        " (0.0 + float(estimate.part45) * (fitted.nest_shuffle * log2(float(estimate.part52)) +"
+        " (fitted.nest_across_warps if estimate.part46 > estimate.part52 else 0.0)) * 1.0) + 0.0))"
+    ),
+    "estimate.part54": (
+        "float(cdiv(tiles(N, estimate.part37), gpu.sms) * estimate.part38 * gpu.warp_size) * estimate.part53 /"
+        " rate.lanes / rate.clock"
+    ),
+    "estimate.part55": (
+        "max(estimate.part40 / max(min(min(min(rate.registers / estimate.part49, rate.threads) /"
+        " float(estimate.part38 * gpu.warp_size), float(gpu.shared_bytes) / max(0.0 * (0.0 + estimate.part42), 1.0)),"
+        " 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part56": "float(tiles(N, estimate.part37)) * fitted.nest_dispatch / rate.clock",
+}
+SHARED_TERMS = {
+    "fitted.nest_launch": "964.0",
+    "fitted.nest_warp_start": "4.06",
+    "fitted.nest_dram": "1.08",
+    "fitted.nest_l2_share": "0.305",
+    "fitted.nest_l2_bypassed": "1.85",
+    "fitted.nest_memory_latency": "169.0",
+    "fitted.nest_shuffle_latency": "9.58",
+    "fitted.nest_instruction_latency": "2.87",
+    "fitted.nest_queueing": "126.0",
+    "fitted.nest_not_overlapped": "0.0927",
+    "fitted.nest_scalar_registers": "1.6",
+    "fitted.nest_registers": "1.03",
+    "fitted.nest_load_run": "52.6",
+    "fitted.nest_store_run": "143.0",
+    "fitted.nest_l1_hit": "0.235",
+    "fitted.nest_spill_bytes": "5.32",
+    "fitted.nest_sm_bytes": "48.1",
+    "fitted.nest_shuffle": "0.876",
+    "fitted.nest_across_warps": "25.9",
+    "fitted.nest_conversion": "8.58",
+    "fitted.nest_converted": "1.04",
+    "fitted.nest_prologue": "40.1",
+    "fitted.nest_issue": "0.414",
+    "fitted.nest_access": "7.56",
+    "fitted.nest_step": "24.6",
+    "fitted.nest_staged": "21.1",
+    "fitted.nest_pipelined": "0.837",
+    "fitted.nest_dispatch": "1.96",
+    "invariance.batch": "M",
+    "invariance.is_requested": "False",
+}
+TILE_M_VALUES = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768)
+MAX = "max((1 if next_power_of_2(N) >= 8192 else 2) * gpu.sms, 1)"
+FIT = "fit(32, 2 * next_power_of_2(N) // gpu.warp_size)"
+MAX_2 = f"max(fit(32, launch.elements // 1024), {FIT} if next_power_of_2(N) <= 256 else 1)"
+FIT_2 = "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
+CACHE_KNOB = runtime.Knob("cache", ("default", "stream", "bypass"), "'default'")
+CDIV_2 = f"cdiv(max(N, 1), {CDIV} if next_power_of_2(N) >= 128 else next_power_of_2(N))"
+PART_3 = f"({CDIV} if next_power_of_2(N) >= 128 else next_power_of_2(N))"
+PART_4 = "(fitted.nest_launch + fitted.nest_warp_start * float(config.warps))"
+PART_5 = "(fitted.nest_l2_bypassed if config.cache == 'bypass' else 1.0)"
+MAX_3 = "max(float(config.warps) / 4.0, fitted.nest_instruction_latency)"
+LEGAL = (
+    "max(launch.elements, next_power_of_2(split.m)) <= 65536",
+    "config.warps * gpu.warp_size <= 1024",
+    "gpu.pdl or config.overlap == 'none'",
+)
+SENSIBLE = "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements"
+SENSIBLE_2 = "launch.elements <= 128 * config.warps * gpu.warp_size"
+PDL = "config.overlap != 'none' and config.overlap != 'within'"
+VALUE = "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap"
+VALUE_2 = "'' if config.cache == 'default' else 'evict_first'"
+VALUE_3 = "'evict_first' if config.cache == 'bypass' else ''"
+WARPS = f"fit(8, next_power_of_2(split.m) * {ESTIMATE_PART37} // 512)"
+VALUES = (
+    "N", "split.m", "dtype(call.int)", ESTIMATE_PART37, f"divides({ESTIMATE_PART37}, N)", "next_power_of_2(split.m)",
+    "config.overlap", "dtype(W)",
+)
+COLUMNS = runtime.Variant(
+    name="columns",
+    digest="8707e8834fe7",
+    preferred="next_power_of_2(N) <= 16384",
+    knobs=(
+        runtime.Knob(
+            "tile.m",
+            TILE_M_VALUES,
+            "fit(M, min(2 * gpu.tile, M * N // (2 * gpu.sms * 3)) // next_power_of_2(N))",
+            alternatives=(
+                (
+                    "fit(M, min(min(2 * gpu.tile, M * N // (2 * gpu.sms * 3)) // next_power_of_2(N), gpu.tile // 2 //"
+                    " next_power_of_2(N)))"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "split.m",
+            (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
+            f"fit(cdiv(M, tile.m), min({MAX}, max(cdiv(M, tile.m) // 2, gpu.sms)))",
+            alternatives=(
+                f"fit(cdiv(M, tile.m), min({MAX}, max(cdiv(M, tile.m) // 2, gpu.sms), gpu.sms))",
+            ),
+            splits_batch=True,
+        ),
+        runtime.Knob("merge", (8, 16, 32, 64, 128, 256), "16 if split.m >= 128 else 32"),
+        runtime.Knob(
+            "warps",
+            (1, 2, 4, 8, 16, 32),
+            f"{MAX_2} if gpu.tile < launch.elements else max({FIT_2}, {FIT} if next_power_of_2(N) <= 256 else 1)",
+            alternatives=(
+                MAX_2,
+            ),
+        ),
+        runtime.Knob(
+            "stages",
+            (1, 2, 3, 4),
+            (
+                "3 if launch.elements <= 4096 or 3 * (bytes_of(T) + bytes_of(T)) * launch.elements <= gpu.shared_bytes"
+                " else 1"
+            ),
+        ),
+        CACHE_KNOB,
+        runtime.Knob(
+            "overlap",
+            ("none", "within", "late", "early", "prefetch"),
+            (
+                f"('late' if (split.m * tile.m * {CDIV_2} * {PART_3} > 16384 * gpu.sms"
+                " or cdiv(cdiv(M, tile.m), split.m) > 2)"
+                f" and split.m * tile.m * {CDIV_2} * {PART_3} <= 32768 * gpu.sms else 'prefetch') if gpu.pdl"
+                " else 'none'"
+            ),
+        ),
+    ),
+    estimate=(
+        f"0.0 + ({PART_4} / rate.clock + overlapped(fitted.nest_dram *"
+        " (0.0 + estimate.part0 + estimate.part0 + float(N * bytes_of(W)) +"
+        " (0.0 + estimate.part0 + estimate.part1 *"
+        f" max(1.0 - fitted.nest_l2_share * rate.l2_bytes * {PART_5} / max(estimate.part1, 1.0), 0.0))) / rate.memory,"
+        " estimate.part2 * estimate.part20 / rate.clock, estimate.part32,"
+        " (estimate.part33 * (estimate.part35 * fitted.nest_memory_latency +"
+        " (0.0 + estimate.part3 * (0.0 + log2(float(estimate.part13)) * 1.0 + log2(float(estimate.part13)) * 1.0) +"
+        f" 1.0 * (0.0 + log2(float(estimate.part16)) * 1.0)) * fitted.nest_shuffle_latency + estimate.part31 * {MAX_3}"
+        " + estimate.part20) + max(estimate.part33 * estimate.part35 - 1.0, 0.0) * fitted.nest_queueing) /"
+        " rate.clock, estimate.part36) + fitted.nest_not_overlapped *"
+        " (estimate.part2 * estimate.part20 / rate.clock + estimate.part32 + estimate.part36)) +"
+        " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part38)) / rate.clock +"
+        " overlapped(fitted.nest_dram * (0.0 + estimate.part39 *"
+        " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part39, 1.0), 0.0) +"
+        " (0.0 + float(N * bytes_of(W)))) / rate.memory, estimate.part40 * estimate.part50 / rate.clock,"
+        " estimate.part54, (estimate.part55 * ((0.0 + estimate.part34) * fitted.nest_memory_latency +"
+        " (0.0 + 1.0 * (0.0 + log2(float(estimate.part46)) * 1.0)) * fitted.nest_shuffle_latency + estimate.part53 *"
+        " max(float(estimate.part38) / 4.0, fitted.nest_instruction_latency) + estimate.part50) +"
+        " max(estimate.part55 * (0.0 + estimate.part34) - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+        " estimate.part56) + fitted.nest_not_overlapped *"
+        " (estimate.part40 * estimate.part50 / rate.clock + estimate.part54 + estimate.part56))"
+    ),
+    terms=(*COLUMNS_TERMS.items(), *SHARED_TERMS.items()),
+    legal=LEGAL,
+    sensible=(
+        "tile.m <= next_power_of_2(M)",
+        "min(64, next_power_of_2(M)) <= launch.elements",
+        "split.m <= next_power_of_2(cdiv(M, tile.m))",
+        SENSIBLE,
+        SENSIBLE_2,
+    ),
+    scratch=(
+        runtime.Tensor("partial_sum", "f32", ("split.m", "N"), role="scratch"),
+    ),
+    launches=(
+        runtime.Launch(
+            "rms_norm_backward_columns_partials",
+            programs="tiles(split.m, 1)",
+            warps="config.warps",
+            pdl=PDL,
+            tensors=("dy", "x", "w", "dx", "partial_sum"),
+            scalars=("eps",),
+            values=(
+                "N",
+                "M",
+                "split.m",
+                "dtype(call.int)",
+                "next_power_of_2(N)",
+                (
+                    "0 if stride1.x == 1 and stride1.dy == 1 and stride1.w == 1 and stride1.dx == 1"
+                    f" and stride1.partial_sum == 1 and N > 0 and N % 2 == 1 else {ESTIMATE_PART7}"
+                    f" if {ESTIMATE_PART7} < 16 else 1"
+                ),
+                f"divides({CDIV_2} * {PART_3}, N)",
+                f"{CDIV_2} * {PART_3} - {PART_3}",
+                f"{CDIV_2} * {PART_3}",
+                VALUE,
+                "tile.m",
+                "cdiv(next_power_of_2(N), 16)",
+                "tiles(M, tile.m) == split.m",
+                "config.stages",
+                VALUE_2,
+                "gemma",
+                "dtype(T)",
+                VALUE_3,
+            ),
+        ),
+        runtime.Launch(
+            "rms_norm_backward_columns_merge",
+            programs=f"tiles(N, {ESTIMATE_PART37})",
+            warps=WARPS,
+            pdl="config.overlap != 'none'",
+            tensors=("dw", "partial_sum"),
+            scalars=(),
+            values=VALUES,
+        ),
+    ),
+)
+LAUNCH_ELEMENTS = "max(tile.m * tile.n, tile.m * next_power_of_2(split.n))"
+ESTIMATE_PART3 = f"fitted.nest_l2_share * rate.l2_bytes * {PART_5}"
+ESTIMATE_PART6 = (
+    "16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512 and N > 0"
+    " and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0 and stride1.dy == 1"
+    " and aligned.dy > 0 and folded2.dy >= 0"
+    " and folded2.dy % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1"
+)
+ESTIMATE_PART8 = "float(max(N, 1)) / float(cdiv(max(N, 1), tile.n))"
+ESTIMATE_PART29 = "rate.registers / float(config.warps * gpu.warp_size)"
+MIN_2 = "min(min(estimate.part28, 255.0), estimate.part29)"
+ESTIMATE_PART33 = "cdiv(tile.n * tile.m, config.warps * gpu.warp_size)"
+MIN_3 = "min(gpu.warp_size, cdiv(tile.n, estimate.part20))"
+ESTIMATE_PART55 = "gcd(16, N, folded2.dy, folded2.x, stride2.partial_sum_3, folded2.dx)"
+PART_6 = "(float(bytes_of(T)) / 4.0 if estimate.part58 > 1 else fitted.nest_scalar_registers)"
+MIN_4 = "min(min(estimate.part68, 255.0), estimate.part29)"
+SPLIT_TERMS = {
+    "stride2.partial_sum": "M if split.n > 1 else 0",
+    "stride1.partial_sum": "1 if M > 1 else 0",
+    "stride2.partial_sum_2": "M if split.n > 1 else 0",
+    "stride1.partial_sum_2": "1 if M > 1 else 0",
+    "stride2.partial_sum_3": "N if split.m > 1 else 0",
+    "stride1.partial_sum_3": "1 if N > 1 else 0",
+    "launch.elements": LAUNCH_ELEMENTS,
+    "estimate.part2": "float(split.n * M * 4)",
+    "estimate.part3": ESTIMATE_PART3,
+    "estimate.part4": "estimate.part2 * max(1.0 - estimate.part3 / max(estimate.part2, 1.0), 0.0)",
+    "estimate.part5": "tiles(M, tile.m) * tiles(split.n, 1)",
+    "estimate.part6": ESTIMATE_PART6,
+    "estimate.part7": "cdiv(cdiv(N + (estimate.part6 - 1), tile.n), split.n)",
+    "estimate.part8": ESTIMATE_PART8,
+    "estimate.part9": ESTIMATE_PART5,
+    "estimate.part10": "1.0 * estimate.part8 * estimate.part9 * float(bytes_of(T))",
+    "estimate.part11": (
+        "estimate.part10 * (1.0 + fitted.nest_load_run /"
+        " (max(max(1.0, estimate.part9 if folded2.x == 1 else 1.0), estimate.part8 *"
+        " (estimate.part9 if estimate.part8 >= float(folded2.x) else 1.0) if stride1.x == 1 else 1.0) *"
+        " float(bytes_of(T)))) * 1.0 / 1.0"
+    ),
+    "estimate.part12": (
+        "estimate.part10 * (1.0 + fitted.nest_load_run /"
+        " (max(max(1.0, estimate.part9 if folded2.dy == 1 else 1.0), estimate.part8 *"
+        " (estimate.part9 if estimate.part8 >= float(folded2.dy) else 1.0) if stride1.dy == 1 else 1.0) *"
+        " float(bytes_of(T)))) * 1.0 / 1.0"
+    ),
+    "estimate.part13": "1.0 * estimate.part8 * float(bytes_of(W))",
+    "estimate.part14": (
+        "estimate.part13 * (1.0 + fitted.nest_load_run /"
+        f" (max(1.0, estimate.part8 if stride1.w == 1 else 1.0) * float(bytes_of(W)))) * {PART} / 1.0"
+    ),
+    "estimate.part15": "gcd(16, stride1.x, M) < 16",
+    "estimate.part16": (
+        "max(1 if estimate.part6 > 1 else 0 if stride1.x == 1 and stride1.dy == 1 and stride1.w == 1 and N > 0"
+        " and N % 2 == 1 else gcd(16, N, folded2.x, folded2.dy) if gcd(16, N, folded2.x, folded2.dy) < 16 else 1, 1)"
+    ),
+    "estimate.part17": "gcd(16, folded2.x, N) < 16",
+    "estimate.part18": "min(estimate.part6, 16 // bytes_of(T))",
+    "estimate.part19": (
+        "max(min(min(estimate.part16 if estimate.part15 else gcd(16, stride1.x, M), 16, 16 // bytes_of(T))"
+        " if folded2.x == 1 else 1, tile.m), min(min(estimate.part16 if estimate.part17"
+        " else gcd(16, folded2.x, N), 16, 16 // bytes_of(T)) if stride1.x == 1 else 1, tile.n), estimate.part18)"
+    ),
+    "estimate.part20": "max(min(estimate.part19, tile.m * tile.n // (config.warps * gpu.warp_size)), 1)",
+    "estimate.part21": "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part20, tile.n)))",
+    "estimate.part22": "min(config.warps * gpu.warp_size, cdiv(tile.n, estimate.part20))",
+    "estimate.part23": "float(cdiv(tile.n, estimate.part22) * estimate.part21)",
+    "estimate.part24": "gcd(16, stride1.dy, M) < 16",
+    "estimate.part25": "gcd(16, folded2.dy, N) < 16",
+    "estimate.part26": (
+        "max(min(min(estimate.part16 if estimate.part24 else gcd(16, stride1.dy, M), 16, 16 // bytes_of(T))"
+        " if folded2.dy == 1 else 1, tile.m), min(min(estimate.part16 if estimate.part25"
+        " else gcd(16, folded2.dy, N), 16, 16 // bytes_of(T)) if stride1.dy == 1 else 1, tile.n), estimate.part18)"
+    ),
+    "estimate.part27": (
+        "min(min(estimate.part16 if gcd(16, N) < 16 else gcd(16, N), 16, 16 // bytes_of(W)) if stride1.w == 1"
+        " else 1, tile.n)"
+    ),
+    "estimate.part28": (
+        "16.0 + (0.0 + fitted.nest_registers * float(estimate.part21)) +"
+        " (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part19 > 1 else fitted.nest_scalar_registers) * estimate.part23"
+        " + (float(bytes_of(T)) / 4.0 if estimate.part26 > 1 else fitted.nest_scalar_registers) * estimate.part23 +"
+        " (float(bytes_of(W)) / 4.0 if estimate.part27 > 1 else fitted.nest_scalar_registers) *"
+        " float(cdiv(tile.n, estimate.part22)) +"
+        " float(cdiv(tile.n, estimate.part22) * estimate.part21 + cdiv(tile.n, estimate.part22) * estimate.part21) +"
+        " fitted.nest_registers * float(max(cdiv(tile.n, estimate.part22) * estimate.part21,"
+        " cdiv(tile.n, estimate.part22))))"
+    ),
+    "estimate.part29": ESTIMATE_PART29,
+    "estimate.part30": (
+        "(0.0 + float(estimate.part7) * (0.0 + estimate.part11 + estimate.part12 + estimate.part14) + 1.0 *"
+        " (0.0 + 1.0 * estimate.part9 * 4.0 * (1.0 + fitted.nest_store_run /"
+        " (max(1.0, estimate.part9 if stride1.partial_sum == 1 else 1.0) * 4.0)) + 1.0 * estimate.part9 * 4.0 *"
+        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part9 if stride1.partial_sum_2 == 1 else 1.0) * 4.0))) +"
+        f" fitted.nest_spill_bytes * ((estimate.part28 - {MIN_2}) * float(config.warps * gpu.warp_size) *"
+        " float(max(estimate.part7, 1)))) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part31": "float(cdiv(estimate.part5, gpu.sms)) * estimate.part30 / rate.clock",
+    "estimate.part32": "fitted.nest_peeled * estimate.part23 if estimate.part6 > 1 else 0.0",
+    "estimate.part33": ESTIMATE_PART33,
+    "estimate.part34": "config.stages if estimate.part20 > 1 else 1",
+    "estimate.part35": (
+        "min(min(1 if gcd(16, stride2.partial_sum, M) < 16 else gcd(16, stride2.partial_sum, M), 16, 4)"
+        " if stride1.partial_sum == 1 else 1, tile.m)"
+    ),
+    "estimate.part36": "fitted.nest_conversion + fitted.nest_converted * float(estimate.part21)",
+    "estimate.part37": (
+        "min(min(1 if gcd(16, stride2.partial_sum_2, M) < 16 else gcd(16, stride2.partial_sum_2, M), 16, 4)"
+        " if stride1.partial_sum_2 == 1 else 1, tile.m)"
+    ),
+    "estimate.part38": (
+        f"float(estimate.part21) * (fitted.nest_shuffle * log2(float({MIN_3})) +"
+        f" (fitted.nest_across_warps if estimate.part22 > {MIN_3} else 0.0)) * 1.0"
+    ),
+    "estimate.part39": (
+        "fitted.nest_prologue + (0.0 + float(estimate.part7) *"
+        " (fitted.nest_issue * float(cdiv(tile.n, estimate.part22) * 3 + cdiv(tile.n, estimate.part22) *"
+        " estimate.part21 * 9) + (0.0 + (fitted.nest_access *"
+        " float(cdiv(cdiv(tile.n, estimate.part22) * estimate.part21, estimate.part19)) + estimate.part32) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(cdiv(tile.n, estimate.part22) * estimate.part21, estimate.part26)) +"
+        " estimate.part32 + (0.0 if min(estimate.part26, estimate.part33) == estimate.part20"
+        " else fitted.nest_conversion + fitted.nest_converted * estimate.part23)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(cdiv(tile.n, estimate.part22), estimate.part27)) +"
+        " (0.0 if min(estimate.part27, cdiv(tile.n, config.warps * gpu.warp_size)) == estimate.part20"
+        " else fitted.nest_conversion + fitted.nest_converted * float(cdiv(tile.n, estimate.part22)))) / 1.0) + 0.0 +"
+        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 3.0 if estimate.part34 > 1 else 0.0))) + 1.0 *"
+        " (fitted.nest_issue * 0.0 + (0.0 + (fitted.nest_access * float(cdiv(estimate.part21, estimate.part35)) +"
+        " (0.0 if min(estimate.part35, cdiv(tile.m, config.warps * gpu.warp_size)) == 0 else estimate.part36)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part21, estimate.part37)) +"
+        " (0.0 if min(estimate.part37, cdiv(tile.m, config.warps * gpu.warp_size)) == 0 else estimate.part36)) / 1.0)"
+        " + (0.0 + estimate.part38 + estimate.part38) + 0.0))"
+    ),
+    "estimate.part40": (
+        "float(cdiv(estimate.part5, gpu.sms) * config.warps * gpu.warp_size) * estimate.part39 / rate.lanes /"
+        " rate.clock"
+    ),
+    "estimate.part41": (
+        "max(float(cdiv(estimate.part5, gpu.sms)) /"
+        f" max(min(min(min(rate.registers / {MIN_2}, rate.threads) / float(config.warps * gpu.warp_size),"
+        " float(gpu.shared_bytes) / max(max(float(estimate.part34 - 1) *"
+        " (0.0 + estimate.part10 + estimate.part10 + estimate.part13), 0.0), 1.0)), 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part42": "1.0 * (1.0 + fitted.nest_pipelined * 0.0)",
+    "estimate.part43": (
+        "0.0 + float(estimate.part7) * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part34 - 1)))) +"
+        " 1.0 * (0.0 / estimate.part42)"
+    ),
+    "estimate.part44": MAX_3,
+    "estimate.part45": "float(estimate.part5) * fitted.nest_dispatch / rate.clock",
+    "estimate.part46": "float(min(N * M, M * N) * bytes_of(T))",
+    "estimate.part47": "estimate.part46 * max(1.0 - estimate.part3 / max(estimate.part46, 1.0), 0.0)",
+    "estimate.part48": "float(min(M * split.n, split.n * M) * 4)",
+    "estimate.part49": "estimate.part48 * max(1.0 - estimate.part3 / max(estimate.part48, 1.0), 0.0)",
+    "estimate.part50": "float(split.m * N * 4)",
+    "estimate.part51": "tiles(N, tile.n) * tiles(split.m, 1)",
+    "estimate.part52": "float(cdiv(cdiv(M, tile.m), split.m))",
+    "estimate.part53": "1.0 * float(max(split.n, 1)) * estimate.part9 * 4.0",
+    "estimate.part54": "fitted.nest_l1_hit if estimate.part48 <= float(gpu.shared_bytes // 2) else 1.0",
+    "estimate.part55": ESTIMATE_PART55,
+    "estimate.part56": (
+        "max(0 if stride1.dy == 1 and stride1.x == 1 and stride1.w == 1 and stride1.partial_sum_3 == 1"
+        " and stride1.dx == 1 and N > 0 and N % 2 == 1 else estimate.part55 if estimate.part55 < 16 else 1, 1)"
+    ),
+    "estimate.part57": (
+        "min(min(estimate.part56 if gcd(16, N) < 16 else gcd(16, N), 16, 16 // bytes_of(W)) if stride1.w == 1"
+        " else 1, tile.n)"
+    ),
+    "estimate.part58": (
+        "max(min(min(estimate.part56 if estimate.part24 else gcd(16, stride1.dy, M), 16, 16 // bytes_of(T))"
+        " if folded2.dy == 1 else 1, tile.m), min(min(estimate.part56 if estimate.part25"
+        " else gcd(16, folded2.dy, N), 16, 16 // bytes_of(T)) if stride1.dy == 1 else 1, tile.n))"
+    ),
+    "estimate.part59": f"max(min(estimate.part58, {LAUNCH_ELEMENTS} // (config.warps * gpu.warp_size)), 1)",
+    "estimate.part60": "cdiv(tile.n, min(config.warps * gpu.warp_size, cdiv(tile.n, estimate.part59)))",
+    "estimate.part61": "min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part59, tile.n))",
+    "estimate.part62": "float(estimate.part60 * cdiv(tile.m, estimate.part61))",
+    "estimate.part63": (
+        "max(min(min(estimate.part56 if estimate.part15 else gcd(16, stride1.x, M), 16, 16 // bytes_of(T))"
+        " if folded2.x == 1 else 1, tile.m), min(min(estimate.part56 if estimate.part17"
+        " else gcd(16, folded2.x, N), 16, 16 // bytes_of(T)) if stride1.x == 1 else 1, tile.n))"
+    ),
+    "estimate.part64": (
+        "max(min(min(1 if gcd(16, stride1.partial_sum, split.n) < 16"
+        " else gcd(16, stride1.partial_sum, split.n), 16, 4) if stride2.partial_sum == 1"
+        " else 1, next_power_of_2(split.n)), estimate.part35)"
+    ),
+    "estimate.part65": "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(split.n), estimate.part59))",
+    "estimate.part66": "cdiv(next_power_of_2(split.n), estimate.part65) * cdiv(tile.m, estimate.part61)",
+    "estimate.part67": (
+        "max(min(min(1 if gcd(16, stride1.partial_sum_2, split.n) < 16"
+        " else gcd(16, stride1.partial_sum_2, split.n), 16, 4) if stride2.partial_sum_2 == 1"
+        " else 1, next_power_of_2(split.n)), estimate.part37)"
+    ),
+    "estimate.part68": (
+        "16.0 + (0.0 + (float(bytes_of(W)) / 4.0 if estimate.part57 > 1 else fitted.nest_scalar_registers) *"
+        " float(estimate.part60) + 0.0 + fitted.nest_registers * float(estimate.part60)) +"
+        f" (0.0 + {PART_6} * estimate.part62 + (float(bytes_of(T)) / 4.0 if estimate.part63 > 1"
+        " else fitted.nest_scalar_registers) * estimate.part62 +"
+        " (1.0 if estimate.part64 > 1 else fitted.nest_scalar_registers) * float(estimate.part66) +"
+        " (1.0 if estimate.part67 > 1 else fitted.nest_scalar_registers) * float(estimate.part66) + estimate.part62 +"
+        " fitted.nest_registers * float(max(estimate.part60 * cdiv(tile.m, estimate.part61), estimate.part66)))"
+    ),
+    "estimate.part69": (
+        "(0.0 + estimate.part52 * (0.0 + estimate.part12 + estimate.part11 + estimate.part53 *"
+        " (1.0 + fitted.nest_load_run / (max(max(1.0, float(max(split.n, 1)) if stride2.partial_sum == 1 else 1.0),"
+        " estimate.part9 * (float(max(split.n, 1)) if estimate.part9 >= float(stride2.partial_sum) else 1.0)"
+        " if stride1.partial_sum == 1 else 1.0) * 4.0)) * estimate.part54 / 1.0 + estimate.part53 *"
+        " (1.0 + fitted.nest_load_run / (max(max(1.0, float(max(split.n, 1)) if stride2.partial_sum_2 == 1 else 1.0),"
+        " estimate.part9 * (float(max(split.n, 1)) if estimate.part9 >= float(stride2.partial_sum_2) else 1.0)"
+        " if stride1.partial_sum_2 == 1 else 1.0) * 4.0)) * estimate.part54 / 1.0 + estimate.part10 *"
+        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part9 if folded2.dx == 1 else 1.0), estimate.part8 *"
+        " (estimate.part9 if estimate.part8 >= float(folded2.dx) else 1.0) if stride1.dx == 1 else 1.0) *"
+        " float(bytes_of(T))))) + 1.0 * (0.0 + estimate.part14 + 1.0 * estimate.part8 * 4.0 *"
+        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part8 if stride1.partial_sum_3 == 1 else 1.0) * 4.0))) +"
+        f" fitted.nest_spill_bytes * ((estimate.part68 - {MIN_4}) * float(config.warps * gpu.warp_size) *"
+        " float(max(cdiv(cdiv(M, tile.m), split.m), 1)))) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part70": "float(cdiv(estimate.part51, gpu.sms)) * estimate.part69 / rate.clock",
+    "estimate.part71": "cdiv(next_power_of_2(split.n) * tile.m, config.warps * gpu.warp_size)",
+    "estimate.part72": "fitted.nest_conversion + fitted.nest_converted * float(estimate.part66)",
+    "estimate.part73": (
+        "max(min(min(estimate.part56 if gcd(16, stride1.dx, M) < 16"
+        " else gcd(16, stride1.dx, M), 16, 16 // bytes_of(T)) if folded2.dx == 1 else 1, tile.m),"
+        " min(min(estimate.part56 if gcd(16, folded2.dx, N) < 16 else gcd(16, folded2.dx, N), 16, 16 // bytes_of(T))"
+        " if stride1.dx == 1 else 1, tile.n))"
+    ),
+    "estimate.part74": "min(gpu.warp_size, cdiv(next_power_of_2(split.n), estimate.part59))",
+    "estimate.part75": (
+        "float(cdiv(tile.m, estimate.part61)) *"
+        " (fitted.nest_shuffle * log2(float(estimate.part74)) +"
+        " (fitted.nest_across_warps if estimate.part65 > estimate.part74 else 0.0)) * 1.0"
+    ),
+    "estimate.part76": "config.stages if estimate.part59 > 1 else 1",
+    "estimate.part77": "fitted.nest_conversion + fitted.nest_converted * float(estimate.part60)",
+    "estimate.part78": "gcd(16, stride2.partial_sum_3, N) < 16",
+    "estimate.part79": (
+        "min(min(estimate.part56 if estimate.part78 else gcd(16, stride2.partial_sum_3, N), 16, 4)"
+        " if stride1.partial_sum_3 == 1 else 1, tile.n)"
+    ),
+    "estimate.part80": "min(tile.m, cdiv(gpu.warp_size * estimate.part59, tile.n))",
+    "estimate.part81": (
+        "fitted.nest_prologue + (0.0 + estimate.part52 *"
+        " (fitted.nest_issue * float(cdiv(tile.m, estimate.part61) * (26 + (1 if N > 0 else 0)) + estimate.part60 *"
+        " cdiv(tile.m, estimate.part61) * 10 + estimate.part66 * 6) +"
+        " (0.0 + fitted.nest_access * float(cdiv(estimate.part60 * cdiv(tile.m, estimate.part61), estimate.part58)) /"
+        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part60 * cdiv(tile.m, estimate.part61), estimate.part63)) +"
+        " (0.0 if min(estimate.part63, estimate.part33) == estimate.part59"
+        " else fitted.nest_conversion + fitted.nest_converted * estimate.part62)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part66, estimate.part64)) +"
+        " (0.0 if min(estimate.part64, estimate.part71) == 0 else estimate.part72)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part66, estimate.part67)) +"
+        " (0.0 if min(estimate.part67, estimate.part71) == 0 else estimate.part72)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part60 * cdiv(tile.m, estimate.part61), estimate.part73)) +"
+        " (0.0 if min(estimate.part73, estimate.part33) == estimate.part59"
+        " else fitted.nest_conversion + fitted.nest_converted * estimate.part62)) / 1.0) +"
+        " (0.0 + estimate.part75 + estimate.part75) +"
+        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 4.0 if estimate.part76 > 1 else 0.0))) + 1.0 *"
+        " (fitted.nest_issue * float(estimate.part60 * 3) +"
+        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part60, estimate.part57)) +"
+        " (0.0 if min(estimate.part57, cdiv(tile.n, config.warps * gpu.warp_size)) == estimate.part59"
+        " else estimate.part77)) / 1.0 + (fitted.nest_access * float(cdiv(estimate.part60, estimate.part79)) +"
+        " (0.0 if min(estimate.part79, cdiv(tile.n, config.warps * gpu.warp_size)) == estimate.part59"
+        " else estimate.part77)) / 1.0) + (0.0 + float(estimate.part60) *"
+        " (fitted.nest_shuffle * log2(float(estimate.part80)) +"
+        " (fitted.nest_across_warps if estimate.part61 > estimate.part80 else 0.0)) * 1.0) + 0.0))"
+    ),
+    "estimate.part82": (
+        "float(cdiv(estimate.part51, gpu.sms) * config.warps * gpu.warp_size) * estimate.part81 / rate.lanes /"
+        " rate.clock"
+    ),
+    "estimate.part83": (
+        "max(float(cdiv(estimate.part51, gpu.sms)) /"
+        f" max(min(min(min(rate.registers / {MIN_4}, rate.threads) / float(config.warps * gpu.warp_size),"
+        " float(gpu.shared_bytes) / max(max(float(estimate.part76 - 1) *"
+        " (0.0 + estimate.part10 + estimate.part10 + estimate.part53 + estimate.part53), 0.0 *"
+        " (0.0 + estimate.part13)), 1.0)), 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part84": (
+        "0.0 + estimate.part52 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part76 - 1)))) + 1.0 *"
+        " (1.0 / estimate.part42)"
+    ),
+    "estimate.part85": "float(estimate.part51) * fitted.nest_dispatch / rate.clock",
+    "estimate.part86": ESTIMATE_PART37,
+    "estimate.part87": "fit(8, next_power_of_2(split.m) * estimate.part86 // 512)",
+    "estimate.part88": "float(min(N * split.m, split.m * N) * 4)",
+    "estimate.part89": "float(cdiv(tiles(N, estimate.part86), gpu.sms))",
+    "estimate.part90": "float(max(N, 1)) / float(cdiv(max(N, 1), estimate.part86))",
+    "estimate.part91": "1.0 * estimate.part90 * float(max(split.m, 1)) * 4.0",
+    "estimate.part92": (
+        "max(min(min(1 if gcd(16, stride1.partial_sum_3, split.m) < 16"
+        " else gcd(16, stride1.partial_sum_3, split.m), 16, 4) if stride2.partial_sum_3 == 1"
+        " else 1, next_power_of_2(split.m)), min(min(1 if estimate.part78"
+        " else gcd(16, stride2.partial_sum_3, N), 16, 4) if stride1.partial_sum_3 == 1 else 1, estimate.part86))"
+    ),
+    "estimate.part93": (
+        "max(min(estimate.part92, next_power_of_2(split.m) * estimate.part86 // (estimate.part87 * gpu.warp_size)), 1)"
+    ),
+    "estimate.part94": (
+        "cdiv(estimate.part86, min(estimate.part87 * gpu.warp_size, cdiv(estimate.part86, estimate.part93)))"
+    ),
+    "estimate.part95": (
+        "min(next_power_of_2(split.m), cdiv(estimate.part87 * gpu.warp_size * estimate.part93, estimate.part86))"
+    ),
+    "estimate.part96": "estimate.part94 * cdiv(next_power_of_2(split.m), estimate.part95)",
+    "estimate.part97": (
+        "16.0 + (0.0 + (1.0 if estimate.part92 > 1 else fitted.nest_scalar_registers) * float(estimate.part96) + 0.0 +"
+        " fitted.nest_registers * float(max(estimate.part96, estimate.part94))) + 1.0"
+    ),
+    "estimate.part98": "min(min(estimate.part97, 255.0), rate.registers / float(estimate.part87 * gpu.warp_size))",
+    "estimate.part99": (
+        "(0.0 + 1.0 * (0.0 + estimate.part91 *"
+        " (1.0 + fitted.nest_load_run / (max(max(1.0, float(max(split.m, 1)) if stride2.partial_sum_3 == 1 else 1.0),"
+        " estimate.part90 * (float(max(split.m, 1)) if estimate.part90 >= float(stride2.partial_sum_3) else 1.0)"
+        " if stride1.partial_sum_3 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + 1.0 * estimate.part90 * float(bytes_of(W)) *"
+        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part90 if stride1.dw == 1 else 1.0) *"
+        " float(bytes_of(W))))) + fitted.nest_spill_bytes *"
+        " ((estimate.part97 - estimate.part98) * float(estimate.part87 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part100": f"min({MIN} if stride1.dw == 1 else 1, estimate.part86)",
+    "estimate.part101": "min(next_power_of_2(split.m), cdiv(gpu.warp_size * estimate.part93, estimate.part86))",
+    "estimate.part102": (
+        "fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue * float(estimate.part96 * 3) +"
+        " (0.0 + fitted.nest_access * float(cdiv(estimate.part96, estimate.part92)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part94, estimate.part100)) +"
+        " (0.0 if min(estimate.part100, cdiv(estimate.part86, estimate.part87 * gpu.warp_size)) == estimate.part93"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part94))) / 1.0) +"
+        " (0.0 + float(estimate.part94) * (fitted.nest_shuffle * log2(float(estimate.part101)) +"
+        " (fitted.nest_across_warps if estimate.part95 > estimate.part101 else 0.0)) * 1.0) + 0.0))"
+    ),
+    "estimate.part103": (
+        "float(cdiv(tiles(N, estimate.part86), gpu.sms) * estimate.part87 * gpu.warp_size) * estimate.part102 /"
+        " rate.lanes / rate.clock"
+    ),
+    "estimate.part104": (
+        "max(estimate.part89 / max(min(min(min(rate.registers / estimate.part98, rate.threads) /"
+        " float(estimate.part87 * gpu.warp_size), float(gpu.shared_bytes) / max(0.0 * (0.0 + estimate.part91), 1.0)),"
+        " 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part105": "0.0 + 1.0 * (1.0 / estimate.part42)",
+    "estimate.part106": "float(tiles(N, estimate.part86)) * fitted.nest_dispatch / rate.clock",
+}
+SHARED_TERMS_2 = {
+    "estimate.part0": f"{PART_4} / rate.clock",
+    "estimate.part1": "float(M * N * bytes_of(T))",
+    "fitted.nest_peeled": "6.42",
+}
+ALTERNATIVE = (
+    "fit(N, min(2 * gpu.tile, 64 if 8 * N >= 448 * cdiv(N, 64) else 32 if 8 * N >= 224 * cdiv(N, 32) else 16)"
+    " if 5 * N < 4 * fit(N, 2 * gpu.tile) * cdiv(N, fit(N, 2 * gpu.tile)) else 2 * gpu.tile)"
+)
+TILE_M_KNOB = runtime.Knob(
+    "tile.m",
+    TILE_M_VALUES,
+    "fit(M, min(2 * gpu.tile // tile.n, M // (2 * gpu.sms)))",
+    alternatives=(
+        "fit(M, min(2 * gpu.tile // tile.n, gpu.tile // 2 // tile.n, M // (2 * gpu.sms)))",
+    ),
+)
+PART_7 = (
+    "(16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512 and N > 0"
+    " and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0 and stride1.dy == 1"
+    " and aligned.dy > 0 and folded2.dy >= 0"
+    " and folded2.dy % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1)"
+)
+SENSIBLE_3 = "min(64, next_power_of_2(N) * next_power_of_2(M)) <= launch.elements"
+SPLIT = runtime.Variant(
+    name="split",
+    digest="88c0c24833c1",
+    preferred="True",
+    knobs=(
+        runtime.Knob(
+            "tile.n",
+            TILE_M_VALUES,
+            "fit(N, 2 * gpu.tile)",
+            alternatives=(
+                "fit(N, 8192 if N > 8192 else 2 * gpu.tile)",
+                ALTERNATIVE,
+            ),
+        ),
+        TILE_M_KNOB,
+        runtime.Knob(
+            "split.n",
+            (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
+            "fit(cdiv(N, tile.n), max(4 * gpu.sms // max(cdiv(M, tile.m), 1), 1))",
+            alternatives=(
+                "fit(cdiv(N, tile.n), 4 * max(4 * gpu.sms // max(cdiv(M, tile.m), 1), 1))",
+            ),
+        ),
+        runtime.Knob(
+            "split.m",
+            (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
+            "fit(cdiv(M, tile.m), max(4 * gpu.sms // max(cdiv(N, tile.n), 1), 1))",
+            alternatives=(
+                "fit(cdiv(M, tile.m), 4 * max(4 * gpu.sms // max(cdiv(N, tile.n), 1), 1))",
+            ),
+        ),
+        runtime.Knob("merge", (8, 16, 32, 64, 128, 256), "32"),
+        runtime.Knob(
+            "warps",
+            (1, 2, 4, 8, 16, 32),
+            (
+                f"({FIT_2} if {PART_7} > 1 else fit(32, launch.elements // 1024)) if gpu.tile < launch.elements"
+                f" else {FIT_2}"
+            ),
+            alternatives=(
+                f"{FIT_2} if {PART_7} > 1 else fit(32, launch.elements // 1024)",
+            ),
+        ),
+        runtime.Knob("stages", (1, 2, 3, 4), f"1 if {PART_7} > 1 else 3 if launch.elements <= 2048 else 1"),
+        CACHE_KNOB,
+        runtime.Knob(
+            "overlap",
+            ("none", "within", "late", "early", "prefetch"),
+            (
+                "('late' if (cdiv(M, tile.m) * split.n * tile.m * tile.n > 16384 * gpu.sms"
+                f" or cdiv(cdiv(N + ({PART_7} - 1), tile.n), split.n) > 2)"
+                " and cdiv(M, tile.m) * split.n * tile.m * tile.n <= 32768 * gpu.sms else 'prefetch') if gpu.pdl"
+                " else 'none'"
+            ),
+        ),
+    ),
+    estimate=(
+        "0.0 + (estimate.part0 + overlapped(fitted.nest_dram *"
+        " (0.0 + estimate.part1 + estimate.part1 + float(N * bytes_of(W)) + (0.0 + estimate.part4 + estimate.part4)) /"
+        " rate.memory, estimate.part31, estimate.part40,"
+        " (estimate.part41 * (estimate.part43 * fitted.nest_memory_latency +"
+        " (0.0 + 1.0 * (0.0 + log2(float(estimate.part22)) * 1.0 + log2(float(estimate.part22)) * 1.0)) *"
+        " fitted.nest_shuffle_latency + estimate.part39 * estimate.part44 + estimate.part30) +"
+        " max(estimate.part41 * estimate.part43 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part45) +"
+        " fitted.nest_not_overlapped * (estimate.part31 + estimate.part40 + estimate.part45)) +"
+        " (estimate.part0 + overlapped(fitted.nest_dram *"
+        " (0.0 + estimate.part47 + estimate.part47 + estimate.part49 + estimate.part49 + float(N * bytes_of(W)) *"
+        " max(1.0 - estimate.part3 / max(float(N * bytes_of(W)), 1.0), 0.0) +"
+        " (0.0 + estimate.part46 + estimate.part50 * max(1.0 - estimate.part3 / max(estimate.part50, 1.0), 0.0))) /"
+        " rate.memory, estimate.part70, estimate.part82,"
+        " (estimate.part83 * (estimate.part84 * fitted.nest_memory_latency +"
+        " (0.0 + estimate.part52 * (0.0 + log2(float(estimate.part65)) * 1.0 + log2(float(estimate.part65)) * 1.0) +"
+        " 1.0 * (0.0 + log2(float(estimate.part61)) * 1.0)) * fitted.nest_shuffle_latency + estimate.part81 *"
+        " estimate.part44 + estimate.part69) + max(estimate.part83 * estimate.part84 - 1.0, 0.0) *"
+        " fitted.nest_queueing) / rate.clock, estimate.part85) + fitted.nest_not_overlapped *"
+        " (estimate.part70 + estimate.part82 + estimate.part85)) +"
+        " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part87)) / rate.clock +"
+        " overlapped(fitted.nest_dram * (0.0 + estimate.part88 *"
+        " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part88, 1.0), 0.0) +"
+        " (0.0 + float(N * bytes_of(W)))) / rate.memory, estimate.part89 * estimate.part99 / rate.clock,"
+        " estimate.part103, (estimate.part104 *"
+        " (estimate.part105 * fitted.nest_memory_latency + (0.0 + 1.0 * (0.0 + log2(float(estimate.part95)) * 1.0)) *"
+        " fitted.nest_shuffle_latency + estimate.part102 *"
+        " max(float(estimate.part87) / 4.0, fitted.nest_instruction_latency) + estimate.part99) +"
+        " max(estimate.part104 * estimate.part105 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part106)"
+        " + fitted.nest_not_overlapped * (estimate.part89 * estimate.part99 / rate.clock + estimate.part103 +"
+        " estimate.part106))"
+    ),
+    terms=(*SHARED_TERMS.items(), *SPLIT_TERMS.items(), *SHARED_TERMS_2.items()),
+    legal=LEGAL,
+    sensible=(
+        "tile.n <= next_power_of_2(N)",
+        "tile.m <= next_power_of_2(M)",
+        SENSIBLE_3,
+        "split.n <= next_power_of_2(cdiv(N, tile.n))",
+        "split.m <= next_power_of_2(cdiv(M, tile.m))",
+        SENSIBLE,
+        SENSIBLE_2,
+    ),
+    scratch=(
+        runtime.Tensor("partial_sum", "f32", ("split.n", "M"), role="scratch"),
+        runtime.Tensor("partial_sum_2", "f32", ("split.n", "M"), role="scratch"),
+        runtime.Tensor("partial_sum_3", "f32", ("split.m", "N"), role="scratch"),
+    ),
+    launches=(
+        runtime.Launch(
+            "rms_norm_backward_split_partials",
+            programs="tiles(M, tile.m) * tiles(split.n, 1)",
+            warps="config.warps",
+            pdl=PDL,
+            tensors=("dy", "x", "w", "partial_sum", "partial_sum_2"),
+            scalars=(),
+            values=(
+                "tiles(split.n, 1)",
+                "N",
+                "M",
+                "split.n",
+                "dtype(call.int)",
+                "tile.m",
+                "config.overlap",
+                (
+                    f"1 if {PART_7} > 1 else 0 if stride1.x == 1 and stride1.dy == 1 and stride1.w == 1 and N > 0"
+                    " and N % 2 == 1 else gcd(16, N, folded2.x, folded2.dy)"
+                    " if gcd(16, N, folded2.x, folded2.dy) < 16 else 1"
+                ),
+                "tile.n",
+                "cdiv(tile.n, 16)",
+                f"tiles(N + ({PART_7} - 1), tile.n) == split.n",
+                ESTIMATE_PART6,
+                "config.stages",
+                "divides(tile.n, N)",
+                (
+                    f"{PART_7} if {PART_7} > 1 else 1 if {PART_7} > 1 else 0 if stride1.x == 1 and stride1.dy == 1"
+                    " and stride1.w == 1 and N > 0 and N % 2 == 1 else gcd(16, N, folded2.x, folded2.dy)"
+                    " if gcd(16, N, folded2.x, folded2.dy) < 16 else 1"
+                ),
+                VALUE_2,
+                "gemma",
+            ),
+        ),
+        runtime.Launch(
+            "rms_norm_backward_split_partials_2",
+            programs="tiles(N, tile.n) * tiles(split.m, 1)",
+            warps="config.warps",
+            pdl=PDL,
+            tensors=("dy", "x", "w", "dx", "partial_sum", "partial_sum_2", "partial_sum_3"),
+            scalars=("eps",),
+            values=(
+                "tiles(split.m, 1)",
+                "N",
+                "split.n",
+                "M",
+                "split.m",
+                "dtype(call.int)",
+                "tile.n",
+                (
+                    "0 if stride1.dy == 1 and stride1.x == 1 and stride1.w == 1 and stride1.partial_sum_3 == 1"
+                    f" and stride1.dx == 1 and N > 0 and N % 2 == 1 else {ESTIMATE_PART55}"
+                    f" if {ESTIMATE_PART55} < 16 else 1"
+                ),
+                "divides(tile.n, N)",
+                "next_power_of_2(split.n)",
+                VALUE,
+                "tile.m",
+                "cdiv(tile.n, 16)",
+                "tiles(M, tile.m) == split.m",
+                "config.stages",
+                VALUE_2,
+                "gemma",
+                "dtype(T)",
+                VALUE_3,
+            ),
+        ),
+        runtime.Launch(
+            "rms_norm_backward_split_merge",
+            programs=f"tiles(N, {ESTIMATE_PART37})",
+            warps=WARPS,
+            pdl="config.overlap != 'none'",
+            tensors=("dw", "partial_sum_3"),
+            scalars=(),
+            values=VALUES,
+        ),
+    ),
+)
+MIN_5 = "min(config.warps * gpu.warp_size, estimate.part12)"
+MIN_6 = "min(min(estimate.part23, 255.0), estimate.part24)"
+MIN_7 = "min(config.warps * gpu.warp_size, estimate.part59)"
+MIN_8 = "min(min(estimate.part65, 255.0), estimate.part24)"
+LOOPED_TERMS = {
+    "launch.elements": "tile.m * tile.n",
+    "estimate.part2": ESTIMATE_PART3,
+    "estimate.part3": "gcd(16, stride1.x, M) < 16",
+    "estimate.part4": "folded2.x % (16 // bytes_of(T))",
+    "estimate.part5": (
+        "16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512 and N > 0"
+        " and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
+        " and stride1.dy == 1 and aligned.dy > 0 and folded2.dy >= 0"
+        " and folded2.dy % (16 // bytes_of(T)) == estimate.part4 and stride1.dx == 1 and aligned.dx > 0"
+        " and folded2.dx >= 0 and folded2.dx % (16 // bytes_of(T)) == estimate.part4 else 1"
+    ),
+    "estimate.part6": "gcd(16, N, folded2.x, folded2.dy, folded2.dx)",
+    "estimate.part7": (
+        "max(1 if estimate.part5 > 1 else 0 if stride1.x == 1 and stride1.dy == 1 and stride1.w == 1"
+        " and stride1.dx == 1 and N > 0 and N % 2 == 1 else estimate.part6 if estimate.part6 < 16 else 1, 1)"
+    ),
+    "estimate.part8": "gcd(16, folded2.x, N) < 16",
+    "estimate.part9": "min(estimate.part5, 16 // bytes_of(T))",
+    "estimate.part10": (
+        "max(min(min(estimate.part7 if estimate.part3 else gcd(16, stride1.x, M), 16, 16 // bytes_of(T))"
+        " if folded2.x == 1 else 1, tile.m), min(min(estimate.part7 if estimate.part8"
+        " else gcd(16, folded2.x, N), 16, 16 // bytes_of(T)) if stride1.x == 1 else 1, tile.n), estimate.part9)"
+    ),
+    "estimate.part11": "tile.m * tile.n // (config.warps * gpu.warp_size)",
+    "estimate.part12": "cdiv(tile.n, max(min(estimate.part10, estimate.part11), 1))",
+    "estimate.part13": f"cdiv(tile.n, {MIN_5})",
+    "estimate.part14": (
+        "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * max(min(estimate.part10, estimate.part11), 1),"
+        " tile.n)))"
+    ),
+    "estimate.part15": (
+        "(float(bytes_of(T)) / 4.0 if estimate.part10 > 1 else fitted.nest_scalar_registers) *"
+        " float(estimate.part13 * estimate.part14)"
+    ),
+    "estimate.part16": "gcd(16, stride1.dy, M) < 16",
+    "estimate.part17": "gcd(16, folded2.dy, N) < 16",
+    "estimate.part18": (
+        "max(min(min(estimate.part7 if estimate.part16 else gcd(16, stride1.dy, M), 16, 16 // bytes_of(T))"
+        " if folded2.dy == 1 else 1, tile.m), min(min(estimate.part7 if estimate.part17"
+        " else gcd(16, folded2.dy, N), 16, 16 // bytes_of(T)) if stride1.dy == 1 else 1, tile.n), estimate.part9)"
+    ),
+    "estimate.part19": (
+        "(float(bytes_of(T)) / 4.0 if estimate.part18 > 1 else fitted.nest_scalar_registers) *"
+        " float(estimate.part13 * estimate.part14)"
+    ),
+    "estimate.part20": (
+        "min(min(estimate.part7 if gcd(16, N) < 16 else gcd(16, N), 16, 16 // bytes_of(W)) if stride1.w == 1"
+        " else 1, tile.n)"
+    ),
+    "estimate.part21": (
+        "(float(bytes_of(W)) / 4.0 if estimate.part20 > 1 else fitted.nest_scalar_registers) * float(estimate.part13)"
+    ),
+    "estimate.part22": "fitted.nest_registers * float(max(estimate.part13 * estimate.part14, estimate.part13))",
+    "estimate.part23": (
+        "16.0 + (0.0 + fitted.nest_registers * 1.0) +"
+        " max(0.0 + estimate.part15 + estimate.part19 + estimate.part21 +"
+        " float(estimate.part13 * estimate.part14 + estimate.part13 * estimate.part14) + estimate.part22, 0.0 +"
+        " estimate.part19 + estimate.part21 + estimate.part15 + 0.0 + estimate.part22)"
+    ),
+    "estimate.part24": ESTIMATE_PART29,
+    "estimate.part25": "config.stages if max(min(estimate.part10, estimate.part11), 1) > 1 else 1",
+    "estimate.part26": ESTIMATE_PART8,
+    "estimate.part27": ESTIMATE_PART5,
+    "estimate.part28": "1.0 * estimate.part26 * estimate.part27 * float(bytes_of(T))",
+    "estimate.part29": "1.0 * estimate.part26 * float(bytes_of(W))",
+    "estimate.part30": (
+        f"max(min(min(min(rate.registers / {MIN_6}, rate.threads) / float(config.warps * gpu.warp_size),"
+        " float(gpu.shared_bytes) / max(max(max(float(estimate.part25 - 1) *"
+        " (0.0 + estimate.part28 + estimate.part28 + estimate.part29), float(estimate.part25 - 1) *"
+        " (0.0 + estimate.part28 + estimate.part29 + estimate.part28)), 0.0), 1.0)), 32.0), 1.0)"
+    ),
+    "estimate.part31": "float(cdiv(tiles(M, tile.m), gpu.sms))",
+    "estimate.part32": (
+        "estimate.part1 + 1.0 * estimate.part1 *"
+        " max(1.0 - estimate.part2 / max(estimate.part1 * min(estimate.part30 / estimate.part31, 1.0), 1.0), 0.0)"
+    ),
+    "estimate.part33": "cdiv(N + (estimate.part5 - 1), tile.n)",
+    "estimate.part34": (
+        "estimate.part28 * (1.0 + fitted.nest_load_run /"
+        " (max(max(1.0, estimate.part27 if folded2.x == 1 else 1.0), estimate.part26 *"
+        " (estimate.part27 if estimate.part26 >= float(folded2.x) else 1.0) if stride1.x == 1 else 1.0) *"
+        " float(bytes_of(T)))) * 1.0 / 1.0"
+    ),
+    "estimate.part35": (
+        "estimate.part28 * (1.0 + fitted.nest_load_run /"
+        " (max(max(1.0, estimate.part27 if folded2.dy == 1 else 1.0), estimate.part26 *"
+        " (estimate.part27 if estimate.part26 >= float(folded2.dy) else 1.0) if stride1.dy == 1 else 1.0) *"
+        " float(bytes_of(T)))) * 1.0 / 1.0"
+    ),
+    "estimate.part36": (
+        "estimate.part29 * (1.0 + fitted.nest_load_run /"
+        f" (max(1.0, estimate.part26 if stride1.w == 1 else 1.0) * float(bytes_of(W)))) * {PART} / 1.0"
+    ),
+    "estimate.part37": (
+        "(0.0 + float(estimate.part33) * (0.0 + estimate.part34 + estimate.part35 + estimate.part36) +"
+        " float(estimate.part33) * (0.0 + estimate.part35 + estimate.part36 + estimate.part34 + estimate.part28 *"
+        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part27 if folded2.dx == 1 else 1.0), estimate.part26"
+        " * (estimate.part27 if estimate.part26 >= float(folded2.dx) else 1.0) if stride1.dx == 1 else 1.0) *"
+        " float(bytes_of(T))))) + 0.0 + fitted.nest_spill_bytes *"
+        f" ((estimate.part23 - {MIN_6}) * float(config.warps * gpu.warp_size) * float(max(estimate.part33, 1)))) /"
+        " fitted.nest_sm_bytes"
+    ),
+    "estimate.part38": "fitted.nest_peeled * float(estimate.part13 * estimate.part14) if estimate.part5 > 1 else 0.0",
+    "estimate.part39": (
+        "(fitted.nest_access * float(cdiv(estimate.part13 * estimate.part14, estimate.part10)) + estimate.part38) / 1.0"
+    ),
+    "estimate.part40": ESTIMATE_PART33,
+    "estimate.part41": "fitted.nest_conversion + fitted.nest_converted * float(estimate.part13 * estimate.part14)",
+    "estimate.part42": (
+        "(fitted.nest_access * float(cdiv(estimate.part13 * estimate.part14, estimate.part18)) + estimate.part38 +"
+        " (0.0 if min(estimate.part18, estimate.part40) == max(min(estimate.part10, estimate.part11), 1)"
+        " else estimate.part41)) / 1.0"
+    ),
+    "estimate.part43": (
+        "(fitted.nest_access * float(cdiv(estimate.part13, estimate.part20)) +"
+        " (0.0 if min(estimate.part20, cdiv(tile.n, config.warps * gpu.warp_size)) =="
+        " max(min(estimate.part10, estimate.part11), 1)"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part13))) / 1.0"
+    ),
+    "estimate.part44": "fitted.nest_step / 1.0 + (fitted.nest_staged * 3.0 if estimate.part25 > 1 else 0.0)",
+    "estimate.part45": (
+        "max(min(min(estimate.part7 if gcd(16, stride1.dx, M) < 16 else gcd(16, stride1.dx, M), 16, 16 // bytes_of(T))"
+        " if folded2.dx == 1 else 1, tile.m), min(min(estimate.part7 if gcd(16, folded2.dx, N) < 16"
+        " else gcd(16, folded2.dx, N), 16, 16 // bytes_of(T)) if stride1.dx == 1 else 1, tile.n), estimate.part9)"
+    ),
+    "estimate.part46": (
+        "float(estimate.part14) * (fitted.nest_shuffle * log2(float(min(gpu.warp_size, estimate.part12))) +"
+        f" (fitted.nest_across_warps if {MIN_5} > min(gpu.warp_size, estimate.part12) else 0.0)) * 1.0"
+    ),
+    "estimate.part47": (
+        "fitted.nest_prologue + (0.0 + float(estimate.part33) *"
+        " (fitted.nest_issue * float(estimate.part13 * 3 + estimate.part13 * estimate.part14 * 9) +"
+        " (0.0 + estimate.part39 + estimate.part42 + estimate.part43) + 0.0 + estimate.part44) +"
+        " float(estimate.part33) * (fitted.nest_issue *"
+        " float(estimate.part13 * 3 + estimate.part13 * estimate.part14 * 7) +"
+        " (0.0 + estimate.part42 + estimate.part43 + estimate.part39 +"
+        " (fitted.nest_access * float(cdiv(estimate.part13 * estimate.part14, estimate.part45)) + estimate.part38 +"
+        " (0.0 if min(estimate.part45, estimate.part40) == max(min(estimate.part10, estimate.part11), 1)"
+        " else estimate.part41)) / 1.0) + 0.0 + estimate.part44) + 1.0 *"
+        " (fitted.nest_issue * float(estimate.part14 * (26 + (1 if N > 0 else 0))) + 0.0 +"
+        " (0.0 + estimate.part46 + estimate.part46) + 0.0))"
+    ),
+    "estimate.part48": (
+        "float(cdiv(tiles(M, tile.m), gpu.sms) * config.warps * gpu.warp_size) * estimate.part47 / rate.lanes /"
+        " rate.clock"
+    ),
+    "estimate.part49": f"float(estimate.part33) * {PART_2}",
+    "estimate.part50": "1.0 * (1.0 + fitted.nest_pipelined * 0.0)",
+    "estimate.part51": "0.0 + estimate.part49 + estimate.part49 + 1.0 * (0.0 / estimate.part50)",
+    "estimate.part52": f"log2(float({MIN_5})) * 1.0",
+    "estimate.part53": MAX_3,
+    "estimate.part54": "float(tiles(M, tile.m)) * fitted.nest_dispatch / rate.clock",
+    "estimate.part55": "float(min(N * M, M * N) * bytes_of(T))",
+    "estimate.part56": "estimate.part55 * max(1.0 - estimate.part2 / max(estimate.part55, 1.0), 0.0)",
+    "estimate.part57": (
+        "max(0 if stride1.dy == 1 and stride1.x == 1 and stride1.dw == 1 and N > 0 and N % 2 == 1"
+        " else gcd(16, N, folded2.dy, folded2.x) if gcd(16, N, folded2.dy, folded2.x) < 16 else 1, 1)"
+    ),
+    "estimate.part58": (
+        "max(min(min(estimate.part57 if estimate.part16 else gcd(16, stride1.dy, M), 16, 16 // bytes_of(T))"
+        " if folded2.dy == 1 else 1, tile.m), min(min(estimate.part57 if estimate.part17"
+        " else gcd(16, folded2.dy, N), 16, 16 // bytes_of(T)) if stride1.dy == 1 else 1, tile.n))"
+    ),
+    "estimate.part59": "cdiv(tile.n, max(min(estimate.part58, estimate.part11), 1))",
+    "estimate.part60": f"cdiv(tile.n, {MIN_7})",
+    "estimate.part61": (
+        "max(min(min(estimate.part57 if estimate.part3 else gcd(16, stride1.x, M), 16, 16 // bytes_of(T))"
+        " if folded2.x == 1 else 1, tile.m), min(min(estimate.part57 if estimate.part8"
+        " else gcd(16, folded2.x, N), 16, 16 // bytes_of(T)) if stride1.x == 1 else 1, tile.n))"
+    ),
+    "estimate.part62": (
+        "min(tile.m, cdiv(config.warps * gpu.warp_size * max(min(estimate.part58, estimate.part11), 1), tile.n))"
+    ),
+    "estimate.part63": "float(estimate.part60 * cdiv(tile.m, estimate.part62))",
+    "estimate.part64": (
+        "(float(bytes_of(T)) / 4.0 if estimate.part61 > 1 else fitted.nest_scalar_registers) * estimate.part63"
+    ),
+    "estimate.part65": (
+        "16.0 + (0.0 + fitted.nest_registers * float(estimate.part60)) +"
+        f" max(0.0 + estimate.part64 + estimate.part63 + fitted.nest_registers * estimate.part63, 0.0 + {PART_6} *"
+        " estimate.part63 + estimate.part64 + estimate.part63 + fitted.nest_registers * estimate.part63)"
+    ),
+    "estimate.part66": "config.stages if max(min(estimate.part58, estimate.part11), 1) > 1 else 1",
+    "estimate.part67": (
+        f"max(min(min(min(rate.registers / {MIN_8}, rate.threads) / float(config.warps * gpu.warp_size),"
+        " float(gpu.shared_bytes) / max(max(max(float(estimate.part66 - 1) * (0.0 + estimate.part28), 0.0 *"
+        " (0.0 + estimate.part28 + estimate.part28)), 0.0), 1.0)), 32.0), 1.0)"
+    ),
+    "estimate.part68": "float(cdiv(tiles(N, tile.n), gpu.sms))",
+    "estimate.part69": "cdiv(M, tile.m) * cdiv(N, tile.n)",
+    "estimate.part70": (
+        "(0.0 + float(estimate.part69) * (0.0 + estimate.part34) + float(cdiv(M, tile.m)) *"
+        " (0.0 + estimate.part35 + estimate.part34) + 1.0 *"
+        " (0.0 + estimate.part29 * (1.0 + fitted.nest_store_run /"
+        " (max(1.0, estimate.part26 if stride1.dw == 1 else 1.0) * float(bytes_of(W))))) + fitted.nest_spill_bytes *"
+        f" ((estimate.part65 - {MIN_8}) * float(config.warps * gpu.warp_size) *"
+        " float(max(estimate.part69, cdiv(M, tile.m), 1)))) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part71": (
+        "(fitted.nest_access * float(cdiv(estimate.part60 * cdiv(tile.m, estimate.part62), estimate.part61)) +"
+        " (0.0 if min(estimate.part61, estimate.part40) == max(min(estimate.part58, estimate.part11), 1)"
+        " else fitted.nest_conversion + fitted.nest_converted * estimate.part63)) / 1.0"
+    ),
+    "estimate.part72": (
+        "min(min(estimate.part57 if gcd(16, N) < 16 else gcd(16, N), 16, 16 // bytes_of(W)) if stride1.dw == 1"
+        " else 1, tile.n)"
+    ),
+    "estimate.part73": "min(tile.m, cdiv(gpu.warp_size * max(min(estimate.part58, estimate.part11), 1), tile.n))",
+    "estimate.part74": (
+        "fitted.nest_prologue + (0.0 + float(estimate.part69) *"
+        " (fitted.nest_issue * float(estimate.part60 * cdiv(tile.m, estimate.part62) * 4) + (0.0 + estimate.part71) +"
+        " 0.0 + (fitted.nest_step / 1.0 + (fitted.nest_staged * 1.0 if estimate.part66 > 1 else 0.0))) +"
+        " float(cdiv(M, tile.m)) * (fitted.nest_issue *"
+        " float(cdiv(tile.m, estimate.part62) * 17 + estimate.part60 * cdiv(tile.m, estimate.part62) * 6) +"
+        " (0.0 + fitted.nest_access * float(cdiv(estimate.part60 * cdiv(tile.m, estimate.part62), estimate.part58)) /"
+        " 1.0 + estimate.part71) + (0.0 + float(cdiv(tile.m, estimate.part62)) *"
+        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, estimate.part59))) +"
+        f" (fitted.nest_across_warps if {MIN_7} > min(gpu.warp_size, estimate.part59) else 0.0)) * 1.0) +"
+        " (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
+        " (fitted.nest_issue * 0.0 + (0.0 + (fitted.nest_access * float(cdiv(estimate.part60, estimate.part72)) +"
+        " (0.0 if min(estimate.part72, cdiv(tile.n, config.warps * gpu.warp_size)) =="
+        " max(min(estimate.part58, estimate.part11), 1)"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part60))) / 1.0) +"
+        " (0.0 + float(estimate.part60) * (fitted.nest_shuffle * log2(float(estimate.part73)) +"
+        " (fitted.nest_across_warps if estimate.part62 > estimate.part73 else 0.0)) * 1.0) + 0.0))"
+    ),
+    "estimate.part75": (
+        "float(cdiv(tiles(N, tile.n), gpu.sms) * config.warps * gpu.warp_size) * estimate.part74 / rate.lanes /"
+        " rate.clock"
+    ),
+    "estimate.part76": (
+        "0.0 + float(estimate.part69) * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part66 - 1)))) +"
+        " float(cdiv(M, tile.m)) * (1.0 / estimate.part50) + 1.0 * (0.0 / estimate.part50)"
+    ),
+    "estimate.part77": "float(tiles(N, tile.n)) * fitted.nest_dispatch / rate.clock",
+}
+PART_8 = (
+    "(16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512 and N > 0"
+    " and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0 and stride1.dy == 1"
+    " and aligned.dy > 0 and folded2.dy >= 0"
+    " and folded2.dy % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) and stride1.dx == 1"
+    " and aligned.dx > 0 and folded2.dx >= 0"
+    " and folded2.dx % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1)"
+)
+LOOPED = runtime.Variant(
+    name="looped",
+    digest="d4c61a7f1576",
+    preferred="True",
+    knobs=(
+        runtime.Knob(
+            "tile.n",
+            TILE_M_VALUES,
+            "fit(N, 2 * gpu.tile)",
+            alternatives=(
+                "fit(N, 8192 if N > 8192 else 2 * gpu.tile)",
+                "fit(N, 16384 if N > 8192 else 2 * gpu.tile)",
+                "fit(N, 32768 if N > 8192 else 2 * gpu.tile)",
+                ALTERNATIVE,
+            ),
+        ),
+        TILE_M_KNOB,
+        runtime.Knob(
+            "warps",
+            (1, 2, 4, 8, 16, 32),
+            (
+                f"({FIT_2} if {PART_8} > 1 else fit(32, launch.elements // 1024)) if gpu.tile < launch.elements"
+                f" else {FIT_2}"
+            ),
+            alternatives=(
+                f"{FIT_2} if {PART_8} > 1 else fit(32, launch.elements // 1024)",
+            ),
+        ),
+        runtime.Knob("stages", (1, 2, 3, 4), f"1 if {PART_8} > 1 else 3 if launch.elements <= 4096 else 1"),
+        CACHE_KNOB,
+        runtime.Knob(
+            "overlap",
+            ("none", "late", "early", "prefetch"),
+            (
+                "('late' if (cdiv(M, tile.m) * tile.m * tile.n > 16384 * gpu.sms"
+                f" or cdiv(N + ({PART_8} - 1), tile.n) > 2)"
+                " and cdiv(M, tile.m) * tile.m * tile.n <= 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none'"
+            ),
+        ),
+    ),
+    estimate=(
+        "0.0 + (estimate.part0 + overlapped(fitted.nest_dram *"
+        " (0.0 + estimate.part32 + estimate.part32 +"
+        " (float(N * bytes_of(W)) + 1.0 * float(N * bytes_of(W)) *"
+        " max(1.0 - estimate.part2 / max(float(N * bytes_of(W)) * min(estimate.part30 / estimate.part31, 1.0), 1.0),"
+        " 0.0)) + (0.0 + estimate.part1)) / rate.memory, estimate.part31 * estimate.part37 / rate.clock,"
+        " estimate.part48, (max(estimate.part31 / estimate.part30, 1.0) *"
+        " (estimate.part51 * fitted.nest_memory_latency + (0.0 + 1.0 * (0.0 + estimate.part52 + estimate.part52)) *"
+        " fitted.nest_shuffle_latency + estimate.part47 * estimate.part53 + estimate.part37) +"
+        " max(max(estimate.part31 / estimate.part30, 1.0) * estimate.part51 - 1.0, 0.0) * fitted.nest_queueing) /"
+        " rate.clock, estimate.part54) + fitted.nest_not_overlapped *"
+        " (estimate.part31 * estimate.part37 / rate.clock + estimate.part48 + estimate.part54)) +"
+        " (estimate.part0 + overlapped(fitted.nest_dram *"
+        " (0.0 + (estimate.part56 + 1.0 * estimate.part55 *"
+        " max(1.0 - estimate.part2 / max(estimate.part55 * min(estimate.part67 / estimate.part68, 1.0), 1.0), 0.0)) +"
+        " estimate.part56 + (0.0 + float(N * bytes_of(W)))) / rate.memory, estimate.part68 * estimate.part70 /"
+        " rate.clock, estimate.part75, (max(estimate.part68 / estimate.part67, 1.0) *"
+        " (estimate.part76 * fitted.nest_memory_latency +"
+        f" (0.0 + float(cdiv(M, tile.m)) * (0.0 + log2(float({MIN_7})) * 1.0) + 1.0 *"
+        " (0.0 + log2(float(estimate.part62)) * 1.0)) * fitted.nest_shuffle_latency + estimate.part74 *"
+        " estimate.part53 + estimate.part70) +"
+        " max(max(estimate.part68 / estimate.part67, 1.0) * estimate.part76 - 1.0, 0.0) * fitted.nest_queueing) /"
+        " rate.clock, estimate.part77) + fitted.nest_not_overlapped *"
+        " (estimate.part68 * estimate.part70 / rate.clock + estimate.part75 + estimate.part77))"
+    ),
+    terms=(*SHARED_TERMS.items(), *SHARED_TERMS_2.items(), *LOOPED_TERMS.items()),
+    legal=(
+        "max(launch.elements, 1) <= 65536",
+        "config.warps * gpu.warp_size <= 1024",
+        "gpu.pdl or config.overlap == 'none'",
+    ),
+    sensible=(
+        "tile.n <= next_power_of_2(N)",
+        "tile.m <= next_power_of_2(M)",
+        SENSIBLE_3,
+        SENSIBLE,
+        SENSIBLE_2,
+    ),
+    launches=(
+        runtime.Launch(
+            "rms_norm_backward_looped",
+            programs="tiles(M, tile.m)",
+            warps="config.warps",
+            pdl=PDL,
+            tensors=("dy", "x", "w", "dx"),
+            scalars=("eps",),
+            values=(
+                "N",
+                "M",
+                "dtype(call.int)",
+                "tile.m",
+                "config.overlap",
+                (
+                    f"1 if {PART_8} > 1 else 0 if stride1.x == 1 and stride1.dy == 1 and stride1.w == 1"
+                    " and stride1.dx == 1 and N > 0 and N % 2 == 1"
+                    " else gcd(16, N, folded2.x, folded2.dy, folded2.dx)"
+                    " if gcd(16, N, folded2.x, folded2.dy, folded2.dx) < 16 else 1"
+                ),
+                "cdiv(tile.n, 16)",
+                "tile.n",
+                (
+                    "16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512 and N > 0"
+                    " and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
+                    " and stride1.dy == 1 and aligned.dy > 0 and folded2.dy >= 0"
+                    " and folded2.dy % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) and stride1.dx == 1"
+                    " and aligned.dx > 0 and folded2.dx >= 0"
+                    " and folded2.dx % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1"
+                ),
+                "config.stages",
+                "divides(tile.n, N)",
+                (
+                    f"{PART_8} if {PART_8} > 1 else 1 if {PART_8} > 1 else 0 if stride1.x == 1 and stride1.dy == 1"
+                    " and stride1.w == 1 and stride1.dx == 1 and N > 0 and N % 2 == 1"
+                    " else gcd(16, N, folded2.x, folded2.dy, folded2.dx)"
+                    " if gcd(16, N, folded2.x, folded2.dy, folded2.dx) < 16 else 1"
+                ),
+                "gemma",
+                VALUE_2,
+                "dtype(T)",
+                VALUE_3,
+            ),
+        ),
+        runtime.Launch(
+            "rms_norm_backward_looped_2",
+            programs="tiles(N, tile.n)",
+            warps="config.warps",
+            pdl=PDL,
+            tensors=("dy", "x", "dw"),
+            scalars=("eps",),
+            values=(
+                "N",
+                "M",
+                "dtype(call.int)",
+                "tile.n",
+                (
+                    "0 if stride1.dy == 1 and stride1.x == 1 and stride1.dw == 1 and N > 0 and N % 2 == 1"
+                    " else gcd(16, N, folded2.dy, folded2.x) if gcd(16, N, folded2.dy, folded2.x) < 16 else 1"
+                ),
+                "divides(tile.n, N)",
+                "config.overlap",
+                "tile.m",
+                "cdiv(tile.n, 16)",
+                VALUE_2,
+                "config.stages",
+                "dtype(W)",
+                VALUE_3,
+            ),
+        ),
+    ),
+)
 DESCRIPTION = runtime.Description(
     name="rms_norm_backward",
     digest="ba8041cfe1bc",
@@ -26,2002 +1346,5 @@ DESCRIPTION = runtime.Description(
             runtime.Option("gemma", False),
         ),
     ),
-    variants=(
-        runtime.Variant(
-            name="columns",
-            digest="8707e8834fe7",
-            preferred="next_power_of_2(N) <= 16384",
-            knobs=(
-                runtime.Knob(
-                    "tile.m",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(M, min(2 * gpu.tile, M * N // (2 * gpu.sms * 3)) // next_power_of_2(N))",
-                    alternatives=(
-                        (
-                            "fit(M, min(min(2 * gpu.tile, M * N // (2 * gpu.sms * 3)) // next_power_of_2(N), gpu.tile"
-                            " // 2 // next_power_of_2(N)))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "split.m",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
-                    (
-                        "fit(cdiv(M, tile.m), min(max((1 if next_power_of_2(N) >= 8192 else 2) * gpu.sms, 1),"
-                        " max(cdiv(M, tile.m) // 2, gpu.sms)))"
-                    ),
-                    alternatives=(
-                        (
-                            "fit(cdiv(M, tile.m), min(max((1 if next_power_of_2(N) >= 8192 else 2) * gpu.sms, 1),"
-                            " max(cdiv(M, tile.m) // 2, gpu.sms), gpu.sms))"
-                        ),
-                    ),
-                    splits_batch=True,
-                ),
-                runtime.Knob("merge", (8, 16, 32, 64, 128, 256), "16 if split.m >= 128 else 32"),
-                runtime.Knob(
-                    "warps",
-                    (1, 2, 4, 8, 16, 32),
-                    (
-                        "max(fit(32, launch.elements // 1024), fit(32, 2 * next_power_of_2(N) // gpu.warp_size)"
-                        " if next_power_of_2(N) <= 256 else 1) if gpu.tile < launch.elements"
-                        " else max(fit(16, max(launch.elements // 512, min(launch.elements // 128, 4))),"
-                        " fit(32, 2 * next_power_of_2(N) // gpu.warp_size) if next_power_of_2(N) <= 256 else 1)"
-                    ),
-                    alternatives=(
-                        (
-                            "max(fit(32, launch.elements // 1024), fit(32, 2 * next_power_of_2(N) // gpu.warp_size)"
-                            " if next_power_of_2(N) <= 256 else 1)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "stages",
-                    (1, 2, 3, 4),
-                    (
-                        "3 if launch.elements <= 4096 or 3 * (bytes_of(T) + bytes_of(T)) * launch.elements <="
-                        " gpu.shared_bytes else 1"
-                    ),
-                ),
-                runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
-                runtime.Knob(
-                    "overlap",
-                    ("none", "within", "late", "early", "prefetch"),
-                    (
-                        "('late' if (split.m * tile.m * cdiv(max(N, 1),"
-                        " cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024 and divides(64, N) else 4)"
-                        " if next_power_of_2(N) >= 128 else next_power_of_2(N)) *"
-                        " (cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024 and divides(64, N) else 4)"
-                        " if next_power_of_2(N) >= 128 else next_power_of_2(N)) > 16384 * gpu.sms"
-                        " or cdiv(cdiv(M, tile.m), split.m) > 2)"
-                        " and split.m * tile.m * cdiv(max(N, 1),"
-                        " cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024 and divides(64, N) else 4)"
-                        " if next_power_of_2(N) >= 128 else next_power_of_2(N)) *"
-                        " (cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024 and divides(64, N) else 4)"
-                        " if next_power_of_2(N) >= 128 else next_power_of_2(N)) <= 32768 * gpu.sms else 'prefetch')"
-                        " if gpu.pdl else 'none'"
-                    ),
-                ),
-            ),
-            estimate=(
-                "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part0 + estimate.part0 + float(N * bytes_of(W)) +"
-                " (0.0 + estimate.part0 + estimate.part1 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes *"
-                " (fitted.nest_l2_bypassed if config.cache == 'bypass' else 1.0) / max(estimate.part1, 1.0), 0.0))) /"
-                " rate.memory, estimate.part2 * estimate.part20 / rate.clock, estimate.part32,"
-                " (estimate.part33 * (estimate.part35 * fitted.nest_memory_latency +"
-                " (0.0 + estimate.part3 * (0.0 + log2(float(estimate.part13)) * 1.0 + log2(float(estimate.part13)) *"
-                " 1.0) + 1.0 * (0.0 + log2(float(estimate.part16)) * 1.0)) * fitted.nest_shuffle_latency +"
-                " estimate.part31 * max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part20)"
-                " + max(estimate.part33 * estimate.part35 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part36) + fitted.nest_not_overlapped *"
-                " (estimate.part2 * estimate.part20 / rate.clock + estimate.part32 + estimate.part36)) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part38)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part39 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part39, 1.0), 0.0) +"
-                " (0.0 + float(N * bytes_of(W)))) / rate.memory, estimate.part40 * estimate.part50 / rate.clock,"
-                " estimate.part54, (estimate.part55 *"
-                " ((0.0 + estimate.part34) * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part46)) * 1.0)) * fitted.nest_shuffle_latency +"
-                " estimate.part53 * max(float(estimate.part38) / 4.0, fitted.nest_instruction_latency) +"
-                " estimate.part50) + max(estimate.part55 * (0.0 + estimate.part34) - 1.0, 0.0) * fitted.nest_queueing)"
-                " / rate.clock, estimate.part56) + fitted.nest_not_overlapped *"
-                " (estimate.part40 * estimate.part50 / rate.clock + estimate.part54 + estimate.part56))"
-            ),
-            terms=(
-                ("stride2.partial_sum", "N if split.m > 1 else 0"),
-                ("stride1.partial_sum", "1 if N > 1 else 0"),
-                ("launch.elements", "tile.m * next_power_of_2(N)"),
-                ("estimate.part0", "float(M * N * bytes_of(T))"),
-                ("estimate.part1", "float(split.m * N * 4)"),
-                ("estimate.part2", "float(cdiv(tiles(split.m, 1), gpu.sms))"),
-                ("estimate.part3", "float(cdiv(cdiv(M, tile.m), split.m))"),
-                ("estimate.part4", "1.0 * float(max(N, 1))"),
-                ("estimate.part5", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"),
-                ("estimate.part6", "estimate.part4 * estimate.part5 * float(bytes_of(T))"),
-                ("estimate.part7", "gcd(16, N, folded2.x, folded2.dy, folded2.dx, stride2.partial_sum)"),
-                (
-                    "estimate.part8",
-                    (
-                        "max(0 if stride1.x == 1 and stride1.dy == 1 and stride1.w == 1 and stride1.dx == 1"
-                        " and stride1.partial_sum == 1 and N > 0 and N % 2 == 1 else estimate.part7"
-                        " if estimate.part7 < 16 else 1, 1)"
-                    ),
-                ),
-                (
-                    "estimate.part9",
-                    (
-                        "min(min(estimate.part8 if gcd(16, N) < 16 else gcd(16, N), 16, 16 // bytes_of(W))"
-                        " if stride1.w == 1 else 1, next_power_of_2(N))"
-                    ),
-                ),
-                (
-                    "estimate.part10",
-                    (
-                        "cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024 and divides(64, N) else 4)"
-                        " if next_power_of_2(N) >= 128 else next_power_of_2(N)"
-                    ),
-                ),
-                (
-                    "estimate.part11",
-                    (
-                        "max(min(min(estimate.part8 if gcd(16, stride1.x, M) < 16"
-                        " else gcd(16, stride1.x, M), 16, 16 // bytes_of(T)) if folded2.x == 1 else 1, tile.m),"
-                        " min(min(estimate.part8 if gcd(16, folded2.x, N) < 16"
-                        " else gcd(16, folded2.x, N), 16, 16 // bytes_of(T)) if stride1.x == 1"
-                        " else 1, next_power_of_2(N)))"
-                    ),
-                ),
-                (
-                    "estimate.part12",
-                    "max(min(estimate.part11, tile.m * next_power_of_2(N) // (config.warps * gpu.warp_size)), 1)",
-                ),
-                ("estimate.part13", "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(N), estimate.part12))"),
-                ("estimate.part14", "cdiv(cdiv(max(N, 1), estimate.part10) * estimate.part10, estimate.part13)"),
-                (
-                    "estimate.part15",
-                    (
-                        "max(min(min(estimate.part8 if gcd(16, stride1.dy, M) < 16"
-                        " else gcd(16, stride1.dy, M), 16, 16 // bytes_of(T)) if folded2.dy == 1 else 1, tile.m),"
-                        " min(min(estimate.part8 if gcd(16, folded2.dy, N) < 16"
-                        " else gcd(16, folded2.dy, N), 16, 16 // bytes_of(T)) if stride1.dy == 1"
-                        " else 1, next_power_of_2(N)))"
-                    ),
-                ),
-                (
-                    "estimate.part16",
-                    "min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part12, next_power_of_2(N)))",
-                ),
-                ("estimate.part17", "float(estimate.part14 * cdiv(tile.m, estimate.part16))"),
-                (
-                    "estimate.part18",
-                    (
-                        "16.0 + (0.0 + (float(bytes_of(W)) / 4.0 if estimate.part9 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part14) + 0.0 + fitted.nest_registers *"
-                        " float(estimate.part14)) + (0.0 +"
-                        " (float(bytes_of(T)) / 4.0 if estimate.part15 > 1 else fitted.nest_scalar_registers) *"
-                        " estimate.part17 + (float(bytes_of(T)) / 4.0 if estimate.part11 > 1"
-                        " else fitted.nest_scalar_registers) * estimate.part17 + estimate.part17 +"
-                        " fitted.nest_registers * estimate.part17)"
-                    ),
-                ),
-                (
-                    "estimate.part19",
-                    "min(min(estimate.part18, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part20",
-                    (
-                        "(0.0 + estimate.part3 * (0.0 + estimate.part6 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part5 if folded2.dy == 1 else 1.0),"
-                        " float(max(N, 1)) * (estimate.part5 if float(max(N, 1)) >= float(folded2.dy) else 1.0)"
-                        " if stride1.dy == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 + estimate.part6 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part5 if folded2.x == 1 else 1.0),"
-                        " float(max(N, 1)) * (estimate.part5 if float(max(N, 1)) >= float(folded2.x) else 1.0)"
-                        " if stride1.x == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 + estimate.part6 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part5 if folded2.dx == 1 else 1.0),"
-                        " float(max(N, 1)) * (estimate.part5 if float(max(N, 1)) >= float(folded2.dx) else 1.0)"
-                        " if stride1.dx == 1 else 1.0) * float(bytes_of(T))))) + 1.0 *"
-                        " (0.0 + estimate.part4 * float(bytes_of(W)) *"
-                        " (1.0 + fitted.nest_load_run / (max(1.0, float(max(N, 1)) if stride1.w == 1 else 1.0) *"
-                        " float(bytes_of(W)))) * (fitted.nest_l1_hit"
-                        " if float(N * bytes_of(W)) <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 + estimate.part4 *"
-                        " 4.0 * (1.0 + fitted.nest_store_run /"
-                        " (max(1.0, float(max(N, 1)) if stride1.partial_sum == 1 else 1.0) * 4.0))) +"
-                        " fitted.nest_spill_bytes * ((estimate.part18 - estimate.part19) *"
-                        " float(config.warps * gpu.warp_size) * float(max(cdiv(cdiv(M, tile.m), split.m), 1)))) /"
-                        " fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part21", "cdiv(next_power_of_2(N) * tile.m, config.warps * gpu.warp_size)"),
-                (
-                    "estimate.part22",
-                    (
-                        "max(min(min(estimate.part8 if gcd(16, stride1.dx, M) < 16"
-                        " else gcd(16, stride1.dx, M), 16, 16 // bytes_of(T)) if folded2.dx == 1 else 1, tile.m),"
-                        " min(min(estimate.part8 if gcd(16, folded2.dx, N) < 16"
-                        " else gcd(16, folded2.dx, N), 16, 16 // bytes_of(T)) if stride1.dx == 1"
-                        " else 1, next_power_of_2(N)))"
-                    ),
-                ),
-                ("estimate.part23", "min(gpu.warp_size, cdiv(next_power_of_2(N), estimate.part12))"),
-                (
-                    "estimate.part24",
-                    (
-                        "float(cdiv(tile.m, estimate.part16)) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part23)) +"
-                        " (fitted.nest_across_warps if estimate.part13 > estimate.part23 else 0.0)) * 1.0"
-                    ),
-                ),
-                ("estimate.part25", "config.stages if estimate.part12 > 1 else 1"),
-                ("estimate.part26", "cdiv(next_power_of_2(N), config.warps * gpu.warp_size)"),
-                ("estimate.part27", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part14)"),
-                ("estimate.part28", "gcd(16, stride2.partial_sum, N) < 16"),
-                (
-                    "estimate.part29",
-                    (
-                        "min(min(estimate.part8 if estimate.part28 else gcd(16, stride2.partial_sum, N), 16, 4)"
-                        " if stride1.partial_sum == 1 else 1, next_power_of_2(N))"
-                    ),
-                ),
-                ("estimate.part30", "min(tile.m, cdiv(gpu.warp_size * estimate.part12, next_power_of_2(N)))"),
-                (
-                    "estimate.part31",
-                    (
-                        "fitted.nest_prologue + (0.0 + estimate.part3 *"
-                        " (fitted.nest_issue * float(cdiv(tile.m, estimate.part16) * (26 + (1 if N > 0 else 0)) +"
-                        " estimate.part14 * cdiv(tile.m, estimate.part16) * 16) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part14 * cdiv(tile.m, estimate.part16),"
-                        " estimate.part15)) + (0.0 if min(estimate.part15, estimate.part21) == estimate.part12"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part17)) / 1.0 +"
-                        " fitted.nest_access * float(cdiv(estimate.part14 * cdiv(tile.m, estimate.part16),"
-                        " estimate.part11)) / 1.0 + (fitted.nest_access *"
-                        " float(cdiv(estimate.part14 * cdiv(tile.m, estimate.part16), estimate.part22)) +"
-                        " (0.0 if min(estimate.part22, estimate.part21) == estimate.part12"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part17)) / 1.0) +"
-                        " (0.0 + estimate.part24 + estimate.part24) +"
-                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part25 > 1 else 0.0))) + 1.0"
-                        " * (fitted.nest_issue * float(estimate.part14 * 3) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part14, estimate.part9)) +"
-                        " (0.0 if min(estimate.part9, estimate.part26) == estimate.part12 else estimate.part27)) / 1.0"
-                        " + (fitted.nest_access * float(cdiv(estimate.part14, estimate.part29)) +"
-                        " (0.0 if min(estimate.part29, estimate.part26) == estimate.part12 else estimate.part27)) /"
-                        " 1.0) + (0.0 + float(estimate.part14) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part30)) +"
-                        " (fitted.nest_across_warps if estimate.part16 > estimate.part30 else 0.0)) * 1.0) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part32",
-                    (
-                        "float(cdiv(tiles(split.m, 1), gpu.sms) * config.warps * gpu.warp_size) * estimate.part31 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part33",
-                    (
-                        "max(estimate.part2 / max(min(min(min(rate.registers / estimate.part19, rate.threads) /"
-                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(float(estimate.part25 - 1) * (0.0 + estimate.part6 + estimate.part6), 0.0 *"
-                        " (0.0 + estimate.part4 * float(bytes_of(W)))), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part34", "1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                (
-                    "estimate.part35",
-                    (
-                        "0.0 + estimate.part3 * (1.0 / (1.0 *"
-                        " (1.0 + fitted.nest_pipelined * float(estimate.part25 - 1)))) + estimate.part34"
-                    ),
-                ),
-                ("estimate.part36", "float(tiles(split.m, 1)) * fitted.nest_dispatch / rate.clock"),
-                ("estimate.part37", "fit(N, min(4096 // next_power_of_2(split.m), config.merge))"),
-                ("estimate.part38", "fit(8, next_power_of_2(split.m) * estimate.part37 // 512)"),
-                ("estimate.part39", "float(min(N * split.m, split.m * N) * 4)"),
-                ("estimate.part40", "float(cdiv(tiles(N, estimate.part37), gpu.sms))"),
-                ("estimate.part41", "float(max(N, 1)) / float(cdiv(max(N, 1), estimate.part37))"),
-                ("estimate.part42", "1.0 * estimate.part41 * float(max(split.m, 1)) * 4.0"),
-                (
-                    "estimate.part43",
-                    (
-                        "max(min(min(1 if gcd(16, stride1.partial_sum, split.m) < 16"
-                        " else gcd(16, stride1.partial_sum, split.m), 16, 4) if stride2.partial_sum == 1"
-                        " else 1, next_power_of_2(split.m)),"
-                        " min(min(1 if estimate.part28 else gcd(16, stride2.partial_sum, N), 16, 4)"
-                        " if stride1.partial_sum == 1 else 1, estimate.part37))"
-                    ),
-                ),
-                (
-                    "estimate.part44",
-                    (
-                        "max(min(estimate.part43, next_power_of_2(split.m) * estimate.part37 //"
-                        " (estimate.part38 * gpu.warp_size)), 1)"
-                    ),
-                ),
-                (
-                    "estimate.part45",
-                    (
-                        "cdiv(estimate.part37, min(estimate.part38 * gpu.warp_size,"
-                        " cdiv(estimate.part37, estimate.part44)))"
-                    ),
-                ),
-                (
-                    "estimate.part46",
-                    (
-                        "min(next_power_of_2(split.m), cdiv(estimate.part38 * gpu.warp_size * estimate.part44,"
-                        " estimate.part37))"
-                    ),
-                ),
-                ("estimate.part47", "estimate.part45 * cdiv(next_power_of_2(split.m), estimate.part46)"),
-                (
-                    "estimate.part48",
-                    (
-                        "16.0 + (0.0 + (1.0 if estimate.part43 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part47) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part47, estimate.part45))) + 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part49",
-                    "min(min(estimate.part48, 255.0), rate.registers / float(estimate.part38 * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part50",
-                    (
-                        "(0.0 + 1.0 * (0.0 + estimate.part42 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, float(max(split.m, 1))"
-                        " if stride2.partial_sum == 1 else 1.0), estimate.part41 *"
-                        " (float(max(split.m, 1)) if estimate.part41 >= float(stride2.partial_sum) else 1.0)"
-                        " if stride1.partial_sum == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + 1.0 * estimate.part41 *"
-                        " float(bytes_of(W)) * (1.0 + fitted.nest_store_run /"
-                        " (max(1.0, estimate.part41 if stride1.dw == 1 else 1.0) * float(bytes_of(W))))) +"
-                        " fitted.nest_spill_bytes * ((estimate.part48 - estimate.part49) *"
-                        " float(estimate.part38 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                (
-                    "estimate.part51",
-                    (
-                        "min(min(1 if gcd(16, N) < 16 else gcd(16, N), 16, 16 // bytes_of(W)) if stride1.dw == 1"
-                        " else 1, estimate.part37)"
-                    ),
-                ),
-                (
-                    "estimate.part52",
-                    "min(next_power_of_2(split.m), cdiv(gpu.warp_size * estimate.part44, estimate.part37))",
-                ),
-                (
-                    "estimate.part53",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part47 * 3) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part47, estimate.part43)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part45, estimate.part51)) +"
-                        " (0.0 if min(estimate.part51, cdiv(estimate.part37, estimate.part38 * gpu.warp_size)) =="
-                        " estimate.part44 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part45))) / 1.0) +"
-                        " (0.0 + float(estimate.part45) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part52)) +"
-                        " (fitted.nest_across_warps if estimate.part46 > estimate.part52 else 0.0)) * 1.0) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part54",
-                    (
-                        "float(cdiv(tiles(N, estimate.part37), gpu.sms) * estimate.part38 * gpu.warp_size) *"
-                        " estimate.part53 / rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part55",
-                    (
-                        "max(estimate.part40 / max(min(min(min(rate.registers / estimate.part49, rate.threads) /"
-                        " float(estimate.part38 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part42), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part56", "float(tiles(N, estimate.part37)) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.nest_warp_start", "4.06"),
-                ("fitted.nest_dram", "1.08"),
-                ("fitted.nest_l2_share", "0.305"),
-                ("fitted.nest_l2_bypassed", "1.85"),
-                ("fitted.nest_memory_latency", "169.0"),
-                ("fitted.nest_shuffle_latency", "9.58"),
-                ("fitted.nest_instruction_latency", "2.87"),
-                ("fitted.nest_queueing", "126.0"),
-                ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.nest_scalar_registers", "1.6"),
-                ("fitted.nest_registers", "1.03"),
-                ("fitted.nest_load_run", "52.6"),
-                ("fitted.nest_store_run", "143.0"),
-                ("fitted.nest_l1_hit", "0.235"),
-                ("fitted.nest_spill_bytes", "5.32"),
-                ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_shuffle", "0.876"),
-                ("fitted.nest_across_warps", "25.9"),
-                ("fitted.nest_conversion", "8.58"),
-                ("fitted.nest_converted", "1.04"),
-                ("fitted.nest_prologue", "40.1"),
-                ("fitted.nest_issue", "0.414"),
-                ("fitted.nest_access", "7.56"),
-                ("fitted.nest_step", "24.6"),
-                ("fitted.nest_staged", "21.1"),
-                ("fitted.nest_pipelined", "0.837"),
-                ("fitted.nest_dispatch", "1.96"),
-                ("invariance.batch", "M"),
-                ("invariance.is_requested", "False"),
-            ),
-            legal=(
-                "max(launch.elements, next_power_of_2(split.m)) <= 65536",
-                "config.warps * gpu.warp_size <= 1024",
-                "gpu.pdl or config.overlap == 'none'",
-            ),
-            sensible=(
-                "tile.m <= next_power_of_2(M)",
-                "min(64, next_power_of_2(M)) <= launch.elements",
-                "split.m <= next_power_of_2(cdiv(M, tile.m))",
-                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
-                "launch.elements <= 128 * config.warps * gpu.warp_size",
-            ),
-            scratch=(
-                runtime.Tensor("partial_sum", "f32", ("split.m", "N"), role="scratch"),
-            ),
-            launches=(
-                runtime.Launch(
-                    "rms_norm_backward_columns_partials",
-                    programs="tiles(split.m, 1)",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("dy", "x", "w", "dx", "partial_sum"),
-                    scalars=("eps",),
-                    values=(
-                        "N",
-                        "M",
-                        "split.m",
-                        "dtype(call.int)",
-                        "next_power_of_2(N)",
-                        (
-                            "0 if stride1.x == 1 and stride1.dy == 1 and stride1.w == 1 and stride1.dx == 1"
-                            " and stride1.partial_sum == 1 and N > 0 and N % 2 == 1"
-                            " else gcd(16, N, folded2.x, folded2.dy, folded2.dx, stride2.partial_sum)"
-                            " if gcd(16, N, folded2.x, folded2.dy, folded2.dx, stride2.partial_sum) < 16 else 1"
-                        ),
-                        (
-                            "divides(cdiv(max(N, 1), cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024"
-                            " and divides(64, N) else 4) if next_power_of_2(N) >= 128 else next_power_of_2(N)) *"
-                            " (cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024 and divides(64, N) else 4)"
-                            " if next_power_of_2(N) >= 128 else next_power_of_2(N)), N)"
-                        ),
-                        (
-                            "cdiv(max(N, 1), cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024"
-                            " and divides(64, N) else 4) if next_power_of_2(N) >= 128 else next_power_of_2(N)) *"
-                            " (cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024 and divides(64, N) else 4)"
-                            " if next_power_of_2(N) >= 128 else next_power_of_2(N)) -"
-                            " (cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024 and divides(64, N) else 4)"
-                            " if next_power_of_2(N) >= 128 else next_power_of_2(N))"
-                        ),
-                        (
-                            "cdiv(max(N, 1), cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024"
-                            " and divides(64, N) else 4) if next_power_of_2(N) >= 128 else next_power_of_2(N)) *"
-                            " (cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024 and divides(64, N) else 4)"
-                            " if next_power_of_2(N) >= 128 else next_power_of_2(N))"
-                        ),
-                        "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
-                        "tile.m",
-                        "cdiv(next_power_of_2(N), 16)",
-                        "tiles(M, tile.m) == split.m",
-                        "config.stages",
-                        "'' if config.cache == 'default' else 'evict_first'",
-                        "gemma",
-                        "dtype(T)",
-                        "'evict_first' if config.cache == 'bypass' else ''",
-                    ),
-                ),
-                runtime.Launch(
-                    "rms_norm_backward_columns_merge",
-                    programs="tiles(N, fit(N, min(4096 // next_power_of_2(split.m), config.merge)))",
-                    warps=(
-                        "fit(8, next_power_of_2(split.m) * fit(N, min(4096 // next_power_of_2(split.m), config.merge))"
-                        " // 512)"
-                    ),
-                    pdl="config.overlap != 'none'",
-                    tensors=("dw", "partial_sum"),
-                    scalars=(),
-                    values=(
-                        "N",
-                        "split.m",
-                        "dtype(call.int)",
-                        "fit(N, min(4096 // next_power_of_2(split.m), config.merge))",
-                        "divides(fit(N, min(4096 // next_power_of_2(split.m), config.merge)), N)",
-                        "next_power_of_2(split.m)",
-                        "config.overlap",
-                        "dtype(W)",
-                    ),
-                ),
-            ),
-        ),
-        runtime.Variant(
-            name="split",
-            digest="88c0c24833c1",
-            preferred="True",
-            knobs=(
-                runtime.Knob(
-                    "tile.n",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(N, 2 * gpu.tile)",
-                    alternatives=(
-                        "fit(N, 8192 if N > 8192 else 2 * gpu.tile)",
-                        (
-                            "fit(N, min(2 * gpu.tile, 64 if 8 * N >= 448 * cdiv(N, 64) else 32"
-                            " if 8 * N >= 224 * cdiv(N, 32) else 16)"
-                            " if 5 * N < 4 * fit(N, 2 * gpu.tile) * cdiv(N, fit(N, 2 * gpu.tile)) else 2 * gpu.tile)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.m",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(M, min(2 * gpu.tile // tile.n, M // (2 * gpu.sms)))",
-                    alternatives=(
-                        "fit(M, min(2 * gpu.tile // tile.n, gpu.tile // 2 // tile.n, M // (2 * gpu.sms)))",
-                    ),
-                ),
-                runtime.Knob(
-                    "split.n",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
-                    "fit(cdiv(N, tile.n), max(4 * gpu.sms // max(cdiv(M, tile.m), 1), 1))",
-                    alternatives=(
-                        "fit(cdiv(N, tile.n), 4 * max(4 * gpu.sms // max(cdiv(M, tile.m), 1), 1))",
-                    ),
-                ),
-                runtime.Knob(
-                    "split.m",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
-                    "fit(cdiv(M, tile.m), max(4 * gpu.sms // max(cdiv(N, tile.n), 1), 1))",
-                    alternatives=(
-                        "fit(cdiv(M, tile.m), 4 * max(4 * gpu.sms // max(cdiv(N, tile.n), 1), 1))",
-                    ),
-                ),
-                runtime.Knob("merge", (8, 16, 32, 64, 128, 256), "32"),
-                runtime.Knob(
-                    "warps",
-                    (1, 2, 4, 8, 16, 32),
-                    (
-                        "(fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
-                        " if (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512"
-                        " and N > 0 and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0"
-                        " and folded2.x >= 0 and stride1.dy == 1 and aligned.dy > 0 and folded2.dy >= 0"
-                        " and folded2.dy % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) > 1"
-                        " else fit(32, launch.elements // 1024)) if gpu.tile < launch.elements"
-                        " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
-                    ),
-                    alternatives=(
-                        (
-                            "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
-                            " if (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512"
-                            " and N > 0 and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0"
-                            " and folded2.x >= 0 and stride1.dy == 1 and aligned.dy > 0 and folded2.dy >= 0"
-                            " and folded2.dy % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) > 1"
-                            " else fit(32, launch.elements // 1024)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "stages",
-                    (1, 2, 3, 4),
-                    (
-                        "1 if (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512"
-                        " and N > 0 and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0"
-                        " and folded2.x >= 0 and stride1.dy == 1 and aligned.dy > 0 and folded2.dy >= 0"
-                        " and folded2.dy % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) > 1"
-                        " else 3 if launch.elements <= 2048 else 1"
-                    ),
-                ),
-                runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
-                runtime.Knob(
-                    "overlap",
-                    ("none", "within", "late", "early", "prefetch"),
-                    (
-                        "('late' if (cdiv(M, tile.m) * split.n * tile.m * tile.n > 16384 * gpu.sms"
-                        " or cdiv(cdiv(N + ((16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
-                        " and tile.n >= 512 and N > 0 and invariance.is_requested == 0 and stride1.x == 1"
-                        " and aligned.x > 0 and folded2.x >= 0 and stride1.dy == 1 and aligned.dy > 0"
-                        " and folded2.dy >= 0 and folded2.dy % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T))"
-                        " else 1) - 1), tile.n), split.n) > 2)"
-                        " and cdiv(M, tile.m) * split.n * tile.m * tile.n <= 32768 * gpu.sms else 'prefetch')"
-                        " if gpu.pdl else 'none'"
-                    ),
-                ),
-            ),
-            estimate=(
-                "0.0 + (estimate.part0 + overlapped(fitted.nest_dram *"
-                " (0.0 + estimate.part1 + estimate.part1 + float(N * bytes_of(W)) +"
-                " (0.0 + estimate.part4 + estimate.part4)) / rate.memory, estimate.part31, estimate.part40,"
-                " (estimate.part41 * (estimate.part43 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part22)) * 1.0 + log2(float(estimate.part22)) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part39 * estimate.part44 + estimate.part30) +"
-                " max(estimate.part41 * estimate.part43 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part45) + fitted.nest_not_overlapped *"
-                " (estimate.part31 + estimate.part40 + estimate.part45)) +"
-                " (estimate.part0 + overlapped(fitted.nest_dram *"
-                " (0.0 + estimate.part47 + estimate.part47 + estimate.part49 + estimate.part49 +"
-                " float(N * bytes_of(W)) * max(1.0 - estimate.part3 / max(float(N * bytes_of(W)), 1.0), 0.0) +"
-                " (0.0 + estimate.part46 + estimate.part50 *"
-                " max(1.0 - estimate.part3 / max(estimate.part50, 1.0), 0.0))) / rate.memory, estimate.part70,"
-                " estimate.part82, (estimate.part83 *"
-                " (estimate.part84 * fitted.nest_memory_latency +"
-                " (0.0 + estimate.part52 * (0.0 + log2(float(estimate.part65)) * 1.0 + log2(float(estimate.part65)) *"
-                " 1.0) + 1.0 * (0.0 + log2(float(estimate.part61)) * 1.0)) * fitted.nest_shuffle_latency +"
-                " estimate.part81 * estimate.part44 + estimate.part69) +"
-                " max(estimate.part83 * estimate.part84 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part85) + fitted.nest_not_overlapped *"
-                " (estimate.part70 + estimate.part82 + estimate.part85)) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part87)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part88 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part88, 1.0), 0.0) +"
-                " (0.0 + float(N * bytes_of(W)))) / rate.memory, estimate.part89 * estimate.part99 / rate.clock,"
-                " estimate.part103, (estimate.part104 *"
-                " (estimate.part105 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part95)) * 1.0)) * fitted.nest_shuffle_latency +"
-                " estimate.part102 * max(float(estimate.part87) / 4.0, fitted.nest_instruction_latency) +"
-                " estimate.part99) + max(estimate.part104 * estimate.part105 - 1.0, 0.0) * fitted.nest_queueing) /"
-                " rate.clock, estimate.part106) + fitted.nest_not_overlapped *"
-                " (estimate.part89 * estimate.part99 / rate.clock + estimate.part103 + estimate.part106))"
-            ),
-            terms=(
-                ("stride2.partial_sum", "M if split.n > 1 else 0"),
-                ("stride1.partial_sum", "1 if M > 1 else 0"),
-                ("stride2.partial_sum_2", "M if split.n > 1 else 0"),
-                ("stride1.partial_sum_2", "1 if M > 1 else 0"),
-                ("stride2.partial_sum_3", "N if split.m > 1 else 0"),
-                ("stride1.partial_sum_3", "1 if N > 1 else 0"),
-                ("launch.elements", "max(tile.m * tile.n, tile.m * next_power_of_2(split.n))"),
-                ("estimate.part0", "(fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock"),
-                ("estimate.part1", "float(M * N * bytes_of(T))"),
-                ("estimate.part2", "float(split.n * M * 4)"),
-                (
-                    "estimate.part3",
-                    (
-                        "fitted.nest_l2_share * rate.l2_bytes *"
-                        " (fitted.nest_l2_bypassed if config.cache == 'bypass' else 1.0)"
-                    ),
-                ),
-                ("estimate.part4", "estimate.part2 * max(1.0 - estimate.part3 / max(estimate.part2, 1.0), 0.0)"),
-                ("estimate.part5", "tiles(M, tile.m) * tiles(split.n, 1)"),
-                (
-                    "estimate.part6",
-                    (
-                        "16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512"
-                        " and N > 0 and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0"
-                        " and folded2.x >= 0 and stride1.dy == 1 and aligned.dy > 0 and folded2.dy >= 0"
-                        " and folded2.dy % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1"
-                    ),
-                ),
-                ("estimate.part7", "cdiv(cdiv(N + (estimate.part6 - 1), tile.n), split.n)"),
-                ("estimate.part8", "float(max(N, 1)) / float(cdiv(max(N, 1), tile.n))"),
-                ("estimate.part9", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"),
-                ("estimate.part10", "1.0 * estimate.part8 * estimate.part9 * float(bytes_of(T))"),
-                (
-                    "estimate.part11",
-                    (
-                        "estimate.part10 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part9 if folded2.x == 1 else 1.0), estimate.part8 *"
-                        " (estimate.part9 if estimate.part8 >= float(folded2.x) else 1.0) if stride1.x == 1 else 1.0)"
-                        " * float(bytes_of(T)))) * 1.0 / 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part12",
-                    (
-                        "estimate.part10 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part9 if folded2.dy == 1 else 1.0), estimate.part8 *"
-                        " (estimate.part9 if estimate.part8 >= float(folded2.dy) else 1.0) if stride1.dy == 1"
-                        " else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0"
-                    ),
-                ),
-                ("estimate.part13", "1.0 * estimate.part8 * float(bytes_of(W))"),
-                (
-                    "estimate.part14",
-                    (
-                        "estimate.part13 * (1.0 + fitted.nest_load_run /"
-                        " (max(1.0, estimate.part8 if stride1.w == 1 else 1.0) * float(bytes_of(W)))) *"
-                        " (fitted.nest_l1_hit if float(N * bytes_of(W)) <= float(gpu.shared_bytes // 2) else 1.0) / 1.0"
-                    ),
-                ),
-                ("estimate.part15", "gcd(16, stride1.x, M) < 16"),
-                (
-                    "estimate.part16",
-                    (
-                        "max(1 if estimate.part6 > 1 else 0 if stride1.x == 1 and stride1.dy == 1"
-                        " and stride1.w == 1 and N > 0 and N % 2 == 1 else gcd(16, N, folded2.x, folded2.dy)"
-                        " if gcd(16, N, folded2.x, folded2.dy) < 16 else 1, 1)"
-                    ),
-                ),
-                ("estimate.part17", "gcd(16, folded2.x, N) < 16"),
-                ("estimate.part18", "min(estimate.part6, 16 // bytes_of(T))"),
-                (
-                    "estimate.part19",
-                    (
-                        "max(min(min(estimate.part16 if estimate.part15"
-                        " else gcd(16, stride1.x, M), 16, 16 // bytes_of(T)) if folded2.x == 1 else 1, tile.m),"
-                        " min(min(estimate.part16 if estimate.part17"
-                        " else gcd(16, folded2.x, N), 16, 16 // bytes_of(T)) if stride1.x == 1 else 1, tile.n),"
-                        " estimate.part18)"
-                    ),
-                ),
-                ("estimate.part20", "max(min(estimate.part19, tile.m * tile.n // (config.warps * gpu.warp_size)), 1)"),
-                (
-                    "estimate.part21",
-                    "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part20, tile.n)))",
-                ),
-                ("estimate.part22", "min(config.warps * gpu.warp_size, cdiv(tile.n, estimate.part20))"),
-                ("estimate.part23", "float(cdiv(tile.n, estimate.part22) * estimate.part21)"),
-                ("estimate.part24", "gcd(16, stride1.dy, M) < 16"),
-                ("estimate.part25", "gcd(16, folded2.dy, N) < 16"),
-                (
-                    "estimate.part26",
-                    (
-                        "max(min(min(estimate.part16 if estimate.part24"
-                        " else gcd(16, stride1.dy, M), 16, 16 // bytes_of(T)) if folded2.dy == 1 else 1, tile.m),"
-                        " min(min(estimate.part16 if estimate.part25"
-                        " else gcd(16, folded2.dy, N), 16, 16 // bytes_of(T)) if stride1.dy == 1 else 1, tile.n),"
-                        " estimate.part18)"
-                    ),
-                ),
-                (
-                    "estimate.part27",
-                    (
-                        "min(min(estimate.part16 if gcd(16, N) < 16 else gcd(16, N), 16, 16 // bytes_of(W))"
-                        " if stride1.w == 1 else 1, tile.n)"
-                    ),
-                ),
-                (
-                    "estimate.part28",
-                    (
-                        "16.0 + (0.0 + fitted.nest_registers * float(estimate.part21)) +"
-                        " (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part19 > 1 else fitted.nest_scalar_registers) *"
-                        " estimate.part23 + (float(bytes_of(T)) / 4.0 if estimate.part26 > 1"
-                        " else fitted.nest_scalar_registers) * estimate.part23 +"
-                        " (float(bytes_of(W)) / 4.0 if estimate.part27 > 1 else fitted.nest_scalar_registers) *"
-                        " float(cdiv(tile.n, estimate.part22)) +"
-                        " float(cdiv(tile.n, estimate.part22) * estimate.part21 + cdiv(tile.n, estimate.part22) *"
-                        " estimate.part21) + fitted.nest_registers *"
-                        " float(max(cdiv(tile.n, estimate.part22) * estimate.part21, cdiv(tile.n, estimate.part22))))"
-                    ),
-                ),
-                ("estimate.part29", "rate.registers / float(config.warps * gpu.warp_size)"),
-                (
-                    "estimate.part30",
-                    (
-                        "(0.0 + float(estimate.part7) * (0.0 + estimate.part11 + estimate.part12 + estimate.part14) +"
-                        " 1.0 * (0.0 + 1.0 * estimate.part9 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part9 if stride1.partial_sum == 1"
-                        " else 1.0) * 4.0)) + 1.0 * estimate.part9 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part9 if stride1.partial_sum_2 == 1"
-                        " else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part28 - min(min(estimate.part28, 255.0), estimate.part29)) *"
-                        " float(config.warps * gpu.warp_size) * float(max(estimate.part7, 1)))) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part31", "float(cdiv(estimate.part5, gpu.sms)) * estimate.part30 / rate.clock"),
-                ("estimate.part32", "fitted.nest_peeled * estimate.part23 if estimate.part6 > 1 else 0.0"),
-                ("estimate.part33", "cdiv(tile.n * tile.m, config.warps * gpu.warp_size)"),
-                ("estimate.part34", "config.stages if estimate.part20 > 1 else 1"),
-                (
-                    "estimate.part35",
-                    (
-                        "min(min(1 if gcd(16, stride2.partial_sum, M) < 16"
-                        " else gcd(16, stride2.partial_sum, M), 16, 4) if stride1.partial_sum == 1 else 1, tile.m)"
-                    ),
-                ),
-                ("estimate.part36", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part21)"),
-                (
-                    "estimate.part37",
-                    (
-                        "min(min(1 if gcd(16, stride2.partial_sum_2, M) < 16"
-                        " else gcd(16, stride2.partial_sum_2, M), 16, 4) if stride1.partial_sum_2 == 1 else 1, tile.m)"
-                    ),
-                ),
-                (
-                    "estimate.part38",
-                    (
-                        "float(estimate.part21) * (fitted.nest_shuffle *"
-                        " log2(float(min(gpu.warp_size, cdiv(tile.n, estimate.part20)))) +"
-                        " (fitted.nest_across_warps if estimate.part22 >"
-                        " min(gpu.warp_size, cdiv(tile.n, estimate.part20)) else 0.0)) * 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part39",
-                    (
-                        "fitted.nest_prologue + (0.0 + float(estimate.part7) *"
-                        " (fitted.nest_issue * float(cdiv(tile.n, estimate.part22) * 3 + cdiv(tile.n, estimate.part22)"
-                        " * estimate.part21 * 9) + (0.0 +"
-                        " (fitted.nest_access * float(cdiv(cdiv(tile.n, estimate.part22) * estimate.part21,"
-                        " estimate.part19)) + estimate.part32) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(cdiv(tile.n, estimate.part22) * estimate.part21,"
-                        " estimate.part26)) + estimate.part32 +"
-                        " (0.0 if min(estimate.part26, estimate.part33) == estimate.part20"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part23)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(cdiv(tile.n, estimate.part22), estimate.part27)) +"
-                        " (0.0 if min(estimate.part27, cdiv(tile.n, config.warps * gpu.warp_size)) == estimate.part20"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(cdiv(tile.n, estimate.part22))))"
-                        " / 1.0) + 0.0 + (fitted.nest_step / 1.0 +"
-                        " (fitted.nest_staged * 3.0 if estimate.part34 > 1 else 0.0))) + 1.0 *"
-                        " (fitted.nest_issue * 0.0 + (0.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part21, estimate.part35)) +"
-                        " (0.0 if min(estimate.part35, cdiv(tile.m, config.warps * gpu.warp_size)) == 0"
-                        " else estimate.part36)) / 1.0 + (fitted.nest_access *"
-                        " float(cdiv(estimate.part21, estimate.part37)) +"
-                        " (0.0 if min(estimate.part37, cdiv(tile.m, config.warps * gpu.warp_size)) == 0"
-                        " else estimate.part36)) / 1.0) + (0.0 + estimate.part38 + estimate.part38) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part40",
-                    (
-                        "float(cdiv(estimate.part5, gpu.sms) * config.warps * gpu.warp_size) * estimate.part39 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part41",
-                    (
-                        "max(float(cdiv(estimate.part5, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / min(min(estimate.part28, 255.0), estimate.part29),"
-                        " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(float(estimate.part34 - 1) *"
-                        " (0.0 + estimate.part10 + estimate.part10 + estimate.part13), 0.0), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part42", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
-                (
-                    "estimate.part43",
-                    (
-                        "0.0 + float(estimate.part7) * (1.0 /"
-                        " (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part34 - 1)))) + 1.0 *"
-                        " (0.0 / estimate.part42)"
-                    ),
-                ),
-                ("estimate.part44", "max(float(config.warps) / 4.0, fitted.nest_instruction_latency)"),
-                ("estimate.part45", "float(estimate.part5) * fitted.nest_dispatch / rate.clock"),
-                ("estimate.part46", "float(min(N * M, M * N) * bytes_of(T))"),
-                ("estimate.part47", "estimate.part46 * max(1.0 - estimate.part3 / max(estimate.part46, 1.0), 0.0)"),
-                ("estimate.part48", "float(min(M * split.n, split.n * M) * 4)"),
-                ("estimate.part49", "estimate.part48 * max(1.0 - estimate.part3 / max(estimate.part48, 1.0), 0.0)"),
-                ("estimate.part50", "float(split.m * N * 4)"),
-                ("estimate.part51", "tiles(N, tile.n) * tiles(split.m, 1)"),
-                ("estimate.part52", "float(cdiv(cdiv(M, tile.m), split.m))"),
-                ("estimate.part53", "1.0 * float(max(split.n, 1)) * estimate.part9 * 4.0"),
-                ("estimate.part54", "fitted.nest_l1_hit if estimate.part48 <= float(gpu.shared_bytes // 2) else 1.0"),
-                ("estimate.part55", "gcd(16, N, folded2.dy, folded2.x, stride2.partial_sum_3, folded2.dx)"),
-                (
-                    "estimate.part56",
-                    (
-                        "max(0 if stride1.dy == 1 and stride1.x == 1 and stride1.w == 1"
-                        " and stride1.partial_sum_3 == 1 and stride1.dx == 1 and N > 0 and N % 2 == 1"
-                        " else estimate.part55 if estimate.part55 < 16 else 1, 1)"
-                    ),
-                ),
-                (
-                    "estimate.part57",
-                    (
-                        "min(min(estimate.part56 if gcd(16, N) < 16 else gcd(16, N), 16, 16 // bytes_of(W))"
-                        " if stride1.w == 1 else 1, tile.n)"
-                    ),
-                ),
-                (
-                    "estimate.part58",
-                    (
-                        "max(min(min(estimate.part56 if estimate.part24"
-                        " else gcd(16, stride1.dy, M), 16, 16 // bytes_of(T)) if folded2.dy == 1 else 1, tile.m),"
-                        " min(min(estimate.part56 if estimate.part25"
-                        " else gcd(16, folded2.dy, N), 16, 16 // bytes_of(T)) if stride1.dy == 1 else 1, tile.n))"
-                    ),
-                ),
-                (
-                    "estimate.part59",
-                    (
-                        "max(min(estimate.part58, max(tile.m * tile.n, tile.m * next_power_of_2(split.n)) //"
-                        " (config.warps * gpu.warp_size)), 1)"
-                    ),
-                ),
-                ("estimate.part60", "cdiv(tile.n, min(config.warps * gpu.warp_size, cdiv(tile.n, estimate.part59)))"),
-                ("estimate.part61", "min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part59, tile.n))"),
-                ("estimate.part62", "float(estimate.part60 * cdiv(tile.m, estimate.part61))"),
-                (
-                    "estimate.part63",
-                    (
-                        "max(min(min(estimate.part56 if estimate.part15"
-                        " else gcd(16, stride1.x, M), 16, 16 // bytes_of(T)) if folded2.x == 1 else 1, tile.m),"
-                        " min(min(estimate.part56 if estimate.part17"
-                        " else gcd(16, folded2.x, N), 16, 16 // bytes_of(T)) if stride1.x == 1 else 1, tile.n))"
-                    ),
-                ),
-                (
-                    "estimate.part64",
-                    (
-                        "max(min(min(1 if gcd(16, stride1.partial_sum, split.n) < 16"
-                        " else gcd(16, stride1.partial_sum, split.n), 16, 4) if stride2.partial_sum == 1"
-                        " else 1, next_power_of_2(split.n)), estimate.part35)"
-                    ),
-                ),
-                (
-                    "estimate.part65",
-                    "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(split.n), estimate.part59))",
-                ),
-                ("estimate.part66", "cdiv(next_power_of_2(split.n), estimate.part65) * cdiv(tile.m, estimate.part61)"),
-                (
-                    "estimate.part67",
-                    (
-                        "max(min(min(1 if gcd(16, stride1.partial_sum_2, split.n) < 16"
-                        " else gcd(16, stride1.partial_sum_2, split.n), 16, 4) if stride2.partial_sum_2 == 1"
-                        " else 1, next_power_of_2(split.n)), estimate.part37)"
-                    ),
-                ),
-                (
-                    "estimate.part68",
-                    (
-                        "16.0 + (0.0 + (float(bytes_of(W)) / 4.0 if estimate.part57 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part60) + 0.0 + fitted.nest_registers *"
-                        " float(estimate.part60)) + (0.0 +"
-                        " (float(bytes_of(T)) / 4.0 if estimate.part58 > 1 else fitted.nest_scalar_registers) *"
-                        " estimate.part62 + (float(bytes_of(T)) / 4.0 if estimate.part63 > 1"
-                        " else fitted.nest_scalar_registers) * estimate.part62 +"
-                        " (1.0 if estimate.part64 > 1 else fitted.nest_scalar_registers) * float(estimate.part66) +"
-                        " (1.0 if estimate.part67 > 1 else fitted.nest_scalar_registers) * float(estimate.part66) +"
-                        " estimate.part62 + fitted.nest_registers *"
-                        " float(max(estimate.part60 * cdiv(tile.m, estimate.part61), estimate.part66)))"
-                    ),
-                ),
-                (
-                    "estimate.part69",
-                    (
-                        "(0.0 + estimate.part52 * (0.0 + estimate.part12 + estimate.part11 + estimate.part53 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, float(max(split.n, 1))"
-                        " if stride2.partial_sum == 1 else 1.0), estimate.part9 *"
-                        " (float(max(split.n, 1)) if estimate.part9 >= float(stride2.partial_sum) else 1.0)"
-                        " if stride1.partial_sum == 1 else 1.0) * 4.0)) * estimate.part54 / 1.0 + estimate.part53 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, float(max(split.n, 1))"
-                        " if stride2.partial_sum_2 == 1 else 1.0), estimate.part9 *"
-                        " (float(max(split.n, 1)) if estimate.part9 >= float(stride2.partial_sum_2) else 1.0)"
-                        " if stride1.partial_sum_2 == 1 else 1.0) * 4.0)) * estimate.part54 / 1.0 + estimate.part10 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part9 if folded2.dx == 1 else 1.0),"
-                        " estimate.part8 * (estimate.part9 if estimate.part8 >= float(folded2.dx) else 1.0)"
-                        " if stride1.dx == 1 else 1.0) * float(bytes_of(T))))) + 1.0 *"
-                        " (0.0 + estimate.part14 + 1.0 * estimate.part8 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part8 if stride1.partial_sum_3 == 1"
-                        " else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part68 - min(min(estimate.part68, 255.0), estimate.part29)) *"
-                        " float(config.warps * gpu.warp_size) * float(max(cdiv(cdiv(M, tile.m), split.m), 1)))) /"
-                        " fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part70", "float(cdiv(estimate.part51, gpu.sms)) * estimate.part69 / rate.clock"),
-                ("estimate.part71", "cdiv(next_power_of_2(split.n) * tile.m, config.warps * gpu.warp_size)"),
-                ("estimate.part72", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part66)"),
-                (
-                    "estimate.part73",
-                    (
-                        "max(min(min(estimate.part56 if gcd(16, stride1.dx, M) < 16"
-                        " else gcd(16, stride1.dx, M), 16, 16 // bytes_of(T)) if folded2.dx == 1 else 1, tile.m),"
-                        " min(min(estimate.part56 if gcd(16, folded2.dx, N) < 16"
-                        " else gcd(16, folded2.dx, N), 16, 16 // bytes_of(T)) if stride1.dx == 1 else 1, tile.n))"
-                    ),
-                ),
-                ("estimate.part74", "min(gpu.warp_size, cdiv(next_power_of_2(split.n), estimate.part59))"),
-                (
-                    "estimate.part75",
-                    (
-                        "float(cdiv(tile.m, estimate.part61)) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part74)) +"
-                        " (fitted.nest_across_warps if estimate.part65 > estimate.part74 else 0.0)) * 1.0"
-                    ),
-                ),
-                ("estimate.part76", "config.stages if estimate.part59 > 1 else 1"),
-                ("estimate.part77", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part60)"),
-                ("estimate.part78", "gcd(16, stride2.partial_sum_3, N) < 16"),
-                (
-                    "estimate.part79",
-                    (
-                        "min(min(estimate.part56 if estimate.part78 else gcd(16, stride2.partial_sum_3, N), 16, 4)"
-                        " if stride1.partial_sum_3 == 1 else 1, tile.n)"
-                    ),
-                ),
-                ("estimate.part80", "min(tile.m, cdiv(gpu.warp_size * estimate.part59, tile.n))"),
-                (
-                    "estimate.part81",
-                    (
-                        "fitted.nest_prologue + (0.0 + estimate.part52 *"
-                        " (fitted.nest_issue * float(cdiv(tile.m, estimate.part61) * (26 + (1 if N > 0 else 0)) +"
-                        " estimate.part60 * cdiv(tile.m, estimate.part61) * 10 + estimate.part66 * 6) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part60 * cdiv(tile.m, estimate.part61),"
-                        " estimate.part58)) / 1.0 + (fitted.nest_access *"
-                        " float(cdiv(estimate.part60 * cdiv(tile.m, estimate.part61), estimate.part63)) +"
-                        " (0.0 if min(estimate.part63, estimate.part33) == estimate.part59"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part62)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part66, estimate.part64)) +"
-                        " (0.0 if min(estimate.part64, estimate.part71) == 0 else estimate.part72)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part66, estimate.part67)) +"
-                        " (0.0 if min(estimate.part67, estimate.part71) == 0 else estimate.part72)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part60 * cdiv(tile.m, estimate.part61),"
-                        " estimate.part73)) + (0.0 if min(estimate.part73, estimate.part33) == estimate.part59"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part62)) / 1.0) +"
-                        " (0.0 + estimate.part75 + estimate.part75) +"
-                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 4.0 if estimate.part76 > 1 else 0.0))) + 1.0"
-                        " * (fitted.nest_issue * float(estimate.part60 * 3) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part60, estimate.part57)) +"
-                        " (0.0 if min(estimate.part57, cdiv(tile.n, config.warps * gpu.warp_size)) == estimate.part59"
-                        " else estimate.part77)) / 1.0 + (fitted.nest_access *"
-                        " float(cdiv(estimate.part60, estimate.part79)) +"
-                        " (0.0 if min(estimate.part79, cdiv(tile.n, config.warps * gpu.warp_size)) == estimate.part59"
-                        " else estimate.part77)) / 1.0) +"
-                        " (0.0 + float(estimate.part60) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part80)) +"
-                        " (fitted.nest_across_warps if estimate.part61 > estimate.part80 else 0.0)) * 1.0) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part82",
-                    (
-                        "float(cdiv(estimate.part51, gpu.sms) * config.warps * gpu.warp_size) * estimate.part81 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part83",
-                    (
-                        "max(float(cdiv(estimate.part51, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / min(min(estimate.part68, 255.0), estimate.part29),"
-                        " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(float(estimate.part76 - 1) *"
-                        " (0.0 + estimate.part10 + estimate.part10 + estimate.part53 + estimate.part53), 0.0 *"
-                        " (0.0 + estimate.part13)), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                (
-                    "estimate.part84",
-                    (
-                        "0.0 + estimate.part52 * (1.0 / (1.0 *"
-                        " (1.0 + fitted.nest_pipelined * float(estimate.part76 - 1)))) + 1.0 * (1.0 / estimate.part42)"
-                    ),
-                ),
-                ("estimate.part85", "float(estimate.part51) * fitted.nest_dispatch / rate.clock"),
-                ("estimate.part86", "fit(N, min(4096 // next_power_of_2(split.m), config.merge))"),
-                ("estimate.part87", "fit(8, next_power_of_2(split.m) * estimate.part86 // 512)"),
-                ("estimate.part88", "float(min(N * split.m, split.m * N) * 4)"),
-                ("estimate.part89", "float(cdiv(tiles(N, estimate.part86), gpu.sms))"),
-                ("estimate.part90", "float(max(N, 1)) / float(cdiv(max(N, 1), estimate.part86))"),
-                ("estimate.part91", "1.0 * estimate.part90 * float(max(split.m, 1)) * 4.0"),
-                (
-                    "estimate.part92",
-                    (
-                        "max(min(min(1 if gcd(16, stride1.partial_sum_3, split.m) < 16"
-                        " else gcd(16, stride1.partial_sum_3, split.m), 16, 4) if stride2.partial_sum_3 == 1"
-                        " else 1, next_power_of_2(split.m)),"
-                        " min(min(1 if estimate.part78 else gcd(16, stride2.partial_sum_3, N), 16, 4)"
-                        " if stride1.partial_sum_3 == 1 else 1, estimate.part86))"
-                    ),
-                ),
-                (
-                    "estimate.part93",
-                    (
-                        "max(min(estimate.part92, next_power_of_2(split.m) * estimate.part86 //"
-                        " (estimate.part87 * gpu.warp_size)), 1)"
-                    ),
-                ),
-                (
-                    "estimate.part94",
-                    (
-                        "cdiv(estimate.part86, min(estimate.part87 * gpu.warp_size,"
-                        " cdiv(estimate.part86, estimate.part93)))"
-                    ),
-                ),
-                (
-                    "estimate.part95",
-                    (
-                        "min(next_power_of_2(split.m), cdiv(estimate.part87 * gpu.warp_size * estimate.part93,"
-                        " estimate.part86))"
-                    ),
-                ),
-                ("estimate.part96", "estimate.part94 * cdiv(next_power_of_2(split.m), estimate.part95)"),
-                (
-                    "estimate.part97",
-                    (
-                        "16.0 + (0.0 + (1.0 if estimate.part92 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part96) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part96, estimate.part94))) + 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part98",
-                    "min(min(estimate.part97, 255.0), rate.registers / float(estimate.part87 * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part99",
-                    (
-                        "(0.0 + 1.0 * (0.0 + estimate.part91 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, float(max(split.m, 1))"
-                        " if stride2.partial_sum_3 == 1 else 1.0), estimate.part90 *"
-                        " (float(max(split.m, 1)) if estimate.part90 >= float(stride2.partial_sum_3) else 1.0)"
-                        " if stride1.partial_sum_3 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + 1.0 * estimate.part90 *"
-                        " float(bytes_of(W)) * (1.0 + fitted.nest_store_run /"
-                        " (max(1.0, estimate.part90 if stride1.dw == 1 else 1.0) * float(bytes_of(W))))) +"
-                        " fitted.nest_spill_bytes * ((estimate.part97 - estimate.part98) *"
-                        " float(estimate.part87 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                (
-                    "estimate.part100",
-                    (
-                        "min(min(1 if gcd(16, N) < 16 else gcd(16, N), 16, 16 // bytes_of(W)) if stride1.dw == 1"
-                        " else 1, estimate.part86)"
-                    ),
-                ),
-                (
-                    "estimate.part101",
-                    "min(next_power_of_2(split.m), cdiv(gpu.warp_size * estimate.part93, estimate.part86))",
-                ),
-                (
-                    "estimate.part102",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part96 * 3) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part96, estimate.part92)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part94, estimate.part100)) +"
-                        " (0.0 if min(estimate.part100, cdiv(estimate.part86, estimate.part87 * gpu.warp_size)) =="
-                        " estimate.part93 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part94))) / 1.0) +"
-                        " (0.0 + float(estimate.part94) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part101)) +"
-                        " (fitted.nest_across_warps if estimate.part95 > estimate.part101 else 0.0)) * 1.0) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part103",
-                    (
-                        "float(cdiv(tiles(N, estimate.part86), gpu.sms) * estimate.part87 * gpu.warp_size) *"
-                        " estimate.part102 / rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part104",
-                    (
-                        "max(estimate.part89 / max(min(min(min(rate.registers / estimate.part98, rate.threads) /"
-                        " float(estimate.part87 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part91), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part105", "0.0 + 1.0 * (1.0 / estimate.part42)"),
-                ("estimate.part106", "float(tiles(N, estimate.part86)) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_dram", "1.08"),
-                ("fitted.nest_memory_latency", "169.0"),
-                ("fitted.nest_shuffle_latency", "9.58"),
-                ("fitted.nest_queueing", "126.0"),
-                ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.nest_warp_start", "4.06"),
-                ("fitted.nest_l2_share", "0.305"),
-                ("fitted.nest_instruction_latency", "2.87"),
-                ("fitted.nest_l2_bypassed", "1.85"),
-                ("fitted.nest_load_run", "52.6"),
-                ("fitted.nest_l1_hit", "0.235"),
-                ("fitted.nest_registers", "1.03"),
-                ("fitted.nest_scalar_registers", "1.6"),
-                ("fitted.nest_store_run", "143.0"),
-                ("fitted.nest_spill_bytes", "5.32"),
-                ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_peeled", "6.42"),
-                ("fitted.nest_conversion", "8.58"),
-                ("fitted.nest_converted", "1.04"),
-                ("fitted.nest_shuffle", "0.876"),
-                ("fitted.nest_across_warps", "25.9"),
-                ("fitted.nest_prologue", "40.1"),
-                ("fitted.nest_issue", "0.414"),
-                ("fitted.nest_access", "7.56"),
-                ("fitted.nest_step", "24.6"),
-                ("fitted.nest_staged", "21.1"),
-                ("fitted.nest_pipelined", "0.837"),
-                ("fitted.nest_dispatch", "1.96"),
-                ("invariance.batch", "M"),
-                ("invariance.is_requested", "False"),
-            ),
-            legal=(
-                "max(launch.elements, next_power_of_2(split.m)) <= 65536",
-                "config.warps * gpu.warp_size <= 1024",
-                "gpu.pdl or config.overlap == 'none'",
-            ),
-            sensible=(
-                "tile.n <= next_power_of_2(N)",
-                "tile.m <= next_power_of_2(M)",
-                "min(64, next_power_of_2(N) * next_power_of_2(M)) <= launch.elements",
-                "split.n <= next_power_of_2(cdiv(N, tile.n))",
-                "split.m <= next_power_of_2(cdiv(M, tile.m))",
-                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
-                "launch.elements <= 128 * config.warps * gpu.warp_size",
-            ),
-            scratch=(
-                runtime.Tensor("partial_sum", "f32", ("split.n", "M"), role="scratch"),
-                runtime.Tensor("partial_sum_2", "f32", ("split.n", "M"), role="scratch"),
-                runtime.Tensor("partial_sum_3", "f32", ("split.m", "N"), role="scratch"),
-            ),
-            launches=(
-                runtime.Launch(
-                    "rms_norm_backward_split_partials",
-                    programs="tiles(M, tile.m) * tiles(split.n, 1)",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("dy", "x", "w", "partial_sum", "partial_sum_2"),
-                    scalars=(),
-                    values=(
-                        "tiles(split.n, 1)",
-                        "N",
-                        "M",
-                        "split.n",
-                        "dtype(call.int)",
-                        "tile.m",
-                        "config.overlap",
-                        (
-                            "1 if (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
-                            " and tile.n >= 512 and N > 0 and invariance.is_requested == 0 and stride1.x == 1"
-                            " and aligned.x > 0 and folded2.x >= 0 and stride1.dy == 1 and aligned.dy > 0"
-                            " and folded2.dy >= 0 and folded2.dy % (16 // bytes_of(T)) == folded2.x %"
-                            " (16 // bytes_of(T)) else 1) > 1 else 0 if stride1.x == 1 and stride1.dy == 1"
-                            " and stride1.w == 1 and N > 0 and N % 2 == 1 else gcd(16, N, folded2.x, folded2.dy)"
-                            " if gcd(16, N, folded2.x, folded2.dy) < 16 else 1"
-                        ),
-                        "tile.n",
-                        "cdiv(tile.n, 16)",
-                        (
-                            "tiles(N + ((16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
-                            " and tile.n >= 512 and N > 0 and invariance.is_requested == 0 and stride1.x == 1"
-                            " and aligned.x > 0 and folded2.x >= 0 and stride1.dy == 1 and aligned.dy > 0"
-                            " and folded2.dy >= 0 and folded2.dy % (16 // bytes_of(T)) == folded2.x %"
-                            " (16 // bytes_of(T)) else 1) - 1), tile.n) == split.n"
-                        ),
-                        (
-                            "16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512"
-                            " and N > 0 and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0"
-                            " and folded2.x >= 0 and stride1.dy == 1 and aligned.dy > 0 and folded2.dy >= 0"
-                            " and folded2.dy % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1"
-                        ),
-                        "config.stages",
-                        "divides(tile.n, N)",
-                        (
-                            "(16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512"
-                            " and N > 0 and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0"
-                            " and folded2.x >= 0 and stride1.dy == 1 and aligned.dy > 0 and folded2.dy >= 0"
-                            " and folded2.dy % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1)"
-                            " if (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512"
-                            " and N > 0 and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0"
-                            " and folded2.x >= 0 and stride1.dy == 1 and aligned.dy > 0 and folded2.dy >= 0"
-                            " and folded2.dy % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) > 1"
-                            " else 1 if (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
-                            " and tile.n >= 512 and N > 0 and invariance.is_requested == 0 and stride1.x == 1"
-                            " and aligned.x > 0 and folded2.x >= 0 and stride1.dy == 1 and aligned.dy > 0"
-                            " and folded2.dy >= 0 and folded2.dy % (16 // bytes_of(T)) == folded2.x %"
-                            " (16 // bytes_of(T)) else 1) > 1 else 0 if stride1.x == 1 and stride1.dy == 1"
-                            " and stride1.w == 1 and N > 0 and N % 2 == 1 else gcd(16, N, folded2.x, folded2.dy)"
-                            " if gcd(16, N, folded2.x, folded2.dy) < 16 else 1"
-                        ),
-                        "'' if config.cache == 'default' else 'evict_first'",
-                        "gemma",
-                    ),
-                ),
-                runtime.Launch(
-                    "rms_norm_backward_split_partials_2",
-                    programs="tiles(N, tile.n) * tiles(split.m, 1)",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("dy", "x", "w", "dx", "partial_sum", "partial_sum_2", "partial_sum_3"),
-                    scalars=("eps",),
-                    values=(
-                        "tiles(split.m, 1)",
-                        "N",
-                        "split.n",
-                        "M",
-                        "split.m",
-                        "dtype(call.int)",
-                        "tile.n",
-                        (
-                            "0 if stride1.dy == 1 and stride1.x == 1 and stride1.w == 1"
-                            " and stride1.partial_sum_3 == 1 and stride1.dx == 1 and N > 0 and N % 2 == 1"
-                            " else gcd(16, N, folded2.dy, folded2.x, stride2.partial_sum_3, folded2.dx)"
-                            " if gcd(16, N, folded2.dy, folded2.x, stride2.partial_sum_3, folded2.dx) < 16 else 1"
-                        ),
-                        "divides(tile.n, N)",
-                        "next_power_of_2(split.n)",
-                        "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
-                        "tile.m",
-                        "cdiv(tile.n, 16)",
-                        "tiles(M, tile.m) == split.m",
-                        "config.stages",
-                        "'' if config.cache == 'default' else 'evict_first'",
-                        "gemma",
-                        "dtype(T)",
-                        "'evict_first' if config.cache == 'bypass' else ''",
-                    ),
-                ),
-                runtime.Launch(
-                    "rms_norm_backward_split_merge",
-                    programs="tiles(N, fit(N, min(4096 // next_power_of_2(split.m), config.merge)))",
-                    warps=(
-                        "fit(8, next_power_of_2(split.m) * fit(N, min(4096 // next_power_of_2(split.m), config.merge))"
-                        " // 512)"
-                    ),
-                    pdl="config.overlap != 'none'",
-                    tensors=("dw", "partial_sum_3"),
-                    scalars=(),
-                    values=(
-                        "N",
-                        "split.m",
-                        "dtype(call.int)",
-                        "fit(N, min(4096 // next_power_of_2(split.m), config.merge))",
-                        "divides(fit(N, min(4096 // next_power_of_2(split.m), config.merge)), N)",
-                        "next_power_of_2(split.m)",
-                        "config.overlap",
-                        "dtype(W)",
-                    ),
-                ),
-            ),
-        ),
-        runtime.Variant(
-            name="looped",
-            digest="d4c61a7f1576",
-            preferred="True",
-            knobs=(
-                runtime.Knob(
-                    "tile.n",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(N, 2 * gpu.tile)",
-                    alternatives=(
-                        "fit(N, 8192 if N > 8192 else 2 * gpu.tile)",
-                        "fit(N, 16384 if N > 8192 else 2 * gpu.tile)",
-                        "fit(N, 32768 if N > 8192 else 2 * gpu.tile)",
-                        (
-                            "fit(N, min(2 * gpu.tile, 64 if 8 * N >= 448 * cdiv(N, 64) else 32"
-                            " if 8 * N >= 224 * cdiv(N, 32) else 16)"
-                            " if 5 * N < 4 * fit(N, 2 * gpu.tile) * cdiv(N, fit(N, 2 * gpu.tile)) else 2 * gpu.tile)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.m",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(M, min(2 * gpu.tile // tile.n, M // (2 * gpu.sms)))",
-                    alternatives=(
-                        "fit(M, min(2 * gpu.tile // tile.n, gpu.tile // 2 // tile.n, M // (2 * gpu.sms)))",
-                    ),
-                ),
-                runtime.Knob(
-                    "warps",
-                    (1, 2, 4, 8, 16, 32),
-                    (
-                        "(fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
-                        " if (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512"
-                        " and N > 0 and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0"
-                        " and folded2.x >= 0 and stride1.dy == 1 and aligned.dy > 0 and folded2.dy >= 0"
-                        " and folded2.dy % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T))"
-                        " and stride1.dx == 1 and aligned.dx > 0 and folded2.dx >= 0"
-                        " and folded2.dx % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) > 1"
-                        " else fit(32, launch.elements // 1024)) if gpu.tile < launch.elements"
-                        " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
-                    ),
-                    alternatives=(
-                        (
-                            "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
-                            " if (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512"
-                            " and N > 0 and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0"
-                            " and folded2.x >= 0 and stride1.dy == 1 and aligned.dy > 0 and folded2.dy >= 0"
-                            " and folded2.dy % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T))"
-                            " and stride1.dx == 1 and aligned.dx > 0 and folded2.dx >= 0"
-                            " and folded2.dx % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) > 1"
-                            " else fit(32, launch.elements // 1024)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "stages",
-                    (1, 2, 3, 4),
-                    (
-                        "1 if (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512"
-                        " and N > 0 and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0"
-                        " and folded2.x >= 0 and stride1.dy == 1 and aligned.dy > 0 and folded2.dy >= 0"
-                        " and folded2.dy % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T))"
-                        " and stride1.dx == 1 and aligned.dx > 0 and folded2.dx >= 0"
-                        " and folded2.dx % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) > 1"
-                        " else 3 if launch.elements <= 4096 else 1"
-                    ),
-                ),
-                runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
-                runtime.Knob(
-                    "overlap",
-                    ("none", "late", "early", "prefetch"),
-                    (
-                        "('late' if (cdiv(M, tile.m) * tile.m * tile.n > 16384 * gpu.sms"
-                        " or cdiv(N + ((16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
-                        " and tile.n >= 512 and N > 0 and invariance.is_requested == 0 and stride1.x == 1"
-                        " and aligned.x > 0 and folded2.x >= 0 and stride1.dy == 1 and aligned.dy > 0"
-                        " and folded2.dy >= 0 and folded2.dy % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T))"
-                        " and stride1.dx == 1 and aligned.dx > 0 and folded2.dx >= 0"
-                        " and folded2.dx % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) - 1),"
-                        " tile.n) > 2) and cdiv(M, tile.m) * tile.m * tile.n <= 32768 * gpu.sms else 'prefetch')"
-                        " if gpu.pdl else 'none'"
-                    ),
-                ),
-            ),
-            estimate=(
-                "0.0 + (estimate.part0 + overlapped(fitted.nest_dram *"
-                " (0.0 + estimate.part32 + estimate.part32 +"
-                " (float(N * bytes_of(W)) + 1.0 * float(N * bytes_of(W)) *"
-                " max(1.0 - estimate.part2 / max(float(N * bytes_of(W)) * min(estimate.part30 / estimate.part31, 1.0),"
-                " 1.0), 0.0)) + (0.0 + estimate.part1)) / rate.memory, estimate.part31 * estimate.part37 / rate.clock,"
-                " estimate.part48, (max(estimate.part31 / estimate.part30, 1.0) *"
-                " (estimate.part51 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + estimate.part52 + estimate.part52)) * fitted.nest_shuffle_latency +"
-                " estimate.part47 * estimate.part53 + estimate.part37) +"
-                " max(max(estimate.part31 / estimate.part30, 1.0) * estimate.part51 - 1.0, 0.0) *"
-                " fitted.nest_queueing) / rate.clock, estimate.part54) + fitted.nest_not_overlapped *"
-                " (estimate.part31 * estimate.part37 / rate.clock + estimate.part48 + estimate.part54)) +"
-                " (estimate.part0 + overlapped(fitted.nest_dram *"
-                " (0.0 + (estimate.part56 + 1.0 * estimate.part55 *"
-                " max(1.0 - estimate.part2 / max(estimate.part55 * min(estimate.part67 / estimate.part68, 1.0), 1.0),"
-                " 0.0)) + estimate.part56 + (0.0 + float(N * bytes_of(W)))) / rate.memory, estimate.part68 *"
-                " estimate.part70 / rate.clock, estimate.part75,"
-                " (max(estimate.part68 / estimate.part67, 1.0) *"
-                " (estimate.part76 * fitted.nest_memory_latency +"
-                " (0.0 + float(cdiv(M, tile.m)) * (0.0 +"
-                " log2(float(min(config.warps * gpu.warp_size, estimate.part59))) * 1.0) + 1.0 *"
-                " (0.0 + log2(float(estimate.part62)) * 1.0)) * fitted.nest_shuffle_latency + estimate.part74 *"
-                " estimate.part53 + estimate.part70) +"
-                " max(max(estimate.part68 / estimate.part67, 1.0) * estimate.part76 - 1.0, 0.0) *"
-                " fitted.nest_queueing) / rate.clock, estimate.part77) + fitted.nest_not_overlapped *"
-                " (estimate.part68 * estimate.part70 / rate.clock + estimate.part75 + estimate.part77))"
-            ),
-            terms=(
-                ("launch.elements", "tile.m * tile.n"),
-                ("estimate.part0", "(fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock"),
-                ("estimate.part1", "float(M * N * bytes_of(T))"),
-                (
-                    "estimate.part2",
-                    (
-                        "fitted.nest_l2_share * rate.l2_bytes *"
-                        " (fitted.nest_l2_bypassed if config.cache == 'bypass' else 1.0)"
-                    ),
-                ),
-                ("estimate.part3", "gcd(16, stride1.x, M) < 16"),
-                ("estimate.part4", "folded2.x % (16 // bytes_of(T))"),
-                (
-                    "estimate.part5",
-                    (
-                        "16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512"
-                        " and N > 0 and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0"
-                        " and folded2.x >= 0 and stride1.dy == 1 and aligned.dy > 0 and folded2.dy >= 0"
-                        " and folded2.dy % (16 // bytes_of(T)) == estimate.part4 and stride1.dx == 1"
-                        " and aligned.dx > 0 and folded2.dx >= 0"
-                        " and folded2.dx % (16 // bytes_of(T)) == estimate.part4 else 1"
-                    ),
-                ),
-                ("estimate.part6", "gcd(16, N, folded2.x, folded2.dy, folded2.dx)"),
-                (
-                    "estimate.part7",
-                    (
-                        "max(1 if estimate.part5 > 1 else 0 if stride1.x == 1 and stride1.dy == 1"
-                        " and stride1.w == 1 and stride1.dx == 1 and N > 0 and N % 2 == 1 else estimate.part6"
-                        " if estimate.part6 < 16 else 1, 1)"
-                    ),
-                ),
-                ("estimate.part8", "gcd(16, folded2.x, N) < 16"),
-                ("estimate.part9", "min(estimate.part5, 16 // bytes_of(T))"),
-                (
-                    "estimate.part10",
-                    (
-                        "max(min(min(estimate.part7 if estimate.part3"
-                        " else gcd(16, stride1.x, M), 16, 16 // bytes_of(T)) if folded2.x == 1 else 1, tile.m),"
-                        " min(min(estimate.part7 if estimate.part8 else gcd(16, folded2.x, N), 16, 16 // bytes_of(T))"
-                        " if stride1.x == 1 else 1, tile.n), estimate.part9)"
-                    ),
-                ),
-                ("estimate.part11", "tile.m * tile.n // (config.warps * gpu.warp_size)"),
-                ("estimate.part12", "cdiv(tile.n, max(min(estimate.part10, estimate.part11), 1))"),
-                ("estimate.part13", "cdiv(tile.n, min(config.warps * gpu.warp_size, estimate.part12))"),
-                (
-                    "estimate.part14",
-                    (
-                        "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size *"
-                        " max(min(estimate.part10, estimate.part11), 1), tile.n)))"
-                    ),
-                ),
-                (
-                    "estimate.part15",
-                    (
-                        "(float(bytes_of(T)) / 4.0 if estimate.part10 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part13 * estimate.part14)"
-                    ),
-                ),
-                ("estimate.part16", "gcd(16, stride1.dy, M) < 16"),
-                ("estimate.part17", "gcd(16, folded2.dy, N) < 16"),
-                (
-                    "estimate.part18",
-                    (
-                        "max(min(min(estimate.part7 if estimate.part16"
-                        " else gcd(16, stride1.dy, M), 16, 16 // bytes_of(T)) if folded2.dy == 1 else 1, tile.m),"
-                        " min(min(estimate.part7 if estimate.part17"
-                        " else gcd(16, folded2.dy, N), 16, 16 // bytes_of(T)) if stride1.dy == 1 else 1, tile.n),"
-                        " estimate.part9)"
-                    ),
-                ),
-                (
-                    "estimate.part19",
-                    (
-                        "(float(bytes_of(T)) / 4.0 if estimate.part18 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part13 * estimate.part14)"
-                    ),
-                ),
-                (
-                    "estimate.part20",
-                    (
-                        "min(min(estimate.part7 if gcd(16, N) < 16 else gcd(16, N), 16, 16 // bytes_of(W))"
-                        " if stride1.w == 1 else 1, tile.n)"
-                    ),
-                ),
-                (
-                    "estimate.part21",
-                    (
-                        "(float(bytes_of(W)) / 4.0 if estimate.part20 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part13)"
-                    ),
-                ),
-                (
-                    "estimate.part22",
-                    "fitted.nest_registers * float(max(estimate.part13 * estimate.part14, estimate.part13))",
-                ),
-                (
-                    "estimate.part23",
-                    (
-                        "16.0 + (0.0 + fitted.nest_registers * 1.0) +"
-                        " max(0.0 + estimate.part15 + estimate.part19 + estimate.part21 +"
-                        " float(estimate.part13 * estimate.part14 + estimate.part13 * estimate.part14) +"
-                        " estimate.part22, 0.0 + estimate.part19 + estimate.part21 + estimate.part15 + 0.0 +"
-                        " estimate.part22)"
-                    ),
-                ),
-                ("estimate.part24", "rate.registers / float(config.warps * gpu.warp_size)"),
-                ("estimate.part25", "config.stages if max(min(estimate.part10, estimate.part11), 1) > 1 else 1"),
-                ("estimate.part26", "float(max(N, 1)) / float(cdiv(max(N, 1), tile.n))"),
-                ("estimate.part27", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"),
-                ("estimate.part28", "1.0 * estimate.part26 * estimate.part27 * float(bytes_of(T))"),
-                ("estimate.part29", "1.0 * estimate.part26 * float(bytes_of(W))"),
-                (
-                    "estimate.part30",
-                    (
-                        "max(min(min(min(rate.registers / min(min(estimate.part23, 255.0), estimate.part24),"
-                        " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(max(float(estimate.part25 - 1) *"
-                        " (0.0 + estimate.part28 + estimate.part28 + estimate.part29), float(estimate.part25 - 1) *"
-                        " (0.0 + estimate.part28 + estimate.part29 + estimate.part28)), 0.0), 1.0)), 32.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part31", "float(cdiv(tiles(M, tile.m), gpu.sms))"),
-                (
-                    "estimate.part32",
-                    (
-                        "estimate.part1 + 1.0 * estimate.part1 *"
-                        " max(1.0 - estimate.part2 / max(estimate.part1 * min(estimate.part30 / estimate.part31, 1.0),"
-                        " 1.0), 0.0)"
-                    ),
-                ),
-                ("estimate.part33", "cdiv(N + (estimate.part5 - 1), tile.n)"),
-                (
-                    "estimate.part34",
-                    (
-                        "estimate.part28 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part27 if folded2.x == 1 else 1.0), estimate.part26 *"
-                        " (estimate.part27 if estimate.part26 >= float(folded2.x) else 1.0) if stride1.x == 1"
-                        " else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part35",
-                    (
-                        "estimate.part28 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part27 if folded2.dy == 1 else 1.0), estimate.part26 *"
-                        " (estimate.part27 if estimate.part26 >= float(folded2.dy) else 1.0) if stride1.dy == 1"
-                        " else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part36",
-                    (
-                        "estimate.part29 * (1.0 + fitted.nest_load_run /"
-                        " (max(1.0, estimate.part26 if stride1.w == 1 else 1.0) * float(bytes_of(W)))) *"
-                        " (fitted.nest_l1_hit if float(N * bytes_of(W)) <= float(gpu.shared_bytes // 2) else 1.0) / 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part37",
-                    (
-                        "(0.0 + float(estimate.part33) * (0.0 + estimate.part34 + estimate.part35 + estimate.part36) +"
-                        " float(estimate.part33) * (0.0 + estimate.part35 + estimate.part36 + estimate.part34 +"
-                        " estimate.part28 * (1.0 + fitted.nest_store_run /"
-                        " (max(max(1.0, estimate.part27 if folded2.dx == 1 else 1.0), estimate.part26 *"
-                        " (estimate.part27 if estimate.part26 >= float(folded2.dx) else 1.0) if stride1.dx == 1"
-                        " else 1.0) * float(bytes_of(T))))) + 0.0 + fitted.nest_spill_bytes *"
-                        " ((estimate.part23 - min(min(estimate.part23, 255.0), estimate.part24)) *"
-                        " float(config.warps * gpu.warp_size) * float(max(estimate.part33, 1)))) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                (
-                    "estimate.part38",
-                    "fitted.nest_peeled * float(estimate.part13 * estimate.part14) if estimate.part5 > 1 else 0.0",
-                ),
-                (
-                    "estimate.part39",
-                    (
-                        "(fitted.nest_access * float(cdiv(estimate.part13 * estimate.part14, estimate.part10)) +"
-                        " estimate.part38) / 1.0"
-                    ),
-                ),
-                ("estimate.part40", "cdiv(tile.n * tile.m, config.warps * gpu.warp_size)"),
-                (
-                    "estimate.part41",
-                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part13 * estimate.part14)",
-                ),
-                (
-                    "estimate.part42",
-                    (
-                        "(fitted.nest_access * float(cdiv(estimate.part13 * estimate.part14, estimate.part18)) +"
-                        " estimate.part38 + (0.0 if min(estimate.part18, estimate.part40) =="
-                        " max(min(estimate.part10, estimate.part11), 1) else estimate.part41)) / 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part43",
-                    (
-                        "(fitted.nest_access * float(cdiv(estimate.part13, estimate.part20)) +"
-                        " (0.0 if min(estimate.part20, cdiv(tile.n, config.warps * gpu.warp_size)) =="
-                        " max(min(estimate.part10, estimate.part11), 1)"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part13))) / 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part44",
-                    "fitted.nest_step / 1.0 + (fitted.nest_staged * 3.0 if estimate.part25 > 1 else 0.0)",
-                ),
-                (
-                    "estimate.part45",
-                    (
-                        "max(min(min(estimate.part7 if gcd(16, stride1.dx, M) < 16"
-                        " else gcd(16, stride1.dx, M), 16, 16 // bytes_of(T)) if folded2.dx == 1 else 1, tile.m),"
-                        " min(min(estimate.part7 if gcd(16, folded2.dx, N) < 16"
-                        " else gcd(16, folded2.dx, N), 16, 16 // bytes_of(T)) if stride1.dx == 1 else 1, tile.n),"
-                        " estimate.part9)"
-                    ),
-                ),
-                (
-                    "estimate.part46",
-                    (
-                        "float(estimate.part14) * (fitted.nest_shuffle *"
-                        " log2(float(min(gpu.warp_size, estimate.part12))) +"
-                        " (fitted.nest_across_warps if min(config.warps * gpu.warp_size, estimate.part12) >"
-                        " min(gpu.warp_size, estimate.part12) else 0.0)) * 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part47",
-                    (
-                        "fitted.nest_prologue + (0.0 + float(estimate.part33) *"
-                        " (fitted.nest_issue * float(estimate.part13 * 3 + estimate.part13 * estimate.part14 * 9) +"
-                        " (0.0 + estimate.part39 + estimate.part42 + estimate.part43) + 0.0 + estimate.part44) +"
-                        " float(estimate.part33) * (fitted.nest_issue *"
-                        " float(estimate.part13 * 3 + estimate.part13 * estimate.part14 * 7) +"
-                        " (0.0 + estimate.part42 + estimate.part43 + estimate.part39 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part13 * estimate.part14, estimate.part45)) +"
-                        " estimate.part38 + (0.0 if min(estimate.part45, estimate.part40) =="
-                        " max(min(estimate.part10, estimate.part11), 1) else estimate.part41)) / 1.0) + 0.0 +"
-                        " estimate.part44) + 1.0 * (fitted.nest_issue *"
-                        " float(estimate.part14 * (26 + (1 if N > 0 else 0))) + 0.0 +"
-                        " (0.0 + estimate.part46 + estimate.part46) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part48",
-                    (
-                        "float(cdiv(tiles(M, tile.m), gpu.sms) * config.warps * gpu.warp_size) * estimate.part47 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part49",
-                    (
-                        "float(estimate.part33) * (1.0 / (1.0 *"
-                        " (1.0 + fitted.nest_pipelined * float(estimate.part25 - 1))))"
-                    ),
-                ),
-                ("estimate.part50", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
-                ("estimate.part51", "0.0 + estimate.part49 + estimate.part49 + 1.0 * (0.0 / estimate.part50)"),
-                ("estimate.part52", "log2(float(min(config.warps * gpu.warp_size, estimate.part12))) * 1.0"),
-                ("estimate.part53", "max(float(config.warps) / 4.0, fitted.nest_instruction_latency)"),
-                ("estimate.part54", "float(tiles(M, tile.m)) * fitted.nest_dispatch / rate.clock"),
-                ("estimate.part55", "float(min(N * M, M * N) * bytes_of(T))"),
-                ("estimate.part56", "estimate.part55 * max(1.0 - estimate.part2 / max(estimate.part55, 1.0), 0.0)"),
-                (
-                    "estimate.part57",
-                    (
-                        "max(0 if stride1.dy == 1 and stride1.x == 1 and stride1.dw == 1 and N > 0 and N % 2 == 1"
-                        " else gcd(16, N, folded2.dy, folded2.x) if gcd(16, N, folded2.dy, folded2.x) < 16 else 1, 1)"
-                    ),
-                ),
-                (
-                    "estimate.part58",
-                    (
-                        "max(min(min(estimate.part57 if estimate.part16"
-                        " else gcd(16, stride1.dy, M), 16, 16 // bytes_of(T)) if folded2.dy == 1 else 1, tile.m),"
-                        " min(min(estimate.part57 if estimate.part17"
-                        " else gcd(16, folded2.dy, N), 16, 16 // bytes_of(T)) if stride1.dy == 1 else 1, tile.n))"
-                    ),
-                ),
-                ("estimate.part59", "cdiv(tile.n, max(min(estimate.part58, estimate.part11), 1))"),
-                ("estimate.part60", "cdiv(tile.n, min(config.warps * gpu.warp_size, estimate.part59))"),
-                (
-                    "estimate.part61",
-                    (
-                        "max(min(min(estimate.part57 if estimate.part3"
-                        " else gcd(16, stride1.x, M), 16, 16 // bytes_of(T)) if folded2.x == 1 else 1, tile.m),"
-                        " min(min(estimate.part57 if estimate.part8 else gcd(16, folded2.x, N), 16, 16 // bytes_of(T))"
-                        " if stride1.x == 1 else 1, tile.n))"
-                    ),
-                ),
-                (
-                    "estimate.part62",
-                    (
-                        "min(tile.m, cdiv(config.warps * gpu.warp_size *"
-                        " max(min(estimate.part58, estimate.part11), 1), tile.n))"
-                    ),
-                ),
-                ("estimate.part63", "float(estimate.part60 * cdiv(tile.m, estimate.part62))"),
-                (
-                    "estimate.part64",
-                    (
-                        "(float(bytes_of(T)) / 4.0 if estimate.part61 > 1 else fitted.nest_scalar_registers) *"
-                        " estimate.part63"
-                    ),
-                ),
-                (
-                    "estimate.part65",
-                    (
-                        "16.0 + (0.0 + fitted.nest_registers * float(estimate.part60)) +"
-                        " max(0.0 + estimate.part64 + estimate.part63 + fitted.nest_registers * estimate.part63, 0.0 +"
-                        " (float(bytes_of(T)) / 4.0 if estimate.part58 > 1 else fitted.nest_scalar_registers) *"
-                        " estimate.part63 + estimate.part64 + estimate.part63 + fitted.nest_registers *"
-                        " estimate.part63)"
-                    ),
-                ),
-                ("estimate.part66", "config.stages if max(min(estimate.part58, estimate.part11), 1) > 1 else 1"),
-                (
-                    "estimate.part67",
-                    (
-                        "max(min(min(min(rate.registers / min(min(estimate.part65, 255.0), estimate.part24),"
-                        " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(max(float(estimate.part66 - 1) * (0.0 + estimate.part28), 0.0 *"
-                        " (0.0 + estimate.part28 + estimate.part28)), 0.0), 1.0)), 32.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part68", "float(cdiv(tiles(N, tile.n), gpu.sms))"),
-                ("estimate.part69", "cdiv(M, tile.m) * cdiv(N, tile.n)"),
-                (
-                    "estimate.part70",
-                    (
-                        "(0.0 + float(estimate.part69) * (0.0 + estimate.part34) + float(cdiv(M, tile.m)) *"
-                        " (0.0 + estimate.part35 + estimate.part34) + 1.0 *"
-                        " (0.0 + estimate.part29 * (1.0 + fitted.nest_store_run /"
-                        " (max(1.0, estimate.part26 if stride1.dw == 1 else 1.0) * float(bytes_of(W))))) +"
-                        " fitted.nest_spill_bytes * ((estimate.part65 -"
-                        " min(min(estimate.part65, 255.0), estimate.part24)) * float(config.warps * gpu.warp_size) *"
-                        " float(max(estimate.part69, cdiv(M, tile.m), 1)))) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                (
-                    "estimate.part71",
-                    (
-                        "(fitted.nest_access * float(cdiv(estimate.part60 * cdiv(tile.m, estimate.part62),"
-                        " estimate.part61)) + (0.0 if min(estimate.part61, estimate.part40) =="
-                        " max(min(estimate.part58, estimate.part11), 1)"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part63)) / 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part72",
-                    (
-                        "min(min(estimate.part57 if gcd(16, N) < 16 else gcd(16, N), 16, 16 // bytes_of(W))"
-                        " if stride1.dw == 1 else 1, tile.n)"
-                    ),
-                ),
-                (
-                    "estimate.part73",
-                    "min(tile.m, cdiv(gpu.warp_size * max(min(estimate.part58, estimate.part11), 1), tile.n))",
-                ),
-                (
-                    "estimate.part74",
-                    (
-                        "fitted.nest_prologue + (0.0 + float(estimate.part69) *"
-                        " (fitted.nest_issue * float(estimate.part60 * cdiv(tile.m, estimate.part62) * 4) +"
-                        " (0.0 + estimate.part71) + 0.0 +"
-                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 1.0 if estimate.part66 > 1 else 0.0))) +"
-                        " float(cdiv(M, tile.m)) * (fitted.nest_issue *"
-                        " float(cdiv(tile.m, estimate.part62) * 17 + estimate.part60 * cdiv(tile.m, estimate.part62) *"
-                        " 6) + (0.0 + fitted.nest_access *"
-                        " float(cdiv(estimate.part60 * cdiv(tile.m, estimate.part62), estimate.part58)) / 1.0 +"
-                        " estimate.part71) + (0.0 + float(cdiv(tile.m, estimate.part62)) *"
-                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, estimate.part59))) +"
-                        " (fitted.nest_across_warps if min(config.warps * gpu.warp_size, estimate.part59) >"
-                        " min(gpu.warp_size, estimate.part59) else 0.0)) * 1.0) + (fitted.nest_step / 1.0 + 0.0)) +"
-                        " 1.0 * (fitted.nest_issue * 0.0 +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part60, estimate.part72)) +"
-                        " (0.0 if min(estimate.part72, cdiv(tile.n, config.warps * gpu.warp_size)) =="
-                        " max(min(estimate.part58, estimate.part11), 1)"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part60))) / 1.0) +"
-                        " (0.0 + float(estimate.part60) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part73)) +"
-                        " (fitted.nest_across_warps if estimate.part62 > estimate.part73 else 0.0)) * 1.0) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part75",
-                    (
-                        "float(cdiv(tiles(N, tile.n), gpu.sms) * config.warps * gpu.warp_size) * estimate.part74 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part76",
-                    (
-                        "0.0 + float(estimate.part69) * (1.0 /"
-                        " (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part66 - 1)))) + float(cdiv(M, tile.m))"
-                        " * (1.0 / estimate.part50) + 1.0 * (0.0 / estimate.part50)"
-                    ),
-                ),
-                ("estimate.part77", "float(tiles(N, tile.n)) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_dram", "1.08"),
-                ("fitted.nest_memory_latency", "169.0"),
-                ("fitted.nest_shuffle_latency", "9.58"),
-                ("fitted.nest_queueing", "126.0"),
-                ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.nest_warp_start", "4.06"),
-                ("fitted.nest_l2_share", "0.305"),
-                ("fitted.nest_l2_bypassed", "1.85"),
-                ("fitted.nest_scalar_registers", "1.6"),
-                ("fitted.nest_registers", "1.03"),
-                ("fitted.nest_load_run", "52.6"),
-                ("fitted.nest_l1_hit", "0.235"),
-                ("fitted.nest_store_run", "143.0"),
-                ("fitted.nest_spill_bytes", "5.32"),
-                ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_peeled", "6.42"),
-                ("fitted.nest_access", "7.56"),
-                ("fitted.nest_conversion", "8.58"),
-                ("fitted.nest_converted", "1.04"),
-                ("fitted.nest_step", "24.6"),
-                ("fitted.nest_staged", "21.1"),
-                ("fitted.nest_shuffle", "0.876"),
-                ("fitted.nest_across_warps", "25.9"),
-                ("fitted.nest_prologue", "40.1"),
-                ("fitted.nest_issue", "0.414"),
-                ("fitted.nest_pipelined", "0.837"),
-                ("fitted.nest_instruction_latency", "2.87"),
-                ("fitted.nest_dispatch", "1.96"),
-                ("invariance.batch", "M"),
-                ("invariance.is_requested", "False"),
-            ),
-            legal=(
-                "max(launch.elements, 1) <= 65536",
-                "config.warps * gpu.warp_size <= 1024",
-                "gpu.pdl or config.overlap == 'none'",
-            ),
-            sensible=(
-                "tile.n <= next_power_of_2(N)",
-                "tile.m <= next_power_of_2(M)",
-                "min(64, next_power_of_2(N) * next_power_of_2(M)) <= launch.elements",
-                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
-                "launch.elements <= 128 * config.warps * gpu.warp_size",
-            ),
-            launches=(
-                runtime.Launch(
-                    "rms_norm_backward_looped",
-                    programs="tiles(M, tile.m)",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("dy", "x", "w", "dx"),
-                    scalars=("eps",),
-                    values=(
-                        "N",
-                        "M",
-                        "dtype(call.int)",
-                        "tile.m",
-                        "config.overlap",
-                        (
-                            "1 if (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
-                            " and tile.n >= 512 and N > 0 and invariance.is_requested == 0 and stride1.x == 1"
-                            " and aligned.x > 0 and folded2.x >= 0 and stride1.dy == 1 and aligned.dy > 0"
-                            " and folded2.dy >= 0 and folded2.dy % (16 // bytes_of(T)) == folded2.x %"
-                            " (16 // bytes_of(T)) and stride1.dx == 1 and aligned.dx > 0 and folded2.dx >= 0"
-                            " and folded2.dx % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) > 1"
-                            " else 0 if stride1.x == 1 and stride1.dy == 1 and stride1.w == 1 and stride1.dx == 1"
-                            " and N > 0 and N % 2 == 1 else gcd(16, N, folded2.x, folded2.dy, folded2.dx)"
-                            " if gcd(16, N, folded2.x, folded2.dy, folded2.dx) < 16 else 1"
-                        ),
-                        "cdiv(tile.n, 16)",
-                        "tile.n",
-                        (
-                            "16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512"
-                            " and N > 0 and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0"
-                            " and folded2.x >= 0 and stride1.dy == 1 and aligned.dy > 0 and folded2.dy >= 0"
-                            " and folded2.dy % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T))"
-                            " and stride1.dx == 1 and aligned.dx > 0 and folded2.dx >= 0"
-                            " and folded2.dx % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1"
-                        ),
-                        "config.stages",
-                        "divides(tile.n, N)",
-                        (
-                            "(16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512"
-                            " and N > 0 and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0"
-                            " and folded2.x >= 0 and stride1.dy == 1 and aligned.dy > 0 and folded2.dy >= 0"
-                            " and folded2.dy % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T))"
-                            " and stride1.dx == 1 and aligned.dx > 0 and folded2.dx >= 0"
-                            " and folded2.dx % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1)"
-                            " if (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512"
-                            " and N > 0 and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0"
-                            " and folded2.x >= 0 and stride1.dy == 1 and aligned.dy > 0 and folded2.dy >= 0"
-                            " and folded2.dy % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T))"
-                            " and stride1.dx == 1 and aligned.dx > 0 and folded2.dx >= 0"
-                            " and folded2.dx % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) > 1"
-                            " else 1 if (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
-                            " and tile.n >= 512 and N > 0 and invariance.is_requested == 0 and stride1.x == 1"
-                            " and aligned.x > 0 and folded2.x >= 0 and stride1.dy == 1 and aligned.dy > 0"
-                            " and folded2.dy >= 0 and folded2.dy % (16 // bytes_of(T)) == folded2.x %"
-                            " (16 // bytes_of(T)) and stride1.dx == 1 and aligned.dx > 0 and folded2.dx >= 0"
-                            " and folded2.dx % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) > 1"
-                            " else 0 if stride1.x == 1 and stride1.dy == 1 and stride1.w == 1 and stride1.dx == 1"
-                            " and N > 0 and N % 2 == 1 else gcd(16, N, folded2.x, folded2.dy, folded2.dx)"
-                            " if gcd(16, N, folded2.x, folded2.dy, folded2.dx) < 16 else 1"
-                        ),
-                        "gemma",
-                        "'' if config.cache == 'default' else 'evict_first'",
-                        "dtype(T)",
-                        "'evict_first' if config.cache == 'bypass' else ''",
-                    ),
-                ),
-                runtime.Launch(
-                    "rms_norm_backward_looped_2",
-                    programs="tiles(N, tile.n)",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("dy", "x", "dw"),
-                    scalars=("eps",),
-                    values=(
-                        "N",
-                        "M",
-                        "dtype(call.int)",
-                        "tile.n",
-                        (
-                            "0 if stride1.dy == 1 and stride1.x == 1 and stride1.dw == 1 and N > 0 and N % 2 == 1"
-                            " else gcd(16, N, folded2.dy, folded2.x) if gcd(16, N, folded2.dy, folded2.x) < 16 else 1"
-                        ),
-                        "divides(tile.n, N)",
-                        "config.overlap",
-                        "tile.m",
-                        "cdiv(tile.n, 16)",
-                        "'' if config.cache == 'default' else 'evict_first'",
-                        "config.stages",
-                        "dtype(W)",
-                        "'evict_first' if config.cache == 'bypass' else ''",
-                    ),
-                ),
-            ),
-        ),
-    ),
+    variants=(COLUMNS, SPLIT, LOOPED),
 )

@@ -3,6 +3,761 @@
 
 from kdsl import runtime
 
+LAUNCH_ELEMENTS = "max(tile.m * tile.n, tile.m * next_power_of_2(split.n))"
+PART = "(fitted.nest_launch + fitted.nest_warp_start * float(config.warps))"
+PART_2 = "(fitted.nest_l2_bypassed if config.cache == 'bypass' else 1.0)"
+ESTIMATE_PART9 = "float(max(N, 1)) / float(cdiv(max(N, 1), tile.n))"
+ESTIMATE_PART10 = "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"
+MIN = "min(min(estimate.part21, 255.0), estimate.part22)"
+MIN_2 = "min(gpu.warp_size, cdiv(tile.n, estimate.part17))"
+ESTIMATE_PART32 = "max(float(config.warps) / 4.0, fitted.nest_instruction_latency)"
+PART_3 = "(fitted.nest_l1_hit if float(N * bytes_of(W)) <= float(gpu.shared_bytes // 2) else 1.0)"
+MIN_3 = "min(min(estimate.part49, 255.0), estimate.part22)"
+PART_4 = "(3 + (1 if gemma else 0) + (2 if not gemma else 0))"
+CDIV = "cdiv(tile.n * tile.m, config.warps * gpu.warp_size)"
+SPLIT_TERMS = {
+    "stride2.partial_sum": "M if split.n > 1 else 0",
+    "stride1.partial_sum": "1 if M > 1 else 0",
+    "launch.elements": LAUNCH_ELEMENTS,
+    "estimate.part0": f"{PART} / rate.clock",
+    "estimate.part1": "float(M * N * bytes_of(T))",
+    "estimate.part2": "float(split.n * M * 4)",
+    "estimate.part3": f"fitted.nest_l2_share * rate.l2_bytes * {PART_2}",
+    "estimate.part4": "tiles(M, tile.m) * tiles(split.n, 1)",
+    "estimate.part5": (
+        "gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512 and N > 0 and invariance.is_requested == 0"
+    ),
+    "estimate.part6": "stride1.x == 1 and aligned.x > 0 and folded2.x >= 0",
+    "estimate.part7": "16 // bytes_of(T) if estimate.part5 and estimate.part6 else 1",
+    "estimate.part8": "cdiv(cdiv(N + (estimate.part7 - 1), tile.n), split.n)",
+    "estimate.part9": ESTIMATE_PART9,
+    "estimate.part10": ESTIMATE_PART10,
+    "estimate.part11": "1.0 * estimate.part9 * estimate.part10 * float(bytes_of(T))",
+    "estimate.part12": (
+        "0.0 + estimate.part11 * (1.0 + fitted.nest_load_run /"
+        " (max(max(1.0, estimate.part10 if folded2.x == 1 else 1.0), estimate.part9 *"
+        " (estimate.part10 if estimate.part9 >= float(folded2.x) else 1.0) if stride1.x == 1 else 1.0) *"
+        " float(bytes_of(T)))) * 1.0 / 1.0"
+    ),
+    "estimate.part13": "gcd(16, stride1.x, M) < 16",
+    "estimate.part14": (
+        "max(1 if estimate.part7 > 1 else 0 if stride1.x == 1 and N > 0 and N % 2 == 1 else gcd(16, N, folded2.x)"
+        " if gcd(16, N, folded2.x) < 16 else 1, 1)"
+    ),
+    "estimate.part15": "gcd(16, folded2.x, N) < 16",
+    "estimate.part16": (
+        "max(min(min(estimate.part14 if estimate.part13 else gcd(16, stride1.x, M), 16, 16 // bytes_of(T))"
+        " if folded2.x == 1 else 1, tile.m), min(min(estimate.part14 if estimate.part15"
+        " else gcd(16, folded2.x, N), 16, 16 // bytes_of(T)) if stride1.x == 1 else 1, tile.n),"
+        " min(estimate.part7, 16 // bytes_of(T)))"
+    ),
+    "estimate.part17": "max(min(estimate.part16, tile.m * tile.n // (config.warps * gpu.warp_size)), 1)",
+    "estimate.part18": "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part17, tile.n)))",
+    "estimate.part19": "min(config.warps * gpu.warp_size, cdiv(tile.n, estimate.part17))",
+    "estimate.part20": "float(cdiv(tile.n, estimate.part19) * estimate.part18)",
+    "estimate.part21": (
+        "16.0 + (0.0 + fitted.nest_registers * float(estimate.part18)) +"
+        " (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part16 > 1 else fitted.nest_scalar_registers) * estimate.part20"
+        " + estimate.part20 + fitted.nest_registers * estimate.part20)"
+    ),
+    "estimate.part22": "rate.registers / float(config.warps * gpu.warp_size)",
+    "estimate.part23": (
+        "(0.0 + float(estimate.part8) * estimate.part12 + 1.0 *"
+        " (0.0 + 1.0 * estimate.part10 * 4.0 *"
+        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part10 if stride1.partial_sum == 1 else 1.0) * 4.0))) +"
+        f" fitted.nest_spill_bytes * ((estimate.part21 - {MIN}) * float(config.warps * gpu.warp_size) *"
+        " float(max(estimate.part8, 1)))) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part24": "float(cdiv(estimate.part4, gpu.sms)) * estimate.part23 / rate.clock",
+    "estimate.part25": "config.stages if estimate.part17 > 1 else 1",
+    "estimate.part26": (
+        "min(min(1 if gcd(16, stride2.partial_sum, M) < 16 else gcd(16, stride2.partial_sum, M), 16, 4)"
+        " if stride1.partial_sum == 1 else 1, tile.m)"
+    ),
+    "estimate.part27": (
+        "fitted.nest_prologue + (0.0 + float(estimate.part8) *"
+        " (fitted.nest_issue * float(cdiv(tile.n, estimate.part19) * estimate.part18 * 4) +"
+        " (0.0 + (fitted.nest_access * float(cdiv(cdiv(tile.n, estimate.part19) * estimate.part18, estimate.part16))"
+        " + (fitted.nest_peeled * estimate.part20 if estimate.part7 > 1 else 0.0)) / 1.0) + 0.0 +"
+        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 1.0 if estimate.part25 > 1 else 0.0))) + 1.0 *"
+        " (fitted.nest_issue * 0.0 + (0.0 + (fitted.nest_access * float(cdiv(estimate.part18, estimate.part26)) +"
+        " (0.0 if min(estimate.part26, cdiv(tile.m, config.warps * gpu.warp_size)) == 0"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part18))) / 1.0) +"
+        f" (0.0 + float(estimate.part18) * (fitted.nest_shuffle * log2(float({MIN_2})) +"
+        f" (fitted.nest_across_warps if estimate.part19 > {MIN_2} else 0.0)) * 1.0) + 0.0))"
+    ),
+    "estimate.part28": (
+        "float(cdiv(estimate.part4, gpu.sms) * config.warps * gpu.warp_size) * estimate.part27 / rate.lanes /"
+        " rate.clock"
+    ),
+    "estimate.part29": (
+        "max(float(cdiv(estimate.part4, gpu.sms)) /"
+        f" max(min(min(min(rate.registers / {MIN}, rate.threads) / float(config.warps * gpu.warp_size),"
+        " float(gpu.shared_bytes) / max(max(float(estimate.part25 - 1) * (0.0 + estimate.part11), 0.0), 1.0)), 32.0),"
+        " 1.0), 1.0)"
+    ),
+    "estimate.part30": "1.0 * (1.0 + fitted.nest_pipelined * 0.0)",
+    "estimate.part31": (
+        "0.0 + float(estimate.part8) * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part25 - 1)))) +"
+        " 1.0 * (0.0 / estimate.part30)"
+    ),
+    "estimate.part32": ESTIMATE_PART32,
+    "estimate.part33": "float(estimate.part4) * fitted.nest_dispatch / rate.clock",
+    "estimate.part34": "float(min(M * split.n, split.n * M) * 4)",
+    "estimate.part35": (
+        "16 // bytes_of(T) if estimate.part5 and estimate.part6 and stride1.y == 1 and aligned.y > 0"
+        " and folded2.y >= 0 and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1"
+    ),
+    "estimate.part36": "tiles(M, tile.m) * tiles(N + (estimate.part35 - 1), tile.n)",
+    "estimate.part37": "1.0 * float(max(split.n, 1)) * estimate.part10 * 4.0",
+    "estimate.part38": "1.0 * estimate.part9 * float(bytes_of(W))",
+    "estimate.part39": (
+        "max(1 if estimate.part35 > 1 else 0 if stride1.x == 1 and stride1.w == 1 and stride1.y == 1 and N > 0"
+        " and N % 2 == 1 else gcd(16, N, folded2.x, folded2.y) if gcd(16, N, folded2.x, folded2.y) < 16 else 1, 1)"
+    ),
+    "estimate.part40": "min(estimate.part35, 16 // bytes_of(T))",
+    "estimate.part41": (
+        "max(min(min(estimate.part39 if estimate.part13 else gcd(16, stride1.x, M), 16, 16 // bytes_of(T))"
+        " if folded2.x == 1 else 1, tile.m), min(min(estimate.part39 if estimate.part15"
+        " else gcd(16, folded2.x, N), 16, 16 // bytes_of(T)) if stride1.x == 1 else 1, tile.n), estimate.part40)"
+    ),
+    "estimate.part42": f"max(min(estimate.part41, {LAUNCH_ELEMENTS} // (config.warps * gpu.warp_size)), 1)",
+    "estimate.part43": "cdiv(tile.n, min(config.warps * gpu.warp_size, cdiv(tile.n, estimate.part42)))",
+    "estimate.part44": "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part42, tile.n)))",
+    "estimate.part45": (
+        "max(min(min(1 if gcd(16, stride1.partial_sum, split.n) < 16"
+        " else gcd(16, stride1.partial_sum, split.n), 16, 4) if stride2.partial_sum == 1"
+        " else 1, next_power_of_2(split.n)), estimate.part26)"
+    ),
+    "estimate.part46": "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(split.n), estimate.part42))",
+    "estimate.part47": "cdiv(next_power_of_2(split.n), estimate.part46) * estimate.part44",
+    "estimate.part48": (
+        "min(min(estimate.part39 if gcd(16, N) < 16 else gcd(16, N), 16, 16 // bytes_of(W)) if stride1.w == 1"
+        " else 1, tile.n)"
+    ),
+    "estimate.part49": (
+        "16.0 + (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part41 > 1 else fitted.nest_scalar_registers) *"
+        " float(estimate.part43 * estimate.part44) + (1.0 if estimate.part45 > 1 else fitted.nest_scalar_registers) *"
+        " float(estimate.part47) + (float(bytes_of(W)) / 4.0 if estimate.part48 > 1 else fitted.nest_scalar_registers)"
+        " * float(estimate.part43) + 0.0 + fitted.nest_registers *"
+        " float(max(estimate.part43 * estimate.part44, estimate.part47, estimate.part43))) + 1.0"
+    ),
+    "estimate.part50": (
+        "(0.0 + 1.0 * (estimate.part12 + estimate.part37 *"
+        " (1.0 + fitted.nest_load_run / (max(max(1.0, float(max(split.n, 1)) if stride2.partial_sum == 1 else 1.0),"
+        " estimate.part10 * (float(max(split.n, 1)) if estimate.part10 >= float(stride2.partial_sum) else 1.0)"
+        " if stride1.partial_sum == 1 else 1.0) * 4.0)) *"
+        " (fitted.nest_l1_hit if estimate.part34 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 + estimate.part38 *"
+        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part9 if stride1.w == 1 else 1.0) * float(bytes_of(W)))) *"
+        f" {PART_3} / 1.0 + estimate.part11 * (1.0 + fitted.nest_store_run /"
+        " (max(max(1.0, estimate.part10 if folded2.y == 1 else 1.0), estimate.part9 *"
+        " (estimate.part10 if estimate.part9 >= float(folded2.y) else 1.0) if stride1.y == 1 else 1.0) *"
+        " float(bytes_of(T))))) + fitted.nest_spill_bytes *"
+        f" ((estimate.part49 - {MIN_3}) * float(config.warps * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part51": "float(cdiv(estimate.part36, gpu.sms)) * estimate.part50 / rate.clock",
+    "estimate.part52": "fitted.nest_peeled * float(estimate.part43 * estimate.part44) if estimate.part35 > 1 else 0.0",
+    "estimate.part53": (
+        "max(min(min(estimate.part39 if gcd(16, stride1.y, M) < 16 else gcd(16, stride1.y, M), 16, 16 // bytes_of(T))"
+        " if folded2.y == 1 else 1, tile.m), min(min(estimate.part39 if gcd(16, folded2.y, N) < 16"
+        " else gcd(16, folded2.y, N), 16, 16 // bytes_of(T)) if stride1.y == 1 else 1, tile.n), estimate.part40)"
+    ),
+    "estimate.part54": "min(gpu.warp_size, cdiv(next_power_of_2(split.n), estimate.part42))",
+    "estimate.part55": (
+        "fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue *"
+        f" float(estimate.part44 * 17 + estimate.part43 * 2 + estimate.part43 * estimate.part44 * {PART_4} +"
+        " estimate.part47 * 3) + (0.0 + (fitted.nest_access *"
+        " float(cdiv(estimate.part43 * estimate.part44, estimate.part41)) + estimate.part52) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part47, estimate.part45)) +"
+        " (0.0 if min(estimate.part45, cdiv(next_power_of_2(split.n) * tile.m, config.warps * gpu.warp_size)) == 0"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part47))) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part43, estimate.part48)) +"
+        " (0.0 if min(estimate.part48, cdiv(tile.n, config.warps * gpu.warp_size)) == estimate.part42"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part43))) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part43 * estimate.part44, estimate.part53)) + estimate.part52 +"
+        f" (0.0 if min(estimate.part53, {CDIV}) == estimate.part42"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part43 * estimate.part44))) / 1.0) +"
+        " (0.0 + float(estimate.part44) * (fitted.nest_shuffle * log2(float(estimate.part54)) +"
+        " (fitted.nest_across_warps if estimate.part46 > estimate.part54 else 0.0)) * 1.0) + 0.0))"
+    ),
+    "estimate.part56": (
+        "float(cdiv(estimate.part36, gpu.sms) * config.warps * gpu.warp_size) * estimate.part55 / rate.lanes /"
+        " rate.clock"
+    ),
+    "estimate.part57": (
+        "max(float(cdiv(estimate.part36, gpu.sms)) /"
+        f" max(min(min(min(rate.registers / {MIN_3}, rate.threads) / float(config.warps * gpu.warp_size),"
+        " float(gpu.shared_bytes) / max(0.0 * (0.0 + estimate.part11 + estimate.part37 + estimate.part38), 1.0)),"
+        " 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part58": "0.0 + 1.0 * (1.0 / estimate.part30)",
+    "estimate.part59": "float(estimate.part36) * fitted.nest_dispatch / rate.clock",
+}
+SHARED_TERMS = {
+    "fitted.nest_dram": "1.08",
+    "fitted.nest_memory_latency": "169.0",
+    "fitted.nest_shuffle_latency": "9.58",
+    "fitted.nest_queueing": "126.0",
+    "fitted.nest_not_overlapped": "0.0927",
+    "fitted.nest_launch": "964.0",
+    "fitted.nest_warp_start": "4.06",
+    "fitted.nest_load_run": "52.6",
+    "fitted.nest_registers": "1.03",
+    "fitted.nest_scalar_registers": "1.6",
+    "fitted.nest_store_run": "143.0",
+    "fitted.nest_spill_bytes": "5.32",
+    "fitted.nest_sm_bytes": "48.1",
+    "fitted.nest_prologue": "40.1",
+    "fitted.nest_issue": "0.414",
+    "fitted.nest_access": "7.56",
+    "fitted.nest_conversion": "8.58",
+    "fitted.nest_converted": "1.04",
+    "fitted.nest_shuffle": "0.876",
+    "fitted.nest_across_warps": "25.9",
+    "fitted.nest_pipelined": "0.837",
+    "fitted.nest_instruction_latency": "2.87",
+    "fitted.nest_dispatch": "1.96",
+    "fitted.nest_l1_hit": "0.235",
+    "invariance.batch": "M",
+    "invariance.is_requested": "False",
+}
+SHARED_TERMS_2 = {
+    "fitted.nest_l2_share": "0.305",
+    "fitted.nest_l2_bypassed": "1.85",
+    "fitted.nest_peeled": "6.42",
+    "fitted.nest_step": "24.6",
+    "fitted.nest_staged": "21.1",
+}
+TILE_N_VALUES = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768)
+ALTERNATIVE = (
+    "fit(N, min(2 * gpu.tile, 64 if 8 * N >= 448 * cdiv(N, 64) else 32 if 8 * N >= 224 * cdiv(N, 32) else 16)"
+    " if 5 * N < 4 * fit(N, 2 * gpu.tile) * cdiv(N, fit(N, 2 * gpu.tile)) else 2 * gpu.tile)"
+)
+TILE_M_KNOB = runtime.Knob(
+    "tile.m",
+    (1, 2, 4, 8, 16, 64),
+    "fit(M, min(2 * gpu.tile // tile.n, M // (2 * gpu.sms)))",
+    alternatives=(
+        "fit(M, min(2 * gpu.tile // tile.n, gpu.tile // 2 // tile.n, M // (2 * gpu.sms)))",
+    ),
+)
+FIT = "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
+PART_5 = (
+    "(16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512 and N > 0"
+    " and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0 else 1)"
+)
+LEGAL = (
+    "max(launch.elements, 1) <= 65536",
+    "config.warps * gpu.warp_size <= 1024",
+    "gpu.pdl or config.overlap == 'none'",
+    "tile.m == 1 or tile.m * N <= 32768",
+)
+SENSIBLE = "min(64, next_power_of_2(N) * next_power_of_2(M)) <= launch.elements"
+SENSIBLE_2 = "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements"
+SENSIBLE_3 = "launch.elements <= 128 * config.warps * gpu.warp_size"
+PDL = "config.overlap != 'none' and config.overlap != 'within'"
+VALUE = "'' if config.cache == 'default' else 'evict_first'"
+PART_6 = (
+    "(16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512 and N > 0"
+    " and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0 and stride1.y == 1"
+    " and aligned.y > 0 and folded2.y >= 0 and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T))"
+    " else 1)"
+)
+VALUE_2 = (
+    "16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512 and N > 0"
+    " and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0 and stride1.y == 1"
+    " and aligned.y > 0 and folded2.y >= 0 and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T))"
+    " else 1"
+)
+VALUE_3 = (
+    f"1 if {PART_6} > 1 else 0 if stride1.x == 1 and stride1.w == 1 and stride1.y == 1 and N > 0 and N % 2 == 1"
+    " else gcd(16, N, folded2.x, folded2.y) if gcd(16, N, folded2.x, folded2.y) < 16 else 1"
+)
+VALUE_4 = (
+    f"{PART_6} if {PART_6} > 1 else 1 if {PART_6} > 1 else 0 if stride1.x == 1 and stride1.w == 1"
+    " and stride1.y == 1 and N > 0 and N % 2 == 1 else gcd(16, N, folded2.x, folded2.y)"
+    " if gcd(16, N, folded2.x, folded2.y) < 16 else 1"
+)
+VALUE_5 = "'evict_first' if config.cache == 'bypass' else ''"
+SPLIT = runtime.Variant(
+    name="split",
+    digest="7477ef01e6bf",
+    preferred="M < 4 * gpu.sms and N > 8192",
+    knobs=(
+        runtime.Knob(
+            "tile.n",
+            TILE_N_VALUES,
+            "fit(N, 2 * gpu.tile)",
+            alternatives=(
+                "fit(N, 8192 if N > 8192 else 2 * gpu.tile)",
+                ALTERNATIVE,
+            ),
+        ),
+        TILE_M_KNOB,
+        runtime.Knob(
+            "split.n",
+            (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
+            "fit(cdiv(N, tile.n), max(4 * gpu.sms // max(cdiv(M, tile.m), 1), 1))",
+            alternatives=(
+                "fit(cdiv(N, tile.n), 4 * max(4 * gpu.sms // max(cdiv(M, tile.m), 1), 1))",
+            ),
+        ),
+        runtime.Knob(
+            "warps",
+            (1, 2, 4, 8, 16),
+            f"fit(32, launch.elements // 1024) if gpu.tile < launch.elements else {FIT}",
+            alternatives=(
+                "fit(32, launch.elements // 1024)",
+            ),
+        ),
+        runtime.Knob("stages", (1, 2, 3, 4), f"1 if {PART_5} > 1 else 3 if launch.elements <= 4096 else 1"),
+        runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
+        runtime.Knob(
+            "overlap",
+            ("none", "late", "early", "prefetch"),
+            (
+                "('late' if (cdiv(M, tile.m) * split.n * tile.m * tile.n > 16384 * gpu.sms"
+                f" or cdiv(cdiv(N + ({PART_5} - 1), tile.n), split.n) > 2)"
+                " and cdiv(M, tile.m) * split.n * tile.m * tile.n <= 32768 * gpu.sms else 'prefetch') if gpu.pdl"
+                " else 'none'"
+            ),
+        ),
+    ),
+    estimate=(
+        "0.0 + (estimate.part0 + overlapped(fitted.nest_dram *"
+        " (0.0 + estimate.part1 + (0.0 + estimate.part2 * max(1.0 - estimate.part3 / max(estimate.part2, 1.0), 0.0)))"
+        " / rate.memory, estimate.part24, estimate.part28,"
+        " (estimate.part29 * (estimate.part31 * fitted.nest_memory_latency +"
+        " (0.0 + 1.0 * (0.0 + log2(float(estimate.part19)) * 1.0)) * fitted.nest_shuffle_latency + estimate.part27 *"
+        " estimate.part32 + estimate.part23) + max(estimate.part29 * estimate.part31 - 1.0, 0.0) *"
+        " fitted.nest_queueing) / rate.clock, estimate.part33) + fitted.nest_not_overlapped *"
+        " (estimate.part24 + estimate.part28 + estimate.part33)) +"
+        " (estimate.part0 + overlapped(fitted.nest_dram *"
+        " (0.0 + estimate.part1 * max(1.0 - estimate.part3 / max(estimate.part1, 1.0), 0.0) + estimate.part34 *"
+        " max(1.0 - estimate.part3 / max(estimate.part34, 1.0), 0.0) + float(N * bytes_of(W)) +"
+        " (0.0 + estimate.part1)) / rate.memory, estimate.part51, estimate.part56,"
+        " (estimate.part57 * (estimate.part58 * fitted.nest_memory_latency +"
+        " (0.0 + 1.0 * (0.0 + log2(float(estimate.part46)) * 1.0)) * fitted.nest_shuffle_latency + estimate.part55 *"
+        " estimate.part32 + estimate.part50) + max(estimate.part57 * estimate.part58 - 1.0, 0.0) *"
+        " fitted.nest_queueing) / rate.clock, estimate.part59) + fitted.nest_not_overlapped *"
+        " (estimate.part51 + estimate.part56 + estimate.part59))"
+    ),
+    terms=(*SPLIT_TERMS.items(), *SHARED_TERMS.items(), *SHARED_TERMS_2.items()),
+    legal=LEGAL,
+    sensible=(
+        "tile.n <= next_power_of_2(N)",
+        "tile.m <= next_power_of_2(M)",
+        SENSIBLE,
+        "split.n <= next_power_of_2(cdiv(N, tile.n))",
+        SENSIBLE_2,
+        SENSIBLE_3,
+    ),
+    scratch=(
+        runtime.Tensor("partial_sum", "f32", ("split.n", "M"), role="scratch"),
+    ),
+    launches=(
+        runtime.Launch(
+            "rms_norm_split_partials",
+            programs="tiles(M, tile.m) * tiles(split.n, 1)",
+            warps="config.warps",
+            pdl=PDL,
+            tensors=("x", "partial_sum"),
+            scalars=(),
+            values=(
+                "tiles(split.n, 1)",
+                "N",
+                "M",
+                "split.n",
+                "dtype(call.int)",
+                "tile.m",
+                "config.overlap",
+                (
+                    f"1 if {PART_5} > 1 else 0 if stride1.x == 1 and N > 0 and N % 2 == 1"
+                    " else gcd(16, N, folded2.x) if gcd(16, N, folded2.x) < 16 else 1"
+                ),
+                "tile.n",
+                "cdiv(tile.n, 16)",
+                f"tiles(N + ({PART_5} - 1), tile.n) == split.n",
+                (
+                    "16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512 and N > 0"
+                    " and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0 else 1"
+                ),
+                "config.stages",
+                "divides(tile.n, N)",
+                (
+                    f"{PART_5} if {PART_5} > 1 else 1 if {PART_5} > 1 else 0 if stride1.x == 1 and N > 0"
+                    " and N % 2 == 1 else gcd(16, N, folded2.x) if gcd(16, N, folded2.x) < 16 else 1"
+                ),
+                VALUE,
+            ),
+        ),
+        runtime.Launch(
+            "rms_norm_split",
+            programs=f"tiles(M, tile.m) * tiles(N + ({PART_6} - 1), tile.n)",
+            warps="config.warps",
+            pdl=PDL,
+            tensors=("x", "w", "y", "partial_sum"),
+            scalars=("eps",),
+            values=(
+                f"tiles(N + ({PART_6} - 1), tile.n)", "N", "M", "split.n", "dtype(call.int)", "tile.m", VALUE_2,
+                "tile.n", VALUE_3, "divides(tile.n, N)", "next_power_of_2(split.n)", "config.overlap",
+                "cdiv(tile.n, 16)", VALUE_4, VALUE, "gemma", "dtype(T)", VALUE_5,
+            ),
+        ),
+    ),
+)
+CDIV_2 = "cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024 and divides(64, N) else 4)"
+FLOAT = "float(cdiv(tiles(M, tile.m), gpu.sms) * config.warps * gpu.warp_size)"
+ESTIMATE_PART22 = "float(tiles(M, tile.m)) * fitted.nest_dispatch / rate.clock"
+ROW_TERMS = {
+    "launch.elements": "tile.m * next_power_of_2(N)",
+    "estimate.part0": "0.0 + float(M * N * bytes_of(T))",
+    "estimate.part1": "float(cdiv(tiles(M, tile.m), gpu.sms))",
+    "estimate.part2": "1.0 * float(max(N, 1))",
+    "estimate.part3": ESTIMATE_PART10,
+    "estimate.part4": "estimate.part2 * estimate.part3 * float(bytes_of(T))",
+    "estimate.part5": (
+        "max(0 if stride1.x == 1 and stride1.w == 1 and stride1.y == 1 and N > 0 and N % 2 == 1"
+        " else gcd(16, N, folded2.x, folded2.y) if gcd(16, N, folded2.x, folded2.y) < 16 else 1, 1)"
+    ),
+    "estimate.part6": (
+        "max(min(min(estimate.part5 if gcd(16, stride1.x, M) < 16 else gcd(16, stride1.x, M), 16, 16 // bytes_of(T))"
+        " if folded2.x == 1 else 1, tile.m), min(min(estimate.part5 if gcd(16, folded2.x, N) < 16"
+        " else gcd(16, folded2.x, N), 16, 16 // bytes_of(T)) if stride1.x == 1 else 1, next_power_of_2(N)))"
+    ),
+    "estimate.part7": f"{CDIV_2} if next_power_of_2(N) >= 128 else next_power_of_2(N)",
+    "estimate.part8": "max(min(estimate.part6, tile.m * next_power_of_2(N) // (config.warps * gpu.warp_size)), 1)",
+    "estimate.part9": "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(N), estimate.part8))",
+    "estimate.part10": "cdiv(cdiv(max(N, 1), estimate.part7) * estimate.part7, estimate.part9)",
+    "estimate.part11": (
+        "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part8, next_power_of_2(N))))"
+    ),
+    "estimate.part12": (
+        "min(min(estimate.part5 if gcd(16, N) < 16 else gcd(16, N), 16, 16 // bytes_of(W)) if stride1.w == 1"
+        " else 1, next_power_of_2(N))"
+    ),
+    "estimate.part13": (
+        "16.0 + (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part6 > 1 else fitted.nest_scalar_registers) *"
+        " float(estimate.part10 * estimate.part11) +"
+        " (float(bytes_of(W)) / 4.0 if estimate.part12 > 1 else fitted.nest_scalar_registers) * float(estimate.part10)"
+        " + 0.0 + fitted.nest_registers * float(max(estimate.part10 * estimate.part11, estimate.part10))) + 1.0"
+    ),
+    "estimate.part14": "min(min(estimate.part13, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+    "estimate.part15": (
+        "(0.0 + 1.0 * (0.0 + estimate.part4 * (1.0 + fitted.nest_load_run /"
+        " (max(max(1.0, estimate.part3 if folded2.x == 1 else 1.0), float(max(N, 1)) *"
+        " (estimate.part3 if float(max(N, 1)) >= float(folded2.x) else 1.0) if stride1.x == 1 else 1.0) *"
+        " float(bytes_of(T)))) * 1.0 / 1.0 + estimate.part2 * float(bytes_of(W)) *"
+        " (1.0 + fitted.nest_load_run / (max(1.0, float(max(N, 1)) if stride1.w == 1 else 1.0) * float(bytes_of(W))))"
+        f" * {PART_3} / 1.0 + estimate.part4 * (1.0 + fitted.nest_store_run /"
+        " (max(max(1.0, estimate.part3 if folded2.y == 1 else 1.0), float(max(N, 1)) *"
+        " (estimate.part3 if float(max(N, 1)) >= float(folded2.y) else 1.0) if stride1.y == 1 else 1.0) *"
+        " float(bytes_of(T))))) + fitted.nest_spill_bytes *"
+        " ((estimate.part13 - estimate.part14) * float(config.warps * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part16": (
+        "max(min(min(estimate.part5 if gcd(16, stride1.y, M) < 16 else gcd(16, stride1.y, M), 16, 16 // bytes_of(T))"
+        " if folded2.y == 1 else 1, tile.m), min(min(estimate.part5 if gcd(16, folded2.y, N) < 16"
+        " else gcd(16, folded2.y, N), 16, 16 // bytes_of(T)) if stride1.y == 1 else 1, next_power_of_2(N)))"
+    ),
+    "estimate.part17": "min(gpu.warp_size, cdiv(next_power_of_2(N), estimate.part8))",
+    "estimate.part18": (
+        "fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue *"
+        " float(estimate.part11 * 17 + estimate.part10 * 2 + estimate.part10 * estimate.part11 *"
+        " (6 + (1 if gemma else 0) + (2 if not gemma else 0))) +"
+        " (0.0 + fitted.nest_access * float(cdiv(estimate.part10 * estimate.part11, estimate.part6)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part10, estimate.part12)) +"
+        " (0.0 if min(estimate.part12, cdiv(next_power_of_2(N), config.warps * gpu.warp_size)) == estimate.part8"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part10))) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part10 * estimate.part11, estimate.part16)) +"
+        " (0.0 if min(estimate.part16, cdiv(next_power_of_2(N) * tile.m, config.warps * gpu.warp_size)) =="
+        " estimate.part8 else fitted.nest_conversion + fitted.nest_converted *"
+        " float(estimate.part10 * estimate.part11))) / 1.0) +"
+        " (0.0 + float(estimate.part11) * (fitted.nest_shuffle * log2(float(estimate.part17)) +"
+        " (fitted.nest_across_warps if estimate.part9 > estimate.part17 else 0.0)) * 1.0) + 0.0))"
+    ),
+    "estimate.part19": f"{FLOAT} * estimate.part18 / rate.lanes / rate.clock",
+    "estimate.part20": (
+        "max(estimate.part1 / max(min(min(min(rate.registers / estimate.part14, rate.threads) /"
+        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
+        " max(0.0 * (0.0 + estimate.part4 + estimate.part2 * float(bytes_of(W))), 1.0)), 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part21": "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))",
+    "estimate.part22": ESTIMATE_PART22,
+}
+CDIV_3 = f"cdiv(max(N, 1), {CDIV_2} if next_power_of_2(N) >= 128 else next_power_of_2(N))"
+PART_7 = f"({CDIV_2} if next_power_of_2(N) >= 128 else next_power_of_2(N))"
+ROW = runtime.Variant(
+    name="row",
+    digest="78950bb1a577",
+    preferred="next_power_of_2(N) <= 16384",
+    knobs=(
+        runtime.Knob(
+            "tile.m",
+            (1, 2, 4, 8, 16, 64),
+            "fit(M, min(gpu.tile, max(512, M * N // (2 * gpu.sms))) // next_power_of_2(N))",
+            alternatives=(
+                (
+                    "fit(M, min(min(gpu.tile, max(512, M * N // (2 * gpu.sms))) // next_power_of_2(N), gpu.tile // 2"
+                    " // next_power_of_2(N)))"
+                ),
+                (
+                    "fit(M, 2 * (min(gpu.tile, max(512, M * N // (2 * gpu.sms))) // next_power_of_2(N))"
+                    " if min(gpu.tile, max(512, M * N // (2 * gpu.sms))) // next_power_of_2(N) > 1"
+                    " else min(gpu.tile, max(512, M * N // (2 * gpu.sms))) // next_power_of_2(N))"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "warps",
+            (1, 2, 4, 8, 16),
+            FIT,
+            alternatives=(
+                "fit(32, launch.elements // 1024)",
+                f"fit(32, launch.elements // 2048) if launch.elements >= 8192 else {FIT}",
+            ),
+        ),
+        runtime.Knob(
+            "cache",
+            ("default", "stream", "bypass"),
+            "'stream' if 0.0 + float(M * N * bytes_of(T)) <= rate.l2_bytes else 'default'",
+        ),
+        runtime.Knob(
+            "overlap",
+            ("none", "late", "early", "prefetch"),
+            (
+                f"('late' if cdiv(M, tile.m) * tile.m * {CDIV_3} * {PART_7} > 16384 * gpu.sms"
+                f" and cdiv(M, tile.m) * tile.m * {CDIV_3} * {PART_7} <= 32768 * gpu.sms else 'prefetch')"
+                " if gpu.pdl else 'none'"
+            ),
+        ),
+    ),
+    estimate=(
+        f"0.0 + ({PART} / rate.clock + overlapped(fitted.nest_dram *"
+        " (estimate.part0 + float(N * bytes_of(W)) + estimate.part0) / rate.memory, estimate.part1 * estimate.part15"
+        " / rate.clock, estimate.part19, (estimate.part20 *"
+        " (estimate.part21 * fitted.nest_memory_latency + (0.0 + 1.0 * (0.0 + log2(float(estimate.part9)) * 1.0)) *"
+        f" fitted.nest_shuffle_latency + estimate.part18 * {ESTIMATE_PART32} + estimate.part15) +"
+        " max(estimate.part20 * estimate.part21 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part22) +"
+        " fitted.nest_not_overlapped * (estimate.part1 * estimate.part15 / rate.clock + estimate.part19 +"
+        " estimate.part22))"
+    ),
+    terms=(*SHARED_TERMS.items(), *ROW_TERMS.items()),
+    legal=LEGAL,
+    sensible=(
+        "tile.m <= next_power_of_2(M)",
+        "min(64, next_power_of_2(M)) <= launch.elements",
+        SENSIBLE_2,
+        SENSIBLE_3,
+    ),
+    launches=(
+        runtime.Launch(
+            "rms_norm_row",
+            programs="tiles(M, tile.m)",
+            warps="config.warps",
+            pdl=PDL,
+            tensors=("x", "w", "y"),
+            scalars=("eps",),
+            values=(
+                "N",
+                "M",
+                "dtype(call.int)",
+                "tile.m",
+                "next_power_of_2(N)",
+                (
+                    "0 if stride1.x == 1 and stride1.w == 1 and stride1.y == 1 and N > 0 and N % 2 == 1"
+                    " else gcd(16, N, folded2.x, folded2.y) if gcd(16, N, folded2.x, folded2.y) < 16 else 1"
+                ),
+                f"divides({CDIV_3} * {PART_7}, N)",
+                f"{CDIV_3} * {PART_7} - {PART_7}",
+                f"{CDIV_3} * {PART_7}",
+                "config.overlap",
+                "cdiv(next_power_of_2(N), 16)",
+                VALUE,
+                "gemma",
+                "dtype(T)",
+                VALUE_5,
+            ),
+        ),
+    ),
+)
+MIN_4 = "min(gpu.warp_size, cdiv(tile.n, estimate.part5))"
+LOOPED_TERMS = {
+    "launch.elements": "tile.m * tile.n",
+    "estimate.part0": "float(M * N * bytes_of(T))",
+    "estimate.part1": VALUE_2,
+    "estimate.part2": (
+        "max(1 if estimate.part1 > 1 else 0 if stride1.x == 1 and stride1.w == 1 and stride1.y == 1 and N > 0"
+        " and N % 2 == 1 else gcd(16, N, folded2.x, folded2.y) if gcd(16, N, folded2.x, folded2.y) < 16 else 1, 1)"
+    ),
+    "estimate.part3": "min(estimate.part1, 16 // bytes_of(T))",
+    "estimate.part4": (
+        "max(min(min(estimate.part2 if gcd(16, stride1.x, M) < 16 else gcd(16, stride1.x, M), 16, 16 // bytes_of(T))"
+        " if folded2.x == 1 else 1, tile.m), min(min(estimate.part2 if gcd(16, folded2.x, N) < 16"
+        " else gcd(16, folded2.x, N), 16, 16 // bytes_of(T)) if stride1.x == 1 else 1, tile.n), estimate.part3)"
+    ),
+    "estimate.part5": "max(min(estimate.part4, tile.m * tile.n // (config.warps * gpu.warp_size)), 1)",
+    "estimate.part6": "min(config.warps * gpu.warp_size, cdiv(tile.n, estimate.part5))",
+    "estimate.part7": "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part5, tile.n)))",
+    "estimate.part8": "float(cdiv(tile.n, estimate.part6) * estimate.part7)",
+    "estimate.part9": (
+        "0.0 + (float(bytes_of(T)) / 4.0 if estimate.part4 > 1 else fitted.nest_scalar_registers) * estimate.part8"
+    ),
+    "estimate.part10": (
+        "min(min(estimate.part2 if gcd(16, N) < 16 else gcd(16, N), 16, 16 // bytes_of(W)) if stride1.w == 1"
+        " else 1, tile.n)"
+    ),
+    "estimate.part11": (
+        "16.0 + (0.0 + fitted.nest_registers * 1.0) +"
+        " max(estimate.part9 + estimate.part8 + fitted.nest_registers * estimate.part8, estimate.part9 +"
+        " (float(bytes_of(W)) / 4.0 if estimate.part10 > 1 else fitted.nest_scalar_registers) *"
+        " float(cdiv(tile.n, estimate.part6)) + 0.0 + fitted.nest_registers *"
+        " float(max(cdiv(tile.n, estimate.part6) * estimate.part7, cdiv(tile.n, estimate.part6))))"
+    ),
+    "estimate.part12": "min(min(estimate.part11, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+    "estimate.part13": "config.stages if estimate.part5 > 1 else 1",
+    "estimate.part14": ESTIMATE_PART9,
+    "estimate.part15": ESTIMATE_PART10,
+    "estimate.part16": "1.0 * estimate.part14 * estimate.part15 * float(bytes_of(T))",
+    "estimate.part17": "1.0 * estimate.part14 * float(bytes_of(W))",
+    "estimate.part18": (
+        "max(min(min(min(rate.registers / estimate.part12, rate.threads) / float(config.warps * gpu.warp_size),"
+        " float(gpu.shared_bytes) / max(max(max(float(estimate.part13 - 1) * (0.0 + estimate.part16),"
+        " float(estimate.part13 - 1) * (0.0 + estimate.part16 + estimate.part17)), 0.0), 1.0)), 32.0), 1.0)"
+    ),
+    "estimate.part19": "float(cdiv(tiles(M, tile.m), gpu.sms))",
+    "estimate.part20": "cdiv(N + (estimate.part1 - 1), tile.n)",
+    "estimate.part21": (
+        "0.0 + estimate.part16 * (1.0 + fitted.nest_load_run /"
+        " (max(max(1.0, estimate.part15 if folded2.x == 1 else 1.0), estimate.part14 *"
+        " (estimate.part15 if estimate.part14 >= float(folded2.x) else 1.0) if stride1.x == 1 else 1.0) *"
+        " float(bytes_of(T)))) * 1.0 / 1.0"
+    ),
+    "estimate.part22": (
+        "(0.0 + float(estimate.part20) * estimate.part21 + float(estimate.part20) *"
+        " (estimate.part21 + estimate.part17 *"
+        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part14 if stride1.w == 1 else 1.0) * float(bytes_of(W))))"
+        f" * {PART_3} / 1.0 + estimate.part16 *"
+        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part15 if folded2.y == 1 else 1.0), estimate.part14 *"
+        " (estimate.part15 if estimate.part14 >= float(folded2.y) else 1.0) if stride1.y == 1 else 1.0) *"
+        " float(bytes_of(T))))) + 0.0 + fitted.nest_spill_bytes *"
+        " ((estimate.part11 - estimate.part12) * float(config.warps * gpu.warp_size) *"
+        " float(max(estimate.part20, 1)))) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part23": "fitted.nest_peeled * estimate.part8 if estimate.part1 > 1 else 0.0",
+    "estimate.part24": (
+        "0.0 + (fitted.nest_access * float(cdiv(cdiv(tile.n, estimate.part6) * estimate.part7, estimate.part4)) +"
+        " estimate.part23) / 1.0"
+    ),
+    "estimate.part25": (
+        "max(min(min(estimate.part2 if gcd(16, stride1.y, M) < 16 else gcd(16, stride1.y, M), 16, 16 // bytes_of(T))"
+        " if folded2.y == 1 else 1, tile.m), min(min(estimate.part2 if gcd(16, folded2.y, N) < 16"
+        " else gcd(16, folded2.y, N), 16, 16 // bytes_of(T)) if stride1.y == 1 else 1, tile.n), estimate.part3)"
+    ),
+    "estimate.part26": (
+        "fitted.nest_prologue + (0.0 + float(estimate.part20) *"
+        " (fitted.nest_issue * float(cdiv(tile.n, estimate.part6) * estimate.part7 * 4) + estimate.part24 + 0.0 +"
+        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 1.0 if estimate.part13 > 1 else 0.0))) +"
+        " float(estimate.part20) * (fitted.nest_issue *"
+        f" float(cdiv(tile.n, estimate.part6) * 2 + cdiv(tile.n, estimate.part6) * estimate.part7 * {PART_4}) +"
+        " (estimate.part24 + (fitted.nest_access * float(cdiv(cdiv(tile.n, estimate.part6), estimate.part10)) +"
+        " (0.0 if min(estimate.part10, cdiv(tile.n, config.warps * gpu.warp_size)) == estimate.part5"
+        " else fitted.nest_conversion + fitted.nest_converted * float(cdiv(tile.n, estimate.part6)))) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(cdiv(tile.n, estimate.part6) * estimate.part7, estimate.part25)) +"
+        f" estimate.part23 + (0.0 if min(estimate.part25, {CDIV}) == estimate.part5"
+        " else fitted.nest_conversion + fitted.nest_converted * estimate.part8)) / 1.0) + 0.0 +"
+        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part13 > 1 else 0.0))) + 1.0 *"
+        " (fitted.nest_issue * float(estimate.part7 * 17) + 0.0 +"
+        f" (0.0 + float(estimate.part7) * (fitted.nest_shuffle * log2(float({MIN_4})) +"
+        f" (fitted.nest_across_warps if estimate.part6 > {MIN_4} else 0.0)) * 1.0) + 0.0))"
+    ),
+    "estimate.part27": f"{FLOAT} * estimate.part26 / rate.lanes / rate.clock",
+    "estimate.part28": (
+        "float(estimate.part20) * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part13 - 1))))"
+    ),
+    "estimate.part29": (
+        "0.0 + estimate.part28 + estimate.part28 + 1.0 * (0.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"
+    ),
+    "estimate.part30": ESTIMATE_PART22,
+}
+LOOPED = runtime.Variant(
+    name="looped",
+    digest="9603f955e01e",
+    preferred="N > 8192",
+    knobs=(
+        runtime.Knob(
+            "tile.n",
+            TILE_N_VALUES,
+            "fit(N, 2 * gpu.tile)",
+            alternatives=(
+                "fit(N, 8192 if N > 8192 else 2 * gpu.tile)",
+                "fit(N, 16384 if N > 8192 else 2 * gpu.tile)",
+                "fit(N, 32768 if N > 8192 else 2 * gpu.tile)",
+                ALTERNATIVE,
+            ),
+        ),
+        TILE_M_KNOB,
+        runtime.Knob(
+            "warps",
+            (1, 2, 4, 8, 16),
+            f"({FIT} if {PART_6} > 1 else fit(32, launch.elements // 1024)) if gpu.tile < launch.elements else {FIT}",
+            alternatives=(
+                f"{FIT} if {PART_6} > 1 else fit(32, launch.elements // 1024)",
+            ),
+        ),
+        runtime.Knob("stages", (1, 2, 3, 4), f"1 if {PART_6} > 1 else 3 if launch.elements <= 8192 else 1"),
+        runtime.Knob(
+            "cache",
+            ("default", "stream", "bypass"),
+            "'bypass' if 2 * gpu.tile < launch.elements else 'default'",
+        ),
+        runtime.Knob(
+            "overlap",
+            ("none", "late", "early", "prefetch"),
+            (
+                "('late' if (cdiv(M, tile.m) * tile.m * tile.n > 16384 * gpu.sms"
+                f" or cdiv(N + ({PART_6} - 1), tile.n) > 2)"
+                " and cdiv(M, tile.m) * tile.m * tile.n <= 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none'"
+            ),
+        ),
+    ),
+    estimate=(
+        f"0.0 + ({PART} / rate.clock + overlapped(fitted.nest_dram *"
+        " (0.0 + (estimate.part0 + 1.0 * estimate.part0 *"
+        f" max(1.0 - fitted.nest_l2_share * rate.l2_bytes * {PART_2} /"
+        " max(estimate.part0 * min(estimate.part18 / estimate.part19, 1.0), 1.0), 0.0)) + float(N * bytes_of(W)) +"
+        " (0.0 + estimate.part0)) / rate.memory, estimate.part19 * estimate.part22 / rate.clock, estimate.part27,"
+        " (max(estimate.part19 / estimate.part18, 1.0) *"
+        " (estimate.part29 * fitted.nest_memory_latency + (0.0 + 1.0 * (0.0 + log2(float(estimate.part6)) * 1.0)) *"
+        f" fitted.nest_shuffle_latency + estimate.part26 * {ESTIMATE_PART32} + estimate.part22) +"
+        " max(max(estimate.part19 / estimate.part18, 1.0) * estimate.part29 - 1.0, 0.0) * fitted.nest_queueing) /"
+        " rate.clock, estimate.part30) + fitted.nest_not_overlapped *"
+        " (estimate.part19 * estimate.part22 / rate.clock + estimate.part27 + estimate.part30))"
+    ),
+    terms=(*SHARED_TERMS.items(), *SHARED_TERMS_2.items(), *LOOPED_TERMS.items()),
+    legal=LEGAL,
+    sensible=(
+        "tile.n <= next_power_of_2(N)",
+        "tile.m <= next_power_of_2(M)",
+        SENSIBLE,
+        SENSIBLE_2,
+        SENSIBLE_3,
+    ),
+    launches=(
+        runtime.Launch(
+            "rms_norm_looped",
+            programs="tiles(M, tile.m)",
+            warps="config.warps",
+            pdl=PDL,
+            tensors=("x", "w", "y"),
+            scalars=("eps",),
+            values=(
+                "N", "M", "dtype(call.int)", "tile.m", "config.overlap", VALUE_3, "cdiv(tile.n, 16)", "tile.n", VALUE_2,
+                "config.stages", "divides(tile.n, N)", VALUE_4, VALUE, "gemma", "dtype(T)", VALUE_5,
+            ),
+        ),
+    ),
+)
 DESCRIPTION = runtime.Description(
     name="rms_norm",
     digest="9dc17dec72e0",
@@ -32,1219 +787,5 @@ DESCRIPTION = runtime.Description(
             (("dy", "dy"), ("x", "x"), ("w", "w"), ("eps", "eps"), ("gemma", "gemma")),
         ),
     ),
-    variants=(
-        runtime.Variant(
-            name="split",
-            digest="7477ef01e6bf",
-            preferred="M < 4 * gpu.sms and N > 8192",
-            knobs=(
-                runtime.Knob(
-                    "tile.n",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(N, 2 * gpu.tile)",
-                    alternatives=(
-                        "fit(N, 8192 if N > 8192 else 2 * gpu.tile)",
-                        (
-                            "fit(N, min(2 * gpu.tile, 64 if 8 * N >= 448 * cdiv(N, 64) else 32"
-                            " if 8 * N >= 224 * cdiv(N, 32) else 16)"
-                            " if 5 * N < 4 * fit(N, 2 * gpu.tile) * cdiv(N, fit(N, 2 * gpu.tile)) else 2 * gpu.tile)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.m",
-                    (1, 2, 4, 8, 16, 64),
-                    "fit(M, min(2 * gpu.tile // tile.n, M // (2 * gpu.sms)))",
-                    alternatives=(
-                        "fit(M, min(2 * gpu.tile // tile.n, gpu.tile // 2 // tile.n, M // (2 * gpu.sms)))",
-                    ),
-                ),
-                runtime.Knob(
-                    "split.n",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
-                    "fit(cdiv(N, tile.n), max(4 * gpu.sms // max(cdiv(M, tile.m), 1), 1))",
-                    alternatives=(
-                        "fit(cdiv(N, tile.n), 4 * max(4 * gpu.sms // max(cdiv(M, tile.m), 1), 1))",
-                    ),
-                ),
-                runtime.Knob(
-                    "warps",
-                    (1, 2, 4, 8, 16),
-                    (
-                        "fit(32, launch.elements // 1024) if gpu.tile < launch.elements"
-                        " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
-                    ),
-                    alternatives=(
-                        "fit(32, launch.elements // 1024)",
-                    ),
-                ),
-                runtime.Knob(
-                    "stages",
-                    (1, 2, 3, 4),
-                    (
-                        "1 if (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512"
-                        " and N > 0 and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0"
-                        " and folded2.x >= 0 else 1) > 1 else 3 if launch.elements <= 4096 else 1"
-                    ),
-                ),
-                runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
-                runtime.Knob(
-                    "overlap",
-                    ("none", "late", "early", "prefetch"),
-                    (
-                        "('late' if (cdiv(M, tile.m) * split.n * tile.m * tile.n > 16384 * gpu.sms"
-                        " or cdiv(cdiv(N + ((16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
-                        " and tile.n >= 512 and N > 0 and invariance.is_requested == 0 and stride1.x == 1"
-                        " and aligned.x > 0 and folded2.x >= 0 else 1) - 1), tile.n), split.n) > 2)"
-                        " and cdiv(M, tile.m) * split.n * tile.m * tile.n <= 32768 * gpu.sms else 'prefetch')"
-                        " if gpu.pdl else 'none'"
-                    ),
-                ),
-            ),
-            estimate=(
-                "0.0 + (estimate.part0 + overlapped(fitted.nest_dram *"
-                " (0.0 + estimate.part1 + (0.0 + estimate.part2 *"
-                " max(1.0 - estimate.part3 / max(estimate.part2, 1.0), 0.0))) / rate.memory, estimate.part24,"
-                " estimate.part28, (estimate.part29 *"
-                " (estimate.part31 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part19)) * 1.0)) * fitted.nest_shuffle_latency +"
-                " estimate.part27 * estimate.part32 + estimate.part23) +"
-                " max(estimate.part29 * estimate.part31 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part33) + fitted.nest_not_overlapped *"
-                " (estimate.part24 + estimate.part28 + estimate.part33)) +"
-                " (estimate.part0 + overlapped(fitted.nest_dram *"
-                " (0.0 + estimate.part1 * max(1.0 - estimate.part3 / max(estimate.part1, 1.0), 0.0) + estimate.part34"
-                " * max(1.0 - estimate.part3 / max(estimate.part34, 1.0), 0.0) + float(N * bytes_of(W)) +"
-                " (0.0 + estimate.part1)) / rate.memory, estimate.part51, estimate.part56,"
-                " (estimate.part57 * (estimate.part58 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part46)) * 1.0)) * fitted.nest_shuffle_latency +"
-                " estimate.part55 * estimate.part32 + estimate.part50) +"
-                " max(estimate.part57 * estimate.part58 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part59) + fitted.nest_not_overlapped *"
-                " (estimate.part51 + estimate.part56 + estimate.part59))"
-            ),
-            terms=(
-                ("stride2.partial_sum", "M if split.n > 1 else 0"),
-                ("stride1.partial_sum", "1 if M > 1 else 0"),
-                ("launch.elements", "max(tile.m * tile.n, tile.m * next_power_of_2(split.n))"),
-                ("estimate.part0", "(fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock"),
-                ("estimate.part1", "float(M * N * bytes_of(T))"),
-                ("estimate.part2", "float(split.n * M * 4)"),
-                (
-                    "estimate.part3",
-                    (
-                        "fitted.nest_l2_share * rate.l2_bytes *"
-                        " (fitted.nest_l2_bypassed if config.cache == 'bypass' else 1.0)"
-                    ),
-                ),
-                ("estimate.part4", "tiles(M, tile.m) * tiles(split.n, 1)"),
-                (
-                    "estimate.part5",
-                    (
-                        "gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512 and N > 0"
-                        " and invariance.is_requested == 0"
-                    ),
-                ),
-                ("estimate.part6", "stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"),
-                ("estimate.part7", "16 // bytes_of(T) if estimate.part5 and estimate.part6 else 1"),
-                ("estimate.part8", "cdiv(cdiv(N + (estimate.part7 - 1), tile.n), split.n)"),
-                ("estimate.part9", "float(max(N, 1)) / float(cdiv(max(N, 1), tile.n))"),
-                ("estimate.part10", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"),
-                ("estimate.part11", "1.0 * estimate.part9 * estimate.part10 * float(bytes_of(T))"),
-                (
-                    "estimate.part12",
-                    (
-                        "0.0 + estimate.part11 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part10 if folded2.x == 1 else 1.0), estimate.part9 *"
-                        " (estimate.part10 if estimate.part9 >= float(folded2.x) else 1.0) if stride1.x == 1 else 1.0)"
-                        " * float(bytes_of(T)))) * 1.0 / 1.0"
-                    ),
-                ),
-                ("estimate.part13", "gcd(16, stride1.x, M) < 16"),
-                (
-                    "estimate.part14",
-                    (
-                        "max(1 if estimate.part7 > 1 else 0 if stride1.x == 1 and N > 0 and N % 2 == 1"
-                        " else gcd(16, N, folded2.x) if gcd(16, N, folded2.x) < 16 else 1, 1)"
-                    ),
-                ),
-                ("estimate.part15", "gcd(16, folded2.x, N) < 16"),
-                (
-                    "estimate.part16",
-                    (
-                        "max(min(min(estimate.part14 if estimate.part13"
-                        " else gcd(16, stride1.x, M), 16, 16 // bytes_of(T)) if folded2.x == 1 else 1, tile.m),"
-                        " min(min(estimate.part14 if estimate.part15"
-                        " else gcd(16, folded2.x, N), 16, 16 // bytes_of(T)) if stride1.x == 1 else 1, tile.n),"
-                        " min(estimate.part7, 16 // bytes_of(T)))"
-                    ),
-                ),
-                ("estimate.part17", "max(min(estimate.part16, tile.m * tile.n // (config.warps * gpu.warp_size)), 1)"),
-                (
-                    "estimate.part18",
-                    "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part17, tile.n)))",
-                ),
-                ("estimate.part19", "min(config.warps * gpu.warp_size, cdiv(tile.n, estimate.part17))"),
-                ("estimate.part20", "float(cdiv(tile.n, estimate.part19) * estimate.part18)"),
-                (
-                    "estimate.part21",
-                    (
-                        "16.0 + (0.0 + fitted.nest_registers * float(estimate.part18)) +"
-                        " (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part16 > 1 else fitted.nest_scalar_registers) *"
-                        " estimate.part20 + estimate.part20 + fitted.nest_registers * estimate.part20)"
-                    ),
-                ),
-                ("estimate.part22", "rate.registers / float(config.warps * gpu.warp_size)"),
-                (
-                    "estimate.part23",
-                    (
-                        "(0.0 + float(estimate.part8) * estimate.part12 + 1.0 *"
-                        " (0.0 + 1.0 * estimate.part10 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part10 if stride1.partial_sum == 1"
-                        " else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part21 - min(min(estimate.part21, 255.0), estimate.part22)) *"
-                        " float(config.warps * gpu.warp_size) * float(max(estimate.part8, 1)))) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part24", "float(cdiv(estimate.part4, gpu.sms)) * estimate.part23 / rate.clock"),
-                ("estimate.part25", "config.stages if estimate.part17 > 1 else 1"),
-                (
-                    "estimate.part26",
-                    (
-                        "min(min(1 if gcd(16, stride2.partial_sum, M) < 16"
-                        " else gcd(16, stride2.partial_sum, M), 16, 4) if stride1.partial_sum == 1 else 1, tile.m)"
-                    ),
-                ),
-                (
-                    "estimate.part27",
-                    (
-                        "fitted.nest_prologue + (0.0 + float(estimate.part8) *"
-                        " (fitted.nest_issue * float(cdiv(tile.n, estimate.part19) * estimate.part18 * 4) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(cdiv(tile.n, estimate.part19) * estimate.part18,"
-                        " estimate.part16)) + (fitted.nest_peeled * estimate.part20 if estimate.part7 > 1 else 0.0)) /"
-                        " 1.0) + 0.0 + (fitted.nest_step / 1.0 +"
-                        " (fitted.nest_staged * 1.0 if estimate.part25 > 1 else 0.0))) + 1.0 *"
-                        " (fitted.nest_issue * 0.0 + (0.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part18, estimate.part26)) +"
-                        " (0.0 if min(estimate.part26, cdiv(tile.m, config.warps * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part18))) / 1.0) +"
-                        " (0.0 + float(estimate.part18) *"
-                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, cdiv(tile.n, estimate.part17)))) +"
-                        " (fitted.nest_across_warps if estimate.part19 >"
-                        " min(gpu.warp_size, cdiv(tile.n, estimate.part17)) else 0.0)) * 1.0) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part28",
-                    (
-                        "float(cdiv(estimate.part4, gpu.sms) * config.warps * gpu.warp_size) * estimate.part27 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part29",
-                    (
-                        "max(float(cdiv(estimate.part4, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / min(min(estimate.part21, 255.0), estimate.part22),"
-                        " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(float(estimate.part25 - 1) * (0.0 + estimate.part11), 0.0), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part30", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
-                (
-                    "estimate.part31",
-                    (
-                        "0.0 + float(estimate.part8) * (1.0 /"
-                        " (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part25 - 1)))) + 1.0 *"
-                        " (0.0 / estimate.part30)"
-                    ),
-                ),
-                ("estimate.part32", "max(float(config.warps) / 4.0, fitted.nest_instruction_latency)"),
-                ("estimate.part33", "float(estimate.part4) * fitted.nest_dispatch / rate.clock"),
-                ("estimate.part34", "float(min(M * split.n, split.n * M) * 4)"),
-                (
-                    "estimate.part35",
-                    (
-                        "16 // bytes_of(T) if estimate.part5 and estimate.part6 and stride1.y == 1"
-                        " and aligned.y > 0 and folded2.y >= 0"
-                        " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1"
-                    ),
-                ),
-                ("estimate.part36", "tiles(M, tile.m) * tiles(N + (estimate.part35 - 1), tile.n)"),
-                ("estimate.part37", "1.0 * float(max(split.n, 1)) * estimate.part10 * 4.0"),
-                ("estimate.part38", "1.0 * estimate.part9 * float(bytes_of(W))"),
-                (
-                    "estimate.part39",
-                    (
-                        "max(1 if estimate.part35 > 1 else 0 if stride1.x == 1 and stride1.w == 1"
-                        " and stride1.y == 1 and N > 0 and N % 2 == 1 else gcd(16, N, folded2.x, folded2.y)"
-                        " if gcd(16, N, folded2.x, folded2.y) < 16 else 1, 1)"
-                    ),
-                ),
-                ("estimate.part40", "min(estimate.part35, 16 // bytes_of(T))"),
-                (
-                    "estimate.part41",
-                    (
-                        "max(min(min(estimate.part39 if estimate.part13"
-                        " else gcd(16, stride1.x, M), 16, 16 // bytes_of(T)) if folded2.x == 1 else 1, tile.m),"
-                        " min(min(estimate.part39 if estimate.part15"
-                        " else gcd(16, folded2.x, N), 16, 16 // bytes_of(T)) if stride1.x == 1 else 1, tile.n),"
-                        " estimate.part40)"
-                    ),
-                ),
-                (
-                    "estimate.part42",
-                    (
-                        "max(min(estimate.part41, max(tile.m * tile.n, tile.m * next_power_of_2(split.n)) //"
-                        " (config.warps * gpu.warp_size)), 1)"
-                    ),
-                ),
-                ("estimate.part43", "cdiv(tile.n, min(config.warps * gpu.warp_size, cdiv(tile.n, estimate.part42)))"),
-                (
-                    "estimate.part44",
-                    "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part42, tile.n)))",
-                ),
-                (
-                    "estimate.part45",
-                    (
-                        "max(min(min(1 if gcd(16, stride1.partial_sum, split.n) < 16"
-                        " else gcd(16, stride1.partial_sum, split.n), 16, 4) if stride2.partial_sum == 1"
-                        " else 1, next_power_of_2(split.n)), estimate.part26)"
-                    ),
-                ),
-                (
-                    "estimate.part46",
-                    "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(split.n), estimate.part42))",
-                ),
-                ("estimate.part47", "cdiv(next_power_of_2(split.n), estimate.part46) * estimate.part44"),
-                (
-                    "estimate.part48",
-                    (
-                        "min(min(estimate.part39 if gcd(16, N) < 16 else gcd(16, N), 16, 16 // bytes_of(W))"
-                        " if stride1.w == 1 else 1, tile.n)"
-                    ),
-                ),
-                (
-                    "estimate.part49",
-                    (
-                        "16.0 + (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part41 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part43 * estimate.part44) +"
-                        " (1.0 if estimate.part45 > 1 else fitted.nest_scalar_registers) * float(estimate.part47) +"
-                        " (float(bytes_of(W)) / 4.0 if estimate.part48 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part43) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part43 * estimate.part44, estimate.part47, estimate.part43))) + 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part50",
-                    (
-                        "(0.0 + 1.0 * (estimate.part12 + estimate.part37 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, float(max(split.n, 1))"
-                        " if stride2.partial_sum == 1 else 1.0), estimate.part10 *"
-                        " (float(max(split.n, 1)) if estimate.part10 >= float(stride2.partial_sum) else 1.0)"
-                        " if stride1.partial_sum == 1 else 1.0) * 4.0)) *"
-                        " (fitted.nest_l1_hit if estimate.part34 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
-                        " estimate.part38 * (1.0 + fitted.nest_load_run /"
-                        " (max(1.0, estimate.part9 if stride1.w == 1 else 1.0) * float(bytes_of(W)))) *"
-                        " (fitted.nest_l1_hit if float(N * bytes_of(W)) <= float(gpu.shared_bytes // 2) else 1.0) /"
-                        " 1.0 + estimate.part11 * (1.0 + fitted.nest_store_run /"
-                        " (max(max(1.0, estimate.part10 if folded2.y == 1 else 1.0), estimate.part9 *"
-                        " (estimate.part10 if estimate.part9 >= float(folded2.y) else 1.0) if stride1.y == 1 else 1.0)"
-                        " * float(bytes_of(T))))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part49 - min(min(estimate.part49, 255.0), estimate.part22)) *"
-                        " float(config.warps * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part51", "float(cdiv(estimate.part36, gpu.sms)) * estimate.part50 / rate.clock"),
-                (
-                    "estimate.part52",
-                    "fitted.nest_peeled * float(estimate.part43 * estimate.part44) if estimate.part35 > 1 else 0.0",
-                ),
-                (
-                    "estimate.part53",
-                    (
-                        "max(min(min(estimate.part39 if gcd(16, stride1.y, M) < 16"
-                        " else gcd(16, stride1.y, M), 16, 16 // bytes_of(T)) if folded2.y == 1 else 1, tile.m),"
-                        " min(min(estimate.part39 if gcd(16, folded2.y, N) < 16"
-                        " else gcd(16, folded2.y, N), 16, 16 // bytes_of(T)) if stride1.y == 1 else 1, tile.n),"
-                        " estimate.part40)"
-                    ),
-                ),
-                ("estimate.part54", "min(gpu.warp_size, cdiv(next_power_of_2(split.n), estimate.part42))"),
-                (
-                    "estimate.part55",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part44 * 17 + estimate.part43 * 2 + estimate.part43 *"
-                        " estimate.part44 * (3 + (1 if gemma else 0) + (2 if not gemma else 0)) + estimate.part47 * 3)"
-                        " + (0.0 + (fitted.nest_access * float(cdiv(estimate.part43 * estimate.part44,"
-                        " estimate.part41)) + estimate.part52) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part47, estimate.part45)) +"
-                        " (0.0 if min(estimate.part45, cdiv(next_power_of_2(split.n) * tile.m, config.warps *"
-                        " gpu.warp_size)) == 0 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part47))) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part43, estimate.part48)) +"
-                        " (0.0 if min(estimate.part48, cdiv(tile.n, config.warps * gpu.warp_size)) == estimate.part42"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part43))) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part43 * estimate.part44, estimate.part53)) +"
-                        " estimate.part52 + (0.0 if min(estimate.part53,"
-                        " cdiv(tile.n * tile.m, config.warps * gpu.warp_size)) == estimate.part42"
-                        " else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part43 * estimate.part44))) / 1.0) +"
-                        " (0.0 + float(estimate.part44) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part54)) +"
-                        " (fitted.nest_across_warps if estimate.part46 > estimate.part54 else 0.0)) * 1.0) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part56",
-                    (
-                        "float(cdiv(estimate.part36, gpu.sms) * config.warps * gpu.warp_size) * estimate.part55 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part57",
-                    (
-                        "max(float(cdiv(estimate.part36, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / min(min(estimate.part49, 255.0), estimate.part22),"
-                        " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part11 + estimate.part37 + estimate.part38), 1.0)), 32.0), 1.0),"
-                        " 1.0)"
-                    ),
-                ),
-                ("estimate.part58", "0.0 + 1.0 * (1.0 / estimate.part30)"),
-                ("estimate.part59", "float(estimate.part36) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_dram", "1.08"),
-                ("fitted.nest_memory_latency", "169.0"),
-                ("fitted.nest_shuffle_latency", "9.58"),
-                ("fitted.nest_queueing", "126.0"),
-                ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.nest_warp_start", "4.06"),
-                ("fitted.nest_l2_share", "0.305"),
-                ("fitted.nest_l2_bypassed", "1.85"),
-                ("fitted.nest_load_run", "52.6"),
-                ("fitted.nest_registers", "1.03"),
-                ("fitted.nest_scalar_registers", "1.6"),
-                ("fitted.nest_store_run", "143.0"),
-                ("fitted.nest_spill_bytes", "5.32"),
-                ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_prologue", "40.1"),
-                ("fitted.nest_issue", "0.414"),
-                ("fitted.nest_access", "7.56"),
-                ("fitted.nest_peeled", "6.42"),
-                ("fitted.nest_step", "24.6"),
-                ("fitted.nest_staged", "21.1"),
-                ("fitted.nest_conversion", "8.58"),
-                ("fitted.nest_converted", "1.04"),
-                ("fitted.nest_shuffle", "0.876"),
-                ("fitted.nest_across_warps", "25.9"),
-                ("fitted.nest_pipelined", "0.837"),
-                ("fitted.nest_instruction_latency", "2.87"),
-                ("fitted.nest_dispatch", "1.96"),
-                ("fitted.nest_l1_hit", "0.235"),
-                ("invariance.batch", "M"),
-                ("invariance.is_requested", "False"),
-            ),
-            legal=(
-                "max(launch.elements, 1) <= 65536",
-                "config.warps * gpu.warp_size <= 1024",
-                "gpu.pdl or config.overlap == 'none'",
-                "tile.m == 1 or tile.m * N <= 32768",
-            ),
-            sensible=(
-                "tile.n <= next_power_of_2(N)",
-                "tile.m <= next_power_of_2(M)",
-                "min(64, next_power_of_2(N) * next_power_of_2(M)) <= launch.elements",
-                "split.n <= next_power_of_2(cdiv(N, tile.n))",
-                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
-                "launch.elements <= 128 * config.warps * gpu.warp_size",
-            ),
-            scratch=(
-                runtime.Tensor("partial_sum", "f32", ("split.n", "M"), role="scratch"),
-            ),
-            launches=(
-                runtime.Launch(
-                    "rms_norm_split_partials",
-                    programs="tiles(M, tile.m) * tiles(split.n, 1)",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("x", "partial_sum"),
-                    scalars=(),
-                    values=(
-                        "tiles(split.n, 1)",
-                        "N",
-                        "M",
-                        "split.n",
-                        "dtype(call.int)",
-                        "tile.m",
-                        "config.overlap",
-                        (
-                            "1 if (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
-                            " and tile.n >= 512 and N > 0 and invariance.is_requested == 0 and stride1.x == 1"
-                            " and aligned.x > 0 and folded2.x >= 0 else 1) > 1 else 0 if stride1.x == 1 and N > 0"
-                            " and N % 2 == 1 else gcd(16, N, folded2.x) if gcd(16, N, folded2.x) < 16 else 1"
-                        ),
-                        "tile.n",
-                        "cdiv(tile.n, 16)",
-                        (
-                            "tiles(N + ((16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
-                            " and tile.n >= 512 and N > 0 and invariance.is_requested == 0 and stride1.x == 1"
-                            " and aligned.x > 0 and folded2.x >= 0 else 1) - 1), tile.n) == split.n"
-                        ),
-                        (
-                            "16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512"
-                            " and N > 0 and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0"
-                            " and folded2.x >= 0 else 1"
-                        ),
-                        "config.stages",
-                        "divides(tile.n, N)",
-                        (
-                            "(16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512"
-                            " and N > 0 and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0"
-                            " and folded2.x >= 0 else 1) if"
-                            " (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512"
-                            " and N > 0 and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0"
-                            " and folded2.x >= 0 else 1) > 1 else 1"
-                            " if (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512"
-                            " and N > 0 and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0"
-                            " and folded2.x >= 0 else 1) > 1 else 0 if stride1.x == 1 and N > 0 and N % 2 == 1"
-                            " else gcd(16, N, folded2.x) if gcd(16, N, folded2.x) < 16 else 1"
-                        ),
-                        "'' if config.cache == 'default' else 'evict_first'",
-                    ),
-                ),
-                runtime.Launch(
-                    "rms_norm_split",
-                    programs=(
-                        "tiles(M, tile.m) * tiles(N + ((16 // bytes_of(T)"
-                        " if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512 and N > 0"
-                        " and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
-                        " and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0"
-                        " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) - 1), tile.n)"
-                    ),
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("x", "w", "y", "partial_sum"),
-                    scalars=("eps",),
-                    values=(
-                        (
-                            "tiles(N + ((16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
-                            " and tile.n >= 512 and N > 0 and invariance.is_requested == 0 and stride1.x == 1"
-                            " and aligned.x > 0 and folded2.x >= 0 and stride1.y == 1 and aligned.y > 0"
-                            " and folded2.y >= 0 and folded2.y % (16 // bytes_of(T)) == folded2.x %"
-                            " (16 // bytes_of(T)) else 1) - 1), tile.n)"
-                        ),
-                        "N",
-                        "M",
-                        "split.n",
-                        "dtype(call.int)",
-                        "tile.m",
-                        (
-                            "16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512"
-                            " and N > 0 and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0"
-                            " and folded2.x >= 0 and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0"
-                            " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1"
-                        ),
-                        "tile.n",
-                        (
-                            "1 if (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
-                            " and tile.n >= 512 and N > 0 and invariance.is_requested == 0 and stride1.x == 1"
-                            " and aligned.x > 0 and folded2.x >= 0 and stride1.y == 1 and aligned.y > 0"
-                            " and folded2.y >= 0 and folded2.y % (16 // bytes_of(T)) == folded2.x %"
-                            " (16 // bytes_of(T)) else 1) > 1 else 0 if stride1.x == 1 and stride1.w == 1"
-                            " and stride1.y == 1 and N > 0 and N % 2 == 1 else gcd(16, N, folded2.x, folded2.y)"
-                            " if gcd(16, N, folded2.x, folded2.y) < 16 else 1"
-                        ),
-                        "divides(tile.n, N)",
-                        "next_power_of_2(split.n)",
-                        "config.overlap",
-                        "cdiv(tile.n, 16)",
-                        (
-                            "(16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512"
-                            " and N > 0 and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0"
-                            " and folded2.x >= 0 and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0"
-                            " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1)"
-                            " if (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512"
-                            " and N > 0 and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0"
-                            " and folded2.x >= 0 and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0"
-                            " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) > 1"
-                            " else 1 if (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
-                            " and tile.n >= 512 and N > 0 and invariance.is_requested == 0 and stride1.x == 1"
-                            " and aligned.x > 0 and folded2.x >= 0 and stride1.y == 1 and aligned.y > 0"
-                            " and folded2.y >= 0 and folded2.y % (16 // bytes_of(T)) == folded2.x %"
-                            " (16 // bytes_of(T)) else 1) > 1 else 0 if stride1.x == 1 and stride1.w == 1"
-                            " and stride1.y == 1 and N > 0 and N % 2 == 1 else gcd(16, N, folded2.x, folded2.y)"
-                            " if gcd(16, N, folded2.x, folded2.y) < 16 else 1"
-                        ),
-                        "'' if config.cache == 'default' else 'evict_first'",
-                        "gemma",
-                        "dtype(T)",
-                        "'evict_first' if config.cache == 'bypass' else ''",
-                    ),
-                ),
-            ),
-        ),
-        runtime.Variant(
-            name="row",
-            digest="78950bb1a577",
-            preferred="next_power_of_2(N) <= 16384",
-            knobs=(
-                runtime.Knob(
-                    "tile.m",
-                    (1, 2, 4, 8, 16, 64),
-                    "fit(M, min(gpu.tile, max(512, M * N // (2 * gpu.sms))) // next_power_of_2(N))",
-                    alternatives=(
-                        (
-                            "fit(M, min(min(gpu.tile, max(512, M * N // (2 * gpu.sms))) // next_power_of_2(N),"
-                            " gpu.tile // 2 // next_power_of_2(N)))"
-                        ),
-                        (
-                            "fit(M, 2 * (min(gpu.tile, max(512, M * N // (2 * gpu.sms))) // next_power_of_2(N))"
-                            " if min(gpu.tile, max(512, M * N // (2 * gpu.sms))) // next_power_of_2(N) > 1"
-                            " else min(gpu.tile, max(512, M * N // (2 * gpu.sms))) // next_power_of_2(N))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "warps",
-                    (1, 2, 4, 8, 16),
-                    "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))",
-                    alternatives=(
-                        "fit(32, launch.elements // 1024)",
-                        (
-                            "fit(32, launch.elements // 2048) if launch.elements >= 8192"
-                            " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "cache",
-                    ("default", "stream", "bypass"),
-                    "'stream' if 0.0 + float(M * N * bytes_of(T)) <= rate.l2_bytes else 'default'",
-                ),
-                runtime.Knob(
-                    "overlap",
-                    ("none", "late", "early", "prefetch"),
-                    (
-                        "('late' if cdiv(M, tile.m) * tile.m *"
-                        " cdiv(max(N, 1), cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024"
-                        " and divides(64, N) else 4) if next_power_of_2(N) >= 128 else next_power_of_2(N)) *"
-                        " (cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024 and divides(64, N) else 4)"
-                        " if next_power_of_2(N) >= 128 else next_power_of_2(N)) > 16384 * gpu.sms"
-                        " and cdiv(M, tile.m) * tile.m * cdiv(max(N, 1),"
-                        " cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024 and divides(64, N) else 4)"
-                        " if next_power_of_2(N) >= 128 else next_power_of_2(N)) *"
-                        " (cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024 and divides(64, N) else 4)"
-                        " if next_power_of_2(N) >= 128 else next_power_of_2(N)) <= 32768 * gpu.sms else 'prefetch')"
-                        " if gpu.pdl else 'none'"
-                    ),
-                ),
-            ),
-            estimate=(
-                "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (estimate.part0 + float(N * bytes_of(W)) + estimate.part0) /"
-                " rate.memory, estimate.part1 * estimate.part15 / rate.clock, estimate.part19,"
-                " (estimate.part20 * (estimate.part21 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part9)) * 1.0)) * fitted.nest_shuffle_latency +"
-                " estimate.part18 * max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part15)"
-                " + max(estimate.part20 * estimate.part21 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part22) + fitted.nest_not_overlapped *"
-                " (estimate.part1 * estimate.part15 / rate.clock + estimate.part19 + estimate.part22))"
-            ),
-            terms=(
-                ("launch.elements", "tile.m * next_power_of_2(N)"),
-                ("estimate.part0", "0.0 + float(M * N * bytes_of(T))"),
-                ("estimate.part1", "float(cdiv(tiles(M, tile.m), gpu.sms))"),
-                ("estimate.part2", "1.0 * float(max(N, 1))"),
-                ("estimate.part3", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"),
-                ("estimate.part4", "estimate.part2 * estimate.part3 * float(bytes_of(T))"),
-                (
-                    "estimate.part5",
-                    (
-                        "max(0 if stride1.x == 1 and stride1.w == 1 and stride1.y == 1 and N > 0 and N % 2 == 1"
-                        " else gcd(16, N, folded2.x, folded2.y) if gcd(16, N, folded2.x, folded2.y) < 16 else 1, 1)"
-                    ),
-                ),
-                (
-                    "estimate.part6",
-                    (
-                        "max(min(min(estimate.part5 if gcd(16, stride1.x, M) < 16"
-                        " else gcd(16, stride1.x, M), 16, 16 // bytes_of(T)) if folded2.x == 1 else 1, tile.m),"
-                        " min(min(estimate.part5 if gcd(16, folded2.x, N) < 16"
-                        " else gcd(16, folded2.x, N), 16, 16 // bytes_of(T)) if stride1.x == 1"
-                        " else 1, next_power_of_2(N)))"
-                    ),
-                ),
-                (
-                    "estimate.part7",
-                    (
-                        "cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024 and divides(64, N) else 4)"
-                        " if next_power_of_2(N) >= 128 else next_power_of_2(N)"
-                    ),
-                ),
-                (
-                    "estimate.part8",
-                    "max(min(estimate.part6, tile.m * next_power_of_2(N) // (config.warps * gpu.warp_size)), 1)",
-                ),
-                ("estimate.part9", "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(N), estimate.part8))"),
-                ("estimate.part10", "cdiv(cdiv(max(N, 1), estimate.part7) * estimate.part7, estimate.part9)"),
-                (
-                    "estimate.part11",
-                    (
-                        "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part8,"
-                        " next_power_of_2(N))))"
-                    ),
-                ),
-                (
-                    "estimate.part12",
-                    (
-                        "min(min(estimate.part5 if gcd(16, N) < 16 else gcd(16, N), 16, 16 // bytes_of(W))"
-                        " if stride1.w == 1 else 1, next_power_of_2(N))"
-                    ),
-                ),
-                (
-                    "estimate.part13",
-                    (
-                        "16.0 + (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part6 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part10 * estimate.part11) +"
-                        " (float(bytes_of(W)) / 4.0 if estimate.part12 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part10) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part10 * estimate.part11, estimate.part10))) + 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part14",
-                    "min(min(estimate.part13, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part15",
-                    (
-                        "(0.0 + 1.0 * (0.0 + estimate.part4 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part3 if folded2.x == 1 else 1.0),"
-                        " float(max(N, 1)) * (estimate.part3 if float(max(N, 1)) >= float(folded2.x) else 1.0)"
-                        " if stride1.x == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 + estimate.part2 *"
-                        " float(bytes_of(W)) * (1.0 + fitted.nest_load_run /"
-                        " (max(1.0, float(max(N, 1)) if stride1.w == 1 else 1.0) * float(bytes_of(W)))) *"
-                        " (fitted.nest_l1_hit if float(N * bytes_of(W)) <= float(gpu.shared_bytes // 2) else 1.0) /"
-                        " 1.0 + estimate.part4 * (1.0 + fitted.nest_store_run /"
-                        " (max(max(1.0, estimate.part3 if folded2.y == 1 else 1.0), float(max(N, 1)) *"
-                        " (estimate.part3 if float(max(N, 1)) >= float(folded2.y) else 1.0) if stride1.y == 1"
-                        " else 1.0) * float(bytes_of(T))))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part13 - estimate.part14) * float(config.warps * gpu.warp_size) * 1.0)) /"
-                        " fitted.nest_sm_bytes"
-                    ),
-                ),
-                (
-                    "estimate.part16",
-                    (
-                        "max(min(min(estimate.part5 if gcd(16, stride1.y, M) < 16"
-                        " else gcd(16, stride1.y, M), 16, 16 // bytes_of(T)) if folded2.y == 1 else 1, tile.m),"
-                        " min(min(estimate.part5 if gcd(16, folded2.y, N) < 16"
-                        " else gcd(16, folded2.y, N), 16, 16 // bytes_of(T)) if stride1.y == 1"
-                        " else 1, next_power_of_2(N)))"
-                    ),
-                ),
-                ("estimate.part17", "min(gpu.warp_size, cdiv(next_power_of_2(N), estimate.part8))"),
-                (
-                    "estimate.part18",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part11 * 17 + estimate.part10 * 2 + estimate.part10 *"
-                        " estimate.part11 * (6 + (1 if gemma else 0) + (2 if not gemma else 0))) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part10 * estimate.part11, estimate.part6)) /"
-                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part10, estimate.part12)) +"
-                        " (0.0 if min(estimate.part12, cdiv(next_power_of_2(N), config.warps * gpu.warp_size)) =="
-                        " estimate.part8 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part10))) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part10 * estimate.part11, estimate.part16)) +"
-                        " (0.0 if min(estimate.part16, cdiv(next_power_of_2(N) * tile.m, config.warps *"
-                        " gpu.warp_size)) == estimate.part8"
-                        " else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part10 * estimate.part11))) / 1.0) +"
-                        " (0.0 + float(estimate.part11) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part17)) +"
-                        " (fitted.nest_across_warps if estimate.part9 > estimate.part17 else 0.0)) * 1.0) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part19",
-                    (
-                        "float(cdiv(tiles(M, tile.m), gpu.sms) * config.warps * gpu.warp_size) * estimate.part18 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part20",
-                    (
-                        "max(estimate.part1 / max(min(min(min(rate.registers / estimate.part14, rate.threads) /"
-                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part4 + estimate.part2 * float(bytes_of(W))), 1.0)), 32.0), 1.0),"
-                        " 1.0)"
-                    ),
-                ),
-                ("estimate.part21", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part22", "float(tiles(M, tile.m)) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.nest_warp_start", "4.06"),
-                ("fitted.nest_dram", "1.08"),
-                ("fitted.nest_memory_latency", "169.0"),
-                ("fitted.nest_shuffle_latency", "9.58"),
-                ("fitted.nest_instruction_latency", "2.87"),
-                ("fitted.nest_queueing", "126.0"),
-                ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.nest_scalar_registers", "1.6"),
-                ("fitted.nest_registers", "1.03"),
-                ("fitted.nest_load_run", "52.6"),
-                ("fitted.nest_l1_hit", "0.235"),
-                ("fitted.nest_store_run", "143.0"),
-                ("fitted.nest_spill_bytes", "5.32"),
-                ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_prologue", "40.1"),
-                ("fitted.nest_issue", "0.414"),
-                ("fitted.nest_access", "7.56"),
-                ("fitted.nest_conversion", "8.58"),
-                ("fitted.nest_converted", "1.04"),
-                ("fitted.nest_shuffle", "0.876"),
-                ("fitted.nest_across_warps", "25.9"),
-                ("fitted.nest_pipelined", "0.837"),
-                ("fitted.nest_dispatch", "1.96"),
-                ("invariance.batch", "M"),
-                ("invariance.is_requested", "False"),
-            ),
-            legal=(
-                "max(launch.elements, 1) <= 65536",
-                "config.warps * gpu.warp_size <= 1024",
-                "gpu.pdl or config.overlap == 'none'",
-                "tile.m == 1 or tile.m * N <= 32768",
-            ),
-            sensible=(
-                "tile.m <= next_power_of_2(M)",
-                "min(64, next_power_of_2(M)) <= launch.elements",
-                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
-                "launch.elements <= 128 * config.warps * gpu.warp_size",
-            ),
-            launches=(
-                runtime.Launch(
-                    "rms_norm_row",
-                    programs="tiles(M, tile.m)",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("x", "w", "y"),
-                    scalars=("eps",),
-                    values=(
-                        "N",
-                        "M",
-                        "dtype(call.int)",
-                        "tile.m",
-                        "next_power_of_2(N)",
-                        (
-                            "0 if stride1.x == 1 and stride1.w == 1 and stride1.y == 1 and N > 0 and N % 2 == 1"
-                            " else gcd(16, N, folded2.x, folded2.y) if gcd(16, N, folded2.x, folded2.y) < 16 else 1"
-                        ),
-                        (
-                            "divides(cdiv(max(N, 1), cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024"
-                            " and divides(64, N) else 4) if next_power_of_2(N) >= 128 else next_power_of_2(N)) *"
-                            " (cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024 and divides(64, N) else 4)"
-                            " if next_power_of_2(N) >= 128 else next_power_of_2(N)), N)"
-                        ),
-                        (
-                            "cdiv(max(N, 1), cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024"
-                            " and divides(64, N) else 4) if next_power_of_2(N) >= 128 else next_power_of_2(N)) *"
-                            " (cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024 and divides(64, N) else 4)"
-                            " if next_power_of_2(N) >= 128 else next_power_of_2(N)) -"
-                            " (cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024 and divides(64, N) else 4)"
-                            " if next_power_of_2(N) >= 128 else next_power_of_2(N))"
-                        ),
-                        (
-                            "cdiv(max(N, 1), cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024"
-                            " and divides(64, N) else 4) if next_power_of_2(N) >= 128 else next_power_of_2(N)) *"
-                            " (cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024 and divides(64, N) else 4)"
-                            " if next_power_of_2(N) >= 128 else next_power_of_2(N))"
-                        ),
-                        "config.overlap",
-                        "cdiv(next_power_of_2(N), 16)",
-                        "'' if config.cache == 'default' else 'evict_first'",
-                        "gemma",
-                        "dtype(T)",
-                        "'evict_first' if config.cache == 'bypass' else ''",
-                    ),
-                ),
-            ),
-        ),
-        runtime.Variant(
-            name="looped",
-            digest="9603f955e01e",
-            preferred="N > 8192",
-            knobs=(
-                runtime.Knob(
-                    "tile.n",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(N, 2 * gpu.tile)",
-                    alternatives=(
-                        "fit(N, 8192 if N > 8192 else 2 * gpu.tile)",
-                        "fit(N, 16384 if N > 8192 else 2 * gpu.tile)",
-                        "fit(N, 32768 if N > 8192 else 2 * gpu.tile)",
-                        (
-                            "fit(N, min(2 * gpu.tile, 64 if 8 * N >= 448 * cdiv(N, 64) else 32"
-                            " if 8 * N >= 224 * cdiv(N, 32) else 16)"
-                            " if 5 * N < 4 * fit(N, 2 * gpu.tile) * cdiv(N, fit(N, 2 * gpu.tile)) else 2 * gpu.tile)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.m",
-                    (1, 2, 4, 8, 16, 64),
-                    "fit(M, min(2 * gpu.tile // tile.n, M // (2 * gpu.sms)))",
-                    alternatives=(
-                        "fit(M, min(2 * gpu.tile // tile.n, gpu.tile // 2 // tile.n, M // (2 * gpu.sms)))",
-                    ),
-                ),
-                runtime.Knob(
-                    "warps",
-                    (1, 2, 4, 8, 16),
-                    (
-                        "(fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
-                        " if (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512"
-                        " and N > 0 and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0"
-                        " and folded2.x >= 0 and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0"
-                        " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) > 1"
-                        " else fit(32, launch.elements // 1024)) if gpu.tile < launch.elements"
-                        " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
-                    ),
-                    alternatives=(
-                        (
-                            "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
-                            " if (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512"
-                            " and N > 0 and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0"
-                            " and folded2.x >= 0 and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0"
-                            " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) > 1"
-                            " else fit(32, launch.elements // 1024)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "stages",
-                    (1, 2, 3, 4),
-                    (
-                        "1 if (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512"
-                        " and N > 0 and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0"
-                        " and folded2.x >= 0 and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0"
-                        " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) > 1 else 3"
-                        " if launch.elements <= 8192 else 1"
-                    ),
-                ),
-                runtime.Knob(
-                    "cache",
-                    ("default", "stream", "bypass"),
-                    "'bypass' if 2 * gpu.tile < launch.elements else 'default'",
-                ),
-                runtime.Knob(
-                    "overlap",
-                    ("none", "late", "early", "prefetch"),
-                    (
-                        "('late' if (cdiv(M, tile.m) * tile.m * tile.n > 16384 * gpu.sms"
-                        " or cdiv(N + ((16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
-                        " and tile.n >= 512 and N > 0 and invariance.is_requested == 0 and stride1.x == 1"
-                        " and aligned.x > 0 and folded2.x >= 0 and stride1.y == 1 and aligned.y > 0"
-                        " and folded2.y >= 0 and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T))"
-                        " else 1) - 1), tile.n) > 2) and cdiv(M, tile.m) * tile.m * tile.n <= 32768 * gpu.sms"
-                        " else 'prefetch') if gpu.pdl else 'none'"
-                    ),
-                ),
-            ),
-            estimate=(
-                "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 +"
-                " (estimate.part0 + 1.0 * estimate.part0 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes *"
-                " (fitted.nest_l2_bypassed if config.cache == 'bypass' else 1.0) /"
-                " max(estimate.part0 * min(estimate.part18 / estimate.part19, 1.0), 1.0), 0.0)) +"
-                " float(N * bytes_of(W)) + (0.0 + estimate.part0)) / rate.memory, estimate.part19 * estimate.part22 /"
-                " rate.clock, estimate.part27, (max(estimate.part19 / estimate.part18, 1.0) *"
-                " (estimate.part29 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part6)) * 1.0)) * fitted.nest_shuffle_latency +"
-                " estimate.part26 * max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part22)"
-                " + max(max(estimate.part19 / estimate.part18, 1.0) * estimate.part29 - 1.0, 0.0) *"
-                " fitted.nest_queueing) / rate.clock, estimate.part30) + fitted.nest_not_overlapped *"
-                " (estimate.part19 * estimate.part22 / rate.clock + estimate.part27 + estimate.part30))"
-            ),
-            terms=(
-                ("launch.elements", "tile.m * tile.n"),
-                ("estimate.part0", "float(M * N * bytes_of(T))"),
-                (
-                    "estimate.part1",
-                    (
-                        "16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512"
-                        " and N > 0 and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0"
-                        " and folded2.x >= 0 and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0"
-                        " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1"
-                    ),
-                ),
-                (
-                    "estimate.part2",
-                    (
-                        "max(1 if estimate.part1 > 1 else 0 if stride1.x == 1 and stride1.w == 1"
-                        " and stride1.y == 1 and N > 0 and N % 2 == 1 else gcd(16, N, folded2.x, folded2.y)"
-                        " if gcd(16, N, folded2.x, folded2.y) < 16 else 1, 1)"
-                    ),
-                ),
-                ("estimate.part3", "min(estimate.part1, 16 // bytes_of(T))"),
-                (
-                    "estimate.part4",
-                    (
-                        "max(min(min(estimate.part2 if gcd(16, stride1.x, M) < 16"
-                        " else gcd(16, stride1.x, M), 16, 16 // bytes_of(T)) if folded2.x == 1 else 1, tile.m),"
-                        " min(min(estimate.part2 if gcd(16, folded2.x, N) < 16"
-                        " else gcd(16, folded2.x, N), 16, 16 // bytes_of(T)) if stride1.x == 1 else 1, tile.n),"
-                        " estimate.part3)"
-                    ),
-                ),
-                ("estimate.part5", "max(min(estimate.part4, tile.m * tile.n // (config.warps * gpu.warp_size)), 1)"),
-                ("estimate.part6", "min(config.warps * gpu.warp_size, cdiv(tile.n, estimate.part5))"),
-                (
-                    "estimate.part7",
-                    "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part5, tile.n)))",
-                ),
-                ("estimate.part8", "float(cdiv(tile.n, estimate.part6) * estimate.part7)"),
-                (
-                    "estimate.part9",
-                    (
-                        "0.0 + (float(bytes_of(T)) / 4.0 if estimate.part4 > 1 else fitted.nest_scalar_registers) *"
-                        " estimate.part8"
-                    ),
-                ),
-                (
-                    "estimate.part10",
-                    (
-                        "min(min(estimate.part2 if gcd(16, N) < 16 else gcd(16, N), 16, 16 // bytes_of(W))"
-                        " if stride1.w == 1 else 1, tile.n)"
-                    ),
-                ),
-                (
-                    "estimate.part11",
-                    (
-                        "16.0 + (0.0 + fitted.nest_registers * 1.0) +"
-                        " max(estimate.part9 + estimate.part8 + fitted.nest_registers * estimate.part8, estimate.part9"
-                        " + (float(bytes_of(W)) / 4.0 if estimate.part10 > 1 else fitted.nest_scalar_registers) *"
-                        " float(cdiv(tile.n, estimate.part6)) + 0.0 + fitted.nest_registers *"
-                        " float(max(cdiv(tile.n, estimate.part6) * estimate.part7, cdiv(tile.n, estimate.part6))))"
-                    ),
-                ),
-                (
-                    "estimate.part12",
-                    "min(min(estimate.part11, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
-                ),
-                ("estimate.part13", "config.stages if estimate.part5 > 1 else 1"),
-                ("estimate.part14", "float(max(N, 1)) / float(cdiv(max(N, 1), tile.n))"),
-                ("estimate.part15", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"),
-                ("estimate.part16", "1.0 * estimate.part14 * estimate.part15 * float(bytes_of(T))"),
-                ("estimate.part17", "1.0 * estimate.part14 * float(bytes_of(W))"),
-                (
-                    "estimate.part18",
-                    (
-                        "max(min(min(min(rate.registers / estimate.part12, rate.threads) /"
-                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(max(float(estimate.part13 - 1) * (0.0 + estimate.part16), float(estimate.part13 - 1)"
-                        " * (0.0 + estimate.part16 + estimate.part17)), 0.0), 1.0)), 32.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part19", "float(cdiv(tiles(M, tile.m), gpu.sms))"),
-                ("estimate.part20", "cdiv(N + (estimate.part1 - 1), tile.n)"),
-                (
-                    "estimate.part21",
-                    (
-                        "0.0 + estimate.part16 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part15 if folded2.x == 1 else 1.0), estimate.part14 *"
-                        " (estimate.part15 if estimate.part14 >= float(folded2.x) else 1.0) if stride1.x == 1"
-                        " else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part22",
-                    (
-                        "(0.0 + float(estimate.part20) * estimate.part21 + float(estimate.part20) *"
-                        " (estimate.part21 + estimate.part17 *"
-                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part14 if stride1.w == 1 else 1.0) *"
-                        " float(bytes_of(W)))) * (fitted.nest_l1_hit"
-                        " if float(N * bytes_of(W)) <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 + estimate.part16"
-                        " * (1.0 + fitted.nest_store_run /"
-                        " (max(max(1.0, estimate.part15 if folded2.y == 1 else 1.0), estimate.part14 *"
-                        " (estimate.part15 if estimate.part14 >= float(folded2.y) else 1.0) if stride1.y == 1"
-                        " else 1.0) * float(bytes_of(T))))) + 0.0 + fitted.nest_spill_bytes *"
-                        " ((estimate.part11 - estimate.part12) * float(config.warps * gpu.warp_size) *"
-                        " float(max(estimate.part20, 1)))) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part23", "fitted.nest_peeled * estimate.part8 if estimate.part1 > 1 else 0.0"),
-                (
-                    "estimate.part24",
-                    (
-                        "0.0 + (fitted.nest_access * float(cdiv(cdiv(tile.n, estimate.part6) * estimate.part7,"
-                        " estimate.part4)) + estimate.part23) / 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part25",
-                    (
-                        "max(min(min(estimate.part2 if gcd(16, stride1.y, M) < 16"
-                        " else gcd(16, stride1.y, M), 16, 16 // bytes_of(T)) if folded2.y == 1 else 1, tile.m),"
-                        " min(min(estimate.part2 if gcd(16, folded2.y, N) < 16"
-                        " else gcd(16, folded2.y, N), 16, 16 // bytes_of(T)) if stride1.y == 1 else 1, tile.n),"
-                        " estimate.part3)"
-                    ),
-                ),
-                (
-                    "estimate.part26",
-                    (
-                        "fitted.nest_prologue + (0.0 + float(estimate.part20) *"
-                        " (fitted.nest_issue * float(cdiv(tile.n, estimate.part6) * estimate.part7 * 4) +"
-                        " estimate.part24 + 0.0 + (fitted.nest_step / 1.0 +"
-                        " (fitted.nest_staged * 1.0 if estimate.part13 > 1 else 0.0))) + float(estimate.part20) *"
-                        " (fitted.nest_issue * float(cdiv(tile.n, estimate.part6) * 2 + cdiv(tile.n, estimate.part6) *"
-                        " estimate.part7 * (3 + (1 if gemma else 0) + (2 if not gemma else 0))) +"
-                        " (estimate.part24 + (fitted.nest_access *"
-                        " float(cdiv(cdiv(tile.n, estimate.part6), estimate.part10)) +"
-                        " (0.0 if min(estimate.part10, cdiv(tile.n, config.warps * gpu.warp_size)) == estimate.part5"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(cdiv(tile.n, estimate.part6))))"
-                        " / 1.0 + (fitted.nest_access * float(cdiv(cdiv(tile.n, estimate.part6) * estimate.part7,"
-                        " estimate.part25)) + estimate.part23 +"
-                        " (0.0 if min(estimate.part25, cdiv(tile.n * tile.m, config.warps * gpu.warp_size)) =="
-                        " estimate.part5 else fitted.nest_conversion + fitted.nest_converted * estimate.part8)) / 1.0)"
-                        " + 0.0 + (fitted.nest_step / 1.0 +"
-                        " (fitted.nest_staged * 2.0 if estimate.part13 > 1 else 0.0))) + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part7 * 17) + 0.0 +"
-                        " (0.0 + float(estimate.part7) * (fitted.nest_shuffle *"
-                        " log2(float(min(gpu.warp_size, cdiv(tile.n, estimate.part5)))) +"
-                        " (fitted.nest_across_warps if estimate.part6 >"
-                        " min(gpu.warp_size, cdiv(tile.n, estimate.part5)) else 0.0)) * 1.0) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part27",
-                    (
-                        "float(cdiv(tiles(M, tile.m), gpu.sms) * config.warps * gpu.warp_size) * estimate.part26 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part28",
-                    (
-                        "float(estimate.part20) * (1.0 / (1.0 *"
-                        " (1.0 + fitted.nest_pipelined * float(estimate.part13 - 1))))"
-                    ),
-                ),
-                (
-                    "estimate.part29",
-                    (
-                        "0.0 + estimate.part28 + estimate.part28 + 1.0 *"
-                        " (0.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"
-                    ),
-                ),
-                ("estimate.part30", "float(tiles(M, tile.m)) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.nest_warp_start", "4.06"),
-                ("fitted.nest_dram", "1.08"),
-                ("fitted.nest_l2_share", "0.305"),
-                ("fitted.nest_l2_bypassed", "1.85"),
-                ("fitted.nest_memory_latency", "169.0"),
-                ("fitted.nest_shuffle_latency", "9.58"),
-                ("fitted.nest_instruction_latency", "2.87"),
-                ("fitted.nest_queueing", "126.0"),
-                ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.nest_scalar_registers", "1.6"),
-                ("fitted.nest_registers", "1.03"),
-                ("fitted.nest_load_run", "52.6"),
-                ("fitted.nest_l1_hit", "0.235"),
-                ("fitted.nest_store_run", "143.0"),
-                ("fitted.nest_spill_bytes", "5.32"),
-                ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_peeled", "6.42"),
-                ("fitted.nest_access", "7.56"),
-                ("fitted.nest_prologue", "40.1"),
-                ("fitted.nest_issue", "0.414"),
-                ("fitted.nest_step", "24.6"),
-                ("fitted.nest_staged", "21.1"),
-                ("fitted.nest_conversion", "8.58"),
-                ("fitted.nest_converted", "1.04"),
-                ("fitted.nest_shuffle", "0.876"),
-                ("fitted.nest_across_warps", "25.9"),
-                ("fitted.nest_pipelined", "0.837"),
-                ("fitted.nest_dispatch", "1.96"),
-                ("invariance.batch", "M"),
-                ("invariance.is_requested", "False"),
-            ),
-            legal=(
-                "max(launch.elements, 1) <= 65536",
-                "config.warps * gpu.warp_size <= 1024",
-                "gpu.pdl or config.overlap == 'none'",
-                "tile.m == 1 or tile.m * N <= 32768",
-            ),
-            sensible=(
-                "tile.n <= next_power_of_2(N)",
-                "tile.m <= next_power_of_2(M)",
-                "min(64, next_power_of_2(N) * next_power_of_2(M)) <= launch.elements",
-                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
-                "launch.elements <= 128 * config.warps * gpu.warp_size",
-            ),
-            launches=(
-                runtime.Launch(
-                    "rms_norm_looped",
-                    programs="tiles(M, tile.m)",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("x", "w", "y"),
-                    scalars=("eps",),
-                    values=(
-                        "N",
-                        "M",
-                        "dtype(call.int)",
-                        "tile.m",
-                        "config.overlap",
-                        (
-                            "1 if (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
-                            " and tile.n >= 512 and N > 0 and invariance.is_requested == 0 and stride1.x == 1"
-                            " and aligned.x > 0 and folded2.x >= 0 and stride1.y == 1 and aligned.y > 0"
-                            " and folded2.y >= 0 and folded2.y % (16 // bytes_of(T)) == folded2.x %"
-                            " (16 // bytes_of(T)) else 1) > 1 else 0 if stride1.x == 1 and stride1.w == 1"
-                            " and stride1.y == 1 and N > 0 and N % 2 == 1 else gcd(16, N, folded2.x, folded2.y)"
-                            " if gcd(16, N, folded2.x, folded2.y) < 16 else 1"
-                        ),
-                        "cdiv(tile.n, 16)",
-                        "tile.n",
-                        (
-                            "16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512"
-                            " and N > 0 and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0"
-                            " and folded2.x >= 0 and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0"
-                            " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1"
-                        ),
-                        "config.stages",
-                        "divides(tile.n, N)",
-                        (
-                            "(16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512"
-                            " and N > 0 and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0"
-                            " and folded2.x >= 0 and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0"
-                            " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1)"
-                            " if (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T) and tile.n >= 512"
-                            " and N > 0 and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0"
-                            " and folded2.x >= 0 and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0"
-                            " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) > 1"
-                            " else 1 if (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
-                            " and tile.n >= 512 and N > 0 and invariance.is_requested == 0 and stride1.x == 1"
-                            " and aligned.x > 0 and folded2.x >= 0 and stride1.y == 1 and aligned.y > 0"
-                            " and folded2.y >= 0 and folded2.y % (16 // bytes_of(T)) == folded2.x %"
-                            " (16 // bytes_of(T)) else 1) > 1 else 0 if stride1.x == 1 and stride1.w == 1"
-                            " and stride1.y == 1 and N > 0 and N % 2 == 1 else gcd(16, N, folded2.x, folded2.y)"
-                            " if gcd(16, N, folded2.x, folded2.y) < 16 else 1"
-                        ),
-                        "'' if config.cache == 'default' else 'evict_first'",
-                        "gemma",
-                        "dtype(T)",
-                        "'evict_first' if config.cache == 'bypass' else ''",
-                    ),
-                ),
-            ),
-        ),
-    ),
+    variants=(SPLIT, ROW, LOOPED),
 )

@@ -3,6 +3,251 @@
 
 from kdsl import runtime
 
+ESTIMATE_PART1 = "tiles(N, tile.t) * tiles(H, tile.h) * tiles(R, tile.i)"
+TILED_TERMS = {
+    "launch.elements": "tile.t * tile.h * tile.i",
+    "estimate.part0": "0.0 + float(min(N * H * R + N * H * R, N * H * D) * bytes_of(T))",
+    "estimate.part1": ESTIMATE_PART1,
+    "estimate.part2": "float(max(R, 1)) / float(cdiv(max(R, 1), tile.i))",
+    "estimate.part3": "float(max(H, 1)) / float(cdiv(max(H, 1), tile.h))",
+    "estimate.part4": "float(max(N, 1)) / float(cdiv(max(N, 1), tile.t))",
+    "estimate.part5": "1.0 * estimate.part2 * estimate.part3 * estimate.part4 * float(bytes_of(T))",
+    "estimate.part6": (
+        "max(max(max(1.0, estimate.part4 if stride3.x == 1 else 1.0), estimate.part3 *"
+        " (estimate.part4 if estimate.part3 >= float(stride3.x) else 1.0) if stride2.x == 1 else 1.0), estimate.part2"
+        " * (estimate.part3 if estimate.part2 >= float(stride2.x) else 1.0) if stride1.x == 1 else 1.0) *"
+        " float(bytes_of(T))"
+    ),
+    "estimate.part7": "estimate.part5 * (1.0 + fitted.nest_load_run / estimate.part6) * 1.0 / 1.0",
+    "estimate.part8": "1.0 * estimate.part2 * estimate.part4 * float(bytes_of(C))",
+    "estimate.part9": (
+        "estimate.part8 * (1.0 + fitted.nest_load_run /"
+        " (max(1.0, estimate.part2 if stride1.table == 1 else 1.0) * float(bytes_of(C)))) *"
+        " (fitted.nest_l1_hit if float(min(N * R, P * 2 * R) * bytes_of(C)) <= float(gpu.shared_bytes // 2) else 1.0)"
+        " / 1.0"
+    ),
+    "estimate.part10": "estimate.part5 * (1.0 + fitted.nest_store_run / estimate.part6)",
+    "estimate.part11": "gcd(16, R, stride3.x, stride2.x, stride2.table)",
+    "estimate.part12": (
+        "max(0 if stride1.x == 1 and stride1.table == 1 and R > 0 and R % 2 == 1 else estimate.part11"
+        " if estimate.part11 < 16 else 1, 1)"
+    ),
+    "estimate.part13": (
+        "max(min(min(estimate.part12 if gcd(16, stride2.x, stride1.x, N) < 16"
+        " else gcd(16, stride2.x, stride1.x, N), 16, 16 // bytes_of(T)) if stride3.x == 1 else 1, tile.t),"
+        " min(min(estimate.part12 if gcd(16, stride3.x, stride1.x, H) < 16"
+        " else gcd(16, stride3.x, stride1.x, H), 16, 16 // bytes_of(T)) if stride2.x == 1 else 1, tile.h),"
+        " min(min(estimate.part12 if gcd(16, stride3.x, stride2.x, R) < 16"
+        " else gcd(16, stride3.x, stride2.x, R), 16, 16 // bytes_of(T)) if stride1.x == 1 else 1, tile.i))"
+    ),
+    "estimate.part14": "max(min(estimate.part13, tile.t * tile.h * tile.i // (config.warps * gpu.warp_size)), 1)",
+    "estimate.part15": "cdiv(tile.i, min(config.warps * gpu.warp_size, cdiv(tile.i, estimate.part14)))",
+    "estimate.part16": (
+        "cdiv(tile.t, min(tile.t, cdiv(config.warps * gpu.warp_size * estimate.part14, tile.h * tile.i)))"
+    ),
+    "estimate.part17": (
+        "estimate.part15 * cdiv(tile.h, min(tile.h, cdiv(config.warps * gpu.warp_size * estimate.part14, tile.i))) *"
+        " estimate.part16"
+    ),
+    "estimate.part18": (
+        "(float(bytes_of(T)) / 4.0 if estimate.part13 > 1 else fitted.nest_scalar_registers) * float(estimate.part17)"
+    ),
+    "estimate.part19": "estimate.part12 if gcd(16, stride2.table, R) < 16 else gcd(16, stride2.table, R)",
+    "estimate.part20": "min(min(estimate.part19, 16, 16 // bytes_of(C)) if stride1.table == 1 else 1, tile.i)",
+    "estimate.part21": "min(min(1 if gcd(16, N) < 16 else gcd(16, N), 16, 2) if stride1.pos == 1 else 1, tile.t)",
+    "estimate.part22": "min(min(estimate.part19, gcd(16, R), 16 // bytes_of(C)) if stride1.table == 1 else 1, tile.i)",
+    "estimate.part23": (
+        "16.0 + (0.0 + estimate.part18 + (float(bytes_of(C)) / 4.0 if estimate.part20 > 1"
+        " else fitted.nest_scalar_registers) * float(estimate.part15 * estimate.part16) +"
+        " (2.0 if estimate.part21 > 1 else fitted.nest_scalar_registers) * float(estimate.part16) + estimate.part18 +"
+        " (float(bytes_of(C)) / 4.0 if estimate.part22 > 1 else fitted.nest_scalar_registers) *"
+        " float(estimate.part15 * estimate.part16) + 0.0 + fitted.nest_registers *"
+        " float(max(estimate.part17, estimate.part15 * estimate.part16, estimate.part16))) + 1.0"
+    ),
+    "estimate.part24": "min(min(estimate.part23, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+    "estimate.part25": (
+        "(0.0 + 1.0 * (0.0 + estimate.part7 + estimate.part9 + 1.0 * estimate.part4 * 8.0 *"
+        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part4 if stride1.pos == 1 else 1.0) * 8.0)) *"
+        " (fitted.nest_l1_hit if float(N * 8) <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 + estimate.part7 +"
+        " estimate.part9 + estimate.part10 + estimate.part10) + fitted.nest_spill_bytes *"
+        " ((estimate.part23 - estimate.part24) * float(config.warps * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part26": "float(cdiv(estimate.part1, gpu.sms)) * estimate.part25 / rate.clock",
+    "estimate.part27": "fitted.nest_access * float(cdiv(estimate.part17, estimate.part13))",
+    "estimate.part28": "cdiv(tile.i * tile.t, config.warps * gpu.warp_size)",
+    "estimate.part29": "fitted.nest_conversion + fitted.nest_converted * float(estimate.part15 * estimate.part16)",
+    "estimate.part30": (
+        "(estimate.part27 + (0.0 if min(estimate.part13, cdiv(tile.i * tile.h * tile.t, config.warps * gpu.warp_size))"
+        " == estimate.part14 else fitted.nest_conversion + fitted.nest_converted * float(estimate.part17))) / 1.0"
+    ),
+    "estimate.part31": (
+        "fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue *"
+        " float(estimate.part16 + estimate.part15 * 5 + estimate.part17 * 8 + estimate.part15 * estimate.part16 * 2) +"
+        " (0.0 + estimate.part27 / 1.0 + (fitted.nest_access *"
+        " float(cdiv(estimate.part15 * estimate.part16, estimate.part20)) +"
+        " (0.0 if min(estimate.part20, estimate.part28) == estimate.part14 else estimate.part29)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part16, estimate.part21)) +"
+        " (0.0 if min(estimate.part21, cdiv(tile.t, config.warps * gpu.warp_size)) == 0"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part16))) / 1.0 + estimate.part30 +"
+        " (fitted.nest_access * float(cdiv(estimate.part15 * estimate.part16, estimate.part22)) +"
+        " (0.0 if min(estimate.part22, estimate.part28) == estimate.part14 else estimate.part29)) / 1.0 +"
+        " estimate.part27 / 1.0 + estimate.part30) + 0.0 + 0.0))"
+    ),
+    "estimate.part32": (
+        "float(cdiv(estimate.part1, gpu.sms) * config.warps * gpu.warp_size) * estimate.part31 / rate.lanes /"
+        " rate.clock"
+    ),
+    "estimate.part33": (
+        "max(float(cdiv(estimate.part1, gpu.sms)) /"
+        " max(min(min(min(rate.registers / estimate.part24, rate.threads) / float(config.warps * gpu.warp_size),"
+        " float(gpu.shared_bytes) / max(0.0 * (0.0 + estimate.part5 + estimate.part8 + 1.0 * estimate.part4 * 8.0 +"
+        " estimate.part5 + estimate.part8), 1.0)), 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part34": "0.0 + 1.0 * (2.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))",
+    "estimate.part35": "float(estimate.part1) * fitted.nest_dispatch / rate.clock",
+    "fitted.nest_launch": "964.0",
+    "fitted.nest_warp_start": "4.06",
+    "fitted.nest_dram": "1.08",
+    "fitted.nest_memory_latency": "169.0",
+    "fitted.nest_shuffle_latency": "9.58",
+    "fitted.nest_instruction_latency": "2.87",
+    "fitted.nest_queueing": "126.0",
+    "fitted.nest_not_overlapped": "0.0927",
+    "fitted.nest_load_run": "52.6",
+    "fitted.nest_l1_hit": "0.235",
+    "fitted.nest_store_run": "143.0",
+    "fitted.nest_scalar_registers": "1.6",
+    "fitted.nest_registers": "1.03",
+    "fitted.nest_spill_bytes": "5.32",
+    "fitted.nest_sm_bytes": "48.1",
+    "fitted.nest_access": "7.56",
+    "fitted.nest_conversion": "8.58",
+    "fitted.nest_converted": "1.04",
+    "fitted.nest_prologue": "40.1",
+    "fitted.nest_issue": "0.414",
+    "fitted.nest_pipelined": "0.837",
+    "fitted.nest_dispatch": "1.96",
+    "invariance.batch": "N + H + P",
+    "invariance.is_requested": "False",
+    "invariance.columns": "D + R",
+}
+TILE_I_VALUES = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768)
+MIN = "min(gpu.tile, max(512, N * H * R // (2 * gpu.sms)))"
+TILED = runtime.Variant(
+    name="tiled",
+    digest="c8be5becc0d7",
+    preferred="True",
+    knobs=(
+        runtime.Knob(
+            "tile.i",
+            TILE_I_VALUES,
+            f"fit(R, {MIN})",
+            alternatives=(
+                "fit(R, min(gpu.tile, max(512, N * H * R // (2 * gpu.sms)), 256))",
+                "fit(R, min(gpu.tile, max(512, N * H * R // (2 * gpu.sms)), 64))",
+                (
+                    "fit(R, min(gpu.tile, max(512, N * H * R // (2 * gpu.sms)), 64 if 8 * R >= 448 * cdiv(R, 64)"
+                    " else 32 if 8 * R >= 224 * cdiv(R, 32) else 16)"
+                    f" if 5 * R < 4 * fit(R, {MIN}) * cdiv(R, fit(R, {MIN})) else {MIN})"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "tile.h",
+            TILE_I_VALUES,
+            f"fit(H, {MIN} // tile.i)",
+            alternatives=(
+                f"fit(H, 4 * ({MIN} // tile.i))",
+            ),
+        ),
+        runtime.Knob("tile.t", TILE_I_VALUES, f"fit(N, {MIN} // (tile.h * tile.i))"),
+        runtime.Knob(
+            "warps",
+            (1, 2, 4, 8, 16, 32),
+            "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))",
+        ),
+        runtime.Knob(
+            "cache",
+            ("default", "stream", "bypass"),
+            (
+                "'stream' if 0.0 + float(min(N * H * R, N * H * D) * bytes_of(T)) +"
+                " float(min(N * H * R, N * H * D) * bytes_of(T)) <= rate.l2_bytes else 'default'"
+            ),
+        ),
+        runtime.Knob(
+            "overlap",
+            ("none", "late", "early", "prefetch"),
+            (
+                "('late' if cdiv(N, tile.t) * cdiv(H, tile.h) * cdiv(R, tile.i) * tile.t * tile.h * tile.i > 16384 *"
+                " gpu.sms and cdiv(N, tile.t) * cdiv(H, tile.h) * cdiv(R, tile.i) * tile.t * tile.h * tile.i <= 32768"
+                " * gpu.sms else 'prefetch') if gpu.pdl else 'none'"
+            ),
+        ),
+    ),
+    estimate=(
+        "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
+        " overlapped(fitted.nest_dram * (estimate.part0 + float(min(N * R + N * R, P * 2 * R) * bytes_of(C)) +"
+        " float(N * 8) + estimate.part0) / rate.memory, estimate.part26, estimate.part32,"
+        " (estimate.part33 * (estimate.part34 * fitted.nest_memory_latency + 0.0 * fitted.nest_shuffle_latency +"
+        " estimate.part31 * max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part25) +"
+        " max(estimate.part33 * estimate.part34 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part35) +"
+        " fitted.nest_not_overlapped * (estimate.part26 + estimate.part32 + estimate.part35))"
+    ),
+    terms=(*TILED_TERMS.items(),),
+    legal=(
+        "max(launch.elements, 1) <= 65536",
+        "config.warps * gpu.warp_size <= 1024",
+        "gpu.pdl or config.overlap == 'none'",
+    ),
+    sensible=(
+        "tile.i <= next_power_of_2(R)",
+        "tile.h <= next_power_of_2(H)",
+        "tile.t <= next_power_of_2(N)",
+        "min(64, next_power_of_2(R) * next_power_of_2(H) * next_power_of_2(N)) <= launch.elements",
+        "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
+        "launch.elements <= 128 * config.warps * gpu.warp_size",
+    ),
+    launches=(
+        runtime.Launch(
+            "rope_tiled",
+            programs=ESTIMATE_PART1,
+            warps="config.warps",
+            pdl="config.overlap != 'none' and config.overlap != 'within'",
+            tensors=("x", "pos", "table"),
+            scalars=(),
+            values=(
+                "tiles(R, tile.i)",
+                "tiles(H, tile.h)",
+                "R",
+                "N",
+                "H",
+                "P",
+                "dtype(call.int)",
+                "tile.t",
+                "tile.h",
+                "tile.i",
+                (
+                    "0 if stride1.x == 1 and stride1.table == 1 and R > 0 and R % 2 == 1"
+                    " else gcd(16, R, stride3.x, stride2.x, stride2.table)"
+                    " if gcd(16, R, stride3.x, stride2.x, stride2.table) < 16 else 1"
+                ),
+                "divides(tile.i, R)",
+                "config.overlap",
+                "gpu.sms * (64 // config.warps)",
+                "neox",
+                "cdiv(tile.i, 16)",
+                "'' if config.cache == 'default' else 'evict_first'",
+                "dtype(T)",
+                "'evict_first' if config.cache == 'bypass' else ''",
+                "0 < H and 0 < R",
+            ),
+            options=(
+                ("debug", "True"),
+                ("sanitize_overflow", "False"),
+            ),
+        ),
+    ),
+)
 DESCRIPTION = runtime.Description(
     name="rope",
     digest="6bf5d5358d00",
@@ -24,317 +269,5 @@ DESCRIPTION = runtime.Description(
             ("2 * R <= D", "it requires 2 * R <= D"),
         ),
     ),
-    variants=(
-        runtime.Variant(
-            name="tiled",
-            digest="c8be5becc0d7",
-            preferred="True",
-            knobs=(
-                runtime.Knob(
-                    "tile.i",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(R, min(gpu.tile, max(512, N * H * R // (2 * gpu.sms))))",
-                    alternatives=(
-                        "fit(R, min(gpu.tile, max(512, N * H * R // (2 * gpu.sms)), 256))",
-                        "fit(R, min(gpu.tile, max(512, N * H * R // (2 * gpu.sms)), 64))",
-                        (
-                            "fit(R, min(gpu.tile, max(512, N * H * R // (2 * gpu.sms)), 64"
-                            " if 8 * R >= 448 * cdiv(R, 64) else 32 if 8 * R >= 224 * cdiv(R, 32) else 16)"
-                            " if 5 * R < 4 * fit(R, min(gpu.tile, max(512, N * H * R // (2 * gpu.sms)))) *"
-                            " cdiv(R, fit(R, min(gpu.tile, max(512, N * H * R // (2 * gpu.sms)))))"
-                            " else min(gpu.tile, max(512, N * H * R // (2 * gpu.sms))))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.h",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(H, min(gpu.tile, max(512, N * H * R // (2 * gpu.sms))) // tile.i)",
-                    alternatives=(
-                        "fit(H, 4 * (min(gpu.tile, max(512, N * H * R // (2 * gpu.sms))) // tile.i))",
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.t",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(N, min(gpu.tile, max(512, N * H * R // (2 * gpu.sms))) // (tile.h * tile.i))",
-                ),
-                runtime.Knob(
-                    "warps",
-                    (1, 2, 4, 8, 16, 32),
-                    "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))",
-                ),
-                runtime.Knob(
-                    "cache",
-                    ("default", "stream", "bypass"),
-                    (
-                        "'stream' if 0.0 + float(min(N * H * R, N * H * D) * bytes_of(T)) +"
-                        " float(min(N * H * R, N * H * D) * bytes_of(T)) <= rate.l2_bytes else 'default'"
-                    ),
-                ),
-                runtime.Knob(
-                    "overlap",
-                    ("none", "late", "early", "prefetch"),
-                    (
-                        "('late' if cdiv(N, tile.t) * cdiv(H, tile.h) * cdiv(R, tile.i) * tile.t * tile.h * tile.i >"
-                        " 16384 * gpu.sms and cdiv(N, tile.t) * cdiv(H, tile.h) * cdiv(R, tile.i) * tile.t * tile.h *"
-                        " tile.i <= 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none'"
-                    ),
-                ),
-            ),
-            estimate=(
-                "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (estimate.part0 + float(min(N * R + N * R, P * 2 * R) * bytes_of(C)) +"
-                " float(N * 8) + estimate.part0) / rate.memory, estimate.part26, estimate.part32,"
-                " (estimate.part33 * (estimate.part34 * fitted.nest_memory_latency + 0.0 * fitted.nest_shuffle_latency"
-                " + estimate.part31 * max(float(config.warps) / 4.0, fitted.nest_instruction_latency) +"
-                " estimate.part25) + max(estimate.part33 * estimate.part34 - 1.0, 0.0) * fitted.nest_queueing) /"
-                " rate.clock, estimate.part35) + fitted.nest_not_overlapped *"
-                " (estimate.part26 + estimate.part32 + estimate.part35))"
-            ),
-            terms=(
-                ("launch.elements", "tile.t * tile.h * tile.i"),
-                ("estimate.part0", "0.0 + float(min(N * H * R + N * H * R, N * H * D) * bytes_of(T))"),
-                ("estimate.part1", "tiles(N, tile.t) * tiles(H, tile.h) * tiles(R, tile.i)"),
-                ("estimate.part2", "float(max(R, 1)) / float(cdiv(max(R, 1), tile.i))"),
-                ("estimate.part3", "float(max(H, 1)) / float(cdiv(max(H, 1), tile.h))"),
-                ("estimate.part4", "float(max(N, 1)) / float(cdiv(max(N, 1), tile.t))"),
-                ("estimate.part5", "1.0 * estimate.part2 * estimate.part3 * estimate.part4 * float(bytes_of(T))"),
-                (
-                    "estimate.part6",
-                    (
-                        "max(max(max(1.0, estimate.part4 if stride3.x == 1 else 1.0), estimate.part3 *"
-                        " (estimate.part4 if estimate.part3 >= float(stride3.x) else 1.0) if stride2.x == 1 else 1.0),"
-                        " estimate.part2 * (estimate.part3 if estimate.part2 >= float(stride2.x) else 1.0)"
-                        " if stride1.x == 1 else 1.0) * float(bytes_of(T))"
-                    ),
-                ),
-                ("estimate.part7", "estimate.part5 * (1.0 + fitted.nest_load_run / estimate.part6) * 1.0 / 1.0"),
-                ("estimate.part8", "1.0 * estimate.part2 * estimate.part4 * float(bytes_of(C))"),
-                (
-                    "estimate.part9",
-                    (
-                        "estimate.part8 * (1.0 + fitted.nest_load_run /"
-                        " (max(1.0, estimate.part2 if stride1.table == 1 else 1.0) * float(bytes_of(C)))) *"
-                        " (fitted.nest_l1_hit if float(min(N * R, P * 2 * R) * bytes_of(C)) <="
-                        " float(gpu.shared_bytes // 2) else 1.0) / 1.0"
-                    ),
-                ),
-                ("estimate.part10", "estimate.part5 * (1.0 + fitted.nest_store_run / estimate.part6)"),
-                ("estimate.part11", "gcd(16, R, stride3.x, stride2.x, stride2.table)"),
-                (
-                    "estimate.part12",
-                    (
-                        "max(0 if stride1.x == 1 and stride1.table == 1 and R > 0 and R % 2 == 1"
-                        " else estimate.part11 if estimate.part11 < 16 else 1, 1)"
-                    ),
-                ),
-                (
-                    "estimate.part13",
-                    (
-                        "max(min(min(estimate.part12 if gcd(16, stride2.x, stride1.x, N) < 16"
-                        " else gcd(16, stride2.x, stride1.x, N), 16, 16 // bytes_of(T)) if stride3.x == 1"
-                        " else 1, tile.t), min(min(estimate.part12 if gcd(16, stride3.x, stride1.x, H) < 16"
-                        " else gcd(16, stride3.x, stride1.x, H), 16, 16 // bytes_of(T)) if stride2.x == 1"
-                        " else 1, tile.h), min(min(estimate.part12 if gcd(16, stride3.x, stride2.x, R) < 16"
-                        " else gcd(16, stride3.x, stride2.x, R), 16, 16 // bytes_of(T)) if stride1.x == 1"
-                        " else 1, tile.i))"
-                    ),
-                ),
-                (
-                    "estimate.part14",
-                    "max(min(estimate.part13, tile.t * tile.h * tile.i // (config.warps * gpu.warp_size)), 1)",
-                ),
-                ("estimate.part15", "cdiv(tile.i, min(config.warps * gpu.warp_size, cdiv(tile.i, estimate.part14)))"),
-                (
-                    "estimate.part16",
-                    "cdiv(tile.t, min(tile.t, cdiv(config.warps * gpu.warp_size * estimate.part14, tile.h * tile.i)))",
-                ),
-                (
-                    "estimate.part17",
-                    (
-                        "estimate.part15 * cdiv(tile.h, min(tile.h,"
-                        " cdiv(config.warps * gpu.warp_size * estimate.part14, tile.i))) * estimate.part16"
-                    ),
-                ),
-                (
-                    "estimate.part18",
-                    (
-                        "(float(bytes_of(T)) / 4.0 if estimate.part13 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part17)"
-                    ),
-                ),
-                ("estimate.part19", "estimate.part12 if gcd(16, stride2.table, R) < 16 else gcd(16, stride2.table, R)"),
-                (
-                    "estimate.part20",
-                    "min(min(estimate.part19, 16, 16 // bytes_of(C)) if stride1.table == 1 else 1, tile.i)",
-                ),
-                (
-                    "estimate.part21",
-                    "min(min(1 if gcd(16, N) < 16 else gcd(16, N), 16, 2) if stride1.pos == 1 else 1, tile.t)",
-                ),
-                (
-                    "estimate.part22",
-                    "min(min(estimate.part19, gcd(16, R), 16 // bytes_of(C)) if stride1.table == 1 else 1, tile.i)",
-                ),
-                (
-                    "estimate.part23",
-                    (
-                        "16.0 + (0.0 + estimate.part18 + (float(bytes_of(C)) / 4.0 if estimate.part20 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part15 * estimate.part16) +"
-                        " (2.0 if estimate.part21 > 1 else fitted.nest_scalar_registers) * float(estimate.part16) +"
-                        " estimate.part18 + (float(bytes_of(C)) / 4.0 if estimate.part22 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part15 * estimate.part16) + 0.0 +"
-                        " fitted.nest_registers * float(max(estimate.part17, estimate.part15 * estimate.part16,"
-                        " estimate.part16))) + 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part24",
-                    "min(min(estimate.part23, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part25",
-                    (
-                        "(0.0 + 1.0 * (0.0 + estimate.part7 + estimate.part9 + 1.0 * estimate.part4 * 8.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part4 if stride1.pos == 1 else 1.0) * 8.0))"
-                        " * (fitted.nest_l1_hit if float(N * 8) <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
-                        " estimate.part7 + estimate.part9 + estimate.part10 + estimate.part10) +"
-                        " fitted.nest_spill_bytes * ((estimate.part23 - estimate.part24) *"
-                        " float(config.warps * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part26", "float(cdiv(estimate.part1, gpu.sms)) * estimate.part25 / rate.clock"),
-                ("estimate.part27", "fitted.nest_access * float(cdiv(estimate.part17, estimate.part13))"),
-                ("estimate.part28", "cdiv(tile.i * tile.t, config.warps * gpu.warp_size)"),
-                (
-                    "estimate.part29",
-                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part15 * estimate.part16)",
-                ),
-                (
-                    "estimate.part30",
-                    (
-                        "(estimate.part27 + (0.0 if min(estimate.part13,"
-                        " cdiv(tile.i * tile.h * tile.t, config.warps * gpu.warp_size)) == estimate.part14"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part17))) / 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part31",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part16 + estimate.part15 * 5 + estimate.part17 * 8 +"
-                        " estimate.part15 * estimate.part16 * 2) +"
-                        " (0.0 + estimate.part27 / 1.0 + (fitted.nest_access *"
-                        " float(cdiv(estimate.part15 * estimate.part16, estimate.part20)) +"
-                        " (0.0 if min(estimate.part20, estimate.part28) == estimate.part14 else estimate.part29)) /"
-                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part16, estimate.part21)) +"
-                        " (0.0 if min(estimate.part21, cdiv(tile.t, config.warps * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part16))) / 1.0 +"
-                        " estimate.part30 + (fitted.nest_access *"
-                        " float(cdiv(estimate.part15 * estimate.part16, estimate.part22)) +"
-                        " (0.0 if min(estimate.part22, estimate.part28) == estimate.part14 else estimate.part29)) /"
-                        " 1.0 + estimate.part27 / 1.0 + estimate.part30) + 0.0 + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part32",
-                    (
-                        "float(cdiv(estimate.part1, gpu.sms) * config.warps * gpu.warp_size) * estimate.part31 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part33",
-                    (
-                        "max(float(cdiv(estimate.part1, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part24, rate.threads) /"
-                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part5 + estimate.part8 + 1.0 * estimate.part4 * 8.0 +"
-                        " estimate.part5 + estimate.part8), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part34", "0.0 + 1.0 * (2.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part35", "float(estimate.part1) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.nest_warp_start", "4.06"),
-                ("fitted.nest_dram", "1.08"),
-                ("fitted.nest_memory_latency", "169.0"),
-                ("fitted.nest_shuffle_latency", "9.58"),
-                ("fitted.nest_instruction_latency", "2.87"),
-                ("fitted.nest_queueing", "126.0"),
-                ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.nest_load_run", "52.6"),
-                ("fitted.nest_l1_hit", "0.235"),
-                ("fitted.nest_store_run", "143.0"),
-                ("fitted.nest_scalar_registers", "1.6"),
-                ("fitted.nest_registers", "1.03"),
-                ("fitted.nest_spill_bytes", "5.32"),
-                ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_access", "7.56"),
-                ("fitted.nest_conversion", "8.58"),
-                ("fitted.nest_converted", "1.04"),
-                ("fitted.nest_prologue", "40.1"),
-                ("fitted.nest_issue", "0.414"),
-                ("fitted.nest_pipelined", "0.837"),
-                ("fitted.nest_dispatch", "1.96"),
-                ("invariance.batch", "N + H + P"),
-                ("invariance.is_requested", "False"),
-                ("invariance.columns", "D + R"),
-            ),
-            legal=(
-                "max(launch.elements, 1) <= 65536",
-                "config.warps * gpu.warp_size <= 1024",
-                "gpu.pdl or config.overlap == 'none'",
-            ),
-            sensible=(
-                "tile.i <= next_power_of_2(R)",
-                "tile.h <= next_power_of_2(H)",
-                "tile.t <= next_power_of_2(N)",
-                "min(64, next_power_of_2(R) * next_power_of_2(H) * next_power_of_2(N)) <= launch.elements",
-                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
-                "launch.elements <= 128 * config.warps * gpu.warp_size",
-            ),
-            launches=(
-                runtime.Launch(
-                    "rope_tiled",
-                    programs="tiles(N, tile.t) * tiles(H, tile.h) * tiles(R, tile.i)",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("x", "pos", "table"),
-                    scalars=(),
-                    values=(
-                        "tiles(R, tile.i)",
-                        "tiles(H, tile.h)",
-                        "R",
-                        "N",
-                        "H",
-                        "P",
-                        "dtype(call.int)",
-                        "tile.t",
-                        "tile.h",
-                        "tile.i",
-                        (
-                            "0 if stride1.x == 1 and stride1.table == 1 and R > 0 and R % 2 == 1"
-                            " else gcd(16, R, stride3.x, stride2.x, stride2.table)"
-                            " if gcd(16, R, stride3.x, stride2.x, stride2.table) < 16 else 1"
-                        ),
-                        "divides(tile.i, R)",
-                        "config.overlap",
-                        "gpu.sms * (64 // config.warps)",
-                        "neox",
-                        "cdiv(tile.i, 16)",
-                        "'' if config.cache == 'default' else 'evict_first'",
-                        "dtype(T)",
-                        "'evict_first' if config.cache == 'bypass' else ''",
-                        "0 < H and 0 < R",
-                    ),
-                    options=(
-                        ("debug", "True"),
-                        ("sanitize_overflow", "False"),
-                    ),
-                ),
-            ),
-        ),
-    ),
+    variants=(TILED,),
 )

@@ -605,6 +605,152 @@ def rotary_backward_split_partials(
 
 
 @triton.jit(do_not_specialize=["B", "L", "H"])
+def rotary_backward_row(
+    dy_ptr, x_ptr, cos_ptr, sin_ptr, dx_ptr, dcos_ptr, dsin_ptr,
+    dy_stride_0, dy_stride_1, dy_stride_2, dy_stride_3,
+    x_stride_0, x_stride_1, x_stride_2, x_stride_3,
+    cos_stride_0, cos_stride_1, cos_stride_2,
+    sin_stride_0, sin_stride_1, sin_stride_2,
+    dx_stride_0, dx_stride_1, dx_stride_2, dx_stride_3,
+    dcos_stride_0, dcos_stride_1, dcos_stride_2,
+    dsin_stride_0, dsin_stride_1, dsin_stride_2,
+    i_tiles, t_tiles, R, B, L, H,
+    INT: tl.constexpr, BLOCK_B: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK_I: tl.constexpr, ALIGN: tl.constexpr,
+    EVEN_I: tl.constexpr, BLOCK_H: tl.constexpr, EVEN_H: tl.constexpr, OVERLAP: tl.constexpr, I_SECTORS: tl.constexpr,
+    want_dx: tl.constexpr, EVICT: tl.constexpr, HAS_DX: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr,
+    HAS_DCOS: tl.constexpr, W: tl.constexpr, HAS_DSIN: tl.constexpr,
+):
+    """Each row is read once and held in registers. Writes dx, dcos, dsin."""
+    pid = tl.program_id(0).to(INT)
+    pid_b = pid // i_tiles // t_tiles
+    b = pid_b * BLOCK_B + tl.arange(0, BLOCK_B).to(INT)[:, None, None, None]
+    b_mask = b < B
+    pid_t = pid // i_tiles % t_tiles
+    t = pid_t * BLOCK_T + tl.arange(0, BLOCK_T).to(INT)[None, :, None, None]
+    t_mask = t < L
+    pid_i = pid % i_tiles
+    i = pid_i * BLOCK_I + tl.arange(0, BLOCK_I).to(INT)[None, None, None, :]
+    i_mask = (i < kl.multiple_of(R, ALIGN)) | EVEN_I
+    h = tl.arange(0, BLOCK_H).to(INT)[None, None, :, None]
+    h_mask = (h < H) | EVEN_H
+    if OVERLAP == "prefetch":
+        i_sector = pid_i * BLOCK_I + tl.arange(0, I_SECTORS).to(INT)[None, None, None, :] * 16
+        i_sector_term = kl.multiple_of(R, ALIGN) + i_sector
+        dy_ptrs = (
+            dy_ptr + kl.multiple_of(b * dy_stride_0 + t * dy_stride_1 + h * dy_stride_2, ALIGN)
+            + i_sector_term * dy_stride_3
+        )
+        i_sector_test = i_sector < kl.multiple_of(R, ALIGN)
+        dy_mask = b_mask & t_mask & h_mask & i_sector_test
+        kl.prefetch(dy_ptrs, dy_mask)
+        if want_dx:
+            sin_ptrs = (
+                sin_ptr + kl.multiple_of(b * sin_stride_0 + t * sin_stride_1, ALIGN) + i_sector_term * sin_stride_2
+            )
+            sin_mask = b_mask & t_mask & i_sector_test
+            kl.prefetch(sin_ptrs, sin_mask)
+        dy_ptrs = (
+            dy_ptr + kl.multiple_of(b * dy_stride_0 + t * dy_stride_1 + h * dy_stride_2, ALIGN) + i_sector * dy_stride_3
+        )
+        kl.prefetch(dy_ptrs, dy_mask)
+        if want_dx:
+            cos_ptrs = cos_ptr + kl.multiple_of(b * cos_stride_0 + t * cos_stride_1, ALIGN) + i_sector * cos_stride_2
+            cos_mask = b_mask & t_mask & i_sector_test
+            kl.prefetch(cos_ptrs, cos_mask)
+        if want_dx:
+            cos_ptrs = (
+                cos_ptr + kl.multiple_of(b * cos_stride_0 + t * cos_stride_1, ALIGN) + i_sector_term * cos_stride_2
+            )
+            cos_mask = b_mask & t_mask & i_sector_test
+            kl.prefetch(cos_ptrs, cos_mask)
+        if want_dx:
+            sin_ptrs = sin_ptr + kl.multiple_of(b * sin_stride_0 + t * sin_stride_1, ALIGN) + i_sector * sin_stride_2
+            sin_mask = b_mask & t_mask & i_sector_test
+            kl.prefetch(sin_ptrs, sin_mask)
+        x_ptrs = x_ptr + kl.multiple_of(b * x_stride_0 + t * x_stride_1 + h * x_stride_2, ALIGN) + i_sector * x_stride_3
+        x_mask = b_mask & t_mask & h_mask & i_sector_test
+        kl.prefetch(x_ptrs, x_mask)
+        x_ptrs = (
+            x_ptr + kl.multiple_of(b * x_stride_0 + t * x_stride_1 + h * x_stride_2, ALIGN) + i_sector_term * x_stride_3
+        )
+        kl.prefetch(x_ptrs, x_mask)
+    kl.pdl_wait(OVERLAP)
+
+    # dx[b, t, h, R + i] = dy[b, t, h, R + i] * cos[b, t, R + i] - dy[b, t, h, i] * sin[b, t, i]
+    i_term = kl.multiple_of(R, ALIGN) + i
+    dy_ptrs = dy_ptr + kl.multiple_of(b * dy_stride_0 + t * dy_stride_1 + h * dy_stride_2, ALIGN) + i_term * dy_stride_3
+    dy_mask = b_mask & t_mask & h_mask & i_mask
+    dy = tl.load(dy_ptrs, dy_mask, eviction_policy=EVICT).to(tl.float32)
+
+    # dx[b, t, h, i] = dy[b, t, h, R + i] * sin[b, t, R + i] + dy[b, t, h, i] * cos[b, t, i]
+    sin_ptrs = sin_ptr + kl.multiple_of(b * sin_stride_0 + t * sin_stride_1, ALIGN) + i_term * sin_stride_2
+    sin_mask = b_mask & t_mask & i_mask
+    sin = tl.load(sin_ptrs, sin_mask, eviction_policy=EVICT).to(tl.float32)
+
+    # dx[b, t, h, R + i] = dy[b, t, h, R + i] * cos[b, t, R + i] - dy[b, t, h, i] * sin[b, t, i]
+    dy_ptrs = dy_ptr + kl.multiple_of(b * dy_stride_0 + t * dy_stride_1 + h * dy_stride_2, ALIGN) + i * dy_stride_3
+    dy_2 = tl.load(dy_ptrs, dy_mask, eviction_policy=EVICT).to(tl.float32)
+
+    # dx[b, t, h, i] = dy[b, t, h, R + i] * sin[b, t, R + i] + dy[b, t, h, i] * cos[b, t, i]
+    cos_ptrs = cos_ptr + kl.multiple_of(b * cos_stride_0 + t * cos_stride_1, ALIGN) + i * cos_stride_2
+    cos_mask = b_mask & t_mask & i_mask
+    cos = tl.load(cos_ptrs, cos_mask, eviction_policy=EVICT).to(tl.float32)
+
+    # dx[b, t, h, R + i] = dy[b, t, h, R + i] * cos[b, t, R + i] - dy[b, t, h, i] * sin[b, t, i]
+    cos_ptrs = cos_ptr + kl.multiple_of(b * cos_stride_0 + t * cos_stride_1, ALIGN) + i_term * cos_stride_2
+    cos_2 = tl.load(cos_ptrs, cos_mask, eviction_policy=EVICT).to(tl.float32)
+    sin_ptrs = sin_ptr + kl.multiple_of(b * sin_stride_0 + t * sin_stride_1, ALIGN) + i * sin_stride_2
+    sin_2 = tl.load(sin_ptrs, sin_mask, eviction_policy=EVICT).to(tl.float32)
+
+    # dcos[b, t, i] = sum(h: dy[b, t, h, i] * x[b, t, h, i])
+    x_ptrs = x_ptr + kl.multiple_of(b * x_stride_0 + t * x_stride_1 + h * x_stride_2, ALIGN) + i * x_stride_3
+    x_mask = b_mask & t_mask & h_mask & i_mask
+    x = tl.load(x_ptrs, x_mask, eviction_policy=EVICT).to(tl.float32)
+
+    # dcos[b, t, R + i] = sum(h: dy[b, t, h, R + i] * x[b, t, h, R + i])
+    x_ptrs = x_ptr + kl.multiple_of(b * x_stride_0 + t * x_stride_1 + h * x_stride_2, ALIGN) + i_term * x_stride_3
+    x_2 = tl.load(x_ptrs, x_mask, eviction_policy=EVICT).to(tl.float32)
+
+    # dcos[b, t, i] = sum(h: dy[b, t, h, i] * x[b, t, h, i])
+    total, total_2 = kl.sum_both(tl.where(h_mask, dy_2 * x, 0.0), tl.where(h_mask, dy * x_2, 0.0), 2)
+
+    # dsin[b, t, i] = -sum(h: dy[b, t, h, i] * x[b, t, h, R + i])
+    total_3, total_4 = kl.sum_both(tl.where(h_mask, dy_2 * x_2, 0.0), tl.where(h_mask, dy * x, 0.0), 2)
+    if HAS_DX:
+        # dx[b, t, h, i] = dy[b, t, h, R + i] * sin[b, t, R + i] + dy[b, t, h, i] * cos[b, t, i]
+        dx_ptrs = dx_ptr + kl.multiple_of(b * dx_stride_0 + t * dx_stride_1 + h * dx_stride_2, ALIGN) + i * dx_stride_3
+        dx_mask = b_mask & t_mask & h_mask & i_mask
+        tl.store(dx_ptrs, (dy * sin + dy_2 * cos).to(T), dx_mask, eviction_policy=EVICT_STORES)
+    if HAS_DX:
+        # dx[b, t, h, R + i] = dy[b, t, h, R + i] * cos[b, t, R + i] - dy[b, t, h, i] * sin[b, t, i]
+        dx_ptrs = (
+            dx_ptr + kl.multiple_of(b * dx_stride_0 + t * dx_stride_1 + h * dx_stride_2, ALIGN) + i_term * dx_stride_3
+        )
+        dx_mask = b_mask & t_mask & h_mask & i_mask
+        tl.store(dx_ptrs, (dy * cos_2 - dy_2 * sin_2).to(T), dx_mask, eviction_policy=EVICT_STORES)
+    if HAS_DCOS:
+        # dcos[b, t, i] = sum(h: dy[b, t, h, i] * x[b, t, h, i])
+        dcos_ptrs = dcos_ptr + kl.multiple_of(b * dcos_stride_0 + t * dcos_stride_1, ALIGN) + i * dcos_stride_2
+        dcos_mask = b_mask & t_mask & i_mask
+        tl.store(dcos_ptrs, total.to(W), dcos_mask, eviction_policy=EVICT_STORES)
+    if HAS_DCOS:
+        # dcos[b, t, R + i] = sum(h: dy[b, t, h, R + i] * x[b, t, h, R + i])
+        dcos_ptrs = dcos_ptr + kl.multiple_of(b * dcos_stride_0 + t * dcos_stride_1, ALIGN) + i_term * dcos_stride_2
+        dcos_mask = b_mask & t_mask & i_mask
+        tl.store(dcos_ptrs, total_2.to(W), dcos_mask, eviction_policy=EVICT_STORES)
+    if HAS_DSIN:
+        # dsin[b, t, i] = -sum(h: dy[b, t, h, i] * x[b, t, h, R + i])
+        dsin_ptrs = dsin_ptr + kl.multiple_of(b * dsin_stride_0 + t * dsin_stride_1, ALIGN) + i * dsin_stride_2
+        dsin_mask = b_mask & t_mask & i_mask
+        tl.store(dsin_ptrs, (-total_3).to(W), dsin_mask, eviction_policy=EVICT_STORES)
+    if HAS_DSIN:
+        # dsin[b, t, R + i] = sum(h: dy[b, t, h, R + i] * x[b, t, h, i])
+        dsin_ptrs = dsin_ptr + kl.multiple_of(b * dsin_stride_0 + t * dsin_stride_1, ALIGN) + i_term * dsin_stride_2
+        dsin_mask = b_mask & t_mask & i_mask
+        tl.store(dsin_ptrs, total_4.to(W), dsin_mask, eviction_policy=EVICT_STORES)
+
+
+@triton.jit(do_not_specialize=["B", "L", "H"])
 def rotary_backward_looped(
     dy_ptr, x_ptr, cos_ptr, sin_ptr, dx_ptr, dcos_ptr, dsin_ptr,
     dy_stride_0, dy_stride_1, dy_stride_2, dy_stride_3,
@@ -753,4 +899,4 @@ def rotary_backward_looped(
         tl.store(dsin_ptrs, total_4.to(W), dsin_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(rotary_backward, DESCRIPTION, digest="73b1ce60bf39")
+KERNEL = runtime.Kernel(rotary_backward, DESCRIPTION, digest="5910e79f44c6")

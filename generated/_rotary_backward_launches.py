@@ -3,9 +3,2086 @@
 
 from kdsl import runtime
 
+ESTIMATE_PART5 = "float(max(R, 1)) / float(cdiv(max(R, 1), tile.i))"
+ESTIMATE_PART6 = "float(max(H, 1)) / float(cdiv(max(H, 1), tile.h))"
+ESTIMATE_PART7 = "float(max(L, 1)) / float(cdiv(max(L, 1), tile.t))"
+ESTIMATE_PART11 = (
+    "fitted.nest_l1_hit if float(min(B * L * R, estimate.part2) * bytes_of(W)) <= float(gpu.shared_bytes // 2) else 1.0"
+)
+ESTIMATE_PART15 = "gcd(16, stride4.dy, stride2.dy, stride1.dy, L)"
+ESTIMATE_PART16 = (
+    "gcd(16, R, stride4.dy, stride3.dy, stride2.dy, stride3.sin, stride2.sin, stride3.cos, stride2.cos, stride4.dx"
+    " if want_dx else 0, stride3.dx if want_dx else 0, stride2.dx if want_dx else 0)"
+)
+ESTIMATE_PART18 = "gcd(16, stride4.dy, stride3.dy, stride1.dy, H)"
+ESTIMATE_PART20 = "gcd(16, stride4.dy, stride3.dy, stride2.dy, R)"
+MIN = "min(estimate.part32, gcd(16, R), 16 // bytes_of(W))"
+PART = "(float(bytes_of(W)) / 4.0 if estimate.part33 > 1 else fitted.nest_scalar_registers)"
+ESTIMATE_PART43 = "fitted.nest_conversion + fitted.nest_converted * float(estimate.part26)"
+ESTIMATE_PART44 = "gcd(16, stride4.dx if want_dx else 0, stride2.dx if want_dx else 0, stride1.dx if want_dx else 0, L)"
+ESTIMATE_PART45 = "gcd(16, stride4.dx if want_dx else 0, stride3.dx if want_dx else 0, stride1.dx if want_dx else 0, H)"
+ESTIMATE_PART47 = "gcd(16, stride4.dx if want_dx else 0, stride3.dx if want_dx else 0, stride2.dx if want_dx else 0, R)"
+PART_2 = "(1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"
+TILED_TERMS = {
+    "launch.elements": "tile.t * tile.h * tile.i",
+    "estimate.part4": "tiles(B, 1) * tiles(L, tile.t) * tiles(H, tile.h) * tiles(R, tile.i)",
+    "estimate.part5": ESTIMATE_PART5,
+    "estimate.part6": ESTIMATE_PART6,
+    "estimate.part7": ESTIMATE_PART7,
+    "estimate.part8": "1.0 * estimate.part5 * estimate.part6 * estimate.part7 * float(bytes_of(T))",
+    "estimate.part9": (
+        "estimate.part8 * (1.0 + fitted.nest_load_run /"
+        " (max(max(max(1.0, estimate.part7 if stride3.dy == 1 else 1.0), estimate.part6 *"
+        " (estimate.part7 if estimate.part6 >= float(stride3.dy) else 1.0) if stride2.dy == 1 else 1.0),"
+        " estimate.part5 * (estimate.part6 if estimate.part5 >= float(stride2.dy) else 1.0) if stride1.dy == 1"
+        " else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0"
+    ),
+    "estimate.part10": "1.0 * estimate.part5 * estimate.part7 * float(bytes_of(W))",
+    "estimate.part11": ESTIMATE_PART11,
+    "estimate.part12": (
+        "estimate.part10 * (1.0 + fitted.nest_load_run /"
+        " (max(max(1.0, estimate.part7 if stride2.sin == 1 else 1.0), estimate.part5 *"
+        " (estimate.part7 if estimate.part5 >= float(stride2.sin) else 1.0) if stride1.sin == 1 else 1.0) *"
+        " float(bytes_of(W)))) * estimate.part11 / 1.0"
+    ),
+    "estimate.part13": (
+        "estimate.part10 * (1.0 + fitted.nest_load_run /"
+        " (max(max(1.0, estimate.part7 if stride2.cos == 1 else 1.0), estimate.part5 *"
+        " (estimate.part7 if estimate.part5 >= float(stride2.cos) else 1.0) if stride1.cos == 1 else 1.0) *"
+        " float(bytes_of(W)))) * estimate.part11 / 1.0"
+    ),
+    "estimate.part14": (
+        "estimate.part8 * (1.0 + fitted.nest_store_run /"
+        " (max(max(max(1.0, estimate.part7 if stride3.dx == 1 else 1.0), estimate.part6 *"
+        " (estimate.part7 if estimate.part6 >= float(stride3.dx) else 1.0) if stride2.dx == 1 else 1.0),"
+        " estimate.part5 * (estimate.part6 if estimate.part5 >= float(stride2.dx) else 1.0) if stride1.dx == 1"
+        " else 1.0) * float(bytes_of(T)))) if want_dx else 0.0"
+    ),
+    "estimate.part15": ESTIMATE_PART15,
+    "estimate.part16": ESTIMATE_PART16,
+    "estimate.part17": (
+        "max(0 if stride1.dy == 1 and stride1.sin == 1 and stride1.cos == 1 and (not want_dx or stride1.dx == 1)"
+        " and R > 0 and R % 2 == 1 else estimate.part16 if estimate.part16 < 16 else 1, 1)"
+    ),
+    "estimate.part18": ESTIMATE_PART18,
+    "estimate.part19": (
+        "max(min(min(estimate.part17 if estimate.part15 < 16 else estimate.part15, 16, 16 // bytes_of(T))"
+        " if stride3.dy == 1 else 1, tile.t), min(min(estimate.part17 if estimate.part18 < 16"
+        " else estimate.part18, 16, 16 // bytes_of(T)) if stride2.dy == 1 else 1, tile.h))"
+    ),
+    "estimate.part20": ESTIMATE_PART20,
+    "estimate.part21": "estimate.part17 if estimate.part20 < 16 else estimate.part20",
+    "estimate.part22": (
+        "max(estimate.part19, min(min(estimate.part21, gcd(16, R), 16 // bytes_of(T)) if stride1.dy == 1"
+        " else 1, tile.i))"
+    ),
+    "estimate.part23": "max(min(estimate.part22, tile.t * tile.h * tile.i // (config.warps * gpu.warp_size)), 1)",
+    "estimate.part24": "cdiv(tile.i, min(config.warps * gpu.warp_size, cdiv(tile.i, estimate.part23)))",
+    "estimate.part25": (
+        "cdiv(tile.t, min(tile.t, cdiv(config.warps * gpu.warp_size * estimate.part23, tile.h * tile.i)))"
+    ),
+    "estimate.part26": (
+        "estimate.part24 * cdiv(tile.h, min(tile.h, cdiv(config.warps * gpu.warp_size * estimate.part23, tile.i))) *"
+        " estimate.part25"
+    ),
+    "estimate.part27": (
+        "min(min(estimate.part17 if gcd(16, stride3.sin, stride1.sin, L) < 16"
+        " else gcd(16, stride3.sin, stride1.sin, L), 16, 16 // bytes_of(W)) if stride2.sin == 1 else 1, tile.t)"
+    ),
+    "estimate.part28": (
+        "estimate.part17 if gcd(16, stride3.sin, stride2.sin, R) < 16 else gcd(16, stride3.sin, stride2.sin, R)"
+    ),
+    "estimate.part29": (
+        "max(estimate.part27, min(min(estimate.part28, gcd(16, R), 16 // bytes_of(W)) if stride1.sin == 1"
+        " else 1, tile.i))"
+    ),
+    "estimate.part30": (
+        "max(estimate.part19, min(min(estimate.part21, 16, 16 // bytes_of(T)) if stride1.dy == 1 else 1, tile.i))"
+    ),
+    "estimate.part31": (
+        "min(min(estimate.part17 if gcd(16, stride3.cos, stride1.cos, L) < 16"
+        " else gcd(16, stride3.cos, stride1.cos, L), 16, 16 // bytes_of(W)) if stride2.cos == 1 else 1, tile.t)"
+    ),
+    "estimate.part32": (
+        "estimate.part17 if gcd(16, stride3.cos, stride2.cos, R) < 16 else gcd(16, stride3.cos, stride2.cos, R)"
+    ),
+    "estimate.part33": (
+        "max(estimate.part31, min(min(estimate.part32, 16, 16 // bytes_of(W)) if stride1.cos == 1 else 1, tile.i))"
+    ),
+    "estimate.part34": f"max(estimate.part31, min({MIN} if stride1.cos == 1 else 1, tile.i))",
+    "estimate.part35": (
+        "max(estimate.part27, min(min(estimate.part28, 16, 16 // bytes_of(W)) if stride1.sin == 1 else 1, tile.i))"
+    ),
+    "estimate.part36": (
+        "16.0 + (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part22 > 1 else fitted.nest_scalar_registers) *"
+        " float(estimate.part26) + (float(bytes_of(W)) / 4.0 if estimate.part29 > 1"
+        " else fitted.nest_scalar_registers) * float(estimate.part24 * estimate.part25) +"
+        " (float(bytes_of(T)) / 4.0 if estimate.part30 > 1 else fitted.nest_scalar_registers) *"
+        f" float(estimate.part26) + {PART} * float(estimate.part24 * estimate.part25) +"
+        " (float(bytes_of(W)) / 4.0 if estimate.part34 > 1 else fitted.nest_scalar_registers) *"
+        " float(estimate.part24 * estimate.part25) +"
+        " (float(bytes_of(W)) / 4.0 if estimate.part35 > 1 else fitted.nest_scalar_registers) *"
+        " float(estimate.part24 * estimate.part25) + 0.0 + fitted.nest_registers *"
+        " float(max(estimate.part26, estimate.part24 * estimate.part25))) + 1.0"
+    ),
+    "estimate.part37": "min(min(estimate.part36, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+    "estimate.part38": (
+        "(0.0 + 1.0 * (0.0 + estimate.part9 + estimate.part12 + estimate.part9 + estimate.part13 + estimate.part13 +"
+        " estimate.part12 + estimate.part14 + estimate.part14) + fitted.nest_spill_bytes *"
+        " ((estimate.part36 - estimate.part37) * float(config.warps * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part39": "float(cdiv(estimate.part4, gpu.sms)) * estimate.part38 / rate.clock",
+    "estimate.part40": "cdiv(tile.i * tile.t, config.warps * gpu.warp_size)",
+    "estimate.part41": "fitted.nest_conversion + fitted.nest_converted * float(estimate.part24 * estimate.part25)",
+    "estimate.part42": "cdiv(tile.i * tile.h * tile.t, config.warps * gpu.warp_size)",
+    "estimate.part43": ESTIMATE_PART43,
+    "estimate.part44": ESTIMATE_PART44,
+    "estimate.part45": ESTIMATE_PART45,
+    "estimate.part46": (
+        "max(min(min(estimate.part17 if estimate.part44 < 16 else estimate.part44, 16, 16 // bytes_of(T))"
+        " if stride3.dx == 1 else 1, tile.t), min(min(estimate.part17 if estimate.part45 < 16"
+        " else estimate.part45, 16, 16 // bytes_of(T)) if stride2.dx == 1 else 1, tile.h))"
+    ),
+    "estimate.part47": ESTIMATE_PART47,
+    "estimate.part48": "estimate.part17 if estimate.part47 < 16 else estimate.part47",
+    "estimate.part49": (
+        "max(estimate.part46, min(min(estimate.part48, 16, 16 // bytes_of(T)) if stride1.dx == 1 else 1, tile.i))"
+    ),
+    "estimate.part50": (
+        "max(estimate.part46, min(min(estimate.part48, gcd(16, R), 16 // bytes_of(T)) if stride1.dx == 1"
+        " else 1, tile.i))"
+    ),
+    "estimate.part51": (
+        "fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue *"
+        " float(estimate.part24 + estimate.part26 * 8 + estimate.part24 * estimate.part25 * 4) +"
+        " (0.0 + fitted.nest_access * float(cdiv(estimate.part26, estimate.part22)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part24 * estimate.part25, estimate.part29)) +"
+        " (0.0 if min(estimate.part29, estimate.part40) == estimate.part23 else estimate.part41)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part26, estimate.part30)) +"
+        " (0.0 if min(estimate.part30, estimate.part42) == estimate.part23 else estimate.part43)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part24 * estimate.part25, estimate.part33)) +"
+        " (0.0 if min(estimate.part33, estimate.part40) == estimate.part23 else estimate.part41)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part24 * estimate.part25, estimate.part34)) +"
+        " (0.0 if min(estimate.part34, estimate.part40) == estimate.part23 else estimate.part41)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part24 * estimate.part25, estimate.part35)) +"
+        " (0.0 if min(estimate.part35, estimate.part40) == estimate.part23 else estimate.part41)) / 1.0 +"
+        " ((fitted.nest_access * float(cdiv(estimate.part26, estimate.part49)) +"
+        " (0.0 if min(estimate.part49, estimate.part42) == estimate.part23 else estimate.part43)) / 1.0"
+        " if want_dx else 0.0) + ((fitted.nest_access * float(cdiv(estimate.part26, estimate.part50)) +"
+        " (0.0 if min(estimate.part50, estimate.part42) == estimate.part23 else estimate.part43)) / 1.0"
+        " if want_dx else 0.0)) + 0.0 + 0.0))"
+    ),
+    "estimate.part52": (
+        "float(cdiv(estimate.part4, gpu.sms) * config.warps * gpu.warp_size) * estimate.part51 / rate.lanes /"
+        " rate.clock"
+    ),
+    "estimate.part53": (
+        "max(float(cdiv(estimate.part4, gpu.sms)) /"
+        " max(min(min(min(rate.registers / estimate.part37, rate.threads) / float(config.warps * gpu.warp_size),"
+        " float(gpu.shared_bytes) / max(0.0 * (0.0 + estimate.part8 + estimate.part10 + estimate.part8 +"
+        " estimate.part10 + estimate.part10 + estimate.part10), 1.0)), 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part54": f"0.0 + 1.0 * {PART_2}",
+    "estimate.part55": "float(estimate.part4) * fitted.nest_dispatch / rate.clock",
+}
+SHARED_TERMS = {
+    "estimate.part0": "B * L * H * R",
+}
+SHARED_TERMS_2 = {
+    "estimate.part1": "float(min(estimate.part0 + estimate.part0, B * L * H * 2 * R) * bytes_of(T))",
+    "fitted.nest_launch": "964.0",
+    "fitted.nest_warp_start": "4.06",
+    "fitted.nest_dram": "1.08",
+    "fitted.nest_memory_latency": "169.0",
+    "fitted.nest_shuffle_latency": "9.58",
+    "fitted.nest_instruction_latency": "2.87",
+    "fitted.nest_queueing": "126.0",
+    "fitted.nest_not_overlapped": "0.0927",
+    "fitted.nest_load_run": "52.6",
+    "fitted.nest_store_run": "143.0",
+    "fitted.nest_scalar_registers": "1.6",
+    "fitted.nest_registers": "1.03",
+    "fitted.nest_spill_bytes": "5.32",
+    "fitted.nest_sm_bytes": "48.1",
+    "fitted.nest_conversion": "8.58",
+    "fitted.nest_converted": "1.04",
+    "fitted.nest_prologue": "40.1",
+    "fitted.nest_issue": "0.414",
+    "fitted.nest_access": "7.56",
+    "fitted.nest_pipelined": "0.837",
+    "fitted.nest_dispatch": "1.96",
+    "invariance.batch": "B + L + H",
+    "invariance.is_requested": "False",
+    "invariance.columns": "R",
+}
+SHARED_TERMS_3 = {
+    "estimate.part2": "B * L * 2 * R",
+    "estimate.part3": "float(min(B * L * R + B * L * R, estimate.part2) * bytes_of(W))",
+    "fitted.nest_l1_hit": "0.235",
+}
+TILE_I_VALUES = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768)
+MIN_2 = "min(gpu.tile, max(512, B * L * H * R // (2 * gpu.sms)))"
+WARPS_DEFAULT = "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
+FLOAT = "float(min(B * L * H * R, B * L * H * 2 * R) * bytes_of(T))"
+PART_3 = "(fitted.nest_launch + fitted.nest_warp_start * float(config.warps))"
+MAX = "max(float(config.warps) / 4.0, fitted.nest_instruction_latency)"
+LEGAL = (
+    "max(launch.elements, 1) <= 65536",
+    "config.warps * gpu.warp_size <= 1024",
+    "gpu.pdl or config.overlap == 'none'",
+)
+SENSIBLE = "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements"
+SENSIBLE_2 = "launch.elements <= 128 * config.warps * gpu.warp_size"
+PDL = "config.overlap != 'none' and config.overlap != 'within'"
+VALUE = "'' if config.cache == 'default' else 'evict_first'"
+VALUE_2 = "'evict_first' if config.cache == 'bypass' else ''"
+TILED = runtime.Variant(
+    name="tiled",
+    digest="8768e8cfa0eb",
+    applies="not (want_dcos or want_dsin)",
+    preferred="True",
+    knobs=(
+        runtime.Knob(
+            "tile.i",
+            TILE_I_VALUES,
+            f"fit(R, {MIN_2})",
+            alternatives=(
+                "fit(R, min(gpu.tile, max(512, B * L * H * R // (2 * gpu.sms)), 256))",
+                "fit(R, min(gpu.tile, max(512, B * L * H * R // (2 * gpu.sms)), 64))",
+                (
+                    "fit(R, min(gpu.tile, max(512, B * L * H * R // (2 * gpu.sms)), 64"
+                    " if 8 * R >= 448 * cdiv(R, 64) else 32 if 8 * R >= 224 * cdiv(R, 32) else 16)"
+                    f" if 5 * R < 4 * fit(R, {MIN_2}) * cdiv(R, fit(R, {MIN_2})) else {MIN_2})"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "tile.h",
+            TILE_I_VALUES,
+            f"fit(H, {MIN_2} // tile.i)",
+            alternatives=(
+                f"fit(H, 4 * ({MIN_2} // tile.i))",
+            ),
+        ),
+        runtime.Knob("tile.t", TILE_I_VALUES, f"fit(L, {MIN_2} // (tile.h * tile.i))"),
+        runtime.Knob("warps", (1, 2, 4, 8, 16, 32), WARPS_DEFAULT),
+        runtime.Knob(
+            "cache",
+            ("default", "stream", "bypass"),
+            f"'stream' if 0.0 + {FLOAT} + {FLOAT} <= rate.l2_bytes else 'default'",
+        ),
+        runtime.Knob(
+            "overlap",
+            ("none", "late", "early", "prefetch"),
+            (
+                "('late' if B * cdiv(L, tile.t) * cdiv(H, tile.h) * cdiv(R, tile.i) * tile.t * tile.h * tile.i > 16384"
+                " * gpu.sms and B * cdiv(L, tile.t) * cdiv(H, tile.h) * cdiv(R, tile.i) * tile.t * tile.h * tile.i <="
+                " 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none'"
+            ),
+        ),
+    ),
+    estimate=(
+        f"0.0 + ({PART_3} / rate.clock + overlapped(fitted.nest_dram *"
+        " (0.0 + estimate.part1 + estimate.part3 + estimate.part3 + (0.0 + (estimate.part1 if want_dx else 0.0))) /"
+        " rate.memory, estimate.part39, estimate.part52,"
+        " (estimate.part53 * (estimate.part54 * fitted.nest_memory_latency + 0.0 * fitted.nest_shuffle_latency +"
+        f" estimate.part51 * {MAX} + estimate.part38) + max(estimate.part53 * estimate.part54 - 1.0, 0.0) *"
+        " fitted.nest_queueing) / rate.clock, estimate.part55) + fitted.nest_not_overlapped *"
+        " (estimate.part39 + estimate.part52 + estimate.part55) if want_dx else 0.0)"
+    ),
+    terms=(*TILED_TERMS.items(), *SHARED_TERMS.items(), *SHARED_TERMS_2.items(), *SHARED_TERMS_3.items()),
+    legal=LEGAL,
+    sensible=(
+        "tile.i <= next_power_of_2(R)",
+        "tile.h <= next_power_of_2(H)",
+        "tile.t <= next_power_of_2(L)",
+        "min(64, next_power_of_2(R) * next_power_of_2(H) * next_power_of_2(L)) <= launch.elements",
+        SENSIBLE,
+        SENSIBLE_2,
+    ),
+    launches=(
+        runtime.Launch(
+            "rotary_backward_tiled",
+            programs="tiles(B, 1) * tiles(L, tile.t) * tiles(H, tile.h) * tiles(R, tile.i) if want_dx else 0",
+            warps="config.warps",
+            pdl=PDL,
+            tensors=("dy", "cos", "sin", "dx"),
+            scalars=(),
+            values=(
+                "tiles(R, tile.i)",
+                "tiles(H, tile.h)",
+                "tiles(L, tile.t)",
+                "R",
+                "L",
+                "H",
+                "dtype(call.int)",
+                "tile.t",
+                "tile.h",
+                "tile.i",
+                (
+                    "0 if stride1.dy == 1 and stride1.sin == 1 and stride1.cos == 1"
+                    f" and (not want_dx or stride1.dx == 1) and R > 0 and R % 2 == 1 else {ESTIMATE_PART16}"
+                    f" if {ESTIMATE_PART16} < 16 else 1"
+                ),
+                "divides(tile.i, R)",
+                "config.overlap",
+                "gpu.sms * (64 // config.warps)",
+                "want_dx",
+                "cdiv(tile.i, 16)",
+                VALUE,
+                "want_dx",
+                "dtype(T)",
+                VALUE_2,
+            ),
+        ),
+    ),
+)
+PART_4 = "(fitted.nest_l2_bypassed if config.cache == 'bypass' else 1.0)"
+ESTIMATE_PART6_2 = "tiles(B, tile.b) * tiles(L, tile.t) * tiles(R, tile.i) * tiles(split.h, 1)"
+ESTIMATE_PART11_2 = "float(max(B, 1)) / float(cdiv(max(B, 1), tile.b))"
+ESTIMATE_PART25 = "gcd(16, stride3.dy, stride2.dy, stride1.dy, B)"
+ESTIMATE_PART57 = "cdiv(tile.i * tile.h * tile.t * tile.b, config.warps * gpu.warp_size)"
+ESTIMATE_PART59 = "gcd(16, stride3.dx if want_dx else 0, stride2.dx if want_dx else 0, stride1.dx if want_dx else 0, B)"
+ESTIMATE_PART68 = "cdiv(tile.i * tile.t * tile.b, config.warps * gpu.warp_size)"
+ESTIMATE_PART93 = "fit(R, min(4096 // next_power_of_2(split.h), config.merge))"
+ESTIMATE_PART128 = "gcd(16, stride2.dcos if want_dcos else 0, stride1.dcos if want_dcos else 0, B)"
+ESTIMATE_PART129 = "gcd(16, stride3.dcos if want_dcos else 0, stride1.dcos if want_dcos else 0, L)"
+ESTIMATE_PART131 = "gcd(16, stride3.dcos if want_dcos else 0, stride2.dcos if want_dcos else 0, R)"
+ESTIMATE_PART137 = "gcd(16, stride2.dsin if want_dsin else 0, stride1.dsin if want_dsin else 0, B)"
+ESTIMATE_PART138 = "gcd(16, stride3.dsin if want_dsin else 0, stride1.dsin if want_dsin else 0, L)"
+ESTIMATE_PART140 = "gcd(16, stride3.dsin if want_dsin else 0, stride2.dsin if want_dsin else 0, R)"
+SHARED_TERMS_4 = {
+    "stride4.partial_sum": "B * L * R if split.h > 1 else 0",
+    "stride3.partial_sum": "L * R if B > 1 else 0",
+    "stride2.partial_sum": "R if L > 1 else 0",
+    "stride1.partial_sum": "1 if R > 1 else 0",
+    "stride4.partial_sum_2": "B * L * R if split.h > 1 else 0",
+    "stride3.partial_sum_2": "L * R if B > 1 else 0",
+    "stride2.partial_sum_2": "R if L > 1 else 0",
+    "stride1.partial_sum_2": "1 if R > 1 else 0",
+    "stride4.partial_sum_3": "B * L * R if split.h > 1 else 0",
+    "stride3.partial_sum_3": "L * R if B > 1 else 0",
+    "stride2.partial_sum_3": "R if L > 1 else 0",
+    "stride1.partial_sum_3": "1 if R > 1 else 0",
+    "stride4.partial_sum_4": "B * L * R if split.h > 1 else 0",
+    "stride3.partial_sum_4": "L * R if B > 1 else 0",
+    "stride2.partial_sum_4": "R if L > 1 else 0",
+    "stride1.partial_sum_4": "1 if R > 1 else 0",
+    "estimate.part4": "split.h * B * L * R",
+    "estimate.part5": (
+        f"float(estimate.part4 * 4) * max(1.0 - fitted.nest_l2_share * rate.l2_bytes * {PART_4} /"
+        " max(float(estimate.part4 * 4), 1.0), 0.0)"
+    ),
+    "estimate.part6": ESTIMATE_PART6_2,
+    "estimate.part7": "float(cdiv(cdiv(H, tile.h), split.h))",
+    "estimate.part8": ESTIMATE_PART5,
+    "estimate.part9": ESTIMATE_PART6,
+    "estimate.part10": ESTIMATE_PART7,
+    "estimate.part11": ESTIMATE_PART11_2,
+    "estimate.part12": "1.0 * estimate.part8 * estimate.part9 * estimate.part10 * estimate.part11 * float(bytes_of(T))",
+    "estimate.part13": (
+        "estimate.part12 * (1.0 + fitted.nest_load_run /"
+        " (max(max(max(max(1.0, estimate.part11 if stride4.dy == 1 else 1.0), estimate.part10 *"
+        " (estimate.part11 if estimate.part10 >= float(stride4.dy) else 1.0) if stride3.dy == 1 else 1.0),"
+        " estimate.part9 * (estimate.part10 if estimate.part9 >= float(stride3.dy) else 1.0) if stride2.dy == 1"
+        " else 1.0), estimate.part8 * (estimate.part9 if estimate.part8 >= float(stride2.dy) else 1.0)"
+        " if stride1.dy == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0"
+    ),
+    "estimate.part14": (
+        "estimate.part12 * (1.0 + fitted.nest_load_run /"
+        " (max(max(max(max(1.0, estimate.part11 if stride4.x == 1 else 1.0), estimate.part10 *"
+        " (estimate.part11 if estimate.part10 >= float(stride4.x) else 1.0) if stride3.x == 1 else 1.0),"
+        " estimate.part9 * (estimate.part10 if estimate.part9 >= float(stride3.x) else 1.0) if stride2.x == 1"
+        " else 1.0), estimate.part8 * (estimate.part9 if estimate.part8 >= float(stride2.x) else 1.0)"
+        " if stride1.x == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0"
+    ),
+    "estimate.part15": (
+        "estimate.part12 * (1.0 + fitted.nest_store_run /"
+        " (max(max(max(max(1.0, estimate.part11 if stride4.dx == 1 else 1.0), estimate.part10 *"
+        " (estimate.part11 if estimate.part10 >= float(stride4.dx) else 1.0) if stride3.dx == 1 else 1.0),"
+        " estimate.part9 * (estimate.part10 if estimate.part9 >= float(stride3.dx) else 1.0) if stride2.dx == 1"
+        " else 1.0), estimate.part8 * (estimate.part9 if estimate.part8 >= float(stride2.dx) else 1.0)"
+        " if stride1.dx == 1 else 1.0) * float(bytes_of(T)))) if want_dx else 0.0"
+    ),
+    "estimate.part16": "1.0 * estimate.part8 * estimate.part10 * estimate.part11",
+    "estimate.part17": ESTIMATE_PART11,
+    "estimate.part18": (
+        "estimate.part16 * float(bytes_of(W)) *"
+        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part11 if stride3.sin == 1 else 1.0),"
+        " estimate.part10 * (estimate.part11 if estimate.part10 >= float(stride3.sin) else 1.0)"
+        " if stride2.sin == 1 else 1.0), estimate.part8 *"
+        " (estimate.part10 if estimate.part8 >= float(stride2.sin) else 1.0) if stride1.sin == 1 else 1.0) *"
+        " float(bytes_of(W)))) * estimate.part17 / 1.0"
+    ),
+    "estimate.part19": (
+        "estimate.part16 * float(bytes_of(W)) *"
+        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part11 if stride3.cos == 1 else 1.0),"
+        " estimate.part10 * (estimate.part11 if estimate.part10 >= float(stride3.cos) else 1.0)"
+        " if stride2.cos == 1 else 1.0), estimate.part8 *"
+        " (estimate.part10 if estimate.part8 >= float(stride2.cos) else 1.0) if stride1.cos == 1 else 1.0) *"
+        " float(bytes_of(W)))) * estimate.part17 / 1.0"
+    ),
+    "estimate.part22": (
+        "max(min(min(estimate.part21 if gcd(16, stride2.sin, stride1.sin, B) < 16"
+        " else gcd(16, stride2.sin, stride1.sin, B), 16, 16 // bytes_of(W)) if stride3.sin == 1 else 1, tile.b),"
+        " min(min(estimate.part21 if gcd(16, stride3.sin, stride1.sin, L) < 16"
+        " else gcd(16, stride3.sin, stride1.sin, L), 16, 16 // bytes_of(W)) if stride2.sin == 1 else 1, tile.t))"
+    ),
+    "estimate.part23": (
+        "estimate.part21 if gcd(16, stride3.sin, stride2.sin, R) < 16 else gcd(16, stride3.sin, stride2.sin, R)"
+    ),
+    "estimate.part24": (
+        "max(estimate.part22, min(min(estimate.part23, gcd(16, R), 16 // bytes_of(W)) if stride1.sin == 1"
+        " else 1, tile.i))"
+    ),
+    "estimate.part25": ESTIMATE_PART25,
+    "estimate.part26": ESTIMATE_PART15,
+    "estimate.part27": ESTIMATE_PART18,
+    "estimate.part28": (
+        "max(min(min(estimate.part21 if estimate.part25 < 16 else estimate.part25, 16, 16 // bytes_of(T))"
+        " if stride4.dy == 1 else 1, tile.b), min(min(estimate.part21 if estimate.part26 < 16"
+        " else estimate.part26, 16, 16 // bytes_of(T)) if stride3.dy == 1 else 1, tile.t),"
+        " min(min(estimate.part21 if estimate.part27 < 16 else estimate.part27, 16, 16 // bytes_of(T))"
+        " if stride2.dy == 1 else 1, tile.h))"
+    ),
+    "estimate.part29": ESTIMATE_PART20,
+    "estimate.part30": "estimate.part21 if estimate.part29 < 16 else estimate.part29",
+    "estimate.part32": (
+        "max(min(estimate.part31, tile.b * tile.t * tile.h * tile.i // (config.warps * gpu.warp_size)), 1)"
+    ),
+    "estimate.part33": "cdiv(tile.i, min(config.warps * gpu.warp_size, cdiv(tile.i, estimate.part32)))",
+    "estimate.part34": (
+        "cdiv(tile.t, min(tile.t, cdiv(config.warps * gpu.warp_size * estimate.part32, tile.h * tile.i)))"
+    ),
+    "estimate.part35": (
+        "cdiv(tile.b, min(tile.b, cdiv(config.warps * gpu.warp_size * estimate.part32, tile.t * tile.h * tile.i)))"
+    ),
+    "estimate.part36": "float(estimate.part33 * estimate.part34 * estimate.part35)",
+    "estimate.part37": (
+        "max(min(min(estimate.part21 if gcd(16, stride2.cos, stride1.cos, B) < 16"
+        " else gcd(16, stride2.cos, stride1.cos, B), 16, 16 // bytes_of(W)) if stride3.cos == 1 else 1, tile.b),"
+        " min(min(estimate.part21 if gcd(16, stride3.cos, stride1.cos, L) < 16"
+        " else gcd(16, stride3.cos, stride1.cos, L), 16, 16 // bytes_of(W)) if stride2.cos == 1 else 1, tile.t))"
+    ),
+    "estimate.part38": (
+        "estimate.part21 if gcd(16, stride3.cos, stride2.cos, R) < 16 else gcd(16, stride3.cos, stride2.cos, R)"
+    ),
+    "estimate.part39": (
+        "max(estimate.part37, min(min(estimate.part38, 16, 16 // bytes_of(W)) if stride1.cos == 1 else 1, tile.i))"
+    ),
+    "estimate.part40": (
+        "max(estimate.part37, min(min(estimate.part38, gcd(16, R), 16 // bytes_of(W)) if stride1.cos == 1"
+        " else 1, tile.i))"
+    ),
+    "estimate.part41": (
+        "max(estimate.part22, min(min(estimate.part23, 16, 16 // bytes_of(W)) if stride1.sin == 1 else 1, tile.i))"
+    ),
+    "estimate.part54": "min(min(estimate.part53, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+    "estimate.part55": (
+        "(0.0 + estimate.part7 * (0.0 + estimate.part13 + estimate.part14 + estimate.part13 + estimate.part14 +"
+        " estimate.part15 + estimate.part15) + 1.0 *"
+        " (0.0 + estimate.part18 + estimate.part19 + estimate.part19 + estimate.part18 + estimate.part16 * 4.0 *"
+        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part11 if stride3.partial_sum == 1 else 1.0),"
+        " estimate.part10 * (estimate.part11 if estimate.part10 >= float(stride3.partial_sum) else 1.0)"
+        " if stride2.partial_sum == 1 else 1.0), estimate.part8 *"
+        " (estimate.part10 if estimate.part8 >= float(stride2.partial_sum) else 1.0) if stride1.partial_sum == 1"
+        " else 1.0) * 4.0)) + estimate.part16 * 4.0 *"
+        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part11 if stride3.partial_sum_2 == 1 else 1.0),"
+        " estimate.part10 * (estimate.part11 if estimate.part10 >= float(stride3.partial_sum_2) else 1.0)"
+        " if stride2.partial_sum_2 == 1 else 1.0), estimate.part8 *"
+        " (estimate.part10 if estimate.part8 >= float(stride2.partial_sum_2) else 1.0)"
+        " if stride1.partial_sum_2 == 1 else 1.0) * 4.0)) + estimate.part16 * 4.0 *"
+        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part11 if stride3.partial_sum_3 == 1 else 1.0),"
+        " estimate.part10 * (estimate.part11 if estimate.part10 >= float(stride3.partial_sum_3) else 1.0)"
+        " if stride2.partial_sum_3 == 1 else 1.0), estimate.part8 *"
+        " (estimate.part10 if estimate.part8 >= float(stride2.partial_sum_3) else 1.0)"
+        " if stride1.partial_sum_3 == 1 else 1.0) * 4.0)) + estimate.part16 * 4.0 *"
+        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part11 if stride3.partial_sum_4 == 1 else 1.0),"
+        " estimate.part10 * (estimate.part11 if estimate.part10 >= float(stride3.partial_sum_4) else 1.0)"
+        " if stride2.partial_sum_4 == 1 else 1.0), estimate.part8 *"
+        " (estimate.part10 if estimate.part8 >= float(stride2.partial_sum_4) else 1.0)"
+        " if stride1.partial_sum_4 == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
+        " ((estimate.part53 - estimate.part54) * float(config.warps * gpu.warp_size) *"
+        " float(max(cdiv(cdiv(H, tile.h), split.h), 1)))) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part56": "float(cdiv(estimate.part6, gpu.sms)) * estimate.part55 / rate.clock",
+    "estimate.part57": ESTIMATE_PART57,
+    "estimate.part59": ESTIMATE_PART59,
+    "estimate.part60": ESTIMATE_PART44,
+    "estimate.part61": ESTIMATE_PART45,
+    "estimate.part62": (
+        "max(min(min(estimate.part21 if estimate.part59 < 16 else estimate.part59, 16, 16 // bytes_of(T))"
+        " if stride4.dx == 1 else 1, tile.b), min(min(estimate.part21 if estimate.part60 < 16"
+        " else estimate.part60, 16, 16 // bytes_of(T)) if stride3.dx == 1 else 1, tile.t),"
+        " min(min(estimate.part21 if estimate.part61 < 16 else estimate.part61, 16, 16 // bytes_of(T))"
+        " if stride2.dx == 1 else 1, tile.h))"
+    ),
+    "estimate.part63": ESTIMATE_PART47,
+    "estimate.part64": "estimate.part21 if estimate.part63 < 16 else estimate.part63",
+    "estimate.part65": (
+        "max(estimate.part62, min(min(estimate.part64, 16, 16 // bytes_of(T)) if stride1.dx == 1 else 1, tile.i))"
+    ),
+    "estimate.part66": (
+        "max(estimate.part62, min(min(estimate.part64, gcd(16, R), 16 // bytes_of(T)) if stride1.dx == 1"
+        " else 1, tile.i))"
+    ),
+    "estimate.part67": "config.stages if estimate.part32 > 1 else 1",
+    "estimate.part68": ESTIMATE_PART68,
+    "estimate.part69": "gcd(16, stride4.partial_sum, stride2.partial_sum, stride1.partial_sum, B)",
+    "estimate.part70": "gcd(16, stride4.partial_sum, stride3.partial_sum, stride1.partial_sum, L)",
+    "estimate.part71": "gcd(16, stride4.partial_sum, stride3.partial_sum, stride2.partial_sum, R)",
+    "estimate.part72": (
+        "max(min(min(estimate.part21 if estimate.part69 < 16 else estimate.part69, 16, 4)"
+        " if stride3.partial_sum == 1 else 1, tile.b),"
+        " min(min(estimate.part21 if estimate.part70 < 16 else estimate.part70, 16, 4)"
+        " if stride2.partial_sum == 1 else 1, tile.t),"
+        " min(min(estimate.part21 if estimate.part71 < 16 else estimate.part71, 16, 4)"
+        " if stride1.partial_sum == 1 else 1, tile.i))"
+    ),
+    "estimate.part73": "gcd(16, stride4.partial_sum_2, stride2.partial_sum_2, stride1.partial_sum_2, B)",
+    "estimate.part74": "gcd(16, stride4.partial_sum_2, stride3.partial_sum_2, stride1.partial_sum_2, L)",
+    "estimate.part75": "gcd(16, stride4.partial_sum_2, stride3.partial_sum_2, stride2.partial_sum_2, R)",
+    "estimate.part76": (
+        "max(min(min(estimate.part21 if estimate.part73 < 16 else estimate.part73, 16, 4)"
+        " if stride3.partial_sum_2 == 1 else 1, tile.b),"
+        " min(min(estimate.part21 if estimate.part74 < 16 else estimate.part74, 16, 4)"
+        " if stride2.partial_sum_2 == 1 else 1, tile.t),"
+        " min(min(estimate.part21 if estimate.part75 < 16 else estimate.part75, 16, 4)"
+        " if stride1.partial_sum_2 == 1 else 1, tile.i))"
+    ),
+    "estimate.part77": "gcd(16, stride4.partial_sum_3, stride2.partial_sum_3, stride1.partial_sum_3, B)",
+    "estimate.part78": "gcd(16, stride4.partial_sum_3, stride3.partial_sum_3, stride1.partial_sum_3, L)",
+    "estimate.part79": "gcd(16, stride4.partial_sum_3, stride3.partial_sum_3, stride2.partial_sum_3, R)",
+    "estimate.part80": (
+        "max(min(min(estimate.part21 if estimate.part77 < 16 else estimate.part77, 16, 4)"
+        " if stride3.partial_sum_3 == 1 else 1, tile.b),"
+        " min(min(estimate.part21 if estimate.part78 < 16 else estimate.part78, 16, 4)"
+        " if stride2.partial_sum_3 == 1 else 1, tile.t),"
+        " min(min(estimate.part21 if estimate.part79 < 16 else estimate.part79, 16, 4)"
+        " if stride1.partial_sum_3 == 1 else 1, tile.i))"
+    ),
+    "estimate.part81": "gcd(16, stride4.partial_sum_4, stride2.partial_sum_4, stride1.partial_sum_4, B)",
+    "estimate.part82": "gcd(16, stride4.partial_sum_4, stride3.partial_sum_4, stride1.partial_sum_4, L)",
+    "estimate.part83": "gcd(16, stride4.partial_sum_4, stride3.partial_sum_4, stride2.partial_sum_4, R)",
+    "estimate.part84": (
+        "max(min(min(estimate.part21 if estimate.part81 < 16 else estimate.part81, 16, 4)"
+        " if stride3.partial_sum_4 == 1 else 1, tile.b),"
+        " min(min(estimate.part21 if estimate.part82 < 16 else estimate.part82, 16, 4)"
+        " if stride2.partial_sum_4 == 1 else 1, tile.t),"
+        " min(min(estimate.part21 if estimate.part83 < 16 else estimate.part83, 16, 4)"
+        " if stride1.partial_sum_4 == 1 else 1, tile.i))"
+    ),
+    "estimate.part85": "min(tile.h, cdiv(gpu.warp_size * estimate.part32, tile.i))",
+    "estimate.part88": (
+        "float(cdiv(estimate.part6, gpu.sms) * config.warps * gpu.warp_size) * estimate.part87 / rate.lanes /"
+        " rate.clock"
+    ),
+    "estimate.part89": (
+        "max(float(cdiv(estimate.part6, gpu.sms)) /"
+        " max(min(min(min(rate.registers / estimate.part54, rate.threads) / float(config.warps * gpu.warp_size),"
+        " float(gpu.shared_bytes) / max(max(float(estimate.part67 - 1) *"
+        " (0.0 + estimate.part12 + estimate.part12 + estimate.part12 + estimate.part12), 0.0 *"
+        " (0.0 + estimate.part16 * float(bytes_of(W)) + estimate.part16 * float(bytes_of(W)) + estimate.part16 *"
+        " float(bytes_of(W)) + estimate.part16 * float(bytes_of(W)))), 1.0)), 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part90": f"1.0 * {PART_2}",
+    "estimate.part91": (
+        "0.0 + estimate.part7 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part67 - 1)))) +"
+        " estimate.part90"
+    ),
+    "estimate.part92": "float(estimate.part6) * fitted.nest_dispatch / rate.clock",
+    "estimate.part93": ESTIMATE_PART93,
+    "estimate.part94": "fit(L, 4096 // (next_power_of_2(split.h) * estimate.part93))",
+    "estimate.part95": "fit(B, 4096 // (next_power_of_2(split.h) * estimate.part94 * estimate.part93))",
+    "estimate.part96": "next_power_of_2(split.h) * estimate.part95 * estimate.part94 * estimate.part93",
+    "estimate.part97": "float(fit(8, estimate.part96 // 512))",
+    "estimate.part98": "float(min(B * L * R * split.h, estimate.part4) * 4)",
+    "estimate.part99": (
+        "estimate.part98 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part98, 1.0), 0.0)"
+    ),
+    "estimate.part100": "tiles(B, estimate.part95) * tiles(L, estimate.part94) * tiles(R, estimate.part93)",
+    "estimate.part101": "float(max(R, 1)) / float(cdiv(max(R, 1), estimate.part93))",
+    "estimate.part102": "float(max(L, 1)) / float(cdiv(max(L, 1), estimate.part94))",
+    "estimate.part103": "float(max(B, 1)) / float(cdiv(max(B, 1), estimate.part95))",
+    "estimate.part104": "1.0 * estimate.part101 * estimate.part102 * estimate.part103",
+    "estimate.part105": "estimate.part104 * float(max(split.h, 1)) * 4.0",
+    "estimate.part106": (
+        "estimate.part104 * float(bytes_of(W)) *"
+        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part103 if stride3.dcos == 1 else 1.0),"
+        " estimate.part102 * (estimate.part103 if estimate.part102 >= float(stride3.dcos) else 1.0)"
+        " if stride2.dcos == 1 else 1.0), estimate.part101 *"
+        " (estimate.part102 if estimate.part101 >= float(stride2.dcos) else 1.0) if stride1.dcos == 1 else 1.0) *"
+        " float(bytes_of(W)))) if want_dcos else 0.0"
+    ),
+    "estimate.part107": (
+        "estimate.part104 * float(bytes_of(W)) *"
+        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part103 if stride3.dsin == 1 else 1.0),"
+        " estimate.part102 * (estimate.part103 if estimate.part102 >= float(stride3.dsin) else 1.0)"
+        " if stride2.dsin == 1 else 1.0), estimate.part101 *"
+        " (estimate.part102 if estimate.part101 >= float(stride2.dsin) else 1.0) if stride1.dsin == 1 else 1.0) *"
+        " float(bytes_of(W)))) if want_dsin else 0.0"
+    ),
+    "estimate.part108": "gcd(16, stride3.partial_sum, stride2.partial_sum, stride1.partial_sum, split.h)",
+    "estimate.part109": (
+        "max(min(min(1 if estimate.part108 < 16 else estimate.part108, 16, 4) if stride4.partial_sum == 1"
+        " else 1, next_power_of_2(split.h)), min(min(1 if estimate.part69 < 16 else estimate.part69, 16, 4)"
+        " if stride3.partial_sum == 1 else 1, estimate.part95),"
+        " min(min(1 if estimate.part70 < 16 else estimate.part70, 16, 4) if stride2.partial_sum == 1"
+        " else 1, estimate.part94), min(min(1 if estimate.part71 < 16 else estimate.part71, 16, 4)"
+        " if stride1.partial_sum == 1 else 1, estimate.part93))"
+    ),
+    "estimate.part110": "fit(8, estimate.part96 // 512) * gpu.warp_size",
+    "estimate.part111": "max(min(estimate.part109, estimate.part96 // estimate.part110), 1)",
+    "estimate.part112": "cdiv(estimate.part93, min(estimate.part110, cdiv(estimate.part93, estimate.part111)))",
+    "estimate.part113": (
+        "estimate.part112 * cdiv(estimate.part94,"
+        " min(estimate.part94, cdiv(estimate.part110 * estimate.part111, estimate.part93))) *"
+        " cdiv(estimate.part95, min(estimate.part95,"
+        " cdiv(estimate.part110 * estimate.part111, estimate.part94 * estimate.part93)))"
+    ),
+    "estimate.part114": (
+        "min(next_power_of_2(split.h), cdiv(estimate.part110 * estimate.part111, estimate.part95 * estimate.part94 *"
+        " estimate.part93))"
+    ),
+    "estimate.part115": "estimate.part113 * cdiv(next_power_of_2(split.h), estimate.part114)",
+    "estimate.part116": "gcd(16, stride3.partial_sum_2, stride2.partial_sum_2, stride1.partial_sum_2, split.h)",
+    "estimate.part117": (
+        "max(min(min(1 if estimate.part116 < 16 else estimate.part116, 16, 4) if stride4.partial_sum_2 == 1"
+        " else 1, next_power_of_2(split.h)), min(min(1 if estimate.part73 < 16 else estimate.part73, 16, 4)"
+        " if stride3.partial_sum_2 == 1 else 1, estimate.part95),"
+        " min(min(1 if estimate.part74 < 16 else estimate.part74, 16, 4) if stride2.partial_sum_2 == 1"
+        " else 1, estimate.part94), min(min(1 if estimate.part75 < 16 else estimate.part75, 16, 4)"
+        " if stride1.partial_sum_2 == 1 else 1, estimate.part93))"
+    ),
+    "estimate.part118": "gcd(16, stride3.partial_sum_3, stride2.partial_sum_3, stride1.partial_sum_3, split.h)",
+    "estimate.part119": (
+        "max(min(min(1 if estimate.part118 < 16 else estimate.part118, 16, 4) if stride4.partial_sum_3 == 1"
+        " else 1, next_power_of_2(split.h)), min(min(1 if estimate.part77 < 16 else estimate.part77, 16, 4)"
+        " if stride3.partial_sum_3 == 1 else 1, estimate.part95),"
+        " min(min(1 if estimate.part78 < 16 else estimate.part78, 16, 4) if stride2.partial_sum_3 == 1"
+        " else 1, estimate.part94), min(min(1 if estimate.part79 < 16 else estimate.part79, 16, 4)"
+        " if stride1.partial_sum_3 == 1 else 1, estimate.part93))"
+    ),
+    "estimate.part120": "gcd(16, stride3.partial_sum_4, stride2.partial_sum_4, stride1.partial_sum_4, split.h)",
+    "estimate.part121": (
+        "max(min(min(1 if estimate.part120 < 16 else estimate.part120, 16, 4) if stride4.partial_sum_4 == 1"
+        " else 1, next_power_of_2(split.h)), min(min(1 if estimate.part81 < 16 else estimate.part81, 16, 4)"
+        " if stride3.partial_sum_4 == 1 else 1, estimate.part95),"
+        " min(min(1 if estimate.part82 < 16 else estimate.part82, 16, 4) if stride2.partial_sum_4 == 1"
+        " else 1, estimate.part94), min(min(1 if estimate.part83 < 16 else estimate.part83, 16, 4)"
+        " if stride1.partial_sum_4 == 1 else 1, estimate.part93))"
+    ),
+    "estimate.part122": (
+        "16.0 + (0.0 + (1.0 if estimate.part109 > 1 else fitted.nest_scalar_registers) * float(estimate.part115) +"
+        " (1.0 if estimate.part117 > 1 else fitted.nest_scalar_registers) * float(estimate.part115) +"
+        " (1.0 if estimate.part119 > 1 else fitted.nest_scalar_registers) * float(estimate.part115) +"
+        " (1.0 if estimate.part121 > 1 else fitted.nest_scalar_registers) * float(estimate.part115) + 0.0 +"
+        " fitted.nest_registers * float(max(estimate.part115, estimate.part113))) + 1.0"
+    ),
+    "estimate.part123": "min(min(estimate.part122, 255.0), rate.registers / float(estimate.part110))",
+    "estimate.part124": (
+        "(0.0 + 1.0 * (0.0 + estimate.part105 *"
+        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.h, 1)) if stride4.partial_sum == 1"
+        " else 1.0), estimate.part103 * (float(max(split.h, 1)) if estimate.part103 >= float(stride4.partial_sum)"
+        " else 1.0) if stride3.partial_sum == 1 else 1.0), estimate.part102 *"
+        " (estimate.part103 if estimate.part102 >= float(stride3.partial_sum) else 1.0)"
+        " if stride2.partial_sum == 1 else 1.0), estimate.part101 *"
+        " (estimate.part102 if estimate.part101 >= float(stride2.partial_sum) else 1.0)"
+        " if stride1.partial_sum == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part105 *"
+        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.h, 1))"
+        " if stride4.partial_sum_2 == 1 else 1.0), estimate.part103 *"
+        " (float(max(split.h, 1)) if estimate.part103 >= float(stride4.partial_sum_2) else 1.0)"
+        " if stride3.partial_sum_2 == 1 else 1.0), estimate.part102 *"
+        " (estimate.part103 if estimate.part102 >= float(stride3.partial_sum_2) else 1.0)"
+        " if stride2.partial_sum_2 == 1 else 1.0), estimate.part101 *"
+        " (estimate.part102 if estimate.part101 >= float(stride2.partial_sum_2) else 1.0)"
+        " if stride1.partial_sum_2 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part105 *"
+        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.h, 1))"
+        " if stride4.partial_sum_3 == 1 else 1.0), estimate.part103 *"
+        " (float(max(split.h, 1)) if estimate.part103 >= float(stride4.partial_sum_3) else 1.0)"
+        " if stride3.partial_sum_3 == 1 else 1.0), estimate.part102 *"
+        " (estimate.part103 if estimate.part102 >= float(stride3.partial_sum_3) else 1.0)"
+        " if stride2.partial_sum_3 == 1 else 1.0), estimate.part101 *"
+        " (estimate.part102 if estimate.part101 >= float(stride2.partial_sum_3) else 1.0)"
+        " if stride1.partial_sum_3 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part105 *"
+        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.h, 1))"
+        " if stride4.partial_sum_4 == 1 else 1.0), estimate.part103 *"
+        " (float(max(split.h, 1)) if estimate.part103 >= float(stride4.partial_sum_4) else 1.0)"
+        " if stride3.partial_sum_4 == 1 else 1.0), estimate.part102 *"
+        " (estimate.part103 if estimate.part102 >= float(stride3.partial_sum_4) else 1.0)"
+        " if stride2.partial_sum_4 == 1 else 1.0), estimate.part101 *"
+        " (estimate.part102 if estimate.part101 >= float(stride2.partial_sum_4) else 1.0)"
+        " if stride1.partial_sum_4 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part106 + estimate.part106 +"
+        " estimate.part107 + estimate.part107) + fitted.nest_spill_bytes *"
+        " ((estimate.part122 - estimate.part123) * float(estimate.part110) * 1.0)) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part125": "float(cdiv(estimate.part100, gpu.sms)) * estimate.part124 / rate.clock",
+    "estimate.part126": (
+        "cdiv(estimate.part93 * estimate.part94 * estimate.part95 * next_power_of_2(split.h), estimate.part110)"
+    ),
+    "estimate.part127": "fitted.nest_conversion + fitted.nest_converted * float(estimate.part115)",
+    "estimate.part128": ESTIMATE_PART128,
+    "estimate.part129": ESTIMATE_PART129,
+    "estimate.part130": (
+        "max(min(min(1 if estimate.part128 < 16 else estimate.part128, 16, 16 // bytes_of(W))"
+        " if stride3.dcos == 1 else 1, estimate.part95),"
+        " min(min(1 if estimate.part129 < 16 else estimate.part129, 16, 16 // bytes_of(W)) if stride2.dcos == 1"
+        " else 1, estimate.part94))"
+    ),
+    "estimate.part131": ESTIMATE_PART131,
+    "estimate.part132": "1 if estimate.part131 < 16 else estimate.part131",
+    "estimate.part133": (
+        "max(estimate.part130, min(min(estimate.part132, 16, 16 // bytes_of(W)) if stride1.dcos == 1"
+        " else 1, estimate.part93))"
+    ),
+    "estimate.part134": "cdiv(estimate.part93 * estimate.part94 * estimate.part95, estimate.part110)",
+    "estimate.part135": "fitted.nest_conversion + fitted.nest_converted * float(estimate.part113)",
+    "estimate.part136": (
+        "max(estimate.part130, min(min(estimate.part132, gcd(16, R), 16 // bytes_of(W)) if stride1.dcos == 1"
+        " else 1, estimate.part93))"
+    ),
+    "estimate.part137": ESTIMATE_PART137,
+    "estimate.part138": ESTIMATE_PART138,
+    "estimate.part139": (
+        "max(min(min(1 if estimate.part137 < 16 else estimate.part137, 16, 16 // bytes_of(W))"
+        " if stride3.dsin == 1 else 1, estimate.part95),"
+        " min(min(1 if estimate.part138 < 16 else estimate.part138, 16, 16 // bytes_of(W)) if stride2.dsin == 1"
+        " else 1, estimate.part94))"
+    ),
+    "estimate.part140": ESTIMATE_PART140,
+    "estimate.part141": "1 if estimate.part140 < 16 else estimate.part140",
+    "estimate.part142": (
+        "max(estimate.part139, min(min(estimate.part141, 16, 16 // bytes_of(W)) if stride1.dsin == 1"
+        " else 1, estimate.part93))"
+    ),
+    "estimate.part143": (
+        "max(estimate.part139, min(min(estimate.part141, gcd(16, R), 16 // bytes_of(W)) if stride1.dsin == 1"
+        " else 1, estimate.part93))"
+    ),
+    "estimate.part144": (
+        "min(next_power_of_2(split.h), cdiv(gpu.warp_size * estimate.part111, estimate.part95 * estimate.part94 *"
+        " estimate.part93))"
+    ),
+    "estimate.part145": (
+        "float(estimate.part113) * (fitted.nest_shuffle * log2(float(estimate.part144)) +"
+        " (fitted.nest_across_warps if estimate.part114 > estimate.part144 else 0.0)) * 1.0"
+    ),
+    "estimate.part146": (
+        "fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue *"
+        " float(estimate.part112 + estimate.part115 * 12 + estimate.part113) +"
+        " (0.0 + fitted.nest_access * float(cdiv(estimate.part115, estimate.part109)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part115, estimate.part117)) +"
+        " (0.0 if min(estimate.part117, estimate.part126) == estimate.part111 else estimate.part127)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part115, estimate.part119)) +"
+        " (0.0 if min(estimate.part119, estimate.part126) == estimate.part111 else estimate.part127)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part115, estimate.part121)) +"
+        " (0.0 if min(estimate.part121, estimate.part126) == estimate.part111 else estimate.part127)) / 1.0 +"
+        " ((fitted.nest_access * float(cdiv(estimate.part113, estimate.part133)) +"
+        " (0.0 if min(estimate.part133, estimate.part134) == estimate.part111 else estimate.part135)) / 1.0"
+        " if want_dcos else 0.0) + ((fitted.nest_access * float(cdiv(estimate.part113, estimate.part136)) +"
+        " (0.0 if min(estimate.part136, estimate.part134) == estimate.part111 else estimate.part135)) / 1.0"
+        " if want_dcos else 0.0) + ((fitted.nest_access * float(cdiv(estimate.part113, estimate.part142)) +"
+        " (0.0 if min(estimate.part142, estimate.part134) == estimate.part111 else estimate.part135)) / 1.0"
+        " if want_dsin else 0.0) + ((fitted.nest_access * float(cdiv(estimate.part113, estimate.part143)) +"
+        " (0.0 if min(estimate.part143, estimate.part134) == estimate.part111 else estimate.part135)) / 1.0"
+        " if want_dsin else 0.0)) + (0.0 + estimate.part145 + estimate.part145 + estimate.part145 + estimate.part145)"
+        " + 0.0))"
+    ),
+    "estimate.part147": (
+        "float(cdiv(estimate.part100, gpu.sms) * estimate.part110) * estimate.part146 / rate.lanes / rate.clock"
+    ),
+    "estimate.part148": (
+        "max(float(cdiv(estimate.part100, gpu.sms)) /"
+        " max(min(min(min(rate.registers / estimate.part123, rate.threads) / float(estimate.part110),"
+        " float(gpu.shared_bytes) / max(0.0 * (0.0 + estimate.part105 + estimate.part105 + estimate.part105 +"
+        " estimate.part105), 1.0)), 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part149": "float(estimate.part100) * fitted.nest_dispatch / rate.clock",
+}
+SHARED_TERMS_5 = {
+    "launch.elements": "tile.b * tile.t * tile.h * tile.i",
+    "fitted.nest_l2_share": "0.305",
+    "fitted.nest_l2_bypassed": "1.85",
+    "fitted.nest_step": "24.6",
+    "fitted.nest_staged": "21.1",
+}
+ESTIMATE_PART20_2 = (
+    "gcd(16, R, stride4.dy, stride3.dy, stride2.dy, stride3.sin, stride2.sin, stride3.cos, stride2.cos, stride4.x,"
+    " stride3.x, stride2.x, stride4.dx if want_dx else 0, stride3.dx if want_dx else 0, stride2.dx if want_dx"
+    " else 0, stride4.partial_sum, stride3.partial_sum, stride2.partial_sum, stride4.partial_sum_2,"
+    " stride3.partial_sum_2, stride2.partial_sum_2, stride4.partial_sum_3, stride3.partial_sum_3,"
+    " stride2.partial_sum_3, stride4.partial_sum_4, stride3.partial_sum_4, stride2.partial_sum_4)"
+)
+ESTIMATE_PART31 = (
+    "max(estimate.part28, min(min(estimate.part30, gcd(16, R), 16 // bytes_of(T)) if stride1.dy == 1 else 1, tile.i))"
+)
+ESTIMATE_PART42 = (
+    "max(estimate.part28, min(min(estimate.part30, 16, 16 // bytes_of(T)) if stride1.dy == 1 else 1, tile.i))"
+)
+ESTIMATE_PART43_2 = "min(tile.h, cdiv(config.warps * gpu.warp_size * estimate.part32, tile.i))"
+MIN_3 = "min(estimate.part21 if estimate.part45 < 16 else estimate.part45, 16, 16 // bytes_of(T))"
+MIN_4 = "min(estimate.part21 if estimate.part46 < 16 else estimate.part46, 16, 16 // bytes_of(T))"
+PART_5 = "(float(bytes_of(W)) / 4.0 if estimate.part39 > 1 else fitted.nest_scalar_registers)"
+PART_6 = "(float(bytes_of(W)) / 4.0 if estimate.part40 > 1 else fitted.nest_scalar_registers)"
+PART_7 = (
+    "(0.0 + (float(bytes_of(W)) / 4.0 if estimate.part24 > 1 else fitted.nest_scalar_registers) * estimate.part36 +"
+    f" {PART_5} * estimate.part36 + {PART_6} * estimate.part36 +"
+    " (float(bytes_of(W)) / 4.0 if estimate.part41 > 1 else fitted.nest_scalar_registers) * estimate.part36 + 0.0 +"
+    " fitted.nest_registers * estimate.part36)"
+)
+PART_8 = "(float(bytes_of(T)) / 4.0 if estimate.part51 > 1 else fitted.nest_scalar_registers)"
+PART_9 = "(float(bytes_of(T)) / 4.0 if estimate.part31 > 1 else fitted.nest_scalar_registers)"
+PART_10 = "(float(bytes_of(T)) / 4.0 if estimate.part52 > 1 else fitted.nest_scalar_registers)"
+PART_11 = "(0.0 if min(estimate.part51, estimate.part57) == estimate.part32 else estimate.part58)"
+PART_12 = "(0.0 if min(estimate.part52, estimate.part57) == estimate.part32 else estimate.part58)"
+PART_13 = "(0.0 if min(estimate.part65, estimate.part57) == estimate.part32 else estimate.part58)"
+PART_14 = "(0.0 if min(estimate.part66, estimate.part57) == estimate.part32 else estimate.part58)"
+PART_15 = "(fitted.nest_step / 1.0 + (fitted.nest_staged * 4.0 if estimate.part67 > 1 else 0.0))"
+PART_16 = (
+    "(fitted.nest_issue * float(estimate.part33 + estimate.part33 * estimate.part34 * estimate.part35 * 4) +"
+    " (0.0 + (fitted.nest_access * float(cdiv(estimate.part33 * estimate.part34 * estimate.part35, estimate.part24)) +"
+    " (0.0 if min(estimate.part24, estimate.part68) == estimate.part32"
+    " else fitted.nest_conversion + fitted.nest_converted * estimate.part36)) / 1.0 +"
+    " (fitted.nest_access * float(cdiv(estimate.part33 * estimate.part34 * estimate.part35, estimate.part39)) +"
+    " (0.0 if min(estimate.part39, estimate.part68) == estimate.part32"
+    " else fitted.nest_conversion + fitted.nest_converted * estimate.part36)) / 1.0 +"
+    " (fitted.nest_access * float(cdiv(estimate.part33 * estimate.part34 * estimate.part35, estimate.part40)) +"
+    " (0.0 if min(estimate.part40, estimate.part68) == estimate.part32"
+    " else fitted.nest_conversion + fitted.nest_converted * estimate.part36)) / 1.0 +"
+    " (fitted.nest_access * float(cdiv(estimate.part33 * estimate.part34 * estimate.part35, estimate.part41)) +"
+    " (0.0 if min(estimate.part41, estimate.part68) == estimate.part32"
+    " else fitted.nest_conversion + fitted.nest_converted * estimate.part36)) / 1.0 +"
+    " (fitted.nest_access * float(cdiv(estimate.part33 * estimate.part34 * estimate.part35, estimate.part72)) +"
+    " (0.0 if min(estimate.part72, estimate.part68) == estimate.part32"
+    " else fitted.nest_conversion + fitted.nest_converted * estimate.part36)) / 1.0 +"
+    " (fitted.nest_access * float(cdiv(estimate.part33 * estimate.part34 * estimate.part35, estimate.part76)) +"
+    " (0.0 if min(estimate.part76, estimate.part68) == estimate.part32"
+    " else fitted.nest_conversion + fitted.nest_converted * estimate.part36)) / 1.0 +"
+    " (fitted.nest_access * float(cdiv(estimate.part33 * estimate.part34 * estimate.part35, estimate.part80)) +"
+    " (0.0 if min(estimate.part80, estimate.part68) == estimate.part32"
+    " else fitted.nest_conversion + fitted.nest_converted * estimate.part36)) / 1.0 +"
+    " (fitted.nest_access * float(cdiv(estimate.part33 * estimate.part34 * estimate.part35, estimate.part84)) +"
+    " (0.0 if min(estimate.part84, estimate.part68) == estimate.part32"
+    " else fitted.nest_conversion + fitted.nest_converted * estimate.part36)) / 1.0) +"
+    " (0.0 + estimate.part86 + estimate.part86 + estimate.part86 + estimate.part86) + 0.0)"
+)
+COLUMNS_TERMS = {
+    "estimate.part20": ESTIMATE_PART20_2,
+    "estimate.part21": (
+        "max(0 if stride1.dy == 1 and stride1.sin == 1 and stride1.cos == 1 and stride1.x == 1"
+        " and (not want_dx or stride1.dx == 1) and stride1.partial_sum == 1 and stride1.partial_sum_2 == 1"
+        " and stride1.partial_sum_3 == 1 and stride1.partial_sum_4 == 1 and R > 0 and R % 2 == 1"
+        " else estimate.part20 if estimate.part20 < 16 else 1, 1)"
+    ),
+    "estimate.part31": ESTIMATE_PART31,
+    "estimate.part42": ESTIMATE_PART42,
+    "estimate.part43": ESTIMATE_PART43_2,
+    "estimate.part44": "estimate.part33 * cdiv(tile.h, estimate.part43) * estimate.part34 * estimate.part35",
+    "estimate.part45": "gcd(16, stride3.x, stride2.x, stride1.x, B)",
+    "estimate.part46": "gcd(16, stride4.x, stride2.x, stride1.x, L)",
+    "estimate.part47": "gcd(16, stride4.x, stride3.x, stride1.x, H)",
+    "estimate.part48": (
+        f"max(min({MIN_3} if stride4.x == 1 else 1, tile.b), min({MIN_4} if stride3.x == 1 else 1, tile.t),"
+        " min(min(estimate.part21 if estimate.part47 < 16 else estimate.part47, 16, 16 // bytes_of(T))"
+        " if stride2.x == 1 else 1, tile.h))"
+    ),
+    "estimate.part49": "gcd(16, stride4.x, stride3.x, stride2.x, R)",
+    "estimate.part50": "estimate.part21 if estimate.part49 < 16 else estimate.part49",
+    "estimate.part51": (
+        "max(estimate.part48, min(min(estimate.part50, 16, 16 // bytes_of(T)) if stride1.x == 1 else 1, tile.i))"
+    ),
+    "estimate.part52": (
+        "max(estimate.part48, min(min(estimate.part50, gcd(16, R), 16 // bytes_of(T)) if stride1.x == 1"
+        " else 1, tile.i))"
+    ),
+    "estimate.part53": (
+        f"16.0 + {PART_7} + (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part42 > 1 else fitted.nest_scalar_registers)"
+        f" * float(estimate.part44) + {PART_8} * float(estimate.part44) + {PART_9} * float(estimate.part44) +"
+        f" {PART_10} * float(estimate.part44) +"
+        " float(estimate.part44 + estimate.part44 + estimate.part44 + estimate.part44) + fitted.nest_registers *"
+        " float(estimate.part44))"
+    ),
+    "estimate.part58": "fitted.nest_conversion + fitted.nest_converted * float(estimate.part44)",
+    "estimate.part86": (
+        "estimate.part36 * (fitted.nest_shuffle * log2(float(estimate.part85)) +"
+        " (fitted.nest_across_warps if estimate.part43 > estimate.part85 else 0.0)) * 1.0"
+    ),
+    "estimate.part87": (
+        "fitted.nest_prologue + (0.0 + estimate.part7 *"
+        " (fitted.nest_issue * float(estimate.part44 * 22) +"
+        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part44, estimate.part42)) +"
+        " (0.0 if min(estimate.part42, estimate.part57) == estimate.part32 else estimate.part58)) / 1.0 +"
+        f" (fitted.nest_access * float(cdiv(estimate.part44, estimate.part51)) + {PART_11}) / 1.0 + fitted.nest_access"
+        " * float(cdiv(estimate.part44, estimate.part31)) / 1.0 +"
+        f" (fitted.nest_access * float(cdiv(estimate.part44, estimate.part52)) + {PART_12}) / 1.0 +"
+        f" ((fitted.nest_access * float(cdiv(estimate.part44, estimate.part65)) + {PART_13}) / 1.0 if want_dx"
+        f" else 0.0) + ((fitted.nest_access * float(cdiv(estimate.part44, estimate.part66)) + {PART_14}) / 1.0"
+        f" if want_dx else 0.0)) + 0.0 + {PART_15}) + 1.0 * {PART_16})"
+    ),
+}
+SHARED_TERMS_6 = {
+    "fitted.nest_shuffle": "0.876",
+    "fitted.nest_across_warps": "25.9",
+}
+TILE_I_KNOB = runtime.Knob(
+    "tile.i",
+    TILE_I_VALUES,
+    "fit(R, min(2 * gpu.tile, 256) if H > 16 else min(2 * gpu.tile, gpu.tile // 2))",
+    alternatives=(
+        "fit(R, min(2 * gpu.tile, 64))",
+        "fit(R, min(2 * gpu.tile, gpu.tile))",
+    ),
+)
+TILE_H_KNOB = runtime.Knob(
+    "tile.h",
+    TILE_I_VALUES,
+    "fit(H, 2 * gpu.tile // tile.i)",
+    alternatives=(
+        "fit(H, min(2 * gpu.tile // tile.i, gpu.tile // 2 // tile.i))",
+    ),
+)
+TILE_T_KNOB = runtime.Knob(
+    "tile.t",
+    TILE_I_VALUES,
+    "fit(L, 2 * gpu.tile // (tile.h * tile.i))",
+    alternatives=(
+        "fit(L, min(2 * gpu.tile // (tile.h * tile.i), gpu.tile // 2 // (tile.h * tile.i)))",
+    ),
+)
+TILE_B_KNOB = runtime.Knob(
+    "tile.b",
+    TILE_I_VALUES,
+    "fit(B, min(2 * gpu.tile // (tile.t * tile.h * tile.i), B * cdiv(L, tile.t) * cdiv(R, tile.i) // (2 * gpu.sms)))",
+    alternatives=(
+        (
+            "fit(B, min(2 * gpu.tile // (tile.t * tile.h * tile.i), gpu.tile // 2 // (tile.t * tile.h * tile.i), B *"
+            " cdiv(L, tile.t) * cdiv(R, tile.i) // (2 * gpu.sms)))"
+        ),
+    ),
+)
+MAX_2 = "max(4 * gpu.sms // max(cdiv(B, tile.b) * cdiv(L, tile.t) * cdiv(R, tile.i), 1), 1)"
+WARPS_KNOB = runtime.Knob(
+    "warps",
+    (1, 2, 4, 8, 16, 32),
+    f"fit(32, launch.elements // 1024) if gpu.tile < launch.elements else {WARPS_DEFAULT}",
+    alternatives=(
+        "fit(32, launch.elements // 1024)",
+    ),
+)
+CACHE_KNOB = runtime.Knob("cache", ("default", "stream", "bypass"), "'default'")
+OVERLAP_KNOB = runtime.Knob(
+    "overlap",
+    ("none", "within", "late", "early", "prefetch"),
+    (
+        "('late' if (cdiv(B, tile.b) * cdiv(L, tile.t) * cdiv(R, tile.i) * split.h * tile.b * tile.t * tile.h * tile.i"
+        " > 16384 * gpu.sms or cdiv(cdiv(H, tile.h), split.h) > 2)"
+        " and cdiv(B, tile.b) * cdiv(L, tile.t) * cdiv(R, tile.i) * split.h * tile.b * tile.t * tile.h * tile.i <="
+        " 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none'"
+    ),
+)
+PART_17 = (
+    "(0.0 + estimate.part1 + estimate.part1 + estimate.part3 + estimate.part3 +"
+    " (0.0 + (estimate.part1 if want_dx else 0.0) + estimate.part5 + estimate.part5 + estimate.part5 + estimate.part5))"
+)
+MAX_3 = "max(estimate.part89 * estimate.part91 - 1.0, 0.0)"
+PART_18 = "(estimate.part56 + estimate.part88 + estimate.part92)"
+PART_19 = (
+    "((fitted.nest_launch + fitted.nest_warp_start * estimate.part97) / rate.clock +"
+    " overlapped(fitted.nest_dram * (0.0 + estimate.part99 + estimate.part99 + estimate.part99 + estimate.part99 +"
+    " (0.0 + (estimate.part3 if want_dcos else 0.0) + (estimate.part3 if want_dsin else 0.0))) / rate.memory,"
+    " estimate.part125, estimate.part147, (estimate.part148 *"
+    " ((0.0 + estimate.part90) * fitted.nest_memory_latency +"
+    " (0.0 + 1.0 * (0.0 + log2(float(estimate.part114)) * 1.0 + log2(float(estimate.part114)) * 1.0 +"
+    " log2(float(estimate.part114)) * 1.0 + log2(float(estimate.part114)) * 1.0)) * fitted.nest_shuffle_latency +"
+    " estimate.part146 * max(estimate.part97 / 4.0, fitted.nest_instruction_latency) + estimate.part124) +"
+    " max(estimate.part148 * (0.0 + estimate.part90) - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+    " estimate.part149) + fitted.nest_not_overlapped * (estimate.part125 + estimate.part147 + estimate.part149)"
+    " if want_dcos or want_dsin else 0.0)"
+)
+LEGAL_2 = (
+    "max(launch.elements, next_power_of_2(split.h)) <= 65536",
+    "config.warps * gpu.warp_size <= 1024",
+    "gpu.pdl or config.overlap == 'none'",
+)
+SENSIBLE_3 = (
+    "min(64, next_power_of_2(R) * next_power_of_2(H) * next_power_of_2(L) * next_power_of_2(B)) <= launch.elements"
+)
+SENSIBLE_4 = (
+    "tile.i <= next_power_of_2(R)",
+    "tile.h <= next_power_of_2(H)",
+    "tile.t <= next_power_of_2(L)",
+    "tile.b <= next_power_of_2(B)",
+    SENSIBLE_3,
+    "split.h <= next_power_of_2(cdiv(H, tile.h))",
+    SENSIBLE,
+    SENSIBLE_2,
+)
+SCRATCH = (
+    runtime.Tensor("partial_sum", "f32", ("split.h", "B", "L", "R"), role="scratch"),
+    runtime.Tensor("partial_sum_2", "f32", ("split.h", "B", "L", "R"), role="scratch"),
+    runtime.Tensor("partial_sum_3", "f32", ("split.h", "B", "L", "R"), role="scratch"),
+    runtime.Tensor("partial_sum_4", "f32", ("split.h", "B", "L", "R"), role="scratch"),
+)
+TENSORS = ("dy", "x", "cos", "sin", "dx", "partial_sum", "partial_sum_2", "partial_sum_3", "partial_sum_4")
+VALUE_3 = "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap"
+FIT = f"fit(L, 4096 // (next_power_of_2(split.h) * {ESTIMATE_PART93}))"
+FIT_2 = f"fit(B, 4096 // (next_power_of_2(split.h) * {FIT} * {ESTIMATE_PART93}))"
+ROTARY_BACKWARD_COLUMNS_MERGE_LAUNCH = runtime.Launch(
+    "rotary_backward_columns_merge",
+    programs=f"tiles(B, {FIT_2}) * tiles(L, {FIT}) * tiles(R, {ESTIMATE_PART93}) if want_dcos or want_dsin else 0",
+    warps=f"fit(8, next_power_of_2(split.h) * {FIT_2} * {FIT} * {ESTIMATE_PART93} // 512)",
+    pdl="config.overlap != 'none'",
+    tensors=("dcos", "dsin", "partial_sum", "partial_sum_2", "partial_sum_3", "partial_sum_4"),
+    scalars=(),
+    values=(
+        f"tiles(R, {ESTIMATE_PART93})", f"tiles(L, {FIT})", "R", "B", "L", "split.h", "dtype(call.int)", FIT_2, FIT,
+        ESTIMATE_PART93, f"divides({ESTIMATE_PART93}, R)", "next_power_of_2(split.h)", "config.overlap", "want_dcos",
+        "dtype(W)", "want_dsin",
+    ),
+)
+COLUMNS = runtime.Variant(
+    name="columns",
+    digest="b714bf83734d",
+    preferred="want_dcos or want_dsin",
+    knobs=(
+        TILE_I_KNOB,
+        TILE_H_KNOB,
+        TILE_T_KNOB,
+        TILE_B_KNOB,
+        runtime.Knob(
+            "split.h",
+            (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
+            f"fit(cdiv(H, tile.h), min({MAX_2}, max(cdiv(H, tile.h) // 2, gpu.sms)))",
+            alternatives=(
+                f"fit(cdiv(H, tile.h), min({MAX_2}, max(cdiv(H, tile.h) // 2, gpu.sms), gpu.sms))",
+            ),
+            splits_batch=True,
+        ),
+        runtime.Knob("merge", (8, 16, 32, 64, 128, 256), "16 if split.h >= 128 else 32"),
+        WARPS_KNOB,
+        runtime.Knob(
+            "stages",
+            (1, 2, 3, 4),
+            (
+                "3 if launch.elements <= 2048 or 3 * (bytes_of(T) + bytes_of(T) + bytes_of(T) + bytes_of(T)) *"
+                " launch.elements <= gpu.shared_bytes else 1"
+            ),
+        ),
+        CACHE_KNOB,
+        OVERLAP_KNOB,
+    ),
+    estimate=(
+        f"0.0 + ({PART_3} / rate.clock + overlapped(fitted.nest_dram * {PART_17} / rate.memory, estimate.part56,"
+        " estimate.part88, (estimate.part89 * (estimate.part91 * fitted.nest_memory_latency +"
+        " (0.0 + 1.0 * (0.0 + log2(float(estimate.part43)) * 1.0 + log2(float(estimate.part43)) * 1.0 +"
+        " log2(float(estimate.part43)) * 1.0 + log2(float(estimate.part43)) * 1.0)) * fitted.nest_shuffle_latency +"
+        f" estimate.part87 * {MAX} + estimate.part55) + {MAX_3} * fitted.nest_queueing) / rate.clock, estimate.part92)"
+        f" + fitted.nest_not_overlapped * {PART_18}) + {PART_19}"
+    ),
+    terms=(
+        *SHARED_TERMS.items(), *SHARED_TERMS_2.items(), *SHARED_TERMS_3.items(), *SHARED_TERMS_4.items(),
+        *SHARED_TERMS_5.items(), *COLUMNS_TERMS.items(), *SHARED_TERMS_6.items(),
+    ),
+    legal=LEGAL_2,
+    sensible=SENSIBLE_4,
+    scratch=SCRATCH,
+    launches=(
+        runtime.Launch(
+            "rotary_backward_columns_partials",
+            programs=ESTIMATE_PART6_2,
+            warps="config.warps",
+            pdl=PDL,
+            tensors=TENSORS,
+            scalars=(),
+            values=(
+                "tiles(split.h, 1)",
+                "tiles(R, tile.i)",
+                "tiles(L, tile.t)",
+                "R",
+                "B",
+                "L",
+                "H",
+                "split.h",
+                "dtype(call.int)",
+                "tile.b",
+                "tile.t",
+                "tile.i",
+                (
+                    "0 if stride1.dy == 1 and stride1.sin == 1 and stride1.cos == 1 and stride1.x == 1"
+                    " and (not want_dx or stride1.dx == 1) and stride1.partial_sum == 1"
+                    " and stride1.partial_sum_2 == 1 and stride1.partial_sum_3 == 1"
+                    f" and stride1.partial_sum_4 == 1 and R > 0 and R % 2 == 1 else {ESTIMATE_PART20_2}"
+                    f" if {ESTIMATE_PART20_2} < 16 else 1"
+                ),
+                "divides(tile.i, R)",
+                VALUE_3,
+                "tile.h",
+                "cdiv(tile.i, 16)",
+                "want_dx",
+                "tiles(H, tile.h) == split.h",
+                "config.stages",
+                VALUE,
+                "want_dx",
+                "dtype(T)",
+                VALUE_2,
+            ),
+        ),
+        ROTARY_BACKWARD_COLUMNS_MERGE_LAUNCH,
+    ),
+)
+ESTIMATE_PART20_3 = (
+    "gcd(16, R, stride4.dy, stride3.dy, stride2.dy, stride4.x, stride3.x, stride2.x, stride3.sin, stride2.sin,"
+    " stride3.cos, stride2.cos, stride4.partial_sum, stride3.partial_sum, stride2.partial_sum, stride4.partial_sum_2,"
+    " stride3.partial_sum_2, stride2.partial_sum_2, stride4.partial_sum_3, stride3.partial_sum_3,"
+    " stride2.partial_sum_3, stride4.partial_sum_4, stride3.partial_sum_4, stride2.partial_sum_4, stride4.dx"
+    " if want_dx else 0, stride3.dx if want_dx else 0, stride2.dx if want_dx else 0)"
+)
+SPLIT_TERMS = {
+    "estimate.part0": "B * L * R * H",
+    "estimate.part20": ESTIMATE_PART20_3,
+    "estimate.part21": (
+        "max(0 if stride1.dy == 1 and stride1.x == 1 and stride1.sin == 1 and stride1.cos == 1"
+        " and stride1.partial_sum == 1 and stride1.partial_sum_2 == 1 and stride1.partial_sum_3 == 1"
+        " and stride1.partial_sum_4 == 1 and (not want_dx or stride1.dx == 1) and R > 0 and R % 2 == 1"
+        " else estimate.part20 if estimate.part20 < 16 else 1, 1)"
+    ),
+    "estimate.part31": ESTIMATE_PART42,
+    "estimate.part42": ESTIMATE_PART43_2,
+    "estimate.part43": "estimate.part33 * cdiv(tile.h, estimate.part42) * estimate.part34 * estimate.part35",
+    "estimate.part44": "gcd(16, stride3.x, stride2.x, stride1.x, B)",
+    "estimate.part45": "gcd(16, stride4.x, stride2.x, stride1.x, L)",
+    "estimate.part46": "gcd(16, stride4.x, stride3.x, stride1.x, H)",
+    "estimate.part47": (
+        "max(min(min(estimate.part21 if estimate.part44 < 16 else estimate.part44, 16, 16 // bytes_of(T))"
+        f" if stride4.x == 1 else 1, tile.b), min({MIN_3} if stride3.x == 1 else 1, tile.t),"
+        f" min({MIN_4} if stride2.x == 1 else 1, tile.h))"
+    ),
+    "estimate.part48": "gcd(16, stride4.x, stride3.x, stride2.x, R)",
+    "estimate.part49": "estimate.part21 if estimate.part48 < 16 else estimate.part48",
+    "estimate.part50": (
+        "max(estimate.part47, min(min(estimate.part49, 16, 16 // bytes_of(T)) if stride1.x == 1 else 1, tile.i))"
+    ),
+    "estimate.part51": ESTIMATE_PART31,
+    "estimate.part52": (
+        "max(estimate.part47, min(min(estimate.part49, gcd(16, R), 16 // bytes_of(T)) if stride1.x == 1"
+        " else 1, tile.i))"
+    ),
+    "estimate.part53": (
+        f"16.0 + {PART_7} + (0.0 + {PART_9} * float(estimate.part43) +"
+        " (float(bytes_of(T)) / 4.0 if estimate.part50 > 1 else fitted.nest_scalar_registers) *"
+        f" float(estimate.part43) + {PART_8} * float(estimate.part43) + {PART_10} * float(estimate.part43) +"
+        " float(estimate.part43 + estimate.part43 + estimate.part43 + estimate.part43) + fitted.nest_registers *"
+        " float(estimate.part43))"
+    ),
+    "estimate.part58": "fitted.nest_conversion + fitted.nest_converted * float(estimate.part43)",
+    "estimate.part86": (
+        "estimate.part36 * (fitted.nest_shuffle * log2(float(estimate.part85)) +"
+        " (fitted.nest_across_warps if estimate.part42 > estimate.part85 else 0.0)) * 1.0"
+    ),
+    "estimate.part87": (
+        "fitted.nest_prologue + (0.0 + estimate.part7 *"
+        " (fitted.nest_issue * float(estimate.part43 * 22) +"
+        " (0.0 + fitted.nest_access * float(cdiv(estimate.part43, estimate.part31)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part43, estimate.part50)) +"
+        " (0.0 if min(estimate.part50, estimate.part57) == estimate.part32 else estimate.part58)) / 1.0 +"
+        f" (fitted.nest_access * float(cdiv(estimate.part43, estimate.part51)) + {PART_11}) / 1.0 +"
+        f" (fitted.nest_access * float(cdiv(estimate.part43, estimate.part52)) + {PART_12}) / 1.0 +"
+        f" ((fitted.nest_access * float(cdiv(estimate.part43, estimate.part65)) + {PART_13}) / 1.0 if want_dx"
+        f" else 0.0) + ((fitted.nest_access * float(cdiv(estimate.part43, estimate.part66)) + {PART_14}) / 1.0"
+        f" if want_dx else 0.0)) + 0.0 + {PART_15}) + 1.0 * {PART_16})"
+    ),
+}
+SPLIT = runtime.Variant(
+    name="split",
+    digest="47bc16ba0680",
+    preferred="B * L * cdiv(R, 256) < 4 * gpu.sms and H > 128 and (want_dcos or want_dsin)",
+    knobs=(
+        TILE_I_KNOB,
+        TILE_H_KNOB,
+        TILE_T_KNOB,
+        TILE_B_KNOB,
+        runtime.Knob(
+            "split.h",
+            (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
+            f"fit(cdiv(H, tile.h), {MAX_2})",
+            alternatives=(
+                f"fit(cdiv(H, tile.h), 4 * {MAX_2})",
+            ),
+        ),
+        runtime.Knob("merge", (8, 16, 32, 64, 128, 256), "32"),
+        WARPS_KNOB,
+        runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 2048 else 1"),
+        CACHE_KNOB,
+        OVERLAP_KNOB,
+    ),
+    estimate=(
+        f"0.0 + ({PART_3} / rate.clock + overlapped(fitted.nest_dram * {PART_17} / rate.memory, estimate.part56,"
+        " estimate.part88, (estimate.part89 * (estimate.part91 * fitted.nest_memory_latency +"
+        " (0.0 + 1.0 * (0.0 + log2(float(estimate.part42)) * 1.0 + log2(float(estimate.part42)) * 1.0 +"
+        " log2(float(estimate.part42)) * 1.0 + log2(float(estimate.part42)) * 1.0)) * fitted.nest_shuffle_latency +"
+        f" estimate.part87 * {MAX} + estimate.part55) + {MAX_3} * fitted.nest_queueing) / rate.clock, estimate.part92)"
+        f" + fitted.nest_not_overlapped * {PART_18}) + {PART_19}"
+    ),
+    terms=(
+        *SHARED_TERMS_2.items(), *SHARED_TERMS_3.items(), *SHARED_TERMS_4.items(), *SHARED_TERMS_5.items(),
+        *SHARED_TERMS_6.items(), *SPLIT_TERMS.items(),
+    ),
+    legal=LEGAL_2,
+    sensible=SENSIBLE_4,
+    scratch=SCRATCH,
+    launches=(
+        runtime.Launch(
+            "rotary_backward_split_partials",
+            programs=ESTIMATE_PART6_2,
+            warps="config.warps",
+            pdl=PDL,
+            tensors=TENSORS,
+            scalars=(),
+            values=(
+                "tiles(split.h, 1)",
+                "tiles(R, tile.i)",
+                "tiles(L, tile.t)",
+                "R",
+                "B",
+                "L",
+                "H",
+                "split.h",
+                "dtype(call.int)",
+                "tile.b",
+                "tile.t",
+                "tile.i",
+                (
+                    "0 if stride1.dy == 1 and stride1.x == 1 and stride1.sin == 1 and stride1.cos == 1"
+                    " and stride1.partial_sum == 1 and stride1.partial_sum_2 == 1 and stride1.partial_sum_3 == 1"
+                    " and stride1.partial_sum_4 == 1 and (not want_dx or stride1.dx == 1) and R > 0"
+                    f" and R % 2 == 1 else {ESTIMATE_PART20_3} if {ESTIMATE_PART20_3} < 16 else 1"
+                ),
+                "divides(tile.i, R)",
+                VALUE_3,
+                "tile.h",
+                "cdiv(tile.i, 16)",
+                "want_dx",
+                "tiles(H, tile.h) == split.h",
+                "config.stages",
+                VALUE,
+                "want_dx",
+                "dtype(T)",
+                VALUE_2,
+            ),
+        ),
+        ROTARY_BACKWARD_COLUMNS_MERGE_LAUNCH,
+    ),
+)
+ESTIMATE_PART2 = "float(min(B * L * R + B * L * R, B * L * 2 * R) * bytes_of(W))"
+ESTIMATE_PART3 = "tiles(B, tile.b) * tiles(L, tile.t) * tiles(R, tile.i)"
+ESTIMATE_PART17 = (
+    "gcd(16, R, stride4.dy, stride3.dy, stride2.dy, stride3.sin, stride2.sin, stride3.cos, stride2.cos, stride4.x,"
+    " stride3.x, stride2.x, stride4.dx if want_dx else 0, stride3.dx if want_dx else 0, stride2.dx if want_dx"
+    " else 0, stride3.dcos if want_dcos else 0, stride2.dcos if want_dcos else 0, stride3.dsin if want_dsin"
+    " else 0, stride2.dsin if want_dsin else 0)"
+)
+PART_20 = "(float(bytes_of(T)) / 4.0 if estimate.part24 > 1 else fitted.nest_scalar_registers)"
+ROW_TERMS = {
+    "launch.elements": "tile.b * tile.t * next_power_of_2(H) * tile.i",
+    "estimate.part2": ESTIMATE_PART2,
+    "estimate.part3": ESTIMATE_PART3,
+    "estimate.part4": ESTIMATE_PART5,
+    "estimate.part5": ESTIMATE_PART7,
+    "estimate.part6": ESTIMATE_PART11_2,
+    "estimate.part7": "1.0 * estimate.part4 * float(max(H, 1)) * estimate.part5 * estimate.part6 * float(bytes_of(T))",
+    "estimate.part8": (
+        "estimate.part7 * (1.0 + fitted.nest_load_run /"
+        " (max(max(max(max(1.0, estimate.part6 if stride4.dy == 1 else 1.0), estimate.part5 *"
+        " (estimate.part6 if estimate.part5 >= float(stride4.dy) else 1.0) if stride3.dy == 1 else 1.0),"
+        " float(max(H, 1)) * (estimate.part5 if float(max(H, 1)) >= float(stride3.dy) else 1.0)"
+        " if stride2.dy == 1 else 1.0), estimate.part4 *"
+        " (float(max(H, 1)) if estimate.part4 >= float(stride2.dy) else 1.0) if stride1.dy == 1 else 1.0) *"
+        " float(bytes_of(T)))) * 1.0 / 1.0"
+    ),
+    "estimate.part9": "1.0 * estimate.part4 * estimate.part5 * estimate.part6 * float(bytes_of(W))",
+    "estimate.part10": (
+        "estimate.part9 * (1.0 + fitted.nest_load_run /"
+        " (max(max(max(1.0, estimate.part6 if stride3.sin == 1 else 1.0), estimate.part5 *"
+        " (estimate.part6 if estimate.part5 >= float(stride3.sin) else 1.0) if stride2.sin == 1 else 1.0),"
+        " estimate.part4 * (estimate.part5 if estimate.part4 >= float(stride2.sin) else 1.0) if stride1.sin == 1"
+        " else 1.0) * float(bytes_of(W)))) * 1.0 / 1.0"
+    ),
+    "estimate.part11": (
+        "estimate.part9 * (1.0 + fitted.nest_load_run /"
+        " (max(max(max(1.0, estimate.part6 if stride3.cos == 1 else 1.0), estimate.part5 *"
+        " (estimate.part6 if estimate.part5 >= float(stride3.cos) else 1.0) if stride2.cos == 1 else 1.0),"
+        " estimate.part4 * (estimate.part5 if estimate.part4 >= float(stride2.cos) else 1.0) if stride1.cos == 1"
+        " else 1.0) * float(bytes_of(W)))) * 1.0 / 1.0"
+    ),
+    "estimate.part12": (
+        "estimate.part7 * (1.0 + fitted.nest_load_run /"
+        " (max(max(max(max(1.0, estimate.part6 if stride4.x == 1 else 1.0), estimate.part5 *"
+        " (estimate.part6 if estimate.part5 >= float(stride4.x) else 1.0) if stride3.x == 1 else 1.0),"
+        " float(max(H, 1)) * (estimate.part5 if float(max(H, 1)) >= float(stride3.x) else 1.0) if stride2.x == 1"
+        " else 1.0), estimate.part4 * (float(max(H, 1)) if estimate.part4 >= float(stride2.x) else 1.0)"
+        " if stride1.x == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0"
+    ),
+    "estimate.part13": (
+        "estimate.part7 * (1.0 + fitted.nest_store_run /"
+        " (max(max(max(max(1.0, estimate.part6 if stride4.dx == 1 else 1.0), estimate.part5 *"
+        " (estimate.part6 if estimate.part5 >= float(stride4.dx) else 1.0) if stride3.dx == 1 else 1.0),"
+        " float(max(H, 1)) * (estimate.part5 if float(max(H, 1)) >= float(stride3.dx) else 1.0)"
+        " if stride2.dx == 1 else 1.0), estimate.part4 *"
+        " (float(max(H, 1)) if estimate.part4 >= float(stride2.dx) else 1.0) if stride1.dx == 1 else 1.0) *"
+        " float(bytes_of(T)))) if want_dx else 0.0"
+    ),
+    "estimate.part14": (
+        "estimate.part9 * (1.0 + fitted.nest_store_run /"
+        " (max(max(max(1.0, estimate.part6 if stride3.dcos == 1 else 1.0), estimate.part5 *"
+        " (estimate.part6 if estimate.part5 >= float(stride3.dcos) else 1.0) if stride2.dcos == 1 else 1.0),"
+        " estimate.part4 * (estimate.part5 if estimate.part4 >= float(stride2.dcos) else 1.0)"
+        " if stride1.dcos == 1 else 1.0) * float(bytes_of(W)))) if want_dcos else 0.0"
+    ),
+    "estimate.part15": (
+        "estimate.part9 * (1.0 + fitted.nest_store_run /"
+        " (max(max(max(1.0, estimate.part6 if stride3.dsin == 1 else 1.0), estimate.part5 *"
+        " (estimate.part6 if estimate.part5 >= float(stride3.dsin) else 1.0) if stride2.dsin == 1 else 1.0),"
+        " estimate.part4 * (estimate.part5 if estimate.part4 >= float(stride2.dsin) else 1.0)"
+        " if stride1.dsin == 1 else 1.0) * float(bytes_of(W)))) if want_dsin else 0.0"
+    ),
+    "estimate.part16": ESTIMATE_PART25,
+    "estimate.part17": ESTIMATE_PART17,
+    "estimate.part18": (
+        "max(0 if stride1.dy == 1 and stride1.sin == 1 and stride1.cos == 1 and stride1.x == 1"
+        " and (not want_dx or stride1.dx == 1) and (not want_dcos or stride1.dcos == 1)"
+        " and (not want_dsin or stride1.dsin == 1) and R > 0 and R % 2 == 1 else estimate.part17"
+        " if estimate.part17 < 16 else 1, 1)"
+    ),
+    "estimate.part19": ESTIMATE_PART15,
+    "estimate.part20": ESTIMATE_PART18,
+    "estimate.part21": (
+        "max(min(min(estimate.part18 if estimate.part16 < 16 else estimate.part16, 16, 16 // bytes_of(T))"
+        " if stride4.dy == 1 else 1, tile.b), min(min(estimate.part18 if estimate.part19 < 16"
+        " else estimate.part19, 16, 16 // bytes_of(T)) if stride3.dy == 1 else 1, tile.t),"
+        " min(min(estimate.part18 if estimate.part20 < 16 else estimate.part20, 16, 16 // bytes_of(T))"
+        " if stride2.dy == 1 else 1, next_power_of_2(H)))"
+    ),
+    "estimate.part22": ESTIMATE_PART20,
+    "estimate.part23": "estimate.part18 if estimate.part22 < 16 else estimate.part22",
+    "estimate.part24": (
+        "max(estimate.part21, min(min(estimate.part23, gcd(16, R), 16 // bytes_of(T)) if stride1.dy == 1"
+        " else 1, tile.i))"
+    ),
+    "estimate.part25": (
+        "max(min(estimate.part24, tile.b * tile.t * next_power_of_2(H) * tile.i // (config.warps * gpu.warp_size)), 1)"
+    ),
+    "estimate.part26": "cdiv(tile.i, min(config.warps * gpu.warp_size, cdiv(tile.i, estimate.part25)))",
+    "estimate.part27": "min(next_power_of_2(H), cdiv(config.warps * gpu.warp_size * estimate.part25, tile.i))",
+    "estimate.part28": (
+        "cdiv(tile.t, min(tile.t, cdiv(config.warps * gpu.warp_size * estimate.part25, next_power_of_2(H) * tile.i)))"
+    ),
+    "estimate.part29": (
+        "cdiv(tile.b, min(tile.b, cdiv(config.warps * gpu.warp_size * estimate.part25, tile.t * next_power_of_2(H) *"
+        " tile.i)))"
+    ),
+    "estimate.part30": (
+        "estimate.part26 * cdiv(next_power_of_2(H), estimate.part27) * estimate.part28 * estimate.part29"
+    ),
+    "estimate.part31": (
+        "max(min(min(estimate.part18 if gcd(16, stride2.sin, stride1.sin, B) < 16"
+        " else gcd(16, stride2.sin, stride1.sin, B), 16, 16 // bytes_of(W)) if stride3.sin == 1 else 1, tile.b),"
+        " min(min(estimate.part18 if gcd(16, stride3.sin, stride1.sin, L) < 16"
+        " else gcd(16, stride3.sin, stride1.sin, L), 16, 16 // bytes_of(W)) if stride2.sin == 1 else 1, tile.t))"
+    ),
+    "estimate.part32": (
+        "estimate.part18 if gcd(16, stride3.sin, stride2.sin, R) < 16 else gcd(16, stride3.sin, stride2.sin, R)"
+    ),
+    "estimate.part33": f"max(estimate.part31, min({MIN} if stride1.sin == 1 else 1, tile.i))",
+    "estimate.part34": "float(estimate.part26 * estimate.part28 * estimate.part29)",
+    "estimate.part35": (
+        "max(estimate.part21, min(min(estimate.part23, 16, 16 // bytes_of(T)) if stride1.dy == 1 else 1, tile.i))"
+    ),
+    "estimate.part36": (
+        "max(min(min(estimate.part18 if gcd(16, stride2.cos, stride1.cos, B) < 16"
+        " else gcd(16, stride2.cos, stride1.cos, B), 16, 16 // bytes_of(W)) if stride3.cos == 1 else 1, tile.b),"
+        " min(min(estimate.part18 if gcd(16, stride3.cos, stride1.cos, L) < 16"
+        " else gcd(16, stride3.cos, stride1.cos, L), 16, 16 // bytes_of(W)) if stride2.cos == 1 else 1, tile.t))"
+    ),
+    "estimate.part37": (
+        "estimate.part18 if gcd(16, stride3.cos, stride2.cos, R) < 16 else gcd(16, stride3.cos, stride2.cos, R)"
+    ),
+    "estimate.part38": (
+        "max(estimate.part36, min(min(estimate.part37, 16, 16 // bytes_of(W)) if stride1.cos == 1 else 1, tile.i))"
+    ),
+    "estimate.part39": (
+        "max(estimate.part36, min(min(estimate.part37, gcd(16, R), 16 // bytes_of(W)) if stride1.cos == 1"
+        " else 1, tile.i))"
+    ),
+    "estimate.part40": (
+        "max(estimate.part31, min(min(estimate.part32, 16, 16 // bytes_of(W)) if stride1.sin == 1 else 1, tile.i))"
+    ),
+    "estimate.part41": "gcd(16, stride3.x, stride2.x, stride1.x, B)",
+    "estimate.part42": "gcd(16, stride4.x, stride2.x, stride1.x, L)",
+    "estimate.part43": "gcd(16, stride4.x, stride3.x, stride1.x, H)",
+    "estimate.part44": (
+        "max(min(min(estimate.part18 if estimate.part41 < 16 else estimate.part41, 16, 16 // bytes_of(T))"
+        " if stride4.x == 1 else 1, tile.b), min(min(estimate.part18 if estimate.part42 < 16"
+        " else estimate.part42, 16, 16 // bytes_of(T)) if stride3.x == 1 else 1, tile.t),"
+        " min(min(estimate.part18 if estimate.part43 < 16 else estimate.part43, 16, 16 // bytes_of(T))"
+        " if stride2.x == 1 else 1, next_power_of_2(H)))"
+    ),
+    "estimate.part45": "gcd(16, stride4.x, stride3.x, stride2.x, R)",
+    "estimate.part46": "estimate.part18 if estimate.part45 < 16 else estimate.part45",
+    "estimate.part47": (
+        "max(estimate.part44, min(min(estimate.part46, 16, 16 // bytes_of(T)) if stride1.x == 1 else 1, tile.i))"
+    ),
+    "estimate.part48": (
+        "max(estimate.part44, min(min(estimate.part46, gcd(16, R), 16 // bytes_of(T)) if stride1.x == 1"
+        " else 1, tile.i))"
+    ),
+    "estimate.part49": (
+        f"16.0 + (0.0 + {PART_20} * float(estimate.part30) + {PART} * estimate.part34 +"
+        " (float(bytes_of(T)) / 4.0 if estimate.part35 > 1 else fitted.nest_scalar_registers) *"
+        " float(estimate.part30) + (float(bytes_of(W)) / 4.0 if estimate.part38 > 1"
+        f" else fitted.nest_scalar_registers) * estimate.part34 + {PART_5} * estimate.part34 + {PART_6} *"
+        " estimate.part34 + (float(bytes_of(T)) / 4.0 if estimate.part47 > 1 else fitted.nest_scalar_registers) *"
+        " float(estimate.part30) + (float(bytes_of(T)) / 4.0 if estimate.part48 > 1"
+        " else fitted.nest_scalar_registers) * float(estimate.part30) + 0.0 + fitted.nest_registers *"
+        " float(max(estimate.part30, estimate.part26 * estimate.part28 * estimate.part29))) + 1.0"
+    ),
+    "estimate.part50": "min(min(estimate.part49, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+    "estimate.part51": (
+        "(0.0 + 1.0 * (0.0 + estimate.part8 + estimate.part10 + estimate.part8 + estimate.part11 + estimate.part11 +"
+        " estimate.part10 + estimate.part12 + estimate.part12 + estimate.part13 + estimate.part13 + estimate.part14 +"
+        " estimate.part14 + estimate.part15 + estimate.part15) + fitted.nest_spill_bytes *"
+        " ((estimate.part49 - estimate.part50) * float(config.warps * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part52": "float(cdiv(estimate.part3, gpu.sms)) * estimate.part51 / rate.clock",
+    "estimate.part53": ESTIMATE_PART68,
+    "estimate.part54": "cdiv(tile.i * next_power_of_2(H) * tile.t * tile.b, config.warps * gpu.warp_size)",
+    "estimate.part55": "fitted.nest_conversion + fitted.nest_converted * float(estimate.part30)",
+    "estimate.part56": ESTIMATE_PART59,
+    "estimate.part57": ESTIMATE_PART44,
+    "estimate.part58": ESTIMATE_PART45,
+    "estimate.part59": (
+        "max(min(min(estimate.part18 if estimate.part56 < 16 else estimate.part56, 16, 16 // bytes_of(T))"
+        " if stride4.dx == 1 else 1, tile.b), min(min(estimate.part18 if estimate.part57 < 16"
+        " else estimate.part57, 16, 16 // bytes_of(T)) if stride3.dx == 1 else 1, tile.t),"
+        " min(min(estimate.part18 if estimate.part58 < 16 else estimate.part58, 16, 16 // bytes_of(T))"
+        " if stride2.dx == 1 else 1, next_power_of_2(H)))"
+    ),
+    "estimate.part60": ESTIMATE_PART47,
+    "estimate.part61": "estimate.part18 if estimate.part60 < 16 else estimate.part60",
+    "estimate.part62": (
+        "max(estimate.part59, min(min(estimate.part61, 16, 16 // bytes_of(T)) if stride1.dx == 1 else 1, tile.i))"
+    ),
+    "estimate.part63": (
+        "max(estimate.part59, min(min(estimate.part61, gcd(16, R), 16 // bytes_of(T)) if stride1.dx == 1"
+        " else 1, tile.i))"
+    ),
+    "estimate.part64": ESTIMATE_PART128,
+    "estimate.part65": ESTIMATE_PART129,
+    "estimate.part66": (
+        "max(min(min(estimate.part18 if estimate.part64 < 16 else estimate.part64, 16, 16 // bytes_of(W))"
+        " if stride3.dcos == 1 else 1, tile.b),"
+        " min(min(estimate.part18 if estimate.part65 < 16 else estimate.part65, 16, 16 // bytes_of(W))"
+        " if stride2.dcos == 1 else 1, tile.t))"
+    ),
+    "estimate.part67": ESTIMATE_PART131,
+    "estimate.part68": "estimate.part18 if estimate.part67 < 16 else estimate.part67",
+    "estimate.part69": (
+        "max(estimate.part66, min(min(estimate.part68, 16, 16 // bytes_of(W)) if stride1.dcos == 1 else 1, tile.i))"
+    ),
+    "estimate.part70": (
+        "max(estimate.part66, min(min(estimate.part68, gcd(16, R), 16 // bytes_of(W)) if stride1.dcos == 1"
+        " else 1, tile.i))"
+    ),
+    "estimate.part71": ESTIMATE_PART137,
+    "estimate.part72": ESTIMATE_PART138,
+    "estimate.part73": (
+        "max(min(min(estimate.part18 if estimate.part71 < 16 else estimate.part71, 16, 16 // bytes_of(W))"
+        " if stride3.dsin == 1 else 1, tile.b),"
+        " min(min(estimate.part18 if estimate.part72 < 16 else estimate.part72, 16, 16 // bytes_of(W))"
+        " if stride2.dsin == 1 else 1, tile.t))"
+    ),
+    "estimate.part74": ESTIMATE_PART140,
+    "estimate.part75": "estimate.part18 if estimate.part74 < 16 else estimate.part74",
+    "estimate.part76": (
+        "max(estimate.part73, min(min(estimate.part75, 16, 16 // bytes_of(W)) if stride1.dsin == 1 else 1, tile.i))"
+    ),
+    "estimate.part77": (
+        "max(estimate.part73, min(min(estimate.part75, gcd(16, R), 16 // bytes_of(W)) if stride1.dsin == 1"
+        " else 1, tile.i))"
+    ),
+    "estimate.part78": "min(next_power_of_2(H), cdiv(gpu.warp_size * estimate.part25, tile.i))",
+    "estimate.part79": (
+        "estimate.part34 * (fitted.nest_shuffle * log2(float(estimate.part78)) +"
+        " (fitted.nest_across_warps if estimate.part27 > estimate.part78 else 0.0)) * 1.0"
+    ),
+    "estimate.part80": (
+        "fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue *"
+        " float(estimate.part26 + estimate.part30 * 22 + estimate.part26 * estimate.part28 * estimate.part29 * 5) +"
+        " (0.0 + fitted.nest_access * float(cdiv(estimate.part30, estimate.part24)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part26 * estimate.part28 * estimate.part29, estimate.part33)) +"
+        " (0.0 if min(estimate.part33, estimate.part53) == estimate.part25"
+        " else fitted.nest_conversion + fitted.nest_converted * estimate.part34)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part30, estimate.part35)) +"
+        " (0.0 if min(estimate.part35, estimate.part54) == estimate.part25 else estimate.part55)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part26 * estimate.part28 * estimate.part29, estimate.part38)) +"
+        " (0.0 if min(estimate.part38, estimate.part53) == estimate.part25"
+        " else fitted.nest_conversion + fitted.nest_converted * estimate.part34)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part26 * estimate.part28 * estimate.part29, estimate.part39)) +"
+        " (0.0 if min(estimate.part39, estimate.part53) == estimate.part25"
+        " else fitted.nest_conversion + fitted.nest_converted * estimate.part34)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part26 * estimate.part28 * estimate.part29, estimate.part40)) +"
+        " (0.0 if min(estimate.part40, estimate.part53) == estimate.part25"
+        " else fitted.nest_conversion + fitted.nest_converted * estimate.part34)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part30, estimate.part47)) +"
+        " (0.0 if min(estimate.part47, estimate.part54) == estimate.part25 else estimate.part55)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part30, estimate.part48)) +"
+        " (0.0 if min(estimate.part48, estimate.part54) == estimate.part25 else estimate.part55)) / 1.0 +"
+        " ((fitted.nest_access * float(cdiv(estimate.part30, estimate.part62)) +"
+        " (0.0 if min(estimate.part62, estimate.part54) == estimate.part25 else estimate.part55)) / 1.0"
+        " if want_dx else 0.0) + ((fitted.nest_access * float(cdiv(estimate.part30, estimate.part63)) +"
+        " (0.0 if min(estimate.part63, estimate.part54) == estimate.part25 else estimate.part55)) / 1.0"
+        " if want_dx else 0.0) + ((fitted.nest_access *"
+        " float(cdiv(estimate.part26 * estimate.part28 * estimate.part29, estimate.part69)) +"
+        " (0.0 if min(estimate.part69, estimate.part53) == estimate.part25"
+        " else fitted.nest_conversion + fitted.nest_converted * estimate.part34)) / 1.0 if want_dcos else 0.0) +"
+        " ((fitted.nest_access * float(cdiv(estimate.part26 * estimate.part28 * estimate.part29, estimate.part70)) +"
+        " (0.0 if min(estimate.part70, estimate.part53) == estimate.part25"
+        " else fitted.nest_conversion + fitted.nest_converted * estimate.part34)) / 1.0 if want_dcos else 0.0) +"
+        " ((fitted.nest_access * float(cdiv(estimate.part26 * estimate.part28 * estimate.part29, estimate.part76)) +"
+        " (0.0 if min(estimate.part76, estimate.part53) == estimate.part25"
+        " else fitted.nest_conversion + fitted.nest_converted * estimate.part34)) / 1.0 if want_dsin else 0.0) +"
+        " ((fitted.nest_access * float(cdiv(estimate.part26 * estimate.part28 * estimate.part29, estimate.part77)) +"
+        " (0.0 if min(estimate.part77, estimate.part53) == estimate.part25"
+        " else fitted.nest_conversion + fitted.nest_converted * estimate.part34)) / 1.0 if want_dsin else 0.0)) +"
+        " (0.0 + estimate.part79 + estimate.part79 + estimate.part79 + estimate.part79) + 0.0))"
+    ),
+    "estimate.part81": (
+        "float(cdiv(estimate.part3, gpu.sms) * config.warps * gpu.warp_size) * estimate.part80 / rate.lanes /"
+        " rate.clock"
+    ),
+    "estimate.part82": (
+        "max(float(cdiv(estimate.part3, gpu.sms)) /"
+        " max(min(min(min(rate.registers / estimate.part50, rate.threads) / float(config.warps * gpu.warp_size),"
+        " float(gpu.shared_bytes) / max(0.0 * (0.0 + estimate.part7 + estimate.part9 + estimate.part7 + estimate.part9"
+        " + estimate.part9 + estimate.part9 + estimate.part7 + estimate.part7), 1.0)), 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part83": f"0.0 + 1.0 * {PART_2}",
+    "estimate.part84": "float(estimate.part3) * fitted.nest_dispatch / rate.clock",
+}
+MIN_5 = "min(gpu.tile, max(512, B * L * R * H // (2 * gpu.sms)))"
+FLOAT_2 = "float(min(B * L * R, B * L * 2 * R) * bytes_of(W))"
+PROGRAMS = "tiles(B, tile.b) * tiles(L, tile.t) * tiles(R, tile.i) if want_dx or want_dcos or want_dsin else 0"
+VALUE_4 = (
+    "0 if stride1.dy == 1 and stride1.sin == 1 and stride1.cos == 1 and stride1.x == 1"
+    " and (not want_dx or stride1.dx == 1) and (not want_dcos or stride1.dcos == 1)"
+    f" and (not want_dsin or stride1.dsin == 1) and R > 0 and R % 2 == 1 else {ESTIMATE_PART17}"
+    f" if {ESTIMATE_PART17} < 16 else 1"
+)
+ROW = runtime.Variant(
+    name="row",
+    digest="1a704bc3dc69",
+    preferred="H <= 512 and (want_dcos or want_dsin)",
+    knobs=(
+        runtime.Knob(
+            "tile.i",
+            TILE_I_VALUES,
+            f"fit(R, max({MIN_5} // next_power_of_2(H), 32))",
+            alternatives=(
+                f"fit(R, max({MIN_5} // next_power_of_2(H), 64))",
+                f"fit(R, gpu.tile // 2 if H <= 9 else {MIN_5} // next_power_of_2(H))",
+            ),
+        ),
+        runtime.Knob(
+            "tile.t",
+            TILE_I_VALUES,
+            f"fit(L, {MIN_5} // (next_power_of_2(H) * tile.i))",
+            alternatives=(
+                (
+                    f"fit(L, min({MIN_5} // (next_power_of_2(H) * tile.i), gpu.tile // 2 //"
+                    " (next_power_of_2(H) * tile.i)))"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "tile.b",
+            TILE_I_VALUES,
+            f"fit(B, {MIN_5} // (tile.t * next_power_of_2(H) * tile.i))",
+            alternatives=(
+                (
+                    f"fit(B, min({MIN_5} // (tile.t * next_power_of_2(H) * tile.i), gpu.tile // 2 //"
+                    " (tile.t * next_power_of_2(H) * tile.i)))"
+                ),
+                (
+                    f"fit(B, 2 * ({MIN_5} // (tile.t * next_power_of_2(H) * tile.i))"
+                    f" if {MIN_5} // (tile.t * next_power_of_2(H) * tile.i) > 1"
+                    f" else {MIN_5} // (tile.t * next_power_of_2(H) * tile.i))"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "warps",
+            (1, 2, 4, 8, 16, 32),
+            f"fit(32, launch.elements // 1024) if launch.elements >= 8192 or H <= 9 else {WARPS_DEFAULT}",
+        ),
+        runtime.Knob(
+            "cache",
+            ("default", "stream", "bypass"),
+            (
+                f"'stream' if 0.0 + {FLOAT} + {FLOAT} + {FLOAT_2} + {FLOAT_2} + {FLOAT_2} + {FLOAT_2} <= rate.l2_bytes"
+                " else 'default'"
+            ),
+        ),
+        runtime.Knob(
+            "overlap",
+            ("none", "late", "early", "prefetch"),
+            (
+                "('late' if cdiv(B, tile.b) * cdiv(L, tile.t) * cdiv(R, tile.i) * tile.b * tile.t * next_power_of_2(H)"
+                " * tile.i > 16384 * gpu.sms and cdiv(B, tile.b) * cdiv(L, tile.t) * cdiv(R, tile.i) * tile.b * tile.t"
+                " * next_power_of_2(H) * tile.i <= 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none'"
+            ),
+        ),
+    ),
+    estimate=(
+        f"0.0 + ({PART_3} / rate.clock + overlapped(fitted.nest_dram *"
+        " (0.0 + estimate.part1 + estimate.part2 + estimate.part2 + estimate.part1 +"
+        " (0.0 + (estimate.part1 if want_dx else 0.0) + (estimate.part2 if want_dcos else 0.0) +"
+        " (estimate.part2 if want_dsin else 0.0))) / rate.memory, estimate.part52, estimate.part81,"
+        " (estimate.part82 * (estimate.part83 * fitted.nest_memory_latency +"
+        " (0.0 + 1.0 * (0.0 + log2(float(estimate.part27)) * 1.0 + log2(float(estimate.part27)) * 1.0 +"
+        " log2(float(estimate.part27)) * 1.0 + log2(float(estimate.part27)) * 1.0)) * fitted.nest_shuffle_latency +"
+        f" estimate.part80 * {MAX} + estimate.part51) + max(estimate.part82 * estimate.part83 - 1.0, 0.0) *"
+        " fitted.nest_queueing) / rate.clock, estimate.part84) + fitted.nest_not_overlapped *"
+        " (estimate.part52 + estimate.part81 + estimate.part84) if want_dx or want_dcos or want_dsin else 0.0)"
+    ),
+    terms=(*SHARED_TERMS.items(), *SHARED_TERMS_2.items(), *SHARED_TERMS_6.items(), *ROW_TERMS.items()),
+    legal=LEGAL,
+    sensible=(
+        "tile.i <= next_power_of_2(R)",
+        "tile.t <= next_power_of_2(L)",
+        "tile.b <= next_power_of_2(B)",
+        "min(64, next_power_of_2(R) * next_power_of_2(L) * next_power_of_2(B)) <= launch.elements",
+        SENSIBLE,
+        SENSIBLE_2,
+    ),
+    launches=(
+        runtime.Launch(
+            "rotary_backward_row",
+            programs=PROGRAMS,
+            warps="config.warps",
+            pdl=PDL,
+            tensors=("dy", "x", "cos", "sin", "dx", "dcos", "dsin"),
+            scalars=(),
+            values=(
+                "tiles(R, tile.i)", "tiles(L, tile.t)", "R", "B", "L", "H", "dtype(call.int)", "tile.b", "tile.t",
+                "tile.i", VALUE_4, "divides(tile.i, R)", "next_power_of_2(H)", "divides(next_power_of_2(H), H)",
+                "config.overlap", "cdiv(tile.i, 16)", "want_dx", VALUE, "want_dx", "dtype(T)", VALUE_2, "want_dcos",
+                "dtype(W)", "want_dsin",
+            ),
+        ),
+    ),
+)
+LOOPED_TERMS = {
+    "estimate.part2": ESTIMATE_PART17,
+    "estimate.part3": (
+        "max(0 if stride1.dy == 1 and stride1.sin == 1 and stride1.cos == 1 and stride1.x == 1"
+        " and (not want_dx or stride1.dx == 1) and (not want_dcos or stride1.dcos == 1)"
+        " and (not want_dsin or stride1.dsin == 1) and R > 0 and R % 2 == 1 else estimate.part2"
+        " if estimate.part2 < 16 else 1, 1)"
+    ),
+    "estimate.part4": (
+        "max(min(min(estimate.part3 if gcd(16, stride2.sin, stride1.sin, B) < 16"
+        " else gcd(16, stride2.sin, stride1.sin, B), 16, 16 // bytes_of(W)) if stride3.sin == 1 else 1, tile.b),"
+        " min(min(estimate.part3 if gcd(16, stride3.sin, stride1.sin, L) < 16"
+        " else gcd(16, stride3.sin, stride1.sin, L), 16, 16 // bytes_of(W)) if stride2.sin == 1 else 1, tile.t))"
+    ),
+    "estimate.part5": (
+        "estimate.part3 if gcd(16, stride3.sin, stride2.sin, R) < 16 else gcd(16, stride3.sin, stride2.sin, R)"
+    ),
+    "estimate.part6": (
+        "max(estimate.part4, min(min(estimate.part5, gcd(16, R), 16 // bytes_of(W)) if stride1.sin == 1"
+        " else 1, tile.i))"
+    ),
+    "estimate.part7": ESTIMATE_PART25,
+    "estimate.part8": ESTIMATE_PART15,
+    "estimate.part9": ESTIMATE_PART18,
+    "estimate.part10": (
+        "max(min(min(estimate.part3 if estimate.part7 < 16 else estimate.part7, 16, 16 // bytes_of(T))"
+        " if stride4.dy == 1 else 1, tile.b), min(min(estimate.part3 if estimate.part8 < 16"
+        " else estimate.part8, 16, 16 // bytes_of(T)) if stride3.dy == 1 else 1, tile.t),"
+        " min(min(estimate.part3 if estimate.part9 < 16 else estimate.part9, 16, 16 // bytes_of(T))"
+        " if stride2.dy == 1 else 1, tile.h))"
+    ),
+    "estimate.part11": ESTIMATE_PART20,
+    "estimate.part12": "estimate.part3 if estimate.part11 < 16 else estimate.part11",
+    "estimate.part13": (
+        "max(estimate.part10, min(min(estimate.part12, gcd(16, R), 16 // bytes_of(T)) if stride1.dy == 1"
+        " else 1, tile.i))"
+    ),
+    "estimate.part14": (
+        "max(min(estimate.part13, tile.b * tile.t * tile.h * tile.i // (config.warps * gpu.warp_size)), 1)"
+    ),
+    "estimate.part15": "cdiv(tile.i, min(config.warps * gpu.warp_size, cdiv(tile.i, estimate.part14)))",
+    "estimate.part16": (
+        "cdiv(tile.t, min(tile.t, cdiv(config.warps * gpu.warp_size * estimate.part14, tile.h * tile.i)))"
+    ),
+    "estimate.part17": (
+        "cdiv(tile.b, min(tile.b, cdiv(config.warps * gpu.warp_size * estimate.part14, tile.t * tile.h * tile.i)))"
+    ),
+    "estimate.part18": "float(estimate.part15 * estimate.part16 * estimate.part17)",
+    "estimate.part19": (
+        "max(min(min(estimate.part3 if gcd(16, stride2.cos, stride1.cos, B) < 16"
+        " else gcd(16, stride2.cos, stride1.cos, B), 16, 16 // bytes_of(W)) if stride3.cos == 1 else 1, tile.b),"
+        " min(min(estimate.part3 if gcd(16, stride3.cos, stride1.cos, L) < 16"
+        " else gcd(16, stride3.cos, stride1.cos, L), 16, 16 // bytes_of(W)) if stride2.cos == 1 else 1, tile.t))"
+    ),
+    "estimate.part20": (
+        "estimate.part3 if gcd(16, stride3.cos, stride2.cos, R) < 16 else gcd(16, stride3.cos, stride2.cos, R)"
+    ),
+    "estimate.part21": (
+        "max(estimate.part19, min(min(estimate.part20, 16, 16 // bytes_of(W)) if stride1.cos == 1 else 1, tile.i))"
+    ),
+    "estimate.part22": (
+        "max(estimate.part19, min(min(estimate.part20, gcd(16, R), 16 // bytes_of(W)) if stride1.cos == 1"
+        " else 1, tile.i))"
+    ),
+    "estimate.part23": (
+        "max(estimate.part4, min(min(estimate.part5, 16, 16 // bytes_of(W)) if stride1.sin == 1 else 1, tile.i))"
+    ),
+    "estimate.part24": (
+        "max(estimate.part10, min(min(estimate.part12, 16, 16 // bytes_of(T)) if stride1.dy == 1 else 1, tile.i))"
+    ),
+    "estimate.part25": "min(tile.h, cdiv(config.warps * gpu.warp_size * estimate.part14, tile.i))",
+    "estimate.part26": "estimate.part15 * cdiv(tile.h, estimate.part25) * estimate.part16 * estimate.part17",
+    "estimate.part27": f"0.0 + {PART_20} * float(estimate.part26)",
+    "estimate.part28": "gcd(16, stride3.x, stride2.x, stride1.x, B)",
+    "estimate.part29": "gcd(16, stride4.x, stride2.x, stride1.x, L)",
+    "estimate.part30": "gcd(16, stride4.x, stride3.x, stride1.x, H)",
+    "estimate.part31": (
+        "max(min(min(estimate.part3 if estimate.part28 < 16 else estimate.part28, 16, 16 // bytes_of(T))"
+        " if stride4.x == 1 else 1, tile.b), min(min(estimate.part3 if estimate.part29 < 16"
+        " else estimate.part29, 16, 16 // bytes_of(T)) if stride3.x == 1 else 1, tile.t),"
+        " min(min(estimate.part3 if estimate.part30 < 16 else estimate.part30, 16, 16 // bytes_of(T))"
+        " if stride2.x == 1 else 1, tile.h))"
+    ),
+    "estimate.part32": "gcd(16, stride4.x, stride3.x, stride2.x, R)",
+    "estimate.part33": "estimate.part3 if estimate.part32 < 16 else estimate.part32",
+    "estimate.part34": (
+        "max(estimate.part31, min(min(estimate.part33, gcd(16, R), 16 // bytes_of(T)) if stride1.x == 1"
+        " else 1, tile.i))"
+    ),
+    "estimate.part35": (
+        "(float(bytes_of(T)) / 4.0 if estimate.part34 > 1 else fitted.nest_scalar_registers) * float(estimate.part26)"
+    ),
+    "estimate.part36": (
+        "max(estimate.part31, min(min(estimate.part33, 16, 16 // bytes_of(T)) if stride1.x == 1 else 1, tile.i))"
+    ),
+    "estimate.part37": (
+        "16.0 + (0.0 + (float(bytes_of(W)) / 4.0 if estimate.part6 > 1 else fitted.nest_scalar_registers) *"
+        " estimate.part18 + (float(bytes_of(W)) / 4.0 if estimate.part21 > 1 else fitted.nest_scalar_registers) *"
+        " estimate.part18 + (float(bytes_of(W)) / 4.0 if estimate.part22 > 1 else fitted.nest_scalar_registers) *"
+        " estimate.part18 + (float(bytes_of(W)) / 4.0 if estimate.part23 > 1 else fitted.nest_scalar_registers) *"
+        " estimate.part18 + 0.0 + fitted.nest_registers * estimate.part18) +"
+        " max(estimate.part27 + estimate.part35 + float(estimate.part26) + fitted.nest_registers *"
+        " float(estimate.part26), estimate.part27 +"
+        " (float(bytes_of(T)) / 4.0 if estimate.part36 > 1 else fitted.nest_scalar_registers) * float(estimate.part26)"
+        " + (float(bytes_of(T)) / 4.0 if estimate.part13 > 1 else fitted.nest_scalar_registers) *"
+        " float(estimate.part26) + estimate.part35 + float(estimate.part26 + estimate.part26 + estimate.part26) +"
+        " fitted.nest_registers * float(estimate.part26))"
+    ),
+    "estimate.part38": "min(min(estimate.part37, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+    "estimate.part39": "config.stages if estimate.part14 > 1 else 1",
+    "estimate.part40": ESTIMATE_PART5,
+    "estimate.part41": ESTIMATE_PART6,
+    "estimate.part42": ESTIMATE_PART7,
+    "estimate.part43": ESTIMATE_PART11_2,
+    "estimate.part44": (
+        "1.0 * estimate.part40 * estimate.part41 * estimate.part42 * estimate.part43 * float(bytes_of(T))"
+    ),
+    "estimate.part45": "1.0 * estimate.part40 * estimate.part42 * estimate.part43 * float(bytes_of(W))",
+    "estimate.part46": (
+        "max(min(min(min(rate.registers / estimate.part38, rate.threads) / float(config.warps * gpu.warp_size),"
+        " float(gpu.shared_bytes) / max(max(max(float(estimate.part39 - 1) *"
+        " (0.0 + estimate.part44 + estimate.part44), float(estimate.part39 - 1) *"
+        " (0.0 + estimate.part44 + estimate.part44 + estimate.part44 + estimate.part44)), 0.0 *"
+        " (0.0 + estimate.part45 + estimate.part45 + estimate.part45 + estimate.part45)), 1.0)), 32.0), 1.0)"
+    ),
+    "estimate.part47": ESTIMATE_PART3,
+    "estimate.part48": (
+        "estimate.part1 + 1.0 * estimate.part1 *"
+        f" max(1.0 - fitted.nest_l2_share * rate.l2_bytes * {PART_4} /"
+        " max(estimate.part1 * min(estimate.part46 / float(cdiv(estimate.part47, gpu.sms)), 1.0), 1.0), 0.0)"
+    ),
+    "estimate.part49": ESTIMATE_PART2,
+    "estimate.part50": (
+        "estimate.part44 * (1.0 + fitted.nest_load_run /"
+        " (max(max(max(max(1.0, estimate.part43 if stride4.dy == 1 else 1.0), estimate.part42 *"
+        " (estimate.part43 if estimate.part42 >= float(stride4.dy) else 1.0) if stride3.dy == 1 else 1.0),"
+        " estimate.part41 * (estimate.part42 if estimate.part41 >= float(stride3.dy) else 1.0) if stride2.dy == 1"
+        " else 1.0), estimate.part40 * (estimate.part41 if estimate.part40 >= float(stride2.dy) else 1.0)"
+        " if stride1.dy == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0"
+    ),
+    "estimate.part51": (
+        "estimate.part44 * (1.0 + fitted.nest_load_run /"
+        " (max(max(max(max(1.0, estimate.part43 if stride4.x == 1 else 1.0), estimate.part42 *"
+        " (estimate.part43 if estimate.part42 >= float(stride4.x) else 1.0) if stride3.x == 1 else 1.0),"
+        " estimate.part41 * (estimate.part42 if estimate.part41 >= float(stride3.x) else 1.0) if stride2.x == 1"
+        " else 1.0), estimate.part40 * (estimate.part41 if estimate.part40 >= float(stride2.x) else 1.0)"
+        " if stride1.x == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0"
+    ),
+    "estimate.part52": (
+        "estimate.part44 * (1.0 + fitted.nest_store_run /"
+        " (max(max(max(max(1.0, estimate.part43 if stride4.dx == 1 else 1.0), estimate.part42 *"
+        " (estimate.part43 if estimate.part42 >= float(stride4.dx) else 1.0) if stride3.dx == 1 else 1.0),"
+        " estimate.part41 * (estimate.part42 if estimate.part41 >= float(stride3.dx) else 1.0) if stride2.dx == 1"
+        " else 1.0), estimate.part40 * (estimate.part41 if estimate.part40 >= float(stride2.dx) else 1.0)"
+        " if stride1.dx == 1 else 1.0) * float(bytes_of(T)))) if want_dx else 0.0"
+    ),
+    "estimate.part53": (
+        "estimate.part45 * (1.0 + fitted.nest_load_run /"
+        " (max(max(max(1.0, estimate.part43 if stride3.sin == 1 else 1.0), estimate.part42 *"
+        " (estimate.part43 if estimate.part42 >= float(stride3.sin) else 1.0) if stride2.sin == 1 else 1.0),"
+        " estimate.part40 * (estimate.part42 if estimate.part40 >= float(stride2.sin) else 1.0)"
+        " if stride1.sin == 1 else 1.0) * float(bytes_of(W)))) * 1.0 / 1.0"
+    ),
+    "estimate.part54": (
+        "estimate.part45 * (1.0 + fitted.nest_load_run /"
+        " (max(max(max(1.0, estimate.part43 if stride3.cos == 1 else 1.0), estimate.part42 *"
+        " (estimate.part43 if estimate.part42 >= float(stride3.cos) else 1.0) if stride2.cos == 1 else 1.0),"
+        " estimate.part40 * (estimate.part42 if estimate.part40 >= float(stride2.cos) else 1.0)"
+        " if stride1.cos == 1 else 1.0) * float(bytes_of(W)))) * 1.0 / 1.0"
+    ),
+    "estimate.part55": (
+        "estimate.part45 * (1.0 + fitted.nest_store_run /"
+        " (max(max(max(1.0, estimate.part43 if stride3.dcos == 1 else 1.0), estimate.part42 *"
+        " (estimate.part43 if estimate.part42 >= float(stride3.dcos) else 1.0) if stride2.dcos == 1 else 1.0),"
+        " estimate.part40 * (estimate.part42 if estimate.part40 >= float(stride2.dcos) else 1.0)"
+        " if stride1.dcos == 1 else 1.0) * float(bytes_of(W)))) if want_dcos else 0.0"
+    ),
+    "estimate.part56": (
+        "estimate.part45 * (1.0 + fitted.nest_store_run /"
+        " (max(max(max(1.0, estimate.part43 if stride3.dsin == 1 else 1.0), estimate.part42 *"
+        " (estimate.part43 if estimate.part42 >= float(stride3.dsin) else 1.0) if stride2.dsin == 1 else 1.0),"
+        " estimate.part40 * (estimate.part42 if estimate.part40 >= float(stride2.dsin) else 1.0)"
+        " if stride1.dsin == 1 else 1.0) * float(bytes_of(W)))) if want_dsin else 0.0"
+    ),
+    "estimate.part57": (
+        "(0.0 + float(cdiv(H, tile.h)) * (0.0 + estimate.part50 + estimate.part51) + float(cdiv(H, tile.h)) *"
+        " (0.0 + estimate.part50 + estimate.part51 + estimate.part50 + estimate.part51 + estimate.part52 +"
+        " estimate.part52) + 1.0 * (0.0 + estimate.part53 + estimate.part54 + estimate.part54 + estimate.part53 +"
+        " estimate.part55 + estimate.part55 + estimate.part56 + estimate.part56) + fitted.nest_spill_bytes *"
+        " ((estimate.part37 - estimate.part38) * float(config.warps * gpu.warp_size) *"
+        " float(max(cdiv(H, tile.h), 1)))) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part58": "float(cdiv(estimate.part47, gpu.sms)) * estimate.part57 / rate.clock",
+    "estimate.part59": ESTIMATE_PART57,
+    "estimate.part60": ESTIMATE_PART43,
+    "estimate.part61": (
+        "0.0 + (fitted.nest_access * float(cdiv(estimate.part26, estimate.part24)) +"
+        " (0.0 if min(estimate.part24, estimate.part59) == estimate.part14 else estimate.part60)) / 1.0"
+    ),
+    "estimate.part62": (
+        "(fitted.nest_access * float(cdiv(estimate.part26, estimate.part34)) +"
+        " (0.0 if min(estimate.part34, estimate.part59) == estimate.part14 else estimate.part60)) / 1.0"
+    ),
+    "estimate.part63": ESTIMATE_PART59,
+    "estimate.part64": ESTIMATE_PART44,
+    "estimate.part65": ESTIMATE_PART45,
+    "estimate.part66": (
+        "max(min(min(estimate.part3 if estimate.part63 < 16 else estimate.part63, 16, 16 // bytes_of(T))"
+        " if stride4.dx == 1 else 1, tile.b), min(min(estimate.part3 if estimate.part64 < 16"
+        " else estimate.part64, 16, 16 // bytes_of(T)) if stride3.dx == 1 else 1, tile.t),"
+        " min(min(estimate.part3 if estimate.part65 < 16 else estimate.part65, 16, 16 // bytes_of(T))"
+        " if stride2.dx == 1 else 1, tile.h))"
+    ),
+    "estimate.part67": ESTIMATE_PART47,
+    "estimate.part68": "estimate.part3 if estimate.part67 < 16 else estimate.part67",
+    "estimate.part69": (
+        "max(estimate.part66, min(min(estimate.part68, 16, 16 // bytes_of(T)) if stride1.dx == 1 else 1, tile.i))"
+    ),
+    "estimate.part70": (
+        "max(estimate.part66, min(min(estimate.part68, gcd(16, R), 16 // bytes_of(T)) if stride1.dx == 1"
+        " else 1, tile.i))"
+    ),
+    "estimate.part71": ESTIMATE_PART68,
+    "estimate.part72": ESTIMATE_PART128,
+    "estimate.part73": ESTIMATE_PART129,
+    "estimate.part74": (
+        "max(min(min(estimate.part3 if estimate.part72 < 16 else estimate.part72, 16, 16 // bytes_of(W))"
+        " if stride3.dcos == 1 else 1, tile.b),"
+        " min(min(estimate.part3 if estimate.part73 < 16 else estimate.part73, 16, 16 // bytes_of(W))"
+        " if stride2.dcos == 1 else 1, tile.t))"
+    ),
+    "estimate.part75": ESTIMATE_PART131,
+    "estimate.part76": "estimate.part3 if estimate.part75 < 16 else estimate.part75",
+    "estimate.part77": (
+        "max(estimate.part74, min(min(estimate.part76, 16, 16 // bytes_of(W)) if stride1.dcos == 1 else 1, tile.i))"
+    ),
+    "estimate.part78": (
+        "max(estimate.part74, min(min(estimate.part76, gcd(16, R), 16 // bytes_of(W)) if stride1.dcos == 1"
+        " else 1, tile.i))"
+    ),
+    "estimate.part79": ESTIMATE_PART137,
+    "estimate.part80": ESTIMATE_PART138,
+    "estimate.part81": (
+        "max(min(min(estimate.part3 if estimate.part79 < 16 else estimate.part79, 16, 16 // bytes_of(W))"
+        " if stride3.dsin == 1 else 1, tile.b),"
+        " min(min(estimate.part3 if estimate.part80 < 16 else estimate.part80, 16, 16 // bytes_of(W))"
+        " if stride2.dsin == 1 else 1, tile.t))"
+    ),
+    "estimate.part82": ESTIMATE_PART140,
+    "estimate.part83": "estimate.part3 if estimate.part82 < 16 else estimate.part82",
+    "estimate.part84": (
+        "max(estimate.part81, min(min(estimate.part83, 16, 16 // bytes_of(W)) if stride1.dsin == 1 else 1, tile.i))"
+    ),
+    "estimate.part85": (
+        "max(estimate.part81, min(min(estimate.part83, gcd(16, R), 16 // bytes_of(W)) if stride1.dsin == 1"
+        " else 1, tile.i))"
+    ),
+    "estimate.part86": "min(tile.h, cdiv(gpu.warp_size * estimate.part14, tile.i))",
+    "estimate.part87": (
+        "estimate.part18 * (fitted.nest_shuffle * log2(float(estimate.part86)) +"
+        " (fitted.nest_across_warps if estimate.part25 > estimate.part86 else 0.0)) * 1.0"
+    ),
+    "estimate.part88": (
+        "fitted.nest_prologue + (0.0 + float(cdiv(H, tile.h)) *"
+        " (fitted.nest_issue * float(estimate.part26 * 5) + (estimate.part61 + estimate.part62) + 0.0 +"
+        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part39 > 1 else 0.0))) +"
+        " float(cdiv(H, tile.h)) * (fitted.nest_issue * float(estimate.part26 * 19) +"
+        " (estimate.part61 + (fitted.nest_access * float(cdiv(estimate.part26, estimate.part36)) +"
+        " (0.0 if min(estimate.part36, estimate.part59) == estimate.part14 else estimate.part60)) / 1.0 +"
+        " fitted.nest_access * float(cdiv(estimate.part26, estimate.part13)) / 1.0 + estimate.part62 +"
+        " ((fitted.nest_access * float(cdiv(estimate.part26, estimate.part69)) +"
+        " (0.0 if min(estimate.part69, estimate.part59) == estimate.part14 else estimate.part60)) / 1.0"
+        " if want_dx else 0.0) + ((fitted.nest_access * float(cdiv(estimate.part26, estimate.part70)) +"
+        " (0.0 if min(estimate.part70, estimate.part59) == estimate.part14 else estimate.part60)) / 1.0"
+        " if want_dx else 0.0)) + 0.0 + (fitted.nest_step / 1.0 +"
+        " (fitted.nest_staged * 4.0 if estimate.part39 > 1 else 0.0))) + 1.0 *"
+        " (fitted.nest_issue * float(estimate.part15 + estimate.part15 * estimate.part16 * estimate.part17 * 5) +"
+        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part15 * estimate.part16 * estimate.part17,"
+        " estimate.part6)) + (0.0 if min(estimate.part6, estimate.part71) == estimate.part14"
+        " else fitted.nest_conversion + fitted.nest_converted * estimate.part18)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part15 * estimate.part16 * estimate.part17, estimate.part21)) +"
+        " (0.0 if min(estimate.part21, estimate.part71) == estimate.part14"
+        " else fitted.nest_conversion + fitted.nest_converted * estimate.part18)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part15 * estimate.part16 * estimate.part17, estimate.part22)) +"
+        " (0.0 if min(estimate.part22, estimate.part71) == estimate.part14"
+        " else fitted.nest_conversion + fitted.nest_converted * estimate.part18)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part15 * estimate.part16 * estimate.part17, estimate.part23)) +"
+        " (0.0 if min(estimate.part23, estimate.part71) == estimate.part14"
+        " else fitted.nest_conversion + fitted.nest_converted * estimate.part18)) / 1.0 +"
+        " ((fitted.nest_access * float(cdiv(estimate.part15 * estimate.part16 * estimate.part17, estimate.part77)) +"
+        " (0.0 if min(estimate.part77, estimate.part71) == estimate.part14"
+        " else fitted.nest_conversion + fitted.nest_converted * estimate.part18)) / 1.0 if want_dcos else 0.0) +"
+        " ((fitted.nest_access * float(cdiv(estimate.part15 * estimate.part16 * estimate.part17, estimate.part78)) +"
+        " (0.0 if min(estimate.part78, estimate.part71) == estimate.part14"
+        " else fitted.nest_conversion + fitted.nest_converted * estimate.part18)) / 1.0 if want_dcos else 0.0) +"
+        " ((fitted.nest_access * float(cdiv(estimate.part15 * estimate.part16 * estimate.part17, estimate.part84)) +"
+        " (0.0 if min(estimate.part84, estimate.part71) == estimate.part14"
+        " else fitted.nest_conversion + fitted.nest_converted * estimate.part18)) / 1.0 if want_dsin else 0.0) +"
+        " ((fitted.nest_access * float(cdiv(estimate.part15 * estimate.part16 * estimate.part17, estimate.part85)) +"
+        " (0.0 if min(estimate.part85, estimate.part71) == estimate.part14"
+        " else fitted.nest_conversion + fitted.nest_converted * estimate.part18)) / 1.0 if want_dsin else 0.0)) +"
+        " (0.0 + estimate.part87 + estimate.part87 + estimate.part87 + estimate.part87) + 0.0))"
+    ),
+    "estimate.part89": (
+        "float(cdiv(estimate.part47, gpu.sms) * config.warps * gpu.warp_size) * estimate.part88 / rate.lanes /"
+        " rate.clock"
+    ),
+    "estimate.part90": "max(float(cdiv(estimate.part47, gpu.sms)) / estimate.part46, 1.0)",
+    "estimate.part91": (
+        "float(cdiv(H, tile.h)) * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part39 - 1))))"
+    ),
+    "estimate.part92": f"0.0 + estimate.part91 + estimate.part91 + 1.0 * {PART_2}",
+    "estimate.part93": "float(estimate.part47) * fitted.nest_dispatch / rate.clock",
+}
+LOOPED = runtime.Variant(
+    name="looped",
+    digest="b7ff42ea93c7",
+    preferred="want_dcos or want_dsin",
+    knobs=(
+        TILE_I_KNOB,
+        TILE_H_KNOB,
+        runtime.Knob(
+            "tile.t",
+            TILE_I_VALUES,
+            "fit(L, min(2 * gpu.tile // (tile.h * tile.i), L * B * cdiv(R, tile.i) // (2 * gpu.sms)))",
+            alternatives=(
+                (
+                    "fit(L, min(2 * gpu.tile // (tile.h * tile.i), gpu.tile // 2 // (tile.h * tile.i), L * B *"
+                    " cdiv(R, tile.i) // (2 * gpu.sms)))"
+                ),
+            ),
+        ),
+        TILE_B_KNOB,
+        WARPS_KNOB,
+        runtime.Knob(
+            "stages",
+            (1, 2, 3, 4),
+            "3 if launch.elements <= 2048 else 1",
+            alternatives=(
+                "1",
+            ),
+        ),
+        runtime.Knob(
+            "cache",
+            ("default", "stream", "bypass"),
+            "'bypass' if 2 * gpu.tile < launch.elements else 'default'",
+        ),
+        runtime.Knob(
+            "overlap",
+            ("none", "late", "early", "prefetch"),
+            (
+                "('late' if (cdiv(B, tile.b) * cdiv(L, tile.t) * cdiv(R, tile.i) * tile.b * tile.t * tile.h * tile.i >"
+                " 16384 * gpu.sms or cdiv(H, tile.h) > 2)"
+                " and cdiv(B, tile.b) * cdiv(L, tile.t) * cdiv(R, tile.i) * tile.b * tile.t * tile.h * tile.i <= 32768"
+                " * gpu.sms else 'prefetch') if gpu.pdl else 'none'"
+            ),
+        ),
+    ),
+    estimate=(
+        f"0.0 + ({PART_3} / rate.clock + overlapped(fitted.nest_dram *"
+        " (0.0 + estimate.part48 + estimate.part48 + estimate.part49 + estimate.part49 +"
+        " (0.0 + (estimate.part1 if want_dx else 0.0) + (estimate.part49 if want_dcos else 0.0) +"
+        " (estimate.part49 if want_dsin else 0.0))) / rate.memory, estimate.part58, estimate.part89,"
+        " (estimate.part90 * (estimate.part92 * fitted.nest_memory_latency +"
+        " (0.0 + 1.0 * (0.0 + log2(float(estimate.part25)) * 1.0 + log2(float(estimate.part25)) * 1.0 +"
+        " log2(float(estimate.part25)) * 1.0 + log2(float(estimate.part25)) * 1.0)) * fitted.nest_shuffle_latency +"
+        f" estimate.part88 * {MAX} + estimate.part57) + max(estimate.part90 * estimate.part92 - 1.0, 0.0) *"
+        " fitted.nest_queueing) / rate.clock, estimate.part93) + fitted.nest_not_overlapped *"
+        " (estimate.part58 + estimate.part89 + estimate.part93) if want_dx or want_dcos or want_dsin else 0.0)"
+    ),
+    terms=(
+        *SHARED_TERMS.items(), *SHARED_TERMS_2.items(), *SHARED_TERMS_5.items(), *SHARED_TERMS_6.items(),
+        *LOOPED_TERMS.items(),
+    ),
+    legal=LEGAL,
+    sensible=(
+        "tile.i <= next_power_of_2(R)",
+        "tile.h <= next_power_of_2(H)",
+        "tile.t <= next_power_of_2(L)",
+        "tile.b <= next_power_of_2(B)",
+        SENSIBLE_3,
+        SENSIBLE,
+        SENSIBLE_2,
+    ),
+    launches=(
+        runtime.Launch(
+            "rotary_backward_looped",
+            programs=PROGRAMS,
+            warps="config.warps",
+            pdl=PDL,
+            tensors=("dy", "x", "cos", "sin", "dx", "dcos", "dsin"),
+            scalars=(),
+            values=(
+                "tiles(R, tile.i)", "tiles(L, tile.t)", "R", "B", "L", "H", "dtype(call.int)", "tile.b", "tile.t",
+                "tile.i", VALUE_4, "divides(tile.i, R)", "config.overlap", "tile.h", "cdiv(tile.i, 16)",
+                "config.stages", VALUE, "want_dx", "dtype(T)", VALUE_2, "want_dcos", "dtype(W)", "want_dsin",
+            ),
+        ),
+    ),
+)
 DESCRIPTION = runtime.Description(
     name="rotary_backward",
-    digest="73b1ce60bf39",
+    digest="5910e79f44c6",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -27,3433 +2104,5 @@ DESCRIPTION = runtime.Description(
             runtime.Option("want_dsin", True),
         ),
     ),
-    variants=(
-        runtime.Variant(
-            name="tiled",
-            digest="8768e8cfa0eb",
-            applies="not (want_dcos or want_dsin)",
-            preferred="True",
-            knobs=(
-                runtime.Knob(
-                    "tile.i",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(R, min(gpu.tile, max(512, B * L * H * R // (2 * gpu.sms))))",
-                    alternatives=(
-                        "fit(R, min(gpu.tile, max(512, B * L * H * R // (2 * gpu.sms)), 256))",
-                        "fit(R, min(gpu.tile, max(512, B * L * H * R // (2 * gpu.sms)), 64))",
-                        (
-                            "fit(R, min(gpu.tile, max(512, B * L * H * R // (2 * gpu.sms)), 64"
-                            " if 8 * R >= 448 * cdiv(R, 64) else 32 if 8 * R >= 224 * cdiv(R, 32) else 16)"
-                            " if 5 * R < 4 * fit(R, min(gpu.tile, max(512, B * L * H * R // (2 * gpu.sms)))) *"
-                            " cdiv(R, fit(R, min(gpu.tile, max(512, B * L * H * R // (2 * gpu.sms)))))"
-                            " else min(gpu.tile, max(512, B * L * H * R // (2 * gpu.sms))))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.h",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(H, min(gpu.tile, max(512, B * L * H * R // (2 * gpu.sms))) // tile.i)",
-                    alternatives=(
-                        "fit(H, 4 * (min(gpu.tile, max(512, B * L * H * R // (2 * gpu.sms))) // tile.i))",
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.t",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(L, min(gpu.tile, max(512, B * L * H * R // (2 * gpu.sms))) // (tile.h * tile.i))",
-                ),
-                runtime.Knob(
-                    "warps",
-                    (1, 2, 4, 8, 16, 32),
-                    "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))",
-                ),
-                runtime.Knob(
-                    "cache",
-                    ("default", "stream", "bypass"),
-                    (
-                        "'stream' if 0.0 + float(min(B * L * H * R, B * L * H * 2 * R) * bytes_of(T)) +"
-                        " float(min(B * L * H * R, B * L * H * 2 * R) * bytes_of(T)) <= rate.l2_bytes else 'default'"
-                    ),
-                ),
-                runtime.Knob(
-                    "overlap",
-                    ("none", "late", "early", "prefetch"),
-                    (
-                        "('late' if B * cdiv(L, tile.t) * cdiv(H, tile.h) * cdiv(R, tile.i) * tile.t * tile.h * tile.i"
-                        " > 16384 * gpu.sms and B * cdiv(L, tile.t) * cdiv(H, tile.h) * cdiv(R, tile.i) * tile.t *"
-                        " tile.h * tile.i <= 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none'"
-                    ),
-                ),
-            ),
-            estimate=(
-                "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part1 + estimate.part3 + estimate.part3 +"
-                " (0.0 + (estimate.part1 if want_dx else 0.0))) / rate.memory, estimate.part39, estimate.part52,"
-                " (estimate.part53 * (estimate.part54 * fitted.nest_memory_latency + 0.0 * fitted.nest_shuffle_latency"
-                " + estimate.part51 * max(float(config.warps) / 4.0, fitted.nest_instruction_latency) +"
-                " estimate.part38) + max(estimate.part53 * estimate.part54 - 1.0, 0.0) * fitted.nest_queueing) /"
-                " rate.clock, estimate.part55) + fitted.nest_not_overlapped *"
-                " (estimate.part39 + estimate.part52 + estimate.part55) if want_dx else 0.0)"
-            ),
-            terms=(
-                ("launch.elements", "tile.t * tile.h * tile.i"),
-                ("estimate.part0", "B * L * H * R"),
-                ("estimate.part1", "float(min(estimate.part0 + estimate.part0, B * L * H * 2 * R) * bytes_of(T))"),
-                ("estimate.part2", "B * L * 2 * R"),
-                ("estimate.part3", "float(min(B * L * R + B * L * R, estimate.part2) * bytes_of(W))"),
-                ("estimate.part4", "tiles(B, 1) * tiles(L, tile.t) * tiles(H, tile.h) * tiles(R, tile.i)"),
-                ("estimate.part5", "float(max(R, 1)) / float(cdiv(max(R, 1), tile.i))"),
-                ("estimate.part6", "float(max(H, 1)) / float(cdiv(max(H, 1), tile.h))"),
-                ("estimate.part7", "float(max(L, 1)) / float(cdiv(max(L, 1), tile.t))"),
-                ("estimate.part8", "1.0 * estimate.part5 * estimate.part6 * estimate.part7 * float(bytes_of(T))"),
-                (
-                    "estimate.part9",
-                    (
-                        "estimate.part8 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(max(1.0, estimate.part7 if stride3.dy == 1 else 1.0), estimate.part6 *"
-                        " (estimate.part7 if estimate.part6 >= float(stride3.dy) else 1.0) if stride2.dy == 1"
-                        " else 1.0), estimate.part5 * (estimate.part6 if estimate.part5 >= float(stride2.dy) else 1.0)"
-                        " if stride1.dy == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0"
-                    ),
-                ),
-                ("estimate.part10", "1.0 * estimate.part5 * estimate.part7 * float(bytes_of(W))"),
-                (
-                    "estimate.part11",
-                    (
-                        "fitted.nest_l1_hit if float(min(B * L * R, estimate.part2) * bytes_of(W)) <="
-                        " float(gpu.shared_bytes // 2) else 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part12",
-                    (
-                        "estimate.part10 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part7 if stride2.sin == 1 else 1.0), estimate.part5 *"
-                        " (estimate.part7 if estimate.part5 >= float(stride2.sin) else 1.0) if stride1.sin == 1"
-                        " else 1.0) * float(bytes_of(W)))) * estimate.part11 / 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part13",
-                    (
-                        "estimate.part10 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part7 if stride2.cos == 1 else 1.0), estimate.part5 *"
-                        " (estimate.part7 if estimate.part5 >= float(stride2.cos) else 1.0) if stride1.cos == 1"
-                        " else 1.0) * float(bytes_of(W)))) * estimate.part11 / 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part14",
-                    (
-                        "estimate.part8 * (1.0 + fitted.nest_store_run /"
-                        " (max(max(max(1.0, estimate.part7 if stride3.dx == 1 else 1.0), estimate.part6 *"
-                        " (estimate.part7 if estimate.part6 >= float(stride3.dx) else 1.0) if stride2.dx == 1"
-                        " else 1.0), estimate.part5 * (estimate.part6 if estimate.part5 >= float(stride2.dx) else 1.0)"
-                        " if stride1.dx == 1 else 1.0) * float(bytes_of(T)))) if want_dx else 0.0"
-                    ),
-                ),
-                ("estimate.part15", "gcd(16, stride4.dy, stride2.dy, stride1.dy, L)"),
-                (
-                    "estimate.part16",
-                    (
-                        "gcd(16, R, stride4.dy, stride3.dy, stride2.dy, stride3.sin, stride2.sin, stride3.cos,"
-                        " stride2.cos, stride4.dx if want_dx else 0, stride3.dx if want_dx else 0, stride2.dx"
-                        " if want_dx else 0)"
-                    ),
-                ),
-                (
-                    "estimate.part17",
-                    (
-                        "max(0 if stride1.dy == 1 and stride1.sin == 1 and stride1.cos == 1"
-                        " and (not want_dx or stride1.dx == 1) and R > 0 and R % 2 == 1 else estimate.part16"
-                        " if estimate.part16 < 16 else 1, 1)"
-                    ),
-                ),
-                ("estimate.part18", "gcd(16, stride4.dy, stride3.dy, stride1.dy, H)"),
-                (
-                    "estimate.part19",
-                    (
-                        "max(min(min(estimate.part17 if estimate.part15 < 16"
-                        " else estimate.part15, 16, 16 // bytes_of(T)) if stride3.dy == 1 else 1, tile.t),"
-                        " min(min(estimate.part17 if estimate.part18 < 16 else estimate.part18, 16, 16 // bytes_of(T))"
-                        " if stride2.dy == 1 else 1, tile.h))"
-                    ),
-                ),
-                ("estimate.part20", "gcd(16, stride4.dy, stride3.dy, stride2.dy, R)"),
-                ("estimate.part21", "estimate.part17 if estimate.part20 < 16 else estimate.part20"),
-                (
-                    "estimate.part22",
-                    (
-                        "max(estimate.part19, min(min(estimate.part21, gcd(16, R), 16 // bytes_of(T))"
-                        " if stride1.dy == 1 else 1, tile.i))"
-                    ),
-                ),
-                (
-                    "estimate.part23",
-                    "max(min(estimate.part22, tile.t * tile.h * tile.i // (config.warps * gpu.warp_size)), 1)",
-                ),
-                ("estimate.part24", "cdiv(tile.i, min(config.warps * gpu.warp_size, cdiv(tile.i, estimate.part23)))"),
-                (
-                    "estimate.part25",
-                    "cdiv(tile.t, min(tile.t, cdiv(config.warps * gpu.warp_size * estimate.part23, tile.h * tile.i)))",
-                ),
-                (
-                    "estimate.part26",
-                    (
-                        "estimate.part24 * cdiv(tile.h, min(tile.h,"
-                        " cdiv(config.warps * gpu.warp_size * estimate.part23, tile.i))) * estimate.part25"
-                    ),
-                ),
-                (
-                    "estimate.part27",
-                    (
-                        "min(min(estimate.part17 if gcd(16, stride3.sin, stride1.sin, L) < 16"
-                        " else gcd(16, stride3.sin, stride1.sin, L), 16, 16 // bytes_of(W)) if stride2.sin == 1"
-                        " else 1, tile.t)"
-                    ),
-                ),
-                (
-                    "estimate.part28",
-                    (
-                        "estimate.part17 if gcd(16, stride3.sin, stride2.sin, R) < 16"
-                        " else gcd(16, stride3.sin, stride2.sin, R)"
-                    ),
-                ),
-                (
-                    "estimate.part29",
-                    (
-                        "max(estimate.part27, min(min(estimate.part28, gcd(16, R), 16 // bytes_of(W))"
-                        " if stride1.sin == 1 else 1, tile.i))"
-                    ),
-                ),
-                (
-                    "estimate.part30",
-                    (
-                        "max(estimate.part19, min(min(estimate.part21, 16, 16 // bytes_of(T)) if stride1.dy == 1"
-                        " else 1, tile.i))"
-                    ),
-                ),
-                (
-                    "estimate.part31",
-                    (
-                        "min(min(estimate.part17 if gcd(16, stride3.cos, stride1.cos, L) < 16"
-                        " else gcd(16, stride3.cos, stride1.cos, L), 16, 16 // bytes_of(W)) if stride2.cos == 1"
-                        " else 1, tile.t)"
-                    ),
-                ),
-                (
-                    "estimate.part32",
-                    (
-                        "estimate.part17 if gcd(16, stride3.cos, stride2.cos, R) < 16"
-                        " else gcd(16, stride3.cos, stride2.cos, R)"
-                    ),
-                ),
-                (
-                    "estimate.part33",
-                    (
-                        "max(estimate.part31, min(min(estimate.part32, 16, 16 // bytes_of(W)) if stride1.cos == 1"
-                        " else 1, tile.i))"
-                    ),
-                ),
-                (
-                    "estimate.part34",
-                    (
-                        "max(estimate.part31, min(min(estimate.part32, gcd(16, R), 16 // bytes_of(W))"
-                        " if stride1.cos == 1 else 1, tile.i))"
-                    ),
-                ),
-                (
-                    "estimate.part35",
-                    (
-                        "max(estimate.part27, min(min(estimate.part28, 16, 16 // bytes_of(W)) if stride1.sin == 1"
-                        " else 1, tile.i))"
-                    ),
-                ),
-                (
-                    "estimate.part36",
-                    (
-                        "16.0 + (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part22 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part26) +"
-                        " (float(bytes_of(W)) / 4.0 if estimate.part29 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part24 * estimate.part25) +"
-                        " (float(bytes_of(T)) / 4.0 if estimate.part30 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part26) + (float(bytes_of(W)) / 4.0 if estimate.part33 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part24 * estimate.part25) +"
-                        " (float(bytes_of(W)) / 4.0 if estimate.part34 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part24 * estimate.part25) +"
-                        " (float(bytes_of(W)) / 4.0 if estimate.part35 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part24 * estimate.part25) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part26, estimate.part24 * estimate.part25))) + 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part37",
-                    "min(min(estimate.part36, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part38",
-                    (
-                        "(0.0 + 1.0 * (0.0 + estimate.part9 + estimate.part12 + estimate.part9 + estimate.part13 +"
-                        " estimate.part13 + estimate.part12 + estimate.part14 + estimate.part14) +"
-                        " fitted.nest_spill_bytes * ((estimate.part36 - estimate.part37) *"
-                        " float(config.warps * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part39", "float(cdiv(estimate.part4, gpu.sms)) * estimate.part38 / rate.clock"),
-                ("estimate.part40", "cdiv(tile.i * tile.t, config.warps * gpu.warp_size)"),
-                (
-                    "estimate.part41",
-                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part24 * estimate.part25)",
-                ),
-                ("estimate.part42", "cdiv(tile.i * tile.h * tile.t, config.warps * gpu.warp_size)"),
-                ("estimate.part43", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part26)"),
-                (
-                    "estimate.part44",
-                    (
-                        "gcd(16, stride4.dx if want_dx else 0, stride2.dx if want_dx else 0, stride1.dx"
-                        " if want_dx else 0, L)"
-                    ),
-                ),
-                (
-                    "estimate.part45",
-                    (
-                        "gcd(16, stride4.dx if want_dx else 0, stride3.dx if want_dx else 0, stride1.dx"
-                        " if want_dx else 0, H)"
-                    ),
-                ),
-                (
-                    "estimate.part46",
-                    (
-                        "max(min(min(estimate.part17 if estimate.part44 < 16"
-                        " else estimate.part44, 16, 16 // bytes_of(T)) if stride3.dx == 1 else 1, tile.t),"
-                        " min(min(estimate.part17 if estimate.part45 < 16 else estimate.part45, 16, 16 // bytes_of(T))"
-                        " if stride2.dx == 1 else 1, tile.h))"
-                    ),
-                ),
-                (
-                    "estimate.part47",
-                    (
-                        "gcd(16, stride4.dx if want_dx else 0, stride3.dx if want_dx else 0, stride2.dx"
-                        " if want_dx else 0, R)"
-                    ),
-                ),
-                ("estimate.part48", "estimate.part17 if estimate.part47 < 16 else estimate.part47"),
-                (
-                    "estimate.part49",
-                    (
-                        "max(estimate.part46, min(min(estimate.part48, 16, 16 // bytes_of(T)) if stride1.dx == 1"
-                        " else 1, tile.i))"
-                    ),
-                ),
-                (
-                    "estimate.part50",
-                    (
-                        "max(estimate.part46, min(min(estimate.part48, gcd(16, R), 16 // bytes_of(T))"
-                        " if stride1.dx == 1 else 1, tile.i))"
-                    ),
-                ),
-                (
-                    "estimate.part51",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part24 + estimate.part26 * 8 + estimate.part24 *"
-                        " estimate.part25 * 4) + (0.0 + fitted.nest_access *"
-                        " float(cdiv(estimate.part26, estimate.part22)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part24 * estimate.part25, estimate.part29)) +"
-                        " (0.0 if min(estimate.part29, estimate.part40) == estimate.part23 else estimate.part41)) /"
-                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part26, estimate.part30)) +"
-                        " (0.0 if min(estimate.part30, estimate.part42) == estimate.part23 else estimate.part43)) /"
-                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part24 * estimate.part25, estimate.part33))"
-                        " + (0.0 if min(estimate.part33, estimate.part40) == estimate.part23 else estimate.part41)) /"
-                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part24 * estimate.part25, estimate.part34))"
-                        " + (0.0 if min(estimate.part34, estimate.part40) == estimate.part23 else estimate.part41)) /"
-                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part24 * estimate.part25, estimate.part35))"
-                        " + (0.0 if min(estimate.part35, estimate.part40) == estimate.part23 else estimate.part41)) /"
-                        " 1.0 + ((fitted.nest_access * float(cdiv(estimate.part26, estimate.part49)) +"
-                        " (0.0 if min(estimate.part49, estimate.part42) == estimate.part23 else estimate.part43)) /"
-                        " 1.0 if want_dx else 0.0) + ((fitted.nest_access *"
-                        " float(cdiv(estimate.part26, estimate.part50)) +"
-                        " (0.0 if min(estimate.part50, estimate.part42) == estimate.part23 else estimate.part43)) /"
-                        " 1.0 if want_dx else 0.0)) + 0.0 + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part52",
-                    (
-                        "float(cdiv(estimate.part4, gpu.sms) * config.warps * gpu.warp_size) * estimate.part51 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part53",
-                    (
-                        "max(float(cdiv(estimate.part4, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part37, rate.threads) /"
-                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part8 + estimate.part10 + estimate.part8 + estimate.part10 +"
-                        " estimate.part10 + estimate.part10), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part54", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part55", "float(estimate.part4) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.nest_warp_start", "4.06"),
-                ("fitted.nest_dram", "1.08"),
-                ("fitted.nest_memory_latency", "169.0"),
-                ("fitted.nest_shuffle_latency", "9.58"),
-                ("fitted.nest_instruction_latency", "2.87"),
-                ("fitted.nest_queueing", "126.0"),
-                ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.nest_load_run", "52.6"),
-                ("fitted.nest_l1_hit", "0.235"),
-                ("fitted.nest_store_run", "143.0"),
-                ("fitted.nest_scalar_registers", "1.6"),
-                ("fitted.nest_registers", "1.03"),
-                ("fitted.nest_spill_bytes", "5.32"),
-                ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_conversion", "8.58"),
-                ("fitted.nest_converted", "1.04"),
-                ("fitted.nest_prologue", "40.1"),
-                ("fitted.nest_issue", "0.414"),
-                ("fitted.nest_access", "7.56"),
-                ("fitted.nest_pipelined", "0.837"),
-                ("fitted.nest_dispatch", "1.96"),
-                ("invariance.batch", "B + L + H"),
-                ("invariance.is_requested", "False"),
-                ("invariance.columns", "R"),
-            ),
-            legal=(
-                "max(launch.elements, 1) <= 65536",
-                "config.warps * gpu.warp_size <= 1024",
-                "gpu.pdl or config.overlap == 'none'",
-            ),
-            sensible=(
-                "tile.i <= next_power_of_2(R)",
-                "tile.h <= next_power_of_2(H)",
-                "tile.t <= next_power_of_2(L)",
-                "min(64, next_power_of_2(R) * next_power_of_2(H) * next_power_of_2(L)) <= launch.elements",
-                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
-                "launch.elements <= 128 * config.warps * gpu.warp_size",
-            ),
-            launches=(
-                runtime.Launch(
-                    "rotary_backward_tiled",
-                    programs="tiles(B, 1) * tiles(L, tile.t) * tiles(H, tile.h) * tiles(R, tile.i) if want_dx else 0",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("dy", "cos", "sin", "dx"),
-                    scalars=(),
-                    values=(
-                        "tiles(R, tile.i)",
-                        "tiles(H, tile.h)",
-                        "tiles(L, tile.t)",
-                        "R",
-                        "L",
-                        "H",
-                        "dtype(call.int)",
-                        "tile.t",
-                        "tile.h",
-                        "tile.i",
-                        (
-                            "0 if stride1.dy == 1 and stride1.sin == 1 and stride1.cos == 1"
-                            " and (not want_dx or stride1.dx == 1) and R > 0 and R % 2 == 1"
-                            " else gcd(16, R, stride4.dy, stride3.dy, stride2.dy, stride3.sin, stride2.sin,"
-                            " stride3.cos, stride2.cos, stride4.dx if want_dx else 0, stride3.dx if want_dx"
-                            " else 0, stride2.dx if want_dx else 0)"
-                            " if gcd(16, R, stride4.dy, stride3.dy, stride2.dy, stride3.sin, stride2.sin, stride3.cos,"
-                            " stride2.cos, stride4.dx if want_dx else 0, stride3.dx if want_dx else 0, stride2.dx"
-                            " if want_dx else 0) < 16 else 1"
-                        ),
-                        "divides(tile.i, R)",
-                        "config.overlap",
-                        "gpu.sms * (64 // config.warps)",
-                        "want_dx",
-                        "cdiv(tile.i, 16)",
-                        "'' if config.cache == 'default' else 'evict_first'",
-                        "want_dx",
-                        "dtype(T)",
-                        "'evict_first' if config.cache == 'bypass' else ''",
-                    ),
-                ),
-            ),
-        ),
-        runtime.Variant(
-            name="columns",
-            digest="b714bf83734d",
-            preferred="want_dcos or want_dsin",
-            knobs=(
-                runtime.Knob(
-                    "tile.i",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(R, min(2 * gpu.tile, 256) if H > 16 else min(2 * gpu.tile, gpu.tile // 2))",
-                    alternatives=(
-                        "fit(R, min(2 * gpu.tile, 64))",
-                        "fit(R, min(2 * gpu.tile, gpu.tile))",
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.h",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(H, 2 * gpu.tile // tile.i)",
-                    alternatives=(
-                        "fit(H, min(2 * gpu.tile // tile.i, gpu.tile // 2 // tile.i))",
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.t",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(L, 2 * gpu.tile // (tile.h * tile.i))",
-                    alternatives=(
-                        "fit(L, min(2 * gpu.tile // (tile.h * tile.i), gpu.tile // 2 // (tile.h * tile.i)))",
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.b",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    (
-                        "fit(B, min(2 * gpu.tile // (tile.t * tile.h * tile.i), B * cdiv(L, tile.t) * cdiv(R, tile.i)"
-                        " // (2 * gpu.sms)))"
-                    ),
-                    alternatives=(
-                        (
-                            "fit(B, min(2 * gpu.tile // (tile.t * tile.h * tile.i), gpu.tile // 2 //"
-                            " (tile.t * tile.h * tile.i), B * cdiv(L, tile.t) * cdiv(R, tile.i) // (2 * gpu.sms)))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "split.h",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
-                    (
-                        "fit(cdiv(H, tile.h), min(max(4 * gpu.sms //"
-                        " max(cdiv(B, tile.b) * cdiv(L, tile.t) * cdiv(R, tile.i), 1), 1),"
-                        " max(cdiv(H, tile.h) // 2, gpu.sms)))"
-                    ),
-                    alternatives=(
-                        (
-                            "fit(cdiv(H, tile.h), min(max(4 * gpu.sms //"
-                            " max(cdiv(B, tile.b) * cdiv(L, tile.t) * cdiv(R, tile.i), 1), 1),"
-                            " max(cdiv(H, tile.h) // 2, gpu.sms), gpu.sms))"
-                        ),
-                    ),
-                    splits_batch=True,
-                ),
-                runtime.Knob("merge", (8, 16, 32, 64, 128, 256), "16 if split.h >= 128 else 32"),
-                runtime.Knob(
-                    "warps",
-                    (1, 2, 4, 8, 16, 32),
-                    (
-                        "fit(32, launch.elements // 1024) if gpu.tile < launch.elements"
-                        " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
-                    ),
-                    alternatives=(
-                        "fit(32, launch.elements // 1024)",
-                    ),
-                ),
-                runtime.Knob(
-                    "stages",
-                    (1, 2, 3, 4),
-                    (
-                        "3 if launch.elements <= 2048 or 3 * (bytes_of(T) + bytes_of(T) + bytes_of(T) + bytes_of(T)) *"
-                        " launch.elements <= gpu.shared_bytes else 1"
-                    ),
-                ),
-                runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
-                runtime.Knob(
-                    "overlap",
-                    ("none", "within", "late", "early", "prefetch"),
-                    (
-                        "('late' if (cdiv(B, tile.b) * cdiv(L, tile.t) * cdiv(R, tile.i) * split.h * tile.b * tile.t *"
-                        " tile.h * tile.i > 16384 * gpu.sms or cdiv(cdiv(H, tile.h), split.h) > 2)"
-                        " and cdiv(B, tile.b) * cdiv(L, tile.t) * cdiv(R, tile.i) * split.h * tile.b * tile.t * tile.h"
-                        " * tile.i <= 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none'"
-                    ),
-                ),
-            ),
-            estimate=(
-                "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part1 + estimate.part1 + estimate.part3 +"
-                " estimate.part3 + (0.0 + (estimate.part1 if want_dx else 0.0) + estimate.part5 + estimate.part5 +"
-                " estimate.part5 + estimate.part5)) / rate.memory, estimate.part56, estimate.part88,"
-                " (estimate.part89 * (estimate.part91 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part43)) * 1.0 + log2(float(estimate.part43)) * 1.0 +"
-                " log2(float(estimate.part43)) * 1.0 + log2(float(estimate.part43)) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part87 *"
-                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part55) +"
-                " max(estimate.part89 * estimate.part91 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part92) + fitted.nest_not_overlapped *"
-                " (estimate.part56 + estimate.part88 + estimate.part92)) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * estimate.part97) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part99 + estimate.part99 + estimate.part99 +"
-                " estimate.part99 + (0.0 + (estimate.part3 if want_dcos else 0.0) +"
-                " (estimate.part3 if want_dsin else 0.0))) / rate.memory, estimate.part125, estimate.part147,"
-                " (estimate.part148 * ((0.0 + estimate.part90) * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part114)) * 1.0 + log2(float(estimate.part114)) * 1.0 +"
-                " log2(float(estimate.part114)) * 1.0 + log2(float(estimate.part114)) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part146 *"
-                " max(estimate.part97 / 4.0, fitted.nest_instruction_latency) + estimate.part124) +"
-                " max(estimate.part148 * (0.0 + estimate.part90) - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part149) + fitted.nest_not_overlapped *"
-                " (estimate.part125 + estimate.part147 + estimate.part149) if want_dcos or want_dsin else 0.0)"
-            ),
-            terms=(
-                ("stride4.partial_sum", "B * L * R if split.h > 1 else 0"),
-                ("stride3.partial_sum", "L * R if B > 1 else 0"),
-                ("stride2.partial_sum", "R if L > 1 else 0"),
-                ("stride1.partial_sum", "1 if R > 1 else 0"),
-                ("stride4.partial_sum_2", "B * L * R if split.h > 1 else 0"),
-                ("stride3.partial_sum_2", "L * R if B > 1 else 0"),
-                ("stride2.partial_sum_2", "R if L > 1 else 0"),
-                ("stride1.partial_sum_2", "1 if R > 1 else 0"),
-                ("stride4.partial_sum_3", "B * L * R if split.h > 1 else 0"),
-                ("stride3.partial_sum_3", "L * R if B > 1 else 0"),
-                ("stride2.partial_sum_3", "R if L > 1 else 0"),
-                ("stride1.partial_sum_3", "1 if R > 1 else 0"),
-                ("stride4.partial_sum_4", "B * L * R if split.h > 1 else 0"),
-                ("stride3.partial_sum_4", "L * R if B > 1 else 0"),
-                ("stride2.partial_sum_4", "R if L > 1 else 0"),
-                ("stride1.partial_sum_4", "1 if R > 1 else 0"),
-                ("launch.elements", "tile.b * tile.t * tile.h * tile.i"),
-                ("estimate.part0", "B * L * H * R"),
-                ("estimate.part1", "float(min(estimate.part0 + estimate.part0, B * L * H * 2 * R) * bytes_of(T))"),
-                ("estimate.part2", "B * L * 2 * R"),
-                ("estimate.part3", "float(min(B * L * R + B * L * R, estimate.part2) * bytes_of(W))"),
-                ("estimate.part4", "split.h * B * L * R"),
-                (
-                    "estimate.part5",
-                    (
-                        "float(estimate.part4 * 4) * max(1.0 - fitted.nest_l2_share * rate.l2_bytes *"
-                        " (fitted.nest_l2_bypassed if config.cache == 'bypass' else 1.0) /"
-                        " max(float(estimate.part4 * 4), 1.0), 0.0)"
-                    ),
-                ),
-                ("estimate.part6", "tiles(B, tile.b) * tiles(L, tile.t) * tiles(R, tile.i) * tiles(split.h, 1)"),
-                ("estimate.part7", "float(cdiv(cdiv(H, tile.h), split.h))"),
-                ("estimate.part8", "float(max(R, 1)) / float(cdiv(max(R, 1), tile.i))"),
-                ("estimate.part9", "float(max(H, 1)) / float(cdiv(max(H, 1), tile.h))"),
-                ("estimate.part10", "float(max(L, 1)) / float(cdiv(max(L, 1), tile.t))"),
-                ("estimate.part11", "float(max(B, 1)) / float(cdiv(max(B, 1), tile.b))"),
-                (
-                    "estimate.part12",
-                    "1.0 * estimate.part8 * estimate.part9 * estimate.part10 * estimate.part11 * float(bytes_of(T))",
-                ),
-                (
-                    "estimate.part13",
-                    (
-                        "estimate.part12 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(max(max(1.0, estimate.part11 if stride4.dy == 1 else 1.0), estimate.part10 *"
-                        " (estimate.part11 if estimate.part10 >= float(stride4.dy) else 1.0) if stride3.dy == 1"
-                        " else 1.0), estimate.part9 * (estimate.part10 if estimate.part9 >= float(stride3.dy)"
-                        " else 1.0) if stride2.dy == 1 else 1.0), estimate.part8 *"
-                        " (estimate.part9 if estimate.part8 >= float(stride2.dy) else 1.0) if stride1.dy == 1"
-                        " else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part14",
-                    (
-                        "estimate.part12 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(max(max(1.0, estimate.part11 if stride4.x == 1 else 1.0), estimate.part10 *"
-                        " (estimate.part11 if estimate.part10 >= float(stride4.x) else 1.0) if stride3.x == 1"
-                        " else 1.0), estimate.part9 * (estimate.part10 if estimate.part9 >= float(stride3.x) else 1.0)"
-                        " if stride2.x == 1 else 1.0), estimate.part8 *"
-                        " (estimate.part9 if estimate.part8 >= float(stride2.x) else 1.0) if stride1.x == 1 else 1.0)"
-                        " * float(bytes_of(T)))) * 1.0 / 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part15",
-                    (
-                        "estimate.part12 * (1.0 + fitted.nest_store_run /"
-                        " (max(max(max(max(1.0, estimate.part11 if stride4.dx == 1 else 1.0), estimate.part10 *"
-                        " (estimate.part11 if estimate.part10 >= float(stride4.dx) else 1.0) if stride3.dx == 1"
-                        " else 1.0), estimate.part9 * (estimate.part10 if estimate.part9 >= float(stride3.dx)"
-                        " else 1.0) if stride2.dx == 1 else 1.0), estimate.part8 *"
-                        " (estimate.part9 if estimate.part8 >= float(stride2.dx) else 1.0) if stride1.dx == 1"
-                        " else 1.0) * float(bytes_of(T)))) if want_dx else 0.0"
-                    ),
-                ),
-                ("estimate.part16", "1.0 * estimate.part8 * estimate.part10 * estimate.part11"),
-                (
-                    "estimate.part17",
-                    (
-                        "fitted.nest_l1_hit if float(min(B * L * R, estimate.part2) * bytes_of(W)) <="
-                        " float(gpu.shared_bytes // 2) else 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part18",
-                    (
-                        "estimate.part16 * float(bytes_of(W)) *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part11 if stride3.sin == 1"
-                        " else 1.0), estimate.part10 * (estimate.part11 if estimate.part10 >= float(stride3.sin)"
-                        " else 1.0) if stride2.sin == 1 else 1.0), estimate.part8 *"
-                        " (estimate.part10 if estimate.part8 >= float(stride2.sin) else 1.0) if stride1.sin == 1"
-                        " else 1.0) * float(bytes_of(W)))) * estimate.part17 / 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part19",
-                    (
-                        "estimate.part16 * float(bytes_of(W)) *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part11 if stride3.cos == 1"
-                        " else 1.0), estimate.part10 * (estimate.part11 if estimate.part10 >= float(stride3.cos)"
-                        " else 1.0) if stride2.cos == 1 else 1.0), estimate.part8 *"
-                        " (estimate.part10 if estimate.part8 >= float(stride2.cos) else 1.0) if stride1.cos == 1"
-                        " else 1.0) * float(bytes_of(W)))) * estimate.part17 / 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part20",
-                    (
-                        "gcd(16, R, stride4.dy, stride3.dy, stride2.dy, stride3.sin, stride2.sin, stride3.cos,"
-                        " stride2.cos, stride4.x, stride3.x, stride2.x, stride4.dx if want_dx else 0, stride3.dx"
-                        " if want_dx else 0, stride2.dx if want_dx"
-                        " else 0, stride4.partial_sum, stride3.partial_sum, stride2.partial_sum,"
-                        " stride4.partial_sum_2, stride3.partial_sum_2, stride2.partial_sum_2, stride4.partial_sum_3,"
-                        " stride3.partial_sum_3, stride2.partial_sum_3, stride4.partial_sum_4, stride3.partial_sum_4,"
-                        " stride2.partial_sum_4)"
-                    ),
-                ),
-                (
-                    "estimate.part21",
-                    (
-                        "max(0 if stride1.dy == 1 and stride1.sin == 1 and stride1.cos == 1 and stride1.x == 1"
-                        " and (not want_dx or stride1.dx == 1) and stride1.partial_sum == 1"
-                        " and stride1.partial_sum_2 == 1 and stride1.partial_sum_3 == 1"
-                        " and stride1.partial_sum_4 == 1 and R > 0 and R % 2 == 1 else estimate.part20"
-                        " if estimate.part20 < 16 else 1, 1)"
-                    ),
-                ),
-                (
-                    "estimate.part22",
-                    (
-                        "max(min(min(estimate.part21 if gcd(16, stride2.sin, stride1.sin, B) < 16"
-                        " else gcd(16, stride2.sin, stride1.sin, B), 16, 16 // bytes_of(W)) if stride3.sin == 1"
-                        " else 1, tile.b), min(min(estimate.part21 if gcd(16, stride3.sin, stride1.sin, L) < 16"
-                        " else gcd(16, stride3.sin, stride1.sin, L), 16, 16 // bytes_of(W)) if stride2.sin == 1"
-                        " else 1, tile.t))"
-                    ),
-                ),
-                (
-                    "estimate.part23",
-                    (
-                        "estimate.part21 if gcd(16, stride3.sin, stride2.sin, R) < 16"
-                        " else gcd(16, stride3.sin, stride2.sin, R)"
-                    ),
-                ),
-                (
-                    "estimate.part24",
-                    (
-                        "max(estimate.part22, min(min(estimate.part23, gcd(16, R), 16 // bytes_of(W))"
-                        " if stride1.sin == 1 else 1, tile.i))"
-                    ),
-                ),
-                ("estimate.part25", "gcd(16, stride3.dy, stride2.dy, stride1.dy, B)"),
-                ("estimate.part26", "gcd(16, stride4.dy, stride2.dy, stride1.dy, L)"),
-                ("estimate.part27", "gcd(16, stride4.dy, stride3.dy, stride1.dy, H)"),
-                (
-                    "estimate.part28",
-                    (
-                        "max(min(min(estimate.part21 if estimate.part25 < 16"
-                        " else estimate.part25, 16, 16 // bytes_of(T)) if stride4.dy == 1 else 1, tile.b),"
-                        " min(min(estimate.part21 if estimate.part26 < 16 else estimate.part26, 16, 16 // bytes_of(T))"
-                        " if stride3.dy == 1 else 1, tile.t),"
-                        " min(min(estimate.part21 if estimate.part27 < 16 else estimate.part27, 16, 16 // bytes_of(T))"
-                        " if stride2.dy == 1 else 1, tile.h))"
-                    ),
-                ),
-                ("estimate.part29", "gcd(16, stride4.dy, stride3.dy, stride2.dy, R)"),
-                ("estimate.part30", "estimate.part21 if estimate.part29 < 16 else estimate.part29"),
-                (
-                    "estimate.part31",
-                    (
-                        "max(estimate.part28, min(min(estimate.part30, gcd(16, R), 16 // bytes_of(T))"
-                        " if stride1.dy == 1 else 1, tile.i))"
-                    ),
-                ),
-                (
-                    "estimate.part32",
-                    "max(min(estimate.part31, tile.b * tile.t * tile.h * tile.i // (config.warps * gpu.warp_size)), 1)",
-                ),
-                ("estimate.part33", "cdiv(tile.i, min(config.warps * gpu.warp_size, cdiv(tile.i, estimate.part32)))"),
-                (
-                    "estimate.part34",
-                    "cdiv(tile.t, min(tile.t, cdiv(config.warps * gpu.warp_size * estimate.part32, tile.h * tile.i)))",
-                ),
-                (
-                    "estimate.part35",
-                    (
-                        "cdiv(tile.b, min(tile.b, cdiv(config.warps * gpu.warp_size * estimate.part32, tile.t * tile.h"
-                        " * tile.i)))"
-                    ),
-                ),
-                ("estimate.part36", "float(estimate.part33 * estimate.part34 * estimate.part35)"),
-                (
-                    "estimate.part37",
-                    (
-                        "max(min(min(estimate.part21 if gcd(16, stride2.cos, stride1.cos, B) < 16"
-                        " else gcd(16, stride2.cos, stride1.cos, B), 16, 16 // bytes_of(W)) if stride3.cos == 1"
-                        " else 1, tile.b), min(min(estimate.part21 if gcd(16, stride3.cos, stride1.cos, L) < 16"
-                        " else gcd(16, stride3.cos, stride1.cos, L), 16, 16 // bytes_of(W)) if stride2.cos == 1"
-                        " else 1, tile.t))"
-                    ),
-                ),
-                (
-                    "estimate.part38",
-                    (
-                        "estimate.part21 if gcd(16, stride3.cos, stride2.cos, R) < 16"
-                        " else gcd(16, stride3.cos, stride2.cos, R)"
-                    ),
-                ),
-                (
-                    "estimate.part39",
-                    (
-                        "max(estimate.part37, min(min(estimate.part38, 16, 16 // bytes_of(W)) if stride1.cos == 1"
-                        " else 1, tile.i))"
-                    ),
-                ),
-                (
-                    "estimate.part40",
-                    (
-                        "max(estimate.part37, min(min(estimate.part38, gcd(16, R), 16 // bytes_of(W))"
-                        " if stride1.cos == 1 else 1, tile.i))"
-                    ),
-                ),
-                (
-                    "estimate.part41",
-                    (
-                        "max(estimate.part22, min(min(estimate.part23, 16, 16 // bytes_of(W)) if stride1.sin == 1"
-                        " else 1, tile.i))"
-                    ),
-                ),
-                (
-                    "estimate.part42",
-                    (
-                        "max(estimate.part28, min(min(estimate.part30, 16, 16 // bytes_of(T)) if stride1.dy == 1"
-                        " else 1, tile.i))"
-                    ),
-                ),
-                ("estimate.part43", "min(tile.h, cdiv(config.warps * gpu.warp_size * estimate.part32, tile.i))"),
-                (
-                    "estimate.part44",
-                    "estimate.part33 * cdiv(tile.h, estimate.part43) * estimate.part34 * estimate.part35",
-                ),
-                ("estimate.part45", "gcd(16, stride3.x, stride2.x, stride1.x, B)"),
-                ("estimate.part46", "gcd(16, stride4.x, stride2.x, stride1.x, L)"),
-                ("estimate.part47", "gcd(16, stride4.x, stride3.x, stride1.x, H)"),
-                (
-                    "estimate.part48",
-                    (
-                        "max(min(min(estimate.part21 if estimate.part45 < 16"
-                        " else estimate.part45, 16, 16 // bytes_of(T)) if stride4.x == 1 else 1, tile.b),"
-                        " min(min(estimate.part21 if estimate.part46 < 16 else estimate.part46, 16, 16 // bytes_of(T))"
-                        " if stride3.x == 1 else 1, tile.t),"
-                        " min(min(estimate.part21 if estimate.part47 < 16 else estimate.part47, 16, 16 // bytes_of(T))"
-                        " if stride2.x == 1 else 1, tile.h))"
-                    ),
-                ),
-                ("estimate.part49", "gcd(16, stride4.x, stride3.x, stride2.x, R)"),
-                ("estimate.part50", "estimate.part21 if estimate.part49 < 16 else estimate.part49"),
-                (
-                    "estimate.part51",
-                    (
-                        "max(estimate.part48, min(min(estimate.part50, 16, 16 // bytes_of(T)) if stride1.x == 1"
-                        " else 1, tile.i))"
-                    ),
-                ),
-                (
-                    "estimate.part52",
-                    (
-                        "max(estimate.part48, min(min(estimate.part50, gcd(16, R), 16 // bytes_of(T))"
-                        " if stride1.x == 1 else 1, tile.i))"
-                    ),
-                ),
-                (
-                    "estimate.part53",
-                    (
-                        "16.0 + (0.0 + (float(bytes_of(W)) / 4.0 if estimate.part24 > 1"
-                        " else fitted.nest_scalar_registers) * estimate.part36 +"
-                        " (float(bytes_of(W)) / 4.0 if estimate.part39 > 1 else fitted.nest_scalar_registers) *"
-                        " estimate.part36 + (float(bytes_of(W)) / 4.0 if estimate.part40 > 1"
-                        " else fitted.nest_scalar_registers) * estimate.part36 +"
-                        " (float(bytes_of(W)) / 4.0 if estimate.part41 > 1 else fitted.nest_scalar_registers) *"
-                        " estimate.part36 + 0.0 + fitted.nest_registers * estimate.part36) +"
-                        " (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part42 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part44) + (float(bytes_of(T)) / 4.0 if estimate.part51 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part44) +"
-                        " (float(bytes_of(T)) / 4.0 if estimate.part31 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part44) + (float(bytes_of(T)) / 4.0 if estimate.part52 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part44) +"
-                        " float(estimate.part44 + estimate.part44 + estimate.part44 + estimate.part44) +"
-                        " fitted.nest_registers * float(estimate.part44))"
-                    ),
-                ),
-                (
-                    "estimate.part54",
-                    "min(min(estimate.part53, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part55",
-                    (
-                        "(0.0 + estimate.part7 * (0.0 + estimate.part13 + estimate.part14 + estimate.part13 +"
-                        " estimate.part14 + estimate.part15 + estimate.part15) + 1.0 *"
-                        " (0.0 + estimate.part18 + estimate.part19 + estimate.part19 + estimate.part18 +"
-                        " estimate.part16 * 4.0 * (1.0 + fitted.nest_store_run /"
-                        " (max(max(max(1.0, estimate.part11 if stride3.partial_sum == 1 else 1.0), estimate.part10 *"
-                        " (estimate.part11 if estimate.part10 >= float(stride3.partial_sum) else 1.0)"
-                        " if stride2.partial_sum == 1 else 1.0), estimate.part8 *"
-                        " (estimate.part10 if estimate.part8 >= float(stride2.partial_sum) else 1.0)"
-                        " if stride1.partial_sum == 1 else 1.0) * 4.0)) + estimate.part16 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part11"
-                        " if stride3.partial_sum_2 == 1 else 1.0), estimate.part10 *"
-                        " (estimate.part11 if estimate.part10 >= float(stride3.partial_sum_2) else 1.0)"
-                        " if stride2.partial_sum_2 == 1 else 1.0), estimate.part8 *"
-                        " (estimate.part10 if estimate.part8 >= float(stride2.partial_sum_2) else 1.0)"
-                        " if stride1.partial_sum_2 == 1 else 1.0) * 4.0)) + estimate.part16 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part11"
-                        " if stride3.partial_sum_3 == 1 else 1.0), estimate.part10 *"
-                        " (estimate.part11 if estimate.part10 >= float(stride3.partial_sum_3) else 1.0)"
-                        " if stride2.partial_sum_3 == 1 else 1.0), estimate.part8 *"
-                        " (estimate.part10 if estimate.part8 >= float(stride2.partial_sum_3) else 1.0)"
-                        " if stride1.partial_sum_3 == 1 else 1.0) * 4.0)) + estimate.part16 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part11"
-                        " if stride3.partial_sum_4 == 1 else 1.0), estimate.part10 *"
-                        " (estimate.part11 if estimate.part10 >= float(stride3.partial_sum_4) else 1.0)"
-                        " if stride2.partial_sum_4 == 1 else 1.0), estimate.part8 *"
-                        " (estimate.part10 if estimate.part8 >= float(stride2.partial_sum_4) else 1.0)"
-                        " if stride1.partial_sum_4 == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part53 - estimate.part54) * float(config.warps * gpu.warp_size) *"
-                        " float(max(cdiv(cdiv(H, tile.h), split.h), 1)))) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part56", "float(cdiv(estimate.part6, gpu.sms)) * estimate.part55 / rate.clock"),
-                ("estimate.part57", "cdiv(tile.i * tile.h * tile.t * tile.b, config.warps * gpu.warp_size)"),
-                ("estimate.part58", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part44)"),
-                (
-                    "estimate.part59",
-                    (
-                        "gcd(16, stride3.dx if want_dx else 0, stride2.dx if want_dx else 0, stride1.dx"
-                        " if want_dx else 0, B)"
-                    ),
-                ),
-                (
-                    "estimate.part60",
-                    (
-                        "gcd(16, stride4.dx if want_dx else 0, stride2.dx if want_dx else 0, stride1.dx"
-                        " if want_dx else 0, L)"
-                    ),
-                ),
-                (
-                    "estimate.part61",
-                    (
-                        "gcd(16, stride4.dx if want_dx else 0, stride3.dx if want_dx else 0, stride1.dx"
-                        " if want_dx else 0, H)"
-                    ),
-                ),
-                (
-                    "estimate.part62",
-                    (
-                        "max(min(min(estimate.part21 if estimate.part59 < 16"
-                        " else estimate.part59, 16, 16 // bytes_of(T)) if stride4.dx == 1 else 1, tile.b),"
-                        " min(min(estimate.part21 if estimate.part60 < 16 else estimate.part60, 16, 16 // bytes_of(T))"
-                        " if stride3.dx == 1 else 1, tile.t),"
-                        " min(min(estimate.part21 if estimate.part61 < 16 else estimate.part61, 16, 16 // bytes_of(T))"
-                        " if stride2.dx == 1 else 1, tile.h))"
-                    ),
-                ),
-                (
-                    "estimate.part63",
-                    (
-                        "gcd(16, stride4.dx if want_dx else 0, stride3.dx if want_dx else 0, stride2.dx"
-                        " if want_dx else 0, R)"
-                    ),
-                ),
-                ("estimate.part64", "estimate.part21 if estimate.part63 < 16 else estimate.part63"),
-                (
-                    "estimate.part65",
-                    (
-                        "max(estimate.part62, min(min(estimate.part64, 16, 16 // bytes_of(T)) if stride1.dx == 1"
-                        " else 1, tile.i))"
-                    ),
-                ),
-                (
-                    "estimate.part66",
-                    (
-                        "max(estimate.part62, min(min(estimate.part64, gcd(16, R), 16 // bytes_of(T))"
-                        " if stride1.dx == 1 else 1, tile.i))"
-                    ),
-                ),
-                ("estimate.part67", "config.stages if estimate.part32 > 1 else 1"),
-                ("estimate.part68", "cdiv(tile.i * tile.t * tile.b, config.warps * gpu.warp_size)"),
-                ("estimate.part69", "gcd(16, stride4.partial_sum, stride2.partial_sum, stride1.partial_sum, B)"),
-                ("estimate.part70", "gcd(16, stride4.partial_sum, stride3.partial_sum, stride1.partial_sum, L)"),
-                ("estimate.part71", "gcd(16, stride4.partial_sum, stride3.partial_sum, stride2.partial_sum, R)"),
-                (
-                    "estimate.part72",
-                    (
-                        "max(min(min(estimate.part21 if estimate.part69 < 16 else estimate.part69, 16, 4)"
-                        " if stride3.partial_sum == 1 else 1, tile.b),"
-                        " min(min(estimate.part21 if estimate.part70 < 16 else estimate.part70, 16, 4)"
-                        " if stride2.partial_sum == 1 else 1, tile.t),"
-                        " min(min(estimate.part21 if estimate.part71 < 16 else estimate.part71, 16, 4)"
-                        " if stride1.partial_sum == 1 else 1, tile.i))"
-                    ),
-                ),
-                ("estimate.part73", "gcd(16, stride4.partial_sum_2, stride2.partial_sum_2, stride1.partial_sum_2, B)"),
-                ("estimate.part74", "gcd(16, stride4.partial_sum_2, stride3.partial_sum_2, stride1.partial_sum_2, L)"),
-                ("estimate.part75", "gcd(16, stride4.partial_sum_2, stride3.partial_sum_2, stride2.partial_sum_2, R)"),
-                (
-                    "estimate.part76",
-                    (
-                        "max(min(min(estimate.part21 if estimate.part73 < 16 else estimate.part73, 16, 4)"
-                        " if stride3.partial_sum_2 == 1 else 1, tile.b),"
-                        " min(min(estimate.part21 if estimate.part74 < 16 else estimate.part74, 16, 4)"
-                        " if stride2.partial_sum_2 == 1 else 1, tile.t),"
-                        " min(min(estimate.part21 if estimate.part75 < 16 else estimate.part75, 16, 4)"
-                        " if stride1.partial_sum_2 == 1 else 1, tile.i))"
-                    ),
-                ),
-                ("estimate.part77", "gcd(16, stride4.partial_sum_3, stride2.partial_sum_3, stride1.partial_sum_3, B)"),
-                ("estimate.part78", "gcd(16, stride4.partial_sum_3, stride3.partial_sum_3, stride1.partial_sum_3, L)"),
-                ("estimate.part79", "gcd(16, stride4.partial_sum_3, stride3.partial_sum_3, stride2.partial_sum_3, R)"),
-                (
-                    "estimate.part80",
-                    (
-                        "max(min(min(estimate.part21 if estimate.part77 < 16 else estimate.part77, 16, 4)"
-                        " if stride3.partial_sum_3 == 1 else 1, tile.b),"
-                        " min(min(estimate.part21 if estimate.part78 < 16 else estimate.part78, 16, 4)"
-                        " if stride2.partial_sum_3 == 1 else 1, tile.t),"
-                        " min(min(estimate.part21 if estimate.part79 < 16 else estimate.part79, 16, 4)"
-                        " if stride1.partial_sum_3 == 1 else 1, tile.i))"
-                    ),
-                ),
-                ("estimate.part81", "gcd(16, stride4.partial_sum_4, stride2.partial_sum_4, stride1.partial_sum_4, B)"),
-                ("estimate.part82", "gcd(16, stride4.partial_sum_4, stride3.partial_sum_4, stride1.partial_sum_4, L)"),
-                ("estimate.part83", "gcd(16, stride4.partial_sum_4, stride3.partial_sum_4, stride2.partial_sum_4, R)"),
-                (
-                    "estimate.part84",
-                    (
-                        "max(min(min(estimate.part21 if estimate.part81 < 16 else estimate.part81, 16, 4)"
-                        " if stride3.partial_sum_4 == 1 else 1, tile.b),"
-                        " min(min(estimate.part21 if estimate.part82 < 16 else estimate.part82, 16, 4)"
-                        " if stride2.partial_sum_4 == 1 else 1, tile.t),"
-                        " min(min(estimate.part21 if estimate.part83 < 16 else estimate.part83, 16, 4)"
-                        " if stride1.partial_sum_4 == 1 else 1, tile.i))"
-                    ),
-                ),
-                ("estimate.part85", "min(tile.h, cdiv(gpu.warp_size * estimate.part32, tile.i))"),
-                (
-                    "estimate.part86",
-                    (
-                        "estimate.part36 * (fitted.nest_shuffle * log2(float(estimate.part85)) +"
-                        " (fitted.nest_across_warps if estimate.part43 > estimate.part85 else 0.0)) * 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part87",
-                    (
-                        "fitted.nest_prologue + (0.0 + estimate.part7 *"
-                        " (fitted.nest_issue * float(estimate.part44 * 22) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part44, estimate.part42)) +"
-                        " (0.0 if min(estimate.part42, estimate.part57) == estimate.part32 else estimate.part58)) /"
-                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part44, estimate.part51)) +"
-                        " (0.0 if min(estimate.part51, estimate.part57) == estimate.part32 else estimate.part58)) /"
-                        " 1.0 + fitted.nest_access * float(cdiv(estimate.part44, estimate.part31)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part44, estimate.part52)) +"
-                        " (0.0 if min(estimate.part52, estimate.part57) == estimate.part32 else estimate.part58)) /"
-                        " 1.0 + ((fitted.nest_access * float(cdiv(estimate.part44, estimate.part65)) +"
-                        " (0.0 if min(estimate.part65, estimate.part57) == estimate.part32 else estimate.part58)) /"
-                        " 1.0 if want_dx else 0.0) + ((fitted.nest_access *"
-                        " float(cdiv(estimate.part44, estimate.part66)) +"
-                        " (0.0 if min(estimate.part66, estimate.part57) == estimate.part32 else estimate.part58)) /"
-                        " 1.0 if want_dx else 0.0)) + 0.0 +"
-                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 4.0 if estimate.part67 > 1 else 0.0))) + 1.0"
-                        " * (fitted.nest_issue * float(estimate.part33 + estimate.part33 * estimate.part34 *"
-                        " estimate.part35 * 4) + (0.0 + (fitted.nest_access *"
-                        " float(cdiv(estimate.part33 * estimate.part34 * estimate.part35, estimate.part24)) +"
-                        " (0.0 if min(estimate.part24, estimate.part68) == estimate.part32"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part36)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part33 * estimate.part34 * estimate.part35,"
-                        " estimate.part39)) + (0.0 if min(estimate.part39, estimate.part68) == estimate.part32"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part36)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part33 * estimate.part34 * estimate.part35,"
-                        " estimate.part40)) + (0.0 if min(estimate.part40, estimate.part68) == estimate.part32"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part36)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part33 * estimate.part34 * estimate.part35,"
-                        " estimate.part41)) + (0.0 if min(estimate.part41, estimate.part68) == estimate.part32"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part36)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part33 * estimate.part34 * estimate.part35,"
-                        " estimate.part72)) + (0.0 if min(estimate.part72, estimate.part68) == estimate.part32"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part36)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part33 * estimate.part34 * estimate.part35,"
-                        " estimate.part76)) + (0.0 if min(estimate.part76, estimate.part68) == estimate.part32"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part36)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part33 * estimate.part34 * estimate.part35,"
-                        " estimate.part80)) + (0.0 if min(estimate.part80, estimate.part68) == estimate.part32"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part36)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part33 * estimate.part34 * estimate.part35,"
-                        " estimate.part84)) + (0.0 if min(estimate.part84, estimate.part68) == estimate.part32"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part36)) / 1.0) +"
-                        " (0.0 + estimate.part86 + estimate.part86 + estimate.part86 + estimate.part86) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part88",
-                    (
-                        "float(cdiv(estimate.part6, gpu.sms) * config.warps * gpu.warp_size) * estimate.part87 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part89",
-                    (
-                        "max(float(cdiv(estimate.part6, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part54, rate.threads) /"
-                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(float(estimate.part67 - 1) *"
-                        " (0.0 + estimate.part12 + estimate.part12 + estimate.part12 + estimate.part12), 0.0 *"
-                        " (0.0 + estimate.part16 * float(bytes_of(W)) + estimate.part16 * float(bytes_of(W)) +"
-                        " estimate.part16 * float(bytes_of(W)) + estimate.part16 * float(bytes_of(W)))), 1.0)), 32.0),"
-                        " 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part90", "1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                (
-                    "estimate.part91",
-                    (
-                        "0.0 + estimate.part7 * (1.0 / (1.0 *"
-                        " (1.0 + fitted.nest_pipelined * float(estimate.part67 - 1)))) + estimate.part90"
-                    ),
-                ),
-                ("estimate.part92", "float(estimate.part6) * fitted.nest_dispatch / rate.clock"),
-                ("estimate.part93", "fit(R, min(4096 // next_power_of_2(split.h), config.merge))"),
-                ("estimate.part94", "fit(L, 4096 // (next_power_of_2(split.h) * estimate.part93))"),
-                ("estimate.part95", "fit(B, 4096 // (next_power_of_2(split.h) * estimate.part94 * estimate.part93))"),
-                ("estimate.part96", "next_power_of_2(split.h) * estimate.part95 * estimate.part94 * estimate.part93"),
-                ("estimate.part97", "float(fit(8, estimate.part96 // 512))"),
-                ("estimate.part98", "float(min(B * L * R * split.h, estimate.part4) * 4)"),
-                (
-                    "estimate.part99",
-                    (
-                        "estimate.part98 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part98, 1.0),"
-                        " 0.0)"
-                    ),
-                ),
-                (
-                    "estimate.part100",
-                    "tiles(B, estimate.part95) * tiles(L, estimate.part94) * tiles(R, estimate.part93)",
-                ),
-                ("estimate.part101", "float(max(R, 1)) / float(cdiv(max(R, 1), estimate.part93))"),
-                ("estimate.part102", "float(max(L, 1)) / float(cdiv(max(L, 1), estimate.part94))"),
-                ("estimate.part103", "float(max(B, 1)) / float(cdiv(max(B, 1), estimate.part95))"),
-                ("estimate.part104", "1.0 * estimate.part101 * estimate.part102 * estimate.part103"),
-                ("estimate.part105", "estimate.part104 * float(max(split.h, 1)) * 4.0"),
-                (
-                    "estimate.part106",
-                    (
-                        "estimate.part104 * float(bytes_of(W)) *"
-                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part103 if stride3.dcos == 1"
-                        " else 1.0), estimate.part102 * (estimate.part103"
-                        " if estimate.part102 >= float(stride3.dcos) else 1.0) if stride2.dcos == 1 else 1.0),"
-                        " estimate.part101 * (estimate.part102 if estimate.part101 >= float(stride2.dcos) else 1.0)"
-                        " if stride1.dcos == 1 else 1.0) * float(bytes_of(W)))) if want_dcos else 0.0"
-                    ),
-                ),
-                (
-                    "estimate.part107",
-                    (
-                        "estimate.part104 * float(bytes_of(W)) *"
-                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part103 if stride3.dsin == 1"
-                        " else 1.0), estimate.part102 * (estimate.part103"
-                        " if estimate.part102 >= float(stride3.dsin) else 1.0) if stride2.dsin == 1 else 1.0),"
-                        " estimate.part101 * (estimate.part102 if estimate.part101 >= float(stride2.dsin) else 1.0)"
-                        " if stride1.dsin == 1 else 1.0) * float(bytes_of(W)))) if want_dsin else 0.0"
-                    ),
-                ),
-                ("estimate.part108", "gcd(16, stride3.partial_sum, stride2.partial_sum, stride1.partial_sum, split.h)"),
-                (
-                    "estimate.part109",
-                    (
-                        "max(min(min(1 if estimate.part108 < 16 else estimate.part108, 16, 4)"
-                        " if stride4.partial_sum == 1 else 1, next_power_of_2(split.h)),"
-                        " min(min(1 if estimate.part69 < 16 else estimate.part69, 16, 4)"
-                        " if stride3.partial_sum == 1 else 1, estimate.part95),"
-                        " min(min(1 if estimate.part70 < 16 else estimate.part70, 16, 4)"
-                        " if stride2.partial_sum == 1 else 1, estimate.part94),"
-                        " min(min(1 if estimate.part71 < 16 else estimate.part71, 16, 4)"
-                        " if stride1.partial_sum == 1 else 1, estimate.part93))"
-                    ),
-                ),
-                ("estimate.part110", "fit(8, estimate.part96 // 512) * gpu.warp_size"),
-                ("estimate.part111", "max(min(estimate.part109, estimate.part96 // estimate.part110), 1)"),
-                (
-                    "estimate.part112",
-                    "cdiv(estimate.part93, min(estimate.part110, cdiv(estimate.part93, estimate.part111)))",
-                ),
-                (
-                    "estimate.part113",
-                    (
-                        "estimate.part112 * cdiv(estimate.part94,"
-                        " min(estimate.part94, cdiv(estimate.part110 * estimate.part111, estimate.part93))) *"
-                        " cdiv(estimate.part95, min(estimate.part95,"
-                        " cdiv(estimate.part110 * estimate.part111, estimate.part94 * estimate.part93)))"
-                    ),
-                ),
-                (
-                    "estimate.part114",
-                    (
-                        "min(next_power_of_2(split.h), cdiv(estimate.part110 * estimate.part111, estimate.part95 *"
-                        " estimate.part94 * estimate.part93))"
-                    ),
-                ),
-                ("estimate.part115", "estimate.part113 * cdiv(next_power_of_2(split.h), estimate.part114)"),
-                (
-                    "estimate.part116",
-                    "gcd(16, stride3.partial_sum_2, stride2.partial_sum_2, stride1.partial_sum_2, split.h)",
-                ),
-                (
-                    "estimate.part117",
-                    (
-                        "max(min(min(1 if estimate.part116 < 16 else estimate.part116, 16, 4)"
-                        " if stride4.partial_sum_2 == 1 else 1, next_power_of_2(split.h)),"
-                        " min(min(1 if estimate.part73 < 16 else estimate.part73, 16, 4)"
-                        " if stride3.partial_sum_2 == 1 else 1, estimate.part95),"
-                        " min(min(1 if estimate.part74 < 16 else estimate.part74, 16, 4)"
-                        " if stride2.partial_sum_2 == 1 else 1, estimate.part94),"
-                        " min(min(1 if estimate.part75 < 16 else estimate.part75, 16, 4)"
-                        " if stride1.partial_sum_2 == 1 else 1, estimate.part93))"
-                    ),
-                ),
-                (
-                    "estimate.part118",
-                    "gcd(16, stride3.partial_sum_3, stride2.partial_sum_3, stride1.partial_sum_3, split.h)",
-                ),
-                (
-                    "estimate.part119",
-                    (
-                        "max(min(min(1 if estimate.part118 < 16 else estimate.part118, 16, 4)"
-                        " if stride4.partial_sum_3 == 1 else 1, next_power_of_2(split.h)),"
-                        " min(min(1 if estimate.part77 < 16 else estimate.part77, 16, 4)"
-                        " if stride3.partial_sum_3 == 1 else 1, estimate.part95),"
-                        " min(min(1 if estimate.part78 < 16 else estimate.part78, 16, 4)"
-                        " if stride2.partial_sum_3 == 1 else 1, estimate.part94),"
-                        " min(min(1 if estimate.part79 < 16 else estimate.part79, 16, 4)"
-                        " if stride1.partial_sum_3 == 1 else 1, estimate.part93))"
-                    ),
-                ),
-                (
-                    "estimate.part120",
-                    "gcd(16, stride3.partial_sum_4, stride2.partial_sum_4, stride1.partial_sum_4, split.h)",
-                ),
-                (
-                    "estimate.part121",
-                    (
-                        "max(min(min(1 if estimate.part120 < 16 else estimate.part120, 16, 4)"
-                        " if stride4.partial_sum_4 == 1 else 1, next_power_of_2(split.h)),"
-                        " min(min(1 if estimate.part81 < 16 else estimate.part81, 16, 4)"
-                        " if stride3.partial_sum_4 == 1 else 1, estimate.part95),"
-                        " min(min(1 if estimate.part82 < 16 else estimate.part82, 16, 4)"
-                        " if stride2.partial_sum_4 == 1 else 1, estimate.part94),"
-                        " min(min(1 if estimate.part83 < 16 else estimate.part83, 16, 4)"
-                        " if stride1.partial_sum_4 == 1 else 1, estimate.part93))"
-                    ),
-                ),
-                (
-                    "estimate.part122",
-                    (
-                        "16.0 + (0.0 + (1.0 if estimate.part109 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part115) + (1.0 if estimate.part117 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part115) + (1.0 if estimate.part119 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part115) + (1.0 if estimate.part121 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part115) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part115, estimate.part113))) + 1.0"
-                    ),
-                ),
-                ("estimate.part123", "min(min(estimate.part122, 255.0), rate.registers / float(estimate.part110))"),
-                (
-                    "estimate.part124",
-                    (
-                        "(0.0 + 1.0 * (0.0 + estimate.part105 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.h, 1))"
-                        " if stride4.partial_sum == 1 else 1.0), estimate.part103 *"
-                        " (float(max(split.h, 1)) if estimate.part103 >= float(stride4.partial_sum) else 1.0)"
-                        " if stride3.partial_sum == 1 else 1.0), estimate.part102 *"
-                        " (estimate.part103 if estimate.part102 >= float(stride3.partial_sum) else 1.0)"
-                        " if stride2.partial_sum == 1 else 1.0), estimate.part101 *"
-                        " (estimate.part102 if estimate.part101 >= float(stride2.partial_sum) else 1.0)"
-                        " if stride1.partial_sum == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part105 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.h, 1))"
-                        " if stride4.partial_sum_2 == 1 else 1.0), estimate.part103 *"
-                        " (float(max(split.h, 1)) if estimate.part103 >= float(stride4.partial_sum_2) else 1.0)"
-                        " if stride3.partial_sum_2 == 1 else 1.0), estimate.part102 *"
-                        " (estimate.part103 if estimate.part102 >= float(stride3.partial_sum_2) else 1.0)"
-                        " if stride2.partial_sum_2 == 1 else 1.0), estimate.part101 *"
-                        " (estimate.part102 if estimate.part101 >= float(stride2.partial_sum_2) else 1.0)"
-                        " if stride1.partial_sum_2 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part105 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.h, 1))"
-                        " if stride4.partial_sum_3 == 1 else 1.0), estimate.part103 *"
-                        " (float(max(split.h, 1)) if estimate.part103 >= float(stride4.partial_sum_3) else 1.0)"
-                        " if stride3.partial_sum_3 == 1 else 1.0), estimate.part102 *"
-                        " (estimate.part103 if estimate.part102 >= float(stride3.partial_sum_3) else 1.0)"
-                        " if stride2.partial_sum_3 == 1 else 1.0), estimate.part101 *"
-                        " (estimate.part102 if estimate.part101 >= float(stride2.partial_sum_3) else 1.0)"
-                        " if stride1.partial_sum_3 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part105 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.h, 1))"
-                        " if stride4.partial_sum_4 == 1 else 1.0), estimate.part103 *"
-                        " (float(max(split.h, 1)) if estimate.part103 >= float(stride4.partial_sum_4) else 1.0)"
-                        " if stride3.partial_sum_4 == 1 else 1.0), estimate.part102 *"
-                        " (estimate.part103 if estimate.part102 >= float(stride3.partial_sum_4) else 1.0)"
-                        " if stride2.partial_sum_4 == 1 else 1.0), estimate.part101 *"
-                        " (estimate.part102 if estimate.part101 >= float(stride2.partial_sum_4) else 1.0)"
-                        " if stride1.partial_sum_4 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part106 +"
-                        " estimate.part106 + estimate.part107 + estimate.part107) + fitted.nest_spill_bytes *"
-                        " ((estimate.part122 - estimate.part123) * float(estimate.part110) * 1.0)) /"
-                        " fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part125", "float(cdiv(estimate.part100, gpu.sms)) * estimate.part124 / rate.clock"),
-                (
-                    "estimate.part126",
-                    (
-                        "cdiv(estimate.part93 * estimate.part94 * estimate.part95 * next_power_of_2(split.h),"
-                        " estimate.part110)"
-                    ),
-                ),
-                ("estimate.part127", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part115)"),
-                ("estimate.part128", "gcd(16, stride2.dcos if want_dcos else 0, stride1.dcos if want_dcos else 0, B)"),
-                ("estimate.part129", "gcd(16, stride3.dcos if want_dcos else 0, stride1.dcos if want_dcos else 0, L)"),
-                (
-                    "estimate.part130",
-                    (
-                        "max(min(min(1 if estimate.part128 < 16 else estimate.part128, 16, 16 // bytes_of(W))"
-                        " if stride3.dcos == 1 else 1, estimate.part95),"
-                        " min(min(1 if estimate.part129 < 16 else estimate.part129, 16, 16 // bytes_of(W))"
-                        " if stride2.dcos == 1 else 1, estimate.part94))"
-                    ),
-                ),
-                ("estimate.part131", "gcd(16, stride3.dcos if want_dcos else 0, stride2.dcos if want_dcos else 0, R)"),
-                ("estimate.part132", "1 if estimate.part131 < 16 else estimate.part131"),
-                (
-                    "estimate.part133",
-                    (
-                        "max(estimate.part130, min(min(estimate.part132, 16, 16 // bytes_of(W))"
-                        " if stride1.dcos == 1 else 1, estimate.part93))"
-                    ),
-                ),
-                ("estimate.part134", "cdiv(estimate.part93 * estimate.part94 * estimate.part95, estimate.part110)"),
-                ("estimate.part135", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part113)"),
-                (
-                    "estimate.part136",
-                    (
-                        "max(estimate.part130, min(min(estimate.part132, gcd(16, R), 16 // bytes_of(W))"
-                        " if stride1.dcos == 1 else 1, estimate.part93))"
-                    ),
-                ),
-                ("estimate.part137", "gcd(16, stride2.dsin if want_dsin else 0, stride1.dsin if want_dsin else 0, B)"),
-                ("estimate.part138", "gcd(16, stride3.dsin if want_dsin else 0, stride1.dsin if want_dsin else 0, L)"),
-                (
-                    "estimate.part139",
-                    (
-                        "max(min(min(1 if estimate.part137 < 16 else estimate.part137, 16, 16 // bytes_of(W))"
-                        " if stride3.dsin == 1 else 1, estimate.part95),"
-                        " min(min(1 if estimate.part138 < 16 else estimate.part138, 16, 16 // bytes_of(W))"
-                        " if stride2.dsin == 1 else 1, estimate.part94))"
-                    ),
-                ),
-                ("estimate.part140", "gcd(16, stride3.dsin if want_dsin else 0, stride2.dsin if want_dsin else 0, R)"),
-                ("estimate.part141", "1 if estimate.part140 < 16 else estimate.part140"),
-                (
-                    "estimate.part142",
-                    (
-                        "max(estimate.part139, min(min(estimate.part141, 16, 16 // bytes_of(W))"
-                        " if stride1.dsin == 1 else 1, estimate.part93))"
-                    ),
-                ),
-                (
-                    "estimate.part143",
-                    (
-                        "max(estimate.part139, min(min(estimate.part141, gcd(16, R), 16 // bytes_of(W))"
-                        " if stride1.dsin == 1 else 1, estimate.part93))"
-                    ),
-                ),
-                (
-                    "estimate.part144",
-                    (
-                        "min(next_power_of_2(split.h), cdiv(gpu.warp_size * estimate.part111, estimate.part95 *"
-                        " estimate.part94 * estimate.part93))"
-                    ),
-                ),
-                (
-                    "estimate.part145",
-                    (
-                        "float(estimate.part113) * (fitted.nest_shuffle * log2(float(estimate.part144)) +"
-                        " (fitted.nest_across_warps if estimate.part114 > estimate.part144 else 0.0)) * 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part146",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part112 + estimate.part115 * 12 + estimate.part113) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part115, estimate.part109)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part115, estimate.part117)) +"
-                        " (0.0 if min(estimate.part117, estimate.part126) == estimate.part111 else estimate.part127))"
-                        " / 1.0 + (fitted.nest_access * float(cdiv(estimate.part115, estimate.part119)) +"
-                        " (0.0 if min(estimate.part119, estimate.part126) == estimate.part111 else estimate.part127))"
-                        " / 1.0 + (fitted.nest_access * float(cdiv(estimate.part115, estimate.part121)) +"
-                        " (0.0 if min(estimate.part121, estimate.part126) == estimate.part111 else estimate.part127))"
-                        " / 1.0 + ((fitted.nest_access * float(cdiv(estimate.part113, estimate.part133)) +"
-                        " (0.0 if min(estimate.part133, estimate.part134) == estimate.part111 else estimate.part135))"
-                        " / 1.0 if want_dcos else 0.0) + ((fitted.nest_access *"
-                        " float(cdiv(estimate.part113, estimate.part136)) +"
-                        " (0.0 if min(estimate.part136, estimate.part134) == estimate.part111 else estimate.part135))"
-                        " / 1.0 if want_dcos else 0.0) + ((fitted.nest_access *"
-                        " float(cdiv(estimate.part113, estimate.part142)) +"
-                        " (0.0 if min(estimate.part142, estimate.part134) == estimate.part111 else estimate.part135))"
-                        " / 1.0 if want_dsin else 0.0) + ((fitted.nest_access *"
-                        " float(cdiv(estimate.part113, estimate.part143)) +"
-                        " (0.0 if min(estimate.part143, estimate.part134) == estimate.part111 else estimate.part135))"
-                        " / 1.0 if want_dsin else 0.0)) +"
-                        " (0.0 + estimate.part145 + estimate.part145 + estimate.part145 + estimate.part145) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part147",
-                    (
-                        "float(cdiv(estimate.part100, gpu.sms) * estimate.part110) * estimate.part146 / rate.lanes /"
-                        " rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part148",
-                    (
-                        "max(float(cdiv(estimate.part100, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part123, rate.threads) / float(estimate.part110),"
-                        " float(gpu.shared_bytes) / max(0.0 *"
-                        " (0.0 + estimate.part105 + estimate.part105 + estimate.part105 + estimate.part105), 1.0)),"
-                        " 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part149", "float(estimate.part100) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.nest_warp_start", "4.06"),
-                ("fitted.nest_dram", "1.08"),
-                ("fitted.nest_memory_latency", "169.0"),
-                ("fitted.nest_shuffle_latency", "9.58"),
-                ("fitted.nest_instruction_latency", "2.87"),
-                ("fitted.nest_queueing", "126.0"),
-                ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.nest_l2_share", "0.305"),
-                ("fitted.nest_l2_bypassed", "1.85"),
-                ("fitted.nest_load_run", "52.6"),
-                ("fitted.nest_store_run", "143.0"),
-                ("fitted.nest_l1_hit", "0.235"),
-                ("fitted.nest_scalar_registers", "1.6"),
-                ("fitted.nest_registers", "1.03"),
-                ("fitted.nest_spill_bytes", "5.32"),
-                ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_conversion", "8.58"),
-                ("fitted.nest_converted", "1.04"),
-                ("fitted.nest_shuffle", "0.876"),
-                ("fitted.nest_across_warps", "25.9"),
-                ("fitted.nest_prologue", "40.1"),
-                ("fitted.nest_issue", "0.414"),
-                ("fitted.nest_access", "7.56"),
-                ("fitted.nest_step", "24.6"),
-                ("fitted.nest_staged", "21.1"),
-                ("fitted.nest_pipelined", "0.837"),
-                ("fitted.nest_dispatch", "1.96"),
-                ("invariance.batch", "B + L + H"),
-                ("invariance.is_requested", "False"),
-                ("invariance.columns", "R"),
-            ),
-            legal=(
-                "max(launch.elements, next_power_of_2(split.h)) <= 65536",
-                "config.warps * gpu.warp_size <= 1024",
-                "gpu.pdl or config.overlap == 'none'",
-            ),
-            sensible=(
-                "tile.i <= next_power_of_2(R)",
-                "tile.h <= next_power_of_2(H)",
-                "tile.t <= next_power_of_2(L)",
-                "tile.b <= next_power_of_2(B)",
-                (
-                    "min(64, next_power_of_2(R) * next_power_of_2(H) * next_power_of_2(L) * next_power_of_2(B)) <="
-                    " launch.elements"
-                ),
-                "split.h <= next_power_of_2(cdiv(H, tile.h))",
-                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
-                "launch.elements <= 128 * config.warps * gpu.warp_size",
-            ),
-            scratch=(
-                runtime.Tensor("partial_sum", "f32", ("split.h", "B", "L", "R"), role="scratch"),
-                runtime.Tensor("partial_sum_2", "f32", ("split.h", "B", "L", "R"), role="scratch"),
-                runtime.Tensor("partial_sum_3", "f32", ("split.h", "B", "L", "R"), role="scratch"),
-                runtime.Tensor("partial_sum_4", "f32", ("split.h", "B", "L", "R"), role="scratch"),
-            ),
-            launches=(
-                runtime.Launch(
-                    "rotary_backward_columns_partials",
-                    programs="tiles(B, tile.b) * tiles(L, tile.t) * tiles(R, tile.i) * tiles(split.h, 1)",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=(
-                        "dy", "x", "cos", "sin", "dx", "partial_sum", "partial_sum_2", "partial_sum_3", "partial_sum_4",
-                    ),
-                    scalars=(),
-                    values=(
-                        "tiles(split.h, 1)",
-                        "tiles(R, tile.i)",
-                        "tiles(L, tile.t)",
-                        "R",
-                        "B",
-                        "L",
-                        "H",
-                        "split.h",
-                        "dtype(call.int)",
-                        "tile.b",
-                        "tile.t",
-                        "tile.i",
-                        (
-                            "0 if stride1.dy == 1 and stride1.sin == 1 and stride1.cos == 1 and stride1.x == 1"
-                            " and (not want_dx or stride1.dx == 1) and stride1.partial_sum == 1"
-                            " and stride1.partial_sum_2 == 1 and stride1.partial_sum_3 == 1"
-                            " and stride1.partial_sum_4 == 1 and R > 0 and R % 2 == 1"
-                            " else gcd(16, R, stride4.dy, stride3.dy, stride2.dy, stride3.sin, stride2.sin,"
-                            " stride3.cos, stride2.cos, stride4.x, stride3.x, stride2.x, stride4.dx if want_dx"
-                            " else 0, stride3.dx if want_dx else 0, stride2.dx if want_dx"
-                            " else 0, stride4.partial_sum, stride3.partial_sum, stride2.partial_sum,"
-                            " stride4.partial_sum_2, stride3.partial_sum_2, stride2.partial_sum_2,"
-                            " stride4.partial_sum_3, stride3.partial_sum_3, stride2.partial_sum_3,"
-                            " stride4.partial_sum_4, stride3.partial_sum_4, stride2.partial_sum_4)"
-                            " if gcd(16, R, stride4.dy, stride3.dy, stride2.dy, stride3.sin, stride2.sin, stride3.cos,"
-                            " stride2.cos, stride4.x, stride3.x, stride2.x, stride4.dx if want_dx"
-                            " else 0, stride3.dx if want_dx else 0, stride2.dx if want_dx"
-                            " else 0, stride4.partial_sum, stride3.partial_sum, stride2.partial_sum,"
-                            " stride4.partial_sum_2, stride3.partial_sum_2, stride2.partial_sum_2,"
-                            " stride4.partial_sum_3, stride3.partial_sum_3, stride2.partial_sum_3,"
-                            " stride4.partial_sum_4, stride3.partial_sum_4, stride2.partial_sum_4) < 16 else 1"
-                        ),
-                        "divides(tile.i, R)",
-                        "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
-                        "tile.h",
-                        "cdiv(tile.i, 16)",
-                        "want_dx",
-                        "tiles(H, tile.h) == split.h",
-                        "config.stages",
-                        "'' if config.cache == 'default' else 'evict_first'",
-                        "want_dx",
-                        "dtype(T)",
-                        "'evict_first' if config.cache == 'bypass' else ''",
-                    ),
-                ),
-                runtime.Launch(
-                    "rotary_backward_columns_merge",
-                    programs=(
-                        "tiles(B, fit(B, 4096 // (next_power_of_2(split.h) *"
-                        " fit(L, 4096 // (next_power_of_2(split.h) *"
-                        " fit(R, min(4096 // next_power_of_2(split.h), config.merge)))) *"
-                        " fit(R, min(4096 // next_power_of_2(split.h), config.merge))))) *"
-                        " tiles(L, fit(L, 4096 // (next_power_of_2(split.h) *"
-                        " fit(R, min(4096 // next_power_of_2(split.h), config.merge))))) *"
-                        " tiles(R, fit(R, min(4096 // next_power_of_2(split.h), config.merge))) if want_dcos"
-                        " or want_dsin else 0"
-                    ),
-                    warps=(
-                        "fit(8, next_power_of_2(split.h) *"
-                        " fit(B, 4096 // (next_power_of_2(split.h) *"
-                        " fit(L, 4096 // (next_power_of_2(split.h) *"
-                        " fit(R, min(4096 // next_power_of_2(split.h), config.merge)))) *"
-                        " fit(R, min(4096 // next_power_of_2(split.h), config.merge)))) *"
-                        " fit(L, 4096 // (next_power_of_2(split.h) *"
-                        " fit(R, min(4096 // next_power_of_2(split.h), config.merge)))) *"
-                        " fit(R, min(4096 // next_power_of_2(split.h), config.merge)) // 512)"
-                    ),
-                    pdl="config.overlap != 'none'",
-                    tensors=("dcos", "dsin", "partial_sum", "partial_sum_2", "partial_sum_3", "partial_sum_4"),
-                    scalars=(),
-                    values=(
-                        "tiles(R, fit(R, min(4096 // next_power_of_2(split.h), config.merge)))",
-                        (
-                            "tiles(L, fit(L, 4096 // (next_power_of_2(split.h) *"
-                            " fit(R, min(4096 // next_power_of_2(split.h), config.merge)))))"
-                        ),
-                        "R",
-                        "B",
-                        "L",
-                        "split.h",
-                        "dtype(call.int)",
-                        (
-                            "fit(B, 4096 // (next_power_of_2(split.h) *"
-                            " fit(L, 4096 // (next_power_of_2(split.h) *"
-                            " fit(R, min(4096 // next_power_of_2(split.h), config.merge)))) *"
-                            " fit(R, min(4096 // next_power_of_2(split.h), config.merge))))"
-                        ),
-                        (
-                            "fit(L, 4096 // (next_power_of_2(split.h) *"
-                            " fit(R, min(4096 // next_power_of_2(split.h), config.merge))))"
-                        ),
-                        "fit(R, min(4096 // next_power_of_2(split.h), config.merge))",
-                        "divides(fit(R, min(4096 // next_power_of_2(split.h), config.merge)), R)",
-                        "next_power_of_2(split.h)",
-                        "config.overlap",
-                        "want_dcos",
-                        "dtype(W)",
-                        "want_dsin",
-                    ),
-                ),
-            ),
-        ),
-        runtime.Variant(
-            name="split",
-            digest="47bc16ba0680",
-            preferred="B * L * cdiv(R, 256) < 4 * gpu.sms and H > 128 and (want_dcos or want_dsin)",
-            knobs=(
-                runtime.Knob(
-                    "tile.i",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(R, min(2 * gpu.tile, 256) if H > 16 else min(2 * gpu.tile, gpu.tile // 2))",
-                    alternatives=(
-                        "fit(R, min(2 * gpu.tile, 64))",
-                        "fit(R, min(2 * gpu.tile, gpu.tile))",
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.h",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(H, 2 * gpu.tile // tile.i)",
-                    alternatives=(
-                        "fit(H, min(2 * gpu.tile // tile.i, gpu.tile // 2 // tile.i))",
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.t",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(L, 2 * gpu.tile // (tile.h * tile.i))",
-                    alternatives=(
-                        "fit(L, min(2 * gpu.tile // (tile.h * tile.i), gpu.tile // 2 // (tile.h * tile.i)))",
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.b",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    (
-                        "fit(B, min(2 * gpu.tile // (tile.t * tile.h * tile.i), B * cdiv(L, tile.t) * cdiv(R, tile.i)"
-                        " // (2 * gpu.sms)))"
-                    ),
-                    alternatives=(
-                        (
-                            "fit(B, min(2 * gpu.tile // (tile.t * tile.h * tile.i), gpu.tile // 2 //"
-                            " (tile.t * tile.h * tile.i), B * cdiv(L, tile.t) * cdiv(R, tile.i) // (2 * gpu.sms)))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "split.h",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
-                    (
-                        "fit(cdiv(H, tile.h), max(4 * gpu.sms //"
-                        " max(cdiv(B, tile.b) * cdiv(L, tile.t) * cdiv(R, tile.i), 1), 1))"
-                    ),
-                    alternatives=(
-                        (
-                            "fit(cdiv(H, tile.h), 4 * max(4 * gpu.sms //"
-                            " max(cdiv(B, tile.b) * cdiv(L, tile.t) * cdiv(R, tile.i), 1), 1))"
-                        ),
-                    ),
-                ),
-                runtime.Knob("merge", (8, 16, 32, 64, 128, 256), "32"),
-                runtime.Knob(
-                    "warps",
-                    (1, 2, 4, 8, 16, 32),
-                    (
-                        "fit(32, launch.elements // 1024) if gpu.tile < launch.elements"
-                        " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
-                    ),
-                    alternatives=(
-                        "fit(32, launch.elements // 1024)",
-                    ),
-                ),
-                runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 2048 else 1"),
-                runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
-                runtime.Knob(
-                    "overlap",
-                    ("none", "within", "late", "early", "prefetch"),
-                    (
-                        "('late' if (cdiv(B, tile.b) * cdiv(L, tile.t) * cdiv(R, tile.i) * split.h * tile.b * tile.t *"
-                        " tile.h * tile.i > 16384 * gpu.sms or cdiv(cdiv(H, tile.h), split.h) > 2)"
-                        " and cdiv(B, tile.b) * cdiv(L, tile.t) * cdiv(R, tile.i) * split.h * tile.b * tile.t * tile.h"
-                        " * tile.i <= 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none'"
-                    ),
-                ),
-            ),
-            estimate=(
-                "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part1 + estimate.part1 + estimate.part3 +"
-                " estimate.part3 + (0.0 + (estimate.part1 if want_dx else 0.0) + estimate.part5 + estimate.part5 +"
-                " estimate.part5 + estimate.part5)) / rate.memory, estimate.part56, estimate.part88,"
-                " (estimate.part89 * (estimate.part91 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part42)) * 1.0 + log2(float(estimate.part42)) * 1.0 +"
-                " log2(float(estimate.part42)) * 1.0 + log2(float(estimate.part42)) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part87 *"
-                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part55) +"
-                " max(estimate.part89 * estimate.part91 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part92) + fitted.nest_not_overlapped *"
-                " (estimate.part56 + estimate.part88 + estimate.part92)) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * estimate.part97) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part99 + estimate.part99 + estimate.part99 +"
-                " estimate.part99 + (0.0 + (estimate.part3 if want_dcos else 0.0) +"
-                " (estimate.part3 if want_dsin else 0.0))) / rate.memory, estimate.part125, estimate.part147,"
-                " (estimate.part148 * ((0.0 + estimate.part90) * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part114)) * 1.0 + log2(float(estimate.part114)) * 1.0 +"
-                " log2(float(estimate.part114)) * 1.0 + log2(float(estimate.part114)) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part146 *"
-                " max(estimate.part97 / 4.0, fitted.nest_instruction_latency) + estimate.part124) +"
-                " max(estimate.part148 * (0.0 + estimate.part90) - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part149) + fitted.nest_not_overlapped *"
-                " (estimate.part125 + estimate.part147 + estimate.part149) if want_dcos or want_dsin else 0.0)"
-            ),
-            terms=(
-                ("stride4.partial_sum", "B * L * R if split.h > 1 else 0"),
-                ("stride3.partial_sum", "L * R if B > 1 else 0"),
-                ("stride2.partial_sum", "R if L > 1 else 0"),
-                ("stride1.partial_sum", "1 if R > 1 else 0"),
-                ("stride4.partial_sum_2", "B * L * R if split.h > 1 else 0"),
-                ("stride3.partial_sum_2", "L * R if B > 1 else 0"),
-                ("stride2.partial_sum_2", "R if L > 1 else 0"),
-                ("stride1.partial_sum_2", "1 if R > 1 else 0"),
-                ("stride4.partial_sum_3", "B * L * R if split.h > 1 else 0"),
-                ("stride3.partial_sum_3", "L * R if B > 1 else 0"),
-                ("stride2.partial_sum_3", "R if L > 1 else 0"),
-                ("stride1.partial_sum_3", "1 if R > 1 else 0"),
-                ("stride4.partial_sum_4", "B * L * R if split.h > 1 else 0"),
-                ("stride3.partial_sum_4", "L * R if B > 1 else 0"),
-                ("stride2.partial_sum_4", "R if L > 1 else 0"),
-                ("stride1.partial_sum_4", "1 if R > 1 else 0"),
-                ("launch.elements", "tile.b * tile.t * tile.h * tile.i"),
-                ("estimate.part0", "B * L * R * H"),
-                ("estimate.part1", "float(min(estimate.part0 + estimate.part0, B * L * H * 2 * R) * bytes_of(T))"),
-                ("estimate.part2", "B * L * 2 * R"),
-                ("estimate.part3", "float(min(B * L * R + B * L * R, estimate.part2) * bytes_of(W))"),
-                ("estimate.part4", "split.h * B * L * R"),
-                (
-                    "estimate.part5",
-                    (
-                        "float(estimate.part4 * 4) * max(1.0 - fitted.nest_l2_share * rate.l2_bytes *"
-                        " (fitted.nest_l2_bypassed if config.cache == 'bypass' else 1.0) /"
-                        " max(float(estimate.part4 * 4), 1.0), 0.0)"
-                    ),
-                ),
-                ("estimate.part6", "tiles(B, tile.b) * tiles(L, tile.t) * tiles(R, tile.i) * tiles(split.h, 1)"),
-                ("estimate.part7", "float(cdiv(cdiv(H, tile.h), split.h))"),
-                ("estimate.part8", "float(max(R, 1)) / float(cdiv(max(R, 1), tile.i))"),
-                ("estimate.part9", "float(max(H, 1)) / float(cdiv(max(H, 1), tile.h))"),
-                ("estimate.part10", "float(max(L, 1)) / float(cdiv(max(L, 1), tile.t))"),
-                ("estimate.part11", "float(max(B, 1)) / float(cdiv(max(B, 1), tile.b))"),
-                (
-                    "estimate.part12",
-                    "1.0 * estimate.part8 * estimate.part9 * estimate.part10 * estimate.part11 * float(bytes_of(T))",
-                ),
-                (
-                    "estimate.part13",
-                    (
-                        "estimate.part12 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(max(max(1.0, estimate.part11 if stride4.dy == 1 else 1.0), estimate.part10 *"
-                        " (estimate.part11 if estimate.part10 >= float(stride4.dy) else 1.0) if stride3.dy == 1"
-                        " else 1.0), estimate.part9 * (estimate.part10 if estimate.part9 >= float(stride3.dy)"
-                        " else 1.0) if stride2.dy == 1 else 1.0), estimate.part8 *"
-                        " (estimate.part9 if estimate.part8 >= float(stride2.dy) else 1.0) if stride1.dy == 1"
-                        " else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part14",
-                    (
-                        "estimate.part12 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(max(max(1.0, estimate.part11 if stride4.x == 1 else 1.0), estimate.part10 *"
-                        " (estimate.part11 if estimate.part10 >= float(stride4.x) else 1.0) if stride3.x == 1"
-                        " else 1.0), estimate.part9 * (estimate.part10 if estimate.part9 >= float(stride3.x) else 1.0)"
-                        " if stride2.x == 1 else 1.0), estimate.part8 *"
-                        " (estimate.part9 if estimate.part8 >= float(stride2.x) else 1.0) if stride1.x == 1 else 1.0)"
-                        " * float(bytes_of(T)))) * 1.0 / 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part15",
-                    (
-                        "estimate.part12 * (1.0 + fitted.nest_store_run /"
-                        " (max(max(max(max(1.0, estimate.part11 if stride4.dx == 1 else 1.0), estimate.part10 *"
-                        " (estimate.part11 if estimate.part10 >= float(stride4.dx) else 1.0) if stride3.dx == 1"
-                        " else 1.0), estimate.part9 * (estimate.part10 if estimate.part9 >= float(stride3.dx)"
-                        " else 1.0) if stride2.dx == 1 else 1.0), estimate.part8 *"
-                        " (estimate.part9 if estimate.part8 >= float(stride2.dx) else 1.0) if stride1.dx == 1"
-                        " else 1.0) * float(bytes_of(T)))) if want_dx else 0.0"
-                    ),
-                ),
-                ("estimate.part16", "1.0 * estimate.part8 * estimate.part10 * estimate.part11"),
-                (
-                    "estimate.part17",
-                    (
-                        "fitted.nest_l1_hit if float(min(B * L * R, estimate.part2) * bytes_of(W)) <="
-                        " float(gpu.shared_bytes // 2) else 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part18",
-                    (
-                        "estimate.part16 * float(bytes_of(W)) *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part11 if stride3.sin == 1"
-                        " else 1.0), estimate.part10 * (estimate.part11 if estimate.part10 >= float(stride3.sin)"
-                        " else 1.0) if stride2.sin == 1 else 1.0), estimate.part8 *"
-                        " (estimate.part10 if estimate.part8 >= float(stride2.sin) else 1.0) if stride1.sin == 1"
-                        " else 1.0) * float(bytes_of(W)))) * estimate.part17 / 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part19",
-                    (
-                        "estimate.part16 * float(bytes_of(W)) *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part11 if stride3.cos == 1"
-                        " else 1.0), estimate.part10 * (estimate.part11 if estimate.part10 >= float(stride3.cos)"
-                        " else 1.0) if stride2.cos == 1 else 1.0), estimate.part8 *"
-                        " (estimate.part10 if estimate.part8 >= float(stride2.cos) else 1.0) if stride1.cos == 1"
-                        " else 1.0) * float(bytes_of(W)))) * estimate.part17 / 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part20",
-                    (
-                        "gcd(16, R, stride4.dy, stride3.dy, stride2.dy, stride4.x, stride3.x, stride2.x, stride3.sin,"
-                        " stride2.sin, stride3.cos, stride2.cos, stride4.partial_sum, stride3.partial_sum,"
-                        " stride2.partial_sum, stride4.partial_sum_2, stride3.partial_sum_2, stride2.partial_sum_2,"
-                        " stride4.partial_sum_3, stride3.partial_sum_3, stride2.partial_sum_3, stride4.partial_sum_4,"
-                        " stride3.partial_sum_4, stride2.partial_sum_4, stride4.dx if want_dx else 0, stride3.dx"
-                        " if want_dx else 0, stride2.dx if want_dx else 0)"
-                    ),
-                ),
-                (
-                    "estimate.part21",
-                    (
-                        "max(0 if stride1.dy == 1 and stride1.x == 1 and stride1.sin == 1 and stride1.cos == 1"
-                        " and stride1.partial_sum == 1 and stride1.partial_sum_2 == 1"
-                        " and stride1.partial_sum_3 == 1 and stride1.partial_sum_4 == 1"
-                        " and (not want_dx or stride1.dx == 1) and R > 0 and R % 2 == 1 else estimate.part20"
-                        " if estimate.part20 < 16 else 1, 1)"
-                    ),
-                ),
-                (
-                    "estimate.part22",
-                    (
-                        "max(min(min(estimate.part21 if gcd(16, stride2.sin, stride1.sin, B) < 16"
-                        " else gcd(16, stride2.sin, stride1.sin, B), 16, 16 // bytes_of(W)) if stride3.sin == 1"
-                        " else 1, tile.b), min(min(estimate.part21 if gcd(16, stride3.sin, stride1.sin, L) < 16"
-                        " else gcd(16, stride3.sin, stride1.sin, L), 16, 16 // bytes_of(W)) if stride2.sin == 1"
-                        " else 1, tile.t))"
-                    ),
-                ),
-                (
-                    "estimate.part23",
-                    (
-                        "estimate.part21 if gcd(16, stride3.sin, stride2.sin, R) < 16"
-                        " else gcd(16, stride3.sin, stride2.sin, R)"
-                    ),
-                ),
-                (
-                    "estimate.part24",
-                    (
-                        "max(estimate.part22, min(min(estimate.part23, gcd(16, R), 16 // bytes_of(W))"
-                        " if stride1.sin == 1 else 1, tile.i))"
-                    ),
-                ),
-                ("estimate.part25", "gcd(16, stride3.dy, stride2.dy, stride1.dy, B)"),
-                ("estimate.part26", "gcd(16, stride4.dy, stride2.dy, stride1.dy, L)"),
-                ("estimate.part27", "gcd(16, stride4.dy, stride3.dy, stride1.dy, H)"),
-                (
-                    "estimate.part28",
-                    (
-                        "max(min(min(estimate.part21 if estimate.part25 < 16"
-                        " else estimate.part25, 16, 16 // bytes_of(T)) if stride4.dy == 1 else 1, tile.b),"
-                        " min(min(estimate.part21 if estimate.part26 < 16 else estimate.part26, 16, 16 // bytes_of(T))"
-                        " if stride3.dy == 1 else 1, tile.t),"
-                        " min(min(estimate.part21 if estimate.part27 < 16 else estimate.part27, 16, 16 // bytes_of(T))"
-                        " if stride2.dy == 1 else 1, tile.h))"
-                    ),
-                ),
-                ("estimate.part29", "gcd(16, stride4.dy, stride3.dy, stride2.dy, R)"),
-                ("estimate.part30", "estimate.part21 if estimate.part29 < 16 else estimate.part29"),
-                (
-                    "estimate.part31",
-                    (
-                        "max(estimate.part28, min(min(estimate.part30, 16, 16 // bytes_of(T)) if stride1.dy == 1"
-                        " else 1, tile.i))"
-                    ),
-                ),
-                (
-                    "estimate.part32",
-                    "max(min(estimate.part31, tile.b * tile.t * tile.h * tile.i // (config.warps * gpu.warp_size)), 1)",
-                ),
-                ("estimate.part33", "cdiv(tile.i, min(config.warps * gpu.warp_size, cdiv(tile.i, estimate.part32)))"),
-                (
-                    "estimate.part34",
-                    "cdiv(tile.t, min(tile.t, cdiv(config.warps * gpu.warp_size * estimate.part32, tile.h * tile.i)))",
-                ),
-                (
-                    "estimate.part35",
-                    (
-                        "cdiv(tile.b, min(tile.b, cdiv(config.warps * gpu.warp_size * estimate.part32, tile.t * tile.h"
-                        " * tile.i)))"
-                    ),
-                ),
-                ("estimate.part36", "float(estimate.part33 * estimate.part34 * estimate.part35)"),
-                (
-                    "estimate.part37",
-                    (
-                        "max(min(min(estimate.part21 if gcd(16, stride2.cos, stride1.cos, B) < 16"
-                        " else gcd(16, stride2.cos, stride1.cos, B), 16, 16 // bytes_of(W)) if stride3.cos == 1"
-                        " else 1, tile.b), min(min(estimate.part21 if gcd(16, stride3.cos, stride1.cos, L) < 16"
-                        " else gcd(16, stride3.cos, stride1.cos, L), 16, 16 // bytes_of(W)) if stride2.cos == 1"
-                        " else 1, tile.t))"
-                    ),
-                ),
-                (
-                    "estimate.part38",
-                    (
-                        "estimate.part21 if gcd(16, stride3.cos, stride2.cos, R) < 16"
-                        " else gcd(16, stride3.cos, stride2.cos, R)"
-                    ),
-                ),
-                (
-                    "estimate.part39",
-                    (
-                        "max(estimate.part37, min(min(estimate.part38, 16, 16 // bytes_of(W)) if stride1.cos == 1"
-                        " else 1, tile.i))"
-                    ),
-                ),
-                (
-                    "estimate.part40",
-                    (
-                        "max(estimate.part37, min(min(estimate.part38, gcd(16, R), 16 // bytes_of(W))"
-                        " if stride1.cos == 1 else 1, tile.i))"
-                    ),
-                ),
-                (
-                    "estimate.part41",
-                    (
-                        "max(estimate.part22, min(min(estimate.part23, 16, 16 // bytes_of(W)) if stride1.sin == 1"
-                        " else 1, tile.i))"
-                    ),
-                ),
-                ("estimate.part42", "min(tile.h, cdiv(config.warps * gpu.warp_size * estimate.part32, tile.i))"),
-                (
-                    "estimate.part43",
-                    "estimate.part33 * cdiv(tile.h, estimate.part42) * estimate.part34 * estimate.part35",
-                ),
-                ("estimate.part44", "gcd(16, stride3.x, stride2.x, stride1.x, B)"),
-                ("estimate.part45", "gcd(16, stride4.x, stride2.x, stride1.x, L)"),
-                ("estimate.part46", "gcd(16, stride4.x, stride3.x, stride1.x, H)"),
-                (
-                    "estimate.part47",
-                    (
-                        "max(min(min(estimate.part21 if estimate.part44 < 16"
-                        " else estimate.part44, 16, 16 // bytes_of(T)) if stride4.x == 1 else 1, tile.b),"
-                        " min(min(estimate.part21 if estimate.part45 < 16 else estimate.part45, 16, 16 // bytes_of(T))"
-                        " if stride3.x == 1 else 1, tile.t),"
-                        " min(min(estimate.part21 if estimate.part46 < 16 else estimate.part46, 16, 16 // bytes_of(T))"
-                        " if stride2.x == 1 else 1, tile.h))"
-                    ),
-                ),
-                ("estimate.part48", "gcd(16, stride4.x, stride3.x, stride2.x, R)"),
-                ("estimate.part49", "estimate.part21 if estimate.part48 < 16 else estimate.part48"),
-                (
-                    "estimate.part50",
-                    (
-                        "max(estimate.part47, min(min(estimate.part49, 16, 16 // bytes_of(T)) if stride1.x == 1"
-                        " else 1, tile.i))"
-                    ),
-                ),
-                (
-                    "estimate.part51",
-                    (
-                        "max(estimate.part28, min(min(estimate.part30, gcd(16, R), 16 // bytes_of(T))"
-                        " if stride1.dy == 1 else 1, tile.i))"
-                    ),
-                ),
-                (
-                    "estimate.part52",
-                    (
-                        "max(estimate.part47, min(min(estimate.part49, gcd(16, R), 16 // bytes_of(T))"
-                        " if stride1.x == 1 else 1, tile.i))"
-                    ),
-                ),
-                (
-                    "estimate.part53",
-                    (
-                        "16.0 + (0.0 + (float(bytes_of(W)) / 4.0 if estimate.part24 > 1"
-                        " else fitted.nest_scalar_registers) * estimate.part36 +"
-                        " (float(bytes_of(W)) / 4.0 if estimate.part39 > 1 else fitted.nest_scalar_registers) *"
-                        " estimate.part36 + (float(bytes_of(W)) / 4.0 if estimate.part40 > 1"
-                        " else fitted.nest_scalar_registers) * estimate.part36 +"
-                        " (float(bytes_of(W)) / 4.0 if estimate.part41 > 1 else fitted.nest_scalar_registers) *"
-                        " estimate.part36 + 0.0 + fitted.nest_registers * estimate.part36) +"
-                        " (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part31 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part43) + (float(bytes_of(T)) / 4.0 if estimate.part50 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part43) +"
-                        " (float(bytes_of(T)) / 4.0 if estimate.part51 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part43) + (float(bytes_of(T)) / 4.0 if estimate.part52 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part43) +"
-                        " float(estimate.part43 + estimate.part43 + estimate.part43 + estimate.part43) +"
-                        " fitted.nest_registers * float(estimate.part43))"
-                    ),
-                ),
-                (
-                    "estimate.part54",
-                    "min(min(estimate.part53, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part55",
-                    (
-                        "(0.0 + estimate.part7 * (0.0 + estimate.part13 + estimate.part14 + estimate.part13 +"
-                        " estimate.part14 + estimate.part15 + estimate.part15) + 1.0 *"
-                        " (0.0 + estimate.part18 + estimate.part19 + estimate.part19 + estimate.part18 +"
-                        " estimate.part16 * 4.0 * (1.0 + fitted.nest_store_run /"
-                        " (max(max(max(1.0, estimate.part11 if stride3.partial_sum == 1 else 1.0), estimate.part10 *"
-                        " (estimate.part11 if estimate.part10 >= float(stride3.partial_sum) else 1.0)"
-                        " if stride2.partial_sum == 1 else 1.0), estimate.part8 *"
-                        " (estimate.part10 if estimate.part8 >= float(stride2.partial_sum) else 1.0)"
-                        " if stride1.partial_sum == 1 else 1.0) * 4.0)) + estimate.part16 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part11"
-                        " if stride3.partial_sum_2 == 1 else 1.0), estimate.part10 *"
-                        " (estimate.part11 if estimate.part10 >= float(stride3.partial_sum_2) else 1.0)"
-                        " if stride2.partial_sum_2 == 1 else 1.0), estimate.part8 *"
-                        " (estimate.part10 if estimate.part8 >= float(stride2.partial_sum_2) else 1.0)"
-                        " if stride1.partial_sum_2 == 1 else 1.0) * 4.0)) + estimate.part16 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part11"
-                        " if stride3.partial_sum_3 == 1 else 1.0), estimate.part10 *"
-                        " (estimate.part11 if estimate.part10 >= float(stride3.partial_sum_3) else 1.0)"
-                        " if stride2.partial_sum_3 == 1 else 1.0), estimate.part8 *"
-                        " (estimate.part10 if estimate.part8 >= float(stride2.partial_sum_3) else 1.0)"
-                        " if stride1.partial_sum_3 == 1 else 1.0) * 4.0)) + estimate.part16 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part11"
-                        " if stride3.partial_sum_4 == 1 else 1.0), estimate.part10 *"
-                        " (estimate.part11 if estimate.part10 >= float(stride3.partial_sum_4) else 1.0)"
-                        " if stride2.partial_sum_4 == 1 else 1.0), estimate.part8 *"
-                        " (estimate.part10 if estimate.part8 >= float(stride2.partial_sum_4) else 1.0)"
-                        " if stride1.partial_sum_4 == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part53 - estimate.part54) * float(config.warps * gpu.warp_size) *"
-                        " float(max(cdiv(cdiv(H, tile.h), split.h), 1)))) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part56", "float(cdiv(estimate.part6, gpu.sms)) * estimate.part55 / rate.clock"),
-                ("estimate.part57", "cdiv(tile.i * tile.h * tile.t * tile.b, config.warps * gpu.warp_size)"),
-                ("estimate.part58", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part43)"),
-                (
-                    "estimate.part59",
-                    (
-                        "gcd(16, stride3.dx if want_dx else 0, stride2.dx if want_dx else 0, stride1.dx"
-                        " if want_dx else 0, B)"
-                    ),
-                ),
-                (
-                    "estimate.part60",
-                    (
-                        "gcd(16, stride4.dx if want_dx else 0, stride2.dx if want_dx else 0, stride1.dx"
-                        " if want_dx else 0, L)"
-                    ),
-                ),
-                (
-                    "estimate.part61",
-                    (
-                        "gcd(16, stride4.dx if want_dx else 0, stride3.dx if want_dx else 0, stride1.dx"
-                        " if want_dx else 0, H)"
-                    ),
-                ),
-                (
-                    "estimate.part62",
-                    (
-                        "max(min(min(estimate.part21 if estimate.part59 < 16"
-                        " else estimate.part59, 16, 16 // bytes_of(T)) if stride4.dx == 1 else 1, tile.b),"
-                        " min(min(estimate.part21 if estimate.part60 < 16 else estimate.part60, 16, 16 // bytes_of(T))"
-                        " if stride3.dx == 1 else 1, tile.t),"
-                        " min(min(estimate.part21 if estimate.part61 < 16 else estimate.part61, 16, 16 // bytes_of(T))"
-                        " if stride2.dx == 1 else 1, tile.h))"
-                    ),
-                ),
-                (
-                    "estimate.part63",
-                    (
-                        "gcd(16, stride4.dx if want_dx else 0, stride3.dx if want_dx else 0, stride2.dx"
-                        " if want_dx else 0, R)"
-                    ),
-                ),
-                ("estimate.part64", "estimate.part21 if estimate.part63 < 16 else estimate.part63"),
-                (
-                    "estimate.part65",
-                    (
-                        "max(estimate.part62, min(min(estimate.part64, 16, 16 // bytes_of(T)) if stride1.dx == 1"
-                        " else 1, tile.i))"
-                    ),
-                ),
-                (
-                    "estimate.part66",
-                    (
-                        "max(estimate.part62, min(min(estimate.part64, gcd(16, R), 16 // bytes_of(T))"
-                        " if stride1.dx == 1 else 1, tile.i))"
-                    ),
-                ),
-                ("estimate.part67", "config.stages if estimate.part32 > 1 else 1"),
-                ("estimate.part68", "cdiv(tile.i * tile.t * tile.b, config.warps * gpu.warp_size)"),
-                ("estimate.part69", "gcd(16, stride4.partial_sum, stride2.partial_sum, stride1.partial_sum, B)"),
-                ("estimate.part70", "gcd(16, stride4.partial_sum, stride3.partial_sum, stride1.partial_sum, L)"),
-                ("estimate.part71", "gcd(16, stride4.partial_sum, stride3.partial_sum, stride2.partial_sum, R)"),
-                (
-                    "estimate.part72",
-                    (
-                        "max(min(min(estimate.part21 if estimate.part69 < 16 else estimate.part69, 16, 4)"
-                        " if stride3.partial_sum == 1 else 1, tile.b),"
-                        " min(min(estimate.part21 if estimate.part70 < 16 else estimate.part70, 16, 4)"
-                        " if stride2.partial_sum == 1 else 1, tile.t),"
-                        " min(min(estimate.part21 if estimate.part71 < 16 else estimate.part71, 16, 4)"
-                        " if stride1.partial_sum == 1 else 1, tile.i))"
-                    ),
-                ),
-                ("estimate.part73", "gcd(16, stride4.partial_sum_2, stride2.partial_sum_2, stride1.partial_sum_2, B)"),
-                ("estimate.part74", "gcd(16, stride4.partial_sum_2, stride3.partial_sum_2, stride1.partial_sum_2, L)"),
-                ("estimate.part75", "gcd(16, stride4.partial_sum_2, stride3.partial_sum_2, stride2.partial_sum_2, R)"),
-                (
-                    "estimate.part76",
-                    (
-                        "max(min(min(estimate.part21 if estimate.part73 < 16 else estimate.part73, 16, 4)"
-                        " if stride3.partial_sum_2 == 1 else 1, tile.b),"
-                        " min(min(estimate.part21 if estimate.part74 < 16 else estimate.part74, 16, 4)"
-                        " if stride2.partial_sum_2 == 1 else 1, tile.t),"
-                        " min(min(estimate.part21 if estimate.part75 < 16 else estimate.part75, 16, 4)"
-                        " if stride1.partial_sum_2 == 1 else 1, tile.i))"
-                    ),
-                ),
-                ("estimate.part77", "gcd(16, stride4.partial_sum_3, stride2.partial_sum_3, stride1.partial_sum_3, B)"),
-                ("estimate.part78", "gcd(16, stride4.partial_sum_3, stride3.partial_sum_3, stride1.partial_sum_3, L)"),
-                ("estimate.part79", "gcd(16, stride4.partial_sum_3, stride3.partial_sum_3, stride2.partial_sum_3, R)"),
-                (
-                    "estimate.part80",
-                    (
-                        "max(min(min(estimate.part21 if estimate.part77 < 16 else estimate.part77, 16, 4)"
-                        " if stride3.partial_sum_3 == 1 else 1, tile.b),"
-                        " min(min(estimate.part21 if estimate.part78 < 16 else estimate.part78, 16, 4)"
-                        " if stride2.partial_sum_3 == 1 else 1, tile.t),"
-                        " min(min(estimate.part21 if estimate.part79 < 16 else estimate.part79, 16, 4)"
-                        " if stride1.partial_sum_3 == 1 else 1, tile.i))"
-                    ),
-                ),
-                ("estimate.part81", "gcd(16, stride4.partial_sum_4, stride2.partial_sum_4, stride1.partial_sum_4, B)"),
-                ("estimate.part82", "gcd(16, stride4.partial_sum_4, stride3.partial_sum_4, stride1.partial_sum_4, L)"),
-                ("estimate.part83", "gcd(16, stride4.partial_sum_4, stride3.partial_sum_4, stride2.partial_sum_4, R)"),
-                (
-                    "estimate.part84",
-                    (
-                        "max(min(min(estimate.part21 if estimate.part81 < 16 else estimate.part81, 16, 4)"
-                        " if stride3.partial_sum_4 == 1 else 1, tile.b),"
-                        " min(min(estimate.part21 if estimate.part82 < 16 else estimate.part82, 16, 4)"
-                        " if stride2.partial_sum_4 == 1 else 1, tile.t),"
-                        " min(min(estimate.part21 if estimate.part83 < 16 else estimate.part83, 16, 4)"
-                        " if stride1.partial_sum_4 == 1 else 1, tile.i))"
-                    ),
-                ),
-                ("estimate.part85", "min(tile.h, cdiv(gpu.warp_size * estimate.part32, tile.i))"),
-                (
-                    "estimate.part86",
-                    (
-                        "estimate.part36 * (fitted.nest_shuffle * log2(float(estimate.part85)) +"
-                        " (fitted.nest_across_warps if estimate.part42 > estimate.part85 else 0.0)) * 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part87",
-                    (
-                        "fitted.nest_prologue + (0.0 + estimate.part7 *"
-                        " (fitted.nest_issue * float(estimate.part43 * 22) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part43, estimate.part31)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part43, estimate.part50)) +"
-                        " (0.0 if min(estimate.part50, estimate.part57) == estimate.part32 else estimate.part58)) /"
-                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part43, estimate.part51)) +"
-                        " (0.0 if min(estimate.part51, estimate.part57) == estimate.part32 else estimate.part58)) /"
-                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part43, estimate.part52)) +"
-                        " (0.0 if min(estimate.part52, estimate.part57) == estimate.part32 else estimate.part58)) /"
-                        " 1.0 + ((fitted.nest_access * float(cdiv(estimate.part43, estimate.part65)) +"
-                        " (0.0 if min(estimate.part65, estimate.part57) == estimate.part32 else estimate.part58)) /"
-                        " 1.0 if want_dx else 0.0) + ((fitted.nest_access *"
-                        " float(cdiv(estimate.part43, estimate.part66)) +"
-                        " (0.0 if min(estimate.part66, estimate.part57) == estimate.part32 else estimate.part58)) /"
-                        " 1.0 if want_dx else 0.0)) + 0.0 +"
-                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 4.0 if estimate.part67 > 1 else 0.0))) + 1.0"
-                        " * (fitted.nest_issue * float(estimate.part33 + estimate.part33 * estimate.part34 *"
-                        " estimate.part35 * 4) + (0.0 + (fitted.nest_access *"
-                        " float(cdiv(estimate.part33 * estimate.part34 * estimate.part35, estimate.part24)) +"
-                        " (0.0 if min(estimate.part24, estimate.part68) == estimate.part32"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part36)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part33 * estimate.part34 * estimate.part35,"
-                        " estimate.part39)) + (0.0 if min(estimate.part39, estimate.part68) == estimate.part32"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part36)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part33 * estimate.part34 * estimate.part35,"
-                        " estimate.part40)) + (0.0 if min(estimate.part40, estimate.part68) == estimate.part32"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part36)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part33 * estimate.part34 * estimate.part35,"
-                        " estimate.part41)) + (0.0 if min(estimate.part41, estimate.part68) == estimate.part32"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part36)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part33 * estimate.part34 * estimate.part35,"
-                        " estimate.part72)) + (0.0 if min(estimate.part72, estimate.part68) == estimate.part32"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part36)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part33 * estimate.part34 * estimate.part35,"
-                        " estimate.part76)) + (0.0 if min(estimate.part76, estimate.part68) == estimate.part32"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part36)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part33 * estimate.part34 * estimate.part35,"
-                        " estimate.part80)) + (0.0 if min(estimate.part80, estimate.part68) == estimate.part32"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part36)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part33 * estimate.part34 * estimate.part35,"
-                        " estimate.part84)) + (0.0 if min(estimate.part84, estimate.part68) == estimate.part32"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part36)) / 1.0) +"
-                        " (0.0 + estimate.part86 + estimate.part86 + estimate.part86 + estimate.part86) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part88",
-                    (
-                        "float(cdiv(estimate.part6, gpu.sms) * config.warps * gpu.warp_size) * estimate.part87 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part89",
-                    (
-                        "max(float(cdiv(estimate.part6, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part54, rate.threads) /"
-                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(float(estimate.part67 - 1) *"
-                        " (0.0 + estimate.part12 + estimate.part12 + estimate.part12 + estimate.part12), 0.0 *"
-                        " (0.0 + estimate.part16 * float(bytes_of(W)) + estimate.part16 * float(bytes_of(W)) +"
-                        " estimate.part16 * float(bytes_of(W)) + estimate.part16 * float(bytes_of(W)))), 1.0)), 32.0),"
-                        " 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part90", "1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                (
-                    "estimate.part91",
-                    (
-                        "0.0 + estimate.part7 * (1.0 / (1.0 *"
-                        " (1.0 + fitted.nest_pipelined * float(estimate.part67 - 1)))) + estimate.part90"
-                    ),
-                ),
-                ("estimate.part92", "float(estimate.part6) * fitted.nest_dispatch / rate.clock"),
-                ("estimate.part93", "fit(R, min(4096 // next_power_of_2(split.h), config.merge))"),
-                ("estimate.part94", "fit(L, 4096 // (next_power_of_2(split.h) * estimate.part93))"),
-                ("estimate.part95", "fit(B, 4096 // (next_power_of_2(split.h) * estimate.part94 * estimate.part93))"),
-                ("estimate.part96", "next_power_of_2(split.h) * estimate.part95 * estimate.part94 * estimate.part93"),
-                ("estimate.part97", "float(fit(8, estimate.part96 // 512))"),
-                ("estimate.part98", "float(min(B * L * R * split.h, estimate.part4) * 4)"),
-                (
-                    "estimate.part99",
-                    (
-                        "estimate.part98 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part98, 1.0),"
-                        " 0.0)"
-                    ),
-                ),
-                (
-                    "estimate.part100",
-                    "tiles(B, estimate.part95) * tiles(L, estimate.part94) * tiles(R, estimate.part93)",
-                ),
-                ("estimate.part101", "float(max(R, 1)) / float(cdiv(max(R, 1), estimate.part93))"),
-                ("estimate.part102", "float(max(L, 1)) / float(cdiv(max(L, 1), estimate.part94))"),
-                ("estimate.part103", "float(max(B, 1)) / float(cdiv(max(B, 1), estimate.part95))"),
-                ("estimate.part104", "1.0 * estimate.part101 * estimate.part102 * estimate.part103"),
-                ("estimate.part105", "estimate.part104 * float(max(split.h, 1)) * 4.0"),
-                (
-                    "estimate.part106",
-                    (
-                        "estimate.part104 * float(bytes_of(W)) *"
-                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part103 if stride3.dcos == 1"
-                        " else 1.0), estimate.part102 * (estimate.part103"
-                        " if estimate.part102 >= float(stride3.dcos) else 1.0) if stride2.dcos == 1 else 1.0),"
-                        " estimate.part101 * (estimate.part102 if estimate.part101 >= float(stride2.dcos) else 1.0)"
-                        " if stride1.dcos == 1 else 1.0) * float(bytes_of(W)))) if want_dcos else 0.0"
-                    ),
-                ),
-                (
-                    "estimate.part107",
-                    (
-                        "estimate.part104 * float(bytes_of(W)) *"
-                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part103 if stride3.dsin == 1"
-                        " else 1.0), estimate.part102 * (estimate.part103"
-                        " if estimate.part102 >= float(stride3.dsin) else 1.0) if stride2.dsin == 1 else 1.0),"
-                        " estimate.part101 * (estimate.part102 if estimate.part101 >= float(stride2.dsin) else 1.0)"
-                        " if stride1.dsin == 1 else 1.0) * float(bytes_of(W)))) if want_dsin else 0.0"
-                    ),
-                ),
-                ("estimate.part108", "gcd(16, stride3.partial_sum, stride2.partial_sum, stride1.partial_sum, split.h)"),
-                (
-                    "estimate.part109",
-                    (
-                        "max(min(min(1 if estimate.part108 < 16 else estimate.part108, 16, 4)"
-                        " if stride4.partial_sum == 1 else 1, next_power_of_2(split.h)),"
-                        " min(min(1 if estimate.part69 < 16 else estimate.part69, 16, 4)"
-                        " if stride3.partial_sum == 1 else 1, estimate.part95),"
-                        " min(min(1 if estimate.part70 < 16 else estimate.part70, 16, 4)"
-                        " if stride2.partial_sum == 1 else 1, estimate.part94),"
-                        " min(min(1 if estimate.part71 < 16 else estimate.part71, 16, 4)"
-                        " if stride1.partial_sum == 1 else 1, estimate.part93))"
-                    ),
-                ),
-                ("estimate.part110", "fit(8, estimate.part96 // 512) * gpu.warp_size"),
-                ("estimate.part111", "max(min(estimate.part109, estimate.part96 // estimate.part110), 1)"),
-                (
-                    "estimate.part112",
-                    "cdiv(estimate.part93, min(estimate.part110, cdiv(estimate.part93, estimate.part111)))",
-                ),
-                (
-                    "estimate.part113",
-                    (
-                        "estimate.part112 * cdiv(estimate.part94,"
-                        " min(estimate.part94, cdiv(estimate.part110 * estimate.part111, estimate.part93))) *"
-                        " cdiv(estimate.part95, min(estimate.part95,"
-                        " cdiv(estimate.part110 * estimate.part111, estimate.part94 * estimate.part93)))"
-                    ),
-                ),
-                (
-                    "estimate.part114",
-                    (
-                        "min(next_power_of_2(split.h), cdiv(estimate.part110 * estimate.part111, estimate.part95 *"
-                        " estimate.part94 * estimate.part93))"
-                    ),
-                ),
-                ("estimate.part115", "estimate.part113 * cdiv(next_power_of_2(split.h), estimate.part114)"),
-                (
-                    "estimate.part116",
-                    "gcd(16, stride3.partial_sum_2, stride2.partial_sum_2, stride1.partial_sum_2, split.h)",
-                ),
-                (
-                    "estimate.part117",
-                    (
-                        "max(min(min(1 if estimate.part116 < 16 else estimate.part116, 16, 4)"
-                        " if stride4.partial_sum_2 == 1 else 1, next_power_of_2(split.h)),"
-                        " min(min(1 if estimate.part73 < 16 else estimate.part73, 16, 4)"
-                        " if stride3.partial_sum_2 == 1 else 1, estimate.part95),"
-                        " min(min(1 if estimate.part74 < 16 else estimate.part74, 16, 4)"
-                        " if stride2.partial_sum_2 == 1 else 1, estimate.part94),"
-                        " min(min(1 if estimate.part75 < 16 else estimate.part75, 16, 4)"
-                        " if stride1.partial_sum_2 == 1 else 1, estimate.part93))"
-                    ),
-                ),
-                (
-                    "estimate.part118",
-                    "gcd(16, stride3.partial_sum_3, stride2.partial_sum_3, stride1.partial_sum_3, split.h)",
-                ),
-                (
-                    "estimate.part119",
-                    (
-                        "max(min(min(1 if estimate.part118 < 16 else estimate.part118, 16, 4)"
-                        " if stride4.partial_sum_3 == 1 else 1, next_power_of_2(split.h)),"
-                        " min(min(1 if estimate.part77 < 16 else estimate.part77, 16, 4)"
-                        " if stride3.partial_sum_3 == 1 else 1, estimate.part95),"
-                        " min(min(1 if estimate.part78 < 16 else estimate.part78, 16, 4)"
-                        " if stride2.partial_sum_3 == 1 else 1, estimate.part94),"
-                        " min(min(1 if estimate.part79 < 16 else estimate.part79, 16, 4)"
-                        " if stride1.partial_sum_3 == 1 else 1, estimate.part93))"
-                    ),
-                ),
-                (
-                    "estimate.part120",
-                    "gcd(16, stride3.partial_sum_4, stride2.partial_sum_4, stride1.partial_sum_4, split.h)",
-                ),
-                (
-                    "estimate.part121",
-                    (
-                        "max(min(min(1 if estimate.part120 < 16 else estimate.part120, 16, 4)"
-                        " if stride4.partial_sum_4 == 1 else 1, next_power_of_2(split.h)),"
-                        " min(min(1 if estimate.part81 < 16 else estimate.part81, 16, 4)"
-                        " if stride3.partial_sum_4 == 1 else 1, estimate.part95),"
-                        " min(min(1 if estimate.part82 < 16 else estimate.part82, 16, 4)"
-                        " if stride2.partial_sum_4 == 1 else 1, estimate.part94),"
-                        " min(min(1 if estimate.part83 < 16 else estimate.part83, 16, 4)"
-                        " if stride1.partial_sum_4 == 1 else 1, estimate.part93))"
-                    ),
-                ),
-                (
-                    "estimate.part122",
-                    (
-                        "16.0 + (0.0 + (1.0 if estimate.part109 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part115) + (1.0 if estimate.part117 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part115) + (1.0 if estimate.part119 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part115) + (1.0 if estimate.part121 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part115) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part115, estimate.part113))) + 1.0"
-                    ),
-                ),
-                ("estimate.part123", "min(min(estimate.part122, 255.0), rate.registers / float(estimate.part110))"),
-                (
-                    "estimate.part124",
-                    (
-                        "(0.0 + 1.0 * (0.0 + estimate.part105 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.h, 1))"
-                        " if stride4.partial_sum == 1 else 1.0), estimate.part103 *"
-                        " (float(max(split.h, 1)) if estimate.part103 >= float(stride4.partial_sum) else 1.0)"
-                        " if stride3.partial_sum == 1 else 1.0), estimate.part102 *"
-                        " (estimate.part103 if estimate.part102 >= float(stride3.partial_sum) else 1.0)"
-                        " if stride2.partial_sum == 1 else 1.0), estimate.part101 *"
-                        " (estimate.part102 if estimate.part101 >= float(stride2.partial_sum) else 1.0)"
-                        " if stride1.partial_sum == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part105 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.h, 1))"
-                        " if stride4.partial_sum_2 == 1 else 1.0), estimate.part103 *"
-                        " (float(max(split.h, 1)) if estimate.part103 >= float(stride4.partial_sum_2) else 1.0)"
-                        " if stride3.partial_sum_2 == 1 else 1.0), estimate.part102 *"
-                        " (estimate.part103 if estimate.part102 >= float(stride3.partial_sum_2) else 1.0)"
-                        " if stride2.partial_sum_2 == 1 else 1.0), estimate.part101 *"
-                        " (estimate.part102 if estimate.part101 >= float(stride2.partial_sum_2) else 1.0)"
-                        " if stride1.partial_sum_2 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part105 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.h, 1))"
-                        " if stride4.partial_sum_3 == 1 else 1.0), estimate.part103 *"
-                        " (float(max(split.h, 1)) if estimate.part103 >= float(stride4.partial_sum_3) else 1.0)"
-                        " if stride3.partial_sum_3 == 1 else 1.0), estimate.part102 *"
-                        " (estimate.part103 if estimate.part102 >= float(stride3.partial_sum_3) else 1.0)"
-                        " if stride2.partial_sum_3 == 1 else 1.0), estimate.part101 *"
-                        " (estimate.part102 if estimate.part101 >= float(stride2.partial_sum_3) else 1.0)"
-                        " if stride1.partial_sum_3 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part105 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.h, 1))"
-                        " if stride4.partial_sum_4 == 1 else 1.0), estimate.part103 *"
-                        " (float(max(split.h, 1)) if estimate.part103 >= float(stride4.partial_sum_4) else 1.0)"
-                        " if stride3.partial_sum_4 == 1 else 1.0), estimate.part102 *"
-                        " (estimate.part103 if estimate.part102 >= float(stride3.partial_sum_4) else 1.0)"
-                        " if stride2.partial_sum_4 == 1 else 1.0), estimate.part101 *"
-                        " (estimate.part102 if estimate.part101 >= float(stride2.partial_sum_4) else 1.0)"
-                        " if stride1.partial_sum_4 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part106 +"
-                        " estimate.part106 + estimate.part107 + estimate.part107) + fitted.nest_spill_bytes *"
-                        " ((estimate.part122 - estimate.part123) * float(estimate.part110) * 1.0)) /"
-                        " fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part125", "float(cdiv(estimate.part100, gpu.sms)) * estimate.part124 / rate.clock"),
-                (
-                    "estimate.part126",
-                    (
-                        "cdiv(estimate.part93 * estimate.part94 * estimate.part95 * next_power_of_2(split.h),"
-                        " estimate.part110)"
-                    ),
-                ),
-                ("estimate.part127", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part115)"),
-                ("estimate.part128", "gcd(16, stride2.dcos if want_dcos else 0, stride1.dcos if want_dcos else 0, B)"),
-                ("estimate.part129", "gcd(16, stride3.dcos if want_dcos else 0, stride1.dcos if want_dcos else 0, L)"),
-                (
-                    "estimate.part130",
-                    (
-                        "max(min(min(1 if estimate.part128 < 16 else estimate.part128, 16, 16 // bytes_of(W))"
-                        " if stride3.dcos == 1 else 1, estimate.part95),"
-                        " min(min(1 if estimate.part129 < 16 else estimate.part129, 16, 16 // bytes_of(W))"
-                        " if stride2.dcos == 1 else 1, estimate.part94))"
-                    ),
-                ),
-                ("estimate.part131", "gcd(16, stride3.dcos if want_dcos else 0, stride2.dcos if want_dcos else 0, R)"),
-                ("estimate.part132", "1 if estimate.part131 < 16 else estimate.part131"),
-                (
-                    "estimate.part133",
-                    (
-                        "max(estimate.part130, min(min(estimate.part132, 16, 16 // bytes_of(W))"
-                        " if stride1.dcos == 1 else 1, estimate.part93))"
-                    ),
-                ),
-                ("estimate.part134", "cdiv(estimate.part93 * estimate.part94 * estimate.part95, estimate.part110)"),
-                ("estimate.part135", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part113)"),
-                (
-                    "estimate.part136",
-                    (
-                        "max(estimate.part130, min(min(estimate.part132, gcd(16, R), 16 // bytes_of(W))"
-                        " if stride1.dcos == 1 else 1, estimate.part93))"
-                    ),
-                ),
-                ("estimate.part137", "gcd(16, stride2.dsin if want_dsin else 0, stride1.dsin if want_dsin else 0, B)"),
-                ("estimate.part138", "gcd(16, stride3.dsin if want_dsin else 0, stride1.dsin if want_dsin else 0, L)"),
-                (
-                    "estimate.part139",
-                    (
-                        "max(min(min(1 if estimate.part137 < 16 else estimate.part137, 16, 16 // bytes_of(W))"
-                        " if stride3.dsin == 1 else 1, estimate.part95),"
-                        " min(min(1 if estimate.part138 < 16 else estimate.part138, 16, 16 // bytes_of(W))"
-                        " if stride2.dsin == 1 else 1, estimate.part94))"
-                    ),
-                ),
-                ("estimate.part140", "gcd(16, stride3.dsin if want_dsin else 0, stride2.dsin if want_dsin else 0, R)"),
-                ("estimate.part141", "1 if estimate.part140 < 16 else estimate.part140"),
-                (
-                    "estimate.part142",
-                    (
-                        "max(estimate.part139, min(min(estimate.part141, 16, 16 // bytes_of(W))"
-                        " if stride1.dsin == 1 else 1, estimate.part93))"
-                    ),
-                ),
-                (
-                    "estimate.part143",
-                    (
-                        "max(estimate.part139, min(min(estimate.part141, gcd(16, R), 16 // bytes_of(W))"
-                        " if stride1.dsin == 1 else 1, estimate.part93))"
-                    ),
-                ),
-                (
-                    "estimate.part144",
-                    (
-                        "min(next_power_of_2(split.h), cdiv(gpu.warp_size * estimate.part111, estimate.part95 *"
-                        " estimate.part94 * estimate.part93))"
-                    ),
-                ),
-                (
-                    "estimate.part145",
-                    (
-                        "float(estimate.part113) * (fitted.nest_shuffle * log2(float(estimate.part144)) +"
-                        " (fitted.nest_across_warps if estimate.part114 > estimate.part144 else 0.0)) * 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part146",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part112 + estimate.part115 * 12 + estimate.part113) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part115, estimate.part109)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part115, estimate.part117)) +"
-                        " (0.0 if min(estimate.part117, estimate.part126) == estimate.part111 else estimate.part127))"
-                        " / 1.0 + (fitted.nest_access * float(cdiv(estimate.part115, estimate.part119)) +"
-                        " (0.0 if min(estimate.part119, estimate.part126) == estimate.part111 else estimate.part127))"
-                        " / 1.0 + (fitted.nest_access * float(cdiv(estimate.part115, estimate.part121)) +"
-                        " (0.0 if min(estimate.part121, estimate.part126) == estimate.part111 else estimate.part127))"
-                        " / 1.0 + ((fitted.nest_access * float(cdiv(estimate.part113, estimate.part133)) +"
-                        " (0.0 if min(estimate.part133, estimate.part134) == estimate.part111 else estimate.part135))"
-                        " / 1.0 if want_dcos else 0.0) + ((fitted.nest_access *"
-                        " float(cdiv(estimate.part113, estimate.part136)) +"
-                        " (0.0 if min(estimate.part136, estimate.part134) == estimate.part111 else estimate.part135))"
-                        " / 1.0 if want_dcos else 0.0) + ((fitted.nest_access *"
-                        " float(cdiv(estimate.part113, estimate.part142)) +"
-                        " (0.0 if min(estimate.part142, estimate.part134) == estimate.part111 else estimate.part135))"
-                        " / 1.0 if want_dsin else 0.0) + ((fitted.nest_access *"
-                        " float(cdiv(estimate.part113, estimate.part143)) +"
-                        " (0.0 if min(estimate.part143, estimate.part134) == estimate.part111 else estimate.part135))"
-                        " / 1.0 if want_dsin else 0.0)) +"
-                        " (0.0 + estimate.part145 + estimate.part145 + estimate.part145 + estimate.part145) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part147",
-                    (
-                        "float(cdiv(estimate.part100, gpu.sms) * estimate.part110) * estimate.part146 / rate.lanes /"
-                        " rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part148",
-                    (
-                        "max(float(cdiv(estimate.part100, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part123, rate.threads) / float(estimate.part110),"
-                        " float(gpu.shared_bytes) / max(0.0 *"
-                        " (0.0 + estimate.part105 + estimate.part105 + estimate.part105 + estimate.part105), 1.0)),"
-                        " 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part149", "float(estimate.part100) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.nest_warp_start", "4.06"),
-                ("fitted.nest_dram", "1.08"),
-                ("fitted.nest_memory_latency", "169.0"),
-                ("fitted.nest_shuffle_latency", "9.58"),
-                ("fitted.nest_instruction_latency", "2.87"),
-                ("fitted.nest_queueing", "126.0"),
-                ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.nest_l2_share", "0.305"),
-                ("fitted.nest_l2_bypassed", "1.85"),
-                ("fitted.nest_load_run", "52.6"),
-                ("fitted.nest_store_run", "143.0"),
-                ("fitted.nest_l1_hit", "0.235"),
-                ("fitted.nest_scalar_registers", "1.6"),
-                ("fitted.nest_registers", "1.03"),
-                ("fitted.nest_spill_bytes", "5.32"),
-                ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_conversion", "8.58"),
-                ("fitted.nest_converted", "1.04"),
-                ("fitted.nest_shuffle", "0.876"),
-                ("fitted.nest_across_warps", "25.9"),
-                ("fitted.nest_prologue", "40.1"),
-                ("fitted.nest_issue", "0.414"),
-                ("fitted.nest_access", "7.56"),
-                ("fitted.nest_step", "24.6"),
-                ("fitted.nest_staged", "21.1"),
-                ("fitted.nest_pipelined", "0.837"),
-                ("fitted.nest_dispatch", "1.96"),
-                ("invariance.batch", "B + L + H"),
-                ("invariance.is_requested", "False"),
-                ("invariance.columns", "R"),
-            ),
-            legal=(
-                "max(launch.elements, next_power_of_2(split.h)) <= 65536",
-                "config.warps * gpu.warp_size <= 1024",
-                "gpu.pdl or config.overlap == 'none'",
-            ),
-            sensible=(
-                "tile.i <= next_power_of_2(R)",
-                "tile.h <= next_power_of_2(H)",
-                "tile.t <= next_power_of_2(L)",
-                "tile.b <= next_power_of_2(B)",
-                (
-                    "min(64, next_power_of_2(R) * next_power_of_2(H) * next_power_of_2(L) * next_power_of_2(B)) <="
-                    " launch.elements"
-                ),
-                "split.h <= next_power_of_2(cdiv(H, tile.h))",
-                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
-                "launch.elements <= 128 * config.warps * gpu.warp_size",
-            ),
-            scratch=(
-                runtime.Tensor("partial_sum", "f32", ("split.h", "B", "L", "R"), role="scratch"),
-                runtime.Tensor("partial_sum_2", "f32", ("split.h", "B", "L", "R"), role="scratch"),
-                runtime.Tensor("partial_sum_3", "f32", ("split.h", "B", "L", "R"), role="scratch"),
-                runtime.Tensor("partial_sum_4", "f32", ("split.h", "B", "L", "R"), role="scratch"),
-            ),
-            launches=(
-                runtime.Launch(
-                    "rotary_backward_split_partials",
-                    programs="tiles(B, tile.b) * tiles(L, tile.t) * tiles(R, tile.i) * tiles(split.h, 1)",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=(
-                        "dy", "x", "cos", "sin", "dx", "partial_sum", "partial_sum_2", "partial_sum_3", "partial_sum_4",
-                    ),
-                    scalars=(),
-                    values=(
-                        "tiles(split.h, 1)",
-                        "tiles(R, tile.i)",
-                        "tiles(L, tile.t)",
-                        "R",
-                        "B",
-                        "L",
-                        "H",
-                        "split.h",
-                        "dtype(call.int)",
-                        "tile.b",
-                        "tile.t",
-                        "tile.i",
-                        (
-                            "0 if stride1.dy == 1 and stride1.x == 1 and stride1.sin == 1 and stride1.cos == 1"
-                            " and stride1.partial_sum == 1 and stride1.partial_sum_2 == 1"
-                            " and stride1.partial_sum_3 == 1 and stride1.partial_sum_4 == 1"
-                            " and (not want_dx or stride1.dx == 1) and R > 0 and R % 2 == 1"
-                            " else gcd(16, R, stride4.dy, stride3.dy, stride2.dy, stride4.x, stride3.x, stride2.x,"
-                            " stride3.sin, stride2.sin, stride3.cos, stride2.cos, stride4.partial_sum,"
-                            " stride3.partial_sum, stride2.partial_sum, stride4.partial_sum_2, stride3.partial_sum_2,"
-                            " stride2.partial_sum_2, stride4.partial_sum_3, stride3.partial_sum_3,"
-                            " stride2.partial_sum_3, stride4.partial_sum_4, stride3.partial_sum_4,"
-                            " stride2.partial_sum_4, stride4.dx if want_dx else 0, stride3.dx if want_dx"
-                            " else 0, stride2.dx if want_dx else 0)"
-                            " if gcd(16, R, stride4.dy, stride3.dy, stride2.dy, stride4.x, stride3.x, stride2.x,"
-                            " stride3.sin, stride2.sin, stride3.cos, stride2.cos, stride4.partial_sum,"
-                            " stride3.partial_sum, stride2.partial_sum, stride4.partial_sum_2, stride3.partial_sum_2,"
-                            " stride2.partial_sum_2, stride4.partial_sum_3, stride3.partial_sum_3,"
-                            " stride2.partial_sum_3, stride4.partial_sum_4, stride3.partial_sum_4,"
-                            " stride2.partial_sum_4, stride4.dx if want_dx else 0, stride3.dx if want_dx"
-                            " else 0, stride2.dx if want_dx else 0) < 16 else 1"
-                        ),
-                        "divides(tile.i, R)",
-                        "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
-                        "tile.h",
-                        "cdiv(tile.i, 16)",
-                        "want_dx",
-                        "tiles(H, tile.h) == split.h",
-                        "config.stages",
-                        "'' if config.cache == 'default' else 'evict_first'",
-                        "want_dx",
-                        "dtype(T)",
-                        "'evict_first' if config.cache == 'bypass' else ''",
-                    ),
-                ),
-                runtime.Launch(
-                    "rotary_backward_columns_merge",
-                    programs=(
-                        "tiles(B, fit(B, 4096 // (next_power_of_2(split.h) *"
-                        " fit(L, 4096 // (next_power_of_2(split.h) *"
-                        " fit(R, min(4096 // next_power_of_2(split.h), config.merge)))) *"
-                        " fit(R, min(4096 // next_power_of_2(split.h), config.merge))))) *"
-                        " tiles(L, fit(L, 4096 // (next_power_of_2(split.h) *"
-                        " fit(R, min(4096 // next_power_of_2(split.h), config.merge))))) *"
-                        " tiles(R, fit(R, min(4096 // next_power_of_2(split.h), config.merge))) if want_dcos"
-                        " or want_dsin else 0"
-                    ),
-                    warps=(
-                        "fit(8, next_power_of_2(split.h) *"
-                        " fit(B, 4096 // (next_power_of_2(split.h) *"
-                        " fit(L, 4096 // (next_power_of_2(split.h) *"
-                        " fit(R, min(4096 // next_power_of_2(split.h), config.merge)))) *"
-                        " fit(R, min(4096 // next_power_of_2(split.h), config.merge)))) *"
-                        " fit(L, 4096 // (next_power_of_2(split.h) *"
-                        " fit(R, min(4096 // next_power_of_2(split.h), config.merge)))) *"
-                        " fit(R, min(4096 // next_power_of_2(split.h), config.merge)) // 512)"
-                    ),
-                    pdl="config.overlap != 'none'",
-                    tensors=("dcos", "dsin", "partial_sum", "partial_sum_2", "partial_sum_3", "partial_sum_4"),
-                    scalars=(),
-                    values=(
-                        "tiles(R, fit(R, min(4096 // next_power_of_2(split.h), config.merge)))",
-                        (
-                            "tiles(L, fit(L, 4096 // (next_power_of_2(split.h) *"
-                            " fit(R, min(4096 // next_power_of_2(split.h), config.merge)))))"
-                        ),
-                        "R",
-                        "B",
-                        "L",
-                        "split.h",
-                        "dtype(call.int)",
-                        (
-                            "fit(B, 4096 // (next_power_of_2(split.h) *"
-                            " fit(L, 4096 // (next_power_of_2(split.h) *"
-                            " fit(R, min(4096 // next_power_of_2(split.h), config.merge)))) *"
-                            " fit(R, min(4096 // next_power_of_2(split.h), config.merge))))"
-                        ),
-                        (
-                            "fit(L, 4096 // (next_power_of_2(split.h) *"
-                            " fit(R, min(4096 // next_power_of_2(split.h), config.merge))))"
-                        ),
-                        "fit(R, min(4096 // next_power_of_2(split.h), config.merge))",
-                        "divides(fit(R, min(4096 // next_power_of_2(split.h), config.merge)), R)",
-                        "next_power_of_2(split.h)",
-                        "config.overlap",
-                        "want_dcos",
-                        "dtype(W)",
-                        "want_dsin",
-                    ),
-                ),
-            ),
-        ),
-        runtime.Variant(
-            name="looped",
-            digest="b7ff42ea93c7",
-            preferred="want_dcos or want_dsin",
-            knobs=(
-                runtime.Knob(
-                    "tile.i",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(R, min(2 * gpu.tile, 256) if H > 16 else min(2 * gpu.tile, gpu.tile // 2))",
-                    alternatives=(
-                        "fit(R, min(2 * gpu.tile, 64))",
-                        "fit(R, min(2 * gpu.tile, gpu.tile))",
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.h",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(H, 2 * gpu.tile // tile.i)",
-                    alternatives=(
-                        "fit(H, min(2 * gpu.tile // tile.i, gpu.tile // 2 // tile.i))",
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.t",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(L, min(2 * gpu.tile // (tile.h * tile.i), L * B * cdiv(R, tile.i) // (2 * gpu.sms)))",
-                    alternatives=(
-                        (
-                            "fit(L, min(2 * gpu.tile // (tile.h * tile.i), gpu.tile // 2 // (tile.h * tile.i), L * B *"
-                            " cdiv(R, tile.i) // (2 * gpu.sms)))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.b",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    (
-                        "fit(B, min(2 * gpu.tile // (tile.t * tile.h * tile.i), B * cdiv(L, tile.t) * cdiv(R, tile.i)"
-                        " // (2 * gpu.sms)))"
-                    ),
-                    alternatives=(
-                        (
-                            "fit(B, min(2 * gpu.tile // (tile.t * tile.h * tile.i), gpu.tile // 2 //"
-                            " (tile.t * tile.h * tile.i), B * cdiv(L, tile.t) * cdiv(R, tile.i) // (2 * gpu.sms)))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "warps",
-                    (1, 2, 4, 8, 16, 32),
-                    (
-                        "fit(32, launch.elements // 1024) if gpu.tile < launch.elements"
-                        " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
-                    ),
-                    alternatives=(
-                        "fit(32, launch.elements // 1024)",
-                    ),
-                ),
-                runtime.Knob(
-                    "stages",
-                    (1, 2, 3, 4),
-                    "3 if launch.elements <= 2048 else 1",
-                    alternatives=(
-                        "1",
-                    ),
-                ),
-                runtime.Knob(
-                    "cache",
-                    ("default", "stream", "bypass"),
-                    "'bypass' if 2 * gpu.tile < launch.elements else 'default'",
-                ),
-                runtime.Knob(
-                    "overlap",
-                    ("none", "late", "early", "prefetch"),
-                    (
-                        "('late' if (cdiv(B, tile.b) * cdiv(L, tile.t) * cdiv(R, tile.i) * tile.b * tile.t * tile.h *"
-                        " tile.i > 16384 * gpu.sms or cdiv(H, tile.h) > 2)"
-                        " and cdiv(B, tile.b) * cdiv(L, tile.t) * cdiv(R, tile.i) * tile.b * tile.t * tile.h * tile.i"
-                        " <= 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none'"
-                    ),
-                ),
-            ),
-            estimate=(
-                "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part48 + estimate.part48 + estimate.part49 +"
-                " estimate.part49 + (0.0 + (estimate.part1 if want_dx else 0.0) +"
-                " (estimate.part49 if want_dcos else 0.0) + (estimate.part49 if want_dsin else 0.0))) / rate.memory,"
-                " estimate.part58, estimate.part89,"
-                " (estimate.part90 * (estimate.part92 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part25)) * 1.0 + log2(float(estimate.part25)) * 1.0 +"
-                " log2(float(estimate.part25)) * 1.0 + log2(float(estimate.part25)) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part88 *"
-                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part57) +"
-                " max(estimate.part90 * estimate.part92 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part93) + fitted.nest_not_overlapped *"
-                " (estimate.part58 + estimate.part89 + estimate.part93) if want_dx or want_dcos or want_dsin else 0.0)"
-            ),
-            terms=(
-                ("launch.elements", "tile.b * tile.t * tile.h * tile.i"),
-                ("estimate.part0", "B * L * H * R"),
-                ("estimate.part1", "float(min(estimate.part0 + estimate.part0, B * L * H * 2 * R) * bytes_of(T))"),
-                (
-                    "estimate.part2",
-                    (
-                        "gcd(16, R, stride4.dy, stride3.dy, stride2.dy, stride3.sin, stride2.sin, stride3.cos,"
-                        " stride2.cos, stride4.x, stride3.x, stride2.x, stride4.dx if want_dx else 0, stride3.dx"
-                        " if want_dx else 0, stride2.dx if want_dx else 0, stride3.dcos if want_dcos"
-                        " else 0, stride2.dcos if want_dcos else 0, stride3.dsin if want_dsin else 0, stride2.dsin"
-                        " if want_dsin else 0)"
-                    ),
-                ),
-                (
-                    "estimate.part3",
-                    (
-                        "max(0 if stride1.dy == 1 and stride1.sin == 1 and stride1.cos == 1 and stride1.x == 1"
-                        " and (not want_dx or stride1.dx == 1) and (not want_dcos or stride1.dcos == 1)"
-                        " and (not want_dsin or stride1.dsin == 1) and R > 0 and R % 2 == 1 else estimate.part2"
-                        " if estimate.part2 < 16 else 1, 1)"
-                    ),
-                ),
-                (
-                    "estimate.part4",
-                    (
-                        "max(min(min(estimate.part3 if gcd(16, stride2.sin, stride1.sin, B) < 16"
-                        " else gcd(16, stride2.sin, stride1.sin, B), 16, 16 // bytes_of(W)) if stride3.sin == 1"
-                        " else 1, tile.b), min(min(estimate.part3 if gcd(16, stride3.sin, stride1.sin, L) < 16"
-                        " else gcd(16, stride3.sin, stride1.sin, L), 16, 16 // bytes_of(W)) if stride2.sin == 1"
-                        " else 1, tile.t))"
-                    ),
-                ),
-                (
-                    "estimate.part5",
-                    (
-                        "estimate.part3 if gcd(16, stride3.sin, stride2.sin, R) < 16"
-                        " else gcd(16, stride3.sin, stride2.sin, R)"
-                    ),
-                ),
-                (
-                    "estimate.part6",
-                    (
-                        "max(estimate.part4, min(min(estimate.part5, gcd(16, R), 16 // bytes_of(W))"
-                        " if stride1.sin == 1 else 1, tile.i))"
-                    ),
-                ),
-                ("estimate.part7", "gcd(16, stride3.dy, stride2.dy, stride1.dy, B)"),
-                ("estimate.part8", "gcd(16, stride4.dy, stride2.dy, stride1.dy, L)"),
-                ("estimate.part9", "gcd(16, stride4.dy, stride3.dy, stride1.dy, H)"),
-                (
-                    "estimate.part10",
-                    (
-                        "max(min(min(estimate.part3 if estimate.part7 < 16 else estimate.part7, 16, 16 // bytes_of(T))"
-                        " if stride4.dy == 1 else 1, tile.b),"
-                        " min(min(estimate.part3 if estimate.part8 < 16 else estimate.part8, 16, 16 // bytes_of(T))"
-                        " if stride3.dy == 1 else 1, tile.t),"
-                        " min(min(estimate.part3 if estimate.part9 < 16 else estimate.part9, 16, 16 // bytes_of(T))"
-                        " if stride2.dy == 1 else 1, tile.h))"
-                    ),
-                ),
-                ("estimate.part11", "gcd(16, stride4.dy, stride3.dy, stride2.dy, R)"),
-                ("estimate.part12", "estimate.part3 if estimate.part11 < 16 else estimate.part11"),
-                (
-                    "estimate.part13",
-                    (
-                        "max(estimate.part10, min(min(estimate.part12, gcd(16, R), 16 // bytes_of(T))"
-                        " if stride1.dy == 1 else 1, tile.i))"
-                    ),
-                ),
-                (
-                    "estimate.part14",
-                    "max(min(estimate.part13, tile.b * tile.t * tile.h * tile.i // (config.warps * gpu.warp_size)), 1)",
-                ),
-                ("estimate.part15", "cdiv(tile.i, min(config.warps * gpu.warp_size, cdiv(tile.i, estimate.part14)))"),
-                (
-                    "estimate.part16",
-                    "cdiv(tile.t, min(tile.t, cdiv(config.warps * gpu.warp_size * estimate.part14, tile.h * tile.i)))",
-                ),
-                (
-                    "estimate.part17",
-                    (
-                        "cdiv(tile.b, min(tile.b, cdiv(config.warps * gpu.warp_size * estimate.part14, tile.t * tile.h"
-                        " * tile.i)))"
-                    ),
-                ),
-                ("estimate.part18", "float(estimate.part15 * estimate.part16 * estimate.part17)"),
-                (
-                    "estimate.part19",
-                    (
-                        "max(min(min(estimate.part3 if gcd(16, stride2.cos, stride1.cos, B) < 16"
-                        " else gcd(16, stride2.cos, stride1.cos, B), 16, 16 // bytes_of(W)) if stride3.cos == 1"
-                        " else 1, tile.b), min(min(estimate.part3 if gcd(16, stride3.cos, stride1.cos, L) < 16"
-                        " else gcd(16, stride3.cos, stride1.cos, L), 16, 16 // bytes_of(W)) if stride2.cos == 1"
-                        " else 1, tile.t))"
-                    ),
-                ),
-                (
-                    "estimate.part20",
-                    (
-                        "estimate.part3 if gcd(16, stride3.cos, stride2.cos, R) < 16"
-                        " else gcd(16, stride3.cos, stride2.cos, R)"
-                    ),
-                ),
-                (
-                    "estimate.part21",
-                    (
-                        "max(estimate.part19, min(min(estimate.part20, 16, 16 // bytes_of(W)) if stride1.cos == 1"
-                        " else 1, tile.i))"
-                    ),
-                ),
-                (
-                    "estimate.part22",
-                    (
-                        "max(estimate.part19, min(min(estimate.part20, gcd(16, R), 16 // bytes_of(W))"
-                        " if stride1.cos == 1 else 1, tile.i))"
-                    ),
-                ),
-                (
-                    "estimate.part23",
-                    (
-                        "max(estimate.part4, min(min(estimate.part5, 16, 16 // bytes_of(W)) if stride1.sin == 1"
-                        " else 1, tile.i))"
-                    ),
-                ),
-                (
-                    "estimate.part24",
-                    (
-                        "max(estimate.part10, min(min(estimate.part12, 16, 16 // bytes_of(T)) if stride1.dy == 1"
-                        " else 1, tile.i))"
-                    ),
-                ),
-                ("estimate.part25", "min(tile.h, cdiv(config.warps * gpu.warp_size * estimate.part14, tile.i))"),
-                (
-                    "estimate.part26",
-                    "estimate.part15 * cdiv(tile.h, estimate.part25) * estimate.part16 * estimate.part17",
-                ),
-                (
-                    "estimate.part27",
-                    (
-                        "0.0 + (float(bytes_of(T)) / 4.0 if estimate.part24 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part26)"
-                    ),
-                ),
-                ("estimate.part28", "gcd(16, stride3.x, stride2.x, stride1.x, B)"),
-                ("estimate.part29", "gcd(16, stride4.x, stride2.x, stride1.x, L)"),
-                ("estimate.part30", "gcd(16, stride4.x, stride3.x, stride1.x, H)"),
-                (
-                    "estimate.part31",
-                    (
-                        "max(min(min(estimate.part3 if estimate.part28 < 16"
-                        " else estimate.part28, 16, 16 // bytes_of(T)) if stride4.x == 1 else 1, tile.b),"
-                        " min(min(estimate.part3 if estimate.part29 < 16 else estimate.part29, 16, 16 // bytes_of(T))"
-                        " if stride3.x == 1 else 1, tile.t),"
-                        " min(min(estimate.part3 if estimate.part30 < 16 else estimate.part30, 16, 16 // bytes_of(T))"
-                        " if stride2.x == 1 else 1, tile.h))"
-                    ),
-                ),
-                ("estimate.part32", "gcd(16, stride4.x, stride3.x, stride2.x, R)"),
-                ("estimate.part33", "estimate.part3 if estimate.part32 < 16 else estimate.part32"),
-                (
-                    "estimate.part34",
-                    (
-                        "max(estimate.part31, min(min(estimate.part33, gcd(16, R), 16 // bytes_of(T))"
-                        " if stride1.x == 1 else 1, tile.i))"
-                    ),
-                ),
-                (
-                    "estimate.part35",
-                    (
-                        "(float(bytes_of(T)) / 4.0 if estimate.part34 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part26)"
-                    ),
-                ),
-                (
-                    "estimate.part36",
-                    (
-                        "max(estimate.part31, min(min(estimate.part33, 16, 16 // bytes_of(T)) if stride1.x == 1"
-                        " else 1, tile.i))"
-                    ),
-                ),
-                (
-                    "estimate.part37",
-                    (
-                        "16.0 + (0.0 + (float(bytes_of(W)) / 4.0 if estimate.part6 > 1"
-                        " else fitted.nest_scalar_registers) * estimate.part18 +"
-                        " (float(bytes_of(W)) / 4.0 if estimate.part21 > 1 else fitted.nest_scalar_registers) *"
-                        " estimate.part18 + (float(bytes_of(W)) / 4.0 if estimate.part22 > 1"
-                        " else fitted.nest_scalar_registers) * estimate.part18 +"
-                        " (float(bytes_of(W)) / 4.0 if estimate.part23 > 1 else fitted.nest_scalar_registers) *"
-                        " estimate.part18 + 0.0 + fitted.nest_registers * estimate.part18) +"
-                        " max(estimate.part27 + estimate.part35 + float(estimate.part26) + fitted.nest_registers *"
-                        " float(estimate.part26), estimate.part27 +"
-                        " (float(bytes_of(T)) / 4.0 if estimate.part36 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part26) + (float(bytes_of(T)) / 4.0 if estimate.part13 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part26) + estimate.part35 +"
-                        " float(estimate.part26 + estimate.part26 + estimate.part26) + fitted.nest_registers *"
-                        " float(estimate.part26))"
-                    ),
-                ),
-                (
-                    "estimate.part38",
-                    "min(min(estimate.part37, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
-                ),
-                ("estimate.part39", "config.stages if estimate.part14 > 1 else 1"),
-                ("estimate.part40", "float(max(R, 1)) / float(cdiv(max(R, 1), tile.i))"),
-                ("estimate.part41", "float(max(H, 1)) / float(cdiv(max(H, 1), tile.h))"),
-                ("estimate.part42", "float(max(L, 1)) / float(cdiv(max(L, 1), tile.t))"),
-                ("estimate.part43", "float(max(B, 1)) / float(cdiv(max(B, 1), tile.b))"),
-                (
-                    "estimate.part44",
-                    "1.0 * estimate.part40 * estimate.part41 * estimate.part42 * estimate.part43 * float(bytes_of(T))",
-                ),
-                ("estimate.part45", "1.0 * estimate.part40 * estimate.part42 * estimate.part43 * float(bytes_of(W))"),
-                (
-                    "estimate.part46",
-                    (
-                        "max(min(min(min(rate.registers / estimate.part38, rate.threads) /"
-                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(max(float(estimate.part39 - 1) * (0.0 + estimate.part44 + estimate.part44),"
-                        " float(estimate.part39 - 1) * (0.0 + estimate.part44 + estimate.part44 + estimate.part44 +"
-                        " estimate.part44)), 0.0 * (0.0 + estimate.part45 + estimate.part45 + estimate.part45 +"
-                        " estimate.part45)), 1.0)), 32.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part47", "tiles(B, tile.b) * tiles(L, tile.t) * tiles(R, tile.i)"),
-                (
-                    "estimate.part48",
-                    (
-                        "estimate.part1 + 1.0 * estimate.part1 *"
-                        " max(1.0 - fitted.nest_l2_share * rate.l2_bytes *"
-                        " (fitted.nest_l2_bypassed if config.cache == 'bypass' else 1.0) /"
-                        " max(estimate.part1 * min(estimate.part46 / float(cdiv(estimate.part47, gpu.sms)), 1.0),"
-                        " 1.0), 0.0)"
-                    ),
-                ),
-                ("estimate.part49", "float(min(B * L * R + B * L * R, B * L * 2 * R) * bytes_of(W))"),
-                (
-                    "estimate.part50",
-                    (
-                        "estimate.part44 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(max(max(1.0, estimate.part43 if stride4.dy == 1 else 1.0), estimate.part42 *"
-                        " (estimate.part43 if estimate.part42 >= float(stride4.dy) else 1.0) if stride3.dy == 1"
-                        " else 1.0), estimate.part41 * (estimate.part42 if estimate.part41 >= float(stride3.dy)"
-                        " else 1.0) if stride2.dy == 1 else 1.0), estimate.part40 *"
-                        " (estimate.part41 if estimate.part40 >= float(stride2.dy) else 1.0) if stride1.dy == 1"
-                        " else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part51",
-                    (
-                        "estimate.part44 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(max(max(1.0, estimate.part43 if stride4.x == 1 else 1.0), estimate.part42 *"
-                        " (estimate.part43 if estimate.part42 >= float(stride4.x) else 1.0) if stride3.x == 1"
-                        " else 1.0), estimate.part41 * (estimate.part42 if estimate.part41 >= float(stride3.x)"
-                        " else 1.0) if stride2.x == 1 else 1.0), estimate.part40 *"
-                        " (estimate.part41 if estimate.part40 >= float(stride2.x) else 1.0) if stride1.x == 1"
-                        " else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part52",
-                    (
-                        "estimate.part44 * (1.0 + fitted.nest_store_run /"
-                        " (max(max(max(max(1.0, estimate.part43 if stride4.dx == 1 else 1.0), estimate.part42 *"
-                        " (estimate.part43 if estimate.part42 >= float(stride4.dx) else 1.0) if stride3.dx == 1"
-                        " else 1.0), estimate.part41 * (estimate.part42 if estimate.part41 >= float(stride3.dx)"
-                        " else 1.0) if stride2.dx == 1 else 1.0), estimate.part40 *"
-                        " (estimate.part41 if estimate.part40 >= float(stride2.dx) else 1.0) if stride1.dx == 1"
-                        " else 1.0) * float(bytes_of(T)))) if want_dx else 0.0"
-                    ),
-                ),
-                (
-                    "estimate.part53",
-                    (
-                        "estimate.part45 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(max(1.0, estimate.part43 if stride3.sin == 1 else 1.0), estimate.part42 *"
-                        " (estimate.part43 if estimate.part42 >= float(stride3.sin) else 1.0) if stride2.sin == 1"
-                        " else 1.0), estimate.part40 * (estimate.part42 if estimate.part40 >= float(stride2.sin)"
-                        " else 1.0) if stride1.sin == 1 else 1.0) * float(bytes_of(W)))) * 1.0 / 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part54",
-                    (
-                        "estimate.part45 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(max(1.0, estimate.part43 if stride3.cos == 1 else 1.0), estimate.part42 *"
-                        " (estimate.part43 if estimate.part42 >= float(stride3.cos) else 1.0) if stride2.cos == 1"
-                        " else 1.0), estimate.part40 * (estimate.part42 if estimate.part40 >= float(stride2.cos)"
-                        " else 1.0) if stride1.cos == 1 else 1.0) * float(bytes_of(W)))) * 1.0 / 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part55",
-                    (
-                        "estimate.part45 * (1.0 + fitted.nest_store_run /"
-                        " (max(max(max(1.0, estimate.part43 if stride3.dcos == 1 else 1.0), estimate.part42 *"
-                        " (estimate.part43 if estimate.part42 >= float(stride3.dcos) else 1.0)"
-                        " if stride2.dcos == 1 else 1.0), estimate.part40 *"
-                        " (estimate.part42 if estimate.part40 >= float(stride2.dcos) else 1.0)"
-                        " if stride1.dcos == 1 else 1.0) * float(bytes_of(W)))) if want_dcos else 0.0"
-                    ),
-                ),
-                (
-                    "estimate.part56",
-                    (
-                        "estimate.part45 * (1.0 + fitted.nest_store_run /"
-                        " (max(max(max(1.0, estimate.part43 if stride3.dsin == 1 else 1.0), estimate.part42 *"
-                        " (estimate.part43 if estimate.part42 >= float(stride3.dsin) else 1.0)"
-                        " if stride2.dsin == 1 else 1.0), estimate.part40 *"
-                        " (estimate.part42 if estimate.part40 >= float(stride2.dsin) else 1.0)"
-                        " if stride1.dsin == 1 else 1.0) * float(bytes_of(W)))) if want_dsin else 0.0"
-                    ),
-                ),
-                (
-                    "estimate.part57",
-                    (
-                        "(0.0 + float(cdiv(H, tile.h)) * (0.0 + estimate.part50 + estimate.part51) +"
-                        " float(cdiv(H, tile.h)) * (0.0 + estimate.part50 + estimate.part51 + estimate.part50 +"
-                        " estimate.part51 + estimate.part52 + estimate.part52) + 1.0 *"
-                        " (0.0 + estimate.part53 + estimate.part54 + estimate.part54 + estimate.part53 +"
-                        " estimate.part55 + estimate.part55 + estimate.part56 + estimate.part56) +"
-                        " fitted.nest_spill_bytes * ((estimate.part37 - estimate.part38) *"
-                        " float(config.warps * gpu.warp_size) * float(max(cdiv(H, tile.h), 1)))) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part58", "float(cdiv(estimate.part47, gpu.sms)) * estimate.part57 / rate.clock"),
-                ("estimate.part59", "cdiv(tile.i * tile.h * tile.t * tile.b, config.warps * gpu.warp_size)"),
-                ("estimate.part60", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part26)"),
-                (
-                    "estimate.part61",
-                    (
-                        "0.0 + (fitted.nest_access * float(cdiv(estimate.part26, estimate.part24)) +"
-                        " (0.0 if min(estimate.part24, estimate.part59) == estimate.part14 else estimate.part60)) / 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part62",
-                    (
-                        "(fitted.nest_access * float(cdiv(estimate.part26, estimate.part34)) +"
-                        " (0.0 if min(estimate.part34, estimate.part59) == estimate.part14 else estimate.part60)) / 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part63",
-                    (
-                        "gcd(16, stride3.dx if want_dx else 0, stride2.dx if want_dx else 0, stride1.dx"
-                        " if want_dx else 0, B)"
-                    ),
-                ),
-                (
-                    "estimate.part64",
-                    (
-                        "gcd(16, stride4.dx if want_dx else 0, stride2.dx if want_dx else 0, stride1.dx"
-                        " if want_dx else 0, L)"
-                    ),
-                ),
-                (
-                    "estimate.part65",
-                    (
-                        "gcd(16, stride4.dx if want_dx else 0, stride3.dx if want_dx else 0, stride1.dx"
-                        " if want_dx else 0, H)"
-                    ),
-                ),
-                (
-                    "estimate.part66",
-                    (
-                        "max(min(min(estimate.part3 if estimate.part63 < 16"
-                        " else estimate.part63, 16, 16 // bytes_of(T)) if stride4.dx == 1 else 1, tile.b),"
-                        " min(min(estimate.part3 if estimate.part64 < 16 else estimate.part64, 16, 16 // bytes_of(T))"
-                        " if stride3.dx == 1 else 1, tile.t),"
-                        " min(min(estimate.part3 if estimate.part65 < 16 else estimate.part65, 16, 16 // bytes_of(T))"
-                        " if stride2.dx == 1 else 1, tile.h))"
-                    ),
-                ),
-                (
-                    "estimate.part67",
-                    (
-                        "gcd(16, stride4.dx if want_dx else 0, stride3.dx if want_dx else 0, stride2.dx"
-                        " if want_dx else 0, R)"
-                    ),
-                ),
-                ("estimate.part68", "estimate.part3 if estimate.part67 < 16 else estimate.part67"),
-                (
-                    "estimate.part69",
-                    (
-                        "max(estimate.part66, min(min(estimate.part68, 16, 16 // bytes_of(T)) if stride1.dx == 1"
-                        " else 1, tile.i))"
-                    ),
-                ),
-                (
-                    "estimate.part70",
-                    (
-                        "max(estimate.part66, min(min(estimate.part68, gcd(16, R), 16 // bytes_of(T))"
-                        " if stride1.dx == 1 else 1, tile.i))"
-                    ),
-                ),
-                ("estimate.part71", "cdiv(tile.i * tile.t * tile.b, config.warps * gpu.warp_size)"),
-                ("estimate.part72", "gcd(16, stride2.dcos if want_dcos else 0, stride1.dcos if want_dcos else 0, B)"),
-                ("estimate.part73", "gcd(16, stride3.dcos if want_dcos else 0, stride1.dcos if want_dcos else 0, L)"),
-                (
-                    "estimate.part74",
-                    (
-                        "max(min(min(estimate.part3 if estimate.part72 < 16"
-                        " else estimate.part72, 16, 16 // bytes_of(W)) if stride3.dcos == 1 else 1, tile.b),"
-                        " min(min(estimate.part3 if estimate.part73 < 16 else estimate.part73, 16, 16 // bytes_of(W))"
-                        " if stride2.dcos == 1 else 1, tile.t))"
-                    ),
-                ),
-                ("estimate.part75", "gcd(16, stride3.dcos if want_dcos else 0, stride2.dcos if want_dcos else 0, R)"),
-                ("estimate.part76", "estimate.part3 if estimate.part75 < 16 else estimate.part75"),
-                (
-                    "estimate.part77",
-                    (
-                        "max(estimate.part74, min(min(estimate.part76, 16, 16 // bytes_of(W))"
-                        " if stride1.dcos == 1 else 1, tile.i))"
-                    ),
-                ),
-                (
-                    "estimate.part78",
-                    (
-                        "max(estimate.part74, min(min(estimate.part76, gcd(16, R), 16 // bytes_of(W))"
-                        " if stride1.dcos == 1 else 1, tile.i))"
-                    ),
-                ),
-                ("estimate.part79", "gcd(16, stride2.dsin if want_dsin else 0, stride1.dsin if want_dsin else 0, B)"),
-                ("estimate.part80", "gcd(16, stride3.dsin if want_dsin else 0, stride1.dsin if want_dsin else 0, L)"),
-                (
-                    "estimate.part81",
-                    (
-                        "max(min(min(estimate.part3 if estimate.part79 < 16"
-                        " else estimate.part79, 16, 16 // bytes_of(W)) if stride3.dsin == 1 else 1, tile.b),"
-                        " min(min(estimate.part3 if estimate.part80 < 16 else estimate.part80, 16, 16 // bytes_of(W))"
-                        " if stride2.dsin == 1 else 1, tile.t))"
-                    ),
-                ),
-                ("estimate.part82", "gcd(16, stride3.dsin if want_dsin else 0, stride2.dsin if want_dsin else 0, R)"),
-                ("estimate.part83", "estimate.part3 if estimate.part82 < 16 else estimate.part82"),
-                (
-                    "estimate.part84",
-                    (
-                        "max(estimate.part81, min(min(estimate.part83, 16, 16 // bytes_of(W))"
-                        " if stride1.dsin == 1 else 1, tile.i))"
-                    ),
-                ),
-                (
-                    "estimate.part85",
-                    (
-                        "max(estimate.part81, min(min(estimate.part83, gcd(16, R), 16 // bytes_of(W))"
-                        " if stride1.dsin == 1 else 1, tile.i))"
-                    ),
-                ),
-                ("estimate.part86", "min(tile.h, cdiv(gpu.warp_size * estimate.part14, tile.i))"),
-                (
-                    "estimate.part87",
-                    (
-                        "estimate.part18 * (fitted.nest_shuffle * log2(float(estimate.part86)) +"
-                        " (fitted.nest_across_warps if estimate.part25 > estimate.part86 else 0.0)) * 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part88",
-                    (
-                        "fitted.nest_prologue + (0.0 + float(cdiv(H, tile.h)) *"
-                        " (fitted.nest_issue * float(estimate.part26 * 5) + (estimate.part61 + estimate.part62) + 0.0"
-                        " + (fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part39 > 1 else 0.0))) +"
-                        " float(cdiv(H, tile.h)) * (fitted.nest_issue * float(estimate.part26 * 19) +"
-                        " (estimate.part61 + (fitted.nest_access * float(cdiv(estimate.part26, estimate.part36)) +"
-                        " (0.0 if min(estimate.part36, estimate.part59) == estimate.part14 else estimate.part60)) /"
-                        " 1.0 + fitted.nest_access * float(cdiv(estimate.part26, estimate.part13)) / 1.0 +"
-                        " estimate.part62 + ((fitted.nest_access * float(cdiv(estimate.part26, estimate.part69)) +"
-                        " (0.0 if min(estimate.part69, estimate.part59) == estimate.part14 else estimate.part60)) /"
-                        " 1.0 if want_dx else 0.0) + ((fitted.nest_access *"
-                        " float(cdiv(estimate.part26, estimate.part70)) +"
-                        " (0.0 if min(estimate.part70, estimate.part59) == estimate.part14 else estimate.part60)) /"
-                        " 1.0 if want_dx else 0.0)) + 0.0 +"
-                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 4.0 if estimate.part39 > 1 else 0.0))) + 1.0"
-                        " * (fitted.nest_issue * float(estimate.part15 + estimate.part15 * estimate.part16 *"
-                        " estimate.part17 * 5) + (0.0 + (fitted.nest_access *"
-                        " float(cdiv(estimate.part15 * estimate.part16 * estimate.part17, estimate.part6)) +"
-                        " (0.0 if min(estimate.part6, estimate.part71) == estimate.part14"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part18)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part15 * estimate.part16 * estimate.part17,"
-                        " estimate.part21)) + (0.0 if min(estimate.part21, estimate.part71) == estimate.part14"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part18)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part15 * estimate.part16 * estimate.part17,"
-                        " estimate.part22)) + (0.0 if min(estimate.part22, estimate.part71) == estimate.part14"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part18)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part15 * estimate.part16 * estimate.part17,"
-                        " estimate.part23)) + (0.0 if min(estimate.part23, estimate.part71) == estimate.part14"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part18)) / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part15 * estimate.part16 * estimate.part17,"
-                        " estimate.part77)) + (0.0 if min(estimate.part77, estimate.part71) == estimate.part14"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part18)) / 1.0"
-                        " if want_dcos else 0.0) + ((fitted.nest_access *"
-                        " float(cdiv(estimate.part15 * estimate.part16 * estimate.part17, estimate.part78)) +"
-                        " (0.0 if min(estimate.part78, estimate.part71) == estimate.part14"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part18)) / 1.0"
-                        " if want_dcos else 0.0) + ((fitted.nest_access *"
-                        " float(cdiv(estimate.part15 * estimate.part16 * estimate.part17, estimate.part84)) +"
-                        " (0.0 if min(estimate.part84, estimate.part71) == estimate.part14"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part18)) / 1.0"
-                        " if want_dsin else 0.0) + ((fitted.nest_access *"
-                        " float(cdiv(estimate.part15 * estimate.part16 * estimate.part17, estimate.part85)) +"
-                        " (0.0 if min(estimate.part85, estimate.part71) == estimate.part14"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part18)) / 1.0"
-                        " if want_dsin else 0.0)) + (0.0 + estimate.part87 + estimate.part87 + estimate.part87 +"
-                        " estimate.part87) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part89",
-                    (
-                        "float(cdiv(estimate.part47, gpu.sms) * config.warps * gpu.warp_size) * estimate.part88 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                ("estimate.part90", "max(float(cdiv(estimate.part47, gpu.sms)) / estimate.part46, 1.0)"),
-                (
-                    "estimate.part91",
-                    (
-                        "float(cdiv(H, tile.h)) * (1.0 / (1.0 *"
-                        " (1.0 + fitted.nest_pipelined * float(estimate.part39 - 1))))"
-                    ),
-                ),
-                (
-                    "estimate.part92",
-                    (
-                        "0.0 + estimate.part91 + estimate.part91 + 1.0 *"
-                        " (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"
-                    ),
-                ),
-                ("estimate.part93", "float(estimate.part47) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.nest_warp_start", "4.06"),
-                ("fitted.nest_dram", "1.08"),
-                ("fitted.nest_memory_latency", "169.0"),
-                ("fitted.nest_shuffle_latency", "9.58"),
-                ("fitted.nest_instruction_latency", "2.87"),
-                ("fitted.nest_queueing", "126.0"),
-                ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.nest_scalar_registers", "1.6"),
-                ("fitted.nest_registers", "1.03"),
-                ("fitted.nest_l2_share", "0.305"),
-                ("fitted.nest_l2_bypassed", "1.85"),
-                ("fitted.nest_load_run", "52.6"),
-                ("fitted.nest_store_run", "143.0"),
-                ("fitted.nest_spill_bytes", "5.32"),
-                ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_conversion", "8.58"),
-                ("fitted.nest_converted", "1.04"),
-                ("fitted.nest_access", "7.56"),
-                ("fitted.nest_shuffle", "0.876"),
-                ("fitted.nest_across_warps", "25.9"),
-                ("fitted.nest_prologue", "40.1"),
-                ("fitted.nest_issue", "0.414"),
-                ("fitted.nest_step", "24.6"),
-                ("fitted.nest_staged", "21.1"),
-                ("fitted.nest_pipelined", "0.837"),
-                ("fitted.nest_dispatch", "1.96"),
-                ("invariance.batch", "B + L + H"),
-                ("invariance.is_requested", "False"),
-                ("invariance.columns", "R"),
-            ),
-            legal=(
-                "max(launch.elements, 1) <= 65536",
-                "config.warps * gpu.warp_size <= 1024",
-                "gpu.pdl or config.overlap == 'none'",
-            ),
-            sensible=(
-                "tile.i <= next_power_of_2(R)",
-                "tile.h <= next_power_of_2(H)",
-                "tile.t <= next_power_of_2(L)",
-                "tile.b <= next_power_of_2(B)",
-                (
-                    "min(64, next_power_of_2(R) * next_power_of_2(H) * next_power_of_2(L) * next_power_of_2(B)) <="
-                    " launch.elements"
-                ),
-                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
-                "launch.elements <= 128 * config.warps * gpu.warp_size",
-            ),
-            launches=(
-                runtime.Launch(
-                    "rotary_backward_looped",
-                    programs=(
-                        "tiles(B, tile.b) * tiles(L, tile.t) * tiles(R, tile.i) if want_dx or want_dcos"
-                        " or want_dsin else 0"
-                    ),
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("dy", "x", "cos", "sin", "dx", "dcos", "dsin"),
-                    scalars=(),
-                    values=(
-                        "tiles(R, tile.i)",
-                        "tiles(L, tile.t)",
-                        "R",
-                        "B",
-                        "L",
-                        "H",
-                        "dtype(call.int)",
-                        "tile.b",
-                        "tile.t",
-                        "tile.i",
-                        (
-                            "0 if stride1.dy == 1 and stride1.sin == 1 and stride1.cos == 1 and stride1.x == 1"
-                            " and (not want_dx or stride1.dx == 1) and (not want_dcos or stride1.dcos == 1)"
-                            " and (not want_dsin or stride1.dsin == 1) and R > 0 and R % 2 == 1"
-                            " else gcd(16, R, stride4.dy, stride3.dy, stride2.dy, stride3.sin, stride2.sin,"
-                            " stride3.cos, stride2.cos, stride4.x, stride3.x, stride2.x, stride4.dx if want_dx"
-                            " else 0, stride3.dx if want_dx else 0, stride2.dx if want_dx else 0, stride3.dcos"
-                            " if want_dcos else 0, stride2.dcos if want_dcos else 0, stride3.dsin if want_dsin"
-                            " else 0, stride2.dsin if want_dsin else 0)"
-                            " if gcd(16, R, stride4.dy, stride3.dy, stride2.dy, stride3.sin, stride2.sin, stride3.cos,"
-                            " stride2.cos, stride4.x, stride3.x, stride2.x, stride4.dx if want_dx"
-                            " else 0, stride3.dx if want_dx else 0, stride2.dx if want_dx else 0, stride3.dcos"
-                            " if want_dcos else 0, stride2.dcos if want_dcos else 0, stride3.dsin if want_dsin"
-                            " else 0, stride2.dsin if want_dsin else 0) < 16 else 1"
-                        ),
-                        "divides(tile.i, R)",
-                        "config.overlap",
-                        "tile.h",
-                        "cdiv(tile.i, 16)",
-                        "config.stages",
-                        "'' if config.cache == 'default' else 'evict_first'",
-                        "want_dx",
-                        "dtype(T)",
-                        "'evict_first' if config.cache == 'bypass' else ''",
-                        "want_dcos",
-                        "dtype(W)",
-                        "want_dsin",
-                    ),
-                ),
-            ),
-        ),
-    ),
+    variants=(TILED, COLUMNS, SPLIT, ROW, LOOPED),
 )

@@ -3,6 +3,316 @@
 
 from kdsl import runtime
 
+ESTIMATE_PART4 = "tiles(B, 1) * tiles(L, tile.t) * tiles(H, tile.h) * tiles(R, tile.i)"
+ESTIMATE_PART16 = (
+    "gcd(16, R, stride4.x, stride3.x, stride2.x, stride3.cos, stride2.cos, stride3.sin, stride2.sin, stride4.y,"
+    " stride3.y, stride2.y)"
+)
+TILED_TERMS = {
+    "launch.elements": "tile.t * tile.h * tile.i",
+    "estimate.part0": "B * L * H * R",
+    "estimate.part1": "0.0 + float(min(estimate.part0 + estimate.part0, B * L * H * 2 * R) * bytes_of(T))",
+    "estimate.part2": "B * L * 2 * R",
+    "estimate.part3": "float(min(B * L * R + B * L * R, estimate.part2) * bytes_of(W))",
+    "estimate.part4": ESTIMATE_PART4,
+    "estimate.part5": "float(max(R, 1)) / float(cdiv(max(R, 1), tile.i))",
+    "estimate.part6": "float(max(H, 1)) / float(cdiv(max(H, 1), tile.h))",
+    "estimate.part7": "float(max(L, 1)) / float(cdiv(max(L, 1), tile.t))",
+    "estimate.part8": "1.0 * estimate.part5 * estimate.part6 * estimate.part7 * float(bytes_of(T))",
+    "estimate.part9": (
+        "estimate.part8 * (1.0 + fitted.nest_load_run /"
+        " (max(max(max(1.0, estimate.part7 if stride3.x == 1 else 1.0), estimate.part6 *"
+        " (estimate.part7 if estimate.part6 >= float(stride3.x) else 1.0) if stride2.x == 1 else 1.0), estimate.part5"
+        " * (estimate.part6 if estimate.part5 >= float(stride2.x) else 1.0) if stride1.x == 1 else 1.0) *"
+        " float(bytes_of(T)))) * 1.0 / 1.0"
+    ),
+    "estimate.part10": "1.0 * estimate.part5 * estimate.part7 * float(bytes_of(W))",
+    "estimate.part11": (
+        "fitted.nest_l1_hit if float(min(B * L * R, estimate.part2) * bytes_of(W)) <= float(gpu.shared_bytes // 2)"
+        " else 1.0"
+    ),
+    "estimate.part12": (
+        "estimate.part10 * (1.0 + fitted.nest_load_run /"
+        " (max(max(1.0, estimate.part7 if stride2.cos == 1 else 1.0), estimate.part5 *"
+        " (estimate.part7 if estimate.part5 >= float(stride2.cos) else 1.0) if stride1.cos == 1 else 1.0) *"
+        " float(bytes_of(W)))) * estimate.part11 / 1.0"
+    ),
+    "estimate.part13": (
+        "estimate.part10 * (1.0 + fitted.nest_load_run /"
+        " (max(max(1.0, estimate.part7 if stride2.sin == 1 else 1.0), estimate.part5 *"
+        " (estimate.part7 if estimate.part5 >= float(stride2.sin) else 1.0) if stride1.sin == 1 else 1.0) *"
+        " float(bytes_of(W)))) * estimate.part11 / 1.0"
+    ),
+    "estimate.part14": (
+        "estimate.part8 * (1.0 + fitted.nest_store_run /"
+        " (max(max(max(1.0, estimate.part7 if stride3.y == 1 else 1.0), estimate.part6 *"
+        " (estimate.part7 if estimate.part6 >= float(stride3.y) else 1.0) if stride2.y == 1 else 1.0), estimate.part5"
+        " * (estimate.part6 if estimate.part5 >= float(stride2.y) else 1.0) if stride1.y == 1 else 1.0) *"
+        " float(bytes_of(T))))"
+    ),
+    "estimate.part15": "gcd(16, stride4.x, stride2.x, stride1.x, L)",
+    "estimate.part16": ESTIMATE_PART16,
+    "estimate.part17": (
+        "max(0 if stride1.x == 1 and stride1.cos == 1 and stride1.sin == 1 and stride1.y == 1 and R > 0"
+        " and R % 2 == 1 else estimate.part16 if estimate.part16 < 16 else 1, 1)"
+    ),
+    "estimate.part18": "gcd(16, stride4.x, stride3.x, stride1.x, H)",
+    "estimate.part19": (
+        "max(min(min(estimate.part17 if estimate.part15 < 16 else estimate.part15, 16, 16 // bytes_of(T))"
+        " if stride3.x == 1 else 1, tile.t), min(min(estimate.part17 if estimate.part18 < 16"
+        " else estimate.part18, 16, 16 // bytes_of(T)) if stride2.x == 1 else 1, tile.h))"
+    ),
+    "estimate.part20": "gcd(16, stride4.x, stride3.x, stride2.x, R)",
+    "estimate.part21": "estimate.part17 if estimate.part20 < 16 else estimate.part20",
+    "estimate.part22": (
+        "max(estimate.part19, min(min(estimate.part21, 16, 16 // bytes_of(T)) if stride1.x == 1 else 1, tile.i))"
+    ),
+    "estimate.part23": "max(min(estimate.part22, tile.t * tile.h * tile.i // (config.warps * gpu.warp_size)), 1)",
+    "estimate.part24": "cdiv(tile.i, min(config.warps * gpu.warp_size, cdiv(tile.i, estimate.part23)))",
+    "estimate.part25": (
+        "cdiv(tile.t, min(tile.t, cdiv(config.warps * gpu.warp_size * estimate.part23, tile.h * tile.i)))"
+    ),
+    "estimate.part26": (
+        "estimate.part24 * cdiv(tile.h, min(tile.h, cdiv(config.warps * gpu.warp_size * estimate.part23, tile.i))) *"
+        " estimate.part25"
+    ),
+    "estimate.part27": (
+        "min(min(estimate.part17 if gcd(16, stride3.cos, stride1.cos, L) < 16"
+        " else gcd(16, stride3.cos, stride1.cos, L), 16, 16 // bytes_of(W)) if stride2.cos == 1 else 1, tile.t)"
+    ),
+    "estimate.part28": (
+        "estimate.part17 if gcd(16, stride3.cos, stride2.cos, R) < 16 else gcd(16, stride3.cos, stride2.cos, R)"
+    ),
+    "estimate.part29": (
+        "max(estimate.part27, min(min(estimate.part28, 16, 16 // bytes_of(W)) if stride1.cos == 1 else 1, tile.i))"
+    ),
+    "estimate.part30": (
+        "max(estimate.part19, min(min(estimate.part21, gcd(16, R), 16 // bytes_of(T)) if stride1.x == 1"
+        " else 1, tile.i))"
+    ),
+    "estimate.part31": (
+        "min(min(estimate.part17 if gcd(16, stride3.sin, stride1.sin, L) < 16"
+        " else gcd(16, stride3.sin, stride1.sin, L), 16, 16 // bytes_of(W)) if stride2.sin == 1 else 1, tile.t)"
+    ),
+    "estimate.part32": (
+        "estimate.part17 if gcd(16, stride3.sin, stride2.sin, R) < 16 else gcd(16, stride3.sin, stride2.sin, R)"
+    ),
+    "estimate.part33": (
+        "max(estimate.part31, min(min(estimate.part32, 16, 16 // bytes_of(W)) if stride1.sin == 1 else 1, tile.i))"
+    ),
+    "estimate.part34": (
+        "max(estimate.part27, min(min(estimate.part28, gcd(16, R), 16 // bytes_of(W)) if stride1.cos == 1"
+        " else 1, tile.i))"
+    ),
+    "estimate.part35": (
+        "max(estimate.part31, min(min(estimate.part32, gcd(16, R), 16 // bytes_of(W)) if stride1.sin == 1"
+        " else 1, tile.i))"
+    ),
+    "estimate.part36": (
+        "16.0 + (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part22 > 1 else fitted.nest_scalar_registers) *"
+        " float(estimate.part26) + (float(bytes_of(W)) / 4.0 if estimate.part29 > 1 else fitted.nest_scalar_registers)"
+        " * float(estimate.part24 * estimate.part25) +"
+        " (float(bytes_of(T)) / 4.0 if estimate.part30 > 1 else fitted.nest_scalar_registers) * float(estimate.part26)"
+        " + (float(bytes_of(W)) / 4.0 if estimate.part33 > 1 else fitted.nest_scalar_registers) *"
+        " float(estimate.part24 * estimate.part25) +"
+        " (float(bytes_of(W)) / 4.0 if estimate.part34 > 1 else fitted.nest_scalar_registers) *"
+        " float(estimate.part24 * estimate.part25) +"
+        " (float(bytes_of(W)) / 4.0 if estimate.part35 > 1 else fitted.nest_scalar_registers) *"
+        " float(estimate.part24 * estimate.part25) + 0.0 + fitted.nest_registers *"
+        " float(max(estimate.part26, estimate.part24 * estimate.part25))) + 1.0"
+    ),
+    "estimate.part37": "min(min(estimate.part36, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+    "estimate.part38": (
+        "(0.0 + 1.0 * (0.0 + estimate.part9 + estimate.part12 + estimate.part9 + estimate.part13 + estimate.part12 +"
+        " estimate.part13 + estimate.part14 + estimate.part14) + fitted.nest_spill_bytes *"
+        " ((estimate.part36 - estimate.part37) * float(config.warps * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part39": "float(cdiv(estimate.part4, gpu.sms)) * estimate.part38 / rate.clock",
+    "estimate.part40": "cdiv(tile.i * tile.t, config.warps * gpu.warp_size)",
+    "estimate.part41": "fitted.nest_conversion + fitted.nest_converted * float(estimate.part24 * estimate.part25)",
+    "estimate.part42": "cdiv(tile.i * tile.h * tile.t, config.warps * gpu.warp_size)",
+    "estimate.part43": "fitted.nest_conversion + fitted.nest_converted * float(estimate.part26)",
+    "estimate.part44": "gcd(16, stride4.y, stride2.y, stride1.y, L)",
+    "estimate.part45": "gcd(16, stride4.y, stride3.y, stride1.y, H)",
+    "estimate.part46": (
+        "max(min(min(estimate.part17 if estimate.part44 < 16 else estimate.part44, 16, 16 // bytes_of(T))"
+        " if stride3.y == 1 else 1, tile.t), min(min(estimate.part17 if estimate.part45 < 16"
+        " else estimate.part45, 16, 16 // bytes_of(T)) if stride2.y == 1 else 1, tile.h))"
+    ),
+    "estimate.part47": "gcd(16, stride4.y, stride3.y, stride2.y, R)",
+    "estimate.part48": "estimate.part17 if estimate.part47 < 16 else estimate.part47",
+    "estimate.part49": (
+        "max(estimate.part46, min(min(estimate.part48, 16, 16 // bytes_of(T)) if stride1.y == 1 else 1, tile.i))"
+    ),
+    "estimate.part50": (
+        "max(estimate.part46, min(min(estimate.part48, gcd(16, R), 16 // bytes_of(T)) if stride1.y == 1"
+        " else 1, tile.i))"
+    ),
+    "estimate.part51": (
+        "fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue *"
+        " float(estimate.part24 + estimate.part26 * 8 + estimate.part24 * estimate.part25 * 4) +"
+        " (0.0 + fitted.nest_access * float(cdiv(estimate.part26, estimate.part22)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part24 * estimate.part25, estimate.part29)) +"
+        " (0.0 if min(estimate.part29, estimate.part40) == estimate.part23 else estimate.part41)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part26, estimate.part30)) +"
+        " (0.0 if min(estimate.part30, estimate.part42) == estimate.part23 else estimate.part43)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part24 * estimate.part25, estimate.part33)) +"
+        " (0.0 if min(estimate.part33, estimate.part40) == estimate.part23 else estimate.part41)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part24 * estimate.part25, estimate.part34)) +"
+        " (0.0 if min(estimate.part34, estimate.part40) == estimate.part23 else estimate.part41)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part24 * estimate.part25, estimate.part35)) +"
+        " (0.0 if min(estimate.part35, estimate.part40) == estimate.part23 else estimate.part41)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part26, estimate.part49)) +"
+        " (0.0 if min(estimate.part49, estimate.part42) == estimate.part23 else estimate.part43)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part26, estimate.part50)) +"
+        " (0.0 if min(estimate.part50, estimate.part42) == estimate.part23 else estimate.part43)) / 1.0) + 0.0 + 0.0))"
+    ),
+    "estimate.part52": (
+        "float(cdiv(estimate.part4, gpu.sms) * config.warps * gpu.warp_size) * estimate.part51 / rate.lanes /"
+        " rate.clock"
+    ),
+    "estimate.part53": (
+        "max(float(cdiv(estimate.part4, gpu.sms)) /"
+        " max(min(min(min(rate.registers / estimate.part37, rate.threads) / float(config.warps * gpu.warp_size),"
+        " float(gpu.shared_bytes) / max(0.0 * (0.0 + estimate.part8 + estimate.part10 + estimate.part8 +"
+        " estimate.part10 + estimate.part10 + estimate.part10), 1.0)), 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part54": "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))",
+    "estimate.part55": "float(estimate.part4) * fitted.nest_dispatch / rate.clock",
+    "fitted.nest_launch": "964.0",
+    "fitted.nest_warp_start": "4.06",
+    "fitted.nest_dram": "1.08",
+    "fitted.nest_memory_latency": "169.0",
+    "fitted.nest_shuffle_latency": "9.58",
+    "fitted.nest_instruction_latency": "2.87",
+    "fitted.nest_queueing": "126.0",
+    "fitted.nest_not_overlapped": "0.0927",
+    "fitted.nest_load_run": "52.6",
+    "fitted.nest_l1_hit": "0.235",
+    "fitted.nest_store_run": "143.0",
+    "fitted.nest_scalar_registers": "1.6",
+    "fitted.nest_registers": "1.03",
+    "fitted.nest_spill_bytes": "5.32",
+    "fitted.nest_sm_bytes": "48.1",
+    "fitted.nest_conversion": "8.58",
+    "fitted.nest_converted": "1.04",
+    "fitted.nest_prologue": "40.1",
+    "fitted.nest_issue": "0.414",
+    "fitted.nest_access": "7.56",
+    "fitted.nest_pipelined": "0.837",
+    "fitted.nest_dispatch": "1.96",
+    "invariance.batch": "B + L + H",
+    "invariance.is_requested": "False",
+    "invariance.columns": "R",
+}
+TILE_I_VALUES = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768)
+MIN = "min(gpu.tile, max(512, B * L * H * R // (2 * gpu.sms)))"
+FLOAT = "float(min(B * L * H * R, B * L * H * 2 * R) * bytes_of(T))"
+TILED = runtime.Variant(
+    name="tiled",
+    digest="c9a9de58dd52",
+    preferred="True",
+    knobs=(
+        runtime.Knob(
+            "tile.i",
+            TILE_I_VALUES,
+            f"fit(R, {MIN})",
+            alternatives=(
+                "fit(R, min(gpu.tile, max(512, B * L * H * R // (2 * gpu.sms)), 256))",
+                "fit(R, min(gpu.tile, max(512, B * L * H * R // (2 * gpu.sms)), 64))",
+                (
+                    "fit(R, min(gpu.tile, max(512, B * L * H * R // (2 * gpu.sms)), 64"
+                    " if 8 * R >= 448 * cdiv(R, 64) else 32 if 8 * R >= 224 * cdiv(R, 32) else 16)"
+                    f" if 5 * R < 4 * fit(R, {MIN}) * cdiv(R, fit(R, {MIN})) else {MIN})"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "tile.h",
+            TILE_I_VALUES,
+            f"fit(H, {MIN} // tile.i)",
+            alternatives=(
+                f"fit(H, 4 * ({MIN} // tile.i))",
+            ),
+        ),
+        runtime.Knob("tile.t", TILE_I_VALUES, f"fit(L, {MIN} // (tile.h * tile.i))"),
+        runtime.Knob(
+            "warps",
+            (1, 2, 4, 8, 16, 32),
+            "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))",
+        ),
+        runtime.Knob(
+            "cache",
+            ("default", "stream", "bypass"),
+            f"'stream' if 0.0 + {FLOAT} + {FLOAT} <= rate.l2_bytes else 'default'",
+        ),
+        runtime.Knob(
+            "overlap",
+            ("none", "late", "early", "prefetch"),
+            (
+                "('late' if B * cdiv(L, tile.t) * cdiv(H, tile.h) * cdiv(R, tile.i) * tile.t * tile.h * tile.i > 16384"
+                " * gpu.sms and B * cdiv(L, tile.t) * cdiv(H, tile.h) * cdiv(R, tile.i) * tile.t * tile.h * tile.i <="
+                " 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none'"
+            ),
+        ),
+    ),
+    estimate=(
+        "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
+        " overlapped(fitted.nest_dram * (estimate.part1 + estimate.part3 + estimate.part3 + estimate.part1) /"
+        " rate.memory, estimate.part39, estimate.part52,"
+        " (estimate.part53 * (estimate.part54 * fitted.nest_memory_latency + 0.0 * fitted.nest_shuffle_latency +"
+        " estimate.part51 * max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part38) +"
+        " max(estimate.part53 * estimate.part54 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part55) +"
+        " fitted.nest_not_overlapped * (estimate.part39 + estimate.part52 + estimate.part55))"
+    ),
+    terms=(*TILED_TERMS.items(),),
+    legal=(
+        "max(launch.elements, 1) <= 65536",
+        "config.warps * gpu.warp_size <= 1024",
+        "gpu.pdl or config.overlap == 'none'",
+    ),
+    sensible=(
+        "tile.i <= next_power_of_2(R)",
+        "tile.h <= next_power_of_2(H)",
+        "tile.t <= next_power_of_2(L)",
+        "min(64, next_power_of_2(R) * next_power_of_2(H) * next_power_of_2(L)) <= launch.elements",
+        "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
+        "launch.elements <= 128 * config.warps * gpu.warp_size",
+    ),
+    launches=(
+        runtime.Launch(
+            "rotary_tiled",
+            programs=ESTIMATE_PART4,
+            warps="config.warps",
+            pdl="config.overlap != 'none' and config.overlap != 'within'",
+            tensors=("x", "cos", "sin", "y"),
+            scalars=(),
+            values=(
+                "tiles(R, tile.i)",
+                "tiles(H, tile.h)",
+                "tiles(L, tile.t)",
+                "R",
+                "L",
+                "H",
+                "dtype(call.int)",
+                "tile.t",
+                "tile.h",
+                "tile.i",
+                (
+                    "0 if stride1.x == 1 and stride1.cos == 1 and stride1.sin == 1 and stride1.y == 1 and R > 0"
+                    f" and R % 2 == 1 else {ESTIMATE_PART16} if {ESTIMATE_PART16} < 16 else 1"
+                ),
+                "divides(tile.i, R)",
+                "config.overlap",
+                "gpu.sms * (64 // config.warps)",
+                "cdiv(tile.i, 16)",
+                "'' if config.cache == 'default' else 'evict_first'",
+                "dtype(T)",
+                "'evict_first' if config.cache == 'bypass' else ''",
+            ),
+        ),
+    ),
+)
 DESCRIPTION = runtime.Description(
     name="rotary",
     digest="add1987b6c6f",
@@ -36,433 +346,5 @@ DESCRIPTION = runtime.Description(
             ),
         ),
     ),
-    variants=(
-        runtime.Variant(
-            name="tiled",
-            digest="c9a9de58dd52",
-            preferred="True",
-            knobs=(
-                runtime.Knob(
-                    "tile.i",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(R, min(gpu.tile, max(512, B * L * H * R // (2 * gpu.sms))))",
-                    alternatives=(
-                        "fit(R, min(gpu.tile, max(512, B * L * H * R // (2 * gpu.sms)), 256))",
-                        "fit(R, min(gpu.tile, max(512, B * L * H * R // (2 * gpu.sms)), 64))",
-                        (
-                            "fit(R, min(gpu.tile, max(512, B * L * H * R // (2 * gpu.sms)), 64"
-                            " if 8 * R >= 448 * cdiv(R, 64) else 32 if 8 * R >= 224 * cdiv(R, 32) else 16)"
-                            " if 5 * R < 4 * fit(R, min(gpu.tile, max(512, B * L * H * R // (2 * gpu.sms)))) *"
-                            " cdiv(R, fit(R, min(gpu.tile, max(512, B * L * H * R // (2 * gpu.sms)))))"
-                            " else min(gpu.tile, max(512, B * L * H * R // (2 * gpu.sms))))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.h",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(H, min(gpu.tile, max(512, B * L * H * R // (2 * gpu.sms))) // tile.i)",
-                    alternatives=(
-                        "fit(H, 4 * (min(gpu.tile, max(512, B * L * H * R // (2 * gpu.sms))) // tile.i))",
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.t",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(L, min(gpu.tile, max(512, B * L * H * R // (2 * gpu.sms))) // (tile.h * tile.i))",
-                ),
-                runtime.Knob(
-                    "warps",
-                    (1, 2, 4, 8, 16, 32),
-                    "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))",
-                ),
-                runtime.Knob(
-                    "cache",
-                    ("default", "stream", "bypass"),
-                    (
-                        "'stream' if 0.0 + float(min(B * L * H * R, B * L * H * 2 * R) * bytes_of(T)) +"
-                        " float(min(B * L * H * R, B * L * H * 2 * R) * bytes_of(T)) <= rate.l2_bytes else 'default'"
-                    ),
-                ),
-                runtime.Knob(
-                    "overlap",
-                    ("none", "late", "early", "prefetch"),
-                    (
-                        "('late' if B * cdiv(L, tile.t) * cdiv(H, tile.h) * cdiv(R, tile.i) * tile.t * tile.h * tile.i"
-                        " > 16384 * gpu.sms and B * cdiv(L, tile.t) * cdiv(H, tile.h) * cdiv(R, tile.i) * tile.t *"
-                        " tile.h * tile.i <= 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none'"
-                    ),
-                ),
-            ),
-            estimate=(
-                "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (estimate.part1 + estimate.part3 + estimate.part3 + estimate.part1) /"
-                " rate.memory, estimate.part39, estimate.part52,"
-                " (estimate.part53 * (estimate.part54 * fitted.nest_memory_latency + 0.0 * fitted.nest_shuffle_latency"
-                " + estimate.part51 * max(float(config.warps) / 4.0, fitted.nest_instruction_latency) +"
-                " estimate.part38) + max(estimate.part53 * estimate.part54 - 1.0, 0.0) * fitted.nest_queueing) /"
-                " rate.clock, estimate.part55) + fitted.nest_not_overlapped *"
-                " (estimate.part39 + estimate.part52 + estimate.part55))"
-            ),
-            terms=(
-                ("launch.elements", "tile.t * tile.h * tile.i"),
-                ("estimate.part0", "B * L * H * R"),
-                (
-                    "estimate.part1",
-                    "0.0 + float(min(estimate.part0 + estimate.part0, B * L * H * 2 * R) * bytes_of(T))",
-                ),
-                ("estimate.part2", "B * L * 2 * R"),
-                ("estimate.part3", "float(min(B * L * R + B * L * R, estimate.part2) * bytes_of(W))"),
-                ("estimate.part4", "tiles(B, 1) * tiles(L, tile.t) * tiles(H, tile.h) * tiles(R, tile.i)"),
-                ("estimate.part5", "float(max(R, 1)) / float(cdiv(max(R, 1), tile.i))"),
-                ("estimate.part6", "float(max(H, 1)) / float(cdiv(max(H, 1), tile.h))"),
-                ("estimate.part7", "float(max(L, 1)) / float(cdiv(max(L, 1), tile.t))"),
-                ("estimate.part8", "1.0 * estimate.part5 * estimate.part6 * estimate.part7 * float(bytes_of(T))"),
-                (
-                    "estimate.part9",
-                    (
-                        "estimate.part8 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(max(1.0, estimate.part7 if stride3.x == 1 else 1.0), estimate.part6 *"
-                        " (estimate.part7 if estimate.part6 >= float(stride3.x) else 1.0) if stride2.x == 1 else 1.0),"
-                        " estimate.part5 * (estimate.part6 if estimate.part5 >= float(stride2.x) else 1.0)"
-                        " if stride1.x == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0"
-                    ),
-                ),
-                ("estimate.part10", "1.0 * estimate.part5 * estimate.part7 * float(bytes_of(W))"),
-                (
-                    "estimate.part11",
-                    (
-                        "fitted.nest_l1_hit if float(min(B * L * R, estimate.part2) * bytes_of(W)) <="
-                        " float(gpu.shared_bytes // 2) else 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part12",
-                    (
-                        "estimate.part10 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part7 if stride2.cos == 1 else 1.0), estimate.part5 *"
-                        " (estimate.part7 if estimate.part5 >= float(stride2.cos) else 1.0) if stride1.cos == 1"
-                        " else 1.0) * float(bytes_of(W)))) * estimate.part11 / 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part13",
-                    (
-                        "estimate.part10 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part7 if stride2.sin == 1 else 1.0), estimate.part5 *"
-                        " (estimate.part7 if estimate.part5 >= float(stride2.sin) else 1.0) if stride1.sin == 1"
-                        " else 1.0) * float(bytes_of(W)))) * estimate.part11 / 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part14",
-                    (
-                        "estimate.part8 * (1.0 + fitted.nest_store_run /"
-                        " (max(max(max(1.0, estimate.part7 if stride3.y == 1 else 1.0), estimate.part6 *"
-                        " (estimate.part7 if estimate.part6 >= float(stride3.y) else 1.0) if stride2.y == 1 else 1.0),"
-                        " estimate.part5 * (estimate.part6 if estimate.part5 >= float(stride2.y) else 1.0)"
-                        " if stride1.y == 1 else 1.0) * float(bytes_of(T))))"
-                    ),
-                ),
-                ("estimate.part15", "gcd(16, stride4.x, stride2.x, stride1.x, L)"),
-                (
-                    "estimate.part16",
-                    (
-                        "gcd(16, R, stride4.x, stride3.x, stride2.x, stride3.cos, stride2.cos, stride3.sin,"
-                        " stride2.sin, stride4.y, stride3.y, stride2.y)"
-                    ),
-                ),
-                (
-                    "estimate.part17",
-                    (
-                        "max(0 if stride1.x == 1 and stride1.cos == 1 and stride1.sin == 1 and stride1.y == 1"
-                        " and R > 0 and R % 2 == 1 else estimate.part16 if estimate.part16 < 16 else 1, 1)"
-                    ),
-                ),
-                ("estimate.part18", "gcd(16, stride4.x, stride3.x, stride1.x, H)"),
-                (
-                    "estimate.part19",
-                    (
-                        "max(min(min(estimate.part17 if estimate.part15 < 16"
-                        " else estimate.part15, 16, 16 // bytes_of(T)) if stride3.x == 1 else 1, tile.t),"
-                        " min(min(estimate.part17 if estimate.part18 < 16 else estimate.part18, 16, 16 // bytes_of(T))"
-                        " if stride2.x == 1 else 1, tile.h))"
-                    ),
-                ),
-                ("estimate.part20", "gcd(16, stride4.x, stride3.x, stride2.x, R)"),
-                ("estimate.part21", "estimate.part17 if estimate.part20 < 16 else estimate.part20"),
-                (
-                    "estimate.part22",
-                    (
-                        "max(estimate.part19, min(min(estimate.part21, 16, 16 // bytes_of(T)) if stride1.x == 1"
-                        " else 1, tile.i))"
-                    ),
-                ),
-                (
-                    "estimate.part23",
-                    "max(min(estimate.part22, tile.t * tile.h * tile.i // (config.warps * gpu.warp_size)), 1)",
-                ),
-                ("estimate.part24", "cdiv(tile.i, min(config.warps * gpu.warp_size, cdiv(tile.i, estimate.part23)))"),
-                (
-                    "estimate.part25",
-                    "cdiv(tile.t, min(tile.t, cdiv(config.warps * gpu.warp_size * estimate.part23, tile.h * tile.i)))",
-                ),
-                (
-                    "estimate.part26",
-                    (
-                        "estimate.part24 * cdiv(tile.h, min(tile.h,"
-                        " cdiv(config.warps * gpu.warp_size * estimate.part23, tile.i))) * estimate.part25"
-                    ),
-                ),
-                (
-                    "estimate.part27",
-                    (
-                        "min(min(estimate.part17 if gcd(16, stride3.cos, stride1.cos, L) < 16"
-                        " else gcd(16, stride3.cos, stride1.cos, L), 16, 16 // bytes_of(W)) if stride2.cos == 1"
-                        " else 1, tile.t)"
-                    ),
-                ),
-                (
-                    "estimate.part28",
-                    (
-                        "estimate.part17 if gcd(16, stride3.cos, stride2.cos, R) < 16"
-                        " else gcd(16, stride3.cos, stride2.cos, R)"
-                    ),
-                ),
-                (
-                    "estimate.part29",
-                    (
-                        "max(estimate.part27, min(min(estimate.part28, 16, 16 // bytes_of(W)) if stride1.cos == 1"
-                        " else 1, tile.i))"
-                    ),
-                ),
-                (
-                    "estimate.part30",
-                    (
-                        "max(estimate.part19, min(min(estimate.part21, gcd(16, R), 16 // bytes_of(T))"
-                        " if stride1.x == 1 else 1, tile.i))"
-                    ),
-                ),
-                (
-                    "estimate.part31",
-                    (
-                        "min(min(estimate.part17 if gcd(16, stride3.sin, stride1.sin, L) < 16"
-                        " else gcd(16, stride3.sin, stride1.sin, L), 16, 16 // bytes_of(W)) if stride2.sin == 1"
-                        " else 1, tile.t)"
-                    ),
-                ),
-                (
-                    "estimate.part32",
-                    (
-                        "estimate.part17 if gcd(16, stride3.sin, stride2.sin, R) < 16"
-                        " else gcd(16, stride3.sin, stride2.sin, R)"
-                    ),
-                ),
-                (
-                    "estimate.part33",
-                    (
-                        "max(estimate.part31, min(min(estimate.part32, 16, 16 // bytes_of(W)) if stride1.sin == 1"
-                        " else 1, tile.i))"
-                    ),
-                ),
-                (
-                    "estimate.part34",
-                    (
-                        "max(estimate.part27, min(min(estimate.part28, gcd(16, R), 16 // bytes_of(W))"
-                        " if stride1.cos == 1 else 1, tile.i))"
-                    ),
-                ),
-                (
-                    "estimate.part35",
-                    (
-                        "max(estimate.part31, min(min(estimate.part32, gcd(16, R), 16 // bytes_of(W))"
-                        " if stride1.sin == 1 else 1, tile.i))"
-                    ),
-                ),
-                (
-                    "estimate.part36",
-                    (
-                        "16.0 + (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part22 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part26) +"
-                        " (float(bytes_of(W)) / 4.0 if estimate.part29 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part24 * estimate.part25) +"
-                        " (float(bytes_of(T)) / 4.0 if estimate.part30 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part26) + (float(bytes_of(W)) / 4.0 if estimate.part33 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part24 * estimate.part25) +"
-                        " (float(bytes_of(W)) / 4.0 if estimate.part34 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part24 * estimate.part25) +"
-                        " (float(bytes_of(W)) / 4.0 if estimate.part35 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part24 * estimate.part25) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part26, estimate.part24 * estimate.part25))) + 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part37",
-                    "min(min(estimate.part36, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part38",
-                    (
-                        "(0.0 + 1.0 * (0.0 + estimate.part9 + estimate.part12 + estimate.part9 + estimate.part13 +"
-                        " estimate.part12 + estimate.part13 + estimate.part14 + estimate.part14) +"
-                        " fitted.nest_spill_bytes * ((estimate.part36 - estimate.part37) *"
-                        " float(config.warps * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part39", "float(cdiv(estimate.part4, gpu.sms)) * estimate.part38 / rate.clock"),
-                ("estimate.part40", "cdiv(tile.i * tile.t, config.warps * gpu.warp_size)"),
-                (
-                    "estimate.part41",
-                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part24 * estimate.part25)",
-                ),
-                ("estimate.part42", "cdiv(tile.i * tile.h * tile.t, config.warps * gpu.warp_size)"),
-                ("estimate.part43", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part26)"),
-                ("estimate.part44", "gcd(16, stride4.y, stride2.y, stride1.y, L)"),
-                ("estimate.part45", "gcd(16, stride4.y, stride3.y, stride1.y, H)"),
-                (
-                    "estimate.part46",
-                    (
-                        "max(min(min(estimate.part17 if estimate.part44 < 16"
-                        " else estimate.part44, 16, 16 // bytes_of(T)) if stride3.y == 1 else 1, tile.t),"
-                        " min(min(estimate.part17 if estimate.part45 < 16 else estimate.part45, 16, 16 // bytes_of(T))"
-                        " if stride2.y == 1 else 1, tile.h))"
-                    ),
-                ),
-                ("estimate.part47", "gcd(16, stride4.y, stride3.y, stride2.y, R)"),
-                ("estimate.part48", "estimate.part17 if estimate.part47 < 16 else estimate.part47"),
-                (
-                    "estimate.part49",
-                    (
-                        "max(estimate.part46, min(min(estimate.part48, 16, 16 // bytes_of(T)) if stride1.y == 1"
-                        " else 1, tile.i))"
-                    ),
-                ),
-                (
-                    "estimate.part50",
-                    (
-                        "max(estimate.part46, min(min(estimate.part48, gcd(16, R), 16 // bytes_of(T))"
-                        " if stride1.y == 1 else 1, tile.i))"
-                    ),
-                ),
-                (
-                    "estimate.part51",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part24 + estimate.part26 * 8 + estimate.part24 *"
-                        " estimate.part25 * 4) + (0.0 + fitted.nest_access *"
-                        " float(cdiv(estimate.part26, estimate.part22)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part24 * estimate.part25, estimate.part29)) +"
-                        " (0.0 if min(estimate.part29, estimate.part40) == estimate.part23 else estimate.part41)) /"
-                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part26, estimate.part30)) +"
-                        " (0.0 if min(estimate.part30, estimate.part42) == estimate.part23 else estimate.part43)) /"
-                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part24 * estimate.part25, estimate.part33))"
-                        " + (0.0 if min(estimate.part33, estimate.part40) == estimate.part23 else estimate.part41)) /"
-                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part24 * estimate.part25, estimate.part34))"
-                        " + (0.0 if min(estimate.part34, estimate.part40) == estimate.part23 else estimate.part41)) /"
-                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part24 * estimate.part25, estimate.part35))"
-                        " + (0.0 if min(estimate.part35, estimate.part40) == estimate.part23 else estimate.part41)) /"
-                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part26, estimate.part49)) +"
-                        " (0.0 if min(estimate.part49, estimate.part42) == estimate.part23 else estimate.part43)) /"
-                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part26, estimate.part50)) +"
-                        " (0.0 if min(estimate.part50, estimate.part42) == estimate.part23 else estimate.part43)) /"
-                        " 1.0) + 0.0 + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part52",
-                    (
-                        "float(cdiv(estimate.part4, gpu.sms) * config.warps * gpu.warp_size) * estimate.part51 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part53",
-                    (
-                        "max(float(cdiv(estimate.part4, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part37, rate.threads) /"
-                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part8 + estimate.part10 + estimate.part8 + estimate.part10 +"
-                        " estimate.part10 + estimate.part10), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part54", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part55", "float(estimate.part4) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.nest_warp_start", "4.06"),
-                ("fitted.nest_dram", "1.08"),
-                ("fitted.nest_memory_latency", "169.0"),
-                ("fitted.nest_shuffle_latency", "9.58"),
-                ("fitted.nest_instruction_latency", "2.87"),
-                ("fitted.nest_queueing", "126.0"),
-                ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.nest_load_run", "52.6"),
-                ("fitted.nest_l1_hit", "0.235"),
-                ("fitted.nest_store_run", "143.0"),
-                ("fitted.nest_scalar_registers", "1.6"),
-                ("fitted.nest_registers", "1.03"),
-                ("fitted.nest_spill_bytes", "5.32"),
-                ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_conversion", "8.58"),
-                ("fitted.nest_converted", "1.04"),
-                ("fitted.nest_prologue", "40.1"),
-                ("fitted.nest_issue", "0.414"),
-                ("fitted.nest_access", "7.56"),
-                ("fitted.nest_pipelined", "0.837"),
-                ("fitted.nest_dispatch", "1.96"),
-                ("invariance.batch", "B + L + H"),
-                ("invariance.is_requested", "False"),
-                ("invariance.columns", "R"),
-            ),
-            legal=(
-                "max(launch.elements, 1) <= 65536",
-                "config.warps * gpu.warp_size <= 1024",
-                "gpu.pdl or config.overlap == 'none'",
-            ),
-            sensible=(
-                "tile.i <= next_power_of_2(R)",
-                "tile.h <= next_power_of_2(H)",
-                "tile.t <= next_power_of_2(L)",
-                "min(64, next_power_of_2(R) * next_power_of_2(H) * next_power_of_2(L)) <= launch.elements",
-                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
-                "launch.elements <= 128 * config.warps * gpu.warp_size",
-            ),
-            launches=(
-                runtime.Launch(
-                    "rotary_tiled",
-                    programs="tiles(B, 1) * tiles(L, tile.t) * tiles(H, tile.h) * tiles(R, tile.i)",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("x", "cos", "sin", "y"),
-                    scalars=(),
-                    values=(
-                        "tiles(R, tile.i)",
-                        "tiles(H, tile.h)",
-                        "tiles(L, tile.t)",
-                        "R",
-                        "L",
-                        "H",
-                        "dtype(call.int)",
-                        "tile.t",
-                        "tile.h",
-                        "tile.i",
-                        (
-                            "0 if stride1.x == 1 and stride1.cos == 1 and stride1.sin == 1 and stride1.y == 1"
-                            " and R > 0 and R % 2 == 1 else"
-                            " gcd(16, R, stride4.x, stride3.x, stride2.x, stride3.cos, stride2.cos, stride3.sin,"
-                            " stride2.sin, stride4.y, stride3.y, stride2.y)"
-                            " if gcd(16, R, stride4.x, stride3.x, stride2.x, stride3.cos, stride2.cos, stride3.sin,"
-                            " stride2.sin, stride4.y, stride3.y, stride2.y) < 16 else 1"
-                        ),
-                        "divides(tile.i, R)",
-                        "config.overlap",
-                        "gpu.sms * (64 // config.warps)",
-                        "cdiv(tile.i, 16)",
-                        "'' if config.cache == 'default' else 'evict_first'",
-                        "dtype(T)",
-                        "'evict_first' if config.cache == 'bypass' else ''",
-                    ),
-                ),
-            ),
-        ),
-    ),
+    variants=(TILED,),
 )

@@ -237,13 +237,6 @@ def sample_filtered_merge(
     if OVERLAP == "prefetch":
         if HAS_TOP_K and (HAS_TOP_K or HAS_TOP_P):
             kl.prefetch(top_k_ptr + b * top_k_stride_0, b_mask)
-        if HAS_TOP_K or HAS_TOP_P:
-            logits_index = kl.floor_div((drawn * 499 + 40503) * drawn, 8)
-            logits_index = kl.floor_mod(logits_index, tl.maximum(kl.ceil_div(tl.cast(V, INT), sample), 1))
-            logits_index = drawn * tl.maximum(kl.ceil_div(tl.cast(V, INT), sample), 1) + logits_index
-            logits_ptrs = logits_ptr + b * logits_stride_0 + logits_index * logits_stride_1
-            logits_mask = b_mask & drawn_mask & (logits_index < V)
-            kl.prefetch(logits_ptrs, logits_mask)
     kl.pdl_wait(OVERLAP)
 
     # let in_top_k = z >= top(v: z, top_k[b] - 1) ?? true
@@ -254,8 +247,7 @@ def sample_filtered_merge(
 
     # let z = logits[b, v]
     logits_ptrs = logits_ptr + b * logits_stride_0 + logits_index * logits_stride_1
-    logits_mask = b_mask & drawn_mask & (logits_index < V)
-    z = tl.load(logits_ptrs, logits_mask).to(tl.float32)
+    z = tl.load(logits_ptrs, b_mask & drawn_mask & (logits_index < V)).to(tl.float32)
     place_float32 = place.to(tl.float32)
     top_k_float32 = (tl.cast(top_k, tl.int64) - 1).to(tl.float32)
     top_k_term = top_k_float32 / tl.maximum(kl.ceil_div(tl.cast(V, INT), sample), 1).to(tl.float32)
@@ -2863,4 +2855,4 @@ def sample_check(
             )
 
 
-KERNEL = runtime.Kernel(sample, DESCRIPTION, digest="cbb450cf640e")
+KERNEL = runtime.Kernel(sample, DESCRIPTION, digest="10f6cde2eb48")

@@ -3,9 +3,4660 @@
 
 from kdsl import runtime
 
+LAUNCH_ELEMENTS = (
+    "max(tile.b * next_power_of_2(V), next_power_of_2(cdiv(V, 128)) * tile.b * next_power_of_2(128), tile.b *"
+    " next_power_of_2(128))"
+)
+ESTIMATE_PART1 = "float(max(B, 1)) / float(cdiv(max(B, 1), tile.b))"
+ESTIMATE_PART10 = "max(gcd(16, V, 128, stride2.logits) if gcd(16, V, 128, stride2.logits) < 16 else 1, 1)"
+CDIV = "cdiv(next_power_of_2(V), 8 if next_power_of_2(V) >= 1024 and divides(64, V) else 4)"
+CDIV_2 = "cdiv(next_power_of_2(128), 8 if next_power_of_2(128) >= 1024 and divides(64, 128) else 4)"
+ESTIMATE_PART20 = f"{CDIV_2} if next_power_of_2(128) >= 128 else next_power_of_2(128)"
+PART = "(fitted.nest_l1_hit if float(8) <= float(gpu.shared_bytes // 2) else 1.0)"
+PART_2 = "(18 + (4 if given.top_k else 0) + (22 if given.top_p else 0))"
+PART_3 = "(8.0 if given.top_p and given.temperature else 0.0)"
+PART_4 = (
+    "((18 if cdiv(V, 128) > 0 else 0) + (1 if cdiv(V, 128) > 0 and given.top_k else 0) + 6 +"
+    " (1 if cdiv(V, 128) > 0 and given.top_p else 0) + (1 if cdiv(V, 128) > 0 and given.min_p else 0) +"
+    " (8 if cdiv(V, 128) > 0 and given.temperature else 0))"
+)
+PART_5 = (
+    "(80 + (1 if given.top_k else 0) + (1 if given.top_p else 0) + (1 if given.min_p else 0) +"
+    " (8 if given.temperature else 0))"
+)
+FLOAT = "float(cdiv(tiles(B, tile.b), gpu.sms) * config.warps * gpu.warp_size)"
+ESTIMATE_PART47 = "float(tiles(B, tile.b)) * fitted.nest_dispatch / rate.clock"
+ROW_TERMS = {
+    "launch.elements": LAUNCH_ELEMENTS,
+    "estimate.part0": "float(cdiv(tiles(B, tile.b), gpu.sms))",
+    "estimate.part1": ESTIMATE_PART1,
+    "estimate.part2": "1.0 * float(max(V, 1)) * estimate.part1 * float(bytes_of(T))",
+    "estimate.part3": "max(1.0, estimate.part1 if stride2.logits == 1 else 1.0)",
+    "estimate.part4": "float(max(cdiv(V, 128), 1))",
+    "estimate.part5": "128.0 * estimate.part1 * estimate.part4 * float(bytes_of(T))",
+    "estimate.part6": "128.0 * estimate.part1 * float(bytes_of(T))",
+    "estimate.part7": "min(1 if gcd(16, B) < 16 else gcd(16, B), 16)",
+    "estimate.part8": "min(min(estimate.part7, 4) if stride1.temperature == 1 else 1, tile.b)",
+    "estimate.part9": "gcd(16, stride1.logits, B) < 16",
+    "estimate.part10": ESTIMATE_PART10,
+    "estimate.part11": (
+        "min(min(estimate.part10 if estimate.part9 else gcd(16, stride1.logits, B), 16, 16 // bytes_of(T))"
+        " if stride2.logits == 1 else 1, tile.b)"
+    ),
+    "estimate.part12": (
+        "max(estimate.part11, min(min(estimate.part10 if gcd(16, stride2.logits, V) < 16"
+        " else gcd(16, stride2.logits, V), 16, 16 // bytes_of(T)) if stride1.logits == 1 else 1, next_power_of_2(V)))"
+    ),
+    "estimate.part13": f"max(min(estimate.part12, {LAUNCH_ELEMENTS} // (config.warps * gpu.warp_size)), 1)",
+    "estimate.part14": (
+        "cdiv(tile.b, min(tile.b, cdiv(config.warps * gpu.warp_size * estimate.part13, next_power_of_2(V))))"
+    ),
+    "estimate.part15": f"{CDIV} if next_power_of_2(V) >= 128 else next_power_of_2(V)",
+    "estimate.part16": "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(V), estimate.part13))",
+    "estimate.part17": "cdiv(cdiv(max(V, 1), estimate.part15) * estimate.part15, estimate.part16) * estimate.part14",
+    "estimate.part18": "gcd(16, stride2.logits, 128) < 16",
+    "estimate.part19": (
+        "max(estimate.part11, min(min(estimate.part10 if estimate.part18"
+        " else gcd(16, stride2.logits, 128), gcd(16, 128), 16 // bytes_of(T)) if stride1.logits == 1"
+        " else 1, next_power_of_2(128)))"
+    ),
+    "estimate.part20": ESTIMATE_PART20,
+    "estimate.part21": "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(128), estimate.part13))",
+    "estimate.part22": "cdiv(cdiv(128, estimate.part20) * estimate.part20, estimate.part21)",
+    "estimate.part23": (
+        "min(next_power_of_2(cdiv(V, 128)), cdiv(config.warps * gpu.warp_size * estimate.part13, tile.b *"
+        " next_power_of_2(128)))"
+    ),
+    "estimate.part24": "cdiv(next_power_of_2(cdiv(V, 128)), estimate.part23)",
+    "estimate.part25": "float(estimate.part22 * estimate.part14 * estimate.part24)",
+    "estimate.part26": "min(min(estimate.part7, 4) if stride1.top_k == 1 else 1, tile.b)",
+    "estimate.part27": "min(min(estimate.part7, 4) if stride1.top_p == 1 else 1, tile.b)",
+    "estimate.part28": "min(min(estimate.part7, 4) if stride1.min_p == 1 else 1, tile.b)",
+    "estimate.part29": (
+        "max(min(min(1 if estimate.part9 else gcd(16, stride1.logits, B), 16, 16 // bytes_of(T))"
+        " if stride2.logits == 1 else 1, tile.b),"
+        " min(min(1 if estimate.part18 else gcd(16, stride2.logits, 128), gcd(16, 128), 16 // bytes_of(T))"
+        " if stride1.logits == 1 else 1, next_power_of_2(128)))"
+    ),
+    "estimate.part30": "cdiv(next_power_of_2(128), estimate.part21) * estimate.part14",
+    "estimate.part31": (
+        "16.0 + (0.0 + ((1.0 if estimate.part8 > 1 else fitted.nest_scalar_registers) * float(estimate.part14)"
+        " if given.temperature else 0.0) + (float(bytes_of(T)) / 4.0 if estimate.part12 > 1"
+        " else fitted.nest_scalar_registers) * float(estimate.part17) +"
+        " (float(bytes_of(T)) / 4.0 if estimate.part19 > 1 else fitted.nest_scalar_registers) * estimate.part25 +"
+        " ((1.0 if estimate.part26 > 1 else fitted.nest_scalar_registers) * float(estimate.part14) if given.top_k"
+        " else 0.0) + ((1.0 if estimate.part27 > 1 else fitted.nest_scalar_registers) * float(estimate.part14)"
+        " if given.top_p else 0.0) + ((1.0 if estimate.part28 > 1 else fitted.nest_scalar_registers) *"
+        " float(estimate.part14) if given.min_p else 0.0) + fitted.nest_scalar_registers * 1.0 +"
+        " (float(bytes_of(T)) / 4.0 if estimate.part29 > 1 else fitted.nest_scalar_registers) * float(estimate.part30)"
+        " + 0.0 + fitted.nest_registers * float(max(estimate.part14, estimate.part17, estimate.part22 *"
+        " estimate.part14 * estimate.part24, 1, estimate.part30))) + 1.0"
+    ),
+    "estimate.part32": "min(min(estimate.part31, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+    "estimate.part33": (
+        "(0.0 + 1.0 * (0.0 + (1.0 * estimate.part1 * 4.0 *"
+        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part1 if stride1.temperature == 1 else 1.0) * 4.0))"
+        " if given.temperature else 0.0) * 1.0 / 1.0 + estimate.part2 *"
+        " (1.0 + fitted.nest_load_run / (max(estimate.part3, float(max(V, 1)) *"
+        " (estimate.part1 if float(max(V, 1)) >= float(stride2.logits) else 1.0) if stride1.logits == 1 else 1.0) *"
+        " float(bytes_of(T)))) * 1.0 / 1.0 + estimate.part5 *"
+        " (1.0 + fitted.nest_load_run / (max(estimate.part3, 128.0 * estimate.part4 *"
+        " (estimate.part1 if 128.0 * estimate.part4 >= float(stride2.logits) else 1.0) if stride1.logits == 1"
+        " else 1.0) * float(bytes_of(T)))) * fitted.nest_l1_hit / 1.0 +"
+        " (1.0 * estimate.part1 * 4.0 * (1.0 + fitted.nest_load_run /"
+        " (max(1.0, estimate.part1 if stride1.top_k == 1 else 1.0) * 4.0)) if given.top_k else 0.0) * 1.0 / 1.0 +"
+        " (1.0 * estimate.part1 * 4.0 * (1.0 + fitted.nest_load_run /"
+        " (max(1.0, estimate.part1 if stride1.top_p == 1 else 1.0) * 4.0)) if given.top_p else 0.0) * 1.0 / 1.0 +"
+        " (1.0 * estimate.part1 * 4.0 * (1.0 + fitted.nest_load_run /"
+        " (max(1.0, estimate.part1 if stride1.min_p == 1 else 1.0) * 4.0)) if given.min_p else 0.0) * 1.0 / 1.0 + 8.0"
+        f" * (1.0 + fitted.nest_load_run / 8.0) * {PART} / 1.0 + estimate.part6 *"
+        " (1.0 + fitted.nest_load_run / (max(estimate.part3, 128.0 *"
+        " (estimate.part1 if 128.0 >= float(stride2.logits) else 1.0) if stride1.logits == 1 else 1.0) *"
+        " float(bytes_of(T)))) * 1.0 / 1.0 + 1.0 * estimate.part1 * 8.0 *"
+        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part1 if stride1.token == 1 else 1.0) * 8.0))) +"
+        " fitted.nest_spill_bytes * ((estimate.part31 - estimate.part32) * float(config.warps * gpu.warp_size) *"
+        " 1.0)) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part34": "fitted.nest_conversion + fitted.nest_converted * float(estimate.part14)",
+    "estimate.part35": "min(min(estimate.part7, 2) if stride1.token == 1 else 1, tile.b)",
+    "estimate.part36": (
+        "min(next_power_of_2(cdiv(V, 128)), cdiv(gpu.warp_size * estimate.part13, tile.b * next_power_of_2(128)))"
+    ),
+    "estimate.part37": (
+        "float(estimate.part14) * (fitted.nest_shuffle * log2(float(estimate.part36)) +"
+        " (fitted.nest_across_warps if estimate.part23 > estimate.part36 else 0.0)) * 1.0"
+    ),
+    "estimate.part38": "min(gpu.warp_size, cdiv(next_power_of_2(V), estimate.part13))",
+    "estimate.part39": (
+        "float(estimate.part14) * (fitted.nest_shuffle * log2(float(estimate.part38)) +"
+        " (fitted.nest_across_warps if estimate.part16 > estimate.part38 else 0.0))"
+    ),
+    "estimate.part40": "min(gpu.warp_size, cdiv(next_power_of_2(128), estimate.part13))",
+    "estimate.part41": (
+        "fitted.nest_shuffle * log2(float(estimate.part40)) +"
+        " (fitted.nest_across_warps if estimate.part21 > estimate.part40 else 0.0)"
+    ),
+    "estimate.part42": "float(estimate.part14) * estimate.part41 * 1.0",
+    "estimate.part43": (
+        "fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue *"
+        f" (float(estimate.part14 * {PART_2} + 1 + estimate.part14 * estimate.part24 * (54 if cdiv(V, 128) > 0 else 0)"
+        " + estimate.part24 * 2) + float(estimate.part17) *"
+        " (9.0 + (0.0 + fitted.select_count * 32.0 * 1.0 if given.top_k else 0.0) +"
+        " (0.0 + fitted.select_pass * 12.0 * 1.0 + 1.0 + 14.0 + 8.0 + 1.0 + 2.0 if given.top_p else 0.0) +"
+        f" (1.0 if given.top_p and given.top_k else 0.0) + {PART_3}) + 0.0 +"
+        f" float(estimate.part22 * estimate.part14 * estimate.part24 * {PART_4}) + 0.0 +"
+        f" float(estimate.part22 * estimate.part24 * 2) + float(estimate.part30 * {PART_5}) + 0.0) +"
+        " (0.0 + ((fitted.nest_access * float(cdiv(estimate.part14, estimate.part8)) +"
+        " (0.0 if min(estimate.part8, cdiv(tile.b, config.warps * gpu.warp_size)) == 0 else estimate.part34)) / 1.0"
+        " if given.temperature else 0.0) + fitted.nest_access * float(cdiv(estimate.part17, estimate.part12)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part22 * estimate.part14 * estimate.part24, estimate.part19)) +"
+        " (0.0 if min(estimate.part19, cdiv(next_power_of_2(128) * tile.b * next_power_of_2(cdiv(V, 128)),"
+        " config.warps * gpu.warp_size)) == estimate.part13"
+        " else fitted.nest_conversion + fitted.nest_converted * estimate.part25)) / 1.0 +"
+        " ((fitted.nest_access * float(cdiv(estimate.part14, estimate.part26)) +"
+        " (0.0 if min(estimate.part26, cdiv(tile.b, config.warps * gpu.warp_size)) == 0 else estimate.part34)) / 1.0"
+        " if given.top_k else 0.0) + ((fitted.nest_access * float(cdiv(estimate.part14, estimate.part27)) +"
+        " (0.0 if min(estimate.part27, cdiv(tile.b, config.warps * gpu.warp_size)) == 0 else estimate.part34)) / 1.0"
+        " if given.top_p else 0.0) + ((fitted.nest_access * float(cdiv(estimate.part14, estimate.part28)) +"
+        " (0.0 if min(estimate.part28, cdiv(tile.b, config.warps * gpu.warp_size)) == 0 else estimate.part34)) / 1.0"
+        " if given.min_p else 0.0) + fitted.nest_access * 1.0 / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part30, estimate.part29)) +"
+        " (0.0 if min(estimate.part29, cdiv(next_power_of_2(128) * tile.b, config.warps * gpu.warp_size)) =="
+        " estimate.part13 else fitted.nest_conversion + fitted.nest_converted * float(estimate.part30))) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part14, estimate.part35)) +"
+        " (0.0 if min(estimate.part35, cdiv(tile.b, config.warps * gpu.warp_size)) == 0 else estimate.part34)) / 1.0)"
+        " + (0.0 + estimate.part37 + estimate.part39 * 1.0 + float(estimate.part14 * estimate.part24) *"
+        " estimate.part41 * 1.0 + estimate.part39 * 32.0 + estimate.part39 * (fitted.select_pass_crossings * 12.0) +"
+        " estimate.part39 * 1.0 + estimate.part37 + estimate.part42 + estimate.part42 + estimate.part42) + 0.0))"
+    ),
+    "estimate.part44": f"{FLOAT} * estimate.part43 / rate.lanes / rate.clock",
+    "estimate.part45": (
+        "max(estimate.part0 / max(min(min(min(rate.registers / estimate.part32, rate.threads) /"
+        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
+        " max(0.0 * (0.0 + (1.0 * estimate.part1 * 4.0 if given.temperature else 0.0) + estimate.part2 +"
+        " estimate.part5 + (1.0 * estimate.part1 * 4.0 if given.top_k else 0.0) +"
+        " (1.0 * estimate.part1 * 4.0 if given.top_p else 0.0) + (1.0 * estimate.part1 * 4.0 if given.min_p else 0.0)"
+        " + 8.0 + estimate.part6), 1.0)), 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part46": "0.0 + 1.0 * (2.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))",
+    "estimate.part47": ESTIMATE_PART47,
+    "fitted.select_count": "13.2",
+}
+SHARED_TERMS = {
+    "fitted.nest_launch": "964.0",
+    "fitted.nest_warp_start": "4.06",
+    "fitted.nest_dram": "1.08",
+    "fitted.nest_memory_latency": "169.0",
+    "fitted.nest_shuffle_latency": "9.58",
+    "fitted.nest_instruction_latency": "2.87",
+    "fitted.nest_queueing": "126.0",
+    "fitted.nest_not_overlapped": "0.0927",
+    "fitted.nest_scalar_registers": "1.6",
+    "fitted.nest_registers": "1.03",
+    "fitted.nest_load_run": "52.6",
+    "fitted.nest_l1_hit": "0.235",
+    "fitted.nest_store_run": "143.0",
+    "fitted.nest_spill_bytes": "5.32",
+    "fitted.nest_sm_bytes": "48.1",
+    "fitted.nest_conversion": "8.58",
+    "fitted.nest_converted": "1.04",
+    "fitted.nest_shuffle": "0.876",
+    "fitted.nest_across_warps": "25.9",
+    "fitted.nest_prologue": "40.1",
+    "fitted.nest_issue": "0.414",
+    "fitted.nest_access": "7.56",
+    "fitted.nest_pipelined": "0.837",
+    "fitted.nest_dispatch": "1.96",
+    "invariance.batch": "B",
+    "invariance.is_requested": "False",
+}
+SHARED_TERMS_2 = {
+    "fitted.select_pass_crossings": "4.46",
+    "fitted.select_pass": "47.2",
+}
+TILE_B_VALUES = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768)
+MAX = "max(next_power_of_2(V), next_power_of_2(cdiv(V, 128)) * next_power_of_2(128), next_power_of_2(128))"
+WARPS_DEFAULT = "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
+WARPS_KNOB = runtime.Knob(
+    "warps",
+    (1, 2, 4, 8, 16, 32),
+    WARPS_DEFAULT,
+    alternatives=(
+        f"max({WARPS_DEFAULT}, fit(16, launch.elements // 256))",
+    ),
+)
+CACHE_KNOB = runtime.Knob("cache", ("default", "stream", "bypass"), "'default'")
+CDIV_3 = f"cdiv(max(V, 1), {CDIV} if next_power_of_2(V) >= 128 else next_power_of_2(V))"
+PART_6 = f"({CDIV} if next_power_of_2(V) >= 128 else next_power_of_2(V))"
+CDIV_4 = f"cdiv(128, {CDIV_2} if next_power_of_2(128) >= 128 else next_power_of_2(128))"
+PART_7 = f"({CDIV_2} if next_power_of_2(128) >= 128 else next_power_of_2(128))"
+MAX_2 = (
+    f"max(tile.b * {CDIV_3} * {PART_6}, next_power_of_2(cdiv(V, 128)) * tile.b * {CDIV_4} * {PART_7}, tile.b *"
+    " next_power_of_2(128))"
+)
+PART_8 = "(fitted.nest_launch + fitted.nest_warp_start * float(config.warps))"
+FLOAT_2 = "float(min(B * V + B * cdiv(V, 128) * 128 + B * 128, B * V) * bytes_of(T))"
+MAX_3 = "max(float(config.warps) / 4.0, fitted.nest_instruction_latency)"
+LEGAL = (
+    "max(launch.elements, 1) <= 65536",
+    "config.warps * gpu.warp_size <= 1024",
+    "gpu.pdl or config.overlap == 'none'",
+)
+SENSIBLE = "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements"
+SENSIBLE_2 = "launch.elements <= 128 * config.warps * gpu.warp_size"
+PDL = "config.overlap != 'none' and config.overlap != 'within'"
+TENSORS = ("logits", "seed", "temperature", "top_k", "top_p", "min_p", "token")
+VALUE = "gcd(16, V, 128, stride2.logits) if gcd(16, V, 128, stride2.logits) < 16 else 1"
+VALUE_2 = "'' if config.cache == 'default' else 'evict_first'"
+VALUE_3 = "'evict_first' if config.cache == 'bypass' else ''"
+OPTIONS = (
+    ("debug", "True"),
+    ("sanitize_overflow", "False"),
+)
+ROW = runtime.Variant(
+    name="row",
+    digest="0cc002f52982",
+    preferred="False",
+    knobs=(
+        runtime.Knob(
+            "tile.b",
+            TILE_B_VALUES,
+            f"fit(B, min(gpu.tile, max(512, B * V // (2 * gpu.sms))) // {MAX})",
+            alternatives=(
+                f"fit(B, min(min(gpu.tile, max(512, B * V // (2 * gpu.sms))) // {MAX}, gpu.tile // 2 // {MAX}))",
+            ),
+        ),
+        WARPS_KNOB,
+        CACHE_KNOB,
+        runtime.Knob(
+            "overlap",
+            ("none", "late", "early", "prefetch"),
+            (
+                f"('late' if cdiv(B, tile.b) * {MAX_2} > 16384 * gpu.sms"
+                f" and cdiv(B, tile.b) * {MAX_2} <= 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none'"
+            ),
+        ),
+    ),
+    estimate=(
+        f"0.0 + ({PART_8} / rate.clock + overlapped(fitted.nest_dram *"
+        f" (0.0 + (float(B * 4) if given.temperature else 0.0) + {FLOAT_2} + (float(B * 4) if given.top_k else 0.0) +"
+        " (float(B * 4) if given.top_p else 0.0) + (float(B * 4) if given.min_p else 0.0) + float(8) +"
+        " (0.0 + float(B * 8))) / rate.memory, estimate.part0 * estimate.part33 / rate.clock, estimate.part44,"
+        " (estimate.part45 * (estimate.part46 * fitted.nest_memory_latency +"
+        " (0.0 + 1.0 * (0.0 + log2(float(estimate.part23)) * 1.0 + log2(float(estimate.part16)) * 1.0 +"
+        " log2(float(estimate.part21)) * 1.0 + log2(float(estimate.part16)) * 32.0 + log2(float(estimate.part16)) *"
+        " (fitted.select_pass_crossings * 12.0) + log2(float(estimate.part16)) * 1.0 + log2(float(estimate.part23)) *"
+        " 1.0 + log2(float(estimate.part21)) * 1.0 + log2(float(estimate.part21)) * 1.0 +"
+        f" log2(float(estimate.part21)) * 1.0)) * fitted.nest_shuffle_latency + estimate.part43 * {MAX_3} +"
+        " estimate.part33) + max(estimate.part45 * estimate.part46 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+        " estimate.part47) + fitted.nest_not_overlapped *"
+        " (estimate.part0 * estimate.part33 / rate.clock + estimate.part44 + estimate.part47))"
+    ),
+    terms=(*ROW_TERMS.items(), *SHARED_TERMS.items(), *SHARED_TERMS_2.items()),
+    legal=LEGAL,
+    sensible=(
+        "tile.b <= next_power_of_2(B)",
+        "min(64, next_power_of_2(B)) <= launch.elements",
+        SENSIBLE,
+        SENSIBLE_2,
+    ),
+    launches=(
+        runtime.Launch(
+            "sample_row",
+            programs="tiles(B, tile.b)",
+            warps="config.warps",
+            pdl=PDL,
+            tensors=TENSORS,
+            scalars=(),
+            values=(
+                "B", "V", "dtype(call.int)", "tile.b", "next_power_of_2(cdiv(V, 128))", VALUE,
+                "divides(next_power_of_2(cdiv(V, 128)), cdiv(V, 128))", "next_power_of_2(V)",
+                f"divides({CDIV_3} * {PART_6}, V)", f"{CDIV_3} * {PART_6} - {PART_6}", f"{CDIV_3} * {PART_6}",
+                "next_power_of_2(128)", f"divides({CDIV_4} * {PART_7}, 128)", f"{CDIV_4} * {PART_7} - {PART_7}",
+                f"{CDIV_4} * {PART_7}", "next_power_of_2(128)", "divides(next_power_of_2(128), 128)", "config.overlap",
+                "given.temperature", "cdiv(next_power_of_2(V), 16)", "cdiv(next_power_of_2(128), 16)", "given.top_k",
+                "given.top_p", "given.min_p", VALUE_2, VALUE_3, "(0 if 0 < cdiv(V, 128) else -1) < 0",
+            ),
+            options=OPTIONS,
+        ),
+    ),
+)
+STRIDE2_CANDIDATE_KEYS_2 = "cdiv(V, lines_2 * 128) * lines_2 * 128 if B > 1 else 0"
+STRIDE1_CANDIDATE_KEYS_2 = "1 if cdiv(V, lines_2 * 128) * lines_2 * 128 > 1 else 0"
+ESTIMATE_PART0 = "fit(32, next_power_of_2(sample) // gpu.warp_size)"
+ESTIMATE_PART4 = (
+    "float(B * 8) * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(float(B * 8), 1.0), 0.0) if given.top_k"
+    " or given.top_p else 0.0"
+)
+ESTIMATE_PART45 = "float(tiles(B, 1)) * fitted.nest_dispatch / rate.clock"
+ESTIMATE_PART46 = "fit(1, next_power_of_2(lines) * next_power_of_2(128) // gpu.warp_size)"
+ESTIMATE_PART52 = "fitted.nest_l1_hit if float(B * 4) <= float(gpu.shared_bytes // 2) else 1.0"
+PART_9 = "(fitted.nest_l2_bypassed if config.cache == 'bypass' else 1.0)"
+ESTIMATE_PART88 = f"fitted.nest_l2_share * rate.l2_bytes * {PART_9}"
+ESTIMATE_PART93 = (
+    "16 // bytes_of(T) if gcd(16, V, stride2.logits) < 16 // bytes_of(T) and tile.v >= 512 and V > 0"
+    " and invariance.is_requested == 0 and stride1.logits == 1 and aligned.logits > 0 and stride2.logits >= 0 else 1"
+)
+ESTIMATE_PART95 = "float(max(V, 1)) / float(cdiv(max(V, 1), tile.v))"
+ESTIMATE_PART108 = "rate.registers / float(config.warps * gpu.warp_size)"
+MIN = "min(min(estimate.part107, 255.0), estimate.part108)"
+MIN_2 = "min(gpu.warp_size, cdiv(tile.v, estimate.part102))"
+MAX_4 = "max(tile.b * next_power_of_2(split.v), tile.b * tile.v)"
+CDIV_5 = "cdiv(next_power_of_2(split.v), estimate.part130)"
+MAX_5 = "max(estimate.part132, min(estimate.part113, tile.b))"
+MIN_3 = "min(min(estimate.part139, 255.0), estimate.part108)"
+PART_10 = "(14 + (1 if given.top_k else 0) + (8 if given.temperature else 0))"
+CDIV_6 = "cdiv(next_power_of_2(split.v) * tile.b, config.warps * gpu.warp_size)"
+MIN_4 = "min(gpu.warp_size, cdiv(tile.v, estimate.part130))"
+ESTIMATE_PART154 = "fit(B, min(4096 // next_power_of_2(split.v), config.merge))"
+MAX_6 = "max(estimate.part132, min(estimate.part113, estimate.part154))"
+CDIV_7 = "cdiv(estimate.part154, estimate.part155 * gpu.warp_size)"
+ESTIMATE_PART177 = "fit(1, next_power_of_2(lines_2) * next_power_of_2(128) // gpu.warp_size)"
+PART_11 = "(float(estimate.part185) / float(estimate.part185))"
+ESTIMATE_PART194 = "max(gcd(16, 128, stride2.logits) if gcd(16, 128, stride2.logits) < 16 else 1, 1)"
+MIN_5 = "min(estimate.part177 * gpu.warp_size, estimate.part200)"
+CDIV_8 = "cdiv(next_power_of_2(lines_2), estimate.part203)"
+MIN_6 = "min(min(estimate.part212, 255.0), estimate.part213)"
+ESTIMATE_PART239 = "fit(32, max(next_power_of_2(sample_2), sample_2) // gpu.warp_size)"
+CDIV_9 = "cdiv(next_power_of_2(sample_2), estimate.part247)"
+CDIV_10 = "cdiv(next_power_of_2(sample_2), estimate.part248)"
+MAX_7 = "max(estimate.part228, min(estimate.part230, sample_2))"
+MIN_7 = "min(gpu.warp_size, cdiv(sample_2, estimate.part247))"
+MIN_8 = "min(estimate.part177 * gpu.warp_size, estimate.part280)"
+CDIV_11 = "cdiv(next_power_of_2(lines_2), estimate.part283)"
+MIN_9 = "min(min(estimate.part286, 255.0), estimate.part213)"
+GCD = "gcd(16, estimate.part275, estimate.part276, 128)"
+ESTIMATE_PART300 = "float(min(B * cdiv(V, 128) * 128, B * V) * bytes_of(T))"
+ESTIMATE_PART307 = "float(max(cdiv(V, 128), 1)) / float(cdiv(max(cdiv(V, 128), 1), tile.g))"
+ESTIMATE_PART311 = f"8.0 * (1.0 + fitted.nest_load_run / 8.0) * {PART} / 1.0"
+MIN_10 = "min(min(estimate.part326, 255.0), estimate.part108)"
+PART_12 = (
+    "(24 + (1 if given.top_k else 0) + (1 if given.top_p else 0) + (1 if given.min_p else 0) +"
+    " (8 if given.temperature else 0))"
+)
+MIN_11 = "min(gpu.warp_size, cdiv(tile.i, estimate.part316))"
+MAX_8 = "max(estimate.part357, min(estimate.part334, tile.b))"
+MAX_9 = "max(next_power_of_2(split.g) * tile.b, tile.b * tile.j)"
+MAX_10 = "max(estimate.part362, min(estimate.part335, tile.b))"
+MIN_12 = "min(min(estimate.part366, 255.0), estimate.part108)"
+MIN_13 = "min(gpu.warp_size, cdiv(tile.j, estimate.part358))"
+CDIV_12 = "cdiv(tile.j * tile.b, config.warps * gpu.warp_size)"
+CDIV_13 = "cdiv(tile.b * next_power_of_2(split.g), config.warps * gpu.warp_size)"
+ESTIMATE_PART382 = "fit(B, min(4096 // max(next_power_of_2(split.g), next_power_of_2(split.j)), config.merge))"
+MAX_11 = "max(estimate.part357, min(estimate.part334, estimate.part382))"
+CDIV_14 = "cdiv(estimate.part392 * estimate.part393, estimate.part382)"
+GCD_2 = "gcd(16, stride1.partial_first_at_max_2, split.j)"
+MAX_12 = "max(estimate.part362, min(estimate.part335, estimate.part382))"
+CDIV_15 = "cdiv(gpu.warp_size * estimate.part393, estimate.part382)"
+FILTERED_TERMS = {
+    "stride1.candidates": "1 if B > 1 else 0",
+    "stride1.window_low": "1 if B > 1 else 0",
+    "stride1.window_high": "1 if B > 1 else 0",
+    "stride1.above_window": "1 if B > 1 else 0",
+    "stride3.marks": "cdiv(V, lines * 128) * 128 if B > 1 else 0",
+    "stride2.marks": "128 if cdiv(V, lines * 128) > 1 else 0",
+    "stride1.marks": "1",
+    "stride1.selected": "1 if B > 1 else 0",
+    "stride1.greatest": "1 if B > 1 else 0",
+    "stride1.row_sum": "1 if B > 1 else 0",
+    "stride2.partial_max": "B if split.v > 1 else 0",
+    "stride1.partial_max": "1 if B > 1 else 0",
+    "stride2.partial_sum": "B if split.v > 1 else 0",
+    "stride1.partial_sum": "1 if B > 1 else 0",
+    "stride1.candidates_2": "1 if B > 1 else 0",
+    "stride1.window_low_2": "1 if B > 1 else 0",
+    "stride1.window_high_2": "1 if B > 1 else 0",
+    "stride1.above_window_2": "1 if B > 1 else 0",
+    "stride2.tile_weights": "cdiv(V, lines_2 * 128) if B > 1 else 0",
+    "stride1.tile_weights": "1 if cdiv(V, lines_2 * 128) > 1 else 0",
+    "stride3.marks_2": "cdiv(V, lines_2 * 128) * 128 if B > 1 else 0",
+    "stride2.marks_2": "128 if cdiv(V, lines_2 * 128) > 1 else 0",
+    "stride1.marks_2": "1",
+    "stride1.selected_2": "1 if B > 1 else 0",
+    "stride2.partial_max_2": "B if split.g > 1 else 0",
+    "stride1.partial_max_2": "1 if B > 1 else 0",
+    "stride2.partial_first_at_max": "B if split.g > 1 else 0",
+    "stride1.partial_first_at_max": "1 if B > 1 else 0",
+    "stride2.partial_sum_2": "B if split.j > 1 else 0",
+    "stride1.partial_sum_2": "1 if B > 1 else 0",
+    "stride2.partial_max_3": "B if split.j > 1 else 0",
+    "stride1.partial_max_3": "1 if B > 1 else 0",
+    "stride2.partial_first_at_max_2": "B if split.j > 1 else 0",
+    "stride1.partial_first_at_max_2": "1 if B > 1 else 0",
+    "lines": "max(fit(16, V * B // (1024 * gpu.sms)), 4)",
+    "sample": "fit(1024, V // 4)",
+    "lines_2": "max(fit(16, V * B // (1024 * gpu.sms)), 4)",
+    "sample_2": "fit(1024, V // 4)",
+    "aligned.candidates": "True",
+    "bytes.candidates": "4",
+    "aligned.window_low": "True",
+    "bytes.window_low": "4",
+    "aligned.window_high": "True",
+    "bytes.window_high": "4",
+    "aligned.above_window": "True",
+    "bytes.above_window": "8",
+    "aligned.marks": "True",
+    "bytes.marks": "4",
+    "aligned.candidate_keys": "True",
+    "bytes.candidate_keys": "4",
+    "stride2.candidate_keys": "cdiv(V, lines * 128) * lines * 128 if B > 1 else 0",
+    "stride1.candidate_keys": "1 if cdiv(V, lines * 128) * lines * 128 > 1 else 0",
+    "aligned.selected": "True",
+    "bytes.selected": "4",
+    "aligned.greatest": "True",
+    "bytes.greatest": "4",
+    "aligned.row_sum": "True",
+    "bytes.row_sum": "4",
+    "aligned.candidates_2": "True",
+    "bytes.candidates_2": "4",
+    "aligned.window_low_2": "True",
+    "bytes.window_low_2": "4",
+    "aligned.window_high_2": "True",
+    "bytes.window_high_2": "4",
+    "aligned.above_window_2": "True",
+    "bytes.above_window_2": "8",
+    "aligned.tile_weights": "True",
+    "bytes.tile_weights": "8",
+    "aligned.marks_2": "True",
+    "bytes.marks_2": "4",
+    "aligned.candidate_keys_2": "True",
+    "bytes.candidate_keys_2": "4",
+    "stride2.candidate_keys_2": STRIDE2_CANDIDATE_KEYS_2,
+    "stride1.candidate_keys_2": STRIDE1_CANDIDATE_KEYS_2,
+    "aligned.candidate_weights": "True",
+    "bytes.candidate_weights": "8",
+    "stride2.candidate_weights": STRIDE2_CANDIDATE_KEYS_2,
+    "stride1.candidate_weights": STRIDE1_CANDIDATE_KEYS_2,
+    "aligned.selected_2": "True",
+    "bytes.selected_2": "4",
+    "estimate.part0": ESTIMATE_PART0,
+    "estimate.part1": "max(float(B * 4), 1.0)",
+    "estimate.part2": "float(B * 4) * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / estimate.part1, 0.0)",
+    "estimate.part3": "estimate.part2 if given.top_k or given.top_p else 0.0",
+    "estimate.part4": ESTIMATE_PART4,
+    "estimate.part5": "0.0 + estimate.part3 + estimate.part3 + estimate.part3 + estimate.part4",
+    "estimate.part6": "float(cdiv(tiles(B, 1), gpu.sms))",
+    "estimate.part7": "float(max(B, 1)) / float(max(B, 1))",
+    "estimate.part8": "1.0 * float(max(sample, 1)) * estimate.part7 * float(bytes_of(T))",
+    "estimate.part9": "max(1.0, estimate.part7 if stride2.logits == 1 else 1.0)",
+    "estimate.part10": "max(1.0, estimate.part7 if stride1.window_low == 1 else 1.0) * 4.0",
+    "estimate.part11": "max(1.0, estimate.part7 if stride1.window_high == 1 else 1.0) * 4.0",
+    "estimate.part12": (
+        "1.0 * estimate.part7 * 8.0 * (1.0 + fitted.nest_store_run /"
+        " (max(1.0, estimate.part7 if stride1.above_window == 1 else 1.0) * 8.0)) if given.top_k or given.top_p"
+        " else 0.0"
+    ),
+    "estimate.part13": "min(1 if gcd(16, B) < 16 else gcd(16, B), 16)",
+    "estimate.part14": "min(min(estimate.part13, 4) if stride1.top_k == 1 else 1, 1)",
+    "estimate.part15": "gcd(16, stride1.logits, B) < 16",
+    "estimate.part16": (
+        "min(min(1 if estimate.part15 else gcd(16, stride1.logits, B), 16, 16 // bytes_of(T))"
+        " if stride2.logits == 1 else 1, 1)"
+    ),
+    "estimate.part17": "max(min(estimate.part16, next_power_of_2(sample) // (estimate.part0 * gpu.warp_size)), 1)",
+    "estimate.part18": (
+        "cdiv(1, min(1, cdiv(estimate.part0 * gpu.warp_size * estimate.part17, next_power_of_2(sample))))"
+    ),
+    "estimate.part19": "float(bytes_of(T)) / 4.0 if estimate.part16 > 1 else fitted.nest_scalar_registers",
+    "estimate.part20": "min(estimate.part0 * gpu.warp_size, cdiv(next_power_of_2(sample), estimate.part17))",
+    "estimate.part21": "cdiv(next_power_of_2(sample), estimate.part20) * estimate.part18",
+    "estimate.part22": (
+        "16.0 + (0.0 + ((1.0 if estimate.part14 > 1 else fitted.nest_scalar_registers) * float(estimate.part18)"
+        " if given.top_k else 0.0) + estimate.part19 * float(estimate.part21) + 0.0 + fitted.nest_registers *"
+        " float(max(estimate.part18, estimate.part21))) + 1.0"
+    ),
+    "estimate.part23": "min(min(estimate.part22, 255.0), rate.registers / float(estimate.part0 * gpu.warp_size))",
+    "estimate.part24": (
+        "(0.0 + 1.0 * (0.0 + (1.0 * estimate.part7 * 4.0 *"
+        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part7 if stride1.top_k == 1 else 1.0) * 4.0))"
+        " if given.top_k else 0.0) * 1.0 / 1.0 + estimate.part8 *"
+        " (1.0 + fitted.nest_load_run / (max(estimate.part9, float(max(sample, 1)) / 4.0) * float(bytes_of(T)))) * 1.0"
+        " / 1.0 + (1.0 * estimate.part7 * 4.0 * (1.0 + fitted.nest_store_run / estimate.part10) if given.top_k"
+        " or given.top_p else 0.0) + (1.0 * estimate.part7 * 4.0 * (1.0 + fitted.nest_store_run / estimate.part11)"
+        " if given.top_k or given.top_p else 0.0) +"
+        " (1.0 * estimate.part7 * 4.0 * (1.0 + fitted.nest_store_run /"
+        " (max(1.0, estimate.part7 if stride1.candidates == 1 else 1.0) * 4.0)) if given.top_k or given.top_p"
+        " else 0.0) + estimate.part12) + fitted.nest_spill_bytes *"
+        " ((estimate.part22 - estimate.part23) * float(estimate.part0 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part25": "min(next_power_of_2(sample), estimate.part0 * gpu.warp_size * estimate.part17)",
+    "estimate.part26": "estimate.part18 * cdiv(next_power_of_2(sample), estimate.part25)",
+    "estimate.part27": "max(sample, 1) if sample <= 16 else 0",
+    "estimate.part28": "log2(float(next_power_of_2(max(sample, 1))))",
+    "estimate.part29": (
+        "(estimate.part28 * (estimate.part28 + 1.0) / 2.0 +"
+        " (estimate.part28 + 1.0 if next_power_of_2(sample) > next_power_of_2(max(sample, 1)) else 0.0)) *"
+        " max(float(next_power_of_2(max(sample, 1))) / float(next_power_of_2(sample)), 1.0)"
+    ),
+    "estimate.part30": "4 + (24 if given.top_k or given.top_p else 0)",
+    "estimate.part31": "fitted.nest_conversion + fitted.nest_converted * float(estimate.part18)",
+    "estimate.part32": "min(min(estimate.part13, 4) if stride1.window_low == 1 else 1, 1)",
+    "estimate.part33": "min(min(estimate.part13, 4) if stride1.window_high == 1 else 1, 1)",
+    "estimate.part34": "min(min(estimate.part13, 4) if stride1.candidates == 1 else 1, 1)",
+    "estimate.part35": "min(min(estimate.part13, 2) if stride1.above_window == 1 else 1, 1)",
+    "estimate.part36": "min(next_power_of_2(sample), gpu.warp_size * estimate.part17)",
+    "estimate.part37": (
+        "float(estimate.part18) * (fitted.nest_shuffle * log2(float(estimate.part36)) +"
+        " (fitted.nest_across_warps if estimate.part25 > estimate.part36 else 0.0)) * 1.0"
+    ),
+    "estimate.part38": "min(gpu.warp_size, cdiv(next_power_of_2(sample), estimate.part17))",
+    "estimate.part39": (
+        "float(estimate.part27) if estimate.part27 > 0"
+        " else fitted.select_exchange_crossings * estimate.part29 / log2(float(max(next_power_of_2(sample), 2)))"
+    ),
+    "estimate.part40": (
+        "fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue *"
+        " (float(estimate.part18 * (4 + (31 if given.top_k or given.top_p else 0)) + estimate.part26 *"
+        " (6 if given.top_k or given.top_p else 0) + cdiv(next_power_of_2(sample), estimate.part25)) +"
+        " float(estimate.part21) * (0.0 + (0.0 +"
+        " (fitted.select_extract * float(estimate.part27) if estimate.part27 > 0"
+        " else fitted.select_exchange * estimate.part29) * 1.0 + 5.0 + 1.0 if given.top_k or given.top_p else 0.0)) +"
+        " float(cdiv(next_power_of_2(sample), estimate.part20) * estimate.part30)) +"
+        " (0.0 + ((fitted.nest_access * float(cdiv(estimate.part18, estimate.part14)) +"
+        " (0.0 if min(estimate.part14, cdiv(1, estimate.part0 * gpu.warp_size)) == 0 else estimate.part31)) / 1.0"
+        " if given.top_k else 0.0) + fitted.nest_access * float(cdiv(estimate.part21, estimate.part16)) / 1.0 +"
+        " ((fitted.nest_access * float(cdiv(estimate.part18, estimate.part32)) +"
+        " (0.0 if min(estimate.part32, cdiv(1, estimate.part0 * gpu.warp_size)) == 0 else estimate.part31)) / 1.0"
+        " if given.top_k or given.top_p else 0.0) +"
+        " ((fitted.nest_access * float(cdiv(estimate.part18, estimate.part33)) +"
+        " (0.0 if min(estimate.part33, cdiv(1, estimate.part0 * gpu.warp_size)) == 0 else estimate.part31)) / 1.0"
+        " if given.top_k or given.top_p else 0.0) +"
+        " ((fitted.nest_access * float(cdiv(estimate.part18, estimate.part34)) +"
+        " (0.0 if min(estimate.part34, cdiv(1, estimate.part0 * gpu.warp_size)) == 0 else estimate.part31)) / 1.0"
+        " if given.top_k or given.top_p else 0.0) +"
+        " ((fitted.nest_access * float(cdiv(estimate.part18, estimate.part35)) +"
+        " (0.0 if min(estimate.part35, cdiv(1, estimate.part0 * gpu.warp_size)) == 0 else estimate.part31)) / 1.0"
+        " if given.top_k or given.top_p else 0.0)) +"
+        " (0.0 + estimate.part37 + float(estimate.part26) *"
+        " (fitted.nest_shuffle * log2(float(estimate.part38)) +"
+        " (fitted.nest_across_warps if estimate.part20 > estimate.part38 else 0.0)) * estimate.part39 +"
+        " estimate.part37) + 0.0))"
+    ),
+    "estimate.part41": (
+        "float(cdiv(tiles(B, 1), gpu.sms) * estimate.part0 * gpu.warp_size) * estimate.part40 / rate.lanes / rate.clock"
+    ),
+    "estimate.part42": (
+        "max(estimate.part6 / max(min(min(min(rate.registers / estimate.part23, rate.threads) /"
+        " float(estimate.part0 * gpu.warp_size), float(gpu.shared_bytes) /"
+        " max(0.0 * (0.0 + (1.0 * estimate.part7 * 4.0 if given.top_k else 0.0) + estimate.part8), 1.0)), 32.0), 1.0),"
+        " 1.0)"
+    ),
+    "estimate.part43": "1.0 * (1.0 + fitted.nest_pipelined * 0.0)",
+    "estimate.part44": "0.0 + 1.0 * (1.0 / estimate.part43)",
+    "estimate.part45": ESTIMATE_PART45,
+    "estimate.part46": ESTIMATE_PART46,
+    "estimate.part47": "B * cdiv(V, lines * 128) * 128",
+    "estimate.part48": "tiles(B, 1) * tiles(cdiv(V, lines * 128), 1)",
+    "estimate.part49": "128.0 * float(max(lines, 1))",
+    "estimate.part50": "float(max(cdiv(V, lines * 128), 1))",
+    "estimate.part51": "estimate.part49 * (estimate.part50 / estimate.part50) * estimate.part7 * float(bytes_of(T))",
+    "estimate.part52": ESTIMATE_PART52,
+    "estimate.part53": "stride3.marks if given.top_k or given.top_p else 0",
+    "estimate.part54": "stride2.marks if given.top_k or given.top_p else 0",
+    "estimate.part55": "gcd(16, 128, stride2.logits, estimate.part53, estimate.part54)",
+    "estimate.part56": "max(estimate.part55 if estimate.part55 < 16 else 1, 1)",
+    "estimate.part57": "gcd(16, stride2.logits, 128) < 16",
+    "estimate.part58": (
+        "max(min(min(estimate.part56 if estimate.part15 else gcd(16, stride1.logits, B), 16, 16 // bytes_of(T))"
+        " if stride2.logits == 1 else 1, 1), min(min(estimate.part56 if estimate.part57"
+        " else gcd(16, stride2.logits, 128), gcd(16, 128 * lines, 128), 16 // bytes_of(T)) if stride1.logits == 1"
+        " else 1, next_power_of_2(128)))"
+    ),
+    "estimate.part59": ESTIMATE_PART20,
+    "estimate.part60": (
+        "max(min(estimate.part58, next_power_of_2(lines) * next_power_of_2(128) // (estimate.part46 * gpu.warp_size)),"
+        " 1)"
+    ),
+    "estimate.part61": "min(estimate.part46 * gpu.warp_size, cdiv(next_power_of_2(128), estimate.part60))",
+    "estimate.part62": "cdiv(cdiv(128, estimate.part59) * estimate.part59, estimate.part61)",
+    "estimate.part63": (
+        "min(next_power_of_2(lines), cdiv(estimate.part46 * gpu.warp_size * estimate.part60, next_power_of_2(128)))"
+    ),
+    "estimate.part64": (
+        "cdiv(1, min(1, cdiv(estimate.part46 * gpu.warp_size * estimate.part60, next_power_of_2(lines) *"
+        " next_power_of_2(128))))"
+    ),
+    "estimate.part65": "estimate.part62 * cdiv(next_power_of_2(lines), estimate.part63) * estimate.part64",
+    "estimate.part66": (
+        "16.0 + (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part58 > 1 else fitted.nest_scalar_registers) *"
+        " float(estimate.part65 * estimate.part64) +"
+        " ((1.0 if estimate.part33 > 1 else fitted.nest_scalar_registers) * float(estimate.part64) if given.top_k"
+        " or given.top_p else 0.0) + ((1.0 if estimate.part32 > 1 else fitted.nest_scalar_registers) *"
+        " float(estimate.part64) if given.top_k or given.top_p else 0.0) + 0.0 + fitted.nest_registers *"
+        " float(max(estimate.part65 * estimate.part64, estimate.part64, estimate.part62 * estimate.part64 *"
+        " estimate.part64))) + 1.0"
+    ),
+    "estimate.part67": "min(min(estimate.part66, 255.0), rate.registers / float(estimate.part46 * gpu.warp_size))",
+    "estimate.part68": (
+        "(0.0 + 1.0 * (0.0 + estimate.part51 *"
+        " (1.0 + fitted.nest_load_run / (max(estimate.part9, estimate.part49 *"
+        " (estimate.part7 if estimate.part49 >= float(stride2.logits) else 1.0) if stride1.logits == 1 else 1.0) *"
+        " float(bytes_of(T)))) * 1.0 / 1.0 + (1.0 * estimate.part7 * 4.0 *"
+        " (1.0 + fitted.nest_load_run / estimate.part11) if given.top_k or given.top_p else 0.0) * estimate.part52 /"
+        " 1.0 + (1.0 * estimate.part7 * 4.0 * (1.0 + fitted.nest_load_run / estimate.part10) if given.top_k"
+        " or given.top_p else 0.0) * estimate.part52 / 1.0 +"
+        " (128.0 * (estimate.part50 / estimate.part50) * estimate.part7 * 4.0 *"
+        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part7 if stride3.marks == 1 else 1.0),"
+        " estimate.part50 / estimate.part50 * (estimate.part7"
+        " if estimate.part50 / estimate.part50 >= float(stride3.marks) else 1.0) if stride2.marks == 1 else 1.0),"
+        " 128.0 * (estimate.part50 / estimate.part50 if 128.0 >= float(stride2.marks) else 1.0)"
+        " if stride1.marks == 1 else 1.0) * 4.0)) if given.top_k or given.top_p else 0.0) + estimate.part12) +"
+        " fitted.nest_spill_bytes * ((estimate.part66 - estimate.part67) * float(estimate.part46 * gpu.warp_size) *"
+        " 1.0)) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part69": "float(cdiv(estimate.part48, gpu.sms)) * estimate.part68 / rate.clock",
+    "estimate.part70": "8 if given.top_k or given.top_p else 0",
+    "estimate.part71": "2 if given.top_k or given.top_p else 0",
+    "estimate.part72": "fitted.nest_conversion + fitted.nest_converted * float(estimate.part64)",
+    "estimate.part73": "stride1.marks if given.top_k or given.top_p else 0",
+    "estimate.part74": "gcd(16, estimate.part53, estimate.part73, cdiv(V, lines * 128))",
+    "estimate.part75": (
+        "max(min(min(estimate.part56 if gcd(16, estimate.part54, estimate.part73, B) < 16"
+        " else gcd(16, estimate.part54, estimate.part73, B), 16, 4) if stride3.marks == 1 else 1, 1),"
+        " min(min(estimate.part56 if estimate.part74 < 16 else estimate.part74, 16, 4) if stride2.marks == 1"
+        " else 1, 1), min(min(estimate.part56 if gcd(16, estimate.part53, estimate.part54, 128) < 16"
+        " else gcd(16, estimate.part53, estimate.part54, 128), 16, 4) if stride1.marks == 1"
+        " else 1, next_power_of_2(128)))"
+    ),
+    "estimate.part76": "float(estimate.part62 * estimate.part64 * estimate.part64)",
+    "estimate.part77": "min(next_power_of_2(lines), cdiv(gpu.warp_size * estimate.part60, next_power_of_2(128)))",
+    "estimate.part78": (
+        "estimate.part76 * (fitted.nest_shuffle * log2(float(estimate.part77)) +"
+        " (fitted.nest_across_warps if estimate.part63 > estimate.part77 else 0.0)) * 1.0"
+    ),
+    "estimate.part79": "min(gpu.warp_size, cdiv(next_power_of_2(128), estimate.part60))",
+    "estimate.part80": (
+        "fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue *"
+        " float(estimate.part64 * (5 + estimate.part70) + estimate.part65 * estimate.part64 *"
+        " ((10 if given.top_k or given.top_p else 0) + 1) + cdiv(next_power_of_2(lines), estimate.part63) * 2 +"
+        " estimate.part65 * 2 + cdiv(next_power_of_2(lines), estimate.part63) * estimate.part64 * 2 + estimate.part62"
+        " * estimate.part64 * estimate.part64 * estimate.part71) +"
+        " (0.0 + fitted.nest_access * float(cdiv(estimate.part65 * estimate.part64, estimate.part58)) / 1.0 +"
+        " ((fitted.nest_access * float(cdiv(estimate.part64, estimate.part33)) +"
+        " (0.0 if min(estimate.part33, cdiv(1, estimate.part46 * gpu.warp_size)) == 0 else estimate.part72)) / 1.0"
+        " if given.top_k or given.top_p else 0.0) +"
+        " ((fitted.nest_access * float(cdiv(estimate.part64, estimate.part32)) +"
+        " (0.0 if min(estimate.part32, cdiv(1, estimate.part46 * gpu.warp_size)) == 0 else estimate.part72)) / 1.0"
+        " if given.top_k or given.top_p else 0.0) +"
+        " ((fitted.nest_access * float(cdiv(estimate.part62 * estimate.part64 * estimate.part64, estimate.part75)) +"
+        " (0.0 if min(estimate.part75, cdiv(next_power_of_2(128), estimate.part46 * gpu.warp_size)) == estimate.part60"
+        " else fitted.nest_conversion + fitted.nest_converted * estimate.part76)) / 1.0 if given.top_k"
+        " or given.top_p else 0.0) + ((fitted.nest_access * float(cdiv(estimate.part64, estimate.part35)) +"
+        " (0.0 if min(estimate.part35, cdiv(1, estimate.part46 * gpu.warp_size)) == 0 else estimate.part72)) / 1.0"
+        " if given.top_k or given.top_p else 0.0)) +"
+        " (0.0 + estimate.part78 + float(estimate.part64 * estimate.part64) *"
+        " (fitted.nest_shuffle * log2(float(estimate.part79)) +"
+        " (fitted.nest_across_warps if estimate.part61 > estimate.part79 else 0.0)) * 1.0 + estimate.part78) + 0.0))"
+    ),
+    "estimate.part81": (
+        "float(cdiv(estimate.part48, gpu.sms) * estimate.part46 * gpu.warp_size) * estimate.part80 / rate.lanes /"
+        " rate.clock"
+    ),
+    "estimate.part82": "1.0 * estimate.part7 * 4.0 if given.top_k or given.top_p else 0.0",
+    "estimate.part83": (
+        "max(float(cdiv(estimate.part48, gpu.sms)) /"
+        " max(min(min(min(rate.registers / estimate.part67, rate.threads) / float(estimate.part46 * gpu.warp_size),"
+        " float(gpu.shared_bytes) / max(0.0 * (0.0 + estimate.part51 + estimate.part82 + estimate.part82), 1.0)),"
+        " 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part84": "float(estimate.part48) * fitted.nest_dispatch / rate.clock",
+    "estimate.part85": "float(min(V // 128, V))",
+    "estimate.part86": f"{PART_8} / rate.clock",
+    "estimate.part87": "float(B * V * bytes_of(T))",
+    "estimate.part88": ESTIMATE_PART88,
+    "estimate.part89": "0.0 + estimate.part87 * max(1.0 - estimate.part88 / max(estimate.part87, 1.0), 0.0)",
+    "estimate.part90": "float(split.v * B * 4)",
+    "estimate.part91": "0.0 + estimate.part90 * max(1.0 - estimate.part88 / max(estimate.part90, 1.0), 0.0)",
+    "estimate.part92": "tiles(B, tile.b) * tiles(split.v, 1)",
+    "estimate.part93": ESTIMATE_PART93,
+    "estimate.part94": "cdiv(cdiv(V + (estimate.part93 - 1), tile.v), split.v)",
+    "estimate.part95": ESTIMATE_PART95,
+    "estimate.part96": ESTIMATE_PART1,
+    "estimate.part97": "1.0 * estimate.part95 * estimate.part96 * float(bytes_of(T))",
+    "estimate.part98": "max(1.0, estimate.part96 if stride2.logits == 1 else 1.0)",
+    "estimate.part99": (
+        "0.0 + float(estimate.part94) * (0.0 + estimate.part97 *"
+        " (1.0 + fitted.nest_load_run / (max(estimate.part98, estimate.part95 *"
+        " (estimate.part96 if estimate.part95 >= float(stride2.logits) else 1.0) if stride1.logits == 1 else 1.0) *"
+        " float(bytes_of(T)))) * 1.0 / 1.0)"
+    ),
+    "estimate.part100": (
+        "max(1 if estimate.part93 > 1 else 0 if stride1.logits == 1 and V > 0 and V % 2 == 1"
+        " else gcd(16, V, stride2.logits) if gcd(16, V, stride2.logits) < 16 else 1, 1)"
+    ),
+    "estimate.part101": (
+        "max(min(min(estimate.part100 if estimate.part15 else gcd(16, stride1.logits, B), 16, 16 // bytes_of(T))"
+        " if stride2.logits == 1 else 1, tile.b),"
+        " min(min(estimate.part100 if gcd(16, stride2.logits, V) < 16"
+        " else gcd(16, stride2.logits, V), 16, 16 // bytes_of(T)) if stride1.logits == 1 else 1, tile.v),"
+        " min(estimate.part93, 16 // bytes_of(T)))"
+    ),
+    "estimate.part102": "max(min(estimate.part101, tile.b * tile.v // (config.warps * gpu.warp_size)), 1)",
+    "estimate.part103": "cdiv(tile.b, min(tile.b, cdiv(config.warps * gpu.warp_size * estimate.part102, tile.v)))",
+    "estimate.part104": "float(bytes_of(T)) / 4.0 if estimate.part101 > 1 else fitted.nest_scalar_registers",
+    "estimate.part105": "min(config.warps * gpu.warp_size, cdiv(tile.v, estimate.part102))",
+    "estimate.part106": "float(cdiv(tile.v, estimate.part105) * estimate.part103)",
+    "estimate.part107": (
+        "16.0 + (0.0 + fitted.nest_registers * float(estimate.part103)) +"
+        " (0.0 + estimate.part104 * estimate.part106 + 0.0 + fitted.nest_registers * estimate.part106)"
+    ),
+    "estimate.part108": ESTIMATE_PART108,
+    "estimate.part109": (
+        "(estimate.part99 + 1.0 * (0.0 + 1.0 * estimate.part96 * 4.0 *"
+        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part96 if stride1.partial_max == 1 else 1.0) * 4.0))) +"
+        f" fitted.nest_spill_bytes * ((estimate.part107 - {MIN}) * float(config.warps * gpu.warp_size) *"
+        " float(max(estimate.part94, 1)))) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part110": "float(cdiv(estimate.part92, gpu.sms)) * estimate.part109 / rate.clock",
+    "estimate.part111": "float(cdiv(estimate.part92, gpu.sms) * config.warps * gpu.warp_size)",
+    "estimate.part112": "config.stages if estimate.part102 > 1 else 1",
+    "estimate.part113": (
+        "min(1 if gcd(16, stride2.partial_max, B) < 16 else gcd(16, stride2.partial_max, B), 16, 4)"
+        " if stride1.partial_max == 1 else 1"
+    ),
+    "estimate.part114": (
+        "fitted.nest_prologue + (0.0 + float(estimate.part94) *"
+        " (fitted.nest_issue * float(cdiv(tile.v, estimate.part105) * estimate.part103 * 3) +"
+        " (0.0 + (fitted.nest_access * float(cdiv(cdiv(tile.v, estimate.part105) * estimate.part103,"
+        " estimate.part101)) + (fitted.nest_peeled * estimate.part106 if estimate.part93 > 1 else 0.0)) / 1.0) + 0.0"
+        " + (fitted.nest_step / 1.0 + (fitted.nest_staged * 1.0 if estimate.part112 > 1 else 0.0))) + 1.0 *"
+        " (fitted.nest_issue * 0.0 + (0.0 + (fitted.nest_access *"
+        " float(cdiv(estimate.part103, min(estimate.part113, tile.b))) +"
+        " (0.0 if min(estimate.part113, tile.b, cdiv(tile.b, config.warps * gpu.warp_size)) == 0"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part103))) / 1.0) +"
+        f" (0.0 + float(estimate.part103) * (fitted.nest_shuffle * log2(float({MIN_2})) +"
+        f" (fitted.nest_across_warps if estimate.part105 > {MIN_2} else 0.0)) * 1.0) + 0.0))"
+    ),
+    "estimate.part115": "estimate.part111 * estimate.part114 / rate.lanes / rate.clock",
+    "estimate.part116": (
+        "max(float(cdiv(estimate.part92, gpu.sms)) /"
+        f" max(min(min(min(rate.registers / {MIN}, rate.threads) / float(config.warps * gpu.warp_size),"
+        " float(gpu.shared_bytes) / max(max(float(estimate.part112 - 1) * (0.0 + estimate.part97), 0.0), 1.0)),"
+        " 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part117": (
+        "0.0 + float(estimate.part94) * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part112 - 1)))) +"
+        " 1.0 * (0.0 / estimate.part43)"
+    ),
+    "estimate.part118": MAX_3,
+    "estimate.part119": "float(estimate.part92) * fitted.nest_dispatch / rate.clock",
+    "estimate.part120": "float(B * 4) * max(1.0 - estimate.part88 / estimate.part1, 0.0)",
+    "estimate.part121": "estimate.part120 if given.top_k or given.top_p else 0.0",
+    "estimate.part122": "float(min(B * split.v, split.v * B) * 4)",
+    "estimate.part123": "float(B * 4) if given.temperature else 0.0",
+    "estimate.part124": (
+        "(1.0 * estimate.part96 * 4.0 * (1.0 + fitted.nest_load_run /"
+        " (max(1.0, estimate.part96 if stride1.selected == 1 else 1.0) * 4.0)) if given.top_k or given.top_p else 0.0)"
+        " * estimate.part52 / 1.0"
+    ),
+    "estimate.part125": "1.0 * float(max(split.v, 1)) * estimate.part96 * 4.0",
+    "estimate.part126": "max(1.0, float(max(split.v, 1)) if stride2.partial_max == 1 else 1.0)",
+    "estimate.part127": (
+        "(1.0 * estimate.part96 * 4.0 * (1.0 + fitted.nest_load_run /"
+        " (max(1.0, estimate.part96 if stride1.temperature == 1 else 1.0) * 4.0)) if given.temperature else 0.0) *"
+        " estimate.part52 / 1.0"
+    ),
+    "estimate.part128": "min(estimate.part13, 4) if stride1.selected == 1 else 1",
+    "estimate.part129": "1.0 if min(estimate.part128, tile.b) > 1 else fitted.nest_scalar_registers",
+    "estimate.part130": f"max(min(estimate.part101, {MAX_4} // (config.warps * gpu.warp_size)), 1)",
+    "estimate.part131": (
+        "cdiv(tile.b, min(tile.b, cdiv(config.warps * gpu.warp_size * estimate.part130, next_power_of_2(split.v))))"
+    ),
+    "estimate.part132": (
+        "min(min(1 if gcd(16, stride1.partial_max, split.v) < 16 else gcd(16, stride1.partial_max, split.v), 16, 4)"
+        " if stride2.partial_max == 1 else 1, next_power_of_2(split.v))"
+    ),
+    "estimate.part133": f"min(config.warps * gpu.warp_size, {CDIV_5})",
+    "estimate.part134": "cdiv(next_power_of_2(split.v), estimate.part133) * estimate.part131",
+    "estimate.part135": "min(estimate.part13, 4) if stride1.temperature == 1 else 1",
+    "estimate.part136": "1.0 if min(estimate.part135, tile.b) > 1 else fitted.nest_scalar_registers",
+    "estimate.part137": "min(config.warps * gpu.warp_size, cdiv(tile.v, estimate.part130))",
+    "estimate.part138": "float(cdiv(tile.v, estimate.part137) * estimate.part131)",
+    "estimate.part139": (
+        "16.0 + (0.0 + (estimate.part129 * float(estimate.part131) if given.top_k or given.top_p else 0.0) +"
+        f" (1.0 if {MAX_5} > 1 else fitted.nest_scalar_registers) * float(estimate.part134) +"
+        " (estimate.part136 * float(estimate.part131) if given.temperature else 0.0) + 0.0 + fitted.nest_registers *"
+        " float(max(estimate.part131, estimate.part134))) +"
+        " (0.0 + estimate.part104 * estimate.part138 + estimate.part138 + fitted.nest_registers * estimate.part138)"
+    ),
+    "estimate.part140": (
+        "(estimate.part99 + 1.0 * (0.0 + estimate.part124 + estimate.part125 *"
+        " (1.0 + fitted.nest_load_run / (max(estimate.part126, estimate.part96 *"
+        " (float(max(split.v, 1)) if estimate.part96 >= float(stride2.partial_max) else 1.0)"
+        " if stride1.partial_max == 1 else 1.0) * 4.0)) *"
+        " (fitted.nest_l1_hit if estimate.part122 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 + estimate.part127"
+        " + 1.0 * estimate.part96 * 4.0 * (1.0 + fitted.nest_store_run /"
+        " (max(1.0, estimate.part96 if stride1.partial_sum == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
+        f" ((estimate.part139 - {MIN_3}) * float(config.warps * gpu.warp_size) * float(max(estimate.part94, 1)))) /"
+        " fitted.nest_sm_bytes"
+    ),
+    "estimate.part141": "float(cdiv(estimate.part92, gpu.sms)) * estimate.part140 / rate.clock",
+    "estimate.part142": "config.stages if estimate.part130 > 1 else 1",
+    "estimate.part143": "min(estimate.part128, tile.b, cdiv(tile.b, config.warps * gpu.warp_size)) == 0",
+    "estimate.part144": "fitted.nest_conversion + fitted.nest_converted * float(estimate.part131)",
+    "estimate.part145": "min(estimate.part135, tile.b, cdiv(tile.b, config.warps * gpu.warp_size)) == 0",
+    "estimate.part146": (
+        "min(1 if gcd(16, stride2.partial_sum, B) < 16 else gcd(16, stride2.partial_sum, B), 16, 4)"
+        " if stride1.partial_sum == 1 else 1"
+    ),
+    "estimate.part147": f"min(gpu.warp_size, {CDIV_5})",
+    "estimate.part148": (
+        "fitted.nest_prologue + (0.0 + float(estimate.part94) *"
+        f" (fitted.nest_issue * float(cdiv(tile.v, estimate.part137) * estimate.part131 * {PART_10}) +"
+        " (0.0 + (fitted.nest_access * float(cdiv(cdiv(tile.v, estimate.part137) * estimate.part131,"
+        " estimate.part101)) + (fitted.nest_peeled * estimate.part138 if estimate.part93 > 1 else 0.0)) / 1.0) + 0.0"
+        " + (fitted.nest_step / 1.0 + (fitted.nest_staged * 1.0 if estimate.part142 > 1 else 0.0))) + 1.0 *"
+        " (fitted.nest_issue * float(estimate.part131 * (2 + (4 if given.top_k else 0)) + estimate.part134 * 3) +"
+        " (0.0 + ((fitted.nest_access * float(cdiv(estimate.part131, min(estimate.part128, tile.b))) +"
+        " (0.0 if estimate.part143 else estimate.part144)) / 1.0 if given.top_k or given.top_p else 0.0) +"
+        f" (fitted.nest_access * float(cdiv(estimate.part134, {MAX_5})) +"
+        f" (0.0 if min({MAX_5}, {CDIV_6}) == 0 else fitted.nest_conversion + fitted.nest_converted *"
+        " float(estimate.part134))) / 1.0 + ((fitted.nest_access *"
+        " float(cdiv(estimate.part131, min(estimate.part135, tile.b))) +"
+        " (0.0 if estimate.part145 else estimate.part144)) / 1.0 if given.temperature else 0.0) +"
+        " (fitted.nest_access * float(cdiv(estimate.part131, min(estimate.part146, tile.b))) +"
+        " (0.0 if min(estimate.part146, tile.b, cdiv(tile.b, config.warps * gpu.warp_size)) == 0"
+        " else estimate.part144)) / 1.0) + (0.0 + float(estimate.part131) *"
+        f" (fitted.nest_shuffle * log2(float({MIN_4})) +"
+        f" (fitted.nest_across_warps if estimate.part137 > {MIN_4} else 0.0)) * 1.0 + float(estimate.part131) *"
+        " (fitted.nest_shuffle * log2(float(estimate.part147)) +"
+        " (fitted.nest_across_warps if estimate.part133 > estimate.part147 else 0.0)) * 1.0) + 0.0))"
+    ),
+    "estimate.part149": "estimate.part111 * estimate.part148 / rate.lanes / rate.clock",
+    "estimate.part150": "1.0 * estimate.part96 * 4.0 if given.top_k or given.top_p else 0.0",
+    "estimate.part151": "1.0 * estimate.part96 * 4.0 if given.temperature else 0.0",
+    "estimate.part152": (
+        "max(float(cdiv(estimate.part92, gpu.sms)) /"
+        f" max(min(min(min(rate.registers / {MIN_3}, rate.threads) / float(config.warps * gpu.warp_size),"
+        " float(gpu.shared_bytes) / max(max(float(estimate.part142 - 1) * (0.0 + estimate.part97), 0.0 *"
+        " (0.0 + estimate.part150 + estimate.part125 + estimate.part151)), 1.0)), 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part153": (
+        "0.0 + float(estimate.part94) * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part142 - 1)))) +"
+        " 1.0 * (1.0 / estimate.part43)"
+    ),
+    "estimate.part154": ESTIMATE_PART154,
+    "estimate.part155": "fit(8, next_power_of_2(split.v) * estimate.part154 // 512)",
+    "estimate.part156": (
+        "estimate.part122 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part122, 1.0), 0.0)"
+    ),
+    "estimate.part157": "float(cdiv(tiles(B, estimate.part154), gpu.sms))",
+    "estimate.part158": "float(max(B, 1)) / float(cdiv(max(B, 1), estimate.part154))",
+    "estimate.part159": "1.0 * estimate.part158 * float(max(split.v, 1)) * 4.0",
+    "estimate.part160": (
+        f"max(min({MAX_6}, next_power_of_2(split.v) * estimate.part154 // (estimate.part155 * gpu.warp_size)), 1)"
+    ),
+    "estimate.part161": (
+        "cdiv(estimate.part154, min(estimate.part155 * gpu.warp_size, cdiv(estimate.part154, estimate.part160)))"
+    ),
+    "estimate.part162": (
+        "min(next_power_of_2(split.v), cdiv(estimate.part155 * gpu.warp_size * estimate.part160, estimate.part154))"
+    ),
+    "estimate.part163": "estimate.part161 * cdiv(next_power_of_2(split.v), estimate.part162)",
+    "estimate.part164": (
+        "max(min(min(1 if gcd(16, stride1.partial_sum, split.v) < 16"
+        " else gcd(16, stride1.partial_sum, split.v), 16, 4) if stride2.partial_sum == 1"
+        " else 1, next_power_of_2(split.v)), min(estimate.part146, estimate.part154))"
+    ),
+    "estimate.part165": (
+        f"16.0 + (0.0 + (1.0 if {MAX_6} > 1 else fitted.nest_scalar_registers) * float(estimate.part163) +"
+        " (1.0 if estimate.part164 > 1 else fitted.nest_scalar_registers) * float(estimate.part163) + 0.0 +"
+        " fitted.nest_registers * float(max(estimate.part163, estimate.part161))) + 1.0"
+    ),
+    "estimate.part166": "min(min(estimate.part165, 255.0), rate.registers / float(estimate.part155 * gpu.warp_size))",
+    "estimate.part167": (
+        "(0.0 + 1.0 * (0.0 + estimate.part159 *"
+        " (1.0 + fitted.nest_load_run / (max(estimate.part126, estimate.part158 *"
+        " (float(max(split.v, 1)) if estimate.part158 >= float(stride2.partial_max) else 1.0)"
+        " if stride1.partial_max == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part159 *"
+        " (1.0 + fitted.nest_load_run / (max(max(1.0, float(max(split.v, 1)) if stride2.partial_sum == 1 else 1.0),"
+        " estimate.part158 * (float(max(split.v, 1)) if estimate.part158 >= float(stride2.partial_sum) else 1.0)"
+        " if stride1.partial_sum == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + 1.0 * estimate.part158 * 4.0 *"
+        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part158 if stride1.greatest == 1 else 1.0) * 4.0)) +"
+        " (1.0 * estimate.part158 * 4.0 * (1.0 + fitted.nest_store_run /"
+        " (max(1.0, estimate.part158 if stride1.row_sum == 1 else 1.0) * 4.0)) if given.top_p else 0.0)) +"
+        " fitted.nest_spill_bytes * ((estimate.part165 - estimate.part166) * float(estimate.part155 * gpu.warp_size) *"
+        " 1.0)) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part168": "min(estimate.part13, 4) if stride1.greatest == 1 else 1",
+    "estimate.part169": "fitted.nest_conversion + fitted.nest_converted * float(estimate.part161)",
+    "estimate.part170": "min(estimate.part13, 4) if stride1.row_sum == 1 else 1",
+    "estimate.part171": "min(next_power_of_2(split.v), cdiv(gpu.warp_size * estimate.part160, estimate.part154))",
+    "estimate.part172": (
+        "float(estimate.part161) * (fitted.nest_shuffle * log2(float(estimate.part171)) +"
+        " (fitted.nest_across_warps if estimate.part162 > estimate.part171 else 0.0)) * 1.0"
+    ),
+    "estimate.part173": (
+        "fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue * float(estimate.part163 * 6) +"
+        f" (0.0 + fitted.nest_access * float(cdiv(estimate.part163, {MAX_6})) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part163, estimate.part164)) +"
+        " (0.0 if min(estimate.part164, cdiv(estimate.part154 * next_power_of_2(split.v), estimate.part155 *"
+        " gpu.warp_size)) == estimate.part160 else fitted.nest_conversion + fitted.nest_converted *"
+        " float(estimate.part163))) / 1.0 + (fitted.nest_access *"
+        " float(cdiv(estimate.part161, min(estimate.part168, estimate.part154))) +"
+        f" (0.0 if min(estimate.part168, estimate.part154, {CDIV_7}) == estimate.part160 else estimate.part169)) / 1.0"
+        " + ((fitted.nest_access * float(cdiv(estimate.part161, min(estimate.part170, estimate.part154))) +"
+        f" (0.0 if min(estimate.part170, estimate.part154, {CDIV_7}) == estimate.part160 else estimate.part169)) / 1.0"
+        " if given.top_p else 0.0)) + (0.0 + estimate.part172 + estimate.part172) + 0.0))"
+    ),
+    "estimate.part174": (
+        "float(cdiv(tiles(B, estimate.part154), gpu.sms) * estimate.part155 * gpu.warp_size) * estimate.part173 /"
+        " rate.lanes / rate.clock"
+    ),
+    "estimate.part175": (
+        "max(estimate.part157 / max(min(min(min(rate.registers / estimate.part166, rate.threads) /"
+        " float(estimate.part155 * gpu.warp_size), float(gpu.shared_bytes) /"
+        " max(0.0 * (0.0 + estimate.part159 + estimate.part159), 1.0)), 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part176": "float(tiles(B, estimate.part154)) * fitted.nest_dispatch / rate.clock",
+    "estimate.part177": ESTIMATE_PART177,
+    "estimate.part178": "(fitted.nest_launch + fitted.nest_warp_start * float(estimate.part177)) / rate.clock",
+    "estimate.part179": "B * cdiv(V, lines_2 * 128)",
+    "estimate.part180": "0.0 + float(min(estimate.part179 * 128 * lines_2, B * V) * bytes_of(T)) + estimate.part3",
+    "estimate.part181": "float(B * 4) if given.top_p else 0.0",
+    "estimate.part182": (
+        "0.0 + (float(estimate.part179 * 8) * max(1.0 - fitted.nest_l2_share * rate.l2_bytes /"
+        " max(float(estimate.part179 * 8), 1.0), 0.0) if given.top_k or given.top_p else 0.0)"
+    ),
+    "estimate.part183": "tiles(B, 1) * tiles(cdiv(V, lines_2 * 128), 1)",
+    "estimate.part184": "128.0 * float(max(lines_2, 1))",
+    "estimate.part185": "max(cdiv(V, lines_2 * 128), 1)",
+    "estimate.part186": f"estimate.part184 * {PART_11} * estimate.part7 * float(bytes_of(T))",
+    "estimate.part187": (
+        "1.0 * estimate.part7 * 4.0 * (1.0 + fitted.nest_load_run /"
+        " (max(1.0, estimate.part7 if stride1.selected == 1 else 1.0) * 4.0)) if given.top_k or given.top_p else 0.0"
+    ),
+    "estimate.part188": (
+        "0.0 + estimate.part186 * (1.0 + fitted.nest_load_run /"
+        " (max(estimate.part9, estimate.part184 *"
+        " (estimate.part7 if estimate.part184 >= float(stride2.logits) else 1.0) if stride1.logits == 1 else 1.0) *"
+        " float(bytes_of(T)))) * 1.0 / 1.0 + estimate.part187 * estimate.part52 / 1.0"
+    ),
+    "estimate.part189": (
+        "1.0 * estimate.part7 * 4.0 * (1.0 + fitted.nest_load_run /"
+        " (max(1.0, estimate.part7 if stride1.greatest == 1 else 1.0) * 4.0))"
+    ),
+    "estimate.part190": (
+        "1.0 * estimate.part7 * 4.0 * (1.0 + fitted.nest_load_run /"
+        " (max(1.0, estimate.part7 if stride1.temperature == 1 else 1.0) * 4.0)) if given.temperature else 0.0"
+    ),
+    "estimate.part191": (
+        "1.0 * estimate.part7 * 4.0 * (1.0 + fitted.nest_load_run /"
+        " (max(1.0, estimate.part7 if stride1.top_p == 1 else 1.0) * 4.0)) if given.top_p else 0.0"
+    ),
+    "estimate.part192": (
+        "1.0 * estimate.part7 * 4.0 * (1.0 + fitted.nest_load_run /"
+        " (max(1.0, estimate.part7 if stride1.row_sum == 1 else 1.0) * 4.0)) if given.top_p else 0.0"
+    ),
+    "estimate.part193": "max(1.0, estimate.part7 if stride2.tile_weights == 1 else 1.0)",
+    "estimate.part194": ESTIMATE_PART194,
+    "estimate.part195": (
+        "min(estimate.part194 if estimate.part15 else gcd(16, stride1.logits, B), 16, 16 // bytes_of(T))"
+        " if stride2.logits == 1 else 1"
+    ),
+    "estimate.part196": "estimate.part194 if estimate.part57 else gcd(16, stride2.logits, 128)",
+    "estimate.part197": "gcd(16, 128 * lines_2, 128)",
+    "estimate.part198": (
+        "max(min(estimate.part195, 1), min(min(estimate.part196, estimate.part197, 16 // bytes_of(T))"
+        " if stride1.logits == 1 else 1, next_power_of_2(128)))"
+    ),
+    "estimate.part199": "next_power_of_2(lines_2) * next_power_of_2(128) // (estimate.part177 * gpu.warp_size)",
+    "estimate.part200": "cdiv(next_power_of_2(128), max(min(estimate.part198, estimate.part199), 1))",
+    "estimate.part201": f"cdiv(cdiv(128, estimate.part59) * estimate.part59, {MIN_5})",
+    "estimate.part202": "estimate.part177 * gpu.warp_size * max(min(estimate.part198, estimate.part199), 1)",
+    "estimate.part203": "min(next_power_of_2(lines_2), cdiv(estimate.part202, next_power_of_2(128)))",
+    "estimate.part204": "cdiv(1, min(1, cdiv(estimate.part202, next_power_of_2(lines_2) * next_power_of_2(128))))",
+    "estimate.part205": f"estimate.part201 * {CDIV_8} * estimate.part204",
+    "estimate.part206": "1.0 if min(estimate.part128, 1) > 1 else fitted.nest_scalar_registers",
+    "estimate.part207": "1.0 if min(estimate.part168, 1) > 1 else fitted.nest_scalar_registers",
+    "estimate.part208": "1.0 if min(estimate.part135, 1) > 1 else fitted.nest_scalar_registers",
+    "estimate.part209": "min(min(estimate.part13, 4) if stride1.top_p == 1 else 1, 1)",
+    "estimate.part210": "1.0 if estimate.part209 > 1 else fitted.nest_scalar_registers",
+    "estimate.part211": "1.0 if min(estimate.part170, 1) > 1 else fitted.nest_scalar_registers",
+    "estimate.part212": (
+        "16.0 + (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part198 > 1 else fitted.nest_scalar_registers) *"
+        " float(estimate.part205 * estimate.part204) +"
+        " (estimate.part206 * float(estimate.part204) if given.top_k or given.top_p else 0.0) + estimate.part207 *"
+        " float(estimate.part204) + (estimate.part208 * float(estimate.part204) if given.temperature else 0.0) +"
+        " (estimate.part210 * float(estimate.part204) if given.top_p else 0.0) +"
+        " (estimate.part211 * float(estimate.part204) if given.top_p else 0.0) + 0.0 + fitted.nest_registers *"
+        " float(max(estimate.part205 * estimate.part204, estimate.part204, estimate.part204 * estimate.part204))) + 1.0"
+    ),
+    "estimate.part213": "rate.registers / float(estimate.part177 * gpu.warp_size)",
+    "estimate.part214": (
+        "(0.0 + 1.0 * (estimate.part188 + estimate.part189 * estimate.part52 / 1.0 + estimate.part190 *"
+        " estimate.part52 / 1.0 + estimate.part191 * estimate.part52 / 1.0 + estimate.part192 * estimate.part52 / 1.0"
+        f" + (1.0 * {PART_11} * estimate.part7 * 8.0 *"
+        " (1.0 + fitted.nest_store_run / (max(estimate.part193, float(estimate.part185) / float(estimate.part185) *"
+        " (estimate.part7 if float(estimate.part185) / float(estimate.part185) >= float(stride2.tile_weights)"
+        " else 1.0) if stride1.tile_weights == 1 else 1.0) * 8.0)) if given.top_k or given.top_p else 0.0)) +"
+        f" fitted.nest_spill_bytes * ((estimate.part212 - {MIN_6}) * float(estimate.part177 * gpu.warp_size) * 1.0)) /"
+        " fitted.nest_sm_bytes"
+    ),
+    "estimate.part215": "float(cdiv(estimate.part183, gpu.sms)) * estimate.part214 / rate.clock",
+    "estimate.part216": "float(cdiv(estimate.part183, gpu.sms) * estimate.part177 * gpu.warp_size)",
+    "estimate.part217": "4 if (given.top_k or given.top_p) and given.top_k else 0",
+    "estimate.part218": "27 if given.top_k or given.top_p else 0",
+    "estimate.part219": "1 if (given.top_k or given.top_p) and given.top_k else 0",
+    "estimate.part220": "8 if (given.top_k or given.top_p) and given.temperature else 0",
+    "estimate.part221": "min(estimate.part128, 1, cdiv(1, estimate.part177 * gpu.warp_size)) == 0",
+    "estimate.part222": "fitted.nest_conversion + fitted.nest_converted * float(estimate.part204)",
+    "estimate.part223": "min(estimate.part168, 1, cdiv(1, estimate.part177 * gpu.warp_size)) == 0",
+    "estimate.part224": "min(estimate.part135, 1, cdiv(1, estimate.part177 * gpu.warp_size)) == 0",
+    "estimate.part225": "min(estimate.part209, cdiv(1, estimate.part177 * gpu.warp_size)) == 0",
+    "estimate.part226": "min(estimate.part170, 1, cdiv(1, estimate.part177 * gpu.warp_size)) == 0",
+    "estimate.part227": "gcd(16, stride1.tile_weights if given.top_k or given.top_p else 0, B)",
+    "estimate.part228": (
+        "min(min(1 if estimate.part227 < 16 else estimate.part227, 16, 2) if stride2.tile_weights == 1 else 1, 1)"
+    ),
+    "estimate.part229": "gcd(16, stride2.tile_weights if given.top_k or given.top_p else 0, cdiv(V, lines_2 * 128))",
+    "estimate.part230": (
+        "min(1 if estimate.part229 < 16 else estimate.part229, 16, 2) if stride1.tile_weights == 1 else 1"
+    ),
+    "estimate.part231": (
+        "min(next_power_of_2(lines_2), cdiv(gpu.warp_size * max(min(estimate.part198, estimate.part199), 1),"
+        " next_power_of_2(128)))"
+    ),
+    "estimate.part232": (
+        "fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue *"
+        " float(estimate.part204 * (9 + estimate.part217) + estimate.part201 * estimate.part204 * estimate.part204 *"
+        " estimate.part71 + estimate.part205 * estimate.part204 *"
+        f" (estimate.part218 + estimate.part219 + 2 + estimate.part220) + estimate.part205 * 2 + {CDIV_8} *"
+        " estimate.part204 * 2) + (0.0 + fitted.nest_access *"
+        " float(cdiv(estimate.part205 * estimate.part204, estimate.part198)) / 1.0 +"
+        " ((fitted.nest_access * float(cdiv(estimate.part204, min(estimate.part128, 1))) +"
+        " (0.0 if estimate.part221 else estimate.part222)) / 1.0 if given.top_k or given.top_p else 0.0) +"
+        " (fitted.nest_access * float(cdiv(estimate.part204, min(estimate.part168, 1))) +"
+        " (0.0 if estimate.part223 else estimate.part222)) / 1.0 +"
+        " ((fitted.nest_access * float(cdiv(estimate.part204, min(estimate.part135, 1))) +"
+        " (0.0 if estimate.part224 else estimate.part222)) / 1.0 if given.temperature else 0.0) +"
+        " ((fitted.nest_access * float(cdiv(estimate.part204, estimate.part209)) +"
+        " (0.0 if estimate.part225 else estimate.part222)) / 1.0 if given.top_p else 0.0) +"
+        " ((fitted.nest_access * float(cdiv(estimate.part204, min(estimate.part170, 1))) +"
+        " (0.0 if estimate.part226 else estimate.part222)) / 1.0 if given.top_p else 0.0) +"
+        " ((fitted.nest_access * float(cdiv(estimate.part204 * estimate.part204,"
+        " max(estimate.part228, min(estimate.part230, 1)))) +"
+        " (0.0 if min(max(estimate.part228, min(estimate.part230, 1)), cdiv(1, estimate.part177 * gpu.warp_size)) =="
+        " 0 else fitted.nest_conversion + fitted.nest_converted * float(estimate.part204 * estimate.part204))) / 1.0"
+        " if given.top_k or given.top_p else 0.0)) +"
+        " (0.0 + float(estimate.part204 * estimate.part204) *"
+        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, estimate.part200))) +"
+        f" (fitted.nest_across_warps if {MIN_5} > min(gpu.warp_size, estimate.part200) else 0.0)) * 1.0 +"
+        " float(estimate.part201 * estimate.part204 * estimate.part204) *"
+        " (fitted.nest_shuffle * log2(float(estimate.part231)) +"
+        " (fitted.nest_across_warps if estimate.part203 > estimate.part231 else 0.0)) * 1.0) + 0.0))"
+    ),
+    "estimate.part233": "estimate.part216 * estimate.part232 / rate.lanes / rate.clock",
+    "estimate.part234": "1.0 * estimate.part7 * 4.0 if given.temperature else 0.0",
+    "estimate.part235": "1.0 * estimate.part7 * 4.0 if given.top_p else 0.0",
+    "estimate.part236": (
+        "max(float(cdiv(estimate.part183, gpu.sms)) /"
+        f" max(min(min(min(rate.registers / {MIN_6}, rate.threads) / float(estimate.part177 * gpu.warp_size),"
+        " float(gpu.shared_bytes) / max(0.0 * (0.0 + estimate.part186 + estimate.part82 + 1.0 * estimate.part7 * 4.0"
+        " + estimate.part234 + estimate.part235 + estimate.part235), 1.0)), 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part237": "max(float(estimate.part177) / 4.0, fitted.nest_instruction_latency)",
+    "estimate.part238": "float(estimate.part183) * fitted.nest_dispatch / rate.clock",
+    "estimate.part239": ESTIMATE_PART239,
+    "estimate.part240": "cdiv(cdiv(V, lines_2 * 128), sample_2)",
+    "estimate.part241": "float(estimate.part185) / float(cdiv(estimate.part185, sample_2))",
+    "estimate.part242": "1.0 * estimate.part241 * estimate.part7 * 8.0",
+    "estimate.part243": "1.0 * float(max(sample_2, 1)) * estimate.part7 * float(bytes_of(T))",
+    "estimate.part244": "max(1.0, estimate.part7 if stride1.window_low_2 == 1 else 1.0) * 4.0",
+    "estimate.part245": "max(1.0, estimate.part7 if stride1.window_high_2 == 1 else 1.0) * 4.0",
+    "estimate.part246": (
+        "1.0 * estimate.part7 * 8.0 * (1.0 + fitted.nest_store_run /"
+        " (max(1.0, estimate.part7 if stride1.above_window_2 == 1 else 1.0) * 8.0)) if given.top_k or given.top_p"
+        " else 0.0"
+    ),
+    "estimate.part247": (
+        "max(min(estimate.part16, max(next_power_of_2(sample_2), sample_2) // (estimate.part239 * gpu.warp_size)), 1)"
+    ),
+    "estimate.part248": f"min(estimate.part239 * gpu.warp_size, {CDIV_9})",
+    "estimate.part249": (
+        "cdiv(1, min(1, cdiv(estimate.part239 * gpu.warp_size * estimate.part247, next_power_of_2(sample_2))))"
+    ),
+    "estimate.part250": f"{CDIV_10} * estimate.part249",
+    "estimate.part251": "min(estimate.part239 * gpu.warp_size, cdiv(sample_2, estimate.part247))",
+    "estimate.part252": "float(cdiv(sample_2, estimate.part251) * estimate.part249)",
+    "estimate.part253": (
+        "16.0 + (0.0 + estimate.part19 * float(estimate.part250) +"
+        " (estimate.part206 * float(estimate.part249) if given.top_k or given.top_p else 0.0) + estimate.part207 *"
+        " float(estimate.part249) + (estimate.part208 * float(estimate.part249) if given.temperature else 0.0) +"
+        " (estimate.part210 * float(estimate.part249) if given.top_p else 0.0) +"
+        " (estimate.part211 * float(estimate.part249) if given.top_p else 0.0) + 0.0 + fitted.nest_registers *"
+        " float(max(estimate.part250, estimate.part249))) +"
+        f" (0.0 + ((2.0 if {MAX_7} > 1 else fitted.nest_scalar_registers) * estimate.part252 if given.top_k"
+        " or given.top_p else 0.0) + estimate.part252 + fitted.nest_registers * estimate.part252)"
+    ),
+    "estimate.part254": "min(min(estimate.part253, 255.0), rate.registers / float(estimate.part239 * gpu.warp_size))",
+    "estimate.part255": (
+        "(0.0 + float(estimate.part240) * (0.0 +"
+        " (estimate.part242 * (1.0 + fitted.nest_load_run /"
+        " (max(estimate.part193, estimate.part241 *"
+        " (estimate.part7 if estimate.part241 >= float(stride2.tile_weights) else 1.0)"
+        " if stride1.tile_weights == 1 else 1.0) * 8.0)) if given.top_k or given.top_p else 0.0) * 1.0 / 1.0) + 1.0 *"
+        " (0.0 + estimate.part243 * (1.0 + fitted.nest_load_run /"
+        " (max(estimate.part9, float(max(sample_2, 1)) / 4.0) * float(bytes_of(T)))) * 1.0 / 1.0 + estimate.part187 *"
+        " 1.0 / 1.0 + estimate.part189 * 1.0 / 1.0 + estimate.part190 * 1.0 / 1.0 + estimate.part191 * 1.0 / 1.0 +"
+        " estimate.part192 * 1.0 / 1.0 + (1.0 * estimate.part7 * 4.0 *"
+        " (1.0 + fitted.nest_store_run / estimate.part244) if given.top_k or given.top_p else 0.0) +"
+        " (1.0 * estimate.part7 * 4.0 * (1.0 + fitted.nest_store_run / estimate.part245) if given.top_k"
+        " or given.top_p else 0.0) + (1.0 * estimate.part7 * 4.0 *"
+        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part7 if stride1.candidates_2 == 1 else 1.0) * 4.0))"
+        " if given.top_k or given.top_p else 0.0) + estimate.part246) + fitted.nest_spill_bytes *"
+        " ((estimate.part253 - estimate.part254) * float(estimate.part239 * gpu.warp_size) *"
+        " float(max(estimate.part240, 1)))) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part256": "min(next_power_of_2(sample_2), estimate.part239 * gpu.warp_size * estimate.part247)",
+    "estimate.part257": "estimate.part249 * cdiv(next_power_of_2(sample_2), estimate.part256)",
+    "estimate.part258": "max(sample_2, 1) if sample_2 <= 16 else 0",
+    "estimate.part259": "log2(float(next_power_of_2(max(sample_2, 1))))",
+    "estimate.part260": (
+        "(estimate.part259 * (estimate.part259 + 1.0) / 2.0 +"
+        " (estimate.part259 + 1.0 if next_power_of_2(sample_2) > next_power_of_2(max(sample_2, 1)) else 0.0)) *"
+        " max(float(next_power_of_2(max(sample_2, 1))) / float(next_power_of_2(sample_2)), 1.0)"
+    ),
+    "estimate.part261": "fitted.nest_conversion + fitted.nest_converted * float(estimate.part249)",
+    "estimate.part262": "min(min(estimate.part13, 4) if stride1.window_low_2 == 1 else 1, 1)",
+    "estimate.part263": "min(min(estimate.part13, 4) if stride1.window_high_2 == 1 else 1, 1)",
+    "estimate.part264": "min(min(estimate.part13, 4) if stride1.candidates_2 == 1 else 1, 1)",
+    "estimate.part265": "min(min(estimate.part13, 2) if stride1.above_window_2 == 1 else 1, 1)",
+    "estimate.part266": "min(next_power_of_2(sample_2), gpu.warp_size * estimate.part247)",
+    "estimate.part267": (
+        "float(estimate.part249) * (fitted.nest_shuffle * log2(float(estimate.part266)) +"
+        " (fitted.nest_across_warps if estimate.part256 > estimate.part266 else 0.0)) * 1.0"
+    ),
+    "estimate.part268": f"min(gpu.warp_size, {CDIV_9})",
+    "estimate.part269": (
+        "float(estimate.part258 * 2) if estimate.part258 > 0"
+        " else fitted.select_exchange_crossings * estimate.part260 / log2(float(max(next_power_of_2(sample_2), 2)))"
+    ),
+    "estimate.part270": (
+        "fitted.nest_prologue + (0.0 + float(estimate.part240) *"
+        " (fitted.nest_issue * float(cdiv(sample_2, estimate.part251) * estimate.part249 * 3) +"
+        f" (0.0 + ((fitted.nest_access * float(cdiv(cdiv(sample_2, estimate.part251) * estimate.part249, {MAX_7})) +"
+        f" (0.0 if min({MAX_7}, cdiv(sample_2, estimate.part239 * gpu.warp_size)) == estimate.part247"
+        " else fitted.nest_conversion + fitted.nest_converted * estimate.part252)) / 1.0 if given.top_k"
+        " or given.top_p else 0.0)) + 0.0 + (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
+        " (fitted.nest_issue * (float(estimate.part249 * (8 + estimate.part217 + estimate.part218) + estimate.part257"
+        " * (45 if given.top_k or given.top_p else 0)) + float(estimate.part250) *"
+        " (0.0 + (0.0 + (fitted.select_extract * float(estimate.part258) if estimate.part258 > 0"
+        " else fitted.select_exchange * estimate.part260) * 2.0 + 1.0 + 1.0 + 1.0 + 1.0 + 1.0 + 14.0 + 8.0 + 1.0 +"
+        " 1.0 + 1.0 + 1.0 + 1.0 + 1.0 + 5.0 + 0.0 + 1.0 if given.top_k or given.top_p else 0.0) +"
+        " (1.0 if (given.top_k or given.top_p) and given.top_k else 0.0) +"
+        f" (8.0 if (given.top_k or given.top_p) and given.temperature else 0.0)) + float({CDIV_10} * estimate.part30))"
+        " + (0.0 + fitted.nest_access * float(cdiv(estimate.part250, estimate.part16)) / 1.0 +"
+        " ((fitted.nest_access * float(cdiv(estimate.part249, min(estimate.part128, 1))) +"
+        " (0.0 if min(estimate.part128, 1, cdiv(1, estimate.part239 * gpu.warp_size)) == 0 else estimate.part261)) /"
+        " 1.0 if given.top_k or given.top_p else 0.0) +"
+        " (fitted.nest_access * float(cdiv(estimate.part249, min(estimate.part168, 1))) +"
+        " (0.0 if min(estimate.part168, 1, cdiv(1, estimate.part239 * gpu.warp_size)) == 0 else estimate.part261)) /"
+        " 1.0 + ((fitted.nest_access * float(cdiv(estimate.part249, min(estimate.part135, 1))) +"
+        " (0.0 if min(estimate.part135, 1, cdiv(1, estimate.part239 * gpu.warp_size)) == 0 else estimate.part261)) /"
+        " 1.0 if given.temperature else 0.0) +"
+        " ((fitted.nest_access * float(cdiv(estimate.part249, estimate.part209)) +"
+        " (0.0 if min(estimate.part209, cdiv(1, estimate.part239 * gpu.warp_size)) == 0 else estimate.part261)) / 1.0"
+        " if given.top_p else 0.0) + ((fitted.nest_access * float(cdiv(estimate.part249, min(estimate.part170, 1))) +"
+        " (0.0 if min(estimate.part170, 1, cdiv(1, estimate.part239 * gpu.warp_size)) == 0 else estimate.part261)) /"
+        " 1.0 if given.top_p else 0.0) + ((fitted.nest_access * float(cdiv(estimate.part249, estimate.part262)) +"
+        " (0.0 if min(estimate.part262, cdiv(1, estimate.part239 * gpu.warp_size)) == 0 else estimate.part261)) / 1.0"
+        " if given.top_k or given.top_p else 0.0) +"
+        " ((fitted.nest_access * float(cdiv(estimate.part249, estimate.part263)) +"
+        " (0.0 if min(estimate.part263, cdiv(1, estimate.part239 * gpu.warp_size)) == 0 else estimate.part261)) / 1.0"
+        " if given.top_k or given.top_p else 0.0) +"
+        " ((fitted.nest_access * float(cdiv(estimate.part249, estimate.part264)) +"
+        " (0.0 if min(estimate.part264, cdiv(1, estimate.part239 * gpu.warp_size)) == 0 else estimate.part261)) / 1.0"
+        " if given.top_k or given.top_p else 0.0) +"
+        " ((fitted.nest_access * float(cdiv(estimate.part249, estimate.part265)) +"
+        " (0.0 if min(estimate.part265, cdiv(1, estimate.part239 * gpu.warp_size)) == 0 else estimate.part261)) / 1.0"
+        " if given.top_k or given.top_p else 0.0)) +"
+        f" (0.0 + float(estimate.part249) * (fitted.nest_shuffle * log2(float({MIN_7})) +"
+        f" (fitted.nest_across_warps if estimate.part251 > {MIN_7} else 0.0)) * 1.0 + estimate.part267 +"
+        " float(estimate.part257) * (fitted.nest_shuffle * log2(float(estimate.part268)) +"
+        " (fitted.nest_across_warps if estimate.part248 > estimate.part268 else 0.0)) * estimate.part269 +"
+        " estimate.part267) + 0.0))"
+    ),
+    "estimate.part271": (
+        "float(cdiv(tiles(B, 1), gpu.sms) * estimate.part239 * gpu.warp_size) * estimate.part270 / rate.lanes /"
+        " rate.clock"
+    ),
+    "estimate.part272": (
+        "max(estimate.part6 / max(min(min(min(rate.registers / estimate.part254, rate.threads) /"
+        " float(estimate.part239 * gpu.warp_size), float(gpu.shared_bytes) /"
+        " max(max(0.0 * (0.0 + (estimate.part242 if given.top_k or given.top_p else 0.0)), 0.0 *"
+        " (0.0 + estimate.part243 + estimate.part82 + 1.0 * estimate.part7 * 4.0 + estimate.part234 + estimate.part235"
+        " + estimate.part235)), 1.0)), 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part273": "0.0 + float(estimate.part240) * (1.0 / estimate.part43) + 1.0 * (1.0 / estimate.part43)",
+    "estimate.part274": "float(estimate.part179 * 128 * 4)",
+    "estimate.part275": "stride3.marks_2 if given.top_k or given.top_p else 0",
+    "estimate.part276": "stride2.marks_2 if given.top_k or given.top_p else 0",
+    "estimate.part277": "gcd(16, 128, stride2.logits, estimate.part275, estimate.part276)",
+    "estimate.part278": "max(estimate.part277 if estimate.part277 < 16 else 1, 1)",
+    "estimate.part279": (
+        "max(min(min(estimate.part278 if estimate.part15 else gcd(16, stride1.logits, B), 16, 16 // bytes_of(T))"
+        " if stride2.logits == 1 else 1, 1), min(min(estimate.part278 if estimate.part57"
+        " else gcd(16, stride2.logits, 128), estimate.part197, 16 // bytes_of(T)) if stride1.logits == 1"
+        " else 1, next_power_of_2(128)))"
+    ),
+    "estimate.part280": "cdiv(next_power_of_2(128), max(min(estimate.part279, estimate.part199), 1))",
+    "estimate.part281": f"cdiv(cdiv(128, estimate.part59) * estimate.part59, {MIN_8})",
+    "estimate.part282": "estimate.part177 * gpu.warp_size * max(min(estimate.part279, estimate.part199), 1)",
+    "estimate.part283": "min(next_power_of_2(lines_2), cdiv(estimate.part282, next_power_of_2(128)))",
+    "estimate.part284": "cdiv(1, min(1, cdiv(estimate.part282, next_power_of_2(lines_2) * next_power_of_2(128))))",
+    "estimate.part285": f"estimate.part281 * {CDIV_11} * estimate.part284",
+    "estimate.part286": (
+        "16.0 + (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part279 > 1 else fitted.nest_scalar_registers) *"
+        " float(estimate.part285 * estimate.part284) +"
+        " (estimate.part206 * float(estimate.part284) if given.top_k or given.top_p else 0.0) +"
+        " ((1.0 if estimate.part263 > 1 else fitted.nest_scalar_registers) * float(estimate.part284) if given.top_k"
+        " or given.top_p else 0.0) + ((1.0 if estimate.part262 > 1 else fitted.nest_scalar_registers) *"
+        " float(estimate.part284) if given.top_k or given.top_p else 0.0) + estimate.part207 * float(estimate.part284)"
+        " + (estimate.part208 * float(estimate.part284) if given.temperature else 0.0) +"
+        " (estimate.part210 * float(estimate.part284) if given.top_p else 0.0) +"
+        " (estimate.part211 * float(estimate.part284) if given.top_p else 0.0) + 0.0 + fitted.nest_registers *"
+        " float(max(estimate.part285 * estimate.part284, estimate.part284, estimate.part281 * estimate.part284 *"
+        " estimate.part284))) + 1.0"
+    ),
+    "estimate.part287": (
+        "(0.0 + 1.0 * (estimate.part188 + (1.0 * estimate.part7 * 4.0 *"
+        " (1.0 + fitted.nest_load_run / estimate.part245) if given.top_k or given.top_p else 0.0) * estimate.part52 /"
+        " 1.0 + (1.0 * estimate.part7 * 4.0 * (1.0 + fitted.nest_load_run / estimate.part244) if given.top_k"
+        " or given.top_p else 0.0) * estimate.part52 / 1.0 + estimate.part189 * estimate.part52 / 1.0 +"
+        " estimate.part190 * estimate.part52 / 1.0 + estimate.part191 * estimate.part52 / 1.0 + estimate.part192 *"
+        f" estimate.part52 / 1.0 + (128.0 * {PART_11} * estimate.part7 * 4.0 *"
+        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part7 if stride3.marks_2 == 1 else 1.0),"
+        " float(estimate.part185) / float(estimate.part185) *"
+        " (estimate.part7 if float(estimate.part185) / float(estimate.part185) >= float(stride3.marks_2) else 1.0)"
+        " if stride2.marks_2 == 1 else 1.0), 128.0 *"
+        " (float(estimate.part185) / float(estimate.part185) if 128.0 >= float(stride2.marks_2) else 1.0)"
+        " if stride1.marks_2 == 1 else 1.0) * 4.0)) if given.top_k or given.top_p else 0.0) + estimate.part246) +"
+        f" fitted.nest_spill_bytes * ((estimate.part286 - {MIN_9}) * float(estimate.part177 * gpu.warp_size) * 1.0)) /"
+        " fitted.nest_sm_bytes"
+    ),
+    "estimate.part288": "float(cdiv(estimate.part183, gpu.sms)) * estimate.part287 / rate.clock",
+    "estimate.part289": "fitted.nest_conversion + fitted.nest_converted * float(estimate.part284)",
+    "estimate.part290": "stride1.marks_2 if given.top_k or given.top_p else 0",
+    "estimate.part291": "gcd(16, estimate.part275, estimate.part290, cdiv(V, lines_2 * 128))",
+    "estimate.part292": (
+        "max(min(min(estimate.part278 if gcd(16, estimate.part276, estimate.part290, B) < 16"
+        " else gcd(16, estimate.part276, estimate.part290, B), 16, 4) if stride3.marks_2 == 1 else 1, 1),"
+        " min(min(estimate.part278 if estimate.part291 < 16 else estimate.part291, 16, 4)"
+        f" if stride2.marks_2 == 1 else 1, 1), min(min(estimate.part278 if {GCD} < 16 else {GCD}, 16, 4)"
+        " if stride1.marks_2 == 1 else 1, next_power_of_2(128)))"
+    ),
+    "estimate.part293": "float(estimate.part281 * estimate.part284 * estimate.part284)",
+    "estimate.part294": (
+        "min(next_power_of_2(lines_2), cdiv(gpu.warp_size * max(min(estimate.part279, estimate.part199), 1),"
+        " next_power_of_2(128)))"
+    ),
+    "estimate.part295": (
+        "estimate.part293 * (fitted.nest_shuffle * log2(float(estimate.part294)) +"
+        " (fitted.nest_across_warps if estimate.part283 > estimate.part294 else 0.0)) * 1.0"
+    ),
+    "estimate.part296": (
+        "fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue *"
+        " float(estimate.part284 * (13 + estimate.part217 + estimate.part70) + estimate.part285 * estimate.part284 *"
+        f" ((37 if given.top_k or given.top_p else 0) + estimate.part219 + 2 + estimate.part220) + {CDIV_11} * 2 +"
+        f" estimate.part285 * 2 + {CDIV_11} * estimate.part284 * 2 + estimate.part281 * estimate.part284 *"
+        " estimate.part284 * estimate.part71) +"
+        " (0.0 + fitted.nest_access * float(cdiv(estimate.part285 * estimate.part284, estimate.part279)) / 1.0 +"
+        " ((fitted.nest_access * float(cdiv(estimate.part284, min(estimate.part128, 1))) +"
+        " (0.0 if estimate.part221 else estimate.part289)) / 1.0 if given.top_k or given.top_p else 0.0) +"
+        " ((fitted.nest_access * float(cdiv(estimate.part284, estimate.part263)) +"
+        " (0.0 if min(estimate.part263, cdiv(1, estimate.part177 * gpu.warp_size)) == 0 else estimate.part289)) / 1.0"
+        " if given.top_k or given.top_p else 0.0) +"
+        " ((fitted.nest_access * float(cdiv(estimate.part284, estimate.part262)) +"
+        " (0.0 if min(estimate.part262, cdiv(1, estimate.part177 * gpu.warp_size)) == 0 else estimate.part289)) / 1.0"
+        " if given.top_k or given.top_p else 0.0) +"
+        " (fitted.nest_access * float(cdiv(estimate.part284, min(estimate.part168, 1))) +"
+        " (0.0 if estimate.part223 else estimate.part289)) / 1.0 +"
+        " ((fitted.nest_access * float(cdiv(estimate.part284, min(estimate.part135, 1))) +"
+        " (0.0 if estimate.part224 else estimate.part289)) / 1.0 if given.temperature else 0.0) +"
+        " ((fitted.nest_access * float(cdiv(estimate.part284, estimate.part209)) +"
+        " (0.0 if estimate.part225 else estimate.part289)) / 1.0 if given.top_p else 0.0) +"
+        " ((fitted.nest_access * float(cdiv(estimate.part284, min(estimate.part170, 1))) +"
+        " (0.0 if estimate.part226 else estimate.part289)) / 1.0 if given.top_p else 0.0) +"
+        " ((fitted.nest_access * float(cdiv(estimate.part281 * estimate.part284 * estimate.part284,"
+        " estimate.part292)) + (0.0 if min(estimate.part292,"
+        " cdiv(next_power_of_2(128), estimate.part177 * gpu.warp_size)) =="
+        " max(min(estimate.part279, estimate.part199), 1)"
+        " else fitted.nest_conversion + fitted.nest_converted * estimate.part293)) / 1.0 if given.top_k"
+        " or given.top_p else 0.0) + ((fitted.nest_access * float(cdiv(estimate.part284, estimate.part265)) +"
+        " (0.0 if min(estimate.part265, cdiv(1, estimate.part177 * gpu.warp_size)) == 0 else estimate.part289)) / 1.0"
+        " if given.top_k or given.top_p else 0.0)) +"
+        " (0.0 + estimate.part295 + float(estimate.part284 * estimate.part284) *"
+        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, estimate.part280))) +"
+        f" (fitted.nest_across_warps if {MIN_8} > min(gpu.warp_size, estimate.part280) else 0.0)) * 1.0 +"
+        " estimate.part295) + 0.0))"
+    ),
+    "estimate.part297": "estimate.part216 * estimate.part296 / rate.lanes / rate.clock",
+    "estimate.part298": (
+        "max(float(cdiv(estimate.part183, gpu.sms)) /"
+        f" max(min(min(min(rate.registers / {MIN_9}, rate.threads) / float(estimate.part177 * gpu.warp_size),"
+        " float(gpu.shared_bytes) / max(0.0 * (0.0 + estimate.part186 + estimate.part82 + estimate.part82 +"
+        " estimate.part82 + 1.0 * estimate.part7 * 4.0 + estimate.part234 + estimate.part235 + estimate.part235),"
+        " 1.0)), 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part299": "float(min(V // 12, V) * 2) * fitted.select_search_key",
+    "estimate.part300": ESTIMATE_PART300,
+    "estimate.part301": "float(split.g * B * 4)",
+    "estimate.part302": "estimate.part301 * max(1.0 - estimate.part88 / max(estimate.part301, 1.0), 0.0)",
+    "estimate.part303": "tiles(B, tile.b) * tiles(split.g, 1)",
+    "estimate.part304": "cdiv(cdiv(cdiv(V, 128), tile.g), split.g)",
+    "estimate.part305": "float(estimate.part304 * cdiv(128, tile.i))",
+    "estimate.part306": "128.0 / float(cdiv(128, tile.i))",
+    "estimate.part307": ESTIMATE_PART307,
+    "estimate.part308": "1.0 * estimate.part306 * estimate.part307 * estimate.part96 * float(bytes_of(T))",
+    "estimate.part309": "estimate.part306 * (estimate.part307 if estimate.part306 >= 128.0 else 1.0)",
+    "estimate.part310": (
+        "1.0 * estimate.part96 * 4.0 * (1.0 + fitted.nest_load_run /"
+        " (max(1.0, estimate.part96 if stride1.greatest == 1 else 1.0) * 4.0)) * estimate.part52 / 1.0"
+    ),
+    "estimate.part311": ESTIMATE_PART311,
+    "estimate.part312": (
+        "(1.0 * estimate.part96 * 4.0 * (1.0 + fitted.nest_load_run /"
+        " (max(1.0, estimate.part96 if stride1.selected_2 == 1 else 1.0) * 4.0)) if given.top_k or given.top_p"
+        " else 0.0) * estimate.part52 / 1.0"
+    ),
+    "estimate.part313": (
+        "(1.0 * estimate.part96 * 4.0 * (1.0 + fitted.nest_load_run /"
+        " (max(1.0, estimate.part96 if stride1.min_p == 1 else 1.0) * 4.0)) if given.min_p else 0.0) * estimate.part52"
+        " / 1.0"
+    ),
+    "estimate.part314": "min(estimate.part196, gcd(16, 128), 16 // bytes_of(T)) if stride1.logits == 1 else 1",
+    "estimate.part315": "max(min(estimate.part195, tile.b), min(estimate.part314, tile.i))",
+    "estimate.part316": "max(min(estimate.part315, tile.b * tile.g * tile.i // (config.warps * gpu.warp_size)), 1)",
+    "estimate.part317": (
+        "cdiv(tile.b, min(tile.b, cdiv(config.warps * gpu.warp_size * estimate.part316, tile.g * tile.i)))"
+    ),
+    "estimate.part318": "1.0 if min(estimate.part168, tile.b) > 1 else fitted.nest_scalar_registers",
+    "estimate.part319": "min(min(estimate.part13, 4) if stride1.selected_2 == 1 else 1, tile.b)",
+    "estimate.part320": "1.0 if estimate.part319 > 1 else fitted.nest_scalar_registers",
+    "estimate.part321": "min(min(estimate.part13, 4) if stride1.min_p == 1 else 1, tile.b)",
+    "estimate.part322": "1.0 if estimate.part321 > 1 else fitted.nest_scalar_registers",
+    "estimate.part323": "min(config.warps * gpu.warp_size, cdiv(tile.i, estimate.part316))",
+    "estimate.part324": "min(tile.g, cdiv(config.warps * gpu.warp_size * estimate.part316, tile.i))",
+    "estimate.part325": "cdiv(tile.i, estimate.part323) * cdiv(tile.g, estimate.part324)",
+    "estimate.part326": (
+        "16.0 + (0.0 + (estimate.part136 * float(estimate.part317) if given.temperature else 0.0) + estimate.part318 *"
+        " float(estimate.part317) + fitted.nest_scalar_registers * 1.0 +"
+        " (estimate.part129 * float(estimate.part317) if given.top_k or given.top_p else 0.0) +"
+        " (estimate.part320 * float(estimate.part317) if given.top_k or given.top_p else 0.0) +"
+        " (estimate.part322 * float(estimate.part317) if given.min_p else 0.0) + 0.0 + fitted.nest_registers *"
+        " float(max(estimate.part317, 1))) + max(0.0 +"
+        " (float(bytes_of(T)) / 4.0 if estimate.part315 > 1 else fitted.nest_scalar_registers) *"
+        " float(estimate.part325 * estimate.part317) + float(estimate.part325 * estimate.part317) +"
+        " fitted.nest_registers * float(estimate.part325 * estimate.part317),"
+        " float(2 * cdiv(tile.g, estimate.part324) * estimate.part317) + fitted.nest_registers * 1.0)"
+    ),
+    "estimate.part327": (
+        "(0.0 + estimate.part305 * (0.0 + estimate.part308 *"
+        " (1.0 + fitted.nest_load_run / (max(estimate.part98, estimate.part309 *"
+        " (estimate.part96 if estimate.part309 >= float(stride2.logits) else 1.0) if stride1.logits == 1 else 1.0) *"
+        " float(bytes_of(T)))) * 1.0 / 1.0) + 0.0 + 1.0 *"
+        " (0.0 + estimate.part127 + estimate.part310 + estimate.part311 + estimate.part124 + estimate.part312 +"
+        " estimate.part313 + 1.0 * estimate.part96 * 4.0 *"
+        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part96 if stride1.partial_max_2 == 1 else 1.0) * 4.0)) +"
+        " 1.0 * estimate.part96 * 4.0 * (1.0 + fitted.nest_store_run /"
+        " (max(1.0, estimate.part96 if stride1.partial_first_at_max == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes"
+        f" * ((estimate.part326 - {MIN_10}) * float(config.warps * gpu.warp_size) *"
+        " float(max(estimate.part304 * cdiv(128, tile.i), estimate.part304, 1)))) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part328": "float(cdiv(estimate.part303, gpu.sms)) * estimate.part327 / rate.clock",
+    "estimate.part329": "config.stages if estimate.part316 > 1 else 1",
+    "estimate.part330": "fitted.nest_conversion + fitted.nest_converted * float(estimate.part317)",
+    "estimate.part331": "min(estimate.part168, tile.b, cdiv(tile.b, config.warps * gpu.warp_size)) == 0",
+    "estimate.part332": "min(estimate.part319, cdiv(tile.b, config.warps * gpu.warp_size)) == 0",
+    "estimate.part333": "min(estimate.part321, cdiv(tile.b, config.warps * gpu.warp_size)) == 0",
+    "estimate.part334": (
+        "min(1 if gcd(16, stride2.partial_max_2, B) < 16 else gcd(16, stride2.partial_max_2, B), 16, 4)"
+        " if stride1.partial_max_2 == 1 else 1"
+    ),
+    "estimate.part335": (
+        "min(1 if gcd(16, stride2.partial_first_at_max, B) < 16 else gcd(16, stride2.partial_first_at_max, B), 16, 4)"
+        " if stride1.partial_first_at_max == 1 else 1"
+    ),
+    "estimate.part336": "min(tile.g, cdiv(gpu.warp_size * estimate.part316, tile.i))",
+    "estimate.part337": (
+        "float(estimate.part317) * (fitted.nest_shuffle * log2(float(estimate.part336)) +"
+        " (fitted.nest_across_warps if estimate.part324 > estimate.part336 else 0.0)) * 1.0"
+    ),
+    "estimate.part338": (
+        "fitted.nest_prologue + (0.0 + estimate.part305 *"
+        f" (fitted.nest_issue * float(estimate.part325 * 2 + estimate.part325 * estimate.part317 * {PART_12}) +"
+        " (0.0 + fitted.nest_access * float(cdiv(estimate.part325 * estimate.part317, estimate.part315)) / 1.0) + 0.0"
+        " + (fitted.nest_step / 1.0 + (fitted.nest_staged * 1.0 if estimate.part329 > 1 else 0.0))) +"
+        " float(estimate.part304) * (fitted.nest_issue *"
+        " float(cdiv(tile.g, estimate.part324) * 2 + cdiv(tile.g, estimate.part324) * estimate.part317 * 55) + 0.0 +"
+        " (0.0 + float(cdiv(tile.g, estimate.part324) * estimate.part317) *"
+        f" (fitted.nest_shuffle * log2(float({MIN_11})) +"
+        f" (fitted.nest_across_warps if estimate.part323 > {MIN_11} else 0.0)) * 1.0) +"
+        " (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
+        " (fitted.nest_issue * float(1 + estimate.part317 *"
+        " (11 + (4 if given.top_k else 0) + (4 if given.top_p else 0))) +"
+        " (0.0 + ((fitted.nest_access * float(cdiv(estimate.part317, min(estimate.part135, tile.b))) +"
+        " (0.0 if estimate.part145 else estimate.part330)) / 1.0 if given.temperature else 0.0) +"
+        " (fitted.nest_access * float(cdiv(estimate.part317, min(estimate.part168, tile.b))) +"
+        " (0.0 if estimate.part331 else estimate.part330)) / 1.0 + fitted.nest_access * 1.0 / 1.0 +"
+        " ((fitted.nest_access * float(cdiv(estimate.part317, min(estimate.part128, tile.b))) +"
+        " (0.0 if estimate.part143 else estimate.part330)) / 1.0 if given.top_k or given.top_p else 0.0) +"
+        " ((fitted.nest_access * float(cdiv(estimate.part317, estimate.part319)) +"
+        " (0.0 if estimate.part332 else estimate.part330)) / 1.0 if given.top_k or given.top_p else 0.0) +"
+        " ((fitted.nest_access * float(cdiv(estimate.part317, estimate.part321)) +"
+        " (0.0 if estimate.part333 else estimate.part330)) / 1.0 if given.min_p else 0.0) +"
+        " (fitted.nest_access * float(cdiv(estimate.part317, min(estimate.part334, tile.b))) +"
+        " (0.0 if min(estimate.part334, tile.b, cdiv(tile.b, config.warps * gpu.warp_size)) == 0"
+        " else estimate.part330)) / 1.0 + (fitted.nest_access *"
+        " float(cdiv(estimate.part317, min(estimate.part335, tile.b))) +"
+        " (0.0 if min(estimate.part335, tile.b, cdiv(tile.b, config.warps * gpu.warp_size)) == 0"
+        " else estimate.part330)) / 1.0) + (0.0 + estimate.part337 + estimate.part337) + 0.0))"
+    ),
+    "estimate.part339": (
+        "float(cdiv(estimate.part303, gpu.sms) * config.warps * gpu.warp_size) * estimate.part338 / rate.lanes /"
+        " rate.clock"
+    ),
+    "estimate.part340": "1.0 * estimate.part96 * 4.0 if given.min_p else 0.0",
+    "estimate.part341": (
+        "max(float(cdiv(estimate.part303, gpu.sms)) /"
+        f" max(min(min(min(rate.registers / {MIN_10}, rate.threads) / float(config.warps * gpu.warp_size),"
+        " float(gpu.shared_bytes) / max(max(max(float(estimate.part329 - 1) * (0.0 + estimate.part308), 0.0), 0.0 *"
+        " (0.0 + estimate.part151 + 1.0 * estimate.part96 * 4.0 + 8.0 + estimate.part150 + estimate.part150 +"
+        " estimate.part340)), 1.0)), 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part342": (
+        "0.0 + estimate.part305 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part329 - 1)))) +"
+        " float(estimate.part304) * (0.0 / estimate.part43) + 1.0 * (1.0 / estimate.part43)"
+    ),
+    "estimate.part343": "float(estimate.part303) * fitted.nest_dispatch / rate.clock",
+    "estimate.part344": "float(min(B * 128, B * V) * bytes_of(T))",
+    "estimate.part345": "float(min(B * split.g, split.g * B) * 4)",
+    "estimate.part346": "estimate.part345 * max(1.0 - estimate.part88 / max(estimate.part345, 1.0), 0.0)",
+    "estimate.part347": "float(split.j * B * 4)",
+    "estimate.part348": "estimate.part347 * max(1.0 - estimate.part88 / max(estimate.part347, 1.0), 0.0)",
+    "estimate.part349": "tiles(B, tile.b) * tiles(split.j, 1)",
+    "estimate.part350": "float(cdiv(cdiv(128, tile.j), split.j))",
+    "estimate.part351": "128.0 / float(cdiv(128, tile.j))",
+    "estimate.part352": "1.0 * estimate.part351 * estimate.part96 * float(bytes_of(T))",
+    "estimate.part353": "1.0 * estimate.part96 * float(max(split.g, 1)) * 4.0",
+    "estimate.part354": "max(1.0, float(max(split.g, 1)) if stride2.partial_max_2 == 1 else 1.0)",
+    "estimate.part355": "fitted.nest_l1_hit if estimate.part345 <= float(gpu.shared_bytes // 2) else 1.0",
+    "estimate.part356": "max(1.0, float(max(split.g, 1)) if stride2.partial_first_at_max == 1 else 1.0)",
+    "estimate.part357": (
+        "min(min(1 if gcd(16, stride1.partial_max_2, split.g) < 16"
+        " else gcd(16, stride1.partial_max_2, split.g), 16, 4) if stride2.partial_max_2 == 1"
+        " else 1, next_power_of_2(split.g))"
+    ),
+    "estimate.part358": f"max(min({MAX_8}, {MAX_9} // (config.warps * gpu.warp_size)), 1)",
+    "estimate.part359": "cdiv(tile.b, min(config.warps * gpu.warp_size, cdiv(tile.b, estimate.part358)))",
+    "estimate.part360": "min(next_power_of_2(split.g), cdiv(config.warps * gpu.warp_size * estimate.part358, tile.b))",
+    "estimate.part361": "estimate.part359 * cdiv(next_power_of_2(split.g), estimate.part360)",
+    "estimate.part362": (
+        "min(min(1 if gcd(16, stride1.partial_first_at_max, split.g) < 16"
+        " else gcd(16, stride1.partial_first_at_max, split.g), 16, 4) if stride2.partial_first_at_max == 1"
+        " else 1, next_power_of_2(split.g))"
+    ),
+    "estimate.part363": "max(min(estimate.part195, tile.b), min(estimate.part314, tile.j))",
+    "estimate.part364": "min(config.warps * gpu.warp_size, cdiv(tile.j, estimate.part358))",
+    "estimate.part365": "float(cdiv(tile.j, estimate.part364) * estimate.part359)",
+    "estimate.part366": (
+        f"16.0 + (0.0 + (1.0 if {MAX_8} > 1 else fitted.nest_scalar_registers) * float(estimate.part361) +"
+        f" (1.0 if {MAX_10} > 1 else fitted.nest_scalar_registers) * float(estimate.part361) +"
+        " (estimate.part136 * float(estimate.part359) if given.temperature else 0.0) + estimate.part318 *"
+        " float(estimate.part359) + (estimate.part129 * float(estimate.part359) if given.top_k or given.top_p"
+        " else 0.0) + (estimate.part320 * float(estimate.part359) if given.top_k or given.top_p else 0.0) +"
+        " (estimate.part322 * float(estimate.part359) if given.min_p else 0.0) + fitted.nest_scalar_registers * 1.0 +"
+        " 0.0 + fitted.nest_registers * float(max(estimate.part361, estimate.part359, 1))) +"
+        " (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part363 > 1 else fitted.nest_scalar_registers) *"
+        " estimate.part365 + float(cdiv(tile.j, estimate.part364) * estimate.part359 + 2 *"
+        " cdiv(tile.j, estimate.part364) * estimate.part359) + fitted.nest_registers * estimate.part365)"
+    ),
+    "estimate.part367": (
+        "(0.0 + estimate.part350 * (0.0 + estimate.part352 *"
+        " (1.0 + fitted.nest_load_run / (max(estimate.part98, estimate.part351 *"
+        " (estimate.part96 if estimate.part351 >= float(stride2.logits) else 1.0) if stride1.logits == 1 else 1.0) *"
+        " float(bytes_of(T)))) * 1.0 / 1.0) + 1.0 *"
+        " (0.0 + estimate.part353 * (1.0 + fitted.nest_load_run /"
+        " (max(estimate.part354, estimate.part96 *"
+        " (float(max(split.g, 1)) if estimate.part96 >= float(stride2.partial_max_2) else 1.0)"
+        " if stride1.partial_max_2 == 1 else 1.0) * 4.0)) * estimate.part355 / 1.0 + estimate.part353 *"
+        " (1.0 + fitted.nest_load_run / (max(estimate.part356, estimate.part96 *"
+        " (float(max(split.g, 1)) if estimate.part96 >= float(stride2.partial_first_at_max) else 1.0)"
+        " if stride1.partial_first_at_max == 1 else 1.0) * 4.0)) * estimate.part355 / 1.0 + estimate.part127 +"
+        " estimate.part310 + estimate.part124 + estimate.part312 + estimate.part313 + estimate.part311 + 1.0 *"
+        " estimate.part96 * 4.0 * (1.0 + fitted.nest_store_run /"
+        " (max(1.0, estimate.part96 if stride1.partial_sum_2 == 1 else 1.0) * 4.0)) + 1.0 * estimate.part96 * 4.0 *"
+        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part96 if stride1.partial_max_3 == 1 else 1.0) * 4.0)) +"
+        " 1.0 * estimate.part96 * 4.0 * (1.0 + fitted.nest_store_run /"
+        " (max(1.0, estimate.part96 if stride1.partial_first_at_max_2 == 1 else 1.0) * 4.0))) +"
+        f" fitted.nest_spill_bytes * ((estimate.part366 - {MIN_12}) * float(config.warps * gpu.warp_size) *"
+        " float(max(cdiv(cdiv(128, tile.j), split.j), 1)))) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part368": "float(cdiv(estimate.part349, gpu.sms)) * estimate.part367 / rate.clock",
+    "estimate.part369": "config.stages if estimate.part358 > 1 else 1",
+    "estimate.part370": "fitted.nest_conversion + fitted.nest_converted * float(estimate.part359)",
+    "estimate.part371": (
+        "min(1 if gcd(16, stride2.partial_sum_2, B) < 16 else gcd(16, stride2.partial_sum_2, B), 16, 4)"
+        " if stride1.partial_sum_2 == 1 else 1"
+    ),
+    "estimate.part372": (
+        "min(1 if gcd(16, stride2.partial_max_3, B) < 16 else gcd(16, stride2.partial_max_3, B), 16, 4)"
+        " if stride1.partial_max_3 == 1 else 1"
+    ),
+    "estimate.part373": (
+        "min(1 if gcd(16, stride2.partial_first_at_max_2, B) < 16"
+        " else gcd(16, stride2.partial_first_at_max_2, B), 16, 4) if stride1.partial_first_at_max_2 == 1 else 1"
+    ),
+    "estimate.part374": (
+        f"float(estimate.part359) * (fitted.nest_shuffle * log2(float({MIN_13})) +"
+        f" (fitted.nest_across_warps if estimate.part364 > {MIN_13} else 0.0)) * 1.0"
+    ),
+    "estimate.part375": "min(next_power_of_2(split.g), cdiv(gpu.warp_size * estimate.part358, tile.b))",
+    "estimate.part376": (
+        "float(estimate.part359) * (fitted.nest_shuffle * log2(float(estimate.part375)) +"
+        " (fitted.nest_across_warps if estimate.part360 > estimate.part375 else 0.0)) * 1.0"
+    ),
+    "estimate.part377": (
+        "fitted.nest_prologue + (0.0 + estimate.part350 *"
+        f" (fitted.nest_issue * float(cdiv(tile.j, estimate.part364) * estimate.part359 * {PART_5}) +"
+        " (0.0 + (fitted.nest_access * float(cdiv(cdiv(tile.j, estimate.part364) * estimate.part359,"
+        f" estimate.part363)) + (0.0 if min(estimate.part363, {CDIV_12}) == estimate.part358"
+        " else fitted.nest_conversion + fitted.nest_converted * estimate.part365)) / 1.0) + 0.0 +"
+        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 1.0 if estimate.part369 > 1 else 0.0))) + 1.0 *"
+        " (fitted.nest_issue * float(1 + estimate.part359 *"
+        " (13 + (4 if given.top_k else 0) + (4 if given.top_p else 0)) + estimate.part361 * 9) +"
+        f" (0.0 + fitted.nest_access * float(cdiv(estimate.part361, {MAX_8})) / 1.0 +"
+        f" (fitted.nest_access * float(cdiv(estimate.part361, {MAX_10})) +"
+        f" (0.0 if min({MAX_10}, {CDIV_13}) == 0"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part361))) / 1.0 +"
+        " ((fitted.nest_access * float(cdiv(estimate.part359, min(estimate.part135, tile.b))) +"
+        " (0.0 if estimate.part145 else estimate.part370)) / 1.0 if given.temperature else 0.0) +"
+        " (fitted.nest_access * float(cdiv(estimate.part359, min(estimate.part168, tile.b))) +"
+        " (0.0 if estimate.part331 else estimate.part370)) / 1.0 +"
+        " ((fitted.nest_access * float(cdiv(estimate.part359, min(estimate.part128, tile.b))) +"
+        " (0.0 if estimate.part143 else estimate.part370)) / 1.0 if given.top_k or given.top_p else 0.0) +"
+        " ((fitted.nest_access * float(cdiv(estimate.part359, estimate.part319)) +"
+        " (0.0 if estimate.part332 else estimate.part370)) / 1.0 if given.top_k or given.top_p else 0.0) +"
+        " ((fitted.nest_access * float(cdiv(estimate.part359, estimate.part321)) +"
+        " (0.0 if estimate.part333 else estimate.part370)) / 1.0 if given.min_p else 0.0) + fitted.nest_access * 1.0"
+        " / 1.0 + (fitted.nest_access * float(cdiv(estimate.part359, min(estimate.part371, tile.b))) +"
+        " (0.0 if min(estimate.part371, tile.b, cdiv(tile.b, config.warps * gpu.warp_size)) == 0"
+        " else estimate.part370)) / 1.0 + (fitted.nest_access *"
+        " float(cdiv(estimate.part359, min(estimate.part372, tile.b))) +"
+        " (0.0 if min(estimate.part372, tile.b, cdiv(tile.b, config.warps * gpu.warp_size)) == 0"
+        " else estimate.part370)) / 1.0 + (fitted.nest_access *"
+        " float(cdiv(estimate.part359, min(estimate.part373, tile.b))) +"
+        " (0.0 if min(estimate.part373, tile.b, cdiv(tile.b, config.warps * gpu.warp_size)) == 0"
+        " else estimate.part370)) / 1.0) + (0.0 + estimate.part374 + estimate.part374 + estimate.part374 +"
+        " estimate.part376 + estimate.part376) + 0.0))"
+    ),
+    "estimate.part378": (
+        "float(cdiv(estimate.part349, gpu.sms) * config.warps * gpu.warp_size) * estimate.part377 / rate.lanes /"
+        " rate.clock"
+    ),
+    "estimate.part379": (
+        "max(float(cdiv(estimate.part349, gpu.sms)) /"
+        f" max(min(min(min(rate.registers / {MIN_12}, rate.threads) / float(config.warps * gpu.warp_size),"
+        " float(gpu.shared_bytes) / max(max(float(estimate.part369 - 1) * (0.0 + estimate.part352), 0.0 *"
+        " (0.0 + estimate.part353 + estimate.part353 + estimate.part151 + 1.0 * estimate.part96 * 4.0 +"
+        " estimate.part150 + estimate.part150 + estimate.part340 + 8.0)), 1.0)), 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part380": (
+        "0.0 + estimate.part350 * (2.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part369 - 1)))) + 1.0 *"
+        " (1.0 / estimate.part43)"
+    ),
+    "estimate.part381": "float(estimate.part349) * fitted.nest_dispatch / rate.clock",
+    "estimate.part382": ESTIMATE_PART382,
+    "estimate.part383": "max(next_power_of_2(split.g) * estimate.part382, next_power_of_2(split.j) * estimate.part382)",
+    "estimate.part384": "float(fit(8, estimate.part383 // 512))",
+    "estimate.part385": (
+        "estimate.part345 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part345, 1.0), 0.0)"
+    ),
+    "estimate.part386": "float(min(B * split.j, split.j * B) * 4)",
+    "estimate.part387": (
+        "estimate.part386 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part386, 1.0), 0.0)"
+    ),
+    "estimate.part388": "float(cdiv(tiles(B, estimate.part382), gpu.sms))",
+    "estimate.part389": "float(max(B, 1)) / float(cdiv(max(B, 1), estimate.part382))",
+    "estimate.part390": "1.0 * estimate.part389 * float(max(split.g, 1)) * 4.0",
+    "estimate.part391": "1.0 * estimate.part389 * float(max(split.j, 1)) * 4.0",
+    "estimate.part392": "fit(8, estimate.part383 // 512) * gpu.warp_size",
+    "estimate.part393": f"max(min({MAX_11}, estimate.part383 // estimate.part392), 1)",
+    "estimate.part394": "cdiv(estimate.part382, min(estimate.part392, cdiv(estimate.part382, estimate.part393)))",
+    "estimate.part395": f"min(next_power_of_2(split.g), {CDIV_14})",
+    "estimate.part396": "estimate.part394 * cdiv(next_power_of_2(split.g), estimate.part395)",
+    "estimate.part397": (
+        "max(min(min(1 if gcd(16, stride1.partial_sum_2, split.j) < 16"
+        " else gcd(16, stride1.partial_sum_2, split.j), 16, 4) if stride2.partial_sum_2 == 1"
+        " else 1, next_power_of_2(split.j)), min(estimate.part371, estimate.part382))"
+    ),
+    "estimate.part398": f"min(next_power_of_2(split.j), {CDIV_14})",
+    "estimate.part399": "estimate.part394 * cdiv(next_power_of_2(split.j), estimate.part398)",
+    "estimate.part400": (
+        "max(min(min(1 if gcd(16, stride1.partial_max_3, split.j) < 16"
+        " else gcd(16, stride1.partial_max_3, split.j), 16, 4) if stride2.partial_max_3 == 1"
+        " else 1, next_power_of_2(split.j)), min(estimate.part372, estimate.part382))"
+    ),
+    "estimate.part401": (
+        f"max(min(min(1 if {GCD_2} < 16 else {GCD_2}, 16, 4) if stride2.partial_first_at_max_2 == 1"
+        " else 1, next_power_of_2(split.j)), min(estimate.part373, estimate.part382))"
+    ),
+    "estimate.part402": (
+        f"16.0 + (0.0 + (1.0 if {MAX_11} > 1 else fitted.nest_scalar_registers) * float(estimate.part396) +"
+        f" (1.0 if {MAX_12} > 1 else fitted.nest_scalar_registers) * float(estimate.part396) +"
+        " (1.0 if estimate.part397 > 1 else fitted.nest_scalar_registers) * float(estimate.part399) +"
+        " (1.0 if estimate.part400 > 1 else fitted.nest_scalar_registers) * float(estimate.part399) +"
+        " (1.0 if estimate.part401 > 1 else fitted.nest_scalar_registers) * float(estimate.part399) + 0.0 +"
+        " fitted.nest_registers * float(max(estimate.part396, estimate.part399, estimate.part394))) + 1.0"
+    ),
+    "estimate.part403": "min(min(estimate.part402, 255.0), rate.registers / float(estimate.part392))",
+    "estimate.part404": (
+        "(0.0 + 1.0 * (0.0 + estimate.part390 *"
+        " (1.0 + fitted.nest_load_run / (max(estimate.part354, estimate.part389 *"
+        " (float(max(split.g, 1)) if estimate.part389 >= float(stride2.partial_max_2) else 1.0)"
+        " if stride1.partial_max_2 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part390 *"
+        " (1.0 + fitted.nest_load_run / (max(estimate.part356, estimate.part389 *"
+        " (float(max(split.g, 1)) if estimate.part389 >= float(stride2.partial_first_at_max) else 1.0)"
+        " if stride1.partial_first_at_max == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part391 *"
+        " (1.0 + fitted.nest_load_run / (max(max(1.0, float(max(split.j, 1)) if stride2.partial_sum_2 == 1 else 1.0),"
+        " estimate.part389 * (float(max(split.j, 1)) if estimate.part389 >= float(stride2.partial_sum_2) else 1.0)"
+        " if stride1.partial_sum_2 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part391 *"
+        " (1.0 + fitted.nest_load_run / (max(max(1.0, float(max(split.j, 1)) if stride2.partial_max_3 == 1 else 1.0),"
+        " estimate.part389 * (float(max(split.j, 1)) if estimate.part389 >= float(stride2.partial_max_3) else 1.0)"
+        " if stride1.partial_max_3 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part391 *"
+        " (1.0 + fitted.nest_load_run / (max(max(1.0, float(max(split.j, 1))"
+        " if stride2.partial_first_at_max_2 == 1 else 1.0), estimate.part389 *"
+        " (float(max(split.j, 1)) if estimate.part389 >= float(stride2.partial_first_at_max_2) else 1.0)"
+        " if stride1.partial_first_at_max_2 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + 1.0 * estimate.part389 * 8.0 *"
+        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part389 if stride1.token == 1 else 1.0) * 8.0))) +"
+        " fitted.nest_spill_bytes * ((estimate.part402 - estimate.part403) * float(estimate.part392) * 1.0)) /"
+        " fitted.nest_sm_bytes"
+    ),
+    "estimate.part405": "cdiv(estimate.part382 * next_power_of_2(split.j), estimate.part392)",
+    "estimate.part406": "fitted.nest_conversion + fitted.nest_converted * float(estimate.part399)",
+    "estimate.part407": "min(min(estimate.part13, 2) if stride1.token == 1 else 1, estimate.part382)",
+    "estimate.part408": f"min(next_power_of_2(split.g), {CDIV_15})",
+    "estimate.part409": (
+        "float(estimate.part394) * (fitted.nest_shuffle * log2(float(estimate.part408)) +"
+        " (fitted.nest_across_warps if estimate.part395 > estimate.part408 else 0.0)) * 1.0"
+    ),
+    "estimate.part410": f"min(next_power_of_2(split.j), {CDIV_15})",
+    "estimate.part411": (
+        "float(estimate.part394) * (fitted.nest_shuffle * log2(float(estimate.part410)) +"
+        " (fitted.nest_across_warps if estimate.part398 > estimate.part410 else 0.0)) * 1.0"
+    ),
+    "estimate.part412": (
+        "fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue *"
+        " float(estimate.part394 * 5 + estimate.part396 * 9 + estimate.part399 * 12) +"
+        f" (0.0 + fitted.nest_access * float(cdiv(estimate.part396, {MAX_11})) / 1.0 +"
+        f" (fitted.nest_access * float(cdiv(estimate.part396, {MAX_12})) +"
+        f" (0.0 if min({MAX_12}, cdiv(estimate.part382 * next_power_of_2(split.g), estimate.part392)) =="
+        " estimate.part393 else fitted.nest_conversion + fitted.nest_converted * float(estimate.part396))) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part399, estimate.part397)) +"
+        " (0.0 if min(estimate.part397, estimate.part405) == estimate.part393 else estimate.part406)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part399, estimate.part400)) +"
+        " (0.0 if min(estimate.part400, estimate.part405) == estimate.part393 else estimate.part406)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part399, estimate.part401)) +"
+        " (0.0 if min(estimate.part401, estimate.part405) == estimate.part393 else estimate.part406)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part394, estimate.part407)) +"
+        " (0.0 if min(estimate.part407, cdiv(estimate.part382, estimate.part392)) == estimate.part393"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part394))) / 1.0) +"
+        " (0.0 + estimate.part409 + estimate.part409 + estimate.part411 + estimate.part411 + estimate.part411) + 0.0))"
+    ),
+    "estimate.part413": (
+        "float(cdiv(tiles(B, estimate.part382), gpu.sms) * estimate.part392) * estimate.part412 / rate.lanes /"
+        " rate.clock"
+    ),
+    "estimate.part414": (
+        "max(estimate.part388 / max(min(min(min(rate.registers / estimate.part403, rate.threads) /"
+        " float(estimate.part392), float(gpu.shared_bytes) /"
+        " max(0.0 * (0.0 + estimate.part390 + estimate.part390 + estimate.part391 + estimate.part391 +"
+        " estimate.part391), 1.0)), 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part415": "float(tiles(B, estimate.part382)) * fitted.nest_dispatch / rate.clock",
+    "fitted.select_visit_cycles": "4470.0",
+    "fitted.select_visit_word": "4.36",
+    "fitted.select_visit_key": "4.83",
+    "fitted.select_search_cycles": "4600.0",
+    "fitted.select_search_key": "3.37",
+    "fitted.select_exchange_crossings": "2.37",
+    "fitted.select_extract": "29.9",
+    "fitted.select_exchange": "13.5",
+}
+SHARED_TERMS_3 = {
+    "launch.elements": (
+        "max(tile.b * tile.v, tile.b * next_power_of_2(split.v), tile.b * tile.g * tile.i, next_power_of_2(split.g) *"
+        " tile.b, tile.b * tile.j)"
+    ),
+    "fitted.nest_peeled": "6.42",
+    "invariance.has_atomics": "True",
+}
+SHARED_TERMS_4 = {
+    "fitted.nest_l2_share": "0.305",
+    "fitted.nest_l2_bypassed": "1.85",
+    "fitted.nest_step": "24.6",
+    "fitted.nest_staged": "21.1",
+}
+MERGE_KNOB = runtime.Knob("merge", (8, 16, 32, 64, 128, 256), "32")
+SPLIT_V_KNOB = runtime.Knob(
+    "split.v",
+    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
+    "min(fit(cdiv(V, tile.v), max(4 * gpu.sms // max(cdiv(B, tile.b), 1), 1)), 128)",
+)
+TILE_I_KNOB = runtime.Knob(
+    "tile.i",
+    TILE_B_VALUES,
+    "fit(128, 2 * gpu.tile // tile.b)",
+    alternatives=(
+        (
+            "fit(128, min(2 * gpu.tile // tile.b, 64)"
+            " if 640 < 4 * fit(128, 2 * gpu.tile // tile.b) * cdiv(128, fit(128, 2 * gpu.tile // tile.b))"
+            " else 2 * gpu.tile // tile.b)"
+        ),
+    ),
+)
+TILE_G_KNOB = runtime.Knob(
+    "tile.g",
+    TILE_B_VALUES,
+    "fit(cdiv(V, 128), 2 * gpu.tile // (tile.b * tile.i))",
+    alternatives=(
+        "fit(cdiv(V, 128), min(2 * gpu.tile // (tile.b * tile.i), gpu.tile // 2 // (tile.b * tile.i)))",
+    ),
+)
+SPLIT_G_KNOB = runtime.Knob(
+    "split.g",
+    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
+    "fit(cdiv(cdiv(V, 128), tile.g), max(4 * gpu.sms // max(cdiv(B, tile.b), 1), 1))",
+    alternatives=(
+        "fit(cdiv(cdiv(V, 128), tile.g), 4 * max(4 * gpu.sms // max(cdiv(B, tile.b), 1), 1))",
+    ),
+)
+TILE_J_KNOB = runtime.Knob("tile.j", TILE_B_VALUES, "fit(128, 2 * gpu.tile // tile.b)")
+SPLIT_J_KNOB = runtime.Knob(
+    "split.j",
+    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
+    "fit(cdiv(128, tile.j), max(4 * gpu.sms // max(cdiv(B, tile.b), 1), 1))",
+    alternatives=(
+        "fit(cdiv(128, tile.j), 4 * max(4 * gpu.sms // max(cdiv(B, tile.b), 1), 1))",
+    ),
+)
+PART_13 = (
+    "(16 // bytes_of(T) if gcd(16, V, stride2.logits) < 16 // bytes_of(T) and tile.v >= 512 and V > 0"
+    " and invariance.is_requested == 0 and stride1.logits == 1 and aligned.logits > 0 and stride2.logits >= 0 else 1)"
+)
+PART_14 = "(fitted.nest_launch + fitted.select_visit_cycles)"
+PART_15 = "(estimate.part120 if given.temperature else 0.0)"
+SENSIBLE_3 = (
+    "tile.v <= next_power_of_2(V)",
+    "tile.b <= next_power_of_2(B)",
+    "tile.i <= next_power_of_2(128)",
+    "tile.g <= next_power_of_2(cdiv(V, 128))",
+    "tile.j <= next_power_of_2(128)",
+    (
+        "min(64, next_power_of_2(V) * next_power_of_2(B) * next_power_of_2(128) * next_power_of_2(cdiv(V, 128)) *"
+        " next_power_of_2(128)) <= launch.elements"
+    ),
+    "split.v <= next_power_of_2(cdiv(V, tile.v))",
+    "split.g <= next_power_of_2(cdiv(cdiv(V, 128), tile.g))",
+    "split.j <= next_power_of_2(cdiv(128, tile.j))",
+    SENSIBLE,
+    SENSIBLE_2,
+)
+FIT = "fit(B, 4096 // max(fit(128, 4096), fit(V, 4096)))"
+FIT_2 = f"fit(cdiv(V, 128), 4096 // ({FIT} * fit(128, 4096)))"
+PROGRAMS = "tiles(B, 1) if given.top_k or given.top_p else 0"
+VALUE_4 = "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap"
+PROGRAMS_2 = "tiles(B, 1) * tiles(cdiv(V, lines * 128), 1) if given.top_k or given.top_p else 0"
+GCD_3 = (
+    "gcd(16, 128, stride2.logits, stride3.marks if given.top_k or given.top_p else 0, stride2.marks if given.top_k"
+    " or given.top_p else 0)"
+)
+GCD_4 = (
+    "gcd(16, 128, stride3.marks if given.top_k or given.top_p else 0, stride2.marks if given.top_k or given.top_p"
+    " else 0, stride2.logits, stride2.candidate_keys if given.top_k or given.top_p else 0)"
+)
+VALUE_5 = (
+    f"1 if {PART_13} > 1 else 0 if stride1.logits == 1 and V > 0 and V % 2 == 1 else gcd(16, V, stride2.logits)"
+    " if gcd(16, V, stride2.logits) < 16 else 1"
+)
+VALUE_6 = f"tiles(V + ({PART_13} - 1), tile.v) == split.v"
+VALUE_7 = (
+    f"{PART_13} if {PART_13} > 1 else 1 if {PART_13} > 1 else 0 if stride1.logits == 1 and V > 0 and V % 2 == 1"
+    " else gcd(16, V, stride2.logits) if gcd(16, V, stride2.logits) < 16 else 1"
+)
+VALUES = (
+    "tiles(split.v, 1)", "V", "B", "split.v", "dtype(call.int)", "tile.b", "config.overlap", VALUE_5, "tile.v",
+    "cdiv(tile.v, 16)", VALUE_6, ESTIMATE_PART93, "config.stages", "divides(tile.v, V)", VALUE_7, VALUE_2,
+)
+WARPS = f"fit(8, next_power_of_2(split.v) * {ESTIMATE_PART154} // 512)"
+PROGRAMS_3 = "tiles(B, 1) * tiles(cdiv(V, lines_2 * 128), 1) if given.top_k or given.top_p else 0"
+VALUE_8 = "gcd(16, 128, stride2.logits) if gcd(16, 128, stride2.logits) < 16 else 1"
+GCD_5 = (
+    "gcd(16, 128, stride2.logits, stride3.marks_2 if given.top_k or given.top_p else 0, stride2.marks_2"
+    " if given.top_k or given.top_p else 0)"
+)
+GCD_6 = (
+    "gcd(16, 128, stride3.marks_2 if given.top_k or given.top_p else 0, stride2.marks_2 if given.top_k"
+    " or given.top_p else 0, stride2.logits, stride2.candidate_keys_2 if given.top_k or given.top_p"
+    " else 0, stride2.candidate_weights if given.top_k or given.top_p else 0)"
+)
+WARPS_2 = (
+    f"fit(8, max(next_power_of_2(split.g) * {ESTIMATE_PART382}, next_power_of_2(split.j) * {ESTIMATE_PART382}) // 512)"
+)
+VALUES_2 = (
+    "V", "B", "split.g", "split.j", "dtype(call.int)", ESTIMATE_PART382, f"divides({ESTIMATE_PART382}, B)",
+    "next_power_of_2(split.g)", "next_power_of_2(split.j)", "config.overlap",
+)
+FILTERED = runtime.Variant(
+    name="filtered",
+    digest="e7b5d2377d25",
+    applies=(
+        "B + B + B + B + B * cdiv(V, lines * 128) * 128 + B * cdiv(V, lines * 128) * lines * 128 + B + B + B + B + B +"
+        " B + B + B * cdiv(V, lines_2 * 128) + B * cdiv(V, lines_2 * 128) * 128 + B * cdiv(V, lines_2 * 128) * lines_2"
+        " * 128 + B * cdiv(V, lines_2 * 128) * lines_2 * 128 + B <= 16 * max(B * V + 1 + B, 262144)"
+    ),
+    preferred="V > 4096",
+    knobs=(
+        MERGE_KNOB,
+        runtime.Knob("tile.v", TILE_B_VALUES, "min(fit(V, 2 * gpu.tile), 2048)"),
+        runtime.Knob(
+            "tile.b",
+            TILE_B_VALUES,
+            "fit(B, min(2 * gpu.tile // tile.v, B // (2 * gpu.sms)))",
+            alternatives=(
+                "fit(B, min(2 * gpu.tile // tile.v, gpu.tile // 2 // tile.v, B // (2 * gpu.sms)))",
+            ),
+        ),
+        SPLIT_V_KNOB,
+        TILE_I_KNOB,
+        TILE_G_KNOB,
+        SPLIT_G_KNOB,
+        TILE_J_KNOB,
+        SPLIT_J_KNOB,
+        runtime.Knob(
+            "warps",
+            (1, 2, 4, 8, 16, 32),
+            f"fit(32, launch.elements // 1024) if gpu.tile < launch.elements else {WARPS_DEFAULT}",
+            alternatives=(
+                "fit(32, launch.elements // 1024)",
+            ),
+        ),
+        runtime.Knob("stages", (1, 2, 3, 4), f"1 if {PART_13} > 1 else 3 if launch.elements <= 2730 else 1"),
+        CACHE_KNOB,
+        runtime.Knob(
+            "overlap",
+            ("none", "within", "late", "early", "prefetch"),
+            (
+                "('late' if (cdiv(B, tile.b) * split.v * tile.b * tile.v > 16384 * gpu.sms"
+                f" or cdiv(cdiv(V + ({PART_13} - 1), tile.v), split.v) > 2)"
+                " and cdiv(B, tile.b) * split.v * tile.b * tile.v <= 32768 * gpu.sms else 'prefetch') if gpu.pdl"
+                " else 'none'"
+            ),
+        ),
+    ),
+    estimate=(
+        "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part0)) / rate.clock +"
+        " overlapped(fitted.nest_dram * (0.0 + (float(B * 4) if given.top_k else 0.0) +"
+        " float(min(B * sample, B * V) * bytes_of(T)) + estimate.part5) / rate.memory, estimate.part6 *"
+        " estimate.part24 / rate.clock, estimate.part41,"
+        " (estimate.part42 * (estimate.part44 * fitted.nest_memory_latency +"
+        " (0.0 + 1.0 * (0.0 + log2(float(estimate.part25)) * 1.0 + log2(float(estimate.part20)) * estimate.part39 +"
+        " log2(float(estimate.part25)) * 1.0)) * fitted.nest_shuffle_latency + estimate.part40 *"
+        " max(float(estimate.part0) / 4.0, fitted.nest_instruction_latency) + estimate.part24) +"
+        " max(estimate.part42 * estimate.part44 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part45) +"
+        " fitted.nest_not_overlapped * (estimate.part6 * estimate.part24 / rate.clock + estimate.part41 +"
+        " estimate.part45) if given.top_k or given.top_p else 0.0) +"
+        " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part46)) / rate.clock +"
+        " overlapped(fitted.nest_dram * (0.0 + float(min(estimate.part47 * lines, B * V) * bytes_of(T)) +"
+        " estimate.part3 + estimate.part3 + (0.0 +"
+        " (float(estimate.part47 * 4) * max(1.0 - fitted.nest_l2_share * rate.l2_bytes /"
+        " max(float(estimate.part47 * 4), 1.0), 0.0) if given.top_k or given.top_p else 0.0) + estimate.part4)) /"
+        " rate.memory, estimate.part69, estimate.part81,"
+        " (estimate.part83 * (estimate.part44 * fitted.nest_memory_latency +"
+        " (0.0 + 1.0 * (0.0 + log2(float(estimate.part63)) * 1.0 + log2(float(estimate.part61)) * 1.0 +"
+        " log2(float(estimate.part63)) * 1.0)) * fitted.nest_shuffle_latency + estimate.part80 *"
+        " max(float(estimate.part46) / 4.0, fitted.nest_instruction_latency) + estimate.part68) +"
+        " max(estimate.part83 * estimate.part44 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part84) +"
+        " fitted.nest_not_overlapped * (estimate.part69 + estimate.part81 + estimate.part84) if given.top_k"
+        f" or given.top_p else 0.0) + ({PART_14} / rate.clock + float(B) *"
+        " (float(cdiv(V, lines * 128) * 128) * fitted.select_visit_word + estimate.part85 * fitted.select_visit_key)"
+        " / float(gpu.sms) / rate.clock if given.top_k or given.top_p else 0.0) +"
+        " ((fitted.nest_launch + (fitted.select_search_cycles + estimate.part85 * fitted.select_search_key)) /"
+        " rate.clock + float(B) * (estimate.part85 * fitted.select_search_key / 2.0) / float(gpu.sms) / rate.clock"
+        " if given.top_k or given.top_p else 0.0) +"
+        " (estimate.part86 + overlapped(fitted.nest_dram * (estimate.part89 + estimate.part91) / rate.memory,"
+        " estimate.part110, estimate.part115, (estimate.part116 *"
+        " (estimate.part117 * fitted.nest_memory_latency + (0.0 + 1.0 * (0.0 + log2(float(estimate.part105)) * 1.0))"
+        " * fitted.nest_shuffle_latency + estimate.part114 * estimate.part118 + estimate.part109) +"
+        " max(estimate.part116 * estimate.part117 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part119)"
+        " + fitted.nest_not_overlapped * (estimate.part110 + estimate.part115 + estimate.part119)) +"
+        " (estimate.part86 + overlapped(fitted.nest_dram *"
+        " (estimate.part89 + estimate.part121 + estimate.part122 *"
+        " max(1.0 - estimate.part88 / max(estimate.part122, 1.0), 0.0) + estimate.part123 + estimate.part91) /"
+        " rate.memory, estimate.part141, estimate.part149,"
+        " (estimate.part152 * (estimate.part153 * fitted.nest_memory_latency +"
+        " (0.0 + 1.0 * (0.0 + log2(float(estimate.part137)) * 1.0 + log2(float(estimate.part133)) * 1.0)) *"
+        " fitted.nest_shuffle_latency + estimate.part148 * estimate.part118 + estimate.part140) +"
+        " max(estimate.part152 * estimate.part153 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part119)"
+        " + fitted.nest_not_overlapped * (estimate.part141 + estimate.part149 + estimate.part119)) +"
+        " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part155)) / rate.clock +"
+        " overlapped(fitted.nest_dram * (0.0 + estimate.part156 + estimate.part156 +"
+        " (0.0 + estimate.part2 + (estimate.part2 if given.top_p else 0.0))) / rate.memory, estimate.part157 *"
+        " estimate.part167 / rate.clock, estimate.part174,"
+        " (estimate.part175 * (estimate.part44 * fitted.nest_memory_latency +"
+        " (0.0 + 1.0 * (0.0 + log2(float(estimate.part162)) * 1.0 + log2(float(estimate.part162)) * 1.0)) *"
+        " fitted.nest_shuffle_latency + estimate.part173 *"
+        " max(float(estimate.part155) / 4.0, fitted.nest_instruction_latency) + estimate.part167) +"
+        " max(estimate.part175 * estimate.part44 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part176)"
+        " + fitted.nest_not_overlapped * (estimate.part157 * estimate.part167 / rate.clock + estimate.part174 +"
+        " estimate.part176)) + (estimate.part178 +"
+        " overlapped(fitted.nest_dram * (estimate.part180 + estimate.part2 + estimate.part123 + estimate.part181 +"
+        " (estimate.part2 if given.top_p else 0.0) + estimate.part182) / rate.memory, estimate.part215,"
+        " estimate.part233, (estimate.part236 *"
+        " (estimate.part44 * fitted.nest_memory_latency +"
+        f" (0.0 + 1.0 * (0.0 + log2(float({MIN_5})) * 1.0 + log2(float(estimate.part203)) * 1.0)) *"
+        " fitted.nest_shuffle_latency + estimate.part232 * estimate.part237 + estimate.part214) +"
+        " max(estimate.part236 * estimate.part44 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part238)"
+        " + fitted.nest_not_overlapped * (estimate.part215 + estimate.part233 + estimate.part238) if given.top_k"
+        " or given.top_p else 0.0) + ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part239)) /"
+        " rate.clock + overlapped(fitted.nest_dram *"
+        " (estimate.part182 + float(min(B * sample_2, B * V) * bytes_of(T)) + estimate.part3 + estimate.part2 +"
+        " estimate.part123 + estimate.part181 + (estimate.part2 if given.top_p else 0.0) + estimate.part5) /"
+        " rate.memory, estimate.part6 * estimate.part255 / rate.clock, estimate.part271,"
+        " (estimate.part272 * (estimate.part273 * fitted.nest_memory_latency +"
+        " (0.0 + 1.0 * (0.0 + log2(float(estimate.part251)) * 1.0 + log2(float(estimate.part256)) * 1.0 +"
+        " log2(float(estimate.part248)) * estimate.part269 + log2(float(estimate.part256)) * 1.0)) *"
+        " fitted.nest_shuffle_latency + estimate.part270 *"
+        " max(float(estimate.part239) / 4.0, fitted.nest_instruction_latency) + estimate.part255) +"
+        " max(estimate.part272 * estimate.part273 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part45)"
+        " + fitted.nest_not_overlapped * (estimate.part6 * estimate.part255 / rate.clock + estimate.part271 +"
+        " estimate.part45) if given.top_k or given.top_p else 0.0) +"
+        " (estimate.part178 + overlapped(fitted.nest_dram *"
+        " (estimate.part180 + estimate.part3 + estimate.part3 + estimate.part2 + estimate.part123 + estimate.part181"
+        " + (estimate.part2 if given.top_p else 0.0) +"
+        " (0.0 + (estimate.part274 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part274, 1.0),"
+        " 0.0) if given.top_k or given.top_p else 0.0) + estimate.part4)) / rate.memory, estimate.part288,"
+        " estimate.part297, (estimate.part298 *"
+        " (estimate.part44 * fitted.nest_memory_latency +"
+        f" (0.0 + 1.0 * (0.0 + log2(float(estimate.part283)) * 1.0 + log2(float({MIN_8})) * 1.0 +"
+        " log2(float(estimate.part283)) * 1.0)) * fitted.nest_shuffle_latency + estimate.part296 * estimate.part237 +"
+        " estimate.part287) + max(estimate.part298 * estimate.part44 - 1.0, 0.0) * fitted.nest_queueing) /"
+        " rate.clock, estimate.part238) + fitted.nest_not_overlapped *"
+        " (estimate.part288 + estimate.part297 + estimate.part238) if given.top_k or given.top_p else 0.0) +"
+        f" ({PART_14} / rate.clock + float(B) *"
+        " (float(cdiv(V, lines_2 * 128) * 128) * fitted.select_visit_word + float(min(V // 12, V)) *"
+        " fitted.select_visit_key) / float(gpu.sms) / rate.clock if given.top_k or given.top_p else 0.0) +"
+        " ((fitted.nest_launch + (fitted.select_search_cycles + estimate.part299)) / rate.clock + float(B) *"
+        " (estimate.part299 / 2.0) / float(gpu.sms) / rate.clock if given.top_k or given.top_p else 0.0) +"
+        " (estimate.part86 + overlapped(fitted.nest_dram *"
+        f" (0.0 + estimate.part300 * max(1.0 - estimate.part88 / max(estimate.part300, 1.0), 0.0) + {PART_15} +"
+        " estimate.part120 + float(8) + estimate.part121 + estimate.part121 + (float(B * 4) if given.min_p else 0.0)"
+        " + (0.0 + estimate.part302 + estimate.part302)) / rate.memory, estimate.part328, estimate.part339,"
+        " (estimate.part341 * (estimate.part342 * fitted.nest_memory_latency +"
+        " (0.0 + float(estimate.part304) * (0.0 + log2(float(estimate.part323)) * 1.0) + 1.0 *"
+        " (0.0 + log2(float(estimate.part324)) * 1.0 + log2(float(estimate.part324)) * 1.0)) *"
+        " fitted.nest_shuffle_latency + estimate.part338 * estimate.part118 + estimate.part327) +"
+        " max(estimate.part341 * estimate.part342 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part343)"
+        " + fitted.nest_not_overlapped * (estimate.part328 + estimate.part339 + estimate.part343)) +"
+        " (estimate.part86 + overlapped(fitted.nest_dram *"
+        " (0.0 + estimate.part344 * max(1.0 - estimate.part88 / max(estimate.part344, 1.0), 0.0) + estimate.part346 +"
+        f" estimate.part346 + {PART_15} + estimate.part120 + estimate.part121 + estimate.part121 +"
+        " (estimate.part120 if given.min_p else 0.0) + float(8) *"
+        " max(1.0 - estimate.part88 / max(float(8), 1.0), 0.0) +"
+        " (0.0 + estimate.part348 + estimate.part348 + estimate.part348)) / rate.memory, estimate.part368,"
+        " estimate.part378, (estimate.part379 *"
+        " (estimate.part380 * fitted.nest_memory_latency +"
+        " (0.0 + 1.0 * (0.0 + log2(float(estimate.part364)) * 1.0 + log2(float(estimate.part364)) * 1.0 +"
+        " log2(float(estimate.part364)) * 1.0 + log2(float(estimate.part360)) * 1.0 + log2(float(estimate.part360)) *"
+        " 1.0)) * fitted.nest_shuffle_latency + estimate.part377 * estimate.part118 + estimate.part367) +"
+        " max(estimate.part379 * estimate.part380 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part381)"
+        " + fitted.nest_not_overlapped * (estimate.part368 + estimate.part378 + estimate.part381)) +"
+        " ((fitted.nest_launch + fitted.nest_warp_start * estimate.part384) / rate.clock +"
+        " overlapped(fitted.nest_dram * (0.0 + estimate.part385 + estimate.part385 + estimate.part387 +"
+        " estimate.part387 + estimate.part387 + (0.0 + float(B * 8))) / rate.memory, estimate.part388 *"
+        " estimate.part404 / rate.clock, estimate.part413,"
+        " (estimate.part414 * (estimate.part44 * fitted.nest_memory_latency +"
+        " (0.0 + 1.0 * (0.0 + log2(float(estimate.part395)) * 1.0 + log2(float(estimate.part395)) * 1.0 +"
+        " log2(float(estimate.part398)) * 1.0 + log2(float(estimate.part398)) * 1.0 + log2(float(estimate.part398)) *"
+        " 1.0)) * fitted.nest_shuffle_latency + estimate.part412 *"
+        " max(estimate.part384 / 4.0, fitted.nest_instruction_latency) + estimate.part404) +"
+        " max(estimate.part414 * estimate.part44 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part415)"
+        " + fitted.nest_not_overlapped * (estimate.part388 * estimate.part404 / rate.clock + estimate.part413 +"
+        " estimate.part415))"
+    ),
+    terms=(*SHARED_TERMS.items(), *FILTERED_TERMS.items(), *SHARED_TERMS_3.items(), *SHARED_TERMS_4.items()),
+    legal=(
+        (
+            "max(launch.elements, next_power_of_2(sample), next_power_of_2(lines) * next_power_of_2(128),"
+            " next_power_of_2(128), 1, next_power_of_2(split.v), next_power_of_2(lines_2) * next_power_of_2(128),"
+            " next_power_of_2(sample_2), next_power_of_2(split.g), next_power_of_2(split.j)) <= 65536"
+        ),
+        "config.warps * gpu.warp_size <= 1024",
+        "gpu.pdl or config.overlap == 'none'",
+    ),
+    sensible=SENSIBLE_3,
+    scratch=(
+        runtime.Tensor("candidates", "call.int", ("B",), role="scratch", exists="given.top_k or given.top_p"),
+        runtime.Tensor("window_low", "call.int", ("B",), role="scratch", exists="given.top_k or given.top_p"),
+        runtime.Tensor("window_high", "call.int", ("B",), role="scratch", exists="given.top_k or given.top_p"),
+        runtime.Tensor("above_window", "i64", ("B",), role="scratch", exists="given.top_k or given.top_p"),
+        runtime.Tensor(
+            "marks",
+            "call.int",
+            ("B", "cdiv(V, lines * 128)", "128"),
+            role="scratch",
+            exists="given.top_k or given.top_p",
+        ),
+        runtime.Tensor(
+            "candidate_keys",
+            "call.int",
+            ("B", "cdiv(V, lines * 128) * lines * 128"),
+            role="scratch",
+            exists="given.top_k or given.top_p",
+        ),
+        runtime.Tensor("selected", "call.int", ("B",), role="scratch", exists="given.top_k or given.top_p"),
+        runtime.Tensor("greatest", "f32", ("B",), role="scratch"),
+        runtime.Tensor("row_sum", "f32", ("B",), role="scratch", exists="given.top_p"),
+        runtime.Tensor("partial_max", "f32", ("split.v", "B"), role="scratch"),
+        runtime.Tensor("partial_sum", "f32", ("split.v", "B"), role="scratch"),
+        runtime.Tensor("candidates_2", "call.int", ("B",), role="scratch", exists="given.top_k or given.top_p"),
+        runtime.Tensor("window_low_2", "call.int", ("B",), role="scratch", exists="given.top_k or given.top_p"),
+        runtime.Tensor("window_high_2", "call.int", ("B",), role="scratch", exists="given.top_k or given.top_p"),
+        runtime.Tensor("above_window_2", "i64", ("B",), role="scratch", exists="given.top_k or given.top_p"),
+        runtime.Tensor(
+            "tile_weights",
+            "i64",
+            ("B", "cdiv(V, lines_2 * 128)"),
+            role="scratch",
+            exists="given.top_k or given.top_p",
+        ),
+        runtime.Tensor(
+            "marks_2",
+            "call.int",
+            ("B", "cdiv(V, lines_2 * 128)", "128"),
+            role="scratch",
+            exists="given.top_k or given.top_p",
+        ),
+        runtime.Tensor(
+            "candidate_keys_2",
+            "call.int",
+            ("B", "cdiv(V, lines_2 * 128) * lines_2 * 128"),
+            role="scratch",
+            exists="given.top_k or given.top_p",
+        ),
+        runtime.Tensor(
+            "candidate_weights",
+            "i64",
+            ("B", "cdiv(V, lines_2 * 128) * lines_2 * 128"),
+            role="scratch",
+            exists="given.top_k or given.top_p",
+        ),
+        runtime.Tensor("selected_2", "call.int", ("B",), role="scratch", exists="given.top_k or given.top_p"),
+        runtime.Tensor("partial_max_2", "f32", ("split.g", "B"), role="scratch"),
+        runtime.Tensor("partial_first_at_max", "call.int", ("split.g", "B"), role="scratch"),
+        runtime.Tensor("partial_sum_2", "call.int", ("split.j", "B"), role="scratch"),
+        runtime.Tensor("partial_max_3", "f32", ("split.j", "B"), role="scratch"),
+        runtime.Tensor("partial_first_at_max_2", "call.int", ("split.j", "B"), role="scratch"),
+    ),
+    checks=(
+        runtime.Launch(
+            "sample_check",
+            programs=f"tiles(B, {FIT}) if (0 if 0 < cdiv(V, 128) else -1) < 0 else 0",
+            warps=f"fit(8, max({FIT} * fit(128, 4096), {FIT} * fit(V, 4096), {FIT_2} * {FIT} * fit(128, 4096)) // 512)",
+            pdl="False",
+            tensors=("logits", "seed", "temperature", "top_k", "top_p", "min_p"),
+            scalars=(),
+            values=(
+                "B",
+                "V",
+                "dtype(call.int)",
+                FIT,
+                "'none'",
+                VALUE,
+                "cdiv(fit(V, 4096), 16)",
+                "fit(V, 4096)",
+                "divides(fit(V, 4096), V)",
+                "given.top_k",
+                "given.temperature",
+                "given.top_p",
+                FIT_2,
+                (
+                    f"cdiv(V, 128) if {FIT_2} == 1 and cdiv(V, 128) > 0 and cdiv(V, 128) <= 16"
+                    " and cdiv(V, 128) <= 9 else 1"
+                ),
+                "fit(128, 4096)",
+                "divides(fit(128, 4096), 128)",
+                "given.min_p",
+                "fit(128, 4096)",
+                "divides(fit(128, 4096), 128)",
+                "(0 if 0 < cdiv(V, 128) else -1) < 0",
+            ),
+            options=OPTIONS,
+        ),
+    ),
+    launches=(
+        runtime.Launch(
+            "sample_filtered_merge",
+            programs=PROGRAMS,
+            warps=ESTIMATE_PART0,
+            pdl="config.overlap != 'none'",
+            tensors=("logits", "top_k", "window_low", "window_high", "candidates", "above_window"),
+            scalars=(),
+            values=(
+                "B", "dtype(call.int)", "1", "next_power_of_2(sample)", "sample",
+                "divides(next_power_of_2(sample), sample)", "next_power_of_2(sample)",
+                "divides(next_power_of_2(sample), sample)", VALUE_4, "given.top_k", "given.top_p", "V",
+                "max(sample, 1) if sample <= 16 else 0", "next_power_of_2(max(sample, 1))",
+                "next_power_of_2(sample) == next_power_of_2(max(sample, 1))", "given.top_k or given.top_p",
+                "given.top_k or given.top_p", "given.top_k or given.top_p", "given.top_k or given.top_p",
+            ),
+        ),
+        runtime.Launch(
+            "sample_filtered",
+            programs=PROGRAMS_2,
+            warps=ESTIMATE_PART46,
+            pdl="config.overlap != 'none'",
+            tensors=("logits", "window_high", "window_low", "marks", "above_window"),
+            scalars=(),
+            values=(
+                "tiles(cdiv(V, lines * 128), 1)", "V", "B", "dtype(call.int)", "1", "1", "lines",
+                "next_power_of_2(128)", f"divides({CDIV_4} * {PART_7}, 128)", f"{CDIV_4} * {PART_7} - {PART_7}",
+                f"{CDIV_4} * {PART_7}", "next_power_of_2(lines)", "divides(next_power_of_2(lines), lines)", VALUE_4,
+                "given.top_k", "given.top_p", f"{GCD_3} if {GCD_3} < 16 else 1", "cdiv(next_power_of_2(128), 16)",
+                "given.top_k or given.top_p", "given.top_k or given.top_p", "given.top_k or given.top_p",
+                "given.top_k or given.top_p",
+            ),
+        ),
+        runtime.Launch(
+            "sample_filtered_2",
+            programs=PROGRAMS_2,
+            warps="fit(4, next_power_of_2(128) // gpu.warp_size)",
+            pdl="config.overlap != 'none'",
+            tensors=("logits", "marks", "candidates", "candidate_keys"),
+            scalars=(),
+            values=(
+                "tiles(cdiv(V, lines * 128), 1)", "V", "dtype(call.int)", "next_power_of_2(128)",
+                f"divides({CDIV_4} * {PART_7}, 128)", f"{CDIV_4} * {PART_7} - {PART_7}", f"{CDIV_4} * {PART_7}",
+                VALUE_4, "given.top_k or given.top_p", f"{GCD_4} if {GCD_4} < 16 else 1", "given.top_k", "given.top_p",
+                "1", "lines", "given.top_k or given.top_p",
+            ),
+        ),
+        runtime.Launch(
+            "sample_filtered_merge_2",
+            programs=PROGRAMS,
+            warps="fit(8, 2048 // gpu.warp_size)",
+            pdl="False",
+            tensors=("logits", "top_k", "above_window", "window_low", "candidates", "candidate_keys", "selected"),
+            scalars=(),
+            values=(
+                "V", "lines", "dtype(call.int)", "config.overlap", "given.top_k", "given.top_p",
+                "given.top_k or given.top_p", "given.top_k or given.top_p", "given.top_k or given.top_p", "2048",
+                "given.top_k or given.top_p", "2048", "given.top_k or given.top_p",
+            ),
+        ),
+        runtime.Launch(
+            "sample_filtered_partials",
+            programs="tiles(B, tile.b) * tiles(split.v, 1)",
+            warps="config.warps",
+            pdl=PDL,
+            tensors=("logits", "partial_max"),
+            scalars=(),
+            values=VALUES,
+        ),
+        runtime.Launch(
+            "sample_filtered_partials_2",
+            programs="tiles(B, tile.b) * tiles(split.v, 1)",
+            warps="config.warps",
+            pdl=PDL,
+            tensors=("logits", "temperature", "selected", "partial_max", "partial_sum"),
+            scalars=(),
+            values=(
+                "tiles(split.v, 1)", "V", "B", "split.v", "dtype(call.int)", "tile.b", "next_power_of_2(split.v)",
+                VALUE_4, VALUE_5, "tile.v", "cdiv(tile.v, 16)", "given.temperature", VALUE_6, ESTIMATE_PART93,
+                "config.stages", "divides(tile.v, V)", VALUE_7, VALUE_2, "given.top_k or given.top_p", "given.top_k",
+            ),
+        ),
+        runtime.Launch(
+            "sample_filtered_merge_3",
+            programs=f"tiles(B, {ESTIMATE_PART154})",
+            warps=WARPS,
+            pdl="config.overlap != 'none'",
+            tensors=("partial_max", "partial_sum", "greatest", "row_sum"),
+            scalars=(),
+            values=(
+                "B", "split.v", "dtype(call.int)", ESTIMATE_PART154, f"divides({ESTIMATE_PART154}, B)",
+                "next_power_of_2(split.v)", VALUE_4, "given.top_p",
+            ),
+        ),
+        runtime.Launch(
+            "sample_filtered_3",
+            programs=PROGRAMS_3,
+            warps=ESTIMATE_PART177,
+            pdl="config.overlap != 'none'",
+            tensors=("logits", "temperature", "top_p", "selected", "greatest", "row_sum", "tile_weights"),
+            scalars=(),
+            values=(
+                "tiles(cdiv(V, lines_2 * 128), 1)", "V", "B", "dtype(call.int)", "1", "1", "lines_2",
+                "next_power_of_2(128)", f"divides({CDIV_4} * {PART_7}, 128)", f"{CDIV_4} * {PART_7} - {PART_7}",
+                f"{CDIV_4} * {PART_7}", "next_power_of_2(lines_2)", "divides(next_power_of_2(lines_2), lines_2)",
+                VALUE_4, "given.top_k", "given.top_p", VALUE_8, "cdiv(next_power_of_2(128), 16)", "given.temperature",
+                "given.top_k or given.top_p", "given.top_p", "given.top_k or given.top_p",
+            ),
+        ),
+        runtime.Launch(
+            "sample_filtered_merge_4",
+            programs=PROGRAMS,
+            warps=ESTIMATE_PART239,
+            pdl="config.overlap != 'none'",
+            tensors=(
+                "logits", "temperature", "top_p", "selected", "greatest", "row_sum", "tile_weights", "window_low_2",
+                "window_high_2", "candidates_2", "above_window_2",
+            ),
+            scalars=(),
+            values=(
+                "B",
+                "dtype(call.int)",
+                "1",
+                "next_power_of_2(sample_2)",
+                "sample_2",
+                "divides(next_power_of_2(sample_2), sample_2)",
+                "next_power_of_2(sample_2)",
+                "divides(next_power_of_2(sample_2), sample_2)",
+                VALUE_4,
+                "given.top_k",
+                "given.top_p",
+                "V",
+                "given.temperature",
+                "given.top_k or given.top_p",
+                "given.top_p",
+                "sample_2",
+                "lines_2",
+                "divides(sample_2, cdiv(V, lines_2 * 128))",
+                "given.top_k or given.top_p",
+                "max(sample_2, 1) if sample_2 <= 16 else 0",
+                "next_power_of_2(max(sample_2, 1))",
+                "next_power_of_2(sample_2) == next_power_of_2(max(sample_2, 1))",
+                "given.top_k or given.top_p",
+                "given.top_k or given.top_p",
+                "given.top_k or given.top_p",
+                "given.top_k or given.top_p",
+            ),
+        ),
+        runtime.Launch(
+            "sample_filtered_4",
+            programs=PROGRAMS_3,
+            warps=ESTIMATE_PART177,
+            pdl="config.overlap != 'none'",
+            tensors=(
+                "logits", "temperature", "top_p", "selected", "window_high_2", "window_low_2", "greatest", "row_sum",
+                "marks_2", "above_window_2",
+            ),
+            scalars=(),
+            values=(
+                "tiles(cdiv(V, lines_2 * 128), 1)", "V", "B", "dtype(call.int)", "1", "1", "lines_2",
+                "next_power_of_2(128)", f"divides({CDIV_4} * {PART_7}, 128)", f"{CDIV_4} * {PART_7} - {PART_7}",
+                f"{CDIV_4} * {PART_7}", "next_power_of_2(lines_2)", "divides(next_power_of_2(lines_2), lines_2)",
+                VALUE_4, "given.top_k", "given.top_p", f"{GCD_5} if {GCD_5} < 16 else 1",
+                "cdiv(next_power_of_2(128), 16)", "given.temperature", "given.top_k or given.top_p",
+                "given.top_k or given.top_p", "given.top_k or given.top_p", "given.top_p", "given.top_k or given.top_p",
+                "given.top_k or given.top_p",
+            ),
+        ),
+        runtime.Launch(
+            "sample_filtered_5",
+            programs=PROGRAMS_3,
+            warps="fit(4, next_power_of_2(128) // gpu.warp_size)",
+            pdl="config.overlap != 'none'",
+            tensors=(
+                "logits", "temperature", "top_p", "marks_2", "greatest", "row_sum", "candidates_2", "candidate_keys_2",
+                "candidate_weights",
+            ),
+            scalars=(),
+            values=(
+                "tiles(cdiv(V, lines_2 * 128), 1)", "V", "dtype(call.int)", "next_power_of_2(128)",
+                f"divides({CDIV_4} * {PART_7}, 128)", f"{CDIV_4} * {PART_7} - {PART_7}", f"{CDIV_4} * {PART_7}",
+                VALUE_4, "given.top_k or given.top_p", f"{GCD_6} if {GCD_6} < 16 else 1", "given.top_k", "given.top_p",
+                "1", "given.temperature", "given.top_p", "lines_2", "given.top_k or given.top_p",
+                "given.top_k or given.top_p",
+            ),
+        ),
+        runtime.Launch(
+            "sample_filtered_merge_5",
+            programs=PROGRAMS,
+            warps="fit(8, 2048 // gpu.warp_size)",
+            pdl="False",
+            tensors=(
+                "logits", "temperature", "top_p", "row_sum", "above_window_2", "window_low_2", "candidates_2",
+                "candidate_keys_2", "candidate_weights", "selected", "greatest", "selected_2",
+            ),
+            scalars=(),
+            values=(
+                "V", "lines_2", "dtype(call.int)", "config.overlap", "given.top_p", "given.top_k", "given.top_p",
+                "given.top_k or given.top_p", "given.top_k or given.top_p", "given.top_k or given.top_p", "2048",
+                "given.top_k or given.top_p", "given.top_k or given.top_p", "2048", "given.top_k or given.top_p",
+                "given.temperature", "given.top_k or given.top_p",
+            ),
+        ),
+        runtime.Launch(
+            "sample_filtered_partials_3",
+            programs="tiles(B, tile.b) * tiles(split.g, 1)",
+            warps="config.warps",
+            pdl=PDL,
+            tensors=(
+                "logits", "seed", "temperature", "min_p", "greatest", "selected", "selected_2", "partial_max_2",
+                "partial_first_at_max",
+            ),
+            scalars=(),
+            values=(
+                "tiles(split.g, 1)", "V", "B", "split.g", "dtype(call.int)", "tile.b", "config.overlap", "tile.g",
+                "tiles(cdiv(V, 128), tile.g) == split.g", "given.temperature", "tile.i", "config.stages",
+                "divides(tile.i, 128)", VALUE_8, VALUE_2, "given.top_k or given.top_p", "given.top_k or given.top_p",
+                "given.min_p", "given.top_k", "given.top_p",
+            ),
+        ),
+        runtime.Launch(
+            "sample_filtered_partials_4",
+            programs="tiles(B, tile.b) * tiles(split.j, 1)",
+            warps="config.warps",
+            pdl=PDL,
+            tensors=(
+                "logits", "seed", "temperature", "min_p", "partial_max_2", "partial_first_at_max", "greatest",
+                "selected", "selected_2", "partial_sum_2", "partial_max_3", "partial_first_at_max_2",
+            ),
+            scalars=(),
+            values=(
+                "tiles(split.j, 1)", "V", "B", "split.g", "split.j", "dtype(call.int)", "tile.b",
+                "next_power_of_2(split.g)", VALUE_4, "tile.j", "tiles(128, tile.j) == split.j", "config.stages",
+                "divides(tile.j, 128)", "given.temperature", "given.top_k or given.top_p", "given.top_k or given.top_p",
+                "given.min_p", "given.top_k", VALUE_8, VALUE_2, "given.top_p",
+            ),
+        ),
+        runtime.Launch(
+            "sample_filtered_merge_6",
+            programs=f"tiles(B, {ESTIMATE_PART382})",
+            warps=WARPS_2,
+            pdl="config.overlap != 'none'",
+            tensors=(
+                "token", "partial_max_2", "partial_first_at_max", "partial_sum_2", "partial_max_3",
+                "partial_first_at_max_2",
+            ),
+            scalars=(),
+            values=VALUES_2,
+        ),
+    ),
+)
+ESTIMATE_PART1_2 = "fit(8, next_power_of_2(8) * next_power_of_2(2048) // gpu.warp_size)"
+CDIV_16 = "cdiv(next_power_of_2(2048), 8 if next_power_of_2(2048) >= 1024 and divides(64, 2048) else 4)"
+MIN_14 = "min(min(estimate.part30, 255.0), estimate.part31)"
+ESTIMATE_PART65 = (
+    "0 if stride1.logits == 1 and V > 0 and V % 2 == 1 else gcd(16, V, stride2.logits)"
+    " if gcd(16, V, stride2.logits) < 16 else 1"
+)
+MIN_15 = "min(min(estimate.part73, 255.0), estimate.part74)"
+ESTIMATE_PART91 = "fit(8, next_power_of_2(2048) // gpu.warp_size)"
+MIN_16 = "min(min(estimate.part101, 255.0), estimate.part102)"
+MIN_17 = "min(min(estimate.part116, 255.0), estimate.part74)"
+ESTIMATE_PART122 = "fit(8, next_power_of_2(1024) // gpu.warp_size)"
+CDIV_17 = "cdiv(next_power_of_2(1024), 8 if next_power_of_2(1024) >= 1024 and divides(64, 1024) else 4)"
+MIN_18 = "min(min(estimate.part132, 255.0), estimate.part133)"
+MIN_19 = "min(config.warps * gpu.warp_size, estimate.part156)"
+MIN_20 = "min(min(estimate.part158, 255.0), estimate.part74)"
+CDIV_18 = "cdiv(next_power_of_2(split.v), estimate.part177)"
+MAX_13 = "max(estimate.part180, min(estimate.part163, tile.b))"
+MIN_21 = "min(min(estimate.part187, 255.0), estimate.part74)"
+MIN_22 = "min(gpu.warp_size, cdiv(tile.v, estimate.part177))"
+MAX_14 = "max(estimate.part180, min(estimate.part163, estimate.part203))"
+CDIV_19 = "cdiv(estimate.part203, estimate.part204 * gpu.warp_size)"
+GCD_7 = "gcd(16, estimate.part233, estimate.part230, 2048)"
+MIN_23 = "min(min(estimate.part243, 255.0), estimate.part31)"
+MIN_24 = "min(min(estimate.part265, 255.0), estimate.part74)"
+MIN_25 = "min(min(estimate.part286, 255.0), estimate.part102)"
+MIN_26 = "min(min(estimate.part296, 255.0), estimate.part74)"
+GCD_8 = "gcd(16, estimate.part233, estimate.part230, 1024)"
+MIN_27 = "min(min(estimate.part307, 255.0), estimate.part133)"
+MAX_15 = "max(estimate.part329, min(estimate.part330, tile.i))"
+MIN_28 = "min(min(estimate.part339, 255.0), estimate.part74)"
+MIN_29 = "min(gpu.warp_size, cdiv(tile.i, estimate.part331))"
+MAX_16 = "max(estimate.part369, min(estimate.part346, tile.b))"
+GCD_9 = "gcd(16, stride1.partial_first_at_max_3, split.g)"
+MAX_17 = "max(estimate.part374, min(estimate.part347, tile.b))"
+MAX_18 = "max(estimate.part329, min(estimate.part330, tile.j))"
+MIN_30 = "min(min(estimate.part377, 255.0), estimate.part74)"
+MIN_31 = "min(gpu.warp_size, cdiv(tile.j, estimate.part370))"
+MAX_19 = "max(estimate.part369, min(estimate.part346, estimate.part393))"
+CDIV_20 = "cdiv(estimate.part403 * estimate.part404, estimate.part393)"
+GCD_10 = "gcd(16, stride1.partial_first_at_max_4, split.j)"
+MAX_20 = "max(estimate.part374, min(estimate.part347, estimate.part393))"
+CDIV_21 = "cdiv(gpu.warp_size * estimate.part404, estimate.part393)"
+RADIX_TERMS = {
+    "stride3.histograms": "20480 if B > 1 else 0",
+    "stride2.histograms": "2048",
+    "stride1.histograms": "1",
+    "stride1.prefix": "1 if B > 1 else 0",
+    "stride1.rank_left": "1 if B > 1 else 0",
+    "stride1.prefix_2": "1 if B > 1 else 0",
+    "stride1.rank_left_2": "1 if B > 1 else 0",
+    "stride1.prefix_3": "1 if B > 1 else 0",
+    "stride1.greatest_2": "1 if B > 1 else 0",
+    "stride1.row_sum_2": "1 if B > 1 else 0",
+    "stride2.partial_max_4": "B if split.v > 1 else 0",
+    "stride1.partial_max_4": "1 if B > 1 else 0",
+    "stride2.partial_sum_3": "B if split.v > 1 else 0",
+    "stride1.partial_sum_3": "1 if B > 1 else 0",
+    "stride3.histograms_2": "20480 if B > 1 else 0",
+    "stride2.histograms_2": "2048",
+    "stride1.histograms_2": "1",
+    "stride1.prefix_4": "1 if B > 1 else 0",
+    "stride1.rank_left_3": "1 if B > 1 else 0",
+    "stride1.prefix_5": "1 if B > 1 else 0",
+    "stride1.rank_left_4": "1 if B > 1 else 0",
+    "stride1.prefix_6": "1 if B > 1 else 0",
+    "stride2.partial_max_5": "B if split.g > 1 else 0",
+    "stride1.partial_max_5": "1 if B > 1 else 0",
+    "stride2.partial_first_at_max_3": "B if split.g > 1 else 0",
+    "stride1.partial_first_at_max_3": "1 if B > 1 else 0",
+    "stride2.partial_sum_4": "B if split.j > 1 else 0",
+    "stride1.partial_sum_4": "1 if B > 1 else 0",
+    "stride2.partial_max_6": "B if split.j > 1 else 0",
+    "stride1.partial_max_6": "1 if B > 1 else 0",
+    "stride2.partial_first_at_max_4": "B if split.j > 1 else 0",
+    "stride1.partial_first_at_max_4": "1 if B > 1 else 0",
+    "aligned.histograms": "True",
+    "bytes.histograms": "4",
+    "aligned.prefix": "True",
+    "bytes.prefix": "4",
+    "aligned.rank_left": "True",
+    "bytes.rank_left": "8",
+    "aligned.prefix_2": "True",
+    "bytes.prefix_2": "4",
+    "aligned.rank_left_2": "True",
+    "bytes.rank_left_2": "8",
+    "aligned.prefix_3": "True",
+    "bytes.prefix_3": "4",
+    "aligned.greatest_2": "True",
+    "bytes.greatest_2": "4",
+    "aligned.row_sum_2": "True",
+    "bytes.row_sum_2": "4",
+    "aligned.histograms_2": "True",
+    "bytes.histograms_2": "8",
+    "aligned.prefix_4": "True",
+    "bytes.prefix_4": "4",
+    "aligned.rank_left_3": "True",
+    "bytes.rank_left_3": "8",
+    "aligned.prefix_5": "True",
+    "bytes.prefix_5": "4",
+    "aligned.rank_left_4": "True",
+    "bytes.rank_left_4": "8",
+    "aligned.prefix_6": "True",
+    "bytes.prefix_6": "4",
+    "estimate.part0": (
+        "(fitted.nest_launch + float(V) * fitted.select_contention) / rate.clock + float(B) *"
+        " (float(V) * fitted.select_atomic) / float(gpu.sms) / rate.clock if given.top_k or given.top_p else 0.0"
+    ),
+    "estimate.part1": ESTIMATE_PART1_2,
+    "estimate.part2": "(fitted.nest_launch + fitted.nest_warp_start * float(estimate.part1)) / rate.clock",
+    "estimate.part3": "min(B * 2048 * 8, B * 10 * 2048)",
+    "estimate.part4": "float(B * 4) if given.top_k else 0.0",
+    "estimate.part5": "max(float(B * 4), 1.0)",
+    "estimate.part6": "float(B * 4) * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / estimate.part5, 0.0)",
+    "estimate.part7": "0.0 + (estimate.part6 if given.top_k or given.top_p else 0.0)",
+    "estimate.part8": ESTIMATE_PART4,
+    "estimate.part9": "float(cdiv(tiles(B, 1), gpu.sms))",
+    "estimate.part10": "float(max(B, 1)) / float(max(B, 1))",
+    "estimate.part11": "max(1.0, estimate.part10 if stride3.histograms == 1 else 1.0)",
+    "estimate.part12": "max(1.0, estimate.part10 if stride1.prefix == 1 else 1.0) * 4.0",
+    "estimate.part13": "max(1.0, estimate.part10 if stride1.rank_left == 1 else 1.0) * 8.0",
+    "estimate.part14": "stride2.histograms if given.top_k or given.top_p else 0",
+    "estimate.part15": "stride1.histograms if given.top_k or given.top_p else 0",
+    "estimate.part16": (
+        "min(min(1 if gcd(16, estimate.part14, estimate.part15, B) < 16"
+        " else gcd(16, estimate.part14, estimate.part15, B), 16, 4) if stride3.histograms == 1 else 1, 1)"
+    ),
+    "estimate.part17": "stride3.histograms if given.top_k or given.top_p else 0",
+    "estimate.part18": (
+        "min(min(1 if gcd(16, estimate.part17, estimate.part14, 2048) < 16"
+        " else gcd(16, estimate.part17, estimate.part14, 2048), 16, 4) if stride1.histograms == 1"
+        " else 1, next_power_of_2(2048))"
+    ),
+    "estimate.part19": (
+        "max(estimate.part16, min(min(1 if gcd(16, estimate.part17, estimate.part15, 8) < 16"
+        " else gcd(16, estimate.part17, estimate.part15, 8), 16, 4) if stride2.histograms == 1"
+        " else 1, next_power_of_2(8)), estimate.part18)"
+    ),
+    "estimate.part20": f"{CDIV_16} if next_power_of_2(2048) >= 128 else next_power_of_2(2048)",
+    "estimate.part21": "next_power_of_2(8) * next_power_of_2(2048) // (estimate.part1 * gpu.warp_size)",
+    "estimate.part22": "max(min(estimate.part19 if given.top_k or given.top_p else 0, estimate.part21), 1)",
+    "estimate.part23": "min(estimate.part1 * gpu.warp_size, cdiv(next_power_of_2(2048), estimate.part22))",
+    "estimate.part24": "cdiv(cdiv(2048, estimate.part20) * estimate.part20, estimate.part23)",
+    "estimate.part25": (
+        "min(next_power_of_2(8), cdiv(estimate.part1 * gpu.warp_size * estimate.part22, next_power_of_2(2048)))"
+    ),
+    "estimate.part26": (
+        "cdiv(1, min(1, cdiv(estimate.part1 * gpu.warp_size * estimate.part22, next_power_of_2(8) *"
+        " next_power_of_2(2048))))"
+    ),
+    "estimate.part27": "estimate.part24 * cdiv(next_power_of_2(8), estimate.part25) * estimate.part26",
+    "estimate.part28": "min(1 if gcd(16, B) < 16 else gcd(16, B), 16)",
+    "estimate.part29": "min(estimate.part28, 4) if stride1.top_k == 1 else 1",
+    "estimate.part30": (
+        "16.0 + (0.0 + ((1.0 if estimate.part19 > 1 else fitted.nest_scalar_registers) * float(estimate.part27)"
+        " if given.top_k or given.top_p else 0.0) +"
+        " ((1.0 if min(estimate.part29, 1) > 1 else fitted.nest_scalar_registers) * float(estimate.part26)"
+        " if given.top_k else 0.0) + 0.0 + fitted.nest_registers * float(max(estimate.part27, estimate.part26))) + 1.0"
+    ),
+    "estimate.part31": "rate.registers / float(estimate.part1 * gpu.warp_size)",
+    "estimate.part32": (
+        "(0.0 + 1.0 * (0.0 + (16384.0 * estimate.part10 * 4.0 *"
+        " (1.0 + fitted.nest_load_run / (max(max(estimate.part11, 8.0 *"
+        " (estimate.part10 if 8.0 >= float(stride3.histograms) else 1.0) if stride2.histograms == 1 else 1.0), 2048.0"
+        " * (8.0 if 2048.0 >= float(stride2.histograms) else 1.0) if stride1.histograms == 1 else 1.0) * 4.0))"
+        " if given.top_k or given.top_p else 0.0) * 1.0 / 1.0 +"
+        " (1.0 * estimate.part10 * 4.0 * (1.0 + fitted.nest_load_run /"
+        " (max(1.0, estimate.part10 if stride1.top_k == 1 else 1.0) * 4.0)) if given.top_k else 0.0) * 1.0 / 1.0 +"
+        " (1.0 * estimate.part10 * 4.0 * (1.0 + fitted.nest_store_run / estimate.part12) if given.top_k"
+        " or given.top_p else 0.0) + (1.0 * estimate.part10 * 8.0 * (1.0 + fitted.nest_store_run / estimate.part13)"
+        " if given.top_k or given.top_p else 0.0)) + fitted.nest_spill_bytes *"
+        f" ((estimate.part30 - {MIN_14}) * float(estimate.part1 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part33": "float(cdiv(tiles(B, 1), gpu.sms) * estimate.part1 * gpu.warp_size)",
+    "estimate.part34": "2 if given.top_k or given.top_p else 0",
+    "estimate.part35": "15 if given.top_k or given.top_p else 0",
+    "estimate.part36": "fitted.nest_conversion + fitted.nest_converted * float(estimate.part26)",
+    "estimate.part37": "min(estimate.part28, 4) if stride1.prefix == 1 else 1",
+    "estimate.part38": "min(min(estimate.part28, 2) if stride1.rank_left == 1 else 1, 1)",
+    "estimate.part39": "min(gpu.warp_size, cdiv(next_power_of_2(2048), estimate.part22))",
+    "estimate.part40": (
+        "float(estimate.part26) * (fitted.nest_shuffle * log2(float(estimate.part39)) +"
+        " (fitted.nest_across_warps if estimate.part23 > estimate.part39 else 0.0)) * 1.0"
+    ),
+    "estimate.part41": "min(next_power_of_2(8), cdiv(gpu.warp_size * estimate.part22, next_power_of_2(2048)))",
+    "estimate.part42": (
+        "fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue *"
+        " float(estimate.part26 * (3 + estimate.part34) + estimate.part24 * estimate.part26 * estimate.part35 +"
+        " estimate.part24 + estimate.part27 * 3) +"
+        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part27, estimate.part19)) / 1.0 if given.top_k"
+        " or given.top_p else 0.0) + ((fitted.nest_access * float(cdiv(estimate.part26, min(estimate.part29, 1))) +"
+        " (0.0 if min(estimate.part29, 1, cdiv(1, estimate.part1 * gpu.warp_size)) == 0 else estimate.part36)) / 1.0"
+        " if given.top_k else 0.0) + ((fitted.nest_access * float(cdiv(estimate.part26, min(estimate.part37, 1))) +"
+        " (0.0 if min(estimate.part37, 1, cdiv(1, estimate.part1 * gpu.warp_size)) == 0 else estimate.part36)) / 1.0"
+        " if given.top_k or given.top_p else 0.0) +"
+        " ((fitted.nest_access * float(cdiv(estimate.part26, estimate.part38)) +"
+        " (0.0 if min(estimate.part38, cdiv(1, estimate.part1 * gpu.warp_size)) == 0 else estimate.part36)) / 1.0"
+        " if given.top_k or given.top_p else 0.0)) +"
+        " (0.0 + estimate.part40 + float(estimate.part24 * estimate.part26) *"
+        " (fitted.nest_shuffle * log2(float(estimate.part41)) +"
+        " (fitted.nest_across_warps if estimate.part25 > estimate.part41 else 0.0)) * 1.0 + estimate.part40) + 0.0))"
+    ),
+    "estimate.part43": "estimate.part33 * estimate.part42 / rate.lanes / rate.clock",
+    "estimate.part44": (
+        f"max(estimate.part9 / max(min(min(min(rate.registers / {MIN_14}, rate.threads) /"
+        " float(estimate.part1 * gpu.warp_size), float(gpu.shared_bytes) /"
+        " max(0.0 * (0.0 + (16384.0 * estimate.part10 * 4.0 if given.top_k or given.top_p else 0.0) +"
+        " (1.0 * estimate.part10 * 4.0 if given.top_k else 0.0)), 1.0)), 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part45": "1.0 * (1.0 + fitted.nest_pipelined * 0.0)",
+    "estimate.part46": "0.0 + 1.0 * (1.0 / estimate.part45)",
+    "estimate.part47": "max(float(estimate.part1) / 4.0, fitted.nest_instruction_latency)",
+    "estimate.part48": ESTIMATE_PART45,
+    "estimate.part49": f"{PART_8} / rate.clock",
+    "estimate.part50": "float(B * V * bytes_of(T))",
+    "estimate.part51": ESTIMATE_PART88,
+    "estimate.part52": "float(B * 4) * max(1.0 - estimate.part51 / estimate.part5, 0.0)",
+    "estimate.part53": "estimate.part52 if given.top_k or given.top_p else 0.0",
+    "estimate.part54": "min(B, B * 10 * 2048)",
+    "estimate.part55": (
+        "fitted.nest_dram * (0.0 + estimate.part50 + estimate.part53 +"
+        " (0.0 + (float(estimate.part54 * 4) * max(1.0 - estimate.part51 / max(float(estimate.part54 * 4), 1.0), 0.0)"
+        " if given.top_k or given.top_p else 0.0))) / rate.memory"
+    ),
+    "estimate.part56": "tiles(B, tile.b) * tiles(V, tile.v)",
+    "estimate.part57": ESTIMATE_PART95,
+    "estimate.part58": ESTIMATE_PART1,
+    "estimate.part59": "1.0 * estimate.part57 * estimate.part58 * float(bytes_of(T))",
+    "estimate.part60": "max(1.0, estimate.part58 if stride2.logits == 1 else 1.0)",
+    "estimate.part61": (
+        "0.0 + estimate.part59 * (1.0 + fitted.nest_load_run /"
+        " (max(estimate.part60, estimate.part57 *"
+        " (estimate.part58 if estimate.part57 >= float(stride2.logits) else 1.0) if stride1.logits == 1 else 1.0) *"
+        " float(bytes_of(T)))) * 1.0 / 1.0"
+    ),
+    "estimate.part62": ESTIMATE_PART52,
+    "estimate.part63": (
+        "1.0 * estimate.part58 * 4.0 * (1.0 + fitted.nest_store_run /"
+        " (max(1.0, estimate.part58 if stride3.histograms == 1 else 1.0) * 4.0)) if given.top_k or given.top_p else 0.0"
+    ),
+    "estimate.part64": "gcd(16, stride1.logits, B) < 16",
+    "estimate.part65": ESTIMATE_PART65,
+    "estimate.part66": "gcd(16, stride2.logits, V) < 16",
+    "estimate.part67": (
+        "max(min(min(max(estimate.part65, 1) if estimate.part64"
+        " else gcd(16, stride1.logits, B), 16, 16 // bytes_of(T)) if stride2.logits == 1 else 1, tile.b),"
+        " min(min(max(estimate.part65, 1) if estimate.part66 else gcd(16, stride2.logits, V), 16, 16 // bytes_of(T))"
+        " if stride1.logits == 1 else 1, tile.v))"
+    ),
+    "estimate.part68": "tile.b * tile.v // (config.warps * gpu.warp_size)",
+    "estimate.part69": (
+        "cdiv(tile.b, min(tile.b, cdiv(config.warps * gpu.warp_size * max(min(estimate.part67, estimate.part68), 1),"
+        " tile.v)))"
+    ),
+    "estimate.part70": (
+        "cdiv(tile.v, min(config.warps * gpu.warp_size, cdiv(tile.v, max(min(estimate.part67, estimate.part68), 1))))"
+        " * estimate.part69"
+    ),
+    "estimate.part71": (
+        "0.0 + (float(bytes_of(T)) / 4.0 if estimate.part67 > 1 else fitted.nest_scalar_registers) *"
+        " float(estimate.part70)"
+    ),
+    "estimate.part72": "fitted.nest_registers * float(max(estimate.part70, estimate.part69))",
+    "estimate.part73": (
+        "16.0 + (estimate.part71 + ((1.0 if min(estimate.part37, tile.b) > 1 else fitted.nest_scalar_registers) *"
+        " float(estimate.part69) if given.top_k or given.top_p else 0.0) + 0.0 + estimate.part72) + 1.0"
+    ),
+    "estimate.part74": ESTIMATE_PART108,
+    "estimate.part75": (
+        "(0.0 + 1.0 * (estimate.part61 + (1.0 * estimate.part58 * 4.0 *"
+        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part58 if stride1.prefix == 1 else 1.0) * 4.0))"
+        " if given.top_k or given.top_p else 0.0) * estimate.part62 / 1.0 + estimate.part63) +"
+        f" fitted.nest_spill_bytes * ((estimate.part73 - {MIN_15}) * float(config.warps * gpu.warp_size) * 1.0)) /"
+        " fitted.nest_sm_bytes"
+    ),
+    "estimate.part76": "float(cdiv(estimate.part56, gpu.sms)) * estimate.part75 / rate.clock",
+    "estimate.part77": "float(cdiv(estimate.part56, gpu.sms) * config.warps * gpu.warp_size)",
+    "estimate.part78": (
+        "fitted.nest_issue * float(estimate.part69 + estimate.part70 * ((7 if given.top_k or given.top_p else 0) + 1))"
+    ),
+    "estimate.part79": "0.0 + fitted.nest_access * float(cdiv(estimate.part70, estimate.part67)) / 1.0",
+    "estimate.part80": "fitted.nest_conversion + fitted.nest_converted * float(estimate.part69)",
+    "estimate.part81": "min(min(estimate.part28, 4) if stride3.histograms == 1 else 1, tile.b)",
+    "estimate.part82": (
+        "(fitted.nest_access * float(cdiv(estimate.part69, estimate.part81)) +"
+        " (0.0 if min(estimate.part81, cdiv(tile.b, config.warps * gpu.warp_size)) == 0 else estimate.part80)) / 1.0"
+        " if given.top_k or given.top_p else 0.0"
+    ),
+    "estimate.part83": (
+        "fitted.nest_prologue + (0.0 + 1.0 * (estimate.part78 +"
+        " (estimate.part79 + ((fitted.nest_access * float(cdiv(estimate.part69, min(estimate.part37, tile.b))) +"
+        " (0.0 if min(estimate.part37, tile.b, cdiv(tile.b, config.warps * gpu.warp_size)) == 0 else estimate.part80))"
+        " / 1.0 if given.top_k or given.top_p else 0.0) + estimate.part82) + 0.0 + 0.0))"
+    ),
+    "estimate.part84": "estimate.part77 * estimate.part83 / rate.lanes / rate.clock",
+    "estimate.part85": "1.0 * estimate.part58 * 4.0 if given.top_k or given.top_p else 0.0",
+    "estimate.part86": "float(gpu.shared_bytes) / max(0.0 * (0.0 + estimate.part59 + estimate.part85), 1.0)",
+    "estimate.part87": (
+        "max(float(cdiv(estimate.part56, gpu.sms)) /"
+        f" max(min(min(min(rate.registers / {MIN_15}, rate.threads) / float(config.warps * gpu.warp_size),"
+        " estimate.part86), 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part88": "estimate.part46 * fitted.nest_memory_latency + 0.0 * fitted.nest_shuffle_latency",
+    "estimate.part89": MAX_3,
+    "estimate.part90": "float(estimate.part56) * fitted.nest_dispatch / rate.clock",
+    "estimate.part91": ESTIMATE_PART91,
+    "estimate.part92": "(fitted.nest_launch + fitted.nest_warp_start * float(estimate.part91)) / rate.clock",
+    "estimate.part93": "min(B * 2048, B * 10 * 2048)",
+    "estimate.part94": "max(1.0, estimate.part10 if stride1.prefix_2 == 1 else 1.0) * 4.0",
+    "estimate.part95": "max(1.0, estimate.part10 if stride1.rank_left_2 == 1 else 1.0) * 8.0",
+    "estimate.part96": "next_power_of_2(2048) // (estimate.part91 * gpu.warp_size)",
+    "estimate.part97": (
+        "max(min(max(estimate.part16, estimate.part18) if given.top_k or given.top_p else 0, estimate.part96), 1)"
+    ),
+    "estimate.part98": (
+        "cdiv(1, min(1, cdiv(estimate.part91 * gpu.warp_size * estimate.part97, next_power_of_2(2048))))"
+    ),
+    "estimate.part99": "min(estimate.part91 * gpu.warp_size, cdiv(next_power_of_2(2048), estimate.part97))",
+    "estimate.part100": "cdiv(cdiv(2048, estimate.part20) * estimate.part20, estimate.part99)",
+    "estimate.part101": (
+        "16.0 + (0.0 + ((1.0 if min(estimate.part37, 1) > 1 else fitted.nest_scalar_registers) *"
+        " float(estimate.part98) if given.top_k or given.top_p else 0.0) +"
+        " ((1.0 if max(estimate.part16, estimate.part18) > 1 else fitted.nest_scalar_registers) *"
+        " float(estimate.part100 * estimate.part98) if given.top_k or given.top_p else 0.0) +"
+        " ((2.0 if estimate.part38 > 1 else fitted.nest_scalar_registers) * float(estimate.part98) if given.top_k"
+        " or given.top_p else 0.0) + 0.0 + fitted.nest_registers *"
+        " float(max(estimate.part98, estimate.part100 * estimate.part98))) + 1.0"
+    ),
+    "estimate.part102": "rate.registers / float(estimate.part91 * gpu.warp_size)",
+    "estimate.part103": (
+        "(0.0 + 1.0 * (0.0 + (1.0 * estimate.part10 * 4.0 * (1.0 + fitted.nest_load_run / estimate.part12)"
+        " if given.top_k or given.top_p else 0.0) * 1.0 / 1.0 +"
+        " (2048.0 * estimate.part10 * 4.0 * (1.0 + fitted.nest_load_run /"
+        " (max(estimate.part11, 2048.0 if stride1.histograms == 1 else 1.0) * 4.0)) if given.top_k"
+        " or given.top_p else 0.0) * 1.0 / 1.0 +"
+        " (1.0 * estimate.part10 * 8.0 * (1.0 + fitted.nest_load_run / estimate.part13) if given.top_k"
+        " or given.top_p else 0.0) * 1.0 / 1.0 +"
+        " (1.0 * estimate.part10 * 4.0 * (1.0 + fitted.nest_store_run / estimate.part94) if given.top_k"
+        " or given.top_p else 0.0) + (1.0 * estimate.part10 * 8.0 * (1.0 + fitted.nest_store_run / estimate.part95)"
+        " if given.top_k or given.top_p else 0.0)) + fitted.nest_spill_bytes *"
+        f" ((estimate.part101 - {MIN_16}) * float(estimate.part91 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part104": "float(cdiv(tiles(B, 1), gpu.sms) * estimate.part91 * gpu.warp_size)",
+    "estimate.part105": "fitted.nest_conversion + fitted.nest_converted * float(estimate.part98)",
+    "estimate.part106": "min(estimate.part28, 4) if stride1.prefix_2 == 1 else 1",
+    "estimate.part107": "min(min(estimate.part28, 2) if stride1.rank_left_2 == 1 else 1, 1)",
+    "estimate.part108": "min(gpu.warp_size, cdiv(next_power_of_2(2048), estimate.part97))",
+    "estimate.part109": (
+        "float(estimate.part98) * (fitted.nest_shuffle * log2(float(estimate.part108)) +"
+        " (fitted.nest_across_warps if estimate.part99 > estimate.part108 else 0.0)) * 1.0"
+    ),
+    "estimate.part110": (
+        "fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue *"
+        " float(estimate.part98 * (4 + estimate.part34) + estimate.part100 * estimate.part98 * (estimate.part35 + 1) +"
+        " estimate.part100) + (0.0 + ((fitted.nest_access * float(cdiv(estimate.part98, min(estimate.part37, 1))) +"
+        " (0.0 if min(estimate.part37, 1, cdiv(1, estimate.part91 * gpu.warp_size)) == 0 else estimate.part105)) / 1.0"
+        " if given.top_k or given.top_p else 0.0) +"
+        " (fitted.nest_access * float(cdiv(estimate.part100 * estimate.part98, max(estimate.part16, estimate.part18)))"
+        " / 1.0 if given.top_k or given.top_p else 0.0) +"
+        " ((fitted.nest_access * float(cdiv(estimate.part98, estimate.part38)) +"
+        " (0.0 if min(estimate.part38, cdiv(1, estimate.part91 * gpu.warp_size)) == 0 else estimate.part105)) / 1.0"
+        " if given.top_k or given.top_p else 0.0) +"
+        " ((fitted.nest_access * float(cdiv(estimate.part98, min(estimate.part106, 1))) +"
+        " (0.0 if min(estimate.part106, 1, cdiv(1, estimate.part91 * gpu.warp_size)) == 0 else estimate.part105)) /"
+        " 1.0 if given.top_k or given.top_p else 0.0) +"
+        " ((fitted.nest_access * float(cdiv(estimate.part98, estimate.part107)) +"
+        " (0.0 if min(estimate.part107, cdiv(1, estimate.part91 * gpu.warp_size)) == 0 else estimate.part105)) / 1.0"
+        " if given.top_k or given.top_p else 0.0)) + (0.0 + estimate.part109 + estimate.part109) + 0.0))"
+    ),
+    "estimate.part111": "estimate.part104 * estimate.part110 / rate.lanes / rate.clock",
+    "estimate.part112": "0.0 + (1.0 * estimate.part10 * 4.0 if given.top_k or given.top_p else 0.0)",
+    "estimate.part113": "1.0 * estimate.part10 * 8.0 if given.top_k or given.top_p else 0.0",
+    "estimate.part114": (
+        f"max(estimate.part9 / max(min(min(min(rate.registers / {MIN_16}, rate.threads) /"
+        " float(estimate.part91 * gpu.warp_size), float(gpu.shared_bytes) /"
+        " max(0.0 * (estimate.part112 + (2048.0 * estimate.part10 * 4.0 if given.top_k or given.top_p else 0.0) +"
+        " estimate.part113), 1.0)), 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part115": "max(float(estimate.part91) / 4.0, fitted.nest_instruction_latency)",
+    "estimate.part116": (
+        "16.0 + (estimate.part71 + ((1.0 if min(estimate.part106, tile.b) > 1 else fitted.nest_scalar_registers) *"
+        " float(estimate.part69) if given.top_k or given.top_p else 0.0) + 0.0 + estimate.part72) + 1.0"
+    ),
+    "estimate.part117": (
+        "(0.0 + 1.0 * (estimate.part61 + (1.0 * estimate.part58 * 4.0 *"
+        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part58 if stride1.prefix_2 == 1 else 1.0) * 4.0))"
+        " if given.top_k or given.top_p else 0.0) * estimate.part62 / 1.0 + estimate.part63) +"
+        f" fitted.nest_spill_bytes * ((estimate.part116 - {MIN_17}) * float(config.warps * gpu.warp_size) * 1.0)) /"
+        " fitted.nest_sm_bytes"
+    ),
+    "estimate.part118": "float(cdiv(estimate.part56, gpu.sms)) * estimate.part117 / rate.clock",
+    "estimate.part119": (
+        "fitted.nest_prologue + (0.0 + 1.0 * (estimate.part78 +"
+        " (estimate.part79 + ((fitted.nest_access * float(cdiv(estimate.part69, min(estimate.part106, tile.b))) +"
+        " (0.0 if min(estimate.part106, tile.b, cdiv(tile.b, config.warps * gpu.warp_size)) == 0"
+        " else estimate.part80)) / 1.0 if given.top_k or given.top_p else 0.0) + estimate.part82) + 0.0 + 0.0))"
+    ),
+    "estimate.part120": "estimate.part77 * estimate.part119 / rate.lanes / rate.clock",
+    "estimate.part121": (
+        "max(float(cdiv(estimate.part56, gpu.sms)) /"
+        f" max(min(min(min(rate.registers / {MIN_17}, rate.threads) / float(config.warps * gpu.warp_size),"
+        " estimate.part86), 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part122": ESTIMATE_PART122,
+    "estimate.part123": "(fitted.nest_launch + fitted.nest_warp_start * float(estimate.part122)) / rate.clock",
+    "estimate.part124": "min(B * 1024, B * 10 * 2048)",
+    "estimate.part125": (
+        "max(estimate.part16, min(min(1 if gcd(16, estimate.part17, estimate.part14, 1024) < 16"
+        " else gcd(16, estimate.part17, estimate.part14, 1024), 16, 4) if stride1.histograms == 1"
+        " else 1, next_power_of_2(1024)))"
+    ),
+    "estimate.part126": "next_power_of_2(1024) // (estimate.part122 * gpu.warp_size)",
+    "estimate.part127": "max(min(estimate.part125 if given.top_k or given.top_p else 0, estimate.part126), 1)",
+    "estimate.part128": (
+        "cdiv(1, min(1, cdiv(estimate.part122 * gpu.warp_size * estimate.part127, next_power_of_2(1024))))"
+    ),
+    "estimate.part129": f"{CDIV_17} if next_power_of_2(1024) >= 128 else next_power_of_2(1024)",
+    "estimate.part130": "min(estimate.part122 * gpu.warp_size, cdiv(next_power_of_2(1024), estimate.part127))",
+    "estimate.part131": "cdiv(cdiv(1024, estimate.part129) * estimate.part129, estimate.part130)",
+    "estimate.part132": (
+        "16.0 + (0.0 + ((1.0 if min(estimate.part106, 1) > 1 else fitted.nest_scalar_registers) *"
+        " float(estimate.part128) if given.top_k or given.top_p else 0.0) +"
+        " ((1.0 if estimate.part125 > 1 else fitted.nest_scalar_registers) *"
+        " float(estimate.part131 * estimate.part128) if given.top_k or given.top_p else 0.0) +"
+        " ((2.0 if estimate.part107 > 1 else fitted.nest_scalar_registers) * float(estimate.part128) if given.top_k"
+        " or given.top_p else 0.0) + 0.0 + fitted.nest_registers *"
+        " float(max(estimate.part128, estimate.part131 * estimate.part128))) + 1.0"
+    ),
+    "estimate.part133": "rate.registers / float(estimate.part122 * gpu.warp_size)",
+    "estimate.part134": (
+        "(0.0 + 1.0 * (0.0 + (1.0 * estimate.part10 * 4.0 * (1.0 + fitted.nest_load_run / estimate.part94)"
+        " if given.top_k or given.top_p else 0.0) * 1.0 / 1.0 +"
+        " (1024.0 * estimate.part10 * 4.0 * (1.0 + fitted.nest_load_run /"
+        " (max(estimate.part11, 1024.0 if stride1.histograms == 1 else 1.0) * 4.0)) if given.top_k"
+        " or given.top_p else 0.0) * 1.0 / 1.0 +"
+        " (1.0 * estimate.part10 * 8.0 * (1.0 + fitted.nest_load_run / estimate.part95) if given.top_k"
+        " or given.top_p else 0.0) * 1.0 / 1.0 +"
+        " (1.0 * estimate.part10 * 4.0 * (1.0 + fitted.nest_store_run /"
+        " (max(1.0, estimate.part10 if stride1.prefix_3 == 1 else 1.0) * 4.0)) if given.top_k or given.top_p"
+        " else 0.0)) + fitted.nest_spill_bytes *"
+        f" ((estimate.part132 - {MIN_18}) * float(estimate.part122 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part135": "float(cdiv(tiles(B, 1), gpu.sms) * estimate.part122 * gpu.warp_size)",
+    "estimate.part136": "4 + (1 if given.top_k or given.top_p else 0)",
+    "estimate.part137": "(13 if given.top_k or given.top_p else 0) + 1",
+    "estimate.part138": "fitted.nest_conversion + fitted.nest_converted * float(estimate.part128)",
+    "estimate.part139": "min(estimate.part28, 4) if stride1.prefix_3 == 1 else 1",
+    "estimate.part140": "min(gpu.warp_size, cdiv(next_power_of_2(1024), estimate.part127))",
+    "estimate.part141": (
+        "fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue *"
+        " float(estimate.part128 * estimate.part136 + estimate.part131 * estimate.part128 * estimate.part137 +"
+        " estimate.part131) + (0.0 + ((fitted.nest_access * float(cdiv(estimate.part128, min(estimate.part106, 1))) +"
+        " (0.0 if min(estimate.part106, 1, cdiv(1, estimate.part122 * gpu.warp_size)) == 0 else estimate.part138)) /"
+        " 1.0 if given.top_k or given.top_p else 0.0) +"
+        " (fitted.nest_access * float(cdiv(estimate.part131 * estimate.part128, estimate.part125)) / 1.0"
+        " if given.top_k or given.top_p else 0.0) +"
+        " ((fitted.nest_access * float(cdiv(estimate.part128, estimate.part107)) +"
+        " (0.0 if min(estimate.part107, cdiv(1, estimate.part122 * gpu.warp_size)) == 0 else estimate.part138)) / 1.0"
+        " if given.top_k or given.top_p else 0.0) +"
+        " ((fitted.nest_access * float(cdiv(estimate.part128, min(estimate.part139, 1))) +"
+        " (0.0 if min(estimate.part139, 1, cdiv(1, estimate.part122 * gpu.warp_size)) == 0 else estimate.part138)) /"
+        " 1.0 if given.top_k or given.top_p else 0.0)) +"
+        " (0.0 + float(estimate.part128) * (fitted.nest_shuffle * log2(float(estimate.part140)) +"
+        " (fitted.nest_across_warps if estimate.part130 > estimate.part140 else 0.0)) * 1.0) + 0.0))"
+    ),
+    "estimate.part142": "estimate.part135 * estimate.part141 / rate.lanes / rate.clock",
+    "estimate.part143": (
+        f"max(estimate.part9 / max(min(min(min(rate.registers / {MIN_18}, rate.threads) /"
+        " float(estimate.part122 * gpu.warp_size), float(gpu.shared_bytes) /"
+        " max(0.0 * (estimate.part112 + (1024.0 * estimate.part10 * 4.0 if given.top_k or given.top_p else 0.0) +"
+        " estimate.part113), 1.0)), 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part144": "max(float(estimate.part122) / 4.0, fitted.nest_instruction_latency)",
+    "estimate.part145": "0.0 + estimate.part50 * max(1.0 - estimate.part51 / max(estimate.part50, 1.0), 0.0)",
+    "estimate.part146": "float(split.v * B * 4)",
+    "estimate.part147": "0.0 + estimate.part146 * max(1.0 - estimate.part51 / max(estimate.part146, 1.0), 0.0)",
+    "estimate.part148": "tiles(B, tile.b) * tiles(split.v, 1)",
+    "estimate.part149": ESTIMATE_PART93,
+    "estimate.part150": "cdiv(cdiv(V + (estimate.part149 - 1), tile.v), split.v)",
+    "estimate.part151": "0.0 + float(estimate.part150) * estimate.part61",
+    "estimate.part152": "max(1 if estimate.part149 > 1 else estimate.part65, 1)",
+    "estimate.part153": (
+        "max(min(min(estimate.part152 if estimate.part64 else gcd(16, stride1.logits, B), 16, 16 // bytes_of(T))"
+        " if stride2.logits == 1 else 1, tile.b),"
+        " min(min(estimate.part152 if estimate.part66 else gcd(16, stride2.logits, V), 16, 16 // bytes_of(T))"
+        " if stride1.logits == 1 else 1, tile.v), min(estimate.part149, 16 // bytes_of(T)))"
+    ),
+    "estimate.part154": (
+        "cdiv(tile.b, min(tile.b, cdiv(config.warps * gpu.warp_size * max(min(estimate.part153, estimate.part68), 1),"
+        " tile.v)))"
+    ),
+    "estimate.part155": "float(bytes_of(T)) / 4.0 if estimate.part153 > 1 else fitted.nest_scalar_registers",
+    "estimate.part156": "cdiv(tile.v, max(min(estimate.part153, estimate.part68), 1))",
+    "estimate.part157": f"cdiv(tile.v, {MIN_19}) * estimate.part154",
+    "estimate.part158": (
+        "16.0 + (0.0 + fitted.nest_registers * float(estimate.part154)) +"
+        " (0.0 + estimate.part155 * float(estimate.part157) + 0.0 + fitted.nest_registers * float(estimate.part157))"
+    ),
+    "estimate.part159": (
+        "(estimate.part151 + 1.0 * (0.0 + 1.0 * estimate.part58 * 4.0 *"
+        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part58 if stride1.partial_max_4 == 1 else 1.0) * 4.0))) +"
+        f" fitted.nest_spill_bytes * ((estimate.part158 - {MIN_20}) * float(config.warps * gpu.warp_size) *"
+        " float(max(estimate.part150, 1)))) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part160": "float(cdiv(estimate.part148, gpu.sms)) * estimate.part159 / rate.clock",
+    "estimate.part161": "float(cdiv(estimate.part148, gpu.sms) * config.warps * gpu.warp_size)",
+    "estimate.part162": "config.stages if max(min(estimate.part153, estimate.part68), 1) > 1 else 1",
+    "estimate.part163": (
+        "min(1 if gcd(16, stride2.partial_max_4, B) < 16 else gcd(16, stride2.partial_max_4, B), 16, 4)"
+        " if stride1.partial_max_4 == 1 else 1"
+    ),
+    "estimate.part164": (
+        "fitted.nest_prologue + (0.0 + float(estimate.part150) *"
+        " (fitted.nest_issue * float(estimate.part157 * 3) +"
+        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part157, estimate.part153)) +"
+        " (fitted.nest_peeled * float(estimate.part157) if estimate.part149 > 1 else 0.0)) / 1.0) + 0.0 +"
+        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 1.0 if estimate.part162 > 1 else 0.0))) + 1.0 *"
+        " (fitted.nest_issue * 0.0 + (0.0 + (fitted.nest_access *"
+        " float(cdiv(estimate.part154, min(estimate.part163, tile.b))) +"
+        " (0.0 if min(estimate.part163, tile.b, cdiv(tile.b, config.warps * gpu.warp_size)) == 0"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part154))) / 1.0) +"
+        " (0.0 + float(estimate.part154) * (fitted.nest_shuffle * log2(float(min(gpu.warp_size, estimate.part156))) +"
+        f" (fitted.nest_across_warps if {MIN_19} > min(gpu.warp_size, estimate.part156) else 0.0)) * 1.0) + 0.0))"
+    ),
+    "estimate.part165": "estimate.part161 * estimate.part164 / rate.lanes / rate.clock",
+    "estimate.part166": (
+        "max(float(cdiv(estimate.part148, gpu.sms)) /"
+        f" max(min(min(min(rate.registers / {MIN_20}, rate.threads) / float(config.warps * gpu.warp_size),"
+        " float(gpu.shared_bytes) / max(max(float(estimate.part162 - 1) * (0.0 + estimate.part59), 0.0), 1.0)),"
+        " 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part167": (
+        "0.0 + float(estimate.part150) * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part162 - 1)))) +"
+        " 1.0 * (0.0 / estimate.part45)"
+    ),
+    "estimate.part168": "float(estimate.part148) * fitted.nest_dispatch / rate.clock",
+    "estimate.part169": "float(min(B * split.v, split.v * B) * 4)",
+    "estimate.part170": "float(B * 4) if given.temperature else 0.0",
+    "estimate.part171": (
+        "(1.0 * estimate.part58 * 4.0 * (1.0 + fitted.nest_load_run /"
+        " (max(1.0, estimate.part58 if stride1.top_k == 1 else 1.0) * 4.0)) if given.top_k else 0.0) * estimate.part62"
+        " / 1.0"
+    ),
+    "estimate.part172": (
+        "(1.0 * estimate.part58 * 4.0 * (1.0 + fitted.nest_load_run /"
+        " (max(1.0, estimate.part58 if stride1.prefix_3 == 1 else 1.0) * 4.0)) if given.top_k or given.top_p else 0.0)"
+        " * estimate.part62 / 1.0"
+    ),
+    "estimate.part173": "1.0 * float(max(split.v, 1)) * estimate.part58 * 4.0",
+    "estimate.part174": "max(1.0, float(max(split.v, 1)) if stride2.partial_max_4 == 1 else 1.0)",
+    "estimate.part175": (
+        "(1.0 * estimate.part58 * 4.0 * (1.0 + fitted.nest_load_run /"
+        " (max(1.0, estimate.part58 if stride1.temperature == 1 else 1.0) * 4.0)) if given.temperature else 0.0) *"
+        " estimate.part62 / 1.0"
+    ),
+    "estimate.part176": "1.0 if min(estimate.part29, tile.b) > 1 else fitted.nest_scalar_registers",
+    "estimate.part177": f"max(min(estimate.part153, {MAX_4} // (config.warps * gpu.warp_size)), 1)",
+    "estimate.part178": (
+        "cdiv(tile.b, min(tile.b, cdiv(config.warps * gpu.warp_size * estimate.part177, next_power_of_2(split.v))))"
+    ),
+    "estimate.part179": "1.0 if min(estimate.part139, tile.b) > 1 else fitted.nest_scalar_registers",
+    "estimate.part180": (
+        "min(min(1 if gcd(16, stride1.partial_max_4, split.v) < 16"
+        " else gcd(16, stride1.partial_max_4, split.v), 16, 4) if stride2.partial_max_4 == 1"
+        " else 1, next_power_of_2(split.v))"
+    ),
+    "estimate.part181": f"min(config.warps * gpu.warp_size, {CDIV_18})",
+    "estimate.part182": "cdiv(next_power_of_2(split.v), estimate.part181) * estimate.part178",
+    "estimate.part183": "min(min(estimate.part28, 4) if stride1.temperature == 1 else 1, tile.b)",
+    "estimate.part184": "1.0 if estimate.part183 > 1 else fitted.nest_scalar_registers",
+    "estimate.part185": "min(config.warps * gpu.warp_size, cdiv(tile.v, estimate.part177))",
+    "estimate.part186": "float(cdiv(tile.v, estimate.part185) * estimate.part178)",
+    "estimate.part187": (
+        "16.0 + (0.0 + (estimate.part176 * float(estimate.part178) if given.top_k else 0.0) +"
+        " (estimate.part179 * float(estimate.part178) if given.top_k or given.top_p else 0.0) +"
+        f" (1.0 if {MAX_13} > 1 else fitted.nest_scalar_registers) * float(estimate.part182) +"
+        " (estimate.part184 * float(estimate.part178) if given.temperature else 0.0) + 0.0 + fitted.nest_registers *"
+        " float(max(estimate.part178, estimate.part182))) +"
+        " (0.0 + estimate.part155 * estimate.part186 + estimate.part186 + fitted.nest_registers * estimate.part186)"
+    ),
+    "estimate.part188": (
+        "(estimate.part151 + 1.0 * (0.0 + estimate.part171 + estimate.part172 + estimate.part173 *"
+        " (1.0 + fitted.nest_load_run / (max(estimate.part174, estimate.part58 *"
+        " (float(max(split.v, 1)) if estimate.part58 >= float(stride2.partial_max_4) else 1.0)"
+        " if stride1.partial_max_4 == 1 else 1.0) * 4.0)) *"
+        " (fitted.nest_l1_hit if estimate.part169 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 + estimate.part175"
+        " + 1.0 * estimate.part58 * 4.0 * (1.0 + fitted.nest_store_run /"
+        " (max(1.0, estimate.part58 if stride1.partial_sum_3 == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
+        f" ((estimate.part187 - {MIN_21}) * float(config.warps * gpu.warp_size) * float(max(estimate.part150, 1)))) /"
+        " fitted.nest_sm_bytes"
+    ),
+    "estimate.part189": "float(cdiv(estimate.part148, gpu.sms)) * estimate.part188 / rate.clock",
+    "estimate.part190": "config.stages if estimate.part177 > 1 else 1",
+    "estimate.part191": "min(estimate.part29, tile.b, cdiv(tile.b, config.warps * gpu.warp_size)) == 0",
+    "estimate.part192": "fitted.nest_conversion + fitted.nest_converted * float(estimate.part178)",
+    "estimate.part193": "min(estimate.part139, tile.b, cdiv(tile.b, config.warps * gpu.warp_size)) == 0",
+    "estimate.part194": "min(estimate.part183, cdiv(tile.b, config.warps * gpu.warp_size)) == 0",
+    "estimate.part195": (
+        "min(1 if gcd(16, stride2.partial_sum_3, B) < 16 else gcd(16, stride2.partial_sum_3, B), 16, 4)"
+        " if stride1.partial_sum_3 == 1 else 1"
+    ),
+    "estimate.part196": f"min(gpu.warp_size, {CDIV_18})",
+    "estimate.part197": (
+        "fitted.nest_prologue + (0.0 + float(estimate.part150) *"
+        f" (fitted.nest_issue * float(cdiv(tile.v, estimate.part185) * estimate.part178 * {PART_10}) +"
+        " (0.0 + (fitted.nest_access * float(cdiv(cdiv(tile.v, estimate.part185) * estimate.part178,"
+        " estimate.part153)) + (fitted.nest_peeled * estimate.part186 if estimate.part149 > 1 else 0.0)) / 1.0) + 0.0"
+        " + (fitted.nest_step / 1.0 + (fitted.nest_staged * 1.0 if estimate.part190 > 1 else 0.0))) + 1.0 *"
+        " (fitted.nest_issue * float(estimate.part178 * (7 + (4 if given.top_k else 0)) + estimate.part182 * 3) +"
+        " (0.0 + ((fitted.nest_access * float(cdiv(estimate.part178, min(estimate.part29, tile.b))) +"
+        " (0.0 if estimate.part191 else estimate.part192)) / 1.0 if given.top_k else 0.0) +"
+        " ((fitted.nest_access * float(cdiv(estimate.part178, min(estimate.part139, tile.b))) +"
+        " (0.0 if estimate.part193 else estimate.part192)) / 1.0 if given.top_k or given.top_p else 0.0) +"
+        f" (fitted.nest_access * float(cdiv(estimate.part182, {MAX_13})) +"
+        f" (0.0 if min({MAX_13}, {CDIV_6}) == 0"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part182))) / 1.0 +"
+        " ((fitted.nest_access * float(cdiv(estimate.part178, estimate.part183)) +"
+        " (0.0 if estimate.part194 else estimate.part192)) / 1.0 if given.temperature else 0.0) +"
+        " (fitted.nest_access * float(cdiv(estimate.part178, min(estimate.part195, tile.b))) +"
+        " (0.0 if min(estimate.part195, tile.b, cdiv(tile.b, config.warps * gpu.warp_size)) == 0"
+        " else estimate.part192)) / 1.0) + (0.0 + float(estimate.part178) *"
+        f" (fitted.nest_shuffle * log2(float({MIN_22})) +"
+        f" (fitted.nest_across_warps if estimate.part185 > {MIN_22} else 0.0)) * 1.0 + float(estimate.part178) *"
+        " (fitted.nest_shuffle * log2(float(estimate.part196)) +"
+        " (fitted.nest_across_warps if estimate.part181 > estimate.part196 else 0.0)) * 1.0) + 0.0))"
+    ),
+    "estimate.part198": "estimate.part161 * estimate.part197 / rate.lanes / rate.clock",
+    "estimate.part199": "1.0 * estimate.part58 * 4.0 if given.top_k else 0.0",
+    "estimate.part200": "1.0 * estimate.part58 * 4.0 if given.temperature else 0.0",
+    "estimate.part201": (
+        "max(float(cdiv(estimate.part148, gpu.sms)) /"
+        f" max(min(min(min(rate.registers / {MIN_21}, rate.threads) / float(config.warps * gpu.warp_size),"
+        " float(gpu.shared_bytes) / max(max(float(estimate.part190 - 1) * (0.0 + estimate.part59), 0.0 *"
+        " (0.0 + estimate.part199 + estimate.part85 + estimate.part173 + estimate.part200)), 1.0)), 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part202": (
+        "0.0 + float(estimate.part150) * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part190 - 1)))) +"
+        " 1.0 * (1.0 / estimate.part45)"
+    ),
+    "estimate.part203": ESTIMATE_PART154,
+    "estimate.part204": "fit(8, next_power_of_2(split.v) * estimate.part203 // 512)",
+    "estimate.part205": (
+        "estimate.part169 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part169, 1.0), 0.0)"
+    ),
+    "estimate.part206": "float(cdiv(tiles(B, estimate.part203), gpu.sms))",
+    "estimate.part207": "float(max(B, 1)) / float(cdiv(max(B, 1), estimate.part203))",
+    "estimate.part208": "1.0 * estimate.part207 * float(max(split.v, 1)) * 4.0",
+    "estimate.part209": (
+        f"max(min({MAX_14}, next_power_of_2(split.v) * estimate.part203 // (estimate.part204 * gpu.warp_size)), 1)"
+    ),
+    "estimate.part210": (
+        "cdiv(estimate.part203, min(estimate.part204 * gpu.warp_size, cdiv(estimate.part203, estimate.part209)))"
+    ),
+    "estimate.part211": (
+        "min(next_power_of_2(split.v), cdiv(estimate.part204 * gpu.warp_size * estimate.part209, estimate.part203))"
+    ),
+    "estimate.part212": "estimate.part210 * cdiv(next_power_of_2(split.v), estimate.part211)",
+    "estimate.part213": (
+        "max(min(min(1 if gcd(16, stride1.partial_sum_3, split.v) < 16"
+        " else gcd(16, stride1.partial_sum_3, split.v), 16, 4) if stride2.partial_sum_3 == 1"
+        " else 1, next_power_of_2(split.v)), min(estimate.part195, estimate.part203))"
+    ),
+    "estimate.part214": (
+        f"16.0 + (0.0 + (1.0 if {MAX_14} > 1 else fitted.nest_scalar_registers) * float(estimate.part212) +"
+        " (1.0 if estimate.part213 > 1 else fitted.nest_scalar_registers) * float(estimate.part212) + 0.0 +"
+        " fitted.nest_registers * float(max(estimate.part212, estimate.part210))) + 1.0"
+    ),
+    "estimate.part215": "min(min(estimate.part214, 255.0), rate.registers / float(estimate.part204 * gpu.warp_size))",
+    "estimate.part216": (
+        "(0.0 + 1.0 * (0.0 + estimate.part208 *"
+        " (1.0 + fitted.nest_load_run / (max(estimate.part174, estimate.part207 *"
+        " (float(max(split.v, 1)) if estimate.part207 >= float(stride2.partial_max_4) else 1.0)"
+        " if stride1.partial_max_4 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part208 *"
+        " (1.0 + fitted.nest_load_run / (max(max(1.0, float(max(split.v, 1)) if stride2.partial_sum_3 == 1 else 1.0),"
+        " estimate.part207 * (float(max(split.v, 1)) if estimate.part207 >= float(stride2.partial_sum_3) else 1.0)"
+        " if stride1.partial_sum_3 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + 1.0 * estimate.part207 * 4.0 *"
+        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part207 if stride1.greatest_2 == 1 else 1.0) * 4.0)) +"
+        " (1.0 * estimate.part207 * 4.0 * (1.0 + fitted.nest_store_run /"
+        " (max(1.0, estimate.part207 if stride1.row_sum_2 == 1 else 1.0) * 4.0)) if given.top_p else 0.0)) +"
+        " fitted.nest_spill_bytes * ((estimate.part214 - estimate.part215) * float(estimate.part204 * gpu.warp_size) *"
+        " 1.0)) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part217": "min(estimate.part28, 4) if stride1.greatest_2 == 1 else 1",
+    "estimate.part218": "fitted.nest_conversion + fitted.nest_converted * float(estimate.part210)",
+    "estimate.part219": "min(estimate.part28, 4) if stride1.row_sum_2 == 1 else 1",
+    "estimate.part220": "min(next_power_of_2(split.v), cdiv(gpu.warp_size * estimate.part209, estimate.part203))",
+    "estimate.part221": (
+        "float(estimate.part210) * (fitted.nest_shuffle * log2(float(estimate.part220)) +"
+        " (fitted.nest_across_warps if estimate.part211 > estimate.part220 else 0.0)) * 1.0"
+    ),
+    "estimate.part222": (
+        "fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue * float(estimate.part212 * 6) +"
+        f" (0.0 + fitted.nest_access * float(cdiv(estimate.part212, {MAX_14})) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part212, estimate.part213)) +"
+        " (0.0 if min(estimate.part213, cdiv(estimate.part203 * next_power_of_2(split.v), estimate.part204 *"
+        " gpu.warp_size)) == estimate.part209 else fitted.nest_conversion + fitted.nest_converted *"
+        " float(estimate.part212))) / 1.0 + (fitted.nest_access *"
+        " float(cdiv(estimate.part210, min(estimate.part217, estimate.part203))) +"
+        f" (0.0 if min(estimate.part217, estimate.part203, {CDIV_19}) == estimate.part209 else estimate.part218)) /"
+        " 1.0 + ((fitted.nest_access * float(cdiv(estimate.part210, min(estimate.part219, estimate.part203))) +"
+        f" (0.0 if min(estimate.part219, estimate.part203, {CDIV_19}) == estimate.part209 else estimate.part218)) /"
+        " 1.0 if given.top_p else 0.0)) + (0.0 + estimate.part221 + estimate.part221) + 0.0))"
+    ),
+    "estimate.part223": (
+        "float(cdiv(tiles(B, estimate.part203), gpu.sms) * estimate.part204 * gpu.warp_size) * estimate.part222 /"
+        " rate.lanes / rate.clock"
+    ),
+    "estimate.part224": (
+        "max(estimate.part206 / max(min(min(min(rate.registers / estimate.part215, rate.threads) /"
+        " float(estimate.part204 * gpu.warp_size), float(gpu.shared_bytes) /"
+        " max(0.0 * (0.0 + estimate.part208 + estimate.part208), 1.0)), 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part225": "float(tiles(B, estimate.part203)) * fitted.nest_dispatch / rate.clock",
+    "estimate.part226": "float(B * 4) if given.top_p else 0.0",
+    "estimate.part227": "max(1.0, estimate.part10 if stride3.histograms_2 == 1 else 1.0)",
+    "estimate.part228": "max(1.0, estimate.part10 if stride1.prefix_4 == 1 else 1.0) * 4.0",
+    "estimate.part229": "max(1.0, estimate.part10 if stride1.rank_left_3 == 1 else 1.0) * 8.0",
+    "estimate.part230": "stride2.histograms_2 if given.top_k or given.top_p else 0",
+    "estimate.part231": "stride1.histograms_2 if given.top_k or given.top_p else 0",
+    "estimate.part232": (
+        "min(min(1 if gcd(16, estimate.part230, estimate.part231, B) < 16"
+        " else gcd(16, estimate.part230, estimate.part231, B), 16, 2) if stride3.histograms_2 == 1 else 1, 1)"
+    ),
+    "estimate.part233": "stride3.histograms_2 if given.top_k or given.top_p else 0",
+    "estimate.part234": (
+        f"min(min(1 if {GCD_7} < 16 else {GCD_7}, 16, 2) if stride1.histograms_2 == 1 else 1, next_power_of_2(2048))"
+    ),
+    "estimate.part235": (
+        "max(estimate.part232, min(min(1 if gcd(16, estimate.part233, estimate.part231, 8) < 16"
+        " else gcd(16, estimate.part233, estimate.part231, 8), 16, 2) if stride2.histograms_2 == 1"
+        " else 1, next_power_of_2(8)), estimate.part234)"
+    ),
+    "estimate.part236": "max(min(estimate.part235 if given.top_k or given.top_p else 0, estimate.part21), 1)",
+    "estimate.part237": "min(estimate.part1 * gpu.warp_size, cdiv(next_power_of_2(2048), estimate.part236))",
+    "estimate.part238": "cdiv(cdiv(2048, estimate.part20) * estimate.part20, estimate.part237)",
+    "estimate.part239": (
+        "min(next_power_of_2(8), cdiv(estimate.part1 * gpu.warp_size * estimate.part236, next_power_of_2(2048)))"
+    ),
+    "estimate.part240": (
+        "cdiv(1, min(1, cdiv(estimate.part1 * gpu.warp_size * estimate.part236, next_power_of_2(8) *"
+        " next_power_of_2(2048))))"
+    ),
+    "estimate.part241": "estimate.part238 * cdiv(next_power_of_2(8), estimate.part239) * estimate.part240",
+    "estimate.part242": "min(estimate.part28, 4) if stride1.top_p == 1 else 1",
+    "estimate.part243": (
+        "16.0 + (0.0 + ((2.0 if estimate.part235 > 1 else fitted.nest_scalar_registers) * float(estimate.part241)"
+        " if given.top_k or given.top_p else 0.0) +"
+        " ((1.0 if min(estimate.part242, 1) > 1 else fitted.nest_scalar_registers) * float(estimate.part240)"
+        " if given.top_p else 0.0) + ((1.0 if min(estimate.part219, 1) > 1 else fitted.nest_scalar_registers) *"
+        " float(estimate.part240) if given.top_p else 0.0) + 0.0 + fitted.nest_registers *"
+        " float(max(estimate.part241, estimate.part240))) + 1.0"
+    ),
+    "estimate.part244": (
+        "(0.0 + 1.0 * (0.0 + (16384.0 * estimate.part10 * 8.0 *"
+        " (1.0 + fitted.nest_load_run / (max(max(estimate.part227, 8.0 *"
+        " (estimate.part10 if 8.0 >= float(stride3.histograms_2) else 1.0) if stride2.histograms_2 == 1 else 1.0),"
+        " 2048.0 * (8.0 if 2048.0 >= float(stride2.histograms_2) else 1.0) if stride1.histograms_2 == 1 else 1.0) *"
+        " 8.0)) if given.top_k or given.top_p else 0.0) * 1.0 / 1.0 +"
+        " (1.0 * estimate.part10 * 4.0 * (1.0 + fitted.nest_load_run /"
+        " (max(1.0, estimate.part10 if stride1.top_p == 1 else 1.0) * 4.0)) if given.top_p else 0.0) * 1.0 / 1.0 +"
+        " (1.0 * estimate.part10 * 4.0 * (1.0 + fitted.nest_load_run /"
+        " (max(1.0, estimate.part10 if stride1.row_sum_2 == 1 else 1.0) * 4.0)) if given.top_p else 0.0) * 1.0 / 1.0"
+        " + (1.0 * estimate.part10 * 4.0 * (1.0 + fitted.nest_store_run / estimate.part228) if given.top_k"
+        " or given.top_p else 0.0) + (1.0 * estimate.part10 * 8.0 * (1.0 + fitted.nest_store_run / estimate.part229)"
+        " if given.top_k or given.top_p else 0.0)) + fitted.nest_spill_bytes *"
+        f" ((estimate.part243 - {MIN_23}) * float(estimate.part1 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part245": "fitted.nest_conversion + fitted.nest_converted * float(estimate.part240)",
+    "estimate.part246": "min(estimate.part28, 4) if stride1.prefix_4 == 1 else 1",
+    "estimate.part247": "min(min(estimate.part28, 2) if stride1.rank_left_3 == 1 else 1, 1)",
+    "estimate.part248": "min(gpu.warp_size, cdiv(next_power_of_2(2048), estimate.part236))",
+    "estimate.part249": (
+        "float(estimate.part240) * (fitted.nest_shuffle * log2(float(estimate.part248)) +"
+        " (fitted.nest_across_warps if estimate.part237 > estimate.part248 else 0.0)) * 1.0"
+    ),
+    "estimate.part250": "min(next_power_of_2(8), cdiv(gpu.warp_size * estimate.part236, next_power_of_2(2048)))",
+    "estimate.part251": (
+        "fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue *"
+        " float(estimate.part240 * (5 + (18 if given.top_k or given.top_p else 0)) + estimate.part238 *"
+        " estimate.part240 * estimate.part35 + estimate.part238 + estimate.part241 * 3) +"
+        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part241, estimate.part235)) / 1.0 if given.top_k"
+        " or given.top_p else 0.0) + ((fitted.nest_access * float(cdiv(estimate.part240, min(estimate.part242, 1))) +"
+        " (0.0 if min(estimate.part242, 1, cdiv(1, estimate.part1 * gpu.warp_size)) == 0 else estimate.part245)) / 1.0"
+        " if given.top_p else 0.0) + ((fitted.nest_access * float(cdiv(estimate.part240, min(estimate.part219, 1))) +"
+        " (0.0 if min(estimate.part219, 1, cdiv(1, estimate.part1 * gpu.warp_size)) == 0 else estimate.part245)) / 1.0"
+        " if given.top_p else 0.0) + ((fitted.nest_access * float(cdiv(estimate.part240, min(estimate.part246, 1))) +"
+        " (0.0 if min(estimate.part246, 1, cdiv(1, estimate.part1 * gpu.warp_size)) == 0 else estimate.part245)) / 1.0"
+        " if given.top_k or given.top_p else 0.0) +"
+        " ((fitted.nest_access * float(cdiv(estimate.part240, estimate.part247)) +"
+        " (0.0 if min(estimate.part247, cdiv(1, estimate.part1 * gpu.warp_size)) == 0 else estimate.part245)) / 1.0"
+        " if given.top_k or given.top_p else 0.0)) +"
+        " (0.0 + estimate.part249 + float(estimate.part238 * estimate.part240) *"
+        " (fitted.nest_shuffle * log2(float(estimate.part250)) +"
+        " (fitted.nest_across_warps if estimate.part239 > estimate.part250 else 0.0)) * 1.0 + estimate.part249) + 0.0))"
+    ),
+    "estimate.part252": "estimate.part33 * estimate.part251 / rate.lanes / rate.clock",
+    "estimate.part253": "1.0 * estimate.part10 * 4.0 if given.top_p else 0.0",
+    "estimate.part254": (
+        f"max(estimate.part9 / max(min(min(min(rate.registers / {MIN_23}, rate.threads) /"
+        " float(estimate.part1 * gpu.warp_size), float(gpu.shared_bytes) /"
+        " max(0.0 * (0.0 + (16384.0 * estimate.part10 * 8.0 if given.top_k or given.top_p else 0.0) +"
+        " estimate.part253 + estimate.part253), 1.0)), 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part255": (
+        "fitted.nest_dram * (0.0 + estimate.part50 + estimate.part4 + estimate.part53 + estimate.part52 +"
+        " estimate.part170 + estimate.part226 + (estimate.part52 if given.top_p else 0.0) + estimate.part53 +"
+        " (0.0 + (float(estimate.part54 * 8) * max(1.0 - estimate.part51 / max(float(estimate.part54 * 8), 1.0), 0.0)"
+        " if given.top_k or given.top_p else 0.0))) / rate.memory"
+    ),
+    "estimate.part256": (
+        "1.0 * estimate.part58 * 4.0 * (1.0 + fitted.nest_load_run /"
+        " (max(1.0, estimate.part58 if stride1.greatest_2 == 1 else 1.0) * 4.0)) * estimate.part62 / 1.0"
+    ),
+    "estimate.part257": (
+        "(1.0 * estimate.part58 * 4.0 * (1.0 + fitted.nest_load_run /"
+        " (max(1.0, estimate.part58 if stride1.top_p == 1 else 1.0) * 4.0)) if given.top_p else 0.0) * estimate.part62"
+        " / 1.0"
+    ),
+    "estimate.part258": (
+        "(1.0 * estimate.part58 * 4.0 * (1.0 + fitted.nest_load_run /"
+        " (max(1.0, estimate.part58 if stride1.row_sum_2 == 1 else 1.0) * 4.0)) if given.top_p else 0.0) *"
+        " estimate.part62 / 1.0"
+    ),
+    "estimate.part259": (
+        "estimate.part61 + estimate.part171 + estimate.part172 + estimate.part256 + estimate.part175 +"
+        " estimate.part257 + estimate.part258"
+    ),
+    "estimate.part260": (
+        "1.0 * estimate.part58 * 8.0 * (1.0 + fitted.nest_store_run /"
+        " (max(1.0, estimate.part58 if stride3.histograms_2 == 1 else 1.0) * 8.0)) if given.top_k or given.top_p"
+        " else 0.0"
+    ),
+    "estimate.part261": "1.0 if min(estimate.part217, tile.b) > 1 else fitted.nest_scalar_registers",
+    "estimate.part262": "1.0 if min(estimate.part242, tile.b) > 1 else fitted.nest_scalar_registers",
+    "estimate.part263": "1.0 if min(estimate.part219, tile.b) > 1 else fitted.nest_scalar_registers",
+    "estimate.part264": (
+        "estimate.part71 + (estimate.part176 * float(estimate.part69) if given.top_k else 0.0) +"
+        " (estimate.part179 * float(estimate.part69) if given.top_k or given.top_p else 0.0) + estimate.part261 *"
+        " float(estimate.part69) + (estimate.part184 * float(estimate.part69) if given.temperature else 0.0) +"
+        " (estimate.part262 * float(estimate.part69) if given.top_p else 0.0) +"
+        " (estimate.part263 * float(estimate.part69) if given.top_p else 0.0)"
+    ),
+    "estimate.part265": (
+        "16.0 + (estimate.part264 + ((1.0 if min(estimate.part246, tile.b) > 1 else fitted.nest_scalar_registers) *"
+        " float(estimate.part69) if given.top_k or given.top_p else 0.0) + 0.0 + estimate.part72) + 1.0"
+    ),
+    "estimate.part266": (
+        "(0.0 + 1.0 * (estimate.part259 + (1.0 * estimate.part58 * 4.0 *"
+        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part58 if stride1.prefix_4 == 1 else 1.0) * 4.0))"
+        " if given.top_k or given.top_p else 0.0) * estimate.part62 / 1.0 + estimate.part260) +"
+        f" fitted.nest_spill_bytes * ((estimate.part265 - {MIN_24}) * float(config.warps * gpu.warp_size) * 1.0)) /"
+        " fitted.nest_sm_bytes"
+    ),
+    "estimate.part267": "float(cdiv(estimate.part56, gpu.sms)) * estimate.part266 / rate.clock",
+    "estimate.part268": (
+        "fitted.nest_issue * float(estimate.part69 * (14 + (4 if (given.top_k or given.top_p) and given.top_k else 0))"
+        " + estimate.part70 * ((34 if given.top_k or given.top_p else 0) +"
+        " (1 if (given.top_k or given.top_p) and given.top_k else 0) + 2 +"
+        " (8 if (given.top_k or given.top_p) and given.temperature else 0)))"
+    ),
+    "estimate.part269": "min(estimate.part217, tile.b, cdiv(tile.b, config.warps * gpu.warp_size)) == 0",
+    "estimate.part270": "min(estimate.part242, tile.b, cdiv(tile.b, config.warps * gpu.warp_size)) == 0",
+    "estimate.part271": "min(estimate.part219, tile.b, cdiv(tile.b, config.warps * gpu.warp_size)) == 0",
+    "estimate.part272": (
+        "estimate.part79 + ((fitted.nest_access * float(cdiv(estimate.part69, min(estimate.part29, tile.b))) +"
+        " (0.0 if estimate.part191 else estimate.part80)) / 1.0 if given.top_k else 0.0) +"
+        " ((fitted.nest_access * float(cdiv(estimate.part69, min(estimate.part139, tile.b))) +"
+        " (0.0 if estimate.part193 else estimate.part80)) / 1.0 if given.top_k or given.top_p else 0.0) +"
+        " (fitted.nest_access * float(cdiv(estimate.part69, min(estimate.part217, tile.b))) +"
+        " (0.0 if estimate.part269 else estimate.part80)) / 1.0 +"
+        " ((fitted.nest_access * float(cdiv(estimate.part69, estimate.part183)) +"
+        " (0.0 if estimate.part194 else estimate.part80)) / 1.0 if given.temperature else 0.0) +"
+        " ((fitted.nest_access * float(cdiv(estimate.part69, min(estimate.part242, tile.b))) +"
+        " (0.0 if estimate.part270 else estimate.part80)) / 1.0 if given.top_p else 0.0) +"
+        " ((fitted.nest_access * float(cdiv(estimate.part69, min(estimate.part219, tile.b))) +"
+        " (0.0 if estimate.part271 else estimate.part80)) / 1.0 if given.top_p else 0.0)"
+    ),
+    "estimate.part273": "min(min(estimate.part28, 2) if stride3.histograms_2 == 1 else 1, tile.b)",
+    "estimate.part274": (
+        "(fitted.nest_access * float(cdiv(estimate.part69, estimate.part273)) +"
+        " (0.0 if min(estimate.part273, cdiv(tile.b, config.warps * gpu.warp_size)) == 0 else estimate.part80)) / 1.0"
+        " if given.top_k or given.top_p else 0.0"
+    ),
+    "estimate.part275": (
+        "fitted.nest_prologue + (0.0 + 1.0 * (estimate.part268 +"
+        " (estimate.part272 + ((fitted.nest_access * float(cdiv(estimate.part69, min(estimate.part246, tile.b))) +"
+        " (0.0 if min(estimate.part246, tile.b, cdiv(tile.b, config.warps * gpu.warp_size)) == 0"
+        " else estimate.part80)) / 1.0 if given.top_k or given.top_p else 0.0) + estimate.part274) + 0.0 + 0.0))"
+    ),
+    "estimate.part276": "estimate.part77 * estimate.part275 / rate.lanes / rate.clock",
+    "estimate.part277": "1.0 * estimate.part58 * 4.0 if given.top_p else 0.0",
+    "estimate.part278": (
+        "float(gpu.shared_bytes) / max(0.0 * (0.0 + estimate.part59 + estimate.part199 + estimate.part85 + 1.0 *"
+        " estimate.part58 * 4.0 + estimate.part200 + estimate.part277 + estimate.part277 + estimate.part85), 1.0)"
+    ),
+    "estimate.part279": (
+        "max(float(cdiv(estimate.part56, gpu.sms)) /"
+        f" max(min(min(min(rate.registers / {MIN_24}, rate.threads) / float(config.warps * gpu.warp_size),"
+        " estimate.part278), 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part280": "max(1.0, estimate.part10 if stride1.prefix_5 == 1 else 1.0) * 4.0",
+    "estimate.part281": "max(1.0, estimate.part10 if stride1.rank_left_4 == 1 else 1.0) * 8.0",
+    "estimate.part282": (
+        "max(min(max(estimate.part232, estimate.part234) if given.top_k or given.top_p else 0, estimate.part96), 1)"
+    ),
+    "estimate.part283": (
+        "cdiv(1, min(1, cdiv(estimate.part91 * gpu.warp_size * estimate.part282, next_power_of_2(2048))))"
+    ),
+    "estimate.part284": "min(estimate.part91 * gpu.warp_size, cdiv(next_power_of_2(2048), estimate.part282))",
+    "estimate.part285": "cdiv(cdiv(2048, estimate.part20) * estimate.part20, estimate.part284)",
+    "estimate.part286": (
+        "16.0 + (0.0 + ((1.0 if min(estimate.part246, 1) > 1 else fitted.nest_scalar_registers) *"
+        " float(estimate.part283) if given.top_k or given.top_p else 0.0) +"
+        " ((2.0 if max(estimate.part232, estimate.part234) > 1 else fitted.nest_scalar_registers) *"
+        " float(estimate.part285 * estimate.part283) if given.top_k or given.top_p else 0.0) +"
+        " ((2.0 if estimate.part247 > 1 else fitted.nest_scalar_registers) * float(estimate.part283) if given.top_k"
+        " or given.top_p else 0.0) + 0.0 + fitted.nest_registers *"
+        " float(max(estimate.part283, estimate.part285 * estimate.part283))) + 1.0"
+    ),
+    "estimate.part287": (
+        "(0.0 + 1.0 * (0.0 + (1.0 * estimate.part10 * 4.0 * (1.0 + fitted.nest_load_run / estimate.part228)"
+        " if given.top_k or given.top_p else 0.0) * 1.0 / 1.0 +"
+        " (2048.0 * estimate.part10 * 8.0 * (1.0 + fitted.nest_load_run /"
+        " (max(estimate.part227, 2048.0 if stride1.histograms_2 == 1 else 1.0) * 8.0)) if given.top_k"
+        " or given.top_p else 0.0) * 1.0 / 1.0 +"
+        " (1.0 * estimate.part10 * 8.0 * (1.0 + fitted.nest_load_run / estimate.part229) if given.top_k"
+        " or given.top_p else 0.0) * 1.0 / 1.0 +"
+        " (1.0 * estimate.part10 * 4.0 * (1.0 + fitted.nest_store_run / estimate.part280) if given.top_k"
+        " or given.top_p else 0.0) + (1.0 * estimate.part10 * 8.0 * (1.0 + fitted.nest_store_run / estimate.part281)"
+        " if given.top_k or given.top_p else 0.0)) + fitted.nest_spill_bytes *"
+        f" ((estimate.part286 - {MIN_25}) * float(estimate.part91 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part288": "fitted.nest_conversion + fitted.nest_converted * float(estimate.part283)",
+    "estimate.part289": "min(estimate.part28, 4) if stride1.prefix_5 == 1 else 1",
+    "estimate.part290": "min(min(estimate.part28, 2) if stride1.rank_left_4 == 1 else 1, 1)",
+    "estimate.part291": "min(gpu.warp_size, cdiv(next_power_of_2(2048), estimate.part282))",
+    "estimate.part292": (
+        "float(estimate.part283) * (fitted.nest_shuffle * log2(float(estimate.part291)) +"
+        " (fitted.nest_across_warps if estimate.part284 > estimate.part291 else 0.0)) * 1.0"
+    ),
+    "estimate.part293": (
+        "fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue *"
+        " float(estimate.part283 * (4 + estimate.part34) + estimate.part285 * estimate.part283 * (estimate.part35 + 1)"
+        " + estimate.part285) + (0.0 + ((fitted.nest_access * float(cdiv(estimate.part283, min(estimate.part246, 1)))"
+        " + (0.0 if min(estimate.part246, 1, cdiv(1, estimate.part91 * gpu.warp_size)) == 0 else estimate.part288)) /"
+        " 1.0 if given.top_k or given.top_p else 0.0) +"
+        " (fitted.nest_access * float(cdiv(estimate.part285 * estimate.part283,"
+        " max(estimate.part232, estimate.part234))) / 1.0 if given.top_k or given.top_p else 0.0) +"
+        " ((fitted.nest_access * float(cdiv(estimate.part283, estimate.part247)) +"
+        " (0.0 if min(estimate.part247, cdiv(1, estimate.part91 * gpu.warp_size)) == 0 else estimate.part288)) / 1.0"
+        " if given.top_k or given.top_p else 0.0) +"
+        " ((fitted.nest_access * float(cdiv(estimate.part283, min(estimate.part289, 1))) +"
+        " (0.0 if min(estimate.part289, 1, cdiv(1, estimate.part91 * gpu.warp_size)) == 0 else estimate.part288)) /"
+        " 1.0 if given.top_k or given.top_p else 0.0) +"
+        " ((fitted.nest_access * float(cdiv(estimate.part283, estimate.part290)) +"
+        " (0.0 if min(estimate.part290, cdiv(1, estimate.part91 * gpu.warp_size)) == 0 else estimate.part288)) / 1.0"
+        " if given.top_k or given.top_p else 0.0)) + (0.0 + estimate.part292 + estimate.part292) + 0.0))"
+    ),
+    "estimate.part294": "estimate.part104 * estimate.part293 / rate.lanes / rate.clock",
+    "estimate.part295": (
+        f"max(estimate.part9 / max(min(min(min(rate.registers / {MIN_25}, rate.threads) /"
+        " float(estimate.part91 * gpu.warp_size), float(gpu.shared_bytes) /"
+        " max(0.0 * (estimate.part112 + (2048.0 * estimate.part10 * 8.0 if given.top_k or given.top_p else 0.0) +"
+        " estimate.part113), 1.0)), 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part296": (
+        "16.0 + (estimate.part264 + ((1.0 if min(estimate.part289, tile.b) > 1 else fitted.nest_scalar_registers) *"
+        " float(estimate.part69) if given.top_k or given.top_p else 0.0) + 0.0 + estimate.part72) + 1.0"
+    ),
+    "estimate.part297": (
+        "(0.0 + 1.0 * (estimate.part259 + (1.0 * estimate.part58 * 4.0 *"
+        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part58 if stride1.prefix_5 == 1 else 1.0) * 4.0))"
+        " if given.top_k or given.top_p else 0.0) * estimate.part62 / 1.0 + estimate.part260) +"
+        f" fitted.nest_spill_bytes * ((estimate.part296 - {MIN_26}) * float(config.warps * gpu.warp_size) * 1.0)) /"
+        " fitted.nest_sm_bytes"
+    ),
+    "estimate.part298": "float(cdiv(estimate.part56, gpu.sms)) * estimate.part297 / rate.clock",
+    "estimate.part299": (
+        "fitted.nest_prologue + (0.0 + 1.0 * (estimate.part268 +"
+        " (estimate.part272 + ((fitted.nest_access * float(cdiv(estimate.part69, min(estimate.part289, tile.b))) +"
+        " (0.0 if min(estimate.part289, tile.b, cdiv(tile.b, config.warps * gpu.warp_size)) == 0"
+        " else estimate.part80)) / 1.0 if given.top_k or given.top_p else 0.0) + estimate.part274) + 0.0 + 0.0))"
+    ),
+    "estimate.part300": "estimate.part77 * estimate.part299 / rate.lanes / rate.clock",
+    "estimate.part301": (
+        "max(float(cdiv(estimate.part56, gpu.sms)) /"
+        f" max(min(min(min(rate.registers / {MIN_26}, rate.threads) / float(config.warps * gpu.warp_size),"
+        " estimate.part278), 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part302": (
+        f"max(estimate.part232, min(min(1 if {GCD_8} < 16 else {GCD_8}, 16, 2) if stride1.histograms_2 == 1"
+        " else 1, next_power_of_2(1024)))"
+    ),
+    "estimate.part303": "max(min(estimate.part302 if given.top_k or given.top_p else 0, estimate.part126), 1)",
+    "estimate.part304": (
+        "cdiv(1, min(1, cdiv(estimate.part122 * gpu.warp_size * estimate.part303, next_power_of_2(1024))))"
+    ),
+    "estimate.part305": "min(estimate.part122 * gpu.warp_size, cdiv(next_power_of_2(1024), estimate.part303))",
+    "estimate.part306": "cdiv(cdiv(1024, estimate.part129) * estimate.part129, estimate.part305)",
+    "estimate.part307": (
+        "16.0 + (0.0 + ((1.0 if min(estimate.part289, 1) > 1 else fitted.nest_scalar_registers) *"
+        " float(estimate.part304) if given.top_k or given.top_p else 0.0) +"
+        " ((2.0 if estimate.part302 > 1 else fitted.nest_scalar_registers) *"
+        " float(estimate.part306 * estimate.part304) if given.top_k or given.top_p else 0.0) +"
+        " ((2.0 if estimate.part290 > 1 else fitted.nest_scalar_registers) * float(estimate.part304) if given.top_k"
+        " or given.top_p else 0.0) + 0.0 + fitted.nest_registers *"
+        " float(max(estimate.part304, estimate.part306 * estimate.part304))) + 1.0"
+    ),
+    "estimate.part308": (
+        "(0.0 + 1.0 * (0.0 + (1.0 * estimate.part10 * 4.0 * (1.0 + fitted.nest_load_run / estimate.part280)"
+        " if given.top_k or given.top_p else 0.0) * 1.0 / 1.0 +"
+        " (1024.0 * estimate.part10 * 8.0 * (1.0 + fitted.nest_load_run /"
+        " (max(estimate.part227, 1024.0 if stride1.histograms_2 == 1 else 1.0) * 8.0)) if given.top_k"
+        " or given.top_p else 0.0) * 1.0 / 1.0 +"
+        " (1.0 * estimate.part10 * 8.0 * (1.0 + fitted.nest_load_run / estimate.part281) if given.top_k"
+        " or given.top_p else 0.0) * 1.0 / 1.0 +"
+        " (1.0 * estimate.part10 * 4.0 * (1.0 + fitted.nest_store_run /"
+        " (max(1.0, estimate.part10 if stride1.prefix_6 == 1 else 1.0) * 4.0)) if given.top_k or given.top_p"
+        " else 0.0)) + fitted.nest_spill_bytes *"
+        f" ((estimate.part307 - {MIN_27}) * float(estimate.part122 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part309": "fitted.nest_conversion + fitted.nest_converted * float(estimate.part304)",
+    "estimate.part310": "min(estimate.part28, 4) if stride1.prefix_6 == 1 else 1",
+    "estimate.part311": "min(gpu.warp_size, cdiv(next_power_of_2(1024), estimate.part303))",
+    "estimate.part312": (
+        "fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue *"
+        " float(estimate.part304 * estimate.part136 + estimate.part306 * estimate.part304 * estimate.part137 +"
+        " estimate.part306) + (0.0 + ((fitted.nest_access * float(cdiv(estimate.part304, min(estimate.part289, 1))) +"
+        " (0.0 if min(estimate.part289, 1, cdiv(1, estimate.part122 * gpu.warp_size)) == 0 else estimate.part309)) /"
+        " 1.0 if given.top_k or given.top_p else 0.0) +"
+        " (fitted.nest_access * float(cdiv(estimate.part306 * estimate.part304, estimate.part302)) / 1.0"
+        " if given.top_k or given.top_p else 0.0) +"
+        " ((fitted.nest_access * float(cdiv(estimate.part304, estimate.part290)) +"
+        " (0.0 if min(estimate.part290, cdiv(1, estimate.part122 * gpu.warp_size)) == 0 else estimate.part309)) / 1.0"
+        " if given.top_k or given.top_p else 0.0) +"
+        " ((fitted.nest_access * float(cdiv(estimate.part304, min(estimate.part310, 1))) +"
+        " (0.0 if min(estimate.part310, 1, cdiv(1, estimate.part122 * gpu.warp_size)) == 0 else estimate.part309)) /"
+        " 1.0 if given.top_k or given.top_p else 0.0)) +"
+        " (0.0 + float(estimate.part304) * (fitted.nest_shuffle * log2(float(estimate.part311)) +"
+        " (fitted.nest_across_warps if estimate.part305 > estimate.part311 else 0.0)) * 1.0) + 0.0))"
+    ),
+    "estimate.part313": "estimate.part135 * estimate.part312 / rate.lanes / rate.clock",
+    "estimate.part314": (
+        f"max(estimate.part9 / max(min(min(min(rate.registers / {MIN_27}, rate.threads) /"
+        " float(estimate.part122 * gpu.warp_size), float(gpu.shared_bytes) /"
+        " max(0.0 * (estimate.part112 + (1024.0 * estimate.part10 * 8.0 if given.top_k or given.top_p else 0.0) +"
+        " estimate.part113), 1.0)), 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part315": ESTIMATE_PART300,
+    "estimate.part316": "float(split.g * B * 4)",
+    "estimate.part317": "estimate.part316 * max(1.0 - estimate.part51 / max(estimate.part316, 1.0), 0.0)",
+    "estimate.part318": "tiles(B, tile.b) * tiles(split.g, 1)",
+    "estimate.part319": "cdiv(cdiv(cdiv(V, 128), tile.g), split.g)",
+    "estimate.part320": "float(estimate.part319 * cdiv(128, tile.i))",
+    "estimate.part321": "128.0 / float(cdiv(128, tile.i))",
+    "estimate.part322": ESTIMATE_PART307,
+    "estimate.part323": "1.0 * estimate.part321 * estimate.part322 * estimate.part58 * float(bytes_of(T))",
+    "estimate.part324": "estimate.part321 * (estimate.part322 if estimate.part321 >= 128.0 else 1.0)",
+    "estimate.part325": ESTIMATE_PART311,
+    "estimate.part326": (
+        "(1.0 * estimate.part58 * 4.0 * (1.0 + fitted.nest_load_run /"
+        " (max(1.0, estimate.part58 if stride1.prefix_6 == 1 else 1.0) * 4.0)) if given.top_k or given.top_p else 0.0)"
+        " * estimate.part62 / 1.0"
+    ),
+    "estimate.part327": (
+        "(1.0 * estimate.part58 * 4.0 * (1.0 + fitted.nest_load_run /"
+        " (max(1.0, estimate.part58 if stride1.min_p == 1 else 1.0) * 4.0)) if given.min_p else 0.0) * estimate.part62"
+        " / 1.0"
+    ),
+    "estimate.part328": ESTIMATE_PART194,
+    "estimate.part329": (
+        "min(min(estimate.part328 if estimate.part64 else gcd(16, stride1.logits, B), 16, 16 // bytes_of(T))"
+        " if stride2.logits == 1 else 1, tile.b)"
+    ),
+    "estimate.part330": (
+        "min(estimate.part328 if gcd(16, stride2.logits, 128) < 16"
+        " else gcd(16, stride2.logits, 128), gcd(16, 128), 16 // bytes_of(T)) if stride1.logits == 1 else 1"
+    ),
+    "estimate.part331": f"max(min({MAX_15}, tile.b * tile.g * tile.i // (config.warps * gpu.warp_size)), 1)",
+    "estimate.part332": (
+        "cdiv(tile.b, min(tile.b, cdiv(config.warps * gpu.warp_size * estimate.part331, tile.g * tile.i)))"
+    ),
+    "estimate.part333": "1.0 if min(estimate.part310, tile.b) > 1 else fitted.nest_scalar_registers",
+    "estimate.part334": "min(min(estimate.part28, 4) if stride1.min_p == 1 else 1, tile.b)",
+    "estimate.part335": "1.0 if estimate.part334 > 1 else fitted.nest_scalar_registers",
+    "estimate.part336": "min(config.warps * gpu.warp_size, cdiv(tile.i, estimate.part331))",
+    "estimate.part337": "min(tile.g, cdiv(config.warps * gpu.warp_size * estimate.part331, tile.i))",
+    "estimate.part338": "cdiv(tile.i, estimate.part336) * cdiv(tile.g, estimate.part337)",
+    "estimate.part339": (
+        "16.0 + (0.0 + (estimate.part184 * float(estimate.part332) if given.temperature else 0.0) + estimate.part261"
+        " * float(estimate.part332) + fitted.nest_scalar_registers * 1.0 +"
+        " (estimate.part176 * float(estimate.part332) if given.top_k else 0.0) +"
+        " (estimate.part179 * float(estimate.part332) if given.top_k or given.top_p else 0.0) +"
+        " (estimate.part262 * float(estimate.part332) if given.top_p else 0.0) +"
+        " (estimate.part263 * float(estimate.part332) if given.top_p else 0.0) +"
+        " (estimate.part333 * float(estimate.part332) if given.top_k or given.top_p else 0.0) +"
+        " (estimate.part335 * float(estimate.part332) if given.min_p else 0.0) + 0.0 + fitted.nest_registers *"
+        " float(max(estimate.part332, 1))) + max(0.0 +"
+        f" (float(bytes_of(T)) / 4.0 if {MAX_15} > 1 else fitted.nest_scalar_registers) *"
+        " float(estimate.part338 * estimate.part332) + float(estimate.part338 * estimate.part332) +"
+        " fitted.nest_registers * float(estimate.part338 * estimate.part332),"
+        " float(2 * cdiv(tile.g, estimate.part337) * estimate.part332) + fitted.nest_registers * 1.0)"
+    ),
+    "estimate.part340": (
+        "(0.0 + estimate.part320 * (0.0 + estimate.part323 *"
+        " (1.0 + fitted.nest_load_run / (max(estimate.part60, estimate.part324 *"
+        " (estimate.part58 if estimate.part324 >= float(stride2.logits) else 1.0) if stride1.logits == 1 else 1.0) *"
+        " float(bytes_of(T)))) * 1.0 / 1.0) + 0.0 + 1.0 *"
+        " (0.0 + estimate.part175 + estimate.part256 + estimate.part325 + estimate.part171 + estimate.part172 +"
+        " estimate.part257 + estimate.part258 + estimate.part326 + estimate.part327 + 1.0 * estimate.part58 * 4.0 *"
+        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part58 if stride1.partial_max_5 == 1 else 1.0) * 4.0)) +"
+        " 1.0 * estimate.part58 * 4.0 * (1.0 + fitted.nest_store_run /"
+        " (max(1.0, estimate.part58 if stride1.partial_first_at_max_3 == 1 else 1.0) * 4.0))) +"
+        f" fitted.nest_spill_bytes * ((estimate.part339 - {MIN_28}) * float(config.warps * gpu.warp_size) *"
+        " float(max(estimate.part319 * cdiv(128, tile.i), estimate.part319, 1)))) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part341": "float(cdiv(estimate.part318, gpu.sms)) * estimate.part340 / rate.clock",
+    "estimate.part342": "config.stages if estimate.part331 > 1 else 1",
+    "estimate.part343": "fitted.nest_conversion + fitted.nest_converted * float(estimate.part332)",
+    "estimate.part344": "min(estimate.part310, tile.b, cdiv(tile.b, config.warps * gpu.warp_size)) == 0",
+    "estimate.part345": "min(estimate.part334, cdiv(tile.b, config.warps * gpu.warp_size)) == 0",
+    "estimate.part346": (
+        "min(1 if gcd(16, stride2.partial_max_5, B) < 16 else gcd(16, stride2.partial_max_5, B), 16, 4)"
+        " if stride1.partial_max_5 == 1 else 1"
+    ),
+    "estimate.part347": (
+        "min(1 if gcd(16, stride2.partial_first_at_max_3, B) < 16"
+        " else gcd(16, stride2.partial_first_at_max_3, B), 16, 4) if stride1.partial_first_at_max_3 == 1 else 1"
+    ),
+    "estimate.part348": "min(tile.g, cdiv(gpu.warp_size * estimate.part331, tile.i))",
+    "estimate.part349": (
+        "float(estimate.part332) * (fitted.nest_shuffle * log2(float(estimate.part348)) +"
+        " (fitted.nest_across_warps if estimate.part337 > estimate.part348 else 0.0)) * 1.0"
+    ),
+    "estimate.part350": (
+        "fitted.nest_prologue + (0.0 + estimate.part320 *"
+        f" (fitted.nest_issue * float(estimate.part338 * 2 + estimate.part338 * estimate.part332 * {PART_12}) +"
+        f" (0.0 + fitted.nest_access * float(cdiv(estimate.part338 * estimate.part332, {MAX_15})) / 1.0) + 0.0 +"
+        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 1.0 if estimate.part342 > 1 else 0.0))) +"
+        " float(estimate.part319) * (fitted.nest_issue *"
+        " float(cdiv(tile.g, estimate.part337) * 2 + cdiv(tile.g, estimate.part337) * estimate.part332 * 55) + 0.0 +"
+        " (0.0 + float(cdiv(tile.g, estimate.part337) * estimate.part332) *"
+        f" (fitted.nest_shuffle * log2(float({MIN_29})) +"
+        f" (fitted.nest_across_warps if estimate.part336 > {MIN_29} else 0.0)) * 1.0) +"
+        " (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
+        " (fitted.nest_issue * float(1 + estimate.part332 *"
+        " (21 + (4 if given.top_k else 0) + (22 if given.top_p else 0))) +"
+        " (0.0 + ((fitted.nest_access * float(cdiv(estimate.part332, estimate.part183)) +"
+        " (0.0 if estimate.part194 else estimate.part343)) / 1.0 if given.temperature else 0.0) +"
+        " (fitted.nest_access * float(cdiv(estimate.part332, min(estimate.part217, tile.b))) +"
+        " (0.0 if estimate.part269 else estimate.part343)) / 1.0 + fitted.nest_access * 1.0 / 1.0 +"
+        " ((fitted.nest_access * float(cdiv(estimate.part332, min(estimate.part29, tile.b))) +"
+        " (0.0 if estimate.part191 else estimate.part343)) / 1.0 if given.top_k else 0.0) +"
+        " ((fitted.nest_access * float(cdiv(estimate.part332, min(estimate.part139, tile.b))) +"
+        " (0.0 if estimate.part193 else estimate.part343)) / 1.0 if given.top_k or given.top_p else 0.0) +"
+        " ((fitted.nest_access * float(cdiv(estimate.part332, min(estimate.part242, tile.b))) +"
+        " (0.0 if estimate.part270 else estimate.part343)) / 1.0 if given.top_p else 0.0) +"
+        " ((fitted.nest_access * float(cdiv(estimate.part332, min(estimate.part219, tile.b))) +"
+        " (0.0 if estimate.part271 else estimate.part343)) / 1.0 if given.top_p else 0.0) +"
+        " ((fitted.nest_access * float(cdiv(estimate.part332, min(estimate.part310, tile.b))) +"
+        " (0.0 if estimate.part344 else estimate.part343)) / 1.0 if given.top_k or given.top_p else 0.0) +"
+        " ((fitted.nest_access * float(cdiv(estimate.part332, estimate.part334)) +"
+        " (0.0 if estimate.part345 else estimate.part343)) / 1.0 if given.min_p else 0.0) +"
+        " (fitted.nest_access * float(cdiv(estimate.part332, min(estimate.part346, tile.b))) +"
+        " (0.0 if min(estimate.part346, tile.b, cdiv(tile.b, config.warps * gpu.warp_size)) == 0"
+        " else estimate.part343)) / 1.0 + (fitted.nest_access *"
+        " float(cdiv(estimate.part332, min(estimate.part347, tile.b))) +"
+        " (0.0 if min(estimate.part347, tile.b, cdiv(tile.b, config.warps * gpu.warp_size)) == 0"
+        " else estimate.part343)) / 1.0) + (0.0 + estimate.part349 + estimate.part349) + 0.0))"
+    ),
+    "estimate.part351": (
+        "float(cdiv(estimate.part318, gpu.sms) * config.warps * gpu.warp_size) * estimate.part350 / rate.lanes /"
+        " rate.clock"
+    ),
+    "estimate.part352": "1.0 * estimate.part58 * 4.0 if given.min_p else 0.0",
+    "estimate.part353": (
+        "max(float(cdiv(estimate.part318, gpu.sms)) /"
+        f" max(min(min(min(rate.registers / {MIN_28}, rate.threads) / float(config.warps * gpu.warp_size),"
+        " float(gpu.shared_bytes) / max(max(max(float(estimate.part342 - 1) * (0.0 + estimate.part323), 0.0), 0.0 *"
+        " (0.0 + estimate.part200 + 1.0 * estimate.part58 * 4.0 + 8.0 + estimate.part199 + estimate.part85 +"
+        " estimate.part277 + estimate.part277 + estimate.part85 + estimate.part352)), 1.0)), 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part354": (
+        "0.0 + estimate.part320 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part342 - 1)))) +"
+        " float(estimate.part319) * (0.0 / estimate.part45) + 1.0 * (1.0 / estimate.part45)"
+    ),
+    "estimate.part355": "float(estimate.part318) * fitted.nest_dispatch / rate.clock",
+    "estimate.part356": "float(min(B * 128, B * V) * bytes_of(T))",
+    "estimate.part357": "float(min(B * split.g, split.g * B) * 4)",
+    "estimate.part358": "estimate.part357 * max(1.0 - estimate.part51 / max(estimate.part357, 1.0), 0.0)",
+    "estimate.part359": "float(split.j * B * 4)",
+    "estimate.part360": "estimate.part359 * max(1.0 - estimate.part51 / max(estimate.part359, 1.0), 0.0)",
+    "estimate.part361": "tiles(B, tile.b) * tiles(split.j, 1)",
+    "estimate.part362": "float(cdiv(cdiv(128, tile.j), split.j))",
+    "estimate.part363": "128.0 / float(cdiv(128, tile.j))",
+    "estimate.part364": "1.0 * estimate.part363 * estimate.part58 * float(bytes_of(T))",
+    "estimate.part365": "1.0 * estimate.part58 * float(max(split.g, 1)) * 4.0",
+    "estimate.part366": "max(1.0, float(max(split.g, 1)) if stride2.partial_max_5 == 1 else 1.0)",
+    "estimate.part367": "fitted.nest_l1_hit if estimate.part357 <= float(gpu.shared_bytes // 2) else 1.0",
+    "estimate.part368": "max(1.0, float(max(split.g, 1)) if stride2.partial_first_at_max_3 == 1 else 1.0)",
+    "estimate.part369": (
+        "min(min(1 if gcd(16, stride1.partial_max_5, split.g) < 16"
+        " else gcd(16, stride1.partial_max_5, split.g), 16, 4) if stride2.partial_max_5 == 1"
+        " else 1, next_power_of_2(split.g))"
+    ),
+    "estimate.part370": f"max(min({MAX_16}, {MAX_9} // (config.warps * gpu.warp_size)), 1)",
+    "estimate.part371": "cdiv(tile.b, min(config.warps * gpu.warp_size, cdiv(tile.b, estimate.part370)))",
+    "estimate.part372": "min(next_power_of_2(split.g), cdiv(config.warps * gpu.warp_size * estimate.part370, tile.b))",
+    "estimate.part373": "estimate.part371 * cdiv(next_power_of_2(split.g), estimate.part372)",
+    "estimate.part374": (
+        f"min(min(1 if {GCD_9} < 16 else {GCD_9}, 16, 4) if stride2.partial_first_at_max_3 == 1"
+        " else 1, next_power_of_2(split.g))"
+    ),
+    "estimate.part375": "min(config.warps * gpu.warp_size, cdiv(tile.j, estimate.part370))",
+    "estimate.part376": "float(cdiv(tile.j, estimate.part375) * estimate.part371)",
+    "estimate.part377": (
+        f"16.0 + (0.0 + (1.0 if {MAX_16} > 1 else fitted.nest_scalar_registers) * float(estimate.part373) +"
+        f" (1.0 if {MAX_17} > 1 else fitted.nest_scalar_registers) * float(estimate.part373) +"
+        " (estimate.part184 * float(estimate.part371) if given.temperature else 0.0) + estimate.part261 *"
+        " float(estimate.part371) + (estimate.part176 * float(estimate.part371) if given.top_k else 0.0) +"
+        " (estimate.part179 * float(estimate.part371) if given.top_k or given.top_p else 0.0) +"
+        " (estimate.part262 * float(estimate.part371) if given.top_p else 0.0) +"
+        " (estimate.part263 * float(estimate.part371) if given.top_p else 0.0) +"
+        " (estimate.part333 * float(estimate.part371) if given.top_k or given.top_p else 0.0) +"
+        " (estimate.part335 * float(estimate.part371) if given.min_p else 0.0) + fitted.nest_scalar_registers * 1.0 +"
+        " 0.0 + fitted.nest_registers * float(max(estimate.part373, estimate.part371, 1))) +"
+        f" (0.0 + (float(bytes_of(T)) / 4.0 if {MAX_18} > 1 else fitted.nest_scalar_registers) * estimate.part376 +"
+        " float(cdiv(tile.j, estimate.part375) * estimate.part371 + 2 * cdiv(tile.j, estimate.part375) *"
+        " estimate.part371) + fitted.nest_registers * estimate.part376)"
+    ),
+    "estimate.part378": (
+        "(0.0 + estimate.part362 * (0.0 + estimate.part364 *"
+        " (1.0 + fitted.nest_load_run / (max(estimate.part60, estimate.part363 *"
+        " (estimate.part58 if estimate.part363 >= float(stride2.logits) else 1.0) if stride1.logits == 1 else 1.0) *"
+        " float(bytes_of(T)))) * 1.0 / 1.0) + 1.0 *"
+        " (0.0 + estimate.part365 * (1.0 + fitted.nest_load_run /"
+        " (max(estimate.part366, estimate.part58 *"
+        " (float(max(split.g, 1)) if estimate.part58 >= float(stride2.partial_max_5) else 1.0)"
+        " if stride1.partial_max_5 == 1 else 1.0) * 4.0)) * estimate.part367 / 1.0 + estimate.part365 *"
+        " (1.0 + fitted.nest_load_run / (max(estimate.part368, estimate.part58 *"
+        " (float(max(split.g, 1)) if estimate.part58 >= float(stride2.partial_first_at_max_3) else 1.0)"
+        " if stride1.partial_first_at_max_3 == 1 else 1.0) * 4.0)) * estimate.part367 / 1.0 + estimate.part175 +"
+        " estimate.part256 + estimate.part171 + estimate.part172 + estimate.part257 + estimate.part258 +"
+        " estimate.part326 + estimate.part327 + estimate.part325 + 1.0 * estimate.part58 * 4.0 *"
+        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part58 if stride1.partial_sum_4 == 1 else 1.0) * 4.0)) +"
+        " 1.0 * estimate.part58 * 4.0 * (1.0 + fitted.nest_store_run /"
+        " (max(1.0, estimate.part58 if stride1.partial_max_6 == 1 else 1.0) * 4.0)) + 1.0 * estimate.part58 * 4.0 *"
+        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part58 if stride1.partial_first_at_max_4 == 1 else 1.0) *"
+        f" 4.0))) + fitted.nest_spill_bytes * ((estimate.part377 - {MIN_30}) * float(config.warps * gpu.warp_size) *"
+        " float(max(cdiv(cdiv(128, tile.j), split.j), 1)))) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part379": "float(cdiv(estimate.part361, gpu.sms)) * estimate.part378 / rate.clock",
+    "estimate.part380": "config.stages if estimate.part370 > 1 else 1",
+    "estimate.part381": "fitted.nest_conversion + fitted.nest_converted * float(estimate.part371)",
+    "estimate.part382": (
+        "min(1 if gcd(16, stride2.partial_sum_4, B) < 16 else gcd(16, stride2.partial_sum_4, B), 16, 4)"
+        " if stride1.partial_sum_4 == 1 else 1"
+    ),
+    "estimate.part383": (
+        "min(1 if gcd(16, stride2.partial_max_6, B) < 16 else gcd(16, stride2.partial_max_6, B), 16, 4)"
+        " if stride1.partial_max_6 == 1 else 1"
+    ),
+    "estimate.part384": (
+        "min(1 if gcd(16, stride2.partial_first_at_max_4, B) < 16"
+        " else gcd(16, stride2.partial_first_at_max_4, B), 16, 4) if stride1.partial_first_at_max_4 == 1 else 1"
+    ),
+    "estimate.part385": (
+        f"float(estimate.part371) * (fitted.nest_shuffle * log2(float({MIN_31})) +"
+        f" (fitted.nest_across_warps if estimate.part375 > {MIN_31} else 0.0)) * 1.0"
+    ),
+    "estimate.part386": "min(next_power_of_2(split.g), cdiv(gpu.warp_size * estimate.part370, tile.b))",
+    "estimate.part387": (
+        "float(estimate.part371) * (fitted.nest_shuffle * log2(float(estimate.part386)) +"
+        " (fitted.nest_across_warps if estimate.part372 > estimate.part386 else 0.0)) * 1.0"
+    ),
+    "estimate.part388": (
+        "fitted.nest_prologue + (0.0 + estimate.part362 *"
+        f" (fitted.nest_issue * float(cdiv(tile.j, estimate.part375) * estimate.part371 * {PART_5}) +"
+        f" (0.0 + (fitted.nest_access * float(cdiv(cdiv(tile.j, estimate.part375) * estimate.part371, {MAX_18})) +"
+        f" (0.0 if min({MAX_18}, {CDIV_12}) == estimate.part370"
+        " else fitted.nest_conversion + fitted.nest_converted * estimate.part376)) / 1.0) + 0.0 +"
+        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 1.0 if estimate.part380 > 1 else 0.0))) + 1.0 *"
+        " (fitted.nest_issue * float(1 + estimate.part371 *"
+        " (23 + (4 if given.top_k else 0) + (22 if given.top_p else 0)) + estimate.part373 * 9) +"
+        f" (0.0 + fitted.nest_access * float(cdiv(estimate.part373, {MAX_16})) / 1.0 +"
+        f" (fitted.nest_access * float(cdiv(estimate.part373, {MAX_17})) +"
+        f" (0.0 if min({MAX_17}, {CDIV_13}) == 0"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part373))) / 1.0 +"
+        " ((fitted.nest_access * float(cdiv(estimate.part371, estimate.part183)) +"
+        " (0.0 if estimate.part194 else estimate.part381)) / 1.0 if given.temperature else 0.0) +"
+        " (fitted.nest_access * float(cdiv(estimate.part371, min(estimate.part217, tile.b))) +"
+        " (0.0 if estimate.part269 else estimate.part381)) / 1.0 +"
+        " ((fitted.nest_access * float(cdiv(estimate.part371, min(estimate.part29, tile.b))) +"
+        " (0.0 if estimate.part191 else estimate.part381)) / 1.0 if given.top_k else 0.0) +"
+        " ((fitted.nest_access * float(cdiv(estimate.part371, min(estimate.part139, tile.b))) +"
+        " (0.0 if estimate.part193 else estimate.part381)) / 1.0 if given.top_k or given.top_p else 0.0) +"
+        " ((fitted.nest_access * float(cdiv(estimate.part371, min(estimate.part242, tile.b))) +"
+        " (0.0 if estimate.part270 else estimate.part381)) / 1.0 if given.top_p else 0.0) +"
+        " ((fitted.nest_access * float(cdiv(estimate.part371, min(estimate.part219, tile.b))) +"
+        " (0.0 if estimate.part271 else estimate.part381)) / 1.0 if given.top_p else 0.0) +"
+        " ((fitted.nest_access * float(cdiv(estimate.part371, min(estimate.part310, tile.b))) +"
+        " (0.0 if estimate.part344 else estimate.part381)) / 1.0 if given.top_k or given.top_p else 0.0) +"
+        " ((fitted.nest_access * float(cdiv(estimate.part371, estimate.part334)) +"
+        " (0.0 if estimate.part345 else estimate.part381)) / 1.0 if given.min_p else 0.0) + fitted.nest_access * 1.0"
+        " / 1.0 + (fitted.nest_access * float(cdiv(estimate.part371, min(estimate.part382, tile.b))) +"
+        " (0.0 if min(estimate.part382, tile.b, cdiv(tile.b, config.warps * gpu.warp_size)) == 0"
+        " else estimate.part381)) / 1.0 + (fitted.nest_access *"
+        " float(cdiv(estimate.part371, min(estimate.part383, tile.b))) +"
+        " (0.0 if min(estimate.part383, tile.b, cdiv(tile.b, config.warps * gpu.warp_size)) == 0"
+        " else estimate.part381)) / 1.0 + (fitted.nest_access *"
+        " float(cdiv(estimate.part371, min(estimate.part384, tile.b))) +"
+        " (0.0 if min(estimate.part384, tile.b, cdiv(tile.b, config.warps * gpu.warp_size)) == 0"
+        " else estimate.part381)) / 1.0) + (0.0 + estimate.part385 + estimate.part385 + estimate.part385 +"
+        " estimate.part387 + estimate.part387) + 0.0))"
+    ),
+    "estimate.part389": (
+        "float(cdiv(estimate.part361, gpu.sms) * config.warps * gpu.warp_size) * estimate.part388 / rate.lanes /"
+        " rate.clock"
+    ),
+    "estimate.part390": (
+        "max(float(cdiv(estimate.part361, gpu.sms)) /"
+        f" max(min(min(min(rate.registers / {MIN_30}, rate.threads) / float(config.warps * gpu.warp_size),"
+        " float(gpu.shared_bytes) / max(max(float(estimate.part380 - 1) * (0.0 + estimate.part364), 0.0 *"
+        " (0.0 + estimate.part365 + estimate.part365 + estimate.part200 + 1.0 * estimate.part58 * 4.0 +"
+        " estimate.part199 + estimate.part85 + estimate.part277 + estimate.part277 + estimate.part85 +"
+        " estimate.part352 + 8.0)), 1.0)), 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part391": (
+        "0.0 + estimate.part362 * (2.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part380 - 1)))) + 1.0 *"
+        " (1.0 / estimate.part45)"
+    ),
+    "estimate.part392": "float(estimate.part361) * fitted.nest_dispatch / rate.clock",
+    "estimate.part393": ESTIMATE_PART382,
+    "estimate.part394": "max(next_power_of_2(split.g) * estimate.part393, next_power_of_2(split.j) * estimate.part393)",
+    "estimate.part395": "float(fit(8, estimate.part394 // 512))",
+    "estimate.part396": (
+        "estimate.part357 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part357, 1.0), 0.0)"
+    ),
+    "estimate.part397": "float(min(B * split.j, split.j * B) * 4)",
+    "estimate.part398": (
+        "estimate.part397 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part397, 1.0), 0.0)"
+    ),
+    "estimate.part399": "float(cdiv(tiles(B, estimate.part393), gpu.sms))",
+    "estimate.part400": "float(max(B, 1)) / float(cdiv(max(B, 1), estimate.part393))",
+    "estimate.part401": "1.0 * estimate.part400 * float(max(split.g, 1)) * 4.0",
+    "estimate.part402": "1.0 * estimate.part400 * float(max(split.j, 1)) * 4.0",
+    "estimate.part403": "fit(8, estimate.part394 // 512) * gpu.warp_size",
+    "estimate.part404": f"max(min({MAX_19}, estimate.part394 // estimate.part403), 1)",
+    "estimate.part405": "cdiv(estimate.part393, min(estimate.part403, cdiv(estimate.part393, estimate.part404)))",
+    "estimate.part406": f"min(next_power_of_2(split.g), {CDIV_20})",
+    "estimate.part407": "estimate.part405 * cdiv(next_power_of_2(split.g), estimate.part406)",
+    "estimate.part408": (
+        "max(min(min(1 if gcd(16, stride1.partial_sum_4, split.j) < 16"
+        " else gcd(16, stride1.partial_sum_4, split.j), 16, 4) if stride2.partial_sum_4 == 1"
+        " else 1, next_power_of_2(split.j)), min(estimate.part382, estimate.part393))"
+    ),
+    "estimate.part409": f"min(next_power_of_2(split.j), {CDIV_20})",
+    "estimate.part410": "estimate.part405 * cdiv(next_power_of_2(split.j), estimate.part409)",
+    "estimate.part411": (
+        "max(min(min(1 if gcd(16, stride1.partial_max_6, split.j) < 16"
+        " else gcd(16, stride1.partial_max_6, split.j), 16, 4) if stride2.partial_max_6 == 1"
+        " else 1, next_power_of_2(split.j)), min(estimate.part383, estimate.part393))"
+    ),
+    "estimate.part412": (
+        f"max(min(min(1 if {GCD_10} < 16 else {GCD_10}, 16, 4) if stride2.partial_first_at_max_4 == 1"
+        " else 1, next_power_of_2(split.j)), min(estimate.part384, estimate.part393))"
+    ),
+    "estimate.part413": (
+        f"16.0 + (0.0 + (1.0 if {MAX_19} > 1 else fitted.nest_scalar_registers) * float(estimate.part407) +"
+        f" (1.0 if {MAX_20} > 1 else fitted.nest_scalar_registers) * float(estimate.part407) +"
+        " (1.0 if estimate.part408 > 1 else fitted.nest_scalar_registers) * float(estimate.part410) +"
+        " (1.0 if estimate.part411 > 1 else fitted.nest_scalar_registers) * float(estimate.part410) +"
+        " (1.0 if estimate.part412 > 1 else fitted.nest_scalar_registers) * float(estimate.part410) + 0.0 +"
+        " fitted.nest_registers * float(max(estimate.part407, estimate.part410, estimate.part405))) + 1.0"
+    ),
+    "estimate.part414": "min(min(estimate.part413, 255.0), rate.registers / float(estimate.part403))",
+    "estimate.part415": (
+        "(0.0 + 1.0 * (0.0 + estimate.part401 *"
+        " (1.0 + fitted.nest_load_run / (max(estimate.part366, estimate.part400 *"
+        " (float(max(split.g, 1)) if estimate.part400 >= float(stride2.partial_max_5) else 1.0)"
+        " if stride1.partial_max_5 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part401 *"
+        " (1.0 + fitted.nest_load_run / (max(estimate.part368, estimate.part400 *"
+        " (float(max(split.g, 1)) if estimate.part400 >= float(stride2.partial_first_at_max_3) else 1.0)"
+        " if stride1.partial_first_at_max_3 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part402 *"
+        " (1.0 + fitted.nest_load_run / (max(max(1.0, float(max(split.j, 1)) if stride2.partial_sum_4 == 1 else 1.0),"
+        " estimate.part400 * (float(max(split.j, 1)) if estimate.part400 >= float(stride2.partial_sum_4) else 1.0)"
+        " if stride1.partial_sum_4 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part402 *"
+        " (1.0 + fitted.nest_load_run / (max(max(1.0, float(max(split.j, 1)) if stride2.partial_max_6 == 1 else 1.0),"
+        " estimate.part400 * (float(max(split.j, 1)) if estimate.part400 >= float(stride2.partial_max_6) else 1.0)"
+        " if stride1.partial_max_6 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part402 *"
+        " (1.0 + fitted.nest_load_run / (max(max(1.0, float(max(split.j, 1))"
+        " if stride2.partial_first_at_max_4 == 1 else 1.0), estimate.part400 *"
+        " (float(max(split.j, 1)) if estimate.part400 >= float(stride2.partial_first_at_max_4) else 1.0)"
+        " if stride1.partial_first_at_max_4 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + 1.0 * estimate.part400 * 8.0 *"
+        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part400 if stride1.token == 1 else 1.0) * 8.0))) +"
+        " fitted.nest_spill_bytes * ((estimate.part413 - estimate.part414) * float(estimate.part403) * 1.0)) /"
+        " fitted.nest_sm_bytes"
+    ),
+    "estimate.part416": "cdiv(estimate.part393 * next_power_of_2(split.j), estimate.part403)",
+    "estimate.part417": "fitted.nest_conversion + fitted.nest_converted * float(estimate.part410)",
+    "estimate.part418": "min(min(estimate.part28, 2) if stride1.token == 1 else 1, estimate.part393)",
+    "estimate.part419": f"min(next_power_of_2(split.g), {CDIV_21})",
+    "estimate.part420": (
+        "float(estimate.part405) * (fitted.nest_shuffle * log2(float(estimate.part419)) +"
+        " (fitted.nest_across_warps if estimate.part406 > estimate.part419 else 0.0)) * 1.0"
+    ),
+    "estimate.part421": f"min(next_power_of_2(split.j), {CDIV_21})",
+    "estimate.part422": (
+        "float(estimate.part405) * (fitted.nest_shuffle * log2(float(estimate.part421)) +"
+        " (fitted.nest_across_warps if estimate.part409 > estimate.part421 else 0.0)) * 1.0"
+    ),
+    "estimate.part423": (
+        "fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue *"
+        " float(estimate.part405 * 5 + estimate.part407 * 9 + estimate.part410 * 12) +"
+        f" (0.0 + fitted.nest_access * float(cdiv(estimate.part407, {MAX_19})) / 1.0 +"
+        f" (fitted.nest_access * float(cdiv(estimate.part407, {MAX_20})) +"
+        f" (0.0 if min({MAX_20}, cdiv(estimate.part393 * next_power_of_2(split.g), estimate.part403)) =="
+        " estimate.part404 else fitted.nest_conversion + fitted.nest_converted * float(estimate.part407))) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part410, estimate.part408)) +"
+        " (0.0 if min(estimate.part408, estimate.part416) == estimate.part404 else estimate.part417)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part410, estimate.part411)) +"
+        " (0.0 if min(estimate.part411, estimate.part416) == estimate.part404 else estimate.part417)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part410, estimate.part412)) +"
+        " (0.0 if min(estimate.part412, estimate.part416) == estimate.part404 else estimate.part417)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part405, estimate.part418)) +"
+        " (0.0 if min(estimate.part418, cdiv(estimate.part393, estimate.part403)) == estimate.part404"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part405))) / 1.0) +"
+        " (0.0 + estimate.part420 + estimate.part420 + estimate.part422 + estimate.part422 + estimate.part422) + 0.0))"
+    ),
+    "estimate.part424": (
+        "float(cdiv(tiles(B, estimate.part393), gpu.sms) * estimate.part403) * estimate.part423 / rate.lanes /"
+        " rate.clock"
+    ),
+    "estimate.part425": (
+        "max(estimate.part399 / max(min(min(min(rate.registers / estimate.part414, rate.threads) /"
+        " float(estimate.part403), float(gpu.shared_bytes) /"
+        " max(0.0 * (0.0 + estimate.part401 + estimate.part401 + estimate.part402 + estimate.part402 +"
+        " estimate.part402), 1.0)), 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part426": "float(tiles(B, estimate.part393)) * fitted.nest_dispatch / rate.clock",
+    "fitted.select_contention": "0.111",
+    "fitted.select_atomic": "4.54",
+}
+FIT_3 = "fit(V, min(gpu.tile, max(512, B * V // (2 * gpu.sms))))"
+PROGRAMS_4 = "tiles(B, tile.b) * tiles(V, tile.v) if given.top_k or given.top_p else 0"
+CDIV_22 = f"cdiv(2048, {CDIV_16} if next_power_of_2(2048) >= 128 else next_power_of_2(2048))"
+PART_16 = f"({CDIV_16} if next_power_of_2(2048) >= 128 else next_power_of_2(2048))"
+VALUES_3 = (
+    "tiles(V, tile.v)", "B", "V", "dtype(call.int)", "tile.b", "tile.v", ESTIMATE_PART65, "divides(tile.v, V)", VALUE_4,
+    "gpu.sms * (64 // config.warps)", "given.top_k", "given.top_p", "cdiv(tile.v, 16)", VALUE_2,
+    "given.top_k or given.top_p", "given.top_k or given.top_p", "2 if gpu.capability > 0 else 1",
+)
+VALUES_4 = (
+    "B", "dtype(call.int)", "1", "next_power_of_2(2048)", f"divides({CDIV_22} * {PART_16}, 2048)",
+    f"{CDIV_22} * {PART_16} - {PART_16}", f"{CDIV_22} * {PART_16}", "config.overlap", "given.top_k or given.top_p",
+    "given.top_k or given.top_p", "given.top_k or given.top_p", "given.top_k or given.top_p",
+    "given.top_k or given.top_p",
+)
+CDIV_23 = f"cdiv(1024, {CDIV_17} if next_power_of_2(1024) >= 128 else next_power_of_2(1024))"
+PART_17 = f"({CDIV_17} if next_power_of_2(1024) >= 128 else next_power_of_2(1024))"
+VALUES_5 = (
+    "B", "dtype(call.int)", "1", "next_power_of_2(1024)", f"divides({CDIV_23} * {PART_17}, 1024)",
+    f"{CDIV_23} * {PART_17} - {PART_17}", f"{CDIV_23} * {PART_17}", "config.overlap", "given.top_k or given.top_p",
+    "given.top_k or given.top_p", "given.top_k or given.top_p", "given.top_k or given.top_p",
+)
+VALUES_6 = (
+    "tiles(V, tile.v)", "B", "V", "dtype(call.int)", "tile.b", "tile.v", ESTIMATE_PART65, "divides(tile.v, V)", VALUE_4,
+    "gpu.sms * (64 // config.warps)", "given.top_k", "given.top_p", "cdiv(tile.v, 16)", "given.temperature", VALUE_2,
+    "given.top_k or given.top_p", "given.top_p", "given.top_k or given.top_p", "given.top_k or given.top_p",
+    "2 if gpu.capability > 0 else 1",
+)
+RADIX = runtime.Variant(
+    name="radix",
+    digest="1309a717bcb4",
+    applies=(
+        "B * 10 * 2048 + B + B + B + B + B + B + B + B * 10 * 2048 + B + B + B + B + B <= 16 *"
+        " max(B * V + 1 + B, 262144)"
+    ),
+    preferred="V > 4096",
+    knobs=(
+        runtime.Knob("tile.v", TILE_B_VALUES, f"min({FIT_3}, 2048)"),
+        runtime.Knob("tile.b", TILE_B_VALUES, "fit(B, min(gpu.tile, max(512, B * V // (2 * gpu.sms))) // tile.v)"),
+        SPLIT_V_KNOB,
+        MERGE_KNOB,
+        TILE_I_KNOB,
+        TILE_G_KNOB,
+        SPLIT_G_KNOB,
+        TILE_J_KNOB,
+        SPLIT_J_KNOB,
+        runtime.Knob("warps", (1, 2, 4, 8, 16, 32), WARPS_DEFAULT),
+        runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 2730 else 1"),
+        CACHE_KNOB,
+        runtime.Knob(
+            "overlap",
+            ("none", "within", "late", "early", "prefetch"),
+            (
+                "('late' if cdiv(B, tile.b) * cdiv(V, tile.v) * tile.b * tile.v > 16384 * gpu.sms"
+                " and cdiv(B, tile.b) * cdiv(V, tile.v) * tile.b * tile.v <= 32768 * gpu.sms else 'prefetch')"
+                " if gpu.pdl else 'none'"
+            ),
+        ),
+    ),
+    estimate=(
+        "0.0 + estimate.part0 + (estimate.part2 +"
+        " overlapped(fitted.nest_dram * (0.0 +"
+        " (float(estimate.part3 * 4) * max(1.0 - fitted.nest_l2_share * rate.l2_bytes /"
+        " max(float(estimate.part3 * 4), 1.0), 0.0) if given.top_k or given.top_p else 0.0) + estimate.part4 +"
+        " (estimate.part7 + estimate.part8)) / rate.memory, estimate.part9 * estimate.part32 / rate.clock,"
+        " estimate.part43, (estimate.part44 * (estimate.part46 * fitted.nest_memory_latency +"
+        " (0.0 + 1.0 * (0.0 + log2(float(estimate.part23)) * 1.0 + log2(float(estimate.part25)) * 1.0 +"
+        " log2(float(estimate.part23)) * 1.0)) * fitted.nest_shuffle_latency + estimate.part42 * estimate.part47 +"
+        " estimate.part32) + max(estimate.part44 * estimate.part46 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+        " estimate.part48) + fitted.nest_not_overlapped *"
+        " (estimate.part9 * estimate.part32 / rate.clock + estimate.part43 + estimate.part48) if given.top_k"
+        " or given.top_p else 0.0) + (estimate.part49 +"
+        " overlapped(estimate.part55, estimate.part76, estimate.part84,"
+        " (estimate.part87 * (estimate.part88 + estimate.part83 * estimate.part89 + estimate.part75) +"
+        " max(estimate.part87 * estimate.part46 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part90) +"
+        " fitted.nest_not_overlapped * (estimate.part76 + estimate.part84 + estimate.part90) if given.top_k"
+        " or given.top_p else 0.0) + (estimate.part92 +"
+        " overlapped(fitted.nest_dram * (estimate.part7 +"
+        " (float(estimate.part93 * 4) * max(1.0 - fitted.nest_l2_share * rate.l2_bytes /"
+        " max(float(estimate.part93 * 4), 1.0), 0.0) if given.top_k or given.top_p else 0.0) + estimate.part8 +"
+        " (estimate.part7 + estimate.part8)) / rate.memory, estimate.part9 * estimate.part103 / rate.clock,"
+        " estimate.part111, (estimate.part114 *"
+        " (estimate.part46 * fitted.nest_memory_latency +"
+        " (0.0 + 1.0 * (0.0 + log2(float(estimate.part99)) * 1.0 + log2(float(estimate.part99)) * 1.0)) *"
+        " fitted.nest_shuffle_latency + estimate.part110 * estimate.part115 + estimate.part103) +"
+        " max(estimate.part114 * estimate.part46 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part48) +"
+        " fitted.nest_not_overlapped * (estimate.part9 * estimate.part103 / rate.clock + estimate.part111 +"
+        " estimate.part48) if given.top_k or given.top_p else 0.0) +"
+        " (estimate.part49 + overlapped(estimate.part55, estimate.part118, estimate.part120,"
+        " (estimate.part121 * (estimate.part88 + estimate.part119 * estimate.part89 + estimate.part117) +"
+        " max(estimate.part121 * estimate.part46 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part90) +"
+        " fitted.nest_not_overlapped * (estimate.part118 + estimate.part120 + estimate.part90) if given.top_k"
+        " or given.top_p else 0.0) + (estimate.part123 +"
+        " overlapped(fitted.nest_dram * (estimate.part7 +"
+        " (float(estimate.part124 * 4) * max(1.0 - fitted.nest_l2_share * rate.l2_bytes /"
+        " max(float(estimate.part124 * 4), 1.0), 0.0) if given.top_k or given.top_p else 0.0) + estimate.part8 +"
+        " estimate.part7) / rate.memory, estimate.part9 * estimate.part134 / rate.clock, estimate.part142,"
+        " (estimate.part143 * (estimate.part46 * fitted.nest_memory_latency +"
+        " (0.0 + 1.0 * (0.0 + log2(float(estimate.part130)) * 1.0)) * fitted.nest_shuffle_latency + estimate.part141"
+        " * estimate.part144 + estimate.part134) + max(estimate.part143 * estimate.part46 - 1.0, 0.0) *"
+        " fitted.nest_queueing) / rate.clock, estimate.part48) + fitted.nest_not_overlapped *"
+        " (estimate.part9 * estimate.part134 / rate.clock + estimate.part142 + estimate.part48) if given.top_k"
+        " or given.top_p else 0.0) + (estimate.part49 +"
+        " overlapped(fitted.nest_dram * (estimate.part145 + estimate.part147) / rate.memory, estimate.part160,"
+        " estimate.part165, (estimate.part166 *"
+        f" (estimate.part167 * fitted.nest_memory_latency + (0.0 + 1.0 * (0.0 + log2(float({MIN_19})) * 1.0)) *"
+        " fitted.nest_shuffle_latency + estimate.part164 * estimate.part89 + estimate.part159) +"
+        " max(estimate.part166 * estimate.part167 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part168)"
+        " + fitted.nest_not_overlapped * (estimate.part160 + estimate.part165 + estimate.part168)) +"
+        " (estimate.part49 + overlapped(fitted.nest_dram *"
+        " (estimate.part145 + (estimate.part52 if given.top_k else 0.0) + estimate.part53 + estimate.part169 *"
+        " max(1.0 - estimate.part51 / max(estimate.part169, 1.0), 0.0) + estimate.part170 + estimate.part147) /"
+        " rate.memory, estimate.part189, estimate.part198,"
+        " (estimate.part201 * (estimate.part202 * fitted.nest_memory_latency +"
+        " (0.0 + 1.0 * (0.0 + log2(float(estimate.part185)) * 1.0 + log2(float(estimate.part181)) * 1.0)) *"
+        " fitted.nest_shuffle_latency + estimate.part197 * estimate.part89 + estimate.part188) +"
+        " max(estimate.part201 * estimate.part202 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part168)"
+        " + fitted.nest_not_overlapped * (estimate.part189 + estimate.part198 + estimate.part168)) +"
+        " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part204)) / rate.clock +"
+        " overlapped(fitted.nest_dram * (0.0 + estimate.part205 + estimate.part205 +"
+        " (0.0 + estimate.part6 + (estimate.part6 if given.top_p else 0.0))) / rate.memory, estimate.part206 *"
+        " estimate.part216 / rate.clock, estimate.part223,"
+        " (estimate.part224 * (estimate.part46 * fitted.nest_memory_latency +"
+        " (0.0 + 1.0 * (0.0 + log2(float(estimate.part211)) * 1.0 + log2(float(estimate.part211)) * 1.0)) *"
+        " fitted.nest_shuffle_latency + estimate.part222 *"
+        " max(float(estimate.part204) / 4.0, fitted.nest_instruction_latency) + estimate.part216) +"
+        " max(estimate.part224 * estimate.part46 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part225)"
+        " + fitted.nest_not_overlapped * (estimate.part206 * estimate.part216 / rate.clock + estimate.part223 +"
+        " estimate.part225)) + estimate.part0 +"
+        " (estimate.part2 + overlapped(fitted.nest_dram *"
+        " (0.0 + (float(estimate.part3 * 8) * max(1.0 - fitted.nest_l2_share * rate.l2_bytes /"
+        " max(float(estimate.part3 * 8), 1.0), 0.0) if given.top_k or given.top_p else 0.0) + estimate.part226 +"
+        " (estimate.part6 if given.top_p else 0.0) + (estimate.part7 + estimate.part8)) / rate.memory, estimate.part9"
+        " * estimate.part244 / rate.clock, estimate.part252,"
+        " (estimate.part254 * (estimate.part46 * fitted.nest_memory_latency +"
+        " (0.0 + 1.0 * (0.0 + log2(float(estimate.part237)) * 1.0 + log2(float(estimate.part239)) * 1.0 +"
+        " log2(float(estimate.part237)) * 1.0)) * fitted.nest_shuffle_latency + estimate.part251 * estimate.part47 +"
+        " estimate.part244) + max(estimate.part254 * estimate.part46 - 1.0, 0.0) * fitted.nest_queueing) /"
+        " rate.clock, estimate.part48) + fitted.nest_not_overlapped *"
+        " (estimate.part9 * estimate.part244 / rate.clock + estimate.part252 + estimate.part48) if given.top_k"
+        " or given.top_p else 0.0) + (estimate.part49 +"
+        " overlapped(estimate.part255, estimate.part267, estimate.part276,"
+        " (estimate.part279 * (estimate.part88 + estimate.part275 * estimate.part89 + estimate.part266) +"
+        " max(estimate.part279 * estimate.part46 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part90) +"
+        " fitted.nest_not_overlapped * (estimate.part267 + estimate.part276 + estimate.part90) if given.top_k"
+        " or given.top_p else 0.0) + (estimate.part92 +"
+        " overlapped(fitted.nest_dram * (estimate.part7 +"
+        " (float(estimate.part93 * 8) * max(1.0 - fitted.nest_l2_share * rate.l2_bytes /"
+        " max(float(estimate.part93 * 8), 1.0), 0.0) if given.top_k or given.top_p else 0.0) + estimate.part8 +"
+        " (estimate.part7 + estimate.part8)) / rate.memory, estimate.part9 * estimate.part287 / rate.clock,"
+        " estimate.part294, (estimate.part295 *"
+        " (estimate.part46 * fitted.nest_memory_latency +"
+        " (0.0 + 1.0 * (0.0 + log2(float(estimate.part284)) * 1.0 + log2(float(estimate.part284)) * 1.0)) *"
+        " fitted.nest_shuffle_latency + estimate.part293 * estimate.part115 + estimate.part287) +"
+        " max(estimate.part295 * estimate.part46 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part48) +"
+        " fitted.nest_not_overlapped * (estimate.part9 * estimate.part287 / rate.clock + estimate.part294 +"
+        " estimate.part48) if given.top_k or given.top_p else 0.0) +"
+        " (estimate.part49 + overlapped(estimate.part255, estimate.part298, estimate.part300,"
+        " (estimate.part301 * (estimate.part88 + estimate.part299 * estimate.part89 + estimate.part297) +"
+        " max(estimate.part301 * estimate.part46 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part90) +"
+        " fitted.nest_not_overlapped * (estimate.part298 + estimate.part300 + estimate.part90) if given.top_k"
+        " or given.top_p else 0.0) + (estimate.part123 +"
+        " overlapped(fitted.nest_dram * (estimate.part7 +"
+        " (float(estimate.part124 * 8) * max(1.0 - fitted.nest_l2_share * rate.l2_bytes /"
+        " max(float(estimate.part124 * 8), 1.0), 0.0) if given.top_k or given.top_p else 0.0) + estimate.part8 +"
+        " estimate.part7) / rate.memory, estimate.part9 * estimate.part308 / rate.clock, estimate.part313,"
+        " (estimate.part314 * (estimate.part46 * fitted.nest_memory_latency +"
+        " (0.0 + 1.0 * (0.0 + log2(float(estimate.part305)) * 1.0)) * fitted.nest_shuffle_latency + estimate.part312"
+        " * estimate.part144 + estimate.part308) + max(estimate.part314 * estimate.part46 - 1.0, 0.0) *"
+        " fitted.nest_queueing) / rate.clock, estimate.part48) + fitted.nest_not_overlapped *"
+        " (estimate.part9 * estimate.part308 / rate.clock + estimate.part313 + estimate.part48) if given.top_k"
+        " or given.top_p else 0.0) + (estimate.part49 +"
+        " overlapped(fitted.nest_dram * (0.0 + estimate.part315 *"
+        " max(1.0 - estimate.part51 / max(estimate.part315, 1.0), 0.0) +"
+        " (estimate.part52 if given.temperature else 0.0) + estimate.part52 + float(8) +"
+        " (estimate.part52 if given.top_k else 0.0) + estimate.part53 + (estimate.part52 if given.top_p else 0.0) +"
+        " (estimate.part52 if given.top_p else 0.0) + estimate.part53 + (float(B * 4) if given.min_p else 0.0) +"
+        " (0.0 + estimate.part317 + estimate.part317)) / rate.memory, estimate.part341, estimate.part351,"
+        " (estimate.part353 * (estimate.part354 * fitted.nest_memory_latency +"
+        " (0.0 + float(estimate.part319) * (0.0 + log2(float(estimate.part336)) * 1.0) + 1.0 *"
+        " (0.0 + log2(float(estimate.part337)) * 1.0 + log2(float(estimate.part337)) * 1.0)) *"
+        " fitted.nest_shuffle_latency + estimate.part350 * estimate.part89 + estimate.part340) +"
+        " max(estimate.part353 * estimate.part354 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part355)"
+        " + fitted.nest_not_overlapped * (estimate.part341 + estimate.part351 + estimate.part355)) +"
+        " (estimate.part49 + overlapped(fitted.nest_dram *"
+        " (0.0 + estimate.part356 * max(1.0 - estimate.part51 / max(estimate.part356, 1.0), 0.0) + estimate.part358 +"
+        " estimate.part358 + (estimate.part52 if given.temperature else 0.0) + estimate.part52 +"
+        " (estimate.part52 if given.top_k else 0.0) + estimate.part53 + (estimate.part52 if given.top_p else 0.0) +"
+        " (estimate.part52 if given.top_p else 0.0) + estimate.part53 + (estimate.part52 if given.min_p else 0.0) +"
+        " float(8) * max(1.0 - estimate.part51 / max(float(8), 1.0), 0.0) +"
+        " (0.0 + estimate.part360 + estimate.part360 + estimate.part360)) / rate.memory, estimate.part379,"
+        " estimate.part389, (estimate.part390 *"
+        " (estimate.part391 * fitted.nest_memory_latency +"
+        " (0.0 + 1.0 * (0.0 + log2(float(estimate.part375)) * 1.0 + log2(float(estimate.part375)) * 1.0 +"
+        " log2(float(estimate.part375)) * 1.0 + log2(float(estimate.part372)) * 1.0 + log2(float(estimate.part372)) *"
+        " 1.0)) * fitted.nest_shuffle_latency + estimate.part388 * estimate.part89 + estimate.part378) +"
+        " max(estimate.part390 * estimate.part391 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part392)"
+        " + fitted.nest_not_overlapped * (estimate.part379 + estimate.part389 + estimate.part392)) +"
+        " ((fitted.nest_launch + fitted.nest_warp_start * estimate.part395) / rate.clock +"
+        " overlapped(fitted.nest_dram * (0.0 + estimate.part396 + estimate.part396 + estimate.part398 +"
+        " estimate.part398 + estimate.part398 + (0.0 + float(B * 8))) / rate.memory, estimate.part399 *"
+        " estimate.part415 / rate.clock, estimate.part424,"
+        " (estimate.part425 * (estimate.part46 * fitted.nest_memory_latency +"
+        " (0.0 + 1.0 * (0.0 + log2(float(estimate.part406)) * 1.0 + log2(float(estimate.part406)) * 1.0 +"
+        " log2(float(estimate.part409)) * 1.0 + log2(float(estimate.part409)) * 1.0 + log2(float(estimate.part409)) *"
+        " 1.0)) * fitted.nest_shuffle_latency + estimate.part423 *"
+        " max(estimate.part395 / 4.0, fitted.nest_instruction_latency) + estimate.part415) +"
+        " max(estimate.part425 * estimate.part46 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part426)"
+        " + fitted.nest_not_overlapped * (estimate.part399 * estimate.part415 / rate.clock + estimate.part424 +"
+        " estimate.part426))"
+    ),
+    terms=(*SHARED_TERMS.items(), *SHARED_TERMS_3.items(), *SHARED_TERMS_4.items(), *RADIX_TERMS.items()),
+    legal=(
+        (
+            "max(launch.elements, next_power_of_2(8) * next_power_of_2(2048), next_power_of_2(2048),"
+            " next_power_of_2(1024), next_power_of_2(split.v), next_power_of_2(split.g), next_power_of_2(split.j)) <="
+            " 65536"
+        ),
+        "config.warps * gpu.warp_size <= 1024",
+        "gpu.pdl or config.overlap == 'none'",
+    ),
+    sensible=SENSIBLE_3,
+    scratch=(
+        runtime.Tensor(
+            "histograms",
+            "call.int",
+            ("B", "10", "2048"),
+            role="scratch",
+            exists="given.top_k or given.top_p",
+            cleared="True",
+        ),
+        runtime.Tensor("prefix", "call.int", ("B",), role="scratch", exists="given.top_k or given.top_p"),
+        runtime.Tensor("rank_left", "i64", ("B",), role="scratch", exists="given.top_k or given.top_p"),
+        runtime.Tensor("prefix_2", "call.int", ("B",), role="scratch", exists="given.top_k or given.top_p"),
+        runtime.Tensor("rank_left_2", "i64", ("B",), role="scratch", exists="given.top_k or given.top_p"),
+        runtime.Tensor("prefix_3", "call.int", ("B",), role="scratch", exists="given.top_k or given.top_p"),
+        runtime.Tensor("greatest_2", "f32", ("B",), role="scratch"),
+        runtime.Tensor("row_sum_2", "f32", ("B",), role="scratch", exists="given.top_p"),
+        runtime.Tensor("partial_max_4", "f32", ("split.v", "B"), role="scratch"),
+        runtime.Tensor("partial_sum_3", "f32", ("split.v", "B"), role="scratch"),
+        runtime.Tensor(
+            "histograms_2",
+            "i64",
+            ("B", "10", "2048"),
+            role="scratch",
+            exists="given.top_k or given.top_p",
+            cleared="True",
+        ),
+        runtime.Tensor("prefix_4", "call.int", ("B",), role="scratch", exists="given.top_k or given.top_p"),
+        runtime.Tensor("rank_left_3", "i64", ("B",), role="scratch", exists="given.top_k or given.top_p"),
+        runtime.Tensor("prefix_5", "call.int", ("B",), role="scratch", exists="given.top_k or given.top_p"),
+        runtime.Tensor("rank_left_4", "i64", ("B",), role="scratch", exists="given.top_k or given.top_p"),
+        runtime.Tensor("prefix_6", "call.int", ("B",), role="scratch", exists="given.top_k or given.top_p"),
+        runtime.Tensor("partial_max_5", "f32", ("split.g", "B"), role="scratch"),
+        runtime.Tensor("partial_first_at_max_3", "call.int", ("split.g", "B"), role="scratch"),
+        runtime.Tensor("partial_sum_4", "call.int", ("split.j", "B"), role="scratch"),
+        runtime.Tensor("partial_max_6", "f32", ("split.j", "B"), role="scratch"),
+        runtime.Tensor("partial_first_at_max_4", "call.int", ("split.j", "B"), role="scratch"),
+    ),
+    launches=(
+        runtime.Launch(
+            "sample_radix",
+            programs=PROGRAMS_4,
+            warps="config.warps",
+            pdl=PDL,
+            tensors=("logits", "histograms"),
+            scalars=(),
+            values=(
+                "tiles(V, tile.v)", "B", "V", "dtype(call.int)", "tile.b", "tile.v", ESTIMATE_PART65,
+                "divides(tile.v, V)", VALUE_4, "gpu.sms * (64 // config.warps)", "given.top_k", "given.top_p",
+                "cdiv(tile.v, 16)", VALUE_2, "given.top_k or given.top_p", "2 if gpu.capability > 0 else 1",
+            ),
+        ),
+        runtime.Launch(
+            "sample_radix_merge",
+            programs=PROGRAMS,
+            warps=ESTIMATE_PART1_2,
+            pdl="config.overlap != 'none'",
+            tensors=("top_k", "histograms", "prefix", "rank_left"),
+            scalars=(),
+            values=(
+                "B", "dtype(call.int)", "1", "next_power_of_2(2048)", f"divides({CDIV_22} * {PART_16}, 2048)",
+                f"{CDIV_22} * {PART_16} - {PART_16}", f"{CDIV_22} * {PART_16}", "next_power_of_2(8)",
+                "divides(next_power_of_2(8), 8)", "config.overlap", "given.top_k", "given.top_p",
+                "given.top_k or given.top_p", "given.top_k or given.top_p", "given.top_k or given.top_p",
+            ),
+        ),
+        runtime.Launch(
+            "sample_radix_2",
+            programs=PROGRAMS_4,
+            warps="config.warps",
+            pdl=PDL,
+            tensors=("logits", "prefix", "histograms"),
+            scalars=(),
+            values=VALUES_3,
+        ),
+        runtime.Launch(
+            "sample_radix_merge_2",
+            programs=PROGRAMS,
+            warps=ESTIMATE_PART91,
+            pdl="config.overlap != 'none'",
+            tensors=("prefix", "histograms", "rank_left", "prefix_2", "rank_left_2"),
+            scalars=(),
+            values=VALUES_4,
+        ),
+        runtime.Launch(
+            "sample_radix_3",
+            programs=PROGRAMS_4,
+            warps="config.warps",
+            pdl=PDL,
+            tensors=("logits", "prefix_2", "histograms"),
+            scalars=(),
+            values=VALUES_3,
+        ),
+        runtime.Launch(
+            "sample_radix_merge_3",
+            programs=PROGRAMS,
+            warps=ESTIMATE_PART122,
+            pdl="config.overlap != 'none'",
+            tensors=("prefix_2", "histograms", "rank_left_2", "prefix_3"),
+            scalars=(),
+            values=VALUES_5,
+        ),
+        runtime.Launch(
+            "sample_radix_partials",
+            programs="tiles(B, tile.b) * tiles(split.v, 1)",
+            warps="config.warps",
+            pdl=PDL,
+            tensors=("logits", "partial_max_4"),
+            scalars=(),
+            values=VALUES,
+        ),
+        runtime.Launch(
+            "sample_radix_partials_2",
+            programs="tiles(B, tile.b) * tiles(split.v, 1)",
+            warps="config.warps",
+            pdl=PDL,
+            tensors=("logits", "temperature", "top_k", "prefix_3", "partial_max_4", "partial_sum_3"),
+            scalars=(),
+            values=(
+                "tiles(split.v, 1)", "V", "B", "split.v", "dtype(call.int)", "tile.b", "next_power_of_2(split.v)",
+                VALUE_4, VALUE_5, "tile.v", "cdiv(tile.v, 16)", "given.top_k", "given.temperature", VALUE_6,
+                ESTIMATE_PART93, "config.stages", "divides(tile.v, V)", VALUE_7, VALUE_2, "given.top_k or given.top_p",
+            ),
+        ),
+        runtime.Launch(
+            "sample_radix_merge_4",
+            programs=f"tiles(B, {ESTIMATE_PART154})",
+            warps=WARPS,
+            pdl="config.overlap != 'none'",
+            tensors=("partial_max_4", "partial_sum_3", "greatest_2", "row_sum_2"),
+            scalars=(),
+            values=(
+                "B", "split.v", "dtype(call.int)", ESTIMATE_PART154, f"divides({ESTIMATE_PART154}, B)",
+                "next_power_of_2(split.v)", "config.overlap", "given.top_p",
+            ),
+        ),
+        runtime.Launch(
+            "sample_radix_4",
+            programs=PROGRAMS_4,
+            warps="config.warps",
+            pdl=PDL,
+            tensors=("logits", "temperature", "top_k", "top_p", "prefix_3", "greatest_2", "row_sum_2", "histograms_2"),
+            scalars=(),
+            values=(
+                "tiles(V, tile.v)", "B", "V", "dtype(call.int)", "tile.b", "tile.v", ESTIMATE_PART65,
+                "divides(tile.v, V)", VALUE_4, "gpu.sms * (64 // config.warps)", "given.top_k", "given.top_p",
+                "cdiv(tile.v, 16)", "given.temperature", VALUE_2, "given.top_k or given.top_p", "given.top_p",
+                "given.top_k or given.top_p", "2 if gpu.capability > 0 else 1",
+            ),
+        ),
+        runtime.Launch(
+            "sample_radix_merge_5",
+            programs=PROGRAMS,
+            warps=ESTIMATE_PART1_2,
+            pdl="config.overlap != 'none'",
+            tensors=("top_p", "histograms_2", "row_sum_2", "prefix_4", "rank_left_3"),
+            scalars=(),
+            values=(
+                "B", "dtype(call.int)", "1", "next_power_of_2(2048)", f"divides({CDIV_22} * {PART_16}, 2048)",
+                f"{CDIV_22} * {PART_16} - {PART_16}", f"{CDIV_22} * {PART_16}", "next_power_of_2(8)",
+                "divides(next_power_of_2(8), 8)", "config.overlap", "given.top_p", "given.top_k",
+                "given.top_k or given.top_p", "given.top_p", "given.top_k or given.top_p", "given.top_k or given.top_p",
+            ),
+        ),
+        runtime.Launch(
+            "sample_radix_5",
+            programs=PROGRAMS_4,
+            warps="config.warps",
+            pdl=PDL,
+            tensors=(
+                "logits", "temperature", "top_k", "top_p", "prefix_3", "greatest_2", "row_sum_2", "prefix_4",
+                "histograms_2",
+            ),
+            scalars=(),
+            values=VALUES_6,
+        ),
+        runtime.Launch(
+            "sample_radix_merge_6",
+            programs=PROGRAMS,
+            warps=ESTIMATE_PART91,
+            pdl="config.overlap != 'none'",
+            tensors=("prefix_4", "histograms_2", "rank_left_3", "prefix_5", "rank_left_4"),
+            scalars=(),
+            values=VALUES_4,
+        ),
+        runtime.Launch(
+            "sample_radix_6",
+            programs=PROGRAMS_4,
+            warps="config.warps",
+            pdl=PDL,
+            tensors=(
+                "logits", "temperature", "top_k", "top_p", "prefix_3", "greatest_2", "row_sum_2", "prefix_5",
+                "histograms_2",
+            ),
+            scalars=(),
+            values=VALUES_6,
+        ),
+        runtime.Launch(
+            "sample_radix_merge_7",
+            programs=PROGRAMS,
+            warps=ESTIMATE_PART122,
+            pdl="config.overlap != 'none'",
+            tensors=("prefix_5", "histograms_2", "rank_left_4", "prefix_6"),
+            scalars=(),
+            values=VALUES_5,
+        ),
+        runtime.Launch(
+            "sample_radix_partials_3",
+            programs="tiles(B, tile.b) * tiles(split.g, 1)",
+            warps="config.warps",
+            pdl=PDL,
+            tensors=(
+                "logits", "seed", "temperature", "top_k", "top_p", "min_p", "greatest_2", "prefix_3", "row_sum_2",
+                "prefix_6", "partial_max_5", "partial_first_at_max_3",
+            ),
+            scalars=(),
+            values=(
+                "tiles(split.g, 1)", "V", "B", "split.g", "dtype(call.int)", "tile.b", "config.overlap", "tile.g",
+                "tiles(cdiv(V, 128), tile.g) == split.g", "given.temperature", "tile.i", "config.stages",
+                "divides(tile.i, 128)", VALUE_8, VALUE_2, "given.top_k", "given.top_k or given.top_p", "given.top_p",
+                "given.top_p", "given.top_k or given.top_p", "given.min_p",
+            ),
+        ),
+        runtime.Launch(
+            "sample_radix_partials_4",
+            programs="tiles(B, tile.b) * tiles(split.j, 1)",
+            warps="config.warps",
+            pdl=PDL,
+            tensors=(
+                "logits", "seed", "temperature", "top_k", "top_p", "min_p", "partial_max_5", "partial_first_at_max_3",
+                "greatest_2", "prefix_3", "row_sum_2", "prefix_6", "partial_sum_4", "partial_max_6",
+                "partial_first_at_max_4",
+            ),
+            scalars=(),
+            values=(
+                "tiles(split.j, 1)", "V", "B", "split.g", "split.j", "dtype(call.int)", "tile.b",
+                "next_power_of_2(split.g)", VALUE_4, "tile.j", "tiles(128, tile.j) == split.j",
+                "config.stages if gpu.capability > 0 else 1", "divides(tile.j, 128)", "given.temperature",
+                "given.top_k", "given.top_k or given.top_p", "given.top_p", "given.top_p", "given.top_k or given.top_p",
+                "given.min_p", VALUE_8, VALUE_2, "(0 if 0 < cdiv(V, 128) else -1) < 0",
+            ),
+            options=OPTIONS,
+        ),
+        runtime.Launch(
+            "sample_radix_merge_8",
+            programs=f"tiles(B, {ESTIMATE_PART382})",
+            warps=WARPS_2,
+            pdl="config.overlap != 'none'",
+            tensors=(
+                "token", "partial_max_5", "partial_first_at_max_3", "partial_sum_4", "partial_max_6",
+                "partial_first_at_max_4",
+            ),
+            scalars=(),
+            values=VALUES_2,
+        ),
+    ),
+)
+LAUNCH_ELEMENTS_2 = "max(tile.b * tile.v, tile.g * tile.b * tile.i, tile.b * tile.j)"
+MIN_32 = "min(gpu.warp_size, cdiv(tile.v, estimate.part7))"
+MIN_33 = "min(gpu.warp_size, cdiv(tile.j, estimate.part7))"
+MIN_34 = "min(gpu.warp_size, cdiv(tile.i, estimate.part7))"
+LOOPED_TERMS = {
+    "launch.elements": LAUNCH_ELEMENTS_2,
+    "estimate.part0": FLOAT_2,
+    "estimate.part1": "min(1 if gcd(16, B) < 16 else gcd(16, B), 16)",
+    "estimate.part2": "min(min(estimate.part1, 4) if stride1.top_k == 1 else 1, tile.b)",
+    "estimate.part3": "gcd(16, stride1.logits, B) < 16",
+    "estimate.part4": ESTIMATE_PART10,
+    "estimate.part5": (
+        "min(min(estimate.part4 if estimate.part3 else gcd(16, stride1.logits, B), 16, 16 // bytes_of(T))"
+        " if stride2.logits == 1 else 1, tile.b)"
+    ),
+    "estimate.part6": (
+        "max(estimate.part5, min(min(estimate.part4 if gcd(16, stride2.logits, V) < 16"
+        " else gcd(16, stride2.logits, V), 16, 16 // bytes_of(T)) if stride1.logits == 1 else 1, tile.v))"
+    ),
+    "estimate.part7": f"max(min(estimate.part6, {LAUNCH_ELEMENTS_2} // (config.warps * gpu.warp_size)), 1)",
+    "estimate.part8": "cdiv(tile.b, min(tile.b, cdiv(config.warps * gpu.warp_size * estimate.part7, tile.v)))",
+    "estimate.part9": "min(min(estimate.part1, 4) if stride1.temperature == 1 else 1, tile.b)",
+    "estimate.part10": "min(min(estimate.part1, 4) if stride1.top_p == 1 else 1, tile.b)",
+    "estimate.part11": "min(min(estimate.part1, 4) if stride1.min_p == 1 else 1, tile.b)",
+    "estimate.part12": "min(config.warps * gpu.warp_size, cdiv(tile.v, estimate.part7))",
+    "estimate.part13": "float(cdiv(tile.v, estimate.part12) * estimate.part8)",
+    "estimate.part14": (
+        "0.0 + (float(bytes_of(T)) / 4.0 if estimate.part6 > 1 else fitted.nest_scalar_registers) * estimate.part13"
+    ),
+    "estimate.part15": "gcd(16, stride2.logits, 128) < 16",
+    "estimate.part16": (
+        "max(estimate.part5, min(min(estimate.part4 if estimate.part15"
+        " else gcd(16, stride2.logits, 128), gcd(16, 128), 16 // bytes_of(T)) if stride1.logits == 1 else 1, tile.i))"
+    ),
+    "estimate.part17": "min(config.warps * gpu.warp_size, cdiv(tile.i, estimate.part7))",
+    "estimate.part18": "min(tile.g, cdiv(config.warps * gpu.warp_size * estimate.part7, tile.b * tile.i))",
+    "estimate.part19": "cdiv(tile.i, estimate.part17) * estimate.part8 * cdiv(tile.g, estimate.part18)",
+    "estimate.part20": (
+        "max(min(min(1 if estimate.part3 else gcd(16, stride1.logits, B), 16, 16 // bytes_of(T))"
+        " if stride2.logits == 1 else 1, tile.b),"
+        " min(min(1 if estimate.part15 else gcd(16, stride2.logits, 128), gcd(16, 128), 16 // bytes_of(T))"
+        " if stride1.logits == 1 else 1, tile.j))"
+    ),
+    "estimate.part21": "min(config.warps * gpu.warp_size, cdiv(tile.j, estimate.part7))",
+    "estimate.part22": "float(cdiv(tile.j, estimate.part21) * estimate.part8)",
+    "estimate.part23": (
+        "16.0 + (0.0 + ((1.0 if estimate.part2 > 1 else fitted.nest_scalar_registers) * float(estimate.part8)"
+        " if given.top_k else 0.0) + ((1.0 if estimate.part9 > 1 else fitted.nest_scalar_registers) *"
+        " float(estimate.part8) if given.temperature else 0.0) +"
+        " ((1.0 if estimate.part10 > 1 else fitted.nest_scalar_registers) * float(estimate.part8) if given.top_p"
+        " else 0.0) + fitted.nest_scalar_registers * 1.0 +"
+        " ((1.0 if estimate.part11 > 1 else fitted.nest_scalar_registers) * float(estimate.part8) if given.min_p"
+        " else 0.0) + 0.0 + fitted.nest_registers * float(max(estimate.part8, 1))) +"
+        " max(max(max(max(estimate.part14 + 0.0 + fitted.nest_registers * estimate.part13, estimate.part14 +"
+        " estimate.part13 + fitted.nest_registers * estimate.part13), 0.0 +"
+        " (float(bytes_of(T)) / 4.0 if estimate.part16 > 1 else fitted.nest_scalar_registers) * float(estimate.part19)"
+        " + float(estimate.part19) + fitted.nest_registers * float(estimate.part19)),"
+        " float(2 * estimate.part8 * cdiv(tile.g, estimate.part18)) + fitted.nest_registers * 1.0), 0.0 +"
+        " (float(bytes_of(T)) / 4.0 if estimate.part20 > 1 else fitted.nest_scalar_registers) * estimate.part22 +"
+        " float(cdiv(tile.j, estimate.part21) * estimate.part8 + 2 * cdiv(tile.j, estimate.part21) * estimate.part8) +"
+        " fitted.nest_registers * estimate.part22)"
+    ),
+    "estimate.part24": "min(min(estimate.part23, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+    "estimate.part25": "config.stages if estimate.part7 > 1 else 1",
+    "estimate.part26": ESTIMATE_PART95,
+    "estimate.part27": ESTIMATE_PART1,
+    "estimate.part28": "1.0 * estimate.part26 * estimate.part27 * float(bytes_of(T))",
+    "estimate.part29": "128.0 / float(cdiv(128, tile.i))",
+    "estimate.part30": ESTIMATE_PART307,
+    "estimate.part31": "1.0 * estimate.part29 * estimate.part27 * estimate.part30 * float(bytes_of(T))",
+    "estimate.part32": "128.0 / float(cdiv(128, tile.j))",
+    "estimate.part33": "1.0 * estimate.part32 * estimate.part27 * float(bytes_of(T))",
+    "estimate.part34": (
+        "max(min(min(min(rate.registers / estimate.part24, rate.threads) / float(config.warps * gpu.warp_size),"
+        " float(gpu.shared_bytes) / max(max(max(max(max(float(estimate.part25 - 1) * (0.0 + estimate.part28),"
+        " float(estimate.part25 - 1) * (0.0 + estimate.part31)), 0.0), float(estimate.part25 - 1) *"
+        " (0.0 + estimate.part33)), 0.0 * (0.0 + (1.0 * estimate.part27 * 4.0 if given.top_k else 0.0) +"
+        " (1.0 * estimate.part27 * 4.0 if given.temperature else 0.0) +"
+        " (1.0 * estimate.part27 * 4.0 if given.top_p else 0.0) + 8.0 +"
+        " (1.0 * estimate.part27 * 4.0 if given.min_p else 0.0))), 1.0)), 32.0), 1.0)"
+    ),
+    "estimate.part35": "float(cdiv(tiles(B, tile.b), gpu.sms))",
+    "estimate.part36": "max(1.0, estimate.part27 if stride2.logits == 1 else 1.0)",
+    "estimate.part37": (
+        "0.0 + estimate.part28 * (1.0 + fitted.nest_load_run /"
+        " (max(estimate.part36, estimate.part26 *"
+        " (estimate.part27 if estimate.part26 >= float(stride2.logits) else 1.0) if stride1.logits == 1 else 1.0) *"
+        " float(bytes_of(T)))) * 1.0 / 1.0"
+    ),
+    "estimate.part38": "float(cdiv(V, tile.v)) * estimate.part37",
+    "estimate.part39": "float(cdiv(V, tile.v) * 12)",
+    "estimate.part40": "cdiv(cdiv(V, 128), tile.g) * cdiv(128, tile.i)",
+    "estimate.part41": "estimate.part29 * (estimate.part30 if estimate.part29 >= 128.0 else 1.0)",
+    "estimate.part42": (
+        "(0.0 + estimate.part38 + estimate.part39 * estimate.part37 + estimate.part38 + estimate.part39 *"
+        " estimate.part37 + float(estimate.part40) *"
+        " (0.0 + estimate.part31 * (1.0 + fitted.nest_load_run /"
+        " (max(estimate.part36, estimate.part41 *"
+        " (estimate.part27 if estimate.part41 >= float(stride2.logits) else 1.0) if stride1.logits == 1 else 1.0) *"
+        " float(bytes_of(T)))) * fitted.nest_l1_hit / 1.0) + 0.0 + float(cdiv(128, tile.j)) *"
+        " (0.0 + estimate.part33 * (1.0 + fitted.nest_load_run /"
+        " (max(estimate.part36, estimate.part32 *"
+        " (estimate.part27 if estimate.part32 >= float(stride2.logits) else 1.0) if stride1.logits == 1 else 1.0) *"
+        " float(bytes_of(T)))) * 1.0 / 1.0) + 1.0 *"
+        " (0.0 + (1.0 * estimate.part27 * 4.0 *"
+        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part27 if stride1.top_k == 1 else 1.0) * 4.0))"
+        " if given.top_k else 0.0) * 1.0 / 1.0 +"
+        " (1.0 * estimate.part27 * 4.0 * (1.0 + fitted.nest_load_run /"
+        " (max(1.0, estimate.part27 if stride1.temperature == 1 else 1.0) * 4.0)) if given.temperature else 0.0) *"
+        " 1.0 / 1.0 + (1.0 * estimate.part27 * 4.0 *"
+        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part27 if stride1.top_p == 1 else 1.0) * 4.0))"
+        f" if given.top_p else 0.0) * 1.0 / 1.0 + 8.0 * (1.0 + fitted.nest_load_run / 8.0) * {PART} / 1.0 +"
+        " (1.0 * estimate.part27 * 4.0 * (1.0 + fitted.nest_load_run /"
+        " (max(1.0, estimate.part27 if stride1.min_p == 1 else 1.0) * 4.0)) if given.min_p else 0.0) * 1.0 / 1.0 +"
+        " 1.0 * estimate.part27 * 8.0 * (1.0 + fitted.nest_store_run /"
+        " (max(1.0, estimate.part27 if stride1.token == 1 else 1.0) * 8.0))) + fitted.nest_spill_bytes *"
+        " ((estimate.part23 - estimate.part24) * float(config.warps * gpu.warp_size) *"
+        " float(max(cdiv(V, tile.v), cdiv(V, tile.v) * 12, estimate.part40, cdiv(cdiv(V, 128), tile.g),"
+        " cdiv(128, tile.j), 1)))) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part43": (
+        "0.0 + fitted.nest_access * float(cdiv(cdiv(tile.v, estimate.part12) * estimate.part8, estimate.part6)) / 1.0"
+    ),
+    "estimate.part44": "fitted.nest_staged * 1.0 if estimate.part25 > 1 else 0.0",
+    "estimate.part45": (
+        "float(cdiv(V, 128) if tile.g == 1 and cdiv(V, 128) > 0 and cdiv(V, 128) <= 16 and cdiv(V, 128) <= 9 else 1)"
+    ),
+    "estimate.part46": "float(cdiv(cdiv(V, 128), tile.g))",
+    "estimate.part47": "fitted.nest_conversion + fitted.nest_converted * float(estimate.part8)",
+    "estimate.part48": "min(min(estimate.part1, 2) if stride1.token == 1 else 1, tile.b)",
+    "estimate.part49": (
+        f"float(estimate.part8) * (fitted.nest_shuffle * log2(float({MIN_32})) +"
+        f" (fitted.nest_across_warps if estimate.part12 > {MIN_32} else 0.0))"
+    ),
+    "estimate.part50": "min(tile.g, cdiv(gpu.warp_size * estimate.part7, tile.b * tile.i))",
+    "estimate.part51": (
+        f"float(estimate.part8) * (fitted.nest_shuffle * log2(float({MIN_33})) +"
+        f" (fitted.nest_across_warps if estimate.part21 > {MIN_33} else 0.0)) * 1.0"
+    ),
+    "estimate.part52": (
+        "fitted.nest_prologue + (0.0 + float(cdiv(V, tile.v)) *"
+        " (fitted.nest_issue * float(cdiv(tile.v, estimate.part12) * estimate.part8 * 3) + estimate.part43 + 0.0 +"
+        " (fitted.nest_step / 1.0 + estimate.part44)) + estimate.part39 *"
+        " (fitted.nest_issue * (0.0 + estimate.part13 *"
+        " (6.0 + (0.0 + fitted.select_pass * 1.0 * 1.0 if given.top_k else 0.0))) + estimate.part43 + 0.0 +"
+        " (fitted.nest_step / 1.0 + estimate.part44)) + float(cdiv(V, tile.v)) *"
+        " (fitted.nest_issue * float(cdiv(tile.v, estimate.part12) * estimate.part8 *"
+        " ((12 if given.top_p else 0) + (1 if given.top_p and given.top_k else 0) + 2 +"
+        " (8 if given.top_p and given.temperature else 0))) + estimate.part43 + 0.0 +"
+        " (fitted.nest_step / 1.0 + estimate.part44)) + estimate.part39 *"
+        " (fitted.nest_issue * (0.0 + estimate.part13 *"
+        " (0.0 + (24.0 + fitted.select_pass * 1.0 * 1.0 if given.top_p else 0.0) +"
+        f" (1.0 if given.top_p and given.top_k else 0.0) + 7.0 + {PART_3})) + estimate.part43 + 0.0 +"
+        " (fitted.nest_step / 1.0 + estimate.part44)) + float(estimate.part40) *"
+        " (fitted.nest_issue * float(cdiv(tile.i, estimate.part17) * cdiv(tile.g, estimate.part18) * 2 +"
+        f" estimate.part19 * {PART_4}) + (0.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part19, estimate.part16)) +"
+        " (0.0 if min(estimate.part16, cdiv(tile.i * tile.b * tile.g, config.warps * gpu.warp_size)) =="
+        " estimate.part7 else fitted.nest_conversion + fitted.nest_converted * float(estimate.part19))) / 1.0) + 0.0"
+        " + (fitted.nest_step / estimate.part45 + estimate.part44)) + estimate.part46 *"
+        " (fitted.nest_issue * float(cdiv(tile.g, estimate.part18) * 2 + estimate.part8 *"
+        " cdiv(tile.g, estimate.part18) * (53 if cdiv(V, 128) > 0 else 0)) + 0.0 +"
+        " (0.0 + float(estimate.part8 * cdiv(tile.g, estimate.part18)) *"
+        f" (fitted.nest_shuffle * log2(float({MIN_34})) +"
+        f" (fitted.nest_across_warps if estimate.part17 > {MIN_34} else 0.0)) * 1.0) +"
+        " (fitted.nest_step / estimate.part45 + 0.0)) + float(cdiv(128, tile.j)) *"
+        " (fitted.nest_issue * float(cdiv(tile.j, estimate.part21) * estimate.part8 *"
+        " (78 + (1 if given.top_k else 0) + (1 if given.top_p else 0) + (1 if given.min_p else 0) +"
+        " (8 if given.temperature else 0))) + (0.0 +"
+        " (fitted.nest_access * float(cdiv(cdiv(tile.j, estimate.part21) * estimate.part8, estimate.part20)) +"
+        f" (0.0 if min(estimate.part20, {CDIV_12}) == estimate.part7"
+        " else fitted.nest_conversion + fitted.nest_converted * estimate.part22)) / 1.0) + 0.0 +"
+        " (fitted.nest_step / 1.0 + estimate.part44)) + 1.0 *"
+        f" (fitted.nest_issue * float(estimate.part8 * {PART_2} + 1) +"
+        " (0.0 + ((fitted.nest_access * float(cdiv(estimate.part8, estimate.part2)) +"
+        " (0.0 if min(estimate.part2, cdiv(tile.b, config.warps * gpu.warp_size)) == 0 else estimate.part47)) / 1.0"
+        " if given.top_k else 0.0) + ((fitted.nest_access * float(cdiv(estimate.part8, estimate.part9)) +"
+        " (0.0 if min(estimate.part9, cdiv(tile.b, config.warps * gpu.warp_size)) == 0 else estimate.part47)) / 1.0"
+        " if given.temperature else 0.0) + ((fitted.nest_access * float(cdiv(estimate.part8, estimate.part10)) +"
+        " (0.0 if min(estimate.part10, cdiv(tile.b, config.warps * gpu.warp_size)) == 0 else estimate.part47)) / 1.0"
+        " if given.top_p else 0.0) + fitted.nest_access * 1.0 / 1.0 +"
+        " ((fitted.nest_access * float(cdiv(estimate.part8, estimate.part11)) +"
+        " (0.0 if min(estimate.part11, cdiv(tile.b, config.warps * gpu.warp_size)) == 0 else estimate.part47)) / 1.0"
+        " if given.min_p else 0.0) + (fitted.nest_access * float(cdiv(estimate.part8, estimate.part48)) +"
+        " (0.0 if min(estimate.part48, cdiv(tile.b, config.warps * gpu.warp_size)) == 0 else estimate.part47)) / 1.0)"
+        " + (0.0 + estimate.part49 * 1.0 + estimate.part49 * (fitted.select_pass_crossings * 12.0) + estimate.part49"
+        " * 1.0 + estimate.part49 * (fitted.select_pass_crossings * 12.0) + float(estimate.part8) *"
+        " (fitted.nest_shuffle * log2(float(estimate.part50)) +"
+        " (fitted.nest_across_warps if estimate.part18 > estimate.part50 else 0.0)) * 1.0 + estimate.part51 +"
+        " estimate.part51) + 0.0))"
+    ),
+    "estimate.part53": f"{FLOAT} * estimate.part52 / rate.lanes / rate.clock",
+    "estimate.part54": "1.0 + fitted.nest_pipelined * float(estimate.part25 - 1)",
+    "estimate.part55": "float(cdiv(V, tile.v)) * (1.0 / (1.0 * estimate.part54))",
+    "estimate.part56": "estimate.part39 * (1.0 / (1.0 * estimate.part54))",
+    "estimate.part57": (
+        "0.0 + estimate.part55 + estimate.part56 + estimate.part55 + estimate.part56 + float(estimate.part40) *"
+        " (1.0 / (estimate.part45 * estimate.part54)) + estimate.part46 *"
+        " (0.0 / (estimate.part45 * (1.0 + fitted.nest_pipelined * 0.0))) + float(cdiv(128, tile.j)) *"
+        " (2.0 / (1.0 * estimate.part54)) + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"
+    ),
+    "estimate.part58": "log2(float(estimate.part12)) * (fitted.select_pass_crossings * 12.0)",
+    "estimate.part59": ESTIMATE_PART47,
+}
+TILE_I_DEFAULT = "fit(128, min(gpu.tile, max(512, B * V // (2 * gpu.sms))))"
+LOOPED = runtime.Variant(
+    name="looped",
+    digest="7de5127219b3",
+    preferred="True",
+    knobs=(
+        runtime.Knob(
+            "tile.i",
+            TILE_B_VALUES,
+            TILE_I_DEFAULT,
+            alternatives=(
+                (
+                    "fit(128, min(gpu.tile, max(512, B * V // (2 * gpu.sms)), 64)"
+                    f" if 640 < 4 * {TILE_I_DEFAULT} * cdiv(128, {TILE_I_DEFAULT})"
+                    " else min(gpu.tile, max(512, B * V // (2 * gpu.sms))))"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "tile.v",
+            TILE_B_VALUES,
+            FIT_3,
+            alternatives=(
+                "fit(V, 8192 if V > 8192 else min(gpu.tile, max(512, B * V // (2 * gpu.sms))))",
+                "fit(V, 16384 if V > 8192 else min(gpu.tile, max(512, B * V // (2 * gpu.sms))))",
+                "fit(V, 32768 if V > 8192 else min(gpu.tile, max(512, B * V // (2 * gpu.sms))))",
+                (
+                    "fit(V, min(gpu.tile, max(512, B * V // (2 * gpu.sms)), 64 if 8 * V >= 448 * cdiv(V, 64)"
+                    f" else 32 if 8 * V >= 224 * cdiv(V, 32) else 16) if 5 * V < 4 * {FIT_3} * cdiv(V, {FIT_3})"
+                    " else min(gpu.tile, max(512, B * V // (2 * gpu.sms))))"
+                ),
+            ),
+        ),
+        runtime.Knob("tile.j", TILE_B_VALUES, TILE_I_DEFAULT),
+        runtime.Knob(
+            "tile.b",
+            TILE_B_VALUES,
+            (
+                "fit(B, min(min(gpu.tile, max(512, B * V // (2 * gpu.sms))) // max(tile.v, tile.i, tile.j), B //"
+                " (2 * gpu.sms)))"
+            ),
+            alternatives=(
+                (
+                    "fit(B, min(min(gpu.tile, max(512, B * V // (2 * gpu.sms))) // max(tile.v, tile.i, tile.j),"
+                    " gpu.tile // 2 // max(tile.v, tile.i, tile.j), B // (2 * gpu.sms)))"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "tile.g",
+            TILE_B_VALUES,
+            (
+                "fit(cdiv(V, 128), 1 if cdiv(V, 128) <= 9"
+                " else min(gpu.tile, max(512, B * V // (2 * gpu.sms))) // (tile.b * tile.i))"
+            ),
+        ),
+        WARPS_KNOB,
+        runtime.Knob("stages", (1, 2, 3, 4), "1"),
+        runtime.Knob(
+            "cache",
+            ("default", "stream", "bypass"),
+            "'bypass' if 2 * gpu.tile < launch.elements else 'default'",
+        ),
+        runtime.Knob(
+            "overlap",
+            ("none", "late", "early", "prefetch"),
+            (
+                f"('late' if (cdiv(B, tile.b) * {LAUNCH_ELEMENTS_2} > 16384 * gpu.sms"
+                " or max(cdiv(V, tile.v), cdiv(cdiv(V, 128), tile.g), cdiv(128, tile.j)) > 2)"
+                f" and cdiv(B, tile.b) * {LAUNCH_ELEMENTS_2} <= 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none'"
+            ),
+        ),
+    ),
+    estimate=(
+        f"0.0 + ({PART_8} / rate.clock + overlapped(fitted.nest_dram *"
+        " (0.0 + (estimate.part0 + 3.0 * estimate.part0 *"
+        f" max(1.0 - fitted.nest_l2_share * rate.l2_bytes * {PART_9} /"
+        " max(estimate.part0 * min(estimate.part34 / estimate.part35, 1.0), 1.0), 0.0)) +"
+        " (float(B * 4) if given.top_k else 0.0) + (float(B * 4) if given.temperature else 0.0) +"
+        " (float(B * 4) if given.top_p else 0.0) + float(8) + (float(B * 4) if given.min_p else 0.0) +"
+        " (0.0 + float(B * 8))) / rate.memory, estimate.part35 * estimate.part42 / rate.clock, estimate.part53,"
+        " (max(estimate.part35 / estimate.part34, 1.0) *"
+        " (estimate.part57 * fitted.nest_memory_latency +"
+        " (0.0 + estimate.part46 * (0.0 + log2(float(estimate.part17)) * 1.0) + 0.0 + 1.0 *"
+        " (0.0 + log2(float(estimate.part12)) * 1.0 + estimate.part58 + log2(float(estimate.part12)) * 1.0 +"
+        " estimate.part58 + log2(float(estimate.part18)) * 1.0 + log2(float(estimate.part21)) * 1.0 +"
+        f" log2(float(estimate.part21)) * 1.0)) * fitted.nest_shuffle_latency + estimate.part52 * {MAX_3} +"
+        " estimate.part42) + max(max(estimate.part35 / estimate.part34, 1.0) * estimate.part57 - 1.0, 0.0) *"
+        " fitted.nest_queueing) / rate.clock, estimate.part59) + fitted.nest_not_overlapped *"
+        " (estimate.part35 * estimate.part42 / rate.clock + estimate.part53 + estimate.part59))"
+    ),
+    terms=(*SHARED_TERMS.items(), *SHARED_TERMS_2.items(), *SHARED_TERMS_4.items(), *LOOPED_TERMS.items()),
+    legal=LEGAL,
+    sensible=(
+        "tile.i <= next_power_of_2(128)",
+        "tile.v <= next_power_of_2(V)",
+        "tile.j <= next_power_of_2(128)",
+        "tile.b <= next_power_of_2(B)",
+        "tile.g <= next_power_of_2(cdiv(V, 128))",
+        (
+            "min(64, next_power_of_2(128) * next_power_of_2(V) * next_power_of_2(128) * next_power_of_2(B) *"
+            " next_power_of_2(cdiv(V, 128))) <= launch.elements"
+        ),
+        SENSIBLE,
+        SENSIBLE_2,
+    ),
+    launches=(
+        runtime.Launch(
+            "sample_looped",
+            programs="tiles(B, tile.b)",
+            warps="config.warps",
+            pdl=PDL,
+            tensors=TENSORS,
+            scalars=(),
+            values=(
+                "B",
+                "V",
+                "dtype(call.int)",
+                "tile.b",
+                "config.overlap",
+                VALUE,
+                "cdiv(tile.v, 16)",
+                "tile.v",
+                "config.stages if gpu.capability > 0 else 1",
+                "divides(tile.v, V)",
+                "given.top_k",
+                "given.temperature",
+                "given.top_p",
+                "tile.g",
+                "cdiv(V, 128) if tile.g == 1 and cdiv(V, 128) > 0 and cdiv(V, 128) <= 16 and cdiv(V, 128) <= 9 else 1",
+                "tile.i",
+                "divides(tile.i, 128)",
+                "given.min_p",
+                "tile.j",
+                "1",
+                VALUE_2,
+                "(0 if 0 < cdiv(V, 128) else -1) < 0",
+                VALUE_3,
+            ),
+            options=OPTIONS,
+        ),
+    ),
+)
 DESCRIPTION = runtime.Description(
     name="sample",
-    digest="cbb450cf640e",
+    digest="10f6cde2eb48",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -32,7312 +4683,5 @@ DESCRIPTION = runtime.Description(
             "1 + abs(cdiv(V, 128))",
         ),
     ),
-    variants=(
-        runtime.Variant(
-            name="row",
-            digest="0cc002f52982",
-            preferred="False",
-            knobs=(
-                runtime.Knob(
-                    "tile.b",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    (
-                        "fit(B, min(gpu.tile, max(512, B * V // (2 * gpu.sms))) //"
-                        " max(next_power_of_2(V), next_power_of_2(cdiv(V, 128)) * next_power_of_2(128),"
-                        " next_power_of_2(128)))"
-                    ),
-                    alternatives=(
-                        (
-                            "fit(B, min(min(gpu.tile, max(512, B * V // (2 * gpu.sms))) //"
-                            " max(next_power_of_2(V), next_power_of_2(cdiv(V, 128)) * next_power_of_2(128),"
-                            " next_power_of_2(128)), gpu.tile // 2 //"
-                            " max(next_power_of_2(V), next_power_of_2(cdiv(V, 128)) * next_power_of_2(128),"
-                            " next_power_of_2(128))))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "warps",
-                    (1, 2, 4, 8, 16, 32),
-                    "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))",
-                    alternatives=(
-                        (
-                            "max(fit(16, max(launch.elements // 512, min(launch.elements // 128, 4))),"
-                            " fit(16, launch.elements // 256))"
-                        ),
-                    ),
-                ),
-                runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
-                runtime.Knob(
-                    "overlap",
-                    ("none", "late", "early", "prefetch"),
-                    (
-                        "('late' if cdiv(B, tile.b) * max(tile.b *"
-                        " cdiv(max(V, 1), cdiv(next_power_of_2(V), 8 if next_power_of_2(V) >= 1024"
-                        " and divides(64, V) else 4) if next_power_of_2(V) >= 128 else next_power_of_2(V)) *"
-                        " (cdiv(next_power_of_2(V), 8 if next_power_of_2(V) >= 1024 and divides(64, V) else 4)"
-                        " if next_power_of_2(V) >= 128 else next_power_of_2(V)), next_power_of_2(cdiv(V, 128)) *"
-                        " tile.b * cdiv(128, cdiv(next_power_of_2(128), 8 if next_power_of_2(128) >= 1024"
-                        " and divides(64, 128) else 4) if next_power_of_2(128) >= 128 else next_power_of_2(128)) *"
-                        " (cdiv(next_power_of_2(128), 8 if next_power_of_2(128) >= 1024 and divides(64, 128) else 4)"
-                        " if next_power_of_2(128) >= 128 else next_power_of_2(128)), tile.b * next_power_of_2(128)) >"
-                        " 16384 * gpu.sms and cdiv(B, tile.b) *"
-                        " max(tile.b * cdiv(max(V, 1), cdiv(next_power_of_2(V), 8 if next_power_of_2(V) >= 1024"
-                        " and divides(64, V) else 4) if next_power_of_2(V) >= 128 else next_power_of_2(V)) *"
-                        " (cdiv(next_power_of_2(V), 8 if next_power_of_2(V) >= 1024 and divides(64, V) else 4)"
-                        " if next_power_of_2(V) >= 128 else next_power_of_2(V)), next_power_of_2(cdiv(V, 128)) *"
-                        " tile.b * cdiv(128, cdiv(next_power_of_2(128), 8 if next_power_of_2(128) >= 1024"
-                        " and divides(64, 128) else 4) if next_power_of_2(128) >= 128 else next_power_of_2(128)) *"
-                        " (cdiv(next_power_of_2(128), 8 if next_power_of_2(128) >= 1024 and divides(64, 128) else 4)"
-                        " if next_power_of_2(128) >= 128 else next_power_of_2(128)), tile.b * next_power_of_2(128)) <="
-                        " 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none'"
-                    ),
-                ),
-            ),
-            estimate=(
-                "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + (float(B * 4) if given.temperature else 0.0) +"
-                " float(min(B * V + B * cdiv(V, 128) * 128 + B * 128, B * V) * bytes_of(T)) +"
-                " (float(B * 4) if given.top_k else 0.0) + (float(B * 4) if given.top_p else 0.0) +"
-                " (float(B * 4) if given.min_p else 0.0) + float(8) + (0.0 + float(B * 8))) / rate.memory,"
-                " estimate.part0 * estimate.part33 / rate.clock, estimate.part44,"
-                " (estimate.part45 * (estimate.part46 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part23)) * 1.0 + log2(float(estimate.part16)) * 1.0 +"
-                " log2(float(estimate.part21)) * 1.0 + log2(float(estimate.part16)) * 32.0 +"
-                " log2(float(estimate.part16)) * (fitted.select_pass_crossings * 12.0) + log2(float(estimate.part16))"
-                " * 1.0 + log2(float(estimate.part23)) * 1.0 + log2(float(estimate.part21)) * 1.0 +"
-                " log2(float(estimate.part21)) * 1.0 + log2(float(estimate.part21)) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part43 *"
-                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part33) +"
-                " max(estimate.part45 * estimate.part46 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part47) + fitted.nest_not_overlapped *"
-                " (estimate.part0 * estimate.part33 / rate.clock + estimate.part44 + estimate.part47))"
-            ),
-            terms=(
-                (
-                    "launch.elements",
-                    (
-                        "max(tile.b * next_power_of_2(V), next_power_of_2(cdiv(V, 128)) * tile.b *"
-                        " next_power_of_2(128), tile.b * next_power_of_2(128))"
-                    ),
-                ),
-                ("estimate.part0", "float(cdiv(tiles(B, tile.b), gpu.sms))"),
-                ("estimate.part1", "float(max(B, 1)) / float(cdiv(max(B, 1), tile.b))"),
-                ("estimate.part2", "1.0 * float(max(V, 1)) * estimate.part1 * float(bytes_of(T))"),
-                ("estimate.part3", "max(1.0, estimate.part1 if stride2.logits == 1 else 1.0)"),
-                ("estimate.part4", "float(max(cdiv(V, 128), 1))"),
-                ("estimate.part5", "128.0 * estimate.part1 * estimate.part4 * float(bytes_of(T))"),
-                ("estimate.part6", "128.0 * estimate.part1 * float(bytes_of(T))"),
-                ("estimate.part7", "min(1 if gcd(16, B) < 16 else gcd(16, B), 16)"),
-                ("estimate.part8", "min(min(estimate.part7, 4) if stride1.temperature == 1 else 1, tile.b)"),
-                ("estimate.part9", "gcd(16, stride1.logits, B) < 16"),
-                (
-                    "estimate.part10",
-                    "max(gcd(16, V, 128, stride2.logits) if gcd(16, V, 128, stride2.logits) < 16 else 1, 1)",
-                ),
-                (
-                    "estimate.part11",
-                    (
-                        "min(min(estimate.part10 if estimate.part9"
-                        " else gcd(16, stride1.logits, B), 16, 16 // bytes_of(T)) if stride2.logits == 1"
-                        " else 1, tile.b)"
-                    ),
-                ),
-                (
-                    "estimate.part12",
-                    (
-                        "max(estimate.part11, min(min(estimate.part10 if gcd(16, stride2.logits, V) < 16"
-                        " else gcd(16, stride2.logits, V), 16, 16 // bytes_of(T)) if stride1.logits == 1"
-                        " else 1, next_power_of_2(V)))"
-                    ),
-                ),
-                (
-                    "estimate.part13",
-                    (
-                        "max(min(estimate.part12, max(tile.b * next_power_of_2(V), next_power_of_2(cdiv(V, 128)) *"
-                        " tile.b * next_power_of_2(128), tile.b * next_power_of_2(128)) //"
-                        " (config.warps * gpu.warp_size)), 1)"
-                    ),
-                ),
-                (
-                    "estimate.part14",
-                    (
-                        "cdiv(tile.b, min(tile.b, cdiv(config.warps * gpu.warp_size * estimate.part13,"
-                        " next_power_of_2(V))))"
-                    ),
-                ),
-                (
-                    "estimate.part15",
-                    (
-                        "cdiv(next_power_of_2(V), 8 if next_power_of_2(V) >= 1024 and divides(64, V) else 4)"
-                        " if next_power_of_2(V) >= 128 else next_power_of_2(V)"
-                    ),
-                ),
-                ("estimate.part16", "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(V), estimate.part13))"),
-                (
-                    "estimate.part17",
-                    "cdiv(cdiv(max(V, 1), estimate.part15) * estimate.part15, estimate.part16) * estimate.part14",
-                ),
-                ("estimate.part18", "gcd(16, stride2.logits, 128) < 16"),
-                (
-                    "estimate.part19",
-                    (
-                        "max(estimate.part11, min(min(estimate.part10 if estimate.part18"
-                        " else gcd(16, stride2.logits, 128), gcd(16, 128), 16 // bytes_of(T))"
-                        " if stride1.logits == 1 else 1, next_power_of_2(128)))"
-                    ),
-                ),
-                (
-                    "estimate.part20",
-                    (
-                        "cdiv(next_power_of_2(128), 8 if next_power_of_2(128) >= 1024 and divides(64, 128) else 4)"
-                        " if next_power_of_2(128) >= 128 else next_power_of_2(128)"
-                    ),
-                ),
-                ("estimate.part21", "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(128), estimate.part13))"),
-                ("estimate.part22", "cdiv(cdiv(128, estimate.part20) * estimate.part20, estimate.part21)"),
-                (
-                    "estimate.part23",
-                    (
-                        "min(next_power_of_2(cdiv(V, 128)),"
-                        " cdiv(config.warps * gpu.warp_size * estimate.part13, tile.b * next_power_of_2(128)))"
-                    ),
-                ),
-                ("estimate.part24", "cdiv(next_power_of_2(cdiv(V, 128)), estimate.part23)"),
-                ("estimate.part25", "float(estimate.part22 * estimate.part14 * estimate.part24)"),
-                ("estimate.part26", "min(min(estimate.part7, 4) if stride1.top_k == 1 else 1, tile.b)"),
-                ("estimate.part27", "min(min(estimate.part7, 4) if stride1.top_p == 1 else 1, tile.b)"),
-                ("estimate.part28", "min(min(estimate.part7, 4) if stride1.min_p == 1 else 1, tile.b)"),
-                (
-                    "estimate.part29",
-                    (
-                        "max(min(min(1 if estimate.part9 else gcd(16, stride1.logits, B), 16, 16 // bytes_of(T))"
-                        " if stride2.logits == 1 else 1, tile.b),"
-                        " min(min(1 if estimate.part18 else gcd(16, stride2.logits, 128), gcd(16, 128), 16 //"
-                        " bytes_of(T)) if stride1.logits == 1 else 1, next_power_of_2(128)))"
-                    ),
-                ),
-                ("estimate.part30", "cdiv(next_power_of_2(128), estimate.part21) * estimate.part14"),
-                (
-                    "estimate.part31",
-                    (
-                        "16.0 + (0.0 + ((1.0 if estimate.part8 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part14) if given.temperature else 0.0) +"
-                        " (float(bytes_of(T)) / 4.0 if estimate.part12 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part17) + (float(bytes_of(T)) / 4.0 if estimate.part19 > 1"
-                        " else fitted.nest_scalar_registers) * estimate.part25 +"
-                        " ((1.0 if estimate.part26 > 1 else fitted.nest_scalar_registers) * float(estimate.part14)"
-                        " if given.top_k else 0.0) + ((1.0 if estimate.part27 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part14) if given.top_p else 0.0) +"
-                        " ((1.0 if estimate.part28 > 1 else fitted.nest_scalar_registers) * float(estimate.part14)"
-                        " if given.min_p else 0.0) + fitted.nest_scalar_registers * 1.0 +"
-                        " (float(bytes_of(T)) / 4.0 if estimate.part29 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part30) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part14, estimate.part17, estimate.part22 * estimate.part14 *"
-                        " estimate.part24, 1, estimate.part30))) + 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part32",
-                    "min(min(estimate.part31, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part33",
-                    (
-                        "(0.0 + 1.0 * (0.0 + (1.0 * estimate.part1 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part1 if stride1.temperature == 1 else 1.0)"
-                        " * 4.0)) if given.temperature else 0.0) * 1.0 / 1.0 + estimate.part2 *"
-                        " (1.0 + fitted.nest_load_run / (max(estimate.part3, float(max(V, 1)) *"
-                        " (estimate.part1 if float(max(V, 1)) >= float(stride2.logits) else 1.0)"
-                        " if stride1.logits == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 + estimate.part5 *"
-                        " (1.0 + fitted.nest_load_run / (max(estimate.part3, 128.0 * estimate.part4 *"
-                        " (estimate.part1 if 128.0 * estimate.part4 >= float(stride2.logits) else 1.0)"
-                        " if stride1.logits == 1 else 1.0) * float(bytes_of(T)))) * fitted.nest_l1_hit / 1.0 +"
-                        " (1.0 * estimate.part1 * 4.0 * (1.0 + fitted.nest_load_run /"
-                        " (max(1.0, estimate.part1 if stride1.top_k == 1 else 1.0) * 4.0)) if given.top_k else 0.0) *"
-                        " 1.0 / 1.0 + (1.0 * estimate.part1 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part1 if stride1.top_p == 1 else 1.0) *"
-                        " 4.0)) if given.top_p else 0.0) * 1.0 / 1.0 +"
-                        " (1.0 * estimate.part1 * 4.0 * (1.0 + fitted.nest_load_run /"
-                        " (max(1.0, estimate.part1 if stride1.min_p == 1 else 1.0) * 4.0)) if given.min_p else 0.0) *"
-                        " 1.0 / 1.0 + 8.0 * (1.0 + fitted.nest_load_run / 8.0) *"
-                        " (fitted.nest_l1_hit if float(8) <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
-                        " estimate.part6 * (1.0 + fitted.nest_load_run /"
-                        " (max(estimate.part3, 128.0 * (estimate.part1 if 128.0 >= float(stride2.logits) else 1.0)"
-                        " if stride1.logits == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 + 1.0 * estimate.part1 *"
-                        " 8.0 * (1.0 + fitted.nest_store_run /"
-                        " (max(1.0, estimate.part1 if stride1.token == 1 else 1.0) * 8.0))) + fitted.nest_spill_bytes"
-                        " * ((estimate.part31 - estimate.part32) * float(config.warps * gpu.warp_size) * 1.0)) /"
-                        " fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part34", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part14)"),
-                ("estimate.part35", "min(min(estimate.part7, 2) if stride1.token == 1 else 1, tile.b)"),
-                (
-                    "estimate.part36",
-                    (
-                        "min(next_power_of_2(cdiv(V, 128)),"
-                        " cdiv(gpu.warp_size * estimate.part13, tile.b * next_power_of_2(128)))"
-                    ),
-                ),
-                (
-                    "estimate.part37",
-                    (
-                        "float(estimate.part14) * (fitted.nest_shuffle * log2(float(estimate.part36)) +"
-                        " (fitted.nest_across_warps if estimate.part23 > estimate.part36 else 0.0)) * 1.0"
-                    ),
-                ),
-                ("estimate.part38", "min(gpu.warp_size, cdiv(next_power_of_2(V), estimate.part13))"),
-                (
-                    "estimate.part39",
-                    (
-                        "float(estimate.part14) * (fitted.nest_shuffle * log2(float(estimate.part38)) +"
-                        " (fitted.nest_across_warps if estimate.part16 > estimate.part38 else 0.0))"
-                    ),
-                ),
-                ("estimate.part40", "min(gpu.warp_size, cdiv(next_power_of_2(128), estimate.part13))"),
-                (
-                    "estimate.part41",
-                    (
-                        "fitted.nest_shuffle * log2(float(estimate.part40)) +"
-                        " (fitted.nest_across_warps if estimate.part21 > estimate.part40 else 0.0)"
-                    ),
-                ),
-                ("estimate.part42", "float(estimate.part14) * estimate.part41 * 1.0"),
-                (
-                    "estimate.part43",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * (float(estimate.part14 *"
-                        " (18 + (4 if given.top_k else 0) + (22 if given.top_p else 0)) + 1 + estimate.part14 *"
-                        " estimate.part24 * (54 if cdiv(V, 128) > 0 else 0) + estimate.part24 * 2) +"
-                        " float(estimate.part17) * (9.0 +"
-                        " (0.0 + fitted.select_count * 32.0 * 1.0 if given.top_k else 0.0) +"
-                        " (0.0 + fitted.select_pass * 12.0 * 1.0 + 1.0 + 14.0 + 8.0 + 1.0 + 2.0 if given.top_p"
-                        " else 0.0) + (1.0 if given.top_p and given.top_k else 0.0) +"
-                        " (8.0 if given.top_p and given.temperature else 0.0)) + 0.0 +"
-                        " float(estimate.part22 * estimate.part14 * estimate.part24 *"
-                        " ((18 if cdiv(V, 128) > 0 else 0) + (1 if cdiv(V, 128) > 0 and given.top_k else 0) + 6 +"
-                        " (1 if cdiv(V, 128) > 0 and given.top_p else 0) +"
-                        " (1 if cdiv(V, 128) > 0 and given.min_p else 0) +"
-                        " (8 if cdiv(V, 128) > 0 and given.temperature else 0))) + 0.0 +"
-                        " float(estimate.part22 * estimate.part24 * 2) +"
-                        " float(estimate.part30 * (80 + (1 if given.top_k else 0) + (1 if given.top_p else 0) +"
-                        " (1 if given.min_p else 0) + (8 if given.temperature else 0))) + 0.0) +"
-                        " (0.0 + ((fitted.nest_access * float(cdiv(estimate.part14, estimate.part8)) +"
-                        " (0.0 if min(estimate.part8, cdiv(tile.b, config.warps * gpu.warp_size)) == 0"
-                        " else estimate.part34)) / 1.0 if given.temperature else 0.0) + fitted.nest_access *"
-                        " float(cdiv(estimate.part17, estimate.part12)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part22 * estimate.part14 * estimate.part24,"
-                        " estimate.part19)) + (0.0 if min(estimate.part19,"
-                        " cdiv(next_power_of_2(128) * tile.b * next_power_of_2(cdiv(V, 128)), config.warps *"
-                        " gpu.warp_size)) == estimate.part13"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part25)) / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part14, estimate.part26)) +"
-                        " (0.0 if min(estimate.part26, cdiv(tile.b, config.warps * gpu.warp_size)) == 0"
-                        " else estimate.part34)) / 1.0 if given.top_k else 0.0) +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part14, estimate.part27)) +"
-                        " (0.0 if min(estimate.part27, cdiv(tile.b, config.warps * gpu.warp_size)) == 0"
-                        " else estimate.part34)) / 1.0 if given.top_p else 0.0) +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part14, estimate.part28)) +"
-                        " (0.0 if min(estimate.part28, cdiv(tile.b, config.warps * gpu.warp_size)) == 0"
-                        " else estimate.part34)) / 1.0 if given.min_p else 0.0) + fitted.nest_access * 1.0 / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part30, estimate.part29)) +"
-                        " (0.0 if min(estimate.part29, cdiv(next_power_of_2(128) * tile.b, config.warps *"
-                        " gpu.warp_size)) == estimate.part13"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part30))) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part14, estimate.part35)) +"
-                        " (0.0 if min(estimate.part35, cdiv(tile.b, config.warps * gpu.warp_size)) == 0"
-                        " else estimate.part34)) / 1.0) +"
-                        " (0.0 + estimate.part37 + estimate.part39 * 1.0 + float(estimate.part14 * estimate.part24) *"
-                        " estimate.part41 * 1.0 + estimate.part39 * 32.0 + estimate.part39 *"
-                        " (fitted.select_pass_crossings * 12.0) + estimate.part39 * 1.0 + estimate.part37 +"
-                        " estimate.part42 + estimate.part42 + estimate.part42) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part44",
-                    (
-                        "float(cdiv(tiles(B, tile.b), gpu.sms) * config.warps * gpu.warp_size) * estimate.part43 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part45",
-                    (
-                        "max(estimate.part0 / max(min(min(min(rate.registers / estimate.part32, rate.threads) /"
-                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + (1.0 * estimate.part1 * 4.0 if given.temperature else 0.0) + estimate.part2"
-                        " + estimate.part5 + (1.0 * estimate.part1 * 4.0 if given.top_k else 0.0) +"
-                        " (1.0 * estimate.part1 * 4.0 if given.top_p else 0.0) +"
-                        " (1.0 * estimate.part1 * 4.0 if given.min_p else 0.0) + 8.0 + estimate.part6), 1.0)), 32.0),"
-                        " 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part46", "0.0 + 1.0 * (2.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part47", "float(tiles(B, tile.b)) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.nest_warp_start", "4.06"),
-                ("fitted.nest_dram", "1.08"),
-                ("fitted.nest_memory_latency", "169.0"),
-                ("fitted.select_pass_crossings", "4.46"),
-                ("fitted.nest_shuffle_latency", "9.58"),
-                ("fitted.nest_instruction_latency", "2.87"),
-                ("fitted.nest_queueing", "126.0"),
-                ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.nest_scalar_registers", "1.6"),
-                ("fitted.nest_registers", "1.03"),
-                ("fitted.nest_load_run", "52.6"),
-                ("fitted.nest_l1_hit", "0.235"),
-                ("fitted.nest_store_run", "143.0"),
-                ("fitted.nest_spill_bytes", "5.32"),
-                ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_conversion", "8.58"),
-                ("fitted.nest_converted", "1.04"),
-                ("fitted.nest_shuffle", "0.876"),
-                ("fitted.nest_across_warps", "25.9"),
-                ("fitted.nest_prologue", "40.1"),
-                ("fitted.nest_issue", "0.414"),
-                ("fitted.select_count", "13.2"),
-                ("fitted.select_pass", "47.2"),
-                ("fitted.nest_access", "7.56"),
-                ("fitted.nest_pipelined", "0.837"),
-                ("fitted.nest_dispatch", "1.96"),
-                ("invariance.batch", "B"),
-                ("invariance.is_requested", "False"),
-            ),
-            legal=(
-                "max(launch.elements, 1) <= 65536",
-                "config.warps * gpu.warp_size <= 1024",
-                "gpu.pdl or config.overlap == 'none'",
-            ),
-            sensible=(
-                "tile.b <= next_power_of_2(B)",
-                "min(64, next_power_of_2(B)) <= launch.elements",
-                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
-                "launch.elements <= 128 * config.warps * gpu.warp_size",
-            ),
-            launches=(
-                runtime.Launch(
-                    "sample_row",
-                    programs="tiles(B, tile.b)",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("logits", "seed", "temperature", "top_k", "top_p", "min_p", "token"),
-                    scalars=(),
-                    values=(
-                        "B",
-                        "V",
-                        "dtype(call.int)",
-                        "tile.b",
-                        "next_power_of_2(cdiv(V, 128))",
-                        "gcd(16, V, 128, stride2.logits) if gcd(16, V, 128, stride2.logits) < 16 else 1",
-                        "divides(next_power_of_2(cdiv(V, 128)), cdiv(V, 128))",
-                        "next_power_of_2(V)",
-                        (
-                            "divides(cdiv(max(V, 1), cdiv(next_power_of_2(V), 8 if next_power_of_2(V) >= 1024"
-                            " and divides(64, V) else 4) if next_power_of_2(V) >= 128 else next_power_of_2(V)) *"
-                            " (cdiv(next_power_of_2(V), 8 if next_power_of_2(V) >= 1024 and divides(64, V) else 4)"
-                            " if next_power_of_2(V) >= 128 else next_power_of_2(V)), V)"
-                        ),
-                        (
-                            "cdiv(max(V, 1), cdiv(next_power_of_2(V), 8 if next_power_of_2(V) >= 1024"
-                            " and divides(64, V) else 4) if next_power_of_2(V) >= 128 else next_power_of_2(V)) *"
-                            " (cdiv(next_power_of_2(V), 8 if next_power_of_2(V) >= 1024 and divides(64, V) else 4)"
-                            " if next_power_of_2(V) >= 128 else next_power_of_2(V)) -"
-                            " (cdiv(next_power_of_2(V), 8 if next_power_of_2(V) >= 1024 and divides(64, V) else 4)"
-                            " if next_power_of_2(V) >= 128 else next_power_of_2(V))"
-                        ),
-                        (
-                            "cdiv(max(V, 1), cdiv(next_power_of_2(V), 8 if next_power_of_2(V) >= 1024"
-                            " and divides(64, V) else 4) if next_power_of_2(V) >= 128 else next_power_of_2(V)) *"
-                            " (cdiv(next_power_of_2(V), 8 if next_power_of_2(V) >= 1024 and divides(64, V) else 4)"
-                            " if next_power_of_2(V) >= 128 else next_power_of_2(V))"
-                        ),
-                        "next_power_of_2(128)",
-                        (
-                            "divides(cdiv(128, cdiv(next_power_of_2(128), 8 if next_power_of_2(128) >= 1024"
-                            " and divides(64, 128) else 4) if next_power_of_2(128) >= 128 else next_power_of_2(128)) *"
-                            " (cdiv(next_power_of_2(128), 8 if next_power_of_2(128) >= 1024 and divides(64, 128)"
-                            " else 4) if next_power_of_2(128) >= 128 else next_power_of_2(128)), 128)"
-                        ),
-                        (
-                            "cdiv(128, cdiv(next_power_of_2(128), 8 if next_power_of_2(128) >= 1024"
-                            " and divides(64, 128) else 4) if next_power_of_2(128) >= 128 else next_power_of_2(128)) *"
-                            " (cdiv(next_power_of_2(128), 8 if next_power_of_2(128) >= 1024 and divides(64, 128)"
-                            " else 4) if next_power_of_2(128) >= 128 else next_power_of_2(128)) -"
-                            " (cdiv(next_power_of_2(128), 8 if next_power_of_2(128) >= 1024 and divides(64, 128)"
-                            " else 4) if next_power_of_2(128) >= 128 else next_power_of_2(128))"
-                        ),
-                        (
-                            "cdiv(128, cdiv(next_power_of_2(128), 8 if next_power_of_2(128) >= 1024"
-                            " and divides(64, 128) else 4) if next_power_of_2(128) >= 128 else next_power_of_2(128)) *"
-                            " (cdiv(next_power_of_2(128), 8 if next_power_of_2(128) >= 1024 and divides(64, 128)"
-                            " else 4) if next_power_of_2(128) >= 128 else next_power_of_2(128))"
-                        ),
-                        "next_power_of_2(128)",
-                        "divides(next_power_of_2(128), 128)",
-                        "config.overlap",
-                        "given.temperature",
-                        "cdiv(next_power_of_2(V), 16)",
-                        "cdiv(next_power_of_2(128), 16)",
-                        "given.top_k",
-                        "given.top_p",
-                        "given.min_p",
-                        "'' if config.cache == 'default' else 'evict_first'",
-                        "'evict_first' if config.cache == 'bypass' else ''",
-                        "(0 if 0 < cdiv(V, 128) else -1) < 0",
-                    ),
-                    options=(
-                        ("debug", "True"),
-                        ("sanitize_overflow", "False"),
-                    ),
-                ),
-            ),
-        ),
-        runtime.Variant(
-            name="filtered",
-            digest="8ca4a9b030e9",
-            applies=(
-                "B + B + B + B + B * cdiv(V, lines * 128) * 128 + B * cdiv(V, lines * 128) * lines * 128 + B + B + B +"
-                " B + B + B + B + B * cdiv(V, lines_2 * 128) + B * cdiv(V, lines_2 * 128) * 128 + B *"
-                " cdiv(V, lines_2 * 128) * lines_2 * 128 + B * cdiv(V, lines_2 * 128) * lines_2 * 128 + B <= 16 *"
-                " max(B * V + 1 + B, 262144)"
-            ),
-            preferred="V > 4096",
-            knobs=(
-                runtime.Knob("merge", (8, 16, 32, 64, 128, 256), "32"),
-                runtime.Knob(
-                    "tile.v",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "min(fit(V, 2 * gpu.tile), 2048)",
-                ),
-                runtime.Knob(
-                    "tile.b",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(B, min(2 * gpu.tile // tile.v, B // (2 * gpu.sms)))",
-                    alternatives=(
-                        "fit(B, min(2 * gpu.tile // tile.v, gpu.tile // 2 // tile.v, B // (2 * gpu.sms)))",
-                    ),
-                ),
-                runtime.Knob(
-                    "split.v",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
-                    "min(fit(cdiv(V, tile.v), max(4 * gpu.sms // max(cdiv(B, tile.b), 1), 1)), 128)",
-                ),
-                runtime.Knob(
-                    "tile.i",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(128, 2 * gpu.tile // tile.b)",
-                    alternatives=(
-                        (
-                            "fit(128, min(2 * gpu.tile // tile.b, 64)"
-                            " if 640 < 4 * fit(128, 2 * gpu.tile // tile.b) *"
-                            " cdiv(128, fit(128, 2 * gpu.tile // tile.b)) else 2 * gpu.tile // tile.b)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.g",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(cdiv(V, 128), 2 * gpu.tile // (tile.b * tile.i))",
-                    alternatives=(
-                        "fit(cdiv(V, 128), min(2 * gpu.tile // (tile.b * tile.i), gpu.tile // 2 // (tile.b * tile.i)))",
-                    ),
-                ),
-                runtime.Knob(
-                    "split.g",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
-                    "fit(cdiv(cdiv(V, 128), tile.g), max(4 * gpu.sms // max(cdiv(B, tile.b), 1), 1))",
-                    alternatives=(
-                        "fit(cdiv(cdiv(V, 128), tile.g), 4 * max(4 * gpu.sms // max(cdiv(B, tile.b), 1), 1))",
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.j",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(128, 2 * gpu.tile // tile.b)",
-                ),
-                runtime.Knob(
-                    "split.j",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
-                    "fit(cdiv(128, tile.j), max(4 * gpu.sms // max(cdiv(B, tile.b), 1), 1))",
-                    alternatives=(
-                        "fit(cdiv(128, tile.j), 4 * max(4 * gpu.sms // max(cdiv(B, tile.b), 1), 1))",
-                    ),
-                ),
-                runtime.Knob(
-                    "warps",
-                    (1, 2, 4, 8, 16, 32),
-                    (
-                        "fit(32, launch.elements // 1024) if gpu.tile < launch.elements"
-                        " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
-                    ),
-                    alternatives=(
-                        "fit(32, launch.elements // 1024)",
-                    ),
-                ),
-                runtime.Knob(
-                    "stages",
-                    (1, 2, 3, 4),
-                    (
-                        "1 if (16 // bytes_of(T) if gcd(16, V, stride2.logits) < 16 // bytes_of(T)"
-                        " and tile.v >= 512 and V > 0 and invariance.is_requested == 0 and stride1.logits == 1"
-                        " and aligned.logits > 0 and stride2.logits >= 0 else 1) > 1 else 3"
-                        " if launch.elements <= 2730 else 1"
-                    ),
-                ),
-                runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
-                runtime.Knob(
-                    "overlap",
-                    ("none", "within", "late", "early", "prefetch"),
-                    (
-                        "('late' if (cdiv(B, tile.b) * split.v * tile.b * tile.v > 16384 * gpu.sms"
-                        " or cdiv(cdiv(V + ((16 // bytes_of(T) if gcd(16, V, stride2.logits) < 16 // bytes_of(T)"
-                        " and tile.v >= 512 and V > 0 and invariance.is_requested == 0 and stride1.logits == 1"
-                        " and aligned.logits > 0 and stride2.logits >= 0 else 1) - 1), tile.v), split.v) > 2)"
-                        " and cdiv(B, tile.b) * split.v * tile.b * tile.v <= 32768 * gpu.sms else 'prefetch')"
-                        " if gpu.pdl else 'none'"
-                    ),
-                ),
-            ),
-            estimate=(
-                "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part0)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + (float(B * 4) if given.top_k else 0.0) +"
-                " float(min(B * sample, B * V) * bytes_of(T)) + estimate.part5) / rate.memory, estimate.part6 *"
-                " estimate.part24 / rate.clock, estimate.part41,"
-                " (estimate.part42 * (estimate.part44 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part25)) * 1.0 + log2(float(estimate.part20)) *"
-                " estimate.part39 + log2(float(estimate.part25)) * 1.0)) * fitted.nest_shuffle_latency +"
-                " estimate.part40 * max(float(estimate.part0) / 4.0, fitted.nest_instruction_latency) +"
-                " estimate.part24) + max(estimate.part42 * estimate.part44 - 1.0, 0.0) * fitted.nest_queueing) /"
-                " rate.clock, estimate.part45) + fitted.nest_not_overlapped *"
-                " (estimate.part6 * estimate.part24 / rate.clock + estimate.part41 + estimate.part45)"
-                " if given.top_k or given.top_p else 0.0) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part46)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + float(min(estimate.part47 * lines, B * V) * bytes_of(T)) +"
-                " estimate.part3 + estimate.part3 +"
-                " (0.0 + (float(estimate.part47 * 4) *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(float(estimate.part47 * 4), 1.0), 0.0)"
-                " if given.top_k or given.top_p else 0.0) + estimate.part4)) / rate.memory, estimate.part69,"
-                " estimate.part81, (estimate.part83 *"
-                " (estimate.part44 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part63)) * 1.0 + log2(float(estimate.part61)) * 1.0 +"
-                " log2(float(estimate.part63)) * 1.0)) * fitted.nest_shuffle_latency + estimate.part80 *"
-                " max(float(estimate.part46) / 4.0, fitted.nest_instruction_latency) + estimate.part68) +"
-                " max(estimate.part83 * estimate.part44 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part84) + fitted.nest_not_overlapped *"
-                " (estimate.part69 + estimate.part81 + estimate.part84) if given.top_k or given.top_p else 0.0) +"
-                " ((fitted.nest_launch + fitted.select_visit_cycles) / rate.clock + float(B) *"
-                " (float(cdiv(V, lines * 128) * 128) * fitted.select_visit_word + estimate.part85 *"
-                " fitted.select_visit_key) / float(gpu.sms) / rate.clock if given.top_k or given.top_p else 0.0) +"
-                " ((fitted.nest_launch + (fitted.select_search_cycles + estimate.part85 * fitted.select_search_key)) /"
-                " rate.clock + float(B) * (estimate.part85 * fitted.select_search_key / 2.0) / float(gpu.sms) /"
-                " rate.clock if given.top_k or given.top_p else 0.0) +"
-                " (estimate.part86 + overlapped(fitted.nest_dram * (estimate.part89 + estimate.part91) / rate.memory,"
-                " estimate.part110, estimate.part115,"
-                " (estimate.part116 * (estimate.part117 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part105)) * 1.0)) * fitted.nest_shuffle_latency +"
-                " estimate.part114 * estimate.part118 + estimate.part109) +"
-                " max(estimate.part116 * estimate.part117 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part119) + fitted.nest_not_overlapped *"
-                " (estimate.part110 + estimate.part115 + estimate.part119)) +"
-                " (estimate.part86 + overlapped(fitted.nest_dram *"
-                " (estimate.part89 + estimate.part121 + estimate.part122 *"
-                " max(1.0 - estimate.part88 / max(estimate.part122, 1.0), 0.0) + estimate.part123 + estimate.part91) /"
-                " rate.memory, estimate.part141, estimate.part149,"
-                " (estimate.part152 * (estimate.part153 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part137)) * 1.0 + log2(float(estimate.part133)) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part148 * estimate.part118 + estimate.part140) +"
-                " max(estimate.part152 * estimate.part153 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part119) + fitted.nest_not_overlapped *"
-                " (estimate.part141 + estimate.part149 + estimate.part119)) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part155)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part156 + estimate.part156 +"
-                " (0.0 + estimate.part2 + (estimate.part2 if given.top_p else 0.0))) / rate.memory, estimate.part157 *"
-                " estimate.part167 / rate.clock, estimate.part174,"
-                " (estimate.part175 * (estimate.part44 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part162)) * 1.0 + log2(float(estimate.part162)) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part173 *"
-                " max(float(estimate.part155) / 4.0, fitted.nest_instruction_latency) + estimate.part167) +"
-                " max(estimate.part175 * estimate.part44 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part176) + fitted.nest_not_overlapped *"
-                " (estimate.part157 * estimate.part167 / rate.clock + estimate.part174 + estimate.part176)) +"
-                " (estimate.part178 + overlapped(fitted.nest_dram *"
-                " (estimate.part180 + estimate.part2 + estimate.part123 + estimate.part181 +"
-                " (estimate.part2 if given.top_p else 0.0) + estimate.part182) / rate.memory, estimate.part215,"
-                " estimate.part233, (estimate.part236 *"
-                " (estimate.part44 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part177 * gpu.warp_size, estimate.part200))) * 1.0 +"
-                " log2(float(estimate.part203)) * 1.0)) * fitted.nest_shuffle_latency + estimate.part232 *"
-                " estimate.part237 + estimate.part214) + max(estimate.part236 * estimate.part44 - 1.0, 0.0) *"
-                " fitted.nest_queueing) / rate.clock, estimate.part238) + fitted.nest_not_overlapped *"
-                " (estimate.part215 + estimate.part233 + estimate.part238) if given.top_k or given.top_p else 0.0) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part239)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (estimate.part182 + float(min(B * sample_2, B * V) * bytes_of(T)) +"
-                " estimate.part3 + estimate.part2 + estimate.part123 + estimate.part181 +"
-                " (estimate.part2 if given.top_p else 0.0) + estimate.part5) / rate.memory, estimate.part6 *"
-                " estimate.part255 / rate.clock, estimate.part271,"
-                " (estimate.part272 * (estimate.part273 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part251)) * 1.0 + log2(float(estimate.part256)) * 1.0 +"
-                " log2(float(estimate.part248)) * estimate.part269 + log2(float(estimate.part256)) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part270 *"
-                " max(float(estimate.part239) / 4.0, fitted.nest_instruction_latency) + estimate.part255) +"
-                " max(estimate.part272 * estimate.part273 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part45) + fitted.nest_not_overlapped *"
-                " (estimate.part6 * estimate.part255 / rate.clock + estimate.part271 + estimate.part45)"
-                " if given.top_k or given.top_p else 0.0) +"
-                " (estimate.part178 + overlapped(fitted.nest_dram *"
-                " (estimate.part180 + estimate.part3 + estimate.part3 + estimate.part2 + estimate.part123 +"
-                " estimate.part181 + (estimate.part2 if given.top_p else 0.0) +"
-                " (0.0 + (estimate.part274 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes /"
-                " max(estimate.part274, 1.0), 0.0) if given.top_k or given.top_p else 0.0) + estimate.part4)) /"
-                " rate.memory, estimate.part288, estimate.part297,"
-                " (estimate.part298 * (estimate.part44 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part283)) * 1.0 +"
-                " log2(float(min(estimate.part177 * gpu.warp_size, estimate.part280))) * 1.0 +"
-                " log2(float(estimate.part283)) * 1.0)) * fitted.nest_shuffle_latency + estimate.part296 *"
-                " estimate.part237 + estimate.part287) + max(estimate.part298 * estimate.part44 - 1.0, 0.0) *"
-                " fitted.nest_queueing) / rate.clock, estimate.part238) + fitted.nest_not_overlapped *"
-                " (estimate.part288 + estimate.part297 + estimate.part238) if given.top_k or given.top_p else 0.0) +"
-                " ((fitted.nest_launch + fitted.select_visit_cycles) / rate.clock + float(B) *"
-                " (float(cdiv(V, lines_2 * 128) * 128) * fitted.select_visit_word + float(min(V // 12, V)) *"
-                " fitted.select_visit_key) / float(gpu.sms) / rate.clock if given.top_k or given.top_p else 0.0) +"
-                " ((fitted.nest_launch + (fitted.select_search_cycles + estimate.part299)) / rate.clock + float(B) *"
-                " (estimate.part299 / 2.0) / float(gpu.sms) / rate.clock if given.top_k or given.top_p else 0.0) +"
-                " (estimate.part86 + overlapped(fitted.nest_dram *"
-                " (0.0 + estimate.part300 * max(1.0 - estimate.part88 / max(estimate.part300, 1.0), 0.0) +"
-                " (estimate.part120 if given.temperature else 0.0) + estimate.part120 + float(8) + estimate.part121 +"
-                " estimate.part121 + (float(B * 4) if given.min_p else 0.0) +"
-                " (0.0 + estimate.part302 + estimate.part302)) / rate.memory, estimate.part328, estimate.part339,"
-                " (estimate.part341 * (estimate.part342 * fitted.nest_memory_latency +"
-                " (0.0 + float(estimate.part304) * (0.0 + log2(float(estimate.part323)) * 1.0) + 1.0 *"
-                " (0.0 + log2(float(estimate.part324)) * 1.0 + log2(float(estimate.part324)) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part338 * estimate.part118 + estimate.part327) +"
-                " max(estimate.part341 * estimate.part342 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part343) + fitted.nest_not_overlapped *"
-                " (estimate.part328 + estimate.part339 + estimate.part343)) +"
-                " (estimate.part86 + overlapped(fitted.nest_dram *"
-                " (0.0 + estimate.part344 * max(1.0 - estimate.part88 / max(estimate.part344, 1.0), 0.0) +"
-                " estimate.part346 + estimate.part346 + (estimate.part120 if given.temperature else 0.0) +"
-                " estimate.part120 + estimate.part121 + estimate.part121 + (estimate.part120 if given.min_p else 0.0)"
-                " + float(8) * max(1.0 - estimate.part88 / max(float(8), 1.0), 0.0) +"
-                " (0.0 + estimate.part348 + estimate.part348 + estimate.part348)) / rate.memory, estimate.part368,"
-                " estimate.part378, (estimate.part379 *"
-                " (estimate.part380 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part364)) * 1.0 + log2(float(estimate.part364)) * 1.0 +"
-                " log2(float(estimate.part364)) * 1.0 + log2(float(estimate.part360)) * 1.0 +"
-                " log2(float(estimate.part360)) * 1.0)) * fitted.nest_shuffle_latency + estimate.part377 *"
-                " estimate.part118 + estimate.part367) + max(estimate.part379 * estimate.part380 - 1.0, 0.0) *"
-                " fitted.nest_queueing) / rate.clock, estimate.part381) + fitted.nest_not_overlapped *"
-                " (estimate.part368 + estimate.part378 + estimate.part381)) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * estimate.part384) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part385 + estimate.part385 + estimate.part387 +"
-                " estimate.part387 + estimate.part387 + (0.0 + float(B * 8))) / rate.memory, estimate.part388 *"
-                " estimate.part404 / rate.clock, estimate.part413,"
-                " (estimate.part414 * (estimate.part44 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part395)) * 1.0 + log2(float(estimate.part395)) * 1.0 +"
-                " log2(float(estimate.part398)) * 1.0 + log2(float(estimate.part398)) * 1.0 +"
-                " log2(float(estimate.part398)) * 1.0)) * fitted.nest_shuffle_latency + estimate.part412 *"
-                " max(estimate.part384 / 4.0, fitted.nest_instruction_latency) + estimate.part404) +"
-                " max(estimate.part414 * estimate.part44 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part415) + fitted.nest_not_overlapped *"
-                " (estimate.part388 * estimate.part404 / rate.clock + estimate.part413 + estimate.part415))"
-            ),
-            terms=(
-                ("stride1.candidates", "1 if B > 1 else 0"),
-                ("stride1.window_low", "1 if B > 1 else 0"),
-                ("stride1.window_high", "1 if B > 1 else 0"),
-                ("stride1.above_window", "1 if B > 1 else 0"),
-                ("stride3.marks", "cdiv(V, lines * 128) * 128 if B > 1 else 0"),
-                ("stride2.marks", "128 if cdiv(V, lines * 128) > 1 else 0"),
-                ("stride1.marks", "1"),
-                ("stride1.selected", "1 if B > 1 else 0"),
-                ("stride1.greatest", "1 if B > 1 else 0"),
-                ("stride1.row_sum", "1 if B > 1 else 0"),
-                ("stride2.partial_max", "B if split.v > 1 else 0"),
-                ("stride1.partial_max", "1 if B > 1 else 0"),
-                ("stride2.partial_sum", "B if split.v > 1 else 0"),
-                ("stride1.partial_sum", "1 if B > 1 else 0"),
-                ("stride1.candidates_2", "1 if B > 1 else 0"),
-                ("stride1.window_low_2", "1 if B > 1 else 0"),
-                ("stride1.window_high_2", "1 if B > 1 else 0"),
-                ("stride1.above_window_2", "1 if B > 1 else 0"),
-                ("stride2.tile_weights", "cdiv(V, lines_2 * 128) if B > 1 else 0"),
-                ("stride1.tile_weights", "1 if cdiv(V, lines_2 * 128) > 1 else 0"),
-                ("stride3.marks_2", "cdiv(V, lines_2 * 128) * 128 if B > 1 else 0"),
-                ("stride2.marks_2", "128 if cdiv(V, lines_2 * 128) > 1 else 0"),
-                ("stride1.marks_2", "1"),
-                ("stride1.selected_2", "1 if B > 1 else 0"),
-                ("stride2.partial_max_2", "B if split.g > 1 else 0"),
-                ("stride1.partial_max_2", "1 if B > 1 else 0"),
-                ("stride2.partial_first_at_max", "B if split.g > 1 else 0"),
-                ("stride1.partial_first_at_max", "1 if B > 1 else 0"),
-                ("stride2.partial_sum_2", "B if split.j > 1 else 0"),
-                ("stride1.partial_sum_2", "1 if B > 1 else 0"),
-                ("stride2.partial_max_3", "B if split.j > 1 else 0"),
-                ("stride1.partial_max_3", "1 if B > 1 else 0"),
-                ("stride2.partial_first_at_max_2", "B if split.j > 1 else 0"),
-                ("stride1.partial_first_at_max_2", "1 if B > 1 else 0"),
-                ("lines", "max(fit(16, V * B // (1024 * gpu.sms)), 4)"),
-                ("sample", "fit(1024, V // 4)"),
-                ("lines_2", "max(fit(16, V * B // (1024 * gpu.sms)), 4)"),
-                ("sample_2", "fit(1024, V // 4)"),
-                ("aligned.candidates", "True"),
-                ("bytes.candidates", "4"),
-                ("aligned.window_low", "True"),
-                ("bytes.window_low", "4"),
-                ("aligned.window_high", "True"),
-                ("bytes.window_high", "4"),
-                ("aligned.above_window", "True"),
-                ("bytes.above_window", "8"),
-                ("aligned.marks", "True"),
-                ("bytes.marks", "4"),
-                ("aligned.candidate_keys", "True"),
-                ("bytes.candidate_keys", "4"),
-                ("stride2.candidate_keys", "cdiv(V, lines * 128) * lines * 128 if B > 1 else 0"),
-                ("stride1.candidate_keys", "1 if cdiv(V, lines * 128) * lines * 128 > 1 else 0"),
-                ("aligned.selected", "True"),
-                ("bytes.selected", "4"),
-                ("aligned.greatest", "True"),
-                ("bytes.greatest", "4"),
-                ("aligned.row_sum", "True"),
-                ("bytes.row_sum", "4"),
-                ("aligned.candidates_2", "True"),
-                ("bytes.candidates_2", "4"),
-                ("aligned.window_low_2", "True"),
-                ("bytes.window_low_2", "4"),
-                ("aligned.window_high_2", "True"),
-                ("bytes.window_high_2", "4"),
-                ("aligned.above_window_2", "True"),
-                ("bytes.above_window_2", "8"),
-                ("aligned.tile_weights", "True"),
-                ("bytes.tile_weights", "8"),
-                ("aligned.marks_2", "True"),
-                ("bytes.marks_2", "4"),
-                ("aligned.candidate_keys_2", "True"),
-                ("bytes.candidate_keys_2", "4"),
-                ("stride2.candidate_keys_2", "cdiv(V, lines_2 * 128) * lines_2 * 128 if B > 1 else 0"),
-                ("stride1.candidate_keys_2", "1 if cdiv(V, lines_2 * 128) * lines_2 * 128 > 1 else 0"),
-                ("aligned.candidate_weights", "True"),
-                ("bytes.candidate_weights", "8"),
-                ("stride2.candidate_weights", "cdiv(V, lines_2 * 128) * lines_2 * 128 if B > 1 else 0"),
-                ("stride1.candidate_weights", "1 if cdiv(V, lines_2 * 128) * lines_2 * 128 > 1 else 0"),
-                ("aligned.selected_2", "True"),
-                ("bytes.selected_2", "4"),
-                (
-                    "launch.elements",
-                    (
-                        "max(tile.b * tile.v, tile.b * next_power_of_2(split.v), tile.b * tile.g * tile.i,"
-                        " next_power_of_2(split.g) * tile.b, tile.b * tile.j)"
-                    ),
-                ),
-                ("estimate.part0", "fit(32, next_power_of_2(sample) // gpu.warp_size)"),
-                ("estimate.part1", "max(float(B * 4), 1.0)"),
-                (
-                    "estimate.part2",
-                    "float(B * 4) * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / estimate.part1, 0.0)",
-                ),
-                ("estimate.part3", "estimate.part2 if given.top_k or given.top_p else 0.0"),
-                (
-                    "estimate.part4",
-                    (
-                        "float(B * 8) * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(float(B * 8), 1.0), 0.0)"
-                        " if given.top_k or given.top_p else 0.0"
-                    ),
-                ),
-                ("estimate.part5", "0.0 + estimate.part3 + estimate.part3 + estimate.part3 + estimate.part4"),
-                ("estimate.part6", "float(cdiv(tiles(B, 1), gpu.sms))"),
-                ("estimate.part7", "float(max(B, 1)) / float(max(B, 1))"),
-                ("estimate.part8", "1.0 * float(max(sample, 1)) * estimate.part7 * float(bytes_of(T))"),
-                ("estimate.part9", "max(1.0, estimate.part7 if stride2.logits == 1 else 1.0)"),
-                ("estimate.part10", "max(1.0, estimate.part7 if stride1.window_low == 1 else 1.0) * 4.0"),
-                ("estimate.part11", "max(1.0, estimate.part7 if stride1.window_high == 1 else 1.0) * 4.0"),
-                (
-                    "estimate.part12",
-                    (
-                        "1.0 * estimate.part7 * 8.0 * (1.0 + fitted.nest_store_run /"
-                        " (max(1.0, estimate.part7 if stride1.above_window == 1 else 1.0) * 8.0)) if given.top_k"
-                        " or given.top_p else 0.0"
-                    ),
-                ),
-                ("estimate.part13", "min(1 if gcd(16, B) < 16 else gcd(16, B), 16)"),
-                ("estimate.part14", "min(min(estimate.part13, 4) if stride1.top_k == 1 else 1, 1)"),
-                ("estimate.part15", "gcd(16, stride1.logits, B) < 16"),
-                (
-                    "estimate.part16",
-                    (
-                        "min(min(1 if estimate.part15 else gcd(16, stride1.logits, B), 16, 16 // bytes_of(T))"
-                        " if stride2.logits == 1 else 1, 1)"
-                    ),
-                ),
-                (
-                    "estimate.part17",
-                    "max(min(estimate.part16, next_power_of_2(sample) // (estimate.part0 * gpu.warp_size)), 1)",
-                ),
-                (
-                    "estimate.part18",
-                    "cdiv(1, min(1, cdiv(estimate.part0 * gpu.warp_size * estimate.part17, next_power_of_2(sample))))",
-                ),
-                (
-                    "estimate.part19",
-                    "float(bytes_of(T)) / 4.0 if estimate.part16 > 1 else fitted.nest_scalar_registers",
-                ),
-                (
-                    "estimate.part20",
-                    "min(estimate.part0 * gpu.warp_size, cdiv(next_power_of_2(sample), estimate.part17))",
-                ),
-                ("estimate.part21", "cdiv(next_power_of_2(sample), estimate.part20) * estimate.part18"),
-                (
-                    "estimate.part22",
-                    (
-                        "16.0 + (0.0 + ((1.0 if estimate.part14 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part18) if given.top_k else 0.0) + estimate.part19 * float(estimate.part21) +"
-                        " 0.0 + fitted.nest_registers * float(max(estimate.part18, estimate.part21))) + 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part23",
-                    "min(min(estimate.part22, 255.0), rate.registers / float(estimate.part0 * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part24",
-                    (
-                        "(0.0 + 1.0 * (0.0 + (1.0 * estimate.part7 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part7 if stride1.top_k == 1 else 1.0) *"
-                        " 4.0)) if given.top_k else 0.0) * 1.0 / 1.0 + estimate.part8 *"
-                        " (1.0 + fitted.nest_load_run / (max(estimate.part9, float(max(sample, 1)) / 4.0) *"
-                        " float(bytes_of(T)))) * 1.0 / 1.0 +"
-                        " (1.0 * estimate.part7 * 4.0 * (1.0 + fitted.nest_store_run / estimate.part10)"
-                        " if given.top_k or given.top_p else 0.0) +"
-                        " (1.0 * estimate.part7 * 4.0 * (1.0 + fitted.nest_store_run / estimate.part11)"
-                        " if given.top_k or given.top_p else 0.0) +"
-                        " (1.0 * estimate.part7 * 4.0 * (1.0 + fitted.nest_store_run /"
-                        " (max(1.0, estimate.part7 if stride1.candidates == 1 else 1.0) * 4.0)) if given.top_k"
-                        " or given.top_p else 0.0) + estimate.part12) + fitted.nest_spill_bytes *"
-                        " ((estimate.part22 - estimate.part23) * float(estimate.part0 * gpu.warp_size) * 1.0)) /"
-                        " fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part25", "min(next_power_of_2(sample), estimate.part0 * gpu.warp_size * estimate.part17)"),
-                ("estimate.part26", "estimate.part18 * cdiv(next_power_of_2(sample), estimate.part25)"),
-                ("estimate.part27", "max(sample, 1) if sample <= 16 else 0"),
-                ("estimate.part28", "log2(float(next_power_of_2(max(sample, 1))))"),
-                (
-                    "estimate.part29",
-                    (
-                        "(estimate.part28 * (estimate.part28 + 1.0) / 2.0 +"
-                        " (estimate.part28 + 1.0 if next_power_of_2(sample) > next_power_of_2(max(sample, 1))"
-                        " else 0.0)) * max(float(next_power_of_2(max(sample, 1))) / float(next_power_of_2(sample)),"
-                        " 1.0)"
-                    ),
-                ),
-                ("estimate.part30", "4 + (24 if given.top_k or given.top_p else 0)"),
-                ("estimate.part31", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part18)"),
-                ("estimate.part32", "min(min(estimate.part13, 4) if stride1.window_low == 1 else 1, 1)"),
-                ("estimate.part33", "min(min(estimate.part13, 4) if stride1.window_high == 1 else 1, 1)"),
-                ("estimate.part34", "min(min(estimate.part13, 4) if stride1.candidates == 1 else 1, 1)"),
-                ("estimate.part35", "min(min(estimate.part13, 2) if stride1.above_window == 1 else 1, 1)"),
-                ("estimate.part36", "min(next_power_of_2(sample), gpu.warp_size * estimate.part17)"),
-                (
-                    "estimate.part37",
-                    (
-                        "float(estimate.part18) * (fitted.nest_shuffle * log2(float(estimate.part36)) +"
-                        " (fitted.nest_across_warps if estimate.part25 > estimate.part36 else 0.0)) * 1.0"
-                    ),
-                ),
-                ("estimate.part38", "min(gpu.warp_size, cdiv(next_power_of_2(sample), estimate.part17))"),
-                (
-                    "estimate.part39",
-                    (
-                        "float(estimate.part27) if estimate.part27 > 0"
-                        " else fitted.select_exchange_crossings * estimate.part29 /"
-                        " log2(float(max(next_power_of_2(sample), 2)))"
-                    ),
-                ),
-                (
-                    "estimate.part40",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * (float(estimate.part18 *"
-                        " (4 + (31 if given.top_k or given.top_p else 0)) + estimate.part26 *"
-                        " (6 if given.top_k or given.top_p else 0) + cdiv(next_power_of_2(sample), estimate.part25)) +"
-                        " float(estimate.part21) * (0.0 +"
-                        " (0.0 + (fitted.select_extract * float(estimate.part27) if estimate.part27 > 0"
-                        " else fitted.select_exchange * estimate.part29) * 1.0 + 5.0 + 1.0 if given.top_k"
-                        " or given.top_p else 0.0)) + float(cdiv(next_power_of_2(sample), estimate.part20) *"
-                        " estimate.part30)) + (0.0 + ((fitted.nest_access *"
-                        " float(cdiv(estimate.part18, estimate.part14)) +"
-                        " (0.0 if min(estimate.part14, cdiv(1, estimate.part0 * gpu.warp_size)) == 0"
-                        " else estimate.part31)) / 1.0 if given.top_k else 0.0) + fitted.nest_access *"
-                        " float(cdiv(estimate.part21, estimate.part16)) / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part18, estimate.part32)) +"
-                        " (0.0 if min(estimate.part32, cdiv(1, estimate.part0 * gpu.warp_size)) == 0"
-                        " else estimate.part31)) / 1.0 if given.top_k or given.top_p else 0.0) +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part18, estimate.part33)) +"
-                        " (0.0 if min(estimate.part33, cdiv(1, estimate.part0 * gpu.warp_size)) == 0"
-                        " else estimate.part31)) / 1.0 if given.top_k or given.top_p else 0.0) +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part18, estimate.part34)) +"
-                        " (0.0 if min(estimate.part34, cdiv(1, estimate.part0 * gpu.warp_size)) == 0"
-                        " else estimate.part31)) / 1.0 if given.top_k or given.top_p else 0.0) +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part18, estimate.part35)) +"
-                        " (0.0 if min(estimate.part35, cdiv(1, estimate.part0 * gpu.warp_size)) == 0"
-                        " else estimate.part31)) / 1.0 if given.top_k or given.top_p else 0.0)) +"
-                        " (0.0 + estimate.part37 + float(estimate.part26) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part38)) +"
-                        " (fitted.nest_across_warps if estimate.part20 > estimate.part38 else 0.0)) * estimate.part39"
-                        " + estimate.part37) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part41",
-                    (
-                        "float(cdiv(tiles(B, 1), gpu.sms) * estimate.part0 * gpu.warp_size) * estimate.part40 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part42",
-                    (
-                        "max(estimate.part6 / max(min(min(min(rate.registers / estimate.part23, rate.threads) /"
-                        " float(estimate.part0 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + (1.0 * estimate.part7 * 4.0 if given.top_k else 0.0) + estimate.part8),"
-                        " 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part43", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
-                ("estimate.part44", "0.0 + 1.0 * (1.0 / estimate.part43)"),
-                ("estimate.part45", "float(tiles(B, 1)) * fitted.nest_dispatch / rate.clock"),
-                ("estimate.part46", "fit(1, next_power_of_2(lines) * next_power_of_2(128) // gpu.warp_size)"),
-                ("estimate.part47", "B * cdiv(V, lines * 128) * 128"),
-                ("estimate.part48", "tiles(B, 1) * tiles(cdiv(V, lines * 128), 1)"),
-                ("estimate.part49", "128.0 * float(max(lines, 1))"),
-                ("estimate.part50", "float(max(cdiv(V, lines * 128), 1))"),
-                (
-                    "estimate.part51",
-                    "estimate.part49 * (estimate.part50 / estimate.part50) * estimate.part7 * float(bytes_of(T))",
-                ),
-                ("estimate.part52", "fitted.nest_l1_hit if float(B * 4) <= float(gpu.shared_bytes // 2) else 1.0"),
-                ("estimate.part53", "stride3.marks if given.top_k or given.top_p else 0"),
-                ("estimate.part54", "stride2.marks if given.top_k or given.top_p else 0"),
-                ("estimate.part55", "gcd(16, 128, stride2.logits, estimate.part53, estimate.part54)"),
-                ("estimate.part56", "max(estimate.part55 if estimate.part55 < 16 else 1, 1)"),
-                ("estimate.part57", "gcd(16, stride2.logits, 128) < 16"),
-                (
-                    "estimate.part58",
-                    (
-                        "max(min(min(estimate.part56 if estimate.part15"
-                        " else gcd(16, stride1.logits, B), 16, 16 // bytes_of(T)) if stride2.logits == 1 else 1, 1),"
-                        " min(min(estimate.part56 if estimate.part57"
-                        " else gcd(16, stride2.logits, 128), gcd(16, 128 * lines, 128), 16 // bytes_of(T))"
-                        " if stride1.logits == 1 else 1, next_power_of_2(128)))"
-                    ),
-                ),
-                (
-                    "estimate.part59",
-                    (
-                        "cdiv(next_power_of_2(128), 8 if next_power_of_2(128) >= 1024 and divides(64, 128) else 4)"
-                        " if next_power_of_2(128) >= 128 else next_power_of_2(128)"
-                    ),
-                ),
-                (
-                    "estimate.part60",
-                    (
-                        "max(min(estimate.part58, next_power_of_2(lines) * next_power_of_2(128) //"
-                        " (estimate.part46 * gpu.warp_size)), 1)"
-                    ),
-                ),
-                (
-                    "estimate.part61",
-                    "min(estimate.part46 * gpu.warp_size, cdiv(next_power_of_2(128), estimate.part60))",
-                ),
-                ("estimate.part62", "cdiv(cdiv(128, estimate.part59) * estimate.part59, estimate.part61)"),
-                (
-                    "estimate.part63",
-                    (
-                        "min(next_power_of_2(lines), cdiv(estimate.part46 * gpu.warp_size * estimate.part60,"
-                        " next_power_of_2(128)))"
-                    ),
-                ),
-                (
-                    "estimate.part64",
-                    (
-                        "cdiv(1, min(1, cdiv(estimate.part46 * gpu.warp_size * estimate.part60, next_power_of_2(lines)"
-                        " * next_power_of_2(128))))"
-                    ),
-                ),
-                (
-                    "estimate.part65",
-                    "estimate.part62 * cdiv(next_power_of_2(lines), estimate.part63) * estimate.part64",
-                ),
-                (
-                    "estimate.part66",
-                    (
-                        "16.0 + (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part58 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part65 * estimate.part64) +"
-                        " ((1.0 if estimate.part33 > 1 else fitted.nest_scalar_registers) * float(estimate.part64)"
-                        " if given.top_k or given.top_p else 0.0) +"
-                        " ((1.0 if estimate.part32 > 1 else fitted.nest_scalar_registers) * float(estimate.part64)"
-                        " if given.top_k or given.top_p else 0.0) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part65 * estimate.part64, estimate.part64, estimate.part62 *"
-                        " estimate.part64 * estimate.part64))) + 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part67",
-                    "min(min(estimate.part66, 255.0), rate.registers / float(estimate.part46 * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part68",
-                    (
-                        "(0.0 + 1.0 * (0.0 + estimate.part51 *"
-                        " (1.0 + fitted.nest_load_run / (max(estimate.part9, estimate.part49 *"
-                        " (estimate.part7 if estimate.part49 >= float(stride2.logits) else 1.0)"
-                        " if stride1.logits == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 +"
-                        " (1.0 * estimate.part7 * 4.0 * (1.0 + fitted.nest_load_run / estimate.part11)"
-                        " if given.top_k or given.top_p else 0.0) * estimate.part52 / 1.0 +"
-                        " (1.0 * estimate.part7 * 4.0 * (1.0 + fitted.nest_load_run / estimate.part10)"
-                        " if given.top_k or given.top_p else 0.0) * estimate.part52 / 1.0 +"
-                        " (128.0 * (estimate.part50 / estimate.part50) * estimate.part7 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part7 if stride3.marks == 1"
-                        " else 1.0), estimate.part50 / estimate.part50 *"
-                        " (estimate.part7 if estimate.part50 / estimate.part50 >= float(stride3.marks) else 1.0)"
-                        " if stride2.marks == 1 else 1.0), 128.0 *"
-                        " (estimate.part50 / estimate.part50 if 128.0 >= float(stride2.marks) else 1.0)"
-                        " if stride1.marks == 1 else 1.0) * 4.0)) if given.top_k or given.top_p else 0.0) +"
-                        " estimate.part12) + fitted.nest_spill_bytes *"
-                        " ((estimate.part66 - estimate.part67) * float(estimate.part46 * gpu.warp_size) * 1.0)) /"
-                        " fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part69", "float(cdiv(estimate.part48, gpu.sms)) * estimate.part68 / rate.clock"),
-                ("estimate.part70", "8 if given.top_k or given.top_p else 0"),
-                ("estimate.part71", "2 if given.top_k or given.top_p else 0"),
-                ("estimate.part72", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part64)"),
-                ("estimate.part73", "stride1.marks if given.top_k or given.top_p else 0"),
-                ("estimate.part74", "gcd(16, estimate.part53, estimate.part73, cdiv(V, lines * 128))"),
-                (
-                    "estimate.part75",
-                    (
-                        "max(min(min(estimate.part56 if gcd(16, estimate.part54, estimate.part73, B) < 16"
-                        " else gcd(16, estimate.part54, estimate.part73, B), 16, 4) if stride3.marks == 1 else 1, 1),"
-                        " min(min(estimate.part56 if estimate.part74 < 16 else estimate.part74, 16, 4)"
-                        " if stride2.marks == 1 else 1, 1),"
-                        " min(min(estimate.part56 if gcd(16, estimate.part53, estimate.part54, 128) < 16"
-                        " else gcd(16, estimate.part53, estimate.part54, 128), 16, 4) if stride1.marks == 1"
-                        " else 1, next_power_of_2(128)))"
-                    ),
-                ),
-                ("estimate.part76", "float(estimate.part62 * estimate.part64 * estimate.part64)"),
-                (
-                    "estimate.part77",
-                    "min(next_power_of_2(lines), cdiv(gpu.warp_size * estimate.part60, next_power_of_2(128)))",
-                ),
-                (
-                    "estimate.part78",
-                    (
-                        "estimate.part76 * (fitted.nest_shuffle * log2(float(estimate.part77)) +"
-                        " (fitted.nest_across_warps if estimate.part63 > estimate.part77 else 0.0)) * 1.0"
-                    ),
-                ),
-                ("estimate.part79", "min(gpu.warp_size, cdiv(next_power_of_2(128), estimate.part60))"),
-                (
-                    "estimate.part80",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part64 * (5 + estimate.part70) + estimate.part65 *"
-                        " estimate.part64 * ((10 if given.top_k or given.top_p else 0) + 1) +"
-                        " cdiv(next_power_of_2(lines), estimate.part63) * 2 + estimate.part65 * 2 +"
-                        " cdiv(next_power_of_2(lines), estimate.part63) * estimate.part64 * 2 + estimate.part62 *"
-                        " estimate.part64 * estimate.part64 * estimate.part71) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part65 * estimate.part64, estimate.part58))"
-                        " / 1.0 + ((fitted.nest_access * float(cdiv(estimate.part64, estimate.part33)) +"
-                        " (0.0 if min(estimate.part33, cdiv(1, estimate.part46 * gpu.warp_size)) == 0"
-                        " else estimate.part72)) / 1.0 if given.top_k or given.top_p else 0.0) +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part64, estimate.part32)) +"
-                        " (0.0 if min(estimate.part32, cdiv(1, estimate.part46 * gpu.warp_size)) == 0"
-                        " else estimate.part72)) / 1.0 if given.top_k or given.top_p else 0.0) +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part62 * estimate.part64 * estimate.part64,"
-                        " estimate.part75)) + (0.0 if min(estimate.part75,"
-                        " cdiv(next_power_of_2(128), estimate.part46 * gpu.warp_size)) == estimate.part60"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part76)) / 1.0"
-                        " if given.top_k or given.top_p else 0.0) +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part64, estimate.part35)) +"
-                        " (0.0 if min(estimate.part35, cdiv(1, estimate.part46 * gpu.warp_size)) == 0"
-                        " else estimate.part72)) / 1.0 if given.top_k or given.top_p else 0.0)) +"
-                        " (0.0 + estimate.part78 + float(estimate.part64 * estimate.part64) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part79)) +"
-                        " (fitted.nest_across_warps if estimate.part61 > estimate.part79 else 0.0)) * 1.0 +"
-                        " estimate.part78) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part81",
-                    (
-                        "float(cdiv(estimate.part48, gpu.sms) * estimate.part46 * gpu.warp_size) * estimate.part80 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                ("estimate.part82", "1.0 * estimate.part7 * 4.0 if given.top_k or given.top_p else 0.0"),
-                (
-                    "estimate.part83",
-                    (
-                        "max(float(cdiv(estimate.part48, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part67, rate.threads) /"
-                        " float(estimate.part46 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part51 + estimate.part82 + estimate.part82), 1.0)), 32.0), 1.0),"
-                        " 1.0)"
-                    ),
-                ),
-                ("estimate.part84", "float(estimate.part48) * fitted.nest_dispatch / rate.clock"),
-                ("estimate.part85", "float(min(V // 128, V))"),
-                ("estimate.part86", "(fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock"),
-                ("estimate.part87", "float(B * V * bytes_of(T))"),
-                (
-                    "estimate.part88",
-                    (
-                        "fitted.nest_l2_share * rate.l2_bytes *"
-                        " (fitted.nest_l2_bypassed if config.cache == 'bypass' else 1.0)"
-                    ),
-                ),
-                (
-                    "estimate.part89",
-                    "0.0 + estimate.part87 * max(1.0 - estimate.part88 / max(estimate.part87, 1.0), 0.0)",
-                ),
-                ("estimate.part90", "float(split.v * B * 4)"),
-                (
-                    "estimate.part91",
-                    "0.0 + estimate.part90 * max(1.0 - estimate.part88 / max(estimate.part90, 1.0), 0.0)",
-                ),
-                ("estimate.part92", "tiles(B, tile.b) * tiles(split.v, 1)"),
-                (
-                    "estimate.part93",
-                    (
-                        "16 // bytes_of(T) if gcd(16, V, stride2.logits) < 16 // bytes_of(T) and tile.v >= 512"
-                        " and V > 0 and invariance.is_requested == 0 and stride1.logits == 1"
-                        " and aligned.logits > 0 and stride2.logits >= 0 else 1"
-                    ),
-                ),
-                ("estimate.part94", "cdiv(cdiv(V + (estimate.part93 - 1), tile.v), split.v)"),
-                ("estimate.part95", "float(max(V, 1)) / float(cdiv(max(V, 1), tile.v))"),
-                ("estimate.part96", "float(max(B, 1)) / float(cdiv(max(B, 1), tile.b))"),
-                ("estimate.part97", "1.0 * estimate.part95 * estimate.part96 * float(bytes_of(T))"),
-                ("estimate.part98", "max(1.0, estimate.part96 if stride2.logits == 1 else 1.0)"),
-                (
-                    "estimate.part99",
-                    (
-                        "0.0 + float(estimate.part94) * (0.0 + estimate.part97 *"
-                        " (1.0 + fitted.nest_load_run / (max(estimate.part98, estimate.part95 *"
-                        " (estimate.part96 if estimate.part95 >= float(stride2.logits) else 1.0)"
-                        " if stride1.logits == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0)"
-                    ),
-                ),
-                (
-                    "estimate.part100",
-                    (
-                        "max(1 if estimate.part93 > 1 else 0 if stride1.logits == 1 and V > 0 and V % 2 == 1"
-                        " else gcd(16, V, stride2.logits) if gcd(16, V, stride2.logits) < 16 else 1, 1)"
-                    ),
-                ),
-                (
-                    "estimate.part101",
-                    (
-                        "max(min(min(estimate.part100 if estimate.part15"
-                        " else gcd(16, stride1.logits, B), 16, 16 // bytes_of(T)) if stride2.logits == 1"
-                        " else 1, tile.b), min(min(estimate.part100 if gcd(16, stride2.logits, V) < 16"
-                        " else gcd(16, stride2.logits, V), 16, 16 // bytes_of(T)) if stride1.logits == 1"
-                        " else 1, tile.v), min(estimate.part93, 16 // bytes_of(T)))"
-                    ),
-                ),
-                (
-                    "estimate.part102",
-                    "max(min(estimate.part101, tile.b * tile.v // (config.warps * gpu.warp_size)), 1)",
-                ),
-                (
-                    "estimate.part103",
-                    "cdiv(tile.b, min(tile.b, cdiv(config.warps * gpu.warp_size * estimate.part102, tile.v)))",
-                ),
-                (
-                    "estimate.part104",
-                    "float(bytes_of(T)) / 4.0 if estimate.part101 > 1 else fitted.nest_scalar_registers",
-                ),
-                ("estimate.part105", "min(config.warps * gpu.warp_size, cdiv(tile.v, estimate.part102))"),
-                ("estimate.part106", "float(cdiv(tile.v, estimate.part105) * estimate.part103)"),
-                (
-                    "estimate.part107",
-                    (
-                        "16.0 + (0.0 + fitted.nest_registers * float(estimate.part103)) +"
-                        " (0.0 + estimate.part104 * estimate.part106 + 0.0 + fitted.nest_registers * estimate.part106)"
-                    ),
-                ),
-                ("estimate.part108", "rate.registers / float(config.warps * gpu.warp_size)"),
-                (
-                    "estimate.part109",
-                    (
-                        "(estimate.part99 + 1.0 * (0.0 + 1.0 * estimate.part96 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part96 if stride1.partial_max == 1"
-                        " else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part107 - min(min(estimate.part107, 255.0), estimate.part108)) *"
-                        " float(config.warps * gpu.warp_size) * float(max(estimate.part94, 1)))) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part110", "float(cdiv(estimate.part92, gpu.sms)) * estimate.part109 / rate.clock"),
-                ("estimate.part111", "float(cdiv(estimate.part92, gpu.sms) * config.warps * gpu.warp_size)"),
-                ("estimate.part112", "config.stages if estimate.part102 > 1 else 1"),
-                (
-                    "estimate.part113",
-                    (
-                        "min(1 if gcd(16, stride2.partial_max, B) < 16 else gcd(16, stride2.partial_max, B), 16, 4)"
-                        " if stride1.partial_max == 1 else 1"
-                    ),
-                ),
-                (
-                    "estimate.part114",
-                    (
-                        "fitted.nest_prologue + (0.0 + float(estimate.part94) *"
-                        " (fitted.nest_issue * float(cdiv(tile.v, estimate.part105) * estimate.part103 * 3) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(cdiv(tile.v, estimate.part105) * estimate.part103,"
-                        " estimate.part101)) + (fitted.nest_peeled * estimate.part106 if estimate.part93 > 1"
-                        " else 0.0)) / 1.0) + 0.0 + (fitted.nest_step / 1.0 +"
-                        " (fitted.nest_staged * 1.0 if estimate.part112 > 1 else 0.0))) + 1.0 *"
-                        " (fitted.nest_issue * 0.0 + (0.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part103, min(estimate.part113, tile.b))) +"
-                        " (0.0 if min(estimate.part113, tile.b, cdiv(tile.b, config.warps * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part103))) / 1.0) +"
-                        " (0.0 + float(estimate.part103) *"
-                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, cdiv(tile.v, estimate.part102)))) +"
-                        " (fitted.nest_across_warps if estimate.part105 >"
-                        " min(gpu.warp_size, cdiv(tile.v, estimate.part102)) else 0.0)) * 1.0) + 0.0))"
-                    ),
-                ),
-                ("estimate.part115", "estimate.part111 * estimate.part114 / rate.lanes / rate.clock"),
-                (
-                    "estimate.part116",
-                    (
-                        "max(float(cdiv(estimate.part92, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / min(min(estimate.part107, 255.0), estimate.part108),"
-                        " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(float(estimate.part112 - 1) * (0.0 + estimate.part97), 0.0), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                (
-                    "estimate.part117",
-                    (
-                        "0.0 + float(estimate.part94) * (1.0 /"
-                        " (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part112 - 1)))) + 1.0 *"
-                        " (0.0 / estimate.part43)"
-                    ),
-                ),
-                ("estimate.part118", "max(float(config.warps) / 4.0, fitted.nest_instruction_latency)"),
-                ("estimate.part119", "float(estimate.part92) * fitted.nest_dispatch / rate.clock"),
-                ("estimate.part120", "float(B * 4) * max(1.0 - estimate.part88 / estimate.part1, 0.0)"),
-                ("estimate.part121", "estimate.part120 if given.top_k or given.top_p else 0.0"),
-                ("estimate.part122", "float(min(B * split.v, split.v * B) * 4)"),
-                ("estimate.part123", "float(B * 4) if given.temperature else 0.0"),
-                (
-                    "estimate.part124",
-                    (
-                        "(1.0 * estimate.part96 * 4.0 * (1.0 + fitted.nest_load_run /"
-                        " (max(1.0, estimate.part96 if stride1.selected == 1 else 1.0) * 4.0)) if given.top_k"
-                        " or given.top_p else 0.0) * estimate.part52 / 1.0"
-                    ),
-                ),
-                ("estimate.part125", "1.0 * float(max(split.v, 1)) * estimate.part96 * 4.0"),
-                ("estimate.part126", "max(1.0, float(max(split.v, 1)) if stride2.partial_max == 1 else 1.0)"),
-                (
-                    "estimate.part127",
-                    (
-                        "(1.0 * estimate.part96 * 4.0 * (1.0 + fitted.nest_load_run /"
-                        " (max(1.0, estimate.part96 if stride1.temperature == 1 else 1.0) * 4.0))"
-                        " if given.temperature else 0.0) * estimate.part52 / 1.0"
-                    ),
-                ),
-                ("estimate.part128", "min(estimate.part13, 4) if stride1.selected == 1 else 1"),
-                ("estimate.part129", "1.0 if min(estimate.part128, tile.b) > 1 else fitted.nest_scalar_registers"),
-                (
-                    "estimate.part130",
-                    (
-                        "max(min(estimate.part101, max(tile.b * next_power_of_2(split.v), tile.b * tile.v) //"
-                        " (config.warps * gpu.warp_size)), 1)"
-                    ),
-                ),
-                (
-                    "estimate.part131",
-                    (
-                        "cdiv(tile.b, min(tile.b, cdiv(config.warps * gpu.warp_size * estimate.part130,"
-                        " next_power_of_2(split.v))))"
-                    ),
-                ),
-                (
-                    "estimate.part132",
-                    (
-                        "min(min(1 if gcd(16, stride1.partial_max, split.v) < 16"
-                        " else gcd(16, stride1.partial_max, split.v), 16, 4) if stride2.partial_max == 1"
-                        " else 1, next_power_of_2(split.v))"
-                    ),
-                ),
-                (
-                    "estimate.part133",
-                    "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(split.v), estimate.part130))",
-                ),
-                ("estimate.part134", "cdiv(next_power_of_2(split.v), estimate.part133) * estimate.part131"),
-                ("estimate.part135", "min(estimate.part13, 4) if stride1.temperature == 1 else 1"),
-                ("estimate.part136", "1.0 if min(estimate.part135, tile.b) > 1 else fitted.nest_scalar_registers"),
-                ("estimate.part137", "min(config.warps * gpu.warp_size, cdiv(tile.v, estimate.part130))"),
-                ("estimate.part138", "float(cdiv(tile.v, estimate.part137) * estimate.part131)"),
-                (
-                    "estimate.part139",
-                    (
-                        "16.0 + (0.0 + (estimate.part129 * float(estimate.part131) if given.top_k or given.top_p"
-                        " else 0.0) + (1.0 if max(estimate.part132, min(estimate.part113, tile.b)) > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part134) +"
-                        " (estimate.part136 * float(estimate.part131) if given.temperature else 0.0) + 0.0 +"
-                        " fitted.nest_registers * float(max(estimate.part131, estimate.part134))) +"
-                        " (0.0 + estimate.part104 * estimate.part138 + estimate.part138 + fitted.nest_registers *"
-                        " estimate.part138)"
-                    ),
-                ),
-                (
-                    "estimate.part140",
-                    (
-                        "(estimate.part99 + 1.0 * (0.0 + estimate.part124 + estimate.part125 *"
-                        " (1.0 + fitted.nest_load_run / (max(estimate.part126, estimate.part96 *"
-                        " (float(max(split.v, 1)) if estimate.part96 >= float(stride2.partial_max) else 1.0)"
-                        " if stride1.partial_max == 1 else 1.0) * 4.0)) *"
-                        " (fitted.nest_l1_hit if estimate.part122 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
-                        " estimate.part127 + 1.0 * estimate.part96 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part96 if stride1.partial_sum == 1"
-                        " else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part139 - min(min(estimate.part139, 255.0), estimate.part108)) *"
-                        " float(config.warps * gpu.warp_size) * float(max(estimate.part94, 1)))) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part141", "float(cdiv(estimate.part92, gpu.sms)) * estimate.part140 / rate.clock"),
-                ("estimate.part142", "config.stages if estimate.part130 > 1 else 1"),
-                ("estimate.part143", "min(estimate.part128, tile.b, cdiv(tile.b, config.warps * gpu.warp_size)) == 0"),
-                ("estimate.part144", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part131)"),
-                ("estimate.part145", "min(estimate.part135, tile.b, cdiv(tile.b, config.warps * gpu.warp_size)) == 0"),
-                (
-                    "estimate.part146",
-                    (
-                        "min(1 if gcd(16, stride2.partial_sum, B) < 16 else gcd(16, stride2.partial_sum, B), 16, 4)"
-                        " if stride1.partial_sum == 1 else 1"
-                    ),
-                ),
-                ("estimate.part147", "min(gpu.warp_size, cdiv(next_power_of_2(split.v), estimate.part130))"),
-                (
-                    "estimate.part148",
-                    (
-                        "fitted.nest_prologue + (0.0 + float(estimate.part94) *"
-                        " (fitted.nest_issue * float(cdiv(tile.v, estimate.part137) * estimate.part131 *"
-                        " (14 + (1 if given.top_k else 0) + (8 if given.temperature else 0))) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(cdiv(tile.v, estimate.part137) * estimate.part131,"
-                        " estimate.part101)) + (fitted.nest_peeled * estimate.part138 if estimate.part93 > 1"
-                        " else 0.0)) / 1.0) + 0.0 + (fitted.nest_step / 1.0 +"
-                        " (fitted.nest_staged * 1.0 if estimate.part142 > 1 else 0.0))) + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part131 * (2 + (4 if given.top_k else 0)) +"
-                        " estimate.part134 * 3) + (0.0 + ((fitted.nest_access *"
-                        " float(cdiv(estimate.part131, min(estimate.part128, tile.b))) +"
-                        " (0.0 if estimate.part143 else estimate.part144)) / 1.0 if given.top_k or given.top_p"
-                        " else 0.0) + (fitted.nest_access *"
-                        " float(cdiv(estimate.part134, max(estimate.part132, min(estimate.part113, tile.b)))) +"
-                        " (0.0 if min(max(estimate.part132, min(estimate.part113, tile.b)),"
-                        " cdiv(next_power_of_2(split.v) * tile.b, config.warps * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part134))) / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part131, min(estimate.part135, tile.b))) +"
-                        " (0.0 if estimate.part145 else estimate.part144)) / 1.0 if given.temperature else 0.0) +"
-                        " (fitted.nest_access * float(cdiv(estimate.part131, min(estimate.part146, tile.b))) +"
-                        " (0.0 if min(estimate.part146, tile.b, cdiv(tile.b, config.warps * gpu.warp_size)) == 0"
-                        " else estimate.part144)) / 1.0) +"
-                        " (0.0 + float(estimate.part131) *"
-                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, cdiv(tile.v, estimate.part130)))) +"
-                        " (fitted.nest_across_warps if estimate.part137 >"
-                        " min(gpu.warp_size, cdiv(tile.v, estimate.part130)) else 0.0)) * 1.0 +"
-                        " float(estimate.part131) * (fitted.nest_shuffle * log2(float(estimate.part147)) +"
-                        " (fitted.nest_across_warps if estimate.part133 > estimate.part147 else 0.0)) * 1.0) + 0.0))"
-                    ),
-                ),
-                ("estimate.part149", "estimate.part111 * estimate.part148 / rate.lanes / rate.clock"),
-                ("estimate.part150", "1.0 * estimate.part96 * 4.0 if given.top_k or given.top_p else 0.0"),
-                ("estimate.part151", "1.0 * estimate.part96 * 4.0 if given.temperature else 0.0"),
-                (
-                    "estimate.part152",
-                    (
-                        "max(float(cdiv(estimate.part92, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / min(min(estimate.part139, 255.0), estimate.part108),"
-                        " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(float(estimate.part142 - 1) * (0.0 + estimate.part97), 0.0 *"
-                        " (0.0 + estimate.part150 + estimate.part125 + estimate.part151)), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                (
-                    "estimate.part153",
-                    (
-                        "0.0 + float(estimate.part94) * (1.0 /"
-                        " (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part142 - 1)))) + 1.0 *"
-                        " (1.0 / estimate.part43)"
-                    ),
-                ),
-                ("estimate.part154", "fit(B, min(4096 // next_power_of_2(split.v), config.merge))"),
-                ("estimate.part155", "fit(8, next_power_of_2(split.v) * estimate.part154 // 512)"),
-                (
-                    "estimate.part156",
-                    (
-                        "estimate.part122 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes /"
-                        " max(estimate.part122, 1.0), 0.0)"
-                    ),
-                ),
-                ("estimate.part157", "float(cdiv(tiles(B, estimate.part154), gpu.sms))"),
-                ("estimate.part158", "float(max(B, 1)) / float(cdiv(max(B, 1), estimate.part154))"),
-                ("estimate.part159", "1.0 * estimate.part158 * float(max(split.v, 1)) * 4.0"),
-                (
-                    "estimate.part160",
-                    (
-                        "max(min(max(estimate.part132, min(estimate.part113, estimate.part154)),"
-                        " next_power_of_2(split.v) * estimate.part154 // (estimate.part155 * gpu.warp_size)), 1)"
-                    ),
-                ),
-                (
-                    "estimate.part161",
-                    (
-                        "cdiv(estimate.part154, min(estimate.part155 * gpu.warp_size,"
-                        " cdiv(estimate.part154, estimate.part160)))"
-                    ),
-                ),
-                (
-                    "estimate.part162",
-                    (
-                        "min(next_power_of_2(split.v), cdiv(estimate.part155 * gpu.warp_size * estimate.part160,"
-                        " estimate.part154))"
-                    ),
-                ),
-                ("estimate.part163", "estimate.part161 * cdiv(next_power_of_2(split.v), estimate.part162)"),
-                (
-                    "estimate.part164",
-                    (
-                        "max(min(min(1 if gcd(16, stride1.partial_sum, split.v) < 16"
-                        " else gcd(16, stride1.partial_sum, split.v), 16, 4) if stride2.partial_sum == 1"
-                        " else 1, next_power_of_2(split.v)), min(estimate.part146, estimate.part154))"
-                    ),
-                ),
-                (
-                    "estimate.part165",
-                    (
-                        "16.0 + (0.0 + (1.0 if max(estimate.part132, min(estimate.part113, estimate.part154)) > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part163) +"
-                        " (1.0 if estimate.part164 > 1 else fitted.nest_scalar_registers) * float(estimate.part163) +"
-                        " 0.0 + fitted.nest_registers * float(max(estimate.part163, estimate.part161))) + 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part166",
-                    "min(min(estimate.part165, 255.0), rate.registers / float(estimate.part155 * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part167",
-                    (
-                        "(0.0 + 1.0 * (0.0 + estimate.part159 *"
-                        " (1.0 + fitted.nest_load_run / (max(estimate.part126, estimate.part158 *"
-                        " (float(max(split.v, 1)) if estimate.part158 >= float(stride2.partial_max) else 1.0)"
-                        " if stride1.partial_max == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part159 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, float(max(split.v, 1))"
-                        " if stride2.partial_sum == 1 else 1.0), estimate.part158 *"
-                        " (float(max(split.v, 1)) if estimate.part158 >= float(stride2.partial_sum) else 1.0)"
-                        " if stride1.partial_sum == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + 1.0 * estimate.part158 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part158 if stride1.greatest == 1 else 1.0)"
-                        " * 4.0)) + (1.0 * estimate.part158 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part158 if stride1.row_sum == 1 else 1.0)"
-                        " * 4.0)) if given.top_p else 0.0)) + fitted.nest_spill_bytes *"
-                        " ((estimate.part165 - estimate.part166) * float(estimate.part155 * gpu.warp_size) * 1.0)) /"
-                        " fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part168", "min(estimate.part13, 4) if stride1.greatest == 1 else 1"),
-                ("estimate.part169", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part161)"),
-                ("estimate.part170", "min(estimate.part13, 4) if stride1.row_sum == 1 else 1"),
-                (
-                    "estimate.part171",
-                    "min(next_power_of_2(split.v), cdiv(gpu.warp_size * estimate.part160, estimate.part154))",
-                ),
-                (
-                    "estimate.part172",
-                    (
-                        "float(estimate.part161) * (fitted.nest_shuffle * log2(float(estimate.part171)) +"
-                        " (fitted.nest_across_warps if estimate.part162 > estimate.part171 else 0.0)) * 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part173",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part163 * 6) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part163,"
-                        " max(estimate.part132, min(estimate.part113, estimate.part154)))) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part163, estimate.part164)) +"
-                        " (0.0 if min(estimate.part164, cdiv(estimate.part154 * next_power_of_2(split.v),"
-                        " estimate.part155 * gpu.warp_size)) == estimate.part160"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part163))) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part161, min(estimate.part168, estimate.part154)))"
-                        " + (0.0 if min(estimate.part168, estimate.part154,"
-                        " cdiv(estimate.part154, estimate.part155 * gpu.warp_size)) == estimate.part160"
-                        " else estimate.part169)) / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part161,"
-                        " min(estimate.part170, estimate.part154))) +"
-                        " (0.0 if min(estimate.part170, estimate.part154,"
-                        " cdiv(estimate.part154, estimate.part155 * gpu.warp_size)) == estimate.part160"
-                        " else estimate.part169)) / 1.0 if given.top_p else 0.0)) +"
-                        " (0.0 + estimate.part172 + estimate.part172) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part174",
-                    (
-                        "float(cdiv(tiles(B, estimate.part154), gpu.sms) * estimate.part155 * gpu.warp_size) *"
-                        " estimate.part173 / rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part175",
-                    (
-                        "max(estimate.part157 / max(min(min(min(rate.registers / estimate.part166, rate.threads) /"
-                        " float(estimate.part155 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part159 + estimate.part159), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part176", "float(tiles(B, estimate.part154)) * fitted.nest_dispatch / rate.clock"),
-                ("estimate.part177", "fit(1, next_power_of_2(lines_2) * next_power_of_2(128) // gpu.warp_size)"),
-                (
-                    "estimate.part178",
-                    "(fitted.nest_launch + fitted.nest_warp_start * float(estimate.part177)) / rate.clock",
-                ),
-                ("estimate.part179", "B * cdiv(V, lines_2 * 128)"),
-                (
-                    "estimate.part180",
-                    "0.0 + float(min(estimate.part179 * 128 * lines_2, B * V) * bytes_of(T)) + estimate.part3",
-                ),
-                ("estimate.part181", "float(B * 4) if given.top_p else 0.0"),
-                (
-                    "estimate.part182",
-                    (
-                        "0.0 + (float(estimate.part179 * 8) *"
-                        " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(float(estimate.part179 * 8), 1.0), 0.0)"
-                        " if given.top_k or given.top_p else 0.0)"
-                    ),
-                ),
-                ("estimate.part183", "tiles(B, 1) * tiles(cdiv(V, lines_2 * 128), 1)"),
-                ("estimate.part184", "128.0 * float(max(lines_2, 1))"),
-                ("estimate.part185", "max(cdiv(V, lines_2 * 128), 1)"),
-                (
-                    "estimate.part186",
-                    (
-                        "estimate.part184 * (float(estimate.part185) / float(estimate.part185)) * estimate.part7 *"
-                        " float(bytes_of(T))"
-                    ),
-                ),
-                (
-                    "estimate.part187",
-                    (
-                        "1.0 * estimate.part7 * 4.0 * (1.0 + fitted.nest_load_run /"
-                        " (max(1.0, estimate.part7 if stride1.selected == 1 else 1.0) * 4.0)) if given.top_k"
-                        " or given.top_p else 0.0"
-                    ),
-                ),
-                (
-                    "estimate.part188",
-                    (
-                        "0.0 + estimate.part186 * (1.0 + fitted.nest_load_run /"
-                        " (max(estimate.part9, estimate.part184 *"
-                        " (estimate.part7 if estimate.part184 >= float(stride2.logits) else 1.0)"
-                        " if stride1.logits == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 + estimate.part187 *"
-                        " estimate.part52 / 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part189",
-                    (
-                        "1.0 * estimate.part7 * 4.0 * (1.0 + fitted.nest_load_run /"
-                        " (max(1.0, estimate.part7 if stride1.greatest == 1 else 1.0) * 4.0))"
-                    ),
-                ),
-                (
-                    "estimate.part190",
-                    (
-                        "1.0 * estimate.part7 * 4.0 * (1.0 + fitted.nest_load_run /"
-                        " (max(1.0, estimate.part7 if stride1.temperature == 1 else 1.0) * 4.0))"
-                        " if given.temperature else 0.0"
-                    ),
-                ),
-                (
-                    "estimate.part191",
-                    (
-                        "1.0 * estimate.part7 * 4.0 * (1.0 + fitted.nest_load_run /"
-                        " (max(1.0, estimate.part7 if stride1.top_p == 1 else 1.0) * 4.0)) if given.top_p else 0.0"
-                    ),
-                ),
-                (
-                    "estimate.part192",
-                    (
-                        "1.0 * estimate.part7 * 4.0 * (1.0 + fitted.nest_load_run /"
-                        " (max(1.0, estimate.part7 if stride1.row_sum == 1 else 1.0) * 4.0)) if given.top_p else 0.0"
-                    ),
-                ),
-                ("estimate.part193", "max(1.0, estimate.part7 if stride2.tile_weights == 1 else 1.0)"),
-                (
-                    "estimate.part194",
-                    "max(gcd(16, 128, stride2.logits) if gcd(16, 128, stride2.logits) < 16 else 1, 1)",
-                ),
-                (
-                    "estimate.part195",
-                    (
-                        "min(estimate.part194 if estimate.part15"
-                        " else gcd(16, stride1.logits, B), 16, 16 // bytes_of(T)) if stride2.logits == 1 else 1"
-                    ),
-                ),
-                ("estimate.part196", "estimate.part194 if estimate.part57 else gcd(16, stride2.logits, 128)"),
-                ("estimate.part197", "gcd(16, 128 * lines_2, 128)"),
-                (
-                    "estimate.part198",
-                    (
-                        "max(min(estimate.part195, 1), min(min(estimate.part196, estimate.part197, 16 // bytes_of(T))"
-                        " if stride1.logits == 1 else 1, next_power_of_2(128)))"
-                    ),
-                ),
-                (
-                    "estimate.part199",
-                    "next_power_of_2(lines_2) * next_power_of_2(128) // (estimate.part177 * gpu.warp_size)",
-                ),
-                ("estimate.part200", "cdiv(next_power_of_2(128), max(min(estimate.part198, estimate.part199), 1))"),
-                (
-                    "estimate.part201",
-                    (
-                        "cdiv(cdiv(128, estimate.part59) * estimate.part59,"
-                        " min(estimate.part177 * gpu.warp_size, estimate.part200))"
-                    ),
-                ),
-                (
-                    "estimate.part202",
-                    "estimate.part177 * gpu.warp_size * max(min(estimate.part198, estimate.part199), 1)",
-                ),
-                ("estimate.part203", "min(next_power_of_2(lines_2), cdiv(estimate.part202, next_power_of_2(128)))"),
-                (
-                    "estimate.part204",
-                    "cdiv(1, min(1, cdiv(estimate.part202, next_power_of_2(lines_2) * next_power_of_2(128))))",
-                ),
-                (
-                    "estimate.part205",
-                    "estimate.part201 * cdiv(next_power_of_2(lines_2), estimate.part203) * estimate.part204",
-                ),
-                ("estimate.part206", "1.0 if min(estimate.part128, 1) > 1 else fitted.nest_scalar_registers"),
-                ("estimate.part207", "1.0 if min(estimate.part168, 1) > 1 else fitted.nest_scalar_registers"),
-                ("estimate.part208", "1.0 if min(estimate.part135, 1) > 1 else fitted.nest_scalar_registers"),
-                ("estimate.part209", "min(min(estimate.part13, 4) if stride1.top_p == 1 else 1, 1)"),
-                ("estimate.part210", "1.0 if estimate.part209 > 1 else fitted.nest_scalar_registers"),
-                ("estimate.part211", "1.0 if min(estimate.part170, 1) > 1 else fitted.nest_scalar_registers"),
-                (
-                    "estimate.part212",
-                    (
-                        "16.0 + (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part198 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part205 * estimate.part204) +"
-                        " (estimate.part206 * float(estimate.part204) if given.top_k or given.top_p else 0.0) +"
-                        " estimate.part207 * float(estimate.part204) +"
-                        " (estimate.part208 * float(estimate.part204) if given.temperature else 0.0) +"
-                        " (estimate.part210 * float(estimate.part204) if given.top_p else 0.0) +"
-                        " (estimate.part211 * float(estimate.part204) if given.top_p else 0.0) + 0.0 +"
-                        " fitted.nest_registers * float(max(estimate.part205 * estimate.part204, estimate.part204,"
-                        " estimate.part204 * estimate.part204))) + 1.0"
-                    ),
-                ),
-                ("estimate.part213", "rate.registers / float(estimate.part177 * gpu.warp_size)"),
-                (
-                    "estimate.part214",
-                    (
-                        "(0.0 + 1.0 * (estimate.part188 + estimate.part189 * estimate.part52 / 1.0 + estimate.part190"
-                        " * estimate.part52 / 1.0 + estimate.part191 * estimate.part52 / 1.0 + estimate.part192 *"
-                        " estimate.part52 / 1.0 + (1.0 * (float(estimate.part185) / float(estimate.part185)) *"
-                        " estimate.part7 * 8.0 * (1.0 + fitted.nest_store_run /"
-                        " (max(estimate.part193, float(estimate.part185) / float(estimate.part185) *"
-                        " (estimate.part7 if float(estimate.part185) / float(estimate.part185) >="
-                        " float(stride2.tile_weights) else 1.0) if stride1.tile_weights == 1 else 1.0) * 8.0))"
-                        " if given.top_k or given.top_p else 0.0)) + fitted.nest_spill_bytes *"
-                        " ((estimate.part212 - min(min(estimate.part212, 255.0), estimate.part213)) *"
-                        " float(estimate.part177 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part215", "float(cdiv(estimate.part183, gpu.sms)) * estimate.part214 / rate.clock"),
-                ("estimate.part216", "float(cdiv(estimate.part183, gpu.sms) * estimate.part177 * gpu.warp_size)"),
-                ("estimate.part217", "4 if (given.top_k or given.top_p) and given.top_k else 0"),
-                ("estimate.part218", "27 if given.top_k or given.top_p else 0"),
-                ("estimate.part219", "1 if (given.top_k or given.top_p) and given.top_k else 0"),
-                ("estimate.part220", "8 if (given.top_k or given.top_p) and given.temperature else 0"),
-                ("estimate.part221", "min(estimate.part128, 1, cdiv(1, estimate.part177 * gpu.warp_size)) == 0"),
-                ("estimate.part222", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part204)"),
-                ("estimate.part223", "min(estimate.part168, 1, cdiv(1, estimate.part177 * gpu.warp_size)) == 0"),
-                ("estimate.part224", "min(estimate.part135, 1, cdiv(1, estimate.part177 * gpu.warp_size)) == 0"),
-                ("estimate.part225", "min(estimate.part209, cdiv(1, estimate.part177 * gpu.warp_size)) == 0"),
-                ("estimate.part226", "min(estimate.part170, 1, cdiv(1, estimate.part177 * gpu.warp_size)) == 0"),
-                ("estimate.part227", "gcd(16, stride1.tile_weights if given.top_k or given.top_p else 0, B)"),
-                (
-                    "estimate.part228",
-                    (
-                        "min(min(1 if estimate.part227 < 16 else estimate.part227, 16, 2)"
-                        " if stride2.tile_weights == 1 else 1, 1)"
-                    ),
-                ),
-                (
-                    "estimate.part229",
-                    "gcd(16, stride2.tile_weights if given.top_k or given.top_p else 0, cdiv(V, lines_2 * 128))",
-                ),
-                (
-                    "estimate.part230",
-                    "min(1 if estimate.part229 < 16 else estimate.part229, 16, 2) if stride1.tile_weights == 1 else 1",
-                ),
-                (
-                    "estimate.part231",
-                    (
-                        "min(next_power_of_2(lines_2), cdiv(gpu.warp_size *"
-                        " max(min(estimate.part198, estimate.part199), 1), next_power_of_2(128)))"
-                    ),
-                ),
-                (
-                    "estimate.part232",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part204 * (9 + estimate.part217) + estimate.part201 *"
-                        " estimate.part204 * estimate.part204 * estimate.part71 + estimate.part205 * estimate.part204"
-                        " * (estimate.part218 + estimate.part219 + 2 + estimate.part220) + estimate.part205 * 2 +"
-                        " cdiv(next_power_of_2(lines_2), estimate.part203) * estimate.part204 * 2) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part205 * estimate.part204,"
-                        " estimate.part198)) / 1.0 + ((fitted.nest_access *"
-                        " float(cdiv(estimate.part204, min(estimate.part128, 1))) +"
-                        " (0.0 if estimate.part221 else estimate.part222)) / 1.0 if given.top_k or given.top_p"
-                        " else 0.0) + (fitted.nest_access * float(cdiv(estimate.part204, min(estimate.part168, 1))) +"
-                        " (0.0 if estimate.part223 else estimate.part222)) / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part204, min(estimate.part135, 1))) +"
-                        " (0.0 if estimate.part224 else estimate.part222)) / 1.0 if given.temperature else 0.0) +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part204, estimate.part209)) +"
-                        " (0.0 if estimate.part225 else estimate.part222)) / 1.0 if given.top_p else 0.0) +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part204, min(estimate.part170, 1))) +"
-                        " (0.0 if estimate.part226 else estimate.part222)) / 1.0 if given.top_p else 0.0) +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part204 * estimate.part204,"
-                        " max(estimate.part228, min(estimate.part230, 1)))) +"
-                        " (0.0 if min(max(estimate.part228, min(estimate.part230, 1)),"
-                        " cdiv(1, estimate.part177 * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part204 * estimate.part204))) / 1.0 if given.top_k or given.top_p else 0.0))"
-                        " + (0.0 + float(estimate.part204 * estimate.part204) *"
-                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, estimate.part200))) +"
-                        " (fitted.nest_across_warps if min(estimate.part177 * gpu.warp_size, estimate.part200) >"
-                        " min(gpu.warp_size, estimate.part200) else 0.0)) * 1.0 +"
-                        " float(estimate.part201 * estimate.part204 * estimate.part204) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part231)) +"
-                        " (fitted.nest_across_warps if estimate.part203 > estimate.part231 else 0.0)) * 1.0) + 0.0))"
-                    ),
-                ),
-                ("estimate.part233", "estimate.part216 * estimate.part232 / rate.lanes / rate.clock"),
-                ("estimate.part234", "1.0 * estimate.part7 * 4.0 if given.temperature else 0.0"),
-                ("estimate.part235", "1.0 * estimate.part7 * 4.0 if given.top_p else 0.0"),
-                (
-                    "estimate.part236",
-                    (
-                        "max(float(cdiv(estimate.part183, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / min(min(estimate.part212, 255.0), estimate.part213),"
-                        " rate.threads) / float(estimate.part177 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part186 + estimate.part82 + 1.0 * estimate.part7 * 4.0 +"
-                        " estimate.part234 + estimate.part235 + estimate.part235), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part237", "max(float(estimate.part177) / 4.0, fitted.nest_instruction_latency)"),
-                ("estimate.part238", "float(estimate.part183) * fitted.nest_dispatch / rate.clock"),
-                ("estimate.part239", "fit(32, max(next_power_of_2(sample_2), sample_2) // gpu.warp_size)"),
-                ("estimate.part240", "cdiv(cdiv(V, lines_2 * 128), sample_2)"),
-                ("estimate.part241", "float(estimate.part185) / float(cdiv(estimate.part185, sample_2))"),
-                ("estimate.part242", "1.0 * estimate.part241 * estimate.part7 * 8.0"),
-                ("estimate.part243", "1.0 * float(max(sample_2, 1)) * estimate.part7 * float(bytes_of(T))"),
-                ("estimate.part244", "max(1.0, estimate.part7 if stride1.window_low_2 == 1 else 1.0) * 4.0"),
-                ("estimate.part245", "max(1.0, estimate.part7 if stride1.window_high_2 == 1 else 1.0) * 4.0"),
-                (
-                    "estimate.part246",
-                    (
-                        "1.0 * estimate.part7 * 8.0 * (1.0 + fitted.nest_store_run /"
-                        " (max(1.0, estimate.part7 if stride1.above_window_2 == 1 else 1.0) * 8.0)) if given.top_k"
-                        " or given.top_p else 0.0"
-                    ),
-                ),
-                (
-                    "estimate.part247",
-                    (
-                        "max(min(estimate.part16, max(next_power_of_2(sample_2), sample_2) //"
-                        " (estimate.part239 * gpu.warp_size)), 1)"
-                    ),
-                ),
-                (
-                    "estimate.part248",
-                    "min(estimate.part239 * gpu.warp_size, cdiv(next_power_of_2(sample_2), estimate.part247))",
-                ),
-                (
-                    "estimate.part249",
-                    (
-                        "cdiv(1, min(1, cdiv(estimate.part239 * gpu.warp_size * estimate.part247,"
-                        " next_power_of_2(sample_2))))"
-                    ),
-                ),
-                ("estimate.part250", "cdiv(next_power_of_2(sample_2), estimate.part248) * estimate.part249"),
-                ("estimate.part251", "min(estimate.part239 * gpu.warp_size, cdiv(sample_2, estimate.part247))"),
-                ("estimate.part252", "float(cdiv(sample_2, estimate.part251) * estimate.part249)"),
-                (
-                    "estimate.part253",
-                    (
-                        "16.0 + (0.0 + estimate.part19 * float(estimate.part250) +"
-                        " (estimate.part206 * float(estimate.part249) if given.top_k or given.top_p else 0.0) +"
-                        " estimate.part207 * float(estimate.part249) +"
-                        " (estimate.part208 * float(estimate.part249) if given.temperature else 0.0) +"
-                        " (estimate.part210 * float(estimate.part249) if given.top_p else 0.0) +"
-                        " (estimate.part211 * float(estimate.part249) if given.top_p else 0.0) + 0.0 +"
-                        " fitted.nest_registers * float(max(estimate.part250, estimate.part249))) +"
-                        " (0.0 + ((2.0 if max(estimate.part228, min(estimate.part230, sample_2)) > 1"
-                        " else fitted.nest_scalar_registers) * estimate.part252 if given.top_k or given.top_p"
-                        " else 0.0) + estimate.part252 + fitted.nest_registers * estimate.part252)"
-                    ),
-                ),
-                (
-                    "estimate.part254",
-                    "min(min(estimate.part253, 255.0), rate.registers / float(estimate.part239 * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part255",
-                    (
-                        "(0.0 + float(estimate.part240) *"
-                        " (0.0 + (estimate.part242 * (1.0 + fitted.nest_load_run /"
-                        " (max(estimate.part193, estimate.part241 *"
-                        " (estimate.part7 if estimate.part241 >= float(stride2.tile_weights) else 1.0)"
-                        " if stride1.tile_weights == 1 else 1.0) * 8.0)) if given.top_k or given.top_p else 0.0) * 1.0"
-                        " / 1.0) + 1.0 * (0.0 + estimate.part243 *"
-                        " (1.0 + fitted.nest_load_run / (max(estimate.part9, float(max(sample_2, 1)) / 4.0) *"
-                        " float(bytes_of(T)))) * 1.0 / 1.0 + estimate.part187 * 1.0 / 1.0 + estimate.part189 * 1.0 /"
-                        " 1.0 + estimate.part190 * 1.0 / 1.0 + estimate.part191 * 1.0 / 1.0 + estimate.part192 * 1.0 /"
-                        " 1.0 + (1.0 * estimate.part7 * 4.0 * (1.0 + fitted.nest_store_run / estimate.part244)"
-                        " if given.top_k or given.top_p else 0.0) +"
-                        " (1.0 * estimate.part7 * 4.0 * (1.0 + fitted.nest_store_run / estimate.part245)"
-                        " if given.top_k or given.top_p else 0.0) +"
-                        " (1.0 * estimate.part7 * 4.0 * (1.0 + fitted.nest_store_run /"
-                        " (max(1.0, estimate.part7 if stride1.candidates_2 == 1 else 1.0) * 4.0)) if given.top_k"
-                        " or given.top_p else 0.0) + estimate.part246) + fitted.nest_spill_bytes *"
-                        " ((estimate.part253 - estimate.part254) * float(estimate.part239 * gpu.warp_size) *"
-                        " float(max(estimate.part240, 1)))) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                (
-                    "estimate.part256",
-                    "min(next_power_of_2(sample_2), estimate.part239 * gpu.warp_size * estimate.part247)",
-                ),
-                ("estimate.part257", "estimate.part249 * cdiv(next_power_of_2(sample_2), estimate.part256)"),
-                ("estimate.part258", "max(sample_2, 1) if sample_2 <= 16 else 0"),
-                ("estimate.part259", "log2(float(next_power_of_2(max(sample_2, 1))))"),
-                (
-                    "estimate.part260",
-                    (
-                        "(estimate.part259 * (estimate.part259 + 1.0) / 2.0 +"
-                        " (estimate.part259 + 1.0 if next_power_of_2(sample_2) > next_power_of_2(max(sample_2, 1))"
-                        " else 0.0)) * max(float(next_power_of_2(max(sample_2, 1))) /"
-                        " float(next_power_of_2(sample_2)), 1.0)"
-                    ),
-                ),
-                ("estimate.part261", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part249)"),
-                ("estimate.part262", "min(min(estimate.part13, 4) if stride1.window_low_2 == 1 else 1, 1)"),
-                ("estimate.part263", "min(min(estimate.part13, 4) if stride1.window_high_2 == 1 else 1, 1)"),
-                ("estimate.part264", "min(min(estimate.part13, 4) if stride1.candidates_2 == 1 else 1, 1)"),
-                ("estimate.part265", "min(min(estimate.part13, 2) if stride1.above_window_2 == 1 else 1, 1)"),
-                ("estimate.part266", "min(next_power_of_2(sample_2), gpu.warp_size * estimate.part247)"),
-                (
-                    "estimate.part267",
-                    (
-                        "float(estimate.part249) * (fitted.nest_shuffle * log2(float(estimate.part266)) +"
-                        " (fitted.nest_across_warps if estimate.part256 > estimate.part266 else 0.0)) * 1.0"
-                    ),
-                ),
-                ("estimate.part268", "min(gpu.warp_size, cdiv(next_power_of_2(sample_2), estimate.part247))"),
-                (
-                    "estimate.part269",
-                    (
-                        "float(estimate.part258 * 2) if estimate.part258 > 0"
-                        " else fitted.select_exchange_crossings * estimate.part260 /"
-                        " log2(float(max(next_power_of_2(sample_2), 2)))"
-                    ),
-                ),
-                (
-                    "estimate.part270",
-                    (
-                        "fitted.nest_prologue + (0.0 + float(estimate.part240) *"
-                        " (fitted.nest_issue * float(cdiv(sample_2, estimate.part251) * estimate.part249 * 3) +"
-                        " (0.0 + ((fitted.nest_access * float(cdiv(cdiv(sample_2, estimate.part251) *"
-                        " estimate.part249, max(estimate.part228, min(estimate.part230, sample_2)))) +"
-                        " (0.0 if min(max(estimate.part228, min(estimate.part230, sample_2)),"
-                        " cdiv(sample_2, estimate.part239 * gpu.warp_size)) == estimate.part247"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part252)) / 1.0"
-                        " if given.top_k or given.top_p else 0.0)) + 0.0 + (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
-                        " (fitted.nest_issue * (float(estimate.part249 * (8 + estimate.part217 + estimate.part218) +"
-                        " estimate.part257 * (45 if given.top_k or given.top_p else 0)) + float(estimate.part250) *"
-                        " (0.0 + (0.0 + (fitted.select_extract * float(estimate.part258) if estimate.part258 > 0"
-                        " else fitted.select_exchange * estimate.part260) * 2.0 + 1.0 + 1.0 + 1.0 + 1.0 + 1.0 + 14.0 +"
-                        " 8.0 + 1.0 + 1.0 + 1.0 + 1.0 + 1.0 + 1.0 + 5.0 + 0.0 + 1.0 if given.top_k or given.top_p"
-                        " else 0.0) + (1.0 if (given.top_k or given.top_p) and given.top_k else 0.0) +"
-                        " (8.0 if (given.top_k or given.top_p) and given.temperature else 0.0)) +"
-                        " float(cdiv(next_power_of_2(sample_2), estimate.part248) * estimate.part30)) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part250, estimate.part16)) / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part249, min(estimate.part128, 1))) +"
-                        " (0.0 if min(estimate.part128, 1, cdiv(1, estimate.part239 * gpu.warp_size)) == 0"
-                        " else estimate.part261)) / 1.0 if given.top_k or given.top_p else 0.0) +"
-                        " (fitted.nest_access * float(cdiv(estimate.part249, min(estimate.part168, 1))) +"
-                        " (0.0 if min(estimate.part168, 1, cdiv(1, estimate.part239 * gpu.warp_size)) == 0"
-                        " else estimate.part261)) / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part249, min(estimate.part135, 1))) +"
-                        " (0.0 if min(estimate.part135, 1, cdiv(1, estimate.part239 * gpu.warp_size)) == 0"
-                        " else estimate.part261)) / 1.0 if given.temperature else 0.0) +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part249, estimate.part209)) +"
-                        " (0.0 if min(estimate.part209, cdiv(1, estimate.part239 * gpu.warp_size)) == 0"
-                        " else estimate.part261)) / 1.0 if given.top_p else 0.0) +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part249, min(estimate.part170, 1))) +"
-                        " (0.0 if min(estimate.part170, 1, cdiv(1, estimate.part239 * gpu.warp_size)) == 0"
-                        " else estimate.part261)) / 1.0 if given.top_p else 0.0) +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part249, estimate.part262)) +"
-                        " (0.0 if min(estimate.part262, cdiv(1, estimate.part239 * gpu.warp_size)) == 0"
-                        " else estimate.part261)) / 1.0 if given.top_k or given.top_p else 0.0) +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part249, estimate.part263)) +"
-                        " (0.0 if min(estimate.part263, cdiv(1, estimate.part239 * gpu.warp_size)) == 0"
-                        " else estimate.part261)) / 1.0 if given.top_k or given.top_p else 0.0) +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part249, estimate.part264)) +"
-                        " (0.0 if min(estimate.part264, cdiv(1, estimate.part239 * gpu.warp_size)) == 0"
-                        " else estimate.part261)) / 1.0 if given.top_k or given.top_p else 0.0) +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part249, estimate.part265)) +"
-                        " (0.0 if min(estimate.part265, cdiv(1, estimate.part239 * gpu.warp_size)) == 0"
-                        " else estimate.part261)) / 1.0 if given.top_k or given.top_p else 0.0)) +"
-                        " (0.0 + float(estimate.part249) *"
-                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, cdiv(sample_2, estimate.part247)))) +"
-                        " (fitted.nest_across_warps if estimate.part251 >"
-                        " min(gpu.warp_size, cdiv(sample_2, estimate.part247)) else 0.0)) * 1.0 + estimate.part267 +"
-                        " float(estimate.part257) * (fitted.nest_shuffle * log2(float(estimate.part268)) +"
-                        " (fitted.nest_across_warps if estimate.part248 > estimate.part268 else 0.0)) *"
-                        " estimate.part269 + estimate.part267) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part271",
-                    (
-                        "float(cdiv(tiles(B, 1), gpu.sms) * estimate.part239 * gpu.warp_size) * estimate.part270 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part272",
-                    (
-                        "max(estimate.part6 / max(min(min(min(rate.registers / estimate.part254, rate.threads) /"
-                        " float(estimate.part239 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(0.0 * (0.0 + (estimate.part242 if given.top_k or given.top_p else 0.0)), 0.0 *"
-                        " (0.0 + estimate.part243 + estimate.part82 + 1.0 * estimate.part7 * 4.0 + estimate.part234 +"
-                        " estimate.part235 + estimate.part235)), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                (
-                    "estimate.part273",
-                    "0.0 + float(estimate.part240) * (1.0 / estimate.part43) + 1.0 * (1.0 / estimate.part43)",
-                ),
-                ("estimate.part274", "float(estimate.part179 * 128 * 4)"),
-                ("estimate.part275", "stride3.marks_2 if given.top_k or given.top_p else 0"),
-                ("estimate.part276", "stride2.marks_2 if given.top_k or given.top_p else 0"),
-                ("estimate.part277", "gcd(16, 128, stride2.logits, estimate.part275, estimate.part276)"),
-                ("estimate.part278", "max(estimate.part277 if estimate.part277 < 16 else 1, 1)"),
-                (
-                    "estimate.part279",
-                    (
-                        "max(min(min(estimate.part278 if estimate.part15"
-                        " else gcd(16, stride1.logits, B), 16, 16 // bytes_of(T)) if stride2.logits == 1 else 1, 1),"
-                        " min(min(estimate.part278 if estimate.part57"
-                        " else gcd(16, stride2.logits, 128), estimate.part197, 16 // bytes_of(T))"
-                        " if stride1.logits == 1 else 1, next_power_of_2(128)))"
-                    ),
-                ),
-                ("estimate.part280", "cdiv(next_power_of_2(128), max(min(estimate.part279, estimate.part199), 1))"),
-                (
-                    "estimate.part281",
-                    (
-                        "cdiv(cdiv(128, estimate.part59) * estimate.part59,"
-                        " min(estimate.part177 * gpu.warp_size, estimate.part280))"
-                    ),
-                ),
-                (
-                    "estimate.part282",
-                    "estimate.part177 * gpu.warp_size * max(min(estimate.part279, estimate.part199), 1)",
-                ),
-                ("estimate.part283", "min(next_power_of_2(lines_2), cdiv(estimate.part282, next_power_of_2(128)))"),
-                (
-                    "estimate.part284",
-                    "cdiv(1, min(1, cdiv(estimate.part282, next_power_of_2(lines_2) * next_power_of_2(128))))",
-                ),
-                (
-                    "estimate.part285",
-                    "estimate.part281 * cdiv(next_power_of_2(lines_2), estimate.part283) * estimate.part284",
-                ),
-                (
-                    "estimate.part286",
-                    (
-                        "16.0 + (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part279 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part285 * estimate.part284) +"
-                        " (estimate.part206 * float(estimate.part284) if given.top_k or given.top_p else 0.0) +"
-                        " ((1.0 if estimate.part263 > 1 else fitted.nest_scalar_registers) * float(estimate.part284)"
-                        " if given.top_k or given.top_p else 0.0) +"
-                        " ((1.0 if estimate.part262 > 1 else fitted.nest_scalar_registers) * float(estimate.part284)"
-                        " if given.top_k or given.top_p else 0.0) + estimate.part207 * float(estimate.part284) +"
-                        " (estimate.part208 * float(estimate.part284) if given.temperature else 0.0) +"
-                        " (estimate.part210 * float(estimate.part284) if given.top_p else 0.0) +"
-                        " (estimate.part211 * float(estimate.part284) if given.top_p else 0.0) + 0.0 +"
-                        " fitted.nest_registers * float(max(estimate.part285 * estimate.part284, estimate.part284,"
-                        " estimate.part281 * estimate.part284 * estimate.part284))) + 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part287",
-                    (
-                        "(0.0 + 1.0 * (estimate.part188 +"
-                        " (1.0 * estimate.part7 * 4.0 * (1.0 + fitted.nest_load_run / estimate.part245)"
-                        " if given.top_k or given.top_p else 0.0) * estimate.part52 / 1.0 +"
-                        " (1.0 * estimate.part7 * 4.0 * (1.0 + fitted.nest_load_run / estimate.part244)"
-                        " if given.top_k or given.top_p else 0.0) * estimate.part52 / 1.0 + estimate.part189 *"
-                        " estimate.part52 / 1.0 + estimate.part190 * estimate.part52 / 1.0 + estimate.part191 *"
-                        " estimate.part52 / 1.0 + estimate.part192 * estimate.part52 / 1.0 +"
-                        " (128.0 * (float(estimate.part185) / float(estimate.part185)) * estimate.part7 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part7 if stride3.marks_2 == 1"
-                        " else 1.0), float(estimate.part185) / float(estimate.part185) *"
-                        " (estimate.part7 if float(estimate.part185) / float(estimate.part185) >="
-                        " float(stride3.marks_2) else 1.0) if stride2.marks_2 == 1 else 1.0), 128.0 *"
-                        " (float(estimate.part185) / float(estimate.part185) if 128.0 >= float(stride2.marks_2)"
-                        " else 1.0) if stride1.marks_2 == 1 else 1.0) * 4.0)) if given.top_k or given.top_p else 0.0)"
-                        " + estimate.part246) + fitted.nest_spill_bytes *"
-                        " ((estimate.part286 - min(min(estimate.part286, 255.0), estimate.part213)) *"
-                        " float(estimate.part177 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part288", "float(cdiv(estimate.part183, gpu.sms)) * estimate.part287 / rate.clock"),
-                ("estimate.part289", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part284)"),
-                ("estimate.part290", "stride1.marks_2 if given.top_k or given.top_p else 0"),
-                ("estimate.part291", "gcd(16, estimate.part275, estimate.part290, cdiv(V, lines_2 * 128))"),
-                (
-                    "estimate.part292",
-                    (
-                        "max(min(min(estimate.part278 if gcd(16, estimate.part276, estimate.part290, B) < 16"
-                        " else gcd(16, estimate.part276, estimate.part290, B), 16, 4) if stride3.marks_2 == 1"
-                        " else 1, 1), min(min(estimate.part278 if estimate.part291 < 16 else estimate.part291, 16, 4)"
-                        " if stride2.marks_2 == 1 else 1, 1),"
-                        " min(min(estimate.part278 if gcd(16, estimate.part275, estimate.part276, 128) < 16"
-                        " else gcd(16, estimate.part275, estimate.part276, 128), 16, 4) if stride1.marks_2 == 1"
-                        " else 1, next_power_of_2(128)))"
-                    ),
-                ),
-                ("estimate.part293", "float(estimate.part281 * estimate.part284 * estimate.part284)"),
-                (
-                    "estimate.part294",
-                    (
-                        "min(next_power_of_2(lines_2), cdiv(gpu.warp_size *"
-                        " max(min(estimate.part279, estimate.part199), 1), next_power_of_2(128)))"
-                    ),
-                ),
-                (
-                    "estimate.part295",
-                    (
-                        "estimate.part293 * (fitted.nest_shuffle * log2(float(estimate.part294)) +"
-                        " (fitted.nest_across_warps if estimate.part283 > estimate.part294 else 0.0)) * 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part296",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part284 * (13 + estimate.part217 + estimate.part70) +"
-                        " estimate.part285 * estimate.part284 *"
-                        " ((37 if given.top_k or given.top_p else 0) + estimate.part219 + 2 + estimate.part220) +"
-                        " cdiv(next_power_of_2(lines_2), estimate.part283) * 2 + estimate.part285 * 2 +"
-                        " cdiv(next_power_of_2(lines_2), estimate.part283) * estimate.part284 * 2 + estimate.part281 *"
-                        " estimate.part284 * estimate.part284 * estimate.part71) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part285 * estimate.part284,"
-                        " estimate.part279)) / 1.0 + ((fitted.nest_access *"
-                        " float(cdiv(estimate.part284, min(estimate.part128, 1))) +"
-                        " (0.0 if estimate.part221 else estimate.part289)) / 1.0 if given.top_k or given.top_p"
-                        " else 0.0) + ((fitted.nest_access * float(cdiv(estimate.part284, estimate.part263)) +"
-                        " (0.0 if min(estimate.part263, cdiv(1, estimate.part177 * gpu.warp_size)) == 0"
-                        " else estimate.part289)) / 1.0 if given.top_k or given.top_p else 0.0) +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part284, estimate.part262)) +"
-                        " (0.0 if min(estimate.part262, cdiv(1, estimate.part177 * gpu.warp_size)) == 0"
-                        " else estimate.part289)) / 1.0 if given.top_k or given.top_p else 0.0) +"
-                        " (fitted.nest_access * float(cdiv(estimate.part284, min(estimate.part168, 1))) +"
-                        " (0.0 if estimate.part223 else estimate.part289)) / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part284, min(estimate.part135, 1))) +"
-                        " (0.0 if estimate.part224 else estimate.part289)) / 1.0 if given.temperature else 0.0) +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part284, estimate.part209)) +"
-                        " (0.0 if estimate.part225 else estimate.part289)) / 1.0 if given.top_p else 0.0) +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part284, min(estimate.part170, 1))) +"
-                        " (0.0 if estimate.part226 else estimate.part289)) / 1.0 if given.top_p else 0.0) +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part281 * estimate.part284 * estimate.part284,"
-                        " estimate.part292)) + (0.0 if min(estimate.part292,"
-                        " cdiv(next_power_of_2(128), estimate.part177 * gpu.warp_size)) =="
-                        " max(min(estimate.part279, estimate.part199), 1)"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part293)) / 1.0"
-                        " if given.top_k or given.top_p else 0.0) +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part284, estimate.part265)) +"
-                        " (0.0 if min(estimate.part265, cdiv(1, estimate.part177 * gpu.warp_size)) == 0"
-                        " else estimate.part289)) / 1.0 if given.top_k or given.top_p else 0.0)) +"
-                        " (0.0 + estimate.part295 + float(estimate.part284 * estimate.part284) *"
-                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, estimate.part280))) +"
-                        " (fitted.nest_across_warps if min(estimate.part177 * gpu.warp_size, estimate.part280) >"
-                        " min(gpu.warp_size, estimate.part280) else 0.0)) * 1.0 + estimate.part295) + 0.0))"
-                    ),
-                ),
-                ("estimate.part297", "estimate.part216 * estimate.part296 / rate.lanes / rate.clock"),
-                (
-                    "estimate.part298",
-                    (
-                        "max(float(cdiv(estimate.part183, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / min(min(estimate.part286, 255.0), estimate.part213),"
-                        " rate.threads) / float(estimate.part177 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part186 + estimate.part82 + estimate.part82 + estimate.part82 +"
-                        " 1.0 * estimate.part7 * 4.0 + estimate.part234 + estimate.part235 + estimate.part235), 1.0)),"
-                        " 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part299", "float(min(V // 12, V) * 2) * fitted.select_search_key"),
-                ("estimate.part300", "float(min(B * cdiv(V, 128) * 128, B * V) * bytes_of(T))"),
-                ("estimate.part301", "float(split.g * B * 4)"),
-                ("estimate.part302", "estimate.part301 * max(1.0 - estimate.part88 / max(estimate.part301, 1.0), 0.0)"),
-                ("estimate.part303", "tiles(B, tile.b) * tiles(split.g, 1)"),
-                ("estimate.part304", "cdiv(cdiv(cdiv(V, 128), tile.g), split.g)"),
-                ("estimate.part305", "float(estimate.part304 * cdiv(128, tile.i))"),
-                ("estimate.part306", "128.0 / float(cdiv(128, tile.i))"),
-                ("estimate.part307", "float(max(cdiv(V, 128), 1)) / float(cdiv(max(cdiv(V, 128), 1), tile.g))"),
-                (
-                    "estimate.part308",
-                    "1.0 * estimate.part306 * estimate.part307 * estimate.part96 * float(bytes_of(T))",
-                ),
-                ("estimate.part309", "estimate.part306 * (estimate.part307 if estimate.part306 >= 128.0 else 1.0)"),
-                (
-                    "estimate.part310",
-                    (
-                        "1.0 * estimate.part96 * 4.0 * (1.0 + fitted.nest_load_run /"
-                        " (max(1.0, estimate.part96 if stride1.greatest == 1 else 1.0) * 4.0)) * estimate.part52 / 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part311",
-                    (
-                        "8.0 * (1.0 + fitted.nest_load_run / 8.0) *"
-                        " (fitted.nest_l1_hit if float(8) <= float(gpu.shared_bytes // 2) else 1.0) / 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part312",
-                    (
-                        "(1.0 * estimate.part96 * 4.0 * (1.0 + fitted.nest_load_run /"
-                        " (max(1.0, estimate.part96 if stride1.selected_2 == 1 else 1.0) * 4.0)) if given.top_k"
-                        " or given.top_p else 0.0) * estimate.part52 / 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part313",
-                    (
-                        "(1.0 * estimate.part96 * 4.0 * (1.0 + fitted.nest_load_run /"
-                        " (max(1.0, estimate.part96 if stride1.min_p == 1 else 1.0) * 4.0)) if given.min_p else 0.0) *"
-                        " estimate.part52 / 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part314",
-                    "min(estimate.part196, gcd(16, 128), 16 // bytes_of(T)) if stride1.logits == 1 else 1",
-                ),
-                ("estimate.part315", "max(min(estimate.part195, tile.b), min(estimate.part314, tile.i))"),
-                (
-                    "estimate.part316",
-                    "max(min(estimate.part315, tile.b * tile.g * tile.i // (config.warps * gpu.warp_size)), 1)",
-                ),
-                (
-                    "estimate.part317",
-                    "cdiv(tile.b, min(tile.b, cdiv(config.warps * gpu.warp_size * estimate.part316, tile.g * tile.i)))",
-                ),
-                ("estimate.part318", "1.0 if min(estimate.part168, tile.b) > 1 else fitted.nest_scalar_registers"),
-                ("estimate.part319", "min(min(estimate.part13, 4) if stride1.selected_2 == 1 else 1, tile.b)"),
-                ("estimate.part320", "1.0 if estimate.part319 > 1 else fitted.nest_scalar_registers"),
-                ("estimate.part321", "min(min(estimate.part13, 4) if stride1.min_p == 1 else 1, tile.b)"),
-                ("estimate.part322", "1.0 if estimate.part321 > 1 else fitted.nest_scalar_registers"),
-                ("estimate.part323", "min(config.warps * gpu.warp_size, cdiv(tile.i, estimate.part316))"),
-                ("estimate.part324", "min(tile.g, cdiv(config.warps * gpu.warp_size * estimate.part316, tile.i))"),
-                ("estimate.part325", "cdiv(tile.i, estimate.part323) * cdiv(tile.g, estimate.part324)"),
-                (
-                    "estimate.part326",
-                    (
-                        "16.0 + (0.0 + (estimate.part136 * float(estimate.part317) if given.temperature else 0.0) +"
-                        " estimate.part318 * float(estimate.part317) + fitted.nest_scalar_registers * 1.0 +"
-                        " (estimate.part129 * float(estimate.part317) if given.top_k or given.top_p else 0.0) +"
-                        " (estimate.part320 * float(estimate.part317) if given.top_k or given.top_p else 0.0) +"
-                        " (estimate.part322 * float(estimate.part317) if given.min_p else 0.0) + 0.0 +"
-                        " fitted.nest_registers * float(max(estimate.part317, 1))) +"
-                        " max(0.0 + (float(bytes_of(T)) / 4.0 if estimate.part315 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part325 * estimate.part317) +"
-                        " float(estimate.part325 * estimate.part317) + fitted.nest_registers *"
-                        " float(estimate.part325 * estimate.part317),"
-                        " float(2 * cdiv(tile.g, estimate.part324) * estimate.part317) + fitted.nest_registers * 1.0)"
-                    ),
-                ),
-                (
-                    "estimate.part327",
-                    (
-                        "(0.0 + estimate.part305 * (0.0 + estimate.part308 *"
-                        " (1.0 + fitted.nest_load_run / (max(estimate.part98, estimate.part309 *"
-                        " (estimate.part96 if estimate.part309 >= float(stride2.logits) else 1.0)"
-                        " if stride1.logits == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0) + 0.0 + 1.0 *"
-                        " (0.0 + estimate.part127 + estimate.part310 + estimate.part311 + estimate.part124 +"
-                        " estimate.part312 + estimate.part313 + 1.0 * estimate.part96 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part96 if stride1.partial_max_2 == 1"
-                        " else 1.0) * 4.0)) + 1.0 * estimate.part96 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part96"
-                        " if stride1.partial_first_at_max == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part326 - min(min(estimate.part326, 255.0), estimate.part108)) *"
-                        " float(config.warps * gpu.warp_size) *"
-                        " float(max(estimate.part304 * cdiv(128, tile.i), estimate.part304, 1)))) /"
-                        " fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part328", "float(cdiv(estimate.part303, gpu.sms)) * estimate.part327 / rate.clock"),
-                ("estimate.part329", "config.stages if estimate.part316 > 1 else 1"),
-                ("estimate.part330", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part317)"),
-                ("estimate.part331", "min(estimate.part168, tile.b, cdiv(tile.b, config.warps * gpu.warp_size)) == 0"),
-                ("estimate.part332", "min(estimate.part319, cdiv(tile.b, config.warps * gpu.warp_size)) == 0"),
-                ("estimate.part333", "min(estimate.part321, cdiv(tile.b, config.warps * gpu.warp_size)) == 0"),
-                (
-                    "estimate.part334",
-                    (
-                        "min(1 if gcd(16, stride2.partial_max_2, B) < 16"
-                        " else gcd(16, stride2.partial_max_2, B), 16, 4) if stride1.partial_max_2 == 1 else 1"
-                    ),
-                ),
-                (
-                    "estimate.part335",
-                    (
-                        "min(1 if gcd(16, stride2.partial_first_at_max, B) < 16"
-                        " else gcd(16, stride2.partial_first_at_max, B), 16, 4)"
-                        " if stride1.partial_first_at_max == 1 else 1"
-                    ),
-                ),
-                ("estimate.part336", "min(tile.g, cdiv(gpu.warp_size * estimate.part316, tile.i))"),
-                (
-                    "estimate.part337",
-                    (
-                        "float(estimate.part317) * (fitted.nest_shuffle * log2(float(estimate.part336)) +"
-                        " (fitted.nest_across_warps if estimate.part324 > estimate.part336 else 0.0)) * 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part338",
-                    (
-                        "fitted.nest_prologue + (0.0 + estimate.part305 *"
-                        " (fitted.nest_issue * float(estimate.part325 * 2 + estimate.part325 * estimate.part317 *"
-                        " (24 + (1 if given.top_k else 0) + (1 if given.top_p else 0) + (1 if given.min_p else 0) +"
-                        " (8 if given.temperature else 0))) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part325 * estimate.part317,"
-                        " estimate.part315)) / 1.0) + 0.0 +"
-                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 1.0 if estimate.part329 > 1 else 0.0))) +"
-                        " float(estimate.part304) * (fitted.nest_issue *"
-                        " float(cdiv(tile.g, estimate.part324) * 2 + cdiv(tile.g, estimate.part324) * estimate.part317"
-                        " * 55) + 0.0 + (0.0 + float(cdiv(tile.g, estimate.part324) * estimate.part317) *"
-                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, cdiv(tile.i, estimate.part316)))) +"
-                        " (fitted.nest_across_warps if estimate.part323 >"
-                        " min(gpu.warp_size, cdiv(tile.i, estimate.part316)) else 0.0)) * 1.0) +"
-                        " (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
-                        " (fitted.nest_issue * float(1 + estimate.part317 *"
-                        " (11 + (4 if given.top_k else 0) + (4 if given.top_p else 0))) +"
-                        " (0.0 + ((fitted.nest_access * float(cdiv(estimate.part317, min(estimate.part135, tile.b))) +"
-                        " (0.0 if estimate.part145 else estimate.part330)) / 1.0 if given.temperature else 0.0) +"
-                        " (fitted.nest_access * float(cdiv(estimate.part317, min(estimate.part168, tile.b))) +"
-                        " (0.0 if estimate.part331 else estimate.part330)) / 1.0 + fitted.nest_access * 1.0 / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part317, min(estimate.part128, tile.b))) +"
-                        " (0.0 if estimate.part143 else estimate.part330)) / 1.0 if given.top_k or given.top_p"
-                        " else 0.0) + ((fitted.nest_access * float(cdiv(estimate.part317, estimate.part319)) +"
-                        " (0.0 if estimate.part332 else estimate.part330)) / 1.0 if given.top_k or given.top_p"
-                        " else 0.0) + ((fitted.nest_access * float(cdiv(estimate.part317, estimate.part321)) +"
-                        " (0.0 if estimate.part333 else estimate.part330)) / 1.0 if given.min_p else 0.0) +"
-                        " (fitted.nest_access * float(cdiv(estimate.part317, min(estimate.part334, tile.b))) +"
-                        " (0.0 if min(estimate.part334, tile.b, cdiv(tile.b, config.warps * gpu.warp_size)) == 0"
-                        " else estimate.part330)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part317, min(estimate.part335, tile.b))) +"
-                        " (0.0 if min(estimate.part335, tile.b, cdiv(tile.b, config.warps * gpu.warp_size)) == 0"
-                        " else estimate.part330)) / 1.0) + (0.0 + estimate.part337 + estimate.part337) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part339",
-                    (
-                        "float(cdiv(estimate.part303, gpu.sms) * config.warps * gpu.warp_size) * estimate.part338 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                ("estimate.part340", "1.0 * estimate.part96 * 4.0 if given.min_p else 0.0"),
-                (
-                    "estimate.part341",
-                    (
-                        "max(float(cdiv(estimate.part303, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / min(min(estimate.part326, 255.0), estimate.part108),"
-                        " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(max(float(estimate.part329 - 1) * (0.0 + estimate.part308), 0.0), 0.0 *"
-                        " (0.0 + estimate.part151 + 1.0 * estimate.part96 * 4.0 + 8.0 + estimate.part150 +"
-                        " estimate.part150 + estimate.part340)), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                (
-                    "estimate.part342",
-                    (
-                        "0.0 + estimate.part305 * (1.0 / (1.0 *"
-                        " (1.0 + fitted.nest_pipelined * float(estimate.part329 - 1)))) + float(estimate.part304) *"
-                        " (0.0 / estimate.part43) + 1.0 * (1.0 / estimate.part43)"
-                    ),
-                ),
-                ("estimate.part343", "float(estimate.part303) * fitted.nest_dispatch / rate.clock"),
-                ("estimate.part344", "float(min(B * 128, B * V) * bytes_of(T))"),
-                ("estimate.part345", "float(min(B * split.g, split.g * B) * 4)"),
-                ("estimate.part346", "estimate.part345 * max(1.0 - estimate.part88 / max(estimate.part345, 1.0), 0.0)"),
-                ("estimate.part347", "float(split.j * B * 4)"),
-                ("estimate.part348", "estimate.part347 * max(1.0 - estimate.part88 / max(estimate.part347, 1.0), 0.0)"),
-                ("estimate.part349", "tiles(B, tile.b) * tiles(split.j, 1)"),
-                ("estimate.part350", "float(cdiv(cdiv(128, tile.j), split.j))"),
-                ("estimate.part351", "128.0 / float(cdiv(128, tile.j))"),
-                ("estimate.part352", "1.0 * estimate.part351 * estimate.part96 * float(bytes_of(T))"),
-                ("estimate.part353", "1.0 * estimate.part96 * float(max(split.g, 1)) * 4.0"),
-                ("estimate.part354", "max(1.0, float(max(split.g, 1)) if stride2.partial_max_2 == 1 else 1.0)"),
-                ("estimate.part355", "fitted.nest_l1_hit if estimate.part345 <= float(gpu.shared_bytes // 2) else 1.0"),
-                ("estimate.part356", "max(1.0, float(max(split.g, 1)) if stride2.partial_first_at_max == 1 else 1.0)"),
-                (
-                    "estimate.part357",
-                    (
-                        "min(min(1 if gcd(16, stride1.partial_max_2, split.g) < 16"
-                        " else gcd(16, stride1.partial_max_2, split.g), 16, 4) if stride2.partial_max_2 == 1"
-                        " else 1, next_power_of_2(split.g))"
-                    ),
-                ),
-                (
-                    "estimate.part358",
-                    (
-                        "max(min(max(estimate.part357, min(estimate.part334, tile.b)),"
-                        " max(next_power_of_2(split.g) * tile.b, tile.b * tile.j) // (config.warps * gpu.warp_size)),"
-                        " 1)"
-                    ),
-                ),
-                ("estimate.part359", "cdiv(tile.b, min(config.warps * gpu.warp_size, cdiv(tile.b, estimate.part358)))"),
-                (
-                    "estimate.part360",
-                    "min(next_power_of_2(split.g), cdiv(config.warps * gpu.warp_size * estimate.part358, tile.b))",
-                ),
-                ("estimate.part361", "estimate.part359 * cdiv(next_power_of_2(split.g), estimate.part360)"),
-                (
-                    "estimate.part362",
-                    (
-                        "min(min(1 if gcd(16, stride1.partial_first_at_max, split.g) < 16"
-                        " else gcd(16, stride1.partial_first_at_max, split.g), 16, 4)"
-                        " if stride2.partial_first_at_max == 1 else 1, next_power_of_2(split.g))"
-                    ),
-                ),
-                ("estimate.part363", "max(min(estimate.part195, tile.b), min(estimate.part314, tile.j))"),
-                ("estimate.part364", "min(config.warps * gpu.warp_size, cdiv(tile.j, estimate.part358))"),
-                ("estimate.part365", "float(cdiv(tile.j, estimate.part364) * estimate.part359)"),
-                (
-                    "estimate.part366",
-                    (
-                        "16.0 + (0.0 + (1.0 if max(estimate.part357, min(estimate.part334, tile.b)) > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part361) +"
-                        " (1.0 if max(estimate.part362, min(estimate.part335, tile.b)) > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part361) +"
-                        " (estimate.part136 * float(estimate.part359) if given.temperature else 0.0) +"
-                        " estimate.part318 * float(estimate.part359) +"
-                        " (estimate.part129 * float(estimate.part359) if given.top_k or given.top_p else 0.0) +"
-                        " (estimate.part320 * float(estimate.part359) if given.top_k or given.top_p else 0.0) +"
-                        " (estimate.part322 * float(estimate.part359) if given.min_p else 0.0) +"
-                        " fitted.nest_scalar_registers * 1.0 + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part361, estimate.part359, 1))) +"
-                        " (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part363 > 1 else fitted.nest_scalar_registers)"
-                        " * estimate.part365 + float(cdiv(tile.j, estimate.part364) * estimate.part359 + 2 *"
-                        " cdiv(tile.j, estimate.part364) * estimate.part359) + fitted.nest_registers *"
-                        " estimate.part365)"
-                    ),
-                ),
-                (
-                    "estimate.part367",
-                    (
-                        "(0.0 + estimate.part350 * (0.0 + estimate.part352 *"
-                        " (1.0 + fitted.nest_load_run / (max(estimate.part98, estimate.part351 *"
-                        " (estimate.part96 if estimate.part351 >= float(stride2.logits) else 1.0)"
-                        " if stride1.logits == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0) + 1.0 *"
-                        " (0.0 + estimate.part353 * (1.0 + fitted.nest_load_run /"
-                        " (max(estimate.part354, estimate.part96 *"
-                        " (float(max(split.g, 1)) if estimate.part96 >= float(stride2.partial_max_2) else 1.0)"
-                        " if stride1.partial_max_2 == 1 else 1.0) * 4.0)) * estimate.part355 / 1.0 + estimate.part353"
-                        " * (1.0 + fitted.nest_load_run /"
-                        " (max(estimate.part356, estimate.part96 *"
-                        " (float(max(split.g, 1)) if estimate.part96 >= float(stride2.partial_first_at_max) else 1.0)"
-                        " if stride1.partial_first_at_max == 1 else 1.0) * 4.0)) * estimate.part355 / 1.0 +"
-                        " estimate.part127 + estimate.part310 + estimate.part124 + estimate.part312 + estimate.part313"
-                        " + estimate.part311 + 1.0 * estimate.part96 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part96 if stride1.partial_sum_2 == 1"
-                        " else 1.0) * 4.0)) + 1.0 * estimate.part96 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part96 if stride1.partial_max_3 == 1"
-                        " else 1.0) * 4.0)) + 1.0 * estimate.part96 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part96"
-                        " if stride1.partial_first_at_max_2 == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part366 - min(min(estimate.part366, 255.0), estimate.part108)) *"
-                        " float(config.warps * gpu.warp_size) * float(max(cdiv(cdiv(128, tile.j), split.j), 1)))) /"
-                        " fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part368", "float(cdiv(estimate.part349, gpu.sms)) * estimate.part367 / rate.clock"),
-                ("estimate.part369", "config.stages if estimate.part358 > 1 else 1"),
-                ("estimate.part370", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part359)"),
-                (
-                    "estimate.part371",
-                    (
-                        "min(1 if gcd(16, stride2.partial_sum_2, B) < 16"
-                        " else gcd(16, stride2.partial_sum_2, B), 16, 4) if stride1.partial_sum_2 == 1 else 1"
-                    ),
-                ),
-                (
-                    "estimate.part372",
-                    (
-                        "min(1 if gcd(16, stride2.partial_max_3, B) < 16"
-                        " else gcd(16, stride2.partial_max_3, B), 16, 4) if stride1.partial_max_3 == 1 else 1"
-                    ),
-                ),
-                (
-                    "estimate.part373",
-                    (
-                        "min(1 if gcd(16, stride2.partial_first_at_max_2, B) < 16"
-                        " else gcd(16, stride2.partial_first_at_max_2, B), 16, 4)"
-                        " if stride1.partial_first_at_max_2 == 1 else 1"
-                    ),
-                ),
-                (
-                    "estimate.part374",
-                    (
-                        "float(estimate.part359) * (fitted.nest_shuffle *"
-                        " log2(float(min(gpu.warp_size, cdiv(tile.j, estimate.part358)))) +"
-                        " (fitted.nest_across_warps if estimate.part364 >"
-                        " min(gpu.warp_size, cdiv(tile.j, estimate.part358)) else 0.0)) * 1.0"
-                    ),
-                ),
-                ("estimate.part375", "min(next_power_of_2(split.g), cdiv(gpu.warp_size * estimate.part358, tile.b))"),
-                (
-                    "estimate.part376",
-                    (
-                        "float(estimate.part359) * (fitted.nest_shuffle * log2(float(estimate.part375)) +"
-                        " (fitted.nest_across_warps if estimate.part360 > estimate.part375 else 0.0)) * 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part377",
-                    (
-                        "fitted.nest_prologue + (0.0 + estimate.part350 *"
-                        " (fitted.nest_issue * float(cdiv(tile.j, estimate.part364) * estimate.part359 *"
-                        " (80 + (1 if given.top_k else 0) + (1 if given.top_p else 0) + (1 if given.min_p else 0) +"
-                        " (8 if given.temperature else 0))) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(cdiv(tile.j, estimate.part364) * estimate.part359,"
-                        " estimate.part363)) + (0.0 if min(estimate.part363,"
-                        " cdiv(tile.j * tile.b, config.warps * gpu.warp_size)) == estimate.part358"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part365)) / 1.0) + 0.0 +"
-                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 1.0 if estimate.part369 > 1 else 0.0))) +"
-                        " 1.0 * (fitted.nest_issue * float(1 + estimate.part359 *"
-                        " (13 + (4 if given.top_k else 0) + (4 if given.top_p else 0)) + estimate.part361 * 9) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part361,"
-                        " max(estimate.part357, min(estimate.part334, tile.b)))) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part361,"
-                        " max(estimate.part362, min(estimate.part335, tile.b)))) +"
-                        " (0.0 if min(max(estimate.part362, min(estimate.part335, tile.b)),"
-                        " cdiv(tile.b * next_power_of_2(split.g), config.warps * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part361))) / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part359, min(estimate.part135, tile.b))) +"
-                        " (0.0 if estimate.part145 else estimate.part370)) / 1.0 if given.temperature else 0.0) +"
-                        " (fitted.nest_access * float(cdiv(estimate.part359, min(estimate.part168, tile.b))) +"
-                        " (0.0 if estimate.part331 else estimate.part370)) / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part359, min(estimate.part128, tile.b))) +"
-                        " (0.0 if estimate.part143 else estimate.part370)) / 1.0 if given.top_k or given.top_p"
-                        " else 0.0) + ((fitted.nest_access * float(cdiv(estimate.part359, estimate.part319)) +"
-                        " (0.0 if estimate.part332 else estimate.part370)) / 1.0 if given.top_k or given.top_p"
-                        " else 0.0) + ((fitted.nest_access * float(cdiv(estimate.part359, estimate.part321)) +"
-                        " (0.0 if estimate.part333 else estimate.part370)) / 1.0 if given.min_p else 0.0) +"
-                        " fitted.nest_access * 1.0 / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part359, min(estimate.part371, tile.b))) +"
-                        " (0.0 if min(estimate.part371, tile.b, cdiv(tile.b, config.warps * gpu.warp_size)) == 0"
-                        " else estimate.part370)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part359, min(estimate.part372, tile.b))) +"
-                        " (0.0 if min(estimate.part372, tile.b, cdiv(tile.b, config.warps * gpu.warp_size)) == 0"
-                        " else estimate.part370)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part359, min(estimate.part373, tile.b))) +"
-                        " (0.0 if min(estimate.part373, tile.b, cdiv(tile.b, config.warps * gpu.warp_size)) == 0"
-                        " else estimate.part370)) / 1.0) +"
-                        " (0.0 + estimate.part374 + estimate.part374 + estimate.part374 + estimate.part376 +"
-                        " estimate.part376) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part378",
-                    (
-                        "float(cdiv(estimate.part349, gpu.sms) * config.warps * gpu.warp_size) * estimate.part377 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part379",
-                    (
-                        "max(float(cdiv(estimate.part349, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / min(min(estimate.part366, 255.0), estimate.part108),"
-                        " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(float(estimate.part369 - 1) * (0.0 + estimate.part352), 0.0 *"
-                        " (0.0 + estimate.part353 + estimate.part353 + estimate.part151 + 1.0 * estimate.part96 * 4.0"
-                        " + estimate.part150 + estimate.part150 + estimate.part340 + 8.0)), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                (
-                    "estimate.part380",
-                    (
-                        "0.0 + estimate.part350 * (2.0 / (1.0 *"
-                        " (1.0 + fitted.nest_pipelined * float(estimate.part369 - 1)))) + 1.0 * (1.0 / estimate.part43)"
-                    ),
-                ),
-                ("estimate.part381", "float(estimate.part349) * fitted.nest_dispatch / rate.clock"),
-                (
-                    "estimate.part382",
-                    "fit(B, min(4096 // max(next_power_of_2(split.g), next_power_of_2(split.j)), config.merge))",
-                ),
-                (
-                    "estimate.part383",
-                    "max(next_power_of_2(split.g) * estimate.part382, next_power_of_2(split.j) * estimate.part382)",
-                ),
-                ("estimate.part384", "float(fit(8, estimate.part383 // 512))"),
-                (
-                    "estimate.part385",
-                    (
-                        "estimate.part345 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes /"
-                        " max(estimate.part345, 1.0), 0.0)"
-                    ),
-                ),
-                ("estimate.part386", "float(min(B * split.j, split.j * B) * 4)"),
-                (
-                    "estimate.part387",
-                    (
-                        "estimate.part386 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes /"
-                        " max(estimate.part386, 1.0), 0.0)"
-                    ),
-                ),
-                ("estimate.part388", "float(cdiv(tiles(B, estimate.part382), gpu.sms))"),
-                ("estimate.part389", "float(max(B, 1)) / float(cdiv(max(B, 1), estimate.part382))"),
-                ("estimate.part390", "1.0 * estimate.part389 * float(max(split.g, 1)) * 4.0"),
-                ("estimate.part391", "1.0 * estimate.part389 * float(max(split.j, 1)) * 4.0"),
-                ("estimate.part392", "fit(8, estimate.part383 // 512) * gpu.warp_size"),
-                (
-                    "estimate.part393",
-                    (
-                        "max(min(max(estimate.part357, min(estimate.part334, estimate.part382)), estimate.part383 //"
-                        " estimate.part392), 1)"
-                    ),
-                ),
-                (
-                    "estimate.part394",
-                    "cdiv(estimate.part382, min(estimate.part392, cdiv(estimate.part382, estimate.part393)))",
-                ),
-                (
-                    "estimate.part395",
-                    "min(next_power_of_2(split.g), cdiv(estimate.part392 * estimate.part393, estimate.part382))",
-                ),
-                ("estimate.part396", "estimate.part394 * cdiv(next_power_of_2(split.g), estimate.part395)"),
-                (
-                    "estimate.part397",
-                    (
-                        "max(min(min(1 if gcd(16, stride1.partial_sum_2, split.j) < 16"
-                        " else gcd(16, stride1.partial_sum_2, split.j), 16, 4) if stride2.partial_sum_2 == 1"
-                        " else 1, next_power_of_2(split.j)), min(estimate.part371, estimate.part382))"
-                    ),
-                ),
-                (
-                    "estimate.part398",
-                    "min(next_power_of_2(split.j), cdiv(estimate.part392 * estimate.part393, estimate.part382))",
-                ),
-                ("estimate.part399", "estimate.part394 * cdiv(next_power_of_2(split.j), estimate.part398)"),
-                (
-                    "estimate.part400",
-                    (
-                        "max(min(min(1 if gcd(16, stride1.partial_max_3, split.j) < 16"
-                        " else gcd(16, stride1.partial_max_3, split.j), 16, 4) if stride2.partial_max_3 == 1"
-                        " else 1, next_power_of_2(split.j)), min(estimate.part372, estimate.part382))"
-                    ),
-                ),
-                (
-                    "estimate.part401",
-                    (
-                        "max(min(min(1 if gcd(16, stride1.partial_first_at_max_2, split.j) < 16"
-                        " else gcd(16, stride1.partial_first_at_max_2, split.j), 16, 4)"
-                        " if stride2.partial_first_at_max_2 == 1 else 1, next_power_of_2(split.j)),"
-                        " min(estimate.part373, estimate.part382))"
-                    ),
-                ),
-                (
-                    "estimate.part402",
-                    (
-                        "16.0 + (0.0 + (1.0 if max(estimate.part357, min(estimate.part334, estimate.part382)) > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part396) +"
-                        " (1.0 if max(estimate.part362, min(estimate.part335, estimate.part382)) > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part396) +"
-                        " (1.0 if estimate.part397 > 1 else fitted.nest_scalar_registers) * float(estimate.part399) +"
-                        " (1.0 if estimate.part400 > 1 else fitted.nest_scalar_registers) * float(estimate.part399) +"
-                        " (1.0 if estimate.part401 > 1 else fitted.nest_scalar_registers) * float(estimate.part399) +"
-                        " 0.0 + fitted.nest_registers * float(max(estimate.part396, estimate.part399,"
-                        " estimate.part394))) + 1.0"
-                    ),
-                ),
-                ("estimate.part403", "min(min(estimate.part402, 255.0), rate.registers / float(estimate.part392))"),
-                (
-                    "estimate.part404",
-                    (
-                        "(0.0 + 1.0 * (0.0 + estimate.part390 *"
-                        " (1.0 + fitted.nest_load_run / (max(estimate.part354, estimate.part389 *"
-                        " (float(max(split.g, 1)) if estimate.part389 >= float(stride2.partial_max_2) else 1.0)"
-                        " if stride1.partial_max_2 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part390 *"
-                        " (1.0 + fitted.nest_load_run / (max(estimate.part356, estimate.part389 *"
-                        " (float(max(split.g, 1)) if estimate.part389 >= float(stride2.partial_first_at_max) else 1.0)"
-                        " if stride1.partial_first_at_max == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part391 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, float(max(split.j, 1))"
-                        " if stride2.partial_sum_2 == 1 else 1.0), estimate.part389 *"
-                        " (float(max(split.j, 1)) if estimate.part389 >= float(stride2.partial_sum_2) else 1.0)"
-                        " if stride1.partial_sum_2 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part391 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, float(max(split.j, 1))"
-                        " if stride2.partial_max_3 == 1 else 1.0), estimate.part389 *"
-                        " (float(max(split.j, 1)) if estimate.part389 >= float(stride2.partial_max_3) else 1.0)"
-                        " if stride1.partial_max_3 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part391 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, float(max(split.j, 1))"
-                        " if stride2.partial_first_at_max_2 == 1 else 1.0), estimate.part389 *"
-                        " (float(max(split.j, 1)) if estimate.part389 >= float(stride2.partial_first_at_max_2)"
-                        " else 1.0) if stride1.partial_first_at_max_2 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + 1.0 *"
-                        " estimate.part389 * 8.0 * (1.0 + fitted.nest_store_run /"
-                        " (max(1.0, estimate.part389 if stride1.token == 1 else 1.0) * 8.0))) +"
-                        " fitted.nest_spill_bytes * ((estimate.part402 - estimate.part403) * float(estimate.part392) *"
-                        " 1.0)) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part405", "cdiv(estimate.part382 * next_power_of_2(split.j), estimate.part392)"),
-                ("estimate.part406", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part399)"),
-                ("estimate.part407", "min(min(estimate.part13, 2) if stride1.token == 1 else 1, estimate.part382)"),
-                (
-                    "estimate.part408",
-                    "min(next_power_of_2(split.g), cdiv(gpu.warp_size * estimate.part393, estimate.part382))",
-                ),
-                (
-                    "estimate.part409",
-                    (
-                        "float(estimate.part394) * (fitted.nest_shuffle * log2(float(estimate.part408)) +"
-                        " (fitted.nest_across_warps if estimate.part395 > estimate.part408 else 0.0)) * 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part410",
-                    "min(next_power_of_2(split.j), cdiv(gpu.warp_size * estimate.part393, estimate.part382))",
-                ),
-                (
-                    "estimate.part411",
-                    (
-                        "float(estimate.part394) * (fitted.nest_shuffle * log2(float(estimate.part410)) +"
-                        " (fitted.nest_across_warps if estimate.part398 > estimate.part410 else 0.0)) * 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part412",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part394 * 5 + estimate.part396 * 9 + estimate.part399 *"
-                        " 12) + (0.0 + fitted.nest_access *"
-                        " float(cdiv(estimate.part396, max(estimate.part357,"
-                        " min(estimate.part334, estimate.part382)))) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part396,"
-                        " max(estimate.part362, min(estimate.part335, estimate.part382)))) +"
-                        " (0.0 if min(max(estimate.part362, min(estimate.part335, estimate.part382)),"
-                        " cdiv(estimate.part382 * next_power_of_2(split.g), estimate.part392)) == estimate.part393"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part396))) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part399, estimate.part397)) +"
-                        " (0.0 if min(estimate.part397, estimate.part405) == estimate.part393 else estimate.part406))"
-                        " / 1.0 + (fitted.nest_access * float(cdiv(estimate.part399, estimate.part400)) +"
-                        " (0.0 if min(estimate.part400, estimate.part405) == estimate.part393 else estimate.part406))"
-                        " / 1.0 + (fitted.nest_access * float(cdiv(estimate.part399, estimate.part401)) +"
-                        " (0.0 if min(estimate.part401, estimate.part405) == estimate.part393 else estimate.part406))"
-                        " / 1.0 + (fitted.nest_access * float(cdiv(estimate.part394, estimate.part407)) +"
-                        " (0.0 if min(estimate.part407, cdiv(estimate.part382, estimate.part392)) == estimate.part393"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part394))) / 1.0) +"
-                        " (0.0 + estimate.part409 + estimate.part409 + estimate.part411 + estimate.part411 +"
-                        " estimate.part411) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part413",
-                    (
-                        "float(cdiv(tiles(B, estimate.part382), gpu.sms) * estimate.part392) * estimate.part412 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part414",
-                    (
-                        "max(estimate.part388 / max(min(min(min(rate.registers / estimate.part403, rate.threads) /"
-                        " float(estimate.part392), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part390 + estimate.part390 + estimate.part391 + estimate.part391 +"
-                        " estimate.part391), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part415", "float(tiles(B, estimate.part382)) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.nest_warp_start", "4.06"),
-                ("fitted.nest_dram", "1.08"),
-                ("fitted.nest_memory_latency", "169.0"),
-                ("fitted.nest_shuffle_latency", "9.58"),
-                ("fitted.nest_instruction_latency", "2.87"),
-                ("fitted.nest_queueing", "126.0"),
-                ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.nest_l2_share", "0.305"),
-                ("fitted.select_visit_cycles", "4470.0"),
-                ("fitted.select_visit_word", "4.36"),
-                ("fitted.select_visit_key", "4.83"),
-                ("fitted.select_search_cycles", "4600.0"),
-                ("fitted.select_search_key", "3.37"),
-                ("fitted.nest_store_run", "143.0"),
-                ("fitted.nest_scalar_registers", "1.6"),
-                ("fitted.nest_registers", "1.03"),
-                ("fitted.nest_load_run", "52.6"),
-                ("fitted.nest_spill_bytes", "5.32"),
-                ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_conversion", "8.58"),
-                ("fitted.nest_converted", "1.04"),
-                ("fitted.nest_shuffle", "0.876"),
-                ("fitted.nest_across_warps", "25.9"),
-                ("fitted.select_exchange_crossings", "2.37"),
-                ("fitted.nest_prologue", "40.1"),
-                ("fitted.nest_issue", "0.414"),
-                ("fitted.select_extract", "29.9"),
-                ("fitted.select_exchange", "13.5"),
-                ("fitted.nest_access", "7.56"),
-                ("fitted.nest_pipelined", "0.837"),
-                ("fitted.nest_dispatch", "1.96"),
-                ("fitted.nest_l1_hit", "0.235"),
-                ("fitted.nest_l2_bypassed", "1.85"),
-                ("fitted.nest_peeled", "6.42"),
-                ("fitted.nest_step", "24.6"),
-                ("fitted.nest_staged", "21.1"),
-                ("invariance.batch", "B"),
-                ("invariance.is_requested", "False"),
-                ("invariance.has_atomics", "True"),
-            ),
-            legal=(
-                (
-                    "max(launch.elements, next_power_of_2(sample), next_power_of_2(lines) * next_power_of_2(128),"
-                    " next_power_of_2(128), 1, next_power_of_2(split.v), next_power_of_2(lines_2) *"
-                    " next_power_of_2(128), next_power_of_2(sample_2), next_power_of_2(split.g),"
-                    " next_power_of_2(split.j)) <= 65536"
-                ),
-                "config.warps * gpu.warp_size <= 1024",
-                "gpu.pdl or config.overlap == 'none'",
-            ),
-            sensible=(
-                "tile.v <= next_power_of_2(V)",
-                "tile.b <= next_power_of_2(B)",
-                "tile.i <= next_power_of_2(128)",
-                "tile.g <= next_power_of_2(cdiv(V, 128))",
-                "tile.j <= next_power_of_2(128)",
-                (
-                    "min(64, next_power_of_2(V) * next_power_of_2(B) * next_power_of_2(128) *"
-                    " next_power_of_2(cdiv(V, 128)) * next_power_of_2(128)) <= launch.elements"
-                ),
-                "split.v <= next_power_of_2(cdiv(V, tile.v))",
-                "split.g <= next_power_of_2(cdiv(cdiv(V, 128), tile.g))",
-                "split.j <= next_power_of_2(cdiv(128, tile.j))",
-                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
-                "launch.elements <= 128 * config.warps * gpu.warp_size",
-            ),
-            scratch=(
-                runtime.Tensor("candidates", "call.int", ("B",), role="scratch", exists="given.top_k or given.top_p"),
-                runtime.Tensor("window_low", "call.int", ("B",), role="scratch", exists="given.top_k or given.top_p"),
-                runtime.Tensor("window_high", "call.int", ("B",), role="scratch", exists="given.top_k or given.top_p"),
-                runtime.Tensor("above_window", "i64", ("B",), role="scratch", exists="given.top_k or given.top_p"),
-                runtime.Tensor(
-                    "marks",
-                    "call.int",
-                    ("B", "cdiv(V, lines * 128)", "128"),
-                    role="scratch",
-                    exists="given.top_k or given.top_p",
-                ),
-                runtime.Tensor(
-                    "candidate_keys",
-                    "call.int",
-                    ("B", "cdiv(V, lines * 128) * lines * 128"),
-                    role="scratch",
-                    exists="given.top_k or given.top_p",
-                ),
-                runtime.Tensor("selected", "call.int", ("B",), role="scratch", exists="given.top_k or given.top_p"),
-                runtime.Tensor("greatest", "f32", ("B",), role="scratch"),
-                runtime.Tensor("row_sum", "f32", ("B",), role="scratch", exists="given.top_p"),
-                runtime.Tensor("partial_max", "f32", ("split.v", "B"), role="scratch"),
-                runtime.Tensor("partial_sum", "f32", ("split.v", "B"), role="scratch"),
-                runtime.Tensor("candidates_2", "call.int", ("B",), role="scratch", exists="given.top_k or given.top_p"),
-                runtime.Tensor("window_low_2", "call.int", ("B",), role="scratch", exists="given.top_k or given.top_p"),
-                runtime.Tensor(
-                    "window_high_2",
-                    "call.int",
-                    ("B",),
-                    role="scratch",
-                    exists="given.top_k or given.top_p",
-                ),
-                runtime.Tensor("above_window_2", "i64", ("B",), role="scratch", exists="given.top_k or given.top_p"),
-                runtime.Tensor(
-                    "tile_weights",
-                    "i64",
-                    ("B", "cdiv(V, lines_2 * 128)"),
-                    role="scratch",
-                    exists="given.top_k or given.top_p",
-                ),
-                runtime.Tensor(
-                    "marks_2",
-                    "call.int",
-                    ("B", "cdiv(V, lines_2 * 128)", "128"),
-                    role="scratch",
-                    exists="given.top_k or given.top_p",
-                ),
-                runtime.Tensor(
-                    "candidate_keys_2",
-                    "call.int",
-                    ("B", "cdiv(V, lines_2 * 128) * lines_2 * 128"),
-                    role="scratch",
-                    exists="given.top_k or given.top_p",
-                ),
-                runtime.Tensor(
-                    "candidate_weights",
-                    "i64",
-                    ("B", "cdiv(V, lines_2 * 128) * lines_2 * 128"),
-                    role="scratch",
-                    exists="given.top_k or given.top_p",
-                ),
-                runtime.Tensor("selected_2", "call.int", ("B",), role="scratch", exists="given.top_k or given.top_p"),
-                runtime.Tensor("partial_max_2", "f32", ("split.g", "B"), role="scratch"),
-                runtime.Tensor("partial_first_at_max", "call.int", ("split.g", "B"), role="scratch"),
-                runtime.Tensor("partial_sum_2", "call.int", ("split.j", "B"), role="scratch"),
-                runtime.Tensor("partial_max_3", "f32", ("split.j", "B"), role="scratch"),
-                runtime.Tensor("partial_first_at_max_2", "call.int", ("split.j", "B"), role="scratch"),
-            ),
-            checks=(
-                runtime.Launch(
-                    "sample_check",
-                    programs=(
-                        "tiles(B, fit(B, 4096 // max(fit(128, 4096), fit(V, 4096))))"
-                        " if (0 if 0 < cdiv(V, 128) else -1) < 0 else 0"
-                    ),
-                    warps=(
-                        "fit(8, max(fit(B, 4096 // max(fit(128, 4096), fit(V, 4096))) * fit(128, 4096),"
-                        " fit(B, 4096 // max(fit(128, 4096), fit(V, 4096))) * fit(V, 4096),"
-                        " fit(cdiv(V, 128), 4096 // (fit(B, 4096 // max(fit(128, 4096), fit(V, 4096))) *"
-                        " fit(128, 4096))) * fit(B, 4096 // max(fit(128, 4096), fit(V, 4096))) * fit(128, 4096)) //"
-                        " 512)"
-                    ),
-                    pdl="False",
-                    tensors=("logits", "seed", "temperature", "top_k", "top_p", "min_p"),
-                    scalars=(),
-                    values=(
-                        "B",
-                        "V",
-                        "dtype(call.int)",
-                        "fit(B, 4096 // max(fit(128, 4096), fit(V, 4096)))",
-                        "'none'",
-                        "gcd(16, V, 128, stride2.logits) if gcd(16, V, 128, stride2.logits) < 16 else 1",
-                        "cdiv(fit(V, 4096), 16)",
-                        "fit(V, 4096)",
-                        "divides(fit(V, 4096), V)",
-                        "given.top_k",
-                        "given.temperature",
-                        "given.top_p",
-                        (
-                            "fit(cdiv(V, 128), 4096 // (fit(B, 4096 // max(fit(128, 4096), fit(V, 4096))) *"
-                            " fit(128, 4096)))"
-                        ),
-                        (
-                            "cdiv(V, 128) if fit(cdiv(V, 128), 4096 //"
-                            " (fit(B, 4096 // max(fit(128, 4096), fit(V, 4096))) * fit(128, 4096))) == 1"
-                            " and cdiv(V, 128) > 0 and cdiv(V, 128) <= 16 and cdiv(V, 128) <= 9 else 1"
-                        ),
-                        "fit(128, 4096)",
-                        "divides(fit(128, 4096), 128)",
-                        "given.min_p",
-                        "fit(128, 4096)",
-                        "divides(fit(128, 4096), 128)",
-                        "(0 if 0 < cdiv(V, 128) else -1) < 0",
-                    ),
-                    options=(
-                        ("debug", "True"),
-                        ("sanitize_overflow", "False"),
-                    ),
-                ),
-            ),
-            launches=(
-                runtime.Launch(
-                    "sample_filtered_merge",
-                    programs="tiles(B, 1) if given.top_k or given.top_p else 0",
-                    warps="fit(32, next_power_of_2(sample) // gpu.warp_size)",
-                    pdl="config.overlap != 'none'",
-                    tensors=("logits", "top_k", "window_low", "window_high", "candidates", "above_window"),
-                    scalars=(),
-                    values=(
-                        "B",
-                        "dtype(call.int)",
-                        "1",
-                        "next_power_of_2(sample)",
-                        "sample",
-                        "divides(next_power_of_2(sample), sample)",
-                        "next_power_of_2(sample)",
-                        "divides(next_power_of_2(sample), sample)",
-                        "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
-                        "given.top_k",
-                        "given.top_p",
-                        "V",
-                        "max(sample, 1) if sample <= 16 else 0",
-                        "next_power_of_2(max(sample, 1))",
-                        "next_power_of_2(sample) == next_power_of_2(max(sample, 1))",
-                        "given.top_k or given.top_p",
-                        "given.top_k or given.top_p",
-                        "given.top_k or given.top_p",
-                        "given.top_k or given.top_p",
-                    ),
-                ),
-                runtime.Launch(
-                    "sample_filtered",
-                    programs="tiles(B, 1) * tiles(cdiv(V, lines * 128), 1) if given.top_k or given.top_p else 0",
-                    warps="fit(1, next_power_of_2(lines) * next_power_of_2(128) // gpu.warp_size)",
-                    pdl="config.overlap != 'none'",
-                    tensors=("logits", "window_high", "window_low", "marks", "above_window"),
-                    scalars=(),
-                    values=(
-                        "tiles(cdiv(V, lines * 128), 1)",
-                        "V",
-                        "B",
-                        "dtype(call.int)",
-                        "1",
-                        "1",
-                        "lines",
-                        "next_power_of_2(128)",
-                        (
-                            "divides(cdiv(128, cdiv(next_power_of_2(128), 8 if next_power_of_2(128) >= 1024"
-                            " and divides(64, 128) else 4) if next_power_of_2(128) >= 128 else next_power_of_2(128)) *"
-                            " (cdiv(next_power_of_2(128), 8 if next_power_of_2(128) >= 1024 and divides(64, 128)"
-                            " else 4) if next_power_of_2(128) >= 128 else next_power_of_2(128)), 128)"
-                        ),
-                        (
-                            "cdiv(128, cdiv(next_power_of_2(128), 8 if next_power_of_2(128) >= 1024"
-                            " and divides(64, 128) else 4) if next_power_of_2(128) >= 128 else next_power_of_2(128)) *"
-                            " (cdiv(next_power_of_2(128), 8 if next_power_of_2(128) >= 1024 and divides(64, 128)"
-                            " else 4) if next_power_of_2(128) >= 128 else next_power_of_2(128)) -"
-                            " (cdiv(next_power_of_2(128), 8 if next_power_of_2(128) >= 1024 and divides(64, 128)"
-                            " else 4) if next_power_of_2(128) >= 128 else next_power_of_2(128))"
-                        ),
-                        (
-                            "cdiv(128, cdiv(next_power_of_2(128), 8 if next_power_of_2(128) >= 1024"
-                            " and divides(64, 128) else 4) if next_power_of_2(128) >= 128 else next_power_of_2(128)) *"
-                            " (cdiv(next_power_of_2(128), 8 if next_power_of_2(128) >= 1024 and divides(64, 128)"
-                            " else 4) if next_power_of_2(128) >= 128 else next_power_of_2(128))"
-                        ),
-                        "next_power_of_2(lines)",
-                        "divides(next_power_of_2(lines), lines)",
-                        "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
-                        "given.top_k",
-                        "given.top_p",
-                        (
-                            "gcd(16, 128, stride2.logits, stride3.marks if given.top_k or given.top_p"
-                            " else 0, stride2.marks if given.top_k or given.top_p else 0)"
-                            " if gcd(16, 128, stride2.logits, stride3.marks if given.top_k or given.top_p"
-                            " else 0, stride2.marks if given.top_k or given.top_p else 0) < 16 else 1"
-                        ),
-                        "cdiv(next_power_of_2(128), 16)",
-                        "given.top_k or given.top_p",
-                        "given.top_k or given.top_p",
-                        "given.top_k or given.top_p",
-                        "given.top_k or given.top_p",
-                    ),
-                ),
-                runtime.Launch(
-                    "sample_filtered_2",
-                    programs="tiles(B, 1) * tiles(cdiv(V, lines * 128), 1) if given.top_k or given.top_p else 0",
-                    warps="fit(4, next_power_of_2(128) // gpu.warp_size)",
-                    pdl="config.overlap != 'none'",
-                    tensors=("logits", "marks", "candidates", "candidate_keys"),
-                    scalars=(),
-                    values=(
-                        "tiles(cdiv(V, lines * 128), 1)",
-                        "V",
-                        "dtype(call.int)",
-                        "next_power_of_2(128)",
-                        (
-                            "divides(cdiv(128, cdiv(next_power_of_2(128), 8 if next_power_of_2(128) >= 1024"
-                            " and divides(64, 128) else 4) if next_power_of_2(128) >= 128 else next_power_of_2(128)) *"
-                            " (cdiv(next_power_of_2(128), 8 if next_power_of_2(128) >= 1024 and divides(64, 128)"
-                            " else 4) if next_power_of_2(128) >= 128 else next_power_of_2(128)), 128)"
-                        ),
-                        (
-                            "cdiv(128, cdiv(next_power_of_2(128), 8 if next_power_of_2(128) >= 1024"
-                            " and divides(64, 128) else 4) if next_power_of_2(128) >= 128 else next_power_of_2(128)) *"
-                            " (cdiv(next_power_of_2(128), 8 if next_power_of_2(128) >= 1024 and divides(64, 128)"
-                            " else 4) if next_power_of_2(128) >= 128 else next_power_of_2(128)) -"
-                            " (cdiv(next_power_of_2(128), 8 if next_power_of_2(128) >= 1024 and divides(64, 128)"
-                            " else 4) if next_power_of_2(128) >= 128 else next_power_of_2(128))"
-                        ),
-                        (
-                            "cdiv(128, cdiv(next_power_of_2(128), 8 if next_power_of_2(128) >= 1024"
-                            " and divides(64, 128) else 4) if next_power_of_2(128) >= 128 else next_power_of_2(128)) *"
-                            " (cdiv(next_power_of_2(128), 8 if next_power_of_2(128) >= 1024 and divides(64, 128)"
-                            " else 4) if next_power_of_2(128) >= 128 else next_power_of_2(128))"
-                        ),
-                        "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
-                        "given.top_k or given.top_p",
-                        (
-                            "gcd(16, 128, stride3.marks if given.top_k or given.top_p else 0, stride2.marks"
-                            " if given.top_k or given.top_p else 0, stride2.logits, stride2.candidate_keys"
-                            " if given.top_k or given.top_p else 0)"
-                            " if gcd(16, 128, stride3.marks if given.top_k or given.top_p else 0, stride2.marks"
-                            " if given.top_k or given.top_p else 0, stride2.logits, stride2.candidate_keys"
-                            " if given.top_k or given.top_p else 0) < 16 else 1"
-                        ),
-                        "given.top_k",
-                        "given.top_p",
-                        "1",
-                        "lines",
-                        "given.top_k or given.top_p",
-                    ),
-                ),
-                runtime.Launch(
-                    "sample_filtered_merge_2",
-                    programs="tiles(B, 1) if given.top_k or given.top_p else 0",
-                    warps="fit(8, 2048 // gpu.warp_size)",
-                    pdl="False",
-                    tensors=(
-                        "logits", "top_k", "above_window", "window_low", "candidates", "candidate_keys", "selected",
-                    ),
-                    scalars=(),
-                    values=(
-                        "V", "lines", "dtype(call.int)", "config.overlap", "given.top_k", "given.top_p",
-                        "given.top_k or given.top_p", "given.top_k or given.top_p", "given.top_k or given.top_p",
-                        "2048", "given.top_k or given.top_p", "2048", "given.top_k or given.top_p",
-                    ),
-                ),
-                runtime.Launch(
-                    "sample_filtered_partials",
-                    programs="tiles(B, tile.b) * tiles(split.v, 1)",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("logits", "partial_max"),
-                    scalars=(),
-                    values=(
-                        "tiles(split.v, 1)",
-                        "V",
-                        "B",
-                        "split.v",
-                        "dtype(call.int)",
-                        "tile.b",
-                        "config.overlap",
-                        (
-                            "1 if (16 // bytes_of(T) if gcd(16, V, stride2.logits) < 16 // bytes_of(T)"
-                            " and tile.v >= 512 and V > 0 and invariance.is_requested == 0 and stride1.logits == 1"
-                            " and aligned.logits > 0 and stride2.logits >= 0 else 1) > 1 else 0"
-                            " if stride1.logits == 1 and V > 0 and V % 2 == 1 else gcd(16, V, stride2.logits)"
-                            " if gcd(16, V, stride2.logits) < 16 else 1"
-                        ),
-                        "tile.v",
-                        "cdiv(tile.v, 16)",
-                        (
-                            "tiles(V + ((16 // bytes_of(T) if gcd(16, V, stride2.logits) < 16 // bytes_of(T)"
-                            " and tile.v >= 512 and V > 0 and invariance.is_requested == 0 and stride1.logits == 1"
-                            " and aligned.logits > 0 and stride2.logits >= 0 else 1) - 1), tile.v) == split.v"
-                        ),
-                        (
-                            "16 // bytes_of(T) if gcd(16, V, stride2.logits) < 16 // bytes_of(T) and tile.v >= 512"
-                            " and V > 0 and invariance.is_requested == 0 and stride1.logits == 1"
-                            " and aligned.logits > 0 and stride2.logits >= 0 else 1"
-                        ),
-                        "config.stages",
-                        "divides(tile.v, V)",
-                        (
-                            "(16 // bytes_of(T) if gcd(16, V, stride2.logits) < 16 // bytes_of(T)"
-                            " and tile.v >= 512 and V > 0 and invariance.is_requested == 0 and stride1.logits == 1"
-                            " and aligned.logits > 0 and stride2.logits >= 0 else 1)"
-                            " if (16 // bytes_of(T) if gcd(16, V, stride2.logits) < 16 // bytes_of(T)"
-                            " and tile.v >= 512 and V > 0 and invariance.is_requested == 0 and stride1.logits == 1"
-                            " and aligned.logits > 0 and stride2.logits >= 0 else 1) > 1 else 1"
-                            " if (16 // bytes_of(T) if gcd(16, V, stride2.logits) < 16 // bytes_of(T)"
-                            " and tile.v >= 512 and V > 0 and invariance.is_requested == 0 and stride1.logits == 1"
-                            " and aligned.logits > 0 and stride2.logits >= 0 else 1) > 1 else 0"
-                            " if stride1.logits == 1 and V > 0 and V % 2 == 1 else gcd(16, V, stride2.logits)"
-                            " if gcd(16, V, stride2.logits) < 16 else 1"
-                        ),
-                        "'' if config.cache == 'default' else 'evict_first'",
-                    ),
-                ),
-                runtime.Launch(
-                    "sample_filtered_partials_2",
-                    programs="tiles(B, tile.b) * tiles(split.v, 1)",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("logits", "temperature", "selected", "partial_max", "partial_sum"),
-                    scalars=(),
-                    values=(
-                        "tiles(split.v, 1)",
-                        "V",
-                        "B",
-                        "split.v",
-                        "dtype(call.int)",
-                        "tile.b",
-                        "next_power_of_2(split.v)",
-                        "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
-                        (
-                            "1 if (16 // bytes_of(T) if gcd(16, V, stride2.logits) < 16 // bytes_of(T)"
-                            " and tile.v >= 512 and V > 0 and invariance.is_requested == 0 and stride1.logits == 1"
-                            " and aligned.logits > 0 and stride2.logits >= 0 else 1) > 1 else 0"
-                            " if stride1.logits == 1 and V > 0 and V % 2 == 1 else gcd(16, V, stride2.logits)"
-                            " if gcd(16, V, stride2.logits) < 16 else 1"
-                        ),
-                        "tile.v",
-                        "cdiv(tile.v, 16)",
-                        "given.temperature",
-                        (
-                            "tiles(V + ((16 // bytes_of(T) if gcd(16, V, stride2.logits) < 16 // bytes_of(T)"
-                            " and tile.v >= 512 and V > 0 and invariance.is_requested == 0 and stride1.logits == 1"
-                            " and aligned.logits > 0 and stride2.logits >= 0 else 1) - 1), tile.v) == split.v"
-                        ),
-                        (
-                            "16 // bytes_of(T) if gcd(16, V, stride2.logits) < 16 // bytes_of(T) and tile.v >= 512"
-                            " and V > 0 and invariance.is_requested == 0 and stride1.logits == 1"
-                            " and aligned.logits > 0 and stride2.logits >= 0 else 1"
-                        ),
-                        "config.stages",
-                        "divides(tile.v, V)",
-                        (
-                            "(16 // bytes_of(T) if gcd(16, V, stride2.logits) < 16 // bytes_of(T)"
-                            " and tile.v >= 512 and V > 0 and invariance.is_requested == 0 and stride1.logits == 1"
-                            " and aligned.logits > 0 and stride2.logits >= 0 else 1)"
-                            " if (16 // bytes_of(T) if gcd(16, V, stride2.logits) < 16 // bytes_of(T)"
-                            " and tile.v >= 512 and V > 0 and invariance.is_requested == 0 and stride1.logits == 1"
-                            " and aligned.logits > 0 and stride2.logits >= 0 else 1) > 1 else 1"
-                            " if (16 // bytes_of(T) if gcd(16, V, stride2.logits) < 16 // bytes_of(T)"
-                            " and tile.v >= 512 and V > 0 and invariance.is_requested == 0 and stride1.logits == 1"
-                            " and aligned.logits > 0 and stride2.logits >= 0 else 1) > 1 else 0"
-                            " if stride1.logits == 1 and V > 0 and V % 2 == 1 else gcd(16, V, stride2.logits)"
-                            " if gcd(16, V, stride2.logits) < 16 else 1"
-                        ),
-                        "'' if config.cache == 'default' else 'evict_first'",
-                        "given.top_k or given.top_p",
-                        "given.top_k",
-                    ),
-                ),
-                runtime.Launch(
-                    "sample_filtered_merge_3",
-                    programs="tiles(B, fit(B, min(4096 // next_power_of_2(split.v), config.merge)))",
-                    warps=(
-                        "fit(8, next_power_of_2(split.v) * fit(B, min(4096 // next_power_of_2(split.v), config.merge))"
-                        " // 512)"
-                    ),
-                    pdl="config.overlap != 'none'",
-                    tensors=("partial_max", "partial_sum", "greatest", "row_sum"),
-                    scalars=(),
-                    values=(
-                        "B",
-                        "split.v",
-                        "dtype(call.int)",
-                        "fit(B, min(4096 // next_power_of_2(split.v), config.merge))",
-                        "divides(fit(B, min(4096 // next_power_of_2(split.v), config.merge)), B)",
-                        "next_power_of_2(split.v)",
-                        "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
-                        "given.top_p",
-                    ),
-                ),
-                runtime.Launch(
-                    "sample_filtered_3",
-                    programs="tiles(B, 1) * tiles(cdiv(V, lines_2 * 128), 1) if given.top_k or given.top_p else 0",
-                    warps="fit(1, next_power_of_2(lines_2) * next_power_of_2(128) // gpu.warp_size)",
-                    pdl="config.overlap != 'none'",
-                    tensors=("logits", "temperature", "top_p", "selected", "greatest", "row_sum", "tile_weights"),
-                    scalars=(),
-                    values=(
-                        "tiles(cdiv(V, lines_2 * 128), 1)",
-                        "V",
-                        "B",
-                        "dtype(call.int)",
-                        "1",
-                        "1",
-                        "lines_2",
-                        "next_power_of_2(128)",
-                        (
-                            "divides(cdiv(128, cdiv(next_power_of_2(128), 8 if next_power_of_2(128) >= 1024"
-                            " and divides(64, 128) else 4) if next_power_of_2(128) >= 128 else next_power_of_2(128)) *"
-                            " (cdiv(next_power_of_2(128), 8 if next_power_of_2(128) >= 1024 and divides(64, 128)"
-                            " else 4) if next_power_of_2(128) >= 128 else next_power_of_2(128)), 128)"
-                        ),
-                        (
-                            "cdiv(128, cdiv(next_power_of_2(128), 8 if next_power_of_2(128) >= 1024"
-                            " and divides(64, 128) else 4) if next_power_of_2(128) >= 128 else next_power_of_2(128)) *"
-                            " (cdiv(next_power_of_2(128), 8 if next_power_of_2(128) >= 1024 and divides(64, 128)"
-                            " else 4) if next_power_of_2(128) >= 128 else next_power_of_2(128)) -"
-                            " (cdiv(next_power_of_2(128), 8 if next_power_of_2(128) >= 1024 and divides(64, 128)"
-                            " else 4) if next_power_of_2(128) >= 128 else next_power_of_2(128))"
-                        ),
-                        (
-                            "cdiv(128, cdiv(next_power_of_2(128), 8 if next_power_of_2(128) >= 1024"
-                            " and divides(64, 128) else 4) if next_power_of_2(128) >= 128 else next_power_of_2(128)) *"
-                            " (cdiv(next_power_of_2(128), 8 if next_power_of_2(128) >= 1024 and divides(64, 128)"
-                            " else 4) if next_power_of_2(128) >= 128 else next_power_of_2(128))"
-                        ),
-                        "next_power_of_2(lines_2)",
-                        "divides(next_power_of_2(lines_2), lines_2)",
-                        "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
-                        "given.top_k",
-                        "given.top_p",
-                        "gcd(16, 128, stride2.logits) if gcd(16, 128, stride2.logits) < 16 else 1",
-                        "cdiv(next_power_of_2(128), 16)",
-                        "given.temperature",
-                        "given.top_k or given.top_p",
-                        "given.top_p",
-                        "given.top_k or given.top_p",
-                    ),
-                ),
-                runtime.Launch(
-                    "sample_filtered_merge_4",
-                    programs="tiles(B, 1) if given.top_k or given.top_p else 0",
-                    warps="fit(32, max(next_power_of_2(sample_2), sample_2) // gpu.warp_size)",
-                    pdl="config.overlap != 'none'",
-                    tensors=(
-                        "logits", "temperature", "top_p", "selected", "greatest", "row_sum", "tile_weights",
-                        "window_low_2", "window_high_2", "candidates_2", "above_window_2",
-                    ),
-                    scalars=(),
-                    values=(
-                        "B",
-                        "dtype(call.int)",
-                        "1",
-                        "next_power_of_2(sample_2)",
-                        "sample_2",
-                        "divides(next_power_of_2(sample_2), sample_2)",
-                        "next_power_of_2(sample_2)",
-                        "divides(next_power_of_2(sample_2), sample_2)",
-                        "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
-                        "given.top_k",
-                        "given.top_p",
-                        "V",
-                        "given.temperature",
-                        "given.top_k or given.top_p",
-                        "given.top_p",
-                        "sample_2",
-                        "lines_2",
-                        "divides(sample_2, cdiv(V, lines_2 * 128))",
-                        "given.top_k or given.top_p",
-                        "max(sample_2, 1) if sample_2 <= 16 else 0",
-                        "next_power_of_2(max(sample_2, 1))",
-                        "next_power_of_2(sample_2) == next_power_of_2(max(sample_2, 1))",
-                        "given.top_k or given.top_p",
-                        "given.top_k or given.top_p",
-                        "given.top_k or given.top_p",
-                        "given.top_k or given.top_p",
-                    ),
-                ),
-                runtime.Launch(
-                    "sample_filtered_4",
-                    programs="tiles(B, 1) * tiles(cdiv(V, lines_2 * 128), 1) if given.top_k or given.top_p else 0",
-                    warps="fit(1, next_power_of_2(lines_2) * next_power_of_2(128) // gpu.warp_size)",
-                    pdl="config.overlap != 'none'",
-                    tensors=(
-                        "logits", "temperature", "top_p", "selected", "window_high_2", "window_low_2", "greatest",
-                        "row_sum", "marks_2", "above_window_2",
-                    ),
-                    scalars=(),
-                    values=(
-                        "tiles(cdiv(V, lines_2 * 128), 1)",
-                        "V",
-                        "B",
-                        "dtype(call.int)",
-                        "1",
-                        "1",
-                        "lines_2",
-                        "next_power_of_2(128)",
-                        (
-                            "divides(cdiv(128, cdiv(next_power_of_2(128), 8 if next_power_of_2(128) >= 1024"
-                            " and divides(64, 128) else 4) if next_power_of_2(128) >= 128 else next_power_of_2(128)) *"
-                            " (cdiv(next_power_of_2(128), 8 if next_power_of_2(128) >= 1024 and divides(64, 128)"
-                            " else 4) if next_power_of_2(128) >= 128 else next_power_of_2(128)), 128)"
-                        ),
-                        (
-                            "cdiv(128, cdiv(next_power_of_2(128), 8 if next_power_of_2(128) >= 1024"
-                            " and divides(64, 128) else 4) if next_power_of_2(128) >= 128 else next_power_of_2(128)) *"
-                            " (cdiv(next_power_of_2(128), 8 if next_power_of_2(128) >= 1024 and divides(64, 128)"
-                            " else 4) if next_power_of_2(128) >= 128 else next_power_of_2(128)) -"
-                            " (cdiv(next_power_of_2(128), 8 if next_power_of_2(128) >= 1024 and divides(64, 128)"
-                            " else 4) if next_power_of_2(128) >= 128 else next_power_of_2(128))"
-                        ),
-                        (
-                            "cdiv(128, cdiv(next_power_of_2(128), 8 if next_power_of_2(128) >= 1024"
-                            " and divides(64, 128) else 4) if next_power_of_2(128) >= 128 else next_power_of_2(128)) *"
-                            " (cdiv(next_power_of_2(128), 8 if next_power_of_2(128) >= 1024 and divides(64, 128)"
-                            " else 4) if next_power_of_2(128) >= 128 else next_power_of_2(128))"
-                        ),
-                        "next_power_of_2(lines_2)",
-                        "divides(next_power_of_2(lines_2), lines_2)",
-                        "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
-                        "given.top_k",
-                        "given.top_p",
-                        (
-                            "gcd(16, 128, stride2.logits, stride3.marks_2 if given.top_k or given.top_p"
-                            " else 0, stride2.marks_2 if given.top_k or given.top_p else 0)"
-                            " if gcd(16, 128, stride2.logits, stride3.marks_2 if given.top_k or given.top_p"
-                            " else 0, stride2.marks_2 if given.top_k or given.top_p else 0) < 16 else 1"
-                        ),
-                        "cdiv(next_power_of_2(128), 16)",
-                        "given.temperature",
-                        "given.top_k or given.top_p",
-                        "given.top_k or given.top_p",
-                        "given.top_k or given.top_p",
-                        "given.top_p",
-                        "given.top_k or given.top_p",
-                        "given.top_k or given.top_p",
-                    ),
-                ),
-                runtime.Launch(
-                    "sample_filtered_5",
-                    programs="tiles(B, 1) * tiles(cdiv(V, lines_2 * 128), 1) if given.top_k or given.top_p else 0",
-                    warps="fit(4, next_power_of_2(128) // gpu.warp_size)",
-                    pdl="config.overlap != 'none'",
-                    tensors=(
-                        "logits", "temperature", "top_p", "marks_2", "greatest", "row_sum", "candidates_2",
-                        "candidate_keys_2", "candidate_weights",
-                    ),
-                    scalars=(),
-                    values=(
-                        "tiles(cdiv(V, lines_2 * 128), 1)",
-                        "V",
-                        "dtype(call.int)",
-                        "next_power_of_2(128)",
-                        (
-                            "divides(cdiv(128, cdiv(next_power_of_2(128), 8 if next_power_of_2(128) >= 1024"
-                            " and divides(64, 128) else 4) if next_power_of_2(128) >= 128 else next_power_of_2(128)) *"
-                            " (cdiv(next_power_of_2(128), 8 if next_power_of_2(128) >= 1024 and divides(64, 128)"
-                            " else 4) if next_power_of_2(128) >= 128 else next_power_of_2(128)), 128)"
-                        ),
-                        (
-                            "cdiv(128, cdiv(next_power_of_2(128), 8 if next_power_of_2(128) >= 1024"
-                            " and divides(64, 128) else 4) if next_power_of_2(128) >= 128 else next_power_of_2(128)) *"
-                            " (cdiv(next_power_of_2(128), 8 if next_power_of_2(128) >= 1024 and divides(64, 128)"
-                            " else 4) if next_power_of_2(128) >= 128 else next_power_of_2(128)) -"
-                            " (cdiv(next_power_of_2(128), 8 if next_power_of_2(128) >= 1024 and divides(64, 128)"
-                            " else 4) if next_power_of_2(128) >= 128 else next_power_of_2(128))"
-                        ),
-                        (
-                            "cdiv(128, cdiv(next_power_of_2(128), 8 if next_power_of_2(128) >= 1024"
-                            " and divides(64, 128) else 4) if next_power_of_2(128) >= 128 else next_power_of_2(128)) *"
-                            " (cdiv(next_power_of_2(128), 8 if next_power_of_2(128) >= 1024 and divides(64, 128)"
-                            " else 4) if next_power_of_2(128) >= 128 else next_power_of_2(128))"
-                        ),
-                        "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
-                        "given.top_k or given.top_p",
-                        (
-                            "gcd(16, 128, stride3.marks_2 if given.top_k or given.top_p else 0, stride2.marks_2"
-                            " if given.top_k or given.top_p else 0, stride2.logits, stride2.candidate_keys_2"
-                            " if given.top_k or given.top_p else 0, stride2.candidate_weights if given.top_k"
-                            " or given.top_p else 0) if gcd(16, 128, stride3.marks_2 if given.top_k"
-                            " or given.top_p else 0, stride2.marks_2 if given.top_k or given.top_p"
-                            " else 0, stride2.logits, stride2.candidate_keys_2 if given.top_k or given.top_p"
-                            " else 0, stride2.candidate_weights if given.top_k or given.top_p else 0) < 16 else 1"
-                        ),
-                        "given.top_k",
-                        "given.top_p",
-                        "1",
-                        "given.temperature",
-                        "given.top_p",
-                        "lines_2",
-                        "given.top_k or given.top_p",
-                        "given.top_k or given.top_p",
-                    ),
-                ),
-                runtime.Launch(
-                    "sample_filtered_merge_5",
-                    programs="tiles(B, 1) if given.top_k or given.top_p else 0",
-                    warps="fit(8, 2048 // gpu.warp_size)",
-                    pdl="False",
-                    tensors=(
-                        "logits", "temperature", "top_p", "row_sum", "above_window_2", "window_low_2", "candidates_2",
-                        "candidate_keys_2", "candidate_weights", "selected", "greatest", "selected_2",
-                    ),
-                    scalars=(),
-                    values=(
-                        "V", "lines_2", "dtype(call.int)", "config.overlap", "given.top_p", "given.top_k",
-                        "given.top_p", "given.top_k or given.top_p", "given.top_k or given.top_p",
-                        "given.top_k or given.top_p", "2048", "given.top_k or given.top_p",
-                        "given.top_k or given.top_p", "2048", "given.top_k or given.top_p", "given.temperature",
-                        "given.top_k or given.top_p",
-                    ),
-                ),
-                runtime.Launch(
-                    "sample_filtered_partials_3",
-                    programs="tiles(B, tile.b) * tiles(split.g, 1)",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=(
-                        "logits", "seed", "temperature", "min_p", "greatest", "selected", "selected_2", "partial_max_2",
-                        "partial_first_at_max",
-                    ),
-                    scalars=(),
-                    values=(
-                        "tiles(split.g, 1)",
-                        "V",
-                        "B",
-                        "split.g",
-                        "dtype(call.int)",
-                        "tile.b",
-                        "config.overlap",
-                        "tile.g",
-                        "tiles(cdiv(V, 128), tile.g) == split.g",
-                        "given.temperature",
-                        "tile.i",
-                        "config.stages",
-                        "divides(tile.i, 128)",
-                        "gcd(16, 128, stride2.logits) if gcd(16, 128, stride2.logits) < 16 else 1",
-                        "'' if config.cache == 'default' else 'evict_first'",
-                        "given.top_k or given.top_p",
-                        "given.top_k or given.top_p",
-                        "given.min_p",
-                        "given.top_k",
-                        "given.top_p",
-                    ),
-                ),
-                runtime.Launch(
-                    "sample_filtered_partials_4",
-                    programs="tiles(B, tile.b) * tiles(split.j, 1)",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=(
-                        "logits", "seed", "temperature", "min_p", "partial_max_2", "partial_first_at_max", "greatest",
-                        "selected", "selected_2", "partial_sum_2", "partial_max_3", "partial_first_at_max_2",
-                    ),
-                    scalars=(),
-                    values=(
-                        "tiles(split.j, 1)",
-                        "V",
-                        "B",
-                        "split.g",
-                        "split.j",
-                        "dtype(call.int)",
-                        "tile.b",
-                        "next_power_of_2(split.g)",
-                        "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
-                        "tile.j",
-                        "tiles(128, tile.j) == split.j",
-                        "config.stages",
-                        "divides(tile.j, 128)",
-                        "given.temperature",
-                        "given.top_k or given.top_p",
-                        "given.top_k or given.top_p",
-                        "given.min_p",
-                        "given.top_k",
-                        "gcd(16, 128, stride2.logits) if gcd(16, 128, stride2.logits) < 16 else 1",
-                        "'' if config.cache == 'default' else 'evict_first'",
-                        "given.top_p",
-                    ),
-                ),
-                runtime.Launch(
-                    "sample_filtered_merge_6",
-                    programs=(
-                        "tiles(B, fit(B, min(4096 // max(next_power_of_2(split.g), next_power_of_2(split.j)),"
-                        " config.merge)))"
-                    ),
-                    warps=(
-                        "fit(8, max(next_power_of_2(split.g) *"
-                        " fit(B, min(4096 // max(next_power_of_2(split.g), next_power_of_2(split.j)), config.merge)),"
-                        " next_power_of_2(split.j) * fit(B,"
-                        " min(4096 // max(next_power_of_2(split.g), next_power_of_2(split.j)), config.merge))) // 512)"
-                    ),
-                    pdl="config.overlap != 'none'",
-                    tensors=(
-                        "token", "partial_max_2", "partial_first_at_max", "partial_sum_2", "partial_max_3",
-                        "partial_first_at_max_2",
-                    ),
-                    scalars=(),
-                    values=(
-                        "V",
-                        "B",
-                        "split.g",
-                        "split.j",
-                        "dtype(call.int)",
-                        "fit(B, min(4096 // max(next_power_of_2(split.g), next_power_of_2(split.j)), config.merge))",
-                        (
-                            "divides(fit(B, min(4096 // max(next_power_of_2(split.g), next_power_of_2(split.j)),"
-                            " config.merge)), B)"
-                        ),
-                        "next_power_of_2(split.g)",
-                        "next_power_of_2(split.j)",
-                        "config.overlap",
-                    ),
-                ),
-            ),
-        ),
-        runtime.Variant(
-            name="radix",
-            digest="1309a717bcb4",
-            applies=(
-                "B * 10 * 2048 + B + B + B + B + B + B + B + B * 10 * 2048 + B + B + B + B + B <= 16 *"
-                " max(B * V + 1 + B, 262144)"
-            ),
-            preferred="V > 4096",
-            knobs=(
-                runtime.Knob(
-                    "tile.v",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "min(fit(V, min(gpu.tile, max(512, B * V // (2 * gpu.sms)))), 2048)",
-                ),
-                runtime.Knob(
-                    "tile.b",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(B, min(gpu.tile, max(512, B * V // (2 * gpu.sms))) // tile.v)",
-                ),
-                runtime.Knob(
-                    "split.v",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
-                    "min(fit(cdiv(V, tile.v), max(4 * gpu.sms // max(cdiv(B, tile.b), 1), 1)), 128)",
-                ),
-                runtime.Knob("merge", (8, 16, 32, 64, 128, 256), "32"),
-                runtime.Knob(
-                    "tile.i",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(128, 2 * gpu.tile // tile.b)",
-                    alternatives=(
-                        (
-                            "fit(128, min(2 * gpu.tile // tile.b, 64)"
-                            " if 640 < 4 * fit(128, 2 * gpu.tile // tile.b) *"
-                            " cdiv(128, fit(128, 2 * gpu.tile // tile.b)) else 2 * gpu.tile // tile.b)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.g",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(cdiv(V, 128), 2 * gpu.tile // (tile.b * tile.i))",
-                    alternatives=(
-                        "fit(cdiv(V, 128), min(2 * gpu.tile // (tile.b * tile.i), gpu.tile // 2 // (tile.b * tile.i)))",
-                    ),
-                ),
-                runtime.Knob(
-                    "split.g",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
-                    "fit(cdiv(cdiv(V, 128), tile.g), max(4 * gpu.sms // max(cdiv(B, tile.b), 1), 1))",
-                    alternatives=(
-                        "fit(cdiv(cdiv(V, 128), tile.g), 4 * max(4 * gpu.sms // max(cdiv(B, tile.b), 1), 1))",
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.j",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(128, 2 * gpu.tile // tile.b)",
-                ),
-                runtime.Knob(
-                    "split.j",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
-                    "fit(cdiv(128, tile.j), max(4 * gpu.sms // max(cdiv(B, tile.b), 1), 1))",
-                    alternatives=(
-                        "fit(cdiv(128, tile.j), 4 * max(4 * gpu.sms // max(cdiv(B, tile.b), 1), 1))",
-                    ),
-                ),
-                runtime.Knob(
-                    "warps",
-                    (1, 2, 4, 8, 16, 32),
-                    "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))",
-                ),
-                runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 2730 else 1"),
-                runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
-                runtime.Knob(
-                    "overlap",
-                    ("none", "within", "late", "early", "prefetch"),
-                    (
-                        "('late' if cdiv(B, tile.b) * cdiv(V, tile.v) * tile.b * tile.v > 16384 * gpu.sms"
-                        " and cdiv(B, tile.b) * cdiv(V, tile.v) * tile.b * tile.v <= 32768 * gpu.sms else 'prefetch')"
-                        " if gpu.pdl else 'none'"
-                    ),
-                ),
-            ),
-            estimate=(
-                "0.0 + estimate.part0 + (estimate.part2 +"
-                " overlapped(fitted.nest_dram * (0.0 +"
-                " (float(estimate.part3 * 4) * max(1.0 - fitted.nest_l2_share * rate.l2_bytes /"
-                " max(float(estimate.part3 * 4), 1.0), 0.0) if given.top_k or given.top_p else 0.0) + estimate.part4 +"
-                " (estimate.part7 + estimate.part8)) / rate.memory, estimate.part9 * estimate.part32 / rate.clock,"
-                " estimate.part43, (estimate.part44 *"
-                " (estimate.part46 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part23)) * 1.0 + log2(float(estimate.part25)) * 1.0 +"
-                " log2(float(estimate.part23)) * 1.0)) * fitted.nest_shuffle_latency + estimate.part42 *"
-                " estimate.part47 + estimate.part32) + max(estimate.part44 * estimate.part46 - 1.0, 0.0) *"
-                " fitted.nest_queueing) / rate.clock, estimate.part48) + fitted.nest_not_overlapped *"
-                " (estimate.part9 * estimate.part32 / rate.clock + estimate.part43 + estimate.part48)"
-                " if given.top_k or given.top_p else 0.0) +"
-                " (estimate.part49 + overlapped(estimate.part55, estimate.part76, estimate.part84,"
-                " (estimate.part87 * (estimate.part88 + estimate.part83 * estimate.part89 + estimate.part75) +"
-                " max(estimate.part87 * estimate.part46 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part90) + fitted.nest_not_overlapped *"
-                " (estimate.part76 + estimate.part84 + estimate.part90) if given.top_k or given.top_p else 0.0) +"
-                " (estimate.part92 + overlapped(fitted.nest_dram *"
-                " (estimate.part7 + (float(estimate.part93 * 4) *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(float(estimate.part93 * 4), 1.0), 0.0)"
-                " if given.top_k or given.top_p else 0.0) + estimate.part8 + (estimate.part7 + estimate.part8)) /"
-                " rate.memory, estimate.part9 * estimate.part103 / rate.clock, estimate.part111,"
-                " (estimate.part114 * (estimate.part46 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part99)) * 1.0 + log2(float(estimate.part99)) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part110 * estimate.part115 + estimate.part103) +"
-                " max(estimate.part114 * estimate.part46 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part48) + fitted.nest_not_overlapped *"
-                " (estimate.part9 * estimate.part103 / rate.clock + estimate.part111 + estimate.part48)"
-                " if given.top_k or given.top_p else 0.0) +"
-                " (estimate.part49 + overlapped(estimate.part55, estimate.part118, estimate.part120,"
-                " (estimate.part121 * (estimate.part88 + estimate.part119 * estimate.part89 + estimate.part117) +"
-                " max(estimate.part121 * estimate.part46 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part90) + fitted.nest_not_overlapped *"
-                " (estimate.part118 + estimate.part120 + estimate.part90) if given.top_k or given.top_p else 0.0) +"
-                " (estimate.part123 + overlapped(fitted.nest_dram *"
-                " (estimate.part7 + (float(estimate.part124 * 4) *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(float(estimate.part124 * 4), 1.0), 0.0)"
-                " if given.top_k or given.top_p else 0.0) + estimate.part8 + estimate.part7) / rate.memory,"
-                " estimate.part9 * estimate.part134 / rate.clock, estimate.part142,"
-                " (estimate.part143 * (estimate.part46 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part130)) * 1.0)) * fitted.nest_shuffle_latency +"
-                " estimate.part141 * estimate.part144 + estimate.part134) +"
-                " max(estimate.part143 * estimate.part46 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part48) + fitted.nest_not_overlapped *"
-                " (estimate.part9 * estimate.part134 / rate.clock + estimate.part142 + estimate.part48)"
-                " if given.top_k or given.top_p else 0.0) +"
-                " (estimate.part49 + overlapped(fitted.nest_dram * (estimate.part145 + estimate.part147) /"
-                " rate.memory, estimate.part160, estimate.part165,"
-                " (estimate.part166 * (estimate.part167 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(min(config.warps * gpu.warp_size, estimate.part156))) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part164 * estimate.part89 + estimate.part159) +"
-                " max(estimate.part166 * estimate.part167 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part168) + fitted.nest_not_overlapped *"
-                " (estimate.part160 + estimate.part165 + estimate.part168)) +"
-                " (estimate.part49 + overlapped(fitted.nest_dram *"
-                " (estimate.part145 + (estimate.part52 if given.top_k else 0.0) + estimate.part53 + estimate.part169 *"
-                " max(1.0 - estimate.part51 / max(estimate.part169, 1.0), 0.0) + estimate.part170 + estimate.part147)"
-                " / rate.memory, estimate.part189, estimate.part198,"
-                " (estimate.part201 * (estimate.part202 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part185)) * 1.0 + log2(float(estimate.part181)) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part197 * estimate.part89 + estimate.part188) +"
-                " max(estimate.part201 * estimate.part202 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part168) + fitted.nest_not_overlapped *"
-                " (estimate.part189 + estimate.part198 + estimate.part168)) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part204)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part205 + estimate.part205 +"
-                " (0.0 + estimate.part6 + (estimate.part6 if given.top_p else 0.0))) / rate.memory, estimate.part206 *"
-                " estimate.part216 / rate.clock, estimate.part223,"
-                " (estimate.part224 * (estimate.part46 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part211)) * 1.0 + log2(float(estimate.part211)) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part222 *"
-                " max(float(estimate.part204) / 4.0, fitted.nest_instruction_latency) + estimate.part216) +"
-                " max(estimate.part224 * estimate.part46 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part225) + fitted.nest_not_overlapped *"
-                " (estimate.part206 * estimate.part216 / rate.clock + estimate.part223 + estimate.part225)) +"
-                " estimate.part0 + (estimate.part2 +"
-                " overlapped(fitted.nest_dram * (0.0 +"
-                " (float(estimate.part3 * 8) * max(1.0 - fitted.nest_l2_share * rate.l2_bytes /"
-                " max(float(estimate.part3 * 8), 1.0), 0.0) if given.top_k or given.top_p else 0.0) + estimate.part226"
-                " + (estimate.part6 if given.top_p else 0.0) + (estimate.part7 + estimate.part8)) / rate.memory,"
-                " estimate.part9 * estimate.part244 / rate.clock, estimate.part252,"
-                " (estimate.part254 * (estimate.part46 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part237)) * 1.0 + log2(float(estimate.part239)) * 1.0 +"
-                " log2(float(estimate.part237)) * 1.0)) * fitted.nest_shuffle_latency + estimate.part251 *"
-                " estimate.part47 + estimate.part244) + max(estimate.part254 * estimate.part46 - 1.0, 0.0) *"
-                " fitted.nest_queueing) / rate.clock, estimate.part48) + fitted.nest_not_overlapped *"
-                " (estimate.part9 * estimate.part244 / rate.clock + estimate.part252 + estimate.part48)"
-                " if given.top_k or given.top_p else 0.0) +"
-                " (estimate.part49 + overlapped(estimate.part255, estimate.part267, estimate.part276,"
-                " (estimate.part279 * (estimate.part88 + estimate.part275 * estimate.part89 + estimate.part266) +"
-                " max(estimate.part279 * estimate.part46 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part90) + fitted.nest_not_overlapped *"
-                " (estimate.part267 + estimate.part276 + estimate.part90) if given.top_k or given.top_p else 0.0) +"
-                " (estimate.part92 + overlapped(fitted.nest_dram *"
-                " (estimate.part7 + (float(estimate.part93 * 8) *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(float(estimate.part93 * 8), 1.0), 0.0)"
-                " if given.top_k or given.top_p else 0.0) + estimate.part8 + (estimate.part7 + estimate.part8)) /"
-                " rate.memory, estimate.part9 * estimate.part287 / rate.clock, estimate.part294,"
-                " (estimate.part295 * (estimate.part46 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part284)) * 1.0 + log2(float(estimate.part284)) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part293 * estimate.part115 + estimate.part287) +"
-                " max(estimate.part295 * estimate.part46 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part48) + fitted.nest_not_overlapped *"
-                " (estimate.part9 * estimate.part287 / rate.clock + estimate.part294 + estimate.part48)"
-                " if given.top_k or given.top_p else 0.0) +"
-                " (estimate.part49 + overlapped(estimate.part255, estimate.part298, estimate.part300,"
-                " (estimate.part301 * (estimate.part88 + estimate.part299 * estimate.part89 + estimate.part297) +"
-                " max(estimate.part301 * estimate.part46 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part90) + fitted.nest_not_overlapped *"
-                " (estimate.part298 + estimate.part300 + estimate.part90) if given.top_k or given.top_p else 0.0) +"
-                " (estimate.part123 + overlapped(fitted.nest_dram *"
-                " (estimate.part7 + (float(estimate.part124 * 8) *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(float(estimate.part124 * 8), 1.0), 0.0)"
-                " if given.top_k or given.top_p else 0.0) + estimate.part8 + estimate.part7) / rate.memory,"
-                " estimate.part9 * estimate.part308 / rate.clock, estimate.part313,"
-                " (estimate.part314 * (estimate.part46 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part305)) * 1.0)) * fitted.nest_shuffle_latency +"
-                " estimate.part312 * estimate.part144 + estimate.part308) +"
-                " max(estimate.part314 * estimate.part46 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part48) + fitted.nest_not_overlapped *"
-                " (estimate.part9 * estimate.part308 / rate.clock + estimate.part313 + estimate.part48)"
-                " if given.top_k or given.top_p else 0.0) +"
-                " (estimate.part49 + overlapped(fitted.nest_dram *"
-                " (0.0 + estimate.part315 * max(1.0 - estimate.part51 / max(estimate.part315, 1.0), 0.0) +"
-                " (estimate.part52 if given.temperature else 0.0) + estimate.part52 + float(8) +"
-                " (estimate.part52 if given.top_k else 0.0) + estimate.part53 +"
-                " (estimate.part52 if given.top_p else 0.0) + (estimate.part52 if given.top_p else 0.0) +"
-                " estimate.part53 + (float(B * 4) if given.min_p else 0.0) +"
-                " (0.0 + estimate.part317 + estimate.part317)) / rate.memory, estimate.part341, estimate.part351,"
-                " (estimate.part353 * (estimate.part354 * fitted.nest_memory_latency +"
-                " (0.0 + float(estimate.part319) * (0.0 + log2(float(estimate.part336)) * 1.0) + 1.0 *"
-                " (0.0 + log2(float(estimate.part337)) * 1.0 + log2(float(estimate.part337)) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part350 * estimate.part89 + estimate.part340) +"
-                " max(estimate.part353 * estimate.part354 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part355) + fitted.nest_not_overlapped *"
-                " (estimate.part341 + estimate.part351 + estimate.part355)) +"
-                " (estimate.part49 + overlapped(fitted.nest_dram *"
-                " (0.0 + estimate.part356 * max(1.0 - estimate.part51 / max(estimate.part356, 1.0), 0.0) +"
-                " estimate.part358 + estimate.part358 + (estimate.part52 if given.temperature else 0.0) +"
-                " estimate.part52 + (estimate.part52 if given.top_k else 0.0) + estimate.part53 +"
-                " (estimate.part52 if given.top_p else 0.0) + (estimate.part52 if given.top_p else 0.0) +"
-                " estimate.part53 + (estimate.part52 if given.min_p else 0.0) + float(8) *"
-                " max(1.0 - estimate.part51 / max(float(8), 1.0), 0.0) +"
-                " (0.0 + estimate.part360 + estimate.part360 + estimate.part360)) / rate.memory, estimate.part379,"
-                " estimate.part389, (estimate.part390 *"
-                " (estimate.part391 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part375)) * 1.0 + log2(float(estimate.part375)) * 1.0 +"
-                " log2(float(estimate.part375)) * 1.0 + log2(float(estimate.part372)) * 1.0 +"
-                " log2(float(estimate.part372)) * 1.0)) * fitted.nest_shuffle_latency + estimate.part388 *"
-                " estimate.part89 + estimate.part378) + max(estimate.part390 * estimate.part391 - 1.0, 0.0) *"
-                " fitted.nest_queueing) / rate.clock, estimate.part392) + fitted.nest_not_overlapped *"
-                " (estimate.part379 + estimate.part389 + estimate.part392)) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * estimate.part395) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part396 + estimate.part396 + estimate.part398 +"
-                " estimate.part398 + estimate.part398 + (0.0 + float(B * 8))) / rate.memory, estimate.part399 *"
-                " estimate.part415 / rate.clock, estimate.part424,"
-                " (estimate.part425 * (estimate.part46 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part406)) * 1.0 + log2(float(estimate.part406)) * 1.0 +"
-                " log2(float(estimate.part409)) * 1.0 + log2(float(estimate.part409)) * 1.0 +"
-                " log2(float(estimate.part409)) * 1.0)) * fitted.nest_shuffle_latency + estimate.part423 *"
-                " max(estimate.part395 / 4.0, fitted.nest_instruction_latency) + estimate.part415) +"
-                " max(estimate.part425 * estimate.part46 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part426) + fitted.nest_not_overlapped *"
-                " (estimate.part399 * estimate.part415 / rate.clock + estimate.part424 + estimate.part426))"
-            ),
-            terms=(
-                ("stride3.histograms", "20480 if B > 1 else 0"),
-                ("stride2.histograms", "2048"),
-                ("stride1.histograms", "1"),
-                ("stride1.prefix", "1 if B > 1 else 0"),
-                ("stride1.rank_left", "1 if B > 1 else 0"),
-                ("stride1.prefix_2", "1 if B > 1 else 0"),
-                ("stride1.rank_left_2", "1 if B > 1 else 0"),
-                ("stride1.prefix_3", "1 if B > 1 else 0"),
-                ("stride1.greatest_2", "1 if B > 1 else 0"),
-                ("stride1.row_sum_2", "1 if B > 1 else 0"),
-                ("stride2.partial_max_4", "B if split.v > 1 else 0"),
-                ("stride1.partial_max_4", "1 if B > 1 else 0"),
-                ("stride2.partial_sum_3", "B if split.v > 1 else 0"),
-                ("stride1.partial_sum_3", "1 if B > 1 else 0"),
-                ("stride3.histograms_2", "20480 if B > 1 else 0"),
-                ("stride2.histograms_2", "2048"),
-                ("stride1.histograms_2", "1"),
-                ("stride1.prefix_4", "1 if B > 1 else 0"),
-                ("stride1.rank_left_3", "1 if B > 1 else 0"),
-                ("stride1.prefix_5", "1 if B > 1 else 0"),
-                ("stride1.rank_left_4", "1 if B > 1 else 0"),
-                ("stride1.prefix_6", "1 if B > 1 else 0"),
-                ("stride2.partial_max_5", "B if split.g > 1 else 0"),
-                ("stride1.partial_max_5", "1 if B > 1 else 0"),
-                ("stride2.partial_first_at_max_3", "B if split.g > 1 else 0"),
-                ("stride1.partial_first_at_max_3", "1 if B > 1 else 0"),
-                ("stride2.partial_sum_4", "B if split.j > 1 else 0"),
-                ("stride1.partial_sum_4", "1 if B > 1 else 0"),
-                ("stride2.partial_max_6", "B if split.j > 1 else 0"),
-                ("stride1.partial_max_6", "1 if B > 1 else 0"),
-                ("stride2.partial_first_at_max_4", "B if split.j > 1 else 0"),
-                ("stride1.partial_first_at_max_4", "1 if B > 1 else 0"),
-                ("aligned.histograms", "True"),
-                ("bytes.histograms", "4"),
-                ("aligned.prefix", "True"),
-                ("bytes.prefix", "4"),
-                ("aligned.rank_left", "True"),
-                ("bytes.rank_left", "8"),
-                ("aligned.prefix_2", "True"),
-                ("bytes.prefix_2", "4"),
-                ("aligned.rank_left_2", "True"),
-                ("bytes.rank_left_2", "8"),
-                ("aligned.prefix_3", "True"),
-                ("bytes.prefix_3", "4"),
-                ("aligned.greatest_2", "True"),
-                ("bytes.greatest_2", "4"),
-                ("aligned.row_sum_2", "True"),
-                ("bytes.row_sum_2", "4"),
-                ("aligned.histograms_2", "True"),
-                ("bytes.histograms_2", "8"),
-                ("aligned.prefix_4", "True"),
-                ("bytes.prefix_4", "4"),
-                ("aligned.rank_left_3", "True"),
-                ("bytes.rank_left_3", "8"),
-                ("aligned.prefix_5", "True"),
-                ("bytes.prefix_5", "4"),
-                ("aligned.rank_left_4", "True"),
-                ("bytes.rank_left_4", "8"),
-                ("aligned.prefix_6", "True"),
-                ("bytes.prefix_6", "4"),
-                (
-                    "launch.elements",
-                    (
-                        "max(tile.b * tile.v, tile.b * next_power_of_2(split.v), tile.b * tile.g * tile.i,"
-                        " next_power_of_2(split.g) * tile.b, tile.b * tile.j)"
-                    ),
-                ),
-                (
-                    "estimate.part0",
-                    (
-                        "(fitted.nest_launch + float(V) * fitted.select_contention) / rate.clock + float(B) *"
-                        " (float(V) * fitted.select_atomic) / float(gpu.sms) / rate.clock if given.top_k"
-                        " or given.top_p else 0.0"
-                    ),
-                ),
-                ("estimate.part1", "fit(8, next_power_of_2(8) * next_power_of_2(2048) // gpu.warp_size)"),
-                (
-                    "estimate.part2",
-                    "(fitted.nest_launch + fitted.nest_warp_start * float(estimate.part1)) / rate.clock",
-                ),
-                ("estimate.part3", "min(B * 2048 * 8, B * 10 * 2048)"),
-                ("estimate.part4", "float(B * 4) if given.top_k else 0.0"),
-                ("estimate.part5", "max(float(B * 4), 1.0)"),
-                (
-                    "estimate.part6",
-                    "float(B * 4) * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / estimate.part5, 0.0)",
-                ),
-                ("estimate.part7", "0.0 + (estimate.part6 if given.top_k or given.top_p else 0.0)"),
-                (
-                    "estimate.part8",
-                    (
-                        "float(B * 8) * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(float(B * 8), 1.0), 0.0)"
-                        " if given.top_k or given.top_p else 0.0"
-                    ),
-                ),
-                ("estimate.part9", "float(cdiv(tiles(B, 1), gpu.sms))"),
-                ("estimate.part10", "float(max(B, 1)) / float(max(B, 1))"),
-                ("estimate.part11", "max(1.0, estimate.part10 if stride3.histograms == 1 else 1.0)"),
-                ("estimate.part12", "max(1.0, estimate.part10 if stride1.prefix == 1 else 1.0) * 4.0"),
-                ("estimate.part13", "max(1.0, estimate.part10 if stride1.rank_left == 1 else 1.0) * 8.0"),
-                ("estimate.part14", "stride2.histograms if given.top_k or given.top_p else 0"),
-                ("estimate.part15", "stride1.histograms if given.top_k or given.top_p else 0"),
-                (
-                    "estimate.part16",
-                    (
-                        "min(min(1 if gcd(16, estimate.part14, estimate.part15, B) < 16"
-                        " else gcd(16, estimate.part14, estimate.part15, B), 16, 4) if stride3.histograms == 1"
-                        " else 1, 1)"
-                    ),
-                ),
-                ("estimate.part17", "stride3.histograms if given.top_k or given.top_p else 0"),
-                (
-                    "estimate.part18",
-                    (
-                        "min(min(1 if gcd(16, estimate.part17, estimate.part14, 2048) < 16"
-                        " else gcd(16, estimate.part17, estimate.part14, 2048), 16, 4) if stride1.histograms == 1"
-                        " else 1, next_power_of_2(2048))"
-                    ),
-                ),
-                (
-                    "estimate.part19",
-                    (
-                        "max(estimate.part16, min(min(1 if gcd(16, estimate.part17, estimate.part15, 8) < 16"
-                        " else gcd(16, estimate.part17, estimate.part15, 8), 16, 4) if stride2.histograms == 1"
-                        " else 1, next_power_of_2(8)), estimate.part18)"
-                    ),
-                ),
-                (
-                    "estimate.part20",
-                    (
-                        "cdiv(next_power_of_2(2048), 8 if next_power_of_2(2048) >= 1024 and divides(64, 2048) else 4)"
-                        " if next_power_of_2(2048) >= 128 else next_power_of_2(2048)"
-                    ),
-                ),
-                ("estimate.part21", "next_power_of_2(8) * next_power_of_2(2048) // (estimate.part1 * gpu.warp_size)"),
-                (
-                    "estimate.part22",
-                    "max(min(estimate.part19 if given.top_k or given.top_p else 0, estimate.part21), 1)",
-                ),
-                (
-                    "estimate.part23",
-                    "min(estimate.part1 * gpu.warp_size, cdiv(next_power_of_2(2048), estimate.part22))",
-                ),
-                ("estimate.part24", "cdiv(cdiv(2048, estimate.part20) * estimate.part20, estimate.part23)"),
-                (
-                    "estimate.part25",
-                    (
-                        "min(next_power_of_2(8), cdiv(estimate.part1 * gpu.warp_size * estimate.part22,"
-                        " next_power_of_2(2048)))"
-                    ),
-                ),
-                (
-                    "estimate.part26",
-                    (
-                        "cdiv(1, min(1, cdiv(estimate.part1 * gpu.warp_size * estimate.part22, next_power_of_2(8) *"
-                        " next_power_of_2(2048))))"
-                    ),
-                ),
-                ("estimate.part27", "estimate.part24 * cdiv(next_power_of_2(8), estimate.part25) * estimate.part26"),
-                ("estimate.part28", "min(1 if gcd(16, B) < 16 else gcd(16, B), 16)"),
-                ("estimate.part29", "min(estimate.part28, 4) if stride1.top_k == 1 else 1"),
-                (
-                    "estimate.part30",
-                    (
-                        "16.0 + (0.0 + ((1.0 if estimate.part19 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part27) if given.top_k or given.top_p else 0.0) +"
-                        " ((1.0 if min(estimate.part29, 1) > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part26) if given.top_k else 0.0) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part27, estimate.part26))) + 1.0"
-                    ),
-                ),
-                ("estimate.part31", "rate.registers / float(estimate.part1 * gpu.warp_size)"),
-                (
-                    "estimate.part32",
-                    (
-                        "(0.0 + 1.0 * (0.0 + (16384.0 * estimate.part10 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(estimate.part11, 8.0 *"
-                        " (estimate.part10 if 8.0 >= float(stride3.histograms) else 1.0)"
-                        " if stride2.histograms == 1 else 1.0), 2048.0 *"
-                        " (8.0 if 2048.0 >= float(stride2.histograms) else 1.0) if stride1.histograms == 1 else 1.0) *"
-                        " 4.0)) if given.top_k or given.top_p else 0.0) * 1.0 / 1.0 +"
-                        " (1.0 * estimate.part10 * 4.0 * (1.0 + fitted.nest_load_run /"
-                        " (max(1.0, estimate.part10 if stride1.top_k == 1 else 1.0) * 4.0)) if given.top_k else 0.0) *"
-                        " 1.0 / 1.0 + (1.0 * estimate.part10 * 4.0 * (1.0 + fitted.nest_store_run / estimate.part12)"
-                        " if given.top_k or given.top_p else 0.0) +"
-                        " (1.0 * estimate.part10 * 8.0 * (1.0 + fitted.nest_store_run / estimate.part13)"
-                        " if given.top_k or given.top_p else 0.0)) + fitted.nest_spill_bytes *"
-                        " ((estimate.part30 - min(min(estimate.part30, 255.0), estimate.part31)) *"
-                        " float(estimate.part1 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part33", "float(cdiv(tiles(B, 1), gpu.sms) * estimate.part1 * gpu.warp_size)"),
-                ("estimate.part34", "2 if given.top_k or given.top_p else 0"),
-                ("estimate.part35", "15 if given.top_k or given.top_p else 0"),
-                ("estimate.part36", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part26)"),
-                ("estimate.part37", "min(estimate.part28, 4) if stride1.prefix == 1 else 1"),
-                ("estimate.part38", "min(min(estimate.part28, 2) if stride1.rank_left == 1 else 1, 1)"),
-                ("estimate.part39", "min(gpu.warp_size, cdiv(next_power_of_2(2048), estimate.part22))"),
-                (
-                    "estimate.part40",
-                    (
-                        "float(estimate.part26) * (fitted.nest_shuffle * log2(float(estimate.part39)) +"
-                        " (fitted.nest_across_warps if estimate.part23 > estimate.part39 else 0.0)) * 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part41",
-                    "min(next_power_of_2(8), cdiv(gpu.warp_size * estimate.part22, next_power_of_2(2048)))",
-                ),
-                (
-                    "estimate.part42",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part26 * (3 + estimate.part34) + estimate.part24 *"
-                        " estimate.part26 * estimate.part35 + estimate.part24 + estimate.part27 * 3) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part27, estimate.part19)) / 1.0"
-                        " if given.top_k or given.top_p else 0.0) +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part26, min(estimate.part29, 1))) +"
-                        " (0.0 if min(estimate.part29, 1, cdiv(1, estimate.part1 * gpu.warp_size)) == 0"
-                        " else estimate.part36)) / 1.0 if given.top_k else 0.0) +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part26, min(estimate.part37, 1))) +"
-                        " (0.0 if min(estimate.part37, 1, cdiv(1, estimate.part1 * gpu.warp_size)) == 0"
-                        " else estimate.part36)) / 1.0 if given.top_k or given.top_p else 0.0) +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part26, estimate.part38)) +"
-                        " (0.0 if min(estimate.part38, cdiv(1, estimate.part1 * gpu.warp_size)) == 0"
-                        " else estimate.part36)) / 1.0 if given.top_k or given.top_p else 0.0)) +"
-                        " (0.0 + estimate.part40 + float(estimate.part24 * estimate.part26) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part41)) +"
-                        " (fitted.nest_across_warps if estimate.part25 > estimate.part41 else 0.0)) * 1.0 +"
-                        " estimate.part40) + 0.0))"
-                    ),
-                ),
-                ("estimate.part43", "estimate.part33 * estimate.part42 / rate.lanes / rate.clock"),
-                (
-                    "estimate.part44",
-                    (
-                        "max(estimate.part9 / max(min(min(min(rate.registers /"
-                        " min(min(estimate.part30, 255.0), estimate.part31), rate.threads) /"
-                        " float(estimate.part1 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + (16384.0 * estimate.part10 * 4.0 if given.top_k or given.top_p else 0.0) +"
-                        " (1.0 * estimate.part10 * 4.0 if given.top_k else 0.0)), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part45", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
-                ("estimate.part46", "0.0 + 1.0 * (1.0 / estimate.part45)"),
-                ("estimate.part47", "max(float(estimate.part1) / 4.0, fitted.nest_instruction_latency)"),
-                ("estimate.part48", "float(tiles(B, 1)) * fitted.nest_dispatch / rate.clock"),
-                ("estimate.part49", "(fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock"),
-                ("estimate.part50", "float(B * V * bytes_of(T))"),
-                (
-                    "estimate.part51",
-                    (
-                        "fitted.nest_l2_share * rate.l2_bytes *"
-                        " (fitted.nest_l2_bypassed if config.cache == 'bypass' else 1.0)"
-                    ),
-                ),
-                ("estimate.part52", "float(B * 4) * max(1.0 - estimate.part51 / estimate.part5, 0.0)"),
-                ("estimate.part53", "estimate.part52 if given.top_k or given.top_p else 0.0"),
-                ("estimate.part54", "min(B, B * 10 * 2048)"),
-                (
-                    "estimate.part55",
-                    (
-                        "fitted.nest_dram * (0.0 + estimate.part50 + estimate.part53 +"
-                        " (0.0 + (float(estimate.part54 * 4) *"
-                        " max(1.0 - estimate.part51 / max(float(estimate.part54 * 4), 1.0), 0.0) if given.top_k"
-                        " or given.top_p else 0.0))) / rate.memory"
-                    ),
-                ),
-                ("estimate.part56", "tiles(B, tile.b) * tiles(V, tile.v)"),
-                ("estimate.part57", "float(max(V, 1)) / float(cdiv(max(V, 1), tile.v))"),
-                ("estimate.part58", "float(max(B, 1)) / float(cdiv(max(B, 1), tile.b))"),
-                ("estimate.part59", "1.0 * estimate.part57 * estimate.part58 * float(bytes_of(T))"),
-                ("estimate.part60", "max(1.0, estimate.part58 if stride2.logits == 1 else 1.0)"),
-                (
-                    "estimate.part61",
-                    (
-                        "0.0 + estimate.part59 * (1.0 + fitted.nest_load_run /"
-                        " (max(estimate.part60, estimate.part57 *"
-                        " (estimate.part58 if estimate.part57 >= float(stride2.logits) else 1.0)"
-                        " if stride1.logits == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0"
-                    ),
-                ),
-                ("estimate.part62", "fitted.nest_l1_hit if float(B * 4) <= float(gpu.shared_bytes // 2) else 1.0"),
-                (
-                    "estimate.part63",
-                    (
-                        "1.0 * estimate.part58 * 4.0 * (1.0 + fitted.nest_store_run /"
-                        " (max(1.0, estimate.part58 if stride3.histograms == 1 else 1.0) * 4.0)) if given.top_k"
-                        " or given.top_p else 0.0"
-                    ),
-                ),
-                ("estimate.part64", "gcd(16, stride1.logits, B) < 16"),
-                (
-                    "estimate.part65",
-                    (
-                        "0 if stride1.logits == 1 and V > 0 and V % 2 == 1 else gcd(16, V, stride2.logits)"
-                        " if gcd(16, V, stride2.logits) < 16 else 1"
-                    ),
-                ),
-                ("estimate.part66", "gcd(16, stride2.logits, V) < 16"),
-                (
-                    "estimate.part67",
-                    (
-                        "max(min(min(max(estimate.part65, 1) if estimate.part64"
-                        " else gcd(16, stride1.logits, B), 16, 16 // bytes_of(T)) if stride2.logits == 1"
-                        " else 1, tile.b), min(min(max(estimate.part65, 1) if estimate.part66"
-                        " else gcd(16, stride2.logits, V), 16, 16 // bytes_of(T)) if stride1.logits == 1"
-                        " else 1, tile.v))"
-                    ),
-                ),
-                ("estimate.part68", "tile.b * tile.v // (config.warps * gpu.warp_size)"),
-                (
-                    "estimate.part69",
-                    (
-                        "cdiv(tile.b, min(tile.b, cdiv(config.warps * gpu.warp_size *"
-                        " max(min(estimate.part67, estimate.part68), 1), tile.v)))"
-                    ),
-                ),
-                (
-                    "estimate.part70",
-                    (
-                        "cdiv(tile.v, min(config.warps * gpu.warp_size,"
-                        " cdiv(tile.v, max(min(estimate.part67, estimate.part68), 1)))) * estimate.part69"
-                    ),
-                ),
-                (
-                    "estimate.part71",
-                    (
-                        "0.0 + (float(bytes_of(T)) / 4.0 if estimate.part67 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part70)"
-                    ),
-                ),
-                ("estimate.part72", "fitted.nest_registers * float(max(estimate.part70, estimate.part69))"),
-                (
-                    "estimate.part73",
-                    (
-                        "16.0 + (estimate.part71 + ((1.0 if min(estimate.part37, tile.b) > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part69) if given.top_k"
-                        " or given.top_p else 0.0) + 0.0 + estimate.part72) + 1.0"
-                    ),
-                ),
-                ("estimate.part74", "rate.registers / float(config.warps * gpu.warp_size)"),
-                (
-                    "estimate.part75",
-                    (
-                        "(0.0 + 1.0 * (estimate.part61 + (1.0 * estimate.part58 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part58 if stride1.prefix == 1 else 1.0) *"
-                        " 4.0)) if given.top_k or given.top_p else 0.0) * estimate.part62 / 1.0 + estimate.part63) +"
-                        " fitted.nest_spill_bytes * ((estimate.part73 -"
-                        " min(min(estimate.part73, 255.0), estimate.part74)) * float(config.warps * gpu.warp_size) *"
-                        " 1.0)) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part76", "float(cdiv(estimate.part56, gpu.sms)) * estimate.part75 / rate.clock"),
-                ("estimate.part77", "float(cdiv(estimate.part56, gpu.sms) * config.warps * gpu.warp_size)"),
-                (
-                    "estimate.part78",
-                    (
-                        "fitted.nest_issue * float(estimate.part69 + estimate.part70 *"
-                        " ((7 if given.top_k or given.top_p else 0) + 1))"
-                    ),
-                ),
-                ("estimate.part79", "0.0 + fitted.nest_access * float(cdiv(estimate.part70, estimate.part67)) / 1.0"),
-                ("estimate.part80", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part69)"),
-                ("estimate.part81", "min(min(estimate.part28, 4) if stride3.histograms == 1 else 1, tile.b)"),
-                (
-                    "estimate.part82",
-                    (
-                        "(fitted.nest_access * float(cdiv(estimate.part69, estimate.part81)) +"
-                        " (0.0 if min(estimate.part81, cdiv(tile.b, config.warps * gpu.warp_size)) == 0"
-                        " else estimate.part80)) / 1.0 if given.top_k or given.top_p else 0.0"
-                    ),
-                ),
-                (
-                    "estimate.part83",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (estimate.part78 + (estimate.part79 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part69, min(estimate.part37, tile.b))) +"
-                        " (0.0 if min(estimate.part37, tile.b, cdiv(tile.b, config.warps * gpu.warp_size)) == 0"
-                        " else estimate.part80)) / 1.0 if given.top_k or given.top_p else 0.0) + estimate.part82) +"
-                        " 0.0 + 0.0))"
-                    ),
-                ),
-                ("estimate.part84", "estimate.part77 * estimate.part83 / rate.lanes / rate.clock"),
-                ("estimate.part85", "1.0 * estimate.part58 * 4.0 if given.top_k or given.top_p else 0.0"),
-                (
-                    "estimate.part86",
-                    "float(gpu.shared_bytes) / max(0.0 * (0.0 + estimate.part59 + estimate.part85), 1.0)",
-                ),
-                (
-                    "estimate.part87",
-                    (
-                        "max(float(cdiv(estimate.part56, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / min(min(estimate.part73, 255.0), estimate.part74),"
-                        " rate.threads) / float(config.warps * gpu.warp_size), estimate.part86), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part88", "estimate.part46 * fitted.nest_memory_latency + 0.0 * fitted.nest_shuffle_latency"),
-                ("estimate.part89", "max(float(config.warps) / 4.0, fitted.nest_instruction_latency)"),
-                ("estimate.part90", "float(estimate.part56) * fitted.nest_dispatch / rate.clock"),
-                ("estimate.part91", "fit(8, next_power_of_2(2048) // gpu.warp_size)"),
-                (
-                    "estimate.part92",
-                    "(fitted.nest_launch + fitted.nest_warp_start * float(estimate.part91)) / rate.clock",
-                ),
-                ("estimate.part93", "min(B * 2048, B * 10 * 2048)"),
-                ("estimate.part94", "max(1.0, estimate.part10 if stride1.prefix_2 == 1 else 1.0) * 4.0"),
-                ("estimate.part95", "max(1.0, estimate.part10 if stride1.rank_left_2 == 1 else 1.0) * 8.0"),
-                ("estimate.part96", "next_power_of_2(2048) // (estimate.part91 * gpu.warp_size)"),
-                (
-                    "estimate.part97",
-                    (
-                        "max(min(max(estimate.part16, estimate.part18) if given.top_k or given.top_p"
-                        " else 0, estimate.part96), 1)"
-                    ),
-                ),
-                (
-                    "estimate.part98",
-                    "cdiv(1, min(1, cdiv(estimate.part91 * gpu.warp_size * estimate.part97, next_power_of_2(2048))))",
-                ),
-                (
-                    "estimate.part99",
-                    "min(estimate.part91 * gpu.warp_size, cdiv(next_power_of_2(2048), estimate.part97))",
-                ),
-                ("estimate.part100", "cdiv(cdiv(2048, estimate.part20) * estimate.part20, estimate.part99)"),
-                (
-                    "estimate.part101",
-                    (
-                        "16.0 + (0.0 + ((1.0 if min(estimate.part37, 1) > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part98) if given.top_k or given.top_p else 0.0) +"
-                        " ((1.0 if max(estimate.part16, estimate.part18) > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part100 * estimate.part98) if given.top_k or given.top_p else 0.0) +"
-                        " ((2.0 if estimate.part38 > 1 else fitted.nest_scalar_registers) * float(estimate.part98)"
-                        " if given.top_k or given.top_p else 0.0) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part98, estimate.part100 * estimate.part98))) + 1.0"
-                    ),
-                ),
-                ("estimate.part102", "rate.registers / float(estimate.part91 * gpu.warp_size)"),
-                (
-                    "estimate.part103",
-                    (
-                        "(0.0 + 1.0 * (0.0 + (1.0 * estimate.part10 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / estimate.part12) if given.top_k or given.top_p else 0.0) * 1.0"
-                        " / 1.0 + (2048.0 * estimate.part10 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(estimate.part11, 2048.0 if stride1.histograms == 1"
-                        " else 1.0) * 4.0)) if given.top_k or given.top_p else 0.0) * 1.0 / 1.0 +"
-                        " (1.0 * estimate.part10 * 8.0 * (1.0 + fitted.nest_load_run / estimate.part13)"
-                        " if given.top_k or given.top_p else 0.0) * 1.0 / 1.0 +"
-                        " (1.0 * estimate.part10 * 4.0 * (1.0 + fitted.nest_store_run / estimate.part94)"
-                        " if given.top_k or given.top_p else 0.0) +"
-                        " (1.0 * estimate.part10 * 8.0 * (1.0 + fitted.nest_store_run / estimate.part95)"
-                        " if given.top_k or given.top_p else 0.0)) + fitted.nest_spill_bytes *"
-                        " ((estimate.part101 - min(min(estimate.part101, 255.0), estimate.part102)) *"
-                        " float(estimate.part91 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part104", "float(cdiv(tiles(B, 1), gpu.sms) * estimate.part91 * gpu.warp_size)"),
-                ("estimate.part105", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part98)"),
-                ("estimate.part106", "min(estimate.part28, 4) if stride1.prefix_2 == 1 else 1"),
-                ("estimate.part107", "min(min(estimate.part28, 2) if stride1.rank_left_2 == 1 else 1, 1)"),
-                ("estimate.part108", "min(gpu.warp_size, cdiv(next_power_of_2(2048), estimate.part97))"),
-                (
-                    "estimate.part109",
-                    (
-                        "float(estimate.part98) * (fitted.nest_shuffle * log2(float(estimate.part108)) +"
-                        " (fitted.nest_across_warps if estimate.part99 > estimate.part108 else 0.0)) * 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part110",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part98 * (4 + estimate.part34) + estimate.part100 *"
-                        " estimate.part98 * (estimate.part35 + 1) + estimate.part100) +"
-                        " (0.0 + ((fitted.nest_access * float(cdiv(estimate.part98, min(estimate.part37, 1))) +"
-                        " (0.0 if min(estimate.part37, 1, cdiv(1, estimate.part91 * gpu.warp_size)) == 0"
-                        " else estimate.part105)) / 1.0 if given.top_k or given.top_p else 0.0) +"
-                        " (fitted.nest_access * float(cdiv(estimate.part100 * estimate.part98,"
-                        " max(estimate.part16, estimate.part18))) / 1.0 if given.top_k or given.top_p else 0.0) +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part98, estimate.part38)) +"
-                        " (0.0 if min(estimate.part38, cdiv(1, estimate.part91 * gpu.warp_size)) == 0"
-                        " else estimate.part105)) / 1.0 if given.top_k or given.top_p else 0.0) +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part98, min(estimate.part106, 1))) +"
-                        " (0.0 if min(estimate.part106, 1, cdiv(1, estimate.part91 * gpu.warp_size)) == 0"
-                        " else estimate.part105)) / 1.0 if given.top_k or given.top_p else 0.0) +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part98, estimate.part107)) +"
-                        " (0.0 if min(estimate.part107, cdiv(1, estimate.part91 * gpu.warp_size)) == 0"
-                        " else estimate.part105)) / 1.0 if given.top_k or given.top_p else 0.0)) +"
-                        " (0.0 + estimate.part109 + estimate.part109) + 0.0))"
-                    ),
-                ),
-                ("estimate.part111", "estimate.part104 * estimate.part110 / rate.lanes / rate.clock"),
-                ("estimate.part112", "0.0 + (1.0 * estimate.part10 * 4.0 if given.top_k or given.top_p else 0.0)"),
-                ("estimate.part113", "1.0 * estimate.part10 * 8.0 if given.top_k or given.top_p else 0.0"),
-                (
-                    "estimate.part114",
-                    (
-                        "max(estimate.part9 / max(min(min(min(rate.registers /"
-                        " min(min(estimate.part101, 255.0), estimate.part102), rate.threads) /"
-                        " float(estimate.part91 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (estimate.part112 + (2048.0 * estimate.part10 * 4.0 if given.top_k"
-                        " or given.top_p else 0.0) + estimate.part113), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part115", "max(float(estimate.part91) / 4.0, fitted.nest_instruction_latency)"),
-                (
-                    "estimate.part116",
-                    (
-                        "16.0 + (estimate.part71 + ((1.0 if min(estimate.part106, tile.b) > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part69) if given.top_k"
-                        " or given.top_p else 0.0) + 0.0 + estimate.part72) + 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part117",
-                    (
-                        "(0.0 + 1.0 * (estimate.part61 + (1.0 * estimate.part58 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part58 if stride1.prefix_2 == 1 else 1.0) *"
-                        " 4.0)) if given.top_k or given.top_p else 0.0) * estimate.part62 / 1.0 + estimate.part63) +"
-                        " fitted.nest_spill_bytes * ((estimate.part116 -"
-                        " min(min(estimate.part116, 255.0), estimate.part74)) * float(config.warps * gpu.warp_size) *"
-                        " 1.0)) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part118", "float(cdiv(estimate.part56, gpu.sms)) * estimate.part117 / rate.clock"),
-                (
-                    "estimate.part119",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (estimate.part78 + (estimate.part79 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part69, min(estimate.part106, tile.b))) +"
-                        " (0.0 if min(estimate.part106, tile.b, cdiv(tile.b, config.warps * gpu.warp_size)) == 0"
-                        " else estimate.part80)) / 1.0 if given.top_k or given.top_p else 0.0) + estimate.part82) +"
-                        " 0.0 + 0.0))"
-                    ),
-                ),
-                ("estimate.part120", "estimate.part77 * estimate.part119 / rate.lanes / rate.clock"),
-                (
-                    "estimate.part121",
-                    (
-                        "max(float(cdiv(estimate.part56, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / min(min(estimate.part116, 255.0), estimate.part74),"
-                        " rate.threads) / float(config.warps * gpu.warp_size), estimate.part86), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part122", "fit(8, next_power_of_2(1024) // gpu.warp_size)"),
-                (
-                    "estimate.part123",
-                    "(fitted.nest_launch + fitted.nest_warp_start * float(estimate.part122)) / rate.clock",
-                ),
-                ("estimate.part124", "min(B * 1024, B * 10 * 2048)"),
-                (
-                    "estimate.part125",
-                    (
-                        "max(estimate.part16, min(min(1 if gcd(16, estimate.part17, estimate.part14, 1024) < 16"
-                        " else gcd(16, estimate.part17, estimate.part14, 1024), 16, 4) if stride1.histograms == 1"
-                        " else 1, next_power_of_2(1024)))"
-                    ),
-                ),
-                ("estimate.part126", "next_power_of_2(1024) // (estimate.part122 * gpu.warp_size)"),
-                (
-                    "estimate.part127",
-                    "max(min(estimate.part125 if given.top_k or given.top_p else 0, estimate.part126), 1)",
-                ),
-                (
-                    "estimate.part128",
-                    "cdiv(1, min(1, cdiv(estimate.part122 * gpu.warp_size * estimate.part127, next_power_of_2(1024))))",
-                ),
-                (
-                    "estimate.part129",
-                    (
-                        "cdiv(next_power_of_2(1024), 8 if next_power_of_2(1024) >= 1024 and divides(64, 1024) else 4)"
-                        " if next_power_of_2(1024) >= 128 else next_power_of_2(1024)"
-                    ),
-                ),
-                (
-                    "estimate.part130",
-                    "min(estimate.part122 * gpu.warp_size, cdiv(next_power_of_2(1024), estimate.part127))",
-                ),
-                ("estimate.part131", "cdiv(cdiv(1024, estimate.part129) * estimate.part129, estimate.part130)"),
-                (
-                    "estimate.part132",
-                    (
-                        "16.0 + (0.0 + ((1.0 if min(estimate.part106, 1) > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part128) if given.top_k or given.top_p else 0.0) +"
-                        " ((1.0 if estimate.part125 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part131 * estimate.part128) if given.top_k or given.top_p else 0.0) +"
-                        " ((2.0 if estimate.part107 > 1 else fitted.nest_scalar_registers) * float(estimate.part128)"
-                        " if given.top_k or given.top_p else 0.0) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part128, estimate.part131 * estimate.part128))) + 1.0"
-                    ),
-                ),
-                ("estimate.part133", "rate.registers / float(estimate.part122 * gpu.warp_size)"),
-                (
-                    "estimate.part134",
-                    (
-                        "(0.0 + 1.0 * (0.0 + (1.0 * estimate.part10 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / estimate.part94) if given.top_k or given.top_p else 0.0) * 1.0"
-                        " / 1.0 + (1024.0 * estimate.part10 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(estimate.part11, 1024.0 if stride1.histograms == 1"
-                        " else 1.0) * 4.0)) if given.top_k or given.top_p else 0.0) * 1.0 / 1.0 +"
-                        " (1.0 * estimate.part10 * 8.0 * (1.0 + fitted.nest_load_run / estimate.part95)"
-                        " if given.top_k or given.top_p else 0.0) * 1.0 / 1.0 +"
-                        " (1.0 * estimate.part10 * 4.0 * (1.0 + fitted.nest_store_run /"
-                        " (max(1.0, estimate.part10 if stride1.prefix_3 == 1 else 1.0) * 4.0)) if given.top_k"
-                        " or given.top_p else 0.0)) + fitted.nest_spill_bytes *"
-                        " ((estimate.part132 - min(min(estimate.part132, 255.0), estimate.part133)) *"
-                        " float(estimate.part122 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part135", "float(cdiv(tiles(B, 1), gpu.sms) * estimate.part122 * gpu.warp_size)"),
-                ("estimate.part136", "4 + (1 if given.top_k or given.top_p else 0)"),
-                ("estimate.part137", "(13 if given.top_k or given.top_p else 0) + 1"),
-                ("estimate.part138", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part128)"),
-                ("estimate.part139", "min(estimate.part28, 4) if stride1.prefix_3 == 1 else 1"),
-                ("estimate.part140", "min(gpu.warp_size, cdiv(next_power_of_2(1024), estimate.part127))"),
-                (
-                    "estimate.part141",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part128 * estimate.part136 + estimate.part131 *"
-                        " estimate.part128 * estimate.part137 + estimate.part131) +"
-                        " (0.0 + ((fitted.nest_access * float(cdiv(estimate.part128, min(estimate.part106, 1))) +"
-                        " (0.0 if min(estimate.part106, 1, cdiv(1, estimate.part122 * gpu.warp_size)) == 0"
-                        " else estimate.part138)) / 1.0 if given.top_k or given.top_p else 0.0) +"
-                        " (fitted.nest_access * float(cdiv(estimate.part131 * estimate.part128, estimate.part125)) /"
-                        " 1.0 if given.top_k or given.top_p else 0.0) +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part128, estimate.part107)) +"
-                        " (0.0 if min(estimate.part107, cdiv(1, estimate.part122 * gpu.warp_size)) == 0"
-                        " else estimate.part138)) / 1.0 if given.top_k or given.top_p else 0.0) +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part128, min(estimate.part139, 1))) +"
-                        " (0.0 if min(estimate.part139, 1, cdiv(1, estimate.part122 * gpu.warp_size)) == 0"
-                        " else estimate.part138)) / 1.0 if given.top_k or given.top_p else 0.0)) +"
-                        " (0.0 + float(estimate.part128) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part140)) +"
-                        " (fitted.nest_across_warps if estimate.part130 > estimate.part140 else 0.0)) * 1.0) + 0.0))"
-                    ),
-                ),
-                ("estimate.part142", "estimate.part135 * estimate.part141 / rate.lanes / rate.clock"),
-                (
-                    "estimate.part143",
-                    (
-                        "max(estimate.part9 / max(min(min(min(rate.registers /"
-                        " min(min(estimate.part132, 255.0), estimate.part133), rate.threads) /"
-                        " float(estimate.part122 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (estimate.part112 + (1024.0 * estimate.part10 * 4.0 if given.top_k"
-                        " or given.top_p else 0.0) + estimate.part113), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part144", "max(float(estimate.part122) / 4.0, fitted.nest_instruction_latency)"),
-                (
-                    "estimate.part145",
-                    "0.0 + estimate.part50 * max(1.0 - estimate.part51 / max(estimate.part50, 1.0), 0.0)",
-                ),
-                ("estimate.part146", "float(split.v * B * 4)"),
-                (
-                    "estimate.part147",
-                    "0.0 + estimate.part146 * max(1.0 - estimate.part51 / max(estimate.part146, 1.0), 0.0)",
-                ),
-                ("estimate.part148", "tiles(B, tile.b) * tiles(split.v, 1)"),
-                (
-                    "estimate.part149",
-                    (
-                        "16 // bytes_of(T) if gcd(16, V, stride2.logits) < 16 // bytes_of(T) and tile.v >= 512"
-                        " and V > 0 and invariance.is_requested == 0 and stride1.logits == 1"
-                        " and aligned.logits > 0 and stride2.logits >= 0 else 1"
-                    ),
-                ),
-                ("estimate.part150", "cdiv(cdiv(V + (estimate.part149 - 1), tile.v), split.v)"),
-                ("estimate.part151", "0.0 + float(estimate.part150) * estimate.part61"),
-                ("estimate.part152", "max(1 if estimate.part149 > 1 else estimate.part65, 1)"),
-                (
-                    "estimate.part153",
-                    (
-                        "max(min(min(estimate.part152 if estimate.part64"
-                        " else gcd(16, stride1.logits, B), 16, 16 // bytes_of(T)) if stride2.logits == 1"
-                        " else 1, tile.b), min(min(estimate.part152 if estimate.part66"
-                        " else gcd(16, stride2.logits, V), 16, 16 // bytes_of(T)) if stride1.logits == 1"
-                        " else 1, tile.v), min(estimate.part149, 16 // bytes_of(T)))"
-                    ),
-                ),
-                (
-                    "estimate.part154",
-                    (
-                        "cdiv(tile.b, min(tile.b, cdiv(config.warps * gpu.warp_size *"
-                        " max(min(estimate.part153, estimate.part68), 1), tile.v)))"
-                    ),
-                ),
-                (
-                    "estimate.part155",
-                    "float(bytes_of(T)) / 4.0 if estimate.part153 > 1 else fitted.nest_scalar_registers",
-                ),
-                ("estimate.part156", "cdiv(tile.v, max(min(estimate.part153, estimate.part68), 1))"),
-                (
-                    "estimate.part157",
-                    "cdiv(tile.v, min(config.warps * gpu.warp_size, estimate.part156)) * estimate.part154",
-                ),
-                (
-                    "estimate.part158",
-                    (
-                        "16.0 + (0.0 + fitted.nest_registers * float(estimate.part154)) +"
-                        " (0.0 + estimate.part155 * float(estimate.part157) + 0.0 + fitted.nest_registers *"
-                        " float(estimate.part157))"
-                    ),
-                ),
-                (
-                    "estimate.part159",
-                    (
-                        "(estimate.part151 + 1.0 * (0.0 + 1.0 * estimate.part58 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part58 if stride1.partial_max_4 == 1"
-                        " else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part158 - min(min(estimate.part158, 255.0), estimate.part74)) *"
-                        " float(config.warps * gpu.warp_size) * float(max(estimate.part150, 1)))) /"
-                        " fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part160", "float(cdiv(estimate.part148, gpu.sms)) * estimate.part159 / rate.clock"),
-                ("estimate.part161", "float(cdiv(estimate.part148, gpu.sms) * config.warps * gpu.warp_size)"),
-                ("estimate.part162", "config.stages if max(min(estimate.part153, estimate.part68), 1) > 1 else 1"),
-                (
-                    "estimate.part163",
-                    (
-                        "min(1 if gcd(16, stride2.partial_max_4, B) < 16"
-                        " else gcd(16, stride2.partial_max_4, B), 16, 4) if stride1.partial_max_4 == 1 else 1"
-                    ),
-                ),
-                (
-                    "estimate.part164",
-                    (
-                        "fitted.nest_prologue + (0.0 + float(estimate.part150) *"
-                        " (fitted.nest_issue * float(estimate.part157 * 3) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part157, estimate.part153)) +"
-                        " (fitted.nest_peeled * float(estimate.part157) if estimate.part149 > 1 else 0.0)) / 1.0) +"
-                        " 0.0 + (fitted.nest_step / 1.0 +"
-                        " (fitted.nest_staged * 1.0 if estimate.part162 > 1 else 0.0))) + 1.0 *"
-                        " (fitted.nest_issue * 0.0 + (0.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part154, min(estimate.part163, tile.b))) +"
-                        " (0.0 if min(estimate.part163, tile.b, cdiv(tile.b, config.warps * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part154))) / 1.0) +"
-                        " (0.0 + float(estimate.part154) *"
-                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, estimate.part156))) +"
-                        " (fitted.nest_across_warps if min(config.warps * gpu.warp_size, estimate.part156) >"
-                        " min(gpu.warp_size, estimate.part156) else 0.0)) * 1.0) + 0.0))"
-                    ),
-                ),
-                ("estimate.part165", "estimate.part161 * estimate.part164 / rate.lanes / rate.clock"),
-                (
-                    "estimate.part166",
-                    (
-                        "max(float(cdiv(estimate.part148, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / min(min(estimate.part158, 255.0), estimate.part74),"
-                        " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(float(estimate.part162 - 1) * (0.0 + estimate.part59), 0.0), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                (
-                    "estimate.part167",
-                    (
-                        "0.0 + float(estimate.part150) * (1.0 /"
-                        " (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part162 - 1)))) + 1.0 *"
-                        " (0.0 / estimate.part45)"
-                    ),
-                ),
-                ("estimate.part168", "float(estimate.part148) * fitted.nest_dispatch / rate.clock"),
-                ("estimate.part169", "float(min(B * split.v, split.v * B) * 4)"),
-                ("estimate.part170", "float(B * 4) if given.temperature else 0.0"),
-                (
-                    "estimate.part171",
-                    (
-                        "(1.0 * estimate.part58 * 4.0 * (1.0 + fitted.nest_load_run /"
-                        " (max(1.0, estimate.part58 if stride1.top_k == 1 else 1.0) * 4.0)) if given.top_k else 0.0) *"
-                        " estimate.part62 / 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part172",
-                    (
-                        "(1.0 * estimate.part58 * 4.0 * (1.0 + fitted.nest_load_run /"
-                        " (max(1.0, estimate.part58 if stride1.prefix_3 == 1 else 1.0) * 4.0)) if given.top_k"
-                        " or given.top_p else 0.0) * estimate.part62 / 1.0"
-                    ),
-                ),
-                ("estimate.part173", "1.0 * float(max(split.v, 1)) * estimate.part58 * 4.0"),
-                ("estimate.part174", "max(1.0, float(max(split.v, 1)) if stride2.partial_max_4 == 1 else 1.0)"),
-                (
-                    "estimate.part175",
-                    (
-                        "(1.0 * estimate.part58 * 4.0 * (1.0 + fitted.nest_load_run /"
-                        " (max(1.0, estimate.part58 if stride1.temperature == 1 else 1.0) * 4.0))"
-                        " if given.temperature else 0.0) * estimate.part62 / 1.0"
-                    ),
-                ),
-                ("estimate.part176", "1.0 if min(estimate.part29, tile.b) > 1 else fitted.nest_scalar_registers"),
-                (
-                    "estimate.part177",
-                    (
-                        "max(min(estimate.part153, max(tile.b * next_power_of_2(split.v), tile.b * tile.v) //"
-                        " (config.warps * gpu.warp_size)), 1)"
-                    ),
-                ),
-                (
-                    "estimate.part178",
-                    (
-                        "cdiv(tile.b, min(tile.b, cdiv(config.warps * gpu.warp_size * estimate.part177,"
-                        " next_power_of_2(split.v))))"
-                    ),
-                ),
-                ("estimate.part179", "1.0 if min(estimate.part139, tile.b) > 1 else fitted.nest_scalar_registers"),
-                (
-                    "estimate.part180",
-                    (
-                        "min(min(1 if gcd(16, stride1.partial_max_4, split.v) < 16"
-                        " else gcd(16, stride1.partial_max_4, split.v), 16, 4) if stride2.partial_max_4 == 1"
-                        " else 1, next_power_of_2(split.v))"
-                    ),
-                ),
-                (
-                    "estimate.part181",
-                    "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(split.v), estimate.part177))",
-                ),
-                ("estimate.part182", "cdiv(next_power_of_2(split.v), estimate.part181) * estimate.part178"),
-                ("estimate.part183", "min(min(estimate.part28, 4) if stride1.temperature == 1 else 1, tile.b)"),
-                ("estimate.part184", "1.0 if estimate.part183 > 1 else fitted.nest_scalar_registers"),
-                ("estimate.part185", "min(config.warps * gpu.warp_size, cdiv(tile.v, estimate.part177))"),
-                ("estimate.part186", "float(cdiv(tile.v, estimate.part185) * estimate.part178)"),
-                (
-                    "estimate.part187",
-                    (
-                        "16.0 + (0.0 + (estimate.part176 * float(estimate.part178) if given.top_k else 0.0) +"
-                        " (estimate.part179 * float(estimate.part178) if given.top_k or given.top_p else 0.0) +"
-                        " (1.0 if max(estimate.part180, min(estimate.part163, tile.b)) > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part182) +"
-                        " (estimate.part184 * float(estimate.part178) if given.temperature else 0.0) + 0.0 +"
-                        " fitted.nest_registers * float(max(estimate.part178, estimate.part182))) +"
-                        " (0.0 + estimate.part155 * estimate.part186 + estimate.part186 + fitted.nest_registers *"
-                        " estimate.part186)"
-                    ),
-                ),
-                (
-                    "estimate.part188",
-                    (
-                        "(estimate.part151 + 1.0 * (0.0 + estimate.part171 + estimate.part172 + estimate.part173 *"
-                        " (1.0 + fitted.nest_load_run / (max(estimate.part174, estimate.part58 *"
-                        " (float(max(split.v, 1)) if estimate.part58 >= float(stride2.partial_max_4) else 1.0)"
-                        " if stride1.partial_max_4 == 1 else 1.0) * 4.0)) *"
-                        " (fitted.nest_l1_hit if estimate.part169 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
-                        " estimate.part175 + 1.0 * estimate.part58 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part58 if stride1.partial_sum_3 == 1"
-                        " else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part187 - min(min(estimate.part187, 255.0), estimate.part74)) *"
-                        " float(config.warps * gpu.warp_size) * float(max(estimate.part150, 1)))) /"
-                        " fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part189", "float(cdiv(estimate.part148, gpu.sms)) * estimate.part188 / rate.clock"),
-                ("estimate.part190", "config.stages if estimate.part177 > 1 else 1"),
-                ("estimate.part191", "min(estimate.part29, tile.b, cdiv(tile.b, config.warps * gpu.warp_size)) == 0"),
-                ("estimate.part192", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part178)"),
-                ("estimate.part193", "min(estimate.part139, tile.b, cdiv(tile.b, config.warps * gpu.warp_size)) == 0"),
-                ("estimate.part194", "min(estimate.part183, cdiv(tile.b, config.warps * gpu.warp_size)) == 0"),
-                (
-                    "estimate.part195",
-                    (
-                        "min(1 if gcd(16, stride2.partial_sum_3, B) < 16"
-                        " else gcd(16, stride2.partial_sum_3, B), 16, 4) if stride1.partial_sum_3 == 1 else 1"
-                    ),
-                ),
-                ("estimate.part196", "min(gpu.warp_size, cdiv(next_power_of_2(split.v), estimate.part177))"),
-                (
-                    "estimate.part197",
-                    (
-                        "fitted.nest_prologue + (0.0 + float(estimate.part150) *"
-                        " (fitted.nest_issue * float(cdiv(tile.v, estimate.part185) * estimate.part178 *"
-                        " (14 + (1 if given.top_k else 0) + (8 if given.temperature else 0))) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(cdiv(tile.v, estimate.part185) * estimate.part178,"
-                        " estimate.part153)) + (fitted.nest_peeled * estimate.part186 if estimate.part149 > 1"
-                        " else 0.0)) / 1.0) + 0.0 + (fitted.nest_step / 1.0 +"
-                        " (fitted.nest_staged * 1.0 if estimate.part190 > 1 else 0.0))) + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part178 * (7 + (4 if given.top_k else 0)) +"
-                        " estimate.part182 * 3) + (0.0 + ((fitted.nest_access *"
-                        " float(cdiv(estimate.part178, min(estimate.part29, tile.b))) +"
-                        " (0.0 if estimate.part191 else estimate.part192)) / 1.0 if given.top_k else 0.0) +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part178, min(estimate.part139, tile.b))) +"
-                        " (0.0 if estimate.part193 else estimate.part192)) / 1.0 if given.top_k or given.top_p"
-                        " else 0.0) + (fitted.nest_access *"
-                        " float(cdiv(estimate.part182, max(estimate.part180, min(estimate.part163, tile.b)))) +"
-                        " (0.0 if min(max(estimate.part180, min(estimate.part163, tile.b)),"
-                        " cdiv(next_power_of_2(split.v) * tile.b, config.warps * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part182))) / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part178, estimate.part183)) +"
-                        " (0.0 if estimate.part194 else estimate.part192)) / 1.0 if given.temperature else 0.0) +"
-                        " (fitted.nest_access * float(cdiv(estimate.part178, min(estimate.part195, tile.b))) +"
-                        " (0.0 if min(estimate.part195, tile.b, cdiv(tile.b, config.warps * gpu.warp_size)) == 0"
-                        " else estimate.part192)) / 1.0) +"
-                        " (0.0 + float(estimate.part178) *"
-                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, cdiv(tile.v, estimate.part177)))) +"
-                        " (fitted.nest_across_warps if estimate.part185 >"
-                        " min(gpu.warp_size, cdiv(tile.v, estimate.part177)) else 0.0)) * 1.0 +"
-                        " float(estimate.part178) * (fitted.nest_shuffle * log2(float(estimate.part196)) +"
-                        " (fitted.nest_across_warps if estimate.part181 > estimate.part196 else 0.0)) * 1.0) + 0.0))"
-                    ),
-                ),
-                ("estimate.part198", "estimate.part161 * estimate.part197 / rate.lanes / rate.clock"),
-                ("estimate.part199", "1.0 * estimate.part58 * 4.0 if given.top_k else 0.0"),
-                ("estimate.part200", "1.0 * estimate.part58 * 4.0 if given.temperature else 0.0"),
-                (
-                    "estimate.part201",
-                    (
-                        "max(float(cdiv(estimate.part148, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / min(min(estimate.part187, 255.0), estimate.part74),"
-                        " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(float(estimate.part190 - 1) * (0.0 + estimate.part59), 0.0 *"
-                        " (0.0 + estimate.part199 + estimate.part85 + estimate.part173 + estimate.part200)), 1.0)),"
-                        " 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                (
-                    "estimate.part202",
-                    (
-                        "0.0 + float(estimate.part150) * (1.0 /"
-                        " (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part190 - 1)))) + 1.0 *"
-                        " (1.0 / estimate.part45)"
-                    ),
-                ),
-                ("estimate.part203", "fit(B, min(4096 // next_power_of_2(split.v), config.merge))"),
-                ("estimate.part204", "fit(8, next_power_of_2(split.v) * estimate.part203 // 512)"),
-                (
-                    "estimate.part205",
-                    (
-                        "estimate.part169 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes /"
-                        " max(estimate.part169, 1.0), 0.0)"
-                    ),
-                ),
-                ("estimate.part206", "float(cdiv(tiles(B, estimate.part203), gpu.sms))"),
-                ("estimate.part207", "float(max(B, 1)) / float(cdiv(max(B, 1), estimate.part203))"),
-                ("estimate.part208", "1.0 * estimate.part207 * float(max(split.v, 1)) * 4.0"),
-                (
-                    "estimate.part209",
-                    (
-                        "max(min(max(estimate.part180, min(estimate.part163, estimate.part203)),"
-                        " next_power_of_2(split.v) * estimate.part203 // (estimate.part204 * gpu.warp_size)), 1)"
-                    ),
-                ),
-                (
-                    "estimate.part210",
-                    (
-                        "cdiv(estimate.part203, min(estimate.part204 * gpu.warp_size,"
-                        " cdiv(estimate.part203, estimate.part209)))"
-                    ),
-                ),
-                (
-                    "estimate.part211",
-                    (
-                        "min(next_power_of_2(split.v), cdiv(estimate.part204 * gpu.warp_size * estimate.part209,"
-                        " estimate.part203))"
-                    ),
-                ),
-                ("estimate.part212", "estimate.part210 * cdiv(next_power_of_2(split.v), estimate.part211)"),
-                (
-                    "estimate.part213",
-                    (
-                        "max(min(min(1 if gcd(16, stride1.partial_sum_3, split.v) < 16"
-                        " else gcd(16, stride1.partial_sum_3, split.v), 16, 4) if stride2.partial_sum_3 == 1"
-                        " else 1, next_power_of_2(split.v)), min(estimate.part195, estimate.part203))"
-                    ),
-                ),
-                (
-                    "estimate.part214",
-                    (
-                        "16.0 + (0.0 + (1.0 if max(estimate.part180, min(estimate.part163, estimate.part203)) > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part212) +"
-                        " (1.0 if estimate.part213 > 1 else fitted.nest_scalar_registers) * float(estimate.part212) +"
-                        " 0.0 + fitted.nest_registers * float(max(estimate.part212, estimate.part210))) + 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part215",
-                    "min(min(estimate.part214, 255.0), rate.registers / float(estimate.part204 * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part216",
-                    (
-                        "(0.0 + 1.0 * (0.0 + estimate.part208 *"
-                        " (1.0 + fitted.nest_load_run / (max(estimate.part174, estimate.part207 *"
-                        " (float(max(split.v, 1)) if estimate.part207 >= float(stride2.partial_max_4) else 1.0)"
-                        " if stride1.partial_max_4 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part208 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, float(max(split.v, 1))"
-                        " if stride2.partial_sum_3 == 1 else 1.0), estimate.part207 *"
-                        " (float(max(split.v, 1)) if estimate.part207 >= float(stride2.partial_sum_3) else 1.0)"
-                        " if stride1.partial_sum_3 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + 1.0 * estimate.part207 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part207 if stride1.greatest_2 == 1"
-                        " else 1.0) * 4.0)) + (1.0 * estimate.part207 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part207 if stride1.row_sum_2 == 1"
-                        " else 1.0) * 4.0)) if given.top_p else 0.0)) + fitted.nest_spill_bytes *"
-                        " ((estimate.part214 - estimate.part215) * float(estimate.part204 * gpu.warp_size) * 1.0)) /"
-                        " fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part217", "min(estimate.part28, 4) if stride1.greatest_2 == 1 else 1"),
-                ("estimate.part218", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part210)"),
-                ("estimate.part219", "min(estimate.part28, 4) if stride1.row_sum_2 == 1 else 1"),
-                (
-                    "estimate.part220",
-                    "min(next_power_of_2(split.v), cdiv(gpu.warp_size * estimate.part209, estimate.part203))",
-                ),
-                (
-                    "estimate.part221",
-                    (
-                        "float(estimate.part210) * (fitted.nest_shuffle * log2(float(estimate.part220)) +"
-                        " (fitted.nest_across_warps if estimate.part211 > estimate.part220 else 0.0)) * 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part222",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part212 * 6) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part212,"
-                        " max(estimate.part180, min(estimate.part163, estimate.part203)))) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part212, estimate.part213)) +"
-                        " (0.0 if min(estimate.part213, cdiv(estimate.part203 * next_power_of_2(split.v),"
-                        " estimate.part204 * gpu.warp_size)) == estimate.part209"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part212))) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part210, min(estimate.part217, estimate.part203)))"
-                        " + (0.0 if min(estimate.part217, estimate.part203,"
-                        " cdiv(estimate.part203, estimate.part204 * gpu.warp_size)) == estimate.part209"
-                        " else estimate.part218)) / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part210,"
-                        " min(estimate.part219, estimate.part203))) +"
-                        " (0.0 if min(estimate.part219, estimate.part203,"
-                        " cdiv(estimate.part203, estimate.part204 * gpu.warp_size)) == estimate.part209"
-                        " else estimate.part218)) / 1.0 if given.top_p else 0.0)) +"
-                        " (0.0 + estimate.part221 + estimate.part221) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part223",
-                    (
-                        "float(cdiv(tiles(B, estimate.part203), gpu.sms) * estimate.part204 * gpu.warp_size) *"
-                        " estimate.part222 / rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part224",
-                    (
-                        "max(estimate.part206 / max(min(min(min(rate.registers / estimate.part215, rate.threads) /"
-                        " float(estimate.part204 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part208 + estimate.part208), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part225", "float(tiles(B, estimate.part203)) * fitted.nest_dispatch / rate.clock"),
-                ("estimate.part226", "float(B * 4) if given.top_p else 0.0"),
-                ("estimate.part227", "max(1.0, estimate.part10 if stride3.histograms_2 == 1 else 1.0)"),
-                ("estimate.part228", "max(1.0, estimate.part10 if stride1.prefix_4 == 1 else 1.0) * 4.0"),
-                ("estimate.part229", "max(1.0, estimate.part10 if stride1.rank_left_3 == 1 else 1.0) * 8.0"),
-                ("estimate.part230", "stride2.histograms_2 if given.top_k or given.top_p else 0"),
-                ("estimate.part231", "stride1.histograms_2 if given.top_k or given.top_p else 0"),
-                (
-                    "estimate.part232",
-                    (
-                        "min(min(1 if gcd(16, estimate.part230, estimate.part231, B) < 16"
-                        " else gcd(16, estimate.part230, estimate.part231, B), 16, 2)"
-                        " if stride3.histograms_2 == 1 else 1, 1)"
-                    ),
-                ),
-                ("estimate.part233", "stride3.histograms_2 if given.top_k or given.top_p else 0"),
-                (
-                    "estimate.part234",
-                    (
-                        "min(min(1 if gcd(16, estimate.part233, estimate.part230, 2048) < 16"
-                        " else gcd(16, estimate.part233, estimate.part230, 2048), 16, 2)"
-                        " if stride1.histograms_2 == 1 else 1, next_power_of_2(2048))"
-                    ),
-                ),
-                (
-                    "estimate.part235",
-                    (
-                        "max(estimate.part232, min(min(1 if gcd(16, estimate.part233, estimate.part231, 8) < 16"
-                        " else gcd(16, estimate.part233, estimate.part231, 8), 16, 2)"
-                        " if stride2.histograms_2 == 1 else 1, next_power_of_2(8)), estimate.part234)"
-                    ),
-                ),
-                (
-                    "estimate.part236",
-                    "max(min(estimate.part235 if given.top_k or given.top_p else 0, estimate.part21), 1)",
-                ),
-                (
-                    "estimate.part237",
-                    "min(estimate.part1 * gpu.warp_size, cdiv(next_power_of_2(2048), estimate.part236))",
-                ),
-                ("estimate.part238", "cdiv(cdiv(2048, estimate.part20) * estimate.part20, estimate.part237)"),
-                (
-                    "estimate.part239",
-                    (
-                        "min(next_power_of_2(8), cdiv(estimate.part1 * gpu.warp_size * estimate.part236,"
-                        " next_power_of_2(2048)))"
-                    ),
-                ),
-                (
-                    "estimate.part240",
-                    (
-                        "cdiv(1, min(1, cdiv(estimate.part1 * gpu.warp_size * estimate.part236, next_power_of_2(8) *"
-                        " next_power_of_2(2048))))"
-                    ),
-                ),
-                (
-                    "estimate.part241",
-                    "estimate.part238 * cdiv(next_power_of_2(8), estimate.part239) * estimate.part240",
-                ),
-                ("estimate.part242", "min(estimate.part28, 4) if stride1.top_p == 1 else 1"),
-                (
-                    "estimate.part243",
-                    (
-                        "16.0 + (0.0 + ((2.0 if estimate.part235 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part241) if given.top_k or given.top_p else 0.0) +"
-                        " ((1.0 if min(estimate.part242, 1) > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part240) if given.top_p else 0.0) +"
-                        " ((1.0 if min(estimate.part219, 1) > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part240) if given.top_p else 0.0) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part241, estimate.part240))) + 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part244",
-                    (
-                        "(0.0 + 1.0 * (0.0 + (16384.0 * estimate.part10 * 8.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(estimate.part227, 8.0 *"
-                        " (estimate.part10 if 8.0 >= float(stride3.histograms_2) else 1.0)"
-                        " if stride2.histograms_2 == 1 else 1.0), 2048.0 *"
-                        " (8.0 if 2048.0 >= float(stride2.histograms_2) else 1.0) if stride1.histograms_2 == 1"
-                        " else 1.0) * 8.0)) if given.top_k or given.top_p else 0.0) * 1.0 / 1.0 +"
-                        " (1.0 * estimate.part10 * 4.0 * (1.0 + fitted.nest_load_run /"
-                        " (max(1.0, estimate.part10 if stride1.top_p == 1 else 1.0) * 4.0)) if given.top_p else 0.0) *"
-                        " 1.0 / 1.0 + (1.0 * estimate.part10 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part10 if stride1.row_sum_2 == 1 else 1.0)"
-                        " * 4.0)) if given.top_p else 0.0) * 1.0 / 1.0 +"
-                        " (1.0 * estimate.part10 * 4.0 * (1.0 + fitted.nest_store_run / estimate.part228)"
-                        " if given.top_k or given.top_p else 0.0) +"
-                        " (1.0 * estimate.part10 * 8.0 * (1.0 + fitted.nest_store_run / estimate.part229)"
-                        " if given.top_k or given.top_p else 0.0)) + fitted.nest_spill_bytes *"
-                        " ((estimate.part243 - min(min(estimate.part243, 255.0), estimate.part31)) *"
-                        " float(estimate.part1 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part245", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part240)"),
-                ("estimate.part246", "min(estimate.part28, 4) if stride1.prefix_4 == 1 else 1"),
-                ("estimate.part247", "min(min(estimate.part28, 2) if stride1.rank_left_3 == 1 else 1, 1)"),
-                ("estimate.part248", "min(gpu.warp_size, cdiv(next_power_of_2(2048), estimate.part236))"),
-                (
-                    "estimate.part249",
-                    (
-                        "float(estimate.part240) * (fitted.nest_shuffle * log2(float(estimate.part248)) +"
-                        " (fitted.nest_across_warps if estimate.part237 > estimate.part248 else 0.0)) * 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part250",
-                    "min(next_power_of_2(8), cdiv(gpu.warp_size * estimate.part236, next_power_of_2(2048)))",
-                ),
-                (
-                    "estimate.part251",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part240 *"
-                        " (5 + (18 if given.top_k or given.top_p else 0)) + estimate.part238 * estimate.part240 *"
-                        " estimate.part35 + estimate.part238 + estimate.part241 * 3) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part241, estimate.part235)) / 1.0"
-                        " if given.top_k or given.top_p else 0.0) +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part240, min(estimate.part242, 1))) +"
-                        " (0.0 if min(estimate.part242, 1, cdiv(1, estimate.part1 * gpu.warp_size)) == 0"
-                        " else estimate.part245)) / 1.0 if given.top_p else 0.0) +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part240, min(estimate.part219, 1))) +"
-                        " (0.0 if min(estimate.part219, 1, cdiv(1, estimate.part1 * gpu.warp_size)) == 0"
-                        " else estimate.part245)) / 1.0 if given.top_p else 0.0) +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part240, min(estimate.part246, 1))) +"
-                        " (0.0 if min(estimate.part246, 1, cdiv(1, estimate.part1 * gpu.warp_size)) == 0"
-                        " else estimate.part245)) / 1.0 if given.top_k or given.top_p else 0.0) +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part240, estimate.part247)) +"
-                        " (0.0 if min(estimate.part247, cdiv(1, estimate.part1 * gpu.warp_size)) == 0"
-                        " else estimate.part245)) / 1.0 if given.top_k or given.top_p else 0.0)) +"
-                        " (0.0 + estimate.part249 + float(estimate.part238 * estimate.part240) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part250)) +"
-                        " (fitted.nest_across_warps if estimate.part239 > estimate.part250 else 0.0)) * 1.0 +"
-                        " estimate.part249) + 0.0))"
-                    ),
-                ),
-                ("estimate.part252", "estimate.part33 * estimate.part251 / rate.lanes / rate.clock"),
-                ("estimate.part253", "1.0 * estimate.part10 * 4.0 if given.top_p else 0.0"),
-                (
-                    "estimate.part254",
-                    (
-                        "max(estimate.part9 / max(min(min(min(rate.registers /"
-                        " min(min(estimate.part243, 255.0), estimate.part31), rate.threads) /"
-                        " float(estimate.part1 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + (16384.0 * estimate.part10 * 8.0 if given.top_k or given.top_p else 0.0) +"
-                        " estimate.part253 + estimate.part253), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                (
-                    "estimate.part255",
-                    (
-                        "fitted.nest_dram * (0.0 + estimate.part50 + estimate.part4 + estimate.part53 +"
-                        " estimate.part52 + estimate.part170 + estimate.part226 +"
-                        " (estimate.part52 if given.top_p else 0.0) + estimate.part53 +"
-                        " (0.0 + (float(estimate.part54 * 8) *"
-                        " max(1.0 - estimate.part51 / max(float(estimate.part54 * 8), 1.0), 0.0) if given.top_k"
-                        " or given.top_p else 0.0))) / rate.memory"
-                    ),
-                ),
-                (
-                    "estimate.part256",
-                    (
-                        "1.0 * estimate.part58 * 4.0 * (1.0 + fitted.nest_load_run /"
-                        " (max(1.0, estimate.part58 if stride1.greatest_2 == 1 else 1.0) * 4.0)) * estimate.part62 /"
-                        " 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part257",
-                    (
-                        "(1.0 * estimate.part58 * 4.0 * (1.0 + fitted.nest_load_run /"
-                        " (max(1.0, estimate.part58 if stride1.top_p == 1 else 1.0) * 4.0)) if given.top_p else 0.0) *"
-                        " estimate.part62 / 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part258",
-                    (
-                        "(1.0 * estimate.part58 * 4.0 * (1.0 + fitted.nest_load_run /"
-                        " (max(1.0, estimate.part58 if stride1.row_sum_2 == 1 else 1.0) * 4.0)) if given.top_p"
-                        " else 0.0) * estimate.part62 / 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part259",
-                    (
-                        "estimate.part61 + estimate.part171 + estimate.part172 + estimate.part256 + estimate.part175 +"
-                        " estimate.part257 + estimate.part258"
-                    ),
-                ),
-                (
-                    "estimate.part260",
-                    (
-                        "1.0 * estimate.part58 * 8.0 * (1.0 + fitted.nest_store_run /"
-                        " (max(1.0, estimate.part58 if stride3.histograms_2 == 1 else 1.0) * 8.0)) if given.top_k"
-                        " or given.top_p else 0.0"
-                    ),
-                ),
-                ("estimate.part261", "1.0 if min(estimate.part217, tile.b) > 1 else fitted.nest_scalar_registers"),
-                ("estimate.part262", "1.0 if min(estimate.part242, tile.b) > 1 else fitted.nest_scalar_registers"),
-                ("estimate.part263", "1.0 if min(estimate.part219, tile.b) > 1 else fitted.nest_scalar_registers"),
-                (
-                    "estimate.part264",
-                    (
-                        "estimate.part71 + (estimate.part176 * float(estimate.part69) if given.top_k else 0.0) +"
-                        " (estimate.part179 * float(estimate.part69) if given.top_k or given.top_p else 0.0) +"
-                        " estimate.part261 * float(estimate.part69) +"
-                        " (estimate.part184 * float(estimate.part69) if given.temperature else 0.0) +"
-                        " (estimate.part262 * float(estimate.part69) if given.top_p else 0.0) +"
-                        " (estimate.part263 * float(estimate.part69) if given.top_p else 0.0)"
-                    ),
-                ),
-                (
-                    "estimate.part265",
-                    (
-                        "16.0 + (estimate.part264 + ((1.0 if min(estimate.part246, tile.b) > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part69) if given.top_k"
-                        " or given.top_p else 0.0) + 0.0 + estimate.part72) + 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part266",
-                    (
-                        "(0.0 + 1.0 * (estimate.part259 +"
-                        " (1.0 * estimate.part58 * 4.0 * (1.0 + fitted.nest_load_run /"
-                        " (max(1.0, estimate.part58 if stride1.prefix_4 == 1 else 1.0) * 4.0)) if given.top_k"
-                        " or given.top_p else 0.0) * estimate.part62 / 1.0 + estimate.part260) +"
-                        " fitted.nest_spill_bytes * ((estimate.part265 -"
-                        " min(min(estimate.part265, 255.0), estimate.part74)) * float(config.warps * gpu.warp_size) *"
-                        " 1.0)) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part267", "float(cdiv(estimate.part56, gpu.sms)) * estimate.part266 / rate.clock"),
-                (
-                    "estimate.part268",
-                    (
-                        "fitted.nest_issue * float(estimate.part69 *"
-                        " (14 + (4 if (given.top_k or given.top_p) and given.top_k else 0)) + estimate.part70 *"
-                        " ((34 if given.top_k or given.top_p else 0) +"
-                        " (1 if (given.top_k or given.top_p) and given.top_k else 0) + 2 +"
-                        " (8 if (given.top_k or given.top_p) and given.temperature else 0)))"
-                    ),
-                ),
-                ("estimate.part269", "min(estimate.part217, tile.b, cdiv(tile.b, config.warps * gpu.warp_size)) == 0"),
-                ("estimate.part270", "min(estimate.part242, tile.b, cdiv(tile.b, config.warps * gpu.warp_size)) == 0"),
-                ("estimate.part271", "min(estimate.part219, tile.b, cdiv(tile.b, config.warps * gpu.warp_size)) == 0"),
-                (
-                    "estimate.part272",
-                    (
-                        "estimate.part79 + ((fitted.nest_access *"
-                        " float(cdiv(estimate.part69, min(estimate.part29, tile.b))) +"
-                        " (0.0 if estimate.part191 else estimate.part80)) / 1.0 if given.top_k else 0.0) +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part69, min(estimate.part139, tile.b))) +"
-                        " (0.0 if estimate.part193 else estimate.part80)) / 1.0 if given.top_k or given.top_p"
-                        " else 0.0) + (fitted.nest_access *"
-                        " float(cdiv(estimate.part69, min(estimate.part217, tile.b))) +"
-                        " (0.0 if estimate.part269 else estimate.part80)) / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part69, estimate.part183)) +"
-                        " (0.0 if estimate.part194 else estimate.part80)) / 1.0 if given.temperature else 0.0) +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part69, min(estimate.part242, tile.b))) +"
-                        " (0.0 if estimate.part270 else estimate.part80)) / 1.0 if given.top_p else 0.0) +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part69, min(estimate.part219, tile.b))) +"
-                        " (0.0 if estimate.part271 else estimate.part80)) / 1.0 if given.top_p else 0.0)"
-                    ),
-                ),
-                ("estimate.part273", "min(min(estimate.part28, 2) if stride3.histograms_2 == 1 else 1, tile.b)"),
-                (
-                    "estimate.part274",
-                    (
-                        "(fitted.nest_access * float(cdiv(estimate.part69, estimate.part273)) +"
-                        " (0.0 if min(estimate.part273, cdiv(tile.b, config.warps * gpu.warp_size)) == 0"
-                        " else estimate.part80)) / 1.0 if given.top_k or given.top_p else 0.0"
-                    ),
-                ),
-                (
-                    "estimate.part275",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (estimate.part268 + (estimate.part272 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part69, min(estimate.part246, tile.b))) +"
-                        " (0.0 if min(estimate.part246, tile.b, cdiv(tile.b, config.warps * gpu.warp_size)) == 0"
-                        " else estimate.part80)) / 1.0 if given.top_k or given.top_p else 0.0) + estimate.part274) +"
-                        " 0.0 + 0.0))"
-                    ),
-                ),
-                ("estimate.part276", "estimate.part77 * estimate.part275 / rate.lanes / rate.clock"),
-                ("estimate.part277", "1.0 * estimate.part58 * 4.0 if given.top_p else 0.0"),
-                (
-                    "estimate.part278",
-                    (
-                        "float(gpu.shared_bytes) / max(0.0 *"
-                        " (0.0 + estimate.part59 + estimate.part199 + estimate.part85 + 1.0 * estimate.part58 * 4.0 +"
-                        " estimate.part200 + estimate.part277 + estimate.part277 + estimate.part85), 1.0)"
-                    ),
-                ),
-                (
-                    "estimate.part279",
-                    (
-                        "max(float(cdiv(estimate.part56, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / min(min(estimate.part265, 255.0), estimate.part74),"
-                        " rate.threads) / float(config.warps * gpu.warp_size), estimate.part278), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part280", "max(1.0, estimate.part10 if stride1.prefix_5 == 1 else 1.0) * 4.0"),
-                ("estimate.part281", "max(1.0, estimate.part10 if stride1.rank_left_4 == 1 else 1.0) * 8.0"),
-                (
-                    "estimate.part282",
-                    (
-                        "max(min(max(estimate.part232, estimate.part234) if given.top_k or given.top_p"
-                        " else 0, estimate.part96), 1)"
-                    ),
-                ),
-                (
-                    "estimate.part283",
-                    "cdiv(1, min(1, cdiv(estimate.part91 * gpu.warp_size * estimate.part282, next_power_of_2(2048))))",
-                ),
-                (
-                    "estimate.part284",
-                    "min(estimate.part91 * gpu.warp_size, cdiv(next_power_of_2(2048), estimate.part282))",
-                ),
-                ("estimate.part285", "cdiv(cdiv(2048, estimate.part20) * estimate.part20, estimate.part284)"),
-                (
-                    "estimate.part286",
-                    (
-                        "16.0 + (0.0 + ((1.0 if min(estimate.part246, 1) > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part283) if given.top_k or given.top_p else 0.0) +"
-                        " ((2.0 if max(estimate.part232, estimate.part234) > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part285 * estimate.part283) if given.top_k or given.top_p else 0.0) +"
-                        " ((2.0 if estimate.part247 > 1 else fitted.nest_scalar_registers) * float(estimate.part283)"
-                        " if given.top_k or given.top_p else 0.0) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part283, estimate.part285 * estimate.part283))) + 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part287",
-                    (
-                        "(0.0 + 1.0 * (0.0 + (1.0 * estimate.part10 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / estimate.part228) if given.top_k or given.top_p else 0.0) *"
-                        " 1.0 / 1.0 + (2048.0 * estimate.part10 * 8.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(estimate.part227, 2048.0"
-                        " if stride1.histograms_2 == 1 else 1.0) * 8.0)) if given.top_k or given.top_p else 0.0) * 1.0"
-                        " / 1.0 + (1.0 * estimate.part10 * 8.0 * (1.0 + fitted.nest_load_run / estimate.part229)"
-                        " if given.top_k or given.top_p else 0.0) * 1.0 / 1.0 +"
-                        " (1.0 * estimate.part10 * 4.0 * (1.0 + fitted.nest_store_run / estimate.part280)"
-                        " if given.top_k or given.top_p else 0.0) +"
-                        " (1.0 * estimate.part10 * 8.0 * (1.0 + fitted.nest_store_run / estimate.part281)"
-                        " if given.top_k or given.top_p else 0.0)) + fitted.nest_spill_bytes *"
-                        " ((estimate.part286 - min(min(estimate.part286, 255.0), estimate.part102)) *"
-                        " float(estimate.part91 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part288", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part283)"),
-                ("estimate.part289", "min(estimate.part28, 4) if stride1.prefix_5 == 1 else 1"),
-                ("estimate.part290", "min(min(estimate.part28, 2) if stride1.rank_left_4 == 1 else 1, 1)"),
-                ("estimate.part291", "min(gpu.warp_size, cdiv(next_power_of_2(2048), estimate.part282))"),
-                (
-                    "estimate.part292",
-                    (
-                        "float(estimate.part283) * (fitted.nest_shuffle * log2(float(estimate.part291)) +"
-                        " (fitted.nest_across_warps if estimate.part284 > estimate.part291 else 0.0)) * 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part293",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part283 * (4 + estimate.part34) + estimate.part285 *"
-                        " estimate.part283 * (estimate.part35 + 1) + estimate.part285) +"
-                        " (0.0 + ((fitted.nest_access * float(cdiv(estimate.part283, min(estimate.part246, 1))) +"
-                        " (0.0 if min(estimate.part246, 1, cdiv(1, estimate.part91 * gpu.warp_size)) == 0"
-                        " else estimate.part288)) / 1.0 if given.top_k or given.top_p else 0.0) +"
-                        " (fitted.nest_access * float(cdiv(estimate.part285 * estimate.part283,"
-                        " max(estimate.part232, estimate.part234))) / 1.0 if given.top_k or given.top_p else 0.0) +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part283, estimate.part247)) +"
-                        " (0.0 if min(estimate.part247, cdiv(1, estimate.part91 * gpu.warp_size)) == 0"
-                        " else estimate.part288)) / 1.0 if given.top_k or given.top_p else 0.0) +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part283, min(estimate.part289, 1))) +"
-                        " (0.0 if min(estimate.part289, 1, cdiv(1, estimate.part91 * gpu.warp_size)) == 0"
-                        " else estimate.part288)) / 1.0 if given.top_k or given.top_p else 0.0) +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part283, estimate.part290)) +"
-                        " (0.0 if min(estimate.part290, cdiv(1, estimate.part91 * gpu.warp_size)) == 0"
-                        " else estimate.part288)) / 1.0 if given.top_k or given.top_p else 0.0)) +"
-                        " (0.0 + estimate.part292 + estimate.part292) + 0.0))"
-                    ),
-                ),
-                ("estimate.part294", "estimate.part104 * estimate.part293 / rate.lanes / rate.clock"),
-                (
-                    "estimate.part295",
-                    (
-                        "max(estimate.part9 / max(min(min(min(rate.registers /"
-                        " min(min(estimate.part286, 255.0), estimate.part102), rate.threads) /"
-                        " float(estimate.part91 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (estimate.part112 + (2048.0 * estimate.part10 * 8.0 if given.top_k"
-                        " or given.top_p else 0.0) + estimate.part113), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                (
-                    "estimate.part296",
-                    (
-                        "16.0 + (estimate.part264 + ((1.0 if min(estimate.part289, tile.b) > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part69) if given.top_k"
-                        " or given.top_p else 0.0) + 0.0 + estimate.part72) + 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part297",
-                    (
-                        "(0.0 + 1.0 * (estimate.part259 +"
-                        " (1.0 * estimate.part58 * 4.0 * (1.0 + fitted.nest_load_run /"
-                        " (max(1.0, estimate.part58 if stride1.prefix_5 == 1 else 1.0) * 4.0)) if given.top_k"
-                        " or given.top_p else 0.0) * estimate.part62 / 1.0 + estimate.part260) +"
-                        " fitted.nest_spill_bytes * ((estimate.part296 -"
-                        " min(min(estimate.part296, 255.0), estimate.part74)) * float(config.warps * gpu.warp_size) *"
-                        " 1.0)) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part298", "float(cdiv(estimate.part56, gpu.sms)) * estimate.part297 / rate.clock"),
-                (
-                    "estimate.part299",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (estimate.part268 + (estimate.part272 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part69, min(estimate.part289, tile.b))) +"
-                        " (0.0 if min(estimate.part289, tile.b, cdiv(tile.b, config.warps * gpu.warp_size)) == 0"
-                        " else estimate.part80)) / 1.0 if given.top_k or given.top_p else 0.0) + estimate.part274) +"
-                        " 0.0 + 0.0))"
-                    ),
-                ),
-                ("estimate.part300", "estimate.part77 * estimate.part299 / rate.lanes / rate.clock"),
-                (
-                    "estimate.part301",
-                    (
-                        "max(float(cdiv(estimate.part56, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / min(min(estimate.part296, 255.0), estimate.part74),"
-                        " rate.threads) / float(config.warps * gpu.warp_size), estimate.part278), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                (
-                    "estimate.part302",
-                    (
-                        "max(estimate.part232, min(min(1 if gcd(16, estimate.part233, estimate.part230, 1024) < 16"
-                        " else gcd(16, estimate.part233, estimate.part230, 1024), 16, 2)"
-                        " if stride1.histograms_2 == 1 else 1, next_power_of_2(1024)))"
-                    ),
-                ),
-                (
-                    "estimate.part303",
-                    "max(min(estimate.part302 if given.top_k or given.top_p else 0, estimate.part126), 1)",
-                ),
-                (
-                    "estimate.part304",
-                    "cdiv(1, min(1, cdiv(estimate.part122 * gpu.warp_size * estimate.part303, next_power_of_2(1024))))",
-                ),
-                (
-                    "estimate.part305",
-                    "min(estimate.part122 * gpu.warp_size, cdiv(next_power_of_2(1024), estimate.part303))",
-                ),
-                ("estimate.part306", "cdiv(cdiv(1024, estimate.part129) * estimate.part129, estimate.part305)"),
-                (
-                    "estimate.part307",
-                    (
-                        "16.0 + (0.0 + ((1.0 if min(estimate.part289, 1) > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part304) if given.top_k or given.top_p else 0.0) +"
-                        " ((2.0 if estimate.part302 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part306 * estimate.part304) if given.top_k or given.top_p else 0.0) +"
-                        " ((2.0 if estimate.part290 > 1 else fitted.nest_scalar_registers) * float(estimate.part304)"
-                        " if given.top_k or given.top_p else 0.0) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part304, estimate.part306 * estimate.part304))) + 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part308",
-                    (
-                        "(0.0 + 1.0 * (0.0 + (1.0 * estimate.part10 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / estimate.part280) if given.top_k or given.top_p else 0.0) *"
-                        " 1.0 / 1.0 + (1024.0 * estimate.part10 * 8.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(estimate.part227, 1024.0"
-                        " if stride1.histograms_2 == 1 else 1.0) * 8.0)) if given.top_k or given.top_p else 0.0) * 1.0"
-                        " / 1.0 + (1.0 * estimate.part10 * 8.0 * (1.0 + fitted.nest_load_run / estimate.part281)"
-                        " if given.top_k or given.top_p else 0.0) * 1.0 / 1.0 +"
-                        " (1.0 * estimate.part10 * 4.0 * (1.0 + fitted.nest_store_run /"
-                        " (max(1.0, estimate.part10 if stride1.prefix_6 == 1 else 1.0) * 4.0)) if given.top_k"
-                        " or given.top_p else 0.0)) + fitted.nest_spill_bytes *"
-                        " ((estimate.part307 - min(min(estimate.part307, 255.0), estimate.part133)) *"
-                        " float(estimate.part122 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part309", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part304)"),
-                ("estimate.part310", "min(estimate.part28, 4) if stride1.prefix_6 == 1 else 1"),
-                ("estimate.part311", "min(gpu.warp_size, cdiv(next_power_of_2(1024), estimate.part303))"),
-                (
-                    "estimate.part312",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part304 * estimate.part136 + estimate.part306 *"
-                        " estimate.part304 * estimate.part137 + estimate.part306) +"
-                        " (0.0 + ((fitted.nest_access * float(cdiv(estimate.part304, min(estimate.part289, 1))) +"
-                        " (0.0 if min(estimate.part289, 1, cdiv(1, estimate.part122 * gpu.warp_size)) == 0"
-                        " else estimate.part309)) / 1.0 if given.top_k or given.top_p else 0.0) +"
-                        " (fitted.nest_access * float(cdiv(estimate.part306 * estimate.part304, estimate.part302)) /"
-                        " 1.0 if given.top_k or given.top_p else 0.0) +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part304, estimate.part290)) +"
-                        " (0.0 if min(estimate.part290, cdiv(1, estimate.part122 * gpu.warp_size)) == 0"
-                        " else estimate.part309)) / 1.0 if given.top_k or given.top_p else 0.0) +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part304, min(estimate.part310, 1))) +"
-                        " (0.0 if min(estimate.part310, 1, cdiv(1, estimate.part122 * gpu.warp_size)) == 0"
-                        " else estimate.part309)) / 1.0 if given.top_k or given.top_p else 0.0)) +"
-                        " (0.0 + float(estimate.part304) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part311)) +"
-                        " (fitted.nest_across_warps if estimate.part305 > estimate.part311 else 0.0)) * 1.0) + 0.0))"
-                    ),
-                ),
-                ("estimate.part313", "estimate.part135 * estimate.part312 / rate.lanes / rate.clock"),
-                (
-                    "estimate.part314",
-                    (
-                        "max(estimate.part9 / max(min(min(min(rate.registers /"
-                        " min(min(estimate.part307, 255.0), estimate.part133), rate.threads) /"
-                        " float(estimate.part122 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (estimate.part112 + (1024.0 * estimate.part10 * 8.0 if given.top_k"
-                        " or given.top_p else 0.0) + estimate.part113), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part315", "float(min(B * cdiv(V, 128) * 128, B * V) * bytes_of(T))"),
-                ("estimate.part316", "float(split.g * B * 4)"),
-                ("estimate.part317", "estimate.part316 * max(1.0 - estimate.part51 / max(estimate.part316, 1.0), 0.0)"),
-                ("estimate.part318", "tiles(B, tile.b) * tiles(split.g, 1)"),
-                ("estimate.part319", "cdiv(cdiv(cdiv(V, 128), tile.g), split.g)"),
-                ("estimate.part320", "float(estimate.part319 * cdiv(128, tile.i))"),
-                ("estimate.part321", "128.0 / float(cdiv(128, tile.i))"),
-                ("estimate.part322", "float(max(cdiv(V, 128), 1)) / float(cdiv(max(cdiv(V, 128), 1), tile.g))"),
-                (
-                    "estimate.part323",
-                    "1.0 * estimate.part321 * estimate.part322 * estimate.part58 * float(bytes_of(T))",
-                ),
-                ("estimate.part324", "estimate.part321 * (estimate.part322 if estimate.part321 >= 128.0 else 1.0)"),
-                (
-                    "estimate.part325",
-                    (
-                        "8.0 * (1.0 + fitted.nest_load_run / 8.0) *"
-                        " (fitted.nest_l1_hit if float(8) <= float(gpu.shared_bytes // 2) else 1.0) / 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part326",
-                    (
-                        "(1.0 * estimate.part58 * 4.0 * (1.0 + fitted.nest_load_run /"
-                        " (max(1.0, estimate.part58 if stride1.prefix_6 == 1 else 1.0) * 4.0)) if given.top_k"
-                        " or given.top_p else 0.0) * estimate.part62 / 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part327",
-                    (
-                        "(1.0 * estimate.part58 * 4.0 * (1.0 + fitted.nest_load_run /"
-                        " (max(1.0, estimate.part58 if stride1.min_p == 1 else 1.0) * 4.0)) if given.min_p else 0.0) *"
-                        " estimate.part62 / 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part328",
-                    "max(gcd(16, 128, stride2.logits) if gcd(16, 128, stride2.logits) < 16 else 1, 1)",
-                ),
-                (
-                    "estimate.part329",
-                    (
-                        "min(min(estimate.part328 if estimate.part64"
-                        " else gcd(16, stride1.logits, B), 16, 16 // bytes_of(T)) if stride2.logits == 1"
-                        " else 1, tile.b)"
-                    ),
-                ),
-                (
-                    "estimate.part330",
-                    (
-                        "min(estimate.part328 if gcd(16, stride2.logits, 128) < 16"
-                        " else gcd(16, stride2.logits, 128), gcd(16, 128), 16 // bytes_of(T))"
-                        " if stride1.logits == 1 else 1"
-                    ),
-                ),
-                (
-                    "estimate.part331",
-                    (
-                        "max(min(max(estimate.part329, min(estimate.part330, tile.i)), tile.b * tile.g * tile.i //"
-                        " (config.warps * gpu.warp_size)), 1)"
-                    ),
-                ),
-                (
-                    "estimate.part332",
-                    "cdiv(tile.b, min(tile.b, cdiv(config.warps * gpu.warp_size * estimate.part331, tile.g * tile.i)))",
-                ),
-                ("estimate.part333", "1.0 if min(estimate.part310, tile.b) > 1 else fitted.nest_scalar_registers"),
-                ("estimate.part334", "min(min(estimate.part28, 4) if stride1.min_p == 1 else 1, tile.b)"),
-                ("estimate.part335", "1.0 if estimate.part334 > 1 else fitted.nest_scalar_registers"),
-                ("estimate.part336", "min(config.warps * gpu.warp_size, cdiv(tile.i, estimate.part331))"),
-                ("estimate.part337", "min(tile.g, cdiv(config.warps * gpu.warp_size * estimate.part331, tile.i))"),
-                ("estimate.part338", "cdiv(tile.i, estimate.part336) * cdiv(tile.g, estimate.part337)"),
-                (
-                    "estimate.part339",
-                    (
-                        "16.0 + (0.0 + (estimate.part184 * float(estimate.part332) if given.temperature else 0.0) +"
-                        " estimate.part261 * float(estimate.part332) + fitted.nest_scalar_registers * 1.0 +"
-                        " (estimate.part176 * float(estimate.part332) if given.top_k else 0.0) +"
-                        " (estimate.part179 * float(estimate.part332) if given.top_k or given.top_p else 0.0) +"
-                        " (estimate.part262 * float(estimate.part332) if given.top_p else 0.0) +"
-                        " (estimate.part263 * float(estimate.part332) if given.top_p else 0.0) +"
-                        " (estimate.part333 * float(estimate.part332) if given.top_k or given.top_p else 0.0) +"
-                        " (estimate.part335 * float(estimate.part332) if given.min_p else 0.0) + 0.0 +"
-                        " fitted.nest_registers * float(max(estimate.part332, 1))) +"
-                        " max(0.0 + (float(bytes_of(T)) / 4.0"
-                        " if max(estimate.part329, min(estimate.part330, tile.i)) > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part338 * estimate.part332) +"
-                        " float(estimate.part338 * estimate.part332) + fitted.nest_registers *"
-                        " float(estimate.part338 * estimate.part332),"
-                        " float(2 * cdiv(tile.g, estimate.part337) * estimate.part332) + fitted.nest_registers * 1.0)"
-                    ),
-                ),
-                (
-                    "estimate.part340",
-                    (
-                        "(0.0 + estimate.part320 * (0.0 + estimate.part323 *"
-                        " (1.0 + fitted.nest_load_run / (max(estimate.part60, estimate.part324 *"
-                        " (estimate.part58 if estimate.part324 >= float(stride2.logits) else 1.0)"
-                        " if stride1.logits == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0) + 0.0 + 1.0 *"
-                        " (0.0 + estimate.part175 + estimate.part256 + estimate.part325 + estimate.part171 +"
-                        " estimate.part172 + estimate.part257 + estimate.part258 + estimate.part326 + estimate.part327"
-                        " + 1.0 * estimate.part58 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part58 if stride1.partial_max_5 == 1"
-                        " else 1.0) * 4.0)) + 1.0 * estimate.part58 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part58"
-                        " if stride1.partial_first_at_max_3 == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part339 - min(min(estimate.part339, 255.0), estimate.part74)) *"
-                        " float(config.warps * gpu.warp_size) *"
-                        " float(max(estimate.part319 * cdiv(128, tile.i), estimate.part319, 1)))) /"
-                        " fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part341", "float(cdiv(estimate.part318, gpu.sms)) * estimate.part340 / rate.clock"),
-                ("estimate.part342", "config.stages if estimate.part331 > 1 else 1"),
-                ("estimate.part343", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part332)"),
-                ("estimate.part344", "min(estimate.part310, tile.b, cdiv(tile.b, config.warps * gpu.warp_size)) == 0"),
-                ("estimate.part345", "min(estimate.part334, cdiv(tile.b, config.warps * gpu.warp_size)) == 0"),
-                (
-                    "estimate.part346",
-                    (
-                        "min(1 if gcd(16, stride2.partial_max_5, B) < 16"
-                        " else gcd(16, stride2.partial_max_5, B), 16, 4) if stride1.partial_max_5 == 1 else 1"
-                    ),
-                ),
-                (
-                    "estimate.part347",
-                    (
-                        "min(1 if gcd(16, stride2.partial_first_at_max_3, B) < 16"
-                        " else gcd(16, stride2.partial_first_at_max_3, B), 16, 4)"
-                        " if stride1.partial_first_at_max_3 == 1 else 1"
-                    ),
-                ),
-                ("estimate.part348", "min(tile.g, cdiv(gpu.warp_size * estimate.part331, tile.i))"),
-                (
-                    "estimate.part349",
-                    (
-                        "float(estimate.part332) * (fitted.nest_shuffle * log2(float(estimate.part348)) +"
-                        " (fitted.nest_across_warps if estimate.part337 > estimate.part348 else 0.0)) * 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part350",
-                    (
-                        "fitted.nest_prologue + (0.0 + estimate.part320 *"
-                        " (fitted.nest_issue * float(estimate.part338 * 2 + estimate.part338 * estimate.part332 *"
-                        " (24 + (1 if given.top_k else 0) + (1 if given.top_p else 0) + (1 if given.min_p else 0) +"
-                        " (8 if given.temperature else 0))) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part338 * estimate.part332,"
-                        " max(estimate.part329, min(estimate.part330, tile.i)))) / 1.0) + 0.0 +"
-                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 1.0 if estimate.part342 > 1 else 0.0))) +"
-                        " float(estimate.part319) * (fitted.nest_issue *"
-                        " float(cdiv(tile.g, estimate.part337) * 2 + cdiv(tile.g, estimate.part337) * estimate.part332"
-                        " * 55) + 0.0 + (0.0 + float(cdiv(tile.g, estimate.part337) * estimate.part332) *"
-                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, cdiv(tile.i, estimate.part331)))) +"
-                        " (fitted.nest_across_warps if estimate.part336 >"
-                        " min(gpu.warp_size, cdiv(tile.i, estimate.part331)) else 0.0)) * 1.0) +"
-                        " (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
-                        " (fitted.nest_issue * float(1 + estimate.part332 *"
-                        " (21 + (4 if given.top_k else 0) + (22 if given.top_p else 0))) +"
-                        " (0.0 + ((fitted.nest_access * float(cdiv(estimate.part332, estimate.part183)) +"
-                        " (0.0 if estimate.part194 else estimate.part343)) / 1.0 if given.temperature else 0.0) +"
-                        " (fitted.nest_access * float(cdiv(estimate.part332, min(estimate.part217, tile.b))) +"
-                        " (0.0 if estimate.part269 else estimate.part343)) / 1.0 + fitted.nest_access * 1.0 / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part332, min(estimate.part29, tile.b))) +"
-                        " (0.0 if estimate.part191 else estimate.part343)) / 1.0 if given.top_k else 0.0) +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part332, min(estimate.part139, tile.b))) +"
-                        " (0.0 if estimate.part193 else estimate.part343)) / 1.0 if given.top_k or given.top_p"
-                        " else 0.0) + ((fitted.nest_access *"
-                        " float(cdiv(estimate.part332, min(estimate.part242, tile.b))) +"
-                        " (0.0 if estimate.part270 else estimate.part343)) / 1.0 if given.top_p else 0.0) +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part332, min(estimate.part219, tile.b))) +"
-                        " (0.0 if estimate.part271 else estimate.part343)) / 1.0 if given.top_p else 0.0) +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part332, min(estimate.part310, tile.b))) +"
-                        " (0.0 if estimate.part344 else estimate.part343)) / 1.0 if given.top_k or given.top_p"
-                        " else 0.0) + ((fitted.nest_access * float(cdiv(estimate.part332, estimate.part334)) +"
-                        " (0.0 if estimate.part345 else estimate.part343)) / 1.0 if given.min_p else 0.0) +"
-                        " (fitted.nest_access * float(cdiv(estimate.part332, min(estimate.part346, tile.b))) +"
-                        " (0.0 if min(estimate.part346, tile.b, cdiv(tile.b, config.warps * gpu.warp_size)) == 0"
-                        " else estimate.part343)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part332, min(estimate.part347, tile.b))) +"
-                        " (0.0 if min(estimate.part347, tile.b, cdiv(tile.b, config.warps * gpu.warp_size)) == 0"
-                        " else estimate.part343)) / 1.0) + (0.0 + estimate.part349 + estimate.part349) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part351",
-                    (
-                        "float(cdiv(estimate.part318, gpu.sms) * config.warps * gpu.warp_size) * estimate.part350 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                ("estimate.part352", "1.0 * estimate.part58 * 4.0 if given.min_p else 0.0"),
-                (
-                    "estimate.part353",
-                    (
-                        "max(float(cdiv(estimate.part318, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / min(min(estimate.part339, 255.0), estimate.part74),"
-                        " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(max(float(estimate.part342 - 1) * (0.0 + estimate.part323), 0.0), 0.0 *"
-                        " (0.0 + estimate.part200 + 1.0 * estimate.part58 * 4.0 + 8.0 + estimate.part199 +"
-                        " estimate.part85 + estimate.part277 + estimate.part277 + estimate.part85 +"
-                        " estimate.part352)), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                (
-                    "estimate.part354",
-                    (
-                        "0.0 + estimate.part320 * (1.0 / (1.0 *"
-                        " (1.0 + fitted.nest_pipelined * float(estimate.part342 - 1)))) + float(estimate.part319) *"
-                        " (0.0 / estimate.part45) + 1.0 * (1.0 / estimate.part45)"
-                    ),
-                ),
-                ("estimate.part355", "float(estimate.part318) * fitted.nest_dispatch / rate.clock"),
-                ("estimate.part356", "float(min(B * 128, B * V) * bytes_of(T))"),
-                ("estimate.part357", "float(min(B * split.g, split.g * B) * 4)"),
-                ("estimate.part358", "estimate.part357 * max(1.0 - estimate.part51 / max(estimate.part357, 1.0), 0.0)"),
-                ("estimate.part359", "float(split.j * B * 4)"),
-                ("estimate.part360", "estimate.part359 * max(1.0 - estimate.part51 / max(estimate.part359, 1.0), 0.0)"),
-                ("estimate.part361", "tiles(B, tile.b) * tiles(split.j, 1)"),
-                ("estimate.part362", "float(cdiv(cdiv(128, tile.j), split.j))"),
-                ("estimate.part363", "128.0 / float(cdiv(128, tile.j))"),
-                ("estimate.part364", "1.0 * estimate.part363 * estimate.part58 * float(bytes_of(T))"),
-                ("estimate.part365", "1.0 * estimate.part58 * float(max(split.g, 1)) * 4.0"),
-                ("estimate.part366", "max(1.0, float(max(split.g, 1)) if stride2.partial_max_5 == 1 else 1.0)"),
-                ("estimate.part367", "fitted.nest_l1_hit if estimate.part357 <= float(gpu.shared_bytes // 2) else 1.0"),
-                (
-                    "estimate.part368",
-                    "max(1.0, float(max(split.g, 1)) if stride2.partial_first_at_max_3 == 1 else 1.0)",
-                ),
-                (
-                    "estimate.part369",
-                    (
-                        "min(min(1 if gcd(16, stride1.partial_max_5, split.g) < 16"
-                        " else gcd(16, stride1.partial_max_5, split.g), 16, 4) if stride2.partial_max_5 == 1"
-                        " else 1, next_power_of_2(split.g))"
-                    ),
-                ),
-                (
-                    "estimate.part370",
-                    (
-                        "max(min(max(estimate.part369, min(estimate.part346, tile.b)),"
-                        " max(next_power_of_2(split.g) * tile.b, tile.b * tile.j) // (config.warps * gpu.warp_size)),"
-                        " 1)"
-                    ),
-                ),
-                ("estimate.part371", "cdiv(tile.b, min(config.warps * gpu.warp_size, cdiv(tile.b, estimate.part370)))"),
-                (
-                    "estimate.part372",
-                    "min(next_power_of_2(split.g), cdiv(config.warps * gpu.warp_size * estimate.part370, tile.b))",
-                ),
-                ("estimate.part373", "estimate.part371 * cdiv(next_power_of_2(split.g), estimate.part372)"),
-                (
-                    "estimate.part374",
-                    (
-                        "min(min(1 if gcd(16, stride1.partial_first_at_max_3, split.g) < 16"
-                        " else gcd(16, stride1.partial_first_at_max_3, split.g), 16, 4)"
-                        " if stride2.partial_first_at_max_3 == 1 else 1, next_power_of_2(split.g))"
-                    ),
-                ),
-                ("estimate.part375", "min(config.warps * gpu.warp_size, cdiv(tile.j, estimate.part370))"),
-                ("estimate.part376", "float(cdiv(tile.j, estimate.part375) * estimate.part371)"),
-                (
-                    "estimate.part377",
-                    (
-                        "16.0 + (0.0 + (1.0 if max(estimate.part369, min(estimate.part346, tile.b)) > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part373) +"
-                        " (1.0 if max(estimate.part374, min(estimate.part347, tile.b)) > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part373) +"
-                        " (estimate.part184 * float(estimate.part371) if given.temperature else 0.0) +"
-                        " estimate.part261 * float(estimate.part371) +"
-                        " (estimate.part176 * float(estimate.part371) if given.top_k else 0.0) +"
-                        " (estimate.part179 * float(estimate.part371) if given.top_k or given.top_p else 0.0) +"
-                        " (estimate.part262 * float(estimate.part371) if given.top_p else 0.0) +"
-                        " (estimate.part263 * float(estimate.part371) if given.top_p else 0.0) +"
-                        " (estimate.part333 * float(estimate.part371) if given.top_k or given.top_p else 0.0) +"
-                        " (estimate.part335 * float(estimate.part371) if given.min_p else 0.0) +"
-                        " fitted.nest_scalar_registers * 1.0 + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part373, estimate.part371, 1))) +"
-                        " (0.0 + (float(bytes_of(T)) / 4.0"
-                        " if max(estimate.part329, min(estimate.part330, tile.j)) > 1"
-                        " else fitted.nest_scalar_registers) * estimate.part376 +"
-                        " float(cdiv(tile.j, estimate.part375) * estimate.part371 + 2 * cdiv(tile.j, estimate.part375)"
-                        " * estimate.part371) + fitted.nest_registers * estimate.part376)"
-                    ),
-                ),
-                (
-                    "estimate.part378",
-                    (
-                        "(0.0 + estimate.part362 * (0.0 + estimate.part364 *"
-                        " (1.0 + fitted.nest_load_run / (max(estimate.part60, estimate.part363 *"
-                        " (estimate.part58 if estimate.part363 >= float(stride2.logits) else 1.0)"
-                        " if stride1.logits == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0) + 1.0 *"
-                        " (0.0 + estimate.part365 * (1.0 + fitted.nest_load_run /"
-                        " (max(estimate.part366, estimate.part58 *"
-                        " (float(max(split.g, 1)) if estimate.part58 >= float(stride2.partial_max_5) else 1.0)"
-                        " if stride1.partial_max_5 == 1 else 1.0) * 4.0)) * estimate.part367 / 1.0 + estimate.part365"
-                        " * (1.0 + fitted.nest_load_run /"
-                        " (max(estimate.part368, estimate.part58 *"
-                        " (float(max(split.g, 1)) if estimate.part58 >= float(stride2.partial_first_at_max_3)"
-                        " else 1.0) if stride1.partial_first_at_max_3 == 1 else 1.0) * 4.0)) * estimate.part367 / 1.0"
-                        " + estimate.part175 + estimate.part256 + estimate.part171 + estimate.part172 +"
-                        " estimate.part257 + estimate.part258 + estimate.part326 + estimate.part327 + estimate.part325"
-                        " + 1.0 * estimate.part58 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part58 if stride1.partial_sum_4 == 1"
-                        " else 1.0) * 4.0)) + 1.0 * estimate.part58 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part58 if stride1.partial_max_6 == 1"
-                        " else 1.0) * 4.0)) + 1.0 * estimate.part58 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part58"
-                        " if stride1.partial_first_at_max_4 == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part377 - min(min(estimate.part377, 255.0), estimate.part74)) *"
-                        " float(config.warps * gpu.warp_size) * float(max(cdiv(cdiv(128, tile.j), split.j), 1)))) /"
-                        " fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part379", "float(cdiv(estimate.part361, gpu.sms)) * estimate.part378 / rate.clock"),
-                ("estimate.part380", "config.stages if estimate.part370 > 1 else 1"),
-                ("estimate.part381", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part371)"),
-                (
-                    "estimate.part382",
-                    (
-                        "min(1 if gcd(16, stride2.partial_sum_4, B) < 16"
-                        " else gcd(16, stride2.partial_sum_4, B), 16, 4) if stride1.partial_sum_4 == 1 else 1"
-                    ),
-                ),
-                (
-                    "estimate.part383",
-                    (
-                        "min(1 if gcd(16, stride2.partial_max_6, B) < 16"
-                        " else gcd(16, stride2.partial_max_6, B), 16, 4) if stride1.partial_max_6 == 1 else 1"
-                    ),
-                ),
-                (
-                    "estimate.part384",
-                    (
-                        "min(1 if gcd(16, stride2.partial_first_at_max_4, B) < 16"
-                        " else gcd(16, stride2.partial_first_at_max_4, B), 16, 4)"
-                        " if stride1.partial_first_at_max_4 == 1 else 1"
-                    ),
-                ),
-                (
-                    "estimate.part385",
-                    (
-                        "float(estimate.part371) * (fitted.nest_shuffle *"
-                        " log2(float(min(gpu.warp_size, cdiv(tile.j, estimate.part370)))) +"
-                        " (fitted.nest_across_warps if estimate.part375 >"
-                        " min(gpu.warp_size, cdiv(tile.j, estimate.part370)) else 0.0)) * 1.0"
-                    ),
-                ),
-                ("estimate.part386", "min(next_power_of_2(split.g), cdiv(gpu.warp_size * estimate.part370, tile.b))"),
-                (
-                    "estimate.part387",
-                    (
-                        "float(estimate.part371) * (fitted.nest_shuffle * log2(float(estimate.part386)) +"
-                        " (fitted.nest_across_warps if estimate.part372 > estimate.part386 else 0.0)) * 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part388",
-                    (
-                        "fitted.nest_prologue + (0.0 + estimate.part362 *"
-                        " (fitted.nest_issue * float(cdiv(tile.j, estimate.part375) * estimate.part371 *"
-                        " (80 + (1 if given.top_k else 0) + (1 if given.top_p else 0) + (1 if given.min_p else 0) +"
-                        " (8 if given.temperature else 0))) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(cdiv(tile.j, estimate.part375) * estimate.part371,"
-                        " max(estimate.part329, min(estimate.part330, tile.j)))) +"
-                        " (0.0 if min(max(estimate.part329, min(estimate.part330, tile.j)),"
-                        " cdiv(tile.j * tile.b, config.warps * gpu.warp_size)) == estimate.part370"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part376)) / 1.0) + 0.0 +"
-                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 1.0 if estimate.part380 > 1 else 0.0))) +"
-                        " 1.0 * (fitted.nest_issue * float(1 + estimate.part371 *"
-                        " (23 + (4 if given.top_k else 0) + (22 if given.top_p else 0)) + estimate.part373 * 9) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part373,"
-                        " max(estimate.part369, min(estimate.part346, tile.b)))) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part373,"
-                        " max(estimate.part374, min(estimate.part347, tile.b)))) +"
-                        " (0.0 if min(max(estimate.part374, min(estimate.part347, tile.b)),"
-                        " cdiv(tile.b * next_power_of_2(split.g), config.warps * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part373))) / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part371, estimate.part183)) +"
-                        " (0.0 if estimate.part194 else estimate.part381)) / 1.0 if given.temperature else 0.0) +"
-                        " (fitted.nest_access * float(cdiv(estimate.part371, min(estimate.part217, tile.b))) +"
-                        " (0.0 if estimate.part269 else estimate.part381)) / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part371, min(estimate.part29, tile.b))) +"
-                        " (0.0 if estimate.part191 else estimate.part381)) / 1.0 if given.top_k else 0.0) +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part371, min(estimate.part139, tile.b))) +"
-                        " (0.0 if estimate.part193 else estimate.part381)) / 1.0 if given.top_k or given.top_p"
-                        " else 0.0) + ((fitted.nest_access *"
-                        " float(cdiv(estimate.part371, min(estimate.part242, tile.b))) +"
-                        " (0.0 if estimate.part270 else estimate.part381)) / 1.0 if given.top_p else 0.0) +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part371, min(estimate.part219, tile.b))) +"
-                        " (0.0 if estimate.part271 else estimate.part381)) / 1.0 if given.top_p else 0.0) +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part371, min(estimate.part310, tile.b))) +"
-                        " (0.0 if estimate.part344 else estimate.part381)) / 1.0 if given.top_k or given.top_p"
-                        " else 0.0) + ((fitted.nest_access * float(cdiv(estimate.part371, estimate.part334)) +"
-                        " (0.0 if estimate.part345 else estimate.part381)) / 1.0 if given.min_p else 0.0) +"
-                        " fitted.nest_access * 1.0 / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part371, min(estimate.part382, tile.b))) +"
-                        " (0.0 if min(estimate.part382, tile.b, cdiv(tile.b, config.warps * gpu.warp_size)) == 0"
-                        " else estimate.part381)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part371, min(estimate.part383, tile.b))) +"
-                        " (0.0 if min(estimate.part383, tile.b, cdiv(tile.b, config.warps * gpu.warp_size)) == 0"
-                        " else estimate.part381)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part371, min(estimate.part384, tile.b))) +"
-                        " (0.0 if min(estimate.part384, tile.b, cdiv(tile.b, config.warps * gpu.warp_size)) == 0"
-                        " else estimate.part381)) / 1.0) +"
-                        " (0.0 + estimate.part385 + estimate.part385 + estimate.part385 + estimate.part387 +"
-                        " estimate.part387) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part389",
-                    (
-                        "float(cdiv(estimate.part361, gpu.sms) * config.warps * gpu.warp_size) * estimate.part388 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part390",
-                    (
-                        "max(float(cdiv(estimate.part361, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / min(min(estimate.part377, 255.0), estimate.part74),"
-                        " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(float(estimate.part380 - 1) * (0.0 + estimate.part364), 0.0 *"
-                        " (0.0 + estimate.part365 + estimate.part365 + estimate.part200 + 1.0 * estimate.part58 * 4.0"
-                        " + estimate.part199 + estimate.part85 + estimate.part277 + estimate.part277 + estimate.part85"
-                        " + estimate.part352 + 8.0)), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                (
-                    "estimate.part391",
-                    (
-                        "0.0 + estimate.part362 * (2.0 / (1.0 *"
-                        " (1.0 + fitted.nest_pipelined * float(estimate.part380 - 1)))) + 1.0 * (1.0 / estimate.part45)"
-                    ),
-                ),
-                ("estimate.part392", "float(estimate.part361) * fitted.nest_dispatch / rate.clock"),
-                (
-                    "estimate.part393",
-                    "fit(B, min(4096 // max(next_power_of_2(split.g), next_power_of_2(split.j)), config.merge))",
-                ),
-                (
-                    "estimate.part394",
-                    "max(next_power_of_2(split.g) * estimate.part393, next_power_of_2(split.j) * estimate.part393)",
-                ),
-                ("estimate.part395", "float(fit(8, estimate.part394 // 512))"),
-                (
-                    "estimate.part396",
-                    (
-                        "estimate.part357 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes /"
-                        " max(estimate.part357, 1.0), 0.0)"
-                    ),
-                ),
-                ("estimate.part397", "float(min(B * split.j, split.j * B) * 4)"),
-                (
-                    "estimate.part398",
-                    (
-                        "estimate.part397 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes /"
-                        " max(estimate.part397, 1.0), 0.0)"
-                    ),
-                ),
-                ("estimate.part399", "float(cdiv(tiles(B, estimate.part393), gpu.sms))"),
-                ("estimate.part400", "float(max(B, 1)) / float(cdiv(max(B, 1), estimate.part393))"),
-                ("estimate.part401", "1.0 * estimate.part400 * float(max(split.g, 1)) * 4.0"),
-                ("estimate.part402", "1.0 * estimate.part400 * float(max(split.j, 1)) * 4.0"),
-                ("estimate.part403", "fit(8, estimate.part394 // 512) * gpu.warp_size"),
-                (
-                    "estimate.part404",
-                    (
-                        "max(min(max(estimate.part369, min(estimate.part346, estimate.part393)), estimate.part394 //"
-                        " estimate.part403), 1)"
-                    ),
-                ),
-                (
-                    "estimate.part405",
-                    "cdiv(estimate.part393, min(estimate.part403, cdiv(estimate.part393, estimate.part404)))",
-                ),
-                (
-                    "estimate.part406",
-                    "min(next_power_of_2(split.g), cdiv(estimate.part403 * estimate.part404, estimate.part393))",
-                ),
-                ("estimate.part407", "estimate.part405 * cdiv(next_power_of_2(split.g), estimate.part406)"),
-                (
-                    "estimate.part408",
-                    (
-                        "max(min(min(1 if gcd(16, stride1.partial_sum_4, split.j) < 16"
-                        " else gcd(16, stride1.partial_sum_4, split.j), 16, 4) if stride2.partial_sum_4 == 1"
-                        " else 1, next_power_of_2(split.j)), min(estimate.part382, estimate.part393))"
-                    ),
-                ),
-                (
-                    "estimate.part409",
-                    "min(next_power_of_2(split.j), cdiv(estimate.part403 * estimate.part404, estimate.part393))",
-                ),
-                ("estimate.part410", "estimate.part405 * cdiv(next_power_of_2(split.j), estimate.part409)"),
-                (
-                    "estimate.part411",
-                    (
-                        "max(min(min(1 if gcd(16, stride1.partial_max_6, split.j) < 16"
-                        " else gcd(16, stride1.partial_max_6, split.j), 16, 4) if stride2.partial_max_6 == 1"
-                        " else 1, next_power_of_2(split.j)), min(estimate.part383, estimate.part393))"
-                    ),
-                ),
-                (
-                    "estimate.part412",
-                    (
-                        "max(min(min(1 if gcd(16, stride1.partial_first_at_max_4, split.j) < 16"
-                        " else gcd(16, stride1.partial_first_at_max_4, split.j), 16, 4)"
-                        " if stride2.partial_first_at_max_4 == 1 else 1, next_power_of_2(split.j)),"
-                        " min(estimate.part384, estimate.part393))"
-                    ),
-                ),
-                (
-                    "estimate.part413",
-                    (
-                        "16.0 + (0.0 + (1.0 if max(estimate.part369, min(estimate.part346, estimate.part393)) > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part407) +"
-                        " (1.0 if max(estimate.part374, min(estimate.part347, estimate.part393)) > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part407) +"
-                        " (1.0 if estimate.part408 > 1 else fitted.nest_scalar_registers) * float(estimate.part410) +"
-                        " (1.0 if estimate.part411 > 1 else fitted.nest_scalar_registers) * float(estimate.part410) +"
-                        " (1.0 if estimate.part412 > 1 else fitted.nest_scalar_registers) * float(estimate.part410) +"
-                        " 0.0 + fitted.nest_registers * float(max(estimate.part407, estimate.part410,"
-                        " estimate.part405))) + 1.0"
-                    ),
-                ),
-                ("estimate.part414", "min(min(estimate.part413, 255.0), rate.registers / float(estimate.part403))"),
-                (
-                    "estimate.part415",
-                    (
-                        "(0.0 + 1.0 * (0.0 + estimate.part401 *"
-                        " (1.0 + fitted.nest_load_run / (max(estimate.part366, estimate.part400 *"
-                        " (float(max(split.g, 1)) if estimate.part400 >= float(stride2.partial_max_5) else 1.0)"
-                        " if stride1.partial_max_5 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part401 *"
-                        " (1.0 + fitted.nest_load_run / (max(estimate.part368, estimate.part400 *"
-                        " (float(max(split.g, 1)) if estimate.part400 >= float(stride2.partial_first_at_max_3)"
-                        " else 1.0) if stride1.partial_first_at_max_3 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
-                        " estimate.part402 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, float(max(split.j, 1)) if stride2.partial_sum_4 == 1 else 1.0),"
-                        " estimate.part400 * (float(max(split.j, 1))"
-                        " if estimate.part400 >= float(stride2.partial_sum_4) else 1.0)"
-                        " if stride1.partial_sum_4 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part402 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, float(max(split.j, 1))"
-                        " if stride2.partial_max_6 == 1 else 1.0), estimate.part400 *"
-                        " (float(max(split.j, 1)) if estimate.part400 >= float(stride2.partial_max_6) else 1.0)"
-                        " if stride1.partial_max_6 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part402 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, float(max(split.j, 1))"
-                        " if stride2.partial_first_at_max_4 == 1 else 1.0), estimate.part400 *"
-                        " (float(max(split.j, 1)) if estimate.part400 >= float(stride2.partial_first_at_max_4)"
-                        " else 1.0) if stride1.partial_first_at_max_4 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + 1.0 *"
-                        " estimate.part400 * 8.0 * (1.0 + fitted.nest_store_run /"
-                        " (max(1.0, estimate.part400 if stride1.token == 1 else 1.0) * 8.0))) +"
-                        " fitted.nest_spill_bytes * ((estimate.part413 - estimate.part414) * float(estimate.part403) *"
-                        " 1.0)) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part416", "cdiv(estimate.part393 * next_power_of_2(split.j), estimate.part403)"),
-                ("estimate.part417", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part410)"),
-                ("estimate.part418", "min(min(estimate.part28, 2) if stride1.token == 1 else 1, estimate.part393)"),
-                (
-                    "estimate.part419",
-                    "min(next_power_of_2(split.g), cdiv(gpu.warp_size * estimate.part404, estimate.part393))",
-                ),
-                (
-                    "estimate.part420",
-                    (
-                        "float(estimate.part405) * (fitted.nest_shuffle * log2(float(estimate.part419)) +"
-                        " (fitted.nest_across_warps if estimate.part406 > estimate.part419 else 0.0)) * 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part421",
-                    "min(next_power_of_2(split.j), cdiv(gpu.warp_size * estimate.part404, estimate.part393))",
-                ),
-                (
-                    "estimate.part422",
-                    (
-                        "float(estimate.part405) * (fitted.nest_shuffle * log2(float(estimate.part421)) +"
-                        " (fitted.nest_across_warps if estimate.part409 > estimate.part421 else 0.0)) * 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part423",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part405 * 5 + estimate.part407 * 9 + estimate.part410 *"
-                        " 12) + (0.0 + fitted.nest_access *"
-                        " float(cdiv(estimate.part407, max(estimate.part369,"
-                        " min(estimate.part346, estimate.part393)))) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part407,"
-                        " max(estimate.part374, min(estimate.part347, estimate.part393)))) +"
-                        " (0.0 if min(max(estimate.part374, min(estimate.part347, estimate.part393)),"
-                        " cdiv(estimate.part393 * next_power_of_2(split.g), estimate.part403)) == estimate.part404"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part407))) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part410, estimate.part408)) +"
-                        " (0.0 if min(estimate.part408, estimate.part416) == estimate.part404 else estimate.part417))"
-                        " / 1.0 + (fitted.nest_access * float(cdiv(estimate.part410, estimate.part411)) +"
-                        " (0.0 if min(estimate.part411, estimate.part416) == estimate.part404 else estimate.part417))"
-                        " / 1.0 + (fitted.nest_access * float(cdiv(estimate.part410, estimate.part412)) +"
-                        " (0.0 if min(estimate.part412, estimate.part416) == estimate.part404 else estimate.part417))"
-                        " / 1.0 + (fitted.nest_access * float(cdiv(estimate.part405, estimate.part418)) +"
-                        " (0.0 if min(estimate.part418, cdiv(estimate.part393, estimate.part403)) == estimate.part404"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part405))) / 1.0) +"
-                        " (0.0 + estimate.part420 + estimate.part420 + estimate.part422 + estimate.part422 +"
-                        " estimate.part422) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part424",
-                    (
-                        "float(cdiv(tiles(B, estimate.part393), gpu.sms) * estimate.part403) * estimate.part423 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part425",
-                    (
-                        "max(estimate.part399 / max(min(min(min(rate.registers / estimate.part414, rate.threads) /"
-                        " float(estimate.part403), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part401 + estimate.part401 + estimate.part402 + estimate.part402 +"
-                        " estimate.part402), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part426", "float(tiles(B, estimate.part393)) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_dram", "1.08"),
-                ("fitted.nest_l2_share", "0.305"),
-                ("fitted.nest_memory_latency", "169.0"),
-                ("fitted.nest_shuffle_latency", "9.58"),
-                ("fitted.nest_queueing", "126.0"),
-                ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.nest_warp_start", "4.06"),
-                ("fitted.nest_instruction_latency", "2.87"),
-                ("fitted.select_contention", "0.111"),
-                ("fitted.select_atomic", "4.54"),
-                ("fitted.nest_scalar_registers", "1.6"),
-                ("fitted.nest_registers", "1.03"),
-                ("fitted.nest_load_run", "52.6"),
-                ("fitted.nest_store_run", "143.0"),
-                ("fitted.nest_spill_bytes", "5.32"),
-                ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_conversion", "8.58"),
-                ("fitted.nest_converted", "1.04"),
-                ("fitted.nest_shuffle", "0.876"),
-                ("fitted.nest_across_warps", "25.9"),
-                ("fitted.nest_prologue", "40.1"),
-                ("fitted.nest_issue", "0.414"),
-                ("fitted.nest_access", "7.56"),
-                ("fitted.nest_pipelined", "0.837"),
-                ("fitted.nest_dispatch", "1.96"),
-                ("fitted.nest_l2_bypassed", "1.85"),
-                ("fitted.nest_l1_hit", "0.235"),
-                ("fitted.nest_peeled", "6.42"),
-                ("fitted.nest_step", "24.6"),
-                ("fitted.nest_staged", "21.1"),
-                ("invariance.batch", "B"),
-                ("invariance.is_requested", "False"),
-                ("invariance.has_atomics", "True"),
-            ),
-            legal=(
-                (
-                    "max(launch.elements, next_power_of_2(8) * next_power_of_2(2048), next_power_of_2(2048),"
-                    " next_power_of_2(1024), next_power_of_2(split.v), next_power_of_2(split.g),"
-                    " next_power_of_2(split.j)) <= 65536"
-                ),
-                "config.warps * gpu.warp_size <= 1024",
-                "gpu.pdl or config.overlap == 'none'",
-            ),
-            sensible=(
-                "tile.v <= next_power_of_2(V)",
-                "tile.b <= next_power_of_2(B)",
-                "tile.i <= next_power_of_2(128)",
-                "tile.g <= next_power_of_2(cdiv(V, 128))",
-                "tile.j <= next_power_of_2(128)",
-                (
-                    "min(64, next_power_of_2(V) * next_power_of_2(B) * next_power_of_2(128) *"
-                    " next_power_of_2(cdiv(V, 128)) * next_power_of_2(128)) <= launch.elements"
-                ),
-                "split.v <= next_power_of_2(cdiv(V, tile.v))",
-                "split.g <= next_power_of_2(cdiv(cdiv(V, 128), tile.g))",
-                "split.j <= next_power_of_2(cdiv(128, tile.j))",
-                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
-                "launch.elements <= 128 * config.warps * gpu.warp_size",
-            ),
-            scratch=(
-                runtime.Tensor(
-                    "histograms",
-                    "call.int",
-                    ("B", "10", "2048"),
-                    role="scratch",
-                    exists="given.top_k or given.top_p",
-                    cleared="True",
-                ),
-                runtime.Tensor("prefix", "call.int", ("B",), role="scratch", exists="given.top_k or given.top_p"),
-                runtime.Tensor("rank_left", "i64", ("B",), role="scratch", exists="given.top_k or given.top_p"),
-                runtime.Tensor("prefix_2", "call.int", ("B",), role="scratch", exists="given.top_k or given.top_p"),
-                runtime.Tensor("rank_left_2", "i64", ("B",), role="scratch", exists="given.top_k or given.top_p"),
-                runtime.Tensor("prefix_3", "call.int", ("B",), role="scratch", exists="given.top_k or given.top_p"),
-                runtime.Tensor("greatest_2", "f32", ("B",), role="scratch"),
-                runtime.Tensor("row_sum_2", "f32", ("B",), role="scratch", exists="given.top_p"),
-                runtime.Tensor("partial_max_4", "f32", ("split.v", "B"), role="scratch"),
-                runtime.Tensor("partial_sum_3", "f32", ("split.v", "B"), role="scratch"),
-                runtime.Tensor(
-                    "histograms_2",
-                    "i64",
-                    ("B", "10", "2048"),
-                    role="scratch",
-                    exists="given.top_k or given.top_p",
-                    cleared="True",
-                ),
-                runtime.Tensor("prefix_4", "call.int", ("B",), role="scratch", exists="given.top_k or given.top_p"),
-                runtime.Tensor("rank_left_3", "i64", ("B",), role="scratch", exists="given.top_k or given.top_p"),
-                runtime.Tensor("prefix_5", "call.int", ("B",), role="scratch", exists="given.top_k or given.top_p"),
-                runtime.Tensor("rank_left_4", "i64", ("B",), role="scratch", exists="given.top_k or given.top_p"),
-                runtime.Tensor("prefix_6", "call.int", ("B",), role="scratch", exists="given.top_k or given.top_p"),
-                runtime.Tensor("partial_max_5", "f32", ("split.g", "B"), role="scratch"),
-                runtime.Tensor("partial_first_at_max_3", "call.int", ("split.g", "B"), role="scratch"),
-                runtime.Tensor("partial_sum_4", "call.int", ("split.j", "B"), role="scratch"),
-                runtime.Tensor("partial_max_6", "f32", ("split.j", "B"), role="scratch"),
-                runtime.Tensor("partial_first_at_max_4", "call.int", ("split.j", "B"), role="scratch"),
-            ),
-            launches=(
-                runtime.Launch(
-                    "sample_radix",
-                    programs="tiles(B, tile.b) * tiles(V, tile.v) if given.top_k or given.top_p else 0",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("logits", "histograms"),
-                    scalars=(),
-                    values=(
-                        "tiles(V, tile.v)",
-                        "B",
-                        "V",
-                        "dtype(call.int)",
-                        "tile.b",
-                        "tile.v",
-                        (
-                            "0 if stride1.logits == 1 and V > 0 and V % 2 == 1 else gcd(16, V, stride2.logits)"
-                            " if gcd(16, V, stride2.logits) < 16 else 1"
-                        ),
-                        "divides(tile.v, V)",
-                        "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
-                        "gpu.sms * (64 // config.warps)",
-                        "given.top_k",
-                        "given.top_p",
-                        "cdiv(tile.v, 16)",
-                        "'' if config.cache == 'default' else 'evict_first'",
-                        "given.top_k or given.top_p",
-                        "2 if gpu.capability > 0 else 1",
-                    ),
-                ),
-                runtime.Launch(
-                    "sample_radix_merge",
-                    programs="tiles(B, 1) if given.top_k or given.top_p else 0",
-                    warps="fit(8, next_power_of_2(8) * next_power_of_2(2048) // gpu.warp_size)",
-                    pdl="config.overlap != 'none'",
-                    tensors=("top_k", "histograms", "prefix", "rank_left"),
-                    scalars=(),
-                    values=(
-                        "B",
-                        "dtype(call.int)",
-                        "1",
-                        "next_power_of_2(2048)",
-                        (
-                            "divides(cdiv(2048, cdiv(next_power_of_2(2048), 8 if next_power_of_2(2048) >= 1024"
-                            " and divides(64, 2048) else 4) if next_power_of_2(2048) >= 128"
-                            " else next_power_of_2(2048)) *"
-                            " (cdiv(next_power_of_2(2048), 8 if next_power_of_2(2048) >= 1024"
-                            " and divides(64, 2048) else 4) if next_power_of_2(2048) >= 128"
-                            " else next_power_of_2(2048)), 2048)"
-                        ),
-                        (
-                            "cdiv(2048, cdiv(next_power_of_2(2048), 8 if next_power_of_2(2048) >= 1024"
-                            " and divides(64, 2048) else 4) if next_power_of_2(2048) >= 128"
-                            " else next_power_of_2(2048)) *"
-                            " (cdiv(next_power_of_2(2048), 8 if next_power_of_2(2048) >= 1024"
-                            " and divides(64, 2048) else 4) if next_power_of_2(2048) >= 128"
-                            " else next_power_of_2(2048)) -"
-                            " (cdiv(next_power_of_2(2048), 8 if next_power_of_2(2048) >= 1024"
-                            " and divides(64, 2048) else 4) if next_power_of_2(2048) >= 128 else next_power_of_2(2048))"
-                        ),
-                        (
-                            "cdiv(2048, cdiv(next_power_of_2(2048), 8 if next_power_of_2(2048) >= 1024"
-                            " and divides(64, 2048) else 4) if next_power_of_2(2048) >= 128"
-                            " else next_power_of_2(2048)) *"
-                            " (cdiv(next_power_of_2(2048), 8 if next_power_of_2(2048) >= 1024"
-                            " and divides(64, 2048) else 4) if next_power_of_2(2048) >= 128 else next_power_of_2(2048))"
-                        ),
-                        "next_power_of_2(8)",
-                        "divides(next_power_of_2(8), 8)",
-                        "config.overlap",
-                        "given.top_k",
-                        "given.top_p",
-                        "given.top_k or given.top_p",
-                        "given.top_k or given.top_p",
-                        "given.top_k or given.top_p",
-                    ),
-                ),
-                runtime.Launch(
-                    "sample_radix_2",
-                    programs="tiles(B, tile.b) * tiles(V, tile.v) if given.top_k or given.top_p else 0",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("logits", "prefix", "histograms"),
-                    scalars=(),
-                    values=(
-                        "tiles(V, tile.v)",
-                        "B",
-                        "V",
-                        "dtype(call.int)",
-                        "tile.b",
-                        "tile.v",
-                        (
-                            "0 if stride1.logits == 1 and V > 0 and V % 2 == 1 else gcd(16, V, stride2.logits)"
-                            " if gcd(16, V, stride2.logits) < 16 else 1"
-                        ),
-                        "divides(tile.v, V)",
-                        "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
-                        "gpu.sms * (64 // config.warps)",
-                        "given.top_k",
-                        "given.top_p",
-                        "cdiv(tile.v, 16)",
-                        "'' if config.cache == 'default' else 'evict_first'",
-                        "given.top_k or given.top_p",
-                        "given.top_k or given.top_p",
-                        "2 if gpu.capability > 0 else 1",
-                    ),
-                ),
-                runtime.Launch(
-                    "sample_radix_merge_2",
-                    programs="tiles(B, 1) if given.top_k or given.top_p else 0",
-                    warps="fit(8, next_power_of_2(2048) // gpu.warp_size)",
-                    pdl="config.overlap != 'none'",
-                    tensors=("prefix", "histograms", "rank_left", "prefix_2", "rank_left_2"),
-                    scalars=(),
-                    values=(
-                        "B",
-                        "dtype(call.int)",
-                        "1",
-                        "next_power_of_2(2048)",
-                        (
-                            "divides(cdiv(2048, cdiv(next_power_of_2(2048), 8 if next_power_of_2(2048) >= 1024"
-                            " and divides(64, 2048) else 4) if next_power_of_2(2048) >= 128"
-                            " else next_power_of_2(2048)) *"
-                            " (cdiv(next_power_of_2(2048), 8 if next_power_of_2(2048) >= 1024"
-                            " and divides(64, 2048) else 4) if next_power_of_2(2048) >= 128"
-                            " else next_power_of_2(2048)), 2048)"
-                        ),
-                        (
-                            "cdiv(2048, cdiv(next_power_of_2(2048), 8 if next_power_of_2(2048) >= 1024"
-                            " and divides(64, 2048) else 4) if next_power_of_2(2048) >= 128"
-                            " else next_power_of_2(2048)) *"
-                            " (cdiv(next_power_of_2(2048), 8 if next_power_of_2(2048) >= 1024"
-                            " and divides(64, 2048) else 4) if next_power_of_2(2048) >= 128"
-                            " else next_power_of_2(2048)) -"
-                            " (cdiv(next_power_of_2(2048), 8 if next_power_of_2(2048) >= 1024"
-                            " and divides(64, 2048) else 4) if next_power_of_2(2048) >= 128 else next_power_of_2(2048))"
-                        ),
-                        (
-                            "cdiv(2048, cdiv(next_power_of_2(2048), 8 if next_power_of_2(2048) >= 1024"
-                            " and divides(64, 2048) else 4) if next_power_of_2(2048) >= 128"
-                            " else next_power_of_2(2048)) *"
-                            " (cdiv(next_power_of_2(2048), 8 if next_power_of_2(2048) >= 1024"
-                            " and divides(64, 2048) else 4) if next_power_of_2(2048) >= 128 else next_power_of_2(2048))"
-                        ),
-                        "config.overlap",
-                        "given.top_k or given.top_p",
-                        "given.top_k or given.top_p",
-                        "given.top_k or given.top_p",
-                        "given.top_k or given.top_p",
-                        "given.top_k or given.top_p",
-                    ),
-                ),
-                runtime.Launch(
-                    "sample_radix_3",
-                    programs="tiles(B, tile.b) * tiles(V, tile.v) if given.top_k or given.top_p else 0",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("logits", "prefix_2", "histograms"),
-                    scalars=(),
-                    values=(
-                        "tiles(V, tile.v)",
-                        "B",
-                        "V",
-                        "dtype(call.int)",
-                        "tile.b",
-                        "tile.v",
-                        (
-                            "0 if stride1.logits == 1 and V > 0 and V % 2 == 1 else gcd(16, V, stride2.logits)"
-                            " if gcd(16, V, stride2.logits) < 16 else 1"
-                        ),
-                        "divides(tile.v, V)",
-                        "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
-                        "gpu.sms * (64 // config.warps)",
-                        "given.top_k",
-                        "given.top_p",
-                        "cdiv(tile.v, 16)",
-                        "'' if config.cache == 'default' else 'evict_first'",
-                        "given.top_k or given.top_p",
-                        "given.top_k or given.top_p",
-                        "2 if gpu.capability > 0 else 1",
-                    ),
-                ),
-                runtime.Launch(
-                    "sample_radix_merge_3",
-                    programs="tiles(B, 1) if given.top_k or given.top_p else 0",
-                    warps="fit(8, next_power_of_2(1024) // gpu.warp_size)",
-                    pdl="config.overlap != 'none'",
-                    tensors=("prefix_2", "histograms", "rank_left_2", "prefix_3"),
-                    scalars=(),
-                    values=(
-                        "B",
-                        "dtype(call.int)",
-                        "1",
-                        "next_power_of_2(1024)",
-                        (
-                            "divides(cdiv(1024, cdiv(next_power_of_2(1024), 8 if next_power_of_2(1024) >= 1024"
-                            " and divides(64, 1024) else 4) if next_power_of_2(1024) >= 128"
-                            " else next_power_of_2(1024)) *"
-                            " (cdiv(next_power_of_2(1024), 8 if next_power_of_2(1024) >= 1024"
-                            " and divides(64, 1024) else 4) if next_power_of_2(1024) >= 128"
-                            " else next_power_of_2(1024)), 1024)"
-                        ),
-                        (
-                            "cdiv(1024, cdiv(next_power_of_2(1024), 8 if next_power_of_2(1024) >= 1024"
-                            " and divides(64, 1024) else 4) if next_power_of_2(1024) >= 128"
-                            " else next_power_of_2(1024)) *"
-                            " (cdiv(next_power_of_2(1024), 8 if next_power_of_2(1024) >= 1024"
-                            " and divides(64, 1024) else 4) if next_power_of_2(1024) >= 128"
-                            " else next_power_of_2(1024)) -"
-                            " (cdiv(next_power_of_2(1024), 8 if next_power_of_2(1024) >= 1024"
-                            " and divides(64, 1024) else 4) if next_power_of_2(1024) >= 128 else next_power_of_2(1024))"
-                        ),
-                        (
-                            "cdiv(1024, cdiv(next_power_of_2(1024), 8 if next_power_of_2(1024) >= 1024"
-                            " and divides(64, 1024) else 4) if next_power_of_2(1024) >= 128"
-                            " else next_power_of_2(1024)) *"
-                            " (cdiv(next_power_of_2(1024), 8 if next_power_of_2(1024) >= 1024"
-                            " and divides(64, 1024) else 4) if next_power_of_2(1024) >= 128 else next_power_of_2(1024))"
-                        ),
-                        "config.overlap",
-                        "given.top_k or given.top_p",
-                        "given.top_k or given.top_p",
-                        "given.top_k or given.top_p",
-                        "given.top_k or given.top_p",
-                    ),
-                ),
-                runtime.Launch(
-                    "sample_radix_partials",
-                    programs="tiles(B, tile.b) * tiles(split.v, 1)",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("logits", "partial_max_4"),
-                    scalars=(),
-                    values=(
-                        "tiles(split.v, 1)",
-                        "V",
-                        "B",
-                        "split.v",
-                        "dtype(call.int)",
-                        "tile.b",
-                        "config.overlap",
-                        (
-                            "1 if (16 // bytes_of(T) if gcd(16, V, stride2.logits) < 16 // bytes_of(T)"
-                            " and tile.v >= 512 and V > 0 and invariance.is_requested == 0 and stride1.logits == 1"
-                            " and aligned.logits > 0 and stride2.logits >= 0 else 1) > 1 else 0"
-                            " if stride1.logits == 1 and V > 0 and V % 2 == 1 else gcd(16, V, stride2.logits)"
-                            " if gcd(16, V, stride2.logits) < 16 else 1"
-                        ),
-                        "tile.v",
-                        "cdiv(tile.v, 16)",
-                        (
-                            "tiles(V + ((16 // bytes_of(T) if gcd(16, V, stride2.logits) < 16 // bytes_of(T)"
-                            " and tile.v >= 512 and V > 0 and invariance.is_requested == 0 and stride1.logits == 1"
-                            " and aligned.logits > 0 and stride2.logits >= 0 else 1) - 1), tile.v) == split.v"
-                        ),
-                        (
-                            "16 // bytes_of(T) if gcd(16, V, stride2.logits) < 16 // bytes_of(T) and tile.v >= 512"
-                            " and V > 0 and invariance.is_requested == 0 and stride1.logits == 1"
-                            " and aligned.logits > 0 and stride2.logits >= 0 else 1"
-                        ),
-                        "config.stages",
-                        "divides(tile.v, V)",
-                        (
-                            "(16 // bytes_of(T) if gcd(16, V, stride2.logits) < 16 // bytes_of(T)"
-                            " and tile.v >= 512 and V > 0 and invariance.is_requested == 0 and stride1.logits == 1"
-                            " and aligned.logits > 0 and stride2.logits >= 0 else 1)"
-                            " if (16 // bytes_of(T) if gcd(16, V, stride2.logits) < 16 // bytes_of(T)"
-                            " and tile.v >= 512 and V > 0 and invariance.is_requested == 0 and stride1.logits == 1"
-                            " and aligned.logits > 0 and stride2.logits >= 0 else 1) > 1 else 1"
-                            " if (16 // bytes_of(T) if gcd(16, V, stride2.logits) < 16 // bytes_of(T)"
-                            " and tile.v >= 512 and V > 0 and invariance.is_requested == 0 and stride1.logits == 1"
-                            " and aligned.logits > 0 and stride2.logits >= 0 else 1) > 1 else 0"
-                            " if stride1.logits == 1 and V > 0 and V % 2 == 1 else gcd(16, V, stride2.logits)"
-                            " if gcd(16, V, stride2.logits) < 16 else 1"
-                        ),
-                        "'' if config.cache == 'default' else 'evict_first'",
-                    ),
-                ),
-                runtime.Launch(
-                    "sample_radix_partials_2",
-                    programs="tiles(B, tile.b) * tiles(split.v, 1)",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("logits", "temperature", "top_k", "prefix_3", "partial_max_4", "partial_sum_3"),
-                    scalars=(),
-                    values=(
-                        "tiles(split.v, 1)",
-                        "V",
-                        "B",
-                        "split.v",
-                        "dtype(call.int)",
-                        "tile.b",
-                        "next_power_of_2(split.v)",
-                        "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
-                        (
-                            "1 if (16 // bytes_of(T) if gcd(16, V, stride2.logits) < 16 // bytes_of(T)"
-                            " and tile.v >= 512 and V > 0 and invariance.is_requested == 0 and stride1.logits == 1"
-                            " and aligned.logits > 0 and stride2.logits >= 0 else 1) > 1 else 0"
-                            " if stride1.logits == 1 and V > 0 and V % 2 == 1 else gcd(16, V, stride2.logits)"
-                            " if gcd(16, V, stride2.logits) < 16 else 1"
-                        ),
-                        "tile.v",
-                        "cdiv(tile.v, 16)",
-                        "given.top_k",
-                        "given.temperature",
-                        (
-                            "tiles(V + ((16 // bytes_of(T) if gcd(16, V, stride2.logits) < 16 // bytes_of(T)"
-                            " and tile.v >= 512 and V > 0 and invariance.is_requested == 0 and stride1.logits == 1"
-                            " and aligned.logits > 0 and stride2.logits >= 0 else 1) - 1), tile.v) == split.v"
-                        ),
-                        (
-                            "16 // bytes_of(T) if gcd(16, V, stride2.logits) < 16 // bytes_of(T) and tile.v >= 512"
-                            " and V > 0 and invariance.is_requested == 0 and stride1.logits == 1"
-                            " and aligned.logits > 0 and stride2.logits >= 0 else 1"
-                        ),
-                        "config.stages",
-                        "divides(tile.v, V)",
-                        (
-                            "(16 // bytes_of(T) if gcd(16, V, stride2.logits) < 16 // bytes_of(T)"
-                            " and tile.v >= 512 and V > 0 and invariance.is_requested == 0 and stride1.logits == 1"
-                            " and aligned.logits > 0 and stride2.logits >= 0 else 1)"
-                            " if (16 // bytes_of(T) if gcd(16, V, stride2.logits) < 16 // bytes_of(T)"
-                            " and tile.v >= 512 and V > 0 and invariance.is_requested == 0 and stride1.logits == 1"
-                            " and aligned.logits > 0 and stride2.logits >= 0 else 1) > 1 else 1"
-                            " if (16 // bytes_of(T) if gcd(16, V, stride2.logits) < 16 // bytes_of(T)"
-                            " and tile.v >= 512 and V > 0 and invariance.is_requested == 0 and stride1.logits == 1"
-                            " and aligned.logits > 0 and stride2.logits >= 0 else 1) > 1 else 0"
-                            " if stride1.logits == 1 and V > 0 and V % 2 == 1 else gcd(16, V, stride2.logits)"
-                            " if gcd(16, V, stride2.logits) < 16 else 1"
-                        ),
-                        "'' if config.cache == 'default' else 'evict_first'",
-                        "given.top_k or given.top_p",
-                    ),
-                ),
-                runtime.Launch(
-                    "sample_radix_merge_4",
-                    programs="tiles(B, fit(B, min(4096 // next_power_of_2(split.v), config.merge)))",
-                    warps=(
-                        "fit(8, next_power_of_2(split.v) * fit(B, min(4096 // next_power_of_2(split.v), config.merge))"
-                        " // 512)"
-                    ),
-                    pdl="config.overlap != 'none'",
-                    tensors=("partial_max_4", "partial_sum_3", "greatest_2", "row_sum_2"),
-                    scalars=(),
-                    values=(
-                        "B",
-                        "split.v",
-                        "dtype(call.int)",
-                        "fit(B, min(4096 // next_power_of_2(split.v), config.merge))",
-                        "divides(fit(B, min(4096 // next_power_of_2(split.v), config.merge)), B)",
-                        "next_power_of_2(split.v)",
-                        "config.overlap",
-                        "given.top_p",
-                    ),
-                ),
-                runtime.Launch(
-                    "sample_radix_4",
-                    programs="tiles(B, tile.b) * tiles(V, tile.v) if given.top_k or given.top_p else 0",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=(
-                        "logits", "temperature", "top_k", "top_p", "prefix_3", "greatest_2", "row_sum_2",
-                        "histograms_2",
-                    ),
-                    scalars=(),
-                    values=(
-                        "tiles(V, tile.v)",
-                        "B",
-                        "V",
-                        "dtype(call.int)",
-                        "tile.b",
-                        "tile.v",
-                        (
-                            "0 if stride1.logits == 1 and V > 0 and V % 2 == 1 else gcd(16, V, stride2.logits)"
-                            " if gcd(16, V, stride2.logits) < 16 else 1"
-                        ),
-                        "divides(tile.v, V)",
-                        "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
-                        "gpu.sms * (64 // config.warps)",
-                        "given.top_k",
-                        "given.top_p",
-                        "cdiv(tile.v, 16)",
-                        "given.temperature",
-                        "'' if config.cache == 'default' else 'evict_first'",
-                        "given.top_k or given.top_p",
-                        "given.top_p",
-                        "given.top_k or given.top_p",
-                        "2 if gpu.capability > 0 else 1",
-                    ),
-                ),
-                runtime.Launch(
-                    "sample_radix_merge_5",
-                    programs="tiles(B, 1) if given.top_k or given.top_p else 0",
-                    warps="fit(8, next_power_of_2(8) * next_power_of_2(2048) // gpu.warp_size)",
-                    pdl="config.overlap != 'none'",
-                    tensors=("top_p", "histograms_2", "row_sum_2", "prefix_4", "rank_left_3"),
-                    scalars=(),
-                    values=(
-                        "B",
-                        "dtype(call.int)",
-                        "1",
-                        "next_power_of_2(2048)",
-                        (
-                            "divides(cdiv(2048, cdiv(next_power_of_2(2048), 8 if next_power_of_2(2048) >= 1024"
-                            " and divides(64, 2048) else 4) if next_power_of_2(2048) >= 128"
-                            " else next_power_of_2(2048)) *"
-                            " (cdiv(next_power_of_2(2048), 8 if next_power_of_2(2048) >= 1024"
-                            " and divides(64, 2048) else 4) if next_power_of_2(2048) >= 128"
-                            " else next_power_of_2(2048)), 2048)"
-                        ),
-                        (
-                            "cdiv(2048, cdiv(next_power_of_2(2048), 8 if next_power_of_2(2048) >= 1024"
-                            " and divides(64, 2048) else 4) if next_power_of_2(2048) >= 128"
-                            " else next_power_of_2(2048)) *"
-                            " (cdiv(next_power_of_2(2048), 8 if next_power_of_2(2048) >= 1024"
-                            " and divides(64, 2048) else 4) if next_power_of_2(2048) >= 128"
-                            " else next_power_of_2(2048)) -"
-                            " (cdiv(next_power_of_2(2048), 8 if next_power_of_2(2048) >= 1024"
-                            " and divides(64, 2048) else 4) if next_power_of_2(2048) >= 128 else next_power_of_2(2048))"
-                        ),
-                        (
-                            "cdiv(2048, cdiv(next_power_of_2(2048), 8 if next_power_of_2(2048) >= 1024"
-                            " and divides(64, 2048) else 4) if next_power_of_2(2048) >= 128"
-                            " else next_power_of_2(2048)) *"
-                            " (cdiv(next_power_of_2(2048), 8 if next_power_of_2(2048) >= 1024"
-                            " and divides(64, 2048) else 4) if next_power_of_2(2048) >= 128 else next_power_of_2(2048))"
-                        ),
-                        "next_power_of_2(8)",
-                        "divides(next_power_of_2(8), 8)",
-                        "config.overlap",
-                        "given.top_p",
-                        "given.top_k",
-                        "given.top_k or given.top_p",
-                        "given.top_p",
-                        "given.top_k or given.top_p",
-                        "given.top_k or given.top_p",
-                    ),
-                ),
-                runtime.Launch(
-                    "sample_radix_5",
-                    programs="tiles(B, tile.b) * tiles(V, tile.v) if given.top_k or given.top_p else 0",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=(
-                        "logits", "temperature", "top_k", "top_p", "prefix_3", "greatest_2", "row_sum_2", "prefix_4",
-                        "histograms_2",
-                    ),
-                    scalars=(),
-                    values=(
-                        "tiles(V, tile.v)",
-                        "B",
-                        "V",
-                        "dtype(call.int)",
-                        "tile.b",
-                        "tile.v",
-                        (
-                            "0 if stride1.logits == 1 and V > 0 and V % 2 == 1 else gcd(16, V, stride2.logits)"
-                            " if gcd(16, V, stride2.logits) < 16 else 1"
-                        ),
-                        "divides(tile.v, V)",
-                        "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
-                        "gpu.sms * (64 // config.warps)",
-                        "given.top_k",
-                        "given.top_p",
-                        "cdiv(tile.v, 16)",
-                        "given.temperature",
-                        "'' if config.cache == 'default' else 'evict_first'",
-                        "given.top_k or given.top_p",
-                        "given.top_p",
-                        "given.top_k or given.top_p",
-                        "given.top_k or given.top_p",
-                        "2 if gpu.capability > 0 else 1",
-                    ),
-                ),
-                runtime.Launch(
-                    "sample_radix_merge_6",
-                    programs="tiles(B, 1) if given.top_k or given.top_p else 0",
-                    warps="fit(8, next_power_of_2(2048) // gpu.warp_size)",
-                    pdl="config.overlap != 'none'",
-                    tensors=("prefix_4", "histograms_2", "rank_left_3", "prefix_5", "rank_left_4"),
-                    scalars=(),
-                    values=(
-                        "B",
-                        "dtype(call.int)",
-                        "1",
-                        "next_power_of_2(2048)",
-                        (
-                            "divides(cdiv(2048, cdiv(next_power_of_2(2048), 8 if next_power_of_2(2048) >= 1024"
-                            " and divides(64, 2048) else 4) if next_power_of_2(2048) >= 128"
-                            " else next_power_of_2(2048)) *"
-                            " (cdiv(next_power_of_2(2048), 8 if next_power_of_2(2048) >= 1024"
-                            " and divides(64, 2048) else 4) if next_power_of_2(2048) >= 128"
-                            " else next_power_of_2(2048)), 2048)"
-                        ),
-                        (
-                            "cdiv(2048, cdiv(next_power_of_2(2048), 8 if next_power_of_2(2048) >= 1024"
-                            " and divides(64, 2048) else 4) if next_power_of_2(2048) >= 128"
-                            " else next_power_of_2(2048)) *"
-                            " (cdiv(next_power_of_2(2048), 8 if next_power_of_2(2048) >= 1024"
-                            " and divides(64, 2048) else 4) if next_power_of_2(2048) >= 128"
-                            " else next_power_of_2(2048)) -"
-                            " (cdiv(next_power_of_2(2048), 8 if next_power_of_2(2048) >= 1024"
-                            " and divides(64, 2048) else 4) if next_power_of_2(2048) >= 128 else next_power_of_2(2048))"
-                        ),
-                        (
-                            "cdiv(2048, cdiv(next_power_of_2(2048), 8 if next_power_of_2(2048) >= 1024"
-                            " and divides(64, 2048) else 4) if next_power_of_2(2048) >= 128"
-                            " else next_power_of_2(2048)) *"
-                            " (cdiv(next_power_of_2(2048), 8 if next_power_of_2(2048) >= 1024"
-                            " and divides(64, 2048) else 4) if next_power_of_2(2048) >= 128 else next_power_of_2(2048))"
-                        ),
-                        "config.overlap",
-                        "given.top_k or given.top_p",
-                        "given.top_k or given.top_p",
-                        "given.top_k or given.top_p",
-                        "given.top_k or given.top_p",
-                        "given.top_k or given.top_p",
-                    ),
-                ),
-                runtime.Launch(
-                    "sample_radix_6",
-                    programs="tiles(B, tile.b) * tiles(V, tile.v) if given.top_k or given.top_p else 0",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=(
-                        "logits", "temperature", "top_k", "top_p", "prefix_3", "greatest_2", "row_sum_2", "prefix_5",
-                        "histograms_2",
-                    ),
-                    scalars=(),
-                    values=(
-                        "tiles(V, tile.v)",
-                        "B",
-                        "V",
-                        "dtype(call.int)",
-                        "tile.b",
-                        "tile.v",
-                        (
-                            "0 if stride1.logits == 1 and V > 0 and V % 2 == 1 else gcd(16, V, stride2.logits)"
-                            " if gcd(16, V, stride2.logits) < 16 else 1"
-                        ),
-                        "divides(tile.v, V)",
-                        "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
-                        "gpu.sms * (64 // config.warps)",
-                        "given.top_k",
-                        "given.top_p",
-                        "cdiv(tile.v, 16)",
-                        "given.temperature",
-                        "'' if config.cache == 'default' else 'evict_first'",
-                        "given.top_k or given.top_p",
-                        "given.top_p",
-                        "given.top_k or given.top_p",
-                        "given.top_k or given.top_p",
-                        "2 if gpu.capability > 0 else 1",
-                    ),
-                ),
-                runtime.Launch(
-                    "sample_radix_merge_7",
-                    programs="tiles(B, 1) if given.top_k or given.top_p else 0",
-                    warps="fit(8, next_power_of_2(1024) // gpu.warp_size)",
-                    pdl="config.overlap != 'none'",
-                    tensors=("prefix_5", "histograms_2", "rank_left_4", "prefix_6"),
-                    scalars=(),
-                    values=(
-                        "B",
-                        "dtype(call.int)",
-                        "1",
-                        "next_power_of_2(1024)",
-                        (
-                            "divides(cdiv(1024, cdiv(next_power_of_2(1024), 8 if next_power_of_2(1024) >= 1024"
-                            " and divides(64, 1024) else 4) if next_power_of_2(1024) >= 128"
-                            " else next_power_of_2(1024)) *"
-                            " (cdiv(next_power_of_2(1024), 8 if next_power_of_2(1024) >= 1024"
-                            " and divides(64, 1024) else 4) if next_power_of_2(1024) >= 128"
-                            " else next_power_of_2(1024)), 1024)"
-                        ),
-                        (
-                            "cdiv(1024, cdiv(next_power_of_2(1024), 8 if next_power_of_2(1024) >= 1024"
-                            " and divides(64, 1024) else 4) if next_power_of_2(1024) >= 128"
-                            " else next_power_of_2(1024)) *"
-                            " (cdiv(next_power_of_2(1024), 8 if next_power_of_2(1024) >= 1024"
-                            " and divides(64, 1024) else 4) if next_power_of_2(1024) >= 128"
-                            " else next_power_of_2(1024)) -"
-                            " (cdiv(next_power_of_2(1024), 8 if next_power_of_2(1024) >= 1024"
-                            " and divides(64, 1024) else 4) if next_power_of_2(1024) >= 128 else next_power_of_2(1024))"
-                        ),
-                        (
-                            "cdiv(1024, cdiv(next_power_of_2(1024), 8 if next_power_of_2(1024) >= 1024"
-                            " and divides(64, 1024) else 4) if next_power_of_2(1024) >= 128"
-                            " else next_power_of_2(1024)) *"
-                            " (cdiv(next_power_of_2(1024), 8 if next_power_of_2(1024) >= 1024"
-                            " and divides(64, 1024) else 4) if next_power_of_2(1024) >= 128 else next_power_of_2(1024))"
-                        ),
-                        "config.overlap",
-                        "given.top_k or given.top_p",
-                        "given.top_k or given.top_p",
-                        "given.top_k or given.top_p",
-                        "given.top_k or given.top_p",
-                    ),
-                ),
-                runtime.Launch(
-                    "sample_radix_partials_3",
-                    programs="tiles(B, tile.b) * tiles(split.g, 1)",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=(
-                        "logits", "seed", "temperature", "top_k", "top_p", "min_p", "greatest_2", "prefix_3",
-                        "row_sum_2", "prefix_6", "partial_max_5", "partial_first_at_max_3",
-                    ),
-                    scalars=(),
-                    values=(
-                        "tiles(split.g, 1)",
-                        "V",
-                        "B",
-                        "split.g",
-                        "dtype(call.int)",
-                        "tile.b",
-                        "config.overlap",
-                        "tile.g",
-                        "tiles(cdiv(V, 128), tile.g) == split.g",
-                        "given.temperature",
-                        "tile.i",
-                        "config.stages",
-                        "divides(tile.i, 128)",
-                        "gcd(16, 128, stride2.logits) if gcd(16, 128, stride2.logits) < 16 else 1",
-                        "'' if config.cache == 'default' else 'evict_first'",
-                        "given.top_k",
-                        "given.top_k or given.top_p",
-                        "given.top_p",
-                        "given.top_p",
-                        "given.top_k or given.top_p",
-                        "given.min_p",
-                    ),
-                ),
-                runtime.Launch(
-                    "sample_radix_partials_4",
-                    programs="tiles(B, tile.b) * tiles(split.j, 1)",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=(
-                        "logits", "seed", "temperature", "top_k", "top_p", "min_p", "partial_max_5",
-                        "partial_first_at_max_3", "greatest_2", "prefix_3", "row_sum_2", "prefix_6", "partial_sum_4",
-                        "partial_max_6", "partial_first_at_max_4",
-                    ),
-                    scalars=(),
-                    values=(
-                        "tiles(split.j, 1)",
-                        "V",
-                        "B",
-                        "split.g",
-                        "split.j",
-                        "dtype(call.int)",
-                        "tile.b",
-                        "next_power_of_2(split.g)",
-                        "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
-                        "tile.j",
-                        "tiles(128, tile.j) == split.j",
-                        "config.stages if gpu.capability > 0 else 1",
-                        "divides(tile.j, 128)",
-                        "given.temperature",
-                        "given.top_k",
-                        "given.top_k or given.top_p",
-                        "given.top_p",
-                        "given.top_p",
-                        "given.top_k or given.top_p",
-                        "given.min_p",
-                        "gcd(16, 128, stride2.logits) if gcd(16, 128, stride2.logits) < 16 else 1",
-                        "'' if config.cache == 'default' else 'evict_first'",
-                        "(0 if 0 < cdiv(V, 128) else -1) < 0",
-                    ),
-                    options=(
-                        ("debug", "True"),
-                        ("sanitize_overflow", "False"),
-                    ),
-                ),
-                runtime.Launch(
-                    "sample_radix_merge_8",
-                    programs=(
-                        "tiles(B, fit(B, min(4096 // max(next_power_of_2(split.g), next_power_of_2(split.j)),"
-                        " config.merge)))"
-                    ),
-                    warps=(
-                        "fit(8, max(next_power_of_2(split.g) *"
-                        " fit(B, min(4096 // max(next_power_of_2(split.g), next_power_of_2(split.j)), config.merge)),"
-                        " next_power_of_2(split.j) * fit(B,"
-                        " min(4096 // max(next_power_of_2(split.g), next_power_of_2(split.j)), config.merge))) // 512)"
-                    ),
-                    pdl="config.overlap != 'none'",
-                    tensors=(
-                        "token", "partial_max_5", "partial_first_at_max_3", "partial_sum_4", "partial_max_6",
-                        "partial_first_at_max_4",
-                    ),
-                    scalars=(),
-                    values=(
-                        "V",
-                        "B",
-                        "split.g",
-                        "split.j",
-                        "dtype(call.int)",
-                        "fit(B, min(4096 // max(next_power_of_2(split.g), next_power_of_2(split.j)), config.merge))",
-                        (
-                            "divides(fit(B, min(4096 // max(next_power_of_2(split.g), next_power_of_2(split.j)),"
-                            " config.merge)), B)"
-                        ),
-                        "next_power_of_2(split.g)",
-                        "next_power_of_2(split.j)",
-                        "config.overlap",
-                    ),
-                ),
-            ),
-        ),
-        runtime.Variant(
-            name="looped",
-            digest="7de5127219b3",
-            preferred="True",
-            knobs=(
-                runtime.Knob(
-                    "tile.i",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(128, min(gpu.tile, max(512, B * V // (2 * gpu.sms))))",
-                    alternatives=(
-                        (
-                            "fit(128, min(gpu.tile, max(512, B * V // (2 * gpu.sms)), 64)"
-                            " if 640 < 4 * fit(128, min(gpu.tile, max(512, B * V // (2 * gpu.sms)))) *"
-                            " cdiv(128, fit(128, min(gpu.tile, max(512, B * V // (2 * gpu.sms)))))"
-                            " else min(gpu.tile, max(512, B * V // (2 * gpu.sms))))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.v",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(V, min(gpu.tile, max(512, B * V // (2 * gpu.sms))))",
-                    alternatives=(
-                        "fit(V, 8192 if V > 8192 else min(gpu.tile, max(512, B * V // (2 * gpu.sms))))",
-                        "fit(V, 16384 if V > 8192 else min(gpu.tile, max(512, B * V // (2 * gpu.sms))))",
-                        "fit(V, 32768 if V > 8192 else min(gpu.tile, max(512, B * V // (2 * gpu.sms))))",
-                        (
-                            "fit(V, min(gpu.tile, max(512, B * V // (2 * gpu.sms)), 64"
-                            " if 8 * V >= 448 * cdiv(V, 64) else 32 if 8 * V >= 224 * cdiv(V, 32) else 16)"
-                            " if 5 * V < 4 * fit(V, min(gpu.tile, max(512, B * V // (2 * gpu.sms)))) *"
-                            " cdiv(V, fit(V, min(gpu.tile, max(512, B * V // (2 * gpu.sms)))))"
-                            " else min(gpu.tile, max(512, B * V // (2 * gpu.sms))))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.j",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(128, min(gpu.tile, max(512, B * V // (2 * gpu.sms))))",
-                ),
-                runtime.Knob(
-                    "tile.b",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    (
-                        "fit(B, min(min(gpu.tile, max(512, B * V // (2 * gpu.sms))) // max(tile.v, tile.i, tile.j), B"
-                        " // (2 * gpu.sms)))"
-                    ),
-                    alternatives=(
-                        (
-                            "fit(B, min(min(gpu.tile, max(512, B * V // (2 * gpu.sms))) //"
-                            " max(tile.v, tile.i, tile.j), gpu.tile // 2 // max(tile.v, tile.i, tile.j), B //"
-                            " (2 * gpu.sms)))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.g",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    (
-                        "fit(cdiv(V, 128), 1 if cdiv(V, 128) <= 9"
-                        " else min(gpu.tile, max(512, B * V // (2 * gpu.sms))) // (tile.b * tile.i))"
-                    ),
-                ),
-                runtime.Knob(
-                    "warps",
-                    (1, 2, 4, 8, 16, 32),
-                    "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))",
-                    alternatives=(
-                        (
-                            "max(fit(16, max(launch.elements // 512, min(launch.elements // 128, 4))),"
-                            " fit(16, launch.elements // 256))"
-                        ),
-                    ),
-                ),
-                runtime.Knob("stages", (1, 2, 3, 4), "1"),
-                runtime.Knob(
-                    "cache",
-                    ("default", "stream", "bypass"),
-                    "'bypass' if 2 * gpu.tile < launch.elements else 'default'",
-                ),
-                runtime.Knob(
-                    "overlap",
-                    ("none", "late", "early", "prefetch"),
-                    (
-                        "('late' if (cdiv(B, tile.b) * max(tile.b * tile.v, tile.g * tile.b * tile.i, tile.b * tile.j)"
-                        " > 16384 * gpu.sms or max(cdiv(V, tile.v), cdiv(cdiv(V, 128), tile.g), cdiv(128, tile.j)) >"
-                        " 2) and cdiv(B, tile.b) * max(tile.b * tile.v, tile.g * tile.b * tile.i, tile.b * tile.j) <="
-                        " 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none'"
-                    ),
-                ),
-            ),
-            estimate=(
-                "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 +"
-                " (estimate.part0 + 3.0 * estimate.part0 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes *"
-                " (fitted.nest_l2_bypassed if config.cache == 'bypass' else 1.0) /"
-                " max(estimate.part0 * min(estimate.part34 / estimate.part35, 1.0), 1.0), 0.0)) +"
-                " (float(B * 4) if given.top_k else 0.0) + (float(B * 4) if given.temperature else 0.0) +"
-                " (float(B * 4) if given.top_p else 0.0) + float(8) + (float(B * 4) if given.min_p else 0.0) +"
-                " (0.0 + float(B * 8))) / rate.memory, estimate.part35 * estimate.part42 / rate.clock,"
-                " estimate.part53, (max(estimate.part35 / estimate.part34, 1.0) *"
-                " (estimate.part57 * fitted.nest_memory_latency +"
-                " (0.0 + estimate.part46 * (0.0 + log2(float(estimate.part17)) * 1.0) + 0.0 + 1.0 *"
-                " (0.0 + log2(float(estimate.part12)) * 1.0 + estimate.part58 + log2(float(estimate.part12)) * 1.0 +"
-                " estimate.part58 + log2(float(estimate.part18)) * 1.0 + log2(float(estimate.part21)) * 1.0 +"
-                " log2(float(estimate.part21)) * 1.0)) * fitted.nest_shuffle_latency + estimate.part52 *"
-                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part42) +"
-                " max(max(estimate.part35 / estimate.part34, 1.0) * estimate.part57 - 1.0, 0.0) *"
-                " fitted.nest_queueing) / rate.clock, estimate.part59) + fitted.nest_not_overlapped *"
-                " (estimate.part35 * estimate.part42 / rate.clock + estimate.part53 + estimate.part59))"
-            ),
-            terms=(
-                ("launch.elements", "max(tile.b * tile.v, tile.g * tile.b * tile.i, tile.b * tile.j)"),
-                ("estimate.part0", "float(min(B * V + B * cdiv(V, 128) * 128 + B * 128, B * V) * bytes_of(T))"),
-                ("estimate.part1", "min(1 if gcd(16, B) < 16 else gcd(16, B), 16)"),
-                ("estimate.part2", "min(min(estimate.part1, 4) if stride1.top_k == 1 else 1, tile.b)"),
-                ("estimate.part3", "gcd(16, stride1.logits, B) < 16"),
-                (
-                    "estimate.part4",
-                    "max(gcd(16, V, 128, stride2.logits) if gcd(16, V, 128, stride2.logits) < 16 else 1, 1)",
-                ),
-                (
-                    "estimate.part5",
-                    (
-                        "min(min(estimate.part4 if estimate.part3"
-                        " else gcd(16, stride1.logits, B), 16, 16 // bytes_of(T)) if stride2.logits == 1"
-                        " else 1, tile.b)"
-                    ),
-                ),
-                (
-                    "estimate.part6",
-                    (
-                        "max(estimate.part5, min(min(estimate.part4 if gcd(16, stride2.logits, V) < 16"
-                        " else gcd(16, stride2.logits, V), 16, 16 // bytes_of(T)) if stride1.logits == 1"
-                        " else 1, tile.v))"
-                    ),
-                ),
-                (
-                    "estimate.part7",
-                    (
-                        "max(min(estimate.part6, max(tile.b * tile.v, tile.g * tile.b * tile.i, tile.b * tile.j) //"
-                        " (config.warps * gpu.warp_size)), 1)"
-                    ),
-                ),
-                (
-                    "estimate.part8",
-                    "cdiv(tile.b, min(tile.b, cdiv(config.warps * gpu.warp_size * estimate.part7, tile.v)))",
-                ),
-                ("estimate.part9", "min(min(estimate.part1, 4) if stride1.temperature == 1 else 1, tile.b)"),
-                ("estimate.part10", "min(min(estimate.part1, 4) if stride1.top_p == 1 else 1, tile.b)"),
-                ("estimate.part11", "min(min(estimate.part1, 4) if stride1.min_p == 1 else 1, tile.b)"),
-                ("estimate.part12", "min(config.warps * gpu.warp_size, cdiv(tile.v, estimate.part7))"),
-                ("estimate.part13", "float(cdiv(tile.v, estimate.part12) * estimate.part8)"),
-                (
-                    "estimate.part14",
-                    (
-                        "0.0 + (float(bytes_of(T)) / 4.0 if estimate.part6 > 1 else fitted.nest_scalar_registers) *"
-                        " estimate.part13"
-                    ),
-                ),
-                ("estimate.part15", "gcd(16, stride2.logits, 128) < 16"),
-                (
-                    "estimate.part16",
-                    (
-                        "max(estimate.part5, min(min(estimate.part4 if estimate.part15"
-                        " else gcd(16, stride2.logits, 128), gcd(16, 128), 16 // bytes_of(T))"
-                        " if stride1.logits == 1 else 1, tile.i))"
-                    ),
-                ),
-                ("estimate.part17", "min(config.warps * gpu.warp_size, cdiv(tile.i, estimate.part7))"),
-                (
-                    "estimate.part18",
-                    "min(tile.g, cdiv(config.warps * gpu.warp_size * estimate.part7, tile.b * tile.i))",
-                ),
-                ("estimate.part19", "cdiv(tile.i, estimate.part17) * estimate.part8 * cdiv(tile.g, estimate.part18)"),
-                (
-                    "estimate.part20",
-                    (
-                        "max(min(min(1 if estimate.part3 else gcd(16, stride1.logits, B), 16, 16 // bytes_of(T))"
-                        " if stride2.logits == 1 else 1, tile.b),"
-                        " min(min(1 if estimate.part15 else gcd(16, stride2.logits, 128), gcd(16, 128), 16 //"
-                        " bytes_of(T)) if stride1.logits == 1 else 1, tile.j))"
-                    ),
-                ),
-                ("estimate.part21", "min(config.warps * gpu.warp_size, cdiv(tile.j, estimate.part7))"),
-                ("estimate.part22", "float(cdiv(tile.j, estimate.part21) * estimate.part8)"),
-                (
-                    "estimate.part23",
-                    (
-                        "16.0 + (0.0 + ((1.0 if estimate.part2 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part8) if given.top_k else 0.0) +"
-                        " ((1.0 if estimate.part9 > 1 else fitted.nest_scalar_registers) * float(estimate.part8)"
-                        " if given.temperature else 0.0) +"
-                        " ((1.0 if estimate.part10 > 1 else fitted.nest_scalar_registers) * float(estimate.part8)"
-                        " if given.top_p else 0.0) + fitted.nest_scalar_registers * 1.0 +"
-                        " ((1.0 if estimate.part11 > 1 else fitted.nest_scalar_registers) * float(estimate.part8)"
-                        " if given.min_p else 0.0) + 0.0 + fitted.nest_registers * float(max(estimate.part8, 1))) +"
-                        " max(max(max(max(estimate.part14 + 0.0 + fitted.nest_registers * estimate.part13,"
-                        " estimate.part14 + estimate.part13 + fitted.nest_registers * estimate.part13), 0.0 +"
-                        " (float(bytes_of(T)) / 4.0 if estimate.part16 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part19) + float(estimate.part19) + fitted.nest_registers *"
-                        " float(estimate.part19)), float(2 * estimate.part8 * cdiv(tile.g, estimate.part18)) +"
-                        " fitted.nest_registers * 1.0), 0.0 +"
-                        " (float(bytes_of(T)) / 4.0 if estimate.part20 > 1 else fitted.nest_scalar_registers) *"
-                        " estimate.part22 + float(cdiv(tile.j, estimate.part21) * estimate.part8 + 2 *"
-                        " cdiv(tile.j, estimate.part21) * estimate.part8) + fitted.nest_registers * estimate.part22)"
-                    ),
-                ),
-                (
-                    "estimate.part24",
-                    "min(min(estimate.part23, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
-                ),
-                ("estimate.part25", "config.stages if estimate.part7 > 1 else 1"),
-                ("estimate.part26", "float(max(V, 1)) / float(cdiv(max(V, 1), tile.v))"),
-                ("estimate.part27", "float(max(B, 1)) / float(cdiv(max(B, 1), tile.b))"),
-                ("estimate.part28", "1.0 * estimate.part26 * estimate.part27 * float(bytes_of(T))"),
-                ("estimate.part29", "128.0 / float(cdiv(128, tile.i))"),
-                ("estimate.part30", "float(max(cdiv(V, 128), 1)) / float(cdiv(max(cdiv(V, 128), 1), tile.g))"),
-                ("estimate.part31", "1.0 * estimate.part29 * estimate.part27 * estimate.part30 * float(bytes_of(T))"),
-                ("estimate.part32", "128.0 / float(cdiv(128, tile.j))"),
-                ("estimate.part33", "1.0 * estimate.part32 * estimate.part27 * float(bytes_of(T))"),
-                (
-                    "estimate.part34",
-                    (
-                        "max(min(min(min(rate.registers / estimate.part24, rate.threads) /"
-                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(max(max(max(float(estimate.part25 - 1) * (0.0 + estimate.part28),"
-                        " float(estimate.part25 - 1) * (0.0 + estimate.part31)), 0.0), float(estimate.part25 - 1) *"
-                        " (0.0 + estimate.part33)), 0.0 *"
-                        " (0.0 + (1.0 * estimate.part27 * 4.0 if given.top_k else 0.0) +"
-                        " (1.0 * estimate.part27 * 4.0 if given.temperature else 0.0) +"
-                        " (1.0 * estimate.part27 * 4.0 if given.top_p else 0.0) + 8.0 +"
-                        " (1.0 * estimate.part27 * 4.0 if given.min_p else 0.0))), 1.0)), 32.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part35", "float(cdiv(tiles(B, tile.b), gpu.sms))"),
-                ("estimate.part36", "max(1.0, estimate.part27 if stride2.logits == 1 else 1.0)"),
-                (
-                    "estimate.part37",
-                    (
-                        "0.0 + estimate.part28 * (1.0 + fitted.nest_load_run /"
-                        " (max(estimate.part36, estimate.part26 *"
-                        " (estimate.part27 if estimate.part26 >= float(stride2.logits) else 1.0)"
-                        " if stride1.logits == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0"
-                    ),
-                ),
-                ("estimate.part38", "float(cdiv(V, tile.v)) * estimate.part37"),
-                ("estimate.part39", "float(cdiv(V, tile.v) * 12)"),
-                ("estimate.part40", "cdiv(cdiv(V, 128), tile.g) * cdiv(128, tile.i)"),
-                ("estimate.part41", "estimate.part29 * (estimate.part30 if estimate.part29 >= 128.0 else 1.0)"),
-                (
-                    "estimate.part42",
-                    (
-                        "(0.0 + estimate.part38 + estimate.part39 * estimate.part37 + estimate.part38 +"
-                        " estimate.part39 * estimate.part37 + float(estimate.part40) *"
-                        " (0.0 + estimate.part31 * (1.0 + fitted.nest_load_run /"
-                        " (max(estimate.part36, estimate.part41 *"
-                        " (estimate.part27 if estimate.part41 >= float(stride2.logits) else 1.0)"
-                        " if stride1.logits == 1 else 1.0) * float(bytes_of(T)))) * fitted.nest_l1_hit / 1.0) + 0.0 +"
-                        " float(cdiv(128, tile.j)) * (0.0 + estimate.part33 *"
-                        " (1.0 + fitted.nest_load_run / (max(estimate.part36, estimate.part32 *"
-                        " (estimate.part27 if estimate.part32 >= float(stride2.logits) else 1.0)"
-                        " if stride1.logits == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0) + 1.0 *"
-                        " (0.0 + (1.0 * estimate.part27 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part27 if stride1.top_k == 1 else 1.0) *"
-                        " 4.0)) if given.top_k else 0.0) * 1.0 / 1.0 +"
-                        " (1.0 * estimate.part27 * 4.0 * (1.0 + fitted.nest_load_run /"
-                        " (max(1.0, estimate.part27 if stride1.temperature == 1 else 1.0) * 4.0))"
-                        " if given.temperature else 0.0) * 1.0 / 1.0 +"
-                        " (1.0 * estimate.part27 * 4.0 * (1.0 + fitted.nest_load_run /"
-                        " (max(1.0, estimate.part27 if stride1.top_p == 1 else 1.0) * 4.0)) if given.top_p else 0.0) *"
-                        " 1.0 / 1.0 + 8.0 * (1.0 + fitted.nest_load_run / 8.0) *"
-                        " (fitted.nest_l1_hit if float(8) <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
-                        " (1.0 * estimate.part27 * 4.0 * (1.0 + fitted.nest_load_run /"
-                        " (max(1.0, estimate.part27 if stride1.min_p == 1 else 1.0) * 4.0)) if given.min_p else 0.0) *"
-                        " 1.0 / 1.0 + 1.0 * estimate.part27 * 8.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part27 if stride1.token == 1 else 1.0) *"
-                        " 8.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part23 - estimate.part24) * float(config.warps * gpu.warp_size) *"
-                        " float(max(cdiv(V, tile.v), cdiv(V, tile.v) * 12, estimate.part40,"
-                        " cdiv(cdiv(V, 128), tile.g), cdiv(128, tile.j), 1)))) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                (
-                    "estimate.part43",
-                    (
-                        "0.0 + fitted.nest_access * float(cdiv(cdiv(tile.v, estimate.part12) * estimate.part8,"
-                        " estimate.part6)) / 1.0"
-                    ),
-                ),
-                ("estimate.part44", "fitted.nest_staged * 1.0 if estimate.part25 > 1 else 0.0"),
-                (
-                    "estimate.part45",
-                    (
-                        "float(cdiv(V, 128) if tile.g == 1 and cdiv(V, 128) > 0 and cdiv(V, 128) <= 16"
-                        " and cdiv(V, 128) <= 9 else 1)"
-                    ),
-                ),
-                ("estimate.part46", "float(cdiv(cdiv(V, 128), tile.g))"),
-                ("estimate.part47", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part8)"),
-                ("estimate.part48", "min(min(estimate.part1, 2) if stride1.token == 1 else 1, tile.b)"),
-                (
-                    "estimate.part49",
-                    (
-                        "float(estimate.part8) * (fitted.nest_shuffle *"
-                        " log2(float(min(gpu.warp_size, cdiv(tile.v, estimate.part7)))) +"
-                        " (fitted.nest_across_warps if estimate.part12 >"
-                        " min(gpu.warp_size, cdiv(tile.v, estimate.part7)) else 0.0))"
-                    ),
-                ),
-                ("estimate.part50", "min(tile.g, cdiv(gpu.warp_size * estimate.part7, tile.b * tile.i))"),
-                (
-                    "estimate.part51",
-                    (
-                        "float(estimate.part8) * (fitted.nest_shuffle *"
-                        " log2(float(min(gpu.warp_size, cdiv(tile.j, estimate.part7)))) +"
-                        " (fitted.nest_across_warps if estimate.part21 >"
-                        " min(gpu.warp_size, cdiv(tile.j, estimate.part7)) else 0.0)) * 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part52",
-                    (
-                        "fitted.nest_prologue + (0.0 + float(cdiv(V, tile.v)) *"
-                        " (fitted.nest_issue * float(cdiv(tile.v, estimate.part12) * estimate.part8 * 3) +"
-                        " estimate.part43 + 0.0 + (fitted.nest_step / 1.0 + estimate.part44)) + estimate.part39 *"
-                        " (fitted.nest_issue * (0.0 + estimate.part13 *"
-                        " (6.0 + (0.0 + fitted.select_pass * 1.0 * 1.0 if given.top_k else 0.0))) + estimate.part43 +"
-                        " 0.0 + (fitted.nest_step / 1.0 + estimate.part44)) + float(cdiv(V, tile.v)) *"
-                        " (fitted.nest_issue * float(cdiv(tile.v, estimate.part12) * estimate.part8 *"
-                        " ((12 if given.top_p else 0) + (1 if given.top_p and given.top_k else 0) + 2 +"
-                        " (8 if given.top_p and given.temperature else 0))) + estimate.part43 + 0.0 +"
-                        " (fitted.nest_step / 1.0 + estimate.part44)) + estimate.part39 *"
-                        " (fitted.nest_issue * (0.0 + estimate.part13 *"
-                        " (0.0 + (24.0 + fitted.select_pass * 1.0 * 1.0 if given.top_p else 0.0) +"
-                        " (1.0 if given.top_p and given.top_k else 0.0) + 7.0 +"
-                        " (8.0 if given.top_p and given.temperature else 0.0))) + estimate.part43 + 0.0 +"
-                        " (fitted.nest_step / 1.0 + estimate.part44)) + float(estimate.part40) *"
-                        " (fitted.nest_issue * float(cdiv(tile.i, estimate.part17) * cdiv(tile.g, estimate.part18) * 2"
-                        " + estimate.part19 * ((18 if cdiv(V, 128) > 0 else 0) +"
-                        " (1 if cdiv(V, 128) > 0 and given.top_k else 0) + 6 +"
-                        " (1 if cdiv(V, 128) > 0 and given.top_p else 0) +"
-                        " (1 if cdiv(V, 128) > 0 and given.min_p else 0) +"
-                        " (8 if cdiv(V, 128) > 0 and given.temperature else 0))) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part19, estimate.part16)) +"
-                        " (0.0 if min(estimate.part16, cdiv(tile.i * tile.b * tile.g, config.warps * gpu.warp_size))"
-                        " == estimate.part7 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part19))) / 1.0) + 0.0 +"
-                        " (fitted.nest_step / estimate.part45 + estimate.part44)) + estimate.part46 *"
-                        " (fitted.nest_issue * float(cdiv(tile.g, estimate.part18) * 2 + estimate.part8 *"
-                        " cdiv(tile.g, estimate.part18) * (53 if cdiv(V, 128) > 0 else 0)) + 0.0 +"
-                        " (0.0 + float(estimate.part8 * cdiv(tile.g, estimate.part18)) *"
-                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, cdiv(tile.i, estimate.part7)))) +"
-                        " (fitted.nest_across_warps if estimate.part17 >"
-                        " min(gpu.warp_size, cdiv(tile.i, estimate.part7)) else 0.0)) * 1.0) +"
-                        " (fitted.nest_step / estimate.part45 + 0.0)) + float(cdiv(128, tile.j)) *"
-                        " (fitted.nest_issue * float(cdiv(tile.j, estimate.part21) * estimate.part8 *"
-                        " (78 + (1 if given.top_k else 0) + (1 if given.top_p else 0) + (1 if given.min_p else 0) +"
-                        " (8 if given.temperature else 0))) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(cdiv(tile.j, estimate.part21) * estimate.part8,"
-                        " estimate.part20)) + (0.0 if min(estimate.part20,"
-                        " cdiv(tile.j * tile.b, config.warps * gpu.warp_size)) == estimate.part7"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part22)) / 1.0) + 0.0 +"
-                        " (fitted.nest_step / 1.0 + estimate.part44)) + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part8 *"
-                        " (18 + (4 if given.top_k else 0) + (22 if given.top_p else 0)) + 1) +"
-                        " (0.0 + ((fitted.nest_access * float(cdiv(estimate.part8, estimate.part2)) +"
-                        " (0.0 if min(estimate.part2, cdiv(tile.b, config.warps * gpu.warp_size)) == 0"
-                        " else estimate.part47)) / 1.0 if given.top_k else 0.0) +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part8, estimate.part9)) +"
-                        " (0.0 if min(estimate.part9, cdiv(tile.b, config.warps * gpu.warp_size)) == 0"
-                        " else estimate.part47)) / 1.0 if given.temperature else 0.0) +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part8, estimate.part10)) +"
-                        " (0.0 if min(estimate.part10, cdiv(tile.b, config.warps * gpu.warp_size)) == 0"
-                        " else estimate.part47)) / 1.0 if given.top_p else 0.0) + fitted.nest_access * 1.0 / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part8, estimate.part11)) +"
-                        " (0.0 if min(estimate.part11, cdiv(tile.b, config.warps * gpu.warp_size)) == 0"
-                        " else estimate.part47)) / 1.0 if given.min_p else 0.0) +"
-                        " (fitted.nest_access * float(cdiv(estimate.part8, estimate.part48)) +"
-                        " (0.0 if min(estimate.part48, cdiv(tile.b, config.warps * gpu.warp_size)) == 0"
-                        " else estimate.part47)) / 1.0) +"
-                        " (0.0 + estimate.part49 * 1.0 + estimate.part49 * (fitted.select_pass_crossings * 12.0) +"
-                        " estimate.part49 * 1.0 + estimate.part49 * (fitted.select_pass_crossings * 12.0) +"
-                        " float(estimate.part8) * (fitted.nest_shuffle * log2(float(estimate.part50)) +"
-                        " (fitted.nest_across_warps if estimate.part18 > estimate.part50 else 0.0)) * 1.0 +"
-                        " estimate.part51 + estimate.part51) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part53",
-                    (
-                        "float(cdiv(tiles(B, tile.b), gpu.sms) * config.warps * gpu.warp_size) * estimate.part52 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                ("estimate.part54", "1.0 + fitted.nest_pipelined * float(estimate.part25 - 1)"),
-                ("estimate.part55", "float(cdiv(V, tile.v)) * (1.0 / (1.0 * estimate.part54))"),
-                ("estimate.part56", "estimate.part39 * (1.0 / (1.0 * estimate.part54))"),
-                (
-                    "estimate.part57",
-                    (
-                        "0.0 + estimate.part55 + estimate.part56 + estimate.part55 + estimate.part56 +"
-                        " float(estimate.part40) * (1.0 / (estimate.part45 * estimate.part54)) + estimate.part46 *"
-                        " (0.0 / (estimate.part45 * (1.0 + fitted.nest_pipelined * 0.0))) + float(cdiv(128, tile.j)) *"
-                        " (2.0 / (1.0 * estimate.part54)) + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"
-                    ),
-                ),
-                ("estimate.part58", "log2(float(estimate.part12)) * (fitted.select_pass_crossings * 12.0)"),
-                ("estimate.part59", "float(tiles(B, tile.b)) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.nest_warp_start", "4.06"),
-                ("fitted.nest_dram", "1.08"),
-                ("fitted.nest_l2_share", "0.305"),
-                ("fitted.nest_l2_bypassed", "1.85"),
-                ("fitted.nest_memory_latency", "169.0"),
-                ("fitted.nest_shuffle_latency", "9.58"),
-                ("fitted.nest_instruction_latency", "2.87"),
-                ("fitted.nest_queueing", "126.0"),
-                ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.nest_scalar_registers", "1.6"),
-                ("fitted.nest_registers", "1.03"),
-                ("fitted.nest_load_run", "52.6"),
-                ("fitted.nest_l1_hit", "0.235"),
-                ("fitted.nest_store_run", "143.0"),
-                ("fitted.nest_spill_bytes", "5.32"),
-                ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_access", "7.56"),
-                ("fitted.nest_staged", "21.1"),
-                ("fitted.nest_conversion", "8.58"),
-                ("fitted.nest_converted", "1.04"),
-                ("fitted.nest_shuffle", "0.876"),
-                ("fitted.nest_across_warps", "25.9"),
-                ("fitted.nest_prologue", "40.1"),
-                ("fitted.nest_issue", "0.414"),
-                ("fitted.nest_step", "24.6"),
-                ("fitted.select_pass", "47.2"),
-                ("fitted.select_pass_crossings", "4.46"),
-                ("fitted.nest_pipelined", "0.837"),
-                ("fitted.nest_dispatch", "1.96"),
-                ("invariance.batch", "B"),
-                ("invariance.is_requested", "False"),
-            ),
-            legal=(
-                "max(launch.elements, 1) <= 65536",
-                "config.warps * gpu.warp_size <= 1024",
-                "gpu.pdl or config.overlap == 'none'",
-            ),
-            sensible=(
-                "tile.i <= next_power_of_2(128)",
-                "tile.v <= next_power_of_2(V)",
-                "tile.j <= next_power_of_2(128)",
-                "tile.b <= next_power_of_2(B)",
-                "tile.g <= next_power_of_2(cdiv(V, 128))",
-                (
-                    "min(64, next_power_of_2(128) * next_power_of_2(V) * next_power_of_2(128) * next_power_of_2(B) *"
-                    " next_power_of_2(cdiv(V, 128))) <= launch.elements"
-                ),
-                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
-                "launch.elements <= 128 * config.warps * gpu.warp_size",
-            ),
-            launches=(
-                runtime.Launch(
-                    "sample_looped",
-                    programs="tiles(B, tile.b)",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("logits", "seed", "temperature", "top_k", "top_p", "min_p", "token"),
-                    scalars=(),
-                    values=(
-                        "B",
-                        "V",
-                        "dtype(call.int)",
-                        "tile.b",
-                        "config.overlap",
-                        "gcd(16, V, 128, stride2.logits) if gcd(16, V, 128, stride2.logits) < 16 else 1",
-                        "cdiv(tile.v, 16)",
-                        "tile.v",
-                        "config.stages if gpu.capability > 0 else 1",
-                        "divides(tile.v, V)",
-                        "given.top_k",
-                        "given.temperature",
-                        "given.top_p",
-                        "tile.g",
-                        (
-                            "cdiv(V, 128) if tile.g == 1 and cdiv(V, 128) > 0 and cdiv(V, 128) <= 16"
-                            " and cdiv(V, 128) <= 9 else 1"
-                        ),
-                        "tile.i",
-                        "divides(tile.i, 128)",
-                        "given.min_p",
-                        "tile.j",
-                        "1",
-                        "'' if config.cache == 'default' else 'evict_first'",
-                        "(0 if 0 < cdiv(V, 128) else -1) < 0",
-                        "'evict_first' if config.cache == 'bypass' else ''",
-                    ),
-                    options=(
-                        ("debug", "True"),
-                        ("sanitize_overflow", "False"),
-                    ),
-                ),
-            ),
-        ),
-    ),
+    variants=(ROW, FILTERED, RADIX, LOOPED),
 )

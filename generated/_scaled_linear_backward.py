@@ -638,7 +638,7 @@ def scaled_linear_backward_hopper_consumer(
 
                     # dx_scale[m] = sum(n: dy[m, n] * w_scale[n] * t)
                     dy = tl.load(dy_ptrs, m_out_mask & n_out_mask).to(tl.float32)
-                    if SWAP:
+                    if SWAP or PINGPONG:
                         dy_ptrs_or_dy = gl.convert_layout(dy_ptrs_load, PIECE_LAYOUTS[subtile % PARTS]).to(tl.float32)
                     else:
                         dy_ptrs_or_dy = dy
@@ -806,4 +806,4 @@ def scaled_linear_backward_looped_2(
         tl.store(dw_scale_ptr + n * dw_scale_stride_0, total, n_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(scaled_linear_backward, DESCRIPTION, digest="4a9404ffc3e9")
+KERNEL = runtime.Kernel(scaled_linear_backward, DESCRIPTION, digest="ffb9e288ae45")

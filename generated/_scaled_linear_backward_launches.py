@@ -3,9 +3,1647 @@
 
 from kdsl import runtime
 
+PART = "(aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0)"
+PART_2 = "(aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0)"
+ESTIMATE_PART1 = "fit(cdiv(N, epilogue0.columns), 4096 // fit(M, 32))"
+CDIV = "cdiv(cdiv(N, epilogue0.columns), estimate.part1)"
+ESTIMATE_PART10 = "gcd(16, M, stride2.partial_sum if want_dx_scale else 0)"
+ESTIMATE_PART30 = "fit(cdiv(M, epilogue1.columns), 4096 // fit(N, 32))"
+CDIV_2 = "cdiv(cdiv(M, epilogue1.columns), estimate.part30)"
+ESTIMATE_PART38 = "gcd(16, N, stride2.partial_sum_2 if want_dw_scale else 0)"
+PART_3 = "(not want_dw_scale or stride1.partial_sum_2 == 1)"
+SHARED_TERMS = {
+    "stride2.partial_sum": "M if cdiv(N, epilogue0.columns) > 1 else 0",
+    "stride1.partial_sum": "1 if M > 1 else 0",
+    "stride2.partial_sum_2": "N if cdiv(M, epilogue1.columns) > 1 else 0",
+    "stride1.partial_sum_2": "1 if N > 1 else 0",
+    "aligned.x_aligned": "True",
+    "bytes.x_aligned": "1",
+    "stride2.x_aligned": "cdiv(K, 16) * 16 if M > 1 else 0",
+    "stride1.x_aligned": "1 if cdiv(K, 16) * 16 > 1 else 0",
+    "aligned.w_aligned": "True",
+    "bytes.w_aligned": "1",
+    "stride2.w_aligned": "cdiv(K, 16) * 16 if N > 1 else 0",
+    "stride1.w_aligned": "1 if cdiv(K, 16) * 16 > 1 else 0",
+    "operands.aligned.x": f"1 if config.operands == 'aligned' and not {PART} else aligned.x",
+    "operands.span.x": f"M * cdiv(K, 16) * 16 if config.operands == 'aligned' and not {PART} else span.x",
+    "operands.stride2.x": (
+        f"(cdiv(K, 16) * 16 if M > 1 else 0) if config.operands == 'aligned' and not {PART} else stride2.x"
+    ),
+    "operands.stride1.x": (
+        f"(1 if cdiv(K, 16) * 16 > 1 else 0) if config.operands == 'aligned' and not {PART} else stride1.x"
+    ),
+    "operands.aligned.w": f"1 if config.operands == 'aligned' and not {PART_2} else aligned.w",
+    "operands.span.w": f"N * cdiv(K, 16) * 16 if config.operands == 'aligned' and not {PART_2} else span.w",
+    "operands.stride2.w": (
+        f"(cdiv(K, 16) * 16 if N > 1 else 0) if config.operands == 'aligned' and not {PART_2} else stride2.w"
+    ),
+    "operands.stride1.w": (
+        f"(1 if cdiv(K, 16) * 16 > 1 else 0) if config.operands == 'aligned' and not {PART_2} else stride1.w"
+    ),
+    "aligned.partial_sum": "True",
+    "bytes.partial_sum": "4",
+    "aligned.partial_sum_2": "True",
+    "bytes.partial_sum_2": "4",
+    "invariance.follows_sizes": "want_dx_scale or want_dw_scale",
+    "launch.swap": "config.swap == 'yes'",
+    "launch.height": "M",
+    "launch.width": "N",
+    "launch.length": "K",
+    "launch.batches": "1",
+    "launch.bytes": "1",
+    "launch.tiles": "tiles(M, tile.m) * tiles(N, tile.n)",
+    "launch.steps": "cdiv(launch.length, tile.k)",
+    "launch.column_tiles": "tiles(launch.width, tile.n)",
+    "estimate.gemm.tiles": "float(tiles(M, tile.m) * tiles(N, tile.n))",
+    "estimate.gemm.turns": "ceil(estimate.gemm.tiles * float(split.k) / float(gpu.sms))",
+    "estimate.gemm.steps": "cdiv(cdiv(K, tile.k), split.k)",
+    "estimate.part0": "float(min(N * cdiv(M, epilogue1.columns), cdiv(M, epilogue1.columns) * N) * 4)",
+    "estimate.part1": ESTIMATE_PART1,
+    "estimate.part2": "fit(8, estimate.part1 * fit(M, 32) // 512)",
+    "estimate.part3": "float(min(M * cdiv(N, epilogue0.columns), cdiv(N, epilogue0.columns) * M) * 4)",
+    "estimate.part4": "cdiv(tiles(M, fit(M, 32)), gpu.sms)",
+    "estimate.part5": f"float({CDIV})",
+    "estimate.part6": "float(max(M, 1)) / float(cdiv(max(M, 1), fit(M, 32)))",
+    "estimate.part7": (
+        "float(max(cdiv(N, epilogue0.columns), 1)) / float(cdiv(max(cdiv(N, epilogue0.columns), 1), estimate.part1))"
+    ),
+    "estimate.part8": "1.0 * estimate.part6 * estimate.part7 * 4.0",
+    "estimate.part9": "gcd(16, stride1.partial_sum if want_dx_scale else 0, cdiv(N, epilogue0.columns))",
+    "estimate.part10": ESTIMATE_PART10,
+    "estimate.part11": (
+        "max(0 if (not want_dx_scale or stride1.partial_sum == 1) and (not want_dx_scale or stride1.dx_scale == 1)"
+        " and M > 0 and M % 2 == 1 else estimate.part10 if estimate.part10 < 16 else 1, 1)"
+    ),
+    "estimate.part12": "gcd(16, stride2.partial_sum if want_dx_scale else 0, M)",
+    "estimate.part13": (
+        "max(min(min(estimate.part11 if estimate.part9 < 16 else estimate.part9, 16, 4)"
+        " if stride2.partial_sum == 1 else 1, estimate.part1),"
+        " min(min(estimate.part11 if estimate.part12 < 16 else estimate.part12, 16, 4)"
+        " if stride1.partial_sum == 1 else 1, fit(M, 32)))"
+    ),
+    "estimate.part14": (
+        "max(min(estimate.part13 if want_dx_scale"
+        " else 0, estimate.part1 * fit(M, 32) // (estimate.part2 * gpu.warp_size)), 1)"
+    ),
+    "estimate.part15": "cdiv(fit(M, 32), min(estimate.part2 * gpu.warp_size, cdiv(fit(M, 32), estimate.part14)))",
+    "estimate.part16": "min(estimate.part1, cdiv(estimate.part2 * gpu.warp_size * estimate.part14, fit(M, 32)))",
+    "estimate.part17": "float(estimate.part15 * cdiv(estimate.part1, estimate.part16))",
+    "estimate.part18": (
+        "16.0 + (0.0 + fitted.nest_registers * float(estimate.part15)) +"
+        " (0.0 + ((1.0 if estimate.part13 > 1 else fitted.nest_scalar_registers) * estimate.part17"
+        " if want_dx_scale else 0.0) + estimate.part17 + fitted.nest_registers * estimate.part17)"
+    ),
+    "estimate.part19": "min(min(estimate.part18, 255.0), rate.registers / float(estimate.part2 * gpu.warp_size))",
+    "estimate.part20": (
+        "(0.0 + estimate.part5 * (0.0 + (estimate.part8 *"
+        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part7 if stride2.partial_sum == 1 else 1.0),"
+        " estimate.part6 * (estimate.part7 if estimate.part6 >= float(stride2.partial_sum) else 1.0)"
+        " if stride1.partial_sum == 1 else 1.0) * 4.0)) if want_dx_scale else 0.0) * 1.0 / 1.0) + 1.0 *"
+        " (0.0 + (1.0 * estimate.part6 * 4.0 *"
+        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part6 if stride1.dx_scale == 1 else 1.0) * 4.0))"
+        " if want_dx_scale else 0.0)) + fitted.nest_spill_bytes *"
+        f" ((estimate.part18 - estimate.part19) * float(estimate.part2 * gpu.warp_size) * float(max({CDIV}, 1)))) /"
+        " fitted.nest_sm_bytes"
+    ),
+    "estimate.part21": "float(estimate.part4) * estimate.part20 / rate.clock",
+    "estimate.part22": (
+        "min(min(estimate.part11 if gcd(16, M) < 16 else gcd(16, M), 16, 4) if stride1.dx_scale == 1"
+        " else 1, fit(M, 32))"
+    ),
+    "estimate.part23": "min(estimate.part1, cdiv(gpu.warp_size * estimate.part14, fit(M, 32)))",
+    "estimate.part24": (
+        "fitted.nest_prologue + (0.0 + estimate.part5 *"
+        " (fitted.nest_issue * float(estimate.part15 * cdiv(estimate.part1, estimate.part16) * 3) +"
+        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part15 * cdiv(estimate.part1, estimate.part16),"
+        " estimate.part13)) / 1.0 if want_dx_scale else 0.0)) + 0.0 + (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
+        " (fitted.nest_issue * 0.0 + (0.0 + ((fitted.nest_access * float(cdiv(estimate.part15, estimate.part22)) +"
+        " (0.0 if min(estimate.part22, cdiv(fit(M, 32), estimate.part2 * gpu.warp_size)) == estimate.part14"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part15))) / 1.0 if want_dx_scale"
+        " else 0.0)) + (0.0 + float(estimate.part15) *"
+        " (fitted.nest_shuffle * log2(float(estimate.part23)) +"
+        " (fitted.nest_across_warps if estimate.part16 > estimate.part23 else 0.0)) * 1.0) + 0.0))"
+    ),
+    "estimate.part25": (
+        "float(estimate.part4 * estimate.part2 * gpu.warp_size) * estimate.part24 / rate.lanes / rate.clock"
+    ),
+    "estimate.part26": (
+        "max(float(estimate.part4) / max(min(min(min(rate.registers / estimate.part19, rate.threads) /"
+        " float(estimate.part2 * gpu.warp_size), float(gpu.shared_bytes) /"
+        " max(max(0.0 * (0.0 + (estimate.part8 if want_dx_scale else 0.0)), 0.0), 1.0)), 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part27": "1.0 * (1.0 + fitted.nest_pipelined * 0.0)",
+    "estimate.part28": "0.0 + estimate.part5 * (1.0 / estimate.part27) + 1.0 * (0.0 / estimate.part27)",
+    "estimate.part29": "float(tiles(M, fit(M, 32))) * fitted.nest_dispatch / rate.clock",
+    "estimate.part30": ESTIMATE_PART30,
+    "estimate.part31": "fit(8, estimate.part30 * fit(N, 32) // 512)",
+    "estimate.part32": "cdiv(tiles(N, fit(N, 32)), gpu.sms)",
+    "estimate.part33": f"float({CDIV_2})",
+    "estimate.part34": "float(max(N, 1)) / float(cdiv(max(N, 1), fit(N, 32)))",
+    "estimate.part35": (
+        "float(max(cdiv(M, epilogue1.columns), 1)) / float(cdiv(max(cdiv(M, epilogue1.columns), 1), estimate.part30))"
+    ),
+    "estimate.part36": "1.0 * estimate.part34 * estimate.part35 * 4.0",
+    "estimate.part37": "gcd(16, stride1.partial_sum_2 if want_dw_scale else 0, cdiv(M, epilogue1.columns))",
+    "estimate.part38": ESTIMATE_PART38,
+    "estimate.part39": (
+        f"max(0 if {PART_3} and (not want_dw_scale or stride1.dw_scale == 1) and N > 0 and N % 2 == 1"
+        " else estimate.part38 if estimate.part38 < 16 else 1, 1)"
+    ),
+    "estimate.part40": "gcd(16, stride2.partial_sum_2 if want_dw_scale else 0, N)",
+    "estimate.part41": (
+        "max(min(min(estimate.part39 if estimate.part37 < 16 else estimate.part37, 16, 4)"
+        " if stride2.partial_sum_2 == 1 else 1, estimate.part30),"
+        " min(min(estimate.part39 if estimate.part40 < 16 else estimate.part40, 16, 4)"
+        " if stride1.partial_sum_2 == 1 else 1, fit(N, 32)))"
+    ),
+    "estimate.part42": (
+        "max(min(estimate.part41 if want_dw_scale"
+        " else 0, estimate.part30 * fit(N, 32) // (estimate.part31 * gpu.warp_size)), 1)"
+    ),
+    "estimate.part43": "cdiv(fit(N, 32), min(estimate.part31 * gpu.warp_size, cdiv(fit(N, 32), estimate.part42)))",
+    "estimate.part44": "min(estimate.part30, cdiv(estimate.part31 * gpu.warp_size * estimate.part42, fit(N, 32)))",
+    "estimate.part45": "float(estimate.part43 * cdiv(estimate.part30, estimate.part44))",
+    "estimate.part46": (
+        "16.0 + (0.0 + fitted.nest_registers * float(estimate.part43)) +"
+        " (0.0 + ((1.0 if estimate.part41 > 1 else fitted.nest_scalar_registers) * estimate.part45"
+        " if want_dw_scale else 0.0) + estimate.part45 + fitted.nest_registers * estimate.part45)"
+    ),
+    "estimate.part47": "min(min(estimate.part46, 255.0), rate.registers / float(estimate.part31 * gpu.warp_size))",
+    "estimate.part48": (
+        "(0.0 + estimate.part33 * (0.0 + (estimate.part36 *"
+        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part35 if stride2.partial_sum_2 == 1 else 1.0),"
+        " estimate.part34 * (estimate.part35 if estimate.part34 >= float(stride2.partial_sum_2) else 1.0)"
+        " if stride1.partial_sum_2 == 1 else 1.0) * 4.0)) if want_dw_scale else 0.0) * 1.0 / 1.0) + 1.0 *"
+        " (0.0 + (1.0 * estimate.part34 * 4.0 *"
+        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part34 if stride1.dw_scale == 1 else 1.0) * 4.0))"
+        " if want_dw_scale else 0.0)) + fitted.nest_spill_bytes *"
+        f" ((estimate.part46 - estimate.part47) * float(estimate.part31 * gpu.warp_size) * float(max({CDIV_2}, 1)))) /"
+        " fitted.nest_sm_bytes"
+    ),
+    "estimate.part49": "float(estimate.part32) * estimate.part48 / rate.clock",
+    "estimate.part50": (
+        "min(min(estimate.part39 if gcd(16, N) < 16 else gcd(16, N), 16, 4) if stride1.dw_scale == 1"
+        " else 1, fit(N, 32))"
+    ),
+    "estimate.part51": "min(estimate.part30, cdiv(gpu.warp_size * estimate.part42, fit(N, 32)))",
+    "estimate.part52": (
+        "fitted.nest_prologue + (0.0 + estimate.part33 *"
+        " (fitted.nest_issue * float(estimate.part43 * cdiv(estimate.part30, estimate.part44) * 3) +"
+        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part43 * cdiv(estimate.part30, estimate.part44),"
+        " estimate.part41)) / 1.0 if want_dw_scale else 0.0)) + 0.0 + (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
+        " (fitted.nest_issue * 0.0 + (0.0 + ((fitted.nest_access * float(cdiv(estimate.part43, estimate.part50)) +"
+        " (0.0 if min(estimate.part50, cdiv(fit(N, 32), estimate.part31 * gpu.warp_size)) == estimate.part42"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part43))) / 1.0 if want_dw_scale"
+        " else 0.0)) + (0.0 + float(estimate.part43) *"
+        " (fitted.nest_shuffle * log2(float(estimate.part51)) +"
+        " (fitted.nest_across_warps if estimate.part44 > estimate.part51 else 0.0)) * 1.0) + 0.0))"
+    ),
+    "estimate.part53": (
+        "float(estimate.part32 * estimate.part31 * gpu.warp_size) * estimate.part52 / rate.lanes / rate.clock"
+    ),
+    "estimate.part54": (
+        "max(float(estimate.part32) / max(min(min(min(rate.registers / estimate.part47, rate.threads) /"
+        " float(estimate.part31 * gpu.warp_size), float(gpu.shared_bytes) /"
+        " max(max(0.0 * (0.0 + (estimate.part36 if want_dw_scale else 0.0)), 0.0), 1.0)), 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part55": "0.0 + estimate.part33 * (1.0 / estimate.part27) + 1.0 * (0.0 / estimate.part27)",
+    "estimate.part56": "float(tiles(N, fit(N, 32))) * fitted.nest_dispatch / rate.clock",
+    "fitted.planner_copy_launch": "2500.0",
+    "fitted.planner_copy": "1.25",
+    "fitted.gemm_launch_cycles": "2640.0",
+    "fitted.gemm_narrow_cycles": "0.0906",
+    "fitted.gemm_sector_cycles": "0.575",
+    "fitted.gemm_store": "0.0384",
+}
+PART_4 = "(operands.stride2.x if operands.stride2.x == 1 else operands.stride1.x)"
+DESCRIBABLE = (
+    "describable(K if operands.stride2.x == 1 else M, operands.stride1.x if operands.stride2.x == 1"
+    " else operands.stride2.x, bytes.x)"
+)
+PART_5 = (
+    "(operands.stride1.x == 1 and K % 16 == 0 and operands.stride2.x % 16 == 0 or operands.stride2.x == 1"
+    " and M % 16 == 0 and operands.stride1.x % 16 == 0)"
+)
+PART_6 = "(operands.stride2.w if operands.stride2.w == 1 else operands.stride1.w)"
+DESCRIBABLE_2 = (
+    "describable(K if operands.stride2.w == 1 else N, operands.stride1.w if operands.stride2.w == 1"
+    " else operands.stride2.w, bytes.w)"
+)
+PART_7 = (
+    "(operands.stride1.w == 1 and K % 16 == 0 and operands.stride2.w % 16 == 0 or operands.stride2.w == 1"
+    " and N % 16 == 0 and operands.stride1.w % 16 == 0)"
+)
+MAX = "max(tile.m if launch.swap else tile.n, 32 + (tile.m if launch.swap else tile.n) // 2)"
+PART_8 = (
+    "(4.0 * fitted.gemm_store * 1.0 if split.k > 1"
+    " else float(2 + (2 if want_dx_scale else 0) + (2 if want_dw_scale else 0)) / rate.lanes +"
+    " (0.0 + (fitted.gemm_store * 2.0 + (0.0 if aligned.dy"
+    " and (stride1.dy == 1 and N % 16 == 0 and stride2.dy % 16 == 0 or stride2.dy == 1 and M % 16 == 0"
+    " and stride1.dy % 16 == 0) else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+    " float(min(N, 16) if stride1.dy == 1 else 16 if stride2.dy == 1 else 1)) / 2.0)))"
+)
+PRODUCT_TERMS = {
+    "launch.tma": "config.loads == 'tma'",
+    "launch.resident": "0 if config.grid == 'tiles' else 1 if config.grid == 'persistent' else 2",
+    "launch.needs_work": "False",
+    "launch.is_narrow": (
+        f"not (gpu.tma and operands.aligned.x and {PART_4} == 1 and (M if operands.stride2.x == 1 else K) > 0"
+        f" and {DESCRIBABLE} or operands.aligned.x and {PART_5}) and K == launch.length"
+        f" or not (gpu.tma and operands.aligned.w and {PART_6} == 1 and (N if operands.stride2.w == 1 else K) > 0"
+        f" and {DESCRIBABLE_2} or operands.aligned.w and {PART_7}) and K == launch.length"
+    ),
+    "launch.accumulators": "1 if Q == 'i8' or (True if fast else False) else 2",
+    "launch.registers": "launch.accumulators * tile.m * tile.n // (config.warps * gpu.warp_size)",
+    "launch.first_tile": "0",
+    "launch.stage_bytes": "max((tile.m * tile.k * 8 + tile.n * tile.k * 8) // 8, 1)",
+    "launch.result_bytes": "0 // config.pieces",
+    "launch.other_bytes": "2048 + (launch.result_bytes if launch.resident else 0)",
+    "launch.shared_bytes": "max(config.stages * launch.stage_bytes + launch.other_bytes, launch.result_bytes)",
+    "epilogue0.columns": "tile.n",
+    "epilogue1.columns": "tile.m",
+    "estimate.gemm.registers": (
+        "float(launch.registers + 56) + float(3 *"
+        f" (tile.m * tile.k * (0 if launch.tma and operands.aligned.x and {PART_4} == 1"
+        f" and (M if operands.stride2.x == 1 else K) > 0 and {DESCRIBABLE} or operands.aligned.x and {PART_5} else 1)"
+        f" + tile.n * tile.k * (0 if launch.tma and operands.aligned.w and {PART_6} == 1"
+        f" and (N if operands.stride2.w == 1 else K) > 0 and {DESCRIBABLE_2} or operands.aligned.w and {PART_7}"
+        " else 1))) / float(config.warps * gpu.warp_size)"
+    ),
+    "estimate.gemm.occupancy": (
+        "estimate.gemm.turns / ceil(estimate.gemm.turns /"
+        " (float(launch.resident) if launch.resident > 0"
+        " else floor(max(min(float(gpu.shared_bytes) / float(launch.shared_bytes), rate.registers /"
+        " (float(config.warps * gpu.warp_size) * min(estimate.gemm.registers, 255.0))), 1.0))))"
+    ),
+    "estimate.gemm.multiplying": (
+        "0.0 + float(cdiv(cdiv(K, tile.k), split.k)) *"
+        " (0.0 + float(tile.n if launch.swap else tile.m) *"
+        f" ((float({MAX}) if (tile.n if launch.swap else tile.m) >= 64 and config.warps >= 4"
+        " else 1.5 * float(tile.m if launch.swap else tile.n)) if gpu.capability >= 90"
+        " else float(tile.m if launch.swap else tile.n)) * (float(tile.k) / rate.mma))"
+    ),
+    "estimate.gemm.narrow": (
+        "0.0 + float(cdiv(cdiv(K, tile.k), split.k)) *"
+        f" (0.0 + float(tile.m * tile.k) * (0.0 if launch.tma and operands.aligned.x and {PART_4} == 1"
+        f" and (M if operands.stride2.x == 1 else K) > 0 and {DESCRIBABLE} or operands.aligned.x and {PART_5}"
+        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+        " float(min(K, 16) if operands.stride1.x == 1 else 16 if operands.stride2.x == 1 else 1)) +"
+        f" float(tile.n * tile.k) * (0.0 if launch.tma and operands.aligned.w and {PART_6} == 1"
+        f" and (N if operands.stride2.w == 1 else K) > 0 and {DESCRIBABLE_2} or operands.aligned.w and {PART_7}"
+        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+        " float(min(K, 16) if operands.stride1.w == 1 else 16 if operands.stride2.w == 1 else 1)))"
+    ),
+    "estimate.gemm.loading": (
+        "0.0 + float(cdiv(cdiv(K, tile.k), split.k)) *"
+        " (fitted.gemm_load * (float((tile.m * tile.k * 8 + tile.n * tile.k * 8) // 8) + fitted.gemm_zero_fill *"
+        " float(max(tile.m - M, 0) * tile.k if launch.tma else 0)) / (rate.l2 / (rate.clock * float(gpu.sms)))) +"
+        " estimate.gemm.narrow"
+    ),
+    "estimate.gemm.computing": (
+        "(0.0 + float(cdiv(cdiv(K, tile.k), split.k)) *"
+        f" (0.0 + float(tile.m * tile.k) * (0.0 if launch.tma and operands.aligned.x and {PART_4} == 1"
+        f" and (M if operands.stride2.x == 1 else K) > 0 and {DESCRIBABLE} else fitted.gemm_address) +"
+        f" float(tile.n * tile.k) * (0.0 if launch.tma and operands.aligned.w and {PART_6} == 1"
+        f" and (N if operands.stride2.w == 1 else K) > 0 and {DESCRIBABLE_2} else fitted.gemm_address) +"
+        " (0.0 + float(tile.m * tile.k) * 0.0 + float(tile.n * tile.k) * 0.0) + float(tile.m * tile.n) *"
+        " (float((launch.accumulators - 1) * tile.k) / 128.0)) + 0.0) / rate.lanes"
+    ),
+    "estimate.gemm.fetching": (
+        "estimate.gemm.steps * fitted.gemm_latency_cycles /"
+        " (estimate.gemm.occupancy * float(max(config.stages - 1, 1)))"
+    ),
+    "estimate.gemm.tile": (
+        "(overlapped(estimate.gemm.multiplying + estimate.gemm.computing, estimate.gemm.loading,"
+        " estimate.gemm.fetching) + (fitted.gemm_sum_wait_cycles *"
+        " float(cdiv(cdiv(K, tile.k), split.k) * cdiv(tile.k, 128) if launch.accumulators > 1 else 0) + 0.0 *"
+        " fitted.gemm_mask_wait_cycles + fitted.gemm_stalls * (estimate.gemm.computing + estimate.gemm.narrow)) /"
+        " estimate.gemm.occupancy) * (1.0 + 0.01 * max(estimate.gemm.registers - 255.0, 0.0)) +"
+        " (1.0 * (fitted.gemm_flat_tile_cycles if launch.resident > 0 and estimate.gemm.turns > 1.0"
+        " and split.k == 1 else fitted.gemm_tile_cycles) + 0.0) / estimate.gemm.occupancy + float(tile.m * tile.n) *"
+        f" {PART_8}"
+    ),
+    "fitted.gemm_memory": "1.17",
+    "fitted.gemm_load": "0.337",
+    "fitted.gemm_zero_fill": "1.57",
+    "fitted.gemm_address": "0.188",
+    "fitted.gemm_latency_cycles": "1410.0",
+    "fitted.gemm_sum_wait_cycles": "133.0",
+    "fitted.gemm_mask_wait_cycles": "2000.0",
+    "fitted.gemm_stalls": "0.994",
+    "fitted.gemm_flat_tile_cycles": "1540.0",
+    "fitted.gemm_tile_cycles": "2410.0",
+}
+SHARED_TERMS_2 = {
+    "fitted.nest_launch": "964.0",
+    "fitted.nest_warp_start": "4.06",
+    "fitted.nest_dram": "1.08",
+    "fitted.nest_l2_share": "0.305",
+    "fitted.nest_memory_latency": "169.0",
+    "fitted.nest_shuffle_latency": "9.58",
+    "fitted.nest_instruction_latency": "2.87",
+    "fitted.nest_queueing": "126.0",
+    "fitted.nest_not_overlapped": "0.0927",
+    "fitted.nest_registers": "1.03",
+    "fitted.nest_scalar_registers": "1.6",
+    "fitted.nest_load_run": "52.6",
+    "fitted.nest_store_run": "143.0",
+    "fitted.nest_spill_bytes": "5.32",
+    "fitted.nest_sm_bytes": "48.1",
+    "fitted.nest_prologue": "40.1",
+    "fitted.nest_issue": "0.414",
+    "fitted.nest_access": "7.56",
+    "fitted.nest_step": "24.6",
+    "fitted.nest_conversion": "8.58",
+    "fitted.nest_converted": "1.04",
+    "fitted.nest_shuffle": "0.876",
+    "fitted.nest_across_warps": "25.9",
+    "fitted.nest_pipelined": "0.837",
+    "fitted.nest_dispatch": "1.96",
+    "invariance.batch": "M",
+    "invariance.is_requested": "False",
+}
+FIT = (
+    "fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma and not launch.is_narrow"
+    " and not launch.needs_work else 16384) // launch.accumulators // tile.m, 256 if tile.m > 32 else 64))"
+)
+MIN = f"min({FIT}, 128 if tile.m > 64 and not launch.needs_work and not launch.is_narrow else 64)"
+PART_9 = (
+    "(128 if tile.m * tile.n * max(launch.bytes // 2, 1) >= (16384 if gpu.tma and operands.stride2.x == 1 else 8192)"
+    " or gpu.shared_bytes <= 160000 else 256)"
+)
+TILE_K_DEFAULT = (
+    "max(fit(launch.length, min(min(256 if gpu.tma and gpu.shared_bytes > 160000 and not launch.needs_work"
+    " and not launch.is_narrow and launch.bytes == 2 and launch.batches * launch.height >= 12 * gpu.sms"
+    " and launch.height > 32 and launch.length >= 2048 and launch.width <= 32 and tile.m == 16"
+    f" else {PART_9} // launch.bytes, 32 if tile.m * tile.n >= 8192 else 64) if launch.is_narrow else 256"
+    " if gpu.tma and gpu.shared_bytes > 160000 and not launch.needs_work and not launch.is_narrow"
+    " and launch.bytes == 2 and launch.batches * launch.height >= 12 * gpu.sms and launch.height > 32"
+    " and launch.length >= 2048 and launch.width <= 32 and tile.m == 16"
+    f" else {PART_9} // launch.bytes, (gpu.shared_bytes - 16384) // (2 * (tile.m + tile.n) * launch.bytes))), 32)"
+)
+SPLIT_K_KNOB = runtime.Knob("split.k", (1,), "1")
+GROUP_KNOB = runtime.Knob("group", (1, 4, 8, 16), "8")
+OVERLAP_KNOB = runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.pdl else 'none'")
+PART_10 = (
+    "(fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy * float(M * K) * 1.0 / rate.memory"
+    f" if config.operands == 'aligned' and not {PART} else 0.0)"
+)
+PART_11 = (
+    "(fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy * float(N * K) * 1.0 / rate.memory"
+    f" if config.operands == 'aligned' and not {PART_2} else 0.0)"
+)
+PART_12 = (
+    "(0.0 + 1.0 * float(M * N * 2) + 1.0 * float(M * K) + 1.0 * float(N * K) +"
+    " (1.0 * float(cdiv(N, epilogue0.columns) * M * 4) if want_dx_scale else 0.0) +"
+    " (1.0 * estimate.part0 if want_dw_scale else 0.0))"
+)
+PART_13 = "(0.0 + (float(M * 4) if want_dx_scale else 0.0))"
+PART_14 = (
+    "((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part2)) / rate.clock +"
+    " overlapped(fitted.nest_dram * (0.0 + (estimate.part3 *"
+    " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part3, 1.0), 0.0) if want_dx_scale else 0.0) +"
+    f" {PART_13}) / rate.memory, estimate.part21, estimate.part25,"
+    " (estimate.part26 * (estimate.part28 * fitted.nest_memory_latency +"
+    " (0.0 + 1.0 * (0.0 + log2(float(estimate.part16)) * 1.0)) * fitted.nest_shuffle_latency + estimate.part24 *"
+    " max(float(estimate.part2) / 4.0, fitted.nest_instruction_latency) + estimate.part20) +"
+    " max(estimate.part26 * estimate.part28 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part29) +"
+    " fitted.nest_not_overlapped * (estimate.part21 + estimate.part25 + estimate.part29) if want_dx_scale else 0.0)"
+)
+PART_15 = "(0.0 + (float(N * 4) if want_dw_scale else 0.0))"
+PART_16 = (
+    "((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part31)) / rate.clock +"
+    " overlapped(fitted.nest_dram * (0.0 + (estimate.part0 *"
+    " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part0, 1.0), 0.0) if want_dw_scale else 0.0) +"
+    f" {PART_15}) / rate.memory, estimate.part49, estimate.part53,"
+    " (estimate.part54 * (estimate.part55 * fitted.nest_memory_latency +"
+    " (0.0 + 1.0 * (0.0 + log2(float(estimate.part44)) * 1.0)) * fitted.nest_shuffle_latency + estimate.part52 *"
+    " max(float(estimate.part31) / 4.0, fitted.nest_instruction_latency) + estimate.part48) +"
+    " max(estimate.part54 * estimate.part55 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part56) +"
+    " fitted.nest_not_overlapped * (estimate.part49 + estimate.part53 + estimate.part56) if want_dw_scale else 0.0)"
+)
+SENSIBLE = f"config.operands == 'given' or not {PART} or not {PART_2}"
+SCRATCH = (
+    runtime.Tensor(
+        "x_aligned",
+        "Q",
+        ("M", "cdiv(K, 16) * 16"),
+        role="scratch",
+        exists=f"config.operands == 'aligned' and not {PART}",
+        strides=("cdiv(K, 16) * 16", "1"),
+        otherwise="x",
+    ),
+    runtime.Tensor(
+        "w_aligned",
+        "Q",
+        ("N", "cdiv(K, 16) * 16"),
+        role="scratch",
+        exists=f"config.operands == 'aligned' and not {PART_2}",
+        strides=("cdiv(K, 16) * 16", "1"),
+        otherwise="w",
+    ),
+    runtime.Tensor("partial_sum", "f32", ("cdiv(N, epilogue0.columns)", "M"), role="scratch", exists="want_dx_scale"),
+    runtime.Tensor("partial_sum_2", "f32", ("cdiv(M, epilogue1.columns)", "N"), role="scratch", exists="want_dw_scale"),
+)
+FIT_2 = "fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64)"
+PDL = "config.overlap != 'none' and config.overlap != 'within'"
+GCD = "gcd(16, cdiv(K, 16) * 16, stride2.x, stride2.x_aligned)"
+SCALED_LINEAR_BACKWARD_PRODUCT_ALIGN_LAUNCH = runtime.Launch(
+    "scaled_linear_backward_product_align",
+    programs=(
+        f"tiles(M, fit(M, 2048 // {FIT_2})) * tiles(cdiv(K, 16) * 16, {FIT_2}) if config.operands == 'aligned'"
+        f" and not {PART} else 0"
+    ),
+    warps="4",
+    pdl=PDL,
+    tensors=("x", "x_aligned"),
+    scalars=(),
+    values=(
+        f"tiles(cdiv(K, 16) * 16, {FIT_2})",
+        "K",
+        "M",
+        "dtype(call.int)",
+        f"fit(M, 2048 // {FIT_2})",
+        FIT_2,
+        (
+            "0 if stride1.x == 1 and stride1.x_aligned == 1 and cdiv(K, 16) * 16 > 0"
+            f" and cdiv(K, 16) * 16 % 2 == 1 else {GCD} if {GCD} < 16 else 1"
+        ),
+        f"divides({FIT_2}, cdiv(K, 16) * 16)",
+        "config.overlap",
+        "gpu.sms * 16",
+        f"cdiv({FIT_2}, 16)",
+    ),
+)
+FIT_3 = "fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64)"
+GCD_2 = "gcd(16, cdiv(K, 16) * 16, stride2.w, stride2.w_aligned)"
+SCALED_LINEAR_BACKWARD_PRODUCT_ALIGN_2_LAUNCH = runtime.Launch(
+    "scaled_linear_backward_product_align_2",
+    programs=(
+        f"tiles(N, fit(N, 2048 // {FIT_3})) * tiles(cdiv(K, 16) * 16, {FIT_3}) if config.operands == 'aligned'"
+        f" and not {PART_2} else 0"
+    ),
+    warps="4",
+    pdl=PDL,
+    tensors=("w", "w_aligned"),
+    scalars=(),
+    values=(
+        f"tiles(cdiv(K, 16) * 16, {FIT_3})",
+        "N",
+        "K",
+        "dtype(call.int)",
+        f"fit(N, 2048 // {FIT_3})",
+        FIT_3,
+        (
+            "0 if stride1.w == 1 and stride1.w_aligned == 1 and cdiv(K, 16) * 16 > 0"
+            f" and cdiv(K, 16) * 16 % 2 == 1 else {GCD_2} if {GCD_2} < 16 else 1"
+        ),
+        f"divides({FIT_3}, cdiv(K, 16) * 16)",
+        "config.overlap",
+        "gpu.sms * 16",
+        f"cdiv({FIT_3}, 16)",
+    ),
+)
+TENSORS = ("dy", "x_aligned", "w_aligned", "x_scale", "w_scale", "partial_sum", "partial_sum_2")
+GCD_3 = "gcd(16, K, operands.stride2.x, operands.stride2.w)"
+SHAPE = ("K if operands.stride2.x == 1 else M", "M if operands.stride2.x == 1 else K")
+STRIDES = (
+    "operands.stride1.x if operands.stride2.x == 1 else operands.stride2.x",
+    "operands.stride2.x if operands.stride2.x == 1 else operands.stride1.x",
+)
+SHAPE_2 = ("K if operands.stride2.w == 1 else N", "N if operands.stride2.w == 1 else K")
+STRIDES_2 = (
+    "operands.stride1.w if operands.stride2.w == 1 else operands.stride2.w",
+    "operands.stride2.w if operands.stride2.w == 1 else operands.stride1.w",
+)
+SCALED_LINEAR_BACKWARD_PRODUCT_2_LAUNCH = runtime.Launch(
+    "scaled_linear_backward_product_2",
+    programs="tiles(M, fit(M, 32)) if want_dx_scale else 0",
+    warps=f"fit(8, {ESTIMATE_PART1} * fit(M, 32) // 512)",
+    pdl=PDL,
+    tensors=("dx_scale", "partial_sum"),
+    scalars=(),
+    values=(
+        "N",
+        "epilogue0.columns",
+        "M",
+        "dtype(call.int)",
+        "fit(M, 32)",
+        (
+            "0 if (not want_dx_scale or stride1.partial_sum == 1)"
+            f" and (not want_dx_scale or stride1.dx_scale == 1) and M > 0 and M % 2 == 1 else {ESTIMATE_PART10}"
+            f" if {ESTIMATE_PART10} < 16 else 1"
+        ),
+        "divides(fit(M, 32), M)",
+        "config.overlap",
+        ESTIMATE_PART1,
+        "want_dx_scale",
+        "want_dx_scale",
+    ),
+)
+SCALED_LINEAR_BACKWARD_PRODUCT_3_LAUNCH = runtime.Launch(
+    "scaled_linear_backward_product_3",
+    programs="tiles(N, fit(N, 32)) if want_dw_scale else 0",
+    warps=f"fit(8, {ESTIMATE_PART30} * fit(N, 32) // 512)",
+    pdl=PDL,
+    tensors=("dw_scale", "partial_sum_2"),
+    scalars=(),
+    values=(
+        "N",
+        "epilogue1.columns",
+        "M",
+        "dtype(call.int)",
+        "fit(N, 32)",
+        (
+            f"0 if {PART_3} and (not want_dw_scale or stride1.dw_scale == 1) and N > 0 and N % 2 == 1"
+            f" else {ESTIMATE_PART38} if {ESTIMATE_PART38} < 16 else 1"
+        ),
+        "divides(fit(N, 32), N)",
+        "config.overlap",
+        ESTIMATE_PART30,
+        "want_dw_scale",
+        "want_dw_scale",
+    ),
+)
+PRODUCT = runtime.Variant(
+    name="product",
+    digest="1da26cba63c2",
+    applies="K < 131072 or Q != 'i8'",
+    preferred="True",
+    knobs=(
+        runtime.Knob(
+            "operands",
+            ("given", "aligned"),
+            "'given' if K < 131072 or Q != 'i8' else 'aligned'",
+            alternatives=(
+                f"'aligned' if not {PART} or not {PART_2} else 'given' if K < 131072 or Q != 'i8' else 'aligned'",
+            ),
+        ),
+        runtime.Knob(
+            "tile.m",
+            (16, 32, 64, 128, 256),
+            "max(fit(launch.height, 128), 16)",
+            alternatives=(
+                "max(fit(launch.height, 64), 16)",
+                "max(fit(launch.height, min(256 if launch.width <= 128 or launch.needs_work else 128, 256)), 16)",
+                (
+                    "max(16 if gpu.tma and gpu.shared_bytes > 160000 and not launch.needs_work"
+                    " and not launch.is_narrow and launch.bytes == 2"
+                    " and launch.batches * launch.height >= 12 * gpu.sms and launch.height > 32"
+                    " and launch.length >= 2048 and launch.width <= 32 else fit(launch.height, 128), 16)"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "tile.n",
+            (16, 32, 64, 128, 256),
+            (
+                f"max(fit({FIT}, 3 * launch.batches * cdiv(launch.height, tile.m) * launch.width // (2 * gpu.sms)),"
+                f" {MIN}, 16)"
+            ),
+            alternatives=(
+                f"max(fit({FIT}, {FIT}), {MIN}, 16)",
+                f"max(fit({FIT}, {FIT} // 2), {MIN}, 16)",
+                f"max(fit({FIT}, {FIT} // 4), {MIN}, 16)",
+            ),
+        ),
+        runtime.Knob(
+            "tile.k",
+            (16, 32, 64, 128, 256, 512),
+            TILE_K_DEFAULT,
+            alternatives=(
+                (
+                    "256 if gpu.tma and gpu.shared_bytes > 160000 and not launch.needs_work"
+                    " and not launch.is_narrow and launch.bytes == 2 and tile.m == 16 and tile.n == 64"
+                    f" and launch.length >= 2048 else {TILE_K_DEFAULT}"
+                ),
+            ),
+        ),
+        SPLIT_K_KNOB,
+        runtime.Knob(
+            "warps",
+            (2, 4, 8),
+            (
+                "8 if tile.m * tile.n * max(launch.bytes // 2, 1) >"
+                " (16384 if gpu.shared_bytes > 160000 and gpu.tma else 8192)"
+                " or launch.accumulators * tile.m * tile.n > 16384 or launch.is_narrow and tile.m > 64 else 4"
+            ),
+        ),
+        runtime.Knob(
+            "loads",
+            ("pointers", "tma"),
+            (
+                "'tma' if gpu.tma and (tile.m > 32 and launch.height > 48 or gpu.tma"
+                " and gpu.shared_bytes > 160000 and not launch.needs_work and not launch.is_narrow"
+                " and launch.bytes == 2 and tile.m == 16 and tile.n == 64 and launch.length >= 2048"
+                f" and tile.k == 256 or not (operands.aligned.x and {PART_5} and operands.aligned.w and {PART_7}))"
+                " else 'pointers'"
+            ),
+        ),
+        runtime.Knob("swap", ("no", "yes"), "'yes' if gpu.capability == 90 and tile.n >= 64 and tile.m < 64 else 'no'"),
+        runtime.Knob("grid", ("tiles", "persistent", "paired"), "'tiles'"),
+        runtime.Knob("pieces", (1,), "1"),
+        runtime.Knob(
+            "stages",
+            (1, 2, 3, 4, 5, 6, 7, 8),
+            (
+                "max(min((gpu.shared_bytes // (2 if 2 * (3 * launch.stage_bytes + launch.other_bytes) <="
+                " gpu.shared_bytes and split.k * launch.tiles > gpu.sms and config.warps < 8 and tile.m > 32 else 1) -"
+                " launch.other_bytes - (16384 if launch.resident else 0)) // launch.stage_bytes, 6 if gpu.tma"
+                " and gpu.shared_bytes > 160000 and not launch.needs_work and not launch.is_narrow"
+                " and launch.bytes == 2 and launch.batches * launch.height >= 12 * gpu.sms and launch.height > 32"
+                " and launch.length >= 2048 and launch.width <= 32 and tile.m == 16 else 8 if tile.m > 32"
+                " and split.k * launch.tiles <= gpu.sms or gpu.tma and gpu.shared_bytes > 160000"
+                " and not launch.needs_work and not launch.is_narrow and launch.bytes == 2 and tile.m == 16"
+                " and tile.n == 64 and launch.length >= 2048 and tile.k == 256 else 3 if tile.m <= 32"
+                " and cdiv(split.k * launch.tiles, gpu.sms) == 3 and launch.stage_bytes > 16384"
+                " else 4, launch.steps + 1), 1)"
+            ),
+        ),
+        GROUP_KNOB,
+        OVERLAP_KNOB,
+    ),
+    estimate=(
+        f"0.0 + {PART_10} + {PART_11} + (fitted.gemm_launch_cycles / rate.clock +"
+        f" overlapped(estimate.gemm.turns * estimate.gemm.tile / rate.clock, fitted.gemm_memory * {PART_12} /"
+        f" rate.memory) if want_dx_scale or want_dw_scale else 0.0) + {PART_14} + {PART_16}"
+    ),
+    terms=(*SHARED_TERMS.items(), *PRODUCT_TERMS.items(), *SHARED_TERMS_2.items()),
+    legal=(
+        "launch.shared_bytes <= gpu.shared_bytes",
+        "launch.registers <= 512",
+        "tile.k >= 32",
+        "gpu.tma or not launch.tma",
+        "tile.n >= 16 * config.pieces",
+        "gpu.pdl or config.overlap == 'none'",
+        "K < 131072 or Q != 'i8'",
+    ),
+    sensible=(
+        "tile.m <= max(next_power_of_2(launch.height), 16)",
+        "tile.m >= min(next_power_of_2(launch.height) // 2, 64)",
+        "tile.n <= max(next_power_of_2(launch.width), 16)",
+        "tile.n >= min(next_power_of_2(launch.width), 64) or launch.tiles <= 8 * gpu.sms",
+        "tile.k <= max(next_power_of_2(launch.length), 32)",
+        "tile.k * launch.bytes >= min(64, launch.length)",
+        "split.k == 1 or split.k <= launch.steps // 2 and split.k * launch.tiles <= 8 * gpu.sms",
+        "config.warps == 4 or launch.registers >= 4",
+        "launch.registers <= 128 * launch.accumulators",
+        "not launch.resident or launch.resident * gpu.sms < split.k * launch.tiles",
+        "config.pieces == 1 or split.k == 1 and tile.m * tile.n >= 8192 * config.pieces",
+        "launch.resident * launch.shared_bytes <= gpu.shared_bytes",
+        "config.stages >= min(launch.steps, 2)",
+        "config.group == 8 or tiles(M, tile.m) > max(config.group // 2, 4)",
+        SENSIBLE,
+    ),
+    scratch=SCRATCH,
+    launches=(
+        SCALED_LINEAR_BACKWARD_PRODUCT_ALIGN_LAUNCH,
+        SCALED_LINEAR_BACKWARD_PRODUCT_ALIGN_2_LAUNCH,
+        runtime.Launch(
+            "scaled_linear_backward_product",
+            programs=(
+                "(min(split.k * tiles(M, tile.m) * launch.column_tiles, launch.resident * gpu.sms)"
+                " if launch.resident else split.k * tiles(M, tile.m) * launch.column_tiles) if want_dx_scale"
+                " or want_dw_scale else 0"
+            ),
+            warps="config.warps",
+            pdl=PDL,
+            tensors=TENSORS,
+            scalars=(),
+            values=(
+                "N", "K", "tiles(M, tile.m)", "tiles(N, tile.n)", "M", "split.k", "dtype(call.int)", "config.overlap",
+                "launch.resident > 0", "launch.resident > 0 and split.k == 1", "config.group", "tile.m", "tile.n",
+                "divides(tile.n, N)", "launch.swap", "dtype('i32' if Q == 'i8' else 'f32')",
+                f"{GCD_3} if {GCD_3} < 16 else 1", "tile.k", "config.stages", "divides(tile.k, K)",
+                "launch.tma and operands.stride2.x == 1", "launch.tma and operands.stride2.w == 1",
+                "True if fast else False", "config.pieces", "dtype(Q)", "want_dx_scale", "want_dw_scale",
+            ),
+            descriptors=(
+                runtime.Descriptor(
+                    "x_aligned",
+                    when=(
+                        f"launch.tma and operands.aligned.x and {PART_4} == 1"
+                        f" and (M if operands.stride2.x == 1 else K) > 0 and {DESCRIBABLE}"
+                    ),
+                    shape=SHAPE,
+                    strides=STRIDES,
+                    block=(
+                        "tile.k if operands.stride2.x == 1 else tile.m",
+                        "tile.m if operands.stride2.x == 1 else tile.k",
+                    ),
+                    offset="0",
+                ),
+                runtime.Descriptor(
+                    "w_aligned",
+                    when=(
+                        f"launch.tma and operands.aligned.w and {PART_6} == 1"
+                        f" and (N if operands.stride2.w == 1 else K) > 0 and {DESCRIBABLE_2}"
+                    ),
+                    shape=SHAPE_2,
+                    strides=STRIDES_2,
+                    block=(
+                        "tile.k if operands.stride2.w == 1 else tile.n",
+                        "tile.n if operands.stride2.w == 1 else tile.k",
+                    ),
+                    offset="0",
+                ),
+            ),
+            options=(
+                ("num_stages", "config.stages"),
+            ),
+        ),
+        SCALED_LINEAR_BACKWARD_PRODUCT_2_LAUNCH,
+        SCALED_LINEAR_BACKWARD_PRODUCT_3_LAUNCH,
+    ),
+)
+PART_17 = (
+    "((tile.n if launch.swap else tile.m) // ((1 if config.pingpong == 'yes' else 2) * 64) *"
+    " (tile.m if launch.swap else tile.n) // 2)"
+)
+MAX_2 = "max(0, 2 if launch.swap or config.pingpong == 'yes' else 0)"
+MIN_2 = "min(estimate.gemm.tiles * float(split.k), float(gpu.sms))"
+OVERLAPPED = (
+    "overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying + fitted.gemm_hopper_load_power *"
+    " estimate.gemm.loading + fitted.gemm_hopper_contention * estimate.gemm.computing, estimate.gemm.loading,"
+    " estimate.gemm.computing, (((estimate.gemm.multiplying + estimate.gemm.computing) /"
+    " (1.0 if config.pingpong == 'yes' else 2.0) if hopper.promotes > 0 else 0.0) + estimate.gemm.steps *"
+    " (fitted.gemm_hopper_step_cycles + fitted.gemm_hopper_wait_cycles *"
+    " (float((1 if hopper.is_eager else (tile.n if launch.swap else tile.m) //"
+    " ((1 if config.pingpong == 'yes' else 2) * 64) *"
+    " (1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) + min(hopper.rest_3, 1))) if hopper.promotes > 0 else 0) /"
+    " float(config.unroll)))) / estimate.gemm.occupancy, estimate.gemm.steps * fitted.gemm_hopper_gather_cycles * 0.0,"
+    " estimate.gemm.fetching)"
+)
+PART_18 = "(1.4 if tile.m * tile.n <= 16384 and estimate.gemm.turns > 8.0 else 1.0)"
+PART_19 = "((tile.n if launch.swap else tile.m) // ((1 if config.pingpong == 'yes' else 2) * 64))"
+PART_20 = (
+    f"(float((2 + (2 if want_dx_scale else 0) + (2 if want_dw_scale else 0)) * {PART_19} *"
+    " (tile.m if launch.swap else tile.n)) / 2.0)"
+)
+PART_21 = (
+    f"(fitted.gemm_hopper_partials * (float(tile.m * tile.n) * {PART_8}) if split.k > 1"
+    " else float((tile.n if launch.swap else tile.m) *"
+    " (config.pieces + 1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) + min(hopper.rest_3, 1) - 1)) / 128.0 *"
+    f" fitted.gemm_hopper_piece_cycles + max(fitted.gemm_hopper_epilogue * (float(tile.m * tile.n) * {PART_8}), 4.0 *"
+    f" {PART_20} * (1.0 if config.pingpong == 'yes' else 2.0) if 2.0 * {PART_20} > 5000.0 else 0.0) +"
+    f" max(fitted.gemm_hopper_pointers * float(2 * tile.m * tile.n) * {MIN_2} * rate.clock / rate.memory -"
+    f" {OVERLAPPED} * {PART_18}, 0.0))"
+)
+HOPPER_TERMS = {
+    "launch.resident": "2 if config.grid == 'paired' else 1",
+    "hopper.main": (
+        "fit(tile.m if launch.swap else tile.n, min(tile.m if launch.swap else tile.n, 128)"
+        " if hopper.promotes > 0 else tile.m if launch.swap else tile.n)"
+        " if (tile.m if launch.swap else tile.n) > 0 else 0"
+    ),
+    "hopper.rest": (
+        "fit((tile.m if launch.swap else tile.n) - hopper.main,"
+        " min((tile.m if launch.swap else tile.n) - hopper.main, 128) if hopper.promotes > 0"
+        " else (tile.m if launch.swap else tile.n) - hopper.main)"
+        " if (tile.m if launch.swap else tile.n) - hopper.main > 0 else 0"
+    ),
+    "hopper.rest_2": (
+        "fit((tile.m if launch.swap else tile.n) - hopper.main - hopper.rest,"
+        " min((tile.m if launch.swap else tile.n) - hopper.main - hopper.rest, 128) if hopper.promotes > 0"
+        " else (tile.m if launch.swap else tile.n) - hopper.main - hopper.rest)"
+        " if (tile.m if launch.swap else tile.n) - hopper.main - hopper.rest > 0 else 0"
+    ),
+    "hopper.rest_3": (
+        "fit((tile.m if launch.swap else tile.n) - hopper.main - hopper.rest - hopper.rest_2,"
+        " min((tile.m if launch.swap else tile.n) - hopper.main - hopper.rest - hopper.rest_2, 128)"
+        " if hopper.promotes > 0 else (tile.m if launch.swap else tile.n) - hopper.main - hopper.rest - hopper.rest_2)"
+        " if (tile.m if launch.swap else tile.n) - hopper.main - hopper.rest - hopper.rest_2 > 0 else 0"
+    ),
+    "hopper.is_joined": (
+        "gpu.joins_tiles and hopper.promotes <= 0"
+        " and 1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) + min(hopper.rest_3, 1) > 1"
+        " and tile.k * launch.bytes == 128 and not"
+        " (launch.swap and gpu.tma and operands.stride2.x == 1 or not launch.swap and gpu.tma"
+        " and operands.stride2.w == 1)"
+    ),
+    "hopper.is_eager": (
+        "(tile.n if launch.swap else tile.m) // ((1 if config.pingpong == 'yes' else 2) * 64) *"
+        f" (tile.m if launch.swap else tile.n) // 2 + config.unroll * {PART_17} <= 192"
+    ),
+    "hopper.registers": (
+        "(tile.n if launch.swap else tile.m) // ((1 if config.pingpong == 'yes' else 2) * 64) *"
+        " (tile.m if launch.swap else tile.n) // 2 +"
+        f" ((config.unroll * {PART_17} if hopper.is_eager else hopper.main // 2) if hopper.promotes > 0 else 0)"
+    ),
+    "launch.stage_bytes": "tile.m * tile.k + tile.n * tile.k",
+    "hopper.room": "gpu.shared_bytes // launch.resident - (3072 + 1024 * (launch.resident - 1) + 4096)",
+    "launch.result_bytes": (
+        "128 * (min(hopper.main, hopper.main // config.pieces) + min(hopper.rest, hopper.main // config.pieces)) *"
+        f" {MAX_2}"
+    ),
+    "epilogue0.columns": "64 if launch.swap else hopper.main // config.pieces",
+    "epilogue1.columns": "hopper.main // config.pieces if launch.swap else 64",
+    "estimate.gemm.occupancy": "min(estimate.gemm.turns, float(launch.resident))",
+    "estimate.gemm.multiplying": (
+        "0.0 + float(cdiv(cdiv(K, tile.k), split.k)) *"
+        " (float((tile.n if launch.swap else tile.m) *"
+        f" ({MAX} if hopper.is_joined > 0 else (max(hopper.main, 32 + hopper.main // 2) if hopper.main > 0 else 0) +"
+        " (max(hopper.rest, 32 + hopper.rest // 2) if hopper.rest > 0 else 0) +"
+        " (max(hopper.rest_2, 32 + hopper.rest_2 // 2) if hopper.rest_2 > 0 else 0) +"
+        " (max(hopper.rest_3, 32 + hopper.rest_3 // 2) if hopper.rest_3 > 0 else 0))) *"
+        " (0.0 + float(tile.k) / rate.mma))"
+    ),
+    "estimate.gemm.narrow": "0",
+    "estimate.gemm.loading": (
+        "0.0 + float(cdiv(cdiv(K, tile.k), split.k)) *"
+        " (fitted.gemm_hopper_word_row * 0.0 + fitted.gemm_hopper_zero_fill * float(max(tile.m - M, 0)) *"
+        " float(tile.k) * float(launch.bytes) +"
+        " (0.0 + fitted.gemm_hopper_gather * float(tile.m * tile.k) * float(launch.bytes) * 0.0 +"
+        " fitted.gemm_hopper_gather * float(tile.n * tile.k) * float(launch.bytes) * 0.0) + fitted.gemm_hopper_load *"
+        f" float(tile.m * tile.k + tile.n * tile.k) * {MIN_2} * rate.clock / rate.l2)"
+    ),
+    "estimate.gemm.computing": (
+        "0.0 + (fitted.gemm_hopper_promotes * (estimate.gemm.steps * 1.0 * float(tile.m) * float(tile.n)) / rate.lanes"
+        " if hopper.promotes > 0 else 0.0)"
+    ),
+    "estimate.gemm.fetching": (
+        "estimate.gemm.steps * fitted.gemm_hopper_latency_cycles / (estimate.gemm.occupancy * float(config.stages - 1))"
+    ),
+    "estimate.gemm.tile": (
+        f"{OVERLAPPED} * {PART_18} + ((2.0 * (fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy + {PART_21}) +"
+        f" (estimate.gemm.turns - 1.0) * max(fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy + {PART_21} -"
+        f" {OVERLAPPED} * {PART_18} / 2.0, 0.0)) / estimate.gemm.turns if config.pingpong == 'yes'"
+        f" else fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy + {PART_21})"
+    ),
+    "hopper.promotes": "not ((True if fast else False) or Q == 'i8')",
+    "fitted.gemm_hopper_start_cycles": "2630.0",
+    "fitted.gemm_hopper_idle": "0.162",
+    "fitted.gemm_hopper_memory": "1.18",
+    "fitted.gemm_hopper_word_row": "2.52",
+    "fitted.gemm_hopper_zero_fill": "0.0511",
+    "fitted.gemm_hopper_gather": "0.0143",
+    "fitted.gemm_hopper_load": "0.301",
+    "fitted.gemm_hopper_promotes": "1.59",
+    "fitted.gemm_hopper_latency_cycles": "1480.0",
+    "fitted.gemm_hopper_steps": "1.03",
+    "fitted.gemm_hopper_load_power": "0.043",
+    "fitted.gemm_hopper_contention": "0.0922",
+    "fitted.gemm_hopper_step_cycles": "61.9",
+    "fitted.gemm_hopper_wait_cycles": "165.0",
+    "fitted.gemm_hopper_gather_cycles": "674.0",
+    "fitted.gemm_hopper_tile_cycles": "208.0",
+    "fitted.gemm_hopper_partials": "5.4",
+    "fitted.gemm_hopper_piece_cycles": "172.0",
+    "fitted.gemm_hopper_epilogue": "0.623",
+    "fitted.gemm_hopper_pointers": "0.929",
+}
+PART_22 = f"((cdiv(K, 16) * 16 if M > 1 else 0) if not {PART} else stride2.x)"
+PART_23 = f"((cdiv(K, 16) * 16 if N > 1 else 0) if not {PART_2} else stride2.w)"
+PART_24 = "(gpu.tma and stride2.x == 1 or gpu.tma and stride2.w == 1)"
+DESCRIBABLE_3 = "describable(K if stride2.x == 1 else M, stride1.x if stride2.x == 1 else stride2.x, bytes.x)"
+DESCRIBABLE_4 = "describable(K if stride2.w == 1 else N, stride1.w if stride2.w == 1 else stride2.w, bytes.w)"
+TILE_M_VALUES = (8, 16, 32, 48, 64, 80, 96, 112, 128, 144, 160, 176, 192, 208, 224, 240, 256)
+MAX_3 = "max(launch.batches * cdiv(launch.width, 128), 1)"
+CDIV_3 = f"cdiv({MAX_3} * cdiv(launch.height, 256), gpu.sms)"
+MAX_4 = f"max(cdiv(launch.height, max({CDIV_3} * gpu.sms // {MAX_3}, 1)), 64)"
+NEXT_POWER_OF_2 = f"next_power_of_2(max(128 if {CDIV_3} > 3 else {MAX_4}, 8))"
+MAX_5 = f"max(cdiv(launch.height, max(({CDIV_3} + 1) * gpu.sms // {MAX_3}, 1)), 64)"
+NEXT_POWER_OF_2_2 = f"next_power_of_2(max(128 if {CDIV_3} > 3 else {MAX_5}, 8))"
+NEXT_POWER_OF_2_3 = "next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+MIN_3 = (
+    "min(128, 128 if tile.m > 128 or tile.m > 64 and tile.m < 128 and launch.height > 256"
+    f" else 256, next_power_of_2(max(launch.width, 8)) // 2 + {NEXT_POWER_OF_2_3}"
+    " if next_power_of_2(max(launch.width, 8)) > 64 else next_power_of_2(max(launch.width, 8)), 256)"
+)
+MIN_4 = (
+    "min(256, 128 if tile.m > 128 or tile.m > 64 and tile.m < 128 and launch.height > 256"
+    f" else 256, next_power_of_2(max(launch.width, 8)) // 2 + {NEXT_POWER_OF_2_3}"
+    " if next_power_of_2(max(launch.width, 8)) > 64 else next_power_of_2(max(launch.width, 8)))"
+)
+MIN_5 = (
+    "min(192, 128 if tile.m > 128 or tile.m > 64 and tile.m < 128 and launch.height > 256"
+    f" else 256, next_power_of_2(max(launch.width, 8)) // 2 + {NEXT_POWER_OF_2_3}"
+    " if next_power_of_2(max(launch.width, 8)) > 64 else next_power_of_2(max(launch.width, 8)), 256)"
+)
+MAX_6 = "max(launch.batches * cdiv(launch.height, tile.m), 1)"
+CDIV_4 = f"cdiv({MAX_6} * cdiv(launch.width, 256), gpu.sms)"
+MAX_7 = f"max(cdiv(launch.width, max({CDIV_4} * gpu.sms // {MAX_6}, 1)), 64)"
+NEXT_POWER_OF_2_4 = f"next_power_of_2(max(128 if {CDIV_4} > 3 else {MAX_7}, 128, 8))"
+MIN_6 = (
+    f"min({NEXT_POWER_OF_2_4} // 2 + next_power_of_2(max(max(128 if {CDIV_4} > 3 else {MAX_7}, 128) -"
+    f" {NEXT_POWER_OF_2_4} // 2, 16)) if {NEXT_POWER_OF_2_4} > 64 else {NEXT_POWER_OF_2_4}, 256, 128"
+    " if tile.m > 128 or tile.m > 64 and tile.m < 128 and launch.height > 256"
+    f" else 256, next_power_of_2(max(launch.width, 8)) // 2 + {NEXT_POWER_OF_2_3}"
+    " if next_power_of_2(max(launch.width, 8)) > 64 else next_power_of_2(max(launch.width, 8)))"
+)
+MAX_8 = f"max(cdiv(launch.width, max(({CDIV_4} + 1) * gpu.sms // {MAX_6}, 1)), 64)"
+NEXT_POWER_OF_2_5 = f"next_power_of_2(max(128 if {CDIV_4} > 3 else {MAX_8}, 128, 8))"
+MIN_7 = (
+    f"min({NEXT_POWER_OF_2_5} // 2 + next_power_of_2(max(max(128 if {CDIV_4} > 3 else {MAX_8}, 128) -"
+    f" {NEXT_POWER_OF_2_5} // 2, 16)) if {NEXT_POWER_OF_2_5} > 64 else {NEXT_POWER_OF_2_5}, 256, 128"
+    " if tile.m > 128 or tile.m > 64 and tile.m < 128 and launch.height > 256"
+    f" else 256, next_power_of_2(max(launch.width, 8)) // 2 + {NEXT_POWER_OF_2_3}"
+    " if next_power_of_2(max(launch.width, 8)) > 64 else next_power_of_2(max(launch.width, 8)))"
+)
+MIN_8 = (
+    "min(64 if hopper.promotes > 0 else 128, 128 if tile.m > 128 or tile.m > 64 and tile.m < 128"
+    f" and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 + {NEXT_POWER_OF_2_3}"
+    " if next_power_of_2(max(launch.width, 8)) > 64 else next_power_of_2(max(launch.width, 8)), 256)"
+)
+MIN_9 = (
+    "min(32 if hopper.promotes > 0 else 128, 128 if tile.m > 128 or tile.m > 64 and tile.m < 128"
+    f" and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 + {NEXT_POWER_OF_2_3}"
+    " if next_power_of_2(max(launch.width, 8)) > 64 else next_power_of_2(max(launch.width, 8)), 256)"
+)
+MIN_10 = (
+    f"min((hopper.room - 128 * (min(hopper.main, hopper.main // 4) + min(hopper.rest, hopper.main // 4)) * {MAX_2}) //"
+    " launch.stage_bytes, 5, launch.steps + 1)"
+)
+MIN_11 = "min((tile.m if launch.swap else tile.n) & -(tile.m if launch.swap else tile.n), hopper.main)"
+PART_25 = "((tile.n if launch.swap else tile.m) if not launch.swap else hopper.main)"
+PART_26 = "((tile.n if launch.swap else tile.m) if launch.swap else hopper.main)"
+HOPPER = runtime.Variant(
+    name="hopper",
+    digest="ad8a13731192",
+    applies=(
+        "gpu.capability == 90 and (Q != 'i8' or Q == 'i8' and K < 131072)"
+        f" and not (gpu.tma and {PART_22} == 1 or gpu.tma and {PART_23} == 1) and gpu.tma"
+        f" and (1 if not {PART} else aligned.x)"
+        f" and ({PART_22} if {PART_22} == 1 else (1 if cdiv(K, 16) * 16 > 1 else 0) if not {PART} else stride1.x) == 1"
+        f" and (M if {PART_22} == 1 else K) > 0"
+        f" and describable(K if {PART_22} == 1 else M,"
+        f" ((1 if cdiv(K, 16) * 16 > 1 else 0) if not {PART} else stride1.x) if {PART_22} == 1"
+        f" else (cdiv(K, 16) * 16 if M > 1 else 0) if not {PART} else stride2.x, bytes.x)"
+        f" and (1 if not {PART_2} else aligned.w)"
+        f" and ({PART_23} if {PART_23} == 1 else (1 if cdiv(K, 16) * 16 > 1 else 0) if not {PART_2} else stride1.w) =="
+        f" 1 and (N if {PART_23} == 1 else K) > 0"
+        f" and describable(K if {PART_23} == 1 else N,"
+        f" ((1 if cdiv(K, 16) * 16 > 1 else 0) if not {PART_2} else stride1.w) if {PART_23} == 1"
+        f" else (cdiv(K, 16) * 16 if N > 1 else 0) if not {PART_2} else stride2.w, bytes.w)"
+    ),
+    preferred="M > 64 and not (K <= 512 and (M * N <= 24576 * gpu.sms or N % 16 > 0))",
+    knobs=(
+        runtime.Knob(
+            "operands",
+            ("given", "aligned"),
+            (
+                f"'given' if gpu.capability == 90 and (Q != 'i8' or Q == 'i8' and K < 131072) and not {PART_24}"
+                " and gpu.tma and aligned.x and (stride2.x if stride2.x == 1 else stride1.x) == 1"
+                f" and (M if stride2.x == 1 else K) > 0 and {DESCRIBABLE_3} and aligned.w"
+                " and (stride2.w if stride2.w == 1 else stride1.w) == 1 and (N if stride2.w == 1 else K) > 0"
+                f" and {DESCRIBABLE_4} else 'aligned'"
+            ),
+            alternatives=(
+                (
+                    f"'aligned' if not {PART} or not {PART_2} else 'given' if gpu.capability == 90"
+                    f" and (Q != 'i8' or Q == 'i8' and K < 131072) and not {PART_24} and gpu.tma and aligned.x"
+                    " and (stride2.x if stride2.x == 1 else stride1.x) == 1 and (M if stride2.x == 1 else K) > 0"
+                    f" and {DESCRIBABLE_3} and aligned.w and (stride2.w if stride2.w == 1 else stride1.w) == 1"
+                    f" and (N if stride2.w == 1 else K) > 0 and {DESCRIBABLE_4} else 'aligned'"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "tile.m",
+            TILE_M_VALUES,
+            "fit(max(launch.height, 8), 128)",
+            alternatives=(
+                "fit(max(launch.height, 8), 128 if launch.height > 512 else 64)",
+                "fit(max(launch.height, 8), 256)",
+                (
+                    f"(128 if (128 if {CDIV_3} > 3 else {MAX_4}) > 160"
+                    f" else min({NEXT_POWER_OF_2} // 2 +"
+                    f" next_power_of_2(max((128 if {CDIV_3} > 3 else {MAX_4}) - {NEXT_POWER_OF_2} // 2, 16))"
+                    f" if {NEXT_POWER_OF_2} > 64 else {NEXT_POWER_OF_2}, 256)) if launch.height > 256"
+                    " else min(next_power_of_2(max(launch.height, 8)) // 2 +"
+                    " next_power_of_2(max(launch.height - next_power_of_2(max(launch.height, 8)) // 2, 16))"
+                    " if next_power_of_2(max(launch.height, 8)) > 64 else next_power_of_2(max(launch.height, 8)), 256)"
+                ),
+                (
+                    f"(128 if (128 if {CDIV_3} > 3 else {MAX_5}) > 160"
+                    f" else min({NEXT_POWER_OF_2_2} // 2 +"
+                    f" next_power_of_2(max((128 if {CDIV_3} > 3 else {MAX_5}) - {NEXT_POWER_OF_2_2} // 2, 16))"
+                    f" if {NEXT_POWER_OF_2_2} > 64 else {NEXT_POWER_OF_2_2}, 256)) if launch.height > 256"
+                    " else 16 * cdiv(launch.height, 32) if launch.height > 128 else fit(max(launch.height, 8), 128)"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "tile.n",
+            TILE_M_VALUES,
+            f"max(next_power_of_2({MIN_3}), 128) if not (tile.m == 128 or tile.m == 256) else {MIN_3}",
+            alternatives=(
+                f"max(next_power_of_2({MIN_4}), 128) if not (tile.m == 128 or tile.m == 256) else {MIN_4}",
+                f"max(next_power_of_2({MIN_5}), 128) if not (tile.m == 128 or tile.m == 256) else {MIN_5}",
+                f"max(next_power_of_2({MIN_6}), 128) if not (tile.m == 128 or tile.m == 256) else {MIN_6}",
+                f"max(next_power_of_2({MIN_7}), 128) if not (tile.m == 128 or tile.m == 256) else {MIN_7}",
+                f"max(next_power_of_2({MIN_8}), 128) if not (tile.m == 128 or tile.m == 256) else {MIN_8}",
+                f"max(next_power_of_2({MIN_9}), 128) if not (tile.m == 128 or tile.m == 256) else {MIN_9}",
+            ),
+        ),
+        runtime.Knob("swap", ("no", "yes"), "'yes' if not (tile.m == 128 or tile.m == 256) else 'no'"),
+        runtime.Knob(
+            "pingpong",
+            ("no", "yes"),
+            (
+                "'yes' if (tile.n if launch.swap else tile.m) == 64 or hopper.promotes <= 0"
+                " and (tile.n if launch.swap else tile.m) == 128 and (tile.m if launch.swap else tile.n) >= 128"
+                " and (tile.m if launch.swap else tile.n) <= 128"
+                " and (tile.m if launch.swap else tile.n) % 64 == 0 else 'no'"
+            ),
+        ),
+        runtime.Knob(
+            "tile.k",
+            (32, 64, 128, 256),
+            (
+                f"(2 if (tile.m if launch.swap else tile.n) * {PART_19} <= 32 and launch.length >= 512"
+                " and hopper.promotes <= 0 else 1) * 128 // launch.bytes"
+            ),
+        ),
+        SPLIT_K_KNOB,
+        runtime.Knob("grid", ("persistent", "paired"), "'persistent'"),
+        runtime.Knob(
+            "unroll",
+            (1, 2),
+            (
+                "2 if ((tile.n if launch.swap else tile.m) // ((1 if config.pingpong == 'yes' else 2) * 64) *"
+                f" (tile.m if launch.swap else tile.n) // 2 + 2 * {PART_17} <= 192 if hopper.promotes > 0 else False)"
+                " else 1"
+            ),
+        ),
+        runtime.Knob(
+            "pieces",
+            (1, 2, 4),
+            (
+                f"min(1 if (hopper.room - 128 * (hopper.main + min(hopper.rest, hopper.main)) * {MAX_2}) //"
+                f" launch.stage_bytes >= {MIN_10} else 2"
+                " if (hopper.room - 128 * (min(hopper.main, hopper.main // 2) + min(hopper.rest, hopper.main // 2)) *"
+                f" {MAX_2}) // launch.stage_bytes >= {MIN_10}"
+                " else 4, max(hopper.main // (32 if launch.width % 16 == 0 or launch.swap else 64), 1))"
+            ),
+        ),
+        runtime.Knob(
+            "stages",
+            (2, 3, 4, 5, 6, 7, 8),
+            "max((hopper.room - launch.result_bytes) // launch.stage_bytes, 2)",
+        ),
+        GROUP_KNOB,
+        OVERLAP_KNOB,
+    ),
+    estimate=(
+        f"0.0 + {PART_10} + {PART_11} + (fitted.gemm_launch_cycles / rate.clock +"
+        " overlapped((fitted.gemm_hopper_start_cycles * 1.0 +"
+        " (estimate.gemm.turns - fitted.gemm_hopper_idle *"
+        " (estimate.gemm.turns - estimate.gemm.tiles * float(split.k) / float(gpu.sms))) * estimate.gemm.tile) /"
+        f" rate.clock, fitted.gemm_hopper_memory * {PART_12} / rate.memory) if want_dx_scale or want_dw_scale"
+        f" else 0.0) + {PART_14} + {PART_16}"
+    ),
+    terms=(*SHARED_TERMS.items(), *SHARED_TERMS_2.items(), *HOPPER_TERMS.items()),
+    legal=(
+        "config.stages * launch.stage_bytes + launch.result_bytes <= hopper.room",
+        (
+            "(tile.n if launch.swap else tile.m) == 128 or (tile.n if launch.swap else tile.m) == 256"
+            " or config.pingpong == 'yes' and (tile.n if launch.swap else tile.m) == 64"
+        ),
+        "config.pingpong == 'no' or hopper.promotes <= 0",
+        "config.stages > config.unroll",
+        "hopper.is_joined > 0 or hopper.main + hopper.rest == (tile.m if launch.swap else tile.n)",
+        "launch.resident == 1 or hopper.main <= 64",
+        "hopper.registers <= (80 if launch.resident > 1 else 208)",
+        (
+            "(tile.n if launch.swap else tile.m) // ((1 if config.pingpong == 'yes' else 2) * 64) *"
+            " (tile.m if launch.swap else tile.n) // 2 <= 128"
+        ),
+        "tile.k * launch.bytes >= 128",
+        "hopper.promotes <= 0 or tile.k == 128",
+        "hopper.main >= 32 * (config.pieces - 1)",
+        (
+            f"(((tile.n if launch.swap else tile.m) if not launch.swap else {MIN_11}) if gpu.tma"
+            " and operands.stride2.x == 1 else tile.k) >= 32"
+        ),
+        (
+            f"(((tile.n if launch.swap else tile.m) if launch.swap else {MIN_11}) if gpu.tma"
+            " and operands.stride2.w == 1 else tile.k) >= 32"
+        ),
+        "1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) + min(hopper.rest_3, 1) == 1",
+        (
+            "gpu.capability == 90 and (Q != 'i8' or Q == 'i8' and K < 131072)"
+            " and not (gpu.tma and operands.stride2.x == 1 or gpu.tma and operands.stride2.w == 1) and gpu.tma"
+            f" and operands.aligned.x and {PART_4} == 1 and (M if operands.stride2.x == 1 else K) > 0"
+            f" and {DESCRIBABLE} and operands.aligned.w and {PART_6} == 1"
+            f" and (N if operands.stride2.w == 1 else K) > 0 and {DESCRIBABLE_2}"
+        ),
+    ),
+    sensible=(
+        "tile.m < 2 * max(launch.height, 8 if launch.swap else 128)",
+        (
+            "(tile.m if launch.swap else tile.n) >= min(launch.height if launch.swap else launch.width, 64)"
+            " or launch.tiles <= 2 * gpu.sms"
+        ),
+        "split.k == 1 or split.k <= launch.steps // 2 and split.k * launch.tiles <= 4 * gpu.sms",
+        "config.pieces == 1 or hopper.main >= 32 * config.pieces",
+        SENSIBLE,
+    ),
+    scratch=SCRATCH,
+    launches=(
+        SCALED_LINEAR_BACKWARD_PRODUCT_ALIGN_LAUNCH,
+        SCALED_LINEAR_BACKWARD_PRODUCT_ALIGN_2_LAUNCH,
+        runtime.Launch(
+            "scaled_linear_backward_hopper",
+            programs=(
+                "cdiv(split.k * launch.tiles, max(cdiv(split.k * launch.tiles, launch.resident * gpu.sms), 1))"
+                " if want_dx_scale or want_dw_scale else 0"
+            ),
+            warps="4",
+            pdl=PDL,
+            tensors=TENSORS,
+            scalars=(),
+            values=(
+                "K",
+                "N",
+                "tiles(M, tile.m)",
+                "tiles(N, tile.n)",
+                "split.k",
+                "M",
+                "dtype(Q)",
+                "config.stages",
+                "launch.swap",
+                "tile.m",
+                "hopper.main",
+                "hopper.rest",
+                "hopper.rest_2",
+                "hopper.rest_3",
+                "1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) + min(hopper.rest_3, 1)",
+                "tile.k",
+                "gpu.tma and operands.stride2.x == 1",
+                "hopper.is_joined > 0",
+                "tile.n",
+                "gpu.tma and operands.stride2.w == 1",
+                "config.pingpong == 'yes'",
+                "config.overlap",
+                "104 if launch.resident > 1 else 232",
+                "dtype(call.int)",
+                "config.group",
+                "min(hopper.main, hopper.main // config.pieces)",
+                "min(hopper.rest, hopper.main // config.pieces)",
+                "min(hopper.rest_2, hopper.main // config.pieces)",
+                "min(hopper.rest_3, hopper.main // config.pieces)",
+                "(tile.n if launch.swap else tile.m) // ((1 if config.pingpong == 'yes' else 2) * 64)",
+                "config.pieces",
+                "dtype('i32' if Q == 'i8' else 'f32')",
+                "config.unroll",
+                "hopper.promotes > 0",
+                "hopper.is_eager",
+                "dtype(T)",
+                "want_dx_scale",
+                "want_dw_scale",
+            ),
+            descriptors=(
+                runtime.Descriptor(
+                    "x_aligned",
+                    when=f"{PART_25} > 0",
+                    shape=SHAPE,
+                    strides=STRIDES,
+                    block=(
+                        (
+                            "tile.k if operands.stride2.x == 1 else (tile.n if launch.swap else tile.m)"
+                            " if not launch.swap else hopper.main"
+                        ),
+                        f"{PART_25} if operands.stride2.x == 1 else tile.k",
+                    ),
+                    offset="0",
+                ),
+                runtime.Descriptor(
+                    "x_aligned",
+                    when="(0 if not launch.swap else hopper.rest) > 0",
+                    shape=SHAPE,
+                    strides=STRIDES,
+                    block=(
+                        "tile.k if operands.stride2.x == 1 else 0 if not launch.swap else hopper.rest",
+                        "(0 if not launch.swap else hopper.rest) if operands.stride2.x == 1 else tile.k",
+                    ),
+                    offset="0",
+                ),
+                runtime.Descriptor(
+                    "x_aligned",
+                    when="(0 if not launch.swap else hopper.rest_2) > 0",
+                    shape=SHAPE,
+                    strides=STRIDES,
+                    block=(
+                        "tile.k if operands.stride2.x == 1 else 0 if not launch.swap else hopper.rest_2",
+                        "(0 if not launch.swap else hopper.rest_2) if operands.stride2.x == 1 else tile.k",
+                    ),
+                    offset="0",
+                ),
+                runtime.Descriptor(
+                    "x_aligned",
+                    when="(0 if not launch.swap else hopper.rest_3) > 0",
+                    shape=SHAPE,
+                    strides=STRIDES,
+                    block=(
+                        "tile.k if operands.stride2.x == 1 else 0 if not launch.swap else hopper.rest_3",
+                        "(0 if not launch.swap else hopper.rest_3) if operands.stride2.x == 1 else tile.k",
+                    ),
+                    offset="0",
+                ),
+                runtime.Descriptor(
+                    "w_aligned",
+                    when=f"{PART_26} > 0",
+                    shape=SHAPE_2,
+                    strides=STRIDES_2,
+                    block=(
+                        (
+                            "tile.k if operands.stride2.w == 1 else (tile.n if launch.swap else tile.m)"
+                            " if launch.swap else hopper.main"
+                        ),
+                        f"{PART_26} if operands.stride2.w == 1 else tile.k",
+                    ),
+                    offset="0",
+                ),
+                runtime.Descriptor(
+                    "w_aligned",
+                    when="(0 if launch.swap else hopper.rest) > 0",
+                    shape=SHAPE_2,
+                    strides=STRIDES_2,
+                    block=(
+                        "tile.k if operands.stride2.w == 1 else 0 if launch.swap else hopper.rest",
+                        "(0 if launch.swap else hopper.rest) if operands.stride2.w == 1 else tile.k",
+                    ),
+                    offset="0",
+                ),
+                runtime.Descriptor(
+                    "w_aligned",
+                    when="(0 if launch.swap else hopper.rest_2) > 0",
+                    shape=SHAPE_2,
+                    strides=STRIDES_2,
+                    block=(
+                        "tile.k if operands.stride2.w == 1 else 0 if launch.swap else hopper.rest_2",
+                        "(0 if launch.swap else hopper.rest_2) if operands.stride2.w == 1 else tile.k",
+                    ),
+                    offset="0",
+                ),
+                runtime.Descriptor(
+                    "w_aligned",
+                    when="(0 if launch.swap else hopper.rest_3) > 0",
+                    shape=SHAPE_2,
+                    strides=STRIDES_2,
+                    block=(
+                        "tile.k if operands.stride2.w == 1 else 0 if launch.swap else hopper.rest_3",
+                        "(0 if launch.swap else hopper.rest_3) if operands.stride2.w == 1 else tile.k",
+                    ),
+                    offset="0",
+                ),
+            ),
+            options=(
+                ("maxnreg", "80 if launch.resident > 1 else 168"),
+            ),
+        ),
+        SCALED_LINEAR_BACKWARD_PRODUCT_2_LAUNCH,
+        SCALED_LINEAR_BACKWARD_PRODUCT_3_LAUNCH,
+    ),
+    is_portable=False,
+)
+MIN_12 = "min(min(estimate.part28, 255.0), estimate.part29)"
+MIN_13 = "min(gpu.warp_size, cdiv(tile.k, estimate.part15))"
+MIN_14 = "min(min(estimate.part55, 255.0), estimate.part29)"
+LOOPED_TERMS = {
+    "launch.elements": "tile.m * tile.n * tile.k",
+    "estimate.part0": "(fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock",
+    "estimate.part1": "float(cdiv(tiles(M, tile.m), gpu.sms))",
+    "estimate.part2": "cdiv(N, tile.n) * cdiv(K, tile.k)",
+    "estimate.part3": "float(max(K, 1)) / float(cdiv(max(K, 1), tile.k))",
+    "estimate.part4": "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))",
+    "estimate.part5": "1.0 * estimate.part3 * estimate.part4 * 1.0",
+    "estimate.part6": (
+        "estimate.part5 * (1.0 + fitted.nest_load_run /"
+        " (max(max(1.0, estimate.part4 if stride2.x == 1 else 1.0), estimate.part3 *"
+        " (estimate.part4 if estimate.part3 >= float(stride2.x) else 1.0) if stride1.x == 1 else 1.0) * 1.0))"
+    ),
+    "estimate.part7": "float(max(N, 1)) / float(cdiv(max(N, 1), tile.n))",
+    "estimate.part8": "1.0 * estimate.part3 * estimate.part7 * 1.0",
+    "estimate.part9": (
+        "estimate.part8 * (1.0 + fitted.nest_load_run /"
+        " (max(max(1.0, estimate.part7 if stride2.w == 1 else 1.0), estimate.part3 *"
+        " (estimate.part7 if estimate.part3 >= float(stride2.w) else 1.0) if stride1.w == 1 else 1.0) * 1.0))"
+    ),
+    "estimate.part10": "1.0 * estimate.part7 * estimate.part4 * 2.0",
+    "estimate.part11": (
+        "0.0 + estimate.part10 * (1.0 + fitted.nest_load_run /"
+        " (max(max(1.0, estimate.part4 if stride2.dy == 1 else 1.0), estimate.part7 *"
+        " (estimate.part4 if estimate.part7 >= float(stride2.dy) else 1.0) if stride1.dy == 1 else 1.0) * 2.0)) * 1.0"
+        " / 1.0"
+    ),
+    "estimate.part12": "gcd(16, N, K, stride2.dy, stride2.x, stride2.w)",
+    "estimate.part13": "max(estimate.part12 if estimate.part12 < 16 else 1, 1)",
+    "estimate.part14": (
+        "max(min(min(estimate.part13 if gcd(16, stride1.dy, M) < 16 else gcd(16, stride1.dy, M), 16, 8)"
+        " if stride2.dy == 1 else 1, tile.m), min(min(estimate.part13 if gcd(16, stride2.dy, N) < 16"
+        " else gcd(16, stride2.dy, N), 16, 8) if stride1.dy == 1 else 1, tile.n))"
+    ),
+    "estimate.part15": "max(min(estimate.part14, tile.m * tile.n * tile.k // (config.warps * gpu.warp_size)), 1)",
+    "estimate.part16": "min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part15, tile.n * tile.k))",
+    "estimate.part17": (
+        "max(min(min(estimate.part13 if gcd(16, stride1.x, M) < 16 else gcd(16, stride1.x, M), 16)"
+        " if stride2.x == 1 else 1, tile.m), min(min(estimate.part13 if gcd(16, stride2.x, K) < 16"
+        " else gcd(16, stride2.x, K), 16) if stride1.x == 1 else 1, tile.k))"
+    ),
+    "estimate.part18": "min(config.warps * gpu.warp_size, cdiv(tile.k, estimate.part15))",
+    "estimate.part19": "cdiv(tile.k, estimate.part18) * cdiv(tile.m, estimate.part16)",
+    "estimate.part20": (
+        "max(min(min(estimate.part13 if gcd(16, stride1.w, N) < 16 else gcd(16, stride1.w, N), 16)"
+        " if stride2.w == 1 else 1, tile.n), min(min(estimate.part13 if gcd(16, stride2.w, K) < 16"
+        " else gcd(16, stride2.w, K), 16) if stride1.w == 1 else 1, tile.k))"
+    ),
+    "estimate.part21": "min(tile.n, cdiv(config.warps * gpu.warp_size * estimate.part15, tile.k))",
+    "estimate.part22": "cdiv(tile.k, estimate.part18) * cdiv(tile.n, estimate.part21)",
+    "estimate.part23": (
+        "0.0 + (0.25 if estimate.part17 > 1 else fitted.nest_scalar_registers) * float(estimate.part19) +"
+        " (0.25 if estimate.part20 > 1 else fitted.nest_scalar_registers) * float(estimate.part22) +"
+        " float(estimate.part22 * cdiv(tile.m, estimate.part16)) + fitted.nest_registers *"
+        " float(max(estimate.part19, estimate.part22))"
+    ),
+    "estimate.part24": "cdiv(tile.n, estimate.part21) * cdiv(tile.m, estimate.part16)",
+    "estimate.part25": "0.0 + (0.5 if estimate.part14 > 1 else fitted.nest_scalar_registers) * float(estimate.part24)",
+    "estimate.part26": "min(estimate.part13 if gcd(16, N) < 16 else gcd(16, N), 16, 4)",
+    "estimate.part27": "min(estimate.part26 if stride1.w_scale == 1 else 1, tile.n)",
+    "estimate.part28": (
+        "16.0 + (0.0 + fitted.nest_registers * float(cdiv(tile.m, estimate.part16))) +"
+        " max(estimate.part23, estimate.part25 + (1.0 if estimate.part27 > 1 else fitted.nest_scalar_registers) *"
+        " float(cdiv(tile.n, estimate.part21)) + float(estimate.part24) + fitted.nest_registers *"
+        " float(max(estimate.part24, cdiv(tile.n, estimate.part21))))"
+    ),
+    "estimate.part29": "rate.registers / float(config.warps * gpu.warp_size)",
+    "estimate.part30": (
+        "(0.0 + float(estimate.part2) * (0.0 + estimate.part6 * 1.0 / 1.0 + estimate.part9 *"
+        " (fitted.nest_l1_hit if float(N * K) <= float(gpu.shared_bytes // 2) else 1.0) / 1.0) +"
+        " float(cdiv(N, tile.n)) * (estimate.part11 + 1.0 * estimate.part7 * 4.0 *"
+        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part7 if stride1.w_scale == 1 else 1.0) * 4.0)) *"
+        " (fitted.nest_l1_hit if float(N * 4) <= float(gpu.shared_bytes // 2) else 1.0) / 1.0) + 1.0 *"
+        " (0.0 + (1.0 * estimate.part4 * 4.0 *"
+        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part4 if stride1.dx_scale == 1 else 1.0) * 4.0))"
+        " if want_dx_scale else 0.0)) + fitted.nest_spill_bytes *"
+        f" ((estimate.part28 - {MIN_12}) * float(config.warps * gpu.warp_size) *"
+        " float(max(estimate.part2, cdiv(N, tile.n), 1)))) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part31": "config.stages if estimate.part15 > 1 else 1",
+    "estimate.part32": (
+        "fitted.nest_issue * float(estimate.part22 * cdiv(tile.m, estimate.part16) * 3 + estimate.part19 +"
+        " estimate.part22) + (0.0 + (fitted.nest_access * float(cdiv(estimate.part19, estimate.part17)) +"
+        " (0.0 if min(estimate.part17, cdiv(tile.k * tile.m, config.warps * gpu.warp_size)) == estimate.part15"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part19))) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part22, estimate.part20)) +"
+        " (0.0 if min(estimate.part20, cdiv(tile.k * tile.n, config.warps * gpu.warp_size)) == estimate.part15"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part22))) / 1.0) + 0.0 +"
+        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part31 > 1 else 0.0))"
+    ),
+    "estimate.part33": "0.0 + fitted.nest_access * float(cdiv(estimate.part24, estimate.part14)) / 1.0",
+    "estimate.part34": "fitted.nest_conversion + fitted.nest_converted * float(cdiv(tile.n, estimate.part21))",
+    "estimate.part35": (
+        f"0.0 + float(estimate.part24) * (fitted.nest_shuffle * log2(float({MIN_13})) +"
+        f" (fitted.nest_across_warps if estimate.part18 > {MIN_13} else 0.0)) * 1.0"
+    ),
+    "estimate.part36": "min(1 if gcd(16, M) < 16 else gcd(16, M), 16, 4)",
+    "estimate.part37": "min(estimate.part36 if stride1.dx_scale == 1 else 1, tile.m)",
+    "estimate.part38": "fitted.nest_conversion + fitted.nest_converted * float(cdiv(tile.m, estimate.part16))",
+    "estimate.part39": "min(tile.n, cdiv(gpu.warp_size * estimate.part15, tile.k))",
+    "estimate.part40": (
+        "fitted.nest_prologue + (0.0 + float(estimate.part2) * estimate.part32 + float(cdiv(N, tile.n)) *"
+        " (fitted.nest_issue * float(cdiv(tile.n, estimate.part21) + estimate.part24 * 7) +"
+        " (estimate.part33 + (fitted.nest_access * float(cdiv(cdiv(tile.n, estimate.part21), estimate.part27)) +"
+        " (0.0 if min(estimate.part27, cdiv(tile.n, config.warps * gpu.warp_size)) == 0 else estimate.part34)) / 1.0)"
+        " + estimate.part35 + (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
+        " (fitted.nest_issue * 0.0 + (0.0 + ((fitted.nest_access *"
+        " float(cdiv(cdiv(tile.m, estimate.part16), estimate.part37)) +"
+        " (0.0 if min(estimate.part37, cdiv(tile.m, config.warps * gpu.warp_size)) == 0 else estimate.part38)) / 1.0"
+        " if want_dx_scale else 0.0)) + (0.0 + float(cdiv(tile.m, estimate.part16)) *"
+        " (fitted.nest_shuffle * log2(float(estimate.part39)) +"
+        " (fitted.nest_across_warps if estimate.part21 > estimate.part39 else 0.0)) * 1.0) + 0.0))"
+    ),
+    "estimate.part41": (
+        "float(cdiv(tiles(M, tile.m), gpu.sms) * config.warps * gpu.warp_size) * estimate.part40 / rate.lanes /"
+        " rate.clock"
+    ),
+    "estimate.part42": "float(estimate.part31 - 1) * (0.0 + estimate.part5 + estimate.part8)",
+    "estimate.part43": (
+        f"max(estimate.part1 / max(min(min(min(rate.registers / {MIN_12}, rate.threads) /"
+        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
+        " max(max(max(estimate.part42, 0.0 * (0.0 + estimate.part10 + 1.0 * estimate.part7 * 4.0)), 0.0), 1.0)),"
+        " 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part44": "1.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part31 - 1)))",
+    "estimate.part45": "1.0 * (1.0 + fitted.nest_pipelined * 0.0)",
+    "estimate.part46": (
+        "0.0 + float(estimate.part2) * estimate.part44 + float(cdiv(N, tile.n)) * (1.0 / estimate.part45) + 1.0 *"
+        " (0.0 / estimate.part45)"
+    ),
+    "estimate.part47": "0.0 + log2(float(estimate.part18)) * 1.0",
+    "estimate.part48": "max(float(config.warps) / 4.0, fitted.nest_instruction_latency)",
+    "estimate.part49": "float(tiles(M, tile.m)) * fitted.nest_dispatch / rate.clock",
+    "estimate.part50": (
+        "fitted.nest_l2_share * rate.l2_bytes * (fitted.nest_l2_bypassed if config.cache == 'bypass' else 1.0)"
+    ),
+    "estimate.part51": "float(min(N * M, M * N) * 2)",
+    "estimate.part52": "float(cdiv(tiles(N, tile.n), gpu.sms))",
+    "estimate.part53": "cdiv(M, tile.m) * cdiv(K, tile.k)",
+    "estimate.part54": "min(estimate.part36 if stride1.x_scale == 1 else 1, tile.m)",
+    "estimate.part55": (
+        "16.0 + (0.0 + fitted.nest_registers * float(cdiv(tile.n, estimate.part21))) +"
+        " max(estimate.part23, estimate.part25 + (1.0 if estimate.part54 > 1 else fitted.nest_scalar_registers) *"
+        " float(cdiv(tile.m, estimate.part16)) + float(estimate.part24) + fitted.nest_registers *"
+        " float(max(estimate.part24, cdiv(tile.m, estimate.part16))))"
+    ),
+    "estimate.part56": (
+        "(0.0 + float(estimate.part53) * (0.0 + estimate.part6 *"
+        " (fitted.nest_l1_hit if float(M * K) <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 + estimate.part9 * 1.0"
+        " / 1.0) + float(cdiv(M, tile.m)) * (estimate.part11 + 1.0 * estimate.part4 * 4.0 *"
+        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part4 if stride1.x_scale == 1 else 1.0) * 4.0)) *"
+        " (fitted.nest_l1_hit if float(M * 4) <= float(gpu.shared_bytes // 2) else 1.0) / 1.0) + 1.0 *"
+        " (0.0 + (1.0 * estimate.part7 * 4.0 *"
+        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part7 if stride1.dw_scale == 1 else 1.0) * 4.0))"
+        " if want_dw_scale else 0.0)) + fitted.nest_spill_bytes *"
+        f" ((estimate.part55 - {MIN_14}) * float(config.warps * gpu.warp_size) *"
+        " float(max(estimate.part53, cdiv(M, tile.m), 1)))) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part57": "min(estimate.part26 if stride1.dw_scale == 1 else 1, tile.n)",
+    "estimate.part58": "min(tile.m, cdiv(gpu.warp_size * estimate.part15, tile.n * tile.k))",
+    "estimate.part59": (
+        "fitted.nest_prologue + (0.0 + float(estimate.part53) * estimate.part32 + float(cdiv(M, tile.m)) *"
+        " (fitted.nest_issue * float(cdiv(tile.m, estimate.part16) + estimate.part24 * 7) +"
+        " (estimate.part33 + (fitted.nest_access * float(cdiv(cdiv(tile.m, estimate.part16), estimate.part54)) +"
+        " (0.0 if min(estimate.part54, cdiv(tile.m, config.warps * gpu.warp_size)) == 0 else estimate.part38)) / 1.0)"
+        " + estimate.part35 + (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
+        " (fitted.nest_issue * 0.0 + (0.0 + ((fitted.nest_access *"
+        " float(cdiv(cdiv(tile.n, estimate.part21), estimate.part57)) +"
+        " (0.0 if min(estimate.part57, cdiv(tile.n, config.warps * gpu.warp_size)) == 0 else estimate.part34)) / 1.0"
+        " if want_dw_scale else 0.0)) + (0.0 + float(cdiv(tile.n, estimate.part21)) *"
+        " (fitted.nest_shuffle * log2(float(estimate.part58)) +"
+        " (fitted.nest_across_warps if estimate.part16 > estimate.part58 else 0.0)) * 1.0) + 0.0))"
+    ),
+    "estimate.part60": (
+        "float(cdiv(tiles(N, tile.n), gpu.sms) * config.warps * gpu.warp_size) * estimate.part59 / rate.lanes /"
+        " rate.clock"
+    ),
+    "estimate.part61": (
+        f"max(estimate.part52 / max(min(min(min(rate.registers / {MIN_14}, rate.threads) /"
+        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
+        " max(max(max(estimate.part42, 0.0 * (0.0 + estimate.part10 + 1.0 * estimate.part4 * 4.0)), 0.0), 1.0)),"
+        " 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part62": (
+        "0.0 + float(estimate.part53) * estimate.part44 + float(cdiv(M, tile.m)) * (1.0 / estimate.part45) + 1.0 *"
+        " (0.0 / estimate.part45)"
+    ),
+    "estimate.part63": "float(tiles(N, tile.n)) * fitted.nest_dispatch / rate.clock",
+    "fitted.nest_l1_hit": "0.235",
+    "fitted.nest_staged": "21.1",
+    "fitted.nest_l2_bypassed": "1.85",
+}
+TILE_K_VALUES = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768)
+MIN_15 = "min(2 * gpu.tile // tile.k, 64 if 8 * N >= 448 * cdiv(N, 64) else 32 if 8 * N >= 224 * cdiv(N, 32) else 16)"
+MIN_16 = "min(2 * gpu.tile // (tile.n * tile.k), M // (2 * gpu.sms))"
+VALUE = "gcd(16, N, K, stride2.dy, stride2.x, stride2.w) if gcd(16, N, K, stride2.dy, stride2.x, stride2.w) < 16 else 1"
+VALUE_2 = "'' if config.cache == 'default' else 'evict_first'"
+VALUE_3 = "'evict_first' if config.cache == 'bypass' else ''"
+LOOPED = runtime.Variant(
+    name="looped",
+    digest="6e85085b0aa6",
+    applies="not (K < 131072 or Q != 'i8')",
+    preferred="True",
+    knobs=(
+        runtime.Knob(
+            "tile.k",
+            TILE_K_VALUES,
+            "fit(K, min(2 * gpu.tile, 64))",
+            alternatives=(
+                (
+                    "fit(K, min(2 * gpu.tile, 64 if 8 * K >= 448 * cdiv(K, 64) else 32"
+                    " if 8 * K >= 224 * cdiv(K, 32) else 16)"
+                    " if 5 * K < 4 * fit(K, min(2 * gpu.tile, 64)) * cdiv(K, fit(K, min(2 * gpu.tile, 64)))"
+                    " else min(2 * gpu.tile, 64))"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "tile.n",
+            TILE_K_VALUES,
+            (
+                f"fit(N, {MIN_15} if 5 * N < 4 * fit(N, 2 * gpu.tile // tile.k) *"
+                " cdiv(N, fit(N, 2 * gpu.tile // tile.k)) else 2 * gpu.tile // tile.k)"
+            ),
+            alternatives=(
+                "fit(N, min(2 * gpu.tile // tile.k, 256))",
+                (
+                    f"fit(N, min({MIN_15} if 5 * N < 4 * fit(N, 2 * gpu.tile // tile.k) *"
+                    " cdiv(N, fit(N, 2 * gpu.tile // tile.k)) else 2 * gpu.tile // tile.k, 16))"
+                ),
+                (
+                    f"fit(N, min({MIN_15} if 5 * N < 4 * fit(N, 2 * gpu.tile // tile.k) *"
+                    " cdiv(N, fit(N, 2 * gpu.tile // tile.k)) else 2 * gpu.tile // tile.k, 64"
+                    " if 8 * N >= 448 * cdiv(N, 64) else 32 if 8 * N >= 224 * cdiv(N, 32) else 16)"
+                    " if 5 * N < 4 * fit(N, 2 * gpu.tile // tile.k) * cdiv(N, fit(N, 2 * gpu.tile // tile.k))"
+                    f" else {MIN_15} if 5 * N < 4 * fit(N, 2 * gpu.tile // tile.k) *"
+                    " cdiv(N, fit(N, 2 * gpu.tile // tile.k)) else 2 * gpu.tile // tile.k)"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "tile.m",
+            TILE_K_VALUES,
+            f"fit(M, {MIN_16})",
+            alternatives=(
+                (
+                    "fit(M, min(2 * gpu.tile // (tile.n * tile.k), gpu.tile // 2 // (tile.n * tile.k), M //"
+                    " (2 * gpu.sms)))"
+                ),
+                f"fit(M, 4 * {MIN_16})",
+            ),
+        ),
+        runtime.Knob(
+            "warps",
+            (1, 2, 4, 8, 16, 32),
+            (
+                "fit(32, launch.elements // 1024) if gpu.tile < launch.elements"
+                " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
+            ),
+            alternatives=(
+                "fit(32, launch.elements // 1024)",
+            ),
+        ),
+        runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 2730 else 1"),
+        runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
+        runtime.Knob(
+            "overlap",
+            ("none", "late", "early", "prefetch"),
+            (
+                "('late' if (cdiv(M, tile.m) * tile.m * tile.n * tile.k > 16384 * gpu.sms or cdiv(N, tile.n) > 2)"
+                " and cdiv(M, tile.m) * tile.m * tile.n * tile.k <= 32768 * gpu.sms else 'prefetch') if gpu.pdl"
+                " else 'none'"
+            ),
+        ),
+    ),
+    estimate=(
+        "0.0 + (estimate.part0 + overlapped(fitted.nest_dram *"
+        f" (0.0 + float(M * K) + float(N * K) + float(M * N * 2) + float(N * 4) + {PART_13}) / rate.memory,"
+        " estimate.part1 * estimate.part30 / rate.clock, estimate.part41,"
+        " (estimate.part43 * (estimate.part46 * fitted.nest_memory_latency +"
+        " (0.0 + float(cdiv(N, tile.n)) * estimate.part47 + 1.0 * (0.0 + log2(float(estimate.part21)) * 1.0)) *"
+        " fitted.nest_shuffle_latency + estimate.part40 * estimate.part48 + estimate.part30) +"
+        " max(estimate.part43 * estimate.part46 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part49) +"
+        " fitted.nest_not_overlapped * (estimate.part1 * estimate.part30 / rate.clock + estimate.part41 +"
+        " estimate.part49) if want_dx_scale else 0.0) +"
+        " (estimate.part0 + overlapped(fitted.nest_dram *"
+        " (0.0 + float(M * K) * max(1.0 - estimate.part50 / max(float(M * K), 1.0), 0.0) + float(N * K) *"
+        " max(1.0 - estimate.part50 / max(float(N * K), 1.0), 0.0) + estimate.part51 *"
+        f" max(1.0 - estimate.part50 / max(estimate.part51, 1.0), 0.0) + float(M * 4) + {PART_15}) / rate.memory,"
+        " estimate.part52 * estimate.part56 / rate.clock, estimate.part60,"
+        " (estimate.part61 * (estimate.part62 * fitted.nest_memory_latency +"
+        " (0.0 + float(cdiv(M, tile.m)) * estimate.part47 + 1.0 * (0.0 + log2(float(estimate.part16)) * 1.0)) *"
+        " fitted.nest_shuffle_latency + estimate.part59 * estimate.part48 + estimate.part56) +"
+        " max(estimate.part61 * estimate.part62 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part63) +"
+        " fitted.nest_not_overlapped * (estimate.part52 * estimate.part56 / rate.clock + estimate.part60 +"
+        " estimate.part63) if want_dw_scale else 0.0)"
+    ),
+    terms=(*SHARED_TERMS_2.items(), *LOOPED_TERMS.items()),
+    legal=(
+        "max(launch.elements, 1) <= 65536",
+        "config.warps * gpu.warp_size <= 1024",
+        "gpu.pdl or config.overlap == 'none'",
+    ),
+    sensible=(
+        "tile.k <= next_power_of_2(K)",
+        "tile.n <= next_power_of_2(N)",
+        "tile.m <= next_power_of_2(M)",
+        "min(64, next_power_of_2(K) * next_power_of_2(N) * next_power_of_2(M)) <= launch.elements",
+        "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
+        "launch.elements <= 128 * config.warps * gpu.warp_size",
+    ),
+    launches=(
+        runtime.Launch(
+            "scaled_linear_backward_looped",
+            programs="tiles(M, tile.m) if want_dx_scale else 0",
+            warps="config.warps",
+            pdl=PDL,
+            tensors=("dy", "x", "w", "w_scale", "dx_scale"),
+            scalars=(),
+            values=(
+                "N", "K", "M", "dtype(call.int)", "tile.m", "config.overlap", "want_dx_scale", VALUE,
+                "cdiv(tile.n, 16)", "tile.n", "divides(tile.n, N)", VALUE_2, "tile.k", "dtype(Q)", "config.stages",
+                "divides(tile.k, K)", "want_dx_scale", VALUE_3,
+            ),
+        ),
+        runtime.Launch(
+            "scaled_linear_backward_looped_2",
+            programs="tiles(N, tile.n) if want_dw_scale else 0",
+            warps="config.warps",
+            pdl=PDL,
+            tensors=("dy", "x", "w", "x_scale", "dw_scale"),
+            scalars=(),
+            values=(
+                "N", "K", "M", "dtype(call.int)", "tile.n", VALUE, "divides(tile.n, N)", "config.overlap", "tile.m",
+                "want_dw_scale", "cdiv(tile.n, 16)", VALUE_2, "tile.k", "dtype(Q)", "config.stages",
+                "divides(tile.k, K)", "want_dw_scale", VALUE_3,
+            ),
+        ),
+    ),
+)
 DESCRIPTION = runtime.Description(
     name="scaled_linear_backward",
-    digest="4a9404ffc3e9",
+    digest="ffb9e288ae45",
     signature=runtime.Signature(
         types=(
             ("Q", ("e4m3", "e5m2", "i8")),
@@ -30,3012 +1668,5 @@ DESCRIPTION = runtime.Description(
             "(128 if Q == 'i8' else 0) * (128 if Q == 'i8' else 0) * K",
         ),
     ),
-    variants=(
-        runtime.Variant(
-            name="product",
-            digest="1da26cba63c2",
-            applies="K < 131072 or Q != 'i8'",
-            preferred="True",
-            knobs=(
-                runtime.Knob(
-                    "operands",
-                    ("given", "aligned"),
-                    "'given' if K < 131072 or Q != 'i8' else 'aligned'",
-                    alternatives=(
-                        (
-                            "'aligned' if not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0)"
-                            " or not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else 'given'"
-                            " if K < 131072 or Q != 'i8' else 'aligned'"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.m",
-                    (16, 32, 64, 128, 256),
-                    "max(fit(launch.height, 128), 16)",
-                    alternatives=(
-                        "max(fit(launch.height, 64), 16)",
-                        (
-                            "max(fit(launch.height, min(256 if launch.width <= 128 or launch.needs_work"
-                            " else 128, 256)), 16)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.n",
-                    (16, 32, 64, 128, 256),
-                    (
-                        "max(fit(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                        " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                        " tile.m, 256 if tile.m > 32 else 64)), 3 * launch.batches * cdiv(launch.height, tile.m) *"
-                        " launch.width // (2 * gpu.sms)),"
-                        " min(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                        " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                        " tile.m, 256 if tile.m > 32 else 64)), 128 if tile.m > 64 and not launch.needs_work"
-                        " and not launch.is_narrow else 64), 16)"
-                    ),
-                    alternatives=(
-                        (
-                            "max(fit(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                            " tile.m, 256 if tile.m > 32 else 64)),"
-                            " fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                            " tile.m, 256 if tile.m > 32 else 64))),"
-                            " min(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                            " tile.m, 256 if tile.m > 32 else 64)), 128 if tile.m > 64 and not launch.needs_work"
-                            " and not launch.is_narrow else 64), 16)"
-                        ),
-                        (
-                            "max(fit(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                            " tile.m, 256 if tile.m > 32 else 64)),"
-                            " fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                            " tile.m, 256 if tile.m > 32 else 64)) // 2),"
-                            " min(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                            " tile.m, 256 if tile.m > 32 else 64)), 128 if tile.m > 64 and not launch.needs_work"
-                            " and not launch.is_narrow else 64), 16)"
-                        ),
-                        (
-                            "max(fit(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                            " tile.m, 256 if tile.m > 32 else 64)),"
-                            " fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                            " tile.m, 256 if tile.m > 32 else 64)) // 4),"
-                            " min(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                            " tile.m, 256 if tile.m > 32 else 64)), 128 if tile.m > 64 and not launch.needs_work"
-                            " and not launch.is_narrow else 64), 16)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.k",
-                    (16, 32, 64, 128, 256, 512),
-                    (
-                        "max(fit(launch.length, min(min((128"
-                        " if tile.m * tile.n * max(launch.bytes // 2, 1) >="
-                        " (16384 if gpu.tma and operands.stride2.x == 1 else 8192) or gpu.shared_bytes <= 160000"
-                        " else 256) // launch.bytes, 32 if tile.m * tile.n >= 8192 else 64) if launch.is_narrow"
-                        " else (128 if tile.m * tile.n * max(launch.bytes // 2, 1) >="
-                        " (16384 if gpu.tma and operands.stride2.x == 1 else 8192) or gpu.shared_bytes <= 160000"
-                        " else 256) // launch.bytes, (gpu.shared_bytes - 16384) //"
-                        " (2 * (tile.m + tile.n) * launch.bytes))), 32)"
-                    ),
-                    alternatives=(
-                        (
-                            "256 if gpu.tma and gpu.shared_bytes > 160000 and not launch.needs_work"
-                            " and not launch.is_narrow and launch.bytes == 2 and tile.m == 16 and tile.n == 64"
-                            " and launch.length >= 2048 else"
-                            " max(fit(launch.length, min(min((128"
-                            " if tile.m * tile.n * max(launch.bytes // 2, 1) >="
-                            " (16384 if gpu.tma and operands.stride2.x == 1 else 8192)"
-                            " or gpu.shared_bytes <= 160000 else 256) // launch.bytes, 32"
-                            " if tile.m * tile.n >= 8192 else 64) if launch.is_narrow"
-                            " else (128 if tile.m * tile.n * max(launch.bytes // 2, 1) >="
-                            " (16384 if gpu.tma and operands.stride2.x == 1 else 8192)"
-                            " or gpu.shared_bytes <= 160000 else 256) // launch.bytes, (gpu.shared_bytes - 16384) //"
-                            " (2 * (tile.m + tile.n) * launch.bytes))), 32)"
-                        ),
-                    ),
-                ),
-                runtime.Knob("split.k", (1,), "1"),
-                runtime.Knob(
-                    "warps",
-                    (2, 4, 8),
-                    (
-                        "8 if tile.m * tile.n * max(launch.bytes // 2, 1) >"
-                        " (16384 if gpu.shared_bytes > 160000 and gpu.tma else 8192)"
-                        " or launch.accumulators * tile.m * tile.n > 16384 or launch.is_narrow and tile.m > 64 else 4"
-                    ),
-                ),
-                runtime.Knob(
-                    "loads",
-                    ("pointers", "tma"),
-                    (
-                        "'tma' if gpu.tma and (tile.m > 32 and launch.height > 48 or gpu.tma"
-                        " and gpu.shared_bytes > 160000 and not launch.needs_work and not launch.is_narrow"
-                        " and launch.bytes == 2 and tile.m == 16 and tile.n == 64 and launch.length >= 2048"
-                        " and tile.k == 256 or not (operands.aligned.x"
-                        " and (operands.stride1.x == 1 and K % 16 == 0 and operands.stride2.x % 16 == 0"
-                        " or operands.stride2.x == 1 and M % 16 == 0 and operands.stride1.x % 16 == 0)"
-                        " and operands.aligned.w and (operands.stride1.w == 1 and K % 16 == 0"
-                        " and operands.stride2.w % 16 == 0 or operands.stride2.w == 1 and N % 16 == 0"
-                        " and operands.stride1.w % 16 == 0))) else 'pointers'"
-                    ),
-                ),
-                runtime.Knob(
-                    "swap",
-                    ("no", "yes"),
-                    "'yes' if gpu.capability == 90 and tile.n >= 64 and tile.m < 64 else 'no'",
-                ),
-                runtime.Knob("grid", ("tiles", "persistent", "paired"), "'tiles'"),
-                runtime.Knob("pieces", (1,), "1"),
-                runtime.Knob(
-                    "stages",
-                    (1, 2, 3, 4, 5, 6, 7, 8),
-                    (
-                        "max(min((gpu.shared_bytes // (2 if 2 * (3 * launch.stage_bytes + launch.other_bytes) <="
-                        " gpu.shared_bytes and split.k * launch.tiles > gpu.sms and config.warps < 8"
-                        " and tile.m > 32 else 1) - launch.other_bytes - (16384 if launch.resident else 0)) //"
-                        " launch.stage_bytes, 8 if tile.m > 32 and split.k * launch.tiles <= gpu.sms or gpu.tma"
-                        " and gpu.shared_bytes > 160000 and not launch.needs_work and not launch.is_narrow"
-                        " and launch.bytes == 2 and tile.m == 16 and tile.n == 64 and launch.length >= 2048"
-                        " and tile.k == 256 else 3 if tile.m <= 32 and cdiv(split.k * launch.tiles, gpu.sms) == 3"
-                        " and launch.stage_bytes > 16384 else 4, launch.steps + 1), 1)"
-                    ),
-                ),
-                runtime.Knob("group", (1, 4, 8, 16), "8"),
-                runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.pdl else 'none'"),
-            ),
-            estimate=(
-                "0.0 + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy * float(M * K) * 1.0 /"
-                " rate.memory if config.operands == 'aligned'"
-                " and not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0) else 0.0) +"
-                " (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy * float(N * K) * 1.0 /"
-                " rate.memory if config.operands == 'aligned'"
-                " and not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else 0.0) +"
-                " (fitted.gemm_launch_cycles / rate.clock +"
-                " overlapped(estimate.gemm.turns * estimate.gemm.tile / rate.clock, fitted.gemm_memory *"
-                " (0.0 + 1.0 * float(M * N * 2) + 1.0 * float(M * K) + 1.0 * float(N * K) +"
-                " (1.0 * float(cdiv(N, epilogue0.columns) * M * 4) if want_dx_scale else 0.0) +"
-                " (1.0 * estimate.part0 if want_dw_scale else 0.0)) / rate.memory) if want_dx_scale"
-                " or want_dw_scale else 0.0) + ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part2))"
-                " / rate.clock + overlapped(fitted.nest_dram *"
-                " (0.0 + (estimate.part3 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part3, 1.0),"
-                " 0.0) if want_dx_scale else 0.0) + (0.0 + (float(M * 4) if want_dx_scale else 0.0))) / rate.memory,"
-                " estimate.part21, estimate.part25,"
-                " (estimate.part26 * (estimate.part28 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part16)) * 1.0)) * fitted.nest_shuffle_latency +"
-                " estimate.part24 * max(float(estimate.part2) / 4.0, fitted.nest_instruction_latency) +"
-                " estimate.part20) + max(estimate.part26 * estimate.part28 - 1.0, 0.0) * fitted.nest_queueing) /"
-                " rate.clock, estimate.part29) + fitted.nest_not_overlapped *"
-                " (estimate.part21 + estimate.part25 + estimate.part29) if want_dx_scale else 0.0) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part31)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 +"
-                " (estimate.part0 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part0, 1.0), 0.0)"
-                " if want_dw_scale else 0.0) + (0.0 + (float(N * 4) if want_dw_scale else 0.0))) / rate.memory,"
-                " estimate.part49, estimate.part53,"
-                " (estimate.part54 * (estimate.part55 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part44)) * 1.0)) * fitted.nest_shuffle_latency +"
-                " estimate.part52 * max(float(estimate.part31) / 4.0, fitted.nest_instruction_latency) +"
-                " estimate.part48) + max(estimate.part54 * estimate.part55 - 1.0, 0.0) * fitted.nest_queueing) /"
-                " rate.clock, estimate.part56) + fitted.nest_not_overlapped *"
-                " (estimate.part49 + estimate.part53 + estimate.part56) if want_dw_scale else 0.0)"
-            ),
-            terms=(
-                ("stride2.partial_sum", "M if cdiv(N, epilogue0.columns) > 1 else 0"),
-                ("stride1.partial_sum", "1 if M > 1 else 0"),
-                ("stride2.partial_sum_2", "N if cdiv(M, epilogue1.columns) > 1 else 0"),
-                ("stride1.partial_sum_2", "1 if N > 1 else 0"),
-                ("aligned.x_aligned", "True"),
-                ("bytes.x_aligned", "1"),
-                ("stride2.x_aligned", "cdiv(K, 16) * 16 if M > 1 else 0"),
-                ("stride1.x_aligned", "1 if cdiv(K, 16) * 16 > 1 else 0"),
-                ("aligned.w_aligned", "True"),
-                ("bytes.w_aligned", "1"),
-                ("stride2.w_aligned", "cdiv(K, 16) * 16 if N > 1 else 0"),
-                ("stride1.w_aligned", "1 if cdiv(K, 16) * 16 > 1 else 0"),
-                (
-                    "operands.aligned.x",
-                    (
-                        "1 if config.operands == 'aligned'"
-                        " and not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0) else aligned.x"
-                    ),
-                ),
-                (
-                    "operands.span.x",
-                    (
-                        "M * cdiv(K, 16) * 16 if config.operands == 'aligned'"
-                        " and not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0) else span.x"
-                    ),
-                ),
-                (
-                    "operands.stride2.x",
-                    (
-                        "(cdiv(K, 16) * 16 if M > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0) else stride2.x"
-                    ),
-                ),
-                (
-                    "operands.stride1.x",
-                    (
-                        "(1 if cdiv(K, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0) else stride1.x"
-                    ),
-                ),
-                (
-                    "operands.aligned.w",
-                    (
-                        "1 if config.operands == 'aligned'"
-                        " and not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else aligned.w"
-                    ),
-                ),
-                (
-                    "operands.span.w",
-                    (
-                        "N * cdiv(K, 16) * 16 if config.operands == 'aligned'"
-                        " and not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else span.w"
-                    ),
-                ),
-                (
-                    "operands.stride2.w",
-                    (
-                        "(cdiv(K, 16) * 16 if N > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else stride2.w"
-                    ),
-                ),
-                (
-                    "operands.stride1.w",
-                    (
-                        "(1 if cdiv(K, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else stride1.w"
-                    ),
-                ),
-                ("aligned.partial_sum", "True"),
-                ("bytes.partial_sum", "4"),
-                ("aligned.partial_sum_2", "True"),
-                ("bytes.partial_sum_2", "4"),
-                ("invariance.follows_sizes", "want_dx_scale or want_dw_scale"),
-                ("launch.tma", "config.loads == 'tma'"),
-                ("launch.swap", "config.swap == 'yes'"),
-                ("launch.resident", "0 if config.grid == 'tiles' else 1 if config.grid == 'persistent' else 2"),
-                ("launch.height", "M"),
-                ("launch.width", "N"),
-                ("launch.length", "K"),
-                ("launch.batches", "1"),
-                ("launch.bytes", "1"),
-                ("launch.needs_work", "False"),
-                (
-                    "launch.is_narrow",
-                    (
-                        "not (gpu.tma and operands.aligned.x"
-                        " and (operands.stride2.x if operands.stride2.x == 1 else operands.stride1.x) == 1"
-                        " and (M if operands.stride2.x == 1 else K) > 0"
-                        " and describable(K if operands.stride2.x == 1 else M, operands.stride1.x"
-                        " if operands.stride2.x == 1 else operands.stride2.x, bytes.x) or operands.aligned.x"
-                        " and (operands.stride1.x == 1 and K % 16 == 0 and operands.stride2.x % 16 == 0"
-                        " or operands.stride2.x == 1 and M % 16 == 0 and operands.stride1.x % 16 == 0))"
-                        " and K == launch.length or not (gpu.tma and operands.aligned.w"
-                        " and (operands.stride2.w if operands.stride2.w == 1 else operands.stride1.w) == 1"
-                        " and (N if operands.stride2.w == 1 else K) > 0"
-                        " and describable(K if operands.stride2.w == 1 else N, operands.stride1.w"
-                        " if operands.stride2.w == 1 else operands.stride2.w, bytes.w) or operands.aligned.w"
-                        " and (operands.stride1.w == 1 and K % 16 == 0 and operands.stride2.w % 16 == 0"
-                        " or operands.stride2.w == 1 and N % 16 == 0 and operands.stride1.w % 16 == 0))"
-                        " and K == launch.length"
-                    ),
-                ),
-                ("launch.accumulators", "1 if Q == 'i8' or (True if fast else False) else 2"),
-                ("launch.registers", "launch.accumulators * tile.m * tile.n // (config.warps * gpu.warp_size)"),
-                ("launch.tiles", "tiles(M, tile.m) * tiles(N, tile.n)"),
-                ("launch.steps", "cdiv(launch.length, tile.k)"),
-                ("launch.first_tile", "0"),
-                ("launch.column_tiles", "tiles(launch.width, tile.n)"),
-                ("launch.stage_bytes", "max((tile.m * tile.k * 8 + tile.n * tile.k * 8) // 8, 1)"),
-                ("launch.result_bytes", "0 // config.pieces"),
-                ("launch.other_bytes", "2048 + (launch.result_bytes if launch.resident else 0)"),
-                (
-                    "launch.shared_bytes",
-                    "max(config.stages * launch.stage_bytes + launch.other_bytes, launch.result_bytes)",
-                ),
-                ("epilogue0.columns", "tile.n"),
-                ("epilogue1.columns", "tile.m"),
-                ("estimate.gemm.tiles", "float(tiles(M, tile.m) * tiles(N, tile.n))"),
-                ("estimate.gemm.turns", "ceil(estimate.gemm.tiles * float(split.k) / float(gpu.sms))"),
-                (
-                    "estimate.gemm.registers",
-                    (
-                        "float(launch.registers + 56) + float(3 *"
-                        " (tile.m * tile.k * (0 if launch.tma and operands.aligned.x"
-                        " and (operands.stride2.x if operands.stride2.x == 1 else operands.stride1.x) == 1"
-                        " and (M if operands.stride2.x == 1 else K) > 0"
-                        " and describable(K if operands.stride2.x == 1 else M, operands.stride1.x"
-                        " if operands.stride2.x == 1 else operands.stride2.x, bytes.x) or operands.aligned.x"
-                        " and (operands.stride1.x == 1 and K % 16 == 0 and operands.stride2.x % 16 == 0"
-                        " or operands.stride2.x == 1 and M % 16 == 0 and operands.stride1.x % 16 == 0) else 1) +"
-                        " tile.n * tile.k * (0 if launch.tma and operands.aligned.w"
-                        " and (operands.stride2.w if operands.stride2.w == 1 else operands.stride1.w) == 1"
-                        " and (N if operands.stride2.w == 1 else K) > 0"
-                        " and describable(K if operands.stride2.w == 1 else N, operands.stride1.w"
-                        " if operands.stride2.w == 1 else operands.stride2.w, bytes.w) or operands.aligned.w"
-                        " and (operands.stride1.w == 1 and K % 16 == 0 and operands.stride2.w % 16 == 0"
-                        " or operands.stride2.w == 1 and N % 16 == 0 and operands.stride1.w % 16 == 0) else 1))) /"
-                        " float(config.warps * gpu.warp_size)"
-                    ),
-                ),
-                (
-                    "estimate.gemm.occupancy",
-                    (
-                        "estimate.gemm.turns / ceil(estimate.gemm.turns /"
-                        " (float(launch.resident) if launch.resident > 0"
-                        " else floor(max(min(float(gpu.shared_bytes) / float(launch.shared_bytes), rate.registers /"
-                        " (float(config.warps * gpu.warp_size) * min(estimate.gemm.registers, 255.0))), 1.0))))"
-                    ),
-                ),
-                ("estimate.gemm.steps", "cdiv(cdiv(K, tile.k), split.k)"),
-                (
-                    "estimate.gemm.multiplying",
-                    (
-                        "0.0 + float(cdiv(cdiv(K, tile.k), split.k)) *"
-                        " (0.0 + float(tile.n if launch.swap else tile.m) *"
-                        " ((float(max(tile.m if launch.swap"
-                        " else tile.n, 32 + (tile.m if launch.swap else tile.n) // 2))"
-                        " if (tile.n if launch.swap else tile.m) >= 64 and config.warps >= 4"
-                        " else 1.5 * float(tile.m if launch.swap else tile.n)) if gpu.capability >= 90"
-                        " else float(tile.m if launch.swap else tile.n)) * (float(tile.k) / rate.mma))"
-                    ),
-                ),
-                (
-                    "estimate.gemm.narrow",
-                    (
-                        "0.0 + float(cdiv(cdiv(K, tile.k), split.k)) *"
-                        " (0.0 + float(tile.m * tile.k) *"
-                        " (0.0 if launch.tma and operands.aligned.x"
-                        " and (operands.stride2.x if operands.stride2.x == 1 else operands.stride1.x) == 1"
-                        " and (M if operands.stride2.x == 1 else K) > 0"
-                        " and describable(K if operands.stride2.x == 1 else M, operands.stride1.x"
-                        " if operands.stride2.x == 1 else operands.stride2.x, bytes.x) or operands.aligned.x"
-                        " and (operands.stride1.x == 1 and K % 16 == 0 and operands.stride2.x % 16 == 0"
-                        " or operands.stride2.x == 1 and M % 16 == 0 and operands.stride1.x % 16 == 0)"
-                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(K, 16) if operands.stride1.x == 1 else 16 if operands.stride2.x == 1 else 1)) +"
-                        " float(tile.n * tile.k) * (0.0 if launch.tma and operands.aligned.w"
-                        " and (operands.stride2.w if operands.stride2.w == 1 else operands.stride1.w) == 1"
-                        " and (N if operands.stride2.w == 1 else K) > 0"
-                        " and describable(K if operands.stride2.w == 1 else N, operands.stride1.w"
-                        " if operands.stride2.w == 1 else operands.stride2.w, bytes.w) or operands.aligned.w"
-                        " and (operands.stride1.w == 1 and K % 16 == 0 and operands.stride2.w % 16 == 0"
-                        " or operands.stride2.w == 1 and N % 16 == 0 and operands.stride1.w % 16 == 0)"
-                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(K, 16) if operands.stride1.w == 1 else 16 if operands.stride2.w == 1 else 1)))"
-                    ),
-                ),
-                (
-                    "estimate.gemm.loading",
-                    (
-                        "0.0 + float(cdiv(cdiv(K, tile.k), split.k)) *"
-                        " (fitted.gemm_load * (float((tile.m * tile.k * 8 + tile.n * tile.k * 8) // 8) +"
-                        " fitted.gemm_zero_fill * float(max(tile.m - M, 0) * tile.k if launch.tma else 0)) /"
-                        " (rate.l2 / (rate.clock * float(gpu.sms)))) + estimate.gemm.narrow"
-                    ),
-                ),
-                (
-                    "estimate.gemm.computing",
-                    (
-                        "(0.0 + float(cdiv(cdiv(K, tile.k), split.k)) *"
-                        " (0.0 + float(tile.m * tile.k) *"
-                        " (0.0 if launch.tma and operands.aligned.x"
-                        " and (operands.stride2.x if operands.stride2.x == 1 else operands.stride1.x) == 1"
-                        " and (M if operands.stride2.x == 1 else K) > 0"
-                        " and describable(K if operands.stride2.x == 1 else M, operands.stride1.x"
-                        " if operands.stride2.x == 1 else operands.stride2.x, bytes.x) else fitted.gemm_address) +"
-                        " float(tile.n * tile.k) * (0.0 if launch.tma and operands.aligned.w"
-                        " and (operands.stride2.w if operands.stride2.w == 1 else operands.stride1.w) == 1"
-                        " and (N if operands.stride2.w == 1 else K) > 0"
-                        " and describable(K if operands.stride2.w == 1 else N, operands.stride1.w"
-                        " if operands.stride2.w == 1 else operands.stride2.w, bytes.w) else fitted.gemm_address) +"
-                        " (0.0 + float(tile.m * tile.k) * 0.0 + float(tile.n * tile.k) * 0.0) + float(tile.m * tile.n)"
-                        " * (float((launch.accumulators - 1) * tile.k) / 128.0)) + 0.0) / rate.lanes"
-                    ),
-                ),
-                (
-                    "estimate.gemm.fetching",
-                    (
-                        "estimate.gemm.steps * fitted.gemm_latency_cycles /"
-                        " (estimate.gemm.occupancy * float(max(config.stages - 1, 1)))"
-                    ),
-                ),
-                (
-                    "estimate.gemm.tile",
-                    (
-                        "(overlapped(estimate.gemm.multiplying + estimate.gemm.computing, estimate.gemm.loading,"
-                        " estimate.gemm.fetching) + (fitted.gemm_sum_wait_cycles *"
-                        " float(cdiv(cdiv(K, tile.k), split.k) * cdiv(tile.k, 128) if launch.accumulators > 1 else 0)"
-                        " + 0.0 * fitted.gemm_mask_wait_cycles + fitted.gemm_stalls *"
-                        " (estimate.gemm.computing + estimate.gemm.narrow)) / estimate.gemm.occupancy) *"
-                        " (1.0 + 0.01 * max(estimate.gemm.registers - 255.0, 0.0)) +"
-                        " (fitted.gemm_flat_tile_cycles if launch.resident > 0 and estimate.gemm.turns > 1.0"
-                        " and split.k == 1 else fitted.gemm_tile_cycles) / estimate.gemm.occupancy +"
-                        " float(tile.m * tile.n) * (4.0 * fitted.gemm_store * 1.0 if split.k > 1"
-                        " else float(2 + (2 if want_dx_scale else 0) + (2 if want_dw_scale else 0)) / rate.lanes +"
-                        " (0.0 + (fitted.gemm_store * 2.0 +"
-                        " (0.0 if aligned.dy and (stride1.dy == 1 and N % 16 == 0 and stride2.dy % 16 == 0"
-                        " or stride2.dy == 1 and M % 16 == 0 and stride1.dy % 16 == 0)"
-                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(N, 16) if stride1.dy == 1 else 16 if stride2.dy == 1 else 1)) / 2.0)))"
-                    ),
-                ),
-                ("estimate.part0", "float(min(N * cdiv(M, epilogue1.columns), cdiv(M, epilogue1.columns) * N) * 4)"),
-                ("estimate.part1", "fit(cdiv(N, epilogue0.columns), 4096 // fit(M, 32))"),
-                ("estimate.part2", "fit(8, estimate.part1 * fit(M, 32) // 512)"),
-                ("estimate.part3", "float(min(M * cdiv(N, epilogue0.columns), cdiv(N, epilogue0.columns) * M) * 4)"),
-                ("estimate.part4", "cdiv(tiles(M, fit(M, 32)), gpu.sms)"),
-                ("estimate.part5", "float(cdiv(cdiv(N, epilogue0.columns), estimate.part1))"),
-                ("estimate.part6", "float(max(M, 1)) / float(cdiv(max(M, 1), fit(M, 32)))"),
-                (
-                    "estimate.part7",
-                    (
-                        "float(max(cdiv(N, epilogue0.columns), 1)) /"
-                        " float(cdiv(max(cdiv(N, epilogue0.columns), 1), estimate.part1))"
-                    ),
-                ),
-                ("estimate.part8", "1.0 * estimate.part6 * estimate.part7 * 4.0"),
-                ("estimate.part9", "gcd(16, stride1.partial_sum if want_dx_scale else 0, cdiv(N, epilogue0.columns))"),
-                ("estimate.part10", "gcd(16, M, stride2.partial_sum if want_dx_scale else 0)"),
-                (
-                    "estimate.part11",
-                    (
-                        "max(0 if (not want_dx_scale or stride1.partial_sum == 1)"
-                        " and (not want_dx_scale or stride1.dx_scale == 1) and M > 0 and M % 2 == 1"
-                        " else estimate.part10 if estimate.part10 < 16 else 1, 1)"
-                    ),
-                ),
-                ("estimate.part12", "gcd(16, stride2.partial_sum if want_dx_scale else 0, M)"),
-                (
-                    "estimate.part13",
-                    (
-                        "max(min(min(estimate.part11 if estimate.part9 < 16 else estimate.part9, 16, 4)"
-                        " if stride2.partial_sum == 1 else 1, estimate.part1),"
-                        " min(min(estimate.part11 if estimate.part12 < 16 else estimate.part12, 16, 4)"
-                        " if stride1.partial_sum == 1 else 1, fit(M, 32)))"
-                    ),
-                ),
-                (
-                    "estimate.part14",
-                    (
-                        "max(min(estimate.part13 if want_dx_scale"
-                        " else 0, estimate.part1 * fit(M, 32) // (estimate.part2 * gpu.warp_size)), 1)"
-                    ),
-                ),
-                (
-                    "estimate.part15",
-                    "cdiv(fit(M, 32), min(estimate.part2 * gpu.warp_size, cdiv(fit(M, 32), estimate.part14)))",
-                ),
-                (
-                    "estimate.part16",
-                    "min(estimate.part1, cdiv(estimate.part2 * gpu.warp_size * estimate.part14, fit(M, 32)))",
-                ),
-                ("estimate.part17", "float(estimate.part15 * cdiv(estimate.part1, estimate.part16))"),
-                (
-                    "estimate.part18",
-                    (
-                        "16.0 + (0.0 + fitted.nest_registers * float(estimate.part15)) +"
-                        " (0.0 + ((1.0 if estimate.part13 > 1 else fitted.nest_scalar_registers) * estimate.part17"
-                        " if want_dx_scale else 0.0) + estimate.part17 + fitted.nest_registers * estimate.part17)"
-                    ),
-                ),
-                (
-                    "estimate.part19",
-                    "min(min(estimate.part18, 255.0), rate.registers / float(estimate.part2 * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part20",
-                    (
-                        "(0.0 + estimate.part5 * (0.0 + (estimate.part8 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part7 if stride2.partial_sum == 1"
-                        " else 1.0), estimate.part6 * (estimate.part7"
-                        " if estimate.part6 >= float(stride2.partial_sum) else 1.0) if stride1.partial_sum == 1"
-                        " else 1.0) * 4.0)) if want_dx_scale else 0.0) * 1.0 / 1.0) + 1.0 *"
-                        " (0.0 + (1.0 * estimate.part6 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part6 if stride1.dx_scale == 1 else 1.0) *"
-                        " 4.0)) if want_dx_scale else 0.0)) + fitted.nest_spill_bytes *"
-                        " ((estimate.part18 - estimate.part19) * float(estimate.part2 * gpu.warp_size) *"
-                        " float(max(cdiv(cdiv(N, epilogue0.columns), estimate.part1), 1)))) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part21", "float(estimate.part4) * estimate.part20 / rate.clock"),
-                (
-                    "estimate.part22",
-                    (
-                        "min(min(estimate.part11 if gcd(16, M) < 16 else gcd(16, M), 16, 4)"
-                        " if stride1.dx_scale == 1 else 1, fit(M, 32))"
-                    ),
-                ),
-                ("estimate.part23", "min(estimate.part1, cdiv(gpu.warp_size * estimate.part14, fit(M, 32)))"),
-                (
-                    "estimate.part24",
-                    (
-                        "fitted.nest_prologue + (0.0 + estimate.part5 *"
-                        " (fitted.nest_issue * float(estimate.part15 * cdiv(estimate.part1, estimate.part16) * 3) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part15 *"
-                        " cdiv(estimate.part1, estimate.part16), estimate.part13)) / 1.0 if want_dx_scale else 0.0)) +"
-                        " 0.0 + (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
-                        " (fitted.nest_issue * 0.0 + (0.0 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part15, estimate.part22)) +"
-                        " (0.0 if min(estimate.part22, cdiv(fit(M, 32), estimate.part2 * gpu.warp_size)) =="
-                        " estimate.part14 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part15))) / 1.0 if want_dx_scale else 0.0)) +"
-                        " (0.0 + float(estimate.part15) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part23)) +"
-                        " (fitted.nest_across_warps if estimate.part16 > estimate.part23 else 0.0)) * 1.0) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part25",
-                    (
-                        "float(estimate.part4 * estimate.part2 * gpu.warp_size) * estimate.part24 / rate.lanes /"
-                        " rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part26",
-                    (
-                        "max(float(estimate.part4) / max(min(min(min(rate.registers / estimate.part19, rate.threads) /"
-                        " float(estimate.part2 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(0.0 * (0.0 + (estimate.part8 if want_dx_scale else 0.0)), 0.0), 1.0)), 32.0), 1.0),"
-                        " 1.0)"
-                    ),
-                ),
-                ("estimate.part27", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
-                ("estimate.part28", "0.0 + estimate.part5 * (1.0 / estimate.part27) + 1.0 * (0.0 / estimate.part27)"),
-                ("estimate.part29", "float(tiles(M, fit(M, 32))) * fitted.nest_dispatch / rate.clock"),
-                ("estimate.part30", "fit(cdiv(M, epilogue1.columns), 4096 // fit(N, 32))"),
-                ("estimate.part31", "fit(8, estimate.part30 * fit(N, 32) // 512)"),
-                ("estimate.part32", "cdiv(tiles(N, fit(N, 32)), gpu.sms)"),
-                ("estimate.part33", "float(cdiv(cdiv(M, epilogue1.columns), estimate.part30))"),
-                ("estimate.part34", "float(max(N, 1)) / float(cdiv(max(N, 1), fit(N, 32)))"),
-                (
-                    "estimate.part35",
-                    (
-                        "float(max(cdiv(M, epilogue1.columns), 1)) /"
-                        " float(cdiv(max(cdiv(M, epilogue1.columns), 1), estimate.part30))"
-                    ),
-                ),
-                ("estimate.part36", "1.0 * estimate.part34 * estimate.part35 * 4.0"),
-                (
-                    "estimate.part37",
-                    "gcd(16, stride1.partial_sum_2 if want_dw_scale else 0, cdiv(M, epilogue1.columns))",
-                ),
-                ("estimate.part38", "gcd(16, N, stride2.partial_sum_2 if want_dw_scale else 0)"),
-                (
-                    "estimate.part39",
-                    (
-                        "max(0 if (not want_dw_scale or stride1.partial_sum_2 == 1)"
-                        " and (not want_dw_scale or stride1.dw_scale == 1) and N > 0 and N % 2 == 1"
-                        " else estimate.part38 if estimate.part38 < 16 else 1, 1)"
-                    ),
-                ),
-                ("estimate.part40", "gcd(16, stride2.partial_sum_2 if want_dw_scale else 0, N)"),
-                (
-                    "estimate.part41",
-                    (
-                        "max(min(min(estimate.part39 if estimate.part37 < 16 else estimate.part37, 16, 4)"
-                        " if stride2.partial_sum_2 == 1 else 1, estimate.part30),"
-                        " min(min(estimate.part39 if estimate.part40 < 16 else estimate.part40, 16, 4)"
-                        " if stride1.partial_sum_2 == 1 else 1, fit(N, 32)))"
-                    ),
-                ),
-                (
-                    "estimate.part42",
-                    (
-                        "max(min(estimate.part41 if want_dw_scale"
-                        " else 0, estimate.part30 * fit(N, 32) // (estimate.part31 * gpu.warp_size)), 1)"
-                    ),
-                ),
-                (
-                    "estimate.part43",
-                    "cdiv(fit(N, 32), min(estimate.part31 * gpu.warp_size, cdiv(fit(N, 32), estimate.part42)))",
-                ),
-                (
-                    "estimate.part44",
-                    "min(estimate.part30, cdiv(estimate.part31 * gpu.warp_size * estimate.part42, fit(N, 32)))",
-                ),
-                ("estimate.part45", "float(estimate.part43 * cdiv(estimate.part30, estimate.part44))"),
-                (
-                    "estimate.part46",
-                    (
-                        "16.0 + (0.0 + fitted.nest_registers * float(estimate.part43)) +"
-                        " (0.0 + ((1.0 if estimate.part41 > 1 else fitted.nest_scalar_registers) * estimate.part45"
-                        " if want_dw_scale else 0.0) + estimate.part45 + fitted.nest_registers * estimate.part45)"
-                    ),
-                ),
-                (
-                    "estimate.part47",
-                    "min(min(estimate.part46, 255.0), rate.registers / float(estimate.part31 * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part48",
-                    (
-                        "(0.0 + estimate.part33 * (0.0 + (estimate.part36 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part35"
-                        " if stride2.partial_sum_2 == 1 else 1.0), estimate.part34 *"
-                        " (estimate.part35 if estimate.part34 >= float(stride2.partial_sum_2) else 1.0)"
-                        " if stride1.partial_sum_2 == 1 else 1.0) * 4.0)) if want_dw_scale else 0.0) * 1.0 / 1.0) +"
-                        " 1.0 * (0.0 + (1.0 * estimate.part34 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part34 if stride1.dw_scale == 1 else 1.0)"
-                        " * 4.0)) if want_dw_scale else 0.0)) + fitted.nest_spill_bytes *"
-                        " ((estimate.part46 - estimate.part47) * float(estimate.part31 * gpu.warp_size) *"
-                        " float(max(cdiv(cdiv(M, epilogue1.columns), estimate.part30), 1)))) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part49", "float(estimate.part32) * estimate.part48 / rate.clock"),
-                (
-                    "estimate.part50",
-                    (
-                        "min(min(estimate.part39 if gcd(16, N) < 16 else gcd(16, N), 16, 4)"
-                        " if stride1.dw_scale == 1 else 1, fit(N, 32))"
-                    ),
-                ),
-                ("estimate.part51", "min(estimate.part30, cdiv(gpu.warp_size * estimate.part42, fit(N, 32)))"),
-                (
-                    "estimate.part52",
-                    (
-                        "fitted.nest_prologue + (0.0 + estimate.part33 *"
-                        " (fitted.nest_issue * float(estimate.part43 * cdiv(estimate.part30, estimate.part44) * 3) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part43 *"
-                        " cdiv(estimate.part30, estimate.part44), estimate.part41)) / 1.0 if want_dw_scale else 0.0))"
-                        " + 0.0 + (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
-                        " (fitted.nest_issue * 0.0 + (0.0 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part43, estimate.part50)) +"
-                        " (0.0 if min(estimate.part50, cdiv(fit(N, 32), estimate.part31 * gpu.warp_size)) =="
-                        " estimate.part42 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part43))) / 1.0 if want_dw_scale else 0.0)) +"
-                        " (0.0 + float(estimate.part43) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part51)) +"
-                        " (fitted.nest_across_warps if estimate.part44 > estimate.part51 else 0.0)) * 1.0) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part53",
-                    (
-                        "float(estimate.part32 * estimate.part31 * gpu.warp_size) * estimate.part52 / rate.lanes /"
-                        " rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part54",
-                    (
-                        "max(float(estimate.part32) / max(min(min(min(rate.registers / estimate.part47, rate.threads)"
-                        " / float(estimate.part31 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(0.0 * (0.0 + (estimate.part36 if want_dw_scale else 0.0)), 0.0), 1.0)), 32.0), 1.0),"
-                        " 1.0)"
-                    ),
-                ),
-                ("estimate.part55", "0.0 + estimate.part33 * (1.0 / estimate.part27) + 1.0 * (0.0 / estimate.part27)"),
-                ("estimate.part56", "float(tiles(N, fit(N, 32))) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.planner_copy_launch", "2500.0"),
-                ("fitted.planner_copy", "1.25"),
-                ("fitted.gemm_launch_cycles", "2640.0"),
-                ("fitted.gemm_memory", "1.17"),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.nest_warp_start", "4.06"),
-                ("fitted.nest_dram", "1.08"),
-                ("fitted.nest_l2_share", "0.305"),
-                ("fitted.nest_memory_latency", "169.0"),
-                ("fitted.nest_shuffle_latency", "9.58"),
-                ("fitted.nest_instruction_latency", "2.87"),
-                ("fitted.nest_queueing", "126.0"),
-                ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.gemm_narrow_cycles", "0.0906"),
-                ("fitted.gemm_sector_cycles", "0.575"),
-                ("fitted.gemm_load", "0.337"),
-                ("fitted.gemm_zero_fill", "1.57"),
-                ("fitted.gemm_address", "0.188"),
-                ("fitted.gemm_latency_cycles", "1410.0"),
-                ("fitted.gemm_sum_wait_cycles", "133.0"),
-                ("fitted.gemm_mask_wait_cycles", "2000.0"),
-                ("fitted.gemm_stalls", "0.994"),
-                ("fitted.gemm_flat_tile_cycles", "1540.0"),
-                ("fitted.gemm_tile_cycles", "2410.0"),
-                ("fitted.gemm_store", "0.0384"),
-                ("fitted.nest_registers", "1.03"),
-                ("fitted.nest_scalar_registers", "1.6"),
-                ("fitted.nest_load_run", "52.6"),
-                ("fitted.nest_store_run", "143.0"),
-                ("fitted.nest_spill_bytes", "5.32"),
-                ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_prologue", "40.1"),
-                ("fitted.nest_issue", "0.414"),
-                ("fitted.nest_access", "7.56"),
-                ("fitted.nest_step", "24.6"),
-                ("fitted.nest_conversion", "8.58"),
-                ("fitted.nest_converted", "1.04"),
-                ("fitted.nest_shuffle", "0.876"),
-                ("fitted.nest_across_warps", "25.9"),
-                ("fitted.nest_pipelined", "0.837"),
-                ("fitted.nest_dispatch", "1.96"),
-                ("invariance.batch", "M"),
-                ("invariance.is_requested", "False"),
-            ),
-            legal=(
-                "launch.shared_bytes <= gpu.shared_bytes",
-                "launch.registers <= 512",
-                "tile.k >= 32",
-                "gpu.tma or not launch.tma",
-                "tile.n >= 16 * config.pieces",
-                "gpu.pdl or config.overlap == 'none'",
-                "K < 131072 or Q != 'i8'",
-            ),
-            sensible=(
-                "tile.m <= max(next_power_of_2(launch.height), 16)",
-                "tile.m >= min(next_power_of_2(launch.height) // 2, 64)",
-                "tile.n <= max(next_power_of_2(launch.width), 16)",
-                "tile.n >= min(next_power_of_2(launch.width), 64) or launch.tiles <= 8 * gpu.sms",
-                "tile.k <= max(next_power_of_2(launch.length), 32)",
-                "tile.k * launch.bytes >= min(64, launch.length)",
-                "split.k == 1 or split.k <= launch.steps // 2 and split.k * launch.tiles <= 8 * gpu.sms",
-                "config.warps == 4 or launch.registers >= 4",
-                "launch.registers <= 128 * launch.accumulators",
-                "not launch.resident or launch.resident * gpu.sms < split.k * launch.tiles",
-                "config.pieces == 1 or split.k == 1 and tile.m * tile.n >= 8192 * config.pieces",
-                "launch.resident * launch.shared_bytes <= gpu.shared_bytes",
-                "config.stages >= min(launch.steps, 2)",
-                "config.group == 8 or tiles(M, tile.m) > max(config.group // 2, 4)",
-                (
-                    "config.operands == 'given' or not"
-                    " (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0)"
-                    " or not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0)"
-                ),
-            ),
-            scratch=(
-                runtime.Tensor(
-                    "x_aligned",
-                    "Q",
-                    ("M", "cdiv(K, 16) * 16"),
-                    role="scratch",
-                    exists=(
-                        "config.operands == 'aligned' and not"
-                        " (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0)"
-                    ),
-                    strides=("cdiv(K, 16) * 16", "1"),
-                    otherwise="x",
-                ),
-                runtime.Tensor(
-                    "w_aligned",
-                    "Q",
-                    ("N", "cdiv(K, 16) * 16"),
-                    role="scratch",
-                    exists=(
-                        "config.operands == 'aligned' and not"
-                        " (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0)"
-                    ),
-                    strides=("cdiv(K, 16) * 16", "1"),
-                    otherwise="w",
-                ),
-                runtime.Tensor(
-                    "partial_sum",
-                    "f32",
-                    ("cdiv(N, epilogue0.columns)", "M"),
-                    role="scratch",
-                    exists="want_dx_scale",
-                ),
-                runtime.Tensor(
-                    "partial_sum_2",
-                    "f32",
-                    ("cdiv(M, epilogue1.columns)", "N"),
-                    role="scratch",
-                    exists="want_dw_scale",
-                ),
-            ),
-            launches=(
-                runtime.Launch(
-                    "scaled_linear_backward_product_align",
-                    programs=(
-                        "tiles(M, fit(M, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64))) *"
-                        " tiles(cdiv(K, 16) * 16, fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64))"
-                        " if config.operands == 'aligned'"
-                        " and not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0) else 0"
-                    ),
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("x", "x_aligned"),
-                    scalars=(),
-                    values=(
-                        "tiles(cdiv(K, 16) * 16, fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64))",
-                        "K",
-                        "M",
-                        "dtype(call.int)",
-                        "fit(M, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64))",
-                        "fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64)",
-                        (
-                            "0 if stride1.x == 1 and stride1.x_aligned == 1 and cdiv(K, 16) * 16 > 0"
-                            " and cdiv(K, 16) * 16 % 2 == 1"
-                            " else gcd(16, cdiv(K, 16) * 16, stride2.x, stride2.x_aligned)"
-                            " if gcd(16, cdiv(K, 16) * 16, stride2.x, stride2.x_aligned) < 16 else 1"
-                        ),
-                        "divides(fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64), cdiv(K, 16) * 16)",
-                        "config.overlap",
-                        "gpu.sms * 16",
-                        "cdiv(fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64), 16)",
-                    ),
-                ),
-                runtime.Launch(
-                    "scaled_linear_backward_product_align_2",
-                    programs=(
-                        "tiles(N, fit(N, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64))) *"
-                        " tiles(cdiv(K, 16) * 16, fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64))"
-                        " if config.operands == 'aligned'"
-                        " and not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else 0"
-                    ),
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("w", "w_aligned"),
-                    scalars=(),
-                    values=(
-                        "tiles(cdiv(K, 16) * 16, fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64))",
-                        "N",
-                        "K",
-                        "dtype(call.int)",
-                        "fit(N, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64))",
-                        "fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64)",
-                        (
-                            "0 if stride1.w == 1 and stride1.w_aligned == 1 and cdiv(K, 16) * 16 > 0"
-                            " and cdiv(K, 16) * 16 % 2 == 1"
-                            " else gcd(16, cdiv(K, 16) * 16, stride2.w, stride2.w_aligned)"
-                            " if gcd(16, cdiv(K, 16) * 16, stride2.w, stride2.w_aligned) < 16 else 1"
-                        ),
-                        "divides(fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64), cdiv(K, 16) * 16)",
-                        "config.overlap",
-                        "gpu.sms * 16",
-                        "cdiv(fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64), 16)",
-                    ),
-                ),
-                runtime.Launch(
-                    "scaled_linear_backward_product",
-                    programs=(
-                        "(min(split.k * tiles(M, tile.m) * launch.column_tiles, launch.resident * gpu.sms)"
-                        " if launch.resident else split.k * tiles(M, tile.m) * launch.column_tiles)"
-                        " if want_dx_scale or want_dw_scale else 0"
-                    ),
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("dy", "x_aligned", "w_aligned", "x_scale", "w_scale", "partial_sum", "partial_sum_2"),
-                    scalars=(),
-                    values=(
-                        "N",
-                        "K",
-                        "tiles(M, tile.m)",
-                        "tiles(N, tile.n)",
-                        "M",
-                        "split.k",
-                        "dtype(call.int)",
-                        "config.overlap",
-                        "launch.resident > 0",
-                        "launch.resident > 0 and split.k == 1",
-                        "config.group",
-                        "tile.m",
-                        "tile.n",
-                        "divides(tile.n, N)",
-                        "launch.swap",
-                        "dtype('i32' if Q == 'i8' else 'f32')",
-                        (
-                            "gcd(16, K, operands.stride2.x, operands.stride2.w)"
-                            " if gcd(16, K, operands.stride2.x, operands.stride2.w) < 16 else 1"
-                        ),
-                        "tile.k",
-                        "config.stages",
-                        "divides(tile.k, K)",
-                        "launch.tma and operands.stride2.x == 1",
-                        "launch.tma and operands.stride2.w == 1",
-                        "True if fast else False",
-                        "config.pieces",
-                        "dtype(Q)",
-                        "want_dx_scale",
-                        "want_dw_scale",
-                    ),
-                    descriptors=(
-                        runtime.Descriptor(
-                            "x_aligned",
-                            when=(
-                                "launch.tma and operands.aligned.x"
-                                " and (operands.stride2.x if operands.stride2.x == 1 else operands.stride1.x) == 1"
-                                " and (M if operands.stride2.x == 1 else K) > 0"
-                                " and describable(K if operands.stride2.x == 1 else M, operands.stride1.x"
-                                " if operands.stride2.x == 1 else operands.stride2.x, bytes.x)"
-                            ),
-                            shape=("K if operands.stride2.x == 1 else M", "M if operands.stride2.x == 1 else K"),
-                            strides=(
-                                "operands.stride1.x if operands.stride2.x == 1 else operands.stride2.x",
-                                "operands.stride2.x if operands.stride2.x == 1 else operands.stride1.x",
-                            ),
-                            block=(
-                                "tile.k if operands.stride2.x == 1 else tile.m",
-                                "tile.m if operands.stride2.x == 1 else tile.k",
-                            ),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "w_aligned",
-                            when=(
-                                "launch.tma and operands.aligned.w"
-                                " and (operands.stride2.w if operands.stride2.w == 1 else operands.stride1.w) == 1"
-                                " and (N if operands.stride2.w == 1 else K) > 0"
-                                " and describable(K if operands.stride2.w == 1 else N, operands.stride1.w"
-                                " if operands.stride2.w == 1 else operands.stride2.w, bytes.w)"
-                            ),
-                            shape=("K if operands.stride2.w == 1 else N", "N if operands.stride2.w == 1 else K"),
-                            strides=(
-                                "operands.stride1.w if operands.stride2.w == 1 else operands.stride2.w",
-                                "operands.stride2.w if operands.stride2.w == 1 else operands.stride1.w",
-                            ),
-                            block=(
-                                "tile.k if operands.stride2.w == 1 else tile.n",
-                                "tile.n if operands.stride2.w == 1 else tile.k",
-                            ),
-                            offset="0",
-                        ),
-                    ),
-                    options=(
-                        ("num_stages", "config.stages"),
-                    ),
-                ),
-                runtime.Launch(
-                    "scaled_linear_backward_product_2",
-                    programs="tiles(M, fit(M, 32)) if want_dx_scale else 0",
-                    warps="fit(8, fit(cdiv(N, epilogue0.columns), 4096 // fit(M, 32)) * fit(M, 32) // 512)",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("dx_scale", "partial_sum"),
-                    scalars=(),
-                    values=(
-                        "N",
-                        "epilogue0.columns",
-                        "M",
-                        "dtype(call.int)",
-                        "fit(M, 32)",
-                        (
-                            "0 if (not want_dx_scale or stride1.partial_sum == 1)"
-                            " and (not want_dx_scale or stride1.dx_scale == 1) and M > 0 and M % 2 == 1"
-                            " else gcd(16, M, stride2.partial_sum if want_dx_scale else 0)"
-                            " if gcd(16, M, stride2.partial_sum if want_dx_scale else 0) < 16 else 1"
-                        ),
-                        "divides(fit(M, 32), M)",
-                        "config.overlap",
-                        "fit(cdiv(N, epilogue0.columns), 4096 // fit(M, 32))",
-                        "want_dx_scale",
-                        "want_dx_scale",
-                    ),
-                ),
-                runtime.Launch(
-                    "scaled_linear_backward_product_3",
-                    programs="tiles(N, fit(N, 32)) if want_dw_scale else 0",
-                    warps="fit(8, fit(cdiv(M, epilogue1.columns), 4096 // fit(N, 32)) * fit(N, 32) // 512)",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("dw_scale", "partial_sum_2"),
-                    scalars=(),
-                    values=(
-                        "N",
-                        "epilogue1.columns",
-                        "M",
-                        "dtype(call.int)",
-                        "fit(N, 32)",
-                        (
-                            "0 if (not want_dw_scale or stride1.partial_sum_2 == 1)"
-                            " and (not want_dw_scale or stride1.dw_scale == 1) and N > 0 and N % 2 == 1"
-                            " else gcd(16, N, stride2.partial_sum_2 if want_dw_scale else 0)"
-                            " if gcd(16, N, stride2.partial_sum_2 if want_dw_scale else 0) < 16 else 1"
-                        ),
-                        "divides(fit(N, 32), N)",
-                        "config.overlap",
-                        "fit(cdiv(M, epilogue1.columns), 4096 // fit(N, 32))",
-                        "want_dw_scale",
-                        "want_dw_scale",
-                    ),
-                ),
-            ),
-        ),
-        runtime.Variant(
-            name="hopper",
-            digest="ddf9b22e546c",
-            applies=(
-                "gpu.capability == 90 and (Q != 'i8' or Q == 'i8' and K < 131072)"
-                " and not (gpu.tma and ((cdiv(K, 16) * 16 if M > 1 else 0)"
-                " if not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0) else stride2.x) == 1)"
-                " and gpu.tma and (1 if not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0)"
-                " else aligned.x) and (((cdiv(K, 16) * 16 if M > 1 else 0)"
-                " if not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0) else stride2.x)"
-                " if ((cdiv(K, 16) * 16 if M > 1 else 0)"
-                " if not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0) else stride2.x) == 1"
-                " else (1 if cdiv(K, 16) * 16 > 1 else 0)"
-                " if not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0) else stride1.x) == 1"
-                " and (M if ((cdiv(K, 16) * 16 if M > 1 else 0)"
-                " if not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0) else stride2.x) == 1 else K)"
-                " > 0 and describable(K if ((cdiv(K, 16) * 16 if M > 1 else 0)"
-                " if not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0) else stride2.x) == 1"
-                " else M, ((1 if cdiv(K, 16) * 16 > 1 else 0)"
-                " if not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0) else stride1.x)"
-                " if ((cdiv(K, 16) * 16 if M > 1 else 0)"
-                " if not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0) else stride2.x) == 1"
-                " else (cdiv(K, 16) * 16 if M > 1 else 0)"
-                " if not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0) else stride2.x, bytes.x)"
-                " and not (gpu.tma and ((cdiv(K, 16) * 16 if N > 1 else 0)"
-                " if not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else stride2.w) == 1)"
-                " and (1 if not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else aligned.w)"
-                " and (((cdiv(K, 16) * 16 if N > 1 else 0)"
-                " if not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else stride2.w)"
-                " if ((cdiv(K, 16) * 16 if N > 1 else 0)"
-                " if not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else stride2.w) == 1"
-                " else (1 if cdiv(K, 16) * 16 > 1 else 0)"
-                " if not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else stride1.w) == 1"
-                " and (N if ((cdiv(K, 16) * 16 if N > 1 else 0)"
-                " if not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else stride2.w) == 1 else K)"
-                " > 0 and describable(K if ((cdiv(K, 16) * 16 if N > 1 else 0)"
-                " if not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else stride2.w) == 1"
-                " else N, ((1 if cdiv(K, 16) * 16 > 1 else 0)"
-                " if not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else stride1.w)"
-                " if ((cdiv(K, 16) * 16 if N > 1 else 0)"
-                " if not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else stride2.w) == 1"
-                " else (cdiv(K, 16) * 16 if N > 1 else 0)"
-                " if not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else stride2.w, bytes.w)"
-            ),
-            preferred="M > 64 and not (K <= 512 and (M * N <= 24576 * gpu.sms or N % 16 > 0))",
-            knobs=(
-                runtime.Knob(
-                    "operands",
-                    ("given", "aligned"),
-                    (
-                        "'given' if gpu.capability == 90 and (Q != 'i8' or Q == 'i8' and K < 131072)"
-                        " and not (gpu.tma and stride2.x == 1) and gpu.tma and aligned.x"
-                        " and (stride2.x if stride2.x == 1 else stride1.x) == 1"
-                        " and (M if stride2.x == 1 else K) > 0"
-                        " and describable(K if stride2.x == 1 else M, stride1.x if stride2.x == 1"
-                        " else stride2.x, bytes.x) and not (gpu.tma and stride2.w == 1) and aligned.w"
-                        " and (stride2.w if stride2.w == 1 else stride1.w) == 1"
-                        " and (N if stride2.w == 1 else K) > 0"
-                        " and describable(K if stride2.w == 1 else N, stride1.w if stride2.w == 1"
-                        " else stride2.w, bytes.w) else 'aligned'"
-                    ),
-                    alternatives=(
-                        (
-                            "'aligned' if not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0)"
-                            " or not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else 'given'"
-                            " if gpu.capability == 90 and (Q != 'i8' or Q == 'i8' and K < 131072)"
-                            " and not (gpu.tma and stride2.x == 1) and gpu.tma and aligned.x"
-                            " and (stride2.x if stride2.x == 1 else stride1.x) == 1"
-                            " and (M if stride2.x == 1 else K) > 0"
-                            " and describable(K if stride2.x == 1 else M, stride1.x if stride2.x == 1"
-                            " else stride2.x, bytes.x) and not (gpu.tma and stride2.w == 1) and aligned.w"
-                            " and (stride2.w if stride2.w == 1 else stride1.w) == 1"
-                            " and (N if stride2.w == 1 else K) > 0"
-                            " and describable(K if stride2.w == 1 else N, stride1.w if stride2.w == 1"
-                            " else stride2.w, bytes.w) else 'aligned'"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.m",
-                    (8, 16, 32, 48, 64, 80, 96, 112, 128, 144, 160, 176, 192, 208, 224, 240, 256),
-                    "fit(max(launch.height, 8), 128)",
-                    alternatives=(
-                        "fit(max(launch.height, 8), 128 if launch.height > 512 else 64)",
-                        "fit(max(launch.height, 8), 256)",
-                        (
-                            "(128 if (128 if cdiv(max(launch.batches * cdiv(launch.width, 128), 1) *"
-                            " cdiv(launch.height, 256), gpu.sms) > 3"
-                            " else max(cdiv(launch.height, max(cdiv(max(launch.batches * cdiv(launch.width, 128), 1) *"
-                            " cdiv(launch.height, 256), gpu.sms) * gpu.sms //"
-                            " max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64)) > 160"
-                            " else min(next_power_of_2(max(128"
-                            " if cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.height,"
-                            " max(cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
-                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64), 8)) //"
-                            " 2 + next_power_of_2(max((128 if"
-                            " cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.height,"
-                            " max(cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
-                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64)) -"
-                            " next_power_of_2(max(128 if cdiv(max(launch.batches * cdiv(launch.width, 128), 1) *"
-                            " cdiv(launch.height, 256), gpu.sms) > 3"
-                            " else max(cdiv(launch.height, max(cdiv(max(launch.batches * cdiv(launch.width, 128), 1) *"
-                            " cdiv(launch.height, 256), gpu.sms) * gpu.sms //"
-                            " max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64), 8)) // 2, 16))"
-                            " if next_power_of_2(max(128 if"
-                            " cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.height,"
-                            " max(cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
-                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64), 8)) >"
-                            " 64 else next_power_of_2(max(128"
-                            " if cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.height,"
-                            " max(cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
-                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64), 8)),"
-                            " 256)) if launch.height > 256 else"
-                            " min(next_power_of_2(max(launch.height, 8)) // 2 +"
-                            " next_power_of_2(max(launch.height - next_power_of_2(max(launch.height, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.height, 8)) > 64"
-                            " else next_power_of_2(max(launch.height, 8)), 256)"
-                        ),
-                        (
-                            "(128 if (128 if cdiv(max(launch.batches * cdiv(launch.width, 128), 1) *"
-                            " cdiv(launch.height, 256), gpu.sms) > 3"
-                            " else max(cdiv(launch.height, max((cdiv(max(launch.batches * cdiv(launch.width, 128), 1)"
-                            " * cdiv(launch.height, 256), gpu.sms) + 1) * gpu.sms //"
-                            " max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64)) > 160"
-                            " else min(next_power_of_2(max(128"
-                            " if cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.height,"
-                            " max((cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
-                            " gpu.sms) + 1) * gpu.sms // max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64),"
-                            " 8)) // 2 + next_power_of_2(max((128"
-                            " if cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.height,"
-                            " max((cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
-                            " gpu.sms) + 1) * gpu.sms // max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64)) -"
-                            " next_power_of_2(max(128 if cdiv(max(launch.batches * cdiv(launch.width, 128), 1) *"
-                            " cdiv(launch.height, 256), gpu.sms) > 3"
-                            " else max(cdiv(launch.height, max((cdiv(max(launch.batches * cdiv(launch.width, 128), 1)"
-                            " * cdiv(launch.height, 256), gpu.sms) + 1) * gpu.sms //"
-                            " max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64), 8)) // 2, 16))"
-                            " if next_power_of_2(max(128 if"
-                            " cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.height,"
-                            " max((cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
-                            " gpu.sms) + 1) * gpu.sms // max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64),"
-                            " 8)) > 64 else next_power_of_2(max(128"
-                            " if cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.height,"
-                            " max((cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
-                            " gpu.sms) + 1) * gpu.sms // max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64),"
-                            " 8)), 256)) if launch.height > 256 else 16 * cdiv(launch.height, 32)"
-                            " if launch.height > 128 else fit(max(launch.height, 8), 128)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.n",
-                    (8, 16, 32, 48, 64, 80, 96, 112, 128, 144, 160, 176, 192, 208, 224, 240, 256),
-                    (
-                        "max(next_power_of_2(min(128, 128 if tile.m > 128 or tile.m > 64 and tile.m < 128"
-                        " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                        " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                        " if next_power_of_2(max(launch.width, 8)) > 64"
-                        " else next_power_of_2(max(launch.width, 8)), 256)), 128)"
-                        " if not (tile.m == 128 or tile.m == 256)"
-                        " else min(128, 128 if tile.m > 128 or tile.m > 64 and tile.m < 128"
-                        " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                        " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                        " if next_power_of_2(max(launch.width, 8)) > 64"
-                        " else next_power_of_2(max(launch.width, 8)), 256)"
-                    ),
-                    alternatives=(
-                        (
-                            "max(next_power_of_2(min(256, 128 if tile.m > 128 or tile.m > 64 and tile.m < 128"
-                            " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width, 8)) > 64"
-                            " else next_power_of_2(max(launch.width, 8)))), 128)"
-                            " if not (tile.m == 128 or tile.m == 256)"
-                            " else min(256, 128 if tile.m > 128 or tile.m > 64 and tile.m < 128"
-                            " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width, 8)) > 64 else next_power_of_2(max(launch.width, 8)))"
-                        ),
-                        (
-                            "max(next_power_of_2(min(192, 128 if tile.m > 128 or tile.m > 64 and tile.m < 128"
-                            " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width, 8)) > 64"
-                            " else next_power_of_2(max(launch.width, 8)), 256)), 128)"
-                            " if not (tile.m == 128 or tile.m == 256)"
-                            " else min(192, 128 if tile.m > 128 or tile.m > 64 and tile.m < 128"
-                            " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width, 8)) > 64"
-                            " else next_power_of_2(max(launch.width, 8)), 256)"
-                        ),
-                        (
-                            "max(next_power_of_2(min(next_power_of_2(max(128"
-                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64),"
-                            " 128, 8)) // 2 + next_power_of_2(max(max(128"
-                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64),"
-                            " 128) - next_power_of_2(max(128"
-                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64),"
-                            " 128, 8)) // 2, 16)) if next_power_of_2(max(128"
-                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64),"
-                            " 128, 8)) > 64 else next_power_of_2(max(128"
-                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64),"
-                            " 128, 8)), 256, 128 if tile.m > 128 or tile.m > 64 and tile.m < 128"
-                            " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width, 8)) > 64"
-                            " else next_power_of_2(max(launch.width, 8)))), 128)"
-                            " if not (tile.m == 128 or tile.m == 256)"
-                            " else min(next_power_of_2(max(128"
-                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64),"
-                            " 128, 8)) // 2 + next_power_of_2(max(max(128"
-                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64),"
-                            " 128) - next_power_of_2(max(128"
-                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64),"
-                            " 128, 8)) // 2, 16)) if next_power_of_2(max(128"
-                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64),"
-                            " 128, 8)) > 64 else next_power_of_2(max(128"
-                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64),"
-                            " 128, 8)), 256, 128 if tile.m > 128 or tile.m > 64 and tile.m < 128"
-                            " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width, 8)) > 64 else next_power_of_2(max(launch.width, 8)))"
-                        ),
-                        (
-                            "max(next_power_of_2(min(next_power_of_2(max(128"
-                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) *"
-                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
-                            " max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64), 128, 8)) // 2 +"
-                            " next_power_of_2(max(max(128 if"
-                            " cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) *"
-                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
-                            " max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64), 128) -"
-                            " next_power_of_2(max(128 if cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) *"
-                            " cdiv(launch.width, 256), gpu.sms) > 3"
-                            " else max(cdiv(launch.width, max((cdiv(max(launch.batches * cdiv(launch.height, tile.m),"
-                            " 1) * cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
-                            " max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64), 128, 8)) // 2, 16))"
-                            " if next_power_of_2(max(128 if"
-                            " cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) *"
-                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
-                            " max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64), 128, 8)) > 64"
-                            " else next_power_of_2(max(128 if"
-                            " cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) *"
-                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
-                            " max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64), 128, 8)), 256, 128"
-                            " if tile.m > 128 or tile.m > 64 and tile.m < 128 and launch.height > 256"
-                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width, 8)) > 64"
-                            " else next_power_of_2(max(launch.width, 8)))), 128)"
-                            " if not (tile.m == 128 or tile.m == 256)"
-                            " else min(next_power_of_2(max(128"
-                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) *"
-                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
-                            " max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64), 128, 8)) // 2 +"
-                            " next_power_of_2(max(max(128 if"
-                            " cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) *"
-                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
-                            " max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64), 128) -"
-                            " next_power_of_2(max(128 if cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) *"
-                            " cdiv(launch.width, 256), gpu.sms) > 3"
-                            " else max(cdiv(launch.width, max((cdiv(max(launch.batches * cdiv(launch.height, tile.m),"
-                            " 1) * cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
-                            " max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64), 128, 8)) // 2, 16))"
-                            " if next_power_of_2(max(128 if"
-                            " cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) *"
-                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
-                            " max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64), 128, 8)) > 64"
-                            " else next_power_of_2(max(128 if"
-                            " cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
-                            " gpu.sms) > 3 else max(cdiv(launch.width,"
-                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) *"
-                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
-                            " max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64), 128, 8)), 256, 128"
-                            " if tile.m > 128 or tile.m > 64 and tile.m < 128 and launch.height > 256"
-                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width, 8)) > 64 else next_power_of_2(max(launch.width, 8)))"
-                        ),
-                        (
-                            "max(next_power_of_2(min(64 if hopper.promotes > 0 else 128, 128 if tile.m > 128"
-                            " or tile.m > 64 and tile.m < 128 and launch.height > 256"
-                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width, 8)) > 64"
-                            " else next_power_of_2(max(launch.width, 8)), 256)), 128)"
-                            " if not (tile.m == 128 or tile.m == 256)"
-                            " else min(64 if hopper.promotes > 0 else 128, 128 if tile.m > 128 or tile.m > 64"
-                            " and tile.m < 128 and launch.height > 256"
-                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width, 8)) > 64"
-                            " else next_power_of_2(max(launch.width, 8)), 256)"
-                        ),
-                        (
-                            "max(next_power_of_2(min(32 if hopper.promotes > 0 else 128, 128 if tile.m > 128"
-                            " or tile.m > 64 and tile.m < 128 and launch.height > 256"
-                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width, 8)) > 64"
-                            " else next_power_of_2(max(launch.width, 8)), 256)), 128)"
-                            " if not (tile.m == 128 or tile.m == 256)"
-                            " else min(32 if hopper.promotes > 0 else 128, 128 if tile.m > 128 or tile.m > 64"
-                            " and tile.m < 128 and launch.height > 256"
-                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width, 8)) > 64"
-                            " else next_power_of_2(max(launch.width, 8)), 256)"
-                        ),
-                    ),
-                ),
-                runtime.Knob("swap", ("no", "yes"), "'yes' if not (tile.m == 128 or tile.m == 256) else 'no'"),
-                runtime.Knob(
-                    "pingpong",
-                    ("no", "yes"),
-                    (
-                        "'yes' if (tile.n if launch.swap else tile.m) == 64 or hopper.promotes <= 0"
-                        " and (tile.n if launch.swap else tile.m) == 128"
-                        " and (tile.m if launch.swap else tile.n) >= 128"
-                        " and (tile.m if launch.swap else tile.n) <= 128"
-                        " and (tile.m if launch.swap else tile.n) % 64 == 0 else 'no'"
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.k",
-                    (32, 64, 128, 256),
-                    (
-                        "(2 if (tile.m if launch.swap else tile.n) *"
-                        " ((tile.n if launch.swap else tile.m) // ((1 if config.pingpong == 'yes' else 2) * 64)) <= 32"
-                        " and launch.length >= 512 and hopper.promotes <= 0 else 1) * 128 // launch.bytes"
-                    ),
-                ),
-                runtime.Knob("split.k", (1,), "1"),
-                runtime.Knob("grid", ("persistent", "paired"), "'persistent'"),
-                runtime.Knob(
-                    "unroll",
-                    (1, 2),
-                    (
-                        "2 if ((tile.n if launch.swap else tile.m) // ((1 if config.pingpong == 'yes' else 2) * 64) *"
-                        " (tile.m if launch.swap else tile.n) // 2 + 2 *"
-                        " ((tile.n if launch.swap else tile.m) // ((1 if config.pingpong == 'yes' else 2) * 64) *"
-                        " (tile.m if launch.swap else tile.n) // 2) <= 192 if hopper.promotes > 0 else False) else 1"
-                    ),
-                ),
-                runtime.Knob(
-                    "pieces",
-                    (1, 2, 4),
-                    (
-                        "min(1 if (hopper.room - 128 * (hopper.main + min(hopper.rest, hopper.main)) *"
-                        " (2 if launch.swap else 0)) // launch.stage_bytes >="
-                        " min((hopper.room - 128 * (min(hopper.main, hopper.main // 4) +"
-                        " min(hopper.rest, hopper.main // 4)) * (2 if launch.swap else 0)) // launch.stage_bytes, 5,"
-                        " launch.steps + 1) else 2 if (hopper.room - 128 *"
-                        " (min(hopper.main, hopper.main // 2) + min(hopper.rest, hopper.main // 2)) *"
-                        " (2 if launch.swap else 0)) // launch.stage_bytes >="
-                        " min((hopper.room - 128 * (min(hopper.main, hopper.main // 4) +"
-                        " min(hopper.rest, hopper.main // 4)) * (2 if launch.swap else 0)) // launch.stage_bytes, 5,"
-                        " launch.steps + 1) else 4, max(hopper.main //"
-                        " (32 if launch.width % 16 == 0 or launch.swap else 64), 1))"
-                    ),
-                ),
-                runtime.Knob(
-                    "stages",
-                    (2, 3, 4, 5, 6, 7, 8),
-                    "max((hopper.room - launch.result_bytes) // launch.stage_bytes, 2)",
-                ),
-                runtime.Knob("group", (1, 4, 8, 16), "8"),
-                runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.pdl else 'none'"),
-            ),
-            estimate=(
-                "0.0 + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy * float(M * K) * 1.0 /"
-                " rate.memory if config.operands == 'aligned'"
-                " and not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0) else 0.0) +"
-                " (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy * float(N * K) * 1.0 /"
-                " rate.memory if config.operands == 'aligned'"
-                " and not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else 0.0) +"
-                " (fitted.gemm_launch_cycles / rate.clock +"
-                " overlapped((fitted.gemm_hopper_start_cycles +"
-                " (estimate.gemm.turns - fitted.gemm_hopper_idle *"
-                " (estimate.gemm.turns - estimate.gemm.tiles * float(split.k) / float(gpu.sms))) * estimate.gemm.tile)"
-                " / rate.clock, fitted.gemm_hopper_memory *"
-                " (0.0 + 1.0 * float(M * N * 2) + 1.0 * float(M * K) + 1.0 * float(N * K) +"
-                " (1.0 * float(cdiv(N, epilogue0.columns) * M * 4) if want_dx_scale else 0.0) +"
-                " (1.0 * estimate.part0 if want_dw_scale else 0.0)) / rate.memory) if want_dx_scale"
-                " or want_dw_scale else 0.0) + ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part2))"
-                " / rate.clock + overlapped(fitted.nest_dram *"
-                " (0.0 + (estimate.part3 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part3, 1.0),"
-                " 0.0) if want_dx_scale else 0.0) + (0.0 + (float(M * 4) if want_dx_scale else 0.0))) / rate.memory,"
-                " estimate.part21, estimate.part25,"
-                " (estimate.part26 * (estimate.part28 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part16)) * 1.0)) * fitted.nest_shuffle_latency +"
-                " estimate.part24 * max(float(estimate.part2) / 4.0, fitted.nest_instruction_latency) +"
-                " estimate.part20) + max(estimate.part26 * estimate.part28 - 1.0, 0.0) * fitted.nest_queueing) /"
-                " rate.clock, estimate.part29) + fitted.nest_not_overlapped *"
-                " (estimate.part21 + estimate.part25 + estimate.part29) if want_dx_scale else 0.0) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part31)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 +"
-                " (estimate.part0 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part0, 1.0), 0.0)"
-                " if want_dw_scale else 0.0) + (0.0 + (float(N * 4) if want_dw_scale else 0.0))) / rate.memory,"
-                " estimate.part49, estimate.part53,"
-                " (estimate.part54 * (estimate.part55 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part44)) * 1.0)) * fitted.nest_shuffle_latency +"
-                " estimate.part52 * max(float(estimate.part31) / 4.0, fitted.nest_instruction_latency) +"
-                " estimate.part48) + max(estimate.part54 * estimate.part55 - 1.0, 0.0) * fitted.nest_queueing) /"
-                " rate.clock, estimate.part56) + fitted.nest_not_overlapped *"
-                " (estimate.part49 + estimate.part53 + estimate.part56) if want_dw_scale else 0.0)"
-            ),
-            terms=(
-                ("stride2.partial_sum", "M if cdiv(N, epilogue0.columns) > 1 else 0"),
-                ("stride1.partial_sum", "1 if M > 1 else 0"),
-                ("stride2.partial_sum_2", "N if cdiv(M, epilogue1.columns) > 1 else 0"),
-                ("stride1.partial_sum_2", "1 if N > 1 else 0"),
-                ("aligned.x_aligned", "True"),
-                ("bytes.x_aligned", "1"),
-                ("stride2.x_aligned", "cdiv(K, 16) * 16 if M > 1 else 0"),
-                ("stride1.x_aligned", "1 if cdiv(K, 16) * 16 > 1 else 0"),
-                ("aligned.w_aligned", "True"),
-                ("bytes.w_aligned", "1"),
-                ("stride2.w_aligned", "cdiv(K, 16) * 16 if N > 1 else 0"),
-                ("stride1.w_aligned", "1 if cdiv(K, 16) * 16 > 1 else 0"),
-                (
-                    "operands.aligned.x",
-                    (
-                        "1 if config.operands == 'aligned'"
-                        " and not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0) else aligned.x"
-                    ),
-                ),
-                (
-                    "operands.span.x",
-                    (
-                        "M * cdiv(K, 16) * 16 if config.operands == 'aligned'"
-                        " and not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0) else span.x"
-                    ),
-                ),
-                (
-                    "operands.stride2.x",
-                    (
-                        "(cdiv(K, 16) * 16 if M > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0) else stride2.x"
-                    ),
-                ),
-                (
-                    "operands.stride1.x",
-                    (
-                        "(1 if cdiv(K, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0) else stride1.x"
-                    ),
-                ),
-                (
-                    "operands.aligned.w",
-                    (
-                        "1 if config.operands == 'aligned'"
-                        " and not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else aligned.w"
-                    ),
-                ),
-                (
-                    "operands.span.w",
-                    (
-                        "N * cdiv(K, 16) * 16 if config.operands == 'aligned'"
-                        " and not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else span.w"
-                    ),
-                ),
-                (
-                    "operands.stride2.w",
-                    (
-                        "(cdiv(K, 16) * 16 if N > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else stride2.w"
-                    ),
-                ),
-                (
-                    "operands.stride1.w",
-                    (
-                        "(1 if cdiv(K, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else stride1.w"
-                    ),
-                ),
-                ("aligned.partial_sum", "True"),
-                ("bytes.partial_sum", "4"),
-                ("aligned.partial_sum_2", "True"),
-                ("bytes.partial_sum_2", "4"),
-                ("invariance.follows_sizes", "want_dx_scale or want_dw_scale"),
-                ("launch.swap", "config.swap == 'yes'"),
-                ("launch.resident", "2 if config.grid == 'paired' else 1"),
-                ("launch.height", "M"),
-                ("launch.width", "N"),
-                ("launch.length", "K"),
-                ("launch.batches", "1"),
-                ("launch.bytes", "1"),
-                ("launch.tiles", "tiles(M, tile.m) * tiles(N, tile.n)"),
-                ("launch.steps", "cdiv(launch.length, tile.k)"),
-                ("launch.column_tiles", "tiles(launch.width, tile.n)"),
-                (
-                    "hopper.main",
-                    (
-                        "fit(tile.m if launch.swap else tile.n, min(tile.m if launch.swap else tile.n, 128)"
-                        " if hopper.promotes > 0 else tile.m if launch.swap else tile.n)"
-                        " if (tile.m if launch.swap else tile.n) > 0 else 0"
-                    ),
-                ),
-                (
-                    "hopper.rest",
-                    (
-                        "fit((tile.m if launch.swap else tile.n) - hopper.main,"
-                        " min((tile.m if launch.swap else tile.n) - hopper.main, 128) if hopper.promotes > 0"
-                        " else (tile.m if launch.swap else tile.n) - hopper.main)"
-                        " if (tile.m if launch.swap else tile.n) - hopper.main > 0 else 0"
-                    ),
-                ),
-                (
-                    "hopper.rest_2",
-                    (
-                        "fit((tile.m if launch.swap else tile.n) - hopper.main - hopper.rest,"
-                        " min((tile.m if launch.swap else tile.n) - hopper.main - hopper.rest, 128)"
-                        " if hopper.promotes > 0 else (tile.m if launch.swap else tile.n) - hopper.main - hopper.rest)"
-                        " if (tile.m if launch.swap else tile.n) - hopper.main - hopper.rest > 0 else 0"
-                    ),
-                ),
-                (
-                    "hopper.rest_3",
-                    (
-                        "fit((tile.m if launch.swap else tile.n) - hopper.main - hopper.rest - hopper.rest_2,"
-                        " min((tile.m if launch.swap else tile.n) - hopper.main - hopper.rest - hopper.rest_2, 128)"
-                        " if hopper.promotes > 0 else (tile.m if launch.swap else tile.n) - hopper.main - hopper.rest"
-                        " - hopper.rest_2) if (tile.m if launch.swap else tile.n) - hopper.main - hopper.rest -"
-                        " hopper.rest_2 > 0 else 0"
-                    ),
-                ),
-                (
-                    "hopper.is_joined",
-                    (
-                        "gpu.joins_tiles and hopper.promotes <= 0"
-                        " and 1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) + min(hopper.rest_3, 1) > 1"
-                        " and tile.k * launch.bytes == 128"
-                        " and not (launch.swap and gpu.tma and operands.stride2.x == 1 or not launch.swap"
-                        " and gpu.tma and operands.stride2.w == 1)"
-                    ),
-                ),
-                (
-                    "hopper.is_eager",
-                    (
-                        "(tile.n if launch.swap else tile.m) // ((1 if config.pingpong == 'yes' else 2) * 64) *"
-                        " (tile.m if launch.swap else tile.n) // 2 + config.unroll *"
-                        " ((tile.n if launch.swap else tile.m) // ((1 if config.pingpong == 'yes' else 2) * 64) *"
-                        " (tile.m if launch.swap else tile.n) // 2) <= 192"
-                    ),
-                ),
-                (
-                    "hopper.registers",
-                    (
-                        "(tile.n if launch.swap else tile.m) // ((1 if config.pingpong == 'yes' else 2) * 64) *"
-                        " (tile.m if launch.swap else tile.n) // 2 +"
-                        " ((config.unroll * ((tile.n if launch.swap else tile.m) //"
-                        " ((1 if config.pingpong == 'yes' else 2) * 64) * (tile.m if launch.swap else tile.n) // 2)"
-                        " if hopper.is_eager else hopper.main // 2) if hopper.promotes > 0 else 0)"
-                    ),
-                ),
-                ("launch.stage_bytes", "tile.m * tile.k + tile.n * tile.k"),
-                ("hopper.room", "gpu.shared_bytes // launch.resident - (3072 + 1024 * (launch.resident - 1) + 4096)"),
-                (
-                    "launch.result_bytes",
-                    (
-                        "128 * (min(hopper.main, hopper.main // config.pieces) +"
-                        " min(hopper.rest, hopper.main // config.pieces)) * (2 if launch.swap else 0)"
-                    ),
-                ),
-                ("epilogue0.columns", "64 if launch.swap else hopper.main // config.pieces"),
-                ("epilogue1.columns", "hopper.main // config.pieces if launch.swap else 64"),
-                ("estimate.gemm.tiles", "float(tiles(M, tile.m) * tiles(N, tile.n))"),
-                ("estimate.gemm.turns", "ceil(estimate.gemm.tiles * float(split.k) / float(gpu.sms))"),
-                ("estimate.gemm.occupancy", "min(estimate.gemm.turns, float(launch.resident))"),
-                ("estimate.gemm.steps", "cdiv(cdiv(K, tile.k), split.k)"),
-                (
-                    "estimate.gemm.multiplying",
-                    (
-                        "estimate.gemm.steps * float((tile.n if launch.swap else tile.m) *"
-                        " (max(tile.m if launch.swap else tile.n, 32 + (tile.m if launch.swap else tile.n) // 2)"
-                        " if hopper.is_joined > 0 else (max(hopper.main, 32 + hopper.main // 2)"
-                        " if hopper.main > 0 else 0) + (max(hopper.rest, 32 + hopper.rest // 2)"
-                        " if hopper.rest > 0 else 0) + (max(hopper.rest_2, 32 + hopper.rest_2 // 2)"
-                        " if hopper.rest_2 > 0 else 0) + (max(hopper.rest_3, 32 + hopper.rest_3 // 2)"
-                        " if hopper.rest_3 > 0 else 0))) * (0.0 + float(tile.k) / rate.mma)"
-                    ),
-                ),
-                ("estimate.gemm.narrow", "0"),
-                (
-                    "estimate.gemm.loading",
-                    (
-                        "estimate.gemm.steps * (fitted.gemm_hopper_word_row * 0.0 + fitted.gemm_hopper_zero_fill *"
-                        " float(max(tile.m - M, 0)) * float(tile.k) * float(launch.bytes) + fitted.gemm_hopper_load *"
-                        " float(launch.stage_bytes) * min(estimate.gemm.tiles * float(split.k), float(gpu.sms)) *"
-                        " rate.clock / rate.l2 + (0.0 + fitted.gemm_hopper_gather * float(tile.m * tile.k) *"
-                        " float(launch.bytes) * 0.0 + fitted.gemm_hopper_gather * float(tile.n * tile.k) *"
-                        " float(launch.bytes) * 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.gemm.computing",
-                    (
-                        "estimate.gemm.steps * 0.0 + (fitted.gemm_hopper_promotes *"
-                        " (estimate.gemm.steps * 1.0 * float(tile.m) * float(tile.n)) / rate.lanes"
-                        " if hopper.promotes > 0 else 0.0)"
-                    ),
-                ),
-                (
-                    "estimate.gemm.fetching",
-                    (
-                        "estimate.gemm.steps * fitted.gemm_hopper_latency_cycles /"
-                        " (estimate.gemm.occupancy * float(config.stages - 1))"
-                    ),
-                ),
-                (
-                    "estimate.gemm.tile",
-                    (
-                        "overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying +"
-                        " fitted.gemm_hopper_load_power * estimate.gemm.loading + fitted.gemm_hopper_contention *"
-                        " estimate.gemm.computing, estimate.gemm.loading, estimate.gemm.computing,"
-                        " (((estimate.gemm.multiplying + estimate.gemm.computing) /"
-                        " (1.0 if config.pingpong == 'yes' else 2.0) if hopper.promotes > 0 else 0.0) +"
-                        " estimate.gemm.steps * (fitted.gemm_hopper_step_cycles + fitted.gemm_hopper_wait_cycles *"
-                        " (float((1 if hopper.is_eager else (tile.n if launch.swap else tile.m) //"
-                        " ((1 if config.pingpong == 'yes' else 2) * 64) *"
-                        " (1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) + min(hopper.rest_3, 1)))"
-                        " if hopper.promotes > 0 else 0) / float(config.unroll)))) / estimate.gemm.occupancy,"
-                        " estimate.gemm.steps * fitted.gemm_hopper_gather_cycles * 0.0, estimate.gemm.fetching) +"
-                        " ((2.0 * (fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy +"
-                        " (fitted.gemm_hopper_partials * (float(tile.m * tile.n) *"
-                        " (4.0 * fitted.gemm_store * 1.0 if split.k > 1"
-                        " else float(2 + (2 if want_dx_scale else 0) + (2 if want_dw_scale else 0)) / rate.lanes +"
-                        " (0.0 + (fitted.gemm_store * 2.0 +"
-                        " (0.0 if aligned.dy and (stride1.dy == 1 and N % 16 == 0 and stride2.dy % 16 == 0"
-                        " or stride2.dy == 1 and M % 16 == 0 and stride1.dy % 16 == 0)"
-                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(N, 16) if stride1.dy == 1 else 16 if stride2.dy == 1 else 1)) / 2.0))))"
-                        " if split.k > 1 else float((tile.n if launch.swap else tile.m) *"
-                        " (config.pieces + 1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) + min(hopper.rest_3, 1) -"
-                        " 1)) / 128.0 * fitted.gemm_hopper_piece_cycles + fitted.gemm_hopper_epilogue *"
-                        " (float(tile.m * tile.n) * (4.0 * fitted.gemm_store * 1.0 if split.k > 1"
-                        " else float(2 + (2 if want_dx_scale else 0) + (2 if want_dw_scale else 0)) / rate.lanes +"
-                        " (0.0 + (fitted.gemm_store * 2.0 +"
-                        " (0.0 if aligned.dy and (stride1.dy == 1 and N % 16 == 0 and stride2.dy % 16 == 0"
-                        " or stride2.dy == 1 and M % 16 == 0 and stride1.dy % 16 == 0)"
-                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(N, 16) if stride1.dy == 1 else 16 if stride2.dy == 1 else 1)) / 2.0)))) +"
-                        " max(fitted.gemm_hopper_pointers * float(2 * tile.m * tile.n) *"
-                        " min(estimate.gemm.tiles * float(split.k), float(gpu.sms)) * rate.clock / rate.memory -"
-                        " overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying +"
-                        " fitted.gemm_hopper_load_power * estimate.gemm.loading + fitted.gemm_hopper_contention *"
-                        " estimate.gemm.computing, estimate.gemm.loading, estimate.gemm.computing,"
-                        " (((estimate.gemm.multiplying + estimate.gemm.computing) /"
-                        " (1.0 if config.pingpong == 'yes' else 2.0) if hopper.promotes > 0 else 0.0) +"
-                        " estimate.gemm.steps * (fitted.gemm_hopper_step_cycles + fitted.gemm_hopper_wait_cycles *"
-                        " (float((1 if hopper.is_eager else (tile.n if launch.swap else tile.m) //"
-                        " ((1 if config.pingpong == 'yes' else 2) * 64) *"
-                        " (1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) + min(hopper.rest_3, 1)))"
-                        " if hopper.promotes > 0 else 0) / float(config.unroll)))) / estimate.gemm.occupancy,"
-                        " estimate.gemm.steps * fitted.gemm_hopper_gather_cycles * 0.0, estimate.gemm.fetching),"
-                        " 0.0))) + (estimate.gemm.turns - 1.0) *"
-                        " max(fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy +"
-                        " (fitted.gemm_hopper_partials * (float(tile.m * tile.n) *"
-                        " (4.0 * fitted.gemm_store * 1.0 if split.k > 1"
-                        " else float(2 + (2 if want_dx_scale else 0) + (2 if want_dw_scale else 0)) / rate.lanes +"
-                        " (0.0 + (fitted.gemm_store * 2.0 +"
-                        " (0.0 if aligned.dy and (stride1.dy == 1 and N % 16 == 0 and stride2.dy % 16 == 0"
-                        " or stride2.dy == 1 and M % 16 == 0 and stride1.dy % 16 == 0)"
-                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(N, 16) if stride1.dy == 1 else 16 if stride2.dy == 1 else 1)) / 2.0))))"
-                        " if split.k > 1 else float((tile.n if launch.swap else tile.m) *"
-                        " (config.pieces + 1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) + min(hopper.rest_3, 1) -"
-                        " 1)) / 128.0 * fitted.gemm_hopper_piece_cycles + fitted.gemm_hopper_epilogue *"
-                        " (float(tile.m * tile.n) * (4.0 * fitted.gemm_store * 1.0 if split.k > 1"
-                        " else float(2 + (2 if want_dx_scale else 0) + (2 if want_dw_scale else 0)) / rate.lanes +"
-                        " (0.0 + (fitted.gemm_store * 2.0 +"
-                        " (0.0 if aligned.dy and (stride1.dy == 1 and N % 16 == 0 and stride2.dy % 16 == 0"
-                        " or stride2.dy == 1 and M % 16 == 0 and stride1.dy % 16 == 0)"
-                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(N, 16) if stride1.dy == 1 else 16 if stride2.dy == 1 else 1)) / 2.0)))) +"
-                        " max(fitted.gemm_hopper_pointers * float(2 * tile.m * tile.n) *"
-                        " min(estimate.gemm.tiles * float(split.k), float(gpu.sms)) * rate.clock / rate.memory -"
-                        " overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying +"
-                        " fitted.gemm_hopper_load_power * estimate.gemm.loading + fitted.gemm_hopper_contention *"
-                        " estimate.gemm.computing, estimate.gemm.loading, estimate.gemm.computing,"
-                        " (((estimate.gemm.multiplying + estimate.gemm.computing) /"
-                        " (1.0 if config.pingpong == 'yes' else 2.0) if hopper.promotes > 0 else 0.0) +"
-                        " estimate.gemm.steps * (fitted.gemm_hopper_step_cycles + fitted.gemm_hopper_wait_cycles *"
-                        " (float((1 if hopper.is_eager else (tile.n if launch.swap else tile.m) //"
-                        " ((1 if config.pingpong == 'yes' else 2) * 64) *"
-                        " (1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) + min(hopper.rest_3, 1)))"
-                        " if hopper.promotes > 0 else 0) / float(config.unroll)))) / estimate.gemm.occupancy,"
-                        " estimate.gemm.steps * fitted.gemm_hopper_gather_cycles * 0.0, estimate.gemm.fetching), 0.0))"
-                        " - overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying +"
-                        " fitted.gemm_hopper_load_power * estimate.gemm.loading + fitted.gemm_hopper_contention *"
-                        " estimate.gemm.computing, estimate.gemm.loading, estimate.gemm.computing,"
-                        " (((estimate.gemm.multiplying + estimate.gemm.computing) /"
-                        " (1.0 if config.pingpong == 'yes' else 2.0) if hopper.promotes > 0 else 0.0) +"
-                        " estimate.gemm.steps * (fitted.gemm_hopper_step_cycles + fitted.gemm_hopper_wait_cycles *"
-                        " (float((1 if hopper.is_eager else (tile.n if launch.swap else tile.m) //"
-                        " ((1 if config.pingpong == 'yes' else 2) * 64) *"
-                        " (1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) + min(hopper.rest_3, 1)))"
-                        " if hopper.promotes > 0 else 0) / float(config.unroll)))) / estimate.gemm.occupancy,"
-                        " estimate.gemm.steps * fitted.gemm_hopper_gather_cycles * 0.0, estimate.gemm.fetching) / 2.0,"
-                        " 0.0)) / estimate.gemm.turns if config.pingpong == 'yes'"
-                        " else fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy +"
-                        " (fitted.gemm_hopper_partials * (float(tile.m * tile.n) *"
-                        " (4.0 * fitted.gemm_store * 1.0 if split.k > 1"
-                        " else float(2 + (2 if want_dx_scale else 0) + (2 if want_dw_scale else 0)) / rate.lanes +"
-                        " (0.0 + (fitted.gemm_store * 2.0 +"
-                        " (0.0 if aligned.dy and (stride1.dy == 1 and N % 16 == 0 and stride2.dy % 16 == 0"
-                        " or stride2.dy == 1 and M % 16 == 0 and stride1.dy % 16 == 0)"
-                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(N, 16) if stride1.dy == 1 else 16 if stride2.dy == 1 else 1)) / 2.0))))"
-                        " if split.k > 1 else float((tile.n if launch.swap else tile.m) *"
-                        " (config.pieces + 1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) + min(hopper.rest_3, 1) -"
-                        " 1)) / 128.0 * fitted.gemm_hopper_piece_cycles + fitted.gemm_hopper_epilogue *"
-                        " (float(tile.m * tile.n) * (4.0 * fitted.gemm_store * 1.0 if split.k > 1"
-                        " else float(2 + (2 if want_dx_scale else 0) + (2 if want_dw_scale else 0)) / rate.lanes +"
-                        " (0.0 + (fitted.gemm_store * 2.0 +"
-                        " (0.0 if aligned.dy and (stride1.dy == 1 and N % 16 == 0 and stride2.dy % 16 == 0"
-                        " or stride2.dy == 1 and M % 16 == 0 and stride1.dy % 16 == 0)"
-                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(N, 16) if stride1.dy == 1 else 16 if stride2.dy == 1 else 1)) / 2.0)))) +"
-                        " max(fitted.gemm_hopper_pointers * float(2 * tile.m * tile.n) *"
-                        " min(estimate.gemm.tiles * float(split.k), float(gpu.sms)) * rate.clock / rate.memory -"
-                        " overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying +"
-                        " fitted.gemm_hopper_load_power * estimate.gemm.loading + fitted.gemm_hopper_contention *"
-                        " estimate.gemm.computing, estimate.gemm.loading, estimate.gemm.computing,"
-                        " (((estimate.gemm.multiplying + estimate.gemm.computing) /"
-                        " (1.0 if config.pingpong == 'yes' else 2.0) if hopper.promotes > 0 else 0.0) +"
-                        " estimate.gemm.steps * (fitted.gemm_hopper_step_cycles + fitted.gemm_hopper_wait_cycles *"
-                        " (float((1 if hopper.is_eager else (tile.n if launch.swap else tile.m) //"
-                        " ((1 if config.pingpong == 'yes' else 2) * 64) *"
-                        " (1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) + min(hopper.rest_3, 1)))"
-                        " if hopper.promotes > 0 else 0) / float(config.unroll)))) / estimate.gemm.occupancy,"
-                        " estimate.gemm.steps * fitted.gemm_hopper_gather_cycles * 0.0, estimate.gemm.fetching), 0.0)))"
-                    ),
-                ),
-                ("hopper.promotes", "not ((True if fast else False) or Q == 'i8')"),
-                ("estimate.part0", "float(min(N * cdiv(M, epilogue1.columns), cdiv(M, epilogue1.columns) * N) * 4)"),
-                ("estimate.part1", "fit(cdiv(N, epilogue0.columns), 4096 // fit(M, 32))"),
-                ("estimate.part2", "fit(8, estimate.part1 * fit(M, 32) // 512)"),
-                ("estimate.part3", "float(min(M * cdiv(N, epilogue0.columns), cdiv(N, epilogue0.columns) * M) * 4)"),
-                ("estimate.part4", "cdiv(tiles(M, fit(M, 32)), gpu.sms)"),
-                ("estimate.part5", "float(cdiv(cdiv(N, epilogue0.columns), estimate.part1))"),
-                ("estimate.part6", "float(max(M, 1)) / float(cdiv(max(M, 1), fit(M, 32)))"),
-                (
-                    "estimate.part7",
-                    (
-                        "float(max(cdiv(N, epilogue0.columns), 1)) /"
-                        " float(cdiv(max(cdiv(N, epilogue0.columns), 1), estimate.part1))"
-                    ),
-                ),
-                ("estimate.part8", "1.0 * estimate.part6 * estimate.part7 * 4.0"),
-                ("estimate.part9", "gcd(16, stride1.partial_sum if want_dx_scale else 0, cdiv(N, epilogue0.columns))"),
-                ("estimate.part10", "gcd(16, M, stride2.partial_sum if want_dx_scale else 0)"),
-                (
-                    "estimate.part11",
-                    (
-                        "max(0 if (not want_dx_scale or stride1.partial_sum == 1)"
-                        " and (not want_dx_scale or stride1.dx_scale == 1) and M > 0 and M % 2 == 1"
-                        " else estimate.part10 if estimate.part10 < 16 else 1, 1)"
-                    ),
-                ),
-                ("estimate.part12", "gcd(16, stride2.partial_sum if want_dx_scale else 0, M)"),
-                (
-                    "estimate.part13",
-                    (
-                        "max(min(min(estimate.part11 if estimate.part9 < 16 else estimate.part9, 16, 4)"
-                        " if stride2.partial_sum == 1 else 1, estimate.part1),"
-                        " min(min(estimate.part11 if estimate.part12 < 16 else estimate.part12, 16, 4)"
-                        " if stride1.partial_sum == 1 else 1, fit(M, 32)))"
-                    ),
-                ),
-                (
-                    "estimate.part14",
-                    (
-                        "max(min(estimate.part13 if want_dx_scale"
-                        " else 0, estimate.part1 * fit(M, 32) // (estimate.part2 * gpu.warp_size)), 1)"
-                    ),
-                ),
-                (
-                    "estimate.part15",
-                    "cdiv(fit(M, 32), min(estimate.part2 * gpu.warp_size, cdiv(fit(M, 32), estimate.part14)))",
-                ),
-                (
-                    "estimate.part16",
-                    "min(estimate.part1, cdiv(estimate.part2 * gpu.warp_size * estimate.part14, fit(M, 32)))",
-                ),
-                ("estimate.part17", "float(estimate.part15 * cdiv(estimate.part1, estimate.part16))"),
-                (
-                    "estimate.part18",
-                    (
-                        "16.0 + (0.0 + fitted.nest_registers * float(estimate.part15)) +"
-                        " (0.0 + ((1.0 if estimate.part13 > 1 else fitted.nest_scalar_registers) * estimate.part17"
-                        " if want_dx_scale else 0.0) + estimate.part17 + fitted.nest_registers * estimate.part17)"
-                    ),
-                ),
-                (
-                    "estimate.part19",
-                    "min(min(estimate.part18, 255.0), rate.registers / float(estimate.part2 * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part20",
-                    (
-                        "(0.0 + estimate.part5 * (0.0 + (estimate.part8 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part7 if stride2.partial_sum == 1"
-                        " else 1.0), estimate.part6 * (estimate.part7"
-                        " if estimate.part6 >= float(stride2.partial_sum) else 1.0) if stride1.partial_sum == 1"
-                        " else 1.0) * 4.0)) if want_dx_scale else 0.0) * 1.0 / 1.0) + 1.0 *"
-                        " (0.0 + (1.0 * estimate.part6 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part6 if stride1.dx_scale == 1 else 1.0) *"
-                        " 4.0)) if want_dx_scale else 0.0)) + fitted.nest_spill_bytes *"
-                        " ((estimate.part18 - estimate.part19) * float(estimate.part2 * gpu.warp_size) *"
-                        " float(max(cdiv(cdiv(N, epilogue0.columns), estimate.part1), 1)))) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part21", "float(estimate.part4) * estimate.part20 / rate.clock"),
-                (
-                    "estimate.part22",
-                    (
-                        "min(min(estimate.part11 if gcd(16, M) < 16 else gcd(16, M), 16, 4)"
-                        " if stride1.dx_scale == 1 else 1, fit(M, 32))"
-                    ),
-                ),
-                ("estimate.part23", "min(estimate.part1, cdiv(gpu.warp_size * estimate.part14, fit(M, 32)))"),
-                (
-                    "estimate.part24",
-                    (
-                        "fitted.nest_prologue + (0.0 + estimate.part5 *"
-                        " (fitted.nest_issue * float(estimate.part15 * cdiv(estimate.part1, estimate.part16) * 3) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part15 *"
-                        " cdiv(estimate.part1, estimate.part16), estimate.part13)) / 1.0 if want_dx_scale else 0.0)) +"
-                        " 0.0 + (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
-                        " (fitted.nest_issue * 0.0 + (0.0 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part15, estimate.part22)) +"
-                        " (0.0 if min(estimate.part22, cdiv(fit(M, 32), estimate.part2 * gpu.warp_size)) =="
-                        " estimate.part14 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part15))) / 1.0 if want_dx_scale else 0.0)) +"
-                        " (0.0 + float(estimate.part15) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part23)) +"
-                        " (fitted.nest_across_warps if estimate.part16 > estimate.part23 else 0.0)) * 1.0) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part25",
-                    (
-                        "float(estimate.part4 * estimate.part2 * gpu.warp_size) * estimate.part24 / rate.lanes /"
-                        " rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part26",
-                    (
-                        "max(float(estimate.part4) / max(min(min(min(rate.registers / estimate.part19, rate.threads) /"
-                        " float(estimate.part2 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(0.0 * (0.0 + (estimate.part8 if want_dx_scale else 0.0)), 0.0), 1.0)), 32.0), 1.0),"
-                        " 1.0)"
-                    ),
-                ),
-                ("estimate.part27", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
-                ("estimate.part28", "0.0 + estimate.part5 * (1.0 / estimate.part27) + 1.0 * (0.0 / estimate.part27)"),
-                ("estimate.part29", "float(tiles(M, fit(M, 32))) * fitted.nest_dispatch / rate.clock"),
-                ("estimate.part30", "fit(cdiv(M, epilogue1.columns), 4096 // fit(N, 32))"),
-                ("estimate.part31", "fit(8, estimate.part30 * fit(N, 32) // 512)"),
-                ("estimate.part32", "cdiv(tiles(N, fit(N, 32)), gpu.sms)"),
-                ("estimate.part33", "float(cdiv(cdiv(M, epilogue1.columns), estimate.part30))"),
-                ("estimate.part34", "float(max(N, 1)) / float(cdiv(max(N, 1), fit(N, 32)))"),
-                (
-                    "estimate.part35",
-                    (
-                        "float(max(cdiv(M, epilogue1.columns), 1)) /"
-                        " float(cdiv(max(cdiv(M, epilogue1.columns), 1), estimate.part30))"
-                    ),
-                ),
-                ("estimate.part36", "1.0 * estimate.part34 * estimate.part35 * 4.0"),
-                (
-                    "estimate.part37",
-                    "gcd(16, stride1.partial_sum_2 if want_dw_scale else 0, cdiv(M, epilogue1.columns))",
-                ),
-                ("estimate.part38", "gcd(16, N, stride2.partial_sum_2 if want_dw_scale else 0)"),
-                (
-                    "estimate.part39",
-                    (
-                        "max(0 if (not want_dw_scale or stride1.partial_sum_2 == 1)"
-                        " and (not want_dw_scale or stride1.dw_scale == 1) and N > 0 and N % 2 == 1"
-                        " else estimate.part38 if estimate.part38 < 16 else 1, 1)"
-                    ),
-                ),
-                ("estimate.part40", "gcd(16, stride2.partial_sum_2 if want_dw_scale else 0, N)"),
-                (
-                    "estimate.part41",
-                    (
-                        "max(min(min(estimate.part39 if estimate.part37 < 16 else estimate.part37, 16, 4)"
-                        " if stride2.partial_sum_2 == 1 else 1, estimate.part30),"
-                        " min(min(estimate.part39 if estimate.part40 < 16 else estimate.part40, 16, 4)"
-                        " if stride1.partial_sum_2 == 1 else 1, fit(N, 32)))"
-                    ),
-                ),
-                (
-                    "estimate.part42",
-                    (
-                        "max(min(estimate.part41 if want_dw_scale"
-                        " else 0, estimate.part30 * fit(N, 32) // (estimate.part31 * gpu.warp_size)), 1)"
-                    ),
-                ),
-                (
-                    "estimate.part43",
-                    "cdiv(fit(N, 32), min(estimate.part31 * gpu.warp_size, cdiv(fit(N, 32), estimate.part42)))",
-                ),
-                (
-                    "estimate.part44",
-                    "min(estimate.part30, cdiv(estimate.part31 * gpu.warp_size * estimate.part42, fit(N, 32)))",
-                ),
-                ("estimate.part45", "float(estimate.part43 * cdiv(estimate.part30, estimate.part44))"),
-                (
-                    "estimate.part46",
-                    (
-                        "16.0 + (0.0 + fitted.nest_registers * float(estimate.part43)) +"
-                        " (0.0 + ((1.0 if estimate.part41 > 1 else fitted.nest_scalar_registers) * estimate.part45"
-                        " if want_dw_scale else 0.0) + estimate.part45 + fitted.nest_registers * estimate.part45)"
-                    ),
-                ),
-                (
-                    "estimate.part47",
-                    "min(min(estimate.part46, 255.0), rate.registers / float(estimate.part31 * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part48",
-                    (
-                        "(0.0 + estimate.part33 * (0.0 + (estimate.part36 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part35"
-                        " if stride2.partial_sum_2 == 1 else 1.0), estimate.part34 *"
-                        " (estimate.part35 if estimate.part34 >= float(stride2.partial_sum_2) else 1.0)"
-                        " if stride1.partial_sum_2 == 1 else 1.0) * 4.0)) if want_dw_scale else 0.0) * 1.0 / 1.0) +"
-                        " 1.0 * (0.0 + (1.0 * estimate.part34 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part34 if stride1.dw_scale == 1 else 1.0)"
-                        " * 4.0)) if want_dw_scale else 0.0)) + fitted.nest_spill_bytes *"
-                        " ((estimate.part46 - estimate.part47) * float(estimate.part31 * gpu.warp_size) *"
-                        " float(max(cdiv(cdiv(M, epilogue1.columns), estimate.part30), 1)))) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part49", "float(estimate.part32) * estimate.part48 / rate.clock"),
-                (
-                    "estimate.part50",
-                    (
-                        "min(min(estimate.part39 if gcd(16, N) < 16 else gcd(16, N), 16, 4)"
-                        " if stride1.dw_scale == 1 else 1, fit(N, 32))"
-                    ),
-                ),
-                ("estimate.part51", "min(estimate.part30, cdiv(gpu.warp_size * estimate.part42, fit(N, 32)))"),
-                (
-                    "estimate.part52",
-                    (
-                        "fitted.nest_prologue + (0.0 + estimate.part33 *"
-                        " (fitted.nest_issue * float(estimate.part43 * cdiv(estimate.part30, estimate.part44) * 3) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part43 *"
-                        " cdiv(estimate.part30, estimate.part44), estimate.part41)) / 1.0 if want_dw_scale else 0.0))"
-                        " + 0.0 + (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
-                        " (fitted.nest_issue * 0.0 + (0.0 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part43, estimate.part50)) +"
-                        " (0.0 if min(estimate.part50, cdiv(fit(N, 32), estimate.part31 * gpu.warp_size)) =="
-                        " estimate.part42 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part43))) / 1.0 if want_dw_scale else 0.0)) +"
-                        " (0.0 + float(estimate.part43) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part51)) +"
-                        " (fitted.nest_across_warps if estimate.part44 > estimate.part51 else 0.0)) * 1.0) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part53",
-                    (
-                        "float(estimate.part32 * estimate.part31 * gpu.warp_size) * estimate.part52 / rate.lanes /"
-                        " rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part54",
-                    (
-                        "max(float(estimate.part32) / max(min(min(min(rate.registers / estimate.part47, rate.threads)"
-                        " / float(estimate.part31 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(0.0 * (0.0 + (estimate.part36 if want_dw_scale else 0.0)), 0.0), 1.0)), 32.0), 1.0),"
-                        " 1.0)"
-                    ),
-                ),
-                ("estimate.part55", "0.0 + estimate.part33 * (1.0 / estimate.part27) + 1.0 * (0.0 / estimate.part27)"),
-                ("estimate.part56", "float(tiles(N, fit(N, 32))) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.planner_copy_launch", "2500.0"),
-                ("fitted.planner_copy", "1.25"),
-                ("fitted.gemm_launch_cycles", "2640.0"),
-                ("fitted.gemm_hopper_start_cycles", "2630.0"),
-                ("fitted.gemm_hopper_idle", "0.162"),
-                ("fitted.gemm_hopper_memory", "1.18"),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.nest_warp_start", "4.06"),
-                ("fitted.nest_dram", "1.08"),
-                ("fitted.nest_l2_share", "0.305"),
-                ("fitted.nest_memory_latency", "169.0"),
-                ("fitted.nest_shuffle_latency", "9.58"),
-                ("fitted.nest_instruction_latency", "2.87"),
-                ("fitted.nest_queueing", "126.0"),
-                ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.gemm_hopper_word_row", "2.52"),
-                ("fitted.gemm_hopper_zero_fill", "0.0511"),
-                ("fitted.gemm_hopper_load", "0.301"),
-                ("fitted.gemm_hopper_gather", "0.0143"),
-                ("fitted.gemm_hopper_promotes", "1.59"),
-                ("fitted.gemm_hopper_latency_cycles", "1480.0"),
-                ("fitted.gemm_hopper_steps", "1.03"),
-                ("fitted.gemm_hopper_load_power", "0.043"),
-                ("fitted.gemm_hopper_contention", "0.0922"),
-                ("fitted.gemm_hopper_step_cycles", "61.9"),
-                ("fitted.gemm_hopper_wait_cycles", "165.0"),
-                ("fitted.gemm_hopper_gather_cycles", "674.0"),
-                ("fitted.gemm_hopper_tile_cycles", "208.0"),
-                ("fitted.gemm_hopper_partials", "5.4"),
-                ("fitted.gemm_store", "0.0384"),
-                ("fitted.gemm_narrow_cycles", "0.0906"),
-                ("fitted.gemm_sector_cycles", "0.575"),
-                ("fitted.gemm_hopper_piece_cycles", "172.0"),
-                ("fitted.gemm_hopper_epilogue", "0.623"),
-                ("fitted.gemm_hopper_pointers", "0.929"),
-                ("fitted.nest_registers", "1.03"),
-                ("fitted.nest_scalar_registers", "1.6"),
-                ("fitted.nest_load_run", "52.6"),
-                ("fitted.nest_store_run", "143.0"),
-                ("fitted.nest_spill_bytes", "5.32"),
-                ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_prologue", "40.1"),
-                ("fitted.nest_issue", "0.414"),
-                ("fitted.nest_access", "7.56"),
-                ("fitted.nest_step", "24.6"),
-                ("fitted.nest_conversion", "8.58"),
-                ("fitted.nest_converted", "1.04"),
-                ("fitted.nest_shuffle", "0.876"),
-                ("fitted.nest_across_warps", "25.9"),
-                ("fitted.nest_pipelined", "0.837"),
-                ("fitted.nest_dispatch", "1.96"),
-                ("invariance.batch", "M"),
-                ("invariance.is_requested", "False"),
-            ),
-            legal=(
-                "config.stages * launch.stage_bytes + launch.result_bytes <= hopper.room",
-                (
-                    "(tile.n if launch.swap else tile.m) == 128 or (tile.n if launch.swap else tile.m) == 256"
-                    " or config.pingpong == 'yes' and (tile.n if launch.swap else tile.m) == 64"
-                ),
-                "config.pingpong == 'no' or hopper.promotes <= 0",
-                "config.stages > config.unroll",
-                "hopper.is_joined > 0 or hopper.main + hopper.rest == (tile.m if launch.swap else tile.n)",
-                "launch.resident == 1 or hopper.main <= 64",
-                "hopper.registers <= (80 if launch.resident > 1 else 208)",
-                (
-                    "(tile.n if launch.swap else tile.m) // ((1 if config.pingpong == 'yes' else 2) * 64) *"
-                    " (tile.m if launch.swap else tile.n) // 2 <= 128"
-                ),
-                "tile.k * launch.bytes >= 128",
-                "hopper.promotes <= 0 or tile.k == 128",
-                "hopper.main >= 32 * (config.pieces - 1)",
-                (
-                    "(((tile.n if launch.swap else tile.m) if not launch.swap"
-                    " else min((tile.m if launch.swap else tile.n) & -(tile.m if launch.swap else tile.n),"
-                    " hopper.main)) if gpu.tma and operands.stride2.x == 1 else tile.k) >= 32"
-                ),
-                (
-                    "(((tile.n if launch.swap else tile.m) if launch.swap"
-                    " else min((tile.m if launch.swap else tile.n) & -(tile.m if launch.swap else tile.n),"
-                    " hopper.main)) if gpu.tma and operands.stride2.w == 1 else tile.k) >= 32"
-                ),
-                "1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) + min(hopper.rest_3, 1) == 1",
-                (
-                    "gpu.capability == 90 and (Q != 'i8' or Q == 'i8' and K < 131072)"
-                    " and not (gpu.tma and operands.stride2.x == 1) and gpu.tma and operands.aligned.x"
-                    " and (operands.stride2.x if operands.stride2.x == 1 else operands.stride1.x) == 1"
-                    " and (M if operands.stride2.x == 1 else K) > 0"
-                    " and describable(K if operands.stride2.x == 1 else M, operands.stride1.x"
-                    " if operands.stride2.x == 1 else operands.stride2.x, bytes.x)"
-                    " and not (gpu.tma and operands.stride2.w == 1) and operands.aligned.w"
-                    " and (operands.stride2.w if operands.stride2.w == 1 else operands.stride1.w) == 1"
-                    " and (N if operands.stride2.w == 1 else K) > 0"
-                    " and describable(K if operands.stride2.w == 1 else N, operands.stride1.w"
-                    " if operands.stride2.w == 1 else operands.stride2.w, bytes.w)"
-                ),
-            ),
-            sensible=(
-                "tile.m < 2 * max(launch.height, 8 if launch.swap else 128)",
-                (
-                    "(tile.m if launch.swap else tile.n) >= min(launch.height if launch.swap else launch.width, 64)"
-                    " or launch.tiles <= 2 * gpu.sms"
-                ),
-                "split.k == 1 or split.k <= launch.steps // 2 and split.k * launch.tiles <= 4 * gpu.sms",
-                "config.pieces == 1 or hopper.main >= 32 * config.pieces",
-                (
-                    "config.operands == 'given' or not"
-                    " (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0)"
-                    " or not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0)"
-                ),
-            ),
-            scratch=(
-                runtime.Tensor(
-                    "x_aligned",
-                    "Q",
-                    ("M", "cdiv(K, 16) * 16"),
-                    role="scratch",
-                    exists=(
-                        "config.operands == 'aligned' and not"
-                        " (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0)"
-                    ),
-                    strides=("cdiv(K, 16) * 16", "1"),
-                    otherwise="x",
-                ),
-                runtime.Tensor(
-                    "w_aligned",
-                    "Q",
-                    ("N", "cdiv(K, 16) * 16"),
-                    role="scratch",
-                    exists=(
-                        "config.operands == 'aligned' and not"
-                        " (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0)"
-                    ),
-                    strides=("cdiv(K, 16) * 16", "1"),
-                    otherwise="w",
-                ),
-                runtime.Tensor(
-                    "partial_sum",
-                    "f32",
-                    ("cdiv(N, epilogue0.columns)", "M"),
-                    role="scratch",
-                    exists="want_dx_scale",
-                ),
-                runtime.Tensor(
-                    "partial_sum_2",
-                    "f32",
-                    ("cdiv(M, epilogue1.columns)", "N"),
-                    role="scratch",
-                    exists="want_dw_scale",
-                ),
-            ),
-            launches=(
-                runtime.Launch(
-                    "scaled_linear_backward_product_align",
-                    programs=(
-                        "tiles(M, fit(M, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64))) *"
-                        " tiles(cdiv(K, 16) * 16, fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64))"
-                        " if config.operands == 'aligned'"
-                        " and not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0) else 0"
-                    ),
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("x", "x_aligned"),
-                    scalars=(),
-                    values=(
-                        "tiles(cdiv(K, 16) * 16, fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64))",
-                        "K",
-                        "M",
-                        "dtype(call.int)",
-                        "fit(M, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64))",
-                        "fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64)",
-                        (
-                            "0 if stride1.x == 1 and stride1.x_aligned == 1 and cdiv(K, 16) * 16 > 0"
-                            " and cdiv(K, 16) * 16 % 2 == 1"
-                            " else gcd(16, cdiv(K, 16) * 16, stride2.x, stride2.x_aligned)"
-                            " if gcd(16, cdiv(K, 16) * 16, stride2.x, stride2.x_aligned) < 16 else 1"
-                        ),
-                        "divides(fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64), cdiv(K, 16) * 16)",
-                        "config.overlap",
-                        "gpu.sms * 16",
-                        "cdiv(fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64), 16)",
-                    ),
-                ),
-                runtime.Launch(
-                    "scaled_linear_backward_product_align_2",
-                    programs=(
-                        "tiles(N, fit(N, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64))) *"
-                        " tiles(cdiv(K, 16) * 16, fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64))"
-                        " if config.operands == 'aligned'"
-                        " and not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else 0"
-                    ),
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("w", "w_aligned"),
-                    scalars=(),
-                    values=(
-                        "tiles(cdiv(K, 16) * 16, fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64))",
-                        "N",
-                        "K",
-                        "dtype(call.int)",
-                        "fit(N, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64))",
-                        "fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64)",
-                        (
-                            "0 if stride1.w == 1 and stride1.w_aligned == 1 and cdiv(K, 16) * 16 > 0"
-                            " and cdiv(K, 16) * 16 % 2 == 1"
-                            " else gcd(16, cdiv(K, 16) * 16, stride2.w, stride2.w_aligned)"
-                            " if gcd(16, cdiv(K, 16) * 16, stride2.w, stride2.w_aligned) < 16 else 1"
-                        ),
-                        "divides(fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64), cdiv(K, 16) * 16)",
-                        "config.overlap",
-                        "gpu.sms * 16",
-                        "cdiv(fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64), 16)",
-                    ),
-                ),
-                runtime.Launch(
-                    "scaled_linear_backward_hopper",
-                    programs=(
-                        "cdiv(split.k * launch.tiles, max(cdiv(split.k * launch.tiles, launch.resident * gpu.sms), 1))"
-                        " if want_dx_scale or want_dw_scale else 0"
-                    ),
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("dy", "x_aligned", "w_aligned", "x_scale", "w_scale", "partial_sum", "partial_sum_2"),
-                    scalars=(),
-                    values=(
-                        "K",
-                        "N",
-                        "tiles(M, tile.m)",
-                        "tiles(N, tile.n)",
-                        "split.k",
-                        "M",
-                        "dtype(Q)",
-                        "config.stages",
-                        "launch.swap",
-                        "tile.m",
-                        "hopper.main",
-                        "hopper.rest",
-                        "hopper.rest_2",
-                        "hopper.rest_3",
-                        "1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) + min(hopper.rest_3, 1)",
-                        "tile.k",
-                        "gpu.tma and operands.stride2.x == 1",
-                        "hopper.is_joined > 0",
-                        "tile.n",
-                        "gpu.tma and operands.stride2.w == 1",
-                        "config.pingpong == 'yes'",
-                        "config.overlap",
-                        "104 if launch.resident > 1 else 232",
-                        "dtype(call.int)",
-                        "config.group",
-                        "min(hopper.main, hopper.main // config.pieces)",
-                        "min(hopper.rest, hopper.main // config.pieces)",
-                        "min(hopper.rest_2, hopper.main // config.pieces)",
-                        "min(hopper.rest_3, hopper.main // config.pieces)",
-                        "(tile.n if launch.swap else tile.m) // ((1 if config.pingpong == 'yes' else 2) * 64)",
-                        "config.pieces",
-                        "dtype('i32' if Q == 'i8' else 'f32')",
-                        "config.unroll",
-                        "hopper.promotes > 0",
-                        "hopper.is_eager",
-                        "dtype(T)",
-                        "want_dx_scale",
-                        "want_dw_scale",
-                    ),
-                    descriptors=(
-                        runtime.Descriptor(
-                            "x_aligned",
-                            when="((tile.n if launch.swap else tile.m) if not launch.swap else hopper.main) > 0",
-                            shape=("K if operands.stride2.x == 1 else M", "M if operands.stride2.x == 1 else K"),
-                            strides=(
-                                "operands.stride1.x if operands.stride2.x == 1 else operands.stride2.x",
-                                "operands.stride2.x if operands.stride2.x == 1 else operands.stride1.x",
-                            ),
-                            block=(
-                                (
-                                    "tile.k if operands.stride2.x == 1 else (tile.n if launch.swap else tile.m)"
-                                    " if not launch.swap else hopper.main"
-                                ),
-                                (
-                                    "((tile.n if launch.swap else tile.m) if not launch.swap else hopper.main)"
-                                    " if operands.stride2.x == 1 else tile.k"
-                                ),
-                            ),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "x_aligned",
-                            when="(0 if not launch.swap else hopper.rest) > 0",
-                            shape=("K if operands.stride2.x == 1 else M", "M if operands.stride2.x == 1 else K"),
-                            strides=(
-                                "operands.stride1.x if operands.stride2.x == 1 else operands.stride2.x",
-                                "operands.stride2.x if operands.stride2.x == 1 else operands.stride1.x",
-                            ),
-                            block=(
-                                "tile.k if operands.stride2.x == 1 else 0 if not launch.swap else hopper.rest",
-                                "(0 if not launch.swap else hopper.rest) if operands.stride2.x == 1 else tile.k",
-                            ),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "x_aligned",
-                            when="(0 if not launch.swap else hopper.rest_2) > 0",
-                            shape=("K if operands.stride2.x == 1 else M", "M if operands.stride2.x == 1 else K"),
-                            strides=(
-                                "operands.stride1.x if operands.stride2.x == 1 else operands.stride2.x",
-                                "operands.stride2.x if operands.stride2.x == 1 else operands.stride1.x",
-                            ),
-                            block=(
-                                "tile.k if operands.stride2.x == 1 else 0 if not launch.swap else hopper.rest_2",
-                                "(0 if not launch.swap else hopper.rest_2) if operands.stride2.x == 1 else tile.k",
-                            ),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "x_aligned",
-                            when="(0 if not launch.swap else hopper.rest_3) > 0",
-                            shape=("K if operands.stride2.x == 1 else M", "M if operands.stride2.x == 1 else K"),
-                            strides=(
-                                "operands.stride1.x if operands.stride2.x == 1 else operands.stride2.x",
-                                "operands.stride2.x if operands.stride2.x == 1 else operands.stride1.x",
-                            ),
-                            block=(
-                                "tile.k if operands.stride2.x == 1 else 0 if not launch.swap else hopper.rest_3",
-                                "(0 if not launch.swap else hopper.rest_3) if operands.stride2.x == 1 else tile.k",
-                            ),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "w_aligned",
-                            when="((tile.n if launch.swap else tile.m) if launch.swap else hopper.main) > 0",
-                            shape=("K if operands.stride2.w == 1 else N", "N if operands.stride2.w == 1 else K"),
-                            strides=(
-                                "operands.stride1.w if operands.stride2.w == 1 else operands.stride2.w",
-                                "operands.stride2.w if operands.stride2.w == 1 else operands.stride1.w",
-                            ),
-                            block=(
-                                (
-                                    "tile.k if operands.stride2.w == 1 else (tile.n if launch.swap else tile.m)"
-                                    " if launch.swap else hopper.main"
-                                ),
-                                (
-                                    "((tile.n if launch.swap else tile.m) if launch.swap else hopper.main)"
-                                    " if operands.stride2.w == 1 else tile.k"
-                                ),
-                            ),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "w_aligned",
-                            when="(0 if launch.swap else hopper.rest) > 0",
-                            shape=("K if operands.stride2.w == 1 else N", "N if operands.stride2.w == 1 else K"),
-                            strides=(
-                                "operands.stride1.w if operands.stride2.w == 1 else operands.stride2.w",
-                                "operands.stride2.w if operands.stride2.w == 1 else operands.stride1.w",
-                            ),
-                            block=(
-                                "tile.k if operands.stride2.w == 1 else 0 if launch.swap else hopper.rest",
-                                "(0 if launch.swap else hopper.rest) if operands.stride2.w == 1 else tile.k",
-                            ),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "w_aligned",
-                            when="(0 if launch.swap else hopper.rest_2) > 0",
-                            shape=("K if operands.stride2.w == 1 else N", "N if operands.stride2.w == 1 else K"),
-                            strides=(
-                                "operands.stride1.w if operands.stride2.w == 1 else operands.stride2.w",
-                                "operands.stride2.w if operands.stride2.w == 1 else operands.stride1.w",
-                            ),
-                            block=(
-                                "tile.k if operands.stride2.w == 1 else 0 if launch.swap else hopper.rest_2",
-                                "(0 if launch.swap else hopper.rest_2) if operands.stride2.w == 1 else tile.k",
-                            ),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "w_aligned",
-                            when="(0 if launch.swap else hopper.rest_3) > 0",
-                            shape=("K if operands.stride2.w == 1 else N", "N if operands.stride2.w == 1 else K"),
-                            strides=(
-                                "operands.stride1.w if operands.stride2.w == 1 else operands.stride2.w",
-                                "operands.stride2.w if operands.stride2.w == 1 else operands.stride1.w",
-                            ),
-                            block=(
-                                "tile.k if operands.stride2.w == 1 else 0 if launch.swap else hopper.rest_3",
-                                "(0 if launch.swap else hopper.rest_3) if operands.stride2.w == 1 else tile.k",
-                            ),
-                            offset="0",
-                        ),
-                    ),
-                    options=(
-                        ("maxnreg", "80 if launch.resident > 1 else 168"),
-                    ),
-                ),
-                runtime.Launch(
-                    "scaled_linear_backward_product_2",
-                    programs="tiles(M, fit(M, 32)) if want_dx_scale else 0",
-                    warps="fit(8, fit(cdiv(N, epilogue0.columns), 4096 // fit(M, 32)) * fit(M, 32) // 512)",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("dx_scale", "partial_sum"),
-                    scalars=(),
-                    values=(
-                        "N",
-                        "epilogue0.columns",
-                        "M",
-                        "dtype(call.int)",
-                        "fit(M, 32)",
-                        (
-                            "0 if (not want_dx_scale or stride1.partial_sum == 1)"
-                            " and (not want_dx_scale or stride1.dx_scale == 1) and M > 0 and M % 2 == 1"
-                            " else gcd(16, M, stride2.partial_sum if want_dx_scale else 0)"
-                            " if gcd(16, M, stride2.partial_sum if want_dx_scale else 0) < 16 else 1"
-                        ),
-                        "divides(fit(M, 32), M)",
-                        "config.overlap",
-                        "fit(cdiv(N, epilogue0.columns), 4096 // fit(M, 32))",
-                        "want_dx_scale",
-                        "want_dx_scale",
-                    ),
-                ),
-                runtime.Launch(
-                    "scaled_linear_backward_product_3",
-                    programs="tiles(N, fit(N, 32)) if want_dw_scale else 0",
-                    warps="fit(8, fit(cdiv(M, epilogue1.columns), 4096 // fit(N, 32)) * fit(N, 32) // 512)",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("dw_scale", "partial_sum_2"),
-                    scalars=(),
-                    values=(
-                        "N",
-                        "epilogue1.columns",
-                        "M",
-                        "dtype(call.int)",
-                        "fit(N, 32)",
-                        (
-                            "0 if (not want_dw_scale or stride1.partial_sum_2 == 1)"
-                            " and (not want_dw_scale or stride1.dw_scale == 1) and N > 0 and N % 2 == 1"
-                            " else gcd(16, N, stride2.partial_sum_2 if want_dw_scale else 0)"
-                            " if gcd(16, N, stride2.partial_sum_2 if want_dw_scale else 0) < 16 else 1"
-                        ),
-                        "divides(fit(N, 32), N)",
-                        "config.overlap",
-                        "fit(cdiv(M, epilogue1.columns), 4096 // fit(N, 32))",
-                        "want_dw_scale",
-                        "want_dw_scale",
-                    ),
-                ),
-            ),
-            is_portable=False,
-        ),
-        runtime.Variant(
-            name="looped",
-            digest="6e85085b0aa6",
-            applies="not (K < 131072 or Q != 'i8')",
-            preferred="True",
-            knobs=(
-                runtime.Knob(
-                    "tile.k",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(K, min(2 * gpu.tile, 64))",
-                    alternatives=(
-                        (
-                            "fit(K, min(2 * gpu.tile, 64 if 8 * K >= 448 * cdiv(K, 64) else 32"
-                            " if 8 * K >= 224 * cdiv(K, 32) else 16)"
-                            " if 5 * K < 4 * fit(K, min(2 * gpu.tile, 64)) * cdiv(K, fit(K, min(2 * gpu.tile, 64)))"
-                            " else min(2 * gpu.tile, 64))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.n",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    (
-                        "fit(N, min(2 * gpu.tile // tile.k, 64 if 8 * N >= 448 * cdiv(N, 64) else 32"
-                        " if 8 * N >= 224 * cdiv(N, 32) else 16)"
-                        " if 5 * N < 4 * fit(N, 2 * gpu.tile // tile.k) * cdiv(N, fit(N, 2 * gpu.tile // tile.k))"
-                        " else 2 * gpu.tile // tile.k)"
-                    ),
-                    alternatives=(
-                        "fit(N, min(2 * gpu.tile // tile.k, 256))",
-                        (
-                            "fit(N, min(min(2 * gpu.tile // tile.k, 64 if 8 * N >= 448 * cdiv(N, 64) else 32"
-                            " if 8 * N >= 224 * cdiv(N, 32) else 16)"
-                            " if 5 * N < 4 * fit(N, 2 * gpu.tile // tile.k) * cdiv(N, fit(N, 2 * gpu.tile // tile.k))"
-                            " else 2 * gpu.tile // tile.k, 16))"
-                        ),
-                        (
-                            "fit(N, min(min(2 * gpu.tile // tile.k, 64 if 8 * N >= 448 * cdiv(N, 64) else 32"
-                            " if 8 * N >= 224 * cdiv(N, 32) else 16)"
-                            " if 5 * N < 4 * fit(N, 2 * gpu.tile // tile.k) * cdiv(N, fit(N, 2 * gpu.tile // tile.k))"
-                            " else 2 * gpu.tile // tile.k, 64 if 8 * N >= 448 * cdiv(N, 64) else 32"
-                            " if 8 * N >= 224 * cdiv(N, 32) else 16)"
-                            " if 5 * N < 4 * fit(N, 2 * gpu.tile // tile.k) * cdiv(N, fit(N, 2 * gpu.tile // tile.k))"
-                            " else min(2 * gpu.tile // tile.k, 64 if 8 * N >= 448 * cdiv(N, 64) else 32"
-                            " if 8 * N >= 224 * cdiv(N, 32) else 16)"
-                            " if 5 * N < 4 * fit(N, 2 * gpu.tile // tile.k) * cdiv(N, fit(N, 2 * gpu.tile // tile.k))"
-                            " else 2 * gpu.tile // tile.k)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.m",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(M, min(2 * gpu.tile // (tile.n * tile.k), M // (2 * gpu.sms)))",
-                    alternatives=(
-                        (
-                            "fit(M, min(2 * gpu.tile // (tile.n * tile.k), gpu.tile // 2 // (tile.n * tile.k), M //"
-                            " (2 * gpu.sms)))"
-                        ),
-                        "fit(M, 4 * min(2 * gpu.tile // (tile.n * tile.k), M // (2 * gpu.sms)))",
-                    ),
-                ),
-                runtime.Knob(
-                    "warps",
-                    (1, 2, 4, 8, 16, 32),
-                    (
-                        "fit(32, launch.elements // 1024) if gpu.tile < launch.elements"
-                        " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
-                    ),
-                    alternatives=(
-                        "fit(32, launch.elements // 1024)",
-                    ),
-                ),
-                runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 2730 else 1"),
-                runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
-                runtime.Knob(
-                    "overlap",
-                    ("none", "late", "early", "prefetch"),
-                    (
-                        "('late' if (cdiv(M, tile.m) * tile.m * tile.n * tile.k > 16384 * gpu.sms"
-                        " or cdiv(N, tile.n) > 2) and cdiv(M, tile.m) * tile.m * tile.n * tile.k <= 32768 * gpu.sms"
-                        " else 'prefetch') if gpu.pdl else 'none'"
-                    ),
-                ),
-            ),
-            estimate=(
-                "0.0 + (estimate.part0 + overlapped(fitted.nest_dram *"
-                " (0.0 + float(M * K) + float(N * K) + float(M * N * 2) + float(N * 4) +"
-                " (0.0 + (float(M * 4) if want_dx_scale else 0.0))) / rate.memory, estimate.part1 * estimate.part30 /"
-                " rate.clock, estimate.part41, (estimate.part43 *"
-                " (estimate.part46 * fitted.nest_memory_latency +"
-                " (0.0 + float(cdiv(N, tile.n)) * estimate.part47 + 1.0 * (0.0 + log2(float(estimate.part21)) * 1.0))"
-                " * fitted.nest_shuffle_latency + estimate.part40 * estimate.part48 + estimate.part30) +"
-                " max(estimate.part43 * estimate.part46 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part49) + fitted.nest_not_overlapped *"
-                " (estimate.part1 * estimate.part30 / rate.clock + estimate.part41 + estimate.part49)"
-                " if want_dx_scale else 0.0) + (estimate.part0 +"
-                " overlapped(fitted.nest_dram * (0.0 + float(M * K) *"
-                " max(1.0 - estimate.part50 / max(float(M * K), 1.0), 0.0) + float(N * K) *"
-                " max(1.0 - estimate.part50 / max(float(N * K), 1.0), 0.0) + estimate.part51 *"
-                " max(1.0 - estimate.part50 / max(estimate.part51, 1.0), 0.0) + float(M * 4) +"
-                " (0.0 + (float(N * 4) if want_dw_scale else 0.0))) / rate.memory, estimate.part52 * estimate.part56 /"
-                " rate.clock, estimate.part60, (estimate.part61 *"
-                " (estimate.part62 * fitted.nest_memory_latency +"
-                " (0.0 + float(cdiv(M, tile.m)) * estimate.part47 + 1.0 * (0.0 + log2(float(estimate.part16)) * 1.0))"
-                " * fitted.nest_shuffle_latency + estimate.part59 * estimate.part48 + estimate.part56) +"
-                " max(estimate.part61 * estimate.part62 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part63) + fitted.nest_not_overlapped *"
-                " (estimate.part52 * estimate.part56 / rate.clock + estimate.part60 + estimate.part63)"
-                " if want_dw_scale else 0.0)"
-            ),
-            terms=(
-                ("launch.elements", "tile.m * tile.n * tile.k"),
-                ("estimate.part0", "(fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock"),
-                ("estimate.part1", "float(cdiv(tiles(M, tile.m), gpu.sms))"),
-                ("estimate.part2", "cdiv(N, tile.n) * cdiv(K, tile.k)"),
-                ("estimate.part3", "float(max(K, 1)) / float(cdiv(max(K, 1), tile.k))"),
-                ("estimate.part4", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"),
-                ("estimate.part5", "1.0 * estimate.part3 * estimate.part4 * 1.0"),
-                (
-                    "estimate.part6",
-                    (
-                        "estimate.part5 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part4 if stride2.x == 1 else 1.0), estimate.part3 *"
-                        " (estimate.part4 if estimate.part3 >= float(stride2.x) else 1.0) if stride1.x == 1 else 1.0)"
-                        " * 1.0))"
-                    ),
-                ),
-                ("estimate.part7", "float(max(N, 1)) / float(cdiv(max(N, 1), tile.n))"),
-                ("estimate.part8", "1.0 * estimate.part3 * estimate.part7 * 1.0"),
-                (
-                    "estimate.part9",
-                    (
-                        "estimate.part8 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part7 if stride2.w == 1 else 1.0), estimate.part3 *"
-                        " (estimate.part7 if estimate.part3 >= float(stride2.w) else 1.0) if stride1.w == 1 else 1.0)"
-                        " * 1.0))"
-                    ),
-                ),
-                ("estimate.part10", "1.0 * estimate.part7 * estimate.part4 * 2.0"),
-                (
-                    "estimate.part11",
-                    (
-                        "0.0 + estimate.part10 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part4 if stride2.dy == 1 else 1.0), estimate.part7 *"
-                        " (estimate.part4 if estimate.part7 >= float(stride2.dy) else 1.0) if stride1.dy == 1"
-                        " else 1.0) * 2.0)) * 1.0 / 1.0"
-                    ),
-                ),
-                ("estimate.part12", "gcd(16, N, K, stride2.dy, stride2.x, stride2.w)"),
-                ("estimate.part13", "max(estimate.part12 if estimate.part12 < 16 else 1, 1)"),
-                (
-                    "estimate.part14",
-                    (
-                        "max(min(min(estimate.part13 if gcd(16, stride1.dy, M) < 16"
-                        " else gcd(16, stride1.dy, M), 16, 8) if stride2.dy == 1 else 1, tile.m),"
-                        " min(min(estimate.part13 if gcd(16, stride2.dy, N) < 16 else gcd(16, stride2.dy, N), 16, 8)"
-                        " if stride1.dy == 1 else 1, tile.n))"
-                    ),
-                ),
-                (
-                    "estimate.part15",
-                    "max(min(estimate.part14, tile.m * tile.n * tile.k // (config.warps * gpu.warp_size)), 1)",
-                ),
-                (
-                    "estimate.part16",
-                    "min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part15, tile.n * tile.k))",
-                ),
-                (
-                    "estimate.part17",
-                    (
-                        "max(min(min(estimate.part13 if gcd(16, stride1.x, M) < 16 else gcd(16, stride1.x, M), 16)"
-                        " if stride2.x == 1 else 1, tile.m),"
-                        " min(min(estimate.part13 if gcd(16, stride2.x, K) < 16 else gcd(16, stride2.x, K), 16)"
-                        " if stride1.x == 1 else 1, tile.k))"
-                    ),
-                ),
-                ("estimate.part18", "min(config.warps * gpu.warp_size, cdiv(tile.k, estimate.part15))"),
-                ("estimate.part19", "cdiv(tile.k, estimate.part18) * cdiv(tile.m, estimate.part16)"),
-                (
-                    "estimate.part20",
-                    (
-                        "max(min(min(estimate.part13 if gcd(16, stride1.w, N) < 16 else gcd(16, stride1.w, N), 16)"
-                        " if stride2.w == 1 else 1, tile.n),"
-                        " min(min(estimate.part13 if gcd(16, stride2.w, K) < 16 else gcd(16, stride2.w, K), 16)"
-                        " if stride1.w == 1 else 1, tile.k))"
-                    ),
-                ),
-                ("estimate.part21", "min(tile.n, cdiv(config.warps * gpu.warp_size * estimate.part15, tile.k))"),
-                ("estimate.part22", "cdiv(tile.k, estimate.part18) * cdiv(tile.n, estimate.part21)"),
-                (
-                    "estimate.part23",
-                    (
-                        "0.0 + (0.25 if estimate.part17 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part19) + (0.25 if estimate.part20 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part22) + float(estimate.part22 * cdiv(tile.m, estimate.part16)) +"
-                        " fitted.nest_registers * float(max(estimate.part19, estimate.part22))"
-                    ),
-                ),
-                ("estimate.part24", "cdiv(tile.n, estimate.part21) * cdiv(tile.m, estimate.part16)"),
-                (
-                    "estimate.part25",
-                    "0.0 + (0.5 if estimate.part14 > 1 else fitted.nest_scalar_registers) * float(estimate.part24)",
-                ),
-                ("estimate.part26", "min(estimate.part13 if gcd(16, N) < 16 else gcd(16, N), 16, 4)"),
-                ("estimate.part27", "min(estimate.part26 if stride1.w_scale == 1 else 1, tile.n)"),
-                (
-                    "estimate.part28",
-                    (
-                        "16.0 + (0.0 + fitted.nest_registers * float(cdiv(tile.m, estimate.part16))) +"
-                        " max(estimate.part23, estimate.part25 +"
-                        " (1.0 if estimate.part27 > 1 else fitted.nest_scalar_registers) *"
-                        " float(cdiv(tile.n, estimate.part21)) + float(estimate.part24) + fitted.nest_registers *"
-                        " float(max(estimate.part24, cdiv(tile.n, estimate.part21))))"
-                    ),
-                ),
-                ("estimate.part29", "rate.registers / float(config.warps * gpu.warp_size)"),
-                (
-                    "estimate.part30",
-                    (
-                        "(0.0 + float(estimate.part2) * (0.0 + estimate.part6 * 1.0 / 1.0 + estimate.part9 *"
-                        " (fitted.nest_l1_hit if float(N * K) <= float(gpu.shared_bytes // 2) else 1.0) / 1.0) +"
-                        " float(cdiv(N, tile.n)) * (estimate.part11 + 1.0 * estimate.part7 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part7 if stride1.w_scale == 1 else 1.0) *"
-                        " 4.0)) * (fitted.nest_l1_hit if float(N * 4) <= float(gpu.shared_bytes // 2) else 1.0) / 1.0)"
-                        " + 1.0 * (0.0 + (1.0 * estimate.part4 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part4 if stride1.dx_scale == 1 else 1.0) *"
-                        " 4.0)) if want_dx_scale else 0.0)) + fitted.nest_spill_bytes *"
-                        " ((estimate.part28 - min(min(estimate.part28, 255.0), estimate.part29)) *"
-                        " float(config.warps * gpu.warp_size) * float(max(estimate.part2, cdiv(N, tile.n), 1)))) /"
-                        " fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part31", "config.stages if estimate.part15 > 1 else 1"),
-                (
-                    "estimate.part32",
-                    (
-                        "fitted.nest_issue * float(estimate.part22 * cdiv(tile.m, estimate.part16) * 3 +"
-                        " estimate.part19 + estimate.part22) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part19, estimate.part17)) +"
-                        " (0.0 if min(estimate.part17, cdiv(tile.k * tile.m, config.warps * gpu.warp_size)) =="
-                        " estimate.part15 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part19))) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part22, estimate.part20)) +"
-                        " (0.0 if min(estimate.part20, cdiv(tile.k * tile.n, config.warps * gpu.warp_size)) =="
-                        " estimate.part15 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part22))) / 1.0) + 0.0 +"
-                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part31 > 1 else 0.0))"
-                    ),
-                ),
-                ("estimate.part33", "0.0 + fitted.nest_access * float(cdiv(estimate.part24, estimate.part14)) / 1.0"),
-                (
-                    "estimate.part34",
-                    "fitted.nest_conversion + fitted.nest_converted * float(cdiv(tile.n, estimate.part21))",
-                ),
-                (
-                    "estimate.part35",
-                    (
-                        "0.0 + float(estimate.part24) * (fitted.nest_shuffle *"
-                        " log2(float(min(gpu.warp_size, cdiv(tile.k, estimate.part15)))) +"
-                        " (fitted.nest_across_warps if estimate.part18 >"
-                        " min(gpu.warp_size, cdiv(tile.k, estimate.part15)) else 0.0)) * 1.0"
-                    ),
-                ),
-                ("estimate.part36", "min(1 if gcd(16, M) < 16 else gcd(16, M), 16, 4)"),
-                ("estimate.part37", "min(estimate.part36 if stride1.dx_scale == 1 else 1, tile.m)"),
-                (
-                    "estimate.part38",
-                    "fitted.nest_conversion + fitted.nest_converted * float(cdiv(tile.m, estimate.part16))",
-                ),
-                ("estimate.part39", "min(tile.n, cdiv(gpu.warp_size * estimate.part15, tile.k))"),
-                (
-                    "estimate.part40",
-                    (
-                        "fitted.nest_prologue + (0.0 + float(estimate.part2) * estimate.part32 +"
-                        " float(cdiv(N, tile.n)) * (fitted.nest_issue *"
-                        " float(cdiv(tile.n, estimate.part21) + estimate.part24 * 7) +"
-                        " (estimate.part33 + (fitted.nest_access *"
-                        " float(cdiv(cdiv(tile.n, estimate.part21), estimate.part27)) +"
-                        " (0.0 if min(estimate.part27, cdiv(tile.n, config.warps * gpu.warp_size)) == 0"
-                        " else estimate.part34)) / 1.0) + estimate.part35 + (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
-                        " (fitted.nest_issue * 0.0 + (0.0 +"
-                        " ((fitted.nest_access * float(cdiv(cdiv(tile.m, estimate.part16), estimate.part37)) +"
-                        " (0.0 if min(estimate.part37, cdiv(tile.m, config.warps * gpu.warp_size)) == 0"
-                        " else estimate.part38)) / 1.0 if want_dx_scale else 0.0)) +"
-                        " (0.0 + float(cdiv(tile.m, estimate.part16)) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part39)) +"
-                        " (fitted.nest_across_warps if estimate.part21 > estimate.part39 else 0.0)) * 1.0) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part41",
-                    (
-                        "float(cdiv(tiles(M, tile.m), gpu.sms) * config.warps * gpu.warp_size) * estimate.part40 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                ("estimate.part42", "float(estimate.part31 - 1) * (0.0 + estimate.part5 + estimate.part8)"),
-                (
-                    "estimate.part43",
-                    (
-                        "max(estimate.part1 / max(min(min(min(rate.registers /"
-                        " min(min(estimate.part28, 255.0), estimate.part29), rate.threads) /"
-                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(max(estimate.part42, 0.0 * (0.0 + estimate.part10 + 1.0 * estimate.part7 * 4.0)),"
-                        " 0.0), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part44", "1.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part31 - 1)))"),
-                ("estimate.part45", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
-                (
-                    "estimate.part46",
-                    (
-                        "0.0 + float(estimate.part2) * estimate.part44 + float(cdiv(N, tile.n)) *"
-                        " (1.0 / estimate.part45) + 1.0 * (0.0 / estimate.part45)"
-                    ),
-                ),
-                ("estimate.part47", "0.0 + log2(float(estimate.part18)) * 1.0"),
-                ("estimate.part48", "max(float(config.warps) / 4.0, fitted.nest_instruction_latency)"),
-                ("estimate.part49", "float(tiles(M, tile.m)) * fitted.nest_dispatch / rate.clock"),
-                (
-                    "estimate.part50",
-                    (
-                        "fitted.nest_l2_share * rate.l2_bytes *"
-                        " (fitted.nest_l2_bypassed if config.cache == 'bypass' else 1.0)"
-                    ),
-                ),
-                ("estimate.part51", "float(min(N * M, M * N) * 2)"),
-                ("estimate.part52", "float(cdiv(tiles(N, tile.n), gpu.sms))"),
-                ("estimate.part53", "cdiv(M, tile.m) * cdiv(K, tile.k)"),
-                ("estimate.part54", "min(estimate.part36 if stride1.x_scale == 1 else 1, tile.m)"),
-                (
-                    "estimate.part55",
-                    (
-                        "16.0 + (0.0 + fitted.nest_registers * float(cdiv(tile.n, estimate.part21))) +"
-                        " max(estimate.part23, estimate.part25 +"
-                        " (1.0 if estimate.part54 > 1 else fitted.nest_scalar_registers) *"
-                        " float(cdiv(tile.m, estimate.part16)) + float(estimate.part24) + fitted.nest_registers *"
-                        " float(max(estimate.part24, cdiv(tile.m, estimate.part16))))"
-                    ),
-                ),
-                (
-                    "estimate.part56",
-                    (
-                        "(0.0 + float(estimate.part53) * (0.0 + estimate.part6 *"
-                        " (fitted.nest_l1_hit if float(M * K) <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
-                        " estimate.part9 * 1.0 / 1.0) + float(cdiv(M, tile.m)) *"
-                        " (estimate.part11 + 1.0 * estimate.part4 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part4 if stride1.x_scale == 1 else 1.0) *"
-                        " 4.0)) * (fitted.nest_l1_hit if float(M * 4) <= float(gpu.shared_bytes // 2) else 1.0) / 1.0)"
-                        " + 1.0 * (0.0 + (1.0 * estimate.part7 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part7 if stride1.dw_scale == 1 else 1.0) *"
-                        " 4.0)) if want_dw_scale else 0.0)) + fitted.nest_spill_bytes *"
-                        " ((estimate.part55 - min(min(estimate.part55, 255.0), estimate.part29)) *"
-                        " float(config.warps * gpu.warp_size) * float(max(estimate.part53, cdiv(M, tile.m), 1)))) /"
-                        " fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part57", "min(estimate.part26 if stride1.dw_scale == 1 else 1, tile.n)"),
-                ("estimate.part58", "min(tile.m, cdiv(gpu.warp_size * estimate.part15, tile.n * tile.k))"),
-                (
-                    "estimate.part59",
-                    (
-                        "fitted.nest_prologue + (0.0 + float(estimate.part53) * estimate.part32 +"
-                        " float(cdiv(M, tile.m)) * (fitted.nest_issue *"
-                        " float(cdiv(tile.m, estimate.part16) + estimate.part24 * 7) +"
-                        " (estimate.part33 + (fitted.nest_access *"
-                        " float(cdiv(cdiv(tile.m, estimate.part16), estimate.part54)) +"
-                        " (0.0 if min(estimate.part54, cdiv(tile.m, config.warps * gpu.warp_size)) == 0"
-                        " else estimate.part38)) / 1.0) + estimate.part35 + (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
-                        " (fitted.nest_issue * 0.0 + (0.0 +"
-                        " ((fitted.nest_access * float(cdiv(cdiv(tile.n, estimate.part21), estimate.part57)) +"
-                        " (0.0 if min(estimate.part57, cdiv(tile.n, config.warps * gpu.warp_size)) == 0"
-                        " else estimate.part34)) / 1.0 if want_dw_scale else 0.0)) +"
-                        " (0.0 + float(cdiv(tile.n, estimate.part21)) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part58)) +"
-                        " (fitted.nest_across_warps if estimate.part16 > estimate.part58 else 0.0)) * 1.0) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part60",
-                    (
-                        "float(cdiv(tiles(N, tile.n), gpu.sms) * config.warps * gpu.warp_size) * estimate.part59 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part61",
-                    (
-                        "max(estimate.part52 / max(min(min(min(rate.registers /"
-                        " min(min(estimate.part55, 255.0), estimate.part29), rate.threads) /"
-                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(max(estimate.part42, 0.0 * (0.0 + estimate.part10 + 1.0 * estimate.part4 * 4.0)),"
-                        " 0.0), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                (
-                    "estimate.part62",
-                    (
-                        "0.0 + float(estimate.part53) * estimate.part44 + float(cdiv(M, tile.m)) *"
-                        " (1.0 / estimate.part45) + 1.0 * (0.0 / estimate.part45)"
-                    ),
-                ),
-                ("estimate.part63", "float(tiles(N, tile.n)) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_dram", "1.08"),
-                ("fitted.nest_memory_latency", "169.0"),
-                ("fitted.nest_shuffle_latency", "9.58"),
-                ("fitted.nest_queueing", "126.0"),
-                ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.nest_warp_start", "4.06"),
-                ("fitted.nest_load_run", "52.6"),
-                ("fitted.nest_scalar_registers", "1.6"),
-                ("fitted.nest_registers", "1.03"),
-                ("fitted.nest_l1_hit", "0.235"),
-                ("fitted.nest_store_run", "143.0"),
-                ("fitted.nest_spill_bytes", "5.32"),
-                ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_issue", "0.414"),
-                ("fitted.nest_access", "7.56"),
-                ("fitted.nest_conversion", "8.58"),
-                ("fitted.nest_converted", "1.04"),
-                ("fitted.nest_step", "24.6"),
-                ("fitted.nest_staged", "21.1"),
-                ("fitted.nest_shuffle", "0.876"),
-                ("fitted.nest_across_warps", "25.9"),
-                ("fitted.nest_prologue", "40.1"),
-                ("fitted.nest_pipelined", "0.837"),
-                ("fitted.nest_instruction_latency", "2.87"),
-                ("fitted.nest_dispatch", "1.96"),
-                ("fitted.nest_l2_share", "0.305"),
-                ("fitted.nest_l2_bypassed", "1.85"),
-                ("invariance.batch", "M"),
-                ("invariance.is_requested", "False"),
-            ),
-            legal=(
-                "max(launch.elements, 1) <= 65536",
-                "config.warps * gpu.warp_size <= 1024",
-                "gpu.pdl or config.overlap == 'none'",
-            ),
-            sensible=(
-                "tile.k <= next_power_of_2(K)",
-                "tile.n <= next_power_of_2(N)",
-                "tile.m <= next_power_of_2(M)",
-                "min(64, next_power_of_2(K) * next_power_of_2(N) * next_power_of_2(M)) <= launch.elements",
-                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
-                "launch.elements <= 128 * config.warps * gpu.warp_size",
-            ),
-            launches=(
-                runtime.Launch(
-                    "scaled_linear_backward_looped",
-                    programs="tiles(M, tile.m) if want_dx_scale else 0",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("dy", "x", "w", "w_scale", "dx_scale"),
-                    scalars=(),
-                    values=(
-                        "N",
-                        "K",
-                        "M",
-                        "dtype(call.int)",
-                        "tile.m",
-                        "config.overlap",
-                        "want_dx_scale",
-                        (
-                            "gcd(16, N, K, stride2.dy, stride2.x, stride2.w)"
-                            " if gcd(16, N, K, stride2.dy, stride2.x, stride2.w) < 16 else 1"
-                        ),
-                        "cdiv(tile.n, 16)",
-                        "tile.n",
-                        "divides(tile.n, N)",
-                        "'' if config.cache == 'default' else 'evict_first'",
-                        "tile.k",
-                        "dtype(Q)",
-                        "config.stages",
-                        "divides(tile.k, K)",
-                        "want_dx_scale",
-                        "'evict_first' if config.cache == 'bypass' else ''",
-                    ),
-                ),
-                runtime.Launch(
-                    "scaled_linear_backward_looped_2",
-                    programs="tiles(N, tile.n) if want_dw_scale else 0",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("dy", "x", "w", "x_scale", "dw_scale"),
-                    scalars=(),
-                    values=(
-                        "N",
-                        "K",
-                        "M",
-                        "dtype(call.int)",
-                        "tile.n",
-                        (
-                            "gcd(16, N, K, stride2.dy, stride2.x, stride2.w)"
-                            " if gcd(16, N, K, stride2.dy, stride2.x, stride2.w) < 16 else 1"
-                        ),
-                        "divides(tile.n, N)",
-                        "config.overlap",
-                        "tile.m",
-                        "want_dw_scale",
-                        "cdiv(tile.n, 16)",
-                        "'' if config.cache == 'default' else 'evict_first'",
-                        "tile.k",
-                        "dtype(Q)",
-                        "config.stages",
-                        "divides(tile.k, K)",
-                        "want_dw_scale",
-                        "'evict_first' if config.cache == 'bypass' else ''",
-                    ),
-                ),
-            ),
-        ),
-    ),
+    variants=(PRODUCT, HOPPER, LOOPED),
 )

@@ -4,6 +4,1050 @@
 
 from kdsl import runtime
 
+ESTIMATE_PART8 = "gcd(16, D, stride2.dy, stride2.gate if given.gate else 0, stride2.x, stride2.partial_sum)"
+MIN = (
+    "min(min(estimate.part9 if gcd(16, stride2.dy, D) < 16 else gcd(16, stride2.dy, D), 16, 16 // bytes_of(T))"
+    " if stride1.dy == 1 else 1, tile.d)"
+)
+MIN_2 = "min(estimate.part9 if estimate.part16 < 16 else estimate.part16, 16, 16 // bytes_of(T))"
+MIN_3 = (
+    "min(min(estimate.part9 if gcd(16, stride2.x, D) < 16 else gcd(16, stride2.x, D), 16, 16 // bytes_of(T))"
+    " if stride1.x == 1 else 1, tile.d)"
+)
+PART = "(float(bytes_of(T)) / 4.0 if estimate.part10 > 1 else fitted.nest_scalar_registers)"
+PART_2 = "(float(bytes_of(T)) / 4.0 if estimate.part17 > 1 else fitted.nest_scalar_registers)"
+PART_3 = "(float(bytes_of(T)) / 4.0 if estimate.part18 > 1 else fitted.nest_scalar_registers)"
+PART_4 = (
+    "(0.0 + estimate.part7 * (1.0 + fitted.nest_load_run /"
+    " (max(max(1.0, estimate.part6 if stride2.dy == 1 else 1.0), estimate.part5 *"
+    " (estimate.part6 if estimate.part5 >= float(stride2.dy) else 1.0) if stride1.dy == 1 else 1.0) *"
+    " float(bytes_of(T)))) * 1.0 / 1.0 + (estimate.part7 *"
+    " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part6 if stride2.gate == 1 else 1.0), estimate.part5 *"
+    " (estimate.part6 if estimate.part5 >= float(stride2.gate) else 1.0) if stride1.gate == 1 else 1.0) *"
+    " float(bytes_of(T)))) if given.gate else 0.0) * 1.0 / 1.0 + estimate.part7 *"
+    " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part6 if stride2.x == 1 else 1.0), estimate.part5 *"
+    " (estimate.part6 if estimate.part5 >= float(stride2.x) else 1.0) if stride1.x == 1 else 1.0) *"
+    " float(bytes_of(T)))) * 1.0 / 1.0)"
+)
+PART_5 = "(1.0 + fitted.nest_store_run / (max(1.0, estimate.part5 if stride1.partial_sum == 1 else 1.0) * 4.0))"
+PART_6 = "(fitted.nest_step / 1.0 + (fitted.nest_staged * 3.0 if estimate.part24 > 1 else 0.0))"
+MIN_4 = "min(rate.registers / estimate.part20, rate.threads)"
+PART_7 = "(0.0 + estimate.part7 + (estimate.part7 if given.gate else 0.0) + estimate.part7)"
+PART_8 = "(1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part24 - 1)))"
+ESTIMATE_PART34 = "fit(D, min(4096 // next_power_of_2(split.t), config.merge))"
+MIN_5 = "min(1 if gcd(16, D) < 16 else gcd(16, D), 16, 4)"
+TOKENS_SPLIT_TERMS = {
+    "stride2.partial_sum": "D if split.t > 1 else 0",
+    "launch.elements": "tile.t * tile.d",
+    "estimate.part1": "float(min(1, B + 1) * 4)",
+    "estimate.part2": "float(split.t * D * 4)",
+    "estimate.part3": "tiles(D, tile.d) * tiles(split.t, 1)",
+    "estimate.part4": "float(cdiv(cdiv(N, tile.t), split.t))",
+    "estimate.part6": "float(max(N, 1)) / float(cdiv(max(N, 1), tile.t))",
+    "estimate.part7": "1.0 * estimate.part5 * estimate.part6 * float(bytes_of(T))",
+    "estimate.part8": ESTIMATE_PART8,
+    "estimate.part9": (
+        "max(0 if stride1.dy == 1 and (not given.gate or stride1.gate == 1) and stride1.x == 1"
+        " and stride1.partial_sum == 1 and D > 0 and D % 2 == 1 else estimate.part8 if estimate.part8 < 16 else 1, 1)"
+    ),
+    "estimate.part10": (
+        "max(min(min(estimate.part9 if gcd(16, stride1.dy, N) < 16"
+        f" else gcd(16, stride1.dy, N), 16, 16 // bytes_of(T)) if stride2.dy == 1 else 1, tile.t), {MIN})"
+    ),
+    "estimate.part11": "max(min(estimate.part10, tile.t * tile.d // (config.warps * gpu.warp_size)), 1)",
+    "estimate.part12": "cdiv(tile.d, min(config.warps * gpu.warp_size, cdiv(tile.d, estimate.part11)))",
+    "estimate.part13": "min(tile.t, cdiv(config.warps * gpu.warp_size * estimate.part11, tile.d))",
+    "estimate.part14": "float(estimate.part12 * cdiv(tile.t, estimate.part13))",
+    "estimate.part15": "gcd(16, stride1.gate if given.gate else 0, N)",
+    "estimate.part17": (
+        "max(min(min(estimate.part9 if estimate.part15 < 16 else estimate.part15, 16, 16 // bytes_of(T))"
+        f" if stride2.gate == 1 else 1, tile.t), min({MIN_2} if stride1.gate == 1 else 1, tile.d))"
+    ),
+    "estimate.part18": (
+        "max(min(min(estimate.part9 if gcd(16, stride1.x, N) < 16 else gcd(16, stride1.x, N), 16, 16 // bytes_of(T))"
+        f" if stride2.x == 1 else 1, tile.t), {MIN_3})"
+    ),
+    "estimate.part19": (
+        "16.0 + (0.0 + fitted.nest_scalar_registers * 1.0 + 0.0 + fitted.nest_registers *"
+        f" float(max(1, estimate.part12))) + (0.0 + {PART} * estimate.part14 +"
+        f" ({PART_2} * estimate.part14 if given.gate else 0.0) + {PART_3} * estimate.part14 + estimate.part14 +"
+        " fitted.nest_registers * estimate.part14)"
+    ),
+    "estimate.part21": (
+        f"(0.0 + estimate.part4 * {PART_4} + 1.0 *"
+        " (0.0 + 4.0 * (1.0 + fitted.nest_load_run / 4.0) *"
+        " (fitted.nest_l1_hit if estimate.part1 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 + 1.0 *"
+        f" estimate.part5 * 4.0 * {PART_5}) + fitted.nest_spill_bytes *"
+        " ((estimate.part19 - estimate.part20) * float(config.warps * gpu.warp_size) *"
+        " float(max(cdiv(cdiv(N, tile.t), split.t), 1)))) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part22": "float(cdiv(estimate.part3, gpu.sms)) * estimate.part21 / rate.clock",
+    "estimate.part23": "cdiv(tile.d * tile.t, config.warps * gpu.warp_size)",
+    "estimate.part24": "config.stages if estimate.part11 > 1 else 1",
+    "estimate.part25": "gcd(16, stride2.partial_sum, D) < 16",
+    "estimate.part26": (
+        "min(min(estimate.part9 if estimate.part25 else gcd(16, stride2.partial_sum, D), 16, 4)"
+        " if stride1.partial_sum == 1 else 1, tile.d)"
+    ),
+    "estimate.part27": "min(tile.t, cdiv(gpu.warp_size * estimate.part11, tile.d))",
+    "estimate.part28": (
+        "fitted.nest_prologue + (0.0 + estimate.part4 *"
+        " (fitted.nest_issue * float(cdiv(tile.t, estimate.part13) + estimate.part12 * cdiv(tile.t, estimate.part13)"
+        " * (7 + (18 if given.gate else 0))) +"
+        " (0.0 + fitted.nest_access * float(cdiv(estimate.part12 * cdiv(tile.t, estimate.part13), estimate.part10)) /"
+        " 1.0 + ((fitted.nest_access * float(cdiv(estimate.part12 * cdiv(tile.t, estimate.part13), estimate.part17))"
+        " + (0.0 if min(estimate.part17, estimate.part23) == estimate.part11"
+        " else fitted.nest_conversion + fitted.nest_converted * estimate.part14)) / 1.0 if given.gate else 0.0) +"
+        " (fitted.nest_access * float(cdiv(estimate.part12 * cdiv(tile.t, estimate.part13), estimate.part18)) +"
+        " (0.0 if min(estimate.part18, estimate.part23) == estimate.part11"
+        f" else fitted.nest_conversion + fitted.nest_converted * estimate.part14)) / 1.0) + 0.0 + {PART_6}) + 1.0 *"
+        " (fitted.nest_issue * 1.0 + (0.0 + fitted.nest_access * 1.0 / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part12, estimate.part26)) +"
+        " (0.0 if min(estimate.part26, cdiv(tile.d, config.warps * gpu.warp_size)) == estimate.part11"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part12))) / 1.0) +"
+        " (0.0 + float(estimate.part12) * (fitted.nest_shuffle * log2(float(estimate.part27)) +"
+        " (fitted.nest_across_warps if estimate.part13 > estimate.part27 else 0.0)) * 1.0) + 0.0))"
+    ),
+    "estimate.part29": (
+        "float(cdiv(estimate.part3, gpu.sms) * config.warps * gpu.warp_size) * estimate.part28 / rate.lanes /"
+        " rate.clock"
+    ),
+    "estimate.part30": (
+        "max(float(cdiv(estimate.part3, gpu.sms)) /"
+        f" max(min(min({MIN_4} / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
+        f" max(max(float(estimate.part24 - 1) * {PART_7}, 0.0), 1.0)), 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part31": "1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))",
+    "estimate.part32": f"0.0 + estimate.part4 * (1.0 / {PART_8}) + estimate.part31",
+    "estimate.part33": "float(estimate.part3) * fitted.nest_dispatch / rate.clock",
+    "estimate.part34": ESTIMATE_PART34,
+    "estimate.part35": "fit(8, next_power_of_2(split.t) * estimate.part34 // 512)",
+    "estimate.part36": "float(min(D * split.t, split.t * D) * 4)",
+    "estimate.part37": "float(cdiv(tiles(D, estimate.part34), gpu.sms))",
+    "estimate.part38": "float(max(D, 1)) / float(cdiv(max(D, 1), estimate.part34))",
+    "estimate.part39": "1.0 * estimate.part38 * float(max(split.t, 1)) * 4.0",
+    "estimate.part40": (
+        "max(min(min(1 if gcd(16, stride1.partial_sum, split.t) < 16"
+        " else gcd(16, stride1.partial_sum, split.t), 16, 4) if stride2.partial_sum == 1"
+        " else 1, next_power_of_2(split.t)), min(min(1 if estimate.part25 else gcd(16, stride2.partial_sum, D), 16, 4)"
+        " if stride1.partial_sum == 1 else 1, estimate.part34))"
+    ),
+    "estimate.part41": (
+        "max(min(estimate.part40, next_power_of_2(split.t) * estimate.part34 // (estimate.part35 * gpu.warp_size)), 1)"
+    ),
+    "estimate.part42": (
+        "cdiv(estimate.part34, min(estimate.part35 * gpu.warp_size, cdiv(estimate.part34, estimate.part41)))"
+    ),
+    "estimate.part43": (
+        "min(next_power_of_2(split.t), cdiv(estimate.part35 * gpu.warp_size * estimate.part41, estimate.part34))"
+    ),
+    "estimate.part44": "estimate.part42 * cdiv(next_power_of_2(split.t), estimate.part43)",
+    "estimate.part45": (
+        "16.0 + (0.0 + (1.0 if estimate.part40 > 1 else fitted.nest_scalar_registers) * float(estimate.part44) + 0.0 +"
+        " fitted.nest_registers * float(max(estimate.part44, estimate.part42))) + 1.0"
+    ),
+    "estimate.part46": "min(min(estimate.part45, 255.0), rate.registers / float(estimate.part35 * gpu.warp_size))",
+    "estimate.part47": (
+        "(0.0 + 1.0 * (0.0 + estimate.part39 *"
+        " (1.0 + fitted.nest_load_run / (max(max(1.0, float(max(split.t, 1)) if stride2.partial_sum == 1 else 1.0),"
+        " estimate.part38 * (float(max(split.t, 1)) if estimate.part38 >= float(stride2.partial_sum) else 1.0)"
+        " if stride1.partial_sum == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
+        " (1.0 * estimate.part38 * 4.0 * (1.0 + fitted.nest_store_run /"
+        " (max(1.0, estimate.part38 if stride1.dskip == 1 else 1.0) * 4.0)) if given.skip else 0.0)) +"
+        " fitted.nest_spill_bytes * ((estimate.part45 - estimate.part46) * float(estimate.part35 * gpu.warp_size) *"
+        " 1.0)) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part48": f"min({MIN_5} if stride1.dskip == 1 else 1, estimate.part34)",
+    "estimate.part49": "min(next_power_of_2(split.t), cdiv(gpu.warp_size * estimate.part41, estimate.part34))",
+    "estimate.part50": (
+        "fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue * float(estimate.part44 * 3) +"
+        " (0.0 + fitted.nest_access * float(cdiv(estimate.part44, estimate.part40)) / 1.0 +"
+        " ((fitted.nest_access * float(cdiv(estimate.part42, estimate.part48)) +"
+        " (0.0 if min(estimate.part48, cdiv(estimate.part34, estimate.part35 * gpu.warp_size)) == estimate.part41"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part42))) / 1.0 if given.skip"
+        " else 0.0)) + (0.0 + float(estimate.part42) *"
+        " (fitted.nest_shuffle * log2(float(estimate.part49)) +"
+        " (fitted.nest_across_warps if estimate.part43 > estimate.part49 else 0.0)) * 1.0) + 0.0))"
+    ),
+    "estimate.part51": (
+        "float(cdiv(tiles(D, estimate.part34), gpu.sms) * estimate.part35 * gpu.warp_size) * estimate.part50 /"
+        " rate.lanes / rate.clock"
+    ),
+    "estimate.part52": (
+        "max(estimate.part37 / max(min(min(min(rate.registers / estimate.part46, rate.threads) /"
+        " float(estimate.part35 * gpu.warp_size), float(gpu.shared_bytes) / max(0.0 * (0.0 + estimate.part39), 1.0)),"
+        " 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part53": "float(tiles(D, estimate.part34)) * fitted.nest_dispatch / rate.clock",
+    "fitted.nest_l1_hit": "0.235",
+}
+ESTIMATE_PART5 = "float(max(D, 1)) / float(cdiv(max(D, 1), tile.d))"
+SHARED_TERMS = {
+    "stride1.partial_sum": "1 if D > 1 else 0",
+    "estimate.part5": ESTIMATE_PART5,
+    "fitted.nest_l2_share": "0.305",
+    "fitted.nest_l2_bypassed": "1.85",
+}
+SHARED_TERMS_2 = {
+    "estimate.part0": "float(min(D * N, N * D) * bytes_of(T))",
+    "fitted.nest_launch": "964.0",
+    "fitted.nest_warp_start": "4.06",
+    "fitted.nest_dram": "1.08",
+    "fitted.nest_memory_latency": "169.0",
+    "fitted.nest_shuffle_latency": "9.58",
+    "fitted.nest_instruction_latency": "2.87",
+    "fitted.nest_queueing": "126.0",
+    "fitted.nest_not_overlapped": "0.0927",
+    "fitted.nest_scalar_registers": "1.6",
+    "fitted.nest_registers": "1.03",
+    "fitted.nest_load_run": "52.6",
+    "fitted.nest_store_run": "143.0",
+    "fitted.nest_spill_bytes": "5.32",
+    "fitted.nest_sm_bytes": "48.1",
+    "fitted.nest_prologue": "40.1",
+    "fitted.nest_issue": "0.414",
+    "fitted.nest_access": "7.56",
+    "fitted.nest_conversion": "8.58",
+    "fitted.nest_converted": "1.04",
+    "fitted.nest_step": "24.6",
+    "fitted.nest_staged": "21.1",
+    "fitted.nest_shuffle": "0.876",
+    "fitted.nest_across_warps": "25.9",
+    "fitted.nest_pipelined": "0.837",
+    "fitted.nest_dispatch": "1.96",
+    "invariance.batch": "N + B",
+    "invariance.is_requested": "False",
+    "invariance.columns": "D + S",
+}
+SHARED_TERMS_3 = {
+    "estimate.part16": "gcd(16, stride2.gate if given.gate else 0, D)",
+    "estimate.part20": "min(min(estimate.part19, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+}
+TILE_D_VALUES = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768)
+MERGE_KNOB = runtime.Knob("merge", (8, 16, 32, 64, 128, 256), "32")
+WARPS_KNOB = runtime.Knob(
+    "warps",
+    (1, 2, 4, 8, 16, 32),
+    (
+        "fit(32, launch.elements // 1024) if gpu.tile < launch.elements"
+        " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
+    ),
+    alternatives=(
+        "fit(32, launch.elements // 1024)",
+    ),
+)
+STAGES_KNOB = runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 2730 else 1")
+CACHE_KNOB = runtime.Knob("cache", ("default", "stream", "bypass"), "'default'")
+PART_9 = "(fitted.nest_launch + fitted.nest_warp_start * float(config.warps))"
+PART_10 = "(fitted.nest_l2_bypassed if config.cache == 'bypass' else 1.0)"
+MAX = "max(float(config.warps) / 4.0, fitted.nest_instruction_latency)"
+SENSIBLE = "min(64, next_power_of_2(D) * next_power_of_2(N)) <= launch.elements"
+SENSIBLE_2 = "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements"
+SENSIBLE_3 = "launch.elements <= 128 * config.warps * gpu.warp_size"
+CHECKERS = "tiles(B + 1, 2 * config.warps * gpu.warp_size)"
+PDL = "config.overlap != 'none' and config.overlap != 'within'"
+VALUE = "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap"
+VALUE_2 = "'' if config.cache == 'default' else 'evict_first'"
+OPTIONS = (
+    ("debug", "True"),
+    ("sanitize_overflow", "False"),
+)
+TOKENS_SPLIT = runtime.Variant(
+    name="tokens_split",
+    digest="cbe98d8f7a5d",
+    preferred="True",
+    knobs=(
+        runtime.Knob(
+            "tile.d",
+            TILE_D_VALUES,
+            "fit(D, min(2 * gpu.tile, 256) if N > 16 else min(2 * gpu.tile, gpu.tile // 2))",
+            alternatives=(
+                "fit(D, min(2 * gpu.tile, 64))",
+                "fit(D, min(2 * gpu.tile, gpu.tile))",
+            ),
+        ),
+        runtime.Knob(
+            "tile.t",
+            TILE_D_VALUES,
+            "fit(N, 2 * gpu.tile // tile.d)",
+            alternatives=(
+                "fit(N, min(2 * gpu.tile // tile.d, gpu.tile // 2 // tile.d))",
+            ),
+        ),
+        runtime.Knob(
+            "split.t",
+            (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
+            "fit(cdiv(N, tile.t), max(4 * gpu.sms // max(cdiv(D, tile.d), 1), 1))",
+            alternatives=(
+                "fit(cdiv(N, tile.t), 4 * max(4 * gpu.sms // max(cdiv(D, tile.d), 1), 1))",
+            ),
+        ),
+        MERGE_KNOB,
+        WARPS_KNOB,
+        STAGES_KNOB,
+        CACHE_KNOB,
+        runtime.Knob(
+            "overlap",
+            ("none", "within", "late", "early", "prefetch"),
+            (
+                "('late' if (cdiv(D, tile.d) * split.t * tile.t * tile.d > 16384 * gpu.sms"
+                " or cdiv(cdiv(N, tile.t), split.t) > 2)"
+                " and cdiv(D, tile.d) * split.t * tile.t * tile.d <= 32768 * gpu.sms else 'prefetch') if gpu.pdl"
+                " else 'none'"
+            ),
+        ),
+    ),
+    estimate=(
+        f"0.0 + ({PART_9} / rate.clock + overlapped(fitted.nest_dram *"
+        " (0.0 + estimate.part0 + (estimate.part0 if given.gate else 0.0) + estimate.part0 + estimate.part1 +"
+        f" (0.0 + estimate.part2 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes * {PART_10} /"
+        " max(estimate.part2, 1.0), 0.0))) / rate.memory, estimate.part22, estimate.part29,"
+        " (estimate.part30 * (estimate.part32 * fitted.nest_memory_latency +"
+        " (0.0 + 1.0 * (0.0 + log2(float(estimate.part13)) * 1.0)) * fitted.nest_shuffle_latency + estimate.part28 *"
+        f" {MAX} + estimate.part21) + max(estimate.part30 * estimate.part32 - 1.0, 0.0) * fitted.nest_queueing) /"
+        " rate.clock, estimate.part33) + fitted.nest_not_overlapped *"
+        " (estimate.part22 + estimate.part29 + estimate.part33)) +"
+        " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part35)) / rate.clock +"
+        " overlapped(fitted.nest_dram * (0.0 + estimate.part36 *"
+        " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part36, 1.0), 0.0) +"
+        " (0.0 + (float(D * 4) if given.skip else 0.0))) / rate.memory, estimate.part37 * estimate.part47 /"
+        " rate.clock, estimate.part51, (estimate.part52 *"
+        " ((0.0 + estimate.part31) * fitted.nest_memory_latency +"
+        " (0.0 + 1.0 * (0.0 + log2(float(estimate.part43)) * 1.0)) * fitted.nest_shuffle_latency + estimate.part50 *"
+        " max(float(estimate.part35) / 4.0, fitted.nest_instruction_latency) + estimate.part47) +"
+        " max(estimate.part52 * (0.0 + estimate.part31) - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+        " estimate.part53) + fitted.nest_not_overlapped *"
+        " (estimate.part37 * estimate.part47 / rate.clock + estimate.part51 + estimate.part53) if given.skip else 0.0)"
+    ),
+    terms=(*TOKENS_SPLIT_TERMS.items(), *SHARED_TERMS.items(), *SHARED_TERMS_2.items(), *SHARED_TERMS_3.items()),
+    legal=(
+        "max(launch.elements, next_power_of_2(split.t)) <= 65536",
+        "config.warps * gpu.warp_size <= 1024",
+        "gpu.pdl or config.overlap == 'none'",
+    ),
+    sensible=(
+        "tile.d <= next_power_of_2(D)",
+        "tile.t <= next_power_of_2(N)",
+        SENSIBLE,
+        "split.t <= next_power_of_2(cdiv(N, tile.t))",
+        SENSIBLE_2,
+        SENSIBLE_3,
+    ),
+    scratch=(
+        runtime.Tensor("partial_sum", "f32", ("split.t", "D"), role="scratch"),
+    ),
+    launches=(
+        runtime.Launch(
+            "selective_scan_backward_dskip_tokens_split_partials",
+            programs="tiles(D, tile.d) * tiles(split.t, 1)",
+            checkers=CHECKERS,
+            warps="config.warps",
+            pdl=PDL,
+            tensors=("dy", "x", "cu", "gate", "partial_sum"),
+            scalars=(),
+            values=(
+                "tiles(split.t, 1)",
+                "D",
+                CHECKERS,
+                "B + 1",
+                "N",
+                "B",
+                "split.t",
+                "dtype(call.int)",
+                VALUE,
+                "2 * config.warps * gpu.warp_size",
+                "tile.d",
+                (
+                    "0 if stride1.dy == 1 and (not given.gate or stride1.gate == 1) and stride1.x == 1"
+                    f" and stride1.partial_sum == 1 and D > 0 and D % 2 == 1 else {ESTIMATE_PART8}"
+                    f" if {ESTIMATE_PART8} < 16 else 1"
+                ),
+                "divides(tile.d, D)",
+                "tile.t",
+                "cdiv(tile.d, 16)",
+                "given.gate",
+                "tiles(N, tile.t) == split.t",
+                "config.stages",
+                VALUE_2,
+            ),
+            options=OPTIONS,
+        ),
+        runtime.Launch(
+            "selective_scan_backward_dskip_tokens_split_merge",
+            programs=f"tiles(D, {ESTIMATE_PART34}) if given.skip else 0",
+            warps=f"fit(8, next_power_of_2(split.t) * {ESTIMATE_PART34} // 512)",
+            pdl="config.overlap != 'none'",
+            tensors=("dskip", "partial_sum"),
+            scalars=(),
+            values=(
+                "D", "split.t", "dtype(call.int)", ESTIMATE_PART34, f"divides({ESTIMATE_PART34}, D)",
+                "next_power_of_2(split.t)", "config.overlap", "given.skip",
+            ),
+        ),
+    ),
+)
+PART_11 = "(float(max(B, 1)) / float(cdiv(max(B, 1), tile.b)))"
+ESTIMATE_PART8_2 = "gcd(16, B, D, stride2.dy, stride2.gate if given.gate else 0, stride2.x, stride2.partial_sum)"
+ESTIMATE_PART24 = "cdiv(tile.b * tile.d * tile.t, config.warps * gpu.warp_size)"
+PART_12 = "(fitted.nest_issue * 0.0 + 0.0 + 0.0 + (fitted.nest_step / 1.0 + 0.0))"
+ESTIMATE_PART37 = "fit(D, min(4096 // next_power_of_2(split.b), config.merge))"
+SPLIT_TERMS = {
+    "stride2.partial_sum": "D if split.b > 1 else 0",
+    "estimate.part1": "float(split.b * D * 4)",
+    "estimate.part2": "tiles(D, tile.d) * tiles(split.b, 1)",
+    "estimate.part3": "cdiv(N, max(B + 1 - 1, 1))",
+    "estimate.part4": "cdiv(cdiv(B, tile.b), split.b) * cdiv(estimate.part3, tile.t)",
+    "estimate.part6": "float(max(estimate.part3, 1)) / float(cdiv(max(estimate.part3, 1), tile.t))",
+    "estimate.part7": f"1.0 * {PART_11} * estimate.part5 * estimate.part6 * float(bytes_of(T))",
+    "estimate.part8": ESTIMATE_PART8_2,
+    "estimate.part9": "max(estimate.part8 if estimate.part8 < 16 else 1, 1)",
+    "estimate.part10": (
+        "max(min(min(estimate.part9 if gcd(16, stride1.dy) < 16 else gcd(16, stride1.dy), 16, 16 // bytes_of(T))"
+        f" if stride2.dy == 1 else 1, tile.t), {MIN})"
+    ),
+    "estimate.part11": "max(min(estimate.part10, tile.t * tile.d * tile.b // (config.warps * gpu.warp_size)), 1)",
+    "estimate.part12": "cdiv(tile.d, min(tile.d, cdiv(config.warps * gpu.warp_size * estimate.part11, tile.b)))",
+    "estimate.part13": "min(config.warps * gpu.warp_size, cdiv(tile.b, estimate.part11))",
+    "estimate.part14": "min(tile.t, cdiv(config.warps * gpu.warp_size * estimate.part11, tile.d * tile.b))",
+    "estimate.part15": "cdiv(tile.b, estimate.part13) * estimate.part12 * cdiv(tile.t, estimate.part14)",
+    "estimate.part16": "gcd(16, stride1.gate if given.gate else 0)",
+    "estimate.part17": "gcd(16, stride2.gate if given.gate else 0, D)",
+    "estimate.part18": (
+        f"max(min({MIN_2} if stride2.gate == 1 else 1, tile.t),"
+        " min(min(estimate.part9 if estimate.part17 < 16 else estimate.part17, 16, 16 // bytes_of(T))"
+        " if stride1.gate == 1 else 1, tile.d))"
+    ),
+    "estimate.part19": (
+        "max(min(min(estimate.part9 if gcd(16, stride1.x) < 16 else gcd(16, stride1.x), 16, 16 // bytes_of(T))"
+        f" if stride2.x == 1 else 1, tile.t), {MIN_3})"
+    ),
+    "estimate.part20": (
+        "16.0 + (0.0 + fitted.nest_registers * float(estimate.part12)) +"
+        f" max(0.0 + {PART} * float(estimate.part15) + ({PART_3} * float(estimate.part15) if given.gate else 0.0) +"
+        " (float(bytes_of(T)) / 4.0 if estimate.part19 > 1 else fitted.nest_scalar_registers) *"
+        " float(estimate.part15) + float(estimate.part15) + fitted.nest_registers * float(estimate.part15), 0.0 +"
+        " fitted.nest_registers * 1.0)"
+    ),
+    "estimate.part21": "min(min(estimate.part20, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+    "estimate.part22": (
+        f"(0.0 + float(estimate.part4) * {PART_4} + 0.0 + 1.0 * (0.0 + 1.0 * estimate.part5 * 4.0 * {PART_5}) +"
+        " fitted.nest_spill_bytes * ((estimate.part20 - estimate.part21) * float(config.warps * gpu.warp_size) *"
+        " float(max(estimate.part4, cdiv(cdiv(B, tile.b), split.b), 1)))) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part23": "float(cdiv(estimate.part2, gpu.sms)) * estimate.part22 / rate.clock",
+    "estimate.part24": ESTIMATE_PART24,
+    "estimate.part25": "fitted.nest_conversion + fitted.nest_converted * float(estimate.part15)",
+    "estimate.part26": "config.stages if estimate.part11 > 1 else 1",
+    "estimate.part27": "float(cdiv(cdiv(B, tile.b), split.b))",
+    "estimate.part28": "gcd(16, stride2.partial_sum, D) < 16",
+    "estimate.part29": (
+        "min(min(estimate.part9 if estimate.part28 else gcd(16, stride2.partial_sum, D), 16, 4)"
+        " if stride1.partial_sum == 1 else 1, tile.d)"
+    ),
+    "estimate.part30": (
+        "min(gpu.warp_size, cdiv(tile.b, estimate.part11)) *"
+        " min(tile.t, cdiv(gpu.warp_size * estimate.part11, tile.d * tile.b))"
+    ),
+    "estimate.part31": (
+        "fitted.nest_prologue + (0.0 + float(estimate.part4) *"
+        " (fitted.nest_issue * float(estimate.part15 * (7 + (18 if given.gate else 0))) +"
+        " (0.0 + fitted.nest_access * float(cdiv(estimate.part15, estimate.part10)) / 1.0 +"
+        " ((fitted.nest_access * float(cdiv(estimate.part15, estimate.part18)) +"
+        " (0.0 if min(estimate.part18, estimate.part24) == 0 else estimate.part25)) / 1.0 if given.gate else 0.0) +"
+        " (fitted.nest_access * float(cdiv(estimate.part15, estimate.part19)) +"
+        " (0.0 if min(estimate.part19, estimate.part24) == 0 else estimate.part25)) / 1.0) + 0.0 +"
+        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 3.0 if estimate.part26 > 1 else 0.0))) + estimate.part27 *"
+        f" {PART_12} + 1.0 * (fitted.nest_issue * 0.0 +"
+        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part12, estimate.part29)) +"
+        " (0.0 if min(estimate.part29, cdiv(tile.d, config.warps * gpu.warp_size)) == 0"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part12))) / 1.0) +"
+        " (0.0 + float(estimate.part12) * (fitted.nest_shuffle * log2(float(estimate.part30)) +"
+        " (fitted.nest_across_warps if estimate.part13 * estimate.part14 > estimate.part30 else 0.0)) * 1.0) + 0.0))"
+    ),
+    "estimate.part32": (
+        "float(cdiv(estimate.part2, gpu.sms) * config.warps * gpu.warp_size) * estimate.part31 / rate.lanes /"
+        " rate.clock"
+    ),
+    "estimate.part33": (
+        "max(float(cdiv(estimate.part2, gpu.sms)) /"
+        " max(min(min(min(rate.registers / estimate.part21, rate.threads) / float(config.warps * gpu.warp_size),"
+        f" float(gpu.shared_bytes) / max(max(float(estimate.part26 - 1) * {PART_7}, 0.0), 1.0)), 32.0), 1.0),"
+        " max(1.0, 1.0 + log(float(max(B, 1))) / 2.0))"
+    ),
+    "estimate.part34": "1.0 * (1.0 + fitted.nest_pipelined * 0.0)",
+    "estimate.part35": (
+        "0.0 + float(estimate.part4) * (2.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part26 - 1)))) +"
+        " estimate.part27 * (0.0 / estimate.part34) + 1.0 * (0.0 / estimate.part34)"
+    ),
+    "estimate.part36": "float(estimate.part2) * fitted.nest_dispatch / rate.clock",
+    "estimate.part37": ESTIMATE_PART37,
+    "estimate.part38": "fit(8, next_power_of_2(split.b) * estimate.part37 // 512)",
+    "estimate.part39": "float(min(D * split.b, split.b * D) * 4)",
+    "estimate.part40": "float(cdiv(tiles(D, estimate.part37), gpu.sms))",
+    "estimate.part41": "float(max(D, 1)) / float(cdiv(max(D, 1), estimate.part37))",
+    "estimate.part42": "1.0 * estimate.part41 * float(max(split.b, 1)) * 4.0",
+    "estimate.part43": (
+        "max(min(min(1 if gcd(16, stride1.partial_sum, split.b) < 16"
+        " else gcd(16, stride1.partial_sum, split.b), 16, 4) if stride2.partial_sum == 1"
+        " else 1, next_power_of_2(split.b)), min(min(1 if estimate.part28 else gcd(16, stride2.partial_sum, D), 16, 4)"
+        " if stride1.partial_sum == 1 else 1, estimate.part37))"
+    ),
+    "estimate.part44": (
+        "max(min(estimate.part43, next_power_of_2(split.b) * estimate.part37 // (estimate.part38 * gpu.warp_size)), 1)"
+    ),
+    "estimate.part45": (
+        "cdiv(estimate.part37, min(estimate.part38 * gpu.warp_size, cdiv(estimate.part37, estimate.part44)))"
+    ),
+    "estimate.part46": (
+        "min(next_power_of_2(split.b), cdiv(estimate.part38 * gpu.warp_size * estimate.part44, estimate.part37))"
+    ),
+    "estimate.part47": "estimate.part45 * cdiv(next_power_of_2(split.b), estimate.part46)",
+    "estimate.part48": (
+        "16.0 + (0.0 + (1.0 if estimate.part43 > 1 else fitted.nest_scalar_registers) * float(estimate.part47) + 0.0 +"
+        " fitted.nest_registers * float(max(estimate.part47, estimate.part45))) + 1.0"
+    ),
+    "estimate.part49": "min(min(estimate.part48, 255.0), rate.registers / float(estimate.part38 * gpu.warp_size))",
+    "estimate.part50": (
+        "(0.0 + 1.0 * (0.0 + estimate.part42 *"
+        " (1.0 + fitted.nest_load_run / (max(max(1.0, float(max(split.b, 1)) if stride2.partial_sum == 1 else 1.0),"
+        " estimate.part41 * (float(max(split.b, 1)) if estimate.part41 >= float(stride2.partial_sum) else 1.0)"
+        " if stride1.partial_sum == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
+        " (1.0 * estimate.part41 * 4.0 * (1.0 + fitted.nest_store_run /"
+        " (max(1.0, estimate.part41 if stride1.dskip == 1 else 1.0) * 4.0)) if given.skip else 0.0)) +"
+        " fitted.nest_spill_bytes * ((estimate.part48 - estimate.part49) * float(estimate.part38 * gpu.warp_size) *"
+        " 1.0)) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part51": f"min({MIN_5} if stride1.dskip == 1 else 1, estimate.part37)",
+    "estimate.part52": "min(next_power_of_2(split.b), cdiv(gpu.warp_size * estimate.part44, estimate.part37))",
+    "estimate.part53": (
+        "fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue * float(estimate.part47 * 3) +"
+        " (0.0 + fitted.nest_access * float(cdiv(estimate.part47, estimate.part43)) / 1.0 +"
+        " ((fitted.nest_access * float(cdiv(estimate.part45, estimate.part51)) +"
+        " (0.0 if min(estimate.part51, cdiv(estimate.part37, estimate.part38 * gpu.warp_size)) == estimate.part44"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part45))) / 1.0 if given.skip"
+        " else 0.0)) + (0.0 + float(estimate.part45) *"
+        " (fitted.nest_shuffle * log2(float(estimate.part52)) +"
+        " (fitted.nest_across_warps if estimate.part46 > estimate.part52 else 0.0)) * 1.0) + 0.0))"
+    ),
+    "estimate.part54": (
+        "float(cdiv(tiles(D, estimate.part37), gpu.sms) * estimate.part38 * gpu.warp_size) * estimate.part53 /"
+        " rate.lanes / rate.clock"
+    ),
+    "estimate.part55": (
+        "max(estimate.part40 / max(min(min(min(rate.registers / estimate.part49, rate.threads) /"
+        " float(estimate.part38 * gpu.warp_size), float(gpu.shared_bytes) / max(0.0 * (0.0 + estimate.part42), 1.0)),"
+        " 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part56": "0.0 + 1.0 * (1.0 / estimate.part34)",
+    "estimate.part57": "float(tiles(D, estimate.part37)) * fitted.nest_dispatch / rate.clock",
+}
+SHARED_TERMS_4 = {
+    "launch.elements": "tile.t * tile.d * tile.b",
+}
+TILE_B_KNOB = runtime.Knob(
+    "tile.b",
+    TILE_D_VALUES,
+    "fit(B, min(2 * gpu.tile, 64))",
+    alternatives=(
+        (
+            "fit(B, min(2 * gpu.tile, 64 if 8 * B >= 448 * cdiv(B, 64) else 32 if 8 * B >= 224 * cdiv(B, 32) else 16)"
+            " if 5 * B < 4 * fit(B, min(2 * gpu.tile, 64)) * cdiv(B, fit(B, min(2 * gpu.tile, 64)))"
+            " else min(2 * gpu.tile, 64))"
+        ),
+    ),
+)
+TILE_D_KNOB = runtime.Knob(
+    "tile.d",
+    TILE_D_VALUES,
+    "fit(D, 2 * gpu.tile // tile.b)",
+    alternatives=(
+        (
+            "fit(D, min(2 * gpu.tile // tile.b, 64) if stride1.dy > 1 or stride1.x > 1"
+            " or 5 * D < 4 * fit(D, 2 * gpu.tile // tile.b) * cdiv(D, fit(D, 2 * gpu.tile // tile.b))"
+            " else 2 * gpu.tile // tile.b)"
+        ),
+        (
+            "fit(D, min(2 * gpu.tile // tile.b, 64 if 8 * D >= 448 * cdiv(D, 64) else 32"
+            " if 8 * D >= 224 * cdiv(D, 32) else 16)"
+            " if 5 * D < 4 * fit(D, 2 * gpu.tile // tile.b) * cdiv(D, fit(D, 2 * gpu.tile // tile.b))"
+            " else 2 * gpu.tile // tile.b)"
+        ),
+    ),
+)
+TILE_T_KNOB = runtime.Knob(
+    "tile.t",
+    TILE_D_VALUES,
+    "fit(cdiv(N, max(B + 1 - 1, 1)), 2 * gpu.tile // (tile.d * tile.b))",
+    alternatives=(
+        "fit(cdiv(N, max(B + 1 - 1, 1)), min(2 * gpu.tile // (tile.d * tile.b), gpu.tile // 2 // (tile.d * tile.b)))",
+        "fit(cdiv(N, max(B + 1 - 1, 1)), 4 * (2 * gpu.tile // (tile.d * tile.b)))",
+    ),
+)
+SENSIBLE_4 = "min(64, next_power_of_2(B) * next_power_of_2(D) * next_power_of_2(N)) <= launch.elements"
+SPLIT = runtime.Variant(
+    name="split",
+    digest="aefa16585e46",
+    preferred="True",
+    knobs=(
+        TILE_B_KNOB,
+        TILE_D_KNOB,
+        TILE_T_KNOB,
+        runtime.Knob(
+            "split.b",
+            (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
+            "fit(cdiv(B, tile.b), max(4 * gpu.sms // max(cdiv(D, tile.d), 1), 1))",
+            alternatives=(
+                "fit(cdiv(B, tile.b), 4 * max(4 * gpu.sms // max(cdiv(D, tile.d), 1), 1))",
+            ),
+        ),
+        MERGE_KNOB,
+        WARPS_KNOB,
+        STAGES_KNOB,
+        CACHE_KNOB,
+        runtime.Knob(
+            "overlap",
+            ("none", "within", "late", "early", "prefetch"),
+            (
+                "('late' if (cdiv(D, tile.d) * split.b * tile.t * tile.d * tile.b > 16384 * gpu.sms"
+                " or cdiv(cdiv(B, tile.b), split.b) > 2)"
+                " and cdiv(D, tile.d) * split.b * tile.t * tile.d * tile.b <= 32768 * gpu.sms else 'prefetch')"
+                " if gpu.pdl else 'none'"
+            ),
+        ),
+    ),
+    estimate=(
+        f"0.0 + ({PART_9} / rate.clock + overlapped(fitted.nest_dram *"
+        " (0.0 + estimate.part0 + (estimate.part0 if given.gate else 0.0) + estimate.part0 +"
+        f" (0.0 + estimate.part1 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes * {PART_10} /"
+        " max(estimate.part1, 1.0), 0.0))) / rate.memory, estimate.part23, estimate.part32,"
+        " (estimate.part33 * (estimate.part35 * fitted.nest_memory_latency +"
+        " (0.0 + 1.0 * (0.0 + log2(float(estimate.part13 * estimate.part14)) * 1.0)) * fitted.nest_shuffle_latency +"
+        f" estimate.part31 * {MAX} + estimate.part22) + max(estimate.part33 * estimate.part35 - 1.0, 0.0) *"
+        " fitted.nest_queueing) / rate.clock, estimate.part36) + fitted.nest_not_overlapped *"
+        " (estimate.part23 + estimate.part32 + estimate.part36)) +"
+        " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part38)) / rate.clock +"
+        " overlapped(fitted.nest_dram * (0.0 + estimate.part39 *"
+        " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part39, 1.0), 0.0) +"
+        " (0.0 + (float(D * 4) if given.skip else 0.0))) / rate.memory, estimate.part40 * estimate.part50 /"
+        " rate.clock, estimate.part54, (estimate.part55 *"
+        " (estimate.part56 * fitted.nest_memory_latency + (0.0 + 1.0 * (0.0 + log2(float(estimate.part46)) * 1.0)) *"
+        " fitted.nest_shuffle_latency + estimate.part53 *"
+        " max(float(estimate.part38) / 4.0, fitted.nest_instruction_latency) + estimate.part50) +"
+        " max(estimate.part55 * estimate.part56 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part57) +"
+        " fitted.nest_not_overlapped * (estimate.part40 * estimate.part50 / rate.clock + estimate.part54 +"
+        " estimate.part57) if given.skip else 0.0)"
+    ),
+    terms=(*SHARED_TERMS.items(), *SHARED_TERMS_2.items(), *SPLIT_TERMS.items(), *SHARED_TERMS_4.items()),
+    legal=(
+        "max(launch.elements, next_power_of_2(split.b)) <= 65536",
+        "config.warps * gpu.warp_size <= 1024",
+        "gpu.pdl or config.overlap == 'none'",
+    ),
+    sensible=(
+        "tile.b <= next_power_of_2(B)",
+        "tile.d <= next_power_of_2(D)",
+        "tile.t <= next_power_of_2(N)",
+        SENSIBLE_4,
+        "split.b <= next_power_of_2(cdiv(B, tile.b))",
+        SENSIBLE_2,
+        SENSIBLE_3,
+    ),
+    scratch=(
+        runtime.Tensor("partial_sum", "f32", ("split.b", "D"), role="scratch"),
+    ),
+    launches=(
+        runtime.Launch(
+            "selective_scan_backward_dskip_split_partials",
+            programs="tiles(D, tile.d) * tiles(split.b, 1)",
+            checkers=CHECKERS,
+            warps="config.warps",
+            pdl=PDL,
+            tensors=("dy", "x", "cu", "gate", "partial_sum"),
+            scalars=(),
+            values=(
+                "tiles(split.b, 1)", "D", CHECKERS, "B + 1", "N", "B", "split.b", "dtype(call.int)", VALUE,
+                "2 * config.warps * gpu.warp_size", "tile.d", f"{ESTIMATE_PART8_2} if {ESTIMATE_PART8_2} < 16 else 1",
+                "divides(tile.d, D)", "tile.b", "tiles(B, tile.b) == split.b", "tile.t", "divides(tile.b, B)",
+                "config.stages", VALUE_2, "given.gate",
+            ),
+            options=OPTIONS,
+        ),
+        runtime.Launch(
+            "selective_scan_backward_dskip_split_merge",
+            programs=f"tiles(D, {ESTIMATE_PART37}) if given.skip else 0",
+            warps=f"fit(8, next_power_of_2(split.b) * {ESTIMATE_PART37} // 512)",
+            pdl="config.overlap != 'none'",
+            tensors=("dskip", "partial_sum"),
+            scalars=(),
+            values=(
+                "D", "split.b", "dtype(call.int)", ESTIMATE_PART37, f"divides({ESTIMATE_PART37}, D)",
+                "next_power_of_2(split.b)", "config.overlap", "given.skip",
+            ),
+        ),
+    ),
+)
+ESTIMATE_PART4 = "float(max(estimate.part2, 1)) / float(cdiv(max(estimate.part2, 1), tile.t))"
+ESTIMATE_PART6 = "gcd(16, B, D, stride2.dy, stride2.gate if given.gate else 0, stride2.x)"
+CDIV = "cdiv(next_power_of_2(B), 8 if next_power_of_2(B) >= 1024 and divides(64, B) else 4)"
+PART_13 = f"({PART_2} * float(estimate.part14) if given.gate else 0.0)"
+FLOAT = "float(estimate.part14 * ((4 if given.skip else 0) + (18 if given.skip and given.gate else 0) + 3))"
+PART_14 = (
+    "((fitted.nest_access * float(cdiv(estimate.part14, estimate.part17)) +"
+    " (0.0 if min(estimate.part17, estimate.part22) == 0 else estimate.part23)) / 1.0 if given.gate else 0.0)"
+)
+PART_15 = (
+    "(fitted.nest_access * float(cdiv(estimate.part14, estimate.part18)) +"
+    " (0.0 if min(estimate.part18, estimate.part22) == 0 else estimate.part23))"
+)
+MIN_6 = "min(estimate.part25, cdiv(tile.d, config.warps * gpu.warp_size))"
+PART_16 = (
+    "(fitted.nest_shuffle * log2(float(estimate.part26)) +"
+    " (fitted.nest_across_warps if estimate.part12 * estimate.part13 > estimate.part26 else 0.0))"
+)
+ESTIMATE_PART31 = "float(tiles(D, tile.d)) * fitted.nest_dispatch / rate.clock"
+ROW_TERMS = {
+    "launch.elements": "tile.t * tile.d * next_power_of_2(B)",
+    "estimate.part3": ESTIMATE_PART5,
+    "estimate.part4": ESTIMATE_PART4,
+    "estimate.part5": "1.0 * float(max(B, 1)) * estimate.part3 * estimate.part4 * float(bytes_of(T))",
+    "estimate.part6": ESTIMATE_PART6,
+    "estimate.part7": "max(estimate.part6 if estimate.part6 < 16 else 1, 1)",
+    "estimate.part8": (
+        "max(min(min(estimate.part7 if gcd(16, stride1.dy) < 16 else gcd(16, stride1.dy), 16, 16 // bytes_of(T))"
+        " if stride2.dy == 1 else 1, tile.t), min(min(estimate.part7 if gcd(16, stride2.dy, D) < 16"
+        " else gcd(16, stride2.dy, D), 16, 16 // bytes_of(T)) if stride1.dy == 1 else 1, tile.d))"
+    ),
+    "estimate.part9": (
+        "max(min(estimate.part8, min(tile.t * tile.d * next_power_of_2(B), next_power_of_2(B)) //"
+        " (config.warps * gpu.warp_size)), 1)"
+    ),
+    "estimate.part10": (
+        "cdiv(tile.d, min(tile.d, cdiv(config.warps * gpu.warp_size * estimate.part9, next_power_of_2(B))))"
+    ),
+    "estimate.part11": f"{CDIV} if next_power_of_2(B) >= 128 else next_power_of_2(B)",
+    "estimate.part12": "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(B), estimate.part9))",
+    "estimate.part13": "min(tile.t, cdiv(config.warps * gpu.warp_size * estimate.part9, tile.d * next_power_of_2(B)))",
+    "estimate.part14": (
+        "cdiv(cdiv(max(B, 1), estimate.part11) * estimate.part11, estimate.part12) * estimate.part10 *"
+        " cdiv(tile.t, estimate.part13)"
+    ),
+    "estimate.part17": (
+        "max(min(min(estimate.part7 if estimate.part15 < 16 else estimate.part15, 16, 16 // bytes_of(T))"
+        " if stride2.gate == 1 else 1, tile.t),"
+        " min(min(estimate.part7 if estimate.part16 < 16 else estimate.part16, 16, 16 // bytes_of(T))"
+        " if stride1.gate == 1 else 1, tile.d))"
+    ),
+    "estimate.part18": (
+        "max(min(min(estimate.part7 if gcd(16, stride1.x) < 16 else gcd(16, stride1.x), 16, 16 // bytes_of(T))"
+        " if stride2.x == 1 else 1, tile.t), min(min(estimate.part7 if gcd(16, stride2.x, D) < 16"
+        " else gcd(16, stride2.x, D), 16, 16 // bytes_of(T)) if stride1.x == 1 else 1, tile.d))"
+    ),
+    "estimate.part19": (
+        "16.0 + (0.0 + fitted.nest_registers * float(estimate.part10)) +"
+        " (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part8 > 1 else fitted.nest_scalar_registers) *"
+        f" float(estimate.part14) + {PART_13} + {PART_3} * float(estimate.part14) + float(estimate.part14) +"
+        " fitted.nest_registers * float(estimate.part14))"
+    ),
+    "estimate.part21": (
+        "(0.0 + float(cdiv(estimate.part2, tile.t)) *"
+        " (0.0 + estimate.part5 * (1.0 + fitted.nest_load_run /"
+        " (max(max(1.0, estimate.part4 if stride2.dy == 1 else 1.0), estimate.part3 *"
+        " (estimate.part4 if estimate.part3 >= float(stride2.dy) else 1.0) if stride1.dy == 1 else 1.0) *"
+        " float(bytes_of(T)))) * 1.0 / 1.0 + (estimate.part5 *"
+        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part4 if stride2.gate == 1 else 1.0), estimate.part3 *"
+        " (estimate.part4 if estimate.part3 >= float(stride2.gate) else 1.0) if stride1.gate == 1 else 1.0) *"
+        " float(bytes_of(T)))) if given.gate else 0.0) * 1.0 / 1.0 + estimate.part5 *"
+        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part4 if stride2.x == 1 else 1.0), estimate.part3 *"
+        " (estimate.part4 if estimate.part3 >= float(stride2.x) else 1.0) if stride1.x == 1 else 1.0) *"
+        " float(bytes_of(T)))) * 1.0 / 1.0) + 1.0 *"
+        " (0.0 + (1.0 * estimate.part3 * 4.0 *"
+        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part3 if stride1.dskip == 1 else 1.0) * 4.0))"
+        " if given.skip else 0.0)) + fitted.nest_spill_bytes *"
+        " ((estimate.part19 - estimate.part20) * float(config.warps * gpu.warp_size) *"
+        " float(max(cdiv(estimate.part2, tile.t), 1)))) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part22": "cdiv(next_power_of_2(B) * tile.d * tile.t, config.warps * gpu.warp_size)",
+    "estimate.part24": "config.stages if estimate.part9 > 1 else 1",
+    "estimate.part25": (
+        "min(min(estimate.part7 if gcd(16, D) < 16 else gcd(16, D), 16, 4) if stride1.dskip == 1 else 1, tile.d)"
+    ),
+    "estimate.part26": (
+        "min(gpu.warp_size, cdiv(next_power_of_2(B), estimate.part9)) *"
+        " min(tile.t, cdiv(gpu.warp_size * estimate.part9, tile.d * next_power_of_2(B)))"
+    ),
+    "estimate.part27": (
+        "fitted.nest_prologue + (0.0 + float(cdiv(estimate.part2, tile.t)) *"
+        f" (fitted.nest_issue * {FLOAT} + (0.0 + fitted.nest_access * float(cdiv(estimate.part14, estimate.part8)) /"
+        f" 1.0 + {PART_14} + {PART_15} / 1.0) + 0.0 + {PART_6}) + 1.0 *"
+        " (fitted.nest_issue * 0.0 + (0.0 + ((fitted.nest_access * float(cdiv(estimate.part10, estimate.part25)) +"
+        f" (0.0 if {MIN_6} == 0 else fitted.nest_conversion + fitted.nest_converted * float(estimate.part10))) / 1.0"
+        f" if given.skip else 0.0)) + (0.0 + float(estimate.part10) * {PART_16} * 1.0) + 0.0))"
+    ),
+    "estimate.part29": (
+        f"max(estimate.part1 / max(min(min({MIN_4} / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
+        " max(max(float(estimate.part24 - 1) *"
+        " (0.0 + estimate.part5 + (estimate.part5 if given.gate else 0.0) + estimate.part5), 0.0), 1.0)), 32.0),"
+        " 1.0), 1.0 + log(float(max(B, 1))) / 2.0)"
+    ),
+    "estimate.part30": (
+        f"0.0 + float(cdiv(estimate.part2, tile.t)) * (2.0 / {PART_8}) + 1.0 *"
+        " (0.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"
+    ),
+    "estimate.part31": ESTIMATE_PART31,
+}
+SHARED_TERMS_5 = {
+    "estimate.part1": "float(cdiv(tiles(D, tile.d), gpu.sms))",
+    "estimate.part2": "cdiv(N, max(B + 1 - 1, 1))",
+    "estimate.part15": "gcd(16, stride1.gate if given.gate else 0)",
+    "estimate.part23": "fitted.nest_conversion + fitted.nest_converted * float(estimate.part14)",
+    "estimate.part28": (
+        "float(cdiv(tiles(D, tile.d), gpu.sms) * config.warps * gpu.warp_size) * estimate.part27 / rate.lanes /"
+        " rate.clock"
+    ),
+}
+CDIV_2 = "cdiv(D, fit(D, 2 * gpu.tile // next_power_of_2(B)))"
+CDIV_3 = f"cdiv(max(B, 1), {CDIV} if next_power_of_2(B) >= 128 else next_power_of_2(B))"
+PART_17 = f"({CDIV} if next_power_of_2(B) >= 128 else next_power_of_2(B))"
+PART_18 = (
+    "(0.0 + estimate.part0 + (estimate.part0 if given.gate else 0.0) + estimate.part0 +"
+    " (0.0 + (float(D * 4) if given.skip else 0.0)))"
+)
+PART_19 = "(0.0 + 1.0 * (0.0 + log2(float(estimate.part12 * estimate.part13)) * 1.0))"
+LEGAL = (
+    "max(launch.elements, 1) <= 65536",
+    "config.warps * gpu.warp_size <= 1024",
+    "gpu.pdl or config.overlap == 'none'",
+)
+VALUE_3 = f"{ESTIMATE_PART6} if {ESTIMATE_PART6} < 16 else 1"
+VALUE_4 = "'evict_first' if config.cache == 'bypass' else ''"
+ROW = runtime.Variant(
+    name="row",
+    digest="3faafa1855bb",
+    preferred="next_power_of_2(B) <= 16384",
+    knobs=(
+        runtime.Knob(
+            "tile.d",
+            TILE_D_VALUES,
+            "fit(D, 2 * gpu.tile // next_power_of_2(B))",
+            alternatives=(
+                (
+                    "fit(D, min(2 * gpu.tile // next_power_of_2(B), 64) if stride1.dy > 1 or stride1.x > 1"
+                    f" or 5 * D < 4 * fit(D, 2 * gpu.tile // next_power_of_2(B)) * {CDIV_2}"
+                    " else 2 * gpu.tile // next_power_of_2(B))"
+                ),
+                (
+                    "fit(D, min(2 * gpu.tile // next_power_of_2(B), 64 if 8 * D >= 448 * cdiv(D, 64) else 32"
+                    " if 8 * D >= 224 * cdiv(D, 32) else 16)"
+                    f" if 5 * D < 4 * fit(D, 2 * gpu.tile // next_power_of_2(B)) * {CDIV_2}"
+                    " else 2 * gpu.tile // next_power_of_2(B))"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "tile.t",
+            TILE_D_VALUES,
+            "fit(cdiv(N, max(B + 1 - 1, 1)), 2 * gpu.tile // (tile.d * next_power_of_2(B)))",
+            alternatives=(
+                (
+                    "fit(cdiv(N, max(B + 1 - 1, 1)), min(2 * gpu.tile // (tile.d * next_power_of_2(B)), gpu.tile // 2"
+                    " // (tile.d * next_power_of_2(B))))"
+                ),
+                "fit(cdiv(N, max(B + 1 - 1, 1)), 4 * (2 * gpu.tile // (tile.d * next_power_of_2(B))))",
+            ),
+        ),
+        WARPS_KNOB,
+        STAGES_KNOB,
+        CACHE_KNOB,
+        runtime.Knob(
+            "overlap",
+            ("none", "late", "early", "prefetch"),
+            (
+                f"('late' if (cdiv(D, tile.d) * tile.t * tile.d * {CDIV_3} * {PART_17} > 16384 * gpu.sms"
+                " or cdiv(cdiv(N, max(B + 1 - 1, 1)), tile.t) > 2)"
+                f" and cdiv(D, tile.d) * tile.t * tile.d * {CDIV_3} * {PART_17} <= 32768 * gpu.sms else 'prefetch')"
+                " if gpu.pdl else 'none'"
+            ),
+        ),
+    ),
+    estimate=(
+        f"0.0 + ({PART_9} / rate.clock + overlapped(fitted.nest_dram * {PART_18} / rate.memory, estimate.part1 *"
+        " estimate.part21 / rate.clock, estimate.part28,"
+        f" (estimate.part29 * (estimate.part30 * fitted.nest_memory_latency + {PART_19} * fitted.nest_shuffle_latency"
+        f" + estimate.part27 * {MAX} + estimate.part21) + max(estimate.part29 * estimate.part30 - 1.0, 0.0) *"
+        " fitted.nest_queueing) / rate.clock, estimate.part31) + fitted.nest_not_overlapped *"
+        " (estimate.part1 * estimate.part21 / rate.clock + estimate.part28 + estimate.part31) if given.skip else 0.0)"
+    ),
+    terms=(*SHARED_TERMS_2.items(), *SHARED_TERMS_3.items(), *ROW_TERMS.items(), *SHARED_TERMS_5.items()),
+    legal=LEGAL,
+    sensible=(
+        "tile.d <= next_power_of_2(D)",
+        "tile.t <= next_power_of_2(N)",
+        SENSIBLE,
+        SENSIBLE_2,
+        SENSIBLE_3,
+    ),
+    launches=(
+        runtime.Launch(
+            "selective_scan_backward_dskip_row",
+            programs="tiles(D, tile.d) if given.skip else 0",
+            checkers=CHECKERS,
+            warps="config.warps",
+            pdl=PDL,
+            tensors=("dy", "x", "cu", "gate", "dskip"),
+            scalars=(),
+            values=(
+                "D", CHECKERS, "B + 1", "N", "B", "dtype(call.int)", "config.overlap",
+                "2 * config.warps * gpu.warp_size", "tile.d", VALUE_3, "divides(tile.d, D)", "next_power_of_2(B)",
+                f"divides({CDIV_3} * {PART_17}, B)", f"{CDIV_3} * {PART_17} - {PART_17}", f"{CDIV_3} * {PART_17}",
+                "tile.t", "config.stages", VALUE_2, "given.gate", "given.skip", VALUE_4,
+            ),
+            options=OPTIONS,
+        ),
+    ),
+)
+LOOPED_TERMS = {
+    "estimate.part3": "cdiv(B, tile.b) * cdiv(estimate.part2, tile.t)",
+    "estimate.part4": ESTIMATE_PART5,
+    "estimate.part5": ESTIMATE_PART4,
+    "estimate.part6": f"1.0 * {PART_11} * estimate.part4 * estimate.part5 * float(bytes_of(T))",
+    "estimate.part7": ESTIMATE_PART6,
+    "estimate.part8": "max(estimate.part7 if estimate.part7 < 16 else 1, 1)",
+    "estimate.part9": (
+        "max(min(min(estimate.part8 if gcd(16, stride1.dy) < 16 else gcd(16, stride1.dy), 16, 16 // bytes_of(T))"
+        " if stride2.dy == 1 else 1, tile.t), min(min(estimate.part8 if gcd(16, stride2.dy, D) < 16"
+        " else gcd(16, stride2.dy, D), 16, 16 // bytes_of(T)) if stride1.dy == 1 else 1, tile.d))"
+    ),
+    "estimate.part10": (
+        "max(min(estimate.part9, min(tile.t * tile.d * tile.b, tile.b) // (config.warps * gpu.warp_size)), 1)"
+    ),
+    "estimate.part11": "cdiv(tile.d, min(tile.d, cdiv(config.warps * gpu.warp_size * estimate.part10, tile.b)))",
+    "estimate.part12": "min(config.warps * gpu.warp_size, cdiv(tile.b, estimate.part10))",
+    "estimate.part13": "min(tile.t, cdiv(config.warps * gpu.warp_size * estimate.part10, tile.d * tile.b))",
+    "estimate.part14": "cdiv(tile.b, estimate.part12) * estimate.part11 * cdiv(tile.t, estimate.part13)",
+    "estimate.part17": (
+        "max(min(min(estimate.part8 if estimate.part15 < 16 else estimate.part15, 16, 16 // bytes_of(T))"
+        " if stride2.gate == 1 else 1, tile.t),"
+        " min(min(estimate.part8 if estimate.part16 < 16 else estimate.part16, 16, 16 // bytes_of(T))"
+        " if stride1.gate == 1 else 1, tile.d))"
+    ),
+    "estimate.part18": (
+        "max(min(min(estimate.part8 if gcd(16, stride1.x) < 16 else gcd(16, stride1.x), 16, 16 // bytes_of(T))"
+        " if stride2.x == 1 else 1, tile.t), min(min(estimate.part8 if gcd(16, stride2.x, D) < 16"
+        " else gcd(16, stride2.x, D), 16, 16 // bytes_of(T)) if stride1.x == 1 else 1, tile.d))"
+    ),
+    "estimate.part19": (
+        "16.0 + (0.0 + fitted.nest_registers * float(estimate.part11)) +"
+        " max(0.0 + (float(bytes_of(T)) / 4.0 if estimate.part9 > 1 else fitted.nest_scalar_registers) *"
+        f" float(estimate.part14) + {PART_13} + {PART_3} * float(estimate.part14) + float(estimate.part14) +"
+        " fitted.nest_registers * float(estimate.part14), 0.0 + fitted.nest_registers * 1.0)"
+    ),
+    "estimate.part21": (
+        "(0.0 + float(estimate.part3) * (0.0 + estimate.part6 *"
+        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part5 if stride2.dy == 1 else 1.0), estimate.part4 *"
+        " (estimate.part5 if estimate.part4 >= float(stride2.dy) else 1.0) if stride1.dy == 1 else 1.0) *"
+        " float(bytes_of(T)))) * 1.0 / 1.0 + (estimate.part6 *"
+        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part5 if stride2.gate == 1 else 1.0), estimate.part4 *"
+        " (estimate.part5 if estimate.part4 >= float(stride2.gate) else 1.0) if stride1.gate == 1 else 1.0) *"
+        " float(bytes_of(T)))) if given.gate else 0.0) * 1.0 / 1.0 + estimate.part6 *"
+        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part5 if stride2.x == 1 else 1.0), estimate.part4 *"
+        " (estimate.part5 if estimate.part4 >= float(stride2.x) else 1.0) if stride1.x == 1 else 1.0) *"
+        " float(bytes_of(T)))) * 1.0 / 1.0) + 0.0 + 1.0 *"
+        " (0.0 + (1.0 * estimate.part4 * 4.0 *"
+        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part4 if stride1.dskip == 1 else 1.0) * 4.0))"
+        " if given.skip else 0.0)) + fitted.nest_spill_bytes *"
+        " ((estimate.part19 - estimate.part20) * float(config.warps * gpu.warp_size) *"
+        " float(max(estimate.part3, cdiv(B, tile.b), 1)))) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part22": ESTIMATE_PART24,
+    "estimate.part24": "config.stages if estimate.part10 > 1 else 1",
+    "estimate.part25": (
+        "min(min(estimate.part8 if gcd(16, D) < 16 else gcd(16, D), 16, 4) if stride1.dskip == 1 else 1, tile.d)"
+    ),
+    "estimate.part26": (
+        "min(gpu.warp_size, cdiv(tile.b, estimate.part10)) *"
+        " min(tile.t, cdiv(gpu.warp_size * estimate.part10, tile.d * tile.b))"
+    ),
+    "estimate.part27": (
+        "fitted.nest_prologue + (0.0 + float(estimate.part3) *"
+        f" (fitted.nest_issue * {FLOAT} + (0.0 + fitted.nest_access * float(cdiv(estimate.part14, estimate.part9)) /"
+        f" 1.0 + {PART_14} + {PART_15} / 1.0) + 0.0 + {PART_6}) + float(cdiv(B, tile.b)) * {PART_12} + 1.0 *"
+        " (fitted.nest_issue * 0.0 + (0.0 + ((fitted.nest_access * float(cdiv(estimate.part11, estimate.part25)) +"
+        f" (0.0 if {MIN_6} == 0 else fitted.nest_conversion + fitted.nest_converted * float(estimate.part11))) / 1.0"
+        f" if given.skip else 0.0)) + (0.0 + float(estimate.part11) * {PART_16} * 1.0) + 0.0))"
+    ),
+    "estimate.part29": (
+        f"max(estimate.part1 / max(min(min({MIN_4} / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
+        " max(max(float(estimate.part24 - 1) *"
+        " (0.0 + estimate.part6 + (estimate.part6 if given.gate else 0.0) + estimate.part6), 0.0), 1.0)), 32.0),"
+        " 1.0), max(1.0, 1.0 + log(float(max(B, 1))) / 2.0))"
+    ),
+    "estimate.part30": "0.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0))",
+    "estimate.part31": (
+        f"0.0 + float(estimate.part3) * (2.0 / {PART_8}) + float(cdiv(B, tile.b)) * estimate.part30 + 1.0 *"
+        " estimate.part30"
+    ),
+    "estimate.part32": ESTIMATE_PART31,
+}
+LOOPED = runtime.Variant(
+    name="looped",
+    digest="4638dff84ea0",
+    preferred="True",
+    knobs=(
+        TILE_B_KNOB,
+        TILE_D_KNOB,
+        TILE_T_KNOB,
+        WARPS_KNOB,
+        STAGES_KNOB,
+        CACHE_KNOB,
+        runtime.Knob(
+            "overlap",
+            ("none", "late", "early", "prefetch"),
+            (
+                "('late' if (cdiv(D, tile.d) * tile.t * tile.d * tile.b > 16384 * gpu.sms or cdiv(B, tile.b) > 2)"
+                " and cdiv(D, tile.d) * tile.t * tile.d * tile.b <= 32768 * gpu.sms else 'prefetch') if gpu.pdl"
+                " else 'none'"
+            ),
+        ),
+    ),
+    estimate=(
+        f"0.0 + ({PART_9} / rate.clock + overlapped(fitted.nest_dram * {PART_18} / rate.memory, estimate.part1 *"
+        " estimate.part21 / rate.clock, estimate.part28,"
+        f" (estimate.part29 * (estimate.part31 * fitted.nest_memory_latency + {PART_19} * fitted.nest_shuffle_latency"
+        f" + estimate.part27 * {MAX} + estimate.part21) + max(estimate.part29 * estimate.part31 - 1.0, 0.0) *"
+        " fitted.nest_queueing) / rate.clock, estimate.part32) + fitted.nest_not_overlapped *"
+        " (estimate.part1 * estimate.part21 / rate.clock + estimate.part28 + estimate.part32) if given.skip else 0.0)"
+    ),
+    terms=(
+        *SHARED_TERMS_2.items(), *SHARED_TERMS_3.items(), *SHARED_TERMS_4.items(), *SHARED_TERMS_5.items(),
+        *LOOPED_TERMS.items(),
+    ),
+    legal=LEGAL,
+    sensible=(
+        "tile.b <= next_power_of_2(B)",
+        "tile.d <= next_power_of_2(D)",
+        "tile.t <= next_power_of_2(N)",
+        SENSIBLE_4,
+        SENSIBLE_2,
+        SENSIBLE_3,
+    ),
+    launches=(
+        runtime.Launch(
+            "selective_scan_backward_dskip_looped",
+            programs="tiles(D, tile.d) if given.skip else 0",
+            checkers=CHECKERS,
+            warps="config.warps",
+            pdl=PDL,
+            tensors=("dy", "x", "cu", "gate", "dskip"),
+            scalars=(),
+            values=(
+                "D", CHECKERS, "B + 1", "N", "B", "dtype(call.int)", "config.overlap",
+                "2 * config.warps * gpu.warp_size", "tile.d", VALUE_3, "divides(tile.d, D)", "tile.t", "tile.b",
+                "divides(tile.b, B)", "config.stages", VALUE_2, "given.gate", "given.skip", VALUE_4,
+            ),
+            options=OPTIONS,
+        ),
+    ),
+)
 DESCRIPTION = runtime.Description(
     name="selective_scan_backward_dskip",
     digest="7d4380981dc0",
@@ -29,1668 +1073,5 @@ DESCRIPTION = runtime.Description(
             "abs(B + 1)",
         ),
     ),
-    variants=(
-        runtime.Variant(
-            name="tokens_split",
-            digest="cbe98d8f7a5d",
-            preferred="True",
-            knobs=(
-                runtime.Knob(
-                    "tile.d",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(D, min(2 * gpu.tile, 256) if N > 16 else min(2 * gpu.tile, gpu.tile // 2))",
-                    alternatives=(
-                        "fit(D, min(2 * gpu.tile, 64))",
-                        "fit(D, min(2 * gpu.tile, gpu.tile))",
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.t",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(N, 2 * gpu.tile // tile.d)",
-                    alternatives=(
-                        "fit(N, min(2 * gpu.tile // tile.d, gpu.tile // 2 // tile.d))",
-                    ),
-                ),
-                runtime.Knob(
-                    "split.t",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
-                    "fit(cdiv(N, tile.t), max(4 * gpu.sms // max(cdiv(D, tile.d), 1), 1))",
-                    alternatives=(
-                        "fit(cdiv(N, tile.t), 4 * max(4 * gpu.sms // max(cdiv(D, tile.d), 1), 1))",
-                    ),
-                ),
-                runtime.Knob("merge", (8, 16, 32, 64, 128, 256), "32"),
-                runtime.Knob(
-                    "warps",
-                    (1, 2, 4, 8, 16, 32),
-                    (
-                        "fit(32, launch.elements // 1024) if gpu.tile < launch.elements"
-                        " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
-                    ),
-                    alternatives=(
-                        "fit(32, launch.elements // 1024)",
-                    ),
-                ),
-                runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 2730 else 1"),
-                runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
-                runtime.Knob(
-                    "overlap",
-                    ("none", "within", "late", "early", "prefetch"),
-                    (
-                        "('late' if (cdiv(D, tile.d) * split.t * tile.t * tile.d > 16384 * gpu.sms"
-                        " or cdiv(cdiv(N, tile.t), split.t) > 2)"
-                        " and cdiv(D, tile.d) * split.t * tile.t * tile.d <= 32768 * gpu.sms else 'prefetch')"
-                        " if gpu.pdl else 'none'"
-                    ),
-                ),
-            ),
-            estimate=(
-                "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part0 + (estimate.part0 if given.gate else 0.0) +"
-                " estimate.part0 + estimate.part1 +"
-                " (0.0 + estimate.part2 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes *"
-                " (fitted.nest_l2_bypassed if config.cache == 'bypass' else 1.0) / max(estimate.part2, 1.0), 0.0))) /"
-                " rate.memory, estimate.part22, estimate.part29,"
-                " (estimate.part30 * (estimate.part32 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part13)) * 1.0)) * fitted.nest_shuffle_latency +"
-                " estimate.part28 * max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part21)"
-                " + max(estimate.part30 * estimate.part32 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part33) + fitted.nest_not_overlapped *"
-                " (estimate.part22 + estimate.part29 + estimate.part33)) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part35)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part36 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part36, 1.0), 0.0) +"
-                " (0.0 + (float(D * 4) if given.skip else 0.0))) / rate.memory, estimate.part37 * estimate.part47 /"
-                " rate.clock, estimate.part51, (estimate.part52 *"
-                " ((0.0 + estimate.part31) * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part43)) * 1.0)) * fitted.nest_shuffle_latency +"
-                " estimate.part50 * max(float(estimate.part35) / 4.0, fitted.nest_instruction_latency) +"
-                " estimate.part47) + max(estimate.part52 * (0.0 + estimate.part31) - 1.0, 0.0) * fitted.nest_queueing)"
-                " / rate.clock, estimate.part53) + fitted.nest_not_overlapped *"
-                " (estimate.part37 * estimate.part47 / rate.clock + estimate.part51 + estimate.part53)"
-                " if given.skip else 0.0)"
-            ),
-            terms=(
-                ("stride2.partial_sum", "D if split.t > 1 else 0"),
-                ("stride1.partial_sum", "1 if D > 1 else 0"),
-                ("launch.elements", "tile.t * tile.d"),
-                ("estimate.part0", "float(min(D * N, N * D) * bytes_of(T))"),
-                ("estimate.part1", "float(min(1, B + 1) * 4)"),
-                ("estimate.part2", "float(split.t * D * 4)"),
-                ("estimate.part3", "tiles(D, tile.d) * tiles(split.t, 1)"),
-                ("estimate.part4", "float(cdiv(cdiv(N, tile.t), split.t))"),
-                ("estimate.part5", "float(max(D, 1)) / float(cdiv(max(D, 1), tile.d))"),
-                ("estimate.part6", "float(max(N, 1)) / float(cdiv(max(N, 1), tile.t))"),
-                ("estimate.part7", "1.0 * estimate.part5 * estimate.part6 * float(bytes_of(T))"),
-                (
-                    "estimate.part8",
-                    "gcd(16, D, stride2.dy, stride2.gate if given.gate else 0, stride2.x, stride2.partial_sum)",
-                ),
-                (
-                    "estimate.part9",
-                    (
-                        "max(0 if stride1.dy == 1 and (not given.gate or stride1.gate == 1) and stride1.x == 1"
-                        " and stride1.partial_sum == 1 and D > 0 and D % 2 == 1 else estimate.part8"
-                        " if estimate.part8 < 16 else 1, 1)"
-                    ),
-                ),
-                (
-                    "estimate.part10",
-                    (
-                        "max(min(min(estimate.part9 if gcd(16, stride1.dy, N) < 16"
-                        " else gcd(16, stride1.dy, N), 16, 16 // bytes_of(T)) if stride2.dy == 1 else 1, tile.t),"
-                        " min(min(estimate.part9 if gcd(16, stride2.dy, D) < 16"
-                        " else gcd(16, stride2.dy, D), 16, 16 // bytes_of(T)) if stride1.dy == 1 else 1, tile.d))"
-                    ),
-                ),
-                ("estimate.part11", "max(min(estimate.part10, tile.t * tile.d // (config.warps * gpu.warp_size)), 1)"),
-                ("estimate.part12", "cdiv(tile.d, min(config.warps * gpu.warp_size, cdiv(tile.d, estimate.part11)))"),
-                ("estimate.part13", "min(tile.t, cdiv(config.warps * gpu.warp_size * estimate.part11, tile.d))"),
-                ("estimate.part14", "float(estimate.part12 * cdiv(tile.t, estimate.part13))"),
-                ("estimate.part15", "gcd(16, stride1.gate if given.gate else 0, N)"),
-                ("estimate.part16", "gcd(16, stride2.gate if given.gate else 0, D)"),
-                (
-                    "estimate.part17",
-                    (
-                        "max(min(min(estimate.part9 if estimate.part15 < 16"
-                        " else estimate.part15, 16, 16 // bytes_of(T)) if stride2.gate == 1 else 1, tile.t),"
-                        " min(min(estimate.part9 if estimate.part16 < 16 else estimate.part16, 16, 16 // bytes_of(T))"
-                        " if stride1.gate == 1 else 1, tile.d))"
-                    ),
-                ),
-                (
-                    "estimate.part18",
-                    (
-                        "max(min(min(estimate.part9 if gcd(16, stride1.x, N) < 16"
-                        " else gcd(16, stride1.x, N), 16, 16 // bytes_of(T)) if stride2.x == 1 else 1, tile.t),"
-                        " min(min(estimate.part9 if gcd(16, stride2.x, D) < 16"
-                        " else gcd(16, stride2.x, D), 16, 16 // bytes_of(T)) if stride1.x == 1 else 1, tile.d))"
-                    ),
-                ),
-                (
-                    "estimate.part19",
-                    (
-                        "16.0 + (0.0 + fitted.nest_scalar_registers * 1.0 + 0.0 + fitted.nest_registers *"
-                        " float(max(1, estimate.part12))) +"
-                        " (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part10 > 1 else fitted.nest_scalar_registers) *"
-                        " estimate.part14 + ((float(bytes_of(T)) / 4.0 if estimate.part17 > 1"
-                        " else fitted.nest_scalar_registers) * estimate.part14 if given.gate else 0.0) +"
-                        " (float(bytes_of(T)) / 4.0 if estimate.part18 > 1 else fitted.nest_scalar_registers) *"
-                        " estimate.part14 + estimate.part14 + fitted.nest_registers * estimate.part14)"
-                    ),
-                ),
-                (
-                    "estimate.part20",
-                    "min(min(estimate.part19, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part21",
-                    (
-                        "(0.0 + estimate.part4 * (0.0 + estimate.part7 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part6 if stride2.dy == 1 else 1.0),"
-                        " estimate.part5 * (estimate.part6 if estimate.part5 >= float(stride2.dy) else 1.0)"
-                        " if stride1.dy == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 +"
-                        " (estimate.part7 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part6 if stride2.gate == 1 else 1.0), estimate.part5 *"
-                        " (estimate.part6 if estimate.part5 >= float(stride2.gate) else 1.0) if stride1.gate == 1"
-                        " else 1.0) * float(bytes_of(T)))) if given.gate else 0.0) * 1.0 / 1.0 + estimate.part7 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part6 if stride2.x == 1 else 1.0),"
-                        " estimate.part5 * (estimate.part6 if estimate.part5 >= float(stride2.x) else 1.0)"
-                        " if stride1.x == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0) + 1.0 *"
-                        " (0.0 + 4.0 * (1.0 + fitted.nest_load_run / 4.0) *"
-                        " (fitted.nest_l1_hit if estimate.part1 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 + 1.0"
-                        " * estimate.part5 * 4.0 * (1.0 + fitted.nest_store_run /"
-                        " (max(1.0, estimate.part5 if stride1.partial_sum == 1 else 1.0) * 4.0))) +"
-                        " fitted.nest_spill_bytes * ((estimate.part19 - estimate.part20) *"
-                        " float(config.warps * gpu.warp_size) * float(max(cdiv(cdiv(N, tile.t), split.t), 1)))) /"
-                        " fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part22", "float(cdiv(estimate.part3, gpu.sms)) * estimate.part21 / rate.clock"),
-                ("estimate.part23", "cdiv(tile.d * tile.t, config.warps * gpu.warp_size)"),
-                ("estimate.part24", "config.stages if estimate.part11 > 1 else 1"),
-                ("estimate.part25", "gcd(16, stride2.partial_sum, D) < 16"),
-                (
-                    "estimate.part26",
-                    (
-                        "min(min(estimate.part9 if estimate.part25 else gcd(16, stride2.partial_sum, D), 16, 4)"
-                        " if stride1.partial_sum == 1 else 1, tile.d)"
-                    ),
-                ),
-                ("estimate.part27", "min(tile.t, cdiv(gpu.warp_size * estimate.part11, tile.d))"),
-                (
-                    "estimate.part28",
-                    (
-                        "fitted.nest_prologue + (0.0 + estimate.part4 *"
-                        " (fitted.nest_issue * float(cdiv(tile.t, estimate.part13) + estimate.part12 *"
-                        " cdiv(tile.t, estimate.part13) * (7 + (18 if given.gate else 0))) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part12 * cdiv(tile.t, estimate.part13),"
-                        " estimate.part10)) / 1.0 + ((fitted.nest_access *"
-                        " float(cdiv(estimate.part12 * cdiv(tile.t, estimate.part13), estimate.part17)) +"
-                        " (0.0 if min(estimate.part17, estimate.part23) == estimate.part11"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part14)) / 1.0"
-                        " if given.gate else 0.0) + (fitted.nest_access *"
-                        " float(cdiv(estimate.part12 * cdiv(tile.t, estimate.part13), estimate.part18)) +"
-                        " (0.0 if min(estimate.part18, estimate.part23) == estimate.part11"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part14)) / 1.0) + 0.0 +"
-                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 3.0 if estimate.part24 > 1 else 0.0))) + 1.0"
-                        " * (fitted.nest_issue * 1.0 + (0.0 + fitted.nest_access * 1.0 / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part12, estimate.part26)) +"
-                        " (0.0 if min(estimate.part26, cdiv(tile.d, config.warps * gpu.warp_size)) == estimate.part11"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part12))) / 1.0) +"
-                        " (0.0 + float(estimate.part12) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part27)) +"
-                        " (fitted.nest_across_warps if estimate.part13 > estimate.part27 else 0.0)) * 1.0) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part29",
-                    (
-                        "float(cdiv(estimate.part3, gpu.sms) * config.warps * gpu.warp_size) * estimate.part28 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part30",
-                    (
-                        "max(float(cdiv(estimate.part3, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part20, rate.threads) /"
-                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(float(estimate.part24 - 1) *"
-                        " (0.0 + estimate.part7 + (estimate.part7 if given.gate else 0.0) + estimate.part7), 0.0),"
-                        " 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part31", "1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                (
-                    "estimate.part32",
-                    (
-                        "0.0 + estimate.part4 * (1.0 / (1.0 *"
-                        " (1.0 + fitted.nest_pipelined * float(estimate.part24 - 1)))) + estimate.part31"
-                    ),
-                ),
-                ("estimate.part33", "float(estimate.part3) * fitted.nest_dispatch / rate.clock"),
-                ("estimate.part34", "fit(D, min(4096 // next_power_of_2(split.t), config.merge))"),
-                ("estimate.part35", "fit(8, next_power_of_2(split.t) * estimate.part34 // 512)"),
-                ("estimate.part36", "float(min(D * split.t, split.t * D) * 4)"),
-                ("estimate.part37", "float(cdiv(tiles(D, estimate.part34), gpu.sms))"),
-                ("estimate.part38", "float(max(D, 1)) / float(cdiv(max(D, 1), estimate.part34))"),
-                ("estimate.part39", "1.0 * estimate.part38 * float(max(split.t, 1)) * 4.0"),
-                (
-                    "estimate.part40",
-                    (
-                        "max(min(min(1 if gcd(16, stride1.partial_sum, split.t) < 16"
-                        " else gcd(16, stride1.partial_sum, split.t), 16, 4) if stride2.partial_sum == 1"
-                        " else 1, next_power_of_2(split.t)),"
-                        " min(min(1 if estimate.part25 else gcd(16, stride2.partial_sum, D), 16, 4)"
-                        " if stride1.partial_sum == 1 else 1, estimate.part34))"
-                    ),
-                ),
-                (
-                    "estimate.part41",
-                    (
-                        "max(min(estimate.part40, next_power_of_2(split.t) * estimate.part34 //"
-                        " (estimate.part35 * gpu.warp_size)), 1)"
-                    ),
-                ),
-                (
-                    "estimate.part42",
-                    (
-                        "cdiv(estimate.part34, min(estimate.part35 * gpu.warp_size,"
-                        " cdiv(estimate.part34, estimate.part41)))"
-                    ),
-                ),
-                (
-                    "estimate.part43",
-                    (
-                        "min(next_power_of_2(split.t), cdiv(estimate.part35 * gpu.warp_size * estimate.part41,"
-                        " estimate.part34))"
-                    ),
-                ),
-                ("estimate.part44", "estimate.part42 * cdiv(next_power_of_2(split.t), estimate.part43)"),
-                (
-                    "estimate.part45",
-                    (
-                        "16.0 + (0.0 + (1.0 if estimate.part40 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part44) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part44, estimate.part42))) + 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part46",
-                    "min(min(estimate.part45, 255.0), rate.registers / float(estimate.part35 * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part47",
-                    (
-                        "(0.0 + 1.0 * (0.0 + estimate.part39 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, float(max(split.t, 1))"
-                        " if stride2.partial_sum == 1 else 1.0), estimate.part38 *"
-                        " (float(max(split.t, 1)) if estimate.part38 >= float(stride2.partial_sum) else 1.0)"
-                        " if stride1.partial_sum == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
-                        " (1.0 * estimate.part38 * 4.0 * (1.0 + fitted.nest_store_run /"
-                        " (max(1.0, estimate.part38 if stride1.dskip == 1 else 1.0) * 4.0)) if given.skip else 0.0)) +"
-                        " fitted.nest_spill_bytes * ((estimate.part45 - estimate.part46) *"
-                        " float(estimate.part35 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                (
-                    "estimate.part48",
-                    (
-                        "min(min(1 if gcd(16, D) < 16 else gcd(16, D), 16, 4) if stride1.dskip == 1"
-                        " else 1, estimate.part34)"
-                    ),
-                ),
-                (
-                    "estimate.part49",
-                    "min(next_power_of_2(split.t), cdiv(gpu.warp_size * estimate.part41, estimate.part34))",
-                ),
-                (
-                    "estimate.part50",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part44 * 3) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part44, estimate.part40)) / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part42, estimate.part48)) +"
-                        " (0.0 if min(estimate.part48, cdiv(estimate.part34, estimate.part35 * gpu.warp_size)) =="
-                        " estimate.part41 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part42))) / 1.0 if given.skip else 0.0)) +"
-                        " (0.0 + float(estimate.part42) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part49)) +"
-                        " (fitted.nest_across_warps if estimate.part43 > estimate.part49 else 0.0)) * 1.0) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part51",
-                    (
-                        "float(cdiv(tiles(D, estimate.part34), gpu.sms) * estimate.part35 * gpu.warp_size) *"
-                        " estimate.part50 / rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part52",
-                    (
-                        "max(estimate.part37 / max(min(min(min(rate.registers / estimate.part46, rate.threads) /"
-                        " float(estimate.part35 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part39), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part53", "float(tiles(D, estimate.part34)) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.nest_warp_start", "4.06"),
-                ("fitted.nest_dram", "1.08"),
-                ("fitted.nest_l2_share", "0.305"),
-                ("fitted.nest_l2_bypassed", "1.85"),
-                ("fitted.nest_memory_latency", "169.0"),
-                ("fitted.nest_shuffle_latency", "9.58"),
-                ("fitted.nest_instruction_latency", "2.87"),
-                ("fitted.nest_queueing", "126.0"),
-                ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.nest_scalar_registers", "1.6"),
-                ("fitted.nest_registers", "1.03"),
-                ("fitted.nest_load_run", "52.6"),
-                ("fitted.nest_l1_hit", "0.235"),
-                ("fitted.nest_store_run", "143.0"),
-                ("fitted.nest_spill_bytes", "5.32"),
-                ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_prologue", "40.1"),
-                ("fitted.nest_issue", "0.414"),
-                ("fitted.nest_access", "7.56"),
-                ("fitted.nest_conversion", "8.58"),
-                ("fitted.nest_converted", "1.04"),
-                ("fitted.nest_step", "24.6"),
-                ("fitted.nest_staged", "21.1"),
-                ("fitted.nest_shuffle", "0.876"),
-                ("fitted.nest_across_warps", "25.9"),
-                ("fitted.nest_pipelined", "0.837"),
-                ("fitted.nest_dispatch", "1.96"),
-                ("invariance.batch", "N + B"),
-                ("invariance.is_requested", "False"),
-                ("invariance.columns", "D + S"),
-            ),
-            legal=(
-                "max(launch.elements, next_power_of_2(split.t)) <= 65536",
-                "config.warps * gpu.warp_size <= 1024",
-                "gpu.pdl or config.overlap == 'none'",
-            ),
-            sensible=(
-                "tile.d <= next_power_of_2(D)",
-                "tile.t <= next_power_of_2(N)",
-                "min(64, next_power_of_2(D) * next_power_of_2(N)) <= launch.elements",
-                "split.t <= next_power_of_2(cdiv(N, tile.t))",
-                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
-                "launch.elements <= 128 * config.warps * gpu.warp_size",
-            ),
-            scratch=(
-                runtime.Tensor("partial_sum", "f32", ("split.t", "D"), role="scratch"),
-            ),
-            launches=(
-                runtime.Launch(
-                    "selective_scan_backward_dskip_tokens_split_partials",
-                    programs="tiles(D, tile.d) * tiles(split.t, 1)",
-                    checkers="tiles(B + 1, 2 * config.warps * gpu.warp_size)",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("dy", "x", "cu", "gate", "partial_sum"),
-                    scalars=(),
-                    values=(
-                        "tiles(split.t, 1)",
-                        "D",
-                        "tiles(B + 1, 2 * config.warps * gpu.warp_size)",
-                        "B + 1",
-                        "N",
-                        "B",
-                        "split.t",
-                        "dtype(call.int)",
-                        "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
-                        "2 * config.warps * gpu.warp_size",
-                        "tile.d",
-                        (
-                            "0 if stride1.dy == 1 and (not given.gate or stride1.gate == 1) and stride1.x == 1"
-                            " and stride1.partial_sum == 1 and D > 0 and D % 2 == 1"
-                            " else gcd(16, D, stride2.dy, stride2.gate if given.gate"
-                            " else 0, stride2.x, stride2.partial_sum)"
-                            " if gcd(16, D, stride2.dy, stride2.gate if given.gate"
-                            " else 0, stride2.x, stride2.partial_sum) < 16 else 1"
-                        ),
-                        "divides(tile.d, D)",
-                        "tile.t",
-                        "cdiv(tile.d, 16)",
-                        "given.gate",
-                        "tiles(N, tile.t) == split.t",
-                        "config.stages",
-                        "'' if config.cache == 'default' else 'evict_first'",
-                    ),
-                    options=(
-                        ("debug", "True"),
-                        ("sanitize_overflow", "False"),
-                    ),
-                ),
-                runtime.Launch(
-                    "selective_scan_backward_dskip_tokens_split_merge",
-                    programs=(
-                        "tiles(D, fit(D, min(4096 // next_power_of_2(split.t), config.merge))) if given.skip else 0"
-                    ),
-                    warps=(
-                        "fit(8, next_power_of_2(split.t) * fit(D, min(4096 // next_power_of_2(split.t), config.merge))"
-                        " // 512)"
-                    ),
-                    pdl="config.overlap != 'none'",
-                    tensors=("dskip", "partial_sum"),
-                    scalars=(),
-                    values=(
-                        "D",
-                        "split.t",
-                        "dtype(call.int)",
-                        "fit(D, min(4096 // next_power_of_2(split.t), config.merge))",
-                        "divides(fit(D, min(4096 // next_power_of_2(split.t), config.merge)), D)",
-                        "next_power_of_2(split.t)",
-                        "config.overlap",
-                        "given.skip",
-                    ),
-                ),
-            ),
-        ),
-        runtime.Variant(
-            name="split",
-            digest="aefa16585e46",
-            preferred="True",
-            knobs=(
-                runtime.Knob(
-                    "tile.b",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(B, min(2 * gpu.tile, 64))",
-                    alternatives=(
-                        (
-                            "fit(B, min(2 * gpu.tile, 64 if 8 * B >= 448 * cdiv(B, 64) else 32"
-                            " if 8 * B >= 224 * cdiv(B, 32) else 16)"
-                            " if 5 * B < 4 * fit(B, min(2 * gpu.tile, 64)) * cdiv(B, fit(B, min(2 * gpu.tile, 64)))"
-                            " else min(2 * gpu.tile, 64))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.d",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(D, 2 * gpu.tile // tile.b)",
-                    alternatives=(
-                        (
-                            "fit(D, min(2 * gpu.tile // tile.b, 64) if stride1.dy > 1 or stride1.x > 1"
-                            " or 5 * D < 4 * fit(D, 2 * gpu.tile // tile.b) * cdiv(D, fit(D, 2 * gpu.tile // tile.b))"
-                            " else 2 * gpu.tile // tile.b)"
-                        ),
-                        (
-                            "fit(D, min(2 * gpu.tile // tile.b, 64 if 8 * D >= 448 * cdiv(D, 64) else 32"
-                            " if 8 * D >= 224 * cdiv(D, 32) else 16)"
-                            " if 5 * D < 4 * fit(D, 2 * gpu.tile // tile.b) * cdiv(D, fit(D, 2 * gpu.tile // tile.b))"
-                            " else 2 * gpu.tile // tile.b)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.t",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(cdiv(N, max(B + 1 - 1, 1)), 2 * gpu.tile // (tile.d * tile.b))",
-                    alternatives=(
-                        (
-                            "fit(cdiv(N, max(B + 1 - 1, 1)),"
-                            " min(2 * gpu.tile // (tile.d * tile.b), gpu.tile // 2 // (tile.d * tile.b)))"
-                        ),
-                        "fit(cdiv(N, max(B + 1 - 1, 1)), 4 * (2 * gpu.tile // (tile.d * tile.b)))",
-                    ),
-                ),
-                runtime.Knob(
-                    "split.b",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
-                    "fit(cdiv(B, tile.b), max(4 * gpu.sms // max(cdiv(D, tile.d), 1), 1))",
-                    alternatives=(
-                        "fit(cdiv(B, tile.b), 4 * max(4 * gpu.sms // max(cdiv(D, tile.d), 1), 1))",
-                    ),
-                ),
-                runtime.Knob("merge", (8, 16, 32, 64, 128, 256), "32"),
-                runtime.Knob(
-                    "warps",
-                    (1, 2, 4, 8, 16, 32),
-                    (
-                        "fit(32, launch.elements // 1024) if gpu.tile < launch.elements"
-                        " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
-                    ),
-                    alternatives=(
-                        "fit(32, launch.elements // 1024)",
-                    ),
-                ),
-                runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 2730 else 1"),
-                runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
-                runtime.Knob(
-                    "overlap",
-                    ("none", "within", "late", "early", "prefetch"),
-                    (
-                        "('late' if (cdiv(D, tile.d) * split.b * tile.t * tile.d * tile.b > 16384 * gpu.sms"
-                        " or cdiv(cdiv(B, tile.b), split.b) > 2)"
-                        " and cdiv(D, tile.d) * split.b * tile.t * tile.d * tile.b <= 32768 * gpu.sms else 'prefetch')"
-                        " if gpu.pdl else 'none'"
-                    ),
-                ),
-            ),
-            estimate=(
-                "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part0 + (estimate.part0 if given.gate else 0.0) +"
-                " estimate.part0 + (0.0 + estimate.part1 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes *"
-                " (fitted.nest_l2_bypassed if config.cache == 'bypass' else 1.0) / max(estimate.part1, 1.0), 0.0))) /"
-                " rate.memory, estimate.part23, estimate.part32,"
-                " (estimate.part33 * (estimate.part35 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part13 * estimate.part14)) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part31 *"
-                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part22) +"
-                " max(estimate.part33 * estimate.part35 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part36) + fitted.nest_not_overlapped *"
-                " (estimate.part23 + estimate.part32 + estimate.part36)) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part38)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part39 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part39, 1.0), 0.0) +"
-                " (0.0 + (float(D * 4) if given.skip else 0.0))) / rate.memory, estimate.part40 * estimate.part50 /"
-                " rate.clock, estimate.part54, (estimate.part55 *"
-                " (estimate.part56 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part46)) * 1.0)) * fitted.nest_shuffle_latency +"
-                " estimate.part53 * max(float(estimate.part38) / 4.0, fitted.nest_instruction_latency) +"
-                " estimate.part50) + max(estimate.part55 * estimate.part56 - 1.0, 0.0) * fitted.nest_queueing) /"
-                " rate.clock, estimate.part57) + fitted.nest_not_overlapped *"
-                " (estimate.part40 * estimate.part50 / rate.clock + estimate.part54 + estimate.part57)"
-                " if given.skip else 0.0)"
-            ),
-            terms=(
-                ("stride2.partial_sum", "D if split.b > 1 else 0"),
-                ("stride1.partial_sum", "1 if D > 1 else 0"),
-                ("launch.elements", "tile.t * tile.d * tile.b"),
-                ("estimate.part0", "float(min(D * N, N * D) * bytes_of(T))"),
-                ("estimate.part1", "float(split.b * D * 4)"),
-                ("estimate.part2", "tiles(D, tile.d) * tiles(split.b, 1)"),
-                ("estimate.part3", "cdiv(N, max(B + 1 - 1, 1))"),
-                ("estimate.part4", "cdiv(cdiv(B, tile.b), split.b) * cdiv(estimate.part3, tile.t)"),
-                ("estimate.part5", "float(max(D, 1)) / float(cdiv(max(D, 1), tile.d))"),
-                ("estimate.part6", "float(max(estimate.part3, 1)) / float(cdiv(max(estimate.part3, 1), tile.t))"),
-                (
-                    "estimate.part7",
-                    (
-                        "1.0 * (float(max(B, 1)) / float(cdiv(max(B, 1), tile.b))) * estimate.part5 * estimate.part6 *"
-                        " float(bytes_of(T))"
-                    ),
-                ),
-                (
-                    "estimate.part8",
-                    "gcd(16, B, D, stride2.dy, stride2.gate if given.gate else 0, stride2.x, stride2.partial_sum)",
-                ),
-                ("estimate.part9", "max(estimate.part8 if estimate.part8 < 16 else 1, 1)"),
-                (
-                    "estimate.part10",
-                    (
-                        "max(min(min(estimate.part9 if gcd(16, stride1.dy) < 16"
-                        " else gcd(16, stride1.dy), 16, 16 // bytes_of(T)) if stride2.dy == 1 else 1, tile.t),"
-                        " min(min(estimate.part9 if gcd(16, stride2.dy, D) < 16"
-                        " else gcd(16, stride2.dy, D), 16, 16 // bytes_of(T)) if stride1.dy == 1 else 1, tile.d))"
-                    ),
-                ),
-                (
-                    "estimate.part11",
-                    "max(min(estimate.part10, tile.t * tile.d * tile.b // (config.warps * gpu.warp_size)), 1)",
-                ),
-                (
-                    "estimate.part12",
-                    "cdiv(tile.d, min(tile.d, cdiv(config.warps * gpu.warp_size * estimate.part11, tile.b)))",
-                ),
-                ("estimate.part13", "min(config.warps * gpu.warp_size, cdiv(tile.b, estimate.part11))"),
-                (
-                    "estimate.part14",
-                    "min(tile.t, cdiv(config.warps * gpu.warp_size * estimate.part11, tile.d * tile.b))",
-                ),
-                ("estimate.part15", "cdiv(tile.b, estimate.part13) * estimate.part12 * cdiv(tile.t, estimate.part14)"),
-                ("estimate.part16", "gcd(16, stride1.gate if given.gate else 0)"),
-                ("estimate.part17", "gcd(16, stride2.gate if given.gate else 0, D)"),
-                (
-                    "estimate.part18",
-                    (
-                        "max(min(min(estimate.part9 if estimate.part16 < 16"
-                        " else estimate.part16, 16, 16 // bytes_of(T)) if stride2.gate == 1 else 1, tile.t),"
-                        " min(min(estimate.part9 if estimate.part17 < 16 else estimate.part17, 16, 16 // bytes_of(T))"
-                        " if stride1.gate == 1 else 1, tile.d))"
-                    ),
-                ),
-                (
-                    "estimate.part19",
-                    (
-                        "max(min(min(estimate.part9 if gcd(16, stride1.x) < 16"
-                        " else gcd(16, stride1.x), 16, 16 // bytes_of(T)) if stride2.x == 1 else 1, tile.t),"
-                        " min(min(estimate.part9 if gcd(16, stride2.x, D) < 16"
-                        " else gcd(16, stride2.x, D), 16, 16 // bytes_of(T)) if stride1.x == 1 else 1, tile.d))"
-                    ),
-                ),
-                (
-                    "estimate.part20",
-                    (
-                        "16.0 + (0.0 + fitted.nest_registers * float(estimate.part12)) +"
-                        " max(0.0 + (float(bytes_of(T)) / 4.0 if estimate.part10 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part15) +"
-                        " ((float(bytes_of(T)) / 4.0 if estimate.part18 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part15) if given.gate else 0.0) +"
-                        " (float(bytes_of(T)) / 4.0 if estimate.part19 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part15) + float(estimate.part15) + fitted.nest_registers *"
-                        " float(estimate.part15), 0.0 + fitted.nest_registers * 1.0)"
-                    ),
-                ),
-                (
-                    "estimate.part21",
-                    "min(min(estimate.part20, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part22",
-                    (
-                        "(0.0 + float(estimate.part4) * (0.0 + estimate.part7 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part6 if stride2.dy == 1 else 1.0),"
-                        " estimate.part5 * (estimate.part6 if estimate.part5 >= float(stride2.dy) else 1.0)"
-                        " if stride1.dy == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 +"
-                        " (estimate.part7 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part6 if stride2.gate == 1 else 1.0), estimate.part5 *"
-                        " (estimate.part6 if estimate.part5 >= float(stride2.gate) else 1.0) if stride1.gate == 1"
-                        " else 1.0) * float(bytes_of(T)))) if given.gate else 0.0) * 1.0 / 1.0 + estimate.part7 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part6 if stride2.x == 1 else 1.0),"
-                        " estimate.part5 * (estimate.part6 if estimate.part5 >= float(stride2.x) else 1.0)"
-                        " if stride1.x == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0) + 0.0 + 1.0 *"
-                        " (0.0 + 1.0 * estimate.part5 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part5 if stride1.partial_sum == 1"
-                        " else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part20 - estimate.part21) * float(config.warps * gpu.warp_size) *"
-                        " float(max(estimate.part4, cdiv(cdiv(B, tile.b), split.b), 1)))) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part23", "float(cdiv(estimate.part2, gpu.sms)) * estimate.part22 / rate.clock"),
-                ("estimate.part24", "cdiv(tile.b * tile.d * tile.t, config.warps * gpu.warp_size)"),
-                ("estimate.part25", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part15)"),
-                ("estimate.part26", "config.stages if estimate.part11 > 1 else 1"),
-                ("estimate.part27", "float(cdiv(cdiv(B, tile.b), split.b))"),
-                ("estimate.part28", "gcd(16, stride2.partial_sum, D) < 16"),
-                (
-                    "estimate.part29",
-                    (
-                        "min(min(estimate.part9 if estimate.part28 else gcd(16, stride2.partial_sum, D), 16, 4)"
-                        " if stride1.partial_sum == 1 else 1, tile.d)"
-                    ),
-                ),
-                (
-                    "estimate.part30",
-                    (
-                        "min(gpu.warp_size, cdiv(tile.b, estimate.part11)) *"
-                        " min(tile.t, cdiv(gpu.warp_size * estimate.part11, tile.d * tile.b))"
-                    ),
-                ),
-                (
-                    "estimate.part31",
-                    (
-                        "fitted.nest_prologue + (0.0 + float(estimate.part4) *"
-                        " (fitted.nest_issue * float(estimate.part15 * (7 + (18 if given.gate else 0))) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part15, estimate.part10)) / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part15, estimate.part18)) +"
-                        " (0.0 if min(estimate.part18, estimate.part24) == 0 else estimate.part25)) / 1.0"
-                        " if given.gate else 0.0) + (fitted.nest_access *"
-                        " float(cdiv(estimate.part15, estimate.part19)) +"
-                        " (0.0 if min(estimate.part19, estimate.part24) == 0 else estimate.part25)) / 1.0) + 0.0 +"
-                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 3.0 if estimate.part26 > 1 else 0.0))) +"
-                        " estimate.part27 * (fitted.nest_issue * 0.0 + 0.0 + 0.0 + (fitted.nest_step / 1.0 + 0.0)) +"
-                        " 1.0 * (fitted.nest_issue * 0.0 +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part12, estimate.part29)) +"
-                        " (0.0 if min(estimate.part29, cdiv(tile.d, config.warps * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part12))) / 1.0) +"
-                        " (0.0 + float(estimate.part12) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part30)) +"
-                        " (fitted.nest_across_warps if estimate.part13 * estimate.part14 > estimate.part30 else 0.0))"
-                        " * 1.0) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part32",
-                    (
-                        "float(cdiv(estimate.part2, gpu.sms) * config.warps * gpu.warp_size) * estimate.part31 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part33",
-                    (
-                        "max(float(cdiv(estimate.part2, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part21, rate.threads) /"
-                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(float(estimate.part26 - 1) *"
-                        " (0.0 + estimate.part7 + (estimate.part7 if given.gate else 0.0) + estimate.part7), 0.0),"
-                        " 1.0)), 32.0), 1.0), max(1.0, 1.0 + log(float(max(B, 1))) / 2.0))"
-                    ),
-                ),
-                ("estimate.part34", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
-                (
-                    "estimate.part35",
-                    (
-                        "0.0 + float(estimate.part4) * (2.0 /"
-                        " (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part26 - 1)))) + estimate.part27 *"
-                        " (0.0 / estimate.part34) + 1.0 * (0.0 / estimate.part34)"
-                    ),
-                ),
-                ("estimate.part36", "float(estimate.part2) * fitted.nest_dispatch / rate.clock"),
-                ("estimate.part37", "fit(D, min(4096 // next_power_of_2(split.b), config.merge))"),
-                ("estimate.part38", "fit(8, next_power_of_2(split.b) * estimate.part37 // 512)"),
-                ("estimate.part39", "float(min(D * split.b, split.b * D) * 4)"),
-                ("estimate.part40", "float(cdiv(tiles(D, estimate.part37), gpu.sms))"),
-                ("estimate.part41", "float(max(D, 1)) / float(cdiv(max(D, 1), estimate.part37))"),
-                ("estimate.part42", "1.0 * estimate.part41 * float(max(split.b, 1)) * 4.0"),
-                (
-                    "estimate.part43",
-                    (
-                        "max(min(min(1 if gcd(16, stride1.partial_sum, split.b) < 16"
-                        " else gcd(16, stride1.partial_sum, split.b), 16, 4) if stride2.partial_sum == 1"
-                        " else 1, next_power_of_2(split.b)),"
-                        " min(min(1 if estimate.part28 else gcd(16, stride2.partial_sum, D), 16, 4)"
-                        " if stride1.partial_sum == 1 else 1, estimate.part37))"
-                    ),
-                ),
-                (
-                    "estimate.part44",
-                    (
-                        "max(min(estimate.part43, next_power_of_2(split.b) * estimate.part37 //"
-                        " (estimate.part38 * gpu.warp_size)), 1)"
-                    ),
-                ),
-                (
-                    "estimate.part45",
-                    (
-                        "cdiv(estimate.part37, min(estimate.part38 * gpu.warp_size,"
-                        " cdiv(estimate.part37, estimate.part44)))"
-                    ),
-                ),
-                (
-                    "estimate.part46",
-                    (
-                        "min(next_power_of_2(split.b), cdiv(estimate.part38 * gpu.warp_size * estimate.part44,"
-                        " estimate.part37))"
-                    ),
-                ),
-                ("estimate.part47", "estimate.part45 * cdiv(next_power_of_2(split.b), estimate.part46)"),
-                (
-                    "estimate.part48",
-                    (
-                        "16.0 + (0.0 + (1.0 if estimate.part43 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part47) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part47, estimate.part45))) + 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part49",
-                    "min(min(estimate.part48, 255.0), rate.registers / float(estimate.part38 * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part50",
-                    (
-                        "(0.0 + 1.0 * (0.0 + estimate.part42 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, float(max(split.b, 1))"
-                        " if stride2.partial_sum == 1 else 1.0), estimate.part41 *"
-                        " (float(max(split.b, 1)) if estimate.part41 >= float(stride2.partial_sum) else 1.0)"
-                        " if stride1.partial_sum == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
-                        " (1.0 * estimate.part41 * 4.0 * (1.0 + fitted.nest_store_run /"
-                        " (max(1.0, estimate.part41 if stride1.dskip == 1 else 1.0) * 4.0)) if given.skip else 0.0)) +"
-                        " fitted.nest_spill_bytes * ((estimate.part48 - estimate.part49) *"
-                        " float(estimate.part38 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                (
-                    "estimate.part51",
-                    (
-                        "min(min(1 if gcd(16, D) < 16 else gcd(16, D), 16, 4) if stride1.dskip == 1"
-                        " else 1, estimate.part37)"
-                    ),
-                ),
-                (
-                    "estimate.part52",
-                    "min(next_power_of_2(split.b), cdiv(gpu.warp_size * estimate.part44, estimate.part37))",
-                ),
-                (
-                    "estimate.part53",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part47 * 3) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part47, estimate.part43)) / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part45, estimate.part51)) +"
-                        " (0.0 if min(estimate.part51, cdiv(estimate.part37, estimate.part38 * gpu.warp_size)) =="
-                        " estimate.part44 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part45))) / 1.0 if given.skip else 0.0)) +"
-                        " (0.0 + float(estimate.part45) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part52)) +"
-                        " (fitted.nest_across_warps if estimate.part46 > estimate.part52 else 0.0)) * 1.0) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part54",
-                    (
-                        "float(cdiv(tiles(D, estimate.part37), gpu.sms) * estimate.part38 * gpu.warp_size) *"
-                        " estimate.part53 / rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part55",
-                    (
-                        "max(estimate.part40 / max(min(min(min(rate.registers / estimate.part49, rate.threads) /"
-                        " float(estimate.part38 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part42), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part56", "0.0 + 1.0 * (1.0 / estimate.part34)"),
-                ("estimate.part57", "float(tiles(D, estimate.part37)) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.nest_warp_start", "4.06"),
-                ("fitted.nest_dram", "1.08"),
-                ("fitted.nest_l2_share", "0.305"),
-                ("fitted.nest_l2_bypassed", "1.85"),
-                ("fitted.nest_memory_latency", "169.0"),
-                ("fitted.nest_shuffle_latency", "9.58"),
-                ("fitted.nest_instruction_latency", "2.87"),
-                ("fitted.nest_queueing", "126.0"),
-                ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.nest_registers", "1.03"),
-                ("fitted.nest_scalar_registers", "1.6"),
-                ("fitted.nest_load_run", "52.6"),
-                ("fitted.nest_store_run", "143.0"),
-                ("fitted.nest_spill_bytes", "5.32"),
-                ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_conversion", "8.58"),
-                ("fitted.nest_converted", "1.04"),
-                ("fitted.nest_prologue", "40.1"),
-                ("fitted.nest_issue", "0.414"),
-                ("fitted.nest_access", "7.56"),
-                ("fitted.nest_step", "24.6"),
-                ("fitted.nest_staged", "21.1"),
-                ("fitted.nest_shuffle", "0.876"),
-                ("fitted.nest_across_warps", "25.9"),
-                ("fitted.nest_pipelined", "0.837"),
-                ("fitted.nest_dispatch", "1.96"),
-                ("invariance.batch", "N + B"),
-                ("invariance.is_requested", "False"),
-                ("invariance.columns", "D + S"),
-            ),
-            legal=(
-                "max(launch.elements, next_power_of_2(split.b)) <= 65536",
-                "config.warps * gpu.warp_size <= 1024",
-                "gpu.pdl or config.overlap == 'none'",
-            ),
-            sensible=(
-                "tile.b <= next_power_of_2(B)",
-                "tile.d <= next_power_of_2(D)",
-                "tile.t <= next_power_of_2(N)",
-                "min(64, next_power_of_2(B) * next_power_of_2(D) * next_power_of_2(N)) <= launch.elements",
-                "split.b <= next_power_of_2(cdiv(B, tile.b))",
-                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
-                "launch.elements <= 128 * config.warps * gpu.warp_size",
-            ),
-            scratch=(
-                runtime.Tensor("partial_sum", "f32", ("split.b", "D"), role="scratch"),
-            ),
-            launches=(
-                runtime.Launch(
-                    "selective_scan_backward_dskip_split_partials",
-                    programs="tiles(D, tile.d) * tiles(split.b, 1)",
-                    checkers="tiles(B + 1, 2 * config.warps * gpu.warp_size)",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("dy", "x", "cu", "gate", "partial_sum"),
-                    scalars=(),
-                    values=(
-                        "tiles(split.b, 1)",
-                        "D",
-                        "tiles(B + 1, 2 * config.warps * gpu.warp_size)",
-                        "B + 1",
-                        "N",
-                        "B",
-                        "split.b",
-                        "dtype(call.int)",
-                        "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
-                        "2 * config.warps * gpu.warp_size",
-                        "tile.d",
-                        (
-                            "gcd(16, B, D, stride2.dy, stride2.gate if given.gate"
-                            " else 0, stride2.x, stride2.partial_sum)"
-                            " if gcd(16, B, D, stride2.dy, stride2.gate if given.gate"
-                            " else 0, stride2.x, stride2.partial_sum) < 16 else 1"
-                        ),
-                        "divides(tile.d, D)",
-                        "tile.b",
-                        "tiles(B, tile.b) == split.b",
-                        "tile.t",
-                        "divides(tile.b, B)",
-                        "config.stages",
-                        "'' if config.cache == 'default' else 'evict_first'",
-                        "given.gate",
-                    ),
-                    options=(
-                        ("debug", "True"),
-                        ("sanitize_overflow", "False"),
-                    ),
-                ),
-                runtime.Launch(
-                    "selective_scan_backward_dskip_split_merge",
-                    programs=(
-                        "tiles(D, fit(D, min(4096 // next_power_of_2(split.b), config.merge))) if given.skip else 0"
-                    ),
-                    warps=(
-                        "fit(8, next_power_of_2(split.b) * fit(D, min(4096 // next_power_of_2(split.b), config.merge))"
-                        " // 512)"
-                    ),
-                    pdl="config.overlap != 'none'",
-                    tensors=("dskip", "partial_sum"),
-                    scalars=(),
-                    values=(
-                        "D",
-                        "split.b",
-                        "dtype(call.int)",
-                        "fit(D, min(4096 // next_power_of_2(split.b), config.merge))",
-                        "divides(fit(D, min(4096 // next_power_of_2(split.b), config.merge)), D)",
-                        "next_power_of_2(split.b)",
-                        "config.overlap",
-                        "given.skip",
-                    ),
-                ),
-            ),
-        ),
-        runtime.Variant(
-            name="row",
-            digest="3faafa1855bb",
-            preferred="next_power_of_2(B) <= 16384",
-            knobs=(
-                runtime.Knob(
-                    "tile.d",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(D, 2 * gpu.tile // next_power_of_2(B))",
-                    alternatives=(
-                        (
-                            "fit(D, min(2 * gpu.tile // next_power_of_2(B), 64) if stride1.dy > 1 or stride1.x > 1"
-                            " or 5 * D < 4 * fit(D, 2 * gpu.tile // next_power_of_2(B)) *"
-                            " cdiv(D, fit(D, 2 * gpu.tile // next_power_of_2(B)))"
-                            " else 2 * gpu.tile // next_power_of_2(B))"
-                        ),
-                        (
-                            "fit(D, min(2 * gpu.tile // next_power_of_2(B), 64 if 8 * D >= 448 * cdiv(D, 64)"
-                            " else 32 if 8 * D >= 224 * cdiv(D, 32) else 16)"
-                            " if 5 * D < 4 * fit(D, 2 * gpu.tile // next_power_of_2(B)) *"
-                            " cdiv(D, fit(D, 2 * gpu.tile // next_power_of_2(B)))"
-                            " else 2 * gpu.tile // next_power_of_2(B))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.t",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(cdiv(N, max(B + 1 - 1, 1)), 2 * gpu.tile // (tile.d * next_power_of_2(B)))",
-                    alternatives=(
-                        (
-                            "fit(cdiv(N, max(B + 1 - 1, 1)),"
-                            " min(2 * gpu.tile // (tile.d * next_power_of_2(B)), gpu.tile // 2 //"
-                            " (tile.d * next_power_of_2(B))))"
-                        ),
-                        "fit(cdiv(N, max(B + 1 - 1, 1)), 4 * (2 * gpu.tile // (tile.d * next_power_of_2(B))))",
-                    ),
-                ),
-                runtime.Knob(
-                    "warps",
-                    (1, 2, 4, 8, 16, 32),
-                    (
-                        "fit(32, launch.elements // 1024) if gpu.tile < launch.elements"
-                        " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
-                    ),
-                    alternatives=(
-                        "fit(32, launch.elements // 1024)",
-                    ),
-                ),
-                runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 2730 else 1"),
-                runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
-                runtime.Knob(
-                    "overlap",
-                    ("none", "late", "early", "prefetch"),
-                    (
-                        "('late' if (cdiv(D, tile.d) * tile.t * tile.d *"
-                        " cdiv(max(B, 1), cdiv(next_power_of_2(B), 8 if next_power_of_2(B) >= 1024"
-                        " and divides(64, B) else 4) if next_power_of_2(B) >= 128 else next_power_of_2(B)) *"
-                        " (cdiv(next_power_of_2(B), 8 if next_power_of_2(B) >= 1024 and divides(64, B) else 4)"
-                        " if next_power_of_2(B) >= 128 else next_power_of_2(B)) > 16384 * gpu.sms"
-                        " or cdiv(cdiv(N, max(B + 1 - 1, 1)), tile.t) > 2)"
-                        " and cdiv(D, tile.d) * tile.t * tile.d *"
-                        " cdiv(max(B, 1), cdiv(next_power_of_2(B), 8 if next_power_of_2(B) >= 1024"
-                        " and divides(64, B) else 4) if next_power_of_2(B) >= 128 else next_power_of_2(B)) *"
-                        " (cdiv(next_power_of_2(B), 8 if next_power_of_2(B) >= 1024 and divides(64, B) else 4)"
-                        " if next_power_of_2(B) >= 128 else next_power_of_2(B)) <= 32768 * gpu.sms else 'prefetch')"
-                        " if gpu.pdl else 'none'"
-                    ),
-                ),
-            ),
-            estimate=(
-                "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part0 + (estimate.part0 if given.gate else 0.0) +"
-                " estimate.part0 + (0.0 + (float(D * 4) if given.skip else 0.0))) / rate.memory, estimate.part1 *"
-                " estimate.part21 / rate.clock, estimate.part28,"
-                " (estimate.part29 * (estimate.part30 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part12 * estimate.part13)) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part27 *"
-                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part21) +"
-                " max(estimate.part29 * estimate.part30 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part31) + fitted.nest_not_overlapped *"
-                " (estimate.part1 * estimate.part21 / rate.clock + estimate.part28 + estimate.part31)"
-                " if given.skip else 0.0)"
-            ),
-            terms=(
-                ("launch.elements", "tile.t * tile.d * next_power_of_2(B)"),
-                ("estimate.part0", "float(min(D * N, N * D) * bytes_of(T))"),
-                ("estimate.part1", "float(cdiv(tiles(D, tile.d), gpu.sms))"),
-                ("estimate.part2", "cdiv(N, max(B + 1 - 1, 1))"),
-                ("estimate.part3", "float(max(D, 1)) / float(cdiv(max(D, 1), tile.d))"),
-                ("estimate.part4", "float(max(estimate.part2, 1)) / float(cdiv(max(estimate.part2, 1), tile.t))"),
-                ("estimate.part5", "1.0 * float(max(B, 1)) * estimate.part3 * estimate.part4 * float(bytes_of(T))"),
-                ("estimate.part6", "gcd(16, B, D, stride2.dy, stride2.gate if given.gate else 0, stride2.x)"),
-                ("estimate.part7", "max(estimate.part6 if estimate.part6 < 16 else 1, 1)"),
-                (
-                    "estimate.part8",
-                    (
-                        "max(min(min(estimate.part7 if gcd(16, stride1.dy) < 16"
-                        " else gcd(16, stride1.dy), 16, 16 // bytes_of(T)) if stride2.dy == 1 else 1, tile.t),"
-                        " min(min(estimate.part7 if gcd(16, stride2.dy, D) < 16"
-                        " else gcd(16, stride2.dy, D), 16, 16 // bytes_of(T)) if stride1.dy == 1 else 1, tile.d))"
-                    ),
-                ),
-                (
-                    "estimate.part9",
-                    (
-                        "max(min(estimate.part8, min(tile.t * tile.d * next_power_of_2(B), next_power_of_2(B)) //"
-                        " (config.warps * gpu.warp_size)), 1)"
-                    ),
-                ),
-                (
-                    "estimate.part10",
-                    (
-                        "cdiv(tile.d, min(tile.d, cdiv(config.warps * gpu.warp_size * estimate.part9,"
-                        " next_power_of_2(B))))"
-                    ),
-                ),
-                (
-                    "estimate.part11",
-                    (
-                        "cdiv(next_power_of_2(B), 8 if next_power_of_2(B) >= 1024 and divides(64, B) else 4)"
-                        " if next_power_of_2(B) >= 128 else next_power_of_2(B)"
-                    ),
-                ),
-                ("estimate.part12", "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(B), estimate.part9))"),
-                (
-                    "estimate.part13",
-                    "min(tile.t, cdiv(config.warps * gpu.warp_size * estimate.part9, tile.d * next_power_of_2(B)))",
-                ),
-                (
-                    "estimate.part14",
-                    (
-                        "cdiv(cdiv(max(B, 1), estimate.part11) * estimate.part11, estimate.part12) * estimate.part10 *"
-                        " cdiv(tile.t, estimate.part13)"
-                    ),
-                ),
-                ("estimate.part15", "gcd(16, stride1.gate if given.gate else 0)"),
-                ("estimate.part16", "gcd(16, stride2.gate if given.gate else 0, D)"),
-                (
-                    "estimate.part17",
-                    (
-                        "max(min(min(estimate.part7 if estimate.part15 < 16"
-                        " else estimate.part15, 16, 16 // bytes_of(T)) if stride2.gate == 1 else 1, tile.t),"
-                        " min(min(estimate.part7 if estimate.part16 < 16 else estimate.part16, 16, 16 // bytes_of(T))"
-                        " if stride1.gate == 1 else 1, tile.d))"
-                    ),
-                ),
-                (
-                    "estimate.part18",
-                    (
-                        "max(min(min(estimate.part7 if gcd(16, stride1.x) < 16"
-                        " else gcd(16, stride1.x), 16, 16 // bytes_of(T)) if stride2.x == 1 else 1, tile.t),"
-                        " min(min(estimate.part7 if gcd(16, stride2.x, D) < 16"
-                        " else gcd(16, stride2.x, D), 16, 16 // bytes_of(T)) if stride1.x == 1 else 1, tile.d))"
-                    ),
-                ),
-                (
-                    "estimate.part19",
-                    (
-                        "16.0 + (0.0 + fitted.nest_registers * float(estimate.part10)) +"
-                        " (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part8 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part14) + ((float(bytes_of(T)) / 4.0 if estimate.part17 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part14) if given.gate else 0.0) +"
-                        " (float(bytes_of(T)) / 4.0 if estimate.part18 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part14) + float(estimate.part14) + fitted.nest_registers *"
-                        " float(estimate.part14))"
-                    ),
-                ),
-                (
-                    "estimate.part20",
-                    "min(min(estimate.part19, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part21",
-                    (
-                        "(0.0 + float(cdiv(estimate.part2, tile.t)) *"
-                        " (0.0 + estimate.part5 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part4 if stride2.dy == 1 else 1.0), estimate.part3 *"
-                        " (estimate.part4 if estimate.part3 >= float(stride2.dy) else 1.0) if stride1.dy == 1"
-                        " else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 +"
-                        " (estimate.part5 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part4 if stride2.gate == 1 else 1.0), estimate.part3 *"
-                        " (estimate.part4 if estimate.part3 >= float(stride2.gate) else 1.0) if stride1.gate == 1"
-                        " else 1.0) * float(bytes_of(T)))) if given.gate else 0.0) * 1.0 / 1.0 + estimate.part5 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part4 if stride2.x == 1 else 1.0),"
-                        " estimate.part3 * (estimate.part4 if estimate.part3 >= float(stride2.x) else 1.0)"
-                        " if stride1.x == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0) + 1.0 *"
-                        " (0.0 + (1.0 * estimate.part3 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part3 if stride1.dskip == 1 else 1.0) *"
-                        " 4.0)) if given.skip else 0.0)) + fitted.nest_spill_bytes *"
-                        " ((estimate.part19 - estimate.part20) * float(config.warps * gpu.warp_size) *"
-                        " float(max(cdiv(estimate.part2, tile.t), 1)))) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part22", "cdiv(next_power_of_2(B) * tile.d * tile.t, config.warps * gpu.warp_size)"),
-                ("estimate.part23", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part14)"),
-                ("estimate.part24", "config.stages if estimate.part9 > 1 else 1"),
-                (
-                    "estimate.part25",
-                    (
-                        "min(min(estimate.part7 if gcd(16, D) < 16 else gcd(16, D), 16, 4) if stride1.dskip == 1"
-                        " else 1, tile.d)"
-                    ),
-                ),
-                (
-                    "estimate.part26",
-                    (
-                        "min(gpu.warp_size, cdiv(next_power_of_2(B), estimate.part9)) *"
-                        " min(tile.t, cdiv(gpu.warp_size * estimate.part9, tile.d * next_power_of_2(B)))"
-                    ),
-                ),
-                (
-                    "estimate.part27",
-                    (
-                        "fitted.nest_prologue + (0.0 + float(cdiv(estimate.part2, tile.t)) *"
-                        " (fitted.nest_issue * float(estimate.part14 *"
-                        " ((4 if given.skip else 0) + (18 if given.skip and given.gate else 0) + 3)) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part14, estimate.part8)) / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part14, estimate.part17)) +"
-                        " (0.0 if min(estimate.part17, estimate.part22) == 0 else estimate.part23)) / 1.0"
-                        " if given.gate else 0.0) + (fitted.nest_access *"
-                        " float(cdiv(estimate.part14, estimate.part18)) +"
-                        " (0.0 if min(estimate.part18, estimate.part22) == 0 else estimate.part23)) / 1.0) + 0.0 +"
-                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 3.0 if estimate.part24 > 1 else 0.0))) + 1.0"
-                        " * (fitted.nest_issue * 0.0 + (0.0 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part10, estimate.part25)) +"
-                        " (0.0 if min(estimate.part25, cdiv(tile.d, config.warps * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part10))) / 1.0"
-                        " if given.skip else 0.0)) + (0.0 + float(estimate.part10) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part26)) +"
-                        " (fitted.nest_across_warps if estimate.part12 * estimate.part13 > estimate.part26 else 0.0))"
-                        " * 1.0) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part28",
-                    (
-                        "float(cdiv(tiles(D, tile.d), gpu.sms) * config.warps * gpu.warp_size) * estimate.part27 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part29",
-                    (
-                        "max(estimate.part1 / max(min(min(min(rate.registers / estimate.part20, rate.threads) /"
-                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(float(estimate.part24 - 1) *"
-                        " (0.0 + estimate.part5 + (estimate.part5 if given.gate else 0.0) + estimate.part5), 0.0),"
-                        " 1.0)), 32.0), 1.0), 1.0 + log(float(max(B, 1))) / 2.0)"
-                    ),
-                ),
-                (
-                    "estimate.part30",
-                    (
-                        "0.0 + float(cdiv(estimate.part2, tile.t)) *"
-                        " (2.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part24 - 1)))) + 1.0 *"
-                        " (0.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"
-                    ),
-                ),
-                ("estimate.part31", "float(tiles(D, tile.d)) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.nest_warp_start", "4.06"),
-                ("fitted.nest_dram", "1.08"),
-                ("fitted.nest_memory_latency", "169.0"),
-                ("fitted.nest_shuffle_latency", "9.58"),
-                ("fitted.nest_instruction_latency", "2.87"),
-                ("fitted.nest_queueing", "126.0"),
-                ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.nest_registers", "1.03"),
-                ("fitted.nest_scalar_registers", "1.6"),
-                ("fitted.nest_load_run", "52.6"),
-                ("fitted.nest_store_run", "143.0"),
-                ("fitted.nest_spill_bytes", "5.32"),
-                ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_conversion", "8.58"),
-                ("fitted.nest_converted", "1.04"),
-                ("fitted.nest_prologue", "40.1"),
-                ("fitted.nest_issue", "0.414"),
-                ("fitted.nest_access", "7.56"),
-                ("fitted.nest_step", "24.6"),
-                ("fitted.nest_staged", "21.1"),
-                ("fitted.nest_shuffle", "0.876"),
-                ("fitted.nest_across_warps", "25.9"),
-                ("fitted.nest_pipelined", "0.837"),
-                ("fitted.nest_dispatch", "1.96"),
-                ("invariance.batch", "N + B"),
-                ("invariance.is_requested", "False"),
-                ("invariance.columns", "D + S"),
-            ),
-            legal=(
-                "max(launch.elements, 1) <= 65536",
-                "config.warps * gpu.warp_size <= 1024",
-                "gpu.pdl or config.overlap == 'none'",
-            ),
-            sensible=(
-                "tile.d <= next_power_of_2(D)",
-                "tile.t <= next_power_of_2(N)",
-                "min(64, next_power_of_2(D) * next_power_of_2(N)) <= launch.elements",
-                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
-                "launch.elements <= 128 * config.warps * gpu.warp_size",
-            ),
-            launches=(
-                runtime.Launch(
-                    "selective_scan_backward_dskip_row",
-                    programs="tiles(D, tile.d) if given.skip else 0",
-                    checkers="tiles(B + 1, 2 * config.warps * gpu.warp_size)",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("dy", "x", "cu", "gate", "dskip"),
-                    scalars=(),
-                    values=(
-                        "D",
-                        "tiles(B + 1, 2 * config.warps * gpu.warp_size)",
-                        "B + 1",
-                        "N",
-                        "B",
-                        "dtype(call.int)",
-                        "config.overlap",
-                        "2 * config.warps * gpu.warp_size",
-                        "tile.d",
-                        (
-                            "gcd(16, B, D, stride2.dy, stride2.gate if given.gate else 0, stride2.x)"
-                            " if gcd(16, B, D, stride2.dy, stride2.gate if given.gate else 0, stride2.x) < 16 else 1"
-                        ),
-                        "divides(tile.d, D)",
-                        "next_power_of_2(B)",
-                        (
-                            "divides(cdiv(max(B, 1), cdiv(next_power_of_2(B), 8 if next_power_of_2(B) >= 1024"
-                            " and divides(64, B) else 4) if next_power_of_2(B) >= 128 else next_power_of_2(B)) *"
-                            " (cdiv(next_power_of_2(B), 8 if next_power_of_2(B) >= 1024 and divides(64, B) else 4)"
-                            " if next_power_of_2(B) >= 128 else next_power_of_2(B)), B)"
-                        ),
-                        (
-                            "cdiv(max(B, 1), cdiv(next_power_of_2(B), 8 if next_power_of_2(B) >= 1024"
-                            " and divides(64, B) else 4) if next_power_of_2(B) >= 128 else next_power_of_2(B)) *"
-                            " (cdiv(next_power_of_2(B), 8 if next_power_of_2(B) >= 1024 and divides(64, B) else 4)"
-                            " if next_power_of_2(B) >= 128 else next_power_of_2(B)) -"
-                            " (cdiv(next_power_of_2(B), 8 if next_power_of_2(B) >= 1024 and divides(64, B) else 4)"
-                            " if next_power_of_2(B) >= 128 else next_power_of_2(B))"
-                        ),
-                        (
-                            "cdiv(max(B, 1), cdiv(next_power_of_2(B), 8 if next_power_of_2(B) >= 1024"
-                            " and divides(64, B) else 4) if next_power_of_2(B) >= 128 else next_power_of_2(B)) *"
-                            " (cdiv(next_power_of_2(B), 8 if next_power_of_2(B) >= 1024 and divides(64, B) else 4)"
-                            " if next_power_of_2(B) >= 128 else next_power_of_2(B))"
-                        ),
-                        "tile.t",
-                        "config.stages",
-                        "'' if config.cache == 'default' else 'evict_first'",
-                        "given.gate",
-                        "given.skip",
-                        "'evict_first' if config.cache == 'bypass' else ''",
-                    ),
-                    options=(
-                        ("debug", "True"),
-                        ("sanitize_overflow", "False"),
-                    ),
-                ),
-            ),
-        ),
-        runtime.Variant(
-            name="looped",
-            digest="4638dff84ea0",
-            preferred="True",
-            knobs=(
-                runtime.Knob(
-                    "tile.b",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(B, min(2 * gpu.tile, 64))",
-                    alternatives=(
-                        (
-                            "fit(B, min(2 * gpu.tile, 64 if 8 * B >= 448 * cdiv(B, 64) else 32"
-                            " if 8 * B >= 224 * cdiv(B, 32) else 16)"
-                            " if 5 * B < 4 * fit(B, min(2 * gpu.tile, 64)) * cdiv(B, fit(B, min(2 * gpu.tile, 64)))"
-                            " else min(2 * gpu.tile, 64))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.d",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(D, 2 * gpu.tile // tile.b)",
-                    alternatives=(
-                        (
-                            "fit(D, min(2 * gpu.tile // tile.b, 64) if stride1.dy > 1 or stride1.x > 1"
-                            " or 5 * D < 4 * fit(D, 2 * gpu.tile // tile.b) * cdiv(D, fit(D, 2 * gpu.tile // tile.b))"
-                            " else 2 * gpu.tile // tile.b)"
-                        ),
-                        (
-                            "fit(D, min(2 * gpu.tile // tile.b, 64 if 8 * D >= 448 * cdiv(D, 64) else 32"
-                            " if 8 * D >= 224 * cdiv(D, 32) else 16)"
-                            " if 5 * D < 4 * fit(D, 2 * gpu.tile // tile.b) * cdiv(D, fit(D, 2 * gpu.tile // tile.b))"
-                            " else 2 * gpu.tile // tile.b)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.t",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(cdiv(N, max(B + 1 - 1, 1)), 2 * gpu.tile // (tile.d * tile.b))",
-                    alternatives=(
-                        (
-                            "fit(cdiv(N, max(B + 1 - 1, 1)),"
-                            " min(2 * gpu.tile // (tile.d * tile.b), gpu.tile // 2 // (tile.d * tile.b)))"
-                        ),
-                        "fit(cdiv(N, max(B + 1 - 1, 1)), 4 * (2 * gpu.tile // (tile.d * tile.b)))",
-                    ),
-                ),
-                runtime.Knob(
-                    "warps",
-                    (1, 2, 4, 8, 16, 32),
-                    (
-                        "fit(32, launch.elements // 1024) if gpu.tile < launch.elements"
-                        " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
-                    ),
-                    alternatives=(
-                        "fit(32, launch.elements // 1024)",
-                    ),
-                ),
-                runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 2730 else 1"),
-                runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
-                runtime.Knob(
-                    "overlap",
-                    ("none", "late", "early", "prefetch"),
-                    (
-                        "('late' if (cdiv(D, tile.d) * tile.t * tile.d * tile.b > 16384 * gpu.sms"
-                        " or cdiv(B, tile.b) > 2) and cdiv(D, tile.d) * tile.t * tile.d * tile.b <= 32768 * gpu.sms"
-                        " else 'prefetch') if gpu.pdl else 'none'"
-                    ),
-                ),
-            ),
-            estimate=(
-                "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part0 + (estimate.part0 if given.gate else 0.0) +"
-                " estimate.part0 + (0.0 + (float(D * 4) if given.skip else 0.0))) / rate.memory, estimate.part1 *"
-                " estimate.part21 / rate.clock, estimate.part28,"
-                " (estimate.part29 * (estimate.part31 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part12 * estimate.part13)) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part27 *"
-                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part21) +"
-                " max(estimate.part29 * estimate.part31 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part32) + fitted.nest_not_overlapped *"
-                " (estimate.part1 * estimate.part21 / rate.clock + estimate.part28 + estimate.part32)"
-                " if given.skip else 0.0)"
-            ),
-            terms=(
-                ("launch.elements", "tile.t * tile.d * tile.b"),
-                ("estimate.part0", "float(min(D * N, N * D) * bytes_of(T))"),
-                ("estimate.part1", "float(cdiv(tiles(D, tile.d), gpu.sms))"),
-                ("estimate.part2", "cdiv(N, max(B + 1 - 1, 1))"),
-                ("estimate.part3", "cdiv(B, tile.b) * cdiv(estimate.part2, tile.t)"),
-                ("estimate.part4", "float(max(D, 1)) / float(cdiv(max(D, 1), tile.d))"),
-                ("estimate.part5", "float(max(estimate.part2, 1)) / float(cdiv(max(estimate.part2, 1), tile.t))"),
-                (
-                    "estimate.part6",
-                    (
-                        "1.0 * (float(max(B, 1)) / float(cdiv(max(B, 1), tile.b))) * estimate.part4 * estimate.part5 *"
-                        " float(bytes_of(T))"
-                    ),
-                ),
-                ("estimate.part7", "gcd(16, B, D, stride2.dy, stride2.gate if given.gate else 0, stride2.x)"),
-                ("estimate.part8", "max(estimate.part7 if estimate.part7 < 16 else 1, 1)"),
-                (
-                    "estimate.part9",
-                    (
-                        "max(min(min(estimate.part8 if gcd(16, stride1.dy) < 16"
-                        " else gcd(16, stride1.dy), 16, 16 // bytes_of(T)) if stride2.dy == 1 else 1, tile.t),"
-                        " min(min(estimate.part8 if gcd(16, stride2.dy, D) < 16"
-                        " else gcd(16, stride2.dy, D), 16, 16 // bytes_of(T)) if stride1.dy == 1 else 1, tile.d))"
-                    ),
-                ),
-                (
-                    "estimate.part10",
-                    (
-                        "max(min(estimate.part9, min(tile.t * tile.d * tile.b, tile.b) //"
-                        " (config.warps * gpu.warp_size)), 1)"
-                    ),
-                ),
-                (
-                    "estimate.part11",
-                    "cdiv(tile.d, min(tile.d, cdiv(config.warps * gpu.warp_size * estimate.part10, tile.b)))",
-                ),
-                ("estimate.part12", "min(config.warps * gpu.warp_size, cdiv(tile.b, estimate.part10))"),
-                (
-                    "estimate.part13",
-                    "min(tile.t, cdiv(config.warps * gpu.warp_size * estimate.part10, tile.d * tile.b))",
-                ),
-                ("estimate.part14", "cdiv(tile.b, estimate.part12) * estimate.part11 * cdiv(tile.t, estimate.part13)"),
-                ("estimate.part15", "gcd(16, stride1.gate if given.gate else 0)"),
-                ("estimate.part16", "gcd(16, stride2.gate if given.gate else 0, D)"),
-                (
-                    "estimate.part17",
-                    (
-                        "max(min(min(estimate.part8 if estimate.part15 < 16"
-                        " else estimate.part15, 16, 16 // bytes_of(T)) if stride2.gate == 1 else 1, tile.t),"
-                        " min(min(estimate.part8 if estimate.part16 < 16 else estimate.part16, 16, 16 // bytes_of(T))"
-                        " if stride1.gate == 1 else 1, tile.d))"
-                    ),
-                ),
-                (
-                    "estimate.part18",
-                    (
-                        "max(min(min(estimate.part8 if gcd(16, stride1.x) < 16"
-                        " else gcd(16, stride1.x), 16, 16 // bytes_of(T)) if stride2.x == 1 else 1, tile.t),"
-                        " min(min(estimate.part8 if gcd(16, stride2.x, D) < 16"
-                        " else gcd(16, stride2.x, D), 16, 16 // bytes_of(T)) if stride1.x == 1 else 1, tile.d))"
-                    ),
-                ),
-                (
-                    "estimate.part19",
-                    (
-                        "16.0 + (0.0 + fitted.nest_registers * float(estimate.part11)) +"
-                        " max(0.0 + (float(bytes_of(T)) / 4.0 if estimate.part9 > 1 else fitted.nest_scalar_registers)"
-                        " * float(estimate.part14) + ((float(bytes_of(T)) / 4.0 if estimate.part17 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part14) if given.gate else 0.0) +"
-                        " (float(bytes_of(T)) / 4.0 if estimate.part18 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part14) + float(estimate.part14) + fitted.nest_registers *"
-                        " float(estimate.part14), 0.0 + fitted.nest_registers * 1.0)"
-                    ),
-                ),
-                (
-                    "estimate.part20",
-                    "min(min(estimate.part19, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part21",
-                    (
-                        "(0.0 + float(estimate.part3) * (0.0 + estimate.part6 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part5 if stride2.dy == 1 else 1.0),"
-                        " estimate.part4 * (estimate.part5 if estimate.part4 >= float(stride2.dy) else 1.0)"
-                        " if stride1.dy == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 +"
-                        " (estimate.part6 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part5 if stride2.gate == 1 else 1.0), estimate.part4 *"
-                        " (estimate.part5 if estimate.part4 >= float(stride2.gate) else 1.0) if stride1.gate == 1"
-                        " else 1.0) * float(bytes_of(T)))) if given.gate else 0.0) * 1.0 / 1.0 + estimate.part6 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part5 if stride2.x == 1 else 1.0),"
-                        " estimate.part4 * (estimate.part5 if estimate.part4 >= float(stride2.x) else 1.0)"
-                        " if stride1.x == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0) + 0.0 + 1.0 *"
-                        " (0.0 + (1.0 * estimate.part4 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part4 if stride1.dskip == 1 else 1.0) *"
-                        " 4.0)) if given.skip else 0.0)) + fitted.nest_spill_bytes *"
-                        " ((estimate.part19 - estimate.part20) * float(config.warps * gpu.warp_size) *"
-                        " float(max(estimate.part3, cdiv(B, tile.b), 1)))) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part22", "cdiv(tile.b * tile.d * tile.t, config.warps * gpu.warp_size)"),
-                ("estimate.part23", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part14)"),
-                ("estimate.part24", "config.stages if estimate.part10 > 1 else 1"),
-                (
-                    "estimate.part25",
-                    (
-                        "min(min(estimate.part8 if gcd(16, D) < 16 else gcd(16, D), 16, 4) if stride1.dskip == 1"
-                        " else 1, tile.d)"
-                    ),
-                ),
-                (
-                    "estimate.part26",
-                    (
-                        "min(gpu.warp_size, cdiv(tile.b, estimate.part10)) *"
-                        " min(tile.t, cdiv(gpu.warp_size * estimate.part10, tile.d * tile.b))"
-                    ),
-                ),
-                (
-                    "estimate.part27",
-                    (
-                        "fitted.nest_prologue + (0.0 + float(estimate.part3) *"
-                        " (fitted.nest_issue * float(estimate.part14 *"
-                        " ((4 if given.skip else 0) + (18 if given.skip and given.gate else 0) + 3)) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part14, estimate.part9)) / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part14, estimate.part17)) +"
-                        " (0.0 if min(estimate.part17, estimate.part22) == 0 else estimate.part23)) / 1.0"
-                        " if given.gate else 0.0) + (fitted.nest_access *"
-                        " float(cdiv(estimate.part14, estimate.part18)) +"
-                        " (0.0 if min(estimate.part18, estimate.part22) == 0 else estimate.part23)) / 1.0) + 0.0 +"
-                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 3.0 if estimate.part24 > 1 else 0.0))) +"
-                        " float(cdiv(B, tile.b)) * (fitted.nest_issue * 0.0 + 0.0 + 0.0 +"
-                        " (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
-                        " (fitted.nest_issue * 0.0 + (0.0 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part11, estimate.part25)) +"
-                        " (0.0 if min(estimate.part25, cdiv(tile.d, config.warps * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part11))) / 1.0"
-                        " if given.skip else 0.0)) + (0.0 + float(estimate.part11) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part26)) +"
-                        " (fitted.nest_across_warps if estimate.part12 * estimate.part13 > estimate.part26 else 0.0))"
-                        " * 1.0) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part28",
-                    (
-                        "float(cdiv(tiles(D, tile.d), gpu.sms) * config.warps * gpu.warp_size) * estimate.part27 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part29",
-                    (
-                        "max(estimate.part1 / max(min(min(min(rate.registers / estimate.part20, rate.threads) /"
-                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(float(estimate.part24 - 1) *"
-                        " (0.0 + estimate.part6 + (estimate.part6 if given.gate else 0.0) + estimate.part6), 0.0),"
-                        " 1.0)), 32.0), 1.0), max(1.0, 1.0 + log(float(max(B, 1))) / 2.0))"
-                    ),
-                ),
-                ("estimate.part30", "0.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0))"),
-                (
-                    "estimate.part31",
-                    (
-                        "0.0 + float(estimate.part3) * (2.0 /"
-                        " (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part24 - 1)))) + float(cdiv(B, tile.b))"
-                        " * estimate.part30 + 1.0 * estimate.part30"
-                    ),
-                ),
-                ("estimate.part32", "float(tiles(D, tile.d)) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.nest_warp_start", "4.06"),
-                ("fitted.nest_dram", "1.08"),
-                ("fitted.nest_memory_latency", "169.0"),
-                ("fitted.nest_shuffle_latency", "9.58"),
-                ("fitted.nest_instruction_latency", "2.87"),
-                ("fitted.nest_queueing", "126.0"),
-                ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.nest_registers", "1.03"),
-                ("fitted.nest_scalar_registers", "1.6"),
-                ("fitted.nest_load_run", "52.6"),
-                ("fitted.nest_store_run", "143.0"),
-                ("fitted.nest_spill_bytes", "5.32"),
-                ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_conversion", "8.58"),
-                ("fitted.nest_converted", "1.04"),
-                ("fitted.nest_prologue", "40.1"),
-                ("fitted.nest_issue", "0.414"),
-                ("fitted.nest_access", "7.56"),
-                ("fitted.nest_step", "24.6"),
-                ("fitted.nest_staged", "21.1"),
-                ("fitted.nest_shuffle", "0.876"),
-                ("fitted.nest_across_warps", "25.9"),
-                ("fitted.nest_pipelined", "0.837"),
-                ("fitted.nest_dispatch", "1.96"),
-                ("invariance.batch", "N + B"),
-                ("invariance.is_requested", "False"),
-                ("invariance.columns", "D + S"),
-            ),
-            legal=(
-                "max(launch.elements, 1) <= 65536",
-                "config.warps * gpu.warp_size <= 1024",
-                "gpu.pdl or config.overlap == 'none'",
-            ),
-            sensible=(
-                "tile.b <= next_power_of_2(B)",
-                "tile.d <= next_power_of_2(D)",
-                "tile.t <= next_power_of_2(N)",
-                "min(64, next_power_of_2(B) * next_power_of_2(D) * next_power_of_2(N)) <= launch.elements",
-                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
-                "launch.elements <= 128 * config.warps * gpu.warp_size",
-            ),
-            launches=(
-                runtime.Launch(
-                    "selective_scan_backward_dskip_looped",
-                    programs="tiles(D, tile.d) if given.skip else 0",
-                    checkers="tiles(B + 1, 2 * config.warps * gpu.warp_size)",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("dy", "x", "cu", "gate", "dskip"),
-                    scalars=(),
-                    values=(
-                        "D",
-                        "tiles(B + 1, 2 * config.warps * gpu.warp_size)",
-                        "B + 1",
-                        "N",
-                        "B",
-                        "dtype(call.int)",
-                        "config.overlap",
-                        "2 * config.warps * gpu.warp_size",
-                        "tile.d",
-                        (
-                            "gcd(16, B, D, stride2.dy, stride2.gate if given.gate else 0, stride2.x)"
-                            " if gcd(16, B, D, stride2.dy, stride2.gate if given.gate else 0, stride2.x) < 16 else 1"
-                        ),
-                        "divides(tile.d, D)",
-                        "tile.t",
-                        "tile.b",
-                        "divides(tile.b, B)",
-                        "config.stages",
-                        "'' if config.cache == 'default' else 'evict_first'",
-                        "given.gate",
-                        "given.skip",
-                        "'evict_first' if config.cache == 'bypass' else ''",
-                    ),
-                    options=(
-                        ("debug", "True"),
-                        ("sanitize_overflow", "False"),
-                    ),
-                ),
-            ),
-        ),
-    ),
+    variants=(TOKENS_SPLIT, SPLIT, ROW, LOOPED),
 )

@@ -4,6 +4,467 @@
 
 from kdsl import runtime
 
+ESTIMATE_PART7 = "float(estimate.part0 * tiles(D, tile.d)) * 8.0"
+ESTIMATE_PART8 = "max(32.0 / float(4 * next_power_of_2(S)), 1.0)"
+ESTIMATE_PART10 = "float(estimate.part4 * tiles(D, tile.d)) * max(32.0 / float(bytes_of(T) * next_power_of_2(S)), 1.0)"
+SCAN_TERMS = {
+    "launch.elements": "tile.t * tile.d * next_power_of_2(S)",
+    "estimate.part6": (
+        "estimate.part0 + (estimate.part1 if given.first else 0) + estimate.part0 + estimate.part3 + 4 * D * S +"
+        " estimate.part3 + estimate.part4 + estimate.part4 + estimate.part5 + (estimate.part3 if given.gate else 0)"
+    ),
+    "estimate.part7": ESTIMATE_PART7,
+    "estimate.part8": ESTIMATE_PART8,
+    "estimate.part9": "max(32.0 / float(bytes_of(T) * tile.d), 1.0)",
+    "estimate.part10": ESTIMATE_PART10,
+    "estimate.part11": (
+        "0.0 + estimate.part7 + float(estimate.part1 if given.first else 0) * estimate.part8 + estimate.part7 +"
+        " float(estimate.part3) * estimate.part9 + float(4 * D * S * tiles(B, 1)) * estimate.part8 +"
+        " float(estimate.part3) * estimate.part9 + estimate.part10 + estimate.part10 +"
+        " float(estimate.part5 * tiles(B, 1)) * max(32.0 / float(4 * tile.d), 1.0) +"
+        " float(estimate.part3 if given.gate else 0) * estimate.part9"
+    ),
+    "estimate.part12": "cdiv(tiles(B, 1) * tiles(D, tile.d) * tiles(split.t, 1), gpu.sms)",
+    "estimate.part13": "tile.t * tile.d * next_power_of_2(S)",
+    "estimate.part14": "32.0 + float(4 * estimate.part13) / float(config.warps * gpu.warp_size)",
+    "estimate.part15": (
+        "(float(67 * max(tile.d * tile.t, config.warps * gpu.warp_size) + 12 *"
+        " max(next_power_of_2(S) * tile.d * tile.t, config.warps * gpu.warp_size) + 2 *"
+        " max(next_power_of_2(S) * tile.t, config.warps * gpu.warp_size) + 56 * estimate.part13) *"
+        " fitted.scan_tiles_issue + 4.0 * max(estimate.part14 - 255.0, 0.0) * float(config.warps * gpu.warp_size)) /"
+        " rate.lanes"
+    ),
+    "estimate.part16": (
+        "float(estimate.part12 * cdiv(cdiv(estimate.part2, tile.t), split.t)) * (estimate.part15 + 0.0 / rate.mma) /"
+        " rate.clock"
+    ),
+    "estimate.part17": (
+        "max(float(estimate.part12) / max(min(min(rate.registers /"
+        " (min(estimate.part14, 255.0) * float(config.warps * gpu.warp_size)), rate.threads /"
+        " float(config.warps * gpu.warp_size)), 32.0), 1.0), 1.0 + log(float(max(B, 1))) / 2.0) *"
+        " (float(cdiv(cdiv(estimate.part2, tile.t), split.t)) *"
+        " ((600.0 / float(config.stages) + 200.0 + 80.0) * fitted.scan_tiles_latency + 0.0 / rate.mma +"
+        " estimate.part15 * max(4.0 / float(config.warps), 1.0)) + 600.0) / rate.clock"
+    ),
+    "estimate.part18": "4.0 * (float(B * D) * float(S))",
+    "fitted.scan_tiles_issue": "0.972",
+    "fitted.scan_tiles_latency": "1.34",
+}
+SHARED_TERMS = {
+    "estimate.part0": "4 * min(B, B + 1)",
+    "estimate.part1": "4 * B * D * S",
+    "estimate.part2": "max(cdiv(N, max(B + 1 - 1, 1)), 0)",
+    "estimate.part3": "bytes_of(T) * min(B * D * estimate.part2, N * D)",
+    "estimate.part4": "bytes_of(T) * min(B * S * estimate.part2, N * S)",
+    "estimate.part5": "4 * D if given.skip else 0",
+    "fitted.nest_launch": "964.0",
+    "fitted.scan_dram": "1.53",
+    "invariance.batch": "N + B",
+    "invariance.is_requested": "False",
+    "invariance.columns": "D",
+}
+TILE_D_VALUES = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192)
+CDIV = "cdiv(max(cdiv(N, max(B + 1 - 1, 1)), 0), tile.t)"
+OVERLAP_KNOB = runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.pdl else 'none'")
+SENSIBLE = "config.warps == 1 or config.warps * gpu.warp_size <= launch.elements"
+SENSIBLE_2 = "launch.elements <= 128 * config.warps * gpu.warp_size"
+PDL = "config.overlap != 'none' and config.overlap != 'within'"
+CDIV_2 = "cdiv(next_power_of_2(S), 8 if next_power_of_2(S) >= 1024 and divides(64, S) else 4)"
+CDIV_3 = f"cdiv(max(S, 1), {CDIV_2} if next_power_of_2(S) >= 128 else next_power_of_2(S))"
+PART = f"({CDIV_2} if next_power_of_2(S) >= 128 else next_power_of_2(S))"
+CHECKERS = "tiles(B + 1, 2 * config.warps * gpu.warp_size)"
+OPTIONS = (
+    ("debug", "True"),
+    ("sanitize_overflow", "False"),
+)
+SCAN = runtime.Variant(
+    name="scan",
+    digest="86129da76e6a",
+    applies="next_power_of_2(S) <= 1024",
+    preferred="True",
+    knobs=(
+        runtime.Knob(
+            "tile.d",
+            TILE_D_VALUES,
+            "fit(D, max(128 // next_power_of_2(S), 1))",
+            alternatives=(
+                "fit(D, max(32 // next_power_of_2(S), 1))",
+            ),
+        ),
+        runtime.Knob(
+            "tile.t",
+            TILE_D_VALUES,
+            "fit(max(cdiv(N, max(B + 1 - 1, 1)), 0), max(4096 // (next_power_of_2(S) * tile.d), 2))",
+        ),
+        runtime.Knob(
+            "split.t",
+            (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
+            "1",
+            alternatives=(
+                f"fit(fit({CDIV}, max(8 * gpu.sms // max(tiles(B, 1) * tiles(D, tile.d), 1), 1)), tile.t)",
+            ),
+        ),
+        runtime.Knob(
+            "warps",
+            (1, 2, 4, 8, 16),
+            "fit(16, max(launch.elements // 512, 0 // gpu.warp_size if 0 <= launch.elements else 1, 1))",
+        ),
+        runtime.Knob("stages", (1, 2, 3, 4), "2 if max(cdiv(N, max(B + 1 - 1, 1)), 0) > 2 * tile.t else 1"),
+        OVERLAP_KNOB,
+    ),
+    estimate=(
+        "0.0 + (fitted.nest_launch / rate.clock +"
+        " overlapped(fitted.scan_dram * float(estimate.part6) / rate.memory, estimate.part11 / rate.l2,"
+        " estimate.part16, estimate.part17) if split.t > 1 else 0.0) +"
+        " (fitted.nest_launch / rate.clock + overlapped(fitted.scan_dram *"
+        " float(estimate.part6 + estimate.part3 + estimate.part1) / rate.memory,"
+        " (estimate.part11 + float(estimate.part3) * estimate.part9 +"
+        " (estimate.part18 if abs(estimate.part18) >= 4.611686018427388e+18 else float(estimate.part1)) *"
+        " estimate.part8) / rate.l2, estimate.part16, estimate.part17))"
+    ),
+    terms=(*SCAN_TERMS.items(), *SHARED_TERMS.items()),
+    legal=(
+        "launch.elements <= 65536",
+        "config.warps * gpu.warp_size <= 1024",
+        "gpu.pdl or config.overlap == 'none'",
+        "launch.elements // tile.t * split.t <= 65536",
+    ),
+    sensible=(
+        "tile.d <= next_power_of_2(D)",
+        "split.t <= next_power_of_2(split.t)",
+        SENSIBLE,
+        SENSIBLE_2,
+        f"split.t <= next_power_of_2({CDIV})",
+    ),
+    scratch=(
+        runtime.Tensor("s_parts", "f32", ("B", "D", "S", "split.t"), role="scratch", exists="split.t > 1"),
+        runtime.Tensor("s_decays", "f32", ("B", "D", "S", "split.t"), role="scratch", exists="split.t > 1"),
+        runtime.Tensor("s_exponents", "f32", ("B", "D", "S", "split.t"), role="scratch", exists="split.t > 1"),
+    ),
+    launches=(
+        runtime.Launch(
+            "selective_scan_scan_totals",
+            programs="tiles(B, 1) * tiles(D, tile.d) * tiles(split.t, 1) if split.t > 1 else 0",
+            warps="config.warps",
+            pdl=PDL,
+            tensors=("x", "dt", "log_rate", "k", "cu", "s_parts", "s_decays", "s_exponents"),
+            scalars=(),
+            values=(
+                "tiles(split.t, 1)", "tiles(D, tile.d)", "D", "S", "N", "split.t", "dtype(call.int)", "tile.d",
+                "divides(tile.d, D)", "next_power_of_2(S)", f"divides({CDIV_3} * {PART}, S)",
+                f"{CDIV_3} * {PART} - {PART}", f"{CDIV_3} * {PART}", "config.overlap", "tile.t", "config.stages",
+            ),
+        ),
+        runtime.Launch(
+            "selective_scan_scan",
+            programs="(tiles(B, 1) + 1) * tiles(D, tile.d) * tiles(split.t, 1)",
+            checkers=CHECKERS,
+            warps="config.warps",
+            pdl=PDL,
+            tensors=(
+                "x", "dt", "log_rate", "k", "q", "cu", "skip", "gate", "first", "y", "last", "s_decays", "s_parts",
+                "s_exponents",
+            ),
+            scalars=(),
+            values=(
+                "tiles(split.t, 1)", "tiles(D, tile.d)", "D", "S", CHECKERS, "B + 1", "N", "B", "split.t",
+                "dtype(call.int)", "config.overlap", "2 * config.warps * gpu.warp_size", "tile.d", "divides(tile.d, D)",
+                "next_power_of_2(S)", f"divides({CDIV_3} * {PART}, S)", f"{CDIV_3} * {PART} - {PART}",
+                f"{CDIV_3} * {PART}", "tile.t", "dtype(T)", "given.first", "split.t > 1", "split.t", "split.t > 1",
+                "split.t > 1", "config.stages", "given.skip", "given.gate",
+            ),
+            options=OPTIONS,
+        ),
+    ),
+)
+MAX = "max(next_power_of_2(S) * tile.d, config.warps * gpu.warp_size)"
+LOOP_TERMS = {
+    "launch.elements": "tile.d * next_power_of_2(S)",
+    "estimate.part12": "32.0 + float(3 * tile.d * next_power_of_2(S)) / float(config.warps * gpu.warp_size)",
+    "estimate.part13": (
+        f"(float(67 * max(tile.d, config.warps * gpu.warp_size) + 12 * {MAX} + 2 *"
+        " max(next_power_of_2(S), config.warps * gpu.warp_size)) * fitted.scan_loop_issue + 4.0 *"
+        " max(estimate.part12 - 255.0, 0.0) * float(config.warps * gpu.warp_size)) / rate.lanes"
+    ),
+}
+SHARED_TERMS_2 = {
+    "estimate.part6": ESTIMATE_PART7,
+    "estimate.part7": ESTIMATE_PART8,
+    "estimate.part8": "max(32.0 / float(bytes_of(T) * tile.d), 1.0)",
+    "estimate.part9": ESTIMATE_PART10,
+    "estimate.part10": "4.0 * (float(B * D) * float(S))",
+    "estimate.part11": "cdiv(tiles(B, 1) * tiles(D, tile.d), gpu.sms)",
+}
+SHARED_TERMS_3 = {
+    "fitted.scan_loop_latency": "1.51",
+    "fitted.scan_loop_issue": "2.19",
+}
+FLOAT = (
+    "float(estimate.part0 + (estimate.part1 if given.first else 0) + estimate.part0 + estimate.part3 + 4 * D * S +"
+    " estimate.part3 + estimate.part4 + estimate.part4 + estimate.part5 + (estimate.part3 if given.gate else 0) +"
+    " estimate.part3 + estimate.part1)"
+)
+PART_2 = (
+    "(0.0 + estimate.part6 + float(estimate.part1 if given.first else 0) * estimate.part7 + estimate.part6 +"
+    " float(estimate.part3) * estimate.part8 + float(4 * D * S * tiles(B, 1)) * estimate.part7 + float(estimate.part3)"
+    " * estimate.part8 + estimate.part9 + estimate.part9 + float(estimate.part5 * tiles(B, 1)) *"
+    " max(32.0 / float(4 * tile.d), 1.0) + float(estimate.part3 if given.gate else 0) * estimate.part8 +"
+    " float(estimate.part3) * estimate.part8 +"
+    " (estimate.part10 if abs(estimate.part10) >= 4.611686018427388e+18 else float(estimate.part1)) * estimate.part7)"
+)
+MAX_2 = (
+    "max(min(min(rate.registers / (min(estimate.part12, 255.0) * float(config.warps * gpu.warp_size)), rate.threads /"
+    " float(config.warps * gpu.warp_size)), 32.0), 1.0)"
+)
+TENSORS = ("x", "dt", "log_rate", "k", "q", "cu", "skip", "gate", "first", "y", "last")
+LOOP = runtime.Variant(
+    name="loop",
+    digest="55dba125fade",
+    applies="next_power_of_2(S) <= 32768",
+    preferred="True",
+    knobs=(
+        runtime.Knob(
+            "tile.d",
+            TILE_D_VALUES,
+            "fit(D, max(4096 // next_power_of_2(S), 1))",
+            alternatives=(
+                "fit(D, max(1024 // next_power_of_2(S), 1))",
+                "fit(D, max(256 // next_power_of_2(S), 1))",
+                "fit(D, max(64 // next_power_of_2(S), 1))",
+            ),
+        ),
+        runtime.Knob(
+            "warps",
+            (1, 2, 4, 8, 16),
+            (
+                "fit(16, max(launch.elements // 1024, 2 * next_power_of_2(S) // gpu.warp_size"
+                " if 16 * next_power_of_2(S) <= launch.elements else 1, 1))"
+            ),
+        ),
+        runtime.Knob("stages", (1, 2, 3, 4), "4 if max(cdiv(N, max(B + 1 - 1, 1)), 0) > 8 else 1"),
+        OVERLAP_KNOB,
+    ),
+    estimate=(
+        "0.0 + (fitted.nest_launch / rate.clock +"
+        f" overlapped(fitted.scan_dram * {FLOAT} / rate.memory, {PART_2} / rate.l2,"
+        " float(estimate.part11 * estimate.part2) * (estimate.part13 + 0.0 / rate.mma) / rate.clock,"
+        f" max(float(estimate.part11) / {MAX_2}, 1.0 + log(float(max(B, 1))) / 2.0) *"
+        " (float(estimate.part2) * ((600.0 / float(config.stages) + 80.0) * fitted.scan_loop_latency + 0.0 / rate.mma"
+        " + estimate.part13 * max(4.0 / float(config.warps), 1.0)) + 600.0) / rate.clock))"
+    ),
+    terms=(*SHARED_TERMS.items(), *LOOP_TERMS.items(), *SHARED_TERMS_2.items(), *SHARED_TERMS_3.items()),
+    legal=(
+        "launch.elements <= 65536",
+        "config.warps * gpu.warp_size <= 1024",
+        "gpu.pdl or config.overlap == 'none'",
+    ),
+    sensible=(
+        "tile.d <= next_power_of_2(D)",
+        SENSIBLE,
+        SENSIBLE_2,
+    ),
+    launches=(
+        runtime.Launch(
+            "selective_scan_loop",
+            programs="(tiles(B, 1) + 1) * tiles(D, tile.d)",
+            checkers=CHECKERS,
+            warps="config.warps",
+            pdl=PDL,
+            tensors=TENSORS,
+            scalars=(),
+            values=(
+                "tiles(D, tile.d)", "D", "S", CHECKERS, "B + 1", "N", "B", "dtype(call.int)", "config.overlap",
+                "2 * config.warps * gpu.warp_size", "tile.d", "divides(tile.d, D)", "next_power_of_2(S)",
+                f"divides({CDIV_3} * {PART}, S)", f"{CDIV_3} * {PART} - {PART}", f"{CDIV_3} * {PART}", "dtype(T)",
+                "given.first", "config.stages", "given.gate", "given.skip",
+            ),
+            options=OPTIONS,
+        ),
+    ),
+)
+LOOP_HOPPER_TERMS = {
+    "estimate.part12": "max(tile.d * lanes.n, config.warps * gpu.warp_size)",
+    "estimate.part13": (
+        "32.0 + 1.5 * float(tile.d) * float(next_power_of_2(S)) * 1.0 / float(config.warps * gpu.warp_size)"
+    ),
+    "estimate.part14": (
+        f"((float(12 * {MAX} + 4 * max(tile.d, config.warps * gpu.warp_size) + tile.d * 63 + next_power_of_2(S) * 2 +"
+        " 4 * estimate.part12 + 2 * config.warps * gpu.warp_size * cdiv(next_power_of_2(S), 4 * lanes.n)) + 2.0 *"
+        " (log2(float(lanes.n)) * 1.0) * float(estimate.part12) - float(tile.d * next_power_of_2(S) * 7)) *"
+        " fitted.scan_hopper_loop_issue + 4.0 * max(estimate.part13 - 255.0, 0.0) *"
+        " float(config.warps * gpu.warp_size)) / rate.lanes"
+    ),
+    "fitted.scan_hopper_loop_latency": "1.5",
+    "fitted.scan_hopper_loop_issue": "1.5",
+}
+PART_3 = "(4 if next_power_of_2(S) > gpu.warp_size else 1)"
+FIT = (
+    "fit(64 if max(cdiv(N, max(B + 1 - 1, 1)), 0) <= 8"
+    " else 32, max(B * D * next_power_of_2(S) // (gpu.sms * 4 * gpu.warp_size), 4))"
+)
+TILE_D_DEFAULT = f"fit(D, {PART_3} * max(gpu.warp_size * {FIT} // next_power_of_2(S), 1))"
+LOOP_HOPPER = runtime.Variant(
+    name="loop_hopper",
+    digest="af0d7df1da0c",
+    applies=(
+        "gpu.capability == 90 and 4 * (4 + next_power_of_2(S) * 2) <= gpu.shared_bytes // 2"
+        " and next_power_of_2(S) <= 2048"
+    ),
+    preferred="True",
+    knobs=(
+        runtime.Knob("tile.d", TILE_D_VALUES, TILE_D_DEFAULT),
+        runtime.Knob(
+            "warps",
+            (1, 2, 4, 8),
+            (
+                "fit(min(tile.d, 4 if next_power_of_2(S) > gpu.warp_size else 1),"
+                f" max(tile.d * next_power_of_2(S) // (gpu.warp_size * {FIT}), 1))"
+            ),
+        ),
+        runtime.Knob(
+            "lanes.n",
+            (1, 2, 4, 8, 16, 32),
+            (
+                "fit(min(next_power_of_2(S), gpu.warp_size),"
+                " max(min(next_power_of_2(S) // 4, 8), config.warps * gpu.warp_size // tile.d, 1)"
+                " if max(cdiv(N, max(B + 1 - 1, 1)), 0) <= 8 else max(config.warps * gpu.warp_size // tile.d, 1))"
+            ),
+        ),
+        runtime.Knob(
+            "tile.t",
+            (1, 2, 4, 8, 16, 32),
+            (
+                "fit(max(cdiv(N, max(B + 1 - 1, 1)), 0),"
+                f" min(max(16 * {PART_3} * gpu.warp_size // max({TILE_D_DEFAULT}, next_power_of_2(S)), 1), 32))"
+            ),
+        ),
+        OVERLAP_KNOB,
+    ),
+    estimate=(
+        "0.0 + (fitted.nest_launch / rate.clock +"
+        f" overlapped(fitted.scan_dram * {FLOAT} / rate.memory, {PART_2} / rate.l2,"
+        " float(estimate.part11 * estimate.part2) * (estimate.part14 + 0.0 / rate.mma) / rate.clock,"
+        " max(float(estimate.part11) / max(min(min(rate.registers /"
+        " (min(estimate.part13, 255.0) * float(config.warps * gpu.warp_size)), rate.threads /"
+        " float(config.warps * gpu.warp_size)),"
+        " float(min(gpu.shared_bytes // (4 * tile.t * (tile.d * 4 + next_power_of_2(S) * 2) + 1024), 32))), 1.0), 1.0"
+        " + log(float(max(B, 1))) / 2.0) * (float(estimate.part2) *"
+        " ((680.0 / float(tile.t) + 10.0 * (log2(float(lanes.n)) * 1.0)) * fitted.scan_hopper_loop_latency + 0.0 /"
+        " rate.mma + estimate.part14 * max(4.0 / float(config.warps), 1.0)) + 600.0) / rate.clock))"
+    ),
+    terms=(*SHARED_TERMS.items(), *SHARED_TERMS_2.items(), *LOOP_HOPPER_TERMS.items()),
+    legal=(
+        "tile.d * next_power_of_2(S) <= 65536",
+        "4 * tile.t * (tile.d * 4 + next_power_of_2(S) * 2) <= gpu.shared_bytes // 2",
+        "gpu.pdl or config.overlap == 'none'",
+    ),
+    sensible=(
+        "tile.d <= next_power_of_2(D)",
+        "tile.t <= next_power_of_2(max(cdiv(N, max(B + 1 - 1, 1)), 0, 1))",
+        "lanes.n <= next_power_of_2(S)",
+        "config.warps == 1 or tile.d * lanes.n >= config.warps * gpu.warp_size",
+        "tile.d * next_power_of_2(S) <= 128 * config.warps * gpu.warp_size",
+    ),
+    launches=(
+        runtime.Launch(
+            "selective_scan_loop_hopper",
+            programs="(tiles(B, 1) + 1) * tiles(D, tile.d)",
+            checkers=CHECKERS,
+            warps="config.warps",
+            pdl=PDL,
+            tensors=TENSORS,
+            scalars=(),
+            values=(
+                "tiles(D, tile.d)",
+                "D",
+                "S",
+                CHECKERS,
+                "B + 1",
+                "N",
+                "B",
+                "tile.d",
+                "next_power_of_2(S)",
+                "lanes.n",
+                "config.warps",
+                "dtype(call.int)",
+                "config.overlap",
+                "2 * config.warps * gpu.warp_size",
+                "divides(tile.d, D)",
+                f"divides({CDIV_3} * {PART}, S)",
+                f"{CDIV_3} * {PART} - {PART}",
+                f"{CDIV_3} * {PART}",
+                "dtype(T)",
+                "given.first",
+                "tile.t",
+                "given.gate",
+                "given.skip",
+                "fit(tile.t, max(256 * config.warps * gpu.warp_size // (tile.d * next_power_of_2(S)), 1))",
+            ),
+            options=OPTIONS,
+        ),
+    ),
+    is_portable=False,
+)
+STEPWISE_TERMS = {
+    "estimate.part6": "float(estimate.part0 * tiles(D, 1)) * 8.0",
+    "estimate.part7": "max(32.0 / float(bytes_of(T)), 1.0)",
+    "estimate.part8": "float(estimate.part4 * tiles(D, 1)) * estimate.part7",
+    "estimate.part9": "4.0 * (float(B * D) * float(S))",
+    "estimate.part10": "cdiv(tiles(B, 1) * tiles(D, 1), gpu.sms)",
+    "estimate.part11": "67 * max(1, config.warps * gpu.warp_size) + 14 * max(S, config.warps * gpu.warp_size)",
+    "estimate.part12": "32.0 + 12288.0 / float(config.warps * gpu.warp_size)",
+    "estimate.part13": (
+        "(float(2 * estimate.part11) * fitted.scan_loop_issue + 4.0 * max(estimate.part12 - 255.0, 0.0) *"
+        " float(config.warps * gpu.warp_size)) / rate.lanes"
+    ),
+}
+STEPWISE = runtime.Variant(
+    name="stepwise",
+    digest="e617acfdfc93",
+    preferred="next_power_of_2(S) > 32768",
+    knobs=(
+        runtime.Knob("warps", (1, 2, 4, 8, 16), "8"),
+        OVERLAP_KNOB,
+    ),
+    estimate=(
+        "0.0 + (fitted.nest_launch / rate.clock +"
+        f" overlapped(fitted.scan_dram * {FLOAT} / rate.memory,"
+        " (0.0 + estimate.part6 + float(estimate.part1 if given.first else 0) * 8.0 + estimate.part6 +"
+        " float(estimate.part3) * estimate.part7 + float(4 * D * S * tiles(B, 1)) * 8.0 + float(estimate.part3) *"
+        " estimate.part7 + estimate.part8 + estimate.part8 + float(estimate.part5 * tiles(B, 1)) * 8.0 +"
+        " float(estimate.part3 if given.gate else 0) * estimate.part7 + float(estimate.part3) * estimate.part7 +"
+        " (estimate.part9 if abs(estimate.part9) >= 4.611686018427388e+18 else float(estimate.part1)) * 8.0) /"
+        " rate.l2, float(estimate.part10 * estimate.part2) * (estimate.part13 + 0.0 / rate.mma) / rate.clock,"
+        f" max(float(estimate.part10) / {MAX_2}, 1.0 + log(float(max(B, 1))) / 2.0) *"
+        " (float(estimate.part2) * (600.0 * (2.0 + float(estimate.part11) / 4096.0) * fitted.scan_loop_latency + 0.0"
+        " / rate.mma + estimate.part13 * max(4.0 / float(config.warps), 1.0)) + 600.0) / rate.clock))"
+    ),
+    terms=(*SHARED_TERMS.items(), *SHARED_TERMS_3.items(), *STEPWISE_TERMS.items()),
+    legal=(
+        "config.warps * gpu.warp_size <= 1024",
+        "gpu.pdl or config.overlap == 'none'",
+    ),
+    scratch=(
+        runtime.Tensor("s_copies", "f32", ("2", "B", "D", "S"), role="scratch"),
+    ),
+    launches=(
+        runtime.Launch(
+            "selective_scan_stepwise",
+            programs="(tiles(B, 1) + 1) * tiles(D, 1)",
+            checkers=CHECKERS,
+            warps="config.warps",
+            pdl=PDL,
+            tensors=("x", "dt", "log_rate", "k", "q", "cu", "skip", "gate", "first", "y", "last", "s_copies"),
+            scalars=(),
+            values=(
+                "tiles(D, 1)", "S", CHECKERS, "B + 1", "N", "B", "dtype(call.int)", "config.overlap",
+                "2 * config.warps * gpu.warp_size", "dtype(T)", "fit(max(S, 1), 4096)", "given.first", "given.skip",
+                "given.gate",
+            ),
+            options=OPTIONS,
+        ),
+    ),
+)
 DESCRIPTION = runtime.Description(
     name="selective_scan",
     digest="0e4a9ada4c1d",
@@ -59,689 +520,5 @@ DESCRIPTION = runtime.Description(
             ),
         ),
     ),
-    variants=(
-        runtime.Variant(
-            name="scan",
-            digest="86129da76e6a",
-            applies="next_power_of_2(S) <= 1024",
-            preferred="True",
-            knobs=(
-                runtime.Knob(
-                    "tile.d",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192),
-                    "fit(D, max(128 // next_power_of_2(S), 1))",
-                    alternatives=(
-                        "fit(D, max(32 // next_power_of_2(S), 1))",
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.t",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192),
-                    "fit(max(cdiv(N, max(B + 1 - 1, 1)), 0), max(4096 // (next_power_of_2(S) * tile.d), 2))",
-                ),
-                runtime.Knob(
-                    "split.t",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
-                    "1",
-                    alternatives=(
-                        (
-                            "fit(fit(cdiv(max(cdiv(N, max(B + 1 - 1, 1)), 0), tile.t),"
-                            " max(8 * gpu.sms // max(tiles(B, 1) * tiles(D, tile.d), 1), 1)), tile.t)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "warps",
-                    (1, 2, 4, 8, 16),
-                    "fit(16, max(launch.elements // 512, 0 // gpu.warp_size if 0 <= launch.elements else 1, 1))",
-                ),
-                runtime.Knob("stages", (1, 2, 3, 4), "2 if max(cdiv(N, max(B + 1 - 1, 1)), 0) > 2 * tile.t else 1"),
-                runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.pdl else 'none'"),
-            ),
-            estimate=(
-                "0.0 + (fitted.nest_launch / rate.clock +"
-                " overlapped(fitted.scan_dram * float(estimate.part6) / rate.memory, estimate.part11 / rate.l2,"
-                " estimate.part16, estimate.part17) if split.t > 1 else 0.0) +"
-                " (fitted.nest_launch / rate.clock +"
-                " overlapped(fitted.scan_dram * float(estimate.part6 + estimate.part3 + estimate.part1) / rate.memory,"
-                " (estimate.part11 + float(estimate.part3) * estimate.part9 +"
-                " (estimate.part18 if abs(estimate.part18) >= 4.611686018427388e+18 else float(estimate.part1)) *"
-                " estimate.part8) / rate.l2, estimate.part16, estimate.part17))"
-            ),
-            terms=(
-                ("launch.elements", "tile.t * tile.d * next_power_of_2(S)"),
-                ("estimate.part0", "4 * min(B, B + 1)"),
-                ("estimate.part1", "4 * B * D * S"),
-                ("estimate.part2", "max(cdiv(N, max(B + 1 - 1, 1)), 0)"),
-                ("estimate.part3", "bytes_of(T) * min(B * D * estimate.part2, N * D)"),
-                ("estimate.part4", "bytes_of(T) * min(B * S * estimate.part2, N * S)"),
-                ("estimate.part5", "4 * D if given.skip else 0"),
-                (
-                    "estimate.part6",
-                    (
-                        "estimate.part0 + (estimate.part1 if given.first else 0) + estimate.part0 + estimate.part3 + 4"
-                        " * D * S + estimate.part3 + estimate.part4 + estimate.part4 + estimate.part5 +"
-                        " (estimate.part3 if given.gate else 0)"
-                    ),
-                ),
-                ("estimate.part7", "float(estimate.part0 * tiles(D, tile.d)) * 8.0"),
-                ("estimate.part8", "max(32.0 / float(4 * next_power_of_2(S)), 1.0)"),
-                ("estimate.part9", "max(32.0 / float(bytes_of(T) * tile.d), 1.0)"),
-                (
-                    "estimate.part10",
-                    (
-                        "float(estimate.part4 * tiles(D, tile.d)) *"
-                        " max(32.0 / float(bytes_of(T) * next_power_of_2(S)), 1.0)"
-                    ),
-                ),
-                (
-                    "estimate.part11",
-                    (
-                        "0.0 + estimate.part7 + float(estimate.part1 if given.first else 0) * estimate.part8 +"
-                        " estimate.part7 + float(estimate.part3) * estimate.part9 + float(4 * D * S * tiles(B, 1)) *"
-                        " estimate.part8 + float(estimate.part3) * estimate.part9 + estimate.part10 + estimate.part10"
-                        " + float(estimate.part5 * tiles(B, 1)) * max(32.0 / float(4 * tile.d), 1.0) +"
-                        " float(estimate.part3 if given.gate else 0) * estimate.part9"
-                    ),
-                ),
-                ("estimate.part12", "cdiv(tiles(B, 1) * tiles(D, tile.d) * tiles(split.t, 1), gpu.sms)"),
-                ("estimate.part13", "tile.t * tile.d * next_power_of_2(S)"),
-                ("estimate.part14", "32.0 + float(4 * estimate.part13) / float(config.warps * gpu.warp_size)"),
-                (
-                    "estimate.part15",
-                    (
-                        "(float(67 * max(tile.d * tile.t, config.warps * gpu.warp_size) + 12 *"
-                        " max(next_power_of_2(S) * tile.d * tile.t, config.warps * gpu.warp_size) + 2 *"
-                        " max(next_power_of_2(S) * tile.t, config.warps * gpu.warp_size) + 56 * estimate.part13) *"
-                        " fitted.scan_tiles_issue + 4.0 * max(estimate.part14 - 255.0, 0.0) *"
-                        " float(config.warps * gpu.warp_size)) / rate.lanes"
-                    ),
-                ),
-                (
-                    "estimate.part16",
-                    (
-                        "float(estimate.part12 * cdiv(cdiv(estimate.part2, tile.t), split.t)) *"
-                        " (estimate.part15 + 0.0 / rate.mma) / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part17",
-                    (
-                        "max(float(estimate.part12) / max(min(min(rate.registers /"
-                        " (min(estimate.part14, 255.0) * float(config.warps * gpu.warp_size)), rate.threads /"
-                        " float(config.warps * gpu.warp_size)), 32.0), 1.0), 1.0 + log(float(max(B, 1))) / 2.0) *"
-                        " (float(cdiv(cdiv(estimate.part2, tile.t), split.t)) *"
-                        " ((600.0 / float(config.stages) + 200.0 + 80.0) * fitted.scan_tiles_latency + 0.0 / rate.mma"
-                        " + estimate.part15 * max(4.0 / float(config.warps), 1.0)) + 600.0) / rate.clock"
-                    ),
-                ),
-                ("estimate.part18", "4.0 * (float(B * D) * float(S))"),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.scan_dram", "1.53"),
-                ("fitted.scan_tiles_issue", "0.972"),
-                ("fitted.scan_tiles_latency", "1.34"),
-                ("invariance.batch", "N + B"),
-                ("invariance.is_requested", "False"),
-                ("invariance.columns", "D"),
-            ),
-            legal=(
-                "launch.elements <= 65536",
-                "config.warps * gpu.warp_size <= 1024",
-                "gpu.pdl or config.overlap == 'none'",
-                "launch.elements // tile.t * split.t <= 65536",
-            ),
-            sensible=(
-                "tile.d <= next_power_of_2(D)",
-                "split.t <= next_power_of_2(split.t)",
-                "config.warps == 1 or config.warps * gpu.warp_size <= launch.elements",
-                "launch.elements <= 128 * config.warps * gpu.warp_size",
-                "split.t <= next_power_of_2(cdiv(max(cdiv(N, max(B + 1 - 1, 1)), 0), tile.t))",
-            ),
-            scratch=(
-                runtime.Tensor("s_parts", "f32", ("B", "D", "S", "split.t"), role="scratch", exists="split.t > 1"),
-                runtime.Tensor("s_decays", "f32", ("B", "D", "S", "split.t"), role="scratch", exists="split.t > 1"),
-                runtime.Tensor("s_exponents", "f32", ("B", "D", "S", "split.t"), role="scratch", exists="split.t > 1"),
-            ),
-            launches=(
-                runtime.Launch(
-                    "selective_scan_scan_totals",
-                    programs="tiles(B, 1) * tiles(D, tile.d) * tiles(split.t, 1) if split.t > 1 else 0",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("x", "dt", "log_rate", "k", "cu", "s_parts", "s_decays", "s_exponents"),
-                    scalars=(),
-                    values=(
-                        "tiles(split.t, 1)",
-                        "tiles(D, tile.d)",
-                        "D",
-                        "S",
-                        "N",
-                        "split.t",
-                        "dtype(call.int)",
-                        "tile.d",
-                        "divides(tile.d, D)",
-                        "next_power_of_2(S)",
-                        (
-                            "divides(cdiv(max(S, 1), cdiv(next_power_of_2(S), 8 if next_power_of_2(S) >= 1024"
-                            " and divides(64, S) else 4) if next_power_of_2(S) >= 128 else next_power_of_2(S)) *"
-                            " (cdiv(next_power_of_2(S), 8 if next_power_of_2(S) >= 1024 and divides(64, S) else 4)"
-                            " if next_power_of_2(S) >= 128 else next_power_of_2(S)), S)"
-                        ),
-                        (
-                            "cdiv(max(S, 1), cdiv(next_power_of_2(S), 8 if next_power_of_2(S) >= 1024"
-                            " and divides(64, S) else 4) if next_power_of_2(S) >= 128 else next_power_of_2(S)) *"
-                            " (cdiv(next_power_of_2(S), 8 if next_power_of_2(S) >= 1024 and divides(64, S) else 4)"
-                            " if next_power_of_2(S) >= 128 else next_power_of_2(S)) -"
-                            " (cdiv(next_power_of_2(S), 8 if next_power_of_2(S) >= 1024 and divides(64, S) else 4)"
-                            " if next_power_of_2(S) >= 128 else next_power_of_2(S))"
-                        ),
-                        (
-                            "cdiv(max(S, 1), cdiv(next_power_of_2(S), 8 if next_power_of_2(S) >= 1024"
-                            " and divides(64, S) else 4) if next_power_of_2(S) >= 128 else next_power_of_2(S)) *"
-                            " (cdiv(next_power_of_2(S), 8 if next_power_of_2(S) >= 1024 and divides(64, S) else 4)"
-                            " if next_power_of_2(S) >= 128 else next_power_of_2(S))"
-                        ),
-                        "config.overlap",
-                        "tile.t",
-                        "config.stages",
-                    ),
-                ),
-                runtime.Launch(
-                    "selective_scan_scan",
-                    programs="(tiles(B, 1) + 1) * tiles(D, tile.d) * tiles(split.t, 1)",
-                    checkers="tiles(B + 1, 2 * config.warps * gpu.warp_size)",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=(
-                        "x", "dt", "log_rate", "k", "q", "cu", "skip", "gate", "first", "y", "last", "s_decays",
-                        "s_parts", "s_exponents",
-                    ),
-                    scalars=(),
-                    values=(
-                        "tiles(split.t, 1)",
-                        "tiles(D, tile.d)",
-                        "D",
-                        "S",
-                        "tiles(B + 1, 2 * config.warps * gpu.warp_size)",
-                        "B + 1",
-                        "N",
-                        "B",
-                        "split.t",
-                        "dtype(call.int)",
-                        "config.overlap",
-                        "2 * config.warps * gpu.warp_size",
-                        "tile.d",
-                        "divides(tile.d, D)",
-                        "next_power_of_2(S)",
-                        (
-                            "divides(cdiv(max(S, 1), cdiv(next_power_of_2(S), 8 if next_power_of_2(S) >= 1024"
-                            " and divides(64, S) else 4) if next_power_of_2(S) >= 128 else next_power_of_2(S)) *"
-                            " (cdiv(next_power_of_2(S), 8 if next_power_of_2(S) >= 1024 and divides(64, S) else 4)"
-                            " if next_power_of_2(S) >= 128 else next_power_of_2(S)), S)"
-                        ),
-                        (
-                            "cdiv(max(S, 1), cdiv(next_power_of_2(S), 8 if next_power_of_2(S) >= 1024"
-                            " and divides(64, S) else 4) if next_power_of_2(S) >= 128 else next_power_of_2(S)) *"
-                            " (cdiv(next_power_of_2(S), 8 if next_power_of_2(S) >= 1024 and divides(64, S) else 4)"
-                            " if next_power_of_2(S) >= 128 else next_power_of_2(S)) -"
-                            " (cdiv(next_power_of_2(S), 8 if next_power_of_2(S) >= 1024 and divides(64, S) else 4)"
-                            " if next_power_of_2(S) >= 128 else next_power_of_2(S))"
-                        ),
-                        (
-                            "cdiv(max(S, 1), cdiv(next_power_of_2(S), 8 if next_power_of_2(S) >= 1024"
-                            " and divides(64, S) else 4) if next_power_of_2(S) >= 128 else next_power_of_2(S)) *"
-                            " (cdiv(next_power_of_2(S), 8 if next_power_of_2(S) >= 1024 and divides(64, S) else 4)"
-                            " if next_power_of_2(S) >= 128 else next_power_of_2(S))"
-                        ),
-                        "tile.t",
-                        "dtype(T)",
-                        "given.first",
-                        "split.t > 1",
-                        "split.t",
-                        "split.t > 1",
-                        "split.t > 1",
-                        "config.stages",
-                        "given.skip",
-                        "given.gate",
-                    ),
-                    options=(
-                        ("debug", "True"),
-                        ("sanitize_overflow", "False"),
-                    ),
-                ),
-            ),
-        ),
-        runtime.Variant(
-            name="loop",
-            digest="55dba125fade",
-            applies="next_power_of_2(S) <= 32768",
-            preferred="True",
-            knobs=(
-                runtime.Knob(
-                    "tile.d",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192),
-                    "fit(D, max(4096 // next_power_of_2(S), 1))",
-                    alternatives=(
-                        "fit(D, max(1024 // next_power_of_2(S), 1))",
-                        "fit(D, max(256 // next_power_of_2(S), 1))",
-                        "fit(D, max(64 // next_power_of_2(S), 1))",
-                    ),
-                ),
-                runtime.Knob(
-                    "warps",
-                    (1, 2, 4, 8, 16),
-                    (
-                        "fit(16, max(launch.elements // 1024, 2 * next_power_of_2(S) // gpu.warp_size"
-                        " if 16 * next_power_of_2(S) <= launch.elements else 1, 1))"
-                    ),
-                ),
-                runtime.Knob("stages", (1, 2, 3, 4), "4 if max(cdiv(N, max(B + 1 - 1, 1)), 0) > 8 else 1"),
-                runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.pdl else 'none'"),
-            ),
-            estimate=(
-                "0.0 + (fitted.nest_launch / rate.clock +"
-                " overlapped(fitted.scan_dram * float(estimate.part0 + (estimate.part1 if given.first else 0) +"
-                " estimate.part0 + estimate.part3 + 4 * D * S + estimate.part3 + estimate.part4 + estimate.part4 +"
-                " estimate.part5 + (estimate.part3 if given.gate else 0) + estimate.part3 + estimate.part1) /"
-                " rate.memory, (0.0 + estimate.part6 + float(estimate.part1 if given.first else 0) * estimate.part7 +"
-                " estimate.part6 + float(estimate.part3) * estimate.part8 + float(4 * D * S * tiles(B, 1)) *"
-                " estimate.part7 + float(estimate.part3) * estimate.part8 + estimate.part9 + estimate.part9 +"
-                " float(estimate.part5 * tiles(B, 1)) * max(32.0 / float(4 * tile.d), 1.0) +"
-                " float(estimate.part3 if given.gate else 0) * estimate.part8 + float(estimate.part3) * estimate.part8"
-                " + (estimate.part10 if abs(estimate.part10) >= 4.611686018427388e+18 else float(estimate.part1)) *"
-                " estimate.part7) / rate.l2, float(estimate.part11 * estimate.part2) *"
-                " (estimate.part13 + 0.0 / rate.mma) / rate.clock,"
-                " max(float(estimate.part11) / max(min(min(rate.registers /"
-                " (min(estimate.part12, 255.0) * float(config.warps * gpu.warp_size)), rate.threads /"
-                " float(config.warps * gpu.warp_size)), 32.0), 1.0), 1.0 + log(float(max(B, 1))) / 2.0) *"
-                " (float(estimate.part2) * ((600.0 / float(config.stages) + 80.0) * fitted.scan_loop_latency + 0.0 /"
-                " rate.mma + estimate.part13 * max(4.0 / float(config.warps), 1.0)) + 600.0) / rate.clock))"
-            ),
-            terms=(
-                ("launch.elements", "tile.d * next_power_of_2(S)"),
-                ("estimate.part0", "4 * min(B, B + 1)"),
-                ("estimate.part1", "4 * B * D * S"),
-                ("estimate.part2", "max(cdiv(N, max(B + 1 - 1, 1)), 0)"),
-                ("estimate.part3", "bytes_of(T) * min(B * D * estimate.part2, N * D)"),
-                ("estimate.part4", "bytes_of(T) * min(B * S * estimate.part2, N * S)"),
-                ("estimate.part5", "4 * D if given.skip else 0"),
-                ("estimate.part6", "float(estimate.part0 * tiles(D, tile.d)) * 8.0"),
-                ("estimate.part7", "max(32.0 / float(4 * next_power_of_2(S)), 1.0)"),
-                ("estimate.part8", "max(32.0 / float(bytes_of(T) * tile.d), 1.0)"),
-                (
-                    "estimate.part9",
-                    (
-                        "float(estimate.part4 * tiles(D, tile.d)) *"
-                        " max(32.0 / float(bytes_of(T) * next_power_of_2(S)), 1.0)"
-                    ),
-                ),
-                ("estimate.part10", "4.0 * (float(B * D) * float(S))"),
-                ("estimate.part11", "cdiv(tiles(B, 1) * tiles(D, tile.d), gpu.sms)"),
-                (
-                    "estimate.part12",
-                    "32.0 + float(3 * tile.d * next_power_of_2(S)) / float(config.warps * gpu.warp_size)",
-                ),
-                (
-                    "estimate.part13",
-                    (
-                        "(float(67 * max(tile.d, config.warps * gpu.warp_size) + 12 *"
-                        " max(next_power_of_2(S) * tile.d, config.warps * gpu.warp_size) + 2 *"
-                        " max(next_power_of_2(S), config.warps * gpu.warp_size)) * fitted.scan_loop_issue + 4.0 *"
-                        " max(estimate.part12 - 255.0, 0.0) * float(config.warps * gpu.warp_size)) / rate.lanes"
-                    ),
-                ),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.scan_dram", "1.53"),
-                ("fitted.scan_loop_latency", "1.51"),
-                ("fitted.scan_loop_issue", "2.19"),
-                ("invariance.batch", "N + B"),
-                ("invariance.is_requested", "False"),
-                ("invariance.columns", "D"),
-            ),
-            legal=(
-                "launch.elements <= 65536",
-                "config.warps * gpu.warp_size <= 1024",
-                "gpu.pdl or config.overlap == 'none'",
-            ),
-            sensible=(
-                "tile.d <= next_power_of_2(D)",
-                "config.warps == 1 or config.warps * gpu.warp_size <= launch.elements",
-                "launch.elements <= 128 * config.warps * gpu.warp_size",
-            ),
-            launches=(
-                runtime.Launch(
-                    "selective_scan_loop",
-                    programs="(tiles(B, 1) + 1) * tiles(D, tile.d)",
-                    checkers="tiles(B + 1, 2 * config.warps * gpu.warp_size)",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("x", "dt", "log_rate", "k", "q", "cu", "skip", "gate", "first", "y", "last"),
-                    scalars=(),
-                    values=(
-                        "tiles(D, tile.d)",
-                        "D",
-                        "S",
-                        "tiles(B + 1, 2 * config.warps * gpu.warp_size)",
-                        "B + 1",
-                        "N",
-                        "B",
-                        "dtype(call.int)",
-                        "config.overlap",
-                        "2 * config.warps * gpu.warp_size",
-                        "tile.d",
-                        "divides(tile.d, D)",
-                        "next_power_of_2(S)",
-                        (
-                            "divides(cdiv(max(S, 1), cdiv(next_power_of_2(S), 8 if next_power_of_2(S) >= 1024"
-                            " and divides(64, S) else 4) if next_power_of_2(S) >= 128 else next_power_of_2(S)) *"
-                            " (cdiv(next_power_of_2(S), 8 if next_power_of_2(S) >= 1024 and divides(64, S) else 4)"
-                            " if next_power_of_2(S) >= 128 else next_power_of_2(S)), S)"
-                        ),
-                        (
-                            "cdiv(max(S, 1), cdiv(next_power_of_2(S), 8 if next_power_of_2(S) >= 1024"
-                            " and divides(64, S) else 4) if next_power_of_2(S) >= 128 else next_power_of_2(S)) *"
-                            " (cdiv(next_power_of_2(S), 8 if next_power_of_2(S) >= 1024 and divides(64, S) else 4)"
-                            " if next_power_of_2(S) >= 128 else next_power_of_2(S)) -"
-                            " (cdiv(next_power_of_2(S), 8 if next_power_of_2(S) >= 1024 and divides(64, S) else 4)"
-                            " if next_power_of_2(S) >= 128 else next_power_of_2(S))"
-                        ),
-                        (
-                            "cdiv(max(S, 1), cdiv(next_power_of_2(S), 8 if next_power_of_2(S) >= 1024"
-                            " and divides(64, S) else 4) if next_power_of_2(S) >= 128 else next_power_of_2(S)) *"
-                            " (cdiv(next_power_of_2(S), 8 if next_power_of_2(S) >= 1024 and divides(64, S) else 4)"
-                            " if next_power_of_2(S) >= 128 else next_power_of_2(S))"
-                        ),
-                        "dtype(T)",
-                        "given.first",
-                        "config.stages",
-                        "given.gate",
-                        "given.skip",
-                    ),
-                    options=(
-                        ("debug", "True"),
-                        ("sanitize_overflow", "False"),
-                    ),
-                ),
-            ),
-        ),
-        runtime.Variant(
-            name="loop_hopper",
-            digest="af0d7df1da0c",
-            applies=(
-                "gpu.capability == 90 and 4 * (4 + next_power_of_2(S) * 2) <= gpu.shared_bytes // 2"
-                " and next_power_of_2(S) <= 2048"
-            ),
-            preferred="True",
-            knobs=(
-                runtime.Knob(
-                    "tile.d",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192),
-                    (
-                        "fit(D, (4 if next_power_of_2(S) > gpu.warp_size else 1) *"
-                        " max(gpu.warp_size * fit(64 if max(cdiv(N, max(B + 1 - 1, 1)), 0) <= 8"
-                        " else 32, max(B * D * next_power_of_2(S) // (gpu.sms * 4 * gpu.warp_size), 4)) //"
-                        " next_power_of_2(S), 1))"
-                    ),
-                ),
-                runtime.Knob(
-                    "warps",
-                    (1, 2, 4, 8),
-                    (
-                        "fit(min(tile.d, 4 if next_power_of_2(S) > gpu.warp_size else 1),"
-                        " max(tile.d * next_power_of_2(S) //"
-                        " (gpu.warp_size * fit(64 if max(cdiv(N, max(B + 1 - 1, 1)), 0) <= 8"
-                        " else 32, max(B * D * next_power_of_2(S) // (gpu.sms * 4 * gpu.warp_size), 4))), 1))"
-                    ),
-                ),
-                runtime.Knob(
-                    "lanes.n",
-                    (1, 2, 4, 8, 16, 32),
-                    (
-                        "fit(min(next_power_of_2(S), gpu.warp_size),"
-                        " max(min(next_power_of_2(S) // 4, 8), config.warps * gpu.warp_size // tile.d, 1)"
-                        " if max(cdiv(N, max(B + 1 - 1, 1)), 0) <= 8"
-                        " else max(config.warps * gpu.warp_size // tile.d, 1))"
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.t",
-                    (1, 2, 4, 8, 16, 32),
-                    (
-                        "fit(max(cdiv(N, max(B + 1 - 1, 1)), 0),"
-                        " min(max(16 * (4 if next_power_of_2(S) > gpu.warp_size else 1) * gpu.warp_size //"
-                        " max(fit(D, (4 if next_power_of_2(S) > gpu.warp_size else 1) *"
-                        " max(gpu.warp_size * fit(64 if max(cdiv(N, max(B + 1 - 1, 1)), 0) <= 8"
-                        " else 32, max(B * D * next_power_of_2(S) // (gpu.sms * 4 * gpu.warp_size), 4)) //"
-                        " next_power_of_2(S), 1)), next_power_of_2(S)), 1), 32))"
-                    ),
-                ),
-                runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.pdl else 'none'"),
-            ),
-            estimate=(
-                "0.0 + (fitted.nest_launch / rate.clock +"
-                " overlapped(fitted.scan_dram * float(estimate.part0 + (estimate.part1 if given.first else 0) +"
-                " estimate.part0 + estimate.part3 + 4 * D * S + estimate.part3 + estimate.part4 + estimate.part4 +"
-                " estimate.part5 + (estimate.part3 if given.gate else 0) + estimate.part3 + estimate.part1) /"
-                " rate.memory, (0.0 + estimate.part6 + float(estimate.part1 if given.first else 0) * estimate.part7 +"
-                " estimate.part6 + float(estimate.part3) * estimate.part8 + float(4 * D * S * tiles(B, 1)) *"
-                " estimate.part7 + float(estimate.part3) * estimate.part8 + estimate.part9 + estimate.part9 +"
-                " float(estimate.part5 * tiles(B, 1)) * max(32.0 / float(4 * tile.d), 1.0) +"
-                " float(estimate.part3 if given.gate else 0) * estimate.part8 + float(estimate.part3) * estimate.part8"
-                " + (estimate.part10 if abs(estimate.part10) >= 4.611686018427388e+18 else float(estimate.part1)) *"
-                " estimate.part7) / rate.l2, float(estimate.part11 * estimate.part2) *"
-                " (estimate.part14 + 0.0 / rate.mma) / rate.clock,"
-                " max(float(estimate.part11) / max(min(min(rate.registers /"
-                " (min(estimate.part13, 255.0) * float(config.warps * gpu.warp_size)), rate.threads /"
-                " float(config.warps * gpu.warp_size)),"
-                " float(min(gpu.shared_bytes // (4 * tile.t * (tile.d * 4 + next_power_of_2(S) * 2) + 1024), 32))),"
-                " 1.0), 1.0 + log(float(max(B, 1))) / 2.0) *"
-                " (float(estimate.part2) * ((680.0 / float(tile.t) + 10.0 * (log2(float(lanes.n)) * 1.0)) *"
-                " fitted.scan_hopper_loop_latency + 0.0 / rate.mma + estimate.part14 *"
-                " max(4.0 / float(config.warps), 1.0)) + 600.0) / rate.clock))"
-            ),
-            terms=(
-                ("estimate.part0", "4 * min(B, B + 1)"),
-                ("estimate.part1", "4 * B * D * S"),
-                ("estimate.part2", "max(cdiv(N, max(B + 1 - 1, 1)), 0)"),
-                ("estimate.part3", "bytes_of(T) * min(B * D * estimate.part2, N * D)"),
-                ("estimate.part4", "bytes_of(T) * min(B * S * estimate.part2, N * S)"),
-                ("estimate.part5", "4 * D if given.skip else 0"),
-                ("estimate.part6", "float(estimate.part0 * tiles(D, tile.d)) * 8.0"),
-                ("estimate.part7", "max(32.0 / float(4 * next_power_of_2(S)), 1.0)"),
-                ("estimate.part8", "max(32.0 / float(bytes_of(T) * tile.d), 1.0)"),
-                (
-                    "estimate.part9",
-                    (
-                        "float(estimate.part4 * tiles(D, tile.d)) *"
-                        " max(32.0 / float(bytes_of(T) * next_power_of_2(S)), 1.0)"
-                    ),
-                ),
-                ("estimate.part10", "4.0 * (float(B * D) * float(S))"),
-                ("estimate.part11", "cdiv(tiles(B, 1) * tiles(D, tile.d), gpu.sms)"),
-                ("estimate.part12", "max(tile.d * lanes.n, config.warps * gpu.warp_size)"),
-                (
-                    "estimate.part13",
-                    (
-                        "32.0 + 1.5 * float(tile.d) * float(next_power_of_2(S)) * 1.0 /"
-                        " float(config.warps * gpu.warp_size)"
-                    ),
-                ),
-                (
-                    "estimate.part14",
-                    (
-                        "((float(12 * max(next_power_of_2(S) * tile.d, config.warps * gpu.warp_size) + 4 *"
-                        " max(tile.d, config.warps * gpu.warp_size) + tile.d * 63 + next_power_of_2(S) * 2 + 4 *"
-                        " estimate.part12 + 2 * config.warps * gpu.warp_size * cdiv(next_power_of_2(S), 4 * lanes.n))"
-                        " + 2.0 * (log2(float(lanes.n)) * 1.0) * float(estimate.part12) -"
-                        " float(tile.d * next_power_of_2(S) * 7)) * fitted.scan_hopper_loop_issue + 4.0 *"
-                        " max(estimate.part13 - 255.0, 0.0) * float(config.warps * gpu.warp_size)) / rate.lanes"
-                    ),
-                ),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.scan_dram", "1.53"),
-                ("fitted.scan_hopper_loop_latency", "1.5"),
-                ("fitted.scan_hopper_loop_issue", "1.5"),
-                ("invariance.batch", "N + B"),
-                ("invariance.is_requested", "False"),
-                ("invariance.columns", "D"),
-            ),
-            legal=(
-                "tile.d * next_power_of_2(S) <= 65536",
-                "4 * tile.t * (tile.d * 4 + next_power_of_2(S) * 2) <= gpu.shared_bytes // 2",
-                "gpu.pdl or config.overlap == 'none'",
-            ),
-            sensible=(
-                "tile.d <= next_power_of_2(D)",
-                "tile.t <= next_power_of_2(max(cdiv(N, max(B + 1 - 1, 1)), 0, 1))",
-                "lanes.n <= next_power_of_2(S)",
-                "config.warps == 1 or tile.d * lanes.n >= config.warps * gpu.warp_size",
-                "tile.d * next_power_of_2(S) <= 128 * config.warps * gpu.warp_size",
-            ),
-            launches=(
-                runtime.Launch(
-                    "selective_scan_loop_hopper",
-                    programs="(tiles(B, 1) + 1) * tiles(D, tile.d)",
-                    checkers="tiles(B + 1, 2 * config.warps * gpu.warp_size)",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("x", "dt", "log_rate", "k", "q", "cu", "skip", "gate", "first", "y", "last"),
-                    scalars=(),
-                    values=(
-                        "tiles(D, tile.d)",
-                        "D",
-                        "S",
-                        "tiles(B + 1, 2 * config.warps * gpu.warp_size)",
-                        "B + 1",
-                        "N",
-                        "B",
-                        "tile.d",
-                        "next_power_of_2(S)",
-                        "lanes.n",
-                        "config.warps",
-                        "dtype(call.int)",
-                        "config.overlap",
-                        "2 * config.warps * gpu.warp_size",
-                        "divides(tile.d, D)",
-                        (
-                            "divides(cdiv(max(S, 1), cdiv(next_power_of_2(S), 8 if next_power_of_2(S) >= 1024"
-                            " and divides(64, S) else 4) if next_power_of_2(S) >= 128 else next_power_of_2(S)) *"
-                            " (cdiv(next_power_of_2(S), 8 if next_power_of_2(S) >= 1024 and divides(64, S) else 4)"
-                            " if next_power_of_2(S) >= 128 else next_power_of_2(S)), S)"
-                        ),
-                        (
-                            "cdiv(max(S, 1), cdiv(next_power_of_2(S), 8 if next_power_of_2(S) >= 1024"
-                            " and divides(64, S) else 4) if next_power_of_2(S) >= 128 else next_power_of_2(S)) *"
-                            " (cdiv(next_power_of_2(S), 8 if next_power_of_2(S) >= 1024 and divides(64, S) else 4)"
-                            " if next_power_of_2(S) >= 128 else next_power_of_2(S)) -"
-                            " (cdiv(next_power_of_2(S), 8 if next_power_of_2(S) >= 1024 and divides(64, S) else 4)"
-                            " if next_power_of_2(S) >= 128 else next_power_of_2(S))"
-                        ),
-                        (
-                            "cdiv(max(S, 1), cdiv(next_power_of_2(S), 8 if next_power_of_2(S) >= 1024"
-                            " and divides(64, S) else 4) if next_power_of_2(S) >= 128 else next_power_of_2(S)) *"
-                            " (cdiv(next_power_of_2(S), 8 if next_power_of_2(S) >= 1024 and divides(64, S) else 4)"
-                            " if next_power_of_2(S) >= 128 else next_power_of_2(S))"
-                        ),
-                        "dtype(T)",
-                        "given.first",
-                        "tile.t",
-                        "given.gate",
-                        "given.skip",
-                        "fit(tile.t, max(256 * config.warps * gpu.warp_size // (tile.d * next_power_of_2(S)), 1))",
-                    ),
-                    options=(
-                        ("debug", "True"),
-                        ("sanitize_overflow", "False"),
-                    ),
-                ),
-            ),
-            is_portable=False,
-        ),
-        runtime.Variant(
-            name="stepwise",
-            digest="e617acfdfc93",
-            preferred="next_power_of_2(S) > 32768",
-            knobs=(
-                runtime.Knob("warps", (1, 2, 4, 8, 16), "8"),
-                runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.pdl else 'none'"),
-            ),
-            estimate=(
-                "0.0 + (fitted.nest_launch / rate.clock +"
-                " overlapped(fitted.scan_dram * float(estimate.part0 + (estimate.part1 if given.first else 0) +"
-                " estimate.part0 + estimate.part3 + 4 * D * S + estimate.part3 + estimate.part4 + estimate.part4 +"
-                " estimate.part5 + (estimate.part3 if given.gate else 0) + estimate.part3 + estimate.part1) /"
-                " rate.memory, (0.0 + estimate.part6 + float(estimate.part1 if given.first else 0) * 8.0 +"
-                " estimate.part6 + float(estimate.part3) * estimate.part7 + float(4 * D * S * tiles(B, 1)) * 8.0 +"
-                " float(estimate.part3) * estimate.part7 + estimate.part8 + estimate.part8 +"
-                " float(estimate.part5 * tiles(B, 1)) * 8.0 + float(estimate.part3 if given.gate else 0) *"
-                " estimate.part7 + float(estimate.part3) * estimate.part7 +"
-                " (estimate.part9 if abs(estimate.part9) >= 4.611686018427388e+18 else float(estimate.part1)) * 8.0) /"
-                " rate.l2, float(estimate.part10 * estimate.part2) * (estimate.part13 + 0.0 / rate.mma) / rate.clock,"
-                " max(float(estimate.part10) / max(min(min(rate.registers /"
-                " (min(estimate.part12, 255.0) * float(config.warps * gpu.warp_size)), rate.threads /"
-                " float(config.warps * gpu.warp_size)), 32.0), 1.0), 1.0 + log(float(max(B, 1))) / 2.0) *"
-                " (float(estimate.part2) * (600.0 * (2.0 + float(estimate.part11) / 4096.0) * fitted.scan_loop_latency"
-                " + 0.0 / rate.mma + estimate.part13 * max(4.0 / float(config.warps), 1.0)) + 600.0) / rate.clock))"
-            ),
-            terms=(
-                ("estimate.part0", "4 * min(B, B + 1)"),
-                ("estimate.part1", "4 * B * D * S"),
-                ("estimate.part2", "max(cdiv(N, max(B + 1 - 1, 1)), 0)"),
-                ("estimate.part3", "bytes_of(T) * min(B * D * estimate.part2, N * D)"),
-                ("estimate.part4", "bytes_of(T) * min(B * S * estimate.part2, N * S)"),
-                ("estimate.part5", "4 * D if given.skip else 0"),
-                ("estimate.part6", "float(estimate.part0 * tiles(D, 1)) * 8.0"),
-                ("estimate.part7", "max(32.0 / float(bytes_of(T)), 1.0)"),
-                ("estimate.part8", "float(estimate.part4 * tiles(D, 1)) * estimate.part7"),
-                ("estimate.part9", "4.0 * (float(B * D) * float(S))"),
-                ("estimate.part10", "cdiv(tiles(B, 1) * tiles(D, 1), gpu.sms)"),
-                (
-                    "estimate.part11",
-                    "67 * max(1, config.warps * gpu.warp_size) + 14 * max(S, config.warps * gpu.warp_size)",
-                ),
-                ("estimate.part12", "32.0 + 12288.0 / float(config.warps * gpu.warp_size)"),
-                (
-                    "estimate.part13",
-                    (
-                        "(float(2 * estimate.part11) * fitted.scan_loop_issue + 4.0 *"
-                        " max(estimate.part12 - 255.0, 0.0) * float(config.warps * gpu.warp_size)) / rate.lanes"
-                    ),
-                ),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.scan_dram", "1.53"),
-                ("fitted.scan_loop_latency", "1.51"),
-                ("fitted.scan_loop_issue", "2.19"),
-                ("invariance.batch", "N + B"),
-                ("invariance.is_requested", "False"),
-                ("invariance.columns", "D"),
-            ),
-            legal=(
-                "config.warps * gpu.warp_size <= 1024",
-                "gpu.pdl or config.overlap == 'none'",
-            ),
-            scratch=(
-                runtime.Tensor("s_copies", "f32", ("2", "B", "D", "S"), role="scratch"),
-            ),
-            launches=(
-                runtime.Launch(
-                    "selective_scan_stepwise",
-                    programs="(tiles(B, 1) + 1) * tiles(D, 1)",
-                    checkers="tiles(B + 1, 2 * config.warps * gpu.warp_size)",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("x", "dt", "log_rate", "k", "q", "cu", "skip", "gate", "first", "y", "last", "s_copies"),
-                    scalars=(),
-                    values=(
-                        "tiles(D, 1)", "S", "tiles(B + 1, 2 * config.warps * gpu.warp_size)", "B + 1", "N", "B",
-                        "dtype(call.int)", "config.overlap", "2 * config.warps * gpu.warp_size", "dtype(T)",
-                        "fit(max(S, 1), 4096)", "given.first", "given.skip", "given.gate",
-                    ),
-                    options=(
-                        ("debug", "True"),
-                        ("sanitize_overflow", "False"),
-                    ),
-                ),
-            ),
-        ),
-    ),
+    variants=(SCAN, LOOP, LOOP_HOPPER, STEPWISE),
 )

@@ -3,6 +3,1409 @@
 
 from kdsl import runtime
 
+PART = (
+    "(operands.stride4.q % 16 == 0 and operands.stride3.q % 16 == 0 and operands.stride2.q % 16 == 0"
+    " and D % 16 == 0 or stream.head_multiple > 1)"
+)
+PART_2 = "(fitted.stream_imbalance if stream.mean_seen + 64 < stream.most_seen else 0.0)"
+PART_3 = "(2.0 if stream.most_seen < stream.columns else 1.0)"
+PART_4 = (
+    "(operands.stride4.k % 16 == 0 and operands.stride3.k % 16 == 0 and operands.stride2.k % 16 == 0"
+    " and D % 16 == 0 or stream.head_multiple > 1)"
+)
+PART_5 = (
+    "(operands.stride4.v % 16 == 0 and operands.stride3.v % 16 == 0 and operands.stride2.v % 16 == 0"
+    " and E % 16 == 0 or stream.head_multiple > 1)"
+)
+MIN = "min(stream.most_seen + stream.rows, stream.columns)"
+ESTIMATE_PART31 = "8 if split.j <= 8 else 32 if split.j <= 32 else 128"
+ESTIMATE_PART54 = "gcd(16, stride4.o, stride2.o, stride1.o, G * R)"
+STREAM_TERMS = {
+    "stride5.partial_sum": "B * G * R * I * E if split.j > 1 else 0",
+    "stride4.partial_sum": "G * R * I * E if B > 1 else 0",
+    "stride3.partial_sum": "I * E if G * R > 1 else 0",
+    "stride2.partial_sum": "E if I > 1 else 0",
+    "stride1.partial_sum": "1 if E > 1 else 0",
+    "stream.width": "max(next_power_of_2(E), 16)",
+    "stream.query_bytes": "main_tile(D, 16) * 2 + rest_tile(D, 16) * 2",
+    "stream.key_bytes": "main_tile(D, 16) * 2 + rest_tile(D, 16) * 2 + max(next_power_of_2(E), 16) * 2",
+    "stream.staged_bytes": "stream.key_bytes",
+    "estimate.part1": "B * G * R * I",
+    "estimate.part2": "float(B * G) * float(J)",
+    "estimate.part3": f"0 if operands.aligned.q and operands.stride1.q == 1 and {PART} else 1",
+    "estimate.part4": (
+        "fitted.stream_program + float(tile.i) *"
+        " (float(main_tile(D, 16) * estimate.part3 + rest_tile(D, 16) * estimate.part3) * fitted.stream_narrow + 0.0 +"
+        " float(stream.width) * fitted.stream_store) / rate.lanes + 0.0 * fitted.stream_search"
+    ),
+    "estimate.part5": "tiles(B, 1) * tiles(G, 1)",
+    "estimate.part6": "max(estimate.part5 * tiles(stream.rows, tile.i), 1) * split.j",
+    "estimate.part7": "min(tile.i, stream.rows) // max(R, 1)",
+    "estimate.part8": "estimate.part7 if stream.most_seen < stream.columns else 0",
+    "estimate.part9": "cdiv(min(stream.most_seen + estimate.part8, stream.columns), tile.j)",
+    "estimate.part10": (
+        "max(min((float(stream.mean_seen) + float(max(estimate.part7, tile.j) + estimate.part8) / 2.0) /"
+        " float(tile.j), float(estimate.part9)) / float(split.j), 1.0)"
+        " if stream.mean_seen + 64 < stream.most_seen else float(cdiv(estimate.part9, split.j))"
+    ),
+    "estimate.part11": (
+        "max(((max(float(estimate.part6) / float(gpu.sms), 1.0) if stream.mean_seen + 64 < stream.most_seen"
+        f" else float(cdiv(estimate.part6, gpu.sms))) + {PART_2}) * estimate.part10,"
+        " float(cdiv(estimate.part9, split.j)))"
+    ),
+    "estimate.part12": "gpu.capability >= 90 and tile.i >= 64 and config.warps >= 4",
+    "estimate.part13": (
+        "float(2 * tile.i * (max(tile.j, 32 + tile.j // 2) * (main_tile(D, 16) + rest_tile(D, 16)) + tile.j *"
+        " max(next_power_of_2(E), 16))) / rate.mma *"
+        " (fitted.stream_wgmma if estimate.part12 else fitted.stream_mma_sync)"
+    ),
+    "estimate.part14": "2 * min(D, main_tile(D, 16)) + 2 * min(D, rest_tile(D, 16))",
+    "estimate.part15": "estimate.part14 + 2 * min(E, max(next_power_of_2(E), 16))",
+    "estimate.part16": (
+        "(float(tile.i * tile.j) * (19.0 * fitted.stream_score + 3.0 * fitted.stream_mask *"
+        f" min({PART_3} / estimate.part10, 1.0) + 1.0 + 0.0 * fitted.stream_softmax) + float(tile.i * stream.width) +"
+        " float(config.warps * gpu.warp_size) * (fitted.stream_step + fitted.stream_prologue / estimate.part10) +"
+        " (0.0 if config.loads == 'tma' else float(tile.j * estimate.part15) * fitted.stream_pointers)) / rate.lanes"
+    ),
+    "estimate.part17": f"0 if operands.aligned.k and operands.stride1.k == 1 and {PART_4} else 1",
+    "estimate.part18": (
+        "main_tile(D, 16) * estimate.part17 + rest_tile(D, 16) * estimate.part17 + max(next_power_of_2(E), 16) *"
+        f" (0 if operands.aligned.v and operands.stride1.v == 1 and {PART_5} else 1)"
+    ),
+    "estimate.part19": "estimate.part18 + -(estimate.part18 if config.loads == 'tma' else 0)",
+    "estimate.part20": (
+        "float(tile.j) * (float(estimate.part19) * fitted.stream_narrow + float(tile.i) * 0.0) / rate.lanes"
+    ),
+    "estimate.part21": (
+        "0.0 * (fitted.stream_computed_wgmma if estimate.part12 else fitted.stream_computed) / rate.lanes"
+    ),
+    "estimate.part22": "max(16 * config.warps // tile.i, 1)",
+    "estimate.part23": (
+        "float((tile.i * ((stream.width + tile.j) * (estimate.part22 if estimate.part12 else 1) +"
+        " (0 if estimate.part12 else min(stream.query_bytes * estimate.part22 // 4, 96 * config.warps * gpu.warp_size"
+        " // tile.i))) + tile.j * (2 * estimate.part19 + (0 if config.loads == 'tma' else stream.staged_bytes // 8)))"
+        " // (config.warps * gpu.warp_size) + (66 if estimate.part12 else 48))"
+    ),
+    "estimate.part24": "min(float(config.registers), rate.registers // float(config.warps * gpu.warp_size))",
+    "estimate.part25": (
+        "max(estimate.part23 - (estimate.part24 + (32.0 if config.registers <= 168 else 0.0)), 0.0) *"
+        " float(config.warps * gpu.warp_size) * fitted.stream_spill / rate.lanes"
+    ),
+    "estimate.part26": (
+        "max(min(min(float((gpu.shared_bytes + 1024) //"
+        " (tile.i * stream.query_bytes + tile.j * (max(config.stages - 1, 1) + (1 if estimate.part12 else 0)) *"
+        " stream.staged_bytes + 1024)), rate.registers // 4.0 //"
+        " (float(gpu.warp_size) * min(estimate.part23, estimate.part24)) * 4.0 // float(config.warps)), rate.threads"
+        " // float(config.warps * gpu.warp_size)), 1.0)"
+    ),
+    "estimate.part27": (
+        "max(float(estimate.part6) / (estimate.part26 * float(gpu.sms)), 1.0)"
+        " if stream.mean_seen + 64 < stream.most_seen"
+        " else cdiv(float(estimate.part6), estimate.part26 * float(gpu.sms))"
+    ),
+    "estimate.part28": "float(tile.j * estimate.part15) * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2",
+    "estimate.part29": (
+        "overlapped((0.0 + estimate.part13 + estimate.part16 + estimate.part20 + estimate.part21 + estimate.part25) *"
+        " 4.0 / float(min(config.warps, 4)) * fitted.stream_alone + fitted.stream_step_latency,"
+        " fitted.stream_load_latency * 1.0 / float(1 if estimate.part19 > 0 else max(config.stages - 1, 1)) +"
+        " estimate.part28) + 0.0"
+    ),
+    "estimate.part30": (
+        "float(estimate.part5 * (stream.rows * (estimate.part14 + stream.width * (4 * split.j if split.j > 1 else 2))"
+        f" + {MIN} * estimate.part15)) / rate.memory"
+    ),
+    "estimate.part31": ESTIMATE_PART31,
+    "estimate.part32": "fit(E, min(config.merge, 16384 // estimate.part31))",
+    "estimate.part33": "fit(8, estimate.part31 * estimate.part32 // 1024)",
+    "estimate.part34": "float(min(estimate.part1 * E * split.j, split.j * B * G * R * I * E) * 4)",
+    "estimate.part35": "tiles(B, 1) * tiles(G * R, 1) * tiles(I, 1) * tiles(E, estimate.part32)",
+    "estimate.part36": "float(max(E, 1)) / float(cdiv(max(E, 1), estimate.part32))",
+    "estimate.part37": "float(max(I, 1)) / float(max(I, 1))",
+    "estimate.part38": "float(max(G * R, 1))",
+    "estimate.part39": "1.0 * estimate.part36 * estimate.part37 * (estimate.part38 / estimate.part38)",
+    "estimate.part40": "estimate.part39 * float(max(split.j, 1)) * 4.0",
+    "estimate.part41": (
+        "gcd(16, stride4.partial_sum, stride3.partial_sum, stride2.partial_sum, stride1.partial_sum, split.j)"
+    ),
+    "estimate.part42": (
+        "gcd(16, stride5.partial_sum, stride4.partial_sum, stride2.partial_sum, stride1.partial_sum, G * R)"
+    ),
+    "estimate.part43": "gcd(16, stride5.partial_sum, stride4.partial_sum, stride3.partial_sum, stride1.partial_sum, I)",
+    "estimate.part44": "gcd(16, stride5.partial_sum, stride4.partial_sum, stride3.partial_sum, stride2.partial_sum, E)",
+    "estimate.part45": (
+        "max(min(min(1 if estimate.part41 < 16 else estimate.part41, 16, 4) if stride5.partial_sum == 1"
+        " else 1, estimate.part31), min(min(1 if estimate.part42 < 16 else estimate.part42, 16, 4)"
+        " if stride3.partial_sum == 1 else 1, 1),"
+        " min(min(1 if estimate.part43 < 16 else estimate.part43, 16, 4) if stride2.partial_sum == 1 else 1, 1),"
+        " min(min(1 if estimate.part44 < 16 else estimate.part44, 16, 4) if stride1.partial_sum == 1"
+        " else 1, estimate.part32))"
+    ),
+    "estimate.part46": (
+        "max(min(estimate.part45, estimate.part31 * estimate.part32 // (estimate.part33 * gpu.warp_size)), 1)"
+    ),
+    "estimate.part47": "cdiv(estimate.part33 * gpu.warp_size * estimate.part46, estimate.part32)",
+    "estimate.part48": (
+        "cdiv(estimate.part32, min(estimate.part33 * gpu.warp_size, cdiv(estimate.part32, estimate.part46))) *"
+        " cdiv(1, min(1, estimate.part47)) * cdiv(1, min(1, estimate.part47))"
+    ),
+    "estimate.part49": "estimate.part48 * cdiv(estimate.part31, min(estimate.part31, estimate.part47))",
+    "estimate.part50": (
+        "16.0 + (0.0 + (1.0 if estimate.part45 > 1 else fitted.nest_scalar_registers) * float(estimate.part49) + 0.0 +"
+        " fitted.nest_registers * float(max(estimate.part49, estimate.part48))) + 1.0"
+    ),
+    "estimate.part51": "min(min(estimate.part50, 255.0), rate.registers / float(estimate.part33 * gpu.warp_size))",
+    "estimate.part52": (
+        "(0.0 + 1.0 * (0.0 + estimate.part40 *"
+        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.j, 1)) if stride5.partial_sum == 1"
+        " else 1.0), estimate.part38 / estimate.part38 if stride3.partial_sum == 1 else 1.0), estimate.part37 *"
+        " (estimate.part38 / estimate.part38 if estimate.part37 >= float(stride3.partial_sum) else 1.0)"
+        " if stride2.partial_sum == 1 else 1.0), estimate.part36 *"
+        " (estimate.part37 if estimate.part36 >= float(stride2.partial_sum) else 1.0) if stride1.partial_sum == 1"
+        " else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part39 * 2.0 *"
+        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part38 / estimate.part38 if stride3.o == 1"
+        " else 1.0), estimate.part37 * (estimate.part38 / estimate.part38 if estimate.part37 >= float(stride3.o)"
+        " else 1.0) if stride2.o == 1 else 1.0), estimate.part36 *"
+        " (estimate.part37 if estimate.part36 >= float(stride2.o) else 1.0) if stride1.o == 1 else 1.0) * 2.0))) +"
+        " fitted.nest_spill_bytes * ((estimate.part50 - estimate.part51) * float(estimate.part33 * gpu.warp_size) *"
+        " 1.0)) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part53": "float(cdiv(estimate.part35, gpu.sms)) * estimate.part52 / rate.clock",
+    "estimate.part54": ESTIMATE_PART54,
+    "estimate.part55": "gcd(16, stride4.o, stride3.o, stride1.o, I)",
+    "estimate.part56": "gcd(16, stride4.o, stride3.o, stride2.o, E)",
+    "estimate.part57": (
+        "max(min(min(1 if estimate.part54 < 16 else estimate.part54, 16, 8) if stride3.o == 1 else 1, 1),"
+        " min(min(1 if estimate.part55 < 16 else estimate.part55, 16, 8) if stride2.o == 1 else 1, 1),"
+        " min(min(1 if estimate.part56 < 16 else estimate.part56, 16, 8) if stride1.o == 1 else 1, estimate.part32))"
+    ),
+    "estimate.part58": "min(estimate.part31, cdiv(gpu.warp_size * estimate.part46, estimate.part32))",
+    "estimate.part59": (
+        "fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue * float(estimate.part49 * 3) +"
+        " (0.0 + fitted.nest_access * float(cdiv(estimate.part49, estimate.part45)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part48, estimate.part57)) +"
+        " (0.0 if min(estimate.part57, cdiv(estimate.part32, estimate.part33 * gpu.warp_size)) == estimate.part46"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part48))) / 1.0) +"
+        " (0.0 + float(estimate.part48) * (fitted.nest_shuffle * log2(float(estimate.part58)) +"
+        " (fitted.nest_across_warps if min(estimate.part31, estimate.part47) > estimate.part58 else 0.0)) * 1.0) +"
+        " 0.0))"
+    ),
+    "estimate.part60": (
+        "float(cdiv(estimate.part35, gpu.sms) * estimate.part33 * gpu.warp_size) * estimate.part59 / rate.lanes /"
+        " rate.clock"
+    ),
+    "estimate.part61": (
+        "max(float(cdiv(estimate.part35, gpu.sms)) /"
+        " max(min(min(min(rate.registers / estimate.part51, rate.threads) / float(estimate.part33 * gpu.warp_size),"
+        " float(gpu.shared_bytes) / max(0.0 * (0.0 + estimate.part40), 1.0)), 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part62": "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))",
+    "estimate.part63": "float(estimate.part35) * fitted.nest_dispatch / rate.clock",
+    "fitted.stream_launch": "710.0",
+    "fitted.stream_tail": "0.83",
+    "fitted.nest_l2_share": "0.305",
+    "fitted.stream_program": "1800.0",
+    "fitted.stream_narrow": "123.0",
+    "fitted.stream_store": "65.1",
+    "fitted.stream_wgmma": "1.35",
+    "fitted.stream_mma_sync": "4.79",
+    "fitted.stream_step": "55.0",
+    "fitted.stream_prologue": "770.0",
+    "fitted.stream_pointers": "0.534",
+    "fitted.stream_computed_wgmma": "8.7",
+    "fitted.stream_computed": "4.37",
+    "fitted.stream_spill": "14.1",
+    "fitted.stream_alone": "0.523",
+    "fitted.stream_step_latency": "714.0",
+    "fitted.stream_load_latency": "1130.0",
+}
+PART_6 = (
+    "(aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0 and stride4.q * bytes.q % 16 == 0"
+    " and stride3.q * bytes.q % 16 == 0)"
+)
+PART_7 = (
+    "(aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0 and stride4.k * bytes.k % 16 == 0"
+    " and stride3.k * bytes.k % 16 == 0)"
+)
+PART_8 = (
+    "(aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0 and stride4.v * bytes.v % 16 == 0"
+    " and stride3.v * bytes.v % 16 == 0)"
+)
+SHARED_TERMS = {
+    "aligned.q_aligned": "True",
+    "bytes.q_aligned": "2",
+    "stride4.q_aligned": "G * R * I * cdiv(D, 16) * 16 if B > 1 else 0",
+    "stride3.q_aligned": "I * cdiv(D, 16) * 16 if G * R > 1 else 0",
+    "stride2.q_aligned": "cdiv(D, 16) * 16 if I > 1 else 0",
+    "stride1.q_aligned": "1 if cdiv(D, 16) * 16 > 1 else 0",
+    "aligned.k_aligned": "True",
+    "bytes.k_aligned": "2",
+    "stride4.k_aligned": "G * J * cdiv(D, 16) * 16 if B > 1 else 0",
+    "stride3.k_aligned": "J * cdiv(D, 16) * 16 if G > 1 else 0",
+    "stride2.k_aligned": "cdiv(D, 16) * 16 if J > 1 else 0",
+    "stride1.k_aligned": "1 if cdiv(D, 16) * 16 > 1 else 0",
+    "aligned.v_aligned": "True",
+    "bytes.v_aligned": "2",
+    "stride4.v_aligned": "G * J * cdiv(E, 16) * 16 if B > 1 else 0",
+    "stride3.v_aligned": "J * cdiv(E, 16) * 16 if G > 1 else 0",
+    "stride2.v_aligned": "cdiv(E, 16) * 16 if J > 1 else 0",
+    "stride1.v_aligned": "1 if cdiv(E, 16) * 16 > 1 else 0",
+    "operands.aligned.q": f"1 if config.operands == 'aligned' and not {PART_6} else aligned.q",
+    "operands.span.q": f"B * G * R * I * cdiv(D, 16) * 16 if config.operands == 'aligned' and not {PART_6} else span.q",
+    "operands.stride4.q": (
+        f"(G * R * I * cdiv(D, 16) * 16 if B > 1 else 0) if config.operands == 'aligned' and not {PART_6}"
+        " else stride4.q"
+    ),
+    "operands.stride3.q": (
+        f"(I * cdiv(D, 16) * 16 if G * R > 1 else 0) if config.operands == 'aligned' and not {PART_6} else stride3.q"
+    ),
+    "operands.stride2.q": (
+        f"(cdiv(D, 16) * 16 if I > 1 else 0) if config.operands == 'aligned' and not {PART_6} else stride2.q"
+    ),
+    "operands.stride1.q": (
+        f"(1 if cdiv(D, 16) * 16 > 1 else 0) if config.operands == 'aligned' and not {PART_6} else stride1.q"
+    ),
+    "operands.aligned.k": f"1 if config.operands == 'aligned' and not {PART_7} else aligned.k",
+    "operands.span.k": f"B * G * J * cdiv(D, 16) * 16 if config.operands == 'aligned' and not {PART_7} else span.k",
+    "operands.stride4.k": (
+        f"(G * J * cdiv(D, 16) * 16 if B > 1 else 0) if config.operands == 'aligned' and not {PART_7} else stride4.k"
+    ),
+    "operands.stride3.k": (
+        f"(J * cdiv(D, 16) * 16 if G > 1 else 0) if config.operands == 'aligned' and not {PART_7} else stride3.k"
+    ),
+    "operands.stride2.k": (
+        f"(cdiv(D, 16) * 16 if J > 1 else 0) if config.operands == 'aligned' and not {PART_7} else stride2.k"
+    ),
+    "operands.stride1.k": (
+        f"(1 if cdiv(D, 16) * 16 > 1 else 0) if config.operands == 'aligned' and not {PART_7} else stride1.k"
+    ),
+    "operands.aligned.v": f"1 if config.operands == 'aligned' and not {PART_8} else aligned.v",
+    "operands.span.v": f"B * G * J * cdiv(E, 16) * 16 if config.operands == 'aligned' and not {PART_8} else span.v",
+    "operands.stride4.v": (
+        f"(G * J * cdiv(E, 16) * 16 if B > 1 else 0) if config.operands == 'aligned' and not {PART_8} else stride4.v"
+    ),
+    "operands.stride3.v": (
+        f"(J * cdiv(E, 16) * 16 if G > 1 else 0) if config.operands == 'aligned' and not {PART_8} else stride3.v"
+    ),
+    "operands.stride2.v": (
+        f"(cdiv(E, 16) * 16 if J > 1 else 0) if config.operands == 'aligned' and not {PART_8} else stride2.v"
+    ),
+    "operands.stride1.v": (
+        f"(1 if cdiv(E, 16) * 16 > 1 else 0) if config.operands == 'aligned' and not {PART_8} else stride1.v"
+    ),
+    "stream.rows": "max(I * R, 1)",
+    "stream.columns": "max(J, 1)",
+    "stream.head_multiple": (
+        "8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0 and operands.stride4.q % 8 == 0"
+        " and operands.stride3.q % 8 == 0 and operands.stride2.q % 8 == 0 and operands.stride4.k % 8 == 0"
+        " and operands.stride3.k % 8 == 0 and operands.stride2.k % 8 == 0 and operands.stride4.v % 8 == 0"
+        " and operands.stride3.v % 8 == 0 and operands.stride2.v % 8 == 0 and stride4.o % 8 == 0"
+        " and stride3.o % 8 == 0 and stride2.o % 8 == 0 else 1"
+    ),
+    "stream.allows_tma": (
+        "gpu.tma and operands.aligned.k and operands.stride1.k == 1 and D > 0"
+        " and describable(256, operands.stride2.k, bytes.k) and operands.stride4.k * bytes.k % 16 == 0"
+        " and operands.stride3.k * bytes.k % 16 == 0"
+        " and (operands.span.k + 256 * operands.stride2.k) * bytes.k < 17179869184"
+        " and (operands.span.k * bytes.k >= 262144 or gpu.capability <= 90) and operands.aligned.v"
+        " and operands.stride1.v == 1 and E > 0 and describable(256, operands.stride2.v, bytes.v)"
+        " and operands.stride4.v * bytes.v % 16 == 0 and operands.stride3.v * bytes.v % 16 == 0"
+        " and (operands.span.v + 256 * operands.stride2.v) * bytes.v < 17179869184"
+        " and (operands.span.v * bytes.v >= 262144 or gpu.capability <= 90)"
+    ),
+    "stream.first_row_sees": "max(min(max(min(J, J + 1 - I) if causal else J, 0), stream.columns), 1)",
+    "stream.middle_row_sees": (
+        "max(min(max(min(J, J + max(stream.rows // max(R, 1) - 1, 0) // 2 + 1 - I) if causal else J, 0),"
+        " stream.columns), 1)"
+    ),
+    "stream.last_row_sees": (
+        "max(min(max(min(J, J + max(stream.rows // max(R, 1) - 1, 0) + 1 - I) if causal else J, 0), stream.columns), 1)"
+    ),
+    "stream.mean_seen": (
+        "(stream.first_row_sees + stream.middle_row_sees + stream.last_row_sees + stream.middle_row_sees) // 4"
+    ),
+    "stream.most_seen": "max(stream.first_row_sees, stream.middle_row_sees, stream.last_row_sees)",
+    "estimate.part0": "float(B) * float(G * R) * float(I) * float(D)",
+    "fitted.planner_copy_launch": "2500.0",
+    "fitted.planner_copy": "1.25",
+    "fitted.stream_search": "1030.0",
+    "fitted.stream_imbalance": "0.13",
+    "fitted.stream_score": "0.421",
+    "fitted.stream_mask": "1.31",
+    "fitted.stream_softmax": "3.43",
+    "fitted.stream_l2": "0.514",
+}
+SHARED_TERMS_2 = {
+    "fitted.nest_launch": "964.0",
+    "fitted.nest_warp_start": "4.06",
+    "fitted.nest_dram": "1.08",
+    "fitted.nest_memory_latency": "169.0",
+    "fitted.nest_shuffle_latency": "9.58",
+    "fitted.nest_instruction_latency": "2.87",
+    "fitted.nest_queueing": "126.0",
+    "fitted.nest_not_overlapped": "0.0927",
+    "fitted.nest_scalar_registers": "1.6",
+    "fitted.nest_registers": "1.03",
+    "fitted.nest_load_run": "52.6",
+    "fitted.nest_store_run": "143.0",
+    "fitted.nest_spill_bytes": "5.32",
+    "fitted.nest_sm_bytes": "48.1",
+    "fitted.nest_prologue": "40.1",
+    "fitted.nest_issue": "0.414",
+    "fitted.nest_access": "7.56",
+    "fitted.nest_conversion": "8.58",
+    "fitted.nest_converted": "1.04",
+    "fitted.nest_shuffle": "0.876",
+    "fitted.nest_across_warps": "25.9",
+    "fitted.nest_pipelined": "0.837",
+    "fitted.nest_dispatch": "1.96",
+}
+SHARED_TERMS_3 = {
+    "invariance.batch": "B + G + R + I + J",
+    "invariance.is_requested": "False",
+}
+APPLIES = "D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0"
+MIN_2 = "min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes))"
+TILE_I_DEFAULT = f"fit(16 if stream.rows <= 16 else 64, {MIN_2})"
+MAX = "max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1)"
+PART_9 = "(gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes)"
+PART_10 = f"(min({PART_9} // 2, 65536) if tile.i < 64 else {PART_9} // 2)"
+TILE_J_DEFAULT = (
+    f"max(fit(64 if tile.i > 32 or 4 * {MAX} > gpu.sms or stream.key_bytes > 256"
+    f" else 128, {PART_10} // stream.key_bytes), 16)"
+)
+STAGES_DEFAULT = f"max(min(3, {PART_9} // (tile.j * stream.key_bytes)), 1)"
+MAX_2 = f"max(min(2, {PART_9} // (tile.j * stream.key_bytes)), 1)"
+LOADS_KNOB = runtime.Knob("loads", ("pointers", "tma"), "'tma' if stream.allows_tma and tile.i >= 64 else 'pointers'")
+MIN_3 = f"min(2 * gpu.sms // {MAX}, cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1)"
+MIN_4 = f"min(0 // {MAX}, cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1)"
+MIN_5 = f"min(gpu.sms // {MAX}, cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1)"
+MIN_6 = f"min(4 * gpu.sms // {MAX}, cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1)"
+MIN_7 = f"min(6 * gpu.sms // {MAX}, cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1)"
+MIN_8 = f"min(8 * gpu.sms // {MAX}, cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1)"
+LEGAL = "config.loads == 'pointers' or stream.allows_tma"
+SENSIBLE = "config.group == 1 or config.group < 8 * tiles(B, 1) * tiles(G, 1)"
+SENSIBLE_2 = f"config.operands == 'given' or not {PART_6} or not {PART_7} or not {PART_8}"
+Q_ALIGNED_TENSOR = runtime.Tensor(
+    "q_aligned",
+    "T",
+    ("B", "G * R", "I", "cdiv(D, 16) * 16"),
+    role="scratch",
+    exists=f"config.operands == 'aligned' and not {PART_6}",
+    strides=("G * R * I * cdiv(D, 16) * 16", "I * cdiv(D, 16) * 16", "cdiv(D, 16) * 16", "1"),
+    otherwise="q",
+)
+K_ALIGNED_TENSOR = runtime.Tensor(
+    "k_aligned",
+    "T",
+    ("B", "G", "J", "cdiv(D, 16) * 16"),
+    role="scratch",
+    exists=f"config.operands == 'aligned' and not {PART_7}",
+    strides=("G * J * cdiv(D, 16) * 16", "J * cdiv(D, 16) * 16", "cdiv(D, 16) * 16", "1"),
+    otherwise="k",
+)
+V_ALIGNED_TENSOR = runtime.Tensor(
+    "v_aligned",
+    "T",
+    ("B", "G", "J", "cdiv(E, 16) * 16"),
+    role="scratch",
+    exists=f"config.operands == 'aligned' and not {PART_8}",
+    strides=("G * J * cdiv(E, 16) * 16", "J * cdiv(E, 16) * 16", "cdiv(E, 16) * 16", "1"),
+    otherwise="v",
+)
+FIT = "fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64)"
+FIT_2 = f"fit(G * R, 2048 // ({FIT} * fit(I, 2048 // {FIT})))"
+PDL = "config.overlap != 'none' and config.overlap != 'within'"
+GCD = (
+    "gcd(16, cdiv(D, 16) * 16, stride4.q, stride3.q, stride2.q, stride4.q_aligned, stride3.q_aligned,"
+    " stride2.q_aligned)"
+)
+SIGMOID_ATTENTION_STREAM_ALIGN_LAUNCH = runtime.Launch(
+    "sigmoid_attention_stream_align",
+    programs=(
+        f"tiles(B, 1) * tiles(G * R, {FIT_2}) * tiles(I, fit(I, 2048 // {FIT})) * tiles(cdiv(D, 16) * 16, {FIT})"
+        f" if config.operands == 'aligned' and not {PART_6} else 0"
+    ),
+    warps="4",
+    pdl=PDL,
+    tensors=("q", "q_aligned"),
+    scalars=(),
+    values=(
+        f"tiles(cdiv(D, 16) * 16, {FIT})",
+        f"tiles(I, fit(I, 2048 // {FIT}))",
+        f"tiles(G * R, {FIT_2})",
+        "D",
+        "G",
+        "R",
+        "I",
+        "dtype(call.int)",
+        FIT_2,
+        f"fit(I, 2048 // {FIT})",
+        FIT,
+        (
+            "0 if stride1.q == 1 and stride1.q_aligned == 1 and cdiv(D, 16) * 16 > 0"
+            f" and cdiv(D, 16) * 16 % 2 == 1 else {GCD} if {GCD} < 16 else 1"
+        ),
+        f"divides({FIT}, cdiv(D, 16) * 16)",
+        "config.overlap",
+        "gpu.sms * 16",
+        f"cdiv({FIT}, 16)",
+    ),
+)
+FIT_3 = "fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64)"
+FIT_4 = f"fit(G, 2048 // ({FIT_3} * fit(J, 2048 // {FIT_3})))"
+GCD_2 = (
+    "gcd(16, cdiv(D, 16) * 16, stride4.k, stride3.k, stride2.k, stride4.k_aligned, stride3.k_aligned,"
+    " stride2.k_aligned)"
+)
+SIGMOID_ATTENTION_STREAM_ALIGN_2_LAUNCH = runtime.Launch(
+    "sigmoid_attention_stream_align_2",
+    programs=(
+        f"tiles(B, 1) * tiles(G, {FIT_4}) * tiles(J, fit(J, 2048 // {FIT_3})) * tiles(cdiv(D, 16) * 16, {FIT_3})"
+        f" if config.operands == 'aligned' and not {PART_7} else 0"
+    ),
+    warps="4",
+    pdl=PDL,
+    tensors=("k", "k_aligned"),
+    scalars=(),
+    values=(
+        f"tiles(cdiv(D, 16) * 16, {FIT_3})",
+        f"tiles(J, fit(J, 2048 // {FIT_3}))",
+        f"tiles(G, {FIT_4})",
+        "D",
+        "G",
+        "J",
+        "dtype(call.int)",
+        FIT_4,
+        f"fit(J, 2048 // {FIT_3})",
+        FIT_3,
+        (
+            "0 if stride1.k == 1 and stride1.k_aligned == 1 and cdiv(D, 16) * 16 > 0"
+            f" and cdiv(D, 16) * 16 % 2 == 1 else {GCD_2} if {GCD_2} < 16 else 1"
+        ),
+        f"divides({FIT_3}, cdiv(D, 16) * 16)",
+        "config.overlap",
+        "gpu.sms * 16",
+        f"cdiv({FIT_3}, 16)",
+    ),
+)
+FIT_5 = "fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64)"
+FIT_6 = f"fit(G, 2048 // ({FIT_5} * fit(J, 2048 // {FIT_5})))"
+GCD_3 = (
+    "gcd(16, cdiv(E, 16) * 16, stride4.v, stride3.v, stride2.v, stride4.v_aligned, stride3.v_aligned,"
+    " stride2.v_aligned)"
+)
+SIGMOID_ATTENTION_STREAM_ALIGN_3_LAUNCH = runtime.Launch(
+    "sigmoid_attention_stream_align_3",
+    programs=(
+        f"tiles(B, 1) * tiles(G, {FIT_6}) * tiles(J, fit(J, 2048 // {FIT_5})) * tiles(cdiv(E, 16) * 16, {FIT_5})"
+        f" if config.operands == 'aligned' and not {PART_8} else 0"
+    ),
+    warps="4",
+    pdl=PDL,
+    tensors=("v", "v_aligned"),
+    scalars=(),
+    values=(
+        f"tiles(cdiv(E, 16) * 16, {FIT_5})",
+        f"tiles(J, fit(J, 2048 // {FIT_5}))",
+        f"tiles(G, {FIT_6})",
+        "E",
+        "G",
+        "J",
+        "dtype(call.int)",
+        FIT_6,
+        f"fit(J, 2048 // {FIT_5})",
+        FIT_5,
+        (
+            "0 if stride1.v == 1 and stride1.v_aligned == 1 and cdiv(E, 16) * 16 > 0"
+            f" and cdiv(E, 16) * 16 % 2 == 1 else {GCD_3} if {GCD_3} < 16 else 1"
+        ),
+        f"divides({FIT_5}, cdiv(E, 16) * 16)",
+        "config.overlap",
+        "gpu.sms * 16",
+        f"cdiv({FIT_5}, 16)",
+    ),
+)
+STRIDES = ("17179869168 // bytes.k", "16 // bytes.k", "operands.stride2.k", "operands.stride1.k")
+K_ALIGNED_DESCRIPTOR = runtime.Descriptor(
+    "k_aligned",
+    when="config.loads == 'tma' and main_tile(D, 16) > 0",
+    shape=("1073741825", "2147483647", "tile.j", "D"),
+    strides=STRIDES,
+    block=("1", "1", "tile.j", "main_tile(D, 16)"),
+    offset="0",
+)
+K_ALIGNED_DESCRIPTOR_2 = runtime.Descriptor(
+    "k_aligned",
+    when="config.loads == 'tma' and rest_tile(D, 16) > 0",
+    shape=("1073741825", "2147483647", "tile.j", "D"),
+    strides=STRIDES,
+    block=("1", "1", "tile.j", "rest_tile(D, 16)"),
+    offset="0",
+)
+STRIDES_2 = ("17179869168 // bytes.v", "16 // bytes.v", "operands.stride2.v", "operands.stride1.v")
+PART_11 = "(8 if split.j <= 8 else 32 if split.j <= 32 else 128)"
+FIT_7 = f"fit(E, min(config.merge, 16384 // {PART_11}))"
+STREAM = runtime.Variant(
+    name="stream",
+    digest="3326d79e707b",
+    applies=APPLIES,
+    preferred="True",
+    knobs=(
+        runtime.Knob(
+            "operands",
+            ("given", "aligned"),
+            "'given' if D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0 else 'aligned'",
+            alternatives=(
+                (
+                    f"'aligned' if not {PART_6} or not {PART_7} or not {PART_8} else 'given' if D <= 1024"
+                    " and E <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0 else 'aligned'"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "tile.i",
+            (16, 32, 64, 128, 256),
+            TILE_I_DEFAULT,
+            alternatives=(
+                (
+                    f"min({TILE_I_DEFAULT}, 16 if stream.width > 256"
+                    " and tiles(B, 1) * tiles(G, 1) * stream.rows <= 2 * gpu.sms else 32) if stream.rows <= 32"
+                    f" and tiles(B, 1) * tiles(G, 1) > gpu.sms or stream.width > 256 else fit(128, {MIN_2})"
+                    f" if stream.rows >= 512 and (stream.width > 128 or gpu.capability != 90) else {TILE_I_DEFAULT}"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "tile.j",
+            (16, 32, 64, 128, 256),
+            TILE_J_DEFAULT,
+            alternatives=(
+                (
+                    f"max(fit(32, {PART_10} // stream.key_bytes), 16) if tile.i > 16 and 4 * {MAX} > gpu.sms"
+                    " and (tile.i < 64 or stream.key_bytes > 512 or stream.columns <= 32"
+                    f" or stream.most_seen < stream.columns and {TILE_J_DEFAULT} < stream.columns)"
+                    f" else {TILE_J_DEFAULT}"
+                ),
+                (
+                    f"max(fit(128, {PART_10} // stream.key_bytes), 16) if tile.i > 16 and 4 * {MAX} > gpu.sms"
+                    f" else {TILE_J_DEFAULT}"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "warps",
+            (1, 2, 4, 8, 16),
+            "8 if tile.i * (stream.width + tile.j) > 16384 else 4",
+            alternatives=(
+                (
+                    f"2 if gpu.capability and tile.i == 16 and 4 * {MAX} > gpu.sms and tile.i > 16"
+                    " and tile.j * stream.key_bytes == 32768 and stream.staged_bytes == stream.key_bytes else 8"
+                    " if tile.i * (stream.width + tile.j) > 16384 else 4"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "stages",
+            (1, 2, 3, 4, 5),
+            STAGES_DEFAULT,
+            alternatives=(
+                f"{MAX_2} if tile.i > 16 and 4 * {MAX} > gpu.sms and tile.j > 32 else {STAGES_DEFAULT}",
+                f"3 if tile.i < 64 and {MAX_2} > 1 and {MAX} <= gpu.sms else {STAGES_DEFAULT}",
+            ),
+        ),
+        runtime.Knob(
+            "registers",
+            (128, 168, 255),
+            (
+                f"128 if gpu.capability and tile.i == 16 and 4 * {MAX} > gpu.sms"
+                " and max(config.stages - 1, 1) * tile.j * stream.staged_bytes <= 32768 and config.warps == 4 else 255"
+            ),
+            alternatives=(
+                (
+                    "168 if stream.key_bytes > stream.key_bytes and tile.i == 64"
+                    " and config.warps * gpu.warp_size == 128 and gpu.capability > 0"
+                    " and 3 * (tile.i * stream.query_bytes + tile.j *"
+                    " (stream.key_bytes + (config.stages - 1) * stream.key_bytes)) < gpu.shared_bytes else 128"
+                    f" if gpu.capability and tile.i == 16 and 4 * {MAX} > gpu.sms"
+                    " and max(config.stages - 1, 1) * tile.j * stream.staged_bytes <= 32768"
+                    " and config.warps == 4 else 255"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "group",
+            (1, 8, 64, 512),
+            (
+                "(64 if stream.mean_seen + 64 < stream.most_seen and tiles(B, 1) * tiles(G, 1) > 8"
+                " and float(min(tiles(B, 1) * tiles(G, 1), 64) *"
+                " (stream.columns * stream.key_bytes + stream.rows * (stream.query_bytes + 2 * stream.width))) <="
+                " rate.l2_bytes else 8) if tiles(B, 1) * tiles(G, 1) > 1 else 1"
+            ),
+        ),
+        LOADS_KNOB,
+        runtime.Knob(
+            "split.j",
+            (
+                1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 18, 20, 22, 24, 26, 28, 30, 32, 36, 40, 44, 48,
+                52, 56, 60, 64, 72, 80, 88, 96, 104, 112, 120, 128,
+            ),
+            f"max({MIN_3} // fit(128, {MIN_3} // 8) * fit(128, {MIN_3} // 8), 1)",
+            alternatives=(
+                f"max({MIN_4} // fit(128, {MIN_4} // 8) * fit(128, {MIN_4} // 8), 1)",
+                f"max({MIN_5} // fit(128, {MIN_5} // 8) * fit(128, {MIN_5} // 8), 1)",
+                f"max({MIN_6} // fit(128, {MIN_6} // 8) * fit(128, {MIN_6} // 8), 1)",
+                f"max({MIN_7} // fit(128, {MIN_7} // 8) * fit(128, {MIN_7} // 8), 1)",
+                f"max({MIN_8} // fit(128, {MIN_8} // 8) * fit(128, {MIN_8} // 8), 1)",
+            ),
+        ),
+        runtime.Knob("merge", (8, 16, 32, 64, 128, 256), "128"),
+        runtime.Knob("overlap", ("none", "within", "late", "early"), "'late' if gpu.pdl else 'none'"),
+    ),
+    estimate=(
+        "0.0 + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
+        " (estimate.part0 if abs(estimate.part0) >= 4.611686018427388e+18 else float(estimate.part1 * D)) * 2.0 /"
+        f" rate.memory if config.operands == 'aligned' and not {PART_6} else 0.0) +"
+        " (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
+        " (estimate.part2 * float(D) if abs(estimate.part2 * float(D)) >= 4.611686018427388e+18"
+        f" else float(B * G * J * D)) * 2.0 / rate.memory if config.operands == 'aligned' and not {PART_7} else 0.0) +"
+        " (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
+        " (estimate.part2 * float(E) if abs(estimate.part2 * float(E)) >= 4.611686018427388e+18"
+        f" else float(B * G * J * E)) * 2.0 / rate.memory if config.operands == 'aligned' and not {PART_8} else 0.0) +"
+        " ((fitted.stream_launch + estimate.part4) / rate.clock +"
+        " overlapped(0.0 + estimate.part11 * estimate.part13 / rate.clock + estimate.part11 * estimate.part16 /"
+        " rate.clock + estimate.part11 * estimate.part20 / rate.clock + estimate.part11 * estimate.part21 /"
+        " rate.clock + estimate.part11 * estimate.part25 / rate.clock,"
+        " max((estimate.part27 - 1.0) * estimate.part4 + estimate.part27 * estimate.part10 * estimate.part29,"
+        " float(cdiv(estimate.part9, split.j)) * estimate.part29) / rate.clock, estimate.part11 * estimate.part28 /"
+        " rate.clock, estimate.part30 if stream.mean_seen + 64 < stream.most_seen or estimate.part27 <= 1.0"
+        " else max(estimate.part30, estimate.part30 *"
+        " ((estimate.part27 - 1.0) * estimate.part26 * float(gpu.sms) / float(estimate.part6)) + estimate.part10 *"
+        " estimate.part29 * fitted.stream_tail / rate.clock))) +"
+        " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part33)) / rate.clock +"
+        " overlapped(fitted.nest_dram * (0.0 + estimate.part34 *"
+        " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part34, 1.0), 0.0) +"
+        " (0.0 + float(estimate.part1 * E * 2))) / rate.memory, estimate.part53, estimate.part60,"
+        " (estimate.part61 * (estimate.part62 * fitted.nest_memory_latency +"
+        " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part31, estimate.part47))) * 1.0)) *"
+        " fitted.nest_shuffle_latency + estimate.part59 *"
+        " max(float(estimate.part33) / 4.0, fitted.nest_instruction_latency) + estimate.part52) +"
+        " max(estimate.part61 * estimate.part62 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part63) +"
+        " fitted.nest_not_overlapped * (estimate.part53 + estimate.part60 + estimate.part63) if split.j > 1 else 0.0)"
+    ),
+    terms=(*STREAM_TERMS.items(), *SHARED_TERMS.items(), *SHARED_TERMS_2.items(), *SHARED_TERMS_3.items()),
+    legal=(
+        "tile.i * max(stream.width, tile.j) <= 65536",
+        "tile.j >= 16",
+        "config.warps * gpu.warp_size <= 1024",
+        "config.registers == 255 or gpu.capability > 0 and config.registers * config.warps * gpu.warp_size <= 65536",
+        "gpu.pdl or config.overlap == 'none'",
+        LEGAL,
+        APPLIES,
+    ),
+    sensible=(
+        "tile.i <= max(16, next_power_of_2(stream.rows))",
+        "tile.i >= min(64, stream.rows // 4, 8192 // stream.width)",
+        "tile.j <= max(32, next_power_of_2(stream.columns))",
+        "tile.j >= min(32, 32768 // stream.key_bytes)",
+        "tile.i * (stream.width + tile.j) <= min(208 * config.warps * gpu.warp_size, 53248)",
+        (
+            "config.registers == 255 or tile.i * (stream.width + tile.j) <= (config.registers - 64) * config.warps *"
+            " gpu.warp_size"
+        ),
+        "max(tile.i * 2, 128, tile.i * stream.width // 32) >= config.warps * gpu.warp_size",
+        "tile.i < 64 or config.warps >= 4",
+        "tile.i * stream.query_bytes + max(config.stages - 2, 1) * tile.j * stream.key_bytes <= gpu.shared_bytes",
+        SENSIBLE,
+        f"split.j == 1 or split.j * {MAX} <= 16 * gpu.sms and split.j * tile.j <= stream.columns",
+        "split.j > 1 or config.overlap != 'within' and config.merge == 128",
+        SENSIBLE_2,
+    ),
+    scratch=(
+        Q_ALIGNED_TENSOR,
+        K_ALIGNED_TENSOR,
+        V_ALIGNED_TENSOR,
+        runtime.Tensor("partial_sum", "f32", ("split.j", "B", "G * R", "I", "E"), role="scratch", exists="split.j > 1"),
+    ),
+    launches=(
+        SIGMOID_ATTENTION_STREAM_ALIGN_LAUNCH,
+        SIGMOID_ATTENTION_STREAM_ALIGN_2_LAUNCH,
+        SIGMOID_ATTENTION_STREAM_ALIGN_3_LAUNCH,
+        runtime.Launch(
+            "sigmoid_attention_stream",
+            programs="tiles(I * R, tile.i) * tiles(B, 1) * tiles(G, 1) * split.j",
+            warps="config.warps",
+            pdl=PDL,
+            tensors=("q_aligned", "k_aligned", "v_aligned", "o", "partial_sum"),
+            scalars=("scale", "bias"),
+            values=(
+                "D",
+                "E",
+                "tiles(I * R, tile.i)",
+                "split.j",
+                "tiles(B, 1) * tiles(G, 1)",
+                "config.group",
+                "tiles(G, 1)",
+                "I",
+                "J",
+                "stream.head_multiple",
+                (
+                    f"'late' if split.j == 1 and tile.i < 64 and {MAX} > gpu.sms and config.overlap == 'late'"
+                    " else 'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap"
+                ),
+                "dtype(call.int)",
+                "tile.i",
+                "R",
+                "main_tile(D, 16)",
+                "main_tile(D, 16) <= D",
+                "rest_tile(D, 16)",
+                "causal",
+                "tile.j",
+                "split.j > 1",
+                "max(next_power_of_2(E), 16)",
+                "config.stages",
+                "max(next_power_of_2(E), 16) <= E",
+                "dtype(T)",
+                "causal and I > 1",
+            ),
+            descriptors=(
+                K_ALIGNED_DESCRIPTOR,
+                K_ALIGNED_DESCRIPTOR_2,
+                runtime.Descriptor(
+                    "v_aligned",
+                    when="config.loads == 'tma' and max(next_power_of_2(E), 16) > 0",
+                    shape=("1073741825", "2147483647", "tile.j", "E"),
+                    strides=STRIDES_2,
+                    block=("1", "1", "tile.j", "max(next_power_of_2(E), 16)"),
+                    offset="0",
+                ),
+            ),
+            options=(
+                ("maxnreg", "config.registers if config.registers < 255 else None"),
+            ),
+        ),
+        runtime.Launch(
+            "sigmoid_attention_stream_merge",
+            programs=f"tiles(B, 1) * tiles(G * R, 1) * tiles(I, 1) * tiles(E, {FIT_7}) if split.j > 1 else 0",
+            warps=f"fit(8, {PART_11} * {FIT_7} // 1024)",
+            pdl="config.overlap != 'none'",
+            tensors=("o", "partial_sum"),
+            scalars=(),
+            values=(
+                f"tiles(E, {FIT_7})", "tiles(I, 1)", "tiles(G * R, 1)", "E", "G", "R", "I", "split.j",
+                "dtype(call.int)", "1", "1", FIT_7, f"divides({FIT_7}, E)", ESTIMATE_PART31, "config.overlap",
+                "dtype(T)",
+            ),
+        ),
+    ),
+)
+PART_12 = "(config.stages * stream.key_bytes + 2 * stream.widened)"
+HOPPER_TERMS = {
+    "stream.width": "main_tile(E, 16) + rest_tile(E, 16)",
+    "stream.query_bytes": "2 * (main_tile(D, 16) + rest_tile(D, 16))",
+    "stream.key_bytes": "2 * (main_tile(D, 16) + rest_tile(D, 16)) + 2 * (main_tile(E, 16) + rest_tile(E, 16))",
+    "stream.widened": "0",
+    "stream.query_slots": (
+        f"min(2, (gpu.shared_bytes - 2048 - tile.j * {PART_12} - tile.i * min(max(next_power_of_2(E), 16), 128)) //"
+        " (tile.i * stream.query_bytes))"
+    ),
+    "stream.tma_queries": (
+        "config.loads == 'tma' and operands.aligned.q and operands.stride1.q == 1 and D > 0"
+        " and describable(256, operands.stride2.q, bytes.q) and describable(R, operands.stride3.q, bytes.q)"
+        " and operands.stride4.q * bytes.q % 16 == 0 and operands.stride3.q * bytes.q % 16 == 0"
+        " and operands.stride2.q * bytes.q % 16 == 0"
+        " and (operands.span.q + 256 * operands.stride2.q) * bytes.q < 17179869184"
+        " and (operands.span.q * bytes.q >= 262144 or gpu.capability <= 90) and R > 0 and 64 % max(R, 1) == 0"
+        " and D * bytes.q % 16 == 0"
+    ),
+    "stream.tma_result": (
+        "config.loads == 'tma' and aligned.o and stride1.o == 1 and E > 0"
+        " and describable(256, stride2.o, bytes.o) and describable(R, stride3.o, bytes.o)"
+        " and stride4.o * bytes.o % 16 == 0 and stride3.o * bytes.o % 16 == 0 and stride2.o * bytes.o % 16 == 0"
+        " and (span.o + 256 * stride2.o) * bytes.o < 17179869184"
+        " and (span.o * bytes.o >= 262144 or gpu.capability <= 90) and R > 0 and 64 % max(R, 1) == 0"
+        " and E * bytes.o % 16 == 0 and tile.i *"
+        " (stream.query_slots * stream.query_bytes + max(next_power_of_2(E), 16) * 2) <= gpu.shared_bytes - 2048 -"
+        f" tile.j * {PART_12}"
+    ),
+    "stream.consumers": "tile.i // 64",
+    "stream.works": "tiles(I * R, tile.i) * tiles(B, 1) * tiles(G, 1)",
+    "estimate.part1": "float(B * G) * float(J)",
+    "estimate.part2": "tiles(B, 1) * tiles(G, 1)",
+    "estimate.part3": "max(estimate.part2 * tiles(stream.rows, tile.i), 1)",
+    "estimate.part4": (
+        "max(float(estimate.part3) / float(gpu.sms), 1.0) if stream.mean_seen + 64 < stream.most_seen"
+        " else float(cdiv(estimate.part3, gpu.sms))"
+    ),
+    "estimate.part5": "min(tile.i, stream.rows) // max(R, 1)",
+    "estimate.part6": "estimate.part5 if stream.most_seen < stream.columns else 0",
+    "estimate.part7": "float(cdiv(min(stream.most_seen + estimate.part6, stream.columns), tile.j))",
+    "estimate.part8": (
+        "max(min((float(stream.mean_seen) + float(max(estimate.part5, tile.j) + estimate.part6) / 2.0) /"
+        " float(tile.j), estimate.part7) / 1.0, 1.0) if stream.mean_seen + 64 < stream.most_seen else estimate.part7"
+    ),
+    "estimate.part9": f"max((estimate.part4 + {PART_2}) * estimate.part8, estimate.part7)",
+    "estimate.part10": "main_tile(D, 16) + rest_tile(D, 16)",
+    "estimate.part11": "main_tile(E, 16) + rest_tile(E, 16)",
+    "estimate.part12": (
+        "float(2 * tile.i * (max(tile.j, 32 + tile.j // 2) * estimate.part10 + tile.j * estimate.part11)) / rate.mma *"
+        " float(stream.key_bytes) / float(2 * (estimate.part10 + main_tile(E, 16) + rest_tile(E, 16)))"
+    ),
+    "estimate.part13": (
+        "(float(tile.i * tile.j) * (19.0 * fitted.stream_score + 3.0 * fitted.stream_mask *"
+        f" min({PART_3} / estimate.part8, 1.0) + 1.0 + 0.0 * fitted.stream_softmax) + float(tile.i * tile.j) *"
+        " fitted.stream_hopper_maximum) / rate.lanes"
+    ),
+    "estimate.part14": "2 * min(D, estimate.part10) + 2 * min(E, estimate.part11)",
+    "fitted.stream_hopper_launch": "6880.0",
+    "fitted.stream_hopper_tile": "31.5",
+    "fitted.stream_hopper_tma_store": "13.4",
+    "fitted.stream_hopper_store": "17.5",
+    "fitted.stream_hopper_first_step": "0.336",
+    "fitted.stream_clear_counter": "6300.0",
+    "fitted.stream_hopper_wgmma": "0.888",
+    "fitted.stream_hopper_lanes": "2.44",
+    "fitted.stream_consumer_mma": "1.04",
+    "fitted.stream_consumer_lanes": "0.93",
+    "fitted.stream_consumer_step": "767.0",
+    "fitted.stream_hopper_pointers": "2.09",
+    "fitted.stream_hopper_widening": "15.4",
+    "fitted.stream_unaligned_bias": "62.0",
+    "fitted.stream_hopper_maximum": "1.05",
+}
+PART_13 = f"((G * R * I * cdiv(D, 16) * 16 if B > 1 else 0) if not {PART_6} else stride4.q)"
+PART_14 = f"((I * cdiv(D, 16) * 16 if G * R > 1 else 0) if not {PART_6} else stride3.q)"
+PART_15 = f"((cdiv(D, 16) * 16 if I > 1 else 0) if not {PART_6} else stride2.q)"
+PART_16 = f"((G * J * cdiv(D, 16) * 16 if B > 1 else 0) if not {PART_7} else stride4.k)"
+PART_17 = f"((J * cdiv(D, 16) * 16 if G > 1 else 0) if not {PART_7} else stride3.k)"
+PART_18 = f"((cdiv(D, 16) * 16 if J > 1 else 0) if not {PART_7} else stride2.k)"
+PART_19 = f"((G * J * cdiv(E, 16) * 16 if B > 1 else 0) if not {PART_8} else stride4.v)"
+PART_20 = f"((J * cdiv(E, 16) * 16 if G > 1 else 0) if not {PART_8} else stride3.v)"
+PART_21 = f"((cdiv(E, 16) * 16 if J > 1 else 0) if not {PART_8} else stride2.v)"
+PART_22 = (
+    f"(8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0 and {PART_13} % 8 == 0"
+    f" and {PART_14} % 8 == 0 and {PART_15} % 8 == 0 and {PART_16} % 8 == 0 and {PART_17} % 8 == 0"
+    f" and {PART_18} % 8 == 0 and {PART_19} % 8 == 0 and {PART_20} % 8 == 0 and {PART_21} % 8 == 0"
+    " and stride4.o % 8 == 0 and stride3.o % 8 == 0 and stride2.o % 8 == 0 else 1)"
+)
+PART_23 = (
+    "(8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0 and stride4.q % 8 == 0"
+    " and stride3.q % 8 == 0 and stride2.q % 8 == 0 and stride4.k % 8 == 0 and stride3.k % 8 == 0"
+    " and stride2.k % 8 == 0 and stride4.v % 8 == 0 and stride3.v % 8 == 0 and stride2.v % 8 == 0"
+    " and stride4.o % 8 == 0 and stride3.o % 8 == 0 and stride2.o % 8 == 0 else 1)"
+)
+PART_24 = f"(stride4.q % 16 == 0 and stride3.q % 16 == 0 and stride2.q % 16 == 0 and D % 16 == 0 or {PART_23} > 1)"
+PART_25 = f"(stride4.k % 16 == 0 and stride3.k % 16 == 0 and stride2.k % 16 == 0 and D % 16 == 0 or {PART_23} > 1)"
+PART_26 = f"(stride4.v % 16 == 0 and stride3.v % 16 == 0 and stride2.v % 16 == 0 and E % 16 == 0 or {PART_23} > 1)"
+SHAPE = ("1073741825", "2147483647", "max(64 // max(R, 1), 1)", "R", "D")
+STRIDES_3 = (
+    "17179869168 // bytes.q", "16 // bytes.q", "operands.stride2.q", "operands.stride3.q", "operands.stride1.q",
+)
+HOPPER = runtime.Variant(
+    name="hopper",
+    digest="c1e31a232347",
+    applies=(
+        "gpu.capability == 90 and D >= 16 and D <= 256 and E >= 16 and E <= 256"
+        f" and (1 if not {PART_6} else aligned.q)"
+        f" and ((1 if cdiv(D, 16) * 16 > 1 else 0) if not {PART_6} else stride1.q) == 1"
+        f" and ({PART_13} % 16 == 0 and {PART_14} % 16 == 0 and {PART_15} % 16 == 0 and D % 16 == 0 or {PART_22} > 1)"
+        f" and (1 if not {PART_7} else aligned.k)"
+        f" and ((1 if cdiv(D, 16) * 16 > 1 else 0) if not {PART_7} else stride1.k) == 1"
+        f" and ({PART_16} % 16 == 0 and {PART_17} % 16 == 0 and {PART_18} % 16 == 0 and D % 16 == 0 or {PART_22} > 1)"
+        f" and (1 if not {PART_8} else aligned.v)"
+        f" and ((1 if cdiv(E, 16) * 16 > 1 else 0) if not {PART_8} else stride1.v) == 1"
+        f" and ({PART_19} % 16 == 0 and {PART_20} % 16 == 0 and {PART_21} % 16 == 0 and E % 16 == 0 or {PART_22} > 1)"
+        " and D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0"
+    ),
+    preferred="max(I * R, 1) > 64 and max(J, 1) > 32",
+    knobs=(
+        runtime.Knob(
+            "operands",
+            ("given", "aligned"),
+            (
+                "'given' if gpu.capability == 90 and D >= 16 and D <= 256 and E >= 16 and E <= 256 and aligned.q"
+                f" and stride1.q == 1 and {PART_24} and aligned.k and stride1.k == 1 and {PART_25} and aligned.v"
+                f" and stride1.v == 1 and {PART_26} and D <= 1024"
+                " and E <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0 else 'aligned'"
+            ),
+            alternatives=(
+                (
+                    f"'aligned' if not {PART_6} or not {PART_7} or not {PART_8} else 'given'"
+                    " if gpu.capability == 90 and D >= 16 and D <= 256 and E >= 16 and E <= 256 and aligned.q"
+                    f" and stride1.q == 1 and {PART_24} and aligned.k and stride1.k == 1 and {PART_25}"
+                    f" and aligned.v and stride1.v == 1 and {PART_26} and D <= 1024"
+                    " and E <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0 else 'aligned'"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "tile.i",
+            (128, 192),
+            "128",
+            alternatives=(
+                "192 if stream.width <= 64 else 128",
+            ),
+        ),
+        runtime.Knob(
+            "tile.j",
+            (32, 64, 128, 256),
+            "128 if stream.key_bytes <= 640 and stream.width <= 128 and stream.columns > 64 else 64",
+        ),
+        runtime.Knob(
+            "stages",
+            (2, 3, 4),
+            "3 if stream.key_bytes <= 640 and stream.width <= 128 and tile.j <= 64 else 2",
+        ),
+        runtime.Knob("weights", ("under", "after"), "'under'"),
+        runtime.Knob("pingpong", ("on", "off"), "'on' if stream.allows_tma else 'off'"),
+        runtime.Knob(
+            "grid",
+            ("static", "dynamic"),
+            (
+                "'dynamic' if tiles(I * R, tile.i) * tiles(B, 1) * tiles(G, 1) > 2 * gpu.sms"
+                " and stream.mean_seen + 64 < stream.most_seen else 'static'"
+            ),
+            is_fragile=True,
+        ),
+        runtime.Knob(
+            "group",
+            (1, 8, 64, 512),
+            (
+                "(64 if stream.mean_seen + 64 < stream.most_seen and tiles(B, 1) * tiles(G, 1) > 8"
+                " and tiles(B, 1) * tiles(G, 1) % 8 > 0"
+                " and float(tiles(B, 1) * tiles(G, 1) * stream.columns * stream.key_bytes) <= rate.l2_bytes else 8)"
+                " if tiles(B, 1) * tiles(G, 1) > 1 else 1"
+            ),
+        ),
+        LOADS_KNOB,
+        runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.pdl else 'none'"),
+    ),
+    estimate=(
+        "0.0 + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
+        " (estimate.part0 if abs(estimate.part0) >= 4.611686018427388e+18 else float(B * G * R * I * D)) * 2.0 /"
+        f" rate.memory if config.operands == 'aligned' and not {PART_6} else 0.0) +"
+        " (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
+        " (estimate.part1 * float(D) if abs(estimate.part1 * float(D)) >= 4.611686018427388e+18"
+        f" else float(B * G * J * D)) * 2.0 / rate.memory if config.operands == 'aligned' and not {PART_7} else 0.0) +"
+        " (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
+        " (estimate.part1 * float(E) if abs(estimate.part1 * float(E)) >= 4.611686018427388e+18"
+        f" else float(B * G * J * E)) * 2.0 / rate.memory if config.operands == 'aligned' and not {PART_8} else 0.0) +"
+        " ((fitted.stream_hopper_launch + estimate.part4 *"
+        " (fitted.stream_hopper_tile + float(tile.i) *"
+        " (float(stream.width) * (fitted.stream_hopper_tma_store if stream.tma_result"
+        " else fitted.stream_hopper_store) + float(tile.j) * fitted.stream_hopper_first_step) / rate.lanes) + 0.0 *"
+        " fitted.stream_search + (fitted.stream_clear_counter if config.grid == 'dynamic' else 0.0)) / rate.clock +"
+        " overlapped(0.0 + estimate.part9 * (estimate.part12 * fitted.stream_hopper_wgmma) / rate.clock,"
+        " estimate.part9 * (estimate.part13 * fitted.stream_hopper_lanes) / rate.clock, estimate.part9 *"
+        " ((estimate.part12 * fitted.stream_consumer_mma + estimate.part13 * fitted.stream_consumer_lanes) * 64.0 /"
+        " float(tile.i) + fitted.stream_consumer_step + 0.0) / rate.clock, estimate.part9 *"
+        " (float(tile.j * estimate.part14) * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2 *"
+        " (1.0 if config.loads == 'tma' else fitted.stream_hopper_pointers) + float(tile.j * stream.widened) *"
+        " fitted.stream_hopper_widening / rate.lanes) / rate.clock, estimate.part9 *"
+        " (float(tile.i * tile.j) * (0.0 * fitted.stream_unaligned_bias) / rate.lanes) / rate.clock,"
+        f" float(estimate.part2 * (stream.rows * (2 * min(D, estimate.part10) + stream.width * 2) + {MIN} *"
+        " estimate.part14)) / rate.memory))"
+    ),
+    terms=(*SHARED_TERMS.items(), *SHARED_TERMS_3.items(), *HOPPER_TERMS.items()),
+    legal=(
+        "1 <= stream.query_slots",
+        "2 * stream.width + 3 * tile.j <= (896 if stream.consumers == 2 else 544)",
+        LEGAL,
+        (
+            "gpu.capability == 90 and D >= 16 and D <= 256 and E >= 16 and E <= 256 and operands.aligned.q"
+            f" and operands.stride1.q == 1 and {PART} and operands.aligned.k and operands.stride1.k == 1"
+            f" and {PART_4} and operands.aligned.v and operands.stride1.v == 1 and {PART_5} and D <= 1024"
+            " and E <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0"
+        ),
+    ),
+    sensible=(
+        "stream.rows >= 32",
+        "tile.j >= 64 or stream.width > 128",
+        SENSIBLE,
+        SENSIBLE_2,
+    ),
+    scratch=(
+        Q_ALIGNED_TENSOR,
+        K_ALIGNED_TENSOR,
+        V_ALIGNED_TENSOR,
+        runtime.Tensor(
+            "tile_counter",
+            "i32",
+            ("1",),
+            role="scratch",
+            exists="config.grid == 'dynamic'",
+            cleared="True",
+            otherwise="redo_flags",
+        ),
+        runtime.Tensor("redo_flags", "i32", ("stream.works",), role="scratch", exists="causal and I > 1"),
+    ),
+    launches=(
+        SIGMOID_ATTENTION_STREAM_ALIGN_LAUNCH,
+        SIGMOID_ATTENTION_STREAM_ALIGN_2_LAUNCH,
+        SIGMOID_ATTENTION_STREAM_ALIGN_3_LAUNCH,
+        runtime.Launch(
+            "sigmoid_attention_hopper",
+            programs="min(tiles(I * R, tile.i) * tiles(B, 1) * tiles(G, 1), gpu.sms)",
+            warps="4",
+            pdl=PDL,
+            tensors=("q_aligned", "k_aligned", "v_aligned", "o", "redo_flags", "tile_counter"),
+            scalars=("scale", "bias"),
+            values=(
+                "operands.stride2.q", "D", "E", "stride2.o", "tiles(I * R, tile.i)", "tiles(B, 1) * tiles(G, 1)",
+                "config.group", "tiles(G, 1)", "I", "J", "1 if config.grid == 'dynamic' else 0", "stream.head_multiple",
+                "stream.consumers", "dtype(call.int)", "rest_tile(D, 16)", "dtype(T)", "stream.query_slots", "64",
+                "main_tile(D, 16)", "stream.tma_queries", "config.stages", "tile.j", "config.loads == 'tma'",
+                "rest_tile(E, 16)", "main_tile(E, 16)", "stream.tma_result", "max(next_power_of_2(E), 16)",
+                "config.overlap", "causal and I > 1", "tile.i", "R", "causal", "main_tile(D, 16) <= D",
+                "main_tile(D, 16) + rest_tile(D, 16) <= D", "main_tile(E, 16) <= E",
+                "main_tile(E, 16) + rest_tile(E, 16) <= E", "config.pingpong == 'on'",
+                "min(main_tile(E, 16), 1) + min(rest_tile(E, 16), 1)", "config.weights == 'under'",
+                "min(main_tile(D, 16), 1) + min(rest_tile(D, 16), 1)", "max(next_power_of_2(E), 16) <= E",
+            ),
+            descriptors=(
+                runtime.Descriptor(
+                    "q_aligned",
+                    when="stream.tma_queries and main_tile(D, 16) > 0",
+                    shape=SHAPE,
+                    strides=STRIDES_3,
+                    block=("1", "1", "max(64 // max(R, 1), 1)", "R", "main_tile(D, 16)"),
+                    offset="0",
+                ),
+                runtime.Descriptor(
+                    "q_aligned",
+                    when="stream.tma_queries and rest_tile(D, 16) > 0",
+                    shape=SHAPE,
+                    strides=STRIDES_3,
+                    block=("1", "1", "max(64 // max(R, 1), 1)", "R", "rest_tile(D, 16)"),
+                    offset="0",
+                ),
+                K_ALIGNED_DESCRIPTOR,
+                K_ALIGNED_DESCRIPTOR_2,
+                runtime.Descriptor(
+                    "v_aligned",
+                    when="config.loads == 'tma' and main_tile(E, 16) > 0",
+                    shape=("1073741825", "2147483647", "tile.j", "E"),
+                    strides=STRIDES_2,
+                    block=("1", "1", "tile.j", "main_tile(E, 16)"),
+                    offset="0",
+                ),
+                runtime.Descriptor(
+                    "v_aligned",
+                    when="config.loads == 'tma' and rest_tile(E, 16) > 0",
+                    shape=("1073741825", "2147483647", "tile.j", "E"),
+                    strides=STRIDES_2,
+                    block=("1", "1", "tile.j", "rest_tile(E, 16)"),
+                    offset="0",
+                ),
+                runtime.Descriptor(
+                    "o",
+                    when="stream.tma_result",
+                    shape=("1073741825", "2147483647", "max(64 // max(R, 1), 1)", "R", "E"),
+                    strides=("17179869168 // bytes.o", "16 // bytes.o", "stride2.o", "stride3.o", "stride1.o"),
+                    block=("1", "1", "max(64 // max(R, 1), 1)", "R", "max(next_power_of_2(E), 16)"),
+                    offset="0",
+                ),
+            ),
+            options=(
+                ("maxnreg", "168 if stream.consumers == 2 else 128"),
+            ),
+        ),
+    ),
+    is_portable=False,
+)
+LAUNCH_ELEMENTS = "max(tile.h * tile.i * tile.j * tile.d, tile.h * tile.i * tile.j * tile.e)"
+ESTIMATE_PART4 = "tiles(B, 1) * tiles(G * R, tile.h) * tiles(I, tile.i) * tiles(E, tile.e)"
+ESTIMATE_PART15 = (
+    "gcd(16, D, E, stride4.q, stride3.q, stride2.q, stride4.k, stride3.k, stride2.k, stride4.v, stride3.v, stride2.v,"
+    " stride4.o, stride3.o, stride2.o)"
+)
+MIN_9 = "min(gpu.warp_size, cdiv(tile.d, estimate.part20))"
+LOOPED_TERMS = {
+    "launch.elements": LAUNCH_ELEMENTS,
+    "estimate.part0": "B * G * R * I",
+    "estimate.part1": "float(estimate.part0 * D * 2)",
+    "estimate.part2": "float(min(B * G * R * J * D, B * G * J * D) * 2)",
+    "estimate.part3": "float(min(B * G * R * E * J, B * G * J * E) * 2)",
+    "estimate.part4": ESTIMATE_PART4,
+    "estimate.part5": "cdiv(J, tile.j) * cdiv(D, tile.d)",
+    "estimate.part6": "float(max(D, 1)) / float(cdiv(max(D, 1), tile.d))",
+    "estimate.part7": "float(max(I, 1)) / float(cdiv(max(I, 1), tile.i))",
+    "estimate.part8": "float(max(G * R, 1)) / float(cdiv(max(G * R, 1), tile.h))",
+    "estimate.part9": "1.0 * estimate.part6 * estimate.part7 * estimate.part8 * 2.0",
+    "estimate.part10": "float(max(J, 1)) / float(cdiv(max(J, 1), tile.j))",
+    "estimate.part11": "1.0 * estimate.part6 * estimate.part10 * estimate.part8 * 2.0",
+    "estimate.part12": "float(max(E, 1)) / float(cdiv(max(E, 1), tile.e))",
+    "estimate.part13": "1.0 * estimate.part12 * estimate.part10 * estimate.part8 * 2.0",
+    "estimate.part14": "gcd(16, stride4.q, stride2.q, stride1.q, G * R)",
+    "estimate.part15": ESTIMATE_PART15,
+    "estimate.part16": "max(estimate.part15 if estimate.part15 < 16 else 1, 1)",
+    "estimate.part17": "gcd(16, stride4.q, stride3.q, stride1.q, I)",
+    "estimate.part18": "gcd(16, stride4.q, stride3.q, stride2.q, D)",
+    "estimate.part19": (
+        "max(min(min(estimate.part16 if estimate.part14 < 16 else estimate.part14, 16, 8) if stride3.q == 1"
+        " else 1, tile.h), min(min(estimate.part16 if estimate.part17 < 16 else estimate.part17, 16, 8)"
+        " if stride2.q == 1 else 1, tile.i), min(min(estimate.part16 if estimate.part18 < 16"
+        " else estimate.part18, 16, 8) if stride1.q == 1 else 1, tile.d))"
+    ),
+    "estimate.part20": f"max(min(estimate.part19, {LAUNCH_ELEMENTS} // (config.warps * gpu.warp_size)), 1)",
+    "estimate.part21": "cdiv(tile.e, min(config.warps * gpu.warp_size, cdiv(tile.e, estimate.part20)))",
+    "estimate.part22": (
+        "cdiv(tile.i, min(tile.i, cdiv(config.warps * gpu.warp_size * estimate.part20, tile.j * tile.d)))"
+    ),
+    "estimate.part23": (
+        "cdiv(tile.h, min(tile.h, cdiv(config.warps * gpu.warp_size * estimate.part20, tile.i * tile.j * tile.d)))"
+    ),
+    "estimate.part24": "float(estimate.part21 * estimate.part22 * estimate.part23)",
+    "estimate.part25": "min(config.warps * gpu.warp_size, cdiv(tile.d, estimate.part20))",
+    "estimate.part26": "cdiv(tile.d, estimate.part25) * estimate.part22 * estimate.part23",
+    "estimate.part27": "gcd(16, stride4.k, stride3.k, stride1.k, J)",
+    "estimate.part28": "gcd(16, stride4.k, stride3.k, stride2.k, D)",
+    "estimate.part29": (
+        "max(min(min(estimate.part16 if estimate.part27 < 16 else estimate.part27, 16, 8) if stride2.k == 1"
+        " else 1, tile.j), min(min(estimate.part16 if estimate.part28 < 16 else estimate.part28, 16, 8)"
+        " if stride1.k == 1 else 1, tile.d))"
+    ),
+    "estimate.part30": "min(tile.j, cdiv(config.warps * gpu.warp_size * estimate.part20, tile.d))",
+    "estimate.part31": "cdiv(tile.d, estimate.part25) * cdiv(tile.j, estimate.part30)",
+    "estimate.part32": "gcd(16, stride4.v, stride3.v, stride1.v, J)",
+    "estimate.part33": "gcd(16, stride4.v, stride3.v, stride2.v, E)",
+    "estimate.part34": (
+        "max(min(min(estimate.part16 if estimate.part32 < 16 else estimate.part32, 16, 8) if stride2.v == 1"
+        " else 1, tile.j), min(min(estimate.part16 if estimate.part33 < 16 else estimate.part33, 16, 8)"
+        " if stride1.v == 1 else 1, tile.e))"
+    ),
+    "estimate.part35": "estimate.part21 * cdiv(tile.j, estimate.part30) * estimate.part23",
+    "estimate.part36": "estimate.part21 * cdiv(tile.j, estimate.part30) * estimate.part22 * estimate.part23",
+    "estimate.part37": (
+        "16.0 + (0.0 + fitted.nest_registers * estimate.part24) +"
+        " max(0.0 + (0.5 if estimate.part19 > 1 else fitted.nest_scalar_registers) * float(estimate.part26) +"
+        " (0.5 if estimate.part29 > 1 else fitted.nest_scalar_registers) * float(estimate.part31 * estimate.part23) +"
+        " float(estimate.part31 * estimate.part22 * estimate.part23) + fitted.nest_registers *"
+        " float(max(estimate.part26, estimate.part31 * estimate.part23)), 0.0 +"
+        " (0.5 if estimate.part34 > 1 else fitted.nest_scalar_registers) * float(estimate.part35) +"
+        " float(estimate.part36) + fitted.nest_registers * float(estimate.part35))"
+    ),
+    "estimate.part38": "min(min(estimate.part37, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+    "estimate.part39": (
+        "(0.0 + float(estimate.part5) * (0.0 + estimate.part9 *"
+        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part8 if stride3.q == 1 else 1.0), estimate.part7 *"
+        " (estimate.part8 if estimate.part7 >= float(stride3.q) else 1.0) if stride2.q == 1 else 1.0), estimate.part6"
+        " * (estimate.part7 if estimate.part6 >= float(stride2.q) else 1.0) if stride1.q == 1 else 1.0) * 2.0)) *"
+        " (fitted.nest_l1_hit if estimate.part1 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 + estimate.part11 *"
+        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part10 if stride2.k == 1 else 1.0), estimate.part6 *"
+        " (estimate.part10 if estimate.part6 >= float(stride2.k) else 1.0) if stride1.k == 1 else 1.0) * 2.0)) *"
+        " (fitted.nest_l1_hit if estimate.part2 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0) +"
+        " float(cdiv(J, tile.j)) * (0.0 + estimate.part13 *"
+        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part10 if stride2.v == 1 else 1.0), estimate.part12 *"
+        " (estimate.part10 if estimate.part12 >= float(stride2.v) else 1.0) if stride1.v == 1 else 1.0) * 2.0)) *"
+        " (fitted.nest_l1_hit if estimate.part3 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0) + 1.0 *"
+        " (0.0 + 1.0 * estimate.part12 * estimate.part7 * estimate.part8 * 2.0 *"
+        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part8 if stride3.o == 1 else 1.0), estimate.part7"
+        " * (estimate.part8 if estimate.part7 >= float(stride3.o) else 1.0) if stride2.o == 1 else 1.0),"
+        " estimate.part12 * (estimate.part7 if estimate.part12 >= float(stride2.o) else 1.0) if stride1.o == 1"
+        " else 1.0) * 2.0))) + fitted.nest_spill_bytes *"
+        " ((estimate.part37 - estimate.part38) * float(config.warps * gpu.warp_size) *"
+        " float(max(estimate.part5, cdiv(J, tile.j), 1)))) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part40": "float(cdiv(estimate.part4, gpu.sms)) * estimate.part39 / rate.clock",
+    "estimate.part41": "config.stages if estimate.part20 > 1 else 1",
+    "estimate.part42": "cdiv(tile.j, estimate.part30) * estimate.part22 * estimate.part23",
+    "estimate.part43": ESTIMATE_PART54,
+    "estimate.part44": "gcd(16, stride4.o, stride3.o, stride1.o, I)",
+    "estimate.part45": "gcd(16, stride4.o, stride3.o, stride2.o, E)",
+    "estimate.part46": (
+        "max(min(min(estimate.part16 if estimate.part43 < 16 else estimate.part43, 16, 8) if stride3.o == 1"
+        " else 1, tile.h), min(min(estimate.part16 if estimate.part44 < 16 else estimate.part44, 16, 8)"
+        " if stride2.o == 1 else 1, tile.i), min(min(estimate.part16 if estimate.part45 < 16"
+        " else estimate.part45, 16, 8) if stride1.o == 1 else 1, tile.e))"
+    ),
+    "estimate.part47": "min(tile.j, cdiv(gpu.warp_size * estimate.part20, tile.d))",
+    "estimate.part48": (
+        "fitted.nest_prologue + (0.0 + float(estimate.part5) *"
+        " (fitted.nest_issue * float(estimate.part31 * estimate.part22 * estimate.part23 * 3 + estimate.part26 +"
+        " estimate.part31 * estimate.part23) +"
+        " (0.0 + fitted.nest_access * float(cdiv(estimate.part26, estimate.part19)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part31 * estimate.part23, estimate.part29)) +"
+        " (0.0 if min(estimate.part29, cdiv(tile.d * tile.j * tile.h, config.warps * gpu.warp_size)) =="
+        " estimate.part20 else fitted.nest_conversion + fitted.nest_converted *"
+        " float(estimate.part31 * estimate.part23))) / 1.0) + 0.0 +"
+        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part41 > 1 else 0.0))) +"
+        " float(cdiv(J, tile.j)) * (fitted.nest_issue *"
+        " float(cdiv(tile.j, estimate.part30) * estimate.part22 * 2 + estimate.part36 * 3 + estimate.part42 * 19 +"
+        " estimate.part35) + (0.0 + (fitted.nest_access * float(cdiv(estimate.part35, estimate.part34)) +"
+        " (0.0 if min(estimate.part34, cdiv(tile.e * tile.j * tile.h, config.warps * gpu.warp_size)) =="
+        " estimate.part20 else fitted.nest_conversion + fitted.nest_converted * float(estimate.part35))) / 1.0) +"
+        f" (0.0 + float(estimate.part42) * (fitted.nest_shuffle * log2(float({MIN_9})) +"
+        f" (fitted.nest_across_warps if estimate.part25 > {MIN_9} else 0.0)) * 1.0) + (fitted.nest_step / 1.0 + 0.0))"
+        " + 1.0 * (fitted.nest_issue * float(estimate.part23 * 20 + estimate.part22 * 2) +"
+        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part21 * estimate.part22 * estimate.part23,"
+        " estimate.part46)) + (0.0 if min(estimate.part46,"
+        " cdiv(tile.e * tile.i * tile.h, config.warps * gpu.warp_size)) == estimate.part20"
+        " else fitted.nest_conversion + fitted.nest_converted * estimate.part24)) / 1.0) +"
+        " (0.0 + estimate.part24 * (fitted.nest_shuffle * log2(float(estimate.part47)) +"
+        " (fitted.nest_across_warps if estimate.part30 > estimate.part47 else 0.0)) * 1.0) + 0.0))"
+    ),
+    "estimate.part49": (
+        "float(cdiv(estimate.part4, gpu.sms) * config.warps * gpu.warp_size) * estimate.part48 / rate.lanes /"
+        " rate.clock"
+    ),
+    "estimate.part50": (
+        "max(float(cdiv(estimate.part4, gpu.sms)) /"
+        " max(min(min(min(rate.registers / estimate.part38, rate.threads) / float(config.warps * gpu.warp_size),"
+        " float(gpu.shared_bytes) / max(max(max(float(estimate.part41 - 1) * (0.0 + estimate.part9 + estimate.part11),"
+        " 0.0 * (0.0 + estimate.part13)), 0.0), 1.0)), 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part51": "1.0 * (1.0 + fitted.nest_pipelined * 0.0)",
+    "estimate.part52": (
+        "0.0 + float(estimate.part5) * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part41 - 1)))) +"
+        " float(cdiv(J, tile.j)) * (1.0 / estimate.part51) + 1.0 * (0.0 / estimate.part51)"
+    ),
+    "estimate.part53": "float(estimate.part4) * fitted.nest_dispatch / rate.clock",
+    "fitted.nest_l1_hit": "0.235",
+    "fitted.nest_step": "24.6",
+    "fitted.nest_staged": "21.1",
+    "invariance.columns": "E",
+}
+TILE_D_VALUES = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768)
+MIN_10 = "min(2 * gpu.tile // max(tile.j * tile.d, tile.j * tile.e), I * B * G * R * cdiv(E, tile.e) // (2 * gpu.sms))"
+MAX_3 = "max(tile.i * tile.j * tile.d, tile.i * tile.j * tile.e)"
+LOOPED = runtime.Variant(
+    name="looped",
+    digest="91d1c5a54b55",
+    applies="not (D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0)",
+    preferred="True",
+    knobs=(
+        runtime.Knob(
+            "tile.d",
+            TILE_D_VALUES,
+            "fit(D, 2 * gpu.tile)",
+            alternatives=(
+                "fit(D, min(2 * gpu.tile, 256))",
+                "fit(D, min(2 * gpu.tile, 16))",
+                (
+                    "fit(D, min(2 * gpu.tile, 64 if 8 * D >= 448 * cdiv(D, 64) else 32"
+                    " if 8 * D >= 224 * cdiv(D, 32) else 16)"
+                    " if 5 * D < 4 * fit(D, 2 * gpu.tile) * cdiv(D, fit(D, 2 * gpu.tile)) else 2 * gpu.tile)"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "tile.e",
+            TILE_D_VALUES,
+            "fit(E, 2 * gpu.tile)",
+            alternatives=(
+                "fit(E, min(2 * gpu.tile, 256))",
+                "fit(E, min(2 * gpu.tile, 64))",
+                (
+                    "fit(E, min(2 * gpu.tile, 64 if 8 * E >= 448 * cdiv(E, 64) else 32"
+                    " if 8 * E >= 224 * cdiv(E, 32) else 16)"
+                    " if 5 * E < 4 * fit(E, 2 * gpu.tile) * cdiv(E, fit(E, 2 * gpu.tile)) else 2 * gpu.tile)"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "tile.j",
+            TILE_D_VALUES,
+            "fit(J, 2 * gpu.tile // max(tile.d, tile.e))",
+            alternatives=(
+                "fit(J, min(2 * gpu.tile // max(tile.d, tile.e), gpu.tile // 2 // max(tile.d, tile.e)))",
+                "fit(J, 2 * gpu.tile // max(tile.d, tile.e) // 16)",
+            ),
+        ),
+        runtime.Knob(
+            "tile.i",
+            TILE_D_VALUES,
+            f"fit(I, {MIN_10})",
+            alternatives=(
+                (
+                    "fit(I, min(2 * gpu.tile // max(tile.j * tile.d, tile.j * tile.e), gpu.tile // 2 //"
+                    " max(tile.j * tile.d, tile.j * tile.e), I * B * G * R * cdiv(E, tile.e) // (2 * gpu.sms)))"
+                ),
+                f"fit(I, 4 * {MIN_10})",
+            ),
+        ),
+        runtime.Knob(
+            "tile.h",
+            TILE_D_VALUES,
+            f"fit(G * R, min(2 * gpu.tile // {MAX_3}, G * R * B * cdiv(I, tile.i) * cdiv(E, tile.e) // (2 * gpu.sms)))",
+            alternatives=(
+                (
+                    f"fit(G * R, min(2 * gpu.tile // {MAX_3}, gpu.tile // 2 // {MAX_3}, G * R * B * cdiv(I, tile.i) *"
+                    " cdiv(E, tile.e) // (2 * gpu.sms)))"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "warps",
+            (1, 2, 4, 8, 16, 32),
+            (
+                "fit(32, launch.elements // 1024) if gpu.tile < launch.elements"
+                " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
+            ),
+            alternatives=(
+                "fit(32, launch.elements // 1024)",
+            ),
+        ),
+        runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 2730 else 1"),
+        runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
+        runtime.Knob(
+            "overlap",
+            ("none", "late", "early", "prefetch"),
+            (
+                f"('late' if (B * cdiv(G * R, tile.h) * cdiv(I, tile.i) * cdiv(E, tile.e) * {LAUNCH_ELEMENTS} > 16384"
+                " * gpu.sms or cdiv(J, tile.j) > 2)"
+                f" and B * cdiv(G * R, tile.h) * cdiv(I, tile.i) * cdiv(E, tile.e) * {LAUNCH_ELEMENTS} <= 32768 *"
+                " gpu.sms else 'prefetch') if gpu.pdl else 'none'"
+            ),
+        ),
+    ),
+    estimate=(
+        "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
+        " overlapped(fitted.nest_dram * (0.0 + estimate.part1 + estimate.part2 + estimate.part3 +"
+        " (0.0 + float(estimate.part0 * E * 2))) / rate.memory, estimate.part40, estimate.part49,"
+        " (estimate.part50 * (estimate.part52 * fitted.nest_memory_latency +"
+        " (0.0 + float(cdiv(J, tile.j)) * (0.0 + log2(float(estimate.part25)) * 1.0) + 1.0 *"
+        " (0.0 + log2(float(estimate.part30)) * 1.0)) * fitted.nest_shuffle_latency + estimate.part48 *"
+        " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part39) +"
+        " max(estimate.part50 * estimate.part52 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part53) +"
+        " fitted.nest_not_overlapped * (estimate.part40 + estimate.part49 + estimate.part53))"
+    ),
+    terms=(*SHARED_TERMS_2.items(), *SHARED_TERMS_3.items(), *LOOPED_TERMS.items()),
+    legal=(
+        "max(launch.elements, 1) <= 65536",
+        "config.warps * gpu.warp_size <= 1024",
+        "gpu.pdl or config.overlap == 'none'",
+    ),
+    sensible=(
+        "tile.d <= next_power_of_2(D)",
+        "tile.e <= next_power_of_2(E)",
+        "tile.j <= next_power_of_2(J)",
+        "tile.i <= next_power_of_2(I)",
+        "tile.h <= next_power_of_2(G * R)",
+        (
+            "min(64, next_power_of_2(D) * next_power_of_2(E) * next_power_of_2(J) * next_power_of_2(I) *"
+            " next_power_of_2(G * R)) <= launch.elements"
+        ),
+        "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
+        "launch.elements <= 128 * config.warps * gpu.warp_size",
+    ),
+    launches=(
+        runtime.Launch(
+            "sigmoid_attention_looped",
+            programs=ESTIMATE_PART4,
+            warps="config.warps",
+            pdl=PDL,
+            tensors=("q", "k", "v", "o"),
+            scalars=("scale", "bias"),
+            values=(
+                "tiles(E, tile.e)", "tiles(I, tile.i)", "tiles(G * R, tile.h)", "E", "D", "G", "I", "J",
+                "dtype(call.int)", "tile.h", "R", "tile.i", "tile.e",
+                f"{ESTIMATE_PART15} if {ESTIMATE_PART15} < 16 else 1", "divides(tile.e, E)", "config.overlap", "tile.j",
+                "cdiv(tile.e, 16)", "tile.d", "config.stages", "divides(tile.d, D)", "causal", "dtype(T)",
+                "'evict_first' if config.cache == 'bypass' else ''",
+            ),
+        ),
+    ),
+)
 DESCRIPTION = runtime.Description(
     name="sigmoid_attention",
     digest="9ba1c989bd9f",
@@ -45,2549 +1448,5 @@ DESCRIPTION = runtime.Description(
             ),
         ),
     ),
-    variants=(
-        runtime.Variant(
-            name="stream",
-            digest="3326d79e707b",
-            applies="D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0",
-            preferred="True",
-            knobs=(
-                runtime.Knob(
-                    "operands",
-                    ("given", "aligned"),
-                    (
-                        "'given' if D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0"
-                        " else 'aligned'"
-                    ),
-                    alternatives=(
-                        (
-                            "'aligned' if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                            " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0)"
-                            " or not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                            " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0)"
-                            " or not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                            " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else 'given'"
-                            " if D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0"
-                            " else 'aligned'"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.i",
-                    (16, 32, 64, 128, 256),
-                    (
-                        "fit(16 if stream.rows <= 16 else 64,"
-                        " min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes)))"
-                    ),
-                    alternatives=(
-                        (
-                            "min(fit(16 if stream.rows <= 16"
-                            " else 64, min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes))), 16"
-                            " if stream.width > 256 and tiles(B, 1) * tiles(G, 1) * stream.rows <= 2 * gpu.sms"
-                            " else 32) if stream.rows <= 32 and tiles(B, 1) * tiles(G, 1) > gpu.sms"
-                            " or stream.width > 256 else fit(128,"
-                            " min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes)))"
-                            " if stream.rows >= 512 and (stream.width > 128 or gpu.capability != 90)"
-                            " else fit(16 if stream.rows <= 16"
-                            " else 64, min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes)))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.j",
-                    (16, 32, 64, 128, 256),
-                    (
-                        "max(fit(64 if tile.i > 32 or 4 *"
-                        " max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) > gpu.sms"
-                        " or stream.key_bytes > 256 else 128,"
-                        " (min((gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) // 2, 65536)"
-                        " if tile.i < 64 else (gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) // 2) //"
-                        " stream.key_bytes), 16)"
-                    ),
-                    alternatives=(
-                        (
-                            "max(fit(32, (min((gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) // 2, 65536)"
-                            " if tile.i < 64 else (gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) // 2) //"
-                            " stream.key_bytes), 16) if tile.i > 16"
-                            " and 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) > gpu.sms"
-                            " and (tile.i < 64 or stream.key_bytes > 512 or stream.columns <= 32"
-                            " or stream.most_seen < stream.columns"
-                            " and max(fit(64 if tile.i > 32"
-                            " or 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) > gpu.sms"
-                            " or stream.key_bytes > 256 else 128,"
-                            " (min((gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) // 2, 65536)"
-                            " if tile.i < 64 else (gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) // 2) //"
-                            " stream.key_bytes), 16) < stream.columns)"
-                            " else max(fit(64 if tile.i > 32"
-                            " or 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) > gpu.sms"
-                            " or stream.key_bytes > 256 else 128,"
-                            " (min((gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) // 2, 65536)"
-                            " if tile.i < 64 else (gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) // 2) //"
-                            " stream.key_bytes), 16)"
-                        ),
-                        (
-                            "max(fit(128, (min((gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) // 2, 65536)"
-                            " if tile.i < 64 else (gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) // 2) //"
-                            " stream.key_bytes), 16) if tile.i > 16"
-                            " and 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) > gpu.sms"
-                            " else max(fit(64 if tile.i > 32"
-                            " or 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) > gpu.sms"
-                            " or stream.key_bytes > 256 else 128,"
-                            " (min((gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) // 2, 65536)"
-                            " if tile.i < 64 else (gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) // 2) //"
-                            " stream.key_bytes), 16)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "warps",
-                    (1, 2, 4, 8, 16),
-                    "8 if tile.i * (stream.width + tile.j) > 16384 else 4",
-                    alternatives=(
-                        (
-                            "2 if gpu.capability and tile.i == 16"
-                            " and 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) > gpu.sms"
-                            " and tile.i > 16 and tile.j * stream.key_bytes == 32768"
-                            " and stream.staged_bytes == stream.key_bytes else 8"
-                            " if tile.i * (stream.width + tile.j) > 16384 else 4"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "stages",
-                    (1, 2, 3, 4, 5),
-                    (
-                        "max(min(3, (gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) //"
-                        " (tile.j * stream.key_bytes)), 1)"
-                    ),
-                    alternatives=(
-                        (
-                            "max(min(2, (gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) //"
-                            " (tile.j * stream.key_bytes)), 1) if tile.i > 16"
-                            " and 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) > gpu.sms"
-                            " and tile.j > 32 else max(min(3,"
-                            " (gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) //"
-                            " (tile.j * stream.key_bytes)), 1)"
-                        ),
-                        (
-                            "3 if tile.i < 64 and max(min(2, (gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes)"
-                            " // (tile.j * stream.key_bytes)), 1) > 1"
-                            " and max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) <= gpu.sms"
-                            " else max(min(3, (gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) //"
-                            " (tile.j * stream.key_bytes)), 1)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "registers",
-                    (128, 168, 255),
-                    (
-                        "128 if gpu.capability and tile.i == 16"
-                        " and 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) > gpu.sms"
-                        " and max(config.stages - 1, 1) * tile.j * stream.staged_bytes <= 32768"
-                        " and config.warps == 4 else 255"
-                    ),
-                    alternatives=(
-                        (
-                            "168 if stream.key_bytes > stream.key_bytes and tile.i == 64"
-                            " and config.warps * gpu.warp_size == 128 and gpu.capability > 0"
-                            " and 3 * (tile.i * stream.query_bytes + tile.j *"
-                            " (stream.key_bytes + (config.stages - 1) * stream.key_bytes)) < gpu.shared_bytes"
-                            " else 128 if gpu.capability and tile.i == 16"
-                            " and 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) > gpu.sms"
-                            " and max(config.stages - 1, 1) * tile.j * stream.staged_bytes <= 32768"
-                            " and config.warps == 4 else 255"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "group",
-                    (1, 8, 64, 512),
-                    (
-                        "(64 if stream.mean_seen + 64 < stream.most_seen and tiles(B, 1) * tiles(G, 1) > 8"
-                        " and float(min(tiles(B, 1) * tiles(G, 1), 64) *"
-                        " (stream.columns * stream.key_bytes + stream.rows * (stream.query_bytes + 2 * stream.width)))"
-                        " <= rate.l2_bytes else 8) if tiles(B, 1) * tiles(G, 1) > 1 else 1"
-                    ),
-                ),
-                runtime.Knob(
-                    "loads",
-                    ("pointers", "tma"),
-                    "'tma' if stream.allows_tma and tile.i >= 64 else 'pointers'",
-                ),
-                runtime.Knob(
-                    "split.j",
-                    (
-                        1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 18, 20, 22, 24, 26, 28, 30, 32, 36, 40,
-                        44, 48, 52, 56, 60, 64, 72, 80, 88, 96, 104, 112, 120, 128,
-                    ),
-                    (
-                        "max(min(2 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
-                        " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) //"
-                        " fit(128, min(2 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
-                        " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8) *"
-                        " fit(128, min(2 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
-                        " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8), 1)"
-                    ),
-                    alternatives=(
-                        (
-                            "max(min(0 // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) //"
-                            " fit(128, min(0 // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8) *"
-                            " fit(128, min(0 // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8), 1)"
-                        ),
-                        (
-                            "max(min(gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) //"
-                            " fit(128, min(gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8) *"
-                            " fit(128, min(gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8), 1)"
-                        ),
-                        (
-                            "max(min(4 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) //"
-                            " fit(128, min(4 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i),"
-                            " 1), cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8)"
-                            " * fit(128, min(4 * gpu.sms //"
-                            " max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8), 1)"
-                        ),
-                        (
-                            "max(min(6 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) //"
-                            " fit(128, min(6 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i),"
-                            " 1), cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8)"
-                            " * fit(128, min(6 * gpu.sms //"
-                            " max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8), 1)"
-                        ),
-                        (
-                            "max(min(8 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) //"
-                            " fit(128, min(8 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i),"
-                            " 1), cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8)"
-                            " * fit(128, min(8 * gpu.sms //"
-                            " max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8), 1)"
-                        ),
-                    ),
-                ),
-                runtime.Knob("merge", (8, 16, 32, 64, 128, 256), "128"),
-                runtime.Knob("overlap", ("none", "within", "late", "early"), "'late' if gpu.pdl else 'none'"),
-            ),
-            estimate=(
-                "0.0 + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
-                " (estimate.part0 if abs(estimate.part0) >= 4.611686018427388e+18 else float(estimate.part1 * D)) *"
-                " 2.0 / rate.memory if config.operands == 'aligned'"
-                " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else 0.0) +"
-                " (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
-                " (estimate.part2 * float(D) if abs(estimate.part2 * float(D)) >= 4.611686018427388e+18"
-                " else float(B * G * J * D)) * 2.0 / rate.memory if config.operands == 'aligned'"
-                " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else 0.0) +"
-                " (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
-                " (estimate.part2 * float(E) if abs(estimate.part2 * float(E)) >= 4.611686018427388e+18"
-                " else float(B * G * J * E)) * 2.0 / rate.memory if config.operands == 'aligned'"
-                " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else 0.0) +"
-                " ((fitted.stream_launch + estimate.part4) / rate.clock +"
-                " overlapped(0.0 + estimate.part11 * estimate.part13 / rate.clock + estimate.part11 * estimate.part16"
-                " / rate.clock + estimate.part11 * estimate.part20 / rate.clock + estimate.part11 *"
-                " (0.0 * fitted.stream_computed / rate.lanes) / rate.clock + estimate.part11 * estimate.part24 /"
-                " rate.clock, max((estimate.part26 - 1.0) * estimate.part4 + estimate.part26 * estimate.part10 *"
-                " estimate.part28, float(cdiv(estimate.part9, split.j)) * estimate.part28) / rate.clock,"
-                " estimate.part11 * estimate.part27 / rate.clock, estimate.part29"
-                " if stream.mean_seen + 64 < stream.most_seen or estimate.part26 <= 1.0"
-                " else max(estimate.part29, estimate.part29 *"
-                " ((estimate.part26 - 1.0) * estimate.part25 * float(gpu.sms) / float(estimate.part6)) +"
-                " estimate.part10 * estimate.part28 * fitted.stream_tail / rate.clock))) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part32)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part33 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part33, 1.0), 0.0) +"
-                " (0.0 + float(estimate.part1 * E * 2))) / rate.memory, estimate.part52, estimate.part59,"
-                " (estimate.part60 * (estimate.part61 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part30, estimate.part46))) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part58 *"
-                " max(float(estimate.part32) / 4.0, fitted.nest_instruction_latency) + estimate.part51) +"
-                " max(estimate.part60 * estimate.part61 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part62) + fitted.nest_not_overlapped *"
-                " (estimate.part52 + estimate.part59 + estimate.part62) if split.j > 1 else 0.0)"
-            ),
-            terms=(
-                ("stride5.partial_sum", "B * G * R * I * E if split.j > 1 else 0"),
-                ("stride4.partial_sum", "G * R * I * E if B > 1 else 0"),
-                ("stride3.partial_sum", "I * E if G * R > 1 else 0"),
-                ("stride2.partial_sum", "E if I > 1 else 0"),
-                ("stride1.partial_sum", "1 if E > 1 else 0"),
-                ("aligned.q_aligned", "True"),
-                ("bytes.q_aligned", "2"),
-                ("stride4.q_aligned", "G * R * I * cdiv(D, 16) * 16 if B > 1 else 0"),
-                ("stride3.q_aligned", "I * cdiv(D, 16) * 16 if G * R > 1 else 0"),
-                ("stride2.q_aligned", "cdiv(D, 16) * 16 if I > 1 else 0"),
-                ("stride1.q_aligned", "1 if cdiv(D, 16) * 16 > 1 else 0"),
-                ("aligned.k_aligned", "True"),
-                ("bytes.k_aligned", "2"),
-                ("stride4.k_aligned", "G * J * cdiv(D, 16) * 16 if B > 1 else 0"),
-                ("stride3.k_aligned", "J * cdiv(D, 16) * 16 if G > 1 else 0"),
-                ("stride2.k_aligned", "cdiv(D, 16) * 16 if J > 1 else 0"),
-                ("stride1.k_aligned", "1 if cdiv(D, 16) * 16 > 1 else 0"),
-                ("aligned.v_aligned", "True"),
-                ("bytes.v_aligned", "2"),
-                ("stride4.v_aligned", "G * J * cdiv(E, 16) * 16 if B > 1 else 0"),
-                ("stride3.v_aligned", "J * cdiv(E, 16) * 16 if G > 1 else 0"),
-                ("stride2.v_aligned", "cdiv(E, 16) * 16 if J > 1 else 0"),
-                ("stride1.v_aligned", "1 if cdiv(E, 16) * 16 > 1 else 0"),
-                (
-                    "operands.aligned.q",
-                    (
-                        "1 if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else aligned.q"
-                    ),
-                ),
-                (
-                    "operands.span.q",
-                    (
-                        "B * G * R * I * cdiv(D, 16) * 16 if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else span.q"
-                    ),
-                ),
-                (
-                    "operands.stride4.q",
-                    (
-                        "(G * R * I * cdiv(D, 16) * 16 if B > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride4.q"
-                    ),
-                ),
-                (
-                    "operands.stride3.q",
-                    (
-                        "(I * cdiv(D, 16) * 16 if G * R > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride3.q"
-                    ),
-                ),
-                (
-                    "operands.stride2.q",
-                    (
-                        "(cdiv(D, 16) * 16 if I > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride2.q"
-                    ),
-                ),
-                (
-                    "operands.stride1.q",
-                    (
-                        "(1 if cdiv(D, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride1.q"
-                    ),
-                ),
-                (
-                    "operands.aligned.k",
-                    (
-                        "1 if config.operands == 'aligned'"
-                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else aligned.k"
-                    ),
-                ),
-                (
-                    "operands.span.k",
-                    (
-                        "B * G * J * cdiv(D, 16) * 16 if config.operands == 'aligned'"
-                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else span.k"
-                    ),
-                ),
-                (
-                    "operands.stride4.k",
-                    (
-                        "(G * J * cdiv(D, 16) * 16 if B > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride4.k"
-                    ),
-                ),
-                (
-                    "operands.stride3.k",
-                    (
-                        "(J * cdiv(D, 16) * 16 if G > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride3.k"
-                    ),
-                ),
-                (
-                    "operands.stride2.k",
-                    (
-                        "(cdiv(D, 16) * 16 if J > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride2.k"
-                    ),
-                ),
-                (
-                    "operands.stride1.k",
-                    (
-                        "(1 if cdiv(D, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride1.k"
-                    ),
-                ),
-                (
-                    "operands.aligned.v",
-                    (
-                        "1 if config.operands == 'aligned'"
-                        " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else aligned.v"
-                    ),
-                ),
-                (
-                    "operands.span.v",
-                    (
-                        "B * G * J * cdiv(E, 16) * 16 if config.operands == 'aligned'"
-                        " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else span.v"
-                    ),
-                ),
-                (
-                    "operands.stride4.v",
-                    (
-                        "(G * J * cdiv(E, 16) * 16 if B > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride4.v"
-                    ),
-                ),
-                (
-                    "operands.stride3.v",
-                    (
-                        "(J * cdiv(E, 16) * 16 if G > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride3.v"
-                    ),
-                ),
-                (
-                    "operands.stride2.v",
-                    (
-                        "(cdiv(E, 16) * 16 if J > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride2.v"
-                    ),
-                ),
-                (
-                    "operands.stride1.v",
-                    (
-                        "(1 if cdiv(E, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride1.v"
-                    ),
-                ),
-                ("stream.rows", "max(I * R, 1)"),
-                ("stream.columns", "max(J, 1)"),
-                (
-                    "stream.head_multiple",
-                    (
-                        "8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0"
-                        " and operands.stride4.q % 8 == 0 and operands.stride3.q % 8 == 0"
-                        " and operands.stride2.q % 8 == 0 and operands.stride4.k % 8 == 0"
-                        " and operands.stride3.k % 8 == 0 and operands.stride2.k % 8 == 0"
-                        " and operands.stride4.v % 8 == 0 and operands.stride3.v % 8 == 0"
-                        " and operands.stride2.v % 8 == 0 and stride4.o % 8 == 0 and stride3.o % 8 == 0"
-                        " and stride2.o % 8 == 0 else 1"
-                    ),
-                ),
-                ("stream.width", "max(next_power_of_2(E), 16)"),
-                ("stream.query_bytes", "main_tile(D, 16) * 2 + rest_tile(D, 16) * 2"),
-                ("stream.key_bytes", "main_tile(D, 16) * 2 + rest_tile(D, 16) * 2 + max(next_power_of_2(E), 16) * 2"),
-                (
-                    "stream.allows_tma",
-                    (
-                        "gpu.tma and operands.aligned.k and operands.stride1.k == 1 and D > 0"
-                        " and describable(256, operands.stride2.k, bytes.k)"
-                        " and operands.stride4.k * bytes.k % 16 == 0 and operands.stride3.k * bytes.k % 16 == 0"
-                        " and (operands.span.k + 256 * operands.stride2.k) * bytes.k < 17179869184"
-                        " and (operands.span.k * bytes.k >= 262144 or gpu.capability <= 90) and operands.aligned.v"
-                        " and operands.stride1.v == 1 and E > 0 and describable(256, operands.stride2.v, bytes.v)"
-                        " and operands.stride4.v * bytes.v % 16 == 0 and operands.stride3.v * bytes.v % 16 == 0"
-                        " and (operands.span.v + 256 * operands.stride2.v) * bytes.v < 17179869184"
-                        " and (operands.span.v * bytes.v >= 262144 or gpu.capability <= 90)"
-                    ),
-                ),
-                ("stream.staged_bytes", "stream.key_bytes"),
-                ("stream.first_row_sees", "max(min(max(min(J, J + 1 - I) if causal else J, 0), stream.columns), 1)"),
-                (
-                    "stream.middle_row_sees",
-                    (
-                        "max(min(max(min(J, J + max(stream.rows // max(R, 1) - 1, 0) // 2 + 1 - I) if causal"
-                        " else J, 0), stream.columns), 1)"
-                    ),
-                ),
-                (
-                    "stream.last_row_sees",
-                    (
-                        "max(min(max(min(J, J + max(stream.rows // max(R, 1) - 1, 0) + 1 - I) if causal else J, 0),"
-                        " stream.columns), 1)"
-                    ),
-                ),
-                (
-                    "stream.mean_seen",
-                    (
-                        "(stream.first_row_sees + stream.middle_row_sees + stream.last_row_sees +"
-                        " stream.middle_row_sees) // 4"
-                    ),
-                ),
-                ("stream.most_seen", "max(stream.first_row_sees, stream.middle_row_sees, stream.last_row_sees)"),
-                ("estimate.part0", "float(B) * float(G * R) * float(I) * float(D)"),
-                ("estimate.part1", "B * G * R * I"),
-                ("estimate.part2", "float(B * G) * float(J)"),
-                (
-                    "estimate.part3",
-                    (
-                        "0 if operands.aligned.q and operands.stride1.q == 1"
-                        " and (operands.stride4.q % 16 == 0 and operands.stride3.q % 16 == 0"
-                        " and operands.stride2.q % 16 == 0 and D % 16 == 0 or stream.head_multiple > 1) else 1"
-                    ),
-                ),
-                (
-                    "estimate.part4",
-                    (
-                        "fitted.stream_program + float(tile.i) *"
-                        " (float(main_tile(D, 16) * estimate.part3 + rest_tile(D, 16) * estimate.part3) *"
-                        " fitted.stream_narrow + 0.0 + float(stream.width) * fitted.stream_store) / rate.lanes + 0.0 *"
-                        " fitted.stream_search"
-                    ),
-                ),
-                ("estimate.part5", "tiles(B, 1) * tiles(G, 1)"),
-                ("estimate.part6", "max(estimate.part5 * tiles(stream.rows, tile.i), 1) * split.j"),
-                ("estimate.part7", "min(tile.i, stream.rows) // max(R, 1)"),
-                ("estimate.part8", "estimate.part7 if stream.most_seen < stream.columns else 0"),
-                ("estimate.part9", "cdiv(min(stream.most_seen + estimate.part8, stream.columns), tile.j)"),
-                (
-                    "estimate.part10",
-                    (
-                        "max(min((float(stream.mean_seen) + float(max(estimate.part7, tile.j) + estimate.part8) / 2.0)"
-                        " / float(tile.j), float(estimate.part9)) / float(split.j), 1.0)"
-                        " if stream.mean_seen + 64 < stream.most_seen else float(cdiv(estimate.part9, split.j))"
-                    ),
-                ),
-                (
-                    "estimate.part11",
-                    (
-                        "max(((max(float(estimate.part6) / float(gpu.sms), 1.0)"
-                        " if stream.mean_seen + 64 < stream.most_seen else float(cdiv(estimate.part6, gpu.sms))) +"
-                        " (fitted.stream_imbalance if stream.mean_seen + 64 < stream.most_seen else 0.0)) *"
-                        " estimate.part10, float(cdiv(estimate.part9, split.j)))"
-                    ),
-                ),
-                ("estimate.part12", "gpu.capability >= 90 and tile.i >= 64 and config.warps >= 4"),
-                (
-                    "estimate.part13",
-                    (
-                        "float(2 * tile.i * (max(tile.j, 32 + tile.j // 2) * (main_tile(D, 16) + rest_tile(D, 16)) +"
-                        " tile.j * max(next_power_of_2(E), 16))) / rate.mma *"
-                        " (fitted.stream_wgmma if estimate.part12 else fitted.stream_mma_sync)"
-                    ),
-                ),
-                ("estimate.part14", "2 * min(D, main_tile(D, 16)) + 2 * min(D, rest_tile(D, 16))"),
-                ("estimate.part15", "estimate.part14 + 2 * min(E, max(next_power_of_2(E), 16))"),
-                (
-                    "estimate.part16",
-                    (
-                        "(float(tile.i * tile.j) * (19.0 * fitted.stream_score + 3.0 * fitted.stream_mask *"
-                        " min((2.0 if stream.most_seen < stream.columns else 1.0) / estimate.part10, 1.0) + 1.0 + 0.0"
-                        " * fitted.stream_softmax) + float(tile.i * stream.width) +"
-                        " float(config.warps * gpu.warp_size) *"
-                        " (fitted.stream_step + fitted.stream_prologue / estimate.part10) +"
-                        " (0.0 if config.loads == 'tma' else float(tile.j * estimate.part15) *"
-                        " fitted.stream_pointers)) / rate.lanes"
-                    ),
-                ),
-                (
-                    "estimate.part17",
-                    (
-                        "0 if operands.aligned.k and operands.stride1.k == 1"
-                        " and (operands.stride4.k % 16 == 0 and operands.stride3.k % 16 == 0"
-                        " and operands.stride2.k % 16 == 0 and D % 16 == 0 or stream.head_multiple > 1) else 1"
-                    ),
-                ),
-                (
-                    "estimate.part18",
-                    (
-                        "main_tile(D, 16) * estimate.part17 + rest_tile(D, 16) * estimate.part17 +"
-                        " max(next_power_of_2(E), 16) * (0 if operands.aligned.v and operands.stride1.v == 1"
-                        " and (operands.stride4.v % 16 == 0 and operands.stride3.v % 16 == 0"
-                        " and operands.stride2.v % 16 == 0 and E % 16 == 0 or stream.head_multiple > 1) else 1)"
-                    ),
-                ),
-                ("estimate.part19", "estimate.part18 + -(estimate.part18 if config.loads == 'tma' else 0)"),
-                (
-                    "estimate.part20",
-                    (
-                        "float(tile.j) * (float(estimate.part19) * fitted.stream_narrow + float(tile.i) * 0.0) /"
-                        " rate.lanes"
-                    ),
-                ),
-                ("estimate.part21", "max(16 * config.warps // tile.i, 1)"),
-                (
-                    "estimate.part22",
-                    (
-                        "float((tile.i * ((stream.width + tile.j) * (estimate.part21 if estimate.part12 else 1) +"
-                        " (0 if estimate.part12 else min(stream.query_bytes * estimate.part21 // 4, 96 * config.warps"
-                        " * gpu.warp_size // tile.i))) + tile.j *"
-                        " (2 * estimate.part19 + (0 if config.loads == 'tma' else stream.staged_bytes // 8))) //"
-                        " (config.warps * gpu.warp_size) + (66 if estimate.part12 else 48))"
-                    ),
-                ),
-                (
-                    "estimate.part23",
-                    "min(float(config.registers), rate.registers // float(config.warps * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part24",
-                    (
-                        "max(estimate.part22 - (estimate.part23 + (32.0 if config.registers <= 168 else 0.0)), 0.0) *"
-                        " float(config.warps * gpu.warp_size) * fitted.stream_spill / rate.lanes"
-                    ),
-                ),
-                (
-                    "estimate.part25",
-                    (
-                        "max(min(min(float((gpu.shared_bytes + 1024) //"
-                        " (tile.i * stream.query_bytes + tile.j *"
-                        " (max(config.stages - 1, 1) + (1 if estimate.part12 else 0)) * stream.staged_bytes + 1024)),"
-                        " rate.registers // 4.0 // (float(gpu.warp_size) * min(estimate.part22, estimate.part23)) *"
-                        " 4.0 // float(config.warps)), rate.threads // float(config.warps * gpu.warp_size)), 1.0)"
-                    ),
-                ),
-                (
-                    "estimate.part26",
-                    (
-                        "max(float(estimate.part6) / (estimate.part25 * float(gpu.sms)), 1.0)"
-                        " if stream.mean_seen + 64 < stream.most_seen"
-                        " else cdiv(float(estimate.part6), estimate.part25 * float(gpu.sms))"
-                    ),
-                ),
-                (
-                    "estimate.part27",
-                    "float(tile.j * estimate.part15) * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2",
-                ),
-                (
-                    "estimate.part28",
-                    (
-                        "overlapped((0.0 + estimate.part13 + estimate.part16 + estimate.part20 + 0.0 *"
-                        " fitted.stream_computed / rate.lanes + estimate.part24) * 4.0 / float(min(config.warps, 4)) *"
-                        " fitted.stream_alone + fitted.stream_step_latency, fitted.stream_load_latency * 1.0 /"
-                        " float(1 if estimate.part19 > 0 else max(config.stages - 1, 1)) + estimate.part27) + 0.0"
-                    ),
-                ),
-                (
-                    "estimate.part29",
-                    (
-                        "float(estimate.part5 * (stream.rows *"
-                        " (estimate.part14 + stream.width * (4 * split.j if split.j > 1 else 2)) +"
-                        " min(stream.most_seen + stream.rows, stream.columns) * estimate.part15)) / rate.memory"
-                    ),
-                ),
-                ("estimate.part30", "8 if split.j <= 8 else 32 if split.j <= 32 else 128"),
-                ("estimate.part31", "fit(E, min(config.merge, 16384 // estimate.part30))"),
-                ("estimate.part32", "fit(8, estimate.part30 * estimate.part31 // 1024)"),
-                ("estimate.part33", "float(min(estimate.part1 * E * split.j, split.j * B * G * R * I * E) * 4)"),
-                ("estimate.part34", "tiles(B, 1) * tiles(G * R, 1) * tiles(I, 1) * tiles(E, estimate.part31)"),
-                ("estimate.part35", "float(max(E, 1)) / float(cdiv(max(E, 1), estimate.part31))"),
-                ("estimate.part36", "float(max(I, 1)) / float(max(I, 1))"),
-                ("estimate.part37", "float(max(G * R, 1))"),
-                ("estimate.part38", "1.0 * estimate.part35 * estimate.part36 * (estimate.part37 / estimate.part37)"),
-                ("estimate.part39", "estimate.part38 * float(max(split.j, 1)) * 4.0"),
-                (
-                    "estimate.part40",
-                    (
-                        "gcd(16, stride4.partial_sum, stride3.partial_sum, stride2.partial_sum, stride1.partial_sum,"
-                        " split.j)"
-                    ),
-                ),
-                (
-                    "estimate.part41",
-                    (
-                        "gcd(16, stride5.partial_sum, stride4.partial_sum, stride2.partial_sum, stride1.partial_sum, G"
-                        " * R)"
-                    ),
-                ),
-                (
-                    "estimate.part42",
-                    "gcd(16, stride5.partial_sum, stride4.partial_sum, stride3.partial_sum, stride1.partial_sum, I)",
-                ),
-                (
-                    "estimate.part43",
-                    "gcd(16, stride5.partial_sum, stride4.partial_sum, stride3.partial_sum, stride2.partial_sum, E)",
-                ),
-                (
-                    "estimate.part44",
-                    (
-                        "max(min(min(1 if estimate.part40 < 16 else estimate.part40, 16, 4)"
-                        " if stride5.partial_sum == 1 else 1, estimate.part30),"
-                        " min(min(1 if estimate.part41 < 16 else estimate.part41, 16, 4)"
-                        " if stride3.partial_sum == 1 else 1, 1),"
-                        " min(min(1 if estimate.part42 < 16 else estimate.part42, 16, 4)"
-                        " if stride2.partial_sum == 1 else 1, 1),"
-                        " min(min(1 if estimate.part43 < 16 else estimate.part43, 16, 4)"
-                        " if stride1.partial_sum == 1 else 1, estimate.part31))"
-                    ),
-                ),
-                (
-                    "estimate.part45",
-                    (
-                        "max(min(estimate.part44, estimate.part30 * estimate.part31 //"
-                        " (estimate.part32 * gpu.warp_size)), 1)"
-                    ),
-                ),
-                ("estimate.part46", "cdiv(estimate.part32 * gpu.warp_size * estimate.part45, estimate.part31)"),
-                (
-                    "estimate.part47",
-                    (
-                        "cdiv(estimate.part31, min(estimate.part32 * gpu.warp_size,"
-                        " cdiv(estimate.part31, estimate.part45))) * cdiv(1, min(1, estimate.part46)) *"
-                        " cdiv(1, min(1, estimate.part46))"
-                    ),
-                ),
-                ("estimate.part48", "estimate.part47 * cdiv(estimate.part30, min(estimate.part30, estimate.part46))"),
-                (
-                    "estimate.part49",
-                    (
-                        "16.0 + (0.0 + (1.0 if estimate.part44 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part48) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part48, estimate.part47))) + 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part50",
-                    "min(min(estimate.part49, 255.0), rate.registers / float(estimate.part32 * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part51",
-                    (
-                        "(0.0 + 1.0 * (0.0 + estimate.part39 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.j, 1))"
-                        " if stride5.partial_sum == 1 else 1.0), estimate.part37 / estimate.part37"
-                        " if stride3.partial_sum == 1 else 1.0), estimate.part36 *"
-                        " (estimate.part37 / estimate.part37 if estimate.part36 >= float(stride3.partial_sum)"
-                        " else 1.0) if stride2.partial_sum == 1 else 1.0), estimate.part35 *"
-                        " (estimate.part36 if estimate.part35 >= float(stride2.partial_sum) else 1.0)"
-                        " if stride1.partial_sum == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part38 * 2.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part37 / estimate.part37"
-                        " if stride3.o == 1 else 1.0), estimate.part36 *"
-                        " (estimate.part37 / estimate.part37 if estimate.part36 >= float(stride3.o) else 1.0)"
-                        " if stride2.o == 1 else 1.0), estimate.part35 *"
-                        " (estimate.part36 if estimate.part35 >= float(stride2.o) else 1.0) if stride1.o == 1"
-                        " else 1.0) * 2.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part49 - estimate.part50) * float(estimate.part32 * gpu.warp_size) * 1.0)) /"
-                        " fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part52", "float(cdiv(estimate.part34, gpu.sms)) * estimate.part51 / rate.clock"),
-                ("estimate.part53", "gcd(16, stride4.o, stride2.o, stride1.o, G * R)"),
-                ("estimate.part54", "gcd(16, stride4.o, stride3.o, stride1.o, I)"),
-                ("estimate.part55", "gcd(16, stride4.o, stride3.o, stride2.o, E)"),
-                (
-                    "estimate.part56",
-                    (
-                        "max(min(min(1 if estimate.part53 < 16 else estimate.part53, 16, 8) if stride3.o == 1"
-                        " else 1, 1), min(min(1 if estimate.part54 < 16 else estimate.part54, 16, 8)"
-                        " if stride2.o == 1 else 1, 1), min(min(1 if estimate.part55 < 16 else estimate.part55, 16, 8)"
-                        " if stride1.o == 1 else 1, estimate.part31))"
-                    ),
-                ),
-                ("estimate.part57", "min(estimate.part30, cdiv(gpu.warp_size * estimate.part45, estimate.part31))"),
-                (
-                    "estimate.part58",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part48 * 3) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part48, estimate.part44)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part47, estimate.part56)) +"
-                        " (0.0 if min(estimate.part56, cdiv(estimate.part31, estimate.part32 * gpu.warp_size)) =="
-                        " estimate.part45 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part47))) / 1.0) +"
-                        " (0.0 + float(estimate.part47) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part57)) +"
-                        " (fitted.nest_across_warps if min(estimate.part30, estimate.part46) > estimate.part57"
-                        " else 0.0)) * 1.0) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part59",
-                    (
-                        "float(cdiv(estimate.part34, gpu.sms) * estimate.part32 * gpu.warp_size) * estimate.part58 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part60",
-                    (
-                        "max(float(cdiv(estimate.part34, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part50, rate.threads) /"
-                        " float(estimate.part32 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part39), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part61", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part62", "float(estimate.part34) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.planner_copy_launch", "2500.0"),
-                ("fitted.planner_copy", "1.25"),
-                ("fitted.stream_launch", "710.0"),
-                ("fitted.stream_computed", "4.37"),
-                ("fitted.stream_tail", "0.83"),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.nest_warp_start", "4.06"),
-                ("fitted.nest_dram", "1.08"),
-                ("fitted.nest_l2_share", "0.305"),
-                ("fitted.nest_memory_latency", "169.0"),
-                ("fitted.nest_shuffle_latency", "9.58"),
-                ("fitted.nest_instruction_latency", "2.87"),
-                ("fitted.nest_queueing", "126.0"),
-                ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.stream_program", "1800.0"),
-                ("fitted.stream_narrow", "123.0"),
-                ("fitted.stream_store", "65.1"),
-                ("fitted.stream_search", "1030.0"),
-                ("fitted.stream_imbalance", "0.13"),
-                ("fitted.stream_wgmma", "1.35"),
-                ("fitted.stream_mma_sync", "4.79"),
-                ("fitted.stream_score", "0.421"),
-                ("fitted.stream_mask", "1.31"),
-                ("fitted.stream_softmax", "3.43"),
-                ("fitted.stream_step", "55.0"),
-                ("fitted.stream_prologue", "770.0"),
-                ("fitted.stream_pointers", "0.534"),
-                ("fitted.stream_spill", "14.1"),
-                ("fitted.stream_l2", "0.514"),
-                ("fitted.stream_alone", "0.523"),
-                ("fitted.stream_step_latency", "714.0"),
-                ("fitted.stream_load_latency", "1130.0"),
-                ("fitted.nest_scalar_registers", "1.6"),
-                ("fitted.nest_registers", "1.03"),
-                ("fitted.nest_load_run", "52.6"),
-                ("fitted.nest_store_run", "143.0"),
-                ("fitted.nest_spill_bytes", "5.32"),
-                ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_prologue", "40.1"),
-                ("fitted.nest_issue", "0.414"),
-                ("fitted.nest_access", "7.56"),
-                ("fitted.nest_conversion", "8.58"),
-                ("fitted.nest_converted", "1.04"),
-                ("fitted.nest_shuffle", "0.876"),
-                ("fitted.nest_across_warps", "25.9"),
-                ("fitted.nest_pipelined", "0.837"),
-                ("fitted.nest_dispatch", "1.96"),
-                ("invariance.batch", "B + G + R + I + J"),
-                ("invariance.is_requested", "False"),
-            ),
-            legal=(
-                "tile.i * max(stream.width, tile.j) <= 65536",
-                "tile.j >= 16",
-                "config.warps * gpu.warp_size <= 1024",
-                (
-                    "config.registers == 255 or gpu.capability > 0"
-                    " and config.registers * config.warps * gpu.warp_size <= 65536"
-                ),
-                "gpu.pdl or config.overlap == 'none'",
-                "config.loads == 'pointers' or stream.allows_tma",
-                "D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0",
-            ),
-            sensible=(
-                "tile.i <= max(16, next_power_of_2(stream.rows))",
-                "tile.i >= min(64, stream.rows // 4, 8192 // stream.width)",
-                "tile.j <= max(32, next_power_of_2(stream.columns))",
-                "tile.j >= min(32, 32768 // stream.key_bytes)",
-                "tile.i * (stream.width + tile.j) <= min(208 * config.warps * gpu.warp_size, 53248)",
-                (
-                    "config.registers == 255 or tile.i * (stream.width + tile.j) <= (config.registers - 64) *"
-                    " config.warps * gpu.warp_size"
-                ),
-                "max(tile.i * 2, 128, tile.i * stream.width // 32) >= config.warps * gpu.warp_size",
-                "tile.i < 64 or config.warps >= 4",
-                (
-                    "tile.i * stream.query_bytes + max(config.stages - 2, 1) * tile.j * stream.key_bytes <="
-                    " gpu.shared_bytes"
-                ),
-                "config.group == 1 or config.group < 8 * tiles(B, 1) * tiles(G, 1)",
-                (
-                    "split.j == 1 or split.j * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) <= 16 *"
-                    " gpu.sms and split.j * tile.j <= stream.columns"
-                ),
-                "split.j > 1 or config.overlap != 'within' and config.merge == 128",
-                (
-                    "config.operands == 'given' or not"
-                    " (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                    " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0)"
-                    " or not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                    " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0)"
-                    " or not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                    " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0)"
-                ),
-            ),
-            scratch=(
-                runtime.Tensor(
-                    "q_aligned",
-                    "T",
-                    ("B", "G * R", "I", "cdiv(D, 16) * 16"),
-                    role="scratch",
-                    exists=(
-                        "config.operands == 'aligned' and not"
-                        " (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0)"
-                    ),
-                    strides=("G * R * I * cdiv(D, 16) * 16", "I * cdiv(D, 16) * 16", "cdiv(D, 16) * 16", "1"),
-                    otherwise="q",
-                ),
-                runtime.Tensor(
-                    "k_aligned",
-                    "T",
-                    ("B", "G", "J", "cdiv(D, 16) * 16"),
-                    role="scratch",
-                    exists=(
-                        "config.operands == 'aligned' and not"
-                        " (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0)"
-                    ),
-                    strides=("G * J * cdiv(D, 16) * 16", "J * cdiv(D, 16) * 16", "cdiv(D, 16) * 16", "1"),
-                    otherwise="k",
-                ),
-                runtime.Tensor(
-                    "v_aligned",
-                    "T",
-                    ("B", "G", "J", "cdiv(E, 16) * 16"),
-                    role="scratch",
-                    exists=(
-                        "config.operands == 'aligned' and not"
-                        " (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0)"
-                    ),
-                    strides=("G * J * cdiv(E, 16) * 16", "J * cdiv(E, 16) * 16", "cdiv(E, 16) * 16", "1"),
-                    otherwise="v",
-                ),
-                runtime.Tensor(
-                    "partial_sum",
-                    "f32",
-                    ("split.j", "B", "G * R", "I", "E"),
-                    role="scratch",
-                    exists="split.j > 1",
-                ),
-            ),
-            launches=(
-                runtime.Launch(
-                    "sigmoid_attention_stream_align",
-                    programs=(
-                        "tiles(B, 1) * tiles(G * R, fit(G * R, 2048 //"
-                        " (fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64) *"
-                        " fit(I, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))))) *"
-                        " tiles(I, fit(I, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))) *"
-                        " tiles(cdiv(D, 16) * 16, fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))"
-                        " if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else 0"
-                    ),
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("q", "q_aligned"),
-                    scalars=(),
-                    values=(
-                        "tiles(cdiv(D, 16) * 16, fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))",
-                        "tiles(I, fit(I, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64)))",
-                        (
-                            "tiles(G * R, fit(G * R, 2048 //"
-                            " (fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64) *"
-                            " fit(I, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64)))))"
-                        ),
-                        "D",
-                        "G",
-                        "R",
-                        "I",
-                        "dtype(call.int)",
-                        (
-                            "fit(G * R, 2048 // (fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64) *"
-                            " fit(I, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))))"
-                        ),
-                        "fit(I, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))",
-                        "fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64)",
-                        (
-                            "0 if stride1.q == 1 and stride1.q_aligned == 1 and cdiv(D, 16) * 16 > 0"
-                            " and cdiv(D, 16) * 16 % 2 == 1"
-                            " else gcd(16, cdiv(D, 16) * 16, stride4.q, stride3.q, stride2.q, stride4.q_aligned,"
-                            " stride3.q_aligned, stride2.q_aligned)"
-                            " if gcd(16, cdiv(D, 16) * 16, stride4.q, stride3.q, stride2.q, stride4.q_aligned,"
-                            " stride3.q_aligned, stride2.q_aligned) < 16 else 1"
-                        ),
-                        "divides(fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64), cdiv(D, 16) * 16)",
-                        "config.overlap",
-                        "gpu.sms * 16",
-                        "cdiv(fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64), 16)",
-                    ),
-                ),
-                runtime.Launch(
-                    "sigmoid_attention_stream_align_2",
-                    programs=(
-                        "tiles(B, 1) * tiles(G, fit(G, 2048 //"
-                        " (fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64) *"
-                        " fit(J, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))))) *"
-                        " tiles(J, fit(J, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))) *"
-                        " tiles(cdiv(D, 16) * 16, fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))"
-                        " if config.operands == 'aligned'"
-                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else 0"
-                    ),
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("k", "k_aligned"),
-                    scalars=(),
-                    values=(
-                        "tiles(cdiv(D, 16) * 16, fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))",
-                        "tiles(J, fit(J, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64)))",
-                        (
-                            "tiles(G, fit(G, 2048 // (fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64) *"
-                            " fit(J, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64)))))"
-                        ),
-                        "D",
-                        "G",
-                        "J",
-                        "dtype(call.int)",
-                        (
-                            "fit(G, 2048 // (fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64) *"
-                            " fit(J, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))))"
-                        ),
-                        "fit(J, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))",
-                        "fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64)",
-                        (
-                            "0 if stride1.k == 1 and stride1.k_aligned == 1 and cdiv(D, 16) * 16 > 0"
-                            " and cdiv(D, 16) * 16 % 2 == 1"
-                            " else gcd(16, cdiv(D, 16) * 16, stride4.k, stride3.k, stride2.k, stride4.k_aligned,"
-                            " stride3.k_aligned, stride2.k_aligned)"
-                            " if gcd(16, cdiv(D, 16) * 16, stride4.k, stride3.k, stride2.k, stride4.k_aligned,"
-                            " stride3.k_aligned, stride2.k_aligned) < 16 else 1"
-                        ),
-                        "divides(fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64), cdiv(D, 16) * 16)",
-                        "config.overlap",
-                        "gpu.sms * 16",
-                        "cdiv(fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64), 16)",
-                    ),
-                ),
-                runtime.Launch(
-                    "sigmoid_attention_stream_align_3",
-                    programs=(
-                        "tiles(B, 1) * tiles(G, fit(G, 2048 //"
-                        " (fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64) *"
-                        " fit(J, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64))))) *"
-                        " tiles(J, fit(J, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64))) *"
-                        " tiles(cdiv(E, 16) * 16, fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64))"
-                        " if config.operands == 'aligned'"
-                        " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else 0"
-                    ),
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("v", "v_aligned"),
-                    scalars=(),
-                    values=(
-                        "tiles(cdiv(E, 16) * 16, fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64))",
-                        "tiles(J, fit(J, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64)))",
-                        (
-                            "tiles(G, fit(G, 2048 // (fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64) *"
-                            " fit(J, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64)))))"
-                        ),
-                        "E",
-                        "G",
-                        "J",
-                        "dtype(call.int)",
-                        (
-                            "fit(G, 2048 // (fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64) *"
-                            " fit(J, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64))))"
-                        ),
-                        "fit(J, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64))",
-                        "fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64)",
-                        (
-                            "0 if stride1.v == 1 and stride1.v_aligned == 1 and cdiv(E, 16) * 16 > 0"
-                            " and cdiv(E, 16) * 16 % 2 == 1"
-                            " else gcd(16, cdiv(E, 16) * 16, stride4.v, stride3.v, stride2.v, stride4.v_aligned,"
-                            " stride3.v_aligned, stride2.v_aligned)"
-                            " if gcd(16, cdiv(E, 16) * 16, stride4.v, stride3.v, stride2.v, stride4.v_aligned,"
-                            " stride3.v_aligned, stride2.v_aligned) < 16 else 1"
-                        ),
-                        "divides(fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64), cdiv(E, 16) * 16)",
-                        "config.overlap",
-                        "gpu.sms * 16",
-                        "cdiv(fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64), 16)",
-                    ),
-                ),
-                runtime.Launch(
-                    "sigmoid_attention_stream",
-                    programs="tiles(I * R, tile.i) * tiles(B, 1) * tiles(G, 1) * split.j",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("q_aligned", "k_aligned", "v_aligned", "o", "partial_sum"),
-                    scalars=("scale", "bias"),
-                    values=(
-                        "D",
-                        "E",
-                        "tiles(I * R, tile.i)",
-                        "split.j",
-                        "tiles(B, 1) * tiles(G, 1)",
-                        "config.group",
-                        "tiles(G, 1)",
-                        "I",
-                        "J",
-                        "stream.head_multiple",
-                        (
-                            "'late' if split.j == 1 and tile.i < 64"
-                            " and max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) > gpu.sms"
-                            " and config.overlap == 'late' else 'early' if config.overlap == 'late'"
-                            " or config.overlap == 'within' else config.overlap"
-                        ),
-                        "dtype(call.int)",
-                        "tile.i",
-                        "R",
-                        "main_tile(D, 16)",
-                        "main_tile(D, 16) <= D",
-                        "rest_tile(D, 16)",
-                        "causal",
-                        "tile.j",
-                        "split.j > 1",
-                        "max(next_power_of_2(E), 16)",
-                        "config.stages",
-                        "max(next_power_of_2(E), 16) <= E",
-                        "dtype(T)",
-                        "causal and I > 1",
-                    ),
-                    descriptors=(
-                        runtime.Descriptor(
-                            "k_aligned",
-                            when="config.loads == 'tma' and main_tile(D, 16) > 0",
-                            shape=("1073741825", "2147483647", "tile.j", "D"),
-                            strides=(
-                                "17179869168 // bytes.k", "16 // bytes.k", "operands.stride2.k", "operands.stride1.k",
-                            ),
-                            block=("1", "1", "tile.j", "main_tile(D, 16)"),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "k_aligned",
-                            when="config.loads == 'tma' and rest_tile(D, 16) > 0",
-                            shape=("1073741825", "2147483647", "tile.j", "D"),
-                            strides=(
-                                "17179869168 // bytes.k", "16 // bytes.k", "operands.stride2.k", "operands.stride1.k",
-                            ),
-                            block=("1", "1", "tile.j", "rest_tile(D, 16)"),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "v_aligned",
-                            when="config.loads == 'tma' and max(next_power_of_2(E), 16) > 0",
-                            shape=("1073741825", "2147483647", "tile.j", "E"),
-                            strides=(
-                                "17179869168 // bytes.v", "16 // bytes.v", "operands.stride2.v", "operands.stride1.v",
-                            ),
-                            block=("1", "1", "tile.j", "max(next_power_of_2(E), 16)"),
-                            offset="0",
-                        ),
-                    ),
-                    options=(
-                        ("maxnreg", "config.registers if config.registers < 255 else None"),
-                    ),
-                ),
-                runtime.Launch(
-                    "sigmoid_attention_stream_merge",
-                    programs=(
-                        "tiles(B, 1) * tiles(G * R, 1) * tiles(I, 1) *"
-                        " tiles(E, fit(E, min(config.merge, 16384 //"
-                        " (8 if split.j <= 8 else 32 if split.j <= 32 else 128)))) if split.j > 1 else 0"
-                    ),
-                    warps=(
-                        "fit(8, (8 if split.j <= 8 else 32 if split.j <= 32 else 128) *"
-                        " fit(E, min(config.merge, 16384 // (8 if split.j <= 8 else 32 if split.j <= 32 else 128))) //"
-                        " 1024)"
-                    ),
-                    pdl="config.overlap != 'none'",
-                    tensors=("o", "partial_sum"),
-                    scalars=(),
-                    values=(
-                        (
-                            "tiles(E, fit(E, min(config.merge, 16384 //"
-                            " (8 if split.j <= 8 else 32 if split.j <= 32 else 128))))"
-                        ),
-                        "tiles(I, 1)",
-                        "tiles(G * R, 1)",
-                        "E",
-                        "G",
-                        "R",
-                        "I",
-                        "split.j",
-                        "dtype(call.int)",
-                        "1",
-                        "1",
-                        "fit(E, min(config.merge, 16384 // (8 if split.j <= 8 else 32 if split.j <= 32 else 128)))",
-                        (
-                            "divides(fit(E, min(config.merge, 16384 //"
-                            " (8 if split.j <= 8 else 32 if split.j <= 32 else 128))), E)"
-                        ),
-                        "8 if split.j <= 8 else 32 if split.j <= 32 else 128",
-                        "config.overlap",
-                        "dtype(T)",
-                    ),
-                ),
-            ),
-        ),
-        runtime.Variant(
-            name="hopper",
-            digest="c1e31a232347",
-            applies=(
-                "gpu.capability == 90 and D >= 16 and D <= 256 and E >= 16 and E <= 256"
-                " and (1 if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else aligned.q)"
-                " and ((1 if cdiv(D, 16) * 16 > 1 else 0)"
-                " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride1.q) == 1"
-                " and (((G * R * I * cdiv(D, 16) * 16 if B > 1 else 0)"
-                " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride4.q) % 16 == 0"
-                " and ((I * cdiv(D, 16) * 16 if G * R > 1 else 0)"
-                " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride3.q) % 16 == 0"
-                " and ((cdiv(D, 16) * 16 if I > 1 else 0)"
-                " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride2.q) % 16 == 0"
-                " and D % 16 == 0 or (8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0"
-                " and ((G * R * I * cdiv(D, 16) * 16 if B > 1 else 0)"
-                " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride4.q) % 8 == 0"
-                " and ((I * cdiv(D, 16) * 16 if G * R > 1 else 0)"
-                " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride3.q) % 8 == 0"
-                " and ((cdiv(D, 16) * 16 if I > 1 else 0)"
-                " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride2.q) % 8 == 0"
-                " and ((G * J * cdiv(D, 16) * 16 if B > 1 else 0)"
-                " if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride4.k) % 8 == 0"
-                " and ((J * cdiv(D, 16) * 16 if G > 1 else 0)"
-                " if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride3.k) % 8 == 0"
-                " and ((cdiv(D, 16) * 16 if J > 1 else 0)"
-                " if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride2.k) % 8 == 0"
-                " and ((G * J * cdiv(E, 16) * 16 if B > 1 else 0)"
-                " if not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride4.v) % 8 == 0"
-                " and ((J * cdiv(E, 16) * 16 if G > 1 else 0)"
-                " if not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride3.v) % 8 == 0"
-                " and ((cdiv(E, 16) * 16 if J > 1 else 0)"
-                " if not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride2.v) % 8 == 0"
-                " and stride4.o % 8 == 0 and stride3.o % 8 == 0 and stride2.o % 8 == 0 else 1) > 1)"
-                " and (1 if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else aligned.k)"
-                " and ((1 if cdiv(D, 16) * 16 > 1 else 0)"
-                " if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride1.k) == 1"
-                " and (((G * J * cdiv(D, 16) * 16 if B > 1 else 0)"
-                " if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride4.k) % 16 == 0"
-                " and ((J * cdiv(D, 16) * 16 if G > 1 else 0)"
-                " if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride3.k) % 16 == 0"
-                " and ((cdiv(D, 16) * 16 if J > 1 else 0)"
-                " if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride2.k) % 16 == 0"
-                " and D % 16 == 0 or (8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0"
-                " and ((G * R * I * cdiv(D, 16) * 16 if B > 1 else 0)"
-                " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride4.q) % 8 == 0"
-                " and ((I * cdiv(D, 16) * 16 if G * R > 1 else 0)"
-                " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride3.q) % 8 == 0"
-                " and ((cdiv(D, 16) * 16 if I > 1 else 0)"
-                " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride2.q) % 8 == 0"
-                " and ((G * J * cdiv(D, 16) * 16 if B > 1 else 0)"
-                " if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride4.k) % 8 == 0"
-                " and ((J * cdiv(D, 16) * 16 if G > 1 else 0)"
-                " if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride3.k) % 8 == 0"
-                " and ((cdiv(D, 16) * 16 if J > 1 else 0)"
-                " if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride2.k) % 8 == 0"
-                " and ((G * J * cdiv(E, 16) * 16 if B > 1 else 0)"
-                " if not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride4.v) % 8 == 0"
-                " and ((J * cdiv(E, 16) * 16 if G > 1 else 0)"
-                " if not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride3.v) % 8 == 0"
-                " and ((cdiv(E, 16) * 16 if J > 1 else 0)"
-                " if not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride2.v) % 8 == 0"
-                " and stride4.o % 8 == 0 and stride3.o % 8 == 0 and stride2.o % 8 == 0 else 1) > 1)"
-                " and (1 if not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else aligned.v)"
-                " and ((1 if cdiv(E, 16) * 16 > 1 else 0)"
-                " if not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride1.v) == 1"
-                " and (((G * J * cdiv(E, 16) * 16 if B > 1 else 0)"
-                " if not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride4.v) % 16 == 0"
-                " and ((J * cdiv(E, 16) * 16 if G > 1 else 0)"
-                " if not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride3.v) % 16 == 0"
-                " and ((cdiv(E, 16) * 16 if J > 1 else 0)"
-                " if not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride2.v) % 16 == 0"
-                " and E % 16 == 0 or (8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0"
-                " and ((G * R * I * cdiv(D, 16) * 16 if B > 1 else 0)"
-                " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride4.q) % 8 == 0"
-                " and ((I * cdiv(D, 16) * 16 if G * R > 1 else 0)"
-                " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride3.q) % 8 == 0"
-                " and ((cdiv(D, 16) * 16 if I > 1 else 0)"
-                " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride2.q) % 8 == 0"
-                " and ((G * J * cdiv(D, 16) * 16 if B > 1 else 0)"
-                " if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride4.k) % 8 == 0"
-                " and ((J * cdiv(D, 16) * 16 if G > 1 else 0)"
-                " if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride3.k) % 8 == 0"
-                " and ((cdiv(D, 16) * 16 if J > 1 else 0)"
-                " if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride2.k) % 8 == 0"
-                " and ((G * J * cdiv(E, 16) * 16 if B > 1 else 0)"
-                " if not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride4.v) % 8 == 0"
-                " and ((J * cdiv(E, 16) * 16 if G > 1 else 0)"
-                " if not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride3.v) % 8 == 0"
-                " and ((cdiv(E, 16) * 16 if J > 1 else 0)"
-                " if not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride2.v) % 8 == 0"
-                " and stride4.o % 8 == 0 and stride3.o % 8 == 0 and stride2.o % 8 == 0 else 1) > 1) and D <= 1024"
-                " and E <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0"
-            ),
-            preferred="max(I * R, 1) > 64 and max(J, 1) > 32",
-            knobs=(
-                runtime.Knob(
-                    "operands",
-                    ("given", "aligned"),
-                    (
-                        "'given' if gpu.capability == 90 and D >= 16 and D <= 256 and E >= 16 and E <= 256"
-                        " and aligned.q and stride1.q == 1"
-                        " and (stride4.q % 16 == 0 and stride3.q % 16 == 0 and stride2.q % 16 == 0 and D % 16 == 0"
-                        " or (8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0"
-                        " and stride4.q % 8 == 0 and stride3.q % 8 == 0 and stride2.q % 8 == 0"
-                        " and stride4.k % 8 == 0 and stride3.k % 8 == 0 and stride2.k % 8 == 0"
-                        " and stride4.v % 8 == 0 and stride3.v % 8 == 0 and stride2.v % 8 == 0"
-                        " and stride4.o % 8 == 0 and stride3.o % 8 == 0 and stride2.o % 8 == 0 else 1) > 1)"
-                        " and aligned.k and stride1.k == 1"
-                        " and (stride4.k % 16 == 0 and stride3.k % 16 == 0 and stride2.k % 16 == 0 and D % 16 == 0"
-                        " or (8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0"
-                        " and stride4.q % 8 == 0 and stride3.q % 8 == 0 and stride2.q % 8 == 0"
-                        " and stride4.k % 8 == 0 and stride3.k % 8 == 0 and stride2.k % 8 == 0"
-                        " and stride4.v % 8 == 0 and stride3.v % 8 == 0 and stride2.v % 8 == 0"
-                        " and stride4.o % 8 == 0 and stride3.o % 8 == 0 and stride2.o % 8 == 0 else 1) > 1)"
-                        " and aligned.v and stride1.v == 1"
-                        " and (stride4.v % 16 == 0 and stride3.v % 16 == 0 and stride2.v % 16 == 0 and E % 16 == 0"
-                        " or (8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0"
-                        " and stride4.q % 8 == 0 and stride3.q % 8 == 0 and stride2.q % 8 == 0"
-                        " and stride4.k % 8 == 0 and stride3.k % 8 == 0 and stride2.k % 8 == 0"
-                        " and stride4.v % 8 == 0 and stride3.v % 8 == 0 and stride2.v % 8 == 0"
-                        " and stride4.o % 8 == 0 and stride3.o % 8 == 0 and stride2.o % 8 == 0 else 1) > 1)"
-                        " and D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0 else 'aligned'"
-                    ),
-                    alternatives=(
-                        (
-                            "'aligned' if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                            " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0)"
-                            " or not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                            " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0)"
-                            " or not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                            " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else 'given'"
-                            " if gpu.capability == 90 and D >= 16 and D <= 256 and E >= 16 and E <= 256"
-                            " and aligned.q and stride1.q == 1"
-                            " and (stride4.q % 16 == 0 and stride3.q % 16 == 0 and stride2.q % 16 == 0"
-                            " and D % 16 == 0 or (8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0"
-                            " and E % 8 == 0 and stride4.q % 8 == 0 and stride3.q % 8 == 0 and stride2.q % 8 == 0"
-                            " and stride4.k % 8 == 0 and stride3.k % 8 == 0 and stride2.k % 8 == 0"
-                            " and stride4.v % 8 == 0 and stride3.v % 8 == 0 and stride2.v % 8 == 0"
-                            " and stride4.o % 8 == 0 and stride3.o % 8 == 0 and stride2.o % 8 == 0 else 1) > 1)"
-                            " and aligned.k and stride1.k == 1"
-                            " and (stride4.k % 16 == 0 and stride3.k % 16 == 0 and stride2.k % 16 == 0"
-                            " and D % 16 == 0 or (8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0"
-                            " and E % 8 == 0 and stride4.q % 8 == 0 and stride3.q % 8 == 0 and stride2.q % 8 == 0"
-                            " and stride4.k % 8 == 0 and stride3.k % 8 == 0 and stride2.k % 8 == 0"
-                            " and stride4.v % 8 == 0 and stride3.v % 8 == 0 and stride2.v % 8 == 0"
-                            " and stride4.o % 8 == 0 and stride3.o % 8 == 0 and stride2.o % 8 == 0 else 1) > 1)"
-                            " and aligned.v and stride1.v == 1"
-                            " and (stride4.v % 16 == 0 and stride3.v % 16 == 0 and stride2.v % 16 == 0"
-                            " and E % 16 == 0 or (8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0"
-                            " and E % 8 == 0 and stride4.q % 8 == 0 and stride3.q % 8 == 0 and stride2.q % 8 == 0"
-                            " and stride4.k % 8 == 0 and stride3.k % 8 == 0 and stride2.k % 8 == 0"
-                            " and stride4.v % 8 == 0 and stride3.v % 8 == 0 and stride2.v % 8 == 0"
-                            " and stride4.o % 8 == 0 and stride3.o % 8 == 0 and stride2.o % 8 == 0 else 1) > 1)"
-                            " and D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0"
-                            " else 'aligned'"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.i",
-                    (128, 192),
-                    "128",
-                    alternatives=(
-                        "192 if stream.width <= 64 else 128",
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.j",
-                    (32, 64, 128, 256),
-                    "128 if stream.key_bytes <= 640 and stream.width <= 128 and stream.columns > 64 else 64",
-                ),
-                runtime.Knob(
-                    "stages",
-                    (2, 3, 4),
-                    "3 if stream.key_bytes <= 640 and stream.width <= 128 and tile.j <= 64 else 2",
-                ),
-                runtime.Knob("weights", ("under", "after"), "'under'"),
-                runtime.Knob("pingpong", ("on", "off"), "'on' if stream.allows_tma else 'off'"),
-                runtime.Knob(
-                    "grid",
-                    ("static", "dynamic"),
-                    (
-                        "'dynamic' if tiles(I * R, tile.i) * tiles(B, 1) * tiles(G, 1) > 2 * gpu.sms"
-                        " and stream.mean_seen + 64 < stream.most_seen else 'static'"
-                    ),
-                    is_fragile=True,
-                ),
-                runtime.Knob(
-                    "group",
-                    (1, 8, 64, 512),
-                    (
-                        "(64 if stream.mean_seen + 64 < stream.most_seen and tiles(B, 1) * tiles(G, 1) > 8"
-                        " and tiles(B, 1) * tiles(G, 1) % 8 > 0"
-                        " and float(tiles(B, 1) * tiles(G, 1) * stream.columns * stream.key_bytes) <= rate.l2_bytes"
-                        " else 8) if tiles(B, 1) * tiles(G, 1) > 1 else 1"
-                    ),
-                ),
-                runtime.Knob(
-                    "loads",
-                    ("pointers", "tma"),
-                    "'tma' if stream.allows_tma and tile.i >= 64 else 'pointers'",
-                ),
-                runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.pdl else 'none'"),
-            ),
-            estimate=(
-                "0.0 + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
-                " (estimate.part0 if abs(estimate.part0) >= 4.611686018427388e+18 else float(B * G * R * I * D)) * 2.0"
-                " / rate.memory if config.operands == 'aligned'"
-                " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else 0.0) +"
-                " (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
-                " (estimate.part1 * float(D) if abs(estimate.part1 * float(D)) >= 4.611686018427388e+18"
-                " else float(B * G * J * D)) * 2.0 / rate.memory if config.operands == 'aligned'"
-                " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else 0.0) +"
-                " (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
-                " (estimate.part1 * float(E) if abs(estimate.part1 * float(E)) >= 4.611686018427388e+18"
-                " else float(B * G * J * E)) * 2.0 / rate.memory if config.operands == 'aligned'"
-                " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else 0.0) +"
-                " ((fitted.stream_hopper_launch + estimate.part4 *"
-                " (fitted.stream_hopper_tile + float(tile.i) *"
-                " (float(stream.width) * (fitted.stream_hopper_tma_store if stream.tma_result"
-                " else fitted.stream_hopper_store) + float(tile.j) * fitted.stream_hopper_first_step) / rate.lanes) +"
-                " 0.0 * fitted.stream_search + (fitted.stream_clear_counter if config.grid == 'dynamic' else 0.0)) /"
-                " rate.clock + overlapped(0.0 + estimate.part9 * (estimate.part12 * fitted.stream_hopper_wgmma) /"
-                " rate.clock, estimate.part9 * (estimate.part13 * fitted.stream_hopper_lanes) / rate.clock,"
-                " estimate.part9 * ((estimate.part12 * fitted.stream_consumer_mma + estimate.part13 *"
-                " fitted.stream_consumer_lanes) * 64.0 / float(tile.i) + fitted.stream_consumer_step + 0.0) /"
-                " rate.clock, estimate.part9 * (float(tile.j * estimate.part14) * fitted.stream_l2 * float(gpu.sms) *"
-                " rate.clock / rate.l2 * (1.0 if config.loads == 'tma' else fitted.stream_hopper_pointers) +"
-                " float(tile.j * stream.widened) * fitted.stream_hopper_widening / rate.lanes) / rate.clock,"
-                " estimate.part9 * (float(tile.i * tile.j) * (0.0 * fitted.stream_unaligned_bias) / rate.lanes) /"
-                " rate.clock, float(estimate.part2 *"
-                " (stream.rows * (2 * min(D, estimate.part10) + stream.width * 2) +"
-                " min(stream.most_seen + stream.rows, stream.columns) * estimate.part14)) / rate.memory))"
-            ),
-            terms=(
-                ("aligned.q_aligned", "True"),
-                ("bytes.q_aligned", "2"),
-                ("stride4.q_aligned", "G * R * I * cdiv(D, 16) * 16 if B > 1 else 0"),
-                ("stride3.q_aligned", "I * cdiv(D, 16) * 16 if G * R > 1 else 0"),
-                ("stride2.q_aligned", "cdiv(D, 16) * 16 if I > 1 else 0"),
-                ("stride1.q_aligned", "1 if cdiv(D, 16) * 16 > 1 else 0"),
-                ("aligned.k_aligned", "True"),
-                ("bytes.k_aligned", "2"),
-                ("stride4.k_aligned", "G * J * cdiv(D, 16) * 16 if B > 1 else 0"),
-                ("stride3.k_aligned", "J * cdiv(D, 16) * 16 if G > 1 else 0"),
-                ("stride2.k_aligned", "cdiv(D, 16) * 16 if J > 1 else 0"),
-                ("stride1.k_aligned", "1 if cdiv(D, 16) * 16 > 1 else 0"),
-                ("aligned.v_aligned", "True"),
-                ("bytes.v_aligned", "2"),
-                ("stride4.v_aligned", "G * J * cdiv(E, 16) * 16 if B > 1 else 0"),
-                ("stride3.v_aligned", "J * cdiv(E, 16) * 16 if G > 1 else 0"),
-                ("stride2.v_aligned", "cdiv(E, 16) * 16 if J > 1 else 0"),
-                ("stride1.v_aligned", "1 if cdiv(E, 16) * 16 > 1 else 0"),
-                (
-                    "operands.aligned.q",
-                    (
-                        "1 if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else aligned.q"
-                    ),
-                ),
-                (
-                    "operands.span.q",
-                    (
-                        "B * G * R * I * cdiv(D, 16) * 16 if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else span.q"
-                    ),
-                ),
-                (
-                    "operands.stride4.q",
-                    (
-                        "(G * R * I * cdiv(D, 16) * 16 if B > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride4.q"
-                    ),
-                ),
-                (
-                    "operands.stride3.q",
-                    (
-                        "(I * cdiv(D, 16) * 16 if G * R > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride3.q"
-                    ),
-                ),
-                (
-                    "operands.stride2.q",
-                    (
-                        "(cdiv(D, 16) * 16 if I > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride2.q"
-                    ),
-                ),
-                (
-                    "operands.stride1.q",
-                    (
-                        "(1 if cdiv(D, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride1.q"
-                    ),
-                ),
-                (
-                    "operands.aligned.k",
-                    (
-                        "1 if config.operands == 'aligned'"
-                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else aligned.k"
-                    ),
-                ),
-                (
-                    "operands.span.k",
-                    (
-                        "B * G * J * cdiv(D, 16) * 16 if config.operands == 'aligned'"
-                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else span.k"
-                    ),
-                ),
-                (
-                    "operands.stride4.k",
-                    (
-                        "(G * J * cdiv(D, 16) * 16 if B > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride4.k"
-                    ),
-                ),
-                (
-                    "operands.stride3.k",
-                    (
-                        "(J * cdiv(D, 16) * 16 if G > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride3.k"
-                    ),
-                ),
-                (
-                    "operands.stride2.k",
-                    (
-                        "(cdiv(D, 16) * 16 if J > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride2.k"
-                    ),
-                ),
-                (
-                    "operands.stride1.k",
-                    (
-                        "(1 if cdiv(D, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride1.k"
-                    ),
-                ),
-                (
-                    "operands.aligned.v",
-                    (
-                        "1 if config.operands == 'aligned'"
-                        " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else aligned.v"
-                    ),
-                ),
-                (
-                    "operands.span.v",
-                    (
-                        "B * G * J * cdiv(E, 16) * 16 if config.operands == 'aligned'"
-                        " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else span.v"
-                    ),
-                ),
-                (
-                    "operands.stride4.v",
-                    (
-                        "(G * J * cdiv(E, 16) * 16 if B > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride4.v"
-                    ),
-                ),
-                (
-                    "operands.stride3.v",
-                    (
-                        "(J * cdiv(E, 16) * 16 if G > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride3.v"
-                    ),
-                ),
-                (
-                    "operands.stride2.v",
-                    (
-                        "(cdiv(E, 16) * 16 if J > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride2.v"
-                    ),
-                ),
-                (
-                    "operands.stride1.v",
-                    (
-                        "(1 if cdiv(E, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride1.v"
-                    ),
-                ),
-                ("stream.rows", "max(I * R, 1)"),
-                ("stream.columns", "max(J, 1)"),
-                (
-                    "stream.head_multiple",
-                    (
-                        "8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0"
-                        " and operands.stride4.q % 8 == 0 and operands.stride3.q % 8 == 0"
-                        " and operands.stride2.q % 8 == 0 and operands.stride4.k % 8 == 0"
-                        " and operands.stride3.k % 8 == 0 and operands.stride2.k % 8 == 0"
-                        " and operands.stride4.v % 8 == 0 and operands.stride3.v % 8 == 0"
-                        " and operands.stride2.v % 8 == 0 and stride4.o % 8 == 0 and stride3.o % 8 == 0"
-                        " and stride2.o % 8 == 0 else 1"
-                    ),
-                ),
-                ("stream.width", "main_tile(E, 16) + rest_tile(E, 16)"),
-                ("stream.query_bytes", "2 * (main_tile(D, 16) + rest_tile(D, 16))"),
-                (
-                    "stream.key_bytes",
-                    "2 * (main_tile(D, 16) + rest_tile(D, 16)) + 2 * (main_tile(E, 16) + rest_tile(E, 16))",
-                ),
-                (
-                    "stream.allows_tma",
-                    (
-                        "gpu.tma and operands.aligned.k and operands.stride1.k == 1 and D > 0"
-                        " and describable(256, operands.stride2.k, bytes.k)"
-                        " and operands.stride4.k * bytes.k % 16 == 0 and operands.stride3.k * bytes.k % 16 == 0"
-                        " and (operands.span.k + 256 * operands.stride2.k) * bytes.k < 17179869184"
-                        " and (operands.span.k * bytes.k >= 262144 or gpu.capability <= 90) and operands.aligned.v"
-                        " and operands.stride1.v == 1 and E > 0 and describable(256, operands.stride2.v, bytes.v)"
-                        " and operands.stride4.v * bytes.v % 16 == 0 and operands.stride3.v * bytes.v % 16 == 0"
-                        " and (operands.span.v + 256 * operands.stride2.v) * bytes.v < 17179869184"
-                        " and (operands.span.v * bytes.v >= 262144 or gpu.capability <= 90)"
-                    ),
-                ),
-                ("stream.widened", "0"),
-                (
-                    "stream.query_slots",
-                    (
-                        "min(2, (gpu.shared_bytes - 2048 - tile.j *"
-                        " (config.stages * stream.key_bytes + 2 * stream.widened) - tile.i *"
-                        " min(max(next_power_of_2(E), 16), 128)) // (tile.i * stream.query_bytes))"
-                    ),
-                ),
-                (
-                    "stream.tma_queries",
-                    (
-                        "config.loads == 'tma' and operands.aligned.q and operands.stride1.q == 1 and D > 0"
-                        " and describable(256, operands.stride2.q, bytes.q)"
-                        " and describable(R, operands.stride3.q, bytes.q)"
-                        " and operands.stride4.q * bytes.q % 16 == 0 and operands.stride3.q * bytes.q % 16 == 0"
-                        " and operands.stride2.q * bytes.q % 16 == 0"
-                        " and (operands.span.q + 256 * operands.stride2.q) * bytes.q < 17179869184"
-                        " and (operands.span.q * bytes.q >= 262144 or gpu.capability <= 90) and R > 0"
-                        " and 64 % max(R, 1) == 0 and D * bytes.q % 16 == 0"
-                    ),
-                ),
-                (
-                    "stream.tma_result",
-                    (
-                        "config.loads == 'tma' and aligned.o and stride1.o == 1 and E > 0"
-                        " and describable(256, stride2.o, bytes.o) and describable(R, stride3.o, bytes.o)"
-                        " and stride4.o * bytes.o % 16 == 0 and stride3.o * bytes.o % 16 == 0"
-                        " and stride2.o * bytes.o % 16 == 0 and (span.o + 256 * stride2.o) * bytes.o < 17179869184"
-                        " and (span.o * bytes.o >= 262144 or gpu.capability <= 90) and R > 0"
-                        " and 64 % max(R, 1) == 0 and E * bytes.o % 16 == 0"
-                        " and tile.i * (stream.query_slots * stream.query_bytes + max(next_power_of_2(E), 16) * 2) <="
-                        " gpu.shared_bytes - 2048 - tile.j * (config.stages * stream.key_bytes + 2 * stream.widened)"
-                    ),
-                ),
-                ("stream.consumers", "tile.i // 64"),
-                ("stream.works", "tiles(I * R, tile.i) * tiles(B, 1) * tiles(G, 1)"),
-                ("stream.first_row_sees", "max(min(max(min(J, J + 1 - I) if causal else J, 0), stream.columns), 1)"),
-                (
-                    "stream.middle_row_sees",
-                    (
-                        "max(min(max(min(J, J + max(stream.rows // max(R, 1) - 1, 0) // 2 + 1 - I) if causal"
-                        " else J, 0), stream.columns), 1)"
-                    ),
-                ),
-                (
-                    "stream.last_row_sees",
-                    (
-                        "max(min(max(min(J, J + max(stream.rows // max(R, 1) - 1, 0) + 1 - I) if causal else J, 0),"
-                        " stream.columns), 1)"
-                    ),
-                ),
-                (
-                    "stream.mean_seen",
-                    (
-                        "(stream.first_row_sees + stream.middle_row_sees + stream.last_row_sees +"
-                        " stream.middle_row_sees) // 4"
-                    ),
-                ),
-                ("stream.most_seen", "max(stream.first_row_sees, stream.middle_row_sees, stream.last_row_sees)"),
-                ("estimate.part0", "float(B) * float(G * R) * float(I) * float(D)"),
-                ("estimate.part1", "float(B * G) * float(J)"),
-                ("estimate.part2", "tiles(B, 1) * tiles(G, 1)"),
-                ("estimate.part3", "max(estimate.part2 * tiles(stream.rows, tile.i), 1)"),
-                (
-                    "estimate.part4",
-                    (
-                        "max(float(estimate.part3) / float(gpu.sms), 1.0)"
-                        " if stream.mean_seen + 64 < stream.most_seen else float(cdiv(estimate.part3, gpu.sms))"
-                    ),
-                ),
-                ("estimate.part5", "min(tile.i, stream.rows) // max(R, 1)"),
-                ("estimate.part6", "estimate.part5 if stream.most_seen < stream.columns else 0"),
-                ("estimate.part7", "float(cdiv(min(stream.most_seen + estimate.part6, stream.columns), tile.j))"),
-                (
-                    "estimate.part8",
-                    (
-                        "max(min((float(stream.mean_seen) + float(max(estimate.part5, tile.j) + estimate.part6) / 2.0)"
-                        " / float(tile.j), estimate.part7) / 1.0, 1.0)"
-                        " if stream.mean_seen + 64 < stream.most_seen else estimate.part7"
-                    ),
-                ),
-                (
-                    "estimate.part9",
-                    (
-                        "max((estimate.part4 + (fitted.stream_imbalance"
-                        " if stream.mean_seen + 64 < stream.most_seen else 0.0)) * estimate.part8, estimate.part7)"
-                    ),
-                ),
-                ("estimate.part10", "main_tile(D, 16) + rest_tile(D, 16)"),
-                ("estimate.part11", "main_tile(E, 16) + rest_tile(E, 16)"),
-                (
-                    "estimate.part12",
-                    (
-                        "float(2 * tile.i * (max(tile.j, 32 + tile.j // 2) * estimate.part10 + tile.j *"
-                        " estimate.part11)) / rate.mma * float(stream.key_bytes) /"
-                        " float(2 * (estimate.part10 + main_tile(E, 16) + rest_tile(E, 16)))"
-                    ),
-                ),
-                (
-                    "estimate.part13",
-                    (
-                        "(float(tile.i * tile.j) * (19.0 * fitted.stream_score + 3.0 * fitted.stream_mask *"
-                        " min((2.0 if stream.most_seen < stream.columns else 1.0) / estimate.part8, 1.0) + 1.0 + 0.0 *"
-                        " fitted.stream_softmax) + float(tile.i * tile.j) * fitted.stream_hopper_maximum) / rate.lanes"
-                    ),
-                ),
-                ("estimate.part14", "2 * min(D, estimate.part10) + 2 * min(E, estimate.part11)"),
-                ("fitted.planner_copy_launch", "2500.0"),
-                ("fitted.planner_copy", "1.25"),
-                ("fitted.stream_hopper_launch", "6880.0"),
-                ("fitted.stream_hopper_tile", "31.5"),
-                ("fitted.stream_hopper_tma_store", "13.4"),
-                ("fitted.stream_hopper_store", "17.5"),
-                ("fitted.stream_hopper_first_step", "0.336"),
-                ("fitted.stream_search", "1030.0"),
-                ("fitted.stream_clear_counter", "6300.0"),
-                ("fitted.stream_hopper_wgmma", "0.888"),
-                ("fitted.stream_hopper_lanes", "2.44"),
-                ("fitted.stream_consumer_mma", "1.04"),
-                ("fitted.stream_consumer_lanes", "0.93"),
-                ("fitted.stream_consumer_step", "767.0"),
-                ("fitted.stream_l2", "0.514"),
-                ("fitted.stream_hopper_pointers", "2.09"),
-                ("fitted.stream_hopper_widening", "15.4"),
-                ("fitted.stream_unaligned_bias", "62.0"),
-                ("fitted.stream_imbalance", "0.13"),
-                ("fitted.stream_score", "0.421"),
-                ("fitted.stream_mask", "1.31"),
-                ("fitted.stream_softmax", "3.43"),
-                ("fitted.stream_hopper_maximum", "1.05"),
-                ("invariance.batch", "B + G + R + I + J"),
-                ("invariance.is_requested", "False"),
-            ),
-            legal=(
-                "1 <= stream.query_slots",
-                "2 * stream.width + 3 * tile.j <= (896 if stream.consumers == 2 else 544)",
-                "config.loads == 'pointers' or stream.allows_tma",
-                (
-                    "gpu.capability == 90 and D >= 16 and D <= 256 and E >= 16 and E <= 256 and operands.aligned.q"
-                    " and operands.stride1.q == 1 and (operands.stride4.q % 16 == 0"
-                    " and operands.stride3.q % 16 == 0 and operands.stride2.q % 16 == 0 and D % 16 == 0"
-                    " or stream.head_multiple > 1) and operands.aligned.k and operands.stride1.k == 1"
-                    " and (operands.stride4.k % 16 == 0 and operands.stride3.k % 16 == 0"
-                    " and operands.stride2.k % 16 == 0 and D % 16 == 0 or stream.head_multiple > 1)"
-                    " and operands.aligned.v and operands.stride1.v == 1"
-                    " and (operands.stride4.v % 16 == 0 and operands.stride3.v % 16 == 0"
-                    " and operands.stride2.v % 16 == 0 and E % 16 == 0 or stream.head_multiple > 1) and D <= 1024"
-                    " and E <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0"
-                ),
-            ),
-            sensible=(
-                "stream.rows >= 32",
-                "tile.j >= 64 or stream.width > 128",
-                "config.group == 1 or config.group < 8 * tiles(B, 1) * tiles(G, 1)",
-                (
-                    "config.operands == 'given' or not"
-                    " (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                    " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0)"
-                    " or not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                    " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0)"
-                    " or not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                    " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0)"
-                ),
-            ),
-            scratch=(
-                runtime.Tensor(
-                    "q_aligned",
-                    "T",
-                    ("B", "G * R", "I", "cdiv(D, 16) * 16"),
-                    role="scratch",
-                    exists=(
-                        "config.operands == 'aligned' and not"
-                        " (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0)"
-                    ),
-                    strides=("G * R * I * cdiv(D, 16) * 16", "I * cdiv(D, 16) * 16", "cdiv(D, 16) * 16", "1"),
-                    otherwise="q",
-                ),
-                runtime.Tensor(
-                    "k_aligned",
-                    "T",
-                    ("B", "G", "J", "cdiv(D, 16) * 16"),
-                    role="scratch",
-                    exists=(
-                        "config.operands == 'aligned' and not"
-                        " (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0)"
-                    ),
-                    strides=("G * J * cdiv(D, 16) * 16", "J * cdiv(D, 16) * 16", "cdiv(D, 16) * 16", "1"),
-                    otherwise="k",
-                ),
-                runtime.Tensor(
-                    "v_aligned",
-                    "T",
-                    ("B", "G", "J", "cdiv(E, 16) * 16"),
-                    role="scratch",
-                    exists=(
-                        "config.operands == 'aligned' and not"
-                        " (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0)"
-                    ),
-                    strides=("G * J * cdiv(E, 16) * 16", "J * cdiv(E, 16) * 16", "cdiv(E, 16) * 16", "1"),
-                    otherwise="v",
-                ),
-                runtime.Tensor(
-                    "tile_counter",
-                    "i32",
-                    ("1",),
-                    role="scratch",
-                    exists="config.grid == 'dynamic'",
-                    cleared="True",
-                    otherwise="redo_flags",
-                ),
-                runtime.Tensor("redo_flags", "i32", ("stream.works",), role="scratch", exists="causal and I > 1"),
-            ),
-            launches=(
-                runtime.Launch(
-                    "sigmoid_attention_stream_align",
-                    programs=(
-                        "tiles(B, 1) * tiles(G * R, fit(G * R, 2048 //"
-                        " (fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64) *"
-                        " fit(I, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))))) *"
-                        " tiles(I, fit(I, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))) *"
-                        " tiles(cdiv(D, 16) * 16, fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))"
-                        " if config.operands == 'aligned'"
-                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else 0"
-                    ),
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("q", "q_aligned"),
-                    scalars=(),
-                    values=(
-                        "tiles(cdiv(D, 16) * 16, fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))",
-                        "tiles(I, fit(I, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64)))",
-                        (
-                            "tiles(G * R, fit(G * R, 2048 //"
-                            " (fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64) *"
-                            " fit(I, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64)))))"
-                        ),
-                        "D",
-                        "G",
-                        "R",
-                        "I",
-                        "dtype(call.int)",
-                        (
-                            "fit(G * R, 2048 // (fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64) *"
-                            " fit(I, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))))"
-                        ),
-                        "fit(I, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))",
-                        "fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64)",
-                        (
-                            "0 if stride1.q == 1 and stride1.q_aligned == 1 and cdiv(D, 16) * 16 > 0"
-                            " and cdiv(D, 16) * 16 % 2 == 1"
-                            " else gcd(16, cdiv(D, 16) * 16, stride4.q, stride3.q, stride2.q, stride4.q_aligned,"
-                            " stride3.q_aligned, stride2.q_aligned)"
-                            " if gcd(16, cdiv(D, 16) * 16, stride4.q, stride3.q, stride2.q, stride4.q_aligned,"
-                            " stride3.q_aligned, stride2.q_aligned) < 16 else 1"
-                        ),
-                        "divides(fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64), cdiv(D, 16) * 16)",
-                        "config.overlap",
-                        "gpu.sms * 16",
-                        "cdiv(fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64), 16)",
-                    ),
-                ),
-                runtime.Launch(
-                    "sigmoid_attention_stream_align_2",
-                    programs=(
-                        "tiles(B, 1) * tiles(G, fit(G, 2048 //"
-                        " (fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64) *"
-                        " fit(J, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))))) *"
-                        " tiles(J, fit(J, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))) *"
-                        " tiles(cdiv(D, 16) * 16, fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))"
-                        " if config.operands == 'aligned'"
-                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
-                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else 0"
-                    ),
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("k", "k_aligned"),
-                    scalars=(),
-                    values=(
-                        "tiles(cdiv(D, 16) * 16, fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))",
-                        "tiles(J, fit(J, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64)))",
-                        (
-                            "tiles(G, fit(G, 2048 // (fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64) *"
-                            " fit(J, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64)))))"
-                        ),
-                        "D",
-                        "G",
-                        "J",
-                        "dtype(call.int)",
-                        (
-                            "fit(G, 2048 // (fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64) *"
-                            " fit(J, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))))"
-                        ),
-                        "fit(J, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))",
-                        "fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64)",
-                        (
-                            "0 if stride1.k == 1 and stride1.k_aligned == 1 and cdiv(D, 16) * 16 > 0"
-                            " and cdiv(D, 16) * 16 % 2 == 1"
-                            " else gcd(16, cdiv(D, 16) * 16, stride4.k, stride3.k, stride2.k, stride4.k_aligned,"
-                            " stride3.k_aligned, stride2.k_aligned)"
-                            " if gcd(16, cdiv(D, 16) * 16, stride4.k, stride3.k, stride2.k, stride4.k_aligned,"
-                            " stride3.k_aligned, stride2.k_aligned) < 16 else 1"
-                        ),
-                        "divides(fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64), cdiv(D, 16) * 16)",
-                        "config.overlap",
-                        "gpu.sms * 16",
-                        "cdiv(fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64), 16)",
-                    ),
-                ),
-                runtime.Launch(
-                    "sigmoid_attention_stream_align_3",
-                    programs=(
-                        "tiles(B, 1) * tiles(G, fit(G, 2048 //"
-                        " (fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64) *"
-                        " fit(J, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64))))) *"
-                        " tiles(J, fit(J, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64))) *"
-                        " tiles(cdiv(E, 16) * 16, fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64))"
-                        " if config.operands == 'aligned'"
-                        " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else 0"
-                    ),
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("v", "v_aligned"),
-                    scalars=(),
-                    values=(
-                        "tiles(cdiv(E, 16) * 16, fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64))",
-                        "tiles(J, fit(J, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64)))",
-                        (
-                            "tiles(G, fit(G, 2048 // (fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64) *"
-                            " fit(J, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64)))))"
-                        ),
-                        "E",
-                        "G",
-                        "J",
-                        "dtype(call.int)",
-                        (
-                            "fit(G, 2048 // (fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64) *"
-                            " fit(J, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64))))"
-                        ),
-                        "fit(J, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64))",
-                        "fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64)",
-                        (
-                            "0 if stride1.v == 1 and stride1.v_aligned == 1 and cdiv(E, 16) * 16 > 0"
-                            " and cdiv(E, 16) * 16 % 2 == 1"
-                            " else gcd(16, cdiv(E, 16) * 16, stride4.v, stride3.v, stride2.v, stride4.v_aligned,"
-                            " stride3.v_aligned, stride2.v_aligned)"
-                            " if gcd(16, cdiv(E, 16) * 16, stride4.v, stride3.v, stride2.v, stride4.v_aligned,"
-                            " stride3.v_aligned, stride2.v_aligned) < 16 else 1"
-                        ),
-                        "divides(fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64), cdiv(E, 16) * 16)",
-                        "config.overlap",
-                        "gpu.sms * 16",
-                        "cdiv(fit(cdiv(E, 16) * 16, 2048 if stride1.v == 1 else 64), 16)",
-                    ),
-                ),
-                runtime.Launch(
-                    "sigmoid_attention_hopper",
-                    programs="min(tiles(I * R, tile.i) * tiles(B, 1) * tiles(G, 1), gpu.sms)",
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("q_aligned", "k_aligned", "v_aligned", "o", "redo_flags", "tile_counter"),
-                    scalars=("scale", "bias"),
-                    values=(
-                        "operands.stride2.q", "D", "E", "stride2.o", "tiles(I * R, tile.i)",
-                        "tiles(B, 1) * tiles(G, 1)", "config.group", "tiles(G, 1)", "I", "J",
-                        "1 if config.grid == 'dynamic' else 0", "stream.head_multiple", "stream.consumers",
-                        "dtype(call.int)", "rest_tile(D, 16)", "dtype(T)", "stream.query_slots", "64",
-                        "main_tile(D, 16)", "stream.tma_queries", "config.stages", "tile.j", "config.loads == 'tma'",
-                        "rest_tile(E, 16)", "main_tile(E, 16)", "stream.tma_result", "max(next_power_of_2(E), 16)",
-                        "config.overlap", "causal and I > 1", "tile.i", "R", "causal", "main_tile(D, 16) <= D",
-                        "main_tile(D, 16) + rest_tile(D, 16) <= D", "main_tile(E, 16) <= E",
-                        "main_tile(E, 16) + rest_tile(E, 16) <= E", "config.pingpong == 'on'",
-                        "min(main_tile(E, 16), 1) + min(rest_tile(E, 16), 1)", "config.weights == 'under'",
-                        "min(main_tile(D, 16), 1) + min(rest_tile(D, 16), 1)", "max(next_power_of_2(E), 16) <= E",
-                    ),
-                    descriptors=(
-                        runtime.Descriptor(
-                            "q_aligned",
-                            when="stream.tma_queries and main_tile(D, 16) > 0",
-                            shape=("1073741825", "2147483647", "max(64 // max(R, 1), 1)", "R", "D"),
-                            strides=(
-                                "17179869168 // bytes.q", "16 // bytes.q", "operands.stride2.q", "operands.stride3.q",
-                                "operands.stride1.q",
-                            ),
-                            block=("1", "1", "max(64 // max(R, 1), 1)", "R", "main_tile(D, 16)"),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "q_aligned",
-                            when="stream.tma_queries and rest_tile(D, 16) > 0",
-                            shape=("1073741825", "2147483647", "max(64 // max(R, 1), 1)", "R", "D"),
-                            strides=(
-                                "17179869168 // bytes.q", "16 // bytes.q", "operands.stride2.q", "operands.stride3.q",
-                                "operands.stride1.q",
-                            ),
-                            block=("1", "1", "max(64 // max(R, 1), 1)", "R", "rest_tile(D, 16)"),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "k_aligned",
-                            when="config.loads == 'tma' and main_tile(D, 16) > 0",
-                            shape=("1073741825", "2147483647", "tile.j", "D"),
-                            strides=(
-                                "17179869168 // bytes.k", "16 // bytes.k", "operands.stride2.k", "operands.stride1.k",
-                            ),
-                            block=("1", "1", "tile.j", "main_tile(D, 16)"),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "k_aligned",
-                            when="config.loads == 'tma' and rest_tile(D, 16) > 0",
-                            shape=("1073741825", "2147483647", "tile.j", "D"),
-                            strides=(
-                                "17179869168 // bytes.k", "16 // bytes.k", "operands.stride2.k", "operands.stride1.k",
-                            ),
-                            block=("1", "1", "tile.j", "rest_tile(D, 16)"),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "v_aligned",
-                            when="config.loads == 'tma' and main_tile(E, 16) > 0",
-                            shape=("1073741825", "2147483647", "tile.j", "E"),
-                            strides=(
-                                "17179869168 // bytes.v", "16 // bytes.v", "operands.stride2.v", "operands.stride1.v",
-                            ),
-                            block=("1", "1", "tile.j", "main_tile(E, 16)"),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "v_aligned",
-                            when="config.loads == 'tma' and rest_tile(E, 16) > 0",
-                            shape=("1073741825", "2147483647", "tile.j", "E"),
-                            strides=(
-                                "17179869168 // bytes.v", "16 // bytes.v", "operands.stride2.v", "operands.stride1.v",
-                            ),
-                            block=("1", "1", "tile.j", "rest_tile(E, 16)"),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "o",
-                            when="stream.tma_result",
-                            shape=("1073741825", "2147483647", "max(64 // max(R, 1), 1)", "R", "E"),
-                            strides=("17179869168 // bytes.o", "16 // bytes.o", "stride2.o", "stride3.o", "stride1.o"),
-                            block=("1", "1", "max(64 // max(R, 1), 1)", "R", "max(next_power_of_2(E), 16)"),
-                            offset="0",
-                        ),
-                    ),
-                    options=(
-                        ("maxnreg", "168 if stream.consumers == 2 else 128"),
-                    ),
-                ),
-            ),
-            is_portable=False,
-        ),
-        runtime.Variant(
-            name="looped",
-            digest="91d1c5a54b55",
-            applies="not (D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0)",
-            preferred="True",
-            knobs=(
-                runtime.Knob(
-                    "tile.d",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(D, 2 * gpu.tile)",
-                    alternatives=(
-                        "fit(D, min(2 * gpu.tile, 256))",
-                        "fit(D, min(2 * gpu.tile, 16))",
-                        (
-                            "fit(D, min(2 * gpu.tile, 64 if 8 * D >= 448 * cdiv(D, 64) else 32"
-                            " if 8 * D >= 224 * cdiv(D, 32) else 16)"
-                            " if 5 * D < 4 * fit(D, 2 * gpu.tile) * cdiv(D, fit(D, 2 * gpu.tile)) else 2 * gpu.tile)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.e",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(E, 2 * gpu.tile)",
-                    alternatives=(
-                        "fit(E, min(2 * gpu.tile, 256))",
-                        "fit(E, min(2 * gpu.tile, 64))",
-                        (
-                            "fit(E, min(2 * gpu.tile, 64 if 8 * E >= 448 * cdiv(E, 64) else 32"
-                            " if 8 * E >= 224 * cdiv(E, 32) else 16)"
-                            " if 5 * E < 4 * fit(E, 2 * gpu.tile) * cdiv(E, fit(E, 2 * gpu.tile)) else 2 * gpu.tile)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.j",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(J, 2 * gpu.tile // max(tile.d, tile.e))",
-                    alternatives=(
-                        "fit(J, min(2 * gpu.tile // max(tile.d, tile.e), gpu.tile // 2 // max(tile.d, tile.e)))",
-                        "fit(J, 2 * gpu.tile // max(tile.d, tile.e) // 16)",
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.i",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    (
-                        "fit(I, min(2 * gpu.tile // max(tile.j * tile.d, tile.j * tile.e), I * B * G * R *"
-                        " cdiv(E, tile.e) // (2 * gpu.sms)))"
-                    ),
-                    alternatives=(
-                        (
-                            "fit(I, min(2 * gpu.tile // max(tile.j * tile.d, tile.j * tile.e), gpu.tile // 2 //"
-                            " max(tile.j * tile.d, tile.j * tile.e), I * B * G * R * cdiv(E, tile.e) // (2 * gpu.sms)))"
-                        ),
-                        (
-                            "fit(I, 4 * min(2 * gpu.tile // max(tile.j * tile.d, tile.j * tile.e), I * B * G * R *"
-                            " cdiv(E, tile.e) // (2 * gpu.sms)))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.h",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    (
-                        "fit(G * R, min(2 * gpu.tile // max(tile.i * tile.j * tile.d, tile.i * tile.j * tile.e), G * R"
-                        " * B * cdiv(I, tile.i) * cdiv(E, tile.e) // (2 * gpu.sms)))"
-                    ),
-                    alternatives=(
-                        (
-                            "fit(G * R, min(2 * gpu.tile // max(tile.i * tile.j * tile.d, tile.i * tile.j * tile.e),"
-                            " gpu.tile // 2 // max(tile.i * tile.j * tile.d, tile.i * tile.j * tile.e), G * R * B *"
-                            " cdiv(I, tile.i) * cdiv(E, tile.e) // (2 * gpu.sms)))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "warps",
-                    (1, 2, 4, 8, 16, 32),
-                    (
-                        "fit(32, launch.elements // 1024) if gpu.tile < launch.elements"
-                        " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
-                    ),
-                    alternatives=(
-                        "fit(32, launch.elements // 1024)",
-                    ),
-                ),
-                runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 2730 else 1"),
-                runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
-                runtime.Knob(
-                    "overlap",
-                    ("none", "late", "early", "prefetch"),
-                    (
-                        "('late' if (B * cdiv(G * R, tile.h) * cdiv(I, tile.i) * cdiv(E, tile.e) *"
-                        " max(tile.h * tile.i * tile.j * tile.d, tile.h * tile.i * tile.j * tile.e) > 16384 * gpu.sms"
-                        " or cdiv(J, tile.j) > 2) and B * cdiv(G * R, tile.h) * cdiv(I, tile.i) * cdiv(E, tile.e) *"
-                        " max(tile.h * tile.i * tile.j * tile.d, tile.h * tile.i * tile.j * tile.e) <= 32768 * gpu.sms"
-                        " else 'prefetch') if gpu.pdl else 'none'"
-                    ),
-                ),
-            ),
-            estimate=(
-                "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part1 + estimate.part2 + estimate.part3 +"
-                " (0.0 + float(estimate.part0 * E * 2))) / rate.memory, estimate.part40, estimate.part49,"
-                " (estimate.part50 * (estimate.part52 * fitted.nest_memory_latency +"
-                " (0.0 + float(cdiv(J, tile.j)) * (0.0 + log2(float(estimate.part25)) * 1.0) + 1.0 *"
-                " (0.0 + log2(float(estimate.part30)) * 1.0)) * fitted.nest_shuffle_latency + estimate.part48 *"
-                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part39) +"
-                " max(estimate.part50 * estimate.part52 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part53) + fitted.nest_not_overlapped *"
-                " (estimate.part40 + estimate.part49 + estimate.part53))"
-            ),
-            terms=(
-                ("launch.elements", "max(tile.h * tile.i * tile.j * tile.d, tile.h * tile.i * tile.j * tile.e)"),
-                ("estimate.part0", "B * G * R * I"),
-                ("estimate.part1", "float(estimate.part0 * D * 2)"),
-                ("estimate.part2", "float(min(B * G * R * J * D, B * G * J * D) * 2)"),
-                ("estimate.part3", "float(min(B * G * R * E * J, B * G * J * E) * 2)"),
-                ("estimate.part4", "tiles(B, 1) * tiles(G * R, tile.h) * tiles(I, tile.i) * tiles(E, tile.e)"),
-                ("estimate.part5", "cdiv(J, tile.j) * cdiv(D, tile.d)"),
-                ("estimate.part6", "float(max(D, 1)) / float(cdiv(max(D, 1), tile.d))"),
-                ("estimate.part7", "float(max(I, 1)) / float(cdiv(max(I, 1), tile.i))"),
-                ("estimate.part8", "float(max(G * R, 1)) / float(cdiv(max(G * R, 1), tile.h))"),
-                ("estimate.part9", "1.0 * estimate.part6 * estimate.part7 * estimate.part8 * 2.0"),
-                ("estimate.part10", "float(max(J, 1)) / float(cdiv(max(J, 1), tile.j))"),
-                ("estimate.part11", "1.0 * estimate.part6 * estimate.part10 * estimate.part8 * 2.0"),
-                ("estimate.part12", "float(max(E, 1)) / float(cdiv(max(E, 1), tile.e))"),
-                ("estimate.part13", "1.0 * estimate.part12 * estimate.part10 * estimate.part8 * 2.0"),
-                ("estimate.part14", "gcd(16, stride4.q, stride2.q, stride1.q, G * R)"),
-                (
-                    "estimate.part15",
-                    (
-                        "gcd(16, D, E, stride4.q, stride3.q, stride2.q, stride4.k, stride3.k, stride2.k, stride4.v,"
-                        " stride3.v, stride2.v, stride4.o, stride3.o, stride2.o)"
-                    ),
-                ),
-                ("estimate.part16", "max(estimate.part15 if estimate.part15 < 16 else 1, 1)"),
-                ("estimate.part17", "gcd(16, stride4.q, stride3.q, stride1.q, I)"),
-                ("estimate.part18", "gcd(16, stride4.q, stride3.q, stride2.q, D)"),
-                (
-                    "estimate.part19",
-                    (
-                        "max(min(min(estimate.part16 if estimate.part14 < 16 else estimate.part14, 16, 8)"
-                        " if stride3.q == 1 else 1, tile.h),"
-                        " min(min(estimate.part16 if estimate.part17 < 16 else estimate.part17, 16, 8)"
-                        " if stride2.q == 1 else 1, tile.i),"
-                        " min(min(estimate.part16 if estimate.part18 < 16 else estimate.part18, 16, 8)"
-                        " if stride1.q == 1 else 1, tile.d))"
-                    ),
-                ),
-                (
-                    "estimate.part20",
-                    (
-                        "max(min(estimate.part19, max(tile.h * tile.i * tile.j * tile.d, tile.h * tile.i * tile.j *"
-                        " tile.e) // (config.warps * gpu.warp_size)), 1)"
-                    ),
-                ),
-                ("estimate.part21", "cdiv(tile.e, min(config.warps * gpu.warp_size, cdiv(tile.e, estimate.part20)))"),
-                (
-                    "estimate.part22",
-                    "cdiv(tile.i, min(tile.i, cdiv(config.warps * gpu.warp_size * estimate.part20, tile.j * tile.d)))",
-                ),
-                (
-                    "estimate.part23",
-                    (
-                        "cdiv(tile.h, min(tile.h, cdiv(config.warps * gpu.warp_size * estimate.part20, tile.i * tile.j"
-                        " * tile.d)))"
-                    ),
-                ),
-                ("estimate.part24", "float(estimate.part21 * estimate.part22 * estimate.part23)"),
-                ("estimate.part25", "min(config.warps * gpu.warp_size, cdiv(tile.d, estimate.part20))"),
-                ("estimate.part26", "cdiv(tile.d, estimate.part25) * estimate.part22 * estimate.part23"),
-                ("estimate.part27", "gcd(16, stride4.k, stride3.k, stride1.k, J)"),
-                ("estimate.part28", "gcd(16, stride4.k, stride3.k, stride2.k, D)"),
-                (
-                    "estimate.part29",
-                    (
-                        "max(min(min(estimate.part16 if estimate.part27 < 16 else estimate.part27, 16, 8)"
-                        " if stride2.k == 1 else 1, tile.j),"
-                        " min(min(estimate.part16 if estimate.part28 < 16 else estimate.part28, 16, 8)"
-                        " if stride1.k == 1 else 1, tile.d))"
-                    ),
-                ),
-                ("estimate.part30", "min(tile.j, cdiv(config.warps * gpu.warp_size * estimate.part20, tile.d))"),
-                ("estimate.part31", "cdiv(tile.d, estimate.part25) * cdiv(tile.j, estimate.part30)"),
-                ("estimate.part32", "gcd(16, stride4.v, stride3.v, stride1.v, J)"),
-                ("estimate.part33", "gcd(16, stride4.v, stride3.v, stride2.v, E)"),
-                (
-                    "estimate.part34",
-                    (
-                        "max(min(min(estimate.part16 if estimate.part32 < 16 else estimate.part32, 16, 8)"
-                        " if stride2.v == 1 else 1, tile.j),"
-                        " min(min(estimate.part16 if estimate.part33 < 16 else estimate.part33, 16, 8)"
-                        " if stride1.v == 1 else 1, tile.e))"
-                    ),
-                ),
-                ("estimate.part35", "estimate.part21 * cdiv(tile.j, estimate.part30) * estimate.part23"),
-                (
-                    "estimate.part36",
-                    "estimate.part21 * cdiv(tile.j, estimate.part30) * estimate.part22 * estimate.part23",
-                ),
-                (
-                    "estimate.part37",
-                    (
-                        "16.0 + (0.0 + fitted.nest_registers * estimate.part24) +"
-                        " max(0.0 + (0.5 if estimate.part19 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part26) + (0.5 if estimate.part29 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part31 * estimate.part23) +"
-                        " float(estimate.part31 * estimate.part22 * estimate.part23) + fitted.nest_registers *"
-                        " float(max(estimate.part26, estimate.part31 * estimate.part23)), 0.0 +"
-                        " (0.5 if estimate.part34 > 1 else fitted.nest_scalar_registers) * float(estimate.part35) +"
-                        " float(estimate.part36) + fitted.nest_registers * float(estimate.part35))"
-                    ),
-                ),
-                (
-                    "estimate.part38",
-                    "min(min(estimate.part37, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part39",
-                    (
-                        "(0.0 + float(estimate.part5) * (0.0 + estimate.part9 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part8 if stride3.q == 1 else 1.0),"
-                        " estimate.part7 * (estimate.part8 if estimate.part7 >= float(stride3.q) else 1.0)"
-                        " if stride2.q == 1 else 1.0), estimate.part6 *"
-                        " (estimate.part7 if estimate.part6 >= float(stride2.q) else 1.0) if stride1.q == 1 else 1.0)"
-                        " * 2.0)) * (fitted.nest_l1_hit if estimate.part1 <= float(gpu.shared_bytes // 2) else 1.0) /"
-                        " 1.0 + estimate.part11 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part10 if stride2.k == 1 else 1.0), estimate.part6 *"
-                        " (estimate.part10 if estimate.part6 >= float(stride2.k) else 1.0) if stride1.k == 1 else 1.0)"
-                        " * 2.0)) * (fitted.nest_l1_hit if estimate.part2 <= float(gpu.shared_bytes // 2) else 1.0) /"
-                        " 1.0) + float(cdiv(J, tile.j)) *"
-                        " (0.0 + estimate.part13 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part10 if stride2.v == 1 else 1.0), estimate.part12 *"
-                        " (estimate.part10 if estimate.part12 >= float(stride2.v) else 1.0) if stride1.v == 1"
-                        " else 1.0) * 2.0)) * (fitted.nest_l1_hit"
-                        " if estimate.part3 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0) + 1.0 *"
-                        " (0.0 + 1.0 * estimate.part12 * estimate.part7 * estimate.part8 * 2.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part8 if stride3.o == 1 else 1.0),"
-                        " estimate.part7 * (estimate.part8 if estimate.part7 >= float(stride3.o) else 1.0)"
-                        " if stride2.o == 1 else 1.0), estimate.part12 *"
-                        " (estimate.part7 if estimate.part12 >= float(stride2.o) else 1.0) if stride1.o == 1 else 1.0)"
-                        " * 2.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part37 - estimate.part38) * float(config.warps * gpu.warp_size) *"
-                        " float(max(estimate.part5, cdiv(J, tile.j), 1)))) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part40", "float(cdiv(estimate.part4, gpu.sms)) * estimate.part39 / rate.clock"),
-                ("estimate.part41", "config.stages if estimate.part20 > 1 else 1"),
-                ("estimate.part42", "cdiv(tile.j, estimate.part30) * estimate.part22 * estimate.part23"),
-                ("estimate.part43", "gcd(16, stride4.o, stride2.o, stride1.o, G * R)"),
-                ("estimate.part44", "gcd(16, stride4.o, stride3.o, stride1.o, I)"),
-                ("estimate.part45", "gcd(16, stride4.o, stride3.o, stride2.o, E)"),
-                (
-                    "estimate.part46",
-                    (
-                        "max(min(min(estimate.part16 if estimate.part43 < 16 else estimate.part43, 16, 8)"
-                        " if stride3.o == 1 else 1, tile.h),"
-                        " min(min(estimate.part16 if estimate.part44 < 16 else estimate.part44, 16, 8)"
-                        " if stride2.o == 1 else 1, tile.i),"
-                        " min(min(estimate.part16 if estimate.part45 < 16 else estimate.part45, 16, 8)"
-                        " if stride1.o == 1 else 1, tile.e))"
-                    ),
-                ),
-                ("estimate.part47", "min(tile.j, cdiv(gpu.warp_size * estimate.part20, tile.d))"),
-                (
-                    "estimate.part48",
-                    (
-                        "fitted.nest_prologue + (0.0 + float(estimate.part5) *"
-                        " (fitted.nest_issue * float(estimate.part31 * estimate.part22 * estimate.part23 * 3 +"
-                        " estimate.part26 + estimate.part31 * estimate.part23) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part26, estimate.part19)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part31 * estimate.part23, estimate.part29)) +"
-                        " (0.0 if min(estimate.part29, cdiv(tile.d * tile.j * tile.h, config.warps * gpu.warp_size))"
-                        " == estimate.part20 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part31 * estimate.part23))) / 1.0) + 0.0 +"
-                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part41 > 1 else 0.0))) +"
-                        " float(cdiv(J, tile.j)) * (fitted.nest_issue *"
-                        " float(cdiv(tile.j, estimate.part30) * estimate.part22 * 2 + estimate.part36 * 3 +"
-                        " estimate.part42 * 19 + estimate.part35) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part35, estimate.part34)) +"
-                        " (0.0 if min(estimate.part34, cdiv(tile.e * tile.j * tile.h, config.warps * gpu.warp_size))"
-                        " == estimate.part20 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part35))) / 1.0) +"
-                        " (0.0 + float(estimate.part42) *"
-                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, cdiv(tile.d, estimate.part20)))) +"
-                        " (fitted.nest_across_warps if estimate.part25 >"
-                        " min(gpu.warp_size, cdiv(tile.d, estimate.part20)) else 0.0)) * 1.0) +"
-                        " (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part23 * 20 + estimate.part22 * 2) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part21 * estimate.part22 * estimate.part23,"
-                        " estimate.part46)) + (0.0 if min(estimate.part46,"
-                        " cdiv(tile.e * tile.i * tile.h, config.warps * gpu.warp_size)) == estimate.part20"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part24)) / 1.0) +"
-                        " (0.0 + estimate.part24 * (fitted.nest_shuffle * log2(float(estimate.part47)) +"
-                        " (fitted.nest_across_warps if estimate.part30 > estimate.part47 else 0.0)) * 1.0) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part49",
-                    (
-                        "float(cdiv(estimate.part4, gpu.sms) * config.warps * gpu.warp_size) * estimate.part48 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part50",
-                    (
-                        "max(float(cdiv(estimate.part4, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part38, rate.threads) /"
-                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(max(float(estimate.part41 - 1) * (0.0 + estimate.part9 + estimate.part11), 0.0 *"
-                        " (0.0 + estimate.part13)), 0.0), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part51", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
-                (
-                    "estimate.part52",
-                    (
-                        "0.0 + float(estimate.part5) * (1.0 /"
-                        " (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part41 - 1)))) + float(cdiv(J, tile.j))"
-                        " * (1.0 / estimate.part51) + 1.0 * (0.0 / estimate.part51)"
-                    ),
-                ),
-                ("estimate.part53", "float(estimate.part4) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.nest_warp_start", "4.06"),
-                ("fitted.nest_dram", "1.08"),
-                ("fitted.nest_memory_latency", "169.0"),
-                ("fitted.nest_shuffle_latency", "9.58"),
-                ("fitted.nest_instruction_latency", "2.87"),
-                ("fitted.nest_queueing", "126.0"),
-                ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.nest_registers", "1.03"),
-                ("fitted.nest_scalar_registers", "1.6"),
-                ("fitted.nest_load_run", "52.6"),
-                ("fitted.nest_l1_hit", "0.235"),
-                ("fitted.nest_store_run", "143.0"),
-                ("fitted.nest_spill_bytes", "5.32"),
-                ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_prologue", "40.1"),
-                ("fitted.nest_issue", "0.414"),
-                ("fitted.nest_access", "7.56"),
-                ("fitted.nest_conversion", "8.58"),
-                ("fitted.nest_converted", "1.04"),
-                ("fitted.nest_step", "24.6"),
-                ("fitted.nest_staged", "21.1"),
-                ("fitted.nest_shuffle", "0.876"),
-                ("fitted.nest_across_warps", "25.9"),
-                ("fitted.nest_pipelined", "0.837"),
-                ("fitted.nest_dispatch", "1.96"),
-                ("invariance.batch", "B + G + R + I + J"),
-                ("invariance.is_requested", "False"),
-                ("invariance.columns", "E"),
-            ),
-            legal=(
-                "max(launch.elements, 1) <= 65536",
-                "config.warps * gpu.warp_size <= 1024",
-                "gpu.pdl or config.overlap == 'none'",
-            ),
-            sensible=(
-                "tile.d <= next_power_of_2(D)",
-                "tile.e <= next_power_of_2(E)",
-                "tile.j <= next_power_of_2(J)",
-                "tile.i <= next_power_of_2(I)",
-                "tile.h <= next_power_of_2(G * R)",
-                (
-                    "min(64, next_power_of_2(D) * next_power_of_2(E) * next_power_of_2(J) * next_power_of_2(I) *"
-                    " next_power_of_2(G * R)) <= launch.elements"
-                ),
-                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
-                "launch.elements <= 128 * config.warps * gpu.warp_size",
-            ),
-            launches=(
-                runtime.Launch(
-                    "sigmoid_attention_looped",
-                    programs="tiles(B, 1) * tiles(G * R, tile.h) * tiles(I, tile.i) * tiles(E, tile.e)",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("q", "k", "v", "o"),
-                    scalars=("scale", "bias"),
-                    values=(
-                        "tiles(E, tile.e)",
-                        "tiles(I, tile.i)",
-                        "tiles(G * R, tile.h)",
-                        "E",
-                        "D",
-                        "G",
-                        "I",
-                        "J",
-                        "dtype(call.int)",
-                        "tile.h",
-                        "R",
-                        "tile.i",
-                        "tile.e",
-                        (
-                            "gcd(16, D, E, stride4.q, stride3.q, stride2.q, stride4.k, stride3.k, stride2.k,"
-                            " stride4.v, stride3.v, stride2.v, stride4.o, stride3.o, stride2.o)"
-                            " if gcd(16, D, E, stride4.q, stride3.q, stride2.q, stride4.k, stride3.k, stride2.k,"
-                            " stride4.v, stride3.v, stride2.v, stride4.o, stride3.o, stride2.o) < 16 else 1"
-                        ),
-                        "divides(tile.e, E)",
-                        "config.overlap",
-                        "tile.j",
-                        "cdiv(tile.e, 16)",
-                        "tile.d",
-                        "config.stages",
-                        "divides(tile.d, D)",
-                        "causal",
-                        "dtype(T)",
-                        "'evict_first' if config.cache == 'bypass' else ''",
-                    ),
-                ),
-            ),
-        ),
-    ),
+    variants=(STREAM, HOPPER, LOOPED),
 )

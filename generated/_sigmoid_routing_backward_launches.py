@@ -3,6 +3,1608 @@
 
 from kdsl import runtime
 
+SHARED_TERMS = {
+    "aligned.dlogits_total": "True",
+    "stride2.dlogits_total": "E if M > 1 else 0",
+    "stride1.dlogits_total": "1 if E > 1 else 0",
+    "bytes.dlogits_total": "4",
+    "estimate.part0": "(fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock",
+    "estimate.part1": "float(M * K * 4)",
+    "fitted.nest_dram": "1.08",
+    "fitted.nest_memory_latency": "169.0",
+    "fitted.nest_shuffle_latency": "9.58",
+    "fitted.nest_queueing": "126.0",
+    "fitted.nest_not_overlapped": "0.0927",
+    "fitted.nest_launch": "964.0",
+    "fitted.nest_warp_start": "4.06",
+    "fitted.nest_l2_share": "0.305",
+    "fitted.nest_l2_bypassed": "1.85",
+    "fitted.nest_load_run": "52.6",
+    "fitted.nest_scalar_registers": "1.6",
+    "fitted.nest_registers": "1.03",
+    "fitted.nest_store_run": "143.0",
+    "fitted.nest_spill_bytes": "5.32",
+    "fitted.nest_sm_bytes": "48.1",
+    "fitted.nest_conversion": "8.58",
+    "fitted.nest_converted": "1.04",
+    "fitted.nest_shuffle": "0.876",
+    "fitted.nest_across_warps": "25.9",
+    "fitted.nest_prologue": "40.1",
+    "fitted.nest_issue": "0.414",
+    "fitted.nest_access": "7.56",
+    "fitted.nest_pipelined": "0.837",
+    "fitted.nest_instruction_latency": "2.87",
+    "fitted.nest_dispatch": "1.96",
+    "fitted.nest_peeled": "6.42",
+    "invariance.batch": "M",
+    "invariance.is_requested": "False",
+    "invariance.columns": "E",
+    "invariance.has_atomics": "True",
+}
+ESTIMATE_PART4 = "fitted.nest_l2_share * rate.l2_bytes * (fitted.nest_l2_bypassed if config.cache == 'bypass' else 1.0)"
+ESTIMATE_PART8 = "float(max(K, 1)) / float(cdiv(max(K, 1), tile.r))"
+ESTIMATE_PART9 = "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"
+GCD = "gcd(16, K, stride2.dgates, stride2.saved_expert)"
+ESTIMATE_PART23 = (
+    "min(min(1 if gcd(16, stride1.logits, M) < 16 else gcd(16, stride1.logits, M), 16, 16 // bytes_of(T))"
+    " if stride2.logits == 1 else 1, tile.m)"
+)
+ESTIMATE_PART29 = "rate.registers / float(config.warps * gpu.warp_size)"
+MIN = "min(min(estimate.part28, 255.0), estimate.part29)"
+ESTIMATE_PART32 = "cdiv(tile.r * tile.m, config.warps * gpu.warp_size)"
+MIN_2 = "min(gpu.warp_size, cdiv(tile.r, estimate.part19))"
+GCD_2 = "gcd(16, K, stride2.saved_expert, stride2.dgates)"
+ESTIMATE_PART51 = (
+    f"max(0 if stride1.saved_expert == 1 and stride1.dgates == 1 and K > 0 and K % 2 == 1 else {GCD_2}"
+    f" if {GCD_2} < 16 else 1, 1)"
+)
+MIN_3 = "min(min(estimate.part61, 255.0), estimate.part29)"
+SHARED_TERMS_2 = {
+    "stride2.partial_sum": "M if split.r > 1 else 0",
+    "stride1.partial_sum": "1 if M > 1 else 0",
+    "stride2.partial_sum_2": "M if split.r > 1 else 0",
+    "stride1.partial_sum_2": "1 if M > 1 else 0",
+    "estimate.part3": "float(split.r * M * 4)",
+    "estimate.part4": ESTIMATE_PART4,
+    "estimate.part5": "estimate.part3 * max(1.0 - estimate.part4 / max(estimate.part3, 1.0), 0.0)",
+    "estimate.part6": "tiles(M, tile.m) * tiles(split.r, 1)",
+    "estimate.part7": "float(cdiv(cdiv(K, tile.r), split.r))",
+    "estimate.part8": ESTIMATE_PART8,
+    "estimate.part9": ESTIMATE_PART9,
+    "estimate.part10": "1.0 * estimate.part8 * estimate.part9 * 4.0",
+    "estimate.part11": (
+        "estimate.part10 * (1.0 + fitted.nest_load_run /"
+        " (max(max(1.0, estimate.part9 if stride2.dgates == 1 else 1.0), estimate.part8 *"
+        " (estimate.part9 if estimate.part8 >= float(stride2.dgates) else 1.0) if stride1.dgates == 1 else 1.0) *"
+        " 4.0)) * 1.0 / 1.0"
+    ),
+    "estimate.part12": "1.0 * estimate.part8 * estimate.part9 * float(bytes_of(T))",
+    "estimate.part13": (
+        "estimate.part12 * (1.0 + fitted.nest_load_run /"
+        " (max(1.0, estimate.part9 if stride2.logits == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0"
+    ),
+    "estimate.part14": (
+        "estimate.part10 * (1.0 + fitted.nest_load_run /"
+        " (max(max(1.0, estimate.part9 if stride2.saved_expert == 1 else 1.0), estimate.part8 *"
+        " (estimate.part9 if estimate.part8 >= float(stride2.saved_expert) else 1.0) if stride1.saved_expert == 1"
+        " else 1.0) * 4.0)) * 1.0 / 1.0"
+    ),
+    "estimate.part15": "gcd(16, stride1.dgates, M) < 16",
+    "estimate.part16": (
+        f"max(0 if stride1.dgates == 1 and stride1.saved_expert == 1 and K > 0 and K % 2 == 1 else {GCD}"
+        f" if {GCD} < 16 else 1, 1)"
+    ),
+    "estimate.part17": "gcd(16, stride2.dgates, K) < 16",
+    "estimate.part18": (
+        "max(min(min(estimate.part16 if estimate.part15 else gcd(16, stride1.dgates, M), 16, 4)"
+        " if stride2.dgates == 1 else 1, tile.m),"
+        " min(min(estimate.part16 if estimate.part17 else gcd(16, stride2.dgates, K), 16, 4)"
+        " if stride1.dgates == 1 else 1, tile.r))"
+    ),
+    "estimate.part19": "max(min(estimate.part18, tile.m * tile.r // (config.warps * gpu.warp_size)), 1)",
+    "estimate.part20": "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part19, tile.r)))",
+    "estimate.part21": "min(config.warps * gpu.warp_size, cdiv(tile.r, estimate.part19))",
+    "estimate.part22": "float(cdiv(tile.r, estimate.part21) * estimate.part20)",
+    "estimate.part23": ESTIMATE_PART23,
+    "estimate.part24": "float(bytes_of(T)) / 4.0 if estimate.part23 > 1 else fitted.nest_scalar_registers",
+    "estimate.part25": "gcd(16, stride1.saved_expert, M) < 16",
+    "estimate.part26": "gcd(16, stride2.saved_expert, K) < 16",
+    "estimate.part27": (
+        "max(min(min(estimate.part16 if estimate.part25 else gcd(16, stride1.saved_expert, M), 16, 4)"
+        " if stride2.saved_expert == 1 else 1, tile.m),"
+        " min(min(estimate.part16 if estimate.part26 else gcd(16, stride2.saved_expert, K), 16, 4)"
+        " if stride1.saved_expert == 1 else 1, tile.r))"
+    ),
+    "estimate.part28": (
+        "16.0 + (0.0 + fitted.nest_registers * float(estimate.part20)) +"
+        " (0.0 + (1.0 if estimate.part18 > 1 else fitted.nest_scalar_registers) * estimate.part22 + estimate.part24 *"
+        " estimate.part22 + (1.0 if estimate.part27 > 1 else fitted.nest_scalar_registers) * estimate.part22 +"
+        " float(cdiv(tile.r, estimate.part21) * estimate.part20 + cdiv(tile.r, estimate.part21) * estimate.part20) +"
+        " fitted.nest_registers * estimate.part22)"
+    ),
+    "estimate.part29": ESTIMATE_PART29,
+    "estimate.part30": (
+        "(0.0 + estimate.part7 * (0.0 + estimate.part11 + estimate.part13 + estimate.part14) + 1.0 *"
+        " (0.0 + 1.0 * estimate.part9 * 4.0 * (1.0 + fitted.nest_store_run /"
+        " (max(1.0, estimate.part9 if stride1.partial_sum == 1 else 1.0) * 4.0)) + 1.0 * estimate.part9 * 4.0 *"
+        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part9 if stride1.partial_sum_2 == 1 else 1.0) * 4.0))) +"
+        f" fitted.nest_spill_bytes * ((estimate.part28 - {MIN}) * float(config.warps * gpu.warp_size) *"
+        " float(max(cdiv(cdiv(K, tile.r), split.r), 1)))) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part31": "float(cdiv(estimate.part6, gpu.sms)) * estimate.part30 / rate.clock",
+    "estimate.part32": ESTIMATE_PART32,
+    "estimate.part33": "config.stages if estimate.part19 > 1 else 1",
+    "estimate.part34": (
+        "min(min(1 if gcd(16, stride2.partial_sum, M) < 16 else gcd(16, stride2.partial_sum, M), 16, 4)"
+        " if stride1.partial_sum == 1 else 1, tile.m)"
+    ),
+    "estimate.part35": "fitted.nest_conversion + fitted.nest_converted * float(estimate.part20)",
+    "estimate.part36": (
+        "min(min(1 if gcd(16, stride2.partial_sum_2, M) < 16 else gcd(16, stride2.partial_sum_2, M), 16, 4)"
+        " if stride1.partial_sum_2 == 1 else 1, tile.m)"
+    ),
+    "estimate.part37": (
+        f"float(estimate.part20) * (fitted.nest_shuffle * log2(float({MIN_2})) +"
+        f" (fitted.nest_across_warps if estimate.part21 > {MIN_2} else 0.0)) * 1.0"
+    ),
+    "estimate.part38": (
+        "fitted.nest_prologue + (0.0 + estimate.part7 *"
+        " (fitted.nest_issue * float(cdiv(tile.r, estimate.part21) * estimate.part20 * 24) +"
+        " (0.0 + fitted.nest_access * float(cdiv(cdiv(tile.r, estimate.part21) * estimate.part20, estimate.part18)) /"
+        " 1.0 + (fitted.nest_access * float(cdiv(cdiv(tile.r, estimate.part21) * estimate.part20, estimate.part23)) +"
+        " (0.0 if min(estimate.part23, estimate.part32) == 0"
+        " else fitted.nest_conversion + fitted.nest_converted * estimate.part22)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(cdiv(tile.r, estimate.part21) * estimate.part20, estimate.part27)) +"
+        " (0.0 if min(estimate.part27, estimate.part32) == estimate.part19"
+        " else fitted.nest_conversion + fitted.nest_converted * estimate.part22)) / 1.0) + 0.0 +"
+        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 3.0 if estimate.part33 > 1 else 0.0))) + 1.0 *"
+        " (fitted.nest_issue * 0.0 + (0.0 + (fitted.nest_access * float(cdiv(estimate.part20, estimate.part34)) +"
+        " (0.0 if min(estimate.part34, cdiv(tile.m, config.warps * gpu.warp_size)) == 0 else estimate.part35)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part20, estimate.part36)) +"
+        " (0.0 if min(estimate.part36, cdiv(tile.m, config.warps * gpu.warp_size)) == 0 else estimate.part35)) / 1.0)"
+        " + (0.0 + estimate.part37 + estimate.part37) + 0.0))"
+    ),
+    "estimate.part39": (
+        "float(cdiv(estimate.part6, gpu.sms) * config.warps * gpu.warp_size) * estimate.part38 / rate.lanes /"
+        " rate.clock"
+    ),
+    "estimate.part40": (
+        "max(float(cdiv(estimate.part6, gpu.sms)) /"
+        f" max(min(min(min(rate.registers / {MIN}, rate.threads) / float(config.warps * gpu.warp_size),"
+        " float(gpu.shared_bytes) / max(max(float(estimate.part33 - 1) *"
+        " (0.0 + estimate.part10 + estimate.part12 + estimate.part10), 0.0), 1.0)), 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part42": (
+        "0.0 + estimate.part7 * (2.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part33 - 1)))) + 1.0 *"
+        " (0.0 / estimate.part41)"
+    ),
+    "estimate.part44": "float(estimate.part6) * fitted.nest_dispatch / rate.clock",
+    "estimate.part45": "estimate.part1 * max(1.0 - estimate.part4 / max(estimate.part1, 1.0), 0.0)",
+    "estimate.part46": "float(min(M * split.r, split.r * M) * 4)",
+    "estimate.part47": "estimate.part46 * max(1.0 - estimate.part4 / max(estimate.part46, 1.0), 0.0)",
+    "estimate.part48": "tiles(M, tile.m) * tiles(K, tile.r)",
+    "estimate.part49": "1.0 * estimate.part9 * float(max(split.r, 1)) * 4.0",
+    "estimate.part50": "fitted.nest_l1_hit if estimate.part46 <= float(gpu.shared_bytes // 2) else 1.0",
+    "estimate.part51": ESTIMATE_PART51,
+    "estimate.part52": (
+        "max(min(min(estimate.part51 if estimate.part25 else gcd(16, stride1.saved_expert, M), 16, 4)"
+        " if stride2.saved_expert == 1 else 1, tile.m),"
+        " min(min(estimate.part51 if estimate.part26 else gcd(16, stride2.saved_expert, K), 16, 4)"
+        " if stride1.saved_expert == 1 else 1, tile.r))"
+    ),
+    "estimate.part53": (
+        "max(min(estimate.part52, max(tile.m * tile.r, next_power_of_2(split.r) * tile.m) //"
+        " (config.warps * gpu.warp_size)), 1)"
+    ),
+    "estimate.part54": "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part53, tile.r)))",
+    "estimate.part55": (
+        "cdiv(tile.r, min(config.warps * gpu.warp_size, cdiv(tile.r, estimate.part53))) * estimate.part54"
+    ),
+    "estimate.part56": (
+        "max(min(min(1 if gcd(16, stride1.partial_sum, split.r) < 16"
+        " else gcd(16, stride1.partial_sum, split.r), 16, 4) if stride2.partial_sum == 1"
+        " else 1, next_power_of_2(split.r)), estimate.part34)"
+    ),
+    "estimate.part57": "min(next_power_of_2(split.r), cdiv(config.warps * gpu.warp_size * estimate.part53, tile.m))",
+    "estimate.part58": "estimate.part54 * cdiv(next_power_of_2(split.r), estimate.part57)",
+    "estimate.part59": (
+        "max(min(min(1 if gcd(16, stride1.partial_sum_2, split.r) < 16"
+        " else gcd(16, stride1.partial_sum_2, split.r), 16, 4) if stride2.partial_sum_2 == 1"
+        " else 1, next_power_of_2(split.r)), estimate.part36)"
+    ),
+    "estimate.part60": (
+        "max(min(min(estimate.part51 if estimate.part15 else gcd(16, stride1.dgates, M), 16, 4)"
+        " if stride2.dgates == 1 else 1, tile.m),"
+        " min(min(estimate.part51 if estimate.part17 else gcd(16, stride2.dgates, K), 16, 4)"
+        " if stride1.dgates == 1 else 1, tile.r))"
+    ),
+    "estimate.part61": (
+        "16.0 + (0.0 + (1.0 if estimate.part52 > 1 else fitted.nest_scalar_registers) * float(estimate.part55) +"
+        " (1.0 if estimate.part56 > 1 else fitted.nest_scalar_registers) * float(estimate.part58) +"
+        " (1.0 if estimate.part59 > 1 else fitted.nest_scalar_registers) * float(estimate.part58) +"
+        " (1.0 if estimate.part60 > 1 else fitted.nest_scalar_registers) * float(estimate.part55) + estimate.part24 *"
+        " float(estimate.part55) + 0.0 + fitted.nest_registers * float(max(estimate.part55, estimate.part58))) + 1.0"
+    ),
+    "estimate.part62": (
+        "(0.0 + 1.0 * (0.0 + estimate.part14 + estimate.part49 *"
+        " (1.0 + fitted.nest_load_run / (max(max(1.0, float(max(split.r, 1)) if stride2.partial_sum == 1 else 1.0),"
+        " estimate.part9 * (float(max(split.r, 1)) if estimate.part9 >= float(stride2.partial_sum) else 1.0)"
+        " if stride1.partial_sum == 1 else 1.0) * 4.0)) * estimate.part50 / 1.0 + estimate.part49 *"
+        " (1.0 + fitted.nest_load_run / (max(max(1.0, float(max(split.r, 1)) if stride2.partial_sum_2 == 1 else 1.0),"
+        " estimate.part9 * (float(max(split.r, 1)) if estimate.part9 >= float(stride2.partial_sum_2) else 1.0)"
+        " if stride1.partial_sum_2 == 1 else 1.0) * 4.0)) * estimate.part50 / 1.0 + estimate.part11 + estimate.part13"
+        " + estimate.part10 * (1.0 + fitted.nest_store_run /"
+        " (max(1.0, estimate.part9 if stride2.dlogits_total == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
+        f" ((estimate.part61 - {MIN_3}) * float(config.warps * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part63": "float(cdiv(estimate.part48, gpu.sms)) * estimate.part62 / rate.clock",
+    "estimate.part64": "cdiv(tile.m * next_power_of_2(split.r), config.warps * gpu.warp_size)",
+    "estimate.part65": "fitted.nest_conversion + fitted.nest_converted * float(estimate.part58)",
+    "estimate.part66": "fitted.nest_conversion + fitted.nest_converted * float(estimate.part55)",
+    "fitted.nest_l1_hit": "0.235",
+}
+ESTIMATE_PART67 = (
+    "min(min(1 if gcd(16, stride1.dlogits_total, M) < 16 else gcd(16, stride1.dlogits_total, M), 16, 4)"
+    " if stride2.dlogits_total == 1 else 1, tile.m)"
+)
+ESTIMATE_PART68 = "min(next_power_of_2(split.r), cdiv(gpu.warp_size * estimate.part53, tile.m))"
+FLOAT = (
+    "float(estimate.part54 * (2 + (1 if normalise else 0) + (2 if normalise and 0 < K else 0) +"
+    " (16 if normalise and 0 < K and K > 0 else 0)) + estimate.part55 * (24 + (9 if normalise else 0)) +"
+    " estimate.part58 * 6)"
+)
+PART = (
+    "(fitted.nest_access * float(cdiv(estimate.part58, estimate.part56)) +"
+    " (0.0 if min(estimate.part56, estimate.part64) == 0 else estimate.part65))"
+)
+PART_2 = (
+    "(fitted.nest_access * float(cdiv(estimate.part58, estimate.part59)) +"
+    " (0.0 if min(estimate.part59, estimate.part64) == 0 else estimate.part65))"
+)
+PART_3 = (
+    "(fitted.nest_access * float(cdiv(estimate.part55, estimate.part60)) +"
+    " (0.0 if min(estimate.part60, estimate.part32) == estimate.part53 else estimate.part66))"
+)
+PART_4 = (
+    "(fitted.nest_access * float(cdiv(estimate.part55, estimate.part23)) +"
+    " (0.0 if min(estimate.part23, estimate.part32) == 0 else estimate.part66))"
+)
+FLOAT_2 = "float(cdiv(estimate.part48, gpu.sms) * config.warps * gpu.warp_size)"
+ESTIMATE_PART72 = (
+    "max(float(cdiv(estimate.part48, gpu.sms)) /"
+    f" max(min(min(min(rate.registers / {MIN_3}, rate.threads) / float(config.warps * gpu.warp_size),"
+    " float(gpu.shared_bytes) / max(0.0 * (0.0 + estimate.part10 + estimate.part49 + estimate.part49 +"
+    " estimate.part10 + estimate.part12), 1.0)), 32.0), 1.0), 1.0)"
+)
+ESTIMATE_PART74 = "float(estimate.part48) * fitted.nest_dispatch / rate.clock"
+ESTIMATE_PART79 = "float(max(M * E, 1)) / float(cdiv(max(M * E, 1), tile.m_i1))"
+MIN_4 = "min(min(estimate.part84, 255.0), estimate.part29)"
+SPLIT_FLAT_TERMS = {
+    "launch.elements": "max(tile.m * tile.r, next_power_of_2(split.r) * tile.m, tile.m_i1)",
+    "estimate.part67": ESTIMATE_PART67,
+    "estimate.part68": ESTIMATE_PART68,
+    "estimate.part69": (
+        "float(estimate.part54) * (fitted.nest_shuffle * log2(float(estimate.part68)) +"
+        " (fitted.nest_across_warps if estimate.part57 > estimate.part68 else 0.0)) * 1.0"
+    ),
+    "estimate.part70": (
+        f"fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue * {FLOAT} +"
+        f" (0.0 + fitted.nest_access * float(cdiv(estimate.part55, estimate.part52)) / 1.0 + {PART} / 1.0 + {PART_2} /"
+        f" 1.0 + {PART_3} / 1.0 + {PART_4} / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part55, estimate.part67)) +"
+        " (0.0 if min(estimate.part67, estimate.part32) == 0 else estimate.part66)) / 1.0) +"
+        " (0.0 + estimate.part69 + estimate.part69) + 0.0))"
+    ),
+    "estimate.part71": f"{FLOAT_2} * estimate.part70 / rate.lanes / rate.clock",
+    "estimate.part72": ESTIMATE_PART72,
+    "estimate.part73": "0.0 + 1.0 * (2.0 / estimate.part41)",
+    "estimate.part74": ESTIMATE_PART74,
+    "estimate.part75": "float(M * E * 4)",
+    "estimate.part76": "16 // min(4, bytes_of(T))",
+    "estimate.part77": (
+        "estimate.part76 if gcd(16, M * E) < estimate.part76 and tile.m_i1 >= 512 and M * E > 0"
+        " and stride1.dlogits_total == 1 and aligned.dlogits_total > 0 and stride1.dlogits == 1"
+        " and aligned.dlogits > 0 else 1"
+    ),
+    "estimate.part78": "tiles(M * E + (estimate.part77 - 1), tile.m_i1)",
+    "estimate.part79": ESTIMATE_PART79,
+    "estimate.part80": (
+        "min(max(1 if estimate.part77 > 1 else 0 if stride1.dlogits_total == 1 and stride1.dlogits == 1"
+        " and M * E > 0 and M * E % 2 == 1 else gcd(16, M * E), 1) if gcd(16, M * E) < 16 else gcd(16, M * E), 16)"
+    ),
+    "estimate.part81": (
+        "max(min(min(estimate.part80, 4) if stride1.dlogits_total == 1 else 1, tile.m_i1), min(estimate.part77, 4))"
+    ),
+    "estimate.part82": "max(min(estimate.part81, tile.m_i1 // (config.warps * gpu.warp_size)), 1)",
+    "estimate.part83": "cdiv(tile.m_i1, min(config.warps * gpu.warp_size, cdiv(tile.m_i1, estimate.part82)))",
+    "estimate.part84": (
+        "16.0 + (0.0 + (1.0 if estimate.part81 > 1 else fitted.nest_scalar_registers) * float(estimate.part83) + 0.0 +"
+        " fitted.nest_registers * float(estimate.part83)) + 1.0"
+    ),
+    "estimate.part85": (
+        "(0.0 + 1.0 * (0.0 + 1.0 * estimate.part79 * 4.0 *"
+        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part79 if stride1.dlogits_total == 1 else 1.0) * 4.0)) *"
+        " 1.0 / 1.0 + 1.0 * estimate.part79 * float(bytes_of(T)) *"
+        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part79 if stride1.dlogits == 1 else 1.0) *"
+        " float(bytes_of(T))))) + fitted.nest_spill_bytes *"
+        f" ((estimate.part84 - {MIN_4}) * float(config.warps * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part86": "float(cdiv(estimate.part78, gpu.sms)) * estimate.part85 / rate.clock",
+    "estimate.part87": "fitted.nest_peeled * float(estimate.part83) if estimate.part77 > 1 else 0.0",
+    "estimate.part88": (
+        "max(min(min(estimate.part80, 16 // bytes_of(T)) if stride1.dlogits == 1 else 1, tile.m_i1),"
+        " min(estimate.part77, 16 // bytes_of(T)))"
+    ),
+    "estimate.part89": (
+        "fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue * float(estimate.part83) +"
+        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part83, estimate.part81)) + estimate.part87) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part83, estimate.part88)) + estimate.part87 +"
+        " (0.0 if min(estimate.part88, cdiv(tile.m_i1, config.warps * gpu.warp_size)) == estimate.part82"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part83))) / 1.0) + 0.0 + 0.0))"
+    ),
+    "estimate.part90": (
+        "float(cdiv(estimate.part78, gpu.sms) * config.warps * gpu.warp_size) * estimate.part89 / rate.lanes /"
+        " rate.clock"
+    ),
+    "estimate.part91": (
+        "max(float(cdiv(estimate.part78, gpu.sms)) /"
+        f" max(min(min(min(rate.registers / {MIN_4}, rate.threads) / float(config.warps * gpu.warp_size),"
+        " float(gpu.shared_bytes) / max(0.0 * (0.0 + 1.0 * estimate.part79 * 4.0), 1.0)), 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part92": "0.0 + 1.0 * (1.0 / estimate.part41)",
+    "estimate.part93": "float(estimate.part78) * fitted.nest_dispatch / rate.clock",
+}
+SHARED_TERMS_3 = {
+    "estimate.part2": "min(M * K, M * E)",
+}
+ESTIMATE_PART43 = "max(float(config.warps) / 4.0, fitted.nest_instruction_latency)"
+SHARED_TERMS_4 = {
+    "estimate.part41": "1.0 * (1.0 + fitted.nest_pipelined * 0.0)",
+    "estimate.part43": ESTIMATE_PART43,
+}
+SHARED_TERMS_5 = {
+    "fitted.nest_step": "24.6",
+    "fitted.nest_staged": "21.1",
+}
+APPLIES = "stride2.dlogits == stride1.dlogits * E or M == 1"
+TILE_R_VALUES = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768)
+ALTERNATIVE = (
+    "fit(K, min(2 * gpu.tile, 64 if 8 * K >= 448 * cdiv(K, 64) else 32 if 8 * K >= 224 * cdiv(K, 32) else 16)"
+    " if 5 * K < 4 * fit(K, 2 * gpu.tile) * cdiv(K, fit(K, 2 * gpu.tile)) else 2 * gpu.tile)"
+)
+TILE_R_KNOB = runtime.Knob(
+    "tile.r",
+    TILE_R_VALUES,
+    "fit(K, 2 * gpu.tile)",
+    alternatives=(
+        "fit(K, 8192 if K > 8192 else 2 * gpu.tile)",
+        ALTERNATIVE,
+    ),
+)
+TILE_M_KNOB = runtime.Knob(
+    "tile.m",
+    TILE_R_VALUES,
+    "fit(M, min(2 * gpu.tile // tile.r, M // (2 * gpu.sms)))",
+    alternatives=(
+        "fit(M, min(2 * gpu.tile // tile.r, gpu.tile // 2 // tile.r, M // (2 * gpu.sms)))",
+    ),
+)
+SPLIT_R_KNOB = runtime.Knob(
+    "split.r",
+    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
+    "fit(cdiv(K, tile.r), max(4 * gpu.sms // max(cdiv(M, tile.m), 1), 1))",
+    alternatives=(
+        "fit(cdiv(K, tile.r), 4 * max(4 * gpu.sms // max(cdiv(M, tile.m), 1), 1))",
+    ),
+)
+TILE_M_I1_KNOB = runtime.Knob("tile.m_i1", TILE_R_VALUES, "fit(M * E, min(gpu.tile, max(512, M * E // (2 * gpu.sms))))")
+FIT = "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
+WARPS_KNOB = runtime.Knob(
+    "warps",
+    (1, 2, 4, 8, 16, 32),
+    f"fit(32, launch.elements // 1024) if gpu.tile < launch.elements else {FIT}",
+    alternatives=(
+        "fit(32, launch.elements // 1024)",
+    ),
+)
+STAGES_KNOB = runtime.Knob("stages", (1, 2, 3, 4), "1")
+CACHE_KNOB = runtime.Knob("cache", ("default", "stream", "bypass"), "'default'")
+OVERLAP_KNOB = runtime.Knob(
+    "overlap",
+    ("none", "late", "early", "prefetch"),
+    (
+        "('late' if (cdiv(M, tile.m) * split.r * tile.m * tile.r > 16384 * gpu.sms"
+        " or cdiv(cdiv(K, tile.r), split.r) > 2)"
+        " and cdiv(M, tile.m) * split.r * tile.m * tile.r <= 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none'"
+    ),
+)
+PART_5 = (
+    "(estimate.part0 + overlapped(fitted.nest_dram *"
+    " (0.0 + estimate.part1 + float(estimate.part2 * bytes_of(T)) + estimate.part1 +"
+    " (0.0 + estimate.part5 + estimate.part5)) / rate.memory, estimate.part31, estimate.part39,"
+    " (estimate.part40 * (estimate.part42 * fitted.nest_memory_latency +"
+    " (0.0 + 1.0 * (0.0 + log2(float(estimate.part21)) * 1.0 + log2(float(estimate.part21)) * 1.0)) *"
+    " fitted.nest_shuffle_latency + estimate.part38 * estimate.part43 + estimate.part30) +"
+    " max(estimate.part40 * estimate.part42 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part44) +"
+    " fitted.nest_not_overlapped * (estimate.part31 + estimate.part39 + estimate.part44))"
+)
+PART_6 = (
+    "(0.0 + estimate.part45 + estimate.part47 + estimate.part47 + estimate.part45 +"
+    " float(estimate.part2 * bytes_of(T)) *"
+    " max(1.0 - estimate.part4 / max(float(estimate.part2 * bytes_of(T)), 1.0), 0.0) +"
+    " (0.0 + float(estimate.part2 * 4) * max(1.0 - estimate.part4 / max(float(estimate.part2 * 4), 1.0), 0.0)))"
+)
+PART_7 = "(0.0 + 1.0 * (0.0 + log2(float(estimate.part57)) * 1.0 + log2(float(estimate.part57)) * 1.0))"
+LEGAL = (
+    "max(launch.elements, 1) <= 65536",
+    "config.warps * gpu.warp_size <= 1024",
+    "gpu.pdl or config.overlap == 'none'",
+)
+SENSIBLE = "min(64, next_power_of_2(K) * next_power_of_2(M) * next_power_of_2(M * E)) <= launch.elements"
+SENSIBLE_2 = "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements"
+SENSIBLE_3 = "launch.elements <= 128 * config.warps * gpu.warp_size"
+DLOGITS_TOTAL_TENSOR = runtime.Tensor("dlogits_total", "f32", ("M", "E"), role="scratch", cleared="True")
+SCRATCH = (
+    DLOGITS_TOTAL_TENSOR,
+    runtime.Tensor("partial_sum", "f32", ("split.r", "M"), role="scratch"),
+    runtime.Tensor("partial_sum_2", "f32", ("split.r", "M"), role="scratch"),
+)
+PDL = "config.overlap != 'none' and config.overlap != 'within'"
+VALUE = "'' if config.cache == 'default' else 'evict_first'"
+OPTIONS = (
+    ("debug", "True"),
+    ("sanitize_overflow", "False"),
+)
+SIGMOID_ROUTING_BACKWARD_SPLIT_FLAT_PARTIALS_LAUNCH = runtime.Launch(
+    "sigmoid_routing_backward_split_flat_partials",
+    programs="tiles(M, tile.m) * tiles(split.r, 1)",
+    warps="config.warps",
+    pdl=PDL,
+    tensors=("dgates", "saved_expert", "logits", "partial_sum", "partial_sum_2"),
+    scalars=(),
+    values=(
+        "tiles(split.r, 1)",
+        "E",
+        "M",
+        "split.r",
+        "dtype(call.int)",
+        "tile.m",
+        "config.overlap",
+        (
+            f"0 if stride1.dgates == 1 and stride1.saved_expert == 1 and K > 0 and K % 2 == 1 else {GCD}"
+            f" if {GCD} < 16 else 1"
+        ),
+        "tile.r",
+        "cdiv(tile.r, 16)",
+        "K",
+        "tiles(K, tile.r) == split.r",
+        "config.stages if gpu.capability > 0 else 1",
+        "divides(tile.r, K)",
+        VALUE,
+        "2 if gpu.capability > 0 else 1",
+    ),
+    options=OPTIONS,
+)
+VALUE_2 = (
+    f"0 if stride1.saved_expert == 1 and stride1.dgates == 1 and K > 0 and K % 2 == 1 else {GCD_2}"
+    f" if {GCD_2} < 16 else 1"
+)
+SIGMOID_ROUTING_BACKWARD_SPLIT_FLAT_LAUNCH = runtime.Launch(
+    "sigmoid_routing_backward_split_flat",
+    programs="tiles(M, tile.m) * tiles(K, tile.r)",
+    warps="config.warps",
+    pdl=PDL,
+    tensors=("dgates", "saved_expert", "logits", "partial_sum", "partial_sum_2", "dlogits_total"),
+    scalars=("scale",),
+    values=(
+        "tiles(K, tile.r)", "E", "M", "split.r", "dtype(call.int)", "tile.m", "tile.r", "K", "divides(tile.r, K)",
+        "next_power_of_2(split.r)", "config.overlap", VALUE_2, "cdiv(tile.r, 16)", VALUE,
+        "2 if gpu.capability > 0 else 1", "normalise",
+    ),
+)
+PART_8 = (
+    "(16 // min(4, bytes_of(T)) if gcd(16, M * E) < 16 // min(4, bytes_of(T)) and tile.m_i1 >= 512 and M * E > 0"
+    " and stride1.dlogits_total == 1 and aligned.dlogits_total > 0 and stride1.dlogits == 1"
+    " and aligned.dlogits > 0 else 1)"
+)
+VALUE_3 = "'evict_first' if config.cache == 'bypass' else ''"
+SIGMOID_ROUTING_BACKWARD_SPLIT_FLAT_2_LAUNCH = runtime.Launch(
+    "sigmoid_routing_backward_split_flat_2",
+    programs=f"tiles(M * E + ({PART_8} - 1), tile.m_i1)",
+    warps="config.warps",
+    pdl=PDL,
+    tensors=("dlogits", "dlogits_total"),
+    scalars=(),
+    values=(
+        "E",
+        "M",
+        "dtype(call.int)",
+        "tile.m_i1",
+        "config.overlap",
+        (
+            f"1 if {PART_8} > 1 else 0 if stride1.dlogits_total == 1 and stride1.dlogits == 1 and M * E > 0"
+            " and M * E % 2 == 1 else gcd(16, M * E)"
+        ),
+        "divides(tile.m_i1, M * E)",
+        (
+            "16 // min(4, bytes_of(T)) if gcd(16, M * E) < 16 // min(4, bytes_of(T)) and tile.m_i1 >= 512"
+            " and M * E > 0 and stride1.dlogits_total == 1 and aligned.dlogits_total > 0 and stride1.dlogits == 1"
+            " and aligned.dlogits > 0 else 1"
+        ),
+        "dtype(T)",
+        VALUE_3,
+    ),
+)
+SPLIT_FLAT = runtime.Variant(
+    name="split_flat",
+    digest="489dc5610095",
+    applies=APPLIES,
+    preferred="not divides(fit(64, max(16, 2 * E - 1)), E)",
+    knobs=(
+        TILE_R_KNOB,
+        TILE_M_KNOB,
+        SPLIT_R_KNOB,
+        TILE_M_I1_KNOB,
+        WARPS_KNOB,
+        STAGES_KNOB,
+        CACHE_KNOB,
+        OVERLAP_KNOB,
+    ),
+    estimate=(
+        f"0.0 + {PART_5} + (estimate.part0 + overlapped(fitted.nest_dram * {PART_6} / rate.memory, estimate.part63,"
+        f" estimate.part71, (estimate.part72 * (estimate.part73 * fitted.nest_memory_latency + {PART_7} *"
+        " fitted.nest_shuffle_latency + estimate.part70 * estimate.part43 + estimate.part62) +"
+        " max(estimate.part72 * estimate.part73 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part74) +"
+        " fitted.nest_not_overlapped * (estimate.part63 + estimate.part71 + estimate.part74)) +"
+        " (estimate.part0 + overlapped(fitted.nest_dram *"
+        " (0.0 + estimate.part75 * max(1.0 - estimate.part4 / max(estimate.part75, 1.0), 0.0) +"
+        " (0.0 + float(M * E * bytes_of(T)))) / rate.memory, estimate.part86, estimate.part90,"
+        " (estimate.part91 * (estimate.part92 * fitted.nest_memory_latency + 0.0 * fitted.nest_shuffle_latency +"
+        " estimate.part89 * estimate.part43 + estimate.part85) + max(estimate.part91 * estimate.part92 - 1.0, 0.0) *"
+        " fitted.nest_queueing) / rate.clock, estimate.part93) + fitted.nest_not_overlapped *"
+        " (estimate.part86 + estimate.part90 + estimate.part93))"
+    ),
+    terms=(
+        *SHARED_TERMS.items(), *SHARED_TERMS_2.items(), *SPLIT_FLAT_TERMS.items(), *SHARED_TERMS_3.items(),
+        *SHARED_TERMS_4.items(), *SHARED_TERMS_5.items(),
+    ),
+    legal=LEGAL,
+    sensible=(
+        "tile.r <= next_power_of_2(K)",
+        "tile.m <= next_power_of_2(M)",
+        "tile.m_i1 <= next_power_of_2(M * E)",
+        SENSIBLE,
+        "split.r <= next_power_of_2(cdiv(K, tile.r))",
+        SENSIBLE_2,
+        SENSIBLE_3,
+    ),
+    scratch=SCRATCH,
+    launches=(
+        SIGMOID_ROUTING_BACKWARD_SPLIT_FLAT_PARTIALS_LAUNCH,
+        SIGMOID_ROUTING_BACKWARD_SPLIT_FLAT_LAUNCH,
+        SIGMOID_ROUTING_BACKWARD_SPLIT_FLAT_2_LAUNCH,
+    ),
+)
+ESTIMATE_PART23_2 = "min(gpu.warp_size, cdiv(next_power_of_2(K), estimate.part10))"
+FLOAT_3 = (
+    "float(estimate.part12 * ((2 if normalise else 0) + (2 if normalise and 0 < K else 0) +"
+    " (17 if estimate.part19 else 0)) + estimate.part13 *"
+    " (24 + (11 if normalise else 0) + (3 if estimate.part19 else 0)))"
+)
+PART_9 = (
+    "(fitted.nest_access * float(cdiv(estimate.part13, estimate.part14)) +"
+    " (0.0 if min(estimate.part14, estimate.part20) == estimate.part10 else estimate.part21))"
+)
+PART_10 = (
+    "(fitted.nest_access * float(cdiv(estimate.part13, estimate.part15)) +"
+    " (0.0 if min(estimate.part15, estimate.part20) == 0 else estimate.part21))"
+)
+FLOAT_4 = "float(cdiv(tiles(M, tile.m), gpu.sms) * config.warps * gpu.warp_size)"
+MIN_5 = "min(min(estimate.part16, 255.0), estimate.part17)"
+ESTIMATE_PART27 = (
+    f"max(estimate.part4 / max(min(min(min(rate.registers / {MIN_5}, rate.threads) /"
+    " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
+    " max(0.0 * (0.0 + estimate.part6 * 4.0 + estimate.part6 * 4.0 + estimate.part6 * float(bytes_of(T))), 1.0)),"
+    " 32.0), 1.0), 1.0)"
+)
+ESTIMATE_PART31 = "float(tiles(M, tile.m)) * fitted.nest_dispatch / rate.clock"
+MIN_6 = "min(min(estimate.part41, 255.0), estimate.part17)"
+ROW_FLAT_TERMS = {
+    "launch.elements": "max(tile.m * next_power_of_2(K), tile.m_i1)",
+    "estimate.part22": ESTIMATE_PART67,
+    "estimate.part23": ESTIMATE_PART23_2,
+    "estimate.part24": (
+        "float(estimate.part12) * (fitted.nest_shuffle * log2(float(estimate.part23)) +"
+        " (fitted.nest_across_warps if estimate.part11 > estimate.part23 else 0.0)) * 1.0"
+    ),
+    "estimate.part25": (
+        f"fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue * {FLOAT_3} +"
+        f" (0.0 + fitted.nest_access * float(cdiv(estimate.part13, estimate.part8)) / 1.0 + {PART_9} / 1.0 + {PART_10}"
+        " / 1.0 + (fitted.nest_access * float(cdiv(estimate.part13, estimate.part22)) +"
+        " (0.0 if min(estimate.part22, estimate.part20) == 0 else estimate.part21)) / 1.0) +"
+        " (0.0 + estimate.part24 + estimate.part24) + 0.0))"
+    ),
+    "estimate.part26": f"{FLOAT_4} * estimate.part25 / rate.lanes / rate.clock",
+    "estimate.part27": ESTIMATE_PART27,
+    "estimate.part28": "1.0 * (1.0 + fitted.nest_pipelined * 0.0)",
+    "estimate.part29": "0.0 + 1.0 * (2.0 / estimate.part28)",
+    "estimate.part30": ESTIMATE_PART43,
+    "estimate.part31": ESTIMATE_PART31,
+    "estimate.part32": "float(M * E * 4)",
+    "estimate.part33": "16 // min(4, bytes_of(T))",
+    "estimate.part34": (
+        "estimate.part33 if gcd(16, M * E) < estimate.part33 and tile.m_i1 >= 512 and M * E > 0"
+        " and stride1.dlogits_total == 1 and aligned.dlogits_total > 0 and stride1.dlogits == 1"
+        " and aligned.dlogits > 0 else 1"
+    ),
+    "estimate.part35": "tiles(M * E + (estimate.part34 - 1), tile.m_i1)",
+    "estimate.part36": ESTIMATE_PART79,
+    "estimate.part37": (
+        "min(max(1 if estimate.part34 > 1 else 0 if stride1.dlogits_total == 1 and stride1.dlogits == 1"
+        " and M * E > 0 and M * E % 2 == 1 else gcd(16, M * E), 1) if gcd(16, M * E) < 16 else gcd(16, M * E), 16)"
+    ),
+    "estimate.part38": (
+        "max(min(min(estimate.part37, 4) if stride1.dlogits_total == 1 else 1, tile.m_i1), min(estimate.part34, 4))"
+    ),
+    "estimate.part39": "max(min(estimate.part38, tile.m_i1 // (config.warps * gpu.warp_size)), 1)",
+    "estimate.part40": "cdiv(tile.m_i1, min(config.warps * gpu.warp_size, cdiv(tile.m_i1, estimate.part39)))",
+    "estimate.part41": (
+        "16.0 + (0.0 + (1.0 if estimate.part38 > 1 else fitted.nest_scalar_registers) * float(estimate.part40) + 0.0 +"
+        " fitted.nest_registers * float(estimate.part40)) + 1.0"
+    ),
+    "estimate.part42": (
+        "(0.0 + 1.0 * (0.0 + 1.0 * estimate.part36 * 4.0 *"
+        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part36 if stride1.dlogits_total == 1 else 1.0) * 4.0)) *"
+        " 1.0 / 1.0 + 1.0 * estimate.part36 * float(bytes_of(T)) *"
+        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part36 if stride1.dlogits == 1 else 1.0) *"
+        " float(bytes_of(T))))) + fitted.nest_spill_bytes *"
+        f" ((estimate.part41 - {MIN_6}) * float(config.warps * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part43": "float(cdiv(estimate.part35, gpu.sms)) * estimate.part42 / rate.clock",
+    "estimate.part44": "fitted.nest_peeled * float(estimate.part40) if estimate.part34 > 1 else 0.0",
+    "estimate.part45": (
+        "max(min(min(estimate.part37, 16 // bytes_of(T)) if stride1.dlogits == 1 else 1, tile.m_i1),"
+        " min(estimate.part34, 16 // bytes_of(T)))"
+    ),
+    "estimate.part46": (
+        "fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue * float(estimate.part40) +"
+        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part40, estimate.part38)) + estimate.part44) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part40, estimate.part45)) + estimate.part44 +"
+        " (0.0 if min(estimate.part45, cdiv(tile.m_i1, config.warps * gpu.warp_size)) == estimate.part39"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part40))) / 1.0) + 0.0 + 0.0))"
+    ),
+    "estimate.part47": (
+        "float(cdiv(estimate.part35, gpu.sms) * config.warps * gpu.warp_size) * estimate.part46 / rate.lanes /"
+        " rate.clock"
+    ),
+    "estimate.part48": (
+        "max(float(cdiv(estimate.part35, gpu.sms)) /"
+        f" max(min(min(min(rate.registers / {MIN_6}, rate.threads) / float(config.warps * gpu.warp_size),"
+        " float(gpu.shared_bytes) / max(0.0 * (0.0 + 1.0 * estimate.part36 * 4.0), 1.0)), 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part49": "0.0 + 1.0 * (1.0 / estimate.part28)",
+    "estimate.part50": "float(estimate.part35) * fitted.nest_dispatch / rate.clock",
+}
+CDIV = "cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024 and divides(64, K) else 4)"
+SHARED_TERMS_6 = {
+    "estimate.part3": ESTIMATE_PART4,
+    "estimate.part4": "float(cdiv(tiles(M, tile.m), gpu.sms))",
+    "estimate.part5": ESTIMATE_PART9,
+    "estimate.part6": "1.0 * float(max(K, 1)) * estimate.part5",
+    "estimate.part7": ESTIMATE_PART51,
+    "estimate.part8": (
+        "max(min(min(estimate.part7 if gcd(16, stride1.saved_expert, M) < 16"
+        " else gcd(16, stride1.saved_expert, M), 16, 4) if stride2.saved_expert == 1 else 1, tile.m),"
+        " min(min(estimate.part7 if gcd(16, stride2.saved_expert, K) < 16"
+        " else gcd(16, stride2.saved_expert, K), 16, 4) if stride1.saved_expert == 1 else 1, next_power_of_2(K)))"
+    ),
+    "estimate.part9": f"{CDIV} if next_power_of_2(K) >= 128 else next_power_of_2(K)",
+    "estimate.part10": "max(min(estimate.part8, tile.m * next_power_of_2(K) // (config.warps * gpu.warp_size)), 1)",
+    "estimate.part11": "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(K), estimate.part10))",
+    "estimate.part12": (
+        "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part10, next_power_of_2(K))))"
+    ),
+    "estimate.part13": "cdiv(cdiv(max(K, 1), estimate.part9) * estimate.part9, estimate.part11) * estimate.part12",
+    "estimate.part14": (
+        "max(min(min(estimate.part7 if gcd(16, stride1.dgates, M) < 16 else gcd(16, stride1.dgates, M), 16, 4)"
+        " if stride2.dgates == 1 else 1, tile.m),"
+        " min(min(estimate.part7 if gcd(16, stride2.dgates, K) < 16 else gcd(16, stride2.dgates, K), 16, 4)"
+        " if stride1.dgates == 1 else 1, next_power_of_2(K)))"
+    ),
+    "estimate.part15": ESTIMATE_PART23,
+    "estimate.part16": (
+        "16.0 + (0.0 + (1.0 if estimate.part8 > 1 else fitted.nest_scalar_registers) * float(estimate.part13) +"
+        " (1.0 if estimate.part14 > 1 else fitted.nest_scalar_registers) * float(estimate.part13) +"
+        " (float(bytes_of(T)) / 4.0 if estimate.part15 > 1 else fitted.nest_scalar_registers) * float(estimate.part13)"
+        " + 0.0 + fitted.nest_registers * float(estimate.part13)) + 1.0"
+    ),
+    "estimate.part17": ESTIMATE_PART29,
+    "estimate.part18": (
+        "(0.0 + 1.0 * (0.0 + estimate.part6 * 4.0 *"
+        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part5 if stride2.saved_expert == 1 else 1.0),"
+        " float(max(K, 1)) * (estimate.part5 if float(max(K, 1)) >= float(stride2.saved_expert) else 1.0)"
+        " if stride1.saved_expert == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part6 * 4.0 *"
+        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part5 if stride2.dgates == 1 else 1.0),"
+        " float(max(K, 1)) * (estimate.part5 if float(max(K, 1)) >= float(stride2.dgates) else 1.0)"
+        " if stride1.dgates == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part6 * float(bytes_of(T)) *"
+        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part5 if stride2.logits == 1 else 1.0) *"
+        " float(bytes_of(T)))) * 1.0 / 1.0 + estimate.part6 * 4.0 *"
+        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part5 if stride2.dlogits_total == 1 else 1.0) * 4.0))) +"
+        f" fitted.nest_spill_bytes * ((estimate.part16 - {MIN_5}) * float(config.warps * gpu.warp_size) * 1.0)) /"
+        " fitted.nest_sm_bytes"
+    ),
+    "estimate.part19": "normalise and 0 < K and K > 0",
+    "estimate.part20": "cdiv(next_power_of_2(K) * tile.m, config.warps * gpu.warp_size)",
+    "estimate.part21": "fitted.nest_conversion + fitted.nest_converted * float(estimate.part13)",
+}
+TILE_M_KNOB_2 = runtime.Knob(
+    "tile.m",
+    TILE_R_VALUES,
+    "fit(M, min(gpu.tile, max(512, M * K // (2 * gpu.sms))) // next_power_of_2(K))",
+    alternatives=(
+        (
+            "fit(M, min(min(gpu.tile, max(512, M * K // (2 * gpu.sms))) // next_power_of_2(K), gpu.tile // 2 //"
+            " next_power_of_2(K)))"
+        ),
+        (
+            "fit(M, 2 * (min(gpu.tile, max(512, M * K // (2 * gpu.sms))) // next_power_of_2(K))"
+            " if min(gpu.tile, max(512, M * K // (2 * gpu.sms))) // next_power_of_2(K) > 1"
+            " else min(gpu.tile, max(512, M * K // (2 * gpu.sms))) // next_power_of_2(K))"
+        ),
+    ),
+)
+WARPS_KNOB_2 = runtime.Knob(
+    "warps",
+    (1, 2, 4, 8, 16, 32),
+    FIT,
+    alternatives=(
+        f"fit(32, launch.elements // 1024) if gpu.tile // 2 >= launch.elements else {FIT}",
+    ),
+)
+CDIV_2 = f"cdiv(max(K, 1), {CDIV} if next_power_of_2(K) >= 128 else next_power_of_2(K))"
+PART_11 = f"({CDIV} if next_power_of_2(K) >= 128 else next_power_of_2(K))"
+OVERLAP_KNOB_2 = runtime.Knob(
+    "overlap",
+    ("none", "late", "early", "prefetch"),
+    (
+        f"('late' if cdiv(M, tile.m) * tile.m * {CDIV_2} * {PART_11} > 16384 * gpu.sms"
+        f" and cdiv(M, tile.m) * tile.m * {CDIV_2} * {PART_11} <= 32768 * gpu.sms else 'prefetch') if gpu.pdl"
+        " else 'none'"
+    ),
+)
+PART_12 = (
+    "(0.0 + estimate.part1 + estimate.part1 + float(estimate.part2 * bytes_of(T)) +"
+    " (0.0 + float(estimate.part2 * 4) * max(1.0 - estimate.part3 / max(float(estimate.part2 * 4), 1.0), 0.0)))"
+)
+PART_13 = "(0.0 + 1.0 * (0.0 + log2(float(estimate.part11)) * 1.0 + log2(float(estimate.part11)) * 1.0))"
+TENSORS = ("dgates", "saved_expert", "logits", "dlogits_total")
+SIGMOID_ROUTING_BACKWARD_ROW_FLAT_LAUNCH = runtime.Launch(
+    "sigmoid_routing_backward_row_flat",
+    programs="tiles(M, tile.m)",
+    warps="config.warps",
+    pdl=PDL,
+    tensors=TENSORS,
+    scalars=("scale",),
+    values=(
+        "E", "M", "dtype(call.int)", "tile.m", "next_power_of_2(K)", "K", f"divides({CDIV_2} * {PART_11}, K)",
+        f"{CDIV_2} * {PART_11} - {PART_11}", f"{CDIV_2} * {PART_11}", "config.overlap", VALUE_2,
+        "cdiv(next_power_of_2(K), 16)", VALUE, "2 if gpu.capability > 0 else 1", "normalise",
+    ),
+    options=OPTIONS,
+)
+ROW_FLAT = runtime.Variant(
+    name="row_flat",
+    digest="0d3a3a7910d2",
+    applies=APPLIES,
+    preferred="max(next_power_of_2(K), 1) <= 16384 and not divides(fit(64, max(16, 2 * E - 1)), E)",
+    knobs=(
+        TILE_M_KNOB_2,
+        TILE_M_I1_KNOB,
+        WARPS_KNOB_2,
+        CACHE_KNOB,
+        OVERLAP_KNOB_2,
+    ),
+    estimate=(
+        f"0.0 + (estimate.part0 + overlapped(fitted.nest_dram * {PART_12} / rate.memory, estimate.part4 *"
+        " estimate.part18 / rate.clock, estimate.part26,"
+        f" (estimate.part27 * (estimate.part29 * fitted.nest_memory_latency + {PART_13} * fitted.nest_shuffle_latency"
+        " + estimate.part25 * estimate.part30 + estimate.part18) + max(estimate.part27 * estimate.part29 - 1.0, 0.0)"
+        " * fitted.nest_queueing) / rate.clock, estimate.part31) + fitted.nest_not_overlapped *"
+        " (estimate.part4 * estimate.part18 / rate.clock + estimate.part26 + estimate.part31)) +"
+        " (estimate.part0 + overlapped(fitted.nest_dram *"
+        " (0.0 + estimate.part32 * max(1.0 - estimate.part3 / max(estimate.part32, 1.0), 0.0) +"
+        " (0.0 + float(M * E * bytes_of(T)))) / rate.memory, estimate.part43, estimate.part47,"
+        " (estimate.part48 * (estimate.part49 * fitted.nest_memory_latency + 0.0 * fitted.nest_shuffle_latency +"
+        " estimate.part46 * estimate.part30 + estimate.part42) + max(estimate.part48 * estimate.part49 - 1.0, 0.0) *"
+        " fitted.nest_queueing) / rate.clock, estimate.part50) + fitted.nest_not_overlapped *"
+        " (estimate.part43 + estimate.part47 + estimate.part50))"
+    ),
+    terms=(*SHARED_TERMS.items(), *SHARED_TERMS_3.items(), *ROW_FLAT_TERMS.items(), *SHARED_TERMS_6.items()),
+    legal=LEGAL,
+    sensible=(
+        "tile.m <= next_power_of_2(M)",
+        "tile.m_i1 <= next_power_of_2(M * E)",
+        "min(64, next_power_of_2(M) * next_power_of_2(M * E)) <= launch.elements",
+        SENSIBLE_2,
+        SENSIBLE_3,
+    ),
+    scratch=(
+        DLOGITS_TOTAL_TENSOR,
+    ),
+    launches=(
+        SIGMOID_ROUTING_BACKWARD_ROW_FLAT_LAUNCH,
+        SIGMOID_ROUTING_BACKWARD_SPLIT_FLAT_2_LAUNCH,
+    ),
+)
+MIN_7 = "min(gpu.warp_size, cdiv(tile.r, estimate.part6))"
+ESTIMATE_PART36 = (
+    f"float(estimate.part8) * (fitted.nest_shuffle * log2(float({MIN_7})) +"
+    f" (fitted.nest_across_warps if estimate.part7 > {MIN_7} else 0.0)) * 1.0"
+)
+PART_14 = (
+    "(fitted.nest_issue * float(cdiv(tile.r, estimate.part7) * estimate.part8 *"
+    " ((3 if estimate.part29 else 0) + 19 + (2 if normalise else 0))) +"
+    " (0.0 + estimate.part31 + estimate.part32 + estimate.part33) + 0.0 + estimate.part34)"
+)
+FLOAT_5 = "float(cdiv(tile.r, estimate.part7) * estimate.part8 * (24 + (9 if normalise else 0)))"
+FLOAT_6 = (
+    "float(estimate.part8 * ((2 if normalise else 0) + (2 if normalise and 0 < K else 0) +"
+    " (17 if estimate.part29 else 0)))"
+)
+ESTIMATE_PART39 = "float(cdiv(K, tile.r)) * (2.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part16 - 1))))"
+MIN_8 = "min(min(estimate.part53, 255.0), estimate.part15)"
+LOOPED_FLAT_TERMS = {
+    "launch.elements": "max(tile.m * tile.r, tile.m_i1)",
+    "estimate.part35": ESTIMATE_PART67,
+    "estimate.part36": ESTIMATE_PART36,
+    "estimate.part37": (
+        f"fitted.nest_prologue + (0.0 + float(cdiv(K, tile.r)) * {PART_14} + float(cdiv(K, tile.r)) *"
+        f" (fitted.nest_issue * {FLOAT_5} + (0.0 + estimate.part33 + estimate.part31 + estimate.part32 +"
+        " (fitted.nest_access * float(cdiv(cdiv(tile.r, estimate.part7) * estimate.part8, estimate.part35)) +"
+        " (0.0 if min(estimate.part35, estimate.part30) == 0"
+        " else fitted.nest_conversion + fitted.nest_converted * estimate.part9)) / 1.0) + 0.0 + estimate.part34) +"
+        f" 1.0 * (fitted.nest_issue * {FLOAT_6} + 0.0 + (0.0 + estimate.part36 + estimate.part36) + 0.0))"
+    ),
+    "estimate.part38": f"{FLOAT_4} * estimate.part37 / rate.lanes / rate.clock",
+    "estimate.part39": ESTIMATE_PART39,
+    "estimate.part40": "1.0 * (1.0 + fitted.nest_pipelined * 0.0)",
+    "estimate.part41": "0.0 + estimate.part39 + estimate.part39 + 1.0 * (0.0 / estimate.part40)",
+    "estimate.part42": ESTIMATE_PART43,
+    "estimate.part43": ESTIMATE_PART31,
+    "estimate.part44": "float(M * E * 4)",
+    "estimate.part45": "16 // min(4, bytes_of(T))",
+    "estimate.part46": (
+        "estimate.part45 if gcd(16, M * E) < estimate.part45 and tile.m_i1 >= 512 and M * E > 0"
+        " and stride1.dlogits_total == 1 and aligned.dlogits_total > 0 and stride1.dlogits == 1"
+        " and aligned.dlogits > 0 else 1"
+    ),
+    "estimate.part47": "tiles(M * E + (estimate.part46 - 1), tile.m_i1)",
+    "estimate.part48": ESTIMATE_PART79,
+    "estimate.part49": (
+        "min(max(1 if estimate.part46 > 1 else 0 if stride1.dlogits_total == 1 and stride1.dlogits == 1"
+        " and M * E > 0 and M * E % 2 == 1 else gcd(16, M * E), 1) if gcd(16, M * E) < 16 else gcd(16, M * E), 16)"
+    ),
+    "estimate.part50": (
+        "max(min(min(estimate.part49, 4) if stride1.dlogits_total == 1 else 1, tile.m_i1), min(estimate.part46, 4))"
+    ),
+    "estimate.part51": "max(min(estimate.part50, tile.m_i1 // (config.warps * gpu.warp_size)), 1)",
+    "estimate.part52": "cdiv(tile.m_i1, min(config.warps * gpu.warp_size, cdiv(tile.m_i1, estimate.part51)))",
+    "estimate.part53": (
+        "16.0 + (0.0 + (1.0 if estimate.part50 > 1 else fitted.nest_scalar_registers) * float(estimate.part52) + 0.0 +"
+        " fitted.nest_registers * float(estimate.part52)) + 1.0"
+    ),
+    "estimate.part54": (
+        "(0.0 + 1.0 * (0.0 + 1.0 * estimate.part48 * 4.0 *"
+        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part48 if stride1.dlogits_total == 1 else 1.0) * 4.0)) *"
+        " 1.0 / 1.0 + 1.0 * estimate.part48 * float(bytes_of(T)) *"
+        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part48 if stride1.dlogits == 1 else 1.0) *"
+        " float(bytes_of(T))))) + fitted.nest_spill_bytes *"
+        f" ((estimate.part53 - {MIN_8}) * float(config.warps * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part55": "float(cdiv(estimate.part47, gpu.sms)) * estimate.part54 / rate.clock",
+    "estimate.part56": "fitted.nest_peeled * float(estimate.part52) if estimate.part46 > 1 else 0.0",
+    "estimate.part57": (
+        "max(min(min(estimate.part49, 16 // bytes_of(T)) if stride1.dlogits == 1 else 1, tile.m_i1),"
+        " min(estimate.part46, 16 // bytes_of(T)))"
+    ),
+    "estimate.part58": (
+        "fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue * float(estimate.part52) +"
+        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part52, estimate.part50)) + estimate.part56) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part52, estimate.part57)) + estimate.part56 +"
+        " (0.0 if min(estimate.part57, cdiv(tile.m_i1, config.warps * gpu.warp_size)) == estimate.part51"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part52))) / 1.0) + 0.0 + 0.0))"
+    ),
+    "estimate.part59": (
+        "float(cdiv(estimate.part47, gpu.sms) * config.warps * gpu.warp_size) * estimate.part58 / rate.lanes /"
+        " rate.clock"
+    ),
+    "estimate.part60": (
+        "max(float(cdiv(estimate.part47, gpu.sms)) /"
+        f" max(min(min(min(rate.registers / {MIN_8}, rate.threads) / float(config.warps * gpu.warp_size),"
+        " float(gpu.shared_bytes) / max(0.0 * (0.0 + 1.0 * estimate.part48 * 4.0), 1.0)), 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part61": "0.0 + 1.0 * (1.0 / estimate.part40)",
+    "estimate.part62": "float(estimate.part47) * fitted.nest_dispatch / rate.clock",
+}
+MIN_9 = "min(min(estimate.part14, 255.0), estimate.part15)"
+SHARED_TERMS_7 = {
+    "estimate.part2": ESTIMATE_PART4,
+    "estimate.part3": ESTIMATE_PART51,
+    "estimate.part4": (
+        "max(min(min(estimate.part3 if gcd(16, stride1.dgates, M) < 16 else gcd(16, stride1.dgates, M), 16, 4)"
+        " if stride2.dgates == 1 else 1, tile.m),"
+        " min(min(estimate.part3 if gcd(16, stride2.dgates, K) < 16 else gcd(16, stride2.dgates, K), 16, 4)"
+        " if stride1.dgates == 1 else 1, tile.r))"
+    ),
+    "estimate.part5": (
+        "max(min(min(estimate.part3 if gcd(16, stride1.saved_expert, M) < 16"
+        " else gcd(16, stride1.saved_expert, M), 16, 4) if stride2.saved_expert == 1 else 1, tile.m),"
+        " min(min(estimate.part3 if gcd(16, stride2.saved_expert, K) < 16"
+        " else gcd(16, stride2.saved_expert, K), 16, 4) if stride1.saved_expert == 1 else 1, tile.r))"
+    ),
+    "estimate.part6": "max(min(estimate.part5, tile.m * tile.r // (config.warps * gpu.warp_size)), 1)",
+    "estimate.part7": "min(config.warps * gpu.warp_size, cdiv(tile.r, estimate.part6))",
+    "estimate.part8": "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part6, tile.r)))",
+    "estimate.part9": "float(cdiv(tile.r, estimate.part7) * estimate.part8)",
+    "estimate.part10": "(1.0 if estimate.part4 > 1 else fitted.nest_scalar_registers) * estimate.part9",
+    "estimate.part11": ESTIMATE_PART23,
+    "estimate.part12": (
+        "(float(bytes_of(T)) / 4.0 if estimate.part11 > 1 else fitted.nest_scalar_registers) * estimate.part9"
+    ),
+    "estimate.part13": "(1.0 if estimate.part5 > 1 else fitted.nest_scalar_registers) * estimate.part9",
+    "estimate.part14": (
+        "16.0 + (0.0 + fitted.nest_registers * 1.0) +"
+        " max(0.0 + estimate.part10 + estimate.part12 + estimate.part13 +"
+        " float(cdiv(tile.r, estimate.part7) * estimate.part8 + cdiv(tile.r, estimate.part7) * estimate.part8) +"
+        " fitted.nest_registers * estimate.part9, 0.0 + estimate.part13 + estimate.part10 + estimate.part12 + 0.0 +"
+        " fitted.nest_registers * estimate.part9)"
+    ),
+    "estimate.part15": ESTIMATE_PART29,
+    "estimate.part16": "config.stages if estimate.part6 > 1 else 1",
+    "estimate.part17": ESTIMATE_PART8,
+    "estimate.part18": ESTIMATE_PART9,
+    "estimate.part19": "1.0 * estimate.part17 * estimate.part18 * 4.0",
+    "estimate.part20": "1.0 * estimate.part17 * estimate.part18 * float(bytes_of(T))",
+    "estimate.part21": (
+        f"max(min(min(min(rate.registers / {MIN_9}, rate.threads) / float(config.warps * gpu.warp_size),"
+        " float(gpu.shared_bytes) / max(max(max(float(estimate.part16 - 1) *"
+        " (0.0 + estimate.part19 + estimate.part20 + estimate.part19), float(estimate.part16 - 1) *"
+        " (0.0 + estimate.part19 + estimate.part19 + estimate.part20)), 0.0), 1.0)), 32.0), 1.0)"
+    ),
+    "estimate.part22": "float(cdiv(tiles(M, tile.m), gpu.sms))",
+    "estimate.part23": (
+        "estimate.part1 + 1.0 * estimate.part1 *"
+        " max(1.0 - estimate.part2 / max(estimate.part1 * min(estimate.part21 / estimate.part22, 1.0), 1.0), 0.0)"
+    ),
+    "estimate.part24": "min(M * K, M * E)",
+    "estimate.part25": (
+        "estimate.part19 * (1.0 + fitted.nest_load_run /"
+        " (max(max(1.0, estimate.part18 if stride2.dgates == 1 else 1.0), estimate.part17 *"
+        " (estimate.part18 if estimate.part17 >= float(stride2.dgates) else 1.0) if stride1.dgates == 1 else 1.0) *"
+        " 4.0)) * 1.0 / 1.0"
+    ),
+    "estimate.part26": (
+        "estimate.part20 * (1.0 + fitted.nest_load_run /"
+        " (max(1.0, estimate.part18 if stride2.logits == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0"
+    ),
+    "estimate.part27": (
+        "estimate.part19 * (1.0 + fitted.nest_load_run /"
+        " (max(max(1.0, estimate.part18 if stride2.saved_expert == 1 else 1.0), estimate.part17 *"
+        " (estimate.part18 if estimate.part17 >= float(stride2.saved_expert) else 1.0)"
+        " if stride1.saved_expert == 1 else 1.0) * 4.0)) * 1.0 / 1.0"
+    ),
+    "estimate.part28": (
+        "(0.0 + float(cdiv(K, tile.r)) * (0.0 + estimate.part25 + estimate.part26 + estimate.part27) +"
+        " float(cdiv(K, tile.r)) * (0.0 + estimate.part27 + estimate.part25 + estimate.part26 + estimate.part19 *"
+        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part18 if stride2.dlogits_total == 1 else 1.0) * 4.0))) +"
+        f" 0.0 + fitted.nest_spill_bytes * ((estimate.part14 - {MIN_9}) * float(config.warps * gpu.warp_size) *"
+        " float(max(cdiv(K, tile.r), 1)))) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part29": "normalise and 0 < K and K > 0",
+    "estimate.part30": ESTIMATE_PART32,
+    "estimate.part31": (
+        "(fitted.nest_access * float(cdiv(cdiv(tile.r, estimate.part7) * estimate.part8, estimate.part4)) +"
+        " (0.0 if min(estimate.part4, estimate.part30) == estimate.part6"
+        " else fitted.nest_conversion + fitted.nest_converted * estimate.part9)) / 1.0"
+    ),
+    "estimate.part32": (
+        "(fitted.nest_access * float(cdiv(cdiv(tile.r, estimate.part7) * estimate.part8, estimate.part11)) +"
+        " (0.0 if min(estimate.part11, estimate.part30) == 0"
+        " else fitted.nest_conversion + fitted.nest_converted * estimate.part9)) / 1.0"
+    ),
+    "estimate.part33": (
+        "fitted.nest_access * float(cdiv(cdiv(tile.r, estimate.part7) * estimate.part8, estimate.part5)) / 1.0"
+    ),
+    "estimate.part34": "fitted.nest_step / 1.0 + (fitted.nest_staged * 3.0 if estimate.part16 > 1 else 0.0)",
+}
+TILE_R_KNOB_2 = runtime.Knob(
+    "tile.r",
+    TILE_R_VALUES,
+    "fit(K, 2 * gpu.tile)",
+    alternatives=(
+        "fit(K, 8192 if K > 8192 else 2 * gpu.tile)",
+        "fit(K, 16384 if K > 8192 else 2 * gpu.tile)",
+        "fit(K, 32768 if K > 8192 else 2 * gpu.tile)",
+        ALTERNATIVE,
+    ),
+)
+OVERLAP_KNOB_3 = runtime.Knob(
+    "overlap",
+    ("none", "late", "early", "prefetch"),
+    (
+        "('late' if (cdiv(M, tile.m) * tile.m * tile.r > 16384 * gpu.sms or cdiv(K, tile.r) > 2)"
+        " and cdiv(M, tile.m) * tile.m * tile.r <= 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none'"
+    ),
+)
+PART_15 = (
+    "(0.0 + estimate.part23 + (float(estimate.part24 * bytes_of(T)) + 1.0 * float(estimate.part24 * bytes_of(T)) *"
+    " max(1.0 - estimate.part2 / max(float(estimate.part24 * bytes_of(T)) *"
+    " min(estimate.part21 / estimate.part22, 1.0), 1.0), 0.0)) + estimate.part23 +"
+    " (0.0 + float(estimate.part24 * 4) * max(1.0 - estimate.part2 / max(float(estimate.part24 * 4), 1.0), 0.0)))"
+)
+PART_16 = "(0.0 + 1.0 * (0.0 + log2(float(estimate.part7)) * 1.0 + log2(float(estimate.part7)) * 1.0))"
+SIGMOID_ROUTING_BACKWARD_LOOPED_FLAT_LAUNCH = runtime.Launch(
+    "sigmoid_routing_backward_looped_flat",
+    programs="tiles(M, tile.m)",
+    warps="config.warps",
+    pdl=PDL,
+    tensors=TENSORS,
+    scalars=("scale",),
+    values=(
+        "E", "M", "dtype(call.int)", "tile.m", "config.overlap", VALUE_2, "cdiv(tile.r, 16)", "K", "tile.r",
+        "config.stages if gpu.capability > 0 else 1", "divides(tile.r, K)", "2 if gpu.capability > 0 else 1", VALUE,
+        "normalise",
+    ),
+    options=OPTIONS,
+)
+LOOPED_FLAT = runtime.Variant(
+    name="looped_flat",
+    digest="6ff33ab794a1",
+    applies=APPLIES,
+    preferred="False",
+    knobs=(
+        TILE_R_KNOB_2,
+        TILE_M_KNOB,
+        TILE_M_I1_KNOB,
+        WARPS_KNOB,
+        STAGES_KNOB,
+        CACHE_KNOB,
+        OVERLAP_KNOB_3,
+    ),
+    estimate=(
+        f"0.0 + (estimate.part0 + overlapped(fitted.nest_dram * {PART_15} / rate.memory, estimate.part22 *"
+        " estimate.part28 / rate.clock, estimate.part38,"
+        " (max(estimate.part22 / estimate.part21, 1.0) *"
+        f" (estimate.part41 * fitted.nest_memory_latency + {PART_16} * fitted.nest_shuffle_latency + estimate.part37 *"
+        " estimate.part42 + estimate.part28) +"
+        " max(max(estimate.part22 / estimate.part21, 1.0) * estimate.part41 - 1.0, 0.0) * fitted.nest_queueing) /"
+        " rate.clock, estimate.part43) + fitted.nest_not_overlapped *"
+        " (estimate.part22 * estimate.part28 / rate.clock + estimate.part38 + estimate.part43)) +"
+        " (estimate.part0 + overlapped(fitted.nest_dram *"
+        " (0.0 + estimate.part44 * max(1.0 - estimate.part2 / max(estimate.part44, 1.0), 0.0) +"
+        " (0.0 + float(M * E * bytes_of(T)))) / rate.memory, estimate.part55, estimate.part59,"
+        " (estimate.part60 * (estimate.part61 * fitted.nest_memory_latency + 0.0 * fitted.nest_shuffle_latency +"
+        " estimate.part58 * estimate.part42 + estimate.part54) + max(estimate.part60 * estimate.part61 - 1.0, 0.0) *"
+        " fitted.nest_queueing) / rate.clock, estimate.part62) + fitted.nest_not_overlapped *"
+        " (estimate.part55 + estimate.part59 + estimate.part62))"
+    ),
+    terms=(*SHARED_TERMS.items(), *SHARED_TERMS_5.items(), *LOOPED_FLAT_TERMS.items(), *SHARED_TERMS_7.items()),
+    legal=LEGAL,
+    sensible=(
+        "tile.r <= next_power_of_2(K)",
+        "tile.m <= next_power_of_2(M)",
+        "tile.m_i1 <= next_power_of_2(M * E)",
+        SENSIBLE,
+        SENSIBLE_2,
+        SENSIBLE_3,
+    ),
+    scratch=(
+        DLOGITS_TOTAL_TENSOR,
+    ),
+    launches=(
+        SIGMOID_ROUTING_BACKWARD_LOOPED_FLAT_LAUNCH,
+        SIGMOID_ROUTING_BACKWARD_SPLIT_FLAT_2_LAUNCH,
+    ),
+)
+FIT_2 = "fit(M, min(gpu.tile, max(512, M * E // (2 * gpu.sms))) // tile.i1)"
+ESTIMATE_PART81 = "float(max(E, 1)) / float(cdiv(max(E, 1), tile.i1))"
+GCD_3 = "gcd(16, E, stride2.dlogits_total, stride2.dlogits)"
+MIN_10 = "min(min(estimate.part88, 255.0), estimate.part29)"
+SPLIT_TERMS = {
+    "launch.elements": f"max(tile.m * tile.r, next_power_of_2(split.r) * tile.m, {FIT_2} * tile.i1)",
+    "estimate.part67": "gcd(16, stride1.dlogits_total, M) < 16",
+    "estimate.part68": (
+        "min(min(1 if estimate.part67 else gcd(16, stride1.dlogits_total, M), 16, 4)"
+        " if stride2.dlogits_total == 1 else 1, tile.m)"
+    ),
+    "estimate.part69": ESTIMATE_PART68,
+    "estimate.part70": (
+        "float(estimate.part54) * (fitted.nest_shuffle * log2(float(estimate.part69)) +"
+        " (fitted.nest_across_warps if estimate.part57 > estimate.part69 else 0.0)) * 1.0"
+    ),
+    "estimate.part71": (
+        f"fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue * {FLOAT} +"
+        f" (0.0 + fitted.nest_access * float(cdiv(estimate.part55, estimate.part52)) / 1.0 + {PART} / 1.0 + {PART_2} /"
+        f" 1.0 + {PART_3} / 1.0 + {PART_4} / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part55, estimate.part68)) +"
+        " (0.0 if min(estimate.part68, estimate.part32) == 0 else estimate.part66)) / 1.0) +"
+        " (0.0 + estimate.part70 + estimate.part70) + 0.0))"
+    ),
+    "estimate.part72": f"{FLOAT_2} * estimate.part71 / rate.lanes / rate.clock",
+    "estimate.part73": ESTIMATE_PART72,
+    "estimate.part74": "0.0 + 1.0 * (2.0 / estimate.part41)",
+    "estimate.part75": ESTIMATE_PART74,
+    "estimate.part76": "float(M * E * 4)",
+    "estimate.part77": FIT_2,
+    "estimate.part78": "16 // min(4, bytes_of(T))",
+    "estimate.part79": (
+        "estimate.part78 if gcd(16, E, stride2.dlogits_total) < estimate.part78 and tile.i1 >= 512 and E > 0"
+        " and stride1.dlogits_total == 1 and aligned.dlogits_total > 0 and stride2.dlogits_total >= 0"
+        " and stride1.dlogits == 1 and aligned.dlogits > 0 and stride2.dlogits >= 0"
+        " and stride2.dlogits % estimate.part78 == stride2.dlogits_total % estimate.part78 else 1"
+    ),
+    "estimate.part80": "tiles(M, estimate.part77) * tiles(E + (estimate.part79 - 1), tile.i1)",
+    "estimate.part81": ESTIMATE_PART81,
+    "estimate.part82": "float(max(M, 1)) / float(cdiv(max(M, 1), estimate.part77))",
+    "estimate.part83": "1.0 * estimate.part81 * estimate.part82 * 4.0",
+    "estimate.part84": (
+        "max(1 if estimate.part79 > 1 else 0 if stride1.dlogits_total == 1 and stride1.dlogits == 1 and E > 0"
+        f" and E % 2 == 1 else {GCD_3} if {GCD_3} < 16 else 1, 1)"
+    ),
+    "estimate.part85": (
+        "max(min(min(estimate.part84 if estimate.part67 else gcd(16, stride1.dlogits_total, M), 16, 4)"
+        " if stride2.dlogits_total == 1 else 1, estimate.part77),"
+        " min(min(estimate.part84 if gcd(16, stride2.dlogits_total, E) < 16"
+        " else gcd(16, stride2.dlogits_total, E), 16, 4) if stride1.dlogits_total == 1 else 1, tile.i1),"
+        " min(estimate.part79, 4))"
+    ),
+    "estimate.part86": "max(min(estimate.part85, estimate.part77 * tile.i1 // (config.warps * gpu.warp_size)), 1)",
+    "estimate.part87": (
+        "cdiv(tile.i1, min(config.warps * gpu.warp_size, cdiv(tile.i1, estimate.part86))) *"
+        " cdiv(estimate.part77, min(estimate.part77, cdiv(config.warps * gpu.warp_size * estimate.part86, tile.i1)))"
+    ),
+    "estimate.part88": (
+        "16.0 + (0.0 + (1.0 if estimate.part85 > 1 else fitted.nest_scalar_registers) * float(estimate.part87) + 0.0 +"
+        " fitted.nest_registers * float(estimate.part87)) + 1.0"
+    ),
+    "estimate.part89": (
+        "(0.0 + 1.0 * (0.0 + estimate.part83 *"
+        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part82 if stride2.dlogits_total == 1 else 1.0),"
+        " estimate.part81 * (estimate.part82 if estimate.part81 >= float(stride2.dlogits_total) else 1.0)"
+        " if stride1.dlogits_total == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + 1.0 * estimate.part81 * estimate.part82 *"
+        " float(bytes_of(T)) * (1.0 + fitted.nest_store_run /"
+        " (max(max(1.0, estimate.part82 if stride2.dlogits == 1 else 1.0), estimate.part81 *"
+        " (estimate.part82 if estimate.part81 >= float(stride2.dlogits) else 1.0) if stride1.dlogits == 1 else 1.0) *"
+        " float(bytes_of(T))))) + fitted.nest_spill_bytes *"
+        f" ((estimate.part88 - {MIN_10}) * float(config.warps * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part90": "float(cdiv(estimate.part80, gpu.sms)) * estimate.part89 / rate.clock",
+    "estimate.part91": "fitted.nest_peeled * float(estimate.part87) if estimate.part79 > 1 else 0.0",
+    "estimate.part92": (
+        "max(min(min(estimate.part84 if gcd(16, stride1.dlogits, M) < 16"
+        " else gcd(16, stride1.dlogits, M), 16, 16 // bytes_of(T)) if stride2.dlogits == 1 else 1, estimate.part77),"
+        " min(min(estimate.part84 if gcd(16, stride2.dlogits, E) < 16"
+        " else gcd(16, stride2.dlogits, E), 16, 16 // bytes_of(T)) if stride1.dlogits == 1 else 1, tile.i1),"
+        " min(estimate.part79, 16 // bytes_of(T)))"
+    ),
+    "estimate.part93": (
+        "fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue * float(estimate.part87) +"
+        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part87, estimate.part85)) + estimate.part91) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part87, estimate.part92)) + estimate.part91 +"
+        " (0.0 if min(estimate.part92, cdiv(tile.i1 * estimate.part77, config.warps * gpu.warp_size)) =="
+        " estimate.part86 else fitted.nest_conversion + fitted.nest_converted * float(estimate.part87))) / 1.0) + 0.0"
+        " + 0.0))"
+    ),
+    "estimate.part94": (
+        "float(cdiv(estimate.part80, gpu.sms) * config.warps * gpu.warp_size) * estimate.part93 / rate.lanes /"
+        " rate.clock"
+    ),
+    "estimate.part95": (
+        "max(float(cdiv(estimate.part80, gpu.sms)) /"
+        f" max(min(min(min(rate.registers / {MIN_10}, rate.threads) / float(config.warps * gpu.warp_size),"
+        " float(gpu.shared_bytes) / max(0.0 * (0.0 + estimate.part83), 1.0)), 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part96": "0.0 + 1.0 * (1.0 / estimate.part41)",
+    "estimate.part97": "float(estimate.part80) * fitted.nest_dispatch / rate.clock",
+}
+PART_17 = "((stride2.dlogits == stride1.dlogits * E or M == 1) and not divides(fit(64, max(16, 2 * E - 1)), E))"
+TILE_I1_DEFAULT = "fit(E, min(gpu.tile, max(512, M * E // (2 * gpu.sms))))"
+TILE_I1_KNOB = runtime.Knob(
+    "tile.i1",
+    TILE_R_VALUES,
+    TILE_I1_DEFAULT,
+    alternatives=(
+        (
+            "fit(E, min(gpu.tile, max(512, M * E // (2 * gpu.sms)), 64) if stride1.dlogits_total > 1"
+            f" or 5 * E < 4 * {TILE_I1_DEFAULT} * cdiv(E, {TILE_I1_DEFAULT})"
+            " else min(gpu.tile, max(512, M * E // (2 * gpu.sms))))"
+        ),
+        (
+            "fit(E, min(gpu.tile, max(512, M * E // (2 * gpu.sms)), 64 if 8 * E >= 448 * cdiv(E, 64) else 32"
+            " if 8 * E >= 224 * cdiv(E, 32) else 16)"
+            f" if 5 * E < 4 * {TILE_I1_DEFAULT} * cdiv(E, {TILE_I1_DEFAULT})"
+            " else min(gpu.tile, max(512, M * E // (2 * gpu.sms))))"
+        ),
+    ),
+)
+SENSIBLE_4 = "min(64, next_power_of_2(K) * next_power_of_2(M) * next_power_of_2(E)) <= launch.elements"
+PART_18 = (
+    "(16 // min(4, bytes_of(T)) if gcd(16, E, stride2.dlogits_total) < 16 // min(4, bytes_of(T))"
+    " and tile.i1 >= 512 and E > 0 and stride1.dlogits_total == 1 and aligned.dlogits_total > 0"
+    " and stride2.dlogits_total >= 0 and stride1.dlogits == 1 and aligned.dlogits > 0 and stride2.dlogits >= 0"
+    " and stride2.dlogits % (16 // min(4, bytes_of(T))) == stride2.dlogits_total % (16 // min(4, bytes_of(T))) else 1)"
+)
+SIGMOID_ROUTING_BACKWARD_SPLIT_LAUNCH = runtime.Launch(
+    "sigmoid_routing_backward_split",
+    programs=f"tiles(M, {FIT_2}) * tiles(E + ({PART_18} - 1), tile.i1)",
+    warps="config.warps",
+    pdl=PDL,
+    tensors=("dlogits", "dlogits_total"),
+    scalars=(),
+    values=(
+        f"tiles(E + ({PART_18} - 1), tile.i1)",
+        "E",
+        "M",
+        "dtype(call.int)",
+        FIT_2,
+        "config.overlap",
+        (
+            f"{PART_18} if {PART_18} > 1 else 1 if {PART_18} > 1 else 0 if stride1.dlogits_total == 1"
+            f" and stride1.dlogits == 1 and E > 0 and E % 2 == 1 else {GCD_3} if {GCD_3} < 16 else 1"
+        ),
+        "tile.i1",
+        (
+            f"1 if {PART_18} > 1 else 0 if stride1.dlogits_total == 1 and stride1.dlogits == 1 and E > 0"
+            f" and E % 2 == 1 else {GCD_3} if {GCD_3} < 16 else 1"
+        ),
+        "divides(tile.i1, E)",
+        (
+            "16 // min(4, bytes_of(T)) if gcd(16, E, stride2.dlogits_total) < 16 // min(4, bytes_of(T))"
+            " and tile.i1 >= 512 and E > 0 and stride1.dlogits_total == 1 and aligned.dlogits_total > 0"
+            " and stride2.dlogits_total >= 0 and stride1.dlogits == 1 and aligned.dlogits > 0"
+            " and stride2.dlogits >= 0 and stride2.dlogits % (16 // min(4, bytes_of(T))) == stride2.dlogits_total %"
+            " (16 // min(4, bytes_of(T))) else 1"
+        ),
+        "dtype(T)",
+        VALUE_3,
+    ),
+)
+SPLIT = runtime.Variant(
+    name="split",
+    digest="293aadf8378a",
+    preferred=f"not {PART_17}",
+    knobs=(
+        TILE_R_KNOB,
+        TILE_M_KNOB,
+        SPLIT_R_KNOB,
+        TILE_I1_KNOB,
+        WARPS_KNOB,
+        STAGES_KNOB,
+        CACHE_KNOB,
+        OVERLAP_KNOB,
+    ),
+    estimate=(
+        f"0.0 + {PART_5} + (estimate.part0 + overlapped(fitted.nest_dram * {PART_6} / rate.memory, estimate.part63,"
+        f" estimate.part72, (estimate.part73 * (estimate.part74 * fitted.nest_memory_latency + {PART_7} *"
+        " fitted.nest_shuffle_latency + estimate.part71 * estimate.part43 + estimate.part62) +"
+        " max(estimate.part73 * estimate.part74 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part75) +"
+        " fitted.nest_not_overlapped * (estimate.part63 + estimate.part72 + estimate.part75)) +"
+        " (estimate.part0 + overlapped(fitted.nest_dram *"
+        " (0.0 + estimate.part76 * max(1.0 - estimate.part4 / max(estimate.part76, 1.0), 0.0) +"
+        " (0.0 + float(M * E * bytes_of(T)))) / rate.memory, estimate.part90, estimate.part94,"
+        " (estimate.part95 * (estimate.part96 * fitted.nest_memory_latency + 0.0 * fitted.nest_shuffle_latency +"
+        " estimate.part93 * estimate.part43 + estimate.part89) + max(estimate.part95 * estimate.part96 - 1.0, 0.0) *"
+        " fitted.nest_queueing) / rate.clock, estimate.part97) + fitted.nest_not_overlapped *"
+        " (estimate.part90 + estimate.part94 + estimate.part97))"
+    ),
+    terms=(
+        *SHARED_TERMS.items(), *SHARED_TERMS_2.items(), *SHARED_TERMS_3.items(), *SHARED_TERMS_4.items(),
+        *SHARED_TERMS_5.items(), *SPLIT_TERMS.items(),
+    ),
+    legal=LEGAL,
+    sensible=(
+        "tile.r <= next_power_of_2(K)",
+        "tile.m <= next_power_of_2(M)",
+        "tile.i1 <= next_power_of_2(E)",
+        SENSIBLE_4,
+        "split.r <= next_power_of_2(cdiv(K, tile.r))",
+        SENSIBLE_2,
+        SENSIBLE_3,
+    ),
+    scratch=SCRATCH,
+    launches=(
+        SIGMOID_ROUTING_BACKWARD_SPLIT_FLAT_PARTIALS_LAUNCH,
+        SIGMOID_ROUTING_BACKWARD_SPLIT_FLAT_LAUNCH,
+        SIGMOID_ROUTING_BACKWARD_SPLIT_LAUNCH,
+    ),
+)
+MIN_11 = "min(min(estimate.part45, 255.0), estimate.part17)"
+ROW_TERMS = {
+    "launch.elements": f"max(tile.m * next_power_of_2(K), {FIT_2} * tile.i1)",
+    "estimate.part22": "gcd(16, stride1.dlogits_total, M) < 16",
+    "estimate.part23": (
+        "min(min(1 if estimate.part22 else gcd(16, stride1.dlogits_total, M), 16, 4)"
+        " if stride2.dlogits_total == 1 else 1, tile.m)"
+    ),
+    "estimate.part24": ESTIMATE_PART23_2,
+    "estimate.part25": (
+        "float(estimate.part12) * (fitted.nest_shuffle * log2(float(estimate.part24)) +"
+        " (fitted.nest_across_warps if estimate.part11 > estimate.part24 else 0.0)) * 1.0"
+    ),
+    "estimate.part26": (
+        f"fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue * {FLOAT_3} +"
+        f" (0.0 + fitted.nest_access * float(cdiv(estimate.part13, estimate.part8)) / 1.0 + {PART_9} / 1.0 + {PART_10}"
+        " / 1.0 + (fitted.nest_access * float(cdiv(estimate.part13, estimate.part23)) +"
+        " (0.0 if min(estimate.part23, estimate.part20) == 0 else estimate.part21)) / 1.0) +"
+        " (0.0 + estimate.part25 + estimate.part25) + 0.0))"
+    ),
+    "estimate.part27": f"{FLOAT_4} * estimate.part26 / rate.lanes / rate.clock",
+    "estimate.part28": ESTIMATE_PART27,
+    "estimate.part29": "1.0 * (1.0 + fitted.nest_pipelined * 0.0)",
+    "estimate.part30": "0.0 + 1.0 * (2.0 / estimate.part29)",
+    "estimate.part31": ESTIMATE_PART43,
+    "estimate.part32": ESTIMATE_PART31,
+    "estimate.part33": "float(M * E * 4)",
+    "estimate.part34": FIT_2,
+    "estimate.part35": "16 // min(4, bytes_of(T))",
+    "estimate.part36": (
+        "estimate.part35 if gcd(16, E, stride2.dlogits_total) < estimate.part35 and tile.i1 >= 512 and E > 0"
+        " and stride1.dlogits_total == 1 and aligned.dlogits_total > 0 and stride2.dlogits_total >= 0"
+        " and stride1.dlogits == 1 and aligned.dlogits > 0 and stride2.dlogits >= 0"
+        " and stride2.dlogits % estimate.part35 == stride2.dlogits_total % estimate.part35 else 1"
+    ),
+    "estimate.part37": "tiles(M, estimate.part34) * tiles(E + (estimate.part36 - 1), tile.i1)",
+    "estimate.part38": ESTIMATE_PART81,
+    "estimate.part39": "float(max(M, 1)) / float(cdiv(max(M, 1), estimate.part34))",
+    "estimate.part40": "1.0 * estimate.part38 * estimate.part39 * 4.0",
+    "estimate.part41": (
+        "max(1 if estimate.part36 > 1 else 0 if stride1.dlogits_total == 1 and stride1.dlogits == 1 and E > 0"
+        f" and E % 2 == 1 else {GCD_3} if {GCD_3} < 16 else 1, 1)"
+    ),
+    "estimate.part42": (
+        "max(min(min(estimate.part41 if estimate.part22 else gcd(16, stride1.dlogits_total, M), 16, 4)"
+        " if stride2.dlogits_total == 1 else 1, estimate.part34),"
+        " min(min(estimate.part41 if gcd(16, stride2.dlogits_total, E) < 16"
+        " else gcd(16, stride2.dlogits_total, E), 16, 4) if stride1.dlogits_total == 1 else 1, tile.i1),"
+        " min(estimate.part36, 4))"
+    ),
+    "estimate.part43": "max(min(estimate.part42, estimate.part34 * tile.i1 // (config.warps * gpu.warp_size)), 1)",
+    "estimate.part44": (
+        "cdiv(tile.i1, min(config.warps * gpu.warp_size, cdiv(tile.i1, estimate.part43))) *"
+        " cdiv(estimate.part34, min(estimate.part34, cdiv(config.warps * gpu.warp_size * estimate.part43, tile.i1)))"
+    ),
+    "estimate.part45": (
+        "16.0 + (0.0 + (1.0 if estimate.part42 > 1 else fitted.nest_scalar_registers) * float(estimate.part44) + 0.0 +"
+        " fitted.nest_registers * float(estimate.part44)) + 1.0"
+    ),
+    "estimate.part46": (
+        "(0.0 + 1.0 * (0.0 + estimate.part40 *"
+        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part39 if stride2.dlogits_total == 1 else 1.0),"
+        " estimate.part38 * (estimate.part39 if estimate.part38 >= float(stride2.dlogits_total) else 1.0)"
+        " if stride1.dlogits_total == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + 1.0 * estimate.part38 * estimate.part39 *"
+        " float(bytes_of(T)) * (1.0 + fitted.nest_store_run /"
+        " (max(max(1.0, estimate.part39 if stride2.dlogits == 1 else 1.0), estimate.part38 *"
+        " (estimate.part39 if estimate.part38 >= float(stride2.dlogits) else 1.0) if stride1.dlogits == 1 else 1.0) *"
+        " float(bytes_of(T))))) + fitted.nest_spill_bytes *"
+        f" ((estimate.part45 - {MIN_11}) * float(config.warps * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part47": "float(cdiv(estimate.part37, gpu.sms)) * estimate.part46 / rate.clock",
+    "estimate.part48": "fitted.nest_peeled * float(estimate.part44) if estimate.part36 > 1 else 0.0",
+    "estimate.part49": (
+        "max(min(min(estimate.part41 if gcd(16, stride1.dlogits, M) < 16"
+        " else gcd(16, stride1.dlogits, M), 16, 16 // bytes_of(T)) if stride2.dlogits == 1 else 1, estimate.part34),"
+        " min(min(estimate.part41 if gcd(16, stride2.dlogits, E) < 16"
+        " else gcd(16, stride2.dlogits, E), 16, 16 // bytes_of(T)) if stride1.dlogits == 1 else 1, tile.i1),"
+        " min(estimate.part36, 16 // bytes_of(T)))"
+    ),
+    "estimate.part50": (
+        "fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue * float(estimate.part44) +"
+        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part44, estimate.part42)) + estimate.part48) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part44, estimate.part49)) + estimate.part48 +"
+        " (0.0 if min(estimate.part49, cdiv(tile.i1 * estimate.part34, config.warps * gpu.warp_size)) =="
+        " estimate.part43 else fitted.nest_conversion + fitted.nest_converted * float(estimate.part44))) / 1.0) + 0.0"
+        " + 0.0))"
+    ),
+    "estimate.part51": (
+        "float(cdiv(estimate.part37, gpu.sms) * config.warps * gpu.warp_size) * estimate.part50 / rate.lanes /"
+        " rate.clock"
+    ),
+    "estimate.part52": (
+        "max(float(cdiv(estimate.part37, gpu.sms)) /"
+        f" max(min(min(min(rate.registers / {MIN_11}, rate.threads) / float(config.warps * gpu.warp_size),"
+        " float(gpu.shared_bytes) / max(0.0 * (0.0 + estimate.part40), 1.0)), 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part53": "0.0 + 1.0 * (1.0 / estimate.part29)",
+    "estimate.part54": "float(estimate.part37) * fitted.nest_dispatch / rate.clock",
+}
+ROW = runtime.Variant(
+    name="row",
+    digest="368252b159b8",
+    preferred=f"max(next_power_of_2(K), 1) <= 16384 and not {PART_17}",
+    knobs=(
+        TILE_M_KNOB_2,
+        TILE_I1_KNOB,
+        WARPS_KNOB_2,
+        CACHE_KNOB,
+        OVERLAP_KNOB_2,
+    ),
+    estimate=(
+        f"0.0 + (estimate.part0 + overlapped(fitted.nest_dram * {PART_12} / rate.memory, estimate.part4 *"
+        " estimate.part18 / rate.clock, estimate.part27,"
+        f" (estimate.part28 * (estimate.part30 * fitted.nest_memory_latency + {PART_13} * fitted.nest_shuffle_latency"
+        " + estimate.part26 * estimate.part31 + estimate.part18) + max(estimate.part28 * estimate.part30 - 1.0, 0.0)"
+        " * fitted.nest_queueing) / rate.clock, estimate.part32) + fitted.nest_not_overlapped *"
+        " (estimate.part4 * estimate.part18 / rate.clock + estimate.part27 + estimate.part32)) +"
+        " (estimate.part0 + overlapped(fitted.nest_dram *"
+        " (0.0 + estimate.part33 * max(1.0 - estimate.part3 / max(estimate.part33, 1.0), 0.0) +"
+        " (0.0 + float(M * E * bytes_of(T)))) / rate.memory, estimate.part47, estimate.part51,"
+        " (estimate.part52 * (estimate.part53 * fitted.nest_memory_latency + 0.0 * fitted.nest_shuffle_latency +"
+        " estimate.part50 * estimate.part31 + estimate.part46) + max(estimate.part52 * estimate.part53 - 1.0, 0.0) *"
+        " fitted.nest_queueing) / rate.clock, estimate.part54) + fitted.nest_not_overlapped *"
+        " (estimate.part47 + estimate.part51 + estimate.part54))"
+    ),
+    terms=(*SHARED_TERMS.items(), *SHARED_TERMS_3.items(), *SHARED_TERMS_6.items(), *ROW_TERMS.items()),
+    legal=LEGAL,
+    sensible=(
+        "tile.m <= next_power_of_2(M)",
+        "tile.i1 <= next_power_of_2(E)",
+        "min(64, next_power_of_2(M) * next_power_of_2(E)) <= launch.elements",
+        SENSIBLE_2,
+        SENSIBLE_3,
+    ),
+    scratch=(
+        DLOGITS_TOTAL_TENSOR,
+    ),
+    launches=(
+        SIGMOID_ROUTING_BACKWARD_ROW_FLAT_LAUNCH,
+        SIGMOID_ROUTING_BACKWARD_SPLIT_LAUNCH,
+    ),
+)
+MIN_12 = "min(min(estimate.part57, 255.0), estimate.part15)"
+LOOPED_TERMS = {
+    "launch.elements": f"max(tile.m * tile.r, {FIT_2} * tile.i1)",
+    "estimate.part35": "gcd(16, stride1.dlogits_total, M) < 16",
+    "estimate.part36": (
+        "min(min(1 if estimate.part35 else gcd(16, stride1.dlogits_total, M), 16, 4)"
+        " if stride2.dlogits_total == 1 else 1, tile.m)"
+    ),
+    "estimate.part37": ESTIMATE_PART36,
+    "estimate.part38": (
+        f"fitted.nest_prologue + (0.0 + float(cdiv(K, tile.r)) * {PART_14} + float(cdiv(K, tile.r)) *"
+        f" (fitted.nest_issue * {FLOAT_5} + (0.0 + estimate.part33 + estimate.part31 + estimate.part32 +"
+        " (fitted.nest_access * float(cdiv(cdiv(tile.r, estimate.part7) * estimate.part8, estimate.part36)) +"
+        " (0.0 if min(estimate.part36, estimate.part30) == 0"
+        " else fitted.nest_conversion + fitted.nest_converted * estimate.part9)) / 1.0) + 0.0 + estimate.part34) +"
+        f" 1.0 * (fitted.nest_issue * {FLOAT_6} + 0.0 + (0.0 + estimate.part37 + estimate.part37) + 0.0))"
+    ),
+    "estimate.part39": f"{FLOAT_4} * estimate.part38 / rate.lanes / rate.clock",
+    "estimate.part40": ESTIMATE_PART39,
+    "estimate.part42": "0.0 + estimate.part40 + estimate.part40 + 1.0 * (0.0 / estimate.part41)",
+    "estimate.part44": ESTIMATE_PART31,
+    "estimate.part45": "float(M * E * 4)",
+    "estimate.part46": FIT_2,
+    "estimate.part47": "16 // min(4, bytes_of(T))",
+    "estimate.part48": (
+        "estimate.part47 if gcd(16, E, stride2.dlogits_total) < estimate.part47 and tile.i1 >= 512 and E > 0"
+        " and stride1.dlogits_total == 1 and aligned.dlogits_total > 0 and stride2.dlogits_total >= 0"
+        " and stride1.dlogits == 1 and aligned.dlogits > 0 and stride2.dlogits >= 0"
+        " and stride2.dlogits % estimate.part47 == stride2.dlogits_total % estimate.part47 else 1"
+    ),
+    "estimate.part49": "tiles(M, estimate.part46) * tiles(E + (estimate.part48 - 1), tile.i1)",
+    "estimate.part50": ESTIMATE_PART81,
+    "estimate.part51": "float(max(M, 1)) / float(cdiv(max(M, 1), estimate.part46))",
+    "estimate.part52": "1.0 * estimate.part50 * estimate.part51 * 4.0",
+    "estimate.part53": (
+        "max(1 if estimate.part48 > 1 else 0 if stride1.dlogits_total == 1 and stride1.dlogits == 1 and E > 0"
+        f" and E % 2 == 1 else {GCD_3} if {GCD_3} < 16 else 1, 1)"
+    ),
+    "estimate.part54": (
+        "max(min(min(estimate.part53 if estimate.part35 else gcd(16, stride1.dlogits_total, M), 16, 4)"
+        " if stride2.dlogits_total == 1 else 1, estimate.part46),"
+        " min(min(estimate.part53 if gcd(16, stride2.dlogits_total, E) < 16"
+        " else gcd(16, stride2.dlogits_total, E), 16, 4) if stride1.dlogits_total == 1 else 1, tile.i1),"
+        " min(estimate.part48, 4))"
+    ),
+    "estimate.part55": "max(min(estimate.part54, estimate.part46 * tile.i1 // (config.warps * gpu.warp_size)), 1)",
+    "estimate.part56": (
+        "cdiv(tile.i1, min(config.warps * gpu.warp_size, cdiv(tile.i1, estimate.part55))) *"
+        " cdiv(estimate.part46, min(estimate.part46, cdiv(config.warps * gpu.warp_size * estimate.part55, tile.i1)))"
+    ),
+    "estimate.part57": (
+        "16.0 + (0.0 + (1.0 if estimate.part54 > 1 else fitted.nest_scalar_registers) * float(estimate.part56) + 0.0 +"
+        " fitted.nest_registers * float(estimate.part56)) + 1.0"
+    ),
+    "estimate.part58": (
+        "(0.0 + 1.0 * (0.0 + estimate.part52 *"
+        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part51 if stride2.dlogits_total == 1 else 1.0),"
+        " estimate.part50 * (estimate.part51 if estimate.part50 >= float(stride2.dlogits_total) else 1.0)"
+        " if stride1.dlogits_total == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + 1.0 * estimate.part50 * estimate.part51 *"
+        " float(bytes_of(T)) * (1.0 + fitted.nest_store_run /"
+        " (max(max(1.0, estimate.part51 if stride2.dlogits == 1 else 1.0), estimate.part50 *"
+        " (estimate.part51 if estimate.part50 >= float(stride2.dlogits) else 1.0) if stride1.dlogits == 1 else 1.0) *"
+        " float(bytes_of(T))))) + fitted.nest_spill_bytes *"
+        f" ((estimate.part57 - {MIN_12}) * float(config.warps * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part59": "float(cdiv(estimate.part49, gpu.sms)) * estimate.part58 / rate.clock",
+    "estimate.part60": "fitted.nest_peeled * float(estimate.part56) if estimate.part48 > 1 else 0.0",
+    "estimate.part61": (
+        "max(min(min(estimate.part53 if gcd(16, stride1.dlogits, M) < 16"
+        " else gcd(16, stride1.dlogits, M), 16, 16 // bytes_of(T)) if stride2.dlogits == 1 else 1, estimate.part46),"
+        " min(min(estimate.part53 if gcd(16, stride2.dlogits, E) < 16"
+        " else gcd(16, stride2.dlogits, E), 16, 16 // bytes_of(T)) if stride1.dlogits == 1 else 1, tile.i1),"
+        " min(estimate.part48, 16 // bytes_of(T)))"
+    ),
+    "estimate.part62": (
+        "fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue * float(estimate.part56) +"
+        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part56, estimate.part54)) + estimate.part60) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part56, estimate.part61)) + estimate.part60 +"
+        " (0.0 if min(estimate.part61, cdiv(tile.i1 * estimate.part46, config.warps * gpu.warp_size)) =="
+        " estimate.part55 else fitted.nest_conversion + fitted.nest_converted * float(estimate.part56))) / 1.0) + 0.0"
+        " + 0.0))"
+    ),
+    "estimate.part63": (
+        "float(cdiv(estimate.part49, gpu.sms) * config.warps * gpu.warp_size) * estimate.part62 / rate.lanes /"
+        " rate.clock"
+    ),
+    "estimate.part64": (
+        "max(float(cdiv(estimate.part49, gpu.sms)) /"
+        f" max(min(min(min(rate.registers / {MIN_12}, rate.threads) / float(config.warps * gpu.warp_size),"
+        " float(gpu.shared_bytes) / max(0.0 * (0.0 + estimate.part52), 1.0)), 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part65": "0.0 + 1.0 * (1.0 / estimate.part41)",
+    "estimate.part66": "float(estimate.part49) * fitted.nest_dispatch / rate.clock",
+}
+LOOPED = runtime.Variant(
+    name="looped",
+    digest="442743bc0bea",
+    preferred="False",
+    knobs=(
+        TILE_R_KNOB_2,
+        TILE_M_KNOB,
+        TILE_I1_KNOB,
+        WARPS_KNOB,
+        STAGES_KNOB,
+        CACHE_KNOB,
+        OVERLAP_KNOB_3,
+    ),
+    estimate=(
+        f"0.0 + (estimate.part0 + overlapped(fitted.nest_dram * {PART_15} / rate.memory, estimate.part22 *"
+        " estimate.part28 / rate.clock, estimate.part39,"
+        " (max(estimate.part22 / estimate.part21, 1.0) *"
+        f" (estimate.part42 * fitted.nest_memory_latency + {PART_16} * fitted.nest_shuffle_latency + estimate.part38 *"
+        " estimate.part43 + estimate.part28) +"
+        " max(max(estimate.part22 / estimate.part21, 1.0) * estimate.part42 - 1.0, 0.0) * fitted.nest_queueing) /"
+        " rate.clock, estimate.part44) + fitted.nest_not_overlapped *"
+        " (estimate.part22 * estimate.part28 / rate.clock + estimate.part39 + estimate.part44)) +"
+        " (estimate.part0 + overlapped(fitted.nest_dram *"
+        " (0.0 + estimate.part45 * max(1.0 - estimate.part2 / max(estimate.part45, 1.0), 0.0) +"
+        " (0.0 + float(M * E * bytes_of(T)))) / rate.memory, estimate.part59, estimate.part63,"
+        " (estimate.part64 * (estimate.part65 * fitted.nest_memory_latency + 0.0 * fitted.nest_shuffle_latency +"
+        " estimate.part62 * estimate.part43 + estimate.part58) + max(estimate.part64 * estimate.part65 - 1.0, 0.0) *"
+        " fitted.nest_queueing) / rate.clock, estimate.part66) + fitted.nest_not_overlapped *"
+        " (estimate.part59 + estimate.part63 + estimate.part66))"
+    ),
+    terms=(
+        *SHARED_TERMS.items(), *SHARED_TERMS_4.items(), *SHARED_TERMS_5.items(), *SHARED_TERMS_7.items(),
+        *LOOPED_TERMS.items(),
+    ),
+    legal=LEGAL,
+    sensible=(
+        "tile.r <= next_power_of_2(K)",
+        "tile.m <= next_power_of_2(M)",
+        "tile.i1 <= next_power_of_2(E)",
+        SENSIBLE_4,
+        SENSIBLE_2,
+        SENSIBLE_3,
+    ),
+    scratch=(
+        DLOGITS_TOTAL_TENSOR,
+    ),
+    launches=(
+        SIGMOID_ROUTING_BACKWARD_LOOPED_FLAT_LAUNCH,
+        SIGMOID_ROUTING_BACKWARD_SPLIT_LAUNCH,
+    ),
+)
 DESCRIPTION = runtime.Description(
     name="sigmoid_routing_backward",
     digest="d0cd79ac7456",
@@ -34,3643 +1636,5 @@ DESCRIPTION = runtime.Description(
             "abs(K)",
         ),
     ),
-    variants=(
-        runtime.Variant(
-            name="split_flat",
-            digest="489dc5610095",
-            applies="stride2.dlogits == stride1.dlogits * E or M == 1",
-            preferred="not divides(fit(64, max(16, 2 * E - 1)), E)",
-            knobs=(
-                runtime.Knob(
-                    "tile.r",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(K, 2 * gpu.tile)",
-                    alternatives=(
-                        "fit(K, 8192 if K > 8192 else 2 * gpu.tile)",
-                        (
-                            "fit(K, min(2 * gpu.tile, 64 if 8 * K >= 448 * cdiv(K, 64) else 32"
-                            " if 8 * K >= 224 * cdiv(K, 32) else 16)"
-                            " if 5 * K < 4 * fit(K, 2 * gpu.tile) * cdiv(K, fit(K, 2 * gpu.tile)) else 2 * gpu.tile)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.m",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(M, min(2 * gpu.tile // tile.r, M // (2 * gpu.sms)))",
-                    alternatives=(
-                        "fit(M, min(2 * gpu.tile // tile.r, gpu.tile // 2 // tile.r, M // (2 * gpu.sms)))",
-                    ),
-                ),
-                runtime.Knob(
-                    "split.r",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
-                    "fit(cdiv(K, tile.r), max(4 * gpu.sms // max(cdiv(M, tile.m), 1), 1))",
-                    alternatives=(
-                        "fit(cdiv(K, tile.r), 4 * max(4 * gpu.sms // max(cdiv(M, tile.m), 1), 1))",
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.m_i1",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(M * E, min(gpu.tile, max(512, M * E // (2 * gpu.sms))))",
-                ),
-                runtime.Knob(
-                    "warps",
-                    (1, 2, 4, 8, 16, 32),
-                    (
-                        "fit(32, launch.elements // 1024) if gpu.tile < launch.elements"
-                        " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
-                    ),
-                    alternatives=(
-                        "fit(32, launch.elements // 1024)",
-                    ),
-                ),
-                runtime.Knob("stages", (1, 2, 3, 4), "1"),
-                runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
-                runtime.Knob(
-                    "overlap",
-                    ("none", "late", "early", "prefetch"),
-                    (
-                        "('late' if (cdiv(M, tile.m) * split.r * tile.m * tile.r > 16384 * gpu.sms"
-                        " or cdiv(cdiv(K, tile.r), split.r) > 2)"
-                        " and cdiv(M, tile.m) * split.r * tile.m * tile.r <= 32768 * gpu.sms else 'prefetch')"
-                        " if gpu.pdl else 'none'"
-                    ),
-                ),
-            ),
-            estimate=(
-                "0.0 + (estimate.part0 + overlapped(fitted.nest_dram *"
-                " (0.0 + estimate.part1 + float(estimate.part2 * bytes_of(T)) + estimate.part1 +"
-                " (0.0 + estimate.part5 + estimate.part5)) / rate.memory, estimate.part31, estimate.part39,"
-                " (estimate.part40 * (estimate.part42 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part21)) * 1.0 + log2(float(estimate.part21)) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part38 * estimate.part43 + estimate.part30) +"
-                " max(estimate.part40 * estimate.part42 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part44) + fitted.nest_not_overlapped *"
-                " (estimate.part31 + estimate.part39 + estimate.part44)) +"
-                " (estimate.part0 + overlapped(fitted.nest_dram *"
-                " (0.0 + estimate.part45 + estimate.part47 + estimate.part47 + estimate.part45 +"
-                " float(estimate.part2 * bytes_of(T)) *"
-                " max(1.0 - estimate.part4 / max(float(estimate.part2 * bytes_of(T)), 1.0), 0.0) +"
-                " (0.0 + float(estimate.part2 * 4) *"
-                " max(1.0 - estimate.part4 / max(float(estimate.part2 * 4), 1.0), 0.0))) / rate.memory,"
-                " estimate.part63, estimate.part71,"
-                " (estimate.part72 * (estimate.part73 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part57)) * 1.0 + log2(float(estimate.part57)) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part70 * estimate.part43 + estimate.part62) +"
-                " max(estimate.part72 * estimate.part73 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part74) + fitted.nest_not_overlapped *"
-                " (estimate.part63 + estimate.part71 + estimate.part74)) +"
-                " (estimate.part0 + overlapped(fitted.nest_dram *"
-                " (0.0 + estimate.part75 * max(1.0 - estimate.part4 / max(estimate.part75, 1.0), 0.0) +"
-                " (0.0 + float(M * E * bytes_of(T)))) / rate.memory, estimate.part86, estimate.part90,"
-                " (estimate.part91 * (estimate.part92 * fitted.nest_memory_latency + 0.0 * fitted.nest_shuffle_latency"
-                " + estimate.part89 * estimate.part43 + estimate.part85) +"
-                " max(estimate.part91 * estimate.part92 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part93) + fitted.nest_not_overlapped *"
-                " (estimate.part86 + estimate.part90 + estimate.part93))"
-            ),
-            terms=(
-                ("aligned.dlogits_total", "True"),
-                ("stride2.dlogits_total", "E if M > 1 else 0"),
-                ("stride1.dlogits_total", "1 if E > 1 else 0"),
-                ("stride2.partial_sum", "M if split.r > 1 else 0"),
-                ("stride1.partial_sum", "1 if M > 1 else 0"),
-                ("stride2.partial_sum_2", "M if split.r > 1 else 0"),
-                ("stride1.partial_sum_2", "1 if M > 1 else 0"),
-                ("bytes.dlogits_total", "4"),
-                ("launch.elements", "max(tile.m * tile.r, next_power_of_2(split.r) * tile.m, tile.m_i1)"),
-                ("estimate.part0", "(fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock"),
-                ("estimate.part1", "float(M * K * 4)"),
-                ("estimate.part2", "min(M * K, M * E)"),
-                ("estimate.part3", "float(split.r * M * 4)"),
-                (
-                    "estimate.part4",
-                    (
-                        "fitted.nest_l2_share * rate.l2_bytes *"
-                        " (fitted.nest_l2_bypassed if config.cache == 'bypass' else 1.0)"
-                    ),
-                ),
-                ("estimate.part5", "estimate.part3 * max(1.0 - estimate.part4 / max(estimate.part3, 1.0), 0.0)"),
-                ("estimate.part6", "tiles(M, tile.m) * tiles(split.r, 1)"),
-                ("estimate.part7", "float(cdiv(cdiv(K, tile.r), split.r))"),
-                ("estimate.part8", "float(max(K, 1)) / float(cdiv(max(K, 1), tile.r))"),
-                ("estimate.part9", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"),
-                ("estimate.part10", "1.0 * estimate.part8 * estimate.part9 * 4.0"),
-                (
-                    "estimate.part11",
-                    (
-                        "estimate.part10 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part9 if stride2.dgates == 1 else 1.0), estimate.part8 *"
-                        " (estimate.part9 if estimate.part8 >= float(stride2.dgates) else 1.0)"
-                        " if stride1.dgates == 1 else 1.0) * 4.0)) * 1.0 / 1.0"
-                    ),
-                ),
-                ("estimate.part12", "1.0 * estimate.part8 * estimate.part9 * float(bytes_of(T))"),
-                (
-                    "estimate.part13",
-                    (
-                        "estimate.part12 * (1.0 + fitted.nest_load_run /"
-                        " (max(1.0, estimate.part9 if stride2.logits == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part14",
-                    (
-                        "estimate.part10 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part9 if stride2.saved_expert == 1 else 1.0), estimate.part8 *"
-                        " (estimate.part9 if estimate.part8 >= float(stride2.saved_expert) else 1.0)"
-                        " if stride1.saved_expert == 1 else 1.0) * 4.0)) * 1.0 / 1.0"
-                    ),
-                ),
-                ("estimate.part15", "gcd(16, stride1.dgates, M) < 16"),
-                (
-                    "estimate.part16",
-                    (
-                        "max(0 if stride1.dgates == 1 and stride1.saved_expert == 1 and K > 0 and K % 2 == 1"
-                        " else gcd(16, K, stride2.dgates, stride2.saved_expert)"
-                        " if gcd(16, K, stride2.dgates, stride2.saved_expert) < 16 else 1, 1)"
-                    ),
-                ),
-                ("estimate.part17", "gcd(16, stride2.dgates, K) < 16"),
-                (
-                    "estimate.part18",
-                    (
-                        "max(min(min(estimate.part16 if estimate.part15 else gcd(16, stride1.dgates, M), 16, 4)"
-                        " if stride2.dgates == 1 else 1, tile.m),"
-                        " min(min(estimate.part16 if estimate.part17 else gcd(16, stride2.dgates, K), 16, 4)"
-                        " if stride1.dgates == 1 else 1, tile.r))"
-                    ),
-                ),
-                ("estimate.part19", "max(min(estimate.part18, tile.m * tile.r // (config.warps * gpu.warp_size)), 1)"),
-                (
-                    "estimate.part20",
-                    "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part19, tile.r)))",
-                ),
-                ("estimate.part21", "min(config.warps * gpu.warp_size, cdiv(tile.r, estimate.part19))"),
-                ("estimate.part22", "float(cdiv(tile.r, estimate.part21) * estimate.part20)"),
-                (
-                    "estimate.part23",
-                    (
-                        "min(min(1 if gcd(16, stride1.logits, M) < 16"
-                        " else gcd(16, stride1.logits, M), 16, 16 // bytes_of(T)) if stride2.logits == 1"
-                        " else 1, tile.m)"
-                    ),
-                ),
-                (
-                    "estimate.part24",
-                    "float(bytes_of(T)) / 4.0 if estimate.part23 > 1 else fitted.nest_scalar_registers",
-                ),
-                ("estimate.part25", "gcd(16, stride1.saved_expert, M) < 16"),
-                ("estimate.part26", "gcd(16, stride2.saved_expert, K) < 16"),
-                (
-                    "estimate.part27",
-                    (
-                        "max(min(min(estimate.part16 if estimate.part25 else gcd(16, stride1.saved_expert, M), 16, 4)"
-                        " if stride2.saved_expert == 1 else 1, tile.m),"
-                        " min(min(estimate.part16 if estimate.part26 else gcd(16, stride2.saved_expert, K), 16, 4)"
-                        " if stride1.saved_expert == 1 else 1, tile.r))"
-                    ),
-                ),
-                (
-                    "estimate.part28",
-                    (
-                        "16.0 + (0.0 + fitted.nest_registers * float(estimate.part20)) +"
-                        " (0.0 + (1.0 if estimate.part18 > 1 else fitted.nest_scalar_registers) * estimate.part22 +"
-                        " estimate.part24 * estimate.part22 +"
-                        " (1.0 if estimate.part27 > 1 else fitted.nest_scalar_registers) * estimate.part22 +"
-                        " float(cdiv(tile.r, estimate.part21) * estimate.part20 + cdiv(tile.r, estimate.part21) *"
-                        " estimate.part20) + fitted.nest_registers * estimate.part22)"
-                    ),
-                ),
-                ("estimate.part29", "rate.registers / float(config.warps * gpu.warp_size)"),
-                (
-                    "estimate.part30",
-                    (
-                        "(0.0 + estimate.part7 * (0.0 + estimate.part11 + estimate.part13 + estimate.part14) + 1.0 *"
-                        " (0.0 + 1.0 * estimate.part9 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part9 if stride1.partial_sum == 1"
-                        " else 1.0) * 4.0)) + 1.0 * estimate.part9 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part9 if stride1.partial_sum_2 == 1"
-                        " else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part28 - min(min(estimate.part28, 255.0), estimate.part29)) *"
-                        " float(config.warps * gpu.warp_size) * float(max(cdiv(cdiv(K, tile.r), split.r), 1)))) /"
-                        " fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part31", "float(cdiv(estimate.part6, gpu.sms)) * estimate.part30 / rate.clock"),
-                ("estimate.part32", "cdiv(tile.r * tile.m, config.warps * gpu.warp_size)"),
-                ("estimate.part33", "config.stages if estimate.part19 > 1 else 1"),
-                (
-                    "estimate.part34",
-                    (
-                        "min(min(1 if gcd(16, stride2.partial_sum, M) < 16"
-                        " else gcd(16, stride2.partial_sum, M), 16, 4) if stride1.partial_sum == 1 else 1, tile.m)"
-                    ),
-                ),
-                ("estimate.part35", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part20)"),
-                (
-                    "estimate.part36",
-                    (
-                        "min(min(1 if gcd(16, stride2.partial_sum_2, M) < 16"
-                        " else gcd(16, stride2.partial_sum_2, M), 16, 4) if stride1.partial_sum_2 == 1 else 1, tile.m)"
-                    ),
-                ),
-                (
-                    "estimate.part37",
-                    (
-                        "float(estimate.part20) * (fitted.nest_shuffle *"
-                        " log2(float(min(gpu.warp_size, cdiv(tile.r, estimate.part19)))) +"
-                        " (fitted.nest_across_warps if estimate.part21 >"
-                        " min(gpu.warp_size, cdiv(tile.r, estimate.part19)) else 0.0)) * 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part38",
-                    (
-                        "fitted.nest_prologue + (0.0 + estimate.part7 *"
-                        " (fitted.nest_issue * float(cdiv(tile.r, estimate.part21) * estimate.part20 * 24) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(cdiv(tile.r, estimate.part21) * estimate.part20,"
-                        " estimate.part18)) / 1.0 + (fitted.nest_access *"
-                        " float(cdiv(cdiv(tile.r, estimate.part21) * estimate.part20, estimate.part23)) +"
-                        " (0.0 if min(estimate.part23, estimate.part32) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part22)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(cdiv(tile.r, estimate.part21) * estimate.part20,"
-                        " estimate.part27)) + (0.0 if min(estimate.part27, estimate.part32) == estimate.part19"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part22)) / 1.0) + 0.0 +"
-                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 3.0 if estimate.part33 > 1 else 0.0))) + 1.0"
-                        " * (fitted.nest_issue * 0.0 + (0.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part20, estimate.part34)) +"
-                        " (0.0 if min(estimate.part34, cdiv(tile.m, config.warps * gpu.warp_size)) == 0"
-                        " else estimate.part35)) / 1.0 + (fitted.nest_access *"
-                        " float(cdiv(estimate.part20, estimate.part36)) +"
-                        " (0.0 if min(estimate.part36, cdiv(tile.m, config.warps * gpu.warp_size)) == 0"
-                        " else estimate.part35)) / 1.0) + (0.0 + estimate.part37 + estimate.part37) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part39",
-                    (
-                        "float(cdiv(estimate.part6, gpu.sms) * config.warps * gpu.warp_size) * estimate.part38 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part40",
-                    (
-                        "max(float(cdiv(estimate.part6, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / min(min(estimate.part28, 255.0), estimate.part29),"
-                        " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(float(estimate.part33 - 1) *"
-                        " (0.0 + estimate.part10 + estimate.part12 + estimate.part10), 0.0), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part41", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
-                (
-                    "estimate.part42",
-                    (
-                        "0.0 + estimate.part7 * (2.0 / (1.0 *"
-                        " (1.0 + fitted.nest_pipelined * float(estimate.part33 - 1)))) + 1.0 * (0.0 / estimate.part41)"
-                    ),
-                ),
-                ("estimate.part43", "max(float(config.warps) / 4.0, fitted.nest_instruction_latency)"),
-                ("estimate.part44", "float(estimate.part6) * fitted.nest_dispatch / rate.clock"),
-                ("estimate.part45", "estimate.part1 * max(1.0 - estimate.part4 / max(estimate.part1, 1.0), 0.0)"),
-                ("estimate.part46", "float(min(M * split.r, split.r * M) * 4)"),
-                ("estimate.part47", "estimate.part46 * max(1.0 - estimate.part4 / max(estimate.part46, 1.0), 0.0)"),
-                ("estimate.part48", "tiles(M, tile.m) * tiles(K, tile.r)"),
-                ("estimate.part49", "1.0 * estimate.part9 * float(max(split.r, 1)) * 4.0"),
-                ("estimate.part50", "fitted.nest_l1_hit if estimate.part46 <= float(gpu.shared_bytes // 2) else 1.0"),
-                (
-                    "estimate.part51",
-                    (
-                        "max(0 if stride1.saved_expert == 1 and stride1.dgates == 1 and K > 0 and K % 2 == 1"
-                        " else gcd(16, K, stride2.saved_expert, stride2.dgates)"
-                        " if gcd(16, K, stride2.saved_expert, stride2.dgates) < 16 else 1, 1)"
-                    ),
-                ),
-                (
-                    "estimate.part52",
-                    (
-                        "max(min(min(estimate.part51 if estimate.part25 else gcd(16, stride1.saved_expert, M), 16, 4)"
-                        " if stride2.saved_expert == 1 else 1, tile.m),"
-                        " min(min(estimate.part51 if estimate.part26 else gcd(16, stride2.saved_expert, K), 16, 4)"
-                        " if stride1.saved_expert == 1 else 1, tile.r))"
-                    ),
-                ),
-                (
-                    "estimate.part53",
-                    (
-                        "max(min(estimate.part52, max(tile.m * tile.r, next_power_of_2(split.r) * tile.m) //"
-                        " (config.warps * gpu.warp_size)), 1)"
-                    ),
-                ),
-                (
-                    "estimate.part54",
-                    "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part53, tile.r)))",
-                ),
-                (
-                    "estimate.part55",
-                    "cdiv(tile.r, min(config.warps * gpu.warp_size, cdiv(tile.r, estimate.part53))) * estimate.part54",
-                ),
-                (
-                    "estimate.part56",
-                    (
-                        "max(min(min(1 if gcd(16, stride1.partial_sum, split.r) < 16"
-                        " else gcd(16, stride1.partial_sum, split.r), 16, 4) if stride2.partial_sum == 1"
-                        " else 1, next_power_of_2(split.r)), estimate.part34)"
-                    ),
-                ),
-                (
-                    "estimate.part57",
-                    "min(next_power_of_2(split.r), cdiv(config.warps * gpu.warp_size * estimate.part53, tile.m))",
-                ),
-                ("estimate.part58", "estimate.part54 * cdiv(next_power_of_2(split.r), estimate.part57)"),
-                (
-                    "estimate.part59",
-                    (
-                        "max(min(min(1 if gcd(16, stride1.partial_sum_2, split.r) < 16"
-                        " else gcd(16, stride1.partial_sum_2, split.r), 16, 4) if stride2.partial_sum_2 == 1"
-                        " else 1, next_power_of_2(split.r)), estimate.part36)"
-                    ),
-                ),
-                (
-                    "estimate.part60",
-                    (
-                        "max(min(min(estimate.part51 if estimate.part15 else gcd(16, stride1.dgates, M), 16, 4)"
-                        " if stride2.dgates == 1 else 1, tile.m),"
-                        " min(min(estimate.part51 if estimate.part17 else gcd(16, stride2.dgates, K), 16, 4)"
-                        " if stride1.dgates == 1 else 1, tile.r))"
-                    ),
-                ),
-                (
-                    "estimate.part61",
-                    (
-                        "16.0 + (0.0 + (1.0 if estimate.part52 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part55) + (1.0 if estimate.part56 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part58) + (1.0 if estimate.part59 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part58) + (1.0 if estimate.part60 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part55) + estimate.part24 * float(estimate.part55) + 0.0 +"
-                        " fitted.nest_registers * float(max(estimate.part55, estimate.part58))) + 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part62",
-                    (
-                        "(0.0 + 1.0 * (0.0 + estimate.part14 + estimate.part49 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, float(max(split.r, 1))"
-                        " if stride2.partial_sum == 1 else 1.0), estimate.part9 *"
-                        " (float(max(split.r, 1)) if estimate.part9 >= float(stride2.partial_sum) else 1.0)"
-                        " if stride1.partial_sum == 1 else 1.0) * 4.0)) * estimate.part50 / 1.0 + estimate.part49 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, float(max(split.r, 1))"
-                        " if stride2.partial_sum_2 == 1 else 1.0), estimate.part9 *"
-                        " (float(max(split.r, 1)) if estimate.part9 >= float(stride2.partial_sum_2) else 1.0)"
-                        " if stride1.partial_sum_2 == 1 else 1.0) * 4.0)) * estimate.part50 / 1.0 + estimate.part11 +"
-                        " estimate.part13 + estimate.part10 *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part9 if stride2.dlogits_total == 1"
-                        " else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part61 - min(min(estimate.part61, 255.0), estimate.part29)) *"
-                        " float(config.warps * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part63", "float(cdiv(estimate.part48, gpu.sms)) * estimate.part62 / rate.clock"),
-                ("estimate.part64", "cdiv(tile.m * next_power_of_2(split.r), config.warps * gpu.warp_size)"),
-                ("estimate.part65", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part58)"),
-                ("estimate.part66", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part55)"),
-                (
-                    "estimate.part67",
-                    (
-                        "min(min(1 if gcd(16, stride1.dlogits_total, M) < 16"
-                        " else gcd(16, stride1.dlogits_total, M), 16, 4) if stride2.dlogits_total == 1 else 1, tile.m)"
-                    ),
-                ),
-                ("estimate.part68", "min(next_power_of_2(split.r), cdiv(gpu.warp_size * estimate.part53, tile.m))"),
-                (
-                    "estimate.part69",
-                    (
-                        "float(estimate.part54) * (fitted.nest_shuffle * log2(float(estimate.part68)) +"
-                        " (fitted.nest_across_warps if estimate.part57 > estimate.part68 else 0.0)) * 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part70",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part54 *"
-                        " (2 + (1 if normalise else 0) + (2 if normalise and 0 < K else 0) +"
-                        " (16 if normalise and 0 < K and K > 0 else 0)) + estimate.part55 *"
-                        " (24 + (9 if normalise else 0)) + estimate.part58 * 6) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part55, estimate.part52)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part58, estimate.part56)) +"
-                        " (0.0 if min(estimate.part56, estimate.part64) == 0 else estimate.part65)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part58, estimate.part59)) +"
-                        " (0.0 if min(estimate.part59, estimate.part64) == 0 else estimate.part65)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part55, estimate.part60)) +"
-                        " (0.0 if min(estimate.part60, estimate.part32) == estimate.part53 else estimate.part66)) /"
-                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part55, estimate.part23)) +"
-                        " (0.0 if min(estimate.part23, estimate.part32) == 0 else estimate.part66)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part55, estimate.part67)) +"
-                        " (0.0 if min(estimate.part67, estimate.part32) == 0 else estimate.part66)) / 1.0) +"
-                        " (0.0 + estimate.part69 + estimate.part69) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part71",
-                    (
-                        "float(cdiv(estimate.part48, gpu.sms) * config.warps * gpu.warp_size) * estimate.part70 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part72",
-                    (
-                        "max(float(cdiv(estimate.part48, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / min(min(estimate.part61, 255.0), estimate.part29),"
-                        " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part10 + estimate.part49 + estimate.part49 + estimate.part10 +"
-                        " estimate.part12), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part73", "0.0 + 1.0 * (2.0 / estimate.part41)"),
-                ("estimate.part74", "float(estimate.part48) * fitted.nest_dispatch / rate.clock"),
-                ("estimate.part75", "float(M * E * 4)"),
-                ("estimate.part76", "16 // min(4, bytes_of(T))"),
-                (
-                    "estimate.part77",
-                    (
-                        "estimate.part76 if gcd(16, M * E) < estimate.part76 and tile.m_i1 >= 512 and M * E > 0"
-                        " and stride1.dlogits_total == 1 and aligned.dlogits_total > 0 and stride1.dlogits == 1"
-                        " and aligned.dlogits > 0 else 1"
-                    ),
-                ),
-                ("estimate.part78", "tiles(M * E + (estimate.part77 - 1), tile.m_i1)"),
-                ("estimate.part79", "float(max(M * E, 1)) / float(cdiv(max(M * E, 1), tile.m_i1))"),
-                (
-                    "estimate.part80",
-                    (
-                        "min(max(1 if estimate.part77 > 1 else 0 if stride1.dlogits_total == 1"
-                        " and stride1.dlogits == 1 and M * E > 0 and M * E % 2 == 1 else gcd(16, M * E), 1)"
-                        " if gcd(16, M * E) < 16 else gcd(16, M * E), 16)"
-                    ),
-                ),
-                (
-                    "estimate.part81",
-                    (
-                        "max(min(min(estimate.part80, 4) if stride1.dlogits_total == 1 else 1, tile.m_i1),"
-                        " min(estimate.part77, 4))"
-                    ),
-                ),
-                ("estimate.part82", "max(min(estimate.part81, tile.m_i1 // (config.warps * gpu.warp_size)), 1)"),
-                (
-                    "estimate.part83",
-                    "cdiv(tile.m_i1, min(config.warps * gpu.warp_size, cdiv(tile.m_i1, estimate.part82)))",
-                ),
-                (
-                    "estimate.part84",
-                    (
-                        "16.0 + (0.0 + (1.0 if estimate.part81 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part83) + 0.0 + fitted.nest_registers * float(estimate.part83)) + 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part85",
-                    (
-                        "(0.0 + 1.0 * (0.0 + 1.0 * estimate.part79 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part79 if stride1.dlogits_total == 1"
-                        " else 1.0) * 4.0)) * 1.0 / 1.0 + 1.0 * estimate.part79 * float(bytes_of(T)) *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part79 if stride1.dlogits == 1 else 1.0) *"
-                        " float(bytes_of(T))))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part84 - min(min(estimate.part84, 255.0), estimate.part29)) *"
-                        " float(config.warps * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part86", "float(cdiv(estimate.part78, gpu.sms)) * estimate.part85 / rate.clock"),
-                ("estimate.part87", "fitted.nest_peeled * float(estimate.part83) if estimate.part77 > 1 else 0.0"),
-                (
-                    "estimate.part88",
-                    (
-                        "max(min(min(estimate.part80, 16 // bytes_of(T)) if stride1.dlogits == 1 else 1, tile.m_i1),"
-                        " min(estimate.part77, 16 // bytes_of(T)))"
-                    ),
-                ),
-                (
-                    "estimate.part89",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part83) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part83, estimate.part81)) +"
-                        " estimate.part87) / 1.0 + (fitted.nest_access * float(cdiv(estimate.part83, estimate.part88))"
-                        " + estimate.part87 + (0.0 if min(estimate.part88,"
-                        " cdiv(tile.m_i1, config.warps * gpu.warp_size)) == estimate.part82"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part83))) / 1.0) + 0.0"
-                        " + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part90",
-                    (
-                        "float(cdiv(estimate.part78, gpu.sms) * config.warps * gpu.warp_size) * estimate.part89 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part91",
-                    (
-                        "max(float(cdiv(estimate.part78, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / min(min(estimate.part84, 255.0), estimate.part29),"
-                        " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + 1.0 * estimate.part79 * 4.0), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part92", "0.0 + 1.0 * (1.0 / estimate.part41)"),
-                ("estimate.part93", "float(estimate.part78) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_dram", "1.08"),
-                ("fitted.nest_memory_latency", "169.0"),
-                ("fitted.nest_shuffle_latency", "9.58"),
-                ("fitted.nest_queueing", "126.0"),
-                ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.nest_warp_start", "4.06"),
-                ("fitted.nest_l2_share", "0.305"),
-                ("fitted.nest_l2_bypassed", "1.85"),
-                ("fitted.nest_load_run", "52.6"),
-                ("fitted.nest_scalar_registers", "1.6"),
-                ("fitted.nest_registers", "1.03"),
-                ("fitted.nest_store_run", "143.0"),
-                ("fitted.nest_spill_bytes", "5.32"),
-                ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_conversion", "8.58"),
-                ("fitted.nest_converted", "1.04"),
-                ("fitted.nest_shuffle", "0.876"),
-                ("fitted.nest_across_warps", "25.9"),
-                ("fitted.nest_prologue", "40.1"),
-                ("fitted.nest_issue", "0.414"),
-                ("fitted.nest_access", "7.56"),
-                ("fitted.nest_step", "24.6"),
-                ("fitted.nest_staged", "21.1"),
-                ("fitted.nest_pipelined", "0.837"),
-                ("fitted.nest_instruction_latency", "2.87"),
-                ("fitted.nest_dispatch", "1.96"),
-                ("fitted.nest_l1_hit", "0.235"),
-                ("fitted.nest_peeled", "6.42"),
-                ("invariance.batch", "M"),
-                ("invariance.is_requested", "False"),
-                ("invariance.columns", "E"),
-                ("invariance.has_atomics", "True"),
-            ),
-            legal=(
-                "max(launch.elements, 1) <= 65536",
-                "config.warps * gpu.warp_size <= 1024",
-                "gpu.pdl or config.overlap == 'none'",
-            ),
-            sensible=(
-                "tile.r <= next_power_of_2(K)",
-                "tile.m <= next_power_of_2(M)",
-                "tile.m_i1 <= next_power_of_2(M * E)",
-                "min(64, next_power_of_2(K) * next_power_of_2(M) * next_power_of_2(M * E)) <= launch.elements",
-                "split.r <= next_power_of_2(cdiv(K, tile.r))",
-                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
-                "launch.elements <= 128 * config.warps * gpu.warp_size",
-            ),
-            scratch=(
-                runtime.Tensor("dlogits_total", "f32", ("M", "E"), role="scratch", cleared="True"),
-                runtime.Tensor("partial_sum", "f32", ("split.r", "M"), role="scratch"),
-                runtime.Tensor("partial_sum_2", "f32", ("split.r", "M"), role="scratch"),
-            ),
-            launches=(
-                runtime.Launch(
-                    "sigmoid_routing_backward_split_flat_partials",
-                    programs="tiles(M, tile.m) * tiles(split.r, 1)",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("dgates", "saved_expert", "logits", "partial_sum", "partial_sum_2"),
-                    scalars=(),
-                    values=(
-                        "tiles(split.r, 1)",
-                        "E",
-                        "M",
-                        "split.r",
-                        "dtype(call.int)",
-                        "tile.m",
-                        "config.overlap",
-                        (
-                            "0 if stride1.dgates == 1 and stride1.saved_expert == 1 and K > 0 and K % 2 == 1"
-                            " else gcd(16, K, stride2.dgates, stride2.saved_expert)"
-                            " if gcd(16, K, stride2.dgates, stride2.saved_expert) < 16 else 1"
-                        ),
-                        "tile.r",
-                        "cdiv(tile.r, 16)",
-                        "K",
-                        "tiles(K, tile.r) == split.r",
-                        "config.stages if gpu.capability > 0 else 1",
-                        "divides(tile.r, K)",
-                        "'' if config.cache == 'default' else 'evict_first'",
-                        "2 if gpu.capability > 0 else 1",
-                    ),
-                    options=(
-                        ("debug", "True"),
-                        ("sanitize_overflow", "False"),
-                    ),
-                ),
-                runtime.Launch(
-                    "sigmoid_routing_backward_split_flat",
-                    programs="tiles(M, tile.m) * tiles(K, tile.r)",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("dgates", "saved_expert", "logits", "partial_sum", "partial_sum_2", "dlogits_total"),
-                    scalars=("scale",),
-                    values=(
-                        "tiles(K, tile.r)",
-                        "E",
-                        "M",
-                        "split.r",
-                        "dtype(call.int)",
-                        "tile.m",
-                        "tile.r",
-                        "K",
-                        "divides(tile.r, K)",
-                        "next_power_of_2(split.r)",
-                        "config.overlap",
-                        (
-                            "0 if stride1.saved_expert == 1 and stride1.dgates == 1 and K > 0 and K % 2 == 1"
-                            " else gcd(16, K, stride2.saved_expert, stride2.dgates)"
-                            " if gcd(16, K, stride2.saved_expert, stride2.dgates) < 16 else 1"
-                        ),
-                        "cdiv(tile.r, 16)",
-                        "'' if config.cache == 'default' else 'evict_first'",
-                        "2 if gpu.capability > 0 else 1",
-                        "normalise",
-                    ),
-                ),
-                runtime.Launch(
-                    "sigmoid_routing_backward_split_flat_2",
-                    programs=(
-                        "tiles(M * E + ((16 // min(4, bytes_of(T)) if gcd(16, M * E) < 16 // min(4, bytes_of(T))"
-                        " and tile.m_i1 >= 512 and M * E > 0 and stride1.dlogits_total == 1"
-                        " and aligned.dlogits_total > 0 and stride1.dlogits == 1 and aligned.dlogits > 0 else 1) - 1),"
-                        " tile.m_i1)"
-                    ),
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("dlogits", "dlogits_total"),
-                    scalars=(),
-                    values=(
-                        "E",
-                        "M",
-                        "dtype(call.int)",
-                        "tile.m_i1",
-                        "config.overlap",
-                        (
-                            "1 if (16 // min(4, bytes_of(T)) if gcd(16, M * E) < 16 // min(4, bytes_of(T))"
-                            " and tile.m_i1 >= 512 and M * E > 0 and stride1.dlogits_total == 1"
-                            " and aligned.dlogits_total > 0 and stride1.dlogits == 1 and aligned.dlogits > 0 else 1) >"
-                            " 1 else 0 if stride1.dlogits_total == 1 and stride1.dlogits == 1 and M * E > 0"
-                            " and M * E % 2 == 1 else gcd(16, M * E)"
-                        ),
-                        "divides(tile.m_i1, M * E)",
-                        (
-                            "16 // min(4, bytes_of(T)) if gcd(16, M * E) < 16 // min(4, bytes_of(T))"
-                            " and tile.m_i1 >= 512 and M * E > 0 and stride1.dlogits_total == 1"
-                            " and aligned.dlogits_total > 0 and stride1.dlogits == 1 and aligned.dlogits > 0 else 1"
-                        ),
-                        "dtype(T)",
-                        "'evict_first' if config.cache == 'bypass' else ''",
-                    ),
-                ),
-            ),
-        ),
-        runtime.Variant(
-            name="row_flat",
-            digest="0d3a3a7910d2",
-            applies="stride2.dlogits == stride1.dlogits * E or M == 1",
-            preferred="max(next_power_of_2(K), 1) <= 16384 and not divides(fit(64, max(16, 2 * E - 1)), E)",
-            knobs=(
-                runtime.Knob(
-                    "tile.m",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(M, min(gpu.tile, max(512, M * K // (2 * gpu.sms))) // next_power_of_2(K))",
-                    alternatives=(
-                        (
-                            "fit(M, min(min(gpu.tile, max(512, M * K // (2 * gpu.sms))) // next_power_of_2(K),"
-                            " gpu.tile // 2 // next_power_of_2(K)))"
-                        ),
-                        (
-                            "fit(M, 2 * (min(gpu.tile, max(512, M * K // (2 * gpu.sms))) // next_power_of_2(K))"
-                            " if min(gpu.tile, max(512, M * K // (2 * gpu.sms))) // next_power_of_2(K) > 1"
-                            " else min(gpu.tile, max(512, M * K // (2 * gpu.sms))) // next_power_of_2(K))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.m_i1",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(M * E, min(gpu.tile, max(512, M * E // (2 * gpu.sms))))",
-                ),
-                runtime.Knob(
-                    "warps",
-                    (1, 2, 4, 8, 16, 32),
-                    "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))",
-                    alternatives=(
-                        (
-                            "fit(32, launch.elements // 1024) if gpu.tile // 2 >= launch.elements"
-                            " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
-                        ),
-                    ),
-                ),
-                runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
-                runtime.Knob(
-                    "overlap",
-                    ("none", "late", "early", "prefetch"),
-                    (
-                        "('late' if cdiv(M, tile.m) * tile.m *"
-                        " cdiv(max(K, 1), cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024"
-                        " and divides(64, K) else 4) if next_power_of_2(K) >= 128 else next_power_of_2(K)) *"
-                        " (cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024 and divides(64, K) else 4)"
-                        " if next_power_of_2(K) >= 128 else next_power_of_2(K)) > 16384 * gpu.sms"
-                        " and cdiv(M, tile.m) * tile.m * cdiv(max(K, 1),"
-                        " cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024 and divides(64, K) else 4)"
-                        " if next_power_of_2(K) >= 128 else next_power_of_2(K)) *"
-                        " (cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024 and divides(64, K) else 4)"
-                        " if next_power_of_2(K) >= 128 else next_power_of_2(K)) <= 32768 * gpu.sms else 'prefetch')"
-                        " if gpu.pdl else 'none'"
-                    ),
-                ),
-            ),
-            estimate=(
-                "0.0 + (estimate.part0 + overlapped(fitted.nest_dram *"
-                " (0.0 + estimate.part1 + estimate.part1 + float(estimate.part2 * bytes_of(T)) +"
-                " (0.0 + float(estimate.part2 * 4) *"
-                " max(1.0 - estimate.part3 / max(float(estimate.part2 * 4), 1.0), 0.0))) / rate.memory, estimate.part4"
-                " * estimate.part18 / rate.clock, estimate.part26,"
-                " (estimate.part27 * (estimate.part29 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part11)) * 1.0 + log2(float(estimate.part11)) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part25 * estimate.part30 + estimate.part18) +"
-                " max(estimate.part27 * estimate.part29 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part31) + fitted.nest_not_overlapped *"
-                " (estimate.part4 * estimate.part18 / rate.clock + estimate.part26 + estimate.part31)) +"
-                " (estimate.part0 + overlapped(fitted.nest_dram *"
-                " (0.0 + estimate.part32 * max(1.0 - estimate.part3 / max(estimate.part32, 1.0), 0.0) +"
-                " (0.0 + float(M * E * bytes_of(T)))) / rate.memory, estimate.part43, estimate.part47,"
-                " (estimate.part48 * (estimate.part49 * fitted.nest_memory_latency + 0.0 * fitted.nest_shuffle_latency"
-                " + estimate.part46 * estimate.part30 + estimate.part42) +"
-                " max(estimate.part48 * estimate.part49 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part50) + fitted.nest_not_overlapped *"
-                " (estimate.part43 + estimate.part47 + estimate.part50))"
-            ),
-            terms=(
-                ("aligned.dlogits_total", "True"),
-                ("stride2.dlogits_total", "E if M > 1 else 0"),
-                ("stride1.dlogits_total", "1 if E > 1 else 0"),
-                ("bytes.dlogits_total", "4"),
-                ("launch.elements", "max(tile.m * next_power_of_2(K), tile.m_i1)"),
-                ("estimate.part0", "(fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock"),
-                ("estimate.part1", "float(M * K * 4)"),
-                ("estimate.part2", "min(M * K, M * E)"),
-                (
-                    "estimate.part3",
-                    (
-                        "fitted.nest_l2_share * rate.l2_bytes *"
-                        " (fitted.nest_l2_bypassed if config.cache == 'bypass' else 1.0)"
-                    ),
-                ),
-                ("estimate.part4", "float(cdiv(tiles(M, tile.m), gpu.sms))"),
-                ("estimate.part5", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"),
-                ("estimate.part6", "1.0 * float(max(K, 1)) * estimate.part5"),
-                (
-                    "estimate.part7",
-                    (
-                        "max(0 if stride1.saved_expert == 1 and stride1.dgates == 1 and K > 0 and K % 2 == 1"
-                        " else gcd(16, K, stride2.saved_expert, stride2.dgates)"
-                        " if gcd(16, K, stride2.saved_expert, stride2.dgates) < 16 else 1, 1)"
-                    ),
-                ),
-                (
-                    "estimate.part8",
-                    (
-                        "max(min(min(estimate.part7 if gcd(16, stride1.saved_expert, M) < 16"
-                        " else gcd(16, stride1.saved_expert, M), 16, 4) if stride2.saved_expert == 1 else 1, tile.m),"
-                        " min(min(estimate.part7 if gcd(16, stride2.saved_expert, K) < 16"
-                        " else gcd(16, stride2.saved_expert, K), 16, 4) if stride1.saved_expert == 1"
-                        " else 1, next_power_of_2(K)))"
-                    ),
-                ),
-                (
-                    "estimate.part9",
-                    (
-                        "cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024 and divides(64, K) else 4)"
-                        " if next_power_of_2(K) >= 128 else next_power_of_2(K)"
-                    ),
-                ),
-                (
-                    "estimate.part10",
-                    "max(min(estimate.part8, tile.m * next_power_of_2(K) // (config.warps * gpu.warp_size)), 1)",
-                ),
-                ("estimate.part11", "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(K), estimate.part10))"),
-                (
-                    "estimate.part12",
-                    (
-                        "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part10,"
-                        " next_power_of_2(K))))"
-                    ),
-                ),
-                (
-                    "estimate.part13",
-                    "cdiv(cdiv(max(K, 1), estimate.part9) * estimate.part9, estimate.part11) * estimate.part12",
-                ),
-                (
-                    "estimate.part14",
-                    (
-                        "max(min(min(estimate.part7 if gcd(16, stride1.dgates, M) < 16"
-                        " else gcd(16, stride1.dgates, M), 16, 4) if stride2.dgates == 1 else 1, tile.m),"
-                        " min(min(estimate.part7 if gcd(16, stride2.dgates, K) < 16"
-                        " else gcd(16, stride2.dgates, K), 16, 4) if stride1.dgates == 1 else 1, next_power_of_2(K)))"
-                    ),
-                ),
-                (
-                    "estimate.part15",
-                    (
-                        "min(min(1 if gcd(16, stride1.logits, M) < 16"
-                        " else gcd(16, stride1.logits, M), 16, 16 // bytes_of(T)) if stride2.logits == 1"
-                        " else 1, tile.m)"
-                    ),
-                ),
-                (
-                    "estimate.part16",
-                    (
-                        "16.0 + (0.0 + (1.0 if estimate.part8 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part13) + (1.0 if estimate.part14 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part13) + (float(bytes_of(T)) / 4.0 if estimate.part15 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part13) + 0.0 + fitted.nest_registers *"
-                        " float(estimate.part13)) + 1.0"
-                    ),
-                ),
-                ("estimate.part17", "rate.registers / float(config.warps * gpu.warp_size)"),
-                (
-                    "estimate.part18",
-                    (
-                        "(0.0 + 1.0 * (0.0 + estimate.part6 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part5 if stride2.saved_expert == 1"
-                        " else 1.0), float(max(K, 1)) * (estimate.part5"
-                        " if float(max(K, 1)) >= float(stride2.saved_expert) else 1.0)"
-                        " if stride1.saved_expert == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part6 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part5 if stride2.dgates == 1 else 1.0),"
-                        " float(max(K, 1)) * (estimate.part5 if float(max(K, 1)) >= float(stride2.dgates) else 1.0)"
-                        " if stride1.dgates == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part6 * float(bytes_of(T)) *"
-                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part5 if stride2.logits == 1 else 1.0) *"
-                        " float(bytes_of(T)))) * 1.0 / 1.0 + estimate.part6 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part5 if stride2.dlogits_total == 1"
-                        " else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part16 - min(min(estimate.part16, 255.0), estimate.part17)) *"
-                        " float(config.warps * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part19", "normalise and 0 < K and K > 0"),
-                ("estimate.part20", "cdiv(next_power_of_2(K) * tile.m, config.warps * gpu.warp_size)"),
-                ("estimate.part21", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part13)"),
-                (
-                    "estimate.part22",
-                    (
-                        "min(min(1 if gcd(16, stride1.dlogits_total, M) < 16"
-                        " else gcd(16, stride1.dlogits_total, M), 16, 4) if stride2.dlogits_total == 1 else 1, tile.m)"
-                    ),
-                ),
-                ("estimate.part23", "min(gpu.warp_size, cdiv(next_power_of_2(K), estimate.part10))"),
-                (
-                    "estimate.part24",
-                    (
-                        "float(estimate.part12) * (fitted.nest_shuffle * log2(float(estimate.part23)) +"
-                        " (fitted.nest_across_warps if estimate.part11 > estimate.part23 else 0.0)) * 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part25",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part12 *"
-                        " ((2 if normalise else 0) + (2 if normalise and 0 < K else 0) +"
-                        " (17 if estimate.part19 else 0)) + estimate.part13 *"
-                        " (24 + (11 if normalise else 0) + (3 if estimate.part19 else 0))) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part13, estimate.part8)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part13, estimate.part14)) +"
-                        " (0.0 if min(estimate.part14, estimate.part20) == estimate.part10 else estimate.part21)) /"
-                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part13, estimate.part15)) +"
-                        " (0.0 if min(estimate.part15, estimate.part20) == 0 else estimate.part21)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part13, estimate.part22)) +"
-                        " (0.0 if min(estimate.part22, estimate.part20) == 0 else estimate.part21)) / 1.0) +"
-                        " (0.0 + estimate.part24 + estimate.part24) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part26",
-                    (
-                        "float(cdiv(tiles(M, tile.m), gpu.sms) * config.warps * gpu.warp_size) * estimate.part25 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part27",
-                    (
-                        "max(estimate.part4 / max(min(min(min(rate.registers /"
-                        " min(min(estimate.part16, 255.0), estimate.part17), rate.threads) /"
-                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part6 * 4.0 + estimate.part6 * 4.0 + estimate.part6 *"
-                        " float(bytes_of(T))), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part28", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
-                ("estimate.part29", "0.0 + 1.0 * (2.0 / estimate.part28)"),
-                ("estimate.part30", "max(float(config.warps) / 4.0, fitted.nest_instruction_latency)"),
-                ("estimate.part31", "float(tiles(M, tile.m)) * fitted.nest_dispatch / rate.clock"),
-                ("estimate.part32", "float(M * E * 4)"),
-                ("estimate.part33", "16 // min(4, bytes_of(T))"),
-                (
-                    "estimate.part34",
-                    (
-                        "estimate.part33 if gcd(16, M * E) < estimate.part33 and tile.m_i1 >= 512 and M * E > 0"
-                        " and stride1.dlogits_total == 1 and aligned.dlogits_total > 0 and stride1.dlogits == 1"
-                        " and aligned.dlogits > 0 else 1"
-                    ),
-                ),
-                ("estimate.part35", "tiles(M * E + (estimate.part34 - 1), tile.m_i1)"),
-                ("estimate.part36", "float(max(M * E, 1)) / float(cdiv(max(M * E, 1), tile.m_i1))"),
-                (
-                    "estimate.part37",
-                    (
-                        "min(max(1 if estimate.part34 > 1 else 0 if stride1.dlogits_total == 1"
-                        " and stride1.dlogits == 1 and M * E > 0 and M * E % 2 == 1 else gcd(16, M * E), 1)"
-                        " if gcd(16, M * E) < 16 else gcd(16, M * E), 16)"
-                    ),
-                ),
-                (
-                    "estimate.part38",
-                    (
-                        "max(min(min(estimate.part37, 4) if stride1.dlogits_total == 1 else 1, tile.m_i1),"
-                        " min(estimate.part34, 4))"
-                    ),
-                ),
-                ("estimate.part39", "max(min(estimate.part38, tile.m_i1 // (config.warps * gpu.warp_size)), 1)"),
-                (
-                    "estimate.part40",
-                    "cdiv(tile.m_i1, min(config.warps * gpu.warp_size, cdiv(tile.m_i1, estimate.part39)))",
-                ),
-                (
-                    "estimate.part41",
-                    (
-                        "16.0 + (0.0 + (1.0 if estimate.part38 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part40) + 0.0 + fitted.nest_registers * float(estimate.part40)) + 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part42",
-                    (
-                        "(0.0 + 1.0 * (0.0 + 1.0 * estimate.part36 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part36 if stride1.dlogits_total == 1"
-                        " else 1.0) * 4.0)) * 1.0 / 1.0 + 1.0 * estimate.part36 * float(bytes_of(T)) *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part36 if stride1.dlogits == 1 else 1.0) *"
-                        " float(bytes_of(T))))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part41 - min(min(estimate.part41, 255.0), estimate.part17)) *"
-                        " float(config.warps * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part43", "float(cdiv(estimate.part35, gpu.sms)) * estimate.part42 / rate.clock"),
-                ("estimate.part44", "fitted.nest_peeled * float(estimate.part40) if estimate.part34 > 1 else 0.0"),
-                (
-                    "estimate.part45",
-                    (
-                        "max(min(min(estimate.part37, 16 // bytes_of(T)) if stride1.dlogits == 1 else 1, tile.m_i1),"
-                        " min(estimate.part34, 16 // bytes_of(T)))"
-                    ),
-                ),
-                (
-                    "estimate.part46",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part40) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part40, estimate.part38)) +"
-                        " estimate.part44) / 1.0 + (fitted.nest_access * float(cdiv(estimate.part40, estimate.part45))"
-                        " + estimate.part44 + (0.0 if min(estimate.part45,"
-                        " cdiv(tile.m_i1, config.warps * gpu.warp_size)) == estimate.part39"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part40))) / 1.0) + 0.0"
-                        " + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part47",
-                    (
-                        "float(cdiv(estimate.part35, gpu.sms) * config.warps * gpu.warp_size) * estimate.part46 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part48",
-                    (
-                        "max(float(cdiv(estimate.part35, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / min(min(estimate.part41, 255.0), estimate.part17),"
-                        " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + 1.0 * estimate.part36 * 4.0), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part49", "0.0 + 1.0 * (1.0 / estimate.part28)"),
-                ("estimate.part50", "float(estimate.part35) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_dram", "1.08"),
-                ("fitted.nest_memory_latency", "169.0"),
-                ("fitted.nest_shuffle_latency", "9.58"),
-                ("fitted.nest_queueing", "126.0"),
-                ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.nest_warp_start", "4.06"),
-                ("fitted.nest_l2_share", "0.305"),
-                ("fitted.nest_l2_bypassed", "1.85"),
-                ("fitted.nest_scalar_registers", "1.6"),
-                ("fitted.nest_registers", "1.03"),
-                ("fitted.nest_load_run", "52.6"),
-                ("fitted.nest_store_run", "143.0"),
-                ("fitted.nest_spill_bytes", "5.32"),
-                ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_conversion", "8.58"),
-                ("fitted.nest_converted", "1.04"),
-                ("fitted.nest_shuffle", "0.876"),
-                ("fitted.nest_across_warps", "25.9"),
-                ("fitted.nest_prologue", "40.1"),
-                ("fitted.nest_issue", "0.414"),
-                ("fitted.nest_access", "7.56"),
-                ("fitted.nest_pipelined", "0.837"),
-                ("fitted.nest_instruction_latency", "2.87"),
-                ("fitted.nest_dispatch", "1.96"),
-                ("fitted.nest_peeled", "6.42"),
-                ("invariance.batch", "M"),
-                ("invariance.is_requested", "False"),
-                ("invariance.columns", "E"),
-                ("invariance.has_atomics", "True"),
-            ),
-            legal=(
-                "max(launch.elements, 1) <= 65536",
-                "config.warps * gpu.warp_size <= 1024",
-                "gpu.pdl or config.overlap == 'none'",
-            ),
-            sensible=(
-                "tile.m <= next_power_of_2(M)",
-                "tile.m_i1 <= next_power_of_2(M * E)",
-                "min(64, next_power_of_2(M) * next_power_of_2(M * E)) <= launch.elements",
-                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
-                "launch.elements <= 128 * config.warps * gpu.warp_size",
-            ),
-            scratch=(
-                runtime.Tensor("dlogits_total", "f32", ("M", "E"), role="scratch", cleared="True"),
-            ),
-            launches=(
-                runtime.Launch(
-                    "sigmoid_routing_backward_row_flat",
-                    programs="tiles(M, tile.m)",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("dgates", "saved_expert", "logits", "dlogits_total"),
-                    scalars=("scale",),
-                    values=(
-                        "E",
-                        "M",
-                        "dtype(call.int)",
-                        "tile.m",
-                        "next_power_of_2(K)",
-                        "K",
-                        (
-                            "divides(cdiv(max(K, 1), cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024"
-                            " and divides(64, K) else 4) if next_power_of_2(K) >= 128 else next_power_of_2(K)) *"
-                            " (cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024 and divides(64, K) else 4)"
-                            " if next_power_of_2(K) >= 128 else next_power_of_2(K)), K)"
-                        ),
-                        (
-                            "cdiv(max(K, 1), cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024"
-                            " and divides(64, K) else 4) if next_power_of_2(K) >= 128 else next_power_of_2(K)) *"
-                            " (cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024 and divides(64, K) else 4)"
-                            " if next_power_of_2(K) >= 128 else next_power_of_2(K)) -"
-                            " (cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024 and divides(64, K) else 4)"
-                            " if next_power_of_2(K) >= 128 else next_power_of_2(K))"
-                        ),
-                        (
-                            "cdiv(max(K, 1), cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024"
-                            " and divides(64, K) else 4) if next_power_of_2(K) >= 128 else next_power_of_2(K)) *"
-                            " (cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024 and divides(64, K) else 4)"
-                            " if next_power_of_2(K) >= 128 else next_power_of_2(K))"
-                        ),
-                        "config.overlap",
-                        (
-                            "0 if stride1.saved_expert == 1 and stride1.dgates == 1 and K > 0 and K % 2 == 1"
-                            " else gcd(16, K, stride2.saved_expert, stride2.dgates)"
-                            " if gcd(16, K, stride2.saved_expert, stride2.dgates) < 16 else 1"
-                        ),
-                        "cdiv(next_power_of_2(K), 16)",
-                        "'' if config.cache == 'default' else 'evict_first'",
-                        "2 if gpu.capability > 0 else 1",
-                        "normalise",
-                    ),
-                    options=(
-                        ("debug", "True"),
-                        ("sanitize_overflow", "False"),
-                    ),
-                ),
-                runtime.Launch(
-                    "sigmoid_routing_backward_split_flat_2",
-                    programs=(
-                        "tiles(M * E + ((16 // min(4, bytes_of(T)) if gcd(16, M * E) < 16 // min(4, bytes_of(T))"
-                        " and tile.m_i1 >= 512 and M * E > 0 and stride1.dlogits_total == 1"
-                        " and aligned.dlogits_total > 0 and stride1.dlogits == 1 and aligned.dlogits > 0 else 1) - 1),"
-                        " tile.m_i1)"
-                    ),
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("dlogits", "dlogits_total"),
-                    scalars=(),
-                    values=(
-                        "E",
-                        "M",
-                        "dtype(call.int)",
-                        "tile.m_i1",
-                        "config.overlap",
-                        (
-                            "1 if (16 // min(4, bytes_of(T)) if gcd(16, M * E) < 16 // min(4, bytes_of(T))"
-                            " and tile.m_i1 >= 512 and M * E > 0 and stride1.dlogits_total == 1"
-                            " and aligned.dlogits_total > 0 and stride1.dlogits == 1 and aligned.dlogits > 0 else 1) >"
-                            " 1 else 0 if stride1.dlogits_total == 1 and stride1.dlogits == 1 and M * E > 0"
-                            " and M * E % 2 == 1 else gcd(16, M * E)"
-                        ),
-                        "divides(tile.m_i1, M * E)",
-                        (
-                            "16 // min(4, bytes_of(T)) if gcd(16, M * E) < 16 // min(4, bytes_of(T))"
-                            " and tile.m_i1 >= 512 and M * E > 0 and stride1.dlogits_total == 1"
-                            " and aligned.dlogits_total > 0 and stride1.dlogits == 1 and aligned.dlogits > 0 else 1"
-                        ),
-                        "dtype(T)",
-                        "'evict_first' if config.cache == 'bypass' else ''",
-                    ),
-                ),
-            ),
-        ),
-        runtime.Variant(
-            name="looped_flat",
-            digest="6ff33ab794a1",
-            applies="stride2.dlogits == stride1.dlogits * E or M == 1",
-            preferred="False",
-            knobs=(
-                runtime.Knob(
-                    "tile.r",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(K, 2 * gpu.tile)",
-                    alternatives=(
-                        "fit(K, 8192 if K > 8192 else 2 * gpu.tile)",
-                        "fit(K, 16384 if K > 8192 else 2 * gpu.tile)",
-                        "fit(K, 32768 if K > 8192 else 2 * gpu.tile)",
-                        (
-                            "fit(K, min(2 * gpu.tile, 64 if 8 * K >= 448 * cdiv(K, 64) else 32"
-                            " if 8 * K >= 224 * cdiv(K, 32) else 16)"
-                            " if 5 * K < 4 * fit(K, 2 * gpu.tile) * cdiv(K, fit(K, 2 * gpu.tile)) else 2 * gpu.tile)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.m",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(M, min(2 * gpu.tile // tile.r, M // (2 * gpu.sms)))",
-                    alternatives=(
-                        "fit(M, min(2 * gpu.tile // tile.r, gpu.tile // 2 // tile.r, M // (2 * gpu.sms)))",
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.m_i1",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(M * E, min(gpu.tile, max(512, M * E // (2 * gpu.sms))))",
-                ),
-                runtime.Knob(
-                    "warps",
-                    (1, 2, 4, 8, 16, 32),
-                    (
-                        "fit(32, launch.elements // 1024) if gpu.tile < launch.elements"
-                        " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
-                    ),
-                    alternatives=(
-                        "fit(32, launch.elements // 1024)",
-                    ),
-                ),
-                runtime.Knob("stages", (1, 2, 3, 4), "1"),
-                runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
-                runtime.Knob(
-                    "overlap",
-                    ("none", "late", "early", "prefetch"),
-                    (
-                        "('late' if (cdiv(M, tile.m) * tile.m * tile.r > 16384 * gpu.sms or cdiv(K, tile.r) > 2)"
-                        " and cdiv(M, tile.m) * tile.m * tile.r <= 32768 * gpu.sms else 'prefetch') if gpu.pdl"
-                        " else 'none'"
-                    ),
-                ),
-            ),
-            estimate=(
-                "0.0 + (estimate.part0 + overlapped(fitted.nest_dram *"
-                " (0.0 + estimate.part23 + (float(estimate.part24 * bytes_of(T)) + 1.0 *"
-                " float(estimate.part24 * bytes_of(T)) *"
-                " max(1.0 - estimate.part2 / max(float(estimate.part24 * bytes_of(T)) *"
-                " min(estimate.part21 / estimate.part22, 1.0), 1.0), 0.0)) + estimate.part23 +"
-                " (0.0 + float(estimate.part24 * 4) *"
-                " max(1.0 - estimate.part2 / max(float(estimate.part24 * 4), 1.0), 0.0))) / rate.memory,"
-                " estimate.part22 * estimate.part28 / rate.clock, estimate.part38,"
-                " (max(estimate.part22 / estimate.part21, 1.0) *"
-                " (estimate.part41 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part7)) * 1.0 + log2(float(estimate.part7)) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part37 * estimate.part42 + estimate.part28) +"
-                " max(max(estimate.part22 / estimate.part21, 1.0) * estimate.part41 - 1.0, 0.0) *"
-                " fitted.nest_queueing) / rate.clock, estimate.part43) + fitted.nest_not_overlapped *"
-                " (estimate.part22 * estimate.part28 / rate.clock + estimate.part38 + estimate.part43)) +"
-                " (estimate.part0 + overlapped(fitted.nest_dram *"
-                " (0.0 + estimate.part44 * max(1.0 - estimate.part2 / max(estimate.part44, 1.0), 0.0) +"
-                " (0.0 + float(M * E * bytes_of(T)))) / rate.memory, estimate.part55, estimate.part59,"
-                " (estimate.part60 * (estimate.part61 * fitted.nest_memory_latency + 0.0 * fitted.nest_shuffle_latency"
-                " + estimate.part58 * estimate.part42 + estimate.part54) +"
-                " max(estimate.part60 * estimate.part61 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part62) + fitted.nest_not_overlapped *"
-                " (estimate.part55 + estimate.part59 + estimate.part62))"
-            ),
-            terms=(
-                ("aligned.dlogits_total", "True"),
-                ("stride2.dlogits_total", "E if M > 1 else 0"),
-                ("stride1.dlogits_total", "1 if E > 1 else 0"),
-                ("bytes.dlogits_total", "4"),
-                ("launch.elements", "max(tile.m * tile.r, tile.m_i1)"),
-                ("estimate.part0", "(fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock"),
-                ("estimate.part1", "float(M * K * 4)"),
-                (
-                    "estimate.part2",
-                    (
-                        "fitted.nest_l2_share * rate.l2_bytes *"
-                        " (fitted.nest_l2_bypassed if config.cache == 'bypass' else 1.0)"
-                    ),
-                ),
-                (
-                    "estimate.part3",
-                    (
-                        "max(0 if stride1.saved_expert == 1 and stride1.dgates == 1 and K > 0 and K % 2 == 1"
-                        " else gcd(16, K, stride2.saved_expert, stride2.dgates)"
-                        " if gcd(16, K, stride2.saved_expert, stride2.dgates) < 16 else 1, 1)"
-                    ),
-                ),
-                (
-                    "estimate.part4",
-                    (
-                        "max(min(min(estimate.part3 if gcd(16, stride1.dgates, M) < 16"
-                        " else gcd(16, stride1.dgates, M), 16, 4) if stride2.dgates == 1 else 1, tile.m),"
-                        " min(min(estimate.part3 if gcd(16, stride2.dgates, K) < 16"
-                        " else gcd(16, stride2.dgates, K), 16, 4) if stride1.dgates == 1 else 1, tile.r))"
-                    ),
-                ),
-                (
-                    "estimate.part5",
-                    (
-                        "max(min(min(estimate.part3 if gcd(16, stride1.saved_expert, M) < 16"
-                        " else gcd(16, stride1.saved_expert, M), 16, 4) if stride2.saved_expert == 1 else 1, tile.m),"
-                        " min(min(estimate.part3 if gcd(16, stride2.saved_expert, K) < 16"
-                        " else gcd(16, stride2.saved_expert, K), 16, 4) if stride1.saved_expert == 1 else 1, tile.r))"
-                    ),
-                ),
-                ("estimate.part6", "max(min(estimate.part5, tile.m * tile.r // (config.warps * gpu.warp_size)), 1)"),
-                ("estimate.part7", "min(config.warps * gpu.warp_size, cdiv(tile.r, estimate.part6))"),
-                (
-                    "estimate.part8",
-                    "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part6, tile.r)))",
-                ),
-                ("estimate.part9", "float(cdiv(tile.r, estimate.part7) * estimate.part8)"),
-                ("estimate.part10", "(1.0 if estimate.part4 > 1 else fitted.nest_scalar_registers) * estimate.part9"),
-                (
-                    "estimate.part11",
-                    (
-                        "min(min(1 if gcd(16, stride1.logits, M) < 16"
-                        " else gcd(16, stride1.logits, M), 16, 16 // bytes_of(T)) if stride2.logits == 1"
-                        " else 1, tile.m)"
-                    ),
-                ),
-                (
-                    "estimate.part12",
-                    (
-                        "(float(bytes_of(T)) / 4.0 if estimate.part11 > 1 else fitted.nest_scalar_registers) *"
-                        " estimate.part9"
-                    ),
-                ),
-                ("estimate.part13", "(1.0 if estimate.part5 > 1 else fitted.nest_scalar_registers) * estimate.part9"),
-                (
-                    "estimate.part14",
-                    (
-                        "16.0 + (0.0 + fitted.nest_registers * 1.0) +"
-                        " max(0.0 + estimate.part10 + estimate.part12 + estimate.part13 +"
-                        " float(cdiv(tile.r, estimate.part7) * estimate.part8 + cdiv(tile.r, estimate.part7) *"
-                        " estimate.part8) + fitted.nest_registers * estimate.part9, 0.0 + estimate.part13 +"
-                        " estimate.part10 + estimate.part12 + 0.0 + fitted.nest_registers * estimate.part9)"
-                    ),
-                ),
-                ("estimate.part15", "rate.registers / float(config.warps * gpu.warp_size)"),
-                ("estimate.part16", "config.stages if estimate.part6 > 1 else 1"),
-                ("estimate.part17", "float(max(K, 1)) / float(cdiv(max(K, 1), tile.r))"),
-                ("estimate.part18", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"),
-                ("estimate.part19", "1.0 * estimate.part17 * estimate.part18 * 4.0"),
-                ("estimate.part20", "1.0 * estimate.part17 * estimate.part18 * float(bytes_of(T))"),
-                (
-                    "estimate.part21",
-                    (
-                        "max(min(min(min(rate.registers / min(min(estimate.part14, 255.0), estimate.part15),"
-                        " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(max(float(estimate.part16 - 1) *"
-                        " (0.0 + estimate.part19 + estimate.part20 + estimate.part19), float(estimate.part16 - 1) *"
-                        " (0.0 + estimate.part19 + estimate.part19 + estimate.part20)), 0.0), 1.0)), 32.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part22", "float(cdiv(tiles(M, tile.m), gpu.sms))"),
-                (
-                    "estimate.part23",
-                    (
-                        "estimate.part1 + 1.0 * estimate.part1 *"
-                        " max(1.0 - estimate.part2 / max(estimate.part1 * min(estimate.part21 / estimate.part22, 1.0),"
-                        " 1.0), 0.0)"
-                    ),
-                ),
-                ("estimate.part24", "min(M * K, M * E)"),
-                (
-                    "estimate.part25",
-                    (
-                        "estimate.part19 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part18 if stride2.dgates == 1 else 1.0), estimate.part17 *"
-                        " (estimate.part18 if estimate.part17 >= float(stride2.dgates) else 1.0)"
-                        " if stride1.dgates == 1 else 1.0) * 4.0)) * 1.0 / 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part26",
-                    (
-                        "estimate.part20 * (1.0 + fitted.nest_load_run /"
-                        " (max(1.0, estimate.part18 if stride2.logits == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part27",
-                    (
-                        "estimate.part19 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part18 if stride2.saved_expert == 1 else 1.0), estimate.part17 *"
-                        " (estimate.part18 if estimate.part17 >= float(stride2.saved_expert) else 1.0)"
-                        " if stride1.saved_expert == 1 else 1.0) * 4.0)) * 1.0 / 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part28",
-                    (
-                        "(0.0 + float(cdiv(K, tile.r)) * (0.0 + estimate.part25 + estimate.part26 + estimate.part27) +"
-                        " float(cdiv(K, tile.r)) * (0.0 + estimate.part27 + estimate.part25 + estimate.part26 +"
-                        " estimate.part19 * (1.0 + fitted.nest_store_run /"
-                        " (max(1.0, estimate.part18 if stride2.dlogits_total == 1 else 1.0) * 4.0))) + 0.0 +"
-                        " fitted.nest_spill_bytes * ((estimate.part14 -"
-                        " min(min(estimate.part14, 255.0), estimate.part15)) * float(config.warps * gpu.warp_size) *"
-                        " float(max(cdiv(K, tile.r), 1)))) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part29", "normalise and 0 < K and K > 0"),
-                ("estimate.part30", "cdiv(tile.r * tile.m, config.warps * gpu.warp_size)"),
-                (
-                    "estimate.part31",
-                    (
-                        "(fitted.nest_access * float(cdiv(cdiv(tile.r, estimate.part7) * estimate.part8,"
-                        " estimate.part4)) + (0.0 if min(estimate.part4, estimate.part30) == estimate.part6"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part9)) / 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part32",
-                    (
-                        "(fitted.nest_access * float(cdiv(cdiv(tile.r, estimate.part7) * estimate.part8,"
-                        " estimate.part11)) + (0.0 if min(estimate.part11, estimate.part30) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part9)) / 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part33",
-                    (
-                        "fitted.nest_access * float(cdiv(cdiv(tile.r, estimate.part7) * estimate.part8,"
-                        " estimate.part5)) / 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part34",
-                    "fitted.nest_step / 1.0 + (fitted.nest_staged * 3.0 if estimate.part16 > 1 else 0.0)",
-                ),
-                (
-                    "estimate.part35",
-                    (
-                        "min(min(1 if gcd(16, stride1.dlogits_total, M) < 16"
-                        " else gcd(16, stride1.dlogits_total, M), 16, 4) if stride2.dlogits_total == 1 else 1, tile.m)"
-                    ),
-                ),
-                (
-                    "estimate.part36",
-                    (
-                        "float(estimate.part8) * (fitted.nest_shuffle *"
-                        " log2(float(min(gpu.warp_size, cdiv(tile.r, estimate.part6)))) +"
-                        " (fitted.nest_across_warps if estimate.part7 >"
-                        " min(gpu.warp_size, cdiv(tile.r, estimate.part6)) else 0.0)) * 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part37",
-                    (
-                        "fitted.nest_prologue + (0.0 + float(cdiv(K, tile.r)) *"
-                        " (fitted.nest_issue * float(cdiv(tile.r, estimate.part7) * estimate.part8 *"
-                        " ((3 if estimate.part29 else 0) + 19 + (2 if normalise else 0))) +"
-                        " (0.0 + estimate.part31 + estimate.part32 + estimate.part33) + 0.0 + estimate.part34) +"
-                        " float(cdiv(K, tile.r)) * (fitted.nest_issue *"
-                        " float(cdiv(tile.r, estimate.part7) * estimate.part8 * (24 + (9 if normalise else 0))) +"
-                        " (0.0 + estimate.part33 + estimate.part31 + estimate.part32 +"
-                        " (fitted.nest_access * float(cdiv(cdiv(tile.r, estimate.part7) * estimate.part8,"
-                        " estimate.part35)) + (0.0 if min(estimate.part35, estimate.part30) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part9)) / 1.0) + 0.0 +"
-                        " estimate.part34) + 1.0 * (fitted.nest_issue *"
-                        " float(estimate.part8 * ((2 if normalise else 0) + (2 if normalise and 0 < K else 0) +"
-                        " (17 if estimate.part29 else 0))) + 0.0 + (0.0 + estimate.part36 + estimate.part36) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part38",
-                    (
-                        "float(cdiv(tiles(M, tile.m), gpu.sms) * config.warps * gpu.warp_size) * estimate.part37 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part39",
-                    (
-                        "float(cdiv(K, tile.r)) * (2.0 / (1.0 *"
-                        " (1.0 + fitted.nest_pipelined * float(estimate.part16 - 1))))"
-                    ),
-                ),
-                ("estimate.part40", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
-                ("estimate.part41", "0.0 + estimate.part39 + estimate.part39 + 1.0 * (0.0 / estimate.part40)"),
-                ("estimate.part42", "max(float(config.warps) / 4.0, fitted.nest_instruction_latency)"),
-                ("estimate.part43", "float(tiles(M, tile.m)) * fitted.nest_dispatch / rate.clock"),
-                ("estimate.part44", "float(M * E * 4)"),
-                ("estimate.part45", "16 // min(4, bytes_of(T))"),
-                (
-                    "estimate.part46",
-                    (
-                        "estimate.part45 if gcd(16, M * E) < estimate.part45 and tile.m_i1 >= 512 and M * E > 0"
-                        " and stride1.dlogits_total == 1 and aligned.dlogits_total > 0 and stride1.dlogits == 1"
-                        " and aligned.dlogits > 0 else 1"
-                    ),
-                ),
-                ("estimate.part47", "tiles(M * E + (estimate.part46 - 1), tile.m_i1)"),
-                ("estimate.part48", "float(max(M * E, 1)) / float(cdiv(max(M * E, 1), tile.m_i1))"),
-                (
-                    "estimate.part49",
-                    (
-                        "min(max(1 if estimate.part46 > 1 else 0 if stride1.dlogits_total == 1"
-                        " and stride1.dlogits == 1 and M * E > 0 and M * E % 2 == 1 else gcd(16, M * E), 1)"
-                        " if gcd(16, M * E) < 16 else gcd(16, M * E), 16)"
-                    ),
-                ),
-                (
-                    "estimate.part50",
-                    (
-                        "max(min(min(estimate.part49, 4) if stride1.dlogits_total == 1 else 1, tile.m_i1),"
-                        " min(estimate.part46, 4))"
-                    ),
-                ),
-                ("estimate.part51", "max(min(estimate.part50, tile.m_i1 // (config.warps * gpu.warp_size)), 1)"),
-                (
-                    "estimate.part52",
-                    "cdiv(tile.m_i1, min(config.warps * gpu.warp_size, cdiv(tile.m_i1, estimate.part51)))",
-                ),
-                (
-                    "estimate.part53",
-                    (
-                        "16.0 + (0.0 + (1.0 if estimate.part50 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part52) + 0.0 + fitted.nest_registers * float(estimate.part52)) + 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part54",
-                    (
-                        "(0.0 + 1.0 * (0.0 + 1.0 * estimate.part48 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part48 if stride1.dlogits_total == 1"
-                        " else 1.0) * 4.0)) * 1.0 / 1.0 + 1.0 * estimate.part48 * float(bytes_of(T)) *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part48 if stride1.dlogits == 1 else 1.0) *"
-                        " float(bytes_of(T))))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part53 - min(min(estimate.part53, 255.0), estimate.part15)) *"
-                        " float(config.warps * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part55", "float(cdiv(estimate.part47, gpu.sms)) * estimate.part54 / rate.clock"),
-                ("estimate.part56", "fitted.nest_peeled * float(estimate.part52) if estimate.part46 > 1 else 0.0"),
-                (
-                    "estimate.part57",
-                    (
-                        "max(min(min(estimate.part49, 16 // bytes_of(T)) if stride1.dlogits == 1 else 1, tile.m_i1),"
-                        " min(estimate.part46, 16 // bytes_of(T)))"
-                    ),
-                ),
-                (
-                    "estimate.part58",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part52) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part52, estimate.part50)) +"
-                        " estimate.part56) / 1.0 + (fitted.nest_access * float(cdiv(estimate.part52, estimate.part57))"
-                        " + estimate.part56 + (0.0 if min(estimate.part57,"
-                        " cdiv(tile.m_i1, config.warps * gpu.warp_size)) == estimate.part51"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part52))) / 1.0) + 0.0"
-                        " + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part59",
-                    (
-                        "float(cdiv(estimate.part47, gpu.sms) * config.warps * gpu.warp_size) * estimate.part58 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part60",
-                    (
-                        "max(float(cdiv(estimate.part47, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / min(min(estimate.part53, 255.0), estimate.part15),"
-                        " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + 1.0 * estimate.part48 * 4.0), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part61", "0.0 + 1.0 * (1.0 / estimate.part40)"),
-                ("estimate.part62", "float(estimate.part47) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_dram", "1.08"),
-                ("fitted.nest_memory_latency", "169.0"),
-                ("fitted.nest_shuffle_latency", "9.58"),
-                ("fitted.nest_queueing", "126.0"),
-                ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.nest_warp_start", "4.06"),
-                ("fitted.nest_l2_share", "0.305"),
-                ("fitted.nest_l2_bypassed", "1.85"),
-                ("fitted.nest_scalar_registers", "1.6"),
-                ("fitted.nest_registers", "1.03"),
-                ("fitted.nest_load_run", "52.6"),
-                ("fitted.nest_store_run", "143.0"),
-                ("fitted.nest_spill_bytes", "5.32"),
-                ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_access", "7.56"),
-                ("fitted.nest_conversion", "8.58"),
-                ("fitted.nest_converted", "1.04"),
-                ("fitted.nest_step", "24.6"),
-                ("fitted.nest_staged", "21.1"),
-                ("fitted.nest_shuffle", "0.876"),
-                ("fitted.nest_across_warps", "25.9"),
-                ("fitted.nest_prologue", "40.1"),
-                ("fitted.nest_issue", "0.414"),
-                ("fitted.nest_pipelined", "0.837"),
-                ("fitted.nest_instruction_latency", "2.87"),
-                ("fitted.nest_dispatch", "1.96"),
-                ("fitted.nest_peeled", "6.42"),
-                ("invariance.batch", "M"),
-                ("invariance.is_requested", "False"),
-                ("invariance.columns", "E"),
-                ("invariance.has_atomics", "True"),
-            ),
-            legal=(
-                "max(launch.elements, 1) <= 65536",
-                "config.warps * gpu.warp_size <= 1024",
-                "gpu.pdl or config.overlap == 'none'",
-            ),
-            sensible=(
-                "tile.r <= next_power_of_2(K)",
-                "tile.m <= next_power_of_2(M)",
-                "tile.m_i1 <= next_power_of_2(M * E)",
-                "min(64, next_power_of_2(K) * next_power_of_2(M) * next_power_of_2(M * E)) <= launch.elements",
-                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
-                "launch.elements <= 128 * config.warps * gpu.warp_size",
-            ),
-            scratch=(
-                runtime.Tensor("dlogits_total", "f32", ("M", "E"), role="scratch", cleared="True"),
-            ),
-            launches=(
-                runtime.Launch(
-                    "sigmoid_routing_backward_looped_flat",
-                    programs="tiles(M, tile.m)",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("dgates", "saved_expert", "logits", "dlogits_total"),
-                    scalars=("scale",),
-                    values=(
-                        "E",
-                        "M",
-                        "dtype(call.int)",
-                        "tile.m",
-                        "config.overlap",
-                        (
-                            "0 if stride1.saved_expert == 1 and stride1.dgates == 1 and K > 0 and K % 2 == 1"
-                            " else gcd(16, K, stride2.saved_expert, stride2.dgates)"
-                            " if gcd(16, K, stride2.saved_expert, stride2.dgates) < 16 else 1"
-                        ),
-                        "cdiv(tile.r, 16)",
-                        "K",
-                        "tile.r",
-                        "config.stages if gpu.capability > 0 else 1",
-                        "divides(tile.r, K)",
-                        "2 if gpu.capability > 0 else 1",
-                        "'' if config.cache == 'default' else 'evict_first'",
-                        "normalise",
-                    ),
-                    options=(
-                        ("debug", "True"),
-                        ("sanitize_overflow", "False"),
-                    ),
-                ),
-                runtime.Launch(
-                    "sigmoid_routing_backward_split_flat_2",
-                    programs=(
-                        "tiles(M * E + ((16 // min(4, bytes_of(T)) if gcd(16, M * E) < 16 // min(4, bytes_of(T))"
-                        " and tile.m_i1 >= 512 and M * E > 0 and stride1.dlogits_total == 1"
-                        " and aligned.dlogits_total > 0 and stride1.dlogits == 1 and aligned.dlogits > 0 else 1) - 1),"
-                        " tile.m_i1)"
-                    ),
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("dlogits", "dlogits_total"),
-                    scalars=(),
-                    values=(
-                        "E",
-                        "M",
-                        "dtype(call.int)",
-                        "tile.m_i1",
-                        "config.overlap",
-                        (
-                            "1 if (16 // min(4, bytes_of(T)) if gcd(16, M * E) < 16 // min(4, bytes_of(T))"
-                            " and tile.m_i1 >= 512 and M * E > 0 and stride1.dlogits_total == 1"
-                            " and aligned.dlogits_total > 0 and stride1.dlogits == 1 and aligned.dlogits > 0 else 1) >"
-                            " 1 else 0 if stride1.dlogits_total == 1 and stride1.dlogits == 1 and M * E > 0"
-                            " and M * E % 2 == 1 else gcd(16, M * E)"
-                        ),
-                        "divides(tile.m_i1, M * E)",
-                        (
-                            "16 // min(4, bytes_of(T)) if gcd(16, M * E) < 16 // min(4, bytes_of(T))"
-                            " and tile.m_i1 >= 512 and M * E > 0 and stride1.dlogits_total == 1"
-                            " and aligned.dlogits_total > 0 and stride1.dlogits == 1 and aligned.dlogits > 0 else 1"
-                        ),
-                        "dtype(T)",
-                        "'evict_first' if config.cache == 'bypass' else ''",
-                    ),
-                ),
-            ),
-        ),
-        runtime.Variant(
-            name="split",
-            digest="293aadf8378a",
-            preferred=(
-                "not ((stride2.dlogits == stride1.dlogits * E or M == 1)"
-                " and not divides(fit(64, max(16, 2 * E - 1)), E))"
-            ),
-            knobs=(
-                runtime.Knob(
-                    "tile.r",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(K, 2 * gpu.tile)",
-                    alternatives=(
-                        "fit(K, 8192 if K > 8192 else 2 * gpu.tile)",
-                        (
-                            "fit(K, min(2 * gpu.tile, 64 if 8 * K >= 448 * cdiv(K, 64) else 32"
-                            " if 8 * K >= 224 * cdiv(K, 32) else 16)"
-                            " if 5 * K < 4 * fit(K, 2 * gpu.tile) * cdiv(K, fit(K, 2 * gpu.tile)) else 2 * gpu.tile)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.m",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(M, min(2 * gpu.tile // tile.r, M // (2 * gpu.sms)))",
-                    alternatives=(
-                        "fit(M, min(2 * gpu.tile // tile.r, gpu.tile // 2 // tile.r, M // (2 * gpu.sms)))",
-                    ),
-                ),
-                runtime.Knob(
-                    "split.r",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
-                    "fit(cdiv(K, tile.r), max(4 * gpu.sms // max(cdiv(M, tile.m), 1), 1))",
-                    alternatives=(
-                        "fit(cdiv(K, tile.r), 4 * max(4 * gpu.sms // max(cdiv(M, tile.m), 1), 1))",
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.i1",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(E, min(gpu.tile, max(512, M * E // (2 * gpu.sms))))",
-                    alternatives=(
-                        (
-                            "fit(E, min(gpu.tile, max(512, M * E // (2 * gpu.sms)), 64)"
-                            " if stride1.dlogits_total > 1 or 5 * E < 4 *"
-                            " fit(E, min(gpu.tile, max(512, M * E // (2 * gpu.sms)))) *"
-                            " cdiv(E, fit(E, min(gpu.tile, max(512, M * E // (2 * gpu.sms)))))"
-                            " else min(gpu.tile, max(512, M * E // (2 * gpu.sms))))"
-                        ),
-                        (
-                            "fit(E, min(gpu.tile, max(512, M * E // (2 * gpu.sms)), 64"
-                            " if 8 * E >= 448 * cdiv(E, 64) else 32 if 8 * E >= 224 * cdiv(E, 32) else 16)"
-                            " if 5 * E < 4 * fit(E, min(gpu.tile, max(512, M * E // (2 * gpu.sms)))) *"
-                            " cdiv(E, fit(E, min(gpu.tile, max(512, M * E // (2 * gpu.sms)))))"
-                            " else min(gpu.tile, max(512, M * E // (2 * gpu.sms))))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "warps",
-                    (1, 2, 4, 8, 16, 32),
-                    (
-                        "fit(32, launch.elements // 1024) if gpu.tile < launch.elements"
-                        " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
-                    ),
-                    alternatives=(
-                        "fit(32, launch.elements // 1024)",
-                    ),
-                ),
-                runtime.Knob("stages", (1, 2, 3, 4), "1"),
-                runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
-                runtime.Knob(
-                    "overlap",
-                    ("none", "late", "early", "prefetch"),
-                    (
-                        "('late' if (cdiv(M, tile.m) * split.r * tile.m * tile.r > 16384 * gpu.sms"
-                        " or cdiv(cdiv(K, tile.r), split.r) > 2)"
-                        " and cdiv(M, tile.m) * split.r * tile.m * tile.r <= 32768 * gpu.sms else 'prefetch')"
-                        " if gpu.pdl else 'none'"
-                    ),
-                ),
-            ),
-            estimate=(
-                "0.0 + (estimate.part0 + overlapped(fitted.nest_dram *"
-                " (0.0 + estimate.part1 + float(estimate.part2 * bytes_of(T)) + estimate.part1 +"
-                " (0.0 + estimate.part5 + estimate.part5)) / rate.memory, estimate.part31, estimate.part39,"
-                " (estimate.part40 * (estimate.part42 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part21)) * 1.0 + log2(float(estimate.part21)) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part38 * estimate.part43 + estimate.part30) +"
-                " max(estimate.part40 * estimate.part42 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part44) + fitted.nest_not_overlapped *"
-                " (estimate.part31 + estimate.part39 + estimate.part44)) +"
-                " (estimate.part0 + overlapped(fitted.nest_dram *"
-                " (0.0 + estimate.part45 + estimate.part47 + estimate.part47 + estimate.part45 +"
-                " float(estimate.part2 * bytes_of(T)) *"
-                " max(1.0 - estimate.part4 / max(float(estimate.part2 * bytes_of(T)), 1.0), 0.0) +"
-                " (0.0 + float(estimate.part2 * 4) *"
-                " max(1.0 - estimate.part4 / max(float(estimate.part2 * 4), 1.0), 0.0))) / rate.memory,"
-                " estimate.part63, estimate.part72,"
-                " (estimate.part73 * (estimate.part74 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part57)) * 1.0 + log2(float(estimate.part57)) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part71 * estimate.part43 + estimate.part62) +"
-                " max(estimate.part73 * estimate.part74 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part75) + fitted.nest_not_overlapped *"
-                " (estimate.part63 + estimate.part72 + estimate.part75)) +"
-                " (estimate.part0 + overlapped(fitted.nest_dram *"
-                " (0.0 + estimate.part76 * max(1.0 - estimate.part4 / max(estimate.part76, 1.0), 0.0) +"
-                " (0.0 + float(M * E * bytes_of(T)))) / rate.memory, estimate.part90, estimate.part94,"
-                " (estimate.part95 * (estimate.part96 * fitted.nest_memory_latency + 0.0 * fitted.nest_shuffle_latency"
-                " + estimate.part93 * estimate.part43 + estimate.part89) +"
-                " max(estimate.part95 * estimate.part96 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part97) + fitted.nest_not_overlapped *"
-                " (estimate.part90 + estimate.part94 + estimate.part97))"
-            ),
-            terms=(
-                ("aligned.dlogits_total", "True"),
-                ("stride2.dlogits_total", "E if M > 1 else 0"),
-                ("stride1.dlogits_total", "1 if E > 1 else 0"),
-                ("stride2.partial_sum", "M if split.r > 1 else 0"),
-                ("stride1.partial_sum", "1 if M > 1 else 0"),
-                ("stride2.partial_sum_2", "M if split.r > 1 else 0"),
-                ("stride1.partial_sum_2", "1 if M > 1 else 0"),
-                ("bytes.dlogits_total", "4"),
-                (
-                    "launch.elements",
-                    (
-                        "max(tile.m * tile.r, next_power_of_2(split.r) * tile.m,"
-                        " fit(M, min(gpu.tile, max(512, M * E // (2 * gpu.sms))) // tile.i1) * tile.i1)"
-                    ),
-                ),
-                ("estimate.part0", "(fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock"),
-                ("estimate.part1", "float(M * K * 4)"),
-                ("estimate.part2", "min(M * K, M * E)"),
-                ("estimate.part3", "float(split.r * M * 4)"),
-                (
-                    "estimate.part4",
-                    (
-                        "fitted.nest_l2_share * rate.l2_bytes *"
-                        " (fitted.nest_l2_bypassed if config.cache == 'bypass' else 1.0)"
-                    ),
-                ),
-                ("estimate.part5", "estimate.part3 * max(1.0 - estimate.part4 / max(estimate.part3, 1.0), 0.0)"),
-                ("estimate.part6", "tiles(M, tile.m) * tiles(split.r, 1)"),
-                ("estimate.part7", "float(cdiv(cdiv(K, tile.r), split.r))"),
-                ("estimate.part8", "float(max(K, 1)) / float(cdiv(max(K, 1), tile.r))"),
-                ("estimate.part9", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"),
-                ("estimate.part10", "1.0 * estimate.part8 * estimate.part9 * 4.0"),
-                (
-                    "estimate.part11",
-                    (
-                        "estimate.part10 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part9 if stride2.dgates == 1 else 1.0), estimate.part8 *"
-                        " (estimate.part9 if estimate.part8 >= float(stride2.dgates) else 1.0)"
-                        " if stride1.dgates == 1 else 1.0) * 4.0)) * 1.0 / 1.0"
-                    ),
-                ),
-                ("estimate.part12", "1.0 * estimate.part8 * estimate.part9 * float(bytes_of(T))"),
-                (
-                    "estimate.part13",
-                    (
-                        "estimate.part12 * (1.0 + fitted.nest_load_run /"
-                        " (max(1.0, estimate.part9 if stride2.logits == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part14",
-                    (
-                        "estimate.part10 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part9 if stride2.saved_expert == 1 else 1.0), estimate.part8 *"
-                        " (estimate.part9 if estimate.part8 >= float(stride2.saved_expert) else 1.0)"
-                        " if stride1.saved_expert == 1 else 1.0) * 4.0)) * 1.0 / 1.0"
-                    ),
-                ),
-                ("estimate.part15", "gcd(16, stride1.dgates, M) < 16"),
-                (
-                    "estimate.part16",
-                    (
-                        "max(0 if stride1.dgates == 1 and stride1.saved_expert == 1 and K > 0 and K % 2 == 1"
-                        " else gcd(16, K, stride2.dgates, stride2.saved_expert)"
-                        " if gcd(16, K, stride2.dgates, stride2.saved_expert) < 16 else 1, 1)"
-                    ),
-                ),
-                ("estimate.part17", "gcd(16, stride2.dgates, K) < 16"),
-                (
-                    "estimate.part18",
-                    (
-                        "max(min(min(estimate.part16 if estimate.part15 else gcd(16, stride1.dgates, M), 16, 4)"
-                        " if stride2.dgates == 1 else 1, tile.m),"
-                        " min(min(estimate.part16 if estimate.part17 else gcd(16, stride2.dgates, K), 16, 4)"
-                        " if stride1.dgates == 1 else 1, tile.r))"
-                    ),
-                ),
-                ("estimate.part19", "max(min(estimate.part18, tile.m * tile.r // (config.warps * gpu.warp_size)), 1)"),
-                (
-                    "estimate.part20",
-                    "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part19, tile.r)))",
-                ),
-                ("estimate.part21", "min(config.warps * gpu.warp_size, cdiv(tile.r, estimate.part19))"),
-                ("estimate.part22", "float(cdiv(tile.r, estimate.part21) * estimate.part20)"),
-                (
-                    "estimate.part23",
-                    (
-                        "min(min(1 if gcd(16, stride1.logits, M) < 16"
-                        " else gcd(16, stride1.logits, M), 16, 16 // bytes_of(T)) if stride2.logits == 1"
-                        " else 1, tile.m)"
-                    ),
-                ),
-                (
-                    "estimate.part24",
-                    "float(bytes_of(T)) / 4.0 if estimate.part23 > 1 else fitted.nest_scalar_registers",
-                ),
-                ("estimate.part25", "gcd(16, stride1.saved_expert, M) < 16"),
-                ("estimate.part26", "gcd(16, stride2.saved_expert, K) < 16"),
-                (
-                    "estimate.part27",
-                    (
-                        "max(min(min(estimate.part16 if estimate.part25 else gcd(16, stride1.saved_expert, M), 16, 4)"
-                        " if stride2.saved_expert == 1 else 1, tile.m),"
-                        " min(min(estimate.part16 if estimate.part26 else gcd(16, stride2.saved_expert, K), 16, 4)"
-                        " if stride1.saved_expert == 1 else 1, tile.r))"
-                    ),
-                ),
-                (
-                    "estimate.part28",
-                    (
-                        "16.0 + (0.0 + fitted.nest_registers * float(estimate.part20)) +"
-                        " (0.0 + (1.0 if estimate.part18 > 1 else fitted.nest_scalar_registers) * estimate.part22 +"
-                        " estimate.part24 * estimate.part22 +"
-                        " (1.0 if estimate.part27 > 1 else fitted.nest_scalar_registers) * estimate.part22 +"
-                        " float(cdiv(tile.r, estimate.part21) * estimate.part20 + cdiv(tile.r, estimate.part21) *"
-                        " estimate.part20) + fitted.nest_registers * estimate.part22)"
-                    ),
-                ),
-                ("estimate.part29", "rate.registers / float(config.warps * gpu.warp_size)"),
-                (
-                    "estimate.part30",
-                    (
-                        "(0.0 + estimate.part7 * (0.0 + estimate.part11 + estimate.part13 + estimate.part14) + 1.0 *"
-                        " (0.0 + 1.0 * estimate.part9 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part9 if stride1.partial_sum == 1"
-                        " else 1.0) * 4.0)) + 1.0 * estimate.part9 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part9 if stride1.partial_sum_2 == 1"
-                        " else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part28 - min(min(estimate.part28, 255.0), estimate.part29)) *"
-                        " float(config.warps * gpu.warp_size) * float(max(cdiv(cdiv(K, tile.r), split.r), 1)))) /"
-                        " fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part31", "float(cdiv(estimate.part6, gpu.sms)) * estimate.part30 / rate.clock"),
-                ("estimate.part32", "cdiv(tile.r * tile.m, config.warps * gpu.warp_size)"),
-                ("estimate.part33", "config.stages if estimate.part19 > 1 else 1"),
-                (
-                    "estimate.part34",
-                    (
-                        "min(min(1 if gcd(16, stride2.partial_sum, M) < 16"
-                        " else gcd(16, stride2.partial_sum, M), 16, 4) if stride1.partial_sum == 1 else 1, tile.m)"
-                    ),
-                ),
-                ("estimate.part35", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part20)"),
-                (
-                    "estimate.part36",
-                    (
-                        "min(min(1 if gcd(16, stride2.partial_sum_2, M) < 16"
-                        " else gcd(16, stride2.partial_sum_2, M), 16, 4) if stride1.partial_sum_2 == 1 else 1, tile.m)"
-                    ),
-                ),
-                (
-                    "estimate.part37",
-                    (
-                        "float(estimate.part20) * (fitted.nest_shuffle *"
-                        " log2(float(min(gpu.warp_size, cdiv(tile.r, estimate.part19)))) +"
-                        " (fitted.nest_across_warps if estimate.part21 >"
-                        " min(gpu.warp_size, cdiv(tile.r, estimate.part19)) else 0.0)) * 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part38",
-                    (
-                        "fitted.nest_prologue + (0.0 + estimate.part7 *"
-                        " (fitted.nest_issue * float(cdiv(tile.r, estimate.part21) * estimate.part20 * 24) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(cdiv(tile.r, estimate.part21) * estimate.part20,"
-                        " estimate.part18)) / 1.0 + (fitted.nest_access *"
-                        " float(cdiv(cdiv(tile.r, estimate.part21) * estimate.part20, estimate.part23)) +"
-                        " (0.0 if min(estimate.part23, estimate.part32) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part22)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(cdiv(tile.r, estimate.part21) * estimate.part20,"
-                        " estimate.part27)) + (0.0 if min(estimate.part27, estimate.part32) == estimate.part19"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part22)) / 1.0) + 0.0 +"
-                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 3.0 if estimate.part33 > 1 else 0.0))) + 1.0"
-                        " * (fitted.nest_issue * 0.0 + (0.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part20, estimate.part34)) +"
-                        " (0.0 if min(estimate.part34, cdiv(tile.m, config.warps * gpu.warp_size)) == 0"
-                        " else estimate.part35)) / 1.0 + (fitted.nest_access *"
-                        " float(cdiv(estimate.part20, estimate.part36)) +"
-                        " (0.0 if min(estimate.part36, cdiv(tile.m, config.warps * gpu.warp_size)) == 0"
-                        " else estimate.part35)) / 1.0) + (0.0 + estimate.part37 + estimate.part37) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part39",
-                    (
-                        "float(cdiv(estimate.part6, gpu.sms) * config.warps * gpu.warp_size) * estimate.part38 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part40",
-                    (
-                        "max(float(cdiv(estimate.part6, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / min(min(estimate.part28, 255.0), estimate.part29),"
-                        " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(float(estimate.part33 - 1) *"
-                        " (0.0 + estimate.part10 + estimate.part12 + estimate.part10), 0.0), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part41", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
-                (
-                    "estimate.part42",
-                    (
-                        "0.0 + estimate.part7 * (2.0 / (1.0 *"
-                        " (1.0 + fitted.nest_pipelined * float(estimate.part33 - 1)))) + 1.0 * (0.0 / estimate.part41)"
-                    ),
-                ),
-                ("estimate.part43", "max(float(config.warps) / 4.0, fitted.nest_instruction_latency)"),
-                ("estimate.part44", "float(estimate.part6) * fitted.nest_dispatch / rate.clock"),
-                ("estimate.part45", "estimate.part1 * max(1.0 - estimate.part4 / max(estimate.part1, 1.0), 0.0)"),
-                ("estimate.part46", "float(min(M * split.r, split.r * M) * 4)"),
-                ("estimate.part47", "estimate.part46 * max(1.0 - estimate.part4 / max(estimate.part46, 1.0), 0.0)"),
-                ("estimate.part48", "tiles(M, tile.m) * tiles(K, tile.r)"),
-                ("estimate.part49", "1.0 * estimate.part9 * float(max(split.r, 1)) * 4.0"),
-                ("estimate.part50", "fitted.nest_l1_hit if estimate.part46 <= float(gpu.shared_bytes // 2) else 1.0"),
-                (
-                    "estimate.part51",
-                    (
-                        "max(0 if stride1.saved_expert == 1 and stride1.dgates == 1 and K > 0 and K % 2 == 1"
-                        " else gcd(16, K, stride2.saved_expert, stride2.dgates)"
-                        " if gcd(16, K, stride2.saved_expert, stride2.dgates) < 16 else 1, 1)"
-                    ),
-                ),
-                (
-                    "estimate.part52",
-                    (
-                        "max(min(min(estimate.part51 if estimate.part25 else gcd(16, stride1.saved_expert, M), 16, 4)"
-                        " if stride2.saved_expert == 1 else 1, tile.m),"
-                        " min(min(estimate.part51 if estimate.part26 else gcd(16, stride2.saved_expert, K), 16, 4)"
-                        " if stride1.saved_expert == 1 else 1, tile.r))"
-                    ),
-                ),
-                (
-                    "estimate.part53",
-                    (
-                        "max(min(estimate.part52, max(tile.m * tile.r, next_power_of_2(split.r) * tile.m) //"
-                        " (config.warps * gpu.warp_size)), 1)"
-                    ),
-                ),
-                (
-                    "estimate.part54",
-                    "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part53, tile.r)))",
-                ),
-                (
-                    "estimate.part55",
-                    "cdiv(tile.r, min(config.warps * gpu.warp_size, cdiv(tile.r, estimate.part53))) * estimate.part54",
-                ),
-                (
-                    "estimate.part56",
-                    (
-                        "max(min(min(1 if gcd(16, stride1.partial_sum, split.r) < 16"
-                        " else gcd(16, stride1.partial_sum, split.r), 16, 4) if stride2.partial_sum == 1"
-                        " else 1, next_power_of_2(split.r)), estimate.part34)"
-                    ),
-                ),
-                (
-                    "estimate.part57",
-                    "min(next_power_of_2(split.r), cdiv(config.warps * gpu.warp_size * estimate.part53, tile.m))",
-                ),
-                ("estimate.part58", "estimate.part54 * cdiv(next_power_of_2(split.r), estimate.part57)"),
-                (
-                    "estimate.part59",
-                    (
-                        "max(min(min(1 if gcd(16, stride1.partial_sum_2, split.r) < 16"
-                        " else gcd(16, stride1.partial_sum_2, split.r), 16, 4) if stride2.partial_sum_2 == 1"
-                        " else 1, next_power_of_2(split.r)), estimate.part36)"
-                    ),
-                ),
-                (
-                    "estimate.part60",
-                    (
-                        "max(min(min(estimate.part51 if estimate.part15 else gcd(16, stride1.dgates, M), 16, 4)"
-                        " if stride2.dgates == 1 else 1, tile.m),"
-                        " min(min(estimate.part51 if estimate.part17 else gcd(16, stride2.dgates, K), 16, 4)"
-                        " if stride1.dgates == 1 else 1, tile.r))"
-                    ),
-                ),
-                (
-                    "estimate.part61",
-                    (
-                        "16.0 + (0.0 + (1.0 if estimate.part52 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part55) + (1.0 if estimate.part56 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part58) + (1.0 if estimate.part59 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part58) + (1.0 if estimate.part60 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part55) + estimate.part24 * float(estimate.part55) + 0.0 +"
-                        " fitted.nest_registers * float(max(estimate.part55, estimate.part58))) + 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part62",
-                    (
-                        "(0.0 + 1.0 * (0.0 + estimate.part14 + estimate.part49 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, float(max(split.r, 1))"
-                        " if stride2.partial_sum == 1 else 1.0), estimate.part9 *"
-                        " (float(max(split.r, 1)) if estimate.part9 >= float(stride2.partial_sum) else 1.0)"
-                        " if stride1.partial_sum == 1 else 1.0) * 4.0)) * estimate.part50 / 1.0 + estimate.part49 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, float(max(split.r, 1))"
-                        " if stride2.partial_sum_2 == 1 else 1.0), estimate.part9 *"
-                        " (float(max(split.r, 1)) if estimate.part9 >= float(stride2.partial_sum_2) else 1.0)"
-                        " if stride1.partial_sum_2 == 1 else 1.0) * 4.0)) * estimate.part50 / 1.0 + estimate.part11 +"
-                        " estimate.part13 + estimate.part10 *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part9 if stride2.dlogits_total == 1"
-                        " else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part61 - min(min(estimate.part61, 255.0), estimate.part29)) *"
-                        " float(config.warps * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part63", "float(cdiv(estimate.part48, gpu.sms)) * estimate.part62 / rate.clock"),
-                ("estimate.part64", "cdiv(tile.m * next_power_of_2(split.r), config.warps * gpu.warp_size)"),
-                ("estimate.part65", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part58)"),
-                ("estimate.part66", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part55)"),
-                ("estimate.part67", "gcd(16, stride1.dlogits_total, M) < 16"),
-                (
-                    "estimate.part68",
-                    (
-                        "min(min(1 if estimate.part67 else gcd(16, stride1.dlogits_total, M), 16, 4)"
-                        " if stride2.dlogits_total == 1 else 1, tile.m)"
-                    ),
-                ),
-                ("estimate.part69", "min(next_power_of_2(split.r), cdiv(gpu.warp_size * estimate.part53, tile.m))"),
-                (
-                    "estimate.part70",
-                    (
-                        "float(estimate.part54) * (fitted.nest_shuffle * log2(float(estimate.part69)) +"
-                        " (fitted.nest_across_warps if estimate.part57 > estimate.part69 else 0.0)) * 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part71",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part54 *"
-                        " (2 + (1 if normalise else 0) + (2 if normalise and 0 < K else 0) +"
-                        " (16 if normalise and 0 < K and K > 0 else 0)) + estimate.part55 *"
-                        " (24 + (9 if normalise else 0)) + estimate.part58 * 6) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part55, estimate.part52)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part58, estimate.part56)) +"
-                        " (0.0 if min(estimate.part56, estimate.part64) == 0 else estimate.part65)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part58, estimate.part59)) +"
-                        " (0.0 if min(estimate.part59, estimate.part64) == 0 else estimate.part65)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part55, estimate.part60)) +"
-                        " (0.0 if min(estimate.part60, estimate.part32) == estimate.part53 else estimate.part66)) /"
-                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part55, estimate.part23)) +"
-                        " (0.0 if min(estimate.part23, estimate.part32) == 0 else estimate.part66)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part55, estimate.part68)) +"
-                        " (0.0 if min(estimate.part68, estimate.part32) == 0 else estimate.part66)) / 1.0) +"
-                        " (0.0 + estimate.part70 + estimate.part70) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part72",
-                    (
-                        "float(cdiv(estimate.part48, gpu.sms) * config.warps * gpu.warp_size) * estimate.part71 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part73",
-                    (
-                        "max(float(cdiv(estimate.part48, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / min(min(estimate.part61, 255.0), estimate.part29),"
-                        " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part10 + estimate.part49 + estimate.part49 + estimate.part10 +"
-                        " estimate.part12), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part74", "0.0 + 1.0 * (2.0 / estimate.part41)"),
-                ("estimate.part75", "float(estimate.part48) * fitted.nest_dispatch / rate.clock"),
-                ("estimate.part76", "float(M * E * 4)"),
-                ("estimate.part77", "fit(M, min(gpu.tile, max(512, M * E // (2 * gpu.sms))) // tile.i1)"),
-                ("estimate.part78", "16 // min(4, bytes_of(T))"),
-                (
-                    "estimate.part79",
-                    (
-                        "estimate.part78 if gcd(16, E, stride2.dlogits_total) < estimate.part78 and tile.i1 >= 512"
-                        " and E > 0 and stride1.dlogits_total == 1 and aligned.dlogits_total > 0"
-                        " and stride2.dlogits_total >= 0 and stride1.dlogits == 1 and aligned.dlogits > 0"
-                        " and stride2.dlogits >= 0 and stride2.dlogits % estimate.part78 == stride2.dlogits_total %"
-                        " estimate.part78 else 1"
-                    ),
-                ),
-                ("estimate.part80", "tiles(M, estimate.part77) * tiles(E + (estimate.part79 - 1), tile.i1)"),
-                ("estimate.part81", "float(max(E, 1)) / float(cdiv(max(E, 1), tile.i1))"),
-                ("estimate.part82", "float(max(M, 1)) / float(cdiv(max(M, 1), estimate.part77))"),
-                ("estimate.part83", "1.0 * estimate.part81 * estimate.part82 * 4.0"),
-                (
-                    "estimate.part84",
-                    (
-                        "max(1 if estimate.part79 > 1 else 0 if stride1.dlogits_total == 1"
-                        " and stride1.dlogits == 1 and E > 0 and E % 2 == 1"
-                        " else gcd(16, E, stride2.dlogits_total, stride2.dlogits)"
-                        " if gcd(16, E, stride2.dlogits_total, stride2.dlogits) < 16 else 1, 1)"
-                    ),
-                ),
-                (
-                    "estimate.part85",
-                    (
-                        "max(min(min(estimate.part84 if estimate.part67 else gcd(16, stride1.dlogits_total, M), 16, 4)"
-                        " if stride2.dlogits_total == 1 else 1, estimate.part77),"
-                        " min(min(estimate.part84 if gcd(16, stride2.dlogits_total, E) < 16"
-                        " else gcd(16, stride2.dlogits_total, E), 16, 4) if stride1.dlogits_total == 1"
-                        " else 1, tile.i1), min(estimate.part79, 4))"
-                    ),
-                ),
-                (
-                    "estimate.part86",
-                    "max(min(estimate.part85, estimate.part77 * tile.i1 // (config.warps * gpu.warp_size)), 1)",
-                ),
-                (
-                    "estimate.part87",
-                    (
-                        "cdiv(tile.i1, min(config.warps * gpu.warp_size, cdiv(tile.i1, estimate.part86))) *"
-                        " cdiv(estimate.part77, min(estimate.part77,"
-                        " cdiv(config.warps * gpu.warp_size * estimate.part86, tile.i1)))"
-                    ),
-                ),
-                (
-                    "estimate.part88",
-                    (
-                        "16.0 + (0.0 + (1.0 if estimate.part85 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part87) + 0.0 + fitted.nest_registers * float(estimate.part87)) + 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part89",
-                    (
-                        "(0.0 + 1.0 * (0.0 + estimate.part83 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part82"
-                        " if stride2.dlogits_total == 1 else 1.0), estimate.part81 *"
-                        " (estimate.part82 if estimate.part81 >= float(stride2.dlogits_total) else 1.0)"
-                        " if stride1.dlogits_total == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + 1.0 * estimate.part81 *"
-                        " estimate.part82 * float(bytes_of(T)) *"
-                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part82 if stride2.dlogits == 1"
-                        " else 1.0), estimate.part81 * (estimate.part82"
-                        " if estimate.part81 >= float(stride2.dlogits) else 1.0) if stride1.dlogits == 1 else 1.0) *"
-                        " float(bytes_of(T))))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part88 - min(min(estimate.part88, 255.0), estimate.part29)) *"
-                        " float(config.warps * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part90", "float(cdiv(estimate.part80, gpu.sms)) * estimate.part89 / rate.clock"),
-                ("estimate.part91", "fitted.nest_peeled * float(estimate.part87) if estimate.part79 > 1 else 0.0"),
-                (
-                    "estimate.part92",
-                    (
-                        "max(min(min(estimate.part84 if gcd(16, stride1.dlogits, M) < 16"
-                        " else gcd(16, stride1.dlogits, M), 16, 16 // bytes_of(T)) if stride2.dlogits == 1"
-                        " else 1, estimate.part77), min(min(estimate.part84 if gcd(16, stride2.dlogits, E) < 16"
-                        " else gcd(16, stride2.dlogits, E), 16, 16 // bytes_of(T)) if stride1.dlogits == 1"
-                        " else 1, tile.i1), min(estimate.part79, 16 // bytes_of(T)))"
-                    ),
-                ),
-                (
-                    "estimate.part93",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part87) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part87, estimate.part85)) +"
-                        " estimate.part91) / 1.0 + (fitted.nest_access * float(cdiv(estimate.part87, estimate.part92))"
-                        " + estimate.part91 + (0.0 if min(estimate.part92,"
-                        " cdiv(tile.i1 * estimate.part77, config.warps * gpu.warp_size)) == estimate.part86"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part87))) / 1.0) + 0.0"
-                        " + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part94",
-                    (
-                        "float(cdiv(estimate.part80, gpu.sms) * config.warps * gpu.warp_size) * estimate.part93 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part95",
-                    (
-                        "max(float(cdiv(estimate.part80, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / min(min(estimate.part88, 255.0), estimate.part29),"
-                        " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part83), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part96", "0.0 + 1.0 * (1.0 / estimate.part41)"),
-                ("estimate.part97", "float(estimate.part80) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_dram", "1.08"),
-                ("fitted.nest_memory_latency", "169.0"),
-                ("fitted.nest_shuffle_latency", "9.58"),
-                ("fitted.nest_queueing", "126.0"),
-                ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.nest_warp_start", "4.06"),
-                ("fitted.nest_l2_share", "0.305"),
-                ("fitted.nest_l2_bypassed", "1.85"),
-                ("fitted.nest_load_run", "52.6"),
-                ("fitted.nest_scalar_registers", "1.6"),
-                ("fitted.nest_registers", "1.03"),
-                ("fitted.nest_store_run", "143.0"),
-                ("fitted.nest_spill_bytes", "5.32"),
-                ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_conversion", "8.58"),
-                ("fitted.nest_converted", "1.04"),
-                ("fitted.nest_shuffle", "0.876"),
-                ("fitted.nest_across_warps", "25.9"),
-                ("fitted.nest_prologue", "40.1"),
-                ("fitted.nest_issue", "0.414"),
-                ("fitted.nest_access", "7.56"),
-                ("fitted.nest_step", "24.6"),
-                ("fitted.nest_staged", "21.1"),
-                ("fitted.nest_pipelined", "0.837"),
-                ("fitted.nest_instruction_latency", "2.87"),
-                ("fitted.nest_dispatch", "1.96"),
-                ("fitted.nest_l1_hit", "0.235"),
-                ("fitted.nest_peeled", "6.42"),
-                ("invariance.batch", "M"),
-                ("invariance.is_requested", "False"),
-                ("invariance.columns", "E"),
-                ("invariance.has_atomics", "True"),
-            ),
-            legal=(
-                "max(launch.elements, 1) <= 65536",
-                "config.warps * gpu.warp_size <= 1024",
-                "gpu.pdl or config.overlap == 'none'",
-            ),
-            sensible=(
-                "tile.r <= next_power_of_2(K)",
-                "tile.m <= next_power_of_2(M)",
-                "tile.i1 <= next_power_of_2(E)",
-                "min(64, next_power_of_2(K) * next_power_of_2(M) * next_power_of_2(E)) <= launch.elements",
-                "split.r <= next_power_of_2(cdiv(K, tile.r))",
-                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
-                "launch.elements <= 128 * config.warps * gpu.warp_size",
-            ),
-            scratch=(
-                runtime.Tensor("dlogits_total", "f32", ("M", "E"), role="scratch", cleared="True"),
-                runtime.Tensor("partial_sum", "f32", ("split.r", "M"), role="scratch"),
-                runtime.Tensor("partial_sum_2", "f32", ("split.r", "M"), role="scratch"),
-            ),
-            launches=(
-                runtime.Launch(
-                    "sigmoid_routing_backward_split_flat_partials",
-                    programs="tiles(M, tile.m) * tiles(split.r, 1)",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("dgates", "saved_expert", "logits", "partial_sum", "partial_sum_2"),
-                    scalars=(),
-                    values=(
-                        "tiles(split.r, 1)",
-                        "E",
-                        "M",
-                        "split.r",
-                        "dtype(call.int)",
-                        "tile.m",
-                        "config.overlap",
-                        (
-                            "0 if stride1.dgates == 1 and stride1.saved_expert == 1 and K > 0 and K % 2 == 1"
-                            " else gcd(16, K, stride2.dgates, stride2.saved_expert)"
-                            " if gcd(16, K, stride2.dgates, stride2.saved_expert) < 16 else 1"
-                        ),
-                        "tile.r",
-                        "cdiv(tile.r, 16)",
-                        "K",
-                        "tiles(K, tile.r) == split.r",
-                        "config.stages if gpu.capability > 0 else 1",
-                        "divides(tile.r, K)",
-                        "'' if config.cache == 'default' else 'evict_first'",
-                        "2 if gpu.capability > 0 else 1",
-                    ),
-                    options=(
-                        ("debug", "True"),
-                        ("sanitize_overflow", "False"),
-                    ),
-                ),
-                runtime.Launch(
-                    "sigmoid_routing_backward_split_flat",
-                    programs="tiles(M, tile.m) * tiles(K, tile.r)",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("dgates", "saved_expert", "logits", "partial_sum", "partial_sum_2", "dlogits_total"),
-                    scalars=("scale",),
-                    values=(
-                        "tiles(K, tile.r)",
-                        "E",
-                        "M",
-                        "split.r",
-                        "dtype(call.int)",
-                        "tile.m",
-                        "tile.r",
-                        "K",
-                        "divides(tile.r, K)",
-                        "next_power_of_2(split.r)",
-                        "config.overlap",
-                        (
-                            "0 if stride1.saved_expert == 1 and stride1.dgates == 1 and K > 0 and K % 2 == 1"
-                            " else gcd(16, K, stride2.saved_expert, stride2.dgates)"
-                            " if gcd(16, K, stride2.saved_expert, stride2.dgates) < 16 else 1"
-                        ),
-                        "cdiv(tile.r, 16)",
-                        "'' if config.cache == 'default' else 'evict_first'",
-                        "2 if gpu.capability > 0 else 1",
-                        "normalise",
-                    ),
-                ),
-                runtime.Launch(
-                    "sigmoid_routing_backward_split",
-                    programs=(
-                        "tiles(M, fit(M, min(gpu.tile, max(512, M * E // (2 * gpu.sms))) // tile.i1)) *"
-                        " tiles(E + ((16 // min(4, bytes_of(T))"
-                        " if gcd(16, E, stride2.dlogits_total) < 16 // min(4, bytes_of(T)) and tile.i1 >= 512"
-                        " and E > 0 and stride1.dlogits_total == 1 and aligned.dlogits_total > 0"
-                        " and stride2.dlogits_total >= 0 and stride1.dlogits == 1 and aligned.dlogits > 0"
-                        " and stride2.dlogits >= 0 and stride2.dlogits % (16 // min(4, bytes_of(T))) =="
-                        " stride2.dlogits_total % (16 // min(4, bytes_of(T))) else 1) - 1), tile.i1)"
-                    ),
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("dlogits", "dlogits_total"),
-                    scalars=(),
-                    values=(
-                        (
-                            "tiles(E + ((16 // min(4, bytes_of(T))"
-                            " if gcd(16, E, stride2.dlogits_total) < 16 // min(4, bytes_of(T)) and tile.i1 >= 512"
-                            " and E > 0 and stride1.dlogits_total == 1 and aligned.dlogits_total > 0"
-                            " and stride2.dlogits_total >= 0 and stride1.dlogits == 1 and aligned.dlogits > 0"
-                            " and stride2.dlogits >= 0 and stride2.dlogits % (16 // min(4, bytes_of(T))) =="
-                            " stride2.dlogits_total % (16 // min(4, bytes_of(T))) else 1) - 1), tile.i1)"
-                        ),
-                        "E",
-                        "M",
-                        "dtype(call.int)",
-                        "fit(M, min(gpu.tile, max(512, M * E // (2 * gpu.sms))) // tile.i1)",
-                        "config.overlap",
-                        (
-                            "(16 // min(4, bytes_of(T)) if gcd(16, E, stride2.dlogits_total) < 16 //"
-                            " min(4, bytes_of(T)) and tile.i1 >= 512 and E > 0 and stride1.dlogits_total == 1"
-                            " and aligned.dlogits_total > 0 and stride2.dlogits_total >= 0"
-                            " and stride1.dlogits == 1 and aligned.dlogits > 0 and stride2.dlogits >= 0"
-                            " and stride2.dlogits % (16 // min(4, bytes_of(T))) == stride2.dlogits_total %"
-                            " (16 // min(4, bytes_of(T))) else 1)"
-                            " if (16 // min(4, bytes_of(T))"
-                            " if gcd(16, E, stride2.dlogits_total) < 16 // min(4, bytes_of(T)) and tile.i1 >= 512"
-                            " and E > 0 and stride1.dlogits_total == 1 and aligned.dlogits_total > 0"
-                            " and stride2.dlogits_total >= 0 and stride1.dlogits == 1 and aligned.dlogits > 0"
-                            " and stride2.dlogits >= 0 and stride2.dlogits % (16 // min(4, bytes_of(T))) =="
-                            " stride2.dlogits_total % (16 // min(4, bytes_of(T))) else 1) > 1 else 1"
-                            " if (16 // min(4, bytes_of(T))"
-                            " if gcd(16, E, stride2.dlogits_total) < 16 // min(4, bytes_of(T)) and tile.i1 >= 512"
-                            " and E > 0 and stride1.dlogits_total == 1 and aligned.dlogits_total > 0"
-                            " and stride2.dlogits_total >= 0 and stride1.dlogits == 1 and aligned.dlogits > 0"
-                            " and stride2.dlogits >= 0 and stride2.dlogits % (16 // min(4, bytes_of(T))) =="
-                            " stride2.dlogits_total % (16 // min(4, bytes_of(T))) else 1) > 1 else 0"
-                            " if stride1.dlogits_total == 1 and stride1.dlogits == 1 and E > 0 and E % 2 == 1"
-                            " else gcd(16, E, stride2.dlogits_total, stride2.dlogits)"
-                            " if gcd(16, E, stride2.dlogits_total, stride2.dlogits) < 16 else 1"
-                        ),
-                        "tile.i1",
-                        (
-                            "1 if (16 // min(4, bytes_of(T))"
-                            " if gcd(16, E, stride2.dlogits_total) < 16 // min(4, bytes_of(T)) and tile.i1 >= 512"
-                            " and E > 0 and stride1.dlogits_total == 1 and aligned.dlogits_total > 0"
-                            " and stride2.dlogits_total >= 0 and stride1.dlogits == 1 and aligned.dlogits > 0"
-                            " and stride2.dlogits >= 0 and stride2.dlogits % (16 // min(4, bytes_of(T))) =="
-                            " stride2.dlogits_total % (16 // min(4, bytes_of(T))) else 1) > 1 else 0"
-                            " if stride1.dlogits_total == 1 and stride1.dlogits == 1 and E > 0 and E % 2 == 1"
-                            " else gcd(16, E, stride2.dlogits_total, stride2.dlogits)"
-                            " if gcd(16, E, stride2.dlogits_total, stride2.dlogits) < 16 else 1"
-                        ),
-                        "divides(tile.i1, E)",
-                        (
-                            "16 // min(4, bytes_of(T)) if gcd(16, E, stride2.dlogits_total) < 16 //"
-                            " min(4, bytes_of(T)) and tile.i1 >= 512 and E > 0 and stride1.dlogits_total == 1"
-                            " and aligned.dlogits_total > 0 and stride2.dlogits_total >= 0"
-                            " and stride1.dlogits == 1 and aligned.dlogits > 0 and stride2.dlogits >= 0"
-                            " and stride2.dlogits % (16 // min(4, bytes_of(T))) == stride2.dlogits_total %"
-                            " (16 // min(4, bytes_of(T))) else 1"
-                        ),
-                        "dtype(T)",
-                        "'evict_first' if config.cache == 'bypass' else ''",
-                    ),
-                ),
-            ),
-        ),
-        runtime.Variant(
-            name="row",
-            digest="368252b159b8",
-            preferred=(
-                "max(next_power_of_2(K), 1) <= 16384"
-                " and not ((stride2.dlogits == stride1.dlogits * E or M == 1)"
-                " and not divides(fit(64, max(16, 2 * E - 1)), E))"
-            ),
-            knobs=(
-                runtime.Knob(
-                    "tile.m",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(M, min(gpu.tile, max(512, M * K // (2 * gpu.sms))) // next_power_of_2(K))",
-                    alternatives=(
-                        (
-                            "fit(M, min(min(gpu.tile, max(512, M * K // (2 * gpu.sms))) // next_power_of_2(K),"
-                            " gpu.tile // 2 // next_power_of_2(K)))"
-                        ),
-                        (
-                            "fit(M, 2 * (min(gpu.tile, max(512, M * K // (2 * gpu.sms))) // next_power_of_2(K))"
-                            " if min(gpu.tile, max(512, M * K // (2 * gpu.sms))) // next_power_of_2(K) > 1"
-                            " else min(gpu.tile, max(512, M * K // (2 * gpu.sms))) // next_power_of_2(K))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.i1",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(E, min(gpu.tile, max(512, M * E // (2 * gpu.sms))))",
-                    alternatives=(
-                        (
-                            "fit(E, min(gpu.tile, max(512, M * E // (2 * gpu.sms)), 64)"
-                            " if stride1.dlogits_total > 1 or 5 * E < 4 *"
-                            " fit(E, min(gpu.tile, max(512, M * E // (2 * gpu.sms)))) *"
-                            " cdiv(E, fit(E, min(gpu.tile, max(512, M * E // (2 * gpu.sms)))))"
-                            " else min(gpu.tile, max(512, M * E // (2 * gpu.sms))))"
-                        ),
-                        (
-                            "fit(E, min(gpu.tile, max(512, M * E // (2 * gpu.sms)), 64"
-                            " if 8 * E >= 448 * cdiv(E, 64) else 32 if 8 * E >= 224 * cdiv(E, 32) else 16)"
-                            " if 5 * E < 4 * fit(E, min(gpu.tile, max(512, M * E // (2 * gpu.sms)))) *"
-                            " cdiv(E, fit(E, min(gpu.tile, max(512, M * E // (2 * gpu.sms)))))"
-                            " else min(gpu.tile, max(512, M * E // (2 * gpu.sms))))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "warps",
-                    (1, 2, 4, 8, 16, 32),
-                    "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))",
-                    alternatives=(
-                        (
-                            "fit(32, launch.elements // 1024) if gpu.tile // 2 >= launch.elements"
-                            " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
-                        ),
-                    ),
-                ),
-                runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
-                runtime.Knob(
-                    "overlap",
-                    ("none", "late", "early", "prefetch"),
-                    (
-                        "('late' if cdiv(M, tile.m) * tile.m *"
-                        " cdiv(max(K, 1), cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024"
-                        " and divides(64, K) else 4) if next_power_of_2(K) >= 128 else next_power_of_2(K)) *"
-                        " (cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024 and divides(64, K) else 4)"
-                        " if next_power_of_2(K) >= 128 else next_power_of_2(K)) > 16384 * gpu.sms"
-                        " and cdiv(M, tile.m) * tile.m * cdiv(max(K, 1),"
-                        " cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024 and divides(64, K) else 4)"
-                        " if next_power_of_2(K) >= 128 else next_power_of_2(K)) *"
-                        " (cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024 and divides(64, K) else 4)"
-                        " if next_power_of_2(K) >= 128 else next_power_of_2(K)) <= 32768 * gpu.sms else 'prefetch')"
-                        " if gpu.pdl else 'none'"
-                    ),
-                ),
-            ),
-            estimate=(
-                "0.0 + (estimate.part0 + overlapped(fitted.nest_dram *"
-                " (0.0 + estimate.part1 + estimate.part1 + float(estimate.part2 * bytes_of(T)) +"
-                " (0.0 + float(estimate.part2 * 4) *"
-                " max(1.0 - estimate.part3 / max(float(estimate.part2 * 4), 1.0), 0.0))) / rate.memory, estimate.part4"
-                " * estimate.part18 / rate.clock, estimate.part27,"
-                " (estimate.part28 * (estimate.part30 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part11)) * 1.0 + log2(float(estimate.part11)) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part26 * estimate.part31 + estimate.part18) +"
-                " max(estimate.part28 * estimate.part30 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part32) + fitted.nest_not_overlapped *"
-                " (estimate.part4 * estimate.part18 / rate.clock + estimate.part27 + estimate.part32)) +"
-                " (estimate.part0 + overlapped(fitted.nest_dram *"
-                " (0.0 + estimate.part33 * max(1.0 - estimate.part3 / max(estimate.part33, 1.0), 0.0) +"
-                " (0.0 + float(M * E * bytes_of(T)))) / rate.memory, estimate.part47, estimate.part51,"
-                " (estimate.part52 * (estimate.part53 * fitted.nest_memory_latency + 0.0 * fitted.nest_shuffle_latency"
-                " + estimate.part50 * estimate.part31 + estimate.part46) +"
-                " max(estimate.part52 * estimate.part53 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part54) + fitted.nest_not_overlapped *"
-                " (estimate.part47 + estimate.part51 + estimate.part54))"
-            ),
-            terms=(
-                ("aligned.dlogits_total", "True"),
-                ("stride2.dlogits_total", "E if M > 1 else 0"),
-                ("stride1.dlogits_total", "1 if E > 1 else 0"),
-                ("bytes.dlogits_total", "4"),
-                (
-                    "launch.elements",
-                    (
-                        "max(tile.m * next_power_of_2(K),"
-                        " fit(M, min(gpu.tile, max(512, M * E // (2 * gpu.sms))) // tile.i1) * tile.i1)"
-                    ),
-                ),
-                ("estimate.part0", "(fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock"),
-                ("estimate.part1", "float(M * K * 4)"),
-                ("estimate.part2", "min(M * K, M * E)"),
-                (
-                    "estimate.part3",
-                    (
-                        "fitted.nest_l2_share * rate.l2_bytes *"
-                        " (fitted.nest_l2_bypassed if config.cache == 'bypass' else 1.0)"
-                    ),
-                ),
-                ("estimate.part4", "float(cdiv(tiles(M, tile.m), gpu.sms))"),
-                ("estimate.part5", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"),
-                ("estimate.part6", "1.0 * float(max(K, 1)) * estimate.part5"),
-                (
-                    "estimate.part7",
-                    (
-                        "max(0 if stride1.saved_expert == 1 and stride1.dgates == 1 and K > 0 and K % 2 == 1"
-                        " else gcd(16, K, stride2.saved_expert, stride2.dgates)"
-                        " if gcd(16, K, stride2.saved_expert, stride2.dgates) < 16 else 1, 1)"
-                    ),
-                ),
-                (
-                    "estimate.part8",
-                    (
-                        "max(min(min(estimate.part7 if gcd(16, stride1.saved_expert, M) < 16"
-                        " else gcd(16, stride1.saved_expert, M), 16, 4) if stride2.saved_expert == 1 else 1, tile.m),"
-                        " min(min(estimate.part7 if gcd(16, stride2.saved_expert, K) < 16"
-                        " else gcd(16, stride2.saved_expert, K), 16, 4) if stride1.saved_expert == 1"
-                        " else 1, next_power_of_2(K)))"
-                    ),
-                ),
-                (
-                    "estimate.part9",
-                    (
-                        "cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024 and divides(64, K) else 4)"
-                        " if next_power_of_2(K) >= 128 else next_power_of_2(K)"
-                    ),
-                ),
-                (
-                    "estimate.part10",
-                    "max(min(estimate.part8, tile.m * next_power_of_2(K) // (config.warps * gpu.warp_size)), 1)",
-                ),
-                ("estimate.part11", "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(K), estimate.part10))"),
-                (
-                    "estimate.part12",
-                    (
-                        "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part10,"
-                        " next_power_of_2(K))))"
-                    ),
-                ),
-                (
-                    "estimate.part13",
-                    "cdiv(cdiv(max(K, 1), estimate.part9) * estimate.part9, estimate.part11) * estimate.part12",
-                ),
-                (
-                    "estimate.part14",
-                    (
-                        "max(min(min(estimate.part7 if gcd(16, stride1.dgates, M) < 16"
-                        " else gcd(16, stride1.dgates, M), 16, 4) if stride2.dgates == 1 else 1, tile.m),"
-                        " min(min(estimate.part7 if gcd(16, stride2.dgates, K) < 16"
-                        " else gcd(16, stride2.dgates, K), 16, 4) if stride1.dgates == 1 else 1, next_power_of_2(K)))"
-                    ),
-                ),
-                (
-                    "estimate.part15",
-                    (
-                        "min(min(1 if gcd(16, stride1.logits, M) < 16"
-                        " else gcd(16, stride1.logits, M), 16, 16 // bytes_of(T)) if stride2.logits == 1"
-                        " else 1, tile.m)"
-                    ),
-                ),
-                (
-                    "estimate.part16",
-                    (
-                        "16.0 + (0.0 + (1.0 if estimate.part8 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part13) + (1.0 if estimate.part14 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part13) + (float(bytes_of(T)) / 4.0 if estimate.part15 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part13) + 0.0 + fitted.nest_registers *"
-                        " float(estimate.part13)) + 1.0"
-                    ),
-                ),
-                ("estimate.part17", "rate.registers / float(config.warps * gpu.warp_size)"),
-                (
-                    "estimate.part18",
-                    (
-                        "(0.0 + 1.0 * (0.0 + estimate.part6 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part5 if stride2.saved_expert == 1"
-                        " else 1.0), float(max(K, 1)) * (estimate.part5"
-                        " if float(max(K, 1)) >= float(stride2.saved_expert) else 1.0)"
-                        " if stride1.saved_expert == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part6 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part5 if stride2.dgates == 1 else 1.0),"
-                        " float(max(K, 1)) * (estimate.part5 if float(max(K, 1)) >= float(stride2.dgates) else 1.0)"
-                        " if stride1.dgates == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part6 * float(bytes_of(T)) *"
-                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part5 if stride2.logits == 1 else 1.0) *"
-                        " float(bytes_of(T)))) * 1.0 / 1.0 + estimate.part6 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part5 if stride2.dlogits_total == 1"
-                        " else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part16 - min(min(estimate.part16, 255.0), estimate.part17)) *"
-                        " float(config.warps * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part19", "normalise and 0 < K and K > 0"),
-                ("estimate.part20", "cdiv(next_power_of_2(K) * tile.m, config.warps * gpu.warp_size)"),
-                ("estimate.part21", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part13)"),
-                ("estimate.part22", "gcd(16, stride1.dlogits_total, M) < 16"),
-                (
-                    "estimate.part23",
-                    (
-                        "min(min(1 if estimate.part22 else gcd(16, stride1.dlogits_total, M), 16, 4)"
-                        " if stride2.dlogits_total == 1 else 1, tile.m)"
-                    ),
-                ),
-                ("estimate.part24", "min(gpu.warp_size, cdiv(next_power_of_2(K), estimate.part10))"),
-                (
-                    "estimate.part25",
-                    (
-                        "float(estimate.part12) * (fitted.nest_shuffle * log2(float(estimate.part24)) +"
-                        " (fitted.nest_across_warps if estimate.part11 > estimate.part24 else 0.0)) * 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part26",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part12 *"
-                        " ((2 if normalise else 0) + (2 if normalise and 0 < K else 0) +"
-                        " (17 if estimate.part19 else 0)) + estimate.part13 *"
-                        " (24 + (11 if normalise else 0) + (3 if estimate.part19 else 0))) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part13, estimate.part8)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part13, estimate.part14)) +"
-                        " (0.0 if min(estimate.part14, estimate.part20) == estimate.part10 else estimate.part21)) /"
-                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part13, estimate.part15)) +"
-                        " (0.0 if min(estimate.part15, estimate.part20) == 0 else estimate.part21)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part13, estimate.part23)) +"
-                        " (0.0 if min(estimate.part23, estimate.part20) == 0 else estimate.part21)) / 1.0) +"
-                        " (0.0 + estimate.part25 + estimate.part25) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part27",
-                    (
-                        "float(cdiv(tiles(M, tile.m), gpu.sms) * config.warps * gpu.warp_size) * estimate.part26 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part28",
-                    (
-                        "max(estimate.part4 / max(min(min(min(rate.registers /"
-                        " min(min(estimate.part16, 255.0), estimate.part17), rate.threads) /"
-                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part6 * 4.0 + estimate.part6 * 4.0 + estimate.part6 *"
-                        " float(bytes_of(T))), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part29", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
-                ("estimate.part30", "0.0 + 1.0 * (2.0 / estimate.part29)"),
-                ("estimate.part31", "max(float(config.warps) / 4.0, fitted.nest_instruction_latency)"),
-                ("estimate.part32", "float(tiles(M, tile.m)) * fitted.nest_dispatch / rate.clock"),
-                ("estimate.part33", "float(M * E * 4)"),
-                ("estimate.part34", "fit(M, min(gpu.tile, max(512, M * E // (2 * gpu.sms))) // tile.i1)"),
-                ("estimate.part35", "16 // min(4, bytes_of(T))"),
-                (
-                    "estimate.part36",
-                    (
-                        "estimate.part35 if gcd(16, E, stride2.dlogits_total) < estimate.part35 and tile.i1 >= 512"
-                        " and E > 0 and stride1.dlogits_total == 1 and aligned.dlogits_total > 0"
-                        " and stride2.dlogits_total >= 0 and stride1.dlogits == 1 and aligned.dlogits > 0"
-                        " and stride2.dlogits >= 0 and stride2.dlogits % estimate.part35 == stride2.dlogits_total %"
-                        " estimate.part35 else 1"
-                    ),
-                ),
-                ("estimate.part37", "tiles(M, estimate.part34) * tiles(E + (estimate.part36 - 1), tile.i1)"),
-                ("estimate.part38", "float(max(E, 1)) / float(cdiv(max(E, 1), tile.i1))"),
-                ("estimate.part39", "float(max(M, 1)) / float(cdiv(max(M, 1), estimate.part34))"),
-                ("estimate.part40", "1.0 * estimate.part38 * estimate.part39 * 4.0"),
-                (
-                    "estimate.part41",
-                    (
-                        "max(1 if estimate.part36 > 1 else 0 if stride1.dlogits_total == 1"
-                        " and stride1.dlogits == 1 and E > 0 and E % 2 == 1"
-                        " else gcd(16, E, stride2.dlogits_total, stride2.dlogits)"
-                        " if gcd(16, E, stride2.dlogits_total, stride2.dlogits) < 16 else 1, 1)"
-                    ),
-                ),
-                (
-                    "estimate.part42",
-                    (
-                        "max(min(min(estimate.part41 if estimate.part22 else gcd(16, stride1.dlogits_total, M), 16, 4)"
-                        " if stride2.dlogits_total == 1 else 1, estimate.part34),"
-                        " min(min(estimate.part41 if gcd(16, stride2.dlogits_total, E) < 16"
-                        " else gcd(16, stride2.dlogits_total, E), 16, 4) if stride1.dlogits_total == 1"
-                        " else 1, tile.i1), min(estimate.part36, 4))"
-                    ),
-                ),
-                (
-                    "estimate.part43",
-                    "max(min(estimate.part42, estimate.part34 * tile.i1 // (config.warps * gpu.warp_size)), 1)",
-                ),
-                (
-                    "estimate.part44",
-                    (
-                        "cdiv(tile.i1, min(config.warps * gpu.warp_size, cdiv(tile.i1, estimate.part43))) *"
-                        " cdiv(estimate.part34, min(estimate.part34,"
-                        " cdiv(config.warps * gpu.warp_size * estimate.part43, tile.i1)))"
-                    ),
-                ),
-                (
-                    "estimate.part45",
-                    (
-                        "16.0 + (0.0 + (1.0 if estimate.part42 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part44) + 0.0 + fitted.nest_registers * float(estimate.part44)) + 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part46",
-                    (
-                        "(0.0 + 1.0 * (0.0 + estimate.part40 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part39"
-                        " if stride2.dlogits_total == 1 else 1.0), estimate.part38 *"
-                        " (estimate.part39 if estimate.part38 >= float(stride2.dlogits_total) else 1.0)"
-                        " if stride1.dlogits_total == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + 1.0 * estimate.part38 *"
-                        " estimate.part39 * float(bytes_of(T)) *"
-                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part39 if stride2.dlogits == 1"
-                        " else 1.0), estimate.part38 * (estimate.part39"
-                        " if estimate.part38 >= float(stride2.dlogits) else 1.0) if stride1.dlogits == 1 else 1.0) *"
-                        " float(bytes_of(T))))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part45 - min(min(estimate.part45, 255.0), estimate.part17)) *"
-                        " float(config.warps * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part47", "float(cdiv(estimate.part37, gpu.sms)) * estimate.part46 / rate.clock"),
-                ("estimate.part48", "fitted.nest_peeled * float(estimate.part44) if estimate.part36 > 1 else 0.0"),
-                (
-                    "estimate.part49",
-                    (
-                        "max(min(min(estimate.part41 if gcd(16, stride1.dlogits, M) < 16"
-                        " else gcd(16, stride1.dlogits, M), 16, 16 // bytes_of(T)) if stride2.dlogits == 1"
-                        " else 1, estimate.part34), min(min(estimate.part41 if gcd(16, stride2.dlogits, E) < 16"
-                        " else gcd(16, stride2.dlogits, E), 16, 16 // bytes_of(T)) if stride1.dlogits == 1"
-                        " else 1, tile.i1), min(estimate.part36, 16 // bytes_of(T)))"
-                    ),
-                ),
-                (
-                    "estimate.part50",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part44) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part44, estimate.part42)) +"
-                        " estimate.part48) / 1.0 + (fitted.nest_access * float(cdiv(estimate.part44, estimate.part49))"
-                        " + estimate.part48 + (0.0 if min(estimate.part49,"
-                        " cdiv(tile.i1 * estimate.part34, config.warps * gpu.warp_size)) == estimate.part43"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part44))) / 1.0) + 0.0"
-                        " + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part51",
-                    (
-                        "float(cdiv(estimate.part37, gpu.sms) * config.warps * gpu.warp_size) * estimate.part50 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part52",
-                    (
-                        "max(float(cdiv(estimate.part37, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / min(min(estimate.part45, 255.0), estimate.part17),"
-                        " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part40), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part53", "0.0 + 1.0 * (1.0 / estimate.part29)"),
-                ("estimate.part54", "float(estimate.part37) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_dram", "1.08"),
-                ("fitted.nest_memory_latency", "169.0"),
-                ("fitted.nest_shuffle_latency", "9.58"),
-                ("fitted.nest_queueing", "126.0"),
-                ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.nest_warp_start", "4.06"),
-                ("fitted.nest_l2_share", "0.305"),
-                ("fitted.nest_l2_bypassed", "1.85"),
-                ("fitted.nest_scalar_registers", "1.6"),
-                ("fitted.nest_registers", "1.03"),
-                ("fitted.nest_load_run", "52.6"),
-                ("fitted.nest_store_run", "143.0"),
-                ("fitted.nest_spill_bytes", "5.32"),
-                ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_conversion", "8.58"),
-                ("fitted.nest_converted", "1.04"),
-                ("fitted.nest_shuffle", "0.876"),
-                ("fitted.nest_across_warps", "25.9"),
-                ("fitted.nest_prologue", "40.1"),
-                ("fitted.nest_issue", "0.414"),
-                ("fitted.nest_access", "7.56"),
-                ("fitted.nest_pipelined", "0.837"),
-                ("fitted.nest_instruction_latency", "2.87"),
-                ("fitted.nest_dispatch", "1.96"),
-                ("fitted.nest_peeled", "6.42"),
-                ("invariance.batch", "M"),
-                ("invariance.is_requested", "False"),
-                ("invariance.columns", "E"),
-                ("invariance.has_atomics", "True"),
-            ),
-            legal=(
-                "max(launch.elements, 1) <= 65536",
-                "config.warps * gpu.warp_size <= 1024",
-                "gpu.pdl or config.overlap == 'none'",
-            ),
-            sensible=(
-                "tile.m <= next_power_of_2(M)",
-                "tile.i1 <= next_power_of_2(E)",
-                "min(64, next_power_of_2(M) * next_power_of_2(E)) <= launch.elements",
-                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
-                "launch.elements <= 128 * config.warps * gpu.warp_size",
-            ),
-            scratch=(
-                runtime.Tensor("dlogits_total", "f32", ("M", "E"), role="scratch", cleared="True"),
-            ),
-            launches=(
-                runtime.Launch(
-                    "sigmoid_routing_backward_row_flat",
-                    programs="tiles(M, tile.m)",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("dgates", "saved_expert", "logits", "dlogits_total"),
-                    scalars=("scale",),
-                    values=(
-                        "E",
-                        "M",
-                        "dtype(call.int)",
-                        "tile.m",
-                        "next_power_of_2(K)",
-                        "K",
-                        (
-                            "divides(cdiv(max(K, 1), cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024"
-                            " and divides(64, K) else 4) if next_power_of_2(K) >= 128 else next_power_of_2(K)) *"
-                            " (cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024 and divides(64, K) else 4)"
-                            " if next_power_of_2(K) >= 128 else next_power_of_2(K)), K)"
-                        ),
-                        (
-                            "cdiv(max(K, 1), cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024"
-                            " and divides(64, K) else 4) if next_power_of_2(K) >= 128 else next_power_of_2(K)) *"
-                            " (cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024 and divides(64, K) else 4)"
-                            " if next_power_of_2(K) >= 128 else next_power_of_2(K)) -"
-                            " (cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024 and divides(64, K) else 4)"
-                            " if next_power_of_2(K) >= 128 else next_power_of_2(K))"
-                        ),
-                        (
-                            "cdiv(max(K, 1), cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024"
-                            " and divides(64, K) else 4) if next_power_of_2(K) >= 128 else next_power_of_2(K)) *"
-                            " (cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024 and divides(64, K) else 4)"
-                            " if next_power_of_2(K) >= 128 else next_power_of_2(K))"
-                        ),
-                        "config.overlap",
-                        (
-                            "0 if stride1.saved_expert == 1 and stride1.dgates == 1 and K > 0 and K % 2 == 1"
-                            " else gcd(16, K, stride2.saved_expert, stride2.dgates)"
-                            " if gcd(16, K, stride2.saved_expert, stride2.dgates) < 16 else 1"
-                        ),
-                        "cdiv(next_power_of_2(K), 16)",
-                        "'' if config.cache == 'default' else 'evict_first'",
-                        "2 if gpu.capability > 0 else 1",
-                        "normalise",
-                    ),
-                    options=(
-                        ("debug", "True"),
-                        ("sanitize_overflow", "False"),
-                    ),
-                ),
-                runtime.Launch(
-                    "sigmoid_routing_backward_split",
-                    programs=(
-                        "tiles(M, fit(M, min(gpu.tile, max(512, M * E // (2 * gpu.sms))) // tile.i1)) *"
-                        " tiles(E + ((16 // min(4, bytes_of(T))"
-                        " if gcd(16, E, stride2.dlogits_total) < 16 // min(4, bytes_of(T)) and tile.i1 >= 512"
-                        " and E > 0 and stride1.dlogits_total == 1 and aligned.dlogits_total > 0"
-                        " and stride2.dlogits_total >= 0 and stride1.dlogits == 1 and aligned.dlogits > 0"
-                        " and stride2.dlogits >= 0 and stride2.dlogits % (16 // min(4, bytes_of(T))) =="
-                        " stride2.dlogits_total % (16 // min(4, bytes_of(T))) else 1) - 1), tile.i1)"
-                    ),
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("dlogits", "dlogits_total"),
-                    scalars=(),
-                    values=(
-                        (
-                            "tiles(E + ((16 // min(4, bytes_of(T))"
-                            " if gcd(16, E, stride2.dlogits_total) < 16 // min(4, bytes_of(T)) and tile.i1 >= 512"
-                            " and E > 0 and stride1.dlogits_total == 1 and aligned.dlogits_total > 0"
-                            " and stride2.dlogits_total >= 0 and stride1.dlogits == 1 and aligned.dlogits > 0"
-                            " and stride2.dlogits >= 0 and stride2.dlogits % (16 // min(4, bytes_of(T))) =="
-                            " stride2.dlogits_total % (16 // min(4, bytes_of(T))) else 1) - 1), tile.i1)"
-                        ),
-                        "E",
-                        "M",
-                        "dtype(call.int)",
-                        "fit(M, min(gpu.tile, max(512, M * E // (2 * gpu.sms))) // tile.i1)",
-                        "config.overlap",
-                        (
-                            "(16 // min(4, bytes_of(T)) if gcd(16, E, stride2.dlogits_total) < 16 //"
-                            " min(4, bytes_of(T)) and tile.i1 >= 512 and E > 0 and stride1.dlogits_total == 1"
-                            " and aligned.dlogits_total > 0 and stride2.dlogits_total >= 0"
-                            " and stride1.dlogits == 1 and aligned.dlogits > 0 and stride2.dlogits >= 0"
-                            " and stride2.dlogits % (16 // min(4, bytes_of(T))) == stride2.dlogits_total %"
-                            " (16 // min(4, bytes_of(T))) else 1)"
-                            " if (16 // min(4, bytes_of(T))"
-                            " if gcd(16, E, stride2.dlogits_total) < 16 // min(4, bytes_of(T)) and tile.i1 >= 512"
-                            " and E > 0 and stride1.dlogits_total == 1 and aligned.dlogits_total > 0"
-                            " and stride2.dlogits_total >= 0 and stride1.dlogits == 1 and aligned.dlogits > 0"
-                            " and stride2.dlogits >= 0 and stride2.dlogits % (16 // min(4, bytes_of(T))) =="
-                            " stride2.dlogits_total % (16 // min(4, bytes_of(T))) else 1) > 1 else 1"
-                            " if (16 // min(4, bytes_of(T))"
-                            " if gcd(16, E, stride2.dlogits_total) < 16 // min(4, bytes_of(T)) and tile.i1 >= 512"
-                            " and E > 0 and stride1.dlogits_total == 1 and aligned.dlogits_total > 0"
-                            " and stride2.dlogits_total >= 0 and stride1.dlogits == 1 and aligned.dlogits > 0"
-                            " and stride2.dlogits >= 0 and stride2.dlogits % (16 // min(4, bytes_of(T))) =="
-                            " stride2.dlogits_total % (16 // min(4, bytes_of(T))) else 1) > 1 else 0"
-                            " if stride1.dlogits_total == 1 and stride1.dlogits == 1 and E > 0 and E % 2 == 1"
-                            " else gcd(16, E, stride2.dlogits_total, stride2.dlogits)"
-                            " if gcd(16, E, stride2.dlogits_total, stride2.dlogits) < 16 else 1"
-                        ),
-                        "tile.i1",
-                        (
-                            "1 if (16 // min(4, bytes_of(T))"
-                            " if gcd(16, E, stride2.dlogits_total) < 16 // min(4, bytes_of(T)) and tile.i1 >= 512"
-                            " and E > 0 and stride1.dlogits_total == 1 and aligned.dlogits_total > 0"
-                            " and stride2.dlogits_total >= 0 and stride1.dlogits == 1 and aligned.dlogits > 0"
-                            " and stride2.dlogits >= 0 and stride2.dlogits % (16 // min(4, bytes_of(T))) =="
-                            " stride2.dlogits_total % (16 // min(4, bytes_of(T))) else 1) > 1 else 0"
-                            " if stride1.dlogits_total == 1 and stride1.dlogits == 1 and E > 0 and E % 2 == 1"
-                            " else gcd(16, E, stride2.dlogits_total, stride2.dlogits)"
-                            " if gcd(16, E, stride2.dlogits_total, stride2.dlogits) < 16 else 1"
-                        ),
-                        "divides(tile.i1, E)",
-                        (
-                            "16 // min(4, bytes_of(T)) if gcd(16, E, stride2.dlogits_total) < 16 //"
-                            " min(4, bytes_of(T)) and tile.i1 >= 512 and E > 0 and stride1.dlogits_total == 1"
-                            " and aligned.dlogits_total > 0 and stride2.dlogits_total >= 0"
-                            " and stride1.dlogits == 1 and aligned.dlogits > 0 and stride2.dlogits >= 0"
-                            " and stride2.dlogits % (16 // min(4, bytes_of(T))) == stride2.dlogits_total %"
-                            " (16 // min(4, bytes_of(T))) else 1"
-                        ),
-                        "dtype(T)",
-                        "'evict_first' if config.cache == 'bypass' else ''",
-                    ),
-                ),
-            ),
-        ),
-        runtime.Variant(
-            name="looped",
-            digest="442743bc0bea",
-            preferred="False",
-            knobs=(
-                runtime.Knob(
-                    "tile.r",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(K, 2 * gpu.tile)",
-                    alternatives=(
-                        "fit(K, 8192 if K > 8192 else 2 * gpu.tile)",
-                        "fit(K, 16384 if K > 8192 else 2 * gpu.tile)",
-                        "fit(K, 32768 if K > 8192 else 2 * gpu.tile)",
-                        (
-                            "fit(K, min(2 * gpu.tile, 64 if 8 * K >= 448 * cdiv(K, 64) else 32"
-                            " if 8 * K >= 224 * cdiv(K, 32) else 16)"
-                            " if 5 * K < 4 * fit(K, 2 * gpu.tile) * cdiv(K, fit(K, 2 * gpu.tile)) else 2 * gpu.tile)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.m",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(M, min(2 * gpu.tile // tile.r, M // (2 * gpu.sms)))",
-                    alternatives=(
-                        "fit(M, min(2 * gpu.tile // tile.r, gpu.tile // 2 // tile.r, M // (2 * gpu.sms)))",
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.i1",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(E, min(gpu.tile, max(512, M * E // (2 * gpu.sms))))",
-                    alternatives=(
-                        (
-                            "fit(E, min(gpu.tile, max(512, M * E // (2 * gpu.sms)), 64)"
-                            " if stride1.dlogits_total > 1 or 5 * E < 4 *"
-                            " fit(E, min(gpu.tile, max(512, M * E // (2 * gpu.sms)))) *"
-                            " cdiv(E, fit(E, min(gpu.tile, max(512, M * E // (2 * gpu.sms)))))"
-                            " else min(gpu.tile, max(512, M * E // (2 * gpu.sms))))"
-                        ),
-                        (
-                            "fit(E, min(gpu.tile, max(512, M * E // (2 * gpu.sms)), 64"
-                            " if 8 * E >= 448 * cdiv(E, 64) else 32 if 8 * E >= 224 * cdiv(E, 32) else 16)"
-                            " if 5 * E < 4 * fit(E, min(gpu.tile, max(512, M * E // (2 * gpu.sms)))) *"
-                            " cdiv(E, fit(E, min(gpu.tile, max(512, M * E // (2 * gpu.sms)))))"
-                            " else min(gpu.tile, max(512, M * E // (2 * gpu.sms))))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "warps",
-                    (1, 2, 4, 8, 16, 32),
-                    (
-                        "fit(32, launch.elements // 1024) if gpu.tile < launch.elements"
-                        " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
-                    ),
-                    alternatives=(
-                        "fit(32, launch.elements // 1024)",
-                    ),
-                ),
-                runtime.Knob("stages", (1, 2, 3, 4), "1"),
-                runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
-                runtime.Knob(
-                    "overlap",
-                    ("none", "late", "early", "prefetch"),
-                    (
-                        "('late' if (cdiv(M, tile.m) * tile.m * tile.r > 16384 * gpu.sms or cdiv(K, tile.r) > 2)"
-                        " and cdiv(M, tile.m) * tile.m * tile.r <= 32768 * gpu.sms else 'prefetch') if gpu.pdl"
-                        " else 'none'"
-                    ),
-                ),
-            ),
-            estimate=(
-                "0.0 + (estimate.part0 + overlapped(fitted.nest_dram *"
-                " (0.0 + estimate.part23 + (float(estimate.part24 * bytes_of(T)) + 1.0 *"
-                " float(estimate.part24 * bytes_of(T)) *"
-                " max(1.0 - estimate.part2 / max(float(estimate.part24 * bytes_of(T)) *"
-                " min(estimate.part21 / estimate.part22, 1.0), 1.0), 0.0)) + estimate.part23 +"
-                " (0.0 + float(estimate.part24 * 4) *"
-                " max(1.0 - estimate.part2 / max(float(estimate.part24 * 4), 1.0), 0.0))) / rate.memory,"
-                " estimate.part22 * estimate.part28 / rate.clock, estimate.part39,"
-                " (max(estimate.part22 / estimate.part21, 1.0) *"
-                " (estimate.part42 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part7)) * 1.0 + log2(float(estimate.part7)) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part38 * estimate.part43 + estimate.part28) +"
-                " max(max(estimate.part22 / estimate.part21, 1.0) * estimate.part42 - 1.0, 0.0) *"
-                " fitted.nest_queueing) / rate.clock, estimate.part44) + fitted.nest_not_overlapped *"
-                " (estimate.part22 * estimate.part28 / rate.clock + estimate.part39 + estimate.part44)) +"
-                " (estimate.part0 + overlapped(fitted.nest_dram *"
-                " (0.0 + estimate.part45 * max(1.0 - estimate.part2 / max(estimate.part45, 1.0), 0.0) +"
-                " (0.0 + float(M * E * bytes_of(T)))) / rate.memory, estimate.part59, estimate.part63,"
-                " (estimate.part64 * (estimate.part65 * fitted.nest_memory_latency + 0.0 * fitted.nest_shuffle_latency"
-                " + estimate.part62 * estimate.part43 + estimate.part58) +"
-                " max(estimate.part64 * estimate.part65 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part66) + fitted.nest_not_overlapped *"
-                " (estimate.part59 + estimate.part63 + estimate.part66))"
-            ),
-            terms=(
-                ("aligned.dlogits_total", "True"),
-                ("stride2.dlogits_total", "E if M > 1 else 0"),
-                ("stride1.dlogits_total", "1 if E > 1 else 0"),
-                ("bytes.dlogits_total", "4"),
-                (
-                    "launch.elements",
-                    (
-                        "max(tile.m * tile.r, fit(M, min(gpu.tile, max(512, M * E // (2 * gpu.sms))) // tile.i1) *"
-                        " tile.i1)"
-                    ),
-                ),
-                ("estimate.part0", "(fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock"),
-                ("estimate.part1", "float(M * K * 4)"),
-                (
-                    "estimate.part2",
-                    (
-                        "fitted.nest_l2_share * rate.l2_bytes *"
-                        " (fitted.nest_l2_bypassed if config.cache == 'bypass' else 1.0)"
-                    ),
-                ),
-                (
-                    "estimate.part3",
-                    (
-                        "max(0 if stride1.saved_expert == 1 and stride1.dgates == 1 and K > 0 and K % 2 == 1"
-                        " else gcd(16, K, stride2.saved_expert, stride2.dgates)"
-                        " if gcd(16, K, stride2.saved_expert, stride2.dgates) < 16 else 1, 1)"
-                    ),
-                ),
-                (
-                    "estimate.part4",
-                    (
-                        "max(min(min(estimate.part3 if gcd(16, stride1.dgates, M) < 16"
-                        " else gcd(16, stride1.dgates, M), 16, 4) if stride2.dgates == 1 else 1, tile.m),"
-                        " min(min(estimate.part3 if gcd(16, stride2.dgates, K) < 16"
-                        " else gcd(16, stride2.dgates, K), 16, 4) if stride1.dgates == 1 else 1, tile.r))"
-                    ),
-                ),
-                (
-                    "estimate.part5",
-                    (
-                        "max(min(min(estimate.part3 if gcd(16, stride1.saved_expert, M) < 16"
-                        " else gcd(16, stride1.saved_expert, M), 16, 4) if stride2.saved_expert == 1 else 1, tile.m),"
-                        " min(min(estimate.part3 if gcd(16, stride2.saved_expert, K) < 16"
-                        " else gcd(16, stride2.saved_expert, K), 16, 4) if stride1.saved_expert == 1 else 1, tile.r))"
-                    ),
-                ),
-                ("estimate.part6", "max(min(estimate.part5, tile.m * tile.r // (config.warps * gpu.warp_size)), 1)"),
-                ("estimate.part7", "min(config.warps * gpu.warp_size, cdiv(tile.r, estimate.part6))"),
-                (
-                    "estimate.part8",
-                    "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part6, tile.r)))",
-                ),
-                ("estimate.part9", "float(cdiv(tile.r, estimate.part7) * estimate.part8)"),
-                ("estimate.part10", "(1.0 if estimate.part4 > 1 else fitted.nest_scalar_registers) * estimate.part9"),
-                (
-                    "estimate.part11",
-                    (
-                        "min(min(1 if gcd(16, stride1.logits, M) < 16"
-                        " else gcd(16, stride1.logits, M), 16, 16 // bytes_of(T)) if stride2.logits == 1"
-                        " else 1, tile.m)"
-                    ),
-                ),
-                (
-                    "estimate.part12",
-                    (
-                        "(float(bytes_of(T)) / 4.0 if estimate.part11 > 1 else fitted.nest_scalar_registers) *"
-                        " estimate.part9"
-                    ),
-                ),
-                ("estimate.part13", "(1.0 if estimate.part5 > 1 else fitted.nest_scalar_registers) * estimate.part9"),
-                (
-                    "estimate.part14",
-                    (
-                        "16.0 + (0.0 + fitted.nest_registers * 1.0) +"
-                        " max(0.0 + estimate.part10 + estimate.part12 + estimate.part13 +"
-                        " float(cdiv(tile.r, estimate.part7) * estimate.part8 + cdiv(tile.r, estimate.part7) *"
-                        " estimate.part8) + fitted.nest_registers * estimate.part9, 0.0 + estimate.part13 +"
-                        " estimate.part10 + estimate.part12 + 0.0 + fitted.nest_registers * estimate.part9)"
-                    ),
-                ),
-                ("estimate.part15", "rate.registers / float(config.warps * gpu.warp_size)"),
-                ("estimate.part16", "config.stages if estimate.part6 > 1 else 1"),
-                ("estimate.part17", "float(max(K, 1)) / float(cdiv(max(K, 1), tile.r))"),
-                ("estimate.part18", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"),
-                ("estimate.part19", "1.0 * estimate.part17 * estimate.part18 * 4.0"),
-                ("estimate.part20", "1.0 * estimate.part17 * estimate.part18 * float(bytes_of(T))"),
-                (
-                    "estimate.part21",
-                    (
-                        "max(min(min(min(rate.registers / min(min(estimate.part14, 255.0), estimate.part15),"
-                        " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(max(float(estimate.part16 - 1) *"
-                        " (0.0 + estimate.part19 + estimate.part20 + estimate.part19), float(estimate.part16 - 1) *"
-                        " (0.0 + estimate.part19 + estimate.part19 + estimate.part20)), 0.0), 1.0)), 32.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part22", "float(cdiv(tiles(M, tile.m), gpu.sms))"),
-                (
-                    "estimate.part23",
-                    (
-                        "estimate.part1 + 1.0 * estimate.part1 *"
-                        " max(1.0 - estimate.part2 / max(estimate.part1 * min(estimate.part21 / estimate.part22, 1.0),"
-                        " 1.0), 0.0)"
-                    ),
-                ),
-                ("estimate.part24", "min(M * K, M * E)"),
-                (
-                    "estimate.part25",
-                    (
-                        "estimate.part19 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part18 if stride2.dgates == 1 else 1.0), estimate.part17 *"
-                        " (estimate.part18 if estimate.part17 >= float(stride2.dgates) else 1.0)"
-                        " if stride1.dgates == 1 else 1.0) * 4.0)) * 1.0 / 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part26",
-                    (
-                        "estimate.part20 * (1.0 + fitted.nest_load_run /"
-                        " (max(1.0, estimate.part18 if stride2.logits == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part27",
-                    (
-                        "estimate.part19 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part18 if stride2.saved_expert == 1 else 1.0), estimate.part17 *"
-                        " (estimate.part18 if estimate.part17 >= float(stride2.saved_expert) else 1.0)"
-                        " if stride1.saved_expert == 1 else 1.0) * 4.0)) * 1.0 / 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part28",
-                    (
-                        "(0.0 + float(cdiv(K, tile.r)) * (0.0 + estimate.part25 + estimate.part26 + estimate.part27) +"
-                        " float(cdiv(K, tile.r)) * (0.0 + estimate.part27 + estimate.part25 + estimate.part26 +"
-                        " estimate.part19 * (1.0 + fitted.nest_store_run /"
-                        " (max(1.0, estimate.part18 if stride2.dlogits_total == 1 else 1.0) * 4.0))) + 0.0 +"
-                        " fitted.nest_spill_bytes * ((estimate.part14 -"
-                        " min(min(estimate.part14, 255.0), estimate.part15)) * float(config.warps * gpu.warp_size) *"
-                        " float(max(cdiv(K, tile.r), 1)))) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part29", "normalise and 0 < K and K > 0"),
-                ("estimate.part30", "cdiv(tile.r * tile.m, config.warps * gpu.warp_size)"),
-                (
-                    "estimate.part31",
-                    (
-                        "(fitted.nest_access * float(cdiv(cdiv(tile.r, estimate.part7) * estimate.part8,"
-                        " estimate.part4)) + (0.0 if min(estimate.part4, estimate.part30) == estimate.part6"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part9)) / 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part32",
-                    (
-                        "(fitted.nest_access * float(cdiv(cdiv(tile.r, estimate.part7) * estimate.part8,"
-                        " estimate.part11)) + (0.0 if min(estimate.part11, estimate.part30) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part9)) / 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part33",
-                    (
-                        "fitted.nest_access * float(cdiv(cdiv(tile.r, estimate.part7) * estimate.part8,"
-                        " estimate.part5)) / 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part34",
-                    "fitted.nest_step / 1.0 + (fitted.nest_staged * 3.0 if estimate.part16 > 1 else 0.0)",
-                ),
-                ("estimate.part35", "gcd(16, stride1.dlogits_total, M) < 16"),
-                (
-                    "estimate.part36",
-                    (
-                        "min(min(1 if estimate.part35 else gcd(16, stride1.dlogits_total, M), 16, 4)"
-                        " if stride2.dlogits_total == 1 else 1, tile.m)"
-                    ),
-                ),
-                (
-                    "estimate.part37",
-                    (
-                        "float(estimate.part8) * (fitted.nest_shuffle *"
-                        " log2(float(min(gpu.warp_size, cdiv(tile.r, estimate.part6)))) +"
-                        " (fitted.nest_across_warps if estimate.part7 >"
-                        " min(gpu.warp_size, cdiv(tile.r, estimate.part6)) else 0.0)) * 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part38",
-                    (
-                        "fitted.nest_prologue + (0.0 + float(cdiv(K, tile.r)) *"
-                        " (fitted.nest_issue * float(cdiv(tile.r, estimate.part7) * estimate.part8 *"
-                        " ((3 if estimate.part29 else 0) + 19 + (2 if normalise else 0))) +"
-                        " (0.0 + estimate.part31 + estimate.part32 + estimate.part33) + 0.0 + estimate.part34) +"
-                        " float(cdiv(K, tile.r)) * (fitted.nest_issue *"
-                        " float(cdiv(tile.r, estimate.part7) * estimate.part8 * (24 + (9 if normalise else 0))) +"
-                        " (0.0 + estimate.part33 + estimate.part31 + estimate.part32 +"
-                        " (fitted.nest_access * float(cdiv(cdiv(tile.r, estimate.part7) * estimate.part8,"
-                        " estimate.part36)) + (0.0 if min(estimate.part36, estimate.part30) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part9)) / 1.0) + 0.0 +"
-                        " estimate.part34) + 1.0 * (fitted.nest_issue *"
-                        " float(estimate.part8 * ((2 if normalise else 0) + (2 if normalise and 0 < K else 0) +"
-                        " (17 if estimate.part29 else 0))) + 0.0 + (0.0 + estimate.part37 + estimate.part37) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part39",
-                    (
-                        "float(cdiv(tiles(M, tile.m), gpu.sms) * config.warps * gpu.warp_size) * estimate.part38 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part40",
-                    (
-                        "float(cdiv(K, tile.r)) * (2.0 / (1.0 *"
-                        " (1.0 + fitted.nest_pipelined * float(estimate.part16 - 1))))"
-                    ),
-                ),
-                ("estimate.part41", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
-                ("estimate.part42", "0.0 + estimate.part40 + estimate.part40 + 1.0 * (0.0 / estimate.part41)"),
-                ("estimate.part43", "max(float(config.warps) / 4.0, fitted.nest_instruction_latency)"),
-                ("estimate.part44", "float(tiles(M, tile.m)) * fitted.nest_dispatch / rate.clock"),
-                ("estimate.part45", "float(M * E * 4)"),
-                ("estimate.part46", "fit(M, min(gpu.tile, max(512, M * E // (2 * gpu.sms))) // tile.i1)"),
-                ("estimate.part47", "16 // min(4, bytes_of(T))"),
-                (
-                    "estimate.part48",
-                    (
-                        "estimate.part47 if gcd(16, E, stride2.dlogits_total) < estimate.part47 and tile.i1 >= 512"
-                        " and E > 0 and stride1.dlogits_total == 1 and aligned.dlogits_total > 0"
-                        " and stride2.dlogits_total >= 0 and stride1.dlogits == 1 and aligned.dlogits > 0"
-                        " and stride2.dlogits >= 0 and stride2.dlogits % estimate.part47 == stride2.dlogits_total %"
-                        " estimate.part47 else 1"
-                    ),
-                ),
-                ("estimate.part49", "tiles(M, estimate.part46) * tiles(E + (estimate.part48 - 1), tile.i1)"),
-                ("estimate.part50", "float(max(E, 1)) / float(cdiv(max(E, 1), tile.i1))"),
-                ("estimate.part51", "float(max(M, 1)) / float(cdiv(max(M, 1), estimate.part46))"),
-                ("estimate.part52", "1.0 * estimate.part50 * estimate.part51 * 4.0"),
-                (
-                    "estimate.part53",
-                    (
-                        "max(1 if estimate.part48 > 1 else 0 if stride1.dlogits_total == 1"
-                        " and stride1.dlogits == 1 and E > 0 and E % 2 == 1"
-                        " else gcd(16, E, stride2.dlogits_total, stride2.dlogits)"
-                        " if gcd(16, E, stride2.dlogits_total, stride2.dlogits) < 16 else 1, 1)"
-                    ),
-                ),
-                (
-                    "estimate.part54",
-                    (
-                        "max(min(min(estimate.part53 if estimate.part35 else gcd(16, stride1.dlogits_total, M), 16, 4)"
-                        " if stride2.dlogits_total == 1 else 1, estimate.part46),"
-                        " min(min(estimate.part53 if gcd(16, stride2.dlogits_total, E) < 16"
-                        " else gcd(16, stride2.dlogits_total, E), 16, 4) if stride1.dlogits_total == 1"
-                        " else 1, tile.i1), min(estimate.part48, 4))"
-                    ),
-                ),
-                (
-                    "estimate.part55",
-                    "max(min(estimate.part54, estimate.part46 * tile.i1 // (config.warps * gpu.warp_size)), 1)",
-                ),
-                (
-                    "estimate.part56",
-                    (
-                        "cdiv(tile.i1, min(config.warps * gpu.warp_size, cdiv(tile.i1, estimate.part55))) *"
-                        " cdiv(estimate.part46, min(estimate.part46,"
-                        " cdiv(config.warps * gpu.warp_size * estimate.part55, tile.i1)))"
-                    ),
-                ),
-                (
-                    "estimate.part57",
-                    (
-                        "16.0 + (0.0 + (1.0 if estimate.part54 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part56) + 0.0 + fitted.nest_registers * float(estimate.part56)) + 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part58",
-                    (
-                        "(0.0 + 1.0 * (0.0 + estimate.part52 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part51"
-                        " if stride2.dlogits_total == 1 else 1.0), estimate.part50 *"
-                        " (estimate.part51 if estimate.part50 >= float(stride2.dlogits_total) else 1.0)"
-                        " if stride1.dlogits_total == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + 1.0 * estimate.part50 *"
-                        " estimate.part51 * float(bytes_of(T)) *"
-                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part51 if stride2.dlogits == 1"
-                        " else 1.0), estimate.part50 * (estimate.part51"
-                        " if estimate.part50 >= float(stride2.dlogits) else 1.0) if stride1.dlogits == 1 else 1.0) *"
-                        " float(bytes_of(T))))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part57 - min(min(estimate.part57, 255.0), estimate.part15)) *"
-                        " float(config.warps * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part59", "float(cdiv(estimate.part49, gpu.sms)) * estimate.part58 / rate.clock"),
-                ("estimate.part60", "fitted.nest_peeled * float(estimate.part56) if estimate.part48 > 1 else 0.0"),
-                (
-                    "estimate.part61",
-                    (
-                        "max(min(min(estimate.part53 if gcd(16, stride1.dlogits, M) < 16"
-                        " else gcd(16, stride1.dlogits, M), 16, 16 // bytes_of(T)) if stride2.dlogits == 1"
-                        " else 1, estimate.part46), min(min(estimate.part53 if gcd(16, stride2.dlogits, E) < 16"
-                        " else gcd(16, stride2.dlogits, E), 16, 16 // bytes_of(T)) if stride1.dlogits == 1"
-                        " else 1, tile.i1), min(estimate.part48, 16 // bytes_of(T)))"
-                    ),
-                ),
-                (
-                    "estimate.part62",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part56) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part56, estimate.part54)) +"
-                        " estimate.part60) / 1.0 + (fitted.nest_access * float(cdiv(estimate.part56, estimate.part61))"
-                        " + estimate.part60 + (0.0 if min(estimate.part61,"
-                        " cdiv(tile.i1 * estimate.part46, config.warps * gpu.warp_size)) == estimate.part55"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part56))) / 1.0) + 0.0"
-                        " + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part63",
-                    (
-                        "float(cdiv(estimate.part49, gpu.sms) * config.warps * gpu.warp_size) * estimate.part62 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part64",
-                    (
-                        "max(float(cdiv(estimate.part49, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / min(min(estimate.part57, 255.0), estimate.part15),"
-                        " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part52), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part65", "0.0 + 1.0 * (1.0 / estimate.part41)"),
-                ("estimate.part66", "float(estimate.part49) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_dram", "1.08"),
-                ("fitted.nest_memory_latency", "169.0"),
-                ("fitted.nest_shuffle_latency", "9.58"),
-                ("fitted.nest_queueing", "126.0"),
-                ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.nest_warp_start", "4.06"),
-                ("fitted.nest_l2_share", "0.305"),
-                ("fitted.nest_l2_bypassed", "1.85"),
-                ("fitted.nest_scalar_registers", "1.6"),
-                ("fitted.nest_registers", "1.03"),
-                ("fitted.nest_load_run", "52.6"),
-                ("fitted.nest_store_run", "143.0"),
-                ("fitted.nest_spill_bytes", "5.32"),
-                ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_access", "7.56"),
-                ("fitted.nest_conversion", "8.58"),
-                ("fitted.nest_converted", "1.04"),
-                ("fitted.nest_step", "24.6"),
-                ("fitted.nest_staged", "21.1"),
-                ("fitted.nest_shuffle", "0.876"),
-                ("fitted.nest_across_warps", "25.9"),
-                ("fitted.nest_prologue", "40.1"),
-                ("fitted.nest_issue", "0.414"),
-                ("fitted.nest_pipelined", "0.837"),
-                ("fitted.nest_instruction_latency", "2.87"),
-                ("fitted.nest_dispatch", "1.96"),
-                ("fitted.nest_peeled", "6.42"),
-                ("invariance.batch", "M"),
-                ("invariance.is_requested", "False"),
-                ("invariance.columns", "E"),
-                ("invariance.has_atomics", "True"),
-            ),
-            legal=(
-                "max(launch.elements, 1) <= 65536",
-                "config.warps * gpu.warp_size <= 1024",
-                "gpu.pdl or config.overlap == 'none'",
-            ),
-            sensible=(
-                "tile.r <= next_power_of_2(K)",
-                "tile.m <= next_power_of_2(M)",
-                "tile.i1 <= next_power_of_2(E)",
-                "min(64, next_power_of_2(K) * next_power_of_2(M) * next_power_of_2(E)) <= launch.elements",
-                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
-                "launch.elements <= 128 * config.warps * gpu.warp_size",
-            ),
-            scratch=(
-                runtime.Tensor("dlogits_total", "f32", ("M", "E"), role="scratch", cleared="True"),
-            ),
-            launches=(
-                runtime.Launch(
-                    "sigmoid_routing_backward_looped_flat",
-                    programs="tiles(M, tile.m)",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("dgates", "saved_expert", "logits", "dlogits_total"),
-                    scalars=("scale",),
-                    values=(
-                        "E",
-                        "M",
-                        "dtype(call.int)",
-                        "tile.m",
-                        "config.overlap",
-                        (
-                            "0 if stride1.saved_expert == 1 and stride1.dgates == 1 and K > 0 and K % 2 == 1"
-                            " else gcd(16, K, stride2.saved_expert, stride2.dgates)"
-                            " if gcd(16, K, stride2.saved_expert, stride2.dgates) < 16 else 1"
-                        ),
-                        "cdiv(tile.r, 16)",
-                        "K",
-                        "tile.r",
-                        "config.stages if gpu.capability > 0 else 1",
-                        "divides(tile.r, K)",
-                        "2 if gpu.capability > 0 else 1",
-                        "'' if config.cache == 'default' else 'evict_first'",
-                        "normalise",
-                    ),
-                    options=(
-                        ("debug", "True"),
-                        ("sanitize_overflow", "False"),
-                    ),
-                ),
-                runtime.Launch(
-                    "sigmoid_routing_backward_split",
-                    programs=(
-                        "tiles(M, fit(M, min(gpu.tile, max(512, M * E // (2 * gpu.sms))) // tile.i1)) *"
-                        " tiles(E + ((16 // min(4, bytes_of(T))"
-                        " if gcd(16, E, stride2.dlogits_total) < 16 // min(4, bytes_of(T)) and tile.i1 >= 512"
-                        " and E > 0 and stride1.dlogits_total == 1 and aligned.dlogits_total > 0"
-                        " and stride2.dlogits_total >= 0 and stride1.dlogits == 1 and aligned.dlogits > 0"
-                        " and stride2.dlogits >= 0 and stride2.dlogits % (16 // min(4, bytes_of(T))) =="
-                        " stride2.dlogits_total % (16 // min(4, bytes_of(T))) else 1) - 1), tile.i1)"
-                    ),
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("dlogits", "dlogits_total"),
-                    scalars=(),
-                    values=(
-                        (
-                            "tiles(E + ((16 // min(4, bytes_of(T))"
-                            " if gcd(16, E, stride2.dlogits_total) < 16 // min(4, bytes_of(T)) and tile.i1 >= 512"
-                            " and E > 0 and stride1.dlogits_total == 1 and aligned.dlogits_total > 0"
-                            " and stride2.dlogits_total >= 0 and stride1.dlogits == 1 and aligned.dlogits > 0"
-                            " and stride2.dlogits >= 0 and stride2.dlogits % (16 // min(4, bytes_of(T))) =="
-                            " stride2.dlogits_total % (16 // min(4, bytes_of(T))) else 1) - 1), tile.i1)"
-                        ),
-                        "E",
-                        "M",
-                        "dtype(call.int)",
-                        "fit(M, min(gpu.tile, max(512, M * E // (2 * gpu.sms))) // tile.i1)",
-                        "config.overlap",
-                        (
-                            "(16 // min(4, bytes_of(T)) if gcd(16, E, stride2.dlogits_total) < 16 //"
-                            " min(4, bytes_of(T)) and tile.i1 >= 512 and E > 0 and stride1.dlogits_total == 1"
-                            " and aligned.dlogits_total > 0 and stride2.dlogits_total >= 0"
-                            " and stride1.dlogits == 1 and aligned.dlogits > 0 and stride2.dlogits >= 0"
-                            " and stride2.dlogits % (16 // min(4, bytes_of(T))) == stride2.dlogits_total %"
-                            " (16 // min(4, bytes_of(T))) else 1)"
-                            " if (16 // min(4, bytes_of(T))"
-                            " if gcd(16, E, stride2.dlogits_total) < 16 // min(4, bytes_of(T)) and tile.i1 >= 512"
-                            " and E > 0 and stride1.dlogits_total == 1 and aligned.dlogits_total > 0"
-                            " and stride2.dlogits_total >= 0 and stride1.dlogits == 1 and aligned.dlogits > 0"
-                            " and stride2.dlogits >= 0 and stride2.dlogits % (16 // min(4, bytes_of(T))) =="
-                            " stride2.dlogits_total % (16 // min(4, bytes_of(T))) else 1) > 1 else 1"
-                            " if (16 // min(4, bytes_of(T))"
-                            " if gcd(16, E, stride2.dlogits_total) < 16 // min(4, bytes_of(T)) and tile.i1 >= 512"
-                            " and E > 0 and stride1.dlogits_total == 1 and aligned.dlogits_total > 0"
-                            " and stride2.dlogits_total >= 0 and stride1.dlogits == 1 and aligned.dlogits > 0"
-                            " and stride2.dlogits >= 0 and stride2.dlogits % (16 // min(4, bytes_of(T))) =="
-                            " stride2.dlogits_total % (16 // min(4, bytes_of(T))) else 1) > 1 else 0"
-                            " if stride1.dlogits_total == 1 and stride1.dlogits == 1 and E > 0 and E % 2 == 1"
-                            " else gcd(16, E, stride2.dlogits_total, stride2.dlogits)"
-                            " if gcd(16, E, stride2.dlogits_total, stride2.dlogits) < 16 else 1"
-                        ),
-                        "tile.i1",
-                        (
-                            "1 if (16 // min(4, bytes_of(T))"
-                            " if gcd(16, E, stride2.dlogits_total) < 16 // min(4, bytes_of(T)) and tile.i1 >= 512"
-                            " and E > 0 and stride1.dlogits_total == 1 and aligned.dlogits_total > 0"
-                            " and stride2.dlogits_total >= 0 and stride1.dlogits == 1 and aligned.dlogits > 0"
-                            " and stride2.dlogits >= 0 and stride2.dlogits % (16 // min(4, bytes_of(T))) =="
-                            " stride2.dlogits_total % (16 // min(4, bytes_of(T))) else 1) > 1 else 0"
-                            " if stride1.dlogits_total == 1 and stride1.dlogits == 1 and E > 0 and E % 2 == 1"
-                            " else gcd(16, E, stride2.dlogits_total, stride2.dlogits)"
-                            " if gcd(16, E, stride2.dlogits_total, stride2.dlogits) < 16 else 1"
-                        ),
-                        "divides(tile.i1, E)",
-                        (
-                            "16 // min(4, bytes_of(T)) if gcd(16, E, stride2.dlogits_total) < 16 //"
-                            " min(4, bytes_of(T)) and tile.i1 >= 512 and E > 0 and stride1.dlogits_total == 1"
-                            " and aligned.dlogits_total > 0 and stride2.dlogits_total >= 0"
-                            " and stride1.dlogits == 1 and aligned.dlogits > 0 and stride2.dlogits >= 0"
-                            " and stride2.dlogits % (16 // min(4, bytes_of(T))) == stride2.dlogits_total %"
-                            " (16 // min(4, bytes_of(T))) else 1"
-                        ),
-                        "dtype(T)",
-                        "'evict_first' if config.cache == 'bypass' else ''",
-                    ),
-                ),
-            ),
-        ),
-    ),
+    variants=(SPLIT_FLAT, ROW_FLAT, LOOPED_FLAT, SPLIT, ROW, LOOPED),
 )

@@ -3,6 +3,773 @@
 
 from kdsl import runtime
 
+LAUNCH_ELEMENTS = "max(tile.m * next_power_of_2(K), tile.m * next_power_of_2(E))"
+ESTIMATE_PART3 = "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"
+ESTIMATE_PART8 = "gcd(16, E, K, stride2.logits, stride2.ids, stride2.gates, stride2.saved_expert)"
+CDIV = "cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
+CDIV_2 = "cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024 and divides(64, K) else 4)"
+PART = "(fitted.nest_l1_hit if float(E * 4) <= float(gpu.shared_bytes // 2) else 1.0)"
+FLOAT = "float(cdiv(tiles(M, tile.m), gpu.sms) * config.warps * gpu.warp_size)"
+ESTIMATE_PART39 = "float(tiles(M, tile.m)) * fitted.nest_dispatch / rate.clock"
+ROW_TERMS = {
+    "launch.elements": LAUNCH_ELEMENTS,
+    "estimate.part0": "float(M * K * 4)",
+    "estimate.part1": "float(cdiv(tiles(M, tile.m), gpu.sms))",
+    "estimate.part2": "1.0 * float(max(E, 1))",
+    "estimate.part3": ESTIMATE_PART3,
+    "estimate.part4": "estimate.part2 * estimate.part3 * float(bytes_of(T))",
+    "estimate.part5": "max(1.0, estimate.part3 if stride2.logits == 1 else 1.0)",
+    "estimate.part6": "1.0 * float(max(K, 1)) * estimate.part3",
+    "estimate.part7": "gcd(16, stride1.logits, M) < 16",
+    "estimate.part8": ESTIMATE_PART8,
+    "estimate.part9": "max(estimate.part8 if estimate.part8 < 16 else 1, 1)",
+    "estimate.part10": (
+        "max(min(min(estimate.part9 if estimate.part7 else gcd(16, stride1.logits, M), 16, 16 // bytes_of(T))"
+        " if stride2.logits == 1 else 1, tile.m),"
+        " min(min(estimate.part9 if gcd(16, stride2.logits, E) < 16"
+        " else gcd(16, stride2.logits, E), 16, 16 // bytes_of(T)) if stride1.logits == 1 else 1, next_power_of_2(E)))"
+    ),
+    "estimate.part11": f"{CDIV} if next_power_of_2(E) >= 128 else next_power_of_2(E)",
+    "estimate.part12": (
+        f"max(min(estimate.part10, min({LAUNCH_ELEMENTS}, next_power_of_2(E)) // (config.warps * gpu.warp_size)), 1)"
+    ),
+    "estimate.part13": "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(E), estimate.part12))",
+    "estimate.part14": "cdiv(cdiv(max(E, 1), estimate.part11) * estimate.part11, estimate.part13)",
+    "estimate.part15": (
+        "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part12, next_power_of_2(K))))"
+    ),
+    "estimate.part16": (
+        "min(min(estimate.part9 if gcd(16, E) < 16 else gcd(16, E), 16, 4) if stride1.bias == 1"
+        " else 1, next_power_of_2(E))"
+    ),
+    "estimate.part17": (
+        "min(min(1 if estimate.part7 else gcd(16, stride1.logits, M), 16, 16 // bytes_of(T))"
+        " if stride2.logits == 1 else 1, tile.m)"
+    ),
+    "estimate.part18": f"{CDIV_2} if next_power_of_2(K) >= 128 else next_power_of_2(K)",
+    "estimate.part19": "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(K), estimate.part12))",
+    "estimate.part20": "cdiv(cdiv(max(K, 1), estimate.part18) * estimate.part18, estimate.part19) * estimate.part15",
+    "estimate.part21": (
+        "16.0 + (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part10 > 1 else fitted.nest_scalar_registers) *"
+        " float(estimate.part14 * estimate.part15) +"
+        " ((1.0 if estimate.part16 > 1 else fitted.nest_scalar_registers) * float(estimate.part14) if given.bias"
+        " else 0.0) + (float(bytes_of(T)) / 4.0 if estimate.part17 > 1 else fitted.nest_scalar_registers) *"
+        " float(estimate.part20) + 0.0 + fitted.nest_registers *"
+        " float(max(estimate.part14 * estimate.part15, estimate.part14, estimate.part20))) + 1.0"
+    ),
+    "estimate.part22": "min(min(estimate.part21, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+    "estimate.part23": (
+        "(0.0 + 1.0 * (0.0 + estimate.part4 * (1.0 + fitted.nest_load_run /"
+        " (max(estimate.part5, float(max(E, 1)) *"
+        " (estimate.part3 if float(max(E, 1)) >= float(stride2.logits) else 1.0) if stride1.logits == 1 else 1.0) *"
+        " float(bytes_of(T)))) * 1.0 / 1.0 + (estimate.part2 * 4.0 *"
+        " (1.0 + fitted.nest_load_run / (max(1.0, float(max(E, 1)) if stride1.bias == 1 else 1.0) * 4.0))"
+        f" if given.bias else 0.0) * {PART} / 1.0 + estimate.part6 * float(bytes_of(T)) *"
+        " (1.0 + fitted.nest_load_run / (estimate.part5 * float(bytes_of(T)))) * 1.0 / 1.0 + estimate.part6 * 4.0 *"
+        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part3 if stride2.ids == 1 else 1.0), float(max(K, 1))"
+        " * (estimate.part3 if float(max(K, 1)) >= float(stride2.ids) else 1.0) if stride1.ids == 1 else 1.0) * 4.0))"
+        " + estimate.part6 * 4.0 * (1.0 + fitted.nest_store_run /"
+        " (max(max(1.0, estimate.part3 if stride2.gates == 1 else 1.0), float(max(K, 1)) *"
+        " (estimate.part3 if float(max(K, 1)) >= float(stride2.gates) else 1.0) if stride1.gates == 1 else 1.0) *"
+        " 4.0)) + estimate.part6 * 4.0 * (1.0 + fitted.nest_store_run /"
+        " (max(max(1.0, estimate.part3 if stride2.saved_expert == 1 else 1.0), float(max(K, 1)) *"
+        " (estimate.part3 if float(max(K, 1)) >= float(stride2.saved_expert) else 1.0)"
+        " if stride1.saved_expert == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
+        " ((estimate.part21 - estimate.part22) * float(config.warps * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part24": "max(K, 1) if K <= 16 else 0",
+    "estimate.part25": "next_power_of_2(max(min(K, E), 1))",
+    "estimate.part26": (
+        "(log2(float(estimate.part25)) * (log2(float(estimate.part25)) + 1.0) / 2.0 +"
+        " (log2(float(estimate.part25)) + 1.0 if next_power_of_2(E) > estimate.part25 else 0.0)) *"
+        " max(float(estimate.part25) / float(next_power_of_2(E)), 1.0)"
+    ),
+    "estimate.part27": "cdiv(next_power_of_2(K) * tile.m, config.warps * gpu.warp_size)",
+    "estimate.part28": "fitted.nest_conversion + fitted.nest_converted * float(estimate.part20)",
+    "estimate.part29": (
+        "max(min(min(estimate.part9 if gcd(16, stride1.ids, M) < 16 else gcd(16, stride1.ids, M), 16, 4)"
+        " if stride2.ids == 1 else 1, tile.m),"
+        " min(min(estimate.part9 if gcd(16, stride2.ids, K) < 16 else gcd(16, stride2.ids, K), 16, 4)"
+        " if stride1.ids == 1 else 1, next_power_of_2(K)))"
+    ),
+    "estimate.part30": (
+        "max(min(min(estimate.part9 if gcd(16, stride1.gates, M) < 16 else gcd(16, stride1.gates, M), 16, 4)"
+        " if stride2.gates == 1 else 1, tile.m),"
+        " min(min(estimate.part9 if gcd(16, stride2.gates, K) < 16 else gcd(16, stride2.gates, K), 16, 4)"
+        " if stride1.gates == 1 else 1, next_power_of_2(K)))"
+    ),
+    "estimate.part31": (
+        "max(min(min(estimate.part9 if gcd(16, stride1.saved_expert, M) < 16"
+        " else gcd(16, stride1.saved_expert, M), 16, 4) if stride2.saved_expert == 1 else 1, tile.m),"
+        " min(min(estimate.part9 if gcd(16, stride2.saved_expert, K) < 16"
+        " else gcd(16, stride2.saved_expert, K), 16, 4) if stride1.saved_expert == 1 else 1, next_power_of_2(K)))"
+    ),
+    "estimate.part32": "min(gpu.warp_size, cdiv(next_power_of_2(E), estimate.part12))",
+    "estimate.part33": (
+        "float(estimate.part24 * 2) if estimate.part24 > 0"
+        " else fitted.select_exchange_crossings * estimate.part26 / log2(float(max(next_power_of_2(E), 2)))"
+    ),
+    "estimate.part34": "min(gpu.warp_size, cdiv(next_power_of_2(K), estimate.part12))",
+    "estimate.part35": (
+        "fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue *"
+        " (float(estimate.part15 * (1 if normalise else 0) + estimate.part20 * (25 + (10 if normalise else 0))) +"
+        " float(estimate.part14 * estimate.part15) *"
+        " (0.0 + (0.0 + (fitted.select_extract * float(estimate.part24) if estimate.part24 > 0"
+        " else fitted.select_exchange * estimate.part26) * 2.0 + 1.0 + 1.0 + 1.0 + 5.0 + 1.0 + 1.0 + 1.0 + 1.0 + 1.0 +"
+        " 0.0) + (17.0 if given.bias else 0.0)) + float(estimate.part14 * 4)) +"
+        " (0.0 + fitted.nest_access * float(cdiv(estimate.part14 * estimate.part15, estimate.part10)) / 1.0 +"
+        " ((fitted.nest_access * float(cdiv(estimate.part14, estimate.part16)) +"
+        " (0.0 if min(estimate.part16, cdiv(next_power_of_2(E), config.warps * gpu.warp_size)) == estimate.part12"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part14))) / 1.0 if given.bias else 0.0)"
+        " + (fitted.nest_access * float(cdiv(estimate.part20, estimate.part17)) +"
+        " (0.0 if min(estimate.part17, estimate.part27) == 0 else estimate.part28)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part20, estimate.part29)) +"
+        " (0.0 if min(estimate.part29, estimate.part27) == estimate.part12 else estimate.part28)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part20, estimate.part30)) +"
+        " (0.0 if min(estimate.part30, estimate.part27) == estimate.part12 else estimate.part28)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part20, estimate.part31)) +"
+        " (0.0 if min(estimate.part31, estimate.part27) == estimate.part12 else estimate.part28)) / 1.0) +"
+        " (0.0 + float(estimate.part20) * (fitted.nest_shuffle * log2(float(estimate.part32)) +"
+        " (fitted.nest_across_warps if estimate.part13 > estimate.part32 else 0.0)) * estimate.part33 +"
+        " float(estimate.part15) * (fitted.nest_shuffle * log2(float(estimate.part34)) +"
+        " (fitted.nest_across_warps if estimate.part19 > estimate.part34 else 0.0)) * 1.0) + 0.0))"
+    ),
+    "estimate.part36": f"{FLOAT} * estimate.part35 / rate.lanes / rate.clock",
+    "estimate.part37": (
+        "max(estimate.part1 / max(min(min(min(rate.registers / estimate.part22, rate.threads) /"
+        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
+        " max(0.0 * (0.0 + estimate.part4 + (estimate.part2 * 4.0 if given.bias else 0.0) + estimate.part6 *"
+        " float(bytes_of(T))), 1.0)), 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part38": "0.0 + 1.0 * (2.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))",
+    "estimate.part39": ESTIMATE_PART39,
+    "fitted.select_extract": "29.9",
+}
+SHARED_TERMS = {
+    "fitted.nest_launch": "964.0",
+    "fitted.nest_warp_start": "4.06",
+    "fitted.nest_dram": "1.08",
+    "fitted.nest_memory_latency": "169.0",
+    "fitted.nest_shuffle_latency": "9.58",
+    "fitted.nest_instruction_latency": "2.87",
+    "fitted.nest_queueing": "126.0",
+    "fitted.nest_not_overlapped": "0.0927",
+    "fitted.nest_scalar_registers": "1.6",
+    "fitted.nest_registers": "1.03",
+    "fitted.nest_load_run": "52.6",
+    "fitted.nest_l1_hit": "0.235",
+    "fitted.nest_store_run": "143.0",
+    "fitted.nest_spill_bytes": "5.32",
+    "fitted.nest_sm_bytes": "48.1",
+    "fitted.nest_conversion": "8.58",
+    "fitted.nest_converted": "1.04",
+    "fitted.nest_prologue": "40.1",
+    "fitted.nest_issue": "0.414",
+    "fitted.nest_access": "7.56",
+    "fitted.nest_shuffle": "0.876",
+    "fitted.nest_across_warps": "25.9",
+    "fitted.nest_pipelined": "0.837",
+    "fitted.nest_dispatch": "1.96",
+    "invariance.batch": "M",
+    "invariance.is_requested": "False",
+}
+SHARED_TERMS_2 = {
+    "fitted.select_exchange_crossings": "2.37",
+    "fitted.select_exchange": "13.5",
+}
+TILE_M_VALUES = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768)
+WARPS_DEFAULT = "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
+CDIV_3 = f"cdiv(max(K, 1), {CDIV_2} if next_power_of_2(K) >= 128 else next_power_of_2(K))"
+PART_2 = f"({CDIV_2} if next_power_of_2(K) >= 128 else next_power_of_2(K))"
+CDIV_4 = f"cdiv(max(E, 1), {CDIV} if next_power_of_2(E) >= 128 else next_power_of_2(E))"
+PART_3 = f"({CDIV} if next_power_of_2(E) >= 128 else next_power_of_2(E))"
+MAX = f"max(tile.m * {CDIV_3} * {PART_2}, tile.m * {CDIV_4} * {PART_3})"
+PART_4 = "(fitted.nest_launch + fitted.nest_warp_start * float(config.warps))"
+MAX_2 = "max(float(config.warps) / 4.0, fitted.nest_instruction_latency)"
+LEGAL = (
+    "max(launch.elements, 1) <= 65536",
+    "config.warps * gpu.warp_size <= 1024",
+    "gpu.pdl or config.overlap == 'none'",
+)
+SENSIBLE = "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements"
+SENSIBLE_2 = "launch.elements <= 128 * config.warps * gpu.warp_size"
+PDL = "config.overlap != 'none' and config.overlap != 'within'"
+TENSORS = ("logits", "bias", "ids", "gates", "saved_expert")
+VALUE = f"{ESTIMATE_PART8} if {ESTIMATE_PART8} < 16 else 1"
+VALUE_2 = "'' if config.cache == 'default' else 'evict_first'"
+VALUE_3 = "'evict_first' if config.cache == 'bypass' else ''"
+ROW = runtime.Variant(
+    name="row",
+    digest="60f5ed175874",
+    applies="next_power_of_2(max(min(K, E), 1)) <= 4096",
+    preferred="max(next_power_of_2(K), next_power_of_2(E)) <= 32768",
+    knobs=(
+        runtime.Knob(
+            "tile.m",
+            TILE_M_VALUES,
+            "fit(M, min(gpu.tile, max(512, M * K // (2 * gpu.sms))) // max(next_power_of_2(K), next_power_of_2(E)))",
+            alternatives=(
+                (
+                    "fit(M, min(min(gpu.tile, max(512, M * K // (2 * gpu.sms))) //"
+                    " max(next_power_of_2(K), next_power_of_2(E)), gpu.tile // 2 //"
+                    " max(next_power_of_2(K), next_power_of_2(E))))"
+                ),
+                (
+                    "fit(M, 2 * (min(gpu.tile, max(512, M * K // (2 * gpu.sms))) //"
+                    " max(next_power_of_2(K), next_power_of_2(E)))"
+                    " if min(gpu.tile, max(512, M * K // (2 * gpu.sms))) //"
+                    " max(next_power_of_2(K), next_power_of_2(E)) > 1"
+                    " else min(gpu.tile, max(512, M * K // (2 * gpu.sms))) //"
+                    " max(next_power_of_2(K), next_power_of_2(E)))"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "warps",
+            (1, 2, 4, 8, 16, 32),
+            WARPS_DEFAULT,
+            alternatives=(
+                "fit(16, launch.elements // 512)",
+                "fit(32, launch.elements // 1024)",
+                f"fit(16, launch.elements // 64) if K > 64 and launch.elements >= 1024 else {WARPS_DEFAULT}",
+            ),
+        ),
+        runtime.Knob(
+            "cache",
+            ("default", "stream", "bypass"),
+            "'stream' if 0.0 + float(M * K * 4) + float(M * K * 4) + float(M * K * 4) <= rate.l2_bytes else 'default'",
+        ),
+        runtime.Knob(
+            "overlap",
+            ("none", "late", "early", "prefetch"),
+            (
+                f"('late' if cdiv(M, tile.m) * {MAX} > 16384 * gpu.sms"
+                f" and cdiv(M, tile.m) * {MAX} <= 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none'"
+            ),
+        ),
+    ),
+    estimate=(
+        f"0.0 + ({PART_4} / rate.clock + overlapped(fitted.nest_dram *"
+        " (0.0 + float(min(M * E + M * K, M * E) * bytes_of(T)) + (float(E * 4) if given.bias else 0.0) +"
+        " (0.0 + estimate.part0 + estimate.part0 + estimate.part0)) / rate.memory, estimate.part1 * estimate.part23 /"
+        " rate.clock, estimate.part36, (estimate.part37 *"
+        " (estimate.part38 * fitted.nest_memory_latency +"
+        " (0.0 + 1.0 * (0.0 + log2(float(estimate.part13)) * estimate.part33 + log2(float(estimate.part19)) * 1.0)) *"
+        f" fitted.nest_shuffle_latency + estimate.part35 * {MAX_2} + estimate.part23) +"
+        " max(estimate.part37 * estimate.part38 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part39) +"
+        " fitted.nest_not_overlapped * (estimate.part1 * estimate.part23 / rate.clock + estimate.part36 +"
+        " estimate.part39))"
+    ),
+    terms=(*ROW_TERMS.items(), *SHARED_TERMS.items(), *SHARED_TERMS_2.items()),
+    legal=LEGAL,
+    sensible=(
+        "tile.m <= next_power_of_2(M)",
+        "min(64, next_power_of_2(M)) <= launch.elements",
+        SENSIBLE,
+        SENSIBLE_2,
+    ),
+    launches=(
+        runtime.Launch(
+            "sigmoid_routing_forward_row",
+            programs="tiles(M, tile.m)",
+            warps="config.warps",
+            pdl=PDL,
+            tensors=TENSORS,
+            scalars=("scale",),
+            values=(
+                "M", "E", "dtype(call.int)", "tile.m", "next_power_of_2(K)", "K", f"divides({CDIV_3} * {PART_2}, K)",
+                f"{CDIV_3} * {PART_2} - {PART_2}", f"{CDIV_3} * {PART_2}", "next_power_of_2(E)", VALUE,
+                f"divides({CDIV_4} * {PART_3}, E)", f"{CDIV_4} * {PART_3} - {PART_3}", f"{CDIV_4} * {PART_3}",
+                "config.overlap", "cdiv(next_power_of_2(E), 16)", "given.bias", VALUE_2, "max(K, 1) if K <= 16 else 0",
+                "next_power_of_2(max(min(K, E), 1))", "next_power_of_2(K) == next_power_of_2(max(min(K, E), 1))",
+                "2 if gpu.capability > 0 else 1", VALUE_3, "normalise",
+            ),
+        ),
+    ),
+)
+ESTIMATE_PART9 = "float(cdiv(tile.e, estimate.part7) * estimate.part8)"
+ESTIMATE_PART10 = (
+    "min(min(estimate.part4 if gcd(16, E) < 16 else gcd(16, E), 16, 4) if stride1.bias == 1 else 1, tile.e)"
+)
+ESTIMATE_PART11 = (
+    "min(min(1 if estimate.part2 else gcd(16, stride1.logits, M), 16, 16 // bytes_of(T)) if stride2.logits == 1"
+    " else 1, tile.m)"
+)
+PART_5 = "(float(bytes_of(T)) / 4.0 if estimate.part5 > 1 else fitted.nest_scalar_registers)"
+FLOAT_2 = "float(max(cdiv(tile.e, estimate.part7) * estimate.part8, cdiv(tile.e, estimate.part7)))"
+FLOAT_3 = "float(cdiv(cdiv(tile.e, estimate.part7) * estimate.part8, estimate.part5))"
+PART_6 = "(fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part17 > 1 else 0.0))"
+ESTIMATE_PART35 = "cdiv(tile.r * tile.m, config.warps * gpu.warp_size)"
+MIN = "min(gpu.warp_size, cdiv(tile.e, estimate.part6))"
+PART_7 = f"(fitted.nest_shuffle * log2(float({MIN})) + (fitted.nest_across_warps if estimate.part7 > {MIN} else 0.0))"
+ESTIMATE_PART39_2 = (
+    "max(min(min(estimate.part4 if gcd(16, stride1.ids, M) < 16 else gcd(16, stride1.ids, M), 16, 4)"
+    " if stride2.ids == 1 else 1, tile.m), min(min(estimate.part4 if gcd(16, stride2.ids, K) < 16"
+    " else gcd(16, stride2.ids, K), 16, 4) if stride1.ids == 1 else 1, tile.r))"
+)
+ESTIMATE_PART40 = (
+    "max(min(min(estimate.part4 if gcd(16, stride1.gates, M) < 16 else gcd(16, stride1.gates, M), 16, 4)"
+    " if stride2.gates == 1 else 1, tile.m),"
+    " min(min(estimate.part4 if gcd(16, stride2.gates, K) < 16 else gcd(16, stride2.gates, K), 16, 4)"
+    " if stride1.gates == 1 else 1, tile.r))"
+)
+ESTIMATE_PART41 = (
+    "max(min(min(estimate.part4 if gcd(16, stride1.saved_expert, M) < 16 else gcd(16, stride1.saved_expert, M), 16, 4)"
+    " if stride2.saved_expert == 1 else 1, tile.m),"
+    " min(min(estimate.part4 if gcd(16, stride2.saved_expert, K) < 16 else gcd(16, stride2.saved_expert, K), 16, 4)"
+    " if stride1.saved_expert == 1 else 1, tile.r))"
+)
+MIN_2 = "min(gpu.warp_size, cdiv(tile.r, estimate.part6))"
+ESTIMATE_PART44 = "float(estimate.part26) * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part17 - 1))))"
+STREAMED_TERMS = {
+    "launch.elements": "max(tile.m * tile.r, tile.m * tile.e)",
+    "estimate.part6": (
+        "max(min(estimate.part5, min(max(tile.m * tile.r, tile.m * tile.e), tile.e) //"
+        " (config.warps * gpu.warp_size)), 1)"
+    ),
+    "estimate.part8": "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part6, tile.r)))",
+    "estimate.part9": ESTIMATE_PART9,
+    "estimate.part10": ESTIMATE_PART10,
+    "estimate.part11": ESTIMATE_PART11,
+    "estimate.part12": "min(config.warps * gpu.warp_size, cdiv(tile.r, estimate.part6))",
+    "estimate.part13": "float(cdiv(tile.r, estimate.part12) * estimate.part8)",
+    "estimate.part14": (
+        "0.0 + (float(bytes_of(T)) / 4.0 if estimate.part11 > 1 else fitted.nest_scalar_registers) * estimate.part13"
+    ),
+    "estimate.part15": (
+        "16.0 + (0.0 + fitted.nest_registers * 1.0) +"
+        f" max(max(0.0 + {PART_5} * estimate.part9 +"
+        " ((1.0 if estimate.part10 > 1 else fitted.nest_scalar_registers) * float(cdiv(tile.e, estimate.part7))"
+        f" if given.bias else 0.0) + estimate.part9 + fitted.nest_registers * {FLOAT_2}, estimate.part14 +"
+        " estimate.part13 + fitted.nest_registers * estimate.part13), estimate.part14 + 0.0 + fitted.nest_registers *"
+        " estimate.part13)"
+    ),
+    "estimate.part26": "cdiv(K, tile.r) * cdiv(E, tile.e)",
+    "estimate.part32": "next_power_of_2(max(min(K, E), 1))",
+    "estimate.part33": (
+        "(log2(float(estimate.part32)) * (log2(float(estimate.part32)) + 1.0) / 2.0 +"
+        " (log2(float(estimate.part32)) + 1.0 if tile.e > estimate.part32 else 0.0)) *"
+        " max(float(estimate.part32) / float(tile.e), 1.0)"
+    ),
+    "estimate.part34": (
+        "float(estimate.part26) * (fitted.nest_issue *"
+        " (float(cdiv(tile.e, estimate.part7) * 4) + estimate.part9 *"
+        " (0.0 + (13.0 + fitted.select_exchange * estimate.part33 * 2.0) + (17.0 if given.bias else 0.0))) +"
+        f" (0.0 + fitted.nest_access * {FLOAT_3} / 1.0 +"
+        " ((fitted.nest_access * float(cdiv(cdiv(tile.e, estimate.part7), estimate.part10)) +"
+        " (0.0 if min(estimate.part10, cdiv(tile.e, config.warps * gpu.warp_size)) == estimate.part6"
+        " else fitted.nest_conversion + fitted.nest_converted * float(cdiv(tile.e, estimate.part7)))) / 1.0"
+        f" if given.bias else 0.0)) + 0.0 + {PART_6})"
+    ),
+    "estimate.part35": ESTIMATE_PART35,
+    "estimate.part36": (
+        "0.0 + (fitted.nest_access * float(cdiv(cdiv(tile.r, estimate.part12) * estimate.part8, estimate.part11)) +"
+        " (0.0 if min(estimate.part11, estimate.part35) == 0"
+        " else fitted.nest_conversion + fitted.nest_converted * estimate.part13)) / 1.0"
+    ),
+    "estimate.part37": "fitted.select_exchange_crossings * estimate.part33 / log2(float(max(tile.e, 2)))",
+    "estimate.part38": f"0.0 + estimate.part13 * {PART_7} * estimate.part37",
+    "estimate.part39": ESTIMATE_PART39_2,
+    "estimate.part40": ESTIMATE_PART40,
+    "estimate.part41": ESTIMATE_PART41,
+    "estimate.part42": (
+        "fitted.nest_prologue + (0.0 + estimate.part34 + float(cdiv(K, tile.r)) *"
+        " (fitted.nest_issue * float(cdiv(tile.r, estimate.part12) * estimate.part8 * (23 + (2 if normalise else 0)))"
+        " + estimate.part36 + estimate.part38 + (fitted.nest_step / 1.0 + 0.0)) + estimate.part34 +"
+        " float(cdiv(K, tile.r)) * (fitted.nest_issue *"
+        " float(cdiv(tile.r, estimate.part12) * estimate.part8 * (25 + (8 if normalise else 0))) +"
+        " (estimate.part36 + (fitted.nest_access *"
+        " float(cdiv(cdiv(tile.r, estimate.part12) * estimate.part8, estimate.part39)) +"
+        " (0.0 if min(estimate.part39, estimate.part35) == estimate.part6"
+        " else fitted.nest_conversion + fitted.nest_converted * estimate.part13)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(cdiv(tile.r, estimate.part12) * estimate.part8, estimate.part40)) +"
+        " (0.0 if min(estimate.part40, estimate.part35) == estimate.part6"
+        " else fitted.nest_conversion + fitted.nest_converted * estimate.part13)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(cdiv(tile.r, estimate.part12) * estimate.part8, estimate.part41)) +"
+        " (0.0 if min(estimate.part41, estimate.part35) == estimate.part6"
+        " else fitted.nest_conversion + fitted.nest_converted * estimate.part13)) / 1.0) + estimate.part38 +"
+        " (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
+        " (fitted.nest_issue * float(estimate.part8 * (1 if normalise else 0)) + 0.0 +"
+        f" (0.0 + float(estimate.part8) * (fitted.nest_shuffle * log2(float({MIN_2})) +"
+        f" (fitted.nest_across_warps if estimate.part12 > {MIN_2} else 0.0)) * 1.0) + 0.0))"
+    ),
+    "estimate.part43": f"{FLOAT} * estimate.part42 / rate.lanes / rate.clock",
+    "estimate.part44": ESTIMATE_PART44,
+    "estimate.part45": "1.0 * (1.0 + fitted.nest_pipelined * 0.0)",
+    "estimate.part46": "float(cdiv(K, tile.r)) * (2.0 / estimate.part45)",
+    "estimate.part47": (
+        "0.0 + estimate.part44 + estimate.part46 + estimate.part44 + estimate.part46 + 1.0 * (0.0 / estimate.part45)"
+    ),
+    "estimate.part48": "float(cdiv(K, tile.r)) * (0.0 + log2(float(estimate.part7)) * estimate.part37)",
+    "estimate.part49": ESTIMATE_PART39,
+}
+SHARED_TERMS_3 = {
+    "estimate.part0": "float(min(M * E + M * K, M * E) * bytes_of(T))",
+    "estimate.part1": (
+        "fitted.nest_l2_share * rate.l2_bytes * (fitted.nest_l2_bypassed if config.cache == 'bypass' else 1.0)"
+    ),
+    "estimate.part2": "gcd(16, stride1.logits, M) < 16",
+    "estimate.part3": ESTIMATE_PART8,
+    "estimate.part4": "max(estimate.part3 if estimate.part3 < 16 else 1, 1)",
+    "estimate.part5": (
+        "max(min(min(estimate.part4 if estimate.part2 else gcd(16, stride1.logits, M), 16, 16 // bytes_of(T))"
+        " if stride2.logits == 1 else 1, tile.m),"
+        " min(min(estimate.part4 if gcd(16, stride2.logits, E) < 16"
+        " else gcd(16, stride2.logits, E), 16, 16 // bytes_of(T)) if stride1.logits == 1 else 1, tile.e))"
+    ),
+    "estimate.part7": "min(config.warps * gpu.warp_size, cdiv(tile.e, estimate.part6))",
+    "estimate.part16": "min(min(estimate.part15, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+    "estimate.part17": "config.stages if estimate.part6 > 1 else 1",
+    "estimate.part18": "float(max(E, 1)) / float(cdiv(max(E, 1), tile.e))",
+    "estimate.part19": ESTIMATE_PART3,
+    "estimate.part20": "1.0 * estimate.part18 * estimate.part19 * float(bytes_of(T))",
+    "estimate.part21": "float(max(K, 1)) / float(cdiv(max(K, 1), tile.r))",
+    "estimate.part22": "1.0 * estimate.part21 * estimate.part19 * float(bytes_of(T))",
+    "estimate.part23": (
+        "max(min(min(min(rate.registers / estimate.part16, rate.threads) / float(config.warps * gpu.warp_size),"
+        " float(gpu.shared_bytes) / max(max(max(float(estimate.part17 - 1) *"
+        " (0.0 + estimate.part20 + (1.0 * estimate.part18 * 4.0 if given.bias else 0.0)), 0.0 *"
+        " (0.0 + estimate.part22)), 0.0), 1.0)), 32.0), 1.0)"
+    ),
+    "estimate.part24": "float(cdiv(tiles(M, tile.m), gpu.sms))",
+    "estimate.part25": "float(M * K * 4)",
+    "estimate.part27": "max(1.0, estimate.part19 if stride2.logits == 1 else 1.0)",
+    "estimate.part28": (
+        "float(estimate.part26) * (0.0 + estimate.part20 *"
+        " (1.0 + fitted.nest_load_run / (max(estimate.part27, estimate.part18 *"
+        " (estimate.part19 if estimate.part18 >= float(stride2.logits) else 1.0) if stride1.logits == 1 else 1.0) *"
+        " float(bytes_of(T)))) * 1.0 / 1.0 + (1.0 * estimate.part18 * 4.0 *"
+        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part18 if stride1.bias == 1 else 1.0) * 4.0))"
+        f" if given.bias else 0.0) * {PART} / 1.0)"
+    ),
+    "estimate.part29": (
+        "0.0 + estimate.part22 * (1.0 + fitted.nest_load_run / (estimate.part27 * float(bytes_of(T)))) * 1.0 / 1.0"
+    ),
+    "estimate.part30": "1.0 * estimate.part21 * estimate.part19 * 4.0",
+    "estimate.part31": (
+        "(0.0 + estimate.part28 + float(cdiv(K, tile.r)) * estimate.part29 + estimate.part28 + float(cdiv(K, tile.r))"
+        " * (estimate.part29 + estimate.part30 *"
+        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part19 if stride2.ids == 1 else 1.0), estimate.part21"
+        " * (estimate.part19 if estimate.part21 >= float(stride2.ids) else 1.0) if stride1.ids == 1 else 1.0) * 4.0))"
+        " + estimate.part30 * (1.0 + fitted.nest_store_run /"
+        " (max(max(1.0, estimate.part19 if stride2.gates == 1 else 1.0), estimate.part21 *"
+        " (estimate.part19 if estimate.part21 >= float(stride2.gates) else 1.0) if stride1.gates == 1 else 1.0) *"
+        " 4.0)) + estimate.part30 * (1.0 + fitted.nest_store_run /"
+        " (max(max(1.0, estimate.part19 if stride2.saved_expert == 1 else 1.0), estimate.part21 *"
+        " (estimate.part19 if estimate.part21 >= float(stride2.saved_expert) else 1.0)"
+        " if stride1.saved_expert == 1 else 1.0) * 4.0))) + 0.0 + fitted.nest_spill_bytes *"
+        " ((estimate.part15 - estimate.part16) * float(config.warps * gpu.warp_size) *"
+        " float(max(estimate.part26, cdiv(K, tile.r), 1)))) / fitted.nest_sm_bytes"
+    ),
+    "fitted.nest_l2_share": "0.305",
+    "fitted.nest_l2_bypassed": "1.85",
+    "fitted.nest_step": "24.6",
+    "fitted.nest_staged": "21.1",
+}
+PREFERRED = (
+    "not (E <= 4096 and next_power_of_2(max(min(K, E), 1)) <= 4096"
+    " and max(next_power_of_2(K), next_power_of_2(E)) <= 32768)"
+)
+MIN_3 = "min(2 * gpu.tile, 64 if 8 * E >= 448 * cdiv(E, 64) else 32 if 8 * E >= 224 * cdiv(E, 32) else 16)"
+WARPS_KNOB = runtime.Knob(
+    "warps",
+    (1, 2, 4, 8, 16, 32),
+    f"fit(32, launch.elements // 1024) if gpu.tile < launch.elements else {WARPS_DEFAULT}",
+    alternatives=(
+        "fit(32, launch.elements // 1024)",
+    ),
+)
+STAGES_KNOB = runtime.Knob("stages", (1, 2, 3, 4), "1")
+CACHE_KNOB = runtime.Knob(
+    "cache",
+    ("default", "stream", "bypass"),
+    "'bypass' if 2 * gpu.tile < launch.elements else 'default'",
+)
+PART_8 = (
+    "(0.0 + (estimate.part0 + 1.0 * estimate.part0 *"
+    " max(1.0 - estimate.part1 / max(estimate.part0 * min(estimate.part23 / estimate.part24, 1.0), 1.0), 0.0)) +"
+    " (float(E * 4) + 1.0 * float(E * 4) * max(1.0 - estimate.part1 /"
+    " max(float(E * 4) * min(estimate.part23 / estimate.part24, 1.0), 1.0), 0.0) if given.bias else 0.0) +"
+    " (0.0 + estimate.part25 + estimate.part25 + estimate.part25))"
+)
+SENSIBLE_3 = (
+    "tile.e <= next_power_of_2(E)",
+    "tile.r <= next_power_of_2(K)",
+    "tile.m <= next_power_of_2(M)",
+    "min(64, next_power_of_2(E) * next_power_of_2(K) * next_power_of_2(M)) <= launch.elements",
+    SENSIBLE,
+    SENSIBLE_2,
+)
+STREAMED = runtime.Variant(
+    name="streamed",
+    digest="37025f2c0fe3",
+    applies="K <= 1024",
+    preferred=PREFERRED,
+    knobs=(
+        runtime.Knob(
+            "tile.e",
+            TILE_M_VALUES,
+            "fit(E, 2 * gpu.tile)",
+            alternatives=(
+                "fit(E, 8192 if E > 8192 else 2 * gpu.tile)",
+                "fit(E, 16384 if E > 8192 else 2 * gpu.tile)",
+                "fit(E, 32768 if E > 8192 else 2 * gpu.tile)",
+                (
+                    f"fit(E, {MIN_3} if 5 * E < 4 * fit(E, 2 * gpu.tile) * cdiv(E, fit(E, 2 * gpu.tile))"
+                    " else 2 * gpu.tile)"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "tile.r",
+            TILE_M_VALUES,
+            "fit(K, 2 * gpu.tile)",
+            alternatives=(
+                "fit(K, 8192 if K > 8192 else 2 * gpu.tile)",
+                "fit(K, 16384 if K > 8192 else 2 * gpu.tile)",
+                "fit(K, 32768 if K > 8192 else 2 * gpu.tile)",
+                (
+                    "fit(K, min(2 * gpu.tile, 64 if 8 * K >= 448 * cdiv(K, 64) else 32"
+                    " if 8 * K >= 224 * cdiv(K, 32) else 16)"
+                    " if 5 * K < 4 * fit(K, 2 * gpu.tile) * cdiv(K, fit(K, 2 * gpu.tile)) else 2 * gpu.tile)"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "tile.m",
+            TILE_M_VALUES,
+            "fit(M, min(2 * gpu.tile // max(tile.r, tile.e), M // (2 * gpu.sms)))",
+            alternatives=(
+                (
+                    "fit(M, min(2 * gpu.tile // max(tile.r, tile.e), gpu.tile // 2 // max(tile.r, tile.e), M //"
+                    " (2 * gpu.sms)))"
+                ),
+            ),
+        ),
+        WARPS_KNOB,
+        STAGES_KNOB,
+        CACHE_KNOB,
+        runtime.Knob(
+            "overlap",
+            ("none", "late", "early", "prefetch"),
+            (
+                "('late' if (cdiv(M, tile.m) * max(tile.m * tile.r, tile.m * tile.e) > 16384 * gpu.sms"
+                " or cdiv(K, tile.r) > 2) and cdiv(M, tile.m) * max(tile.m * tile.r, tile.m * tile.e) <= 32768 *"
+                " gpu.sms else 'prefetch') if gpu.pdl else 'none'"
+            ),
+        ),
+    ),
+    estimate=(
+        f"0.0 + ({PART_4} / rate.clock + overlapped(fitted.nest_dram * {PART_8} / rate.memory, estimate.part24 *"
+        " estimate.part31 / rate.clock, estimate.part43,"
+        " (max(estimate.part24 / estimate.part23, 1.0) *"
+        " (estimate.part47 * fitted.nest_memory_latency +"
+        " (0.0 + estimate.part48 + 0.0 + estimate.part48 + 1.0 * (0.0 + log2(float(estimate.part12)) * 1.0)) *"
+        f" fitted.nest_shuffle_latency + estimate.part42 * {MAX_2} + estimate.part31) +"
+        " max(max(estimate.part24 / estimate.part23, 1.0) * estimate.part47 - 1.0, 0.0) * fitted.nest_queueing) /"
+        " rate.clock, estimate.part49) + fitted.nest_not_overlapped *"
+        " (estimate.part24 * estimate.part31 / rate.clock + estimate.part43 + estimate.part49))"
+    ),
+    terms=(*SHARED_TERMS.items(), *SHARED_TERMS_2.items(), *STREAMED_TERMS.items(), *SHARED_TERMS_3.items()),
+    legal=LEGAL,
+    sensible=SENSIBLE_3,
+    launches=(
+        runtime.Launch(
+            "sigmoid_routing_forward_streamed",
+            programs="tiles(M, tile.m)",
+            warps="config.warps",
+            pdl=PDL,
+            tensors=TENSORS,
+            scalars=("scale",),
+            values=(
+                "M", "E", "dtype(call.int)", "tile.m", "config.overlap", "tile.r", "K", "divides(tile.r, K)",
+                "next_power_of_2(max(min(K, E), 1))", VALUE, "tile.e", "config.stages", "divides(tile.e, E)",
+                "given.bias", "2 if gpu.capability > 0 else 1", VALUE_2, VALUE_3, "normalise",
+            ),
+        ),
+    ),
+)
+LOOPED_TERMS = {
+    "launch.elements": "tile.m * tile.r * tile.e",
+    "estimate.part6": (
+        "max(min(estimate.part5, min(tile.m * tile.r * tile.e, tile.e) // (config.warps * gpu.warp_size)), 1)"
+    ),
+    "estimate.part8": "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part6, tile.r * tile.e)))",
+    "estimate.part9": ESTIMATE_PART10,
+    "estimate.part10": "min(tile.r, cdiv(config.warps * gpu.warp_size * estimate.part6, tile.e))",
+    "estimate.part11": "float(cdiv(tile.e, estimate.part7) * cdiv(tile.r, estimate.part10) * estimate.part8)",
+    "estimate.part12": ESTIMATE_PART11,
+    "estimate.part13": "float(cdiv(tile.r, estimate.part10) * estimate.part8)",
+    "estimate.part14": (
+        "0.0 + (float(bytes_of(T)) / 4.0 if estimate.part12 > 1 else fitted.nest_scalar_registers) * estimate.part13"
+    ),
+    "estimate.part15": (
+        "16.0 + (0.0 + fitted.nest_registers * 1.0) +"
+        f" max(max(0.0 + {PART_5} * {ESTIMATE_PART9} +"
+        " ((1.0 if estimate.part9 > 1 else fitted.nest_scalar_registers) * float(cdiv(tile.e, estimate.part7))"
+        f" if given.bias else 0.0) + estimate.part11 + fitted.nest_registers * {FLOAT_2}, estimate.part14 +"
+        " estimate.part13 + fitted.nest_registers * estimate.part13), estimate.part14 + 0.0 + fitted.nest_registers *"
+        " estimate.part13)"
+    ),
+    "estimate.part26": "cdiv(K, tile.r) * cdiv(E, tile.e) * 12",
+    "estimate.part32": (
+        "float(estimate.part26) * (fitted.nest_issue *"
+        " (float(cdiv(tile.e, estimate.part7) * 4 + cdiv(tile.e, estimate.part7) * estimate.part8 *"
+        " (13 + (17 if given.bias else 0))) + estimate.part11 * (0.0 + (0.0 + fitted.select_pass * 1.0 * 2.0))) +"
+        f" (0.0 + fitted.nest_access * {FLOAT_3} / 1.0 +"
+        " ((fitted.nest_access * float(cdiv(cdiv(tile.e, estimate.part7), estimate.part9)) +"
+        " (0.0 if min(estimate.part9, cdiv(tile.e, config.warps * gpu.warp_size)) == estimate.part6"
+        " else fitted.nest_conversion + fitted.nest_converted * float(cdiv(tile.e, estimate.part7)))) / 1.0"
+        f" if given.bias else 0.0)) + 0.0 + {PART_6})"
+    ),
+    "estimate.part33": ESTIMATE_PART35,
+    "estimate.part34": (
+        "0.0 + (fitted.nest_access * float(cdiv(cdiv(tile.r, estimate.part10) * estimate.part8, estimate.part12)) +"
+        " (0.0 if min(estimate.part12, estimate.part33) == 0"
+        " else fitted.nest_conversion + fitted.nest_converted * estimate.part13)) / 1.0"
+    ),
+    "estimate.part35": f"0.0 + estimate.part13 * {PART_7} * (fitted.select_pass_crossings * 12.0)",
+    "estimate.part36": ESTIMATE_PART39_2,
+    "estimate.part37": ESTIMATE_PART40,
+    "estimate.part38": ESTIMATE_PART41,
+    "estimate.part39": "min(tile.r, cdiv(gpu.warp_size * estimate.part6, tile.e))",
+    "estimate.part40": (
+        "fitted.nest_prologue + (0.0 + estimate.part32 + float(cdiv(K, tile.r)) *"
+        " (fitted.nest_issue * float(cdiv(tile.r, estimate.part10) * estimate.part8 * (23 + (2 if normalise else 0)))"
+        " + estimate.part34 + estimate.part35 + (fitted.nest_step / 1.0 + 0.0)) + estimate.part32 +"
+        " float(cdiv(K, tile.r)) * (fitted.nest_issue *"
+        " float(cdiv(tile.r, estimate.part10) * estimate.part8 * (25 + (8 if normalise else 0))) +"
+        " (estimate.part34 + (fitted.nest_access *"
+        " float(cdiv(cdiv(tile.r, estimate.part10) * estimate.part8, estimate.part36)) +"
+        " (0.0 if min(estimate.part36, estimate.part33) == 0"
+        " else fitted.nest_conversion + fitted.nest_converted * estimate.part13)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(cdiv(tile.r, estimate.part10) * estimate.part8, estimate.part37)) +"
+        " (0.0 if min(estimate.part37, estimate.part33) == 0"
+        " else fitted.nest_conversion + fitted.nest_converted * estimate.part13)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(cdiv(tile.r, estimate.part10) * estimate.part8, estimate.part38)) +"
+        " (0.0 if min(estimate.part38, estimate.part33) == 0"
+        " else fitted.nest_conversion + fitted.nest_converted * estimate.part13)) / 1.0) + estimate.part35 +"
+        " (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
+        " (fitted.nest_issue * float(estimate.part8 * (1 if normalise else 0)) + 0.0 +"
+        " (0.0 + float(estimate.part8) * (fitted.nest_shuffle * log2(float(estimate.part39)) +"
+        " (fitted.nest_across_warps if estimate.part10 > estimate.part39 else 0.0)) * 1.0) + 0.0))"
+    ),
+    "estimate.part41": f"{FLOAT} * estimate.part40 / rate.lanes / rate.clock",
+    "estimate.part42": ESTIMATE_PART44,
+    "estimate.part43": "1.0 * (1.0 + fitted.nest_pipelined * 0.0)",
+    "estimate.part44": "float(cdiv(K, tile.r)) * (2.0 / estimate.part43)",
+    "estimate.part45": (
+        "0.0 + estimate.part42 + estimate.part44 + estimate.part42 + estimate.part44 + 1.0 * (0.0 / estimate.part43)"
+    ),
+    "estimate.part46": (
+        "float(cdiv(K, tile.r)) * (0.0 + log2(float(estimate.part7)) * (fitted.select_pass_crossings * 12.0))"
+    ),
+    "estimate.part47": ESTIMATE_PART39,
+    "fitted.select_pass": "47.2",
+    "fitted.select_pass_crossings": "4.46",
+}
+MIN_4 = "min(2 * gpu.tile // tile.e, 64 if 8 * K >= 448 * cdiv(K, 64) else 32 if 8 * K >= 224 * cdiv(K, 32) else 16)"
+LOOPED = runtime.Variant(
+    name="looped",
+    digest="86af8fd501fa",
+    applies="K > 1024",
+    preferred=PREFERRED,
+    knobs=(
+        runtime.Knob(
+            "tile.e",
+            TILE_M_VALUES,
+            "fit(E, min(2 * gpu.tile, 256))",
+            alternatives=(
+                "fit(E, min(2 * gpu.tile, 64))",
+                f"fit(E, {MIN_3})",
+            ),
+        ),
+        runtime.Knob(
+            "tile.r",
+            TILE_M_VALUES,
+            (
+                f"fit(K, {MIN_4} if 5 * K < 4 * fit(K, 2 * gpu.tile // tile.e) *"
+                " cdiv(K, fit(K, 2 * gpu.tile // tile.e)) else 2 * gpu.tile // tile.e)"
+            ),
+            alternatives=(
+                (
+                    f"fit(K, 8192 if K > 8192 else {MIN_4}"
+                    " if 5 * K < 4 * fit(K, 2 * gpu.tile // tile.e) * cdiv(K, fit(K, 2 * gpu.tile // tile.e))"
+                    " else 2 * gpu.tile // tile.e)"
+                ),
+                (
+                    f"fit(K, 16384 if K > 8192 else {MIN_4}"
+                    " if 5 * K < 4 * fit(K, 2 * gpu.tile // tile.e) * cdiv(K, fit(K, 2 * gpu.tile // tile.e))"
+                    " else 2 * gpu.tile // tile.e)"
+                ),
+                (
+                    f"fit(K, 32768 if K > 8192 else {MIN_4}"
+                    " if 5 * K < 4 * fit(K, 2 * gpu.tile // tile.e) * cdiv(K, fit(K, 2 * gpu.tile // tile.e))"
+                    " else 2 * gpu.tile // tile.e)"
+                ),
+                (
+                    f"fit(K, min({MIN_4} if 5 * K < 4 * fit(K, 2 * gpu.tile // tile.e) *"
+                    " cdiv(K, fit(K, 2 * gpu.tile // tile.e)) else 2 * gpu.tile // tile.e, 64"
+                    " if 8 * K >= 448 * cdiv(K, 64) else 32 if 8 * K >= 224 * cdiv(K, 32) else 16)"
+                    " if 5 * K < 4 * fit(K, 2 * gpu.tile // tile.e) * cdiv(K, fit(K, 2 * gpu.tile // tile.e))"
+                    f" else {MIN_4} if 5 * K < 4 * fit(K, 2 * gpu.tile // tile.e) *"
+                    " cdiv(K, fit(K, 2 * gpu.tile // tile.e)) else 2 * gpu.tile // tile.e)"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "tile.m",
+            TILE_M_VALUES,
+            "fit(M, min(2 * gpu.tile // (tile.r * tile.e), M // (2 * gpu.sms)))",
+            alternatives=(
+                (
+                    "fit(M, min(2 * gpu.tile // (tile.r * tile.e), gpu.tile // 2 // (tile.r * tile.e), M //"
+                    " (2 * gpu.sms)))"
+                ),
+            ),
+        ),
+        WARPS_KNOB,
+        STAGES_KNOB,
+        CACHE_KNOB,
+        runtime.Knob(
+            "overlap",
+            ("none", "late", "early", "prefetch"),
+            (
+                "('late' if (cdiv(M, tile.m) * tile.m * tile.r * tile.e > 16384 * gpu.sms or cdiv(K, tile.r) > 2)"
+                " and cdiv(M, tile.m) * tile.m * tile.r * tile.e <= 32768 * gpu.sms else 'prefetch') if gpu.pdl"
+                " else 'none'"
+            ),
+        ),
+    ),
+    estimate=(
+        f"0.0 + ({PART_4} / rate.clock + overlapped(fitted.nest_dram * {PART_8} / rate.memory, estimate.part24 *"
+        " estimate.part31 / rate.clock, estimate.part41,"
+        " (max(estimate.part24 / estimate.part23, 1.0) *"
+        " (estimate.part45 * fitted.nest_memory_latency +"
+        " (0.0 + estimate.part46 + 0.0 + estimate.part46 + 1.0 * (0.0 + log2(float(estimate.part10)) * 1.0)) *"
+        f" fitted.nest_shuffle_latency + estimate.part40 * {MAX_2} + estimate.part31) +"
+        " max(max(estimate.part24 / estimate.part23, 1.0) * estimate.part45 - 1.0, 0.0) * fitted.nest_queueing) /"
+        " rate.clock, estimate.part47) + fitted.nest_not_overlapped *"
+        " (estimate.part24 * estimate.part31 / rate.clock + estimate.part41 + estimate.part47))"
+    ),
+    terms=(*SHARED_TERMS.items(), *SHARED_TERMS_3.items(), *LOOPED_TERMS.items()),
+    legal=LEGAL,
+    sensible=SENSIBLE_3,
+    launches=(
+        runtime.Launch(
+            "sigmoid_routing_forward_looped",
+            programs="tiles(M, tile.m)",
+            warps="config.warps",
+            pdl=PDL,
+            tensors=TENSORS,
+            scalars=("scale",),
+            values=(
+                "M", "E", "dtype(call.int)", "tile.m", "config.overlap", "tile.r", "K", "divides(tile.r, K)", "tile.e",
+                VALUE, "config.stages", "divides(tile.e, E)", "given.bias", VALUE_2, VALUE_3, "normalise",
+            ),
+        ),
+    ),
+)
 DESCRIPTION = runtime.Description(
     name="sigmoid_routing_forward",
     digest="876b46785b26",
@@ -35,1310 +802,5 @@ DESCRIPTION = runtime.Description(
             "abs(K)",
         ),
     ),
-    variants=(
-        runtime.Variant(
-            name="row",
-            digest="60f5ed175874",
-            applies="next_power_of_2(max(min(K, E), 1)) <= 4096",
-            preferred="max(next_power_of_2(K), next_power_of_2(E)) <= 32768",
-            knobs=(
-                runtime.Knob(
-                    "tile.m",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    (
-                        "fit(M, min(gpu.tile, max(512, M * K // (2 * gpu.sms))) //"
-                        " max(next_power_of_2(K), next_power_of_2(E)))"
-                    ),
-                    alternatives=(
-                        (
-                            "fit(M, min(min(gpu.tile, max(512, M * K // (2 * gpu.sms))) //"
-                            " max(next_power_of_2(K), next_power_of_2(E)), gpu.tile // 2 //"
-                            " max(next_power_of_2(K), next_power_of_2(E))))"
-                        ),
-                        (
-                            "fit(M, 2 * (min(gpu.tile, max(512, M * K // (2 * gpu.sms))) //"
-                            " max(next_power_of_2(K), next_power_of_2(E)))"
-                            " if min(gpu.tile, max(512, M * K // (2 * gpu.sms))) //"
-                            " max(next_power_of_2(K), next_power_of_2(E)) > 1"
-                            " else min(gpu.tile, max(512, M * K // (2 * gpu.sms))) //"
-                            " max(next_power_of_2(K), next_power_of_2(E)))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "warps",
-                    (1, 2, 4, 8, 16, 32),
-                    "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))",
-                    alternatives=(
-                        "fit(16, launch.elements // 512)",
-                        "fit(32, launch.elements // 1024)",
-                        (
-                            "fit(16, launch.elements // 64) if K > 64 and launch.elements >= 1024"
-                            " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "cache",
-                    ("default", "stream", "bypass"),
-                    (
-                        "'stream' if 0.0 + float(M * K * 4) + float(M * K * 4) + float(M * K * 4) <= rate.l2_bytes"
-                        " else 'default'"
-                    ),
-                ),
-                runtime.Knob(
-                    "overlap",
-                    ("none", "late", "early", "prefetch"),
-                    (
-                        "('late' if cdiv(M, tile.m) * max(tile.m *"
-                        " cdiv(max(K, 1), cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024"
-                        " and divides(64, K) else 4) if next_power_of_2(K) >= 128 else next_power_of_2(K)) *"
-                        " (cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024 and divides(64, K) else 4)"
-                        " if next_power_of_2(K) >= 128 else next_power_of_2(K)), tile.m *"
-                        " cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
-                        " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
-                        " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
-                        " if next_power_of_2(E) >= 128 else next_power_of_2(E))) > 16384 * gpu.sms"
-                        " and cdiv(M, tile.m) * max(tile.m *"
-                        " cdiv(max(K, 1), cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024"
-                        " and divides(64, K) else 4) if next_power_of_2(K) >= 128 else next_power_of_2(K)) *"
-                        " (cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024 and divides(64, K) else 4)"
-                        " if next_power_of_2(K) >= 128 else next_power_of_2(K)), tile.m *"
-                        " cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
-                        " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
-                        " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
-                        " if next_power_of_2(E) >= 128 else next_power_of_2(E))) <= 32768 * gpu.sms else 'prefetch')"
-                        " if gpu.pdl else 'none'"
-                    ),
-                ),
-            ),
-            estimate=(
-                "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + float(min(M * E + M * K, M * E) * bytes_of(T)) +"
-                " (float(E * 4) if given.bias else 0.0) + (0.0 + estimate.part0 + estimate.part0 + estimate.part0)) /"
-                " rate.memory, estimate.part1 * estimate.part23 / rate.clock, estimate.part36,"
-                " (estimate.part37 * (estimate.part38 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part13)) * estimate.part33 + log2(float(estimate.part19)) *"
-                " 1.0)) * fitted.nest_shuffle_latency + estimate.part35 *"
-                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part23) +"
-                " max(estimate.part37 * estimate.part38 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part39) + fitted.nest_not_overlapped *"
-                " (estimate.part1 * estimate.part23 / rate.clock + estimate.part36 + estimate.part39))"
-            ),
-            terms=(
-                ("launch.elements", "max(tile.m * next_power_of_2(K), tile.m * next_power_of_2(E))"),
-                ("estimate.part0", "float(M * K * 4)"),
-                ("estimate.part1", "float(cdiv(tiles(M, tile.m), gpu.sms))"),
-                ("estimate.part2", "1.0 * float(max(E, 1))"),
-                ("estimate.part3", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"),
-                ("estimate.part4", "estimate.part2 * estimate.part3 * float(bytes_of(T))"),
-                ("estimate.part5", "max(1.0, estimate.part3 if stride2.logits == 1 else 1.0)"),
-                ("estimate.part6", "1.0 * float(max(K, 1)) * estimate.part3"),
-                ("estimate.part7", "gcd(16, stride1.logits, M) < 16"),
-                ("estimate.part8", "gcd(16, E, K, stride2.logits, stride2.ids, stride2.gates, stride2.saved_expert)"),
-                ("estimate.part9", "max(estimate.part8 if estimate.part8 < 16 else 1, 1)"),
-                (
-                    "estimate.part10",
-                    (
-                        "max(min(min(estimate.part9 if estimate.part7"
-                        " else gcd(16, stride1.logits, M), 16, 16 // bytes_of(T)) if stride2.logits == 1"
-                        " else 1, tile.m), min(min(estimate.part9 if gcd(16, stride2.logits, E) < 16"
-                        " else gcd(16, stride2.logits, E), 16, 16 // bytes_of(T)) if stride1.logits == 1"
-                        " else 1, next_power_of_2(E)))"
-                    ),
-                ),
-                (
-                    "estimate.part11",
-                    (
-                        "cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
-                        " if next_power_of_2(E) >= 128 else next_power_of_2(E)"
-                    ),
-                ),
-                (
-                    "estimate.part12",
-                    (
-                        "max(min(estimate.part10, min(max(tile.m * next_power_of_2(K), tile.m * next_power_of_2(E)),"
-                        " next_power_of_2(E)) // (config.warps * gpu.warp_size)), 1)"
-                    ),
-                ),
-                ("estimate.part13", "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(E), estimate.part12))"),
-                ("estimate.part14", "cdiv(cdiv(max(E, 1), estimate.part11) * estimate.part11, estimate.part13)"),
-                (
-                    "estimate.part15",
-                    (
-                        "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part12,"
-                        " next_power_of_2(K))))"
-                    ),
-                ),
-                (
-                    "estimate.part16",
-                    (
-                        "min(min(estimate.part9 if gcd(16, E) < 16 else gcd(16, E), 16, 4) if stride1.bias == 1"
-                        " else 1, next_power_of_2(E))"
-                    ),
-                ),
-                (
-                    "estimate.part17",
-                    (
-                        "min(min(1 if estimate.part7 else gcd(16, stride1.logits, M), 16, 16 // bytes_of(T))"
-                        " if stride2.logits == 1 else 1, tile.m)"
-                    ),
-                ),
-                (
-                    "estimate.part18",
-                    (
-                        "cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024 and divides(64, K) else 4)"
-                        " if next_power_of_2(K) >= 128 else next_power_of_2(K)"
-                    ),
-                ),
-                ("estimate.part19", "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(K), estimate.part12))"),
-                (
-                    "estimate.part20",
-                    "cdiv(cdiv(max(K, 1), estimate.part18) * estimate.part18, estimate.part19) * estimate.part15",
-                ),
-                (
-                    "estimate.part21",
-                    (
-                        "16.0 + (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part10 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part14 * estimate.part15) +"
-                        " ((1.0 if estimate.part16 > 1 else fitted.nest_scalar_registers) * float(estimate.part14)"
-                        " if given.bias else 0.0) + (float(bytes_of(T)) / 4.0 if estimate.part17 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part20) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part14 * estimate.part15, estimate.part14, estimate.part20))) + 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part22",
-                    "min(min(estimate.part21, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part23",
-                    (
-                        "(0.0 + 1.0 * (0.0 + estimate.part4 *"
-                        " (1.0 + fitted.nest_load_run / (max(estimate.part5, float(max(E, 1)) *"
-                        " (estimate.part3 if float(max(E, 1)) >= float(stride2.logits) else 1.0)"
-                        " if stride1.logits == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 +"
-                        " (estimate.part2 * 4.0 * (1.0 + fitted.nest_load_run /"
-                        " (max(1.0, float(max(E, 1)) if stride1.bias == 1 else 1.0) * 4.0)) if given.bias else 0.0) *"
-                        " (fitted.nest_l1_hit if float(E * 4) <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
-                        " estimate.part6 * float(bytes_of(T)) *"
-                        " (1.0 + fitted.nest_load_run / (estimate.part5 * float(bytes_of(T)))) * 1.0 / 1.0 +"
-                        " estimate.part6 * 4.0 * (1.0 + fitted.nest_store_run /"
-                        " (max(max(1.0, estimate.part3 if stride2.ids == 1 else 1.0), float(max(K, 1)) *"
-                        " (estimate.part3 if float(max(K, 1)) >= float(stride2.ids) else 1.0) if stride1.ids == 1"
-                        " else 1.0) * 4.0)) + estimate.part6 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part3 if stride2.gates == 1 else 1.0),"
-                        " float(max(K, 1)) * (estimate.part3 if float(max(K, 1)) >= float(stride2.gates) else 1.0)"
-                        " if stride1.gates == 1 else 1.0) * 4.0)) + estimate.part6 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part3"
-                        " if stride2.saved_expert == 1 else 1.0), float(max(K, 1)) *"
-                        " (estimate.part3 if float(max(K, 1)) >= float(stride2.saved_expert) else 1.0)"
-                        " if stride1.saved_expert == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part21 - estimate.part22) * float(config.warps * gpu.warp_size) * 1.0)) /"
-                        " fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part24", "max(K, 1) if K <= 16 else 0"),
-                ("estimate.part25", "next_power_of_2(max(min(K, E), 1))"),
-                (
-                    "estimate.part26",
-                    (
-                        "(log2(float(estimate.part25)) * (log2(float(estimate.part25)) + 1.0) / 2.0 +"
-                        " (log2(float(estimate.part25)) + 1.0 if next_power_of_2(E) > estimate.part25 else 0.0)) *"
-                        " max(float(estimate.part25) / float(next_power_of_2(E)), 1.0)"
-                    ),
-                ),
-                ("estimate.part27", "cdiv(next_power_of_2(K) * tile.m, config.warps * gpu.warp_size)"),
-                ("estimate.part28", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part20)"),
-                (
-                    "estimate.part29",
-                    (
-                        "max(min(min(estimate.part9 if gcd(16, stride1.ids, M) < 16"
-                        " else gcd(16, stride1.ids, M), 16, 4) if stride2.ids == 1 else 1, tile.m),"
-                        " min(min(estimate.part9 if gcd(16, stride2.ids, K) < 16 else gcd(16, stride2.ids, K), 16, 4)"
-                        " if stride1.ids == 1 else 1, next_power_of_2(K)))"
-                    ),
-                ),
-                (
-                    "estimate.part30",
-                    (
-                        "max(min(min(estimate.part9 if gcd(16, stride1.gates, M) < 16"
-                        " else gcd(16, stride1.gates, M), 16, 4) if stride2.gates == 1 else 1, tile.m),"
-                        " min(min(estimate.part9 if gcd(16, stride2.gates, K) < 16"
-                        " else gcd(16, stride2.gates, K), 16, 4) if stride1.gates == 1 else 1, next_power_of_2(K)))"
-                    ),
-                ),
-                (
-                    "estimate.part31",
-                    (
-                        "max(min(min(estimate.part9 if gcd(16, stride1.saved_expert, M) < 16"
-                        " else gcd(16, stride1.saved_expert, M), 16, 4) if stride2.saved_expert == 1 else 1, tile.m),"
-                        " min(min(estimate.part9 if gcd(16, stride2.saved_expert, K) < 16"
-                        " else gcd(16, stride2.saved_expert, K), 16, 4) if stride1.saved_expert == 1"
-                        " else 1, next_power_of_2(K)))"
-                    ),
-                ),
-                ("estimate.part32", "min(gpu.warp_size, cdiv(next_power_of_2(E), estimate.part12))"),
-                (
-                    "estimate.part33",
-                    (
-                        "float(estimate.part24 * 2) if estimate.part24 > 0"
-                        " else fitted.select_exchange_crossings * estimate.part26 /"
-                        " log2(float(max(next_power_of_2(E), 2)))"
-                    ),
-                ),
-                ("estimate.part34", "min(gpu.warp_size, cdiv(next_power_of_2(K), estimate.part12))"),
-                (
-                    "estimate.part35",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * (float(estimate.part15 * (1 if normalise else 0) + estimate.part20 *"
-                        " (25 + (10 if normalise else 0))) + float(estimate.part14 * estimate.part15) *"
-                        " (0.0 + (0.0 + (fitted.select_extract * float(estimate.part24) if estimate.part24 > 0"
-                        " else fitted.select_exchange * estimate.part26) * 2.0 + 1.0 + 1.0 + 1.0 + 5.0 + 1.0 + 1.0 +"
-                        " 1.0 + 1.0 + 1.0 + 0.0) + (17.0 if given.bias else 0.0)) + float(estimate.part14 * 4)) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part14 * estimate.part15, estimate.part10))"
-                        " / 1.0 + ((fitted.nest_access * float(cdiv(estimate.part14, estimate.part16)) +"
-                        " (0.0 if min(estimate.part16, cdiv(next_power_of_2(E), config.warps * gpu.warp_size)) =="
-                        " estimate.part12 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part14))) / 1.0 if given.bias else 0.0) +"
-                        " (fitted.nest_access * float(cdiv(estimate.part20, estimate.part17)) +"
-                        " (0.0 if min(estimate.part17, estimate.part27) == 0 else estimate.part28)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part20, estimate.part29)) +"
-                        " (0.0 if min(estimate.part29, estimate.part27) == estimate.part12 else estimate.part28)) /"
-                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part20, estimate.part30)) +"
-                        " (0.0 if min(estimate.part30, estimate.part27) == estimate.part12 else estimate.part28)) /"
-                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part20, estimate.part31)) +"
-                        " (0.0 if min(estimate.part31, estimate.part27) == estimate.part12 else estimate.part28)) /"
-                        " 1.0) + (0.0 + float(estimate.part20) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part32)) +"
-                        " (fitted.nest_across_warps if estimate.part13 > estimate.part32 else 0.0)) * estimate.part33"
-                        " + float(estimate.part15) * (fitted.nest_shuffle * log2(float(estimate.part34)) +"
-                        " (fitted.nest_across_warps if estimate.part19 > estimate.part34 else 0.0)) * 1.0) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part36",
-                    (
-                        "float(cdiv(tiles(M, tile.m), gpu.sms) * config.warps * gpu.warp_size) * estimate.part35 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part37",
-                    (
-                        "max(estimate.part1 / max(min(min(min(rate.registers / estimate.part22, rate.threads) /"
-                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part4 + (estimate.part2 * 4.0 if given.bias else 0.0) +"
-                        " estimate.part6 * float(bytes_of(T))), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part38", "0.0 + 1.0 * (2.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part39", "float(tiles(M, tile.m)) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.nest_warp_start", "4.06"),
-                ("fitted.nest_dram", "1.08"),
-                ("fitted.nest_memory_latency", "169.0"),
-                ("fitted.nest_shuffle_latency", "9.58"),
-                ("fitted.nest_instruction_latency", "2.87"),
-                ("fitted.nest_queueing", "126.0"),
-                ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.nest_scalar_registers", "1.6"),
-                ("fitted.nest_registers", "1.03"),
-                ("fitted.nest_load_run", "52.6"),
-                ("fitted.nest_l1_hit", "0.235"),
-                ("fitted.nest_store_run", "143.0"),
-                ("fitted.nest_spill_bytes", "5.32"),
-                ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_conversion", "8.58"),
-                ("fitted.nest_converted", "1.04"),
-                ("fitted.select_exchange_crossings", "2.37"),
-                ("fitted.nest_prologue", "40.1"),
-                ("fitted.nest_issue", "0.414"),
-                ("fitted.select_extract", "29.9"),
-                ("fitted.select_exchange", "13.5"),
-                ("fitted.nest_access", "7.56"),
-                ("fitted.nest_shuffle", "0.876"),
-                ("fitted.nest_across_warps", "25.9"),
-                ("fitted.nest_pipelined", "0.837"),
-                ("fitted.nest_dispatch", "1.96"),
-                ("invariance.batch", "M"),
-                ("invariance.is_requested", "False"),
-            ),
-            legal=(
-                "max(launch.elements, 1) <= 65536",
-                "config.warps * gpu.warp_size <= 1024",
-                "gpu.pdl or config.overlap == 'none'",
-            ),
-            sensible=(
-                "tile.m <= next_power_of_2(M)",
-                "min(64, next_power_of_2(M)) <= launch.elements",
-                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
-                "launch.elements <= 128 * config.warps * gpu.warp_size",
-            ),
-            launches=(
-                runtime.Launch(
-                    "sigmoid_routing_forward_row",
-                    programs="tiles(M, tile.m)",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("logits", "bias", "ids", "gates", "saved_expert"),
-                    scalars=("scale",),
-                    values=(
-                        "M",
-                        "E",
-                        "dtype(call.int)",
-                        "tile.m",
-                        "next_power_of_2(K)",
-                        "K",
-                        (
-                            "divides(cdiv(max(K, 1), cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024"
-                            " and divides(64, K) else 4) if next_power_of_2(K) >= 128 else next_power_of_2(K)) *"
-                            " (cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024 and divides(64, K) else 4)"
-                            " if next_power_of_2(K) >= 128 else next_power_of_2(K)), K)"
-                        ),
-                        (
-                            "cdiv(max(K, 1), cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024"
-                            " and divides(64, K) else 4) if next_power_of_2(K) >= 128 else next_power_of_2(K)) *"
-                            " (cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024 and divides(64, K) else 4)"
-                            " if next_power_of_2(K) >= 128 else next_power_of_2(K)) -"
-                            " (cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024 and divides(64, K) else 4)"
-                            " if next_power_of_2(K) >= 128 else next_power_of_2(K))"
-                        ),
-                        (
-                            "cdiv(max(K, 1), cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024"
-                            " and divides(64, K) else 4) if next_power_of_2(K) >= 128 else next_power_of_2(K)) *"
-                            " (cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024 and divides(64, K) else 4)"
-                            " if next_power_of_2(K) >= 128 else next_power_of_2(K))"
-                        ),
-                        "next_power_of_2(E)",
-                        (
-                            "gcd(16, E, K, stride2.logits, stride2.ids, stride2.gates, stride2.saved_expert)"
-                            " if gcd(16, E, K, stride2.logits, stride2.ids, stride2.gates, stride2.saved_expert) < 16"
-                            " else 1"
-                        ),
-                        (
-                            "divides(cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
-                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
-                            " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
-                            " if next_power_of_2(E) >= 128 else next_power_of_2(E)), E)"
-                        ),
-                        (
-                            "cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
-                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
-                            " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
-                            " if next_power_of_2(E) >= 128 else next_power_of_2(E)) -"
-                            " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
-                            " if next_power_of_2(E) >= 128 else next_power_of_2(E))"
-                        ),
-                        (
-                            "cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
-                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
-                            " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
-                            " if next_power_of_2(E) >= 128 else next_power_of_2(E))"
-                        ),
-                        "config.overlap",
-                        "cdiv(next_power_of_2(E), 16)",
-                        "given.bias",
-                        "'' if config.cache == 'default' else 'evict_first'",
-                        "max(K, 1) if K <= 16 else 0",
-                        "next_power_of_2(max(min(K, E), 1))",
-                        "next_power_of_2(K) == next_power_of_2(max(min(K, E), 1))",
-                        "2 if gpu.capability > 0 else 1",
-                        "'evict_first' if config.cache == 'bypass' else ''",
-                        "normalise",
-                    ),
-                ),
-            ),
-        ),
-        runtime.Variant(
-            name="streamed",
-            digest="37025f2c0fe3",
-            applies="K <= 1024",
-            preferred=(
-                "not (E <= 4096 and next_power_of_2(max(min(K, E), 1)) <= 4096"
-                " and max(next_power_of_2(K), next_power_of_2(E)) <= 32768)"
-            ),
-            knobs=(
-                runtime.Knob(
-                    "tile.e",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(E, 2 * gpu.tile)",
-                    alternatives=(
-                        "fit(E, 8192 if E > 8192 else 2 * gpu.tile)",
-                        "fit(E, 16384 if E > 8192 else 2 * gpu.tile)",
-                        "fit(E, 32768 if E > 8192 else 2 * gpu.tile)",
-                        (
-                            "fit(E, min(2 * gpu.tile, 64 if 8 * E >= 448 * cdiv(E, 64) else 32"
-                            " if 8 * E >= 224 * cdiv(E, 32) else 16)"
-                            " if 5 * E < 4 * fit(E, 2 * gpu.tile) * cdiv(E, fit(E, 2 * gpu.tile)) else 2 * gpu.tile)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.r",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(K, 2 * gpu.tile)",
-                    alternatives=(
-                        "fit(K, 8192 if K > 8192 else 2 * gpu.tile)",
-                        "fit(K, 16384 if K > 8192 else 2 * gpu.tile)",
-                        "fit(K, 32768 if K > 8192 else 2 * gpu.tile)",
-                        (
-                            "fit(K, min(2 * gpu.tile, 64 if 8 * K >= 448 * cdiv(K, 64) else 32"
-                            " if 8 * K >= 224 * cdiv(K, 32) else 16)"
-                            " if 5 * K < 4 * fit(K, 2 * gpu.tile) * cdiv(K, fit(K, 2 * gpu.tile)) else 2 * gpu.tile)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.m",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(M, min(2 * gpu.tile // max(tile.r, tile.e), M // (2 * gpu.sms)))",
-                    alternatives=(
-                        (
-                            "fit(M, min(2 * gpu.tile // max(tile.r, tile.e), gpu.tile // 2 // max(tile.r, tile.e), M"
-                            " // (2 * gpu.sms)))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "warps",
-                    (1, 2, 4, 8, 16, 32),
-                    (
-                        "fit(32, launch.elements // 1024) if gpu.tile < launch.elements"
-                        " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
-                    ),
-                    alternatives=(
-                        "fit(32, launch.elements // 1024)",
-                    ),
-                ),
-                runtime.Knob("stages", (1, 2, 3, 4), "1"),
-                runtime.Knob(
-                    "cache",
-                    ("default", "stream", "bypass"),
-                    "'bypass' if 2 * gpu.tile < launch.elements else 'default'",
-                ),
-                runtime.Knob(
-                    "overlap",
-                    ("none", "late", "early", "prefetch"),
-                    (
-                        "('late' if (cdiv(M, tile.m) * max(tile.m * tile.r, tile.m * tile.e) > 16384 * gpu.sms"
-                        " or cdiv(K, tile.r) > 2) and cdiv(M, tile.m) * max(tile.m * tile.r, tile.m * tile.e) <= 32768"
-                        " * gpu.sms else 'prefetch') if gpu.pdl else 'none'"
-                    ),
-                ),
-            ),
-            estimate=(
-                "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 +"
-                " (estimate.part0 + 1.0 * estimate.part0 *"
-                " max(1.0 - estimate.part1 / max(estimate.part0 * min(estimate.part23 / estimate.part24, 1.0), 1.0),"
-                " 0.0)) + (float(E * 4) + 1.0 * float(E * 4) *"
-                " max(1.0 - estimate.part1 / max(float(E * 4) * min(estimate.part23 / estimate.part24, 1.0), 1.0),"
-                " 0.0) if given.bias else 0.0) + (0.0 + estimate.part25 + estimate.part25 + estimate.part25)) /"
-                " rate.memory, estimate.part24 * estimate.part31 / rate.clock, estimate.part43,"
-                " (max(estimate.part24 / estimate.part23, 1.0) *"
-                " (estimate.part47 * fitted.nest_memory_latency +"
-                " (0.0 + estimate.part48 + 0.0 + estimate.part48 + 1.0 * (0.0 + log2(float(estimate.part12)) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part42 *"
-                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part31) +"
-                " max(max(estimate.part24 / estimate.part23, 1.0) * estimate.part47 - 1.0, 0.0) *"
-                " fitted.nest_queueing) / rate.clock, estimate.part49) + fitted.nest_not_overlapped *"
-                " (estimate.part24 * estimate.part31 / rate.clock + estimate.part43 + estimate.part49))"
-            ),
-            terms=(
-                ("launch.elements", "max(tile.m * tile.r, tile.m * tile.e)"),
-                ("estimate.part0", "float(min(M * E + M * K, M * E) * bytes_of(T))"),
-                (
-                    "estimate.part1",
-                    (
-                        "fitted.nest_l2_share * rate.l2_bytes *"
-                        " (fitted.nest_l2_bypassed if config.cache == 'bypass' else 1.0)"
-                    ),
-                ),
-                ("estimate.part2", "gcd(16, stride1.logits, M) < 16"),
-                ("estimate.part3", "gcd(16, E, K, stride2.logits, stride2.ids, stride2.gates, stride2.saved_expert)"),
-                ("estimate.part4", "max(estimate.part3 if estimate.part3 < 16 else 1, 1)"),
-                (
-                    "estimate.part5",
-                    (
-                        "max(min(min(estimate.part4 if estimate.part2"
-                        " else gcd(16, stride1.logits, M), 16, 16 // bytes_of(T)) if stride2.logits == 1"
-                        " else 1, tile.m), min(min(estimate.part4 if gcd(16, stride2.logits, E) < 16"
-                        " else gcd(16, stride2.logits, E), 16, 16 // bytes_of(T)) if stride1.logits == 1"
-                        " else 1, tile.e))"
-                    ),
-                ),
-                (
-                    "estimate.part6",
-                    (
-                        "max(min(estimate.part5, min(max(tile.m * tile.r, tile.m * tile.e), tile.e) //"
-                        " (config.warps * gpu.warp_size)), 1)"
-                    ),
-                ),
-                ("estimate.part7", "min(config.warps * gpu.warp_size, cdiv(tile.e, estimate.part6))"),
-                (
-                    "estimate.part8",
-                    "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part6, tile.r)))",
-                ),
-                ("estimate.part9", "float(cdiv(tile.e, estimate.part7) * estimate.part8)"),
-                (
-                    "estimate.part10",
-                    (
-                        "min(min(estimate.part4 if gcd(16, E) < 16 else gcd(16, E), 16, 4) if stride1.bias == 1"
-                        " else 1, tile.e)"
-                    ),
-                ),
-                (
-                    "estimate.part11",
-                    (
-                        "min(min(1 if estimate.part2 else gcd(16, stride1.logits, M), 16, 16 // bytes_of(T))"
-                        " if stride2.logits == 1 else 1, tile.m)"
-                    ),
-                ),
-                ("estimate.part12", "min(config.warps * gpu.warp_size, cdiv(tile.r, estimate.part6))"),
-                ("estimate.part13", "float(cdiv(tile.r, estimate.part12) * estimate.part8)"),
-                (
-                    "estimate.part14",
-                    (
-                        "0.0 + (float(bytes_of(T)) / 4.0 if estimate.part11 > 1 else fitted.nest_scalar_registers) *"
-                        " estimate.part13"
-                    ),
-                ),
-                (
-                    "estimate.part15",
-                    (
-                        "16.0 + (0.0 + fitted.nest_registers * 1.0) +"
-                        " max(max(0.0 + (float(bytes_of(T)) / 4.0 if estimate.part5 > 1"
-                        " else fitted.nest_scalar_registers) * estimate.part9 +"
-                        " ((1.0 if estimate.part10 > 1 else fitted.nest_scalar_registers) *"
-                        " float(cdiv(tile.e, estimate.part7)) if given.bias else 0.0) + estimate.part9 +"
-                        " fitted.nest_registers * float(max(cdiv(tile.e, estimate.part7) * estimate.part8,"
-                        " cdiv(tile.e, estimate.part7))), estimate.part14 + estimate.part13 + fitted.nest_registers *"
-                        " estimate.part13), estimate.part14 + 0.0 + fitted.nest_registers * estimate.part13)"
-                    ),
-                ),
-                (
-                    "estimate.part16",
-                    "min(min(estimate.part15, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
-                ),
-                ("estimate.part17", "config.stages if estimate.part6 > 1 else 1"),
-                ("estimate.part18", "float(max(E, 1)) / float(cdiv(max(E, 1), tile.e))"),
-                ("estimate.part19", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"),
-                ("estimate.part20", "1.0 * estimate.part18 * estimate.part19 * float(bytes_of(T))"),
-                ("estimate.part21", "float(max(K, 1)) / float(cdiv(max(K, 1), tile.r))"),
-                ("estimate.part22", "1.0 * estimate.part21 * estimate.part19 * float(bytes_of(T))"),
-                (
-                    "estimate.part23",
-                    (
-                        "max(min(min(min(rate.registers / estimate.part16, rate.threads) /"
-                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(max(float(estimate.part17 - 1) *"
-                        " (0.0 + estimate.part20 + (1.0 * estimate.part18 * 4.0 if given.bias else 0.0)), 0.0 *"
-                        " (0.0 + estimate.part22)), 0.0), 1.0)), 32.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part24", "float(cdiv(tiles(M, tile.m), gpu.sms))"),
-                ("estimate.part25", "float(M * K * 4)"),
-                ("estimate.part26", "cdiv(K, tile.r) * cdiv(E, tile.e)"),
-                ("estimate.part27", "max(1.0, estimate.part19 if stride2.logits == 1 else 1.0)"),
-                (
-                    "estimate.part28",
-                    (
-                        "float(estimate.part26) * (0.0 + estimate.part20 *"
-                        " (1.0 + fitted.nest_load_run / (max(estimate.part27, estimate.part18 *"
-                        " (estimate.part19 if estimate.part18 >= float(stride2.logits) else 1.0)"
-                        " if stride1.logits == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 +"
-                        " (1.0 * estimate.part18 * 4.0 * (1.0 + fitted.nest_load_run /"
-                        " (max(1.0, estimate.part18 if stride1.bias == 1 else 1.0) * 4.0)) if given.bias else 0.0) *"
-                        " (fitted.nest_l1_hit if float(E * 4) <= float(gpu.shared_bytes // 2) else 1.0) / 1.0)"
-                    ),
-                ),
-                (
-                    "estimate.part29",
-                    (
-                        "0.0 + estimate.part22 * (1.0 + fitted.nest_load_run / (estimate.part27 * float(bytes_of(T))))"
-                        " * 1.0 / 1.0"
-                    ),
-                ),
-                ("estimate.part30", "1.0 * estimate.part21 * estimate.part19 * 4.0"),
-                (
-                    "estimate.part31",
-                    (
-                        "(0.0 + estimate.part28 + float(cdiv(K, tile.r)) * estimate.part29 + estimate.part28 +"
-                        " float(cdiv(K, tile.r)) * (estimate.part29 + estimate.part30 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part19 if stride2.ids == 1 else 1.0),"
-                        " estimate.part21 * (estimate.part19 if estimate.part21 >= float(stride2.ids) else 1.0)"
-                        " if stride1.ids == 1 else 1.0) * 4.0)) + estimate.part30 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part19 if stride2.gates == 1"
-                        " else 1.0), estimate.part21 * (estimate.part19"
-                        " if estimate.part21 >= float(stride2.gates) else 1.0) if stride1.gates == 1 else 1.0) * 4.0))"
-                        " + estimate.part30 * (1.0 + fitted.nest_store_run /"
-                        " (max(max(1.0, estimate.part19 if stride2.saved_expert == 1 else 1.0), estimate.part21 *"
-                        " (estimate.part19 if estimate.part21 >= float(stride2.saved_expert) else 1.0)"
-                        " if stride1.saved_expert == 1 else 1.0) * 4.0))) + 0.0 + fitted.nest_spill_bytes *"
-                        " ((estimate.part15 - estimate.part16) * float(config.warps * gpu.warp_size) *"
-                        " float(max(estimate.part26, cdiv(K, tile.r), 1)))) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part32", "next_power_of_2(max(min(K, E), 1))"),
-                (
-                    "estimate.part33",
-                    (
-                        "(log2(float(estimate.part32)) * (log2(float(estimate.part32)) + 1.0) / 2.0 +"
-                        " (log2(float(estimate.part32)) + 1.0 if tile.e > estimate.part32 else 0.0)) *"
-                        " max(float(estimate.part32) / float(tile.e), 1.0)"
-                    ),
-                ),
-                (
-                    "estimate.part34",
-                    (
-                        "float(estimate.part26) * (fitted.nest_issue *"
-                        " (float(cdiv(tile.e, estimate.part7) * 4) + estimate.part9 *"
-                        " (0.0 + (13.0 + fitted.select_exchange * estimate.part33 * 2.0) +"
-                        " (17.0 if given.bias else 0.0))) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(cdiv(tile.e, estimate.part7) * estimate.part8,"
-                        " estimate.part5)) / 1.0 + ((fitted.nest_access *"
-                        " float(cdiv(cdiv(tile.e, estimate.part7), estimate.part10)) +"
-                        " (0.0 if min(estimate.part10, cdiv(tile.e, config.warps * gpu.warp_size)) == estimate.part6"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(cdiv(tile.e, estimate.part7))))"
-                        " / 1.0 if given.bias else 0.0)) + 0.0 +"
-                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part17 > 1 else 0.0)))"
-                    ),
-                ),
-                ("estimate.part35", "cdiv(tile.r * tile.m, config.warps * gpu.warp_size)"),
-                (
-                    "estimate.part36",
-                    (
-                        "0.0 + (fitted.nest_access * float(cdiv(cdiv(tile.r, estimate.part12) * estimate.part8,"
-                        " estimate.part11)) + (0.0 if min(estimate.part11, estimate.part35) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part13)) / 1.0"
-                    ),
-                ),
-                ("estimate.part37", "fitted.select_exchange_crossings * estimate.part33 / log2(float(max(tile.e, 2)))"),
-                (
-                    "estimate.part38",
-                    (
-                        "0.0 + estimate.part13 * (fitted.nest_shuffle *"
-                        " log2(float(min(gpu.warp_size, cdiv(tile.e, estimate.part6)))) +"
-                        " (fitted.nest_across_warps if estimate.part7 >"
-                        " min(gpu.warp_size, cdiv(tile.e, estimate.part6)) else 0.0)) * estimate.part37"
-                    ),
-                ),
-                (
-                    "estimate.part39",
-                    (
-                        "max(min(min(estimate.part4 if gcd(16, stride1.ids, M) < 16"
-                        " else gcd(16, stride1.ids, M), 16, 4) if stride2.ids == 1 else 1, tile.m),"
-                        " min(min(estimate.part4 if gcd(16, stride2.ids, K) < 16 else gcd(16, stride2.ids, K), 16, 4)"
-                        " if stride1.ids == 1 else 1, tile.r))"
-                    ),
-                ),
-                (
-                    "estimate.part40",
-                    (
-                        "max(min(min(estimate.part4 if gcd(16, stride1.gates, M) < 16"
-                        " else gcd(16, stride1.gates, M), 16, 4) if stride2.gates == 1 else 1, tile.m),"
-                        " min(min(estimate.part4 if gcd(16, stride2.gates, K) < 16"
-                        " else gcd(16, stride2.gates, K), 16, 4) if stride1.gates == 1 else 1, tile.r))"
-                    ),
-                ),
-                (
-                    "estimate.part41",
-                    (
-                        "max(min(min(estimate.part4 if gcd(16, stride1.saved_expert, M) < 16"
-                        " else gcd(16, stride1.saved_expert, M), 16, 4) if stride2.saved_expert == 1 else 1, tile.m),"
-                        " min(min(estimate.part4 if gcd(16, stride2.saved_expert, K) < 16"
-                        " else gcd(16, stride2.saved_expert, K), 16, 4) if stride1.saved_expert == 1 else 1, tile.r))"
-                    ),
-                ),
-                (
-                    "estimate.part42",
-                    (
-                        "fitted.nest_prologue + (0.0 + estimate.part34 + float(cdiv(K, tile.r)) *"
-                        " (fitted.nest_issue * float(cdiv(tile.r, estimate.part12) * estimate.part8 *"
-                        " (23 + (2 if normalise else 0))) + estimate.part36 + estimate.part38 +"
-                        " (fitted.nest_step / 1.0 + 0.0)) + estimate.part34 + float(cdiv(K, tile.r)) *"
-                        " (fitted.nest_issue * float(cdiv(tile.r, estimate.part12) * estimate.part8 *"
-                        " (25 + (8 if normalise else 0))) +"
-                        " (estimate.part36 + (fitted.nest_access *"
-                        " float(cdiv(cdiv(tile.r, estimate.part12) * estimate.part8, estimate.part39)) +"
-                        " (0.0 if min(estimate.part39, estimate.part35) == estimate.part6"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part13)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(cdiv(tile.r, estimate.part12) * estimate.part8,"
-                        " estimate.part40)) + (0.0 if min(estimate.part40, estimate.part35) == estimate.part6"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part13)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(cdiv(tile.r, estimate.part12) * estimate.part8,"
-                        " estimate.part41)) + (0.0 if min(estimate.part41, estimate.part35) == estimate.part6"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part13)) / 1.0) +"
-                        " estimate.part38 + (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part8 * (1 if normalise else 0)) + 0.0 +"
-                        " (0.0 + float(estimate.part8) * (fitted.nest_shuffle *"
-                        " log2(float(min(gpu.warp_size, cdiv(tile.r, estimate.part6)))) +"
-                        " (fitted.nest_across_warps if estimate.part12 >"
-                        " min(gpu.warp_size, cdiv(tile.r, estimate.part6)) else 0.0)) * 1.0) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part43",
-                    (
-                        "float(cdiv(tiles(M, tile.m), gpu.sms) * config.warps * gpu.warp_size) * estimate.part42 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part44",
-                    (
-                        "float(estimate.part26) * (1.0 / (1.0 *"
-                        " (1.0 + fitted.nest_pipelined * float(estimate.part17 - 1))))"
-                    ),
-                ),
-                ("estimate.part45", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
-                ("estimate.part46", "float(cdiv(K, tile.r)) * (2.0 / estimate.part45)"),
-                (
-                    "estimate.part47",
-                    (
-                        "0.0 + estimate.part44 + estimate.part46 + estimate.part44 + estimate.part46 + 1.0 *"
-                        " (0.0 / estimate.part45)"
-                    ),
-                ),
-                ("estimate.part48", "float(cdiv(K, tile.r)) * (0.0 + log2(float(estimate.part7)) * estimate.part37)"),
-                ("estimate.part49", "float(tiles(M, tile.m)) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.nest_warp_start", "4.06"),
-                ("fitted.nest_dram", "1.08"),
-                ("fitted.nest_memory_latency", "169.0"),
-                ("fitted.nest_shuffle_latency", "9.58"),
-                ("fitted.nest_instruction_latency", "2.87"),
-                ("fitted.nest_queueing", "126.0"),
-                ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.nest_l2_share", "0.305"),
-                ("fitted.nest_l2_bypassed", "1.85"),
-                ("fitted.nest_scalar_registers", "1.6"),
-                ("fitted.nest_registers", "1.03"),
-                ("fitted.nest_load_run", "52.6"),
-                ("fitted.nest_l1_hit", "0.235"),
-                ("fitted.nest_store_run", "143.0"),
-                ("fitted.nest_spill_bytes", "5.32"),
-                ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_issue", "0.414"),
-                ("fitted.select_exchange", "13.5"),
-                ("fitted.nest_access", "7.56"),
-                ("fitted.nest_conversion", "8.58"),
-                ("fitted.nest_converted", "1.04"),
-                ("fitted.nest_step", "24.6"),
-                ("fitted.nest_staged", "21.1"),
-                ("fitted.select_exchange_crossings", "2.37"),
-                ("fitted.nest_shuffle", "0.876"),
-                ("fitted.nest_across_warps", "25.9"),
-                ("fitted.nest_prologue", "40.1"),
-                ("fitted.nest_pipelined", "0.837"),
-                ("fitted.nest_dispatch", "1.96"),
-                ("invariance.batch", "M"),
-                ("invariance.is_requested", "False"),
-            ),
-            legal=(
-                "max(launch.elements, 1) <= 65536",
-                "config.warps * gpu.warp_size <= 1024",
-                "gpu.pdl or config.overlap == 'none'",
-            ),
-            sensible=(
-                "tile.e <= next_power_of_2(E)",
-                "tile.r <= next_power_of_2(K)",
-                "tile.m <= next_power_of_2(M)",
-                "min(64, next_power_of_2(E) * next_power_of_2(K) * next_power_of_2(M)) <= launch.elements",
-                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
-                "launch.elements <= 128 * config.warps * gpu.warp_size",
-            ),
-            launches=(
-                runtime.Launch(
-                    "sigmoid_routing_forward_streamed",
-                    programs="tiles(M, tile.m)",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("logits", "bias", "ids", "gates", "saved_expert"),
-                    scalars=("scale",),
-                    values=(
-                        "M",
-                        "E",
-                        "dtype(call.int)",
-                        "tile.m",
-                        "config.overlap",
-                        "tile.r",
-                        "K",
-                        "divides(tile.r, K)",
-                        "next_power_of_2(max(min(K, E), 1))",
-                        (
-                            "gcd(16, E, K, stride2.logits, stride2.ids, stride2.gates, stride2.saved_expert)"
-                            " if gcd(16, E, K, stride2.logits, stride2.ids, stride2.gates, stride2.saved_expert) < 16"
-                            " else 1"
-                        ),
-                        "tile.e",
-                        "config.stages",
-                        "divides(tile.e, E)",
-                        "given.bias",
-                        "2 if gpu.capability > 0 else 1",
-                        "'' if config.cache == 'default' else 'evict_first'",
-                        "'evict_first' if config.cache == 'bypass' else ''",
-                        "normalise",
-                    ),
-                ),
-            ),
-        ),
-        runtime.Variant(
-            name="looped",
-            digest="86af8fd501fa",
-            applies="K > 1024",
-            preferred=(
-                "not (E <= 4096 and next_power_of_2(max(min(K, E), 1)) <= 4096"
-                " and max(next_power_of_2(K), next_power_of_2(E)) <= 32768)"
-            ),
-            knobs=(
-                runtime.Knob(
-                    "tile.e",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(E, min(2 * gpu.tile, 256))",
-                    alternatives=(
-                        "fit(E, min(2 * gpu.tile, 64))",
-                        (
-                            "fit(E, min(2 * gpu.tile, 64 if 8 * E >= 448 * cdiv(E, 64) else 32"
-                            " if 8 * E >= 224 * cdiv(E, 32) else 16))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.r",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    (
-                        "fit(K, min(2 * gpu.tile // tile.e, 64 if 8 * K >= 448 * cdiv(K, 64) else 32"
-                        " if 8 * K >= 224 * cdiv(K, 32) else 16)"
-                        " if 5 * K < 4 * fit(K, 2 * gpu.tile // tile.e) * cdiv(K, fit(K, 2 * gpu.tile // tile.e))"
-                        " else 2 * gpu.tile // tile.e)"
-                    ),
-                    alternatives=(
-                        (
-                            "fit(K, 8192 if K > 8192 else min(2 * gpu.tile // tile.e, 64"
-                            " if 8 * K >= 448 * cdiv(K, 64) else 32 if 8 * K >= 224 * cdiv(K, 32) else 16)"
-                            " if 5 * K < 4 * fit(K, 2 * gpu.tile // tile.e) * cdiv(K, fit(K, 2 * gpu.tile // tile.e))"
-                            " else 2 * gpu.tile // tile.e)"
-                        ),
-                        (
-                            "fit(K, 16384 if K > 8192 else min(2 * gpu.tile // tile.e, 64"
-                            " if 8 * K >= 448 * cdiv(K, 64) else 32 if 8 * K >= 224 * cdiv(K, 32) else 16)"
-                            " if 5 * K < 4 * fit(K, 2 * gpu.tile // tile.e) * cdiv(K, fit(K, 2 * gpu.tile // tile.e))"
-                            " else 2 * gpu.tile // tile.e)"
-                        ),
-                        (
-                            "fit(K, 32768 if K > 8192 else min(2 * gpu.tile // tile.e, 64"
-                            " if 8 * K >= 448 * cdiv(K, 64) else 32 if 8 * K >= 224 * cdiv(K, 32) else 16)"
-                            " if 5 * K < 4 * fit(K, 2 * gpu.tile // tile.e) * cdiv(K, fit(K, 2 * gpu.tile // tile.e))"
-                            " else 2 * gpu.tile // tile.e)"
-                        ),
-                        (
-                            "fit(K, min(min(2 * gpu.tile // tile.e, 64 if 8 * K >= 448 * cdiv(K, 64) else 32"
-                            " if 8 * K >= 224 * cdiv(K, 32) else 16)"
-                            " if 5 * K < 4 * fit(K, 2 * gpu.tile // tile.e) * cdiv(K, fit(K, 2 * gpu.tile // tile.e))"
-                            " else 2 * gpu.tile // tile.e, 64 if 8 * K >= 448 * cdiv(K, 64) else 32"
-                            " if 8 * K >= 224 * cdiv(K, 32) else 16)"
-                            " if 5 * K < 4 * fit(K, 2 * gpu.tile // tile.e) * cdiv(K, fit(K, 2 * gpu.tile // tile.e))"
-                            " else min(2 * gpu.tile // tile.e, 64 if 8 * K >= 448 * cdiv(K, 64) else 32"
-                            " if 8 * K >= 224 * cdiv(K, 32) else 16)"
-                            " if 5 * K < 4 * fit(K, 2 * gpu.tile // tile.e) * cdiv(K, fit(K, 2 * gpu.tile // tile.e))"
-                            " else 2 * gpu.tile // tile.e)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.m",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(M, min(2 * gpu.tile // (tile.r * tile.e), M // (2 * gpu.sms)))",
-                    alternatives=(
-                        (
-                            "fit(M, min(2 * gpu.tile // (tile.r * tile.e), gpu.tile // 2 // (tile.r * tile.e), M //"
-                            " (2 * gpu.sms)))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "warps",
-                    (1, 2, 4, 8, 16, 32),
-                    (
-                        "fit(32, launch.elements // 1024) if gpu.tile < launch.elements"
-                        " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
-                    ),
-                    alternatives=(
-                        "fit(32, launch.elements // 1024)",
-                    ),
-                ),
-                runtime.Knob("stages", (1, 2, 3, 4), "1"),
-                runtime.Knob(
-                    "cache",
-                    ("default", "stream", "bypass"),
-                    "'bypass' if 2 * gpu.tile < launch.elements else 'default'",
-                ),
-                runtime.Knob(
-                    "overlap",
-                    ("none", "late", "early", "prefetch"),
-                    (
-                        "('late' if (cdiv(M, tile.m) * tile.m * tile.r * tile.e > 16384 * gpu.sms"
-                        " or cdiv(K, tile.r) > 2) and cdiv(M, tile.m) * tile.m * tile.r * tile.e <= 32768 * gpu.sms"
-                        " else 'prefetch') if gpu.pdl else 'none'"
-                    ),
-                ),
-            ),
-            estimate=(
-                "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 +"
-                " (estimate.part0 + 1.0 * estimate.part0 *"
-                " max(1.0 - estimate.part1 / max(estimate.part0 * min(estimate.part23 / estimate.part24, 1.0), 1.0),"
-                " 0.0)) + (float(E * 4) + 1.0 * float(E * 4) *"
-                " max(1.0 - estimate.part1 / max(float(E * 4) * min(estimate.part23 / estimate.part24, 1.0), 1.0),"
-                " 0.0) if given.bias else 0.0) + (0.0 + estimate.part25 + estimate.part25 + estimate.part25)) /"
-                " rate.memory, estimate.part24 * estimate.part31 / rate.clock, estimate.part41,"
-                " (max(estimate.part24 / estimate.part23, 1.0) *"
-                " (estimate.part45 * fitted.nest_memory_latency +"
-                " (0.0 + estimate.part46 + 0.0 + estimate.part46 + 1.0 * (0.0 + log2(float(estimate.part10)) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part40 *"
-                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part31) +"
-                " max(max(estimate.part24 / estimate.part23, 1.0) * estimate.part45 - 1.0, 0.0) *"
-                " fitted.nest_queueing) / rate.clock, estimate.part47) + fitted.nest_not_overlapped *"
-                " (estimate.part24 * estimate.part31 / rate.clock + estimate.part41 + estimate.part47))"
-            ),
-            terms=(
-                ("launch.elements", "tile.m * tile.r * tile.e"),
-                ("estimate.part0", "float(min(M * E + M * K, M * E) * bytes_of(T))"),
-                (
-                    "estimate.part1",
-                    (
-                        "fitted.nest_l2_share * rate.l2_bytes *"
-                        " (fitted.nest_l2_bypassed if config.cache == 'bypass' else 1.0)"
-                    ),
-                ),
-                ("estimate.part2", "gcd(16, stride1.logits, M) < 16"),
-                ("estimate.part3", "gcd(16, E, K, stride2.logits, stride2.ids, stride2.gates, stride2.saved_expert)"),
-                ("estimate.part4", "max(estimate.part3 if estimate.part3 < 16 else 1, 1)"),
-                (
-                    "estimate.part5",
-                    (
-                        "max(min(min(estimate.part4 if estimate.part2"
-                        " else gcd(16, stride1.logits, M), 16, 16 // bytes_of(T)) if stride2.logits == 1"
-                        " else 1, tile.m), min(min(estimate.part4 if gcd(16, stride2.logits, E) < 16"
-                        " else gcd(16, stride2.logits, E), 16, 16 // bytes_of(T)) if stride1.logits == 1"
-                        " else 1, tile.e))"
-                    ),
-                ),
-                (
-                    "estimate.part6",
-                    (
-                        "max(min(estimate.part5, min(tile.m * tile.r * tile.e, tile.e) //"
-                        " (config.warps * gpu.warp_size)), 1)"
-                    ),
-                ),
-                ("estimate.part7", "min(config.warps * gpu.warp_size, cdiv(tile.e, estimate.part6))"),
-                (
-                    "estimate.part8",
-                    "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part6, tile.r * tile.e)))",
-                ),
-                (
-                    "estimate.part9",
-                    (
-                        "min(min(estimate.part4 if gcd(16, E) < 16 else gcd(16, E), 16, 4) if stride1.bias == 1"
-                        " else 1, tile.e)"
-                    ),
-                ),
-                ("estimate.part10", "min(tile.r, cdiv(config.warps * gpu.warp_size * estimate.part6, tile.e))"),
-                (
-                    "estimate.part11",
-                    "float(cdiv(tile.e, estimate.part7) * cdiv(tile.r, estimate.part10) * estimate.part8)",
-                ),
-                (
-                    "estimate.part12",
-                    (
-                        "min(min(1 if estimate.part2 else gcd(16, stride1.logits, M), 16, 16 // bytes_of(T))"
-                        " if stride2.logits == 1 else 1, tile.m)"
-                    ),
-                ),
-                ("estimate.part13", "float(cdiv(tile.r, estimate.part10) * estimate.part8)"),
-                (
-                    "estimate.part14",
-                    (
-                        "0.0 + (float(bytes_of(T)) / 4.0 if estimate.part12 > 1 else fitted.nest_scalar_registers) *"
-                        " estimate.part13"
-                    ),
-                ),
-                (
-                    "estimate.part15",
-                    (
-                        "16.0 + (0.0 + fitted.nest_registers * 1.0) +"
-                        " max(max(0.0 + (float(bytes_of(T)) / 4.0 if estimate.part5 > 1"
-                        " else fitted.nest_scalar_registers) * float(cdiv(tile.e, estimate.part7) * estimate.part8) +"
-                        " ((1.0 if estimate.part9 > 1 else fitted.nest_scalar_registers) *"
-                        " float(cdiv(tile.e, estimate.part7)) if given.bias else 0.0) + estimate.part11 +"
-                        " fitted.nest_registers * float(max(cdiv(tile.e, estimate.part7) * estimate.part8,"
-                        " cdiv(tile.e, estimate.part7))), estimate.part14 + estimate.part13 + fitted.nest_registers *"
-                        " estimate.part13), estimate.part14 + 0.0 + fitted.nest_registers * estimate.part13)"
-                    ),
-                ),
-                (
-                    "estimate.part16",
-                    "min(min(estimate.part15, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
-                ),
-                ("estimate.part17", "config.stages if estimate.part6 > 1 else 1"),
-                ("estimate.part18", "float(max(E, 1)) / float(cdiv(max(E, 1), tile.e))"),
-                ("estimate.part19", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"),
-                ("estimate.part20", "1.0 * estimate.part18 * estimate.part19 * float(bytes_of(T))"),
-                ("estimate.part21", "float(max(K, 1)) / float(cdiv(max(K, 1), tile.r))"),
-                ("estimate.part22", "1.0 * estimate.part21 * estimate.part19 * float(bytes_of(T))"),
-                (
-                    "estimate.part23",
-                    (
-                        "max(min(min(min(rate.registers / estimate.part16, rate.threads) /"
-                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(max(float(estimate.part17 - 1) *"
-                        " (0.0 + estimate.part20 + (1.0 * estimate.part18 * 4.0 if given.bias else 0.0)), 0.0 *"
-                        " (0.0 + estimate.part22)), 0.0), 1.0)), 32.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part24", "float(cdiv(tiles(M, tile.m), gpu.sms))"),
-                ("estimate.part25", "float(M * K * 4)"),
-                ("estimate.part26", "cdiv(K, tile.r) * cdiv(E, tile.e) * 12"),
-                ("estimate.part27", "max(1.0, estimate.part19 if stride2.logits == 1 else 1.0)"),
-                (
-                    "estimate.part28",
-                    (
-                        "float(estimate.part26) * (0.0 + estimate.part20 *"
-                        " (1.0 + fitted.nest_load_run / (max(estimate.part27, estimate.part18 *"
-                        " (estimate.part19 if estimate.part18 >= float(stride2.logits) else 1.0)"
-                        " if stride1.logits == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 +"
-                        " (1.0 * estimate.part18 * 4.0 * (1.0 + fitted.nest_load_run /"
-                        " (max(1.0, estimate.part18 if stride1.bias == 1 else 1.0) * 4.0)) if given.bias else 0.0) *"
-                        " (fitted.nest_l1_hit if float(E * 4) <= float(gpu.shared_bytes // 2) else 1.0) / 1.0)"
-                    ),
-                ),
-                (
-                    "estimate.part29",
-                    (
-                        "0.0 + estimate.part22 * (1.0 + fitted.nest_load_run / (estimate.part27 * float(bytes_of(T))))"
-                        " * 1.0 / 1.0"
-                    ),
-                ),
-                ("estimate.part30", "1.0 * estimate.part21 * estimate.part19 * 4.0"),
-                (
-                    "estimate.part31",
-                    (
-                        "(0.0 + estimate.part28 + float(cdiv(K, tile.r)) * estimate.part29 + estimate.part28 +"
-                        " float(cdiv(K, tile.r)) * (estimate.part29 + estimate.part30 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part19 if stride2.ids == 1 else 1.0),"
-                        " estimate.part21 * (estimate.part19 if estimate.part21 >= float(stride2.ids) else 1.0)"
-                        " if stride1.ids == 1 else 1.0) * 4.0)) + estimate.part30 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part19 if stride2.gates == 1"
-                        " else 1.0), estimate.part21 * (estimate.part19"
-                        " if estimate.part21 >= float(stride2.gates) else 1.0) if stride1.gates == 1 else 1.0) * 4.0))"
-                        " + estimate.part30 * (1.0 + fitted.nest_store_run /"
-                        " (max(max(1.0, estimate.part19 if stride2.saved_expert == 1 else 1.0), estimate.part21 *"
-                        " (estimate.part19 if estimate.part21 >= float(stride2.saved_expert) else 1.0)"
-                        " if stride1.saved_expert == 1 else 1.0) * 4.0))) + 0.0 + fitted.nest_spill_bytes *"
-                        " ((estimate.part15 - estimate.part16) * float(config.warps * gpu.warp_size) *"
-                        " float(max(estimate.part26, cdiv(K, tile.r), 1)))) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                (
-                    "estimate.part32",
-                    (
-                        "float(estimate.part26) * (fitted.nest_issue *"
-                        " (float(cdiv(tile.e, estimate.part7) * 4 + cdiv(tile.e, estimate.part7) * estimate.part8 *"
-                        " (13 + (17 if given.bias else 0))) + estimate.part11 *"
-                        " (0.0 + (0.0 + fitted.select_pass * 1.0 * 2.0))) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(cdiv(tile.e, estimate.part7) * estimate.part8,"
-                        " estimate.part5)) / 1.0 + ((fitted.nest_access *"
-                        " float(cdiv(cdiv(tile.e, estimate.part7), estimate.part9)) +"
-                        " (0.0 if min(estimate.part9, cdiv(tile.e, config.warps * gpu.warp_size)) == estimate.part6"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(cdiv(tile.e, estimate.part7))))"
-                        " / 1.0 if given.bias else 0.0)) + 0.0 +"
-                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part17 > 1 else 0.0)))"
-                    ),
-                ),
-                ("estimate.part33", "cdiv(tile.r * tile.m, config.warps * gpu.warp_size)"),
-                (
-                    "estimate.part34",
-                    (
-                        "0.0 + (fitted.nest_access * float(cdiv(cdiv(tile.r, estimate.part10) * estimate.part8,"
-                        " estimate.part12)) + (0.0 if min(estimate.part12, estimate.part33) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part13)) / 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part35",
-                    (
-                        "0.0 + estimate.part13 * (fitted.nest_shuffle *"
-                        " log2(float(min(gpu.warp_size, cdiv(tile.e, estimate.part6)))) +"
-                        " (fitted.nest_across_warps if estimate.part7 >"
-                        " min(gpu.warp_size, cdiv(tile.e, estimate.part6)) else 0.0)) *"
-                        " (fitted.select_pass_crossings * 12.0)"
-                    ),
-                ),
-                (
-                    "estimate.part36",
-                    (
-                        "max(min(min(estimate.part4 if gcd(16, stride1.ids, M) < 16"
-                        " else gcd(16, stride1.ids, M), 16, 4) if stride2.ids == 1 else 1, tile.m),"
-                        " min(min(estimate.part4 if gcd(16, stride2.ids, K) < 16 else gcd(16, stride2.ids, K), 16, 4)"
-                        " if stride1.ids == 1 else 1, tile.r))"
-                    ),
-                ),
-                (
-                    "estimate.part37",
-                    (
-                        "max(min(min(estimate.part4 if gcd(16, stride1.gates, M) < 16"
-                        " else gcd(16, stride1.gates, M), 16, 4) if stride2.gates == 1 else 1, tile.m),"
-                        " min(min(estimate.part4 if gcd(16, stride2.gates, K) < 16"
-                        " else gcd(16, stride2.gates, K), 16, 4) if stride1.gates == 1 else 1, tile.r))"
-                    ),
-                ),
-                (
-                    "estimate.part38",
-                    (
-                        "max(min(min(estimate.part4 if gcd(16, stride1.saved_expert, M) < 16"
-                        " else gcd(16, stride1.saved_expert, M), 16, 4) if stride2.saved_expert == 1 else 1, tile.m),"
-                        " min(min(estimate.part4 if gcd(16, stride2.saved_expert, K) < 16"
-                        " else gcd(16, stride2.saved_expert, K), 16, 4) if stride1.saved_expert == 1 else 1, tile.r))"
-                    ),
-                ),
-                ("estimate.part39", "min(tile.r, cdiv(gpu.warp_size * estimate.part6, tile.e))"),
-                (
-                    "estimate.part40",
-                    (
-                        "fitted.nest_prologue + (0.0 + estimate.part32 + float(cdiv(K, tile.r)) *"
-                        " (fitted.nest_issue * float(cdiv(tile.r, estimate.part10) * estimate.part8 *"
-                        " (23 + (2 if normalise else 0))) + estimate.part34 + estimate.part35 +"
-                        " (fitted.nest_step / 1.0 + 0.0)) + estimate.part32 + float(cdiv(K, tile.r)) *"
-                        " (fitted.nest_issue * float(cdiv(tile.r, estimate.part10) * estimate.part8 *"
-                        " (25 + (8 if normalise else 0))) +"
-                        " (estimate.part34 + (fitted.nest_access *"
-                        " float(cdiv(cdiv(tile.r, estimate.part10) * estimate.part8, estimate.part36)) +"
-                        " (0.0 if min(estimate.part36, estimate.part33) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part13)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(cdiv(tile.r, estimate.part10) * estimate.part8,"
-                        " estimate.part37)) + (0.0 if min(estimate.part37, estimate.part33) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part13)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(cdiv(tile.r, estimate.part10) * estimate.part8,"
-                        " estimate.part38)) + (0.0 if min(estimate.part38, estimate.part33) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part13)) / 1.0) +"
-                        " estimate.part35 + (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part8 * (1 if normalise else 0)) + 0.0 +"
-                        " (0.0 + float(estimate.part8) * (fitted.nest_shuffle * log2(float(estimate.part39)) +"
-                        " (fitted.nest_across_warps if estimate.part10 > estimate.part39 else 0.0)) * 1.0) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part41",
-                    (
-                        "float(cdiv(tiles(M, tile.m), gpu.sms) * config.warps * gpu.warp_size) * estimate.part40 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part42",
-                    (
-                        "float(estimate.part26) * (1.0 / (1.0 *"
-                        " (1.0 + fitted.nest_pipelined * float(estimate.part17 - 1))))"
-                    ),
-                ),
-                ("estimate.part43", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
-                ("estimate.part44", "float(cdiv(K, tile.r)) * (2.0 / estimate.part43)"),
-                (
-                    "estimate.part45",
-                    (
-                        "0.0 + estimate.part42 + estimate.part44 + estimate.part42 + estimate.part44 + 1.0 *"
-                        " (0.0 / estimate.part43)"
-                    ),
-                ),
-                (
-                    "estimate.part46",
-                    (
-                        "float(cdiv(K, tile.r)) * (0.0 + log2(float(estimate.part7)) *"
-                        " (fitted.select_pass_crossings * 12.0))"
-                    ),
-                ),
-                ("estimate.part47", "float(tiles(M, tile.m)) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.nest_warp_start", "4.06"),
-                ("fitted.nest_dram", "1.08"),
-                ("fitted.nest_memory_latency", "169.0"),
-                ("fitted.nest_shuffle_latency", "9.58"),
-                ("fitted.nest_instruction_latency", "2.87"),
-                ("fitted.nest_queueing", "126.0"),
-                ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.nest_l2_share", "0.305"),
-                ("fitted.nest_l2_bypassed", "1.85"),
-                ("fitted.nest_scalar_registers", "1.6"),
-                ("fitted.nest_registers", "1.03"),
-                ("fitted.nest_load_run", "52.6"),
-                ("fitted.nest_l1_hit", "0.235"),
-                ("fitted.nest_store_run", "143.0"),
-                ("fitted.nest_spill_bytes", "5.32"),
-                ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_issue", "0.414"),
-                ("fitted.select_pass", "47.2"),
-                ("fitted.nest_access", "7.56"),
-                ("fitted.nest_conversion", "8.58"),
-                ("fitted.nest_converted", "1.04"),
-                ("fitted.nest_step", "24.6"),
-                ("fitted.nest_staged", "21.1"),
-                ("fitted.nest_shuffle", "0.876"),
-                ("fitted.nest_across_warps", "25.9"),
-                ("fitted.select_pass_crossings", "4.46"),
-                ("fitted.nest_prologue", "40.1"),
-                ("fitted.nest_pipelined", "0.837"),
-                ("fitted.nest_dispatch", "1.96"),
-                ("invariance.batch", "M"),
-                ("invariance.is_requested", "False"),
-            ),
-            legal=(
-                "max(launch.elements, 1) <= 65536",
-                "config.warps * gpu.warp_size <= 1024",
-                "gpu.pdl or config.overlap == 'none'",
-            ),
-            sensible=(
-                "tile.e <= next_power_of_2(E)",
-                "tile.r <= next_power_of_2(K)",
-                "tile.m <= next_power_of_2(M)",
-                "min(64, next_power_of_2(E) * next_power_of_2(K) * next_power_of_2(M)) <= launch.elements",
-                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
-                "launch.elements <= 128 * config.warps * gpu.warp_size",
-            ),
-            launches=(
-                runtime.Launch(
-                    "sigmoid_routing_forward_looped",
-                    programs="tiles(M, tile.m)",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("logits", "bias", "ids", "gates", "saved_expert"),
-                    scalars=("scale",),
-                    values=(
-                        "M",
-                        "E",
-                        "dtype(call.int)",
-                        "tile.m",
-                        "config.overlap",
-                        "tile.r",
-                        "K",
-                        "divides(tile.r, K)",
-                        "tile.e",
-                        (
-                            "gcd(16, E, K, stride2.logits, stride2.ids, stride2.gates, stride2.saved_expert)"
-                            " if gcd(16, E, K, stride2.logits, stride2.ids, stride2.gates, stride2.saved_expert) < 16"
-                            " else 1"
-                        ),
-                        "config.stages",
-                        "divides(tile.e, E)",
-                        "given.bias",
-                        "'' if config.cache == 'default' else 'evict_first'",
-                        "'evict_first' if config.cache == 'bypass' else ''",
-                        "normalise",
-                    ),
-                ),
-            ),
-        ),
-    ),
+    variants=(ROW, STREAMED, LOOPED),
 )

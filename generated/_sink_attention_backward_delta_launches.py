@@ -3,6 +3,1070 @@
 
 from kdsl import runtime
 
+ESTIMATE_PART3 = "tiles(B, tile.b) * tiles(G * R, tile.h) * tiles(I, tile.i) * tiles(split.e, 1)"
+ESTIMATE_PART10 = "float(max(B, 1)) / float(cdiv(max(B, 1), tile.b))"
+ESTIMATE_PART12 = "gcd(16, stride3.do, stride2.do, stride1.do, B)"
+ESTIMATE_PART13 = (
+    "gcd(16, E, stride4.do, stride3.do, stride2.do, stride4.saved_attended, stride3.saved_attended,"
+    " stride2.saved_attended)"
+)
+ESTIMATE_PART15 = "gcd(16, stride4.do, stride2.do, stride1.do, G * R)"
+ESTIMATE_PART16 = "gcd(16, stride4.do, stride3.do, stride1.do, I)"
+ESTIMATE_PART17 = "gcd(16, stride4.do, stride3.do, stride2.do, E)"
+ESTIMATE_PART27 = "gcd(16, stride3.saved_attended, stride2.saved_attended, stride1.saved_attended, B)"
+ESTIMATE_PART28 = "gcd(16, stride4.saved_attended, stride2.saved_attended, stride1.saved_attended, G * R)"
+ESTIMATE_PART29 = "gcd(16, stride4.saved_attended, stride3.saved_attended, stride1.saved_attended, I)"
+ESTIMATE_PART30 = "gcd(16, stride4.saved_attended, stride3.saved_attended, stride2.saved_attended, E)"
+PART = "(estimate.part7 if estimate.part6 >= float(stride2.do) else 1.0)"
+PART_2 = "(estimate.part7 if estimate.part6 >= float(stride2.saved_attended) else 1.0)"
+MIN = "min(1 if estimate.part40 < 16 else estimate.part40, 16, 4)"
+CDIV = "cdiv(tile.e * tile.i * tile.h * tile.b, config.warps * gpu.warp_size)"
+CDIV_2 = "cdiv(tile.i * tile.h * tile.b, config.warps * gpu.warp_size)"
+MIN_2 = "min(gpu.warp_size, cdiv(tile.e, estimate.part20))"
+FLOAT = "float(cdiv(estimate.part3, gpu.sms) * config.warps * gpu.warp_size)"
+ESTIMATE_PART50 = "float(estimate.part3) * fitted.nest_dispatch / rate.clock"
+ESTIMATE_PART51 = "fit(I, min(4096 // next_power_of_2(split.e), config.merge))"
+ESTIMATE_PART73 = "gcd(16, stride3.saved_lse, stride1.saved_lse, G * R)"
+GCD = "gcd(16, stride2.saved_lse, stride1.saved_lse, B)"
+GCD_2 = "gcd(16, stride3.saved_lse, stride2.saved_lse, I)"
+MIN_3 = "min(1 if gcd(16, G * R) < 16 else gcd(16, G * R), 16, 16 // bytes_of(T))"
+ESTIMATE_PART76 = "gcd(16, stride3.dvalue, stride1.dvalue, G * R)"
+MIN_4 = (
+    "min(1 if gcd(16, stride2.dvalue, stride1.dvalue, B) < 16 else gcd(16, stride2.dvalue, stride1.dvalue, B), 16, 4)"
+)
+MIN_5 = (
+    "min(1 if gcd(16, stride3.dvalue, stride2.dvalue, I) < 16 else gcd(16, stride3.dvalue, stride2.dvalue, I), 16, 4)"
+)
+MIN_6 = "min(1 if gcd(16, stride2.delta, stride1.delta, B) < 16 else gcd(16, stride2.delta, stride1.delta, B), 16, 4)"
+MIN_7 = "min(1 if gcd(16, stride3.delta, stride2.delta, I) < 16 else gcd(16, stride3.delta, stride2.delta, I), 16, 4)"
+SPLIT_TERMS = {
+    "stride4.partial_sum": "B * G * R * I if split.e > 1 else 0",
+    "stride3.partial_sum": "G * R * I if B > 1 else 0",
+    "stride2.partial_sum": "I if G * R > 1 else 0",
+    "stride1.partial_sum": "1 if I > 1 else 0",
+    "estimate.part2": "split.e * B * G * R * I",
+    "estimate.part3": ESTIMATE_PART3,
+    "estimate.part5": "cdiv(cdiv(E + (estimate.part4 - 1), tile.e), split.e)",
+    "estimate.part8": "float(max(G * R, 1))",
+    "estimate.part9": "estimate.part8 / float(cdiv(max(G * R, 1), tile.h))",
+    "estimate.part10": ESTIMATE_PART10,
+    "estimate.part11": "1.0 * estimate.part6 * estimate.part7 * estimate.part9 * estimate.part10 * float(bytes_of(T))",
+    "estimate.part12": ESTIMATE_PART12,
+    "estimate.part13": ESTIMATE_PART13,
+    "estimate.part14": (
+        "max(1 if estimate.part4 > 1 else 0 if stride1.do == 1 and stride1.saved_attended == 1 and E > 0"
+        " and E % 2 == 1 else estimate.part13 if estimate.part13 < 16 else 1, 1)"
+    ),
+    "estimate.part15": ESTIMATE_PART15,
+    "estimate.part16": ESTIMATE_PART16,
+    "estimate.part17": ESTIMATE_PART17,
+    "estimate.part18": "min(estimate.part4, 16 // bytes_of(T))",
+    "estimate.part19": (
+        "max(min(min(estimate.part14 if estimate.part12 < 16 else estimate.part12, 16, 16 // bytes_of(T))"
+        " if stride4.do == 1 else 1, tile.b), min(min(estimate.part14 if estimate.part15 < 16"
+        " else estimate.part15, 16, 16 // bytes_of(T)) if stride3.do == 1 else 1, tile.h),"
+        " min(min(estimate.part14 if estimate.part16 < 16 else estimate.part16, 16, 16 // bytes_of(T))"
+        " if stride2.do == 1 else 1, tile.i), min(min(estimate.part14 if estimate.part17 < 16"
+        " else estimate.part17, 16, 16 // bytes_of(T)) if stride1.do == 1 else 1, tile.e), estimate.part18)"
+    ),
+    "estimate.part20": (
+        "max(min(estimate.part19, tile.b * tile.h * tile.i * tile.e // (config.warps * gpu.warp_size)), 1)"
+    ),
+    "estimate.part21": "cdiv(tile.i, min(tile.i, cdiv(config.warps * gpu.warp_size * estimate.part20, tile.e)))",
+    "estimate.part22": (
+        "cdiv(tile.h, min(tile.h, cdiv(config.warps * gpu.warp_size * estimate.part20, tile.i * tile.e)))"
+    ),
+    "estimate.part23": (
+        "cdiv(tile.b, min(tile.b, cdiv(config.warps * gpu.warp_size * estimate.part20, tile.h * tile.i * tile.e)))"
+    ),
+    "estimate.part24": "float(estimate.part21 * estimate.part22 * estimate.part23)",
+    "estimate.part25": "min(config.warps * gpu.warp_size, cdiv(tile.e, estimate.part20))",
+    "estimate.part26": "cdiv(tile.e, estimate.part25) * estimate.part21 * estimate.part22 * estimate.part23",
+    "estimate.part27": ESTIMATE_PART27,
+    "estimate.part28": ESTIMATE_PART28,
+    "estimate.part29": ESTIMATE_PART29,
+    "estimate.part30": ESTIMATE_PART30,
+    "estimate.part31": (
+        "max(min(min(estimate.part14 if estimate.part27 < 16 else estimate.part27, 16, 16 // bytes_of(T))"
+        " if stride4.saved_attended == 1 else 1, tile.b),"
+        " min(min(estimate.part14 if estimate.part28 < 16 else estimate.part28, 16, 16 // bytes_of(T))"
+        " if stride3.saved_attended == 1 else 1, tile.h),"
+        " min(min(estimate.part14 if estimate.part29 < 16 else estimate.part29, 16, 16 // bytes_of(T))"
+        " if stride2.saved_attended == 1 else 1, tile.i),"
+        " min(min(estimate.part14 if estimate.part30 < 16 else estimate.part30, 16, 16 // bytes_of(T))"
+        " if stride1.saved_attended == 1 else 1, tile.e), estimate.part18)"
+    ),
+    "estimate.part32": (
+        "16.0 + (0.0 + fitted.nest_registers * estimate.part24) +"
+        " (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part19 > 1 else fitted.nest_scalar_registers) *"
+        " float(estimate.part26) + (float(bytes_of(T)) / 4.0 if estimate.part31 > 1 else fitted.nest_scalar_registers)"
+        " * float(estimate.part26) + float(estimate.part26) + fitted.nest_registers * float(estimate.part26))"
+    ),
+    "estimate.part33": "min(min(estimate.part32, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+    "estimate.part34": (
+        "(0.0 + float(estimate.part5) * (0.0 + estimate.part11 *"
+        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, estimate.part10 if stride4.do == 1 else 1.0),"
+        " estimate.part9 * (estimate.part10 if estimate.part9 >= float(stride4.do) else 1.0) if stride3.do == 1"
+        " else 1.0), estimate.part7 * (estimate.part9 if estimate.part7 >= float(stride3.do) else 1.0)"
+        f" if stride2.do == 1 else 1.0), estimate.part6 * {PART} if stride1.do == 1 else 1.0) * float(bytes_of(T)))) *"
+        " 1.0 / 1.0 + estimate.part11 * (1.0 + fitted.nest_load_run /"
+        " (max(max(max(max(1.0, estimate.part10 if stride4.saved_attended == 1 else 1.0), estimate.part9 *"
+        " (estimate.part10 if estimate.part9 >= float(stride4.saved_attended) else 1.0)"
+        " if stride3.saved_attended == 1 else 1.0), estimate.part7 *"
+        " (estimate.part9 if estimate.part7 >= float(stride3.saved_attended) else 1.0)"
+        f" if stride2.saved_attended == 1 else 1.0), estimate.part6 * {PART_2} if stride1.saved_attended == 1"
+        " else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0) + 1.0 *"
+        " (0.0 + 1.0 * estimate.part7 * estimate.part9 * estimate.part10 * 4.0 *"
+        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part10 if stride3.partial_sum == 1 else 1.0),"
+        " estimate.part9 * (estimate.part10 if estimate.part9 >= float(stride3.partial_sum) else 1.0)"
+        " if stride2.partial_sum == 1 else 1.0), estimate.part7 *"
+        " (estimate.part9 if estimate.part7 >= float(stride2.partial_sum) else 1.0) if stride1.partial_sum == 1"
+        " else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
+        " ((estimate.part32 - estimate.part33) * float(config.warps * gpu.warp_size) *"
+        " float(max(estimate.part5, 1)))) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part35": "float(cdiv(estimate.part3, gpu.sms)) * estimate.part34 / rate.clock",
+    "estimate.part36": "fitted.nest_peeled * float(estimate.part26) if estimate.part4 > 1 else 0.0",
+    "estimate.part37": "config.stages if estimate.part20 > 1 else 1",
+    "estimate.part38": "gcd(16, stride4.partial_sum, stride2.partial_sum, stride1.partial_sum, B)",
+    "estimate.part39": "min(1 if estimate.part38 < 16 else estimate.part38, 16, 4) if stride3.partial_sum == 1 else 1",
+    "estimate.part40": "gcd(16, stride4.partial_sum, stride3.partial_sum, stride1.partial_sum, G * R)",
+    "estimate.part41": f"{MIN} if stride2.partial_sum == 1 else 1",
+    "estimate.part42": "gcd(16, stride4.partial_sum, stride3.partial_sum, stride2.partial_sum, I)",
+    "estimate.part43": "min(1 if estimate.part42 < 16 else estimate.part42, 16, 4) if stride1.partial_sum == 1 else 1",
+    "estimate.part44": "max(min(estimate.part39, tile.b), min(estimate.part41, tile.h), min(estimate.part43, tile.i))",
+    "estimate.part45": (
+        "fitted.nest_prologue + (0.0 + float(estimate.part5) *"
+        " (fitted.nest_issue * float(estimate.part26 * 5) +"
+        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part26, estimate.part19)) + estimate.part36) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part26, estimate.part31)) + estimate.part36 +"
+        f" (0.0 if min(estimate.part31, {CDIV}) == estimate.part20"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part26))) / 1.0) + 0.0 +"
+        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part37 > 1 else 0.0))) + 1.0 *"
+        " (fitted.nest_issue * 0.0 + (0.0 + (fitted.nest_access *"
+        " float(cdiv(estimate.part21 * estimate.part22 * estimate.part23, estimate.part44)) +"
+        f" (0.0 if min(estimate.part44, {CDIV_2}) == 0"
+        " else fitted.nest_conversion + fitted.nest_converted * estimate.part24)) / 1.0) +"
+        f" (0.0 + estimate.part24 * (fitted.nest_shuffle * log2(float({MIN_2})) +"
+        f" (fitted.nest_across_warps if estimate.part25 > {MIN_2} else 0.0)) * 1.0) + 0.0))"
+    ),
+    "estimate.part46": f"{FLOAT} * estimate.part45 / rate.lanes / rate.clock",
+    "estimate.part47": (
+        "max(float(cdiv(estimate.part3, gpu.sms)) /"
+        " max(min(min(min(rate.registers / estimate.part33, rate.threads) / float(config.warps * gpu.warp_size),"
+        " float(gpu.shared_bytes) / max(max(float(estimate.part37 - 1) * (0.0 + estimate.part11 + estimate.part11),"
+        " 0.0), 1.0)), 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part48": "1.0 * (1.0 + fitted.nest_pipelined * 0.0)",
+    "estimate.part49": (
+        "0.0 + float(estimate.part5) * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part37 - 1)))) +"
+        " 1.0 * (0.0 / estimate.part48)"
+    ),
+    "estimate.part50": ESTIMATE_PART50,
+    "estimate.part51": ESTIMATE_PART51,
+    "estimate.part52": "fit(G * R, 4096 // (next_power_of_2(split.e) * estimate.part51))",
+    "estimate.part53": "fit(B, 4096 // (next_power_of_2(split.e) * estimate.part52 * estimate.part51))",
+    "estimate.part54": "next_power_of_2(split.e) * estimate.part53 * estimate.part52 * estimate.part51",
+    "estimate.part55": "float(fit(8, estimate.part54 // 512))",
+    "estimate.part56": "float(min(estimate.part0 * split.e, estimate.part2) * 4)",
+    "estimate.part57": "float(G * R * bytes_of(T))",
+    "estimate.part58": "tiles(B, estimate.part53) * tiles(G * R, estimate.part52) * tiles(I, estimate.part51)",
+    "estimate.part59": "float(max(I, 1)) / float(cdiv(max(I, 1), estimate.part51))",
+    "estimate.part60": "estimate.part8 / float(cdiv(max(G * R, 1), estimate.part52))",
+    "estimate.part61": "float(max(B, 1)) / float(cdiv(max(B, 1), estimate.part53))",
+    "estimate.part62": "1.0 * estimate.part59 * estimate.part60 * estimate.part61",
+    "estimate.part63": "estimate.part62 * float(max(split.e, 1)) * 4.0",
+    "estimate.part64": "1.0 * estimate.part60 * float(bytes_of(T))",
+    "estimate.part65": "gcd(16, stride3.partial_sum, stride2.partial_sum, stride1.partial_sum, split.e)",
+    "estimate.part66": (
+        "max(min(min(1 if estimate.part65 < 16 else estimate.part65, 16, 4) if stride4.partial_sum == 1"
+        " else 1, next_power_of_2(split.e)), min(estimate.part39, estimate.part53),"
+        " min(estimate.part41, estimate.part52), min(estimate.part43, estimate.part51))"
+    ),
+    "estimate.part67": "fit(8, estimate.part54 // 512) * gpu.warp_size",
+    "estimate.part68": "max(min(estimate.part66, estimate.part54 // estimate.part67), 1)",
+    "estimate.part69": (
+        "cdiv(estimate.part52, min(estimate.part52, cdiv(estimate.part67 * estimate.part68, estimate.part51)))"
+    ),
+    "estimate.part70": (
+        "cdiv(estimate.part51, min(estimate.part67, cdiv(estimate.part51, estimate.part68))) * estimate.part69 *"
+        " cdiv(estimate.part53, min(estimate.part53,"
+        " cdiv(estimate.part67 * estimate.part68, estimate.part52 * estimate.part51)))"
+    ),
+    "estimate.part71": (
+        "min(next_power_of_2(split.e), cdiv(estimate.part67 * estimate.part68, estimate.part53 * estimate.part52 *"
+        " estimate.part51))"
+    ),
+    "estimate.part72": "estimate.part70 * cdiv(next_power_of_2(split.e), estimate.part71)",
+    "estimate.part73": ESTIMATE_PART73,
+    "estimate.part74": (
+        f"max(min(min(1 if {GCD} < 16 else {GCD}, 16, 4) if stride3.saved_lse == 1 else 1, estimate.part53),"
+        " min(min(1 if estimate.part73 < 16 else estimate.part73, 16, 4) if stride2.saved_lse == 1"
+        f" else 1, estimate.part52), min(min(1 if {GCD_2} < 16 else {GCD_2}, 16, 4) if stride1.saved_lse == 1"
+        " else 1, estimate.part51))"
+    ),
+    "estimate.part75": f"min({MIN_3} if stride1.sink == 1 else 1, estimate.part52)",
+    "estimate.part76": ESTIMATE_PART76,
+    "estimate.part77": (
+        f"max(min({MIN_4} if stride3.dvalue == 1 else 1, estimate.part53),"
+        " min(min(1 if estimate.part76 < 16 else estimate.part76, 16, 4) if stride2.dvalue == 1"
+        f" else 1, estimate.part52), min({MIN_5} if stride1.dvalue == 1 else 1, estimate.part51))"
+    ),
+    "estimate.part78": (
+        "16.0 + (0.0 + (1.0 if estimate.part66 > 1 else fitted.nest_scalar_registers) * float(estimate.part72) +"
+        " (1.0 if estimate.part74 > 1 else fitted.nest_scalar_registers) * float(estimate.part70) +"
+        " (float(bytes_of(T)) / 4.0 if estimate.part75 > 1 else fitted.nest_scalar_registers) * float(estimate.part69)"
+        " + (1.0 if estimate.part77 > 1 else fitted.nest_scalar_registers) * float(estimate.part70) + 0.0 +"
+        " fitted.nest_registers * float(max(estimate.part72, estimate.part70, estimate.part69))) + 1.0"
+    ),
+    "estimate.part79": "min(min(estimate.part78, 255.0), rate.registers / float(estimate.part67))",
+    "estimate.part80": (
+        "(0.0 + 1.0 * (0.0 + estimate.part63 *"
+        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.e, 1)) if stride4.partial_sum == 1"
+        " else 1.0), estimate.part61 * (float(max(split.e, 1)) if estimate.part61 >= float(stride4.partial_sum)"
+        " else 1.0) if stride3.partial_sum == 1 else 1.0), estimate.part60 *"
+        " (estimate.part61 if estimate.part60 >= float(stride3.partial_sum) else 1.0) if stride2.partial_sum == 1"
+        " else 1.0), estimate.part59 * (estimate.part60 if estimate.part59 >= float(stride2.partial_sum) else 1.0)"
+        " if stride1.partial_sum == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part62 * 4.0 *"
+        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part61 if stride3.saved_lse == 1 else 1.0),"
+        " estimate.part60 * (estimate.part61 if estimate.part60 >= float(stride3.saved_lse) else 1.0)"
+        " if stride2.saved_lse == 1 else 1.0), estimate.part59 *"
+        " (estimate.part60 if estimate.part59 >= float(stride2.saved_lse) else 1.0) if stride1.saved_lse == 1"
+        " else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part64 *"
+        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part60 if stride1.sink == 1 else 1.0) *"
+        " float(bytes_of(T)))) * (fitted.nest_l1_hit if estimate.part57 <= float(gpu.shared_bytes // 2) else 1.0) /"
+        " 1.0 + estimate.part62 * 4.0 * (1.0 + fitted.nest_load_run /"
+        " (max(max(max(1.0, estimate.part61 if stride3.dvalue == 1 else 1.0), estimate.part60 *"
+        " (estimate.part61 if estimate.part60 >= float(stride3.dvalue) else 1.0) if stride2.dvalue == 1 else 1.0),"
+        " estimate.part59 * (estimate.part60 if estimate.part59 >= float(stride2.dvalue) else 1.0)"
+        " if stride1.dvalue == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part62 * 4.0 *"
+        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part61 if stride3.delta == 1 else 1.0),"
+        " estimate.part60 * (estimate.part61 if estimate.part60 >= float(stride3.delta) else 1.0)"
+        " if stride2.delta == 1 else 1.0), estimate.part59 *"
+        " (estimate.part60 if estimate.part59 >= float(stride2.delta) else 1.0) if stride1.delta == 1 else 1.0) *"
+        " 4.0))) + fitted.nest_spill_bytes * ((estimate.part78 - estimate.part79) * float(estimate.part67) * 1.0)) /"
+        " fitted.nest_sm_bytes"
+    ),
+    "estimate.part81": "float(cdiv(estimate.part58, gpu.sms)) * estimate.part80 / rate.clock",
+    "estimate.part82": "cdiv(estimate.part51 * estimate.part52 * estimate.part53, estimate.part67)",
+    "estimate.part83": "fitted.nest_conversion + fitted.nest_converted * float(estimate.part70)",
+    "estimate.part84": "gcd(16, stride3.delta, stride1.delta, G * R)",
+    "estimate.part85": (
+        f"max(min({MIN_6} if stride3.delta == 1 else 1, estimate.part53),"
+        " min(min(1 if estimate.part84 < 16 else estimate.part84, 16, 4) if stride2.delta == 1"
+        f" else 1, estimate.part52), min({MIN_7} if stride1.delta == 1 else 1, estimate.part51))"
+    ),
+    "estimate.part86": (
+        "min(next_power_of_2(split.e), cdiv(gpu.warp_size * estimate.part68, estimate.part53 * estimate.part52 *"
+        " estimate.part51))"
+    ),
+    "estimate.part87": (
+        "fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue *"
+        " float(estimate.part69 + estimate.part70 * (24 + (1 if E > 0 else 0)) + estimate.part72 * 3) +"
+        " (0.0 + fitted.nest_access * float(cdiv(estimate.part72, estimate.part66)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part70, estimate.part74)) +"
+        " (0.0 if min(estimate.part74, estimate.part82) == estimate.part68 else estimate.part83)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part69, estimate.part75)) +"
+        " (0.0 if min(estimate.part75, cdiv(estimate.part52, estimate.part67)) == 0"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part69))) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part70, estimate.part77)) +"
+        " (0.0 if min(estimate.part77, estimate.part82) == estimate.part68 else estimate.part83)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part70, estimate.part85)) +"
+        " (0.0 if min(estimate.part85, estimate.part82) == estimate.part68 else estimate.part83)) / 1.0) +"
+        " (0.0 + float(estimate.part70) * (fitted.nest_shuffle * log2(float(estimate.part86)) +"
+        " (fitted.nest_across_warps if estimate.part71 > estimate.part86 else 0.0)) * 1.0) + 0.0))"
+    ),
+    "estimate.part88": (
+        "float(cdiv(estimate.part58, gpu.sms) * estimate.part67) * estimate.part87 / rate.lanes / rate.clock"
+    ),
+    "estimate.part89": (
+        "max(float(cdiv(estimate.part58, gpu.sms)) /"
+        " max(min(min(min(rate.registers / estimate.part79, rate.threads) / float(estimate.part67),"
+        " float(gpu.shared_bytes) / max(0.0 * (0.0 + estimate.part63 + estimate.part62 * 4.0 + estimate.part64 +"
+        " estimate.part62 * 4.0), 1.0)), 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part90": "0.0 + 1.0 * (1.0 / estimate.part48)",
+    "estimate.part91": "float(estimate.part58) * fitted.nest_dispatch / rate.clock",
+    "fitted.nest_l2_share": "0.305",
+    "fitted.nest_l2_bypassed": "1.85",
+}
+ESTIMATE_PART4 = (
+    "16 // bytes_of(T) if gcd(16, E, stride4.do, stride3.do, stride2.do) < 16 // bytes_of(T) and tile.e >= 512"
+    " and E > 0 and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0 and stride4.do >= 0"
+    " and stride3.do >= 0 and stride2.do >= 0 and stride1.saved_attended == 1 and aligned.saved_attended > 0"
+    " and stride4.saved_attended >= 0 and stride4.saved_attended % (16 // bytes_of(T)) == stride4.do %"
+    " (16 // bytes_of(T)) and stride3.saved_attended >= 0"
+    " and stride3.saved_attended % (16 // bytes_of(T)) == stride3.do % (16 // bytes_of(T))"
+    " and stride2.saved_attended >= 0 and stride2.saved_attended % (16 // bytes_of(T)) == stride2.do %"
+    " (16 // bytes_of(T)) else 1"
+)
+ESTIMATE_PART7 = "float(max(I, 1)) / float(cdiv(max(I, 1), tile.i))"
+SHARED_TERMS = {
+    "launch.elements": "tile.b * tile.h * tile.i * tile.e",
+    "estimate.part4": ESTIMATE_PART4,
+    "estimate.part6": "float(max(E, 1)) / float(cdiv(max(E, 1), tile.e))",
+    "estimate.part7": ESTIMATE_PART7,
+    "fitted.nest_peeled": "6.42",
+    "fitted.nest_step": "24.6",
+    "fitted.nest_staged": "21.1",
+}
+SHARED_TERMS_2 = {
+    "estimate.part0": "B * G * R * I",
+    "estimate.part1": "float(estimate.part0 * E * bytes_of(T))",
+    "fitted.nest_launch": "964.0",
+    "fitted.nest_warp_start": "4.06",
+    "fitted.nest_dram": "1.08",
+    "fitted.nest_memory_latency": "169.0",
+    "fitted.nest_shuffle_latency": "9.58",
+    "fitted.nest_instruction_latency": "2.87",
+    "fitted.nest_queueing": "126.0",
+    "fitted.nest_not_overlapped": "0.0927",
+    "fitted.nest_registers": "1.03",
+    "fitted.nest_scalar_registers": "1.6",
+    "fitted.nest_load_run": "52.6",
+    "fitted.nest_store_run": "143.0",
+    "fitted.nest_spill_bytes": "5.32",
+    "fitted.nest_sm_bytes": "48.1",
+    "fitted.nest_prologue": "40.1",
+    "fitted.nest_issue": "0.414",
+    "fitted.nest_access": "7.56",
+    "fitted.nest_conversion": "8.58",
+    "fitted.nest_converted": "1.04",
+    "fitted.nest_shuffle": "0.876",
+    "fitted.nest_across_warps": "25.9",
+    "fitted.nest_pipelined": "0.837",
+    "fitted.nest_dispatch": "1.96",
+    "fitted.nest_l1_hit": "0.235",
+    "invariance.batch": "B + G + R",
+    "invariance.is_requested": "False",
+    "invariance.columns": "I + D + J",
+}
+TILE_E_VALUES = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768)
+TILE_E_KNOB = runtime.Knob(
+    "tile.e",
+    TILE_E_VALUES,
+    "fit(E, 2 * gpu.tile)",
+    alternatives=(
+        "fit(E, 8192 if E > 8192 else 2 * gpu.tile)",
+        (
+            "fit(E, min(2 * gpu.tile, 64 if 8 * E >= 448 * cdiv(E, 64) else 32 if 8 * E >= 224 * cdiv(E, 32) else 16)"
+            " if 5 * E < 4 * fit(E, 2 * gpu.tile) * cdiv(E, fit(E, 2 * gpu.tile)) else 2 * gpu.tile)"
+        ),
+    ),
+)
+TILE_B_KNOB = runtime.Knob(
+    "tile.b",
+    TILE_E_VALUES,
+    (
+        "fit(B, min(2 * gpu.tile // (tile.h * tile.i * tile.e), B * cdiv(G * R, tile.h) * cdiv(I, tile.i) //"
+        " (2 * gpu.sms)))"
+    ),
+    alternatives=(
+        (
+            "fit(B, min(2 * gpu.tile // (tile.h * tile.i * tile.e), gpu.tile // 2 // (tile.h * tile.i * tile.e), B *"
+            " cdiv(G * R, tile.h) * cdiv(I, tile.i) // (2 * gpu.sms)))"
+        ),
+    ),
+)
+MAX = "max(4 * gpu.sms // max(cdiv(B, tile.b) * cdiv(G * R, tile.h) * cdiv(I, tile.i), 1), 1)"
+FIT = "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
+WARPS_KNOB = runtime.Knob(
+    "warps",
+    (1, 2, 4, 8, 16, 32),
+    f"fit(32, launch.elements // 1024) if gpu.tile < launch.elements else {FIT}",
+    alternatives=(
+        "fit(32, launch.elements // 1024)",
+    ),
+)
+PART_3 = (
+    "(16 // bytes_of(T) if gcd(16, E, stride4.do, stride3.do, stride2.do) < 16 // bytes_of(T) and tile.e >= 512"
+    " and E > 0 and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0 and stride4.do >= 0"
+    " and stride3.do >= 0 and stride2.do >= 0 and stride1.saved_attended == 1 and aligned.saved_attended > 0"
+    " and stride4.saved_attended >= 0 and stride4.saved_attended % (16 // bytes_of(T)) == stride4.do %"
+    " (16 // bytes_of(T)) and stride3.saved_attended >= 0"
+    " and stride3.saved_attended % (16 // bytes_of(T)) == stride3.do % (16 // bytes_of(T))"
+    " and stride2.saved_attended >= 0 and stride2.saved_attended % (16 // bytes_of(T)) == stride2.do %"
+    " (16 // bytes_of(T)) else 1)"
+)
+STAGES_KNOB = runtime.Knob("stages", (1, 2, 3, 4), f"1 if {PART_3} > 1 else 3 if launch.elements <= 4096 else 1")
+CACHE_KNOB = runtime.Knob("cache", ("default", "stream", "bypass"), "'default'")
+PART_4 = "(fitted.nest_launch + fitted.nest_warp_start * float(config.warps))"
+MAX_2 = "max(float(config.warps) / 4.0, fitted.nest_instruction_latency)"
+SENSIBLE = (
+    "min(64, next_power_of_2(E) * next_power_of_2(I) * next_power_of_2(G * R) * next_power_of_2(B)) <= launch.elements"
+)
+SENSIBLE_2 = "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements"
+SENSIBLE_3 = "launch.elements <= 128 * config.warps * gpu.warp_size"
+PDL = "config.overlap != 'none' and config.overlap != 'within'"
+VALUE = (
+    f"1 if {PART_3} > 1 else 0 if stride1.do == 1 and stride1.saved_attended == 1 and E > 0 and E % 2 == 1"
+    f" else {ESTIMATE_PART13} if {ESTIMATE_PART13} < 16 else 1"
+)
+VALUE_2 = (
+    f"{PART_3} if {PART_3} > 1 else 1 if {PART_3} > 1 else 0 if stride1.do == 1 and stride1.saved_attended == 1"
+    f" and E > 0 and E % 2 == 1 else {ESTIMATE_PART13} if {ESTIMATE_PART13} < 16 else 1"
+)
+VALUE_3 = "'' if config.cache == 'default' else 'evict_first'"
+FIT_2 = f"fit(G * R, 4096 // (next_power_of_2(split.e) * {ESTIMATE_PART51}))"
+FIT_3 = f"fit(B, 4096 // (next_power_of_2(split.e) * {FIT_2} * {ESTIMATE_PART51}))"
+SPLIT = runtime.Variant(
+    name="split",
+    digest="fb1171bcf94f",
+    preferred="B * G * R * I < 4 * gpu.sms and E > 8192",
+    knobs=(
+        TILE_E_KNOB,
+        runtime.Knob(
+            "tile.i",
+            TILE_E_VALUES,
+            "fit(I, 2 * gpu.tile // tile.e)",
+            alternatives=(
+                "fit(I, min(2 * gpu.tile // tile.e, gpu.tile // 2 // tile.e))",
+            ),
+        ),
+        runtime.Knob(
+            "tile.h",
+            TILE_E_VALUES,
+            "fit(G * R, 2 * gpu.tile // (tile.i * tile.e))",
+            alternatives=(
+                "fit(G * R, min(2 * gpu.tile // (tile.i * tile.e), gpu.tile // 2 // (tile.i * tile.e)))",
+            ),
+        ),
+        TILE_B_KNOB,
+        runtime.Knob(
+            "split.e",
+            (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
+            f"fit(cdiv(E, tile.e), {MAX})",
+            alternatives=(
+                f"fit(cdiv(E, tile.e), 4 * {MAX})",
+            ),
+        ),
+        runtime.Knob("merge", (8, 16, 32, 64, 128, 256), "32"),
+        WARPS_KNOB,
+        STAGES_KNOB,
+        CACHE_KNOB,
+        runtime.Knob(
+            "overlap",
+            ("none", "within", "late", "early", "prefetch"),
+            (
+                "('late' if (cdiv(B, tile.b) * cdiv(G * R, tile.h) * cdiv(I, tile.i) * split.e * tile.b * tile.h *"
+                f" tile.i * tile.e > 16384 * gpu.sms or cdiv(cdiv(E + ({PART_3} - 1), tile.e), split.e) > 2)"
+                " and cdiv(B, tile.b) * cdiv(G * R, tile.h) * cdiv(I, tile.i) * split.e * tile.b * tile.h * tile.i *"
+                " tile.e <= 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none'"
+            ),
+        ),
+    ),
+    estimate=(
+        f"0.0 + ({PART_4} / rate.clock + overlapped(fitted.nest_dram *"
+        " (0.0 + estimate.part1 + estimate.part1 +"
+        " (0.0 + float(estimate.part2 * 4) * max(1.0 - fitted.nest_l2_share * rate.l2_bytes *"
+        " (fitted.nest_l2_bypassed if config.cache == 'bypass' else 1.0) / max(float(estimate.part2 * 4), 1.0),"
+        " 0.0))) / rate.memory, estimate.part35, estimate.part46,"
+        " (estimate.part47 * (estimate.part49 * fitted.nest_memory_latency +"
+        " (0.0 + 1.0 * (0.0 + log2(float(estimate.part25)) * 1.0)) * fitted.nest_shuffle_latency + estimate.part45 *"
+        f" {MAX_2} + estimate.part34) + max(estimate.part47 * estimate.part49 - 1.0, 0.0) * fitted.nest_queueing) /"
+        " rate.clock, estimate.part50) + fitted.nest_not_overlapped *"
+        " (estimate.part35 + estimate.part46 + estimate.part50)) +"
+        " ((fitted.nest_launch + fitted.nest_warp_start * estimate.part55) / rate.clock +"
+        " overlapped(fitted.nest_dram * (0.0 + estimate.part56 *"
+        " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part56, 1.0), 0.0) +"
+        " float(estimate.part0 * 4) + estimate.part57 + float(estimate.part0 * 4) +"
+        " (0.0 + float(estimate.part0 * 4))) / rate.memory, estimate.part81, estimate.part88,"
+        " (estimate.part89 * (estimate.part90 * fitted.nest_memory_latency +"
+        " (0.0 + 1.0 * (0.0 + log2(float(estimate.part71)) * 1.0)) * fitted.nest_shuffle_latency + estimate.part87 *"
+        " max(estimate.part55 / 4.0, fitted.nest_instruction_latency) + estimate.part80) +"
+        " max(estimate.part89 * estimate.part90 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part91) +"
+        " fitted.nest_not_overlapped * (estimate.part81 + estimate.part88 + estimate.part91))"
+    ),
+    terms=(*SPLIT_TERMS.items(), *SHARED_TERMS.items(), *SHARED_TERMS_2.items()),
+    legal=(
+        "max(launch.elements, next_power_of_2(split.e)) <= 65536",
+        "config.warps * gpu.warp_size <= 1024",
+        "gpu.pdl or config.overlap == 'none'",
+    ),
+    sensible=(
+        "tile.e <= next_power_of_2(E)",
+        "tile.i <= next_power_of_2(I)",
+        "tile.h <= next_power_of_2(G * R)",
+        "tile.b <= next_power_of_2(B)",
+        SENSIBLE,
+        "split.e <= next_power_of_2(cdiv(E, tile.e))",
+        SENSIBLE_2,
+        SENSIBLE_3,
+    ),
+    scratch=(
+        runtime.Tensor("partial_sum", "f32", ("split.e", "B", "G * R", "I"), role="scratch"),
+    ),
+    launches=(
+        runtime.Launch(
+            "sink_attention_backward_delta_split_partials",
+            programs=ESTIMATE_PART3,
+            warps="config.warps",
+            pdl=PDL,
+            tensors=("do", "saved_attended", "partial_sum"),
+            scalars=(),
+            values=(
+                "tiles(split.e, 1)",
+                "tiles(I, tile.i)",
+                "tiles(G * R, tile.h)",
+                "I",
+                "E",
+                "B",
+                "G",
+                "R",
+                "split.e",
+                "dtype(call.int)",
+                "tile.b",
+                "tile.h",
+                "tile.i",
+                "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
+                VALUE,
+                "tile.e",
+                "cdiv(tile.e, 16)",
+                f"tiles(E + ({PART_3} - 1), tile.e) == split.e",
+                ESTIMATE_PART4,
+                "config.stages",
+                "divides(tile.e, E)",
+                VALUE_2,
+                VALUE_3,
+            ),
+        ),
+        runtime.Launch(
+            "sink_attention_backward_delta_split_merge",
+            programs=f"tiles(B, {FIT_3}) * tiles(G * R, {FIT_2}) * tiles(I, {ESTIMATE_PART51})",
+            warps=f"fit(8, next_power_of_2(split.e) * {FIT_3} * {FIT_2} * {ESTIMATE_PART51} // 512)",
+            pdl="config.overlap != 'none'",
+            tensors=("saved_lse", "dvalue", "sink", "delta", "partial_sum"),
+            scalars=(),
+            values=(
+                f"tiles(I, {ESTIMATE_PART51})", f"tiles(G * R, {FIT_2})", "I", "E", "B", "G", "R", "split.e",
+                "dtype(call.int)", FIT_3, FIT_2, ESTIMATE_PART51, f"divides({ESTIMATE_PART51}, I)",
+                "next_power_of_2(split.e)", "config.overlap",
+            ),
+        ),
+    ),
+)
+ESTIMATE_PART5 = "float(max(G * R, 1)) / float(cdiv(max(G * R, 1), tile.h))"
+CDIV_3 = "cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
+MIN_8 = f"min(min(1 if {GCD} < 16 else {GCD}, 16, 4) if stride3.saved_lse == 1 else 1, tile.b)"
+MIN_9 = "min(1 if estimate.part29 < 16 else estimate.part29, 16, 4)"
+MIN_10 = f"min(min(1 if {GCD_2} < 16 else {GCD_2}, 16, 4) if stride1.saved_lse == 1 else 1, tile.i)"
+ESTIMATE_PART32 = f"min({MIN_3} if stride1.sink == 1 else 1, tile.h)"
+MIN_11 = f"min({MIN_4} if stride3.dvalue == 1 else 1, tile.b)"
+MIN_12 = f"min({MIN_5} if stride1.dvalue == 1 else 1, tile.i)"
+PART_5 = "(float(bytes_of(T)) / 4.0 if estimate.part28 > 1 else fitted.nest_scalar_registers)"
+PART_6 = "(1.0 if estimate.part30 > 1 else fitted.nest_scalar_registers)"
+PART_7 = "(fitted.nest_l1_hit if estimate.part2 <= float(gpu.shared_bytes // 2) else 1.0)"
+MIN_13 = f"min({MIN_6} if stride3.delta == 1 else 1, tile.b)"
+MIN_14 = f"min({MIN_7} if stride1.delta == 1 else 1, tile.i)"
+PART_8 = "(1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"
+ROW_TERMS = {
+    "launch.elements": "tile.b * tile.h * tile.i * next_power_of_2(E)",
+    "estimate.part4": ESTIMATE_PART7,
+    "estimate.part5": ESTIMATE_PART5,
+    "estimate.part6": ESTIMATE_PART10,
+    "estimate.part7": "1.0 * float(max(E, 1)) * estimate.part4 * estimate.part5 * estimate.part6 * float(bytes_of(T))",
+    "estimate.part8": "1.0 * estimate.part4 * estimate.part5 * estimate.part6 * 4.0",
+    "estimate.part9": "1.0 * estimate.part5 * float(bytes_of(T))",
+    "estimate.part10": ESTIMATE_PART12,
+    "estimate.part11": ESTIMATE_PART13,
+    "estimate.part12": (
+        "max(0 if stride1.do == 1 and stride1.saved_attended == 1 and E > 0 and E % 2 == 1 else estimate.part11"
+        " if estimate.part11 < 16 else 1, 1)"
+    ),
+    "estimate.part13": ESTIMATE_PART15,
+    "estimate.part14": ESTIMATE_PART16,
+    "estimate.part15": ESTIMATE_PART17,
+    "estimate.part16": (
+        "max(min(min(estimate.part12 if estimate.part10 < 16 else estimate.part10, 16, 16 // bytes_of(T))"
+        " if stride4.do == 1 else 1, tile.b), min(min(estimate.part12 if estimate.part13 < 16"
+        " else estimate.part13, 16, 16 // bytes_of(T)) if stride3.do == 1 else 1, tile.h),"
+        " min(min(estimate.part12 if estimate.part14 < 16 else estimate.part14, 16, 16 // bytes_of(T))"
+        " if stride2.do == 1 else 1, tile.i), min(min(estimate.part12 if estimate.part15 < 16"
+        " else estimate.part15, 16, 16 // bytes_of(T)) if stride1.do == 1 else 1, next_power_of_2(E)))"
+    ),
+    "estimate.part17": f"{CDIV_3} if next_power_of_2(E) >= 128 else next_power_of_2(E)",
+    "estimate.part18": (
+        "max(min(estimate.part16, tile.b * tile.h * tile.i * next_power_of_2(E) // (config.warps * gpu.warp_size)), 1)"
+    ),
+    "estimate.part19": "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(E), estimate.part18))",
+    "estimate.part20": (
+        "cdiv(tile.i, min(tile.i, cdiv(config.warps * gpu.warp_size * estimate.part18, next_power_of_2(E))))"
+    ),
+    "estimate.part21": (
+        "cdiv(tile.h, min(tile.h, cdiv(config.warps * gpu.warp_size * estimate.part18, tile.i * next_power_of_2(E))))"
+    ),
+    "estimate.part22": (
+        "cdiv(tile.b, min(tile.b, cdiv(config.warps * gpu.warp_size * estimate.part18, tile.h * tile.i *"
+        " next_power_of_2(E))))"
+    ),
+    "estimate.part23": (
+        "cdiv(cdiv(max(E, 1), estimate.part17) * estimate.part17, estimate.part19) * estimate.part20 * estimate.part21"
+        " * estimate.part22"
+    ),
+    "estimate.part24": ESTIMATE_PART27,
+    "estimate.part25": ESTIMATE_PART28,
+    "estimate.part26": ESTIMATE_PART29,
+    "estimate.part27": ESTIMATE_PART30,
+    "estimate.part28": (
+        "max(min(min(estimate.part12 if estimate.part24 < 16 else estimate.part24, 16, 16 // bytes_of(T))"
+        " if stride4.saved_attended == 1 else 1, tile.b),"
+        " min(min(estimate.part12 if estimate.part25 < 16 else estimate.part25, 16, 16 // bytes_of(T))"
+        " if stride3.saved_attended == 1 else 1, tile.h),"
+        " min(min(estimate.part12 if estimate.part26 < 16 else estimate.part26, 16, 16 // bytes_of(T))"
+        " if stride2.saved_attended == 1 else 1, tile.i),"
+        " min(min(estimate.part12 if estimate.part27 < 16 else estimate.part27, 16, 16 // bytes_of(T))"
+        " if stride1.saved_attended == 1 else 1, next_power_of_2(E)))"
+    ),
+    "estimate.part29": ESTIMATE_PART73,
+    "estimate.part30": f"max({MIN_8}, min({MIN_9} if stride2.saved_lse == 1 else 1, tile.h), {MIN_10})",
+    "estimate.part31": "float(estimate.part20 * estimate.part21 * estimate.part22)",
+    "estimate.part32": ESTIMATE_PART32,
+    "estimate.part33": ESTIMATE_PART76,
+    "estimate.part34": (
+        f"max({MIN_11}, min(min(1 if estimate.part33 < 16 else estimate.part33, 16, 4) if stride2.dvalue == 1"
+        f" else 1, tile.h), {MIN_12})"
+    ),
+    "estimate.part35": (
+        "16.0 + (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part16 > 1 else fitted.nest_scalar_registers) *"
+        f" float(estimate.part23) + {PART_5} * float(estimate.part23) + {PART_6} * estimate.part31 +"
+        " (float(bytes_of(T)) / 4.0 if estimate.part32 > 1 else fitted.nest_scalar_registers) *"
+        " float(estimate.part21) + (1.0 if estimate.part34 > 1 else fitted.nest_scalar_registers) * estimate.part31 +"
+        " 0.0 + fitted.nest_registers * float(max(estimate.part23, estimate.part20 * estimate.part21 *"
+        " estimate.part22, estimate.part21))) + 1.0"
+    ),
+    "estimate.part36": "min(min(estimate.part35, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+    "estimate.part37": (
+        "(0.0 + 1.0 * (0.0 + estimate.part7 * (1.0 + fitted.nest_load_run /"
+        " (max(max(max(max(1.0, estimate.part6 if stride4.do == 1 else 1.0), estimate.part5 *"
+        " (estimate.part6 if estimate.part5 >= float(stride4.do) else 1.0) if stride3.do == 1 else 1.0),"
+        " estimate.part4 * (estimate.part5 if estimate.part4 >= float(stride3.do) else 1.0) if stride2.do == 1"
+        " else 1.0), float(max(E, 1)) * (estimate.part4 if float(max(E, 1)) >= float(stride2.do) else 1.0)"
+        " if stride1.do == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 + estimate.part7 *"
+        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, estimate.part6 if stride4.saved_attended == 1"
+        " else 1.0), estimate.part5 * (estimate.part6 if estimate.part5 >= float(stride4.saved_attended) else 1.0)"
+        " if stride3.saved_attended == 1 else 1.0), estimate.part4 *"
+        " (estimate.part5 if estimate.part4 >= float(stride3.saved_attended) else 1.0)"
+        " if stride2.saved_attended == 1 else 1.0), float(max(E, 1)) *"
+        " (estimate.part4 if float(max(E, 1)) >= float(stride2.saved_attended) else 1.0)"
+        " if stride1.saved_attended == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 + estimate.part8 *"
+        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part6 if stride3.saved_lse == 1 else 1.0),"
+        " estimate.part5 * (estimate.part6 if estimate.part5 >= float(stride3.saved_lse) else 1.0)"
+        " if stride2.saved_lse == 1 else 1.0), estimate.part4 *"
+        " (estimate.part5 if estimate.part4 >= float(stride2.saved_lse) else 1.0) if stride1.saved_lse == 1 else 1.0)"
+        " * 4.0)) * 1.0 / 1.0 + estimate.part9 *"
+        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part5 if stride1.sink == 1 else 1.0) *"
+        f" float(bytes_of(T)))) * {PART_7} / 1.0 + estimate.part8 *"
+        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part6 if stride3.dvalue == 1 else 1.0),"
+        " estimate.part5 * (estimate.part6 if estimate.part5 >= float(stride3.dvalue) else 1.0)"
+        " if stride2.dvalue == 1 else 1.0), estimate.part4 *"
+        " (estimate.part5 if estimate.part4 >= float(stride2.dvalue) else 1.0) if stride1.dvalue == 1 else 1.0) *"
+        " 4.0)) * 1.0 / 1.0 + estimate.part8 *"
+        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part6 if stride3.delta == 1 else 1.0),"
+        " estimate.part5 * (estimate.part6 if estimate.part5 >= float(stride3.delta) else 1.0)"
+        " if stride2.delta == 1 else 1.0), estimate.part4 *"
+        " (estimate.part5 if estimate.part4 >= float(stride2.delta) else 1.0) if stride1.delta == 1 else 1.0) *"
+        " 4.0))) + fitted.nest_spill_bytes * ((estimate.part35 - estimate.part36) *"
+        " float(config.warps * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part38": "float(cdiv(estimate.part3, gpu.sms)) * estimate.part37 / rate.clock",
+    "estimate.part39": CDIV_2,
+    "estimate.part40": "gcd(16, stride3.delta, stride1.delta, G * R)",
+    "estimate.part41": f"max({MIN_13}, min({MIN} if stride2.delta == 1 else 1, tile.h), {MIN_14})",
+    "estimate.part42": "min(gpu.warp_size, cdiv(next_power_of_2(E), estimate.part18))",
+    "estimate.part43": (
+        "fitted.nest_prologue + (0.0 + 1.0 * (fitted.nest_issue *"
+        " float(estimate.part21 + estimate.part20 * estimate.part21 * estimate.part22 * (24 + (1 if E > 0 else 0)) +"
+        " estimate.part23 * 5) + (0.0 + fitted.nest_access * float(cdiv(estimate.part23, estimate.part16)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part23, estimate.part28)) +"
+        " (0.0 if min(estimate.part28, cdiv(next_power_of_2(E) * tile.i * tile.h * tile.b, config.warps *"
+        " gpu.warp_size)) == estimate.part18 else fitted.nest_conversion + fitted.nest_converted *"
+        " float(estimate.part23))) / 1.0 + (fitted.nest_access *"
+        " float(cdiv(estimate.part20 * estimate.part21 * estimate.part22, estimate.part30)) +"
+        " (0.0 if min(estimate.part30, estimate.part39) == 0"
+        " else fitted.nest_conversion + fitted.nest_converted * estimate.part31)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part21, estimate.part32)) +"
+        " (0.0 if min(estimate.part32, cdiv(tile.h, config.warps * gpu.warp_size)) == 0"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part21))) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part20 * estimate.part21 * estimate.part22, estimate.part34)) +"
+        " (0.0 if min(estimate.part34, estimate.part39) == 0"
+        " else fitted.nest_conversion + fitted.nest_converted * estimate.part31)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part20 * estimate.part21 * estimate.part22, estimate.part41)) +"
+        " (0.0 if min(estimate.part41, estimate.part39) == 0"
+        " else fitted.nest_conversion + fitted.nest_converted * estimate.part31)) / 1.0) +"
+        " (0.0 + estimate.part31 * (fitted.nest_shuffle * log2(float(estimate.part42)) +"
+        " (fitted.nest_across_warps if estimate.part19 > estimate.part42 else 0.0)) * 1.0) + 0.0))"
+    ),
+    "estimate.part44": f"{FLOAT} * estimate.part43 / rate.lanes / rate.clock",
+    "estimate.part45": (
+        "max(float(cdiv(estimate.part3, gpu.sms)) /"
+        " max(min(min(min(rate.registers / estimate.part36, rate.threads) / float(config.warps * gpu.warp_size),"
+        " float(gpu.shared_bytes) / max(0.0 * (0.0 + estimate.part7 + estimate.part7 + estimate.part8 + estimate.part9"
+        " + estimate.part8), 1.0)), 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part46": f"0.0 + 1.0 * {PART_8}",
+    "estimate.part47": ESTIMATE_PART50,
+}
+ESTIMATE_PART3_2 = "tiles(B, tile.b) * tiles(G * R, tile.h) * tiles(I, tile.i)"
+SHARED_TERMS_3 = {
+    "estimate.part2": "float(G * R * bytes_of(T))",
+    "estimate.part3": ESTIMATE_PART3_2,
+}
+MIN_15 = "min(gpu.tile, max(512, B * G * R * I * E // (2 * gpu.sms)))"
+CDIV_4 = f"cdiv(max(E, 1), {CDIV_3} if next_power_of_2(E) >= 128 else next_power_of_2(E))"
+PART_9 = f"({CDIV_3} if next_power_of_2(E) >= 128 else next_power_of_2(E))"
+PART_10 = (
+    "(0.0 + estimate.part1 + estimate.part1 + float(estimate.part0 * 4) + estimate.part2 + float(estimate.part0 * 4) +"
+    " (0.0 + float(estimate.part0 * 4)))"
+)
+LEGAL = (
+    "max(launch.elements, 1) <= 65536",
+    "config.warps * gpu.warp_size <= 1024",
+    "gpu.pdl or config.overlap == 'none'",
+)
+TENSORS = ("do", "saved_lse", "saved_attended", "dvalue", "sink", "delta")
+VALUE_4 = "'evict_first' if config.cache == 'bypass' else ''"
+ROW = runtime.Variant(
+    name="row",
+    digest="f8f1888e0bf0",
+    preferred="next_power_of_2(E) <= 16384",
+    knobs=(
+        runtime.Knob(
+            "tile.i",
+            TILE_E_VALUES,
+            f"fit(I, {MIN_15} // next_power_of_2(E))",
+            alternatives=(
+                f"fit(I, min({MIN_15} // next_power_of_2(E), gpu.tile // 2 // next_power_of_2(E)))",
+            ),
+        ),
+        runtime.Knob(
+            "tile.h",
+            TILE_E_VALUES,
+            f"fit(G * R, {MIN_15} // (tile.i * next_power_of_2(E)))",
+            alternatives=(
+                (
+                    f"fit(G * R, min({MIN_15} // (tile.i * next_power_of_2(E)), gpu.tile // 2 //"
+                    " (tile.i * next_power_of_2(E))))"
+                ),
+                f"fit(G * R, {MIN_15} // (tile.i * next_power_of_2(E)) // 16)",
+            ),
+        ),
+        runtime.Knob(
+            "tile.b",
+            TILE_E_VALUES,
+            f"fit(B, {MIN_15} // (tile.h * tile.i * next_power_of_2(E)))",
+            alternatives=(
+                (
+                    f"fit(B, min({MIN_15} // (tile.h * tile.i * next_power_of_2(E)), gpu.tile // 2 //"
+                    " (tile.h * tile.i * next_power_of_2(E))))"
+                ),
+            ),
+        ),
+        runtime.Knob(
+            "warps",
+            (1, 2, 4, 8, 16, 32),
+            FIT,
+            alternatives=(
+                "fit(32, launch.elements // 1024)",
+                f"fit(32, launch.elements // 2048) if launch.elements >= 8192 else {FIT}",
+            ),
+        ),
+        runtime.Knob(
+            "cache",
+            ("default", "stream", "bypass"),
+            "'stream' if 0.0 + float(B * G * R * I * 4) <= rate.l2_bytes else 'default'",
+        ),
+        runtime.Knob(
+            "overlap",
+            ("none", "late", "early", "prefetch"),
+            (
+                "('late' if cdiv(B, tile.b) * cdiv(G * R, tile.h) * cdiv(I, tile.i) * tile.b * tile.h * tile.i *"
+                f" {CDIV_4} * {PART_9} > 16384 * gpu.sms"
+                f" and cdiv(B, tile.b) * cdiv(G * R, tile.h) * cdiv(I, tile.i) * tile.b * tile.h * tile.i * {CDIV_4} *"
+                f" {PART_9} <= 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none'"
+            ),
+        ),
+    ),
+    estimate=(
+        f"0.0 + ({PART_4} / rate.clock + overlapped(fitted.nest_dram * {PART_10} / rate.memory, estimate.part38,"
+        " estimate.part44, (estimate.part45 * (estimate.part46 * fitted.nest_memory_latency +"
+        " (0.0 + 1.0 * (0.0 + log2(float(estimate.part19)) * 1.0)) * fitted.nest_shuffle_latency + estimate.part43 *"
+        f" {MAX_2} + estimate.part37) + max(estimate.part45 * estimate.part46 - 1.0, 0.0) * fitted.nest_queueing) /"
+        " rate.clock, estimate.part47) + fitted.nest_not_overlapped *"
+        " (estimate.part38 + estimate.part44 + estimate.part47))"
+    ),
+    terms=(*SHARED_TERMS_2.items(), *ROW_TERMS.items(), *SHARED_TERMS_3.items()),
+    legal=LEGAL,
+    sensible=(
+        "tile.i <= next_power_of_2(I)",
+        "tile.h <= next_power_of_2(G * R)",
+        "tile.b <= next_power_of_2(B)",
+        "min(64, next_power_of_2(I) * next_power_of_2(G * R) * next_power_of_2(B)) <= launch.elements",
+        SENSIBLE_2,
+        SENSIBLE_3,
+    ),
+    launches=(
+        runtime.Launch(
+            "sink_attention_backward_delta_row",
+            programs=ESTIMATE_PART3_2,
+            warps="config.warps",
+            pdl=PDL,
+            tensors=TENSORS,
+            scalars=(),
+            values=(
+                "tiles(I, tile.i)",
+                "tiles(G * R, tile.h)",
+                "I",
+                "E",
+                "B",
+                "G",
+                "R",
+                "dtype(call.int)",
+                "tile.b",
+                "tile.h",
+                "tile.i",
+                "next_power_of_2(E)",
+                (
+                    "0 if stride1.do == 1 and stride1.saved_attended == 1 and E > 0 and E % 2 == 1"
+                    f" else {ESTIMATE_PART13} if {ESTIMATE_PART13} < 16 else 1"
+                ),
+                f"divides({CDIV_4} * {PART_9}, E)",
+                f"{CDIV_4} * {PART_9} - {PART_9}",
+                f"{CDIV_4} * {PART_9}",
+                "config.overlap",
+                "cdiv(next_power_of_2(E), 16)",
+                VALUE_3,
+                VALUE_4,
+            ),
+        ),
+    ),
+)
+MIN_16 = "min(gpu.warp_size, cdiv(tile.e, estimate.part23))"
+LOOPED_TERMS = {
+    "estimate.part5": "cdiv(E + (estimate.part4 - 1), tile.e)",
+    "estimate.part8": ESTIMATE_PART5,
+    "estimate.part9": ESTIMATE_PART10,
+    "estimate.part10": "1.0 * estimate.part6 * estimate.part7 * estimate.part8 * estimate.part9 * float(bytes_of(T))",
+    "estimate.part11": "1.0 * estimate.part7 * estimate.part8 * estimate.part9 * 4.0",
+    "estimate.part12": "1.0 * estimate.part8 * float(bytes_of(T))",
+    "estimate.part13": ESTIMATE_PART73,
+    "estimate.part14": (
+        f"max({MIN_8}, min(min(1 if estimate.part13 < 16 else estimate.part13, 16, 4) if stride2.saved_lse == 1"
+        f" else 1, tile.h), {MIN_10})"
+    ),
+    "estimate.part15": ESTIMATE_PART12,
+    "estimate.part16": ESTIMATE_PART13,
+    "estimate.part17": (
+        "max(1 if estimate.part4 > 1 else 0 if stride1.do == 1 and stride1.saved_attended == 1 and E > 0"
+        " and E % 2 == 1 else estimate.part16 if estimate.part16 < 16 else 1, 1)"
+    ),
+    "estimate.part18": ESTIMATE_PART15,
+    "estimate.part19": ESTIMATE_PART16,
+    "estimate.part20": ESTIMATE_PART17,
+    "estimate.part21": "min(estimate.part4, 16 // bytes_of(T))",
+    "estimate.part22": (
+        "max(min(min(estimate.part17 if estimate.part15 < 16 else estimate.part15, 16, 16 // bytes_of(T))"
+        " if stride4.do == 1 else 1, tile.b), min(min(estimate.part17 if estimate.part18 < 16"
+        " else estimate.part18, 16, 16 // bytes_of(T)) if stride3.do == 1 else 1, tile.h),"
+        " min(min(estimate.part17 if estimate.part19 < 16 else estimate.part19, 16, 16 // bytes_of(T))"
+        " if stride2.do == 1 else 1, tile.i), min(min(estimate.part17 if estimate.part20 < 16"
+        " else estimate.part20, 16, 16 // bytes_of(T)) if stride1.do == 1 else 1, tile.e), estimate.part21)"
+    ),
+    "estimate.part23": (
+        "max(min(estimate.part22, tile.b * tile.h * tile.i * tile.e // (config.warps * gpu.warp_size)), 1)"
+    ),
+    "estimate.part24": "cdiv(tile.i, min(tile.i, cdiv(config.warps * gpu.warp_size * estimate.part23, tile.e)))",
+    "estimate.part25": (
+        "cdiv(tile.h, min(tile.h, cdiv(config.warps * gpu.warp_size * estimate.part23, tile.i * tile.e)))"
+    ),
+    "estimate.part26": (
+        "cdiv(tile.b, min(tile.b, cdiv(config.warps * gpu.warp_size * estimate.part23, tile.h * tile.i * tile.e)))"
+    ),
+    "estimate.part27": "float(estimate.part24 * estimate.part25 * estimate.part26)",
+    "estimate.part28": ESTIMATE_PART32,
+    "estimate.part29": ESTIMATE_PART76,
+    "estimate.part30": f"max({MIN_11}, min({MIN_9} if stride2.dvalue == 1 else 1, tile.h), {MIN_12})",
+    "estimate.part31": "min(config.warps * gpu.warp_size, cdiv(tile.e, estimate.part23))",
+    "estimate.part32": "cdiv(tile.e, estimate.part31) * estimate.part24 * estimate.part25 * estimate.part26",
+    "estimate.part33": ESTIMATE_PART27,
+    "estimate.part34": ESTIMATE_PART28,
+    "estimate.part35": ESTIMATE_PART29,
+    "estimate.part36": ESTIMATE_PART30,
+    "estimate.part37": (
+        "max(min(min(estimate.part17 if estimate.part33 < 16 else estimate.part33, 16, 16 // bytes_of(T))"
+        " if stride4.saved_attended == 1 else 1, tile.b),"
+        " min(min(estimate.part17 if estimate.part34 < 16 else estimate.part34, 16, 16 // bytes_of(T))"
+        " if stride3.saved_attended == 1 else 1, tile.h),"
+        " min(min(estimate.part17 if estimate.part35 < 16 else estimate.part35, 16, 16 // bytes_of(T))"
+        " if stride2.saved_attended == 1 else 1, tile.i),"
+        " min(min(estimate.part17 if estimate.part36 < 16 else estimate.part36, 16, 16 // bytes_of(T))"
+        " if stride1.saved_attended == 1 else 1, tile.e), estimate.part21)"
+    ),
+    "estimate.part38": (
+        f"16.0 + (0.0 + (1.0 if estimate.part14 > 1 else fitted.nest_scalar_registers) * estimate.part27 + {PART_5} *"
+        f" float(estimate.part25) + {PART_6} * estimate.part27 + 0.0 + fitted.nest_registers *"
+        " float(max(estimate.part24 * estimate.part25 * estimate.part26, estimate.part25))) +"
+        " (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part22 > 1 else fitted.nest_scalar_registers) *"
+        " float(estimate.part32) + (float(bytes_of(T)) / 4.0 if estimate.part37 > 1"
+        " else fitted.nest_scalar_registers) * float(estimate.part32) + float(estimate.part32) +"
+        " fitted.nest_registers * float(estimate.part32))"
+    ),
+    "estimate.part39": "min(min(estimate.part38, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+    "estimate.part40": (
+        "(0.0 + float(estimate.part5) * (0.0 + estimate.part10 *"
+        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, estimate.part9 if stride4.do == 1 else 1.0),"
+        " estimate.part8 * (estimate.part9 if estimate.part8 >= float(stride4.do) else 1.0) if stride3.do == 1"
+        " else 1.0), estimate.part7 * (estimate.part8 if estimate.part7 >= float(stride3.do) else 1.0)"
+        f" if stride2.do == 1 else 1.0), estimate.part6 * {PART} if stride1.do == 1 else 1.0) * float(bytes_of(T)))) *"
+        " 1.0 / 1.0 + estimate.part10 * (1.0 + fitted.nest_load_run /"
+        " (max(max(max(max(1.0, estimate.part9 if stride4.saved_attended == 1 else 1.0), estimate.part8 *"
+        " (estimate.part9 if estimate.part8 >= float(stride4.saved_attended) else 1.0)"
+        " if stride3.saved_attended == 1 else 1.0), estimate.part7 *"
+        " (estimate.part8 if estimate.part7 >= float(stride3.saved_attended) else 1.0)"
+        f" if stride2.saved_attended == 1 else 1.0), estimate.part6 * {PART_2} if stride1.saved_attended == 1"
+        " else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0) + 1.0 *"
+        " (0.0 + estimate.part11 * (1.0 + fitted.nest_load_run /"
+        " (max(max(max(1.0, estimate.part9 if stride3.saved_lse == 1 else 1.0), estimate.part8 *"
+        " (estimate.part9 if estimate.part8 >= float(stride3.saved_lse) else 1.0) if stride2.saved_lse == 1"
+        " else 1.0), estimate.part7 * (estimate.part8 if estimate.part7 >= float(stride2.saved_lse) else 1.0)"
+        " if stride1.saved_lse == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part12 *"
+        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part8 if stride1.sink == 1 else 1.0) *"
+        f" float(bytes_of(T)))) * {PART_7} / 1.0 + estimate.part11 *"
+        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part9 if stride3.dvalue == 1 else 1.0),"
+        " estimate.part8 * (estimate.part9 if estimate.part8 >= float(stride3.dvalue) else 1.0)"
+        " if stride2.dvalue == 1 else 1.0), estimate.part7 *"
+        " (estimate.part8 if estimate.part7 >= float(stride2.dvalue) else 1.0) if stride1.dvalue == 1 else 1.0) *"
+        " 4.0)) * 1.0 / 1.0 + estimate.part11 *"
+        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part9 if stride3.delta == 1 else 1.0),"
+        " estimate.part8 * (estimate.part9 if estimate.part8 >= float(stride3.delta) else 1.0)"
+        " if stride2.delta == 1 else 1.0), estimate.part7 *"
+        " (estimate.part8 if estimate.part7 >= float(stride2.delta) else 1.0) if stride1.delta == 1 else 1.0) *"
+        " 4.0))) + fitted.nest_spill_bytes * ((estimate.part38 - estimate.part39) *"
+        " float(config.warps * gpu.warp_size) * float(max(estimate.part5, 1)))) / fitted.nest_sm_bytes"
+    ),
+    "estimate.part41": "float(cdiv(estimate.part3, gpu.sms)) * estimate.part40 / rate.clock",
+    "estimate.part42": "fitted.nest_peeled * float(estimate.part32) if estimate.part4 > 1 else 0.0",
+    "estimate.part43": "config.stages if estimate.part23 > 1 else 1",
+    "estimate.part44": CDIV_2,
+    "estimate.part45": "gcd(16, stride3.delta, stride1.delta, G * R)",
+    "estimate.part46": (
+        f"max({MIN_13}, min(min(1 if estimate.part45 < 16 else estimate.part45, 16, 4) if stride2.delta == 1"
+        f" else 1, tile.h), {MIN_14})"
+    ),
+    "estimate.part47": (
+        "fitted.nest_prologue + (0.0 + float(estimate.part5) *"
+        " (fitted.nest_issue * float(estimate.part32 * 5) +"
+        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part32, estimate.part22)) + estimate.part42) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part32, estimate.part37)) + estimate.part42 +"
+        f" (0.0 if min(estimate.part37, {CDIV}) == estimate.part23"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part32))) / 1.0) + 0.0 +"
+        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part43 > 1 else 0.0))) + 1.0 *"
+        " (fitted.nest_issue * float(estimate.part25 + estimate.part24 * estimate.part25 * estimate.part26 *"
+        " (24 + (1 if E > 0 else 0))) + (0.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part24 * estimate.part25 * estimate.part26, estimate.part14)) +"
+        " (0.0 if min(estimate.part14, estimate.part44) == 0"
+        " else fitted.nest_conversion + fitted.nest_converted * estimate.part27)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part25, estimate.part28)) +"
+        " (0.0 if min(estimate.part28, cdiv(tile.h, config.warps * gpu.warp_size)) == 0"
+        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part25))) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part24 * estimate.part25 * estimate.part26, estimate.part30)) +"
+        " (0.0 if min(estimate.part30, estimate.part44) == 0"
+        " else fitted.nest_conversion + fitted.nest_converted * estimate.part27)) / 1.0 +"
+        " (fitted.nest_access * float(cdiv(estimate.part24 * estimate.part25 * estimate.part26, estimate.part46)) +"
+        " (0.0 if min(estimate.part46, estimate.part44) == 0"
+        " else fitted.nest_conversion + fitted.nest_converted * estimate.part27)) / 1.0) +"
+        f" (0.0 + estimate.part27 * (fitted.nest_shuffle * log2(float({MIN_16})) +"
+        f" (fitted.nest_across_warps if estimate.part31 > {MIN_16} else 0.0)) * 1.0) + 0.0))"
+    ),
+    "estimate.part48": f"{FLOAT} * estimate.part47 / rate.lanes / rate.clock",
+    "estimate.part49": (
+        "max(float(cdiv(estimate.part3, gpu.sms)) /"
+        " max(min(min(min(rate.registers / estimate.part39, rate.threads) / float(config.warps * gpu.warp_size),"
+        " float(gpu.shared_bytes) / max(max(float(estimate.part43 - 1) * (0.0 + estimate.part10 + estimate.part10),"
+        " 0.0 * (0.0 + estimate.part11 + estimate.part12 + estimate.part11)), 1.0)), 32.0), 1.0), 1.0)"
+    ),
+    "estimate.part50": (
+        "0.0 + float(estimate.part5) * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part43 - 1)))) +"
+        f" 1.0 * {PART_8}"
+    ),
+    "estimate.part51": ESTIMATE_PART50,
+}
+MIN_17 = "min(2 * gpu.tile // (tile.i * tile.e), G * R * B * cdiv(I, tile.i) // (2 * gpu.sms))"
+LOOPED = runtime.Variant(
+    name="looped",
+    digest="3b0c34c5435f",
+    preferred="E > 8192",
+    knobs=(
+        TILE_E_KNOB,
+        runtime.Knob(
+            "tile.i",
+            TILE_E_VALUES,
+            "fit(I, min(2 * gpu.tile // tile.e, I * B * G * R // (2 * gpu.sms)))",
+            alternatives=(
+                "fit(I, min(2 * gpu.tile // tile.e, gpu.tile // 2 // tile.e, I * B * G * R // (2 * gpu.sms)))",
+            ),
+        ),
+        runtime.Knob(
+            "tile.h",
+            TILE_E_VALUES,
+            f"fit(G * R, {MIN_17})",
+            alternatives=(
+                (
+                    "fit(G * R, min(2 * gpu.tile // (tile.i * tile.e), gpu.tile // 2 // (tile.i * tile.e), G * R * B *"
+                    " cdiv(I, tile.i) // (2 * gpu.sms)))"
+                ),
+                f"fit(G * R, {MIN_17} // 16)",
+            ),
+        ),
+        TILE_B_KNOB,
+        WARPS_KNOB,
+        STAGES_KNOB,
+        CACHE_KNOB,
+        runtime.Knob(
+            "overlap",
+            ("none", "late", "early", "prefetch"),
+            (
+                "('late' if (cdiv(B, tile.b) * cdiv(G * R, tile.h) * cdiv(I, tile.i) * tile.b * tile.h * tile.i *"
+                f" tile.e > 16384 * gpu.sms or cdiv(E + ({PART_3} - 1), tile.e) > 2)"
+                " and cdiv(B, tile.b) * cdiv(G * R, tile.h) * cdiv(I, tile.i) * tile.b * tile.h * tile.i * tile.e <="
+                " 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none'"
+            ),
+        ),
+    ),
+    estimate=(
+        f"0.0 + ({PART_4} / rate.clock + overlapped(fitted.nest_dram * {PART_10} / rate.memory, estimate.part41,"
+        " estimate.part48, (estimate.part49 * (estimate.part50 * fitted.nest_memory_latency +"
+        " (0.0 + 1.0 * (0.0 + log2(float(estimate.part31)) * 1.0)) * fitted.nest_shuffle_latency + estimate.part47 *"
+        f" {MAX_2} + estimate.part40) + max(estimate.part49 * estimate.part50 - 1.0, 0.0) * fitted.nest_queueing) /"
+        " rate.clock, estimate.part51) + fitted.nest_not_overlapped *"
+        " (estimate.part41 + estimate.part48 + estimate.part51))"
+    ),
+    terms=(*SHARED_TERMS.items(), *SHARED_TERMS_2.items(), *SHARED_TERMS_3.items(), *LOOPED_TERMS.items()),
+    legal=LEGAL,
+    sensible=(
+        "tile.e <= next_power_of_2(E)",
+        "tile.i <= next_power_of_2(I)",
+        "tile.h <= next_power_of_2(G * R)",
+        "tile.b <= next_power_of_2(B)",
+        SENSIBLE,
+        SENSIBLE_2,
+        SENSIBLE_3,
+    ),
+    launches=(
+        runtime.Launch(
+            "sink_attention_backward_delta_looped",
+            programs=ESTIMATE_PART3_2,
+            warps="config.warps",
+            pdl=PDL,
+            tensors=TENSORS,
+            scalars=(),
+            values=(
+                "tiles(I, tile.i)", "tiles(G * R, tile.h)", "I", "E", "B", "G", "R", "dtype(call.int)", "tile.b",
+                "tile.h", "tile.i", "config.overlap", VALUE, "cdiv(tile.e, 16)", VALUE_3, "tile.e", ESTIMATE_PART4,
+                "config.stages", "divides(tile.e, E)", VALUE_2, VALUE_4,
+            ),
+        ),
+    ),
+)
 DESCRIPTION = runtime.Description(
     name="sink_attention_backward_delta",
     digest="d538f4144b43",
@@ -30,1812 +1094,5 @@ DESCRIPTION = runtime.Description(
             "abs(G * R)",
         ),
     ),
-    variants=(
-        runtime.Variant(
-            name="split",
-            digest="fb1171bcf94f",
-            preferred="B * G * R * I < 4 * gpu.sms and E > 8192",
-            knobs=(
-                runtime.Knob(
-                    "tile.e",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(E, 2 * gpu.tile)",
-                    alternatives=(
-                        "fit(E, 8192 if E > 8192 else 2 * gpu.tile)",
-                        (
-                            "fit(E, min(2 * gpu.tile, 64 if 8 * E >= 448 * cdiv(E, 64) else 32"
-                            " if 8 * E >= 224 * cdiv(E, 32) else 16)"
-                            " if 5 * E < 4 * fit(E, 2 * gpu.tile) * cdiv(E, fit(E, 2 * gpu.tile)) else 2 * gpu.tile)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.i",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(I, 2 * gpu.tile // tile.e)",
-                    alternatives=(
-                        "fit(I, min(2 * gpu.tile // tile.e, gpu.tile // 2 // tile.e))",
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.h",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(G * R, 2 * gpu.tile // (tile.i * tile.e))",
-                    alternatives=(
-                        "fit(G * R, min(2 * gpu.tile // (tile.i * tile.e), gpu.tile // 2 // (tile.i * tile.e)))",
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.b",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    (
-                        "fit(B, min(2 * gpu.tile // (tile.h * tile.i * tile.e), B * cdiv(G * R, tile.h) *"
-                        " cdiv(I, tile.i) // (2 * gpu.sms)))"
-                    ),
-                    alternatives=(
-                        (
-                            "fit(B, min(2 * gpu.tile // (tile.h * tile.i * tile.e), gpu.tile // 2 //"
-                            " (tile.h * tile.i * tile.e), B * cdiv(G * R, tile.h) * cdiv(I, tile.i) // (2 * gpu.sms)))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "split.e",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
-                    (
-                        "fit(cdiv(E, tile.e), max(4 * gpu.sms //"
-                        " max(cdiv(B, tile.b) * cdiv(G * R, tile.h) * cdiv(I, tile.i), 1), 1))"
-                    ),
-                    alternatives=(
-                        (
-                            "fit(cdiv(E, tile.e), 4 * max(4 * gpu.sms //"
-                            " max(cdiv(B, tile.b) * cdiv(G * R, tile.h) * cdiv(I, tile.i), 1), 1))"
-                        ),
-                    ),
-                ),
-                runtime.Knob("merge", (8, 16, 32, 64, 128, 256), "32"),
-                runtime.Knob(
-                    "warps",
-                    (1, 2, 4, 8, 16, 32),
-                    (
-                        "fit(32, launch.elements // 1024) if gpu.tile < launch.elements"
-                        " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
-                    ),
-                    alternatives=(
-                        "fit(32, launch.elements // 1024)",
-                    ),
-                ),
-                runtime.Knob(
-                    "stages",
-                    (1, 2, 3, 4),
-                    (
-                        "1 if (16 // bytes_of(T) if gcd(16, E, stride4.do, stride3.do, stride2.do) < 16 // bytes_of(T)"
-                        " and tile.e >= 512 and E > 0 and invariance.is_requested == 0 and stride1.do == 1"
-                        " and aligned.do > 0 and stride4.do >= 0 and stride3.do >= 0 and stride2.do >= 0"
-                        " and stride1.saved_attended == 1 and aligned.saved_attended > 0"
-                        " and stride4.saved_attended >= 0"
-                        " and stride4.saved_attended % (16 // bytes_of(T)) == stride4.do % (16 // bytes_of(T))"
-                        " and stride3.saved_attended >= 0"
-                        " and stride3.saved_attended % (16 // bytes_of(T)) == stride3.do % (16 // bytes_of(T))"
-                        " and stride2.saved_attended >= 0"
-                        " and stride2.saved_attended % (16 // bytes_of(T)) == stride2.do % (16 // bytes_of(T)) else 1)"
-                        " > 1 else 3 if launch.elements <= 4096 else 1"
-                    ),
-                ),
-                runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
-                runtime.Knob(
-                    "overlap",
-                    ("none", "within", "late", "early", "prefetch"),
-                    (
-                        "('late' if (cdiv(B, tile.b) * cdiv(G * R, tile.h) * cdiv(I, tile.i) * split.e * tile.b *"
-                        " tile.h * tile.i * tile.e > 16384 * gpu.sms"
-                        " or cdiv(cdiv(E + ((16 // bytes_of(T)"
-                        " if gcd(16, E, stride4.do, stride3.do, stride2.do) < 16 // bytes_of(T) and tile.e >= 512"
-                        " and E > 0 and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
-                        " and stride4.do >= 0 and stride3.do >= 0 and stride2.do >= 0"
-                        " and stride1.saved_attended == 1 and aligned.saved_attended > 0"
-                        " and stride4.saved_attended >= 0"
-                        " and stride4.saved_attended % (16 // bytes_of(T)) == stride4.do % (16 // bytes_of(T))"
-                        " and stride3.saved_attended >= 0"
-                        " and stride3.saved_attended % (16 // bytes_of(T)) == stride3.do % (16 // bytes_of(T))"
-                        " and stride2.saved_attended >= 0"
-                        " and stride2.saved_attended % (16 // bytes_of(T)) == stride2.do % (16 // bytes_of(T)) else 1)"
-                        " - 1), tile.e), split.e) > 2) and cdiv(B, tile.b) * cdiv(G * R, tile.h) * cdiv(I, tile.i) *"
-                        " split.e * tile.b * tile.h * tile.i * tile.e <= 32768 * gpu.sms else 'prefetch')"
-                        " if gpu.pdl else 'none'"
-                    ),
-                ),
-            ),
-            estimate=(
-                "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part1 + estimate.part1 +"
-                " (0.0 + float(estimate.part2 * 4) *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes *"
-                " (fitted.nest_l2_bypassed if config.cache == 'bypass' else 1.0) /"
-                " max(float(estimate.part2 * 4), 1.0), 0.0))) / rate.memory, estimate.part35, estimate.part46,"
-                " (estimate.part47 * (estimate.part49 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part25)) * 1.0)) * fitted.nest_shuffle_latency +"
-                " estimate.part45 * max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part34)"
-                " + max(estimate.part47 * estimate.part49 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part50) + fitted.nest_not_overlapped *"
-                " (estimate.part35 + estimate.part46 + estimate.part50)) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * estimate.part55) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part56 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part56, 1.0), 0.0) +"
-                " float(estimate.part0 * 4) + estimate.part57 + float(estimate.part0 * 4) +"
-                " (0.0 + float(estimate.part0 * 4))) / rate.memory, estimate.part81, estimate.part88,"
-                " (estimate.part89 * (estimate.part90 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part71)) * 1.0)) * fitted.nest_shuffle_latency +"
-                " estimate.part87 * max(estimate.part55 / 4.0, fitted.nest_instruction_latency) + estimate.part80) +"
-                " max(estimate.part89 * estimate.part90 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part91) + fitted.nest_not_overlapped *"
-                " (estimate.part81 + estimate.part88 + estimate.part91))"
-            ),
-            terms=(
-                ("stride4.partial_sum", "B * G * R * I if split.e > 1 else 0"),
-                ("stride3.partial_sum", "G * R * I if B > 1 else 0"),
-                ("stride2.partial_sum", "I if G * R > 1 else 0"),
-                ("stride1.partial_sum", "1 if I > 1 else 0"),
-                ("launch.elements", "tile.b * tile.h * tile.i * tile.e"),
-                ("estimate.part0", "B * G * R * I"),
-                ("estimate.part1", "float(estimate.part0 * E * bytes_of(T))"),
-                ("estimate.part2", "split.e * B * G * R * I"),
-                ("estimate.part3", "tiles(B, tile.b) * tiles(G * R, tile.h) * tiles(I, tile.i) * tiles(split.e, 1)"),
-                (
-                    "estimate.part4",
-                    (
-                        "16 // bytes_of(T) if gcd(16, E, stride4.do, stride3.do, stride2.do) < 16 // bytes_of(T)"
-                        " and tile.e >= 512 and E > 0 and invariance.is_requested == 0 and stride1.do == 1"
-                        " and aligned.do > 0 and stride4.do >= 0 and stride3.do >= 0 and stride2.do >= 0"
-                        " and stride1.saved_attended == 1 and aligned.saved_attended > 0"
-                        " and stride4.saved_attended >= 0"
-                        " and stride4.saved_attended % (16 // bytes_of(T)) == stride4.do % (16 // bytes_of(T))"
-                        " and stride3.saved_attended >= 0"
-                        " and stride3.saved_attended % (16 // bytes_of(T)) == stride3.do % (16 // bytes_of(T))"
-                        " and stride2.saved_attended >= 0"
-                        " and stride2.saved_attended % (16 // bytes_of(T)) == stride2.do % (16 // bytes_of(T)) else 1"
-                    ),
-                ),
-                ("estimate.part5", "cdiv(cdiv(E + (estimate.part4 - 1), tile.e), split.e)"),
-                ("estimate.part6", "float(max(E, 1)) / float(cdiv(max(E, 1), tile.e))"),
-                ("estimate.part7", "float(max(I, 1)) / float(cdiv(max(I, 1), tile.i))"),
-                ("estimate.part8", "float(max(G * R, 1))"),
-                ("estimate.part9", "estimate.part8 / float(cdiv(max(G * R, 1), tile.h))"),
-                ("estimate.part10", "float(max(B, 1)) / float(cdiv(max(B, 1), tile.b))"),
-                (
-                    "estimate.part11",
-                    "1.0 * estimate.part6 * estimate.part7 * estimate.part9 * estimate.part10 * float(bytes_of(T))",
-                ),
-                ("estimate.part12", "gcd(16, stride3.do, stride2.do, stride1.do, B)"),
-                (
-                    "estimate.part13",
-                    (
-                        "gcd(16, E, stride4.do, stride3.do, stride2.do, stride4.saved_attended,"
-                        " stride3.saved_attended, stride2.saved_attended)"
-                    ),
-                ),
-                (
-                    "estimate.part14",
-                    (
-                        "max(1 if estimate.part4 > 1 else 0 if stride1.do == 1 and stride1.saved_attended == 1"
-                        " and E > 0 and E % 2 == 1 else estimate.part13 if estimate.part13 < 16 else 1, 1)"
-                    ),
-                ),
-                ("estimate.part15", "gcd(16, stride4.do, stride2.do, stride1.do, G * R)"),
-                ("estimate.part16", "gcd(16, stride4.do, stride3.do, stride1.do, I)"),
-                ("estimate.part17", "gcd(16, stride4.do, stride3.do, stride2.do, E)"),
-                ("estimate.part18", "min(estimate.part4, 16 // bytes_of(T))"),
-                (
-                    "estimate.part19",
-                    (
-                        "max(min(min(estimate.part14 if estimate.part12 < 16"
-                        " else estimate.part12, 16, 16 // bytes_of(T)) if stride4.do == 1 else 1, tile.b),"
-                        " min(min(estimate.part14 if estimate.part15 < 16 else estimate.part15, 16, 16 // bytes_of(T))"
-                        " if stride3.do == 1 else 1, tile.h),"
-                        " min(min(estimate.part14 if estimate.part16 < 16 else estimate.part16, 16, 16 // bytes_of(T))"
-                        " if stride2.do == 1 else 1, tile.i),"
-                        " min(min(estimate.part14 if estimate.part17 < 16 else estimate.part17, 16, 16 // bytes_of(T))"
-                        " if stride1.do == 1 else 1, tile.e), estimate.part18)"
-                    ),
-                ),
-                (
-                    "estimate.part20",
-                    "max(min(estimate.part19, tile.b * tile.h * tile.i * tile.e // (config.warps * gpu.warp_size)), 1)",
-                ),
-                (
-                    "estimate.part21",
-                    "cdiv(tile.i, min(tile.i, cdiv(config.warps * gpu.warp_size * estimate.part20, tile.e)))",
-                ),
-                (
-                    "estimate.part22",
-                    "cdiv(tile.h, min(tile.h, cdiv(config.warps * gpu.warp_size * estimate.part20, tile.i * tile.e)))",
-                ),
-                (
-                    "estimate.part23",
-                    (
-                        "cdiv(tile.b, min(tile.b, cdiv(config.warps * gpu.warp_size * estimate.part20, tile.h * tile.i"
-                        " * tile.e)))"
-                    ),
-                ),
-                ("estimate.part24", "float(estimate.part21 * estimate.part22 * estimate.part23)"),
-                ("estimate.part25", "min(config.warps * gpu.warp_size, cdiv(tile.e, estimate.part20))"),
-                (
-                    "estimate.part26",
-                    "cdiv(tile.e, estimate.part25) * estimate.part21 * estimate.part22 * estimate.part23",
-                ),
-                (
-                    "estimate.part27",
-                    "gcd(16, stride3.saved_attended, stride2.saved_attended, stride1.saved_attended, B)",
-                ),
-                (
-                    "estimate.part28",
-                    "gcd(16, stride4.saved_attended, stride2.saved_attended, stride1.saved_attended, G * R)",
-                ),
-                (
-                    "estimate.part29",
-                    "gcd(16, stride4.saved_attended, stride3.saved_attended, stride1.saved_attended, I)",
-                ),
-                (
-                    "estimate.part30",
-                    "gcd(16, stride4.saved_attended, stride3.saved_attended, stride2.saved_attended, E)",
-                ),
-                (
-                    "estimate.part31",
-                    (
-                        "max(min(min(estimate.part14 if estimate.part27 < 16"
-                        " else estimate.part27, 16, 16 // bytes_of(T)) if stride4.saved_attended == 1 else 1, tile.b),"
-                        " min(min(estimate.part14 if estimate.part28 < 16 else estimate.part28, 16, 16 // bytes_of(T))"
-                        " if stride3.saved_attended == 1 else 1, tile.h),"
-                        " min(min(estimate.part14 if estimate.part29 < 16 else estimate.part29, 16, 16 // bytes_of(T))"
-                        " if stride2.saved_attended == 1 else 1, tile.i),"
-                        " min(min(estimate.part14 if estimate.part30 < 16 else estimate.part30, 16, 16 // bytes_of(T))"
-                        " if stride1.saved_attended == 1 else 1, tile.e), estimate.part18)"
-                    ),
-                ),
-                (
-                    "estimate.part32",
-                    (
-                        "16.0 + (0.0 + fitted.nest_registers * estimate.part24) +"
-                        " (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part19 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part26) + (float(bytes_of(T)) / 4.0 if estimate.part31 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part26) + float(estimate.part26) +"
-                        " fitted.nest_registers * float(estimate.part26))"
-                    ),
-                ),
-                (
-                    "estimate.part33",
-                    "min(min(estimate.part32, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part34",
-                    (
-                        "(0.0 + float(estimate.part5) * (0.0 + estimate.part11 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, estimate.part10 if stride4.do == 1"
-                        " else 1.0), estimate.part9 * (estimate.part10 if estimate.part9 >= float(stride4.do)"
-                        " else 1.0) if stride3.do == 1 else 1.0), estimate.part7 *"
-                        " (estimate.part9 if estimate.part7 >= float(stride3.do) else 1.0) if stride2.do == 1"
-                        " else 1.0), estimate.part6 * (estimate.part7 if estimate.part6 >= float(stride2.do) else 1.0)"
-                        " if stride1.do == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 + estimate.part11 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, estimate.part10"
-                        " if stride4.saved_attended == 1 else 1.0), estimate.part9 *"
-                        " (estimate.part10 if estimate.part9 >= float(stride4.saved_attended) else 1.0)"
-                        " if stride3.saved_attended == 1 else 1.0), estimate.part7 *"
-                        " (estimate.part9 if estimate.part7 >= float(stride3.saved_attended) else 1.0)"
-                        " if stride2.saved_attended == 1 else 1.0), estimate.part6 *"
-                        " (estimate.part7 if estimate.part6 >= float(stride2.saved_attended) else 1.0)"
-                        " if stride1.saved_attended == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0) + 1.0 *"
-                        " (0.0 + 1.0 * estimate.part7 * estimate.part9 * estimate.part10 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part10"
-                        " if stride3.partial_sum == 1 else 1.0), estimate.part9 *"
-                        " (estimate.part10 if estimate.part9 >= float(stride3.partial_sum) else 1.0)"
-                        " if stride2.partial_sum == 1 else 1.0), estimate.part7 *"
-                        " (estimate.part9 if estimate.part7 >= float(stride2.partial_sum) else 1.0)"
-                        " if stride1.partial_sum == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part32 - estimate.part33) * float(config.warps * gpu.warp_size) *"
-                        " float(max(estimate.part5, 1)))) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part35", "float(cdiv(estimate.part3, gpu.sms)) * estimate.part34 / rate.clock"),
-                ("estimate.part36", "fitted.nest_peeled * float(estimate.part26) if estimate.part4 > 1 else 0.0"),
-                ("estimate.part37", "config.stages if estimate.part20 > 1 else 1"),
-                ("estimate.part38", "gcd(16, stride4.partial_sum, stride2.partial_sum, stride1.partial_sum, B)"),
-                (
-                    "estimate.part39",
-                    "min(1 if estimate.part38 < 16 else estimate.part38, 16, 4) if stride3.partial_sum == 1 else 1",
-                ),
-                ("estimate.part40", "gcd(16, stride4.partial_sum, stride3.partial_sum, stride1.partial_sum, G * R)"),
-                (
-                    "estimate.part41",
-                    "min(1 if estimate.part40 < 16 else estimate.part40, 16, 4) if stride2.partial_sum == 1 else 1",
-                ),
-                ("estimate.part42", "gcd(16, stride4.partial_sum, stride3.partial_sum, stride2.partial_sum, I)"),
-                (
-                    "estimate.part43",
-                    "min(1 if estimate.part42 < 16 else estimate.part42, 16, 4) if stride1.partial_sum == 1 else 1",
-                ),
-                (
-                    "estimate.part44",
-                    "max(min(estimate.part39, tile.b), min(estimate.part41, tile.h), min(estimate.part43, tile.i))",
-                ),
-                (
-                    "estimate.part45",
-                    (
-                        "fitted.nest_prologue + (0.0 + float(estimate.part5) *"
-                        " (fitted.nest_issue * float(estimate.part26 * 5) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part26, estimate.part19)) +"
-                        " estimate.part36) / 1.0 + (fitted.nest_access * float(cdiv(estimate.part26, estimate.part31))"
-                        " + estimate.part36 + (0.0 if min(estimate.part31,"
-                        " cdiv(tile.e * tile.i * tile.h * tile.b, config.warps * gpu.warp_size)) == estimate.part20"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part26))) / 1.0) + 0.0"
-                        " + (fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part37 > 1 else 0.0))) +"
-                        " 1.0 * (fitted.nest_issue * 0.0 +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part21 * estimate.part22 * estimate.part23,"
-                        " estimate.part44)) + (0.0 if min(estimate.part44,"
-                        " cdiv(tile.i * tile.h * tile.b, config.warps * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part24)) / 1.0) +"
-                        " (0.0 + estimate.part24 * (fitted.nest_shuffle *"
-                        " log2(float(min(gpu.warp_size, cdiv(tile.e, estimate.part20)))) +"
-                        " (fitted.nest_across_warps if estimate.part25 >"
-                        " min(gpu.warp_size, cdiv(tile.e, estimate.part20)) else 0.0)) * 1.0) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part46",
-                    (
-                        "float(cdiv(estimate.part3, gpu.sms) * config.warps * gpu.warp_size) * estimate.part45 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part47",
-                    (
-                        "max(float(cdiv(estimate.part3, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part33, rate.threads) /"
-                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(float(estimate.part37 - 1) * (0.0 + estimate.part11 + estimate.part11), 0.0), 1.0)),"
-                        " 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part48", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
-                (
-                    "estimate.part49",
-                    (
-                        "0.0 + float(estimate.part5) * (1.0 /"
-                        " (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part37 - 1)))) + 1.0 *"
-                        " (0.0 / estimate.part48)"
-                    ),
-                ),
-                ("estimate.part50", "float(estimate.part3) * fitted.nest_dispatch / rate.clock"),
-                ("estimate.part51", "fit(I, min(4096 // next_power_of_2(split.e), config.merge))"),
-                ("estimate.part52", "fit(G * R, 4096 // (next_power_of_2(split.e) * estimate.part51))"),
-                ("estimate.part53", "fit(B, 4096 // (next_power_of_2(split.e) * estimate.part52 * estimate.part51))"),
-                ("estimate.part54", "next_power_of_2(split.e) * estimate.part53 * estimate.part52 * estimate.part51"),
-                ("estimate.part55", "float(fit(8, estimate.part54 // 512))"),
-                ("estimate.part56", "float(min(estimate.part0 * split.e, estimate.part2) * 4)"),
-                ("estimate.part57", "float(G * R * bytes_of(T))"),
-                (
-                    "estimate.part58",
-                    "tiles(B, estimate.part53) * tiles(G * R, estimate.part52) * tiles(I, estimate.part51)",
-                ),
-                ("estimate.part59", "float(max(I, 1)) / float(cdiv(max(I, 1), estimate.part51))"),
-                ("estimate.part60", "estimate.part8 / float(cdiv(max(G * R, 1), estimate.part52))"),
-                ("estimate.part61", "float(max(B, 1)) / float(cdiv(max(B, 1), estimate.part53))"),
-                ("estimate.part62", "1.0 * estimate.part59 * estimate.part60 * estimate.part61"),
-                ("estimate.part63", "estimate.part62 * float(max(split.e, 1)) * 4.0"),
-                ("estimate.part64", "1.0 * estimate.part60 * float(bytes_of(T))"),
-                ("estimate.part65", "gcd(16, stride3.partial_sum, stride2.partial_sum, stride1.partial_sum, split.e)"),
-                (
-                    "estimate.part66",
-                    (
-                        "max(min(min(1 if estimate.part65 < 16 else estimate.part65, 16, 4)"
-                        " if stride4.partial_sum == 1 else 1, next_power_of_2(split.e)),"
-                        " min(estimate.part39, estimate.part53), min(estimate.part41, estimate.part52),"
-                        " min(estimate.part43, estimate.part51))"
-                    ),
-                ),
-                ("estimate.part67", "fit(8, estimate.part54 // 512) * gpu.warp_size"),
-                ("estimate.part68", "max(min(estimate.part66, estimate.part54 // estimate.part67), 1)"),
-                (
-                    "estimate.part69",
-                    (
-                        "cdiv(estimate.part52, min(estimate.part52,"
-                        " cdiv(estimate.part67 * estimate.part68, estimate.part51)))"
-                    ),
-                ),
-                (
-                    "estimate.part70",
-                    (
-                        "cdiv(estimate.part51, min(estimate.part67, cdiv(estimate.part51, estimate.part68))) *"
-                        " estimate.part69 * cdiv(estimate.part53,"
-                        " min(estimate.part53, cdiv(estimate.part67 * estimate.part68, estimate.part52 *"
-                        " estimate.part51)))"
-                    ),
-                ),
-                (
-                    "estimate.part71",
-                    (
-                        "min(next_power_of_2(split.e), cdiv(estimate.part67 * estimate.part68, estimate.part53 *"
-                        " estimate.part52 * estimate.part51))"
-                    ),
-                ),
-                ("estimate.part72", "estimate.part70 * cdiv(next_power_of_2(split.e), estimate.part71)"),
-                ("estimate.part73", "gcd(16, stride3.saved_lse, stride1.saved_lse, G * R)"),
-                (
-                    "estimate.part74",
-                    (
-                        "max(min(min(1 if gcd(16, stride2.saved_lse, stride1.saved_lse, B) < 16"
-                        " else gcd(16, stride2.saved_lse, stride1.saved_lse, B), 16, 4) if stride3.saved_lse == 1"
-                        " else 1, estimate.part53), min(min(1 if estimate.part73 < 16 else estimate.part73, 16, 4)"
-                        " if stride2.saved_lse == 1 else 1, estimate.part52),"
-                        " min(min(1 if gcd(16, stride3.saved_lse, stride2.saved_lse, I) < 16"
-                        " else gcd(16, stride3.saved_lse, stride2.saved_lse, I), 16, 4) if stride1.saved_lse == 1"
-                        " else 1, estimate.part51))"
-                    ),
-                ),
-                (
-                    "estimate.part75",
-                    (
-                        "min(min(1 if gcd(16, G * R) < 16 else gcd(16, G * R), 16, 16 // bytes_of(T))"
-                        " if stride1.sink == 1 else 1, estimate.part52)"
-                    ),
-                ),
-                ("estimate.part76", "gcd(16, stride3.dvalue, stride1.dvalue, G * R)"),
-                (
-                    "estimate.part77",
-                    (
-                        "max(min(min(1 if gcd(16, stride2.dvalue, stride1.dvalue, B) < 16"
-                        " else gcd(16, stride2.dvalue, stride1.dvalue, B), 16, 4) if stride3.dvalue == 1"
-                        " else 1, estimate.part53), min(min(1 if estimate.part76 < 16 else estimate.part76, 16, 4)"
-                        " if stride2.dvalue == 1 else 1, estimate.part52),"
-                        " min(min(1 if gcd(16, stride3.dvalue, stride2.dvalue, I) < 16"
-                        " else gcd(16, stride3.dvalue, stride2.dvalue, I), 16, 4) if stride1.dvalue == 1"
-                        " else 1, estimate.part51))"
-                    ),
-                ),
-                (
-                    "estimate.part78",
-                    (
-                        "16.0 + (0.0 + (1.0 if estimate.part66 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part72) + (1.0 if estimate.part74 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part70) + (float(bytes_of(T)) / 4.0 if estimate.part75 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part69) +"
-                        " (1.0 if estimate.part77 > 1 else fitted.nest_scalar_registers) * float(estimate.part70) +"
-                        " 0.0 + fitted.nest_registers * float(max(estimate.part72, estimate.part70, estimate.part69)))"
-                        " + 1.0"
-                    ),
-                ),
-                ("estimate.part79", "min(min(estimate.part78, 255.0), rate.registers / float(estimate.part67))"),
-                (
-                    "estimate.part80",
-                    (
-                        "(0.0 + 1.0 * (0.0 + estimate.part63 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.e, 1))"
-                        " if stride4.partial_sum == 1 else 1.0), estimate.part61 *"
-                        " (float(max(split.e, 1)) if estimate.part61 >= float(stride4.partial_sum) else 1.0)"
-                        " if stride3.partial_sum == 1 else 1.0), estimate.part60 *"
-                        " (estimate.part61 if estimate.part60 >= float(stride3.partial_sum) else 1.0)"
-                        " if stride2.partial_sum == 1 else 1.0), estimate.part59 *"
-                        " (estimate.part60 if estimate.part59 >= float(stride2.partial_sum) else 1.0)"
-                        " if stride1.partial_sum == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part62 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part61"
-                        " if stride3.saved_lse == 1 else 1.0), estimate.part60 *"
-                        " (estimate.part61 if estimate.part60 >= float(stride3.saved_lse) else 1.0)"
-                        " if stride2.saved_lse == 1 else 1.0), estimate.part59 *"
-                        " (estimate.part60 if estimate.part59 >= float(stride2.saved_lse) else 1.0)"
-                        " if stride1.saved_lse == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part64 *"
-                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part60 if stride1.sink == 1 else 1.0) *"
-                        " float(bytes_of(T)))) * (fitted.nest_l1_hit"
-                        " if estimate.part57 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 + estimate.part62 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part61 if stride3.dvalue == 1"
-                        " else 1.0), estimate.part60 * (estimate.part61"
-                        " if estimate.part60 >= float(stride3.dvalue) else 1.0) if stride2.dvalue == 1 else 1.0),"
-                        " estimate.part59 * (estimate.part60 if estimate.part59 >= float(stride2.dvalue) else 1.0)"
-                        " if stride1.dvalue == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part62 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part61 if stride3.delta == 1"
-                        " else 1.0), estimate.part60 * (estimate.part61"
-                        " if estimate.part60 >= float(stride3.delta) else 1.0) if stride2.delta == 1 else 1.0),"
-                        " estimate.part59 * (estimate.part60 if estimate.part59 >= float(stride2.delta) else 1.0)"
-                        " if stride1.delta == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part78 - estimate.part79) * float(estimate.part67) * 1.0)) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part81", "float(cdiv(estimate.part58, gpu.sms)) * estimate.part80 / rate.clock"),
-                ("estimate.part82", "cdiv(estimate.part51 * estimate.part52 * estimate.part53, estimate.part67)"),
-                ("estimate.part83", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part70)"),
-                ("estimate.part84", "gcd(16, stride3.delta, stride1.delta, G * R)"),
-                (
-                    "estimate.part85",
-                    (
-                        "max(min(min(1 if gcd(16, stride2.delta, stride1.delta, B) < 16"
-                        " else gcd(16, stride2.delta, stride1.delta, B), 16, 4) if stride3.delta == 1"
-                        " else 1, estimate.part53), min(min(1 if estimate.part84 < 16 else estimate.part84, 16, 4)"
-                        " if stride2.delta == 1 else 1, estimate.part52),"
-                        " min(min(1 if gcd(16, stride3.delta, stride2.delta, I) < 16"
-                        " else gcd(16, stride3.delta, stride2.delta, I), 16, 4) if stride1.delta == 1"
-                        " else 1, estimate.part51))"
-                    ),
-                ),
-                (
-                    "estimate.part86",
-                    (
-                        "min(next_power_of_2(split.e), cdiv(gpu.warp_size * estimate.part68, estimate.part53 *"
-                        " estimate.part52 * estimate.part51))"
-                    ),
-                ),
-                (
-                    "estimate.part87",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part69 + estimate.part70 * (24 + (1 if E > 0 else 0)) +"
-                        " estimate.part72 * 3) + (0.0 + fitted.nest_access *"
-                        " float(cdiv(estimate.part72, estimate.part66)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part70, estimate.part74)) +"
-                        " (0.0 if min(estimate.part74, estimate.part82) == estimate.part68 else estimate.part83)) /"
-                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part69, estimate.part75)) +"
-                        " (0.0 if min(estimate.part75, cdiv(estimate.part52, estimate.part67)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part69))) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part70, estimate.part77)) +"
-                        " (0.0 if min(estimate.part77, estimate.part82) == estimate.part68 else estimate.part83)) /"
-                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part70, estimate.part85)) +"
-                        " (0.0 if min(estimate.part85, estimate.part82) == estimate.part68 else estimate.part83)) /"
-                        " 1.0) + (0.0 + float(estimate.part70) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part86)) +"
-                        " (fitted.nest_across_warps if estimate.part71 > estimate.part86 else 0.0)) * 1.0) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part88",
-                    (
-                        "float(cdiv(estimate.part58, gpu.sms) * estimate.part67) * estimate.part87 / rate.lanes /"
-                        " rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part89",
-                    (
-                        "max(float(cdiv(estimate.part58, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part79, rate.threads) / float(estimate.part67),"
-                        " float(gpu.shared_bytes) / max(0.0 *"
-                        " (0.0 + estimate.part63 + estimate.part62 * 4.0 + estimate.part64 + estimate.part62 * 4.0),"
-                        " 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part90", "0.0 + 1.0 * (1.0 / estimate.part48)"),
-                ("estimate.part91", "float(estimate.part58) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.nest_warp_start", "4.06"),
-                ("fitted.nest_dram", "1.08"),
-                ("fitted.nest_l2_share", "0.305"),
-                ("fitted.nest_l2_bypassed", "1.85"),
-                ("fitted.nest_memory_latency", "169.0"),
-                ("fitted.nest_shuffle_latency", "9.58"),
-                ("fitted.nest_instruction_latency", "2.87"),
-                ("fitted.nest_queueing", "126.0"),
-                ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.nest_registers", "1.03"),
-                ("fitted.nest_scalar_registers", "1.6"),
-                ("fitted.nest_load_run", "52.6"),
-                ("fitted.nest_store_run", "143.0"),
-                ("fitted.nest_spill_bytes", "5.32"),
-                ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_peeled", "6.42"),
-                ("fitted.nest_prologue", "40.1"),
-                ("fitted.nest_issue", "0.414"),
-                ("fitted.nest_access", "7.56"),
-                ("fitted.nest_conversion", "8.58"),
-                ("fitted.nest_converted", "1.04"),
-                ("fitted.nest_step", "24.6"),
-                ("fitted.nest_staged", "21.1"),
-                ("fitted.nest_shuffle", "0.876"),
-                ("fitted.nest_across_warps", "25.9"),
-                ("fitted.nest_pipelined", "0.837"),
-                ("fitted.nest_dispatch", "1.96"),
-                ("fitted.nest_l1_hit", "0.235"),
-                ("invariance.batch", "B + G + R"),
-                ("invariance.is_requested", "False"),
-                ("invariance.columns", "I + D + J"),
-            ),
-            legal=(
-                "max(launch.elements, next_power_of_2(split.e)) <= 65536",
-                "config.warps * gpu.warp_size <= 1024",
-                "gpu.pdl or config.overlap == 'none'",
-            ),
-            sensible=(
-                "tile.e <= next_power_of_2(E)",
-                "tile.i <= next_power_of_2(I)",
-                "tile.h <= next_power_of_2(G * R)",
-                "tile.b <= next_power_of_2(B)",
-                (
-                    "min(64, next_power_of_2(E) * next_power_of_2(I) * next_power_of_2(G * R) * next_power_of_2(B)) <="
-                    " launch.elements"
-                ),
-                "split.e <= next_power_of_2(cdiv(E, tile.e))",
-                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
-                "launch.elements <= 128 * config.warps * gpu.warp_size",
-            ),
-            scratch=(
-                runtime.Tensor("partial_sum", "f32", ("split.e", "B", "G * R", "I"), role="scratch"),
-            ),
-            launches=(
-                runtime.Launch(
-                    "sink_attention_backward_delta_split_partials",
-                    programs="tiles(B, tile.b) * tiles(G * R, tile.h) * tiles(I, tile.i) * tiles(split.e, 1)",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("do", "saved_attended", "partial_sum"),
-                    scalars=(),
-                    values=(
-                        "tiles(split.e, 1)",
-                        "tiles(I, tile.i)",
-                        "tiles(G * R, tile.h)",
-                        "I",
-                        "E",
-                        "B",
-                        "G",
-                        "R",
-                        "split.e",
-                        "dtype(call.int)",
-                        "tile.b",
-                        "tile.h",
-                        "tile.i",
-                        "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
-                        (
-                            "1 if (16 // bytes_of(T) if gcd(16, E, stride4.do, stride3.do, stride2.do) < 16 //"
-                            " bytes_of(T) and tile.e >= 512 and E > 0 and invariance.is_requested == 0"
-                            " and stride1.do == 1 and aligned.do > 0 and stride4.do >= 0 and stride3.do >= 0"
-                            " and stride2.do >= 0 and stride1.saved_attended == 1 and aligned.saved_attended > 0"
-                            " and stride4.saved_attended >= 0"
-                            " and stride4.saved_attended % (16 // bytes_of(T)) == stride4.do % (16 // bytes_of(T))"
-                            " and stride3.saved_attended >= 0"
-                            " and stride3.saved_attended % (16 // bytes_of(T)) == stride3.do % (16 // bytes_of(T))"
-                            " and stride2.saved_attended >= 0"
-                            " and stride2.saved_attended % (16 // bytes_of(T)) == stride2.do % (16 // bytes_of(T))"
-                            " else 1) > 1 else 0 if stride1.do == 1 and stride1.saved_attended == 1 and E > 0"
-                            " and E % 2 == 1 else gcd(16, E, stride4.do, stride3.do, stride2.do,"
-                            " stride4.saved_attended, stride3.saved_attended, stride2.saved_attended)"
-                            " if gcd(16, E, stride4.do, stride3.do, stride2.do, stride4.saved_attended,"
-                            " stride3.saved_attended, stride2.saved_attended) < 16 else 1"
-                        ),
-                        "tile.e",
-                        "cdiv(tile.e, 16)",
-                        (
-                            "tiles(E + ((16 // bytes_of(T) if gcd(16, E, stride4.do, stride3.do, stride2.do) < 16 //"
-                            " bytes_of(T) and tile.e >= 512 and E > 0 and invariance.is_requested == 0"
-                            " and stride1.do == 1 and aligned.do > 0 and stride4.do >= 0 and stride3.do >= 0"
-                            " and stride2.do >= 0 and stride1.saved_attended == 1 and aligned.saved_attended > 0"
-                            " and stride4.saved_attended >= 0"
-                            " and stride4.saved_attended % (16 // bytes_of(T)) == stride4.do % (16 // bytes_of(T))"
-                            " and stride3.saved_attended >= 0"
-                            " and stride3.saved_attended % (16 // bytes_of(T)) == stride3.do % (16 // bytes_of(T))"
-                            " and stride2.saved_attended >= 0"
-                            " and stride2.saved_attended % (16 // bytes_of(T)) == stride2.do % (16 // bytes_of(T))"
-                            " else 1) - 1), tile.e) == split.e"
-                        ),
-                        (
-                            "16 // bytes_of(T) if gcd(16, E, stride4.do, stride3.do, stride2.do) < 16 // bytes_of(T)"
-                            " and tile.e >= 512 and E > 0 and invariance.is_requested == 0 and stride1.do == 1"
-                            " and aligned.do > 0 and stride4.do >= 0 and stride3.do >= 0 and stride2.do >= 0"
-                            " and stride1.saved_attended == 1 and aligned.saved_attended > 0"
-                            " and stride4.saved_attended >= 0"
-                            " and stride4.saved_attended % (16 // bytes_of(T)) == stride4.do % (16 // bytes_of(T))"
-                            " and stride3.saved_attended >= 0"
-                            " and stride3.saved_attended % (16 // bytes_of(T)) == stride3.do % (16 // bytes_of(T))"
-                            " and stride2.saved_attended >= 0"
-                            " and stride2.saved_attended % (16 // bytes_of(T)) == stride2.do % (16 // bytes_of(T))"
-                            " else 1"
-                        ),
-                        "config.stages",
-                        "divides(tile.e, E)",
-                        (
-                            "(16 // bytes_of(T) if gcd(16, E, stride4.do, stride3.do, stride2.do) < 16 // bytes_of(T)"
-                            " and tile.e >= 512 and E > 0 and invariance.is_requested == 0 and stride1.do == 1"
-                            " and aligned.do > 0 and stride4.do >= 0 and stride3.do >= 0 and stride2.do >= 0"
-                            " and stride1.saved_attended == 1 and aligned.saved_attended > 0"
-                            " and stride4.saved_attended >= 0"
-                            " and stride4.saved_attended % (16 // bytes_of(T)) == stride4.do % (16 // bytes_of(T))"
-                            " and stride3.saved_attended >= 0"
-                            " and stride3.saved_attended % (16 // bytes_of(T)) == stride3.do % (16 // bytes_of(T))"
-                            " and stride2.saved_attended >= 0"
-                            " and stride2.saved_attended % (16 // bytes_of(T)) == stride2.do % (16 // bytes_of(T))"
-                            " else 1) if (16 // bytes_of(T)"
-                            " if gcd(16, E, stride4.do, stride3.do, stride2.do) < 16 // bytes_of(T)"
-                            " and tile.e >= 512 and E > 0 and invariance.is_requested == 0 and stride1.do == 1"
-                            " and aligned.do > 0 and stride4.do >= 0 and stride3.do >= 0 and stride2.do >= 0"
-                            " and stride1.saved_attended == 1 and aligned.saved_attended > 0"
-                            " and stride4.saved_attended >= 0"
-                            " and stride4.saved_attended % (16 // bytes_of(T)) == stride4.do % (16 // bytes_of(T))"
-                            " and stride3.saved_attended >= 0"
-                            " and stride3.saved_attended % (16 // bytes_of(T)) == stride3.do % (16 // bytes_of(T))"
-                            " and stride2.saved_attended >= 0"
-                            " and stride2.saved_attended % (16 // bytes_of(T)) == stride2.do % (16 // bytes_of(T))"
-                            " else 1) > 1 else 1 if (16 // bytes_of(T)"
-                            " if gcd(16, E, stride4.do, stride3.do, stride2.do) < 16 // bytes_of(T)"
-                            " and tile.e >= 512 and E > 0 and invariance.is_requested == 0 and stride1.do == 1"
-                            " and aligned.do > 0 and stride4.do >= 0 and stride3.do >= 0 and stride2.do >= 0"
-                            " and stride1.saved_attended == 1 and aligned.saved_attended > 0"
-                            " and stride4.saved_attended >= 0"
-                            " and stride4.saved_attended % (16 // bytes_of(T)) == stride4.do % (16 // bytes_of(T))"
-                            " and stride3.saved_attended >= 0"
-                            " and stride3.saved_attended % (16 // bytes_of(T)) == stride3.do % (16 // bytes_of(T))"
-                            " and stride2.saved_attended >= 0"
-                            " and stride2.saved_attended % (16 // bytes_of(T)) == stride2.do % (16 // bytes_of(T))"
-                            " else 1) > 1 else 0 if stride1.do == 1 and stride1.saved_attended == 1 and E > 0"
-                            " and E % 2 == 1 else gcd(16, E, stride4.do, stride3.do, stride2.do,"
-                            " stride4.saved_attended, stride3.saved_attended, stride2.saved_attended)"
-                            " if gcd(16, E, stride4.do, stride3.do, stride2.do, stride4.saved_attended,"
-                            " stride3.saved_attended, stride2.saved_attended) < 16 else 1"
-                        ),
-                        "'' if config.cache == 'default' else 'evict_first'",
-                    ),
-                ),
-                runtime.Launch(
-                    "sink_attention_backward_delta_split_merge",
-                    programs=(
-                        "tiles(B, fit(B, 4096 // (next_power_of_2(split.e) *"
-                        " fit(G * R, 4096 // (next_power_of_2(split.e) *"
-                        " fit(I, min(4096 // next_power_of_2(split.e), config.merge)))) *"
-                        " fit(I, min(4096 // next_power_of_2(split.e), config.merge))))) *"
-                        " tiles(G * R, fit(G * R, 4096 //"
-                        " (next_power_of_2(split.e) * fit(I, min(4096 // next_power_of_2(split.e), config.merge))))) *"
-                        " tiles(I, fit(I, min(4096 // next_power_of_2(split.e), config.merge)))"
-                    ),
-                    warps=(
-                        "fit(8, next_power_of_2(split.e) *"
-                        " fit(B, 4096 // (next_power_of_2(split.e) *"
-                        " fit(G * R, 4096 // (next_power_of_2(split.e) *"
-                        " fit(I, min(4096 // next_power_of_2(split.e), config.merge)))) *"
-                        " fit(I, min(4096 // next_power_of_2(split.e), config.merge)))) *"
-                        " fit(G * R, 4096 // (next_power_of_2(split.e) *"
-                        " fit(I, min(4096 // next_power_of_2(split.e), config.merge)))) *"
-                        " fit(I, min(4096 // next_power_of_2(split.e), config.merge)) // 512)"
-                    ),
-                    pdl="config.overlap != 'none'",
-                    tensors=("saved_lse", "dvalue", "sink", "delta", "partial_sum"),
-                    scalars=(),
-                    values=(
-                        "tiles(I, fit(I, min(4096 // next_power_of_2(split.e), config.merge)))",
-                        (
-                            "tiles(G * R, fit(G * R, 4096 //"
-                            " (next_power_of_2(split.e) * fit(I,"
-                            " min(4096 // next_power_of_2(split.e), config.merge)))))"
-                        ),
-                        "I",
-                        "E",
-                        "B",
-                        "G",
-                        "R",
-                        "split.e",
-                        "dtype(call.int)",
-                        (
-                            "fit(B, 4096 // (next_power_of_2(split.e) *"
-                            " fit(G * R, 4096 // (next_power_of_2(split.e) *"
-                            " fit(I, min(4096 // next_power_of_2(split.e), config.merge)))) *"
-                            " fit(I, min(4096 // next_power_of_2(split.e), config.merge))))"
-                        ),
-                        (
-                            "fit(G * R, 4096 // (next_power_of_2(split.e) *"
-                            " fit(I, min(4096 // next_power_of_2(split.e), config.merge))))"
-                        ),
-                        "fit(I, min(4096 // next_power_of_2(split.e), config.merge))",
-                        "divides(fit(I, min(4096 // next_power_of_2(split.e), config.merge)), I)",
-                        "next_power_of_2(split.e)",
-                        "config.overlap",
-                    ),
-                ),
-            ),
-        ),
-        runtime.Variant(
-            name="row",
-            digest="f8f1888e0bf0",
-            preferred="next_power_of_2(E) <= 16384",
-            knobs=(
-                runtime.Knob(
-                    "tile.i",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(I, min(gpu.tile, max(512, B * G * R * I * E // (2 * gpu.sms))) // next_power_of_2(E))",
-                    alternatives=(
-                        (
-                            "fit(I, min(min(gpu.tile, max(512, B * G * R * I * E // (2 * gpu.sms))) //"
-                            " next_power_of_2(E), gpu.tile // 2 // next_power_of_2(E)))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.h",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    (
-                        "fit(G * R, min(gpu.tile, max(512, B * G * R * I * E // (2 * gpu.sms))) //"
-                        " (tile.i * next_power_of_2(E)))"
-                    ),
-                    alternatives=(
-                        (
-                            "fit(G * R, min(min(gpu.tile, max(512, B * G * R * I * E // (2 * gpu.sms))) //"
-                            " (tile.i * next_power_of_2(E)), gpu.tile // 2 // (tile.i * next_power_of_2(E))))"
-                        ),
-                        (
-                            "fit(G * R, min(gpu.tile, max(512, B * G * R * I * E // (2 * gpu.sms))) //"
-                            " (tile.i * next_power_of_2(E)) // 16)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.b",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    (
-                        "fit(B, min(gpu.tile, max(512, B * G * R * I * E // (2 * gpu.sms))) //"
-                        " (tile.h * tile.i * next_power_of_2(E)))"
-                    ),
-                    alternatives=(
-                        (
-                            "fit(B, min(min(gpu.tile, max(512, B * G * R * I * E // (2 * gpu.sms))) //"
-                            " (tile.h * tile.i * next_power_of_2(E)), gpu.tile // 2 //"
-                            " (tile.h * tile.i * next_power_of_2(E))))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "warps",
-                    (1, 2, 4, 8, 16, 32),
-                    "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))",
-                    alternatives=(
-                        "fit(32, launch.elements // 1024)",
-                        (
-                            "fit(32, launch.elements // 2048) if launch.elements >= 8192"
-                            " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "cache",
-                    ("default", "stream", "bypass"),
-                    "'stream' if 0.0 + float(B * G * R * I * 4) <= rate.l2_bytes else 'default'",
-                ),
-                runtime.Knob(
-                    "overlap",
-                    ("none", "late", "early", "prefetch"),
-                    (
-                        "('late' if cdiv(B, tile.b) * cdiv(G * R, tile.h) * cdiv(I, tile.i) * tile.b * tile.h * tile.i"
-                        " * cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
-                        " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
-                        " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
-                        " if next_power_of_2(E) >= 128 else next_power_of_2(E)) > 16384 * gpu.sms"
-                        " and cdiv(B, tile.b) * cdiv(G * R, tile.h) * cdiv(I, tile.i) * tile.b * tile.h * tile.i *"
-                        " cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
-                        " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
-                        " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
-                        " if next_power_of_2(E) >= 128 else next_power_of_2(E)) <= 32768 * gpu.sms else 'prefetch')"
-                        " if gpu.pdl else 'none'"
-                    ),
-                ),
-            ),
-            estimate=(
-                "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part1 + estimate.part1 + float(estimate.part0 * 4) +"
-                " estimate.part2 + float(estimate.part0 * 4) + (0.0 + float(estimate.part0 * 4))) / rate.memory,"
-                " estimate.part38, estimate.part44,"
-                " (estimate.part45 * (estimate.part46 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part19)) * 1.0)) * fitted.nest_shuffle_latency +"
-                " estimate.part43 * max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part37)"
-                " + max(estimate.part45 * estimate.part46 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part47) + fitted.nest_not_overlapped *"
-                " (estimate.part38 + estimate.part44 + estimate.part47))"
-            ),
-            terms=(
-                ("launch.elements", "tile.b * tile.h * tile.i * next_power_of_2(E)"),
-                ("estimate.part0", "B * G * R * I"),
-                ("estimate.part1", "float(estimate.part0 * E * bytes_of(T))"),
-                ("estimate.part2", "float(G * R * bytes_of(T))"),
-                ("estimate.part3", "tiles(B, tile.b) * tiles(G * R, tile.h) * tiles(I, tile.i)"),
-                ("estimate.part4", "float(max(I, 1)) / float(cdiv(max(I, 1), tile.i))"),
-                ("estimate.part5", "float(max(G * R, 1)) / float(cdiv(max(G * R, 1), tile.h))"),
-                ("estimate.part6", "float(max(B, 1)) / float(cdiv(max(B, 1), tile.b))"),
-                (
-                    "estimate.part7",
-                    "1.0 * float(max(E, 1)) * estimate.part4 * estimate.part5 * estimate.part6 * float(bytes_of(T))",
-                ),
-                ("estimate.part8", "1.0 * estimate.part4 * estimate.part5 * estimate.part6 * 4.0"),
-                ("estimate.part9", "1.0 * estimate.part5 * float(bytes_of(T))"),
-                ("estimate.part10", "gcd(16, stride3.do, stride2.do, stride1.do, B)"),
-                (
-                    "estimate.part11",
-                    (
-                        "gcd(16, E, stride4.do, stride3.do, stride2.do, stride4.saved_attended,"
-                        " stride3.saved_attended, stride2.saved_attended)"
-                    ),
-                ),
-                (
-                    "estimate.part12",
-                    (
-                        "max(0 if stride1.do == 1 and stride1.saved_attended == 1 and E > 0 and E % 2 == 1"
-                        " else estimate.part11 if estimate.part11 < 16 else 1, 1)"
-                    ),
-                ),
-                ("estimate.part13", "gcd(16, stride4.do, stride2.do, stride1.do, G * R)"),
-                ("estimate.part14", "gcd(16, stride4.do, stride3.do, stride1.do, I)"),
-                ("estimate.part15", "gcd(16, stride4.do, stride3.do, stride2.do, E)"),
-                (
-                    "estimate.part16",
-                    (
-                        "max(min(min(estimate.part12 if estimate.part10 < 16"
-                        " else estimate.part10, 16, 16 // bytes_of(T)) if stride4.do == 1 else 1, tile.b),"
-                        " min(min(estimate.part12 if estimate.part13 < 16 else estimate.part13, 16, 16 // bytes_of(T))"
-                        " if stride3.do == 1 else 1, tile.h),"
-                        " min(min(estimate.part12 if estimate.part14 < 16 else estimate.part14, 16, 16 // bytes_of(T))"
-                        " if stride2.do == 1 else 1, tile.i),"
-                        " min(min(estimate.part12 if estimate.part15 < 16 else estimate.part15, 16, 16 // bytes_of(T))"
-                        " if stride1.do == 1 else 1, next_power_of_2(E)))"
-                    ),
-                ),
-                (
-                    "estimate.part17",
-                    (
-                        "cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
-                        " if next_power_of_2(E) >= 128 else next_power_of_2(E)"
-                    ),
-                ),
-                (
-                    "estimate.part18",
-                    (
-                        "max(min(estimate.part16, tile.b * tile.h * tile.i * next_power_of_2(E) //"
-                        " (config.warps * gpu.warp_size)), 1)"
-                    ),
-                ),
-                ("estimate.part19", "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(E), estimate.part18))"),
-                (
-                    "estimate.part20",
-                    (
-                        "cdiv(tile.i, min(tile.i, cdiv(config.warps * gpu.warp_size * estimate.part18,"
-                        " next_power_of_2(E))))"
-                    ),
-                ),
-                (
-                    "estimate.part21",
-                    (
-                        "cdiv(tile.h, min(tile.h, cdiv(config.warps * gpu.warp_size * estimate.part18, tile.i *"
-                        " next_power_of_2(E))))"
-                    ),
-                ),
-                (
-                    "estimate.part22",
-                    (
-                        "cdiv(tile.b, min(tile.b, cdiv(config.warps * gpu.warp_size * estimate.part18, tile.h * tile.i"
-                        " * next_power_of_2(E))))"
-                    ),
-                ),
-                (
-                    "estimate.part23",
-                    (
-                        "cdiv(cdiv(max(E, 1), estimate.part17) * estimate.part17, estimate.part19) * estimate.part20 *"
-                        " estimate.part21 * estimate.part22"
-                    ),
-                ),
-                (
-                    "estimate.part24",
-                    "gcd(16, stride3.saved_attended, stride2.saved_attended, stride1.saved_attended, B)",
-                ),
-                (
-                    "estimate.part25",
-                    "gcd(16, stride4.saved_attended, stride2.saved_attended, stride1.saved_attended, G * R)",
-                ),
-                (
-                    "estimate.part26",
-                    "gcd(16, stride4.saved_attended, stride3.saved_attended, stride1.saved_attended, I)",
-                ),
-                (
-                    "estimate.part27",
-                    "gcd(16, stride4.saved_attended, stride3.saved_attended, stride2.saved_attended, E)",
-                ),
-                (
-                    "estimate.part28",
-                    (
-                        "max(min(min(estimate.part12 if estimate.part24 < 16"
-                        " else estimate.part24, 16, 16 // bytes_of(T)) if stride4.saved_attended == 1 else 1, tile.b),"
-                        " min(min(estimate.part12 if estimate.part25 < 16 else estimate.part25, 16, 16 // bytes_of(T))"
-                        " if stride3.saved_attended == 1 else 1, tile.h),"
-                        " min(min(estimate.part12 if estimate.part26 < 16 else estimate.part26, 16, 16 // bytes_of(T))"
-                        " if stride2.saved_attended == 1 else 1, tile.i),"
-                        " min(min(estimate.part12 if estimate.part27 < 16 else estimate.part27, 16, 16 // bytes_of(T))"
-                        " if stride1.saved_attended == 1 else 1, next_power_of_2(E)))"
-                    ),
-                ),
-                ("estimate.part29", "gcd(16, stride3.saved_lse, stride1.saved_lse, G * R)"),
-                (
-                    "estimate.part30",
-                    (
-                        "max(min(min(1 if gcd(16, stride2.saved_lse, stride1.saved_lse, B) < 16"
-                        " else gcd(16, stride2.saved_lse, stride1.saved_lse, B), 16, 4) if stride3.saved_lse == 1"
-                        " else 1, tile.b), min(min(1 if estimate.part29 < 16 else estimate.part29, 16, 4)"
-                        " if stride2.saved_lse == 1 else 1, tile.h),"
-                        " min(min(1 if gcd(16, stride3.saved_lse, stride2.saved_lse, I) < 16"
-                        " else gcd(16, stride3.saved_lse, stride2.saved_lse, I), 16, 4) if stride1.saved_lse == 1"
-                        " else 1, tile.i))"
-                    ),
-                ),
-                ("estimate.part31", "float(estimate.part20 * estimate.part21 * estimate.part22)"),
-                (
-                    "estimate.part32",
-                    (
-                        "min(min(1 if gcd(16, G * R) < 16 else gcd(16, G * R), 16, 16 // bytes_of(T))"
-                        " if stride1.sink == 1 else 1, tile.h)"
-                    ),
-                ),
-                ("estimate.part33", "gcd(16, stride3.dvalue, stride1.dvalue, G * R)"),
-                (
-                    "estimate.part34",
-                    (
-                        "max(min(min(1 if gcd(16, stride2.dvalue, stride1.dvalue, B) < 16"
-                        " else gcd(16, stride2.dvalue, stride1.dvalue, B), 16, 4) if stride3.dvalue == 1"
-                        " else 1, tile.b), min(min(1 if estimate.part33 < 16 else estimate.part33, 16, 4)"
-                        " if stride2.dvalue == 1 else 1, tile.h),"
-                        " min(min(1 if gcd(16, stride3.dvalue, stride2.dvalue, I) < 16"
-                        " else gcd(16, stride3.dvalue, stride2.dvalue, I), 16, 4) if stride1.dvalue == 1"
-                        " else 1, tile.i))"
-                    ),
-                ),
-                (
-                    "estimate.part35",
-                    (
-                        "16.0 + (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part16 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part23) +"
-                        " (float(bytes_of(T)) / 4.0 if estimate.part28 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part23) + (1.0 if estimate.part30 > 1 else fitted.nest_scalar_registers) *"
-                        " estimate.part31 + (float(bytes_of(T)) / 4.0 if estimate.part32 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part21) +"
-                        " (1.0 if estimate.part34 > 1 else fitted.nest_scalar_registers) * estimate.part31 + 0.0 +"
-                        " fitted.nest_registers * float(max(estimate.part23, estimate.part20 * estimate.part21 *"
-                        " estimate.part22, estimate.part21))) + 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part36",
-                    "min(min(estimate.part35, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part37",
-                    (
-                        "(0.0 + 1.0 * (0.0 + estimate.part7 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, estimate.part6 if stride4.do == 1"
-                        " else 1.0), estimate.part5 * (estimate.part6 if estimate.part5 >= float(stride4.do) else 1.0)"
-                        " if stride3.do == 1 else 1.0), estimate.part4 *"
-                        " (estimate.part5 if estimate.part4 >= float(stride3.do) else 1.0) if stride2.do == 1"
-                        " else 1.0), float(max(E, 1)) * (estimate.part4 if float(max(E, 1)) >= float(stride2.do)"
-                        " else 1.0) if stride1.do == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 + estimate.part7 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, estimate.part6"
-                        " if stride4.saved_attended == 1 else 1.0), estimate.part5 *"
-                        " (estimate.part6 if estimate.part5 >= float(stride4.saved_attended) else 1.0)"
-                        " if stride3.saved_attended == 1 else 1.0), estimate.part4 *"
-                        " (estimate.part5 if estimate.part4 >= float(stride3.saved_attended) else 1.0)"
-                        " if stride2.saved_attended == 1 else 1.0), float(max(E, 1)) *"
-                        " (estimate.part4 if float(max(E, 1)) >= float(stride2.saved_attended) else 1.0)"
-                        " if stride1.saved_attended == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 + estimate.part8"
-                        " * (1.0 + fitted.nest_load_run /"
-                        " (max(max(max(1.0, estimate.part6 if stride3.saved_lse == 1 else 1.0), estimate.part5 *"
-                        " (estimate.part6 if estimate.part5 >= float(stride3.saved_lse) else 1.0)"
-                        " if stride2.saved_lse == 1 else 1.0), estimate.part4 *"
-                        " (estimate.part5 if estimate.part4 >= float(stride2.saved_lse) else 1.0)"
-                        " if stride1.saved_lse == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part9 *"
-                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part5 if stride1.sink == 1 else 1.0) *"
-                        " float(bytes_of(T)))) * (fitted.nest_l1_hit"
-                        " if estimate.part2 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 + estimate.part8 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part6 if stride3.dvalue == 1"
-                        " else 1.0), estimate.part5 * (estimate.part6 if estimate.part5 >= float(stride3.dvalue)"
-                        " else 1.0) if stride2.dvalue == 1 else 1.0), estimate.part4 *"
-                        " (estimate.part5 if estimate.part4 >= float(stride2.dvalue) else 1.0)"
-                        " if stride1.dvalue == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part8 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part6 if stride3.delta == 1"
-                        " else 1.0), estimate.part5 * (estimate.part6 if estimate.part5 >= float(stride3.delta)"
-                        " else 1.0) if stride2.delta == 1 else 1.0), estimate.part4 *"
-                        " (estimate.part5 if estimate.part4 >= float(stride2.delta) else 1.0)"
-                        " if stride1.delta == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part35 - estimate.part36) * float(config.warps * gpu.warp_size) * 1.0)) /"
-                        " fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part38", "float(cdiv(estimate.part3, gpu.sms)) * estimate.part37 / rate.clock"),
-                ("estimate.part39", "cdiv(tile.i * tile.h * tile.b, config.warps * gpu.warp_size)"),
-                ("estimate.part40", "gcd(16, stride3.delta, stride1.delta, G * R)"),
-                (
-                    "estimate.part41",
-                    (
-                        "max(min(min(1 if gcd(16, stride2.delta, stride1.delta, B) < 16"
-                        " else gcd(16, stride2.delta, stride1.delta, B), 16, 4) if stride3.delta == 1 else 1, tile.b),"
-                        " min(min(1 if estimate.part40 < 16 else estimate.part40, 16, 4) if stride2.delta == 1"
-                        " else 1, tile.h), min(min(1 if gcd(16, stride3.delta, stride2.delta, I) < 16"
-                        " else gcd(16, stride3.delta, stride2.delta, I), 16, 4) if stride1.delta == 1 else 1, tile.i))"
-                    ),
-                ),
-                ("estimate.part42", "min(gpu.warp_size, cdiv(next_power_of_2(E), estimate.part18))"),
-                (
-                    "estimate.part43",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part21 + estimate.part20 * estimate.part21 *"
-                        " estimate.part22 * (24 + (1 if E > 0 else 0)) + estimate.part23 * 5) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part23, estimate.part16)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part23, estimate.part28)) +"
-                        " (0.0 if min(estimate.part28, cdiv(next_power_of_2(E) * tile.i * tile.h * tile.b,"
-                        " config.warps * gpu.warp_size)) == estimate.part18"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part23))) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part20 * estimate.part21 * estimate.part22,"
-                        " estimate.part30)) + (0.0 if min(estimate.part30, estimate.part39) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part31)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part21, estimate.part32)) +"
-                        " (0.0 if min(estimate.part32, cdiv(tile.h, config.warps * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part21))) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part20 * estimate.part21 * estimate.part22,"
-                        " estimate.part34)) + (0.0 if min(estimate.part34, estimate.part39) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part31)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part20 * estimate.part21 * estimate.part22,"
-                        " estimate.part41)) + (0.0 if min(estimate.part41, estimate.part39) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part31)) / 1.0) +"
-                        " (0.0 + estimate.part31 * (fitted.nest_shuffle * log2(float(estimate.part42)) +"
-                        " (fitted.nest_across_warps if estimate.part19 > estimate.part42 else 0.0)) * 1.0) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part44",
-                    (
-                        "float(cdiv(estimate.part3, gpu.sms) * config.warps * gpu.warp_size) * estimate.part43 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part45",
-                    (
-                        "max(float(cdiv(estimate.part3, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part36, rate.threads) /"
-                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part7 + estimate.part7 + estimate.part8 + estimate.part9 +"
-                        " estimate.part8), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part46", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part47", "float(estimate.part3) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.nest_warp_start", "4.06"),
-                ("fitted.nest_dram", "1.08"),
-                ("fitted.nest_memory_latency", "169.0"),
-                ("fitted.nest_shuffle_latency", "9.58"),
-                ("fitted.nest_instruction_latency", "2.87"),
-                ("fitted.nest_queueing", "126.0"),
-                ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.nest_scalar_registers", "1.6"),
-                ("fitted.nest_registers", "1.03"),
-                ("fitted.nest_load_run", "52.6"),
-                ("fitted.nest_l1_hit", "0.235"),
-                ("fitted.nest_store_run", "143.0"),
-                ("fitted.nest_spill_bytes", "5.32"),
-                ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_prologue", "40.1"),
-                ("fitted.nest_issue", "0.414"),
-                ("fitted.nest_access", "7.56"),
-                ("fitted.nest_conversion", "8.58"),
-                ("fitted.nest_converted", "1.04"),
-                ("fitted.nest_shuffle", "0.876"),
-                ("fitted.nest_across_warps", "25.9"),
-                ("fitted.nest_pipelined", "0.837"),
-                ("fitted.nest_dispatch", "1.96"),
-                ("invariance.batch", "B + G + R"),
-                ("invariance.is_requested", "False"),
-                ("invariance.columns", "I + D + J"),
-            ),
-            legal=(
-                "max(launch.elements, 1) <= 65536",
-                "config.warps * gpu.warp_size <= 1024",
-                "gpu.pdl or config.overlap == 'none'",
-            ),
-            sensible=(
-                "tile.i <= next_power_of_2(I)",
-                "tile.h <= next_power_of_2(G * R)",
-                "tile.b <= next_power_of_2(B)",
-                "min(64, next_power_of_2(I) * next_power_of_2(G * R) * next_power_of_2(B)) <= launch.elements",
-                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
-                "launch.elements <= 128 * config.warps * gpu.warp_size",
-            ),
-            launches=(
-                runtime.Launch(
-                    "sink_attention_backward_delta_row",
-                    programs="tiles(B, tile.b) * tiles(G * R, tile.h) * tiles(I, tile.i)",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("do", "saved_lse", "saved_attended", "dvalue", "sink", "delta"),
-                    scalars=(),
-                    values=(
-                        "tiles(I, tile.i)",
-                        "tiles(G * R, tile.h)",
-                        "I",
-                        "E",
-                        "B",
-                        "G",
-                        "R",
-                        "dtype(call.int)",
-                        "tile.b",
-                        "tile.h",
-                        "tile.i",
-                        "next_power_of_2(E)",
-                        (
-                            "0 if stride1.do == 1 and stride1.saved_attended == 1 and E > 0 and E % 2 == 1"
-                            " else gcd(16, E, stride4.do, stride3.do, stride2.do, stride4.saved_attended,"
-                            " stride3.saved_attended, stride2.saved_attended)"
-                            " if gcd(16, E, stride4.do, stride3.do, stride2.do, stride4.saved_attended,"
-                            " stride3.saved_attended, stride2.saved_attended) < 16 else 1"
-                        ),
-                        (
-                            "divides(cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
-                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
-                            " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
-                            " if next_power_of_2(E) >= 128 else next_power_of_2(E)), E)"
-                        ),
-                        (
-                            "cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
-                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
-                            " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
-                            " if next_power_of_2(E) >= 128 else next_power_of_2(E)) -"
-                            " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
-                            " if next_power_of_2(E) >= 128 else next_power_of_2(E))"
-                        ),
-                        (
-                            "cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
-                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
-                            " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
-                            " if next_power_of_2(E) >= 128 else next_power_of_2(E))"
-                        ),
-                        "config.overlap",
-                        "cdiv(next_power_of_2(E), 16)",
-                        "'' if config.cache == 'default' else 'evict_first'",
-                        "'evict_first' if config.cache == 'bypass' else ''",
-                    ),
-                ),
-            ),
-        ),
-        runtime.Variant(
-            name="looped",
-            digest="3b0c34c5435f",
-            preferred="E > 8192",
-            knobs=(
-                runtime.Knob(
-                    "tile.e",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(E, 2 * gpu.tile)",
-                    alternatives=(
-                        "fit(E, 8192 if E > 8192 else 2 * gpu.tile)",
-                        (
-                            "fit(E, min(2 * gpu.tile, 64 if 8 * E >= 448 * cdiv(E, 64) else 32"
-                            " if 8 * E >= 224 * cdiv(E, 32) else 16)"
-                            " if 5 * E < 4 * fit(E, 2 * gpu.tile) * cdiv(E, fit(E, 2 * gpu.tile)) else 2 * gpu.tile)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.i",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(I, min(2 * gpu.tile // tile.e, I * B * G * R // (2 * gpu.sms)))",
-                    alternatives=(
-                        "fit(I, min(2 * gpu.tile // tile.e, gpu.tile // 2 // tile.e, I * B * G * R // (2 * gpu.sms)))",
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.h",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(G * R, min(2 * gpu.tile // (tile.i * tile.e), G * R * B * cdiv(I, tile.i) // (2 * gpu.sms)))",
-                    alternatives=(
-                        (
-                            "fit(G * R, min(2 * gpu.tile // (tile.i * tile.e), gpu.tile // 2 // (tile.i * tile.e), G *"
-                            " R * B * cdiv(I, tile.i) // (2 * gpu.sms)))"
-                        ),
-                        (
-                            "fit(G * R, min(2 * gpu.tile // (tile.i * tile.e), G * R * B * cdiv(I, tile.i) //"
-                            " (2 * gpu.sms)) // 16)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.b",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    (
-                        "fit(B, min(2 * gpu.tile // (tile.h * tile.i * tile.e), B * cdiv(G * R, tile.h) *"
-                        " cdiv(I, tile.i) // (2 * gpu.sms)))"
-                    ),
-                    alternatives=(
-                        (
-                            "fit(B, min(2 * gpu.tile // (tile.h * tile.i * tile.e), gpu.tile // 2 //"
-                            " (tile.h * tile.i * tile.e), B * cdiv(G * R, tile.h) * cdiv(I, tile.i) // (2 * gpu.sms)))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "warps",
-                    (1, 2, 4, 8, 16, 32),
-                    (
-                        "fit(32, launch.elements // 1024) if gpu.tile < launch.elements"
-                        " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
-                    ),
-                    alternatives=(
-                        "fit(32, launch.elements // 1024)",
-                    ),
-                ),
-                runtime.Knob(
-                    "stages",
-                    (1, 2, 3, 4),
-                    (
-                        "1 if (16 // bytes_of(T) if gcd(16, E, stride4.do, stride3.do, stride2.do) < 16 // bytes_of(T)"
-                        " and tile.e >= 512 and E > 0 and invariance.is_requested == 0 and stride1.do == 1"
-                        " and aligned.do > 0 and stride4.do >= 0 and stride3.do >= 0 and stride2.do >= 0"
-                        " and stride1.saved_attended == 1 and aligned.saved_attended > 0"
-                        " and stride4.saved_attended >= 0"
-                        " and stride4.saved_attended % (16 // bytes_of(T)) == stride4.do % (16 // bytes_of(T))"
-                        " and stride3.saved_attended >= 0"
-                        " and stride3.saved_attended % (16 // bytes_of(T)) == stride3.do % (16 // bytes_of(T))"
-                        " and stride2.saved_attended >= 0"
-                        " and stride2.saved_attended % (16 // bytes_of(T)) == stride2.do % (16 // bytes_of(T)) else 1)"
-                        " > 1 else 3 if launch.elements <= 4096 else 1"
-                    ),
-                ),
-                runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
-                runtime.Knob(
-                    "overlap",
-                    ("none", "late", "early", "prefetch"),
-                    (
-                        "('late' if (cdiv(B, tile.b) * cdiv(G * R, tile.h) * cdiv(I, tile.i) * tile.b * tile.h *"
-                        " tile.i * tile.e > 16384 * gpu.sms"
-                        " or cdiv(E + ((16 // bytes_of(T)"
-                        " if gcd(16, E, stride4.do, stride3.do, stride2.do) < 16 // bytes_of(T) and tile.e >= 512"
-                        " and E > 0 and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
-                        " and stride4.do >= 0 and stride3.do >= 0 and stride2.do >= 0"
-                        " and stride1.saved_attended == 1 and aligned.saved_attended > 0"
-                        " and stride4.saved_attended >= 0"
-                        " and stride4.saved_attended % (16 // bytes_of(T)) == stride4.do % (16 // bytes_of(T))"
-                        " and stride3.saved_attended >= 0"
-                        " and stride3.saved_attended % (16 // bytes_of(T)) == stride3.do % (16 // bytes_of(T))"
-                        " and stride2.saved_attended >= 0"
-                        " and stride2.saved_attended % (16 // bytes_of(T)) == stride2.do % (16 // bytes_of(T)) else 1)"
-                        " - 1), tile.e) > 2) and cdiv(B, tile.b) * cdiv(G * R, tile.h) * cdiv(I, tile.i) * tile.b *"
-                        " tile.h * tile.i * tile.e <= 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none'"
-                    ),
-                ),
-            ),
-            estimate=(
-                "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part1 + estimate.part1 + float(estimate.part0 * 4) +"
-                " estimate.part2 + float(estimate.part0 * 4) + (0.0 + float(estimate.part0 * 4))) / rate.memory,"
-                " estimate.part41, estimate.part48,"
-                " (estimate.part49 * (estimate.part50 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part31)) * 1.0)) * fitted.nest_shuffle_latency +"
-                " estimate.part47 * max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part40)"
-                " + max(estimate.part49 * estimate.part50 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part51) + fitted.nest_not_overlapped *"
-                " (estimate.part41 + estimate.part48 + estimate.part51))"
-            ),
-            terms=(
-                ("launch.elements", "tile.b * tile.h * tile.i * tile.e"),
-                ("estimate.part0", "B * G * R * I"),
-                ("estimate.part1", "float(estimate.part0 * E * bytes_of(T))"),
-                ("estimate.part2", "float(G * R * bytes_of(T))"),
-                ("estimate.part3", "tiles(B, tile.b) * tiles(G * R, tile.h) * tiles(I, tile.i)"),
-                (
-                    "estimate.part4",
-                    (
-                        "16 // bytes_of(T) if gcd(16, E, stride4.do, stride3.do, stride2.do) < 16 // bytes_of(T)"
-                        " and tile.e >= 512 and E > 0 and invariance.is_requested == 0 and stride1.do == 1"
-                        " and aligned.do > 0 and stride4.do >= 0 and stride3.do >= 0 and stride2.do >= 0"
-                        " and stride1.saved_attended == 1 and aligned.saved_attended > 0"
-                        " and stride4.saved_attended >= 0"
-                        " and stride4.saved_attended % (16 // bytes_of(T)) == stride4.do % (16 // bytes_of(T))"
-                        " and stride3.saved_attended >= 0"
-                        " and stride3.saved_attended % (16 // bytes_of(T)) == stride3.do % (16 // bytes_of(T))"
-                        " and stride2.saved_attended >= 0"
-                        " and stride2.saved_attended % (16 // bytes_of(T)) == stride2.do % (16 // bytes_of(T)) else 1"
-                    ),
-                ),
-                ("estimate.part5", "cdiv(E + (estimate.part4 - 1), tile.e)"),
-                ("estimate.part6", "float(max(E, 1)) / float(cdiv(max(E, 1), tile.e))"),
-                ("estimate.part7", "float(max(I, 1)) / float(cdiv(max(I, 1), tile.i))"),
-                ("estimate.part8", "float(max(G * R, 1)) / float(cdiv(max(G * R, 1), tile.h))"),
-                ("estimate.part9", "float(max(B, 1)) / float(cdiv(max(B, 1), tile.b))"),
-                (
-                    "estimate.part10",
-                    "1.0 * estimate.part6 * estimate.part7 * estimate.part8 * estimate.part9 * float(bytes_of(T))",
-                ),
-                ("estimate.part11", "1.0 * estimate.part7 * estimate.part8 * estimate.part9 * 4.0"),
-                ("estimate.part12", "1.0 * estimate.part8 * float(bytes_of(T))"),
-                ("estimate.part13", "gcd(16, stride3.saved_lse, stride1.saved_lse, G * R)"),
-                (
-                    "estimate.part14",
-                    (
-                        "max(min(min(1 if gcd(16, stride2.saved_lse, stride1.saved_lse, B) < 16"
-                        " else gcd(16, stride2.saved_lse, stride1.saved_lse, B), 16, 4) if stride3.saved_lse == 1"
-                        " else 1, tile.b), min(min(1 if estimate.part13 < 16 else estimate.part13, 16, 4)"
-                        " if stride2.saved_lse == 1 else 1, tile.h),"
-                        " min(min(1 if gcd(16, stride3.saved_lse, stride2.saved_lse, I) < 16"
-                        " else gcd(16, stride3.saved_lse, stride2.saved_lse, I), 16, 4) if stride1.saved_lse == 1"
-                        " else 1, tile.i))"
-                    ),
-                ),
-                ("estimate.part15", "gcd(16, stride3.do, stride2.do, stride1.do, B)"),
-                (
-                    "estimate.part16",
-                    (
-                        "gcd(16, E, stride4.do, stride3.do, stride2.do, stride4.saved_attended,"
-                        " stride3.saved_attended, stride2.saved_attended)"
-                    ),
-                ),
-                (
-                    "estimate.part17",
-                    (
-                        "max(1 if estimate.part4 > 1 else 0 if stride1.do == 1 and stride1.saved_attended == 1"
-                        " and E > 0 and E % 2 == 1 else estimate.part16 if estimate.part16 < 16 else 1, 1)"
-                    ),
-                ),
-                ("estimate.part18", "gcd(16, stride4.do, stride2.do, stride1.do, G * R)"),
-                ("estimate.part19", "gcd(16, stride4.do, stride3.do, stride1.do, I)"),
-                ("estimate.part20", "gcd(16, stride4.do, stride3.do, stride2.do, E)"),
-                ("estimate.part21", "min(estimate.part4, 16 // bytes_of(T))"),
-                (
-                    "estimate.part22",
-                    (
-                        "max(min(min(estimate.part17 if estimate.part15 < 16"
-                        " else estimate.part15, 16, 16 // bytes_of(T)) if stride4.do == 1 else 1, tile.b),"
-                        " min(min(estimate.part17 if estimate.part18 < 16 else estimate.part18, 16, 16 // bytes_of(T))"
-                        " if stride3.do == 1 else 1, tile.h),"
-                        " min(min(estimate.part17 if estimate.part19 < 16 else estimate.part19, 16, 16 // bytes_of(T))"
-                        " if stride2.do == 1 else 1, tile.i),"
-                        " min(min(estimate.part17 if estimate.part20 < 16 else estimate.part20, 16, 16 // bytes_of(T))"
-                        " if stride1.do == 1 else 1, tile.e), estimate.part21)"
-                    ),
-                ),
-                (
-                    "estimate.part23",
-                    "max(min(estimate.part22, tile.b * tile.h * tile.i * tile.e // (config.warps * gpu.warp_size)), 1)",
-                ),
-                (
-                    "estimate.part24",
-                    "cdiv(tile.i, min(tile.i, cdiv(config.warps * gpu.warp_size * estimate.part23, tile.e)))",
-                ),
-                (
-                    "estimate.part25",
-                    "cdiv(tile.h, min(tile.h, cdiv(config.warps * gpu.warp_size * estimate.part23, tile.i * tile.e)))",
-                ),
-                (
-                    "estimate.part26",
-                    (
-                        "cdiv(tile.b, min(tile.b, cdiv(config.warps * gpu.warp_size * estimate.part23, tile.h * tile.i"
-                        " * tile.e)))"
-                    ),
-                ),
-                ("estimate.part27", "float(estimate.part24 * estimate.part25 * estimate.part26)"),
-                (
-                    "estimate.part28",
-                    (
-                        "min(min(1 if gcd(16, G * R) < 16 else gcd(16, G * R), 16, 16 // bytes_of(T))"
-                        " if stride1.sink == 1 else 1, tile.h)"
-                    ),
-                ),
-                ("estimate.part29", "gcd(16, stride3.dvalue, stride1.dvalue, G * R)"),
-                (
-                    "estimate.part30",
-                    (
-                        "max(min(min(1 if gcd(16, stride2.dvalue, stride1.dvalue, B) < 16"
-                        " else gcd(16, stride2.dvalue, stride1.dvalue, B), 16, 4) if stride3.dvalue == 1"
-                        " else 1, tile.b), min(min(1 if estimate.part29 < 16 else estimate.part29, 16, 4)"
-                        " if stride2.dvalue == 1 else 1, tile.h),"
-                        " min(min(1 if gcd(16, stride3.dvalue, stride2.dvalue, I) < 16"
-                        " else gcd(16, stride3.dvalue, stride2.dvalue, I), 16, 4) if stride1.dvalue == 1"
-                        " else 1, tile.i))"
-                    ),
-                ),
-                ("estimate.part31", "min(config.warps * gpu.warp_size, cdiv(tile.e, estimate.part23))"),
-                (
-                    "estimate.part32",
-                    "cdiv(tile.e, estimate.part31) * estimate.part24 * estimate.part25 * estimate.part26",
-                ),
-                (
-                    "estimate.part33",
-                    "gcd(16, stride3.saved_attended, stride2.saved_attended, stride1.saved_attended, B)",
-                ),
-                (
-                    "estimate.part34",
-                    "gcd(16, stride4.saved_attended, stride2.saved_attended, stride1.saved_attended, G * R)",
-                ),
-                (
-                    "estimate.part35",
-                    "gcd(16, stride4.saved_attended, stride3.saved_attended, stride1.saved_attended, I)",
-                ),
-                (
-                    "estimate.part36",
-                    "gcd(16, stride4.saved_attended, stride3.saved_attended, stride2.saved_attended, E)",
-                ),
-                (
-                    "estimate.part37",
-                    (
-                        "max(min(min(estimate.part17 if estimate.part33 < 16"
-                        " else estimate.part33, 16, 16 // bytes_of(T)) if stride4.saved_attended == 1 else 1, tile.b),"
-                        " min(min(estimate.part17 if estimate.part34 < 16 else estimate.part34, 16, 16 // bytes_of(T))"
-                        " if stride3.saved_attended == 1 else 1, tile.h),"
-                        " min(min(estimate.part17 if estimate.part35 < 16 else estimate.part35, 16, 16 // bytes_of(T))"
-                        " if stride2.saved_attended == 1 else 1, tile.i),"
-                        " min(min(estimate.part17 if estimate.part36 < 16 else estimate.part36, 16, 16 // bytes_of(T))"
-                        " if stride1.saved_attended == 1 else 1, tile.e), estimate.part21)"
-                    ),
-                ),
-                (
-                    "estimate.part38",
-                    (
-                        "16.0 + (0.0 + (1.0 if estimate.part14 > 1 else fitted.nest_scalar_registers) *"
-                        " estimate.part27 + (float(bytes_of(T)) / 4.0 if estimate.part28 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part25) +"
-                        " (1.0 if estimate.part30 > 1 else fitted.nest_scalar_registers) * estimate.part27 + 0.0 +"
-                        " fitted.nest_registers * float(max(estimate.part24 * estimate.part25 * estimate.part26,"
-                        " estimate.part25))) + (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part22 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part32) +"
-                        " (float(bytes_of(T)) / 4.0 if estimate.part37 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part32) + float(estimate.part32) + fitted.nest_registers *"
-                        " float(estimate.part32))"
-                    ),
-                ),
-                (
-                    "estimate.part39",
-                    "min(min(estimate.part38, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part40",
-                    (
-                        "(0.0 + float(estimate.part5) * (0.0 + estimate.part10 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, estimate.part9 if stride4.do == 1"
-                        " else 1.0), estimate.part8 * (estimate.part9 if estimate.part8 >= float(stride4.do) else 1.0)"
-                        " if stride3.do == 1 else 1.0), estimate.part7 *"
-                        " (estimate.part8 if estimate.part7 >= float(stride3.do) else 1.0) if stride2.do == 1"
-                        " else 1.0), estimate.part6 * (estimate.part7 if estimate.part6 >= float(stride2.do) else 1.0)"
-                        " if stride1.do == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 + estimate.part10 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, estimate.part9"
-                        " if stride4.saved_attended == 1 else 1.0), estimate.part8 *"
-                        " (estimate.part9 if estimate.part8 >= float(stride4.saved_attended) else 1.0)"
-                        " if stride3.saved_attended == 1 else 1.0), estimate.part7 *"
-                        " (estimate.part8 if estimate.part7 >= float(stride3.saved_attended) else 1.0)"
-                        " if stride2.saved_attended == 1 else 1.0), estimate.part6 *"
-                        " (estimate.part7 if estimate.part6 >= float(stride2.saved_attended) else 1.0)"
-                        " if stride1.saved_attended == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0) + 1.0 *"
-                        " (0.0 + estimate.part11 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(max(1.0, estimate.part9 if stride3.saved_lse == 1 else 1.0), estimate.part8 *"
-                        " (estimate.part9 if estimate.part8 >= float(stride3.saved_lse) else 1.0)"
-                        " if stride2.saved_lse == 1 else 1.0), estimate.part7 *"
-                        " (estimate.part8 if estimate.part7 >= float(stride2.saved_lse) else 1.0)"
-                        " if stride1.saved_lse == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part12 *"
-                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part8 if stride1.sink == 1 else 1.0) *"
-                        " float(bytes_of(T)))) * (fitted.nest_l1_hit"
-                        " if estimate.part2 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 + estimate.part11 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part9 if stride3.dvalue == 1"
-                        " else 1.0), estimate.part8 * (estimate.part9 if estimate.part8 >= float(stride3.dvalue)"
-                        " else 1.0) if stride2.dvalue == 1 else 1.0), estimate.part7 *"
-                        " (estimate.part8 if estimate.part7 >= float(stride2.dvalue) else 1.0)"
-                        " if stride1.dvalue == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part11 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part9 if stride3.delta == 1"
-                        " else 1.0), estimate.part8 * (estimate.part9 if estimate.part8 >= float(stride3.delta)"
-                        " else 1.0) if stride2.delta == 1 else 1.0), estimate.part7 *"
-                        " (estimate.part8 if estimate.part7 >= float(stride2.delta) else 1.0)"
-                        " if stride1.delta == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part38 - estimate.part39) * float(config.warps * gpu.warp_size) *"
-                        " float(max(estimate.part5, 1)))) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part41", "float(cdiv(estimate.part3, gpu.sms)) * estimate.part40 / rate.clock"),
-                ("estimate.part42", "fitted.nest_peeled * float(estimate.part32) if estimate.part4 > 1 else 0.0"),
-                ("estimate.part43", "config.stages if estimate.part23 > 1 else 1"),
-                ("estimate.part44", "cdiv(tile.i * tile.h * tile.b, config.warps * gpu.warp_size)"),
-                ("estimate.part45", "gcd(16, stride3.delta, stride1.delta, G * R)"),
-                (
-                    "estimate.part46",
-                    (
-                        "max(min(min(1 if gcd(16, stride2.delta, stride1.delta, B) < 16"
-                        " else gcd(16, stride2.delta, stride1.delta, B), 16, 4) if stride3.delta == 1 else 1, tile.b),"
-                        " min(min(1 if estimate.part45 < 16 else estimate.part45, 16, 4) if stride2.delta == 1"
-                        " else 1, tile.h), min(min(1 if gcd(16, stride3.delta, stride2.delta, I) < 16"
-                        " else gcd(16, stride3.delta, stride2.delta, I), 16, 4) if stride1.delta == 1 else 1, tile.i))"
-                    ),
-                ),
-                (
-                    "estimate.part47",
-                    (
-                        "fitted.nest_prologue + (0.0 + float(estimate.part5) *"
-                        " (fitted.nest_issue * float(estimate.part32 * 5) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part32, estimate.part22)) +"
-                        " estimate.part42) / 1.0 + (fitted.nest_access * float(cdiv(estimate.part32, estimate.part37))"
-                        " + estimate.part42 + (0.0 if min(estimate.part37,"
-                        " cdiv(tile.e * tile.i * tile.h * tile.b, config.warps * gpu.warp_size)) == estimate.part23"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part32))) / 1.0) + 0.0"
-                        " + (fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part43 > 1 else 0.0))) +"
-                        " 1.0 * (fitted.nest_issue * float(estimate.part25 + estimate.part24 * estimate.part25 *"
-                        " estimate.part26 * (24 + (1 if E > 0 else 0))) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part24 * estimate.part25 * estimate.part26,"
-                        " estimate.part14)) + (0.0 if min(estimate.part14, estimate.part44) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part27)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part25, estimate.part28)) +"
-                        " (0.0 if min(estimate.part28, cdiv(tile.h, config.warps * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part25))) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part24 * estimate.part25 * estimate.part26,"
-                        " estimate.part30)) + (0.0 if min(estimate.part30, estimate.part44) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part27)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part24 * estimate.part25 * estimate.part26,"
-                        " estimate.part46)) + (0.0 if min(estimate.part46, estimate.part44) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part27)) / 1.0) +"
-                        " (0.0 + estimate.part27 * (fitted.nest_shuffle *"
-                        " log2(float(min(gpu.warp_size, cdiv(tile.e, estimate.part23)))) +"
-                        " (fitted.nest_across_warps if estimate.part31 >"
-                        " min(gpu.warp_size, cdiv(tile.e, estimate.part23)) else 0.0)) * 1.0) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part48",
-                    (
-                        "float(cdiv(estimate.part3, gpu.sms) * config.warps * gpu.warp_size) * estimate.part47 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part49",
-                    (
-                        "max(float(cdiv(estimate.part3, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part39, rate.threads) /"
-                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(float(estimate.part43 - 1) * (0.0 + estimate.part10 + estimate.part10), 0.0 *"
-                        " (0.0 + estimate.part11 + estimate.part12 + estimate.part11)), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                (
-                    "estimate.part50",
-                    (
-                        "0.0 + float(estimate.part5) * (1.0 /"
-                        " (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part43 - 1)))) + 1.0 *"
-                        " (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"
-                    ),
-                ),
-                ("estimate.part51", "float(estimate.part3) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.nest_warp_start", "4.06"),
-                ("fitted.nest_dram", "1.08"),
-                ("fitted.nest_memory_latency", "169.0"),
-                ("fitted.nest_shuffle_latency", "9.58"),
-                ("fitted.nest_instruction_latency", "2.87"),
-                ("fitted.nest_queueing", "126.0"),
-                ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.nest_scalar_registers", "1.6"),
-                ("fitted.nest_registers", "1.03"),
-                ("fitted.nest_load_run", "52.6"),
-                ("fitted.nest_l1_hit", "0.235"),
-                ("fitted.nest_store_run", "143.0"),
-                ("fitted.nest_spill_bytes", "5.32"),
-                ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_peeled", "6.42"),
-                ("fitted.nest_prologue", "40.1"),
-                ("fitted.nest_issue", "0.414"),
-                ("fitted.nest_access", "7.56"),
-                ("fitted.nest_conversion", "8.58"),
-                ("fitted.nest_converted", "1.04"),
-                ("fitted.nest_step", "24.6"),
-                ("fitted.nest_staged", "21.1"),
-                ("fitted.nest_shuffle", "0.876"),
-                ("fitted.nest_across_warps", "25.9"),
-                ("fitted.nest_pipelined", "0.837"),
-                ("fitted.nest_dispatch", "1.96"),
-                ("invariance.batch", "B + G + R"),
-                ("invariance.is_requested", "False"),
-                ("invariance.columns", "I + D + J"),
-            ),
-            legal=(
-                "max(launch.elements, 1) <= 65536",
-                "config.warps * gpu.warp_size <= 1024",
-                "gpu.pdl or config.overlap == 'none'",
-            ),
-            sensible=(
-                "tile.e <= next_power_of_2(E)",
-                "tile.i <= next_power_of_2(I)",
-                "tile.h <= next_power_of_2(G * R)",
-                "tile.b <= next_power_of_2(B)",
-                (
-                    "min(64, next_power_of_2(E) * next_power_of_2(I) * next_power_of_2(G * R) * next_power_of_2(B)) <="
-                    " launch.elements"
-                ),
-                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
-                "launch.elements <= 128 * config.warps * gpu.warp_size",
-            ),
-            launches=(
-                runtime.Launch(
-                    "sink_attention_backward_delta_looped",
-                    programs="tiles(B, tile.b) * tiles(G * R, tile.h) * tiles(I, tile.i)",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("do", "saved_lse", "saved_attended", "dvalue", "sink", "delta"),
-                    scalars=(),
-                    values=(
-                        "tiles(I, tile.i)",
-                        "tiles(G * R, tile.h)",
-                        "I",
-                        "E",
-                        "B",
-                        "G",
-                        "R",
-                        "dtype(call.int)",
-                        "tile.b",
-                        "tile.h",
-                        "tile.i",
-                        "config.overlap",
-                        (
-                            "1 if (16 // bytes_of(T) if gcd(16, E, stride4.do, stride3.do, stride2.do) < 16 //"
-                            " bytes_of(T) and tile.e >= 512 and E > 0 and invariance.is_requested == 0"
-                            " and stride1.do == 1 and aligned.do > 0 and stride4.do >= 0 and stride3.do >= 0"
-                            " and stride2.do >= 0 and stride1.saved_attended == 1 and aligned.saved_attended > 0"
-                            " and stride4.saved_attended >= 0"
-                            " and stride4.saved_attended % (16 // bytes_of(T)) == stride4.do % (16 // bytes_of(T))"
-                            " and stride3.saved_attended >= 0"
-                            " and stride3.saved_attended % (16 // bytes_of(T)) == stride3.do % (16 // bytes_of(T))"
-                            " and stride2.saved_attended >= 0"
-                            " and stride2.saved_attended % (16 // bytes_of(T)) == stride2.do % (16 // bytes_of(T))"
-                            " else 1) > 1 else 0 if stride1.do == 1 and stride1.saved_attended == 1 and E > 0"
-                            " and E % 2 == 1 else gcd(16, E, stride4.do, stride3.do, stride2.do,"
-                            " stride4.saved_attended, stride3.saved_attended, stride2.saved_attended)"
-                            " if gcd(16, E, stride4.do, stride3.do, stride2.do, stride4.saved_attended,"
-                            " stride3.saved_attended, stride2.saved_attended) < 16 else 1"
-                        ),
-                        "cdiv(tile.e, 16)",
-                        "'' if config.cache == 'default' else 'evict_first'",
-                        "tile.e",
-                        (
-                            "16 // bytes_of(T) if gcd(16, E, stride4.do, stride3.do, stride2.do) < 16 // bytes_of(T)"
-                            " and tile.e >= 512 and E > 0 and invariance.is_requested == 0 and stride1.do == 1"
-                            " and aligned.do > 0 and stride4.do >= 0 and stride3.do >= 0 and stride2.do >= 0"
-                            " and stride1.saved_attended == 1 and aligned.saved_attended > 0"
-                            " and stride4.saved_attended >= 0"
-                            " and stride4.saved_attended % (16 // bytes_of(T)) == stride4.do % (16 // bytes_of(T))"
-                            " and stride3.saved_attended >= 0"
-                            " and stride3.saved_attended % (16 // bytes_of(T)) == stride3.do % (16 // bytes_of(T))"
-                            " and stride2.saved_attended >= 0"
-                            " and stride2.saved_attended % (16 // bytes_of(T)) == stride2.do % (16 // bytes_of(T))"
-                            " else 1"
-                        ),
-                        "config.stages",
-                        "divides(tile.e, E)",
-                        (
-                            "(16 // bytes_of(T) if gcd(16, E, stride4.do, stride3.do, stride2.do) < 16 // bytes_of(T)"
-                            " and tile.e >= 512 and E > 0 and invariance.is_requested == 0 and stride1.do == 1"
-                            " and aligned.do > 0 and stride4.do >= 0 and stride3.do >= 0 and stride2.do >= 0"
-                            " and stride1.saved_attended == 1 and aligned.saved_attended > 0"
-                            " and stride4.saved_attended >= 0"
-                            " and stride4.saved_attended % (16 // bytes_of(T)) == stride4.do % (16 // bytes_of(T))"
-                            " and stride3.saved_attended >= 0"
-                            " and stride3.saved_attended % (16 // bytes_of(T)) == stride3.do % (16 // bytes_of(T))"
-                            " and stride2.saved_attended >= 0"
-                            " and stride2.saved_attended % (16 // bytes_of(T)) == stride2.do % (16 // bytes_of(T))"
-                            " else 1) if (16 // bytes_of(T)"
-                            " if gcd(16, E, stride4.do, stride3.do, stride2.do) < 16 // bytes_of(T)"
-                            " and tile.e >= 512 and E > 0 and invariance.is_requested == 0 and stride1.do == 1"
-                            " and aligned.do > 0 and stride4.do >= 0 and stride3.do >= 0 and stride2.do >= 0"
-                            " and stride1.saved_attended == 1 and aligned.saved_attended > 0"
-                            " and stride4.saved_attended >= 0"
-                            " and stride4.saved_attended % (16 // bytes_of(T)) == stride4.do % (16 // bytes_of(T))"
-                            " and stride3.saved_attended >= 0"
-                            " and stride3.saved_attended % (16 // bytes_of(T)) == stride3.do % (16 // bytes_of(T))"
-                            " and stride2.saved_attended >= 0"
-                            " and stride2.saved_attended % (16 // bytes_of(T)) == stride2.do % (16 // bytes_of(T))"
-                            " else 1) > 1 else 1 if (16 // bytes_of(T)"
-                            " if gcd(16, E, stride4.do, stride3.do, stride2.do) < 16 // bytes_of(T)"
-                            " and tile.e >= 512 and E > 0 and invariance.is_requested == 0 and stride1.do == 1"
-                            " and aligned.do > 0 and stride4.do >= 0 and stride3.do >= 0 and stride2.do >= 0"
-                            " and stride1.saved_attended == 1 and aligned.saved_attended > 0"
-                            " and stride4.saved_attended >= 0"
-                            " and stride4.saved_attended % (16 // bytes_of(T)) == stride4.do % (16 // bytes_of(T))"
-                            " and stride3.saved_attended >= 0"
-                            " and stride3.saved_attended % (16 // bytes_of(T)) == stride3.do % (16 // bytes_of(T))"
-                            " and stride2.saved_attended >= 0"
-                            " and stride2.saved_attended % (16 // bytes_of(T)) == stride2.do % (16 // bytes_of(T))"
-                            " else 1) > 1 else 0 if stride1.do == 1 and stride1.saved_attended == 1 and E > 0"
-                            " and E % 2 == 1 else gcd(16, E, stride4.do, stride3.do, stride2.do,"
-                            " stride4.saved_attended, stride3.saved_attended, stride2.saved_attended)"
-                            " if gcd(16, E, stride4.do, stride3.do, stride2.do, stride4.saved_attended,"
-                            " stride3.saved_attended, stride2.saved_attended) < 16 else 1"
-                        ),
-                        "'evict_first' if config.cache == 'bypass' else ''",
-                    ),
-                ),
-            ),
-        ),
-    ),
+    variants=(SPLIT, ROW, LOOPED),
 )
